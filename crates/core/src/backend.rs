@@ -1,0 +1,103 @@
+//! What a GPU runtime or an embedding framework supplies to a [`Context`]. Internal to the fbgemm-rs crates.
+
+use crate::{Context, DType, Device, Result, View};
+use std::any::Any;
+
+/// The most axes that a tensor can have.
+pub const MAX_RANK: usize = 8;
+
+/// Every allocation starts on a multiple of this, which is the widest load of any GPU kernel.
+pub const ALIGNMENT: usize = 16;
+
+/// A native stream handle. Zero is the default stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Stream(pub usize);
+
+/// Memory, and the value whose drop frees it.
+pub struct Allocation {
+    data: Shared<u8>,
+    owner: Box<dyn Any + Send + Sync>,
+}
+
+impl Allocation {
+    /// # Safety
+    /// `data` must be aligned to [`ALIGNMENT`] and, until `owner` drops, be the only way to the bytes asked for.
+    /// It may be null if none were asked for.
+    pub unsafe fn new(data: *mut u8, owner: impl Any + Send + Sync) -> Self {
+        let data = if data.is_null() { std::ptr::dangling_mut::<u128>().cast() } else { data };
+        Self { data: Shared(data), owner: Box::new(owner) }
+    }
+
+    pub fn data(&self) -> *mut u8 {
+        self.data.0
+    }
+
+    pub fn into_owner(self) -> Box<dyn Any + Send + Sync> {
+        self.owner
+    }
+}
+
+/// A pointer that the tasks of one `parallel_for` share. Each dereference says why it races with no other.
+#[derive(Debug)]
+pub struct Shared<T>(pub *mut T);
+
+// SAFETY: holding an address is harmless on any thread; using it takes an `unsafe` block.
+unsafe impl<T> Send for Shared<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Shared<T> {}
+
+impl<T> Shared<T> {
+    /// The address of element `index`. Closures that call this capture the wrapper instead of its field.
+    #[inline(always)]
+    pub fn at(&self, index: usize) -> *mut T {
+        self.0.wrapping_add(index)
+    }
+}
+
+/// Replaces a context's own allocator.
+pub trait Allocator: Send + Sync {
+    /// Uninitialised memory for a contiguous tensor.
+    fn allocate(&self, device: Device, dtype: DType, shape: &[usize]) -> Result<Allocation>;
+}
+
+/// The threads that CPU kernels run on.
+pub trait Threads: Send + Sync {
+    fn count(&self) -> usize;
+
+    /// Calls `worker` at least once, on up to `workers` threads at a time, and returns when all calls have.
+    fn run(&self, workers: usize, worker: &(dyn Fn() + Sync));
+}
+
+/// Which way a copy goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Upload,
+    Download,
+    Within,
+}
+
+/// One GPU. All work goes to the stream of the context that is passed in.
+pub trait Accelerator: Any + Send + Sync {
+    fn device(&self) -> Device;
+
+    fn allocate(&self, context: &Context, bytes: usize) -> Result<Allocation>;
+
+    /// Host memory is no longer in use when this returns.
+    ///
+    /// # Safety
+    /// Both ranges must be valid, disjoint and on the sides that `direction` says.
+    unsafe fn copy(&self, context: &Context, from: *const u8, to: *mut u8, bytes: usize, way: Direction) -> Result<()>;
+
+    /// Copies a strided view to row-major order.
+    ///
+    /// # Safety
+    /// `from` must be on this device, and `to` have room for it there.
+    unsafe fn pack(&self, context: &Context, from: View<'_>, to: *mut u8) -> Result<()>;
+
+    /// # Safety
+    /// The range must be writable memory on this device.
+    unsafe fn zero(&self, context: &Context, data: *mut u8, bytes: usize) -> Result<()>;
+
+    /// Waits for the stream, then reports any bad data that a kernel has met.
+    fn check(&self, context: &Context) -> Result<()>;
+}

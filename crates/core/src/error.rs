@@ -1,0 +1,98 @@
+//! The one error type of every fbgemm-rs crate.
+
+use std::fmt::{self, Display};
+
+/// The result of a fallible fbgemm-rs call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in a form that a program can act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument has the wrong type, shape, device or value.
+    InvalidArgument,
+    /// An index or offset in the data points outside its table or list.
+    OutOfBounds,
+    /// The memory that the call needs could not be allocated.
+    OutOfMemory,
+    /// A device, driver or compiler is missing. The message says what to install.
+    Unavailable,
+    /// The GPU runtime or its compiler reported a failure.
+    Device,
+    /// A file could not be read or written.
+    Io,
+    /// A file is damaged, foreign, or from a newer release.
+    Format,
+}
+
+/// An error that names the operator, the argument and the value at fault, where there are such.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: ErrorKind,
+    operator: Option<&'static str>,
+    argument: Option<String>,
+    message: String,
+}
+
+impl Error {
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The operator that met the failure.
+    pub fn operator(&self) -> Option<&str> {
+        self.0.operator
+    }
+
+    /// The argument at fault.
+    pub fn argument(&self) -> Option<&str> {
+        self.0.argument.as_deref()
+    }
+
+    #[doc(hidden)]
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self(Box::new(Details { kind, operator: None, argument: None, message: message.to_string() }))
+    }
+
+    /// Reads "`argument` must be {expected}, but is {found}".
+    #[doc(hidden)]
+    #[cold]
+    pub fn invalid(argument: impl Display, expected: impl Display, found: impl Display) -> Self {
+        let message = format_args!("`{argument}` must be {expected}, but is {found}");
+        let mut error = Self::new(ErrorKind::InvalidArgument, message);
+        error.0.argument = Some(argument.to_string());
+        error
+    }
+
+    /// As [`Error::invalid`], for one element of a tensor of indices or offsets.
+    #[doc(hidden)]
+    #[cold]
+    pub fn out_of_bounds(argument: &str, position: i64, expected: impl Display, found: i64) -> Self {
+        let message = format_args!("`{argument}[{position}]` must be {expected}, but is {found}");
+        let mut error = Self::new(ErrorKind::OutOfBounds, message);
+        error.0.argument = Some(argument.to_owned());
+        error
+    }
+
+    /// Names the operator, unless the error names one already.
+    #[doc(hidden)]
+    pub fn during(mut self, operator: &'static str) -> Self {
+        self.0.operator.get_or_insert(operator);
+        self
+    }
+}
+
+impl Display for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(operator) = self.operator {
+            write!(f, "{operator}: ")?;
+        }
+        f.write_str(&self.message)
+    }
+}

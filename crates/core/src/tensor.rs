@@ -1,0 +1,72 @@
+//! Owned tensors.
+
+use crate::backend::Allocation;
+use crate::shape::Shape;
+use crate::{DType, Device, View, ViewMut};
+use std::any::Any;
+use std::fmt;
+
+/// Contiguous elements that a [`Context`](crate::Context) has allocated. GPU memory is freed in stream order.
+pub struct Tensor {
+    pub(crate) memory: Allocation,
+    pub(crate) dtype: DType,
+    pub(crate) device: Device,
+    pub(crate) shape: Shape,
+}
+
+impl Tensor {
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Where the elements live.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The extent of each axis.
+    pub fn shape(&self) -> &[usize] {
+        self.shape.as_slice()
+    }
+
+    /// Borrows the elements.
+    pub fn view(&self) -> View<'_> {
+        View::dense(self.memory.data(), self.dtype, self.device, self.shape)
+    }
+
+    /// Borrows the elements for writing.
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
+        ViewMut::new(self.view())
+    }
+
+    /// The address of the first element, for kernels to write through.
+    #[doc(hidden)]
+    pub fn data<T>(&self) -> *mut T {
+        self.memory.data().cast()
+    }
+
+    /// What the allocator made to own the memory.
+    #[doc(hidden)]
+    pub fn into_owner(self) -> Box<dyn Any + Send + Sync> {
+        self.memory.into_owner()
+    }
+}
+
+impl<'a> From<&'a Tensor> for View<'a> {
+    fn from(tensor: &'a Tensor) -> Self {
+        tensor.view()
+    }
+}
+
+impl<'a> From<&'a mut Tensor> for ViewMut<'a> {
+    fn from(tensor: &'a mut Tensor) -> Self {
+        tensor.view_mut()
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({}{:?} on {})", self.dtype, self.shape(), self.device)
+    }
+}

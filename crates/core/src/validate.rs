@@ -1,0 +1,88 @@
+//! Argument checks that all operators share. Internal to the fbgemm-rs crates.
+
+use crate::{Context, DType, Error, Result, Tensor, View};
+
+/// The types of tables, outputs and gradients.
+pub const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
+
+/// The types of indices, offsets and lengths.
+pub const INDICES: &[DType] = &[DType::I32, DType::I64];
+
+/// Runs an operator's body, and puts its name on any error.
+#[inline]
+pub fn operator<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    body().map_err(|error| error.during(name))
+}
+
+pub fn device(name: &str, view: &View<'_>, context: &Context) -> Result<()> {
+    if view.device() == context.device() {
+        return Ok(());
+    }
+    Err(Error::invalid(name, format_args!("on {}", context.device()), format_args!("on {}", view.device())))
+}
+
+pub fn dtype(name: &str, view: &View<'_>, allowed: &[DType]) -> Result<()> {
+    one_of(name, view.dtype(), allowed)
+}
+
+pub fn one_of(name: &str, dtype: DType, allowed: &[DType]) -> Result<()> {
+    if allowed.contains(&dtype) {
+        return Ok(());
+    }
+    let allowed: Vec<_> = allowed.iter().map(DType::to_string).collect();
+    Err(Error::invalid(name, format_args!("of type {}", allowed.join(" or ")), dtype))
+}
+
+pub fn len(name: &str, view: &View<'_>, len: usize) -> Result<()> {
+    if view.len() == len {
+        return Ok(());
+    }
+    Err(Error::invalid(name, format_args!("{len} elements long"), format_args!("of shape {:?}", view.shape())))
+}
+
+pub fn shape(name: &str, view: &View<'_>, shape: &[usize]) -> Result<()> {
+    if view.shape() == shape {
+        return Ok(());
+    }
+    Err(Error::invalid(name, format_args!("of shape {shape:?}"), format_args!("of shape {:?}", view.shape())))
+}
+
+/// A one-dimensional input with any stride.
+pub fn vector(name: &str, view: &View<'_>, allowed: &[DType], context: &Context) -> Result<()> {
+    device(name, view, context)?;
+    dtype(name, view, allowed)?;
+    if view.shape().len() == 1 {
+        return Ok(());
+    }
+    Err(Error::invalid(name, "one-dimensional", format_args!("of shape {:?}", view.shape())))
+}
+
+/// Storage that is used in place: contiguous, in any shape, with exactly `count` elements.
+pub fn storage(name: &str, view: &View<'_>, element: DType, count: usize, context: &Context) -> Result<()> {
+    device(name, view, context)?;
+    dtype(name, view, &[element])?;
+    len(name, view, count)?;
+    if view.is_contiguous() {
+        return Ok(());
+    }
+    Err(Error::invalid(name, "contiguous", format_args!("strided by {:?}", view.strides())))
+}
+
+/// An input in row-major order without gaps: the caller's own memory if it is that already, else a copy.
+pub enum Dense<'a> {
+    Borrowed(View<'a>),
+    Copied(Tensor),
+}
+
+impl<'a> Dense<'a> {
+    pub fn new(context: &Context, view: View<'a>) -> Result<Self> {
+        if view.is_contiguous() { Ok(Self::Borrowed(view)) } else { context.copy(view).map(Self::Copied) }
+    }
+
+    pub fn view(&self) -> View<'_> {
+        match self {
+            Self::Borrowed(view) => *view,
+            Self::Copied(tensor) => tensor.view(),
+        }
+    }
+}
