@@ -10,12 +10,19 @@ mod variants;
 
 pub use source::Source;
 pub use target::Target;
+pub use variants::{every_combination, pairwise};
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
 /// The value of a constant that tells a kernel to read the choice from its parameters instead.
 pub const AT_RUN_TIME: u32 = 255;
+
+/// The numbers of the floating-point `DType`s.
+pub const FLOAT_TYPES: &[u32] = &[0, 1, 2];
+
+/// The values of a constant that is true or false.
+pub const OFF_AND_ON: &[u32] = &[0, 1];
 
 const MAX_CONSTANTS: usize = 8;
 

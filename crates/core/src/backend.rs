@@ -3,6 +3,22 @@
 use crate::{Context, DType, Device, Result, View};
 use std::any::Any;
 
+/// Calls `gpu::function(context, ...)` on a GPU and `cpu::function(context, ...)` on the CPU, where those are modules
+/// in the caller's scope. A crate built without its `gpu` feature refuses a GPU's context.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! on_device {
+    ($function:ident($context:expr $(, $argument:expr)*)) => {
+        match $context.device() {
+            $crate::Device::Cpu => cpu::$function($context $(, $argument)*),
+            #[cfg(feature = "gpu")]
+            _ => gpu::$function($context $(, $argument)*),
+            #[cfg(not(feature = "gpu"))]
+            device => Err($crate::Error::invalid("context", "on the cpu in a build without `cuda` or `rocm`", device)),
+        }
+    };
+}
+
 /// The most axes that a tensor can have.
 pub const MAX_RANK: usize = 8;
 

@@ -192,6 +192,11 @@ impl<'a> ViewMut<'a> {
         self.view
     }
 
+    /// A shared view that lasts as long as this borrow would have.
+    pub fn into_view(self) -> View<'a> {
+        self.view
+    }
+
     /// A shorter exclusive borrow of the same elements.
     pub fn reborrow(&mut self) -> ViewMut<'_> {
         ViewMut::new(self.view)

@@ -1,0 +1,59 @@
+//! Builds a kernel as a shared library for the host.
+
+use fbgemm_codegen::{Kernel, Target};
+use fbgemm_core::{Error, ErrorKind, Result};
+use fbgemm_gpu::compiler::Compiler;
+
+const PLATFORM: &str = concat!(include_str!("fibers.h"), include_str!("platform.h"));
+const FLAGS: &[&str] = &[
+    "-std=c++17",
+    "-shared",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+    "-fno-exceptions",
+    "-fvisibility=hidden",
+    "-fsanitize=alignment,bounds,shift-exponent",
+    "-fsanitize-undefined-trap-on-error",
+    // Its version of `longjmp` refuses to change stacks.
+    "-U_FORTIFY_SOURCE",
+    "-Wno-unknown-pragmas",
+];
+
+pub(crate) struct HostCompiler {
+    tool: cc::Tool,
+    identity: String,
+}
+
+pub(crate) fn failure(why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Device, format_args!("emulator: {why}"))
+}
+
+impl HostCompiler {
+    pub(crate) fn new() -> Result<Self> {
+        let mut build = cc::Build::new();
+        build.cpp(true).target(env!("TARGET")).host(env!("TARGET")).pic(true).warnings(false).cargo_metadata(false);
+        // Shapes in tests are small, so compiling takes longer than running.
+        let tool = build.opt_level(0).debug(false).try_get_compiler().map_err(failure)?;
+        let platform = xxhash_rust::xxh3::xxh3_64(PLATFORM.as_bytes());
+        Ok(Self { identity: format!("{:?} {FLAGS:?} {platform:x}", tool.to_command()), tool })
+    }
+}
+
+impl Compiler for HostCompiler {
+    fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    fn compile(&self, kernel: &Kernel, target: &Target) -> Result<Vec<u8>> {
+        let Target::Emulator(warp) = target else { return Err(failure(format_args!("cannot compile for {target}"))) };
+        let folder = tempfile::tempdir().map_err(failure)?;
+        let (source, library) = (folder.path().join("kernel.cpp"), folder.path().join("kernel.so"));
+        let text = format!("#define FBGEMM_EMULATOR {warp}\n{PLATFORM}{}", kernel.source());
+        std::fs::write(&source, text).map_err(failure)?;
+        let output = self.tool.to_command().args(FLAGS).arg(&source).arg("-o").arg(&library).output().map_err(failure)?;
+        if !output.status.success() {
+            return Err(failure(format_args!("{kernel:?} does not compile:\n{}", String::from_utf8_lossy(&output.stderr))));
+        }
+        std::fs::read(library).map_err(failure)
+    }
+}

@@ -1,0 +1,133 @@
+//! The emulated GPU. Every call finishes before it returns.
+
+use crate::compiler::failure;
+use crate::memory::{Buffer, LAZY, page};
+use fbgemm_codegen::Target;
+use fbgemm_core::backend::{Direction, Stream};
+use fbgemm_core::{Device, Error, ErrorKind, Result};
+use fbgemm_gpu::driver::{Driver, Event, Function, Info};
+use std::collections::HashMap;
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// What `KERNEL` in `platform.h` defines. Returns null, or what went wrong.
+type Entry = unsafe extern "C" fn(blocks: u32, threads: u32, params: *const c_void, size: usize) -> *const c_char;
+
+const MEMORY: usize = 1 << 40;
+
+/// The live buffers by address. Launches hold the lock too, since fibers and signal handlers are global.
+static BUFFERS: Mutex<Option<HashMap<usize, Buffer>>> = Mutex::new(None);
+
+fn buffers() -> MutexGuard<'static, Option<HashMap<usize, Buffer>>> {
+    BUFFERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) struct Emulator(Info);
+
+impl Emulator {
+    pub(crate) fn new(device: Device, warp: u32) -> Self {
+        let (name, driver_version) = ("emulator".to_owned(), "none".to_owned());
+        // Few processors make small grids, so that kernels' loops over their work get exercised.
+        let (target, warp) = (Target::Emulator(warp), warp as usize);
+        Self(Info { device, name, target, warp, processors: 1, memory: MEMORY, driver_version })
+    }
+}
+
+// SAFETY: memory is host memory, and all work is done in the order of the calls.
+unsafe impl Driver for Emulator {
+    fn info(&self) -> &Info {
+        &self.0
+    }
+
+    fn bind(&self) -> Result<Option<usize>> {
+        Ok(None)
+    }
+
+    fn restore(&self, _previous: usize) {}
+
+    fn exchange_capture_mode(&self, _mode: Option<u32>) -> u32 {
+        0
+    }
+
+    fn allocate(&self, bytes: usize, _stream: Option<Stream>) -> Result<*mut u8> {
+        let buffer = (bytes <= MEMORY).then(|| Buffer::new(bytes)).flatten();
+        let buffer = buffer.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes")))?;
+        let data = buffer.data.0;
+        buffers().get_or_insert_default().insert(data.addr(), buffer);
+        Ok(data)
+    }
+
+    unsafe fn free(&self, data: *mut u8, _stream: Option<Stream>) {
+        buffers().get_or_insert_default().remove(&data.addr());
+    }
+
+    fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8> {
+        self.allocate(bytes, None)
+    }
+
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, _way: Direction, _stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { to.copy_from(from, bytes) };
+        Ok(())
+    }
+
+    unsafe fn zero(&self, data: *mut u8, bytes: usize, _stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise. Dropped pages of a private mapping read as zeros.
+        unsafe {
+            if bytes < LAZY {
+                data.write_bytes(0, bytes);
+            } else {
+                let (head, tail) = (data.align_offset(page()), (data.addr() + bytes) % page());
+                data.write_bytes(0, head);
+                libc::madvise(data.add(head).cast(), bytes - head - tail, libc::MADV_DONTNEED);
+                data.add(bytes - tail).write_bytes(0, tail);
+            }
+        }
+        Ok(())
+    }
+
+    fn synchronize(&self, _stream: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        Ok(Stream(1))
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        Ok(Event(0))
+    }
+
+    fn order(&self, _source: Stream, _event: Event, _waiter: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    fn load(&self, image: &[u8], entries: &[&str]) -> Result<Vec<Function>> {
+        let file = tempfile::NamedTempFile::new().map_err(failure)?;
+        std::fs::write(&file, image).map_err(failure)?;
+        // SAFETY: the image is a library that `HostCompiler` built, and it is never unloaded.
+        unsafe {
+            let library = Box::leak(Box::new(libloading::Library::new(file.path()).map_err(failure)?));
+            entries.iter().map(|entry| Ok(Function(*library.get::<Entry>(*entry).map_err(failure)? as usize))).collect()
+        }
+    }
+
+    unsafe fn launch(
+        &self,
+        function: Function,
+        blocks: u32,
+        threads: u32,
+        params: *const c_void,
+        size: usize,
+        _stream: Stream,
+    ) -> Result<()> {
+        let mut buffers = buffers();
+        // SAFETY: `load` made the function from an `Entry`, which returns null or a static string.
+        let stopped = unsafe {
+            let message = std::mem::transmute::<usize, Entry>(function.0)(blocks, threads, params, size);
+            (!message.is_null()).then(|| CStr::from_ptr(message).to_string_lossy().into_owned())
+        };
+        let damage = buffers.get_or_insert_default().values_mut().filter_map(Buffer::damage).last();
+        stopped.or(damage).map_or(Ok(()), |why| Err(failure(why)))
+    }
+}

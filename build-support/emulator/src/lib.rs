@@ -1,0 +1,38 @@
+//! Runs GPU kernels on the host, behind the real launch interface. A test tool: never a device for users, and never
+//! a source of timings.
+//!
+//! The `.cu` sources are built as C++ against `platform.h`, which runs a block's threads as fibers. These mistakes
+//! become errors or wrong results:
+//!
+//! - an access outside a buffer (guard pages and canaries) or outside a shared array;
+//! - a wide access at a misaligned address;
+//! - a read of memory that nothing wrote, since buffers and shared memory start as NaN bits;
+//! - a missing barrier, since each warp runs as far ahead as it can, in alternating order;
+//! - a barrier or shuffle that not all of its threads reach;
+//! - a launch whose parameter size or block size is not the kernel's.
+//!
+//! Blocks run one after another and streams are all one, so races between those show only on a real GPU.
+
+mod compiler;
+mod driver;
+mod memory;
+
+use fbgemm_core::{Device, Result};
+use fbgemm_gpu::Runtime;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+/// The emulated GPU whose warps have 32 or 64 lanes.
+pub fn open(warp: u32) -> Result<&'static Runtime> {
+    // No real machine has this ordinal, so emulated memory is refused by every real device.
+    let device = Device::Cuda(1000 + warp);
+    Runtime::open(device, || {
+        let compiler = Box::new(|| Ok(Arc::new(compiler::HostCompiler::new()?) as _));
+        Ok((Box::new(driver::Emulator::new(device, warp)), compiler, cache_folder()))
+    })
+}
+
+/// Beside the test programs, so that `cargo clean` removes it.
+fn cache_folder() -> Option<PathBuf> {
+    Some(std::env::current_exe().ok()?.parent()?.join("emulator-cache"))
+}

@@ -1,0 +1,20 @@
+//! The harness that runs one test body on every device, and what those bodies share.
+//!
+//! A test is named `DEVICE::NAME`. One whose device or compiler is missing is reported as ignored, unless
+//! `FBGEMM_RS_REQUIRE` lists that name (such as `cuda` or `gfx942`), in which case it runs and fails.
+
+mod suite;
+mod tensors;
+
+pub use suite::Suite;
+pub use tensors::{assert_close, assert_error, floats, integers, rounded, spread, to_f64, unit};
+
+/// Whether `cargo xtask test --full` asked for every combination of options.
+pub fn is_full() -> bool {
+    std::env::var_os("FBGEMM_RS_FULL").is_some()
+}
+
+/// Combinations of options with these numbers of choices: all of them, or enough for every pair to meet.
+pub fn combinations(counts: &[usize]) -> Vec<Vec<usize>> {
+    if is_full() { fbgemm_codegen::every_combination(counts) } else { fbgemm_codegen::pairwise(counts) }
+}

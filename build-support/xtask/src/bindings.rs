@@ -1,0 +1,66 @@
+//! Regenerates the `-sys` crates in `third_party/`.
+
+use anyhow::Result;
+use std::path::PathBuf;
+
+/// Where the headers are. `third_party/README.md` says how to get them.
+#[derive(clap::Args)]
+pub struct Options {
+    /// The folder that holds hip/hip_runtime_api.h, from ROCm 6 or later
+    #[arg(long)]
+    hip: Option<PathBuf>,
+    /// The folder that holds hip/hiprtc.h
+    #[arg(long)]
+    hiprtc: Option<PathBuf>,
+    /// The include folder of torch 2.11
+    #[arg(long)]
+    torch: Option<PathBuf>,
+}
+
+#[cfg(not(feature = "bindgen"))]
+pub fn run(_: Options) -> Result<()> {
+    let again = ["run", "--package", "xtask", "--features", "bindgen", "--"];
+    crate::shell::run(crate::shell::cargo(&again).args(std::env::args_os().skip(1)))
+}
+
+#[cfg(feature = "bindgen")]
+pub fn run(options: Options) -> Result<()> {
+    const HIP: &str = "hip(Get(Device|DeviceCount|DevicePropertiesR0600|ErrorName|LastError)|SetDevice|RuntimeGetVersion|\
+        (Malloc|Free)(Async)?|Host(Malloc|GetDevicePointer)|Mem(cpy|set)Async|MemPoolSetAttribute|\
+        DeviceGet(DefaultMemPool|StreamPriorityRange)|Stream(CreateWithPriority|Synchronize|WaitEvent)|\
+        Event(CreateWithFlags|Record)|Module(LoadData|GetFunction|LaunchKernel)|ThreadExchangeStreamCaptureMode)";
+    const HIP_FLAGS: &str = "hip(HostMalloc(Mapped|Coherent)|StreamNonBlocking|EventDisableTiming)";
+    const HIPRTC: &str = "hiprtc(Version|(Create|Compile|Destroy)Program|Get(ProgramLog|Code)(Size)?)";
+    const TORCH: &str = "aoti_torch_(check|library_init_impl|delete_tensor_object|is_defined|empty_strided|\
+        get_(data_ptr|dim|sizes|strides|dtype|device_type|device_index|layout)|layout_strided|device_type_(cpu|cuda)|\
+        dtype_(float(16|32|64)|bfloat16|int(32|64)|uint8))|\
+        torch_(library_impl|parallel_for|get_num_threads|list_(size|get_item)|delete_(list|string)|string_(c_str|length))";
+    const TORCH_CUDA: &str = "aoti_torch_get_current_cuda_stream";
+
+    let torch_shim = "torch/csrc/stable/c/shim.h";
+    let modules = [
+        (&options.hip, "hip/hip_runtime_api.h", "Hip", HIP, "hip-sys/src/runtime.rs"),
+        (&options.hiprtc, "hip/hiprtc.h", "HipRtc", HIPRTC, "hip-sys/src/rtc.rs"),
+        (&options.torch, torch_shim, "Shim", TORCH, "torch-sys/src/shim.rs"),
+        (&options.torch, torch_shim, "CudaShim", TORCH_CUDA, "torch-sys/src/cuda.rs"),
+    ];
+    for (folder, header, library, functions, file) in modules {
+        let Some(folder) = folder else { continue };
+        let mut builder = bindgen::builder()
+            .header(folder.join(header).to_string_lossy())
+            .clang_args(["-xc++", "-std=c++17", "-D__HIP_PLATFORM_AMD__", "-DUSE_CUDA"])
+            .clang_arg(format!("-I{}", folder.display()))
+            .allowlist_function(functions)
+            .dynamic_library_name(library)
+            .dynamic_link_require_all(true)
+            .prepend_enum_name(false)
+            .generate_comments(false)
+            // C++ exceptions pass through the call that raises them, and through the kernels that make that call.
+            .override_abi(bindgen::Abi::CUnwind, "aoti_torch_check|fn_?");
+        if library == "Hip" {
+            builder = builder.allowlist_var(HIP_FLAGS);
+        }
+        builder.generate()?.write_to_file(crate::shell::root().join("third_party").join(file))?;
+    }
+    Ok(())
+}

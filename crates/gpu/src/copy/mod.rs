@@ -1,0 +1,63 @@
+//! Strided copies and small uploads.
+
+use crate::kernels::COPY;
+use crate::{Grid, Queue};
+use bytemuck::Pod;
+use fbgemm_core::backend::MAX_RANK;
+use fbgemm_core::{Result, Tensor, View};
+
+const THREADS: u32 = 256;
+/// What fits in the 4 KiB that every GPU allows for parameters.
+const WORDS: usize = 1020;
+
+#[repr(C)]
+struct Pack {
+    from: *const u8,
+    to: *mut u8,
+    count: usize,
+    shape: [usize; MAX_RANK],
+    strides: [usize; MAX_RANK],
+    rank: u32,
+    size: u32,
+}
+
+#[repr(C)]
+struct Write {
+    to: *mut u32,
+    count: u32,
+    words: [u32; WORDS],
+}
+
+/// # Safety
+/// `from` must be on the queue's device, and `to` must have room for it there.
+pub(crate) unsafe fn pack(queue: &Queue<'_>, from: View<'_>, to: *mut u8) -> Result<()> {
+    let padded = |values: &[usize]| std::array::from_fn(|axis| values.get(axis).copied().unwrap_or(1));
+    let params = Pack {
+        from: from.as_ptr(),
+        to,
+        count: from.len(),
+        shape: padded(from.shape()),
+        strides: padded(from.strides()),
+        rank: from.shape().len() as u32,
+        size: from.dtype().size() as u32,
+    };
+    let grid = Grid::covering(from.len(), 4 * THREADS as usize, THREADS);
+    // SAFETY: the kernel reads by the view's own strides and writes `count` elements.
+    unsafe { queue.launch(COPY.general(), "pack_strided", grid, &params) }
+}
+
+impl Queue<'_> {
+    /// A device copy of a small table of whole words, made without waiting and safe under graph capture.
+    pub fn upload<T: Pod>(&self, table: &[T]) -> Result<Tensor> {
+        let words: &[u32] = bytemuck::cast_slice(table);
+        // SAFETY: the launches below write every word.
+        let copy = unsafe { self.scratch(size_of_val(words))? };
+        for (i, chunk) in words.chunks(WORDS).enumerate() {
+            let mut params = Write { to: copy.data::<u32>().wrapping_add(i * WORDS), count: chunk.len() as u32, words: [0; WORDS] };
+            params.words[..chunk.len()].copy_from_slice(chunk);
+            // SAFETY: the chunk's place lies inside `copy`.
+            unsafe { self.launch(COPY.general(), "write_words", Grid { blocks: 1, threads: THREADS }, &params)? };
+        }
+        Ok(copy)
+    }
+}

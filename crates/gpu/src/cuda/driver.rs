@@ -1,0 +1,270 @@
+//! The CUDA driver API, through cudarc's run-time loader.
+
+use crate::driver::{Driver, Event, Function, Info};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
+use fbgemm_codegen::Target;
+use fbgemm_core::backend::{Direction, Stream};
+use fbgemm_core::{Device, Error, ErrorKind, Result};
+use std::ffi::{CStr, CString, c_void};
+use std::ptr::null_mut;
+use std::sync::Once;
+
+/// cudarc panics on a missing symbol, and this version has all that are used here.
+const OLDEST_VERSION: i32 = 12000;
+/// The prelude's conversions need Ampere.
+const OLDEST_CAPABILITY: u32 = 80;
+
+/// Makes a driver call whose failure is an error.
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        status(stringify!($function), sys::$function($($argument),*))
+    };
+}
+
+fn status(function: &str, result: CUresult) -> Result<()> {
+    match result {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        _ => Err(Error::new(ErrorKind::Device, format_args!("{function} failed with {result:?}"))),
+    }
+}
+
+fn unavailable(why: impl std::fmt::Display) -> Error {
+    let advice = "CUDA needs an NVIDIA GPU and the NVIDIA driver, version 525 or later";
+    Error::new(ErrorKind::Unavailable, format_args!("{why}: {advice}"))
+}
+
+/// Starts the driver and returns its CUDA version, as 1000 * major + 10 * minor.
+pub(super) fn version() -> Result<i32> {
+    let mut version = 0;
+    // SAFETY: the library is present before any call into it, and the one pointer is to a local.
+    unsafe {
+        if !sys::is_culib_present() {
+            return Err(unavailable("libcuda.so.1 was not found"));
+        }
+        call!(cuInit(0)).and_then(|()| call!(cuDriverGetVersion(&mut version))).map_err(unavailable)?;
+    }
+    if version < OLDEST_VERSION {
+        return Err(unavailable(format_args!("the driver supports only CUDA {}", version / 1000)));
+    }
+    Ok(version)
+}
+
+/// Every NVIDIA GPU. No context is made.
+pub fn devices() -> Result<Vec<Info>> {
+    let (version, mut count) = (version()?, 0);
+    // SAFETY: the driver has started, and the pointer is to a local.
+    unsafe { call!(cuDeviceGetCount(&mut count))? };
+    (0..count).map(|ordinal| describe(ordinal, version)).collect()
+}
+
+fn describe(ordinal: i32, version: i32) -> Result<Info> {
+    let (mut device, mut name, mut memory) = (0, [0u8; 256], 0);
+    // SAFETY: the driver has started, and every pointer is to a local of the size that the call is told.
+    unsafe {
+        call!(cuDeviceGet(&mut device, ordinal))?;
+        call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+        call!(cuDeviceTotalMem_v2(&mut memory, device))?;
+        let attribute = |which| {
+            let mut value = 0;
+            call!(cuDeviceGetAttribute(&mut value, which, device)).map(|()| value as u32)
+        };
+        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        Ok(Info {
+            device: Device::Cuda(ordinal as u32),
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            target: Target::Cuda(10 * major + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?),
+            warp: 32,
+            processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            memory,
+            driver_version: format!("CUDA {}.{}", version / 1000, version % 1000 / 10),
+        })
+    }
+}
+
+pub(super) struct Cuda {
+    info: Info,
+    device: sys::CUdevice,
+    context: usize,
+    pool: Once,
+}
+
+impl Cuda {
+    pub(super) fn open(ordinal: u32) -> Result<Self> {
+        let all = devices()?;
+        let Some(info) = all.get(ordinal as usize).cloned() else {
+            return Err(unavailable(format_args!("there is no cuda:{ordinal} among {} GPUs", all.len())));
+        };
+        if matches!(info.target, Target::Cuda(capability) if capability < OLDEST_CAPABILITY) {
+            let message = format_args!("{} is {}, and the kernels need sm_80 or later", info.name, info.target);
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let (mut device, mut context) = (0, null_mut());
+        // SAFETY: the driver has started, and the pointers are to locals.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal as i32))?;
+            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        }
+        Ok(Self { info, device, context: context as usize, pool: Once::new() })
+    }
+
+    /// By default the pool gives freed memory back at each wait, and every step would map it again.
+    fn keep_freed_memory(&self) {
+        let (mut pool, mut threshold) = (null_mut(), u64::MAX);
+        let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        // SAFETY: the pointers are to locals, and this attribute is a `u64`. A failure only costs speed.
+        unsafe {
+            if sys::cuDeviceGetDefaultMemPool(&mut pool, self.device) == CUresult::CUDA_SUCCESS {
+                sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut threshold).cast());
+            }
+        }
+    }
+}
+
+fn raw(stream: Stream) -> sys::CUstream {
+    stream.0 as _
+}
+
+// SAFETY: each method is the driver call of the same meaning.
+unsafe impl Driver for Cuda {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn bind(&self) -> Result<Option<usize>> {
+        let mut current = null_mut();
+        // SAFETY: the pointer is to a local, and the retained context is never released.
+        unsafe {
+            call!(cuCtxGetCurrent(&mut current))?;
+            if current as usize == self.context {
+                return Ok(None);
+            }
+            call!(cuCtxSetCurrent(self.context as _))?;
+        }
+        Ok((!current.is_null()).then_some(current as usize))
+    }
+
+    fn restore(&self, previous: usize) {
+        // SAFETY: the context was current on this thread a moment ago.
+        unsafe { sys::cuCtxSetCurrent(previous as _) };
+    }
+
+    fn exchange_capture_mode(&self, mode: Option<u32>) -> u32 {
+        let mut mode = match mode {
+            Some(0) => CaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
+            Some(1) => CaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+            _ => CaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+        };
+        // SAFETY: the pointer is to a local.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        mode as u32
+    }
+
+    fn allocate(&self, bytes: usize, stream: Option<Stream>) -> Result<*mut u8> {
+        let mut data = 0;
+        let result = match stream {
+            // Asking the pool for the impossible takes it long to refuse.
+            _ if bytes > self.info.memory => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
+            Some(stream) => {
+                self.pool.call_once(|| self.keep_freed_memory());
+                // SAFETY: the pointer is to a local.
+                unsafe { sys::cuMemAllocAsync(&mut data, bytes, raw(stream)) }
+            }
+            // SAFETY: as above.
+            None => unsafe { sys::cuMemAlloc_v2(&mut data, bytes) },
+        };
+        if result == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+            let message = format_args!("cannot allocate {bytes} bytes on {}", self.info.device);
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        status("cuMemAlloc", result).map(|()| data as *mut u8)
+    }
+
+    unsafe fn free(&self, data: *mut u8, stream: Option<Stream>) {
+        // SAFETY: the caller's promise. `cuMemFree` waits for the device.
+        unsafe {
+            match stream {
+                Some(stream) => sys::cuMemFreeAsync(data as u64, raw(stream)),
+                None => sys::cuMemFree_v2(data as u64),
+            };
+        }
+    }
+
+    fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8> {
+        let mut data = null_mut();
+        // SAFETY: the pointer is to a local. With unified addressing, the device's address is the host's.
+        unsafe { call!(cuMemHostAlloc(&mut data, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP)) }.map(|()| data.cast())
+    }
+
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, way: Direction, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match way {
+                Direction::Upload => call!(cuMemcpyHtoDAsync_v2(to as u64, from.cast(), bytes, raw(stream))),
+                Direction::Download => call!(cuMemcpyDtoHAsync_v2(to.cast(), from as u64, bytes, raw(stream))),
+                Direction::Within => call!(cuMemcpyDtoDAsync_v2(to as u64, from as u64, bytes, raw(stream))),
+            }
+        }
+    }
+
+    unsafe fn zero(&self, data: *mut u8, bytes: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuMemsetD8Async(data as u64, 0, bytes, raw(stream))) }
+    }
+
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        // SAFETY: a context's stream is valid.
+        unsafe { call!(cuStreamSynchronize(raw(stream))) }
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        let (mut stream, mut least, mut greatest) = (null_mut(), 0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe {
+            call!(cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
+            call!(cuStreamCreateWithPriority(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32, greatest))?;
+        }
+        Ok(Stream(stream as usize))
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        let mut event = null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))? };
+        Ok(Event(event as usize))
+    }
+
+    fn order(&self, source: Stream, event: Event, waiter: Stream) -> Result<()> {
+        // SAFETY: streams and events are never destroyed while in use.
+        unsafe {
+            call!(cuEventRecord(event.0 as _, raw(source)))?;
+            call!(cuStreamWaitEvent(raw(waiter), event.0 as _, 0))
+        }
+    }
+
+    fn load(&self, image: &[u8], entries: &[&str]) -> Result<Vec<Function>> {
+        let mut module = null_mut();
+        // SAFETY: the image is a whole cubin, from the compiler, the pack or a cache entry whose hash is right.
+        unsafe { call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))? };
+        let find = |entry: &&str| {
+            let (name, mut function) = (CString::new(*entry).unwrap_or_default(), null_mut());
+            // SAFETY: the module is loaded, and the pointers are to locals.
+            unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr()))? };
+            Ok(Function(function as usize))
+        };
+        entries.iter().map(find).collect()
+    }
+
+    unsafe fn launch(
+        &self,
+        function: Function,
+        blocks: u32,
+        threads: u32,
+        params: *const c_void,
+        _size: usize,
+        stream: Stream,
+    ) -> Result<()> {
+        let (function, mut params) = (function.0 as _, params.cast_mut());
+        // SAFETY: the caller's promise. The driver copies the parameter before it returns.
+        unsafe { call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, raw(stream), &mut params, null_mut())) }
+    }
+}

@@ -1,0 +1,109 @@
+//! The calls that CUDA, HIP and the emulator have in common.
+
+use fbgemm_codegen::Target;
+use fbgemm_core::backend::{Direction, Stream};
+use fbgemm_core::{Device, Result};
+use std::ffi::c_void;
+
+/// The facts about a GPU that launchers and users need.
+#[derive(Clone, Debug)]
+pub struct Info {
+    pub device: Device,
+    pub name: String,
+    pub target: Target,
+    pub warp: usize,
+    pub processors: usize,
+    pub memory: usize,
+    pub driver_version: String,
+}
+
+/// A loaded kernel. It stays loaded until the process ends.
+#[derive(Clone, Copy, Debug)]
+pub struct Function(pub usize);
+
+/// A point in a stream that another can wait for.
+#[derive(Clone, Copy, Debug)]
+pub struct Event(pub usize);
+
+/// One GPU's runtime. Except for `info` and `bind`, calls are made while the device is bound to the thread.
+///
+/// # Safety
+/// Each method must do what it says: safe code relies on the memory that it hands out and on its ordering.
+pub unsafe trait Driver: Send + Sync {
+    fn info(&self) -> &Info;
+
+    /// Makes the device current on this thread. Returns what to give to `restore`, if another one was.
+    fn bind(&self) -> Result<Option<usize>>;
+    fn restore(&self, previous: usize);
+
+    /// Sets whether this thread may make set-up calls while some stream is being captured into a graph, and returns
+    /// the earlier setting. `None` allows them.
+    fn exchange_capture_mode(&self, mode: Option<u32>) -> u32;
+
+    /// Device memory that is usable in the order of `stream`, or at once if there is none.
+    fn allocate(&self, bytes: usize, stream: Option<Stream>) -> Result<*mut u8>;
+
+    /// # Safety
+    /// `data` must come from `allocate` with the same `stream`, and no later work may use it.
+    unsafe fn free(&self, data: *mut u8, stream: Option<Stream>);
+
+    /// Pinned host memory that kernels can reach at the same address. It is never freed.
+    fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8>;
+
+    /// # Safety
+    /// Both ranges must stay valid until the stream has passed the copy.
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, way: Direction, stream: Stream) -> Result<()>;
+
+    /// # Safety
+    /// The range must be device memory that stays valid until the stream has passed the call.
+    unsafe fn zero(&self, data: *mut u8, bytes: usize, stream: Stream) -> Result<()>;
+
+    fn synchronize(&self, stream: Stream) -> Result<()>;
+
+    /// A stream of high priority that does not synchronize with the default stream. It is never destroyed.
+    fn create_stream(&self) -> Result<Stream>;
+    fn create_event(&self) -> Result<Event>;
+
+    /// Makes later work on `waiter` wait for the work so far on `source`.
+    fn order(&self, source: Stream, event: Event, waiter: Stream) -> Result<()>;
+
+    /// Loads a compiled image, and returns the kernels named `entries`.
+    fn load(&self, image: &[u8], entries: &[&str]) -> Result<Vec<Function>>;
+
+    /// # Safety
+    /// `params` must point to the kernel's one parameter, of `size` bytes, and the kernel must be sound with it.
+    unsafe fn launch(
+        &self,
+        function: Function,
+        blocks: u32,
+        threads: u32,
+        params: *const c_void,
+        size: usize,
+        stream: Stream,
+    ) -> Result<()>;
+}
+
+/// Keeps a device current on this thread.
+pub(crate) struct Binding<'a>(&'a dyn Driver, Option<usize>);
+
+impl<'a> Binding<'a> {
+    pub(crate) fn new(driver: &'a dyn Driver) -> Result<Self> {
+        Ok(Self(driver, driver.bind()?))
+    }
+}
+
+impl Drop for Binding<'_> {
+    fn drop(&mut self) {
+        if let Some(previous) = self.1 {
+            self.0.restore(previous);
+        }
+    }
+}
+
+/// Runs one-time set-up or tear-down in a way that does not break a graph capture that is under way.
+pub(crate) fn outside_capture<T>(driver: &dyn Driver, body: impl FnOnce() -> T) -> T {
+    let mode = driver.exchange_capture_mode(None);
+    let result = body();
+    driver.exchange_capture_mode(Some(mode));
+    result
+}

@@ -1,0 +1,46 @@
+//! Finding and loading hipRTC.
+
+use crate::compiler::Compiler;
+use crate::rtc::{Rtc, open_first};
+use fbgemm_core::Result;
+use fbgemm_hip_sys::rtc::{_hiprtcProgram as Program, HipRtc};
+use std::ffi::{c_char, c_int, c_uint};
+use std::mem::transmute;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+/// Without contraction every compiler rounds alike, and kernels say `mul_add` where they want it.
+const OPTIONS: &[&str] = &["-std=c++17", "-O3", "-ffp-contract=off"];
+
+type Strings = *mut *const c_char;
+type Create = unsafe extern "C" fn(*mut *mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> c_uint;
+type Compile<S> = unsafe extern "C" fn(*mut Program, c_int, S) -> c_uint;
+
+/// The system's hipRTC.
+pub fn compiler() -> Result<Arc<dyn Compiler>> {
+    let advice = "install ROCm 6 or later and set ROCM_PATH if it is not in /opt/rocm";
+    Ok(Arc::new(open_first("hipRTC", advice, super::candidates("hiprtc"), load)?))
+}
+
+fn load(path: PathBuf) -> Result<Rtc<Program>, libloading::Error> {
+    // SAFETY: the library is hipRTC by its name or by the user's word, and is never unloaded. The two casts only
+    // add `const` to lists of strings that hipRTC does not write.
+    unsafe {
+        let library = Box::leak(Box::new(HipRtc::from_library(libloading::Library::new(&path)?)?));
+        let (mut major, mut minor) = (0, 0);
+        library.hiprtcVersion(&mut major, &mut minor);
+        // That version seldom changes, while the real file's name carries ROCm's release.
+        let file = path.canonicalize().unwrap_or(path);
+        let file = file.file_name().unwrap_or_default().display();
+        Ok(Rtc {
+            identity: format!("hipRTC {major}.{minor} in {file} ({})", OPTIONS.join(" ")),
+            options: OPTIONS,
+            target_option: "--offload-arch=",
+            create: transmute::<Create, crate::rtc::Create<Program>>(library.hiprtcCreateProgram),
+            compile: transmute::<Compile<Strings>, Compile<*const *const c_char>>(library.hiprtcCompileProgram),
+            log: (library.hiprtcGetProgramLogSize, library.hiprtcGetProgramLog),
+            image: (library.hiprtcGetCodeSize, library.hiprtcGetCode),
+            destroy: library.hiprtcDestroyProgram,
+        })
+    }
+}

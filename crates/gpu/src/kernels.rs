@@ -1,0 +1,33 @@
+// This crate's kernels, and the headers that all modules' kernels share.
+
+use fbgemm_codegen::{Catalog, Constant, Family, Source, source};
+
+fbgemm_codegen::pack!();
+
+pub static PRELUDE: Source = source!(
+    "prelude/",
+    "prelude.cuh",
+    [source!("prelude/", "platform_cuda.cuh", []), source!("prelude/", "platform_hip.cuh", [])]
+);
+pub static FAULTS: Source = source!("prelude/", "faults.cuh", [PRELUDE]);
+pub static RANDOM: Source = source!("prelude/", "random.cuh", [PRELUDE]);
+pub static SCAN: Source = source!("prelude/", "scan.cuh", [PRELUDE]);
+pub static VECTORS: Source = source!("prelude/", "vectors.cuh", [PRELUDE]);
+
+pub static COPY: Family = Family {
+    source: source!("copy/", "copy.cu", [PRELUDE]),
+    entries: &["pack_strided", "write_words"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static SORT: Family = Family {
+    source: source!("sort/", "sort.cu", [SCAN]),
+    entries: &["sort_count", "sort_scatter"],
+    constants: &[Constant { name: "WIDE_KEYS", values: &[0, 1], general: 1 }],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static CATALOG: Catalog = Catalog { module: "gpu", families: &[&COPY, &SORT], common: || vec![SORT.with(&[0])] };

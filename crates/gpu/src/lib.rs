@@ -1,0 +1,36 @@
+//! The GPU side of fbgemm-rs: the CUDA and HIP runtimes, the kernel compiler and its cache, the prelude that
+//! kernels are written against, and device-wide primitives. Internal to the fbgemm-rs crates.
+//!
+//! Nothing is linked at build time. Drivers and compilers are loaded when a device is first opened.
+#![doc(hidden)]
+
+pub mod cache;
+pub mod compiler;
+mod constants;
+mod copy;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+mod device;
+pub mod driver;
+mod faults;
+#[cfg(feature = "rocm")]
+pub mod hip;
+pub mod kernels;
+mod loader;
+mod queue;
+#[cfg(any(feature = "cuda", feature = "rocm"))]
+mod rtc;
+mod sort;
+
+pub use constants::Constants;
+pub use device::Runtime;
+pub use faults::{FaultSink, FaultSite};
+pub use queue::{Grid, Queue};
+pub use sort::{Pairs, Sort};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// No lock of this crate guards an invariant that a panic could break.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

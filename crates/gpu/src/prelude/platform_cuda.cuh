@@ -1,0 +1,69 @@
+// The prelude's primitives on NVIDIA GPUs, sm_80 and later.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define SHARED __shared__
+// `resident` is how many blocks should fit on a multiprocessor, which caps the registers.
+#define KERNEL(name, threads, resident, Params) \
+    extern "C" __global__ void __launch_bounds__(threads, resident) name(const __grid_constant__ Params p)
+
+constexpr u32 WARP = 32;
+typedef u32 Lanes;
+
+DEVICE u32 thread_id() { return threadIdx.x; }
+DEVICE u32 block_id() { return blockIdx.x; }
+DEVICE u32 block_count() { return gridDim.x; }
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_among(Lanes lanes) { __syncwarp(lanes); }
+DEVICE u32 shuffle_among(Lanes lanes, u32 value, u32 lane) { return __shfl_sync(lanes, value, lane); }
+DEVICE Lanes ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE u32 count_lanes(Lanes lanes) { return __popc(lanes); }
+
+DEVICE u32 atomic_add(u32* at, u32 value) { return atomicAdd(at, value); }
+DEVICE u64 atomic_add(u64* at, u64 value) { return atomicAdd(at, value); }
+DEVICE u32 atomic_or(u32* at, u32 value) { return atomicOr(at, value); }
+DEVICE u32 atomic_max(u32* at, u32 value) { return atomicMax(at, value); }
+// A word that blocks exchange while they run. These order nothing else.
+DEVICE u64 load_relaxed(const u64* at) {
+    u64 value;
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+    return value;
+}
+DEVICE void store_relaxed(u64* at, u64 value) {
+    asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+DEVICE void fence_for_host() { __threadfence_system(); }
+
+DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
+DEVICE float mul_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+DEVICE float round_down(float value) { return floorf(value); }
+// Roots and quotients are within two units in the last place.
+DEVICE float square_root(float value) {
+    asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+    return value;
+}
+DEVICE float quotient(float a, float b) {
+    asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+DEVICE float power_of_two(float exponent) { return exp2f(exponent); }
+DEVICE float binary_log(float value) { return __log2f(value); }
+
+DEVICE float from_f16(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+// Two values rounded to nearest, the first in the low half.
+DEVICE u32 to_f16_pair(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+DEVICE u32 to_bf16_pair(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}

@@ -1,0 +1,90 @@
+// What every kernel is written against. A platform file supplies all that differs between CUDA, HIP and the
+// emulator; no kernel includes a vendor's header.
+//
+// Rules that keep a kernel portable:
+// - It takes one struct by value, and a one-dimensional grid.
+// - WARP is 32 or 64. Where the order of a sum matters, use groups of at most 32 lanes.
+// - SHARED variables are declared in the KERNEL function itself, so that the emulator can poison them.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef int i32;
+typedef long long i64;
+
+#if defined(FBGEMM_EMULATOR)
+// The emulator puts its platform file in front of the source.
+#elif defined(__HIP__)
+#include "platform_hip.cuh"
+#else
+#include "platform_cuda.cuh"
+#endif
+
+// The numbers of `DType`.
+constexpr u32 F32 = 0, F16 = 1, BF16 = 2;
+
+// A variant's constant, unless it says to take the value from the parameters.
+constexpr u32 AT_RUN_TIME = 255;
+DEVICE u32 chosen(u32 constant, u32 parameter) { return constant == AT_RUN_TIME ? parameter : constant; }
+
+DEVICE u32 size_of(u32 type) { return type == F32 ? 4 : 2; }
+
+template <class T> DEVICE T lesser(T a, T b) { return b < a ? b : a; }
+template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
+template <class T> DEVICE T clamped(T value, T low, T high) { return lesser(greater(value, low), high); }
+
+DEVICE u32 lane_id() { return thread_id() % WARP; }
+
+// The first item of this thread, and its step, in a loop over more items than the grid has threads.
+DEVICE u64 grid_thread(u32 threads) { return (u64)block_id() * threads + thread_id(); }
+DEVICE u64 grid_size(u32 threads) { return (u64)block_count() * threads; }
+
+DEVICE i64 load_index(const void* list, bool wide, u64 at) {
+    return wide ? ((const i64*)list)[at] : ((const i32*)list)[at];
+}
+
+DEVICE u64 load_key(const void* list, bool wide, u64 at) {
+    return wide ? ((const u64*)list)[at] : ((const u32*)list)[at];
+}
+
+DEVICE void store_key(void* list, bool wide, u64 at, u64 key) {
+    if (wide) ((u64*)list)[at] = key;
+    else ((u32*)list)[at] = (u32)key;
+}
+
+// The last place in [low, high] where `holds` is true, if it is true up to some place and false after it.
+// The result is in that range for any predicate, and `low` is not tested.
+template <class Predicate> DEVICE u32 last_where(u32 low, u32 high, Predicate holds) {
+    while (low < high) {
+        u32 middle = high - (high - low) / 2;
+        if (holds(middle)) low = middle;
+        else high = middle - 1;
+    }
+    return low;
+}
+
+constexpr Lanes ALL_LANES = ~(Lanes)0 >> (8 * sizeof(Lanes) - WARP);
+
+// The value that `lane` holds. The whole warp calls this.
+DEVICE u32 shuffle(u32 value, u32 lane) { return shuffle_among(ALL_LANES, value, lane); }
+DEVICE u64 shuffle(u64 value, u32 lane) { return (u64)shuffle((u32)(value >> 32), lane) << 32 | shuffle((u32)value, lane); }
+
+// An aligned group of 1, 2, 4, 8, 16 or 32 lanes. Groups of a warp may take different branches.
+struct Group {
+    u32 lanes;
+
+    DEVICE u32 rank() const { return thread_id() & (lanes - 1); }
+    DEVICE Lanes members() const { return lanes == WARP ? ALL_LANES : (((Lanes)1 << lanes) - 1) << (lane_id() - rank()); }
+    DEVICE void sync() const { sync_among(members()); }
+
+    // Every lane gets the same bits.
+    DEVICE float sum(float value) const {
+        Lanes among = members();
+#pragma unroll
+        for (u32 distance = 16; distance > 0; distance /= 2)
+            if (distance < lanes) value += as_float(shuffle_among(among, as_bits(value), lane_id() ^ distance));
+        return value;
+    }
+};

@@ -1,0 +1,36 @@
+// Prefix operations over a block.
+#pragma once
+#include "prelude.cuh"
+
+template <class T> struct Scanned {
+    T before;  // over the threads below this one
+    T all;
+};
+
+// Combines one u32 or u64 per thread with `combine`, for which zero is neutral. The whole block calls this, with a
+// shared word per warp; the words are free again on return.
+template <u32 THREADS, class T, class Combine>
+DEVICE Scanned<T> scan_block(T value, T (&of_warp)[THREADS / WARP], Combine combine) {
+    u32 lane = lane_id(), warp = thread_id() / WARP;
+#pragma unroll
+    for (u32 distance = 1; distance < WARP; distance *= 2) {
+        T below = shuffle(value, (lane - distance) % WARP);
+        if (lane >= distance) value = combine(below, value);
+    }
+    if (lane == WARP - 1) of_warp[warp] = value;
+    T below = shuffle(value, (lane - 1) % WARP);
+    sync_block();
+    Scanned<T> result = {0, 0};
+#pragma unroll
+    for (u32 w = 0; w < THREADS / WARP; ++w) {
+        if (w == warp) result.before = result.all;
+        result.all = combine(result.all, of_warp[w]);
+    }
+    if (lane > 0) result.before = combine(result.before, below);
+    sync_block();
+    return result;
+}
+
+template <u32 THREADS, class T> DEVICE Scanned<T> sum_block(T value, T (&of_warp)[THREADS / WARP]) {
+    return scan_block<THREADS>(value, of_warp, [](T a, T b) { return a + b; });
+}

@@ -1,0 +1,136 @@
+//! The launch interface.
+
+use crate::device::Gpu;
+use crate::driver::{Binding, Driver, Info, outside_capture};
+use crate::{FaultSink, FaultSite, lock};
+use fbgemm_codegen::Kernel;
+use fbgemm_core::backend::Stream;
+use fbgemm_core::{Context, DType, Error, Result, Tensor};
+use std::any::Any;
+use std::collections::hash_map::Entry;
+
+/// The blocks of a launch. Threads per block must equal the number in the kernel's `KERNEL` line.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    pub blocks: usize,
+    pub threads: u32,
+}
+
+impl Grid {
+    /// For a kernel that loops over `work` items, `per_block` at a time, and so takes a grid of any size.
+    pub fn covering(work: usize, per_block: usize, threads: u32) -> Self {
+        // HIP needs blocks times threads to fit in 32 bits.
+        Self { blocks: work.div_ceil(per_block).clamp(1, i32::MAX as usize / threads as usize), threads }
+    }
+
+    pub fn at_most(self, blocks: usize) -> Self {
+        Self { blocks: self.blocks.min(blocks), ..self }
+    }
+}
+
+/// A stream of a GPU that is current on this thread.
+pub struct Queue<'a> {
+    pub(crate) gpu: &'a Gpu,
+    context: &'a Context,
+    pub(crate) stream: Stream,
+    _bound: Option<Binding<'a>>,
+}
+
+impl<'a> Queue<'a> {
+    pub(crate) fn new(gpu: &'a Gpu, context: &'a Context) -> Result<Self> {
+        Ok(Self { gpu, context, stream: context.stream(), _bound: Some(Binding::new(&*gpu.runtime.driver)?) })
+    }
+
+    /// Runs an operator's launches on the context's GPU. Bad data that an earlier operator has met is reported
+    /// first, before anything changes; in strict mode this operator's own is reported too.
+    pub fn run<T>(context: &'a Context, body: impl FnOnce(&Queue<'a>) -> Result<T>) -> Result<T> {
+        let gpu = context.accelerator().and_then(|accelerator| (accelerator as &dyn Any).downcast_ref::<Gpu>());
+        let queue = Self::new(gpu.ok_or_else(|| Error::invalid("context", "on a GPU", context.device()))?, context)?;
+        queue.gpu.faults.report(&queue)?;
+        let result = body(&queue)?;
+        if context.is_strict() {
+            queue.check()?;
+        }
+        Ok(result)
+    }
+
+    pub(crate) fn driver(&self) -> &'static dyn Driver {
+        &*self.gpu.runtime.driver
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.driver().synchronize(self.stream)?;
+        self.gpu.faults.report(self)
+    }
+
+    pub fn info(&self) -> &Info {
+        self.driver().info()
+    }
+
+    pub fn context(&self) -> &'a Context {
+        self.context
+    }
+
+    /// Where a kernel records bad data: as an error if `fatal`, else as a logged warning.
+    pub fn fault_sink(&self, site: &'static FaultSite, fatal: bool) -> FaultSink {
+        self.gpu.faults.sink(site, fatal)
+    }
+
+    /// Working memory for kernels, in the order of the context's stream.
+    ///
+    /// # Safety
+    /// The memory is uninitialised, so the tensor must not reach safe code.
+    pub unsafe fn scratch(&self, bytes: usize) -> Result<Tensor> {
+        // SAFETY: the caller's promise.
+        unsafe { self.context.uninit(DType::U8, &[bytes]) }
+    }
+
+    /// # Safety
+    /// The range must be writable memory on this device.
+    pub unsafe fn zero(&self, data: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise; device memory is freed in stream order.
+        unsafe { self.driver().zero(data, bytes, self.stream) }
+    }
+
+    /// Queues one kernel, compiling it first if need be.
+    ///
+    /// # Safety
+    /// `P` must have the layout of the entry's parameter, and with these values and this grid the kernel must touch
+    /// only memory that it may.
+    pub unsafe fn launch<P>(&self, kernel: Kernel, entry: &str, grid: Grid, params: &P) -> Result<()> {
+        let fits = grid.blocks.checked_mul(grid.threads as usize).is_some_and(|threads| threads <= u32::MAX as usize);
+        if !fits {
+            return Err(Error::invalid("grid", "below 2^32 threads", format_args!("{grid:?} for {entry}")));
+        }
+        if grid.blocks == 0 {
+            return Ok(());
+        }
+        let kernel = if self.gpu.general { kernel.family.general() } else { kernel };
+        let function = self.gpu.runtime.loader.function(self.driver(), kernel, entry)?;
+        let params = std::ptr::from_ref(params).cast();
+        // SAFETY: the caller's promise.
+        unsafe { self.driver().launch(function, grid.blocks as u32, grid.threads, params, size_of::<P>(), self.stream) }
+    }
+
+    /// Runs `side` on a second stream while `main` runs on this one, and joins them. Both see all earlier work.
+    ///
+    /// `side` must not allocate or free: its memory is made before this call and dropped after it.
+    pub fn overlap<T>(&self, side: impl FnOnce(&Queue<'_>) -> Result<()>, main: impl FnOnce() -> Result<T>) -> Result<T> {
+        let driver = self.driver();
+        let (stream, event) = match lock(&self.gpu.runtime.side_streams).entry(self.stream) {
+            Entry::Occupied(entry) => *entry.get(),
+            Entry::Vacant(entry) => {
+                *entry.insert(outside_capture(driver, || Ok::<_, Error>((driver.create_stream()?, driver.create_event()?)))?)
+            }
+        };
+        // Threads that share a stream share its event, so recording and waiting are one step.
+        let order = |source, waiter| {
+            let _event = lock(&self.gpu.runtime.side_streams);
+            driver.order(source, event, waiter)
+        };
+        order(self.stream, stream)?;
+        let result = side(&Queue { gpu: self.gpu, context: self.context, stream, _bound: None }).and_then(|()| main());
+        order(stream, self.stream)?;
+        result
+    }
+}

@@ -1,0 +1,107 @@
+//! A stable radix sort of key-value pairs. `sort.cu` describes the method.
+
+use crate::kernels::SORT;
+use crate::{Grid, Queue};
+use fbgemm_core::{Error, Result, Tensor};
+
+const THREADS: u32 = 256;
+const TILE: usize = 4096;
+const DIGIT_BITS: u32 = 9;
+const DIGITS: usize = 1 << DIGIT_BITS;
+/// Room for a ticket per pass.
+const TICKET_BYTES: usize = 32;
+
+/// Device arrays of keys, which have 64 bits if more than 32 are sorted on and else 32, and of their values.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Pairs {
+    pub keys: *mut u8,
+    pub values: *mut u32,
+}
+
+#[repr(C)]
+struct Params {
+    from: Pairs,
+    to: Pairs,
+    totals: *mut u8,
+    tickets: *mut u8,
+    statuses: *mut u8,
+    count: u32,
+    passes: u32,
+    pass: u32,
+    bits: u32,
+    wide: u32,
+}
+
+/// A sort whose memory is ready, so that it can run on a side stream.
+pub struct Sort {
+    result: Pairs,
+    count: usize,
+    bits: u32,
+    passes: usize,
+    /// The zeroed part, then the keys and values between passes.
+    scratch: Tensor,
+    zeroed: usize,
+}
+
+impl Sort {
+    /// The most pairs: a tile's status holds 31-bit counts, which include the last tile's padding.
+    pub const MAX_COUNT: usize = (1 << 31) - 1 - TILE;
+
+    /// Prepares to sort `count` pairs with keys below `2^bits` into `result`.
+    pub fn new(queue: &Queue<'_>, result: Pairs, count: usize, bits: u32) -> Result<Self> {
+        if count > Self::MAX_COUNT || !(1..=64).contains(&bits) {
+            let expected = format_args!("at most {} with keys of 1 to 64 bits", Self::MAX_COUNT);
+            return Err(Error::invalid("pairs", expected, format_args!("{count} with {bits} bits")));
+        }
+        let passes = bits.div_ceil(DIGIT_BITS) as usize;
+        let zeroed = TICKET_BYTES + passes * (1 + count.div_ceil(TILE)) * DIGITS * 4;
+        // SAFETY: only kernels see the scratch memory.
+        let scratch = unsafe { queue.scratch(zeroed + count * (key_size(bits) + 4))? };
+        Ok(Self { result, count, bits, passes, scratch, zeroed })
+    }
+
+    /// Where the unsorted pairs must be written, so that the last pass ends in the result.
+    pub fn input(&self) -> Pairs {
+        self.before_pass(0)
+    }
+
+    fn before_pass(&self, pass: usize) -> Pairs {
+        if (self.passes - pass).is_multiple_of(2) {
+            return self.result;
+        }
+        let keys = self.scratch.data::<u8>().wrapping_add(self.zeroed);
+        Pairs { keys, values: keys.wrapping_add(self.count * key_size(self.bits)).cast() }
+    }
+
+    /// # Safety
+    /// The result must have room for the pairs, and the input must have been written in the queue's order.
+    pub unsafe fn run(&self, queue: &Queue<'_>) -> Result<()> {
+        let (wide, tiles) = (u32::from(self.bits > 32), self.count.div_ceil(TILE));
+        let tickets = self.scratch.data::<u8>();
+        let totals = tickets.wrapping_add(TICKET_BYTES);
+        let params = |pass: usize| Params {
+            from: self.before_pass(pass),
+            to: self.before_pass(pass + 1),
+            totals,
+            tickets,
+            statuses: totals.wrapping_add((self.passes + pass * tiles) * DIGITS * 4),
+            count: self.count as u32,
+            passes: self.passes as u32,
+            pass: pass as u32,
+            bits: self.bits.div_ceil(self.passes as u32),
+            wide,
+        };
+        let (kernel, grid) = (SORT.with(&[wide]), Grid { blocks: tiles, threads: THREADS });
+        // SAFETY: `new` sized the scratch memory for these parts, and each pass permutes `count` pairs.
+        unsafe {
+            queue.zero(tickets, self.zeroed)?;
+            queue.launch(kernel, "sort_count", grid.at_most(4 * queue.info().processors), &params(0))?;
+            (0..self.passes).try_for_each(|pass| queue.launch(kernel, "sort_scatter", grid, &params(pass)))
+        }
+    }
+}
+
+fn key_size(bits: u32) -> usize {
+    if bits > 32 { 8 } else { 4 }
+}

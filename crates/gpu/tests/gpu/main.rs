@@ -1,0 +1,16 @@
+//! Tests of the GPU runtime, its primitives and the emulator that stands in for it.
+
+mod cache;
+mod copies;
+mod emulator;
+mod sort;
+
+fn main() {
+    let mut suite = fbgemm_testkit::Suite::from_arguments();
+    suite.compiles(&fbgemm_gpu::kernels::CATALOG);
+    cache::add(&mut suite);
+    copies::add(&mut suite);
+    emulator::add(&mut suite);
+    sort::add(&mut suite);
+    suite.run()
+}
