@@ -33,6 +33,8 @@ impl Source {
                     include.flatten(text, seen);
                     mark(text, index + 2);
                 }
+                // Compilers warn of this line outside a header.
+                None if line == "#pragma once" => text.push('\n'),
                 None => text.extend([line, "\n"]),
             }
         }

@@ -42,9 +42,8 @@ fn cache_key_changes_with_constants_target_and_compiler() {
 
 #[test]
 fn pairwise_list_is_short_and_covers_every_pair() {
-    let pairs = |kernel: &Kernel| {
-        kernel.constants().flat_map(|a| kernel.constants().map(move |b| (a, b))).collect::<Vec<_>>()
-    };
+    let pairs =
+        |kernel: &Kernel| kernel.constants().flat_map(|a| kernel.constants().map(move |b| (a, b))).collect::<Vec<_>>();
     let covered = |kernels: &[Kernel]| kernels.iter().flat_map(pairs).collect::<HashSet<_>>();
     let (all, few) = (FAMILY.variants(every_combination), FAMILY.variants(pairwise));
     assert_eq!(all.len(), 36);

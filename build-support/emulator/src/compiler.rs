@@ -50,9 +50,13 @@ impl Compiler for HostCompiler {
         let (source, library) = (folder.path().join("kernel.cpp"), folder.path().join("kernel.so"));
         let text = format!("#define FBGEMM_EMULATOR {warp}\n{PLATFORM}{}", kernel.source());
         std::fs::write(&source, text).map_err(failure)?;
-        let output = self.tool.to_command().args(FLAGS).arg(&source).arg("-o").arg(&library).output().map_err(failure)?;
+        let output =
+            self.tool.to_command().args(FLAGS).arg(&source).arg("-o").arg(&library).output().map_err(failure)?;
         if !output.status.success() {
-            return Err(failure(format_args!("{kernel:?} does not compile:\n{}", String::from_utf8_lossy(&output.stderr))));
+            return Err(failure(format_args!(
+                "{kernel:?} does not compile:\n{}",
+                String::from_utf8_lossy(&output.stderr)
+            )));
         }
         std::fs::read(library).map_err(failure)
     }

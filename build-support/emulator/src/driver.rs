@@ -51,7 +51,8 @@ unsafe impl Driver for Emulator {
 
     fn allocate(&self, bytes: usize, _stream: Option<Stream>) -> Result<*mut u8> {
         let buffer = (bytes <= MEMORY).then(|| Buffer::new(bytes)).flatten();
-        let buffer = buffer.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes")))?;
+        let buffer =
+            buffer.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes")))?;
         let data = buffer.data.0;
         buffers().get_or_insert_default().insert(data.addr(), buffer);
         Ok(data)

@@ -1,6 +1,7 @@
 // The prelude's primitives on the emulator. `platform_cuda.cuh` in fbgemm-gpu says what each one means.
 
 #define DEVICE inline
+#define CONSTEXPR constexpr
 #define SHARED static __attribute__((section("emulated_shared")))
 #define KERNEL(name, THREADS_, resident, Params)                                                                   \
     static void name##_thread(const Params& p);                                                                    \
@@ -26,7 +27,7 @@ inline unsigned block_count() { return emulator::blocks; }
 inline void sync_block() { emulator::wait_in(emulator::AT_BARRIER); }
 inline void sync_among(Lanes lanes) { emulator::warp_step(lanes, 0, thread_id() % WARP); }
 inline unsigned shuffle_among(Lanes lanes, unsigned value, unsigned lane) { return emulator::warp_step(lanes, value, lane).taken; }
-inline Lanes ballot(bool vote) { return (Lanes)emulator::warp_step(~(Lanes)0, vote, 0).votes; }
+inline Lanes warp_ballot(bool vote) { return (Lanes)emulator::warp_step(~(Lanes)0, vote, 0).votes; }
 inline unsigned count_lanes(Lanes lanes) { return __builtin_popcountll(lanes); }
 
 // Fibers give way only at barriers and warp steps, so plain accesses are atomic.

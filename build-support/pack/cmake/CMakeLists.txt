@@ -21,7 +21,9 @@ macro(add_kernel name architecture source)
     if(NOT HIP_CLANG)
       message(FATAL_ERROR "The aot feature needs ROCm's compiler or clang 19 for ${architecture}: put it on PATH or set HIPCXX.")
     endif()
-    set(compile "${HIP_CLANG}" -x hip "--offload-arch=${architecture}" --offload-device-only --no-gpu-bundle-output
+    # clang looks for its linker on PATH.
+    get_filename_component(beside "${HIP_CLANG}" DIRECTORY)
+    set(compile "${CMAKE_COMMAND}" -E env "PATH=${beside}:$ENV{PATH}" "${HIP_CLANG}" -x hip "--offload-arch=${architecture}" --offload-device-only --no-gpu-bundle-output
         -nogpuinc -nogpulib -ffp-contract=off)
   endif()
   add_custom_command(

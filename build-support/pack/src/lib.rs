@@ -8,7 +8,9 @@
 #![doc(hidden)]
 
 pub use anyhow::Result;
-pub use fbgemm_codegen::{AT_RUN_TIME, Catalog, Constant, FLOAT_TYPES, Family, Kernel, OFF_AND_ON, Packed, Source, pack};
+pub use fbgemm_codegen::{
+    AT_RUN_TIME, Catalog, Constant, FLOAT_TYPES, Family, Kernel, OFF_AND_ON, Packed, Source, pack,
+};
 
 use anyhow::{Context, anyhow};
 use fbgemm_codegen::Target;
@@ -85,7 +87,8 @@ fn targets() -> Result<Vec<Target>> {
     let names = env::var(TARGETS).unwrap_or_else(|_| "sm_80,sm_90a,gfx90a,gfx942".to_owned());
     let parsed = names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::parse);
     let mut targets = parsed.collect::<Result<Vec<Target>, _>>().map_err(|error| anyhow!("{TARGETS}: {error}"))?;
-    let feature = |target: &Target| if matches!(target, Target::Cuda(_)) { "CARGO_FEATURE_CUDA" } else { "CARGO_FEATURE_ROCM" };
+    let feature =
+        |target: &Target| if matches!(target, Target::Cuda(_)) { "CARGO_FEATURE_CUDA" } else { "CARGO_FEATURE_ROCM" };
     targets.retain(|target| env::var_os(feature(target)).is_some());
     Ok(targets)
 }

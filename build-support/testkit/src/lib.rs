@@ -4,6 +4,8 @@
 //! `FBGEMM_RS_REQUIRE` lists that name (such as `cuda` or `gfx942`), in which case it runs and fails.
 
 mod suite;
+#[cfg(feature = "tbe")]
+pub mod tbe;
 mod tensors;
 
 pub use suite::Suite;
@@ -11,7 +13,7 @@ pub use tensors::{assert_close, assert_error, floats, integers, rounded, spread,
 
 /// Whether `cargo xtask test --full` asked for every combination of options.
 pub fn is_full() -> bool {
-    std::env::var_os("FBGEMM_RS_FULL").is_some()
+    std::env::var_os("FBGEMM_RS_FULL").is_some_and(|value| !value.is_empty())
 }
 
 /// Combinations of options with these numbers of choices: all of them, or enough for every pair to meet.

@@ -6,7 +6,9 @@ use fbgemm_gpu::{cache, compiler, cuda, hip};
 use libtest_mimic::{Arguments, Trial};
 use std::sync::{Arc, LazyLock};
 
-const TARGETS: [&str; 5] = ["sm_80", "sm_90a", "sm_100", "gfx90a", "gfx942"];
+/// Each architecture, with its turn among those of its vendor and their number.
+const TARGETS: [(&str, usize, usize); 5] =
+    [("sm_80", 0, 3), ("sm_90a", 1, 3), ("sm_100", 2, 3), ("gfx90a", 0, 2), ("gfx942", 1, 2)];
 
 struct Device {
     name: String,
@@ -24,7 +26,11 @@ fn device(
 
 static CPUS: LazyLock<Vec<Device>> = LazyLock::new(|| {
     let cpu = |&level: &SimdLevel| {
-        device(format!("cpu-{level}"), move || level.is_available(), move || Context::cpu().with_simd(level)?.with_threads(3))
+        device(
+            format!("cpu-{level}"),
+            move || level.is_available(),
+            move || Context::cpu().with_simd(level)?.with_threads(3),
+        )
     };
     SimdLevel::ALL.iter().map(cpu).collect()
 });
@@ -64,7 +70,13 @@ impl Suite {
     }
 
     /// Adds a test that needs something which `present` looks for.
-    pub fn given(&mut self, need: &str, present: impl FnOnce() -> bool, name: &str, body: impl FnOnce() + Send + 'static) {
+    pub fn given(
+        &mut self,
+        need: &str,
+        present: impl FnOnce() -> bool,
+        name: &str,
+        body: impl FnOnce() + Send + 'static,
+    ) {
         let name = format!("{need}::{name}");
         // Looking for a device or compiler takes time, which a process that runs another test need not spend.
         let wanted = self.arguments.filter.as_ref().is_none_or(|filter| name.contains(filter));
@@ -101,34 +113,53 @@ impl Suite {
         self.on(CPUS.iter().chain(real_gpus()), name, Arc::new(body));
     }
 
-    fn on(&mut self, devices: impl Iterator<Item = &'static Device>, name: &str, body: Arc<dyn Fn(&Context) + Send + Sync>) {
+    fn on(
+        &mut self,
+        devices: impl Iterator<Item = &'static Device>,
+        name: &str,
+        body: Arc<dyn Fn(&Context) + Send + Sync>,
+    ) {
         for device in devices {
             let body = body.clone();
-            self.given(&device.name, || *device.present, name, move || body(&(device.open)().unwrap().with_strict(true)));
+            self.given(
+                &device.name,
+                || *device.present,
+                name,
+                move || body(&(device.open)().unwrap().with_strict(true)),
+            );
         }
     }
 
-    /// Adds tests that compile a module's kernels for each supported architecture, with the real compilers.
+    /// Adds tests that compile a module's kernels for each supported architecture, with the real compilers. Every
+    /// architecture gets the general variant, and those of a vendor share the others, unless the run is a full one.
     pub fn compiles(&mut self, catalog: &'static Catalog) {
-        for (name, &family) in TARGETS.into_iter().flat_map(|name| catalog.families.iter().map(move |f| (name, f))) {
+        for ((name, turn, turns), &family) in
+            TARGETS.into_iter().flat_map(|t| catalog.families.iter().map(move |f| (t, f)))
+        {
             let target: Target = name.parse().unwrap();
             if !family.runs_on(&target) {
                 continue;
             }
             let wanted = target.clone();
-            self.given(name, || compiler::find(&wanted).is_ok(), &format!("compiles_{}", family.name()), move || {
-                let compiler = compiler::find(&target).unwrap();
-                let folder = std::env::current_exe().unwrap().with_file_name("kernel-cache");
-                let mut kernels = family.variants(crate::combinations);
-                kernels.push(family.general());
-                for kernel in kernels {
-                    let image = cache::image(Some(&folder), &*compiler, &kernel, &target).unwrap_or_else(|e| panic!("{e}"));
-                    for entry in family.entries {
-                        let found = image.windows(entry.len()).any(|window| window == entry.as_bytes());
-                        assert!(found, "{kernel:?} has no {entry}");
+            self.given(
+                name,
+                || compiler::find(&wanted).is_ok(),
+                &format!("compiles_{}", family.name()),
+                move || {
+                    let compiler = compiler::find(&target).unwrap();
+                    let folder = std::env::current_exe().unwrap().with_file_name("kernel-cache");
+                    let (turn, turns) = if crate::is_full() || family.hopper_only { (0, 1) } else { (turn, turns) };
+                    let variants = family.variants(crate::combinations).into_iter().skip(turn).step_by(turns);
+                    for kernel in variants.chain([family.general()]) {
+                        let image =
+                            cache::image(Some(&folder), &*compiler, &kernel, &target).unwrap_or_else(|e| panic!("{e}"));
+                        for entry in family.entries {
+                            let found = image.windows(entry.len()).any(|window| window == entry.as_bytes());
+                            assert!(found, "{kernel:?} has no {entry}");
+                        }
                     }
-                }
-            });
+                },
+            );
         }
     }
 

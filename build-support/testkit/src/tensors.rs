@@ -66,7 +66,10 @@ pub fn spread(tensor: &Tensor, start: usize, step: usize) -> View<'_> {
 pub fn assert_close(what: impl std::fmt::Display, found: &[f64], expected: &[f64], relative: f64, absolute: f64) {
     assert_eq!(found.len(), expected.len(), "{what}: lengths differ");
     for (i, (found, expected)) in found.iter().zip(expected).enumerate() {
-        assert!((found - expected).abs() <= absolute + relative * expected.abs(), "{what}[{i}] is {found}, not {expected}");
+        assert!(
+            (found - expected).abs() <= absolute + relative * expected.abs(),
+            "{what}[{i}] is {found}, not {expected}"
+        );
     }
 }
 

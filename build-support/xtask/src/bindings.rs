@@ -31,7 +31,7 @@ pub fn run(options: Options) -> Result<()> {
         Event(CreateWithFlags|Record)|Module(LoadData|GetFunction|LaunchKernel)|ThreadExchangeStreamCaptureMode)";
     const HIP_FLAGS: &str = "hip(HostMalloc(Mapped|Coherent)|StreamNonBlocking|EventDisableTiming)";
     const HIPRTC: &str = "hiprtc(Version|(Create|Compile|Destroy)Program|Get(ProgramLog|Code)(Size)?)";
-    const TORCH: &str = "aoti_torch_(check|library_init_impl|delete_tensor_object|is_defined|empty_strided|\
+    const TORCH: &str = "aoti_torch_(check|copy_|library_init_impl|delete_tensor_object|is_defined|empty_strided|\
         get_(data_ptr|dim|sizes|strides|dtype|device_type|device_index|layout)|layout_strided|device_type_(cpu|cuda)|\
         dtype_(float(16|32|64)|bfloat16|int(32|64)|uint8))|\
         torch_(library_impl|parallel_for|get_num_threads|list_(size|get_item)|delete_(list|string)|string_(c_str|length))";
@@ -55,6 +55,7 @@ pub fn run(options: Options) -> Result<()> {
             .dynamic_link_require_all(true)
             .prepend_enum_name(false)
             .generate_comments(false)
+            .layout_tests(false)
             // C++ exceptions pass through the call that raises them, and through the kernels that make that call.
             .override_abi(bindgen::Abi::CUnwind, "aoti_torch_check|fn_?");
         if library == "Hip" {

@@ -13,10 +13,12 @@ pub fn root() -> &'static Path {
 /// A command that starts in the workspace's folder.
 pub fn command(program: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
     let mut command = Command::new(program);
-    command.args(arguments).current_dir(root());
+    command.args(arguments).current_dir(root()).envs(crate::tools::variables());
     // `cargo run` describes xtask in these, and build scripts that watch them would run again.
     let inherited = std::env::vars_os().map(|(name, _)| name);
-    for name in inherited.filter(|name| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|p| name.to_string_lossy().starts_with(p))) {
+    for name in
+        inherited.filter(|name| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|p| name.to_string_lossy().starts_with(p)))
+    {
         command.env_remove(name);
     }
     command
@@ -40,7 +42,8 @@ pub fn run(command: &mut Command) -> Result<()> {
 
 /// Runs a command and returns what it printed.
 pub fn read(command: &mut Command) -> Result<String> {
-    let output = command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot start `{}`", show(command)))?;
+    let output =
+        command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot start `{}`", show(command)))?;
     ensure!(output.status.success(), "`{}` failed", show(command));
     Ok(String::from_utf8(output.stdout)?)
 }

@@ -1,5 +1,7 @@
 //! What a GPU runtime or an embedding framework supplies to a [`Context`]. Internal to the fbgemm-rs crates.
 
+pub use crate::host::prefer_huge_pages;
+
 use crate::{Context, DType, Device, Result, View};
 use std::any::Any;
 

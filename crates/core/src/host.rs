@@ -32,7 +32,7 @@ pub(crate) fn allocate(bytes: usize, zeroed: bool) -> Result<Allocation> {
 }
 
 /// Asks for huge pages: the first write to a large output otherwise spends most of its time in page faults.
-pub(crate) fn prefer_huge_pages(data: *mut u8, bytes: usize) {
+pub fn prefer_huge_pages(data: *mut u8, bytes: usize) {
     let start = data.addr().next_multiple_of(HUGE_PAGE);
     let len = (data.addr() + bytes).saturating_sub(start) / HUGE_PAGE * HUGE_PAGE;
     if len > 0 {

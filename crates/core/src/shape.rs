@@ -13,7 +13,11 @@ pub(crate) struct Shape {
 impl Shape {
     pub(crate) fn new(extents: &[usize], dtype: DType) -> Result<Self> {
         if extents.len() > MAX_RANK {
-            return Err(Error::invalid("shape", format_args!("of rank {MAX_RANK} or less"), format_args!("{extents:?}")));
+            return Err(Error::invalid(
+                "shape",
+                format_args!("of rank {MAX_RANK} or less"),
+                format_args!("{extents:?}"),
+            ));
         }
         // Zero extents count as one, so that no stride overflows either.
         let bytes = extents.iter().try_fold(dtype.size(), |bytes, &extent| bytes.checked_mul(extent.max(1)));

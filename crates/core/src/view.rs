@@ -108,7 +108,11 @@ impl<'a> View<'a> {
             return Err(Error::invalid("axis", format_args!("below {}", self.shape().len()), axis));
         };
         if start.checked_add(len).is_none_or(|end| end > extent) {
-            return Err(Error::invalid("start + len", format_args!("at most {extent}"), format_args!("{start} + {len}")));
+            return Err(Error::invalid(
+                "start + len",
+                format_args!("at most {extent}"),
+                format_args!("{start} + {len}"),
+            ));
         }
         self.shape.extents[axis] = len;
         if !self.is_empty() {
@@ -119,9 +123,7 @@ impl<'a> View<'a> {
 
     /// The elements as a slice. The view must be contiguous, on the CPU and of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&'a [T]> {
-        if self.dtype != T::DTYPE {
-            return Err(Error::invalid("view", format_args!("of type {}", T::DTYPE), self.dtype));
-        }
+        crate::validate::dtype("view", self, &[T::DTYPE])?;
         Ok(bytemuck::cast_slice(self.as_bytes()?))
     }
 
@@ -218,10 +220,16 @@ impl<'a> ViewMut<'a> {
     }
 
     /// The elements as a slice. The view must be on the CPU and of type `T`.
-    pub fn into_slice<T: Element>(mut self) -> Result<&'a mut [T]> {
-        let len = self.view.as_slice::<T>()?.len();
-        // SAFETY: `as_slice` has checked the type and the device, and `self` is the only borrow during `'a`.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.as_mut_ptr().cast(), len) })
+    pub fn into_slice<T: Element>(self) -> Result<&'a mut [T]> {
+        crate::validate::dtype("view", &self.view, &[T::DTYPE])?;
+        self.into_bytes().map(bytemuck::cast_slice_mut)
+    }
+
+    /// The elements' bytes. The view must be on the CPU.
+    pub fn into_bytes(mut self) -> Result<&'a mut [u8]> {
+        let len = self.view.as_bytes()?.len();
+        // SAFETY: `as_bytes` has checked the device, `self` is the only borrow during `'a`, and any bits are elements.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.as_mut_ptr(), len) })
     }
 }
 

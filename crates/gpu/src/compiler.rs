@@ -22,7 +22,7 @@ pub type CompilerSource = Box<dyn Fn() -> Result<Arc<dyn Compiler>> + Send + Syn
 pub fn find(target: &Target) -> Result<Arc<dyn Compiler>> {
     match target {
         #[cfg(feature = "cuda")]
-        Target::Cuda(_) => crate::cuda::compiler(None),
+        Target::Cuda(_) => crate::cuda::compiler(),
         #[cfg(feature = "rocm")]
         Target::Hip(_) => crate::hip::compiler(),
         _ => {

@@ -28,7 +28,9 @@ impl Constants {
     ) -> Result<(*const T, Arc<S>)> {
         let (mut uploads, device) = (lock(&self.0), queue.info().device);
         let mut known = uploads.iter().filter(|upload| upload.device == device && upload.name == name);
-        if let Some(found) = known.find_map(|u| Some((u.memory.data().cast_const().cast(), u.summary.clone().downcast().ok()?))) {
+        if let Some(found) =
+            known.find_map(|u| Some((u.memory.data().cast_const().cast(), u.summary.clone().downcast().ok()?)))
+        {
             return Ok(found);
         }
         let (table, summary) = make();

@@ -70,7 +70,9 @@ impl Runtime {
         outside_capture(&*self.driver, || {
             let memory = self.allocate(bytes.len(), None)?;
             // SAFETY: both ranges have this length, and the wait below ends the copy before either can go.
-            unsafe { self.driver.copy(bytes.as_ptr(), memory.data(), bytes.len(), Direction::Upload, self.setup_stream)? };
+            unsafe {
+                self.driver.copy(bytes.as_ptr(), memory.data(), bytes.len(), Direction::Upload, self.setup_stream)?
+            };
             self.driver.synchronize(self.setup_stream)?;
             Ok(memory)
         })

@@ -115,13 +115,16 @@ impl<'a> Queue<'a> {
     /// Runs `side` on a second stream while `main` runs on this one, and joins them. Both see all earlier work.
     ///
     /// `side` must not allocate or free: its memory is made before this call and dropped after it.
-    pub fn overlap<T>(&self, side: impl FnOnce(&Queue<'_>) -> Result<()>, main: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn overlap<T>(
+        &self,
+        side: impl FnOnce(&Queue<'_>) -> Result<()>,
+        main: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let driver = self.driver();
         let (stream, event) = match lock(&self.gpu.runtime.side_streams).entry(self.stream) {
             Entry::Occupied(entry) => *entry.get(),
-            Entry::Vacant(entry) => {
-                *entry.insert(outside_capture(driver, || Ok::<_, Error>((driver.create_stream()?, driver.create_event()?)))?)
-            }
+            Entry::Vacant(entry) => *entry
+                .insert(outside_capture(driver, || Ok::<_, Error>((driver.create_stream()?, driver.create_event()?)))?),
         };
         // Threads that share a stream share its event, so recording and waiting are one step.
         let order = |source, waiter| {

@@ -11,7 +11,8 @@ type Status = c_uint;
 type Strings = *const *const c_char;
 pub(crate) type Size<P> = unsafe extern "C" fn(*mut P, *mut usize) -> Status;
 pub(crate) type Fetch<P> = unsafe extern "C" fn(*mut P, *mut c_char) -> Status;
-pub(crate) type Create<P> = unsafe extern "C" fn(*mut *mut P, *const c_char, *const c_char, c_int, Strings, Strings) -> Status;
+pub(crate) type Create<P> =
+    unsafe extern "C" fn(*mut *mut P, *const c_char, *const c_char, c_int, Strings, Strings) -> Status;
 
 /// The entry points of a library that stays loaded. `P` is its opaque program type.
 pub(crate) struct Rtc<P> {
@@ -32,12 +33,16 @@ impl<P> Compiler for Rtc<P> {
 
     fn compile(&self, kernel: &Kernel, target: &Target) -> Result<Vec<u8>> {
         let failed = |why: &str| {
-            Error::new(ErrorKind::Device, format_args!("{} cannot compile {kernel:?} for {target}: {why}", self.identity))
+            Error::new(
+                ErrorKind::Device,
+                format_args!("{} cannot compile {kernel:?} for {target}: {why}", self.identity),
+            )
         };
         let text = |text: String| CString::new(text).map_err(|error| failed(&error.to_string()));
         let (source, name) = (text(kernel.source())?, text(kernel.family.source.name.to_owned())?);
         let options = self.options.iter().map(|option| option.to_string());
-        let options = options.chain([format!("{}{target}", self.target_option)]).map(text).collect::<Result<Vec<_>>>()?;
+        let options =
+            options.chain([format!("{}{target}", self.target_option)]).map(text).collect::<Result<Vec<_>>>()?;
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
 
         let mut program = null_mut();
@@ -74,7 +79,9 @@ pub(crate) fn open_first<T>(
         Some(path) => open(path.clone().into())
             .map_err(|error| unavailable(format!("{VARIABLE}={} is not a usable {name}: {error}", path.display()))),
         None => candidates.find_map(|path| open(path).ok()).ok_or_else(|| {
-            unavailable(format!("{name}, which compiles the GPU kernels, was not found: {advice}, or set {VARIABLE} to its path"))
+            unavailable(format!(
+                "{name}, which compiles the GPU kernels, was not found: {advice}, or set {VARIABLE} to its path"
+            ))
         }),
     }
 }

@@ -53,7 +53,8 @@ impl Queue<'_> {
         // SAFETY: the launches below write every word.
         let copy = unsafe { self.scratch(size_of_val(words))? };
         for (i, chunk) in words.chunks(WORDS).enumerate() {
-            let mut params = Write { to: copy.data::<u32>().wrapping_add(i * WORDS), count: chunk.len() as u32, words: [0; WORDS] };
+            let mut params =
+                Write { to: copy.data::<u32>().wrapping_add(i * WORDS), count: chunk.len() as u32, words: [0; WORDS] };
             params.words[..chunk.len()].copy_from_slice(chunk);
             // SAFETY: the chunk's place lies inside `copy`.
             unsafe { self.launch(COPY.general(), "write_words", Grid { blocks: 1, threads: THREADS }, &params)? };

@@ -221,7 +221,11 @@ unsafe impl Driver for Cuda {
         // SAFETY: the pointers are to locals.
         unsafe {
             call!(cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
-            call!(cuStreamCreateWithPriority(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32, greatest))?;
+            call!(cuStreamCreateWithPriority(
+                &mut stream,
+                sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32,
+                greatest
+            ))?;
         }
         Ok(Stream(stream as usize))
     }

@@ -12,8 +12,6 @@ use fbgemm_core::{Device, Result};
 /// Opens a GPU in its primary context, which is the one that PyTorch and other runtime-API programs use.
 pub fn open(ordinal: u32) -> Result<&'static Runtime> {
     Runtime::open(Device::Cuda(ordinal), || {
-        let newest = driver::version()? / 1000;
-        let driver = Box::new(driver::Cuda::open(ordinal)?);
-        Ok((driver, Box::new(move || compiler(Some(newest))), cache::default_folder()))
+        Ok((Box::new(driver::Cuda::open(ordinal)?), Box::new(compiler), cache::default_folder()))
     })
 }

@@ -18,13 +18,15 @@ const OPTIONS: &[&str] = &["--std=c++17", "--fmad=false"];
 /// The major versions that work, with the folder that pip puts each in.
 const VERSIONS: [(i32, &str); 2] = [(13, "nvidia/cu13/lib"), (12, "nvidia/cuda_nvrtc/lib")];
 
-/// The newest NVRTC whose major version is at most `newest`.
-pub fn compiler(newest: Option<i32>) -> Result<Arc<dyn Compiler>> {
+/// The newest NVRTC whose output the driver, if there is one, can load.
+pub fn compiler() -> Result<Arc<dyn Compiler>> {
+    let newest = super::driver::version().ok().map(|version| version / 1000);
     let versions = || VERSIONS.into_iter().filter(move |(major, _)| newest.is_none_or(|newest| *major <= newest));
     let file = |major: i32| PathBuf::from(format!("libnvrtc.so.{major}"));
 
     let on_the_path = versions().map(|(major, _)| file(major));
-    let toolkits = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
+    let toolkits =
+        ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
     let folders = toolkits.chain(["/usr/local/cuda".into()]).flat_map(|root| [root.join("lib64"), root.join("lib")]);
     let in_toolkits = folders.flat_map(|folder| versions().map(move |(major, _)| folder.join(file(major))));
     let from_pip = std::iter::once_with(python_package_folders)

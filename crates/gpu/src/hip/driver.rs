@@ -38,7 +38,8 @@ fn unavailable(why: impl std::fmt::Display) -> Error {
 fn library() -> Result<&'static Hip> {
     static LIBRARY: LazyLock<Option<Hip>> = LazyLock::new(|| {
         // SAFETY: a library of this name is the HIP runtime, whose headers the bindings come from.
-        super::candidates("amdhip64").find_map(|path| unsafe { Hip::from_library(libloading::Library::new(&path).ok()?).ok() })
+        super::candidates("amdhip64")
+            .find_map(|path| unsafe { Hip::from_library(libloading::Library::new(&path).ok()?).ok() })
     });
     LIBRARY.as_ref().ok_or_else(|| unavailable("libamdhip64.so was not found"))
 }
@@ -248,7 +249,10 @@ unsafe impl Driver for Rocm {
         let (hip, function, mut params) = (self.hip, function.0 as _, params.cast_mut());
         // SAFETY: the caller's promise. HIP copies the parameter before it returns.
         unsafe {
-            call!(hip, hipModuleLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, raw(stream), &mut params, null_mut()))
+            call!(
+                hip,
+                hipModuleLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, raw(stream), &mut params, null_mut())
+            )
         }
     }
 }

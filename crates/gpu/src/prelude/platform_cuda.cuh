@@ -2,6 +2,8 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+// For a function that also gives the values of constants.
+#define CONSTEXPR __host__ __device__ constexpr
 #define SHARED __shared__
 // `resident` is how many blocks should fit on a multiprocessor, which caps the registers.
 #define KERNEL(name, threads, resident, Params) \
@@ -17,7 +19,7 @@ DEVICE u32 block_count() { return gridDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_among(Lanes lanes) { __syncwarp(lanes); }
 DEVICE u32 shuffle_among(Lanes lanes, u32 value, u32 lane) { return __shfl_sync(lanes, value, lane); }
-DEVICE Lanes ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE Lanes warp_ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE u32 count_lanes(Lanes lanes) { return __popc(lanes); }
 
 DEVICE u32 atomic_add(u32* at, u32 value) { return atomicAdd(at, value); }

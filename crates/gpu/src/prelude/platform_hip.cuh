@@ -2,6 +2,7 @@
 #pragma once
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define CONSTEXPR __attribute__((host, device)) constexpr
 #define SHARED __attribute__((shared))
 #define KERNEL(name, threads, resident, Params) \
     extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads))) void name(const Params p)
@@ -10,11 +11,11 @@
 #if defined(__GFX9__) || !defined(__HIP_DEVICE_COMPILE__)
 constexpr u32 WARP = 64;
 typedef u64 Lanes;
-DEVICE Lanes ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
+DEVICE Lanes warp_ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
 #else
 constexpr u32 WARP = 32;
 typedef u32 Lanes;
-DEVICE Lanes ballot(bool vote) { return __builtin_amdgcn_ballot_w32(vote); }
+DEVICE Lanes warp_ballot(bool vote) { return __builtin_amdgcn_ballot_w32(vote); }
 #endif
 
 DEVICE u32 thread_id() { return __builtin_amdgcn_workitem_id_x(); }

@@ -63,7 +63,7 @@ DEVICE Lanes lanes_with(u32 digit) {
 #pragma unroll
     for (u32 bit = 0; bit < DIGIT_BITS; ++bit) {
         bool set = digit >> bit & 1;
-        Lanes votes = ballot(set);
+        Lanes votes = warp_ballot(set);
         same &= set ? votes : ~votes;
     }
     return same;

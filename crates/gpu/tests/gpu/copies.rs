@@ -33,7 +33,10 @@ pub fn add(suite: &mut Suite) {
         let copy = Queue::run(context, |queue| queue.upload(&words)).unwrap();
         assert_eq!(context.to_vec::<u8>(&copy).unwrap(), View::from(&words).as_bytes().unwrap());
     });
-    let missing = [("no-cuda", fbgemm_gpu::cuda::open as fn(_) -> _, "NVIDIA driver"), ("no-rocm", fbgemm_gpu::hip::open, "ROCm 6")];
+    let missing = [
+        ("no-cuda", fbgemm_gpu::cuda::open as fn(_) -> _, "NVIDIA driver"),
+        ("no-rocm", fbgemm_gpu::hip::open, "ROCm 6"),
+    ];
     for (name, open, advice) in missing {
         suite.once(&format!("{name}_device_says_what_to_install"), move || {
             assert_error(open(999), ErrorKind::Unavailable, &[advice]);

@@ -40,7 +40,11 @@ pub fn add(suite: &mut Suite) {
             caught(2, 100, "outside every buffer");
             caught(3, 100, "a write before a buffer");
             // Threads run in the opposite order the second time.
-            assert_eq!([reverses(warp, 4, 100).unwrap(), reverses(warp, 4, 100).unwrap()], [false; 2], "missing barrier");
+            assert_eq!(
+                [reverses(warp, 4, 100).unwrap(), reverses(warp, 4, 100).unwrap()],
+                [false; 2],
+                "missing barrier"
+            );
             caught(5, 100, "outside an array");
             caught(6, 100, "misaligned");
             assert!(!reverses(warp, 7, 100).unwrap(), "unwritten output");

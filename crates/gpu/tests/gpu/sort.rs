@@ -4,7 +4,9 @@ use fbgemm_testkit::Suite;
 
 pub fn add(suite: &mut Suite) {
     suite.on_gpus("sort_is_stable", |context| {
-        for (count, bits) in [(0, 5), (1, 1), (33, 9), (4096, 10), (4097, 18), (9000, 27), (700, 32), (5000, 33), (300, 64)] {
+        for (count, bits) in
+            [(0, 5), (1, 1), (33, 9), (4096, 10), (4097, 18), (9000, 27), (700, 32), (5000, 33), (300, 64)]
+        {
             check(context, count, bits);
         }
     });
@@ -15,11 +17,13 @@ pub fn add(suite: &mut Suite) {
 fn check(context: &Context, count: usize, bits: u32) {
     let mut rng = fastrand::Rng::with_seed(count as u64);
     let largest = u64::MAX >> (64 - bits);
-    let keys: Vec<u64> = (0..count).map(|_| [rng.u64(..) & largest, largest, 5 & largest][rng.usize(..5).saturating_sub(2)]).collect();
+    let keys: Vec<u64> =
+        (0..count).map(|_| [rng.u64(..) & largest, largest, 5 & largest][rng.usize(..5).saturating_sub(2)]).collect();
     let mut order: Vec<i32> = (0..count as i32).collect();
 
     let key_size = if bits > 32 { 8 } else { 4 };
-    let bytes = |keys: &[u64]| keys.iter().flat_map(|key| key.to_le_bytes().into_iter().take(key_size)).collect::<Vec<_>>();
+    let bytes =
+        |keys: &[u64]| keys.iter().flat_map(|key| key.to_le_bytes().into_iter().take(key_size)).collect::<Vec<_>>();
     let (sorted_keys, sorted_values) =
         (context.zeros(DType::U8, &[count * key_size]).unwrap(), context.zeros(DType::I32, &[count]).unwrap());
     Queue::run(context, |queue| {

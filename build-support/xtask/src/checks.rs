@@ -1,0 +1,95 @@
+//! The checks that are not plain test programs.
+
+use crate::python;
+use crate::shell::{self, cargo, command};
+use crate::tools::{self, find, skip};
+use crate::workspace::Package;
+use anyhow::{Result, ensure};
+
+const ARM: &str = "aarch64-unknown-linux-gnu";
+/// The crates whose tests run CPU kernels.
+const WITH_SIMD: [&str; 2] = ["fbgemm-tbe-training-forward", "fbgemm-tbe-training-backward"];
+const GPU_CRATES: [&str; 5] = ["fbgemm-gpu ", "fbgemm-codegen ", "fbgemm-hip-sys ", "cudarc ", "libloading "];
+
+pub fn lint() -> Result<()> {
+    shell::run(&mut cargo(&["fmt", "--all", "--check"]))?;
+    // With no targets, `aot` needs no compiler.
+    let clippy = ["clippy", "--workspace", "--all-targets", "--all-features", "--", "--deny", "warnings"];
+    shell::run(cargo(&clippy).env("FBGEMM_RS_AOT_TARGETS", ""))?;
+    python::lint()?;
+    match find("actionlint", "actionlint") {
+        Some(actionlint) => shell::run(&mut command(actionlint, &[])),
+        None => skip("actionlint", "actionlint is not installed"),
+    }
+}
+
+/// Each crate builds alone under each of its features, and without a GPU feature it has no GPU crate in its tree.
+pub fn features(packages: &[Package]) -> Result<()> {
+    for package in packages.iter().filter(|package| package.features.iter().any(|feature| feature == "cuda")) {
+        let alone = |action: &str, feature: &str| {
+            cargo(&[action, "--package", &package.name, "--no-default-features", "--features", feature])
+        };
+        for feature in package.features.iter().map(String::as_str).chain([""]).filter(|&feature| feature != "default") {
+            shell::run(alone("check", feature).arg("--quiet").env("FBGEMM_RS_AOT_TARGETS", ""))?;
+        }
+        // The runtime is a GPU crate itself, and the torch crate loads torch as that does drivers.
+        if !["fbgemm-gpu", crate::workspace::TORCH].contains(&package.name.as_str()) {
+            let feature = if package.features.iter().any(|feature| feature == "cpu-only") { "cpu-only" } else { "" };
+            let tree = shell::read(alone("tree", feature).args(["--edges", "normal,build", "--prefix", "none"]))?;
+            let found = tree.lines().find(|line| GPU_CRATES.iter().any(|name| line.starts_with(name)));
+            ensure!(found.is_none(), "{} depends on {} without a GPU feature", package.name, found.unwrap_or_default());
+        }
+    }
+    Ok(())
+}
+
+/// Runs the NEON tests under qemu-user. On an Arm host the ordinary tests have run them.
+pub fn neon(names: &[&str]) -> Result<()> {
+    let packages: Vec<_> =
+        WITH_SIMD.iter().filter(|name| names.contains(name)).flat_map(|name| ["--package", name]).collect();
+    if packages.is_empty() || cfg!(target_arch = "aarch64") {
+        return Ok(());
+    }
+    let has_target = |rustc: &std::path::PathBuf| {
+        let folder = shell::read(&mut command(rustc, &["--print", "target-libdir", "--target", ARM]));
+        folder.is_ok_and(|folder| std::path::Path::new(folder.trim()).is_dir())
+    };
+    let needed =
+        (find("arm", "rustc").filter(has_target), find("arm", "aarch64-linux-gnu-gcc"), find("arm", "qemu-aarch64"));
+    let (Some(rustc), Some(linker), Some(qemu)) = needed else {
+        return skip("neon", &format!("it needs Rust's {ARM} target, aarch64-linux-gnu-gcc and qemu-aarch64"));
+    };
+    let mut test = cargo(&["test", "--tests", "--target", ARM, "--target-dir", "target/arm"]);
+    test.args(packages).args(["--", "cpu-neon::"]).env("RUSTC", rustc).env("FBGEMM_RS_REQUIRE", "cpu-neon");
+    test.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", linker)
+        .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", qemu);
+    shell::run(test.env("QEMU_LD_PREFIX", "/usr/aarch64-linux-gnu").env_remove("FBGEMM_RS_FULL"))
+}
+
+/// Builds the command with a pack for one architecture of each vendor whose compiler is here.
+pub fn ahead_of_time() -> Result<()> {
+    if find("cmake", "cmake").is_none() {
+        return skip("aot-cuda", "cmake is not installed").and_then(|()| skip("aot-rocm", "cmake is not installed"));
+    }
+    let hip_compiler =
+        find("rocm", "amdclang++").or(Some(tools::folder().join("clang/bin/clang")).filter(|clang| clang.exists()));
+    let mut targets = Vec::new();
+    for (name, compiler, program, target) in
+        [("aot-rocm", hip_compiler, "HIP's clang", "gfx942"), ("aot-cuda", find("cuda", "nvcc"), "nvcc", "sm_90a")]
+    {
+        match compiler {
+            Some(_) => targets.push(target),
+            None => skip(name, &format!("{program} is not installed"))?,
+        }
+    }
+    if targets.is_empty() {
+        return Ok(());
+    }
+    let mut doctor = cargo(&["run", "--package", "fbgemm-cli", "--features", "aot,rocm", "--", "doctor"]);
+    let report = shell::read(doctor.env("FBGEMM_RS_AOT_TARGETS", targets.join(",")))?;
+    ensure!(
+        report.contains(&format!("images for {}", targets.join(", "))),
+        "the pack is not in the program:\n{report}"
+    );
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! The Python package's environments, lints and tests.
+
+use crate::shell::{self, command, root};
+use crate::tools;
+use anyhow::{Context, Result};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+const OLDEST_TORCH: &str = "torch==2.11.0";
+const TEST_TOOLS: [&str; 2] = ["pytest", "numpy"];
+const DEVELOPMENT_TOOLS: [&str; 3] = ["maturin>=1.9,<2", "ruff>=0.15,<0.16", "mypy>=1.19,<2"];
+/// What the tests compare with. It goes in a folder of its own, since it has our import name.
+const PEER: &str = "fbgemm-gpu-cpu==1.6.0";
+
+/// The Python of an environment with these packages, which is made if it is missing.
+fn environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let folder = tools::folder().join(name);
+    let (python, record) = (folder.join("bin/python"), folder.join("packages.txt"));
+    if !fs::read_to_string(&record).is_ok_and(|installed| installed == packages.join("\n")) {
+        shell::run(command("python3", &["-m", "venv"]).arg(&folder))?;
+        shell::run(command(&python, &["-m", "pip", "install", "--quiet", "--no-compile"]).args(packages))?;
+        fs::write(record, packages.join("\n"))?;
+    }
+    Ok(python)
+}
+
+fn main_environment() -> Result<PathBuf> {
+    environment("python", &[&[OLDEST_TORCH][..], &TEST_TOOLS, &DEVELOPMENT_TOOLS].concat())
+}
+
+fn install_into(python: &Path, folder: &Path, package: impl AsRef<std::ffi::OsStr>) -> Result<()> {
+    shell::run(
+        command(python, &["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"])
+            .arg(folder)
+            .arg(package),
+    )
+}
+
+pub fn lint() -> Result<()> {
+    let python = main_environment()?;
+    [&["ruff", "check"][..], &["ruff", "format", "--check"], &["mypy"]]
+        .iter()
+        .try_for_each(|tool| shell::run(command(&python, &["-m"]).args(*tool)))
+}
+
+/// Builds the wheel, and returns its file.
+pub fn wheel() -> Result<PathBuf> {
+    let (python, folder) = (main_environment()?, root().join("target/wheel"));
+    _ = fs::remove_dir_all(&folder);
+    shell::run(command(python.with_file_name("maturin"), &["build", "--release", "--out"]).arg(&folder))?;
+    Ok(fs::read_dir(folder)?.next().context("maturin made no wheel")??.path())
+}
+
+/// Tests one wheel on the oldest torch that it supports and, if `newest`, on the newest too.
+pub fn test(newest: bool) -> Result<()> {
+    let (python, peer, ours) =
+        (main_environment()?, tools::folder().join(PEER.replace("==", "-")), root().join("target/site"));
+    if !peer.join("fbgemm_gpu").is_dir() {
+        install_into(&python, &peer, PEER)?;
+    }
+    _ = fs::remove_dir_all(&ours);
+    install_into(&python, &ours, wheel()?)?;
+
+    // The peer runs only on its own torch, whichever one ours is tested on.
+    let pytest = |on: &Path| {
+        let mut pytest = command(on, &["-m", "pytest", "-ra"]);
+        shell::run(pytest.env("PYTHONPATH", &ours).env("FBGEMM_RS_PEER", &peer).env("FBGEMM_RS_PEER_PYTHON", &python))
+    };
+    pytest(&python)?;
+    if newest {
+        let python = environment("python-newest", &TEST_TOOLS)?;
+        shell::run(&mut command(&python, &["-m", "pip", "install", "--quiet", "--no-compile", "--upgrade", "torch"]))?;
+        pytest(&python)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! `cargo xtask test`.
+
+use crate::shell::{self, cargo, command};
+use crate::workspace::{self, Package, TORCH};
+use crate::{checks, python};
+use anyhow::{Result, ensure};
+use std::time::Instant;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Test only the crates that the changes since this revision can affect
+    #[arg(long, value_name = "REV")]
+    changed: Option<String>,
+    /// Test only this crate. May be repeated
+    #[arg(long, short, value_name = "CRATE")]
+    package: Vec<String>,
+    /// Take every kernel variant instead of enough for each pair of options, and test on the newest torch too
+    #[arg(long)]
+    full: bool,
+    /// Print the chosen crates as a JSON list, and test nothing
+    #[arg(long)]
+    list: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let chosen = choose(options)?;
+    let names: Vec<_> = chosen.iter().map(|package| package.name.as_str()).collect();
+    if options.list {
+        println!("{}", serde_json::to_string(&names)?);
+        return Ok(());
+    }
+    eprintln!(
+        "Testing {}",
+        if names.is_empty() { "nothing: no crate is affected".to_owned() } else { names.join(", ") }
+    );
+
+    let timed = |name: &str, step: &dyn Fn() -> Result<()>| {
+        let start = Instant::now();
+        step().inspect(|()| eprintln!("Finished {name} in {:.0} s", start.elapsed().as_secs_f64()))
+    };
+    // The torch crate only works inside Python.
+    let in_rust: Vec<_> = names.iter().copied().filter(|&name| name != TORCH).collect();
+    if !in_rust.is_empty() {
+        timed("the Rust tests", &|| rust(&in_rust, options.full))?;
+    }
+    timed("the feature checks", &|| checks::features(&chosen))?;
+    timed("the NEON tests", &|| checks::neon(&names))?;
+    if names.contains(&"fbgemm-cli") {
+        timed("the ahead-of-time build", &checks::ahead_of_time)?;
+    }
+    if names.contains(&TORCH) {
+        timed("the Python tests", &|| python::test(options.full))?;
+    }
+    Ok(())
+}
+
+fn choose(options: &Options) -> Result<Vec<Package>> {
+    let mut packages = workspace::packages()?;
+    for name in &options.package {
+        ensure!(packages.iter().any(|package| package.name == *name), "the workspace has no crate named {name}");
+    }
+    if let Some(revision) = &options.changed {
+        let affected = workspace::affected(&packages, &workspace::changed_files(revision)?);
+        packages.retain(|package| affected.contains(&package.name));
+    }
+    packages.retain(|package| options.package.is_empty() || options.package.contains(&package.name));
+    Ok(packages)
+}
+
+fn rust(names: &[&str], full: bool) -> Result<()> {
+    let run = |arguments: &[&str]| {
+        let mut test = cargo(arguments);
+        test.args(names.iter().flat_map(|name| ["--package", name])).envs(full.then_some(("FBGEMM_RS_FULL", "1")));
+        shell::run(&mut test)
+    };
+    if !shell::works(&mut command("cargo", &["nextest", "--version"])) {
+        return run(&["test", "--no-fail-fast"]);
+    }
+    run(&["nextest", "run", "--no-fail-fast", "--no-tests=warn"])?;
+    // nextest does not run documentation tests, and cargo refuses to for programs alone.
+    if names.iter().any(|name| !["fbgemm-cli", "xtask"].contains(name)) { run(&["test", "--doc"]) } else { Ok(()) }
+}

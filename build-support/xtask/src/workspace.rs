@@ -1,0 +1,107 @@
+//! The workspace's crates, and which of them a change can affect.
+
+use crate::shell::{self, cargo, command};
+use anyhow::{Context, Result};
+use serde_json::Value;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+/// The crate whose tests are those of the Python package.
+pub const TORCH: &str = "fbgemm-torch";
+
+pub struct Package {
+    pub name: String,
+    /// From the workspace's folder.
+    folder: PathBuf,
+    pub features: Vec<String>,
+    dependencies: Vec<String>,
+    test_dependencies: Vec<String>,
+}
+
+pub fn packages() -> Result<Vec<Package>> {
+    let metadata: Value =
+        serde_json::from_str(&shell::read(&mut cargo(&["metadata", "--no-deps", "--format-version", "1"]))?)?;
+    let package = |package: &Value| {
+        let manifest =
+            Path::new(package["manifest_path"].as_str()?).strip_prefix(metadata["workspace_root"].as_str()?).ok()?;
+        let dependencies = |for_tests: bool| {
+            let all = package["dependencies"].as_array()?.iter().filter(|d| (d["kind"] == "dev") == for_tests);
+            all.map(|dependency| dependency["name"].as_str().map(str::to_owned)).collect::<Option<_>>()
+        };
+        Some(Package {
+            name: package["name"].as_str()?.to_owned(),
+            folder: manifest.parent()?.to_owned(),
+            features: package["features"].as_object()?.keys().cloned().collect(),
+            dependencies: dependencies(false)?,
+            test_dependencies: dependencies(true)?,
+        })
+    };
+    metadata["packages"]
+        .as_array()
+        .and_then(|all| all.iter().map(package).collect())
+        .context("cannot read cargo's metadata")
+}
+
+/// The files that differ between `revision` and the working tree, new ones included.
+pub fn changed_files(revision: &str) -> Result<Vec<PathBuf>> {
+    let changed = shell::read(&mut command(
+        "git",
+        &["diff", "--name-only", "--no-renames", "-z", "--end-of-options", revision, "--"],
+    ))?;
+    let new = shell::read(&mut command("git", &["ls-files", "--others", "--exclude-standard", "-z"]))?;
+    Ok([changed, new].concat().split_terminator('\0').map(PathBuf::from).collect())
+}
+
+/// The crates whose code or tests are built from any of these files.
+pub fn affected(packages: &[Package], files: &[PathBuf]) -> BTreeSet<String> {
+    let (mut changed, mut only_tests) = (BTreeSet::new(), BTreeSet::new());
+    for file in files {
+        let owner = packages.iter().find_map(|package| Some((package, file.strip_prefix(&package.folder).ok()?)));
+        let under = |path: &Path, folders: &[&str]| folders.iter().any(|folder| path.starts_with(folder));
+        match owner {
+            Some((package, inner)) if under(inner, &["tests", "benches"]) => {
+                _ = only_tests.insert(package.name.clone())
+            }
+            Some((package, _)) if package.name != "xtask" => _ = changed.insert(package.name.clone()),
+            None if under(file, &["python", "tests", "pyproject.toml"]) => _ = only_tests.insert(TORCH.to_owned()),
+            None if under(file, &["docs", "LICENSE"]) || file.extension().is_some_and(|end| end == "md") => {}
+            // The manifest, the lock file, the test runner and CI's scripts concern every crate.
+            _ => changed.extend(packages.iter().map(|package| package.name.clone())),
+        }
+    }
+    let uses = |list: &[String], changed: &BTreeSet<String>| list.iter().any(|name| changed.contains(name));
+    while let Some(user) = packages.iter().find(|p| !changed.contains(&p.name) && uses(&p.dependencies, &changed)) {
+        changed.insert(user.name.clone());
+    }
+    only_tests
+        .extend(packages.iter().filter(|package| uses(&package.test_dependencies, &changed)).map(|p| p.name.clone()));
+    &changed | &only_tests
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn affected_by(file: &str) -> Vec<String> {
+        affected(&packages().unwrap(), &[file.into()]).into_iter().collect()
+    }
+
+    #[test]
+    fn a_change_reaches_its_users_and_no_further() {
+        let users = ["fbgemm", "fbgemm-cli", "fbgemm-tbe-training-backward", TORCH];
+        assert_eq!(affected_by("crates/tbe-training-backward/src/lib.rs"), users);
+        assert_eq!(affected_by("crates/tbe-training-backward/tests/backward/main.rs"), [users[2]]);
+        assert_eq!(affected_by("python/fbgemm_gpu/__init__.py"), [TORCH]);
+        assert!(affected_by("docs/architecture.md").is_empty());
+        assert_eq!(affected_by("Cargo.lock").len(), packages().unwrap().len());
+    }
+
+    #[test]
+    fn a_change_to_a_test_tool_reaches_the_crates_that_test_with_it() {
+        let affected = affected_by("build-support/emulator/src/platform.h");
+        assert!(
+            affected.contains(&"fbgemm-tbe-training-forward".to_owned()) && !affected.contains(&TORCH.to_owned()),
+            "{affected:?}"
+        );
+    }
+}

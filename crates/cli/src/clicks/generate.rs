@@ -1,0 +1,35 @@
+//! A made-up click log, for trying the command without a file.
+
+use super::{ClickLog, Feature};
+use fastrand::Rng;
+
+const ROWS: usize = 200_000;
+const FACTORS: usize = 4;
+
+/// Users and items have a hidden bias and hidden tastes, and items have tags. Popular ones appear more often.
+pub fn generate() -> ClickLog {
+    let mut rng = Rng::with_seed(1);
+    let mut hidden =
+        |count| (0..count).map(|_| std::array::from_fn(|_| rng.f32() * 2.0 - 1.0)).collect::<Vec<[f32; FACTORS + 1]>>();
+    let (users, items, tags) = (hidden(2000), hidden(1000), hidden(30));
+
+    let mut log = ClickLog {
+        label_name: "click".into(),
+        labels: Vec::new(),
+        features: ["user", "item", "tags"].map(Feature::new).into(),
+    };
+    for _ in 0..ROWS {
+        let mut popular = |count: usize| (rng.f32().powi(2) * count as f32) as usize % count;
+        let (user, item) = (popular(users.len()), popular(items.len()));
+        let own_tags: Vec<_> = (0..item % 4).map(|i| (item / 4 + 7 * i) % tags.len()).collect();
+        let taste: f32 = (1..=FACTORS).map(|f| users[user][f] * items[item][f]).sum();
+        let logit =
+            users[user][0] + items[item][0] + own_tags.iter().map(|&tag| tags[tag][0] / 2.0).sum::<f32>() + 2.0 * taste
+                - 1.0;
+        log.labels.push(rng.f32() < 1.0 / (1.0 + (-logit).exp()));
+        let cells =
+            [user.to_string(), item.to_string(), own_tags.iter().map(usize::to_string).collect::<Vec<_>>().join("|")];
+        log.features.iter_mut().zip(cells).for_each(|(feature, cell)| feature.push(cell.as_bytes()));
+    }
+    log
+}

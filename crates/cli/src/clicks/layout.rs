@@ -1,0 +1,91 @@
+//! Works out a file's delimiter and header from its first lines.
+
+use anyhow::{Result, bail};
+use csv::{ByteRecord, Reader, ReaderBuilder};
+use std::io::Read;
+
+const DELIMITERS: [u8; 3] = [b',', b'\t', b';'];
+/// How many rows of titles and notes may come before the header.
+const MAX_PREAMBLE: usize = 50;
+/// The label columns that are found without `--label`.
+const LABELS: [&str; 3] = ["label", "click", "clicked"];
+const CRITEO_COUNTS: usize = 13;
+const CRITEO_CATEGORIES: usize = 26;
+
+pub(super) struct Layout {
+    pub(super) delimiter: u8,
+    /// The records before the first row of data.
+    pub(super) skip: usize,
+    pub(super) names: Vec<String>,
+    pub(super) label: usize,
+}
+
+pub(super) fn records<R: Read>(input: R, delimiter: u8) -> Reader<R> {
+    ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(input)
+}
+
+/// A cell as text, without the spaces, and the quotes after spaces, that people leave around it.
+pub(super) fn bare(cell: &[u8]) -> &[u8] {
+    let cell = cell.trim_ascii();
+    cell.strip_prefix(b"\"").and_then(|cell| cell.strip_suffix(b"\"")).unwrap_or(cell)
+}
+
+/// The column with this name: the exact spelling if that is there, else any letter case.
+pub(super) fn find(names: &[String], wanted: &str) -> Result<Option<usize>> {
+    let matching = |same: &dyn Fn(&str) -> bool| (0..names.len()).filter(|&i| same(&names[i])).collect::<Vec<_>>();
+    let (wanted, exact) = (wanted.trim(), matching(&|name| name == wanted.trim()));
+    match (if exact.is_empty() { matching(&|name| name.to_lowercase() == wanted.to_lowercase()) } else { exact })[..] {
+        [] => Ok(None),
+        [column] => Ok(Some(column)),
+        [first, second, ..] => bail!("columns {} and {} are both named `{wanted}`: rename one", first + 1, second + 1),
+    }
+}
+
+/// The header is the first row with the label's column and another, under the delimiter that gives it the most.
+pub(super) fn detect(start: &[u8], label: Option<&str>) -> Result<Layout> {
+    let mut rows = Vec::new();
+    for delimiter in DELIMITERS {
+        let found = records(start, delimiter).into_byte_records().take(MAX_PREAMBLE).map_while(Result::ok);
+        rows.extend(found.enumerate().map(|(place, record)| (place, delimiter, texts(&record))));
+    }
+    let filled = |names: &[String]| names.iter().filter(|name| !name.is_empty()).count();
+    rows.retain(|(.., names)| filled(names) > 0);
+    rows.sort_by_key(|(place, _, names)| (*place, std::cmp::Reverse(names.len())));
+
+    let label_in = |names: &[String]| {
+        let wanted = label.as_ref().map_or(&LABELS[..], std::slice::from_ref);
+        wanted.iter().find_map(|wanted| find(names, wanted).transpose()).transpose()
+    };
+    for (place, delimiter, names) in rows.iter().filter(|(.., names)| filled(names) > 1) {
+        let criteo = names.len() == 1 + CRITEO_COUNTS + CRITEO_CATEGORIES && ["0", "1"].contains(&names[0].as_str());
+        let (skip, names) = if criteo { (*place, criteo_names()) } else { (place + 1, names.clone()) };
+        if let Some(label) = label_in(&names)? {
+            return Ok(Layout { delimiter: *delimiter, skip, names, label });
+        }
+    }
+
+    let Some((.., likeliest)) = rows.iter().rev().max_by_key(|(.., names)| filled(names)) else {
+        bail!("the file is empty")
+    };
+    let shown: String = likeliest.join(", ").chars().filter(|c| !c.is_control()).take(300).collect();
+    match label {
+        _ if likeliest.len() < 2 => {
+            bail!("no row has two columns separated by commas, tabs or semicolons; the first is: {shown}")
+        }
+        Some(label) => bail!("no column is named `{label}`; the header seems to be: {shown}"),
+        None => bail!("no column is named `label`, so name one with --label; the header seems to be: {shown}"),
+    }
+}
+
+fn texts(record: &ByteRecord) -> Vec<String> {
+    record.iter().map(|cell| String::from_utf8_lossy(bare(cell)).trim().to_owned()).collect()
+}
+
+fn criteo_names() -> Vec<String> {
+    let numbered = |letter: char, count: usize| (1..=count).map(move |i| format!("{letter}{i}"));
+    ["label".to_owned()]
+        .into_iter()
+        .chain(numbered('I', CRITEO_COUNTS))
+        .chain(numbered('C', CRITEO_CATEGORIES))
+        .collect()
+}

@@ -1,0 +1,168 @@
+//! Runs the command as a user would.
+
+use fbgemm::Context;
+use fbgemm::tbe::EmbeddingBags;
+use fbgemm_testkit::Suite;
+use serde_json::Value;
+use std::process::{Command, Output, Stdio};
+
+fn fbgemm(arguments: &[&str]) -> Command {
+    // In a GPU bundle the command lies beside this program.
+    let beside = std::env::current_exe().unwrap().with_file_name("fbgemm");
+    let mut command = Command::new(if beside.is_file() { beside } else { env!("CARGO_BIN_EXE_fbgemm").into() });
+    command.args(arguments);
+    command
+}
+
+fn stdout(output: Output) -> String {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+fn assert_fails(output: Output, parts: &[&str]) {
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    parts.iter().for_each(|part| assert!(message.contains(part), "`{part}` is not in: {message}"));
+}
+
+fn train(contents: impl AsRef<[u8]>, arguments: &[&str]) -> Output {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, contents).unwrap();
+    fbgemm(&["train", "--json", "--device", "cpu"]).arg(file.path()).args(arguments).output().unwrap()
+}
+
+/// The figures that must not depend on how a file was saved.
+fn figures(output: Output) -> [Value; 3] {
+    let report: Value = serde_json::from_str(&stdout(output)).unwrap();
+    ["auc", "log_loss", "rows"].map(|key| report[key].clone())
+}
+
+fn ratings() -> String {
+    let mut rng = fastrand::Rng::with_seed(3);
+    let row = |_| {
+        let (user, tags) = (rng.usize(..20), ["", "a", "b|c", "a|c"][rng.usize(..4)]);
+        format!("u{user},{tags},{}.5\n", user / 8 + rng.usize(..3))
+    };
+    format!("user,tags,rating\n{}", (0..600).map(row).collect::<String>())
+}
+
+const RATING: [&str; 4] = ["--label", "rating", "--positive-from", "2.5"];
+
+fn learns_the_generated_log(device: &str) {
+    let model = tempfile::NamedTempFile::new().unwrap();
+    let output = fbgemm(&["train", "--json", "--device", device, "--save"]).arg(model.path()).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("generated click log"));
+    let report: Value = serde_json::from_str(&stdout(output)).unwrap();
+    assert!(report["auc"].as_f64().unwrap() > 0.76 && report["log_loss"].as_f64().unwrap() < 0.55, "{report}");
+    assert_eq!((&report["rows"], &report["device"]), (&200_000.into(), &device.into()));
+    let (bags, attachments) = EmbeddingBags::load_with(&Context::cpu(), &model).unwrap();
+    assert_eq!(attachments["vocabulary.2"].iter().filter(|&&byte| byte == b'|').count(), bags.plan().tables()[2].rows);
+}
+
+fn saved_forms() {
+    let plain = ratings();
+    let expected = figures(train(&plain, &RATING));
+    assert!(expected[0].as_f64().unwrap() > 0.7 && expected[2] == 600, "{expected:?}");
+    let utf16: Vec<u8> =
+        format!("\u{feff}{}", plain.replace(',', "\t")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let texts = [
+        format!("\u{feff}{plain}"),
+        plain.replace('\n', "\r\n"),
+        plain.replace('\n', "\r"),
+        plain.replace(',', "\t"),
+        plain.replace(',', " , "),
+        format!("sep=;\n{}", plain.replace(',', ";").replace('.', ",")),
+        format!("Ratings, by user\n\n,,\n{plain}\n,,\n"),
+        plain.replace('\n', ",,\n\n"),
+        plain.to_uppercase(),
+        plain.lines().map(|line| format!("\"{}\"\n", line.replace(',', "\",\""))).collect(),
+        plain.trim_end().to_owned(),
+    ];
+    let latin1 = plain.replace("\nu", "\n~").bytes().map(|byte| if byte == b'~' { 0xFC } else { byte }).collect();
+    for (i, contents) in texts.map(String::into_bytes).into_iter().chain([utf16, latin1]).enumerate() {
+        assert_eq!(figures(train(contents, &RATING)), expected, "form {i}");
+    }
+}
+
+fn bad_files() {
+    let with_line = |line: &str| format!("title\r\n\r\nuser,tags,rating\r\na,b,1\r\n\r\n{line}\r\nc,d,4\r\n");
+    assert_fails(train(with_line("a,b"), &RATING), &["line 6 has 2 columns", "header has 3"]);
+    assert_fails(train(with_line("a,b,1,2"), &RATING), &["line 6 has 4 columns"]);
+    assert_fails(train(with_line("a,\"b,1"), &RATING), &["quote"]);
+    assert_fails(train(with_line("a,b,good"), &RATING), &["line 6", "`rating`", "`good`"]);
+    assert_fails(train(with_line("a,b,"), &RATING), &["line 6", "empty"]);
+    assert_fails(train(ratings(), &["--label", "rating"]), &["line 2", "--positive-from"]);
+    assert_fails(train(ratings(), &[]), &["--label", "user, tags, rating"]);
+    assert_fails(
+        train(ratings(), &[&RATING[..], &["--features", "user,item"]].concat()),
+        &["`item`", "user, tags, rating"],
+    );
+    assert_fails(train(ratings(), &[&RATING[..], &["--features", "RATING"]].concat()), &["is the label"]);
+    assert_fails(train(ratings(), &["--label", "rating", "--positive-from", "9"]), &["0 of the 600 rows"]);
+    assert_fails(train("", &[]), &["empty"]);
+    assert_fails(train("label,a\n", &[]), &["no rows"]);
+    assert_fails(train(b"PK\x03\x04\x00\x00", &[]), &["not a text file"]);
+    assert_fails(fbgemm(&["train", "no-such.csv"]).output().unwrap(), &["no-such.csv"]);
+}
+
+fn warm_cache() {
+    let folder = tempfile::tempdir().unwrap();
+    let warm = || {
+        fbgemm(&["kernels", "warm", "--arch", "sm_90a"])
+            .env("FBGEMM_RS_CACHE", folder.path())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap()
+    };
+    // Two processes fill it at once.
+    for process in [warm(), warm()] {
+        assert!(stdout(process.wait_with_output().unwrap()).starts_with("sm_90a: "));
+    }
+    let entries: Vec<_> = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    std::fs::write(&entries[0], b"damaged").unwrap();
+    let report = stdout(warm().wait_with_output().unwrap());
+    assert!(report.contains(&format!(" {} kernels", entries.len())) && report.contains(" 1 of them new"), "{report}");
+}
+
+fn main() {
+    let mut suite = Suite::from_arguments();
+    let has_gpu = || fbgemm::open(fbgemm::Device::Cuda(0)).is_ok();
+    suite.once("learns_the_generated_log", || learns_the_generated_log("cpu"));
+    suite.given("cuda", has_gpu, "learns_the_generated_log", || learns_the_generated_log("cuda"));
+    suite.once("files_as_people_save_them_give_one_result", saved_forms);
+    suite.once("bad_files_name_the_cause_and_line", bad_files);
+    suite.once("reads_criteo_layout", || {
+        let row = |i: usize| format!("{}\t{}{}\t{:x}\t\n", i % 2, i % 7, "\t".repeat(36), 0xabc + i % 2);
+        let log: String = (0..200).map(row).collect();
+        let [auc, _, rows] = figures(train(&log, &["--features", "c25,I1"]));
+        assert_eq!((auc, rows), (1.0.into(), 200.into()));
+        assert_eq!(figures(train(&log, &[]))[2], 200);
+    });
+    suite.once("a_missing_gpu_says_what_to_install", || {
+        assert_fails(
+            fbgemm(&["train", "--device", "cuda"]).env("CUDA_VISIBLE_DEVICES", "").output().unwrap(),
+            &["NVIDIA driver"],
+        );
+    });
+    suite.once("doctor_reports_the_machine", || {
+        let report = stdout(
+            fbgemm(&["doctor"])
+                .env("FBGEMM_RS_COMPILER", "/no/such.so")
+                .env("FBGEMM_RS_CACHE", "/some/cache")
+                .output()
+                .unwrap(),
+        );
+        for part in [
+            &format!("SIMD level    {}", Context::cpu().simd()),
+            "threads",
+            "CUDA",
+            "missing: FBGEMM_RS_COMPILER=/no/such.so",
+            "/some/cache",
+        ] {
+            assert!(report.contains(part), "`{part}` is not in: {report}");
+        }
+    });
+    suite.given("sm_90a", || fbgemm_gpu::cuda::compiler().is_ok(), "warm_fills_and_mends_the_cache", warm_cache);
+    suite.run()
+}

@@ -1,0 +1,77 @@
+//! Fast table-batched embeddings for recommendation models, on CPU and GPU, with no libtorch.
+//!
+//! # A tour
+//!
+//! A [`Context`] says where operators run, and [`open`] makes one for any [`Device`]. Operators borrow their inputs
+//! as [`View`]s, which plain slices convert into, and return [`Tensor`]s.
+//!
+//! ```
+//! # #[cfg(feature = "tbe-training")] {
+//! use fbgemm::tbe::{Algorithm, Batch, EmbeddingBags, Plan};
+//! use fbgemm::{Context, View};
+//!
+//! let context = Context::cpu();
+//! let plan = Plan::builder().table(1000, 16).table(50, 4).build()?;
+//! let mut bags = EmbeddingBags::builder(plan).optimizer(Algorithm::RowwiseAdagrad).build(&context)?;
+//!
+//! // Two samples. The first table gets the bags [7, 8] and [], the second [3] and [3].
+//! let batch = Batch::new(&[7i64, 8, 3, 3], &[0i64, 2, 2, 3, 4]);
+//! let (output, saved) = bags.forward(&batch)?;
+//! assert_eq!(output.shape(), [2, 20]);
+//!
+//! let gradient = vec![1.0f32; 40];
+//! bags.backward(&saved, View::from(&gradient).reshape(&[2, 20])?)?;
+//! # }
+//! # Ok::<(), fbgemm::Error>(())
+//! ```
+//!
+//! On a GPU, move inputs there with [`Context::copy`] and results back with [`Context::to_vec`]. Nothing is copied
+//! between devices unasked.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cpu-only` (default) | every module that is not experimental, with no GPU crate |
+//! | `tbe-training` | the module `tbe` |
+//! | `cuda`, `rocm` | a GPU back end. Building needs no toolkit, and starting needs no driver |
+//! | `aot` | kernels compiled at build time, for hosts without a run-time compiler |
+//! | `experimental` | modules whose interface may still change; none at present |
+
+#[cfg(feature = "tbe-training")]
+pub mod tbe;
+
+pub use fbgemm_core::{
+    Context, DType, Device, Element, Error, ErrorKind, Result, SimdLevel, Tensor, View, ViewMut, bf16, f16,
+};
+
+/// A context on `device`.
+///
+/// # Errors
+/// [`ErrorKind::Unavailable`] if the device, its driver or its feature is missing. The message says what to install.
+pub fn open(device: Device) -> Result<Context> {
+    match device {
+        Device::Cpu => Ok(Context::cpu()),
+        #[cfg(feature = "cuda")]
+        Device::Cuda(ordinal) => fbgemm_gpu::cuda::open(ordinal)?.context(),
+        #[cfg(feature = "rocm")]
+        Device::Rocm(ordinal) => fbgemm_gpu::hip::open(ordinal)?.context(),
+        _ => {
+            let feature = if matches!(device, Device::Cuda(_)) { "cuda" } else { "rocm" };
+            Err(Error::new(ErrorKind::Unavailable, format_args!("{device} needs a build with the `{feature}` feature")))
+        }
+    }
+}
+
+/// The kernels of every module in this build.
+#[cfg(feature = "gpu")]
+#[doc(hidden)]
+pub static CATALOGS: &[&fbgemm_codegen::Catalog] = &[
+    &fbgemm_gpu::kernels::CATALOG,
+    #[cfg(feature = "tbe-training")]
+    &fbgemm_tbe_common::kernels::CATALOG,
+    #[cfg(feature = "tbe-training")]
+    &fbgemm_tbe_training_forward::kernels::CATALOG,
+    #[cfg(feature = "tbe-training")]
+    &fbgemm_tbe_training_backward::kernels::CATALOG,
+];

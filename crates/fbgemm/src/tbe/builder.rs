@@ -1,0 +1,85 @@
+//! Making and initialising a module.
+
+use super::{EmbeddingBags, Optimizer, Plan};
+use fbgemm_core::backend::Shared;
+use fbgemm_core::random::mix;
+use fbgemm_core::{Context, DType, Element, Error, Result, bf16, f16, validate};
+
+/// The elements that are drawn on the host before they go to the device.
+const STAGE: usize = 1 << 24;
+
+/// Describes an [`EmbeddingBags`].
+#[derive(Debug)]
+#[must_use]
+pub struct EmbeddingBagsBuilder {
+    plan: Plan,
+    optimizer: Optimizer,
+    learning_rate: f32,
+    init_range: f32,
+    seed: u64,
+}
+
+impl EmbeddingBags {
+    /// Starts a module with these tables.
+    pub fn builder(plan: Plan) -> EmbeddingBagsBuilder {
+        EmbeddingBagsBuilder { plan, optimizer: Optimizer::default(), learning_rate: 0.01, init_range: 0.01, seed: 0 }
+    }
+}
+
+impl EmbeddingBagsBuilder {
+    /// An [`Optimizer`], or just an [`Algorithm`](super::Algorithm). The default is SGD.
+    pub fn optimizer(self, optimizer: impl Into<Optimizer>) -> Self {
+        Self { optimizer: optimizer.into(), ..self }
+    }
+
+    /// The default is 0.01.
+    pub fn learning_rate(self, learning_rate: f32) -> Self {
+        Self { learning_rate, ..self }
+    }
+
+    /// Tables start uniform between minus and plus this. The default is 0.01.
+    pub fn init_range(self, init_range: f32) -> Self {
+        Self { init_range, ..self }
+    }
+
+    /// Fixes the first values and the rounding noise, alike on every device. The default is 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Allocates the tables and the optimizer's state on the context's device.
+    pub fn build(self, context: &Context) -> Result<EmbeddingBags> {
+        validate::operator("EmbeddingBags", || {
+            if !(0.0..f32::INFINITY).contains(&self.init_range) {
+                return Err(Error::invalid("init_range", "finite and not negative", self.init_range));
+            }
+            let mut bags = EmbeddingBags::zeros(context, self.plan, self.optimizer)?;
+            bags.set_learning_rate(self.learning_rate)?;
+            context.copy_into(&[mix(self.seed, 1) as i64, 0], &mut bags.rounding)?;
+            let key = mix(self.seed, 2);
+            let draw =
+                |element: usize| ((mix(key, element as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0) * self.init_range;
+            match bags.plan.table_dtype() {
+                _ if self.init_range == 0.0 => {}
+                DType::F16 => fill(&mut bags, |element| f16::from_f32(draw(element)))?,
+                DType::BF16 => fill(&mut bags, |element| bf16::from_f32(draw(element)))?,
+                _ => fill(&mut bags, draw)?,
+            }
+            Ok(bags)
+        })
+    }
+}
+
+fn fill<T: Element>(bags: &mut EmbeddingBags, value_of: impl Fn(usize) -> T + Sync) -> Result<()> {
+    let elements = bags.plan.elements();
+    let mut stage = vec![T::zeroed(); elements.min(STAGE)];
+    for first in (0..elements).step_by(STAGE) {
+        let (count, values) = (STAGE.min(elements - first), Shared(stage.as_mut_ptr()));
+        bags.context.parallel_ranges(count, 1 << 16, &|range| {
+            // SAFETY: the ranges are disjoint and inside the stage.
+            range.for_each(|at| unsafe { values.at(at).write(value_of(first + at)) });
+        });
+        bags.context.copy_into(&stage[..count], bags.tables.view_mut().slice(first, count)?)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! The module that owns its tables.
+
+use super::ops::{self, Options, State};
+use super::{Batch, Optimizer, Plan, Saved, Slot};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
+
+/// Trainable embedding tables with their optimizer, on one device. The [crate's tour](crate) has an example.
+#[derive(Debug)]
+pub struct EmbeddingBags {
+    pub(super) context: Context,
+    pub(super) plan: Plan,
+    pub(super) optimizer: Optimizer,
+    pub(super) tables: Tensor,
+    pub(super) slots: Vec<(Slot, Tensor)>,
+    pub(super) learning_rate: Tensor,
+    pub(super) step: Tensor,
+    pub(super) rounding: Tensor,
+}
+
+/// Borrows the fields that an update needs, and leaves the others free.
+macro_rules! state {
+    ($bags:ident) => {{
+        let state = State::new(&mut $bags.tables, &$bags.learning_rate).with_rounding(&mut $bags.rounding);
+        $bags.slots.iter_mut().fold(state, |state, (slot, values)| state.with(*slot, values))
+    }};
+}
+
+impl EmbeddingBags {
+    pub(super) fn zeros(context: &Context, plan: Plan, optimizer: Optimizer) -> Result<Self> {
+        optimizer.check()?;
+        let slot = |&slot: &Slot| {
+            Some(context.zeros(DType::F32, &[optimizer.slot_len(slot, &plan)?]).map(|values| (slot, values)))
+        };
+        Ok(Self {
+            context: context.clone(),
+            tables: context.zeros(plan.table_dtype(), &[plan.elements()])?,
+            slots: Slot::ALL.iter().filter_map(slot).collect::<Result<_>>()?,
+            learning_rate: context.zeros(DType::F32, &[1])?,
+            step: context.zeros(DType::I64, &[1])?,
+            rounding: context.zeros(DType::I64, &[2])?,
+            plan,
+            optimizer,
+        })
+    }
+
+    /// Looks up a batch without training: see [`ops::lookup`]. The step does not advance.
+    pub fn lookup(&self, batch: &Batch<'_>) -> Result<Tensor> {
+        ops::lookup(&self.context, &self.plan, &self.tables, batch, Options::new())
+    }
+
+    /// Looks up a batch for training, and returns the output with what [`EmbeddingBags::backward`] needs.
+    pub fn forward(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
+        if self.optimizer.uses_step() {
+            ops::advance(&self.context, &self.plan, &self.optimizer, state!(self), &mut self.step, true)?;
+        }
+        self.forward_again(batch)
+    }
+
+    /// As [`EmbeddingBags::forward`] without advancing the step, for the later batches of an accumulated update.
+    pub fn forward_again(&self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
+        let (decayed, options) = (self.decayed_weights(batch)?, Options::new().step(&self.step));
+        let options = if let Some(weights) = &decayed { options.read_weights(weights) } else { options };
+        ops::forward(&self.context, &self.plan, &self.tables, batch, options)
+    }
+
+    /// Updates the rows of a forward call from the gradient of its output: see [`ops::backward`].
+    pub fn backward<'a>(&mut self, saved: &Saved<'_>, grad_output: impl Into<View<'a>>) -> Result<()> {
+        ops::backward(&self.context, &self.plan, &self.optimizer, state!(self), saved, grad_output)
+    }
+
+    /// One update from several forward calls and their gradients.
+    pub fn backward_accumulated(&mut self, batches: &[(&Saved<'_>, View<'_>)]) -> Result<()> {
+        ops::backward_accumulated(&self.context, &self.plan, &self.optimizer, state!(self), batches)
+    }
+
+    /// The gradient of the batch's per-sample weights. Call it before [`EmbeddingBags::backward`] changes the rows.
+    pub fn sample_weights_gradient<'a>(&self, batch: &Batch<'_>, grad_output: impl Into<View<'a>>) -> Result<Tensor> {
+        let limit = self.optimizer.max_gradient;
+        let gradient =
+            ops::sample_weights_gradient(&self.context, &self.plan, &self.tables, batch, grad_output, limit)?;
+        Ok(self.decayed_weights(&batch.with_weights(&gradient))?.unwrap_or(gradient))
+    }
+
+    fn decayed_weights(&self, batch: &Batch<'_>) -> Result<Option<Tensor>> {
+        let (rate, step) = (self.learning_rate.view(), self.step.view());
+        let prev_iter = self.optimizer.global_decay.and_then(|_| self.state(Slot::PrevIter));
+        prev_iter
+            .map(|last| ops::decayed_weights(&self.context, &self.plan, &self.optimizer, batch, last, rate, step))
+            .transpose()
+    }
+
+    /// Sets the learning rate of later updates.
+    pub fn set_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
+        if !learning_rate.is_finite() {
+            return Err(Error::invalid("learning_rate", "finite", learning_rate).during("EmbeddingBags"));
+        }
+        self.context.copy_into(&[learning_rate], &mut self.learning_rate)
+    }
+
+    /// One table, as `[rows, dim]`.
+    pub fn table(&self, table: usize) -> Result<View<'_>> {
+        let (start, shape) = self.place(table)?;
+        self.tables.view().narrow(0, start, shape[0] * shape[1])?.reshape(&shape)
+    }
+
+    /// One table for writing, as with [`Context::copy_into`].
+    pub fn table_mut(&mut self, table: usize) -> Result<ViewMut<'_>> {
+        let (start, shape) = self.place(table)?;
+        self.tables.view_mut().slice(start, shape[0] * shape[1])?.reshape(&shape)
+    }
+
+    fn place(&self, table: usize) -> Result<(usize, [usize; 2])> {
+        let missing = || {
+            Error::invalid("table", format_args!("below {}", self.plan.tables().len()), table).during("EmbeddingBags")
+        };
+        let start = self.plan.element_range(table).ok_or_else(missing)?.start;
+        Ok((start, [self.plan.tables()[table].rows, self.plan.tables()[table].dim]))
+    }
+
+    /// One slot of the optimizer's state, for all tables, if the optimizer has it.
+    pub fn state(&self, slot: Slot) -> Option<View<'_>> {
+        self.slots.iter().find(|(own, _)| *own == slot).map(|(_, values)| values.view())
+    }
+
+    /// The tables' shapes, types and modes.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The optimizer's settings.
+    pub fn optimizer(&self) -> &Optimizer {
+        &self.optimizer
+    }
+
+    /// The context that the module runs in.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+}

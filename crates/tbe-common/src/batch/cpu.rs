@@ -1,0 +1,186 @@
+//! A batch as CPU kernels walk it: offsets in order, and the bags cut into spans of even work.
+
+use super::Checked;
+use crate::{Feature, Pooling, Repairs};
+use fbgemm_core::validate::Dense;
+use fbgemm_core::{Context, DType, Result, Tensor, View};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+/// A span's rows and output stay in L2 between its passes over the columns.
+const SPAN_ELEMENTS: usize = 1 << 17;
+const SPAN_LOOKUPS: Range<usize> = 64..4096;
+
+/// A list of either index type.
+#[derive(Clone, Copy)]
+pub enum Integers<'a> {
+    I32(&'a [i32]),
+    I64(&'a [i64]),
+}
+
+impl<'a> Integers<'a> {
+    pub fn new(view: View<'a>) -> Result<Self> {
+        if view.dtype() == DType::I32 { view.as_slice().map(Self::I32) } else { view.as_slice().map(Self::I64) }
+    }
+
+    #[inline(always)]
+    pub fn get(self, at: usize) -> i64 {
+        match self {
+            Self::I32(list) => list[at].into(),
+            Self::I64(list) => list[at],
+        }
+    }
+
+    /// Calls `visit` with each position of the range and its value.
+    #[inline(always)]
+    pub fn for_each(self, range: Range<usize>, mut visit: impl FnMut(usize, i64)) {
+        match self {
+            Self::I32(list) => list[range.clone()].iter().zip(range).for_each(|(&value, at)| visit(at, value.into())),
+            Self::I64(list) => list[range.clone()].iter().zip(range).for_each(|(&value, at)| visit(at, value)),
+        }
+    }
+
+    fn is_sorted(self, range: Range<usize>) -> bool {
+        fn sorted<T: PartialOrd>(list: &[T]) -> bool {
+            // Without an early exit this vectorises.
+            list.iter().zip(&list[1..]).fold(true, |sorted, (a, b)| sorted & (a <= b))
+        }
+        match self {
+            Self::I32(list) => sorted(&list[range]),
+            Self::I64(list) => sorted(&list[range]),
+        }
+    }
+}
+
+/// Consecutive bags of one feature.
+pub struct Span<'a> {
+    pub feature: &'a Feature,
+    pub feature_index: usize,
+    pub bags: Range<usize>,
+    pub lookups: Range<usize>,
+    /// Where the first bag's pooled output starts, and the step to the next bag's, in elements.
+    pub output: usize,
+    pub output_stride: usize,
+}
+
+/// One bag of a span.
+pub struct Bag {
+    pub number: usize,
+    pub lookups: Range<usize>,
+    /// Where its pooled output starts, and what pooling multiplies its sum by.
+    pub output: usize,
+    pub scale: f32,
+}
+
+/// A checked batch on the CPU.
+pub struct HostBatch<'a> {
+    pub checked: &'a Checked<'a>,
+    pub indices: Integers<'a>,
+    pub weights: Option<&'a [f32]>,
+    pub repairs: Repairs,
+    given_offsets: Integers<'a>,
+    repaired_offsets: Option<Tensor>,
+}
+
+impl<'a> HostBatch<'a> {
+    pub fn new(context: &Context, checked: &'a Checked<'a>) -> Result<Self> {
+        let (offsets, bags, end) = (Integers::new(checked.offsets.view())?, checked.bags, checked.lookups as i64);
+        let broken = AtomicBool::new(offsets.get(0) < 0 || offsets.get(bags) != end);
+        context.parallel_ranges(bags, 1 << 16, &|range| {
+            broken.fetch_or(!offsets.is_sorted(range.start..range.end + 1), Ordering::Relaxed);
+        });
+        let repairs = Repairs::default();
+        let mut repaired_offsets = broken.into_inner().then(|| context.zeros(DType::I64, &[bags + 1])).transpose()?;
+        if let Some(repaired) = &mut repaired_offsets {
+            let (repaired, mut floor) = (repaired.view_mut().into_slice::<i64>()?, 0);
+            offsets.for_each(0..bags + 1, |bag, given| {
+                floor = if bag == bags { end } else { given.clamp(floor, end) };
+                repaired[bag] = floor;
+                if floor != given {
+                    repairs.offset(bag, given, floor);
+                }
+            });
+        }
+        let weights = checked.weights.as_ref().map(Dense::view).map(|view| view.as_slice()).transpose()?;
+        let indices = Integers::new(checked.indices.view())?;
+        Ok(Self { checked, indices, weights, repairs, given_offsets: offsets, repaired_offsets })
+    }
+
+    /// The offsets after repair: in order, and ending at the number of lookups.
+    pub fn offsets(&self) -> Integers<'_> {
+        let repaired = self.repaired_offsets.as_ref().and_then(|tensor| Integers::new(tensor.view()).ok());
+        repaired.unwrap_or(self.given_offsets)
+    }
+
+    pub(crate) fn into_repaired_offsets(self) -> Option<Tensor> {
+        self.repaired_offsets
+    }
+
+    /// The lookups before the first offset, which belong to no bag.
+    pub fn stray_lookups(&self) -> usize {
+        self.offsets().get(0) as usize
+    }
+
+    #[inline(always)]
+    pub fn for_each_bag(&self, span: &Span<'_>, mut visit: impl FnMut(Bag)) {
+        let (offsets, mean) = (self.offsets(), self.checked.plan.pooling() == Pooling::Mean);
+        for (i, number) in span.bags.clone().enumerate() {
+            let lookups = offsets.get(number) as usize..offsets.get(number + 1) as usize;
+            let scale = if mean { 1.0 / lookups.len().max(1) as f32 } else { 1.0 };
+            visit(Bag { number, lookups, output: span.output + i * span.output_stride, scale });
+        }
+    }
+
+    /// Calls `visit` with the position of each lookup in `lookups` and the row that it means, if any.
+    #[inline(always)]
+    pub fn for_each_row(&self, span: &Span<'_>, lookups: Range<usize>, mut visit: impl FnMut(usize, Option<usize>)) {
+        let rows = span.feature.table.rows;
+        self.indices.for_each(
+            lookups,
+            #[inline(always)]
+            |at, index| {
+                let row = if (index as u64) < rows as u64 {
+                    Some(index as usize)
+                } else if index == -1 {
+                    None
+                } else {
+                    self.repairs.index(span.feature_index, at, index, rows);
+                    (rows > 0).then_some(0)
+                };
+                visit(at, row);
+            },
+        );
+    }
+
+    /// Runs `task` in parallel on spans that together hold every bag once.
+    pub fn for_each_span(&self, context: &Context, task: &(dyn Fn(&Span<'_>) + Sync)) {
+        let (checked, offsets) = (self.checked, self.offsets());
+        let offset = |bag: usize| offsets.get(bag) as usize;
+        // An empty bag costs about as much as a lookup, since it is written too.
+        let work_before = |bag: usize| offset(bag) + bag;
+        let share = work_before(checked.bags) / (4 * context.threads());
+
+        let mut spans = Vec::new();
+        for s in 0..checked.plan.feature_count() * checked.ranks {
+            let (segment, feature_index) = (checked.segment(s), s / checked.ranks);
+            let feature = &checked.plan.features()[feature_index];
+            let grain = share.min(SPAN_ELEMENTS / feature.table.dim).clamp(SPAN_LOOKUPS.start, SPAN_LOOKUPS.end);
+            let (first, output_stride) = (segment.first_bag as usize, checked.output_stride(feature.table.dim));
+            let (mut start, last) = (first, first + segment.bags as usize);
+            while start < last {
+                let (mut end, mut high) = (start + 1, last.min(start + grain));
+                while end < high {
+                    let middle = end.midpoint(high);
+                    if work_before(middle) < work_before(start) + grain { end = middle + 1 } else { high = middle }
+                }
+                let (lookups, output) = (offset(start)..offset(end), segment.output + (start - first) * output_stride);
+                spans.push(Span { feature, feature_index, bags: start..end, lookups, output, output_stride });
+                start = end;
+            }
+        }
+        // Waking threads takes longer than a few hundred lookups.
+        let per_task =
+            if work_before(checked.bags) * checked.plan.max_dim() < 1 << 15 { spans.len().max(1) } else { 1 };
+        context.parallel_ranges(spans.len(), per_task, &|range| spans[range].iter().for_each(task));
+    }
+}

@@ -1,0 +1,114 @@
+//! The rules for bad indices and offsets, and the operator that applies them in place.
+
+#[cfg(feature = "gpu")]
+pub mod gpu;
+mod repairs;
+
+pub use repairs::{Repairs, describe_fault, repair_counter};
+
+use crate::batch::{Checked, HostBatch};
+use crate::{Batch, Plan};
+use fbgemm_core::{Context, DType, Device, Error, Result, View, ViewMut, validate};
+use serde::{Deserialize, Serialize};
+use std::sync::{Mutex, PoisonError};
+
+const NAME: &str = "bounds_check_indices";
+
+/// What a bad index or offset leads to.
+///
+/// In every mode, and on every device, a lookup reads the batch as if it had been repaired, and leaves the caller's
+/// tensors as they are:
+///
+/// - Each offset is raised to the largest before it and held within `0..=indices.len()`. The last becomes
+///   `indices.len()`. Indices before the first offset belong to no bag.
+/// - Index -1 is no fault: it adds nothing, gets no gradient, and counts in the length of a mean.
+/// - Any other index outside its table means row 0, or nothing if the table has no rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum BoundsCheck {
+    /// An error, and the batch updates nothing. A GPU reports it at a later call, unless its context is strict.
+    Fatal,
+    /// The repairs are counted, and one is logged through the `log` crate.
+    #[default]
+    Warning,
+    /// Silence.
+    Ignore,
+    /// Lookups behave as under `Ignore`, since the check costs them nothing. [`bounds_check_indices`] does nothing.
+    None,
+}
+
+/// Repairs `indices` and `offsets` in place by the rules of [`BoundsCheck`]. Lookups do not need this.
+///
+/// `rows` is an I64 for each feature, and `batch_sizes` is as in [`Batch::with_batch_sizes`]. Under
+/// [`BoundsCheck::Warning`] the one I64 of `warning` becomes the number of repairs. [`BoundsCheck::Fatal`] changes nothing.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_tbe_common::{BoundsCheck, bounds_check_indices};
+///
+/// let (mut indices, mut offsets) = (vec![1i64, 9, -1], vec![0i64, 2, 1, 2]);
+/// let (rows, mode) = (View::from(&[6i64]), BoundsCheck::Ignore);
+/// bounds_check_indices(&Context::cpu(), rows, (&mut indices).into(), (&mut offsets).into(), None, mode, None)?;
+/// assert_eq!((indices, offsets), (vec![1, 0, -1], vec![0, 2, 2, 3]));
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+pub fn bounds_check_indices(
+    context: &Context,
+    rows: View<'_>,
+    mut indices: ViewMut<'_>,
+    mut offsets: ViewMut<'_>,
+    batch_sizes: Option<&[usize]>,
+    mode: BoundsCheck,
+    warning: Option<ViewMut<'_>>,
+) -> Result<()> {
+    validate::operator(NAME, || {
+        validate::vector("rows_per_table", &rows, &[DType::I64], context)?;
+        if rows.is_empty() {
+            return Err(Error::invalid("rows_per_table", "one or more counts", "empty"));
+        }
+        let (rows, warning) = (validate::Dense::new(context, rows)?, repair_counter(context, mode, warning)?);
+        // A GPU's kernels take the rows from the device, so its plan says only how many features there are.
+        let counts =
+            if context.device() == Device::Cpu { context.to_vec(rows.view())? } else { vec![0i64; rows.view().len()] };
+        let plan = counts.iter().fold(Plan::builder(), |plan, &rows| plan.table(rows.max(0) as usize, 1)).build()?;
+
+        let batch = Batch::new(indices.view(), offsets.view());
+        let batch = Checked::new(context, &plan, &batch_sizes.map_or(batch, |sizes| batch.with_batch_sizes(sizes)))?;
+        if mode == BoundsCheck::None {
+            return Ok(());
+        }
+        #[cfg(feature = "gpu")]
+        if context.device() != Device::Cpu {
+            // SAFETY: the batch's lists are those of the exclusive views, which are contiguous and so were not copied.
+            return unsafe { gpu::repair(context, &batch, rows.view(), mode, warning) };
+        }
+
+        let host = HostBatch::new(context, &batch)?;
+        let fixes = Mutex::new(Vec::new());
+        host.for_each_span(context, &|span| {
+            host.for_each_row(span, span.lookups.clone(), |at, row| {
+                let repaired = row.map_or(-1, |row| row as i64);
+                if repaired != host.indices.get(at) {
+                    fixes.lock().unwrap_or_else(PoisonError::into_inner).push((at, repaired));
+                }
+            });
+        });
+        host.repairs.finish(NAME, mode, warning)?;
+        let repaired_offsets = host.into_repaired_offsets();
+        store(&mut indices, fixes.into_inner().unwrap_or_else(PoisonError::into_inner))?;
+        let repaired_offsets = repaired_offsets.as_ref().map(|tensor| tensor.view().as_slice::<i64>()).transpose()?;
+        store(&mut offsets, repaired_offsets.unwrap_or_default().iter().copied().enumerate())
+    })
+}
+
+fn store(list: &mut ViewMut<'_>, values: impl IntoIterator<Item = (usize, i64)>) -> Result<()> {
+    if list.view().dtype() == DType::I32 {
+        let list = list.reborrow().into_slice::<i32>()?;
+        values.into_iter().for_each(|(at, value)| list[at] = value as i32);
+    } else {
+        let list = list.reborrow().into_slice::<i64>()?;
+        values.into_iter().for_each(|(at, value)| list[at] = value);
+    }
+    Ok(())
+}

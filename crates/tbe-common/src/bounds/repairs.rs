@@ -1,0 +1,60 @@
+//! Counting and wording the repairs of a batch.
+
+use super::BoundsCheck;
+use fbgemm_core::{Context, DType, Error, Result, ViewMut, validate};
+use std::sync::{Mutex, PoisonError};
+
+/// The bad values that CPU kernels have met: how many, and the first. `Audit` in `bounds.cuh` is the GPU's twin.
+#[derive(Default)]
+pub struct Repairs(Mutex<(i64, Option<[i64; 4]>)>);
+
+impl Repairs {
+    #[cold]
+    pub(crate) fn offset(&self, position: usize, given: i64, repaired: i64) {
+        self.note([-1, position as i64, given, repaired]);
+    }
+
+    #[cold]
+    pub(crate) fn index(&self, feature: usize, position: usize, given: i64, rows: usize) {
+        self.note([feature as i64, position as i64, given, rows as i64]);
+    }
+
+    fn note(&self, fault: [i64; 4]) {
+        let mut tally = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *tally = (tally.0 + 1, Some(tally.1.map_or(fault, |first| first.min(fault))));
+    }
+
+    /// Stores the count, and raises or logs the first fault as `mode` says.
+    pub fn finish(&self, operator: &'static str, mode: BoundsCheck, counter: Option<ViewMut<'_>>) -> Result<()> {
+        let (count, first) = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(counter) = counter {
+            counter.into_slice()?.fill(count);
+        }
+        match (first.map(|fault| describe_fault(fault).during(operator)), mode) {
+            (Some(error), BoundsCheck::Fatal) => return Err(error),
+            (Some(error), BoundsCheck::Warning) => log::warn!("{error}"),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Checks the tensor that repairs are counted in, which only [`BoundsCheck::Warning`] uses.
+pub fn repair_counter<'a>(
+    context: &Context,
+    mode: BoundsCheck,
+    counter: Option<ViewMut<'a>>,
+) -> Result<Option<ViewMut<'a>>> {
+    let counter = counter.filter(|_| mode == BoundsCheck::Warning);
+    counter.iter().try_for_each(|counter| validate::storage("warning", &counter.view(), DType::I64, 1, context))?;
+    Ok(counter)
+}
+
+/// Words a feature (or -1 for an offset), a position, the value there, and the table's rows or the repaired offset.
+pub fn describe_fault([feature, position, value, limit]: [i64; 4]) -> Error {
+    if feature < 0 {
+        let expected = format_args!("{limit}, for the offsets to rise from 0 to the length of `indices`");
+        return Error::out_of_bounds("offsets", position, expected, value);
+    }
+    Error::out_of_bounds("indices", position, format_args!("-1 or one of the {limit} rows of feature {feature}"), value)
+}

@@ -1,0 +1,29 @@
+// This crate's kernels, and the headers that the other TBE crates' kernels include.
+
+use fbgemm_codegen::{Catalog, Family, Source, source};
+
+fbgemm_codegen::pack!();
+
+pub static ROWS: Source = source!("", "rows.cuh", [fbgemm_gpu::kernels::PRELUDE]);
+pub static BATCH: Source = source!("batch/", "batch.cuh", [ROWS]);
+pub static BOUNDS: Source =
+    source!("bounds/", "bounds.cuh", [BATCH, fbgemm_gpu::kernels::FAULTS, fbgemm_gpu::kernels::SCAN]);
+pub static SAVED: Source = source!("saved/", "saved.cuh", [fbgemm_gpu::kernels::PRELUDE]);
+
+pub static BOUNDS_CHECK: Family = Family {
+    source: source!("bounds/", "bounds_check.cu", [BOUNDS]),
+    entries: &["inspect_offsets", "check_indices", "store_offsets"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static KEYS: Family = Family {
+    source: source!("saved/", "keys.cu", [BOUNDS, SAVED]),
+    entries: &["start_keys", "make_keys", "append_keys"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static CATALOG: Catalog = Catalog { module: "tbe-common", families: &[&BOUNDS_CHECK, &KEYS], common: Vec::new };

@@ -1,0 +1,301 @@
+//! What is fixed for a set of tables.
+
+use crate::BoundsCheck;
+use bytemuck::{Pod, Zeroable};
+use fbgemm_core::{DType, Error, Result, validate};
+use serde::{Deserialize, Serialize};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+
+/// Kernels count a row's bytes, and those of a warp's rows, in 32 bits.
+const MAX_DIM: usize = 1 << 24;
+/// Keeps every byte position, and the optimizer state's, inside an `i64`.
+const MAX_ELEMENTS: usize = 1 << 58;
+
+/// The shape of one table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Table {
+    /// The number of rows.
+    pub rows: usize,
+    /// The width of a row.
+    pub dim: usize,
+}
+
+/// How the rows of a bag become output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Pooling {
+    /// Their sum. An empty bag gives zeros.
+    #[default]
+    Sum = 0,
+    /// Their sum divided by the bag's length, whatever the per-sample weights are. An empty bag gives zeros.
+    Mean = 1,
+    /// One output row per index. All tables must have one width.
+    None = 2,
+}
+
+/// Describes a [`Plan`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct PlanBuilder {
+    tables: Vec<Table>,
+    features: Option<Vec<usize>>,
+    table_dtype: DType,
+    output_dtype: DType,
+    pooling: Pooling,
+    bounds_check: BoundsCheck,
+}
+
+impl PlanBuilder {
+    /// Adds a table. Any width from 1 works, and a table may have no rows.
+    pub fn table(mut self, rows: usize, dim: usize) -> Self {
+        self.tables.push(Table { rows, dim });
+        self
+    }
+
+    /// Names the table of each feature. Features may share a table, in any order. The default is a feature per table.
+    pub fn features(mut self, tables: impl IntoIterator<Item = usize>) -> Self {
+        self.features = Some(tables.into_iter().collect());
+        self
+    }
+
+    /// The type that rows are stored in: F32 (the default), F16 or BF16. Sums are always F32.
+    pub fn table_dtype(mut self, dtype: DType) -> Self {
+        self.table_dtype = dtype;
+        self
+    }
+
+    /// The type of the output: F32 (the default), F16 or BF16.
+    pub fn output_dtype(mut self, dtype: DType) -> Self {
+        self.output_dtype = dtype;
+        self
+    }
+
+    /// The default is [`Pooling::Sum`].
+    pub fn pooling(mut self, pooling: Pooling) -> Self {
+        self.pooling = pooling;
+        self
+    }
+
+    /// The default is [`BoundsCheck::Warning`].
+    pub fn bounds_check(mut self, mode: BoundsCheck) -> Self {
+        self.bounds_check = mode;
+        self
+    }
+
+    /// Checks the description and lays the tables out.
+    pub fn build(self) -> Result<Plan> {
+        validate::operator("tbe_plan", || Plan::new(self))
+    }
+}
+
+/// A table as kernels see it. `first_row` numbers the rows of all tables in one sequence, which is the sort key.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[allow(missing_docs)]
+pub struct TableLayout {
+    /// Where the table starts in the buffer of all tables, in elements.
+    pub start: usize,
+    pub rows: usize,
+    pub first_row: usize,
+    pub dim: usize,
+}
+
+/// A feature as kernels see it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[allow(missing_docs)]
+pub struct Feature {
+    pub table: TableLayout,
+    /// Where the feature starts in a row of pooled output.
+    pub column: usize,
+}
+
+/// The shapes, types and modes of a set of tables. It is immutable, holds no table's address, and serves any device.
+///
+/// The tables lie one after another in one buffer of [`Plan::elements`] elements, each in row-major order.
+///
+/// ```
+/// use fbgemm_tbe_common::Plan;
+///
+/// let plan = Plan::builder().table(10, 4).table(5, 3).features([0, 1, 0]).build()?;
+/// assert_eq!((plan.elements(), plan.output_width()), (55, 11));
+/// assert_eq!(plan.element_range(1), Some(40..55));
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Plan {
+    description: PlanBuilder,
+    tables: Vec<TableLayout>,
+    features: Vec<Feature>,
+    elements: usize,
+    rows: usize,
+    output_width: usize,
+    max_dim: usize,
+    quads: bool,
+    fingerprint: u64,
+    #[cfg(feature = "gpu")]
+    constants: fbgemm_gpu::Constants,
+}
+
+impl Plan {
+    /// Starts a description with no tables.
+    pub fn builder() -> PlanBuilder {
+        PlanBuilder {
+            tables: Vec::new(),
+            features: None,
+            table_dtype: DType::F32,
+            output_dtype: DType::F32,
+            pooling: Pooling::default(),
+            bounds_check: BoundsCheck::default(),
+        }
+    }
+
+    fn new(description: PlanBuilder) -> Result<Self> {
+        validate::one_of("table_dtype", description.table_dtype, validate::FLOATS)?;
+        validate::one_of("output_dtype", description.output_dtype, validate::FLOATS)?;
+        let Some(first) = description.tables.first() else {
+            return Err(Error::invalid("tables", "one or more", "none"));
+        };
+
+        let (mut tables, mut elements, mut total_rows) = (Vec::new(), 0usize, 0);
+        for (t, &Table { rows, dim }) in description.tables.iter().enumerate() {
+            if !(1..=MAX_DIM).contains(&dim) {
+                return Err(Error::invalid(format_args!("tables[{t}].dim"), format_args!("from 1 to {MAX_DIM}"), dim));
+            }
+            if description.pooling == Pooling::None && dim != first.dim {
+                let expected = format_args!("{}, as unpooled tables have one width", first.dim);
+                return Err(Error::invalid(format_args!("tables[{t}].dim"), expected, dim));
+            }
+            let end =
+                rows.checked_mul(dim).and_then(|size| size.checked_add(elements)).filter(|&end| end <= MAX_ELEMENTS);
+            let end = end
+                .ok_or_else(|| Error::invalid(format_args!("tables[{t}].rows"), "within 2^58 elements in all", rows))?;
+            tables.push(TableLayout { start: elements, rows, first_row: total_rows, dim });
+            (elements, total_rows) = (end, total_rows + rows);
+        }
+
+        let (mut features, mut width) = (Vec::new(), 0);
+        for (f, &t) in description.features.clone().unwrap_or_else(|| (0..tables.len()).collect()).iter().enumerate() {
+            let missing =
+                || Error::invalid(format_args!("features[{f}]"), format_args!("a table below {}", tables.len()), t);
+            let table = *tables.get(t).ok_or_else(missing)?;
+            features.push(Feature { table, column: width });
+            width += table.dim;
+        }
+        if features.is_empty() || width > i32::MAX as usize {
+            let found = format_args!("{} with {width} columns", features.len());
+            return Err(Error::invalid("features", "one or more, with fewer than 2^31 columns in all", found));
+        }
+
+        let mut hasher = DefaultHasher::new();
+        description.hash(&mut hasher);
+        Ok(Self {
+            output_width: if description.pooling == Pooling::None { first.dim } else { width },
+            max_dim: tables.iter().map(|table| table.dim).max().unwrap_or(1),
+            quads: tables.iter().all(|table| table.dim.is_multiple_of(4)),
+            fingerprint: hasher.finish(),
+            rows: total_rows,
+            description,
+            tables,
+            features,
+            elements,
+            #[cfg(feature = "gpu")]
+            constants: Default::default(),
+        })
+    }
+
+    /// The description that builds this plan.
+    pub fn to_builder(&self) -> PlanBuilder {
+        self.description.clone()
+    }
+
+    /// The tables.
+    pub fn tables(&self) -> &[Table] {
+        &self.description.tables
+    }
+
+    /// The number of features.
+    pub fn feature_count(&self) -> usize {
+        self.features.len()
+    }
+
+    /// The type that rows are stored in.
+    pub fn table_dtype(&self) -> DType {
+        self.description.table_dtype
+    }
+
+    /// The type of the output.
+    pub fn output_dtype(&self) -> DType {
+        self.description.output_dtype
+    }
+
+    /// How bags are pooled.
+    pub fn pooling(&self) -> Pooling {
+        self.description.pooling
+    }
+
+    /// What bad indices and offsets lead to.
+    pub fn bounds_check(&self) -> BoundsCheck {
+        self.description.bounds_check
+    }
+
+    /// The elements of all tables.
+    pub fn elements(&self) -> usize {
+        self.elements
+    }
+
+    /// The rows of all tables.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The columns of a two-dimensional output.
+    pub fn output_width(&self) -> usize {
+        self.output_width
+    }
+
+    /// Where a table lies among the elements of all tables.
+    pub fn element_range(&self, table: usize) -> Option<Range<usize>> {
+        self.tables.get(table).map(|table| table.start..table.start + table.rows * table.dim)
+    }
+
+    /// Where a table lies among the rows of all tables.
+    pub fn row_range(&self, table: usize) -> Option<Range<usize>> {
+        self.tables.get(table).map(|table| table.first_row..table.first_row + table.rows)
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl Plan {
+    pub fn table_layouts(&self) -> &[TableLayout] {
+        &self.tables
+    }
+
+    pub fn features(&self) -> &[Feature] {
+        &self.features
+    }
+
+    pub fn max_dim(&self) -> usize {
+        self.max_dim
+    }
+
+    /// Whether every row of every table, output and gradient starts on a multiple of four elements.
+    pub fn has_whole_quads(&self) -> bool {
+        self.quads
+    }
+
+    /// Equal for equal descriptions.
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+
+    #[cfg(feature = "gpu")]
+    pub fn constants(&self) -> &fbgemm_gpu::Constants {
+        &self.constants
+    }
+}

@@ -1,0 +1,167 @@
+//! Making and reading saved lookups on the CPU.
+
+use super::radix::{Key, Pair, Sort};
+use super::{Header, Place, Saved, Source, by_lookup};
+use crate::Pooling;
+use crate::batch::{HostBatch, Span};
+use fbgemm_core::backend::Shared;
+use fbgemm_core::{Context, Result};
+
+/// The sorted keys, in either width.
+#[derive(Clone, Copy)]
+pub enum Keys<'a> {
+    Narrow(&'a [u32]),
+    Wide(&'a [u64]),
+}
+
+impl Keys<'_> {
+    #[inline(always)]
+    pub fn get(self, at: usize) -> usize {
+        match self {
+            Self::Narrow(keys) => keys[at] as usize,
+            Self::Wide(keys) => keys[at] as usize,
+        }
+    }
+
+    /// The first place in `range` whose key is not `before`, or the range's end.
+    pub fn partition_point(self, range: std::ops::Range<usize>, before: impl Fn(usize) -> bool) -> usize {
+        range.start
+            + match self {
+                Self::Narrow(keys) => keys[range].partition_point(|&key| before(key as usize)),
+                Self::Wide(keys) => keys[range].partition_point(|&key| before(key as usize)),
+            }
+    }
+}
+
+/// The parts of saved lookups on the CPU.
+pub struct HostSaved<'a> {
+    pub header: Header,
+    pub sources: &'a [Source],
+    pub keys: Keys<'a>,
+    pub picks: &'a [u32],
+}
+
+#[doc(hidden)]
+impl Saved<'_> {
+    pub fn on_host(&self) -> Result<HostSaved<'_>> {
+        let (bytes, [sources, keys, picks, _]) = (self.data.view().as_bytes()?, self.layout.borders());
+        let key_bytes = &bytes[keys..picks];
+        Ok(HostSaved {
+            header: *bytemuck::from_bytes(&bytes[..sources]),
+            sources: bytemuck::cast_slice(&bytes[sources..keys]),
+            keys: match self.layout.has_wide_keys() {
+                true => Keys::Wide(bytemuck::cast_slice(key_bytes)),
+                false => Keys::Narrow(bytemuck::cast_slice(key_bytes)),
+            },
+            picks: bytemuck::cast_slice(&bytes[picks..]),
+        })
+    }
+
+    /// Sorts a batch's lookups on the CPU.
+    pub fn from_host_batch(context: &Context, batch: &HostBatch<'_>, step: i64) -> Result<Saved<'static>> {
+        // SAFETY: `sort_batch` writes every part.
+        let saved = unsafe { Saved::for_batch(context, batch.checked)? };
+        match saved.layout.has_wide_keys() {
+            true => sort_batch::<u64>(context, batch, &saved, step)?,
+            false => sort_batch::<u32>(context, batch, &saved, step)?,
+        }
+        Ok(saved)
+    }
+}
+
+/// Writes the parts of a new `Saved`, which nothing else can reach yet.
+struct Writer<K> {
+    sources: Shared<Source>,
+    pairs: Shared<Pair<K>>,
+}
+
+impl<K: Key> Writer<K> {
+    /// `fill` must write every source and every pair.
+    fn run(context: &Context, saved: &Saved<'_>, header: Header, fill: impl FnOnce(&Self)) -> Result<()> {
+        let ([first, sources, keys, picks], sort) = (saved.parts(), Sort::<K>::new(context, saved.layout.lookups)?);
+        fill(&Self { sources: Shared(sources.cast()), pairs: sort.input() });
+        // SAFETY: the parts have the layout's sizes, and `fill` has written the pairs.
+        unsafe {
+            first.cast::<Header>().write(header);
+            sort.run(context, saved.layout.key_bits(), Shared(keys.cast()), Shared(picks.cast()));
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `at` must be below the number of sources, and no other thread may write it.
+    #[inline(always)]
+    unsafe fn source(&self, at: usize, gradient: usize, scale: f32) {
+        // SAFETY: the caller's promise.
+        unsafe { self.sources.at(at).write(Source { gradient, scale, unused: 0 }) }
+    }
+
+    /// # Safety
+    /// `at` must be below the number of lookups, and no other thread may write it.
+    #[inline(always)]
+    unsafe fn pair(&self, at: usize, key: usize, pick: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.pairs.at(at).write(Pair(K::new(key), pick as u32)) }
+    }
+}
+
+fn sort_batch<K: Key>(context: &Context, batch: &HostBatch<'_>, saved: &Saved<'_>, step: i64) -> Result<()> {
+    Writer::<K>::run(context, saved, Header { step, refused: 0 }, |writer| {
+        for at in 0..batch.stray_lookups() {
+            // SAFETY: stray lookups are in no span, and have a source each if lookups do.
+            unsafe {
+                writer.pair(at, batch.checked.plan.rows(), 0);
+                if by_lookup(batch.checked) {
+                    writer.source(at, 0, 0.0);
+                }
+            }
+        }
+        batch.for_each_span(context, &|span| write_span(writer, batch, span));
+    })
+}
+
+fn write_span<K: Key>(writer: &Writer<K>, batch: &HostBatch<'_>, span: &Span<'_>) {
+    let (plan, table) = (batch.checked.plan, span.feature.table);
+    let (by_lookup, pooled, no_row) = (by_lookup(batch.checked), plan.pooling() != Pooling::None, plan.rows());
+    batch.for_each_bag(span, |bag| {
+        if !by_lookup {
+            // SAFETY: each bag is in one span.
+            unsafe { writer.source(bag.number, bag.output, bag.scale) };
+        }
+        // SAFETY: offsets are in order, so each lookup is in one bag.
+        batch.for_each_row(span, bag.lookups, |at, row| unsafe {
+            writer.pair(at, row.map_or(no_row, |row| table.first_row + row), if by_lookup { at } else { bag.number });
+            if by_lookup {
+                let scale = batch.weights.map_or(bag.scale, |weights| bag.scale * weights[at]);
+                writer.source(at, if pooled { bag.output } else { at * table.dim }, scale);
+            }
+        });
+    });
+}
+
+pub(super) fn merge(context: &Context, merged: &Saved<'_>, parts: &[(&Saved<'_>, Place)]) -> Result<()> {
+    let parts = parts.iter().map(|(saved, place)| Ok((saved.on_host()?, *place))).collect::<Result<Vec<_>>>()?;
+    match merged.layout.has_wide_keys() {
+        true => merge_as::<u64>(context, merged, &parts),
+        false => merge_as::<u32>(context, merged, &parts),
+    }
+}
+
+fn merge_as<K: Key>(context: &Context, merged: &Saved<'_>, parts: &[(HostSaved<'_>, Place)]) -> Result<()> {
+    let step = parts.last().map_or(0, |(part, _)| part.header.step);
+    let refused = parts.iter().fold(0, |refused, (part, _)| refused | part.header.refused);
+    Writer::<K>::run(context, merged, Header { step, refused }, |writer| {
+        context.parallel_for(parts.len(), &|i| {
+            let (part, place) = &parts[i];
+            // SAFETY: the parts' places tile the merged lists.
+            unsafe {
+                for (at, source) in part.sources.iter().enumerate() {
+                    writer.source(place.sources + at, place.gradient.wrapping_add(source.gradient), source.scale);
+                }
+                for (at, &pick) in part.picks.iter().enumerate() {
+                    writer.pair(place.lookups + at, part.keys.get(at), place.sources + pick as usize);
+                }
+            }
+        });
+    })
+}

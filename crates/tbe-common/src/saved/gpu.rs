@@ -1,0 +1,117 @@
+//! The launchers of `keys.cu`.
+
+use super::{Place, Saved, by_lookup};
+use crate::BoundsCheck;
+use crate::batch::{BatchParams, Checked, DeviceBatch};
+use crate::kernels::KEYS;
+use fbgemm_core::{Context, Result, View};
+use fbgemm_gpu::{Grid, Pairs, Queue, Sort};
+
+/// `Saved` in `saved.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct SavedParams {
+    header: *mut u8,
+    sources: *mut u8,
+    pairs: Pairs,
+    no_row: usize,
+    lookups: u32,
+    source_count: u32,
+    wide_keys: u32,
+}
+
+#[repr(C)]
+struct Keys {
+    batch: BatchParams,
+    saved: SavedParams,
+    step: *const u8,
+    by_lookup: u32,
+    fatal: u32,
+}
+
+#[repr(C)]
+struct Append {
+    part: SavedParams,
+    merged: SavedParams,
+    place: Place,
+    is_first: u32,
+}
+
+#[doc(hidden)]
+impl Saved<'_> {
+    pub fn on_device(&self) -> SavedParams {
+        let [header, sources, keys, picks] = self.parts();
+        SavedParams {
+            header,
+            sources,
+            pairs: Pairs { keys, values: picks.cast() },
+            no_row: self.layout.no_row,
+            lookups: self.layout.lookups as u32,
+            source_count: self.layout.sources as u32,
+            wide_keys: self.layout.has_wide_keys().into(),
+        }
+    }
+
+    /// The sort that ends in these keys and picks, and this with the sort's input in their place.
+    fn sort(&self, queue: &Queue<'_>) -> Result<(Sort, SavedParams)> {
+        let sort = Sort::new(queue, self.on_device().pairs, self.layout.lookups, self.layout.key_bits())?;
+        let unsorted = SavedParams { pairs: sort.input(), ..self.on_device() };
+        Ok((sort, unsorted))
+    }
+}
+
+/// The memory for sorting a batch's lookups, made in advance so that the work can run on a side stream.
+pub struct PendingSave {
+    saved: Saved<'static>,
+    batch: DeviceBatch,
+    sort: Sort,
+    params: Keys,
+}
+
+impl PendingSave {
+    /// `step` has been checked to be one I64 on the device.
+    pub fn new(queue: &Queue<'_>, checked: &Checked<'_>, step: Option<View<'_>>) -> Result<Self> {
+        // SAFETY: the only way to the result is `finish`, whose caller promises that `launch` has filled it.
+        let saved = unsafe { Saved::for_batch(queue.context(), checked)? };
+        let (batch, (sort, unsorted)) = (DeviceBatch::new(queue, checked)?, saved.sort(queue)?);
+        let params = Keys {
+            batch: batch.params,
+            saved: unsorted,
+            step: step.map_or(std::ptr::null(), |step| step.as_ptr()),
+            by_lookup: by_lookup(checked).into(),
+            fatal: (checked.plan.bounds_check() == BoundsCheck::Fatal).into(),
+        };
+        Ok(Self { saved, batch, sort, params })
+    }
+
+    /// # Safety
+    /// The batch and the step that `new` was given must still be borrowed.
+    pub unsafe fn launch(&self, queue: &Queue<'_>) -> Result<()> {
+        // SAFETY: the kernels write one pair per lookup and one source per bag or lookup, as the layout has them.
+        unsafe {
+            queue.launch(KEYS.general(), "start_keys", self.batch.offsets_grid(queue), &self.params)?;
+            queue.launch(KEYS.general(), "make_keys", self.batch.lookups_grid(queue, 8), &self.params)?;
+            self.sort.run(queue)
+        }
+    }
+
+    /// # Safety
+    /// `launch` must have succeeded, and the context's stream must have joined its queue.
+    pub unsafe fn finish(self) -> Saved<'static> {
+        self.saved
+    }
+}
+
+pub(super) fn merge(context: &Context, merged: &Saved<'_>, parts: &[(&Saved<'_>, Place)]) -> Result<()> {
+    Queue::run(context, |queue| {
+        let (sort, unsorted) = merged.sort(queue)?;
+        for (i, &(part, place)) in parts.iter().enumerate() {
+            let params = Append { part: part.on_device(), merged: unsorted, place, is_first: (i == 0).into() };
+            let grid = Grid::covering(part.layout.lookups.max(part.layout.sources), 1024, DeviceBatch::THREADS);
+            // SAFETY: the parts' places tile the merged lists.
+            unsafe { queue.launch(KEYS.general(), "append_keys", grid, &params)? };
+        }
+        // SAFETY: every pair has been written above.
+        unsafe { sort.run(queue) }
+    })
+}

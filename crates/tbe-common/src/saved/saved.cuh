@@ -1,0 +1,26 @@
+// What a forward call saves for its backward call. `mod.rs` describes the layout.
+#pragma once
+#include "prelude.cuh"
+
+struct Header {
+    i64 step;
+    u64 refused;
+};
+
+struct alignas(16) Source {
+    u64 gradient;
+    float scale;
+    u32 unused;
+};
+
+struct Saved {
+    Header* header;
+    Source* sources;
+    void* keys;
+    u32* picks;
+    u64 no_row;  // the key of a lookup that means no row
+    u32 lookups, source_count, wide_keys;
+
+    // Outside the list, `at` being -1 included, this is `no_row`.
+    DEVICE u64 key(u32 at) const { return at < lookups ? lesser(load_key(keys, wide_keys, at), no_row) : no_row; }
+};

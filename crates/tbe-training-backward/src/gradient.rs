@@ -1,0 +1,55 @@
+//! The gradient of the output, as kernels read it.
+
+use fbgemm_core::validate::Dense;
+use fbgemm_core::{Context, Result, View};
+
+/// A gradient whose rows are contiguous, though there may be gaps between them, as in a slice of a wider tensor.
+pub(crate) struct Gradient<'a>(Dense<'a>);
+
+/// `Gradient` in `gradient.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct GradientParams {
+    pub(crate) data: *const u8,
+    len: usize,
+    /// Both are zero if there are no gaps. A stride of zero repeats one row.
+    width: usize,
+    pub(crate) stride: usize,
+}
+
+// SAFETY: the address is only read, while the gradient is borrowed.
+unsafe impl Sync for GradientParams {}
+
+impl<'a> Gradient<'a> {
+    /// Copies the view only if it has to, or if `max_gradient` says to clamp it.
+    pub(crate) fn new(context: &Context, view: View<'a>, max_gradient: Option<f32>) -> Result<Self> {
+        Ok(Self(match max_gradient {
+            Some(limit) => Dense::Copied(crate::clip::clip(context, view, limit)?),
+            None if matches!(view.strides(), [_, 1]) => Dense::Borrowed(view),
+            None => Dense::new(context, view)?,
+        }))
+    }
+
+    pub(crate) fn view(&self) -> View<'_> {
+        self.0.view()
+    }
+
+    pub(crate) fn params(&self) -> GradientParams {
+        let view = self.view();
+        let (width, stride) = if view.is_contiguous() { (0, 0) } else { (view.shape()[1], view.strides()[0]) };
+        GradientParams { data: view.as_ptr(), len: view.len(), width, stride }
+    }
+}
+
+impl GradientParams {
+    /// Where the `dim` elements lie that start at `start` of a contiguous gradient, if all of them exist.
+    #[inline(always)]
+    pub(crate) fn locate(&self, start: usize, dim: usize) -> Option<usize> {
+        if start > self.len.checked_sub(dim)? {
+            return None;
+        }
+        let Some(row) = start.checked_div(self.width) else { return Some(start) };
+        let column = start % self.width;
+        (column + dim <= self.width).then_some(row * self.stride + column)
+    }
+}

@@ -1,0 +1,97 @@
+// This crate's kernels.
+
+use fbgemm_codegen::{Catalog, Constant, FLOAT_TYPES, Family, Kernel, OFF_AND_ON, Source, source};
+
+fbgemm_codegen::pack!();
+
+static GRADIENT: Source = source!("", "gradient.cuh", [fbgemm_gpu::kernels::PRELUDE]);
+static ROW: Source = source!(
+    "rules/",
+    "row.cuh",
+    [fbgemm_gpu::kernels::RANDOM, fbgemm_gpu::kernels::VECTORS, fbgemm_tbe_common::kernels::ROWS]
+);
+static ADAGRAD: Source = source!("rules/", "adagrad.cuh", [ROW]);
+static RULES: Source = source!(
+    "rules/",
+    "rules.cuh",
+    [ADAGRAD, source!("rules/", "adam.cuh", [ROW]), source!("rules/", "sgd.cuh", [ROW])]
+);
+static SHARED: Source = source!("update/", "update.cuh", [GRADIENT, RULES, fbgemm_tbe_common::kernels::SAVED]);
+
+pub static UPDATE: Family = Family {
+    source: source!(
+        "update/",
+        "update.cu",
+        [source!("update/", "walk.cuh", [SHARED]), source!("update/", "join.cuh", [SHARED])]
+    ),
+    entries: &["tbe_update", "tbe_join"],
+    constants: &[
+        Constant::new("TABLE", FLOAT_TYPES),
+        Constant::new("GRADIENT_TYPE", FLOAT_TYPES),
+        Constant::new("RULE", &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9]),
+        Constant { name: "PLAIN", values: OFF_AND_ON, general: 0 },
+        Constant::new("ALIGNED", OFF_AND_ON),
+        Constant::new("ADDRESSED", OFF_AND_ON),
+        Constant { name: "SHAPES", values: &[1, 2 | 16, 4 | 8], general: 16 },
+    ],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static SAMPLE_WEIGHTS: Family = Family {
+    source: source!(
+        "sample_weights/",
+        "sample_weights.cu",
+        [GRADIENT, fbgemm_gpu::kernels::VECTORS, fbgemm_tbe_common::kernels::BOUNDS]
+    ),
+    entries: &["tbe_sample_weights"],
+    constants: &[
+        Constant::new("TABLE", FLOAT_TYPES),
+        Constant::new("GRADIENT_TYPE", FLOAT_TYPES),
+        Constant::new("ADDRESSED", OFF_AND_ON),
+    ],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static CLIP: Family = Family {
+    source: source!("clip/", "clip.cu", [GRADIENT, fbgemm_gpu::kernels::VECTORS]),
+    entries: &["clip_gradient"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static DISTINCT: Family = Family {
+    source: source!("sparse/", "distinct.cu", [fbgemm_gpu::kernels::SCAN, fbgemm_tbe_common::kernels::SAVED]),
+    entries: &["count_rows", "number_rows"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static SCHEDULE: Family = Family {
+    source: source!("schedule/", "schedule.cu", [ADAGRAD, fbgemm_tbe_common::kernels::BOUNDS]),
+    entries: &["advance_step", "do_due_work", "decay_weights"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static CATALOG: Catalog = Catalog {
+    module: "tbe-training-backward",
+    families: &[&UPDATE, &SAMPLE_WEIGHTS, &CLIP, &DISTINCT, &SCHEDULE],
+    common,
+};
+
+/// SGD, row-wise Adagrad and Adam on each table type with F32 gradients, for multiples of four up to 128 and up to 256.
+fn common() -> Vec<Kernel> {
+    let mut kernels = Vec::new();
+    for &table in FLOAT_TYPES {
+        kernels.push(SAMPLE_WEIGHTS.with(&[table, 0, 0]));
+        for rule in [1, 4, 6] {
+            kernels.extend([1, 2].map(|shapes| UPDATE.with(&[table, 0, rule, 1, 1, 0, shapes])));
+        }
+    }
+    kernels
+}

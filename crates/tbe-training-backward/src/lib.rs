@@ -1,0 +1,40 @@
+//! The backward pass of table-batched embedding training, with the optimizer fused in.
+//!
+//! Every row that a batch touches gets one update, from the sum of all its gradients; other rows and their state
+//! stay as they are. Results are the same on every run on a device, whatever the number of threads.
+//!
+//! ```
+//! use fbgemm_core::{Context, View};
+//! use fbgemm_tbe_common::{Batch, Plan};
+//! use fbgemm_tbe_training_backward::{Algorithm, Optimizer, State, backward};
+//! use fbgemm_tbe_training_forward::{Options, forward};
+//!
+//! let (context, plan) = (Context::cpu(), Plan::builder().table(3, 1).build()?);
+//! let mut table = vec![1.0f32, 2.0, 3.0];
+//! let (_, saved) = forward(&context, &plan, &table, &Batch::new(&[2i64, 2], &[0i64, 2]), Options::new())?;
+//!
+//! let (sgd, state) = (Optimizer::new(Algorithm::Sgd), State::new(&mut table, &[0.25f32]));
+//! backward(&context, &plan, &sgd, state, &saved, View::from(&[1.0f32]).reshape(&[1, 1])?)?;
+//! assert_eq!(table, [1.0, 2.0, 2.5]);
+//! # Ok::<(), fbgemm_core::Error>(())
+//! ```
+
+mod clip;
+mod gradient;
+#[cfg(feature = "gpu")]
+#[doc(hidden)]
+pub mod kernels;
+mod optimizer;
+mod rules;
+mod sample_weights;
+mod schedule;
+mod sparse;
+mod state;
+mod update;
+
+pub use optimizer::{Algorithm, Counter, CowClip, GlobalDecay, MovingAverage, Optimizer, RateMode, WeightDecayMode};
+pub use sample_weights::sample_weights_gradient;
+pub use schedule::{advance, advance_step, decayed_weights};
+pub use sparse::sparse_gradient;
+pub use state::{Slot, State};
+pub use update::{backward, backward_accumulated, dense_gradient};

@@ -1,0 +1,291 @@
+//! The optimizers and their settings. `docs/optimizers.md` has the formulas.
+
+use fbgemm_core::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+/// An update rule.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Plain gradient descent, without momentum or weight decay.
+    #[default]
+    Sgd,
+    /// Adagrad with a sum of squares per element, without weight decay.
+    Adagrad,
+    /// Adagrad with one sum of squares per row.
+    RowwiseAdagrad,
+    /// Adam with decoupled weight decay.
+    Adam,
+    /// Adam with one second moment per row.
+    PartialRowwiseAdam,
+    /// Adam's step, scaled per row by the ratio of the row's norm to the step's.
+    Lamb,
+    /// LAMB with one second moment per row.
+    PartialRowwiseLamb,
+    /// Momentum with a learning rate per row, from the ratio of the row's norm to its gradient's.
+    LarsSgd,
+}
+
+/// How row-wise Adagrad applies its weight decay.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum WeightDecayMode {
+    /// Not at all.
+    #[default]
+    None = 0,
+    /// As a part of the gradient.
+    L2 = 1,
+    /// Apart from the gradient and its sum of squares.
+    Decoupled = 2,
+    /// Decoupled, with a rate that grows with the row's count. It needs a [`Counter`].
+    AdagradW = 3,
+}
+
+/// How a [`Counter`] changes the rate of rows whose count is above its tail threshold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RateMode {
+    /// Not at all.
+    #[default]
+    Equal = 0,
+    /// Rarer rows learn up to ten times faster.
+    FavorRare = 1,
+    /// Rarer rows learn up to ten times slower.
+    FavorFrequent = 2,
+    /// The count takes the place of the sum of squares.
+    CountOnly = 3,
+}
+
+/// Row-wise Adagrad whose decay and rate depend on how often each row is updated.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Counter {
+    /// The steps in which a count halves. At 0 the count is always 1, and below 0 it never falls.
+    pub half_life: i64,
+    /// Counts have no effect up to and including this step.
+    pub adjustment_step: i64,
+    /// The exponent, or bound, in the formulas of the rate.
+    pub adjustment_bound: f32,
+    /// How counts change the rate.
+    pub rate_mode: RateMode,
+    /// The count above which the rate mode applies.
+    pub tail_threshold: f32,
+    /// Whether the threshold is a fraction of the largest count.
+    pub tail_is_ratio: bool,
+    /// The steps between two searches for the largest count, or 0 for no search.
+    pub refresh_interval: u64,
+}
+
+impl Default for Counter {
+    fn default() -> Self {
+        Self {
+            half_life: -1,
+            adjustment_step: -1,
+            adjustment_bound: 1.0,
+            rate_mode: RateMode::Equal,
+            tail_threshold: 0.0,
+            tail_is_ratio: false,
+            refresh_interval: 1000,
+        }
+    }
+}
+
+/// Row-wise Adagrad that limits a gradient's norm by the row's norm and its count.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct CowClip {
+    /// As in [`Counter::half_life`].
+    pub half_life: i64,
+    /// The limit per count, as a multiple of the row's norm.
+    pub coefficient: f32,
+    /// The least limit per count.
+    pub lower_bound: f32,
+}
+
+/// Decoupled weight decay that also covers the steps in which a row was not touched.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct GlobalDecay {
+    /// The first step at which it applies.
+    pub start_step: i64,
+    /// The least factor for the missed steps.
+    pub lower_bound: f32,
+}
+
+/// Keeps a moving average of the first half of each row in its second half.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MovingAverage {
+    /// The steps between two moves.
+    pub interval: u64,
+    /// The first step at which it can move.
+    pub start_step: i64,
+    /// The fraction of the way that the second half moves.
+    pub coefficient: f32,
+}
+
+impl Default for MovingAverage {
+    fn default() -> Self {
+        Self { interval: 10, start_step: 0, coefficient: 0.6 }
+    }
+}
+
+/// An algorithm and its settings. Start from [`Optimizer::new`] and set fields.
+///
+/// The learning rate is not here: it lives on the device, in [`State`](crate::State), so that a captured graph sees it
+/// change. A setting that the algorithm does not have is an error unless it is at its default, apart from the plain
+/// numbers from `eps` to `weight_decay`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Optimizer {
+    /// The update rule.
+    pub algorithm: Algorithm,
+    /// Added to roots of squares before dividing by them. The default is 1e-8.
+    pub eps: f32,
+    /// The decay of Adam's and LAMB's first moment. The default is 0.9.
+    pub beta1: f32,
+    /// The decay of their second moment. The default is 0.999.
+    pub beta2: f32,
+    /// LARS's momentum. The default is 0.9.
+    pub momentum: f32,
+    /// LARS's trust coefficient. The default is 0.001.
+    pub eta: f32,
+    /// The default is 0.
+    pub weight_decay: f32,
+    /// For row-wise Adagrad.
+    pub weight_decay_mode: WeightDecayMode,
+    /// For row-wise Adagrad: scales an updated row down to this norm.
+    pub max_norm: Option<f32>,
+    /// For row-wise Adagrad.
+    pub counter: Option<Counter>,
+    /// For row-wise Adagrad.
+    pub cow_clip: Option<CowClip>,
+    /// For row-wise Adagrad with decoupled weight decay.
+    pub global_decay: Option<GlobalDecay>,
+    /// For row-wise Adagrad.
+    pub moving_average: Option<MovingAverage>,
+    /// For Adam: corrects the moments by the row's own number of updates instead of the step number.
+    pub rowwise_bias_correction: bool,
+    /// Clamps each element of the output's gradient to plus or minus this.
+    pub max_gradient: Option<f32>,
+    /// Whether F16 and BF16 rows are rounded at random, so that small updates survive on average. The default is true.
+    pub stochastic_rounding: bool,
+}
+
+impl Default for Optimizer {
+    fn default() -> Self {
+        Self::new(Algorithm::default())
+    }
+}
+
+impl From<Algorithm> for Optimizer {
+    fn from(algorithm: Algorithm) -> Self {
+        Self::new(algorithm)
+    }
+}
+
+impl Optimizer {
+    /// An algorithm with default settings.
+    pub fn new(algorithm: Algorithm) -> Self {
+        Self {
+            algorithm,
+            eps: 1e-8,
+            beta1: 0.9,
+            beta2: 0.999,
+            momentum: 0.9,
+            eta: 0.001,
+            weight_decay: 0.0,
+            weight_decay_mode: WeightDecayMode::None,
+            max_norm: None,
+            counter: None,
+            cow_clip: None,
+            global_decay: None,
+            moving_average: None,
+            rowwise_bias_correction: false,
+            max_gradient: None,
+            stochastic_rounding: true,
+        }
+    }
+
+    /// Checks that the settings are in range and go together. Every operator that takes an optimizer does this.
+    pub fn check(&self) -> Result<()> {
+        self.check_numbers()?;
+        let (rowwise, mode) = (self.algorithm == Algorithm::RowwiseAdagrad, self.weight_decay_mode);
+        let (counter, cow_clip, global) =
+            (self.counter.is_some(), self.cow_clip.is_some(), self.global_decay.is_some());
+        let with_rowwise = "row-wise Adagrad";
+        let needs = [
+            ("weight_decay_mode", mode != WeightDecayMode::None, rowwise, with_rowwise),
+            ("weight_decay_mode", mode == WeightDecayMode::AdagradW, counter, "a counter"),
+            ("max_norm", self.max_norm.is_some(), rowwise && !counter && !cow_clip, "row-wise Adagrad without counts"),
+            ("counter", counter, rowwise, with_rowwise),
+            ("cow_clip", cow_clip, rowwise && !counter, "row-wise Adagrad without a counter"),
+            (
+                "global_decay",
+                global,
+                mode == WeightDecayMode::Decoupled && !counter && !cow_clip,
+                "decoupled decay without counts",
+            ),
+            ("moving_average", self.moving_average.is_some(), rowwise, with_rowwise),
+            ("rowwise_bias_correction", self.rowwise_bias_correction, self.algorithm == Algorithm::Adam, "Adam"),
+        ];
+        match needs.into_iter().find(|(_, set, allowed, _)| *set && !allowed) {
+            Some((name, .., need)) => {
+                let found = format_args!("set with {:?} and weight decay mode {mode:?}", self.algorithm);
+                Err(Error::invalid(name, format_args!("set only with {need}"), found))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn check_numbers(&self) -> Result<()> {
+        let (counter, cow_clip) = (self.counter.unwrap_or_default(), self.cow_clip.unwrap_or_default());
+        let average = self.moving_average.unwrap_or_default();
+        let not_negative = [
+            ("eps", self.eps),
+            ("momentum", self.momentum),
+            ("eta", self.eta),
+            ("weight_decay", self.weight_decay),
+            ("max_norm", self.max_norm.unwrap_or(0.0)),
+            ("max_gradient", self.max_gradient.unwrap_or(0.0)),
+            ("counter.adjustment_bound", counter.adjustment_bound),
+            ("counter.tail_threshold", counter.tail_threshold),
+            ("cow_clip.coefficient", cow_clip.coefficient),
+            ("cow_clip.lower_bound", cow_clip.lower_bound),
+            ("global_decay.lower_bound", self.global_decay.unwrap_or_default().lower_bound),
+            ("moving_average.coefficient", average.coefficient),
+        ];
+        if let Some((name, value)) = not_negative.into_iter().find(|(_, value)| !(0.0..f32::INFINITY).contains(value)) {
+            return Err(Error::invalid(name, "finite and not negative", value));
+        }
+        if let Some((name, beta)) =
+            [("beta1", self.beta1), ("beta2", self.beta2)].into_iter().find(|(_, b)| !(0.0..1.0).contains(b))
+        {
+            return Err(Error::invalid(name, "at least 0 and below 1", beta));
+        }
+        if average.interval == 0 {
+            return Err(Error::invalid("moving_average.interval", "positive", 0));
+        }
+        Ok(())
+    }
+
+    /// Whether updates depend on the step number, so that [`advance`](crate::advance) must precede each forward call.
+    pub fn uses_step(&self) -> bool {
+        use Algorithm::*;
+        let extras = [
+            self.counter.is_some(),
+            self.cow_clip.is_some(),
+            self.global_decay.is_some(),
+            self.moving_average.is_some(),
+        ];
+        matches!(self.algorithm, Adam | PartialRowwiseAdam | Lamb | PartialRowwiseLamb) || extras.contains(&true)
+    }
+}

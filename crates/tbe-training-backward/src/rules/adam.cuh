@@ -1,0 +1,34 @@
+// Adam and LAMB, with the second moment per element or, if `partial`, per row.
+#pragma once
+#include "row.cuh"
+
+// `plain` promises that rows have no counts of their own.
+template <class Row> DEVICE void adam(const Step& step, Row& row, bool partial, bool lamb, bool plain) {
+    const Settings& settings = step.settings;
+    float beta1 = settings.beta1, beta2 = settings.beta2, first = step.corrections[0], second = step.corrections[1];
+    if (!plain && step.state.row_counter) {
+        float count = row.get(step.state.row_counter) + 1;
+        row.set(step.state.row_counter, count);
+        first = correction(beta1, (i64)count), second = correction(beta2, (i64)count);
+    }
+    float per_root = 0;
+    if (partial) {
+        float squares = beta2 * row.squares + (1 - beta2) * row.mean_square([](Cell cell) { return cell.g; });
+        row.set(step.state.momentum[1], squares);
+        per_root = quotient(first, square_root(squares * second) + settings.eps);
+    }
+
+    // Gives the cell its new moments, and returns the direction.
+    auto advance = [&](Cell& cell) {
+        cell.m[0] = mul_add(cell.g, 1 - beta1, cell.m[0] * beta1);
+        cell.m[1] = mul_add(cell.g * cell.g, 1 - beta2, cell.m[1] * beta2);
+        float ratio = partial ? cell.m[0] * per_root : quotient(cell.m[0] * first, square_root(cell.m[1] * second) + settings.eps);
+        return mul_add(cell.w, settings.weight_decay, ratio);
+    };
+    float rate = step.rate;
+    if (lamb) {
+        float weights = row.norm([](Cell cell) { return cell.w; }), direction = row.norm([&](Cell cell) { return advance(cell); });
+        if (weights != 0 && direction != 0) rate *= quotient(weights, direction);
+    }
+    row.update([&](Cell& cell) { cell.w = mul_add(advance(cell), -rate, cell.w); });
+}

@@ -1,0 +1,158 @@
+// One row, as the GPU's rules see it. A group of lanes has the row, each lane every `lanes`th run of four columns.
+#pragma once
+#include "random.cuh"
+#include "rows.cuh"
+#include "vectors.cuh"
+
+struct Settings {
+    i64 start_step;
+    float eps, beta1, beta2, momentum, eta, weight_decay, max_norm;
+    float half_life, adjustment_bound, tail_threshold, clip_coefficient, lower_bound;
+    u32 decay_mode, rate_mode, tail_is_ratio, cow_clip;
+};
+
+// What the optimizer does not use is null.
+struct State {
+    Rows rows;
+    const float* learning_rate;
+    u64* rounding;  // seed and counter
+    float *momentum[2], *prev_iter, *row_counter, *max_counter;
+};
+
+// `base` to a whole power, where one below zero counts as zero. In double precision, since 1 - beta^n cancels.
+DEVICE double power(double base, i64 exponent) {
+    double result = 1;
+    for (; exponent > 0; exponent /= 2, base *= base)
+        if (exponent % 2) result *= base;
+    return result;
+}
+
+// What Adam multiplies a moment by after this many updates.
+DEVICE float correction(float beta, i64 updates) { return quotient(1, (float)(1 - power(beta, greater<i64>(updates, 1)))); }
+
+// What is the same for all rows of an update.
+struct Step {
+    const Settings& settings;
+    const State& state;
+    u32 type, element_states;
+    bool has_row_state, aligned;
+    i64 number;
+    float rate, corrections[2];
+};
+
+// Where a row and its state are.
+struct alignas(16) Place {
+    u8* weights;
+    u64 key;      // among the rows of all tables
+    u64 element;  // among their elements
+    u32 dim, noise;
+};
+
+// One element's gradient, weight and moments.
+struct Cell {
+    float g, w, m[2];
+};
+
+// The weights and moments of one run.
+struct Stored {
+    Raw<4> w;
+    Floats<4> m[2];
+
+    DEVICE void load(const Step& step, const Place& place, u32 column) {
+        i32 count = (i32)(place.dim - column);
+        w = load_run<4>(place.weights + column * size_of(step.type), step.type, step.aligned, count);
+#pragma unroll
+        for (u32 i = 0; i < 2; ++i)
+            m[i] = load_floats<4>(step.state.momentum[i] + place.element + column, F32, step.aligned, i < step.element_states ? count : 0);
+    }
+};
+
+// The value per row of the momentum slot after those that have one per element.
+DEVICE float load_squares(const Step& step, const Place& place) {
+    return !step.has_row_state ? 0 : step.element_states ? step.state.momentum[1][place.key] : step.state.momentum[0][place.key];
+}
+
+// `Runs::each(visit)` calls `visit(column, gradient, stored)` on this lane's runs, in order.
+template <class Runs> struct Row {
+    const Step& step;
+    Place place;
+    Group group;
+    float squares;
+    Runs runs;
+
+    DEVICE Cell cell(const Floats<4>& g, const Stored& stored, u32 i) const {
+        return {g[i], stored.w.get(step.type, i), {stored.m[0][i], stored.m[1][i]}};
+    }
+
+    template <class Value> DEVICE float sum_squares(Value value_of) const {
+        float sum = 0;
+        runs.each([&](u32 column, const Floats<4>& g, const Stored& stored) {
+#pragma unroll
+            for (u32 i = 0; i < 4; ++i) {
+                float value = value_of(cell(g, stored, i));
+                if (step.aligned || column + i < place.dim) sum = mul_add(value, value, sum);
+            }
+        });
+        return group.sum(sum);
+    }
+    template <class Value> DEVICE float mean_square(Value value_of) const { return quotient(sum_squares(value_of), (float)place.dim); }
+    template <class Value> DEVICE float norm(Value value_of) const { return square_root(sum_squares(value_of)); }
+
+    // Stores the weights and moments that `change` leaves in each cell.
+    template <class Change> DEVICE void update(Change change) const {
+        runs.each([&](u32 column, const Floats<4>& g, const Stored& stored) {
+            Floats<4> w, m[2];
+#pragma unroll
+            for (u32 i = 0; i < 4; ++i) {
+                Cell changed = cell(g, stored, i);
+                change(changed);
+                w[i] = changed.w, m[0][i] = changed.m[0], m[1][i] = changed.m[1];
+                if (step.type != F32 && step.state.rounding) w[i] = round_stochastically(w[i], step.type, place.noise, column + i);
+            }
+            i32 count = step.aligned ? 4 : (i32)(place.dim - column);
+            store_run(place.weights + column * size_of(step.type), step.type, step.aligned, count, w);
+#pragma unroll
+            for (u32 i = 0; i < 2; ++i)
+                if (i < step.element_states) store_run(step.state.momentum[i] + place.element + column, F32, step.aligned, count, m[i]);
+        });
+    }
+
+    // State with one value per row. The whole group sets it, after all its lanes have read the old value.
+    DEVICE float get(const float* slot) const { return slot[place.key]; }
+    DEVICE void set(float* slot, float value) const {
+        group.sync();
+        if (group.rank() == 0) slot[place.key] = value;
+    }
+};
+
+// Runs that are in registers already: RUNS for each lane.
+template <u32 RUNS> struct Held {
+    const Floats<4> (&gradient)[RUNS];
+    const Stored (&stored)[RUNS];
+    Group group;
+    u32 dim;
+
+    template <class Visit> DEVICE void each(Visit visit) const {
+#pragma unroll
+        for (u32 r = 0; r < RUNS; ++r) {
+            u32 column = 4 * (r * group.lanes + group.rank());
+            if (column < dim) visit(column, gradient[r], stored[r]);
+        }
+    }
+};
+
+// Runs that each pass reads from memory, for rows of any width. `gradient_at(column)` gives a run's gradient.
+template <class Gradient> struct Streamed {
+    const Step& step;
+    const Place& place;
+    Group group;
+    Gradient gradient_at;
+
+    template <class Visit> DEVICE void each(Visit visit) const {
+        for (u32 column = 4 * group.rank(); column < place.dim; column += 4 * group.lanes) {
+            Stored stored;
+            stored.load(step, place, column);
+            visit(column, gradient_at(column), stored);
+        }
+    }
+};

@@ -1,0 +1,67 @@
+//! A dot product per lookup, with the rows prefetched.
+
+use super::Call;
+use fbgemm_core::backend::Shared;
+use fbgemm_core::{Context, DType, Result, Tensor};
+use fbgemm_simd::{Task, Vector, dispatch, load, prefetch};
+use fbgemm_tbe_common::Pooling;
+use fbgemm_tbe_common::batch::HostBatch;
+
+const AHEAD: usize = 8;
+
+struct Product {
+    row: *const u8,
+    gradient: *const u8,
+    scale: f32,
+    result: *mut f32,
+}
+
+pub(super) fn run(context: &Context, call: &Call<'_>, result: &mut Tensor) -> Result<()> {
+    let (batch, plan, result) = (HostBatch::new(context, call.batch)?, call.batch.plan, Shared(result.data::<f32>()));
+    let (gradient, dtypes) = (call.gradient.params(), [plan.table_dtype(), call.gradient.view().dtype()]);
+    batch.for_each_span(context, &|span| {
+        let (table, mut products) = (span.feature.table, Vec::with_capacity(span.lookups.len()));
+        batch.for_each_bag(span, |bag| {
+            batch.for_each_row(span, bag.lookups.clone(), |at, row| {
+                let start = if plan.pooling() == Pooling::None { at * table.dim } else { bag.output };
+                let Some((row, start)) = row.zip(gradient.locate(start, table.dim)) else { return };
+                // SAFETY: the rows were checked for this device and this many lookups.
+                let row = unsafe { call.rows.row((table.start + row * table.dim) * dtypes[0].size(), at) };
+                let gradient = gradient.data.wrapping_add(start * dtypes[1].size());
+                products.push(Product { row, gradient, scale: bag.scale, result: result.at(at) });
+            });
+        });
+        dispatch(context, Products { products: &products, dtypes, dim: table.dim });
+    });
+    Ok(())
+}
+
+struct Products<'a> {
+    products: &'a [Product],
+    dtypes: [DType; 2],
+    dim: usize,
+}
+
+impl Task for Products<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Vector>(self) {
+        let ([table, gradient], dim) = (self.dtypes, self.dim);
+        for (i, product) in self.products.iter().enumerate() {
+            if let Some(later) = self.products.get(i + AHEAD) {
+                prefetch(later.row, dim.min(512) * table.size());
+            }
+            let mut sum = V::splat(0.0);
+            // SAFETY: `run` found both rows to have `dim` elements, and each lookup is in one span.
+            unsafe {
+                for column in (0..dim).step_by(V::LANES) {
+                    let values: V = load(table, product.row.add(column * table.size()), dim - column);
+                    sum = values
+                        .mul_add(load(gradient, product.gradient.add(column * gradient.size()), dim - column), sum);
+                }
+                product.result.write(sum.sum() * product.scale);
+            }
+        }
+    }
+}

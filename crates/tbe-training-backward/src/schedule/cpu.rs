@@ -1,0 +1,84 @@
+//! The periodic work on the CPU.
+
+use super::{Decay, Due};
+use crate::rules::missed_decay;
+use fbgemm_core::backend::Shared;
+use fbgemm_core::{Context, DType, Result, Tensor};
+use fbgemm_simd::{Task, Vector, dispatch, load, store};
+use fbgemm_tbe_common::Plan;
+use fbgemm_tbe_common::batch::HostBatch;
+
+pub(super) fn advance(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
+    // SAFETY: the step is one exclusively borrowed I64.
+    let step = unsafe { &mut *due.step };
+    *step = step.wrapping_add(1);
+    let is_due = |interval: u64| interval != 0 && (*step as u64).is_multiple_of(interval);
+
+    if is_due(due.refresh_interval) {
+        // SAFETY: there is an interval only if both slots have been checked.
+        unsafe {
+            let counts = std::slice::from_raw_parts(due.state.row_counter, due.rows);
+            due.state.max_counter.write(counts.iter().copied().fold(0.0, f32::max) + 1.0);
+        }
+    }
+    if is_due(due.average_interval) && *step >= due.average_from {
+        let (tables, dtype, coefficient) = (Shared(due.state.rows.tables), plan.table_dtype(), due.coefficient);
+        for table in plan.table_layouts() {
+            context.parallel_ranges(table.rows, (1usize << 16).div_ceil(table.dim), &|rows| {
+                let first = tables.at((table.start + rows.start * table.dim) * dtype.size());
+                dispatch(context, Average { first, rows: rows.len(), dim: table.dim, dtype, coefficient });
+            });
+        }
+    }
+    Ok(())
+}
+
+/// Moves the last `dim / 2` columns of some rows toward the first.
+struct Average {
+    first: *mut u8,
+    rows: usize,
+    dim: usize,
+    dtype: DType,
+    coefficient: f32,
+}
+
+impl Task for Average {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Vector>(self) {
+        let (half, size) = (self.dim / 2, self.dtype.size());
+        for row in 0..self.rows {
+            for column in (0..half).step_by(V::LANES) {
+                // SAFETY: both halves lie in a row of this task's own range of an exclusively borrowed table.
+                unsafe {
+                    let from = self.first.add((row * self.dim + column) * size);
+                    let to = from.add((self.dim - half) * size);
+                    let (value, average): (V, V) =
+                        (load(self.dtype, from, half - column), load(self.dtype, to, half - column));
+                    store(
+                        (value - average).mul_add(V::splat(self.coefficient), average),
+                        self.dtype,
+                        to,
+                        half - column,
+                    );
+                }
+            }
+        }
+    }
+}
+
+pub(super) fn decay(context: &Context, decay: &Decay<'_>, result: &mut Tensor) -> Result<()> {
+    let (batch, result) = (HostBatch::new(context, decay.batch)?, Shared(result.data::<f32>()));
+    let (last, rate, step) =
+        (decay.prev_iter.as_slice::<f32>()?, decay.learning_rate.as_slice()?[0], decay.step.as_slice()?[0]);
+    batch.for_each_span(context, &|span| {
+        batch.for_each_row(span, span.lookups.clone(), |at, row| {
+            let Some(row) = row else { return };
+            let factor = missed_decay(&decay.settings, rate, step, last[span.feature.table.first_row + row]);
+            // SAFETY: the result has an element per lookup, and each lookup is in one span.
+            unsafe { result.at(at).write(batch.weights.map_or(factor, |weights| factor * weights[at])) };
+        });
+    });
+    Ok(())
+}

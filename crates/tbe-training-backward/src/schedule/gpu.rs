@@ -1,0 +1,64 @@
+//! The launchers of `schedule.cu`.
+
+use super::{Decay, Due};
+use crate::kernels::SCHEDULE;
+use crate::rules::Settings;
+use fbgemm_core::{Context, Result, Tensor};
+use fbgemm_gpu::{Grid, Queue};
+use fbgemm_tbe_common::batch::{BatchParams, DeviceBatch};
+use fbgemm_tbe_common::{Plan, TableLayout};
+
+const THREADS: u32 = DeviceBatch::THREADS;
+
+#[repr(C)]
+struct Periodic {
+    due: Due,
+    tables: *const TableLayout,
+    table_count: u32,
+}
+
+#[repr(C)]
+struct DecayParams {
+    batch: BatchParams,
+    settings: Settings,
+    prev_iter: *const u8,
+    learning_rate: *const u8,
+    step: *const u8,
+    result: *mut f32,
+}
+
+pub(super) fn advance(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
+    Queue::run(context, |queue| {
+        let (tables, _) = plan.constants().get(queue, "table layouts", || (plan.table_layouts().to_vec(), ()))?;
+        let params = Periodic { due: *due, tables, table_count: plan.tables().len() as u32 };
+        // SAFETY: the kernels stay inside the plan's tables and the slots that the intervals stand for.
+        unsafe {
+            queue.launch(SCHEDULE.general(), "advance_step", Grid { blocks: 1, threads: THREADS }, &params)?;
+            if due.refresh_interval != 0 || due.average_interval != 0 {
+                let grid =
+                    Grid::covering(plan.elements(), 4 * THREADS as usize, THREADS).at_most(8 * queue.info().processors);
+                queue.launch(SCHEDULE.general(), "do_due_work", grid, &params)?;
+            }
+            Ok(())
+        }
+    })
+}
+
+pub(super) fn decay(context: &Context, decay: &Decay<'_>, result: &mut Tensor) -> Result<()> {
+    Queue::run(context, |queue| {
+        let device = DeviceBatch::new(queue, decay.batch)?;
+        let [prev_iter, learning_rate, step] =
+            [decay.prev_iter, decay.learning_rate, decay.step].map(|view| view.as_ptr());
+        let params = DecayParams {
+            batch: device.params,
+            settings: decay.settings,
+            prev_iter,
+            learning_rate,
+            step,
+            result: result.data(),
+        };
+        device.inspect(queue)?;
+        // SAFETY: the kernel clamps every offset and index, and the result has an element per lookup.
+        unsafe { queue.launch(SCHEDULE.general(), "decay_weights", device.lookups_grid(queue, 4), &params) }
+    })
+}

@@ -1,0 +1,116 @@
+//! What optimizers do before a forward call: count the step, and do the work that falls due with it.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use crate::rules::Settings;
+use crate::state::Pointers;
+use crate::{Optimizer, State};
+use fbgemm_core::{Context, DType, Result, Tensor, View, ViewMut, on_device, validate};
+use fbgemm_tbe_common::batch::Checked;
+use fbgemm_tbe_common::{Batch, Plan, Resolver};
+
+/// Adds one to `step`, an I64 on the device, and does the periodic work that is due at the new number: the search
+/// for the largest count and, if `training`, the moving average. The host never reads the number.
+///
+/// Call it before each forward call of an optimizer that [uses the step](Optimizer::uses_step), and pass `step` on.
+pub fn advance<'a>(
+    context: &Context,
+    plan: &Plan,
+    optimizer: &Optimizer,
+    mut state: State<'_>,
+    step: impl Into<ViewMut<'a>>,
+    training: bool,
+) -> Result<()> {
+    let mut step = step.into();
+    validate::operator("tbe_advance", || {
+        validate::storage("step", &step.view(), DType::I64, 1, context)?;
+        let state = state.pointers(context, plan, optimizer, 0)?;
+        let average = optimizer.moving_average.filter(|_| training && !state.rows.is_addressed());
+        let refresh_interval = optimizer.counter.unwrap_or_default().refresh_interval;
+        let due = Due {
+            state,
+            refresh_interval: if state.max_counter.is_null() { 0 } else { refresh_interval },
+            average_interval: average.map_or(0, |average| average.interval),
+            average_from: average.map_or(0, |average| average.start_step),
+            rows: plan.rows(),
+            coefficient: average.map_or(0.0, |average| average.coefficient),
+            table_type: plan.table_dtype() as u32,
+            ..Due::nothing(&mut step)
+        };
+        on_device!(advance(context, plan, &due))
+    })
+}
+
+/// As [`advance`], for an optimizer without periodic work. It borrows no table, so a tracing compiler sees none change.
+pub fn advance_step<'a>(context: &Context, plan: &Plan, step: impl Into<ViewMut<'a>>) -> Result<()> {
+    let mut step = step.into();
+    validate::operator("tbe_advance", || {
+        validate::storage("step", &step.view(), DType::I64, 1, context)?;
+        on_device!(advance(context, plan, &Due::nothing(&mut step)))
+    })
+}
+
+/// Checked arguments of `advance`: `Due` in `schedule.cu`. An interval of zero means never.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Due {
+    state: Pointers,
+    step: *mut i64,
+    refresh_interval: u64,
+    average_interval: u64,
+    average_from: i64,
+    rows: usize,
+    coefficient: f32,
+    table_type: u32,
+}
+
+impl Due {
+    fn nothing(step: &mut ViewMut<'_>) -> Self {
+        Self {
+            state: Pointers::only(Resolver { tables: std::ptr::null_mut(), addresses: std::ptr::null() }),
+            step: step.as_mut_ptr().cast(),
+            refresh_interval: 0,
+            average_interval: 0,
+            average_from: 0,
+            rows: 0,
+            coefficient: 0.0,
+            table_type: 0,
+        }
+    }
+}
+
+/// The batch's weights, or ones, times the [`GlobalDecay`](crate::GlobalDecay) that each lookup's row has missed.
+///
+/// Pass the result to the forward call as its `read_weights`. The other tensors are those of [`State`] and [`advance`].
+pub fn decayed_weights(
+    context: &Context,
+    plan: &Plan,
+    optimizer: &Optimizer,
+    batch: &Batch<'_>,
+    prev_iter: View<'_>,
+    learning_rate: View<'_>,
+    step: View<'_>,
+) -> Result<Tensor> {
+    validate::operator("tbe_decayed_weights", || {
+        optimizer.check()?;
+        let batch = Checked::new(context, plan, batch)?;
+        validate::storage("prev_iter", &prev_iter, DType::F32, plan.rows(), context)?;
+        validate::storage("learning_rate", &learning_rate, DType::F32, 1, context)?;
+        validate::storage("step", &step, DType::I64, 1, context)?;
+        let mut result = context.zeros(DType::F32, &[batch.lookups])?;
+        let decay = Decay { batch: &batch, settings: Settings::new(optimizer), prev_iter, learning_rate, step };
+        on_device!(decay(context, &decay, &mut result))?;
+        Ok(result)
+    })
+}
+
+/// Checked arguments of `decayed_weights`.
+struct Decay<'a> {
+    batch: &'a Checked<'a>,
+    settings: Settings,
+    prev_iter: View<'a>,
+    learning_rate: View<'a>,
+    step: View<'a>,
+}

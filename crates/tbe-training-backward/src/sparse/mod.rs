@@ -1,0 +1,118 @@
+//! The gradient of the tables as a list of rows.
+
+use crate::gradient::Gradient;
+use crate::update::store_gradients;
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device, validate};
+use fbgemm_tbe_common::{Plan, RowsMut, Saved};
+
+/// The gradient of the rows that a forward call touched, for an optimizer elsewhere. All tables must have one width.
+///
+/// Returns the rows' I64 numbers among the rows of all tables, ascending, and their gradients as `[rows, width]` in
+/// the tables' type. The size of those depends on the data, so a GPU is waited for. `max_gradient` is as in
+/// [`Optimizer`](crate::Optimizer).
+pub fn sparse_gradient<'a>(
+    context: &Context,
+    plan: &Plan,
+    saved: &Saved<'_>,
+    grad_output: impl Into<View<'a>>,
+    max_gradient: Option<f32>,
+) -> Result<(Tensor, Tensor)> {
+    let grad_output = grad_output.into();
+    validate::operator("tbe_sparse_gradient", || {
+        if let Some(t) = plan.tables().iter().position(|table| table.dim != plan.max_dim()) {
+            let expected = format_args!("{}, as a sparse gradient has one width", plan.max_dim());
+            return Err(Error::invalid(format_args!("tables[{t}].dim"), expected, plan.tables()[t].dim));
+        }
+        saved.check(context, plan, &grad_output)?;
+        let distinct = on_device!(distinct(context, plan, saved))?;
+        // SAFETY: each address is that of its row's own place in `values`, which outlives the call.
+        let rows = unsafe { RowsMut::addressed(distinct.addresses.view()) };
+        store_gradients(context, plan, rows, saved, Gradient::new(context, grad_output, max_gradient)?)?;
+        Ok((distinct.rows, distinct.values))
+    })
+}
+
+struct Distinct {
+    rows: Tensor,
+    values: Tensor,
+    /// Where in `values` the row of each sorted lookup is.
+    addresses: Tensor,
+}
+
+impl Distinct {
+    fn zeros(context: &Context, plan: &Plan, saved: &Saved<'_>, count: usize) -> Result<Self> {
+        let (rows, values) =
+            (context.zeros(DType::I64, &[count])?, context.zeros(plan.table_dtype(), &[count, plan.max_dim()])?);
+        Ok(Self { rows, values, addresses: context.zeros(DType::I64, &[saved.layout().lookups])? })
+    }
+}
+
+fn row_bytes(plan: &Plan) -> usize {
+    plan.max_dim() * plan.table_dtype().size()
+}
+
+mod cpu {
+    use super::{Distinct, row_bytes};
+    use fbgemm_core::{Context, Result};
+    use fbgemm_tbe_common::{Plan, Saved};
+
+    pub(super) fn distinct(context: &Context, plan: &Plan, saved: &Saved<'_>) -> Result<Distinct> {
+        let (keys, lookups) = (saved.on_host()?.keys, saved.layout().lookups);
+        let starts = |at: usize| keys.get(at) < plan.rows() && (at == 0 || keys.get(at - 1) != keys.get(at));
+        let mut distinct = Distinct::zeros(context, plan, saved, (0..lookups).filter(|&at| starts(at)).count())?;
+        let (values, rows) =
+            (distinct.values.data::<u8>().expose_provenance(), distinct.rows.view_mut().into_slice::<i64>()?);
+        let mut seen = 0usize;
+        for (at, address) in distinct.addresses.view_mut().into_slice::<i64>()?.iter_mut().enumerate() {
+            if starts(at) {
+                rows[seen] = keys.get(at) as i64;
+                seen += 1;
+            }
+            *address = (values + seen.saturating_sub(1) * row_bytes(plan)) as i64;
+        }
+        Ok(distinct)
+    }
+}
+
+#[cfg(feature = "gpu")]
+mod gpu {
+    use super::{Distinct, row_bytes};
+    use crate::kernels::DISTINCT;
+    use fbgemm_core::{Context, DType, Result};
+    use fbgemm_gpu::{Grid, Queue};
+    use fbgemm_tbe_common::saved::SavedParams;
+    use fbgemm_tbe_common::{Plan, Saved};
+    use std::ptr::null_mut;
+
+    const THREADS: u32 = 256;
+
+    #[repr(C)]
+    struct Params {
+        saved: SavedParams,
+        counts: *mut u32,
+        /// The rows, their values and the addresses; null while only counting.
+        results: [*mut u8; 3],
+        row_bytes: u32,
+        share: u32,
+    }
+
+    pub(super) fn distinct(context: &Context, plan: &Plan, saved: &Saved<'_>) -> Result<Distinct> {
+        Queue::run(context, |queue| {
+            // The second launch has a thread for each block's count.
+            let grid = Grid::covering(saved.layout().lookups, 4 * THREADS as usize, THREADS).at_most(THREADS as usize);
+            let (counts, share) =
+                (context.zeros(DType::I32, &[grid.blocks])?, saved.layout().lookups.div_ceil(grid.blocks) as u32);
+            let row_bytes = row_bytes(plan) as u32;
+            let mut params =
+                Params { saved: saved.on_device(), counts: counts.data(), results: [null_mut(); 3], row_bytes, share };
+            // SAFETY: this launch reads the keys and writes a count per block.
+            unsafe { queue.launch(DISTINCT.general(), "count_rows", grid, &params)? };
+            let count = context.to_vec::<i32>(&counts)?.into_iter().map(|count| count as usize).sum();
+            let distinct = Distinct::zeros(context, plan, saved, count)?;
+            params.results = [distinct.rows.data(), distinct.values.data(), distinct.addresses.data()];
+            // SAFETY: this launch finds the same rows again, and writes an address per lookup.
+            unsafe { queue.launch(DISTINCT.general(), "number_rows", grid, &params)? };
+            Ok(distinct)
+        })
+    }
+}

@@ -1,0 +1,138 @@
+//! The update on the CPU.
+//!
+//! Tasks take even shares of the sorted lookups, cut where the row changes, so one thread sums a row's gradients, in
+//! the order of the batch. It sums a few rows' gradients into a buffer that stays in L1, then applies the rule to
+//! those rows while it prefetches the next few. Memory latency is the limit.
+
+use super::Update;
+use crate::rules::{Place, Rule, Step};
+use fbgemm_core::{Context, DType, Result};
+use fbgemm_simd::{Task, Vector, dispatch, prefetch};
+use fbgemm_tbe_common::TableLayout;
+use fbgemm_tbe_common::saved::HostSaved;
+use fbgemm_tbe_common::sum::{Sums, Term};
+use std::ops::Range;
+
+const TASK_LOOKUPS: Range<usize> = 256..4096;
+/// The rows that are summed and then updated together: about this many elements, within these bounds.
+const ROUND_ELEMENTS: usize = 1024;
+const ROUND_ROWS: Range<usize> = 1..16;
+
+pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
+    let saved = update.saved.on_host()?;
+    if saved.header.refused != 0 {
+        return Ok(());
+    }
+    let (keys, lookups, tables) = (saved.keys, saved.picks.len(), update.plan.table_layouts());
+    // SAFETY: the state was checked for this context, and `update` borrows it.
+    let step = unsafe { Step::new(&update.state, &update.settings, update.plan.table_dtype(), saved.header.step) };
+    // The first place from `at` on whose key is at least `key`.
+    let first_from = |at: usize, end: usize, key: usize| keys.partition_point(at..end, |other| other < key);
+    let row_start = |at: usize| if at == 0 { 0 } else { first_from(at, lookups, keys.get(at - 1).saturating_add(1)) };
+
+    let grain = (lookups / (4 * context.threads())).clamp(TASK_LOOKUPS.start, TASK_LOOKUPS.end);
+    context.parallel_ranges(lookups, grain, &|range| {
+        let (mut start, end) = (row_start(range.start), row_start(range.end));
+        while start < end && keys.get(start) < update.plan.rows() {
+            let table = &tables[tables.partition_point(|table| table.first_row <= keys.get(start)) - 1];
+            let stop = first_from(start + 1, end, table.first_row + table.rows);
+            update_table(context, update, &step, &saved, table, start..stop);
+            start = stop;
+        }
+    });
+    // SAFETY: the pointer is null or to a seed and a counter, and the tasks have ended.
+    if let Some([_, counter]) = unsafe { update.state.rounding.cast::<[u64; 2]>().as_mut() } {
+        *counter = counter.wrapping_add(1);
+    }
+    Ok(())
+}
+
+/// Updates the rows of `lookups`, which hold all the lookups of those rows.
+fn update_table(
+    context: &Context,
+    update: &Update<'_>,
+    step: &Step<'_>,
+    saved: &HostSaved<'_>,
+    table: &TableLayout,
+    lookups: Range<usize>,
+) {
+    let (gradient, dtype, dim) = (update.gradient.params(), update.gradient.view().dtype(), table.dim);
+    let round = (ROUND_ELEMENTS / dim).clamp(ROUND_ROWS.start, ROUND_ROWS.end);
+    let mut sums = vec![0f32; round * dim];
+    let buffer = sums.as_mut_ptr();
+
+    let (mut terms, mut borders, mut places) = (Vec::with_capacity(lookups.len()), Vec::new(), Vec::<Place>::new());
+    for at in lookups {
+        let key = saved.keys.get(at);
+        let Some(row) = key.checked_sub(table.first_row).filter(|&row| row < table.rows) else { continue };
+        if places.last().is_none_or(|place| place.key != key) {
+            let element = table.start + row * dim;
+            // SAFETY: the rows were checked for this device and this many lookups.
+            let weights = unsafe { update.state.rows.row(element * step.dtype.size(), at) };
+            places.push(Place { gradient: buffer, weights, dim, key, element });
+            borders.push(terms.len() as u32);
+        }
+        let source = saved.sources.get(saved.picks[at] as usize);
+        if let Some((start, source)) = source.and_then(|source| Some((gradient.locate(source.gradient, dim)?, source)))
+        {
+            terms.push(Term { row: gradient.data.wrapping_add(start * dtype.size()), scale: source.scale });
+        }
+    }
+    borders.push(terms.len() as u32);
+
+    places.iter().take(round).for_each(|place| fetch(update.rule, step, place));
+    for first in (0..places.len()).step_by(round) {
+        let end = places.len().min(first + round);
+        let borders = &borders[first..=end];
+        let sums = Sums {
+            dtype,
+            dim,
+            terms: &terms,
+            borders,
+            mean: false,
+            output: buffer.cast(),
+            output_dtype: DType::F32,
+            output_stride: dim,
+        };
+        // SAFETY: `locate` found every term inside the gradient, and the buffer has room for a round.
+        unsafe { sums.compute(context) };
+        dispatch(context, Round { rule: update.rule, step, places: &places[first..], count: end - first });
+    }
+}
+
+#[inline(always)]
+fn fetch(rule: Rule, step: &Step<'_>, place: &Place) {
+    // The processor's own prefetcher follows a longer row.
+    let dim = place.dim.min(512);
+    prefetch(place.weights, dim * step.dtype.size());
+    for slot in &step.state.momentum[..rule.element_states()] {
+        prefetch(slot.wrapping_add(place.element).cast(), dim * 4);
+    }
+    if rule.has_row_state() {
+        prefetch(step.state.momentum[rule.element_states()].wrapping_add(place.key).cast(), 1);
+    }
+}
+
+/// Applies the rule to the first `count` places, whose sums lie one after another in the buffer.
+struct Round<'a> {
+    rule: Rule,
+    step: &'a Step<'a>,
+    places: &'a [Place],
+    count: usize,
+}
+
+impl Task for Round<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Vector>(self) {
+        for (i, place) in self.places[..self.count].iter().enumerate() {
+            if let Some(later) = self.places.get(i + self.count) {
+                fetch(self.rule, self.step, later);
+            }
+            let place = Place { gradient: place.gradient.wrapping_add(i * place.dim), ..*place };
+            // SAFETY: the row is inside its table, and keys are sorted, so no other task has it.
+            unsafe { self.rule.apply::<V>(self.step, &place) };
+        }
+    }
+}

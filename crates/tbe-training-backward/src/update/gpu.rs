@@ -1,0 +1,99 @@
+//! The launcher of `update.cu`.
+
+use super::Update;
+use crate::gradient::GradientParams;
+use crate::kernels::UPDATE;
+use crate::rules::Settings;
+use crate::state::Pointers;
+use fbgemm_core::backend::ALIGNMENT;
+use fbgemm_core::{Context, Result};
+use fbgemm_gpu::{Grid, Queue};
+use fbgemm_tbe_common::saved::SavedParams;
+use fbgemm_tbe_common::{Plan, TableLayout};
+
+const THREADS: u32 = 128;
+const TEAMS: usize = 16;
+
+/// `Update` in `update.cuh`.
+#[repr(C)]
+struct Params {
+    saved: SavedParams,
+    gradient: GradientParams,
+    state: Pointers,
+    settings: Settings,
+    tables: *const TableLayout,
+    heads: *mut f32,
+    tails: *mut f32,
+    noise: *mut u8,
+    table_count: u32,
+    tile: u32,
+    tiles: u32,
+    partial_stride: u32,
+    table_type: u32,
+    gradient_type: u32,
+    rule: u32,
+    aligned: u32,
+}
+
+/// The lookups per block. Smaller tiles fill the GPU sooner, and larger ones leave fewer partial sums. This fixes
+/// the order of sums, so it depends on the batch alone and not on the GPU.
+fn tile_size(lookups: usize) -> usize {
+    if lookups < 1 << 19 { 128 } else { 256 }
+}
+
+/// The `SHAPES` of `walk.cuh`.
+fn shapes(plan: &Plan) -> u32 {
+    plan.tables().iter().fold(0, |shapes, table| shapes | table.dim.div_ceil(128).next_power_of_two().min(16) as u32)
+}
+
+pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
+    Queue::run(context, |queue| {
+        let (plan, state, gradient) = (update.plan, update.state, update.gradient.params());
+        let (tables, shapes) =
+            plan.constants().get(queue, "tables", || (plan.table_layouts().to_vec(), shapes(plan)))?;
+        let tile = tile_size(update.saved.layout().lookups);
+        let (tiles, partial_stride) =
+            (update.saved.layout().lookups.div_ceil(tile).max(1), plan.max_dim().next_multiple_of(4));
+        // SAFETY: only kernels see the scratch memory.
+        let scratch = unsafe { queue.scratch(ALIGNMENT + 2 * tiles * partial_stride * 4)? };
+        let heads = scratch.data::<f32>().wrapping_byte_add(ALIGNMENT);
+
+        let mut wide =
+            state.momentum[..update.rule.element_states()].iter().map(|slot| slot.addr()).chain([gradient.data.addr()]);
+        let aligned = state.rows.is_aligned(plan)
+            && gradient.stride.is_multiple_of(4)
+            && wide.all(|at| at.is_multiple_of(ALIGNMENT));
+        let params = Params {
+            saved: update.saved.on_device(),
+            gradient,
+            state,
+            settings: update.settings,
+            tables,
+            heads,
+            tails: heads.wrapping_add(tiles * partial_stride),
+            noise: scratch.data(),
+            table_count: plan.tables().len() as u32,
+            tile: tile as u32,
+            tiles: tiles as u32,
+            partial_stride: partial_stride as u32,
+            table_type: plan.table_dtype() as u32,
+            gradient_type: update.gradient.view().dtype() as u32,
+            rule: update.rule as u32,
+            aligned: aligned.into(),
+        };
+        let plain = state.prev_iter.is_null() && state.row_counter.is_null() && update.settings.max_norm < 0.0;
+        let (types, addressed) = ([params.table_type, params.gradient_type], state.rows.is_addressed().into());
+        let kernel = UPDATE.with(&[types[0], types[1], params.rule, plain.into(), params.aligned, addressed, *shapes]);
+        // SAFETY: the kernels check each key, pick and source against the lengths here, the state has the plan's
+        // sizes, and the scratch memory has two partial sums per tile.
+        unsafe {
+            queue.launch(kernel, "tbe_update", Grid { blocks: tiles, threads: THREADS }, &params)?;
+            queue.launch(
+                kernel,
+                "tbe_join",
+                Grid { blocks: tiles.div_ceil(TEAMS), threads: 32 * TEAMS as u32 },
+                &params,
+            )
+        }
+    })
+}

@@ -1,0 +1,93 @@
+//! Sums each row's gradients and applies a rule to it.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use crate::gradient::Gradient;
+use crate::rules::{Rule, Settings};
+use crate::state::Pointers;
+use crate::{Optimizer, State};
+use fbgemm_core::{Context, Result, Tensor, View, on_device, validate};
+use fbgemm_tbe_common::{Plan, RowsMut, Saved};
+
+const NAME: &str = "tbe_backward";
+
+/// Updates the rows of one forward call, and their state, from the gradient of its output.
+///
+/// `grad_output` has the output's shape, any strides, and is F32, F16 or BF16. A batch that failed a `Fatal` bounds
+/// check updates nothing.
+///
+/// # Errors
+/// If a tensor's type, shape or device does not fit the plan, the optimizer and the context. Nothing has changed then.
+pub fn backward<'a>(
+    context: &Context,
+    plan: &Plan,
+    optimizer: &Optimizer,
+    mut state: State<'_>,
+    saved: &Saved<'_>,
+    grad_output: impl Into<View<'a>>,
+) -> Result<()> {
+    let grad_output = grad_output.into();
+    validate::operator(NAME, || {
+        saved.check(context, plan, &grad_output)?;
+        let state = state.pointers(context, plan, optimizer, saved.layout().lookups)?;
+        let gradient = Gradient::new(context, grad_output, optimizer.max_gradient)?;
+        on_device!(run(
+            context,
+            &Update { plan, rule: Rule::of(optimizer), settings: Settings::new(optimizer), state, saved, gradient }
+        ))
+    })
+}
+
+/// As [`backward`], for several forward calls and their gradients at once: each row gets one update, from the sum of
+/// its gradients in all of them.
+pub fn backward_accumulated(
+    context: &Context,
+    plan: &Plan,
+    optimizer: &Optimizer,
+    state: State<'_>,
+    batches: &[(&Saved<'_>, View<'_>)],
+) -> Result<()> {
+    let (saved, gradient) = validate::operator(NAME, || Saved::merge(context, plan, batches))?;
+    backward(context, plan, optimizer, state, &saved, &gradient)
+}
+
+/// The gradient of the buffer of all tables, in their type, for an optimizer elsewhere.
+pub fn dense_gradient<'a>(
+    context: &Context,
+    plan: &Plan,
+    saved: &Saved<'_>,
+    grad_output: impl Into<View<'a>>,
+) -> Result<Tensor> {
+    let grad_output = grad_output.into();
+    validate::operator("tbe_dense_gradient", || {
+        saved.check(context, plan, &grad_output)?;
+        let mut gradient = context.zeros(plan.table_dtype(), &[plan.elements()])?;
+        store_gradients(context, plan, (&mut gradient).into(), saved, Gradient::new(context, grad_output, None)?)?;
+        Ok(gradient)
+    })
+}
+
+/// Writes each touched row's gradient over that row. `saved` has been checked against `gradient`.
+pub(crate) fn store_gradients(
+    context: &Context,
+    plan: &Plan,
+    mut rows: RowsMut<'_>,
+    saved: &Saved<'_>,
+    gradient: Gradient<'_>,
+) -> Result<()> {
+    let state = Pointers::only(rows.resolver(context, plan, saved.layout().lookups)?);
+    let settings = Settings::new(&Optimizer::default());
+    on_device!(run(context, &Update { plan, rule: Rule::Gradient, settings, state, saved, gradient }))
+}
+
+/// Checked arguments, which stay borrowed while this lives.
+struct Update<'a> {
+    plan: &'a Plan,
+    rule: Rule,
+    settings: Settings,
+    state: Pointers,
+    saved: &'a Saved<'a>,
+    gradient: Gradient<'a>,
+}

@@ -1,0 +1,235 @@
+// The first kernel of an update: sums the gradients of each row and applies the rule to it.
+//
+// A block takes a tile of the sorted lookups, so that no skew can unbalance the work. First a thread per lookup works
+// out its gradient's address and its row's place. Then each group of lanes, just wide enough for a row, walks an
+// equal chunk of the tile with a few gradients and rows in flight, and applies the rule wherever a row's run of
+// lookups ends. A run that crosses chunks is finished through shared memory by the group that it starts in; one that
+// crosses tiles leaves partial sums for the second kernel. All sums have a fixed order and there are no atomics.
+// Memory bandwidth is the limit: DRAM's for distinct rows, L2's for the gradients of hot ones.
+//
+// Rows are classed by their order, the least n with 4 * 2^n >= width, and a tile is walked once per order in it.
+// Up to order 5 a lane has one run of four columns, and then 2, 4 or 8.
+// SHAPES: bit n says that rows with 2^n runs per lane occur, and bit 4 that wider ones do. Rows are held in registers
+// if they can be, and else streamed from memory at each pass, with the same order of sums.
+#pragma once
+#include "update.cuh"
+
+constexpr u32 THREADS = 128, MAX_TILE = 256;
+// Unaligned accesses make four times the code, which for wide rows would take ten seconds to compile.
+constexpr u32 HELD = SHAPES & (ALIGNED == 1 ? 15 : 1), MAX_RUNS = HELD & 8 ? 8 : HELD & 4 ? 4 : HELD & 2 ? 2 : 1;
+// Runs per lane that are loaded at once: fewer where each brings state or much code with it.
+constexpr u32 RUNS_IN_FLIGHT = PLAIN && ALIGNED == 1 && element_states(RULE) == 0 ? 4 : 2;
+
+struct alignas(16) Entry {
+    const u8* gradient;
+    float scale;
+    u32 flags;
+};
+
+// The low bits of the flags are one more than the row's order, or zero for a lookup that means no row.
+// The high bits are the number of gradient elements to read.
+constexpr u32 ORDER = 15, STARTS = 16, ENDS = 32, WIDTH_SHIFT = 6;
+
+struct Tile {
+    Entry entries[MAX_TILE];
+    Place places[MAX_TILE];
+    // The sum of each group's lookups that continue the run before its chunk, and whether they end it.
+    FourWords heads[MAX_RUNS][THREADS];
+    u32 closed[THREADS];
+    u32 orders;
+
+    DEVICE u32 flags(u32 at, u32 order) const { return (entries[at].flags & ORDER) == order + 1 ? entries[at].flags : 0; }
+};
+
+// Fills the tile's entries and places, and notes the orders that occur.
+DEVICE void describe(const Update& p, const Step& step, Tile& tile, u64 noise_key) {
+    u32 orders = 0;
+#pragma unroll
+    for (u32 i = thread_id(); i < MAX_TILE; i += THREADS) {
+        if (i >= p.tile) break;
+        u32 at = block_id() * p.tile + i, pick = at < p.saved.lookups ? p.saved.picks[at] : 0;
+        u64 key = p.saved.key(at), before = p.saved.key(at - 1), after = p.saved.key(at + 1);
+        Entry entry = {};
+        if (key != p.saved.no_row) {
+            Source source = pick < p.saved.source_count ? p.saved.sources[pick] : Source{~0ull, 0, 0};
+            Place place = tile.places[i] = p.place(key, at, noise_key);
+            u32 order = 0;
+            while (order < 9 && 4u << order < place.dim) ++order;
+            // Only a `Saved` that no forward call made can name a gradient that is not there.
+            bool found = !(step.aligned && source.gradient % 4) && p.gradient.locate(source.gradient, place.dim);
+            entry.gradient = p.gradient.data + (found ? source.gradient : 0) * size_of(chosen(GRADIENT_TYPE, p.gradient_type));
+            entry.scale = source.scale;
+            entry.flags = (order + 1) | (before != key ? STARTS : 0) | (after != key ? ENDS : 0) | (found ? place.dim << WIDTH_SHIFT : 0);
+            orders |= 1 << order;
+        }
+        tile.entries[i] = entry;
+    }
+    if (orders) atomic_or(&tile.orders, orders);
+}
+
+DEVICE Raw<4> load_gradient(const Update& p, const Step& step, const Entry& entry, u32 column) {
+    u32 type = chosen(GRADIENT_TYPE, p.gradient_type);
+    return load_run<4>(entry.gradient + column * size_of(type), type, step.aligned, (i32)((entry.flags >> WIDTH_SHIFT) - column));
+}
+
+DEVICE void add_scaled(const Update& p, Floats<4>& sum, const Raw<4>& gradient, float scale) {
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) sum[i] = mul_add(gradient.get(chosen(GRADIENT_TYPE, p.gradient_type), i), scale, sum[i]);
+}
+
+// One group's walk over its chunk, for rows that are held in registers.
+template <u32 RUNS> struct Walk {
+    static constexpr u32 IN_FLIGHT = RUNS < RUNS_IN_FLIGHT ? RUNS_IN_FLIGHT / RUNS : 1;
+
+    const Update& p;
+    const Step& step;
+    Tile& tile;
+    u32 order;
+    Group group;
+    Floats<4> sum[RUNS];
+
+    struct Fetched {
+        Stored stored[RUNS];
+        float squares;
+    };
+
+    DEVICE u32 column(u32 run) const { return 4 * (run * group.lanes + group.rank()); }
+
+    DEVICE void clear() {
+#pragma unroll
+        for (u32 r = 0; r < RUNS; ++r) sum[r] = {};
+    }
+
+    DEVICE void fetch(u32 at, Fetched& row) const {
+        Place place = tile.places[at];
+#pragma unroll
+        for (u32 r = 0; r < RUNS; ++r) row.stored[r].load(step, place, column(r));
+        row.squares = load_squares(step, place);
+    }
+
+    DEVICE void finish(u32 at, const Fetched& row) const {
+        Place place = tile.places[at];
+        apply(p.own_rule(), PLAIN, step, place, group, row.squares, Held<RUNS>{sum, row.stored, group, place.dim});
+    }
+
+    DEVICE void leave_head(bool closed) const {
+#pragma unroll
+        for (u32 r = 0; r < RUNS; ++r) store_run(&tile.heads[r][thread_id()], F32, true, 4, sum[r]);
+        tile.closed[thread_id()] = closed;
+    }
+
+    // Adds the heads from the one of `thread` on, up to the first that ends its run. False if none does.
+    DEVICE bool add_heads(u32 thread) {
+        for (; thread < THREADS; thread += group.lanes) {
+#pragma unroll
+            for (u32 r = 0; r < RUNS; ++r) add(sum[r], load_floats<4>(&tile.heads[r][thread], F32, true, 4));
+            if (tile.closed[thread]) return true;
+        }
+        return false;
+    }
+
+    DEVICE void leave_partial(float* list, u32 dim) const {
+#pragma unroll
+        for (u32 r = 0; r < RUNS; ++r) store_run(p.partial(list, block_id(), column(r)), F32, true, (i32)(dim - column(r)), sum[r]);
+    }
+
+    // The whole block calls this.
+    DEVICE void run() {
+        u32 chunk = p.tile / THREADS * group.lanes, first = (thread_id() - group.rank()) * (p.tile / THREADS), last = first + chunk - 1;
+        // Whether the current run began before this chunk.
+        bool inherited = tile.flags(first, order) && !(tile.flags(first, order) & STARTS);
+        clear();
+        for (u32 at = first; at <= last; at += IN_FLIGHT) {
+            Raw<4> gradients[IN_FLIGHT][RUNS];
+            Fetched rows[IN_FLIGHT];
+            float scales[IN_FLIGHT];
+            u32 flags[IN_FLIGHT];
+#pragma unroll
+            for (u32 i = 0; i < IN_FLIGHT; ++i) {
+                Entry entry = tile.entries[lesser(at + i, last)];
+                if (at + i > last || (entry.flags & ORDER) != order + 1) entry.flags = 0, entry.scale = 0;
+                flags[i] = entry.flags, scales[i] = entry.scale;
+#pragma unroll
+                for (u32 r = 0; r < RUNS; ++r) gradients[i][r] = load_gradient(p, step, entry, column(r));
+                if (flags[i] & ENDS) fetch(at + i, rows[i]);
+            }
+#pragma unroll
+            for (u32 i = 0; i < IN_FLIGHT; ++i) {
+#pragma unroll
+                for (u32 r = 0; r < RUNS; ++r) add_scaled(p, sum[r], gradients[i][r], scales[i]);
+                if (!(flags[i] & ENDS)) continue;
+                if (inherited) leave_head(true);
+                else finish(at + i, rows[i]);
+                inherited = false;
+                clear();
+            }
+        }
+        if (inherited) leave_head(false);
+        bool unfinished = !inherited && tile.flags(last, order) && !(tile.flags(last, order) & ENDS);
+        Fetched row;
+        if (unfinished) fetch(last, row);
+        sync_block();
+
+        if (unfinished) {
+            if (add_heads(thread_id() + group.lanes)) finish(last, row);
+            else leave_partial(p.tails, tile.places[last].dim);
+        }
+        // The last group has no heads after it to add, so it takes the run that the tile starts inside.
+        if (last == p.tile - 1 && tile.flags(0, order) && !(tile.flags(0, order) & STARTS)) {
+            clear();
+            add_heads(group.rank());
+            leave_partial(p.heads, tile.places[0].dim);
+        }
+    }
+};
+
+// For rows of any width: a group takes the runs that start in its chunk, and sums their gradients again at each pass.
+DEVICE void walk_streamed(const Update& p, const Step& step, const Tile& tile, u32 order, Group group) {
+    u32 chunk = p.tile / THREADS * group.lanes, first = (thread_id() - group.rank()) * (p.tile / THREADS);
+    for (u32 start = first; start < first + chunk; ++start) {
+        u32 flags = tile.flags(start, order), last = start;
+        if (!flags || !(flags & STARTS || start == 0)) continue;
+        while (last < p.tile - 1 && !(tile.entries[last].flags & ENDS)) ++last;
+        Place place = tile.places[start];
+        auto gradient_at = [&](u32 column) {
+            Floats<4> total = {}, part = {};
+            for (u32 at = start; at <= last; ++at) {
+                add_scaled(p, part, load_gradient(p, step, tile.entries[at], column), tile.entries[at].scale);
+                if (at == last || ((at + 1) & (chunk - 1)) == 0) add(total, part), part = {};
+            }
+            return total;
+        };
+        if (flags & STARTS && tile.entries[last].flags & ENDS) {
+            apply_streamed(p, step, place, group, gradient_at);
+            continue;
+        }
+        for (u32 column = 4 * group.rank(); column < place.dim; column += 4 * group.lanes)
+            store_run(p.partial(flags & STARTS ? p.tails : p.heads, block_id(), column), F32, true, 4, gradient_at(column));
+    }
+}
+
+template <u32 SHAPE> DEVICE bool walk_held(const Update& p, const Step& step, Tile& tile, u32 order) {
+    if constexpr (HELD >> SHAPE & 1) {
+        if (greater(order, 5u) != 5 + SHAPE) return false;
+        Walk<1 << SHAPE>{p, step, tile, order, {SHAPE ? 32 : 1u << order}}.run();
+        return true;
+    }
+    return false;
+}
+
+DEVICE void walk_tile(const Update& p, Tile& tile) {
+    if (p.saved.header->refused) return;
+    u64 noise_key = p.state.rounding ? mix_bits(p.state.rounding[0], p.state.rounding[1]) : 0;
+    if (thread_id() == 0) tile.orders = 0;
+    if (grid_thread(THREADS) == 0) *p.noise = noise_key;
+    sync_block();
+    Step step = p.step();
+    describe(p, step, tile, noise_key);
+    sync_block();
+    for (u32 order = 0, orders = tile.orders; orders; ++order, orders /= 2) {
+        if (!(orders & 1)) continue;
+        bool held = walk_held<0>(p, step, tile, order) || walk_held<1>(p, step, tile, order) || walk_held<2>(p, step, tile, order) || walk_held<3>(p, step, tile, order);
+        if (SHAPES != HELD && !held) walk_streamed(p, step, tile, order, {1u << lesser(order, 5u)});
+        if (orders > 1) sync_block();
+    }
+}

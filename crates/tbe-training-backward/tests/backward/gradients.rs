@@ -1,0 +1,74 @@
+use fbgemm_core::{Context, DType, Tensor};
+use fbgemm_tbe_common::{BoundsCheck, Saved};
+use fbgemm_tbe_training_backward::{dense_gradient, sample_weights_gradient, sparse_gradient};
+use fbgemm_tbe_training_forward::{Options, forward};
+use fbgemm_testkit::tbe::{Case, Spec};
+use fbgemm_testkit::{Suite, assert_close, combinations, floats, to_f64, unit};
+use std::collections::BTreeMap;
+
+fn gradient(context: &Context, case: &mut Case) -> (Vec<f64>, Tensor) {
+    let (shape, dtype) = (case.output_shape(), case.spec.output_dtype);
+    let values = case.random(shape.iter().product(), dtype);
+    let tensor = context.copy(floats(context, dtype, &values).view().reshape(&shape).unwrap()).unwrap();
+    (values, tensor)
+}
+
+/// What was saved, a gradient for it, and the sums of the touched rows.
+fn prepare(context: &Context, case: &mut Case) -> (Saved<'static>, Tensor, BTreeMap<(usize, usize), Vec<f64>>) {
+    let tables = floats(context, case.spec.table_dtype, &case.tables);
+    let (_, saved) = forward(context, &case.plan, &tables, &case.inputs(context).batch(), Options::new()).unwrap();
+    let ((values, tensor), mut sums) = (gradient(context, case), BTreeMap::new());
+    case.add_row_gradients(&values, &mut sums);
+    (saved, tensor, sums)
+}
+
+pub fn add(suite: &mut Suite) {
+    suite.on_devices("sample_weight_gradients_match_reference", |context| {
+        for (seed, picks) in combinations(&Spec::CHOICES).iter().enumerate() {
+            let mut case = Case::new(Spec { bounds_check: BoundsCheck::Ignore, bags: 12, ..Spec::pick(seed, picks) });
+            if seed % 3 == 0 && case.indices.len() > 8 && case.offsets.len() > 8 {
+                case.corrupt(true);
+            }
+            let (tables, (values, tensor)) =
+                (floats(context, case.spec.table_dtype, &case.tables), gradient(context, &mut case));
+            let limit = (seed % 4 == 0).then_some(0.5);
+            let found =
+                sample_weights_gradient(context, &case.plan, &tables, &case.inputs(context).batch(), &tensor, limit)
+                    .unwrap();
+            let clipped: Vec<_> =
+                values.iter().map(|value| if limit.is_some() { value.clamp(-0.5, 0.5) } else { *value }).collect();
+            assert_close(
+                format_args!("{:?}", case.spec),
+                &to_f64(context, &found),
+                &case.weight_gradients(&clipped),
+                1e-5,
+                5e-5,
+            );
+        }
+    });
+    suite.on_devices("dense_gradients_match_reference", |context| {
+        for (table_dtype, dims) in [(DType::F32, vec![8, 132]), (DType::F16, vec![3, 10])] {
+            let mut case = Case::new(Spec { table_dtype, dims, weighted: true, ..Spec::default() });
+            let ((saved, tensor, sums), mut expected) = (prepare(context, &mut case), vec![0.0; case.tables.len()]);
+            sums.iter().for_each(|(&(_, element), sum)| expected[element..][..sum.len()].copy_from_slice(sum));
+            let found = dense_gradient(context, &case.plan, &saved, &tensor).unwrap();
+            assert_close("gradient", &to_f64(context, &found), &expected, unit(table_dtype), 2e-5);
+        }
+    });
+    suite.on_devices("sparse_gradients_match_reference", |context| {
+        for (table_dtype, bags) in [(DType::F32, 200), (DType::BF16, 10), (DType::F32, 0)] {
+            let mut case = Case::new(Spec { table_dtype, bags, dims: vec![6; 3], ..Spec::default() });
+            let (saved, tensor, sums) = prepare(context, &mut case);
+            let (rows, values) = sparse_gradient(context, &case.plan, &saved, &tensor, None).unwrap();
+            assert_eq!(to_f64(context, &rows), sums.keys().map(|&(key, _)| key as f64).collect::<Vec<_>>());
+            assert_eq!(values.shape(), [sums.len(), 6]);
+            assert_close(
+                "values",
+                &to_f64(context, &values),
+                &sums.into_values().flatten().collect::<Vec<_>>(),
+                unit(table_dtype) + 1e-5,
+                1e-4,
+            );
+        }
+    });
+}

@@ -1,0 +1,18 @@
+//! Tests of the update.
+
+mod bad_input;
+mod gradients;
+mod reference;
+mod rounding;
+mod trainer;
+mod updates;
+
+fn main() {
+    let mut suite = fbgemm_testkit::Suite::from_arguments();
+    suite.compiles(&fbgemm_tbe_training_backward::kernels::CATALOG);
+    updates::add(&mut suite);
+    gradients::add(&mut suite);
+    rounding::add(&mut suite);
+    bad_input::add(&mut suite);
+    suite.run()
+}

@@ -1,0 +1,223 @@
+use crate::trainer::{RATE, Trainer};
+use fbgemm_core::{Context, DType, View};
+use fbgemm_tbe_common::{Batch, Plan, Pooling};
+use fbgemm_tbe_training_backward::{Algorithm::*, *};
+use fbgemm_testkit::tbe::{Case, POOLINGS, Spec, WIDTHS};
+use fbgemm_testkit::{Suite, combinations, floats, integers, spread, to_f64};
+use std::collections::BTreeMap;
+
+const ALGORITHMS: [Algorithm; 8] =
+    [Sgd, Adagrad, RowwiseAdagrad, Adam, PartialRowwiseAdam, Lamb, PartialRowwiseLamb, LarsSgd];
+
+fn with<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
+    change(&mut value);
+    value
+}
+
+/// Settings that are large enough to matter, and that keep a tiny gradient from amplifying rounding errors.
+pub fn optimizer(algorithm: Algorithm) -> Optimizer {
+    with(Optimizer::new(algorithm), |o| (o.eps, o.weight_decay, o.eta, o.beta2) = (0.0625, 0.25, 0.5, 0.99))
+}
+
+fn optimizers_with_options() -> Vec<Optimizer> {
+    use WeightDecayMode::{AdagradW, Decoupled, L2};
+    let rowwise = |mode| with(optimizer(RowwiseAdagrad), |o| o.weight_decay_mode = mode);
+    let counter = |mode, half_life, rate_mode, tail_is_ratio| {
+        let counter = with(Counter::default(), |c| {
+            (c.half_life, c.rate_mode, c.tail_is_ratio, c.tail_threshold) =
+                (half_life, rate_mode, tail_is_ratio, if tail_is_ratio { 0.4 } else { 0.5 });
+            (c.adjustment_step, c.adjustment_bound, c.refresh_interval) = (1, 0.3, 2);
+        });
+        with(rowwise(mode), |o| o.counter = Some(counter))
+    };
+    let cow_clip = Some(with(CowClip::default(), |c| (c.half_life, c.coefficient, c.lower_bound) = (3, 0.5, 0.4)));
+    vec![
+        rowwise(L2),
+        with(rowwise(Decoupled), |o| o.max_norm = Some(1.5)),
+        with(rowwise(Decoupled), |o| {
+            o.global_decay = Some(with(GlobalDecay::default(), |g| (g.start_step, g.lower_bound) = (2, 0.95)))
+        }),
+        with(optimizer(RowwiseAdagrad), |o| {
+            o.moving_average = Some(with(MovingAverage::default(), |m| (m.interval, m.start_step) = (2, 3)))
+        }),
+        with(optimizer(RowwiseAdagrad), |o| o.max_gradient = Some(0.25)),
+        with(optimizer(Adam), |o| o.rowwise_bias_correction = true),
+        with(rowwise(L2), |o| o.cow_clip = cow_clip),
+        with(rowwise(Decoupled), |o| o.cow_clip = cow_clip),
+        counter(L2, 2, RateMode::FavorRare, false),
+        counter(Decoupled, -1, RateMode::FavorFrequent, true),
+        counter(WeightDecayMode::None, 0, RateMode::CountOnly, false),
+        counter(AdagradW, -1, RateMode::Equal, false),
+        counter(AdagradW, -2, RateMode::Equal, false),
+    ]
+}
+
+fn train(context: &Context, spec: Spec, optimizer: Optimizer, steps: usize) {
+    let mut case = Case::new(spec);
+    let mut trainer = Trainer::for_case(context, &case, optimizer);
+    for _ in 0..steps {
+        trainer.checked_step(&mut case);
+        case.draw_batch();
+    }
+}
+
+pub fn add(suite: &mut Suite) {
+    for algorithm in ALGORITHMS {
+        suite.on_devices(&format!("{algorithm:?}_matches_reference"), move |context| {
+            // Widths and types choose the kernel. The other options only change the sources, and rotate.
+            let (offset, all) = (algorithm as usize, fbgemm_testkit::is_full());
+            let kernels =
+                fbgemm_codegen::every_combination(&[WIDTHS.len(), if all { 3 } else { 1 }, if all { 3 } else { 1 }]);
+            for (i, picks) in kernels.into_iter().enumerate() {
+                let (n, seed) = (picks[0] + offset, i + offset * 100);
+                let picks = [
+                    picks[0],
+                    (picks[1] + n) % 3,
+                    (picks[2] + n / 3) % 3,
+                    (i + offset / 2) % 3,
+                    seed % 2,
+                    seed / 2 % 2,
+                    i % 2,
+                    n % 2,
+                ];
+                train(
+                    context,
+                    Spec { bags: 12, ..Spec::pick(seed, &picks) },
+                    with(optimizer(algorithm), |o| o.stochastic_rounding = i % 2 == 0),
+                    2,
+                );
+            }
+        });
+    }
+    suite.on_devices("every_kind_of_batch_matches_reference", |context| {
+        for (seed, picks) in combinations(&Spec::CHOICES).iter().enumerate() {
+            train(context, Spec { bags: 12, ..Spec::pick(seed, picks) }, optimizer(RowwiseAdagrad), 1);
+        }
+    });
+    suite.on_devices("optimizer_options_match_reference", |context| {
+        for (i, optimizer) in optimizers_with_options().into_iter().enumerate() {
+            let dtype = if optimizer.max_gradient.is_some() || optimizer.moving_average.is_some() {
+                DType::F16
+            } else {
+                DType::F32
+            };
+            let spec = Spec {
+                seed: i as u64,
+                dims: vec![5, 12, 16],
+                weighted: i % 2 == 0,
+                table_dtype: dtype,
+                output_dtype: dtype,
+                ..Spec::default()
+            };
+            train(context, spec, optimizer, 5);
+        }
+    });
+    // The hottest row of these spans dozens of tiles.
+    suite.on_devices("hot_rows_are_summed_across_tiles", |context| {
+        for dims in [vec![4, 16], vec![3, 130]] {
+            train(
+                context,
+                Spec { dims, bags: 700, pooling: Pooling::Mean, ..Spec::default() },
+                optimizer(RowwiseAdagrad),
+                1,
+            );
+        }
+    });
+    suite.on_hardware("large_batches_match_reference", |context| {
+        train(context, Spec { dims: vec![8, 4, 16], bags: 90_000, ..Spec::default() }, optimizer(RowwiseAdagrad), 1);
+    });
+    suite.on_devices("every_width_is_updated", |context| {
+        train(
+            context,
+            Spec { dims: (1..=20).chain([127, 129, 257, 513, 4100]).collect(), bags: 4, ..Spec::default() },
+            optimizer(Adam),
+            1,
+        );
+    });
+    suite.on_devices("empty_batches_change_nothing", |context| {
+        for pooling in POOLINGS {
+            train(context, Spec { pooling, bags: 0, dims: vec![8, 8], ..Spec::default() }, optimizer(Adam), 1);
+        }
+    });
+    suite.on_devices("gradients_may_be_strided_or_misaligned", strided_gradients);
+    suite.on_devices("accumulated_batches_make_one_update", accumulated_batches);
+    suite.on_devices("tables_pass_32_bits", huge_tables);
+}
+
+fn strided_gradients(context: &Context) {
+    let mut case = Case::new(Spec { dims: vec![8, 16], ..Spec::default() });
+    let [rows, width] = case.output_shape()[..] else { unreachable!() };
+    let backing = floats(context, DType::F32, &case.random(2 * rows * (width + 8), DType::F32));
+    for (start, strides) in
+        [(1, [width, 1]), (4, [width + 8, 1]), (0, [width + 1, 1]), (0, [1, rows]), (0, [0, 1]), (3, [0, 0])]
+    {
+        // SAFETY: each of these layouts stays inside the backing tensor.
+        let gradient = unsafe {
+            View::from_raw_parts(
+                spread(&backing, start, 1).as_ptr(),
+                DType::F32,
+                context.device(),
+                &[rows, width],
+                &strides,
+            )
+        };
+        let (gradient, mut trainer) = (gradient.unwrap(), Trainer::for_case(context, &case, optimizer(RowwiseAdagrad)));
+        let (_, saved) = trainer.forward(&case.plan, &case.inputs(context).batch()).unwrap();
+        let (before, mut sums) = (trainer.values(), BTreeMap::new());
+        trainer.backward(&case.plan, &saved, gradient).unwrap();
+        case.add_row_gradients(&to_f64(context, gradient), &mut sums);
+        trainer.assert_update(&case, before, &sums);
+    }
+}
+
+fn accumulated_batches(context: &Context) {
+    let mut case = Case::new(Spec { pooling: Pooling::Mean, ..Spec::default() });
+    let mut trainer = Trainer::for_case(context, &case, optimizer(Adam));
+    let (mut kept, mut sums) = (Vec::new(), BTreeMap::new());
+    for (weighted, variable, bags) in [(false, false, 20), (true, false, 9), (false, false, 0), (false, true, 20)] {
+        case.spec = Spec { weighted, variable, bags, ..case.spec };
+        case.draw_batch();
+        let (output, saved) = trainer.forward(&case.plan, &case.inputs(context).batch()).unwrap();
+        let gradient = case.random(output.view().len(), DType::F32);
+        case.add_row_gradients(&gradient, &mut sums);
+        kept.push((
+            saved,
+            context.copy(floats(context, DType::F32, &gradient).view().reshape(output.shape()).unwrap()).unwrap(),
+        ));
+    }
+    let (before, batches): (_, Vec<_>) =
+        (trainer.values(), kept.iter().map(|(saved, gradient)| (saved, gradient.view())).collect());
+    backward_accumulated(context, &case.plan, &optimizer(Adam), trainer.state(), &batches).unwrap();
+    trainer.assert_update(&case, before, &sums);
+}
+
+/// More than 2^32 elements in one table, and more than 2^32 rows. Only the pages that are touched take host memory.
+fn huge_tables(context: &Context) {
+    for (rows, dim, pooling) in
+        [((1 << 25) + 9, 128, Pooling::Sum), ((1 << 32) + 9, 1, Pooling::Sum), ((1 << 30) + 9, 4, Pooling::None)]
+    {
+        let plan =
+            Plan::builder().table(rows, dim).table(2, dim).table_dtype(DType::F16).pooling(pooling).build().unwrap();
+        let mut trainer =
+            Trainer::new(context, &plan, optimizer(Sgd), context.zeros(DType::F16, &[plan.elements()]).unwrap());
+        // The last row, the row that a 32-bit position would confuse it with, and a row of the table after them.
+        let (indices, offsets) = (
+            integers(context, DType::I64, &[rows as i64 - 1, 8, 1, 1]),
+            integers(context, DType::I64, &[0, 1, 2, 3, 4]),
+        );
+        let batch = Batch::new(&indices, &offsets);
+        let (output, saved) = trainer.forward(&plan, &batch).unwrap();
+        let order = if pooling == Pooling::None { [0, 1, 2, 3] } else { [0, 2, 1, 3] };
+        let in_order = |values: [f64; 4]| order.iter().flat_map(|&bag| vec![values[bag]; dim]).collect::<Vec<_>>();
+        let gradient = floats(context, DType::F32, &in_order([1.0, 2.0, 3.0, 5.0]));
+        trainer.backward(&plan, &saved, gradient.view().reshape(output.shape()).unwrap()).unwrap();
+
+        let (output, _) = trainer.forward(&plan, &batch).unwrap();
+        assert_eq!(to_f64(context, &output), in_order([1.0, 2.0, 8.0, 8.0].map(|sum| -RATE * sum)));
+        let end = trainer.tables.view().narrow(0, (rows - 1) * dim, 3 * dim).unwrap();
+        assert_eq!(
+            to_f64(context, end),
+            [-RATE, 0.0, -RATE * 8.0].iter().flat_map(|&value| vec![value; dim]).collect::<Vec<_>>()
+        );
+    }
+}

@@ -1,0 +1,12 @@
+// The unpooled lookup. `gather.cuh` describes it.
+#include "gather.cuh"
+
+constexpr u32 THREADS = 128, RESIDENT = 8;
+
+KERNEL(tbe_gather, THREADS, RESIDENT, Forward) {
+    Findings findings;
+    p.begin(THREADS, findings);
+    inspect<THREADS>(p.batch);
+    gather<THREADS>(p, p.batch, findings);
+    findings.raise(p.batch);
+}

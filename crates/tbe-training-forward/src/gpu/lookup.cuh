@@ -1,0 +1,35 @@
+// The parameters that the forward kernels share.
+//
+// TABLE, OUTPUT: the element types. ALIGNED: every run of a row and of the output allows a wide access.
+// ADDRESSED: how rows are reached. WEIGHTED: each lookup has a weight.
+#pragma once
+#include "bounds.cuh"
+#include "vectors.cuh"
+
+// How one feature's rows are spread over lanes: see `pool.cuh`.
+struct Split {
+    u32 first_slot, lanes_log2, tiles, run_length;
+};
+
+struct Forward {
+    Batch batch;
+    Rows rows;
+    Audit audit;
+    u8* output;
+    const Split* splits;
+    const u32* slot_features;
+    u32 slots, stripes, bags_per_group, table_type, output_type, is_aligned;
+
+    DEVICE u32 table() const { return chosen(TABLE, table_type); }
+    DEVICE u32 output_as() const { return chosen(OUTPUT, output_type); }
+    DEVICE bool aligned() const { return chosen(ALIGNED, is_aligned); }
+    DEVICE bool weighted() const { return chosen(WEIGHTED, batch.weights != nullptr); }
+
+    // The first kernel on a batch starts with this.
+    DEVICE void begin(u32 threads, Findings& findings) const {
+        if (grid_thread(threads) > 0) return;
+        open_guard(batch);
+        if (audit.count) *audit.count = 0;
+        findings.offset(batch, 0, 0, batch.lookups);
+    }
+};

@@ -1,0 +1,96 @@
+//! The launchers of the lookup.
+
+mod tuning;
+
+use crate::kernels::{GATHER, POOL, RECHECK};
+use crate::{Call, NAME};
+use fbgemm_core::{Context, DType, Result};
+use fbgemm_gpu::{FaultSite, Grid, Queue};
+use fbgemm_tbe_common::batch::{BatchParams, Checked, DeviceBatch};
+use fbgemm_tbe_common::saved::PendingSave;
+use fbgemm_tbe_common::{Audit, Pooling, Resolver, Saved, describe_fault};
+use tuning::Splits;
+
+const POOL_THREADS: u32 = 64;
+const GATHER_THREADS: u32 = 128;
+/// Below this many lookups the host is the limit, and a second stream only adds calls.
+const OVERLAP_FROM: usize = 1 << 17;
+
+static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_fault };
+
+/// `Forward` in `lookup.cuh`.
+#[repr(C)]
+struct Params {
+    batch: BatchParams,
+    rows: Resolver,
+    audit: Audit,
+    output: *mut u8,
+    splits: *const u32,
+    slot_features: *const u32,
+    slots: u32,
+    stripes: u32,
+    bags_per_group: u32,
+    table_type: u32,
+    output_type: u32,
+    aligned: u32,
+}
+
+pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'static>>> {
+    Queue::run(context, |queue| {
+        let (batch, plan) = (call.batch, call.batch.plan);
+        let pending = call.save.then(|| PendingSave::new(queue, batch, call.step)).transpose()?;
+        let device = DeviceBatch::new(queue, batch)?;
+        let (table, splits) = plan.constants().get(queue, "splits", || Splits::new(plan))?;
+        let bags_per_group = splits.bags_per_group(batch, queue.info());
+        let mut params = Params {
+            batch: device.params,
+            rows: call.rows,
+            audit: Audit::new(queue, &SITE, plan.bounds_check(), call.warning),
+            output: call.output.data(),
+            splits: table,
+            slot_features: table.wrapping_add(splits.slot_features_at),
+            slots: splits.slots as u32,
+            stripes: batch.batch_size.div_ceil(queue.info().warp * bags_per_group) as u32,
+            bags_per_group: bags_per_group as u32,
+            table_type: plan.table_dtype() as u32,
+            output_type: plan.output_dtype() as u32,
+            aligned: call.rows.is_aligned(plan).into(),
+        };
+        params.batch.weights = call.weights.map_or(std::ptr::null(), |weights| weights.as_ptr());
+
+        let look_up = || launch(queue, batch, &splits, &params);
+        let Some(pending) = pending else { return look_up().map(|()| None) };
+        // SAFETY: the call's arguments are still borrowed, and `overlap` joins its streams.
+        unsafe {
+            if batch.lookups >= OVERLAP_FROM {
+                queue.overlap(|side| pending.launch(side), look_up)?;
+            } else {
+                look_up()?;
+                pending.launch(queue)?;
+            }
+            Ok(Some(pending.finish()))
+        }
+    })
+}
+
+fn launch(queue: &Queue<'_>, batch: &Checked<'_>, splits: &Splits, params: &Params) -> Result<()> {
+    let (table, output, aligned) = (params.table_type, params.output_type, params.aligned);
+    let (addressed, weighted) = (params.rows.is_addressed().into(), (!params.batch.weights.is_null()).into());
+    let (kernel, entry, grid) = if batch.plan.pooling() == Pooling::None {
+        let grid = Grid::covering(batch.lookups.max(batch.bags / 4), GATHER_THREADS as usize, GATHER_THREADS);
+        (GATHER.with(&[table, output, aligned, addressed, weighted]), "tbe_gather", grid)
+    } else {
+        let wide_indices = (batch.indices.view().dtype() == DType::I64).into();
+        let warps = splits.slots.saturating_mul(batch.ranks).saturating_mul(params.stripes as usize);
+        let grid = Grid::covering(warps, POOL_THREADS as usize / queue.info().warp, POOL_THREADS);
+        (POOL.with(&[table, output, aligned, addressed, weighted, wide_indices, splits.run_lengths]), "tbe_pool", grid)
+    };
+    let threads = DeviceBatch::THREADS;
+    let recheck =
+        Grid::covering(batch.lookups.max(batch.bags), threads as usize, threads).at_most(queue.info().processors);
+    // SAFETY: the kernels clamp every offset and index, and the output has the shape that the batch was checked for.
+    unsafe {
+        queue.launch(kernel, entry, grid, params)?;
+        queue.launch(RECHECK.general(), "tbe_recheck", recheck, params)
+    }
+}

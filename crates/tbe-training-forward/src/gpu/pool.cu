@@ -1,0 +1,12 @@
+// The pooled lookup. `pool.cuh` describes it.
+#include "pool.cuh"
+
+// Small blocks: a block holds its place until its longest bags are done.
+constexpr u32 THREADS = 64, RESIDENT = 16, IN_FLIGHT = 4;
+
+KERNEL(tbe_pool, THREADS, RESIDENT, Forward) {
+    Findings findings;
+    p.begin(THREADS, findings);
+    pool<THREADS, IN_FLIGHT>(p, p.batch, findings);
+    findings.raise(p.batch);
+}

@@ -1,0 +1,62 @@
+// This crate's kernels.
+
+use fbgemm_codegen::{Catalog, Constant, FLOAT_TYPES, Family, Kernel, OFF_AND_ON, Source, source};
+
+fbgemm_codegen::pack!();
+
+static LOOKUP: Source =
+    source!("gpu/", "lookup.cuh", [fbgemm_tbe_common::kernels::BOUNDS, fbgemm_gpu::kernels::VECTORS]);
+static POOL_BAGS: Source = source!("gpu/", "pool.cuh", [LOOKUP]);
+static GATHER_ROWS: Source = source!("gpu/", "gather.cuh", [LOOKUP]);
+
+pub static POOL: Family = Family {
+    source: source!("gpu/", "pool.cu", [POOL_BAGS]),
+    entries: &["tbe_pool"],
+    constants: &[
+        Constant::new("TABLE", FLOAT_TYPES),
+        Constant::new("OUTPUT", FLOAT_TYPES),
+        Constant::new("ALIGNED", OFF_AND_ON),
+        Constant::new("ADDRESSED", OFF_AND_ON),
+        Constant::new("WEIGHTED", OFF_AND_ON),
+        Constant::new("WIDE_INDICES", OFF_AND_ON),
+        Constant { name: "RUN_LENGTHS", values: &[4, 8, 4 | 8], general: 4 | 8 },
+    ],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static GATHER: Family = Family {
+    source: source!("gpu/", "gather.cu", [GATHER_ROWS]),
+    entries: &["tbe_gather"],
+    constants: &[
+        Constant::new("TABLE", FLOAT_TYPES),
+        Constant::new("OUTPUT", FLOAT_TYPES),
+        Constant::new("ALIGNED", OFF_AND_ON),
+        Constant::new("ADDRESSED", OFF_AND_ON),
+        Constant::new("WEIGHTED", OFF_AND_ON),
+    ],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static RECHECK: Family = Family {
+    source: source!("gpu/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]),
+    entries: &["tbe_recheck"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static CATALOG: Catalog = Catalog { module: "tbe-training-forward", families: &[&POOL, &GATHER, &RECHECK], common };
+
+/// F32 output from each table type, for widths that are multiples of eight.
+fn common() -> Vec<Kernel> {
+    let mut kernels = Vec::new();
+    for &table in FLOAT_TYPES {
+        kernels.push(GATHER.with(&[table, 0, 1, 0, 0]));
+        for (weighted, wide_indices) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+            kernels.push(POOL.with(&[table, 0, 1, 0, weighted, wide_indices, if table == 0 { 4 } else { 8 }]));
+        }
+    }
+    kernels
+}

@@ -1,0 +1,12 @@
+//! Tests of the lookup.
+
+mod bad_input;
+mod results;
+
+fn main() {
+    let mut suite = fbgemm_testkit::Suite::from_arguments();
+    suite.compiles(&fbgemm_tbe_training_forward::kernels::CATALOG);
+    results::add(&mut suite);
+    bad_input::add(&mut suite);
+    suite.run()
+}

@@ -1,0 +1,124 @@
+use fbgemm_core::{Context, DType, Tensor, View};
+use fbgemm_tbe_common::{Batch, Plan, Pooling, Rows};
+use fbgemm_tbe_training_forward::{Options, lookup};
+use fbgemm_testkit::tbe::{Case, POOLINGS, Spec};
+use fbgemm_testkit::{Suite, assert_close, combinations, floats, integers, spread, to_f64, unit};
+
+#[track_caller]
+pub fn assert_output(context: &Context, case: &Case, output: &Tensor) {
+    assert_eq!((output.shape(), output.dtype()), (&case.output_shape()[..], case.spec.output_dtype));
+    assert_close(
+        format_args!("{:?}", case.spec),
+        &to_f64(context, output),
+        &case.output(),
+        unit(output.dtype()) / 2.0,
+        2e-5,
+    );
+}
+
+fn check(context: &Context, case: &Case) {
+    let tables = floats(context, case.spec.table_dtype, &case.tables);
+    assert_output(
+        context,
+        case,
+        &lookup(context, &case.plan, &tables, &case.inputs(context).batch(), Options::new()).unwrap(),
+    );
+}
+
+pub fn add(suite: &mut Suite) {
+    suite.on_devices("lookup_matches_reference", |context| {
+        for (seed, picks) in combinations(&Spec::CHOICES).iter().enumerate() {
+            check(context, &Case::new(Spec::pick(seed, picks)));
+        }
+    });
+    // Enough bags for a group of lanes to take several, and for the CPU to cut a feature into spans.
+    suite.on_devices("lookup_handles_many_bags", |context| {
+        for (seed, variable) in [(1, false), (2, true)] {
+            check(
+                context,
+                &Case::new(Spec {
+                    seed,
+                    variable,
+                    bags: 2500,
+                    dims: vec![8, 4, 20],
+                    pooling: Pooling::Mean,
+                    ..Spec::default()
+                }),
+            );
+        }
+    });
+    suite.on_real_gpus("lookup_fills_the_gpu", |context| {
+        check(context, &Case::new(Spec { bags: 40_000, dims: vec![128, 64, 128], weighted: true, ..Spec::default() }));
+    });
+    suite.on_devices("lookup_handles_every_width", |context| {
+        let dims = (1..=40).chain([127, 129, 255, 257, 4100]).collect();
+        check(context, &Case::new(Spec { dims, bags: 4, table_dtype: DType::F16, ..Spec::default() }));
+    });
+    suite.on_devices("lookup_of_nothing_is_well_shaped", |context| {
+        for (pooling, bags) in POOLINGS.into_iter().flat_map(|pooling| [(pooling, 0), (pooling, 5)]) {
+            let mut case = Case::new(Spec { pooling, bags, dims: vec![5, 5], ..Spec::default() });
+            case.indices.clear();
+            case.offsets.fill(0);
+            check(context, &case);
+        }
+    });
+    suite.on_devices("lookup_follows_strides_and_misalignment", |context| {
+        let case = Case::new(Spec { weighted: true, dims: vec![8, 128], ..Spec::default() });
+        let twice = |list: &[i64]| {
+            integers(context, DType::I64, &list.iter().flat_map(|&value| [-7, value]).collect::<Vec<_>>())
+        };
+        let weights: Vec<_> = case.weights.iter().flatten().flat_map(|&weight| [weight, 9.0, 9.0]).collect();
+        let (indices, offsets, weights) =
+            (twice(&case.indices), twice(&case.offsets), floats(context, DType::F32, &weights));
+        let batch = Batch::new(spread(&indices, 1, 2), spread(&offsets, 1, 2)).with_weights(spread(&weights, 0, 3));
+        let tables = floats(context, DType::F32, &[&[9.0], &case.tables[..]].concat());
+        assert_output(
+            context,
+            &case,
+            &lookup(context, &case.plan, spread(&tables, 1, 1), &batch, Options::new()).unwrap(),
+        );
+    });
+    suite.on_devices("lookup_reaches_rows_by_address", |context| {
+        for pooling in [Pooling::Sum, Pooling::None] {
+            let case = Case::new(Spec { pooling, dims: vec![12, 12], ..Spec::default() });
+            // A copy of each lookup's row, in reverse order.
+            let (count, mut copies) = (case.indices.len(), vec![f64::NAN; 12 * case.indices.len()]);
+            for used in case.uses() {
+                copies[12 * (count - 1 - used.position)..][..12].copy_from_slice(&case.tables[used.element..][..12]);
+            }
+            let copies = floats(context, DType::F32, &copies);
+            let addresses: Vec<_> =
+                (0..count).rev().map(|slot| (copies.data::<u8>().expose_provenance() + 48 * slot) as i64).collect();
+            let addresses = integers(context, DType::I64, &addresses);
+            // SAFETY: each address is that of a copy of the lookup's row.
+            let rows = unsafe { Rows::addressed(addresses.view()) };
+            assert_output(
+                context,
+                &case,
+                &lookup(context, &case.plan, rows, &case.inputs(context).batch(), Options::new()).unwrap(),
+            );
+        }
+    });
+    suite.on_devices("outputs_round_to_nearest_even_and_keep_special_values", |context| {
+        let values = [
+            1.0 + 2f32.powi(-11),
+            1.0 + 3.0 * 2f32.powi(-11),
+            1.0 + 2f32.powi(-8),
+            1.0 + 3.0 * 2f32.powi(-8),
+            7e4,
+            1e-7,
+            f32::INFINITY,
+            f32::NAN,
+            -3.3,
+        ];
+        let (table, indices, offsets) =
+            (context.copy(&values).unwrap(), context.copy(&[0i64]).unwrap(), context.copy(&[0i64, 1]).unwrap());
+        for dtype in [DType::F16, DType::BF16] {
+            let plan = Plan::builder().table(1, values.len()).output_dtype(dtype).build().unwrap();
+            let output =
+                lookup(context, &plan, View::from(&table), &Batch::new(&indices, &offsets), Options::new()).unwrap();
+            let expected = values.map(|value| fbgemm_testkit::rounded(dtype, value.into()));
+            assert_eq!(format!("{:?}", to_f64(context, &output)), format!("{expected:?}"));
+        }
+    });
+}
