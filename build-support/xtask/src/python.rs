@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 const OLDEST_TORCH: &str = "torch==2.11.0";
 const TEST_TOOLS: [&str; 2] = ["pytest", "numpy"];
-const DEVELOPMENT_TOOLS: [&str; 3] = ["maturin>=1.9,<2", "ruff>=0.15,<0.16", "mypy>=1.19,<2"];
+const DEVELOPMENT_TOOLS: [&str; 3] = ["maturin>=1.9,<2", "ruff==0.17.8", "mypy==2.5.0"];
 /// What the tests compare with. It goes in a folder of its own, since it has our import name.
 const PEER: &str = "fbgemm-gpu-cpu==1.6.0";
 

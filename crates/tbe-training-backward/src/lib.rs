@@ -33,7 +33,7 @@ mod state;
 mod update;
 
 pub use optimizer::{Algorithm, Counter, CowClip, GlobalDecay, MovingAverage, Optimizer, RateMode, WeightDecayMode};
-pub use sample_weights::sample_weights_gradient;
+pub use sample_weights::{WeightsOptions, sample_weights_gradient};
 pub use schedule::{advance, advance_step, decayed_weights};
 pub use sparse::sparse_gradient;
 pub use state::{Slot, State};

@@ -75,9 +75,9 @@ impl EmbeddingBags {
 
     /// The gradient of the batch's per-sample weights. Call it before [`EmbeddingBags::backward`] changes the rows.
     pub fn sample_weights_gradient<'a>(&self, batch: &Batch<'_>, grad_output: impl Into<View<'a>>) -> Result<Tensor> {
-        let limit = self.optimizer.max_gradient;
+        let options = ops::WeightsOptions::new().max_gradient(self.optimizer.max_gradient);
         let gradient =
-            ops::sample_weights_gradient(&self.context, &self.plan, &self.tables, batch, grad_output, limit)?;
+            ops::sample_weights_gradient(&self.context, &self.plan, &self.tables, batch, grad_output, options)?;
         Ok(self.decayed_weights(&batch.with_weights(&gradient))?.unwrap_or(gradient))
     }
 

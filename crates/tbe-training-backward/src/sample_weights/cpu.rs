@@ -5,7 +5,7 @@ use fbgemm_core::backend::Shared;
 use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_simd::{Task, Vector, dispatch, load, prefetch};
 use fbgemm_tbe_common::Pooling;
-use fbgemm_tbe_common::batch::HostBatch;
+use fbgemm_tbe_common::batch::{HostBatch, Integers};
 
 const AHEAD: usize = 8;
 
@@ -19,7 +19,11 @@ struct Product {
 pub(super) fn run(context: &Context, call: &Call<'_>, result: &mut Tensor) -> Result<()> {
     let (batch, plan, result) = (HostBatch::new(context, call.batch)?, call.batch.plan, Shared(result.data::<f32>()));
     let (gradient, dtypes) = (call.gradient.params(), [plan.table_dtype(), call.gradient.view().dtype()]);
+    let wanted = call.features.map(Integers::new).transpose()?;
     batch.for_each_span(context, &|span| {
+        if wanted.is_some_and(|wanted| wanted.get(span.feature_index) == 0) {
+            return;
+        }
         let (table, mut products) = (span.feature.table, Vec::with_capacity(span.lookups.len()));
         batch.for_each_bag(span, |bag| {
             batch.for_each_row(span, bag.lookups.clone(), |at, row| {

@@ -1,26 +1,54 @@
 //! The gradient of per-sample weights.
 
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
 use crate::gradient::Gradient;
 use fbgemm_core::{Context, DType, Result, Tensor, View, on_device, validate};
 use fbgemm_tbe_common::batch::Checked;
 use fbgemm_tbe_common::saved::check_gradient;
 use fbgemm_tbe_common::{Batch, Plan, Resolver, Rows};
 
+/// The optional arguments of [`sample_weights_gradient`].
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct WeightsOptions<'a> {
+    max_gradient: Option<f32>,
+    features: Option<View<'a>>,
+}
+
+impl<'a> WeightsOptions<'a> {
+    /// None of them.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// As in [`Optimizer::max_gradient`](crate::Optimizer::max_gradient).
+    pub fn max_gradient(self, max_gradient: Option<f32>) -> Self {
+        Self { max_gradient, ..self }
+    }
+
+    /// An I32 or I64 for each feature. Where it is zero, the feature's rows are not read and its gradients are zero.
+    pub fn features(self, wanted: impl Into<View<'a>>) -> Self {
+        Self { features: Some(wanted.into()), ..self }
+    }
+}
+
 /// The F32 gradient of each lookup's weight: the dot product of its row and its gradient, divided by the bag's length
 /// under `Pooling::Mean`. Call it before [`backward`](crate::backward) changes the rows.
 ///
-/// `max_gradient` is that of the [`Optimizer`](crate::Optimizer). Bad indices and offsets are read as in the forward
-/// call, and not reported again.
+/// Bad indices and offsets are read as in the forward call, and not reported again.
 ///
 /// ```
 /// use fbgemm_core::{Context, View};
 /// use fbgemm_tbe_common::{Batch, Plan};
-/// use fbgemm_tbe_training_backward::sample_weights_gradient;
+/// use fbgemm_tbe_training_backward::{WeightsOptions, sample_weights_gradient};
 ///
 /// let (context, plan) = (Context::cpu(), Plan::builder().table(2, 2).build()?);
 /// let (table, batch) = ([1.0f32, 2.0, 3.0, 4.0], Batch::new(&[1i32, 0], &[0i32, 2]));
 /// let grad_output = View::from(&[1.0f32, 10.0]).reshape(&[1, 2])?;
-/// let gradient = sample_weights_gradient(&context, &plan, &table, &batch, grad_output, None)?;
+/// let gradient = sample_weights_gradient(&context, &plan, &table, &batch, grad_output, WeightsOptions::new())?;
 /// assert_eq!(context.to_vec::<f32>(&gradient)?, [43.0, 21.0]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
@@ -30,16 +58,22 @@ pub fn sample_weights_gradient<'a, 'b>(
     rows: impl Into<Rows<'a>>,
     batch: &Batch<'_>,
     grad_output: impl Into<View<'b>>,
-    max_gradient: Option<f32>,
+    options: WeightsOptions<'_>,
 ) -> Result<Tensor> {
     let (rows, grad_output) = (rows.into(), grad_output.into());
     validate::operator("tbe_sample_weights_gradient", || {
         let batch = Checked::new(context, plan, batch)?;
         let rows = rows.resolver(context, plan, batch.lookups)?;
         check_gradient(context, &grad_output, &batch.output_shape)?;
-        let gradient = Gradient::new(context, grad_output, max_gradient)?;
+        let gradient = Gradient::new(context, grad_output, options.max_gradient)?;
+        if let Some(features) = &options.features {
+            validate::vector("feature_requires_grad", features, validate::INDICES, context)?;
+            validate::len("feature_requires_grad", features, plan.feature_count())?;
+        }
+        let features = options.features.map(|features| validate::Dense::new(context, features)).transpose()?;
+        let features = features.as_ref().map(validate::Dense::view);
         let mut result = context.zeros(DType::F32, &[batch.lookups])?;
-        on_device!(run(context, &Call { batch: &batch, rows, gradient }, &mut result))?;
+        on_device!(run(context, &Call { batch: &batch, rows, gradient, features }, &mut result))?;
         Ok(result)
     })
 }
@@ -48,40 +82,5 @@ struct Call<'a> {
     batch: &'a Checked<'a>,
     rows: Resolver,
     gradient: Gradient<'a>,
-}
-
-mod cpu;
-#[cfg(feature = "gpu")]
-mod gpu {
-    use super::Call;
-    use crate::gradient::GradientParams;
-    use crate::kernels::SAMPLE_WEIGHTS;
-    use fbgemm_core::{Context, Result, Tensor};
-    use fbgemm_gpu::Queue;
-    use fbgemm_tbe_common::Resolver;
-    use fbgemm_tbe_common::batch::{BatchParams, DeviceBatch};
-
-    #[repr(C)]
-    struct Params {
-        batch: BatchParams,
-        rows: Resolver,
-        gradient: GradientParams,
-        result: *mut f32,
-        table_type: u32,
-        gradient_type: u32,
-    }
-
-    pub(super) fn run(context: &Context, call: &Call<'_>, result: &mut Tensor) -> Result<()> {
-        Queue::run(context, |queue| {
-            let device = DeviceBatch::new(queue, call.batch)?;
-            let (table_type, gradient_type) =
-                (call.batch.plan.table_dtype() as u32, call.gradient.view().dtype() as u32);
-            let (rows, gradient, result) = (call.rows, call.gradient.params(), result.data());
-            let params = Params { batch: device.params, rows, gradient, result, table_type, gradient_type };
-            let kernel = SAMPLE_WEIGHTS.with(&[table_type, gradient_type, rows.is_addressed().into()]);
-            device.inspect(queue)?;
-            // SAFETY: the kernel clamps every offset and index, and the result has an element per lookup.
-            unsafe { queue.launch(kernel, "tbe_sample_weights", device.lookups_grid(queue, 1), &params) }
-        })
-    }
+    features: Option<View<'a>>,
 }

@@ -15,7 +15,8 @@ struct Products {
     Rows rows;
     Gradient gradient;
     float* result;  // zeros
-    u32 table_type, gradient_type;
+    const void* features;  // which are wanted; null for all
+    u32 wide_features, table_type, gradient_type;
 };
 
 KERNEL(tbe_sample_weights, THREADS, 1, Products) {
@@ -26,7 +27,7 @@ KERNEL(tbe_sample_weights, THREADS, 1, Products) {
     for_each_lookup<THREADS, 1, true>(batch, [&](const Lookup& lookup) {
         u64 own_row = 0, own_start = 0;
         u32 own_dim = 0;
-        if (lookup.row >= 0) {
+        if (lookup.row >= 0 && (!p.features || load_index(p.features, p.wide_features, lookup.feature))) {
             Table table = batch.features[lookup.feature].table;
             own_row = (u64)p.rows.row<ADDRESSED>((table.start + lookup.row * table.dim) * size_of(table_type), lookup.position);
             own_start = batch.output_of(lookup.bag, lookup.position);

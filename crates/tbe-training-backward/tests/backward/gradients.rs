@@ -1,6 +1,6 @@
 use fbgemm_core::{Context, DType, Tensor};
 use fbgemm_tbe_common::{BoundsCheck, Saved};
-use fbgemm_tbe_training_backward::{dense_gradient, sample_weights_gradient, sparse_gradient};
+use fbgemm_tbe_training_backward::{WeightsOptions, dense_gradient, sample_weights_gradient, sparse_gradient};
 use fbgemm_tbe_training_forward::{Options, forward};
 use fbgemm_testkit::tbe::{Case, Spec};
 use fbgemm_testkit::{Suite, assert_close, combinations, floats, to_f64, unit};
@@ -32,8 +32,9 @@ pub fn add(suite: &mut Suite) {
             let (tables, (values, tensor)) =
                 (floats(context, case.spec.table_dtype, &case.tables), gradient(context, &mut case));
             let limit = (seed % 4 == 0).then_some(0.5);
+            let options = WeightsOptions::new().max_gradient(limit);
             let found =
-                sample_weights_gradient(context, &case.plan, &tables, &case.inputs(context).batch(), &tensor, limit)
+                sample_weights_gradient(context, &case.plan, &tables, &case.inputs(context).batch(), &tensor, options)
                     .unwrap();
             let clipped: Vec<_> =
                 values.iter().map(|value| if limit.is_some() { value.clamp(-0.5, 0.5) } else { *value }).collect();
@@ -45,6 +46,22 @@ pub fn add(suite: &mut Suite) {
                 5e-5,
             );
         }
+    });
+    suite.on_devices("unwanted_features_get_no_weight_gradient", |context| {
+        let mut case = Case::new(Spec::default());
+        let (tables, (values, tensor)) = (floats(context, DType::F32, &case.tables), gradient(context, &mut case));
+        let (wanted, inputs, mut expected) =
+            (context.copy(&[1i32, 0, 1]).unwrap(), case.inputs(context), case.weight_gradients(&values));
+        let found = sample_weights_gradient(
+            context,
+            &case.plan,
+            &tables,
+            &inputs.batch(),
+            &tensor,
+            WeightsOptions::new().features(&wanted),
+        );
+        expected[case.offsets[case.sizes[0]] as usize..case.offsets[2 * case.sizes[0]] as usize].fill(0.0);
+        assert_close("gradient", &to_f64(context, &found.unwrap()), &expected, 1e-5, 1e-5);
     });
     suite.on_devices("dense_gradients_match_reference", |context| {
         for (table_dtype, dims) in [(DType::F32, vec![8, 132]), (DType::F16, vec![3, 10])] {

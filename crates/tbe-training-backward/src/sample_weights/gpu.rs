@@ -1,0 +1,37 @@
+//! The launcher of `sample_weights.cu`.
+
+use super::Call;
+use crate::gradient::GradientParams;
+use crate::kernels::SAMPLE_WEIGHTS;
+use fbgemm_core::{Context, DType, Result, Tensor};
+use fbgemm_gpu::Queue;
+use fbgemm_tbe_common::Resolver;
+use fbgemm_tbe_common::batch::{BatchParams, DeviceBatch};
+
+#[repr(C)]
+struct Params {
+    batch: BatchParams,
+    rows: Resolver,
+    gradient: GradientParams,
+    result: *mut f32,
+    features: *const u8,
+    wide_features: u32,
+    table_type: u32,
+    gradient_type: u32,
+}
+
+pub(super) fn run(context: &Context, call: &Call<'_>, result: &mut Tensor) -> Result<()> {
+    Queue::run(context, |queue| {
+        let device = DeviceBatch::new(queue, call.batch)?;
+        let (table_type, gradient_type) = (call.batch.plan.table_dtype() as u32, call.gradient.view().dtype() as u32);
+        let (rows, gradient, result) = (call.rows, call.gradient.params(), result.data());
+        let features = call.features.map_or(std::ptr::null(), |features| features.as_ptr());
+        let wide_features = call.features.is_some_and(|features| features.dtype() == DType::I64).into();
+        let params =
+            Params { batch: device.params, rows, gradient, result, features, wide_features, table_type, gradient_type };
+        let kernel = SAMPLE_WEIGHTS.with(&[table_type, gradient_type, rows.is_addressed().into()]);
+        device.inspect(queue)?;
+        // SAFETY: the kernel clamps every offset and index, and the result has an element per lookup.
+        unsafe { queue.launch(kernel, "tbe_sample_weights", device.lookups_grid(queue, 1), &params) }
+    })
+}

@@ -1,0 +1,93 @@
+//! Contexts with torch's allocator, threads and current stream.
+
+use crate::shim::{self, fetch, torch};
+use crate::tensor::TorchAllocator;
+use fbgemm::{Context, Device, Result};
+use fbgemm_core::backend::{Stream, Threads};
+use std::any::Any;
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+static STRICT: AtomicBool = AtomicBool::new(false);
+
+pub fn set_strict(strict: bool) {
+    STRICT.store(strict, Ordering::Relaxed);
+}
+
+fn open(device: Device) -> Result<Context> {
+    Ok(fbgemm::open(device)?.with_allocator(Arc::new(TorchAllocator)).with_thread_source(Arc::new(TorchThreads)))
+}
+
+/// The context for an operator that this thread calls on `device`.
+pub fn current(device: Device) -> Result<Context> {
+    // The CPU's needs no lock, which a forked worker could inherit in a locked state.
+    static CPU: OnceLock<Result<Context>> = OnceLock::new();
+    static GPUS: Mutex<Vec<Context>> = Mutex::new(Vec::new());
+    let (Device::Cuda(ordinal) | Device::Rocm(ordinal)) = device else {
+        return CPU.get_or_init(|| open(device)).clone();
+    };
+
+    let context = {
+        let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = gpus.iter().find(|context| context.device() == device).cloned();
+        known.map_or_else(|| open(device).inspect(|context| gpus.push(context.clone())), Ok)?
+    };
+    let mut stream = std::ptr::null_mut();
+    // SAFETY: the pointer is to a local. torch's streams are never destroyed, and its users order work between them.
+    unsafe {
+        if torch()
+            .gpu
+            .as_ref()
+            .is_none_or(|gpu| gpu.aoti_torch_get_current_cuda_stream(ordinal as i32, &mut stream) != 0)
+        {
+            return Err(shim::failure("aoti_torch_get_current_cuda_stream"));
+        }
+        Ok(context.with_stream(Stream(stream as usize)).with_strict(STRICT.load(Ordering::Relaxed)))
+    }
+}
+
+struct TorchThreads;
+
+struct Job<'a> {
+    worker: &'a (dyn Fn() + Sync),
+    started: AtomicBool,
+    /// A panic must not unwind through torch's thread pool.
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Threads for TorchThreads {
+    fn count(&self) -> usize {
+        // SAFETY: the call only writes its result.
+        unsafe { fetch!(torch_get_num_threads()) }.map_or(1, |count| count.max(1) as usize)
+    }
+
+    fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
+        unsafe extern "C" fn work(_begin: i64, _end: i64, job: *mut c_void) {
+            // SAFETY: `run` passes its own job, and waits for all calls.
+            let job = unsafe { &*job.cast::<Job<'_>>() };
+            job.started.store(true, Ordering::Relaxed);
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(job.worker)) {
+                *job.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+            }
+        }
+        let job = Job { worker, started: AtomicBool::new(false), panic: Mutex::new(None) };
+        // SAFETY: the job outlives the call, and is only used through a shared reference.
+        unsafe {
+            torch().shim.torch_parallel_for(
+                0,
+                workers as i64,
+                1,
+                Some(work),
+                std::ptr::from_ref(&job).cast_mut().cast(),
+            )
+        };
+        if let Some(panic) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            resume_unwind(panic);
+        }
+        if !job.started.into_inner() {
+            worker();
+        }
+    }
+}

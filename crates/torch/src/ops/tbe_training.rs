@@ -1,0 +1,184 @@
+//! The operators under the training modules.
+
+use super::size;
+use crate::call::Call;
+use crate::plans;
+use crate::stack::operators;
+use crate::tensor::TorchTensor;
+use fbgemm::tbe::ops::{self, Options, State, WeightsOptions};
+use fbgemm::tbe::{Batch, Optimizer, Plan, Saved, Slot};
+use fbgemm::{DType, Error, Result, Tensor, View};
+
+/// A batch's arguments. No sizes mean that all features have one batch size.
+struct Inputs {
+    indices: TorchTensor,
+    offsets: TorchTensor,
+    weights: Option<TorchTensor>,
+    sizes: Vec<usize>,
+}
+
+impl Inputs {
+    fn new(indices: TorchTensor, offsets: TorchTensor, weights: Option<TorchTensor>, sizes: Vec<i64>) -> Result<Self> {
+        let sizes =
+            sizes.into_iter().map(|value| size("batch_size_per_feature_per_rank", value)).collect::<Result<_>>()?;
+        Ok(Self { indices, offsets, weights, sizes })
+    }
+
+    fn batch(&self, call: &Call) -> Result<Batch<'_>> {
+        let batch = Batch::new(call.view("indices", &self.indices)?, call.view("offsets", &self.offsets)?);
+        let batch =
+            call.optional("per_sample_weights", &self.weights)?.map_or(batch, |weights| batch.with_weights(weights));
+        Ok(if self.sizes.is_empty() { batch } else { batch.with_batch_sizes(&self.sizes) })
+    }
+}
+
+/// Returns the output and what backward needs, which is empty unless `save`.
+fn look_up(
+    plan: i64,
+    weights: &TorchTensor,
+    inputs: &Inputs,
+    [read_weights, step, warning]: &[Option<TorchTensor>; 3],
+    save: bool,
+) -> Result<(Tensor, Tensor)> {
+    let (call, plan, mut options) = (Call::on("weights", weights)?, plans::plan(plan)?, Options::new());
+    if let Some(weights) = call.optional("read_weights", read_weights)? {
+        options = options.read_weights(weights);
+    }
+    if let Some(step) = call.optional("step", step)? {
+        options = options.step(step);
+    }
+    if let Some(warning) = warning {
+        options = options.warning(call.view_mut("warning", warning)?);
+    }
+    let (context, rows, batch) = (&call.context, call.view("weights", weights)?, inputs.batch(&call)?);
+    if !save {
+        return Ok((ops::lookup(context, &plan, rows, &batch, options)?, context.zeros(DType::I32, &[0])?));
+    }
+    let (output, saved) = ops::forward(context, &plan, rows, &batch, options)?;
+    Ok((output, saved.into_tensor(context)?))
+}
+
+/// `slots` has the slots that the optimizer uses, in their order.
+fn state<'a>(
+    call: &Call,
+    plan: &Plan,
+    optimizer: &Optimizer,
+    tensors: [&'a TorchTensor; 3],
+    slots: &'a [TorchTensor],
+) -> Result<State<'a>> {
+    let [weights, learning_rate, rounding] = tensors;
+    let state = State::new(call.view_mut("weights", weights)?, call.view("learning_rate", learning_rate)?);
+    let state = state.with_rounding(call.view_mut("rounding", rounding)?);
+    let used = Slot::ALL.iter().filter(|&&slot| optimizer.slot_len(slot, plan).is_some());
+    used.zip(slots).try_fold(state, |state, (&slot, tensor)| Ok(state.with(slot, call.view_mut(slot.name(), tensor)?)))
+}
+
+/// One forward call's saved lookups, and the gradient of its output.
+fn pending<'a>(
+    call: &Call,
+    plan: &Plan,
+    saved: &'a TorchTensor,
+    lookups: i64,
+    gradient: &'a TorchTensor,
+) -> Result<(Saved<'a>, View<'a>)> {
+    let (saved, gradient) = (call.view("saved", saved)?, call.view("grad_output", gradient)?);
+    Ok((Saved::from_view(&call.context, plan, saved, size("lookups", lookups)?, gradient.shape())?, gradient))
+}
+
+operators! {
+    fbgemm_rs "(int plan, Tensor weights, Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes, \
+        Tensor? read_weights, Tensor? step, bool save) -> (Tensor, Tensor)"
+    fn tbe_forward(
+        plan: i64, weights: TorchTensor, indices: TorchTensor, offsets: TorchTensor, sample_weights: Option<TorchTensor>,
+        sizes: Vec<i64>, read_weights: Option<TorchTensor>, step: Option<TorchTensor>, save: bool,
+    ) -> Result<(Tensor, Tensor)> {
+        look_up(plan, &weights, &Inputs::new(indices, offsets, sample_weights, sizes)?, &[read_weights, step, None], save)
+    }
+
+    // Also counts the repairs, which makes it no function of its arguments, so tracing uses the one above.
+    fbgemm_rs "(int plan, Tensor weights, Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes, \
+        Tensor? read_weights, Tensor? step, bool save, Tensor(a!) warning) -> (Tensor, Tensor)"
+    fn tbe_forward_counting(
+        plan: i64, weights: TorchTensor, indices: TorchTensor, offsets: TorchTensor, sample_weights: Option<TorchTensor>,
+        sizes: Vec<i64>, read_weights: Option<TorchTensor>, step: Option<TorchTensor>, save: bool, warning: TorchTensor,
+    ) -> Result<(Tensor, Tensor)> {
+        look_up(plan, &weights, &Inputs::new(indices, offsets, sample_weights, sizes)?, &[read_weights, step, Some(warning)], save)
+    }
+
+    // The result is the empty gradient of a placeholder, which keeps the call alive in a compiled backward graph.
+    fbgemm_rs "(int plan, str optimizer, Tensor(a!) weights, Tensor(b!)[] slots, Tensor learning_rate, Tensor(c!) rounding, \
+        Tensor[] saved, SymInt[] lookups, Tensor[] grad_outputs) -> Tensor"
+    fn tbe_backward(
+        plan: i64, optimizer: String, weights: TorchTensor, slots: Vec<TorchTensor>, rate: TorchTensor, rounding: TorchTensor,
+        saved: Vec<TorchTensor>, lookups: Vec<i64>, gradients: Vec<TorchTensor>,
+    ) -> Result<Tensor> {
+        let (call, plan, optimizer) = (Call::on("weights", &weights)?, plans::plan(plan)?, plans::optimizer(&optimizer)?);
+        if [lookups.len(), gradients.len()] != [saved.len(); 2] {
+            let found = format_args!("{} and {} long", lookups.len(), gradients.len());
+            return Err(Error::invalid("lookups, grad_outputs", format_args!("{} long", saved.len()), found));
+        }
+        let state = state(&call, &plan, &optimizer, [&weights, &rate, &rounding], &slots)?;
+        let batches = (0..saved.len()).map(|i| pending(&call, &plan, &saved[i], lookups[i], &gradients[i])).collect::<Result<Vec<_>>>()?;
+        match &batches.iter().map(|(saved, gradient)| (saved, *gradient)).collect::<Vec<_>>()[..] {
+            [(saved, gradient)] => ops::backward(&call.context, &plan, &optimizer, state, saved, *gradient)?,
+            batches => ops::backward_accumulated(&call.context, &plan, &optimizer, state, batches)?,
+        }
+        call.context.zeros(DType::F32, &[0])
+    }
+
+    fbgemm_rs "(int plan, Tensor(a!) step) -> ()"
+    fn tbe_advance_step(plan: i64, step: TorchTensor) -> Result<()> {
+        let call = Call::on("step", &step)?;
+        ops::advance_step(&call.context, &*plans::plan(plan)?, call.view_mut("step", &step)?)
+    }
+
+    fbgemm_rs "(int plan, str optimizer, Tensor(a!) weights, Tensor(b!)[] slots, Tensor learning_rate, Tensor(c!) rounding, \
+        Tensor(d!) step, bool training) -> ()"
+    fn tbe_advance(
+        plan: i64, optimizer: String, weights: TorchTensor, slots: Vec<TorchTensor>, rate: TorchTensor, rounding: TorchTensor,
+        step: TorchTensor, training: bool,
+    ) -> Result<()> {
+        let (call, plan, optimizer) = (Call::on("weights", &weights)?, plans::plan(plan)?, plans::optimizer(&optimizer)?);
+        let state = state(&call, &plan, &optimizer, [&weights, &rate, &rounding], &slots)?;
+        ops::advance(&call.context, &plan, &optimizer, state, call.view_mut("step", &step)?, training)
+    }
+
+    fbgemm_rs "(int plan, str optimizer, Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes, \
+        Tensor prev_iter, Tensor learning_rate, Tensor step) -> Tensor"
+    fn tbe_decayed_weights(
+        plan: i64, optimizer: String, indices: TorchTensor, offsets: TorchTensor, sample_weights: Option<TorchTensor>,
+        sizes: Vec<i64>, prev_iter: TorchTensor, rate: TorchTensor, step: TorchTensor,
+    ) -> Result<Tensor> {
+        let (call, plan, optimizer) = (Call::on("prev_iter", &prev_iter)?, plans::plan(plan)?, plans::optimizer(&optimizer)?);
+        let inputs = Inputs::new(indices, offsets, sample_weights, sizes)?;
+        let (prev_iter, rate, step) = (call.view("prev_iter", &prev_iter)?, call.view("learning_rate", &rate)?, call.view("step", &step)?);
+        ops::decayed_weights(&call.context, &plan, &optimizer, &inputs.batch(&call)?, prev_iter, rate, step)
+    }
+
+    fbgemm_rs "(int plan, Tensor weights, Tensor indices, Tensor offsets, SymInt[] batch_sizes, Tensor grad_output, \
+        Tensor? feature_requires_grad, float? max_gradient) -> Tensor"
+    fn tbe_sample_weights_gradient(
+        plan: i64, weights: TorchTensor, indices: TorchTensor, offsets: TorchTensor, sizes: Vec<i64>, gradient: TorchTensor,
+        features: Option<TorchTensor>, limit: Option<f64>,
+    ) -> Result<Tensor> {
+        let (call, plan, inputs) = (Call::on("weights", &weights)?, plans::plan(plan)?, Inputs::new(indices, offsets, None, sizes)?);
+        let options = WeightsOptions::new().max_gradient(limit.map(|limit| limit as f32));
+        let options = call.optional("feature_requires_grad", &features)?.map_or(options, |features| options.features(features));
+        let (rows, gradient) = (call.view("weights", &weights)?, call.view("grad_output", &gradient)?);
+        ops::sample_weights_gradient(&call.context, &plan, rows, &inputs.batch(&call)?, gradient, options)
+    }
+
+    fbgemm_rs "(int plan, Tensor saved, SymInt lookups, Tensor grad_output) -> Tensor"
+    fn tbe_dense_gradient(plan: i64, saved: TorchTensor, lookups: i64, gradient: TorchTensor) -> Result<Tensor> {
+        let (call, plan) = (Call::on("saved", &saved)?, plans::plan(plan)?);
+        let (saved, gradient) = pending(&call, &plan, &saved, lookups, &gradient)?;
+        ops::dense_gradient(&call.context, &plan, &saved, gradient)
+    }
+
+    fbgemm_rs "(int plan, Tensor saved, SymInt lookups, Tensor grad_output, float? max_gradient) -> (Tensor, Tensor)"
+    fn tbe_sparse_gradient(plan: i64, saved: TorchTensor, lookups: i64, gradient: TorchTensor, limit: Option<f64>) -> Result<(Tensor, Tensor)> {
+        let (call, plan) = (Call::on("saved", &saved)?, plans::plan(plan)?);
+        let (saved, gradient) = pending(&call, &plan, &saved, lookups, &gradient)?;
+        ops::sparse_gradient(&call.context, &plan, &saved, gradient, limit.map(|limit| limit as f32))
+    }
+}

@@ -1,0 +1,91 @@
+//! The functions of the torch that is loaded in this process.
+
+use fbgemm::{DType, Device, Error, ErrorKind, Result};
+use fbgemm_torch_sys::cuda::CudaShim;
+use fbgemm_torch_sys::shim::Shim;
+use libloading::os::unix::Library;
+use std::sync::OnceLock;
+
+/// The version of the shim that this was written against: 2.11.
+pub const ABI_VERSION: u64 = 2 << 56 | 11 << 48;
+
+pub struct Torch {
+    pub shim: Shim,
+    /// In a GPU build of torch. Under ROCm, torch calls its devices CUDA too.
+    pub gpu: Option<CudaShim>,
+    is_rocm: bool,
+    pub dtypes: [(i32, DType); 7],
+    pub cpu_type: i32,
+    pub gpu_type: i32,
+    pub strided: i32,
+    /// The `operator delete` that torch uses.
+    pub delete: unsafe extern "C" fn(*mut std::ffi::c_void),
+}
+
+static TORCH: OnceLock<Torch> = OnceLock::new();
+
+/// Finds the functions. The global scope does not have them, so the libraries are opened by name, without loading.
+pub fn load() -> Result<()> {
+    // SAFETY: only libraries that are loaded already are opened, and by their names they have these functions.
+    let torch = unsafe {
+        let open = |name: &str| Library::open(Some(name), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        let missing = |error: libloading::Error| {
+            Error::new(
+                ErrorKind::Unavailable,
+                format_args!("fbgemm-rs needs the C interface of torch 2.11 or later: {error:?}"),
+            )
+        };
+        let library = open("libtorch_cpu.so").map_err(missing)?;
+        // A replacement of the allocator, if there is one, comes first in the global scope.
+        let delete =
+            Library::this().get("_ZdlPv").or_else(|_| library.get("_ZdlPv")).map(|symbol| *symbol).map_err(missing)?;
+        let shim = Shim::from_library(library).map_err(missing)?;
+        let [cuda, rocm] =
+            ["libtorch_cuda.so", "libtorch_hip.so"].map(|name| CudaShim::from_library(open(name).ok()?).ok());
+        Torch {
+            is_rocm: rocm.is_some(),
+            gpu: rocm.or(cuda),
+            dtypes: [
+                (shim.aoti_torch_dtype_float32(), DType::F32),
+                (shim.aoti_torch_dtype_int64(), DType::I64),
+                (shim.aoti_torch_dtype_int32(), DType::I32),
+                (shim.aoti_torch_dtype_uint8(), DType::U8),
+                (shim.aoti_torch_dtype_float16(), DType::F16),
+                (shim.aoti_torch_dtype_bfloat16(), DType::BF16),
+                (shim.aoti_torch_dtype_float64(), DType::F64),
+            ],
+            cpu_type: shim.aoti_torch_device_type_cpu(),
+            gpu_type: shim.aoti_torch_device_type_cuda(),
+            strided: shim.aoti_torch_layout_strided(),
+            delete,
+            shim,
+        }
+    };
+    TORCH.get_or_init(|| torch);
+    Ok(())
+}
+
+pub fn torch() -> &'static Torch {
+    TORCH.get().expect("importing fbgemm_gpu loads the shim before anything can call it")
+}
+
+/// What torch calls `cuda:ordinal`.
+pub fn gpu(ordinal: u32) -> Device {
+    if torch().is_rocm { Device::Rocm(ordinal) } else { Device::Cuda(ordinal) }
+}
+
+/// Calls a function of the shim that has one result, which it writes through its last argument.
+macro_rules! fetch {
+    ($function:ident($($argument:expr),*)) => {{
+        let mut result = std::mem::zeroed();
+        let failed = $crate::shim::torch().shim.$function($($argument,)* &mut result) != 0;
+        if failed { Err($crate::shim::failure(stringify!($function))) } else { Ok(result) }
+    }};
+}
+
+pub(crate) use fetch;
+
+/// The shim prints its reason and returns only a flag.
+pub fn failure(function: &str) -> Error {
+    Error::new(ErrorKind::Device, format_args!("torch's {function} failed, and has printed why"))
+}

@@ -1,0 +1,148 @@
+//! torch's tensors.
+
+use crate::shim::{self, fetch, torch};
+use fbgemm::{DType, Device, Error, ErrorKind, Result, View};
+use fbgemm_core::backend::{Allocation, Allocator, MAX_RANK};
+use fbgemm_torch_sys::shim::AtenTensorHandle;
+
+/// An owned reference to a tensor.
+pub struct TorchTensor(pub AtenTensorHandle);
+
+// SAFETY: torch counts a tensor's references atomically, and lets any thread read its description.
+unsafe impl Send for TorchTensor {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for TorchTensor {}
+
+impl Drop for TorchTensor {
+    fn drop(&mut self) {
+        // SAFETY: this owns the handle.
+        unsafe { torch().shim.aoti_torch_delete_tensor_object(self.0) };
+    }
+}
+
+impl TorchTensor {
+    /// `None` passed for a tensor arrives as an undefined one.
+    pub fn is_defined(&self) -> bool {
+        // SAFETY: the handle is live.
+        unsafe { fetch!(aoti_torch_is_defined(self.0)) }.unwrap_or(false)
+    }
+
+    pub fn device(&self, name: &str) -> Result<Device> {
+        if !self.is_defined() {
+            return Err(Error::invalid(name, "a tensor", "None"));
+        }
+        // SAFETY: the handle is live and defined.
+        let (kind, index) =
+            unsafe { (fetch!(aoti_torch_get_device_type(self.0))?, fetch!(aoti_torch_get_device_index(self.0))?) };
+        match kind {
+            _ if kind == torch().cpu_type => Ok(Device::Cpu),
+            _ if kind == torch().gpu_type => Ok(shim::gpu(index as u32)),
+            _ => Err(Error::invalid(name, "on the cpu or a GPU", format_args!("on a device of type {kind}"))),
+        }
+    }
+
+    /// # Safety
+    /// Nothing may write the elements while the view lives.
+    pub unsafe fn view(&self, name: &str) -> Result<View<'_>> {
+        let device = self.device(name)?;
+        // SAFETY: the handle is live and defined, and its sizes and strides are `rank` numbers that are not negative.
+        unsafe {
+            let (code, rank) = (fetch!(aoti_torch_get_dtype(self.0))?, fetch!(aoti_torch_get_dim(self.0))? as usize);
+            let Some(&(_, dtype)) = torch().dtypes.iter().find(|(known, _)| *known == code) else {
+                return Err(Error::invalid(
+                    name,
+                    "of a floating-point or index type",
+                    format_args!("of torch's type number {code}"),
+                ));
+            };
+            if fetch!(aoti_torch_get_layout(self.0))? != torch().strided {
+                return Err(Error::invalid(name, "a dense tensor", "a sparse one"));
+            }
+            let list = |numbers: *mut i64| {
+                if rank == 0 { &[] } else { std::slice::from_raw_parts(numbers.cast::<usize>(), rank) }
+            };
+            let (shape, strides) =
+                (list(fetch!(aoti_torch_get_sizes(self.0))?), list(fetch!(aoti_torch_get_strides(self.0))?));
+            let view =
+                View::from_raw_parts(fetch!(aoti_torch_get_data_ptr(self.0))?.cast(), dtype, device, shape, strides);
+            let view =
+                view.map_err(|error| Error::invalid(name, "a tensor with storage", format_args!("one whose {error}")))?;
+
+            // A storage can be shrunk under its tensors, as frameworks do to free it.
+            let start = fetch!(aoti_torch_get_storage_offset(self.0))? as usize * dtype.size();
+            let (needed, stored) = (start + extent(&view), fetch!(aoti_torch_get_storage_size(self.0))? as usize);
+            if !view.is_empty() && needed > stored {
+                return Err(Error::invalid(
+                    name,
+                    format_args!("backed by {needed} bytes"),
+                    format_args!("backed by {stored}"),
+                ));
+            }
+            Ok(view)
+        }
+    }
+
+    /// Copies `from` over this tensor, following its strides.
+    pub fn assign(&self, from: &TorchTensor) -> Result<()> {
+        // SAFETY: both handles are live.
+        let failed = unsafe { torch().shim.aoti_torch_copy_(self.0, from.0, 0) } != 0;
+        if failed { Err(shim::failure("copy_")) } else { Ok(()) }
+    }
+}
+
+/// The bytes from a view's first element to the end of its last.
+pub fn extent(view: &View<'_>) -> usize {
+    if view.is_empty() {
+        return 0;
+    }
+    (1 + view.shape().iter().zip(view.strides()).map(|(size, stride)| (size - 1) * stride).sum::<usize>())
+        * view.dtype().size()
+}
+
+impl From<fbgemm::Tensor> for TorchTensor {
+    fn from(tensor: fbgemm::Tensor) -> Self {
+        *tensor.into_owner().downcast().expect("this crate's contexts allocate through torch")
+    }
+}
+
+/// Makes every allocation a tensor of torch's, so that results need no copy and its memory statistics are whole.
+pub struct TorchAllocator;
+
+impl Allocator for TorchAllocator {
+    fn allocate(&self, device: Device, dtype: DType, shape: &[usize]) -> Result<Allocation> {
+        let code = torch()
+            .dtypes
+            .iter()
+            .find(|(_, known)| *known == dtype)
+            .ok_or_else(|| Error::invalid("dtype", "one of torch's", dtype))?
+            .0;
+        let (kind, index) = match device {
+            Device::Cuda(ordinal) | Device::Rocm(ordinal) => (torch().gpu_type, ordinal as i32),
+            _ => (torch().cpu_type, -1),
+        };
+        let mut strides = [1; MAX_RANK];
+        for axis in (1..shape.len()).rev() {
+            strides[axis - 1] = strides[axis] * shape[axis].max(1) as i64;
+        }
+        // SAFETY: the context has checked the rank and that the sizes fit an `i64`. torch aligns storage to 64 bytes,
+        // and nothing else has the new tensor.
+        unsafe {
+            let made = fetch!(aoti_torch_empty_strided(
+                shape.len() as i64,
+                shape.as_ptr().cast(),
+                strides.as_ptr(),
+                code,
+                kind,
+                index
+            ));
+            let no_room = |_| {
+                Error::new(
+                    ErrorKind::OutOfMemory,
+                    format_args!("out of memory on {device} for a tensor of {dtype}{shape:?}"),
+                )
+            };
+            let tensor = TorchTensor(made.map_err(no_room)?);
+            Ok(Allocation::new(fetch!(aoti_torch_get_data_ptr(tensor.0))?.cast(), tensor))
+        }
+    }
+}

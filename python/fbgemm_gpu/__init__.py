@@ -1,0 +1,13 @@
+"""fbgemm-rs: an independent implementation of FBGEMM_GPU. Importing it registers `torch.ops.fbgemm`."""
+
+from . import _checks
+
+_checks.check_installation()
+
+from . import _native, _operators, faults, sparse_ops  # noqa: E402, F401
+from ._tbe import fakes as _fakes  # noqa: E402, F401
+
+open_source: bool = True
+#: The release of FBGEMM_GPU whose interface this has, which is what programs that read it want to know.
+__version__: str = "1.6.0"
+fbgemm_rs_version: str = _native.VERSION

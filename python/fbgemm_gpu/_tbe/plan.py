@@ -1,0 +1,85 @@
+"""What is fixed for a module's tables."""
+
+import json
+import operator
+import weakref
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from .. import _native
+from ..split_embedding_configs import SparseType
+from ..split_table_batched_embeddings_ops_common import BoundsCheckMode, PoolingMode
+
+_TYPE_NAMES = {SparseType.FP32: "f32", SparseType.FP16: "f16", SparseType.BF16: "bf16"}
+
+#: Lets shape functions find a plan from an operator's argument. Equal plans have one handle.
+_LIVE: "weakref.WeakSet[Plan]" = weakref.WeakSet()
+
+
+def _type_name(name: str, sparse_type: SparseType) -> str:
+    if sparse_type not in _TYPE_NAMES:
+        raise NotImplementedError(f"`{name}` must be FP32, FP16 or BF16 for training, but is {sparse_type!r}")
+    return _TYPE_NAMES[sparse_type]
+
+
+class Plan:
+    """The tables' layout, and the handle by which operators find the native plan."""
+
+    def __init__(
+        self,
+        shapes: Sequence[tuple[int, int]],
+        features: Sequence[int] | None,
+        weights_precision: SparseType,
+        output_dtype: SparseType,
+        pooling_mode: PoolingMode,
+        bounds_check_mode: BoundsCheckMode,
+    ) -> None:
+        self.shapes = [(operator.index(rows), operator.index(dim)) for rows, dim in shapes]
+        self.features = [operator.index(t) for t in (range(len(shapes)) if features is None else features)]
+        for name, numbers in (
+            ("embedding_specs", [n for shape in self.shapes for n in shape]),
+            ("feature_table_map", self.features),
+        ):
+            if min(numbers, default=0) < 0:
+                raise ValueError(f"`{name}` must have no negative number, but has {min(numbers)}")
+        self._arguments = (self.shapes, self.features, weights_precision, output_dtype, pooling_mode, bounds_check_mode)
+        description = {
+            "tables": [{"rows": rows, "dim": dim} for rows, dim in self.shapes],
+            "features": self.features,
+            "table_dtype": _type_name("weights_precision", weights_precision),
+            "output_dtype": _type_name("output_dtype", output_dtype),
+            "pooling": PoolingMode(pooling_mode).name.lower(),
+            "bounds_check": BoundsCheckMode(bounds_check_mode).name.lower().removeprefix("v2_"),
+        }
+        self._native = _native.Plan(json.dumps(description))
+        self.handle = self._native.handle
+        self.table_dtype, self.output_dtype = weights_precision.as_dtype(), output_dtype.as_dtype()
+        self.pooled = pooling_mode != PoolingMode.NONE
+        self.feature_dims = [self.shapes[t][1] for t in self.features]
+        #: Where each table starts among all rows and among all elements, and where the last one ends.
+        self.row_starts = [0, *accumulate(rows for rows, _ in self.shapes)]
+        self.element_starts = [0, *accumulate(rows * dim for rows, dim in self.shapes)]
+        _LIVE.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, self._arguments
+
+    @staticmethod
+    def find(handle: int) -> "Plan":
+        for plan in _LIVE:
+            if plan.handle == handle:
+                return plan
+        raise RuntimeError(f"`plan` must be the handle of a module that still exists, but is {handle}")
+
+    def flat_batch_sizes(self, per_feature_per_rank: Sequence[Sequence[int]] | None) -> list[int]:
+        """The sizes as operators take them: none if all features have one batch size."""
+        if per_feature_per_rank is None:
+            return []
+        lengths = [len(per_rank) for per_rank in per_feature_per_rank]
+        if len(lengths) != len(self.features) or not 0 < min(lengths) == max(lengths):
+            raise ValueError(
+                f"`batch_size_per_feature_per_rank` must have {len(self.features)} lists of one length, "
+                f"but its lists have the lengths {lengths}"
+            )
+        return [size for per_rank in per_feature_per_rank for size in per_rank]

@@ -1,0 +1,3 @@
+"""An older name for the table-batched embedding modules."""
+
+from .split_table_batched_embeddings_ops_training import *  # noqa: F403

@@ -1,0 +1,66 @@
+"""Table-batched embeddings for training."""
+
+import torch
+
+from ._tbe.definitions import (
+    CounterBasedRegularizationDefinition,
+    CounterWeightDecayMode,
+    CowClipDefinition,
+    EmainplaceModeDefinition,
+    EnsembleModeDefinition,
+    GlobalWeightDecayDefinition,
+    GradSumDecay,
+    LearningRateMode,
+    RESParams,
+    StepMode,
+    TailIdThreshold,
+    UserEnabledConfigDefinition,
+    WeightDecayMode,
+)
+from ._tbe.dense import DenseTableBatchedEmbeddingBagsCodegen
+from ._tbe.split import SplitTableBatchedEmbeddingBagsCodegen
+from .split_embedding_configs import EmbOptimType as OptimType
+from .split_embedding_configs import SparseType
+from .split_table_batched_embeddings_ops_common import (
+    BoundsCheckMode,
+    CacheAlgorithm,
+    ComputeDevice,
+    EmbeddingLocation,
+    MultiPassPrefetchConfig,
+    PoolingMode,
+    RecordCacheMetrics,
+    SplitState,
+)
+
+__all__ = [
+    "BoundsCheckMode",
+    "CacheAlgorithm",
+    "ComputeDevice",
+    "CounterBasedRegularizationDefinition",
+    "CounterWeightDecayMode",
+    "CowClipDefinition",
+    "DenseTableBatchedEmbeddingBagsCodegen",
+    "EmainplaceModeDefinition",
+    "EmbeddingLocation",
+    "EnsembleModeDefinition",
+    "GlobalWeightDecayDefinition",
+    "GradSumDecay",
+    "LearningRateMode",
+    "MultiPassPrefetchConfig",
+    "OptimType",
+    "PoolingMode",
+    "RESParams",
+    "RecordCacheMetrics",
+    "SparseType",
+    "SplitState",
+    "SplitTableBatchedEmbeddingBagsCodegen",
+    "StepMode",
+    "TailIdThreshold",
+    "UserEnabledConfigDefinition",
+    "WeightDecayMode",
+    "get_available_compute_device",
+]
+
+
+def get_available_compute_device() -> ComputeDevice:
+    return ComputeDevice.CUDA if torch.cuda.is_available() else ComputeDevice.CPU

@@ -1,0 +1,16 @@
+"""Made-up batches for tests and benchmarks."""
+
+from ...split_table_batched_embeddings_ops_common import round_up
+from .common import get_device, to_device
+from .offsets import b_indices, get_table_batched_offsets_from_dense
+from .requests import TBERequest, generate_requests
+
+__all__ = [
+    "TBERequest",
+    "b_indices",
+    "generate_requests",
+    "get_device",
+    "get_table_batched_offsets_from_dense",
+    "round_up",
+    "to_device",
+]
