@@ -126,6 +126,14 @@ impl Kernel {
         self.family.constants.iter().map(|constant| constant.name).zip(self.values)
     }
 
+    /// Ever more general variants that serve for this one: the last constant gives way first.
+    pub fn stand_ins(mut self) -> impl Iterator<Item = Self> {
+        self.family.constants.iter().enumerate().rev().map(move |(i, constant)| {
+            self.values[i] = constant.general;
+            self
+        })
+    }
+
     /// One translation unit that includes nothing.
     pub fn source(&self) -> String {
         let mut text: String = self.constants().map(|(name, value)| format!("#define {name} {value}u\n")).collect();

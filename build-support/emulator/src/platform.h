@@ -27,6 +27,7 @@ inline unsigned block_count() { return emulator::blocks; }
 inline void sync_block() { emulator::wait_in(emulator::AT_BARRIER); }
 inline void sync_among(Lanes lanes) { emulator::warp_step(lanes, 0, thread_id() % WARP); }
 inline unsigned shuffle_among(Lanes lanes, unsigned value, unsigned lane) { return emulator::warp_step(lanes, value, lane).taken; }
+inline unsigned shuffle_across(Lanes lanes, unsigned value, unsigned distance) { return shuffle_among(lanes, value, thread_id() % WARP ^ distance); }
 inline Lanes warp_ballot(bool vote) { return (Lanes)emulator::warp_step(~(Lanes)0, vote, 0).votes; }
 inline unsigned count_lanes(Lanes lanes) { return __builtin_popcountll(lanes); }
 
@@ -38,6 +39,9 @@ inline unsigned atomic_max(unsigned* at, unsigned value) { return __atomic_excha
 inline unsigned long long load_relaxed(const unsigned long long* at) { return *at; }
 inline void store_relaxed(unsigned long long* at, unsigned long long value) { *at = value; }
 inline void fence_for_host() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
+template <class T> T* in_global(T* pointer) { return pointer; }
+template <class T> T* kept_whole(T* pointer) { return pointer; }
 
 inline float as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned as_bits(float value) { return __builtin_bit_cast(unsigned, value); }

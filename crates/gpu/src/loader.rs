@@ -41,7 +41,7 @@ impl Loader {
         Ok(lock(&self.loaded).entry(kernel).or_insert(functions)[place])
     }
 
-    /// The pack comes first. Without a compiler, its general variant stands in for one that it lacks.
+    /// The pack comes first. Without a compiler, a more general variant stands in for one that it lacks.
     fn image(&self, kernel: Kernel, target: &Target) -> Result<Cow<'static, [u8]>> {
         if !kernel.family.runs_on(target) {
             return Err(Error::new(ErrorKind::Unavailable, format_args!("{kernel} does not run on {target}")));
@@ -51,7 +51,11 @@ impl Loader {
         }
         match self.compiler.get_or_init(&self.find_compiler) {
             Ok(compiler) => cache::image(self.cache.as_deref(), &**compiler, &kernel, target).map(Cow::Owned),
-            Err(missing) => kernel.family.general().packed(target).map(Cow::Borrowed).ok_or_else(|| missing.clone()),
+            Err(missing) => kernel
+                .stand_ins()
+                .find_map(|other| other.packed(target))
+                .map(Cow::Borrowed)
+                .ok_or_else(|| missing.clone()),
         }
     }
 }

@@ -15,7 +15,7 @@ mod neon;
 mod rounding;
 mod scalar;
 
-pub use memory::{load, prefetch, store};
+pub use memory::{load, prefetch, prefetch_line, store};
 pub use rounding::round_stochastically;
 
 use fbgemm_core::{Context, SimdLevel};

@@ -23,25 +23,27 @@ pub unsafe fn store<V: Vector>(value: V, dtype: DType, to: *mut u8, count: usize
     unsafe { if count >= V::LANES { store_whole(value, dtype, to) } else { value.store_part(dtype, to, count) } }
 }
 
-/// Starts to fetch the cache lines of a range. Any address is harmless.
+/// Starts to fetch the cache line with this address. Any address is harmless.
+#[inline(always)]
+pub fn prefetch_line(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults and changes no register.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// Starts to fetch the cache lines of a range that is not empty.
 #[inline(always)]
 pub fn prefetch(start: *const u8, bytes: usize) {
-    const LINE: usize = 64;
-    let end = start.addr().wrapping_add(bytes);
-    let mut line = start.map_addr(|address| address / LINE * LINE);
-    while line.addr() < end {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
-        }
-        #[cfg(target_arch = "aarch64")]
-        // SAFETY: a prefetch never faults and changes no register.
-        unsafe {
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
-        line = line.wrapping_add(LINE);
-    }
+    (0..bytes).step_by(64).for_each(|byte| prefetch_line(start.wrapping_add(byte)));
+    prefetch_line(start.wrapping_add(bytes - 1));
 }
 
 #[inline(always)]

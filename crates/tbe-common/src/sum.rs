@@ -4,7 +4,7 @@
 //! of later rows are prefetched across the borders of sums. Terms are added in their order.
 
 use fbgemm_core::{Context, DType};
-use fbgemm_simd::{Task, Vector, dispatch, load, prefetch, store};
+use fbgemm_simd::{Task, Vector, dispatch, load, prefetch_line, store};
 
 /// How many terms ahead to prefetch.
 const AHEAD: usize = 16;
@@ -73,6 +73,14 @@ impl<const DTYPE: usize> Task for Typed<'_, DTYPE> {
     }
 }
 
+/// Prefetches `bytes`, which are at most the constant `limit`, with no branch that depends on their alignment.
+#[inline(always)]
+fn prefetch_lines(start: *const u8, limit: usize, bytes: usize) {
+    for line in 0..=limit.div_ceil(64) {
+        prefetch_line(start.wrapping_add((line * 64).min(bytes - 1)));
+    }
+}
+
 impl<const DTYPE: usize> Typed<'_, DTYPE> {
     /// Columns `column..column + count` of every sum. Only the last of the `N` vectors can be partial.
     #[inline(always)]
@@ -86,11 +94,11 @@ impl<const DTYPE: usize> Typed<'_, DTYPE> {
 
         for border in borders.windows(2) {
             let (start, end) = (border[0] as usize, border[1] as usize);
-            prefetch(output.wrapping_add(OUTPUT_AHEAD * output_step), count * output_size);
+            prefetch_lines(output.wrapping_add(OUTPUT_AHEAD * output_step), N * V::LANES * 4, count * output_size);
             let mut sums = [V::splat(0.0); N];
             for (at, term) in (start..).zip(&terms[start..end]) {
                 if let Some(later) = terms.get(at + AHEAD) {
-                    prefetch(later.row.wrapping_add(column * size), count * size);
+                    prefetch_lines(later.row.wrapping_add(column * size), N * V::LANES * size, count * size);
                 }
                 if term.row.is_null() {
                     continue;

@@ -32,7 +32,8 @@ pub static UPDATE: Family = Family {
         Constant { name: "PLAIN", values: OFF_AND_ON, general: 0 },
         Constant::new("ALIGNED", OFF_AND_ON),
         Constant::new("ADDRESSED", OFF_AND_ON),
-        Constant { name: "SHAPES", values: &[1, 2 | 16, 4 | 8], general: 16 },
+        Constant { name: "SHAPES", values: &[1, 2, 1 | 4], general: 4 },
+        Constant { name: "WIDTH", values: &[0, 128], general: 0 },
     ],
     hopper_only: false,
     pack: PACK,
@@ -84,13 +85,14 @@ pub static CATALOG: Catalog = Catalog {
     common,
 };
 
-/// SGD, row-wise Adagrad and Adam on each table type with F32 gradients, for multiples of four up to 128 and up to 256.
+/// SGD, row-wise Adagrad and Adam on each table type with F32 gradients, for multiples of four up to 512,
+/// and for a width of 128.
 fn common() -> Vec<Kernel> {
     let mut kernels = Vec::new();
     for &table in FLOAT_TYPES {
         kernels.push(SAMPLE_WEIGHTS.with(&[table, 0, 0]));
         for rule in [1, 4, 6] {
-            kernels.extend([1, 2].map(|shapes| UPDATE.with(&[table, 0, rule, 1, 1, 0, shapes])));
+            kernels.extend([0, 128].map(|width| UPDATE.with(&[table, 0, rule, 1, 1, 0, 1, width])));
         }
     }
     kernels

@@ -10,10 +10,10 @@ use fbgemm::{Context, Result, Tensor, View};
 use std::path::Path;
 
 const DIM: usize = 16;
-const LEARNING_RATE: f32 = 0.05;
+const LEARNING_RATE: f32 = 0.2;
 const INIT_RANGE: f32 = 0.02;
 /// The L2 penalty on a row's factors, for each sample that uses it.
-const PENALTY: f32 = 0.03;
+const PENALTY: f32 = 0.01;
 
 pub struct Machine {
     bags: EmbeddingBags,

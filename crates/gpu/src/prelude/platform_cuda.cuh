@@ -19,6 +19,7 @@ DEVICE u32 block_count() { return gridDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_among(Lanes lanes) { __syncwarp(lanes); }
 DEVICE u32 shuffle_among(Lanes lanes, u32 value, u32 lane) { return __shfl_sync(lanes, value, lane); }
+DEVICE u32 shuffle_across(Lanes lanes, u32 value, u32 distance) { return __shfl_xor_sync(lanes, value, distance); }
 DEVICE Lanes warp_ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE u32 count_lanes(Lanes lanes) { return __popc(lanes); }
 
@@ -37,17 +38,29 @@ DEVICE void store_relaxed(u64* at, u64 value) {
 }
 DEVICE void fence_for_host() { __threadfence_system(); }
 
+// Says that a pointer is to global memory, where the compiler cannot see that.
+template <class T> DEVICE T* in_global(T* pointer) {
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+// Makes the compiler keep a pointer in registers, where it would work it out again at each use.
+template <class T> DEVICE T* kept_whole(T* pointer) {
+    asm("" : "+l"(pointer));
+    return in_global(pointer);
+}
+
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 DEVICE float mul_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 DEVICE float round_down(float value) { return floorf(value); }
-// Roots and quotients are within two units in the last place.
+// Roots and quotients are within two units in the last place. A quotient takes subnormal numbers for zero, and a
+// divisor above 2^126 for infinity.
 DEVICE float square_root(float value) {
     asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
     return value;
 }
 DEVICE float quotient(float a, float b) {
-    asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    asm("div.approx.ftz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
 DEVICE float power_of_two(float exponent) { return exp2f(exponent); }

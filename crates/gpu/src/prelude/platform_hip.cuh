@@ -35,6 +35,7 @@ DEVICE void sync_among(Lanes) {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 DEVICE u32 shuffle_among(Lanes, u32 value, u32 lane) { return __builtin_amdgcn_ds_bpermute(lane * 4, value); }
+DEVICE u32 shuffle_across(Lanes lanes, u32 value, u32 distance) { return shuffle_among(lanes, value, thread_id() % WARP ^ distance); }
 DEVICE u32 count_lanes(Lanes lanes) { return __builtin_popcountll(lanes); }
 
 DEVICE u32 atomic_add(u32* at, u32 value) { return __hip_atomic_fetch_add(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
@@ -44,6 +45,9 @@ DEVICE u32 atomic_max(u32* at, u32 value) { return __hip_atomic_fetch_max(at, va
 DEVICE u64 load_relaxed(const u64* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 DEVICE void store_relaxed(u64* at, u64 value) { __hip_atomic_store(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 DEVICE void fence_for_host() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
+
+template <class T> DEVICE T* in_global(T* pointer) { return pointer; }
+template <class T> DEVICE T* kept_whole(T* pointer) { return pointer; }
 
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }

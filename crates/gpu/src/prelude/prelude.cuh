@@ -71,20 +71,28 @@ constexpr Lanes ALL_LANES = ~(Lanes)0 >> (8 * sizeof(Lanes) - WARP);
 DEVICE u32 shuffle(u32 value, u32 lane) { return shuffle_among(ALL_LANES, value, lane); }
 DEVICE u64 shuffle(u64 value, u32 lane) { return (u64)shuffle((u32)(value >> 32), lane) << 32 | shuffle((u32)value, lane); }
 
-// An aligned group of 1, 2, 4, 8, 16 or 32 lanes. Groups of a warp may take different branches.
+// An aligned group of 1, 2, 4, 8, 16 or 32 lanes.
 struct Group {
     u32 lanes;
+    Lanes among;
+
+    // For code in which the groups of a warp may take different branches.
+    DEVICE static Group apart(u32 lanes) {
+        return {lanes, lanes == WARP ? ALL_LANES : (((Lanes)1 << lanes) - 1) << (lane_id() & ~(lanes - 1))};
+    }
+    // For code that the whole warp runs, where a shuffle takes a fifth of the instructions.
+    DEVICE static Group together(u32 lanes) { return {lanes, ALL_LANES}; }
 
     DEVICE u32 rank() const { return thread_id() & (lanes - 1); }
-    DEVICE Lanes members() const { return lanes == WARP ? ALL_LANES : (((Lanes)1 << lanes) - 1) << (lane_id() - rank()); }
-    DEVICE void sync() const { sync_among(members()); }
+    DEVICE void sync() const { sync_among(among); }
 
     // Every lane gets the same bits.
     DEVICE float sum(float value) const {
-        Lanes among = members();
 #pragma unroll
-        for (u32 distance = 16; distance > 0; distance /= 2)
-            if (distance < lanes) value += as_float(shuffle_among(among, as_bits(value), lane_id() ^ distance));
+        for (u32 distance = 1; distance < 32; distance *= 2) {
+            if (distance >= lanes) break;
+            value += as_float(shuffle_across(among, as_bits(value), distance));
+        }
         return value;
     }
 };

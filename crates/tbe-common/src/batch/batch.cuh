@@ -15,7 +15,7 @@ struct Segment {
     u32 first_bag, bags;
 };
 
-// What one kernel tells the next about the batch's values: see `bounds.cuh`. Room for repaired offsets follows it.
+// What one kernel tells the next about the batch's values: see `bounds.cuh`.
 struct Guard {
     u64 faulty, disordered;
     u32 arrived, use_repaired, unused[2];
@@ -27,6 +27,7 @@ struct Batch {
     const Feature* features;
     const Segment* segments;  // null if all features have one batch size
     Guard* guard;
+    u32* repaired;  // room for the offsets in order
     u32 lookups, bags, feature_count, ranks, batch_size, output_width, wide_indices, wide_offsets, pooling;
 
     DEVICE i64 given_offset(u32 bag) const { return load_index(offsets, wide_offsets, bag); }

@@ -18,6 +18,7 @@ pub struct BatchParams {
     features: *const Feature,
     segments: *const Segment,
     guard: *mut u8,
+    repaired: *mut u8,
     lookups: u32,
     bags: u32,
     feature_count: u32,
@@ -29,7 +30,7 @@ pub struct BatchParams {
     pooling: u32,
 }
 
-/// A checked batch with what kernels need beside it. It serves one stream at a time.
+/// A checked batch with what kernels need beside it.
 pub struct DeviceBatch {
     pub params: BatchParams,
     _guard: Tensor,
@@ -48,8 +49,8 @@ impl DeviceBatch {
     pub(crate) fn with_features(queue: &Queue<'_>, batch: &Checked<'_>, features: *const Feature) -> Result<Self> {
         let plan = batch.plan;
         let segments = (!batch.segments.is_empty()).then(|| queue.upload(&batch.segments)).transpose()?;
-        // SAFETY: only kernels see the guard and the repaired offsets after it.
-        let guard = unsafe { queue.scratch(GUARD_BYTES + 4 * (batch.bags + 1))? };
+        // SAFETY: only kernels see the two guards and the repaired offsets after them.
+        let guard = unsafe { queue.scratch(2 * GUARD_BYTES + 4 * (batch.bags + 1))? };
         let params = BatchParams {
             indices: batch.indices.view().as_ptr(),
             offsets: batch.offsets.view().as_ptr(),
@@ -57,6 +58,7 @@ impl DeviceBatch {
             features,
             segments: segments.as_ref().map_or(null(), |segments| segments.data()),
             guard: guard.data(),
+            repaired: guard.data::<u8>().wrapping_add(2 * GUARD_BYTES),
             lookups: batch.lookups as u32,
             bags: batch.bags as u32,
             feature_count: plan.feature_count() as u32,
@@ -68,6 +70,11 @@ impl DeviceBatch {
             pooling: plan.pooling() as u32,
         };
         Ok(Self { params, _guard: guard, _segments: segments })
+    }
+
+    /// For kernels that run beside those with `params`. They have their own guard, and would write the same repairs.
+    pub(crate) fn second_params(&self) -> BatchParams {
+        BatchParams { guard: self.params.guard.wrapping_add(GUARD_BYTES), ..self.params }
     }
 
     /// The grid of a kernel that takes a thread per offset.

@@ -58,7 +58,7 @@ DEVICE Findings take_findings(const Batch& batch) {
 template <u32 THREADS> DEVICE Batch in_order(const Batch& batch, Findings findings, u32 (&of_warp)[THREADS / WARP]) {
     Batch ordered = batch;
     if (!findings.disordered) return ordered;
-    u32 *repaired = (u32*)(batch.guard + 1), floor = 0;
+    u32 *repaired = batch.repaired, floor = 0;
     for (u32 first = 0; first <= batch.bags; first += THREADS) {
         u32 bag = first + thread_id(), own = bag <= batch.bags ? batch.offset(bag) : 0;
         Scanned<u32> largest = scan_block<THREADS>(own, of_warp, [](u32 a, u32 b) { return greater(a, b); });

@@ -35,9 +35,8 @@ KERNEL(check_indices, THREADS, 1, Check) {
 
 // A kernel of its own, because every block of the one before reads the offsets as they were given.
 KERNEL(store_offsets, THREADS, 1, Check) {
-    const u32* repaired = (const u32*)(p.batch.guard + 1);
     for (u64 bag = grid_thread(THREADS); bag <= p.batch.bags; bag += grid_size(THREADS)) {
-        u32 offset = p.batch.guard->use_repaired ? repaired[bag] : p.batch.offset((u32)bag);
+        u32 offset = p.batch.guard->use_repaired ? p.batch.repaired[bag] : p.batch.offset((u32)bag);
         if (offset != p.batch.given_offset((u32)bag)) store_index(p.batch.offsets, p.batch.wide_offsets, (u32)bag, offset);
     }
 }

@@ -61,21 +61,26 @@ impl Saved<'_> {
 }
 
 /// The memory for sorting a batch's lookups, made in advance so that the work can run on a side stream.
-pub struct PendingSave {
+pub struct PendingSave<'a> {
     saved: Saved<'static>,
-    batch: DeviceBatch,
+    batch: &'a DeviceBatch,
     sort: Sort,
     params: Keys,
 }
 
-impl PendingSave {
+impl<'a> PendingSave<'a> {
     /// `step` has been checked to be one I64 on the device.
-    pub fn new(queue: &Queue<'_>, checked: &Checked<'_>, step: Option<View<'_>>) -> Result<Self> {
+    pub fn new(
+        queue: &Queue<'_>,
+        checked: &Checked<'_>,
+        batch: &'a DeviceBatch,
+        step: Option<View<'_>>,
+    ) -> Result<Self> {
         // SAFETY: the only way to the result is `finish`, whose caller promises that `launch` has filled it.
         let saved = unsafe { Saved::for_batch(queue.context(), checked)? };
-        let (batch, (sort, unsorted)) = (DeviceBatch::new(queue, checked)?, saved.sort(queue)?);
+        let (sort, unsorted) = saved.sort(queue)?;
         let params = Keys {
-            batch: batch.params,
+            batch: batch.second_params(),
             saved: unsorted,
             step: step.map_or(std::ptr::null(), |step| step.as_ptr()),
             by_lookup: by_lookup(checked).into(),

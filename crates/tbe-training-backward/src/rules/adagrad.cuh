@@ -20,20 +20,20 @@ DEVICE float missed_decay(const Settings& settings, float rate, i64 number, floa
 }
 
 // The gradient whose squares are summed.
-DEVICE float regularized(const Settings& settings, Cell cell) {
-    return settings.decay_mode == L2 ? mul_add(cell.w, settings.weight_decay, cell.g) : cell.g;
+DEVICE float regularized(const Step& step, Cell cell) {
+    return !step.plain && step.settings.decay_mode == L2 ? mul_add(cell.w, step.settings.weight_decay, cell.g) : cell.g;
 }
 
 // Adds to the row's sum of squares, and returns the root that divides the rate.
 template <class Row> DEVICE float accumulate(const Step& step, Row& row) {
-    float squares = row.squares + row.mean_square([&](Cell cell) { return regularized(step.settings, cell); });
+    float squares = row.squares + row.mean_square([&](Cell cell) { return regularized(step, cell); });
     row.set(step.state.momentum[0], squares);
     return square_root(squares) + step.settings.eps;
 }
 
 // What weight decay, at `strength` times its usual amount, multiplies a row by.
 DEVICE float kept(const Step& step, float strength, float row_rate) {
-    u32 mode = step.settings.decay_mode;
+    u32 mode = step.plain ? 0 : step.settings.decay_mode;
     return mode ? 1 - strength * step.settings.weight_decay * (mode == L2 ? row_rate : step.rate) : 1;
 }
 
@@ -44,16 +44,15 @@ struct Descent {
     DEVICE Descent times(float factor) const { return {keep * factor, rate * factor}; }
 };
 
-// `plain` promises that there is neither global decay nor a largest norm.
-template <class Row> DEVICE void rowwise_adagrad(const Step& step, Row& row, bool plain) {
+template <class Row> DEVICE void rowwise_adagrad(const Step& step, Row& row) {
     const Settings& settings = step.settings;
     float rate = quotient(step.rate, accumulate(step, row));
     Descent descent = {kept(step, 1, rate), rate};
-    if (!plain && step.state.prev_iter && step.number >= settings.start_step) {
+    if (!step.plain && step.state.prev_iter && step.number >= settings.start_step) {
         descent.keep *= missed_decay(settings, step.rate, step.number, row.get(step.state.prev_iter));
         row.set(step.state.prev_iter, (float)step.number);
     }
-    if (!plain && settings.max_norm >= 0) {
+    if (!step.plain && settings.max_norm >= 0) {
         float norm = row.norm([&](Cell cell) { return descent.of(cell); });
         if (norm > settings.max_norm) descent = descent.times(quotient(settings.max_norm, norm));
     }
@@ -92,7 +91,7 @@ template <class Row> DEVICE void counting_adagrad(const Step& step, Row& row) {
     Descent descent;
     if (settings.cow_clip) {
         float limit = count * greater(settings.lower_bound, settings.clip_coefficient * row.norm([](Cell cell) { return cell.w; }));
-        float norm = row.norm([&](Cell cell) { return regularized(settings, cell); });
+        float norm = row.norm([&](Cell cell) { return regularized(step, cell); });
         float rate = quotient(step.rate, root) * (norm > limit ? quotient(limit, norm) : 1);
         descent = {kept(step, 1, rate), rate};
     } else {

@@ -2,11 +2,10 @@
 #pragma once
 #include "row.cuh"
 
-// `plain` promises that rows have no counts of their own.
-template <class Row> DEVICE void adam(const Step& step, Row& row, bool partial, bool lamb, bool plain) {
+template <class Row> DEVICE void adam(const Step& step, Row& row, bool partial, bool lamb) {
     const Settings& settings = step.settings;
     float beta1 = settings.beta1, beta2 = settings.beta2, first = step.corrections[0], second = step.corrections[1];
-    if (!plain && step.state.row_counter) {
+    if (!step.plain && step.state.row_counter) {
         float count = row.get(step.state.row_counter) + 1;
         row.set(step.state.row_counter, count);
         first = correction(beta1, (i64)count), second = correction(beta2, (i64)count);

@@ -103,7 +103,7 @@ pub(crate) struct Settings {
     eta: f32,
     weight_decay: f32,
     /// Negative for none.
-    pub(crate) max_norm: f32,
+    max_norm: f32,
     half_life: f32,
     adjustment_bound: f32,
     tail_threshold: f32,
@@ -117,6 +117,12 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    /// Whether row-wise Adagrad decays or limits its rows.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn shrinks_rows(&self) -> bool {
+        self.decay_mode != 0 || self.max_norm >= 0.0
+    }
+
     pub(crate) fn new(optimizer: &Optimizer) -> Self {
         let (counter, global) = (optimizer.counter.unwrap_or_default(), optimizer.global_decay.unwrap_or_default());
         Self {

@@ -36,17 +36,30 @@ struct Step {
     const State& state;
     u32 type, element_states;
     bool has_row_state, aligned;
+    bool plain;  // promises that the optimizer has none of its rule's options
     i64 number;
     float rate, corrections[2];
 };
 
-// Where a row and its state are.
+// Where a row and its state are. A group with nothing to update goes along with its warp on a place of no width.
 struct alignas(16) Place {
     u8* weights;
     u64 key;      // among the rows of all tables
     u64 element;  // among their elements
     u32 dim, noise;
 };
+
+// A variant may say that all tables have one width.
+#ifndef WIDTH
+#define WIDTH 0
+#endif
+
+// The columns from `column` on of a row that has `dim`, which is its width or zero. With a known width that fills
+// the lanes, no run needs a test of its own.
+DEVICE i32 remaining(u32 dim, u32 column) {
+    constexpr bool FILLS_LANES = WIDTH >= 64 && (WIDTH & (WIDTH - 1)) == 0;
+    return FILLS_LANES ? (dim ? 4 : 0) : (i32)(dim - column);
+}
 
 // One element's gradient, weight and moments.
 struct Cell {
@@ -59,8 +72,8 @@ struct Stored {
     Floats<4> m[2];
 
     DEVICE void load(const Step& step, const Place& place, u32 column) {
-        i32 count = (i32)(place.dim - column);
-        w = load_run<4>(place.weights + column * size_of(step.type), step.type, step.aligned, count);
+        i32 count = remaining(place.dim, column);
+        w = load_run<4>(in_global(place.weights) + column * size_of(step.type), step.type, step.aligned, count);
 #pragma unroll
         for (u32 i = 0; i < 2; ++i)
             m[i] = load_floats<4>(step.state.momentum[i] + place.element + column, F32, step.aligned, i < step.element_states ? count : 0);
@@ -107,10 +120,13 @@ template <class Runs> struct Row {
                 Cell changed = cell(g, stored, i);
                 change(changed);
                 w[i] = changed.w, m[0][i] = changed.m[0], m[1][i] = changed.m[1];
-                if (step.type != F32 && step.state.rounding) w[i] = round_stochastically(w[i], step.type, place.noise, column + i);
+            }
+            if (step.type != F32 && step.state.rounding) {
+#pragma unroll
+                for (u32 i = 0; i < 4; ++i) w[i] = round_stochastically(w[i], step.type, place.noise, column + i);
             }
             i32 count = step.aligned ? 4 : (i32)(place.dim - column);
-            store_run(place.weights + column * size_of(step.type), step.type, step.aligned, count, w);
+            store_run(in_global(place.weights) + column * size_of(step.type), step.type, step.aligned, count, w);
 #pragma unroll
             for (u32 i = 0; i < 2; ++i)
                 if (i < step.element_states) store_run(step.state.momentum[i] + place.element + column, F32, step.aligned, count, m[i]);
@@ -118,10 +134,10 @@ template <class Runs> struct Row {
     }
 
     // State with one value per row. The whole group sets it, after all its lanes have read the old value.
-    DEVICE float get(const float* slot) const { return slot[place.key]; }
+    DEVICE float get(const float* slot) const { return place.dim ? slot[place.key] : 0; }
     DEVICE void set(float* slot, float value) const {
         group.sync();
-        if (group.rank() == 0) slot[place.key] = value;
+        if (group.rank() == 0 && place.dim) slot[place.key] = value;
     }
 };
 
@@ -136,7 +152,7 @@ template <u32 RUNS> struct Held {
 #pragma unroll
         for (u32 r = 0; r < RUNS; ++r) {
             u32 column = 4 * (r * group.lanes + group.rank());
-            if (column < dim) visit(column, gradient[r], stored[r]);
+            if (remaining(dim, column) > 0) visit(column, gradient[r], stored[r]);
         }
     }
 };

@@ -12,16 +12,16 @@ CONSTEXPR u32 element_states(u32 rule) {
     return rule == ADAM || rule == LAMB ? 2 : rule == LARS_SGD || rule == ADAGRAD || is_partial(rule) ? 1 : 0;
 }
 
-// The whole group calls this. `plain` promises that the optimizer has none of its rule's rarer options.
-template <class Runs> DEVICE void apply(u32 rule, bool plain, const Step& step, const Place& place, Group group, float squares, Runs runs) {
+// The whole group calls this.
+template <class Runs> DEVICE void apply(u32 rule, const Step& step, const Place& place, Group group, float squares, Runs runs) {
     Row<Runs> row = {step, place, group, squares, runs};
     switch (rule) {
         case GRADIENT: return store_gradient(row);
         case SGD: return sgd(step, row);
         case LARS_SGD: return lars(step, row);
         case ADAGRAD: return adagrad(step, row);
-        case ROWWISE_ADAGRAD: return rowwise_adagrad(step, row, plain);
+        case ROWWISE_ADAGRAD: return rowwise_adagrad(step, row);
         case COUNTING_ADAGRAD: return counting_adagrad(step, row);
-        default: return adam(step, row, is_partial(rule), rule == LAMB || rule == PARTIAL_LAMB, plain);
+        default: return adam(step, row, is_partial(rule), rule == LAMB || rule == PARTIAL_LAMB);
     }
 }

@@ -23,7 +23,7 @@ KERNEL(tbe_sample_weights, THREADS, 1, Products) {
     SHARED u32 of_warp[THREADS / WARP];
     Batch batch = in_order<THREADS>(p.batch, take_findings(p.batch), of_warp);
     u32 table_type = chosen(TABLE, p.table_type), gradient_type = chosen(GRADIENT_TYPE, p.gradient_type);
-    Group group = {LANES};
+    Group group = Group::together(LANES);
     for_each_lookup<THREADS, 1, true>(batch, [&](const Lookup& lookup) {
         u64 own_row = 0, own_start = 0;
         u32 own_dim = 0;

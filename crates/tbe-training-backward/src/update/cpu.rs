@@ -7,7 +7,7 @@
 use super::Update;
 use crate::rules::{Place, Rule, Step};
 use fbgemm_core::{Context, DType, Result};
-use fbgemm_simd::{Task, Vector, dispatch, prefetch};
+use fbgemm_simd::{MAX_LANES, Task, Vector, dispatch, prefetch};
 use fbgemm_tbe_common::TableLayout;
 use fbgemm_tbe_common::saved::HostSaved;
 use fbgemm_tbe_common::sum::{Sums, Term};
@@ -58,10 +58,13 @@ fn update_table(
 ) {
     let (gradient, dtype, dim) = (update.gradient.params(), update.gradient.view().dtype(), table.dim);
     let round = (ROUND_ELEMENTS / dim).clamp(ROUND_ROWS.start, ROUND_ROWS.end);
-    let mut sums = vec![0f32; round * dim];
-    let buffer = sums.as_mut_ptr();
+    // Vectors that straddle cache lines would make each load wait for the store before it.
+    let mut sums = vec![0f32; round * dim + MAX_LANES];
+    let buffer = sums.as_mut_ptr().map_addr(|address| address.next_multiple_of(4 * MAX_LANES));
 
-    let (mut terms, mut borders, mut places) = (Vec::with_capacity(lookups.len()), Vec::new(), Vec::<Place>::new());
+    let count = lookups.len();
+    let (mut terms, mut borders, mut places) =
+        (Vec::with_capacity(count), Vec::with_capacity(count + 1), Vec::<Place>::with_capacity(count));
     for at in lookups {
         let key = saved.keys.get(at);
         let Some(row) = key.checked_sub(table.first_row).filter(|&row| row < table.rows) else { continue };

@@ -41,9 +41,11 @@ fn tile_size(lookups: usize) -> usize {
     if lookups < 1 << 19 { 128 } else { 256 }
 }
 
-/// The `SHAPES` of `walk.cuh`.
-fn shapes(plan: &Plan) -> u32 {
-    plan.tables().iter().fold(0, |shapes, table| shapes | table.dim.div_ceil(128).next_power_of_two().min(16) as u32)
+/// The constants `SHAPES` and `WIDTH`.
+fn shapes(plan: &Plan) -> [u32; 2] {
+    let (dims, widest) = (plan.tables().iter().map(|table| table.dim), plan.max_dim());
+    let shapes = dims.clone().fold(0, |shapes, dim| shapes | dim.div_ceil(512).next_power_of_two().min(4));
+    [shapes as u32, if dims.min() == Some(widest) { widest as u32 } else { 0 }]
 }
 
 pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
@@ -81,9 +83,18 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
             rule: update.rule as u32,
             aligned: aligned.into(),
         };
-        let plain = state.prev_iter.is_null() && state.row_counter.is_null() && update.settings.max_norm < 0.0;
+        let plain = state.prev_iter.is_null() && state.row_counter.is_null() && !update.settings.shrinks_rows();
         let (types, addressed) = ([params.table_type, params.gradient_type], state.rows.is_addressed().into());
-        let kernel = UPDATE.with(&[types[0], types[1], params.rule, plain.into(), params.aligned, addressed, *shapes]);
+        let kernel = UPDATE.with(&[
+            types[0],
+            types[1],
+            params.rule,
+            plain.into(),
+            params.aligned,
+            addressed,
+            shapes[0],
+            shapes[1],
+        ]);
         // SAFETY: the kernels check each key, pick and source against the lengths here, the state has the plan's
         // sizes, and the scratch memory has two partial sums per tile.
         unsafe {

@@ -58,5 +58,5 @@ DEVICE void join_tiles(const Update& p, u32 (&spans)[TEAMS]) {
     Place place = last_row(tile);
     float* sum = p.partial(p.tails, tile, 0);
     add_partials(p, sum, tile + 1, (span + share_of(span) - 1) / share_of(span), share_of(span), place.dim);
-    apply_streamed(p, p.step(), place, {32}, [&](u32 column) { return load_floats<4>(sum + column, F32, true, 4); });
+    apply_streamed(p, p.step(), place, Group::apart(32), [&](u32 column) { return load_floats<4>(sum + column, F32, true, 4); });
 }

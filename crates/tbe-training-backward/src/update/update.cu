@@ -2,9 +2,9 @@
 #include "join.cuh"
 #include "walk.cuh"
 
-// As many blocks as the registers of the widest rows allow without spilling.
-constexpr u32 REGISTER_RUNS = MAX_RUNS * (1 + element_states(RULE));
-constexpr u32 RESIDENT = !ALIGNED || !PLAIN || REGISTER_RUNS > 8 ? 2 : REGISTER_RUNS > 2 ? 4 : 6;
+// As many blocks as the registers for the gradient, its sum, the row and its state allow.
+constexpr u32 REGISTERS = 4 * MAX_RUNS * (3 + element_states(RULE)) + (ALIGNED == 1 && PLAIN ? 32 : 64);
+constexpr u32 RESIDENT = 65536 / THREADS / REGISTERS;
 
 KERNEL(tbe_update, THREADS, RESIDENT, Update) {
     SHARED Tile tile;

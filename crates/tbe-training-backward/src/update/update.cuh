@@ -1,7 +1,8 @@
 // What the two kernels of an update share.
 //
-// TABLE, GRADIENT_TYPE: the element types. RULE: the rule's number. PLAIN: none of its rarer options is in use.
+// TABLE, GRADIENT_TYPE: the element types. RULE: the rule's number. PLAIN: none of its options is in use.
 // ALIGNED: every run of four elements allows a wide access. ADDRESSED: how rows are reached.
+// WIDTH: the width of all tables, or zero if they differ or it is not known.
 #pragma once
 #include "gradient.cuh"
 #include "rules.cuh"
@@ -22,7 +23,7 @@ struct Update {
 
     DEVICE Step step() const {
         u32 own = own_rule();
-        Step step = {settings, state, chosen(TABLE, table_type), element_states(own), has_row_state(own), (bool)chosen(ALIGNED, is_aligned)};
+        Step step = {settings, state, chosen(TABLE, table_type), element_states(own), has_row_state(own), (bool)chosen(ALIGNED, is_aligned), PLAIN};
         step.number = saved.header->step;
         step.rate = own == GRADIENT ? 0 : *state.learning_rate;
         if (own >= ADAM) step.corrections[0] = correction(settings.beta1, step.number), step.corrections[1] = correction(settings.beta2, step.number);
@@ -46,5 +47,5 @@ DEVICE void add(Floats<4>& sum, const Floats<4>& term) {
 }
 
 template <class GradientAt> DEVICE void apply_streamed(const Update& p, const Step& step, const Place& place, Group group, GradientAt gradient_at) {
-    apply(p.own_rule(), PLAIN, step, place, group, load_squares(step, place), Streamed<GradientAt>{step, place, group, gradient_at});
+    apply(p.own_rule(), step, place, group, load_squares(step, place), Streamed<GradientAt>{step, place, group, gradient_at});
 }

@@ -1,24 +1,26 @@
 // The first kernel of an update: sums the gradients of each row and applies the rule to it.
 //
 // A block takes a tile of the sorted lookups, so that no skew can unbalance the work. First a thread per lookup works
-// out its gradient's address and its row's place. Then each group of lanes, just wide enough for a row, walks an
-// equal chunk of the tile with a few gradients and rows in flight, and applies the rule wherever a row's run of
-// lookups ends. A run that crosses chunks is finished through shared memory by the group that it starts in; one that
-// crosses tiles leaves partial sums for the second kernel. All sums have a fixed order and there are no atomics.
-// Memory bandwidth is the limit: DRAM's for distinct rows, L2's for the gradients of hot ones.
+// out its gradient's address and its row's place. Then each group of lanes walks an equal chunk of the tile, and
+// applies the rule wherever a row's lookups end. A row that crosses chunks is finished through shared memory by the
+// group that it starts in; one that crosses tiles leaves partial sums for the second kernel. All sums have a fixed
+// order and there are no atomics. Memory bandwidth is the limit: DRAM's for distinct rows, L2's for hot ones.
 //
-// Rows are classed by their order, the least n with 4 * 2^n >= width, and a tile is walked once per order in it.
-// Up to order 5 a lane has one run of four columns, and then 2, 4 or 8.
-// SHAPES: bit n says that rows with 2^n runs per lane occur, and bit 4 that wider ones do. Rows are held in registers
-// if they can be, and else streamed from memory at each pass, with the same order of sums.
+// A lane has four runs of four columns, which keeps enough loads in flight. It also makes groups narrow, so that one
+// instruction serves several rows: with a warp per row, issuing instructions was the limit. Rows are classed by their
+// order, the least n with 64 * 2^n >= width, and a tile is walked once per order in it. A group has 4 * 2^n lanes, at
+// most 32, and at order 4 a lane has eight runs.
+//
+// SHAPES: bit 0 says that rows up to order 3 occur, bit 1 those of order 4, and bit 2 wider ones. Rows are held in
+// registers if they can be, and else streamed from memory at each pass, with the same order of sums.
 #pragma once
 #include "update.cuh"
 
 constexpr u32 THREADS = 128, MAX_TILE = 256;
-// Unaligned accesses make four times the code, which for wide rows would take ten seconds to compile.
-constexpr u32 HELD = SHAPES & (ALIGNED == 1 ? 15 : 1), MAX_RUNS = HELD & 8 ? 8 : HELD & 4 ? 4 : HELD & 2 ? 2 : 1;
-// Runs per lane that are loaded at once: fewer where each brings state or much code with it.
-constexpr u32 RUNS_IN_FLIGHT = PLAIN && ALIGNED == 1 && element_states(RULE) == 0 ? 4 : 2;
+// Unaligned accesses make four times the code, which for eight runs would take many seconds to compile.
+constexpr u32 HELD = SHAPES & (ALIGNED == 1 ? 3 : 1), MAX_RUNS = HELD & 2 ? 8 : 4;
+
+CONSTEXPR u32 order_of(u32 dim) { return (dim > 64) + (dim > 128) + (dim > 256) + (dim > 512) + (dim > 1024); }
 
 struct alignas(16) Entry {
     const u8* gradient;
@@ -33,7 +35,7 @@ constexpr u32 ORDER = 15, STARTS = 16, ENDS = 32, WIDTH_SHIFT = 6;
 struct Tile {
     Entry entries[MAX_TILE];
     Place places[MAX_TILE];
-    // The sum of each group's lookups that continue the run before its chunk, and whether they end it.
+    // The sum of each group's lookups that continue the row before its chunk, and whether they end it.
     FourWords heads[MAX_RUNS][THREADS];
     u32 closed[THREADS];
     u32 orders;
@@ -53,8 +55,7 @@ DEVICE void describe(const Update& p, const Step& step, Tile& tile, u64 noise_ke
         if (key != p.saved.no_row) {
             Source source = pick < p.saved.source_count ? p.saved.sources[pick] : Source{~0ull, 0, 0};
             Place place = tile.places[i] = p.place(key, at, noise_key);
-            u32 order = 0;
-            while (order < 9 && 4u << order < place.dim) ++order;
+            u32 order = order_of(place.dim);
             // Only a `Saved` that no forward call made can name a gradient that is not there.
             bool found = !(step.aligned && source.gradient % 4) && p.gradient.locate(source.gradient, place.dim);
             entry.gradient = p.gradient.data + (found ? source.gradient : 0) * size_of(chosen(GRADIENT_TYPE, p.gradient_type));
@@ -69,7 +70,8 @@ DEVICE void describe(const Update& p, const Step& step, Tile& tile, u64 noise_ke
 
 DEVICE Raw<4> load_gradient(const Update& p, const Step& step, const Entry& entry, u32 column) {
     u32 type = chosen(GRADIENT_TYPE, p.gradient_type);
-    return load_run<4>(entry.gradient + column * size_of(type), type, step.aligned, (i32)((entry.flags >> WIDTH_SHIFT) - column));
+    u32 width = entry.flags >> WIDTH_SHIFT;
+    return load_run<4>(in_global(entry.gradient) + column * size_of(type), type, step.aligned, remaining(width, column));
 }
 
 DEVICE void add_scaled(const Update& p, Floats<4>& sum, const Raw<4>& gradient, float scale) {
@@ -79,8 +81,6 @@ DEVICE void add_scaled(const Update& p, Floats<4>& sum, const Raw<4>& gradient, 
 
 // One group's walk over its chunk, for rows that are held in registers.
 template <u32 RUNS> struct Walk {
-    static constexpr u32 IN_FLIGHT = RUNS < RUNS_IN_FLIGHT ? RUNS_IN_FLIGHT / RUNS : 1;
-
     const Update& p;
     const Step& step;
     Tile& tile;
@@ -100,16 +100,16 @@ template <u32 RUNS> struct Walk {
         for (u32 r = 0; r < RUNS; ++r) sum[r] = {};
     }
 
-    DEVICE void fetch(u32 at, Fetched& row) const {
+    DEVICE Place place_if(bool wanted, u32 at) const {
         Place place = tile.places[at];
-#pragma unroll
-        for (u32 r = 0; r < RUNS; ++r) row.stored[r].load(step, place, column(r));
-        row.squares = load_squares(step, place);
+        place.dim = !wanted ? 0 : WIDTH ? WIDTH : place.dim;
+        return place;
     }
 
-    DEVICE void finish(u32 at, const Fetched& row) const {
-        Place place = tile.places[at];
-        apply(p.own_rule(), PLAIN, step, place, group, row.squares, Held<RUNS>{sum, row.stored, group, place.dim});
+    DEVICE void fetch(const Place& place, Fetched& row) const {
+#pragma unroll
+        for (u32 r = 0; r < RUNS; ++r) row.stored[r].load(step, place, column(r));
+        row.squares = place.dim ? load_squares(step, place) : 0;
     }
 
     DEVICE void leave_head(bool closed) const {
@@ -118,7 +118,7 @@ template <u32 RUNS> struct Walk {
         tile.closed[thread_id()] = closed;
     }
 
-    // Adds the heads from the one of `thread` on, up to the first that ends its run. False if none does.
+    // Adds the heads from the one of `thread` on, up to the first that ends its row. False if none does.
     DEVICE bool add_heads(u32 thread) {
         for (; thread < THREADS; thread += group.lanes) {
 #pragma unroll
@@ -133,48 +133,47 @@ template <u32 RUNS> struct Walk {
         for (u32 r = 0; r < RUNS; ++r) store_run(p.partial(list, block_id(), column(r)), F32, true, (i32)(dim - column(r)), sum[r]);
     }
 
+    // Hands on or takes over the sum of a row that goes on after the chunk. True if it is now whole. The whole block
+    // calls this.
+    DEVICE bool finish_chunk(bool goes_on, bool inherited, u32 last) {
+        if (inherited) leave_head(false);
+        sync_block();
+        if (inherited || !goes_on) return false;
+        if (add_heads(thread_id() + group.lanes)) return true;
+        leave_partial(p.tails, tile.places[last].dim);
+        return false;
+    }
+
     // The whole block calls this.
     DEVICE void run() {
         u32 chunk = p.tile / THREADS * group.lanes, first = (thread_id() - group.rank()) * (p.tile / THREADS), last = first + chunk - 1;
-        // Whether the current run began before this chunk.
+        // Whether the current row began before this chunk.
         bool inherited = tile.flags(first, order) && !(tile.flags(first, order) & STARTS);
         clear();
-        for (u32 at = first; at <= last; at += IN_FLIGHT) {
-            Raw<4> gradients[IN_FLIGHT][RUNS];
-            Fetched rows[IN_FLIGHT];
-            float scales[IN_FLIGHT];
-            u32 flags[IN_FLIGHT];
-#pragma unroll
-            for (u32 i = 0; i < IN_FLIGHT; ++i) {
-                Entry entry = tile.entries[lesser(at + i, last)];
-                if (at + i > last || (entry.flags & ORDER) != order + 1) entry.flags = 0, entry.scale = 0;
-                flags[i] = entry.flags, scales[i] = entry.scale;
-#pragma unroll
-                for (u32 r = 0; r < RUNS; ++r) gradients[i][r] = load_gradient(p, step, entry, column(r));
-                if (flags[i] & ENDS) fetch(at + i, rows[i]);
-            }
-#pragma unroll
-            for (u32 i = 0; i < IN_FLIGHT; ++i) {
-#pragma unroll
-                for (u32 r = 0; r < RUNS; ++r) add_scaled(p, sum[r], gradients[i][r], scales[i]);
-                if (!(flags[i] & ENDS)) continue;
-                if (inherited) leave_head(true);
-                else finish(at + i, rows[i]);
-                inherited = false;
-                clear();
-            }
-        }
-        if (inherited) leave_head(false);
-        bool unfinished = !inherited && tile.flags(last, order) && !(tile.flags(last, order) & ENDS);
-        Fetched row;
-        if (unfinished) fetch(last, row);
-        sync_block();
+        // The turn after the last lookup finishes the row that the chunk ends inside, so that the rule's code is there once.
+#pragma unroll 1
+        for (u32 at = first; at <= last + 1; ++at) {
+            Entry entry = tile.entries[lesser(at, last)];
+            if ((entry.flags & ORDER) != order + 1) entry.flags = 0, entry.scale = 0;
+            bool ends = entry.flags & ENDS;
+            if (at > last) ends = finish_chunk(entry.flags && !ends, inherited, last), entry.flags = 0, entry.scale = 0;
 
-        if (unfinished) {
-            if (add_heads(thread_id() + group.lanes)) finish(last, row);
-            else leave_partial(p.tails, tile.places[last].dim);
+            // The row is asked for first, so that it is on its way together with the gradient.
+            bool any_ends = warp_ballot(ends);
+            Place place = place_if(ends && !inherited, lesser(at, last));
+            Fetched row;
+            fetch(place, row);
+            Raw<4> gradients[RUNS];
+#pragma unroll
+            for (u32 r = 0; r < RUNS; ++r) gradients[r] = load_gradient(p, step, entry, column(r));
+#pragma unroll
+            for (u32 r = 0; r < RUNS; ++r) add_scaled(p, sum[r], gradients[r], entry.scale);
+            if (!any_ends) continue;
+            apply(p.own_rule(), step, place, group, row.squares, Held<RUNS>{sum, row.stored, group, place.dim});
+            if (ends && inherited) leave_head(true);
+            if (ends) clear(), inherited = false;
         }
-        // The last group has no heads after it to add, so it takes the run that the tile starts inside.
+        // The last group has no heads after it to add, so it takes the row that the tile starts inside.
         if (last == p.tile - 1 && tile.flags(0, order) && !(tile.flags(0, order) & STARTS)) {
             clear();
             add_heads(group.rank());
@@ -183,7 +182,7 @@ template <u32 RUNS> struct Walk {
     }
 };
 
-// For rows of any width: a group takes the runs that start in its chunk, and sums their gradients again at each pass.
+// For rows of any width: a group takes the rows that start in its chunk, and sums their gradients again at each pass.
 DEVICE void walk_streamed(const Update& p, const Step& step, const Tile& tile, u32 order, Group group) {
     u32 chunk = p.tile / THREADS * group.lanes, first = (thread_id() - group.rank()) * (p.tile / THREADS);
     for (u32 start = first; start < first + chunk; ++start) {
@@ -208,15 +207,6 @@ DEVICE void walk_streamed(const Update& p, const Step& step, const Tile& tile, u
     }
 }
 
-template <u32 SHAPE> DEVICE bool walk_held(const Update& p, const Step& step, Tile& tile, u32 order) {
-    if constexpr (HELD >> SHAPE & 1) {
-        if (greater(order, 5u) != 5 + SHAPE) return false;
-        Walk<1 << SHAPE>{p, step, tile, order, {SHAPE ? 32 : 1u << order}}.run();
-        return true;
-    }
-    return false;
-}
-
 DEVICE void walk_tile(const Update& p, Tile& tile) {
     if (p.saved.header->refused) return;
     u64 noise_key = p.state.rounding ? mix_bits(p.state.rounding[0], p.state.rounding[1]) : 0;
@@ -226,10 +216,12 @@ DEVICE void walk_tile(const Update& p, Tile& tile) {
     Step step = p.step();
     describe(p, step, tile, noise_key);
     sync_block();
-    for (u32 order = 0, orders = tile.orders; orders; ++order, orders /= 2) {
+    for (u32 next = 0, orders = tile.orders; orders; ++next, orders /= 2) {
         if (!(orders & 1)) continue;
-        bool held = walk_held<0>(p, step, tile, order) || walk_held<1>(p, step, tile, order) || walk_held<2>(p, step, tile, order) || walk_held<3>(p, step, tile, order);
-        if (SHAPES != HELD && !held) walk_streamed(p, step, tile, order, {1u << lesser(order, 5u)});
+        u32 order = WIDTH ? order_of(WIDTH) : next, lanes = 4 << lesser(order, 3u);
+        if (HELD & 1 && order < 4) Walk<4>{p, step, tile, order, Group::together(lanes)}.run();
+        else if (HELD & 2 && order == 4) Walk<MAX_RUNS>{p, step, tile, order, Group::together(32)}.run();
+        else if (SHAPES != HELD) walk_streamed(p, step, tile, order, Group::apart(lanes));
         if (orders > 1) sync_block();
     }
 }

@@ -95,7 +95,8 @@ fn bad_arguments(context: &Context) {
         let state = State::new(&mut trainer.tables, &rate);
         assert_error(backward(context, &case.plan, &optimizer, state, &saved, &output), invalid, &[missing, "missing"]);
     }
-    let changes: [(fn(&mut Optimizer), &str); 4] = [
+    type Change = fn(&mut Optimizer);
+    let changes: [(Change, &str); 4] = [
         (|o| o.eps = f32::NAN, "`eps` must be finite and not negative, but is NaN"),
         (|o| o.beta2 = 1.0, "`beta2`"),
         (|o| o.max_norm = Some(1.0), "`max_norm`"),

@@ -1,8 +1,8 @@
 use fbgemm_core::{Context, DType, Tensor};
-use fbgemm_tbe_common::{BoundsCheck, Saved};
+use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Saved};
 use fbgemm_tbe_training_backward::{WeightsOptions, dense_gradient, sample_weights_gradient, sparse_gradient};
 use fbgemm_tbe_training_forward::{Options, forward};
-use fbgemm_testkit::tbe::{Case, Spec};
+use fbgemm_testkit::tbe::{Case, FLOATS, Spec};
 use fbgemm_testkit::{Suite, assert_close, combinations, floats, to_f64, unit};
 use std::collections::BTreeMap;
 
@@ -62,6 +62,23 @@ pub fn add(suite: &mut Suite) {
         );
         expected[case.offsets[case.sizes[0]] as usize..case.offsets[2 * case.sizes[0]] as usize].fill(0.0);
         assert_close("gradient", &to_f64(context, &found.unwrap()), &expected, 1e-5, 1e-5);
+    });
+    suite.on_devices("clipping_matches_reference", |context| {
+        // With one lookup per row, the rows' gradients are the clipped gradient itself.
+        let (plan, values) =
+            (Plan::builder().table(1, 7).build().unwrap(), [-3.0, -0.5, 0.25, 0.75, f64::INFINITY, f64::NAN, -1e4]);
+        let (indices, offsets) = (context.copy(&[0i32]).unwrap(), context.copy(&[0i32, 1]).unwrap());
+        let (table, batch) = (floats(context, DType::F32, &[0.0; 7]), Batch::new(&indices, &offsets));
+        let (_, saved) = forward(context, &plan, &table, &batch, Options::new()).unwrap();
+        for dtype in FLOATS {
+            let gradient = floats(context, dtype, &values);
+            let (_, clipped) =
+                sparse_gradient(context, &plan, &saved, gradient.view().reshape(&[1, 7]).unwrap(), Some(0.5)).unwrap();
+            assert_eq!(
+                format!("{:?}", to_f64(context, &clipped)),
+                format!("{:?}", values.map(|value| value.clamp(-0.5, 0.5)))
+            );
+        }
     });
     suite.on_devices("dense_gradients_match_reference", |context| {
         for (table_dtype, dims) in [(DType::F32, vec![8, 132]), (DType::F16, vec![3, 10])] {

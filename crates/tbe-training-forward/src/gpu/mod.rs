@@ -4,7 +4,7 @@ mod tuning;
 
 use crate::kernels::{GATHER, POOL, RECHECK};
 use crate::{Call, NAME};
-use fbgemm_core::{Context, DType, Result};
+use fbgemm_core::{Context, DType, Error, Result};
 use fbgemm_gpu::{FaultSite, Grid, Queue};
 use fbgemm_tbe_common::batch::{BatchParams, Checked, DeviceBatch};
 use fbgemm_tbe_common::saved::PendingSave;
@@ -38,8 +38,8 @@ struct Params {
 pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'static>>> {
     Queue::run(context, |queue| {
         let (batch, plan) = (call.batch, call.batch.plan);
-        let pending = call.save.then(|| PendingSave::new(queue, batch, call.step)).transpose()?;
         let device = DeviceBatch::new(queue, batch)?;
+        let pending = call.save.then(|| PendingSave::new(queue, batch, &device, call.step)).transpose()?;
         let (table, splits) = plan.constants().get(queue, "splits", || Splits::new(plan))?;
         let bags_per_group = splits.bags_per_group(batch, queue.info());
         let mut params = Params {
@@ -82,6 +82,10 @@ fn launch(queue: &Queue<'_>, batch: &Checked<'_>, splits: &Splits, params: &Para
     } else {
         let wide_indices = (batch.indices.view().dtype() == DType::I64).into();
         let warps = splits.slots.saturating_mul(batch.ranks).saturating_mul(params.stripes as usize);
+        if warps > i32::MAX as usize {
+            let found = format_args!("{} for {} ranks", batch.batch_size, batch.ranks);
+            return Err(Error::invalid("batch size", "small enough for 2^31 warps", found));
+        }
         let grid = Grid::covering(warps, POOL_THREADS as usize / queue.info().warp, POOL_THREADS);
         (POOL.with(&[table, output, aligned, addressed, weighted, wide_indices, splits.run_lengths]), "tbe_pool", grid)
     };

@@ -16,42 +16,62 @@
 template <u32 IN_FLIGHT, u32 N>
 DEVICE void pool_bags(const Forward& p, const Batch& batch, const Table& table, u32 column, u32 bag, u32 stop, u8* output,
                       Findings& findings) {
-    u32 row_bytes = (u32)table.dim * size_of(p.table()), skipped = column * size_of(p.table());
-    u64 table_start = table.start * size_of(p.table()), rows = table.rows;
+    u32 row_bytes = (u32)table.dim * size_of(p.table());
+    auto address = p.rows.from<ADDRESSED>(table.start * size_of(p.table()), column * size_of(p.table()));
+    // An index below this needs no repair and only 32-bit arithmetic.
+    u32 plain_rows = (u32)lesser(table.rows, 0xFFFFFFFFull);
     u64 output_step = (u64)batch.output_stride((u32)table.dim) * size_of(p.output_as());
     i32 count = (i32)table.dim - (i32)column;
 
     u32 at = findings.offset(batch, bag, 0, batch.lookups), start = at;
     u32 last = findings.offset(batch, stop, at, batch.lookups), end = findings.offset(batch, bag + 1, at, last);
-    auto index_at = [&](u32 position) {
-        return position < last ? load_index(batch.indices, chosen(WIDE_INDICES, batch.wide_indices), position) : -1;
-    };
-    i64 indices[IN_FLIGHT];
+
+    // Past the last lookup these keep their old values, which are added to a sum that is never stored.
+    i64 indices[IN_FLIGHT] = {};
+    Raw<N> loaded[IN_FLIGHT] = {};
+    float weights[IN_FLIGHT] = {};
+    auto load_indices = [&](u32 from) {
+        bool wide = chosen(WIDE_INDICES, batch.wide_indices);
+        const u8* list = kept_whole((const u8*)batch.indices + (u64)from * (wide ? 8 : 4));
 #pragma unroll
-    for (u32 i = 0; i < IN_FLIGHT; ++i) indices[i] = index_at(at + i);
+        for (u32 i = 0; i < IN_FLIGHT; ++i)
+            if ((i32)i < (i32)(last - from)) indices[i] = load_index(list, wide, i);
+    };
+    auto load_row = [&](u32 i, u64 row) {
+        loaded[i] = load_run<N>(address(row * row_bytes, at + i), p.table(), p.aligned(), p.aligned() ? N : count);
+        if (p.weighted()) weights[i] = (batch.weights + at)[i];
+    };
+    load_indices(at);
 
     Floats<N> sum = {};
     for (;; at += IN_FLIGHT) {
-        Raw<N> loaded[IN_FLIGHT];
-        float weights[IN_FLIGHT];
+        bool plain = true;
 #pragma unroll
-        for (u32 i = 0; i < IN_FLIGHT; ++i) {
-            i64 row = row_of(indices[i], rows, findings.faulty);
-            loaded[i] = {}, weights[i] = 0;
-            if (row < 0) continue;
-            const u8* from = p.rows.row<ADDRESSED>(table_start + (u64)row * row_bytes, at + i) + skipped;
-            loaded[i] = load_run<N>(from, p.table(), p.aligned(), p.aligned() ? N : count);
-            if (p.weighted()) weights[i] = batch.weights[at + i];
+        for (u32 i = 0; i < IN_FLIGHT; ++i) plain &= (u64)indices[i] < plain_rows;
+        if (plain) {
+#pragma unroll
+            for (u32 i = 0; i < IN_FLIGHT; ++i)
+                if (i < last - at) load_row(i, (u32)indices[i]);
+        } else {
+#pragma unroll
+            for (u32 i = 0; i < IN_FLIGHT; ++i) {
+                i64 row = i < last - at ? row_of(indices[i], table.rows, findings.faulty) : -1;
+                loaded[i] = {}, weights[i] = 0;
+                if (row >= 0) load_row(i, row);
+            }
         }
-#pragma unroll
-        for (u32 i = 0; i < IN_FLIGHT; ++i) indices[i] = index_at(at + IN_FLIGHT + i);
+        load_indices(at + IN_FLIGHT);
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
-            while (at + i == end) {
-                float scale = batch.pooling == POOL_MEAN ? quotient(1.0f, (float)greater(end - start, 1u)) : 1.0f;
+            while (end - at == i) {
+                if (batch.pooling == POOL_MEAN) {
+                    float scale = quotient(1.0f, (float)greater(end - start, 1u));
+#pragma unroll
+                    for (u32 c = 0; c < N; ++c) sum[c] *= scale;
+                }
 #pragma unroll
                 for (u32 q = 0; q < N; q += 4) {
-                    Floats<4> quad = {{sum[q] * scale, sum[q + 1] * scale, sum[q + 2] * scale, sum[q + 3] * scale}};
+                    Floats<4> quad = {{sum[q], sum[q + 1], sum[q + 2], sum[q + 3]}};
                     store_run(output + q * size_of(p.output_as()), p.output_as(), p.aligned(), p.aligned() ? 4 : count - (i32)q, quad);
                 }
                 if (++bag == stop) return;
@@ -68,18 +88,18 @@ DEVICE void pool_bags(const Forward& p, const Batch& batch, const Table& table, 
 }
 
 template <u32 THREADS, u32 IN_FLIGHT> DEVICE void pool(const Forward& p, const Batch& batch, Findings& findings) {
-    u64 per_slot = (u64)batch.ranks * p.stripes;
-    for (u64 warp = grid_thread(THREADS) / WARP; warp < p.slots * per_slot; warp += grid_size(THREADS) / WARP) {
+    u32 per_slot = batch.ranks * p.stripes;
+    for (u32 warp = (u32)grid_thread(THREADS) / WARP; warp < p.slots * per_slot; warp += (u32)grid_size(THREADS) / WARP) {
         u32 feature = p.slot_features[warp / per_slot];
         Split split = p.splits[feature];
         Table table = batch.features[feature].table;
 
         // A feature's warps are ordered by rank, bags and tile.
-        u64 within = warp - split.first_slot * per_slot;
+        u32 within = warp - split.first_slot * per_slot;
         u32 tile = 0, rank = 0;
         if (split.tiles > 1) tile = within % split.tiles, within /= split.tiles;
         if (batch.ranks > 1) rank = within / (p.stripes << split.lanes_log2), within %= p.stripes << split.lanes_log2;
-        u32 group = (u32)within * (WARP >> split.lanes_log2) + (lane_id() >> split.lanes_log2);
+        u32 group = within * (WARP >> split.lanes_log2) + (lane_id() >> split.lanes_log2);
         u32 column = ((tile << split.lanes_log2) + (lane_id() & ((1 << split.lanes_log2) - 1))) * split.run_length;
 
         Segment segment = batch.segment(feature * batch.ranks + rank);

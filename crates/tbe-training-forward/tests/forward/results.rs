@@ -7,11 +7,12 @@ use fbgemm_testkit::{Suite, assert_close, combinations, floats, integers, spread
 #[track_caller]
 pub fn assert_output(context: &Context, case: &Case, output: &Tensor) {
     assert_eq!((output.shape(), output.dtype()), (&case.output_shape()[..], case.spec.output_dtype));
+    // A repaired bag can have a thousand terms, each of which rounds the F32 sum.
     assert_close(
         format_args!("{:?}", case.spec),
         &to_f64(context, output),
         &case.output(),
-        unit(output.dtype()) / 2.0,
+        unit(output.dtype()) / 2.0 + 1e-5,
         2e-5,
     );
 }
