@@ -11,7 +11,7 @@ def check_installation() -> None:
     foreign = sorted(file.name for file in folder.glob("fbgemm*.so"))
     if foreign:
         raise ImportError(
-            f"{folder} holds files of both fbgemm-rs and FBGEMM_GPU, such as {foreign[0]}, and the two cannot share it. "
+            f"{folder} holds files of both fbgemm-rs and FBGEMM_GPU, such as {foreign[0]}, which cannot work. "
             "Run `pip uninstall fbgemm-gpu fbgemm-gpu-cpu fbgemm-gpu-genai fbgemm-rs`, then install one of them."
         )
     try:

@@ -74,10 +74,12 @@ class Tables(torch.nn.Module):
         """Add a buffer that FBGEMM's checkpoints have. Our kernels take the same facts from the plan."""
         self.register_buffer(name, torch.tensor(values, dtype=dtype, device=self.current_device))
 
-    def _describe_features(self) -> None:
+    def _describe_features(self, **more: list[int]) -> None:
         plan = self._plan
         self._describe("D_offsets", [0, *accumulate(plan.feature_dims)], torch.int32)
         self._describe("hash_size_cumsum", [plan.row_starts[t] for t in [*plan.features, -1]])
+        for name, values in more.items():
+            self._describe(name, values)
         self.register_buffer("feature_dims", torch.tensor(plan.feature_dims, device="cpu"))
 
     def _storage(self) -> Tensor:

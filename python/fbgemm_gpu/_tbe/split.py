@@ -173,7 +173,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
         vbe_output: Tensor | None = None,
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
-        """Look up a batch, whose bag for feature `f` and sample `b` is `indices[offsets[f*B + b] : offsets[f*B + b + 1]]`.
+        """Look up a batch. Feature `f` of sample `b` has the bag `indices[offsets[f*B + b] : offsets[f*B + b + 1]]`.
 
         The result is `[B, sum of the features' widths]`, or `[len(indices), width]` without pooling. With
         `batch_size_per_feature_per_rank`, bags are ordered by feature, rank and sample, and the result is flat and

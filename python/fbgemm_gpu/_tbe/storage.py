@@ -51,9 +51,7 @@ class SplitStorage(Tables):
         ] * optimizer.counts
 
         self.placeholder_autograd_tensor = torch.nn.Parameter(torch.zeros(0, device=device))
-        self._describe_features()
-        self._describe("rows_per_table", [plan.shapes[t][0] for t in plan.features])
-        self._describe("bounds_check_warning", [0])
+        self._describe_features(rows_per_table=[plan.shapes[t][0] for t in plan.features], bounds_check_warning=[0])
         self._add_state("weights", plan.table_dtype, rowwise=False)
         if kind == EmbOptimType.NONE:
             self._give_weights_a_gradient()

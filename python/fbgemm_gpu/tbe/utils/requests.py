@@ -43,7 +43,7 @@ def _draw_zipf(
     if length > rows:
         raise ValueError(f"a bag of {length} distinct rows needs `E` to be at least that, but it is {rows}")
     uniform = torch.rand(bags, length * max(oversample, 1), dtype=torch.float64, generator=generator)
-    ranks = (1 + uniform * ((rows + 1) ** (1 - alpha) - 1)) ** (1 / (1 - alpha))
+    ranks: Tensor = (1 + uniform * ((rows + 1) ** (1 - alpha) - 1)) ** (1 / (1 - alpha))
     ranks = (ranks.long() - 1).clamp(0, rows - 1).sort().values
     # The lowest distinct draws are kept. A bag with too few is filled up with the ranks that follow its last.
     ranks[:, 1:] = ranks[:, 1:].masked_fill(ranks[:, 1:] == ranks[:, :-1], rows)

@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=needs_gpu)])
+def gpu(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def strict():
+    from fbgemm_gpu import faults
+
+    faults.set_strict(True)
+    yield
+    faults.set_strict(False)
+
+
+@pytest.fixture(scope="module")
+def on_peer(tmp_path_factory):
+    """Calls a function of `scenarios` in a process where `fbgemm_gpu` is FBGEMM's."""
+    if "FBGEMM_RS_PEER" not in os.environ:
+        pytest.skip("FBGEMM_RS_PEER does not name a folder with FBGEMM_GPU 1.6.0")
+    file = tmp_path_factory.mktemp("peer") / "exchange.pt"
+
+    def call(name, *arguments):
+        torch.save((name, arguments), file)
+        python = os.environ.get("FBGEMM_RS_PEER_PYTHON", sys.executable)
+        command = [python, Path(__file__).with_name("scenarios.py"), file]
+        done = subprocess.run(
+            command, env={**os.environ, "PYTHONPATH": os.environ["FBGEMM_RS_PEER"]}, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return torch.load(file)
+
+    return call

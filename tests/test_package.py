@@ -1,0 +1,78 @@
+"""Importing the package, and its operators' registrations."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import fbgemm_gpu
+import pytest
+import torch
+from tables import batch, split, tbe
+
+
+def python(code, folder=None):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=folder)
+
+
+def test_import_is_silent_and_starts_no_thread():
+    done = python(
+        "import os, torch; threads = os.listdir('/proc/self/task')\n"
+        "import fbgemm_gpu, fbgemm_gpu.split_table_batched_embeddings_ops, fbgemm_gpu.split_embedding_utils\n"
+        "assert fbgemm_gpu.open_source is True and os.listdir('/proc/self/task') == threads\n"
+        "assert not torch.cuda.is_initialized()"
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_an_old_torch_gets_a_plain_message(tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.9.1+cpu'")
+    assert (
+        "ImportError: fbgemm-rs needs torch 2.11 or later, but this is torch 2.9.1"
+        in python("import fbgemm_gpu", tmp_path).stderr
+    )
+
+
+def test_fbgemms_files_in_the_same_folder_get_a_plain_message(tmp_path):
+    shutil.copytree(Path(fbgemm_gpu.__file__).parent, tmp_path / "fbgemm_gpu")
+    (tmp_path / "fbgemm_gpu" / "fbgemm_gpu_py.so").touch()
+    assert "files of both fbgemm-rs and FBGEMM_GPU" in python("import fbgemm_gpu", tmp_path).stderr
+
+
+def test_operators_pass_opcheck(device):
+    decay = {
+        "weight_decay_mode": tbe.WeightDecayMode.DECOUPLE_GLOBAL,
+        "global_weight_decay": tbe.GlobalWeightDecayDefinition(),
+    }
+    module, ops = split(device, [(9, 4), (5, 4)], "EXACT_ROWWISE_ADAGRAD", **decay), torch.ops.fbgemm_rs
+    indices, offsets = batch(module, 0).values()
+    plan, optimizer, weights, slots, rate, _ = state = module._state()
+    forward = (plan, weights, indices, offsets, None, [], None, module.iter, True)
+    output, saved = ops.tbe_forward(*forward)
+    calls = [
+        (ops.tbe_forward, forward),
+        (ops.tbe_forward, (plan, weights, indices, offsets, indices.float(), [5, 7, 2, 10], None, None, True)),
+        (ops.tbe_forward_counting, (*forward[:-1], False, module.bounds_check_warning)),
+        (ops.tbe_backward, (*state, [saved], [len(indices)], [output])),
+        (ops.tbe_advance, (*state, module.iter, True)),
+        (ops.tbe_advance_step, (plan, module.iter)),
+        (ops.tbe_decayed_weights, (plan, optimizer, indices, offsets, None, [], slots[1], rate, module.iter)),
+        (ops.tbe_sample_weights_gradient, (plan, weights, indices, offsets, [], output, None, 0.5)),
+        (ops.tbe_dense_gradient, (plan, saved, len(indices), output)),
+        (ops.tbe_sparse_gradient, (plan, saved, len(indices), output, None)),
+        (
+            torch.ops.fbgemm.bounds_check_indices,
+            (module.rows_per_table, indices + 1, offsets, 2, module.bounds_check_warning),
+        ),
+    ]
+    assert len({operator for operator, _ in calls}) == len(fbgemm_gpu._native.schemas())
+    for operator, arguments in calls:
+        torch.library.opcheck(operator.default, arguments)
+
+
+@pytest.mark.parametrize("pooling", ["SUM", "NONE"])
+def test_modules_work_on_the_meta_device(pooling):
+    specs = [(2**40, 8, tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)] * 2
+    module = tbe.SplitTableBatchedEmbeddingBagsCodegen(specs, pooling_mode=tbe.PoolingMode[pooling], device="meta")
+    output = module(torch.empty(9, dtype=torch.int64, device="meta"), torch.empty(7, dtype=torch.int64, device="meta"))
+    assert output.shape == ((3, 16) if pooling == "SUM" else (9, 8))
