@@ -78,6 +78,7 @@ fn saved_forms() {
         format!("Ratings, by user\n\n,,\n{plain}\n,,\n"),
         plain.replace('\n', ",,\n\n"),
         plain.to_uppercase(),
+        plain.lines().map(|line| line.rsplit(',').collect::<Vec<_>>().join(",") + "\n").collect(),
         plain.lines().map(|line| format!("\"{}\"\n", line.replace(',', "\",\""))).collect(),
         plain.trim_end().to_owned(),
     ];
@@ -102,6 +103,7 @@ fn bad_files() {
     );
     assert_fails(train(ratings(), &[&RATING[..], &["--features", "RATING"]].concat()), &["is the label"]);
     assert_fails(train(ratings(), &["--label", "rating", "--positive-from", "9"]), &["0 of the 600 rows"]);
+    assert_fails(train(ratings() + "Total,,1500\n", &RATING), &["line 602", "totals"]);
     assert_fails(train("", &[]), &["empty"]);
     assert_fails(train("label,a\n", &[]), &["no rows"]);
     assert_fails(train(b"PK\x03\x04\x00\x00", &[]), &["not a text file"]);
@@ -117,11 +119,14 @@ fn warm_cache() {
             .spawn()
             .unwrap()
     };
-    // Two processes fill it at once.
-    for process in [warm(), warm()] {
-        assert!(stdout(process.wait_with_output().unwrap()).starts_with("sm_90a: "));
-    }
+    assert!(stdout(warm().wait_with_output().unwrap()).starts_with("sm_90a: "));
     let entries: Vec<_> = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    // Two processes fill the same gaps at once.
+    entries[..4].iter().for_each(|entry| std::fs::remove_file(entry).unwrap());
+    for process in [warm(), warm()] {
+        stdout(process.wait_with_output().unwrap());
+    }
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), entries.len());
     std::fs::write(&entries[0], b"damaged").unwrap();
     let report = stdout(warm().wait_with_output().unwrap());
     assert!(report.contains(&format!(" {} kernels", entries.len())) && report.contains(" 1 of them new"), "{report}");

@@ -12,6 +12,9 @@ use std::path::Path;
 /// The bytes in which the header must lie.
 const START: u64 = 1 << 20;
 
+/// What a spreadsheet calls its row of sums.
+const TOTALS: [&str; 4] = ["total", "totals", "grand total", "sum"];
+
 /// Which columns to read, and how.
 #[derive(clap::Args)]
 pub struct Columns {
@@ -66,7 +69,11 @@ impl<R: Read> Read for Lines<R> {
 fn feature_columns(layout: &Layout, wanted: &[String]) -> Result<Vec<usize>> {
     if wanted.is_empty() {
         // A column without a name is a spreadsheet's padding or a data frame's row number.
-        return Ok((0..layout.names.len()).filter(|&i| i != layout.label && !layout.names[i].is_empty()).collect());
+        let mut columns: Vec<_> =
+            (0..layout.names.len()).filter(|&i| i != layout.label && !layout.names[i].is_empty()).collect();
+        // A table's first values depend on its place, which must not depend on the order of the file's columns.
+        columns.sort_by_key(|&i| layout.names[i].to_lowercase());
+        return Ok(columns);
     }
     let mut columns = Vec::new();
     for name in wanted {
@@ -88,6 +95,7 @@ fn read_rows(input: impl Read, layout: &Layout, options: &Columns) -> Result<Cli
     // A last line break makes every record end in one, so that its line can be counted back from there.
     let (mut reader, mut record, mut skip) =
         (layout::records(input.chain(&b"\n"[..]), layout.delimiter), ByteRecord::new(), layout.skip);
+    let mut totals = None;
     while reader.read_byte_record(&mut record)? {
         let filled = record.iter().rposition(|cell| !bare(cell).is_empty()).map_or(0, |last| last + 1);
         if skip > 0 || filled == 0 {
@@ -100,9 +108,13 @@ fn read_rows(input: impl Read, layout: &Layout, options: &Columns) -> Result<Cli
             let hint = if breaks() > 0 { "; is a quote left open?" } else { "" };
             bail!("line {} has {} columns, where the header has {width}{hint}", line(), record.len());
         }
+        totals = TOTALS.iter().any(|word| bare(&record[0]).eq_ignore_ascii_case(word.as_bytes())).then(line);
         let label = parse_label(bare(&record[layout.label]), options.positive_from);
         log.labels.push(label.with_context(|| format!("line {}, column `{label_name}`", line()))?);
         log.features.iter_mut().zip(&columns).for_each(|(feature, &column)| feature.push(bare(&record[column])));
+    }
+    if let Some(line) = totals {
+        bail!("line {line}, the last, looks like a row of totals: remove it, or move it up if it is data");
     }
     Ok(log)
 }
