@@ -53,9 +53,9 @@ def test_autocast(device):
         arguments = batch(module, 0, weighted=True)
         with torch.autocast(device, torch.bfloat16, enabled):
             output = module(**{**arguments, "per_sample_weights": arguments["per_sample_weights"].bfloat16()})
-            loss = head(output).sum()
-        loss.backward()
-        assert output.dtype == torch.float32 and loss.dtype == (torch.bfloat16 if enabled else torch.float32)
+            logits = head(output)
+        logits.sum().backward()
+        assert output.dtype == torch.float32 and logits.dtype == (torch.bfloat16 if enabled else torch.float32)
     assert_close(state(modules[0]), state(modules[1]), rtol=1e-2, atol=1e-2)
 
 
