@@ -1,7 +1,7 @@
 //! Seeded cases for table-batched embeddings, and a plain `f64` reference that shares no code with the kernels.
 #![allow(missing_docs)]
 
-use crate::{floats, integers, rounded};
+use crate::{floats, integers, rounded, unit};
 use fastrand::Rng;
 use fbgemm_core::{Context, DType, Tensor};
 use fbgemm_tbe_common::workload::{Traffic, draw};
@@ -268,6 +268,33 @@ impl Case {
             });
         }
         output
+    }
+
+    /// Each element may be off by its type's rounding, and by the classic bound on an F32 sum: a rounding of the sum
+    /// of the terms' magnitudes for each term, and a few for their factors.
+    #[track_caller]
+    pub fn assert_output(&self, found: &[f64]) {
+        let expected = self.output();
+        let mut terms = vec![(8.0, 0.0); expected.len()];
+        for used in self.uses() {
+            for (c, (count, magnitude)) in terms[used.output..][..used.dim].iter_mut().enumerate() {
+                *count += 1.0;
+                *magnitude += (used.pooling_scale * used.weight * self.tables[used.element + c]).abs();
+            }
+        }
+        assert_eq!(found.len(), expected.len());
+        for (i, (count, magnitude)) in terms.into_iter().enumerate() {
+            // The last term is half of F16's smallest step.
+            let of_type = unit(self.spec.output_dtype) * expected[i].abs() / 2.0 + 2f64.powi(-25);
+            let allowed = of_type + count * magnitude * unit(DType::F32) / 2.0;
+            assert!(
+                (found[i] - expected[i]).abs() <= allowed,
+                "{:?}[{i}] is {}, not {}",
+                self.spec,
+                found[i],
+                expected[i]
+            );
+        }
     }
 
     /// Adds each touched row's gradient to `sums`, whose keys are the row's number and its first element.

@@ -80,7 +80,7 @@ impl<'a> Trainer<'a> {
         for (key, row) in rows {
             case.tables[row].iter_mut().for_each(|value| *value *= before.missed_decay(&self.optimizer, RATE, key));
         }
-        assert_close("output", &to_f64(self.context, &output), &case.output(), unit(output.dtype()), 1e-4);
+        case.assert_output(&to_f64(self.context, &output));
 
         let gradient = case.random(output.view().len(), output.dtype());
         let on_device = floats(self.context, output.dtype(), &gradient);

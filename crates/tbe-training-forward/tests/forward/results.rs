@@ -2,19 +2,12 @@ use fbgemm_core::{Context, DType, Tensor, View};
 use fbgemm_tbe_common::{Batch, Plan, Pooling, Rows};
 use fbgemm_tbe_training_forward::{Options, lookup};
 use fbgemm_testkit::tbe::{Case, POOLINGS, Spec};
-use fbgemm_testkit::{Suite, assert_close, combinations, floats, integers, spread, to_f64, unit};
+use fbgemm_testkit::{Suite, combinations, floats, integers, spread, to_f64};
 
 #[track_caller]
 pub fn assert_output(context: &Context, case: &Case, output: &Tensor) {
     assert_eq!((output.shape(), output.dtype()), (&case.output_shape()[..], case.spec.output_dtype));
-    // A repaired bag can have a thousand terms, each of which rounds the F32 sum.
-    assert_close(
-        format_args!("{:?}", case.spec),
-        &to_f64(context, output),
-        &case.output(),
-        unit(output.dtype()) / 2.0 + 1e-5,
-        2e-5,
-    );
+    case.assert_output(&to_f64(context, output));
 }
 
 fn check(context: &Context, case: &Case) {
