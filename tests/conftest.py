@@ -35,15 +35,15 @@ def strict():
 
 @pytest.fixture(scope="module")
 def on_peer(tmp_path_factory):
-    """Calls a function of `scenarios` in a process where `fbgemm_gpu` is FBGEMM's."""
+    """Calls a function of a script in this folder, in a process where `fbgemm_gpu` is FBGEMM's."""
     if "FBGEMM_RS_PEER" not in os.environ:
         pytest.skip("FBGEMM_RS_PEER does not name a folder with FBGEMM_GPU 1.6.0")
     file = tmp_path_factory.mktemp("peer") / "exchange.pt"
 
-    def call(name, *arguments):
+    def call(name, *arguments, script="scenarios.py"):
         torch.save((name, arguments), file)
         python = os.environ.get("FBGEMM_RS_PEER_PYTHON", sys.executable)
-        command = [python, Path(__file__).with_name("scenarios.py"), file]
+        command = [python, Path(__file__).with_name(script), file]
         done = subprocess.run(
             command, env={**os.environ, "PYTHONPATH": os.environ["FBGEMM_RS_PEER"]}, capture_output=True, text=True
         )

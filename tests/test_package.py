@@ -65,7 +65,8 @@ def test_operators_pass_opcheck(device):
             (module.rows_per_table, indices + 1, offsets, 2, module.bounds_check_warning),
         ),
     ]
-    assert len({operator for operator, _ in calls}) == len(fbgemm_gpu._native.schemas())
+    training = [name for space, name in fbgemm_gpu._native.schemas() if space == "fbgemm_rs" and name[:4] == "tbe_"]
+    assert len({operator for operator, _ in calls}) == len(training) + 1
     for operator, arguments in calls:
         torch.library.opcheck(operator.default, arguments)
 

@@ -1,10 +1,9 @@
-"""The shape functions of `torch.ops.fbgemm`, for tracing and for the meta device."""
+"""Importing this gives `torch.ops.fbgemm` its shape functions, for tracing and the meta device, and its gradients."""
 
-import torch
+from ._ops import jagged, layout, metrics, quantize, sparse, tbe_inference  # noqa: F401
+from ._ops.register import shapes
 
-from . import _operators  # noqa: F401
 
-
-@torch.library.register_fake("fbgemm::bounds_check_indices")
+@shapes("bounds_check_indices")
 def _bounds_check_indices(*args: object, **kwargs: object) -> None:
     return None

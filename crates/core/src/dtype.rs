@@ -25,6 +25,12 @@ pub enum DType {
     I64 = 5,
     /// A byte.
     U8 = 6,
+    /// An 8-bit signed integer.
+    I8 = 7,
+    /// A 16-bit signed integer.
+    I16 = 8,
+    /// A byte that is zero for false, and one for true. Read it through [`View::reinterpret`](crate::View::reinterpret).
+    Bool = 9,
 }
 
 impl DType {
@@ -32,8 +38,8 @@ impl DType {
     #[inline]
     pub const fn size(self) -> usize {
         match self {
-            Self::U8 => 1,
-            Self::F16 | Self::BF16 => 2,
+            Self::U8 | Self::I8 | Self::Bool => 1,
+            Self::F16 | Self::BF16 | Self::I16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::F64 | Self::I64 => 8,
         }
@@ -65,4 +71,4 @@ macro_rules! elements {
     )*};
 }
 
-elements!(f32 => F32, f16 => F16, bf16 => BF16, f64 => F64, i32 => I32, i64 => I64, u8 => U8);
+elements!(f32 => F32, f16 => F16, bf16 => BF16, f64 => F64, i32 => I32, i64 => I64, u8 => U8, i8 => I8, i16 => I16);

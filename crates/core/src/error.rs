@@ -34,6 +34,8 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     operator: Option<&'static str>,
+    /// Whether a kernel met it, perhaps during an earlier call than the one that reports it.
+    deferred: bool,
     argument: Option<String>,
     message: String,
 }
@@ -57,7 +59,7 @@ impl Error {
     #[doc(hidden)]
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Box::new(Details { kind, operator: None, argument: None, message: message.to_string() }))
+        Self(Box::new(Details { kind, operator: None, deferred: false, argument: None, message: message.to_string() }))
     }
 
     /// Reads "`argument` must be {expected}, but is {found}".
@@ -84,6 +86,22 @@ impl Error {
     #[doc(hidden)]
     pub fn during(mut self, operator: &'static str) -> Self {
         self.0.operator.get_or_insert(operator);
+        self
+    }
+
+    /// Names the operator whose kernel met this. No caller renames it.
+    #[doc(hidden)]
+    pub fn deferred(mut self, operator: &'static str) -> Self {
+        self.0.deferred = true;
+        self.during(operator)
+    }
+
+    /// Names the operator as the user called it, where that is another name for the one that failed.
+    #[doc(hidden)]
+    pub fn called_as(mut self, operator: &'static str) -> Self {
+        if !self.0.deferred {
+            self.0.operator = Some(operator);
+        }
         self
     }
 }

@@ -47,6 +47,12 @@ pub fn shape(name: &str, view: &View<'_>, shape: &[usize]) -> Result<()> {
     Err(Error::invalid(name, format_args!("of shape {shape:?}"), format_args!("of shape {:?}", view.shape())))
 }
 
+/// The extents of an input that must have `N` axes.
+pub fn axes<const N: usize>(name: &str, view: &View<'_>) -> Result<[usize; N]> {
+    let wrong = |_| Error::invalid(name, format_args!("{N}-dimensional"), format_args!("of shape {:?}", view.shape()));
+    view.shape().try_into().map_err(wrong)
+}
+
 /// A one-dimensional input with any stride.
 pub fn vector(name: &str, view: &View<'_>, allowed: &[DType], context: &Context) -> Result<()> {
     device(name, view, context)?;

@@ -102,6 +102,14 @@ impl<'a> View<'a> {
         Ok(Self::dense(self.data, self.dtype, self.device, new))
     }
 
+    /// The same bits as another type of the same size.
+    pub fn reinterpret(self, dtype: DType) -> Result<Self> {
+        if dtype.size() != self.dtype.size() {
+            return Err(Error::invalid("dtype", format_args!("of the size of {}", self.dtype), dtype));
+        }
+        Ok(Self { dtype, ..self })
+    }
+
     /// The `len` positions from `start` along `axis`.
     pub fn narrow(mut self, axis: usize, start: usize, len: usize) -> Result<Self> {
         let Some(&extent) = self.shape().get(axis) else {

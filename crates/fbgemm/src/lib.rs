@@ -34,12 +34,25 @@
 //! |---|---|
 //! | `cpu-only` (default) | every module that is not experimental, with no GPU crate |
 //! | `tbe-training` | the module `tbe` |
+//! | `tbe-inference` | the module `inference` |
+//! | `jagged`, `layout`, `metrics`, `quantize`, `sparse` | the module of that name |
 //! | `cuda`, `rocm` | a GPU back end. Building needs no toolkit, and starting needs no driver |
 //! | `aot` | kernels compiled at build time, for hosts without a run-time compiler |
 //! | `experimental` | modules whose interface may still change; none at present |
 
 #[cfg(feature = "tbe-training")]
 pub mod tbe;
+
+#[cfg(feature = "jagged")]
+pub use fbgemm_jagged as jagged;
+#[cfg(feature = "layout")]
+pub use fbgemm_layout as layout;
+#[cfg(feature = "metrics")]
+pub use fbgemm_metrics as metrics;
+#[cfg(feature = "quantize")]
+pub use fbgemm_quantize as quantize;
+#[cfg(feature = "sparse")]
+pub use fbgemm_sparse as sparse;
 
 pub use fbgemm_core::{
     Context, DType, Device, Element, Error, ErrorKind, Result, SimdLevel, Tensor, View, ViewMut, bf16, f16,
@@ -74,4 +87,18 @@ pub static CATALOGS: &[&fbgemm_codegen::Catalog] = &[
     &fbgemm_tbe_training_forward::kernels::CATALOG,
     #[cfg(feature = "tbe-training")]
     &fbgemm_tbe_training_backward::kernels::CATALOG,
+    #[cfg(any(feature = "jagged", feature = "layout", feature = "metrics", feature = "sparse"))]
+    &fbgemm_segments::kernels::CATALOG,
+    #[cfg(feature = "jagged")]
+    &fbgemm_jagged::kernels::CATALOG,
+    #[cfg(feature = "layout")]
+    &fbgemm_layout::kernels::CATALOG,
+    #[cfg(feature = "metrics")]
+    &fbgemm_metrics::kernels::CATALOG,
+    #[cfg(feature = "quantize")]
+    &fbgemm_quantize::kernels::CATALOG,
+    #[cfg(feature = "sparse")]
+    &fbgemm_sparse::kernels::CATALOG,
+    #[cfg(feature = "tbe-inference")]
+    &fbgemm_tbe_inference::kernels::CATALOG,
 ];

@@ -90,7 +90,7 @@ impl Faults {
             let place = record.site.swap(0, Ordering::Acquire).checked_sub(1);
             let Some(site) = place.and_then(|place| lock(&SITES).get(place as usize).copied()) else { continue };
             let details = record.details.each_ref().map(|detail| detail.load(Ordering::Relaxed));
-            let error = (site.describe)(details).during(site.operator);
+            let error = (site.describe)(details).deferred(site.operator);
             // SAFETY: the claim is one of the two words of `claims`.
             unsafe { queue.zero(claim.cast(), size_of::<u32>())? };
             if fatal {

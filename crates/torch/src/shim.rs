@@ -14,11 +14,12 @@ pub struct Torch {
     /// In a GPU build of torch. Under ROCm, torch calls its devices CUDA too.
     pub gpu: Option<CudaShim>,
     is_rocm: bool,
-    pub dtypes: [(i32, DType); 7],
+    pub dtypes: [(i32, DType); 10],
     pub cpu_type: i32,
     pub gpu_type: i32,
     pub strided: i32,
-    /// The `operator delete` that torch uses.
+    /// The `operator new` and `operator delete` that torch uses.
+    pub new: unsafe extern "C" fn(usize) -> *mut std::ffi::c_void,
     pub delete: unsafe extern "C" fn(*mut std::ffi::c_void),
 }
 
@@ -39,6 +40,8 @@ pub fn load() -> Result<()> {
         // A replacement of the allocator, if there is one, comes first in the global scope.
         let delete =
             Library::this().get("_ZdlPv").or_else(|_| library.get("_ZdlPv")).map(|symbol| *symbol).map_err(missing)?;
+        let new =
+            Library::this().get("_Znwm").or_else(|_| library.get("_Znwm")).map(|symbol| *symbol).map_err(missing)?;
         let shim = Shim::from_library(library).map_err(missing)?;
         let [cuda, rocm] =
             ["libtorch_cuda.so", "libtorch_hip.so"].map(|name| CudaShim::from_library(open(name).ok()?).ok());
@@ -53,10 +56,14 @@ pub fn load() -> Result<()> {
                 (shim.aoti_torch_dtype_float16(), DType::F16),
                 (shim.aoti_torch_dtype_bfloat16(), DType::BF16),
                 (shim.aoti_torch_dtype_float64(), DType::F64),
+                (shim.aoti_torch_dtype_int8(), DType::I8),
+                (shim.aoti_torch_dtype_int16(), DType::I16),
+                (shim.aoti_torch_dtype_bool(), DType::Bool),
             ],
             cpu_type: shim.aoti_torch_device_type_cpu(),
             gpu_type: shim.aoti_torch_device_type_cuda(),
             strided: shim.aoti_torch_layout_strided(),
+            new,
             delete,
             shim,
         }
@@ -72,6 +79,23 @@ pub fn torch() -> &'static Torch {
 /// What torch calls `cuda:ordinal`.
 pub fn gpu(ordinal: u32) -> Device {
     if torch().is_rocm { Device::Rocm(ordinal) } else { Device::Cuda(ordinal) }
+}
+
+/// The device that torch knows by this type and index.
+pub fn device(name: &str, kind: i32, index: i32) -> Result<Device> {
+    match kind {
+        _ if kind == torch().cpu_type => Ok(Device::Cpu),
+        _ if kind == torch().gpu_type => Ok(gpu(index.max(0) as u32)),
+        _ => Err(Error::invalid(name, "on the cpu or a GPU", format_args!("on a device of type {kind}"))),
+    }
+}
+
+/// The element type that torch knows by this number.
+pub fn dtype(name: &str, code: i32) -> Result<DType> {
+    let known = torch().dtypes.iter().find(|(known, _)| *known == code).map(|&(_, dtype)| dtype);
+    known.ok_or_else(|| {
+        Error::invalid(name, "of a floating-point or integer type", format_args!("of torch's type number {code}"))
+    })
 }
 
 /// Calls a function of the shim that has one result, which it writes through its last argument.

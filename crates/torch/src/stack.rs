@@ -1,96 +1,10 @@
 //! torch's calling convention: arguments and results are 64-bit slots of one stack.
 
 use crate::shim::{self, ABI_VERSION, fetch, torch};
-use crate::tensor::TorchTensor;
+use crate::slots::Results;
 use fbgemm::Result;
-use std::ffi::{CString, c_void};
+use std::ffi::CString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-
-/// A type of a schema's argument.
-pub trait Argument {
-    /// # Safety
-    /// The slot must hold this type. The result takes over whatever the slot owns.
-    unsafe fn take(slot: u64) -> Self;
-}
-
-macro_rules! arguments {
-    ($($type:ty: |$slot:ident| $value:expr;)*) => {$(
-        impl Argument for $type {
-            unsafe fn take($slot: u64) -> Self {
-                $value
-            }
-        }
-    )*};
-}
-
-arguments! {
-    i64: |slot| slot as i64;
-    bool: |slot| slot as u8 != 0;
-    f64: |slot| f64::from_bits(slot);
-    TorchTensor: |slot| TorchTensor(slot as _);
-}
-
-impl Argument for String {
-    unsafe fn take(slot: u64) -> Self {
-        // SAFETY: the slot owns a string, which is deleted after its bytes are copied.
-        unsafe {
-            let parts = fetch!(torch_string_c_str(slot as _))
-                .and_then(|data| Ok((data, fetch!(torch_string_length(slot as _))?)));
-            let text = parts
-                .map(|(data, len)| String::from_utf8_lossy(std::slice::from_raw_parts(data.cast(), len)).into_owned());
-            torch().shim.torch_delete_string(slot as _);
-            text.unwrap_or_default()
-        }
-    }
-}
-
-impl<T: Argument> Argument for Vec<T> {
-    unsafe fn take(slot: u64) -> Self {
-        // SAFETY: the slot owns a list, which does not own its items.
-        unsafe {
-            let len = fetch!(torch_list_size(slot as _)).unwrap_or(0);
-            let items = (0..len)
-                .filter_map(|i| fetch!(torch_list_get_item(slot as _, i)).ok())
-                .map(|item| T::take(item))
-                .collect();
-            torch().shim.torch_delete_list(slot as _);
-            items
-        }
-    }
-}
-
-impl<T: Argument> Argument for Option<T> {
-    unsafe fn take(slot: u64) -> Self {
-        // SAFETY: the slot is zero, or owns one more slot that C++'s `new` made.
-        (slot != 0).then(|| unsafe {
-            let inner = (slot as *const u64).read();
-            (torch().delete)(slot as *mut c_void);
-            T::take(inner)
-        })
-    }
-}
-
-/// What an operator returns.
-pub trait Results {
-    fn into_slots(self, put: &mut dyn FnMut(u64));
-}
-
-impl Results for () {
-    fn into_slots(self, _: &mut dyn FnMut(u64)) {}
-}
-
-impl Results for fbgemm::Tensor {
-    fn into_slots(self, put: &mut dyn FnMut(u64)) {
-        put(std::mem::ManuallyDrop::new(TorchTensor::from(self)).0 as u64);
-    }
-}
-
-impl<A: Results, B: Results> Results for (A, B) {
-    fn into_slots(self, put: &mut dyn FnMut(u64)) {
-        self.0.into_slots(put);
-        self.1.into_slots(put);
-    }
-}
 
 pub struct Operator {
     pub namespace: &'static str,
@@ -125,7 +39,7 @@ impl Operator {
 ///
 /// # Safety
 /// The stack must have room for the results.
-pub unsafe fn run<R: Results>(name: &'static str, stack: *mut u64, body: impl FnOnce() -> Result<R>) {
+pub unsafe fn run<R: Results>(namespace: &str, name: &'static str, stack: *mut u64, body: impl FnOnce() -> Result<R>) {
     let mut next = stack;
     // SAFETY: the caller's promise.
     let mut put = |slot| unsafe {
@@ -134,6 +48,8 @@ pub unsafe fn run<R: Results>(name: &'static str, stack: *mut u64, body: impl Fn
     };
     let message = match catch_unwind(AssertUnwindSafe(|| body().map(|results| results.into_slots(&mut put)))) {
         Ok(Ok(())) => return,
+        // Users know the operators of the private namespace by the names that the crates give them.
+        Ok(Err(error)) if namespace == "fbgemm" => error.called_as(name).to_string(),
         Ok(Err(error)) => error.during(name).to_string(),
         Err(_) => format!("{name}: a bug in fbgemm-rs, whose message is on standard error"),
     };
@@ -150,11 +66,11 @@ macro_rules! operators {
                 let mut slots = (0..).map(|i| stack.wrapping_add(i));
                 // SAFETY: torch has filled the stack by the schema, which these types follow.
                 unsafe {
-                    $(let $argument = <$type as $crate::stack::Argument>::take(slots.next().unwrap_or(stack).read());)*
-                    $crate::stack::run(stringify!($name), stack, move || $name($($argument),*))
+                    $(let $argument = <$type as $crate::slots::Argument>::take(slots.next().unwrap_or(stack).read());)*
+                    $crate::stack::run(stringify!($namespace), stringify!($name), stack, move || $name($($argument),*))
                 }
             }
-            #[allow(clippy::too_many_arguments)]
+            #[allow(clippy::too_many_arguments, clippy::type_complexity, non_snake_case)]
             fn $name($($argument: $type),*) -> $results $body
             $crate::stack::Operator { namespace: stringify!($namespace), schema: concat!(stringify!($name), $schema), kernel }
         }),*];

@@ -34,11 +34,7 @@ impl TorchTensor {
         // SAFETY: the handle is live and defined.
         let (kind, index) =
             unsafe { (fetch!(aoti_torch_get_device_type(self.0))?, fetch!(aoti_torch_get_device_index(self.0))?) };
-        match kind {
-            _ if kind == torch().cpu_type => Ok(Device::Cpu),
-            _ if kind == torch().gpu_type => Ok(shim::gpu(index as u32)),
-            _ => Err(Error::invalid(name, "on the cpu or a GPU", format_args!("on a device of type {kind}"))),
-        }
+        shim::device(name, kind, index)
     }
 
     /// # Safety
@@ -48,13 +44,7 @@ impl TorchTensor {
         // SAFETY: the handle is live and defined, and its sizes and strides are `rank` numbers that are not negative.
         unsafe {
             let (code, rank) = (fetch!(aoti_torch_get_dtype(self.0))?, fetch!(aoti_torch_get_dim(self.0))? as usize);
-            let Some(&(_, dtype)) = torch().dtypes.iter().find(|(known, _)| *known == code) else {
-                return Err(Error::invalid(
-                    name,
-                    "of a floating-point or index type",
-                    format_args!("of torch's type number {code}"),
-                ));
-            };
+            let dtype = shim::dtype(name, code)?;
             if fetch!(aoti_torch_get_layout(self.0))? != torch().strided {
                 return Err(Error::invalid(name, "a dense tensor", "a sparse one"));
             }

@@ -1,0 +1,5 @@
+//! AUC and calibration operators, for fbgemm-rs.
+
+#[cfg(feature = "gpu")]
+#[doc(hidden)]
+pub mod kernels;

@@ -1,0 +1,9 @@
+//! The tests of this crate.
+
+use fbgemm_testkit::Suite;
+
+fn main() {
+    let mut suite = Suite::from_arguments();
+    suite.compiles(&fbgemm_sparse::kernels::CATALOG);
+    suite.run()
+}

@@ -1,0 +1,5 @@
+//! The operators of fbgemm-jagged.
+
+use crate::stack::Operator;
+
+pub static GROUPS: &[&[Operator]] = &[];

@@ -1,0 +1,1 @@
+"""The shape functions and gradients of the operators of fbgemm-tbe-inference."""
