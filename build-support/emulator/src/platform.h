@@ -50,6 +50,7 @@ inline float round_down(float value) { return __builtin_floorf(value); }
 inline float square_root(float value) { return __builtin_sqrtf(value); }
 inline float quotient(float a, float b) { return a / b; }
 inline float power_of_two(float exponent) { return __builtin_exp2f(exponent); }
+inline float quick_power_of_two(float exponent) { return __builtin_exp2f(exponent); }
 inline float binary_log(float value) { return __builtin_log2f(value); }
 
 // Older host compilers have no half-precision type.

@@ -30,6 +30,7 @@ impl Vector for Avx2 {
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
         fn sqrt(self) -> Self { Self(_mm256_sqrt_ps(self.0)) }
         fn floor(self) -> Self { Self(_mm256_floor_ps(self.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm256_max_ps(self.0, other.0)) }
         fn clamp(self, low: f32, high: f32) -> Self {
             Self(_mm256_min_ps(_mm256_max_ps(self.0, _mm256_set1_ps(low)), _mm256_set1_ps(high)))
         }

@@ -44,6 +44,7 @@ impl Vector for Avx512 {
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
         fn sqrt(self) -> Self { Self(_mm512_sqrt_ps(self.0)) }
         fn floor(self) -> Self { Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm512_max_ps(self.0, other.0)) }
         fn clamp(self, low: f32, high: f32) -> Self {
             Self(_mm512_min_ps(_mm512_max_ps(self.0, _mm512_set1_ps(low)), _mm512_set1_ps(high)))
         }

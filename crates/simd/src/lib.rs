@@ -9,12 +9,14 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod elementwise;
 mod memory;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod rounding;
 mod scalar;
 
+pub use elementwise::{NUMBERS, combine};
 pub use memory::{load, prefetch, prefetch_line, store};
 pub use rounding::round_stochastically;
 
@@ -34,6 +36,8 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn mul_add(self, factor: Self, addend: Self) -> Self;
     fn sqrt(self) -> Self;
     fn floor(self) -> Self;
+    /// NaN where `other` is. Unspecified where only `self` is.
+    fn max(self, other: Self) -> Self;
     /// Unspecified for NaN.
     fn clamp(self, low: f32, high: f32) -> Self;
     /// The sum of the lanes, in an order that is fixed for the level.

@@ -25,6 +25,7 @@ impl Vector for Neon {
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(vfmaq_f32(addend.0, self.0, factor.0)) }
         fn sqrt(self) -> Self { Self(vsqrtq_f32(self.0)) }
         fn floor(self) -> Self { Self(vrndmq_f32(self.0)) }
+        fn max(self, other: Self) -> Self { Self(vmaxq_f32(self.0, other.0)) }
         fn clamp(self, low: f32, high: f32) -> Self {
             Self(vminq_f32(vmaxq_f32(self.0, vdupq_n_f32(low)), vdupq_n_f32(high)))
         }

@@ -36,6 +36,7 @@ impl Vector for Scalar {
         fn mul_add(self, factor: Self, addend: Self) -> Self { self * factor + addend }
         fn sqrt(self) -> Self { Self(self.0.sqrt()) }
         fn floor(self) -> Self { Self(self.0.floor()) }
+        fn max(self, other: Self) -> Self { if self.0 > other.0 { self } else { other } }
         fn clamp(self, low: f32, high: f32) -> Self { Self(self.0.max(low).min(high)) }
         fn sum(self) -> f32 { self.0 }
         fn first(self, count: usize) -> Self { self.bits_and(crate::memory::first_lanes(count)) }

@@ -4,7 +4,7 @@ use crate::kernels::COPY;
 use crate::{Grid, Queue};
 use bytemuck::Pod;
 use fbgemm_core::backend::MAX_RANK;
-use fbgemm_core::{Result, Tensor, View};
+use fbgemm_core::{DType, Result, Tensor, View};
 
 const THREADS: u32 = 256;
 /// What fits in the 4 KiB that every GPU allows for parameters.
@@ -49,9 +49,15 @@ pub(crate) unsafe fn pack(queue: &Queue<'_>, from: View<'_>, to: *mut u8) -> Res
 impl Queue<'_> {
     /// A device copy of a small table of whole words, made without waiting and safe under graph capture.
     pub fn upload<T: Pod>(&self, table: &[T]) -> Result<Tensor> {
+        self.upload_as(table, DType::U8, &[size_of_val(table)])
+    }
+
+    /// As [`Queue::upload`], with this type and shape, which must come to the table's bytes.
+    pub fn upload_as<T: Pod>(&self, table: &[T], dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let words: &[u32] = bytemuck::cast_slice(table);
         // SAFETY: the launches below write every word.
-        let copy = unsafe { self.scratch(size_of_val(words))? };
+        let copy = unsafe { self.context().uninit(dtype, shape)? };
+        assert_eq!(copy.view().len() * dtype.size(), size_of_val(words), "the shape must fit the table");
         for (i, chunk) in words.chunks(WORDS).enumerate() {
             let mut params =
                 Write { to: copy.data::<u32>().wrapping_add(i * WORDS), count: chunk.len() as u32, words: [0; WORDS] };

@@ -64,6 +64,11 @@ DEVICE float quotient(float a, float b) {
     return a;
 }
 DEVICE float power_of_two(float exponent) { return exp2f(exponent); }
+// One instruction. Results that would be subnormal may be zero.
+DEVICE float quick_power_of_two(float exponent) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+    return exponent;
+}
 DEVICE float binary_log(float value) { return __log2f(value); }
 
 DEVICE float from_f16(u16 bits) {

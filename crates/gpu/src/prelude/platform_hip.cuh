@@ -56,6 +56,7 @@ DEVICE float round_down(float value) { return __builtin_floorf(value); }
 DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
 DEVICE float quotient(float a, float b) { return a / b; }
 DEVICE float power_of_two(float exponent) { return __builtin_exp2f(exponent); }
+DEVICE float quick_power_of_two(float exponent) { return __builtin_exp2f(exponent); }
 DEVICE float binary_log(float value) { return __builtin_log2f(value); }
 
 DEVICE float from_f16(u16 bits) { return (float)__builtin_bit_cast(_Float16, bits); }
