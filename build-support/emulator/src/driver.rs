@@ -49,6 +49,11 @@ unsafe impl Driver for Emulator {
         0
     }
 
+    /// One of the two widths says no, so that tests take both paths of a launcher that asks.
+    fn runs_in_turn(&self, _stream: Stream) -> bool {
+        self.info().warp == 32
+    }
+
     fn allocate(&self, bytes: usize, _stream: Option<Stream>) -> Result<*mut u8> {
         let buffer = (bytes <= MEMORY).then(|| Buffer::new(bytes)).flatten();
         let buffer =

@@ -40,6 +40,12 @@ pub unsafe trait Driver: Send + Sync {
     /// the earlier setting. `None` allows them.
     fn exchange_capture_mode(&self, mode: Option<u32>) -> u32;
 
+    /// Whether work that is queued on this handle now is known to run once, after all earlier work on the same handle.
+    /// That is not so while a graph is captured, nor for a handle that means another stream on each thread.
+    fn runs_in_turn(&self, _stream: Stream) -> bool {
+        false
+    }
+
     /// Device memory that is usable in the order of `stream`, or at once if there is none.
     fn allocate(&self, bytes: usize, stream: Option<Stream>) -> Result<*mut u8>;
 

@@ -71,6 +71,11 @@ impl<'a> Queue<'a> {
         self.context
     }
 
+    /// Whether launches may share memory that is kept for this stream: see [`Driver::runs_in_turn`].
+    pub fn runs_in_turn(&self) -> bool {
+        self.driver().runs_in_turn(self.stream)
+    }
+
     /// Where a kernel records bad data: as an error if `fatal`, else as a logged warning.
     pub fn fault_sink(&self, site: &'static FaultSite, fatal: bool) -> FaultSink {
         self.gpu.faults.sink(site, fatal)

@@ -159,6 +159,14 @@ unsafe impl Driver for Cuda {
         mode as u32
     }
 
+    fn runs_in_turn(&self, stream: Stream) -> bool {
+        const PER_THREAD: Stream = Stream(2);
+        let mut capture = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
+        // SAFETY: the pointer is to a local, which keeps its value if the call fails.
+        unsafe { sys::cuStreamIsCapturing(raw(stream), &mut capture) };
+        stream != PER_THREAD && capture == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
+    }
+
     fn allocate(&self, bytes: usize, stream: Option<Stream>) -> Result<*mut u8> {
         let mut data = 0;
         let result = match stream {
