@@ -1,5 +1,29 @@
-// This crate's kernels.
+// This crate's kernels, and the headers that other crates' kernels include.
 
-use fbgemm_codegen::Catalog;
+use fbgemm_codegen::{Catalog, Family, Source, source};
 
-pub static CATALOG: Catalog = Catalog { module: "segments", families: &[], common: Vec::new };
+fbgemm_codegen::pack!();
+
+pub static CHECKS: Source = source!("check/", "checks.cuh", [fbgemm_gpu::kernels::FAULTS]);
+pub static TILES: Source = source!("copy/", "tiles.cuh", [CHECKS]);
+
+const fn family(source: Source, entries: &'static [&'static str]) -> Family {
+    Family { source, entries, constants: &[], hopper_only: false, pack: PACK }
+}
+
+pub static CHECK: Family = family(source!("check/", "check.cu", [CHECKS]), &["check_list"]);
+
+pub static SCAN: Family = family(source!("scan/", "scan.cu", [CHECKS, fbgemm_gpu::kernels::SCAN]), &["running_sums"]);
+
+pub static SEGMENTS: Family = family(
+    source!("copy/", "segments.cu", [TILES, fbgemm_gpu::kernels::VECTORS]),
+    &["copy_segments_16", "copy_segments_8", "copy_segments_4", "copy_segments_narrow", "number_segments"],
+);
+
+pub static ROWS: Family = family(
+    source!("rows/", "rows.cu", [CHECKS, fbgemm_gpu::kernels::VECTORS]),
+    &["gather_rows", "key_rows", "find_rows", "sum_chunks", "sum_rows"],
+);
+
+pub static CATALOG: Catalog =
+    Catalog { module: "segments", families: &[&CHECK, &SCAN, &SEGMENTS, &ROWS], common: Vec::new };

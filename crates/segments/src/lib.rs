@@ -1,5 +1,50 @@
-//! Scans, segmented copies and their checks, which the jagged, sparse and layout operators of fbgemm-rs share.
+//! The primitives that the jagged, sparse and layout operators share. Internal to the fbgemm-rs crates.
+//!
+//! Each runs on the CPU's threads or on a GPU, and checks the data that it follows. On the CPU bad data is an error at
+//! once. A GPU kernel clamps it, stays inside its tensors, and reports the same error through the fault sink.
+//!
+//! | Need | Call |
+//! |---|---|
+//! | name an operator; take offsets, lengths or indices of either type | [`Operator::run`], [`Ints`] |
+//! | check data that no primitive below sees | [`check`]; in a kernel, `checks.cuh` |
+//! | running sums; offsets of lengths | [`cumsum`], [`offsets_of`] |
+//! | choose segments by index: their lengths, offsets and total | [`Selection`] |
+//! | copy segments, add them up again, or number their rows | [`Segments`] |
+//! | choose rows by index, and the gradient of that | [`gather`], [`scatter_add`], [`Lookup`] |
+//! | a kernel with even work per thread over segments | `tiles.cuh`, with `Tiles` |
+//!
+//! ```
+//! use fbgemm_core::{Context, View};
+//! use fbgemm_segments::{Ints, Operator, Selection};
+//!
+//! let context = Context::cpu();
+//! let chosen = Operator::run(&context, "example", |op| {
+//!     let lengths = Ints::new(op, "lengths", View::from(&[2, 0, 1]))?;
+//!     let picks = Ints::new(op, "picks", View::from(&[2i64, 0]))?;
+//!     let selection = Selection::new(op, &lengths, &picks, 3)?;
+//!     let rows = selection.rows(op, "total", None)?;
+//!     selection.segments(rows).copy(op, "values", View::from(&[1.0f32, 2.0, 3.0]))
+//! })?;
+//! assert_eq!(context.to_vec::<f32>(&chosen)?, [3.0, 1.0, 2.0]);
+//! # Ok::<(), fbgemm_core::Error>(())
+//! ```
+#![doc(hidden)]
+
+pub mod check;
+mod copy;
+mod ints;
+#[cfg(feature = "gpu")]
+pub mod kernels;
+mod operator;
+mod rows;
+mod scan;
 
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+pub use copy::gpu::Tiles;
+pub use copy::{Segments, Starts};
+#[cfg(feature = "gpu")]
+pub use ints::DeviceInts;
+pub use ints::{HostInts, Int, Ints};
+pub use operator::{Operator, Size, rows_of, with_rows};
+pub use rows::{Lookup, SUMMABLE, gather, gather_all, scatter_add, scatter_add_all};
+pub use scan::{Form, Selection, cumsum, offsets_of};

@@ -1,0 +1,59 @@
+// Reading offsets, lengths and indices that may be bad. `check/mod.rs` words the reports.
+#pragma once
+#include "faults.cuh"
+
+// A list of i32 or i64: `Ints::device()`.
+struct Ints {
+    const void* data;
+    u64 len;
+    u32 wide, name;
+
+    DEVICE i64 operator[](u64 at) const { return load_index(data, wide, at); }
+    DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
+// The numbers of `Rule`.
+constexpr u32 AT_LEAST = 0, AT_MOST = 1, EXACTLY = 2, BELOW = 3, DISTINCT = 4, SUM_AT_MOST = 5, TOTAL = 6, ROWS = 7;
+
+struct Span {
+    u64 begin, end;
+
+    DEVICE u64 size() const { return end - begin; }
+};
+
+// What `check::gpu::checks` returns. Each method reports a bad value, and returns one that is safe to use.
+struct Checks {
+    FaultSink sink;
+
+    // `name` comes from a list, or from `check::gpu::number`.
+    DEVICE void report(u32 rule, u32 name, u64 position, i64 found, i64 bound) const {
+        sink.report((i64)name << 8 | rule, (i64)position, found, bound);
+    }
+
+    // Whether `found`, which is `list[at]`, is an index into `count` things.
+    DEVICE bool is_index(const Ints& list, u64 at, i64 found, u64 count) const {
+        if ((u64)found < count) return true;
+        report(BELOW, list.name, at, found, (i64)count);
+        return false;
+    }
+
+    // `found`, which is `list[at]`, clamped to [low, high].
+    DEVICE i64 within(const Ints& list, u64 at, i64 found, i64 low, i64 high) const {
+        if (found >= low && found <= high) return found;
+        i64 bound = found < low ? low : high;
+        report(found < low ? AT_LEAST : AT_MOST, list.name, at, found, bound);
+        return bound;
+    }
+
+    DEVICE u64 length(const Ints& lengths, u64 at, u64 longest) const { return within(lengths, at, lengths[at], 0, (i64)longest); }
+
+    // Segment `at`, which runs from `offsets[at]` to the next offset, inside `rows` rows.
+    DEVICE Span span(const Ints& offsets, u64 at, u64 rows) const {
+        i64 first = offsets[at], second = offsets[at + 1], begin = within(offsets, at, first, 0, (i64)rows);
+        return {(u64)begin, (u64)within(offsets, at + 1, second, begin, (i64)rows)};
+    }
+
+    DEVICE void equals(const Ints& list, u64 at, i64 due) const {
+        if (list[at] != due) report(EXACTLY, list.name, at, list[at], due);
+    }
+};

@@ -1,0 +1,62 @@
+//! How kernels name an operator and an argument when they report bad data.
+
+use super::{List, Rule};
+use crate::kernels::CHECK;
+use crate::{DeviceInts, Ints, Operator};
+use fbgemm_core::{Error, Result};
+use fbgemm_gpu::{FaultSink, FaultSite, Grid, Queue};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+const RULES: [Rule; 8] =
+    [Rule::AtLeast, Rule::AtMost, Rule::Exactly, Rule::Below, Rule::Distinct, Rule::SumAtMost, Rule::Total, Rule::Rows];
+
+// Both lists only grow, by string literals, so they stay short.
+static NAMES: Mutex<Vec<&'static str>> = Mutex::new(Vec::new());
+static SITES: Mutex<Vec<&'static FaultSite>> = Mutex::new(Vec::new());
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The number by which a kernel names an argument.
+pub fn number(name: &'static str) -> u32 {
+    let mut names = lock(&NAMES);
+    let place = names.iter().position(|known| *known == name).unwrap_or_else(|| {
+        names.push(name);
+        names.len() - 1
+    });
+    place as u32
+}
+
+fn describe([what, position, found, bound]: [i64; 4]) -> Error {
+    let name = lock(&NAMES).get(what as usize >> 8).copied().unwrap_or("an argument");
+    RULES[(what as usize & 0xFF) % RULES.len()].broken(name, position as usize, found, bound)
+}
+
+/// `Checks` of `checks.cuh`: where a kernel reports this operator's bad data.
+pub fn checks(op: &Operator<'_>, queue: &Queue<'_>) -> FaultSink {
+    let mut sites = lock(&SITES);
+    let site = sites.iter().copied().find(|site| site.operator == op.name).unwrap_or_else(|| {
+        let site = Box::leak(Box::new(FaultSite { operator: op.name, describe }));
+        sites.push(site);
+        site
+    });
+    queue.fault_sink(site, true)
+}
+
+#[repr(C)]
+struct Params {
+    checks: FaultSink,
+    list: DeviceInts,
+    bound: i64,
+    kind: u32,
+}
+
+pub(super) fn run(op: &Operator<'_>, list: &Ints<'_>, kind: List, bound: usize) -> Result<()> {
+    Queue::run(op, |queue| {
+        let bound = i64::try_from(bound).unwrap_or(i64::MAX);
+        let params = Params { checks: checks(op, queue), list: list.device(), bound, kind: kind as u32 };
+        // SAFETY: the kernel only reads the list.
+        unsafe { queue.launch(CHECK.general(), "check_list", Grid::covering(list.len(), 1024, 256), &params) }
+    })
+}

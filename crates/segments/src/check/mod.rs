@@ -1,0 +1,148 @@
+//! The checks of offsets, lengths, indices and size hints, and the words for what they find.
+//!
+//! On the CPU a check that returns `Ok` proves its rule, and later loops may rely on it. On a GPU it is a launch that
+//! only reports, so a kernel must still clamp what it reads. `checks.cuh` does both, and saves the launch.
+
+#[cfg(feature = "gpu")]
+pub mod gpu;
+
+use crate::{Int, Ints, Operator, Size, each_int};
+use fbgemm_core::{Error, Result, on_device};
+
+/// The rule that a value has broken. `checks.cuh` knows these by number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    AtLeast,
+    AtMost,
+    Exactly,
+    /// An index into `bound` things.
+    Below,
+    /// An entry of a permutation, which is also at another position.
+    Distinct,
+    /// Lengths add up to `found`, and there are only `bound` rows. There is no position.
+    SumAtMost,
+    /// A size is `found`, and the data has `bound` rows. There is no position.
+    Total,
+    /// A tensor has `bound` rows, and a segment ends at `found`. There is no position.
+    Rows,
+}
+
+impl Rule {
+    /// The error for `name[position]`, which is `found`.
+    #[cold]
+    pub fn broken(self, name: &str, position: usize, found: i64, bound: i64) -> Error {
+        let element = |expected| Error::out_of_bounds(name, position as i64, expected, found);
+        match self {
+            Self::AtLeast => element(format!("at least {bound}")),
+            Self::AtMost => element(format!("at most {bound}")),
+            Self::Exactly => element(bound.to_string()),
+            Self::Below => element(format!("at least 0 and below {bound}")),
+            Self::Distinct => element("unlike every other element".into()),
+            Self::SumAtMost => {
+                Error::invalid(name, format_args!("of sum {bound} or less"), format_args!("of sum {found}"))
+            }
+            Self::Total => Error::invalid(name, format_args!("{bound}, the total length of the segments"), found),
+            Self::Rows => {
+                Error::invalid(name, format_args!("at least {found} rows long"), format_args!("{bound} rows long"))
+            }
+        }
+    }
+}
+
+/// A size that came as a signed number.
+pub fn size(name: &'static str, value: i64) -> Result<Size> {
+    usize::try_from(value).map(|value| Size { name, value }).map_err(|_| Error::invalid(name, "at least 0", value))
+}
+
+/// The rows that `offsets` span: `hint` if there is one, unchecked, and else the last offset, which waits for a GPU.
+pub fn total(op: &Operator<'_>, offsets: &Ints<'_>, name: &'static str, hint: Option<usize>) -> Result<Size> {
+    if let Some(value) = hint {
+        return Ok(Size { name, value });
+    }
+    let Some(last) = offsets.len().checked_sub(1) else { return Ok(Size { name, value: 0 }) };
+    let total = offsets.read(op, last)?;
+    size(name, total).map_err(|_| Rule::AtLeast.broken(offsets.name(), last, total, 0))
+}
+
+/// `found`, which is `name[position]`, as an index into `count` things.
+#[inline(always)]
+pub fn index(name: &str, position: usize, found: i64, count: usize) -> Result<usize> {
+    if (found as u64) < count as u64 {
+        Ok(found as usize)
+    } else {
+        Err(Rule::Below.broken(name, position, found, count as i64))
+    }
+}
+
+/// What a whole list must be. `check.cu` knows the kinds by number.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum List {
+    Indices,
+    Lengths,
+    Offsets,
+    Partition,
+}
+
+/// Every element is at least 0 and below `count`.
+pub fn indices(op: &Operator<'_>, list: &Ints<'_>, count: usize) -> Result<()> {
+    on_device!(run(op, list, List::Indices, count))
+}
+
+/// Every element is from 0 to `longest`.
+pub fn lengths(op: &Operator<'_>, list: &Ints<'_>, longest: usize) -> Result<()> {
+    on_device!(run(op, list, List::Lengths, longest))
+}
+
+/// The elements never fall, and are from 0 to `rows`.
+pub fn offsets(op: &Operator<'_>, list: &Ints<'_>, rows: usize) -> Result<()> {
+    on_device!(run(op, list, List::Offsets, rows))
+}
+
+/// As [`offsets`], and the first is 0 and the last is `rows`.
+pub fn partition(op: &Operator<'_>, list: &Ints<'_>, rows: usize) -> Result<()> {
+    on_device!(run(op, list, List::Partition, rows))
+}
+
+mod cpu {
+    use super::{Int, Ints, List, Operator, Result, Rule, each_int};
+
+    pub(super) fn run(op: &Operator<'_>, list: &Ints<'_>, kind: List, bound: usize) -> Result<()> {
+        let bound = i64::try_from(bound).unwrap_or(i64::MAX);
+        each_int!(list.host()?, |values| run_as(op, list.name(), values, kind, bound))
+    }
+
+    fn run_as<T: Int>(op: &Operator<'_>, name: &str, values: &[T], kind: List, bound: i64) -> Result<()> {
+        let (ordered, high) =
+            (matches!(kind, List::Offsets | List::Partition), bound - i64::from(kind == List::Indices));
+        op.try_ranges(values.len(), 1 << 17, &|range| {
+            // The loops without an early exit are vectorised. The one that finds the place runs only after a fault.
+            let part = &values[range.start.saturating_sub(1)..range.end];
+            let fine = if ordered {
+                let rising = part.iter().zip(&part[1..]).fold(true, |fine, (a, b)| fine & (a <= b));
+                rising && part[0].wide() >= 0 && part[part.len() - 1].wide() <= high
+            } else {
+                high >= 0 && part.iter().fold(0, |signs, v| signs | v.wide() | high.wrapping_sub(v.wide())) >= 0
+            };
+            for at in range.take_while(|_| !fine) {
+                let (found, low) =
+                    (values[at].wide(), if ordered && at > 0 { values[at - 1].wide().max(0) } else { 0 });
+                if kind == List::Indices {
+                    super::index(name, at, found, bound as usize)?;
+                } else if found < low {
+                    return Err(Rule::AtLeast.broken(name, at, found, low));
+                } else if found > high {
+                    return Err(Rule::AtMost.broken(name, at, found, high));
+                }
+            }
+            Ok(())
+        })?;
+        if kind == List::Partition && !values.is_empty() {
+            for (at, due) in [(0, 0), (values.len() - 1, bound)] {
+                if values[at].wide() != due {
+                    return Err(Rule::Exactly.broken(name, at, values[at].wide(), due));
+                }
+            }
+        }
+        Ok(())
+    }
+}

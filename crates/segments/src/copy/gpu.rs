@@ -1,0 +1,94 @@
+//! Launches `segments.cu`.
+
+use super::{Segments, Source, Starts};
+use crate::check::gpu::{checks, number};
+use crate::kernels::SEGMENTS;
+use crate::{DeviceInts, Ints, Operator, Size};
+use fbgemm_core::{Result, Tensor};
+use fbgemm_gpu::{FaultSink, Grid, Queue};
+
+const THREADS: u32 = 256;
+/// As in `tiles.cuh`.
+const LARGEST_TILE: usize = 4096;
+const SEGMENT_COST: usize = 4;
+
+/// `Tiles` of `tiles.cuh`: segments cut into shares of equal work.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Tiles {
+    offsets: DeviceInts,
+    segments: usize,
+    rows: usize,
+    scale: usize,
+    count: usize,
+    size: u32,
+    rows_name: u32,
+}
+
+impl Tiles {
+    /// The first `segments` segments of `offsets`, which need not have their closing element. They must rise from 0 to
+    /// `rows`, and a row has `scale` units of work. There must be a segment, and fewer than 2^60 units.
+    pub fn new(queue: &Queue<'_>, offsets: &Ints<'_>, segments: usize, rows: Size, scale: usize) -> Self {
+        let cost = rows.value * scale + segments * SEGMENT_COST;
+        // Small inputs get small tiles, so that they still spread over the processors.
+        let size = (cost / (8 * queue.info().processors)).next_power_of_two().clamp(LARGEST_TILE / 4, LARGEST_TILE);
+        let (offsets, rows_name, count) = (offsets.device(), number(rows.name), cost.div_ceil(size));
+        Self { offsets, segments, rows: rows.value, scale, count, size: size as u32, rows_name }
+    }
+
+    /// Blocks of 256 threads.
+    pub fn grid(&self) -> Grid {
+        Grid::covering(self.count, 1, THREADS)
+    }
+}
+
+#[repr(C)]
+struct Params {
+    checks: FaultSink,
+    tiles: Tiles,
+    starts: DeviceInts,
+    picks: DeviceInts,
+    from: *const u8,
+    to: *mut u8,
+    source_rows: usize,
+    source_name: u32,
+    unit: u32,
+}
+
+/// The widest access, up to 16 bytes, that divides all these addresses and sizes.
+pub(crate) fn unit_of(bytes: &[usize]) -> usize {
+    1 << bytes.iter().fold(16, |bits, bytes| bits | bytes).trailing_zeros()
+}
+
+pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, result: &Tensor) -> Result<()> {
+    let (starts, picks) = match segments.starts {
+        Starts::Zero => (DeviceInts::NONE, DeviceInts::NONE),
+        Starts::At(starts) => (starts.device(), DeviceInts::NONE),
+        Starts::Picked { offsets, picks } => (offsets.device(), picks.device()),
+    };
+    let unit = unit_of(&[source.width, source.data.addr()]);
+    Queue::run(op, |queue| {
+        let tiles = Tiles::new(queue, segments.offsets, segments.count, segments.rows, source.width / unit);
+        let params = Params {
+            checks: checks(op, queue),
+            tiles,
+            starts,
+            picks,
+            from: source.data,
+            to: result.data(),
+            source_rows: source.rows,
+            source_name: number(source.name),
+            unit: unit as u32,
+        };
+        let entry = match unit {
+            _ if source.data.is_null() => "number_segments",
+            16 => "copy_segments_16",
+            8 => "copy_segments_8",
+            4 => "copy_segments_4",
+            _ => "copy_segments_narrow",
+        };
+        // SAFETY: tiles stay inside the result, which has their rows; `fill` has checked the lengths of the lists; and
+        // the kernel checks each pick and each read of the source. Both tensors are aligned for the unit.
+        unsafe { queue.launch(SEGMENTS.general(), entry, tiles.grid(), &params) }
+    })
+}

@@ -1,0 +1,191 @@
+//! Lists of offsets, lengths or indices.
+
+use crate::Operator;
+use fbgemm_core::validate::{self, Dense, INDICES};
+use fbgemm_core::{DType, Element, Error, Result, Tensor, View};
+
+/// A dense list of `i32` or `i64` on an operator's device, with the name that errors give it. Its values are unchecked.
+pub struct Ints<'a> {
+    name: &'static str,
+    len: usize,
+    data: Dense<'a>,
+}
+
+impl<'a> Ints<'a> {
+    /// The elements of a view of any shape, in row-major order. Copies only if there are strides.
+    pub fn new(op: &Operator<'_>, name: &'static str, view: View<'a>) -> Result<Self> {
+        validate::device(name, &view, op)?;
+        validate::dtype(name, &view, INDICES)?;
+        Ok(Self { name, len: view.len(), data: Dense::new(op, view)? })
+    }
+
+    /// As [`Ints::new`], for a view that must have one axis.
+    pub fn vector(op: &Operator<'_>, name: &'static str, view: View<'a>) -> Result<Self> {
+        validate::axes::<1>(name, &view)?;
+        Self::new(op, name, view)
+    }
+
+    /// As [`Ints::vector`], for offsets with a closing one: there are `len() - 1` segments.
+    pub fn offsets(op: &Operator<'_>, name: &'static str, view: View<'a>) -> Result<Self> {
+        let offsets = Self::vector(op, name, view)?;
+        if offsets.is_empty() { Err(Error::invalid(name, "at least one element long", "empty")) } else { Ok(offsets) }
+    }
+
+    /// Takes a tensor that the operator has made.
+    pub fn owned(op: &Operator<'_>, name: &'static str, tensor: Tensor) -> Result<Self> {
+        let len = Ints::new(op, name, tensor.view())?.len;
+        Ok(Self { name, len, data: Dense::Copied(tensor) })
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn dtype(&self) -> DType {
+        match &self.data {
+            Dense::Borrowed(view) => view.dtype(),
+            Dense::Copied(tensor) => tensor.dtype(),
+        }
+    }
+
+    /// The contiguous elements, in the shape that they came in.
+    pub fn view(&self) -> View<'_> {
+        self.data.view()
+    }
+
+    /// An error unless there are `len` elements.
+    pub fn require_len(&self, len: usize) -> Result<()> {
+        validate::len(self.name, &self.view(), len)
+    }
+
+    /// The elements, if they are on the CPU.
+    pub fn host(&self) -> Result<HostInts<'_>> {
+        let view = self.view();
+        if view.dtype() == DType::I64 {
+            view.as_slice().map(HostInts::Wide)
+        } else {
+            view.as_slice().map(HostInts::Narrow)
+        }
+    }
+
+    /// One element from any device. This waits for a GPU, and reports the bad data that its kernels have met.
+    pub fn read(&self, op: &Operator<'_>, at: usize) -> Result<i64> {
+        let element = self.view().reshape(&[self.len])?.narrow(0, at, 1)?;
+        let (mut wide, mut narrow) = ([0i64], [0i32]);
+        match element.dtype() {
+            DType::I64 => op.copy_into(element, &mut wide[..])?,
+            _ => op.copy_into(element, &mut narrow[..])?,
+        }
+        op.check()?;
+        Ok(wide[0] + i64::from(narrow[0]))
+    }
+
+    /// All elements from any device. This waits for a GPU.
+    pub fn to_vec(&self, op: &Operator<'_>) -> Result<Vec<i64>> {
+        match self.dtype() {
+            DType::I64 => op.to_vec(self.view()),
+            _ => Ok(op.to_vec::<i32>(self.view())?.into_iter().map(i64::from).collect()),
+        }
+    }
+
+    /// The list as a kernel's parameter.
+    #[cfg(feature = "gpu")]
+    pub fn device(&self) -> DeviceInts {
+        let (wide, name) = (u32::from(self.dtype() == DType::I64), crate::check::gpu::number(self.name));
+        DeviceInts { data: self.view().as_ptr(), len: self.len, wide, name }
+    }
+}
+
+/// `Ints` of `checks.cuh`.
+#[cfg(feature = "gpu")]
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceInts {
+    pub data: *const u8,
+    pub len: usize,
+    pub wide: u32,
+    pub name: u32,
+}
+
+#[cfg(feature = "gpu")]
+impl DeviceInts {
+    /// A list that was left out: it is false in a kernel.
+    pub const NONE: Self = Self { data: std::ptr::null(), len: 0, wide: 0, name: 0 };
+
+    pub fn or_none(list: Option<&Ints<'_>>) -> Self {
+        list.map_or(Self::NONE, Ints::device)
+    }
+}
+
+/// The elements of [`Ints`] on the CPU. [`HostInts::get`] costs a predictable branch, and `each_int!` avoids that.
+#[derive(Clone, Copy, Debug)]
+pub enum HostInts<'a> {
+    Narrow(&'a [i32]),
+    Wide(&'a [i64]),
+}
+
+/// Evaluates `$body` with `$slice` bound to the typed slice of a [`HostInts`].
+#[macro_export]
+macro_rules! each_int {
+    ($ints:expr, |$slice:ident| $body:expr) => {
+        match $ints {
+            $crate::HostInts::Narrow($slice) => $body,
+            $crate::HostInts::Wide($slice) => $body,
+        }
+    };
+}
+
+impl HostInts<'_> {
+    #[inline(always)]
+    pub fn get(self, at: usize) -> i64 {
+        each_int!(self, |slice| slice[at].wide())
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        each_int!(self, |slice| slice.len())
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.len() == 0
+    }
+}
+
+/// `i32` or `i64`.
+pub trait Int: Element + Ord {
+    fn wide(self) -> i64;
+    /// The low bits of `value`.
+    fn wrapped(value: i64) -> Self;
+}
+
+impl Int for i32 {
+    #[inline(always)]
+    fn wide(self) -> i64 {
+        self.into()
+    }
+
+    #[inline(always)]
+    fn wrapped(value: i64) -> Self {
+        value as Self
+    }
+}
+
+impl Int for i64 {
+    #[inline(always)]
+    fn wide(self) -> i64 {
+        self
+    }
+
+    #[inline(always)]
+    fn wrapped(value: i64) -> Self {
+        value
+    }
+}

@@ -1,0 +1,94 @@
+//! A short row is summed by one thread. A long one is cut into parts, whose totals are found first.
+
+use super::{Form, Scan};
+use crate::check::{self, Rule};
+use crate::{Int, Ints, Operator, each_int};
+use fbgemm_core::backend::Shared;
+use fbgemm_core::{DType, Result, Tensor};
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+/// Below a few of these, waking a thread costs more than it saves.
+const PART: usize = 1 << 16;
+
+pub(super) fn run(op: &Operator<'_>, scans: &[Scan<'_>]) -> Result<()> {
+    scans.iter().try_for_each(|scan| each_int!(scan.values.host()?, |values| run_as(op, scan, values)))
+}
+
+fn run_as<T: Int>(op: &Operator<'_>, scan: &Scan<'_>, values: &[T]) -> Result<()> {
+    let terms = match scan.picks {
+        Some((picks, picked)) => pick(op, values, picks, picked)?,
+        None => values,
+    };
+    if let (Some(limit), None) = (scan.limit, scan.picks) {
+        check::lengths(op, scan.values, limit as usize)?;
+    }
+    if scan.sums.dtype() == T::DTYPE {
+        sum_rows::<T, T>(op, scan, terms);
+    } else {
+        sum_rows::<T, i64>(op, scan, terms);
+    }
+    let Some(limit) = scan.limit else { return Ok(()) };
+    debug_assert_eq!(scan.sums.dtype(), DType::I64);
+    let sums = scan.sums.view().as_slice::<i64>()?;
+    // No term is negative, so the first sum that wraps is.
+    let wraps = limit.checked_mul(terms.len() as i64).is_none() && sums.iter().any(|&sum| sum < 0);
+    let total = if wraps { i64::MAX } else { sums[terms.len()] };
+    if wraps || (scan.picks.is_none() && total > limit) {
+        return Err(Rule::SumAtMost.broken(scan.values.name(), 0, total, limit.min(i64::MAX - 1)));
+    }
+    Ok(())
+}
+
+fn pick<'a, T: Int>(op: &Operator<'_>, values: &[T], picks: &Ints<'_>, picked: &'a Tensor) -> Result<&'a [T]> {
+    let (list, to) = (picks.host()?, Shared(picked.data::<T>()));
+    op.try_ranges(list.len(), PART / 2, &|range| {
+        for at in range {
+            let value = values[check::index(picks.name(), at, list.get(at), values.len())?];
+            // SAFETY: the tensor has an element for each pick, and the ranges are disjoint.
+            unsafe { to.at(at).write(value) };
+        }
+        Ok(())
+    })?;
+    picked.view().as_slice()
+}
+
+fn sum_rows<T: Int, S: Int>(op: &Operator<'_>, scan: &Scan<'_>, terms: &[T]) {
+    let (len, sums, lead) = (scan.len, Shared(scan.sums.data::<S>()), usize::from(scan.form == Form::Complete));
+    // Writes the sums of the terms from `start` in a row, given the sum of those before.
+    let write = |row: usize, start: usize, terms: &[T], before: i64| {
+        let (first, mut sum) = (sums.at(row * (len + lead) + start), before);
+        // SAFETY: a row has `len + lead` sums, and each is written by the one call that has its term.
+        unsafe {
+            if start == 0 && lead == 1 {
+                first.write(S::wrapped(0));
+            }
+            if scan.form == Form::Exclusive {
+                for (at, term) in terms.iter().enumerate() {
+                    first.add(at).write(S::wrapped(sum));
+                    sum = sum.wrapping_add(term.wide());
+                }
+            } else {
+                for (at, term) in terms.iter().enumerate() {
+                    sum = sum.wrapping_add(term.wide());
+                    first.add(lead + at).write(S::wrapped(sum));
+                }
+            }
+        }
+    };
+    let row = |row: usize| &terms[row * len..][..len];
+    if len < 4 * PART || scan.rows >= op.threads() {
+        let grain = (PART / len.max(1)).max(1);
+        return op.parallel_ranges(scan.rows, grain, &|rows| rows.for_each(|at| write(at, 0, row(at), 0)));
+    }
+    for at in 0..scan.rows {
+        let totals: Vec<_> = (0..len.div_ceil(PART)).map(|_| AtomicI64::new(0)).collect();
+        op.parallel_ranges(len, PART, &|part| {
+            let total = row(at)[part.clone()].iter().fold(0i64, |sum, term| sum.wrapping_add(term.wide()));
+            totals[part.start / PART].store(total, Relaxed);
+        });
+        totals.iter().fold(0i64, |before, total| before.wrapping_add(total.swap(before, Relaxed)));
+        op.parallel_ranges(len, PART, &|part| {
+            write(at, part.start, &row(at)[part.clone()], totals[part.start / PART].load(Relaxed));
+        });
+    }
+}
