@@ -46,6 +46,7 @@ template <class T> T* kept_whole(T* pointer) { return pointer; }
 inline float as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned as_bits(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float mul_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float maximum(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float round_down(float value) { return __builtin_floorf(value); }
 inline float square_root(float value) { return __builtin_sqrtf(value); }
 inline float quotient(float a, float b) { return a / b; }

@@ -40,7 +40,7 @@ mod rows;
 mod scan;
 
 #[cfg(feature = "gpu")]
-pub use copy::gpu::Tiles;
+pub use copy::gpu::{Tiles, unit_of};
 pub use copy::{Segments, Starts};
 #[cfg(feature = "gpu")]
 pub use ints::DeviceInts;

@@ -52,6 +52,8 @@ template <class T> DEVICE T* kept_whole(T* pointer) {
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 DEVICE float mul_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+// NaN only if both are.
+DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
 DEVICE float round_down(float value) { return floorf(value); }
 // Roots and quotients are within two units in the last place. A quotient takes subnormal numbers for zero, and a
 // divisor above 2^126 for infinity.

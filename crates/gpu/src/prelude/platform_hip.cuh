@@ -52,6 +52,7 @@ template <class T> DEVICE T* kept_whole(T* pointer) { return pointer; }
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE float mul_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+DEVICE float maximum(float a, float b) { return __builtin_fmaxf(a, b); }
 DEVICE float round_down(float value) { return __builtin_floorf(value); }
 DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
 DEVICE float quotient(float a, float b) { return a / b; }

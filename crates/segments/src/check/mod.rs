@@ -74,6 +74,18 @@ pub fn index(name: &str, position: usize, found: i64, count: usize) -> Result<us
     }
 }
 
+/// `found`, which is `name[position]`, if it is from `low` to `high`.
+#[inline(always)]
+pub fn within(name: &str, position: usize, found: i64, low: usize, high: usize) -> Result<usize> {
+    if found < low as i64 {
+        Err(Rule::AtLeast.broken(name, position, found, low as i64))
+    } else if found as usize > high {
+        Err(Rule::AtMost.broken(name, position, found, high as i64))
+    } else {
+        Ok(found as usize)
+    }
+}
+
 /// What a whole list must be. `check.cu` knows the kinds by number.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum List {

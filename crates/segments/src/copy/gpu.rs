@@ -56,7 +56,7 @@ struct Params {
 }
 
 /// The widest access, up to 16 bytes, that divides all these addresses and sizes.
-pub(crate) fn unit_of(bytes: &[usize]) -> usize {
+pub fn unit_of(bytes: &[usize]) -> usize {
     1 << bytes.iter().fold(16, |bits, bytes| bits | bytes).trailing_zeros()
 }
 
