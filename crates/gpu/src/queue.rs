@@ -33,12 +33,15 @@ pub struct Queue<'a> {
     pub(crate) gpu: &'a Gpu,
     context: &'a Context,
     pub(crate) stream: Stream,
+    /// The most blocks of a launch.
+    max_blocks: usize,
     _bound: Option<Binding<'a>>,
 }
 
 impl<'a> Queue<'a> {
     pub(crate) fn new(gpu: &'a Gpu, context: &'a Context) -> Result<Self> {
-        Ok(Self { gpu, context, stream: context.stream(), _bound: Some(Binding::new(&*gpu.runtime.driver)?) })
+        let bound = Binding::new(&*gpu.runtime.driver)?;
+        Ok(Self { gpu, context, stream: context.stream(), max_blocks: usize::MAX, _bound: Some(bound) })
     }
 
     /// Runs an operator's launches on the context's GPU. Bad data that an earlier operator has met is reported
@@ -112,16 +115,18 @@ impl<'a> Queue<'a> {
         }
         let kernel = if self.gpu.general { kernel.family.general() } else { kernel };
         let function = self.gpu.runtime.loader.function(self.driver(), kernel, entry)?;
-        let params = std::ptr::from_ref(params).cast();
+        let (params, grid) = (std::ptr::from_ref(params).cast(), grid.at_most(self.max_blocks));
         // SAFETY: the caller's promise.
         unsafe { self.driver().launch(function, grid.blocks as u32, grid.threads, params, size_of::<P>(), self.stream) }
     }
 
     /// Runs `side` on a second stream while `main` runs on this one, and joins them. Both see all earlier work.
     ///
-    /// `side` must not allocate or free: its memory is made before this call and dropped after it.
+    /// `side` must not allocate or free: its memory is made before this call and dropped after it. Its kernels get
+    /// only `share` blocks per multiprocessor, so that `main`'s fit beside them, and must take a grid of any size.
     pub fn overlap<T>(
         &self,
+        share: usize,
         side: impl FnOnce(&Queue<'_>) -> Result<()>,
         main: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
@@ -137,7 +142,8 @@ impl<'a> Queue<'a> {
             driver.order(source, event, waiter)
         };
         order(self.stream, stream)?;
-        let result = side(&Queue { gpu: self.gpu, context: self.context, stream, _bound: None }).and_then(|()| main());
+        let beside = Queue { stream, max_blocks: share * self.info().processors, _bound: None, ..*self };
+        let result = side(&beside).and_then(|()| main());
         order(stream, self.stream)?;
         result
     }

@@ -298,4 +298,10 @@ impl Plan {
     pub fn constants(&self) -> &fbgemm_gpu::Constants {
         &self.constants
     }
+
+    /// The address of [`Plan::table_layouts`] on the queue's device.
+    #[cfg(feature = "gpu")]
+    pub fn device_layouts(&self, queue: &fbgemm_gpu::Queue<'_>) -> Result<*const TableLayout> {
+        Ok(self.constants.get(queue, "tables", || (self.tables.clone(), ()))?.0)
+    }
 }

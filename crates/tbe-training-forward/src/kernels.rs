@@ -9,10 +9,8 @@ static LOOKUP: Source =
 static POOL_BAGS: Source = source!("gpu/", "pool.cuh", [LOOKUP]);
 static GATHER_ROWS: Source = source!("gpu/", "gather.cuh", [LOOKUP]);
 
-pub static POOL: Family = Family {
-    source: source!("gpu/", "pool.cu", [POOL_BAGS]),
-    entries: &["tbe_pool"],
-    constants: &[
+/// The first five are those of `lookup.cuh`, and the rest are for pooling alone.
+const CONSTANTS: &[Constant] = &[
         Constant::new("TABLE", FLOAT_TYPES),
         Constant::new("OUTPUT", FLOAT_TYPES),
         Constant::new("ALIGNED", OFF_AND_ON),
@@ -20,7 +18,12 @@ pub static POOL: Family = Family {
         Constant::new("WEIGHTED", OFF_AND_ON),
         Constant::new("WIDE_INDICES", OFF_AND_ON),
         Constant { name: "RUN_LENGTHS", values: &[4, 8, 4 | 8], general: 4 | 8 },
-    ],
+    ];
+
+pub static POOL: Family = Family {
+    source: source!("gpu/", "pool.cu", [POOL_BAGS]),
+    entries: &["tbe_pool"],
+    constants: CONSTANTS,
     hopper_only: false,
     pack: PACK,
 };
@@ -28,13 +31,7 @@ pub static POOL: Family = Family {
 pub static GATHER: Family = Family {
     source: source!("gpu/", "gather.cu", [GATHER_ROWS]),
     entries: &["tbe_gather"],
-    constants: &[
-        Constant::new("TABLE", FLOAT_TYPES),
-        Constant::new("OUTPUT", FLOAT_TYPES),
-        Constant::new("ALIGNED", OFF_AND_ON),
-        Constant::new("ADDRESSED", OFF_AND_ON),
-        Constant::new("WEIGHTED", OFF_AND_ON),
-    ],
+    constants: CONSTANTS.split_at(5).0,
     hopper_only: false,
     pack: PACK,
 };

@@ -90,6 +90,10 @@ class Tables(torch.nn.Module):
         """Use the output's gradient, and return the anchor's."""
         raise NotImplementedError
 
+    def _max_gradient(self) -> float | None:
+        """The limit that the output's gradient is clamped to."""
+        return None
+
     def _look_up(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None, batch_sizes: list[int], save: bool
     ) -> tuple[Tensor, Tensor]:
@@ -103,9 +107,8 @@ class Tables(torch.nn.Module):
         feature_requires_grad: Tensor | None,
         batch_sizes: list[int],
         gradient: Tensor,
-        max_gradient: float | None = None,
     ) -> Tensor:
-        arguments = (indices, offsets, batch_sizes, gradient, feature_requires_grad, max_gradient)
+        arguments = (indices, offsets, batch_sizes, gradient, feature_requires_grad, self._max_gradient())
         return _ops.tbe_sample_weights_gradient(self._handle, self._storage(), *arguments)  # type: ignore[no-any-return]
 
     def _run(

@@ -72,6 +72,9 @@ class Training(SplitStorage):
             raise NotImplementedError("`gradient_accumulation_steps` above 1 cannot be compiled into one graph")
         return _forward(*arguments)  # type: ignore[no-any-return]
 
+    def _max_gradient(self) -> float | None:
+        return self._optimizer.max_gradient
+
     def _weights_gradient(
         self,
         indices: Tensor,
@@ -79,10 +82,8 @@ class Training(SplitStorage):
         feature_requires_grad: Tensor | None,
         batch_sizes: list[int],
         gradient: Tensor,
-        max_gradient: float | None = None,
     ) -> Tensor:
-        limit = self._optimizer.max_gradient
-        plain = super()._weights_gradient(indices, offsets, feature_requires_grad, batch_sizes, gradient, limit)
+        plain = super()._weights_gradient(indices, offsets, feature_requires_grad, batch_sizes, gradient)
         decayed = self._decayed(indices, offsets, plain, batch_sizes)
         return plain if decayed is None else decayed
 
@@ -95,12 +96,14 @@ class Training(SplitStorage):
                 rows[None], values, self._storage().shape, check_invariants=False, is_coalesced=True
             )
         if self.gradient_accumulation_steps == 1:
-            return _backward(*self._state(), [saved], [lookups], [gradient])  # type: ignore[no-any-return]
+            empty: Tensor = _backward(*self._state(), [saved], [lookups], [gradient])
+            # Only a traced graph needs the placeholder's gradient, and accumulating it takes time.
+            return empty if torch.compiler.is_compiling() else None
         # The caller may refill the gradient's buffer before the update.
         self._pending.append((saved, lookups, gradient.detach().clone()))
         if len(self._pending) >= self.gradient_accumulation_steps:
             self.apply_accumulated_gradients()
-        return gradient.new_empty(0, dtype=torch.float32)
+        return None
 
     def apply_accumulated_gradients(self) -> None:
         """Update now from the backward passes so far, as at the end of an epoch. FBGEMM has no such method."""

@@ -87,18 +87,23 @@ DEVICE u64 look_back(const u64* statuses, u32 tile) {
     }
 }
 
-KERNEL(sort_scatter, THREADS, 3, Sort) {
-    SHARED Key staged[TILE];
-    SHARED u16 places[WARPS][DIGITS];  // a warp's count of a digit, and later where those pairs start in the tile
-    SHARED u32 shifts[DIGITS];         // from a place in the tile to the place in the result
-    SHARED u64 of_warp[WARPS];
-    SHARED u32 ticket;
+struct Workspace {
+    Key staged[TILE];
+    u16 places[WARPS][DIGITS];  // a warp's count of a digit, and later where those pairs start in the tile
+    u32 shifts[DIGITS];         // from a place in the tile to the place in the result
+    u64 of_warp[WARPS];
+    u32 ticket;
+};
 
+// Moves the next tile's pairs to their places. False if no tile is left.
+DEVICE bool scatter_tile(const Sort& p, Workspace& space) {
+    auto& [staged, places, shifts, of_warp, ticket] = space;
     u32 lane = lane_id(), warp = thread_id() / WARP, own = 2 * thread_id();
     if (thread_id() == 0) ticket = atomic_add(&p.tickets[p.pass], 1);
 #pragma unroll
     for (u32 w = 0; w < WARPS; ++w) places[w][own] = places[w][own + 1] = 0;
     sync_block();
+    if ((u64)ticket * TILE >= p.count) return false;
     u32 tile = ticket, first = tile * TILE + warp * ITEMS * WARP + lane, size = lesser(TILE, p.count - tile * TILE);
 
     // Padding has the highest digit and comes last, so it ranks after every real pair.
@@ -168,4 +173,11 @@ KERNEL(sort_scatter, THREADS, 3, Sort) {
         u32 at = i * THREADS + thread_id();
         if (at < size) p.sorted_values[targets[i]] = (u32)staged[at];
     }
+    return true;
+}
+
+KERNEL(sort_scatter, THREADS, 3, Sort) {
+    SHARED Workspace space;
+    // With a block for each tile, none needs to ask for a second.
+    while (scatter_tile(p, space) && (u64)block_count() * TILE < p.count) {}
 }

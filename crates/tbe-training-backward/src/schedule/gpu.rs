@@ -29,7 +29,7 @@ struct DecayParams {
 
 pub(super) fn advance(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
     Queue::run(context, |queue| {
-        let (tables, _) = plan.constants().get(queue, "table layouts", || (plan.table_layouts().to_vec(), ()))?;
+        let tables = plan.device_layouts(queue)?;
         let params = Periodic { due: *due, tables, table_count: plan.tables().len() as u32 };
         // SAFETY: the kernels stay inside the plan's tables and the slots that the intervals stand for.
         unsafe {

@@ -51,8 +51,7 @@ fn shapes(plan: &Plan) -> [u32; 2] {
 pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
     Queue::run(context, |queue| {
         let (plan, state, gradient) = (update.plan, update.state, update.gradient.params());
-        let (tables, shapes) =
-            plan.constants().get(queue, "tables", || (plan.table_layouts().to_vec(), shapes(plan)))?;
+        let (tables, shapes) = (plan.device_layouts(queue)?, shapes(plan));
         let tile = tile_size(update.saved.layout().lookups);
         let (tiles, partial_stride) =
             (update.saved.layout().lookups.div_ceil(tile).max(1), plan.max_dim().next_multiple_of(4));

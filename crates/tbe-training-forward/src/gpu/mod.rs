@@ -15,6 +15,8 @@ const POOL_THREADS: u32 = 64;
 const GATHER_THREADS: u32 = 128;
 /// Below this many lookups the host is the limit, and a second stream only adds calls.
 const OVERLAP_FROM: usize = 1 << 17;
+/// The sort's blocks per multiprocessor while it runs beside the lookup.
+const SORT_SHARE: usize = 2;
 
 static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_fault };
 
@@ -63,7 +65,7 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         // SAFETY: the call's arguments are still borrowed, and `overlap` joins its streams.
         unsafe {
             if batch.lookups >= OVERLAP_FROM {
-                queue.overlap(|side| pending.launch(side), look_up)?;
+                queue.overlap(SORT_SHARE, |side| pending.launch(side), look_up)?;
             } else {
                 look_up()?;
                 pending.launch(queue)?;
