@@ -10,7 +10,7 @@ from operators import evaluate
 
 CASES = operators.all_cases()
 FIRST_CASES = list({case.operator: case for case in reversed(CASES)}.values())
-NAMES = sorted(schema.split("(")[0] for space, schema in fbgemm_gpu._native.schemas() if space == "fbgemm")
+NAMES = sorted(fbgemm_gpu._operators.NAMES["fbgemm"])
 
 
 def each(cases):

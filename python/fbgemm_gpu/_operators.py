@@ -5,8 +5,15 @@ import torch
 from . import _native
 
 # A library takes its operators with it when it is collected.
-_LIBRARIES = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace in ("fbgemm", "fbgemm_rs")}
+LIBRARIES = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace in ("fbgemm", "fbgemm_rs")}
+#: The operators in each namespace.
+NAMES: dict[str, list[str]] = {namespace: [] for namespace in LIBRARIES}
+
+
+def define(namespace: str, schema: str) -> None:
+    NAMES[namespace].append(LIBRARIES[namespace].define(schema, tags=(torch.Tag.pt2_compliant_tag,)))
+
 
 for _namespace, _schema in _native.schemas():
-    _LIBRARIES[_namespace].define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
+    define(_namespace, _schema)
 _native.register()

@@ -1,6 +1,7 @@
 """Element types and optimizers by name."""
 
 import enum
+from typing import Any
 
 import torch
 
@@ -9,6 +10,8 @@ from .split_table_batched_embeddings_ops_common import EmbeddingLocation, SplitS
 __all__ = [
     "EmbOptimType",
     "EmbeddingLocation",
+    "FP8QuantizationConfig",
+    "QuantizationConfig",
     "SparseType",
     "SplitState",
     "sparse_type_int_to_dtype",
@@ -40,6 +43,29 @@ class EmbOptimType(enum.Enum):
 
     def __str__(self) -> str:
         return self.value
+
+
+class QuantizationConfig:
+    """The settings of a type that has none."""
+
+    def __init__(self) -> None:
+        self.config: dict[str, Any] = {}
+
+    def get(self, name: str) -> Any:
+        return -1
+
+
+class FP8QuantizationConfig(QuantizationConfig):
+    """An 8-bit float. Its `max_position` leaves the highest exponent unused."""
+
+    def __init__(self, exponent_bits: int, exponent_bias: int) -> None:
+        largest = 2.0 ** (2**exponent_bits - 2 - exponent_bias) * (2 - 2.0 ** (exponent_bits - 7))
+        self.config = {"exponent_bits": exponent_bits, "exponent_bias": exponent_bias, "max_position": largest}
+
+    def get(self, name: str) -> Any:
+        if name not in self.config:
+            raise RuntimeError(f"`name` must be one of {list(self.config)}, but is {name!r}")
+        return self.config[name]
 
 
 @enum.unique
@@ -89,6 +115,9 @@ class SparseType(enum.Enum):
 
     def is_float(self) -> bool:
         return self is SparseType.FP8 or self.as_dtype().is_floating_point
+
+    def default_config(self) -> QuantizationConfig:
+        return FP8QuantizationConfig(4, 7) if self is SparseType.FP8 else QuantizationConfig()
 
 
 # The dtype and the bits of each type, in the order of their numbers.

@@ -87,7 +87,7 @@ pub static CATALOGS: &[&fbgemm_codegen::Catalog] = &[
     &fbgemm_tbe_training_forward::kernels::CATALOG,
     #[cfg(feature = "tbe-training")]
     &fbgemm_tbe_training_backward::kernels::CATALOG,
-    #[cfg(any(feature = "jagged", feature = "layout", feature = "metrics", feature = "sparse"))]
+    #[cfg(any(feature = "jagged", feature = "layout", feature = "metrics", feature = "quantize", feature = "sparse"))]
     &fbgemm_segments::kernels::CATALOG,
     #[cfg(feature = "jagged")]
     &fbgemm_jagged::kernels::CATALOG,

@@ -1,5 +1,33 @@
-// This crate's kernels.
+// This crate's kernels, and the header that inference's kernels include.
 
-use fbgemm_codegen::Catalog;
+use fbgemm_codegen::{Catalog, Constant, Family, Kernel, Source, source};
+use fbgemm_gpu::kernels::{FAULTS, PRELUDE, RANDOM, VECTORS};
 
-pub static CATALOG: Catalog = Catalog { module: "quantize", families: &[], common: Vec::new };
+fbgemm_codegen::pack!();
+
+pub static MINIFLOAT: Source = source!("", "minifloat.cuh", [PRELUDE]);
+static CODEC: Source = source!("", "codec.cuh", [MINIFLOAT, RANDOM]);
+static LAYOUT: Source = source!("", "layout.cuh", [CODEC, FAULTS, VECTORS]);
+
+pub static QUANTIZE: Family = Family {
+    source: source!(
+        "",
+        "quantize.cu",
+        [source!("encode/", "encode.cuh", [LAYOUT]), source!("decode/", "decode.cuh", [LAYOUT])]
+    ),
+    entries: &["quantize_groups", "dequantize_groups", "count_padded"],
+    constants: &[
+        Constant::new("KIND", &[0, 1, 2, 3, 4, 5, 6, 7, 8]),
+        Constant::new("TYPE", &[1]),
+        Constant { name: "ALIGNED", values: &[1], general: 0 },
+    ],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static CATALOG: Catalog = Catalog { module: "quantize", families: &[&QUANTIZE], common };
+
+/// F32 values in the row-wise formats.
+fn common() -> Vec<Kernel> {
+    [0, 1, 2, 4].map(|kind| QUANTIZE.with(&[kind, 0, 1])).into()
+}

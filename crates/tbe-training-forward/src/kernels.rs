@@ -11,14 +11,14 @@ static GATHER_ROWS: Source = source!("gpu/", "gather.cuh", [LOOKUP]);
 
 /// The first five are those of `lookup.cuh`, and the rest are for pooling alone.
 const CONSTANTS: &[Constant] = &[
-        Constant::new("TABLE", FLOAT_TYPES),
-        Constant::new("OUTPUT", FLOAT_TYPES),
-        Constant::new("ALIGNED", OFF_AND_ON),
-        Constant::new("ADDRESSED", OFF_AND_ON),
-        Constant::new("WEIGHTED", OFF_AND_ON),
-        Constant::new("WIDE_INDICES", OFF_AND_ON),
-        Constant { name: "RUN_LENGTHS", values: &[4, 8, 4 | 8], general: 4 | 8 },
-    ];
+    Constant::new("TABLE", FLOAT_TYPES),
+    Constant::new("OUTPUT", FLOAT_TYPES),
+    Constant::new("ALIGNED", OFF_AND_ON),
+    Constant::new("ADDRESSED", OFF_AND_ON),
+    Constant::new("WEIGHTED", OFF_AND_ON),
+    Constant::new("WIDE_INDICES", OFF_AND_ON),
+    Constant { name: "RUN_LENGTHS", values: &[4, 8, 4 | 8], general: 4 | 8 },
+];
 
 pub static POOL: Family = Family {
     source: source!("gpu/", "pool.cu", [POOL_BAGS]),

@@ -1,1 +1,121 @@
-"""The shape functions and gradients of the operators of fbgemm-quantize."""
+"""The shape functions of the operators of fbgemm-quantize, and their forms that write a given tensor."""
+
+import torch
+from torch import Tensor
+
+from ..split_embedding_configs import sparse_type_int_to_dtype
+from .register import composite, shapes
+
+
+def _width(tensor: Tensor) -> int:
+    return tensor.shape[-1] if tensor.dim() else 1
+
+
+def _groups(tensor: Tensor, size: int) -> int:
+    return (_width(tensor) + size - 1) // size
+
+
+def _bytes(tensor: Tensor, width: int) -> Tensor:
+    return tensor.new_empty((*tensor.shape[:-1], width), dtype=torch.uint8)
+
+
+def _floats(tensor: Tensor, width: int, output_dtype: int = 0) -> Tensor:
+    return tensor.new_empty((*tensor.shape[:-1], width), dtype=sparse_type_int_to_dtype(output_dtype))
+
+
+@shapes(*(f"{kind}ToFused8BitRowwiseQuantized" for kind in ("Float", "Half", "FloatOrHalf")))
+def _to_int8(t: Tensor) -> Tensor:
+    return _bytes(t, (_width(t) if t.device.type == "cpu" else 4 * _groups(t, 4)) + 8)
+
+
+@shapes("Fused8BitRowwiseQuantizedToFloat", "Fused8BitRowwiseQuantizedToFloatOrHalf")
+def _from_int8(input: Tensor, output_dtype: int = 0, last: bool = True, wide: bool = True) -> Tensor:
+    return _floats(input, _width(input) - (8 if wide else 4), output_dtype)
+
+
+shapes("Fused8BitRowwiseQuantizedToHalf")(lambda input: _from_int8(input, 1))
+shapes("Fused8BitRowwiseQuantizedToBfloat16")(lambda input: _from_int8(input, 5))
+
+
+@shapes("Fused8BitRowwiseQuantizedToFloatMixedDim")
+def _from_mixed(input: Tensor, offsets: Tensor, output_dtype: int) -> Tensor:
+    return _floats(input, _width(input) - 8 * (offsets.shape[0] - 1), output_dtype)
+
+
+@shapes(*(f"{kind}ToFusedNBitRowwiseQuantizedSBHalf" for kind in ("Float", "Half", "FloatOrHalf")))
+@shapes("FloatOrHalfToFusedNBitRowwiseQuantizedSBHalfWithRowwiseMinMax")
+def _to_nbit(input: Tensor, bit_rate: int, ranges: Tensor | None = None) -> Tensor:
+    return _bytes(input, _width(input) * bit_rate // 8 + 4)
+
+
+@shapes(*(f"FusedNBitRowwiseQuantizedSBHalf{to}" for to in ("ToFloat", "ToFloatOrHalf", "FrontToFloatOrHalf")))
+def _from_nbit(input: Tensor, bit_rate: int, output_dtype: int = 0, last: bool = True) -> Tensor:
+    return _floats(input, (_width(input) - 4) * (8 // bit_rate), output_dtype)
+
+
+shapes("FusedNBitRowwiseQuantizedSBHalfToHalf")(lambda input, bit_rate: _from_nbit(input, bit_rate, 1))
+
+
+@shapes("FloatToFP8RowwiseQuantized")
+def _to_fp8(t: Tensor, forward: bool) -> Tensor:
+    return _bytes(t, 4 * _groups(t, 4) + 8)
+
+
+@shapes("FP8RowwiseQuantizedToFloat")
+def _from_fp8(input: Tensor, forward: bool, output_dtype: int = 0) -> Tensor:
+    return _from_int8(input, output_dtype)
+
+
+@shapes("FloatToPaddedFP8RowwiseQuantized")
+def _to_padded_fp8(t: Tensor, forward: bool, row_dim: int) -> Tensor:
+    return _bytes(t, _groups(t, row_dim) * (row_dim + 8))
+
+
+@shapes("PaddedFP8RowwiseQuantizedToFloat")
+def _from_padded_fp8(input: Tensor, forward: bool, row_dim: int, width: int = -1, output_dtype: int = 0) -> Tensor:
+    return _floats(input, torch.library.get_ctx().new_dynamic_size() if width < 0 else width, output_dtype)  # type: ignore[arg-type]
+
+
+shapes("FloatToHFP8Quantized")(lambda input, *settings: input.new_empty(input.shape, dtype=torch.uint8))
+shapes("FloatToBfloat16Quantized")(lambda input: input.new_empty(input.shape, dtype=torch.float16))
+
+
+@shapes("HFP8QuantizedToFloat", "Bfloat16QuantizedToFloat", "FloatToMSFPQuantized", "MSFPQuantizedToFloat")
+def _to_floats(input: Tensor, *settings: object) -> Tensor:
+    return input.new_empty(input.shape, dtype=torch.float32)
+
+
+@shapes("fbgemm_rs::quantize_mx4")
+def _to_mx4(input: Tensor, group_size: int, *settings: object) -> Tensor:
+    return _bytes(input, _groups(input, group_size) * (group_size // 2 + 1))
+
+
+shapes("quantize_mx")(lambda input, *settings: _to_mx4(input, settings[4]))
+
+
+@shapes("dequantize_mx", "fbgemm_rs::dequantize_mx4")
+def _from_mx4(input: Tensor, group_size: int, ebits: int = 2, output_dtype: int = 0) -> Tensor:
+    return _floats(input, _groups(input, group_size // 2 + 1) * group_size, output_dtype)
+
+
+def _store(operator: str, output: Tensor, result: Tensor) -> Tensor:
+    if (output.dtype, output.device) != (result.dtype, result.device):
+        raise RuntimeError(
+            f"{operator}: `output` must be {result.dtype} on {result.device}, but is {output.dtype} on {output.device}"
+        )
+    return (output if output.shape == result.shape else output.resize_(result.shape)).copy_(result)
+
+
+@composite("FloatToFused8BitRowwiseQuantizedOut(Tensor(a!) output, Tensor input) -> Tensor(a!)")
+def _to_int8_out(output: Tensor, input: Tensor) -> Tensor:
+    result = torch.ops.fbgemm.FloatToFused8BitRowwiseQuantized(input)
+    return _store("FloatToFused8BitRowwiseQuantizedOut", output, result)
+
+
+@composite(
+    "Fused8BitRowwiseQuantizedToFloatOut(Tensor(a!) output, Tensor input, bool scale_bias_last=True, "
+    "bool quant_padding_float_type=True) -> Tensor(a!)"
+)
+def _from_int8_out(output: Tensor, input: Tensor, last: bool = True, wide: bool = True) -> Tensor:
+    result = torch.ops.fbgemm.Fused8BitRowwiseQuantizedToFloatOrHalf(input, 0, last, wide)
+    return _store("Fused8BitRowwiseQuantizedToFloatOut", output, result)

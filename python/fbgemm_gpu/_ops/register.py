@@ -5,13 +5,24 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import _operators  # noqa: F401
+from .. import _operators
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _qualified(name: str) -> str:
     return name if "::" in name else f"fbgemm::{name}"
+
+
+def composite(schema: str) -> Callable[[Function], Function]:
+    """Defines an operator of `fbgemm` as a function of other operators, which give it its shapes and gradients."""
+
+    def register(function: Function) -> Function:
+        _operators.define("fbgemm", schema)
+        _operators.LIBRARIES["fbgemm"].impl(schema.split("(")[0], function, "CompositeImplicitAutograd")
+        return function
+
+    return register
 
 
 def shapes(*names: str) -> Callable[[Function], Function]:

@@ -29,3 +29,18 @@ pub fn all() -> impl Iterator<Item = &'static Operator> {
 fn size(name: &str, value: i64) -> Result<usize> {
     usize::try_from(value).map_err(|_| Error::invalid(name, "zero or more", value))
 }
+
+/// An `int` as the narrower type that a function takes.
+fn number<T: TryFrom<i64>>(name: &str, value: i64) -> Result<T> {
+    T::try_from(value).map_err(|_| Error::invalid(name, format_args!("a {}", std::any::type_name::<T>()), value))
+}
+
+/// The floating-point type with this number in Python's `SparseType`.
+fn sparse_type(name: &str, number: i64) -> Result<fbgemm::DType> {
+    match number {
+        0 => Ok(fbgemm::DType::F32),
+        1 => Ok(fbgemm::DType::F16),
+        5 => Ok(fbgemm::DType::BF16),
+        _ => Err(Error::invalid(name, "0, 1 or 5, for FP32, FP16 or BF16", number)),
+    }
+}

@@ -1,0 +1,116 @@
+//! Dequantizing.
+
+mod cpu;
+
+use crate::Format;
+use crate::codec::{Codec, Kind};
+#[cfg(feature = "gpu")]
+use crate::gpu;
+use crate::layout::{Borders, Layout, split, with_width};
+use fbgemm_core::validate::{self, Dense, FLOATS};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_segments::{Ints, Operator, check, offsets_of};
+
+pub(crate) const NAME: &str = "dequantize";
+
+/// Contiguous tensors with the sizes that the layout has.
+pub(crate) struct Job<'a> {
+    pub(crate) layout: Layout,
+    pub(crate) codec: Codec,
+    pub(crate) bytes: View<'a>,
+    /// Uninitialised.
+    pub(crate) values: &'a Tensor,
+    pub(crate) borders: Option<&'a Borders<'a>>,
+}
+
+pub(crate) fn bad_padding(record: usize, padding: i64, group: usize) -> Error {
+    let found = format_args!("padded by {padding} in its record {record}");
+    Error::invalid("input", format_args!("padded by at most the {group} values of a group"), found)
+}
+
+/// The values of a quantized tensor, which may have any strides, as F32, F16 or BF16. [`Format::msfp`] gives only F32.
+///
+/// Under [`Format::fp8_padded`] the width depends on the data, so this waits for a GPU.
+///
+/// # Errors
+/// If the tensor's type, shape or device does not fit the format and the context.
+pub fn dequantize<'a>(context: &Context, input: impl Into<View<'a>>, format: &Format, dtype: DType) -> Result<Tensor> {
+    Operator::run(context, NAME, |op| run(op, input.into(), format, dtype, None))
+}
+
+/// As [`dequantize`], for a caller who knows the width of the result. Another width is an error, and no GPU is waited for.
+pub fn dequantize_to_width<'a>(
+    context: &Context,
+    input: impl Into<View<'a>>,
+    format: &Format,
+    dtype: DType,
+    width: usize,
+) -> Result<Tensor> {
+    Operator::run(context, NAME, |op| run(op, input.into(), format, dtype, Some(width)))
+}
+
+/// The inverse of [`quantize_mixed`](crate::quantize_mixed), with the same offsets.
+pub fn dequantize_mixed<'a, 'b>(
+    context: &Context,
+    input: impl Into<View<'a>>,
+    offsets: impl Into<View<'b>>,
+    dtype: DType,
+) -> Result<Tensor> {
+    Operator::run(context, NAME, |op| {
+        let (format, list) = (Format::int8(), Ints::offsets(op, "D_offsets", offsets.into())?);
+        let bytes = dense_bytes(op, input.into(), &format, dtype)?;
+        let ((rows, row_bytes), groups) = (split(bytes.view().shape()), list.len() - 1);
+        let Some(width) = row_bytes.checked_sub(8 * groups).filter(|&width| groups > 0 || width == 0) else {
+            let expected = format_args!("rows of the {groups} records that `D_offsets` has");
+            return Err(Error::invalid("input", expected, format_args!("of shape {:?}", bytes.view().shape())));
+        };
+        let borders = Borders { list: &list, skew: 8 };
+        finish(op, Layout::mixed(rows, width, groups), format.codec, bytes.view(), dtype, Some(&borders))
+    })
+}
+
+fn dense_bytes<'a>(op: &Operator<'_>, input: View<'a>, format: &Format, dtype: DType) -> Result<Dense<'a>> {
+    validate::device("input", &input, op)?;
+    validate::dtype("input", &input, &[format.dtype()])?;
+    validate::one_of("output_dtype", dtype, if format.codec.kind == Kind::Msfp { &[DType::F32] } else { FLOATS })?;
+    Dense::new(op, input)
+}
+
+fn run(op: &Operator<'_>, input: View<'_>, format: &Format, dtype: DType, width: Option<usize>) -> Result<Tensor> {
+    let (bytes, codec) = (dense_bytes(op, input, format, dtype)?, format.codec);
+    let (bytes, layout) = (bytes.view(), Layout::of_codes(format, input.shape())?);
+    if codec.records_padding != 0 && !bytes.is_empty() {
+        let mut counts = op.zeros(DType::I32, &[layout.groups])?;
+        on_device!(count_values(op, layout, codec, bytes, &mut counts))?;
+        let list = offsets_of(op, &Ints::owned(op, "input", counts)?, usize::MAX)?;
+        let width = check::total(op, &list, "output_last_dim", width)?.value;
+        return finish(op, Layout { width, ..layout }, codec, bytes, dtype, Some(&Borders { list: &list, skew: 0 }));
+    }
+    match width {
+        // Without a row, nothing says what the padding is.
+        Some(width) if codec.records_padding != 0 && layout.rows == 0 => {
+            op.zeros(dtype, &with_width(input.shape(), width))
+        }
+        Some(width) if width != layout.width => {
+            Err(crate::layout::bad_border([0, 0, layout.width as i64, width as i64]))
+        }
+        _ if codec.kind == Kind::Msfp => op.copy(bytes),
+        _ => finish(op, layout, codec, bytes, dtype, None),
+    }
+}
+
+fn finish(
+    op: &Operator<'_>,
+    layout: Layout,
+    codec: Codec,
+    bytes: View<'_>,
+    dtype: DType,
+    borders: Option<&Borders<'_>>,
+) -> Result<Tensor> {
+    // SAFETY: the groups cover every row, also after bad borders, and both back ends write all their values or fail.
+    let values = unsafe { op.uninit(dtype, &with_width(bytes.shape(), layout.width))? };
+    if !bytes.is_empty() {
+        on_device!(decode(op, &Job { layout: layout.simplified(codec.kind), codec, bytes, values: &values, borders }))?;
+    }
+    Ok(values)
+}

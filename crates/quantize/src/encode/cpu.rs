@@ -1,0 +1,118 @@
+//! Quantizing on the CPU: a group is read once for its range, and again from the cache for its codes.
+
+use super::{Job, overflow};
+use crate::codec::{Codec, Kind, Scaling, each_kind, ordered};
+use fbgemm_core::backend::Shared;
+use fbgemm_core::{DType, Result, View};
+use fbgemm_segments::{HostInts, Operator};
+use fbgemm_simd::{MAX_LANES, Task, Vector, dispatch, load, prefetch};
+use std::ops::Range;
+
+/// How many bytes ahead to prefetch the values, since a group's division holds up the loads after it.
+const AHEAD: usize = 4096;
+
+pub(super) fn encode(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
+    let borders = job.borders.map(|borders| borders.checked(job.layout.width)).transpose()?;
+    let bytes = Shared(job.bytes.view().as_ptr().cast_mut());
+    job.layout.for_ranges(op, &|groups| dispatch(op, Groups { job, borders, bytes: &bytes, groups }))
+}
+
+struct Groups<'a> {
+    job: &'a Job<'a>,
+    borders: Option<(HostInts<'a>, usize)>,
+    bytes: &'a Shared<u8>,
+    groups: Range<usize>,
+}
+
+/// Elements of a contiguous view as F32: its own if it has that type, and else a copy in `buffer`.
+#[inline(always)]
+fn widened<'a, V: Vector>(view: &View<'a>, first: usize, count: usize, buffer: &'a mut Vec<f32>) -> &'a [f32] {
+    assert!(first + count <= view.len());
+    let (dtype, from) = (view.dtype(), view.as_ptr().wrapping_add(first * view.dtype().size()));
+    if count > 0 {
+        prefetch(from.wrapping_add(AHEAD), (count * dtype.size()).min(AHEAD));
+    }
+    // SAFETY: the elements are inside the view, which is on the CPU, and the buffer has room for a last whole vector.
+    unsafe {
+        if dtype == DType::F32 {
+            return std::slice::from_raw_parts(from.cast(), count);
+        }
+        buffer.resize(buffer.len().max(count + MAX_LANES), 0.0);
+        for at in (0..count).step_by(V::LANES) {
+            load::<V>(dtype, from.add(2 * at), count - at).store_f32(buffer.as_mut_ptr().add(at));
+        }
+    }
+    &buffer[..count]
+}
+
+#[inline(always)]
+fn range_of(values: &[f32]) -> (f32, f32) {
+    let (mut low, mut high) = (i32::MAX, i32::MIN);
+    for value in values {
+        let key = ordered(value.to_bits() as i32);
+        (low, high) = (low.min(key), high.max(key));
+    }
+    let float = |key| if values.is_empty() { 0.0 } else { f32::from_bits(ordered(key) as u32) };
+    (float(low), float(high))
+}
+
+/// Writes the codes of `values`, and zeros after them. `kind` is a constant.
+#[inline(always)]
+fn store_codes(kind: Kind, codec: Codec, scaling: Scaling, values: &[f32], codes: &mut [u8]) {
+    let (bits, size, per_byte) = (kind.bits(), kind.bits().div_ceil(8), (8 / kind.bits()).max(1));
+    let (whole, padding) = codes.split_at_mut(values.len() / per_byte * size);
+    let runs = values.chunks_exact(per_byte);
+    if !padding.is_empty() {
+        padding.fill(0);
+        // Only MX groups can end within a byte.
+        if let [last] = runs.remainder() {
+            padding[0] = codec.encode(kind, &scaling, *last, values.len() as u32 - 1) as u8;
+        }
+    }
+    for (at, (to, run)) in whole.chunks_exact_mut(size).zip(runs).enumerate() {
+        let mut packed = 0;
+        for (i, &value) in run.iter().enumerate() {
+            packed |= codec.encode(kind, &scaling, value, (at * per_byte + i) as u32) << (i * bits);
+        }
+        to.copy_from_slice(&packed.to_le_bytes()[..size]);
+    }
+}
+
+impl Task for Groups<'_> {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn run<V: Vector>(self) -> Result<()> {
+        let (Job { layout, codec, .. }, kind) = (self.job, self.job.codec.kind);
+        let (mut buffer, mut range_buffer) = (Vec::new(), Vec::new());
+        let (mut row, mut k) = (self.groups.start / layout.groups, self.groups.start % layout.groups);
+        for number in self.groups {
+            let place = layout.place(kind, self.borders, row, k);
+            let values = widened::<V>(&self.job.values, place.value, place.count, &mut buffer);
+            let (mut low, mut high) = if kind.is_elementwise() { (0.0, 0.0) } else { range_of(values) };
+            if let Some(ranges) = self.job.ranges.filter(|_| low.is_finite() && high.is_finite()) {
+                let given = widened::<V>(&ranges, 2 * row, 2, &mut range_buffer);
+                (low, high) = (given[0], given[1]);
+            }
+            let mut scaling = codec.scaling(low, high, number);
+            if scaling.overflows {
+                return Err(overflow(row, low, high));
+            }
+            if codec.records_padding != 0 {
+                scaling.parameters |= (layout.padding(k) as u64) << 32;
+            }
+            // SAFETY: the record is inside the output, which is exclusively borrowed, and no other task has this group.
+            let [codes, parameters] = unsafe {
+                [(place.codes, place.slots * kind.bits() / 8), (place.parameters, kind.parameter_bytes())]
+                    .map(|(at, len)| std::slice::from_raw_parts_mut(self.bytes.at(at), len))
+            };
+            let values = if scaling.is_nan { &[] } else { values };
+            each_kind!(kind, |KIND| {
+                store_codes(KIND, *codec, scaling, values, codes);
+                parameters.copy_from_slice(&scaling.parameters.to_le_bytes()[..KIND.parameter_bytes()]);
+            });
+            (row, k) = if k + 1 == layout.groups { (row + 1, 0) } else { (row, k + 1) };
+        }
+        Ok(())
+    }
+}

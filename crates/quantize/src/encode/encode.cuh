@@ -1,0 +1,104 @@
+// Quantizing.
+//
+// A team of up to 32 lanes, or else the whole block, takes a group. Each lane holds RUNS runs of four values in
+// registers while the team agrees on their range, so a group of up to 4096 is read once; the rest of a larger one is
+// read again from the cache. Memory bandwidth is the limit.
+#pragma once
+#include "layout.cuh"
+
+struct Range {
+    i32 low = 0x7FFFFFFF, high = -0x7FFFFFFF - 1;
+
+    DEVICE void take(i32 other_low, i32 other_high) { low = lesser(low, other_low), high = greater(high, other_high); }
+
+    DEVICE void take(const Floats<4>& run, i64 count) {
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i) {
+            i32 key = ordered((i32)as_bits(run[i]));
+            if ((ALIGNED ? 0 : (i64)i) < count) take(key, key);
+        }
+    }
+
+    // The whole block calls this.
+    DEVICE void agree(u32 team, i32 (&of_warp)[THREADS / 32][2]) {
+#pragma unroll
+        for (u32 distance = 1; distance < 32; distance *= 2) {
+            if (distance >= team) break;
+            take((i32)shuffle_across(ALL_LANES, low, distance), (i32)shuffle_across(ALL_LANES, high, distance));
+        }
+        if (team < THREADS) return;
+        if (thread_id() % 32 == 0) of_warp[thread_id() / 32][0] = low, of_warp[thread_id() / 32][1] = high;
+        sync_block();
+        for (u32 w = 0; w < THREADS / 32; ++w) take(of_warp[w][0], of_warp[w][1]);
+        sync_block();
+    }
+};
+
+DEVICE Raw<4> load_values(const Job& p, const Place& place, i64 column) {
+    return load_run<4>(place.values + column * size_of(p.type()), p.type(), ALIGNED, (i32)clamped<i64>(place.count - column, 0, 4));
+}
+
+DEVICE Floats<4> widened(const Job& p, const Raw<4>& raw) {
+    return {{raw.get(p.type(), 0), raw.get(p.type(), 1), raw.get(p.type(), 2), raw.get(p.type(), 3)}};
+}
+
+DEVICE void store_codes(const Job& p, const Place& place, const Scaling& scaling, i64 column, const Floats<4>& run) {
+    if (column >= place.slots) return;
+    Floats<4> whole;
+    u64 packed = 0;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+        u32 code = p.codec.encode(scaling, run[i], (u32)column + i);
+        whole[i] = as_float(code);
+        if (p.codec.kind() != MSFP && (ALIGNED || column + i < place.count)) packed |= (u64)code << i * p.codec.bits();
+    }
+    u8* to = place.codes + (u64)column / 4 * (p.codec.bits() / 2);
+    if (p.codec.kind() == MSFP) store_run(to, F32, ALIGNED, (i32)lesser<i64>(place.slots - column, 4), whole);
+    else p.store_bytes(to, p.codec.bits() / 2, p.run_bytes(place.slots - column), scaling.is_nan || column >= place.count ? 0 : packed);
+}
+
+DEVICE void store_parameters(const Job& p, const Place& place, u64 parameters) {
+    if (p.codec.kind() == SCALED_FP8 && p.codec.records_padding) {
+        u64 rest = p.width - place.k * p.group, ahead = p.rows == 1 ? p.groups - 1 - place.k : rest / p.group;
+        parameters |= (rest <= p.group ? p.group - rest : -lesser(ahead, 0x7FFFFFFFull)) << 32;
+    }
+    u32 half = p.half_parameters();
+    for (u32 at = 0; at < p.codec.parameter_bytes(); at += half) p.store_bytes(place.parameters + at, half, half, parameters >> 8 * at);
+}
+
+DEVICE void encode(const Job& p, i32 (&of_warp)[THREADS / 32][2]) {
+    u32 shift = count_lanes(p.team - 1), step = 4 * p.team, own = 4 * p.rank();
+    for (u64 first = (u64)block_id() * THREADS >> shift; first < p.rows * p.groups; first += grid_size(THREADS) >> shift) {
+        u64 number = first + (thread_id() >> shift);
+        bool exists = number < p.rows * p.groups;
+        Place place = p.place(exists ? number : first);
+        if (!exists) place.count = place.slots = 0;
+
+        Raw<4> held[RUNS];
+#pragma unroll
+        for (u32 r = 0; r < RUNS; ++r) held[r] = load_values(p, place, own + r * step);
+        Scaling scaling = {};
+        if (!p.codec.is_elementwise()) {
+            Range range;
+#pragma unroll
+            for (u32 r = 0; r < RUNS; ++r) range.take(widened(p, held[r]), place.count - (own + r * step));
+#pragma unroll 1
+            for (i64 column = own + RUNS * step; column < place.count; column += step)
+                range.take(widened(p, load_values(p, place, column)), place.count - column);
+            range.agree(p.team, of_warp);
+            float low = place.count ? as_float(ordered(range.low)) : 0, high = place.count ? as_float(ordered(range.high)) : 0;
+            if (!ALIGNED && p.ranges && is_finite(low) && is_finite(high)) {
+                Floats<4> given = load_floats<4>((const u8*)p.ranges + place.row * 2 * size_of(p.type()), p.type(), false, 2);
+                low = given[0], high = given[1];
+            }
+            scaling = p.codec.scaling(low, high, number);
+            if (exists && own == 0) store_parameters(p, place, scaling.parameters);
+            if (exists && scaling.overflows) p.sink.report(OVERFLOW_FAULT, place.row, as_bits(low), as_bits(high));
+        }
+#pragma unroll
+        for (u32 r = 0; r < RUNS; ++r) store_codes(p, place, scaling, own + r * step, widened(p, held[r]));
+#pragma unroll 1
+        for (i64 column = own + RUNS * step; column < place.slots; column += step)
+            store_codes(p, place, scaling, column, widened(p, load_values(p, place, column)));
+    }
+}

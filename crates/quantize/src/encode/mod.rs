@@ -1,0 +1,138 @@
+//! Quantizing.
+
+mod cpu;
+
+use crate::Format;
+use crate::codec::Codec;
+#[cfg(feature = "gpu")]
+use crate::gpu;
+use crate::layout::{Borders, Layout, split, with_width};
+use fbgemm_core::validate::{self, Dense, FLOATS};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut, on_device};
+use fbgemm_segments::{Ints, Operator};
+
+pub(crate) const NAME: &str = "quantize";
+
+/// Contiguous tensors with the sizes that the layout has.
+pub(crate) struct Job<'a> {
+    pub(crate) layout: Layout,
+    pub(crate) codec: Codec,
+    pub(crate) values: View<'a>,
+    /// Perhaps uninitialised.
+    pub(crate) bytes: ViewMut<'a>,
+    pub(crate) borders: Option<&'a Borders<'a>>,
+    pub(crate) ranges: Option<View<'a>>,
+}
+
+pub(crate) fn overflow(row: usize, low: f32, high: f32) -> Error {
+    let expected = "within the range that a scale and a bias of type f16 can describe";
+    Error::invalid("input", expected, format_args!("from {low:e} to {high:e} in row {row}"))
+}
+
+/// Quantizes the last axis of an F32, F16 or BF16 tensor, which may have any strides. Every device gives the same bytes.
+///
+/// # Errors
+/// If the tensor's type, shape or device does not fit the format and the context, or a row does not fit
+/// [`Format::nbit`].
+pub fn quantize<'a>(context: &Context, input: impl Into<View<'a>>, format: &Format) -> Result<Tensor> {
+    allocate_and_run(context, input.into(), None, format)
+}
+
+/// As [`quantize`] with [`Format::nbit`], taking each row's minimum and maximum from `ranges`.
+///
+/// `ranges` is `[rows, 2]`, in the type of the input. Values outside their range get its nearer end.
+pub fn quantize_with_ranges<'a, 'b>(
+    context: &Context,
+    input: impl Into<View<'a>>,
+    ranges: impl Into<View<'b>>,
+    format: &Format,
+) -> Result<Tensor> {
+    allocate_and_run(context, input.into(), Some(ranges.into()), format)
+}
+
+/// As [`quantize`], into a tensor with [`Format::quantized_shape`] whose type has the size of [`Format::dtype`].
+pub fn quantize_into<'a, 'b>(
+    context: &Context,
+    input: impl Into<View<'a>>,
+    format: &Format,
+    output: impl Into<ViewMut<'b>>,
+) -> Result<()> {
+    Operator::run(context, NAME, |op| run(op, input.into(), None, format, output.into()))
+}
+
+/// Quantizes runs of columns apart, as [`Format::int8`] would, and lays their records side by side.
+///
+/// ```text
+/// input    [ a a a a | b b ]
+/// result   [ a a a a scale bias | b b scale bias ]
+/// offsets    0                    12               22
+/// ```
+///
+/// `offsets` are I32 or I64, and say where each record starts in a row of the result and where the last one ends.
+pub fn quantize_mixed<'a, 'b>(
+    context: &Context,
+    input: impl Into<View<'a>>,
+    offsets: impl Into<View<'b>>,
+) -> Result<Tensor> {
+    Operator::run(context, NAME, |op| {
+        let (values, list) = (dense_values(op, input.into())?, Ints::offsets(op, "D_offsets", offsets.into())?);
+        let (values, borders) = (values.view(), Borders { list: &list, skew: 8 });
+        let (rows, width) = split(values.shape());
+        if list.len() == 1 && width > 0 {
+            return Err(Error::invalid("D_offsets", "at least 2 long", "1 long"));
+        }
+        let layout = Layout::mixed(rows, width, list.len() - 1);
+        // Bad offsets on a GPU can leave bytes out.
+        let mut bytes = op.zeros(DType::U8, &with_width(values.shape(), layout.row_bytes))?;
+        let codec = Format::int8().codec;
+        on_device!(encode(
+            op,
+            &Job { layout, codec, values, bytes: bytes.view_mut(), borders: Some(&borders), ranges: None }
+        ))?;
+        Ok(bytes)
+    })
+}
+
+fn dense_values<'a>(op: &Operator<'_>, input: View<'a>) -> Result<Dense<'a>> {
+    validate::device("input", &input, op)?;
+    validate::dtype("input", &input, FLOATS)?;
+    Dense::new(op, input)
+}
+
+fn allocate_and_run(context: &Context, input: View<'_>, ranges: Option<View<'_>>, format: &Format) -> Result<Tensor> {
+    Operator::run(context, NAME, |op| {
+        // SAFETY: both back ends write every byte of every record, or the tensor is dropped unread.
+        let mut bytes = unsafe { op.uninit(format.dtype(), &format.quantized_shape(input.shape())?)? };
+        run(op, input, ranges, format, bytes.view_mut())?;
+        Ok(bytes)
+    })
+}
+
+fn run(
+    op: &Operator<'_>,
+    input: View<'_>,
+    ranges: Option<View<'_>>,
+    format: &Format,
+    bytes: ViewMut<'_>,
+) -> Result<()> {
+    let (layout, codec, output) = (Layout::of_values(format, input.shape())?, format.codec, bytes.view());
+    validate::device("output", &output, op)?;
+    validate::shape("output", &output, &with_width(input.shape(), layout.row_bytes / format.dtype().size()))?;
+    if output.dtype().size() != format.dtype().size() {
+        return Err(Error::invalid("output", format_args!("of type {}", format.dtype()), output.dtype()));
+    }
+    if let Some(ranges) = &ranges {
+        if !codec.kind.is_half() {
+            return Err(Error::invalid("format", "an n-bit one to take ranges", format_args!("{:?}", codec.kind)));
+        }
+        validate::device("rowwise_min_max", ranges, op)?;
+        validate::dtype("rowwise_min_max", ranges, &[input.dtype()])?;
+        validate::shape("rowwise_min_max", ranges, &[layout.rows, 2])?;
+    }
+    let (values, ranges) = (dense_values(op, input)?, ranges.map(|ranges| Dense::new(op, ranges)).transpose()?);
+    if output.is_empty() {
+        return Ok(());
+    }
+    let (layout, ranges) = (layout.simplified(codec.kind), ranges.as_ref().map(Dense::view));
+    on_device!(encode(op, &Job { layout, codec, values: values.view(), bytes, borders: None, ranges }))
+}

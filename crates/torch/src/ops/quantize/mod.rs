@@ -1,5 +1,0 @@
-//! The operators of fbgemm-quantize.
-
-use crate::stack::Operator;
-
-pub static GROUPS: &[&[Operator]] = &[];
