@@ -1,5 +1,35 @@
-//! Operators on sparse features, for fbgemm-rs.
+//! Operators on sparse features: [`Bags`] of ids that lie back to back, with their lengths or offsets.
+//!
+//! | Job | Functions |
+//! |---|---|
+//! | lengths to offsets, and other running sums | [`complete_cumsum`], [`exclusive_cumsum`], [`inclusive_cumsum`] |
+//! | sum or number the rows of segments | [`segment_sum`], [`offsets_range`], [`lengths_range`] |
+//! | reorder bags or features | [`permute`], [`invert_permutation`], [`expand_permutation`] |
+//! | shard ids by row | [`bucketize`], [`bucket_permutation`] |
+//! | choose rows by index | [`select_rows`], [`select_packed_rows`] |
+//!
+//! Lengths, offsets and indices are `i32` or `i64` in any mix, and inputs may have any strides. Bad data is an error at
+//! once on the CPU. A GPU clamps it, and reports it at a later call or at [`Context::check`](fbgemm_core::Context::check).
+//! Errors name operators and arguments as `torch.ops.fbgemm` does.
 
+mod bucketize;
+mod data;
 #[cfg(feature = "gpu")]
 #[doc(hidden)]
 pub mod kernels;
+#[cfg(feature = "gpu")]
+mod launch;
+mod numbers;
+mod permute;
+mod ranges;
+mod select;
+mod sums;
+
+pub use bucketize::{Bucketing, Bucketized, bucket_permutation, bucketize};
+pub use data::{Bags, OwnedBags};
+pub use permute::{invert_permutation, permute, permute_backward};
+pub use ranges::{expand_permutation, lengths_range, offsets_range};
+pub use select::{
+    PackedTable, RowOrder, select_packed_rows, select_packed_rows_backward, select_rows, select_rows_backward,
+};
+pub use sums::{complete_cumsum, exclusive_cumsum, inclusive_cumsum, segment_sum};

@@ -1,1 +1,98 @@
 """The shape functions and gradients of the operators of fbgemm-sparse."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import sparse_bucketize, sparse_select  # noqa: F401
+from .register import gradient, shapes
+
+Permuted = tuple[Tensor, Tensor, Tensor | None]
+
+
+def _size(known: int | None) -> Any:
+    return torch.library.get_ctx().new_dynamic_size() if known is None else known
+
+
+@shapes("asynchronous_complete_cumsum", "asynchronous_batched_complete_cumsum")
+def _complete_cumsum(values: Tensor) -> Tensor:
+    return values.new_empty(*values.shape[:-1], values.shape[-1] + 1)
+
+
+@shapes("asynchronous_exclusive_cumsum", "asynchronous_inclusive_cumsum", "invert_permute")
+def _same_shape(values: Tensor) -> Tensor:
+    return values.new_empty(values.shape)
+
+
+@shapes("segment_sum_csr")
+def _segment_sum(batch_size: int, offsets: Tensor, values: Tensor) -> Tensor:
+    return values.new_empty(offsets.shape[0] - 1)
+
+
+@shapes("offsets_range")
+def _offsets_range(offsets: Tensor, size: int) -> Tensor:
+    return offsets.new_empty(size)
+
+
+@shapes("lengths_range")
+def _lengths_range(lengths: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    return lengths.new_empty(_size(None if shape is None else math.prod(shape)))
+
+
+@shapes("expand_into_jagged_permute")
+def _expand_permutation(order: Tensor, input_offsets: Tensor, output_offsets: Tensor, size: int) -> Tensor:
+    return order.new_empty(size)
+
+
+def _permuted(lengths: Tensor, values: Tensor, weights: Tensor | None, total: int | None) -> Permuted:
+    rows = _size(total)
+    new_weights = None if weights is None else weights.new_empty(rows, *weights.shape[1:])
+    return lengths, values.new_empty(rows, *values.shape[1:]), new_weights
+
+
+@shapes("permute_1D_sparse_data")
+def _permute_1d(
+    order: Tensor, lengths: Tensor, values: Tensor, weights: Tensor | None = None, total: int | None = None
+) -> Permuted:
+    return _permuted(lengths.new_empty(order.shape[0]), values, weights, total)
+
+
+@shapes("permute_2D_sparse_data", "permute_sparse_data", "permute_sparse_features")
+def _permute_2d(
+    order: Tensor, lengths: Tensor, values: Tensor, weights: Tensor | None = None, total: int | None = None
+) -> Permuted:
+    return _permuted(lengths.new_empty(order.shape[0], lengths.shape[1]), values, weights, total)
+
+
+@shapes("permute_2D_sparse_data_input1D")
+def _permute_runs(
+    order: Tensor, lengths: Tensor, values: Tensor, run: int, weights: Tensor | None = None, total: int | None = None
+) -> Permuted:
+    return _permuted(lengths.new_empty(order.shape[0] * run), values, weights, total)
+
+
+@shapes("permute_sequence_embeddings")
+def _permute_embeddings(order: Tensor, lengths: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    return _permute_2d(order, lengths, values)[:2]
+
+
+@shapes("fbgemm_rs::permute_2D_backward")
+def _permute_backward(grad: Tensor, order: Tensor, lengths: Tensor, rows: int) -> Tensor:
+    return grad.new_empty(rows, *grad.shape[1:])
+
+
+def _save_permutation(ctx: Any, inputs: tuple[Any, ...], output: Permuted) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.rows = inputs[2].shape[0]
+
+
+@gradient("permute_2D_sparse_data", save=_save_permutation)
+def _permute_gradient(ctx: Any, _: Tensor, *of_results: Tensor | None) -> tuple[Tensor | None, ...]:
+    grads = [
+        torch.ops.fbgemm_rs.permute_2D_backward(grad, *ctx.saved_tensors, ctx.rows) if needed else None
+        for grad, needed in zip(of_results, (*ctx.needs_input_grad, False)[2:], strict=False)
+    ]
+    return None, None, *grads, None

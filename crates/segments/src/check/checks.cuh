@@ -13,7 +13,7 @@ struct Ints {
 };
 
 // The numbers of `Rule`.
-constexpr u32 AT_LEAST = 0, AT_MOST = 1, EXACTLY = 2, BELOW = 3, DISTINCT = 4, SUM_AT_MOST = 5, TOTAL = 6, ROWS = 7;
+constexpr u32 AT_LEAST = 0, AT_MOST = 1, EXACTLY = 2, BELOW = 3, DISTINCT = 4, SUM_AT_MOST = 5, TOTAL = 6, ROWS = 7, MULTIPLE = 8;
 
 struct Span {
     u64 begin, end;

@@ -7,8 +7,17 @@ use fbgemm_core::{Error, Result};
 use fbgemm_gpu::{FaultSink, FaultSite, Grid, Queue};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-const RULES: [Rule; 8] =
-    [Rule::AtLeast, Rule::AtMost, Rule::Exactly, Rule::Below, Rule::Distinct, Rule::SumAtMost, Rule::Total, Rule::Rows];
+const RULES: [Rule; 9] = [
+    Rule::AtLeast,
+    Rule::AtMost,
+    Rule::Exactly,
+    Rule::Below,
+    Rule::Distinct,
+    Rule::SumAtMost,
+    Rule::Total,
+    Rule::Rows,
+    Rule::Multiple,
+];
 
 // Both lists only grow, by string literals, so they stay short.
 static NAMES: Mutex<Vec<&'static str>> = Mutex::new(Vec::new());

@@ -25,6 +25,7 @@ pub enum Rule {
     Total,
     /// A tensor has `bound` rows, and a segment ends at `found`. There is no position.
     Rows,
+    Multiple,
 }
 
 impl Rule {
@@ -37,6 +38,7 @@ impl Rule {
             Self::AtMost => element(format!("at most {bound}")),
             Self::Exactly => element(bound.to_string()),
             Self::Below => element(format!("at least 0 and below {bound}")),
+            Self::Multiple => element(format!("a multiple of {bound}")),
             Self::Distinct => element("unlike every other element".into()),
             Self::SumAtMost => {
                 Error::invalid(name, format_args!("of sum {bound} or less"), format_args!("of sum {found}"))

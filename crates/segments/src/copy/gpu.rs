@@ -36,6 +36,10 @@ impl Tiles {
         Self { offsets, segments, rows: rows.value, scale, count, size: size as u32, rows_name }
     }
 
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
     /// Blocks of 256 threads.
     pub fn grid(&self) -> Grid {
         Grid::covering(self.count, 1, THREADS)

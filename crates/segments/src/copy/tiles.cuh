@@ -23,7 +23,7 @@ struct TileMemory {
 struct SegmentTile {
     const TileMemory& memory;
     u64 base, first;
-    u32 begin, end;
+    u32 begin, end, slots;
 
     // The slot of the segment that holds unit `base + place`, for a place below `end`.
     DEVICE u32 slot(u32 place) const {
@@ -80,6 +80,6 @@ struct Tiles {
         u32 top = (u32)lesser<u64>(last - first, TILE_SEGMENTS - 1);
         if (thread_id() < TILE_GROUPS) memory.at_group[thread_id()] = (u16)last_where(0, top, [&](u32 slot) { return memory.begins[slot] <= thread_id() * 32; });
         sync_block();
-        return {memory, base, first, (u32)(begin - base), (u32)(end - base)};
+        return {memory, base, first, (u32)(begin - base), (u32)(end - base), top + 1};
     }
 };

@@ -89,6 +89,12 @@ impl<'a> Selection<'a> {
         Ok(Self { lengths: picked, from, to, picks })
     }
 
+    /// A selection in which every pick counts as an empty segment.
+    pub fn empty(op: &Operator<'_>, picks: &'a Ints<'a>) -> Result<Self> {
+        let none = || Ints::owned(op, "lengths", op.zeros(DType::I64, &[1])?);
+        Ok(Self { lengths: op.zeros(DType::I64, &[picks.len()])?, from: none()?, to: none()?, picks })
+    }
+
     /// The rows of the result: the argument `name` if it was given, and else their count, which waits for a GPU.
     pub fn rows(&self, op: &Operator<'_>, name: &'static str, hint: Option<usize>) -> Result<Size> {
         check::total(op, &self.to, name, hint)

@@ -1,0 +1,155 @@
+// Deals ids out to buckets. The new order is a stable partition of all ids by bucket, whatever their bags, so it needs
+// no scan over the new lengths, which are as large as the ids.
+//
+// A block takes a tile of `tiles.cuh`, and each warp a contiguous part of it. The first kernel counts each part's ids
+// by bucket, and each bag's. After a scan of the parts' counts, the second ranks 32 ids at a time by ballots and writes
+// them. Both read the ids once. Counters live in shared memory if they fit there, and else in global memory.
+#include "route.cuh"
+#include "tiles.cuh"
+#include "units.cuh"
+
+constexpr u32 THREADS = TILE_THREADS, WARPS = THREADS / WARP, ITEMS = 4;
+// The buckets that have counters in shared memory, and the new lengths that do, two to a word.
+constexpr u32 SHARED_BUCKETS = 256, SHARED_LENGTHS = 8192;
+
+struct Outputs {
+    void *ids, *positions, *permutation, *mapping;
+    u8* weights;
+    const u8* given_weights;
+    u64 weight_bytes;
+};
+
+struct Deal {
+    Checks checks;
+    Tiles tiles;
+    Features features;
+    Ints ids, expected;
+    Outputs outputs;
+    void* lengths;
+    u64* counters;  // [bucket][tile][warp]
+    u32 wide_lengths, weight_unit;
+};
+
+struct Memory {
+    TileMemory tile;
+    u32 features[TILE_SEGMENTS];
+};
+
+DEVICE SegmentTile open(const Deal& p, u64 number, Memory& memory) {
+    return p.tiles.open(number, p.checks, memory.tile, [&](u32 slot, u64 bag, u64, u64) { memory.features[slot] = p.features.of_bag(bag); });
+}
+
+// Calls `body(whether there is an id, its place in the tile, where it goes)` with the whole warp, in order.
+template <class Body> DEVICE void each_id(const Deal& p, const SegmentTile& tile, const Memory& memory, Body body) {
+    u32 part = (tile.end + THREADS - 1) / THREADS * WARP, begin = thread_id() / WARP * part, end = lesser(begin + part, tile.end);
+    u32 feature = memory.features[0];
+    bool one_feature = feature == memory.features[tile.slots - 1];
+    Route route = p.features.route(feature);
+    for (u32 first = begin; first < end; first += ITEMS * WARP) {
+        i64 ids[ITEMS];
+#pragma unroll
+        for (u32 i = 0; i < ITEMS; ++i) {
+            u32 place = first + i * WARP + lane_id();
+            ids[i] = place >= tile.begin && place < end ? p.ids[tile.base + place] : 0;
+        }
+        // Not unrolled, since the routes take much code. The ids move down instead.
+#pragma unroll 1
+        for (u32 step = first; step < lesser(end, first + ITEMS * WARP); step += WARP) {
+            u32 place = step + lane_id();
+            bool real = place >= tile.begin && place < end;
+            if (!one_feature && real && memory.features[tile.slot(place)] != feature) route = p.features.route(feature = memory.features[tile.slot(place)]);
+            if (p.expected && real) p.checks.is_index(p.ids, tile.base + place, ids[0], p.features.buckets);
+            body(real, place, route.of(ids[0], p.ids.wide ? (u64)ids[0] : (u32)ids[0], p.features.buckets));
+#pragma unroll
+            for (u32 i = 1; i < ITEMS; ++i) ids[i - 1] = ids[i];
+        }
+    }
+}
+
+DEVICE void add_length(const Deal& p, u32 bucket, u64 bag, u32 count) {
+    if (p.wide_lengths) atomic_add((u64*)p.lengths + bucket * p.tiles.segments + bag, (u64)count);
+    else atomic_add((u32*)p.lengths + bucket * p.tiles.segments + bag, count);
+}
+
+KERNEL(count_buckets, THREADS, 5, Deal) {
+    SHARED Memory memory;
+    SHARED u32 counts[WARPS][SHARED_BUCKETS];
+    SHARED u32 lengths[SHARED_LENGTHS / 2];
+
+    u32 buckets = p.features.buckets, warp = thread_id() / WARP;
+    u64 parts = p.tiles.count * WARPS;
+    for (u64 feature = grid_thread(THREADS); feature < p.features.count; feature += grid_size(THREADS)) p.features.check(p.checks, (u32)feature, p.tiles.segments);
+    for (u64 number = block_id(); number < p.tiles.count; number += block_count()) {
+        SegmentTile tile = open(p, number, memory);
+        bool few_buckets = buckets <= SHARED_BUCKETS, few_lengths = (u64)buckets * tile.slots <= SHARED_LENGTHS;
+        for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) counts[warp][bucket] = 0;
+        for (u32 word = thread_id(); few_lengths && 2 * word < buckets * tile.slots; word += THREADS) lengths[word] = 0;
+        sync_block();
+        u64* counters = p.counters + number * WARPS + warp;
+        each_id(p, tile, memory, [&](bool real, u32 place, Routed routed) {
+            if (!real) return;
+            u32 slot = tile.slot(place), cell = routed.bucket * tile.slots + slot;
+            if (few_buckets) atomic_add(&counts[warp][routed.bucket], 1);
+            else atomic_add(counters + routed.bucket * parts, 1ull);
+            if (few_lengths) atomic_add(&lengths[cell / 2], 1u << cell % 2 * 16);
+            else add_length(p, routed.bucket, tile.first + slot, 1);
+        });
+        sync_block();
+        for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) counters[bucket * parts] = counts[warp][bucket];
+        for (u32 bucket = warp; few_lengths && bucket < buckets; bucket += WARPS) {
+            for (u32 slot = lane_id(), cell = bucket * tile.slots + slot; slot < tile.slots; slot += WARP, cell += WARP)
+                if (u32 count = lengths[cell / 2] >> cell % 2 * 16 & 0xFFFF) add_length(p, bucket, tile.first + slot, count);
+        }
+        sync_block();
+    }
+}
+
+// The lanes with an id whose bucket equals this lane's.
+DEVICE Lanes lanes_with(bool real, u32 bucket, u32 buckets) {
+    Lanes same = warp_ballot(real);
+    for (u32 bit = 1; bit < buckets; bit *= 2) {
+        Lanes votes = warp_ballot(bucket & bit);
+        same &= bucket & bit ? votes : ~votes;
+    }
+    return same;
+}
+
+DEVICE void write_extras(const Deal& p, const SegmentTile& tile, u32 place, u64 to, u32 bucket) {
+    const Outputs& out = p.outputs;
+    u64 at = tile.base + place;
+    if (out.positions) store_key(out.positions, p.ids.wide, to, at - p.tiles.first_row(tile.first + tile.slot(place)));
+    if (out.permutation) store_key(out.permutation, p.ids.wide, at, to);
+    if (out.mapping) store_key(out.mapping, p.ids.wide, at, bucket);
+    for (u64 byte = 0; byte < out.weight_bytes; byte += p.weight_unit)
+        store_unit(out.weights + to * out.weight_bytes + byte, p.weight_unit, load_unit(out.given_weights + at * out.weight_bytes + byte, p.weight_unit));
+}
+
+KERNEL(fill_buckets, THREADS, 5, Deal) {
+    SHARED Memory memory;
+    SHARED u64 nexts[WARPS][SHARED_BUCKETS];
+
+    u32 buckets = p.features.buckets, warp = thread_id() / WARP;
+    u64 parts = p.tiles.count * WARPS;
+    bool few_buckets = buckets <= SHARED_BUCKETS, extras = p.outputs.positions || p.outputs.permutation || p.outputs.mapping || p.outputs.weight_bytes;
+    for (u64 at = grid_thread(THREADS); at < p.expected.len; at += grid_size(THREADS)) p.checks.equals(p.expected, at, load_index(p.lengths, p.wide_lengths, at));
+    for (u64 number = block_id(); number < p.tiles.count; number += block_count()) {
+        u64* counters = p.counters + number * WARPS + warp;
+        for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) nexts[warp][bucket] = counters[bucket * parts];
+        SegmentTile tile = open(p, number, memory);
+        each_id(p, tile, memory, [&](bool real, u32 place, Routed routed) {
+            Lanes same = lanes_with(real, routed.bucket, buckets);
+            u32 below = count_lanes(same & (((Lanes)1 << lane_id()) - 1));
+            u64 to = (few_buckets ? nexts[warp][routed.bucket] : counters[routed.bucket * parts]) + below;
+            sync_among(ALL_LANES);
+            if (real && below == 0) {
+                if (few_buckets) nexts[warp][routed.bucket] = to + count_lanes(same);
+                else counters[routed.bucket * parts] = to + count_lanes(same);
+            }
+            sync_among(ALL_LANES);
+            if (!real || to >= p.ids.len) return;
+            if (p.outputs.ids) store_key(p.outputs.ids, p.ids.wide, to, routed.id);
+            if (extras) write_extras(p, tile, place, to, routed.bucket);
+        });
+        sync_block();
+    }
+}

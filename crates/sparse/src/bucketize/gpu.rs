@@ -1,0 +1,90 @@
+//! Launches `bucketize.cu`.
+
+use super::{Deal, Outputs};
+use crate::kernels::BUCKETIZE;
+use crate::launch::THREADS;
+use fbgemm_core::{DType, Result, Tensor};
+use fbgemm_gpu::{FaultSink, Queue};
+use fbgemm_segments::check::gpu::{checks, number};
+use fbgemm_segments::{DeviceInts, Form, Ints, Operator, Tiles, cumsum};
+
+/// As in `bucketize.cu`.
+const SHARED_BUCKETS: usize = 256;
+
+#[repr(C)]
+struct Features {
+    block_sizes: DeviceInts,
+    blocks: DeviceInts,
+    first_bags: DeviceInts,
+    borders: *mut DeviceInts,
+    keep_ids_of: *const u8,
+    batch_size: usize,
+    count: u32,
+    buckets: u32,
+    keep_ids: u32,
+    bags_name: u32,
+}
+
+#[repr(C)]
+struct Params {
+    checks: FaultSink,
+    tiles: Tiles,
+    features: Features,
+    ids: DeviceInts,
+    expected: DeviceInts,
+    outputs: Outputs,
+    lengths: *mut u8,
+    counters: *mut u64,
+    wide_lengths: u32,
+    weight_unit: u32,
+}
+
+pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
+    let (features, outputs) = (deal.features, deal.outputs);
+    Queue::run(op, |queue| {
+        let words = |list: DeviceInts| {
+            [list.data.addr() as u64, list.len as u64, u64::from(list.name) << 32 | u64::from(list.wide)]
+        };
+        let borders: Vec<_> = features.borders.iter().map(|list| words(list.device())).collect();
+        let borders = (!borders.is_empty()).then(|| queue.upload(&borders)).transpose()?;
+        let tiles = Tiles::new(queue, deal.offsets, deal.bags, deal.size, 1);
+        let shape = [features.buckets.saturating_mul(tiles.count() * (THREADS / queue.info().warp))];
+        // SAFETY: unless the first kernel adds to the counters, it writes them all.
+        let counts = if features.buckets > SHARED_BUCKETS {
+            op.zeros(DType::I64, &shape)?
+        } else {
+            unsafe { op.uninit(DType::I64, &shape)? }
+        };
+        let mut params = Params {
+            checks: checks(op, queue),
+            tiles,
+            features: Features {
+                block_sizes: DeviceInts::or_none(features.block_sizes.as_ref()),
+                blocks: DeviceInts::or_none(features.blocks.as_ref()),
+                first_bags: DeviceInts::or_none(features.first_bags.as_ref()),
+                borders: borders.as_ref().map_or(std::ptr::null_mut(), Tensor::data),
+                keep_ids_of: features.keep_ids_of.as_ref().map_or(std::ptr::null(), |flags| flags.view().as_ptr()),
+                batch_size: deal.bags / features.count,
+                count: features.count as u32,
+                buckets: features.buckets as u32,
+                keep_ids: features.keep_ids.into(),
+                bags_name: number("len(lengths)"),
+            },
+            ids: deal.ids.device(),
+            expected: DeviceInts::or_none(deal.expected),
+            outputs,
+            lengths: deal.lengths.data(),
+            counters: counts.data(),
+            wide_lengths: u32::from(deal.lengths.dtype() == DType::I64),
+            weight_unit: 1 << (16 | outputs.weight_bytes | outputs.given_weights.addr()).trailing_zeros(),
+        };
+        // SAFETY: tiles give only ids and bags that exist, every route ends in a bucket, there is a counter for each
+        // bucket and warp of a tile, and the second kernel checks each place that it writes.
+        unsafe {
+            queue.launch(BUCKETIZE.general(), "count_buckets", tiles.grid(), &params)?;
+            let starts = cumsum(op, &Ints::owned(op, "counts", counts)?, 1, Form::Exclusive, &shape)?;
+            params.counters = starts.data();
+            queue.launch(BUCKETIZE.general(), "fill_buckets", tiles.grid(), &params)
+        }
+    })
+}

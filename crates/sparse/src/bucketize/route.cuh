@@ -1,0 +1,82 @@
+// Where one feature's ids go. `route.rs` is the same for the CPU.
+#pragma once
+#include "checks.cuh"
+
+constexpr i64 LARGEST = ~0ull >> 1;
+
+// Division in 64 bits takes about a hundred instructions.
+DEVICE u64 divided(u64 number, u64 divisor) { return (number | divisor) >> 32 ? number / divisor : (u32)number / (u32)divisor; }
+
+struct Routed {
+    u32 bucket;
+    u64 id;
+};
+
+struct Route {
+    u64 share;  // the ids that a bucket has in blocks
+    u64 blocks, blocks_each;
+    const Ints* borders;
+    bool keep;
+
+    // `bits` is `id` as an unsigned number of its own width.
+    DEVICE Routed of(i64 id, u64 bits, u32 buckets) const {
+        Routed routed = borders ? between(id, bits, buckets) : in_blocks(bits, buckets);
+        return {routed.bucket, keep ? bits : routed.id};
+    }
+
+    DEVICE Routed in_blocks(u64 bits, u32 buckets) const {
+        if (share > 0) {
+            u64 bucket = divided(bits, share);
+            if (bucket < buckets) return {(u32)bucket, bits - bucket * share};
+        }
+        u64 turn = divided(bits, blocks), block = bits - turn * blocks;
+        return {(u32)(blocks_each == 1 ? block : divided(block, blocks_each)), turn};
+    }
+
+    DEVICE Routed between(i64 id, u64 bits, u32 buckets) const {
+        const Ints list = *borders;
+        u64 turn = 0;
+        if (share == 0) {
+            turn = divided(bits, blocks);
+            u64 block = bits - turn * blocks, last = list[list.len - 1], step = divided(last, blocks);
+            id = bits = block * step + divided(block * (last - step * blocks), blocks);
+        }
+        u32 lower = last_where(0, (u32)list.len, [&](u32 passed) { return list[passed - 1] <= id; }) - 1;
+        if (lower < buckets) return {lower, share ? (u64)id - list[lower] : turn};
+        return {(u32)(bits % buckets), share ? bits / buckets : turn};
+    }
+};
+
+struct Features {
+    Ints block_sizes, blocks, first_bags;
+    const Ints* borders;
+    const u8* keep_ids_of;
+    u64 batch_size;
+    u32 count, buckets, keep_ids, bags_name;
+
+    DEVICE u32 of_bag(u64 bag) const {
+        if (first_bags) return last_where(0, count - 1, [&](u32 feature) { return (u64)first_bags[feature] <= bag; });
+        return (u32)divided(bag, batch_size);
+    }
+
+    // Whatever the lists hold, the route ends in a bucket.
+    DEVICE Route route(u32 feature) const {
+        Route route = {block_sizes ? (u64)greater<i64>(block_sizes[feature], 0) : 0, buckets, 1, borders ? borders + feature : nullptr, keep_ids_of ? keep_ids_of[feature] != 0 : keep_ids != 0};
+        if (!blocks) return route;
+        route.blocks = greater<i64>(blocks[feature], 1);
+        if (borders) return route;
+        route.blocks_each = greater(divided(route.blocks, buckets), 1ull);
+        route.blocks = route.blocks_each * buckets;
+        bool overflows = (route.share | route.blocks_each) >> 32 && route.share > ~0ull / route.blocks_each;
+        route.share = overflows ? ~0ull : route.share * route.blocks_each;
+        return route;
+    }
+
+    DEVICE void check(const Checks& checks, u32 feature, u64 bags) const {
+        if (block_sizes) checks.length(block_sizes, feature, LARGEST);
+        if (blocks && checks.within(blocks, feature, blocks[feature], 1, LARGEST) % buckets && !borders)
+            checks.report(MULTIPLE, blocks.name, feature, blocks[feature], buckets);
+        for (u64 at = 1; borders && at < borders[feature].len; ++at) checks.within(borders[feature], at, borders[feature][at], borders[feature][at - 1], LARGEST);
+        if (feature == 0 && first_bags && (u64)first_bags[count] != bags) checks.report(TOTAL, bags_name, 0, (i64)bags, first_bags[count]);
+    }
+};

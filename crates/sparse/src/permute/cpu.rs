@@ -1,0 +1,58 @@
+//! The passes over lengths and permutations. The values move in `fbgemm_segments`.
+
+use super::Runs;
+use fbgemm_core::backend::Shared;
+use fbgemm_core::{Result, Tensor};
+use fbgemm_segments::check::{self, Rule};
+use fbgemm_segments::{Int, Ints, Lookup, Operator, each_int, gather_all};
+
+pub(super) fn total_runs(op: &Operator<'_>, runs: &Runs<'_>) -> Result<()> {
+    let &Runs { lengths, order, count, run, rows, .. } = runs;
+    check::lengths(op, lengths, rows)?;
+    let (list, totals) = (lengths.host()?, Shared(runs.totals.data::<i64>()));
+    op.try_ranges(count, (1usize << 18).div_ceil(run + 1), &|range| {
+        for at in range {
+            let total = each_int!(list, |list| total_of(&list[at * run..][..run], rows));
+            if total > rows as i64 {
+                return Err(Rule::SumAtMost.broken(lengths.name(), 0, total, rows as i64));
+            }
+            // SAFETY: there is a total for each run, and the ranges are disjoint.
+            unsafe { totals.at(at).write(total) };
+        }
+        Ok(())
+    })?;
+    let whole = Lookup::whole(order, lengths.view(), runs.chosen.view());
+    // SAFETY: the lengths are `count` runs, and the new tensor has one for each index.
+    unsafe { gather_all(op, &[Lookup { rows: count, width: run, stride: run, ..whole }]) }
+}
+
+/// The sum of lengths from 0 to `longest`, or the largest number if it is more.
+fn total_of<T: Int>(lengths: &[T], longest: usize) -> i64 {
+    let terms = lengths.iter().map(|length| length.wide());
+    if (longest as i64).checked_mul(lengths.len() as i64).is_some() {
+        terms.sum()
+    } else {
+        terms.fold(0, i64::saturating_add)
+    }
+}
+
+pub(super) fn invert(_: &Operator<'_>, order: &Ints<'_>, inverse: &Tensor) -> Result<()> {
+    each_int!(order.host()?, |list| invert_as(order.name(), list, inverse))
+}
+
+fn invert_as<T: Int>(name: &str, order: &[T], inverse: &Tensor) -> Result<()> {
+    // SAFETY: the new tensor has the type and length of `order`, and is filled with -1 before it is borrowed.
+    let inverse = unsafe {
+        inverse.data::<T>().write_bytes(0xFF, order.len());
+        std::slice::from_raw_parts_mut(inverse.data::<T>(), order.len())
+    };
+    // Without a repeat, every element is overwritten. Looking for one afterwards keeps loads out of this loop.
+    for (at, place) in order.iter().enumerate() {
+        inverse[check::index(name, at, place.wide(), order.len())?] = T::wrapped(at as i64);
+    }
+    if inverse.iter().fold(0, |signs, at| signs | at.wide()) >= 0 {
+        return Ok(());
+    }
+    let repeat = (0..order.len()).find(|&at| inverse[order[at].wide() as usize].wide() != at as i64).unwrap_or(0);
+    Err(Rule::Distinct.broken(name, repeat, order[repeat].wide(), 0))
+}

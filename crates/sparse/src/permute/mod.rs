@@ -1,0 +1,125 @@
+//! Putting bags in another order.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use crate::{Bags, OwnedBags};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_segments::{Ints, Operator, Selection, Size, rows_of};
+
+const TOTAL: &str = "permuted_lengths_sum";
+
+/// Reorders runs of `run` consecutive bags: run `i` of the result is run `order[i]` of `bags`.
+///
+/// With the batch size as `run` this reorders features, and with 1 single bags. Runs may be repeated or left out.
+/// Two-dimensional lengths have a run in each row, and so do those of the result. Values and weights are of any type,
+/// and may have rows after those of the last bag.
+///
+/// `total` is the number of values in the result. Without it, this waits for a GPU.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_sparse::{Bags, permute};
+///
+/// // Two features of two samples each, which change places.
+/// let context = Context::cpu();
+/// let swapped = permute(&context, Bags::new(&[1, 0, 2, 1], &[10i64, 20, 21, 22]), &[1, 0], 2, None)?;
+/// assert_eq!(context.to_vec::<i32>(&swapped.lengths)?, [2, 1, 1, 0]);
+/// assert_eq!(context.to_vec::<i64>(&swapped.values)?, [20, 21, 22, 10]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+///
+/// # Errors
+/// If a length is negative, the lengths add up to more than there are values, `order` names no run, or `total` is wrong.
+pub fn permute<'a>(
+    context: &Context,
+    bags: Bags<'_>,
+    order: impl Into<View<'a>>,
+    run: usize,
+    total: Option<usize>,
+) -> Result<OwnedBags> {
+    let name = if run == 1 { "permute_1D_sparse_data" } else { "permute_2D_sparse_data" };
+    Operator::run(context, name, |op| {
+        let (order, rows) = (Ints::vector(op, "permute", order.into())?, rows_of(op, "values", &bags.values)?.0);
+        bags.check_weights(op, rows)?;
+        let (selection, lengths) = select(op, bags.lengths, &order, run, rows)?;
+        let segments = selection.segments(selection.rows(op, TOTAL, total)?);
+        let values = segments.copy(op, "values", bags.values)?;
+        let weights = bags.weights.map(|weights| segments.copy(op, "weights", weights)).transpose()?;
+        Ok(OwnedBags { lengths: lengths.unwrap_or(selection.lengths), values, weights })
+    })
+}
+
+/// The gradient of the values or the weights of [`permute`], which had `rows` rows, given that of its result's.
+///
+/// Repeated runs are added up, in the same order on every run of a device.
+///
+/// # Errors
+/// As for [`permute`], and if `gradient` is not of a floating-point type.
+pub fn permute_backward<'a>(
+    context: &Context,
+    gradient: impl Into<View<'a>>,
+    lengths: impl Into<View<'a>>,
+    order: impl Into<View<'a>>,
+    run: usize,
+    rows: usize,
+) -> Result<Tensor> {
+    Operator::run(context, "permute_backward", |op| {
+        let (order, gradient) = (Ints::vector(op, "permute", order.into())?, gradient.into());
+        let size = Size { name: "gradient", value: rows_of(op, "gradient", &gradient)?.0 };
+        select(op, lengths.into(), &order, run, rows)?.0.segments(size).add(op, "values", rows, gradient)
+    })
+}
+
+/// Runs of lengths, and where their totals and the chosen runs go.
+struct Runs<'a> {
+    lengths: &'a Ints<'a>,
+    order: &'a Ints<'a>,
+    count: usize,
+    run: usize,
+    /// The values that the lengths may add up to.
+    rows: usize,
+    totals: &'a Tensor,
+    chosen: &'a Tensor,
+}
+
+/// Selects whole runs as segments. Also gives the lengths of their bags, unless those are the selection's own.
+fn select<'a>(
+    op: &Operator<'_>,
+    view: View<'_>,
+    order: &'a Ints<'a>,
+    run: usize,
+    rows: usize,
+) -> Result<(Selection<'a>, Option<Tensor>)> {
+    let lengths = Ints::new(op, "lengths", view)?;
+    let (count, shape) = match *view.shape() {
+        [_] if run == 1 => return Ok((Selection::new(op, &lengths, order, rows)?, None)),
+        // Nothing tells how many empty runs there are.
+        [0] if run == 0 => return Ok((Selection::empty(op, order)?, Some(op.zeros(view.dtype(), &[0])?))),
+        [len] if len.is_multiple_of(run) => (len / run, vec![order.len().saturating_mul(run)]),
+        [count, len] if len == run => (count, vec![order.len(), run]),
+        _ => {
+            let found = format_args!("of shape {:?}", view.shape());
+            return Err(Error::invalid("lengths", format_args!("a list or the rows of runs of {run}"), found));
+        }
+    };
+    // SAFETY: both back ends write both tensors, or fail.
+    let (totals, chosen) = unsafe { (op.uninit(DType::I64, &[count])?, op.uninit(view.dtype(), &shape)?) };
+    on_device!(total_runs(op, &Runs { lengths: &lengths, order, count, run, rows, totals: &totals, chosen: &chosen }))?;
+    Ok((Selection::new(op, &Ints::owned(op, "lengths", totals)?, order, rows)?, Some(chosen)))
+}
+
+/// The permutation that undoes `order`, in its type: element `order[i]` of the result is `i`.
+///
+/// # Errors
+/// If `order` does not hold each number below its length exactly once.
+pub fn invert_permutation<'a>(context: &Context, order: impl Into<View<'a>>) -> Result<Tensor> {
+    Operator::run(context, "invert_permute", |op| {
+        let order = Ints::new(op, "permute", order.into())?;
+        // SAFETY: both back ends write every element, or fail.
+        let inverse = unsafe { op.uninit(order.dtype(), order.view().shape())? };
+        on_device!(invert(op, &order, &inverse))?;
+        Ok(inverse)
+    })
+}

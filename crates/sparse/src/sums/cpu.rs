@@ -1,0 +1,87 @@
+//! A task takes whole rows or whole segments, so no sum depends on the threads.
+
+use crate::numbers::{Number, instance};
+use fbgemm_core::backend::Shared;
+use fbgemm_core::{Result, Tensor, View};
+use fbgemm_segments::{Form, Ints, Operator, check};
+
+/// The terms that a task takes, on average.
+const SHARE: usize = 1 << 16;
+/// Sums that are kept side by side.
+const LANES: usize = 16;
+
+pub(super) fn float_cumsum(op: &Operator<'_>, values: View<'_>, rows: usize, form: Form, sums: &Tensor) -> Result<()> {
+    instance!(cumsum_as, values.dtype())(op, values, rows, form, sums)
+}
+
+fn cumsum_as<T: Number>(op: &Operator<'_>, values: View<'_>, rows: usize, form: Form, sums: &Tensor) -> Result<()> {
+    let (values, to) = (values.as_slice::<T>()?, Shared(sums.data::<T>()));
+    let (len, kept) = (values.len() / rows.max(1), sums.view().len() / rows.max(1));
+    op.parallel_ranges(rows, SHARE.div_ceil(len + 1), &|rows| {
+        for row in rows {
+            let running = values[row * len..][..len].iter().scan(T::Sum::default(), |sum, value| {
+                *sum = *sum + value.term();
+                Some(*sum)
+            });
+            let all = std::iter::once(T::Sum::default()).chain(running);
+            for (at, sum) in all.skip(usize::from(form == Form::Inclusive)).take(kept).enumerate() {
+                // SAFETY: each row has `kept` sums, and is one task's.
+                unsafe { to.at(row * kept + at).write(T::rounded(sum)) };
+            }
+        }
+    });
+    Ok(())
+}
+
+pub(super) fn segment_sum(
+    op: &Operator<'_>,
+    values: View<'_>,
+    offsets: &Ints<'_>,
+    rows: usize,
+    scale: usize,
+    sums: &Tensor,
+) -> Result<()> {
+    check::offsets(op, offsets, rows)?;
+    instance!(segment_sum_as, values.dtype(), or integer)(op, values, offsets, scale, sums)
+}
+
+fn segment_sum_as<T: Number>(
+    op: &Operator<'_>,
+    values: View<'_>,
+    offsets: &Ints<'_>,
+    scale: usize,
+    sums: &Tensor,
+) -> Result<()> {
+    let (values, offsets, to) = (values.as_slice::<T>()?, offsets.host()?, Shared(sums.data::<T>()));
+    let count = offsets.len() - 1;
+    op.parallel_ranges(count, SHARE.div_ceil(values.len() / count.max(1) + 4), &|segments| {
+        for segment in segments {
+            let (begin, end) = (offsets.get(segment) as usize * scale, offsets.get(segment + 1) as usize * scale);
+            // SAFETY: there is a sum for each segment, and the ranges are disjoint.
+            unsafe { to.at(segment).write(T::rounded(sum_of(&values[begin..], end - begin))) };
+        }
+    });
+    Ok(())
+}
+
+/// The sum of the first `len` values. Those after them are read and masked, which saves a loop of uncertain length.
+#[inline(always)]
+fn sum_of<T: Number>(values: &[T], len: usize) -> T::Sum {
+    let (zero, (whole, rest)) = (T::Sum::default(), values[..len].as_chunks::<LANES>());
+    let mut sums = [zero; LANES];
+    for chunk in whole {
+        sums = std::array::from_fn(|lane| sums[lane] + chunk[lane].term());
+    }
+    let mut last = values[len - rest.len()..].first_chunk::<LANES>().copied().unwrap_or_else(|| {
+        let mut last = [T::zeroed(); LANES];
+        last[..rest.len()].copy_from_slice(rest);
+        last
+    });
+    // As many bytes of ones as the largest chunk has, and then as many zeros.
+    static MASKS: [[u8; 8 * LANES]; 2] = [[0xFF; 8 * LANES], [0; 8 * LANES]];
+    let mask = &MASKS.as_flattened()[8 * LANES - size_of_val(rest)..][..size_of_val(&last)];
+    bytemuck::cast_slice_mut::<T, u8>(&mut last).iter_mut().zip(mask).for_each(|(byte, mask)| *byte &= mask);
+    let sums: [_; LANES] = std::array::from_fn(|lane| sums[lane] + last[lane].term());
+    let sums: [_; 4] = std::array::from_fn(|lane| (sums[lane] + sums[lane + 4]) + (sums[lane + 8] + sums[lane + 12]));
+    (sums[0] + sums[2]) + (sums[1] + sums[3])
+}

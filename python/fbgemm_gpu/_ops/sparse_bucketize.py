@@ -1,0 +1,43 @@
+"""The shape functions of the operators that bucketize."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .register import shapes
+
+Split = tuple[Tensor | None, ...]
+
+
+@shapes("bucketize_sparse_features")
+def _cyclic(lengths: Tensor, ids: Tensor, positions: bool, buckets: int, weights: Tensor | None = None) -> Split:
+    return (
+        lengths.new_empty(lengths.numel() * buckets),
+        ids.new_empty(ids.shape),
+        None if weights is None else weights.new_empty(weights.shape),
+        ids.new_empty(ids.shape) if positions else None,
+    )
+
+
+@shapes("block_bucketize_sparse_features")
+def _in_blocks(
+    lengths: Tensor, ids: Tensor, positions: bool, permutation: bool, block_sizes: Tensor, buckets: int, *rest: Any
+) -> Split:
+    return *_cyclic(lengths, ids, positions, buckets, *rest[:1]), ids.new_empty(ids.numel()) if permutation else None
+
+
+@shapes("block_bucketize_sparse_features_2d_weights")
+def _with_rows_of_weights(*arguments: Any) -> Split:
+    ids, weights, width = arguments[1], arguments[6], (*arguments, 1)[7]
+    return _in_blocks(*arguments[:6], weights.new_empty(ids.numel(), width))
+
+
+@shapes("block_bucketize_sparse_features_inference")
+def _with_mapping(*arguments: Any) -> Split:
+    ids, mapping = arguments[1], len(arguments) > 10 and arguments[10]
+    return *_in_blocks(*arguments), ids.new_empty(ids.numel()) if mapping else None
+
+
+@shapes("populate_bucketized_permute")
+def _permutation(lengths: Tensor, bucketized_lengths: Tensor, mapping: Tensor) -> Tensor:
+    return mapping.new_empty(mapping.shape)
