@@ -25,11 +25,11 @@ DEVICE void store_unit(u8* to, u32 bytes, const Unit& unit) {
 }
 
 DEVICE u32 combine_word(u32 type, bool multiply, u32 a, u32 b) {
-    auto combine = [=](auto x, auto y) { return multiply ? x * y : x + y; };
+    auto combine = [=](float x, float y) { return multiply ? x * y : x + y; };
     if (type == F32) return as_bits(combine(as_float(a), as_float(b)));
     if (type == F16) return to_f16_pair(combine(from_f16((u16)a), from_f16((u16)b)), combine(from_f16((u16)(a >> 16)), from_f16((u16)(b >> 16))));
     if (type == BF16) return to_bf16_pair(combine(as_float(a << 16), as_float(b << 16)), combine(as_float(a & 0xFFFF0000), as_float(b & 0xFFFF0000)));
-    return combine(a, b);
+    return multiply ? a * b : a + b;
 }
 
 // The sums or the products of elements of a type up to I64, each rounded once. Integers wrap.
