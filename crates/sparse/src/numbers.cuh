@@ -38,9 +38,3 @@ template <class To, class From> DEVICE To same_bits(From from) {
     union { From from; To to; } both = {from};
     return both.to;
 }
-
-// Calls `body` with the kind of sum for a floating-point type.
-template <class Body> DEVICE void with_floats(u32 type, Body body) {
-    if (type == F64) body(Doubles{});
-    else body(Singles{});
-}
