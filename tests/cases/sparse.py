@@ -86,6 +86,33 @@ def packed(counts, by_index, wrap=list):
     return learned(152), indices, wrap(counts), wrap(rows), wrap(widths), by_index
 
 
+def ads(broadcast, width=()):
+    """The offsets of bags for three features of seven ads, their values, the reordered offsets and the requests."""
+    sizes = [2, 1, 4]
+    parts = [draw(6, 3, 1 if broadcast else size, dtype=I32) for size in sizes]
+    lengths = torch.cat([part.flatten() for part in parts])
+    reordered = torch.cat([part.expand(3, size) for part, size in zip(parts, sizes, strict=True)], 1)
+    values = torch.randn(int(lengths.sum()), *width) if width else draw(999, int(lengths.sum()))
+    return offsets_of(lengths), values, offsets_of(reordered), offsets_of(torch.tensor(sizes, dtype=I32)), 7
+
+
+def ad_lengths(broadcast, padded=0):
+    offsets, _, _, *requests = ads(broadcast)
+    return offsets.diff(), *requests, broadcast, padded
+
+
+def ad_values(broadcast, split=False):
+    offsets, values, reordered, *requests = ads(broadcast)
+    if split:
+        values = list(values.tensor_split(offsets[[3, 6] if broadcast else [6, 9]].tolist()))
+    return offsets, values, reordered, *requests, broadcast, int(reordered[-1])
+
+
+def unary(dtype=torch.float32):
+    offsets = offsets_of(draw(6, 3 * 20))
+    return learned(2, 19, 1, dtype=dtype), torch.tensor([0, 5, 12, 19]), offsets, draw(5, int(offsets[-1]))
+
+
 BLOCKS = "block_bucketize_sparse_features"
 BORDERS = [torch.tensor(borders) for borders in ([0, 5, 5, 40, 90], [0, 30, 31, 70, 101], [0, 1, 2, 3, 50])]
 VARIABLE = {"batch_size_per_feature": torch.tensor([25, 0, 35], dtype=I32), "max_B": 35}
@@ -155,4 +182,22 @@ CASES = [
     Case(
         "batch_index_select_dim0_tensor", lambda: packed([6, 6, 6], True, torch.tensor), on_host=(2, 3, 4), tolerance=SUMS
     ),
+    Case("reorder_batched_ad_lengths", lambda: ad_lengths(False)),
+    Case("reorder_batched_ad_lengths", lambda: ad_lengths(True), label="broadcast"),
+    Case("reorder_batched_ad_lengths", lambda: ad_lengths(False, 9), label="padded", peer=("cpu",)),
+    Case("reorder_batched_ad_indices", lambda: ad_values(True)),
+    Case("reorder_batched_ad_indices", lambda: ads(False), label="plain"),
+    Case("reorder_batched_sequence_embeddings", lambda: ads(False, (8,))),
+    Case("cat_reorder_batched_ad_indices", lambda: ad_values(False, True), peer=("cpu",)),
+    Case("cat_reorder_batched_ad_indices", lambda: ad_values(True, True), label="broadcast", peer=("cpu",)),
+    Case("batched_unary_embeddings", unary, peer=("cuda",), tolerance=SUMS),
+    Case("batched_unary_embeddings", unary, label="forward", peer_gradients=False, tolerance=SUMS),
+    Case("bottom_k_per_row", lambda: (draw(20, 2, 9, 30), torch.tensor([0, 6]), True), peer=("cpu",)),
+    Case(
+        "bottom_k_per_row",
+        lambda: (draw(20, 2, 9, 30), offsets_of(draw(9, 18)), False),
+        label="variable",
+        peer=("cpu",),
+    ),
+    Case("lengths_range_out", lambda: (torch.zeros(6, dtype=I64), torch.tensor([2, 0, 4]), [6]), peer=("cpu",)),
 ]

@@ -9,21 +9,33 @@ const fn family(source: Source, entries: &'static [&'static str]) -> Family {
 }
 
 pub static NUMBERS: Source = source!("", "numbers.cuh", [fbgemm_gpu::kernels::UNITS]);
-pub static ROUTE: Source = source!("bucketize/", "route.cuh", [fbgemm_segments::kernels::CHECKS]);
+pub static ROUTE: Source = source!("bucketize/", "route.cuh", [fbgemm_segments::kernels::CHECKS, NUMBERS]);
+
+pub static ADS: Family =
+    family(source!("ads/", "ads.cu", [fbgemm_segments::kernels::CHECKS, NUMBERS]), &["reorder_ads"]);
 
 pub static BUCKETIZE: Family = family(
-    source!("bucketize/", "bucketize.cu", [ROUTE, fbgemm_segments::kernels::TILES, fbgemm_gpu::kernels::UNITS]),
+    source!("bucketize/", "bucketize.cu", [ROUTE, fbgemm_segments::kernels::TILES]),
     &["count_buckets", "fill_buckets"],
 );
 
 pub static PERMUTE: Family = family(
-    source!("permute/", "permute.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::SCAN]),
+    source!("permute/", "permute.cu", [fbgemm_segments::kernels::CHECKS, NUMBERS, fbgemm_gpu::kernels::SCAN]),
     &["total_runs", "invert"],
 );
 
+pub static SAMPLING: Family = family(
+    source!("sampling/", "sampling.cu", [fbgemm_segments::kernels::CHECKS, NUMBERS, fbgemm_gpu::kernels::RANDOM]),
+    &["draw_zipf", "first_of_rows"],
+);
+
 pub static SUMS: Family = family(
-    source!("sums/", "sums.cu", [NUMBERS, fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::SCAN]),
+    source!("sums/", "sums.cu", [fbgemm_segments::kernels::CHECKS, NUMBERS, fbgemm_gpu::kernels::SCAN]),
     &["sum_singles", "sum_integers", "sum_other_floats", "running_floats"],
 );
 
-pub static CATALOG: Catalog = Catalog { module: "sparse", families: &[&BUCKETIZE, &PERMUTE, &SUMS], common: Vec::new };
+pub static UNARY: Family =
+    family(source!("unary/", "unary.cu", [fbgemm_segments::kernels::CHECKS, NUMBERS]), &["pool_unary", "locate_unary"]);
+
+pub static CATALOG: Catalog =
+    Catalog { module: "sparse", families: &[&ADS, &BUCKETIZE, &PERMUTE, &SAMPLING, &SUMS, &UNARY], common: Vec::new };

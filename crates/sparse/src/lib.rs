@@ -7,11 +7,15 @@
 //! | reorder bags or features | [`permute`], [`invert_permutation`], [`expand_permutation`] |
 //! | shard ids by row | [`bucketize`], [`bucket_permutation`] |
 //! | choose rows by index | [`select_rows`], [`select_packed_rows`] |
+//! | merge requests for ranking | [`reorder_ad_lengths`], [`reorder_ad_values`] |
+//! | pool embeddings of width one | [`unary_embeddings`] |
+//! | make up requests | [`zipf`], [`first_of_rows`] |
 //!
 //! Lengths, offsets and indices are `i32` or `i64` in any mix, and inputs may have any strides. Bad data is an error at
 //! once on the CPU. A GPU clamps it, and reports it at a later call or at [`Context::check`](fbgemm_core::Context::check).
 //! Errors name operators and arguments as `torch.ops.fbgemm` does.
 
+mod ads;
 mod bucketize;
 mod data;
 #[cfg(feature = "gpu")]
@@ -22,14 +26,19 @@ mod launch;
 mod numbers;
 mod permute;
 mod ranges;
+mod sampling;
 mod select;
 mod sums;
+mod unary;
 
+pub use ads::{Requests, reorder_ad_lengths, reorder_ad_values};
 pub use bucketize::{Bucketing, Bucketized, bucket_permutation, bucketize};
 pub use data::{Bags, OwnedBags};
 pub use permute::{invert_permutation, permute, permute_backward};
 pub use ranges::{expand_permutation, lengths_range, offsets_range};
+pub use sampling::{Take, first_of_rows, zipf};
 pub use select::{
     PackedTable, RowOrder, select_packed_rows, select_packed_rows_backward, select_rows, select_rows_backward,
 };
 pub use sums::{complete_cumsum, exclusive_cumsum, inclusive_cumsum, segment_sum};
+pub use unary::{UnaryLookups, unary_embeddings, unary_embeddings_backward};

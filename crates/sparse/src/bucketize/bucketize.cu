@@ -6,7 +6,6 @@
 // them. Both read the ids once. Counters live in shared memory if they fit there, and else in global memory.
 #include "route.cuh"
 #include "tiles.cuh"
-#include "units.cuh"
 
 constexpr u32 THREADS = TILE_THREADS, WARPS = THREADS / WARP, ITEMS = 4;
 // The buckets that have counters in shared memory, and the new lengths that do, two to a word.

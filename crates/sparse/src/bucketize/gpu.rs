@@ -6,7 +6,7 @@ use crate::launch::THREADS;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_gpu::{FaultSink, Queue};
 use fbgemm_segments::check::gpu::{checks, number};
-use fbgemm_segments::{DeviceInts, Form, Ints, Operator, Tiles, cumsum};
+use fbgemm_segments::{DeviceInts, Form, Ints, Operator, Tiles, cumsum, unit_of};
 
 /// As in `bucketize.cu`.
 const SHARED_BUCKETS: usize = 256;
@@ -76,7 +76,7 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
             lengths: deal.lengths.data(),
             counters: counts.data(),
             wide_lengths: u32::from(deal.lengths.dtype() == DType::I64),
-            weight_unit: 1 << (16 | outputs.weight_bytes | outputs.given_weights.addr()).trailing_zeros(),
+            weight_unit: unit_of(&[outputs.weight_bytes, outputs.given_weights.addr()]) as u32,
         };
         // SAFETY: tiles give only ids and bags that exist, every route ends in a bucket, there is a counter for each
         // bucket and warp of a tile, and the second kernel checks each place that it writes.

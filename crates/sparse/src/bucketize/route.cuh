@@ -1,11 +1,9 @@
 // Where one feature's ids go. `route.rs` is the same for the CPU.
 #pragma once
 #include "checks.cuh"
+#include "numbers.cuh"
 
 constexpr i64 LARGEST = ~0ull >> 1;
-
-// Division in 64 bits takes about a hundred instructions.
-DEVICE u64 divided(u64 number, u64 divisor) { return (number | divisor) >> 32 ? number / divisor : (u32)number / (u32)divisor; }
 
 struct Routed {
     u32 bucket;
@@ -67,13 +65,12 @@ struct Features {
         if (borders) return route;
         route.blocks_each = greater(divided(route.blocks, buckets), 1ull);
         route.blocks = route.blocks_each * buckets;
-        bool overflows = (route.share | route.blocks_each) >> 32 && route.share > ~0ull / route.blocks_each;
-        route.share = overflows ? ~0ull : route.share * route.blocks_each;
+        route.share *= route.blocks_each;
         return route;
     }
 
     DEVICE void check(const Checks& checks, u32 feature, u64 bags) const {
-        if (block_sizes) checks.length(block_sizes, feature, LARGEST);
+        if (block_sizes) checks.length(block_sizes, feature, blocks ? LARGEST / route(feature).blocks_each : LARGEST);
         if (blocks && checks.within(blocks, feature, blocks[feature], 1, LARGEST) % buckets && !borders)
             checks.report(MULTIPLE, blocks.name, feature, blocks[feature], buckets);
         for (u64 at = 1; borders && at < borders[feature].len; ++at) checks.within(borders[feature], at, borders[feature][at], borders[feature][at - 1], LARGEST);

@@ -61,9 +61,12 @@ impl<'a> Route<'a> {
             Some(flags) => flags.view().as_slice::<u8>()?[feature] != 0,
             None => features.keep_ids,
         };
-        let each = (blocks / buckets).max(1) as u64;
+        let each = if borders.is_some() { 1 } else { blocks / buckets };
+        if size > i64::MAX / each {
+            return Err(Rule::AtMost.broken("block_sizes", feature, size, i64::MAX / each));
+        }
         let [buckets, share, blocks, blocks_each] =
-            [buckets as u64, (size as u64).saturating_mul(each), blocks as u64, each].map(Divisor::new);
+            [buckets, size * each, blocks, each].map(|value| Divisor::new(value as u64));
         Ok(Self { buckets, share, blocks, blocks_each, borders, keep })
     }
 

@@ -1,5 +1,6 @@
 // The passes over lengths and permutations. They are small beside the copy of the values, and bound by latency.
 #include "checks.cuh"
+#include "numbers.cuh"
 #include "scan.cuh"
 
 constexpr u32 THREADS = 256, ITEMS = 8;
@@ -36,7 +37,7 @@ DEVICE void copy_runs(const Totals& p, u64 block) {
     i64 lengths[ITEMS];
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
-        u64 at = lesser(first + i * THREADS, size - 1), run = size >> 32 ? at / p.run : (u32)at / (u32)p.run, from = p.order[run];
+        u64 at = lesser(first + i * THREADS, size - 1), run = divided(at, p.run), from = p.order[run];
         lengths[i] = from < p.count ? p.lengths[at + (from - run) * p.run] : 0;
     }
 #pragma unroll

@@ -1,13 +1,12 @@
 //! Choosing rows by index, and the gradients of that.
 
-use super::with;
+use super::{numbers, with};
 use crate::call::Call;
 use crate::ops::size;
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use fbgemm::sparse::{self, PackedTable, RowOrder};
-use fbgemm::{Context, DType, Error, Result, Tensor, View};
-use fbgemm_core::validate;
+use fbgemm::{Error, Result, Tensor};
 
 /// The numbers of indices, rows and columns of each table.
 type Sizes = [Vec<i64>; 3];
@@ -33,15 +32,7 @@ fn packed(input: TorchTensor, indices: TorchTensor, sizes: Sizes, by_index: bool
 
 /// Sizes that came as tensors. Those on a GPU are waited for.
 fn read(tensors: [TorchTensor; 3]) -> Result<Sizes> {
-    let list = |at: usize| {
-        with([(SIZES[at], &tensors[at])], |context: &Context, [list]: [View<'_>; 1]| {
-            validate::dtype(SIZES[at], &list, validate::INDICES)?;
-            if list.dtype() == DType::I64 {
-                return context.to_vec(list);
-            }
-            Ok(context.to_vec::<i32>(list)?.into_iter().map(i64::from).collect())
-        })
-    };
+    let list = |at: usize| with([(SIZES[at], &tensors[at])], |context, [list]| numbers(context, SIZES[at], list));
     Ok([list(0)?, list(1)?, list(2)?])
 }
 

@@ -1,0 +1,210 @@
+//! Merging requests for ranking: from an order by request, feature and ad to one by feature and ad.
+
+use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_segments::{Ints, Operator, Segments, Starts, check, rows_of, with_rows};
+
+/// Requests that each have a bag for every feature and ad.
+///
+/// ```text
+/// offsets  0 1 3     request 0    request 1
+/// given              f0a0 f1a0    f0a1 f0a2 f1a1 f1a2
+/// reordered          f0a0 f0a1 f0a2 f1a0 f1a1 f1a2
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Requests<'a> {
+    /// The first ad of each request, and then `ads`.
+    pub offsets: View<'a>,
+    /// The ads of all requests.
+    pub ads: usize,
+    /// Whether a request has one bag for each feature, which all its ads share.
+    pub broadcast: bool,
+    /// The bags of each feature in the result, if empty ones are to follow those of the ads.
+    pub padded_ads: Option<usize>,
+}
+
+impl<'a> Requests<'a> {
+    /// Requests without broadcasting or padding.
+    pub fn new(offsets: impl Into<View<'a>>, ads: usize) -> Self {
+        Self { offsets: offsets.into(), ads, broadcast: false, padded_ads: None }
+    }
+}
+
+/// The lengths of the reordered bags. `lengths` is a list of any type, with an element for each given bag.
+///
+/// # Errors
+/// If the requests' offsets do not rise from 0 to their ads, or the bags cannot be shared among features.
+pub fn reorder_ad_lengths<'a>(
+    context: &Context,
+    lengths: impl Into<View<'a>>,
+    requests: &Requests<'_>,
+) -> Result<Tensor> {
+    Operator::run(context, "reorder_batched_ad_lengths", |op| {
+        let lengths = lengths.into();
+        validate::device("cat_ad_lengths", &lengths, op)?;
+        reorder(op, requests, "cat_ad_lengths", lengths.len(), Some(Dense::new(op, lengths)?.view()))
+    })
+}
+
+/// The values of the reordered bags.
+///
+/// The given values are those of `values` joined along their first axis, and `offsets` bound their bags. `new_offsets`
+/// are the running sums of [`reorder_ad_lengths`]. `total` is the last of those; without it, this waits for a GPU.
+///
+/// # Errors
+/// As for [`reorder_ad_lengths`], and if the offsets, the total and the values do not belong together.
+pub fn reorder_ad_values<'a>(
+    context: &Context,
+    values: &[View<'_>],
+    offsets: impl Into<View<'a>>,
+    new_offsets: impl Into<View<'a>>,
+    requests: &Requests<'_>,
+    total: Option<usize>,
+) -> Result<Tensor> {
+    Operator::run(context, "reorder_batched_ad_indices", |op| {
+        let from = Ints::offsets(op, "cat_ad_offsets", offsets.into())?;
+        let to = Ints::offsets(op, "reordered_cat_ad_offsets", new_offsets.into())?;
+        let picks = Ints::owned(op, "batch_offsets", reorder(op, requests, from.name(), from.len() - 1, None)?)?;
+        to.require_len(picks.len() + 1)?;
+        let rows = check::total(op, &to, "the number of reordered values", total)?;
+        Segments::new(&to, rows, Starts::Picked { offsets: &from, picks: &picks }).copy(
+            op,
+            VALUES,
+            joined(op, values)?.view(),
+        )
+    })
+}
+
+const VALUES: &str = "cat_ad_indices";
+
+fn joined<'a>(op: &Operator<'_>, parts: &[View<'a>]) -> Result<Dense<'a>> {
+    let first = match parts {
+        [] => return Err(Error::invalid(VALUES, "at least one tensor", "empty")),
+        [only] => return validate::device(VALUES, only, op).and_then(|()| Dense::new(op, *only)),
+        [first, ..] => first,
+    };
+    let mut rows = 0usize;
+    for part in parts {
+        let own = rows_of(op, VALUES, part)?.0;
+        validate::dtype(VALUES, part, &[first.dtype()])?;
+        validate::shape(VALUES, part, &with_rows(first.shape(), own))?;
+        rows = rows.saturating_add(own);
+    }
+    // SAFETY: the parts are copied over all the rows.
+    let mut all = unsafe { op.uninit(first.dtype(), &with_rows(first.shape(), rows))? };
+    parts.iter().try_fold(0, |start, part| {
+        op.copy_into(*part, all.view_mut().slice(start, part.shape()[0])?).map(|()| start + part.shape()[0])
+    })?;
+    Ok(Dense::Copied(all))
+}
+
+/// `Reorder` of `ads.cu`, without its list.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Plan {
+    /// Elements of `size` bytes, one for each given bag. Null stands for the bags' numbers, as `i64`.
+    from: *const u8,
+    to: *mut u8,
+    given: usize,
+    features: usize,
+    ads: usize,
+    padded_ads: usize,
+    broadcast: u32,
+    size: u32,
+}
+
+// SAFETY: tasks write disjoint elements.
+unsafe impl Sync for Plan {}
+
+/// For each reordered bag, the element of the given one, or its number. Padding gets zeros.
+fn reorder(
+    op: &Operator<'_>,
+    requests: &Requests<'_>,
+    name: &str,
+    given: usize,
+    elements: Option<View<'_>>,
+) -> Result<Tensor> {
+    let (offsets, ads) = (Ints::offsets(op, "batch_offsets", requests.offsets)?, requests.ads);
+    let (each, padded_ads) =
+        (if requests.broadcast { offsets.len() - 1 } else { ads }, requests.padded_ads.unwrap_or(ads));
+    if padded_ads < ads {
+        return Err(Error::invalid("max_batch_size", format_args!("at least the {ads} ads"), padded_ads));
+    } else if offsets.len() >= 1 << 31 {
+        return Err(Error::invalid("batch_offsets", "fewer than 2^31 elements long", offsets.len()));
+    } else if !given.is_multiple_of(each) {
+        return Err(Error::invalid(
+            name,
+            format_args!("for {each} bags of each feature"),
+            format_args!("for {given} bags"),
+        ));
+    }
+    check::partition(op, &offsets, ads)?;
+    let (features, dtype) = (given / each.max(1), elements.map_or(DType::I64, |elements| elements.dtype()));
+    // SAFETY: both back ends write every element.
+    let result = unsafe { op.uninit(dtype, &[features.saturating_mul(padded_ads)])? };
+    let (from, to) = (elements.map_or(std::ptr::null(), |elements| elements.as_ptr()), result.data());
+    let plan = Plan {
+        from,
+        to,
+        given,
+        features,
+        ads,
+        padded_ads,
+        broadcast: requests.broadcast.into(),
+        size: dtype.size() as u32,
+    };
+    on_device!(run(op, &offsets, &plan))?;
+    Ok(result)
+}
+
+mod cpu {
+    use super::{Ints, Operator, Plan, Result};
+
+    pub(super) fn run(op: &Operator<'_>, offsets: &Ints<'_>, plan: &Plan) -> Result<()> {
+        let offsets = offsets.host()?;
+        op.parallel_ranges(plan.features, (1usize << 16).div_ceil(plan.padded_ads + offsets.len()), &|features| {
+            let &Plan { from, to, features: all_features, ads, padded_ads, broadcast, size, .. } = plan;
+            for feature in features {
+                let (size, step) = (size as usize, usize::from(broadcast == 0));
+                let at = |ad: usize| to.wrapping_add((feature * padded_ads + ad) * size);
+                // SAFETY: the offsets are checked, so each bag is a given one and each place is this feature's.
+                unsafe {
+                    for request in 0..offsets.len() - 1 {
+                        let (first, end) = (offsets.get(request) as usize, offsets.get(request + 1) as usize);
+                        let bag = if step == 0 {
+                            all_features * request + feature
+                        } else {
+                            all_features * first + feature * (end - first)
+                        };
+                        for (ad, bag) in (first..end).map(|ad| (ad, bag + (ad - first) * step)) {
+                            match size {
+                                _ if from.is_null() => at(ad).cast::<i64>().write(bag as i64),
+                                4 => at(ad).copy_from_nonoverlapping(from.add(bag * 4), 4),
+                                _ => at(ad).copy_from_nonoverlapping(from.add(bag * size), size),
+                            }
+                        }
+                    }
+                    at(ads).write_bytes(0, (padded_ads - ads) * size);
+                }
+            }
+        });
+        Ok(())
+    }
+}
+
+#[cfg(feature = "gpu")]
+mod gpu {
+    use super::{Ints, Operator, Plan, Result};
+    use crate::launch::{THREADS, launch};
+    use fbgemm_segments::DeviceInts;
+
+    #[repr(C)]
+    struct Params(DeviceInts, Plan);
+
+    pub(super) fn run(op: &Operator<'_>, offsets: &Ints<'_>, plan: &Plan) -> Result<()> {
+        let blocks = (plan.features * plan.padded_ads).div_ceil(THREADS);
+        // SAFETY: the result has an element for each feature and padded ad, and the kernel checks each bag that it reads.
+        unsafe { launch(op, &crate::kernels::ADS, "reorder_ads", blocks, |_| Params(offsets.device(), *plan)) }
+    }
+}

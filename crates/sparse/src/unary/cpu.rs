@@ -1,0 +1,55 @@
+//! Tasks take ranges of bags.
+
+use super::Batch;
+use crate::numbers::{Number, instance};
+use fbgemm_core::backend::Shared;
+use fbgemm_core::{Result, Tensor, View};
+use fbgemm_segments::{Operator, check};
+use std::ops::Range;
+
+/// Calls `each` with every bag's place in a task's result, the places of its checked indices, and its table's first row.
+fn each_bag(op: &Operator<'_>, batch: &Batch<'_>, each: impl Fn(usize, Range<usize>, usize) + Sync) -> Result<()> {
+    let (tables, offsets, indices) = (batch.table_offsets.host()?, batch.offsets.host()?, batch.indices.host()?);
+    op.try_ranges(offsets.len() - 1, 2048, &|bags| {
+        let (mut table, mut sample) = (bags.start / batch.samples, bags.start % batch.samples);
+        for bag in bags {
+            let (first, places) =
+                (tables.get(table) as usize, offsets.get(bag) as usize..offsets.get(bag + 1) as usize);
+            let rows = tables.get(table + 1) as usize - first;
+            places.clone().try_for_each(|at| check::index("indices", at, indices.get(at), rows).map(drop))?;
+            each(sample * batch.tables + table, places, first);
+            (table, sample) = if sample + 1 == batch.samples { (table + 1, 0) } else { (table, sample + 1) };
+        }
+        Ok(())
+    })
+}
+
+pub(super) fn pool(op: &Operator<'_>, batch: &Batch<'_>, weights: View<'_>, sums: &Tensor) -> Result<()> {
+    instance!(pool_as, weights.dtype())(op, batch, weights, sums)
+}
+
+fn pool_as<T: Number>(op: &Operator<'_>, batch: &Batch<'_>, weights: View<'_>, sums: &Tensor) -> Result<()> {
+    let (tasks, indices, to) = (sums.shape()[0], batch.indices.host()?, Shared(sums.data::<T>()));
+    let weights = weights.as_slice::<T>()?;
+    each_bag(op, batch, |place, places, first| {
+        for task in 0..tasks {
+            let table = &weights[task * batch.rows + first..];
+            let sum = places.clone().fold(T::Sum::default(), |sum, at| sum + table[indices.get(at) as usize].term());
+            // SAFETY: each task has a sum for each bag, and each bag comes once.
+            unsafe { to.at(task * batch.samples * batch.tables + place).write(T::rounded(sum)) };
+        }
+    })
+}
+
+pub(super) fn locate(op: &Operator<'_>, batch: &Batch<'_>, bags: &Tensor, rows: &Tensor) -> Result<()> {
+    let (indices, bags, rows) = (batch.indices.host()?, Shared(bags.data::<i64>()), Shared(rows.data::<i64>()));
+    each_bag(op, batch, |place, places, first| {
+        for at in places {
+            // SAFETY: both lists are as long as the indices, and bags do not overlap.
+            unsafe {
+                bags.at(at).write(place as i64);
+                rows.at(at).write(first as i64 + indices.get(at));
+            }
+        }
+    })
+}

@@ -1,0 +1,126 @@
+//! Pooled embeddings of width one, with a set of tables for each of several tasks.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_segments::{Ints, Operator, SUMMABLE, check, gather, rows_of, scatter_add};
+
+/// Bags of indices into tables that lie back to back.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct UnaryLookups<'a> {
+    /// The first row of each table, and the end of the last.
+    pub table_offsets: View<'a>,
+    /// The bounds of the bags: the first table's for each sample, then the second's. They span all indices.
+    pub offsets: View<'a>,
+    /// Rows, counted from the start of their table.
+    pub indices: View<'a>,
+}
+
+impl<'a> UnaryLookups<'a> {
+    /// Lookups from three lists of `i32` or `i64`.
+    pub fn new(table_offsets: impl Into<View<'a>>, offsets: impl Into<View<'a>>, indices: impl Into<View<'a>>) -> Self {
+        Self { table_offsets: table_offsets.into(), offsets: offsets.into(), indices: indices.into() }
+    }
+}
+
+/// Lookups whose lists have the right lengths. On the CPU, both lists of offsets are checked.
+struct Batch<'a> {
+    table_offsets: Ints<'a>,
+    offsets: Ints<'a>,
+    indices: Ints<'a>,
+    tables: usize,
+    samples: usize,
+    /// Of all tables together.
+    rows: usize,
+}
+
+impl<'a> Batch<'a> {
+    fn new(op: &Operator<'_>, lookups: &UnaryLookups<'a>, rows: usize) -> Result<Self> {
+        let table_offsets = Ints::offsets(op, "table_offsets", lookups.table_offsets)?;
+        let (offsets, indices) =
+            (Ints::offsets(op, "offsets", lookups.offsets)?, Ints::vector(op, "indices", lookups.indices)?);
+        let (tables, bags) = (table_offsets.len() - 1, offsets.len() - 1);
+        if !bags.is_multiple_of(tables) {
+            return Err(Error::invalid(
+                "offsets",
+                format_args!("for as many bags of each of {tables} tables"),
+                format_args!("for {bags}"),
+            ));
+        }
+        if op.device() == fbgemm_core::Device::Cpu {
+            check::offsets(op, &table_offsets, rows)?;
+            check::partition(op, &offsets, indices.len())?;
+        }
+        Ok(Self { table_offsets, offsets, indices, tables, samples: bags / tables.max(1), rows })
+    }
+}
+
+/// The sum of each bag's weights for each task, in the shape `[tasks, samples, tables]`.
+///
+/// `weights` has a row for each task, with an element for each row of every table, of a floating-point type.
+///
+/// # Errors
+/// If offsets fall or leave their list, or an index is outside its table.
+pub fn unary_embeddings<'a>(
+    context: &Context,
+    weights: impl Into<View<'a>>,
+    lookups: &UnaryLookups<'_>,
+) -> Result<Tensor> {
+    Operator::run(context, "batched_unary_embeddings", |op| {
+        let weights = weights.into();
+        validate::dtype("weight", &weights, SUMMABLE)?;
+        let (tasks, rows) = rows_of(op, "weight", &weights)?;
+        let (batch, weights) = (Batch::new(op, lookups, rows)?, Dense::new(op, weights)?);
+        // SAFETY: both back ends write every sum, or fail.
+        let sums = unsafe { op.uninit(weights.view().dtype(), &[tasks, batch.samples, batch.tables])? };
+        on_device!(pool(op, &batch, weights.view(), &sums))?;
+        Ok(sums)
+    })
+}
+
+/// The gradient of the weights of [`unary_embeddings`], in the shape `[tasks, rows]`, given that of its result.
+///
+/// A device adds in the same order on every run.
+///
+/// # Errors
+/// As for [`unary_embeddings`], and if `gradient` has another shape than that result.
+pub fn unary_embeddings_backward<'a>(
+    context: &Context,
+    gradient: impl Into<View<'a>>,
+    lookups: &UnaryLookups<'_>,
+    rows: usize,
+) -> Result<Tensor> {
+    Operator::run(context, "batched_unary_embeddings_backward", |op| {
+        let (gradient, batch) = (gradient.into(), Batch::new(op, lookups, rows)?);
+        let tasks = rows_of(op, "gradient", &gradient)?.0;
+        validate::shape("gradient", &gradient, &[tasks, batch.samples, batch.tables])?;
+        // Bad offsets on a GPU leave elements unwritten.
+        let list = || op.zeros(DType::I64, &[batch.indices.len()]);
+        let (bags, targets) = (list()?, list()?);
+        on_device!(locate(op, &batch, &bags, &targets))?;
+        // With the tasks side by side, one sort of the indices serves them all.
+        let gradient = Dense::new(op, gradient)?;
+        let by_bag = transposed(gradient.view().reshape(&[tasks, batch.samples * batch.tables])?)?;
+        let terms = gather(op, "gradient", by_bag, &Ints::owned(op, "offsets", bags)?)?;
+        let sums = scatter_add(op, "gradient", terms.view(), &Ints::owned(op, "indices", targets)?, rows)?;
+        op.copy(transposed(sums.view())?)
+    })
+}
+
+fn transposed(matrix: View<'_>) -> Result<View<'_>> {
+    let (shape, strides) = (matrix.shape(), matrix.strides());
+    // SAFETY: these are the matrix's own elements.
+    unsafe {
+        View::from_raw_parts(
+            matrix.as_ptr(),
+            matrix.dtype(),
+            matrix.device(),
+            &[shape[1], shape[0]],
+            &[strides[1], strides[0]],
+        )
+    }
+}

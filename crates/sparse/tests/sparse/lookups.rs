@@ -1,0 +1,93 @@
+//! Rows chosen by index, and unary embeddings.
+
+use crate::{draw, offsets, read, spans, tensor};
+use fbgemm_core::Context;
+use fbgemm_core::DType::{F16, F32, F64, I32, I64};
+use fbgemm_sparse::{self as sparse, PackedTable, RowOrder, UnaryLookups};
+use fbgemm_testkit::Suite;
+
+pub fn add(suite: &mut Suite) {
+    suite.on_devices("packed_rows_match_reference", packed_rows);
+    suite.on_devices("groups_of_rows_match_reference", |context| {
+        let tables = [(F32, &[1, 2, 3, 4][..], 2), (F16, &[5, 6, 7], 1)]
+            .map(|(dtype, values, width)| (tensor(context, dtype, values), width));
+        let indices = [tensor(context, I32, &[1, 1, 0]), tensor(context, I64, &[2, 2])];
+        let views =
+            tables.each_ref().map(|(table, width)| table.view().reshape(&[table.shape()[0] / width, *width]).unwrap());
+        let chosen = sparse::select_rows(context, &[0, 1].map(|at| (views[at], indices[at].view()))).unwrap();
+        assert_eq!([read(context, &chosen[0]), read(context, &chosen[1])], [vec![3, 4, 3, 4, 1, 2], vec![7, 7]]);
+        let sums =
+            sparse::select_rows_backward(context, &[0, 1].map(|at| (chosen[at].view(), indices[at].view(), 2 + at)))
+                .unwrap();
+        assert_eq!([read(context, &sums[0]), read(context, &sums[1])], [vec![1, 2, 6, 8], vec![0, 0, 14]]);
+    });
+    suite.on_devices("unary_embeddings_match_reference", unary);
+}
+
+fn packed_rows(context: &Context) {
+    let mut random = fastrand::Rng::with_seed(7);
+    for (order, dtype, count) in
+        [(RowOrder::ByTable, F32, 34), (RowOrder::ByIndex, F16, 4), (RowOrder::ByTable, F32, 0)]
+    {
+        let indices_of = |table: usize| if order == RowOrder::ByIndex { 150 } else { table % 5 };
+        let tables: Vec<_> = (0..count)
+            .map(|table| PackedTable::new(1 + table % 3, [4, 1, 0, 8][table % 4], indices_of(table)))
+            .collect();
+        // Each chosen element's position among its table's indices, and its place in the values.
+        let (mut indices, mut cells, mut size) = (Vec::new(), Vec::new(), 0);
+        for table in &tables {
+            for (position, row) in draw(&mut random, table.indices, 0..table.rows as i64).into_iter().enumerate() {
+                indices.push(row);
+                cells.extend((0..table.width).map(|column| (position, size + row as usize * table.width + column)));
+            }
+            size += table.rows * table.width;
+        }
+        if order == RowOrder::ByIndex {
+            cells.sort_by_key(|cell| cell.0);
+        }
+        let (values, indices) = (draw(&mut random, size, -9..10), tensor(context, I64, &indices));
+        let chosen =
+            sparse::select_packed_rows(context, &tensor(context, dtype, &values), &indices, &tables, order).unwrap();
+        assert!(read(context, &chosen).into_iter().eq(cells.iter().map(|cell| values[cell.1])));
+        let (terms, mut expected) = (draw(&mut random, cells.len(), -9..10), vec![0; size]);
+        cells.iter().zip(&terms).for_each(|(cell, term)| expected[cell.1] += term);
+        let sums =
+            sparse::select_packed_rows_backward(context, &tensor(context, dtype, &terms), &indices, &tables, order);
+        assert_eq!(read(context, &sums.unwrap()), expected);
+    }
+}
+
+fn unary(context: &Context) {
+    let (mut random, sizes, tasks, rows) = (fastrand::Rng::with_seed(8), [3, 1, 9], 2, 13);
+    for (dtype, samples) in [(F32, 100), (F64, 7), (F16, 0)] {
+        let (lengths, starts) = (draw(&mut random, 3 * samples, 0..7), offsets(&sizes));
+        let (weights, terms) =
+            (draw(&mut random, tasks * rows, -9..10), draw(&mut random, tasks * samples * 3, -9..10));
+        let (mut indices, mut sums, mut gradient) = (Vec::new(), vec![0; terms.len()], vec![0; weights.len()]);
+        for (bag, span) in spans(&lengths).into_iter().enumerate() {
+            let (table, sample) = (bag / samples, bag % samples);
+            for index in draw(&mut random, span.len(), 0..sizes[table]) {
+                indices.push(index);
+                for task in 0..tasks {
+                    let (sum, weight) =
+                        ((task * samples + sample) * 3 + table, task * rows + (starts[table] + index) as usize);
+                    sums[sum] += weights[weight];
+                    gradient[weight] += terms[sum];
+                }
+            }
+        }
+        let lists =
+            [tensor(context, I32, &starts), tensor(context, I64, &offsets(&lengths)), tensor(context, I32, &indices)];
+        let (lookups, weights, terms) = (
+            UnaryLookups::new(&lists[0], &lists[1], &lists[2]),
+            tensor(context, dtype, &weights),
+            tensor(context, dtype, &terms),
+        );
+        let found =
+            sparse::unary_embeddings(context, weights.view().reshape(&[tasks, rows, 1]).unwrap(), &lookups).unwrap();
+        assert_eq!((found.shape(), read(context, &found)), (&[tasks, samples, 3][..], sums));
+        let found =
+            sparse::unary_embeddings_backward(context, terms.view().reshape(found.shape()).unwrap(), &lookups, rows);
+        assert_eq!(read(context, &found.unwrap()), gradient);
+    }
+}
