@@ -113,6 +113,16 @@ def unary(dtype=torch.float32):
     return learned(2, 19, 1, dtype=dtype), torch.tensor([0, 5, 12, 19]), offsets, draw(5, int(offsets[-1]))
 
 
+def transposed(dtype=I64, unpooled=False, variable=False, selects=False):
+    """The lists of runs get exactly the room that they need, since FBGEMM leaves any more unwritten."""
+    first_rows, lengths = torch.tensor([0, 50, 50, 120]), draw(9, 3, 10, dtype=dtype)
+    indices, ends = draw(50, int(lengths.sum()), dtype=dtype), offsets_of(lengths.sum(1))
+    room = len((indices + first_rows[:3].repeat_interleave(ends.diff())).unique())
+    bags = (torch.arange(3)[:, None] << 8 | torch.arange(10)).flatten().int() if variable else None
+    rest = (True, ends, 16, 6) if selects else ()
+    return first_rows, 7, indices, offsets_of(lengths), unpooled, bags, 8, 255, room, *rest
+
+
 BLOCKS = "block_bucketize_sparse_features"
 BORDERS = [torch.tensor(borders) for borders in ([0, 5, 5, 40, 90], [0, 30, 31, 70, 101], [0, 1, 2, 3, 50])]
 VARIABLE = {"batch_size_per_feature": torch.tensor([25, 0, 35], dtype=I32), "max_B": 35}
@@ -199,5 +209,9 @@ CASES = [
         label="variable",
         peer=("cpu",),
     ),
+    Case("transpose_embedding_input", transposed, peer=("cuda",)),
+    Case("transpose_embedding_input", lambda: transposed(I32, unpooled=True), label="unpooled", peer=("cuda",)),
+    Case("transpose_embedding_input", lambda: transposed(variable=True), label="variable", peer=("cuda",)),
+    Case("transpose_embedding_input", lambda: transposed(unpooled=True, selects=True), label="select", peer=("cuda",)),
     Case("lengths_range_out", lambda: (torch.zeros(6, dtype=I64), torch.tensor([2, 0, 4]), [6]), peer=("cpu",)),
 ]

@@ -34,8 +34,16 @@ pub static SUMS: Family = family(
     &["sum_singles", "sum_integers", "sum_other_floats", "running_floats"],
 );
 
+pub static TRANSPOSE: Family = family(
+    source!("transpose/", "transpose.cu", [fbgemm_segments::kernels::CHECKS]),
+    &["number_rows", "mark_runs", "list_runs"],
+);
+
 pub static UNARY: Family =
     family(source!("unary/", "unary.cu", [fbgemm_segments::kernels::CHECKS, NUMBERS]), &["pool_unary", "locate_unary"]);
 
-pub static CATALOG: Catalog =
-    Catalog { module: "sparse", families: &[&ADS, &BUCKETIZE, &PERMUTE, &SAMPLING, &SUMS, &UNARY], common: Vec::new };
+pub static CATALOG: Catalog = Catalog {
+    module: "sparse",
+    families: &[&ADS, &BUCKETIZE, &PERMUTE, &SAMPLING, &SUMS, &TRANSPOSE, &UNARY],
+    common: Vec::new,
+};

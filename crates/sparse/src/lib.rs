@@ -9,6 +9,7 @@
 //! | choose rows by index | [`select_rows`], [`select_packed_rows`] |
 //! | merge requests for ranking | [`reorder_ad_lengths`], [`reorder_ad_values`] |
 //! | pool embeddings of width one | [`unary_embeddings`] |
+//! | sort lookups by row | [`transpose_lookups`] |
 //! | make up requests | [`zipf`], [`first_of_rows`] |
 //!
 //! Lengths, offsets and indices are `i32` or `i64` in any mix, and inputs may have any strides. Bad data is an error at
@@ -29,6 +30,7 @@ mod ranges;
 mod sampling;
 mod select;
 mod sums;
+mod transpose;
 mod unary;
 
 pub use ads::{Requests, reorder_ad_lengths, reorder_ad_values};
@@ -41,4 +43,5 @@ pub use select::{
     PackedTable, RowOrder, select_packed_rows, select_packed_rows_backward, select_rows, select_rows_backward,
 };
 pub use sums::{complete_cumsum, exclusive_cumsum, inclusive_cumsum, segment_sum};
+pub use transpose::{Origin, Transposed, transpose_lookups};
 pub use unary::{UnaryLookups, unary_embeddings, unary_embeddings_backward};

@@ -1,9 +1,9 @@
-//! Rows chosen by index, and unary embeddings.
+//! Rows chosen by index, unary embeddings, and lookups sorted by row.
 
 use crate::{draw, offsets, read, spans, tensor};
 use fbgemm_core::Context;
 use fbgemm_core::DType::{F16, F32, F64, I32, I64};
-use fbgemm_sparse::{self as sparse, PackedTable, RowOrder, UnaryLookups};
+use fbgemm_sparse::{self as sparse, Origin, PackedTable, RowOrder, UnaryLookups};
 use fbgemm_testkit::Suite;
 
 pub fn add(suite: &mut Suite) {
@@ -21,6 +21,7 @@ pub fn add(suite: &mut Suite) {
                 .unwrap();
         assert_eq!([read(context, &sums[0]), read(context, &sums[1])], [vec![1, 2, 6, 8], vec![0, 0, 14]]);
     });
+    suite.on_devices("transposed_lookups_match_reference", transposed);
     suite.on_devices("unary_embeddings_match_reference", unary);
 }
 
@@ -89,5 +90,52 @@ fn unary(context: &Context) {
         let found =
             sparse::unary_embeddings_backward(context, terms.view().reshape(found.shape()).unwrap(), &lookups, rows);
         assert_eq!(read(context, &found.unwrap()), gradient);
+    }
+}
+
+fn transposed(context: &Context) {
+    let mut random = fastrand::Rng::with_seed(11);
+    let map = tensor(context, I32, &(0..60).map(|bag| ((bag / 30) << 5) | (bag % 30)).collect::<Vec<_>>());
+    let origins = [
+        Origin::Bag { bits: 5 },
+        Origin::MappedBag { bits: 5, map: map.view() },
+        Origin::Position,
+        Origin::PositionInBag,
+    ];
+    for (origin, (dtype, bits, longest)) in
+        origins.into_iter().cycle().zip([(I64, 34, 9), (I32, 8, 9), (I64, 8, 9), (I32, 8, 9), (I32, 8, 0)])
+    {
+        let (lengths, first_rows) = (draw(&mut random, 60, 0..longest + 1), [1 << (bits - 1), 0, 0]);
+        let indices = draw(&mut random, lengths.iter().sum::<i64>() as usize, 0..99);
+        let mut pairs = Vec::new();
+        for (bag, span) in (0..).zip(spans(&lengths)) {
+            pairs.extend(span.enumerate().map(|(position, at)| {
+                let label = match origin {
+                    Origin::Position => 2 * at as i64 + bag / 30,
+                    Origin::PositionInBag => 2 * position as i64 + bag / 30,
+                    _ => ((bag / 30) << 5) | (bag % 30),
+                };
+                (first_rows[bag as usize / 30] + indices[at], label)
+            }));
+        }
+        let lists = [
+            tensor(context, I64, &first_rows),
+            tensor(context, dtype, &indices),
+            tensor(context, I32, &offsets(&lengths)),
+        ];
+        let found = sparse::transpose_lookups(context, &lists[0], bits, &lists[1], &lists[2], origin, None).unwrap();
+        assert!(read(context, &found.rows).into_iter().eq(pairs.iter().map(|pair| pair.0)));
+        pairs.sort_by_key(|pair| pair.0);
+        assert!(
+            read(context, &found.sorted_rows).into_iter().zip(read(context, &found.origins)).eq(pairs.iter().copied())
+        );
+        let mut runs: Vec<_> = pairs.chunk_by(|a, b| a.0 == b.0).map(|run| (run[0].0, run.len() as i64)).collect();
+        assert_eq!(read(context, &found.runs), [runs.len() as i64]);
+        runs.resize(pairs.len(), (0, 0));
+        let (rows, counts): (Vec<_>, Vec<_>) = runs.into_iter().unzip();
+        assert_eq!(
+            [&found.run_offsets, &found.run_lengths, &found.distinct_rows].map(|list| read(context, list)),
+            [offsets(&counts), counts, rows]
+        );
     }
 }

@@ -1,0 +1,64 @@
+//! Launches `transpose.cu`.
+
+use super::{FEATURES, Lookups, RUNS, Transposed};
+use crate::kernels::TRANSPOSE;
+use crate::launch::THREADS;
+use fbgemm_core::{DType, Result, Tensor};
+use fbgemm_gpu::{FaultSink, Grid, Pairs, Queue, Sort};
+use fbgemm_segments::check::gpu::{checks, number};
+use fbgemm_segments::{DeviceInts, Form, Ints, Operator, cumsum};
+
+#[repr(C)]
+struct Params {
+    checks: FaultSink,
+    lists: [DeviceInts; 4],
+    pairs: Pairs,
+    unsorted_origins: *mut u64,
+    marks: *mut u32,
+    result: [*mut u8; 7],
+    room: usize,
+    samples: u32,
+    kind: u32,
+    sample_bits: u32,
+    bits: u32,
+    runs_name: u32,
+    features_name: u32,
+}
+
+pub(super) fn run(op: &Operator<'_>, lookups: &Lookups<'_>, result: &Transposed) -> Result<()> {
+    let (count, room) = (lookups.indices.len(), result.run_lengths.shape()[0]);
+    let Transposed { rows, sorted_rows, origins, distinct_rows, run_lengths, runs, run_offsets } = result;
+    // SAFETY: the scratch memory holds the origins, the sorted keys and their positions. Each kernel reads only what an
+    // earlier one wrote, and stays inside the lists whatever the offsets are.
+    Queue::run(op, |queue| unsafe {
+        let (scratch, marks) = (queue.scratch(20 * count)?, op.uninit(DType::I32, &[count])?);
+        let sorted = Pairs { keys: scratch.data::<u8>().add(8 * count), values: scratch.data::<u32>().add(4 * count) };
+        let sort = Sort::new(queue, sorted, count, lookups.bits)?;
+        let mut params = Params {
+            checks: checks(op, queue),
+            lists: [Some(&lookups.first_rows), Some(&lookups.indices), Some(&lookups.offsets), lookups.map.as_ref()]
+                .map(DeviceInts::or_none),
+            pairs: sort.input(),
+            unsorted_origins: scratch.data(),
+            marks: marks.data(),
+            result: [rows, sorted_rows, origins, distinct_rows, run_lengths, runs, run_offsets].map(Tensor::data),
+            room,
+            samples: lookups.samples as u32,
+            kind: lookups.kind as u32,
+            sample_bits: lookups.sample_bits,
+            bits: lookups.bits,
+            runs_name: number(RUNS),
+            features_name: number(FEATURES),
+        };
+        let launch = |entry, work, params: &Params| {
+            queue.launch(TRANSPOSE.general(), entry, Grid::covering(work, THREADS, THREADS as u32), params)
+        };
+        launch("number_rows", count, &params)?;
+        sort.run(queue)?;
+        params.pairs = sorted;
+        launch("mark_runs", count, &params)?;
+        let ranks = cumsum(op, &Ints::owned(op, "marks", marks)?, 1, Form::Inclusive, &[count])?;
+        params.marks = ranks.data();
+        launch("list_runs", room + 1, &params)
+    })
+}
