@@ -22,7 +22,9 @@ class BatchedUnaryEmbeddingBag(torch.nn.Module):
         self.hash_sizes = hash_sizes
         self.weight = torch.nn.Parameter(torch.empty(num_tasks, sum(hash_sizes), 1))
         starts = [0, *itertools.accumulate(hash_sizes)]
-        self.register_buffer("table_offsets_tensor", torch.tensor(starts, dtype=torch.long if long_index else torch.int))
+        self.register_buffer(
+            "table_offsets_tensor", torch.tensor(starts, dtype=torch.long if long_index else torch.int)
+        )
         self.init_parameters()
 
     def forward(self, offsets: Tensor, input: Tensor) -> Tensor:

@@ -123,6 +123,10 @@ def transposed(dtype=I64, unpooled=False, variable=False, selects=False):
     return first_rows, 7, indices, offsets_of(lengths), unpooled, bags, 8, 255, room, *rest
 
 
+def layers(dtype):
+    return whole(3, 72, dtype=dtype), whole(150, 3, 40, dtype=dtype), whole(3, 40, 72, dtype=dtype)
+
+
 BLOCKS = "block_bucketize_sparse_features"
 BORDERS = [torch.tensor(borders) for borders in ([0, 5, 5, 40, 90], [0, 30, 31, 70, 101], [0, 1, 2, 3, 50])]
 VARIABLE = {"batch_size_per_feature": torch.tensor([25, 0, 35], dtype=I32), "max_B": 35}
@@ -190,7 +194,10 @@ CASES = [
     Case("batch_index_select_dim0", lambda: packed([7, 20, 1], False), tolerance=SUMS),
     Case("batch_index_select_dim0", lambda: packed([6, 6, 6], True), label="by-index", tolerance=SUMS),
     Case(
-        "batch_index_select_dim0_tensor", lambda: packed([6, 6, 6], True, torch.tensor), on_host=(2, 3, 4), tolerance=SUMS
+        "batch_index_select_dim0_tensor",
+        lambda: packed([6, 6, 6], True, torch.tensor),
+        on_host=(2, 3, 4),
+        tolerance=SUMS,
     ),
     Case("reorder_batched_ad_lengths", lambda: ad_lengths(False)),
     Case("reorder_batched_ad_lengths", lambda: ad_lengths(True), label="broadcast"),
@@ -213,5 +220,7 @@ CASES = [
     Case("transpose_embedding_input", lambda: transposed(I32, unpooled=True), label="unpooled", peer=("cuda",)),
     Case("transpose_embedding_input", lambda: transposed(variable=True), label="variable", peer=("cuda",)),
     Case("transpose_embedding_input", lambda: transposed(unpooled=True, selects=True), label="select", peer=("cuda",)),
+    Case("permute102_baddbmm_permute102", lambda: layers(torch.float16)),
+    Case("permute102_baddbmm_permute102", lambda: layers(torch.float32), label="single", peer=("cpu",)),
     Case("lengths_range_out", lambda: (torch.zeros(6, dtype=I64), torch.tensor([2, 0, 4]), [6]), peer=("cpu",)),
 ]

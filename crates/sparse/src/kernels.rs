@@ -19,6 +19,11 @@ pub static BUCKETIZE: Family = family(
     &["count_buckets", "fill_buckets"],
 );
 
+pub static LINEAR: Family = family(
+    source!("linear/", "linear.cu", [fbgemm_gpu::kernels::MATRICES, NUMBERS]),
+    &["linear_f32", "linear_f16", "linear_bf16"],
+);
+
 pub static PERMUTE: Family = family(
     source!("permute/", "permute.cu", [fbgemm_segments::kernels::CHECKS, NUMBERS, fbgemm_gpu::kernels::SCAN]),
     &["total_runs", "invert"],
@@ -44,6 +49,6 @@ pub static UNARY: Family =
 
 pub static CATALOG: Catalog = Catalog {
     module: "sparse",
-    families: &[&ADS, &BUCKETIZE, &PERMUTE, &SAMPLING, &SUMS, &TRANSPOSE, &UNARY],
+    families: &[&ADS, &BUCKETIZE, &LINEAR, &PERMUTE, &SAMPLING, &SUMS, &TRANSPOSE, &UNARY],
     common: Vec::new,
 };

@@ -10,6 +10,7 @@
 //! | merge requests for ranking | [`reorder_ad_lengths`], [`reorder_ad_values`] |
 //! | pool embeddings of width one | [`unary_embeddings`] |
 //! | sort lookups by row | [`transpose_lookups`] |
+//! | a linear layer for each group of features | [`grouped_linear`] |
 //! | make up requests | [`zipf`], [`first_of_rows`] |
 //!
 //! Lengths, offsets and indices are `i32` or `i64` in any mix, and inputs may have any strides. Bad data is an error at
@@ -24,6 +25,7 @@ mod data;
 pub mod kernels;
 #[cfg(feature = "gpu")]
 mod launch;
+mod linear;
 mod numbers;
 mod permute;
 mod ranges;
@@ -36,6 +38,7 @@ mod unary;
 pub use ads::{Requests, reorder_ad_lengths, reorder_ad_values};
 pub use bucketize::{Bucketing, Bucketized, bucket_permutation, bucketize};
 pub use data::{Bags, OwnedBags};
+pub use linear::grouped_linear;
 pub use permute::{invert_permutation, permute, permute_backward};
 pub use ranges::{expand_permutation, lengths_range, offsets_range};
 pub use sampling::{Take, first_of_rows, zipf};

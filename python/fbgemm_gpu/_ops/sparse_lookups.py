@@ -1,4 +1,4 @@
-"""The shape functions and gradients of unary embeddings, and of lookups sorted by row."""
+"""The shape functions and gradients of unary embeddings, grouped linear layers, and lookups sorted by row."""
 
 import math
 from typing import Any
@@ -29,6 +29,11 @@ def _save_lookups(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 def _unary_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     sums = torch.ops.fbgemm_rs.batched_unary_embeddings_backward(grad, *ctx.saved_tensors, math.prod(ctx.shape[1:]))
     return sums.view(ctx.shape), None, None, None
+
+
+@shapes("permute102_baddbmm_permute102")
+def _grouped_linear(bias: Tensor, samples: Tensor, weights: Tensor) -> Tensor:
+    return samples.new_empty(*samples.shape[:2], weights.shape[2])
 
 
 @shapes("transpose_embedding_input")

@@ -1,8 +1,8 @@
-//! Rows chosen by index, unary embeddings, and lookups sorted by row.
+//! Rows chosen by index, unary embeddings, grouped linear layers, and lookups sorted by row.
 
 use crate::{draw, offsets, read, spans, tensor};
 use fbgemm_core::Context;
-use fbgemm_core::DType::{F16, F32, F64, I32, I64};
+use fbgemm_core::DType::{BF16, F16, F32, F64, I32, I64};
 use fbgemm_sparse::{self as sparse, Origin, PackedTable, RowOrder, UnaryLookups};
 use fbgemm_testkit::Suite;
 
@@ -22,6 +22,7 @@ pub fn add(suite: &mut Suite) {
         assert_eq!([read(context, &sums[0]), read(context, &sums[1])], [vec![1, 2, 6, 8], vec![0, 0, 14]]);
     });
     suite.on_devices("transposed_lookups_match_reference", transposed);
+    suite.on_devices("grouped_layers_match_reference", layers);
     suite.on_devices("unary_embeddings_match_reference", unary);
 }
 
@@ -136,6 +137,28 @@ fn transposed(context: &Context) {
         assert_eq!(
             [&found.run_offsets, &found.run_lengths, &found.distinct_rows].map(|list| read(context, list)),
             [offsets(&counts), counts, rows]
+        );
+    }
+}
+
+fn layers(context: &Context) {
+    let mut random = fastrand::Rng::with_seed(12);
+    for (dtype, samples, groups, terms, columns) in
+        [(F32, 260, 1, 19, 3), (F16, 5, 2, 72, 72), (BF16, 33, 2, 7, 5), (F32, 2, 2, 0, 2), (F16, 0, 1, 1, 1)]
+    {
+        let shapes = [&[samples, groups, terms][..], &[groups, terms, columns], &[groups, columns]];
+        let [input, weights, bias] = shapes.map(|shape| draw(&mut random, shape.iter().product(), -3..4));
+        let expected = (0..samples * groups * columns).map(|at| {
+            let (row, group, column) = (at / columns, at / columns % groups, at % columns);
+            let products =
+                (0..terms).map(|term| input[row * terms + term] * weights[(group * terms + term) * columns + column]);
+            bias[group * columns + column] + products.sum::<i64>()
+        });
+        let lists = [&input, &weights, &bias].map(|values| tensor(context, dtype, values));
+        let [a, b, c] = [0, 1, 2].map(|at| lists[at].view().reshape(shapes[at]).unwrap());
+        assert!(
+            read(context, &sparse::grouped_linear(context, a, b, c).unwrap()).into_iter().eq(expected),
+            "{dtype}, {samples}"
         );
     }
 }

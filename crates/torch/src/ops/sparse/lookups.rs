@@ -1,4 +1,4 @@
-//! Unary embeddings, and lookups sorted by row.
+//! Unary embeddings, grouped linear layers, and lookups sorted by row.
 
 use super::with;
 use crate::call::Call;
@@ -30,6 +30,13 @@ operators! {
         let arguments = [("gradient", &gradient), ("table_offsets", &tables), ("offsets", &offsets), ("indices", &indices)];
         with(arguments, |context, [gradient, tables, offsets, indices]| {
             sparse::unary_embeddings_backward(context, gradient, &UnaryLookups::new(tables, offsets, indices), size("rows", rows)?)
+        })
+    }
+
+    fbgemm "(Tensor bias, Tensor A, Tensor B) -> Tensor"
+    fn permute102_baddbmm_permute102(bias: TorchTensor, input: TorchTensor, weights: TorchTensor) -> Result<Tensor> {
+        with([("A", &input), ("B", &weights), ("bias", &bias)], |context, [input, weights, bias]| {
+            sparse::grouped_linear(context, input, weights, bias)
         })
     }
 

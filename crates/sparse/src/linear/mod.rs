@@ -1,0 +1,57 @@
+//! A linear layer for each of several groups of features.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use fbgemm_core::validate::{self, Dense, FLOATS};
+use fbgemm_core::{Context, DType, Result, Tensor, View, on_device};
+use fbgemm_segments::Operator;
+
+/// `input[:, g] * weights[g] + bias[g]` for each group `g`, in the shape `[samples, groups, columns]`.
+///
+/// `input` is `[samples, groups, terms]`, `weights` is `[groups, terms, columns]` and `bias` is `[groups, columns]`, all
+/// of one type: `f32`, `f16` or `bf16`. Sums are kept in `f32` and rounded once.
+///
+/// # Errors
+/// If the shapes or types do not fit together.
+pub fn grouped_linear<'a>(
+    context: &Context,
+    input: impl Into<View<'a>>,
+    weights: impl Into<View<'a>>,
+    bias: impl Into<View<'a>>,
+) -> Result<Tensor> {
+    Operator::run(context, "permute102_baddbmm_permute102", |op| {
+        let (input, weights, bias) = (input.into(), weights.into(), bias.into());
+        let ([samples, groups, terms], [.., columns]) =
+            (validate::axes("A", &input)?, validate::axes::<3>("B", &weights)?);
+        validate::dtype("A", &input, FLOATS)?;
+        let dense = |name, view, shape: &[usize]| {
+            validate::device(name, &view, op)?;
+            validate::dtype(name, &view, &[input.dtype()])?;
+            validate::shape(name, &view, shape)?;
+            Dense::new(op, view)
+        };
+        let tensors = [
+            dense("A", input, input.shape())?,
+            dense("B", weights, &[groups, terms, columns])?,
+            dense("bias", bias, &[groups, columns])?,
+        ];
+        // SAFETY: both back ends write every element.
+        let result = unsafe { op.uninit(input.dtype(), &[samples, groups, columns])? };
+        if !result.view().is_empty() {
+            let sizes = Sizes { samples, groups, terms, columns, dtype: input.dtype() };
+            on_device!(run(op, tensors.each_ref().map(Dense::view), sizes, &result))?;
+        }
+        Ok(result)
+    })
+}
+
+#[derive(Clone, Copy)]
+struct Sizes {
+    samples: usize,
+    groups: usize,
+    terms: usize,
+    columns: usize,
+    dtype: DType,
+}
