@@ -1,5 +1,77 @@
 // This crate's kernels.
 
-use fbgemm_codegen::Catalog;
+use fbgemm_codegen::{Catalog, Constant, FLOAT_TYPES, Family, Kernel, OFF_AND_ON, Source, source};
+use fbgemm_gpu::kernels::{MATRICES, SCAN, UNITS, VECTORS};
+use fbgemm_segments::kernels::CHECKS;
 
-pub static CATALOG: Catalog = Catalog { module: "jagged", families: &[], common: Vec::new };
+fbgemm_codegen::pack!();
+
+static OFFSETS: Source = source!("offsets/", "offsets.cuh", [CHECKS, UNITS]);
+
+pub static PADDING: Family = Family {
+    source: source!("padding/", "padding.cu", [OFFSETS]),
+    entries: &["jagged_pad", "jagged_unpad"],
+    constants: &[Constant::new("UNIT", &[16]), Constant::new("OPERATION", &[0, 1, 3]), Constant::new("TYPE", &[1])],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static SOFTMAX: Family = Family {
+    source: source!("softmax/", "softmax.cu", [OFFSETS, VECTORS]),
+    entries: &["jagged_softmax"],
+    constants: &[
+        Constant { name: "THREADS", values: &[128], general: 128 },
+        Constant { name: "RESIDENT", values: &[6], general: 6 },
+        Constant { name: "IN_FLIGHT", values: &[4], general: 4 },
+        Constant::new("TYPE", &[0, 2]),
+        Constant::new("BACKWARD", OFF_AND_ON),
+        Constant { name: "WIDE", values: &[1], general: 0 },
+    ],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static PRODUCTS: Family = Family {
+    source: source!("products/", "products.cu", [MATRICES, OFFSETS]),
+    entries: &["jagged_product"],
+    constants: &[
+        Constant { name: "RESIDENT", values: &[4], general: 4 },
+        Constant::new("TYPE", FLOAT_TYPES),
+        Constant::new("LEFT_ACROSS", &[0]),
+        Constant::new("RIGHT_ACROSS", &[1]),
+    ],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static LISTS: Family = Family {
+    source: source!("lists/", "lists.cu", [CHECKS]),
+    entries: &[
+        "picks_of_keys",
+        "starts_of_ends",
+        "slices",
+        "flags_of_mask",
+        "kept_rows",
+        "source_mask",
+        "weights_and_ones",
+    ],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static UNIQUE: Family = Family {
+    source: source!("unique/", "unique.cu", [CHECKS, SCAN]),
+    entries: &["find_extremes", "hash_sizes", "make_keys", "mark_new", "spread_unique"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static CATALOG: Catalog =
+    Catalog { module: "jagged", families: &[&PADDING, &SOFTMAX, &PRODUCTS, &LISTS, &UNIQUE], common };
+
+/// Padding of wide rows and of ids.
+fn common() -> Vec<Kernel> {
+    vec![PADDING.with(&[16, 0, 0]), PADDING.with(&[8, 0, 0])]
+}

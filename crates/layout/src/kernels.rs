@@ -1,5 +1,37 @@
 // This crate's kernels.
 
-use fbgemm_codegen::Catalog;
+use fbgemm_codegen::{Catalog, Constant, Family, source};
+use fbgemm_gpu::kernels::{SCAN, UNITS};
+use fbgemm_segments::kernels::CHECKS;
 
-pub static CATALOG: Catalog = Catalog { module: "layout", families: &[], common: Vec::new };
+fbgemm_codegen::pack!();
+
+pub static COLUMNS: Family = Family {
+    source: source!("columns/", "columns.cu", [CHECKS, UNITS]),
+    entries: &["copy_columns"],
+    constants: &[Constant::new("SIZE", &[2, 4]), Constant::new("UNIT", &[16])],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static RECAT: Family = Family {
+    source: source!("recat/", "recat.cu", [CHECKS, UNITS]),
+    entries: &["recat_columns"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static COMBINE: Family = Family {
+    source: source!("combine/", "combine.cu", [fbgemm_gpu::kernels::FAULTS, SCAN]),
+    entries: &["combine_lists"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static CATALOG: Catalog = Catalog {
+    module: "layout",
+    families: &[&COLUMNS, &RECAT, &COMBINE],
+    common: || vec![COLUMNS.with(&[2, 16]), COLUMNS.with(&[4, 16])],
+};

@@ -1,1 +1,151 @@
 """The shape functions and gradients of the operators of fbgemm-layout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .common import promoted, with_nones
+from .register import composite, gradient, shapes
+
+Names = list[list[str]]
+_public, _private = torch.ops.fbgemm, torch.ops.fbgemm_rs
+_SUFFIXES = ("", "_split", "_auto_grad", "_auto_grad_split")
+_PERMUTATIONS = [f"permute_pooled_embs{suffix}" for suffix in _SUFFIXES]
+_WITH_DUPLICATES = [f"permute_duplicate_pooled_embs{suffix}" for suffix in _SUFFIXES]
+
+
+@composite("(Tensor[] input_tensors, Device target_device) -> Tensor[]")
+def all_to_one_device(input_tensors: list[Tensor], target_device: torch.device) -> list[Tensor]:
+    # torch orders a copy between two GPUs against the streams of both.
+    return [tensor if tensor.device == target_device else tensor.to(target_device) for tensor in input_tensors]
+
+
+@composite("(Tensor[] pooled_embeddings, SymInt uncat_dim_size, Device target_device, SymInt cat_dim=1) -> Tensor")
+def merge_pooled_embeddings(
+    pooled_embeddings: list[Tensor], uncat_dim_size: int, target_device: torch.device, cat_dim: int = 1
+) -> Any:
+    matrices = promoted(*all_to_one_device(pooled_embeddings, target_device)) if pooled_embeddings else []
+    if matrices and matrices[0].dim() == 2 and cat_dim in (0, 1):
+        extent = matrices[0].shape[1 - cat_dim]
+        torch._check(
+            extent == uncat_dim_size,
+            lambda: f"merge_pooled_embeddings: `uncat_dim_size` must be {extent}, but is {uncat_dim_size}",
+        )
+    return _private.merge_pooled_embeddings.default(matrices, cat_dim)
+
+
+@composite("(Tensor[] input_tensors, Device target_device) -> Tensor")
+def sum_reduce_to_one(input_tensors: list[Tensor], target_device: torch.device) -> Any:
+    tensors = promoted(*all_to_one_device(input_tensors, target_device)) if input_tensors else []
+    if not tensors or tensors[0].dim() == 2 or any(tensor.shape != tensors[0].shape for tensor in tensors):
+        return _private.sum_reduce_to_one.default(tensors)
+    matrices = [torch.atleast_2d(tensor).flatten(0, -2) for tensor in tensors]
+    return _private.sum_reduce_to_one.default(matrices).view(tensors[0].shape)
+
+
+@shapes("fbgemm_rs::merge_pooled_embeddings")
+def _merged(pooled_embeddings: list[Tensor], cat_dim: int) -> Tensor:
+    shape = list(pooled_embeddings[0].shape)
+    shape[cat_dim] = sum(matrix.shape[cat_dim] for matrix in pooled_embeddings)
+    return pooled_embeddings[0].new_empty(shape)
+
+
+@shapes("fbgemm_rs::sum_reduce_to_one")
+def _summed(input_tensors: list[Tensor]) -> Tensor:
+    return input_tensors[0].new_empty(input_tensors[0].shape)
+
+
+@shapes(*_PERMUTATIONS)
+def _permuted(pooled_embs: Tensor, *lists: Tensor) -> Tensor:
+    return pooled_embs.new_empty(pooled_embs.shape)
+
+
+@shapes(*_WITH_DUPLICATES)
+def _permuted_with_duplicates(pooled_embs: Tensor, *lists: Tensor) -> Tensor:
+    return pooled_embs.new_empty([pooled_embs.shape[0], torch.library.get_ctx().new_dynamic_size()])
+
+
+@shapes("fbgemm_rs::permute_pooled_embs_backward")
+def _unpermuted(gradient: Tensor, *others: Any) -> Tensor:
+    return gradient.new_empty([gradient.shape[0], others[-1]])
+
+
+def _save_permutation(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.width = inputs[0].shape[1]
+    ctx.save_for_backward(*inputs[1:4])
+
+
+@gradient(*_PERMUTATIONS[2:], *_WITH_DUPLICATES[2:], save=_save_permutation)
+def _permute_backward(ctx: Any, grad: Tensor) -> Any:
+    return _private.permute_pooled_embs_backward.default(grad, *ctx.saved_tensors, ctx.width), None, None, None, None
+
+
+@shapes("permute_multi_embedding", "fbgemm_rs::permute_multi_embedding_backward")
+def _with_widths(matrices: list[Tensor], *others: Any) -> list[Tensor]:
+    return [matrices[0].new_empty([matrices[0].shape[0], width]) for width in others[-1]]
+
+
+def _group_widths(keys: Names, lengths: list[list[int]], groups: Names) -> list[int]:
+    widths: dict[str, int] = {}
+    for names, numbers in zip(keys, lengths, strict=True):
+        widths = dict(zip(names[::-1], numbers[::-1], strict=True)) | widths
+    return [sum(widths[name] for name in group) for group in groups]
+
+
+@shapes("kt_regroup_arguments")
+def _regroup_arguments(embs: Tensor, keys: Names, lengths: list[list[int]], groups: Names) -> tuple[Any, ...]:
+    extents = [sum(map(len, groups)), 6], [len(keys)], [len(groups)]
+    return *(embs.new_empty(shape, dtype=torch.int32) for shape in extents), _group_widths(keys, lengths, groups)
+
+
+@shapes("regroup_keyed_tensor")
+def _regrouped(pooled_embs: list[Tensor], keys: Names, lengths: list[list[int]], groups: Names) -> list[Tensor]:
+    return _with_widths(pooled_embs, _group_widths(keys, lengths, groups))
+
+
+def _save_table(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.widths = [matrix.shape[1] for matrix in inputs[0]]
+    ctx.save_for_backward(inputs[1])
+
+
+@gradient("permute_multi_embedding", save=_save_table)
+def _permute_multi_backward(ctx: Any, grads: list[Tensor]) -> Any:
+    return with_nones(ctx, _private.permute_multi_embedding_backward.default(grads, *ctx.saved_tensors, ctx.widths))
+
+
+def _save_names(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.widths, ctx.names = [matrix.shape[1] for matrix in inputs[0]], inputs[1:]
+
+
+@gradient("regroup_keyed_tensor", save=_save_names)
+def _regroup_backward(ctx: Any, grads: list[Tensor]) -> Any:
+    permutes = _public.kt_regroup_arguments.default(grads[0], *ctx.names)[0]
+    return with_nones(ctx, _private.permute_multi_embedding_backward.default(grads, permutes, ctx.widths))
+
+
+@shapes(*(f"recat_embedding_grad_output{suffix}" for suffix in ("", "_mixed_D", "_mixed_D_batch")))
+def _flattened(grad_output: Tensor, *others: object) -> Tensor:
+    return grad_output.new_empty([grad_output.numel()])
+
+
+def _combined(indices: list[Tensor], weights: list[Tensor], bags: Any) -> tuple[Tensor, ...]:
+    count = sum(part.numel() for part in indices)
+    weighted = count * torch.sym_min(1, sum(part.numel() for part in weights))
+    results = [(count, torch.int32), (bags, torch.int32), (weighted, torch.float32)]
+    return tuple(indices[0].new_empty([size], dtype=dtype) for size, dtype in results)
+
+
+@shapes("tbe_input_combine", "padding_fused_tbe_input_combine")
+def _combined_offsets(
+    indices: list[Tensor], offsets: list[Tensor], weights: list[Tensor], closed: Tensor, batch_size: int | None = None
+) -> tuple[Tensor, ...]:
+    bags = torch.library.get_ctx().new_dynamic_size() if batch_size is None else len(offsets) * batch_size + 1
+    return _combined(indices, weights, bags)
+
+
+@shapes("tbe_input_combine_with_length", "padding_fused_tbe_input_combine_with_length")
+def _combined_lengths(
+    indices: list[Tensor], lengths: list[Tensor], weights: list[Tensor], batch_size: int | None = None
+) -> tuple[Tensor, ...]:
+    return _combined(indices, weights, sum(part.numel() if batch_size is None else batch_size for part in lengths))

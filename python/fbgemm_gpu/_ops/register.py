@@ -15,11 +15,15 @@ def _qualified(name: str) -> str:
 
 
 def composite(schema: str) -> Callable[[Function], Function]:
-    """Defines an operator of `fbgemm` as a function of other operators, which give it its shapes and gradients."""
+    """Defines an operator of `fbgemm` as a function of other operators, which give it its shapes and gradients.
+
+    A schema without a name takes the function's. Only such an operator may hand an argument back without alias marks.
+    """
 
     def register(function: Function) -> Function:
-        _operators.define("fbgemm", schema)
-        _operators.LIBRARIES["fbgemm"].impl(schema.split("(")[0], function, "CompositeImplicitAutograd")
+        named = function.__name__ + schema if schema.startswith("(") else schema
+        _operators.define("fbgemm", named)
+        _operators.LIBRARIES["fbgemm"].impl(named.split("(")[0], function, "CompositeImplicitAutograd")
         return function
 
     return register

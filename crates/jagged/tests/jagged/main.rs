@@ -1,9 +1,23 @@
 //! The tests of this crate.
 
+mod bad_input;
+mod inputs;
+mod padding;
+mod products;
+mod select;
+mod softmax;
+mod unique;
+
 use fbgemm_testkit::Suite;
 
 fn main() {
     let mut suite = Suite::from_arguments();
     suite.compiles(&fbgemm_jagged::kernels::CATALOG);
+    padding::add(&mut suite);
+    softmax::add(&mut suite);
+    products::add(&mut suite);
+    select::add(&mut suite);
+    unique::add(&mut suite);
+    bad_input::add(&mut suite);
     suite.run()
 }

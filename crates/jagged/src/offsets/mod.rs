@@ -1,0 +1,103 @@
+//! The offsets of a jagged tensor. `offsets.cuh` is the GPU's side.
+
+use fbgemm_core::{Result, View};
+use fbgemm_segments::check::{self, Rule};
+use fbgemm_segments::{HostInts, Ints, Operator, offsets_of};
+use std::ops::Range;
+
+/// Unchecked offsets with a closing one, which must never fall and be from 0 to `rows`.
+pub(crate) struct Offsets<'a> {
+    pub list: Ints<'a>,
+    pub rows: usize,
+    /// The argument that gave `rows`, if it is a size and not a tensor.
+    pub hint: Option<&'static str>,
+}
+
+impl<'a> Offsets<'a> {
+    pub fn new(op: &Operator<'_>, name: &'static str, offsets: View<'a>, rows: usize) -> Result<Self> {
+        Ok(Self { list: Ints::offsets(op, name, offsets)?, rows, hint: None })
+    }
+
+    /// The offsets of the argument `lengths`.
+    pub fn of_lengths(op: &Operator<'_>, lengths: View<'_>, rows: usize) -> Result<Self> {
+        Ok(Self { list: offsets_of(op, &Ints::vector(op, "lengths", lengths)?, rows)?, rows, hint: None })
+    }
+
+    pub fn segments(&self) -> usize {
+        self.list.len() - 1
+    }
+
+    /// Checks offsets on the CPU.
+    pub fn checked(&self, op: &Operator<'_>) -> Result<Checked<'_>> {
+        let list = self.list.host()?;
+        match (self.hint, list.get(self.segments())) {
+            (Some(name), last) if last > self.rows as i64 => Err(Rule::Total.broken(name, 0, self.rows as i64, last)),
+            _ => check::offsets(op, &self.list, self.rows).map(|()| Checked { list, rows: self.rows }),
+        }
+    }
+
+    #[cfg(feature = "gpu")]
+    pub fn device(&self) -> DeviceOffsets {
+        let (hinted, rows_name) = (self.hint.is_some().into(), self.hint.map_or(0, check::gpu::number));
+        DeviceOffsets { list: self.list.device(), segments: self.segments(), rows: self.rows, hinted, rows_name }
+    }
+}
+
+/// `Offsets` of `offsets.cuh`.
+#[cfg(feature = "gpu")]
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct DeviceOffsets {
+    list: fbgemm_segments::DeviceInts,
+    segments: usize,
+    rows: usize,
+    hinted: u32,
+    rows_name: u32,
+}
+
+/// Offsets on the CPU that never fall, and lie inside their rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Checked<'a> {
+    list: HostInts<'a>,
+    rows: usize,
+}
+
+impl Checked<'_> {
+    #[inline]
+    pub fn segments(self) -> usize {
+        self.list.len() - 1
+    }
+
+    #[inline]
+    pub fn start(self, segment: usize) -> usize {
+        self.list.get(segment) as usize
+    }
+
+    #[inline]
+    pub fn range(self, segment: usize) -> Range<usize> {
+        self.start(segment)..self.start(segment + 1)
+    }
+
+    /// The rows of all segments.
+    pub fn span(self) -> Range<usize> {
+        self.start(0)..self.start(self.segments())
+    }
+
+    /// The first segment that ends after `row`, or the number of segments if none does.
+    pub fn segment_at(self, row: usize) -> usize {
+        fbgemm_segments::each_int!(self.list, |offsets| {
+            offsets[1..].partition_point(|&end| fbgemm_segments::Int::wide(end) as usize <= row)
+        })
+    }
+
+    /// Zeroes the rows of `pitch` bytes that lie outside all segments.
+    ///
+    /// # Safety
+    /// `to` must have the offsets' rows on the CPU, and nothing else may be using them.
+    pub unsafe fn zero_outside(self, to: *mut u8, pitch: usize) {
+        for part in [0..self.span().start, self.span().end..self.rows] {
+            // SAFETY: the caller's promise.
+            unsafe { to.add(part.start * pitch).write_bytes(0, part.len() * pitch) };
+        }
+    }
+}

@@ -1,0 +1,50 @@
+// The offsets of a jagged tensor, which may be bad.
+//
+// A kernel checks them once and otherwise reads them clamped. Whatever they are, the segments and the rows outside
+// them cover every row, so that a result is written in full.
+#pragma once
+#include "checks.cuh"
+#include "units.cuh"
+
+// Removes the lowest digit of a number in this base, and returns it.
+DEVICE u64 take(u64& number, u64 base) {
+    u64 rest = (number | base) >> 32 ? number / base : (u32)number / (u32)base, digit = number - rest * base;
+    number = rest;
+    return digit;
+}
+
+struct Range {
+    u64 start, length;
+};
+
+// `Offsets::device()`.
+struct Offsets {
+    Ints list;
+    u64 segments, rows;
+    // Whether `rows` is the argument `rows_name`, which is then at fault if it is too small.
+    u32 hinted, rows_name;
+
+    DEVICE u64 start(u64 segment) const { return clamped<i64>(list[segment], 0, (i64)rows); }
+
+    DEVICE Range operator[](u64 segment) const {
+        u64 first = start(segment), end = start(segment + 1);
+        return {first, greater(first, end) - first};
+    }
+
+    // The whole grid calls this.
+    DEVICE void check(const Checks& checks, u32 threads) const {
+        for (u64 at = grid_thread(threads); at <= segments; at += grid_size(threads)) {
+            if (hinted && list[segments] > (i64)rows) return checks.report(TOTAL, rows_name, 0, (i64)rows, list[segments]);
+            // A bad neighbour is reported by its own thread.
+            checks.within(list, at, list[at], at > 0 && (u64)list[at - 1] <= rows ? list[at - 1] : 0, (i64)rows);
+        }
+    }
+
+    // Zeroes the rows before the first segment and after the last. The whole grid calls this.
+    DEVICE void zero_outside(u8* to, u64 pitch, u32 size, u32 threads) const {
+        u32 unit = pitch % 16 ? size : 16;
+        u64 before = start(0) * pitch, after = start(segments) * pitch;
+        for (u64 byte = grid_thread(threads) * unit; byte < before + (rows * pitch - after); byte += grid_size(threads) * unit)
+            store_unit(to + (byte < before ? byte : after + (byte - before)), unit, {});
+    }
+};

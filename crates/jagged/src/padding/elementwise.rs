@@ -1,0 +1,72 @@
+//! Sums and products of a jagged tensor and padded ones.
+
+use super::{Operation, Padding, levels, pad, padded_shape, split_shape, unpad};
+use crate::offsets::Offsets;
+use fbgemm_core::{Context, Error, Result, Tensor, View, validate};
+use fbgemm_segments::{Operator, rows_of};
+
+/// The levels of a jagged tensor, after checking that the padded tensors `y` have one shape that fits it, and its type.
+fn operands<'a>(op: &Operator<'_>, values: View<'_>, offsets: &[View<'a>], y: &[View<'_>]) -> Result<Vec<Offsets<'a>>> {
+    let levels = levels(op, "x_offsets", offsets, rows_of(op, "x_values", &values)?.0)?;
+    validate::dtype("x_values", &values, fbgemm_simd::NUMBERS)?;
+    let shape = padded_shape(&levels, split_shape(op, "y", &y[0], &levels)?[0], &values.shape()[1..]);
+    for dense in y {
+        validate::device("y", dense, op)?;
+        validate::dtype("y", dense, &[values.dtype()])?;
+        validate::shape("y", dense, &shape)?;
+    }
+    Ok(levels)
+}
+
+/// The padded tensor `y` plus a jagged one, in the shape of `y`. Rows that `y` has no place for are left out.
+///
+/// # Errors
+/// If the [offsets](crate#offsets) are bad, or the operands differ in type, segments or the shape of a row.
+pub fn jagged_dense_elementwise_add(
+    context: &Context,
+    x_values: View<'_>,
+    x_offsets: &[View<'_>],
+    y: View<'_>,
+) -> Result<Tensor> {
+    Operator::run(context, "jagged_dense_elementwise_add", |op| {
+        let levels = operands(op, x_values, x_offsets, &[y])?;
+        pad(op, &levels, &y.shape()[1..=levels.len()], Some(x_values), Some(y), Padding::ZERO)
+    })
+}
+
+/// A jagged tensor plus one or two padded ones, in the shape of `x_values`. Rows that `y` lacks stay as they are.
+///
+/// # Errors
+/// As for [`jagged_dense_elementwise_add`].
+pub fn jagged_dense_elementwise_add_jagged_output(
+    context: &Context,
+    x_values: View<'_>,
+    x_offsets: &[View<'_>],
+    y: &[View<'_>],
+) -> Result<Tensor> {
+    let (name, operation) = match y.len() {
+        2 => ("jagged_dense_dense_elementwise_add_jagged_output", Operation::AddTwo),
+        _ => ("jagged_dense_elementwise_add_jagged_output", Operation::Add),
+    };
+    Operator::run(context, name, |op| {
+        if !(1..=2).contains(&y.len()) {
+            return Err(Error::invalid("y", "one or two tensors", y.len()));
+        }
+        unpad(op, "y", &operands(op, x_values, x_offsets, y)?, Some(x_values), y, operation)
+    })
+}
+
+/// A jagged tensor times a padded one, in the shape of `x_values`. Rows that `y` lacks are zero.
+///
+/// # Errors
+/// As for [`jagged_dense_elementwise_add`].
+pub fn jagged_dense_elementwise_mul(
+    context: &Context,
+    x_values: View<'_>,
+    x_offsets: &[View<'_>],
+    y: View<'_>,
+) -> Result<Tensor> {
+    Operator::run(context, "jagged_dense_elementwise_mul", |op| {
+        unpad(op, "y", &operands(op, x_values, x_offsets, &[y])?, Some(x_values), &[y], Operation::Multiply)
+    })
+}

@@ -1,0 +1,176 @@
+//! Moves rows between a jagged tensor and its padded form, and combines them with others on the way.
+//!
+//! A "slot" is a run of rows of the padded form that holds one segment of the last level of offsets.
+
+mod cpu;
+mod elementwise;
+mod filler;
+#[cfg(feature = "gpu")]
+mod gpu;
+mod pack;
+
+pub use elementwise::{
+    jagged_dense_elementwise_add, jagged_dense_elementwise_add_jagged_output, jagged_dense_elementwise_mul,
+};
+pub use filler::Padding;
+pub use pack::{pack_segments, presence_mask, stacked_jagged_to_dense, unpack_segments};
+
+use crate::offsets::Offsets;
+use fbgemm_core::backend::MAX_RANK;
+use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_segments::{Operator, check, rows_of};
+
+const MAX_LEVELS: usize = MAX_RANK - 1;
+
+/// `padding.cu` knows these by number.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Operation {
+    Copy,
+    Add,
+    AddTwo,
+    Multiply,
+}
+
+/// Contiguous operands of one type, whose shapes fit the levels.
+struct Job<'a> {
+    /// The rows of each level are the segments of the next.
+    levels: &'a [Offsets<'a>],
+    max_lengths: &'a [usize],
+    /// Padding without values writes ones, as bytes.
+    values: Option<View<'a>>,
+    dense: &'a [View<'a>],
+    operation: Operation,
+    /// Eight bytes of padding.
+    filler: u64,
+    /// The bytes of a row.
+    width: usize,
+    result: &'a Tensor,
+}
+
+/// The levels of the argument `name`, the last of which has `rows` rows.
+fn levels<'a>(op: &Operator<'_>, name: &'static str, offsets: &[View<'a>], rows: usize) -> Result<Vec<Offsets<'a>>> {
+    if !(1..=MAX_LEVELS).contains(&offsets.len()) {
+        return Err(Error::invalid(name, format_args!("from 1 to {MAX_LEVELS} tensors"), offsets.len()));
+    }
+    let rows_of = |level: usize| offsets.get(level + 1).map_or(rows, |next| next.len().saturating_sub(1));
+    offsets.iter().enumerate().map(|(level, &view)| Offsets::new(op, name, view, rows_of(level))).collect()
+}
+
+fn padded_shape(levels: &[Offsets<'_>], max_lengths: &[usize], row: &[usize]) -> Vec<usize> {
+    [&[levels[0].segments()], max_lengths, row].concat()
+}
+
+/// The padded form of `values`, which have the last level's rows, plus `addend` if there is one, of that shape and type.
+fn pad(
+    op: &Operator<'_>,
+    levels: &[Offsets<'_>],
+    max_lengths: &[usize],
+    values: Option<View<'_>>,
+    addend: Option<View<'_>>,
+    padding: Padding,
+) -> Result<Tensor> {
+    let (dtype, row) = values.as_ref().map_or((DType::Bool, &[][..]), |values| (values.dtype(), &values.shape()[1..]));
+    let (filler, width) = (padding.bits(dtype)?, row.iter().product::<usize>() * dtype.size());
+    let dense = |view: Option<_>| view.map(|view| Dense::new(op, view)).transpose();
+    let (values, addend) = (dense(values)?, dense(addend)?);
+    // SAFETY: both back ends write every slot in full, or fail.
+    let result = unsafe { op.uninit(dtype, &padded_shape(levels, max_lengths, row))? };
+    let (values, addend) = (values.as_ref().map(Dense::view), addend.as_ref().map(Dense::view));
+    let operation = if addend.is_some() { Operation::Add } else { Operation::Copy };
+    let job = Job { levels, max_lengths, values, dense: addend.as_slice(), operation, filler, width, result: &result };
+    on_device!(pad(op, &job))?;
+    Ok(result)
+}
+
+/// The largest lengths of the padded tensor `name` with these levels, and the shape of its rows.
+fn split_shape<'a>(op: &Operator<'_>, name: &str, dense: &'a View<'_>, levels: &[Offsets<'_>]) -> Result<[&'a [usize]; 2]> {
+    validate::device(name, dense, op)?;
+    let (shape, segments) = (dense.shape(), levels[0].segments());
+    if shape.len() <= levels.len() || shape[0] != segments {
+        let expected = format_args!("of {} axes or more, the first {segments} long", levels.len() + 1);
+        return Err(Error::invalid(name, expected, format_args!("of shape {shape:?}")));
+    }
+    Ok(shape[1..].split_at(levels.len()).into())
+}
+
+/// The rows of `dense`, which is the argument `name` and perhaps one more like it, combined with those of `values`.
+fn unpad(
+    op: &Operator<'_>,
+    name: &str,
+    levels: &[Offsets<'_>],
+    values: Option<View<'_>>,
+    dense: &[View<'_>],
+    operation: Operation,
+) -> Result<Tensor> {
+    let ([max_lengths, row], dtype) = (split_shape(op, name, &dense[0], levels)?, dense[0].dtype());
+    let values = values.map(|values| Dense::new(op, values)).transpose()?;
+    let dense = dense.iter().map(|&view| Dense::new(op, view)).collect::<Result<Vec<_>>>()?;
+    // SAFETY: both back ends write every row, or fail.
+    let result = unsafe { op.uninit(dtype, &[&[levels[levels.len() - 1].rows], row].concat())? };
+    let (values, dense): (_, Vec<_>) = (values.as_ref().map(Dense::view), dense.iter().map(Dense::view).collect());
+    let width = row.iter().product::<usize>() * dtype.size();
+    let job = Job { levels, max_lengths, values, dense: &dense, operation, filler: 0, width, result: &result };
+    on_device!(unpad(op, &job))?;
+    Ok(result)
+}
+
+/// The padded form of a jagged tensor of any type: each segment is cut or filled to its level's length.
+///
+/// ```text
+/// values   a b c d      max_lengths  2      a b
+/// offsets  0 3 3 4                          . .
+///                                           d .
+/// ```
+///
+/// The shape is the number of segments of the first level, then `max_lengths`, then that of a row of `values`.
+///
+/// # Errors
+/// If the [offsets](crate#offsets) are bad, or the type cannot hold the padding.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+///
+/// let (context, values, offsets) = (Context::cpu(), View::from(&[1, 2, 3, 4]), View::from(&[0, 3, 3, 4]));
+/// let padded = fbgemm_jagged::jagged_to_padded_dense(&context, values, &[offsets], &[2], (-1).into())?;
+/// assert_eq!(context.to_vec::<i32>(&padded)?, [1, 2, -1, -1, 4, -1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+pub fn jagged_to_padded_dense(
+    context: &Context,
+    values: View<'_>,
+    offsets: &[View<'_>],
+    max_lengths: &[usize],
+    padding_value: Padding,
+) -> Result<Tensor> {
+    Operator::run(context, "jagged_to_padded_dense", |op| {
+        let levels = levels(op, "offsets", offsets, rows_of(op, "values", &values)?.0)?;
+        if max_lengths.len() != levels.len() {
+            let found = format_args!("{max_lengths:?}");
+            return Err(Error::invalid("max_lengths", format_args!("{} long", levels.len()), found));
+        }
+        pad(op, &levels, max_lengths, Some(values), None, padding_value)
+    })
+}
+
+/// The values of a jagged tensor of any type, from its padded form. This is the gradient of [`jagged_to_padded_dense`].
+///
+/// The result has `total_length` rows. Without that they are the last offset, which waits for a GPU. Rows that `dense`
+/// has no place for, and those outside all segments, are zero.
+///
+/// # Errors
+/// If the [offsets](crate#offsets) are bad or end beyond `total_length`, or `dense` has another number of segments.
+pub fn dense_to_jagged(
+    context: &Context,
+    dense: View<'_>,
+    x_offsets: &[View<'_>],
+    total_length: Option<usize>,
+) -> Result<Tensor> {
+    Operator::run(context, "dense_to_jagged", |op| {
+        let mut levels = levels(op, "x_offsets", x_offsets, 0)?;
+        let last = &mut levels[x_offsets.len() - 1];
+        last.rows = check::total(op, &last.list, "total_L", total_length)?.value;
+        last.hint = total_length.map(|_| "total_L");
+        unpad(op, "dense", &levels, None, &[dense], Operation::Copy)
+    })
+}

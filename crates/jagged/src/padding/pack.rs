@@ -1,0 +1,77 @@
+//! Padding of segments that are given by their lengths.
+
+use super::{Operation, Padding, pad, unpad};
+use crate::offsets::Offsets;
+use fbgemm_core::{Context, Error, Result, Tensor, View, validate};
+use fbgemm_segments::{Operator, rows_of};
+
+/// As [`jagged_to_padded_dense`](super::jagged_to_padded_dense), for one level that is given by its lengths.
+///
+/// # Errors
+/// If a length is negative, the lengths add up to more than the rows of `t_in`, or the type cannot hold the padding.
+pub fn pack_segments(
+    context: &Context,
+    t_in: View<'_>,
+    lengths: View<'_>,
+    max_length: usize,
+    padding_value: Padding,
+) -> Result<Tensor> {
+    Operator::run(context, "pack_segments", |op| {
+        let offsets = Offsets::of_lengths(op, lengths, rows_of(op, "t_in", &t_in)?.0)?;
+        pad(op, &[offsets], &[max_length], Some(t_in), None, padding_value)
+    })
+}
+
+/// Which rows of the result of [`pack_segments`] are not padding, as a matrix of [`DType::Bool`](fbgemm_core::DType).
+///
+/// # Errors
+/// If a length is negative.
+pub fn presence_mask(context: &Context, lengths: View<'_>, max_length: usize) -> Result<Tensor> {
+    Operator::run(context, "pack_segments_v2", |op| {
+        pad(op, &[Offsets::of_lengths(op, lengths, isize::MAX as usize)?], &[max_length], None, None, Padding::ZERO)
+    })
+}
+
+/// The `total_length` rows that [`pack_segments`] took, with zeros for those that it cut off. This is its gradient.
+///
+/// # Errors
+/// If a length is negative, the lengths add up to more than `total_length`, or `packed` has another number of segments.
+pub fn unpack_segments(context: &Context, packed: View<'_>, lengths: View<'_>, total_length: usize) -> Result<Tensor> {
+    Operator::run(context, "unpack_segments", |op| {
+        unpad(op, "packed", &[Offsets::of_lengths(op, lengths, total_length)?], None, &[packed], Operation::Copy)
+    })
+}
+
+/// [`pack_segments`] for each key: key `k` has row `k` of `lengths`, and the rows of `values` from `offset_per_key[k]`
+/// to the next such offset.
+///
+/// # Errors
+/// As for [`pack_segments`], and if the two lists do not fit the keys or `offset_per_key` falls or leaves `values`.
+pub fn stacked_jagged_to_dense(
+    context: &Context,
+    values: View<'_>,
+    lengths: View<'_>,
+    offset_per_key: &[usize],
+    max_lengths_per_key: &[usize],
+    padding_value: Padding,
+) -> Result<Vec<Tensor>> {
+    Operator::run(context, "stacked_jagged_to_dense", |op| {
+        let ((rows, _), [keys, batch]) = (rows_of(op, "values", &values)?, validate::axes("lengths", &lengths)?);
+        if max_lengths_per_key.len() != keys {
+            let found = format_args!("{max_lengths_per_key:?}");
+            return Err(Error::invalid("max_lengths_per_key", format_args!("{keys} long"), found));
+        }
+        if offset_per_key.len() != keys + 1 || !offset_per_key.is_sorted() || offset_per_key[keys] > rows {
+            let expected = format_args!("{} numbers that never fall, up to {rows}", keys + 1);
+            return Err(Error::invalid("offset_per_key", expected, format_args!("{offset_per_key:?}")));
+        }
+        validate::device("lengths", &lengths, op)?;
+        let lengths = validate::Dense::new(op, lengths)?;
+        let pad_key = |key: usize| {
+            let (start, len) = (offset_per_key[key], offset_per_key[key + 1] - offset_per_key[key]);
+            let offsets = Offsets::of_lengths(op, lengths.view().narrow(0, key, 1)?.reshape(&[batch])?, len)?;
+            pad(op, &[offsets], &max_lengths_per_key[key..=key], Some(values.narrow(0, start, len)?), None, padding_value)
+        };
+        (0..keys).map(pad_key).collect()
+    })
+}

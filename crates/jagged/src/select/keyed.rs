@@ -1,0 +1,97 @@
+//! Chooses the same samples of every key.
+
+use super::{Selected, gradient_rows};
+use crate::lists::*;
+use fbgemm_core::{Context, Error, Result, Tensor, View, on_device};
+use fbgemm_segments::{Ints, Operator, Segments, Selection, Starts, rows_of};
+
+/// Some samples of a jagged tensor that has `batch_size` segments for each key, one key after another.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct KeyedSelection<'a> {
+    /// The length of each segment.
+    pub lengths: View<'a>,
+    /// The first row of each segment, and the end of the last.
+    pub offsets: View<'a>,
+    /// The chosen samples, each below `batch_size`.
+    pub indices: View<'a>,
+    /// The samples of each key.
+    pub batch_size: usize,
+}
+
+impl<'a> KeyedSelection<'a> {
+    /// The lists are checked when they are used.
+    pub fn new(lengths: View<'a>, offsets: View<'a>, indices: View<'a>, batch_size: usize) -> Self {
+        Self { lengths, offsets, indices, batch_size }
+    }
+
+    /// Calls `body` with the chosen segments of `rows` rows and with where they start, and adds their lengths.
+    fn with<T>(
+        &self,
+        op: &Operator<'_>,
+        rows: usize,
+        body: impl FnOnce(&Selection<'_>, Starts<'_>) -> Result<T>,
+    ) -> Result<(T, Tensor)> {
+        let (lengths, offsets) = (Ints::vector(op, "lengths", self.lengths)?, Ints::vector(op, "offsets", self.offsets)?);
+        offsets.require_len(lengths.len() + 1)?;
+        let mut picks = Ints::vector(op, "indices", self.indices)?;
+        if !lengths.len().is_multiple_of(self.batch_size) {
+            let expected = format_args!("a divisor of the {} lengths", lengths.len());
+            return Err(Error::invalid("batch_size", expected, self.batch_size));
+        }
+        if lengths.len() != self.batch_size {
+            let all = on_device!(picks_of_keys(op, &picks, lengths.len() / self.batch_size, self.batch_size))?;
+            picks = Ints::owned(op, "indices", all)?;
+        }
+        let selection = Selection::new(op, &lengths, &picks, rows)?;
+        Ok((body(&selection, Starts::Picked { offsets: &offsets, picks: &picks })?, selection.lengths))
+    }
+}
+
+/// The chosen samples of each key, one key after another. `values` and `weights` may have any types.
+///
+/// `selected_lengths_sum` is the number of the result's rows. Without it, this waits for a GPU.
+///
+/// # Errors
+/// If the [lengths](crate#offsets) are bad, a chosen segment does not fit between its offsets or inside `values`, an
+/// index names no sample, `weights` have other rows than `values`, or `selected_lengths_sum` is wrong.
+pub fn keyed_jagged_index_select_dim1(
+    context: &Context,
+    values: View<'_>,
+    weights: Option<View<'_>>,
+    selection: &KeyedSelection<'_>,
+    selected_lengths_sum: Option<usize>,
+) -> Result<Selected> {
+    Operator::run(context, "keyed_jagged_index_select_dim1", |op| {
+        let (rows, _) = rows_of(op, "values", &values)?;
+        if let Some(weights) = weights
+            && rows_of(op, "weights", &weights)?.0 != rows
+        {
+            let found = format_args!("of shape {:?}", weights.shape());
+            return Err(Error::invalid("weights", format_args!("{rows} rows long"), found));
+        }
+        let ((values, weights), lengths) = selection.with(op, rows, |chosen, starts| {
+            let segments = Segments::new(&chosen.to, chosen.rows(op, "selected_lengths_sum", selected_lengths_sum)?, starts);
+            let values = segments.copy(op, "values", values)?;
+            Ok((values, weights.map(|weights| segments.copy(op, "weights", weights)).transpose()?))
+        })?;
+        Ok(Selected { values, lengths, weights })
+    })
+}
+
+/// The gradient of [`keyed_jagged_index_select_dim1`] for values, or for weights, of `rows` rows.
+///
+/// # Errors
+/// As for that function, and if `gradient` is not of a floating-point type.
+pub fn keyed_jagged_index_select_dim1_backward(
+    context: &Context,
+    gradient: View<'_>,
+    selection: &KeyedSelection<'_>,
+    rows: usize,
+) -> Result<Tensor> {
+    Operator::run(context, "keyed_jagged_index_select_dim1_backward", |op| {
+        let size = gradient_rows(op, &gradient)?;
+        let add = |chosen: &Selection<'_>, starts: Starts<'_>| Segments::new(&chosen.to, size, starts).add(op, "values", rows, gradient);
+        Ok(selection.with(op, rows, add)?.0)
+    })
+}

@@ -1,0 +1,104 @@
+//! Chooses whole segments by index, or parts of each.
+
+mod keyed;
+mod parts;
+
+pub use keyed::{KeyedSelection, keyed_jagged_index_select_dim1, keyed_jagged_index_select_dim1_backward};
+pub use parts::{jagged_slice, jagged_slice_backward, masked_select_jagged_1d};
+
+use crate::lists::*;
+use fbgemm_core::{Context, Result, Tensor, View, on_device};
+use fbgemm_segments::{Ints, Operator, Segments, Selection, Size, Starts, check, rows_of};
+
+/// A jagged tensor that was chosen from another.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Selected {
+    /// The segments' rows, back to back.
+    pub values: Tensor,
+    /// The segments' lengths, in the type of those that they were chosen from.
+    pub lengths: Tensor,
+    /// The rows' weights, if there were any.
+    pub weights: Option<Tensor>,
+}
+
+/// The rows of a gradient, which must be those of its segments.
+fn gradient_rows(op: &Operator<'_>, gradient: &View<'_>) -> Result<Size> {
+    Ok(Size { name: "gradient.shape[0]", value: rows_of(op, "gradient", gradient)?.0 })
+}
+
+/// The segments that `indices` name, in that order, of a jagged tensor of any type.
+///
+/// `total_length` is the number of the result's rows. Without it, this waits for a GPU.
+///
+/// # Errors
+/// If the [lengths](crate#offsets) are bad, an index names no segment, or `total_length` is wrong.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+///
+/// let (context, values, lengths) = (Context::cpu(), View::from(&[1, 2, 3, 4]), View::from(&[3, 0, 1]));
+/// let chosen = fbgemm_jagged::jagged_index_select(&context, values, lengths, View::from(&[2, 0, 2]), None)?;
+/// assert_eq!(context.to_vec::<i32>(&chosen.values)?, [4, 1, 2, 3, 4]);
+/// assert_eq!(context.to_vec::<i32>(&chosen.lengths)?, [1, 3, 1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+pub fn jagged_index_select(
+    context: &Context,
+    values: View<'_>,
+    lengths: View<'_>,
+    indices: View<'_>,
+    total_length: Option<usize>,
+) -> Result<Selected> {
+    Operator::run(context, "jagged_index_select", |op| {
+        let (lengths, indices) = (Ints::vector(op, "lengths", lengths)?, Ints::vector(op, "indices", indices)?);
+        let selection = Selection::new(op, &lengths, &indices, rows_of(op, "values", &values)?.0)?;
+        let rows = selection.rows(op, "num_dense_output_rows", total_length)?;
+        let values = selection.segments(rows).copy(op, "values", values)?;
+        Ok(Selected { values, lengths: selection.lengths, weights: None })
+    })
+}
+
+/// The gradient of [`jagged_index_select`] for values of `rows` rows. Repeats are added in the same order on every run.
+///
+/// # Errors
+/// As for that function, and if `gradient` is not of a floating-point type.
+pub fn jagged_index_select_backward(
+    context: &Context,
+    gradient: View<'_>,
+    lengths: View<'_>,
+    indices: View<'_>,
+    rows: usize,
+) -> Result<Tensor> {
+    Operator::run(context, "jagged_index_select_backward", |op| {
+        let (lengths, indices) = (Ints::vector(op, "lengths", lengths)?, Ints::vector(op, "indices", indices)?);
+        let selection = Selection::new(op, &lengths, &indices, rows)?;
+        selection.segments(gradient_rows(op, &gradient)?).add(op, "values", rows, gradient)
+    })
+}
+
+/// The values of [`jagged_index_select`], from where each segment ends in `values` and in the result.
+///
+/// Neither list of offsets has a leading zero. A segment is cut if the result has less room for it.
+///
+/// # Errors
+/// If an index names no segment, a chosen segment lies outside `values` or is shorter than its room, or `total_length`
+/// is not the last of `output_offsets`.
+pub fn jagged_index_select_2d(
+    context: &Context,
+    values: View<'_>,
+    indices: View<'_>,
+    input_offsets: View<'_>,
+    output_offsets: View<'_>,
+    total_length: Option<usize>,
+) -> Result<Tensor> {
+    Operator::run(context, "jagged_index_select_2d_forward_v2", |op| {
+        let (indices, ends) = (Ints::vector(op, "indices", indices)?, Ints::vector(op, "input_offsets", input_offsets)?);
+        let (new_ends, (rows, _)) = (Ints::vector(op, "output_offsets", output_offsets)?, rows_of(op, "values", &values)?);
+        new_ends.require_len(indices.len())?;
+        let [starts, offsets] = on_device!(starts_of_ends(op, [&indices, &ends, &new_ends], rows))?;
+        let (starts, offsets) = (Ints::owned(op, ends.name(), starts)?, Ints::owned(op, new_ends.name(), offsets)?);
+        let rows = check::total(op, &new_ends, "num_dense_output_rows", total_length)?;
+        Segments::new(&offsets, rows, Starts::At(&starts)).copy(op, "values", values)
+    })
+}

@@ -1,0 +1,87 @@
+//! Chooses some rows of every segment.
+
+use super::{Selected, gradient_rows};
+use crate::lists::*;
+use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Result, Tensor, View, on_device};
+use fbgemm_segments::{Form, Ints, Operator, Segments, Starts, check, cumsum, gather, offsets_of, rows_of};
+
+/// The names of the values and the lengths in `jagged_slice`, and in the operator that only truncates.
+fn names(start: Option<View<'_>>) -> [&'static str; 3] {
+    if start.is_some() { ["jagged_slice", "x_values", "x_lengths"] } else { ["jagged_1d_to_truncated_values", "values", "lengths"] }
+}
+
+/// The slices' first rows, their offsets in the result, and their lengths.
+fn slice(
+    op: &Operator<'_>,
+    lengths: View<'_>,
+    start: Option<View<'_>>,
+    longest: usize,
+    rows: usize,
+) -> Result<(Ints<'static>, Ints<'static>, Tensor)> {
+    let lengths = Ints::vector(op, names(start)[2], lengths)?;
+    let start = start.map(|start| Ints::vector(op, "start", start)).transpose()?;
+    start.iter().try_for_each(|start| start.require_len(lengths.len()))?;
+    let offsets = offsets_of(op, &lengths, rows)?;
+    let [starts, kept] = on_device!(slices(op, &offsets, start.as_ref(), longest, lengths.dtype()))?;
+    let offsets = offsets_of(op, &Ints::new(op, lengths.name(), kept.view())?, rows)?;
+    Ok((Ints::owned(op, "start", starts)?, offsets, kept))
+}
+
+/// At most `slice_length` rows of each segment of a jagged tensor of any type, from its row `start` on, or from its
+/// first. This waits for a GPU.
+///
+/// # Errors
+/// If the [lengths](crate#offsets) are bad, or a start is negative or above its segment's length.
+pub fn jagged_slice(
+    context: &Context,
+    x_values: View<'_>,
+    x_lengths: View<'_>,
+    start: Option<View<'_>>,
+    slice_length: usize,
+) -> Result<Selected> {
+    let [operator, name, _] = names(start);
+    Operator::run(context, operator, |op| {
+        let (starts, offsets, lengths) = slice(op, x_lengths, start, slice_length, rows_of(op, name, &x_values)?.0)?;
+        let segments = Segments::new(&offsets, check::total(op, &offsets, name, None)?, Starts::At(&starts));
+        Ok(Selected { values: segments.copy(op, name, x_values)?, lengths, weights: None })
+    })
+}
+
+/// The gradient of [`jagged_slice`] for values of `rows` rows.
+///
+/// # Errors
+/// As for that function, and if `gradient` is not of a floating-point type or has other rows than the slices.
+pub fn jagged_slice_backward(
+    context: &Context,
+    gradient: View<'_>,
+    x_lengths: View<'_>,
+    start: Option<View<'_>>,
+    slice_length: usize,
+    rows: usize,
+) -> Result<Tensor> {
+    Operator::run(context, "jagged_slice_backward", |op| {
+        let (starts, offsets, _) = slice(op, x_lengths, start, slice_length, rows)?;
+        Segments::new(&offsets, gradient_rows(op, &gradient)?, Starts::At(&starts)).add(op, "x_values", rows, gradient)
+    })
+}
+
+/// The rows of each segment for which `mask`, a vector of booleans or bytes, is not zero. This waits for a GPU.
+///
+/// # Errors
+/// If the [lengths](crate#offsets) are bad, or `mask` does not have an element for each row of `values`.
+pub fn masked_select_jagged_1d(context: &Context, values: View<'_>, lengths: View<'_>, mask: View<'_>) -> Result<Selected> {
+    Operator::run(context, "masked_select_jagged_1d", |op| {
+        let ((rows, _), lengths) = (rows_of(op, "values", &values)?, Ints::vector(op, "lengths", lengths)?);
+        validate::vector("mask", &mask, &[DType::Bool, DType::U8], op)?;
+        validate::len("mask", &mask, rows)?;
+        let (offsets, dtype) = (offsets_of(op, &lengths, rows)?, if rows < 1 << 31 { DType::I32 } else { DType::I64 });
+        let flags = Ints::owned(op, "mask", on_device!(flags_of_mask(op, Dense::new(op, mask)?.view(), dtype))?)?;
+        let ranks = Ints::owned(op, "mask", cumsum(op, &flags, 1, Form::Complete, &[rows + 1])?)?;
+        let [kept, lengths] = on_device!(kept_rows(op, &ranks, &offsets, lengths.dtype()))?;
+        // Rows after the last segment are left out.
+        let count = ranks.read(op, check::total(op, &offsets, "lengths", None)?.value)? as usize;
+        let values = gather(op, "values", values, &Ints::new(op, "mask", kept.view().narrow(0, 0, count)?)?)?;
+        Ok(Selected { values, lengths, weights: None })
+    })
+}

@@ -1,0 +1,133 @@
+//! A task takes the segments that start in its share of the rows. It goes down a strip of columns once for each step,
+//! with the strip's maxima and sums on the stack.
+
+use super::Job;
+use fbgemm_core::backend::Shared;
+use fbgemm_core::{DType, Result};
+use fbgemm_segments::Operator;
+use fbgemm_simd::{Task, Vector, dispatch, load, store};
+
+/// The elements of a share, and the vectors of a strip.
+const SHARE: usize = 1 << 15;
+const STRIP: usize = 32;
+
+pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
+    let (offsets, dtype, width) = (job.offsets.checked(op)?, job.values.dtype(), job.width);
+    let (result, pitch) = (Shared(job.result.data::<u8>()), width * dtype.size());
+    // SAFETY: the result is new, and has the offsets' rows.
+    unsafe { offsets.zero_outside(result.0, pitch) };
+    op.parallel_ranges(if width == 0 { 0 } else { job.offsets.rows }, SHARE.div_ceil(width.max(1)), &|share| {
+        let segments = (offsets.segment_at(share.start)..offsets.segments()).map(|segment| offsets.range(segment));
+        for own in segments.take_while(|own| own.start < share.end).filter(|own| own.start >= share.start) {
+            let (at, rows) = (own.start * pitch, own.len().min(job.max_length));
+            let [values, gradient] = [job.values, job.gradient.unwrap_or(job.values)].map(|v| v.as_ptr().wrapping_add(at));
+            let backward = job.gradient.is_some();
+            dispatch(op, Segment { values, gradient, result: result.at(at), rows, width, dtype, backward });
+            // SAFETY: checked segments are disjoint rows of the result.
+            unsafe { result.at(at + rows * pitch).write_bytes(0, (own.len() - rows) * pitch) };
+        }
+    });
+    Ok(())
+}
+
+/// Each address has `rows` rows of `width` elements, and those of the result are this task's alone.
+struct Segment {
+    values: *const u8,
+    gradient: *const u8,
+    result: *mut u8,
+    rows: usize,
+    width: usize,
+    dtype: DType,
+    backward: bool,
+}
+
+/// `e^x` for `x <= 0`, within a few units in the last place, and zero where it would be subnormal. NaN stays NaN.
+#[inline(always)]
+fn exponential<V: Vector>(x: V) -> V {
+    const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
+    const TERMS: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    // x = n ln 2 + r. The sum's low bits are the exponent field of 2^n, and ln 2 comes in two parts so that r is exact.
+    let x = V::splat(-88.0).max(x);
+    let biased = x.mul_add(V::splat(std::f32::consts::LOG2_E), V::splat(ROUNDER));
+    let n = biased - V::splat(ROUNDER);
+    let r = n.mul_add(V::splat(2.121_944_4e-4), n.mul_add(V::splat(-355.0 / 512.0), x));
+    let mut series = V::splat(TERMS[0]);
+    for term in &TERMS[1..] {
+        series = series.mul_add(r, V::splat(*term));
+    }
+    series * biased.bits_mul(V::from_bits(1 << 23))
+}
+
+impl Segment {
+    /// Calls `each` with the number, byte and remaining columns of every vector of the strip from `first` on.
+    #[inline(always)]
+    fn sweep<V: Vector>(&self, size: usize, first: usize, mut each: impl FnMut(usize, usize, usize)) {
+        let columns = (self.width - first).min(STRIP * V::LANES);
+        for row in 0..self.rows {
+            let start = (row * self.width + first) * size;
+            for vector in 0..columns / V::LANES {
+                each(vector % STRIP, start + vector * V::LANES * size, V::LANES);
+            }
+            if !columns.is_multiple_of(V::LANES) {
+                each(columns / V::LANES % STRIP, start + columns / V::LANES * V::LANES * size, columns % V::LANES);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn run_as<V: Vector>(&self, dtype: DType) {
+        // SAFETY: `sweep` gives bytes and counts inside the rows, which all three addresses have.
+        let (read, write) = unsafe {
+            (
+                #[inline(always)]
+                |from: *const u8, byte: usize, count: usize| load::<V>(dtype, from.add(byte), count),
+                #[inline(always)]
+                |value: V, byte: usize, count: usize| store(value, dtype, self.result.add(byte), count),
+            )
+        };
+        for first in (0..self.width).step_by(STRIP * V::LANES) {
+            macro_rules! sweep {
+                (|$vector:ident, $byte:ident, $count:ident| $body:expr) => {
+                    self.sweep::<V>(dtype.size(), first, #[inline(always)] |$vector, $byte, $count| $body)
+                };
+            }
+            let (x, g, mut sums) = (self.values, self.gradient, [V::splat(0.0); STRIP]);
+            if self.backward {
+                sweep!(|v, at, n| sums[v] = read(x, at, n).mul_add(read(g, at, n), sums[v]));
+                sweep!(|v, at, n| write(read(x, at, n) * (read(g, at, n) - sums[v]), at, n));
+                continue;
+            }
+            // The lowest finite number, so that minus infinity gives zero.
+            let mut tops = [V::splat(f32::MIN); STRIP];
+            sweep!(|v, at, n| tops[v] = tops[v].max(read(x, at, n)));
+            sweep!(|v, at, n| {
+                let weight = exponential(read(x, at, n) - tops[v]);
+                sums[v] = sums[v] + weight;
+                if dtype == DType::F32 {
+                    write(weight, at, n);
+                }
+            });
+            for sum in sums.iter_mut().take((self.width - first).div_ceil(V::LANES)) {
+                *sum = V::splat(1.0) / *sum;
+            }
+            // A narrower type would round the weights twice, so they are worked out again.
+            sweep!(|v, at, n| match dtype {
+                DType::F32 => write(read(self.result, at, n) * sums[v], at, n),
+                _ => write(exponential(read(x, at, n) - tops[v]) * sums[v], at, n),
+            });
+        }
+    }
+}
+
+impl Task for Segment {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Vector>(self) {
+        match self.dtype {
+            DType::F16 => self.run_as::<V>(DType::F16),
+            DType::BF16 => self.run_as::<V>(DType::BF16),
+            _ => self.run_as::<V>(DType::F32),
+        }
+    }
+}

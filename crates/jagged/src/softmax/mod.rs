@@ -1,0 +1,78 @@
+//! Softmax down the columns of each segment, and its gradient.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use crate::offsets::Offsets;
+use fbgemm_core::validate::{self, Dense, FLOATS};
+use fbgemm_core::{Context, Result, Tensor, View, on_device};
+use fbgemm_segments::{Operator, rows_of};
+
+/// Contiguous tensors of one shape and type.
+struct Job<'a> {
+    offsets: Offsets<'a>,
+    /// With a gradient, the forward result.
+    values: View<'a>,
+    gradient: Option<View<'a>>,
+    result: &'a Tensor,
+    width: usize,
+    /// At most the rows.
+    max_length: usize,
+}
+
+/// Softmax along each segment of an `f32`, `f16` or `bf16` tensor, for each element of a row. Sums are in `f32`.
+///
+/// Only a segment's first `max_length` rows take part. Its other rows, and rows outside all segments, are zero.
+///
+/// # Errors
+/// If the [offsets](crate#offsets) are bad.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+///
+/// let (context, scores, offsets) = (Context::cpu(), View::from(&[3.0f32, 3.0, -7.0]), View::from(&[0, 2, 3]));
+/// let weights = fbgemm_jagged::jagged_softmax(&context, scores, offsets, usize::MAX)?;
+/// assert_eq!(context.to_vec::<f32>(&weights)?, [0.5, 0.5, 1.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+pub fn jagged_softmax(context: &Context, values: View<'_>, x_offsets: View<'_>, max_length: usize) -> Result<Tensor> {
+    Operator::run(context, "jagged_softmax", |op| softmax(op, "values", values, None, x_offsets, max_length))
+}
+
+/// The gradient of the values of [`jagged_softmax`], from its result `output` and that result's gradient.
+///
+/// # Errors
+/// If the [offsets](crate#offsets) are bad, or the two tensors differ in shape or type.
+pub fn jagged_softmax_backward(
+    context: &Context,
+    gradient: View<'_>,
+    output: View<'_>,
+    x_offsets: View<'_>,
+    max_length: usize,
+) -> Result<Tensor> {
+    Operator::run(context, "jagged_softmax_backward", |op| {
+        validate::device("gradient", &gradient, op)?;
+        validate::dtype("gradient", &gradient, &[output.dtype()])?;
+        validate::shape("gradient", &gradient, output.shape())?;
+        softmax(op, "output", output, Some(Dense::new(op, gradient)?.view()), x_offsets, max_length)
+    })
+}
+
+fn softmax(
+    op: &Operator<'_>,
+    name: &str,
+    values: View<'_>,
+    gradient: Option<View<'_>>,
+    offsets: View<'_>,
+    max_length: usize,
+) -> Result<Tensor> {
+    let (rows, width) = rows_of(op, name, &values)?;
+    validate::dtype(name, &values, FLOATS)?;
+    let (offsets, dense) = (Offsets::new(op, "x_offsets", offsets, rows)?, Dense::new(op, values)?);
+    // SAFETY: both back ends write every row, inside a segment or not, or fail.
+    let result = unsafe { op.uninit(values.dtype(), values.shape())? };
+    let job = Job { offsets, values: dense.view(), gradient, result: &result, width, max_length: max_length.min(rows) };
+    on_device!(run(op, &job))?;
+    Ok(result)
+}

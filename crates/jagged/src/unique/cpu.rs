@@ -1,0 +1,78 @@
+//! A task takes a feature, or sorts a table.
+
+use super::{Features, Plan};
+use crate::lists::cpu::list;
+use fbgemm_core::backend::Shared;
+use fbgemm_core::{DType, Result, Tensor};
+use fbgemm_segments::{HostInts, Operator};
+use std::ops::Range;
+use std::sync::OnceLock;
+
+/// Below this many ids, waking a thread costs more than it saves.
+const FEW_IDS: usize = 1 << 12;
+
+/// What `each` gives for the numbers below `count`.
+fn map<T: Send + Sync>(op: &Operator<'_>, features: &Features<'_>, count: usize, each: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let results: Vec<_> = (0..count).map(|_| OnceLock::new()).collect();
+    let grain = if features.indices.len() < FEW_IDS { count.max(1) } else { 1 };
+    op.parallel_ranges(count, grain, &|range| range.for_each(|at| _ = results[at].set(each(at))));
+    results.into_iter().filter_map(OnceLock::into_inner).collect()
+}
+
+/// The places of the ids of some features.
+fn places(offsets: HostInts<'_>, batch: usize, features: Range<usize>) -> Range<usize> {
+    offsets.get(features.start * batch) as usize..offsets.get(features.end * batch) as usize
+}
+
+/// The least and the greatest id of each feature. Without any, they are the other way round.
+pub(super) fn extremes(op: &Operator<'_>, features: &Features<'_>) -> Result<Vec<[i64; 2]>> {
+    let (offsets, ids) = (features.offsets.host()?, features.indices.host()?);
+    Ok(map(op, features, features.count, |feature| {
+        let ids = places(offsets, features.batch, feature..feature + 1).map(|at| ids.get(at));
+        ids.fold([i64::MAX, i64::MIN], |[least, greatest], id| [least.min(id), greatest.max(id)])
+    }))
+}
+
+/// One more than each feature's greatest id, and the numbers up to that of the features.
+pub(super) fn hash_sizes(op: &Operator<'_>, features: &Features<'_>) -> Result<[Tensor; 2]> {
+    let (extremes, dtype) = (extremes(op, features)?, features.indices.dtype());
+    let sizes = list(op, dtype, features.count, |at| Ok(extremes[at][1].max(-1).wrapping_add(1)))?;
+    Ok([sizes, list(op, dtype, features.count + 1, |at| Ok(at as i64))?])
+}
+
+/// The lengths, the distinct ids and the reverse indices.
+pub(super) fn unique(op: &Operator<'_>, features: &Features<'_>, plans: &[Plan], _bits: u32) -> Result<[Tensor; 3]> {
+    let (offsets, ids, batch) = (features.offsets.host()?, features.indices.host()?, features.batch);
+    // A table's keys and their places in order, under its first feature, and how many keys are distinct.
+    let sorted = map(op, features, features.count, |first| {
+        let mut pairs = Vec::new();
+        for feature in (first..plans[first].end).filter(|_| plans[first].first == first) {
+            let key = |at: usize| (ids.get(at) as u64).wrapping_add(plans[feature].shift);
+            pairs.extend(places(offsets, batch, feature..feature + 1).map(|at| (key(at), at)));
+        }
+        pairs.sort_unstable_by_key(|pair| pair.0);
+        (pairs.chunk_by(|a, b| a.0 == b.0).count(), pairs)
+    });
+    let mut starts = vec![0];
+    sorted.iter().for_each(|(count, _)| starts.push(starts[starts.len() - 1] + count));
+
+    // SAFETY: the tables' pairs name every place once.
+    let reverse = unsafe { op.uninit(DType::I64, &[ids.len()])? };
+    let to = Shared(reverse.data::<i64>());
+    let distinct = map(op, features, features.count, |first| {
+        let runs = sorted[first].1.chunk_by(|a, b| a.0 == b.0).zip(starts[first]..);
+        let number = |(run, rank): (&[(u64, usize)], usize)| {
+            // SAFETY: each place is that of an id, and is in one run only.
+            run.iter().for_each(|&(_, at)| unsafe { to.at(at).write(rank as i64) });
+            ids.get(run.iter().map(|&(_, at)| at).min().unwrap_or(0))
+        };
+        runs.map(number).collect::<Vec<_>>()
+    });
+    let distinct = distinct.concat();
+    let lengths = list(op, features.offsets.dtype(), features.count * batch, |bag| {
+        let Plan { first, end, .. } = plans[bag / batch];
+        let (count, bags) = (sorted[first].0, (end - first) * batch);
+        Ok((count / bags + usize::from(bag - first * batch < count % bags)) as i64)
+    })?;
+    Ok([lengths, list(op, features.indices.dtype(), distinct.len(), |at| Ok(distinct[at]))?, reverse])
+}

@@ -1,0 +1,169 @@
+//! Finds the distinct ids of each table in a batch, so that each is looked up once.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use crate::lists;
+use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::{Context, Error, Result, Tensor, View, on_device};
+use fbgemm_segments::{Form, Ints, Operator, SUMMABLE, check, cumsum, scatter_add};
+
+/// The most ids: what a GPU's sort takes.
+const MAX_IDS: usize = (1 << 31) - (1 << 13);
+
+/// The ids of `count` features, with `batch` bags each. On the CPU the offsets rise from 0 to the number of ids.
+struct Features<'a> {
+    offsets: Ints<'a>,
+    indices: Ints<'a>,
+    count: usize,
+    batch: usize,
+}
+
+impl<'a> Features<'a> {
+    /// `split` gives the features and the batch size for a number of bags.
+    fn new(
+        op: &Operator<'_>,
+        offsets: View<'a>,
+        indices: View<'a>,
+        split: impl FnOnce(usize) -> [usize; 2],
+    ) -> Result<Self> {
+        let (offsets, indices) = (Ints::offsets(op, "offsets", offsets)?, Ints::vector(op, "indices", indices)?);
+        let [count, batch] = split(offsets.len() - 1);
+        if count * batch != offsets.len() - 1 || count > MAX_IDS {
+            let expected = format_args!("one longer than {count} features times {batch} bags");
+            return Err(Error::invalid("offsets", expected, format_args!("{} long", offsets.len())));
+        }
+        check::partition(op, &offsets, indices.len())?;
+        Ok(Self { offsets, indices, count, batch })
+    }
+}
+
+/// What is done with one feature's ids.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+struct Plan {
+    /// An id plus this, wrapping, is a key that sorts after those of earlier tables.
+    shift: u64,
+    /// The features of its table.
+    first: usize,
+    end: usize,
+}
+
+/// A plan for each feature, and the bits of a key. Only the ids that occur take up keys, which shortens the sort.
+fn plan(tables: &[i64], bases: &[i64], extremes: &[[i64; 2]]) -> Result<(Vec<Plan>, u32)> {
+    let (mut plans, mut keys) = (Vec::with_capacity(extremes.len()), 0i128);
+    for table in tables.windows(2) {
+        let (first, end) = (table[0] as usize, table[1] as usize);
+        let used = (first..end).filter(|&feature| extremes[feature][0] <= extremes[feature][1]);
+        let ids = used.flat_map(|feature| extremes[feature].map(|id| i128::from(bases[feature]) + i128::from(id)));
+        let (low, high) = (ids.clone().min().unwrap_or(0), ids.max().unwrap_or(-1));
+        plans.extend((first..end).map(|at| Plan { shift: (keys - low + i128::from(bases[at])) as u64, first, end }));
+        keys += high - low + 1;
+    }
+    let last = u64::try_from((keys - 1).max(1));
+    let last = last.map_err(|_| Error::invalid("indices", "spread over at most 2^64 values in all tables", keys))?;
+    Ok((plans, last.ilog2() + 1))
+}
+
+/// A batch without repeated ids.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Unique {
+    /// Each table's distinct ids shared evenly among its bags, the first of which get one more. Of the offsets' type.
+    pub lengths: Tensor,
+    /// The closed offsets of those lengths.
+    pub offsets: Tensor,
+    /// The distinct ids of one table after another, in rising order.
+    pub indices: Tensor,
+    /// For each id of the batch, its place among the distinct ones, as `i64`.
+    pub reverse_indices: Tensor,
+}
+
+/// The distinct ids of each table of a batch whose bags are ordered by feature. This waits for a GPU.
+///
+/// Table `t` has the features from `hash_size_offsets[t]` to the next such offset. Two of its ids are the same if they
+/// are after adding their features' entries of `hash_size_cumsum`, which has one for each feature and a last one.
+///
+/// # Errors
+/// If `offsets` do not rise from 0 to the number of `indices` with as many bags for each feature, or
+/// `hash_size_offsets` do not rise from 0 to the number of features.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+///
+/// // Two features of one table, with one bag each.
+/// let (context, ids, offsets) = (Context::cpu(), View::from(&[7, 2, 7, 5]), View::from(&[0, 2, 4]));
+/// let unique = fbgemm_jagged::jagged_unique_indices(&context, View::from(&[0, 0, 9]), View::from(&[0, 2]), offsets, ids)?;
+/// assert_eq!(context.to_vec::<i32>(&unique.indices)?, [2, 5, 7]);
+/// assert_eq!(context.to_vec::<i64>(&unique.reverse_indices)?, [2, 0, 2, 1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+pub fn jagged_unique_indices(
+    context: &Context,
+    hash_size_cumsum: View<'_>,
+    hash_size_offsets: View<'_>,
+    offsets: View<'_>,
+    indices: View<'_>,
+) -> Result<Unique> {
+    Operator::run(context, "jagged_unique_indices", |op| {
+        let bases = Ints::offsets(op, "hash_size_cumsum", hash_size_cumsum)?;
+        let (tables, count) = (Ints::offsets(op, "hash_size_offsets", hash_size_offsets)?, bases.len() - 1);
+        if indices.len() > MAX_IDS {
+            return Err(Error::invalid("indices", format_args!("at most {MAX_IDS} long"), indices.len()));
+        }
+        let features = Features::new(op, offsets, indices, |bags| [count, bags / count.max(1)])?;
+        let (extremes, tables) = (on_device!(extremes(op, &features))?, tables.to_vec(op)?);
+        op.check()?;
+        let host = Operator { context: &Context::cpu(), ..*op };
+        check::partition(&host, &Ints::new(&host, "hash_size_offsets", View::from(&tables))?, count)?;
+
+        let (plans, bits) = plan(&tables, &bases.to_vec(op)?, &extremes)?;
+        let [lengths, indices, reverse_indices] = on_device!(unique(op, &features, &plans, bits))?;
+        let offsets = cumsum(op, &Ints::new(op, "lengths", lengths.view())?, 1, Form::Complete, offsets.shape())?;
+        Ok(Unique { lengths, offsets, indices, reverse_indices })
+    })
+}
+
+/// `hash_size_cumsum` and `hash_size_offsets` for [`jagged_unique_indices`], in the type of `indices`, where each
+/// feature is a table whose size is one more than its greatest id in this batch.
+///
+/// # Errors
+/// If `offsets` do not rise from 0 to the number of `indices`, with `batch_size` bags for each feature.
+pub fn jagged_hash_size_cumsum(
+    context: &Context,
+    offsets: View<'_>,
+    indices: View<'_>,
+    batch_size: usize,
+) -> Result<(Tensor, Tensor)> {
+    Operator::run(context, "jagged_hash_size_cumsum", |op| {
+        if batch_size == 0 {
+            return Err(Error::invalid("batch_size", "at least 1", 0));
+        }
+        let features = Features::new(op, offsets, indices, |bags| [bags / batch_size, batch_size])?;
+        let [sizes, numbers] = on_device!(hash_sizes(op, &features))?;
+        Ok((cumsum(op, &Ints::new(op, "indices", sizes.view())?, 1, Form::Complete, numbers.shape())?, numbers))
+    })
+}
+
+/// For each of `num_unique_indices` distinct ids, a row of `f32`: the sum of its `weights`, and how many those are.
+///
+/// # Errors
+/// If a reverse index is out of range, or there is not one floating-point weight for each.
+pub fn jagged_acc_weights_and_counts(
+    context: &Context,
+    weights: View<'_>,
+    reverse_indices: View<'_>,
+    num_unique_indices: usize,
+) -> Result<Tensor> {
+    use lists::cpu;
+    #[cfg(feature = "gpu")]
+    use lists::gpu;
+    Operator::run(context, "jagged_acc_weights_and_counts", |op| {
+        let indices = Ints::vector(op, "reverse_indices", reverse_indices)?;
+        validate::vector("weights", &weights, SUMMABLE, op)?;
+        validate::len("weights", &weights, indices.len())?;
+        let pairs = on_device!(weights_and_ones(op, Dense::new(op, weights)?.view()))?;
+        scatter_add(op, "weights", pairs.view(), &indices, num_unique_indices)
+    })
+}

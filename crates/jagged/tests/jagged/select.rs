@@ -1,0 +1,110 @@
+//! Choosing segments and rows, and the positions of rows.
+
+use crate::inputs::{Batch, Data, list, read, read_list};
+use fastrand::Rng;
+use fbgemm_core::{Context, DType, Tensor};
+use fbgemm_jagged::*;
+use fbgemm_testkit::Suite;
+
+const WIDTH: usize = 3;
+
+struct Source<'a> {
+    context: &'a Context,
+    batch: Batch,
+    x: Data,
+    lengths: Tensor,
+}
+
+impl<'a> Source<'a> {
+    fn new(context: &'a Context, rng: &mut Rng, segments: usize) -> Self {
+        let batch = Batch::flush(rng, segments, 7);
+        let (x, lengths) = (Data::whole(context, rng, DType::F32, &[batch.rows, WIDTH]), list(context, rng, &batch.lengths()));
+        Self { context, batch, x, lengths }
+    }
+
+    fn whole_segments(&self, picks: impl Iterator<Item = i64>) -> Vec<Vec<usize>> {
+        picks.map(|pick| self.batch.range(pick as usize, usize::MAX).collect()).collect()
+    }
+
+    /// The result must have these rows in each segment.
+    fn expect(&self, found: &Selected, rows: &[Vec<usize>]) {
+        let values = rows.iter().flatten().flat_map(|row| &self.x.values[row * WIDTH..][..WIDTH]);
+        assert_eq!(read(self.context, &found.values), values.copied().collect::<Vec<_>>());
+        assert_eq!(read_list(self.context, &found.lengths), rows.iter().map(|own| own.len() as i64).collect::<Vec<_>>());
+        assert_eq!(found.lengths.dtype(), self.lengths.dtype());
+    }
+
+    /// With the result for its own gradient, each row must come back as often as it was chosen.
+    fn expect_gradient(&self, found: &Tensor, rows: &[Vec<usize>]) {
+        let mut expected = vec![0.0; self.x.values.len()];
+        for at in rows.iter().flatten().flat_map(|row| row * WIDTH..(row + 1) * WIDTH) {
+            expected[at] += self.x.values[at];
+        }
+        assert_eq!(read(self.context, found), expected);
+    }
+}
+
+fn segments(context: &Context, keys: usize, samples: usize, count: usize) {
+    let rng = &mut Rng::with_seed(count as u64);
+    let it = Source::new(context, rng, keys * samples);
+    let picks: Vec<_> = (0..count).map(|_| rng.i64(0..samples as i64)).collect();
+    let (x, lengths, indices, total) = (it.x.view(), it.lengths.view(), list(context, rng, &picks), it.batch.rows);
+
+    let rows = it.whole_segments(picks.iter().copied());
+    let found = jagged_index_select(context, x, lengths, indices.view(), None).unwrap();
+    it.expect(&found, &rows);
+    let gradient = jagged_index_select_backward(context, found.values.view(), lengths, indices.view(), total).unwrap();
+    it.expect_gradient(&gradient, &rows);
+
+    let new_ends: Vec<_> = (1..=count).map(|end| rows[..end].concat().len() as i64).collect();
+    let (ends, new_ends) = (list(context, rng, &it.batch.offsets[1..]), list(context, rng, &new_ends));
+    let values = jagged_index_select_2d(context, x, indices.view(), ends.view(), new_ends.view(), None).unwrap();
+    assert_eq!(read(context, &values), read(context, &found.values));
+
+    let rows = it.whole_segments((0..keys * count).map(|at| (at / count * samples) as i64 + picks[at % count]));
+    let offsets = list(context, rng, &it.batch.offsets);
+    let selection = KeyedSelection::new(lengths, offsets.view(), indices.view(), samples);
+    let found = keyed_jagged_index_select_dim1(context, x, Some(x), &selection, Some(rows.concat().len())).unwrap();
+    it.expect(&found, &rows);
+    assert_eq!(read(context, found.weights.as_ref().unwrap()), read(context, &found.values));
+    let gradient = keyed_jagged_index_select_dim1_backward(context, found.values.view(), &selection, total).unwrap();
+    it.expect_gradient(&gradient, &rows);
+}
+
+fn parts(context: &Context, count: usize) {
+    let rng = &mut Rng::with_seed(5);
+    let it = Source::new(context, rng, count);
+    let (x, lengths, all) = (it.x.view(), it.lengths.view(), it.whole_segments(0..count as i64));
+
+    let skips: Vec<_> = all.iter().map(|own| rng.i64(0..=own.len() as i64)).collect();
+    let (start, none) = (list(context, rng, &skips), vec![0; count]);
+    for (start, skips) in [(Some(start.view()), &skips), (None, &none)] {
+        let rows: Vec<Vec<_>> = all.iter().zip(skips).map(|(own, &skip)| own.iter().copied().skip(skip as usize).take(3).collect()).collect();
+        let found = jagged_slice(context, x, lengths, start, 3).unwrap();
+        it.expect(&found, &rows);
+        it.expect_gradient(&jagged_slice_backward(context, found.values.view(), lengths, start, 3, it.batch.rows).unwrap(), &rows);
+    }
+
+    let mask: Vec<_> = (0..it.batch.rows).map(|_| rng.u8(..3)).collect();
+    let rows: Vec<Vec<_>> = all.iter().map(|own| own.iter().copied().filter(|&row| mask[row] != 0).collect()).collect();
+    it.expect(&masked_select_jagged_1d(context, x, lengths, context.copy(&mask).unwrap().view()).unwrap(), &rows);
+
+    let places: Vec<_> = all.iter().flat_map(|own| 0..own.len() as i64).collect();
+    assert_eq!(read_list(context, &repeat_arange(context, lengths).unwrap()), places);
+    let runs = all.iter().zip(&skips).map(|(own, &targets)| [vec![1.0; own.len()], vec![0.0; targets as usize]].concat());
+    let expected: Vec<_> = runs.flatten().chain([0.0; 2]).collect();
+    assert_eq!(read(context, &get_source_mask(context, lengths, start.view(), expected.len()).unwrap()), expected);
+}
+
+pub fn add(suite: &mut Suite) {
+    suite.on_devices("chosen_segments_match_reference", |context| {
+        for (keys, samples, count) in [(3, 5, 8), (1, 6, 4), (2, 3, 0), (1, 0, 0)] {
+            segments(context, keys, samples, count);
+        }
+    });
+    suite.on_devices("parts_of_segments_match_reference", |context| [0, 20].into_iter().for_each(|count| parts(context, count)));
+    suite.on_hardware("choices_match_reference_on_large_inputs", |context| {
+        segments(context, 40, 700, 900);
+        parts(context, 40_000);
+    });
+}

@@ -1,0 +1,58 @@
+// Lays lists end to end as 32-bit words, a thread for each word. Lists are short, so the launch is most of the cost.
+#include "faults.cuh"
+#include "scan.cuh"
+
+constexpr u32 THREADS = 256;
+// The numbers of the kinds of list, and of the rules that `describe` knows.
+constexpr u32 INDICES = 0, OFFSETS = 1, LENGTHS = 2, WEIGHTS = 3;
+constexpr u32 TOO_LOW = 0, TOO_HIGH = 1, WRONG_SUM = 2;
+
+// `Part` of mod.rs.
+struct Part {
+    const void* from;
+    u32* to;
+    u64 stride, count, bags, first, limit;
+    u32 kind, wide, list, shift, filler, unused;
+
+    DEVICE i64 operator[](u64 at) const { return load_index(from, wide, at * stride); }
+};
+
+struct Combine {
+    FaultSink faults;
+    const Part* parts;
+    u64 words;
+    u32 count;
+};
+
+DEVICE void report(const Combine& p, const Part& part, u32 rule, u64 at, i64 found, i64 bound) {
+    p.faults.report((i64)part.list << 8 | part.kind << 4 | rule, at, found, bound);
+}
+
+// The rules of `copy` in cpu.rs.
+DEVICE i64 checked(const Combine& p, const Part& part, u64 at) {
+    i64 found = part[at], low = part.kind == LENGTHS ? 0 : -(1ll << 31), high = part.kind == LENGTHS ? part.limit : (1ll << 31) - 1;
+    if (part.kind == OFFSETS) {
+        low = at == part.bags ? part.limit : at == 0 ? 0 : clamped<i64>(part[at - 1], 0, part.limit);
+        high = at == 0 ? 0 : part.limit;
+    }
+    if (found < low || found > high) report(p, part, found < low ? TOO_LOW : TOO_HIGH, at, found, found < low ? low : high);
+    return clamped(found, low, high);
+}
+
+KERNEL(combine_lists, THREADS, 1, Combine) {
+    SHARED u64 of_warp[THREADS / WARP];
+    for (u64 word = grid_thread(THREADS); word < p.words; word += grid_size(THREADS)) {
+        const Part& part = p.parts[last_where(0, p.count - 1, [&](u32 i) { return p.parts[i].first <= word; })];
+        u64 at = word - part.first;
+        part.to[at] = at < part.bags ? (u32)checked(p, part, at) + part.shift : part.filler;
+    }
+    for (u32 i = block_id(); i < p.count; i += block_count()) {
+        const Part& part = p.parts[i];
+        if (part.kind == OFFSETS && part.count > part.bags && thread_id() == 0) checked(p, part, part.bags);
+        if (part.kind != LENGTHS) continue;
+        u64 sum = 0;
+        for (u64 at = thread_id(); at < part.bags; at += THREADS) sum += checked(p, part, at);
+        sum = sum_block<THREADS>(sum, of_warp).all;
+        if (sum != part.limit && thread_id() == 0) report(p, part, WRONG_SUM, 0, sum, part.limit);
+    }
+}

@@ -1,0 +1,138 @@
+//! Regroups the features of several matrices into other matrices.
+
+use crate::columns::{self, Pieces, Way};
+use fbgemm_core::{Context, Error, Result, Tensor, View, validate};
+use fbgemm_segments::{Ints, Operator};
+use std::collections::HashMap;
+
+/// Where the named features of some matrices go in others.
+#[derive(Clone, Debug)]
+pub struct Regrouping {
+    table: Vec<[i32; 6]>,
+    input_widths: Vec<usize>,
+    output_widths: Vec<usize>,
+}
+
+impl Regrouping {
+    /// `features` has the name and width of each feature of each input, and `groups` the names for each output.
+    ///
+    /// A feature may go to several places or none. Of two features with one name, the first counts.
+    ///
+    /// # Errors
+    /// If a group names no feature, or the inputs or the outputs have over 2^31 - 1 columns in all.
+    pub fn new<S: AsRef<str>>(features: &[Vec<(S, usize)>], groups: &[Vec<S>]) -> Result<Self> {
+        validate::operator("kt_regroup_arguments", || {
+            columns::check_widths("lengths", features.iter().flatten().map(|(_, width)| *width))?;
+            // A feature's input, first column and width, and its places in the table.
+            let (mut known, mut input_widths) = (HashMap::new(), vec![0; features.len()]);
+            for (input, features) in features.iter().enumerate() {
+                for (name, width) in features {
+                    known.entry(name.as_ref()).or_insert((input, input_widths[input], *width, Vec::new()));
+                    input_widths[input] += width;
+                }
+            }
+            let (mut table, mut output_widths) = (Vec::new(), vec![0; groups.len()]);
+            for (output, names) in groups.iter().enumerate() {
+                for name in names.iter().map(S::as_ref) {
+                    let unknown = || Error::invalid("groups", "made of the names in `keys`", format_args!("with {name:?}"));
+                    let (input, from, width, places) = known.get_mut(name).ok_or_else(unknown)?;
+                    places.push(table.len());
+                    table.push([*input, output, *from, output_widths[output], *width, 0].map(|number| number as i32));
+                    output_widths[output] += *width;
+                }
+            }
+            columns::check_widths("groups", output_widths.iter().copied())?;
+            for (.., places) in known.values().filter(|(.., places)| places.len() > 1) {
+                for (i, &place) in places.iter().enumerate() {
+                    let next = places.get(i + 1).map_or(table.len(), |next| *next) as i32;
+                    table[place][5] = if i == 0 { next } else { -next };
+                }
+            }
+            Ok(Self { table, input_widths, output_widths })
+        })
+    }
+
+    /// The columns of each input.
+    pub fn input_widths(&self) -> &[usize] {
+        &self.input_widths
+    }
+
+    /// The columns of each output.
+    pub fn output_widths(&self) -> &[usize] {
+        &self.output_widths
+    }
+
+    /// The table for [`permute_multi_embedding`] on the context's device, as `i32`. This does not wait for a GPU.
+    ///
+    /// Its last column links the places of a repeated feature, as FBGEMM's does: the next such row from the first, and
+    /// its negative from the others, where the last names the row after the table.
+    pub fn permutes(&self, context: &Context) -> Result<Tensor> {
+        crate::upload(context, self.table.as_flattened(), &[self.table.len(), 6])
+    }
+
+    /// The widths of the inputs and those of the outputs on the context's device, as `i32`.
+    pub fn shapes(&self, context: &Context) -> Result<(Tensor, Tensor)> {
+        let upload = |widths: &[usize]| {
+            crate::upload(context, &widths.iter().map(|&width| width as i32).collect::<Vec<_>>(), &[widths.len()])
+        };
+        Ok((upload(&self.input_widths)?, upload(&self.output_widths)?))
+    }
+}
+
+fn table<'a>(op: &Operator<'_>, permutes: View<'a>) -> Result<Pieces<'a>> {
+    validate::shape("permutes", &permutes, &[validate::axes::<2>("permutes", &permutes)?[0], 6])?;
+    Ints::new(op, "permutes", permutes).map(Pieces::Table)
+}
+
+/// Matrices of `out_lengths` columns, made of pieces of `pooled_embs`, which have one type and one number of rows.
+///
+/// Each row of `permutes` is a piece: its input, its output, its first column in each, its width, and a number that is
+/// ignored. Columns that no piece covers are zero, and those that several cover are unspecified.
+///
+/// # Errors
+/// If a piece lies outside its input or output. The message counts positions in `permutes` row by row.
+pub fn permute_multi_embedding(
+    context: &Context,
+    pooled_embs: &[View<'_>],
+    permutes: View<'_>,
+    out_lengths: &[usize],
+) -> Result<Vec<Tensor>> {
+    Operator::run(context, "permute_multi_embedding", |op| {
+        columns::fill(op, "pooled_embs", pooled_embs, &table(op, permutes)?, Way::Copy, out_lengths)
+    })
+}
+
+/// The gradients of [`permute_multi_embedding`] for inputs of `in_lengths` columns, from those of its results.
+///
+/// # Errors
+/// As for that function, and if the gradients' type has no arithmetic.
+pub fn permute_multi_embedding_backward(
+    context: &Context,
+    gradients: &[View<'_>],
+    permutes: View<'_>,
+    in_lengths: &[usize],
+) -> Result<Vec<Tensor>> {
+    Operator::run(context, "permute_multi_embedding_backward", |op| {
+        columns::fill(op, "gradients", gradients, &table(op, permutes)?, Way::Back, in_lengths)
+    })
+}
+
+/// [`permute_multi_embedding`] with the table of a [`Regrouping`].
+///
+/// # Errors
+/// If `pooled_embs` do not have its input widths.
+pub fn regroup_keyed_tensor(
+    context: &Context,
+    pooled_embs: &[View<'_>],
+    regrouping: &Regrouping,
+) -> Result<Vec<Tensor>> {
+    Operator::run(context, "regroup_keyed_tensor", |op| {
+        columns::common_rows(op, "pooled_embs", pooled_embs)?;
+        let (widths, due): (Vec<_>, _) = (pooled_embs.iter().map(|m| m.shape()[1]).collect(), regrouping.input_widths());
+        if widths != due {
+            return Err(Error::invalid("pooled_embs", format_args!("of widths {due:?}"), format_args!("{widths:?}")));
+        }
+        let pieces = Pieces::listed(op, &regrouping.table)?;
+        columns::fill(op, "pooled_embs", pooled_embs, &pieces, Way::Copy, regrouping.output_widths())
+    })
+}

@@ -1,0 +1,172 @@
+"""Padding, and arithmetic with padded tensors. Padding and its inverse are each other's gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .common import promoted, with_nones
+from .register import composite, gradient, shapes
+
+Jagged = tuple[Tensor, list[Tensor]]
+_public, _private = torch.ops.fbgemm, torch.ops.fbgemm_rs
+
+
+@composite("(Tensor dense, Tensor[] x_offsets, SymInt? total_L=None) -> (Tensor, Tensor[])")
+def dense_to_jagged(dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None) -> Jagged:
+    return _private.dense_to_jagged.default(dense, x_offsets, total_L), x_offsets
+
+
+@composite("(Tensor x_values, Tensor[] x_offsets, Tensor y) -> Tensor")
+def jagged_dense_elementwise_add(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Any:
+    x_values, y = promoted(x_values, y)
+    # One padded segment serves for all, as a table of positions does.
+    if x_offsets and x_offsets[0].numel() > 0 and y.dim() > 0 and y.shape[0] == 1:
+        y = y.expand(x_offsets[0].numel() - 1, *y.shape[1:])
+    return _private.jagged_dense_elementwise_add.default(x_values, x_offsets, y)
+
+
+@composite("(Tensor x_values, Tensor[] x_offsets, Tensor y) -> (Tensor, Tensor[])")
+def jagged_dense_elementwise_add_jagged_output(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
+    x_values, y = promoted(x_values, y)
+    return _private.jagged_dense_elementwise_add_jagged_output.default(x_values, x_offsets, [y]), x_offsets
+
+
+@composite("(Tensor x_values, Tensor[] x_offsets, Tensor y_0, Tensor y_1) -> (Tensor, Tensor[])")
+def jagged_dense_dense_elementwise_add_jagged_output(
+    x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor
+) -> Jagged:
+    x_values, *y = promoted(x_values, y_0, y_1)
+    return _private.jagged_dense_elementwise_add_jagged_output.default(x_values, x_offsets, y), x_offsets
+
+
+@composite("(Tensor x_values, Tensor[] x_offsets, Tensor y) -> (Tensor, Tensor[])")
+def jagged_dense_elementwise_mul(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
+    x_values, y = promoted(x_values, y)
+    return _private.jagged_dense_elementwise_mul.default(x_values, x_offsets, y), x_offsets
+
+
+@shapes("jagged_to_padded_dense")
+def _padded(values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding_value: float = 0.0) -> Tensor:
+    return values.new_empty([offsets[0].shape[0] - 1, *max_lengths, *values.shape[1:]])
+
+
+@shapes("jagged_1d_to_dense", "jagged_2d_to_dense")
+def _padded_once(values: Tensor, offsets: Tensor, max_sequence_length: int, padding_value: int = 0) -> Tensor:
+    return _padded(values, [offsets], [max_sequence_length])
+
+
+@shapes("pack_segments")
+def _packed(t_in: Tensor, lengths: Tensor, max_length: int) -> Tensor:
+    return t_in.new_empty([lengths.shape[0], max_length, *t_in.shape[1:]])
+
+
+@shapes("pack_segments_v2")
+def _packed_with_mask(
+    t_in: Tensor, lengths: Tensor, max_length: int, pad_minf: bool = False, return_presence_mask: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    packed = _packed(t_in, lengths, max_length)
+    return packed, packed.new_empty(packed.shape[:2], dtype=torch.bool) if return_presence_mask else None
+
+
+@shapes("stacked_jagged_1d_to_dense", "stacked_jagged_2d_to_dense")
+def _stacked(
+    values: Tensor, lengths: Tensor, offset_per_key: list[int], max_lengths_per_key: list[int], padding_value: int = 0
+) -> list[Tensor]:
+    return [values.new_empty([lengths.shape[1], length, *values.shape[1:]]) for length in max_lengths_per_key]
+
+
+@shapes("fbgemm_rs::unpack_segments")
+def _unpacked(packed: Tensor, lengths: Tensor, total_length: int) -> Tensor:
+    return packed.new_empty([total_length, *packed.shape[2:]])
+
+
+@shapes("fbgemm_rs::dense_to_jagged")
+def _unpadded(dense: Tensor, x_offsets: list[Tensor], total_L: int | None) -> Tensor:
+    rows = torch.library.get_ctx().new_dynamic_size() if total_L is None else total_L
+    return dense.new_empty([rows, *dense.shape[1 + len(x_offsets) :]])
+
+
+@shapes("fbgemm_rs::jagged_dense_elementwise_add")
+def _like_y(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
+    return y.new_empty(y.shape)
+
+
+@shapes("fbgemm_rs::jagged_dense_elementwise_add_jagged_output", "fbgemm_rs::jagged_dense_elementwise_mul")
+def _like_x(x_values: Tensor, x_offsets: list[Tensor], y: object) -> Tensor:
+    return x_values.new_empty(x_values.shape)
+
+
+def _save_rows(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    """Keeps the rows of the values, and the offsets or lengths that follow them."""
+    ctx.rows = inputs[0].shape[0]
+    ctx.save_for_backward(*(inputs[1] if isinstance(inputs[1], list) else [inputs[1]]))
+
+
+def _pad_like(values: Tensor, offsets: list[Tensor], shape: torch.Size) -> Any:
+    return _public.jagged_to_padded_dense.default(values, offsets, shape[1 : 1 + len(offsets)])
+
+
+@gradient("jagged_to_padded_dense", "jagged_1d_to_dense", "jagged_2d_to_dense", save=_save_rows)
+def _pad_backward(ctx: Any, grad: Tensor) -> Any:
+    return with_nones(ctx, _private.dense_to_jagged.default(grad, ctx.saved_tensors, ctx.rows))
+
+
+@gradient("pack_segments", "pack_segments_v2", save=_save_rows)
+def _pack_backward(ctx: Any, grad: Tensor, of_mask: object = None) -> Any:
+    return with_nones(ctx, _private.unpack_segments.default(grad, *ctx.saved_tensors, ctx.rows))
+
+
+def _save_keys(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    _save_rows(ctx, inputs, output)
+    ctx.starts, ctx.row = inputs[2], inputs[0].shape[1:]
+
+
+@gradient("stacked_jagged_1d_to_dense", "stacked_jagged_2d_to_dense", save=_save_keys)
+def _stacked_backward(ctx: Any, grads: list[Tensor]) -> Any:
+    (lengths,), starts = ctx.saved_tensors, ctx.starts
+    parts = [
+        _private.unpack_segments.default(grad, lengths[key], starts[key + 1] - starts[key])
+        for key, grad in enumerate(grads)
+    ]
+    before, after = (grads[0].new_zeros([rows, *ctx.row]) for rows in (starts[0], ctx.rows - starts[-1]))
+    return with_nones(ctx, torch.cat([before, *parts, after]))
+
+
+def _save_dense_shape(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.shape = inputs[0].shape
+    ctx.save_for_backward(*inputs[1])
+
+
+@gradient("fbgemm_rs::dense_to_jagged", save=_save_dense_shape)
+def _unpad_backward(ctx: Any, grad: Tensor) -> Any:
+    return with_nones(ctx, _pad_like(grad, ctx.saved_tensors, ctx.shape))
+
+
+@gradient("fbgemm_rs::jagged_dense_elementwise_add", save=_save_rows)
+def _add_backward(ctx: Any, grad: Tensor) -> Any:
+    of_x = _private.dense_to_jagged.default(grad, ctx.saved_tensors, ctx.rows) if ctx.needs_input_grad[0] else None
+    return with_nones(ctx, of_x, None, grad)
+
+
+def _save_addends(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.shape = inputs[2][0].shape
+    ctx.save_for_backward(*inputs[1])
+
+
+@gradient("fbgemm_rs::jagged_dense_elementwise_add_jagged_output", save=_save_addends)
+def _add_jagged_backward(ctx: Any, grad: Tensor) -> Any:
+    needed = ctx.needs_input_grad[2]
+    of_y = _pad_like(grad, ctx.saved_tensors, ctx.shape) if any(needed) else None
+    return with_nones(ctx, grad, None, [of_y] * len(needed))
+
+
+def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.save_for_backward(inputs[0], inputs[2], *inputs[1])
+
+
+@gradient("fbgemm_rs::jagged_dense_elementwise_mul", save=_save_factors)
+def _mul_backward(ctx: Any, grad: Tensor) -> Any:
+    x, y, *offsets = ctx.saved_tensors
+    of_x = _private.jagged_dense_elementwise_mul.default(grad, offsets, y) if ctx.needs_input_grad[0] else None
+    return with_nones(ctx, of_x, None, _pad_like(grad * x, offsets, y.shape) if ctx.needs_input_grad[2] else None)
