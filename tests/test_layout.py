@@ -52,17 +52,37 @@ def test_shards_meet_on_the_target(device, source):
     assert ops.all_to_one_device(shards, target)[0] is shards[0]
     assert_close(ops.sum_reduce_to_one(shards, target), moved[0] + moved[1])
     assert_close(ops.merge_pooled_embeddings(shards, 3, target), torch.cat(moved, 1))
-    assert_close(ops.merge_pooled_embeddings([shards[0].half().float(), shards[1].half()], 4, target, 0), torch.cat(moved).half().float())
+    assert_close(
+        ops.merge_pooled_embeddings([shards[0].half().float(), shards[1].half()], 4, target, 0),
+        torch.cat(moved).half().float(),
+    )
 
 
 def test_wrong_input_is_named(device, strict):
     matrix, ids = torch.ones(2, 4, device=device), torch.tensor([1, 2], device=device)
     offsets, order, target = torch.tensor([0, 1, 4], device=device), torch.tensor([0, 1], device=device), matrix.device
     calls = {
-        "permute_pooled_embs_auto_grad: `pooled_embs` must be 2-dimensional": (matrix[0], offsets, order, offsets, order),
+        "permute_pooled_embs_auto_grad: `pooled_embs` must be 2-dimensional": (
+            matrix[0],
+            offsets,
+            order,
+            offsets,
+            order,
+        ),
         "permute_pooled_embs: `inv_offset_dim_list` must be 3 elements long": (matrix, offsets, order, order, order),
-        r"permute_pooled_embs: `permute_list\[1\]` must be .* below 2, but is 2": (matrix, offsets, ids, ids.new_tensor([0, 3, 4]), ids),
-        'kt_regroup_arguments: `groups` must be made of the names in `keys`, but is with "b"': (matrix, [["a"]], [[4]], [["b"]]),
+        r"permute_pooled_embs: `permute_list\[1\]` must be .* below 2, but is 2": (
+            matrix,
+            offsets,
+            ids,
+            ids.new_tensor([0, 3, 4]),
+            ids,
+        ),
+        'kt_regroup_arguments: `groups` must be made of the names in `keys`, but is with "b"': (
+            matrix,
+            [["a"]],
+            [[4]],
+            [["b"]],
+        ),
         "kt_regroup_arguments: `lengths` must be zero or more, but is -4": (matrix, [["a"]], [[-4]], [["a"]]),
         "regroup_keyed_tensor: `lengths` must be one number for each of `keys`": ([matrix], [["a"]], [[1, 3]], [["a"]]),
         r"regroup_keyed_tensor: `pooled_embs` must be of widths \[5\]": ([matrix], [["a"]], [[5]], [["a"]]),

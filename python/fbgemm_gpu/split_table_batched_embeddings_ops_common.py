@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple, TypeVar
 
+from ._tbe.unsupported import Unbuilt
+
 _Member = TypeVar("_Member", bound=enum.Enum)
 
 
@@ -74,6 +76,26 @@ class CacheAlgorithm(enum.Enum):
 class MultiPassPrefetchConfig(NamedTuple):
     num_passes: int = 12
     min_splitable_pass_size: int = 6 << 20
+
+
+class BackendType(enum.IntEnum):
+    """Where a key-value store keeps its rows."""
+
+    SSD = 0
+    DRAM = 1
+    PS = 2
+
+
+class EvictionPolicy(Unbuilt):
+    pass
+
+
+class KVZCHParams(Unbuilt):
+    pass
+
+
+class KVZCHTBEConfig(Unbuilt):
+    pass
 
 
 class RecordCacheMetrics(NamedTuple):

@@ -11,7 +11,8 @@ use fbgemm_segments::{Ints, Operator, Segments, Size, Starts, check, offsets_of}
 pub fn repeat_arange(context: &Context, lengths: View<'_>) -> Result<Tensor> {
     Operator::run(context, "repeat_arange", |op| {
         let offsets = offsets_of(op, &Ints::vector(op, "lengths", lengths)?, usize::MAX)?;
-        Segments::new(&offsets, check::total(op, &offsets, "lengths", None)?, Starts::Zero).positions(op, lengths.dtype())
+        Segments::new(&offsets, check::total(op, &offsets, "lengths", None)?, Starts::Zero)
+            .positions(op, lengths.dtype())
     })
 }
 
@@ -19,9 +20,15 @@ pub fn repeat_arange(context: &Context, lengths: View<'_>) -> Result<Tensor> {
 ///
 /// # Errors
 /// If a number is negative, the lists differ in length, or they add up to more than `output_size`.
-pub fn get_source_mask(context: &Context, num_sources: View<'_>, num_targets: View<'_>, output_size: usize) -> Result<Tensor> {
+pub fn get_source_mask(
+    context: &Context,
+    num_sources: View<'_>,
+    num_targets: View<'_>,
+    output_size: usize,
+) -> Result<Tensor> {
     Operator::run(context, "get_source_mask", |op| {
-        let (sources, targets) = (Ints::vector(op, "num_sources", num_sources)?, Ints::vector(op, "num_targets", num_targets)?);
+        let (sources, targets) =
+            (Ints::vector(op, "num_sources", num_sources)?, Ints::vector(op, "num_targets", num_targets)?);
         targets.require_len(sources.len())?;
         let (sources, targets) = (offsets_of(op, &sources, usize::MAX)?, offsets_of(op, &targets, usize::MAX)?);
         on_device!(source_mask(op, &sources, &targets, Size { name: "output_size", value: output_size }))

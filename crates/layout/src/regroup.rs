@@ -34,7 +34,8 @@ impl Regrouping {
             let (mut table, mut output_widths) = (Vec::new(), vec![0; groups.len()]);
             for (output, names) in groups.iter().enumerate() {
                 for name in names.iter().map(S::as_ref) {
-                    let unknown = || Error::invalid("groups", "made of the names in `keys`", format_args!("with {name:?}"));
+                    let unknown =
+                        || Error::invalid("groups", "made of the names in `keys`", format_args!("with {name:?}"));
                     let (input, from, width, places) = known.get_mut(name).ok_or_else(unknown)?;
                     places.push(table.len());
                     table.push([*input, output, *from, output_widths[output], *width, 0].map(|number| number as i32));
@@ -128,7 +129,8 @@ pub fn regroup_keyed_tensor(
 ) -> Result<Vec<Tensor>> {
     Operator::run(context, "regroup_keyed_tensor", |op| {
         columns::common_rows(op, "pooled_embs", pooled_embs)?;
-        let (widths, due): (Vec<_>, _) = (pooled_embs.iter().map(|m| m.shape()[1]).collect(), regrouping.input_widths());
+        let (widths, due): (Vec<_>, _) =
+            (pooled_embs.iter().map(|m| m.shape()[1]).collect(), regrouping.input_widths());
         if widths != due {
             return Err(Error::invalid("pooled_embs", format_args!("of widths {due:?}"), format_args!("{widths:?}")));
         }

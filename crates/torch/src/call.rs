@@ -48,7 +48,6 @@ impl Call {
         tensor.as_ref().filter(|tensor| tensor.is_defined()).map(|tensor| self.view(name, tensor)).transpose()
     }
 
-    #[allow(dead_code)]
     pub fn views<'a>(&self, name: &'static str, tensors: &'a [TorchTensor]) -> Result<Vec<View<'a>>> {
         tensors.iter().map(|tensor| self.view(name, tensor)).collect()
     }

@@ -6,7 +6,12 @@ use fbgemm_segments::check::{self, Rule};
 use fbgemm_segments::{Ints, Operator, Size};
 
 /// A new list of `i32` or `i64` on the CPU.
-pub(crate) fn list(op: &Operator<'_>, dtype: DType, len: usize, value: impl Fn(usize) -> Result<i64> + Sync) -> Result<Tensor> {
+pub(crate) fn list(
+    op: &Operator<'_>,
+    dtype: DType,
+    len: usize,
+    value: impl Fn(usize) -> Result<i64> + Sync,
+) -> Result<Tensor> {
     // SAFETY: every element is written below, or the tensor is dropped unread.
     let list = unsafe { op.uninit(dtype, &[len])? };
     let (narrow, wide) = (Shared(list.data::<i32>()), Shared(list.data::<i64>()));
@@ -30,7 +35,11 @@ pub(crate) fn picks_of_keys(op: &Operator<'_>, indices: &Ints<'_>, keys: usize, 
 
 /// Where the chosen segments start, and `new_ends` after a zero. Segments end at `ends`, within `rows` rows, and none
 /// may be shorter than its room between the new ends, of which there is one for each index.
-pub(crate) fn starts_of_ends(op: &Operator<'_>, [indices, ends, new_ends]: [&Ints<'_>; 3], rows: usize) -> Result<[Tensor; 2]> {
+pub(crate) fn starts_of_ends(
+    op: &Operator<'_>,
+    [indices, ends, new_ends]: [&Ints<'_>; 3],
+    rows: usize,
+) -> Result<[Tensor; 2]> {
     let (picks, old, new) = (indices.host()?, ends.host()?, new_ends.host()?);
     let before = |at: usize| if at == 0 { 0 } else { new.get(at - 1) };
     let starts = list(op, DType::I64, picks.len(), |at| {
@@ -44,8 +53,15 @@ pub(crate) fn starts_of_ends(op: &Operator<'_>, [indices, ends, new_ends]: [&Int
 }
 
 /// The first row and the length, of this type, of each segment's slice: at most `longest` rows from `start` on.
-pub(crate) fn slices(op: &Operator<'_>, offsets: &Ints<'_>, start: Option<&Ints<'_>>, longest: usize, dtype: DType) -> Result<[Tensor; 2]> {
-    let (offsets, skips) = (offsets.host()?, start.map(|start| start.host().map(|list| (start.name(), list))).transpose()?);
+pub(crate) fn slices(
+    op: &Operator<'_>,
+    offsets: &Ints<'_>,
+    start: Option<&Ints<'_>>,
+    longest: usize,
+    dtype: DType,
+) -> Result<[Tensor; 2]> {
+    let (offsets, skips) =
+        (offsets.host()?, start.map(|start| start.host().map(|list| (start.name(), list))).transpose()?);
     let length = |at: usize| (offsets.get(at + 1) - offsets.get(at)) as usize;
     let skipped = |at: usize| skips.map_or(Ok(0), |(name, list)| check::within(name, at, list.get(at), 0, length(at)));
     Ok([

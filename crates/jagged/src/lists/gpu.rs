@@ -63,7 +63,13 @@ pub(crate) fn starts_of_ends(op: &Operator<'_>, lists: [&Ints<'_>; 3], rows: usi
     unsafe { fill(op, "starts_of_ends", &lists.map(Ints::device), outputs, [rows, 0]) }
 }
 
-pub(crate) fn slices(op: &Operator<'_>, offsets: &Ints<'_>, start: Option<&Ints<'_>>, longest: usize, dtype: DType) -> Result<[Tensor; 2]> {
+pub(crate) fn slices(
+    op: &Operator<'_>,
+    offsets: &Ints<'_>,
+    start: Option<&Ints<'_>>,
+    longest: usize,
+    dtype: DType,
+) -> Result<[Tensor; 2]> {
     let (inputs, shape) = ([offsets.device(), DeviceInts::or_none(start)], &[offsets.len() - 1][..]);
     start.map_or(Ok(()), |start| start.require_len(shape[0]))?;
     // SAFETY: all lists have an element for each segment.

@@ -49,7 +49,9 @@ fn launch(op: &Operator<'_>, job: &Job<'_>, entry: &str) -> Result<()> {
     Queue::run(op, |queue| {
         let params = Params {
             checks: checks(op, queue),
-            levels: std::array::from_fn(|at| job.levels.get(at).filter(|_| at > 0).map_or(first, |level| level.device())),
+            levels: std::array::from_fn(|at| {
+                job.levels.get(at).filter(|_| at > 0).map_or(first, |level| level.device())
+            }),
             max_lengths: std::array::from_fn(|at| job.max_lengths.get(at).copied().unwrap_or(1)),
             inputs,
             result: job.result.data(),

@@ -84,7 +84,12 @@ fn pad(
 }
 
 /// The largest lengths of the padded tensor `name` with these levels, and the shape of its rows.
-fn split_shape<'a>(op: &Operator<'_>, name: &str, dense: &'a View<'_>, levels: &[Offsets<'_>]) -> Result<[&'a [usize]; 2]> {
+fn split_shape<'a>(
+    op: &Operator<'_>,
+    name: &str,
+    dense: &'a View<'_>,
+    levels: &[Offsets<'_>],
+) -> Result<[&'a [usize]; 2]> {
     validate::device(name, dense, op)?;
     let (shape, segments) = (dense.shape(), levels[0].segments());
     if shape.len() <= levels.len() || shape[0] != segments {

@@ -70,7 +70,14 @@ pub fn stacked_jagged_to_dense(
         let pad_key = |key: usize| {
             let (start, len) = (offset_per_key[key], offset_per_key[key + 1] - offset_per_key[key]);
             let offsets = Offsets::of_lengths(op, lengths.view().narrow(0, key, 1)?.reshape(&[batch])?, len)?;
-            pad(op, &[offsets], &max_lengths_per_key[key..=key], Some(values.narrow(0, start, len)?), None, padding_value)
+            pad(
+                op,
+                &[offsets],
+                &max_lengths_per_key[key..=key],
+                Some(values.narrow(0, start, len)?),
+                None,
+                padding_value,
+            )
         };
         (0..keys).map(pad_key).collect()
     })

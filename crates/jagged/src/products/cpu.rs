@@ -49,7 +49,8 @@ impl Convert {
     fn run_as<V: Vector>(&self, from: DType, to: DType) {
         for row in 0..self.0.height {
             for column in (0..self.0.width).step_by(V::LANES) {
-                let at = |block: Block, dtype: DType| block.data.wrapping_add((row * block.pitch + column) * dtype.size());
+                let at =
+                    |block: Block, dtype: DType| block.data.wrapping_add((row * block.pitch + column) * dtype.size());
                 let rest = self.0.width - column;
                 // SAFETY: both blocks have this row, and `rest` elements from this column on.
                 unsafe { store(load::<V>(from, at(self.0, from), rest), to, at(self.1, to), rest) };
@@ -86,7 +87,8 @@ impl Band {
     /// `lines` by `places` elements of an operand, from those on. The result's rows are lines.
     fn block(&self, dtype: DType, of: Operand, [line, lines]: [usize; 2], [place, places]: [usize; 2]) -> Block {
         let matrix = of.per_segment.map_or(self.start * of.pitch, |each| self.segment * each) + self.head * of.per_head;
-        let (row, height, column, width) = if of.across { (place, places, line, lines) } else { (line, lines, place, places) };
+        let (row, height, column, width) =
+            if of.across { (place, places, line, lines) } else { (line, lines, place, places) };
         let data = of.data.wrapping_add((matrix + row * of.pitch + column) * dtype.size());
         Block { data, dtype, pitch: of.pitch, height, width }
     }
@@ -94,12 +96,14 @@ impl Band {
     /// # Safety
     /// The band must be of a checked segment, and nothing else may be using its rows of the result.
     unsafe fn multiply(&self, context: &Context, p: &Product<'_>, [for_left, for_right, for_sums]: &mut [Vec<f32>; 3]) {
-        let (rows, terms) = if p.jagged_terms { (p.rows, p.terms.min(self.length)) } else { (p.rows.min(self.length), p.terms) };
+        let (rows, terms) =
+            if p.jagged_terms { (p.rows, p.terms.min(self.length)) } else { (p.rows.min(self.length), p.terms) };
         let live = if terms == 0 { 0 } else { rows.saturating_sub(self.first).min(self.height) };
         let result = self.block(p.dtype, p.result, [self.first, live], [0, p.columns]);
         let (sums, size) = (result.as_floats(for_sums), p.dtype.size());
         // The steps from line to line and from place to place.
-        let steps = |block: Block, of: Operand| if of.across { (1, block.pitch as isize) } else { (block.pitch as isize, 1) };
+        let steps =
+            |block: Block, of: Operand| if of.across { (1, block.pitch as isize) } else { (block.pitch as isize, 1) };
         // SAFETY: the caller's promise, and the operands have room for the product's extents.
         unsafe {
             for place in (0..terms).step_by(SLICE).take_while(|_| live > 0) {
@@ -121,7 +125,8 @@ impl Band {
                 );
             }
             sums.convert(context, result);
-            (live..self.height).for_each(|row| result.data.add(row * result.pitch * size).write_bytes(0, p.columns * size));
+            (live..self.height)
+                .for_each(|row| result.data.add(row * result.pitch * size).write_bytes(0, p.columns * size));
         }
     }
 }
@@ -139,12 +144,14 @@ pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
     let (mut bands, mut borders, mut work) = (Vec::new(), vec![0], 0usize);
     for segment in 0..offsets.segments() {
         let (start, length) = (offsets.start(segment), offsets.range(segment).len());
-        let (rows, terms) = (if jagged { length } else { product.rows }, if product.jagged_terms { length } else { product.terms });
+        let (rows, terms) =
+            (if jagged { length } else { product.rows }, if product.jagged_terms { length } else { product.terms });
         for first in (0..rows).step_by(BAND) {
             let height = BAND.min(rows - first);
             bands.push(Band { segment, start, length, head: 0, first, height });
             // Thin products are bound by memory, which the extra rows, columns and terms stand for.
-            work += ((height + 8) * product.heads).saturating_mul(product.columns + 8).saturating_mul(terms + 8).min(SHARE);
+            work +=
+                ((height + 8) * product.heads).saturating_mul(product.columns + 8).saturating_mul(terms + 8).min(SHARE);
             if work >= SHARE {
                 borders.push(bands.len());
                 work = 0;

@@ -93,7 +93,8 @@ pub fn jagged_dense_bmm(
 ) -> Result<Tensor> {
     Operator::run(context, "jagged_dense_bmm", |op| {
         let ((x, [total, terms]), dtype) = (matrix(op, "x_values", x_values, None)?, x_values.dtype());
-        let (offsets, [.., columns]) = (&Offsets::new(op, "x_offsets", x_offsets, total)?, validate::axes::<3>("y", &y)?);
+        let (offsets, [.., columns]) =
+            (&Offsets::new(op, "x_offsets", x_offsets, total)?, validate::axes::<3>("y", &y)?);
         validate::device("y", &y, op)?;
         validate::dtype("y", &y, &[dtype])?;
         validate::shape("y", &y, &[offsets.segments(), terms, columns])?;
@@ -110,7 +111,8 @@ pub fn jagged_dense_bmm(
         let output = unsafe { op.uninit(dtype, &[total, columns])? };
         let (left, result) = (Operand::jagged(x.view(), false), Operand::jagged(output.view(), false));
         let rows = max_length.min(total);
-        let product = Product { left, right, result, offsets, jagged_terms: false, rows, columns, terms, heads: 1, dtype };
+        let product =
+            Product { left, right, result, offsets, jagged_terms: false, rows, columns, terms, heads: 1, dtype };
         on_device!(run(op, &product))?;
         Ok(output)
     })
@@ -140,7 +142,8 @@ pub fn jagged_jagged_bmm(
         let output = unsafe { op.uninit(dtype, &[offsets.segments(), rows, columns])? };
         let (left, right) = (Operand::jagged(x.view(), true), Operand::jagged(y.view(), true));
         let result = Operand::dense(output.view(), [rows, columns], false);
-        let product = Product { left, right, result, offsets, jagged_terms: true, rows, columns, terms, heads: 1, dtype };
+        let product =
+            Product { left, right, result, offsets, jagged_terms: true, rows, columns, terms, heads: 1, dtype };
         on_device!(run(op, &product))?;
         Ok(output)
     })

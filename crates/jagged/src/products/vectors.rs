@@ -1,8 +1,8 @@
 //! A vector times a segment for each head: products with one row, one column or one term.
 
-use super::{Operand, Product, cpu, matrix};
 #[cfg(feature = "gpu")]
 use super::gpu;
+use super::{Operand, Product, cpu, matrix};
 use crate::offsets::Offsets;
 use fbgemm_core::validate::{self, Dense};
 use fbgemm_core::{Context, Error, Result, Tensor, View, on_device};
@@ -42,7 +42,13 @@ impl<'a> Heads<'a> {
         Operand { per_head: self.width, ..Operand::jagged(view, across) }
     }
 
-    fn multiply(&self, op: &Operator<'_>, operands: [Operand; 3], extents: [usize; 3], jagged_terms: bool) -> Result<()> {
+    fn multiply(
+        &self,
+        op: &Operator<'_>,
+        operands: [Operand; 3],
+        extents: [usize; 3],
+        jagged_terms: bool,
+    ) -> Result<()> {
         let ([left, right, result], [rows, columns, terms]) = (operands, extents);
         let (offsets, heads, dtype) = (&self.offsets, self.heads, self.a.view().dtype());
         on_device!(run(op, &Product { left, right, result, offsets, jagged_terms, rows, columns, terms, heads, dtype }))

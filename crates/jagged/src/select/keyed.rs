@@ -32,7 +32,8 @@ impl<'a> KeyedSelection<'a> {
         rows: usize,
         body: impl FnOnce(&Selection<'_>, Starts<'_>) -> Result<T>,
     ) -> Result<(T, Tensor)> {
-        let (lengths, offsets) = (Ints::vector(op, "lengths", self.lengths)?, Ints::vector(op, "offsets", self.offsets)?);
+        let (lengths, offsets) =
+            (Ints::vector(op, "lengths", self.lengths)?, Ints::vector(op, "offsets", self.offsets)?);
         offsets.require_len(lengths.len() + 1)?;
         let mut picks = Ints::vector(op, "indices", self.indices)?;
         if !lengths.len().is_multiple_of(self.batch_size) {
@@ -71,7 +72,8 @@ pub fn keyed_jagged_index_select_dim1(
             return Err(Error::invalid("weights", format_args!("{rows} rows long"), found));
         }
         let ((values, weights), lengths) = selection.with(op, rows, |chosen, starts| {
-            let segments = Segments::new(&chosen.to, chosen.rows(op, "selected_lengths_sum", selected_lengths_sum)?, starts);
+            let segments =
+                Segments::new(&chosen.to, chosen.rows(op, "selected_lengths_sum", selected_lengths_sum)?, starts);
             let values = segments.copy(op, "values", values)?;
             Ok((values, weights.map(|weights| segments.copy(op, "weights", weights)).transpose()?))
         })?;
@@ -91,7 +93,9 @@ pub fn keyed_jagged_index_select_dim1_backward(
 ) -> Result<Tensor> {
     Operator::run(context, "keyed_jagged_index_select_dim1_backward", |op| {
         let size = gradient_rows(op, &gradient)?;
-        let add = |chosen: &Selection<'_>, starts: Starts<'_>| Segments::new(&chosen.to, size, starts).add(op, "values", rows, gradient);
+        let add = |chosen: &Selection<'_>, starts: Starts<'_>| {
+            Segments::new(&chosen.to, size, starts).add(op, "values", rows, gradient)
+        };
         Ok(selection.with(op, rows, add)?.0)
     })
 }

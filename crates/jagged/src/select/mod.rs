@@ -93,8 +93,10 @@ pub fn jagged_index_select_2d(
     total_length: Option<usize>,
 ) -> Result<Tensor> {
     Operator::run(context, "jagged_index_select_2d_forward_v2", |op| {
-        let (indices, ends) = (Ints::vector(op, "indices", indices)?, Ints::vector(op, "input_offsets", input_offsets)?);
-        let (new_ends, (rows, _)) = (Ints::vector(op, "output_offsets", output_offsets)?, rows_of(op, "values", &values)?);
+        let (indices, ends) =
+            (Ints::vector(op, "indices", indices)?, Ints::vector(op, "input_offsets", input_offsets)?);
+        let (new_ends, (rows, _)) =
+            (Ints::vector(op, "output_offsets", output_offsets)?, rows_of(op, "values", &values)?);
         new_ends.require_len(indices.len())?;
         let [starts, offsets] = on_device!(starts_of_ends(op, [&indices, &ends, &new_ends], rows))?;
         let (starts, offsets) = (Ints::owned(op, ends.name(), starts)?, Ints::owned(op, new_ends.name(), offsets)?);

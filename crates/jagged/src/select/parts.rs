@@ -8,7 +8,11 @@ use fbgemm_segments::{Form, Ints, Operator, Segments, Starts, check, cumsum, gat
 
 /// The names of the values and the lengths in `jagged_slice`, and in the operator that only truncates.
 fn names(start: Option<View<'_>>) -> [&'static str; 3] {
-    if start.is_some() { ["jagged_slice", "x_values", "x_lengths"] } else { ["jagged_1d_to_truncated_values", "values", "lengths"] }
+    if start.is_some() {
+        ["jagged_slice", "x_values", "x_lengths"]
+    } else {
+        ["jagged_1d_to_truncated_values", "values", "lengths"]
+    }
 }
 
 /// The slices' first rows, their offsets in the result, and their lengths.
@@ -70,7 +74,12 @@ pub fn jagged_slice_backward(
 ///
 /// # Errors
 /// If the [lengths](crate#offsets) are bad, or `mask` does not have an element for each row of `values`.
-pub fn masked_select_jagged_1d(context: &Context, values: View<'_>, lengths: View<'_>, mask: View<'_>) -> Result<Selected> {
+pub fn masked_select_jagged_1d(
+    context: &Context,
+    values: View<'_>,
+    lengths: View<'_>,
+    mask: View<'_>,
+) -> Result<Selected> {
     Operator::run(context, "masked_select_jagged_1d", |op| {
         let ((rows, _), lengths) = (rows_of(op, "values", &values)?, Ints::vector(op, "lengths", lengths)?);
         validate::vector("mask", &mask, &[DType::Bool, DType::U8], op)?;

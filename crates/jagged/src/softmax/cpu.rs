@@ -20,7 +20,8 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         let segments = (offsets.segment_at(share.start)..offsets.segments()).map(|segment| offsets.range(segment));
         for own in segments.take_while(|own| own.start < share.end).filter(|own| own.start >= share.start) {
             let (at, rows) = (own.start * pitch, own.len().min(job.max_length));
-            let [values, gradient] = [job.values, job.gradient.unwrap_or(job.values)].map(|v| v.as_ptr().wrapping_add(at));
+            let [values, gradient] =
+                [job.values, job.gradient.unwrap_or(job.values)].map(|v| v.as_ptr().wrapping_add(at));
             let backward = job.gradient.is_some();
             dispatch(op, Segment { values, gradient, result: result.at(at), rows, width, dtype, backward });
             // SAFETY: checked segments are disjoint rows of the result.
@@ -88,7 +89,12 @@ impl Segment {
         for first in (0..self.width).step_by(STRIP * V::LANES) {
             macro_rules! sweep {
                 (|$vector:ident, $byte:ident, $count:ident| $body:expr) => {
-                    self.sweep::<V>(dtype.size(), first, #[inline(always)] |$vector, $byte, $count| $body)
+                    self.sweep::<V>(
+                        dtype.size(),
+                        first,
+                        #[inline(always)]
+                        |$vector, $byte, $count| $body,
+                    )
                 };
             }
             let (x, g, mut sums) = (self.values, self.gradient, [V::splat(0.0); STRIP]);

@@ -23,7 +23,9 @@ struct Params {
     backward: u32,
 }
 
-fn env(name: &str, default: usize) -> usize { std::env::var(name).map_or(default, |v| v.parse().unwrap()) }
+fn env(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+}
 
 /// The threads side by side and in all that take a strip of a segment, for rows of `runs` threads' columns.
 fn team(runs: usize, wide: bool, job: &Job<'_>, processors: usize, threads: usize) -> (usize, usize) {
@@ -42,9 +44,11 @@ fn team(runs: usize, wide: bool, job: &Job<'_>, processors: usize, threads: usiz
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     #[allow(non_snake_case)]
     let THREADS = env("JG_THREADS", 128) as u32;
-    let (values, gradient, dtype) = (job.values.as_ptr(), job.gradient.unwrap_or(job.values).as_ptr(), job.values.dtype());
+    let (values, gradient, dtype) =
+        (job.values.as_ptr(), job.gradient.unwrap_or(job.values).as_ptr(), job.values.dtype());
     let wide = unit_of(&[job.width * dtype.size(), values.addr(), gradient.addr()]) == 16;
-    let (runs, backward) = (if wide { job.width * dtype.size() / 16 } else { job.width }, job.gradient.is_some().into());
+    let (runs, backward) =
+        (if wide { job.width * dtype.size() / 16 } else { job.width }, job.gradient.is_some().into());
     Queue::run(op, |queue| {
         let (across, team) = team(runs, wide, job, queue.info().processors, THREADS as usize);
         let params = Params {
@@ -61,7 +65,14 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             backward,
         };
         let threads = (job.offsets.segments() * runs.div_ceil(across) * team).max(job.values.len() / 1024);
-        let kernel = SOFTMAX.with(&[THREADS, env("JG_RESIDENT", 6) as u32, env("JG_FLIGHT", 4) as u32, dtype as u32, backward, wide.into()]);
+        let kernel = SOFTMAX.with(&[
+            THREADS,
+            env("JG_RESIDENT", 6) as u32,
+            env("JG_FLIGHT", 4) as u32,
+            dtype as u32,
+            backward,
+            wide.into(),
+        ]);
         // SAFETY: all three tensors have the offsets' rows, and the kernel stays inside clamped segments. Only the
         // wide variant needs alignment.
         unsafe { queue.launch(kernel, "jagged_softmax", Grid::covering(threads, THREADS as usize, THREADS), &params) }

@@ -12,7 +12,12 @@ use std::sync::OnceLock;
 const FEW_IDS: usize = 1 << 12;
 
 /// What `each` gives for the numbers below `count`.
-fn map<T: Send + Sync>(op: &Operator<'_>, features: &Features<'_>, count: usize, each: impl Fn(usize) -> T + Sync) -> Vec<T> {
+fn map<T: Send + Sync>(
+    op: &Operator<'_>,
+    features: &Features<'_>,
+    count: usize,
+    each: impl Fn(usize) -> T + Sync,
+) -> Vec<T> {
     let results: Vec<_> = (0..count).map(|_| OnceLock::new()).collect();
     let grain = if features.indices.len() < FEW_IDS { count.max(1) } else { 1 };
     op.parallel_ranges(count, grain, &|range| range.for_each(|at| _ = results[at].set(each(at))));

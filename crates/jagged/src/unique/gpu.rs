@@ -51,15 +51,28 @@ fn find_extremes(queue: &Queue<'_>, features: &Features<'_>) -> Result<(Tensor, 
     // SAFETY: there is a pair for each block's turn, which it writes. The kernel clamps the offsets.
     unsafe {
         let found = queue.context().uninit(DType::I64, &[features.count, shares, 2])?;
-        let params = Extremes { features: features.device(), extremes: found.data(), shares, sizes: null_mut(), numbers: null_mut() };
-        queue.launch(UNIQUE.general(), "find_extremes", Grid::covering(features.count * shares, 1, THREADS), &params)?;
+        let params = Extremes {
+            features: features.device(),
+            extremes: found.data(),
+            shares,
+            sizes: null_mut(),
+            numbers: null_mut(),
+        };
+        queue.launch(
+            UNIQUE.general(),
+            "find_extremes",
+            Grid::covering(features.count * shares, 1, THREADS),
+            &params,
+        )?;
         Ok((found, params))
     }
 }
 
 pub(super) fn extremes(op: &Operator<'_>, features: &Features<'_>) -> Result<Vec<[i64; 2]>> {
     let (found, params) = Queue::run(op, |queue| find_extremes(queue, features))?;
-    let join = |shares: &[i64]| shares.chunks(2).fold([i64::MAX, i64::MIN], |all, own| [all[0].min(own[0]), all[1].max(own[1])]);
+    let join = |shares: &[i64]| {
+        shares.chunks(2).fold([i64::MAX, i64::MIN], |all, own| [all[0].min(own[0]), all[1].max(own[1])])
+    };
     Ok(op.to_vec::<i64>(&found)?.chunks(2 * params.shares).map(join).collect())
 }
 
@@ -77,12 +90,14 @@ pub(super) fn hash_sizes(op: &Operator<'_>, features: &Features<'_>) -> Result<[
 }
 
 pub(super) fn unique(op: &Operator<'_>, features: &Features<'_>, plans: &[Plan], bits: u32) -> Result<[Tensor; 3]> {
-    let (ids, bags, key_size) = (features.indices.len(), features.count * features.batch, if bits > 32 { 8 } else { 4 });
+    let (ids, bags, key_size) =
+        (features.indices.len(), features.count * features.batch, if bits > 32 { 8 } else { 4 });
     let grid = Grid::covering(ids.max(bags), 512, THREADS);
     // SAFETY: the scratch memory has a key and a place for each id, and each kernel reads what an earlier one wrote.
     // There is a feature if there is an id, the places are a permutation, and no rank is above the last.
     Queue::run(op, |queue| unsafe {
-        let (plans, scratch, flags) = (queue.upload(plans)?, queue.scratch(ids * (key_size + 4))?, op.uninit(DType::I32, &[ids])?);
+        let (plans, scratch, flags) =
+            (queue.upload(plans)?, queue.scratch(ids * (key_size + 4))?, op.uninit(DType::I32, &[ids])?);
         let sorted = Pairs { keys: scratch.data(), values: scratch.data::<u8>().add(ids * key_size).cast() };
         let (lengths, reverse) = (op.uninit(features.offsets.dtype(), &[bags])?, op.uninit(DType::I64, &[ids])?);
         let sort = Sort::new(queue, sorted, ids, bits)?;

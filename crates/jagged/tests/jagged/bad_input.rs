@@ -16,7 +16,9 @@ fn offsets(context: &Context) {
     let (x, y, v, w, outer) = (x.view(), y.view(), v.view(), w.view(), context.copy(&[0, 3]).unwrap());
     let operators: [Operator<'_>; 10] = [
         ("jagged_to_padded_dense: `offsets", &|o| jagged_to_padded_dense(context, x, &[o], &[2], Padding::ZERO)),
-        ("jagged_to_padded_dense: `offsets", &|o| jagged_to_padded_dense(context, x, &[outer.view(), o], &[3, 2], Padding::ZERO)),
+        ("jagged_to_padded_dense: `offsets", &|o| {
+            jagged_to_padded_dense(context, x, &[outer.view(), o], &[3, 2], Padding::ZERO)
+        }),
         ("jagged_dense_elementwise_add: `x_offsets", &|o| jagged_dense_elementwise_add(context, x, &[o], y)),
         ("add_jagged_output: `x_offsets", &|o| jagged_dense_elementwise_add_jagged_output(context, x, &[o], &[y])),
         ("jagged_dense_elementwise_mul: `x_offsets", &|o| jagged_dense_elementwise_mul(context, x, &[o], y)),
@@ -24,7 +26,9 @@ fn offsets(context: &Context) {
         ("jagged_dense_bmm: `x_offsets", &|o| jagged_dense_bmm(context, x, o, w, 9)),
         ("jagged_jagged_bmm: `x_offsets", &|o| jagged_jagged_bmm(context, x, x, o, 9)),
         ("batched_dense_vec_jagged_2d_mul: `a_offsets", &|o| batched_dense_vec_jagged_2d_mul(context, v, x, o)),
-        ("mul_backward: `a_offsets", &|o| Ok(batched_dense_vec_jagged_2d_mul_backward(context, x.narrow(0, 0, 3)?, v, x, o)?.0)),
+        ("mul_backward: `a_offsets", &|o| {
+            Ok(batched_dense_vec_jagged_2d_mul_backward(context, x.narrow(0, 0, 3)?, v, x, o)?.0)
+        }),
     ];
     let faults = [
         ([0, 2, 2, 6], "[3]` must be at most 4, but is 6"),
@@ -39,13 +43,21 @@ fn offsets(context: &Context) {
         }
     }
     for (name, operator) in operators {
-        assert_error(operator(ones(context, &[4]).view()), ErrorKind::InvalidArgument, &[name, "i32 or i64, but is f16"]);
+        assert_error(
+            operator(ones(context, &[4]).view()),
+            ErrorKind::InvalidArgument,
+            &[name, "i32 or i64, but is f16"],
+        );
     }
 
     let (falling, rising) = (context.copy(&[0, 3, 1, 4]).unwrap(), context.copy(&[0, 1, 3, 4]).unwrap());
     for hint in [None, Some(4)] {
         let unpadded = dense_to_jagged(context, y, &[falling.view()], hint);
-        assert_error(unpadded, ErrorKind::OutOfBounds, &["dense_to_jagged: `x_offsets[2]` must be at least 3, but is 1"]);
+        assert_error(
+            unpadded,
+            ErrorKind::OutOfBounds,
+            &["dense_to_jagged: `x_offsets[2]` must be at least 3, but is 1"],
+        );
     }
     let unpadded = dense_to_jagged(context, y, &[rising.view()], Some(2));
     assert_error(unpadded, ErrorKind::InvalidArgument, &["dense_to_jagged: `total_L` must be 4", "but is 2"]);
@@ -72,13 +84,18 @@ fn lengths(context: &Context) {
     }
     assert_error(repeat_arange(context, negative.view()), ErrorKind::OutOfBounds, &["repeat_arange: `lengths[1]`"]);
     assert_error(get_source_mask(context, zeros, negative.view(), 9), ErrorKind::OutOfBounds, &["`num_targets[1]`"]);
-    assert_error(get_source_mask(context, zeros, long.view(), 5), ErrorKind::InvalidArgument, &["`output_size` must be 6"]);
+    assert_error(
+        get_source_mask(context, zeros, long.view(), 5),
+        ErrorKind::InvalidArgument,
+        &["`output_size` must be 6"],
+    );
 }
 
 fn indices(context: &Context) {
     let lists = [&[2, 2][..], &[0, 2, 4], &[1, 1 << 28], &[1, 0], &[2, 4], &[2, 5], &[0, 3], &[0, 1, 2]];
     let lists = lists.map(|list: &[i32]| context.copy(list).unwrap());
-    let ([lengths, offsets, far, swap, ends, late, start, tables], x) = (lists.each_ref().map(Tensor::view), ones(context, &[4]));
+    let ([lengths, offsets, far, swap, ends, late, start, tables], x) =
+        (lists.each_ref().map(Tensor::view), ones(context, &[4]));
     let (x, beyond, argument) = (x.view(), ErrorKind::OutOfBounds, ErrorKind::InvalidArgument);
 
     let message = "`indices[1]` must be at least 0 and below 2, but is 268435456";
@@ -91,10 +108,26 @@ fn indices(context: &Context) {
     assert_error(keyed(swap, 1, None), beyond, &["`indices[0]` must be at least 0 and below 1, but is 1"]);
     assert_error(keyed(swap, 0, None), argument, &["`batch_size`", "but is 0"]);
     assert_error(keyed(swap, 2, Some(1)), argument, &["`selected_lengths_sum` must be 4", "but is 1"]);
-    assert_error(jagged_index_select(context, x, lengths, swap, Some(9)), argument, &["`num_dense_output_rows` must be 4"]);
-    assert_error(jagged_index_select_2d(context, x, swap, late, ends, None), beyond, &["`input_offsets[1]` must be at most 4"]);
-    assert_error(jagged_index_select_2d(context, x, swap, ends, late, None), beyond, &["`output_offsets[1]` must be at most 4"]);
-    assert_error(jagged_slice(context, x, lengths, Some(start), 1), beyond, &["`start[1]` must be at most 2, but is 3"]);
+    assert_error(
+        jagged_index_select(context, x, lengths, swap, Some(9)),
+        argument,
+        &["`num_dense_output_rows` must be 4"],
+    );
+    assert_error(
+        jagged_index_select_2d(context, x, swap, late, ends, None),
+        beyond,
+        &["`input_offsets[1]` must be at most 4"],
+    );
+    assert_error(
+        jagged_index_select_2d(context, x, swap, ends, late, None),
+        beyond,
+        &["`output_offsets[1]` must be at most 4"],
+    );
+    assert_error(
+        jagged_slice(context, x, lengths, Some(start), 1),
+        beyond,
+        &["`start[1]` must be at most 2, but is 3"],
+    );
     let weights = x.narrow(0, 0, 2).unwrap();
     assert_error(jagged_acc_weights_and_counts(context, weights, far, 2), beyond, &["`reverse_indices[1]`"]);
 

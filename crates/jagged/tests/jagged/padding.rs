@@ -30,7 +30,9 @@ impl Nest {
     /// `each` of an element of the values, if there is one, and of the place in the padded form.
     fn padded(&self, x: &[f64], each: impl Fn(Option<f64>, usize) -> f64) -> Vec<f64> {
         let width = self.shape[self.shape.len() - 1];
-        (0..self.sources.len() * width).map(|at| each(self.sources[at / width].map(|row| x[row * width + at % width]), at)).collect()
+        (0..self.sources.len() * width)
+            .map(|at| each(self.sources[at / width].map(|row| x[row * width + at % width]), at))
+            .collect()
     }
 
     /// `each` of an element of the values, and of its place in the padded form if it has one.
@@ -47,7 +49,8 @@ fn moves(context: &Context, dtype: DType, segments: usize, max_lengths: &[usize]
     let (rng, case) = (&mut Rng::with_seed(segments as u64), format!("{dtype} {segments} {max_lengths:?} {width}"));
     let nest = Nest::new(context, rng, segments, max_lengths, width);
     let offsets: Vec<_> = nest.offsets.iter().map(Tensor::view).collect();
-    let [x, y, z] = [&[nest.rows, width], &nest.shape[..], &nest.shape].map(|shape| Data::whole(context, rng, dtype, shape));
+    let [x, y, z] =
+        [&[nest.rows, width], &nest.shape[..], &nest.shape].map(|shape| Data::whole(context, rng, dtype, shape));
     let same = |what: &str, found: Tensor, shape: View<'_>, expected: Vec<f64>| {
         assert_eq!(found.shape(), shape.shape(), "{what} of {case}");
         assert!(read(context, &found) == expected, "{what} of {case}");
@@ -65,7 +68,12 @@ fn moves(context: &Context, dtype: DType, segments: usize, max_lengths: &[usize]
     let sum = jagged_dense_elementwise_add_jagged_output(context, x.view(), &offsets, &[y.view()]).unwrap();
     same("sum", sum, x.view(), nest.jagged(&x.values, |x, at| x + at.map_or(0.0, |at| y.values[at])));
     let sum = jagged_dense_elementwise_add_jagged_output(context, x.view(), &offsets, &[y.view(), z.view()]).unwrap();
-    same("sum of two", sum, x.view(), nest.jagged(&x.values, |x, at| x + at.map_or(0.0, |at| y.values[at] + z.values[at])));
+    same(
+        "sum of two",
+        sum,
+        x.view(),
+        nest.jagged(&x.values, |x, at| x + at.map_or(0.0, |at| y.values[at] + z.values[at])),
+    );
     let product = jagged_dense_elementwise_mul(context, x.view(), &offsets, y.view()).unwrap();
     same("product", product, x.view(), nest.jagged(&x.values, |x, at| at.map_or(0.0, |at| x * y.values[at])));
 }
@@ -102,7 +110,9 @@ pub fn add(suite: &mut Suite) {
         moves(context, DType::F32, 3, &[2, 3, 2], 4, true);
     });
     suite.on_devices("padding_takes_empty_shapes", |context| {
-        for (segments, max_lengths, width) in [(0, &[3][..], 1), (3, &[0], 1), (3, &[2], 0), (3, &[0, 2], 1), (0, &[2, 2], 1)] {
+        for (segments, max_lengths, width) in
+            [(0, &[3][..], 1), (3, &[0], 1), (3, &[2], 0), (3, &[0, 2], 1), (0, &[2, 2], 1)]
+        {
             moves(context, DType::F16, segments, max_lengths, width, true);
         }
     });

@@ -11,20 +11,30 @@ type Case = (DType, usize, usize, usize, usize);
 
 fn compare(context: &Context, what: &str, case: Case, found: Tensor, expected: &[f64]) {
     let terms = case.2.max(case.3).max(case.4) as f64;
-    assert_close(format_args!("{what} of {case:?}"), &read(context, &found), expected, unit(case.0) / 2.0, 5e-7 * terms);
+    assert_close(
+        format_args!("{what} of {case:?}"),
+        &read(context, &found),
+        expected,
+        unit(case.0) / 2.0,
+        5e-7 * terms,
+    );
 }
 
 fn transposed<'a>(view: View<'a>) -> View<'a> {
     let (&[count, height, width], &[each, pitch, step]) = (view.shape(), view.strides()) else { unreachable!() };
     // SAFETY: these are the same elements.
-    unsafe { View::from_raw_parts(view.as_ptr(), view.dtype(), view.device(), &[count, width, height], &[each, step, pitch]) }.unwrap()
+    unsafe {
+        View::from_raw_parts(view.as_ptr(), view.dtype(), view.device(), &[count, width, height], &[each, step, pitch])
+    }
+    .unwrap()
 }
 
 fn matrices(context: &Context, case: Case) {
     let ((dtype, segments, longest, m, n), rng) = (case, &mut Rng::with_seed(1));
     let (batch, limit) = (Batch::new(rng, segments, longest), longest - longest / 8);
     let offsets = list(context, rng, &batch.offsets);
-    let [x, y, w] = [&[batch.rows, m][..], &[batch.rows, n], &[segments, m, n]].map(|shape| Data::real(context, rng, dtype, shape, 1.0));
+    let [x, y, w] = [&[batch.rows, m][..], &[batch.rows, n], &[segments, m, n]]
+        .map(|shape| Data::real(context, rng, dtype, shape, 1.0));
 
     let (mut xw, mut yw, mut xy) = (vec![0.0; y.values.len()], vec![0.0; x.values.len()], vec![0.0; w.values.len()]);
     for segment in 0..segments {
@@ -64,7 +74,8 @@ fn vectors(context: &Context, case: Case) {
     }
     let found = batched_dense_vec_jagged_2d_mul(context, v.view(), a.view(), offsets.view()).unwrap();
     compare(context, "v a", case, found, &product);
-    let found = batched_dense_vec_jagged_2d_mul_backward(context, g.view(), v.view(), a.view(), offsets.view()).unwrap();
+    let found =
+        batched_dense_vec_jagged_2d_mul_backward(context, g.view(), v.view(), a.view(), offsets.view()).unwrap();
     compare(context, "gradient of v", case, found.0, &of_v);
     compare(context, "gradient of a", case, found.1, &of_a);
 }
@@ -88,7 +99,8 @@ pub fn add(suite: &mut Suite) {
     });
     suite.on_devices("rows_beyond_the_limit_are_zero_beside_infinities", |context| {
         let x = Data::of(context, DType::F16, &[3, 1], vec![1.0; 3]);
-        let (y, offsets) = (Data::of(context, DType::F16, &[1, 1, 1], vec![f64::INFINITY]), context.copy(&[0, 3]).unwrap());
+        let (y, offsets) =
+            (Data::of(context, DType::F16, &[1, 1, 1], vec![f64::INFINITY]), context.copy(&[0, 3]).unwrap());
         let found = jagged_dense_bmm(context, x.view(), offsets.view(), y.view(), 1).unwrap();
         assert_eq!(read(context, &found), [f64::INFINITY, 0.0, 0.0]);
     });

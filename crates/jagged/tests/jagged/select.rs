@@ -18,7 +18,8 @@ struct Source<'a> {
 impl<'a> Source<'a> {
     fn new(context: &'a Context, rng: &mut Rng, segments: usize) -> Self {
         let batch = Batch::flush(rng, segments, 7);
-        let (x, lengths) = (Data::whole(context, rng, DType::F32, &[batch.rows, WIDTH]), list(context, rng, &batch.lengths()));
+        let (x, lengths) =
+            (Data::whole(context, rng, DType::F32, &[batch.rows, WIDTH]), list(context, rng, &batch.lengths()));
         Self { context, batch, x, lengths }
     }
 
@@ -30,7 +31,10 @@ impl<'a> Source<'a> {
     fn expect(&self, found: &Selected, rows: &[Vec<usize>]) {
         let values = rows.iter().flatten().flat_map(|row| &self.x.values[row * WIDTH..][..WIDTH]);
         assert_eq!(read(self.context, &found.values), values.copied().collect::<Vec<_>>());
-        assert_eq!(read_list(self.context, &found.lengths), rows.iter().map(|own| own.len() as i64).collect::<Vec<_>>());
+        assert_eq!(
+            read_list(self.context, &found.lengths),
+            rows.iter().map(|own| own.len() as i64).collect::<Vec<_>>()
+        );
         assert_eq!(found.lengths.dtype(), self.lengths.dtype());
     }
 
@@ -79,10 +83,17 @@ fn parts(context: &Context, count: usize) {
     let skips: Vec<_> = all.iter().map(|own| rng.i64(0..=own.len() as i64)).collect();
     let (start, none) = (list(context, rng, &skips), vec![0; count]);
     for (start, skips) in [(Some(start.view()), &skips), (None, &none)] {
-        let rows: Vec<Vec<_>> = all.iter().zip(skips).map(|(own, &skip)| own.iter().copied().skip(skip as usize).take(3).collect()).collect();
+        let rows: Vec<Vec<_>> = all
+            .iter()
+            .zip(skips)
+            .map(|(own, &skip)| own.iter().copied().skip(skip as usize).take(3).collect())
+            .collect();
         let found = jagged_slice(context, x, lengths, start, 3).unwrap();
         it.expect(&found, &rows);
-        it.expect_gradient(&jagged_slice_backward(context, found.values.view(), lengths, start, 3, it.batch.rows).unwrap(), &rows);
+        it.expect_gradient(
+            &jagged_slice_backward(context, found.values.view(), lengths, start, 3, it.batch.rows).unwrap(),
+            &rows,
+        );
     }
 
     let mask: Vec<_> = (0..it.batch.rows).map(|_| rng.u8(..3)).collect();
@@ -91,7 +102,8 @@ fn parts(context: &Context, count: usize) {
 
     let places: Vec<_> = all.iter().flat_map(|own| 0..own.len() as i64).collect();
     assert_eq!(read_list(context, &repeat_arange(context, lengths).unwrap()), places);
-    let runs = all.iter().zip(&skips).map(|(own, &targets)| [vec![1.0; own.len()], vec![0.0; targets as usize]].concat());
+    let runs =
+        all.iter().zip(&skips).map(|(own, &targets)| [vec![1.0; own.len()], vec![0.0; targets as usize]].concat());
     let expected: Vec<_> = runs.flatten().chain([0.0; 2]).collect();
     assert_eq!(read(context, &get_source_mask(context, lengths, start.view(), expected.len()).unwrap()), expected);
 }
@@ -102,7 +114,9 @@ pub fn add(suite: &mut Suite) {
             segments(context, keys, samples, count);
         }
     });
-    suite.on_devices("parts_of_segments_match_reference", |context| [0, 20].into_iter().for_each(|count| parts(context, count)));
+    suite.on_devices("parts_of_segments_match_reference", |context| {
+        [0, 20].into_iter().for_each(|count| parts(context, count))
+    });
     suite.on_hardware("choices_match_reference_on_large_inputs", |context| {
         segments(context, 40, 700, 900);
         parts(context, 40_000);

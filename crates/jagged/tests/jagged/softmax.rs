@@ -16,7 +16,8 @@ fn columns(batch: &Batch, width: usize, limit: usize, mut each: impl FnMut(&[usi
 fn softmax(context: &Context, dtype: DType, segments: usize, longest: usize, width: usize) {
     let (rng, limit) = (&mut Rng::with_seed(width as u64), longest - longest / 8);
     let batch = Batch::new(rng, segments, longest);
-    let (offsets, shape, case) = (list(context, rng, &batch.offsets), [batch.rows, width], format!("{dtype} {segments} {longest} {width}"));
+    let (offsets, shape, case) =
+        (list(context, rng, &batch.offsets), [batch.rows, width], format!("{dtype} {segments} {longest} {width}"));
     let [x, g] = [6.0, 1.0].map(|scale| Data::real(context, rng, dtype, &shape, scale));
 
     let mut expected = vec![0.0; x.values.len()];
@@ -55,7 +56,8 @@ pub fn add(suite: &mut Suite) {
     suite.on_devices("softmax_takes_extreme_values", |context| {
         let (low, high, infinity) = (f64::from(f32::MIN), f64::from(f32::MAX), f64::INFINITY);
         let values = vec![-infinity, 3.0, low, low, high, low, 1e9, 1e9, -infinity, -infinity, f64::NAN, 1.0];
-        let (x, offsets) = (Data::of(context, DType::F32, &[12], values), context.copy(&[0, 2, 4, 6, 8, 10, 12]).unwrap());
+        let (x, offsets) =
+            (Data::of(context, DType::F32, &[12], values), context.copy(&[0, 2, 4, 6, 8, 10, 12]).unwrap());
         let found = read(context, &jagged_softmax(context, x.view(), offsets.view(), usize::MAX).unwrap());
         assert_close("weights", &found[..8], &[0.0, 1.0, 0.5, 0.5, 1.0, 0.0, 0.5, 0.5], 1e-6, 0.0);
         assert!(found[8..].iter().all(|weight| weight.is_nan()), "{found:?}");

@@ -12,7 +12,8 @@ fn unique(context: &Context, samples: usize, longest: usize, step: i64) {
     let (rng, tables) = (&mut Rng::with_seed(7), [0, 2, 2, 3, 5]);
     let bags = Batch::flush(rng, 5 * samples, longest).offsets;
     let ids: Vec<_> = (0..bags[5 * samples]).map(|_| rng.i64(-3..37) * step).collect();
-    let of_features = |first: i64, end: i64| &ids[bags[first as usize * samples] as usize..bags[end as usize * samples] as usize];
+    let of_features =
+        |first: i64, end: i64| &ids[bags[first as usize * samples] as usize..bags[end as usize * samples] as usize];
 
     let (mut lengths, mut distinct, mut reverse) = (Vec::new(), Vec::new(), Vec::new());
     for table in tables.windows(2) {
@@ -25,7 +26,8 @@ fn unique(context: &Context, samples: usize, longest: usize, step: i64) {
 
     // Ids beyond these sizes must not meet those of other tables.
     let (bases, tables) = (list(context, rng, &[0, 0, 20, 40, 40, 60]), list(context, rng, &tables));
-    let (offsets, indices) = (list(context, rng, &bags), if step == 1 { list(context, rng, &ids) } else { context.copy(&ids).unwrap() });
+    let (offsets, indices) =
+        (list(context, rng, &bags), if step == 1 { list(context, rng, &ids) } else { context.copy(&ids).unwrap() });
     let found = jagged_unique_indices(context, bases.view(), tables.view(), offsets.view(), indices.view()).unwrap();
     assert_eq!(read_list(context, &found.indices), distinct);
     assert_eq!(read_list(context, &found.reverse_indices), reverse);
@@ -37,12 +39,14 @@ fn unique(context: &Context, samples: usize, longest: usize, step: i64) {
         for (&place, weight) in reverse.iter().zip(&weights.values) {
             sums[place as usize] = [sums[place as usize][0] + weight, sums[place as usize][1] + 1.0];
         }
-        let found = jagged_acc_weights_and_counts(context, weights.view(), found.reverse_indices.view(), distinct.len());
+        let found =
+            jagged_acc_weights_and_counts(context, weights.view(), found.reverse_indices.view(), distinct.len());
         assert_eq!(read(context, &found.unwrap()), sums.as_flattened());
     }
 
     if samples > 0 {
-        let sizes: Vec<_> = (0..5).map(|at| of_features(at, at + 1).iter().map(|id| id + 1).fold(0, i64::max)).collect();
+        let sizes: Vec<_> =
+            (0..5).map(|at| of_features(at, at + 1).iter().map(|id| id + 1).fold(0, i64::max)).collect();
         let (sums, numbers) = jagged_hash_size_cumsum(context, offsets.view(), indices.view(), samples).unwrap();
         assert_eq!(Batch { offsets: read_list(context, &sums), rows: 0 }.lengths(), sizes);
         assert_eq!(read_list(context, &numbers), [0, 1, 2, 3, 4, 5]);

@@ -2,8 +2,8 @@
 
 use super::{Job, Matrix, Pieces, Way};
 use fbgemm_core::Result;
-use fbgemm_segments::check::{self, Rule};
 use fbgemm_segments::Operator;
+use fbgemm_segments::check::{self, Rule};
 
 /// The bytes that a task writes.
 const SHARE: usize = 1 << 18;
@@ -46,7 +46,8 @@ fn read(pieces: &Pieces<'_>, inputs: &[Matrix], outputs: &[Matrix]) -> Result<Ve
                 let feature = check::index(order.name(), i, features.get(i), offsets.len() - 1)?;
                 let from = start(feature, 0)?;
                 let len = start(feature + 1, from)? - from;
-                let to = check::within(permuted.name(), i, places.get(i), 0, if i == 0 { 0 } else { outputs[0].width })?;
+                let to =
+                    check::within(permuted.name(), i, places.get(i), 0, if i == 0 { 0 } else { outputs[0].width })?;
                 // The next piece checks that this one ends inside the output.
                 for due in [to + len, if i + 1 == order.len() { outputs[0].width } else { to + len }] {
                     if places.get(i + 1) != due as i64 {
@@ -81,7 +82,10 @@ fn plan(job: &Job<'_>) -> Result<Vec<(Action, Piece)>> {
         let parts = [
             (Action::Zero, Piece { to: *written, len: piece.to.saturating_sub(*written), ..piece }),
             (if job.way == Way::Copy { Action::Copy } else { Action::Add }, Piece { len: overlap, ..piece }),
-            (Action::Copy, Piece { from: piece.from + overlap, to: piece.to + overlap, len: piece.len - overlap, ..piece }),
+            (
+                Action::Copy,
+                Piece { from: piece.from + overlap, to: piece.to + overlap, len: piece.len - overlap, ..piece },
+            ),
         ];
         for (action, part) in parts.into_iter().filter(|(_, part)| part.len > 0) {
             let follows = |p: &Piece| {

@@ -14,7 +14,8 @@ pub(super) fn run(op: &Operator<'_>, parts: &[Part], words: usize) -> Result<()>
             let (part, end) = (&parts[i], parts.get(i + 1).map_or(words, |next| next.first));
             // SAFETY: parts have disjoint words of the results, and describe lists of that type.
             unsafe {
-                let to = std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(part.to), end - part.first);
+                let to =
+                    std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(part.to), end - part.first);
                 if part.wide == 1 { copy::<i64>(part, to) } else { copy::<i32>(part, to) }
             }
         })

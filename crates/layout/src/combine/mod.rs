@@ -94,7 +94,12 @@ fn describe([what, position, found, bound]: [i64; 4]) -> Error {
     }
 }
 
-fn combine(op: &Operator<'_>, lists: [&[View<'_>]; 3], closed: Option<&[bool]>, size: Option<usize>) -> Result<Combined> {
+fn combine(
+    op: &Operator<'_>,
+    lists: [&[View<'_>]; 3],
+    closed: Option<&[bool]>,
+    size: Option<usize>,
+) -> Result<Combined> {
     let (kinds, batches) = ([IDS, if closed.is_some() { OFFSETS } else { LENGTHS }, WEIGHTS], lists[0].len());
     let counts = kinds.iter().zip(lists).map(|(&kind, list)| (NAMES[kind as usize], list.len()));
     for (name, count) in counts.chain(closed.map(|closed| ("include_last_offsets", closed.len()))) {
@@ -133,7 +138,21 @@ fn combine(op: &Operator<'_>, lists: [&[View<'_>]; 3], closed: Option<&[bool]>, 
             };
             let (from, stride) = (view.as_ptr().expose_provenance(), view.strides().first().copied().unwrap_or(1));
             let (wide, list, first) = ((view.dtype() == DType::I64).into(), batch as u32, *len);
-            parts.push(Part { from, to: 0, stride, count, bags, first, limit, kind, wide, list, shift, filler, unused: 0 });
+            parts.push(Part {
+                from,
+                to: 0,
+                stride,
+                count,
+                bags,
+                first,
+                limit,
+                kind,
+                wide,
+                list,
+                shift,
+                filler,
+                unused: 0,
+            });
             *len = len.saturating_add(words);
         }
     }

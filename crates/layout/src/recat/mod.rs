@@ -71,7 +71,13 @@ mod cpu {
     use fbgemm_core::backend::Shared;
     use fbgemm_segments::check::{self, Rule};
 
-    pub(super) fn run(op: &Operator<'_>, matrix: View<'_>, widths: &Ints<'_>, starts: &Ints<'_>, to: &Tensor) -> Result<()> {
+    pub(super) fn run(
+        op: &Operator<'_>,
+        matrix: View<'_>,
+        widths: &Ints<'_>,
+        starts: &Ints<'_>,
+        to: &Tensor,
+    ) -> Result<()> {
         let (rows, width, size) = (matrix.shape()[0], matrix.shape()[1], matrix.dtype().size());
         let equals = |list: &Ints<'_>, at: usize, due: usize| match list.host()?.get(at) {
             found if found == due as i64 => Ok(()),
@@ -118,7 +124,13 @@ mod gpu {
         size: u32,
     }
 
-    pub(super) fn run(op: &Operator<'_>, matrix: View<'_>, widths: &Ints<'_>, starts: &Ints<'_>, to: &Tensor) -> Result<()> {
+    pub(super) fn run(
+        op: &Operator<'_>,
+        matrix: View<'_>,
+        widths: &Ints<'_>,
+        starts: &Ints<'_>,
+        to: &Tensor,
+    ) -> Result<()> {
         Queue::run(op, |queue| {
             let params = Params {
                 checks: check::gpu::checks(op, queue),

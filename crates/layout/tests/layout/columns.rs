@@ -16,7 +16,8 @@ struct Matrix {
 impl Matrix {
     fn new(context: &Context, rng: &mut Rng, dtype: DType, rows: usize, width: usize) -> Self {
         let margin = usize::from(rng.u8(..4) == 0);
-        let all: Vec<Vec<_>> = (0..rows).map(|_| (0..margin + width).map(|_| f64::from(rng.u8(1..8))).collect()).collect();
+        let all: Vec<Vec<_>> =
+            (0..rows).map(|_| (0..margin + width).map(|_| f64::from(rng.u8(1..8))).collect()).collect();
         let tensor = match dtype {
             DType::F64 => context.copy(&all.concat()).unwrap(),
             _ => floats(context, dtype, &all.concat()),
@@ -39,7 +40,11 @@ fn offsets(widths: impl Iterator<Item = usize>) -> Vec<usize> {
 }
 
 fn list(context: &Context, rng: &mut Rng, values: &[usize]) -> Tensor {
-    integers(context, if rng.bool() { DType::I32 } else { DType::I64 }, &values.iter().map(|&v| v as i64).collect::<Vec<_>>())
+    integers(
+        context,
+        if rng.bool() { DType::I32 } else { DType::I64 },
+        &values.iter().map(|&v| v as i64).collect::<Vec<_>>(),
+    )
 }
 
 /// The results must be the sums of these pieces: source, target, first column in each, and width.
@@ -67,10 +72,14 @@ fn permutes(context: &Context, (dtype, rows, features, step): Case) {
     let widths: Vec<_> = (0..features).map(|_| rng.usize(..5) * step).collect();
     let (from, mut shuffled) = (offsets(widths.iter().copied()), (0..features).collect::<Vec<_>>());
     rng.shuffle(&mut shuffled);
-    let (input, repeats) = ([Matrix::new(context, rng, dtype, rows, from[features])], (0..features).map(|_| rng.usize(..features)).collect());
+    let (input, repeats) = (
+        [Matrix::new(context, rng, dtype, rows, from[features])],
+        (0..features).map(|_| rng.usize(..features)).collect(),
+    );
     for (order, operator) in [shuffled, repeats].into_iter().zip([permute_pooled_embs, permute_duplicate_pooled_embs]) {
         let to = offsets(order.iter().map(|&feature| widths[feature]));
-        let pieces: Vec<_> = order.iter().zip(&to).map(|(&feature, &to)| [0, 0, from[feature], to, widths[feature]]).collect();
+        let pieces: Vec<_> =
+            order.iter().zip(&to).map(|(&feature, &to)| [0, 0, from[feature], to, widths[feature]]).collect();
         let lists = [&from, &order, &to].map(|values| list(context, rng, values));
         let permutation = Permutation::new(&lists[0], &lists[1], &lists[2]);
         expect(context, &[operator(context, input[0].view(), &permutation).unwrap()], &input, &pieces, &to[features..]);
@@ -83,18 +92,24 @@ fn permutes(context: &Context, (dtype, rows, features, step): Case) {
 fn regroups(context: &Context, (dtype, rows, count, step): Case) {
     let rng = &mut Rng::with_seed(count as u64);
     let name = |feature: usize| format!("f{feature}");
-    let features: Vec<Vec<_>> = (0..count).map(|input| (0..3).map(|at| (name(3 * input + at), rng.usize(..4) * step)).collect()).collect();
-    let picks: Vec<Vec<_>> = (0..count + 1).map(|_| (0..rng.usize(..6)).map(|_| rng.usize(..3 * count)).collect()).collect();
+    let features: Vec<Vec<_>> =
+        (0..count).map(|input| (0..3).map(|at| (name(3 * input + at), rng.usize(..4) * step)).collect()).collect();
+    let picks: Vec<Vec<_>> =
+        (0..count + 1).map(|_| (0..rng.usize(..6)).map(|_| rng.usize(..3 * count)).collect()).collect();
     let mut pieces = Vec::new();
     for (output, picks) in picks.iter().enumerate() {
         let to = offsets(picks.iter().map(|pick| features[pick / 3][pick % 3].1));
         let from = |pick: usize| offsets(features[pick / 3].iter().map(|feature| feature.1))[pick % 3];
-        pieces.extend(picks.iter().enumerate().map(|(i, &pick)| [pick / 3, output, from(pick), to[i], to[i + 1] - to[i]]));
+        pieces.extend(
+            picks.iter().enumerate().map(|(i, &pick)| [pick / 3, output, from(pick), to[i], to[i + 1] - to[i]]),
+        );
     }
     let groups: Vec<Vec<_>> = picks.iter().map(|picks| picks.iter().copied().map(name).collect()).collect();
     let plan = Regrouping::new(&features, &groups).unwrap();
     let (ins, outs) = (plan.input_widths(), plan.output_widths());
-    let mut matrices = |widths: &[usize]| widths.iter().map(|&width| Matrix::new(context, rng, dtype, rows, width)).collect::<Vec<_>>();
+    let mut matrices = |widths: &[usize]| {
+        widths.iter().map(|&width| Matrix::new(context, rng, dtype, rows, width)).collect::<Vec<_>>()
+    };
     let (inputs, gradients, addends) = (matrices(ins), matrices(outs), matrices(&[3 * step; 5]));
     expect(context, &regroup_keyed_tensor(context, &views(&inputs), &plan).unwrap(), &inputs, &pieces, outs);
 
@@ -116,7 +131,10 @@ fn regroups(context: &Context, (dtype, rows, count, step): Case) {
 
     let end_to_end = |matrices: &[Matrix]| matrices.iter().flat_map(|matrix| matrix.rows.concat()).collect::<Vec<_>>();
     assert_eq!(to_f64(context, &merge_pooled_embeddings(context, &views(&addends), 0).unwrap()), end_to_end(&addends));
-    assert_eq!(to_f64(context, &recat_embedding_grad_output(context, merged[0].view(), ins).unwrap()), end_to_end(&inputs));
+    assert_eq!(
+        to_f64(context, &recat_embedding_grad_output(context, merged[0].view(), ins).unwrap()),
+        end_to_end(&inputs)
+    );
     let (widths, starts) = (list(context, rng, ins), list(context, rng, &starts));
     let found = recat_embedding_grad_output_batch(context, merged[0].view(), widths.view(), starts.view()).unwrap();
     assert_eq!(to_f64(context, &found), end_to_end(&inputs));
@@ -159,13 +177,21 @@ fn refuses_bad_lists(context: &Context) {
 
 pub fn add(suite: &mut Suite) {
     suite.on_devices("moved_columns_match_reference", |context| {
-        for case in [(DType::F32, 9, 22, 4), (DType::F32, 5, 3, 1), (DType::F16, 6, 4, 4), (DType::F32, 0, 2, 4), (DType::F32, 2, 2, 0)] {
+        for case in [
+            (DType::F32, 9, 22, 4),
+            (DType::F32, 5, 3, 1),
+            (DType::F16, 6, 4, 4),
+            (DType::F32, 0, 2, 4),
+            (DType::F32, 2, 2, 0),
+        ] {
             permutes(context, case);
             regroups(context, case);
         }
     });
     suite.on_hardware("moved_columns_match_reference_on_large_inputs", |context| {
-        for case in [(DType::F32, 300, 100, 8), (DType::BF16, 70, 300, 1), (DType::F16, 9000, 3, 8), (DType::F64, 33, 9, 3)] {
+        for case in
+            [(DType::F32, 300, 100, 8), (DType::BF16, 70, 300, 1), (DType::F16, 9000, 3, 8), (DType::F64, 33, 9, 3)]
+        {
             permutes(context, case);
             regroups(context, case);
         }

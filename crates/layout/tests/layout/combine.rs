@@ -56,14 +56,25 @@ fn refuses_bad_batches(context: &Context) {
         (&[0, 1 << 40, 3], "`offsets_list[1][1]` must be at most 3"),
         (&[0, 1, 2], "`offsets_list[1][2]` must be at least 3, but is 2"),
     ];
-    faults.into_iter().for_each(|(offsets, message)| assert_error(with_offsets(&ids, offsets, None), beyond, &[message]));
+    faults
+        .into_iter()
+        .for_each(|(offsets, message)| assert_error(with_offsets(&ids, offsets, None), beyond, &[message]));
     let message = "`indices_list[1][0]` must be at most 2147483647, but is 2147483648";
     assert_error(with_offsets(&upload(&[1 << 31]), &[0, 1], None), beyond, &[message]);
-    assert_error(with_offsets(&ids, &[0, 1, 3], Some(1)), ErrorKind::InvalidArgument, &["`batch_size` must be at least 2"]);
+    assert_error(
+        with_offsets(&ids, &[0, 1, 3], Some(1)),
+        ErrorKind::InvalidArgument,
+        &["`batch_size` must be at least 2"],
+    );
 
-    let with_lengths = |lengths| tbe_input_combine_with_length(context, &views(&ids), &views(&upload(lengths)), &views(&none), None);
+    let with_lengths =
+        |lengths| tbe_input_combine_with_length(context, &views(&ids), &views(&upload(lengths)), &views(&none), None);
     assert_error(with_lengths(&[3, -1]), beyond, &["with_length: `lengths_list[1][1]` must be at least 0, but is -1"]);
-    assert_error(with_lengths(&[1, 1]), ErrorKind::InvalidArgument, &["`lengths_list[1]` must be of sum 3, but is of sum 2"]);
+    assert_error(
+        with_lengths(&[1, 1]),
+        ErrorKind::InvalidArgument,
+        &["`lengths_list[1]` must be of sum 3, but is of sum 2"],
+    );
 }
 
 pub fn add(suite: &mut Suite) {
@@ -72,6 +83,7 @@ pub fn add(suite: &mut Suite) {
             joins(context, batches, 30, weighted, padded);
         }
     });
-    suite.on_hardware("joined_batches_match_reference_on_large_inputs", |context| joins(context, 60, 3000, true, false));
+    suite
+        .on_hardware("joined_batches_match_reference_on_large_inputs", |context| joins(context, 60, 3000, true, false));
     suite.on_devices("bad_batches_are_errors", refuses_bad_batches);
 }

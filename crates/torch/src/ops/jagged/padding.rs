@@ -14,16 +14,29 @@ fn to_dense(values: &TorchTensor, offsets: &TorchTensor, length: i64, padding: i
     jagged::jagged_to_padded_dense(&call.context, values, &[offsets], &[length], padding.into())
 }
 
-fn stacked(values: &TorchTensor, lengths: &TorchTensor, starts: &[i64], longest: &[i64], padding: i64) -> Result<Vec<Tensor>> {
+fn stacked(
+    values: &TorchTensor,
+    lengths: &TorchTensor,
+    starts: &[i64],
+    longest: &[i64],
+    padding: i64,
+) -> Result<Vec<Tensor>> {
     let call = Call::on("values", values)?;
     let (values, lengths) = (call.view("values", values)?, call.view("lengths", lengths)?);
     let (starts, longest) = (sizes("offset_per_key", starts)?, sizes("max_lengths_per_key", longest)?);
     jagged::stacked_jagged_to_dense(&call.context, values, lengths, &starts, &longest, padding.into())
 }
 
-fn pack(values: &TorchTensor, lengths: &TorchTensor, length: i64, padding: Padding, mask: bool) -> Result<(Tensor, Option<Tensor>)> {
+fn pack(
+    values: &TorchTensor,
+    lengths: &TorchTensor,
+    length: i64,
+    padding: Padding,
+    mask: bool,
+) -> Result<(Tensor, Option<Tensor>)> {
     let call = Call::on("t_in", values)?;
-    let (values, lengths, length) = (call.view("t_in", values)?, call.view("lengths", lengths)?, size("max_length", length)?);
+    let (values, lengths, length) =
+        (call.view("t_in", values)?, call.view("lengths", lengths)?, size("max_length", length)?);
     let packed = jagged::pack_segments(&call.context, values, lengths, length, padding)?;
     Ok((packed, mask.then(|| jagged::presence_mask(&call.context, lengths, length)).transpose()?))
 }

@@ -12,15 +12,30 @@ type Batch = (Tensor, Tensor, Tensor);
 
 /// The bags are offsets if `closed` says which have a closing one, and else lengths.
 fn combine([indices, bags, weights]: [Tensors; 3], closed: Option<TorchTensor>, batch: Option<i64>) -> Result<Batch> {
-    let (call, batch) = (call_on_first("indices_list", &indices)?, batch.map(|batch| size("batch_size", batch)).transpose()?);
+    let (call, batch) =
+        (call_on_first("indices_list", &indices)?, batch.map(|batch| size("batch_size", batch)).transpose()?);
     let (indices, weights) = (call.views("indices_list", &indices)?, call.views("per_sample_weights", &weights)?);
     let combined = if let Some(closed) = &closed {
         let closed = call.view("include_last_offsets", closed)?;
         validate::dtype("include_last_offsets", &closed, &[DType::Bool])?;
-        let closed: Vec<_> = call.context.to_vec::<u8>(closed.reinterpret(DType::U8)?)?.iter().map(|&flag| flag != 0).collect();
-        layout::tbe_input_combine(&call.context, &indices, &call.views("offsets_list", &bags)?, &weights, &closed, batch)?
+        let closed: Vec<_> =
+            call.context.to_vec::<u8>(closed.reinterpret(DType::U8)?)?.iter().map(|&flag| flag != 0).collect();
+        layout::tbe_input_combine(
+            &call.context,
+            &indices,
+            &call.views("offsets_list", &bags)?,
+            &weights,
+            &closed,
+            batch,
+        )?
     } else {
-        layout::tbe_input_combine_with_length(&call.context, &indices, &call.views("lengths_list", &bags)?, &weights, batch)?
+        layout::tbe_input_combine_with_length(
+            &call.context,
+            &indices,
+            &call.views("lengths_list", &bags)?,
+            &weights,
+            batch,
+        )?
     };
     Ok((combined.indices, combined.bags, combined.weights))
 }

@@ -13,7 +13,10 @@ fn regrouping(keys: Vec<Vec<String>>, lengths: &[Vec<i64>], groups: &[Vec<String
     if !keys.iter().map(Vec::len).eq(lengths.iter().map(Vec::len)) {
         return Err(Error::invalid("lengths", "one number for each of `keys`", format_args!("{lengths:?}")));
     }
-    let features = keys.into_iter().zip(lengths).map(|(keys, widths)| Ok(keys.into_iter().zip(sizes("lengths", widths)?).collect()));
+    let features = keys
+        .into_iter()
+        .zip(lengths)
+        .map(|(keys, widths)| Ok(keys.into_iter().zip(sizes("lengths", widths)?).collect()));
     Regrouping::new(&features.collect::<Result<Vec<_>>>()?, groups)
 }
 

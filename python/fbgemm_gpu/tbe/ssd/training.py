@@ -1,0 +1,7 @@
+"""Training on tables in a key-value store."""
+
+from ..._tbe.unsupported import Unbuilt
+
+
+class SSDTableBatchedEmbeddingBags(Unbuilt):
+    pass

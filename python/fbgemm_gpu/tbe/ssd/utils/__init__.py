@@ -1,0 +1,1 @@
+"""Helpers of the tables in key-value stores."""
