@@ -33,8 +33,8 @@ pub fn run(options: Options) -> Result<()> {
     const HIPRTC: &str = "hiprtc(Version|(Create|Compile|Destroy)Program|Get(ProgramLog|Code)(Size)?)";
     const TORCH: &str = "aoti_torch_(check|copy_|library_init_impl|delete_tensor_object|is_defined|empty_strided|new_tensor_handle|\
         get_(data_ptr|dim|sizes|strides|dtype|device_type|device_index|layout|storage_(offset|size))|layout_strided|device_type_(cpu|cuda)|\
-        dtype_(float(16|32|64)|bfloat16|int(8|16|32|64)|uint8|bool))|\
-        torch_(library_impl|parallel_for|get_num_threads|call_dispatcher|new_list_reserve_size|\
+        dtype_(float(8_e4m3fn|8_e5m2|16|32|64)|bfloat16|int(8|16|32|64)|uint8|bool))|\
+        torch_(dtype_float(8_e8m0fnu|4_e2m1fn_x2)|library_impl|parallel_for|get_num_threads|call_dispatcher|new_list_reserve_size|\
         list_(size|get_item|push_back)|delete_(list|string)|string_(c_str|length))";
     const TORCH_CUDA: &str = "aoti_torch_get_current_cuda_stream";
 

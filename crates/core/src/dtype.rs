@@ -31,6 +31,14 @@ pub enum DType {
     I16 = 8,
     /// A byte that is zero for false, and one for true. Read it through [`View::reinterpret`](crate::View::reinterpret).
     Bool = 9,
+    /// An 8-bit float with 4 exponent bits, up to 448, with NaN and no infinity. Read it as bytes, like `Bool`.
+    F8E4M3 = 10,
+    /// An 8-bit float with 5 exponent bits: the upper half of an `f16`.
+    F8E5M2 = 11,
+    /// A byte that stands for 2^(byte − 127), or for NaN if it is 255.
+    F8E8M0 = 12,
+    /// Two 4-bit floats with 2 exponent bits, the first in the low half of the byte.
+    F4E2M1X2 = 13,
 }
 
 impl DType {
@@ -38,7 +46,7 @@ impl DType {
     #[inline]
     pub const fn size(self) -> usize {
         match self {
-            Self::U8 | Self::I8 | Self::Bool => 1,
+            Self::U8 | Self::I8 | Self::Bool | Self::F8E4M3 | Self::F8E5M2 | Self::F8E8M0 | Self::F4E2M1X2 => 1,
             Self::F16 | Self::BF16 | Self::I16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::F64 | Self::I64 => 8,

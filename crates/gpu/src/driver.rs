@@ -1,5 +1,6 @@
 //! The calls that CUDA, HIP and the emulator have in common.
 
+use crate::hopper::{self, Clusters, TensorMap, Tiling};
 use fbgemm_codegen::Target;
 use fbgemm_core::backend::{Direction, Stream};
 use fbgemm_core::{Device, Result};
@@ -87,6 +88,16 @@ pub unsafe trait Driver: Send + Sync {
         size: usize,
         stream: Stream,
     ) -> Result<()>;
+
+    /// # Safety
+    /// As for `launch`.
+    unsafe fn launch_clusters(&self, _: Function, _: Clusters, _params: *const c_void, _: Stream) -> Result<()> {
+        Err(hopper::missing(self.info()))
+    }
+
+    fn tensor_map(&self, _: &Tiling) -> Result<TensorMap> {
+        Err(hopper::missing(self.info()))
+    }
 }
 
 /// Keeps a device current on this thread.

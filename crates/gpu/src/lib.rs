@@ -15,6 +15,7 @@ pub mod driver;
 mod faults;
 #[cfg(feature = "rocm")]
 pub mod hip;
+pub mod hopper;
 pub mod kernels;
 mod loader;
 mod queue;

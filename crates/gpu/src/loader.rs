@@ -41,6 +41,13 @@ impl Loader {
         Ok(lock(&self.loaded).entry(kernel).or_insert(functions)[place])
     }
 
+    /// Whether this very variant can be had, and not only a stand-in.
+    pub(crate) fn has(&self, kernel: Kernel, target: &Target) -> bool {
+        lock(&self.loaded).contains_key(&kernel)
+            || kernel.packed(target).is_some()
+            || self.compiler.get_or_init(&self.find_compiler).is_ok()
+    }
+
     /// The pack comes first. Without a compiler, a more general variant stands in for one that it lacks.
     fn image(&self, kernel: Kernel, target: &Target) -> Result<Cow<'static, [u8]>> {
         if !kernel.family.runs_on(target) {

@@ -1,13 +1,15 @@
 //! The CUDA driver API, through cudarc's run-time loader.
 
 use crate::driver::{Driver, Event, Function, Info};
+use crate::hopper::{self, Clusters, TensorMap, Tiling};
+use crate::lock;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
 use fbgemm_codegen::Target;
 use fbgemm_core::backend::{Direction, Stream};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
 use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
-use std::sync::Once;
+use std::sync::{Mutex, Once};
 
 /// cudarc panics on a missing symbol, and this version has all that are used here.
 const OLDEST_VERSION: i32 = 12000;
@@ -86,6 +88,8 @@ pub(super) struct Cuda {
     device: sys::CUdevice,
     context: usize,
     pool: Once,
+    /// The kernels that have been allowed all of a multiprocessor's shared memory.
+    roomy: Mutex<Vec<usize>>,
 }
 
 impl Cuda {
@@ -104,7 +108,7 @@ impl Cuda {
             call!(cuDeviceGet(&mut device, ordinal as i32))?;
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
-        Ok(Self { info, device, context: context as usize, pool: Once::new() })
+        Ok(Self { info, device, context: context as usize, pool: Once::new(), roomy: Mutex::default() })
     }
 
     /// By default the pool gives freed memory back at each wait, and every step would map it again.
@@ -278,5 +282,79 @@ unsafe impl Driver for Cuda {
         let (function, mut params) = (function.0 as _, params.cast_mut());
         // SAFETY: the caller's promise. The driver copies the parameter before it returns.
         unsafe { call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, raw(stream), &mut params, null_mut())) }
+    }
+
+    unsafe fn launch_clusters(
+        &self,
+        function: Function,
+        grid: Clusters,
+        params: *const c_void,
+        stream: Stream,
+    ) -> Result<()> {
+        use sys::CUlaunchAttributeID::*;
+        // SAFETY: the caller's promise. Attributes are plain numbers, and the driver copies them and the parameter.
+        unsafe {
+            let mut roomy = lock(&self.roomy);
+            if !roomy.contains(&function.0) {
+                let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                call!(cuFuncSetAttribute(function.0 as _, limit, hopper::MAX_SHARED as i32))?;
+                roomy.push(function.0);
+            }
+            drop(roomy);
+            let mut attributes: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
+            let [early, cluster] = &mut attributes;
+            early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            early.value.programmaticStreamSerializationAllowed = grid.early.into();
+            cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+            (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) = (grid.blocks, 1, 1);
+            let config = sys::CUlaunchConfig {
+                gridDimX: grid.count * grid.blocks,
+                gridDimY: 1,
+                gridDimZ: 1,
+                blockDimX: grid.threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: grid.shared,
+                hStream: raw(stream),
+                attrs: attributes.as_mut_ptr(),
+                numAttrs: if grid.blocks > 1 { 2 } else { 1 },
+            };
+            call!(cuLaunchKernelEx(&config, function.0 as _, &mut params.cast_mut(), null_mut()))
+        }
+    }
+
+    fn tensor_map(&self, tiling: &Tiling) -> Result<TensorMap> {
+        use sys::{CUtensorMapDataType::*, CUtensorMapSwizzle::*};
+        let element = match tiling.element {
+            1 => CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2 => CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            4 => CU_TENSOR_MAP_DATA_TYPE_UINT32,
+            _ => CU_TENSOR_MAP_DATA_TYPE_UINT64,
+        };
+        let swizzle = match (tiling.swizzled, tiling.tile[0] * tiling.element) {
+            (false, _) => CU_TENSOR_MAP_SWIZZLE_NONE,
+            (true, 32) => CU_TENSOR_MAP_SWIZZLE_32B,
+            (true, 64) => CU_TENSOR_MAP_SWIZZLE_64B,
+            (true, _) => CU_TENSOR_MAP_SWIZZLE_128B,
+        };
+        let (mut map, tile) = (TensorMap::UNUSED, [tiling.tile[0], tiling.tile[1], 1]);
+        // SAFETY: the map has the driver's size and alignment, and each list has the length that three axes need.
+        unsafe {
+            call!(cuTensorMapEncodeTiled(
+                (&raw mut map).cast(),
+                element,
+                3,
+                tiling.data.cast_mut().cast(),
+                tiling.extents.map(|extent| extent as u64).as_ptr(),
+                tiling.pitches.map(|pitch| pitch as u64).as_ptr(),
+                tile.as_ptr(),
+                [1; 3].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                swizzle,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
+            ))?;
+        }
+        Ok(map)
     }
 }

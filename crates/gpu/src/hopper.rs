@@ -1,0 +1,83 @@
+//! What only Hopper's kernels use: clusters, large shared memory and tensor maps. `hopper.cuh` is the other side.
+
+use crate::Queue;
+use crate::driver::Info;
+use fbgemm_codegen::Kernel;
+use fbgemm_core::{Error, ErrorKind, Result};
+
+/// The most shared memory of a block, in bytes.
+pub const MAX_SHARED: u32 = 227 * 1024;
+
+/// The blocks of a launch. The kernel has no static shared memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Clusters {
+    pub count: u32,
+    /// In each cluster.
+    pub blocks: u32,
+    /// In each block.
+    pub threads: u32,
+    /// Bytes for each block.
+    pub shared: u32,
+    /// Whether blocks may start while the stream's previous kernel ends. They must then call `await_earlier_kernels`
+    /// before they touch global memory.
+    pub early: bool,
+}
+
+/// A tensor of three axes, the contiguous one first, and the tiles that the copy engine moves of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    pub data: *const u8,
+    /// Its size in bytes: 1, 2, 4 or 8.
+    pub element: u32,
+    pub extents: [usize; 3],
+    /// The bytes between neighbours along the second axis, and along the third.
+    pub pitches: [usize; 2],
+    /// Along the first two axes.
+    pub tile: [u32; 2],
+    /// Whether a tile's rows, of 32, 64 or 128 bytes, have their 16-byte pieces swizzled in shared memory.
+    pub swizzled: bool,
+}
+
+impl Tiling {
+    /// Whether the copy engine can address the tensor.
+    pub fn is_possible(&self) -> bool {
+        self.data.addr().is_multiple_of(16)
+            && self.extents.iter().all(|extent| (1..1 << 30).contains(extent))
+            && self.pitches.iter().all(|pitch| pitch.is_multiple_of(16) && (16..1 << 40).contains(pitch))
+    }
+}
+
+/// A [`Tiling`] as a kernel's parameter.
+#[repr(C, align(128))]
+#[derive(Clone, Copy)]
+pub struct TensorMap([u64; 16]);
+
+impl TensorMap {
+    pub const UNUSED: Self = Self([0; 16]);
+}
+
+pub(crate) fn missing(info: &Info) -> Error {
+    Error::new(ErrorKind::Unavailable, format_args!("{} has neither clusters nor tensor maps", info.name))
+}
+
+impl Queue<'_> {
+    /// Whether this very variant of a `hopper_only` family can run. No other stands in for it: its portable twin does.
+    pub fn can_run(&self, kernel: Kernel) -> bool {
+        let target = &self.info().target;
+        !self.gpu.general && kernel.family.runs_on(target) && self.gpu.runtime.loader.has(kernel, target)
+    }
+
+    pub fn tensor_map(&self, tiling: &Tiling) -> Result<TensorMap> {
+        self.driver().tensor_map(tiling)
+    }
+
+    /// Queues a kernel that [`Queue::can_run`].
+    ///
+    /// # Safety
+    /// As for [`Queue::launch`].
+    pub unsafe fn launch_clusters<P>(&self, kernel: Kernel, entry: &str, grid: Clusters, params: &P) -> Result<()> {
+        let function = self.gpu.runtime.loader.function(self.driver(), kernel, entry)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.driver().launch_clusters(function, grid, std::ptr::from_ref(params).cast(), self.stream) }
+    }
+}
