@@ -54,6 +54,7 @@ def test_operators_pass_opcheck(device):
         (ops.tbe_forward, (plan, weights, indices, offsets, indices.float(), [5, 7, 2, 10], None, None, True)),
         (ops.tbe_forward_counting, (*forward[:-1], False, module.bounds_check_warning)),
         (ops.tbe_backward, (*state, [saved], [len(indices)], [output])),
+        (ops.tbe_update, (*state, saved, len(indices), output)),
         (ops.tbe_advance, (*state, module.iter, True)),
         (ops.tbe_advance_step, (plan, module.iter)),
         (ops.tbe_decayed_weights, (plan, optimizer, indices, offsets, None, [], slots[1], rate, module.iter)),

@@ -38,6 +38,7 @@ inline unsigned atomic_or(unsigned* at, unsigned value) { return __atomic_fetch_
 inline unsigned atomic_max(unsigned* at, unsigned value) { return __atomic_exchange_n(at, *at > value ? *at : value, __ATOMIC_RELAXED); }
 inline unsigned long long load_relaxed(const unsigned long long* at) { return *at; }
 inline void store_relaxed(unsigned long long* at, unsigned long long value) { *at = value; }
+inline void fence_for_blocks() {}
 inline void fence_for_host() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 template <class T> T* in_global(T* pointer) { return pointer; }

@@ -27,7 +27,7 @@ pub static COPY: Family = Family {
 
 pub static SORT: Family = Family {
     source: source!("sort/", "sort.cu", [SCAN]),
-    entries: &["sort_count", "sort_scatter"],
+    entries: &["sort_pairs"],
     constants: &[Constant { name: "WIDE_KEYS", values: &[0, 1], general: 1 }],
     hopper_only: false,
     pack: PACK,

@@ -4,8 +4,11 @@ use fbgemm_codegen::{Catalog, Constant, FLOAT_TYPES, Family, Kernel, OFF_AND_ON,
 
 fbgemm_codegen::pack!();
 
-static LOOKUP: Source =
-    source!("gpu/", "lookup.cuh", [fbgemm_tbe_common::kernels::BOUNDS, fbgemm_gpu::kernels::VECTORS]);
+static LOOKUP: Source = source!(
+    "gpu/",
+    "lookup.cuh",
+    [fbgemm_tbe_common::kernels::BOUNDS, fbgemm_tbe_common::kernels::SAVED, fbgemm_gpu::kernels::VECTORS]
+);
 static POOL_BAGS: Source = source!("gpu/", "pool.cuh", [LOOKUP]);
 static GATHER_ROWS: Source = source!("gpu/", "gather.cuh", [LOOKUP]);
 

@@ -7,6 +7,7 @@ use crate::value_error;
 use fbgemm::tbe::{self, Optimizer, PlanBuilder};
 use fbgemm::{Error, Result};
 use pyo3::prelude::*;
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError, RwLock, Weak};
 
@@ -44,6 +45,12 @@ pub fn plan(handle: i64) -> Result<Arc<tbe::Plan>> {
 }
 
 pub fn optimizer(description: &str) -> Result<Optimizer> {
-    serde_json::from_str(description)
-        .map_err(|error| Error::invalid("optimizer", "valid", format_args!("{description}: {error}")))
+    thread_local!(static LAST: RefCell<Option<(String, Optimizer)>> = const { RefCell::new(None) });
+    LAST.with_borrow_mut(|last| {
+        if let Some((_, optimizer)) = last.as_ref().filter(|(known, _)| known == description) {
+            return Ok(*optimizer);
+        }
+        let invalid = |error| Error::invalid("optimizer", "valid", format_args!("{description}: {error}"));
+        Ok(last.insert((description.to_owned(), serde_json::from_str(description).map_err(invalid)?)).1)
+    })
 }

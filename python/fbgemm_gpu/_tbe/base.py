@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .. import _native
 from . import fakes  # noqa: F401
@@ -23,37 +24,40 @@ def zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return storage.zero_()
 
 
+#: A module, and a batch's indices, offsets, batch sizes and `feature_requires_grad`.
+_Call = tuple["Tables", Tensor, Tensor, list[int], Tensor | None]
+
+
 class _Lookup(torch.autograd.Function):
-    """`anchor` is the tensor that requires a gradient on the tables' behalf."""
+    """`anchor` is the tensor that requires a gradient on the tables' behalf.
+
+    A small step is bound by the host, and each argument here costs time twice, so the others come as one.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        anchor: Tensor,
-        per_sample_weights: Tensor | None,
-        module: "Tables",
-        indices: Tensor,
-        offsets: Tensor,
-        batch_sizes: list[int],
-        feature_requires_grad: Tensor | None,
-    ) -> Tensor:
-        output, saved = module._look_up(indices, offsets, per_sample_weights, batch_sizes, anchor.requires_grad)
-        ctx.module, ctx.batch_sizes, ctx.lookups = module, batch_sizes, indices.shape[0]
-        ctx.of_tables, ctx.of_weights = (
-            anchor.requires_grad,
-            per_sample_weights is not None and per_sample_weights.requires_grad,
-        )
+    def forward(ctx: Any, anchor: Tensor, per_sample_weights: Tensor | None, call: _Call) -> Tensor:
+        module, indices, offsets, batch_sizes, feature_requires_grad = call
+        of_tables = anchor.requires_grad
+        output, saved = module._look_up(indices, offsets, per_sample_weights, batch_sizes, of_tables)
+        ctx.call = (module, batch_sizes, indices.numel(), of_tables)
         # The batch is kept only if it is needed, so that its buffers can be refilled before the backward call.
-        ctx.save_for_backward(*((saved, indices, offsets, feature_requires_grad) if ctx.of_weights else (saved,)))
+        if per_sample_weights is not None and per_sample_weights.requires_grad:
+            ctx.save_for_backward(saved, indices, offsets, feature_requires_grad)
+        else:
+            ctx.save_for_backward(saved)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved, *batch = ctx.saved_tensors
+        module, batch_sizes, lookups, of_tables = ctx.call
+        saved = ctx.saved_tensors
         # This comes first, because it needs the rows as they were.
-        of_weights = ctx.module._weights_gradient(*batch, ctx.batch_sizes, gradient) if ctx.of_weights else None
-        of_anchor = ctx.module._backward(saved, ctx.lookups, gradient) if ctx.of_tables else None
-        return of_anchor, of_weights, None, None, None, None, None
+        of_weights = module._weights_gradient(*saved[1:], batch_sizes, gradient) if len(saved) > 1 else None
+        return module._backward(saved[0], lookups, gradient) if of_tables else None, of_weights, None
+
+
+#: What `_Lookup.apply` ends in. Its Python layer serves only tracing and functorch.
+_apply = super(torch.autograd.Function, _Lookup).apply  # type: ignore[misc]
 
 
 class Tables(torch.nn.Module):
@@ -120,15 +124,16 @@ class Tables(torch.nn.Module):
         feature_requires_grad: Tensor | None,
         batch_size_per_feature_per_rank: list[list[int]] | None,
     ) -> Tensor:
-        batch_sizes = self._plan.flat_batch_sizes(batch_size_per_feature_per_rank)
+        sizes = batch_size_per_feature_per_rank
+        batch_sizes = [] if sizes is None else self._plan.flat_batch_sizes(sizes)
         if per_sample_weights is not None:
             # As in FBGEMM, weights belong to pooling.
             per_sample_weights = per_sample_weights.float() if self._plan.pooled else None
         wanted = anchor.requires_grad or (per_sample_weights is not None and per_sample_weights.requires_grad)
         if not (wanted and torch.is_grad_enabled()):
             return self._look_up(indices, offsets, per_sample_weights, batch_sizes, False)[0]
-        arguments = (indices, offsets, batch_sizes, feature_requires_grad)
-        return _Lookup.apply(anchor, per_sample_weights, self, *arguments)  # type: ignore[no-any-return]
+        apply = _Lookup.apply if is_compiling() else _apply
+        return apply(anchor, per_sample_weights, (self, indices, offsets, batch_sizes, feature_requires_grad))  # type: ignore[no-any-return]
 
     def _split(self, storage: Tensor, rowwise: bool) -> list[Tensor]:
         flat, starts = storage.detach().view(-1), self._plan.row_starts if rowwise else self._plan.element_starts

@@ -34,7 +34,8 @@ def _forward(
     # The layout of `Saved` in fbgemm-tbe-common, in 32-bit words.
     sources = bags if plan.pooled and per_sample_weights is None else lookups
     words = 4 + 4 * sources + lookups * (2 if plan.row_starts[-1] < 2**32 else 3)
-    return weights.new_empty(shape, dtype=plan.output_dtype), weights.new_empty(words if save else 0, dtype=torch.int32)
+    saved = weights.new_empty(words if save else 0, dtype=torch.int32)
+    return weights.new_empty(shape, dtype=plan.output_dtype), saved
 
 
 @register_fake("fbgemm_rs::tbe_backward")
@@ -42,6 +43,7 @@ def _backward(handle: int, optimizer: str, weights: Tensor, *rest: object) -> Te
     return weights.new_empty(0, dtype=torch.float32)
 
 
+@register_fake("fbgemm_rs::tbe_update")
 @register_fake("fbgemm_rs::tbe_advance")
 @register_fake("fbgemm_rs::tbe_advance_step")
 def _advance(*arguments: object) -> None:

@@ -4,7 +4,7 @@ import json
 import operator
 import weakref
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 from .. import _native
@@ -72,14 +72,12 @@ class Plan:
                 return plan
         raise RuntimeError(f"`plan` must be the handle of a module that still exists, but is {handle}")
 
-    def flat_batch_sizes(self, per_feature_per_rank: Sequence[Sequence[int]] | None) -> list[int]:
-        """The sizes as operators take them: none if all features have one batch size."""
-        if per_feature_per_rank is None:
-            return []
-        lengths = [len(per_rank) for per_rank in per_feature_per_rank]
+    def flat_batch_sizes(self, per_feature_per_rank: Sequence[Sequence[int]]) -> list[int]:
+        """The sizes as operators take them."""
+        lengths = list(map(len, per_feature_per_rank))
         if len(lengths) != len(self.features) or not 0 < min(lengths) == max(lengths):
             raise ValueError(
                 f"`batch_size_per_feature_per_rank` must have {len(self.features)} lists of one length, "
                 f"but its lists have the lengths {lengths}"
             )
-        return [size for per_rank in per_feature_per_rank for size in per_rank]
+        return list(chain.from_iterable(per_feature_per_rank))

@@ -189,7 +189,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
             )
         if self._optimizer.uses_step:
             self._advance()
-        anchor = self.placeholder_autograd_tensor if self._fused else self._storage()
+        anchor = self._tensor("placeholder_autograd_tensor" if self._fused else self._weights_name)
         return self._run(
             anchor, indices, offsets, per_sample_weights, feature_requires_grad, batch_size_per_feature_per_rank
         )

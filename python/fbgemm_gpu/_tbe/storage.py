@@ -102,19 +102,23 @@ class SplitStorage(Tables):
         ):
             self.register_buffer(name, torch.zeros(shape, dtype=dtype, device=self.current_device))
 
+    def _tensor(self, name: str) -> Tensor:
+        """A buffer or a parameter, found several times faster than as an attribute."""
+        return self._buffers[name] if name in self._buffers else self._parameters[name]  # type: ignore[return-value]
+
     def _storage(self) -> Tensor:
-        return getattr(self, self._weights_name)  # type: ignore[no-any-return]
+        return self._tensor(self._weights_name)
 
     def _state(self) -> tuple[int, str, Tensor, list[Tensor], Tensor, Tensor]:
         """The first arguments of the operators that run the optimizer."""
-        slots = [getattr(self, name) for name in self._slot_names]
+        tensor = self._tensor
         return (
             self._handle,
             self._optimizer.description,
-            self._storage(),
-            slots,
-            self.learning_rate_tensor,
-            self._rounding,
+            tensor(self._weights_name),
+            [tensor(name) for name in self._slot_names],
+            tensor("learning_rate_tensor"),
+            tensor("_rounding"),
         )
 
     def split_optimizer_states(self) -> list[list[Tensor]]:

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..split_embedding_configs import EmbOptimType
 from ..split_table_batched_embeddings_ops_common import EmbeddingLocation
@@ -13,7 +14,7 @@ from .storage import SplitStorage
 
 _ops = torch.ops.fbgemm_rs
 _forward, _forward_counting = _ops.tbe_forward.default, _ops.tbe_forward_counting.default
-_advance_step, _backward = _ops.tbe_advance_step.default, _ops.tbe_backward.default
+_advance_step, _backward, _update = _ops.tbe_advance_step.default, _ops.tbe_backward.default, _ops.tbe_update.default
 
 
 class Training(SplitStorage):
@@ -48,7 +49,7 @@ class Training(SplitStorage):
         if self._optimizer.has_periodic_work:
             _ops.tbe_advance(*self._state(), self.iter, self.training)
         else:
-            _advance_step(self._handle, self.iter)
+            _advance_step(self._handle, self._tensor("iter"))
 
     def _decayed(
         self, indices: Tensor, offsets: Tensor, weights: Tensor | None, batch_sizes: list[int]
@@ -63,11 +64,13 @@ class Training(SplitStorage):
     def _look_up(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None, batch_sizes: list[int], save: bool
     ) -> tuple[Tensor, Tensor]:
+        optimizer, tensor = self._optimizer, self._tensor
         batch = (indices, offsets, per_sample_weights, batch_sizes)
-        step = self.iter if save and self._optimizer.uses_step else None
-        arguments = (self._handle, self._storage(), *batch, self._decayed(*batch), step, save)
-        if not torch.compiler.is_compiling():
-            return _forward_counting(*arguments, self.bounds_check_warning)  # type: ignore[no-any-return]
+        decayed = self._decayed(*batch) if optimizer.decays_globally else None
+        step = tensor("iter") if save and optimizer.uses_step else None
+        arguments = (self._handle, tensor(self._weights_name), *batch, decayed, step, save)
+        if not is_compiling():
+            return _forward_counting(*arguments, tensor("bounds_check_warning"))  # type: ignore[no-any-return]
         if save and self.gradient_accumulation_steps > 1:
             raise NotImplementedError("`gradient_accumulation_steps` above 1 cannot be compiled into one graph")
         return _forward(*arguments)  # type: ignore[no-any-return]
@@ -95,10 +98,11 @@ class Training(SplitStorage):
             return torch.sparse_coo_tensor(
                 rows[None], values, self._storage().shape, check_invariants=False, is_coalesced=True
             )
+        if is_compiling():
+            # The placeholder's gradient is what keeps the update in a traced graph.
+            return _backward(*self._state(), [saved], [lookups], [gradient])  # type: ignore[no-any-return]
         if self.gradient_accumulation_steps == 1:
-            empty: Tensor = _backward(*self._state(), [saved], [lookups], [gradient])
-            # Only a traced graph needs the placeholder's gradient, and accumulating it takes time.
-            return empty if torch.compiler.is_compiling() else None
+            return _update(*self._state(), saved, lookups, gradient)  # type: ignore[no-any-return]
         # The caller may refill the gradient's buffer before the update.
         self._pending.append((saved, lookups, gradient.detach().clone()))
         if len(self._pending) >= self.gradient_accumulation_steps:

@@ -36,6 +36,8 @@ DEVICE u64 load_relaxed(const u64* at) {
 DEVICE void store_relaxed(u64* at, u64 value) {
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
 }
+// Orders this thread's accesses, and those that it has waited for at a barrier, as other blocks see them.
+DEVICE void fence_for_blocks() { __threadfence(); }
 DEVICE void fence_for_host() { __threadfence_system(); }
 
 // Says that a pointer is to global memory, where the compiler cannot see that.

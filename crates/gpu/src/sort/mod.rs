@@ -8,8 +8,10 @@ const THREADS: u32 = 256;
 const TILE: usize = 4096;
 const DIGIT_BITS: u32 = 9;
 const DIGITS: usize = 1 << DIGIT_BITS;
-/// Room for a ticket per pass.
-const TICKET_BYTES: usize = 32;
+/// Room for the two counts of tasks.
+const TASK_BYTES: usize = 32;
+/// The blocks that fit on a multiprocessor.
+const RESIDENT: usize = 3;
 
 /// Device arrays of keys, which have 64 bits if more than 32 are sorted on and else 32, and of their values.
 #[repr(C)]
@@ -21,14 +23,15 @@ pub struct Pairs {
 
 #[repr(C)]
 struct Params {
-    from: Pairs,
-    to: Pairs,
+    even: Pairs,
+    odd: Pairs,
+    tasks: *mut u8,
     totals: *mut u8,
-    tickets: *mut u8,
     statuses: *mut u8,
     count: u32,
+    tiles: u32,
+    counters: u32,
     passes: u32,
-    pass: u32,
     bits: u32,
     wide: u32,
 }
@@ -55,7 +58,7 @@ impl Sort {
             return Err(Error::invalid("pairs", expected, format_args!("{count} with {bits} bits")));
         }
         let passes = bits.div_ceil(DIGIT_BITS) as usize;
-        let zeroed = TICKET_BYTES + passes * (1 + count.div_ceil(TILE)) * DIGITS * 4;
+        let zeroed = TASK_BYTES + passes * (1 + count.div_ceil(TILE)) * DIGITS * 4;
         // SAFETY: only kernels see the scratch memory.
         let scratch = unsafe { queue.scratch(zeroed + count * (key_size(bits) + 4))? };
         Ok(Self { result, count, bits, passes, scratch, zeroed })
@@ -77,28 +80,39 @@ impl Sort {
     /// # Safety
     /// The result must have room for the pairs, and the input must have been written in the queue's order.
     pub unsafe fn run(&self, queue: &Queue<'_>) -> Result<()> {
+        let (zeros, bytes) = self.zeros();
+        // SAFETY: that range is inside the scratch memory, and the rest is the caller's promise.
+        unsafe { queue.zero(zeros, bytes).and_then(|()| self.run_zeroed(queue)) }
+    }
+
+    /// What must be zero before [`Sort::run_zeroed`]. Both numbers are multiples of 16.
+    pub fn zeros(&self) -> (*mut u8, usize) {
+        (self.scratch.data(), self.zeroed)
+    }
+
+    /// Saves a launch for a caller whose own kernel can clear [`Sort::zeros`].
+    ///
+    /// # Safety
+    /// As for [`Sort::run`], and that range must have been cleared in the queue's order.
+    pub unsafe fn run_zeroed(&self, queue: &Queue<'_>) -> Result<()> {
         let (wide, tiles) = (u32::from(self.bits > 32), self.count.div_ceil(TILE));
-        let tickets = self.scratch.data::<u8>();
-        let totals = tickets.wrapping_add(TICKET_BYTES);
-        let params = |pass: usize| Params {
-            from: self.before_pass(pass),
-            to: self.before_pass(pass + 1),
+        let grid = Grid { blocks: tiles.min(RESIDENT * queue.info().processors), threads: THREADS };
+        let totals = self.scratch.data::<u8>().wrapping_add(TASK_BYTES);
+        let params = Params {
+            even: self.before_pass(0),
+            odd: self.before_pass(1),
+            tasks: self.scratch.data(),
             totals,
-            tickets,
-            statuses: totals.wrapping_add((self.passes + pass * tiles) * DIGITS * 4),
+            statuses: totals.wrapping_add(self.passes * DIGITS * 4),
             count: self.count as u32,
+            tiles: tiles as u32,
+            counters: grid.blocks as u32,
             passes: self.passes as u32,
-            pass: pass as u32,
             bits: self.bits.div_ceil(self.passes as u32),
             wide,
         };
-        let (kernel, grid) = (SORT.with(&[wide]), Grid { blocks: tiles, threads: THREADS });
         // SAFETY: `new` sized the scratch memory for these parts, and each pass permutes `count` pairs.
-        unsafe {
-            queue.zero(tickets, self.zeroed)?;
-            queue.launch(kernel, "sort_count", grid.at_most(4 * queue.info().processors), &params(0))?;
-            (0..self.passes).try_for_each(|pass| queue.launch(kernel, "sort_scatter", grid, &params(pass)))
-        }
+        unsafe { queue.launch(SORT.with(&[wide]), "sort_pairs", grid, &params) }
     }
 }
 

@@ -1,8 +1,9 @@
 // A stable radix sort of keys with 32-bit values, least significant digit first, up to nine bits a pass.
 //
-// One kernel counts the digits of all passes. Each pass is then one kernel that reads and writes every pair once:
-// a block ranks a tile in shared memory, and learns where its share of each digit goes by looking back over the
-// counts that earlier tiles publish. Tiles are handed out in order of arrival, so a tile only waits for running ones.
+// First the digits of all passes are counted. Each pass then reads and writes every pair once: a block ranks a tile in
+// shared memory, and learns where its share of each digit goes by looking back over the counts that earlier tiles
+// publish. All of that is one launch, since a launch costs the host as much as a small sort costs the GPU. The tasks
+// of all phases are handed out in order of arrival, so a task only waits for running ones, whatever the grid is.
 // Lists of a few million stay in L2, where ranking and the look-back's latency are the limit. Nine bits sort the 27
 // bits of 134 million rows in three passes, and a tile of 4096 still writes a whole sector per digit.
 //
@@ -20,32 +21,45 @@ typedef u64 Key;
 typedef u32 Key;
 #endif
 
+struct Pairs {
+    void* keys;
+    u32* values;
+};
+
 struct Sort {
-    const void* keys;
-    const u32* values;
-    void* sorted_keys;
-    u32* sorted_values;
+    Pairs even, odd;  // what such passes read
     // These start as zeros.
+    u64* tasks;     // how many were handed out, and how many are finished
     u32* totals;    // [pass][digit]
-    u32* tickets;   // [pass]
-    u64* statuses;  // [tile][thread], of this pass
-    u32 count, passes, pass, bits, wide;
+    u64* statuses;  // [pass][tile][thread]
+    u32 count, tiles, counters, passes, bits, wide;
+};
+
+struct Workspace {
+    union {
+        u32 totals[MAX_PASSES * DIGITS];
+        Key staged[TILE];
+    };
+    u16 places[WARPS][DIGITS];  // a warp's count of a digit, and later where those pairs start in the tile
+    u32 shifts[DIGITS];         // from a place in the tile to the place in the result
+    u64 of_warp[WARPS];
+    u32 task;
 };
 
 // A thread looks after two digits. Their status is one word: two counts of 31 bits, and these flags.
 constexpr u64 PUBLISHED = 1ull << 31, INCLUSIVE = 1ull << 63, COUNTS = ~(PUBLISHED | INCLUSIVE);
 
 DEVICE u32 digit_of(const Sort& p, Key key, u32 pass) { return (u32)(key >> pass * p.bits) & ((1 << p.bits) - 1); }
-DEVICE Key key_at(const Sort& p, u32 at) { return at < p.count ? (Key)load_key(p.keys, WIDE_KEYS && p.wide, at) : ~(Key)0; }
+DEVICE Key key_at(const Sort& p, const void* keys, u32 at) { return at < p.count ? (Key)load_key(keys, WIDE_KEYS && p.wide, at) : ~(Key)0; }
 
-KERNEL(sort_count, THREADS, 1, Sort) {
-    SHARED u32 totals[MAX_PASSES * DIGITS];
+DEVICE void count_digits(const Sort& p, Workspace& space, u32 counter) {
+    auto& totals = space.totals;
     for (u32 i = thread_id(); i < p.passes * DIGITS; i += THREADS) totals[i] = 0;
     sync_block();
-    for (u64 tile = (u64)block_id() * TILE; tile < p.count; tile += (u64)block_count() * TILE) {
+    for (u64 tile = (u64)counter * TILE; tile < p.count; tile += (u64)p.counters * TILE) {
         Key keys[ITEMS];
 #pragma unroll
-        for (u32 i = 0; i < ITEMS; ++i) keys[i] = key_at(p, (u32)tile + i * THREADS + thread_id());
+        for (u32 i = 0; i < ITEMS; ++i) keys[i] = key_at(p, p.even.keys, (u32)tile + i * THREADS + thread_id());
         for (u32 pass = 0; pass < p.passes; ++pass) {
 #pragma unroll
             for (u32 i = 0; i < ITEMS; ++i)
@@ -87,33 +101,24 @@ DEVICE u64 look_back(const u64* statuses, u32 tile) {
     }
 }
 
-struct Workspace {
-    Key staged[TILE];
-    u16 places[WARPS][DIGITS];  // a warp's count of a digit, and later where those pairs start in the tile
-    u32 shifts[DIGITS];         // from a place in the tile to the place in the result
-    u64 of_warp[WARPS];
-    u32 ticket;
-};
-
-// Moves the next tile's pairs to their places. False if no tile is left.
-DEVICE bool scatter_tile(const Sort& p, Workspace& space) {
-    auto& [staged, places, shifts, of_warp, ticket] = space;
+DEVICE void scatter_tile(const Sort& p, Workspace& space, u32 pass, u32 tile) {
+    auto& staged = space.staged;
+    auto& places = space.places;
+    Pairs from = pass % 2 ? p.odd : p.even, to = pass % 2 ? p.even : p.odd;
     u32 lane = lane_id(), warp = thread_id() / WARP, own = 2 * thread_id();
-    if (thread_id() == 0) ticket = atomic_add(&p.tickets[p.pass], 1);
 #pragma unroll
     for (u32 w = 0; w < WARPS; ++w) places[w][own] = places[w][own + 1] = 0;
     sync_block();
-    if ((u64)ticket * TILE >= p.count) return false;
-    u32 tile = ticket, first = tile * TILE + warp * ITEMS * WARP + lane, size = lesser(TILE, p.count - tile * TILE);
+    u32 first = tile * TILE + warp * ITEMS * WARP + lane, size = lesser(TILE, p.count - tile * TILE);
 
     // Padding has the highest digit and comes last, so it ranks after every real pair.
     Key keys[ITEMS];
     u32 ranks[ITEMS];
 #pragma unroll
-    for (u32 i = 0; i < ITEMS; ++i) keys[i] = key_at(p, first + i * WARP);
+    for (u32 i = 0; i < ITEMS; ++i) keys[i] = key_at(p, from.keys, first + i * WARP);
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
-        u32 digit = digit_of(p, keys[i], p.pass);
+        u32 digit = digit_of(p, keys[i], pass);
         Lanes same = lanes_with(digit);
         u32 below = count_lanes(same & (((Lanes)1 << lane) - 1)), seen = places[warp][digit];
         sync_among(ALL_LANES);
@@ -127,13 +132,13 @@ DEVICE bool scatter_tile(const Sort& p, Workspace& space) {
 #pragma unroll
     for (u32 w = 0; w < WARPS; ++w) low += places[w][own], high += places[w][own + 1];
     u64 counts = (u64)high << 32 | low;
-    u64* statuses = p.statuses + thread_id();
+    u64* statuses = p.statuses + (u64)pass * p.tiles * THREADS + thread_id();
     store_relaxed(statuses + (u64)tile * THREADS, counts | PUBLISHED);
 
     // One scan finds where each digit starts in the tile (low half) and in the result (high half).
-    const u32* totals = p.totals + p.pass * DIGITS + own;
+    const u32* totals = p.totals + pass * DIGITS + own;
     u32 total = totals[0];
-    u64 starts = sum_block<THREADS>((u64)(total + totals[1]) << 32 | (low + high), of_warp).before;
+    u64 starts = sum_block<THREADS>((u64)(total + totals[1]) << 32 | (low + high), space.of_warp).before;
     u32 in_tile = (u32)starts, in_result = (u32)(starts >> 32), next_low = in_tile, next_high = in_tile + low;
 #pragma unroll
     for (u32 w = 0; w < WARPS; ++w) {
@@ -146,14 +151,14 @@ DEVICE bool scatter_tile(const Sort& p, Workspace& space) {
     u32 values[ITEMS];
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
-        ranks[i] += places[warp][digit_of(p, keys[i], p.pass)];
+        ranks[i] += places[warp][digit_of(p, keys[i], pass)];
         staged[ranks[i]] = keys[i];
-        values[i] = first + i * WARP < p.count ? p.values[first + i * WARP] : 0;
+        values[i] = first + i * WARP < p.count ? from.values[first + i * WARP] : 0;
     }
     u64 earlier = look_back(statuses, tile);
     store_relaxed(statuses + (u64)tile * THREADS, (earlier + counts) | PUBLISHED | INCLUSIVE);
-    shifts[own] = in_result + (u32)earlier - in_tile;
-    shifts[own + 1] = in_result + total + (u32)(earlier >> 32) - (in_tile + low);
+    space.shifts[own] = in_result + (u32)earlier - in_tile;
+    space.shifts[own + 1] = in_result + total + (u32)(earlier >> 32) - (in_tile + low);
     sync_block();
 
     u32 targets[ITEMS];
@@ -161,8 +166,8 @@ DEVICE bool scatter_tile(const Sort& p, Workspace& space) {
     for (u32 i = 0; i < ITEMS; ++i) {
         u32 at = i * THREADS + thread_id();
         Key key = staged[at];
-        targets[i] = shifts[digit_of(p, key, p.pass)] + at;
-        if (at < size) store_key(p.sorted_keys, WIDE_KEYS && p.wide, targets[i], key);
+        targets[i] = space.shifts[digit_of(p, key, pass)] + at;
+        if (at < size) store_key(to.keys, WIDE_KEYS && p.wide, targets[i], key);
     }
     sync_block();
 #pragma unroll
@@ -171,13 +176,31 @@ DEVICE bool scatter_tile(const Sort& p, Workspace& space) {
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
         u32 at = i * THREADS + thread_id();
-        if (at < size) p.sorted_values[targets[i]] = (u32)staged[at];
+        if (at < size) to.values[targets[i]] = (u32)staged[at];
     }
-    return true;
 }
 
-KERNEL(sort_scatter, THREADS, 3, Sort) {
+KERNEL(sort_pairs, THREADS, 3, Sort) {
     SHARED Workspace space;
-    // With a block for each tile, none needs to ask for a second.
-    while (scatter_tile(p, space) && (u64)block_count() * TILE < p.count) {}
+    u32 finished = 0;  // the tasks that this block knows to be finished
+    for (bool first = true;; first = false) {
+        if (thread_id() == 0) {
+            // The next task is asked for first, so that the answer comes while the last one's writes are waited for.
+            u32 task = (u32)atomic_add(p.tasks, 1ull);
+            if (!first) fence_for_blocks(), atomic_add(p.tasks + 1, 1ull);
+            u32 earlier = task < p.counters ? 0 : task - (task - p.counters) % p.tiles;
+            if (finished < earlier && task < p.counters + p.passes * p.tiles) {
+                while (load_relaxed(p.tasks + 1) < earlier) {}
+                fence_for_blocks();
+                finished = earlier;
+            }
+            space.task = task;
+        }
+        sync_block();
+        u32 task = space.task;
+        if (task >= p.counters + p.passes * p.tiles) return;
+        if (task < p.counters) count_digits(p, space, task);
+        else scatter_tile(p, space, (task - p.counters) / p.tiles, (task - p.counters) % p.tiles);
+        sync_block();
+    }
 }

@@ -41,12 +41,16 @@ template <u32 THREADS> DEVICE void inspect(const Batch& batch) {
     findings.raise(batch);
 }
 
-// Reads the flags in the second kernel. The whole grid calls this, and its last block lowers them for a graph's replay.
+// Reads the flags, and leaves them for a later kernel.
+DEVICE Findings see_findings(const Batch& batch) {
+    bool disordered = batch.guard->disordered == RAISED;
+    return {batch.guard->faulty == RAISED || disordered, disordered};
+}
+
+// Reads the flags in the last kernel. The whole grid calls this, and its last block lowers them for a graph's replay.
 DEVICE Findings take_findings(const Batch& batch) {
     Guard* guard = batch.guard;
-    Findings findings;
-    findings.disordered = guard->disordered == RAISED;
-    findings.faulty = guard->faulty == RAISED || findings.disordered;
+    Findings findings = see_findings(batch);
     if (findings.faulty) {
         sync_block();
         if (thread_id() == 0 && atomic_add(&guard->arrived, 1) == block_count() - 1) guard->faulty = guard->disordered = 0;

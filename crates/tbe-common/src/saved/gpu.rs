@@ -20,13 +20,28 @@ pub struct SavedParams {
     wide_keys: u32,
 }
 
+/// `Opening` in `saved.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Opening {
+    header: *mut u8,
+    step: *const u8,
+}
+
+impl Opening {
+    pub const NONE: Self = Self { header: std::ptr::null_mut(), step: std::ptr::null() };
+}
+
 #[repr(C)]
 struct Keys {
     batch: BatchParams,
     saved: SavedParams,
-    step: *const u8,
+    opening: Opening,
+    zeros: *mut u8,
+    zero_words: usize,
     by_lookup: u32,
     fatal: u32,
+    own_guard: u32,
 }
 
 #[repr(C)]
@@ -76,32 +91,62 @@ impl<'a> PendingSave<'a> {
         batch: &'a DeviceBatch,
         step: Option<View<'_>>,
     ) -> Result<Self> {
-        // SAFETY: the only way to the result is `finish`, whose caller promises that `launch` has filled it.
+        // SAFETY: the only way to the result is `finish`, whose caller promises that it has been filled.
         let saved = unsafe { Saved::for_batch(queue.context(), checked)? };
         let (sort, unsorted) = saved.sort(queue)?;
+        let (zeros, zero_bytes) = sort.zeros();
         let params = Keys {
-            batch: batch.second_params(),
+            batch: batch.params,
             saved: unsorted,
-            step: step.map_or(std::ptr::null(), |step| step.as_ptr()),
+            opening: Opening { header: unsorted.header, step: step.map_or(std::ptr::null(), |step| step.as_ptr()) },
+            zeros,
+            zero_words: zero_bytes / 8,
             by_lookup: by_lookup(checked).into(),
             fatal: (checked.plan.bounds_check() == BoundsCheck::Fatal).into(),
+            own_guard: 0,
         };
         Ok(Self { saved, batch, sort, params })
     }
 
+    /// For the lookup's kernel to write, before [`PendingSave::follow`].
+    pub fn opening(&self) -> Opening {
+        self.params.opening
+    }
+
+    /// Does the work after a kernel that has written the opening and looked at every offset, and before one that takes
+    /// that kernel's findings.
+    ///
+    /// # Safety
+    /// That order must hold, and the batch and the step that `new` was given must still be borrowed.
+    pub unsafe fn follow(&self, queue: &Queue<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.sort(queue, &self.params) }
+    }
+
+    /// Does the work with no help from another kernel.
+    ///
     /// # Safety
     /// The batch and the step that `new` was given must still be borrowed.
     pub unsafe fn launch(&self, queue: &Queue<'_>) -> Result<()> {
-        // SAFETY: the kernels write one pair per lookup and one source per bag or lookup, as the layout has them.
+        let params = Keys { batch: self.batch.second_params(), own_guard: 1, ..self.params };
+        // SAFETY: the first kernel writes only the header and its guard, and does what `sort` needs.
         unsafe {
-            queue.launch(KEYS.general(), "start_keys", self.batch.offsets_grid(queue), &self.params)?;
-            queue.launch(KEYS.general(), "make_keys", self.batch.lookups_grid(queue, 8), &self.params)?;
-            self.sort.run(queue)
+            queue.launch(KEYS.general(), "start_keys", self.batch.offsets_grid(queue), &params)?;
+            self.sort(queue, &params)
+        }
+    }
+
+    unsafe fn sort(&self, queue: &Queue<'_>, params: &Keys) -> Result<()> {
+        // SAFETY: the kernel writes one pair per lookup and one source per bag or lookup, as the layout has them, and
+        // clears what the sort needs. Callers have had the offsets looked at.
+        unsafe {
+            queue.launch(KEYS.general(), "make_keys", self.batch.lookups_grid(queue, 8), params)?;
+            self.sort.run_zeroed(queue)
         }
     }
 
     /// # Safety
-    /// `launch` must have succeeded, and the context's stream must have joined its queue.
+    /// `follow` or `launch` must have succeeded, and the context's stream must have joined its queue.
     pub unsafe fn finish(self) -> Saved<'static> {
         self.saved
     }

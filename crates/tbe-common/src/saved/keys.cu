@@ -9,22 +9,26 @@ constexpr u32 THREADS = 256;
 
 struct Keys {
     Batch batch;
-    Saved saved;      // whose keys and picks are the sort's input
-    const i64* step;  // may be null
-    u32 by_lookup, fatal;
+    Saved saved;  // whose keys and picks are the sort's input
+    Opening opening;
+    u64* zeros;  // what the sort needs cleared
+    u64 zero_words;
+    u32 by_lookup, fatal, own_guard;
 };
 
+// Only for keys that are made beside the lookup, whose kernel otherwise does this.
 KERNEL(start_keys, THREADS, 1, Keys) {
     if (grid_thread(THREADS) == 0) {
         open_guard(p.batch);
-        *p.saved.header = {p.step ? *p.step : 1, 0};
+        p.opening.write();
     }
     inspect<THREADS>(p.batch);
 }
 
 KERNEL(make_keys, THREADS, 4, Keys) {
     SHARED u32 of_warp[THREADS / WARP];
-    Findings findings = take_findings(p.batch);
+    Findings findings = p.own_guard ? take_findings(p.batch) : see_findings(p.batch);
+    for (u64 word = grid_thread(THREADS); word < p.zero_words; word += grid_size(THREADS)) p.zeros[word] = 0;
     Batch batch = in_order<THREADS>(p.batch, findings, of_warp);
     bool bad = false;
     for (u64 bag = grid_thread(THREADS); bag <= batch.bags; bag += grid_size(THREADS)) {

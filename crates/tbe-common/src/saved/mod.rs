@@ -18,7 +18,7 @@ mod radix;
 
 pub use cpu::{HostSaved, Keys};
 #[cfg(feature = "gpu")]
-pub use gpu::{PendingSave, SavedParams};
+pub use gpu::{Opening, PendingSave, SavedParams};
 
 use crate::batch::{Checked, MAX_LOOKUPS};
 use crate::{Plan, Pooling};

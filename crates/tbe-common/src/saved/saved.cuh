@@ -7,6 +7,16 @@ struct Header {
     u64 refused;
 };
 
+// What one thread of the first kernel on a batch writes. Both pointers may be null.
+struct Opening {
+    Header* header;
+    const i64* step;
+
+    DEVICE void write() const {
+        if (header) *header = {step ? *step : 1, 0};
+    }
+};
+
 struct alignas(16) Source {
     u64 gradient;
     float scale;

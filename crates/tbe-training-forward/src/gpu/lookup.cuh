@@ -4,6 +4,7 @@
 // ADDRESSED: how rows are reached. WEIGHTED: each lookup has a weight.
 #pragma once
 #include "bounds.cuh"
+#include "saved.cuh"
 #include "vectors.cuh"
 
 // How one feature's rows are spread over lanes: see `pool.cuh`.
@@ -15,6 +16,7 @@ struct Forward {
     Batch batch;
     Rows rows;
     Audit audit;
+    Opening opening;
     u8* output;
     const Split* splits;
     const u32* slot_features;
@@ -29,6 +31,7 @@ struct Forward {
     DEVICE void begin(u32 threads, Findings& findings) const {
         if (grid_thread(threads) > 0) return;
         open_guard(batch);
+        opening.write();
         if (audit.count) *audit.count = 0;
         findings.offset(batch, 0, 0, batch.lookups);
     }

@@ -7,14 +7,14 @@ use crate::{Call, NAME};
 use fbgemm_core::{Context, DType, Error, Result};
 use fbgemm_gpu::{FaultSite, Grid, Queue};
 use fbgemm_tbe_common::batch::{BatchParams, Checked, DeviceBatch};
-use fbgemm_tbe_common::saved::PendingSave;
+use fbgemm_tbe_common::saved::{Opening, PendingSave};
 use fbgemm_tbe_common::{Audit, Pooling, Resolver, Saved, describe_fault};
 use tuning::Splits;
 
 const POOL_THREADS: u32 = 64;
 const GATHER_THREADS: u32 = 128;
 /// Below this many lookups the host is the limit, and a second stream only adds calls.
-const OVERLAP_FROM: usize = 1 << 17;
+const OVERLAP_FROM: usize = 1 << 21;
 /// The sort's blocks per multiprocessor while it runs beside the lookup.
 const SORT_SHARE: usize = 2;
 
@@ -26,6 +26,7 @@ struct Params {
     batch: BatchParams,
     rows: Resolver,
     audit: Audit,
+    opening: Opening,
     output: *mut u8,
     splits: *const u32,
     slot_features: *const u32,
@@ -48,6 +49,7 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
             batch: device.params,
             rows: call.rows,
             audit: Audit::new(queue, &SITE, plan.bounds_check(), call.warning),
+            opening: Opening::NONE,
             output: call.output.data(),
             splits: table,
             slot_features: table.wrapping_add(splits.slot_features_at),
@@ -60,22 +62,33 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         };
         params.batch.weights = call.weights.map_or(std::ptr::null(), |weights| weights.as_ptr());
 
-        let look_up = || launch(queue, batch, &splits, &params);
-        let Some(pending) = pending else { return look_up().map(|()| None) };
-        // SAFETY: the call's arguments are still borrowed, and `overlap` joins its streams.
+        // SAFETY: the call's arguments are still borrowed, the lookup's kernel looks at every offset, and `overlap` joins
+        // its streams.
         unsafe {
-            if batch.lookups >= OVERLAP_FROM {
-                queue.overlap(SORT_SHARE, |side| pending.launch(side), look_up)?;
-            } else {
-                look_up()?;
-                pending.launch(queue)?;
+            match &pending {
+                None => launch(queue, batch, &splits, &params, || Ok(()))?,
+                Some(pending) if batch.lookups < OVERLAP_FROM => {
+                    params.opening = pending.opening();
+                    launch(queue, batch, &splits, &params, || pending.follow(queue))?
+                }
+                Some(pending) => {
+                    let look_up = || launch(queue, batch, &splits, &params, || Ok(()));
+                    queue.overlap(SORT_SHARE, |side| pending.launch(side), look_up)?
+                }
             }
-            Ok(Some(pending.finish()))
+            Ok(pending.map(|pending| pending.finish()))
         }
     })
 }
 
-fn launch(queue: &Queue<'_>, batch: &Checked<'_>, splits: &Splits, params: &Params) -> Result<()> {
+/// Launches the lookup, then `between`, and then the kernel that takes the lookup's findings.
+fn launch(
+    queue: &Queue<'_>,
+    batch: &Checked<'_>,
+    splits: &Splits,
+    params: &Params,
+    between: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     let (table, output, aligned) = (params.table_type, params.output_type, params.aligned);
     let (addressed, weighted) = (params.rows.is_addressed().into(), (!params.batch.weights.is_null()).into());
     let (kernel, entry, grid) = if batch.plan.pooling() == Pooling::None {
@@ -97,6 +110,7 @@ fn launch(queue: &Queue<'_>, batch: &Checked<'_>, splits: &Splits, params: &Para
     // SAFETY: the kernels clamp every offset and index, and the output has the shape that the batch was checked for.
     unsafe {
         queue.launch(kernel, entry, grid, params)?;
+        between()?;
         queue.launch(RECHECK.general(), "tbe_recheck", recheck, params)
     }
 }

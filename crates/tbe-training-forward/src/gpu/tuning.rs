@@ -6,7 +6,8 @@ use fbgemm_tbe_common::batch::Checked;
 
 /// A group that has about this many lookups spends little of its time on starting and finishing.
 const LOOKUPS_PER_GROUP: usize = 64;
-const MAX_BAGS_PER_GROUP: usize = 8;
+/// One feature's bags may be far longer than the mean, and more of those would outlast the rest of the launch.
+const MAX_BAGS_PER_GROUP: usize = 4;
 /// Fewer warps than this per multiprocessor leave it idle at the end.
 const WARPS_PER_PROCESSOR: usize = 128;
 

@@ -126,6 +126,19 @@ operators! {
         call.context.zeros(DType::F32, &[0])
     }
 
+    // The same for one batch outside tracing, where the lists and the result would only cost time.
+    fbgemm_rs "(int plan, str optimizer, Tensor(a!) weights, Tensor(b!)[] slots, Tensor learning_rate, Tensor(c!) rounding, \
+        Tensor saved, SymInt lookups, Tensor grad_output) -> ()"
+    fn tbe_update(
+        plan: i64, optimizer: String, weights: TorchTensor, slots: Vec<TorchTensor>, rate: TorchTensor, rounding: TorchTensor,
+        saved: TorchTensor, lookups: i64, gradient: TorchTensor,
+    ) -> Result<()> {
+        let (call, plan, optimizer) = (Call::on("weights", &weights)?, plans::plan(plan)?, plans::optimizer(&optimizer)?);
+        let state = state(&call, &plan, &optimizer, [&weights, &rate, &rounding], &slots)?;
+        let (saved, gradient) = pending(&call, &plan, &saved, lookups, &gradient)?;
+        ops::backward(&call.context, &plan, &optimizer, state, &saved, gradient)
+    }
+
     fbgemm_rs "(int plan, Tensor(a!) step) -> ()"
     fn tbe_advance_step(plan: i64, step: TorchTensor) -> Result<()> {
         let call = Call::on("step", &step)?;
