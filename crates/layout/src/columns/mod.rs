@@ -12,6 +12,7 @@ use fbgemm_segments::{Ints, Operator};
 const MAX_COLUMNS: usize = i32::MAX as usize;
 
 /// Which columns of the inputs go where in the outputs. The values are unchecked.
+#[allow(clippy::large_enum_variant, reason = "a call has one, on the stack")]
 pub(crate) enum Pieces<'a> {
     /// Six numbers for each piece: input, output, first column in each, width, and one that is ignored.
     Table(Ints<'a>),

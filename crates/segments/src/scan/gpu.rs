@@ -85,7 +85,8 @@ pub(super) fn run(op: &Operator<'_>, scans: &[Scan<'_>]) -> Result<()> {
 /// Launches on a stream run in turn, so each stream keeps one board, which saves allocating and clearing it. A captured
 /// graph repeats its tag and can run on any stream, so it gets a board of its own and clears it.
 fn board(queue: &Queue<'_>) -> Result<(*mut u64, u32, Option<Tensor>)> {
-    static BOARDS: Mutex<Vec<((Device, Stream), Constants, u32)>> = Mutex::new(Vec::new());
+    type Board = ((Device, Stream), Constants, u32);
+    static BOARDS: Mutex<Vec<Board>> = Mutex::new(Vec::new());
     let context = queue.context();
     if !queue.runs_in_turn() {
         let board = context.zeros(DType::I64, &[BOARD_WORDS])?;

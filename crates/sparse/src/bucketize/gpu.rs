@@ -49,10 +49,10 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
         let borders = (!borders.is_empty()).then(|| queue.upload(&borders)).transpose()?;
         let tiles = Tiles::new(queue, deal.offsets, deal.bags, deal.size, 1);
         let shape = [features.buckets.saturating_mul(tiles.count() * (THREADS / queue.info().warp))];
-        // SAFETY: unless the first kernel adds to the counters, it writes them all.
         let counts = if features.buckets > SHARED_BUCKETS {
             op.zeros(DType::I64, &shape)?
         } else {
+            // SAFETY: unless the first kernel adds to the counters, it writes them all.
             unsafe { op.uninit(DType::I64, &shape)? }
         };
         let mut params = Params {

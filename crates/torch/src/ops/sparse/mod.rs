@@ -23,7 +23,7 @@ pub static GROUPS: &[&[Operator]] = &[
 ];
 
 /// Runs `body` on these arguments, on the device of the first.
-fn with<const N: usize, T>(
+pub(super) fn with<const N: usize, T>(
     arguments: [(&'static str, &TorchTensor); N],
     body: impl FnOnce(&Context, [View<'_>; N]) -> Result<T>,
 ) -> Result<T> {

@@ -1,0 +1,44 @@
+//! Launches `auc.cu`.
+
+use super::Ranked;
+use crate::kernels::AUC;
+use fbgemm_core::{Result, Tensor};
+use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_segments::{DeviceInts, Operator, check};
+
+const THREADS: u32 = 256;
+const PIECE: usize = 2048;
+
+#[repr(C)]
+struct Params {
+    checks: FaultSink,
+    order: DeviceInts,
+    inputs: [*const u8; 2],
+    pieces: *mut u8,
+    areas: *mut u8,
+    tasks: usize,
+    samples: usize,
+    types: [u32; 3],
+}
+
+pub(super) fn run(op: &Operator<'_>, ranked: &Ranked<'_>, areas: &Tensor) -> Result<()> {
+    let &Ranked { order, labels, weights, tasks, samples } = ranked;
+    let count = tasks * samples.div_ceil(PIECE);
+    // SAFETY: the first kernel checks `order` before it follows it, and writes the `count` pieces of three doubles that
+    // the second reads. Only they see the scratch memory.
+    Queue::run(op, |queue| unsafe {
+        let pieces = queue.scratch(count * 24)?;
+        let params = Params {
+            checks: check::gpu::checks(op, queue),
+            order: order.device(),
+            inputs: [labels.as_ptr(), weights.as_ptr()],
+            pieces: pieces.data(),
+            areas: areas.data(),
+            tasks,
+            samples,
+            types: [labels.dtype(), weights.dtype(), areas.dtype()].map(|dtype| dtype as u32),
+        };
+        queue.launch(AUC.general(), "trace_curves", Grid::covering(count, 1, THREADS), &params)?;
+        queue.launch(AUC.general(), "join_curves", Grid::covering(tasks, 1, THREADS), &params)
+    })
+}

@@ -1,0 +1,58 @@
+//! The area under the ROC curve.
+//!
+//! A run of samples is a piece of the curve: how far it goes right and up, and the area under it. Pieces join by an
+//! associative rule, so no running sum is ever stored.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use crate::reals::{FLOATS, input};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device, validate};
+use fbgemm_segments::{Ints, Operator};
+
+/// Three lists of `tasks` rows of `samples` elements.
+struct Ranked<'a> {
+    order: &'a Ints<'a>,
+    labels: View<'a>,
+    weights: View<'a>,
+    tasks: usize,
+    samples: usize,
+}
+
+/// The weighted area under each task's ROC curve.
+///
+/// The three arguments have a row for each task, or are the row of a single one. `order` lists the samples from the
+/// highest prediction down, and so decides ties. `labels` are from 0 to 1 and of any type. The result has an element
+/// for each task: `f64` if the weights are, and else `f32`. It is 0.5 for a task with only one class. Sums are kept in
+/// `f64`, in an order that is the same on every run.
+///
+/// # Errors
+/// If the shapes differ, or an element of `order` is not a sample.
+pub fn auc<'a>(
+    context: &Context,
+    order: impl Into<View<'a>>,
+    labels: impl Into<View<'a>>,
+    weights: impl Into<View<'a>>,
+) -> Result<Tensor> {
+    Operator::run(context, "batch_auc", |op| {
+        let (order, labels, weights) = (order.into(), labels.into(), weights.into());
+        let (tasks, samples) = match *order.shape() {
+            [samples] => (1, samples),
+            [tasks, samples] => (tasks, samples),
+            ref shape => {
+                return Err(Error::invalid("indices", "of one or two axes", format_args!("of shape {shape:?}")));
+            }
+        };
+        validate::shape("labels", &labels, order.shape())?;
+        validate::shape("weights", &weights, order.shape())?;
+        let order = Ints::new(op, "indices", order)?;
+        let (labels, weights) = (input(op, "labels", labels, None)?, input(op, "weights", weights, Some(FLOATS))?);
+        let ranked = Ranked { order: &order, labels: labels.view(), weights: weights.view(), tasks, samples };
+        let dtype = if ranked.weights.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+        // SAFETY: both back ends write every task's area, or fail.
+        let areas = unsafe { op.uninit(dtype, &[tasks])? };
+        on_device!(run(op, &ranked, &areas))?;
+        Ok(areas)
+    })
+}

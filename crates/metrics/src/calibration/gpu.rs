@@ -1,0 +1,38 @@
+//! Launches `calibration.cu`.
+
+use super::{Calibrated, Job, Rule};
+use crate::kernels::CALIBRATION;
+use fbgemm_core::Result;
+use fbgemm_gpu::{Grid, Queue};
+use fbgemm_segments::{DeviceInts, Operator};
+
+const THREADS: u32 = 256;
+
+#[repr(C)]
+struct Params {
+    rule: Rule,
+    feature: [DeviceInts; 2],
+    /// The logits, examples, positives and borders.
+    inputs: [*const u8; 4],
+    results: [*mut u8; 2],
+    count: usize,
+    types: [u32; 4],
+}
+
+pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, result: &Calibrated) -> Result<()> {
+    let inputs = [Some(&job.logits), Some(&job.counts[0]), Some(&job.counts[1]), job.borders.as_ref()];
+    let params = Params {
+        rule: job.rule,
+        feature: job
+            .feature
+            .as_ref()
+            .map_or([DeviceInts::NONE; 2], |(values, offsets)| [values.device(), offsets.device()]),
+        inputs: inputs.map(|input| input.map_or(std::ptr::null(), |input| input.view().as_ptr())),
+        results: [result.predictions.data(), result.bins.data()],
+        count: job.logits.view().len(),
+        types: inputs.map(|input| input.map_or(0, |input| input.view().dtype() as u32)),
+    };
+    let grid = Grid::covering(params.count, THREADS as usize, THREADS);
+    // SAFETY: the kernel keeps bins inside the counts and offsets inside the values, and both results are new.
+    Queue::run(op, |queue| unsafe { queue.launch(CALIBRATION.general(), "calibrate", grid, &params) })
+}

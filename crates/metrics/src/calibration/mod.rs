@@ -1,0 +1,159 @@
+//! Calibration by histogram: a prediction moves toward the rate of positives that its bin has seen.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use crate::reals::{FLOATS, input};
+use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_segments::{Ints, Operator, offsets_of};
+
+/// How probabilities are divided. A bin includes its upper border, and the outer bins take whatever lies beyond them.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Bins<'a> {
+    /// Bins of one width, from zero.
+    Even {
+        /// The number of bins.
+        count: usize,
+        /// The width of all bins together.
+        span: f64,
+    },
+    /// The rising borders between the bins, of a floating-point type.
+    Borders(View<'a>),
+}
+
+/// A histogram, and how far it is trusted.
+#[derive(Clone, Copy, Debug)]
+pub struct Calibration<'a> {
+    bins: Bins<'a>,
+    examples: View<'a>,
+    positives: View<'a>,
+    segments: Option<(usize, View<'a>, View<'a>)>,
+    positive_weight: f64,
+    threshold: f64,
+    trust: f64,
+}
+
+impl<'a> Calibration<'a> {
+    /// Bins, with how many examples and how many positives each has seen, in floating-point types.
+    pub fn new(bins: Bins<'a>, examples: impl Into<View<'a>>, positives: impl Into<View<'a>>) -> Self {
+        let (examples, positives) = (examples.into(), positives.into());
+        Self { bins, examples, positives, segments: None, positive_weight: 1.0, threshold: 0.0, trust: 1.0 }
+    }
+
+    /// Gives each of `count` values of a sparse feature its own histogram.
+    ///
+    /// The counts then hold `count + 1` histograms. Value `v` has number `v + 1`, and the first serves samples with no
+    /// value or an unknown one. `lengths` says how many of `values` each sample has, and only its first counts.
+    pub fn by_feature(self, count: usize, values: impl Into<View<'a>>, lengths: impl Into<View<'a>>) -> Self {
+        Self { segments: Some((count, values.into(), lengths.into())), ..self }
+    }
+
+    /// Multiplies the odds first, as to undo the sampling of negatives. The default is 1.
+    pub fn positive_weight(self, positive_weight: f64) -> Self {
+        Self { positive_weight, ..self }
+    }
+
+    /// A bin with more than `examples` examples contributes this `share` of a prediction. The defaults are 0 and 1.
+    pub fn trust(self, examples: f64, share: f64) -> Self {
+        Self { threshold: examples, trust: share, ..self }
+    }
+}
+
+/// What [`calibrate`] gives. Both tensors have the shape of the logits.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Calibrated {
+    /// Probabilities, in the type of the logits.
+    pub predictions: Tensor,
+    /// Each one's place in the counts, as `i64`.
+    pub bins: Tensor,
+}
+
+/// The numbers of one call. `calibration.cu` has the same struct.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Rule {
+    shift: f64,
+    /// Of an even bin.
+    width: f64,
+    threshold: f64,
+    trust: f64,
+    bins: usize,
+    segments: usize,
+}
+
+struct Job<'a> {
+    rule: Rule,
+    logits: Dense<'a>,
+    /// Both have at least `rule.bins * (rule.segments + 1)` elements.
+    counts: [Dense<'a>; 2],
+    borders: Option<Dense<'a>>,
+    /// The values, and the offsets of each logit's.
+    feature: Option<(Ints<'a>, Ints<'a>)>,
+}
+
+/// Turns logits of a floating-point type into calibrated probabilities.
+///
+/// # Errors
+/// If there are no bins or too few counts for them, a weight or span is not positive, or the lengths do not fit the
+/// logits and the values.
+pub fn calibrate<'a>(context: &Context, logits: impl Into<View<'a>>, how: &Calibration<'_>) -> Result<Calibrated> {
+    let name = match (how.bins, how.segments) {
+        (Bins::Borders(_), _) => "generic_histogram_binning_calibration_by_feature",
+        (_, Some(_)) => "histogram_binning_calibration_by_feature",
+        _ => "histogram_binning_calibration",
+    };
+    Operator::run(context, name, |op| {
+        let job = Job::new(op, logits.into(), how)?;
+        let logits = job.logits.view();
+        // SAFETY: both back ends write both results for every logit.
+        let (predictions, bins) =
+            unsafe { (op.uninit(logits.dtype(), logits.shape())?, op.uninit(DType::I64, logits.shape())?) };
+        let result = Calibrated { predictions, bins };
+        on_device!(run(op, &job, &result))?;
+        Ok(result)
+    })
+}
+
+fn positive(name: &str, value: f64) -> Result<f64> {
+    if value > 0.0 && value.is_finite() { Ok(value) } else { Err(Error::invalid(name, "finite and above 0", value)) }
+}
+
+impl<'a> Job<'a> {
+    fn new(op: &Operator<'_>, logits: View<'a>, how: &Calibration<'a>) -> Result<Self> {
+        let (bins, width, borders) = match how.bins {
+            Bins::Even { count: 0, .. } => return Err(Error::invalid("num_bins", "at least 1", 0)),
+            Bins::Even { count, span } => (count, positive("upper_bound - lower_bound", span)? / count as f64, None),
+            Bins::Borders(borders) => {
+                (borders.len() + 1, 0.0, Some(input(op, "bin_boundaries", borders, Some(FLOATS))?))
+            }
+        };
+        let segments = how.segments.map_or(0, |(count, ..)| count);
+        let needed = bins.saturating_mul(segments.saturating_add(1));
+        if how.examples.len() < needed {
+            return Err(Error::invalid("bin_num_examples", format_args!("at least {needed} long"), how.examples.len()));
+        }
+        validate::len("bin_num_positives", &how.positives, how.examples.len())?;
+        let feature = how.segments.map(|(_, values, lengths)| {
+            let (values, lengths) =
+                (Ints::new(op, "segment_value", values)?, Ints::new(op, "segment_lengths", lengths)?);
+            lengths.require_len(logits.len())?;
+            let offsets = offsets_of(op, &lengths, values.len())?;
+            Ok::<_, Error>((values, offsets))
+        });
+        let shift = positive("positive_weight", how.positive_weight)?.ln();
+        Ok(Self {
+            rule: Rule { shift, width, threshold: how.threshold, trust: how.trust, bins, segments },
+            logits: input(op, "logit", logits, Some(FLOATS))?,
+            counts: [
+                input(op, "bin_num_examples", how.examples, Some(FLOATS))?,
+                input(op, "bin_num_positives", how.positives, Some(FLOATS))?,
+            ],
+            borders,
+            feature: feature.transpose()?,
+        })
+    }
+}
