@@ -104,7 +104,11 @@ unsafe impl Driver for Emulator {
         Ok(Event(0))
     }
 
-    fn order(&self, _source: Stream, _event: Event, _waiter: Stream) -> Result<()> {
+    fn record(&self, _event: Event, _stream: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    fn wait(&self, _stream: Stream, _event: Event) -> Result<()> {
         Ok(())
     }
 

@@ -35,6 +35,8 @@ inline unsigned count_lanes(Lanes lanes) { return __builtin_popcountll(lanes); }
 inline unsigned atomic_add(unsigned* at, unsigned value) { return (*at += value) - value; }
 inline unsigned long long atomic_add(unsigned long long* at, unsigned long long value) { return (*at += value) - value; }
 inline unsigned atomic_or(unsigned* at, unsigned value) { return __atomic_fetch_or(at, value, __ATOMIC_RELAXED); }
+inline unsigned atomic_exchange(unsigned* at, unsigned value) { return __atomic_exchange_n(at, value, __ATOMIC_RELAXED); }
+template <class T> T atomic_compare_exchange(T* at, T expected, T value) { return __sync_val_compare_and_swap(at, expected, value); }
 inline unsigned atomic_max(unsigned* at, unsigned value) { return __atomic_exchange_n(at, *at > value ? *at : value, __ATOMIC_RELAXED); }
 inline unsigned long long load_relaxed(const unsigned long long* at) { return *at; }
 inline void store_relaxed(unsigned long long* at, unsigned long long value) { *at = value; }

@@ -3,7 +3,7 @@
 use crate::hopper::{self, Clusters, TensorMap, Tiling};
 use fbgemm_codegen::Target;
 use fbgemm_core::backend::{Direction, Stream};
-use fbgemm_core::{Device, Result};
+use fbgemm_core::{Device, Error, ErrorKind, Result};
 use std::ffi::c_void;
 
 /// The facts about a GPU that launchers and users need.
@@ -26,6 +26,28 @@ pub struct Function(pub usize);
 #[derive(Clone, Copy, Debug)]
 pub struct Event(pub usize);
 
+/// Memory that both the host and kernels can reach, at one address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostKind {
+    /// Pinned in the host, so each access of a kernel crosses the link.
+    Mapped,
+    /// The driver moves its pages.
+    Managed,
+}
+
+/// What a driver can be told about managed memory.
+#[derive(Clone, Copy, Debug)]
+pub enum Hint {
+    /// By its number in `cudaMemoryAdvise`.
+    Advice(u32),
+    /// Move the pages now, in the stream's order.
+    Prefetch,
+}
+
+pub(crate) fn no_managed_memory(info: &Info) -> Error {
+    Error::new(ErrorKind::Unavailable, format_args!("{} has no managed memory here: use host-mapped memory", info.name))
+}
+
 /// One GPU's runtime. Except for `info` and `bind`, calls are made while the device is bound to the thread.
 ///
 /// # Safety
@@ -47,6 +69,10 @@ pub unsafe trait Driver: Send + Sync {
         false
     }
 
+    fn is_capturing(&self, _stream: Stream) -> bool {
+        false
+    }
+
     /// Device memory that is usable in the order of `stream`, or at once if there is none.
     fn allocate(&self, bytes: usize, stream: Option<Stream>) -> Result<*mut u8>;
 
@@ -54,8 +80,26 @@ pub unsafe trait Driver: Send + Sync {
     /// `data` must come from `allocate` with the same `stream`, and no later work may use it.
     unsafe fn free(&self, data: *mut u8, stream: Option<Stream>);
 
-    /// Pinned host memory that kernels can reach at the same address. It is never freed.
+    /// Pinned host memory that kernels can reach at the same address. 
     fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8>;
+
+    fn allocate_host(&self, bytes: usize, kind: HostKind) -> Result<*mut u8> {
+        if kind == HostKind::Mapped { self.allocate_mapped(bytes) } else { Err(no_managed_memory(self.info())) }
+    }
+
+    /// Waits for the device first.
+    ///
+    /// # Safety
+    /// `data` must come from `allocate_host` with the same `kind`, and no later work may use it.
+    unsafe fn free_host(&self, data: *mut u8, _kind: HostKind) {
+        // SAFETY: the caller's promise.
+        unsafe { self.free(data, None) }
+    }
+
+    /// The hint is for this device, or else `for_host`. The driver refuses a range that is not managed memory.
+    fn hint(&self, _data: *const u8, _bytes: usize, _hint: Hint, _for_host: bool, _stream: Stream) -> Result<()> {
+        Err(no_managed_memory(self.info()))
+    }
 
     /// # Safety
     /// Both ranges must stay valid until the stream has passed the copy.
@@ -71,8 +115,11 @@ pub unsafe trait Driver: Send + Sync {
     fn create_stream(&self) -> Result<Stream>;
     fn create_event(&self) -> Result<Event>;
 
-    /// Makes later work on `waiter` wait for the work so far on `source`.
-    fn order(&self, source: Stream, event: Event, waiter: Stream) -> Result<()>;
+    /// Makes the event stand for the work so far on `stream`.
+    fn record(&self, event: Event, stream: Stream) -> Result<()>;
+
+    /// Makes later work on `stream` wait for what the event stands for now.
+    fn wait(&self, stream: Stream, event: Event) -> Result<()>;
 
     /// Loads a compiled image, and returns the kernels named `entries`.
     fn load(&self, image: &[u8], entries: &[&str]) -> Result<Vec<Function>>;

@@ -16,8 +16,10 @@ mod faults;
 #[cfg(feature = "rocm")]
 pub mod hip;
 pub mod hopper;
+mod host;
 pub mod kernels;
 mod loader;
+mod marks;
 mod queue;
 #[cfg(any(feature = "cuda", feature = "rocm"))]
 mod rtc;
@@ -26,6 +28,7 @@ mod sort;
 pub use constants::Constants;
 pub use device::Runtime;
 pub use faults::{FaultSink, FaultSite};
+pub use marks::Mark;
 pub use queue::{Grid, Queue};
 pub use sort::{Pairs, Sort};
 

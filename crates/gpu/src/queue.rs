@@ -47,14 +47,19 @@ impl<'a> Queue<'a> {
     /// Runs an operator's launches on the context's GPU. Bad data that an earlier operator has met is reported
     /// first, before anything changes; in strict mode this operator's own is reported too.
     pub fn run<T>(context: &'a Context, body: impl FnOnce(&Queue<'a>) -> Result<T>) -> Result<T> {
-        let gpu = context.accelerator().and_then(|accelerator| (accelerator as &dyn Any).downcast_ref::<Gpu>());
-        let queue = Self::new(gpu.ok_or_else(|| Error::invalid("context", "on a GPU", context.device()))?, context)?;
+        let queue = Self::open(context)?;
         queue.gpu.faults.report(&queue)?;
         let result = body(&queue)?;
         if context.is_strict() {
             queue.check()?;
         }
         Ok(result)
+    }
+
+    /// A queue that reports nothing, for launches that must follow earlier ones whatever those have met.
+    pub fn open(context: &'a Context) -> Result<Self> {
+        let gpu = context.accelerator().and_then(|accelerator| (accelerator as &dyn Any).downcast_ref::<Gpu>());
+        Self::new(gpu.ok_or_else(|| Error::invalid("context", "on a GPU", context.device()))?, context)
     }
 
     pub(crate) fn driver(&self) -> &'static dyn Driver {
@@ -139,7 +144,7 @@ impl<'a> Queue<'a> {
         // Threads that share a stream share its event, so recording and waiting are one step.
         let order = |source, waiter| {
             let _event = lock(&self.gpu.runtime.side_streams);
-            driver.order(source, event, waiter)
+            driver.record(event, source).and_then(|()| driver.wait(waiter, event))
         };
         order(self.stream, stream)?;
         let beside = Queue { stream, max_blocks: share * self.info().processors, _bound: None, ..*self };

@@ -9,6 +9,7 @@ use fbgemm_core::{Context, DType, Result, View, ViewMut, validate};
 pub struct Rows<'a> {
     view: View<'a>,
     addressed: bool,
+    aligned: bool,
 }
 
 /// The rows that an update writes: the buffer of all tables, which converts into this.
@@ -17,13 +18,13 @@ pub struct RowsMut<'a>(Rows<'a>);
 
 impl<'a, T: Into<View<'a>>> From<T> for Rows<'a> {
     fn from(tables: T) -> Self {
-        Self { view: tables.into(), addressed: false }
+        Self { view: tables.into(), addressed: false, aligned: false }
     }
 }
 
 impl<'a, T: Into<ViewMut<'a>>> From<T> for RowsMut<'a> {
     fn from(tables: T) -> Self {
-        Self(Rows { view: tables.into().into_view(), addressed: false })
+        Self(Rows { view: tables.into().into_view(), addressed: false, aligned: false })
     }
 }
 
@@ -33,16 +34,18 @@ impl<'a> Rows<'a> {
     ///
     /// # Safety
     /// Each address must be that of the row which its index means after the bounds rules, readable during `'a` by
-    /// the context's device. Those of skipped lookups are not used.
-    pub unsafe fn addressed(addresses: View<'a>) -> Self {
-        Self { view: addresses, addressed: true }
+    /// the context's device. Those of skipped lookups are not used. If `aligned`, each must be a multiple of the largest
+    /// power of two up to 16 that divides the bytes of its row.
+    pub unsafe fn addressed(addresses: View<'a>, aligned: bool) -> Self {
+        Self { view: addresses, addressed: true, aligned }
     }
 
     pub fn resolver(&self, context: &Context, plan: &Plan, lookups: usize) -> Result<Resolver> {
         let data = self.view.as_ptr().cast_mut();
         if self.addressed {
             validate::storage("addresses", &self.view, DType::I64, lookups, context)?;
-            return Ok(Resolver { tables: std::ptr::null_mut(), addresses: data.cast() });
+            let tables = std::ptr::without_provenance_mut(usize::from(!self.aligned));
+            return Ok(Resolver { tables, addresses: data.cast() });
         }
         validate::storage("weights", &self.view, plan.table_dtype(), plan.elements(), context)?;
         Ok(Resolver { tables: data, addresses: std::ptr::null() })
@@ -55,8 +58,8 @@ impl<'a> RowsMut<'a> {
     ///
     /// # Safety
     /// As for [`Rows::addressed`]. The rows must also be writable, and different rows must not overlap.
-    pub unsafe fn addressed(addresses: View<'a>) -> Self {
-        Self(Rows { view: addresses, addressed: true })
+    pub unsafe fn addressed(addresses: View<'a>, aligned: bool) -> Self {
+        Self(Rows { view: addresses, addressed: true, aligned })
     }
 
     /// The result may be written through while `self` is borrowed.
@@ -65,7 +68,7 @@ impl<'a> RowsMut<'a> {
     }
 }
 
-/// Checked rows. Exactly one pointer is set.
+/// Checked rows. With `addresses`, `tables` only stands for their alignment.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
@@ -85,7 +88,7 @@ impl Resolver {
 
     /// Whether every four elements of every row can be moved with one access.
     pub fn is_aligned(&self, plan: &Plan) -> bool {
-        plan.has_whole_quads() && !self.is_addressed() && self.tables.addr().is_multiple_of(ALIGNMENT)
+        plan.has_whole_quads() && self.tables.addr().is_multiple_of(ALIGNMENT)
     }
 
     /// The row that lies `byte` bytes into the buffer of all tables, as lookup number `lookup` reaches it.

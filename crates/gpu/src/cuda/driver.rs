@@ -1,8 +1,8 @@
 //! The CUDA driver API, through cudarc's run-time loader.
 
-use crate::driver::{Driver, Event, Function, Info};
 use crate::hopper::{self, Clusters, TensorMap, Tiling};
 use crate::lock;
+use crate::driver::{Driver, Event, Function, Hint, HostKind, Info, no_managed_memory};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
 use fbgemm_codegen::Target;
 use fbgemm_core::backend::{Direction, Stream};
@@ -11,8 +11,10 @@ use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
 use std::sync::{Mutex, Once};
 
-/// cudarc panics on a missing symbol, and this version has all that are used here.
+/// cudarc panics on a missing symbol, and this version has all that are used here but those for hints.
 const OLDEST_VERSION: i32 = 12000;
+/// The first with the calls that take hints about managed memory.
+const VERSION_WITH_HINTS: i32 = 12020;
 /// The prelude's conversions need Ampere.
 const OLDEST_CAPABILITY: u32 = 80;
 
@@ -165,10 +167,14 @@ unsafe impl Driver for Cuda {
 
     fn runs_in_turn(&self, stream: Stream) -> bool {
         const PER_THREAD: Stream = Stream(2);
+        stream != PER_THREAD && !self.is_capturing(stream)
+    }
+
+    fn is_capturing(&self, stream: Stream) -> bool {
         let mut capture = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
         // SAFETY: the pointer is to a local, which keeps its value if the call fails.
         unsafe { sys::cuStreamIsCapturing(raw(stream), &mut capture) };
-        stream != PER_THREAD && capture == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
+        capture != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
     }
 
     fn allocate(&self, bytes: usize, stream: Option<Stream>) -> Result<*mut u8> {
@@ -205,6 +211,52 @@ unsafe impl Driver for Cuda {
         let mut data = null_mut();
         // SAFETY: the pointer is to a local. With unified addressing, the device's address is the host's.
         unsafe { call!(cuMemHostAlloc(&mut data, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP)) }.map(|()| data.cast())
+    }
+
+    fn allocate_host(&self, bytes: usize, kind: HostKind) -> Result<*mut u8> {
+        let (mut data, global) = (0, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32);
+        let made = match kind {
+            HostKind::Mapped => self.allocate_mapped(bytes),
+            // SAFETY: the pointer is to a local.
+            HostKind::Managed => unsafe { call!(cuMemAllocManaged(&mut data, bytes, global)) }.map(|()| data as _),
+        };
+        made.map_err(|error| {
+            Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes of host memory: {error}"))
+        })
+    }
+
+    unsafe fn free_host(&self, data: *mut u8, kind: HostKind) {
+        // SAFETY: the caller's promise, and no kernel runs after the wait.
+        unsafe {
+            sys::cuCtxSynchronize();
+            match kind {
+                HostKind::Mapped => sys::cuMemFreeHost(data.cast()),
+                HostKind::Managed => sys::cuMemFree_v2(data as u64),
+            };
+        }
+    }
+
+    fn hint(&self, data: *const u8, bytes: usize, hint: Hint, for_host: bool, stream: Stream) -> Result<()> {
+        use sys::CUmem_advise::*;
+        use sys::CUmemLocationType::{CU_MEM_LOCATION_TYPE_DEVICE, CU_MEM_LOCATION_TYPE_HOST};
+        if version()? < VERSION_WITH_HINTS {
+            return Err(no_managed_memory(&self.info));
+        }
+        let type_ = if for_host { CU_MEM_LOCATION_TYPE_HOST } else { CU_MEM_LOCATION_TYPE_DEVICE };
+        let place = sys::CUmemLocation { type_, id: self.device };
+        let advice = match hint {
+            // SAFETY: the driver checks the range, and changes no contents.
+            Hint::Prefetch => return unsafe { call!(cuMemPrefetchAsync_v2(data as u64, bytes, place, 0, raw(stream))) },
+            Hint::Advice(1) => CU_MEM_ADVISE_SET_READ_MOSTLY,
+            Hint::Advice(2) => CU_MEM_ADVISE_UNSET_READ_MOSTLY,
+            Hint::Advice(3) => CU_MEM_ADVISE_SET_PREFERRED_LOCATION,
+            Hint::Advice(4) => CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION,
+            Hint::Advice(5) => CU_MEM_ADVISE_SET_ACCESSED_BY,
+            Hint::Advice(6) => CU_MEM_ADVISE_UNSET_ACCESSED_BY,
+            Hint::Advice(other) => return Err(Error::invalid("advice", "from 1 to 6", other)),
+        };
+        // SAFETY: as above.
+        unsafe { call!(cuMemAdvise_v2(data as u64, bytes, advice, place)) }
     }
 
     unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, way: Direction, stream: Stream) -> Result<()> {
@@ -249,12 +301,14 @@ unsafe impl Driver for Cuda {
         Ok(Event(event as usize))
     }
 
-    fn order(&self, source: Stream, event: Event, waiter: Stream) -> Result<()> {
+    fn record(&self, event: Event, stream: Stream) -> Result<()> {
         // SAFETY: streams and events are never destroyed while in use.
-        unsafe {
-            call!(cuEventRecord(event.0 as _, raw(source)))?;
-            call!(cuStreamWaitEvent(raw(waiter), event.0 as _, 0))
-        }
+        unsafe { call!(cuEventRecord(event.0 as _, raw(stream))) }
+    }
+
+    fn wait(&self, stream: Stream, event: Event) -> Result<()> {
+        // SAFETY: as in `record`.
+        unsafe { call!(cuStreamWaitEvent(raw(stream), event.0 as _, 0)) }
     }
 
     fn load(&self, image: &[u8], entries: &[&str]) -> Result<Vec<Function>> {

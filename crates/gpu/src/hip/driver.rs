@@ -215,12 +215,14 @@ unsafe impl Driver for Rocm {
         Ok(Event(event as usize))
     }
 
-    fn order(&self, source: Stream, event: Event, waiter: Stream) -> Result<()> {
+    fn record(&self, event: Event, stream: Stream) -> Result<()> {
         // SAFETY: streams and events are never destroyed while in use.
-        unsafe {
-            call!(self.hip, hipEventRecord(event.0 as _, raw(source)))?;
-            call!(self.hip, hipStreamWaitEvent(raw(waiter), event.0 as _, 0))
-        }
+        unsafe { call!(self.hip, hipEventRecord(event.0 as _, raw(stream))) }
+    }
+
+    fn wait(&self, stream: Stream, event: Event) -> Result<()> {
+        // SAFETY: as in `record`.
+        unsafe { call!(self.hip, hipStreamWaitEvent(raw(stream), event.0 as _, 0)) }
     }
 
     fn load(&self, image: &[u8], entries: &[&str]) -> Result<Vec<Function>> {

@@ -26,6 +26,9 @@ DEVICE u32 count_lanes(Lanes lanes) { return __popc(lanes); }
 DEVICE u32 atomic_add(u32* at, u32 value) { return atomicAdd(at, value); }
 DEVICE u64 atomic_add(u64* at, u64 value) { return atomicAdd(at, value); }
 DEVICE u32 atomic_or(u32* at, u32 value) { return atomicOr(at, value); }
+DEVICE u32 atomic_exchange(u32* at, u32 value) { return atomicExch(at, value); }
+DEVICE u64 atomic_compare_exchange(u64* at, u64 expected, u64 value) { return atomicCAS(at, expected, value); }
+DEVICE u32 atomic_compare_exchange(u32* at, u32 expected, u32 value) { return atomicCAS(at, expected, value); }
 DEVICE u32 atomic_max(u32* at, u32 value) { return atomicMax(at, value); }
 // A word that blocks exchange while they run. These order nothing else.
 DEVICE u64 load_relaxed(const u64* at) {

@@ -11,9 +11,9 @@ use fbgemm_gpu::{Grid, Pairs, Queue, Sort};
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct SavedParams {
-    header: *mut u8,
+    pub header: *mut u8,
     sources: *mut u8,
-    pairs: Pairs,
+    pub pairs: Pairs,
     no_row: usize,
     lookups: u32,
     source_count: u32,

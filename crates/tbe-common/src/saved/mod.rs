@@ -82,6 +82,9 @@ pub struct Saved<'a> {
     layout: Layout,
     plan: u64,
     output_shape: Vec<usize>,
+    /// Whatever must live until the backward call, such as a cache's hold on the rows.
+    #[doc(hidden)]
+    pub attachment: Option<std::sync::Arc<dyn std::any::Any + Send + Sync>>,
 }
 
 impl std::fmt::Debug for Saved<'_> {
@@ -103,7 +106,7 @@ impl<'a> Saved<'a> {
     unsafe fn uninit(context: &Context, plan: &Plan, layout: Layout, output_shape: Vec<usize>) -> Result<Self> {
         // SAFETY: the caller's promise.
         let data = unsafe { context.uninit(DType::I32, &[layout.borders()[3] / 4])? };
-        Ok(Self { data: Dense::Copied(data), layout, plan: plan.fingerprint(), output_shape })
+        Ok(Self { data: Dense::Copied(data), layout, plan: plan.fingerprint(), output_shape, attachment: None })
     }
 
     /// # Safety
@@ -145,7 +148,7 @@ impl<'a> Saved<'a> {
         };
         let in_place = data.is_contiguous() && data.as_ptr().addr().is_multiple_of(ALIGNMENT);
         let data = if in_place { Dense::Borrowed(data) } else { Dense::Copied(context.copy(data)?) };
-        Ok(Self { data, layout, plan: plan.fingerprint(), output_shape: output_shape.to_vec() })
+        Ok(Self { data, layout, plan: plan.fingerprint(), output_shape: output_shape.to_vec(), attachment: None })
     }
 
     /// Checks that this came from `plan` on the context's device, and that `gradient` belongs to it.

@@ -26,7 +26,7 @@ pub fn sparse_gradient<'a>(
         saved.check(context, plan, &grad_output)?;
         let distinct = on_device!(distinct(context, plan, saved))?;
         // SAFETY: each address is that of its row's own place in `values`, which outlives the call.
-        let rows = unsafe { RowsMut::addressed(distinct.addresses.view()) };
+        let rows = unsafe { RowsMut::addressed(distinct.addresses.view(), false) };
         store_gradients(context, plan, rows, saved, Gradient::new(context, grad_output, max_gradient)?)?;
         Ok((distinct.rows, distinct.values))
     })

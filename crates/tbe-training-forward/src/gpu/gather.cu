@@ -7,6 +7,6 @@ KERNEL(tbe_gather, THREADS, RESIDENT, Forward) {
     Findings findings;
     p.begin(THREADS, findings);
     inspect<THREADS>(p.batch);
-    gather<THREADS>(p, p.batch, findings);
+    if (!p.must_wait()) gather<THREADS>(p, p.batch, findings);
     findings.raise(p.batch);
 }

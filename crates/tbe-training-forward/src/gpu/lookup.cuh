@@ -27,6 +27,10 @@ struct Forward {
     DEVICE bool aligned() const { return chosen(ALIGNED, is_aligned); }
     DEVICE bool weighted() const { return chosen(WEIGHTED, batch.weights != nullptr); }
 
+    // Addresses fit only the features that offsets in order give. The launcher then has the offsets inspected first,
+    // and a batch out of order is left to the recheck.
+    DEVICE bool must_wait() const { return chosen(ADDRESSED, rows.addresses != nullptr) && see_findings(batch).disordered; }
+
     // The first kernel on a batch starts with this.
     DEVICE void begin(u32 threads, Findings& findings) const {
         if (grid_thread(threads) > 0) return;

@@ -42,6 +42,9 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
     Queue::run(context, |queue| {
         let (batch, plan) = (call.batch, call.batch.plan);
         let device = DeviceBatch::new(queue, batch)?;
+        if call.rows.is_addressed() {
+            device.inspect(queue)?;
+        }
         let pending = call.save.then(|| PendingSave::new(queue, batch, &device, call.step)).transpose()?;
         let (table, splits) = plan.constants().get(queue, "splits", || Splits::new(plan))?;
         let bags_per_group = splits.bags_per_group(batch, queue.info());

@@ -85,7 +85,7 @@ pub fn add(suite: &mut Suite) {
                 (0..count).rev().map(|slot| (copies.data::<u8>().expose_provenance() + 48 * slot) as i64).collect();
             let addresses = integers(context, DType::I64, &addresses);
             // SAFETY: each address is that of a copy of the lookup's row.
-            let rows = unsafe { Rows::addressed(addresses.view()) };
+            let rows = unsafe { Rows::addressed(addresses.view(), false) };
             assert_output(
                 context,
                 &case,
