@@ -80,7 +80,7 @@ pub unsafe trait Driver: Send + Sync {
     /// `data` must come from `allocate` with the same `stream`, and no later work may use it.
     unsafe fn free(&self, data: *mut u8, stream: Option<Stream>);
 
-    /// Pinned host memory that kernels can reach at the same address. 
+    /// Pinned host memory that kernels can reach at the same address.
     fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8>;
 
     fn allocate_host(&self, bytes: usize, kind: HostKind) -> Result<*mut u8> {

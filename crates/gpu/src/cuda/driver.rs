@@ -1,8 +1,8 @@
 //! The CUDA driver API, through cudarc's run-time loader.
 
+use crate::driver::{Driver, Event, Function, Hint, HostKind, Info, no_managed_memory};
 use crate::hopper::{self, Clusters, TensorMap, Tiling};
 use crate::lock;
-use crate::driver::{Driver, Event, Function, Hint, HostKind, Info, no_managed_memory};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
 use fbgemm_codegen::Target;
 use fbgemm_core::backend::{Direction, Stream};
@@ -246,7 +246,9 @@ unsafe impl Driver for Cuda {
         let place = sys::CUmemLocation { type_, id: self.device };
         let advice = match hint {
             // SAFETY: the driver checks the range, and changes no contents.
-            Hint::Prefetch => return unsafe { call!(cuMemPrefetchAsync_v2(data as u64, bytes, place, 0, raw(stream))) },
+            Hint::Prefetch => {
+                return unsafe { call!(cuMemPrefetchAsync_v2(data as u64, bytes, place, 0, raw(stream))) };
+            }
             Hint::Advice(1) => CU_MEM_ADVISE_SET_READ_MOSTLY,
             Hint::Advice(2) => CU_MEM_ADVISE_UNSET_READ_MOSTLY,
             Hint::Advice(3) => CU_MEM_ADVISE_SET_PREFERRED_LOCATION,

@@ -151,12 +151,18 @@ impl<'a> Saved<'a> {
         Ok(Self { data, layout, plan: plan.fingerprint(), output_shape: output_shape.to_vec(), attachment: None })
     }
 
-    /// Checks that this came from `plan` on the context's device, and that `gradient` belongs to it.
-    pub fn check(&self, context: &Context, plan: &Plan, gradient: &View<'_>) -> Result<()> {
+    /// Checks that this came from `plan` on the context's device.
+    pub fn check_origin(&self, context: &Context, plan: &Plan) -> Result<()> {
         validate::device("saved", &self.data.view(), context)?;
         if self.plan != plan.fingerprint() {
             return Err(Error::invalid("saved", "from a forward call on these tables", "from one on others"));
         }
+        Ok(())
+    }
+
+    /// As [`Saved::check_origin`], and that `gradient` belongs to it.
+    pub fn check(&self, context: &Context, plan: &Plan, gradient: &View<'_>) -> Result<()> {
+        self.check_origin(context, plan)?;
         check_gradient(context, gradient, &self.output_shape)
     }
 
