@@ -47,7 +47,7 @@ def test_bad_options_are_named(options, error, message):
         (lambda b: {"per_sample_weights": b["offsets"].float()}, RuntimeError, r"`per_sample_weights`.*\[37\]"),
         (lambda b: {"batch_size_per_feature_per_rank": [[12], [25], [-1]]}, RuntimeError, "per_rank`.*-1"),
         (lambda b: {"batch_size_per_feature_per_rank": [[12], [12, 12]]}, ValueError, r"lengths \[1, 2\]"),
-        (lambda b: {"vbe_output": b["offsets"]}, NotImplementedError, "`vbe_output`"),
+        (lambda b: {"vbe_output": b["offsets"]}, ValueError, "`vbe_output`"),
     ],
 )
 def test_bad_arguments_are_named_and_change_nothing(device, change, error, message):

@@ -57,7 +57,7 @@ def mx4_to_float(
     mbits: int = 1,
     output_dtype: SparseType | None = None,
 ) -> Tensor:
-    """The inverse of `fp32_to_mx4`, in FP32 unless `output_dtype` says otherwise. A row's padding comes back as zeros."""
+    """The inverse of `fp32_to_mx4`, in `output_dtype` or else FP32. A row's padding comes back as zeros."""
     _check_bits(ebits, mbits, 3)
     dtype = (output_dtype or SparseType.FP32).as_int()
     return torch.ops.fbgemm_rs.dequantize_mx4(tensor, group_size, ebits, dtype)  # type: ignore[no-any-return]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime_monitor import TBEStatsReporterConfig
 from ..split_embedding_configs import EmbOptimType, SparseType
 from ..split_table_batched_embeddings_ops_common import (
     BoundsCheckMode,
@@ -26,9 +27,16 @@ from .definitions import (
 )
 from .optimizer import Optimizer, decay_settings
 from .plan import Plan
+from .reports import report_forward
+from .shared_output import place
 from .storage import Spec, choose_device
 from .training import Training
 from .unsupported import require_defaults
+
+
+def _require_below(name: str, value: int, bound: int) -> None:
+    if not 0 <= value < bound:
+        raise ValueError(f"the elements of `{name}` must be at least 0 and below {bound}, but one is {value}")
 
 
 class SplitTableBatchedEmbeddingBagsCodegen(Training):
@@ -78,7 +86,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
         uvm_non_rowwise_momentum: bool = False,
         use_experimental_tbe: bool = False,
         prefetch_pipeline: bool = False,
-        stats_reporter_config: object | None = None,
+        stats_reporter_config: TBEStatsReporterConfig | None = None,
         table_names: list[str] | None = None,
         optimizer_state_dtypes: dict[str, SparseType] | None = None,
         multipass_prefetch_config: MultiPassPrefetchConfig | None = None,
@@ -108,7 +116,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
             uvm_non_rowwise_momentum=(uvm_non_rowwise_momentum, False),
             use_experimental_tbe=(use_experimental_tbe, False),
             prefetch_pipeline=(prefetch_pipeline, False),
-            stats_reporter_config=(stats_reporter_config, None),
             optimizer_state_dtypes=(
                 optimizer_state_dtypes,
                 dict.fromkeys(optimizer_state_dtypes or (), SparseType.FP32),
@@ -119,7 +126,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
             writeback_first_feature_only=(extra.writeback_first_feature_only, False),
             tbe_input_multiplexer_config=(tbe_input_multiplexer_config, None),
             enable_raw_embedding_streaming=(enable_raw_embedding_streaming, False),
-            res_params=(res_params, RESParams()),
         )
         for name, dtype in (("index", embedding_table_index_type), ("offset", embedding_table_offset_type)):
             if dtype not in (torch.int32, torch.int64):
@@ -159,6 +165,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
         self.embedding_table_offset_type = embedding_table_offset_type
         self.use_cpu, self.prefetch_pipeline = self._suffix == "host", prefetch_pipeline
         self.int8_emb_row_dim_offset = 8
+        self.stats_reporter = stats_reporter_config.create_reporter() if stats_reporter_config else None
+        #: The forward calls so far, if there is a reporter.
+        self.step = 0
 
     def forward(
         self,
@@ -179,20 +188,51 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
         `batch_size_per_feature_per_rank`, bags are ordered by feature, rank and sample, and the result is flat and
         ordered by rank, feature and sample. `feature_requires_grad` has an integer for each feature, which is zero if
         its per-sample weights need no gradient. `total_unique_indices` is a size hint that is not needed here.
+
+        A flat result can go into `vbe_output`, which is then returned, so that the next module can add its own. The part
+        of rank `r` and feature `f` starts at `vbe_output_offsets[r][f]`.
         """
-        if not (hash_zch_identities is hash_zch_runtime_meta is vbe_output is vbe_output_offsets is None):
+        if not (hash_zch_identities is hash_zch_runtime_meta is None):
             require_defaults(
                 hash_zch_identities=(hash_zch_identities, None),
                 hash_zch_runtime_meta=(hash_zch_runtime_meta, None),
-                vbe_output=(vbe_output, None),
-                vbe_output_offsets=(vbe_output_offsets, None),
             )
         if self._optimizer.uses_step:
             self._advance()
         anchor = self._tensor("placeholder_autograd_tensor" if self._fused else self._weights_name)
-        return self._run(
-            anchor, indices, offsets, per_sample_weights, feature_requires_grad, batch_size_per_feature_per_rank
-        )
+        sizes = batch_size_per_feature_per_rank
+        output = self._run(anchor, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
+        if self.stats_reporter is not None:
+            self.step += 1
+            report_forward(self.stats_reporter, self.step, self, indices, output)
+        if vbe_output is vbe_output_offsets is None:
+            return output
+        return place(output, vbe_output, vbe_output_offsets, sizes, self._plan.feature_dims)
+
+    def reset_embedding_weight_momentum(
+        self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
+    ) -> None:
+        """Zero some rows and all their optimizer state, as when other ids take them over. This waits for a GPU.
+
+        `pruned_indices_offsets` cuts `pruned_indices` into lists. List `buffer_ids[i]` has rows of the table of feature
+        `logical_table_ids[i]`.
+        """
+        bounds, features, chosen = pruned_indices_offsets.tolist(), self._plan.features, []
+        for feature, buffer in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=False):
+            _require_below("logical_table_ids", feature, len(features))
+            _require_below("buffer_ids", buffer, len(bounds) - 1)
+            for bound in bounds[buffer : buffer + 2]:
+                _require_below("pruned_indices_offsets", bound, len(pruned_indices) + 1)
+            rows = pruned_indices[bounds[buffer] : bounds[buffer + 1]].long()
+            for row in rows.aminmax() if len(rows) else ():
+                _require_below("pruned_indices", int(row), self._plan.shapes[features[feature]][0])
+            chosen.append((features[feature], rows))
+        self.flush()
+        tables, states = self.split_embedding_weights(), self.split_optimizer_states()
+        for table, rows in chosen:
+            for tensor in (tables[table], *(states[table] if states else ())):
+                tensor.index_fill_(0, rows.to(tensor.device), 0)
+        self.reset_cache_states()
 
     def prefetch(
         self,
