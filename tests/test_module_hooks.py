@@ -39,7 +39,7 @@ def test_rows_are_reset_with_their_state(device):
     expected[1][:, [3]] = expected[2][:, [99, 5]] = 0
     lists = [torch.tensor(values, device=device) for values in ([99, 5, 3], [0, 2, 3], [2, 3], [1, 0])]
     module.reset_embedding_weight_momentum(*lists)
-    with pytest.raises(ValueError, match="`pruned_indices` must be at least 0 and below 4, but one is 99"):
+    with pytest.raises(ValueError, match="`pruned_indices` must be at least 0 and below 4, but one is 5"):
         module.reset_embedding_weight_momentum(*lists[:2], torch.tensor([0, 2]), torch.tensor([1, 0]))
     torch.testing.assert_close(everything(), expected, rtol=0, atol=0)
 

@@ -189,8 +189,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
         ordered by rank, feature and sample. `feature_requires_grad` has an integer for each feature, which is zero if
         its per-sample weights need no gradient. `total_unique_indices` is a size hint that is not needed here.
 
-        A flat result can go into `vbe_output`, which is then returned, so that the next module can add its own. The part
-        of rank `r` and feature `f` starts at `vbe_output_offsets[r][f]`.
+        A flat result can go into `vbe_output`, which is then returned, so that the next module can add its own. The
+        part of rank `r` and feature `f` starts at `vbe_output_offsets[r][f]`.
         """
         if not (hash_zch_identities is hash_zch_runtime_meta is None):
             require_defaults(
