@@ -7,6 +7,8 @@ use fbgemm_segments::check::{self, Rule};
 
 /// The bytes that a task writes.
 const SHARE: usize = 1 << 18;
+/// A piece of up to this many bytes is prefetched one row ahead.
+const SHORT: usize = 1024;
 
 #[derive(Clone, Copy)]
 struct Piece {
@@ -113,6 +115,10 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             let at = |matrix: &Matrix, column: usize| matrix.data.wrapping_add(row * matrix.pitch + column * size);
             for &(action, piece) in &steps {
                 let (from, to) = (at(&sources[piece.source], piece.from), at(&targets[piece.target], piece.to));
+                // Short pieces come in an order that the processor cannot predict.
+                if action != Action::Zero && piece.len * size <= SHORT {
+                    fbgemm_simd::prefetch(from.wrapping_add(sources[piece.source].pitch), piece.len * size);
+                }
                 // SAFETY: `read` has checked that pieces lie inside their matrices, tasks have disjoint rows, a step
                 // adds only to columns that an earlier one wrote, and `fill` has checked the type for sums.
                 unsafe {

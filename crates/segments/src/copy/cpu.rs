@@ -1,8 +1,8 @@
-//! Tasks take equal shares of bytes and segments. Each finds a batch of segments and prefetches them, then copies.
+//! Tasks take equal shares of bytes and segments. Each finds and prefetches segments well before it copies them.
 
 use super::{Segments, Source, Starts};
 use crate::check::{self, Rule};
-use crate::{HostInts, Int, Operator};
+use crate::{HostInts, Int, Operator, each_int};
 use fbgemm_core::backend::Shared;
 use fbgemm_core::{Result, Tensor};
 use std::ops::Range;
@@ -10,7 +10,7 @@ use std::ops::Range;
 /// A task's share, in bytes, and what a segment costs beside its bytes.
 const SHARE: usize = 1 << 18;
 const SEGMENT_COST: usize = 64;
-const BATCH: usize = 32;
+const AHEAD: usize = 16;
 /// A segment of up to this many bytes is written as if it had them all, which saves a branch that is hard to predict.
 const SHORT: usize = 128;
 
@@ -28,6 +28,14 @@ impl Plan<'_> {
     #[inline(always)]
     fn offset(&self, segment: usize) -> usize {
         if segment < self.segments.count { self.offsets.get(segment) as usize } else { self.segments.rows.value }
+    }
+
+    #[inline(always)]
+    fn prefetch_start(&self, segment: usize) {
+        if let (Some(starts), Some(picks)) = (self.starts, self.picks.filter(|picks| segment < picks.len())) {
+            let pick = picks.get(segment) as usize;
+            fbgemm_simd::prefetch_line(each_int!(starts, |starts| starts.as_ptr().wrapping_add(pick).cast()));
+        }
     }
 
     /// The first row in the source of a segment of `len` rows, which all lie inside it.
@@ -78,17 +86,20 @@ impl Plan<'_> {
     ) -> Result<()> {
         let ((first, begin), (last, end)) = (self.locate(share.start, width), self.locate(share.end, width));
         let stop = self.segments.count.min(last + 1);
-        let mut pieces = [(0, 0, 0); BATCH];
-        for batch in (first..stop).step_by(BATCH) {
-            let pieces = &mut pieces[..BATCH.min(stop - batch)];
-            for (segment, piece) in (batch..).zip(&mut *pieces) {
-                let (low, high) = (self.offset(segment), self.offset(segment + 1));
+        let (mut pieces, mut low) = ([(0, 0, 0); AHEAD], self.offset(first));
+        for segment in first..stop + AHEAD {
+            let piece = &mut pieces[segment % AHEAD];
+            if segment >= first + AHEAD {
+                write(piece.0, piece.1..piece.2, end);
+            }
+            if segment < stop {
+                self.prefetch_start(segment + AHEAD);
+                let high = self.offset(segment + 1);
                 let (to, until) = ((low * width).max(begin), (high * width).min(end));
                 let from = self.start(segment, high - low)?.wrapping_sub(low).wrapping_mul(width).wrapping_add(to);
                 prefetch(from, until - to);
-                *piece = (from, to, until);
+                (*piece, low) = ((from, to, until), high);
             }
-            pieces.iter().for_each(|&(from, to, until)| write(from, to..until, end));
         }
         Ok(())
     }
@@ -125,8 +136,12 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
             // SAFETY: `start` has checked that a piece with any bytes lies inside the source, and shares are disjoint
             // parts of the result. Excess bytes stay inside the source and the share, and later pieces overwrite them.
             unsafe {
-                if piece.len() <= SHORT && piece.start + SHORT <= end && from.saturating_add(SHORT) <= size {
+                if piece.len() <= 2 * SHORT && piece.start + 2 * SHORT <= end && from.saturating_add(2 * SHORT) <= size
+                {
                     to.at(piece.start).copy_from_nonoverlapping(values.at(from), SHORT);
+                    if piece.len() > SHORT {
+                        to.at(piece.start + SHORT).copy_from_nonoverlapping(values.at(from + SHORT), SHORT);
+                    }
                 } else if !piece.is_empty() {
                     to.at(piece.start).copy_from_nonoverlapping(values.at(from), piece.len());
                 }

@@ -7,7 +7,7 @@ mod requests;
 mod select;
 mod sums;
 
-use crate::call::Call;
+use crate::contexts;
 use crate::stack::Operator;
 use crate::tensor::TorchTensor;
 use fbgemm::{Context, DType, Result, View};
@@ -22,17 +22,18 @@ pub static GROUPS: &[&[Operator]] = &[
     sums::OPERATORS,
 ];
 
-/// Runs `body` on these arguments, on the device of the first.
+/// Runs `body` on these arguments, which it only reads, on the device of the first.
 pub(super) fn with<const N: usize, T>(
     arguments: [(&'static str, &TorchTensor); N],
     body: impl FnOnce(&Context, [View<'_>; N]) -> Result<T>,
 ) -> Result<T> {
-    let call = Call::on(arguments[0].0, arguments[0].1)?;
-    let mut views = [call.view(arguments[0].0, arguments[0].1)?; N];
-    for (view, (name, tensor)) in views.iter_mut().zip(arguments).skip(1) {
-        *view = call.view(name, tensor)?;
+    // SAFETY: callers write no argument. As with torch's own operators, other threads are the user's to keep away.
+    let view = |at: usize| unsafe { arguments[at].1.view(arguments[at].0) };
+    let mut views = [view(0)?; N];
+    for (at, own) in views.iter_mut().enumerate().skip(1) {
+        *own = view(at)?;
     }
-    body(&call.context, views)
+    body(&contexts::current(views[0].device())?, views)
 }
 
 /// The elements of a list of `i32` or `i64`. On a GPU this waits.
