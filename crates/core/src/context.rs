@@ -36,7 +36,8 @@ impl Context {
         }
     }
 
-    /// Uses `count` threads, the caller's included. Results do not depend on the count.
+    /// Uses `count` threads, the caller's included. Results do not depend on the count. A call from inside a rayon
+    /// pool stays on its own thread.
     pub fn with_threads(self, count: usize) -> Result<Self> {
         if !(1..=MAX_THREADS).contains(&count) {
             return Err(Error::invalid("count", format_args!("from 1 to {MAX_THREADS} threads"), count));

@@ -42,8 +42,10 @@ impl Threads for Pool {
     }
 
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
-        // If the system refuses more threads, the caller does all the work, with the same result.
-        let Some(pool) = self.helpers() else { return worker() };
+        // A thread of another rayon pool would take that pool's jobs while it waits here, perhaps with a lock held that
+        // they need. Such a caller does all the work, with the same result, as it does if the system refuses threads.
+        let helpers = rayon::current_thread_index().is_none().then(|| self.helpers());
+        let Some(pool) = helpers.flatten() else { return worker() };
         pool.in_place_scope(|scope| {
             for _ in 1..workers {
                 scope.spawn(|_| worker());

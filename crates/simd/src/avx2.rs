@@ -58,6 +58,21 @@ impl Vector for Avx2 {
         fn load_bf16(from: *const u16) -> Self {
             Self::of_int(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
         }
+        fn load_codes(bits: usize, from: *const u8, first: usize) -> Self {
+            let from = from.add(first * bits / 8);
+            let word = match bits {
+                8 => return Self::of_int(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))),
+                4 => _mm256_set1_epi32(from.cast::<i32>().read_unaligned()),
+                _ => _mm256_set1_epi16(from.cast::<i16>().read_unaligned()),
+            };
+            let b = bits as i32;
+            let shifts = _mm256_setr_epi32(0, b, 2 * b, 3 * b, 4 * b, 5 * b, 6 * b, 7 * b);
+            Self::of_int(_mm256_srlv_epi32(word, shifts)).bits_and(Self::from_bits((1 << bits) - 1))
+        }
+        fn splat_f16_pair(from: *const u8) -> [Self; 2] {
+            let pairs = _mm256_cvtph_ps(_mm_set1_epi32(from.cast::<i32>().read_unaligned()));
+            [Self(_mm256_moveldup_ps(pairs)), Self(_mm256_movehdup_ps(pairs))]
+        }
         fn store_f32(self, to: *mut f32) { _mm256_storeu_ps(to, self.0) }
         fn store_f16(self, to: *mut u16) {
             _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0))

@@ -66,6 +66,25 @@ impl Vector for Avx512 {
         fn load_f32(from: *const f32) -> Self { Self(_mm512_loadu_ps(from)) }
         fn load_f16(from: *const u16) -> Self { Self::of_f16(_mm256_loadu_si256(from.cast())) }
         fn load_bf16(from: *const u16) -> Self { Self::of_bf16(_mm256_loadu_si256(from.cast())) }
+        fn load_codes(bits: usize, from: *const u8, first: usize) -> Self {
+            let from = from.add(first * bits / 8);
+            let word = from.cast::<i32>();
+            let words = match bits {
+                8 => return Self::of_int(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))),
+                4 => _mm512_mask_set1_epi32(_mm512_set1_epi32(word.read_unaligned()), 0xFF00, word.add(1).read_unaligned()),
+                _ => _mm512_set1_epi32(word.read_unaligned()),
+            };
+            let shifts = if bits == 4 {
+                _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28)
+            } else {
+                _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30)
+            };
+            Self::of_int(_mm512_srlv_epi32(words, shifts)).bits_and(Self::from_bits((1 << bits) - 1))
+        }
+        fn splat_f16_pair(from: *const u8) -> [Self; 2] {
+            let pairs = _mm512_cvtph_ps(_mm256_set1_epi32(from.cast::<i32>().read_unaligned()));
+            [Self(_mm512_moveldup_ps(pairs)), Self(_mm512_movehdup_ps(pairs))]
+        }
         fn store_f32(self, to: *mut f32) { _mm512_storeu_ps(to, self.0) }
         fn store_f16(self, to: *mut u16) { _mm256_storeu_si256(to.cast(), self.to_f16()) }
         fn store_bf16(self, to: *mut u16) { _mm256_storeu_si256(to.cast(), self.to_bf16()) }

@@ -17,7 +17,7 @@ mod rounding;
 mod scalar;
 
 pub use elementwise::{NUMBERS, combine};
-pub use memory::{load, prefetch, prefetch_line, store};
+pub use memory::{load, load_codes, prefetch, prefetch_line, store};
 pub use rounding::round_stochastically;
 
 use fbgemm_core::{Context, SimdLevel};
@@ -57,7 +57,7 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn bits_to_float(self) -> Self;
 
     /// # Safety
-    /// For this and the other loads and stores, the address must be valid for `LANES` elements.
+    /// For this and the other loads and stores, the address must be valid for `LANES` elements. Loads need no alignment.
     unsafe fn load_f32(from: *const f32) -> Self;
     /// # Safety
     /// See [`Vector::load_f32`].
@@ -65,6 +65,17 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// # Safety
     /// See [`Vector::load_f32`].
     unsafe fn load_bf16(from: *const u16) -> Self;
+    /// The unsigned codes of 2, 4 or 8 bits from number `first`, a multiple of `LANES`, as the lanes' bits. Within a
+    /// byte the first code has the lowest bits.
+    ///
+    /// # Safety
+    /// `from` must be valid for `first + LANES` codes.
+    unsafe fn load_codes(bits: usize, from: *const u8, first: usize) -> Self;
+    /// Two F16 values, each in every lane.
+    ///
+    /// # Safety
+    /// `from` must be valid for four bytes.
+    unsafe fn splat_f16_pair(from: *const u8) -> [Self; 2];
     /// # Safety
     /// See [`Vector::load_f32`].
     unsafe fn store_f32(self, to: *mut f32);

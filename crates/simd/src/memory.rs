@@ -13,6 +13,23 @@ pub unsafe fn load<V: Vector>(dtype: DType, from: *const u8, count: usize) -> V 
     unsafe { if count >= V::LANES { load_whole(dtype, from) } else { V::load_part(dtype, from, count) } }
 }
 
+/// As [`Vector::load_codes`], for `count.min(LANES)` codes that end on a byte. Any other lanes are zero.
+///
+/// # Safety
+/// `from` must be valid for the codes up to the last of those.
+#[inline(always)]
+pub unsafe fn load_codes<V: Vector>(bits: usize, from: *const u8, first: usize, count: usize) -> V {
+    let mut buffer = [0; MAX_LANES];
+    // SAFETY: the caller's promise, and the buffer holds a whole vector.
+    unsafe {
+        if count >= V::LANES || V::LANES == 1 {
+            return V::load_codes(bits, from, first);
+        }
+        copy_short(from.add(first * bits / 8), buffer.as_mut_ptr(), count * bits / 8, 1);
+        V::load_codes(bits, buffer.as_ptr(), 0)
+    }
+}
+
 /// Stores `count.min(LANES)` lanes as F32, F16 or BF16, rounding to nearest.
 ///
 /// # Safety
@@ -70,12 +87,12 @@ unsafe fn store_whole<V: Vector>(value: V, dtype: DType, to: *mut u8) {
     }
 }
 
-/// Copies fewer than 32 bytes, an even number, in fixed-size pieces. A call to `memcpy` would spill every vector.
+/// Copies fewer than 32 bytes, a multiple of `unit`, in fixed-size pieces. `memcpy` would spill every vector.
 #[inline(always)]
-unsafe fn copy_short(from: *const u8, to: *mut u8, bytes: usize) {
+unsafe fn copy_short(from: *const u8, to: *mut u8, bytes: usize, unit: usize) {
     let mut done = 0;
-    for piece in [16, 8, 4, 2] {
-        if bytes & piece != 0 {
+    for piece in [16, 8, 4, 2, 1] {
+        if piece >= unit && bytes & piece != 0 {
             // SAFETY: the pieces add up to `bytes`, for which callers pass valid addresses.
             unsafe { to.add(done).copy_from_nonoverlapping(from.add(done), piece) };
             done += piece;
@@ -88,7 +105,7 @@ pub(crate) unsafe fn load_through_buffer<V: Vector>(dtype: DType, from: *const u
     let mut buffer = [0f32; MAX_LANES];
     // SAFETY: `from` is valid for `count < LANES` elements, and the buffer holds a whole vector.
     unsafe {
-        copy_short(from, buffer.as_mut_ptr().cast(), count * dtype.size());
+        copy_short(from, buffer.as_mut_ptr().cast(), count * dtype.size(), 2);
         load_whole(dtype, buffer.as_ptr().cast())
     }
 }
@@ -99,7 +116,7 @@ pub(crate) unsafe fn store_through_buffer<V: Vector>(value: V, dtype: DType, to:
     // SAFETY: `to` is valid for `count < LANES` elements, and the buffer holds a whole vector.
     unsafe {
         store_whole(value, dtype, buffer.as_mut_ptr().cast());
-        copy_short(buffer.as_ptr().cast(), to, count * dtype.size());
+        copy_short(buffer.as_ptr().cast(), to, count * dtype.size(), 2);
     }
 }
 

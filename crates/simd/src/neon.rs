@@ -49,6 +49,17 @@ impl Vector for Neon {
             Self(wide)
         }
         fn load_bf16(from: *const u16) -> Self { Self::of_int(vshll_n_u16::<16>(vld1_u16(from))) }
+        fn load_codes(bits: usize, from: *const u8, first: usize) -> Self {
+            let mut word = [0; 4];
+            word.as_mut_ptr().copy_from_nonoverlapping(from.add(first * bits / 8), bits / 2);
+            let shifts = [0, 1, 2, 3].map(|lane| -lane * bits as i32);
+            let codes = vshlq_u32(vdupq_n_u32(u32::from_le_bytes(word)), vld1q_s32(shifts.as_ptr()));
+            Self::of_int(codes).bits_and(Self::from_bits((1 << bits) - 1))
+        }
+        fn splat_f16_pair(from: *const u8) -> [Self; 2] {
+            let pairs = Self::load_f16([from.cast::<u32>().read_unaligned(); 2].as_ptr().cast()).0;
+            [Self(vdupq_laneq_f32::<0>(pairs)), Self(vdupq_laneq_f32::<1>(pairs))]
+        }
         fn store_f32(self, to: *mut f32) { vst1q_f32(to, self.0) }
         fn store_f16(self, to: *mut u16) {
             let narrow: uint16x4_t;

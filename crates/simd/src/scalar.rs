@@ -51,9 +51,13 @@ impl Vector for Scalar {
     }
 
     crate::accesses! {
-        fn load_f32(from: *const f32) -> Self { Self(from.read()) }
-        fn load_f16(from: *const u16) -> Self { Self(f16::from_bits(from.read()).to_f32()) }
-        fn load_bf16(from: *const u16) -> Self { Self(bf16::from_bits(from.read()).to_f32()) }
+        fn load_f32(from: *const f32) -> Self { Self(from.read_unaligned()) }
+        fn load_f16(from: *const u16) -> Self { Self(f16::from_bits(from.read_unaligned()).to_f32()) }
+        fn load_bf16(from: *const u16) -> Self { Self(bf16::from_bits(from.read_unaligned()).to_f32()) }
+        fn load_codes(bits: usize, from: *const u8, first: usize) -> Self {
+            Self::from_bits(u32::from(from.add(first * bits / 8).read()) >> (first * bits % 8) & ((1 << bits) - 1))
+        }
+        fn splat_f16_pair(from: *const u8) -> [Self; 2] { [Self::load_f16(from.cast()), Self::load_f16(from.add(2).cast())] }
         fn store_f32(self, to: *mut f32) { to.write(self.0) }
         fn store_f16(self, to: *mut u16) { to.write(f16::from_f32(self.0).to_bits()) }
         fn store_bf16(self, to: *mut u16) { to.write(bf16::from_f32(self.0).to_bits()) }

@@ -8,6 +8,7 @@ pub static ROWS: Source = source!("", "rows.cuh", [fbgemm_gpu::kernels::PRELUDE]
 pub static BATCH: Source = source!("batch/", "batch.cuh", [ROWS]);
 pub static BOUNDS: Source =
     source!("bounds/", "bounds.cuh", [BATCH, fbgemm_gpu::kernels::FAULTS, fbgemm_gpu::kernels::SCAN]);
+pub static STREAM: Source = source!("pool/", "stream.cuh", [BOUNDS]);
 pub static SAVED: Source = source!("saved/", "saved.cuh", [fbgemm_gpu::kernels::PRELUDE]);
 
 pub static BOUNDS_CHECK: Family = Family {

@@ -8,11 +8,11 @@ mod bounds;
 #[doc(hidden)]
 pub mod kernels;
 mod plan;
+#[doc(hidden)]
+pub mod pool;
 mod rows;
 #[doc(hidden)]
 pub mod saved;
-#[doc(hidden)]
-pub mod sum;
 #[doc(hidden)]
 pub mod workload;
 

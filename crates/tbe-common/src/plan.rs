@@ -280,6 +280,11 @@ impl Plan {
         &self.features
     }
 
+    /// The table of each feature.
+    pub fn feature_tables(&self) -> Vec<usize> {
+        self.description.features.clone().unwrap_or_else(|| (0..self.tables.len()).collect())
+    }
+
     pub fn max_dim(&self) -> usize {
         self.max_dim
     }

@@ -34,20 +34,25 @@ impl<'a> Rows<'a> {
     ///
     /// # Safety
     /// Each address must be that of the row which its index means after the bounds rules, readable during `'a` by
-    /// the context's device. Those of skipped lookups are not used. If `aligned`, each must be a multiple of the largest
-    /// power of two up to 16 that divides the bytes of its row.
+    /// the context's device, with any padding that the row has. Those of skipped lookups are not used. If `aligned`,
+    /// each must be a multiple of the largest power of two up to 16 that divides the bytes of its row.
     pub unsafe fn addressed(addresses: View<'a>, aligned: bool) -> Self {
         Self { view: addresses, addressed: true, aligned }
     }
 
     pub fn resolver(&self, context: &Context, plan: &Plan, lookups: usize) -> Result<Resolver> {
+        self.resolver_of(context, plan.table_dtype(), plan.elements(), lookups)
+    }
+
+    /// For a buffer of all tables with this type and length.
+    pub fn resolver_of(&self, context: &Context, dtype: DType, elements: usize, lookups: usize) -> Result<Resolver> {
         let data = self.view.as_ptr().cast_mut();
         if self.addressed {
             validate::storage("addresses", &self.view, DType::I64, lookups, context)?;
             let tables = std::ptr::without_provenance_mut(usize::from(!self.aligned));
             return Ok(Resolver { tables, addresses: data.cast() });
         }
-        validate::storage("weights", &self.view, plan.table_dtype(), plan.elements(), context)?;
+        validate::storage("weights", &self.view, dtype, elements, context)?;
         Ok(Resolver { tables: data, addresses: std::ptr::null() })
     }
 }

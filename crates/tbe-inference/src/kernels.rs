@@ -1,5 +1,40 @@
 // This crate's kernels.
 
-use fbgemm_codegen::Catalog;
+use fbgemm_codegen::{AT_RUN_TIME, Catalog, Constant, Family, Kernel, Source, source};
+use fbgemm_gpu::kernels::{PRELUDE, VECTORS};
+use fbgemm_segments::kernels::CHECKS;
+use fbgemm_tbe_common::kernels::{BOUNDS, STREAM};
 
-pub static CATALOG: Catalog = Catalog { module: "tbe-inference", families: &[], common: Vec::new };
+fbgemm_codegen::pack!();
+
+static ROW_TYPE: Source = source!("", "row_type.cuh", [PRELUDE]);
+static LOOKUP: Source = source!("lookup/", "lookup.cuh", [BOUNDS, ROW_TYPE, VECTORS, fbgemm_quantize::kernels::MINIFLOAT]);
+static POOL_BAGS: Source = source!("lookup/", "pool.cuh", [LOOKUP, STREAM]);
+static GATHER_ROWS: Source = source!("lookup/", "gather.cuh", [LOOKUP]);
+
+/// The first five are those of `lookup.cuh`, and the last is for pooling alone.
+const CONSTANTS: &[Constant] = &[
+    Constant::new("TYPE", &[0, 1, 2, 3, 4, 5, 6]),
+    Constant::new("OUTPUT", &[1]),
+    Constant::new("ALIGNED", &[3]),
+    Constant::new("ADDRESSED", &[0]),
+    Constant::new("WEIGHTED", &[1]),
+    Constant::new("WIDE_INDICES", &[0]),
+];
+
+const fn family(source: Source, entries: &'static [&'static str], constants: &'static [Constant]) -> Family {
+    Family { source, entries, constants, hopper_only: false, pack: PACK }
+}
+
+pub static POOL: Family = family(source!("lookup/", "pool.cu", [POOL_BAGS]), &["quantized_pool"], CONSTANTS);
+pub static GATHER: Family = family(source!("lookup/", "gather.cu", [GATHER_ROWS]), &["quantized_gather"], CONSTANTS.split_at(5).0);
+pub static RECHECK: Family = family(source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]), &["quantized_recheck"], &[]);
+pub static REMAP: Family = family(source!("remap/", "remap.cu", [BOUNDS, CHECKS]), &["remap_lookups", "remap_rows"], &[]);
+pub static UPDATE: Family = family(source!("update/", "update.cu", [ROW_TYPE, CHECKS]), &["place_rows", "update_described"], &[]);
+
+pub static CATALOG: Catalog = Catalog { module: "tbe-inference", families: &[&POOL, &GATHER, &RECHECK, &REMAP, &UPDATE], common };
+
+/// Aligned rows of 8 and 4 bits, with any output, weights and indices.
+fn common() -> Vec<Kernel> {
+    [4, 5].map(|row_type| POOL.with(&[row_type, AT_RUN_TIME, 3, 0, AT_RUN_TIME, AT_RUN_TIME])).into()
+}

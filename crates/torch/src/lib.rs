@@ -71,6 +71,12 @@ mod _native {
         plans::optimizer(description).and_then(|optimizer| optimizer.check()).map_err(value_error)
     }
 
+    /// Raises `ValueError` unless the JSON describes a valid set of inference tables.
+    #[pyfunction]
+    fn check_inference_plan(description: &str) -> PyResult<()> {
+        plans::inference(description).map(drop).map_err(value_error)
+    }
+
     /// Asks for huge pages under a range of host memory. It changes no contents.
     #[pyfunction]
     fn prefer_huge_pages(address: usize, bytes: usize) {

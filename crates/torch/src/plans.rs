@@ -1,11 +1,12 @@
 //! Plans and optimizers as operator arguments.
 //!
 //! A schema cannot hold an object, so a plan goes by a number and an optimizer as JSON. The number is a hash of the
-//! plan's description, so that compiled graphs which another process has cached still mean the same plan.
+//! plan's description, so that compiled graphs which another process has cached still mean the same plan. An
+//! inference plan goes as JSON too, since scripted and exported models run where their module never existed.
 
 use crate::value_error;
 use fbgemm::tbe::{self, Optimizer, PlanBuilder};
-use fbgemm::{Error, Result};
+use fbgemm::{Error, Result, inference};
 use pyo3::prelude::*;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -53,4 +54,15 @@ pub fn optimizer(description: &str) -> Result<Optimizer> {
         let invalid = |error| Error::invalid("optimizer", "valid", format_args!("{description}: {error}"));
         Ok(last.insert((description.to_owned(), serde_json::from_str(description).map_err(invalid)?)).1)
     })
+}
+
+/// These are kept for good, since a captured graph may use their tables on the device. Each has a few numbers per table.
+pub fn inference(description: &str) -> Result<Arc<inference::Plan>> {
+    static KNOWN: RwLock<BTreeMap<String, Arc<inference::Plan>>> = RwLock::new(BTreeMap::new());
+    if let Some(plan) = KNOWN.read().unwrap_or_else(PoisonError::into_inner).get(description) {
+        return Ok(plan.clone());
+    }
+    let builder: inference::PlanBuilder = serde_json::from_str(description).map_err(|error| Error::invalid("plan", "valid", error))?;
+    let plan = Arc::new(builder.build()?);
+    Ok(KNOWN.write().unwrap_or_else(PoisonError::into_inner).entry(description.to_owned()).or_insert(plan).clone())
 }

@@ -40,6 +40,15 @@ impl<'a> Integers<'a> {
         }
     }
 
+    /// What `make` gives for each value of the range.
+    #[inline(always)]
+    pub fn collect<T>(self, range: Range<usize>, mut make: impl FnMut(i64) -> T) -> Vec<T> {
+        match self {
+            Self::I32(list) => list[range].iter().map(|&value| make(value.into())).collect(),
+            Self::I64(list) => list[range].iter().map(|&value| make(value)).collect(),
+        }
+    }
+
     fn is_sorted(self, range: Range<usize>) -> bool {
         fn sorted<T: PartialOrd>(list: &[T]) -> bool {
             // Without an early exit this vectorises.

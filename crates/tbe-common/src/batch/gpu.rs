@@ -46,7 +46,8 @@ impl DeviceBatch {
         Self::with_features(queue, batch, features)
     }
 
-    pub(crate) fn with_features(queue: &Queue<'_>, batch: &Checked<'_>, features: *const Feature) -> Result<Self> {
+    /// With other features than the plan's, which must last as long as the batch.
+    pub fn with_features(queue: &Queue<'_>, batch: &Checked<'_>, features: *const Feature) -> Result<Self> {
         let plan = batch.plan;
         let segments = (!batch.segments.is_empty()).then(|| queue.upload(&batch.segments)).transpose()?;
         // SAFETY: only kernels see the two guards and the repaired offsets after them.
@@ -81,6 +82,11 @@ impl DeviceBatch {
     pub fn offsets_grid(&self, queue: &Queue<'_>) -> Grid {
         Grid::covering(self.params.bags as usize + 1, 4 * Self::THREADS as usize, Self::THREADS)
             .at_most(8 * queue.info().processors)
+    }
+
+    /// The grid of a kernel that calls `Audit::close`, and nearly always returns at once.
+    pub fn recheck_grid(&self, queue: &Queue<'_>) -> Grid {
+        self.lookups_grid(queue, 1).at_most(queue.info().processors)
     }
 
     /// The grid of a kernel that walks the lookups, `per_thread` at a time, after `in_order`. It stays small enough

@@ -86,16 +86,40 @@ struct Audit {
         if (report) sink.report(feature, position, value, limit);
     }
 
-    // Notes every repair, and calls `on_bad_index` for those of indices.
-    template <u32 THREADS, class Visit> DEVICE void run(const Batch& given, const Batch& ordered, Visit on_bad_index) const {
+    template <u32 THREADS> DEVICE void note_offsets(const Batch& given, const Batch& ordered) const {
         for (u64 bag = grid_thread(THREADS); bag <= given.bags; bag += grid_size(THREADS)) {
             i64 value = given.given_offset((u32)bag), repaired = ordered.offset((u32)bag);
             if (value != repaired) note(-1, (u32)bag, value, repaired);
         }
+    }
+
+    // Notes every repair, and calls `on_bad_index` for those of indices.
+    template <u32 THREADS, class Visit> DEVICE void run(const Batch& given, const Batch& ordered, Visit on_bad_index) const {
+        note_offsets<THREADS>(given, ordered);
         for_each_lookup<THREADS, 4, false>(ordered, [&](const Lookup& lookup) {
             if (!lookup.bad) return;
             note(lookup.feature, lookup.position, lookup.index, ordered.features[lookup.feature].table.rows);
             on_bad_index(lookup);
         });
+    }
+
+    // A lookup's kernel starts with this.
+    template <u32 THREADS> DEVICE Findings open(const Batch& batch) const {
+        Findings findings;
+        if (grid_thread(THREADS) > 0) return findings;
+        open_guard(batch);
+        if (count) *count = 0;
+        findings.offset(batch, 0, 0, batch.lookups);
+        return findings;
+    }
+
+    // The kernel after it is this. If the lookup met anything bad, it counts and reports the repairs, and if offsets
+    // were out of order it has `look_up` do the lookup again with repaired ones.
+    template <u32 THREADS, class LookUp> DEVICE void close(const Batch& batch, u32 (&of_warp)[THREADS / WARP], LookUp look_up) const {
+        Findings findings = take_findings(batch), unused;
+        if (!findings.faulty) return;
+        Batch ordered = in_order<THREADS>(batch, findings, of_warp);
+        if (findings.disordered) look_up(ordered, unused);
+        if (count || report) run<THREADS>(batch, ordered, [](const Lookup&) {});
     }
 };

@@ -14,8 +14,9 @@ impl Repairs {
         self.note([-1, position as i64, given, repaired]);
     }
 
+    /// Notes a bad index.
     #[cold]
-    pub(crate) fn index(&self, feature: usize, position: usize, given: i64, rows: usize) {
+    pub fn index(&self, feature: usize, position: usize, given: i64, rows: usize) {
         self.note([feature as i64, position as i64, given, rows as i64]);
     }
 

@@ -10,7 +10,7 @@ use fbgemm_core::{Context, DType, Result};
 use fbgemm_simd::{MAX_LANES, Task, Vector, dispatch, prefetch};
 use fbgemm_tbe_common::TableLayout;
 use fbgemm_tbe_common::saved::HostSaved;
-use fbgemm_tbe_common::sum::{Sums, Term};
+use fbgemm_tbe_common::pool::{Sums, Term};
 use std::ops::Range;
 
 const TASK_LOOKUPS: Range<usize> = 256..4096;
@@ -88,7 +88,6 @@ fn update_table(
         let end = places.len().min(first + round);
         let borders = &borders[first..=end];
         let sums = Sums {
-            dtype,
             dim,
             terms: &terms,
             borders,
@@ -98,7 +97,7 @@ fn update_table(
             output_stride: dim,
         };
         // SAFETY: `locate` found every term inside the gradient, and the buffer has room for a round.
-        unsafe { sums.compute(context) };
+        unsafe { sums.of_floats(context, dtype) };
         dispatch(context, Round { rule: update.rule, step, places: &places[first..], count: end - first });
     }
 }

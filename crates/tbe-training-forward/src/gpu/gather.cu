@@ -4,8 +4,7 @@
 constexpr u32 THREADS = 128, RESIDENT = 8;
 
 KERNEL(tbe_gather, THREADS, RESIDENT, Forward) {
-    Findings findings;
-    p.begin(THREADS, findings);
+    Findings findings = p.begin<THREADS>();
     inspect<THREADS>(p.batch);
     if (!p.must_wait()) gather<THREADS>(p, p.batch, findings);
     findings.raise(p.batch);

@@ -32,11 +32,8 @@ struct Forward {
     DEVICE bool must_wait() const { return chosen(ADDRESSED, rows.addresses != nullptr) && see_findings(batch).disordered; }
 
     // The first kernel on a batch starts with this.
-    DEVICE void begin(u32 threads, Findings& findings) const {
-        if (grid_thread(threads) > 0) return;
-        open_guard(batch);
-        opening.write();
-        if (audit.count) *audit.count = 0;
-        findings.offset(batch, 0, 0, batch.lookups);
+    template <u32 THREADS> DEVICE Findings begin() const {
+        if (grid_thread(THREADS) == 0) opening.write();
+        return audit.open<THREADS>(batch);
     }
 };

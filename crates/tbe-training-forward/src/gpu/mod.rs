@@ -4,15 +4,14 @@ mod tuning;
 
 use crate::kernels::{GATHER, POOL, RECHECK};
 use crate::{Call, NAME};
-use fbgemm_core::{Context, DType, Error, Result};
-use fbgemm_gpu::{FaultSite, Grid, Queue};
+use fbgemm_core::{Context, DType, Result};
+use fbgemm_gpu::{FaultSite, Queue};
 use fbgemm_tbe_common::batch::{BatchParams, Checked, DeviceBatch};
+use fbgemm_tbe_common::pool::Spread;
 use fbgemm_tbe_common::saved::{Opening, PendingSave};
 use fbgemm_tbe_common::{Audit, Pooling, Resolver, Saved, describe_fault};
 use tuning::Splits;
 
-const POOL_THREADS: u32 = 64;
-const GATHER_THREADS: u32 = 128;
 /// Below this many lookups the host is the limit, and a second stream only adds calls.
 const OVERLAP_FROM: usize = 1 << 21;
 /// The sort's blocks per multiprocessor while it runs beside the lookup.
@@ -30,9 +29,7 @@ struct Params {
     output: *mut u8,
     splits: *const u32,
     slot_features: *const u32,
-    slots: u32,
-    stripes: u32,
-    bags_per_group: u32,
+    spread: Spread,
     table_type: u32,
     output_type: u32,
     aligned: u32,
@@ -47,7 +44,6 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         }
         let pending = call.save.then(|| PendingSave::new(queue, batch, &device, call.step)).transpose()?;
         let (table, splits) = plan.constants().get(queue, "splits", || Splits::new(plan))?;
-        let bags_per_group = splits.bags_per_group(batch, queue.info());
         let mut params = Params {
             batch: device.params,
             rows: call.rows,
@@ -56,9 +52,7 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
             output: call.output.data(),
             splits: table,
             slot_features: table.wrapping_add(splits.slot_features_at),
-            slots: splits.slots as u32,
-            stripes: batch.batch_size.div_ceil(queue.info().warp * bags_per_group) as u32,
-            bags_per_group: bags_per_group as u32,
+            spread: Spread::new(splits.slots, batch, queue.info())?,
             table_type: plan.table_dtype() as u32,
             output_type: plan.output_dtype() as u32,
             aligned: call.rows.is_aligned(plan).into(),
@@ -69,13 +63,13 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         // its streams.
         unsafe {
             match &pending {
-                None => launch(queue, batch, &splits, &params, || Ok(()))?,
+                None => launch(queue, batch, &device, &splits, &params, || Ok(()))?,
                 Some(pending) if batch.lookups < OVERLAP_FROM => {
                     params.opening = pending.opening();
-                    launch(queue, batch, &splits, &params, || pending.follow(queue))?
+                    launch(queue, batch, &device, &splits, &params, || pending.follow(queue))?
                 }
                 Some(pending) => {
-                    let look_up = || launch(queue, batch, &splits, &params, || Ok(()));
+                    let look_up = || launch(queue, batch, &device, &splits, &params, || Ok(()));
                     queue.overlap(SORT_SHARE, |side| pending.launch(side), look_up)?
                 }
             }
@@ -88,32 +82,23 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
 fn launch(
     queue: &Queue<'_>,
     batch: &Checked<'_>,
+    device: &DeviceBatch,
     splits: &Splits,
     params: &Params,
     between: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let (table, output, aligned) = (params.table_type, params.output_type, params.aligned);
     let (addressed, weighted) = (params.rows.is_addressed().into(), (!params.batch.weights.is_null()).into());
-    let (kernel, entry, grid) = if batch.plan.pooling() == Pooling::None {
-        let grid = Grid::covering(batch.lookups.max(batch.bags / 4), GATHER_THREADS as usize, GATHER_THREADS);
-        (GATHER.with(&[table, output, aligned, addressed, weighted]), "tbe_gather", grid)
-    } else {
-        let wide_indices = (batch.indices.view().dtype() == DType::I64).into();
-        let warps = splits.slots.saturating_mul(batch.ranks).saturating_mul(params.stripes as usize);
-        if warps > i32::MAX as usize {
-            let found = format_args!("{} for {} ranks", batch.batch_size, batch.ranks);
-            return Err(Error::invalid("batch size", "small enough for 2^31 warps", found));
-        }
-        let grid = Grid::covering(warps, POOL_THREADS as usize / queue.info().warp, POOL_THREADS);
-        (POOL.with(&[table, output, aligned, addressed, weighted, wide_indices, splits.run_lengths]), "tbe_pool", grid)
+    let wide_indices = (batch.indices.view().dtype() == DType::I64).into();
+    let constants = [table, output, aligned, addressed, weighted, wide_indices, splits.run_lengths];
+    let (kernel, entry) = match batch.plan.pooling() {
+        Pooling::None => (GATHER.with(&constants[..5]), "tbe_gather"),
+        _ => (POOL.with(&constants), "tbe_pool"),
     };
-    let threads = DeviceBatch::THREADS;
-    let recheck =
-        Grid::covering(batch.lookups.max(batch.bags), threads as usize, threads).at_most(queue.info().processors);
     // SAFETY: the kernels clamp every offset and index, and the output has the shape that the batch was checked for.
     unsafe {
-        queue.launch(kernel, entry, grid, params)?;
+        queue.launch(kernel, entry, params.spread.grid(batch, queue.info()), params)?;
         between()?;
-        queue.launch(RECHECK.general(), "tbe_recheck", recheck, params)
+        queue.launch(RECHECK.general(), "tbe_recheck", device.recheck_grid(queue), params)
     }
 }

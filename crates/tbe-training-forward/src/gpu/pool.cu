@@ -5,8 +5,7 @@
 constexpr u32 THREADS = 64, RESIDENT = 16, IN_FLIGHT = 4;
 
 KERNEL(tbe_pool, THREADS, RESIDENT, Forward) {
-    Findings findings;
-    p.begin(THREADS, findings);
+    Findings findings = p.begin<THREADS>();
     if (!p.must_wait()) pool<THREADS, IN_FLIGHT>(p, p.batch, findings);
     findings.raise(p.batch);
 }

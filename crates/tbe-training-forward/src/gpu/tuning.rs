@@ -1,15 +1,6 @@
-//! How the pooled lookup is spread over the GPU. `pool.cuh` explains the terms.
+//! How rows are spread over lanes. `pool.cuh` explains the terms.
 
-use fbgemm_gpu::driver::Info;
 use fbgemm_tbe_common::Plan;
-use fbgemm_tbe_common::batch::Checked;
-
-/// A group that has about this many lookups spends little of its time on starting and finishing.
-const LOOKUPS_PER_GROUP: usize = 64;
-/// One feature's bags may be far longer than the mean, and more of those would outlast the rest of the launch.
-const MAX_BAGS_PER_GROUP: usize = 4;
-/// Fewer warps than this per multiprocessor leave it idle at the end.
-const WARPS_PER_PROCESSOR: usize = 128;
 
 /// What the host needs to know of a plan's table of splits.
 pub(super) struct Splits {
@@ -37,13 +28,5 @@ impl Splits {
         let splits = Self { slots: slot_features.len(), run_lengths, slot_features_at: table.len() };
         table.extend(slot_features);
         (table, splits)
-    }
-
-    /// The result does not depend on this, since a bag is always summed by one group.
-    pub(super) fn bags_per_group(&self, batch: &Checked<'_>, gpu: &Info) -> usize {
-        let for_length = (LOOKUPS_PER_GROUP * batch.bags).div_ceil(batch.lookups.max(1));
-        let warps = self.slots * (batch.bags / batch.plan.feature_count()) / gpu.warp;
-        let for_parallelism = warps / (WARPS_PER_PROCESSOR * gpu.processors);
-        1 << for_length.min(for_parallelism).clamp(1, MAX_BAGS_PER_GROUP).ilog2()
     }
 }

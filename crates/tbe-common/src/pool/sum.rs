@@ -1,0 +1,161 @@
+//! The CPU loop under lookups and updates: scaled sums of scattered rows.
+//!
+//! Memory latency is the limit. A block of up to eight vectors of a sum stays in registers, while the same columns
+//! of later rows are prefetched across the borders of sums. Terms are added in their order.
+
+use fbgemm_core::{Context, DType};
+use fbgemm_simd::{Task, Vector, dispatch, load, prefetch_line, store};
+
+/// How many terms ahead to prefetch.
+const AHEAD: usize = 16;
+/// How many sums ahead to prefetch the output.
+const OUTPUT_AHEAD: usize = 8;
+const MAX_VECTORS: usize = 8;
+
+/// One row of a sum. A null row adds nothing.
+#[derive(Clone, Copy)]
+pub struct Term {
+    pub row: *const u8,
+    pub scale: f32,
+}
+
+/// How a row holds its values.
+pub trait RowFormat: Copy {
+    /// The size of a value.
+    const BITS: usize;
+    /// Whether the row starts with an F16 scale and an F16 bias for its values.
+    const SCALED: bool = false;
+
+    /// The `count.min(LANES)` values from `column`, a multiple of `LANES`. Must be `#[inline(always)]`.
+    ///
+    /// # Safety
+    /// `values` must be valid up to the last of them.
+    unsafe fn load<V: Vector>(self, values: *const u8, column: usize, count: usize) -> V;
+}
+
+#[derive(Clone, Copy)]
+struct Floats<const DTYPE: usize>;
+
+impl<const DTYPE: usize> RowFormat for Floats<DTYPE> {
+    const BITS: usize = [32, 16, 16][DTYPE];
+
+    #[inline(always)]
+    unsafe fn load<V: Vector>(self, values: *const u8, column: usize, count: usize) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { load([DType::F32, DType::F16, DType::BF16][DTYPE], values.add(column * (Self::BITS / 8)), count) }
+    }
+}
+
+/// Sums of consecutive terms.
+#[derive(Clone, Copy)]
+pub struct Sums<'a> {
+    pub dim: usize,
+    /// Terms after the last sum's are only prefetched.
+    pub terms: &'a [Term],
+    /// Sum `i` has the terms `borders[i]..borders[i + 1]`.
+    pub borders: &'a [u32],
+    /// Whether to divide each sum by its number of terms.
+    pub mean: bool,
+    pub output: *mut u8,
+    pub output_dtype: DType,
+    /// In elements.
+    pub output_stride: usize,
+}
+
+impl Sums<'_> {
+    /// # Safety
+    /// Each row must hold `dim` values in this format, and the output must have room for every sum, to which nothing
+    /// else has access.
+    pub unsafe fn of<F: RowFormat>(self, context: &Context, format: F) {
+        dispatch(context, Typed(self, format));
+    }
+
+    /// # Safety
+    /// As for [`Sums::of`], with rows of F32, F16 or BF16.
+    pub unsafe fn of_floats(self, context: &Context, dtype: DType) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match dtype {
+                DType::F16 => self.of(context, Floats::<1>),
+                DType::BF16 => self.of(context, Floats::<2>),
+                _ => self.of(context, Floats::<0>),
+            }
+        }
+    }
+}
+
+/// Made only by `of`, whose promise it carries.
+struct Typed<'a, F>(Sums<'a>, F);
+
+impl<F: RowFormat> Task for Typed<'_, F> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Vector>(self) {
+        let mut column = 0;
+        while column < self.0.dim {
+            column += match (self.0.dim - column).div_ceil(V::LANES) {
+                // Every block but the last is a multiple of four values, so each starts on a byte.
+                MAX_VECTORS.. => self.block::<V, MAX_VECTORS>(column),
+                4.. => self.block::<V, 4>(column),
+                3 => self.block::<V, 3>(column),
+                2 => self.block::<V, 2>(column),
+                _ => self.block::<V, 1>(column),
+            };
+        }
+    }
+}
+
+/// Prefetches `bytes`, which are at most the constant `limit`, with no branch that depends on their alignment.
+#[inline(always)]
+fn prefetch_lines(start: *const u8, limit: usize, bytes: usize) {
+    (0..limit.div_ceil(64)).for_each(|line| prefetch_line(start.wrapping_add(line * 64)));
+    prefetch_line(start.wrapping_add(bytes - 1));
+}
+
+impl<F: RowFormat> Typed<'_, F> {
+    /// `N` vectors of every sum from `column`, of which only the last can be partial. Returns their columns.
+    #[inline(always)]
+    fn block<V: Vector, const N: usize>(&self, column: usize) -> usize {
+        let Sums { terms, borders, mean, output_dtype, .. } = self.0;
+        let (count, output_size) = ((self.0.dim - column).min(N * V::LANES), output_dtype.size());
+        let lanes = |v: usize| if v + 1 < N { V::LANES } else { count - (N - 1) * V::LANES };
+        let (mut output, output_step) =
+            (self.0.output.wrapping_add(column * output_size), self.0.output_stride * output_size);
+        let (header, skipped) = (if F::SCALED { 4 } else { 0 }, column * F::BITS / 8);
+        let (most_bytes, bytes) = (header + (N * V::LANES * F::BITS).div_ceil(8), header + (count * F::BITS).div_ceil(8));
+
+        for border in borders.windows(2) {
+            let (start, end) = (border[0] as usize, border[1] as usize);
+            prefetch_lines(output.wrapping_add(OUTPUT_AHEAD * output_step), N * V::LANES * 4, count * output_size);
+            let (mut sums, mut biases) = ([V::splat(0.0); N], V::splat(0.0));
+            for (at, term) in (start..).zip(&terms[start..end]) {
+                if let Some(later) = terms.get(at + AHEAD) {
+                    prefetch_lines(later.row.wrapping_add(skipped), most_bytes, bytes);
+                }
+                if term.row.is_null() {
+                    continue;
+                }
+                let mut factor = V::splat(term.scale);
+                if F::SCALED {
+                    // SAFETY: the row starts with these.
+                    let [scale, bias] = unsafe { V::splat_f16_pair(term.row) };
+                    (factor, biases) = (scale * factor, bias.mul_add(factor, biases));
+                }
+                for (v, sum) in sums.iter_mut().enumerate() {
+                    // SAFETY: these columns are below `dim`, which the caller of `of` vouches for.
+                    let values: V = unsafe { self.1.load(term.row.add(header + skipped), v * V::LANES, lanes(v)) };
+                    *sum = values.mul_add(factor, *sum);
+                }
+            }
+            let scale = V::splat(if mean { 1.0 / (end - start).max(1) as f32 } else { 1.0 });
+            for (v, sum) in sums.into_iter().enumerate() {
+                let sum = if F::SCALED { sum + biases } else { sum };
+                // SAFETY: as above, for the output.
+                unsafe { store(sum * scale, output_dtype, output.add(v * V::LANES * output_size), lanes(v)) };
+            }
+            output = output.wrapping_add(output_step);
+        }
+        count
+    }
+}

@@ -1,0 +1,86 @@
+//! The lookup on the CPU: the sums of training, over more kinds of row.
+
+use super::{Call, NAME, Options};
+use crate::{Plan, RowType};
+use fbgemm_core::backend::Shared;
+use fbgemm_core::{Context, DType, Device, Error, Result, Tensor, View, validate};
+use fbgemm_simd::{Vector, load_codes};
+use fbgemm_tbe_common::Batch;
+use fbgemm_tbe_common::batch::HostBatch;
+use fbgemm_tbe_common::pool::{HostLookup, RowFormat};
+
+#[derive(Clone, Copy)]
+struct Codes<const BITS: usize>;
+
+impl<const BITS: usize> RowFormat for Codes<BITS> {
+    const BITS: usize = BITS;
+    const SCALED: bool = true;
+
+    #[inline(always)]
+    unsafe fn load<V: Vector>(self, values: *const u8, column: usize, count: usize) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { load_codes::<V>(BITS, values, column, count) }.bits_to_float()
+    }
+}
+
+/// The mantissa's bits and the smallest normal number of an 8-bit float.
+#[derive(Clone, Copy)]
+struct Fp8((u32, f32));
+
+impl RowFormat for Fp8 {
+    const BITS: usize = 8;
+
+    /// `Minifloat::decode`, on negative numbers, since vectors have a maximum and no minimum.
+    #[inline(always)]
+    unsafe fn load<V: Vector>(self, values: *const u8, column: usize, count: usize) -> V {
+        // SAFETY: the caller's promise.
+        let (codes, Self((mantissa_bits, smallest))) = (unsafe { load_codes::<V>(8, values, column, count) }, self);
+        let (high, sign) = (codes.bits_mul(V::from_bits(1 << 24)), V::from_bits(1 << 31));
+        let magnitude = high.bits_and(V::from_bits(!0 >> 1)).bits_shift_right(1 + mantissa_bits);
+        let normal = magnitude.bits_add(V::from_bits((-smallest).to_bits() - (1 << 23)));
+        let negative = normal.max(normal + normal + V::splat(smallest));
+        negative.bits_xor(high.bits_xor(sign).bits_and(sign))
+    }
+}
+
+pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<()> {
+    let (batch, plan) = (HostBatch::new(context, &call.batch)?, call.plan);
+    let place = |feature: usize| [plan.features[feature].start, plan.features[feature].row_bytes];
+    let lookup = HostLookup { batch: &batch, rows: call.rows, weights: batch.weights, output };
+    // SAFETY: the rows and the output were checked against the plan and the batch.
+    unsafe {
+        lookup.run(context, &place, &|feature, sums| match plan.features[feature].table.row_type {
+            RowType::F32 => sums.of_floats(context, DType::F32),
+            RowType::F16 => sums.of_floats(context, DType::F16),
+            RowType::BF16 => sums.of_floats(context, DType::BF16),
+            RowType::FP8 => sums.of(context, Fp8(plan.fp8.parts())),
+            RowType::Int8 => sums.of(context, Codes::<8>),
+            RowType::Int4 => sums.of(context, Codes::<4>),
+            RowType::Int2 => sums.of(context, Codes::<2>),
+        });
+    }
+    batch.repairs.finish(NAME, plan.bounds_check(), call.warning)
+}
+
+/// The row of each index as it is stored, without padding, and zeros for none. This is FBGEMM's unpooled INT8 output on
+/// a CPU.
+pub fn stored_rows<'a>(context: &Context, plan: &'a Plan, tables: View<'a>, batch: &Batch<'a>, options: Options<'a>) -> Result<Tensor> {
+    validate::operator(NAME, || {
+        let (call, width) = (Call::new(context, plan, tables.into(), batch, options)?, 4 + plan.features[0].table.dim);
+        let alike = plan.features.iter().all(|own| own.table.row_type == RowType::Int8 && own.table.dim + 4 == width);
+        if !alike || context.device() != Device::Cpu {
+            return Err(Error::invalid("tables", "of type Int8 and of one width, on the cpu", "not so"));
+        }
+        let (batch, output) = (HostBatch::new(context, &call.batch)?, context.zeros(DType::U8, &[call.batch.lookups, width])?);
+        let (tables, to) = (tables.as_bytes()?, Shared(output.data::<u8>()));
+        batch.for_each_span(context, &|span| {
+            let layout = plan.features[span.feature_index];
+            batch.for_each_row(span, span.lookups.clone(), |at, row| {
+                let Some(row) = row.map(|row| &tables[layout.start + row * layout.row_bytes..][..width]) else { return };
+                // SAFETY: the output has a row for each lookup, and no other span has this one.
+                unsafe { to.at(at * width).copy_from_nonoverlapping(row.as_ptr(), width) };
+            });
+        });
+        batch.repairs.finish(NAME, plan.bounds_check(), call.warning).map(|()| output)
+    })
+}

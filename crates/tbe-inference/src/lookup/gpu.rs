@@ -1,0 +1,98 @@
+//! The launchers of the lookup. `pool.cuh` explains the terms.
+
+use super::{Call, NAME};
+use crate::Plan;
+use crate::kernels::{GATHER, POOL, RECHECK};
+use bytemuck::{Pod, Zeroable};
+use fbgemm_codegen::AT_RUN_TIME;
+use fbgemm_core::{Context, DType, Result, Tensor};
+use fbgemm_gpu::{FaultSite, Queue};
+use fbgemm_quantize::Minifloat;
+use fbgemm_tbe_common::batch::{BatchParams, DeviceBatch};
+use fbgemm_tbe_common::pool::Spread;
+use fbgemm_tbe_common::{Audit, Pooling, Resolver, describe_fault};
+
+static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_fault };
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Split {
+    start: usize,
+    row_bytes: u32,
+    row_type: u32,
+    first_slot: u32,
+    lanes: u32,
+}
+
+/// `Inference` in `lookup.cuh`.
+#[repr(C)]
+struct Params {
+    batch: BatchParams,
+    rows: Resolver,
+    audit: Audit,
+    output: *mut u8,
+    splits: *const u32,
+    slot_features: *const u32,
+    fp8: Minifloat,
+    spread: Spread,
+    output_type: u32,
+    aligned: u32,
+}
+
+/// What the host needs to know of a plan's table of splits, which ends with the feature of each slot.
+struct Summary {
+    slots: usize,
+    row_type: u32,
+    aligned: u32,
+}
+
+fn splits(plan: &Plan) -> (Vec<u32>, Summary) {
+    let (mut splits, mut slot_features, mut aligned) = (Vec::new(), Vec::new(), true);
+    for (f, layout) in plan.features.iter().enumerate() {
+        let (row_type, dim) = (layout.table.row_type, layout.table.dim);
+        let (piece, codes) = ((2 * row_type.bits()).min(16), dim * row_type.bits() / 8);
+        let [row_bytes, first_slot, lanes] = [layout.row_bytes, slot_features.len(), codes.div_ceil(piece)].map(|n| n as u32);
+        splits.push(Split { start: layout.start, row_bytes, row_type: row_type as u32, first_slot, lanes });
+        slot_features.extend(std::iter::repeat_n(f as u32, lanes as usize));
+        aligned &= (layout.start | layout.row_bytes).is_multiple_of(piece);
+    }
+    let row_type = splits.iter().map(|split| split.row_type).reduce(|a, b| if a == b { a } else { AT_RUN_TIME });
+    let whole_runs = plan.features.iter().all(|layout| layout.table.dim.is_multiple_of(8));
+    let aligned = u32::from(aligned) * if whole_runs { 3 } else { 1 };
+    let summary = Summary { slots: slot_features.len(), row_type: row_type.unwrap_or(AT_RUN_TIME), aligned };
+    ([bytemuck::cast_slice(&splits), &slot_features[..]].concat(), summary)
+}
+
+pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<()> {
+    Queue::run(context, |queue| {
+        let (plan, batch, rows) = (call.plan, &call.batch, call.rows);
+        let device = DeviceBatch::new(queue, batch)?;
+        let (table, summary) = plan.shapes.constants().get(queue, "quantized splits", || splits(plan))?;
+        // Addresses are as aligned as their tables' rows: see `Rows::addressed`.
+        let aligned = if rows.tables.addr().is_multiple_of(16) { summary.aligned } else { 0 };
+        let params = Params {
+            batch: device.params,
+            rows,
+            audit: Audit::new(queue, &SITE, plan.bounds_check(), call.warning),
+            output: output.data(),
+            splits: table,
+            slot_features: table.wrapping_add(plan.feature_count() * size_of::<Split>() / 4),
+            fp8: plan.fp8,
+            spread: Spread::new(summary.slots, batch, queue.info())?,
+            output_type: output.dtype() as u32,
+            aligned,
+        };
+        let (weighted, wide_indices) = (batch.weights.is_some(), batch.indices.view().dtype() == DType::I64);
+        let constants =
+            [summary.row_type, params.output_type, params.aligned, rows.is_addressed().into(), weighted.into(), wide_indices.into()];
+        let (kernel, entry) = match plan.pooling() {
+            Pooling::None => (GATHER.with(&constants[..5]), "quantized_gather"),
+            _ => (POOL.with(&constants), "quantized_pool"),
+        };
+        // SAFETY: the kernels clamp every offset and index, and the output has the shape that the batch was checked for.
+        unsafe {
+            queue.launch(kernel, entry, params.spread.grid(batch, queue.info()), &params)?;
+            queue.launch(RECHECK.general(), "quantized_recheck", device.recheck_grid(queue), &params)
+        }
+    })
+}

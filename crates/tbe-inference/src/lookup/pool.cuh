@@ -1,0 +1,130 @@
+// Pooled lookups.
+//
+// A lane takes one piece of each row of a few consecutive bags: 16 values, or 16 bytes of wider ones, in one load.
+// Lanes never talk to each other, so a row takes exactly as many as it has pieces, whatever the warps' borders are.
+// Memory bandwidth is the limit, or issue rate where hot rows stay in cache: a code costs a mask and a multiply-add.
+//
+// A scale and a bias push a row's codes one word off the borders of wide loads. Each lane therefore also loads that
+// header, except the first, whose piece starts with it and which loads the word after the last piece instead:
+//
+//   words    header 0 1 2 | 3 4 5 6 | 7
+//   lane     0              1         0
+//
+// Features of all widths share one launch, with a slot for each piece: see `spread.rs` in fbgemm-tbe-common.
+//
+// WIDE_INDICES: indices have 64 bits.
+#pragma once
+#include "lookup.cuh"
+#include "stream.cuh"
+
+DEVICE u32 piece_words(u32 type) { return lesser(bits_of(type) / 2, 4u); }
+
+// A lane's sums, for `stream_bags`.
+template <u32 IN_FLIGHT, class Address> struct PieceSum {
+    const Inference& p;
+    Address address;
+    u32 given_type, row_bytes;
+    // The row's bytes from the piece on, and where the other word is, counted from there too.
+    i32 left, other;
+    // The column of the piece's first word, that of the word after it, and the row's width.
+    i32 first_column, next_column, dim;
+    bool leads;
+    u8* output;
+    u64 output_step;
+    u32 words[IN_FLIGHT][4], others[IN_FLIGHT];
+    float weights[IN_FLIGHT], biases;
+    Floats<16> sum;
+
+    DEVICE u32 type() const { return chosen(TYPE, given_type); }
+
+    DEVICE void load(u32 i, u64 row, u32 first) {
+        const u8* piece = address(row * row_bytes, first + i);
+        p.load_words(piece, piece_words(type()), left, words[i]);
+        if (is_scaled(type())) others[i] = p.load_word(piece + other, left - other);
+        if (p.weighted()) weights[i] = (p.batch.weights + first)[i];
+    }
+    DEVICE void skip(u32 i) { words[i][0] = words[i][1] = words[i][2] = words[i][3] = others[i] = 0, weights[i] = 0; }
+
+    template <u32 OWN> DEVICE void add_as(u32 i) {
+        if (!is_scaled(OWN)) {
+#pragma unroll
+            for (u32 c = 0; c < 128 / bits_of(OWN); ++c) {
+                float value = float_at(p, OWN, words[i], c);
+                sum[c] = p.weighted() ? mul_add(value, weights[i], sum[c]) : sum[c] + value;
+            }
+            return;
+        }
+        u32 header = leads ? words[i][0] : others[i], codes[4] = {leads ? others[i] : words[i][0], words[i][1], words[i][2], words[i][3]};
+        float scale = from_f16((u16)header) * (p.weighted() ? weights[i] * LIFT : LIFT), bias = from_f16((u16)(header >> 16));
+        biases = p.weighted() ? mul_add(bias, weights[i], biases) : biases + bias;
+#pragma unroll
+        for (u32 c = 0; c < 16; ++c) sum[c] = mul_add(code_at(lesser(bits_of(OWN), 8u), codes, c), scale, sum[c]);
+    }
+
+    DEVICE void add(u32 i) {
+        if (type() == INT8) add_as<INT8>(i);
+        else if (type() == INT4) add_as<INT4>(i);
+        else if (type() == INT2) add_as<INT2>(i);
+        else if (type() == F16) add_as<F16>(i);
+        else if (type() == BF16) add_as<BF16>(i);
+        else if (type() == FP8) add_as<FP8>(i);
+        else add_as<F32>(i);
+    }
+
+    // Stores N sums from number `c`. They are all in the piece's first word, or all after it, or those are adjacent.
+    template <u32 N> DEVICE void store(u32 c) const {
+        u32 per_word = 32 / bits_of(type());
+        i32 column = c < per_word ? first_column + (i32)c : next_column + (i32)(c - per_word);
+        Floats<N> values;
+#pragma unroll
+        for (u32 i = 0; i < N; ++i) values[i] = sum[c + i];
+        store_run(output + column * (i32)size_of(p.output_as()), p.output_as(), p.output_aligned(), dim - column, values);
+    }
+
+    DEVICE void finish(u32 length) {
+        if (is_scaled(type())) {
+#pragma unroll
+            for (u32 c = 0; c < 16; ++c) sum[c] = mul_add(sum[c], code_unit(bits_of(type()), c), biases);
+        }
+        if (p.batch.pooling == POOL_MEAN) {
+            float scale = quotient(1.0f, (float)greater(length, 1u));
+#pragma unroll
+            for (u32 c = 0; c < 16; ++c) sum[c] *= scale;
+        }
+        if (type() == F32 || type() == INT8) store<4>(0);
+        else store<8>(0);
+        if (type() == INT8) store<8>(4), store<4>(12);
+        else if (type() >= FP8) store<8>(8);
+        sum = {}, biases = 0, output += output_step;
+    }
+};
+
+template <u32 THREADS, u32 IN_FLIGHT> DEVICE void pool(const Inference& p, const Batch& batch, Findings& findings) {
+    u32 per_slot = batch.ranks * p.stripes;
+    for (u32 warp = (u32)grid_thread(THREADS) / WARP; warp < p.slots * per_slot; warp += (u32)grid_size(THREADS) / WARP) {
+        u32 feature = p.slot_features[warp / per_slot];
+        Split split = p.splits[feature];
+        Table table = batch.features[feature].table;
+
+        // A feature's threads are ordered by rank, bags and piece.
+        u32 within = warp - split.first_slot * per_slot, rank = 0;
+        if (batch.ranks > 1) rank = within / (p.stripes * split.lanes), within %= p.stripes * split.lanes;
+        u32 thread = within * WARP + lane_id(), group = thread / split.lanes, piece = thread - group * split.lanes;
+        Segment segment = batch.segment(feature * batch.ranks + rank);
+        u32 sample = group * p.bags_per_group, bag = segment.first_bag + sample;
+        if (sample >= segment.bags) continue;
+
+        u32 type = chosen(TYPE, split.type), dim = (u32)table.dim, per_word = 32 / bits_of(type), count = piece_words(type);
+        i32 used = header_of(type) + dim * bits_of(type) / 8, skipped = 4 * count * piece, after = 4 * count * split.lanes;
+        bool leads = is_scaled(type) && piece == 0;
+        i32 next_column = (count * piece + !is_scaled(type)) * per_word;
+        i32 first_column = (leads ? count * split.lanes * per_word : next_column) - per_word;
+        u64 step = (u64)batch.output_stride(dim) * size_of(p.output_as());
+        u8* output = p.output + segment.output * size_of(p.output_as()) + sample * step;
+        auto address = p.rows.from<ADDRESSED>(split.start, skipped);
+        PieceSum<IN_FLIGHT, decltype(address)> sum = {p, address, type, split.row_bytes, used - skipped,
+            leads && after < used ? after : -skipped, first_column, next_column, (i32)dim, leads, output, step, {}, {}, {}, 0, {}};
+        u32 stop = bag + lesser(p.bags_per_group, segment.bags - sample);
+        stream_bags<IN_FLIGHT>(batch, chosen(WIDE_INDICES, batch.wide_indices), table.rows, bag, stop, findings, sum);
+    }
+}

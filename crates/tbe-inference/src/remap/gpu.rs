@@ -1,0 +1,56 @@
+//! The launchers of `remap.cu`.
+
+use super::{Map, NAME};
+use crate::kernels::REMAP;
+use fbgemm_core::{Result, Tensor};
+use fbgemm_gpu::{FaultSink, FaultSite, Grid, Queue};
+use fbgemm_segments::check::gpu::checks;
+use fbgemm_segments::{DeviceInts, Ints, Operator};
+use fbgemm_tbe_common::batch::{BatchParams, Checked, DeviceBatch};
+use fbgemm_tbe_common::{Audit, describe_fault};
+
+static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_fault };
+
+#[repr(C)]
+struct MapParams {
+    checks: FaultSink,
+    entries: DeviceInts,
+    offsets: DeviceInts,
+    rows: *mut u8,
+    count: usize,
+    hashed: u32,
+}
+
+impl MapParams {
+    fn new(op: &Operator<'_>, queue: &Queue<'_>, map: &Map<'_>, rows: &Tensor) -> Self {
+        let (checks, entries, offsets) = (checks(op, queue), map.entries.device(), map.offsets.device());
+        Self { checks, entries, offsets, rows: rows.data(), count: map.count, hashed: map.hashed.into() }
+    }
+}
+
+#[repr(C)]
+struct Lookups(MapParams, BatchParams, Audit, DeviceInts);
+
+#[repr(C)]
+struct Rows(MapParams, DeviceInts, DeviceInts);
+
+pub(super) fn lookups(op: &Operator<'_>, map: &Map<'_>, batch: &Checked<'_>, limits: Option<&Ints<'_>>, rows: &Tensor) -> Result<()> {
+    Queue::run(op, |queue| {
+        // The plan lasts for this call only, so its features go in the order of the stream.
+        let features = queue.upload(batch.plan.features())?;
+        let device = DeviceBatch::with_features(queue, batch, features.data())?;
+        let audit = Audit::new(queue, &SITE, batch.plan.bounds_check(), None);
+        let params = Lookups(MapParams::new(op, queue, map, rows), device.params, audit, DeviceInts::or_none(limits));
+        device.inspect(queue)?;
+        // SAFETY: the kernel clamps all offsets and indices, and there is a row for each lookup.
+        unsafe { queue.launch(REMAP.general(), "remap_lookups", device.lookups_grid(queue, 4), &params) }
+    })
+}
+
+pub(super) fn rows(op: &Operator<'_>, map: &Map<'_>, tables: &Ints<'_>, indices: &Ints<'_>, rows: &Tensor) -> Result<()> {
+    Queue::run(op, |queue| {
+        let params = Rows(MapParams::new(op, queue, map, rows), tables.device(), indices.device());
+        // SAFETY: the kernel checks all tables, offsets and indices, and the three lists have one length.
+        unsafe { queue.launch(REMAP.general(), "remap_rows", Grid::covering(indices.len(), 256, 256), &params) }
+    })
+}

@@ -1,0 +1,126 @@
+//! Replacing rows in place.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use crate::Plan;
+use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, View, ViewMut, on_device};
+use fbgemm_segments::{Ints, Operator};
+
+/// Replaces the rows `indices` of one table by `rows`, which is `[indices, row bytes]` as
+/// [`quantize_rows`](crate::quantize_rows) gives it. Index -1, a pruned row, is skipped.
+///
+/// Of equal indices the CPU keeps the last, and a GPU may mix them.
+///
+/// # Errors
+/// If a tensor's type, shape or device does not fit, or an index is outside the table. The CPU then changes nothing,
+/// and a GPU skips that row.
+pub fn update_rows<'a, 'b, 'c>(
+    context: &Context,
+    plan: &Plan,
+    tables: impl Into<ViewMut<'a>>,
+    table: usize,
+    indices: impl Into<View<'b>>,
+    rows: impl Into<View<'c>>,
+) -> Result<()> {
+    let (tables, indices, rows) = (tables.into(), indices.into(), rows.into());
+    Operator::run(context, "update_rows", |op| {
+        let (layout, indices) = (plan.layout(table)?, Ints::vector(op, "indices", indices)?);
+        validate::storage("weights", &tables.view(), DType::U8, plan.bytes(), op)?;
+        validate::shape("rows", &rows, &[indices.len(), layout.row_bytes])?;
+        let own = tables.reshape(&[plan.bytes()])?.slice(layout.start, layout.table.rows * layout.row_bytes)?;
+        place_rows(op, bytes(op, "rows", rows)?.view(), Some(&indices), own, layout.row_bytes)
+    })
+}
+
+fn bytes<'a>(op: &Operator<'_>, name: &str, view: View<'a>) -> Result<Dense<'a>> {
+    validate::device(name, &view, op)?;
+    validate::dtype(name, &view, &[DType::U8])?;
+    Dense::new(op, view)
+}
+
+/// Copies each row of the contiguous bytes `from` to the start of the row of `to` that `indices` names, or else to that
+/// of its own number. Those have `row_bytes` each, which is at least as many.
+pub(crate) fn place_rows(op: &Operator<'_>, from: View<'_>, indices: Option<&Ints<'_>>, to: ViewMut<'_>, row_bytes: usize) -> Result<()> {
+    let [count, used] = validate::axes("rows", &from)?;
+    assert!(used <= row_bytes && indices.map_or(to.view().len() / row_bytes, Ints::len) == count);
+    on_device!(place(op, from, indices, to, row_bytes))
+}
+
+/// The arguments of FBGEMM's `emb_inplace_update`, whose tables are described by tensors instead of a plan.
+#[allow(missing_docs)]
+pub struct Described<'a> {
+    /// The tables placed on the device or the host, and those in managed memory.
+    pub buffers: [ViewMut<'a>; 2],
+    pub placements: View<'a>,
+    pub starts: View<'a>,
+    pub types: View<'a>,
+    pub columns: View<'a>,
+    pub bytes: View<'a>,
+    pub tables: View<'a>,
+    pub rows: View<'a>,
+    pub offsets: View<'a>,
+    pub row_alignment: usize,
+    /// The cached copies of rows, and the line of each update or -1.
+    pub cache: Option<(ViewMut<'a>, View<'a>)>,
+}
+
+/// [`Described`] with its types and shapes checked.
+struct Updates<'a> {
+    /// The third is the cache.
+    buffers: [Option<ViewMut<'a>>; 3],
+    placements: Ints<'a>,
+    starts: Ints<'a>,
+    types: Dense<'a>,
+    columns: Ints<'a>,
+    bytes: Dense<'a>,
+    tables: Ints<'a>,
+    rows: Ints<'a>,
+    offsets: Ints<'a>,
+    lines: Option<Ints<'a>>,
+    /// The lines of the cache, and the bytes of each.
+    cache_shape: [usize; 2],
+    row_alignment: usize,
+}
+
+/// As [`update_rows`], for rows of any tables. A table ends where the next one in its buffer starts.
+pub fn update_described(context: &Context, given: Described<'_>) -> Result<()> {
+    Operator::run(context, "emb_inplace_update", |op| {
+        if !(1..=1 << 16).contains(&given.row_alignment) {
+            return Err(Error::invalid("row_alignment", "from 1 to 65536", given.row_alignment));
+        }
+        let (cache, lines) = given.cache.filter(|(cache, lines)| !cache.view().is_empty() && !lines.is_empty()).unzip();
+        let cache_shape = cache.as_ref().map_or(Ok([0, 0]), |cache| validate::axes("lxu_cache_weights", &cache.view()))?;
+        let [own, managed] = given.buffers;
+        let buffers = [Some(own), Some(managed), cache].map(|buffer| buffer.filter(|buffer| !buffer.view().is_empty()));
+        for (name, buffer) in ["dev_weights", "uvm_weights", "lxu_cache_weights"].into_iter().zip(&buffers) {
+            buffer.iter().try_for_each(|buffer| bytes(op, name, buffer.view()).map(drop))?;
+        }
+        let updates = Updates {
+            buffers,
+            placements: Ints::vector(op, "weights_placements", given.placements)?,
+            starts: Ints::vector(op, "weights_offsets", given.starts)?,
+            types: bytes(op, "weights_tys", given.types)?,
+            columns: Ints::vector(op, "D_offsets", given.columns)?,
+            bytes: bytes(op, "update_weights", given.bytes)?,
+            tables: Ints::vector(op, "update_table_indices", given.tables)?,
+            rows: Ints::vector(op, "update_row_indices", given.rows)?,
+            offsets: Ints::vector(op, "update_offsets", given.offsets)?,
+            lines: lines.map(|lines| Ints::vector(op, "lxu_cache_locations", lines)).transpose()?,
+            cache_shape,
+            row_alignment: given.row_alignment,
+        };
+        let (tables, count) = (updates.starts.len(), updates.rows.len());
+        updates.placements.require_len(tables)?;
+        validate::len("weights_tys", &given.types, tables)?;
+        updates.columns.require_len(tables + 1)?;
+        updates.lines.iter().chain([&updates.tables]).try_for_each(|list| list.require_len(count))?;
+        // The closing offset is optional.
+        if updates.offsets.len() != count {
+            updates.offsets.require_len(count + 1)?;
+        }
+        on_device!(described(op, updates))
+    })
+}
