@@ -41,6 +41,10 @@
 //! | `experimental` | modules whose interface may still change; none at present |
 
 #[cfg(feature = "tbe-training")]
+mod file;
+#[cfg(feature = "tbe-inference")]
+pub mod inference;
+#[cfg(feature = "tbe-training")]
 pub mod tbe;
 
 #[cfg(feature = "jagged")]

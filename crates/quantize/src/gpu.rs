@@ -71,6 +71,7 @@ impl Params {
         let access = if kind == Kind::Mx4 { 1 } else { (kind.bits() / 2).max(kind.parameter_bytes() / 2) };
         self.borders.is_null()
             && self.ranges.is_null()
+            && layout.group < 1 << 30
             && (layout.width | layout.group).is_multiple_of(4)
             && self.values.addr().is_multiple_of(run)
             && (self.bytes.addr() | layout.record | layout.row_bytes).is_multiple_of(access)

@@ -1,7 +1,7 @@
 // The parameter of both directions, and where each group lies. `layout.rs` and `gpu.rs` are the host's side.
 //
 // KIND: the format. TYPE: that of the values. ALIGNED: all runs of four values are whole, and they, their codes and the
-// parameters allow wide accesses.
+// parameters allow wide accesses. A group then has fewer than 2^30 values.
 #pragma once
 #include "codec.cuh"
 #include "faults.cuh"
@@ -11,10 +11,17 @@ constexpr u32 THREADS = 256, RUNS = 4;
 // What a report starts with, unless it is about a border.
 constexpr i64 OVERFLOW_FAULT = -1, PADDING_FAULT = -2;
 
+// Counts the values of a group.
+#if ALIGNED
+typedef i32 Count;
+#else
+typedef i64 Count;
+#endif
+
 struct Place {
     u64 row, k;
     u8 *values, *codes, *parameters;
-    i64 count, slots;
+    Count count, slots;
 };
 
 struct Job {
@@ -46,7 +53,7 @@ struct Job {
         u8* first = bytes + row * row_bytes + (ALIGNED || record ? k * record : start + 8 * k);
         u8* codes = first + (parameters_first ? codec.parameter_bytes() : 0);
         u8* parameters = parameters_first ? first : first + own_slots * codec.bits() / 8;
-        return {row, k, values + (row * width + start) * size_of(type()), codes, parameters, (i64)(end - start), (i64)own_slots};
+        return {row, k, values + (row * width + start) * size_of(type()), codes, parameters, (Count)(end - start), (Count)own_slots};
     }
 
     // An MX record has an odd size.

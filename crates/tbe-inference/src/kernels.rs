@@ -8,7 +8,8 @@ use fbgemm_tbe_common::kernels::{BOUNDS, STREAM};
 fbgemm_codegen::pack!();
 
 static ROW_TYPE: Source = source!("", "row_type.cuh", [PRELUDE]);
-static LOOKUP: Source = source!("lookup/", "lookup.cuh", [BOUNDS, ROW_TYPE, VECTORS, fbgemm_quantize::kernels::MINIFLOAT]);
+static LOOKUP: Source =
+    source!("lookup/", "lookup.cuh", [BOUNDS, ROW_TYPE, VECTORS, fbgemm_quantize::kernels::MINIFLOAT]);
 static POOL_BAGS: Source = source!("lookup/", "pool.cuh", [LOOKUP, STREAM]);
 static GATHER_ROWS: Source = source!("lookup/", "gather.cuh", [LOOKUP]);
 
@@ -27,12 +28,17 @@ const fn family(source: Source, entries: &'static [&'static str], constants: &'s
 }
 
 pub static POOL: Family = family(source!("lookup/", "pool.cu", [POOL_BAGS]), &["quantized_pool"], CONSTANTS);
-pub static GATHER: Family = family(source!("lookup/", "gather.cu", [GATHER_ROWS]), &["quantized_gather"], CONSTANTS.split_at(5).0);
-pub static RECHECK: Family = family(source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]), &["quantized_recheck"], &[]);
-pub static REMAP: Family = family(source!("remap/", "remap.cu", [BOUNDS, CHECKS]), &["remap_lookups", "remap_rows"], &[]);
-pub static UPDATE: Family = family(source!("update/", "update.cu", [ROW_TYPE, CHECKS]), &["place_rows", "update_described"], &[]);
+pub static GATHER: Family =
+    family(source!("lookup/", "gather.cu", [GATHER_ROWS]), &["quantized_gather"], CONSTANTS.split_at(5).0);
+pub static RECHECK: Family =
+    family(source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]), &["quantized_recheck"], &[]);
+pub static REMAP: Family =
+    family(source!("remap/", "remap.cu", [BOUNDS, CHECKS]), &["remap_lookups", "remap_rows"], &[]);
+pub static UPDATE: Family =
+    family(source!("update/", "update.cu", [ROW_TYPE, CHECKS]), &["place_rows", "update_described"], &[]);
 
-pub static CATALOG: Catalog = Catalog { module: "tbe-inference", families: &[&POOL, &GATHER, &RECHECK, &REMAP, &UPDATE], common };
+pub static CATALOG: Catalog =
+    Catalog { module: "tbe-inference", families: &[&POOL, &GATHER, &RECHECK, &REMAP, &UPDATE], common };
 
 /// Aligned rows of 8 and 4 bits, with any output, weights and indices.
 fn common() -> Vec<Kernel> {

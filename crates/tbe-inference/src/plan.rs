@@ -159,18 +159,24 @@ impl Plan {
         for (t, &table) in tables.iter().enumerate() {
             let Table { rows, dim, row_type } = table;
             if !(dim * row_type.bits()).is_multiple_of(8) {
-                let expected = format_args!("a multiple of {} for {row_type:?} to fill whole bytes", 8 / row_type.bits());
+                let expected =
+                    format_args!("a multiple of {} for {row_type:?} to fill whole bytes", 8 / row_type.bits());
                 return Err(Error::invalid(format_args!("tables[{t}].dim"), expected, dim));
             }
             let row_bytes = row_type.used_bytes(dim).next_multiple_of(*row_alignment);
             let start = placed.as_ref().map_or(end, |(starts, _)| starts.get(t).copied().unwrap_or(usize::MAX));
             end = rows.saturating_mul(row_bytes).saturating_add(start);
             if end > limit.min(MAX_BYTES) {
-                return Err(Error::invalid(format_args!("tables[{t}].rows"), format_args!("within {limit} bytes in all"), rows));
+                return Err(Error::invalid(
+                    format_args!("tables[{t}].rows"),
+                    format_args!("within {limit} bytes in all"),
+                    rows,
+                ));
             }
             layouts.push(Layout { start, row_bytes, table });
         }
-        let (features, bytes) = (features.iter().map(|&t| layouts[t]).collect(), placed.as_ref().map_or(end, |_| limit));
+        let (features, bytes) =
+            (features.iter().map(|&t| layouts[t]).collect(), placed.as_ref().map_or(end, |_| limit));
         Ok(Self { fp8: Minifloat::new(*bits, *bias)?, description, shapes, layouts, features, bytes })
     }
 
@@ -244,7 +250,8 @@ impl From<&common::Plan> for PlanBuilder {
             DType::BF16 => RowType::BF16,
             _ => RowType::F32,
         };
-        let tables = training.tables().iter().fold(Plan::builder(), |plan, table| plan.table(table.rows, table.dim, row_type));
+        let tables =
+            training.tables().iter().fold(Plan::builder(), |plan, table| plan.table(table.rows, table.dim, row_type));
         let plan = tables.features(training.feature_tables()).output_dtype(training.output_dtype());
         plan.pooling(training.pooling()).bounds_check(training.bounds_check())
     }

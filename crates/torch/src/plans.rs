@@ -62,7 +62,8 @@ pub fn inference(description: &str) -> Result<Arc<inference::Plan>> {
     if let Some(plan) = KNOWN.read().unwrap_or_else(PoisonError::into_inner).get(description) {
         return Ok(plan.clone());
     }
-    let builder: inference::PlanBuilder = serde_json::from_str(description).map_err(|error| Error::invalid("plan", "valid", error))?;
+    let builder: inference::PlanBuilder =
+        serde_json::from_str(description).map_err(|error| Error::invalid("plan", "valid", error))?;
     let plan = Arc::new(builder.build()?);
     Ok(KNOWN.write().unwrap_or_else(PoisonError::into_inner).entry(description.to_owned()).or_insert(plan).clone())
 }

@@ -1,1 +1,38 @@
-"""The shape functions and gradients of the operators of fbgemm-tbe-inference."""
+"""The shape functions of the operators of fbgemm-tbe-inference."""
+
+import json
+
+import torch
+from torch import Tensor
+
+from .register import shapes
+
+_OUTPUTS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "u8": torch.uint8}
+
+
+@shapes("fbgemm_rs::tbe_inference", "fbgemm_rs::tbe_inference_counting")
+def _lookup(plan: str, weights: Tensor, indices: Tensor, offsets: Tensor, *rest: object) -> Tensor:
+    described = json.loads(plan)
+    tables, dtype = described["tables"], _OUTPUTS[described["output_dtype"]]
+    dims, extra = [tables[t]["dim"] for t in described["features"]], 8 if dtype == torch.uint8 else 0
+    if described["pooling"] != "none":
+        return weights.new_empty(((offsets.shape[0] - 1) // len(dims), sum(dims) + extra * len(dims)), dtype=dtype)
+    if extra and weights.device.type == "cpu" and all(table["row_type"] == "int8" for table in tables):
+        extra = 4
+    return weights.new_empty((indices.shape[0], dims[0] + extra), dtype=dtype)
+
+
+@shapes(
+    "pruned_array_lookup",
+    "pruned_array_lookup_from_row_idx",
+    "pruned_hashmap_lookup",
+    "fbgemm_rs::tbe_remap",
+    "fbgemm_rs::tbe_remap_rows",
+)
+def _remap(indices: Tensor, *rest: object) -> Tensor:
+    return indices.new_empty(indices.shape)
+
+
+@shapes("emb_inplace_update", "pruned_hashmap_insert", "fbgemm_rs::tbe_update_rows")
+def _in_place(*arguments: object, **keywords: object) -> None:
+    return None

@@ -17,7 +17,8 @@ pub(super) struct Layout {
     /// The records before the first row of data.
     pub(super) skip: usize,
     pub(super) names: Vec<String>,
-    pub(super) label: usize,
+    /// The column that the header was found by.
+    pub(super) key: usize,
 }
 
 pub(super) fn records<R: Read>(input: R, delimiter: u8) -> Reader<R> {
@@ -41,8 +42,9 @@ pub(super) fn find(names: &[String], wanted: &str) -> Result<Option<usize>> {
     }
 }
 
-/// The header is the first row with the label's column and another, under the delimiter that gives it the most.
-pub(super) fn detect(start: &[u8], label: Option<&str>) -> Result<Layout> {
+/// The header is the first row with the key's column and at least `fewest` in all, under the delimiter that gives it the
+/// most. The default key is the label.
+pub(super) fn detect(start: &[u8], key: Option<&str>, fewest: usize) -> Result<Layout> {
     let mut rows = Vec::new();
     for delimiter in DELIMITERS {
         let found = records(start, delimiter).into_byte_records().take(MAX_PREAMBLE).map_while(Result::ok);
@@ -52,15 +54,21 @@ pub(super) fn detect(start: &[u8], label: Option<&str>) -> Result<Layout> {
     rows.retain(|(.., names)| filled(names) > 0);
     rows.sort_by_key(|(place, _, names)| (*place, std::cmp::Reverse(names.len())));
 
-    let label_in = |names: &[String]| {
-        let wanted = label.as_ref().map_or(&LABELS[..], std::slice::from_ref);
+    let key_in = |names: &[String]| {
+        let wanted = key.as_ref().map_or(&LABELS[..], std::slice::from_ref);
         wanted.iter().find_map(|wanted| find(names, wanted).transpose()).transpose()
     };
-    for (place, delimiter, names) in rows.iter().filter(|(.., names)| filled(names) > 1) {
-        let criteo = names.len() == 1 + CRITEO_COUNTS + CRITEO_CATEGORIES && ["0", "1"].contains(&names[0].as_str());
-        let (skip, names) = if criteo { (*place, criteo_names()) } else { (place + 1, names.clone()) };
-        if let Some(label) = label_in(&names)? {
-            return Ok(Layout { delimiter: *delimiter, skip, names, label });
+    for (place, delimiter, names) in rows.iter().filter(|(.., names)| filled(names) >= fewest) {
+        let (skip, names) = match names.len().checked_sub(CRITEO_COUNTS + CRITEO_CATEGORIES) {
+            Some(1) if ["0", "1"].contains(&names[0].as_str()) => (*place, criteo_names()),
+            // Criteo's rows without their label start with a count or with nothing.
+            Some(0) if *delimiter == b'\t' && names[0].bytes().all(|byte| byte.is_ascii_digit()) => {
+                (*place, criteo_names().split_off(1))
+            }
+            _ => (place + 1, names.clone()),
+        };
+        if let Some(key) = key_in(&names)? {
+            return Ok(Layout { delimiter: *delimiter, skip, names, key });
         }
     }
 
@@ -68,11 +76,11 @@ pub(super) fn detect(start: &[u8], label: Option<&str>) -> Result<Layout> {
         bail!("the file is empty")
     };
     let shown: String = likeliest.join(", ").chars().filter(|c| !c.is_control()).take(300).collect();
-    match label {
-        _ if likeliest.len() < 2 => {
+    match key {
+        _ if likeliest.len() < fewest => {
             bail!("no row has two columns separated by commas, tabs or semicolons; the first is: {shown}")
         }
-        Some(label) => bail!("no column is named `{label}`; the header seems to be: {shown}"),
+        Some(key) => bail!("no column is named `{key}`; the header seems to be: {shown}"),
         None => bail!("no column is named `label`, so name one with --label; the header seems to be: {shown}"),
     }
 }

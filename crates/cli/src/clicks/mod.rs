@@ -3,11 +3,18 @@
 mod generate;
 mod layout;
 mod read;
+mod rows;
 
 pub use generate::generate;
 pub use read::{Columns, read};
+pub use rows::Rows;
 
 use std::collections::HashMap;
+
+/// The categories of a cell or a vocabulary, which `|` separates.
+pub fn categories(cell: &[u8]) -> impl Iterator<Item = &[u8]> {
+    cell.split(|&byte| byte == b'|').map(<[u8]>::trim_ascii).filter(|category| !category.is_empty())
+}
 
 pub struct ClickLog {
     pub label_name: String,
@@ -28,10 +35,9 @@ impl Feature {
         Self { name: name.into(), numbers: HashMap::new(), ids: Vec::new(), ends: vec![0] }
     }
 
-    /// Adds a row's cell, in which `|` separates categories.
+    /// Adds a row's cell.
     fn push(&mut self, cell: &[u8]) {
-        for category in cell.split(|&byte| byte == b'|').map(<[u8]>::trim_ascii).filter(|category| !category.is_empty())
-        {
+        for category in categories(cell) {
             let next = self.numbers.len() as i32;
             let id = self
                 .numbers

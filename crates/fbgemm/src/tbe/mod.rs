@@ -4,11 +4,11 @@
 //! [`ops`], which it is built on.
 
 mod builder;
-mod checkpoint;
+pub(crate) mod checkpoint;
 mod module;
 
+pub use crate::file::Attachments;
 pub use builder::EmbeddingBagsBuilder;
-pub use checkpoint::Attachments;
 pub use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, PlanBuilder, Pooling, Saved, Table};
 pub use fbgemm_tbe_training_backward::{
     Algorithm, Counter, CowClip, GlobalDecay, MovingAverage, Optimizer, RateMode, Slot, WeightDecayMode,

@@ -6,18 +6,27 @@
 #pragma once
 #include "layout.cuh"
 
-struct Range {
-    i32 low = 0x7FFFFFFF, high = -0x7FFFFFFF - 1;
+// One lane's values as integers: the least and the greatest with a sign, and the greatest without.
+struct Extremes {
+    i32 least = 0x7FFFFFFF, greatest = -0x7FFFFFFF - 1;
+    u32 top = 0;
 
-    DEVICE void take(i32 other_low, i32 other_high) { low = lesser(low, other_low), high = greater(high, other_high); }
-
-    DEVICE void take(const Floats<4>& run, i64 count) {
+    DEVICE void take(const Floats<4>& run, Count count) {
 #pragma unroll
         for (u32 i = 0; i < 4; ++i) {
-            i32 key = ordered((i32)as_bits(run[i]));
-            if ((ALIGNED ? 0 : (i64)i) < count) take(key, key);
+            u32 bits = as_bits(run[i]);
+            if ((ALIGNED ? 0 : (Count)i) < count) least = lesser(least, (i32)bits), greatest = greater(greatest, (i32)bits), top = greater(top, bits);
         }
     }
+};
+
+// The lowest and the highest value, as `ordered` has them.
+struct Range {
+    i32 low, high;
+
+    DEVICE Range(Extremes own) : low(own.top >> 31 ? ordered(own.top) : own.least), high(own.greatest >= 0 || !own.top ? own.greatest : ordered(own.least)) {}
+
+    DEVICE void take(i32 other_low, i32 other_high) { low = lesser(low, other_low), high = greater(high, other_high); }
 
     // The whole block calls this.
     DEVICE void agree(u32 team, i32 (&of_warp)[THREADS / 32][2]) {
@@ -34,15 +43,15 @@ struct Range {
     }
 };
 
-DEVICE Raw<4> load_values(const Job& p, const Place& place, i64 column) {
-    return load_run<4>(place.values + column * size_of(p.type()), p.type(), ALIGNED, (i32)clamped<i64>(place.count - column, 0, 4));
+DEVICE Raw<4> load_values(const Job& p, const Place& place, Count column) {
+    return load_run<4>(place.values + (i64)column * size_of(p.type()), p.type(), ALIGNED, (i32)clamped<Count>(place.count - column, 0, 4));
 }
 
 DEVICE Floats<4> widened(const Job& p, const Raw<4>& raw) {
     return {{raw.get(p.type(), 0), raw.get(p.type(), 1), raw.get(p.type(), 2), raw.get(p.type(), 3)}};
 }
 
-DEVICE void store_codes(const Job& p, const Place& place, const Scaling& scaling, i64 column, const Floats<4>& run) {
+DEVICE void store_codes(const Job& p, const Place& place, const Scaling& scaling, Count column, const Floats<4>& run) {
     if (column >= place.slots) return;
     Floats<4> whole;
     u64 packed = 0;
@@ -50,10 +59,10 @@ DEVICE void store_codes(const Job& p, const Place& place, const Scaling& scaling
     for (u32 i = 0; i < 4; ++i) {
         u32 code = p.codec.encode(scaling, run[i], (u32)column + i);
         whole[i] = as_float(code);
-        if (p.codec.kind() != MSFP && (ALIGNED || column + i < place.count)) packed |= (u64)code << i * p.codec.bits();
+        if (p.codec.kind() != MSFP && (ALIGNED || column + (Count)i < place.count)) packed |= (u64)code << i * p.codec.bits();
     }
     u8* to = place.codes + (u64)column / 4 * (p.codec.bits() / 2);
-    if (p.codec.kind() == MSFP) store_run(to, F32, ALIGNED, (i32)lesser<i64>(place.slots - column, 4), whole);
+    if (p.codec.kind() == MSFP) store_run(to, F32, ALIGNED, (i32)lesser<Count>(place.slots - column, 4), whole);
     else p.store_bytes(to, p.codec.bits() / 2, p.run_bytes(place.slots - column), scaling.is_nan || column >= place.count ? 0 : packed);
 }
 
@@ -67,7 +76,8 @@ DEVICE void store_parameters(const Job& p, const Place& place, u64 parameters) {
 }
 
 DEVICE void encode(const Job& p, i32 (&of_warp)[THREADS / 32][2]) {
-    u32 shift = count_lanes(p.team - 1), step = 4 * p.team, own = 4 * p.rank();
+    u32 shift = count_lanes(p.team - 1);
+    Count step = 4 * p.team, own = 4 * p.rank();
     for (u64 first = (u64)block_id() * THREADS >> shift; first < p.rows * p.groups; first += grid_size(THREADS) >> shift) {
         u64 number = first + (thread_id() >> shift);
         bool exists = number < p.rows * p.groups;
@@ -76,15 +86,16 @@ DEVICE void encode(const Job& p, i32 (&of_warp)[THREADS / 32][2]) {
 
         Raw<4> held[RUNS];
 #pragma unroll
-        for (u32 r = 0; r < RUNS; ++r) held[r] = load_values(p, place, own + r * step);
+        for (u32 r = 0; r < RUNS; ++r) held[r] = load_values(p, place, own + (Count)r * step);
         Scaling scaling = {};
         if (!p.codec.is_elementwise()) {
-            Range range;
+            Extremes extremes;
 #pragma unroll
-            for (u32 r = 0; r < RUNS; ++r) range.take(widened(p, held[r]), place.count - (own + r * step));
+            for (u32 r = 0; r < RUNS; ++r) extremes.take(widened(p, held[r]), place.count - (own + (Count)r * step));
 #pragma unroll 1
-            for (i64 column = own + RUNS * step; column < place.count; column += step)
-                range.take(widened(p, load_values(p, place, column)), place.count - column);
+            for (Count column = own + (Count)RUNS * step; column < place.count; column += step)
+                extremes.take(widened(p, load_values(p, place, column)), place.count - column);
+            Range range(extremes);
             range.agree(p.team, of_warp);
             float low = place.count ? as_float(ordered(range.low)) : 0, high = place.count ? as_float(ordered(range.high)) : 0;
             if (!ALIGNED && p.ranges && is_finite(low) && is_finite(high)) {
@@ -96,9 +107,9 @@ DEVICE void encode(const Job& p, i32 (&of_warp)[THREADS / 32][2]) {
             if (exists && scaling.overflows) p.sink.report(OVERFLOW_FAULT, place.row, as_bits(low), as_bits(high));
         }
 #pragma unroll
-        for (u32 r = 0; r < RUNS; ++r) store_codes(p, place, scaling, own + r * step, widened(p, held[r]));
+        for (u32 r = 0; r < RUNS; ++r) store_codes(p, place, scaling, own + (Count)r * step, widened(p, held[r]));
 #pragma unroll 1
-        for (i64 column = own + RUNS * step; column < place.slots; column += step)
+        for (Count column = own + (Count)RUNS * step; column < place.slots; column += step)
             store_codes(p, place, scaling, column, widened(p, load_values(p, place, column)));
     }
 }

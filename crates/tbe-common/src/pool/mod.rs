@@ -41,20 +41,29 @@ impl HostLookup<'_> {
             unsafe { output(0).write_bytes(0, batch.stray_lookups() * plan.output_width() * output_dtype.size()) };
         }
         batch.for_each_span(context, &|span| {
-            let (terms, dim, first) = (self.terms(span, place(span.feature_index)), span.feature.table.dim, span.lookups.start);
+            let (terms, dim, first) =
+                (self.terms(span, place(span.feature_index)), span.feature.table.dim, span.lookups.start);
             let (borders, start, output_stride) = if plan.pooling() == Pooling::None {
                 ((0..=terms.len() as u32).collect(), first * dim, dim)
             } else {
                 let offsets = span.bags.start..span.bags.end + 1;
-                (batch.offsets().collect(offsets, |offset| offset as u32 - first as u32), span.output, span.output_stride)
+                (
+                    batch.offsets().collect(offsets, |offset| offset as u32 - first as u32),
+                    span.output,
+                    span.output_stride,
+                )
             };
             let (mean, output) = (plan.pooling() == Pooling::Mean, output(start));
-            compute(span.feature_index, Sums { dim, terms: &terms, borders: &borders, mean, output, output_dtype, output_stride });
+            compute(
+                span.feature_index,
+                Sums { dim, terms: &terms, borders: &borders, mean, output, output_dtype, output_stride },
+            );
         });
     }
 
     fn terms(&self, span: &Span<'_>, [start, row_bytes]: [usize; 2]) -> Vec<Term> {
-        let (first, rows, table) = (span.lookups.start, span.feature.table.rows as u64, self.rows.tables.wrapping_add(start));
+        let (first, rows, table) =
+            (span.lookups.start, span.feature.table.rows as u64, self.rows.tables.wrapping_add(start));
         // Indices that are all rows of the table need no branch.
         let mut plain = !self.rows.is_addressed();
         let mut terms = self.batch.indices.collect(span.lookups.clone(), |index| {
@@ -64,7 +73,8 @@ impl HostLookup<'_> {
         if !plain {
             self.batch.for_each_row(span, span.lookups.clone(), |at, row| {
                 // SAFETY: the rows were checked for this device and this many lookups.
-                terms[at - first].row = row.map_or(std::ptr::null(), |row| unsafe { self.rows.row(start + row * row_bytes, at) });
+                terms[at - first].row =
+                    row.map_or(std::ptr::null(), |row| unsafe { self.rows.row(start + row * row_bytes, at) });
             });
         }
         if let Some(weights) = self.weights {

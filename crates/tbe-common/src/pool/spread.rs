@@ -37,9 +37,15 @@ impl Spread {
         let threads = slots.saturating_mul(batch.ranks).saturating_mul(stripes * gpu.warp);
         // Kernels count warps in 31 bits, and the threads of one feature in 32.
         let of_feature = batch.plan.max_dim().div_ceil(4) * stripes * gpu.warp;
-        if batch.plan.pooling() != Pooling::None && (threads / gpu.warp > i32::MAX as usize || of_feature > u32::MAX as usize) {
+        if batch.plan.pooling() != Pooling::None
+            && (threads / gpu.warp > i32::MAX as usize || of_feature > u32::MAX as usize)
+        {
             let found = format_args!("{} for {} ranks", batch.batch_size, batch.ranks);
-            return Err(Error::invalid("batch size", "small enough for 2^31 warps, and 2^34 outputs per feature", found));
+            return Err(Error::invalid(
+                "batch size",
+                "small enough for 2^31 warps, and 2^34 outputs per feature",
+                found,
+            ));
         }
         Ok(Self { slots: slots as u32, stripes: stripes as u32, bags_per_group: bags_per_group as u32 })
     }

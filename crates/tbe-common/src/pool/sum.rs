@@ -123,7 +123,8 @@ impl<F: RowFormat> Typed<'_, F> {
         let (mut output, output_step) =
             (self.0.output.wrapping_add(column * output_size), self.0.output_stride * output_size);
         let (header, skipped) = (if F::SCALED { 4 } else { 0 }, column * F::BITS / 8);
-        let (most_bytes, bytes) = (header + (N * V::LANES * F::BITS).div_ceil(8), header + (count * F::BITS).div_ceil(8));
+        let (most_bytes, bytes) =
+            (header + (N * V::LANES * F::BITS).div_ceil(8), header + (count * F::BITS).div_ceil(8));
 
         for border in borders.windows(2) {
             let (start, end) = (border[0] as usize, border[1] as usize);

@@ -64,19 +64,28 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
 
 /// The row of each index as it is stored, without padding, and zeros for none. This is FBGEMM's unpooled INT8 output on
 /// a CPU.
-pub fn stored_rows<'a>(context: &Context, plan: &'a Plan, tables: View<'a>, batch: &Batch<'a>, options: Options<'a>) -> Result<Tensor> {
+pub fn stored_rows<'a>(
+    context: &Context,
+    plan: &'a Plan,
+    tables: View<'a>,
+    batch: &Batch<'a>,
+    options: Options<'a>,
+) -> Result<Tensor> {
     validate::operator(NAME, || {
         let (call, width) = (Call::new(context, plan, tables.into(), batch, options)?, 4 + plan.features[0].table.dim);
         let alike = plan.features.iter().all(|own| own.table.row_type == RowType::Int8 && own.table.dim + 4 == width);
         if !alike || context.device() != Device::Cpu {
             return Err(Error::invalid("tables", "of type Int8 and of one width, on the cpu", "not so"));
         }
-        let (batch, output) = (HostBatch::new(context, &call.batch)?, context.zeros(DType::U8, &[call.batch.lookups, width])?);
+        let (batch, output) =
+            (HostBatch::new(context, &call.batch)?, context.zeros(DType::U8, &[call.batch.lookups, width])?);
         let (tables, to) = (tables.as_bytes()?, Shared(output.data::<u8>()));
         batch.for_each_span(context, &|span| {
             let layout = plan.features[span.feature_index];
             batch.for_each_row(span, span.lookups.clone(), |at, row| {
-                let Some(row) = row.map(|row| &tables[layout.start + row * layout.row_bytes..][..width]) else { return };
+                let Some(row) = row.map(|row| &tables[layout.start + row * layout.row_bytes..][..width]) else {
+                    return;
+                };
                 // SAFETY: the output has a row for each lookup, and no other span has this one.
                 unsafe { to.at(at * width).copy_from_nonoverlapping(row.as_ptr(), width) };
             });

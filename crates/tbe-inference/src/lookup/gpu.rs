@@ -51,7 +51,8 @@ fn splits(plan: &Plan) -> (Vec<u32>, Summary) {
     for (f, layout) in plan.features.iter().enumerate() {
         let (row_type, dim) = (layout.table.row_type, layout.table.dim);
         let (piece, codes) = ((2 * row_type.bits()).min(16), dim * row_type.bits() / 8);
-        let [row_bytes, first_slot, lanes] = [layout.row_bytes, slot_features.len(), codes.div_ceil(piece)].map(|n| n as u32);
+        let [row_bytes, first_slot, lanes] =
+            [layout.row_bytes, slot_features.len(), codes.div_ceil(piece)].map(|n| n as u32);
         splits.push(Split { start: layout.start, row_bytes, row_type: row_type as u32, first_slot, lanes });
         slot_features.extend(std::iter::repeat_n(f as u32, lanes as usize));
         aligned &= (layout.start | layout.row_bytes).is_multiple_of(piece);
@@ -83,8 +84,14 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
             aligned,
         };
         let (weighted, wide_indices) = (batch.weights.is_some(), batch.indices.view().dtype() == DType::I64);
-        let constants =
-            [summary.row_type, params.output_type, params.aligned, rows.is_addressed().into(), weighted.into(), wide_indices.into()];
+        let constants = [
+            summary.row_type,
+            params.output_type,
+            params.aligned,
+            rows.is_addressed().into(),
+            weighted.into(),
+            wide_indices.into(),
+        ];
         let (kernel, entry) = match plan.pooling() {
             Pooling::None => (GATHER.with(&constants[..5]), "quantized_gather"),
             _ => (POOL.with(&constants), "quantized_pool"),

@@ -51,14 +51,21 @@ unsafe fn store(rows: &Tensor, at: usize, row: i64) {
     }
 }
 
-pub(super) fn lookups(op: &Operator<'_>, map: &Map<'_>, batch: &Checked<'_>, limits: Option<&Ints<'_>>, rows: &Tensor) -> Result<()> {
+pub(super) fn lookups(
+    op: &Operator<'_>,
+    map: &Map<'_>,
+    batch: &Checked<'_>,
+    limits: Option<&Ints<'_>>,
+    rows: &Tensor,
+) -> Result<()> {
     let (part, limits, wide) = (parts(op, map)?, limits.map(Ints::host).transpose()?, rows.dtype() == DType::I64);
     let host = HostBatch::new(op, batch)?;
     // SAFETY: there is a row for each lookup.
     (0..host.stray_lookups()).for_each(|at| unsafe { store(rows, at, -1) });
     host.for_each_span(op, &|span| {
         let part = part(span.feature.table.first_row);
-        let limit = part.limit().min(limits.map_or(usize::MAX, |limits| limits.get(span.feature_index).max(0) as usize));
+        let limit =
+            part.limit().min(limits.map_or(usize::MAX, |limits| limits.get(span.feature_index).max(0) as usize));
         host.indices.for_each(span.lookups.clone(), |at, mut index| {
             if index as usize >= limit && index != -1 {
                 host.repairs.index(span.feature_index, at, index, limit);
@@ -71,7 +78,13 @@ pub(super) fn lookups(op: &Operator<'_>, map: &Map<'_>, batch: &Checked<'_>, lim
     host.repairs.finish(NAME, batch.plan.bounds_check(), None)
 }
 
-pub(super) fn rows(op: &Operator<'_>, map: &Map<'_>, tables: &Ints<'_>, indices: &Ints<'_>, rows: &Tensor) -> Result<()> {
+pub(super) fn rows(
+    op: &Operator<'_>,
+    map: &Map<'_>,
+    tables: &Ints<'_>,
+    indices: &Ints<'_>,
+    rows: &Tensor,
+) -> Result<()> {
     let (part, [of_row, given]) = (parts(op, map)?, [tables.host()?, indices.host()?]);
     op.try_ranges(indices.len(), 1 << 14, &|range| {
         range.into_iter().try_for_each(|at| {

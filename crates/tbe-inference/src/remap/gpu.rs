@@ -34,7 +34,13 @@ struct Lookups(MapParams, BatchParams, Audit, DeviceInts);
 #[repr(C)]
 struct Rows(MapParams, DeviceInts, DeviceInts);
 
-pub(super) fn lookups(op: &Operator<'_>, map: &Map<'_>, batch: &Checked<'_>, limits: Option<&Ints<'_>>, rows: &Tensor) -> Result<()> {
+pub(super) fn lookups(
+    op: &Operator<'_>,
+    map: &Map<'_>,
+    batch: &Checked<'_>,
+    limits: Option<&Ints<'_>>,
+    rows: &Tensor,
+) -> Result<()> {
     Queue::run(op, |queue| {
         // The plan lasts for this call only, so its features go in the order of the stream.
         let features = queue.upload(batch.plan.features())?;
@@ -47,7 +53,13 @@ pub(super) fn lookups(op: &Operator<'_>, map: &Map<'_>, batch: &Checked<'_>, lim
     })
 }
 
-pub(super) fn rows(op: &Operator<'_>, map: &Map<'_>, tables: &Ints<'_>, indices: &Ints<'_>, rows: &Tensor) -> Result<()> {
+pub(super) fn rows(
+    op: &Operator<'_>,
+    map: &Map<'_>,
+    tables: &Ints<'_>,
+    indices: &Ints<'_>,
+    rows: &Tensor,
+) -> Result<()> {
     Queue::run(op, |queue| {
         let params = Rows(MapParams::new(op, queue, map, rows), tables.device(), indices.device());
         // SAFETY: the kernel checks all tables, offsets and indices, and the three lists have one length.

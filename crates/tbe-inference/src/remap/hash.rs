@@ -12,10 +12,14 @@ const NAME: &str = "hash_map_insert";
 /// The finalizer of MurmurHash3 for indices of 64 or of 32 bits.
 fn hash(index: i64, wide: bool) -> u64 {
     if wide {
-        let mixed = [0xFF51_AFD7_ED55_8CCD, 0xC4CE_B9FE_1A85_EC53].iter().fold(index as u64, |h, &factor| (h ^ h >> 33).wrapping_mul(factor));
+        let mixed = [0xFF51_AFD7_ED55_8CCD, 0xC4CE_B9FE_1A85_EC53]
+            .iter()
+            .fold(index as u64, |h, &factor| (h ^ h >> 33).wrapping_mul(factor));
         return mixed ^ mixed >> 33;
     }
-    let mixed = [(16, 0x85EB_CA6B), (13, 0xC2B2_AE35)].iter().fold(index as u32, |h, &(by, factor)| (h ^ h >> by).wrapping_mul(factor));
+    let mixed = [(16, 0x85EB_CA6B), (13, 0xC2B2_AE35)]
+        .iter()
+        .fold(index as u32, |h, &(by, factor)| (h ^ h >> by).wrapping_mul(factor));
     (mixed ^ mixed >> 16).into()
 }
 
@@ -27,7 +31,9 @@ fn probe(entries: HostInts<'_>, slots: &Range<usize>, index: i64, wide: bool) ->
 
 /// The slot that has `index`. It may have been put in as either type, and `wide` says which to try first.
 pub(super) fn find(entries: HostInts<'_>, slots: &Range<usize>, index: i64, wide: bool) -> Option<usize> {
-    [wide, !wide].into_iter().find_map(|wide| probe(entries, slots, index, wide).filter(|slot| entries.get(2 * slot) == index))
+    [wide, !wide]
+        .into_iter()
+        .find_map(|wide| probe(entries, slots, index, wide).filter(|slot| entries.get(2 * slot) == index))
 }
 
 /// Records in the hash maps of [`Remapping::hash_map`](crate::Remapping::hash_map) that each index of the batch, which
@@ -50,7 +56,12 @@ pub fn hash_map_insert<'a, 'b, 'c>(
         if op.device() != Device::Cpu {
             return Err(Error::invalid("hash_table", "on the cpu to be filled", format_args!("on {}", op.device())));
         }
-        let filled = filled(op, &Map::new(op, true, entries.view(), offsets)?, batch, &Ints::vector(op, "dense_indices", rows)?)?;
+        let filled = filled(
+            op,
+            &Map::new(op, true, entries.view(), offsets)?,
+            batch,
+            &Ints::vector(op, "dense_indices", rows)?,
+        )?;
         if entries.view().dtype() == DType::I64 {
             entries.into_slice()?.copy_from_slice(&filled);
         } else {
@@ -78,9 +89,14 @@ fn filled(op: &Operator<'_>, map: &Map<'_>, batch: &Batch<'_>, rows: &Ints<'_>) 
             let index = check::within("indices", at, batch.indices.get(at), 0, largest)? as i64;
             let row = check::within("dense_indices", at, rows.get(at), 0, largest)? as i64;
             let known = HostInts::Wide(&entries);
-            let slot = find(known, &slots, index, wide).or_else(|| probe(known, &slots, index, wide)).ok_or_else(|| {
-                Error::invalid("hash_table", "large enough", format_args!("full at {} slots for table {table}", slots.len()))
-            })?;
+            let slot =
+                find(known, &slots, index, wide).or_else(|| probe(known, &slots, index, wide)).ok_or_else(|| {
+                    Error::invalid(
+                        "hash_table",
+                        "large enough",
+                        format_args!("full at {} slots for table {table}", slots.len()),
+                    )
+                })?;
             entries[2 * slot..][..2].copy_from_slice(&[index, row]);
         }
     }

@@ -68,7 +68,11 @@ struct Map<'a> {
 
 impl<'a> Map<'a> {
     fn new(op: &Operator<'_>, hashed: bool, entries: View<'a>, offsets: View<'a>) -> Result<Self> {
-        let names = if hashed { ["hash_table", "hash_table_offsets"] } else { ["index_remappings", "index_remappings_offsets"] };
+        let names = if hashed {
+            ["hash_table", "hash_table_offsets"]
+        } else {
+            ["index_remappings", "index_remappings_offsets"]
+        };
         let count = entries.len() / (1 + usize::from(hashed));
         if !entries.is_empty() {
             validate::shape(names[0], &entries, &[count, 2][..1 + usize::from(hashed)])?;
@@ -128,7 +132,8 @@ pub fn remap_rows<'a, 'b>(
     let (tables, indices) = (tables.into(), indices.into());
     Operator::run(context, "remap_rows", |op| {
         let map = Map::new(op, remapping.hashed, remapping.entries, remapping.offsets)?;
-        let (tables, indices) = (Ints::vector(op, "update_table_indices", tables)?, Ints::vector(op, "update_row_indices", indices)?);
+        let (tables, indices) =
+            (Ints::vector(op, "update_table_indices", tables)?, Ints::vector(op, "update_row_indices", indices)?);
         tables.require_len(indices.len())?;
         // SAFETY: both back ends write every row, or the tensor is dropped unread.
         let rows = unsafe { op.uninit(indices.dtype(), &[indices.len()])? };

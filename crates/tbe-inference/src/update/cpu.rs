@@ -7,12 +7,19 @@ use fbgemm_segments::check::{index, within};
 use fbgemm_segments::{Ints, Operator};
 
 /// In the order of Python's `SparseType`.
-const TYPES: [RowType; 7] = [RowType::F32, RowType::F16, RowType::Int8, RowType::Int4, RowType::Int2, RowType::BF16, RowType::FP8];
+const TYPES: [RowType; 7] =
+    [RowType::F32, RowType::F16, RowType::Int8, RowType::Int4, RowType::Int2, RowType::BF16, RowType::FP8];
 /// The numbers of Python's `EmbeddingLocation`.
 const MANAGED: i64 = 1;
 const MANAGED_CACHING: i64 = 2;
 
-pub(super) fn place(_: &Operator<'_>, from: View<'_>, indices: Option<&Ints<'_>>, to: ViewMut<'_>, row_bytes: usize) -> Result<()> {
+pub(super) fn place(
+    _: &Operator<'_>,
+    from: View<'_>,
+    indices: Option<&Ints<'_>>,
+    to: ViewMut<'_>,
+    row_bytes: usize,
+) -> Result<()> {
     let (to, used, given) = (to.into_bytes()?, from.shape()[1], indices.map(Ints::host).transpose()?);
     let row = |at: usize| given.map_or(at as i64, |given| given.get(at));
     let kept = || (0..from.shape()[0]).filter(|&at| row(at) != -1);
@@ -44,11 +51,20 @@ pub(super) fn described(_: &Operator<'_>, updates: Updates<'_>) -> Result<()> {
         let to = first + size * index(rows.name(), at, row.get(at), (end - first) / size)?;
         let source = index(offsets.name(), at, offset.get(at), (from.len() + 1).saturating_sub(size))?;
         copies.push((buffer, to, source, size));
-        if let Some(line) = line.map(|line| line.get(at)).filter(|&line| line != -1 && placement.get(t) == MANAGED_CACHING) {
+        if let Some(line) =
+            line.map(|line| line.get(at)).filter(|&line| line != -1 && placement.get(t) == MANAGED_CACHING)
+        {
             let [count, width] = updates.cache_shape;
-            copies.push((2, width * index("lxu_cache_locations", at, line, if size <= width { count } else { 0 })?, source, size));
+            copies.push((
+                2,
+                width * index("lxu_cache_locations", at, line, if size <= width { count } else { 0 })?,
+                source,
+                size,
+            ));
         }
     }
-    copies.into_iter().for_each(|(buffer, to, source, size)| buffers[buffer][to..][..size].copy_from_slice(&from[source..][..size]));
+    copies
+        .into_iter()
+        .for_each(|(buffer, to, source, size)| buffers[buffer][to..][..size].copy_from_slice(&from[source..][..size]));
     Ok(())
 }

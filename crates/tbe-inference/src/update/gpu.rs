@@ -41,9 +41,16 @@ fn grid(rows: usize) -> Grid {
     Grid::covering(rows, THREADS as usize / LANES, THREADS)
 }
 
-pub(super) fn place(op: &Operator<'_>, from: View<'_>, indices: Option<&Ints<'_>>, to: ViewMut<'_>, row_bytes: usize) -> Result<()> {
+pub(super) fn place(
+    op: &Operator<'_>,
+    from: View<'_>,
+    indices: Option<&Ints<'_>>,
+    to: ViewMut<'_>,
+    row_bytes: usize,
+) -> Result<()> {
     Queue::run(op, |queue| {
-        let (buffers, sizes) = ([Some(from), Some(to.view())].map(Bytes::of), [from.shape()[0], from.shape()[1], row_bytes]);
+        let (buffers, sizes) =
+            ([Some(from), Some(to.view())].map(Bytes::of), [from.shape()[0], from.shape()[1], row_bytes]);
         let params = Place { checks: checks(op, queue), indices: DeviceInts::or_none(indices), buffers, sizes };
         // SAFETY: `to` is exclusively borrowed, and the kernel checks each index against its size.
         unsafe { queue.launch(UPDATE.general(), "place_rows", grid(sizes[0]), &params) }
@@ -53,7 +60,8 @@ pub(super) fn place(op: &Operator<'_>, from: View<'_>, indices: Option<&Ints<'_>
 pub(super) fn described(op: &Operator<'_>, updates: Updates<'_>) -> Result<()> {
     Queue::run(op, |queue| {
         let Updates { placements, starts, columns, tables, rows, offsets, lines, cache_shape, .. } = &updates;
-        let lists = [Some(placements), Some(starts), Some(columns), Some(tables), Some(rows), Some(offsets), lines.as_ref()];
+        let lists =
+            [Some(placements), Some(starts), Some(columns), Some(tables), Some(rows), Some(offsets), lines.as_ref()];
         let [own, managed, cache] = updates.buffers.each_ref().map(|buffer| buffer.as_ref().map(ViewMut::view));
         let params = Described {
             checks: checks(op, queue),

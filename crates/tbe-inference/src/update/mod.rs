@@ -43,7 +43,13 @@ fn bytes<'a>(op: &Operator<'_>, name: &str, view: View<'a>) -> Result<Dense<'a>>
 
 /// Copies each row of the contiguous bytes `from` to the start of the row of `to` that `indices` names, or else to that
 /// of its own number. Those have `row_bytes` each, which is at least as many.
-pub(crate) fn place_rows(op: &Operator<'_>, from: View<'_>, indices: Option<&Ints<'_>>, to: ViewMut<'_>, row_bytes: usize) -> Result<()> {
+pub(crate) fn place_rows(
+    op: &Operator<'_>,
+    from: View<'_>,
+    indices: Option<&Ints<'_>>,
+    to: ViewMut<'_>,
+    row_bytes: usize,
+) -> Result<()> {
     let [count, used] = validate::axes("rows", &from)?;
     assert!(used <= row_bytes && indices.map_or(to.view().len() / row_bytes, Ints::len) == count);
     on_device!(place(op, from, indices, to, row_bytes))
@@ -92,7 +98,8 @@ pub fn update_described(context: &Context, given: Described<'_>) -> Result<()> {
             return Err(Error::invalid("row_alignment", "from 1 to 65536", given.row_alignment));
         }
         let (cache, lines) = given.cache.filter(|(cache, lines)| !cache.view().is_empty() && !lines.is_empty()).unzip();
-        let cache_shape = cache.as_ref().map_or(Ok([0, 0]), |cache| validate::axes("lxu_cache_weights", &cache.view()))?;
+        let cache_shape =
+            cache.as_ref().map_or(Ok([0, 0]), |cache| validate::axes("lxu_cache_weights", &cache.view()))?;
         let [own, managed] = given.buffers;
         let buffers = [Some(own), Some(managed), cache].map(|buffer| buffer.filter(|buffer| !buffer.view().is_empty()));
         for (name, buffer) in ["dev_weights", "uvm_weights", "lxu_cache_weights"].into_iter().zip(&buffers) {

@@ -1,9 +1,15 @@
-//! The tests of this crate.
+//! Tests of lookups in quantized tables, of pruned indices and of row updates.
 
-use fbgemm_testkit::Suite;
+mod lookups;
+mod pruned;
+mod tables;
+mod updates;
 
 fn main() {
-    let mut suite = Suite::from_arguments();
+    let mut suite = fbgemm_testkit::Suite::from_arguments();
     suite.compiles(&fbgemm_tbe_inference::kernels::CATALOG);
+    lookups::add(&mut suite);
+    pruned::add(&mut suite);
+    updates::add(&mut suite);
     suite.run()
 }

@@ -1,16 +1,20 @@
-"""Made-up batches for tests and benchmarks."""
+"""Made-up batches for tests and benchmarks, and the rows of inference tables."""
 
 from ...split_table_batched_embeddings_ops_common import round_up
 from .common import get_device, to_device
 from .offsets import b_indices, get_table_batched_offsets_from_dense
+from .quantize import dequantize_embs, fake_quantize_embs, quantize_embs
 from .requests import TBERequest, generate_requests
 
 __all__ = [
     "TBERequest",
     "b_indices",
+    "dequantize_embs",
+    "fake_quantize_embs",
     "generate_requests",
     "get_device",
     "get_table_batched_offsets_from_dense",
+    "quantize_embs",
     "round_up",
     "to_device",
 ]

@@ -9,16 +9,23 @@ use fbgemm::inference::ops::{self, Described, Options};
 use fbgemm::inference::{Batch, Pooling, RowType};
 use fbgemm::{DType, Device, Result, Tensor};
 
-fn look_up(plan: &str, [weights, indices, offsets]: [&TorchTensor; 3], scales: &Option<TorchTensor>, warning: Option<&TorchTensor>) -> Result<Tensor> {
+fn look_up(
+    plan: &str,
+    [weights, indices, offsets]: [&TorchTensor; 3],
+    scales: &Option<TorchTensor>,
+    warning: Option<&TorchTensor>,
+) -> Result<Tensor> {
     let (call, plan, options) = (Call::on("weights", weights)?, plans::inference(plan)?, Options::new());
     let options = if let Some(count) = warning { options.warning(call.view_mut("warning", count)?) } else { options };
-    let (tables, batch) = (call.view("weights", weights)?, Batch::new(call.view("indices", indices)?, call.view("offsets", offsets)?));
+    let (tables, batch) =
+        (call.view("weights", weights)?, Batch::new(call.view("indices", indices)?, call.view("offsets", offsets)?));
     if plan.pooling() != Pooling::None {
         let batch = call.optional("per_sample_weights", scales)?.map_or(batch, |scales| batch.with_weights(scales));
         return ops::lookup(&call.context, &plan, tables, &batch, options);
     }
     // As in FBGEMM, weights belong to pooling, and a CPU hands out rows of 8 bits as they are.
-    let as_stored = plan.output_dtype() == DType::U8 && plan.tables().iter().all(|table| table.row_type == RowType::Int8);
+    let as_stored =
+        plan.output_dtype() == DType::U8 && plan.tables().iter().all(|table| table.row_type == RowType::Int8);
     if as_stored && call.context.device() == Device::Cpu {
         return ops::stored_rows(&call.context, &plan, tables, &batch, options);
     }

@@ -8,7 +8,12 @@ use fbgemm::inference::Batch;
 use fbgemm::inference::ops::{self, Remapping};
 use fbgemm::{Result, Tensor};
 
-fn remapping<'a>(call: &Call, hashed: bool, entries: &'a TorchTensor, starts: &'a TorchTensor) -> Result<Remapping<'a>> {
+fn remapping<'a>(
+    call: &Call,
+    hashed: bool,
+    entries: &'a TorchTensor,
+    starts: &'a TorchTensor,
+) -> Result<Remapping<'a>> {
     Ok(if hashed {
         Remapping::hash_map(call.view("hash_table", entries)?, call.view("hash_table_offsets", starts)?)
     } else {

@@ -1,30 +1,15 @@
-//! Checkpoints: one safetensors file, which `docs/checkpoints.md` describes.
+//! The checkpoints of training.
 
-mod read;
-mod write;
-
-use super::{EmbeddingBags, Optimizer, Plan, PlanBuilder, Slot};
-use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor, validate};
-use safetensors::Dtype;
+use super::{Attachments, EmbeddingBags, Optimizer, Plan, PlanBuilder, Slot};
+use crate::file::{Entry, Kind, Reader, Writer};
+use fbgemm_core::{Context, DType, Result, Tensor, validate};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 use std::path::Path;
 
-/// The key of the file's metadata that holds its [`Description`].
-const KEY: &str = "fbgemm-rs";
-const KIND: &str = "embedding_bags";
-const VERSION: u64 = 1;
-const ATTACHMENT_PREFIX: &str = "attachments.";
-/// The elements that pass through the host at a time.
-const STAGE: usize = 1 << 22;
-
-/// Named bytes of your own, such as a vocabulary, that are saved in the same file as a module.
-pub type Attachments = BTreeMap<String, Vec<u8>>;
+const KIND: Kind = Kind { name: "embedding_bags", version: 1 };
 
 #[derive(Serialize, Deserialize)]
 struct Description {
-    kind: String,
-    version: u64,
     plan: PlanBuilder,
     optimizer: Optimizer,
 }
@@ -42,37 +27,18 @@ enum Owner {
 
 /// One tensor of the file.
 struct Part {
-    name: String,
-    dtype: DType,
-    shape: Vec<usize>,
+    entry: Entry,
     owner: Owner,
     start: usize,
 }
 
-impl Part {
-    fn len(&self) -> usize {
-        self.shape.iter().product()
-    }
-
-    fn stored_dtype(&self) -> Dtype {
-        match self.dtype {
-            DType::F16 => Dtype::F16,
-            DType::BF16 => Dtype::BF16,
-            DType::I64 => Dtype::I64,
-            _ => Dtype::F32,
-        }
-    }
-
-    /// The start in the owner and the length of each piece that is staged on the host.
-    fn pieces(&self) -> impl Iterator<Item = (usize, usize)> {
-        (0..self.len()).step_by(STAGE).map(|done| (self.start + done, STAGE.min(self.len() - done)))
-    }
-}
-
 /// The file's tensors, those with larger elements first, so that each is aligned.
 fn parts(plan: &Plan, optimizer: &Optimizer) -> Vec<Part> {
-    let whole =
-        |name: &str, dtype, len, owner| Part { name: name.to_owned(), dtype, shape: vec![len], owner, start: 0 };
+    let whole = |name: &str, dtype, len, owner| Part {
+        entry: Entry { name: name.to_owned(), dtype, shape: vec![len] },
+        owner,
+        start: 0,
+    };
     let mut parts = vec![
         whole("step", DType::I64, 1, Owner::Step),
         whole("rounding", DType::I64, 2, Owner::Rounding),
@@ -85,7 +51,7 @@ fn parts(plan: &Plan, optimizer: &Optimizer) -> Vec<Part> {
             } else {
                 (vec![table.rows], table.first_row)
             };
-            Part { name: format!("tables.{t}.{name}"), dtype, shape, owner, start }
+            Part { entry: Entry { name: format!("tables.{t}.{name}"), dtype, shape }, owner, start }
         };
         plan.table_layouts().iter().enumerate().map(part).collect::<Vec<_>>()
     };
@@ -100,8 +66,19 @@ fn parts(plan: &Plan, optimizer: &Optimizer) -> Vec<Part> {
     parts
 }
 
-fn io_error(action: &str, path: &Path, error: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Io, format_args!("cannot {action} {}: {error}", path.display()))
+/// The plan and the optimizer of a file, and its tensors with the place of each.
+fn contents(reader: &Reader<'_>) -> Result<(Plan, Optimizer, Vec<(Part, usize)>)> {
+    let Description { plan, optimizer } = reader.description(&KIND)?;
+    let plan = optimizer.check().and_then(|()| plan.build()).map_err(|error| reader.damaged(error))?;
+    let found = parts(&plan, &optimizer).into_iter().map(|part| reader.find(&part.entry).map(|at| (part, at)));
+    Ok((plan, optimizer, found.collect::<Result<_>>()?))
+}
+
+/// The plan of a file, and where each of its tables starts there.
+#[cfg(feature = "tbe-inference")]
+pub(crate) fn tables(reader: &Reader<'_>) -> Result<(Plan, Vec<usize>)> {
+    let (plan, _, parts) = contents(reader)?;
+    Ok((plan, parts.into_iter().filter(|(part, _)| matches!(part.owner, Owner::Tables)).map(|(_, at)| at).collect()))
 }
 
 impl EmbeddingBags {
@@ -114,20 +91,36 @@ impl EmbeddingBags {
 
     /// As [`EmbeddingBags::save`], with attachments.
     pub fn save_with(&self, path: impl AsRef<Path>, attachments: &Attachments) -> Result<()> {
-        validate::operator("save", || write::write(self, path.as_ref(), attachments))
+        validate::operator("save", || {
+            let own = |Part { entry, owner, start }| {
+                self.owned(owner).view().narrow(0, start, entry.len()).map(|view| (entry, view))
+            };
+            let tensors = parts(&self.plan, &self.optimizer).into_iter().map(own).collect::<Result<_>>()?;
+            let description = Description { plan: self.plan.to_builder(), optimizer: self.optimizer };
+            Writer::save(path.as_ref(), (&KIND, description), &self.context, tensors, attachments)
+        })
     }
 
     /// Loads a checkpoint onto the context's device, whichever device saved it.
     ///
     /// # Errors
-    /// [`ErrorKind::Format`] if the file is cut short, is not such a checkpoint, or is from a newer release.
+    /// [`ErrorKind::Format`](crate::ErrorKind::Format) if the file is cut short, is not such a checkpoint, or is from a
+    /// newer release.
     pub fn load(context: &Context, path: impl AsRef<Path>) -> Result<Self> {
         Self::load_with(context, path).map(|(bags, _)| bags)
     }
 
     /// As [`EmbeddingBags::load`], and also returns the attachments.
     pub fn load_with(context: &Context, path: impl AsRef<Path>) -> Result<(Self, Attachments)> {
-        validate::operator("load", || read::read(context, path.as_ref()))
+        validate::operator("load", || {
+            let reader = Reader::open(path.as_ref())?;
+            let (plan, optimizer, parts) = contents(&reader)?;
+            let mut bags = Self::zeros(context, plan, optimizer)?;
+            for (Part { entry, owner, start }, at) in parts {
+                reader.load(at, context, bags.owned_mut(owner).view_mut().slice(start, entry.len())?)?;
+            }
+            Ok((bags, reader.attachments()?))
+        })
     }
 
     fn owned(&self, owner: Owner) -> &Tensor {

@@ -1,0 +1,71 @@
+//! `fbgemm score`.
+
+use crate::clicks::{Rows, categories};
+use crate::model::{self, Saved};
+use anyhow::{Context as _, Result};
+use fbgemm::Context;
+use fbgemm::inference::{Batch, EmbeddingBags};
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+const BATCH: usize = 4096;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// What `fbgemm train --save` or `fbgemm quantize` has written
+    model: PathBuf,
+    /// A CSV, TSV or Criteo file with the model's features. It needs no label
+    file: PathBuf,
+}
+
+/// One feature's bags in the rows that have not been scored yet.
+#[derive(Clone, Default)]
+struct Pending {
+    indices: Vec<i64>,
+    ends: Vec<usize>,
+}
+
+/// Scores the pending rows, and forgets them.
+fn flush(bags: &EmbeddingBags, bias: f32, pending: &mut [Pending], output: &mut impl Write) -> Result<()> {
+    let (mut indices, mut offsets) = (Vec::new(), vec![0]);
+    for feature in pending {
+        offsets.extend(feature.ends.drain(..).map(|end| (indices.len() + end) as i64));
+        indices.append(&mut feature.indices);
+    }
+    for sample in
+        bags.lookup(&Batch::new(&indices, &offsets))?.view().as_slice::<f32>()?.chunks(bags.plan().output_width())
+    {
+        writeln!(output, "{}", model::probability(model::logit(bias, sample).0))?;
+    }
+    Ok(output.flush()?)
+}
+
+pub fn run(options: &Options, output: impl Write) -> Result<()> {
+    // SAFETY: our commands replace a checkpoint and never write into one, and the manual asks that of users.
+    let (bags, attachments) = unsafe { EmbeddingBags::map_with(&Context::cpu(), &options.model)? };
+    let saved = Saved::read(&attachments, bags.plan()).with_context(|| options.model.display().to_string())?;
+    score(&bags, &saved, options, &mut BufWriter::new(output)).with_context(|| options.file.display().to_string())
+}
+
+fn score(bags: &EmbeddingBags, saved: &Saved<'_>, options: &Options, output: &mut impl Write) -> Result<()> {
+    let rows = Rows::open(&options.file, Some(&saved.features[0]), saved.features.len().min(2))?;
+    let columns = saved.features.iter().map(|name| rows.column(name)).collect::<Result<Vec<_>>>()?;
+    let (mut pending, mut tallies) = (vec![Pending::default(); columns.len()], vec![[0usize; 2]; columns.len()]);
+    // Where rows have labels, one with no cell filled is no data.
+    let keep_empty = rows.column(&saved.label).is_err();
+    rows.for_each(keep_empty, |row| {
+        for (f, (feature, [seen, unknown])) in pending.iter_mut().zip(&mut tallies).enumerate() {
+            for known in categories(row.cell(columns[f])).map(|category| saved.rows[f].get(category)) {
+                feature.indices.extend(known);
+                (*seen, *unknown) = (*seen + 1, *unknown + usize::from(known.is_none()));
+            }
+            feature.ends.push(feature.indices.len());
+        }
+        if pending[0].ends.len() == BATCH { flush(bags, saved.bias, &mut pending, output) } else { Ok(()) }
+    })?;
+    flush(bags, saved.bias, &mut pending, output)?;
+    for (name, [seen, unknown]) in saved.features.iter().zip(tallies).filter(|(_, [_, unknown])| *unknown > 0) {
+        eprintln!("warning: {unknown} of the {seen} values of `{name}` are new to the model, and were left out");
+    }
+    Ok(())
+}

@@ -1,0 +1,188 @@
+//! Quantizing a trained module, or its checkpoint.
+
+use super::checkpoint::{self, Description, KIND, entries};
+use super::module::Storage;
+use super::{EmbeddingBags, Plan, PlanBuilder, RowType, ops};
+use crate::file::{Entry, Reader, STAGE, Writer, pieces};
+use crate::tbe;
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, bf16, f16, validate};
+use std::ops::Range;
+use std::path::Path;
+
+/// How to quantize tables.
+///
+/// ```
+/// use fbgemm::inference::{Conversion, RowType};
+/// use fbgemm::{Context, tbe};
+///
+/// let trained = tbe::EmbeddingBags::builder(tbe::Plan::builder().table(1000, 16).build()?).build(&Context::cpu())?;
+/// let served = Conversion::new(RowType::Int4).module(&trained)?;
+/// assert_eq!(served.plan().bytes(), 1000 * (4 + 8));
+/// # Ok::<(), fbgemm::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Conversion {
+    row_type: RowType,
+    row_alignment: usize,
+}
+
+/// What quantizing did to one table.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct TableReport {
+    /// The number of rows.
+    pub rows: usize,
+    /// The values in a row.
+    pub dim: usize,
+    /// The table's size as it was, without any optimizer's state.
+    pub bytes_before: usize,
+    /// Its size now.
+    pub bytes_after: usize,
+    /// The root mean square of the values as they were.
+    pub rms_value: f64,
+    /// The root mean square of their changes.
+    pub rms_error: f64,
+    /// The largest change.
+    pub max_error: f64,
+    /// The rows with NaN or an infinity, which the three figures above leave out.
+    pub non_finite_rows: usize,
+}
+
+/// The rows of a table that are converted at a time.
+fn runs(plan: &Plan, table: usize) -> impl Iterator<Item = Range<usize>> {
+    let (rows, step) = (
+        plan.tables()[table].rows,
+        (STAGE / 4).div_ceil(plan.tables()[table].dim.max(plan.row_bytes(table).unwrap_or(0))),
+    );
+    (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
+}
+
+/// Quantizes some rows, and says which they were if that fails.
+fn quantized(context: &Context, plan: &Plan, table: usize, rows: &Range<usize>, values: View<'_>) -> Result<Tensor> {
+    let encoded =
+        ops::quantize_rows(context, plan, table, values).and_then(|encoded| context.check().map(|()| encoded));
+    encoded.map_err(|error| {
+        Error::new(error.kind(), format_args!("in table {table}, counting from its row {}: {error}", rows.start))
+    })
+}
+
+fn widened(values: &Tensor) -> Result<Vec<f32>> {
+    let values = values.view();
+    Ok(match values.dtype() {
+        DType::F16 => values.as_slice::<f16>()?.iter().map(|value| value.to_f32()).collect(),
+        DType::BF16 => values.as_slice::<bf16>()?.iter().map(|value| value.to_f32()).collect(),
+        _ => values.as_slice()?.to_vec(),
+    })
+}
+
+impl Conversion {
+    /// Every table gets this type: a quantized one, or the one that it has.
+    pub fn new(row_type: RowType) -> Self {
+        Self { row_type, row_alignment: 1 }
+    }
+
+    /// See [`PlanBuilder::row_alignment`].
+    pub fn row_alignment(self, row_alignment: usize) -> Self {
+        Self { row_alignment, ..self }
+    }
+
+    fn plan(&self, before: PlanBuilder) -> Result<Plan> {
+        before.retyped(self.row_type).row_alignment(self.row_alignment).build()
+    }
+
+    /// A quantized copy of a module's tables, on its device and with its features and modes.
+    pub fn module(&self, trained: &tbe::EmbeddingBags) -> Result<EmbeddingBags> {
+        validate::operator("convert", || {
+            let (context, plan) = (trained.context(), self.plan(trained.plan().into())?);
+            let (mut tables, mut at) = (context.zeros(DType::U8, &[plan.bytes()])?, 0);
+            for table in 0..plan.tables().len() {
+                for rows in runs(&plan, table) {
+                    let encoded = quantized(
+                        context,
+                        &plan,
+                        table,
+                        &rows,
+                        trained.table(table)?.narrow(0, rows.start, rows.len())?,
+                    )?;
+                    context.copy_into(&encoded, tables.view_mut().slice(at, encoded.view().len())?)?;
+                    at += encoded.view().len();
+                }
+            }
+            Ok(EmbeddingBags::new(context, plan, Storage::Owned(tables)))
+        })
+    }
+
+    /// Writes a quantized copy of a checkpoint, with its attachments and without its optimizer, in bounded memory.
+    ///
+    /// # Errors
+    /// If the input cannot be read, is the output too, or has a table that the type cannot hold. No file changes then.
+    pub fn file(&self, input: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<Vec<TableReport>> {
+        validate::operator("convert", || self.convert_file(input.as_ref(), output.as_ref()))
+    }
+
+    fn convert_file(&self, input: &Path, output: &Path) -> Result<Vec<TableReport>> {
+        let reader = Reader::open(input)?;
+        if output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output)) {
+            return Err(Error::invalid(
+                "output",
+                "another file than the input, which it would replace",
+                output.display(),
+            ));
+        }
+        let ((before, starts), attached) = (checkpoint::tables(&reader)?, reader.attached());
+        let (context, plan) = (Context::cpu(), self.plan(before.to_builder())?);
+        let attachments = attached.iter().map(|(name, bytes)| Entry::attachment(name, bytes.len()));
+        let entries = entries(&plan).map(|(entry, _)| entry).chain(attachments).collect();
+        let mut writer = Writer::create(output, &KIND, Description::of(&plan), entries)?;
+        let read = |at: usize, len: usize| {
+            let mut bytes = context.zeros(DType::U8, &[len])?;
+            reader.load(at, &context, bytes.view_mut()).map(|()| bytes)
+        };
+
+        let mut reports = Vec::new();
+        for (t, (table, start)) in plan.tables().iter().zip(starts).enumerate() {
+            let [row_bytes, new_bytes] = [&before, &plan].map(|plan| plan.row_bytes(t).unwrap_or(0));
+            let [bytes_before, bytes_after] = [row_bytes, new_bytes].map(|bytes| bytes * table.rows);
+            let mut report =
+                TableReport { rows: table.rows, dim: table.dim, bytes_before, bytes_after, ..Default::default() };
+            for rows in runs(&plan, t) {
+                let stored = read(start + rows.start * row_bytes, rows.len() * row_bytes)?;
+                let values =
+                    ops::dequantize_rows(&context, &before, t, stored.view().reshape(&[rows.len(), row_bytes])?)?;
+                let encoded = quantized(&context, &plan, t, &rows, values.view())?;
+                writer.write(encoded.view().as_bytes()?)?;
+                report.add(&widened(&values)?, &widened(&ops::dequantize_rows(&context, &plan, t, &encoded)?)?);
+            }
+            reports.push(report.finish());
+        }
+        for (_, bytes) in attached {
+            pieces(bytes.len())
+                .try_for_each(|(start, len)| writer.write(read(bytes.start + start, len)?.view().as_bytes()?))?;
+        }
+        writer.finish().map(|()| reports)
+    }
+}
+
+impl TableReport {
+    /// Until `finish`, the two means are sums of squares.
+    fn add(&mut self, before: &[f32], after: &[f32]) {
+        for (before, after) in before.chunks(self.dim).zip(after.chunks(self.dim)) {
+            if !before.iter().all(|value| value.is_finite()) {
+                self.non_finite_rows += 1;
+                continue;
+            }
+            for (&before, &after) in before.iter().zip(after) {
+                let error = (f64::from(after) - f64::from(before)).abs();
+                self.rms_value += f64::from(before).powi(2);
+                self.rms_error += error * error;
+                self.max_error = self.max_error.max(error);
+            }
+        }
+    }
+
+    fn finish(self) -> Self {
+        let count = ((self.rows - self.non_finite_rows) * self.dim).max(1) as f64;
+        Self { rms_value: (self.rms_value / count).sqrt(), rms_error: (self.rms_error / count).sqrt(), ..self }
+    }
+}

@@ -1,0 +1,1 @@
+"""The inference module, in layers: its tables, their pruning, and the lookup."""

@@ -1,0 +1,169 @@
+"""The lookup in quantized tables."""
+
+import uuid
+from collections.abc import Sequence
+
+import torch
+import torch.fx
+from torch import Tensor
+
+from .._tbe.unsupported import require_defaults
+from ..split_embedding_configs import SparseType
+from ..split_table_batched_embeddings_ops_common import (
+    BoundsCheckMode,
+    CacheAlgorithm,
+    EmbeddingLocation,
+    PoolingMode,
+    RecordCacheMetrics,
+)
+from .layout import Spec
+from .pruning import PrunedTables
+
+
+@torch.fx.wrap
+def _beside(tensor: Tensor, weights: Tensor) -> Tensor:
+    """As in FBGEMM, a batch is moved to its tables."""
+    if tensor.device == weights.device or weights.is_meta:
+        return tensor
+    return tensor.to(weights.device, non_blocking=weights.is_cuda)
+
+
+@torch.fx.wrap
+def _look_up(
+    plan: str, weights: Tensor, indices: Tensor, offsets: Tensor, scales: Tensor | None, warning: Tensor | None
+) -> Tensor:
+    if scales is not None:
+        scales = _beside(scales.detach().float(), weights)
+    if warning is None or torch.compiler.is_compiling():
+        return torch.ops.fbgemm_rs.tbe_inference(plan, weights, indices, offsets, scales)  # type: ignore[no-any-return]
+    return torch.ops.fbgemm_rs.tbe_inference_counting(plan, weights, indices, offsets, scales, warning)  # type: ignore[no-any-return]
+
+
+class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
+    """Looks up and pools rows of FP32, FP16, BF16, FP8, INT8, INT4 and INT2 tables, all in one call.
+
+    A spec is a table's name, rows, width, type and location. Any width works whose values fill whole bytes. The module
+    can be traced, scripted, compiled and exported. `docs/inference.md` describes the rows and the outputs.
+    """
+
+    bounds_check_warning: Tensor
+
+    def __init__(
+        self,
+        embedding_specs: Sequence[Spec],
+        feature_table_map: Sequence[int] | None = None,
+        index_remapping: Sequence[Tensor | None] | None = None,
+        pooling_mode: PoolingMode = PoolingMode.SUM,
+        device: str | torch.device | int | None = None,
+        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.WARNING,
+        weight_lists: Sequence[tuple[Tensor, Tensor | None]] | None = None,
+        pruning_hash_load_factor: float = 0.5,
+        use_array_for_index_remapping: bool = True,
+        output_dtype: SparseType = SparseType.FP16,
+        cache_algorithm: CacheAlgorithm = CacheAlgorithm.LRU,
+        cache_load_factor: float = 0.2,
+        cache_sets: int = 0,
+        cache_reserved_memory: float = 0.0,
+        enforce_hbm: bool = False,
+        record_cache_metrics: RecordCacheMetrics | None = None,
+        gather_uvm_cache_stats: bool | None = False,
+        row_alignment: int | None = None,
+        fp8_exponent_bits: int | None = None,
+        fp8_exponent_bias: int | None = None,
+        cache_assoc: int = 32,
+        scale_bias_size_in_bytes: int = 4,
+        cacheline_alignment: bool = True,
+        uvm_host_mapped: bool = False,
+        reverse_qparam: bool = False,
+        feature_names_per_table: list[list[str]] | None = None,
+        indices_dtype: torch.dtype = torch.int32,
+    ) -> None:
+        # The other options of the cache and of managed memory concern only tables that are there.
+        require_defaults(
+            record_cache_metrics=(record_cache_metrics, RecordCacheMetrics(False, False)),
+            gather_uvm_cache_stats=(gather_uvm_cache_stats, False),
+            scale_bias_size_in_bytes=(scale_bias_size_in_bytes, 4),
+            reverse_qparam=(reverse_qparam, False),
+        )
+        if indices_dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"`indices_dtype` must be torch.int32 or torch.int64, but is {indices_dtype}")
+        if device is None and all(spec[4] == EmbeddingLocation.HOST for spec in embedding_specs):
+            device = "cpu"
+        place = torch.device("cuda" if device is None else device)
+        if place.type == "cuda" and place.index is None:
+            place = torch.device("cuda", torch.cuda.current_device())
+        fp8 = [4 if fp8_exponent_bits is None else fp8_exponent_bits, 7 if fp8_exponent_bias is None else fp8_exponent_bias]
+        bounds = BoundsCheckMode(bounds_check_mode).name.lower().removeprefix("v2_")
+        modes = {"pooling": PoolingMode(pooling_mode).name.lower(), "bounds_check": bounds, "fp8": fp8}
+        if row_alignment is None:
+            row_alignment = 1 if place.type == "cpu" else 16
+        super().__init__(embedding_specs, feature_table_map, place, output_dtype, row_alignment, cacheline_alignment, modes)
+
+        self.uuid, self.feature_names_per_table = str(uuid.uuid4()), feature_names_per_table
+        self.pooling_mode, self.bounds_check_mode_int = pooling_mode, int(bounds_check_mode)
+        self.fp8_exponent_bits, self.fp8_exponent_bias = fp8
+        self.cache_load_factor, self._counts_repairs = cache_load_factor, bounds == "warning"
+        self._clear_remapping(indices_dtype)
+        self._describe_cache()
+        if weight_lists:
+            self.initialize_weights()
+            self.assign_embedding_weights(weight_lists)
+        if index_remapping:
+            self.set_index_remappings(index_remapping, pruning_hash_load_factor, use_array_for_index_remapping)
+
+    def _describe_cache(self) -> None:
+        """Add the buffers that FBGEMM's checkpoints have even without a cache."""
+        self.register_buffer("table_wise_cache_miss", self._list([]))
+        self.register_buffer("lxu_cache_weights", self._list([], torch.uint8).view(0, 0))
+
+    def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+        """With T features and B samples, bag `t * B + b` has the indices from its offset to the next.
+
+        The result is `[B, sum of the features' widths]`, or `[indices, width]` without pooling.
+        """
+        return self._forward_impl(indices, offsets, per_sample_weights)
+
+    def _forward_impl(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+        weights, (entries, entry_offsets, hashed) = self._storage(), self._remapping()
+        indices, offsets = _beside(indices, weights), _beside(offsets, weights)
+        if entries.numel() > 0:
+            rows = self.original_rows_per_table
+            indices = torch.ops.fbgemm_rs.tbe_remap(indices, offsets, entries, entry_offsets, hashed, rows, self._plan)
+        warning = self.bounds_check_warning if self._counts_repairs else None
+        return _look_up(self._plan, weights, indices, offsets, per_sample_weights, warning)
+
+    def reset_weights_placements_and_offsets(self, device: torch.device, location: int) -> None:
+        """Lay the tables out anew on a device. They have no rows until `initialize_weights` is called."""
+        remapping, original_rows = self._remapping(), self.original_rows_per_table
+        specs = self.embedding_specs
+        self.embedding_specs = [(*spec[:4], EmbeddingLocation(location)) for spec in specs]
+        try:
+            self._place(torch.device(device))
+        except NotImplementedError:
+            self.embedding_specs = specs
+            raise
+        self._store_remapping(*remapping, original_rows)
+        self._describe_cache()
+
+    def recompute_module_buffers(self) -> None:
+        """Nothing is left to do: `reset_weights_placements_and_offsets` makes the buffers on their device."""
+
+    def move_to_device_with_cache(self, device: torch.device, cache_load_factor: float) -> None:
+        """Move the tables to the CPU or, with a factor of 1, into a GPU's own memory."""
+        on_host = torch.device(device).type == "cpu"
+        require_defaults(cache_load_factor=(None if on_host else cache_load_factor, 1.0))
+        rows = self._storage() if self.weight_initialized else None
+        self.reset_weights_placements_and_offsets(device, EmbeddingLocation.HOST if on_host else EmbeddingLocation.DEVICE)
+        self.initialize_weights()
+        self.cache_load_factor = cache_load_factor
+        if rows is not None and not rows.is_meta:
+            self._storage().copy_(rows)
+
+    def reset_cache_states(self) -> None:
+        """Tables in their device's own memory have no cache to reset."""
+
+    def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
+        """Tables in their device's own memory have nothing to fetch."""
+
+    def get_feature_num_per_table(self) -> list[int]:
+        return [len(names) for names in self.feature_names_per_table or []]

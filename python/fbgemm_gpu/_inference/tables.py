@@ -1,0 +1,161 @@
+"""The storage of quantized tables, and the views of it."""
+
+import json
+import operator
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._tbe.base import zeros
+from ..split_embedding_configs import SparseType
+from ..split_table_batched_embeddings_ops_common import EmbeddingLocation
+from .layout import Spec, nbit_construct_split_state, rounded_row_size_in_bytes, unpadded_row_size_in_bytes
+
+_FLOATS = {SparseType.FP32: "f32", SparseType.FP16: "f16", SparseType.BF16: "bf16"}
+_ROW_TYPES = _FLOATS | {kind: kind.value for kind in map(SparseType, ("fp8", "int8", "int4", "int2"))}
+_OUTPUTS = _FLOATS | {SparseType.INT8: "u8"}
+
+
+def _named(argument: str, kind: SparseType, names: dict[SparseType, str]) -> str:
+    if kind not in names:
+        raise NotImplementedError(f"`{argument}` must be one of {[own.name for own in names]}, but is {kind!r}")
+    return names[kind]
+
+
+class QuantizedTables(torch.nn.Module):
+    """As in FBGEMM, the rows are in plain attributes, and `state_dict` has only what describes them."""
+
+    def __init__(
+        self,
+        specs: Sequence[Spec],
+        features: Sequence[int] | None,
+        device: torch.device,
+        output_dtype: SparseType,
+        row_alignment: int,
+        cacheline_alignment: bool,
+        modes: dict[str, Any],
+    ) -> None:
+        """`modes` are the other fields of the native plan."""
+        super().__init__()
+        self.embedding_specs = [(name, operator.index(rows), operator.index(dim), *rest) for name, rows, dim, *rest in specs]
+        self.feature_table_map = [operator.index(t) for t in (range(len(specs)) if features is None else features)]
+        self.feature_names = [spec[0] for spec in specs]
+        self.output_dtype, self.row_alignment = output_dtype.as_int(), row_alignment
+        self.scale_bias_size_in_bytes, self._cacheline_alignment = 4, cacheline_alignment
+        tables = [
+            {"rows": rows, "dim": dim, "row_type": _named("embedding_specs", kind, _ROW_TYPES)}
+            for _, rows, dim, kind, _ in self.embedding_specs
+        ]
+        for name, least in (
+            ("embedding_specs", min((min(spec[1:3]) for spec in self.embedding_specs), default=0)),
+            ("feature_table_map", min(self.feature_table_map, default=0)),
+            ("row_alignment", row_alignment),
+        ):
+            if least < 0:
+                raise ValueError(f"`{name}` must have no negative number, but has {least}")
+        own = {"tables": tables, "features": self.feature_table_map, "row_alignment": row_alignment}
+        self._plan = json.dumps(modes | own | {"output_dtype": _named("output_dtype", output_dtype, _OUTPUTS)})
+        _native.check_inference_plan(self._plan)
+        self.total_D = sum(self.embedding_specs[t][2] for t in self.feature_table_map)
+        self._place(device)
+
+    def _place(self, device: torch.device) -> None:
+        """Lay the tables out on a device, without their rows."""
+        fitting = EmbeddingLocation.HOST if device.type == "cpu" else EmbeddingLocation.DEVICE
+        locations = {EmbeddingLocation(spec[4]) for spec in self.embedding_specs}
+        if len(locations) > 1 or (device.type != "meta" and locations != {fitting}):
+            found = sorted(location.name for location in locations)
+            raise NotImplementedError(f"on {device}, the locations in `embedding_specs` must be {fitting.name}, not {found}")
+        self.current_device, self.use_cpu = device, device.type == "cpu"
+        state = nbit_construct_split_state(self.embedding_specs, True, self.row_alignment, 4, self._cacheline_alignment)
+        self.dev_size, self.host_size, self.uvm_size = state[:3]
+        self.weights_physical_placements = [int(location) for location in state.placements]
+        self.weights_physical_offsets = state.offsets
+        self._plan = json.dumps(json.loads(self._plan) | {"placed": [state.offsets, sum(state[:3])]})
+        self.weight_initialized = False
+        self.weights_dev, self.weights_host, self.weights_uvm = (self._list([], torch.uint8) for _ in range(3))
+
+        features = self.feature_table_map
+        _, rows, dims, kinds, _ = zip(*(self.embedding_specs[t] for t in features), strict=True)
+        self.register_buffer("D_offsets", self._list([0, *accumulate(dims)], torch.int32))
+        self.register_buffer("rows_per_table", self._list(rows))
+        self.register_buffer("bounds_check_warning", self._list([0]))
+        self.register_buffer("weights_tys", self._list([kind.as_int() for kind in kinds], torch.uint8))
+        self.weights_offsets = self._list([state.offsets[t] for t in features])
+        self.weights_placements = self._list([self.weights_physical_placements[t] for t in features], torch.int32)
+
+    def _list(self, values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.current_device)
+
+    def _storage(self) -> Tensor:
+        if not self.weight_initialized:
+            raise RuntimeError("the tables have no rows yet: pass `weight_lists`, or call `initialize_weights`")
+        return self.weights_host if self.host_size > 0 else self.weights_dev
+
+    def initialize_weights(self) -> None:
+        """Allocate the tables, with all bytes zero, unless that has been done."""
+        if not self.weight_initialized:
+            self.weights_host = zeros(self.host_size, torch.uint8, self.current_device)
+            self.weights_dev = zeros(self.dev_size, torch.uint8, self.current_device)
+            self.weight_initialized = True
+
+    def split_embedding_weights_with_scale_bias(
+        self, split_scale_bias_mode: int = 1
+    ) -> list[tuple[Tensor, Tensor | None, Tensor | None]]:
+        """Three views of each table. Writing to them changes it.
+
+        Mode 0 gives whole rows with their padding. Mode 1 gives the values' bytes and, for integer tables, the four
+        bytes of scale and bias. Mode 2 gives the scales and the biases apart, as FP16.
+        """
+        if split_scale_bias_mode not in (0, 1, 2):
+            raise ValueError(f"`split_scale_bias_mode` must be 0, 1 or 2, but is {split_scale_bias_mode}")
+        views: list[tuple[Tensor, Tensor | None, Tensor | None]] = []
+        for (_, rows, dim, kind, _), start in zip(self.embedding_specs, self.weights_physical_offsets, strict=True):
+            size, used = rounded_row_size_in_bytes(dim, kind, self.row_alignment), unpadded_row_size_in_bytes(dim, kind)
+            table = self._storage().detach()[start : start + rows * size].view(rows, size)
+            if split_scale_bias_mode == 0:
+                views.append((table, None, None))
+            elif kind.is_float():
+                views.append((table[:, :used], None, None))
+            elif split_scale_bias_mode == 1:
+                views.append((table[:, 4:used], table[:, :4], None))
+            else:
+                views.append((table[:, 4:used], table[:, :2].view(torch.half), table[:, 2:4].view(torch.half)))
+        return views
+
+    def split_embedding_weights(self, split_scale_shifts: bool = True) -> list[tuple[Tensor, Tensor | None]]:
+        """The first two views of mode 1, or of mode 0."""
+        return [views[:2] for views in self.split_embedding_weights_with_scale_bias(int(split_scale_shifts))]
+
+    def assign_embedding_weights(self, q_weight_list: Sequence[tuple[Tensor, Tensor | None]]) -> None:
+        """Copy each table from the pair that `split_embedding_weights` would give for it."""
+        tables = self.split_embedding_weights()
+        if len(q_weight_list) != len(tables):
+            raise ValueError(f"the weights must be {len(tables)} pairs, one per table, but are {len(q_weight_list)}")
+        for t, pairs in enumerate(zip(tables, q_weight_list, strict=True)):
+            due, found = ([part if part is None else (tuple(part.shape), part.element_size()) for part in pair] for pair in pairs)
+            if due != found:
+                raise ValueError(f"the shapes and element sizes of table {t}'s weights must be {due}, but are {found}")
+        for own, given in zip(tables, q_weight_list, strict=True):
+            for to, part in zip(own, given, strict=True):
+                if to is not None and part is not None:
+                    to.copy_(part)
+
+    def fill_random_weights(self) -> None:
+        """Give the tables random values from about -1 to 1."""
+        self.initialize_weights()
+        for (values, header), spec in zip(self.split_embedding_weights(), self.embedding_specs, strict=True):
+            kind = spec[3]
+            if kind in _FLOATS:
+                drawn = torch.empty(spec[1:3], dtype=kind.as_dtype(), device=values.device).uniform_(-1, 1)
+                values.copy_(drawn.view(torch.uint8))
+            elif header is None:
+                # Without the highest bit of its exponent, an FP8 value of the usual bias is below 2.
+                values.random_(256).bitwise_and_(0xBF)
+            else:
+                values.random_(256)
+                header.copy_(torch.tensor([2 / (2 ** kind.bit_rate() - 1), -1], dtype=torch.half).view(torch.uint8))
