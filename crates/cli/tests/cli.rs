@@ -4,7 +4,7 @@ use fbgemm::Context;
 use fbgemm::tbe::EmbeddingBags;
 use fbgemm_testkit::Suite;
 use serde_json::Value;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
 fn fbgemm(arguments: &[&str]) -> Command {
@@ -110,6 +110,65 @@ fn bad_files() {
     assert_fails(fbgemm(&["train", "no-such.csv"]).output().unwrap(), &["no-such.csv"]);
 }
 
+/// The probabilities for a file, and the warnings.
+fn score(model: &Path, contents: &str) -> (Vec<f64>, String) {
+    let file = model.with_extension("csv");
+    std::fs::write(&file, contents).unwrap();
+    let output = fbgemm(&["score"]).args([model, &file]).output().unwrap();
+    let warnings = String::from_utf8_lossy(&output.stderr).into_owned();
+    (stdout(output).lines().map(|line| line.parse().unwrap()).collect(), warnings)
+}
+
+fn quantizes_and_scores() {
+    let (folder, log) = (tempfile::tempdir().unwrap(), ratings());
+    let [full, small] = ["full", "small"].map(|name| folder.path().join(name));
+    stdout(train(&log, &[&RATING[..], &["--save", full.to_str().unwrap()]].concat()));
+    let (scores, warnings) = score(&full, &log);
+    let mean = |positive: bool| {
+        let own =
+            log.lines().skip(1).zip(&scores).filter(|(line, _)| (line.rsplit(',').next() >= Some("2.5")) == positive);
+        own.clone().map(|(_, score)| score).sum::<f64>() / own.count() as f64
+    };
+    assert!(
+        scores.len() == 600 && warnings.is_empty() && mean(true) > mean(false) + 0.15,
+        "{} {}",
+        mean(true),
+        mean(false)
+    );
+
+    for (bits, row_bytes, tolerance) in [("8", 20, 0.005), ("4", 12, 0.08)] {
+        let report = stdout(fbgemm(&["quantize", "--json", "--bits", bits]).args([&full, &small]).output().unwrap());
+        let users = &serde_json::from_str::<Value>(&report).unwrap()["tables"][1];
+        assert!(
+            users["bytes_before"] == 20 * 64 && users["bytes_after"] == 20 * row_bytes && users["rms_error"] != 0.0,
+            "{report}"
+        );
+        fbgemm_testkit::assert_close(bits, &score(&small, &log).0, &scores, 0.0, tolerance);
+    }
+    assert!(stdout(fbgemm(&["quantize", "--bits", "2"]).args([&full, &small]).output().unwrap()).contains("160 B"));
+
+    // More rows than a batch, without labels and in another order.
+    let swapped =
+        |line: &str| line.split(',').take(2).fold(String::new(), |rest, cell| format!("{cell};{rest}")) + "\n";
+    let rows: String = log.lines().skip(1).map(swapped).collect();
+    assert_eq!(score(&full, &format!("Tags;User;\n{}", rows.repeat(8))).0, scores.repeat(8));
+    let (found, warnings) = score(&full, "user,tags\nu1,a\nu1,a|new\n\nnew,\n,\n");
+    assert!(
+        found.len() == 4
+            && found[0] == found[1]
+            && found[2] == found[3]
+            && warnings.contains("1 of the 3 values of `user`")
+    );
+
+    let file = full.with_extension("csv");
+    std::fs::write(&file, "tags,item\na,b\n").unwrap();
+    assert_fails(fbgemm(&["score"]).args([&full, &file]).output().unwrap(), &["full.csv", "`user`", "tags, item"]);
+    assert_fails(fbgemm(&["score"]).args([&file, &file]).output().unwrap(), &["not a checkpoint"]);
+    assert_fails(fbgemm(&["quantize"]).args([&full, &full]).output().unwrap(), &["another file"]);
+    EmbeddingBags::load(&Context::cpu(), &full).unwrap().save(&small).unwrap();
+    assert_fails(fbgemm(&["score"]).args([&small, &file]).output().unwrap(), &["not a model of `fbgemm train`"]);
+}
+
 fn warm_cache() {
     let folder = tempfile::tempdir().unwrap();
     let warm = || {
@@ -152,12 +211,17 @@ fn main() {
     suite.given("cuda", has_gpu, "learns_the_generated_log", || learns_the_generated_log("cuda"));
     suite.once("files_as_people_save_them_give_one_result", saved_forms);
     suite.once("bad_files_name_the_cause_and_line", bad_files);
+    suite.once("quantizes_and_scores", quantizes_and_scores);
     suite.once("reads_criteo_layout", || {
         let row = |i: usize| format!("{}\t{}{}\t{:x}\t\n", i % 2, i % 7, "\t".repeat(36), 0xabc + i % 2);
         let log: String = (0..200).map(row).collect();
         let [auc, _, rows] = figures(train(&log, &["--features", "c25,I1"]));
         assert_eq!((auc, rows), (1.0.into(), 200.into()));
-        assert_eq!(figures(train(&log, &[]))[2], 200);
+        let folder = tempfile::tempdir().unwrap();
+        let model = &folder.path().join("model");
+        assert_eq!(figures(train(&log, &["--save", model.to_str().unwrap()]))[2], 200);
+        let unlabelled: String = log.lines().map(|line| format!("{}\n", &line[2..])).collect();
+        assert_eq!(score(model, &unlabelled).0, score(model, &log).0);
     });
     suite.once("a_missing_gpu_says_what_to_install", || {
         assert_fails(

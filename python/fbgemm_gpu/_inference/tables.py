@@ -41,7 +41,7 @@ class QuantizedTables(torch.nn.Module):
     ) -> None:
         """`modes` are the other fields of the native plan."""
         super().__init__()
-        self.embedding_specs = [(name, operator.index(rows), operator.index(dim), *rest) for name, rows, dim, *rest in specs]
+        self.embedding_specs = [(s[0], operator.index(s[1]), operator.index(s[2]), s[3], s[4]) for s in specs]
         self.feature_table_map = [operator.index(t) for t in (range(len(specs)) if features is None else features)]
         self.feature_names = [spec[0] for spec in specs]
         self.output_dtype, self.row_alignment = output_dtype.as_int(), row_alignment

@@ -1,6 +1,7 @@
 //! Tests of the owning module and its checkpoints.
 
 mod checkpoints;
+mod serving;
 
 use fbgemm::tbe::{Algorithm, EmbeddingBags, Plan};
 use fbgemm::{Context, DType, ErrorKind};
@@ -33,6 +34,7 @@ fn main() {
         assert_error(huge.build(&context), ErrorKind::OutOfMemory, &["cannot allocate"]);
     });
     checkpoints::add(&mut suite);
+    serving::add(&mut suite);
     suite.run()
 }
 
