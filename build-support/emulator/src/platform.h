@@ -46,6 +46,8 @@ inline void fence_for_host() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 template <class T> T* in_global(T* pointer) { return pointer; }
 template <class T> T* kept_whole(T* pointer) { return pointer; }
 
+inline unsigned long long wide_product(unsigned a, unsigned b) { return (unsigned long long)a * b; }
+
 inline float as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned as_bits(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float mul_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

@@ -9,8 +9,8 @@ fbgemm_codegen::pack!();
 
 static ROW_TYPE: Source = source!("", "row_type.cuh", [PRELUDE]);
 static LOOKUP: Source =
-    source!("lookup/", "lookup.cuh", [BOUNDS, ROW_TYPE, VECTORS, fbgemm_quantize::kernels::MINIFLOAT]);
-static POOL_BAGS: Source = source!("lookup/", "pool.cuh", [LOOKUP, STREAM]);
+    source!("lookup/", "lookup.cuh", [STREAM, ROW_TYPE, VECTORS, fbgemm_quantize::kernels::MINIFLOAT]);
+static POOL_BAGS: Source = source!("lookup/", "pool.cuh", [LOOKUP]);
 static GATHER_ROWS: Source = source!("lookup/", "gather.cuh", [LOOKUP]);
 
 /// The first five are those of `lookup.cuh`, and the last is for pooling alone.

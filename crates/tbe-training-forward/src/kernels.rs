@@ -7,9 +7,9 @@ fbgemm_codegen::pack!();
 static LOOKUP: Source = source!(
     "gpu/",
     "lookup.cuh",
-    [fbgemm_tbe_common::kernels::BOUNDS, fbgemm_tbe_common::kernels::SAVED, fbgemm_gpu::kernels::VECTORS]
+    [fbgemm_tbe_common::kernels::STREAM, fbgemm_tbe_common::kernels::SAVED, fbgemm_gpu::kernels::VECTORS]
 );
-static POOL_BAGS: Source = source!("gpu/", "pool.cuh", [LOOKUP, fbgemm_tbe_common::kernels::STREAM]);
+static POOL_BAGS: Source = source!("gpu/", "pool.cuh", [LOOKUP]);
 static GATHER_ROWS: Source = source!("gpu/", "gather.cuh", [LOOKUP]);
 
 /// The first five are those of `lookup.cuh`, and the rest are for pooling alone.

@@ -54,6 +54,13 @@ template <class T> DEVICE T* kept_whole(T* pointer) {
     return in_global(pointer);
 }
 
+// One instruction, where the compiler would widen a factor outside a loop and multiply in 64 bits.
+DEVICE u64 wide_product(u32 a, u32 b) {
+    u64 product;
+    asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+    return product;
+}
+
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 DEVICE float mul_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }

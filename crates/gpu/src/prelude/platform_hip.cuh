@@ -55,6 +55,8 @@ DEVICE void fence_for_host() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
 template <class T> DEVICE T* in_global(T* pointer) { return pointer; }
 template <class T> DEVICE T* kept_whole(T* pointer) { return pointer; }
 
+DEVICE u64 wide_product(u32 a, u32 b) { return (u64)a * b; }
+
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE float mul_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

@@ -35,6 +35,8 @@ struct Batch {
     DEVICE u32 offset(u32 bag) const { return in_range(bag, given_offset(bag)); }
 
     DEVICE Segment segment(u32 s) const { return segments ? segments[s] : Segment{features[s].column, s * batch_size, batch_size}; }
+    // Its lookups, if the offsets are in order.
+    DEVICE u32 lookups_of(const Segment& own) const { return offset(own.first_bag + own.bags) - offset(own.first_bag); }
     DEVICE u32 segment_of(u32 bag) const {
         if (!segments) return bag / batch_size;
         return last_where(0, feature_count * ranks - 1, [&](u32 s) { return segments[s].first_bag <= bag; });

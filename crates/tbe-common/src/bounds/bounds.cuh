@@ -47,6 +47,12 @@ DEVICE Findings see_findings(const Batch& batch) {
     return {batch.guard->faulty == RAISED || disordered, disordered};
 }
 
+// Addresses fit only the features that offsets in order give. A lookup's launcher then has the offsets inspected first,
+// and a batch out of order is left to the kernel after the lookup.
+template <u32 ADDRESSING> DEVICE bool must_wait(const Batch& batch, const Rows& rows) {
+    return chosen(ADDRESSING, rows.addresses != nullptr) && see_findings(batch).disordered;
+}
+
 // Reads the flags in the last kernel. The whole grid calls this, and its last block lowers them for a graph's replay.
 DEVICE Findings take_findings(const Batch& batch) {
     Guard* guard = batch.guard;

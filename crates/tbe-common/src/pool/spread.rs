@@ -1,7 +1,8 @@
 //! How a lookup is spread over a GPU.
 //!
 //! A group of lanes takes a few consecutive bags. A feature has a slot for each lane of its groups, and a slot is one
-//! warp for each stripe of `warp * bags_per_group` bags.
+//! warp for each stripe of `warp * fewest_bags` bags. Only the kernel sees how long each feature's bags are, so it
+//! gives a group more of them where they are short: see `stream.cuh`.
 
 use crate::Pooling;
 use crate::batch::Checked;
@@ -11,29 +12,27 @@ use fbgemm_gpu::driver::Info;
 
 const POOL_THREADS: u32 = 64;
 const GATHER_THREADS: u32 = 128;
-/// A group that has about this many lookups spends little of its time on starting and finishing.
-const LOOKUPS_PER_GROUP: usize = 64;
-/// One feature's bags may be far longer than the mean, and more of those would outlast the rest of the launch.
-const MAX_BAGS_PER_GROUP: usize = 4;
+const MAX_BAGS_PER_GROUP: usize = 8;
 /// Fewer warps than this per multiprocessor leave it idle at the end.
-const WARPS_PER_PROCESSOR: usize = 128;
+const WARPS_PER_PROCESSOR: usize = 64;
 
-/// The result does not depend on this, since a bag is always summed by one group.
+/// The result does not depend on this.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Spread {
     slots: u32,
     stripes: u32,
-    bags_per_group: u32,
+    fewest_bags: u32,
+    most_bags: u32,
 }
 
 impl Spread {
     pub fn new(slots: usize, batch: &Checked<'_>, gpu: &Info) -> Result<Self> {
-        let for_length = (LOOKUPS_PER_GROUP * batch.bags).div_ceil(batch.lookups.max(1));
         let warps = slots * (batch.bags / batch.plan.feature_count()) / gpu.warp;
-        let for_parallelism = warps / (WARPS_PER_PROCESSOR * gpu.processors);
-        let bags_per_group = 1 << for_length.min(for_parallelism).clamp(1, MAX_BAGS_PER_GROUP).ilog2();
-        let stripes = batch.batch_size.div_ceil(gpu.warp * bags_per_group);
+        let most_bags = 1 << (warps / (WARPS_PER_PROCESSOR * gpu.processors)).clamp(1, MAX_BAGS_PER_GROUP).ilog2();
+        // One feature's bags may be far longer than the mean, and more of those would outlast the rest of the launch.
+        let fewest_bags: u32 = (most_bags / 4).max(1);
+        let stripes = batch.batch_size.div_ceil(gpu.warp * fewest_bags as usize);
         let threads = slots.saturating_mul(batch.ranks).saturating_mul(stripes * gpu.warp);
         // Kernels count warps in 31 bits, and the threads of one feature in 32.
         let of_feature = batch.plan.max_dim().div_ceil(4) * stripes * gpu.warp;
@@ -47,7 +46,7 @@ impl Spread {
                 found,
             ));
         }
-        Ok(Self { slots: slots as u32, stripes: stripes as u32, bags_per_group: bags_per_group as u32 })
+        Ok(Self { slots: slots as u32, stripes: stripes as u32, fewest_bags, most_bags })
     }
 
     /// The grid of the pooled or the unpooled kernel, as the plan says.

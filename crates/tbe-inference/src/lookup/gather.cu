@@ -6,6 +6,6 @@ constexpr u32 THREADS = 128, RESIDENT = 8, COPIES = TYPE == AT_RUN_TIME || !ALIG
 KERNEL(quantized_gather, THREADS, RESIDENT, Inference) {
     Findings findings = p.audit.open<THREADS>(p.batch);
     inspect<THREADS>(p.batch);
-    gather<THREADS, COPIES>(p, p.batch, findings);
+    if (!must_wait<ADDRESSED>(p.batch, p.rows)) gather<THREADS, COPIES>(p, p.batch, findings);
     findings.raise(p.batch);
 }

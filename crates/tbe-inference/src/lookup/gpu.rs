@@ -68,8 +68,10 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
     Queue::run(context, |queue| {
         let (plan, batch, rows) = (call.plan, &call.batch, call.rows);
         let device = DeviceBatch::new(queue, batch)?;
+        if rows.is_addressed() {
+            device.inspect(queue)?;
+        }
         let (table, summary) = plan.shapes.constants().get(queue, "quantized splits", || splits(plan))?;
-        // Addresses are as aligned as their tables' rows: see `Rows::addressed`.
         let aligned = if rows.tables.addr().is_multiple_of(16) { summary.aligned } else { 0 };
         let params = Params {
             batch: device.params,

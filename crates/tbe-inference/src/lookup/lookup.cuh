@@ -4,9 +4,9 @@
 // whole pieces that allow wide loads, and 3 if every eight columns of the output also allow a wide store.
 // ADDRESSED: how rows are reached. WEIGHTED: each lookup has a weight.
 #pragma once
-#include "bounds.cuh"
 #include "minifloat.cuh"
 #include "row_type.cuh"
+#include "stream.cuh"
 #include "vectors.cuh"
 
 // A feature's table, and how a row is spread over lanes: see `pool.cuh`.
@@ -23,7 +23,8 @@ struct Inference {
     const Split* splits;
     const u32* slot_features;
     Minifloat fp8;
-    u32 slots, stripes, bags_per_group, output_type, is_aligned;
+    Spread spread;
+    u32 output_type, is_aligned;
 
     DEVICE u32 output_as() const { return chosen(OUTPUT, output_type); }
     DEVICE bool aligned() const { return chosen(ALIGNED, is_aligned) & 1; }

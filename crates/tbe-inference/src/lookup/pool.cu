@@ -6,6 +6,6 @@ constexpr u32 THREADS = 64, RESIDENT = 12, IN_FLIGHT = ALIGNED == AT_RUN_TIME ? 
 
 KERNEL(quantized_pool, THREADS, RESIDENT, Inference) {
     Findings findings = p.audit.open<THREADS>(p.batch);
-    pool<THREADS, IN_FLIGHT>(p, p.batch, findings);
+    if (!must_wait<ADDRESSED>(p.batch, p.rows)) pool<THREADS, IN_FLIGHT>(p, p.batch, findings);
     findings.raise(p.batch);
 }

@@ -1,7 +1,8 @@
 // Pooled lookups.
 //
 // A lane takes one piece of each row of a few consecutive bags: 16 values, or 16 bytes of wider ones, in one load.
-// Lanes never talk to each other, so a row takes exactly as many as it has pieces, whatever the warps' borders are.
+// A row takes exactly as many lanes as it has pieces, whatever the warps' borders are. Where bags are long and uneven,
+// a warp would wait for the longest of its many narrow groups, so up to four groups then share their bags.
 // Memory bandwidth is the limit, or issue rate where hot rows stay in cache: a code costs a mask and a multiply-add.
 //
 // A scale and a bias push a row's codes one word off the borders of wide loads. Each lane therefore also loads that
@@ -15,17 +16,18 @@
 // WIDE_INDICES: indices have 64 bits.
 #pragma once
 #include "lookup.cuh"
-#include "stream.cuh"
 
 DEVICE u32 piece_words(u32 type) { return lesser(bits_of(type) / 2, 4u); }
 
 // A lane's sums, for `stream_bags`.
 template <u32 IN_FLIGHT, class Address> struct PieceSum {
     const Inference& p;
-    Address address;
+    Address address, other_address;
+    Ways ways;
+    u32 lanes;
     u32 given_type, row_bytes;
-    // The row's bytes from the piece on, and where the other word is, counted from there too.
-    i32 left, other;
+    // The row's bytes from the piece on, and from the other word on.
+    i32 left, other_left;
     // The column of the piece's first word, that of the word after it, and the row's width.
     i32 first_column, next_column, dim;
     bool leads;
@@ -37,11 +39,11 @@ template <u32 IN_FLIGHT, class Address> struct PieceSum {
 
     DEVICE u32 type() const { return chosen(TYPE, given_type); }
 
-    DEVICE void load(u32 i, u64 row, u32 first) {
-        const u8* piece = address(row * row_bytes, first + i);
-        p.load_words(piece, piece_words(type()), left, words[i]);
-        if (is_scaled(type())) others[i] = p.load_word(piece + other, left - other);
-        if (p.weighted()) weights[i] = (p.batch.weights + first)[i];
+    DEVICE void load(u32 i, u64 byte, u32 at, bool exists) {
+        if (!exists && chosen(ADDRESSED, p.rows.addresses != nullptr)) return;
+        p.load_words(address(byte, at), piece_words(type()), left, words[i]);
+        if (is_scaled(type())) others[i] = p.load_word(other_address(byte, at), other_left);
+        if (p.weighted() && exists) weights[i] = p.batch.weights[at];
     }
     DEVICE void skip(u32 i) { words[i][0] = words[i][1] = words[i][2] = words[i][3] = others[i] = 0, weights[i] = 0; }
 
@@ -86,6 +88,12 @@ template <u32 IN_FLIGHT, class Address> struct PieceSum {
 #pragma unroll
             for (u32 c = 0; c < 16; ++c) sum[c] = mul_add(sum[c], code_unit(bits_of(type()), c), biases);
         }
+#pragma unroll 1
+        for (u32 distance = lanes * ways.count / 2; distance >= lanes; distance /= 2) {
+#pragma unroll
+            for (u32 c = 0; c < 16; ++c)
+                if (c * bits_of(type()) < 128) sum[c] += as_float(shuffle_across(Group::apart(lanes * ways.count).among, as_bits(sum[c]), distance));
+        }
         if (p.batch.pooling == POOL_MEAN) {
             float scale = quotient(1.0f, (float)greater(length, 1u));
 #pragma unroll
@@ -99,20 +107,30 @@ template <u32 IN_FLIGHT, class Address> struct PieceSum {
     }
 };
 
+// How many groups of this many lanes share the bags of a segment.
+DEVICE u32 ways_of(const Batch& batch, const Segment& segment, u32 lookups, u32 lanes) {
+    u32 first_length = segment.bags ? batch.offset(segment.first_bag + 1) - batch.offset(segment.first_bag) : 0;
+    if (lanes & (lanes - 1) || lanes > 16 || (u64)first_length * segment.bags == lookups) return 1;
+    return lesser(lookups / 16 >= segment.bags ? 4u : lookups / 8 >= segment.bags ? 2u : 1u, 32 / lanes);
+}
+
 template <u32 THREADS, u32 IN_FLIGHT> DEVICE void pool(const Inference& p, const Batch& batch, Findings& findings) {
-    u32 per_slot = batch.ranks * p.stripes;
-    for (u32 warp = (u32)grid_thread(THREADS) / WARP; warp < p.slots * per_slot; warp += (u32)grid_size(THREADS) / WARP) {
+    u32 per_slot = batch.ranks * p.spread.stripes;
+    for (u32 warp = (u32)grid_thread(THREADS) / WARP; warp < p.spread.slots * per_slot; warp += (u32)grid_size(THREADS) / WARP) {
         u32 feature = p.slot_features[warp / per_slot];
         Split split = p.splits[feature];
         Table table = batch.features[feature].table;
 
         // A feature's threads are ordered by rank, bags and piece.
         u32 within = warp - split.first_slot * per_slot, rank = 0;
-        if (batch.ranks > 1) rank = within / (p.stripes * split.lanes), within %= p.stripes * split.lanes;
+        if (batch.ranks > 1) rank = within / (p.spread.stripes * split.lanes), within %= p.spread.stripes * split.lanes;
         u32 thread = within * WARP + lane_id(), group = thread / split.lanes, piece = thread - group * split.lanes;
         Segment segment = batch.segment(feature * batch.ranks + rank);
-        u32 sample = group * p.bags_per_group, bag = segment.first_bag + sample;
-        if (sample >= segment.bags) continue;
+        u32 lookups = batch.lookups_of(segment), bags = p.spread.bags_per_group(segment, lookups);
+        Ways ways = {ways_of(batch, segment, lookups, split.lanes)};
+        ways.own = group & (ways.count - 1);
+        if ((u64)(group - ways.own) * bags >= segment.bags) continue;
+        u32 sample = (group - ways.own) * bags, bag = segment.first_bag + sample, stop = bag + lesser(bags * ways.count, segment.bags - sample);
 
         u32 type = chosen(TYPE, split.type), dim = (u32)table.dim, per_word = 32 / bits_of(type), count = piece_words(type);
         i32 used = header_of(type) + dim * bits_of(type) / 8, skipped = 4 * count * piece, after = 4 * count * split.lanes;
@@ -121,10 +139,11 @@ template <u32 THREADS, u32 IN_FLIGHT> DEVICE void pool(const Inference& p, const
         i32 first_column = (leads ? count * split.lanes * per_word : next_column) - per_word;
         u64 step = (u64)batch.output_stride(dim) * size_of(p.output_as());
         u8* output = p.output + segment.output * size_of(p.output_as()) + sample * step;
-        auto address = p.rows.from<ADDRESSED>(split.start, skipped);
-        PieceSum<IN_FLIGHT, decltype(address)> sum = {p, address, type, split.row_bytes, used - skipped,
-            leads && after < used ? after : -skipped, first_column, next_column, (i32)dim, leads, output, step, {}, {}, {}, 0, {}};
-        u32 stop = bag + lesser(p.bags_per_group, segment.bags - sample);
-        stream_bags<IN_FLIGHT>(batch, chosen(WIDE_INDICES, batch.wide_indices), table.rows, bag, stop, findings, sum);
+        i32 other = leads && after < used ? after : 0;
+        auto address = p.rows.from<ADDRESSED>(split.start, skipped), other_address = p.rows.from<ADDRESSED>(split.start, other);
+        // Only the first of the groups that share a bag stores it.
+        PieceSum<IN_FLIGHT, decltype(address)> sum = {p, address, other_address, ways, split.lanes, type, split.row_bytes, used - skipped,
+            used - other, first_column, next_column, ways.own ? 0 : (i32)dim, leads, output, step, {}, {}, {}, 0, {}};
+        stream_bags<IN_FLIGHT>(batch, chosen(WIDE_INDICES, batch.wide_indices), table.rows, bag, stop, ways, findings, sum);
     }
 }

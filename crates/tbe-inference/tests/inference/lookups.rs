@@ -1,7 +1,7 @@
 use crate::tables::{TYPES, Tables, bytes_of};
 use fbgemm_core::{Context, DType, ErrorKind, f16};
 use fbgemm_tbe_inference::{Batch, BoundsCheck, Options, Plan, Pooling, RowType, Rows, lookup};
-use fbgemm_testkit::tbe::{FLOATS, INDICES, POOLINGS, Spec};
+use fbgemm_testkit::tbe::{Case, FLOATS, INDICES, POOLINGS, Spec};
 use fbgemm_testkit::{Suite, assert_close, assert_error, combinations, integers, spread, to_f64};
 
 /// Whole runs of eight, with and without a word after the last piece; whole words; and any width.
@@ -45,6 +45,18 @@ pub fn add(suite: &mut Suite) {
                 .check(context);
         }
     });
+    // On a GPU, groups of lanes share such bags.
+    suite.on_devices("lookup_handles_long_uneven_bags", |context| {
+        let spec = Spec { dims: vec![16, 64, 8, 128, 256, 32, 64], pooling: Pooling::Mean, bags: 6, ..Spec::default() };
+        let mut tables = Tables::new(spec, &TYPES.map(|own| TYPES[6 - own as usize]), 1);
+        let Case { indices, offsets, .. } = &mut tables.case;
+        *indices = indices
+            .iter()
+            .flat_map(|&index| (0..11).map(move |i| if index < 0 { index } else { index * i % 3 }))
+            .collect();
+        offsets.iter_mut().for_each(|offset| *offset *= 11);
+        tables.check(context);
+    });
     suite.on_devices("lookup_handles_every_width_and_any_address", |context| {
         for (types, row_alignment) in [(&TYPES[..5], 1), (&TYPES[5..], 16)] {
             let tables =
@@ -78,7 +90,7 @@ pub fn add(suite: &mut Suite) {
             }
             let addresses = integers(context, DType::I64, &addresses);
             // SAFETY: each address is that of the lookup's row.
-            let rows = unsafe { Rows::addressed(addresses.view()) };
+            let rows = unsafe { Rows::addressed(addresses.view(), true) };
             let output = lookup(context, &tables.plan, rows, &tables.case.inputs(context).batch(), Options::new());
             tables.assert_output(context, &output.unwrap());
         }

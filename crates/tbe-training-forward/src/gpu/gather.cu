@@ -6,6 +6,6 @@ constexpr u32 THREADS = 128, RESIDENT = 8;
 KERNEL(tbe_gather, THREADS, RESIDENT, Forward) {
     Findings findings = p.begin<THREADS>();
     inspect<THREADS>(p.batch);
-    if (!p.must_wait()) gather<THREADS>(p, p.batch, findings);
+    if (!must_wait<ADDRESSED>(p.batch, p.rows)) gather<THREADS>(p, p.batch, findings);
     findings.raise(p.batch);
 }

@@ -3,8 +3,8 @@
 // TABLE, OUTPUT: the element types. ALIGNED: every run of a row and of the output allows a wide access.
 // ADDRESSED: how rows are reached. WEIGHTED: each lookup has a weight.
 #pragma once
-#include "bounds.cuh"
 #include "saved.cuh"
+#include "stream.cuh"
 #include "vectors.cuh"
 
 // How one feature's rows are spread over lanes: see `pool.cuh`.
@@ -20,16 +20,13 @@ struct Forward {
     u8* output;
     const Split* splits;
     const u32* slot_features;
-    u32 slots, stripes, bags_per_group, table_type, output_type, is_aligned;
+    Spread spread;
+    u32 table_type, output_type, is_aligned;
 
     DEVICE u32 table() const { return chosen(TABLE, table_type); }
     DEVICE u32 output_as() const { return chosen(OUTPUT, output_type); }
     DEVICE bool aligned() const { return chosen(ALIGNED, is_aligned); }
     DEVICE bool weighted() const { return chosen(WEIGHTED, batch.weights != nullptr); }
-
-    // Addresses fit only the features that offsets in order give. The launcher then has the offsets inspected first,
-    // and a batch out of order is left to the recheck.
-    DEVICE bool must_wait() const { return chosen(ADDRESSED, rows.addresses != nullptr) && see_findings(batch).disordered; }
 
     // The first kernel on a batch starts with this.
     template <u32 THREADS> DEVICE Findings begin() const {

@@ -6,6 +6,6 @@ constexpr u32 THREADS = 64, RESIDENT = 16, IN_FLIGHT = 4;
 
 KERNEL(tbe_pool, THREADS, RESIDENT, Forward) {
     Findings findings = p.begin<THREADS>();
-    if (!p.must_wait()) pool<THREADS, IN_FLIGHT>(p, p.batch, findings);
+    if (!must_wait<ADDRESSED>(p.batch, p.rows)) pool<THREADS, IN_FLIGHT>(p, p.batch, findings);
     findings.raise(p.batch);
 }

@@ -9,7 +9,6 @@
 // WIDE_INDICES: indices have 64 bits. RUN_LENGTHS: the run lengths that occur, or-ed together.
 #pragma once
 #include "lookup.cuh"
-#include "stream.cuh"
 
 // A lane's sum of the N columns from `column`, for `stream_bags`.
 template <u32 IN_FLIGHT, u32 N, class Address> struct RunSum {
@@ -23,9 +22,10 @@ template <u32 IN_FLIGHT, u32 N, class Address> struct RunSum {
     float weights[IN_FLIGHT];
     Floats<N> sum;
 
-    DEVICE void load(u32 i, u64 row, u32 first) {
-        loaded[i] = load_run<N>(address(row * row_bytes, first + i), p.table(), p.aligned(), p.aligned() ? N : count);
-        if (p.weighted()) weights[i] = (p.batch.weights + first)[i];
+    DEVICE void load(u32 i, u64 byte, u32 at, bool exists) {
+        if (!exists && chosen(ADDRESSED, p.rows.addresses != nullptr)) return;
+        loaded[i] = load_run<N>(address(byte, at), p.table(), p.aligned(), p.aligned() ? N : count);
+        if (p.weighted() && exists) weights[i] = p.batch.weights[at];
     }
     DEVICE void skip(u32 i) { loaded[i] = {}, weights[i] = 0; }
 
@@ -60,12 +60,12 @@ DEVICE void pool_bags(const Forward& p, const Batch& batch, const Table& table, 
     auto address = p.rows.from<ADDRESSED>(table.start * size, column * size);
     u64 output_step = (u64)batch.output_stride(dim) * size_of(p.output_as());
     RunSum<IN_FLIGHT, N, decltype(address)> sum = {p, address, dim * size, (i32)(dim - column), output, output_step, {}, {}, {}};
-    stream_bags<IN_FLIGHT>(batch, chosen(WIDE_INDICES, batch.wide_indices), table.rows, bag, stop, findings, sum);
+    stream_bags<IN_FLIGHT>(batch, chosen(WIDE_INDICES, batch.wide_indices), table.rows, bag, stop, Ways{}, findings, sum);
 }
 
 template <u32 THREADS, u32 IN_FLIGHT> DEVICE void pool(const Forward& p, const Batch& batch, Findings& findings) {
-    u32 per_slot = batch.ranks * p.stripes;
-    for (u32 warp = (u32)grid_thread(THREADS) / WARP; warp < p.slots * per_slot; warp += (u32)grid_size(THREADS) / WARP) {
+    u32 per_slot = batch.ranks * p.spread.stripes;
+    for (u32 warp = (u32)grid_thread(THREADS) / WARP; warp < p.spread.slots * per_slot; warp += (u32)grid_size(THREADS) / WARP) {
         u32 feature = p.slot_features[warp / per_slot];
         Split split = p.splits[feature];
         Table table = batch.features[feature].table;
@@ -74,14 +74,14 @@ template <u32 THREADS, u32 IN_FLIGHT> DEVICE void pool(const Forward& p, const B
         u32 within = warp - split.first_slot * per_slot;
         u32 tile = 0, rank = 0;
         if (split.tiles > 1) tile = within % split.tiles, within /= split.tiles;
-        if (batch.ranks > 1) rank = within / (p.stripes << split.lanes_log2), within %= p.stripes << split.lanes_log2;
+        if (batch.ranks > 1) rank = within / (p.spread.stripes << split.lanes_log2), within %= p.spread.stripes << split.lanes_log2;
         u32 group = within * (WARP >> split.lanes_log2) + (lane_id() >> split.lanes_log2);
         u32 column = ((tile << split.lanes_log2) + (lane_id() & ((1 << split.lanes_log2) - 1))) * split.run_length;
 
         Segment segment = batch.segment(feature * batch.ranks + rank);
-        u32 sample = group * p.bags_per_group;
-        if (sample >= segment.bags || column >= table.dim) continue;
-        u32 bag = segment.first_bag + sample, stop = bag + lesser(p.bags_per_group, segment.bags - sample);
+        u32 bags = p.spread.bags_per_group(segment, batch.lookups_of(segment)), sample = group * bags;
+        if ((u64)group * bags >= segment.bags || column >= table.dim) continue;
+        u32 bag = segment.first_bag + sample, stop = bag + lesser(bags, segment.bags - sample);
         u8* output = p.output + (segment.output + (u64)sample * batch.output_stride((u32)table.dim) + column) * size_of(p.output_as());
         if (RUN_LENGTHS == 8 || (RUN_LENGTHS & 8 && split.run_length == 8)) pool_bags<IN_FLIGHT, 8>(p, batch, table, column, bag, stop, output, findings);
         else pool_bags<IN_FLIGHT, 4>(p, batch, table, column, bag, stop, output, findings);
