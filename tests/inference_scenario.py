@@ -25,7 +25,9 @@ def build(device, types, dims, **options):
     torch.manual_seed(1)
     values = [torch.randn(ROWS, dim) for dim in dims]
     weights = [utils.quantize_embs(own, kind, kind.default_config()) for own, kind in zip(values, types, strict=True)]
-    specs = [(f"t{t}", ROWS, dim, kind, location(device)) for t, (dim, kind) in enumerate(zip(dims, types, strict=True))]
+    specs = [
+        (f"t{t}", ROWS, dim, kind, location(device)) for t, (dim, kind) in enumerate(zip(dims, types, strict=True))
+    ]
     return Module(specs, weight_lists=weights, device="cpu" if device == "cpu" else 0, **options), values
 
 
@@ -65,7 +67,9 @@ def lookups(device):
         torch.manual_seed(3)
         for table in trained.split_embedding_weights():
             table.copy_(torch.randn(table.shape))
-        found[f"converted {kind}"] = SplitEmbInferenceConverter(kind, ratio).convert_model(torch.nn.Sequential(trained))[0](*batch(device, 2))
+        found[f"converted {kind}"] = SplitEmbInferenceConverter(kind, ratio).convert_model(
+            torch.nn.Sequential(trained)
+        )[0](*batch(device, 2))
     return found
 
 
@@ -85,14 +89,21 @@ def layouts(device):
 def codes(device):
     """Outputs of 8 bits. FBGEMM pools into them only on a GPU."""
     modes = [PoolingMode.NONE] + [PoolingMode.SUM] * (device == "cuda")
-    modules = [build(device, [SparseType.INT8] * 2, [16, 16], pooling_mode=m, output_dtype=SparseType.INT8) for m in modes]
+    modules = [
+        build(device, [SparseType.INT8] * 2, [16, 16], pooling_mode=m, output_dtype=SparseType.INT8) for m in modes
+    ]
     return [module(*batch(device, 2)[:2]) for module, _ in modules]
 
 
 def signatures():
     names = "forward split_embedding_weights split_embedding_weights_with_scale_bias assign_embedding_weights "
     names += "set_index_remappings embedding_inplace_update embedding_inplace_update_internal move_to_device_with_cache"
-    functions = [Module, SplitEmbInferenceConverter, inference.rounded_row_size_in_bytes, inference.nbit_construct_split_state]
+    functions = [
+        Module,
+        SplitEmbInferenceConverter,
+        inference.rounded_row_size_in_bytes,
+        inference.nbit_construct_split_state,
+    ]
     functions += [utils.quantize_embs, utils.dequantize_embs, utils.fake_quantize_embs]
     functions += [getattr(Module, name) for name in names.split()]
     return [[(p.name, repr(p.default)) for p in inspect.signature(own).parameters.values()] for own in functions]

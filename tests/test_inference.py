@@ -78,7 +78,11 @@ def test_bad_input_is_named_and_changes_nothing(device, strict):
         (lambda: module(good[1:] * 30, good), RuntimeError, r"`indices\[0\]`.* is 30"),
         (lambda: module(good[1:].float(), good), RuntimeError, "`indices`.* is f32"),
         (lambda: module(good[1:], good, torch.ones(2)), RuntimeError, "`per_sample_weights`"),
-        (lambda: module.embedding_inplace_update([0, 0], [[1], [30]], [row, row]), ValueError, "`update_row_indices`.* 30"),
+        (
+            lambda: module.embedding_inplace_update([0, 0], [[1], [30]], [row, row]),
+            ValueError,
+            "`update_row_indices`.* 30",
+        ),
         (lambda: module.embedding_inplace_update([0], [[1]], [row[:, 1:]]), ValueError, r"`update_weights`.*\(1, 15\)"),
         (lambda: module.embedding_inplace_update([1], [[1]], [row]), ValueError, "`update_table_indices`.* 1"),
         (lambda: module.assign_embedding_weights([(before[:, 4:], None)]), ValueError, "table 0"),
@@ -118,7 +122,9 @@ def test_can_be_copied_traced_scripted_compiled_and_exported(device):
     for pooling in (PoolingMode.SUM, PoolingMode.NONE):
         codes, _ = build(device, [INT8] * 2, [8, 8], pooling_mode=pooling, output_dtype=INT8)
         arguments = (codes._plan, codes._storage(), *inputs, codes.bounds_check_warning)
-        torch.library.opcheck(torch.ops.fbgemm_rs.tbe_inference_counting, arguments, test_utils=("test_schema", "test_faketensor"))
+        torch.library.opcheck(
+            torch.ops.fbgemm_rs.tbe_inference_counting, arguments, test_utils=("test_schema", "test_faketensor")
+        )
 
 
 def test_moves_from_the_meta_device_and_between_devices(device):
@@ -150,7 +156,9 @@ def test_the_converter_keeps_features_and_modes(device):
     trained = training.SplitTableBatchedEmbeddingBagsCodegen(specs, [1, 0, 1], pooling_mode=PoolingMode.MEAN)
     trained.init_embedding_weights_uniform(-1, 1)
     with pytest.warns(UserWarning, match="5 values of int4"):
-        model = SplitEmbInferenceConverter(INT4, None).convert_model(torch.nn.Sequential(trained, torch.nn.Sequential(trained)))
+        model = SplitEmbInferenceConverter(INT4, None).convert_model(
+            torch.nn.Sequential(trained, torch.nn.Sequential(trained))
+        )
     assert model[0] is model[1][0] and [spec[3] for spec in model[0].embedding_specs] == [INT4, SparseType.FP16]
     assert_close(model[0](*batch(device, 3)).float(), trained(*batch(device, 3)).detach(), rtol=0, atol=1 / 15 + 2e-3)
 

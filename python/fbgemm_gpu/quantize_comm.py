@@ -88,7 +88,7 @@ class QuantizedCommCodec:
     def encode(self, input_tensor: Tensor, ctx: QuantizationContext | None = None) -> Tensor:
         if self._comm_precision in _CASTS:
             scaled = input_tensor if self._loss_scale is None else input_tensor * self._loss_scale
-            return _CASTS[self._comm_precision](scaled)
+            return _CASTS[self._comm_precision](scaled)  # type: ignore[no-any-return]
         if self._comm_precision == SparseType.MX4:
             ctx = ctx or QuantizationContext()
             return utils.fp32_to_mx4(input_tensor, ctx.mx_group_size, rounding_mode=ctx.rounding_mode).flatten()
@@ -101,7 +101,7 @@ class QuantizedCommCodec:
         else:
             encoded = torch.ops.fbgemm.FloatToFused8BitRowwiseQuantized(rows)
         ctx.row_dim_quant = encoded.shape[-1]
-        return encoded.flatten()
+        return encoded.flatten()  # type: ignore[no-any-return]
 
     def decode(self, input_tensor: Tensor, ctx: QuantizationContext | None = None) -> Tensor:
         """The result is F32, or `output_dtype` under MX4 and FP8 with scales."""
@@ -121,7 +121,7 @@ class QuantizedCommCodec:
             decoded = torch.ops.fbgemm.FP8RowwiseQuantizedToFloat(rows, self._is_fwd, dtype)
         else:
             decoded = torch.ops.fbgemm.Fused8BitRowwiseQuantizedToFloat(rows)
-        return decoded.flatten()
+        return decoded.flatten()  # type: ignore[no-any-return]
 
     def calc_quantized_size(self, input_len: int, ctx: QuantizationContext | None = None) -> int:
         """The elements that `encode` makes of this many."""

@@ -37,7 +37,11 @@ class SplitEmbInferenceConverter:
             return self._converted(model)
         places = [(parent, name, child) for parent in model.modules() for name, child in parent._modules.items()]
         # All are converted before any is replaced, and a shared module stays shared.
-        twins = {own: self._converted(own) for own in model.modules() if isinstance(own, SplitTableBatchedEmbeddingBagsCodegen)}
+        twins = {
+            own: self._converted(own)
+            for own in model.modules()
+            if isinstance(own, SplitTableBatchedEmbeddingBagsCodegen)
+        }
         for parent, name, child in places:
             if child in twins:
                 setattr(parent, name, twins[child])
@@ -55,7 +59,9 @@ class SplitEmbInferenceConverter:
     def _row_type(self, dim: int) -> SparseType:
         if dim * self.quantize_type.bit_rate() % 8 == 0:
             return self.quantize_type
-        warnings.warn(f"{dim} values of {self.quantize_type} fill no whole bytes: that table becomes FP16", stacklevel=2)
+        warnings.warn(
+            f"{dim} values of {self.quantize_type} fill no whole bytes: that table becomes FP16", stacklevel=2
+        )
         return SparseType.FP16
 
     def _converted(self, module: SplitTableBatchedEmbeddingBagsCodegen) -> IntNBitTableBatchedEmbeddingBagsCodegen:

@@ -34,7 +34,11 @@ def hash_map(dtype):
 def update(location):
     """INT8, FP16 and INT4 tables of 8, 4 and 16 columns, whose rows are padded to 16 bytes."""
     tables, rows = torch.tensor([2, 0, 1, 0], dtype=torch.int32), torch.tensor([1, 7, 0, 2])
-    described = torch.full((3,), location, dtype=torch.int32), torch.tensor([0, 128, 256]), torch.tensor([2, 1, 3], dtype=torch.uint8)
+    described = (
+        torch.full((3,), location, dtype=torch.int32),
+        torch.tensor([0, 128, 256]),
+        torch.tensor([2, 1, 3], dtype=torch.uint8),
+    )
     buffers = torch.zeros(384, dtype=torch.uint8), torch.zeros(0, dtype=torch.uint8)
     new = torch.randint(256, (64,), dtype=torch.uint8)
     return *buffers, *described, starts([8, 4, 16]).int(), new, tables, rows, torch.arange(5) * 16, 16

@@ -60,14 +60,13 @@ impl Vector for Avx2 {
         }
         fn load_codes(bits: usize, from: *const u8, first: usize) -> Self {
             let from = from.add(first * bits / 8);
-            let word = match bits {
+            // Only a whole word is spread over the lanes by the load alone.
+            let (word, shifts) = match bits {
                 8 => return Self::of_int(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))),
-                4 => _mm256_set1_epi32(from.cast::<i32>().read_unaligned()),
-                _ => _mm256_set1_epi16(from.cast::<i16>().read_unaligned()),
+                4 => (from, _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28)),
+                _ => (from.sub(2), _mm256_setr_epi32(16, 18, 20, 22, 24, 26, 28, 30)),
             };
-            let b = bits as i32;
-            let shifts = _mm256_setr_epi32(0, b, 2 * b, 3 * b, 4 * b, 5 * b, 6 * b, 7 * b);
-            Self::of_int(_mm256_srlv_epi32(word, shifts)).bits_and(Self::from_bits((1 << bits) - 1))
+            Self::of_int(_mm256_srlv_epi32(_mm256_set1_epi32(word.cast::<i32>().read_unaligned()), shifts))
         }
         fn splat_f16_pair(from: *const u8) -> [Self; 2] {
             let pairs = _mm256_cvtph_ps(_mm_set1_epi32(from.cast::<i32>().read_unaligned()));

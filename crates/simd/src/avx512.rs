@@ -60,6 +60,11 @@ impl Vector for Avx512 {
             Self::of_int(_mm512_srl_epi32(self.int(), _mm_cvtsi32_si128(by as i32)))
         }
         fn bits_to_float(self) -> Self { Self(_mm512_cvtepi32_ps(self.int())) }
+        fn codes_to_float(self, bits: usize) -> Self {
+            let lanes = Self::of_int(_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15));
+            let values = lanes.bits_and(Self::from_bits((1 << bits) - 1)).bits_to_float();
+            if bits == 8 { self.bits_to_float() } else { Self(_mm512_permutexvar_ps(self.int(), values.0)) }
+        }
     }
 
     crate::accesses! {
@@ -79,7 +84,7 @@ impl Vector for Avx512 {
             } else {
                 _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30)
             };
-            Self::of_int(_mm512_srlv_epi32(words, shifts)).bits_and(Self::from_bits((1 << bits) - 1))
+            Self::of_int(_mm512_srlv_epi32(words, shifts))
         }
         fn splat_f16_pair(from: *const u8) -> [Self; 2] {
             let pairs = _mm512_cvtph_ps(_mm256_set1_epi32(from.cast::<i32>().read_unaligned()));

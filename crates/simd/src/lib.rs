@@ -55,6 +55,11 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn bits_shift_right(self, by: u32) -> Self;
     /// The value of each lane's bits, which are below 2^31.
     fn bits_to_float(self) -> Self;
+    /// The values of what [`Vector::load_codes`] has loaded.
+    #[inline(always)]
+    fn codes_to_float(self, bits: usize) -> Self {
+        if bits == 8 { self } else { self.bits_and(Self::from_bits((1 << bits) - 1)) }.bits_to_float()
+    }
 
     /// # Safety
     /// For this and the other loads and stores, the address must be valid for `LANES` elements. Loads need no alignment.
@@ -65,11 +70,11 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// # Safety
     /// See [`Vector::load_f32`].
     unsafe fn load_bf16(from: *const u16) -> Self;
-    /// The unsigned codes of 2, 4 or 8 bits from number `first`, a multiple of `LANES`, as the lanes' bits. Within a
-    /// byte the first code has the lowest bits.
+    /// The unsigned codes of 2, 4 or 8 bits from number `first`, a multiple of `LANES`, as the lanes' lowest bits. Above
+    /// a code of 8 bits there are zeros, and above a smaller one any bits. Within a byte the first code is the lowest.
     ///
     /// # Safety
-    /// `from` must be valid for `first + LANES` codes.
+    /// `from` must be valid for `first + LANES` codes, and for two bytes before codes of 2 bits.
     unsafe fn load_codes(bits: usize, from: *const u8, first: usize) -> Self;
     /// Two F16 values, each in every lane.
     ///

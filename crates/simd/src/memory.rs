@@ -13,20 +13,20 @@ pub unsafe fn load<V: Vector>(dtype: DType, from: *const u8, count: usize) -> V 
     unsafe { if count >= V::LANES { load_whole(dtype, from) } else { V::load_part(dtype, from, count) } }
 }
 
-/// As [`Vector::load_codes`], for `count.min(LANES)` codes that end on a byte. Any other lanes are zero.
+/// As [`Vector::load_codes`], for `count.min(LANES)` codes that end on a byte. Any other codes are zero.
 ///
 /// # Safety
-/// `from` must be valid for the codes up to the last of those.
+/// As for that, with the codes up to the last of those.
 #[inline(always)]
 pub unsafe fn load_codes<V: Vector>(bits: usize, from: *const u8, first: usize, count: usize) -> V {
-    let mut buffer = [0; MAX_LANES];
-    // SAFETY: the caller's promise, and the buffer holds a whole vector.
+    let mut buffer = [0; 2 + MAX_LANES];
+    // SAFETY: the caller's promise, and the buffer holds two bytes and a whole vector.
     unsafe {
         if count >= V::LANES || V::LANES == 1 {
             return V::load_codes(bits, from, first);
         }
-        copy_short(from.add(first * bits / 8), buffer.as_mut_ptr(), count * bits / 8, 1);
-        V::load_codes(bits, buffer.as_ptr(), 0)
+        copy_short(from.add(first * bits / 8), buffer.as_mut_ptr().add(2), count * bits / 8, 1);
+        V::load_codes(bits, buffer.as_ptr().add(2), 0)
     }
 }
 

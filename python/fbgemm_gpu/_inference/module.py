@@ -20,6 +20,11 @@ from .layout import Spec
 from .pruning import PrunedTables
 
 
+def _numbered(device: str | torch.device | int) -> torch.device:
+    place = torch.device(device)
+    return torch.device("cuda", torch.cuda.current_device()) if place == torch.device("cuda") else place
+
+
 @torch.fx.wrap
 def _beside(tensor: Tensor, weights: Tensor) -> Tensor:
     """As in FBGEMM, a batch is moved to its tables."""
@@ -87,17 +92,20 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         )
         if indices_dtype not in (torch.int32, torch.int64):
             raise ValueError(f"`indices_dtype` must be torch.int32 or torch.int64, but is {indices_dtype}")
-        if device is None and all(spec[4] == EmbeddingLocation.HOST for spec in embedding_specs):
-            device = "cpu"
-        place = torch.device("cuda" if device is None else device)
-        if place.type == "cuda" and place.index is None:
-            place = torch.device("cuda", torch.cuda.current_device())
-        fp8 = [4 if fp8_exponent_bits is None else fp8_exponent_bits, 7 if fp8_exponent_bias is None else fp8_exponent_bias]
+        if device is None:
+            device = "cpu" if all(spec[4] == EmbeddingLocation.HOST for spec in embedding_specs) else "cuda"
+        place = _numbered(device)
+        fp8 = [
+            4 if fp8_exponent_bits is None else fp8_exponent_bits,
+            7 if fp8_exponent_bias is None else fp8_exponent_bias,
+        ]
         bounds = BoundsCheckMode(bounds_check_mode).name.lower().removeprefix("v2_")
         modes = {"pooling": PoolingMode(pooling_mode).name.lower(), "bounds_check": bounds, "fp8": fp8}
         if row_alignment is None:
             row_alignment = 1 if place.type == "cpu" else 16
-        super().__init__(embedding_specs, feature_table_map, place, output_dtype, row_alignment, cacheline_alignment, modes)
+        super().__init__(
+            embedding_specs, feature_table_map, place, output_dtype, row_alignment, cacheline_alignment, modes
+        )
 
         self.uuid, self.feature_names_per_table = str(uuid.uuid4()), feature_names_per_table
         self.pooling_mode, self.bounds_check_mode_int = pooling_mode, int(bounds_check_mode)
@@ -130,7 +138,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
             rows = self.original_rows_per_table
             indices = torch.ops.fbgemm_rs.tbe_remap(indices, offsets, entries, entry_offsets, hashed, rows, self._plan)
         warning = self.bounds_check_warning if self._counts_repairs else None
-        return _look_up(self._plan, weights, indices, offsets, per_sample_weights, warning)
+        return _look_up(self._plan, weights, indices, offsets, per_sample_weights, warning)  # type: ignore[no-any-return]
 
     def reset_weights_placements_and_offsets(self, device: torch.device, location: int) -> None:
         """Lay the tables out anew on a device. They have no rows until `initialize_weights` is called."""
@@ -138,7 +146,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         specs = self.embedding_specs
         self.embedding_specs = [(*spec[:4], EmbeddingLocation(location)) for spec in specs]
         try:
-            self._place(torch.device(device))
+            self._place(_numbered(device))
         except NotImplementedError:
             self.embedding_specs = specs
             raise
@@ -153,7 +161,9 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         on_host = torch.device(device).type == "cpu"
         require_defaults(cache_load_factor=(None if on_host else cache_load_factor, 1.0))
         rows = self._storage() if self.weight_initialized else None
-        self.reset_weights_placements_and_offsets(device, EmbeddingLocation.HOST if on_host else EmbeddingLocation.DEVICE)
+        self.reset_weights_placements_and_offsets(
+            device, EmbeddingLocation.HOST if on_host else EmbeddingLocation.DEVICE
+        )
         self.initialize_weights()
         self.cache_load_factor = cache_load_factor
         if rows is not None and not rows.is_meta:

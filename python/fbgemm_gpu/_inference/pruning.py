@@ -52,9 +52,13 @@ class PrunedTables(QuantizedTables):
         if len(index_remapping) not in (0, len(specs)):
             raise ValueError(f"`index_remapping` must be {len(specs)} long, but is {len(index_remapping)} long")
         if not 0 < pruning_hash_load_factor <= 1:
-            raise ValueError(f"`pruning_hash_load_factor` must be above 0 and at most 1, but is {pruning_hash_load_factor}")
+            raise ValueError(
+                f"`pruning_hash_load_factor` must be above 0 and at most 1, but is {pruning_hash_load_factor}"
+            )
         given = list(index_remapping) or [None] * len(specs)
-        maps = [torch.empty(0, dtype=torch.int64, device="cpu") if own is None else own.flatten().cpu() for own in given]
+        maps = [
+            torch.empty(0, dtype=torch.int64, device="cpu") if own is None else own.flatten().cpu() for own in given
+        ]
         for t, (own, spec) in enumerate(zip(maps, specs, strict=True)):
             if own.is_floating_point() or (len(own) and not -1 <= int(own.min()) <= int(own.max()) < spec[1]):
                 found = f"{own.dtype} from {own.min()} to {own.max()}"
@@ -63,8 +67,12 @@ class PrunedTables(QuantizedTables):
         entries = torch.cat(maps).to(dtype)
         offsets = torch.tensor([0, *accumulate(map(len, maps))], device="cpu")
         if not use_array_for_index_remapping:
-            kept = [max(spec[1], int((own >= 0).sum()), 1) if len(own) else 0 for own, spec in zip(maps, specs, strict=True)]
-            slots = torch.tensor([0, *accumulate(round_up(int(n / pruning_hash_load_factor), 32) for n in kept)], device="cpu")
+            kept = [
+                max(spec[1], int((own >= 0).sum()), 1) if len(own) else 0 for own, spec in zip(maps, specs, strict=True)
+            ]
+            slots = torch.tensor(
+                [0, *accumulate(round_up(int(n / pruning_hash_load_factor), 32) for n in kept)], device="cpu"
+            )
             indices = torch.cat([torch.arange(len(own), dtype=dtype, device="cpu") for own in maps])
             table = torch.full((int(slots[-1]), 2), -1, dtype=dtype, device="cpu")
             torch.ops.fbgemm.pruned_hashmap_insert(indices, entries, offsets, table, slots)
@@ -99,11 +107,15 @@ class PrunedTables(QuantizedTables):
             # Of equal rows the last counts.
             last = {int(row): place for place, row in enumerate(rows)}
             if last and not 0 <= min(last) <= max(last) < limit:
-                raise ValueError(f"`update_row_indices` must be from 0 to {limit - 1}, but are from {min(last)} to {max(last)}")
+                raise ValueError(
+                    f"`update_row_indices` must be from 0 to {limit - 1}, but are from {min(last)} to {max(last)}"
+                )
             if last:
                 indices, data = self._list(list(last)), data if len(last) == len(rows) else data[list(last.values())]
                 if remap:
-                    indices = torch.ops.fbgemm_rs.tbe_remap_rows(indices, torch.full_like(indices, table), entries, offsets, hashed)
+                    indices = torch.ops.fbgemm_rs.tbe_remap_rows(
+                        indices, torch.full_like(indices, table), entries, offsets, hashed
+                    )
                 ready.append((table, indices, data.to(self.current_device)))
         for update in ready:
             torch.ops.fbgemm_rs.tbe_update_rows(self._plan, self._storage(), *update)

@@ -69,7 +69,9 @@ class QuantizedTables(torch.nn.Module):
         locations = {EmbeddingLocation(spec[4]) for spec in self.embedding_specs}
         if len(locations) > 1 or (device.type != "meta" and locations != {fitting}):
             found = sorted(location.name for location in locations)
-            raise NotImplementedError(f"on {device}, the locations in `embedding_specs` must be {fitting.name}, not {found}")
+            raise NotImplementedError(
+                f"on {device}, the locations in `embedding_specs` must be {fitting.name}, not {found}"
+            )
         self.current_device, self.use_cpu = device, device.type == "cpu"
         state = nbit_construct_split_state(self.embedding_specs, True, self.row_alignment, 4, self._cacheline_alignment)
         self.dev_size, self.host_size, self.uvm_size = state[:3]
@@ -137,7 +139,9 @@ class QuantizedTables(torch.nn.Module):
         if len(q_weight_list) != len(tables):
             raise ValueError(f"the weights must be {len(tables)} pairs, one per table, but are {len(q_weight_list)}")
         for t, pairs in enumerate(zip(tables, q_weight_list, strict=True)):
-            due, found = ([part if part is None else (tuple(part.shape), part.element_size()) for part in pair] for pair in pairs)
+            due, found = (
+                [part if part is None else (tuple(part.shape), part.element_size()) for part in pair] for pair in pairs
+            )
             if due != found:
                 raise ValueError(f"the shapes and element sizes of table {t}'s weights must be {due}, but are {found}")
         for own, given in zip(tables, q_weight_list, strict=True):

@@ -57,7 +57,7 @@ class _Lookup(torch.autograd.Function):
 
 
 #: What `_Lookup.apply` ends in. Its Python layer serves only tracing and functorch.
-_apply = super(torch.autograd.Function, _Lookup).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Lookup).apply
 
 
 class Tables(torch.nn.Module):

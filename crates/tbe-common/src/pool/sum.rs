@@ -7,7 +7,7 @@ use fbgemm_core::{Context, DType};
 use fbgemm_simd::{Task, Vector, dispatch, load, prefetch_line, store};
 
 /// How many terms ahead to prefetch.
-const AHEAD: usize = 16;
+const AHEAD: usize = 32;
 /// How many sums ahead to prefetch the output.
 const OUTPUT_AHEAD: usize = 8;
 const MAX_VECTORS: usize = 8;
@@ -29,7 +29,7 @@ pub trait RowFormat: Copy {
     /// The `count.min(LANES)` values from `column`, a multiple of `LANES`. Must be `#[inline(always)]`.
     ///
     /// # Safety
-    /// `values` must be valid up to the last of them.
+    /// `values` must point into a row that has them.
     unsafe fn load<V: Vector>(self, values: *const u8, column: usize, count: usize) -> V;
 }
 
@@ -92,16 +92,28 @@ impl<F: RowFormat> Task for Typed<'_, F> {
 
     #[inline(always)]
     fn run<V: Vector>(self) {
-        let mut column = 0;
-        while column < self.0.dim {
-            column += match (self.0.dim - column).div_ceil(V::LANES) {
+        let Self(all, format) = self;
+        let (mut first, count) = (0, all.borders.len().saturating_sub(1));
+        while first < count {
+            // The blocks of a wide row follow each other soon, while its page is still open and translated.
+            let mut end = count;
+            if all.dim > MAX_VECTORS * V::LANES {
+                let reach = all.borders[first] + AHEAD as u32;
+                end = (first + 1..count).find(|&sum| all.borders[sum] >= reach).unwrap_or(count);
+            }
+            let output = all.output.wrapping_add(first * all.output_stride * all.output_dtype.size());
+            let (round, mut column) = (Self(Sums { borders: &all.borders[first..=end], output, ..all }, format), 0);
+            while column < all.dim {
                 // Every block but the last is a multiple of four values, so each starts on a byte.
-                MAX_VECTORS.. => self.block::<V, MAX_VECTORS>(column),
-                4.. => self.block::<V, 4>(column),
-                3 => self.block::<V, 3>(column),
-                2 => self.block::<V, 2>(column),
-                _ => self.block::<V, 1>(column),
-            };
+                column += match all.dim - column {
+                    left if left >= MAX_VECTORS * V::LANES => round.block::<V, MAX_VECTORS>(column),
+                    left if left >= 4 * V::LANES => round.block::<V, 4>(column),
+                    left if left > 2 * V::LANES => round.block::<V, 3>(column),
+                    left if left > V::LANES => round.block::<V, 2>(column),
+                    _ => round.block::<V, 1>(column),
+                };
+            }
+            first = end;
         }
     }
 }
@@ -114,12 +126,13 @@ fn prefetch_lines(start: *const u8, limit: usize, bytes: usize) {
 }
 
 impl<F: RowFormat> Typed<'_, F> {
-    /// `N` vectors of every sum from `column`, of which only the last can be partial. Returns their columns.
+    /// `N` vectors of every sum from `column`, of which only the last of up to three can be partial. Returns their columns.
     #[inline(always)]
     fn block<V: Vector, const N: usize>(&self, column: usize) -> usize {
         let Sums { terms, borders, mean, output_dtype, .. } = self.0;
-        let (count, output_size) = ((self.0.dim - column).min(N * V::LANES), output_dtype.size());
-        let lanes = |v: usize| if v + 1 < N { V::LANES } else { count - (N - 1) * V::LANES };
+        let count = if N >= 4 { N * V::LANES } else { (self.0.dim - column).min(N * V::LANES) };
+        let output_size = output_dtype.size();
+        let lanes = |v: usize| if v + 1 < N || N >= 4 { V::LANES } else { count - (N - 1) * V::LANES };
         let (mut output, output_step) =
             (self.0.output.wrapping_add(column * output_size), self.0.output_stride * output_size);
         let (header, skipped) = (if F::SCALED { 4 } else { 0 }, column * F::BITS / 8);

@@ -18,8 +18,8 @@ impl<const BITS: usize> RowFormat for Codes<BITS> {
 
     #[inline(always)]
     unsafe fn load<V: Vector>(self, values: *const u8, column: usize, count: usize) -> V {
-        // SAFETY: the caller's promise.
-        unsafe { load_codes::<V>(BITS, values, column, count) }.bits_to_float()
+        // SAFETY: the caller's promise, and the row's scale and bias come before its codes.
+        unsafe { load_codes::<V>(BITS, values, column, count) }.codes_to_float(BITS)
     }
 }
 

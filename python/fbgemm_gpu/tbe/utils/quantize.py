@@ -34,7 +34,9 @@ def quantize_embs(
     rows = _ops.FloatOrHalfToFused8BitRowwiseQuantized(weight)
     header = rows[:, -8:].clone(memory_format=torch.contiguous_format).view(torch.float32)
     if bool((header.half().isinf() & header.isfinite()).any()):
-        raise ValueError(f"`weight` must fit a scale and a bias of type FP16, but needs {header.nan_to_num().abs().max()}")
+        raise ValueError(
+            f"`weight` must fit a scale and a bias of type FP16, but needs {header.nan_to_num().abs().max()}"
+        )
     return rows[:, : weight.shape[1]], header.half().view(torch.uint8)
 
 
