@@ -66,8 +66,11 @@ fn parts(plan: &Plan, optimizer: &Optimizer) -> Vec<Part> {
     parts
 }
 
-/// The plan and the optimizer of a file, and its tensors with the place of each.
-fn contents(reader: &Reader<'_>) -> Result<(Plan, Optimizer, Vec<(Part, usize)>)> {
+/// A tensor, and where it starts in its file.
+type Found = (Part, usize);
+
+/// The plan, the optimizer and the tensors of a file.
+fn contents(reader: &Reader<'_>) -> Result<(Plan, Optimizer, Vec<Found>)> {
     let Description { plan, optimizer } = reader.description(&KIND)?;
     let plan = optimizer.check().and_then(|()| plan.build()).map_err(|error| reader.damaged(error))?;
     let found = parts(&plan, &optimizer).into_iter().map(|part| reader.find(&part.entry).map(|at| (part, at)));
