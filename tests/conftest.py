@@ -40,12 +40,12 @@ def on_peer(tmp_path_factory):
         pytest.skip("FBGEMM_RS_PEER does not name a folder with FBGEMM_GPU 1.6.0")
     file = tmp_path_factory.mktemp("peer") / "exchange.pt"
 
-    def call(name, *arguments, script="scenarios.py"):
+    def call(name, *arguments, script="scenarios.py", folder=None):
         torch.save((name, arguments), file)
         python = os.environ.get("FBGEMM_RS_PEER_PYTHON", sys.executable)
         command = [python, Path(__file__).with_name(script), file]
         done = subprocess.run(
-            command, env={**os.environ, "PYTHONPATH": os.environ["FBGEMM_RS_PEER"]}, capture_output=True, text=True
+            command, env={**os.environ, "PYTHONPATH": folder or os.environ["FBGEMM_RS_PEER"]}, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stderr
         return torch.load(file)

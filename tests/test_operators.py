@@ -76,6 +76,12 @@ def test_the_layout_of_arguments_changes_nothing(case, device, strict):
 
 
 @each(FIRST_CASES)
-def test_passes_opcheck(case, device):
+def test_passes_opcheck(case, device, monkeypatch):
+    # It looks for changed arguments with `allclose`, which torch lacks for FP8.
+    def widened(tensor):
+        return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
+
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(widened(a), widened(b), **options))
     operator, arguments, keywords = case.call(device)
     torch.library.opcheck(getattr(torch.ops.fbgemm, operator).default, arguments, keywords)

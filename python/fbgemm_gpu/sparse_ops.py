@@ -1,6 +1,6 @@
 """Importing this gives `torch.ops.fbgemm` its shape functions, for tracing and the meta device, and its gradients."""
 
-from ._ops import jagged, layout, metrics, quantize, sparse, tbe_inference  # noqa: F401
+from ._ops import genai, genai_products, jagged, layout, metrics, quantize, sparse, tbe_inference  # noqa: F401
 from ._ops.register import shapes
 
 

@@ -93,6 +93,14 @@ impl Suite {
         self.on(CPUS.iter().chain(GPUS.iter()), name, Arc::new(body));
     }
 
+    /// As `on_devices`, for a test that meets many kernel variants. Unless the run is a full one, the emulator builds
+    /// only the general ones.
+    pub fn on_devices_sparingly(&mut self, name: &str, body: impl Fn(&Context) + Send + Sync + 'static) {
+        let is_cheap =
+            |device: &&Device| crate::is_full() || !matches!(device.name.as_str(), "emulator32" | "emulator64");
+        self.on(CPUS.iter().chain(GPUS.iter().filter(is_cheap)), name, Arc::new(body));
+    }
+
     /// Adds a test for every SIMD level.
     pub fn on_cpus(&mut self, name: &str, body: impl Fn(&Context) + Send + Sync + 'static) {
         self.on(CPUS.iter(), name, Arc::new(body));

@@ -129,6 +129,20 @@ impl<'a> View<'a> {
         Ok(self)
     }
 
+    /// The same elements with the last two axes exchanged.
+    pub fn transpose(mut self) -> Result<Self> {
+        let Some(first) = self.shape().len().checked_sub(2) else {
+            return Err(Error::invalid(
+                "view",
+                "at least two-dimensional",
+                format_args!("of shape {:?}", self.shape()),
+            ));
+        };
+        self.shape.extents.swap(first, first + 1);
+        self.strides.swap(first, first + 1);
+        Ok(self)
+    }
+
     /// The elements as a slice. The view must be contiguous, on the CPU and of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&'a [T]> {
         crate::validate::dtype("view", self, &[T::DTYPE])?;

@@ -38,7 +38,8 @@
 //! | `jagged`, `layout`, `metrics`, `quantize`, `sparse` | the module of that name |
 //! | `cuda`, `rocm` | a GPU back end. Building needs no toolkit, and starting needs no driver |
 //! | `aot` | kernels compiled at build time, for hosts without a run-time compiler |
-//! | `experimental` | modules whose interface may still change; none at present |
+//! | `genai-moe`, `genai-quantize` | the module of that name in `genai`. The feature `genai` adds them all |
+//! | `experimental` | modules whose interface may still change: `genai` |
 
 #[cfg(feature = "tbe-training")]
 mod file;
@@ -46,6 +47,14 @@ mod file;
 pub mod inference;
 #[cfg(feature = "tbe-training")]
 pub mod tbe;
+
+/// Operators for large language models. Their interface may still change.
+#[cfg(feature = "genai-quantize")]
+pub mod genai {
+    #[cfg(feature = "genai-moe")]
+    pub use fbgemm_genai_moe as moe;
+    pub use fbgemm_genai_quantize as quantize;
+}
 
 #[cfg(feature = "jagged")]
 pub use fbgemm_jagged as jagged;
@@ -93,6 +102,10 @@ pub static CATALOGS: &[&fbgemm_codegen::Catalog] = &[
     &fbgemm_tbe_training_backward::kernels::CATALOG,
     #[cfg(any(feature = "jagged", feature = "layout", feature = "metrics", feature = "quantize", feature = "sparse"))]
     &fbgemm_segments::kernels::CATALOG,
+    #[cfg(feature = "genai-moe")]
+    &fbgemm_genai_moe::kernels::CATALOG,
+    #[cfg(feature = "genai-quantize")]
+    &fbgemm_genai_quantize::kernels::CATALOG,
     #[cfg(feature = "jagged")]
     &fbgemm_jagged::kernels::CATALOG,
     #[cfg(feature = "layout")]

@@ -34,7 +34,8 @@ impl Minifloat {
         Ok(Self::with_bits(exponent_bits, 7 - exponent_bits, exponent_bias))
     }
 
-    pub(crate) fn with_bits(exponent_bits: u32, mantissa_bits: u32, bias: i32) -> Self {
+    #[doc(hidden)]
+    pub fn with_bits(exponent_bits: u32, mantissa_bits: u32, bias: i32) -> Self {
         let sign_bit = exponent_bits + mantissa_bits;
         let unbounded = Self { mantissa_bits, smallest: ((128 - bias) as u32) << 23, largest: 0.0, sign_bit };
         Self { largest: unbounded.decode((1 << sign_bit) - 1), ..unbounded }
@@ -75,8 +76,9 @@ impl Minifloat {
         (((binade - self.smallest) >> dropped) + steps) | (value.to_bits() >> 31) << self.sign_bit
     }
 
+    #[doc(hidden)]
     #[inline(always)]
-    pub(crate) fn encode(&self, value: f32) -> u32 {
+    pub fn encode(&self, value: f32) -> u32 {
         self.code(self.held(value), value)
     }
 

@@ -21,6 +21,8 @@ pub struct Torch {
     /// The `operator new` and `operator delete` that torch uses.
     pub new: unsafe extern "C" fn(usize) -> *mut std::ffi::c_void,
     pub delete: unsafe extern "C" fn(*mut std::ffi::c_void),
+    /// `at::globalContext` and its `deterministicAlgorithms`, which the shim lacks, if this torch has them.
+    determinism: Option<(unsafe extern "C" fn() -> *const u8, unsafe extern "C" fn(*const u8) -> bool)>,
 }
 
 static TORCH: OnceLock<Torch> = OnceLock::new();
@@ -42,6 +44,9 @@ pub fn load() -> Result<()> {
             Library::this().get("_ZdlPv").or_else(|_| library.get("_ZdlPv")).map(|symbol| *symbol).map_err(missing)?;
         let new =
             Library::this().get("_Znwm").or_else(|_| library.get("_Znwm")).map(|symbol| *symbol).map_err(missing)?;
+        let determinism = library.get("_ZN2at13globalContextEv").ok().map(|symbol| *symbol);
+        let determinism =
+            determinism.zip(library.get("_ZNK2at7Context23deterministicAlgorithmsEv").ok().map(|symbol| *symbol));
         let shim = Shim::from_library(library).map_err(missing)?;
         let [cuda, rocm] =
             ["libtorch_cuda.so", "libtorch_hip.so"].map(|name| CudaShim::from_library(open(name).ok()?).ok());
@@ -69,6 +74,7 @@ pub fn load() -> Result<()> {
             strided: shim.aoti_torch_layout_strided(),
             new,
             delete,
+            determinism,
             shim,
         }
     };
@@ -78,6 +84,12 @@ pub fn load() -> Result<()> {
 
 pub fn torch() -> &'static Torch {
     TORCH.get().expect("importing fbgemm_gpu loads the shim before anything can call it")
+}
+
+/// Whether results must be reproducible. They must where torch cannot be asked.
+pub fn is_deterministic() -> bool {
+    // SAFETY: by their names, the first returns the object that the second is a method of, and neither throws.
+    torch().determinism.is_none_or(|(context, is_on)| unsafe { is_on(context()) })
 }
 
 /// What torch calls `cuda:ordinal`.

@@ -63,12 +63,11 @@ DEVICE u64 cache_policy(bool used_once) {
 }
 
 // In these copies, addresses and sizes are multiples of 16.
-DEVICE void load_bulk(u32 to, const void* from, u32 bytes, Barrier done, u64 policy) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                 ::"r"(to), "l"(from), "r"(bytes), "r"(done.address), "l"(policy) : "memory");
+DEVICE void load_bulk(u32 to, const void* from, u32 bytes, Barrier done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(done.address) : "memory");
 }
-DEVICE void store_bulk(void* to, u32 from, u32 bytes, u64 policy) {
-    asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to), "r"(from), "r"(bytes), "l"(policy) : "memory");
+DEVICE void store_bulk(void* to, u32 from, u32 bytes) {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes) : "memory");
 }
 // Each element is added atomically.
 DEVICE void add_bulk(void* to, u32 from, u32 bytes, u32 type) {

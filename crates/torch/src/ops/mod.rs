@@ -1,6 +1,7 @@
 //! The operators. Those in the namespace `fbgemm` have FBGEMM's schemas; `fbgemm_rs` is private to our modules.
 
 mod bounds_check;
+mod genai;
 mod jagged;
 mod layout;
 mod metrics;
@@ -16,6 +17,7 @@ pub fn all() -> impl Iterator<Item = &'static Operator> {
     static TRAINING: &[&[Operator]] = &[bounds_check::OPERATORS, tbe_training::OPERATORS];
     let modules = [
         TRAINING,
+        genai::GROUPS,
         jagged::GROUPS,
         layout::GROUPS,
         metrics::GROUPS,

@@ -42,15 +42,20 @@ fn minifloat(bits: i64, bias: i64) -> Result<Minifloat> {
     Minifloat::new(number("ebits", bits)?, number("exponent_bias", bias)?)
 }
 
-fn mx4(group: i64, exponent_bits: i64, rounding: i64, seed: u64) -> Result<Format> {
-    let rounding = match rounding {
+/// The rule with this number in Python's `RoundingMode`.
+pub(super) fn exponent_rounding(rounding: i64, seed: u64) -> Result<ExponentRounding> {
+    Ok(match rounding {
         0 => ExponentRounding::Nearest,
         1 => ExponentRounding::Floor,
         2 => ExponentRounding::Even,
         3 => ExponentRounding::Stochastic(seed),
         4 => ExponentRounding::Ceil,
         _ => return Err(Error::invalid("rounding_mode", "from 0 to 4", rounding)),
-    };
+    })
+}
+
+fn mx4(group: i64, exponent_bits: i64, rounding: i64, seed: u64) -> Result<Format> {
+    let rounding = exponent_rounding(rounding, seed)?;
     Format::mx4(size("mx_group_size", group)?, number("ebits", exponent_bits)?, rounding)
 }
 

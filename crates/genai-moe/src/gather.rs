@@ -1,0 +1,51 @@
+//! Choosing tokens by index.
+
+use fbgemm_core::{Context, Result, Tensor, View};
+use fbgemm_segments::{Ints, Operator};
+
+/// `values[indices]`, for any type. The rows of `values` lie along its first axis.
+///
+/// # Errors
+/// If an index is outside `values`.
+pub fn gather<'a>(context: &Context, values: impl Into<View<'a>>, indices: impl Into<View<'a>>) -> Result<Tensor> {
+    gather_as("gather", context, values.into(), indices.into())
+}
+
+/// As [`gather`], with the name that errors get.
+#[doc(hidden)]
+pub fn gather_as(name: &'static str, context: &Context, values: View<'_>, indices: View<'_>) -> Result<Tensor> {
+    Operator::run(context, name, |op| {
+        let indices = Ints::vector(op, "indices", indices)?;
+        #[cfg(feature = "gpu")]
+        if let Some(result) = in_bulk(op, values, &indices)? {
+            return Ok(result);
+        }
+        fbgemm_segments::gather(op, "values", values, &indices)
+    })
+}
+
+/// The result from Hopper's copy engine, if the rows are large enough to pay for it.
+#[cfg(feature = "gpu")]
+fn in_bulk(op: &Operator<'_>, values: View<'_>, indices: &Ints<'_>) -> Result<Option<Tensor>> {
+    use crate::rows::{Rows, Valid};
+    use fbgemm_core::{DType, Device};
+
+    let (rows, width) = fbgemm_segments::rows_of(op, "values", &values)?;
+    let pitch = width * values.dtype().size();
+    if op.device() == Device::Cpu || !values.is_contiguous() || pitch < 512 || !pitch.is_multiple_of(16) {
+        return Ok(None);
+    }
+    fbgemm_gpu::Queue::run(op, |queue| {
+        let (table, valid) = (values.as_ptr().cast_mut(), &Valid(None));
+        let rows =
+            Rows { indices, valid, sources: None, table, chosen: table, rows, width: pitch / 4, dtype: DType::F32 };
+        if !rows.suit_bulk(queue) {
+            return Ok(None);
+        }
+        // SAFETY: the result is aligned and has a row for each index, and the kernel writes them all.
+        unsafe {
+            let result = op.uninit(values.dtype(), &fbgemm_segments::with_rows(values.shape(), indices.len()))?;
+            Rows { chosen: result.data(), ..rows }.move_in_bulk(op, queue, false).map(|()| Some(result))
+        }
+    })
+}

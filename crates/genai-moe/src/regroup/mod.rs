@@ -1,0 +1,102 @@
+//! Moving tokens between the order of the ranks that sent them and the order of the experts that take them.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::{Context, Error, Result, Tensor, View, on_device};
+use fbgemm_segments::{Ints, Operator, rows_of};
+use std::ops::Range;
+
+/// Reorders tokens by `counts[rank][expert]`, which is read on the device. Rows that get no token are zero.
+///
+/// ```text
+/// by rank:    r0e0 r0e1 r1e0 r1e1
+/// by expert:  r0e0 r1e0 r0e1 r1e1
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Regrouping<'a> {
+    name: &'static str,
+    counts: View<'a>,
+    experts: Option<Range<usize>>,
+    padded: bool,
+}
+
+/// A regrouping whose arguments are checked.
+struct Work<'a> {
+    counts: Ints<'a>,
+    ranks: usize,
+    experts: usize,
+    kept: Range<usize>,
+    /// The rows of each rank, if they are padded.
+    share: Option<usize>,
+    by_expert: bool,
+    /// Dense, with `rows` rows of `pitch` bytes, as is the result.
+    tokens: View<'a>,
+    rows: usize,
+    pitch: usize,
+}
+
+impl<'a> Regrouping<'a> {
+    /// `counts` is `[ranks, experts]`.
+    pub fn new(counts: impl Into<View<'a>>) -> Self {
+        Self { name: "regroup", counts: counts.into(), experts: None, padded: false }
+    }
+
+    /// Only these experts' tokens move.
+    pub fn experts(self, experts: Range<usize>) -> Self {
+        Self { experts: Some(experts), ..self }
+    }
+
+    /// Whether each rank has an equal share of the rows, which begins with the tokens of all experts. Otherwise the
+    /// order by rank has only the tokens that move, with no gaps.
+    pub fn padded(self, padded: bool) -> Self {
+        Self { padded, ..self }
+    }
+
+    /// The name that errors get.
+    #[doc(hidden)]
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
+    }
+
+    /// The tokens by expert; and the number that each expert has, followed by their sum.
+    ///
+    /// # Errors
+    /// If a count is negative, or there are too few rows for the counts.
+    pub fn by_expert<'b>(&self, context: &Context, tokens: impl Into<View<'b>>) -> Result<(Tensor, Tensor)> {
+        self.run(context, tokens.into(), true)
+    }
+
+    /// Undoes [`Regrouping::by_expert`].
+    pub fn by_rank<'b>(&self, context: &Context, tokens: impl Into<View<'b>>) -> Result<Tensor> {
+        self.run(context, tokens.into(), false).map(|(tokens, _)| tokens)
+    }
+
+    fn run(&self, context: &Context, tokens: View<'_>, by_expert: bool) -> Result<(Tensor, Tensor)> {
+        Operator::run(context, self.name, |op| {
+            let ([ranks, experts], (rows, width)) =
+                (validate::axes("token_counts", &self.counts)?, rows_of(op, "tokens", &tokens)?);
+            let (counts, kept) =
+                (Ints::new(op, "token_counts", self.counts)?, self.experts.clone().unwrap_or(0..experts));
+            if kept.start > kept.end || kept.end > experts {
+                return Err(Error::invalid("experts", format_args!("within 0..{experts}"), format_args!("{kept:?}")));
+            }
+            if rows.max(counts.len()).max(experts) >= 1 << 30
+                || (self.padded && (ranks == 0 || !rows.is_multiple_of(ranks)))
+            {
+                let expected = format_args!("below 2^30 rows, and if padded equally many for each of {ranks} ranks");
+                return Err(Error::invalid("tokens", expected, format_args!("of shape {:?}", tokens.shape())));
+            }
+            let (dense, share, pitch) =
+                (Dense::new(op, tokens)?, self.padded.then(|| rows / ranks), width * tokens.dtype().size());
+            // SAFETY: both back ends write all of both results, or fail.
+            let (result, totals) =
+                unsafe { (op.uninit(tokens.dtype(), tokens.shape())?, op.uninit(counts.dtype(), &[kept.len() + 1])?) };
+            let work = Work { counts, ranks, experts, kept, share, by_expert, tokens: dense.view(), rows, pitch };
+            on_device!(run(op, &work, &result, &totals)).map(|()| (result, totals))
+        })
+    }
+}

@@ -1,0 +1,54 @@
+//! Sorts the indices, and gives each task whole runs of equal ones.
+
+use crate::rows::Rows;
+use fbgemm_core::{Result, Tensor};
+use fbgemm_genai_quantize::{narrow, widen};
+use fbgemm_segments::check::{index, within};
+use fbgemm_segments::{Ints, Operator};
+
+/// The elements that a task should have.
+const SHARE: usize = 1 << 16;
+
+/// The number of tokens, and the source's row for each index.
+pub(super) fn padded_sources(
+    op: &Operator<'_>,
+    counts: &Ints<'_>,
+    ranks: usize,
+    rows: usize,
+) -> Result<(Tensor, Tensor)> {
+    let (mut sources, mut total) = (vec![0i64; rows], 0);
+    for expert in 0..counts.len() {
+        let count = within(counts.name(), expert, counts.host()?.get(expert), 0, rows - total)?;
+        (total..total + count).for_each(|at| sources[at] = (expert / (counts.len() / ranks) * rows + at) as i64);
+        total += count;
+    }
+    Ok((op.copy(&[total as i64])?, op.copy(&sources)?))
+}
+
+/// # Safety
+/// The rows must be live on the CPU, and nothing else may use the table.
+pub(super) unsafe fn run(op: &Operator<'_>, rows: &Rows<'_>, _any_order: bool) -> Result<()> {
+    let (indices, sources) = (rows.indices.host()?, rows.sources.map(Ints::host).transpose()?);
+    let pair = |at| {
+        Ok((index(rows.indices.name(), at, indices.get(at), rows.rows)?, sources.map_or(at, |s| s.get(at) as usize)))
+    };
+    let mut pairs = (0..rows.valid.count(indices.len())?).map(pair).collect::<Result<Vec<_>>>()?;
+    pairs.sort_unstable();
+    let (runs, pitch) = (pairs.chunk_by(|a, b| a.0 == b.0).collect::<Vec<_>>(), rows.width * rows.dtype.size());
+    op.parallel_ranges(runs.len(), SHARE.div_ceil(rows.width.max(1)), &|range| {
+        let (mut sums, mut terms) = (vec![0.0; rows.width], vec![0.0; rows.width]);
+        for run in &runs[range] {
+            // SAFETY: the indices are checked, and no other run has this row.
+            unsafe {
+                let row = rows.table.add(run[0].0 * pitch);
+                widen(op, rows.dtype, row, &mut sums);
+                for (_, source) in *run {
+                    widen(op, rows.dtype, rows.chosen.add(source * pitch), &mut terms);
+                    sums.iter_mut().zip(&terms).for_each(|(sum, term)| *sum += term);
+                }
+                narrow(op, &sums, rows.dtype, row);
+            }
+        }
+    });
+    Ok(())
+}

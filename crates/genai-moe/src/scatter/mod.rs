@@ -1,0 +1,95 @@
+//! Adding tokens to the rows that indices name.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use crate::rows::{Rows, Valid};
+use fbgemm_core::validate::{self, Dense, FLOATS};
+use fbgemm_core::{Context, Error, Result, View, ViewMut, on_device};
+use fbgemm_segments::{Ints, Operator, rows_of, with_rows};
+
+/// `target[indices[i]] += source[i]`, for F32, F16 or BF16 rows of any width. Indices may repeat.
+///
+/// A row's terms are summed in `f32` in the order of the indices and rounded once, so every run gives the same bits.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct ScatterAdd<'a> {
+    name: &'static str,
+    source: View<'a>,
+    indices: View<'a>,
+    valid: Option<View<'a>>,
+    counts: Option<View<'a>>,
+    any_order: bool,
+}
+
+impl<'a> ScatterAdd<'a> {
+    /// `source` has a row for each index.
+    pub fn new(source: impl Into<View<'a>>, indices: impl Into<View<'a>>) -> Self {
+        let (source, indices) = (source.into(), indices.into());
+        Self { name: "scatter_add", source, indices, valid: None, counts: None, any_order: false }
+    }
+
+    /// For a `source` of `[ranks, indices, width]`, where each rank has equally many experts with these numbers of
+    /// tokens. Index `i` takes row `i` of the rank that has token `i`, counting through the experts in order.
+    pub fn padded(source: impl Into<View<'a>>, indices: impl Into<View<'a>>, counts: impl Into<View<'a>>) -> Self {
+        Self { counts: Some(counts.into()), ..Self::new(source, indices) }
+    }
+
+    /// Ignores the indices from `count[0]` on. It is read on the device, and a padded source has its own.
+    pub fn valid_count(self, count: impl Into<View<'a>>) -> Self {
+        Self { valid: Some(count.into()), ..self }
+    }
+
+    /// Lets Hopper's copy engine add large inputs, which is faster. It rounds after each term, and takes the terms of
+    /// a repeated index in any order.
+    pub fn any_order(self, any_order: bool) -> Self {
+        Self { any_order, ..self }
+    }
+
+    /// The name that errors get.
+    #[doc(hidden)]
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
+    }
+
+    /// Adds to `target`, whose rows lie along its first axis.
+    ///
+    /// # Errors
+    /// If an index is outside `target`. The CPU then changes nothing, and a GPU leaves out that index.
+    pub fn run<'b>(&self, context: &Context, target: impl Into<ViewMut<'b>>) -> Result<()> {
+        let mut target = target.into();
+        Operator::run(context, self.name, |op| {
+            let ((rows, width), dtype) = (rows_of(op, "target", &target.view())?, target.view().dtype());
+            validate::one_of("target", dtype, FLOATS)?;
+            validate::device("source", &self.source, op)?;
+            validate::dtype("source", &self.source, &[dtype])?;
+            let indices = Ints::vector(op, "indices", self.indices)?;
+            let mut shape = with_rows(target.view().shape(), indices.len());
+            let ranks = self.counts.map(|_| self.source.shape().first().copied().unwrap_or(1));
+            shape.splice(..0, ranks);
+            validate::shape("source", &self.source, &shape)?;
+            let (valid, sources) = match self.counts.zip(ranks) {
+                Some((counts, ranks)) => {
+                    let counts = Ints::new(op, "token_counts", counts)?;
+                    if ranks == 0 || !counts.len().is_multiple_of(ranks) {
+                        return Err(Error::invalid(
+                            "token_counts",
+                            format_args!("equally long for {ranks} ranks"),
+                            counts.len(),
+                        ));
+                    }
+                    let (total, sources) = on_device!(padded_sources(op, &counts, ranks, indices.len()))?;
+                    (Valid(Some(Ints::owned(op, "total", total)?)), Some(Ints::owned(op, "sources", sources)?))
+                }
+                None => (Valid::new(op, self.valid)?, None),
+            };
+            let source = Dense::new(op, self.source)?;
+            let (table, chosen) = (target.as_mut_ptr(), source.view().as_ptr().cast_mut());
+            let rows =
+                Rows { indices: &indices, valid: &valid, sources: sources.as_ref(), table, chosen, rows, width, dtype };
+            // SAFETY: the rows are those of the exclusive target and of the dense source.
+            unsafe { on_device!(run(op, &rows, self.any_order)) }
+        })
+    }
+}

@@ -1,0 +1,56 @@
+//! What goes into an expert's layers.
+
+use fbgemm_core::{Context, DType, Result, Tensor, View};
+use fbgemm_genai_quantize::{Granularity, Quantized, Quantizer, Source, Step};
+
+/// Rows of F32, F16 or BF16 that are worked out in `f32` as they are written or quantized, in one pass.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Tokens<'a> {
+    name: &'static str,
+    source: Source<'a>,
+}
+
+impl<'a> Tokens<'a> {
+    /// Row `i` is `values[tokens[i]] * scores[tokens[i], experts[i]]`.
+    pub fn gathered(
+        values: impl Into<View<'a>>,
+        tokens: impl Into<View<'a>>,
+        experts: impl Into<View<'a>>,
+        scores: impl Into<View<'a>>,
+    ) -> Self {
+        let step = Step::Gather { tokens: tokens.into(), experts: experts.into(), scores: scores.into() };
+        Self { name: "gather_scaled", source: Source { step, ..Source::new(values) } }
+    }
+
+    /// `silu(values) * gate`, where `silu(x)` is `x / (1 + exp(-x))`.
+    pub fn gated(values: impl Into<View<'a>>, gate: impl Into<View<'a>>) -> Self {
+        Self { name: "silu_mul", source: Source { step: Step::Gate(gate.into()), ..Source::new(values) } }
+    }
+
+    /// The rows from `count[0]` on are zero, and nothing is read for them. It is read on the device.
+    pub fn valid_count(self, count: impl Into<View<'a>>) -> Self {
+        Self { source: Source { valid: Some(count.into()), ..self.source }, ..self }
+    }
+
+    /// The name that errors get.
+    #[doc(hidden)]
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
+    }
+
+    /// The rows, in the type of the values.
+    ///
+    /// # Errors
+    /// If an index is outside the scores.
+    pub fn run(&self, context: &Context) -> Result<Tensor> {
+        let dtype = Some(self.source.values.dtype()).filter(|dtype| fbgemm_core::validate::FLOATS.contains(dtype));
+        Ok(Quantizer::times(dtype.unwrap_or(DType::F32), 1.0).named(self.name).run_on(context, &self.source)?.codes)
+    }
+
+    /// The rows as E4M3, with a scale each. `bound` is as for [`Quantizer::upper_bound`].
+    pub fn quantize(&self, context: &Context, bound: Option<View<'_>>) -> Result<Quantized> {
+        let quantizer = Quantizer::fp8_by_reciprocal(Granularity::Row).named(self.name);
+        bound.map_or(quantizer, |bound| quantizer.upper_bound(bound)).run_on(context, &self.source)
+    }
+}

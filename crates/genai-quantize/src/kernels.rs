@@ -1,0 +1,84 @@
+// This crate's kernels.
+
+use fbgemm_codegen::{Catalog, Constant, Family, Source, source};
+use fbgemm_gpu::kernels::{HOPPER, MATRICES, RANDOM, VECTORS};
+use fbgemm_quantize::kernels::MINIFLOAT;
+use fbgemm_segments::kernels::CHECKS;
+
+fbgemm_codegen::pack!();
+
+static FORMATS: Source = source!("", "formats.cuh", [MINIFLOAT, VECTORS]);
+static JOB: Source = source!("product/", "product.cuh", [CHECKS, FORMATS]);
+static PIPELINE: Source =
+    source!("product/", "pipeline.cuh", [JOB, source!("product/", "wgmma.cuh", [FORMATS, HOPPER])]);
+
+static SUMS: Source = source!(
+    "product/",
+    "sums.cuh",
+    [source!("product/", "loads.cuh", [PIPELINE]), source!("product/", "unpack.cuh", [PIPELINE])]
+);
+
+pub static PRODUCT: Family = Family {
+    source: source!("product/", "product.cu", [JOB, MATRICES]),
+    entries: &["multiply"],
+    constants: &[Constant::new("X_TYPE", &[2]), Constant::new("W_TYPE", &[10, 16])],
+    hopper_only: false,
+    pack: PACK,
+};
+
+/// No variant serves for another: where the wanted one is missing, the portable kernel runs.
+pub static PRODUCT_HOPPER: Family = Family {
+    source: source!("product/", "product_hopper.cu", [SUMS]),
+    entries: &["multiply_on_hopper"],
+    constants: &[
+        Constant { name: "FORM", values: &[18, 58, 82, 106], general: 10 },
+        Constant { name: "TOKENS", values: &[16], general: 256 },
+        Constant { name: "CLUSTER", values: &[2], general: 2 },
+        Constant { name: "SPLIT", values: &[1], general: 0 },
+        Constant { name: "SCALE_TYPE", values: &[2], general: 2 },
+    ],
+    hopper_only: true,
+    pack: PACK,
+};
+
+pub static QUANTIZE: Family = Family {
+    source: source!(
+        "quantize/",
+        "quantize.cu",
+        [RANDOM, source!("quantize/", "rule.cuh", [FORMATS]), source!("quantize/", "source.cuh", [CHECKS, FORMATS])]
+    ),
+    entries: &["quantize_stretches"],
+    constants: &[
+        Constant::new("STEP", &[0, 1, 2]),
+        Constant::new("TYPE", &[2]),
+        Constant::new("RULE", &[1]),
+        Constant::new("CODE_TYPE", &[10]),
+        Constant::new("STORED_TYPE", &[10]),
+        Constant::new("RANDOM", &[0]),
+        Constant { name: "ALIGNED", values: &[1], general: 0 },
+    ],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static RESCALE: Family = Family {
+    source: source!("rescale/", "rescale.cu", [FORMATS]),
+    entries: &["rescale"],
+    constants: &[Constant::new("TYPE", &[10])],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static SHUFFLE: Family = Family {
+    source: source!("shuffle/", "shuffle.cu", [FORMATS]),
+    entries: &["rearrange"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static CATALOG: Catalog = Catalog {
+    module: "genai-quantize",
+    families: &[&PRODUCT, &PRODUCT_HOPPER, &QUANTIZE, &RESCALE, &SHUFFLE],
+    common: Vec::new,
+};

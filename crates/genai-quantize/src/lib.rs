@@ -1,0 +1,37 @@
+//! Matrix products in FP8, INT8, INT4, FP4 and 16-bit floats, and the quantizers that make their operands, on CPU
+//! and GPU.
+//!
+//! A [`Quantizer`] gives codes and scales, a [`Matrix`] says what they stand for, and a [`Product`] multiplies two of
+//! those, whole or in [`Groups`].
+//!
+//! ```
+//! use fbgemm_core::{Context, DType, View};
+//! use fbgemm_genai_quantize::{Granularity, Product, Quantizer};
+//!
+//! let (context, fp8) = (Context::cpu(), Quantizer::fp8(DType::F8E4M3, Granularity::Row));
+//! let x = fp8.run(&context, View::from(&[448.0f32, 2.0]).reshape(&[1, 2])?)?;
+//! let w = fp8.run(&context, View::from(&[7.0f32, 1.0, 0.0, -7.0]).reshape(&[2, 2])?)?;
+//! let y = Product::new(x.matrix(), w.matrix()).run_as(&context, DType::F32)?;
+//! assert_eq!(context.to_vec::<f32>(&y)?, [3138.0, -14.0]);
+//! # Ok::<(), fbgemm_core::Error>(())
+//! ```
+
+mod formats;
+#[cfg(feature = "gpu")]
+#[doc(hidden)]
+pub mod kernels;
+mod product;
+mod quantize;
+mod rescale;
+mod shuffle;
+
+pub use product::{Groups, Matrix, Product};
+pub use quantize::{Granularity, Quantized, Quantizer};
+pub use rescale::dequantize;
+pub use shuffle::{pack_int4, shuffle_int4};
+#[doc(hidden)]
+pub use {
+    formats::{narrow, widen},
+    quantize::{Source, Step},
+    rescale::rescale,
+};

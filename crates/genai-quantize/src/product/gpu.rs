@@ -1,0 +1,47 @@
+//! Launches `product.cu`, unless Hopper's kernel takes the product.
+
+use super::layout::{Layout, Scaling};
+use super::{W, Work, X, hopper};
+use crate::kernels::PRODUCT;
+use fbgemm_core::Result;
+use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_segments::check::gpu::{checks, number};
+use fbgemm_segments::{DeviceInts, Operator};
+
+// As in `product.cu`.
+const THREADS: u32 = 128;
+const SIDE: usize = 64;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct Job {
+    pub layout: Layout,
+    checks: FaultSink,
+    sizes: DeviceInts,
+    scale_rows: DeviceInts,
+}
+
+/// # Safety
+/// The layout must describe live memory on the operator's GPU, and a result that nothing else uses.
+pub(super) unsafe fn run(op: &Operator<'_>, work: &mut Work<'_>) -> Result<()> {
+    for (operand, names) in [(&mut work.layout.x, X), (&mut work.layout.w, W)] {
+        if operand.scaling == Scaling::Micro {
+            operand.name = number(names[2]);
+        }
+    }
+    Queue::run(op, |queue| {
+        let [sizes, scale_rows] = [&work.sizes, &work.scale_rows].map(|list| DeviceInts::or_none(list.as_ref()));
+        let (p, job) = (&work.layout, Job { layout: work.layout, checks: checks(op, queue), sizes, scale_rows });
+        let processors = work.processors.min(queue.info().processors);
+        // SAFETY: the caller's promise. Both kernels clamp the groups' sizes, and this one checks each micro scale.
+        unsafe {
+            if hopper::run(queue, job, work.fast, processors)? {
+                return Ok(());
+            }
+            let tiles = (p.matrices() * p.x.lines.div_ceil(SIDE) + p.groups - p.matrices().min(p.groups))
+                * p.w.lines.div_ceil(SIDE);
+            let grid = Grid::covering(tiles, 1, THREADS).at_most(8 * processors);
+            queue.launch(PRODUCT.with(&[p.x.codes.kind as u32, p.w.codes.kind as u32]), "multiply", grid, &job)
+        }
+    })
+}

@@ -1,0 +1,83 @@
+//! An operand of a product, with its scales.
+
+use fbgemm_core::View;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Codes<'a> {
+    Plain,
+    Fp4,
+    Int4 { scales: View<'a>, zeros: Option<View<'a>>, shuffled: bool },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Blocks<'a> {
+    None,
+    Strided { scales: View<'a>, size: [usize; 2], by_group: bool },
+    Micro { scales: View<'a>, starts: Option<View<'a>> },
+}
+
+/// An operand of a [`Product`](crate::Product): rows of `depth` elements, with any strides, and what scales them.
+///
+/// Each scale of a stack of matrices has the stack's axis in front.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Matrix<'a> {
+    pub(super) view: View<'a>,
+    pub(super) codes: Codes<'a>,
+    pub(super) blocks: Blocks<'a>,
+    pub(super) scale: Option<View<'a>>,
+}
+
+impl<'a> Matrix<'a> {
+    /// Elements of BF16, F16, either FP8 type or I8.
+    pub fn new(elements: impl Into<View<'a>>) -> Self {
+        Self { view: elements.into(), codes: Codes::Plain, blocks: Blocks::None, scale: None }
+    }
+
+    /// Bytes of two E2M1 numbers, the first in the low half.
+    pub fn fp4(bytes: impl Into<View<'a>>) -> Self {
+        Self { codes: Codes::Fp4, ..Self::new(bytes) }
+    }
+
+    /// Bytes of two signed integers, the first in the low half, which stand for `code * scale + zero`.
+    ///
+    /// `scales` and `zeros` are `[groups, rows]`, where a row is cut into equal groups whose size is a multiple of 8.
+    pub fn int4(bytes: impl Into<View<'a>>, scales: impl Into<View<'a>>, zeros: Option<View<'a>>) -> Self {
+        Self { codes: Codes::Int4 { scales: scales.into(), zeros, shuffled: false }, ..Self::new(bytes) }
+    }
+
+    /// As [`Matrix::int4`], for the two results of [`shuffle_int4`](crate::shuffle_int4).
+    pub fn shuffled_int4(bytes: impl Into<View<'a>>, scales: impl Into<View<'a>>, zeros: Option<View<'a>>) -> Self {
+        Self { codes: Codes::Int4 { scales: scales.into(), zeros, shuffled: true }, ..Self::new(bytes) }
+    }
+
+    /// Multiplies everything by one scale, or each row by its own.
+    pub fn scale(self, scale: impl Into<View<'a>>) -> Self {
+        Self { scale: Some(scale.into()), ..self }
+    }
+
+    /// Multiplies each block of `size[0]` rows and `size[1]` columns by its element of the matrix `scales`.
+    pub fn block_scales(self, scales: impl Into<View<'a>>, size: [usize; 2]) -> Self {
+        Self { blocks: Blocks::Strided { scales: scales.into(), size, by_group: false }, ..self }
+    }
+
+    /// For stacked rows with a scale for every `columns` columns, where each group has its scales transposed.
+    #[doc(hidden)]
+    pub fn block_scales_by_group(self, scales: impl Into<View<'a>>, columns: usize) -> Self {
+        Self { blocks: Blocks::Strided { scales: scales.into(), size: [1, columns], by_group: true }, ..self }
+    }
+
+    /// Multiplies each run of 32 elements by an E8M0 scale (MX), or each run of 16 by an E4M3 one (NVFP4).
+    ///
+    /// The scales lie in tiles of 128 rows by 4 runs, as a [`Quantizer`](crate::Quantizer) writes them. Each
+    /// group of a grouped product has whole tiles of its own.
+    pub fn micro_scales(self, scales: impl Into<View<'a>>) -> Self {
+        Self { blocks: Blocks::Micro { scales: scales.into(), starts: None }, ..self }
+    }
+
+    /// As [`Matrix::micro_scales`], for stacked rows whose groups' scales begin at these rows.
+    #[doc(hidden)]
+    pub fn micro_scales_from(self, scales: impl Into<View<'a>>, starts: Option<View<'a>>) -> Self {
+        Self { blocks: Blocks::Micro { scales: scales.into(), starts }, ..self }
+    }
+}

@@ -1,0 +1,51 @@
+//! Launches `quantize.cu`.
+
+use super::layout::Layout;
+use super::source::{Input, Rows};
+use crate::kernels::QUANTIZE;
+use fbgemm_core::Result;
+use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_segments::check::gpu::checks;
+use fbgemm_segments::{DeviceInts, Ints, Operator};
+
+// As in `quantize.cu`.
+const THREADS: usize = 256;
+const PER_LANE: usize = 32;
+
+#[repr(C)]
+struct Params {
+    rows: Rows,
+    checks: FaultSink,
+    /// The valid counts, the tokens and the experts.
+    lists: [DeviceInts; 3],
+    layout: Layout,
+    sizes: DeviceInts,
+    lanes: u32,
+}
+
+/// # Safety
+/// The input and the layout must describe live memory on the operator's GPU, and results that nothing else uses.
+pub(super) unsafe fn run(
+    op: &Operator<'_>,
+    input: &Input<'_>,
+    layout: &Layout,
+    sizes: Option<&Ints<'_>>,
+) -> Result<()> {
+    let (rows, pick) = (input.rows, |at: usize| input.picks.as_ref().map(|picks| &picks[at]));
+    let gate = if rows.step == super::source::GATED { [rows.other.addr() / 2, rows.other_strides[0]] } else { [0; 2] };
+    let counts = [rows.values.addr() / 2, rows.pitch, rows.width, layout.length, layout.codes.addr() / 2];
+    let aligned = counts.iter().chain(&gate).all(|count| count.is_multiple_of(8));
+    // Two lanes' loads fill a sector.
+    let lanes = layout.length.div_ceil(PER_LANE).next_power_of_two().clamp(1 + usize::from(layout.length > 8), THREADS);
+    let (code, stored, random) = (layout.code_kind as u32, layout.stored_kind as u32, !layout.seed.is_null());
+    let kernel =
+        QUANTIZE.with(&[rows.step, rows.kind as u32, layout.rule as u32, code, stored, random.into(), aligned.into()]);
+    Queue::run(op, |queue| {
+        let (lists, sizes) =
+            ([input.valid.as_ref(), pick(0), pick(1)].map(DeviceInts::or_none), DeviceInts::or_none(sizes));
+        let params = Params { rows, checks: checks(op, queue), lists, layout: *layout, sizes, lanes: lanes as u32 };
+        let grid = Grid::covering(rows.rows * layout.stretches, THREADS / lanes, THREADS as u32);
+        // SAFETY: the caller's promise, and the kernel checks the lists.
+        unsafe { queue.launch(kernel, "quantize_stretches", grid, &params) }
+    })
+}

@@ -1,0 +1,31 @@
+// Multiplies codes by their scales, eight to a thread. Memory limits it.
+#include "formats.cuh"
+
+struct Rescale {
+    const u8 *codes, *scales, *column_scales;
+    u8* result;
+    u64 rows, width, block[2];
+    u32 types[4];
+};
+
+KERNEL(rescale, 256, 4, Rescale) {
+    u32 type = chosen(TYPE, p.types[0]);
+    u64 runs = (p.width + 7) / 8, across = over(p.width + p.block[1] - 1, p.block[1]);
+    for (u64 item = grid_thread(256); item < p.rows * runs; item += grid_size(256)) {
+        u64 row = over(item, runs), column = (item - row * runs) * 8, at = row * p.width + column;
+        u64 block = over(column, p.block[1]), left = (block + 1) * p.block[1] - column, scale_at = over(row, p.block[0]) * across + block;
+        u32 count = (u32)lesser(p.width - column, 8ull);
+        bool is_whole = type > BF16 && count == 8 && (u64)(p.codes + at) % 8 == 0;
+        u64 bytes = is_whole ? *(const u64*)(p.codes + at) : 0;
+        Floats<8> values = {};
+#pragma unroll
+        for (u32 i = 0; i < 8; ++i) {
+            if (i >= count) break;
+            if (left-- == 0) left = p.block[1] - 1, ++scale_at;
+            values[i] = is_whole ? from_code(type, (u32)(bytes >> 8 * i) & 255) : type > BF16 ? from_code(type, p.codes[at + i]) : load_float(p.codes, type, at + i);
+            if (p.scales) values[i] *= load_float(p.scales, p.types[1], scale_at);
+            if (p.column_scales) values[i] *= load_float(p.column_scales, p.types[2], column + i);
+        }
+        store_run(p.result + at * size_of(p.types[3]), p.types[3], false, count, values);
+    }
+}

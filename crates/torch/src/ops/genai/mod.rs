@@ -1,0 +1,16 @@
+//! The operators of the GenAI crates.
+
+mod moe;
+mod products;
+mod quantizers;
+
+use crate::stack::Operator;
+use fbgemm::genai::quantize::Quantized;
+use fbgemm::{Error, Result, Tensor};
+
+pub static GROUPS: &[&[Operator]] = &[moe::OPERATORS, products::OPERATORS, quantizers::OPERATORS];
+
+/// The codes and the scales of a quantizer that works its scales out.
+fn pair(quantized: Quantized) -> Result<(Tensor, Tensor)> {
+    Ok((quantized.codes, quantized.scales.ok_or_else(|| Error::invalid("quantizer", "one with scales", "fixed"))?))
+}

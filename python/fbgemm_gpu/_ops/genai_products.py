@@ -1,0 +1,183 @@
+"""The shape functions of the GenAI products, and those products that may write into an argument and return it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .register import composite, shapes
+
+
+@shapes(
+    *("f8f8bf16" + form for form in ("", "_lite", "_tensorwise", "_blockwise", "_groupwise", "_groupwise_grouped")),
+    *("f8f8bf16_rowwise" + form for form in ("", "_grouped_stacked", "_grouped_dynamic")),
+    *("bf16i4bf16_rowwise" + form for form in ("", "_batched")),
+    *("bf16i4bf16_shuffled" + form for form in ("", "_batched", "_grouped")),
+    *("f8i4bf16" + form for form in ("_rowwise", "_shuffled", "_shuffled_grouped")),
+    *(types + "_fast_gemv" for types in ("bf16", "bf16fp8bf16", "fp8fp8bf16")),
+    *("i8i8bf16", "i8i8bf16_dynamic", "bf16bf16bf16_grouped_dynamic"),
+)
+def _product(x: Tensor, w: Tensor, *rest: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], w.shape[-2], dtype=x.dtype if x.dtype == torch.half else torch.bfloat16)
+
+
+@shapes("f8f8bf16_rowwise_grouped", "bf16bf16bf16_grouped")
+def _separate(x: list[Tensor], w: list[Tensor], *rest: object) -> list[Tensor]:
+    return [_product(*pair) for pair in zip(x, w, strict=True)]
+
+
+@shapes("f8f8bf16_rowwise_grouped_cat", "bf16bf16bf16_grouped_cat")
+def _joined(x: list[Tensor], w: list[Tensor], *rest: object) -> Tensor:
+    return torch.cat(_separate(x, w))
+
+
+@shapes("f8f8bf16_rowwise_out", "fbgemm_rs::product_into")
+def _in_place(*arguments: object) -> None:
+    return None
+
+
+@shapes("fbgemm_rs::product")
+def _described(name: str, x: Tensor, w: Tensor, *rest: Any) -> Tensor:
+    # Arguments at the end that have their defaults are left out.
+    given = dict(enumerate(rest))
+    sizes, grouping, dtype = given.get(4), given.get(6, ""), given.get(10)
+    result = _product(x, w)
+    groups = [sizes.numel()] if sizes is not None and grouping.startswith("column") else []
+    return result.new_empty(*groups, *result.shape, dtype=dtype)
+
+
+def multiply(name: str, x: Tensor, w: Tensor, output: Tensor | None = None, **options: Any) -> Tensor:
+    if output is None:
+        result: Tensor = torch.ops.fbgemm_rs.product(name, x, w, **options)
+        return result
+    torch.ops.fbgemm_rs.product_into(output, name, x, w, **options)
+    return output
+
+
+@composite(
+    "(Tensor A, Tensor B, Tensor? Ainvs=None, Tensor? Binvs=None, bool use_fast_accum=True, Tensor(a!)? output=None)"
+    " -> Tensor"
+)
+def f8f8bf16_cublas(
+    x: Tensor,
+    w: Tensor,
+    x_scale: Tensor | None = None,
+    w_scale: Tensor | None = None,
+    fast: bool = True,
+    output: Tensor | None = None,
+) -> Tensor:
+    return multiply("f8f8bf16_cublas", x, w, output, x_scale=x_scale, w_scale=w_scale, fast=fast)
+
+
+@composite(
+    "(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, Tensor? bias=None, bool use_fast_accum=True,"
+    " Tensor(a!)? output=None) -> Tensor"
+)
+def f8f8bf16_rowwise_batched(
+    x: Tensor,
+    w: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None = None,
+    fast: bool = True,
+    output: Tensor | None = None,
+) -> Tensor:
+    return multiply("f8f8bf16_rowwise_batched", x, w, output, x_scale=x_scale, w_scale=w_scale, bias=bias, fast=fast)
+
+
+_STACKED = "(Tensor X, Tensor W, Tensor M_sizes, Tensor(a!)? out=None, int? num_sms=None) -> Tensor"
+
+
+@composite(_STACKED)
+def bf16bf16bf16_grouped_stacked(
+    x: Tensor, w: Tensor, sizes: Tensor, output: Tensor | None = None, processors: int | None = None
+) -> Tensor:
+    return multiply("bf16bf16bf16_grouped_stacked", x, w, output, sizes=sizes, processors=processors)
+
+
+@composite(_STACKED)
+def bf16bf16bf16_grouped_grad(
+    x: Tensor, w: Tensor, sizes: Tensor, output: Tensor | None = None, processors: int | None = None
+) -> Tensor:
+    return multiply("bf16bf16bf16_grouped_grad", x, w, output, sizes=sizes, processors=processors)
+
+
+@composite(
+    "(Tensor X, Tensor W, Tensor M_sizes, Tensor(a!)? output=None, bool output_accum=False, int? num_sms=None)"
+    " -> Tensor"
+)
+def bf16bf16bf16_grouped_wgrad(
+    x: Tensor, w: Tensor, sizes: Tensor, output: Tensor | None = None, adds: bool = False, processors: int | None = None
+) -> Tensor:
+    name, options = "bf16bf16bf16_grouped_wgrad", {"adds": True} if adds else {}
+    if adds and output is None:
+        raise RuntimeError(f"{name}: `output` must be a tensor under `output_accum`, but is None")
+    return multiply(name, x.mT, w.mT, output, sizes=sizes, grouping="columns", processors=processors, **options)
+
+
+def _micro(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], mx: bool, **options: Any) -> Tensor:
+    """Scales often come as plain bytes, so the caller says what they are."""
+    x_scale, w_scale = (scale.view(torch.float8_e8m0fnu if mx else torch.float8_e4m3fn) for scale in scales)
+    return multiply(name, x, w, x_scale=x_scale, w_scale=w_scale, **options)
+
+
+def _fp4(codes: Tensor) -> Tensor:
+    return codes.view(torch.uint8)
+
+
+@composite(
+    "(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, Tensor(a!)? output=None, Tensor? global_scale=None)"
+    " -> Tensor"
+)
+def f4f4bf16(
+    x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, output: Tensor | None = None, scale: Tensor | None = None
+) -> Tensor:
+    return _micro("f4f4bf16", _fp4(x), _fp4(w), (x_scale, w_scale), scale is None, output=output, scale=scale)
+
+
+@composite(
+    "(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, Tensor M_sizes, Tensor? global_scale=None,"
+    " Tensor? starting_row_after_padding=None, bool use_mx=True) -> Tensor"
+)
+def f4f4bf16_grouped_stacked(
+    x: Tensor,
+    w: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    sizes: Tensor,
+    scale: Tensor | None = None,
+    starts: Tensor | None = None,
+    mx: bool = True,
+) -> Tensor:
+    options = {"sizes": sizes, "scale": scale, "starts": starts}
+    return _micro("f4f4bf16_grouped_stacked", _fp4(x), _fp4(w), (x_scale, w_scale), mx, **options)
+
+
+def _by_offsets(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], mx: bool, **options: Any) -> Tensor:
+    """`w` comes transposed. Groups share out the rows if it is a stack, and otherwise the columns."""
+    return _micro(name, x, w.mT, scales, mx, grouping="row ends" if w.dim() == 3 else "column ends", **options)
+
+
+@composite(
+    "(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, Tensor offsets, Tensor(a!)? output=None,"
+    " Tensor? global_scale=None) -> Tensor"
+)
+def f4f4bf16_grouped_mm(
+    x: Tensor,
+    w: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    offsets: Tensor,
+    output: Tensor | None = None,
+    scale: Tensor | None = None,
+) -> Tensor:
+    mx = x_scale.dtype == torch.float8_e8m0fnu or (x_scale.dtype != torch.float8_e4m3fn and scale is None)
+    options = {"sizes": offsets, "output": output, "scale": scale}
+    return _by_offsets("f4f4bf16_grouped_mm", _fp4(x), _fp4(w), (x_scale, w_scale), mx, **options)
+
+
+@composite("(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, Tensor offsets, Tensor(a!)? output=None) -> Tensor")
+def mx8mx8bf16_grouped_mm(
+    x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, offsets: Tensor, output: Tensor | None = None
+) -> Tensor:
+    return _by_offsets("mx8mx8bf16_grouped_mm", x, w, (x_scale, w_scale), True, sizes=offsets, output=output)

@@ -1,0 +1,6 @@
+"""Moving tokens between the order of ranks and the order of experts."""
+
+import torch
+
+combine_shuffling = torch.ops.fbgemm.combine_shuffling
+split_shuffling = torch.ops.fbgemm.split_shuffling
