@@ -81,7 +81,11 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096, help="how many of its tokens")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    text = options.text.read_text("utf-8", "replace") if options.text else " ".join(topics["execmodel"].split() + topics["types"].split())
+    text = (
+        options.text.read_text("utf-8", "replace")
+        if options.text
+        else " ".join(topics["execmodel"].split() + topics["types"].split())
+    )
 
     transformers = importlib.import_module("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)

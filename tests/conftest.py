@@ -45,7 +45,10 @@ def on_peer(tmp_path_factory):
         python = os.environ.get("FBGEMM_RS_PEER_PYTHON", sys.executable)
         command = [python, Path(__file__).with_name(script), file]
         done = subprocess.run(
-            command, env={**os.environ, "PYTHONPATH": folder or os.environ["FBGEMM_RS_PEER"]}, capture_output=True, text=True
+            command,
+            env={**os.environ, "PYTHONPATH": folder or os.environ["FBGEMM_RS_PEER"]},
+            capture_output=True,
+            text=True,
         )
         assert done.returncode == 0, done.stderr
         return torch.load(file)

@@ -65,7 +65,9 @@ def test_helpers_give_the_same_shapes_on_the_meta_device(case):
     name, arguments, keywords = case.call("meta")
     module, _, function = name.rpartition(".")
     traced = getattr(__import__(module, fromlist=[function]), function)(*arguments, **keywords)
-    kinds = [[(t.shape, t.dtype) for t in r] for r in (operators.tensors(traced), genai_calls.evaluate(*case.call("cpu")))]
+    kinds = [
+        [(t.shape, t.dtype) for t in r] for r in (operators.tensors(traced), genai_calls.evaluate(*case.call("cpu")))
+    ]
     assert kinds[0] == kinds[1]
 
 
@@ -210,7 +212,9 @@ def test_a_graph_replays_with_new_routes(gpu):
         counts, experts, tokens = moe.index_shuffling(scores)
         xq, x_scale = moe.gather_scale_quant_dense_tokens(x, tokens, experts, scores)
         result = x.clone()
-        moe.scatter_add_dense_tokens(result, ops.f8f8bf16_rowwise_grouped_stacked(xq, wq, x_scale, w_scale, counts[:4]), tokens)
+        moe.scatter_add_dense_tokens(
+            result, ops.f8f8bf16_rowwise_grouped_stacked(xq, wq, x_scale, w_scale, counts[:4]), tokens
+        )
         return result
 
     graph = torch.cuda.CUDAGraph()

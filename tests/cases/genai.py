@@ -113,8 +113,18 @@ MOE = [
     case("index_shuffling", lambda: (torch.randn(50, 16),), defined=routed),
     case("index_shuffling", lambda: (torch.randn(50, 16), 4, 12, ints(30), 4), label="part", defined=routed),
     case("combine_shuffling", lambda: (normal(12, 1024), counts())),
-    case("combine_shuffling", lambda: (normal(16, 1024), counts(), 1, 3), label="part", defined=lambda r: [r[0][:5], r[1]]),
-    case("combine_shuffling", lambda: (normal(16, 1024), counts(), 1, 3, True), label="padded", defined=lambda r: [r[0][:5], r[1]]),
+    case(
+        "combine_shuffling",
+        lambda: (normal(16, 1024), counts(), 1, 3),
+        label="part",
+        defined=lambda r: [r[0][:5], r[1]],
+    ),
+    case(
+        "combine_shuffling",
+        lambda: (normal(16, 1024), counts(), 1, 3, True),
+        label="padded",
+        defined=lambda r: [r[0][:5], r[1]],
+    ),
     case("split_shuffling", lambda: (normal(16, 1024), counts(), 1, 3, False, True)),
     case("split_shuffling", lambda: (normal(16, 1024), counts(), 1, 3, True, True), label="padded"),
 ]
@@ -171,7 +181,11 @@ PRODUCTS = [
     product("bf16bf16bf16_grouped_stacked", lambda: (normal(M, K), normal(3, N, K), sizes())),
     product("bf16bf16bf16_grouped_grad", lambda: (normal(M, K), normal(3, K, N).mT, sizes(), None, 8)),
     product("bf16bf16bf16_grouped_wgrad", lambda: (normal(M, 32), normal(M, N), sizes())),
-    product("bf16bf16bf16_grouped_wgrad", lambda: (normal(M, 32), normal(M, N), sizes(), scales(3, 32, N), True), label="adds"),
+    product(
+        "bf16bf16bf16_grouped_wgrad",
+        lambda: (normal(M, 32), normal(M, N), sizes(), scales(3, 32, N), True),
+        label="adds",
+    ),
     product("bf16_fast_gemv", lambda: (normal(2, 1024), normal(32, 1024))),
     product("bf16fp8bf16_fast_gemv", lambda: (normal(2, 1024), fp8(32, 1024), scales())),
     product("fp8fp8bf16_fast_gemv", lambda: (fp8(3, 2, 1024), fp8(3, 32, 1024), scales(3, 2), scales(3, 32), True)),
@@ -179,11 +193,28 @@ PRODUCTS = [
     product("f4f4bf16", lambda: (codes(M, 64), codes(N, 64), powers(128, 4), powers(128, 4)), None),
     product(
         "f4f4bf16_grouped_stacked",
-        lambda: (codes(M, 32), codes(3, N, 32), fp8(256, 4), fp8(3, 128, 4), sizes(), scales(3), ints(0, 128, 128, 256), False),
+        lambda: (
+            codes(M, 32),
+            codes(3, N, 32),
+            fp8(256, 4),
+            fp8(3, 128, 4),
+            sizes(),
+            scales(3),
+            ints(0, 128, 128, 256),
+            False,
+        ),
         None,
     ),
-    product("f4f4bf16_grouped_mm", lambda: (codes(M, 64), codes(N, 64).T, powers(128, 8), powers(128, 8), ints(32, 128)), None),
-    product("mx8mx8bf16_grouped_mm", lambda: (fp8(M, 128), fp8(2, N, 128).mT, powers(256, 4), powers(2, 512), ints(3, 8)), None),
+    product(
+        "f4f4bf16_grouped_mm",
+        lambda: (codes(M, 64), codes(N, 64).T, powers(128, 8), powers(128, 8), ints(32, 128)),
+        None,
+    ),
+    product(
+        "mx8mx8bf16_grouped_mm",
+        lambda: (fp8(M, 128), fp8(2, N, 128).mT, powers(256, 4), powers(2, 512), ints(3, 8)),
+        None,
+    ),
 ]
 
 

@@ -15,8 +15,8 @@ pub(crate) struct Loader {
     compiler: OnceLock<Result<Arc<dyn Compiler>>>,
     cache: Option<PathBuf>,
     loaded: Mutex<HashMap<Kernel, Vec<Function>>>,
-    /// Held while compiling, so that launches of loaded kernels go on meanwhile.
-    loading: Mutex<()>,
+    /// A variant's own lock is held while it compiles, so that other threads launch or compile theirs meanwhile.
+    loading: Mutex<HashMap<Kernel, Arc<Mutex<()>>>>,
 }
 
 impl Loader {
@@ -32,7 +32,8 @@ impl Loader {
         if let Some(function) = known() {
             return Ok(function);
         }
-        let _loading = lock(&self.loading);
+        let turn = lock(&self.loading).entry(kernel).or_default().clone();
+        let _loading = lock(&turn);
         if let Some(function) = known() {
             return Ok(function);
         }

@@ -22,9 +22,7 @@ def _blocks(values: Tensor, rows: int, columns: int) -> tuple[int, int]:
     return (prod(values.shape[:-1]) + rows - 1) // rows, (values.shape[-1] + columns - 1) // columns
 
 
-@shapes(
-    "scatter_add_along_first_dim", "scatter_add_dense_tokens", "scatter_add_padded_tokens", "scaled_fp4_quant"
-)
+@shapes("scatter_add_along_first_dim", "scatter_add_dense_tokens", "scatter_add_padded_tokens", "scaled_fp4_quant")
 def _in_place(*arguments: object) -> None:
     return None
 

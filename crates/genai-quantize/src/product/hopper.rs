@@ -97,13 +97,11 @@ fn deep(of: &Operand, depth: usize) -> Tiling {
     Tiling { pitches: [2 * of.codes.place; 2], ..tiling(data, 2, [of.lines, depth, depth + 1], [0; 2], [64, 64]) }
 }
 
-/// The tiles of `x`, `w`, the result, the scales and the zero points, and the copies that those may be of.
-fn tilings(
-    queue: &Queue<'_>,
-    p: &Layout,
-    shape: &Shape,
-    plan: Plan,
-) -> Result<([Option<Tiling>; 5], [Option<Tensor>; 2])> {
+/// In the order of a launch's maps.
+type Tilings = [Option<Tiling>; 5];
+
+/// All tiles, and the copies that those may be of.
+fn tilings(queue: &Queue<'_>, p: &Layout, shape: &Shape, plan: Plan) -> Result<(Tilings, [Option<Tensor>; 2])> {
     let (x, w, Shape { feed, depth, groups, features, .. }) = (&p.x, &p.w, *shape);
     let (piece, slab, slabs) = (plan.tokens.min(64), shape.slab(), shape.slabs(plan.tokens));
     let of_x = match feed {

@@ -3,6 +3,7 @@
 use fbgemm_core::View;
 
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is built once for a call, and a box would allocate")]
 pub(super) enum Codes<'a> {
     Plain,
     Fp4,

@@ -17,6 +17,7 @@ pub struct Source<'a> {
 
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is built once for a call, and a box would allocate")]
 pub enum Step<'a> {
     None,
     /// `silu(values) * this`.

@@ -21,7 +21,9 @@ def triton_quantize_mx4_unpack(
     stochastic_casting: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Pairs of codes, and an E8M0 scale for each group, in tiles. By default its exponent is rounded up."""
-    _require("triton_quantize_mx4_unpack", ebits=(ebits, 2), mbits=(mbits, 1), stochastic_casting=(stochastic_casting, False))
+    _require(
+        "triton_quantize_mx4_unpack", ebits=(ebits, 2), mbits=(mbits, 1), stochastic_casting=(stochastic_casting, False)
+    )
     codes, scales = torch.ops.fbgemm_rs.quantize_mx(input, True, group_size, int(rounding_mode), True)
     return codes, scales.view(torch.int8)
 

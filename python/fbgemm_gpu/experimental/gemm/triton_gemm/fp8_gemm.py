@@ -44,7 +44,10 @@ def quantize_fp8_row(
 
 
 def triton_quantize_fp8_row(
-    a: Tensor, scale_ub: Tensor | None = None, zero_start_index_M: Tensor | None = None, align_rows_to: int | None = None
+    a: Tensor,
+    scale_ub: Tensor | None = None,
+    zero_start_index_M: Tensor | None = None,
+    align_rows_to: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     return quantize_fp8_row(a, scale_ub, zero_start_index_M, align_rows_to=align_rows_to)
 
