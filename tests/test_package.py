@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import fbgemm_gpu
+import inference_scenario
 import pytest
 import torch
 from tables import batch, split, tbe
@@ -66,8 +67,19 @@ def test_operators_pass_opcheck(device):
             (module.rows_per_table, indices + 1, offsets, 2, module.bounds_check_warning),
         ),
     ]
-    training = [name for space, name in fbgemm_gpu._native.schemas() if space == "fbgemm_rs" and name[:4] == "tbe_"]
-    assert len({operator for operator, _ in calls}) == len(training) + 1
+    served, _ = inference_scenario.build(
+        device, [tbe.SparseType.INT8] * 2, [4, 4], index_remapping=[torch.arange(9)] * 2
+    )
+    lookup, remapping = (served._plan, served._storage(), indices, offsets, None), served._remapping()
+    calls += [
+        (ops.tbe_inference, lookup),
+        (ops.tbe_inference_counting, (*lookup, served.bounds_check_warning)),
+        (ops.tbe_remap, (indices, offsets, *remapping, served.original_rows_per_table, served._plan)),
+        (ops.tbe_remap_rows, (indices, indices % 2, *remapping)),
+        (ops.tbe_update_rows, (*lookup[:2], 1, indices[:1], served.split_embedding_weights(False)[0][0][:1].clone())),
+    ]
+    private = [name for space, name in fbgemm_gpu._native.schemas() if space == "fbgemm_rs" and name[:4] == "tbe_"]
+    assert len({operator for operator, _ in calls}) == len(private) + 1
     for operator, arguments in calls:
         torch.library.opcheck(operator.default, arguments)
 

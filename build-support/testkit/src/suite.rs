@@ -35,12 +35,20 @@ static CPUS: LazyLock<Vec<Device>> = LazyLock::new(|| {
     SimdLevel::ALL.iter().map(cpu).collect()
 });
 
-/// The `general` devices run the variants that take all their options at run time.
+/// The `general` devices run the variants that take all their options at run time. So does the emulator with wide
+/// warps, unless the run is a full one, since each variant that it builds takes a second or two.
 static GPUS: LazyLock<Vec<Device>> = LazyLock::new(|| {
     let has_cuda = || cuda::devices().is_ok_and(|all| !all.is_empty());
     vec![
         device("emulator32", || true, || fbgemm_emulator::open(32)?.context()),
-        device("emulator64", || true, || fbgemm_emulator::open(64)?.context()),
+        device(
+            "emulator64",
+            || true,
+            || {
+                let emulator = fbgemm_emulator::open(64)?;
+                if crate::is_full() { emulator.context() } else { emulator.general_context() }
+            },
+        ),
         device("emulator-general", || true, || fbgemm_emulator::open(32)?.general_context()),
         device("cuda", has_cuda, || cuda::open(0)?.context()),
         device("cuda-general", has_cuda, || cuda::open(0)?.general_context()),
@@ -96,8 +104,7 @@ impl Suite {
     /// As `on_devices`, for a test that meets many kernel variants. Unless the run is a full one, the emulator builds
     /// only the general ones.
     pub fn on_devices_sparingly(&mut self, name: &str, body: impl Fn(&Context) + Send + Sync + 'static) {
-        let is_cheap =
-            |device: &&Device| crate::is_full() || !matches!(device.name.as_str(), "emulator32" | "emulator64");
+        let is_cheap = |device: &&Device| crate::is_full() || device.name != "emulator32";
         self.on(CPUS.iter().chain(GPUS.iter().filter(is_cheap)), name, Arc::new(body));
     }
 
@@ -138,8 +145,8 @@ impl Suite {
         }
     }
 
-    /// Adds tests that compile a module's kernels for each supported architecture, with the real compilers. Every
-    /// architecture gets the general variant, and those of a vendor share the others, unless the run is a full one.
+    /// Adds tests that compile a module's kernels for each supported architecture, with the real compilers. Those
+    /// of a vendor share the variants, unless the run is a full one, and one that gets none compiles the general one.
     pub fn compiles(&mut self, catalog: &'static Catalog) {
         for ((name, turn, turns), &family) in
             TARGETS.into_iter().flat_map(|t| catalog.families.iter().map(move |f| (t, f)))
@@ -157,8 +164,9 @@ impl Suite {
                     let compiler = compiler::find(&target).unwrap();
                     let folder = std::env::current_exe().unwrap().with_file_name("kernel-cache");
                     let (turn, turns) = if crate::is_full() || family.hopper_only { (0, 1) } else { (turn, turns) };
-                    let variants = family.variants(crate::combinations).into_iter().skip(turn).step_by(turns);
-                    for kernel in variants.chain([family.general()]) {
+                    let all = family.variants(crate::combinations).into_iter().chain([family.general()]);
+                    let own: Vec<_> = all.skip(turn).step_by(turns).collect();
+                    for kernel in if own.is_empty() { vec![family.general()] } else { own } {
                         let image =
                             cache::image(Some(&folder), &*compiler, &kernel, &target).unwrap_or_else(|e| panic!("{e}"));
                         for entry in family.entries {

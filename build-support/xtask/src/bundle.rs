@@ -36,7 +36,7 @@ pub fn run() -> Result<()> {
     fs::set_permissions(&script, fs::Permissions::from_mode(0o755))?;
 
     fs::create_dir(folder.join("python"))?;
-    for file in [crate::python::wheel()?, root().join("pyproject.toml")] {
+    for file in [crate::python::wheel(true)?, root().join("pyproject.toml")] {
         fs::copy(&file, folder.join("python").join(file.file_name().unwrap_or_default()))?;
     }
     shell::run(command("cp", &["-r", "tests"]).arg(folder.join("python")))?;

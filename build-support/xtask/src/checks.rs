@@ -7,8 +7,11 @@ use crate::workspace::Package;
 use anyhow::{Result, ensure};
 
 const ARM: &str = "aarch64-unknown-linux-gnu";
-/// The crates whose tests run CPU kernels.
-const WITH_SIMD: [&str; 2] = ["fbgemm-tbe-training-forward", "fbgemm-tbe-training-backward"];
+/// Between them, these crates' tests use all of the vector trait.
+const FOR_NEON: [&str; 2] = ["fbgemm-tbe-inference", "fbgemm-tbe-training-backward"];
+/// Its pack comes with those of the runtime and of the segments.
+const FOR_AOT: &str = "fbgemm-quantize";
+const BACK_ENDS: [&str; 4] = ["gpu", "cuda", "rocm", "aot"];
 const GPU_CRATES: [&str; 5] = ["fbgemm-gpu ", "fbgemm-codegen ", "fbgemm-hip-sys ", "cudarc ", "libloading "];
 
 pub fn lint() -> Result<()> {
@@ -24,12 +27,14 @@ pub fn lint() -> Result<()> {
 }
 
 /// Each crate builds alone under each of its features, and without a GPU feature it has no GPU crate in its tree.
-pub fn features(packages: &[Package]) -> Result<()> {
+/// Unless `thorough`, only the facade's modules are tried one by one, and the back ends are left to clippy and the tests.
+pub fn features(packages: &[Package], thorough: bool) -> Result<()> {
     for package in packages.iter().filter(|package| package.features.iter().any(|feature| feature == "cuda")) {
         let alone = |action: &str, feature: &str| {
             cargo(&[action, "--package", &package.name, "--no-default-features", "--features", feature])
         };
-        for feature in package.features.iter().map(String::as_str).chain([""]).filter(|&feature| feature != "default") {
+        let wanted = |&feature: &&str| feature != "default" && (thorough || !BACK_ENDS.contains(&feature));
+        for feature in package.features.iter().map(String::as_str).chain([""]).filter(wanted) {
             shell::run(alone("check", feature).arg("--quiet").env("FBGEMM_RS_AOT_TARGETS", ""))?;
         }
         // The runtime is a GPU crate itself, and the torch crate loads torch as that does drivers.
@@ -44,9 +49,9 @@ pub fn features(packages: &[Package]) -> Result<()> {
 }
 
 /// Runs the NEON tests under qemu-user. On an Arm host the ordinary tests have run them.
-pub fn neon(names: &[&str]) -> Result<()> {
-    let packages: Vec<_> =
-        WITH_SIMD.iter().filter(|name| names.contains(name)).flat_map(|name| ["--package", name]).collect();
+pub fn neon(packages: &[Package], thorough: bool) -> Result<()> {
+    let wanted = |package: &&Package| package.uses("fbgemm-simd") && (thorough || FOR_NEON.contains(&&*package.name));
+    let packages: Vec<_> = packages.iter().filter(wanted).flat_map(|package| ["--package", &package.name]).collect();
     if packages.is_empty() || cfg!(target_arch = "aarch64") {
         return Ok(());
     }
@@ -66,8 +71,14 @@ pub fn neon(names: &[&str]) -> Result<()> {
     shell::run(test.env("QEMU_LD_PREFIX", "/usr/aarch64-linux-gnu").env_remove("FBGEMM_RS_FULL"))
 }
 
-/// Builds the command with a pack for one architecture of each vendor whose compiler is here.
-pub fn ahead_of_time() -> Result<()> {
+/// Builds packs for one architecture of each vendor whose compiler is here. Unless `thorough`, one crate stands for all.
+pub fn ahead_of_time(packages: &[Package], thorough: bool) -> Result<()> {
+    let wanted = |package: &&Package| package.uses("fbgemm-pack") && (thorough || package.name == FOR_AOT);
+    let modules: Vec<_> = packages.iter().filter(wanted).flat_map(|package| ["--package", &package.name]).collect();
+    let in_command = thorough && packages.iter().any(|package| package.name == "fbgemm-cli");
+    if modules.is_empty() && !in_command {
+        return Ok(());
+    }
     if find("cmake", "cmake").is_none() {
         return skip("aot-cuda", "cmake is not installed").and_then(|()| skip("aot-rocm", "cmake is not installed"));
     }
@@ -84,6 +95,11 @@ pub fn ahead_of_time() -> Result<()> {
     }
     if targets.is_empty() {
         return Ok(());
+    }
+    if !in_command {
+        return shell::run(
+            cargo(&["check", "--features", "aot"]).args(modules).env("FBGEMM_RS_AOT_TARGETS", targets.join(",")),
+        );
     }
     let mut doctor = cargo(&["run", "--package", "fbgemm-cli", "--features", "aot,rocm", "--", "doctor"]);
     let report = shell::read(doctor.env("FBGEMM_RS_AOT_TARGETS", targets.join(",")))?;

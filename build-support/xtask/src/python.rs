@@ -44,22 +44,23 @@ pub fn lint() -> Result<()> {
 }
 
 /// Builds the wheel, and returns its file.
-pub fn wheel() -> Result<PathBuf> {
+pub fn wheel(release: bool) -> Result<PathBuf> {
     let (python, folder) = (main_environment()?, root().join("target/wheel"));
     _ = fs::remove_dir_all(&folder);
-    shell::run(command(python.with_file_name("maturin"), &["build", "--release", "--out"]).arg(&folder))?;
+    let profile = if release { "release" } else { "dev" };
+    shell::run(command(python.with_file_name("maturin"), &["build", "--profile", profile, "--out"]).arg(&folder))?;
     Ok(fs::read_dir(folder)?.next().context("maturin made no wheel")??.path())
 }
 
 /// Tests one wheel on the oldest torch that it supports and, if `newest`, on the newest too.
-pub fn test(newest: bool) -> Result<()> {
+pub fn test(release: bool, newest: bool) -> Result<()> {
     let (python, peer, ours) =
         (main_environment()?, tools::folder().join(PEER.replace("==", "-")), root().join("target/site"));
     if !peer.join("fbgemm_gpu").is_dir() {
         install_into(&python, &peer, PEER)?;
     }
     _ = fs::remove_dir_all(&ours);
-    install_into(&python, &ours, wheel()?)?;
+    install_into(&python, &ours, wheel(release)?)?;
 
     // The peer runs only on its own torch, whichever one ours is tested on.
     let pytest = |on: &Path| {

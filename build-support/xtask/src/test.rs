@@ -11,7 +11,7 @@ pub struct Options {
     /// Test only the crates that the changes since this revision can affect
     #[arg(long, value_name = "REV")]
     changed: Option<String>,
-    /// Test only this crate. May be repeated
+    /// Test only this crate, with all its features, NEON and ahead-of-time builds. May be repeated
     #[arg(long, short, value_name = "CRATE")]
     package: Vec<String>,
     /// Take every kernel variant instead of enough for each pair of options, and test on the newest torch too
@@ -43,13 +43,13 @@ pub fn run(options: &Options) -> Result<()> {
     if !in_rust.is_empty() {
         timed("the Rust tests", &|| rust(&in_rust, options.full))?;
     }
-    timed("the feature checks", &|| checks::features(&chosen))?;
-    timed("the NEON tests", &|| checks::neon(&names))?;
-    if names.contains(&"fbgemm-cli") {
-        timed("the ahead-of-time build", &checks::ahead_of_time)?;
-    }
+    // The builds that a run of many crates only samples.
+    let thorough = options.full || !options.package.is_empty();
+    timed("the feature checks", &|| checks::features(&chosen, thorough))?;
+    timed("the NEON tests", &|| checks::neon(&chosen, thorough))?;
+    timed("the ahead-of-time build", &|| checks::ahead_of_time(&chosen, thorough))?;
     if names.contains(&TORCH) {
-        timed("the Python tests", &|| python::test(options.full))?;
+        timed("the Python tests", &|| python::test(thorough, options.full))?;
     }
     Ok(())
 }

@@ -18,6 +18,13 @@ pub struct Package {
     test_dependencies: Vec<String>,
 }
 
+impl Package {
+    /// Whether its library or its build script depends on that crate itself.
+    pub fn uses(&self, name: &str) -> bool {
+        self.dependencies.iter().any(|own| own == name)
+    }
+}
+
 pub fn packages() -> Result<Vec<Package>> {
     let metadata: Value =
         serde_json::from_str(&shell::read(&mut cargo(&["metadata", "--no-deps", "--format-version", "1"]))?)?;

@@ -13,7 +13,7 @@ static LOOKUP: Source =
 static POOL_BAGS: Source = source!("lookup/", "pool.cuh", [LOOKUP]);
 static GATHER_ROWS: Source = source!("lookup/", "gather.cuh", [LOOKUP]);
 
-/// The first five are those of `lookup.cuh`, and the last is for pooling alone.
+/// The first five are those of `lookup.cuh`, and the rest are for pooling alone.
 const CONSTANTS: &[Constant] = &[
     Constant::new("TYPE", &[0, 1, 2, 3, 4, 5, 6]),
     Constant::new("OUTPUT", &[1]),
@@ -21,6 +21,7 @@ const CONSTANTS: &[Constant] = &[
     Constant::new("ADDRESSED", &[0]),
     Constant::new("WEIGHTED", &[1]),
     Constant::new("WIDE_INDICES", &[0]),
+    Constant { name: "SHARING", values: &[0, 1], general: 1 },
 ];
 
 const fn family(source: Source, entries: &'static [&'static str], constants: &'static [Constant]) -> Family {
@@ -42,5 +43,5 @@ pub static CATALOG: Catalog =
 
 /// Aligned rows of 8 and 4 bits, with any output, weights and indices.
 fn common() -> Vec<Kernel> {
-    [4, 5].map(|row_type| POOL.with(&[row_type, AT_RUN_TIME, 3, 0, AT_RUN_TIME, AT_RUN_TIME])).into()
+    [4, 5].map(|row_type| POOL.with(&[row_type, AT_RUN_TIME, 3, 0, AT_RUN_TIME, AT_RUN_TIME, 1])).into()
 }

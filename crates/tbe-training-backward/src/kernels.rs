@@ -18,6 +18,14 @@ static RULES: Source = source!(
 );
 static SHARED: Source = source!("update/", "update.cuh", [GRADIENT, RULES, fbgemm_tbe_common::kernels::SAVED]);
 
+pub static ORDER: Family = Family {
+    source: source!("update/", "order.cu", [fbgemm_tbe_common::kernels::SAVED]),
+    entries: &["tbe_tile_keys"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
 pub static UPDATE: Family = Family {
     source: source!(
         "update/",
@@ -81,7 +89,7 @@ pub static SCHEDULE: Family = Family {
 
 pub static CATALOG: Catalog = Catalog {
     module: "tbe-training-backward",
-    families: &[&UPDATE, &SAMPLE_WEIGHTS, &CLIP, &DISTINCT, &SCHEDULE],
+    families: &[&UPDATE, &ORDER, &SAMPLE_WEIGHTS, &CLIP, &DISTINCT, &SCHEDULE],
     common,
 };
 

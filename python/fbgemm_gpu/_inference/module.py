@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.fx
@@ -18,6 +19,8 @@ from ..split_table_batched_embeddings_ops_common import (
 )
 from .layout import Spec
 from .pruning import PrunedTables
+
+_counting = torch.ops.fbgemm_rs.tbe_inference_counting.default
 
 
 def _numbered(device: str | torch.device | int) -> torch.device:
@@ -131,8 +134,23 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         """
         return self._forward_impl(indices, offsets, per_sample_weights)
 
+    @torch.jit.unused
+    def _is_plain(self, weights: Tensor, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> bool:
+        """Whether a call can go straight to its operator. A small batch is bound by the host, so this is quick."""
+        if torch.compiler.is_compiling() or type(indices) is not Tensor or type(offsets) is not Tensor:
+            return False
+        device, buffers = weights.device, cast(dict[str, Tensor], self._buffers)
+        if scales is not None and (scales.dtype, scales.device, scales.requires_grad) != (torch.float32, device, False):
+            return False
+        return indices.device == device == offsets.device and not buffers["original_rows_per_table"].numel()
+
     def _forward_impl(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
-        weights, (entries, entry_offsets, hashed) = self._storage(), self._remapping()
+        weights = self._storage()
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            if self._is_plain(weights, indices, offsets, per_sample_weights):
+                count = self._buffers["bounds_check_warning"]
+                return _counting(self._plan, weights, indices, offsets, per_sample_weights, count)  # type: ignore[no-any-return]
+        entries, entry_offsets, hashed = self._remapping()
         indices, offsets = _beside(indices, weights), _beside(offsets, weights)
         if entries.numel() > 0:
             rows = self.original_rows_per_table

@@ -31,7 +31,7 @@ impl Spread {
         let warps = slots * (batch.bags / batch.plan.feature_count()) / gpu.warp;
         let most_bags = 1 << (warps / (WARPS_PER_PROCESSOR * gpu.processors)).clamp(1, MAX_BAGS_PER_GROUP).ilog2();
         // One feature's bags may be far longer than the mean, and more of those would outlast the rest of the launch.
-        let fewest_bags: u32 = (most_bags / 4).max(1);
+        let fewest_bags: u32 = (most_bags / 2).max(1);
         let stripes = batch.batch_size.div_ceil(gpu.warp * fewest_bags as usize);
         let threads = slots.saturating_mul(batch.ranks).saturating_mul(stripes * gpu.warp);
         // Kernels count warps in 31 bits, and the threads of one feature in 32.

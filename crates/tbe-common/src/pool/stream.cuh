@@ -13,7 +13,7 @@
 #include "bounds.cuh"
 
 // A group that has about this many lookups spends little of its time on starting and finishing.
-constexpr u32 LOOKUPS_PER_GROUP = 32;
+constexpr u32 LOOKUPS_PER_GROUP = 64;
 
 // `spread.rs` is the host's side.
 struct Spread {

@@ -8,7 +8,7 @@ use fbgemm_codegen::AT_RUN_TIME;
 use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_gpu::{FaultSite, Queue};
 use fbgemm_quantize::Minifloat;
-use fbgemm_tbe_common::batch::{BatchParams, DeviceBatch};
+use fbgemm_tbe_common::batch::{BatchParams, Checked, DeviceBatch};
 use fbgemm_tbe_common::pool::Spread;
 use fbgemm_tbe_common::{Audit, Pooling, Resolver, describe_fault};
 
@@ -37,6 +37,7 @@ struct Params {
     spread: Spread,
     output_type: u32,
     aligned: u32,
+    sharing: u32,
 }
 
 /// What the host needs to know of a plan's table of splits, which ends with the feature of each slot.
@@ -64,6 +65,13 @@ fn splits(plan: &Plan) -> (Vec<u32>, Summary) {
     ([bytemuck::cast_slice(&splits), &slot_features[..]].concat(), summary)
 }
 
+/// Whether rows are narrow, and bags long and probably uneven. The kernel then decides for each feature.
+fn shares_bags(slots: usize, batch: &Checked<'_>) -> bool {
+    slots <= 8 * batch.plan.feature_count()
+        && batch.lookups >= 12 * batch.bags
+        && !batch.lookups.is_multiple_of(batch.bags)
+}
+
 pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<()> {
     Queue::run(context, |queue| {
         let (plan, batch, rows) = (call.plan, &call.batch, call.rows);
@@ -84,6 +92,7 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
             spread: Spread::new(summary.slots, batch, queue.info())?,
             output_type: output.dtype() as u32,
             aligned,
+            sharing: shares_bags(summary.slots, batch).into(),
         };
         let (weighted, wide_indices) = (batch.weights.is_some(), batch.indices.view().dtype() == DType::I64);
         let constants = [
@@ -93,6 +102,7 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
             rows.is_addressed().into(),
             weighted.into(),
             wide_indices.into(),
+            params.sharing,
         ];
         let (kernel, entry) = match plan.pooling() {
             Pooling::None => (GATHER.with(&constants[..5]), "quantized_gather"),

@@ -24,7 +24,7 @@ struct Inference {
     const u32* slot_features;
     Minifloat fp8;
     Spread spread;
-    u32 output_type, is_aligned;
+    u32 output_type, is_aligned, sharing;
 
     DEVICE u32 output_as() const { return chosen(OUTPUT, output_type); }
     DEVICE bool aligned() const { return chosen(ALIGNED, is_aligned) & 1; }

@@ -2,7 +2,8 @@
 #include "pool.cuh"
 
 // Small blocks: a block holds its place until its longest bags are done. A variant that knows little stays short.
-constexpr u32 THREADS = 64, RESIDENT = 12, IN_FLIGHT = ALIGNED == AT_RUN_TIME ? 1 : TYPE == AT_RUN_TIME || !ALIGNED ? 2 : 4;
+constexpr u32 THREADS = 64, RESIDENT = (TYPE <= BF16 || TYPE == INT2 ? 16 : TYPE == INT4 ? 14 : 12) - 2 * SHARING;
+constexpr u32 IN_FLIGHT = ALIGNED == AT_RUN_TIME ? 1 : TYPE == AT_RUN_TIME || !ALIGNED ? 2 : 4;
 
 KERNEL(quantized_pool, THREADS, RESIDENT, Inference) {
     Findings findings = p.audit.open<THREADS>(p.batch);

@@ -13,7 +13,7 @@
 //
 // Features of all widths share one launch, with a slot for each piece: see `spread.rs` in fbgemm-tbe-common.
 //
-// WIDE_INDICES: indices have 64 bits.
+// WIDE_INDICES: indices have 64 bits. SHARING: groups may share bags, which makes the loop a fifth slower.
 #pragma once
 #include "lookup.cuh"
 
@@ -89,7 +89,7 @@ template <u32 IN_FLIGHT, class Address> struct PieceSum {
             for (u32 c = 0; c < 16; ++c) sum[c] = mul_add(sum[c], code_unit(bits_of(type()), c), biases);
         }
 #pragma unroll 1
-        for (u32 distance = lanes * ways.count / 2; distance >= lanes; distance /= 2) {
+        for (u32 distance = lanes * ways.count / 2; ways.count > 1 && distance >= lanes; distance /= 2) {
 #pragma unroll
             for (u32 c = 0; c < 16; ++c)
                 if (c * bits_of(type()) < 128) sum[c] += as_float(shuffle_across(Group::apart(lanes * ways.count).among, as_bits(sum[c]), distance));
@@ -127,7 +127,7 @@ template <u32 THREADS, u32 IN_FLIGHT> DEVICE void pool(const Inference& p, const
         u32 thread = within * WARP + lane_id(), group = thread / split.lanes, piece = thread - group * split.lanes;
         Segment segment = batch.segment(feature * batch.ranks + rank);
         u32 lookups = batch.lookups_of(segment), bags = p.spread.bags_per_group(segment, lookups);
-        Ways ways = {ways_of(batch, segment, lookups, split.lanes)};
+        Ways ways = {SHARING && p.sharing ? ways_of(batch, segment, lookups, split.lanes) : 1};
         ways.own = group & (ways.count - 1);
         if ((u64)(group - ways.own) * bags >= segment.bags) continue;
         u32 sample = (group - ways.own) * bags, bag = segment.first_bag + sample, stop = bag + lesser(bags * ways.count, segment.bags - sample);

@@ -5,6 +5,7 @@
 #define ADDRESSED AT_RUN_TIME
 #define WEIGHTED AT_RUN_TIME
 #define WIDE_INDICES AT_RUN_TIME
+#define SHARING 0
 #include "gather.cuh"
 #include "pool.cuh"
 

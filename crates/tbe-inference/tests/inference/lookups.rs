@@ -28,16 +28,20 @@ fn picked(seed: usize, picks: &[usize]) -> Tables {
 }
 
 pub fn add(suite: &mut Suite) {
-    suite.on_devices("lookup_matches_reference", |context| {
-        for (seed, picks) in combinations(&CHOICES).iter().enumerate() {
-            picked(seed, picks).check(context);
-        }
-    });
-    suite.on_real_gpus("aligned_lookups_match_reference", |context| {
-        for (seed, (own, widths, pooling)) in (0..8 * 3 * 2).map(|i| (i % 8, i / 8 % 3, i / 24 * 2)).enumerate() {
-            picked(seed, &[own, 0, widths, pooling, 1, 0, 0, 0, 0]).check(context);
-        }
-    });
+    for own in 0..CHOICES[0] {
+        let name = TYPES.get(own).map_or("mixed".into(), |own| format!("{own:?}").to_lowercase());
+        suite.on_devices_sparingly(&format!("lookup_matches_reference_{name}"), move |context| {
+            for (seed, picks) in combinations(&CHOICES).iter().enumerate().filter(|(_, picks)| picks[0] == own) {
+                picked(seed, picks).check(context);
+            }
+        });
+        // These take the wide loads, and share one variant for each kind of pooling.
+        suite.on_gpus(&format!("aligned_lookup_matches_reference_{name}"), move |context| {
+            for (seed, pooling) in [(0, 0), (1, 1), (3, 2)] {
+                picked(seed, &[own, 0, 0, pooling, 1, 0, 0, 0, 0]).check(context);
+            }
+        });
+    }
     suite.on_hardware("lookup_handles_many_bags", |context| {
         let bags = if context.device() == fbgemm_core::Device::Cpu { 1500 } else { 60_000 };
         for variable in [false, true] {
@@ -47,7 +51,7 @@ pub fn add(suite: &mut Suite) {
     });
     // On a GPU, groups of lanes share such bags.
     suite.on_devices("lookup_handles_long_uneven_bags", |context| {
-        let spec = Spec { dims: vec![16, 64, 8, 128, 256, 32, 64], pooling: Pooling::Mean, bags: 6, ..Spec::default() };
+        let spec = Spec { dims: vec![16, 64, 8, 128, 128, 32, 32], pooling: Pooling::Mean, bags: 6, ..Spec::default() };
         let mut tables = Tables::new(spec, &TYPES.map(|own| TYPES[6 - own as usize]), 1);
         let Case { indices, offsets, .. } = &mut tables.case;
         *indices = indices
@@ -80,7 +84,7 @@ pub fn add(suite: &mut Suite) {
             tables.check(context);
         }
     });
-    suite.on_devices("bad_values_are_read_as_repaired", repaired_values);
+    suite.on_devices_sparingly("bad_values_are_read_as_repaired", repaired_values);
     suite.on_devices("lookup_reaches_rows_by_address", |context| {
         for pooling in [Pooling::Sum, Pooling::None] {
             let tables = Tables::new(Spec { pooling, dims: vec![32, 32], ..Spec::default() }, &[RowType::Int8], 16);

@@ -1,6 +1,7 @@
 //! The launcher of `update.cu`.
 
 use super::Update;
+use super::order::tile_order;
 use crate::gradient::GradientParams;
 use crate::kernels::UPDATE;
 use crate::rules::Settings;
@@ -25,6 +26,7 @@ struct Params {
     heads: *mut f32,
     tails: *mut f32,
     noise: *mut u8,
+    tile_order: *const u32,
     table_count: u32,
     tile: u32,
     tiles: u32,
@@ -58,6 +60,7 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
         // SAFETY: only kernels see the scratch memory.
         let scratch = unsafe { queue.scratch(ALIGNMENT + 2 * tiles * partial_stride * 4)? };
         let heads = scratch.data::<f32>().wrapping_byte_add(ALIGNMENT);
+        let order = tile_order(queue, update, tile, tiles)?;
 
         let mut wide =
             state.momentum[..update.rule.element_states()].iter().map(|slot| slot.addr()).chain([gradient.data.addr()]);
@@ -73,6 +76,7 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
             heads,
             tails: heads.wrapping_add(tiles * partial_stride),
             noise: scratch.data(),
+            tile_order: order.as_ref().map_or(std::ptr::null(), |order| order.data()),
             table_count: plan.tables().len() as u32,
             tile: tile as u32,
             tiles: tiles as u32,

@@ -3,6 +3,8 @@
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
+#[cfg(feature = "gpu")]
+mod order;
 
 use crate::gradient::Gradient;
 use crate::rules::{Rule, Settings};

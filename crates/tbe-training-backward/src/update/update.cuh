@@ -17,6 +17,7 @@ struct Update {
     // For each tile, the sum so far of the row that it starts inside, and of the row that it starts and does not end.
     float *heads, *tails;
     u64* noise;  // this update's rounding key, handed from the first kernel to the second
+    const u32* tile_order;  // see `order.rs`; may be null
     u32 table_count, tile, tiles, partial_stride, table_type, gradient_type, rule, is_aligned;
 
     DEVICE u32 own_rule() const { return chosen(RULE, rule); }

@@ -38,7 +38,7 @@ struct Tile {
     // The sum of each group's lookups that continue the row before its chunk, and whether they end it.
     FourWords heads[MAX_RUNS][THREADS];
     u32 closed[THREADS];
-    u32 orders;
+    u32 orders, number;
 
     DEVICE u32 flags(u32 at, u32 order) const { return (entries[at].flags & ORDER) == order + 1 ? entries[at].flags : 0; }
 };
@@ -49,7 +49,7 @@ DEVICE void describe(const Update& p, const Step& step, Tile& tile, u64 noise_ke
 #pragma unroll
     for (u32 i = thread_id(); i < MAX_TILE; i += THREADS) {
         if (i >= p.tile) break;
-        u32 at = block_id() * p.tile + i, pick = at < p.saved.lookups ? p.saved.picks[at] : 0;
+        u32 at = tile.number * p.tile + i, pick = at < p.saved.lookups ? p.saved.picks[at] : 0;
         u64 key = p.saved.key(at), before = p.saved.key(at - 1), after = p.saved.key(at + 1);
         Entry entry = {};
         if (key != p.saved.no_row) {
@@ -130,7 +130,7 @@ template <u32 RUNS> struct Walk {
 
     DEVICE void leave_partial(float* list, u32 dim) const {
 #pragma unroll
-        for (u32 r = 0; r < RUNS; ++r) store_run(p.partial(list, block_id(), column(r)), F32, true, (i32)(dim - column(r)), sum[r]);
+        for (u32 r = 0; r < RUNS; ++r) store_run(p.partial(list, tile.number, column(r)), F32, true, (i32)(dim - column(r)), sum[r]);
     }
 
     // Hands on or takes over the sum of a row that goes on after the chunk. True if it is now whole. The whole block
@@ -203,14 +203,14 @@ DEVICE void walk_streamed(const Update& p, const Step& step, const Tile& tile, u
             continue;
         }
         for (u32 column = 4 * group.rank(); column < place.dim; column += 4 * group.lanes)
-            store_run(p.partial(flags & STARTS ? p.tails : p.heads, block_id(), column), F32, true, 4, gradient_at(column));
+            store_run(p.partial(flags & STARTS ? p.tails : p.heads, tile.number, column), F32, true, 4, gradient_at(column));
     }
 }
 
 DEVICE void walk_tile(const Update& p, Tile& tile) {
     if (p.saved.header->refused) return;
     u64 noise_key = p.state.rounding ? mix_bits(p.state.rounding[0], p.state.rounding[1]) : 0;
-    if (thread_id() == 0) tile.orders = 0;
+    if (thread_id() == 0) tile.orders = 0, tile.number = p.tile_order ? p.tile_order[block_id()] : block_id();
     if (grid_thread(THREADS) == 0) *p.noise = noise_key;
     sync_block();
     Step step = p.step();

@@ -1,5 +1,6 @@
 use crate::trainer::{RATE, Trainer};
 use fbgemm_core::{Context, DType, View};
+use fbgemm_gpu::Queue;
 use fbgemm_tbe_common::{Batch, Plan, Pooling};
 use fbgemm_tbe_training_backward::{Algorithm::*, *};
 use fbgemm_testkit::tbe::{Case, POOLINGS, Spec, WIDTHS};
@@ -125,6 +126,10 @@ pub fn add(suite: &mut Suite) {
     });
     suite.on_hardware("large_batches_match_reference", |context| {
         train(context, Spec { dims: vec![8, 4, 16], bags: 90_000, ..Spec::default() }, optimizer(RowwiseAdagrad), 1);
+    });
+    suite.on_gpus("gradients_beyond_the_cache_match_reference", |context| {
+        let bags = if Queue::run(context, |queue| Ok(queue.info().processors)).unwrap() > 1 { 80_000 } else { 600 };
+        train(context, Spec { dims: vec![128, 128], bags, ..Spec::default() }, optimizer(RowwiseAdagrad), 1);
     });
     suite.on_devices("every_width_is_updated", |context| {
         train(
