@@ -107,7 +107,8 @@ MOE = [
         0.005,
     ),
     case("gather_scale_dense_tokens", picks),
-    case("gather_scale_quant_dense_tokens", lambda: (*picks(), bound()), 0.01),
+    # FBGEMM's schemas of this and of `split_shuffling` do not fit their functions, which `HELPERS` calls instead.
+    case("gather_scale_quant_dense_tokens", lambda: (*picks(), bound()), None),
     case("silu_mul", lambda: (normal(5, 1024), normal(5, 1024), ints(4)), 0.001, defined=lambda r: [r[0][:4]]),
     case("silu_mul_quant", lambda: (normal(5, 1024), normal(5, 1024)), 0.01),
     case("index_shuffling", lambda: (torch.randn(50, 16),), defined=routed),
@@ -125,8 +126,7 @@ MOE = [
         label="padded",
         defined=lambda r: [r[0][:5], r[1]],
     ),
-    case("split_shuffling", lambda: (normal(16, 1024), counts(), 1, 3, False, True)),
-    case("split_shuffling", lambda: (normal(16, 1024), counts(), 1, 3, True, True), label="padded"),
+    case("split_shuffling", lambda: (normal(16, 1024), counts(), 1, 3), None),
 ]
 
 QUANTIZERS = [
@@ -169,8 +169,16 @@ PRODUCTS = [
     product("bf16i4bf16_rowwise", int4),
     product("bf16i4bf16_rowwise_batched", lambda: (*int4(3)[:2], scales(6, N), scales(6, N))),
     product("bf16i4bf16_shuffled", int4),
-    product("bf16i4bf16_shuffled_batched", lambda: int4(3)),
-    product("bf16i4bf16_shuffled_grouped", lambda: (*int4(3, x=()), sizes().int())),
+    # FBGEMM gives each row its first group's scale.
+    product("bf16i4bf16_shuffled_batched", lambda: int4(3), None),
+    product("bf16i4bf16_shuffled_batched", lambda: (*int4(3)[:2], normal(3, 1, N), normal(3, 1, N)), label="one"),
+    # FBGEMM ignores the zero points.
+    product("bf16i4bf16_shuffled_grouped", lambda: (*int4(3, x=()), sizes().int()), None),
+    product(
+        "bf16i4bf16_shuffled_grouped",
+        lambda: (*int4(3, x=())[:3], normal(3, 2, N) * 0, sizes().int()),
+        label="symmetric",
+    ),
     # FBGEMM rounds the weights to FP8.
     product("f8i4bf16_rowwise", lambda: (fp8(M, K), codes(N, K // 2), scales(M), scales(2, N), scales(2, N)), 0.04),
     product("f8i4bf16_shuffled", by_tables),
@@ -188,7 +196,11 @@ PRODUCTS = [
     ),
     product("bf16_fast_gemv", lambda: (normal(2, 1024), normal(32, 1024))),
     product("bf16fp8bf16_fast_gemv", lambda: (normal(2, 1024), fp8(32, 1024), scales())),
-    product("fp8fp8bf16_fast_gemv", lambda: (fp8(3, 2, 1024), fp8(3, 32, 1024), scales(3, 2), scales(3, 32), True)),
+    # FBGEMM gives every batch the first one's scales.
+    product(
+        "fp8fp8bf16_fast_gemv",
+        lambda: (fp8(3, 2, 1024), fp8(3, 32, 1024), scales(2).repeat(3, 1), scales(32).repeat(3, 1), True),
+    ),
     # FBGEMM has these only for Blackwell.
     product("f4f4bf16", lambda: (codes(M, 64), codes(N, 64), powers(128, 4), powers(128, 4)), None),
     product(
@@ -229,6 +241,16 @@ def blocks():
 FP8_GEMM, PREPARE = "gemm.triton_gemm.fp8_gemm", "gen_ai.quantize"
 #: Python functions, by their full names. Triton's quotients are approximate, which moves some codes by one.
 HELPERS = [
+    helper("gen_ai.moe", "gather_scale_quant_dense_tokens", lambda: (*picks(), bound()), 0.01, "function"),
+    helper("gen_ai.moe", "split_shuffling", lambda: (normal(16, 1024), counts(), 1, 3, False, True), label="part"),
+    helper("gen_ai.moe", "split_shuffling", lambda: (normal(16, 1024), counts(), 1, 3, True, True), label="padded"),
+    helper(
+        "gen_ai.moe",
+        "grouped_gemm",
+        lambda: (normal(M, K), normal(3 * 128, K), sizes().int()),
+        0.005,
+        _use_warp_specialization=False,
+    ),
     helper(FP8_GEMM, "quantize_fp8_row", lambda: (rows().view(2, 6, -1), bound(), torch.tensor([2, 5])), 0.01),
     helper(FP8_GEMM, "quantize_fp8_row", lambda: (rows(100),), 0.01, "aligned", align_rows_to=16),
     helper(FP8_GEMM, "quantize_fp8_block", lambda: (rows(), 8, 64), 0.01, k_major=False),
@@ -241,7 +263,7 @@ HELPERS = [
     helper(FP8_GEMM, "scale_fp8_row", lambda: (normal(M, N), scales(M), scales(N)), 0.005),
     helper(FP8_GEMM, "matmul_fp8_row", lambda: (*rowwise(), scales(N)), 0.005, tma_persistent=False),
     helper(FP8_GEMM, "matmul_fp8_block", blocks, 0.005),
-    helper("gemm.triton_gemm.fp4_quantize", "triton_quantize_mx4_unpack", lambda: (normal(128, 128),)),
+    helper("gemm.triton_gemm.fp4_quantize", "triton_quantize_mx4_unpack", lambda: (normal(128, 128),), None),
     helper(PREPARE, "pack_int4", lambda: (codes(M, K) >> 4,)),
     helper(PREPARE, "int4_row_quantize", lambda: (normal(N, 200),)),
     helper(PREPARE, "int4_row_quantize_zp", lambda: (normal(N, 200),), 0.02),

@@ -56,6 +56,7 @@ pub static QUANTIZE: Family = Family {
         Constant::new("STORED_TYPE", &[10]),
         Constant::new("RANDOM", &[0]),
         Constant { name: "ALIGNED", values: &[1], general: 0 },
+        Constant { name: "QUICK", values: &[1], general: 0 },
     ],
     hopper_only: false,
     pack: PACK,

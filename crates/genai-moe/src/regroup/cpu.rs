@@ -13,8 +13,7 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, result: &Tensor, totals: &
         let (rank, expert) = (at / experts, at % experts);
         let end = share.map_or(rows, |share| (rank + 1) * share);
         next = share.filter(|_| expert == 0).map_or(next, |share| rank * share);
-        let counted = share.is_some() || kept.contains(&expert);
-        let count = if counted { within(work.counts.name(), at, counts.get(at), 0, end - next)? } else { 0 };
+        let count = within(work.counts.name(), at, counts.get(at), 0, end - next)?;
         spans.push(next..next + count);
         next += count;
     }

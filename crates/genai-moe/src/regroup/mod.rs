@@ -45,13 +45,12 @@ impl<'a> Regrouping<'a> {
         Self { name: "regroup", counts: counts.into(), experts: None, padded: false }
     }
 
-    /// Only these experts' tokens move.
+    /// Only these experts' tokens move. The order by rank has rows for the others too.
     pub fn experts(self, experts: Range<usize>) -> Self {
         Self { experts: Some(experts), ..self }
     }
 
-    /// Whether each rank has an equal share of the rows, which begins with the tokens of all experts. Otherwise the
-    /// order by rank has only the tokens that move, with no gaps.
+    /// Whether each rank has an equal share of the rows, which begins with its tokens. Otherwise there are no gaps.
     pub fn padded(self, padded: bool) -> Self {
         Self { padded, ..self }
     }

@@ -18,7 +18,7 @@ struct Regroup {
     u64 pitch;
     u32 rows, ranks, experts, first, kept, padded, by_expert, unit;
 
-    // The running sums of the counts that take up rows, rank by rank; and of those that move, expert by expert.
+    // The running sums of all counts, rank by rank; and of those that move, expert by expert.
     DEVICE u64* by_rank() const { return starts; }
     DEVICE u64* of_experts() const { return starts + counts.len + 1; }
     DEVICE u32 room() const { return padded ? rows / ranks : rows; }
@@ -40,9 +40,7 @@ template <class Term> DEVICE void write_sums(u64* sums, u32 count, u64 (&of_warp
 KERNEL(find_starts, THREADS, 1, Regroup) {
     SHARED u64 of_warp[THREADS / WARP];
     u64 *by_rank = p.by_rank(), *of_experts = p.of_experts();
-    write_sums(by_rank, (u32)p.counts.len, of_warp, [&](u32 at) -> u64 {
-        return p.padded || at % p.experts - p.first < p.kept ? p.checks.length(p.counts, at, p.room()) : 0;
-    });
+    write_sums(by_rank, (u32)p.counts.len, of_warp, [&](u32 at) { return p.checks.length(p.counts, at, p.room()); });
     write_sums(of_experts, p.kept * p.ranks, of_warp, [&](u32 turn) -> u64 {
         u32 at = turn % p.ranks * p.experts + p.first + turn / p.ranks;
         return by_rank[at + 1] - by_rank[at];

@@ -46,7 +46,7 @@ pub fn regrouping(context: &Context) {
         let (tokens, values) = draw(context, DType::F16, &[ranks * share, width], false);
         // The expert of each row that moves.
         let (mut moved, mut row) = (Vec::new(), 0);
-        for (at, &count) in numbers.iter().enumerate().filter(|(at, _)| padded || kept.contains(&(at % experts))) {
+        for (at, &count) in numbers.iter().enumerate() {
             row = if padded && at % experts == 0 { at / experts * share } else { row };
             moved.extend(
                 (row..row + count as usize).map(|row| (at % experts, row)).filter(|(expert, _)| kept.contains(expert)),

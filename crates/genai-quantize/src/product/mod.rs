@@ -69,9 +69,9 @@ struct Work<'a> {
     layout: Layout,
     sizes: Option<Ints<'a>>,
     scale_rows: Option<Ints<'a>>,
-    #[cfg(feature = "gpu")]
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
     fast: bool,
-    #[cfg(feature = "gpu")]
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
     processors: usize,
     _copies: Vec<Tensor>,
 }
@@ -235,16 +235,8 @@ impl<'a> Product<'a> {
         };
         let front = (grouping == Grouping::Deep).then_some(groups);
         let shape = front.into_iter().chain(x_shape[..x_shape.len() - 1].iter().copied()).chain([w.lines]).collect();
-        let work = Work {
-            layout,
-            sizes,
-            scale_rows,
-            #[cfg(feature = "gpu")]
-            fast: self.fast,
-            #[cfg(feature = "gpu")]
-            processors: self.processors,
-            _copies: checker.copies,
-        };
+        let work =
+            Work { layout, sizes, scale_rows, fast: self.fast, processors: self.processors, _copies: checker.copies };
         Ok((work, shape))
     }
 }

@@ -106,12 +106,15 @@ impl Shape {
         // As in `product_hopper.cu`.
         let resident = if plan.tokens <= 32 || (plan.tokens == 64 && self.feed <= Feed::Across) { 2 } else { 1 };
         let room = if plan.split { usize::MAX } else { (resident * processors / plan.cluster).max(1) };
+        let count = self.tiles(plan).min(room);
+        // Blocks that start early go wherever there is room, so few blocks must leave none for each other.
+        let sharers = if plan.split || count > processors { resident } else { 1 };
         Clusters {
-            count: self.tiles(plan).min(room) as u32,
+            count: count as u32,
             blocks: plan.cluster as u32,
             threads: if resident == 2 { 320 } else { 384 },
             // Each block also costs a kilobyte that is not its own.
-            shared: (MAX_SHARED + 1024) / resident as u32 - 1024,
+            shared: (MAX_SHARED + 1024) / sharers as u32 - 1024,
             early: true,
         }
     }

@@ -1,6 +1,6 @@
 //! Launches `quantize.cu`.
 
-use super::layout::Layout;
+use super::layout::{Layout, Pass};
 use super::source::{Input, Rows};
 use crate::kernels::QUANTIZE;
 use fbgemm_core::Result;
@@ -10,7 +10,6 @@ use fbgemm_segments::{DeviceInts, Ints, Operator};
 
 // As in `quantize.cu`.
 const THREADS: usize = 256;
-const PER_LANE: usize = 32;
 
 #[repr(C)]
 struct Params {
@@ -35,16 +34,27 @@ pub(super) unsafe fn run(
     let gate = if rows.step == super::source::GATED { [rows.other.addr() / 2, rows.other_strides[0]] } else { [0; 2] };
     let counts = [rows.values.addr() / 2, rows.pitch, rows.width, layout.length, layout.codes.addr() / 2];
     let aligned = counts.iter().chain(&gate).all(|count| count.is_multiple_of(8));
+    let per_lane = if rows.step == super::source::PLAIN { 128 / rows.kind.size() } else { 32 };
     // Two lanes' loads fill a sector.
-    let lanes = layout.length.div_ceil(PER_LANE).next_power_of_two().clamp(1 + usize::from(layout.length > 8), THREADS);
+    let lanes = layout.length.div_ceil(per_lane).next_power_of_two().clamp(1 + usize::from(layout.length > 8), THREADS);
     let (code, stored, random) = (layout.code_kind as u32, layout.stored_kind as u32, !layout.seed.is_null());
-    let kernel =
-        QUANTIZE.with(&[rows.step, rows.kind as u32, layout.rule as u32, code, stored, random.into(), aligned.into()]);
+    let (each, all) = (THREADS / lanes, rows.rows * layout.stretches);
+    let grid = Grid::covering(all, each, THREADS as u32);
+    let quick = layout.pass == Pass::Whole && layout.length <= lanes * per_lane && grid.blocks * each >= all;
+    let kernel = QUANTIZE.with(&[
+        rows.step,
+        rows.kind as u32,
+        layout.rule as u32,
+        code,
+        stored,
+        random.into(),
+        aligned.into(),
+        quick.into(),
+    ]);
     Queue::run(op, |queue| {
         let (lists, sizes) =
             ([input.valid.as_ref(), pick(0), pick(1)].map(DeviceInts::or_none), DeviceInts::or_none(sizes));
         let params = Params { rows, checks: checks(op, queue), lists, layout: *layout, sizes, lanes: lanes as u32 };
-        let grid = Grid::covering(rows.rows * layout.stretches, THREADS / lanes, THREADS as u32);
         // SAFETY: the caller's promise, and the kernel checks the lists.
         unsafe { queue.launch(kernel, "quantize_stretches", grid, &params) }
     })

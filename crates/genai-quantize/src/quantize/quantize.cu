@@ -1,13 +1,13 @@
 // Quantizes blocks of a matrix. Memory limits it.
 //
-// From 1 to 256 lanes take a stretch of a row. Each keeps 32 elements in registers between finding the range and
-// writing the codes, so a stretch of up to 8192 is read once, and the rest of a longer one again from L2. Blocks of
+// From 1 to 256 lanes take a stretch of a row. Each keeps its part in registers between finding the range and
+// writing the codes, so a stretch of up to 32 KB is read once, and the rest of a longer one again from L2. Blocks of
 // several stretches take two launches, with their largest magnitudes in memory between them.
 #include "random.cuh"
 #include "rule.cuh"
 #include "source.cuh"
 
-constexpr u32 THREADS = 256, RUNS = 4;
+constexpr u32 THREADS = 256, RUNS = TYPE == AT_RUN_TIME ? 1 : STEP == PLAIN && TYPE != F32 ? 8 : 4;
 // The numbers of `Order` and `Pass`.
 constexpr u32 TILED = 1, BY_GROUP = 2, WHOLE = 0, FIND_MAXIMA = 1, USE_MAXIMA = 2;
 
@@ -47,25 +47,23 @@ DEVICE float largest_among(u32 lanes, float value, float (&of_eighth)[THREADS / 
     if (lanes <= 32) return value;
     if (thread_id() % 32 == 0) of_eighth[thread_id() / 32] = value;
     sync_block();
-    for (u32 i = 0; i < lanes / 32; ++i) value = maximum(value, of_eighth[(thread_id() & ~(lanes - 1)) / 32 + i]);
+#pragma unroll
+    for (u32 i = 1; i < THREADS / 32; ++i)
+        if (i < lanes / 32) value = maximum(value, of_eighth[thread_id() / 32 ^ i]);
     sync_block();
     return value;
 }
 
-// Stores the first `count` of eight values, from element `at` on.
-DEVICE void store_codes(const Layout& to, const Scaler& scaler, u64 at, i32 count, Floats<8> values) {
+// Stores the first `count` of eight values, from element `at` of the stretch on, which begins at element `start`.
+template <bool TAME> DEVICE void store_codes(const Layout& to, const Scaler& scaler, u64 start, u32 at, i32 count, Floats<8> values) {
     u32 type = chosen(CODE_TYPE, to.code_type), stored = chosen(STORED_TYPE, to.stored_type), words[2] = {};
-    if (count <= 0) return;
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) {
-        if (type > BF16) values[i] = scaler.apply(values[i]);
+        if (type > BF16) values[i] = scaler.apply(values[i], TAME);
         if (type > BF16 && stored <= BF16) values[i] = from_code(type, to_code(type, values[i])) * (scaler.factor == 0 ? 0 : 1 / scaler.factor);
+        if (chosen(RANDOM, to.seed != nullptr)) values[i] = round_at_random(type, values[i], mix_bits(*to.seed, start + at + i));
     }
-    if (stored <= BF16) return store_run(to.codes + at * size_of(stored), stored, ALIGNED, count, values);
-    if (chosen(RANDOM, to.seed != nullptr)) {
-#pragma unroll
-        for (u32 i = 0; i < 8; ++i) values[i] = round_at_random(type, values[i], mix_bits(*to.seed, at + i));
-    }
+    if (stored <= BF16) return store_run(to.codes + (start + at) * size_of(stored), stored, ALIGNED, count, values);
     u32 bits = stored >= E2M1 ? 4 : 8;
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
@@ -73,66 +71,82 @@ DEVICE void store_codes(const Layout& to, const Scaler& scaler, u64 at, i32 coun
         if (bits == 4) words[0] |= ((pair | pair >> 4) & 255) << 8 * i;
         else words[i / 2] |= pair << i % 2 * 16;
     }
-    u8* bytes = to.codes + at * bits / 8;
+    u8* bytes = to.codes + start / (8 / bits) + at / (8 / bits);
     if (!ALIGNED && (count < 8 || (u64)bytes % bits)) {
 #pragma unroll
-        for (u32 i = 0; i < 8; ++i)
-            if (i < lesser(count, 8) * bits / 8) bytes[i] = (u8)(words[i / 4] >> i % 4 * 8);
-    } else if (bits == 4) {
+        for (i32 i = 0; i < 8; ++i)
+            if (i < lesser(count, 8) / (i32)(8 / bits)) bytes[i] = (u8)(words[i / 4] >> i % 4 * 8);
+    } else if (count > 0 && bits == 4) {
         *(u32*)bytes = words[0];
-    } else {
+    } else if (count > 0) {
         *(TwoWords*)bytes = {words[0], words[1]};
     }
 }
 
-KERNEL(quantize_stretches, THREADS, 3, Quantize) {
-    SHARED float of_eighth[THREADS / 32];
+// Quantizes the stretch `item`, if there is one. The whole block calls this.
+DEVICE void quantize(const Quantize& p, u64 item, u32 shift, float (&of_eighth)[THREADS / 32]) {
     const Layout& to = p.layout;
     const Rows& rows = p.input.rows;
-    u32 rule = chosen(RULE, to.rule), lanes = p.lanes, first = (thread_id() & (lanes - 1)) * 8, stride = 8 * lanes;
-    u64 each = THREADS / lanes, all = rows.rows * to.stretches;
-    for (u64 start = block_id() * each; start < all; start += block_count() * each) {
-        u64 item = start + thread_id() / lanes, row = over(item, to.stretches), column = (item - row * to.stretches) * to.length;
-        u32 length = item < all ? (u32)lesser(to.length, rows.width - column) : 0, rounds = (length + RUNS * stride - 1) / (RUNS * stride);
-        Stretch stretch(p.input, row, column, length);
+    u32 rule = chosen(RULE, to.rule), pass = QUICK ? WHOLE : to.pass, first = (thread_id() & (p.lanes - 1)) * 8, stride = 8 * p.lanes;
+    u64 row = !QUICK ? over(item, to.stretches) : to.stretches == 1 ? item : (u32)item / (u32)to.stretches;
+    u32 number = (u32)(item - row * to.stretches), column = number * (u32)to.length;
+    u32 length = row < rows.rows ? lesser((u32)to.length, (u32)rows.width - column) : 0;
+    u32 rounds = QUICK ? 1 : (length + RUNS * stride - 1) / (8 * RUNS) >> shift;
+    Stretch stretch(p.input, row, column, length);
 
-        // The first round is read last, and stays.
-        Floats<8> runs[RUNS];
-        float low = as_float(0x7F800000), high = -low;
-        bool measures = rule != GIVEN && to.pass != USE_MAXIMA;
-        for (u32 round = measures ? rounds : lesser(rounds, 1u); round-- > 0;) {
-            u32 at = first + round * RUNS * stride;
-            stretch.load(runs, at, stride);
+    // The first round is read last, and stays.
+    Runs<RUNS> runs;
+    float low = as_float(0x7F800000), high = -low;
+    bool measures = rule != GIVEN && pass != USE_MAXIMA;
+    for (u32 round = measures ? rounds : lesser(rounds, 1u); round-- > 0;) {
+        u32 at = first + round * RUNS * stride;
+        runs.load(stretch, at, stride);
+        if (rule != WITH_ZEROS) high = maximum(high, runs.largest(stretch));
 #pragma unroll
-            for (u32 i = 0; i < 8 * RUNS; ++i) {
-                float value = runs[i / 8][i % 8];
-                if (rule != WITH_ZEROS) high = maximum(high, as_float(as_bits(value) & 0x7FFFFFFF));
-                else if (at + i / 8 * stride + i % 8 < length) high = maximum(high, value), low = -maximum(-low, -value);
-            }
-        }
-        if (measures) high = largest_among(lanes, high, of_eighth);
-        low = rule == WITH_ZEROS ? -largest_among(lanes, -low, of_eighth) : 0;
-        if (item >= all) continue;
-
-        u64 down = over(row, to.block[0]), across = over(column, to.block[1]);
-        u32* most = to.maxima + down * to.across + across;
-        if (to.pass == FIND_MAXIMA) {
-            if (first == 0 && high > as_float(*(volatile u32*)most)) atomic_max(most, as_bits(high));
-            continue;
-        }
-        if (to.pass == USE_MAXIMA) high = as_float(*most);
-        Scaler scaler(rule, chosen(CODE_TYPE, to.code_type), low, high, to.bound ? *to.bound : as_float(0x7F800000), to.given ? *to.given : 1, to.factor, to.carry);
-        if (first == 0 && to.scales && row == down * to.block[0] && column == across * to.block[1]) {
-            u64 at = scale_index(p, down, across);
-            if (to.scale_type <= BF16) store_float(to.scales, to.scale_type, at, scaler.scale);
-            else to.scales[at] = (u8)(to.scale_type == E8M0 ? as_bits(scaler.scale) >> 23 : to_code(E4M3, scaler.scale));
-            if (rule == WITH_ZEROS) to.zeros[at] = scaler.zero;
-        }
-        for (u32 round = 0; round < rounds && to.codes; ++round) {
-            u32 at = first + round * RUNS * stride;
-            if (round > 0) stretch.load(runs, at, stride);
+        for (u32 r = 0; r < RUNS; ++r) {
+            Floats<8> run = runs.get(stretch, r);
 #pragma unroll
-            for (u32 r = 0; r < RUNS; ++r) store_codes(to, scaler, row * rows.width + column + at + r * stride, (i32)(length - at - r * stride), runs[r]);
+            for (u32 i = 0; i < 8; ++i)
+                if (rule == WITH_ZEROS && at + r * stride + i < length) high = maximum(high, run[i]), low = -maximum(-low, -run[i]);
         }
     }
+    if (measures) high = largest_among(p.lanes, high, of_eighth);
+    low = rule == WITH_ZEROS ? -largest_among(p.lanes, -low, of_eighth) : 0;
+    if (length == 0) return;
+
+    u64 down = QUICK ? row : over(row, to.block[0]), across = QUICK ? number : over(column, to.block[1]);
+    u32* most = to.maxima + down * to.across + across;
+    if (pass == FIND_MAXIMA) {
+        if (first == 0 && high > as_float(*(volatile u32*)most)) atomic_max(most, as_bits(high));
+        return;
+    }
+    if (pass == USE_MAXIMA) high = as_float(*most);
+    Scaler scaler(rule, chosen(CODE_TYPE, to.code_type), low, high, to.bound ? *to.bound : as_float(0x7F800000), to.given ? *to.given : 1, to.factor, to.carry);
+    for (u32 round = 0; round < rounds && to.codes; ++round) {
+        u32 at = first + round * RUNS * stride;
+        u64 start = row * rows.width + column;
+        if (round > 0) runs.load(stretch, at, stride);
+        if (QUICK && scaler.is_tame) {
+#pragma unroll
+            for (u32 r = 0; r < RUNS; ++r) store_codes<true>(to, scaler, start, at + r * stride, (i32)(length - at - r * stride), runs.get(stretch, r));
+        } else {
+#pragma unroll
+            for (u32 r = 0; r < RUNS; ++r) store_codes<false>(to, scaler, start, at + r * stride, (i32)(length - at - r * stride), runs.get(stretch, r));
+        }
+    }
+    if (first == 0 && to.scales && (QUICK || (row == down * to.block[0] && column == across * to.block[1]))) {
+        u64 at = scale_index(p, down, across);
+        if (to.scale_type <= BF16) store_float(to.scales, to.scale_type, at, scaler.scale);
+        else to.scales[at] = (u8)(to.scale_type == E8M0 ? as_bits(scaler.scale) >> 23 : to_code(E4M3, scaler.scale));
+        if (rule == WITH_ZEROS) to.zeros[at] = scaler.zero;
+    }
+}
+
+// `QUICK` promises one pass, one round, and a grid with lanes for every stretch.
+KERNEL(quantize_stretches, THREADS, STEP == GATED ? 2 : STEP == PLAIN && QUICK ? 4 : 3, Quantize) {
+    SHARED float of_eighth[THREADS / 32];
+    u32 shift = count_lanes(p.lanes - 1), each = THREADS >> shift;
+    if (QUICK) quantize(p, block_id() * each + (thread_id() >> shift), shift, of_eighth);
+    for (u64 start = (u64)block_id() * each; !QUICK && start < p.input.rows.rows * p.layout.stretches; start += (u64)block_count() * each)
+        quantize(p, start + (thread_id() >> shift), shift, of_eighth);
 }

@@ -8,6 +8,8 @@ constexpr u32 GIVEN = 0, FP8 = 1, FP8_RECIPROCAL = 2, INT8 = 3, SYMMETRIC = 4, W
 struct Scaler {
     float scale, zero, low, factor, divisor, inverse;
     u32 rule;
+    // Whether no quotient can be infinite, nor any divisor.
+    bool is_tame;
 
     DEVICE Scaler(u32 rule, u32 type, float least, float high, float bound, float given, float constant, u32 carry)
         : zero(0), low(0), factor(1), rule(rule) {
@@ -26,15 +28,16 @@ struct Scaler {
             scale = as_float(exponent << 23), factor = as_float((254 - exponent) << 23);
         }
         divisor = scale, inverse = 1 / scale;
+        is_tame = rule != GIVEN && rule != WITH_ZEROS && high * inverse < 1e30f && scale < 1e30f;
     }
 
-    DEVICE float apply(float value) const {
+    DEVICE float apply(float value, bool is_finite) const {
         if (rule == WITH_ZEROS) value -= low;
         if (rule == GIVEN || rule == FP8_RECIPROCAL || rule >= NVFP4) value *= factor;
         if (rule == FP8_RECIPROCAL || rule >= NVFP4) return value;
         // One correction of a product with the inverse gives the rounded quotient, unless something is infinite.
         float rough = value * inverse, exact = mul_add(-mul_add(rough, divisor, -value), inverse, rough);
-        value = exact == exact ? exact : rough;
+        value = is_finite || exact == exact ? exact : rough;
         if (rule == SYMMETRIC) return clamped(value, -8.0f, 7.0f);
         return rule == WITH_ZEROS ? clamped(value, 0.0f, 15.0f) + 12582912.0f - 12582920.0f : value;
     }

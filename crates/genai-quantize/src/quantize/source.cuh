@@ -36,21 +36,49 @@ struct Stretch {
         }
         values = rows.values + (row * rows.pitch + column) * size_of(type);
     }
+};
 
-    // The runs of eight from `first`, `stride` apart. All loads start before the first is used.
-    template <u32 RUNS> DEVICE void load(Floats<8> (&runs)[RUNS], u32 first, u32 stride) const {
-        Raw<8> raw[RUNS], gates[RUNS];
+// A lane's runs of eight as they were loaded, so that all loads start before the first is used.
+template <u32 RUNS> struct Runs {
+    Raw<8> values[RUNS], gates[RUNS];
+
+    DEVICE void load(const Stretch& from, u32 first, u32 stride) {
 #pragma unroll
         for (u32 r = 0; r < RUNS; ++r) {
             u32 at = first + r * stride;
-            raw[r] = load_run<8>(values + (u64)at * size_of(type), type, ALIGNED, count - (i32)at);
-            if (step == GATED) gates[r] = load_run<8>(gate + (u64)at * size_of(type), type, ALIGNED, count - (i32)at);
+            values[r] = load_run<8>(from.values + (u64)at * size_of(from.type), from.type, ALIGNED, from.count - (i32)at);
+            if (from.step == GATED) gates[r] = load_run<8>(from.gate + (u64)at * size_of(from.type), from.type, ALIGNED, from.count - (i32)at);
         }
+    }
+
+    DEVICE Floats<8> get(const Stretch& from, u32 r) const {
+        Floats<8> run;
 #pragma unroll
-        for (u32 i = 0; i < 8 * RUNS; ++i) {
-            float value = raw[i / 8].get(type, i % 8);
-            if (step == GATED) value = quotient(value, 1 + quick_power_of_two(value * -1.44269504f)) * gates[i / 8].get(type, i % 8);
-            runs[i / 8][i % 8] = step == GATHERED ? value * score : value;
+        for (u32 i = 0; i < 8; ++i) {
+            float value = values[r].get(from.type, i);
+            if (from.step == GATED) value = quotient(value, 1 + quick_power_of_two(value * -1.44269504f)) * gates[r].get(from.type, i);
+            run[i] = from.step == GATHERED ? value * from.score : value;
         }
+        return run;
+    }
+
+    // The largest magnitude that is not NaN.
+    DEVICE float largest(const Stretch& from) const {
+#if __CUDA_ARCH__ >= 860
+        if (TYPE == BF16 && STEP == PLAIN) {
+            u32 pair = 0;
+#pragma unroll
+            for (u32 i = 0; i < 4 * RUNS; ++i) asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(values[i / 4].words[i % 4]));
+            return maximum(as_float(pair << 16 & 0x7FFFFFFF), as_float(pair & 0x7FFF0000));
+        }
+#endif
+        float most = 0;
+#pragma unroll
+        for (u32 r = 0; r < RUNS; ++r) {
+            Floats<8> run = get(from, r);
+#pragma unroll
+            for (u32 i = 0; i < 8; ++i) most = maximum(most, as_float(as_bits(run[i]) & 0x7FFFFFFF));
+        }
+        return most;
     }
 };
