@@ -8,6 +8,8 @@ use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::{FaultSink, Grid, Queue};
 
 const THREADS: u32 = 256;
+/// As in `segments.cu`.
+const RESIDENT: usize = 6;
 /// As in `tiles.cuh`.
 const LARGEST_TILE: usize = 4096;
 const SEGMENT_COST: usize = 4;
@@ -28,21 +30,27 @@ pub struct Tiles {
 impl Tiles {
     /// The first `segments` segments of `offsets`, which need not have their closing element. They must rise from 0 to
     /// `rows`, and a row has `scale` units of work. There must be a segment, and fewer than 2^60 units.
-    pub fn new(queue: &Queue<'_>, offsets: &Ints<'_>, segments: usize, rows: Size, scale: usize) -> Self {
+    ///
+    /// The kernel is to be launched with this grid, of which `resident` blocks fit on a multiprocessor.
+    pub fn new(
+        queue: &Queue<'_>,
+        offsets: &Ints<'_>,
+        segments: usize,
+        rows: Size,
+        scale: usize,
+        resident: usize,
+    ) -> (Self, Grid) {
         let cost = rows.value * scale + segments * SEGMENT_COST;
-        // Small inputs get small tiles, so that they still spread over the processors.
-        let size = (cost / (8 * queue.info().processors)).next_power_of_two().clamp(LARGEST_TILE / 4, LARGEST_TILE);
+        // Each block gets as many tiles as every other. Small inputs get small tiles, so that they still spread out.
+        let blocks = resident * queue.info().processors * std::env::var("TL_WAVES").map_or(1, |v| v.parse().unwrap());
+        let size = cost.div_ceil(cost.div_ceil(LARGEST_TILE).next_multiple_of(blocks)).max(LARGEST_TILE / 4);
         let (offsets, rows_name, count) = (offsets.device(), number(rows.name), cost.div_ceil(size));
-        Self { offsets, segments, rows: rows.value, scale, count, size: size as u32, rows_name }
+        let tiles = Self { offsets, segments, rows: rows.value, scale, count, size: size as u32, rows_name };
+        (tiles, Grid::covering(count, 1, THREADS).at_most(blocks))
     }
 
     pub fn count(&self) -> usize {
         self.count
-    }
-
-    /// Blocks of 256 threads.
-    pub fn grid(&self) -> Grid {
-        Grid::covering(self.count, 1, THREADS)
     }
 }
 
@@ -72,7 +80,8 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
     };
     let unit = unit_of(&[source.width, source.data.addr()]);
     Queue::run(op, |queue| {
-        let tiles = Tiles::new(queue, segments.offsets, segments.count, segments.rows, source.width / unit);
+        let (tiles, grid) =
+            Tiles::new(queue, segments.offsets, segments.count, segments.rows, source.width / unit, RESIDENT);
         let params = Params {
             checks: checks(op, queue),
             tiles,
@@ -93,6 +102,6 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
         };
         // SAFETY: tiles stay inside the result, which has their rows; `fill` has checked the lengths of the lists; and
         // the kernel checks each pick and each read of the source. Both tensors are aligned for the unit.
-        unsafe { queue.launch(SEGMENTS.general(), entry, tiles.grid(), &params) }
+        unsafe { queue.launch(SEGMENTS.general(), entry, grid, &params) }
     })
 }

@@ -34,8 +34,9 @@ DEVICE u64 start_of(const Copy& p, u64 segment, u64 rows) {
 
 // Fills each unit of the result with `read(its unit in the source)`.
 template <class Unit, u32 ITEMS, class Read> DEVICE void fill(const Copy& p, TileMemory& memory, u64 (&shifts)[TILE_SEGMENTS], Read read) {
+    u32 turn = 0;
     for (u64 number = block_id(); number < p.tiles.count; number += block_count()) {
-        SegmentTile tile = p.tiles.open(number, p.checks, memory, [&](u32 slot, u64 segment, u64 row, u64 rows) {
+        SegmentTile tile = p.tiles.open(number, turn++, p.checks, memory, [&](u32 slot, u64 segment, u64 row, u64 rows) {
             shifts[slot] = (start_of(p, segment, rows) - row) * p.tiles.scale;
         });
         Unit* to = (Unit*)p.to + tile.base;
@@ -72,4 +73,4 @@ FILLER(copy_segments_16, (copy<FourWords, 4>(p, memory, shifts)))
 FILLER(copy_segments_8, (copy<u64, 8>(p, memory, shifts)))
 FILLER(copy_segments_4, (copy<u32, 8>(p, memory, shifts)))
 FILLER(copy_segments_narrow, (p.unit == 2 ? copy<u16, 4>(p, memory, shifts) : copy<u8, 4>(p, memory, shifts)))
-FILLER(number_segments, (p.unit == 8 ? fill<u64, 2>(p, memory, shifts, [](u64 at) { return at; }) : fill<u32, 2>(p, memory, shifts, [](u64 at) { return (u32)at; })))
+FILLER(number_segments, (p.unit == 8 ? fill<u64, 4>(p, memory, shifts, [](u64 at) { return at; }) : fill<u32, 4>(p, memory, shifts, [](u64 at) { return (u32)at; })))

@@ -1,22 +1,23 @@
 // Even work per block over segments of any lengths.
 //
 // Rows are cut into units of work, and a segment costs four units beside its own. A tile is an equal share of that
-// cost, so it has a bounded number of units and of segments, be they huge or empty. Two warps find its ends by a search
-// as wide as a warp. The block then keeps its segments' first units in shared memory, and also the segment at every
-// 32nd unit, which leaves each unit a search among very few.
+// cost, so it has a bounded number of units and of segments, be they huge or empty. A warp finds an end of a tile by a
+// search as wide as itself, and a block's warps do that for several of its tiles at once, since the search is all
+// latency. Each segment then marks its last unit in shared memory, and the last unit of every group of 32 that it
+// covers. A unit finds its segment at the next mark, with two loads and no loop.
 //
 // Bad offsets are reported. Whatever they are, tiles cover every unit and no other, and give segments that exist.
 #pragma once
 #include "checks.cuh"
 
 constexpr u32 TILE_THREADS = 256, LARGEST_TILE = 4096, SEGMENT_COST = 4;
-constexpr u32 TILE_SEGMENTS = LARGEST_TILE / SEGMENT_COST + 2, TILE_GROUPS = LARGEST_TILE / 32 + 4;
+constexpr u32 TILE_SEGMENTS = LARGEST_TILE / SEGMENT_COST + 2, TILE_GROUPS = LARGEST_TILE / 32 + 1, TILES_AT_ONCE = TILE_THREADS / WARP / 2;
 
 // A kernel declares one as SHARED.
 struct TileMemory {
-    u64 segments[2], units[2];
-    u16 begins[TILE_SEGMENTS];
-    u16 at_group[TILE_GROUPS];
+    u64 segments[2 * TILES_AT_ONCE], units[2 * TILES_AT_ONCE];
+    u32 marks[TILE_GROUPS];
+    u16 slots[TILE_GROUPS * 32];  // at marked units
 };
 
 // The units from `base + begin` to `base + end`, where `base` is a multiple of 32. Slot 0 is segment `first`.
@@ -27,7 +28,8 @@ struct SegmentTile {
 
     // The slot of the segment that holds unit `base + place`, for a place below `end`.
     DEVICE u32 slot(u32 place) const {
-        return last_where(memory.at_group[place / 32], memory.at_group[place / 32 + 1], [&](u32 slot) { return memory.begins[slot] <= place; });
+        u32 ahead = memory.marks[place / 32] >> place % 32;
+        return memory.slots[place + count_lanes(~ahead & (ahead - 1))];
     }
 };
 
@@ -53,33 +55,37 @@ struct Tiles {
     }
 
     // Opens tile `number`, and calls `each(slot, segment, first row, rows)` once for each segment that it touches. What
-    // `each` puts in shared arrays of TILE_SEGMENTS is visible on return. The whole block calls this.
-    template <class Each> DEVICE SegmentTile open(u64 number, const Checks& checks, TileMemory& memory, Each each) const {
-        u32 side = thread_id() / WARP;
-        if (side < 2) {
-            u64 cost = (number + side) * size, segment = segment_at(cost);
-            if (lane_id() == 0) memory.segments[side] = segment, memory.units[side] = lesser(cost - segment * SEGMENT_COST, first_row(segment + 1) * scale);
-        } else if (number == 0 && thread_id() == TILE_THREADS - 1) {
+    // `each` puts in shared arrays of TILE_SEGMENTS is visible on return. The whole block calls this for the tiles from
+    // `block_id()` on in steps of `block_count()`, counts them in `turn`, and has a barrier after each.
+    template <class Each> DEVICE SegmentTile open(u64 number, u32 turn, const Checks& checks, TileMemory& memory, Each each) const {
+        u32 warp = thread_id() / WARP, own = turn % TILES_AT_ONCE * 2;
+        if (u64 later = number + (u64)(warp / 2) * block_count(); own == 0 && later < count) {
+            u64 cost = (later + warp % 2) * size, segment = segment_at(cost);
+            if (lane_id() == 0) memory.segments[warp] = segment, memory.units[warp] = lesser(cost - segment * SEGMENT_COST, first_row(segment + 1) * scale);
+        }
+        if (number == 0 && thread_id() == TILE_THREADS - 1) {
             checks.equals(offsets, 0, 0);
             if (offsets.len == segments) checks.within(offsets, segments - 1, offsets[segments - 1], 0, (i64)rows);
             else if (offsets[segments] != (i64)rows) checks.report(TOTAL, rows_name, 0, (i64)rows, offsets[segments]);
         }
+        if (thread_id() < TILE_GROUPS) memory.marks[thread_id()] = 1u << 31, memory.slots[thread_id() * 32 + 31] = 0;
         sync_block();
-        u64 first = lesser(memory.segments[0], segments - 1), last = lesser(memory.segments[1], segments - 1);
-        u64 begin = memory.units[0], end = greater(begin, memory.units[1]), base = begin & ~31ull;
+        u64 first = lesser(memory.segments[own], segments - 1), last = lesser(memory.segments[own + 1], segments - 1);
+        u64 begin = memory.units[own], end = greater(begin, memory.units[own + 1]), base = begin & ~31ull;
         for (u64 segment = first + thread_id(); segment <= last; segment += TILE_THREADS) {
             i64 low = offsets[segment], high = segment + 1 < offsets.len ? offsets[segment + 1] : greater(low, (i64)rows);
             if (high < low) checks.report(AT_LEAST, offsets.name, segment + 1, high, low);
             if (segment - first >= TILE_SEGMENTS) continue;
             u32 slot = (u32)(segment - first);
-            u64 row = clamped<i64>(low, 0, (i64)rows);
-            memory.begins[slot] = (u16)(clamped(row * scale, base, end) - base);
-            each(slot, segment, row, clamped<i64>(high, (i64)row, (i64)rows) - row);
+            u64 row = clamped<i64>(low, 0, (i64)rows), next = clamped<i64>(high, (i64)row, (i64)rows);
+            u32 from = (u32)(clamped(row * scale, base, end) - base), to = (u32)(clamped(next * scale, base, end) - base);
+            each(slot, segment, row, next - row);
+            if (from == to) continue;
+            for (u32 place = from | 31; place < to; place += 32) memory.slots[place] = (u16)slot;
+            memory.slots[to - 1] = (u16)slot;
+            atomic_or(&memory.marks[(to - 1) / 32], 1u << (to - 1) % 32);
         }
         sync_block();
-        u32 top = (u32)lesser<u64>(last - first, TILE_SEGMENTS - 1);
-        if (thread_id() < TILE_GROUPS) memory.at_group[thread_id()] = (u16)last_where(0, top, [&](u32 slot) { return memory.begins[slot] <= thread_id() * 32; });
-        sync_block();
-        return {memory, base, first, (u32)(begin - base), (u32)(end - base), top + 1};
+        return {memory, base, first, (u32)(begin - base), (u32)(end - base), (u32)lesser<u64>(last - first, TILE_SEGMENTS - 1) + 1};
     }
 };

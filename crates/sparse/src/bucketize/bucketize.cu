@@ -7,7 +7,7 @@
 #include "route.cuh"
 #include "tiles.cuh"
 
-constexpr u32 THREADS = TILE_THREADS, WARPS = THREADS / WARP, ITEMS = 4;
+constexpr u32 THREADS = TILE_THREADS, WARPS = THREADS / WARP, ITEMS = 6;
 // The buckets that have counters in shared memory, and the new lengths that do, two to a word.
 constexpr u32 SHARED_BUCKETS = 256, SHARED_LENGTHS = 8192;
 
@@ -34,34 +34,50 @@ struct Memory {
     u32 features[TILE_SEGMENTS];
 };
 
-DEVICE SegmentTile open(const Deal& p, u64 number, Memory& memory) {
-    return p.tiles.open(number, p.checks, memory.tile, [&](u32 slot, u64 bag, u64, u64) { memory.features[slot] = p.features.of_bag(bag); });
+DEVICE SegmentTile open(const Deal& p, u64 number, u32 turn, Memory& memory) {
+    return p.tiles.open(number, turn, p.checks, memory.tile, [&](u32 slot, u64 bag, u64, u64) { memory.features[slot] = p.features.of_bag(bag); });
+}
+
+// Replaces the ids at `first` and every WARP places on by their new values, whatever their routes. The loop is not
+// unrolled, since routes take much code: the lists turn instead.
+DEVICE void route_any(const Deal& p, const SegmentTile& tile, const Memory& memory, u32 first, u32 end, u64 (&ids)[ITEMS], u32 (&buckets)[ITEMS]) {
+#pragma unroll 1
+    for (u32 place = first; place < first + ITEMS * WARP; place += WARP) {
+        Routed routed = {};
+        if (place >= tile.begin && place < end) {
+            if (p.expected) p.checks.is_index(p.ids, tile.base + place, (i64)ids[0], p.features.buckets);
+            routed = p.features.route(memory.features[tile.slot(place)]).of((i64)ids[0], p.ids.wide ? ids[0] : (u32)ids[0], p.features.buckets);
+        }
+#pragma unroll
+        for (u32 i = 1; i < ITEMS; ++i) ids[i - 1] = ids[i], buckets[i - 1] = buckets[i];
+        ids[ITEMS - 1] = routed.id, buckets[ITEMS - 1] = routed.bucket;
+    }
 }
 
 // Calls `body(whether there is an id, its place in the tile, where it goes)` with the whole warp, in order.
 template <class Body> DEVICE void each_id(const Deal& p, const SegmentTile& tile, const Memory& memory, Body body) {
     u32 part = (tile.end + THREADS - 1) / THREADS * WARP, begin = thread_id() / WARP * part, end = lesser(begin + part, tile.end);
-    u32 feature = memory.features[0];
-    bool one_feature = feature == memory.features[tile.slots - 1];
-    Route route = p.features.route(feature);
-    for (u32 first = begin; first < end; first += ITEMS * WARP) {
-        i64 ids[ITEMS];
+    bool one_feature = memory.features[0] == memory.features[tile.slots - 1];
+    Shortcut shortcut = one_feature && !p.expected ? p.features.route(memory.features[0]).shortcut(p.features.buckets) : Shortcut{};
+    for (u32 first = begin + lane_id(); first - lane_id() < end; first += ITEMS * WARP) {
+        u64 ids[ITEMS];
+        u32 buckets[ITEMS] = {};
+        bool beyond = false;
 #pragma unroll
-        for (u32 i = 0; i < ITEMS; ++i) {
-            u32 place = first + i * WARP + lane_id();
-            ids[i] = place >= tile.begin && place < end ? p.ids[tile.base + place] : 0;
-        }
-        // Not unrolled, since the routes take much code. The ids move down instead.
-#pragma unroll 1
-        for (u32 step = first; step < lesser(end, first + ITEMS * WARP); step += WARP) {
-            u32 place = step + lane_id();
-            bool real = place >= tile.begin && place < end;
-            if (!one_feature && real && memory.features[tile.slot(place)] != feature) route = p.features.route(feature = memory.features[tile.slot(place)]);
-            if (p.expected && real) p.checks.is_index(p.ids, tile.base + place, ids[0], p.features.buckets);
-            body(real, place, route.of(ids[0], p.ids.wide ? (u64)ids[0] : (u32)ids[0], p.features.buckets));
+        for (u32 i = 0; i < ITEMS; ++i) ids[i] = first + i * WARP >= tile.begin && first + i * WARP < end ? p.ids[tile.base + first + i * WARP] : 0;
 #pragma unroll
-            for (u32 i = 1; i < ITEMS; ++i) ids[i - 1] = ids[i];
+        for (u32 i = 0; i < ITEMS; ++i) beyond |= ids[i] >= shortcut.limit;
+        if (warp_ballot(beyond)) {
+            route_any(p, tile, memory, first, end, ids, buckets);
+        } else {
+#pragma unroll
+            for (u32 i = 0; i < ITEMS; ++i) {
+                Routed routed = shortcut.of((u32)ids[i]);
+                ids[i] = routed.id, buckets[i] = routed.bucket;
+            }
         }
+#pragma unroll
+        for (u32 i = 0; i < ITEMS; ++i) body(first + i * WARP >= tile.begin && first + i * WARP < end, first + i * WARP, Routed{buckets[i], ids[i]});
     }
 }
 
@@ -70,7 +86,7 @@ DEVICE void add_length(const Deal& p, u32 bucket, u64 bag, u32 count) {
     else atomic_add((u32*)p.lengths + bucket * p.tiles.segments + bag, count);
 }
 
-KERNEL(count_buckets, THREADS, 5, Deal) {
+KERNEL(count_buckets, THREADS, 4, Deal) {
     SHARED Memory memory;
     SHARED u32 counts[WARPS][SHARED_BUCKETS];
     SHARED u32 lengths[SHARED_LENGTHS / 2];
@@ -78,8 +94,9 @@ KERNEL(count_buckets, THREADS, 5, Deal) {
     u32 buckets = p.features.buckets, warp = thread_id() / WARP;
     u64 parts = p.tiles.count * WARPS;
     for (u64 feature = grid_thread(THREADS); feature < p.features.count; feature += grid_size(THREADS)) p.features.check(p.checks, (u32)feature, p.tiles.segments);
+    u32 turn = 0;
     for (u64 number = block_id(); number < p.tiles.count; number += block_count()) {
-        SegmentTile tile = open(p, number, memory);
+        SegmentTile tile = open(p, number, turn++, memory);
         bool few_buckets = buckets <= SHARED_BUCKETS, few_lengths = (u64)buckets * tile.slots <= SHARED_LENGTHS;
         for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) counts[warp][bucket] = 0;
         for (u32 word = thread_id(); few_lengths && 2 * word < buckets * tile.slots; word += THREADS) lengths[word] = 0;
@@ -96,8 +113,12 @@ KERNEL(count_buckets, THREADS, 5, Deal) {
         sync_block();
         for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) counters[bucket * parts] = counts[warp][bucket];
         for (u32 bucket = warp; few_lengths && bucket < buckets; bucket += WARPS) {
-            for (u32 slot = lane_id(), cell = bucket * tile.slots + slot; slot < tile.slots; slot += WARP, cell += WARP)
-                if (u32 count = lengths[cell / 2] >> cell % 2 * 16 & 0xFFFF) add_length(p, bucket, tile.first + slot, count);
+            for (u32 slot = lane_id(), cell = bucket * tile.slots + slot; slot < tile.slots; slot += WARP, cell += WARP) {
+                // Only the outer bags are shared with other tiles.
+                u32 count = lengths[cell / 2] >> cell % 2 * 16 & 0xFFFF;
+                if (slot == 0 || slot + 1 == tile.slots) add_length(p, bucket, tile.first + slot, count);
+                else store_key(p.lengths, p.wide_lengths, bucket * p.tiles.segments + tile.first + slot, count);
+            }
         }
         sync_block();
     }
@@ -106,6 +127,7 @@ KERNEL(count_buckets, THREADS, 5, Deal) {
 // The lanes with an id whose bucket equals this lane's.
 DEVICE Lanes lanes_with(bool real, u32 bucket, u32 buckets) {
     Lanes same = warp_ballot(real);
+#pragma unroll 1
     for (u32 bit = 1; bit < buckets; bit *= 2) {
         Lanes votes = warp_ballot(bucket & bit);
         same &= bucket & bit ? votes : ~votes;
@@ -119,11 +141,12 @@ DEVICE void write_extras(const Deal& p, const SegmentTile& tile, u32 place, u64 
     if (out.positions) store_key(out.positions, p.ids.wide, to, at - p.tiles.first_row(tile.first + tile.slot(place)));
     if (out.permutation) store_key(out.permutation, p.ids.wide, at, to);
     if (out.mapping) store_key(out.mapping, p.ids.wide, at, bucket);
+#pragma unroll 1
     for (u64 byte = 0; byte < out.weight_bytes; byte += p.weight_unit)
         store_unit(out.weights + to * out.weight_bytes + byte, p.weight_unit, load_unit(out.given_weights + at * out.weight_bytes + byte, p.weight_unit));
 }
 
-KERNEL(fill_buckets, THREADS, 5, Deal) {
+KERNEL(fill_buckets, THREADS, 4, Deal) {
     SHARED Memory memory;
     SHARED u64 nexts[WARPS][SHARED_BUCKETS];
 
@@ -131,10 +154,11 @@ KERNEL(fill_buckets, THREADS, 5, Deal) {
     u64 parts = p.tiles.count * WARPS;
     bool few_buckets = buckets <= SHARED_BUCKETS, extras = p.outputs.positions || p.outputs.permutation || p.outputs.mapping || p.outputs.weight_bytes;
     for (u64 at = grid_thread(THREADS); at < p.expected.len; at += grid_size(THREADS)) p.checks.equals(p.expected, at, load_index(p.lengths, p.wide_lengths, at));
+    u32 turn = 0;
     for (u64 number = block_id(); number < p.tiles.count; number += block_count()) {
         u64* counters = p.counters + number * WARPS + warp;
         for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) nexts[warp][bucket] = counters[bucket * parts];
-        SegmentTile tile = open(p, number, memory);
+        SegmentTile tile = open(p, number, turn++, memory);
         each_id(p, tile, memory, [&](bool real, u32 place, Routed routed) {
             Lanes same = lanes_with(real, routed.bucket, buckets);
             u32 below = count_lanes(same & (((Lanes)1 << lane_id()) - 1));

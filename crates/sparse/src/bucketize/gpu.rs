@@ -10,6 +10,7 @@ use fbgemm_segments::{DeviceInts, Form, Ints, Operator, Tiles, cumsum, unit_of};
 
 /// As in `bucketize.cu`.
 const SHARED_BUCKETS: usize = 256;
+const RESIDENT: usize = 4;
 
 #[repr(C)]
 struct Features {
@@ -47,7 +48,7 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
         };
         let borders: Vec<_> = features.borders.iter().map(|list| words(list.device())).collect();
         let borders = (!borders.is_empty()).then(|| queue.upload(&borders)).transpose()?;
-        let tiles = Tiles::new(queue, deal.offsets, deal.bags, deal.size, 1);
+        let (tiles, grid) = Tiles::new(queue, deal.offsets, deal.bags, deal.size, 1, RESIDENT);
         let shape = [features.buckets.saturating_mul(tiles.count() * (THREADS / queue.info().warp))];
         let counts = if features.buckets > SHARED_BUCKETS {
             op.zeros(DType::I64, &shape)?
@@ -81,10 +82,10 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
         // SAFETY: tiles give only ids and bags that exist, every route ends in a bucket, there is a counter for each
         // bucket and warp of a tile, and the second kernel checks each place that it writes.
         unsafe {
-            queue.launch(BUCKETIZE.general(), "count_buckets", tiles.grid(), &params)?;
+            queue.launch(BUCKETIZE.general(), "count_buckets", grid, &params)?;
             let starts = cumsum(op, &Ints::owned(op, "counts", counts)?, 1, Form::Exclusive, &shape)?;
             params.counters = starts.data();
-            queue.launch(BUCKETIZE.general(), "fill_buckets", tiles.grid(), &params)
+            queue.launch(BUCKETIZE.general(), "fill_buckets", grid, &params)
         }
     })
 }

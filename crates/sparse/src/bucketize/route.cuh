@@ -10,6 +10,19 @@ struct Routed {
     u64 id;
 };
 
+// A route's rule for the ids below `limit`, which is one division in 32 bits, by a reciprocal. An id's bucket is the
+// quotient or, if ids are dealt in turn, the remainder.
+struct Shortcut {
+    u32 limit, divisor, reciprocal;
+    bool in_turn, keep;
+
+    DEVICE Routed of(u32 id) const {
+        u32 whole = (u32)((u64)id * reciprocal >> 32), rest = id - whole * divisor;
+        if (rest >= divisor) ++whole, rest -= divisor;
+        return {in_turn ? rest : whole, keep ? id : in_turn ? whole : rest};
+    }
+};
+
 struct Route {
     u64 share;  // the ids that a bucket has in blocks
     u64 blocks, blocks_each;
@@ -20,6 +33,12 @@ struct Route {
     DEVICE Routed of(i64 id, u64 bits, u32 buckets) const {
         Routed routed = borders ? between(id, bits, buckets) : in_blocks(bits, buckets);
         return {routed.bucket, keep ? bits : routed.id};
+    }
+
+    DEVICE Shortcut shortcut(u32 buckets) const {
+        if (borders || share >> 32 || (share == 0 && blocks != buckets)) return {};
+        u32 divisor = share ? (u32)share : buckets;
+        return {share ? (u32)lesser<u64>(share * buckets, ~0u) : ~0u, divisor, ~0u / divisor, share == 0, keep};
     }
 
     DEVICE Routed in_blocks(u64 bits, u32 buckets) const {
