@@ -46,3 +46,17 @@ def test_reuse_pruning_and_determinism():
 def test_b_indices_pools_rows_of_one_length():
     bag, rows = torch.nn.EmbeddingBag(9, 4), torch.randint(9, (5, 3))
     assert torch.equal(b_indices(bag, rows, use_cpu=True), bag(rows))
+
+
+def test_a_fit_gives_back_the_distribution():
+    ops = torch.ops.fbgemm
+    indices = ops.tbe_generate_indices_from_distribution(torch.tensor([0.1, 0.05]), 2.75, 0.89, 1000, 400_000)
+    tail = (torch.arange(2, 1000, dtype=torch.float64) + 2.75) ** -0.89
+    shares = torch.cat([torch.tensor([0.1, 0.05]), 0.85 * tail / tail.sum()])
+    expected = shares * len(indices)
+    assert ((indices.bincount() - expected) / expected.sqrt()).abs().max() < 4.5  # standard deviations, for 1000 rows
+    hitters, q, s, highest, count = ops.tbe_estimate_indices_distribution(indices)
+    torch.testing.assert_close(hitters, shares[:20], rtol=0.06, atol=0)
+    assert (q, s, highest, count) == (pytest.approx(2.75, abs=2.5), pytest.approx(0.89, abs=0.03), 999, 400_000)
+    with pytest.raises(RuntimeError, match="tbe_generate_indices_from_distribution: `max_index` must be at least 1"):
+        ops.tbe_generate_indices_from_distribution(hitters, q, s, 0, 5)

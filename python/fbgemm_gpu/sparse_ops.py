@@ -1,5 +1,7 @@
 """Importing this gives `torch.ops.fbgemm` its shape functions, for tracing and the meta device, and its gradients."""
 
+import torch
+
 from ._ops import genai, genai_products, jagged, layout, metrics, quantize, sparse, tbe_inference  # noqa: F401
 from ._ops.register import shapes
 
@@ -7,3 +9,10 @@ from ._ops.register import shapes
 @shapes("bounds_check_indices")
 def _bounds_check_indices(*args: object, **kwargs: object) -> None:
     return None
+
+
+@shapes("tbe_generate_indices_from_distribution")
+def _generate(
+    heavy_hitters: torch.Tensor, zipf_q: float, zipf_s: float, max_index: int, num_indices: int
+) -> torch.Tensor:
+    return heavy_hitters.new_empty(num_indices, dtype=torch.int64)

@@ -102,6 +102,12 @@ impl Output for i64 {
     }
 }
 
+impl Output for f64 {
+    fn into_slot(self) -> u64 {
+        self.to_bits()
+    }
+}
+
 impl Output for bool {
     fn into_slot(self) -> u64 {
         self.into()

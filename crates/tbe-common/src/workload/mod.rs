@@ -8,9 +8,9 @@ pub use popularity::Popularity;
 
 use crate::Plan;
 use fastrand::Rng;
+use fbgemm_core::Context;
 use fbgemm_core::backend::Shared;
 use fbgemm_core::random::mix;
-use fbgemm_core::Context;
 
 /// The indices that one generator of random numbers draws.
 const CHUNK: usize = 1 << 16;

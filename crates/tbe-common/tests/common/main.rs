@@ -1,5 +1,7 @@
 //! Tests of plans and of the in-place bounds check.
 
+mod workload;
+
 use fbgemm_core::{Context, DType, ErrorKind};
 use fbgemm_tbe_common::{BoundsCheck, Plan, Pooling, bounds_check_indices};
 use fbgemm_testkit::tbe::{Case, INDICES, Spec};
@@ -10,6 +12,7 @@ fn main() {
     suite.compiles(&fbgemm_tbe_common::kernels::CATALOG);
     suite.once("bad_plans_name_the_argument", bad_plans);
     suite.on_devices("bounds_check_repairs_in_place", repairs_in_place);
+    workload::add(&mut suite);
     suite.run()
 }
 

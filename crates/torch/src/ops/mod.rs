@@ -9,12 +9,13 @@ mod quantize;
 mod sparse;
 mod tbe_inference;
 mod tbe_training;
+mod workload;
 
 use crate::stack::Operator;
 use fbgemm::{Error, Result};
 
 pub fn all() -> impl Iterator<Item = &'static Operator> {
-    static TRAINING: &[&[Operator]] = &[bounds_check::OPERATORS, tbe_training::OPERATORS];
+    static TRAINING: &[&[Operator]] = &[bounds_check::OPERATORS, tbe_training::OPERATORS, workload::OPERATORS];
     let modules = [
         TRAINING,
         genai::GROUPS,

@@ -37,7 +37,7 @@ pub(super) fn with<const N: usize, T>(
 }
 
 /// The elements of a list of `i32` or `i64`. On a GPU this waits.
-fn numbers(context: &Context, name: &str, list: View<'_>) -> Result<Vec<i64>> {
+pub(super) fn numbers(context: &Context, name: &str, list: View<'_>) -> Result<Vec<i64>> {
     validate::dtype(name, &list, validate::INDICES)?;
     match list.dtype() {
         DType::I64 => context.to_vec(list),
