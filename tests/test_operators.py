@@ -38,7 +38,10 @@ def peer_results(on_peer, request):
 
 def test_every_operator_has_a_case():
     assert len({case.name for case in CASES}) == len(CASES)
-    assert set(NAMES) - {case.operator for case in CASES} == {"tbe_estimate_indices_distribution", "bounds_check_indices"}
+    assert set(NAMES) - {case.operator for case in CASES} == {
+        "tbe_estimate_indices_distribution",
+        "bounds_check_indices",
+    }
 
 
 def test_schemas_equal_the_peers(on_peer):

@@ -1,0 +1,3 @@
+"""What newer releases of TorchRec import."""
+
+from .embedding_config import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""`runtime_monitor`, where later releases of FBGEMM have it."""
+
+from ..runtime_monitor import *  # noqa: F403
