@@ -41,6 +41,7 @@ inline unsigned atomic_max(unsigned* at, unsigned value) { return __atomic_excha
 inline unsigned long long load_relaxed(const unsigned long long* at) { return *at; }
 inline void store_relaxed(unsigned long long* at, unsigned long long value) { *at = value; }
 inline void fence_for_blocks() {}
+inline void prefetch(const void* at) { (void)*(const volatile char*)at; }
 inline void fence_for_host() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 template <class T> T* in_global(T* pointer) { return pointer; }

@@ -20,9 +20,6 @@ pub static SOFTMAX: Family = Family {
     source: source!("softmax/", "softmax.cu", [OFFSETS, VECTORS]),
     entries: &["jagged_softmax"],
     constants: &[
-        Constant { name: "THREADS", values: &[128], general: 128 },
-        Constant { name: "RESIDENT", values: &[6], general: 6 },
-        Constant { name: "IN_FLIGHT", values: &[4], general: 4 },
         Constant::new("TYPE", &[0, 2]),
         Constant::new("BACKWARD", OFF_AND_ON),
         Constant { name: "WIDE", values: &[1], general: 0 },
@@ -35,7 +32,6 @@ pub static PRODUCTS: Family = Family {
     source: source!("products/", "products.cu", [MATRICES, OFFSETS]),
     entries: &["jagged_product"],
     constants: &[
-        Constant { name: "RESIDENT", values: &[4], general: 4 },
         Constant::new("TYPE", FLOAT_TYPES),
         Constant::new("LEFT_ACROSS", &[0]),
         Constant::new("RIGHT_ACROSS", &[1]),

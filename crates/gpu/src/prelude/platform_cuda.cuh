@@ -41,6 +41,8 @@ DEVICE void store_relaxed(u64* at, u64 value) {
 }
 // Orders this thread's accesses, and those that it has waited for at a barrier, as other blocks see them.
 DEVICE void fence_for_blocks() { __threadfence(); }
+// Starts to fetch the cache line with this address, which must be inside a tensor.
+DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 DEVICE void fence_for_host() { __threadfence_system(); }
 
 // Says that a pointer is to global memory, where the compiler cannot see that.

@@ -50,6 +50,7 @@ DEVICE u32 atomic_max(u32* at, u32 value) { return __hip_atomic_fetch_max(at, va
 DEVICE u64 load_relaxed(const u64* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 DEVICE void store_relaxed(u64* at, u64 value) { __hip_atomic_store(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 DEVICE void fence_for_blocks() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
+DEVICE void prefetch(const void*) {}
 DEVICE void fence_for_host() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
 
 template <class T> DEVICE T* in_global(T* pointer) { return pointer; }

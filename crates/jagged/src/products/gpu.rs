@@ -39,18 +39,15 @@ struct Params {
 
 /// The blocks that take turns at a segment's bands, where `teams` such sets of blocks are launched.
 ///
-/// Lengths are not known here. A block without a band costs little, so there are enough for segments of twice the mean
-/// length, and more while the grid is small, in case a few segments hold most of the rows.
+/// Lengths are not known here. Blocks without a band are not free, so each gets about two bands of a segment of the mean
+/// length. There are more while the grid is small or segments may be long, in case a few hold most of the rows.
 fn shares(product: &Product<'_>, teams: usize, processors: usize) -> usize {
     let mean = product.offsets.rows / product.offsets.segments().max(1);
     let wanted = if product.result.per_segment.is_some() {
         usize::MAX
     } else {
-        (2 * mean).div_ceil(SIDE).max(64 * processors / teams.max(1))
+        mean.div_ceil(2 * SIDE).max(64 * processors / teams.max(1)).max((product.rows / (16 * SIDE)).min(4))
     };
-    if let Ok(v) = std::env::var("JG_SHARES") {
-        return v.parse().unwrap();
-    }
     product.rows.div_ceil(SIDE).min(wanted).max(1)
 }
 
@@ -63,12 +60,7 @@ pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
         let aligned = (unit_of(&[data.addr(), pitch, per_segment, per_head]) == 16).into();
         Operand { data, pitch, per_segment, per_head, jagged, across, aligned }
     });
-    let kernel = PRODUCTS.with(&[
-        std::env::var("JG_PRES").map_or(4, |v| v.parse().unwrap()),
-        product.dtype as u32,
-        operands[0].across,
-        operands[1].across,
-    ]);
+    let kernel = PRODUCTS.with(&[product.dtype as u32, operands[0].across, operands[1].across]);
     Queue::run(op, |queue| {
         let teams = product.offsets.segments() * product.heads * product.columns.div_ceil(SIDE);
         let shares = shares(product, teams, queue.info().processors);

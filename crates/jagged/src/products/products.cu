@@ -2,7 +2,7 @@
 //
 // Four groups of 32 lanes make a tile of 64 by 64, from slices of 128 bytes along the sum, two of them in flight.
 // Segments are short, so memory bandwidth is the limit and not arithmetic: small tiles waste little on ragged ends,
-// and six blocks fit on a multiprocessor to cover each other's waits.
+// and four blocks fit on a multiprocessor to cover each other's waits.
 #include "matrices.cuh"
 #include "offsets.cuh"
 
@@ -75,7 +75,7 @@ DEVICE void store(u8* staging, const Sums& sums, const Operand& result, u8* corn
     sync_block();
 }
 
-KERNEL(jagged_product, THREADS, RESIDENT, Product) {
+KERNEL(jagged_product, THREADS, 4, Product) {
     SHARED FourWords memory[4 * TILE_BYTES / 16];
     u8* tiles = (u8*)memory;
     u32 type = chosen(TYPE, p.type), size = size_of(type), depth = SLICE / size, group = thread_id() / 32;

@@ -8,6 +8,8 @@ use fbgemm_gpu::{FaultSink, Grid, Queue};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{Operator, unit_of};
 
+const THREADS: u32 = 128;
+
 #[repr(C)]
 struct Params {
     values: *const u8,
@@ -23,34 +25,28 @@ struct Params {
     backward: u32,
 }
 
-fn env(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
-
 /// The threads side by side and in all that take a strip of a segment, for rows of `runs` threads' columns.
-fn team(runs: usize, wide: bool, job: &Job<'_>, processors: usize, threads: usize) -> (usize, usize) {
+fn team(runs: usize, wide: bool, job: &Job<'_>, processors: usize) -> (usize, usize) {
     let segments = job.offsets.segments().max(1);
     let length = job.offsets.rows.div_ceil(segments).min(job.max_length);
-    let mut across = runs.next_power_of_two().min(if wide { env("JG_ACROSS", 16) } else { 32 });
+    let mut across = runs.next_power_of_two().min(if wide { 16 } else { 32 });
     // Few long segments are cut into narrow strips, down to the 32 bytes that memory moves at once.
     while across > if wide { 2 } else { 8 } && segments * runs.div_ceil(across) < 4 * processors && length > 256 {
         across /= 2;
     }
     // With fewer than about eight rows for each thread, combining their sums would be most of the work.
-    let team = across * length.div_ceil(env("JG_EACH", 8)).next_power_of_two();
-    (across, if team < threads { team.min(32) } else { threads })
+    let team = across * length.div_ceil(8).next_power_of_two();
+    (across, if team < THREADS as usize { team.min(32) } else { THREADS as usize })
 }
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
-    #[allow(non_snake_case)]
-    let THREADS = env("JG_THREADS", 128) as u32;
     let (values, gradient, dtype) =
         (job.values.as_ptr(), job.gradient.unwrap_or(job.values).as_ptr(), job.values.dtype());
     let wide = unit_of(&[job.width * dtype.size(), values.addr(), gradient.addr()]) == 16;
     let (runs, backward) =
         (if wide { job.width * dtype.size() / 16 } else { job.width }, job.gradient.is_some().into());
     Queue::run(op, |queue| {
-        let (across, team) = team(runs, wide, job, queue.info().processors, THREADS as usize);
+        let (across, team) = team(runs, wide, job, queue.info().processors);
         let params = Params {
             values,
             gradient,
@@ -65,14 +61,7 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             backward,
         };
         let threads = (job.offsets.segments() * runs.div_ceil(across) * team).max(job.values.len() / 1024);
-        let kernel = SOFTMAX.with(&[
-            THREADS,
-            env("JG_RESIDENT", 6) as u32,
-            env("JG_FLIGHT", 4) as u32,
-            dtype as u32,
-            backward,
-            wide.into(),
-        ]);
+        let kernel = SOFTMAX.with(&[dtype as u32, backward, wide.into()]);
         // SAFETY: all three tensors have the offsets' rows, and the kernel stays inside clamped segments. Only the
         // wide variant needs alignment.
         unsafe { queue.launch(kernel, "jagged_softmax", Grid::covering(threads, THREADS as usize, THREADS), &params) }

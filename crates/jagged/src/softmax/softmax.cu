@@ -6,6 +6,7 @@
 #include "offsets.cuh"
 #include "vectors.cuh"
 
+constexpr u32 THREADS = 128, IN_FLIGHT = 4;
 // The columns of a thread. WIDE promises that rows start on multiples of 16 bytes.
 constexpr u32 RUN = !WIDE ? 1 : TYPE == F32 ? 4 : 8, LOADED = WIDE ? RUN : 4;
 constexpr float LOG2_E = 1.44269504f, LOWEST = -3.40282347e38f;
@@ -55,7 +56,7 @@ DEVICE void load_rows(Raw<LOADED> (&rows)[IN_FLIGHT], const u8* from, i64 step, 
 // `top` is never minus infinity, so that such a value gives zero.
 DEVICE float weight(float value, float top) { return quick_power_of_two((value - top) * LOG2_E); }
 
-KERNEL(jagged_softmax, THREADS, RESIDENT, Softmax) {
+KERNEL(jagged_softmax, THREADS, 6, Softmax) {
     SHARED float of_group[THREADS / 32][RUN][32];
     u32 type = chosen(TYPE, p.type), size = size_of(type);
     bool backward = chosen(BACKWARD, p.backward);

@@ -63,7 +63,7 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         let across = if units < warp { units.next_power_of_two() } else { units.next_multiple_of(warp) };
         // More rows for each thread spread the cost of finding its pieces, as long as the threads fill the GPU often.
         let rounds = (rows * across / (IN_FLIGHT * 8192 * queue.info().processors)).clamp(1, 8);
-        let rows_each = std::env::var("JG_ROUNDS").map_or(rounds, |v| v.parse().unwrap()) * IN_FLIGHT;
+        let rows_each = rounds * IN_FLIGHT;
         let far = (matrices.len() > NEAR).then(|| queue.upload(&matrices)).transpose()?;
         let params = Params {
             near: std::array::from_fn(|i| matrices.get(i).copied().unwrap_or_default()),

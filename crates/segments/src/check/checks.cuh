@@ -9,6 +9,11 @@ struct Ints {
     u32 wide, name;
 
     DEVICE i64 operator[](u64 at) const { return load_index(data, wide, at); }
+    // Starts to fetch those elements from `begin` to `end` that exist, as far as 64 bytes for each calling thread go.
+    DEVICE void prefetch_part(u64 begin, u64 end, u32 thread) const {
+        u64 at = begin + ((u64)thread << (wide ? 3 : 4));
+        if (at < lesser(end, len)) prefetch((const u8*)data + (at << (wide ? 3 : 2)));
+    }
     DEVICE explicit operator bool() const { return data != nullptr; }
 };
 

@@ -8,8 +8,8 @@ use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::{FaultSink, Grid, Queue};
 
 const THREADS: u32 = 256;
-/// As in `segments.cu`.
-const RESIDENT: usize = 6;
+/// Twice the blocks that fit on a multiprocessor, so that they do not all wait for memory at the same time.
+const SHARE: usize = 12;
 /// As in `tiles.cuh`.
 const LARGEST_TILE: usize = 4096;
 const SEGMENT_COST: usize = 4;
@@ -25,28 +25,39 @@ pub struct Tiles {
     count: usize,
     size: u32,
     rows_name: u32,
+    per_block: u32,
 }
 
 impl Tiles {
     /// The first `segments` segments of `offsets`, which need not have their closing element. They must rise from 0 to
     /// `rows`, and a row has `scale` units of work. There must be a segment, and fewer than 2^60 units.
     ///
-    /// The kernel is to be launched with this grid, of which `resident` blocks fit on a multiprocessor.
+    /// The kernel is to be launched with this grid, which has at most `share` blocks for each multiprocessor.
     pub fn new(
         queue: &Queue<'_>,
         offsets: &Ints<'_>,
         segments: usize,
         rows: Size,
         scale: usize,
-        resident: usize,
+        share: usize,
     ) -> (Self, Grid) {
         let cost = rows.value * scale + segments * SEGMENT_COST;
         // Each block gets as many tiles as every other. Small inputs get small tiles, so that they still spread out.
-        let blocks = resident * queue.info().processors * std::env::var("TL_WAVES").map_or(1, |v| v.parse().unwrap());
+        let blocks = share * queue.info().processors;
         let size = cost.div_ceil(cost.div_ceil(LARGEST_TILE).next_multiple_of(blocks)).max(LARGEST_TILE / 4);
         let (offsets, rows_name, count) = (offsets.device(), number(rows.name), cost.div_ceil(size));
-        let tiles = Self { offsets, segments, rows: rows.value, scale, count, size: size as u32, rows_name };
-        (tiles, Grid::covering(count, 1, THREADS).at_most(blocks))
+        let per_block = count.div_ceil(blocks);
+        let tiles = Self {
+            offsets,
+            segments,
+            rows: rows.value,
+            scale,
+            count,
+            size: size as u32,
+            rows_name,
+            per_block: per_block as u32,
+        };
+        (tiles, Grid::covering(count, per_block, THREADS))
     }
 
     pub fn count(&self) -> usize {
@@ -81,7 +92,7 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
     let unit = unit_of(&[source.width, source.data.addr()]);
     Queue::run(op, |queue| {
         let (tiles, grid) =
-            Tiles::new(queue, segments.offsets, segments.count, segments.rows, source.width / unit, RESIDENT);
+            Tiles::new(queue, segments.offsets, segments.count, segments.rows, source.width / unit, SHARE);
         let params = Params {
             checks: checks(op, queue),
             tiles,

@@ -34,11 +34,10 @@ DEVICE u64 start_of(const Copy& p, u64 segment, u64 rows) {
 
 // Fills each unit of the result with `read(its unit in the source)`.
 template <class Unit, u32 ITEMS, class Read> DEVICE void fill(const Copy& p, TileMemory& memory, u64 (&shifts)[TILE_SEGMENTS], Read read) {
-    u32 turn = 0;
-    for (u64 number = block_id(); number < p.tiles.count; number += block_count()) {
-        SegmentTile tile = p.tiles.open(number, turn++, p.checks, memory, [&](u32 slot, u64 segment, u64 row, u64 rows) {
-            shifts[slot] = (start_of(p, segment, rows) - row) * p.tiles.scale;
-        });
+    auto locate = [&](u32 slot, u64 segment, u64 row, u64 rows) { shifts[slot] = (start_of(p, segment, rows) - row) * p.tiles.scale; };
+    auto ahead = [&](u64 first, u64 last, u64, u64) { (p.picks ? p.picks : p.starts).prefetch_part(first, last + 1, thread_id()); };
+    for (u64 number = p.tiles.first_tile(); number < p.tiles.end_tile(); ++number) {
+        SegmentTile tile = p.tiles.open(number, p.checks, memory, locate, ahead);
         Unit* to = (Unit*)p.to + tile.base;
         for (u32 first = thread_id(); first < tile.end; first += ITEMS * THREADS) {
             Unit units[ITEMS];

@@ -11,11 +11,11 @@
 #include "checks.cuh"
 
 constexpr u32 TILE_THREADS = 256, LARGEST_TILE = 4096, SEGMENT_COST = 4;
-constexpr u32 TILE_SEGMENTS = LARGEST_TILE / SEGMENT_COST + 2, TILE_GROUPS = LARGEST_TILE / 32 + 1, TILES_AT_ONCE = TILE_THREADS / WARP / 2;
+constexpr u32 TILE_SEGMENTS = LARGEST_TILE / SEGMENT_COST + 2, TILE_GROUPS = LARGEST_TILE / 32 + 1, TILES_AT_ONCE = TILE_THREADS / WARP - 1;
 
 // A kernel declares one as SHARED.
 struct TileMemory {
-    u64 segments[2 * TILES_AT_ONCE], units[2 * TILES_AT_ONCE];
+    u64 segments[TILES_AT_ONCE + 1], units[TILES_AT_ONCE + 1];
     u32 marks[TILE_GROUPS];
     u16 slots[TILE_GROUPS * 32];  // at marked units
 };
@@ -36,7 +36,11 @@ struct SegmentTile {
 struct Tiles {
     Ints offsets;
     u64 segments, rows, scale, count;
-    u32 size, rows_name;
+    u32 size, rows_name, per_block;
+
+    // A block takes consecutive tiles.
+    DEVICE u64 first_tile() const { return (u64)block_id() * per_block; }
+    DEVICE u64 end_tile() const { return lesser(first_tile() + per_block, count); }
 
     DEVICE u64 first_row(u64 segment) const {
         return segment == 0 ? 0 : segment >= segments ? rows : clamped<i64>(offsets[segment], 0, (i64)rows);
@@ -55,12 +59,12 @@ struct Tiles {
     }
 
     // Opens tile `number`, and calls `each(slot, segment, first row, rows)` once for each segment that it touches. What
-    // `each` puts in shared arrays of TILE_SEGMENTS is visible on return. The whole block calls this for the tiles from
-    // `block_id()` on in steps of `block_count()`, counts them in `turn`, and has a barrier after each.
-    template <class Each> DEVICE SegmentTile open(u64 number, u32 turn, const Checks& checks, TileMemory& memory, Each each) const {
-        u32 warp = thread_id() / WARP, own = turn % TILES_AT_ONCE * 2;
-        if (u64 later = number + (u64)(warp / 2) * block_count(); own == 0 && later < count) {
-            u64 cost = (later + warp % 2) * size, segment = segment_at(cost);
+    // `each` puts in shared arrays of TILE_SEGMENTS is visible on return. The whole block calls this for each of its
+    // tiles in order, with a barrier after each. `ahead(first segment, last, first unit, end)` can prefetch for the next.
+    template <class Each, class Ahead> DEVICE SegmentTile open(u64 number, const Checks& checks, TileMemory& memory, Each each, Ahead ahead) const {
+        u32 warp = thread_id() / WARP, own = (u32)(number - first_tile()) % TILES_AT_ONCE;
+        if (own == 0 && number + warp <= end_tile()) {
+            u64 cost = (number + warp) * size, segment = segment_at(cost);
             if (lane_id() == 0) memory.segments[warp] = segment, memory.units[warp] = lesser(cost - segment * SEGMENT_COST, first_row(segment + 1) * scale);
         }
         if (number == 0 && thread_id() == TILE_THREADS - 1) {
@@ -72,6 +76,10 @@ struct Tiles {
         sync_block();
         u64 first = lesser(memory.segments[own], segments - 1), last = lesser(memory.segments[own + 1], segments - 1);
         u64 begin = memory.units[own], end = greater(begin, memory.units[own + 1]), base = begin & ~31ull;
+        // A tile can have more segments than threads, so this one's offsets are fetched too.
+        bool more = own + 1 < TILES_AT_ONCE && number + 1 < end_tile();
+        offsets.prefetch_part(first + TILE_THREADS < last ? first + TILE_THREADS : last, (more ? memory.segments[own + 2] : last) + 2, thread_id());
+        if (more) ahead(last, memory.segments[own + 2], end, memory.units[own + 2]);
         for (u64 segment = first + thread_id(); segment <= last; segment += TILE_THREADS) {
             i64 low = offsets[segment], high = segment + 1 < offsets.len ? offsets[segment + 1] : greater(low, (i64)rows);
             if (high < low) checks.report(AT_LEAST, offsets.name, segment + 1, high, low);

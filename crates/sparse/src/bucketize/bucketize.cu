@@ -34,8 +34,10 @@ struct Memory {
     u32 features[TILE_SEGMENTS];
 };
 
-DEVICE SegmentTile open(const Deal& p, u64 number, u32 turn, Memory& memory) {
-    return p.tiles.open(number, turn, p.checks, memory.tile, [&](u32 slot, u64 bag, u64, u64) { memory.features[slot] = p.features.of_bag(bag); });
+DEVICE SegmentTile open(const Deal& p, u64 number, Memory& memory) {
+    auto locate = [&](u32 slot, u64 bag, u64, u64) { memory.features[slot] = p.features.of_bag(bag); };
+    auto ahead = [&](u64, u64, u64 begin, u64 end) { p.ids.prefetch_part(begin, end, thread_id()), p.ids.prefetch_part(begin, end, thread_id() + THREADS); };
+    return p.tiles.open(number, p.checks, memory.tile, locate, ahead);
 }
 
 // Replaces the ids at `first` and every WARP places on by their new values, whatever their routes. The loop is not
@@ -94,9 +96,8 @@ KERNEL(count_buckets, THREADS, 4, Deal) {
     u32 buckets = p.features.buckets, warp = thread_id() / WARP;
     u64 parts = p.tiles.count * WARPS;
     for (u64 feature = grid_thread(THREADS); feature < p.features.count; feature += grid_size(THREADS)) p.features.check(p.checks, (u32)feature, p.tiles.segments);
-    u32 turn = 0;
-    for (u64 number = block_id(); number < p.tiles.count; number += block_count()) {
-        SegmentTile tile = open(p, number, turn++, memory);
+    for (u64 number = p.tiles.first_tile(); number < p.tiles.end_tile(); ++number) {
+        SegmentTile tile = open(p, number, memory);
         bool few_buckets = buckets <= SHARED_BUCKETS, few_lengths = (u64)buckets * tile.slots <= SHARED_LENGTHS;
         for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) counts[warp][bucket] = 0;
         for (u32 word = thread_id(); few_lengths && 2 * word < buckets * tile.slots; word += THREADS) lengths[word] = 0;
@@ -154,11 +155,10 @@ KERNEL(fill_buckets, THREADS, 4, Deal) {
     u64 parts = p.tiles.count * WARPS;
     bool few_buckets = buckets <= SHARED_BUCKETS, extras = p.outputs.positions || p.outputs.permutation || p.outputs.mapping || p.outputs.weight_bytes;
     for (u64 at = grid_thread(THREADS); at < p.expected.len; at += grid_size(THREADS)) p.checks.equals(p.expected, at, load_index(p.lengths, p.wide_lengths, at));
-    u32 turn = 0;
-    for (u64 number = block_id(); number < p.tiles.count; number += block_count()) {
+    for (u64 number = p.tiles.first_tile(); number < p.tiles.end_tile(); ++number) {
         u64* counters = p.counters + number * WARPS + warp;
         for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) nexts[warp][bucket] = counters[bucket * parts];
-        SegmentTile tile = open(p, number, turn++, memory);
+        SegmentTile tile = open(p, number, memory);
         each_id(p, tile, memory, [&](bool real, u32 place, Routed routed) {
             Lanes same = lanes_with(real, routed.bucket, buckets);
             u32 below = count_lanes(same & (((Lanes)1 << lane_id()) - 1));
