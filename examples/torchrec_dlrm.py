@@ -6,11 +6,12 @@ torchrun --standalone --nproc-per-node 2 examples/torchrec_dlrm.py
 import argparse
 import os
 import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.models.dlrm import DLRM
@@ -39,7 +40,7 @@ def make_model(options: argparse.Namespace, device: torch.device) -> tuple[torch
 
 def make_batch(options: argparse.Namespace, random: torch.Generator) -> tuple[Tensor, KeyedJaggedTensor, Tensor]:
     """Ids are skewed toward the first rows. A click depends on a dense feature and on the first id."""
-    like = {"generator": random, "device": random.device}
+    like: dict[str, Any] = {"generator": random, "device": random.device}
     lengths = torch.randint(1, 2 * options.pooling, (options.tables, options.batch_size), **like)
     ids = (options.rows ** torch.rand(int(lengths.sum()), **like)).long() - 1
     dense = torch.randn(options.batch_size, DENSE_FEATURES, **like)

@@ -1,6 +1,8 @@
 //! The `fbgemm` command.
 
+mod bench;
 mod clicks;
+mod device;
 mod doctor;
 #[cfg(feature = "gpu")]
 mod kernels;
@@ -23,6 +25,9 @@ enum Command {
     Quantize(quantize::Options),
     /// Print the probability of a click for each row of a file, by a model that `train` has saved
     Score(score::Options),
+    /// Time tables and traffic that you describe, against this machine's limit
+    #[command(subcommand)]
+    Bench(Box<bench::Command>),
     /// Show what this machine has, and how to get what it lacks
     Doctor,
     /// Manage compiled GPU kernels
@@ -36,6 +41,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Train(options) => train::run(&options)?,
         Command::Quantize(options) => quantize::run(&options)?,
         Command::Score(options) => return score::run(&options, &mut std::io::stdout().lock()),
+        Command::Bench(command) => bench::run(&command)?,
         Command::Doctor => doctor::report(),
         #[cfg(feature = "gpu")]
         Command::Kernels(command) => kernels::run(&command)?,

@@ -1,5 +1,7 @@
 //! Runs the command as a user would.
 
+mod bench;
+
 use fbgemm::Context;
 use fbgemm::tbe::EmbeddingBags;
 use fbgemm_testkit::Suite;
@@ -252,5 +254,6 @@ fn main() {
         std::env::var_os("CUDA_HOME").map(PathBuf::from).filter(|home| home.join("lib/libnvrtc.so.13").exists());
     let found = toolkit.is_some();
     suite.given("pip-nvrtc", || found, "is_found_among_pythons_packages", || finds_pips_nvrtc(toolkit.unwrap()));
+    bench::add(&mut suite);
     suite.run()
 }

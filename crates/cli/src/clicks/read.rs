@@ -18,6 +18,13 @@ pub struct Columns {
     features: Vec<String>,
 }
 
+impl Columns {
+    /// For a reader that has no use for the labels, so that any number will do for one.
+    pub fn with_any_labels(&self) -> Self {
+        Self { label: self.label.clone(), positive_from: Some(0.0), features: self.features.clone() }
+    }
+}
+
 pub fn read(path: &Path, columns: &Columns) -> Result<ClickLog> {
     let read = || read_rows(Rows::open(path, columns.label.as_deref(), 2)?, columns);
     read().with_context(|| path.display().to_string())

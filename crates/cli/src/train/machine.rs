@@ -16,12 +16,6 @@ pub struct Machine {
     bias: f32,
 }
 
-/// Fails if the device cannot run kernels, as when its compiler is missing.
-pub fn probe(context: &Context) -> Result<()> {
-    let bags = EmbeddingBags::builder(Plan::builder().table(1, DIM).build()?).build(context)?;
-    bags.lookup(&Batch::new(&context.copy(&[0i32])?, &context.copy(&[0i32, 1])?)).and_then(|_| context.check())
-}
-
 impl Machine {
     /// `base_rate` is the share of positive labels.
     pub fn new(context: &Context, log: &ClickLog, base_rate: f32) -> Result<Self> {

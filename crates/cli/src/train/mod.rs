@@ -4,8 +4,8 @@ mod machine;
 mod metrics;
 
 use crate::clicks::{self, ClickLog, Columns};
+use crate::device::Choice;
 use anyhow::{Result, ensure};
-use fbgemm::{Context, Device};
 use indicatif::{ProgressBar, ProgressStyle};
 use machine::Machine;
 use std::path::PathBuf;
@@ -34,37 +34,8 @@ pub struct Options {
     json: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Choice {
-    /// The first GPU that works, else the CPU
-    Auto,
-    Cpu,
-    Cuda,
-    Rocm,
-}
-
-fn open(choice: Choice) -> fbgemm::Result<Context> {
-    match choice {
-        Choice::Cpu => Ok(Context::cpu()),
-        Choice::Cuda => fbgemm::open(Device::Cuda(0)),
-        Choice::Rocm => fbgemm::open(Device::Rocm(0)),
-        Choice::Auto => {
-            let usable = |context: &Context| {
-                machine::probe(context)
-                    .inspect_err(|error| eprintln!("Not using {}: {error}", context.device()))
-                    .is_ok()
-            };
-            Ok([Choice::Cuda, Choice::Rocm]
-                .into_iter()
-                .filter_map(|gpu| open(gpu).ok())
-                .find(usable)
-                .unwrap_or_default())
-        }
-    }
-}
-
 pub fn run(options: &Options) -> Result<String> {
-    let context = open(options.device)?;
+    let context = options.device.open()?;
     if let Some(folder) =
         options.save.as_ref().and_then(|path| path.parent()).filter(|folder| !folder.as_os_str().is_empty())
     {

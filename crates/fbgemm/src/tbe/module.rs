@@ -97,6 +97,11 @@ impl EmbeddingBags {
         self.context.copy_into(&[learning_rate], &mut self.learning_rate)
     }
 
+    /// All tables back to back, as the functions in [`ops`] take them.
+    pub fn storage(&self) -> View<'_> {
+        self.tables.view()
+    }
+
     /// One table, as `[rows, dim]`.
     pub fn table(&self, table: usize) -> Result<View<'_>> {
         let (start, shape) = self.place(table)?;

@@ -11,6 +11,7 @@ use fastrand::Rng;
 use fbgemm_core::Context;
 use fbgemm_core::backend::Shared;
 use fbgemm_core::random::mix;
+use popularity::Curve;
 
 /// The indices that one generator of random numbers draws.
 const CHUNK: usize = 1 << 16;
@@ -91,7 +92,7 @@ fn scattered(rank: usize, rows: usize) -> usize {
     }
 }
 
-/// A short way to give a [`Source`].
+/// The traffic of one feature, in the few numbers that a test needs.
 #[derive(Clone, Copy, Debug)]
 pub struct Traffic {
     pub bags: usize,
@@ -103,15 +104,21 @@ pub struct Traffic {
     pub skew: f64,
 }
 
-/// The indices and offsets of a batch with one [`Traffic`] for each feature of the plan.
-///
-/// # Panics
-/// If a skew is negative.
+/// The indices and offsets of a small batch with one [`Traffic`] for each feature of the plan.
 pub fn draw(rng: &mut Rng, plan: &Plan, traffic: &[Traffic]) -> (Vec<i64>, Vec<i64>) {
-    let source = |(feature, traffic): (&crate::Feature, &Traffic)| Source {
-        bags: traffic.bags,
-        lengths: if traffic.ragged { Lengths::Exponential(traffic.pooling) } else { Lengths::Fixed(traffic.pooling) },
-        popularity: Popularity::new(feature.table.rows, &[], 1.0, traffic.skew).expect("a skew of 0 or more"),
-    };
-    draw_from(&Context::cpu(), rng, &plan.features().iter().zip(traffic).map(source).collect::<Vec<_>>())
+    let (mut indices, mut offsets) = (Vec::new(), vec![0]);
+    for (feature, &Traffic { bags, pooling, ragged, skew }) in plan.features().iter().zip(traffic) {
+        let (rows, curve) = (feature.table.rows, Curve { first: 0.0, q: 1.0, s: skew });
+        // A rank gets the area under the curve up to the next, which is near enough to its height.
+        let row = |rng: &mut Rng| match skew {
+            0.0 => rng.usize(..rows),
+            _ => scattered((curve.place(rng.f64() * curve.area(rows as f64)) as usize).min(rows - 1), rows),
+        };
+        for _ in 0..bags {
+            let length = if ragged { Lengths::Exponential(pooling).draw(rng) } else { pooling.round() as usize };
+            indices.extend((0..if rows == 0 { 0 } else { length }).map(|_| row(rng) as i64));
+            offsets.push(indices.len() as i64);
+        }
+    }
+    (indices, offsets)
 }

@@ -31,7 +31,8 @@ impl Curve {
         (self.first + self.q) * log * over_argument(f64::exp_m1, (1.0 - self.s) * log)
     }
 
-    fn place(self, area: f64) -> f64 {
+    /// The inverse of [`Curve::area`].
+    pub fn place(self, area: f64) -> f64 {
         let scaled = area / (self.first + self.q);
         let log = scaled * over_argument(f64::ln_1p, ((1.0 - self.s) * scaled).max(-1.0));
         self.first + (self.first + self.q) * log.exp_m1()

@@ -1,0 +1,22 @@
+"""The cases of docs/performance.md. They use only what both packages have, and make their input with plain PyTorch."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from . import genai, operators, tables
+from .call import Call
+
+__all__ = ["GROUPS", "Call"]
+
+#: Each takes the device.
+GROUPS: dict[str, Callable[[str], Iterator[Call]]] = {
+    **{f"train/{name}": partial(tables.training, shape) for name, shape in tables.TRAINING.items()},
+    **{f"cache/{name}": partial(tables.training, shape) for name, shape in tables.CACHED.items()},
+    **{f"infer/{name}": partial(tables.inference, shape) for name, shape in tables.INFERENCE.items()},
+    "jagged": operators.jagged,
+    "sparse": operators.sparse,
+    "quantize": operators.quantize,
+    "gemm": genai.gemm,
+    "attention": genai.attention,
+    "moe": genai.moe,
+}

@@ -1,0 +1,24 @@
+"""What all workloads are made of."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Call(NamedTuple):
+    name: str
+    #: Takes the number of the call, by which inputs rotate.
+    run: Callable[[int], object]
+    #: What the two packages must agree on, if that is not what the first call returns.
+    result: object = None
+
+
+def operator(name: str, *arguments: object, label: str = "") -> Call:
+    function = getattr(torch.ops.fbgemm, name)
+    return Call(f"{name}-{label}" if label else name, lambda _: function(*arguments))
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))

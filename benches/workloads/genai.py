@@ -1,0 +1,52 @@
+"""The GenAI operators, which need a GPU and FBGEMM's distribution `fbgemm-gpu-genai`."""
+
+from collections.abc import Callable, Iterator
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from .call import Call, operator
+
+
+def start(device: str) -> Callable[..., Tensor]:
+    """Registers the operators, and returns a maker of random tensors of a type and shape."""
+    import_module("fbgemm_gpu.experimental.gen_ai")
+    return lambda dtype, *shape: torch.randn(shape, dtype=torch.bfloat16, device=device).to(dtype)
+
+
+def gemm(device: str) -> Iterator[Call]:
+    normal, fp8, bf16, fp32 = start(device), torch.float8_e4m3fn, torch.bfloat16, torch.float32
+    yield operator("quantize_fp8_per_row", normal(bf16, 16384, 8192))
+    for m in (16, 128, 2048, 8192):
+        n, k = 16384 if m <= 128 else 8192, 8192
+        operands = normal(fp8, m, k), normal(fp8, n, k), normal(fp32, m), normal(fp32, n)
+        yield operator("f8f8bf16_rowwise", *operands, label=f"m{m}")
+        if m in (16, 2048):
+            codes = torch.empty(n, k // 2, dtype=torch.int8, device=device).random_(-128, 128)
+            groups = [normal(bf16, k // 128, n) / 16 for _ in ("scales", "zeros")]
+            yield operator("bf16i4bf16_rowwise", normal(bf16, m, k), codes, *groups, label=f"m{m}")
+    tokens = torch.tensor([0, 64, 1000, 300, 24, 512, 1900, 296], device=device).repeat(2)
+    operands = normal(fp8, 8192, 5120), normal(fp8, 16, 4096, 5120), normal(fp32, 8192), normal(fp32, 16, 4096)
+    yield operator("f8f8bf16_rowwise_grouped_stacked", *operands, tokens)
+
+
+def attention(device: str) -> Iterator[Call]:
+    normal = start(device)
+    for batch, length, splits in [(64, 8192, 8), (4, 16384, 64)]:
+        query, keys, values = (normal(torch.bfloat16, batch, *shape, 128) for shape in [(1, 8), *[(length, 1)] * 2])
+        last = torch.full((batch,), length - 1, dtype=torch.int32, device=device)
+        arguments = query, keys, values, last, 128**-0.5, splits
+        call = operator("gqa_attn_splitk", *arguments, label=f"b{batch}")
+        yield call._replace(result=torch.ops.fbgemm.gqa_attn_splitk(*arguments)[0])
+
+
+def moe(device: str) -> Iterator[Call]:
+    normal = start(device)
+    for tokens in (128, 16384):
+        rows, sums = normal(torch.bfloat16, tokens, 5120), normal(torch.bfloat16, tokens, 5120)
+        picks = torch.randint(tokens, (tokens,), dtype=torch.int32, device=device)
+        yield operator("gather_along_first_dim", rows, picks, label=str(tokens))
+        scatter = operator("scatter_add_along_first_dim", sums, rows, picks, label=str(tokens))
+        scatter.run(0)
+        yield scatter._replace(result=sums.clone())

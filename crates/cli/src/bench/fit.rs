@@ -1,0 +1,90 @@
+//! `fbgemm bench fit`.
+
+use crate::clicks::{self, Columns, Feature};
+use anyhow::{Context, Result};
+use fbgemm_tbe_common::workload::{Fit, fit};
+use serde_json::json;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A click log, as `fbgemm train` reads them
+    file: PathBuf,
+    #[command(flatten)]
+    columns: Columns,
+    /// Print a file for --tbe-config instead, in which each feature has its own distribution
+    #[arg(long)]
+    json: bool,
+}
+
+struct Traffic {
+    mean: f64,
+    deviation: f64,
+    popularity: Fit,
+}
+
+/// `None` for a column with only empty cells.
+fn traffic(feature: &Feature, samples: usize) -> Option<Traffic> {
+    let bags = || (0..samples).map(|row| feature.bag(row));
+    let popularity = fit(bags().flatten().map(|&id| id.into()).collect()).ok()?;
+    let mean = bags().map(<[i32]>::len).sum::<usize>() as f64 / samples as f64;
+    let variance = bags().map(|bag| (bag.len() as f64 - mean).powi(2)).sum::<f64>() / samples as f64;
+    Some(Traffic { mean, deviation: variance.sqrt(), popularity })
+}
+
+/// Four significant digits, rounded down so that shares never add up to more than one.
+fn short(value: f64) -> f64 {
+    let scale = 10f64.powi(3 - value.max(1e-12).log10().floor() as i32);
+    (value * scale + 1e-6).floor() / scale
+}
+
+fn list(values: impl Iterator<Item = f64>) -> String {
+    values.map(|value| value.to_string()).collect::<Vec<_>>().join(",")
+}
+
+pub fn run(options: &Options) -> Result<String> {
+    // Labels are not used, so any number will do for one.
+    let log = clicks::read(&options.file, &options.columns.with_any_labels())?;
+    let (names, all): (Vec<_>, Vec<_>) = log
+        .features
+        .iter()
+        .filter_map(|feature| Some((feature.name.as_str(), traffic(feature, log.labels.len())?)))
+        .unzip();
+    let largest = (0..all.len()).max_by_key(|&at| all[at].popularity.rows);
+    let largest = largest.with_context(|| format!("{} has no category in any row", options.file.display()))?;
+    let (rows, means) = (all.iter().map(|own| own.popularity.rows), all.iter().map(|own| short(own.mean)));
+    // There is one deviation for all features, and a large one would lengthen the short bags.
+    let deviation =
+        Some(all.iter().map(|own| own.deviation).fold(f64::MAX, f64::min).round() as u64).filter(|&least| least > 0);
+    let law = |own: &Traffic| {
+        let Fit { hitters, q, s, .. } = &own.popularity;
+        (hitters.iter().map(|&share| short(share)).collect::<Vec<_>>(), short(*q), short(*s))
+    };
+    if options.json {
+        let laws = all.iter().map(law).map(|(hitters, q, s)| {
+            json!({"heavy_hitters": hitters, "zipf_q": q, "zipf_s": s, "index_dtype": "torch.int64", "offset_dtype": "torch.int64"})
+        });
+        let (laws, count) = (laws.collect::<Vec<_>>(), all.len());
+        let config = json!({
+            "T": count, "E": rows.clone().sum::<usize>() / count, "Es": rows.collect::<Vec<_>>(), "D": 128,
+            "mixed_dim": false, "weighted": false, "batch_params": {"B": 512},
+            "pooling_params": {"L": (means.clone().sum::<f64>() / count as f64).ceil() as u64, "Ls": means.collect::<Vec<_>>(), "sigma_L": deviation},
+            "indices_params": laws[largest], "indices_params_list": laws,
+        });
+        return Ok(serde_json::to_string_pretty(&config)?);
+    }
+    eprintln!(
+        "The tables are {}. Flags give all of them the distribution of {}; --json gives each its own.",
+        names.join(", "),
+        names[largest]
+    );
+    let (hitters, q, s) = law(&all[largest]);
+    Ok(format!(
+        "--tbe-num-tables {} --tbe-num-embeddings-list {} --pooling-list {}{} --tbe-indices-zipf {q} {s} --tbe-indices-hitters {}",
+        all.len(),
+        list(rows.map(|rows| rows as f64)),
+        list(means),
+        deviation.map(|deviation| format!(" --tbe-pooling-vl-sigma {deviation}")).unwrap_or_default(),
+        list(hitters.into_iter()),
+    ))
+}

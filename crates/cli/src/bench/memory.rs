@@ -1,0 +1,71 @@
+//! Whether a benchmark fits, worked out before anything is allocated.
+
+use super::flags::Bits;
+use super::spec::Spec;
+use anyhow::{Result, ensure};
+use fbgemm::{Context, Device};
+
+/// Some bytes, and what they are for, with the flags that set them.
+pub struct Need(pub f64, pub String);
+
+pub fn amount(bytes: f64) -> String {
+    let power = ((bytes.max(1.0).log10() / 3.0) as usize).min(5);
+    format!("{:.1} {}", bytes / 1e3f64.powi(power as i32), ["B", "kB", "MB", "GB", "TB", "PB"][power])
+}
+
+/// The memory that this process can still get: what the system has free, within the limit of its control group.
+fn free_on_host() -> Option<f64> {
+    let number = |path: &str, key: &str| {
+        let text = std::fs::read_to_string(path).ok()?;
+        text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse::<f64>().ok()
+    };
+    let free = number("/proc/meminfo", "MemAvailable:")? * 1024.0;
+    Some(number("/sys/fs/cgroup/memory.max", "").map_or(free, |limit| free.min(limit)))
+}
+
+/// A GPU's name and memory, or the CPU's.
+pub fn describe(context: &Context) -> (String, Option<f64>) {
+    #[cfg(feature = "gpu")]
+    if let Ok((name, bytes)) =
+        fbgemm_gpu::Queue::run(context, |queue| Ok((queue.info().name.clone(), queue.info().memory)))
+    {
+        return (name, Some(bytes as f64));
+    }
+    (format!("CPU, {} threads, {}", context.threads(), context.simd()), free_on_host())
+}
+
+/// An error that lists the needs, largest first, unless the device has room for them all.
+pub fn require(context: &Context, mut needs: Vec<Need>) -> Result<()> {
+    let (total, Some(room)) = (needs.iter().map(|need| need.0).sum::<f64>(), describe(context).1) else {
+        return Ok(());
+    };
+    needs.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let parts: String = needs.iter().map(|Need(bytes, what)| format!("\n  {:>9}  {what}", amount(*bytes))).collect();
+    let (device, free) = (context.device(), if context.device() == Device::Cpu { " free" } else { "" });
+    ensure!(total <= room, "this needs about {}, but {device} has {}{free}:{parts}", amount(total), amount(room));
+    Ok(())
+}
+
+pub fn of_tables(spec: &Spec, row_bytes: impl Fn(usize) -> f64) -> Need {
+    let (count, names) = (spec.tables.len(), &spec.size_names);
+    let (rows, dim) =
+        spec.tables.iter().copied().max_by_key(|&(rows, dim)| rows as u128 * dim as u128).unwrap_or_default();
+    let bytes = spec.tables.iter().map(|&(rows, dim)| rows as f64 * row_bytes(dim)).sum();
+    Need(bytes, format!("{count} tables of up to {rows} x {dim}, by {names}"))
+}
+
+/// The batches, and `outputs` tensors like the output with elements of `size` bytes.
+pub fn of_traffic(spec: &Spec, requests: usize, outputs: usize, size: usize) -> [Need; 2] {
+    let [index, offset] = spec.bits.map(|bits| if matches!(bits, Bits::Wide) { 8.0 } else { 4.0 });
+    let (lookups, bags) = (spec.lookups.iter().sum::<f64>(), spec.bags());
+    let batch = lookups * (index + if spec.weighted { 4.0 } else { 0.0 }) + bags as f64 * offset;
+    // A sort, or the copies on the host, take about this many bytes for each lookup.
+    let working = 32.0 * lookups + (outputs * size) as f64 * spec.output_len(&spec.lookups);
+    [
+        Need(
+            requests as f64 * batch,
+            format!("{requests} batches of {lookups:.0} lookups, by --bench-num-requests or --bench-iterations"),
+        ),
+        Need(working, format!("one call on {bags} bags, by --tbe-batch-size and --tbe-pooling-size or their lists")),
+    ]
+}
