@@ -9,7 +9,6 @@ mod contexts;
 mod ops;
 mod plans;
 mod shim;
-#[allow(dead_code)]
 mod slots;
 mod stack;
 mod tensor;

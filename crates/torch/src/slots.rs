@@ -2,7 +2,7 @@
 
 use crate::shim::{self, fetch, torch};
 use crate::tensor::TorchTensor;
-use fbgemm::{DType, Device, Result};
+use fbgemm::{DType, Result};
 use std::ffi::c_void;
 
 /// A schema's `ScalarType`.
@@ -11,16 +11,6 @@ pub struct ScalarType(i32);
 impl ScalarType {
     pub fn dtype(&self, name: &str) -> Result<DType> {
         shim::dtype(name, self.0)
-    }
-}
-
-/// A schema's `Device`.
-pub struct TorchDevice(u64);
-
-impl TorchDevice {
-    /// A GPU without an index counts as the first.
-    pub fn device(&self, name: &str) -> Result<Device> {
-        shim::device(name, (self.0 >> 32) as i32, self.0 as i32)
     }
 }
 
@@ -46,7 +36,6 @@ arguments! {
     bool: |slot| slot as u8 != 0;
     f64: |slot| f64::from_bits(slot);
     ScalarType: |slot| ScalarType(slot as i32);
-    TorchDevice: |slot| TorchDevice(slot);
     TorchTensor: |slot| TorchTensor(slot as _);
 }
 
