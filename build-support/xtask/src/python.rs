@@ -7,7 +7,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 const OLDEST_TORCH: &str = "torch==2.11.0";
-const TEST_TOOLS: [&str; 2] = ["pytest", "numpy"];
+/// All but the first are for TorchRec.
+const TEST_TOOLS: [&str; 7] =
+    ["pytest", "numpy", "tensordict", "torchmetrics==1.0.3", "tqdm", "pyre-extensions", "iopath"];
+/// It is installed without its requirements, of which one is FBGEMM.
+const TORCHREC: &str = "torchrec==1.6.1";
 const DEVELOPMENT_TOOLS: [&str; 3] = ["maturin>=1.9,<2", "ruff==0.17.8", "mypy==2.5.0"];
 /// What the tests compare with. It goes in a folder of its own, since it has our import name.
 const PEER: &str = "fbgemm-gpu-cpu==1.6.0";
@@ -63,15 +67,16 @@ pub fn test(release: bool, newest: bool) -> Result<()> {
     install_into(&python, &ours, wheel(release)?)?;
 
     // The peer runs only on its own torch, whichever one ours is tested on.
-    let pytest = |on: &Path| {
+    let pytest = |on: &Path, torchrec: &str| {
+        shell::run(&mut command(on, &["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", torchrec]))?;
         let mut pytest = command(on, &["-m", "pytest", "-ra"]);
         shell::run(pytest.env("PYTHONPATH", &ours).env("FBGEMM_RS_PEER", &peer).env("FBGEMM_RS_PEER_PYTHON", &python))
     };
-    pytest(&python)?;
+    pytest(&python, TORCHREC)?;
     if newest {
         let python = environment("python-newest", &TEST_TOOLS)?;
         shell::run(&mut command(&python, &["-m", "pip", "install", "--quiet", "--no-compile", "--upgrade", "torch"]))?;
-        pytest(&python)?;
+        pytest(&python, "torchrec")?;
     }
     Ok(())
 }
