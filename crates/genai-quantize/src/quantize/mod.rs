@@ -38,7 +38,7 @@ pub struct Quantized {
 }
 
 impl Quantized {
-    /// The codes and their scales, as an operand of a product.
+    /// The codes and their scales, as an operand of a product. The global factor of NVFP4 is not among them.
     pub fn matrix(&self) -> Matrix<'_> {
         let (codes, plain) = (self.codes.view(), Matrix::new(&self.codes));
         let Some(scales) = &self.scales else { return plain };
@@ -94,6 +94,16 @@ impl Quantizer<'_> {
             _ => &[DType::F8E4M3, DType::F8E5M2, DType::F4E2M1X2][..],
         };
         validate::one_of("dtype", self.dtype, allowed)?;
+        if self.kind.float().is_some() {
+            validate::one_of("dtype", self.dtype, FLOATS)?;
+        }
+        if self.sizes.is_some() && !matches!(self.granularity, Granularity::Blocks([1, _])) {
+            return Err(Error::invalid(
+                "block size",
+                "one row beside `m_sizes`",
+                format_args!("{:?}", self.granularity),
+            ));
+        }
         if self.seed.is_some() {
             validate::one_of("dtype of stochastic rounding", self.dtype, FP8)?;
         }
@@ -111,7 +121,7 @@ impl Quantizer<'_> {
             Granularity::Tensor => ([rows.max(1), width.max(1)], Vec::new(), [0, 0]),
             Granularity::Row => ([1, width.max(1)], input.shape[..input.shape.len() - 1].to_vec(), [1, 0]),
             Granularity::Column => ([rows.max(1), 1], vec![width], [0, 1]),
-            Granularity::Blocks(size) if size.contains(&0) || (self.sizes.is_some() && size[0] > 1) => {
+            Granularity::Blocks(size) if size.contains(&0) => {
                 return Err(Error::invalid("block size", "at least 1", format_args!("{size:?}")));
             }
             Granularity::Blocks(size) => match (rows.div_ceil(size[0]), width.div_ceil(size[1])) {
