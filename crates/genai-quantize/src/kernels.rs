@@ -21,7 +21,7 @@ static SUMS: Source = source!(
 pub static PRODUCT: Family = Family {
     source: source!("product/", "product.cu", [JOB, MATRICES]),
     entries: &["multiply"],
-    constants: &[Constant::new("X_TYPE", &[2]), Constant::new("W_TYPE", &[10, 16])],
+    constants: &[Constant::new("X_TYPE", &[2]), Constant::new("W_TYPE", &[16])],
     hopper_only: false,
     pack: PACK,
 };
@@ -49,7 +49,7 @@ pub static QUANTIZE: Family = Family {
     ),
     entries: &["quantize_stretches"],
     constants: &[
-        Constant::new("STEP", &[0, 1, 2]),
+        Constant::new("STEP", &[0, 1]),
         Constant::new("TYPE", &[2]),
         Constant::new("RULE", &[1]),
         Constant::new("CODE_TYPE", &[10]),

@@ -6,6 +6,8 @@
 #include "product.cuh"
 
 constexpr u32 THREADS = 128, SIDE = 64, STEP = 64, PITCH = 2 * STEP + 16;
+// Unrolled, the general variant would take ten seconds to compile.
+constexpr int UNROLLED = W_TYPE == AT_RUN_TIME ? 1 : 8;
 
 DEVICE u32 code_at(const Operand& of, u32 type, u64 group, u64 line, u64 place) {
     const Numbers& codes = of.codes;
@@ -31,33 +33,35 @@ DEVICE float micro_scale(const Job& job, const Operand& of, const Part& part, bo
 
 // Up to eight elements of a line, as 16-bit floats.
 DEVICE FourWords decode_run(const Job& job, const Operand& of, u32 type, const Part& part, bool is_x, u64 line, u32 place, u32 count) {
-    u32 codes[8] = {}, bits = type <= BF16 ? 16 : type < E2M1 ? 8 : 4;
+    u32 bits = type <= BF16 ? 16 : type < E2M1 ? 8 : 4;
+    u64 codes = 0, later = 0;
     const u8* run = of.codes.data + of.codes.index(part.group, line, bits == 4 ? place / 2 : place) * (bits == 16 ? 2 : 1);
-    if (type <= INT4 && count == 8 && of.codes.place == 1 && (u64)run % bits == 0 && (bits > 4 || place % 2 == 0)) {
+    if (type <= INT4 && count == 8 && of.codes.place == 1 && ((u64)run & (bits - 1)) == 0 && (bits > 4 || place % 2 == 0)) {
         if (bits == 16) return *(const FourWords*)run;
-        u64 word = bits == 8 ? *(const u64*)run : *(const u32*)run;
-#pragma unroll
-        for (u32 i = 0; i < 8; ++i) codes[i] = (u32)(word >> i * bits) & ((1 << bits) - 1);
+        codes = bits == 8 ? *(const u64*)run : *(const u32*)run;
     } else {
-#pragma unroll
-        for (u32 i = 0; i < 8; ++i)
-            if (i < count) codes[i] = code_at(of, type, part.group, line, place + i);
-        if (bits == 16) return {codes[0] | codes[1] << 16, codes[2] | codes[3] << 16, codes[4] | codes[5] << 16, codes[6] | codes[7] << 16};
+#pragma unroll UNROLLED
+        for (u32 i = 0; i < 8; ++i) {
+            u64 code = i < count ? code_at(of, type, part.group, line, place + i) : 0;
+            if (i * bits < 64) codes |= code << i * bits;
+            else later |= code << i * bits % 64;
+        }
+        if (bits == 16) return {(u32)codes, (u32)(codes >> 32), (u32)later, (u32)(later >> 32)};
     }
     // These kinds of blocks are multiples of eight long.
     float scale = 1, zero = 0, values[8];
     u64 table = 0;
     if (type >= INT4) {
         u32 block = place / (u32)of.block_places;
-        if (of.scaling == TABLES) table = ((const u64*)of.scales.data)[of.scales.index(part.group, line, block)];
+        if (type == INT4_FOR_FP8) table = ((const u64*)of.scales.data)[of.scales.index(part.group, line, block)];
         else scale = of.scales.get(part.group, line, block, 1), zero = of.zeros.get(part.group, line, block, 0);
     } else if (of.scaling == MICRO) {
         scale = micro_scale(job, of, part, is_x, line, place);
     }
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) {
-        if (type >= INT4 && of.scaling == TABLES) values[i] = from_table(table, codes[i]);
-        else values[i] = mul_add(from_code(type, codes[i]), scale, zero);
+        u32 code = (u32)(codes >> i * bits % 64) & ((1 << bits) - 1);
+        values[i] = type == INT4_FOR_FP8 ? from_table(table, code) : mul_add(from_code(type, code), scale, zero);
         if (i >= count) values[i] = 0;
     }
     return {to_bf16_pair(values[0], values[1]), to_bf16_pair(values[2], values[3]), to_bf16_pair(values[4], values[5]), to_bf16_pair(values[6], values[7])};
@@ -66,7 +70,7 @@ DEVICE FourWords decode_run(const Job& job, const Operand& of, u32 type, const P
 // Fills a tile from `lines` lines and `places` places, and the rest with zeros.
 DEVICE Tile fill(u8* tile, const Job& job, const Operand& of, u32 type, const Part& part, bool is_x, u64 line, u32 lines, u32 place, u32 places) {
     bool across = type <= BF16 && of.codes.line == 1 && of.codes.place != 1;
-#pragma unroll 2
+#pragma unroll 1
     for (u32 run = thread_id(); run < SIDE * STEP / 8; run += THREADS) {
         u32 slow = run / 8, fast = run % 8 * 8;
         FourWords words = {};
