@@ -53,19 +53,29 @@ fn score(bags: &EmbeddingBags, saved: &Saved<'_>, options: &Options, output: &mu
     let (mut pending, mut tallies) = (vec![Pending::default(); columns.len()], vec![[0usize; 2]; columns.len()]);
     // Where rows have labels, one with no cell filled is no data.
     let keep_empty = rows.column(&saved.label).is_err();
+    let (mut blind, mut first_blind) = (0, None);
     rows.for_each(keep_empty, |row| {
+        let mut has_known = false;
         for (f, (feature, [seen, unknown])) in pending.iter_mut().zip(&mut tallies).enumerate() {
             for known in categories(row.cell(columns[f])).map(|category| saved.rows[f].get(category)) {
                 feature.indices.extend(known);
+                has_known |= known.is_some();
                 (*seen, *unknown) = (*seen + 1, *unknown + usize::from(known.is_none()));
             }
             feature.ends.push(feature.indices.len());
+        }
+        if !has_known {
+            blind += 1;
+            first_blind.get_or_insert_with(|| row.line());
         }
         if pending[0].ends.len() == BATCH { flush(bags, saved.bias, &mut pending, output) } else { Ok(()) }
     })?;
     flush(bags, saved.bias, &mut pending, output)?;
     for (name, [seen, unknown]) in saved.features.iter().zip(tallies).filter(|(_, [_, unknown])| *unknown > 0) {
         eprintln!("warning: {unknown} of the {seen} values of `{name}` are new to the model, and were left out");
+    }
+    if let Some(line) = first_blind {
+        eprintln!("warning: {blind} rows, from line {line}, have no value that the model knows, and got its base rate");
     }
     Ok(())
 }

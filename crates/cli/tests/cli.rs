@@ -161,6 +161,7 @@ fn quantizes_and_scores() {
             && found[2] == found[3]
             && warnings.contains("1 of the 3 values of `user`")
     );
+    assert!(warnings.contains("2 rows, from line 5, have no value"), "{warnings}");
 
     let file = full.with_extension("csv");
     std::fs::write(&file, "tags,item\na,b\n").unwrap();

@@ -36,7 +36,7 @@ impl Row<'_> {
         self.record.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64
     }
 
-    pub(super) fn line(&self) -> u64 {
+    pub fn line(&self) -> u64 {
         self.next_line.saturating_sub(1 + self.breaks())
     }
 }
