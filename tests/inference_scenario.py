@@ -110,7 +110,9 @@ def signatures():
 
 
 def everything(device):
-    return {"lookups": lookups(device), "layouts": layouts(device), "codes": codes(device), "signatures": signatures()}
+    """On a GPU, FBGEMM's lookups in these mixed tables differ from its own on the CPU."""
+    found = {"lookups on the cpu": lookups("cpu"), "layouts": layouts(device), "codes": codes(device)}
+    return found | {"signatures": signatures()}
 
 
 if __name__ == "__main__":

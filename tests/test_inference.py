@@ -37,10 +37,11 @@ def test_agrees_with_the_peer(device, on_peer, strict):
     ours, theirs = scenario.everything(device), on_peer("everything", device, script="inference_scenario.py")
     assert ours["signatures"] == theirs["signatures"]
     assert_close(ours["layouts"], theirs["layouts"], rtol=0, atol=0, equal_nan=True)
-    for name, expected in theirs["lookups"].items():
-        for found, due in zip(tree_leaves(ours["lookups"][name]), tree_leaves(expected), strict=True):
+    found_on_device = scenario.lookups(device)
+    for name, expected in theirs["lookups on the cpu"].items():
+        for found, due in zip(tree_leaves(found_on_device[name]), tree_leaves(expected), strict=True):
             tolerance = max(torch.finfo(due.dtype).eps, 1e-5)
-            assert_close(found, due, rtol=tolerance, atol=tolerance, msg=lambda text, name=name: f"{name}: {text}")
+            assert_close(found.cpu(), due, rtol=tolerance, atol=tolerance, msg=lambda text, name=name: f"{name}: {text}")
     for found, due in zip(ours["codes"], theirs["codes"], strict=True):
         if device == "cuda":
             assert found.shape == due.shape

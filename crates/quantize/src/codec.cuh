@@ -65,7 +65,7 @@ struct Codec {
     DEVICE u32 encode(const Scaling& s, float value, u32 column) const {
         u32 own = as_bits(value);
         if (kind() == INT8) return as_bits(mul_add(value, s.shrink, -s.origin) * s.factor + INTEGERS) & 255;
-        if (is_half()) return as_bits(clamped((value - s.origin) * s.factor, 0.0f, (float)((1 << bits()) - 1)) + INTEGERS) & 255;
+        if (is_half()) return as_bits(-maximum(-maximum((value - s.origin) * s.factor, 0), 1 - (1 << bits())) + INTEGERS) - as_bits(INTEGERS);
         if (kind() == SCALED_FP8 || kind() == HFP8) return element.encode(kind() == HFP8 ? value : value * s.factor);
         if (kind() == MX4) return encode_mx(value * s.factor, s.extra + column * 0x9E3779B9u);
         if (kind() == MSFP) return value != value ? own : round_msfp(own & 0x7FFFFFFF, s.extra) | (own & 1u << 31);

@@ -13,7 +13,7 @@ struct Minifloat {
     DEVICE u32 code(u32 magnitude, float value) const {
         u32 dropped = 23 - mantissa_bits, anchor = binade(magnitude) + (dropped << 23);
         u32 steps = as_bits(as_float(magnitude) + as_float(anchor)) - anchor;
-        return (((binade(magnitude) - smallest) >> dropped) + steps) | as_bits(value) >> 31 << sign_bit;
+        return (((binade(magnitude) - smallest) >> dropped) + steps) + (as_bits(value) >> 31) * (1 << sign_bit);
     }
 
     DEVICE u32 encode(float value) const { return code(held(value), value); }

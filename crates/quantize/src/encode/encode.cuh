@@ -43,27 +43,28 @@ struct Range {
     }
 };
 
-DEVICE Raw<4> load_values(const Job& p, const Place& place, Count column) {
-    return load_run<4>(place.values + (i64)column * size_of(p.type()), p.type(), ALIGNED, (i32)clamped<Count>(place.count - column, 0, 4));
+template <bool WHOLE> DEVICE Raw<4> load_values(const Job& p, const Place& place, Count column) {
+    return load_run<4>(place.values + (i64)column * size_of(p.type()), p.type(), ALIGNED, WHOLE ? 4 : (i32)clamped<Count>(place.count - column, 0, 4));
 }
 
 DEVICE Floats<4> widened(const Job& p, const Raw<4>& raw) {
     return {{raw.get(p.type(), 0), raw.get(p.type(), 1), raw.get(p.type(), 2), raw.get(p.type(), 3)}};
 }
 
-DEVICE void store_codes(const Job& p, const Place& place, const Scaling& scaling, Count column, const Floats<4>& run) {
-    if (column >= place.slots) return;
+template <bool WHOLE> DEVICE void store_codes(const Job& p, const Place& place, const Scaling& scaling, Count column, const Floats<4>& run) {
+    if (!WHOLE && column >= place.slots) return;
     Floats<4> whole;
+    // Sums leave the multiprocessor a choice of units, where logic has one that runs at half the rate.
     u64 packed = 0;
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
         u32 code = p.codec.encode(scaling, run[i], (u32)column + i);
         whole[i] = as_float(code);
-        if (p.codec.kind() != MSFP && (ALIGNED || column + (Count)i < place.count)) packed |= (u64)code << i * p.codec.bits();
+        if (p.codec.kind() != MSFP && (ALIGNED || column + (Count)i < place.count)) packed += (u64)code << i * p.codec.bits();
     }
     u8* to = place.codes + (u64)column / 4 * (p.codec.bits() / 2);
     if (p.codec.kind() == MSFP) store_run(to, F32, ALIGNED, (i32)lesser<Count>(place.slots - column, 4), whole);
-    else p.store_bytes(to, p.codec.bits() / 2, p.run_bytes(place.slots - column), scaling.is_nan || column >= place.count ? 0 : packed);
+    else p.store_bytes(to, p.codec.bits() / 2, p.run_bytes(place.slots - column), scaling.is_nan || (!WHOLE && column >= place.count) ? 0 : packed);
 }
 
 DEVICE void store_parameters(const Job& p, const Place& place, u64 parameters) {
@@ -75,41 +76,49 @@ DEVICE void store_parameters(const Job& p, const Place& place, u64 parameters) {
     for (u32 at = 0; at < p.codec.parameter_bytes(); at += half) p.store_bytes(place.parameters + at, half, half, parameters >> 8 * at);
 }
 
+// WHOLE: the group exists, and fills its team's runs exactly, which spares all tests of their columns.
+template <bool WHOLE> DEVICE void encode_group(const Job& p, u64 number, bool exists, i32 (&of_warp)[THREADS / 32][2]) {
+    Count step = 4 * p.team, own = 4 * p.rank(), later = own + (Count)RUNS * step;
+    Place place = p.place(number);
+    if (!exists) place.count = place.slots = 0;
+
+    Raw<4> held[RUNS];
+#pragma unroll
+    for (u32 r = 0; r < RUNS; ++r) held[r] = load_values<WHOLE>(p, place, own + (Count)r * step);
+    Scaling scaling = {};
+    if (!p.codec.is_elementwise()) {
+        Extremes extremes;
+#pragma unroll
+        for (u32 r = 0; r < RUNS; ++r) extremes.take(widened(p, held[r]), WHOLE ? 4 : place.count - (own + (Count)r * step));
+#pragma unroll 1
+        for (Count column = later; !WHOLE && column < place.count; column += step)
+            extremes.take(widened(p, load_values<false>(p, place, column)), place.count - column);
+        Range range(extremes);
+        range.agree(p.team, of_warp);
+        bool has_values = WHOLE || place.count;
+        float low = has_values ? as_float(ordered(range.low)) : 0, high = has_values ? as_float(ordered(range.high)) : 0;
+        if (!ALIGNED && p.ranges && is_finite(low) && is_finite(high)) {
+            Floats<4> given = load_floats<4>((const u8*)p.ranges + place.row * 2 * size_of(p.type()), p.type(), false, 2);
+            low = given[0], high = given[1];
+        }
+        scaling = p.codec.scaling(low, high, number);
+        if (exists && own == 0) store_parameters(p, place, scaling.parameters);
+        if (exists && scaling.overflows) p.sink.report(OVERFLOW_FAULT, place.row, as_bits(low), as_bits(high));
+    }
+#pragma unroll
+    for (u32 r = 0; r < RUNS; ++r) store_codes<WHOLE>(p, place, scaling, own + (Count)r * step, widened(p, held[r]));
+#pragma unroll 1
+    for (Count column = later; !WHOLE && column < place.slots; column += step)
+        store_codes<false>(p, place, scaling, column, widened(p, load_values<false>(p, place, column)));
+}
+
 DEVICE void encode(const Job& p, i32 (&of_warp)[THREADS / 32][2]) {
     u32 shift = count_lanes(p.team - 1);
-    Count step = 4 * p.team, own = 4 * p.rank();
-    for (u64 first = (u64)block_id() * THREADS >> shift; first < p.rows * p.groups; first += grid_size(THREADS) >> shift) {
+    u64 count = p.rows * p.groups;
+    bool fills = ALIGNED && p.group == 4 * RUNS * p.team && p.slots == p.group && p.width == p.groups * p.group;
+    for (u64 first = (u64)block_id() * THREADS >> shift; first < count; first += grid_size(THREADS) >> shift) {
         u64 number = first + (thread_id() >> shift);
-        bool exists = number < p.rows * p.groups;
-        Place place = p.place(exists ? number : first);
-        if (!exists) place.count = place.slots = 0;
-
-        Raw<4> held[RUNS];
-#pragma unroll
-        for (u32 r = 0; r < RUNS; ++r) held[r] = load_values(p, place, own + (Count)r * step);
-        Scaling scaling = {};
-        if (!p.codec.is_elementwise()) {
-            Extremes extremes;
-#pragma unroll
-            for (u32 r = 0; r < RUNS; ++r) extremes.take(widened(p, held[r]), place.count - (own + (Count)r * step));
-#pragma unroll 1
-            for (Count column = own + (Count)RUNS * step; column < place.count; column += step)
-                extremes.take(widened(p, load_values(p, place, column)), place.count - column);
-            Range range(extremes);
-            range.agree(p.team, of_warp);
-            float low = place.count ? as_float(ordered(range.low)) : 0, high = place.count ? as_float(ordered(range.high)) : 0;
-            if (!ALIGNED && p.ranges && is_finite(low) && is_finite(high)) {
-                Floats<4> given = load_floats<4>((const u8*)p.ranges + place.row * 2 * size_of(p.type()), p.type(), false, 2);
-                low = given[0], high = given[1];
-            }
-            scaling = p.codec.scaling(low, high, number);
-            if (exists && own == 0) store_parameters(p, place, scaling.parameters);
-            if (exists && scaling.overflows) p.sink.report(OVERFLOW_FAULT, place.row, as_bits(low), as_bits(high));
-        }
-#pragma unroll
-        for (u32 r = 0; r < RUNS; ++r) store_codes(p, place, scaling, own + (Count)r * step, widened(p, held[r]));
-#pragma unroll 1
-        for (Count column = own + (Count)RUNS * step; column < place.slots; column += step)
-            store_codes(p, place, scaling, column, widened(p, load_values(p, place, column)));
+        if (fills && first + (THREADS >> shift) <= count) encode_group<true>(p, number, true, of_warp);
+        else encode_group<false>(p, number < count ? number : first, number < count, of_warp);
     }
 }

@@ -70,7 +70,7 @@ fn main() {
     suite.on_devices("formats_match_reference", |context| {
         for (i, kind) in KINDS.into_iter().enumerate() {
             // One type per format has aligned rows, which keeps the emulator's variants few.
-            for shape in [[9, 4], [21, 64], [3, 200], [2, 644], [2, 4200]] {
+            for shape in [[9, 4], [21, 64], [70, 64], [3, 200], [2, 644], [2, 4200]] {
                 check(context, kind, TYPES[i % 3], shape, 0);
             }
             let step = if let Kind::Nbit { bits, .. } = kind { 8 / bits as usize } else { 1 };

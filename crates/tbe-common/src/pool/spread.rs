@@ -13,6 +13,8 @@ use fbgemm_gpu::driver::Info;
 const POOL_THREADS: u32 = 64;
 const GATHER_THREADS: u32 = 128;
 const MAX_BAGS_PER_GROUP: usize = 8;
+/// For each group, on average.
+const ENOUGH_LOOKUPS: usize = 32;
 /// Fewer warps than this per multiprocessor leave it idle at the end.
 const WARPS_PER_PROCESSOR: usize = 64;
 
@@ -32,6 +34,9 @@ impl Spread {
         let most_bags = 1 << (warps / (WARPS_PER_PROCESSOR * gpu.processors)).clamp(1, MAX_BAGS_PER_GROUP).ilog2();
         // One feature's bags may be far longer than the mean, and more of those would outlast the rest of the launch.
         let fewest_bags: u32 = (most_bags / 2).max(1);
+        // Spare groups cost a little, and are of no use where most bags are long enough.
+        let is_enough = batch.lookups * fewest_bags as usize >= ENOUGH_LOOKUPS * batch.bags;
+        let most_bags = if is_enough { fewest_bags } else { most_bags };
         let stripes = batch.batch_size.div_ceil(gpu.warp * fewest_bags as usize);
         let threads = slots.saturating_mul(batch.ranks).saturating_mul(stripes * gpu.warp);
         // Kernels count warps in 31 bits, and the threads of one feature in 32.
