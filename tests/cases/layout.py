@@ -47,12 +47,13 @@ CASES = [
         Case(f"permute_pooled_embs{suffix}", permutation([3, 0, 4, 2, 1], "grad" in suffix))
         for suffix in ("", "_split", "_auto_grad", "_auto_grad_split")
     ),
-    # FBGEMM's backward pass fails on repeats.
+    # With repeats, FBGEMM's backward pass fails, and its GPU kernel makes an illegal access.
     *(
         Case(
             f"permute_duplicate_pooled_embs{suffix}",
             permutation([3, 0, 3, 2, 1, 4, 0], "grad" in suffix),
             peer_gradients=False,
+            **ON_CPU,
         )
         for suffix in ("", "_split", "_auto_grad", "_auto_grad_split")
     ),

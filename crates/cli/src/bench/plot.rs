@@ -15,7 +15,7 @@ pub fn draw(path: &Path, report: &Report, machine: &str, bandwidth: f64) -> Resu
     let font = |size| TextStyle::from(("sans-serif", size).into_font());
     let beside = |side| font(16).pos(Pos::new(side, VPos::Center));
     root.fill(&WHITE)?;
-    root.draw_text(&report.summary, &font(18), (20, 16))?;
+    root.draw_text(&report.summary, &font(17), (20, 16))?;
     root.draw_text(machine, &font(16), (20, 40))?;
     for (x, colour, label) in [
         (20, FLOOR, "floor: the least bytes, at the speed of that copy"),

@@ -40,16 +40,17 @@ template <class Unit, u32 ITEMS, class Read> DEVICE void fill(const Copy& p, Til
         SegmentTile tile = p.tiles.open(number, p.checks, memory, locate, ahead);
         Unit* to = (Unit*)p.to + tile.base;
         for (u32 first = thread_id(); first < tile.end; first += ITEMS * THREADS) {
-            Unit units[ITEMS];
+            Unit units[ITEMS], *own = kept_whole(to + first);
 #pragma unroll
             for (u32 i = 0; i < ITEMS; ++i) {
-                u32 place = first + i * THREADS;
-                if (place >= tile.begin && place < tile.end) units[i] = read(tile.base + place + shifts[tile.slot(place)]);
+                // Without a branch, the items' chains of loads overlap.
+                u32 place = clamped(first + i * THREADS, tile.begin, tile.end - 1);
+                units[i] = read(tile.base + place + shifts[tile.slot(place)]);
             }
 #pragma unroll
             for (u32 i = 0; i < ITEMS; ++i) {
                 u32 place = first + i * THREADS;
-                if (place >= tile.begin && place < tile.end) to[place] = units[i];
+                if (place >= tile.begin && place < tile.end) own[i * THREADS] = units[i];
             }
         }
         sync_block();
