@@ -31,6 +31,10 @@ class Case:
     same_on_devices: bool = True
     #: Whether the arguments may have gaps.
     any_strides: bool = True
+    #: Whether the operator exists only on GPUs.
+    needs_gpu: bool = False
+    #: Whether its schema lets it have a shape function.
+    traceable: bool = True
 
     @property
     def name(self):

@@ -6,13 +6,14 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 SHAPES = [(30, 8), (4, 16), (100, 8)]
 
 
-def split(device, shapes=SHAPES, optimizer="EXACT_SGD", pooling="SUM", dtype="FP32", **options):
+def split(device, shapes=SHAPES, optimizer="EXACT_SGD", pooling="SUM", dtype="FP32", locations=None, **options):
     place = {
         "cpu": (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU),
         "cuda": (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA),
     }[device]
+    locations = [tbe.EmbeddingLocation[name] for name in locations] if locations else [place[0]] * len(shapes)
     module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, dim, *place) for rows, dim in shapes],
+        [(*shape, location, place[1]) for shape, location in zip(shapes, locations, strict=True)],
         optimizer=tbe.OptimType[optimizer],
         pooling_mode=tbe.PoolingMode[pooling],
         weights_precision=tbe.SparseType[dtype],

@@ -8,8 +8,7 @@ from torch.testing import assert_close
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"cache_load_factor": 0.5}, NotImplementedError, "`cache_load_factor`.*0.5"),
-        ({"prefetch_pipeline": True}, NotImplementedError, "`prefetch_pipeline`"),
+        ({"use_experimental_tbe": True}, NotImplementedError, "`use_experimental_tbe`.*True"),
         (
             {"optimizer_state_dtypes": {"momentum1": tbe.SparseType.BF16}},
             NotImplementedError,

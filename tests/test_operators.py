@@ -1,7 +1,9 @@
 """What holds for every operator of `torch.ops.fbgemm`, on the calls in `cases/`."""
 
 import functools
+import re
 
+import cache_scenario
 import fbgemm_gpu
 import operators
 import pytest
@@ -15,6 +17,11 @@ NAMES = sorted(fbgemm_gpu._operators.NAMES["fbgemm"])
 
 def each(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+def skip_if_missing(case, device):
+    if case.needs_gpu and device == "cpu":
+        pytest.skip("the operator needs a GPU")
 
 
 def assert_same(case, found, expected):
@@ -38,10 +45,10 @@ def peer_results(on_peer, request):
 
 def test_every_operator_has_a_case():
     assert len({case.name for case in CASES}) == len(CASES)
-    assert set(NAMES) - {case.operator for case in CASES} == {
-        "tbe_estimate_indices_distribution",
-        "bounds_check_indices",
-    }
+    elsewhere = {"bounds_check_indices", "reset_weight_momentum", "copy_to_shared"}
+    elsewhere |= {"tbe_estimate_indices_distribution", *cache_scenario.OPERATORS}
+    of_memory = {name for name in NAMES if re.search("uvm|^new_.*_tensor|^cuda_mem", name)}
+    assert set(NAMES) - {case.operator for case in CASES} == elsewhere | of_memory
 
 
 def test_schemas_equal_the_peers(on_peer):
@@ -58,7 +65,7 @@ def test_agrees_with_the_peer(case, device, peer_results, strict):
     assert_same(case, evaluate(*case.call(device), case.peer_gradients), theirs)
 
 
-@each([case for case in CASES if case.same_on_devices])
+@each([case for case in CASES if case.same_on_devices and not case.needs_gpu])
 def test_a_gpu_agrees_with_the_cpu(case, gpu, strict):
     assert_same(case, evaluate(*case.call(gpu)), evaluate(*case.call("cpu")))
 
@@ -73,13 +80,16 @@ def misaligned(tensor):
 
 @each(CASES)
 def test_the_layout_of_arguments_changes_nothing(case, device, strict):
+    skip_if_missing(case, device)
     plain = evaluate(*case.call(device))
     for change in [misaligned, strided] if case.any_strides else [misaligned]:
         assert_same(case, evaluate(*case.call(device, change)), plain)
 
 
-@each(FIRST_CASES)
+@each([case for case in FIRST_CASES if case.traceable])
 def test_passes_opcheck(case, device, monkeypatch):
+    skip_if_missing(case, device)
+
     # It looks for changed arguments with `allclose`, which torch lacks for FP8.
     def widened(tensor):
         return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor

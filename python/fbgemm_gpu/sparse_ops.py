@@ -2,7 +2,19 @@
 
 import torch
 
-from ._ops import genai, genai_products, jagged, layout, metrics, quantize, sparse, tbe_inference  # noqa: F401
+from ._ops import (  # noqa: F401
+    cache,
+    genai,
+    genai_products,
+    jagged,
+    layout,
+    memory,
+    metrics,
+    pruning,
+    quantize,
+    sparse,
+    tbe_inference,
+)
 from ._ops.register import shapes
 
 

@@ -3,8 +3,6 @@
 import enum
 from typing import NamedTuple, TypeVar
 
-from ._tbe.unsupported import Unbuilt
-
 _Member = TypeVar("_Member", bound=enum.Enum)
 
 
@@ -86,16 +84,83 @@ class BackendType(enum.IntEnum):
     PS = 2
 
 
-class EvictionPolicy(Unbuilt):
-    pass
+class EvictionPolicy(NamedTuple):
+    """When and which rows of growing tables go. `docs/large-tables.md` says what each mode and strategy does here."""
+
+    #: 0 never, 1 every few updates, 2 at the memory limit, 3 by hand, 4 at a number of rows, 5 when free memory is low.
+    eviction_trigger_mode: int = 0
+    #: 0 by age, 1 by count, 2 by both.
+    eviction_strategy: int = 0
+    eviction_step_intervals: int | None = None
+    eviction_mem_threshold_gb: float | None = None
+    counter_thresholds: list[int] | None = None
+    ttls_in_mins: list[float] | None = None
+    counter_decay_rates: list[float] | None = None
+    feature_score_counter_decay_rates: list[float] | None = None
+    training_id_eviction_trigger_count: list[int] | None = None
+    training_id_keep_count: list[int] | None = None
+    l2_weight_thresholds: list[float] | None = None
+    threshold_calculation_bucket_stride: float | None = 0.2
+    threshold_calculation_bucket_num: int | None = 1_000_000
+    interval_for_insufficient_eviction_s: int = 600
+    interval_for_sufficient_eviction_s: int = 60
+    interval_for_feature_statistics_decay_s: int = 86_400
+    meta_header_lens: list[int] | None = None
+    eviction_free_mem_threshold_gb: int | None = None
+    eviction_free_mem_check_interval_batch: int | None = None
+    enable_eviction_for_feature_score_eviction_policy: list[bool] | None = None
+
+    def validate(self) -> None:
+        mode, strategy = self.eviction_trigger_mode, self.eviction_strategy
+        if mode not in range(6) or (mode and strategy not in range(6)):
+            raise ValueError(
+                f"`eviction_trigger_mode` and `eviction_strategy` must be from 0 to 5, but are {mode} and {strategy}"
+            )
+        of_mode = {
+            1: ["eviction_step_intervals"],
+            2: ["eviction_mem_threshold_gb"],
+            4: ["training_id_eviction_trigger_count"],
+            5: ["eviction_free_mem_threshold_gb", "eviction_free_mem_check_interval_batch"],
+        }
+        needed = of_mode.get(mode, []) + ["ttls_in_mins"] * (strategy in (0, 2))
+        for name in needed + ["counter_thresholds", "counter_decay_rates"] * (strategy in (1, 2)) if mode else ():
+            if getattr(self, name) is None:
+                raise ValueError(f"`{name}` must be given for trigger mode {mode} with strategy {strategy}")
 
 
-class KVZCHParams(Unbuilt):
-    pass
+class KVZCHParams(NamedTuple):
+    """Makes a stored module's tables grow. Each of `bucket_offsets` is the range of a rank's buckets of ids."""
+
+    bucket_offsets: list[tuple[int, int]] = []  # noqa: RUF012
+    bucket_sizes: list[int] = []  # noqa: RUF012
+    enable_optimizer_offloading: bool = False
+    backend_return_whole_row: bool = False
+    eviction_policy: EvictionPolicy = EvictionPolicy()
+    #: Whether rows start as zeros.
+    embedding_cache_mode: bool = False
+    load_ckpt_without_opt: bool = False
+    optimizer_type_for_st: str | None = None
+    optimizer_state_dtypes_for_st: frozenset[tuple[str, int]] | None = None
+
+    def validate(self) -> None:
+        if len(self.bucket_offsets) != len(self.bucket_sizes) or min(self.bucket_sizes, default=1) < 1:
+            raise ValueError(
+                f"`bucket_sizes` must have a size above 0 for each of `bucket_offsets`, but is {self.bucket_sizes}"
+            )
+        self.eviction_policy.validate()
 
 
-class KVZCHTBEConfig(Unbuilt):
-    pass
+class KVZCHTBEConfig(NamedTuple):
+    """What TorchRec passes on to `EvictionPolicy` and `KVZCHParams`."""
+
+    kvzch_eviction_trigger_mode: int = 2
+    eviction_free_mem_threshold_gb: int = 200
+    eviction_free_mem_check_interval_batch: int = 1000
+    threshold_calculation_bucket_stride: float = 0.2
+    threshold_calculation_bucket_num: int | None = 1_000_000
+    load_ckpt_without_opt: bool = False
+    optimizer_type_for_st: str | None = None
+    optimizer_state_dtypes_for_st: frozenset[tuple[str, int]] | None = None
 
 
 class RecordCacheMetrics(NamedTuple):

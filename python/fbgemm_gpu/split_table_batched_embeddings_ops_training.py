@@ -2,6 +2,7 @@
 
 import torch
 
+from ._row_cache import UVMCacheStatsIndex
 from ._tbe.definitions import (
     CounterBasedRegularizationDefinition,
     CounterWeightDecayMode,
@@ -56,6 +57,7 @@ __all__ = [
     "SplitTableBatchedEmbeddingBagsCodegen",
     "StepMode",
     "TailIdThreshold",
+    "UVMCacheStatsIndex",
     "UserEnabledConfigDefinition",
     "WeightDecayMode",
     "get_available_compute_device",

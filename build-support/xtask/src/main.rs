@@ -3,6 +3,7 @@
 mod bindings;
 mod bundle;
 mod checks;
+mod kills;
 mod python;
 mod shell;
 mod test;
@@ -22,6 +23,8 @@ enum Task {
     Lint,
     /// Pack the test and benchmark programs into gpu-bundle/, for a GPU host without cargo
     GpuBundle,
+    /// Train a table of four times the memory limit from the disk, and kill the process at random moments
+    KillTest(kills::Options),
     /// Regenerate the bindings in third_party/
     Bindings(bindings::Options),
 }
@@ -31,6 +34,7 @@ fn main() -> Result<()> {
         Task::Test(options) => test::run(&options),
         Task::Lint => checks::lint(),
         Task::GpuBundle => bundle::run(),
+        Task::KillTest(options) => kills::run(&options),
         Task::Bindings(options) => bindings::run(options),
     }
 }

@@ -35,7 +35,7 @@
 //! | `cpu-only` (default) | every module that is not experimental, with no GPU crate |
 //! | `tbe-training` | the module `tbe` |
 //! | `tbe-inference` | the module `inference` |
-//! | `jagged`, `layout`, `metrics`, `quantize`, `sparse` | the module of that name |
+//! | `cache`, `jagged`, `layout`, `metrics`, `pruning`, `quantize`, `sparse` | the module of that name |
 //! | `cuda`, `rocm` | a GPU back end. Building needs no toolkit, and starting needs no driver |
 //! | `aot` | kernels compiled at build time, for hosts without a run-time compiler |
 //! | `genai-moe`, `genai-quantize` | the module of that name in `genai`. The feature `genai` adds them all |
@@ -56,12 +56,16 @@ pub mod genai {
     pub use fbgemm_genai_quantize as quantize;
 }
 
+#[cfg(feature = "cache")]
+pub use fbgemm_cache as cache;
 #[cfg(feature = "jagged")]
 pub use fbgemm_jagged as jagged;
 #[cfg(feature = "layout")]
 pub use fbgemm_layout as layout;
 #[cfg(feature = "metrics")]
 pub use fbgemm_metrics as metrics;
+#[cfg(feature = "pruning")]
+pub use fbgemm_pruning as pruning;
 #[cfg(feature = "quantize")]
 pub use fbgemm_quantize as quantize;
 #[cfg(feature = "sparse")]
@@ -100,18 +104,30 @@ pub static CATALOGS: &[&fbgemm_codegen::Catalog] = &[
     &fbgemm_tbe_training_forward::kernels::CATALOG,
     #[cfg(feature = "tbe-training")]
     &fbgemm_tbe_training_backward::kernels::CATALOG,
-    #[cfg(any(feature = "jagged", feature = "layout", feature = "metrics", feature = "quantize", feature = "sparse"))]
+    #[cfg(any(
+        feature = "cache",
+        feature = "jagged",
+        feature = "layout",
+        feature = "metrics",
+        feature = "pruning",
+        feature = "quantize",
+        feature = "sparse"
+    ))]
     &fbgemm_segments::kernels::CATALOG,
     #[cfg(feature = "genai-moe")]
     &fbgemm_genai_moe::kernels::CATALOG,
     #[cfg(feature = "genai-quantize")]
     &fbgemm_genai_quantize::kernels::CATALOG,
+    #[cfg(feature = "cache")]
+    &fbgemm_cache::kernels::CATALOG,
     #[cfg(feature = "jagged")]
     &fbgemm_jagged::kernels::CATALOG,
     #[cfg(feature = "layout")]
     &fbgemm_layout::kernels::CATALOG,
     #[cfg(feature = "metrics")]
     &fbgemm_metrics::kernels::CATALOG,
+    #[cfg(feature = "pruning")]
+    &fbgemm_pruning::kernels::CATALOG,
     #[cfg(feature = "quantize")]
     &fbgemm_quantize::kernels::CATALOG,
     #[cfg(feature = "sparse")]

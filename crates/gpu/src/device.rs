@@ -19,7 +19,7 @@ pub struct Runtime {
     /// The second stream of each caller's stream. They are not shared, since one may be part of a graph capture.
     pub(crate) side_streams: Mutex<HashMap<Stream, (Stream, Event)>>,
     pub(crate) spare_events: Mutex<Vec<Event>>,
-    setup_stream: Stream,
+    pub(crate) setup_stream: Stream,
 }
 
 impl Runtime {

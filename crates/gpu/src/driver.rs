@@ -96,6 +96,20 @@ pub unsafe trait Driver: Send + Sync {
         unsafe { self.free(data, None) }
     }
 
+    /// Makes the host's own pages mapped memory, if the driver can.
+    ///
+    /// # Safety
+    /// The pages must stay until `unpin`.
+    unsafe fn pin(&self, _data: *mut u8, _bytes: usize) -> bool {
+        false
+    }
+
+    /// Waits for the device first.
+    ///
+    /// # Safety
+    /// `pin` must have succeeded on `data`, and no later work may use it.
+    unsafe fn unpin(&self, _data: *mut u8) {}
+
     /// The hint is for this device, or else `for_host`. The driver refuses a range that is not managed memory.
     fn hint(&self, _data: *const u8, _bytes: usize, _hint: Hint, _for_host: bool, _stream: Stream) -> Result<()> {
         Err(no_managed_memory(self.info()))

@@ -2,39 +2,78 @@
 
 use crate::driver::{Binding, Hint, HostKind, outside_capture};
 use crate::{Queue, Runtime};
-use fbgemm_core::backend::{Allocation, Allocator, Shared};
+use fbgemm_core::backend::{Allocation, Allocator, Shared, prefer_huge_pages};
 use fbgemm_core::{Context, DType, Device, Result};
+use memmap2::MmapMut;
 use std::sync::Arc;
 
-struct HostAllocator(&'static Runtime, HostKind);
+/// From this size on, pinning huge pages that several threads have touched is much faster than asking the driver.
+const OWN_PAGES_FROM: usize = 32 << 20;
 
-struct HostMemory(&'static Runtime, HostKind, Shared<u8>);
+struct HostAllocator {
+    runtime: &'static Runtime,
+    kind: HostKind,
+    threads: Context,
+}
+
+struct HostMemory {
+    runtime: &'static Runtime,
+    kind: HostKind,
+    data: Shared<u8>,
+    /// The pages, unless the driver has made them.
+    own: Option<MmapMut>,
+}
+
+impl HostAllocator {
+    fn own_pages(&self, bytes: usize) -> Option<MmapMut> {
+        let mut pages = MmapMut::map_anon(bytes).ok()?;
+        let data = Shared(pages.as_mut_ptr());
+        prefer_huge_pages(data.0, bytes);
+        // A fork would copy pinned pages at once.
+        #[cfg(target_os = "linux")]
+        pages.advise(memmap2::Advice::DontFork).ok()?;
+        // SAFETY: the bytes are inside the new mapping, and each task has its own.
+        let touch =
+            |range: std::ops::Range<usize>| range.step_by(4096).for_each(|at| unsafe { data.at(at).write_volatile(0) });
+        self.threads.parallel_ranges(bytes, OWN_PAGES_FROM, &touch);
+        // SAFETY: `HostMemory` unpins the pages before it unmaps them.
+        unsafe { self.runtime.driver.pin(data.0, bytes) }.then_some(pages)
+    }
+}
 
 impl Allocator for HostAllocator {
     fn allocate(&self, _device: Device, dtype: DType, shape: &[usize]) -> Result<Allocation> {
-        let (driver, bytes) = (&*self.0.driver, shape.iter().product::<usize>() * dtype.size());
+        let (runtime, kind, bytes) = (self.runtime, self.kind, shape.iter().product::<usize>() * dtype.size());
+        let driver = &*runtime.driver;
         let _bound = Binding::new(driver)?;
-        let data = outside_capture(driver, || driver.allocate_host(bytes.max(1), self.1))?;
-        // SAFETY: drivers align allocations to 16 bytes or more, and only `HostMemory` frees this one.
-        Ok(unsafe { Allocation::new(data, HostMemory(self.0, self.1, Shared(data))) })
+        outside_capture(driver, || {
+            let mut own =
+                (kind == HostKind::Mapped && bytes >= OWN_PAGES_FROM).then(|| self.own_pages(bytes)).flatten();
+            let data =
+                own.as_mut().map_or_else(|| driver.allocate_host(bytes.max(1), kind), |own| Ok(own.as_mut_ptr()))?;
+            // SAFETY: pages and drivers' allocations are aligned to 16 bytes or more, and only `HostMemory` frees this one.
+            Ok(unsafe { Allocation::new(data, HostMemory { runtime, kind, data: Shared(data), own }) })
+        })
     }
 }
 
 impl Drop for HostMemory {
     fn drop(&mut self) {
-        let driver = &*self.0.driver;
+        let driver = &*self.runtime.driver;
         // A device that cannot be bound, as in a forked child or at exit, has no memory left to free.
-        if let Ok(_bound) = Binding::new(driver) {
-            // SAFETY: this is the allocation's only owner.
-            outside_capture(driver, || unsafe { driver.free_host(self.2.0, self.1) });
-        }
+        let Ok(_bound) = Binding::new(driver) else { return std::mem::forget(self.own.take()) };
+        // SAFETY: this is the allocation's only owner.
+        outside_capture(driver, || unsafe {
+            if self.own.is_some() { driver.unpin(self.data.0) } else { driver.free_host(self.data.0, self.kind) }
+        });
     }
 }
 
 impl Queue<'_> {
     /// This queue's context, with tensors that count as the GPU's and lie in host memory. Dropping one waits for the GPU.
     pub fn in_host_memory(&self, kind: HostKind) -> Context {
-        self.context().clone().with_allocator(Arc::new(HostAllocator(self.gpu.runtime, kind)))
+        let allocator = HostAllocator { runtime: self.gpu.runtime, kind, threads: self.context().clone() };
+        self.context().clone().with_allocator(Arc::new(allocator))
     }
 
     /// Tells the driver how a range of managed memory will be used. It changes no contents.

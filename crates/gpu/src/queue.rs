@@ -125,6 +125,16 @@ impl<'a> Queue<'a> {
         unsafe { self.driver().launch(function, grid.blocks as u32, grid.threads, params, size_of::<P>(), self.stream) }
     }
 
+    pub fn stream(&self) -> Stream {
+        self.stream
+    }
+
+    /// Runs `body` on a stream that no graph captures, and waits for it. It must not allocate.
+    pub fn outside_graph(&self, body: impl FnOnce(&Queue<'_>) -> Result<()>) -> Result<()> {
+        let now = Queue { stream: self.gpu.runtime.setup_stream, _bound: None, ..*self };
+        outside_capture(self.driver(), || body(&now).and_then(|()| self.driver().synchronize(now.stream)))
+    }
+
     /// Runs `side` on a second stream while `main` runs on this one, and joins them. Both see all earlier work.
     ///
     /// `side` must not allocate or free: its memory is made before this call and dropped after it. Its kernels get

@@ -285,6 +285,13 @@ impl Plan {
         self.description.features.clone().unwrap_or_else(|| (0..self.tables.len()).collect())
     }
 
+    /// The description with other numbers of rows.
+    pub fn with_rows(&self, rows: impl IntoIterator<Item = usize>) -> PlanBuilder {
+        let mut description = self.to_builder();
+        description.tables.iter_mut().zip(rows).for_each(|(table, rows)| table.rows = rows);
+        description
+    }
+
     pub fn max_dim(&self) -> usize {
         self.max_dim
     }

@@ -90,6 +90,13 @@ impl PlanBuilder {
         self.placed(None)
     }
 
+    /// Gives the tables these numbers of rows.
+    #[doc(hidden)]
+    pub fn with_rows(mut self, rows: impl IntoIterator<Item = usize>) -> Self {
+        self.tables.iter_mut().zip(rows).for_each(|(table, rows)| table.rows = rows);
+        self.placed(None)
+    }
+
     /// Checks the description and lays the tables out.
     pub fn build(self) -> Result<Plan> {
         validate::operator("tbe_inference_plan", || Plan::new(self))

@@ -58,13 +58,20 @@ pub struct State<'a> {
     rows: RowsMut<'a>,
     learning_rate: View<'a>,
     rounding: Option<ViewMut<'a>>,
+    names: Option<View<'a>>,
     slots: [Option<ViewMut<'a>>; SLOTS],
 }
 
 impl<'a> State<'a> {
     /// The buffer of all tables, and one F32 with the learning rate.
     pub fn new(rows: impl Into<RowsMut<'a>>, learning_rate: impl Into<View<'a>>) -> Self {
-        Self { rows: rows.into(), learning_rate: learning_rate.into(), rounding: None, slots: Default::default() }
+        Self {
+            rows: rows.into(),
+            learning_rate: learning_rate.into(),
+            rounding: None,
+            names: None,
+            slots: Default::default(),
+        }
     }
 
     /// Adds a slot. Those that [`Optimizer::slot_len`] names are needed, and others are ignored.
@@ -78,6 +85,12 @@ impl<'a> State<'a> {
     pub fn with_rounding(mut self, seed_and_counter: impl Into<ViewMut<'a>>) -> Self {
         self.rounding = Some(seed_and_counter.into());
         self
+    }
+
+    /// An I64 for each row, which its rounding noise depends on instead of its number: for copies of other tables' rows.
+    #[doc(hidden)]
+    pub fn with_names(self, names: View<'a>) -> Self {
+        Self { names: Some(names), ..self }
     }
 
     /// The result may be written through while `self` is borrowed.
@@ -101,6 +114,7 @@ impl<'a> State<'a> {
         for (i, &slot) in Slot::ALL.iter().enumerate() {
             slots[i] = needed(slot.name(), &mut self.slots[i], DType::F32, optimizer.slot_len(slot, plan))?.cast();
         }
+        self.names.iter().try_for_each(|names| validate::storage("names", names, DType::I64, plan.rows(), context))?;
         let rounds = optimizer.stochastic_rounding && plan.table_dtype() != DType::F32;
         let [momentum1, momentum2, prev_iter, row_counter, max_counter] = slots;
         Ok(Pointers {
@@ -111,6 +125,7 @@ impl<'a> State<'a> {
             prev_iter,
             row_counter,
             max_counter,
+            names: self.names.map_or(std::ptr::null(), |names| names.as_ptr().cast()),
         })
     }
 }
@@ -126,6 +141,7 @@ pub(crate) struct Pointers {
     pub(crate) prev_iter: *mut f32,
     pub(crate) row_counter: *mut f32,
     pub(crate) max_counter: *mut f32,
+    pub(crate) names: *const u64,
 }
 
 // SAFETY: holding addresses is harmless on any thread; using them takes an `unsafe` block.
@@ -143,6 +159,7 @@ impl Pointers {
             prev_iter: none,
             row_counter: none,
             max_counter: none,
+            names: std::ptr::null(),
         }
     }
 }

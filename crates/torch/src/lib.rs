@@ -6,6 +6,7 @@
 
 mod call;
 mod contexts;
+mod handles;
 mod ops;
 mod plans;
 mod shim;
@@ -18,6 +19,10 @@ use pyo3::prelude::*;
 
 fn value_error(error: impl ToString) -> PyErr {
     PyValueError::new_err(error.to_string())
+}
+
+fn runtime_error(error: impl ToString) -> PyErr {
+    PyRuntimeError::new_err(error.to_string())
 }
 
 /// Writes warnings to standard error. They arise inside operators, where Python's lock is not held.
@@ -42,6 +47,11 @@ mod _native {
 
     #[pymodule_export]
     use crate::plans::Plan;
+
+    #[pymodule_export]
+    use crate::ops::cache::{
+        memory::HostMemory, rows::Lease, rows::RowCache, serving::GrowingBags, stored::Pending, stored::StoredBags,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -82,6 +92,12 @@ mod _native {
         fbgemm_core::backend::prefer_huge_pages(std::ptr::without_provenance_mut(address), bytes);
     }
 
+    /// The set of a row cache that a key belongs to.
+    #[pyfunction]
+    fn cache_set(key: i64, sets: std::num::NonZeroU64) -> u64 {
+        fbgemm::cache::lxu::set_of(key, sets)
+    }
+
     #[pyfunction]
     fn set_strict(strict: bool) {
         contexts::set_strict(strict);
@@ -91,6 +107,6 @@ mod _native {
     #[pyfunction]
     fn check(python: Python<'_>, ordinal: u32) -> PyResult<()> {
         let checked = python.detach(|| contexts::current(shim::gpu(ordinal))?.check());
-        checked.map_err(|error| PyRuntimeError::new_err(error.to_string()))
+        checked.map_err(runtime_error)
     }
 }

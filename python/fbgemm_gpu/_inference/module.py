@@ -1,5 +1,6 @@
 """The lookup in quantized tables."""
 
+import dataclasses
 import uuid
 from collections.abc import Sequence
 from typing import cast
@@ -8,6 +9,7 @@ import torch
 import torch.fx
 from torch import Tensor
 
+from .._row_cache import CacheOptions
 from .._tbe.unsupported import require_defaults
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import (
@@ -86,10 +88,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         feature_names_per_table: list[list[str]] | None = None,
         indices_dtype: torch.dtype = torch.int32,
     ) -> None:
-        # The other options of the cache and of managed memory concern only tables that are there.
         require_defaults(
-            record_cache_metrics=(record_cache_metrics, RecordCacheMetrics(False, False)),
-            gather_uvm_cache_stats=(gather_uvm_cache_stats, False),
             scale_bias_size_in_bytes=(scale_bias_size_in_bytes, 4),
             reverse_qparam=(reverse_qparam, False),
         )
@@ -106,8 +105,13 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         modes = {"pooling": PoolingMode(pooling_mode).name.lower(), "bounds_check": bounds, "fp8": fp8}
         if row_alignment is None:
             row_alignment = 1 if place.type == "cpu" else 16
+        if cache_assoc < 1:
+            raise ValueError(f"`cache_assoc` must be at least 1, but is {cache_assoc}")
+        by_table = record_cache_metrics is not None and record_cache_metrics.record_tablewise_cache_miss
+        sets, ways = cache_sets * -(-cache_assoc // 32), min(cache_assoc, 32)
+        cache = CacheOptions(cache_algorithm, cache_load_factor, sets, cache_reserved_memory, by_table, ways)
         super().__init__(
-            embedding_specs, feature_table_map, place, output_dtype, row_alignment, cacheline_alignment, modes
+            embedding_specs, feature_table_map, place, output_dtype, row_alignment, cacheline_alignment, modes, cache
         )
 
         self.uuid, self.feature_names_per_table = str(uuid.uuid4()), feature_names_per_table
@@ -122,11 +126,6 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         if index_remapping:
             self.set_index_remappings(index_remapping, pruning_hash_load_factor, use_array_for_index_remapping)
 
-    def _describe_cache(self) -> None:
-        """Add the buffers that FBGEMM's checkpoints have even without a cache."""
-        self.register_buffer("table_wise_cache_miss", self._list([]))
-        self.register_buffer("lxu_cache_weights", self._list([], torch.uint8).view(0, 0))
-
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """With T features and B samples, bag `t * B + b` has the indices from its offset to the next.
 
@@ -137,12 +136,34 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
     @torch.jit.unused
     def _is_plain(self, weights: Tensor, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> bool:
         """Whether a call can go straight to its operator. A small batch is bound by the host, so this is quick."""
-        if torch.compiler.is_compiling() or type(indices) is not Tensor or type(offsets) is not Tensor:
+        if (
+            self._addressed
+            or torch.compiler.is_compiling()
+            or type(indices) is not Tensor
+            or type(offsets) is not Tensor
+        ):
             return False
         device, buffers = weights.device, cast(dict[str, Tensor], self._buffers)
         if scales is not None and (scales.dtype, scales.device, scales.requires_grad) != (torch.float32, device, False):
             return False
         return indices.device == device == offsets.device and not buffers["original_rows_per_table"].numel()
+
+    def _as_stored(self, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """A batch beside the tables, with the rows that its indices have after pruning."""
+        weights = self._storage()
+        entries, entry_offsets, hashed = self._remapping()
+        indices, offsets = _beside(indices, weights), _beside(offsets, weights)
+        if entries.numel() > 0:
+            rows = self.original_rows_per_table
+            indices = torch.ops.fbgemm_rs.tbe_remap(indices, offsets, entries, entry_offsets, hashed, rows, self._plan)
+        return indices, offsets
+
+    @torch.jit.unused
+    @torch.compiler.disable
+    def _look_up_cached(self, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> Tensor:
+        batch = indices, offsets, None if scales is None else scales.detach().to(indices.device, torch.float32)
+        count = self.bounds_check_warning
+        return torch.ops.fbgemm_rs.cache_inference(*self._cache.arguments(self), self._plan, *batch, count)  # type: ignore[no-any-return]
 
     def _forward_impl(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         weights = self._storage()
@@ -150,11 +171,9 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
             if self._is_plain(weights, indices, offsets, per_sample_weights):
                 count = self._buffers["bounds_check_warning"]
                 return _counting(self._plan, weights, indices, offsets, per_sample_weights, count)  # type: ignore[no-any-return]
-        entries, entry_offsets, hashed = self._remapping()
-        indices, offsets = _beside(indices, weights), _beside(offsets, weights)
-        if entries.numel() > 0:
-            rows = self.original_rows_per_table
-            indices = torch.ops.fbgemm_rs.tbe_remap(indices, offsets, entries, entry_offsets, hashed, rows, self._plan)
+        indices, offsets = self._as_stored(indices, offsets)
+        if self._addressed:
+            return self._look_up_cached(indices, offsets, per_sample_weights)  # type: ignore[no-any-return]
         warning = self.bounds_check_warning if self._counts_repairs else None
         return _look_up(self._plan, weights, indices, offsets, per_sample_weights, warning)  # type: ignore[no-any-return]
 
@@ -175,23 +194,26 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         """Nothing is left to do: `reset_weights_placements_and_offsets` makes the buffers on their device."""
 
     def move_to_device_with_cache(self, device: torch.device, cache_load_factor: float) -> None:
-        """Move the tables to the CPU or, with a factor of 1, into a GPU's own memory."""
-        on_host = torch.device(device).type == "cpu"
-        require_defaults(cache_load_factor=(None if on_host else cache_load_factor, 1.0))
-        rows = self._storage() if self.weight_initialized else None
-        self.reset_weights_placements_and_offsets(
-            device, EmbeddingLocation.HOST if on_host else EmbeddingLocation.DEVICE
-        )
-        self.initialize_weights()
+        """Move the tables to the CPU or a GPU. With a factor below 1 they lie in host memory, behind a cache."""
+        by_factor = {1.0: EmbeddingLocation.DEVICE, 0.0: EmbeddingLocation.MANAGED}
+        location = by_factor.get(cache_load_factor, EmbeddingLocation.MANAGED_CACHING)
+        if not 0 <= cache_load_factor <= 1:
+            raise ValueError(f"`cache_load_factor` must be from 0 to 1, but is {cache_load_factor}")
+        tables = [self._table(t) for t in range(len(self.embedding_specs) * self.weight_initialized)]
         self.cache_load_factor = cache_load_factor
-        if rows is not None and not rows.is_meta:
-            self._storage().copy_(rows)
-
-    def reset_cache_states(self) -> None:
-        """Tables in their device's own memory have no cache to reset."""
+        self._cache_options = dataclasses.replace(self._cache_options, load_factor=cache_load_factor, sets=0)
+        on_host = torch.device(device).type == "cpu"
+        self.reset_weights_placements_and_offsets(device, EmbeddingLocation.HOST if on_host else location)
+        self.initialize_weights()
+        for t, rows in enumerate(tables):
+            if not rows.is_meta:
+                self._table(t).copy_(rows)
 
     def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
-        """Tables in their device's own memory have nothing to fetch."""
+        """Bring a batch's rows into the cache, and hold them until it is looked up. Batches must keep their order."""
+        if self._addressed:
+            batch = self._as_stored(indices, offsets)
+            torch.ops.fbgemm_rs.cache_inference_prefetch(*self._cache.arguments(self), self._plan, *batch)
 
     def get_feature_num_per_table(self) -> list[int]:
         return [len(names) for names in self.feature_names_per_table or []]

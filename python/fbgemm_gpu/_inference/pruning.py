@@ -1,5 +1,6 @@
 """The indices of pruned tables, and updates of rows by those."""
 
+import json
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..split_table_batched_embeddings_ops_common import round_up
-from .layout import rounded_row_size_in_bytes
 from .tables import QuantizedTables
 
 _LISTS = ("index_remappings_array", "index_remapping_hash_table")
@@ -88,11 +88,6 @@ class PrunedTables(QuantizedTables):
             if not value.is_meta:
                 setattr(self, own, value.to(self.current_device))
 
-    def _row_bytes(self, table: int) -> int:
-        if table not in range(len(self.embedding_specs)):
-            raise ValueError(f"`update_table_indices` must be below {len(self.embedding_specs)}, but has {table}")
-        return rounded_row_size_in_bytes(*self.embedding_specs[table][2:4], self.row_alignment)
-
     def _update(self, updates: list[tuple[int, Sequence[int], Tensor]], remap: bool) -> None:
         """Each update is a table, its rows and their bytes. All are checked before any is made."""
         entries, offsets, hashed = self._remapping()
@@ -117,8 +112,11 @@ class PrunedTables(QuantizedTables):
                         indices, torch.full_like(indices, table), entries, offsets, hashed
                     )
                 ready.append((table, indices, data.to(self.current_device)))
-        for update in ready:
-            torch.ops.fbgemm_rs.tbe_update_rows(self._plan, self._storage(), *update)
+        for table, indices, data in ready:
+            plan = json.loads(self._plan)
+            alone = json.dumps(plan | {"tables": [plan["tables"][table]], "features": [0], "placed": None})
+            torch.ops.fbgemm_rs.tbe_update_rows(alone, self._table(table).view(-1), 0, indices, data)
+        self.reset_cache_states()
 
     def embedding_inplace_update(
         self, update_table_indices: list[int], update_row_indices: list[list[int]], update_weights: list[Tensor]

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _native
+from .. import _host_memory, _native
+from .._row_cache import CacheOptions, CacheStatistics, RowCache
 from .._tbe.base import zeros
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import EmbeddingLocation
@@ -18,6 +19,7 @@ from .layout import Spec, nbit_construct_split_state, rounded_row_size_in_bytes,
 _FLOATS = {SparseType.FP32: "f32", SparseType.FP16: "f16", SparseType.BF16: "bf16"}
 _ROW_TYPES = _FLOATS | {kind: kind.value for kind in map(SparseType, ("fp8", "int8", "int4", "int2"))}
 _OUTPUTS = _FLOATS | {SparseType.INT8: "u8"}
+_OF_A_GPU = (EmbeddingLocation.DEVICE, EmbeddingLocation.MANAGED, EmbeddingLocation.MANAGED_CACHING)
 
 
 def _named(argument: str, kind: SparseType, names: dict[SparseType, str]) -> str:
@@ -26,7 +28,7 @@ def _named(argument: str, kind: SparseType, names: dict[SparseType, str]) -> str
     return names[kind]
 
 
-class QuantizedTables(torch.nn.Module):
+class QuantizedTables(torch.nn.Module, CacheStatistics):
     """As in FBGEMM, the rows are in plain attributes, and `state_dict` has only what describes them."""
 
     def __init__(
@@ -38,6 +40,7 @@ class QuantizedTables(torch.nn.Module):
         row_alignment: int,
         cacheline_alignment: bool,
         modes: dict[str, Any],
+        cache: CacheOptions,
     ) -> None:
         """`modes` are the other fields of the native plan."""
         super().__init__()
@@ -61,17 +64,19 @@ class QuantizedTables(torch.nn.Module):
         self._plan = json.dumps(modes | own | {"output_dtype": _named("output_dtype", output_dtype, _OUTPUTS)})
         _native.check_inference_plan(self._plan)
         self.total_D = sum(self.embedding_specs[t][2] for t in self.feature_table_map)
+        self._cache_options = cache
         self._place(device)
 
     def _place(self, device: torch.device) -> None:
         """Lay the tables out on a device, without their rows."""
-        fitting = EmbeddingLocation.HOST if device.type == "cpu" else EmbeddingLocation.DEVICE
         locations = {EmbeddingLocation(spec[4]) for spec in self.embedding_specs}
-        if len(locations) > 1 or (device.type != "meta" and locations != {fitting}):
-            found = sorted(location.name for location in locations)
-            raise NotImplementedError(
-                f"on {device}, the locations in `embedding_specs` must be {fitting.name}, not {found}"
-            )
+        on_host = device.type == "cpu" or (device.type == "meta" and EmbeddingLocation.HOST in locations)
+        fitting = (EmbeddingLocation.HOST,) if on_host else _OF_A_GPU
+        if not locations.issubset(fitting):
+            due, found = " or ".join(own.name for own in fitting), sorted(own.name for own in locations)
+            raise NotImplementedError(f"on {device}, the locations in `embedding_specs` must be {due}, not {found}")
+        # Each lookup then gets its row's address from the cache.
+        self._addressed = len(locations) > 1 or EmbeddingLocation.MANAGED_CACHING in locations
         self.current_device, self.use_cpu = device, device.type == "cpu"
         state = nbit_construct_split_state(self.embedding_specs, True, self.row_alignment, 4, self._cacheline_alignment)
         self.dev_size, self.host_size, self.uvm_size = state[:3]
@@ -96,13 +101,40 @@ class QuantizedTables(torch.nn.Module):
     def _storage(self) -> Tensor:
         if not self.weight_initialized:
             raise RuntimeError("the tables have no rows yet: pass `weight_lists`, or call `initialize_weights`")
-        return self.weights_host if self.host_size > 0 else self.weights_dev
+        return self.weights_host if self.host_size > 0 else self.weights_uvm if self.uvm_size > 0 else self.weights_dev
+
+    def _row_bytes(self, table: int) -> int:
+        if table not in range(len(self.embedding_specs)):
+            raise ValueError(f"`update_table_indices` must be below {len(self.embedding_specs)}, but has {table}")
+        return rounded_row_size_in_bytes(*self.embedding_specs[table][2:4], self.row_alignment)
+
+    def _table(self, table: int) -> Tensor:
+        """`[rows, row bytes]`. Whoever writes to it resets the cache."""
+        (_, rows, _, _, location), size = self.embedding_specs[table], self._row_bytes(table)
+        storage, start = self._storage(), self.weights_physical_offsets[table]
+        storage = self.weights_dev if location == EmbeddingLocation.DEVICE else storage
+        return storage.detach()[start : start + rows * size].view(rows, size)
+
+    def _describe_cache(self) -> None:
+        """Make the cache, or else the buffers that FBGEMM's checkpoints have even without one."""
+        self.register_buffer("table_wise_cache_miss", self._list([]))
+        self.register_buffer("lxu_cache_weights", self._list([], torch.uint8).view(0, 0))
+        if self._addressed:
+            places = enumerate(zip(self.embedding_specs, self.weights_physical_offsets, strict=True))
+            tables = [(EmbeddingLocation(spec[4]), start, spec[1], self._row_bytes(t)) for t, (spec, start) in places]
+            self._cache = RowCache(self, tables, torch.uint8, self.current_device, self._cache_options)
+
+    def reset_cache_states(self) -> None:
+        """Empty the cache, as is due after a write through views that are older than the last lookup."""
+        if self._addressed and self.weight_initialized:
+            self._cache.clear(self)
 
     def initialize_weights(self) -> None:
         """Allocate the tables, with all bytes zero, unless that has been done."""
         if not self.weight_initialized:
             self.weights_host = zeros(self.host_size, torch.uint8, self.current_device)
             self.weights_dev = zeros(self.dev_size, torch.uint8, self.current_device)
+            self.weights_uvm = _host_memory.zeros([self.uvm_size], torch.uint8, self.current_device)
             self.weight_initialized = True
 
     def split_embedding_weights_with_scale_bias(
@@ -116,9 +148,9 @@ class QuantizedTables(torch.nn.Module):
         if split_scale_bias_mode not in (0, 1, 2):
             raise ValueError(f"`split_scale_bias_mode` must be 0, 1 or 2, but is {split_scale_bias_mode}")
         views: list[tuple[Tensor, Tensor | None, Tensor | None]] = []
-        for (_, rows, dim, kind, _), start in zip(self.embedding_specs, self.weights_physical_offsets, strict=True):
-            size, used = rounded_row_size_in_bytes(dim, kind, self.row_alignment), unpadded_row_size_in_bytes(dim, kind)
-            table = self._storage().detach()[start : start + rows * size].view(rows, size)
+        self.reset_cache_states()
+        for t, (_, _, dim, kind, _) in enumerate(self.embedding_specs):
+            table, used = self._table(t), unpadded_row_size_in_bytes(dim, kind)
             if split_scale_bias_mode == 0:
                 views.append((table, None, None))
             elif kind.is_float():
@@ -151,15 +183,21 @@ class QuantizedTables(torch.nn.Module):
 
     def fill_random_weights(self) -> None:
         """Give the tables random values from about -1 to 1."""
+        self._draw_weights(1.0)
+
+    def _draw_weights(self, bound: float) -> None:
         self.initialize_weights()
         for (values, header), spec in zip(self.split_embedding_weights(), self.embedding_specs, strict=True):
             kind = spec[3]
             if kind in _FLOATS:
-                drawn = torch.empty(spec[1:3], dtype=kind.as_dtype(), device=values.device).uniform_(-1, 1)
+                drawn = torch.empty(spec[1:3], dtype=kind.as_dtype(), device=values.device).uniform_(-bound, bound)
                 values.copy_(drawn.view(torch.uint8))
             elif header is None:
                 # Without the highest bit of its exponent, an FP8 value of the usual bias is below 2.
-                values.random_(256).bitwise_and_(0xBF)
+                # With only its sign and two lowest bits, it is below 0.01.
+                values.random_(256).bitwise_and_(0xBF if bound >= 1 else 0x83)
             else:
                 values.random_(256)
-                header.copy_(torch.tensor([2 / (2 ** kind.bit_rate() - 1), -1], dtype=torch.half).view(torch.uint8))
+                header.copy_(
+                    torch.tensor([2 * bound / (2 ** kind.bit_rate() - 1), -bound], dtype=torch.half).view(torch.uint8)
+                )

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._row_cache import CacheOptions
 from ..runtime_monitor import TBEStatsReporterConfig
 from ..split_embedding_configs import EmbOptimType, SparseType
 from ..split_table_batched_embeddings_ops_common import (
     BoundsCheckMode,
     CacheAlgorithm,
+    EmbeddingLocation,
     MultiPassPrefetchConfig,
     PoolingMode,
     RecordCacheMetrics,
@@ -29,8 +31,8 @@ from .optimizer import Optimizer, decay_settings
 from .plan import Plan
 from .reports import report_forward
 from .shared_output import place
-from .storage import Spec, choose_device
-from .training import Training
+from .storage import Placement, Spec, choose_device
+from .tiers import Tiers
 from .unsupported import require_defaults
 
 
@@ -39,7 +41,7 @@ def _require_below(name: str, value: int, bound: int) -> None:
         raise ValueError(f"the elements of `{name}` must be at least 0 and below {bound}, but one is {value}")
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(Training):
+class SplitTableBatchedEmbeddingBagsCodegen(Tiers):
     """Many embedding tables that are looked up in one call, and updated during its backward pass.
 
     `embedding_specs` has the rows, the width, the location and the compute device of each table, and
@@ -104,24 +106,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
     ) -> None:
         extra = extra_optimizer_config or UserEnabledConfigDefinition()
         require_defaults(
-            cache_algorithm=(cache_algorithm, CacheAlgorithm.LRU),
-            cache_load_factor=(cache_load_factor, 0.2),
-            cache_sets=(cache_sets, 0),
-            cache_reserved_memory=(cache_reserved_memory, 0.0),
-            cache_precision=(cache_precision, weights_precision),
-            enforce_hbm=(enforce_hbm, False),
-            record_cache_metrics=(record_cache_metrics, RecordCacheMetrics(False, False)),
-            gather_uvm_cache_stats=(gather_uvm_cache_stats, False),
             ensemble_mode=(ensemble_mode, None),
-            uvm_non_rowwise_momentum=(uvm_non_rowwise_momentum, False),
             use_experimental_tbe=(use_experimental_tbe, False),
-            prefetch_pipeline=(prefetch_pipeline, False),
             optimizer_state_dtypes=(
                 optimizer_state_dtypes,
                 dict.fromkeys(optimizer_state_dtypes or (), SparseType.FP32),
             ),
-            multipass_prefetch_config=(multipass_prefetch_config, None),
-            uvm_host_mapped=(uvm_host_mapped, False),
             use_writeback_bwd_prehook=(extra.use_writeback_bwd_prehook, False),
             writeback_first_feature_only=(extra.writeback_first_feature_only, False),
             tbe_input_multiplexer_config=(tbe_input_multiplexer_config, None),
@@ -153,7 +143,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
             ),
         }
         fused = Optimizer(optimizer, emainplace_mode, settings)
-        super().__init__(plan, *choose_device(embedding_specs, device), optimizer, fused, gradient_accumulation_steps)
+        locations = [EmbeddingLocation(location) for _, _, location, _ in embedding_specs]
+        if EmbeddingLocation.MANAGED_CACHING in locations:
+            require_defaults(cache_precision=(cache_precision, weights_precision))
+        placement = Placement(locations, enforce_hbm, uvm_non_rowwise_momentum)
+        device = choose_device(embedding_specs, device)
+        super().__init__(plan, device, placement, optimizer, fused, gradient_accumulation_steps)
+        by_table = bool(record_cache_metrics and record_cache_metrics.record_tablewise_cache_miss)
+        self._add_cache(CacheOptions(cache_algorithm, cache_load_factor, cache_sets, cache_reserved_memory, by_table))
         self.set_learning_rate(learning_rate)
 
         self.embedding_specs, self.dims = embedding_specs, [dim for _, dim in shapes]
@@ -163,7 +160,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
         self.stochastic_rounding, self.weight_decay_mode = stochastic_rounding, weight_decay_mode
         self.embedding_table_index_type = embedding_table_index_type
         self.embedding_table_offset_type = embedding_table_offset_type
-        self.use_cpu, self.prefetch_pipeline = self._suffix == "host", prefetch_pipeline
+        self.use_cpu, self.prefetch_pipeline = EmbeddingLocation.HOST in locations, prefetch_pipeline
         self.int8_emb_row_dim_offset = 8
         self.stats_reporter = stats_reporter_config.create_reporter() if stats_reporter_config else None
         #: The forward calls so far, if there is a reporter.
@@ -201,7 +198,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
             self._advance()
         anchor = self._tensor("placeholder_autograd_tensor" if self._fused else self._weights_name)
         sizes = batch_size_per_feature_per_rank
-        output = self._run(anchor, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
+        run = self._run if self._cache is None else self._run_held
+        output = run(anchor, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
         if self.stats_reporter is not None:
             self.step += 1
             report_forward(self.stats_reporter, self.step, self, indices, output)
@@ -233,18 +231,3 @@ class SplitTableBatchedEmbeddingBagsCodegen(Training):
             for tensor in (tables[table], *(states[table] if states else ())):
                 tensor.index_fill_(0, rows.to(tensor.device), 0)
         self.reset_cache_states()
-
-    def prefetch(
-        self,
-        indices: Tensor,
-        offsets: Tensor,
-        forward_stream: torch.cuda.Stream | None = None,
-        batch_size_per_feature_per_rank: list[list[int]] | None = None,
-    ) -> None:
-        """Bring a batch's rows into the cache. HOST and DEVICE tables have none, so there is nothing to do."""
-
-    def flush(self) -> None:
-        """Write the cache back. HOST and DEVICE tables have none, so they are always current."""
-
-    def reset_cache_states(self) -> None:
-        """Empty the cache. HOST and DEVICE tables have none."""

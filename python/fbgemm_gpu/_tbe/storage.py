@@ -1,8 +1,11 @@
 """The buffers of the split module, with the names, shapes and order that FBGEMM's checkpoints have."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
+from .. import _host_memory
 from ..split_embedding_configs import EmbOptimType
 from ..split_table_batched_embeddings_ops_common import ComputeDevice, EmbeddingLocation
 from .base import Tables, zeros
@@ -12,26 +15,52 @@ from .plan import Plan
 Spec = tuple[int, int, EmbeddingLocation, ComputeDevice]
 
 
-def choose_device(specs: list[Spec], device: torch.device | str | int | None) -> tuple[torch.device, EmbeddingLocation]:
-    """The device and the location of all tables."""
+_SUFFIXES = {
+    EmbeddingLocation.DEVICE: "dev",
+    EmbeddingLocation.HOST: "host",
+    EmbeddingLocation.MANAGED: "uvm",
+    EmbeddingLocation.MANAGED_CACHING: "uvm",
+}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where each table is. The two options move the `_uvm` buffers to the GPU, and per-element state to the host."""
+
+    locations: list[EmbeddingLocation]
+    enforce_hbm: bool = False
+    state_in_host: bool = False
+
+    def of_state(self, rowwise: bool) -> EmbeddingLocation:
+        """One state of all tables is in one buffer, so it is in host memory if it is large and any table is."""
+        if EmbeddingLocation.HOST in self.locations:
+            return EmbeddingLocation.HOST
+        in_host = self.state_in_host or set(self.locations) != {EmbeddingLocation.DEVICE}
+        return EmbeddingLocation.MANAGED if in_host and not rowwise else EmbeddingLocation.DEVICE
+
+
+def choose_device(specs: list[Spec], device: torch.device | str | int | None) -> torch.device:
+    """The device of all tables."""
     places = {(EmbeddingLocation(location), ComputeDevice(compute)) for _, _, location, compute in specs}
     if places == {(EmbeddingLocation.HOST, ComputeDevice.CPU)}:
-        kind, location = "cpu", EmbeddingLocation.HOST
-    elif places == {(EmbeddingLocation.DEVICE, ComputeDevice.CUDA)}:
-        kind, location = "cuda", EmbeddingLocation.DEVICE
+        kind = "cpu"
+    elif all(_SUFFIXES.get(location) in ("dev", "uvm") and on == ComputeDevice.CUDA for location, on in places):
+        kind = "cuda"
     else:
         found = sorted(f"{location.name} on {compute.name}" for location, compute in places)
-        raise NotImplementedError(f"`embedding_specs` must be all HOST on CPU or all DEVICE on CUDA, but has {found}")
+        raise NotImplementedError(
+            f"`embedding_specs` must be all HOST on CPU, or on CUDA with no HOST, but has {found}"
+        )
     chosen = torch.device(kind if device is None else device)
     if chosen.type not in (kind, "meta"):
-        raise ValueError(f"`device` must be {kind} or meta for {location.name} tables, but is {chosen}")
+        raise ValueError(f"`device` must be {kind} or meta for these tables, but is {chosen}")
     if chosen.type == "cuda" and chosen.index is None:
         chosen = torch.device("cuda", torch.cuda.current_device())
-    return chosen, location
+    return chosen
 
 
 class SplitStorage(Tables):
-    """Each state is three flat buffers, `_dev`, `_host` and `_uvm`, of which the tables' location fills one."""
+    """Each state is three flat buffers, `_dev`, `_host` and `_uvm`, among which the tables' locations divide it."""
 
     bounds_check_warning: Tensor
     iter: Tensor
@@ -40,23 +69,23 @@ class SplitStorage(Tables):
     _rounding: Tensor
 
     def __init__(
-        self, plan: Plan, device: torch.device, location: EmbeddingLocation, kind: EmbOptimType, optimizer: Optimizer
+        self, plan: Plan, device: torch.device, placement: Placement, kind: EmbOptimType, optimizer: Optimizer
     ) -> None:
         super().__init__(plan, device)
-        self._location, self._optimizer = location, optimizer
-        self._suffix = "host" if location == EmbeddingLocation.HOST else "dev"
-        self._weights_name = f"weights_{self._suffix}"
-        self._slot_names = [f"{prefix}_{self._suffix}" for prefix, _, _ in optimizer.states] + [
-            "max_counter"
-        ] * optimizer.counts
+        self._placement, self._locations, self._optimizer = placement, placement.locations, optimizer
+        self._weights_name = f"weights_{_SUFFIXES[self._locations[0]]}"
+        self._state_names = {
+            prefix: f"{prefix}_{_SUFFIXES[placement.of_state(rowwise)]}" for prefix, _, rowwise in optimizer.states
+        }
+        self._slot_names = [*self._state_names.values(), *["max_counter"] * optimizer.counts]
 
         self.placeholder_autograd_tensor = torch.nn.Parameter(torch.zeros(0, device=device))
         self._describe_features(rows_per_table=[plan.shapes[t][0] for t in plan.features], bounds_check_warning=[0])
-        self._add_state("weights", plan.table_dtype, rowwise=False)
+        self._add_state("weights", plan.table_dtype, self._locations, rowwise=False)
         if kind == EmbOptimType.NONE:
             self._give_weights_a_gradient()
         for prefix, _, rowwise in optimizer.states:
-            self._add_state(prefix, torch.float32, rowwise)
+            self._add_state(prefix, torch.float32, [placement.of_state(rowwise)] * len(plan.shapes), rowwise)
         if optimizer.counts:
             self.register_buffer("max_counter", torch.ones(1, device=device))
 
@@ -68,16 +97,21 @@ class SplitStorage(Tables):
         self.register_buffer("_rounding", rounding, persistent=False)
         self._add_unused_buffers()
 
-    def _add_state(self, prefix: str, dtype: torch.dtype, rowwise: bool) -> None:
-        plan = self._plan
-        starts = plan.row_starts if rowwise else plan.element_starts
-        setattr(self, f"{prefix}_physical_placements", [self._location] * len(plan.shapes))
-        setattr(self, f"{prefix}_physical_offsets", starts[:-1])
+    def _add_state(self, prefix: str, dtype: torch.dtype, locations: list[EmbeddingLocation], rowwise: bool) -> None:
+        plan, starts, sizes = self._plan, [], {"dev": 0, "host": 0, "uvm": 0}
+        for (rows, dim), location in zip(plan.shapes, locations, strict=True):
+            starts.append(sizes[_SUFFIXES[location]])
+            sizes[_SUFFIXES[location]] += rows if rowwise else rows * dim
+        setattr(self, f"{prefix}_physical_placements", locations)
+        setattr(self, f"{prefix}_physical_offsets", starts)
         self._describe(f"{prefix}_offsets", [starts[t] for t in plan.features])
-        self._describe(f"{prefix}_placements", [self._location] * len(plan.features), torch.int32)
-        for suffix in ("dev", "host", "uvm"):
-            storage = zeros(starts[-1] if suffix == self._suffix else 0, dtype, self.current_device)
-            if suffix == self._suffix == "host":
+        self._describe(f"{prefix}_placements", [locations[t] for t in plan.features], torch.int32)
+        for suffix, size in sizes.items():
+            if suffix == "uvm" and not self._placement.enforce_hbm:
+                storage = _host_memory.zeros([size], dtype, self.current_device)
+            else:
+                storage = zeros(size, dtype, self.current_device)
+            if suffix == "host" and EmbeddingLocation.HOST in locations:
                 self.register_parameter(f"{prefix}_host", torch.nn.Parameter(storage, requires_grad=False))
             else:
                 self.register_buffer(f"{prefix}_{suffix}", storage)
@@ -121,10 +155,18 @@ class SplitStorage(Tables):
             tensor("_rounding"),
         )
 
+    def split_embedding_weights(self) -> list[Tensor]:
+        """A `[rows, dim]` view of each table. Writing to it changes the table, but not the rows that are in a cache."""
+        homes = zip(self._locations, self.weights_physical_offsets, self._plan.shapes, strict=True)
+        return [
+            self._tensor(f"weights_{_SUFFIXES[location]}").detach().view(-1)[start : start + rows * dim].view(rows, dim)
+            for location, start, (rows, dim) in homes
+        ]
+
     def split_optimizer_states(self) -> list[list[Tensor]]:
         """For each table, a view of each of its optimizer's states. An optimizer without state gives an empty list."""
         states = [
-            self._split(getattr(self, f"{prefix}_{self._suffix}"), rowwise)
+            self._split(self._tensor(self._state_names[prefix]), rowwise)
             for prefix, _, rowwise in self._optimizer.states
         ]
         return [list(of_table) for of_table in zip(*states, strict=True)]

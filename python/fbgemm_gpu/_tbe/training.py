@@ -1,16 +1,16 @@
 """The optimizer's part in the split module's forward and backward passes."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..split_embedding_configs import EmbOptimType
-from ..split_table_batched_embeddings_ops_common import EmbeddingLocation
 from .optimizer import Optimizer
 from .plan import Plan
-from .storage import SplitStorage
+from .storage import Placement, SplitStorage
 
 _ops = torch.ops.fbgemm_rs
 _forward, _forward_counting = _ops.tbe_forward.default, _ops.tbe_forward_counting.default
@@ -24,7 +24,7 @@ class Training(SplitStorage):
         self,
         plan: Plan,
         device: torch.device,
-        location: EmbeddingLocation,
+        placement: Placement,
         kind: EmbOptimType,
         optimizer: Optimizer,
         accumulation: int,
@@ -33,7 +33,7 @@ class Training(SplitStorage):
             raise ValueError(
                 f"`gradient_accumulation_steps` must be 1, or more with a fused optimizer, but is {accumulation}"
             )
-        super().__init__(plan, device, location, kind, optimizer)
+        super().__init__(plan, device, placement, kind, optimizer)
         self.optimizer, self._fused = kind, kind != EmbOptimType.NONE
         self.gradient_accumulation_steps = accumulation
         #: What each backward pass since the last update has left: its saved lookups, their number, and its gradient.
@@ -47,9 +47,12 @@ class Training(SplitStorage):
                 return
             self._step_is_open = True
         if self._optimizer.has_periodic_work:
-            _ops.tbe_advance(*self._state(), self.iter, self.training)
+            self._do_periodic_work()
         else:
             _advance_step(self._handle, self._tensor("iter"))
+
+    def _do_periodic_work(self) -> None:
+        _ops.tbe_advance(*self._state(), self.iter, self.training)
 
     def _decayed(
         self, indices: Tensor, offsets: Tensor, weights: Tensor | None, batch_sizes: list[int]
@@ -57,7 +60,7 @@ class Training(SplitStorage):
         """The weights times the decay that their rows have missed, if the optimizer keeps track of that."""
         if not (self._optimizer.decays_globally and self.training):
             return None
-        state = (getattr(self, f"prev_iter_{self._suffix}"), self.learning_rate_tensor, self.iter)
+        state = (self._tensor(self._state_names["prev_iter"]), self.learning_rate_tensor, self.iter)
         batch = (indices, offsets, weights, batch_sizes)
         return _ops.tbe_decayed_weights(self._handle, self._optimizer.description, *batch, *state)  # type: ignore[no-any-return]
 
@@ -109,10 +112,13 @@ class Training(SplitStorage):
             self.apply_accumulated_gradients()
         return None
 
+    def _update_accumulated(self, *batches: list[Any]) -> None:
+        _backward(*self._state(), *batches)
+
     def apply_accumulated_gradients(self) -> None:
         """Update now from the backward passes so far, as at the end of an epoch. FBGEMM has no such method."""
         if self._pending:
-            _backward(*self._state(), *map(list, zip(*self._pending, strict=True)))
+            self._update_accumulated(*map(list, zip(*self._pending, strict=True)))
             self._pending, self._step_is_open = [], False
 
     def set_learning_rate(self, lr: float) -> None:

@@ -6,10 +6,3 @@ def require_defaults(**arguments: tuple[object, object]) -> None:
     for name, (value, default) in arguments.items():
         if value is not None and (default is None or value != default):
             raise NotImplementedError(f"fbgemm-rs implements `{name}` only at its default, {default!r}, not {value!r}")
-
-
-class Unbuilt:
-    """The base of a class that TorchRec imports, and that is not implemented."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        raise NotImplementedError(f"fbgemm-rs does not implement `{type(self).__name__}`")

@@ -17,11 +17,15 @@
 
 mod checkpoint;
 mod convert;
+#[cfg(feature = "cache")]
+mod growing;
 mod module;
 
 pub use crate::file::Attachments;
 pub use convert::{Conversion, TableReport};
 pub use fbgemm_tbe_inference::{Batch, BoundsCheck, Plan, PlanBuilder, Pooling, RowType, Table};
+#[cfg(feature = "cache")]
+pub use growing::GrowingBags;
 pub use module::EmbeddingBags;
 
 /// The operators, as functions of views.

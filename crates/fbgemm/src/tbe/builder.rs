@@ -17,12 +17,20 @@ pub struct EmbeddingBagsBuilder {
     learning_rate: f32,
     init_range: f32,
     seed: u64,
+    pub(super) cache: Option<super::host::Options>,
 }
 
 impl EmbeddingBags {
     /// Starts a module with these tables.
     pub fn builder(plan: Plan) -> EmbeddingBagsBuilder {
-        EmbeddingBagsBuilder { plan, optimizer: Optimizer::default(), learning_rate: 0.01, init_range: 0.01, seed: 0 }
+        EmbeddingBagsBuilder {
+            plan,
+            optimizer: Optimizer::default(),
+            learning_rate: 0.01,
+            init_range: 0.01,
+            seed: 0,
+            cache: None,
+        }
     }
 }
 
@@ -53,7 +61,7 @@ impl EmbeddingBagsBuilder {
             if !(0.0..f32::INFINITY).contains(&self.init_range) {
                 return Err(Error::invalid("init_range", "finite and not negative", self.init_range));
             }
-            let mut bags = EmbeddingBags::zeros(context, self.plan, self.optimizer)?;
+            let mut bags = EmbeddingBags::zeros(context, self.plan, self.optimizer, self.cache)?;
             bags.set_learning_rate(self.learning_rate)?;
             context.copy_into(&[mix(self.seed, 1) as i64, 0], &mut bags.rounding)?;
             let key = mix(self.seed, 2);

@@ -95,6 +95,7 @@ impl EmbeddingBags {
     /// As [`EmbeddingBags::save`], with attachments.
     pub fn save_with(&self, path: impl AsRef<Path>, attachments: &Attachments) -> Result<()> {
         validate::operator("save", || {
+            self.flush()?;
             let own = |Part { entry, owner, start }| {
                 self.owned(owner).view().narrow(0, start, entry.len()).map(|view| (entry, view))
             };
@@ -115,10 +116,18 @@ impl EmbeddingBags {
 
     /// As [`EmbeddingBags::load`], and also returns the attachments.
     pub fn load_with(context: &Context, path: impl AsRef<Path>) -> Result<(Self, Attachments)> {
+        Self::read_from(context, path.as_ref(), None)
+    }
+
+    pub(super) fn read_from(
+        context: &Context,
+        path: &Path,
+        cache: Option<super::host::Options>,
+    ) -> Result<(Self, Attachments)> {
         validate::operator("load", || {
-            let reader = Reader::open(path.as_ref())?;
+            let reader = Reader::open(path)?;
             let (plan, optimizer, parts) = contents(&reader)?;
-            let mut bags = Self::zeros(context, plan, optimizer)?;
+            let mut bags = Self::zeros(context, plan, optimizer, cache)?;
             for (Part { entry, owner, start }, at) in parts {
                 reader.load(at, context, bags.owned_mut(owner).view_mut().slice(start, entry.len())?)?;
             }

@@ -5,6 +5,8 @@
 
 mod builder;
 pub(crate) mod checkpoint;
+#[cfg_attr(not(all(feature = "cache", feature = "gpu")), path = "no_host.rs")]
+mod host;
 mod module;
 
 pub use crate::file::Attachments;

@@ -1,12 +1,17 @@
 //! The module that owns its tables.
 
-use super::ops::{self, Options, State};
+use super::host::{self, Cache, Cached};
+use super::ops::{self, Options, Rows, RowsMut, State};
 use super::{Batch, Optimizer, Plan, Saved, Slot};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut, validate};
+use std::any::Any;
+use std::sync::Arc;
 
 /// Trainable embedding tables with their optimizer, on one device. The [crate's tour](crate) has an example.
 #[derive(Debug)]
 pub struct EmbeddingBags {
+    /// It comes first, because dropping it waits for the GPU.
+    pub(super) cache: Option<Cache>,
     pub(super) context: Context,
     pub(super) plan: Plan,
     pub(super) optimizer: Optimizer,
@@ -19,39 +24,86 @@ pub struct EmbeddingBags {
 
 /// Borrows the fields that an update needs, and leaves the others free.
 macro_rules! state {
-    ($bags:ident) => {{
-        let state = State::new(&mut $bags.tables, &$bags.learning_rate).with_rounding(&mut $bags.rounding);
+    ($bags:ident, $rows:expr) => {{
+        let state = State::new($rows, &$bags.learning_rate).with_rounding(&mut $bags.rounding);
         $bags.slots.iter_mut().fold(state, |state, (slot, values)| state.with(*slot, values))
     }};
 }
 
 impl EmbeddingBags {
-    pub(super) fn zeros(context: &Context, plan: Plan, optimizer: Optimizer) -> Result<Self> {
+    pub(super) fn zeros(
+        context: &Context,
+        plan: Plan,
+        optimizer: Optimizer,
+        cache: Option<host::Options>,
+    ) -> Result<Self> {
         optimizer.check()?;
+        if cache.is_some() && optimizer.moving_average.is_some() {
+            return Err(Error::invalid("optimizer", "without a moving average for tables in host memory", "with one"));
+        }
+        let (cache, in_host) = cache.map(|options| Cache::new(context, &plan, options)).transpose()?.unzip();
+        let large = in_host.as_ref().unwrap_or(context);
         let slot = |&slot: &Slot| {
-            Some(context.zeros(DType::F32, &[optimizer.slot_len(slot, &plan)?]).map(|values| (slot, values)))
+            let len = optimizer.slot_len(slot, &plan)?;
+            Some(if len > plan.rows() { large } else { context }.zeros(DType::F32, &[len]).map(|values| (slot, values)))
         };
-        Ok(Self {
+        let bags = Self {
+            cache,
             context: context.clone(),
-            tables: context.zeros(plan.table_dtype(), &[plan.elements()])?,
+            tables: large.zeros(plan.table_dtype(), &[plan.elements()])?,
             slots: Slot::ALL.iter().filter_map(slot).collect::<Result<_>>()?,
             learning_rate: context.zeros(DType::F32, &[1])?,
             step: context.zeros(DType::I64, &[1])?,
             rounding: context.zeros(DType::I64, &[2])?,
             plan,
             optimizer,
+        };
+        bags.cached().iter().try_for_each(Cached::clear).map(|()| bags)
+    }
+
+    pub(super) fn cached(&self) -> Option<Cached<'_>> {
+        self.cache.as_ref().map(|cache| Cached {
+            cache,
+            context: &self.context,
+            plan: &self.plan,
+            tables: &self.tables,
         })
+    }
+
+    /// Makes the tables current, if there is a cache.
+    pub(super) fn flush(&self) -> Result<()> {
+        self.cached().iter().try_for_each(Cached::flush)
+    }
+
+    /// `read` uses the rows with the module's plan and this batch. A cache's hold on them comes with the result.
+    fn read<T>(
+        &self,
+        batch: &Batch<'_>,
+        read: impl FnOnce(Rows<'_>) -> Result<T>,
+    ) -> Result<(T, Option<Arc<dyn Any + Send + Sync>>)> {
+        match self.cached() {
+            // SAFETY: every caller in this file does as said above.
+            Some(cached) => unsafe { cached.read(batch, read) }.map(|(result, held)| (result, Some(held))),
+            None => read((&self.tables).into()).map(|result| (result, None)),
+        }
     }
 
     /// Looks up a batch without training: see [`ops::lookup`]. The step does not advance.
     pub fn lookup(&self, batch: &Batch<'_>) -> Result<Tensor> {
-        ops::lookup(&self.context, &self.plan, &self.tables, batch, Options::new())
+        Ok(self.read(batch, |rows| ops::lookup(&self.context, &self.plan, rows, batch, Options::new()))?.0)
     }
 
     /// Looks up a batch for training, and returns the output with what [`EmbeddingBags::backward`] needs.
     pub fn forward(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
         if self.optimizer.uses_step() {
-            ops::advance(&self.context, &self.plan, &self.optimizer, state!(self), &mut self.step, true)?;
+            ops::advance(
+                &self.context,
+                &self.plan,
+                &self.optimizer,
+                state!(self, &mut self.tables),
+                &mut self.step,
+                true,
+            )?;
         }
         self.forward_again(batch)
     }
@@ -60,22 +112,36 @@ impl EmbeddingBags {
     pub fn forward_again(&self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
         let (decayed, options) = (self.decayed_weights(batch)?, Options::new().step(&self.step));
         let options = if let Some(weights) = &decayed { options.read_weights(weights) } else { options };
-        ops::forward(&self.context, &self.plan, &self.tables, batch, options)
+        let ((output, mut saved), held) =
+            self.read(batch, |rows| ops::forward(&self.context, &self.plan, rows, batch, options))?;
+        saved.attachment = held;
+        Ok((output, saved))
     }
 
     /// Updates the rows of a forward call from the gradient of its output: see [`ops::backward`].
     pub fn backward<'a>(&mut self, saved: &Saved<'_>, grad_output: impl Into<View<'a>>) -> Result<()> {
-        ops::backward(&self.context, &self.plan, &self.optimizer, state!(self), saved, grad_output)
+        let (context, plan, optimizer) = (&self.context, &self.plan, &self.optimizer);
+        let update =
+            |rows: RowsMut<'_>| ops::backward(context, plan, optimizer, state!(self, rows), saved, grad_output);
+        match &self.cache {
+            // SAFETY: the rows are used with this plan and `saved`, and the module is borrowed exclusively.
+            Some(cache) => unsafe { Cached { cache, context, plan, tables: &self.tables }.update(saved, update) },
+            None => update((&mut self.tables).into()),
+        }
     }
 
     /// One update from several forward calls and their gradients.
     pub fn backward_accumulated(&mut self, batches: &[(&Saved<'_>, View<'_>)]) -> Result<()> {
-        ops::backward_accumulated(&self.context, &self.plan, &self.optimizer, state!(self), batches)
+        let (saved, gradient) =
+            validate::operator("tbe_backward", || Saved::merge(&self.context, &self.plan, batches))?;
+        self.backward(&saved, &gradient)
     }
 
     /// The gradient of the batch's per-sample weights. Call it before [`EmbeddingBags::backward`] changes the rows.
     pub fn sample_weights_gradient<'a>(&self, batch: &Batch<'_>, grad_output: impl Into<View<'a>>) -> Result<Tensor> {
         let options = ops::WeightsOptions::new().max_gradient(self.optimizer.max_gradient);
+        // Reading the rows at home takes no prefetched batch's turn.
+        self.flush()?;
         let gradient =
             ops::sample_weights_gradient(&self.context, &self.plan, &self.tables, batch, grad_output, options)?;
         Ok(self.decayed_weights(&batch.with_weights(&gradient))?.unwrap_or(gradient))
@@ -105,12 +171,14 @@ impl EmbeddingBags {
     /// One table, as `[rows, dim]`.
     pub fn table(&self, table: usize) -> Result<View<'_>> {
         let (start, shape) = self.place(table)?;
+        self.flush()?;
         self.tables.view().narrow(0, start, shape[0] * shape[1])?.reshape(&shape)
     }
 
     /// One table for writing, as with [`Context::copy_into`].
     pub fn table_mut(&mut self, table: usize) -> Result<ViewMut<'_>> {
         let (start, shape) = self.place(table)?;
+        self.cached().iter().try_for_each(|cached| cached.flush().and_then(|()| cached.clear()))?;
         self.tables.view_mut().slice(start, shape[0] * shape[1])?.reshape(&shape)
     }
 

@@ -33,6 +33,7 @@ fn main() {
         let huge = EmbeddingBags::builder(Plan::builder().table(1 << 45, 128).build().unwrap());
         assert_error(huge.build(&context), ErrorKind::OutOfMemory, &["cannot allocate"]);
     });
+    suite.on_gpus("tables_in_host_memory_train_alike", in_host_memory);
     checkpoints::add(&mut suite);
     serving::add(&mut suite);
     suite.run()
@@ -69,4 +70,30 @@ fn two_forward_calls(context: &Context) {
     }
     let tables: Vec<_> = (0..2).flat_map(|t| to_f64(context, bags.table(t).unwrap())).collect();
     assert_close("tables", &tables, &case.tables, 1e-4, 1e-4);
+}
+
+fn in_host_memory(context: &Context) {
+    let mut case = Case::new(Spec { weighted: true, ..Spec::default() });
+    let builder = || EmbeddingBags::builder(case.plan.to_builder().build().unwrap()).learning_rate(0.5);
+    let (cache, folder) = (fbgemm::cache::GpuCache::with_sets(1), tempfile::tempdir().unwrap());
+    let mut modules = [builder(), builder().in_host_memory(cache)].map(|builder| builder.build(context).unwrap());
+    for round in 0..4 {
+        case.draw_batch();
+        let inputs = case.inputs(context);
+        let [plain, cached] = modules.each_mut().map(|bags| {
+            bags.prefetch(&inputs.batch()).unwrap();
+            let (output, saved) = bags.forward(&inputs.batch()).unwrap();
+            let of_weights = bags.sample_weights_gradient(&inputs.batch(), &output).unwrap();
+            bags.backward(&saved, &output).unwrap();
+            [to_f64(context, &output), to_f64(context, &of_weights)]
+        });
+        assert_eq!(cached, plain);
+        if round == 1 {
+            let seen = modules[1].cache_statistics().unwrap();
+            assert!(seen.hits > 0 && seen.misses > seen.uncached && seen.uncached > 0, "{seen:?}");
+            modules[1].save(folder.path().join("saved")).unwrap();
+            modules[1] = EmbeddingBags::load_into_host_memory(context, folder.path().join("saved"), cache).unwrap().0;
+        }
+    }
+    assert_eq!(to_f64(context, modules[1].table(0).unwrap()), to_f64(context, modules[0].table(0).unwrap()));
 }

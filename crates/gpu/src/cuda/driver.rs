@@ -236,6 +236,24 @@ unsafe impl Driver for Cuda {
         }
     }
 
+    unsafe fn pin(&self, data: *mut u8, bytes: usize) -> bool {
+        let (mut same_address, flags) = (0, sys::CU_MEMHOSTREGISTER_DEVICEMAP | sys::CU_MEMHOSTREGISTER_PORTABLE);
+        let attribute = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+        // SAFETY: the caller's promise, and the pointer is to a local.
+        unsafe {
+            sys::cuDeviceGetAttribute(&mut same_address, attribute, self.device);
+            same_address != 0 && call!(cuMemHostRegister_v2(data.cast(), bytes, flags)).is_ok()
+        }
+    }
+
+    unsafe fn unpin(&self, data: *mut u8) {
+        // SAFETY: the caller's promise, and no kernel runs after the wait.
+        unsafe {
+            sys::cuCtxSynchronize();
+            sys::cuMemHostUnregister(data.cast());
+        }
+    }
+
     fn hint(&self, data: *const u8, bytes: usize, hint: Hint, for_host: bool, stream: Stream) -> Result<()> {
         use sys::CUmem_advise::*;
         use sys::CUmemLocationType::{CU_MEM_LOCATION_TYPE_DEVICE, CU_MEM_LOCATION_TYPE_HOST};
@@ -245,8 +263,8 @@ unsafe impl Driver for Cuda {
         let type_ = if for_host { CU_MEM_LOCATION_TYPE_HOST } else { CU_MEM_LOCATION_TYPE_DEVICE };
         let place = sys::CUmemLocation { type_, id: self.device };
         let advice = match hint {
-            // SAFETY: the driver checks the range, and changes no contents.
             Hint::Prefetch => {
+                // SAFETY: the driver checks the range, and changes no contents.
                 return unsafe { call!(cuMemPrefetchAsync_v2(data as u64, bytes, place, 0, raw(stream))) };
             }
             Hint::Advice(1) => CU_MEM_ADVISE_SET_READ_MOSTLY,

@@ -56,6 +56,15 @@ impl<'a> Batch<'a> {
     }
 }
 
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl<'a> Batch<'a> {
+    /// The indices, the offsets, the weights and the batch sizes.
+    pub fn parts(&self) -> (View<'a>, View<'a>, Option<View<'a>>, Option<&'a [usize]>) {
+        (self.indices, self.offsets, self.weights, self.batch_sizes)
+    }
+}
+
 /// The bags of one feature from one rank.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -17,6 +17,7 @@ struct State {
     const float* learning_rate;
     u64* rounding;  // seed and counter
     float *momentum[2], *prev_iter, *row_counter, *max_counter;
+    const u64* names;  // what rounding noise depends on, if not on the keys
 };
 
 // `base` to a whole power, where one below zero counts as zero. In double precision, since 1 - beta^n cancels.

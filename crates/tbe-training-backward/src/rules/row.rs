@@ -135,7 +135,10 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
     pub(super) fn update(self, change: impl Fn(Cell<V>) -> Cell<V>) {
         let (Place { weights, key, element, .. }, dtype, momentum) =
             (*self.place, self.step.dtype, self.step.state.momentum);
-        let noise = self.step.noise.map(|noise| mix(noise, key as u64) as u32);
+        let names = self.step.state.names;
+        // SAFETY: there are no names, or one for each key.
+        let name = || if names.is_null() { key as u64 } else { unsafe { names.add(key).read() } };
+        let noise = self.step.noise.map(|noise| mix(noise, name()) as u32);
         self.for_each(
             #[inline(always)]
             |column, count, cell| {

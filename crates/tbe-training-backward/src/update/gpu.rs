@@ -86,7 +86,10 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
             rule: update.rule as u32,
             aligned: aligned.into(),
         };
-        let plain = state.prev_iter.is_null() && state.row_counter.is_null() && !update.settings.shrinks_rows();
+        let plain = state.names.is_null()
+            && state.prev_iter.is_null()
+            && state.row_counter.is_null()
+            && !update.settings.shrinks_rows();
         let (types, addressed) = ([params.table_type, params.gradient_type], state.rows.is_addressed().into());
         let kernel = UPDATE.with(&[
             types[0],

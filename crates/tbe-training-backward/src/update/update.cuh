@@ -36,7 +36,7 @@ struct Update {
         Table table = tables[last_where(0, table_count - 1, [&](u32 t) { return tables[t].first_row <= key; })];
         u64 element = table.start + (key - table.first_row) * table.dim;
         u8* weights = state.rows.row<ADDRESSED>(element * size_of(chosen(TABLE, table_type)), at);
-        return {weights, key, element, (u32)table.dim, TABLE == F32 ? 0 : (u32)mix_bits(noise_key, key)};
+        return {weights, key, element, (u32)table.dim, TABLE == F32 ? 0 : (u32)mix_bits(noise_key, !PLAIN && state.names ? state.names[key] : key)};
     }
 
     DEVICE float* partial(float* list, u32 of_tile, u32 column) const { return list + (u64)of_tile * partial_stride + column; }

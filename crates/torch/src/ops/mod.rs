@@ -1,10 +1,12 @@
 //! The operators. Those in the namespace `fbgemm` have FBGEMM's schemas; `fbgemm_rs` is private to our modules.
 
 mod bounds_check;
+pub mod cache;
 mod genai;
 mod jagged;
 mod layout;
 mod metrics;
+mod pruning;
 mod quantize;
 mod sparse;
 mod tbe_inference;
@@ -18,10 +20,12 @@ pub fn all() -> impl Iterator<Item = &'static Operator> {
     static TRAINING: &[&[Operator]] = &[bounds_check::OPERATORS, tbe_training::OPERATORS, workload::OPERATORS];
     let modules = [
         TRAINING,
+        cache::GROUPS,
         genai::GROUPS,
         jagged::GROUPS,
         layout::GROUPS,
         metrics::GROUPS,
+        pruning::GROUPS,
         quantize::GROUPS,
         sparse::GROUPS,
         tbe_inference::GROUPS,

@@ -5,12 +5,12 @@ use crate::call::Call;
 use crate::plans;
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
-use fbgemm::tbe::ops::{self, Options, State, WeightsOptions};
+use fbgemm::tbe::ops::{self, Options, Rows, RowsMut, State, WeightsOptions};
 use fbgemm::tbe::{Batch, Optimizer, Plan, Saved, Slot};
-use fbgemm::{DType, Error, Result, Tensor, View};
+use fbgemm::{Context, DType, Error, Result, Tensor, View};
 
 /// A batch's arguments. No sizes mean that all features have one batch size.
-struct Inputs {
+pub(super) struct Inputs {
     indices: TorchTensor,
     offsets: TorchTensor,
     weights: Option<TorchTensor>,
@@ -18,13 +18,18 @@ struct Inputs {
 }
 
 impl Inputs {
-    fn new(indices: TorchTensor, offsets: TorchTensor, weights: Option<TorchTensor>, sizes: Vec<i64>) -> Result<Self> {
+    pub(super) fn new(
+        indices: TorchTensor,
+        offsets: TorchTensor,
+        weights: Option<TorchTensor>,
+        sizes: Vec<i64>,
+    ) -> Result<Self> {
         let sizes =
             sizes.into_iter().map(|value| size("batch_size_per_feature_per_rank", value)).collect::<Result<_>>()?;
         Ok(Self { indices, offsets, weights, sizes })
     }
 
-    fn batch(&self, call: &Call) -> Result<Batch<'_>> {
+    pub(super) fn batch(&self, call: &Call) -> Result<Batch<'_>> {
         let batch = Batch::new(call.view("indices", &self.indices)?, call.view("offsets", &self.offsets)?);
         let batch =
             call.optional("per_sample_weights", &self.weights)?.map_or(batch, |weights| batch.with_weights(weights));
@@ -32,15 +37,11 @@ impl Inputs {
     }
 }
 
-/// Returns the output and what backward needs, which is empty unless `save`.
-fn look_up(
-    plan: i64,
-    weights: &TorchTensor,
-    inputs: &Inputs,
-    [read_weights, step, warning]: &[Option<TorchTensor>; 3],
-    save: bool,
-) -> Result<(Tensor, Tensor)> {
-    let (call, plan, mut options) = (Call::on("weights", weights)?, plans::plan(plan)?, Options::new());
+pub(super) fn options<'a>(
+    call: &Call,
+    [read_weights, step, warning]: &'a [Option<TorchTensor>; 3],
+) -> Result<Options<'a>> {
+    let mut options = Options::new();
     if let Some(weights) = call.optional("read_weights", read_weights)? {
         options = options.read_weights(weights);
     }
@@ -50,31 +51,73 @@ fn look_up(
     if let Some(warning) = warning {
         options = options.warning(call.view_mut("warning", warning)?);
     }
-    let (context, rows, batch) = (&call.context, call.view("weights", weights)?, inputs.batch(&call)?);
+    Ok(options)
+}
+
+pub(super) fn weights_options<'a>(
+    call: &Call,
+    features: &'a Option<TorchTensor>,
+    limit: Option<f64>,
+) -> Result<WeightsOptions<'a>> {
+    let options = WeightsOptions::new().max_gradient(limit.map(|limit| limit as f32));
+    Ok(call.optional("feature_requires_grad", features)?.map_or(options, |features| options.features(features)))
+}
+
+/// Returns the output and what backward needs, which is empty unless `save`.
+pub(super) fn look_up_rows(
+    context: &Context,
+    plan: &Plan,
+    rows: Rows<'_>,
+    batch: &Batch<'_>,
+    options: Options<'_>,
+    save: bool,
+) -> Result<(Tensor, Tensor)> {
     if !save {
-        return Ok((ops::lookup(context, &plan, rows, &batch, options)?, context.zeros(DType::I32, &[0])?));
+        return Ok((ops::lookup(context, plan, rows, batch, options)?, context.zeros(DType::I32, &[0])?));
     }
-    let (output, saved) = ops::forward(context, &plan, rows, &batch, options)?;
+    let (output, saved) = ops::forward(context, plan, rows, batch, options)?;
     Ok((output, saved.into_tensor(context)?))
 }
 
+fn look_up(
+    plan: i64,
+    weights: &TorchTensor,
+    inputs: &Inputs,
+    more: &[Option<TorchTensor>; 3],
+    save: bool,
+) -> Result<(Tensor, Tensor)> {
+    let (call, plan) = (Call::on("weights", weights)?, plans::plan(plan)?);
+    let (options, rows) = (options(&call, more)?, call.view("weights", weights)?);
+    look_up_rows(&call.context, &plan, rows.into(), &inputs.batch(&call)?, options, save)
+}
+
 /// `slots` has the slots that the optimizer uses, in their order.
-fn state<'a>(
+pub(super) fn state_of_rows<'a>(
     call: &Call,
     plan: &Plan,
     optimizer: &Optimizer,
-    tensors: [&'a TorchTensor; 3],
+    rows: RowsMut<'a>,
+    [learning_rate, rounding]: [&'a TorchTensor; 2],
     slots: &'a [TorchTensor],
 ) -> Result<State<'a>> {
-    let [weights, learning_rate, rounding] = tensors;
-    let state = State::new(call.view_mut("weights", weights)?, call.view("learning_rate", learning_rate)?);
+    let state = State::new(rows, call.view("learning_rate", learning_rate)?);
     let state = state.with_rounding(call.view_mut("rounding", rounding)?);
     let used = Slot::ALL.iter().filter(|&&slot| optimizer.slot_len(slot, plan).is_some());
     used.zip(slots).try_fold(state, |state, (&slot, tensor)| Ok(state.with(slot, call.view_mut(slot.name(), tensor)?)))
 }
 
+fn state<'a>(
+    call: &Call,
+    plan: &Plan,
+    optimizer: &Optimizer,
+    [weights, learning_rate, rounding]: [&'a TorchTensor; 3],
+    slots: &'a [TorchTensor],
+) -> Result<State<'a>> {
+    state_of_rows(call, plan, optimizer, call.view_mut("weights", weights)?.into(), [learning_rate, rounding], slots)
+}
+
 /// One forward call's saved lookups, and the gradient of its output.
-fn pending<'a>(
+pub(super) fn pending<'a>(
     call: &Call,
     plan: &Plan,
     saved: &'a TorchTensor,
@@ -175,8 +218,7 @@ operators! {
         features: Option<TorchTensor>, limit: Option<f64>,
     ) -> Result<Tensor> {
         let (call, plan, inputs) = (Call::on("weights", &weights)?, plans::plan(plan)?, Inputs::new(indices, offsets, None, sizes)?);
-        let options = WeightsOptions::new().max_gradient(limit.map(|limit| limit as f32));
-        let options = call.optional("feature_requires_grad", &features)?.map_or(options, |features| options.features(features));
+        let options = weights_options(&call, &features, limit)?;
         let (rows, gradient) = (call.view("weights", &weights)?, call.view("grad_output", &gradient)?);
         ops::sample_weights_gradient(&call.context, &plan, rows, &inputs.batch(&call)?, gradient, options)
     }

@@ -1,7 +1,95 @@
-"""Inference on tables in a key-value store."""
+"""Inference on tables that grow by their updates."""
 
-from ..._tbe.unsupported import Unbuilt
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _native
+from ..._inference.layout import Spec
+from ..._inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
+from ...split_table_batched_embeddings_ops_common import EmbeddingLocation
+
+_STAND_INS = 251
 
 
-class KVEmbeddingInference(Unbuilt):
-    pass
+class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
+    """Quantized tables in RAM, in which any 64-bit id can have a row.
+
+    It is its base class until `initialize_kv_embedding_cache`. Then the tables are empty, and an id without a row reads
+    as fixed values within 0.01 of zero, or with `embedding_cache_mode` as zeros.
+    """
+
+    def __init__(
+        self, embedding_specs: Sequence[Spec], *args: Any, embedding_cache_mode: bool = False, **options: Any
+    ) -> None:
+        super().__init__(embedding_specs, *args, **options)
+        self.embedding_cache_mode, self.kv_embedding_cache_initialized = embedding_cache_mode, False
+        self.table_sharding_offset = [0] * len(embedding_specs)
+
+    def init_tbe_config(self, table_sharding_offset: Sequence[int]) -> None:
+        """Give the id at which each table's shard starts. It is taken off the ids of updates, not of lookups."""
+        if len(table_sharding_offset) != len(self.embedding_specs):
+            due, found = len(self.embedding_specs), len(table_sharding_offset)
+            raise ValueError(f"`table_sharding_offset` must be {due} long, but is {found} long")
+        self.table_sharding_offset = list(table_sharding_offset)
+
+    def initialize_kv_embedding_cache(self) -> None:
+        if self.kv_embedding_cache_initialized:
+            return
+        stand_ins = []
+        if not self.embedding_cache_mode:
+            specs = [(s[0], _STAND_INS, s[2], s[3], EmbeddingLocation.HOST) for s in self.embedding_specs]
+            drawn = IntNBitTableBatchedEmbeddingBagsCodegen(specs, row_alignment=self.row_alignment)
+            drawn._draw_weights(0.01)
+            stand_ins = [bytes(rows.flatten().tolist()) for rows, _ in drawn.split_embedding_weights(False)]
+        self._growing, self.kv_embedding_cache_initialized = _native.GrowingBags(self._plan, stand_ins), True
+
+    def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+        if self.kv_embedding_cache_initialized:
+            return self._look_up_growing(indices, offsets, per_sample_weights)
+        return self._forward_impl(indices, offsets, per_sample_weights)
+
+    @torch.jit.unused
+    def _look_up_growing(self, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> Tensor:
+        device = self.current_device
+        scales = None if scales is None else scales.detach().to(device, torch.float32)
+        batch = indices.to(device), offsets.to(device), scales
+        return torch.ops.fbgemm_rs.growing_lookup(self._growing.handle, self._plan, *batch)  # type: ignore[no-any-return]
+
+    def embedding_inplace_update(
+        self, update_table_indices: list[int], update_row_indices: list[list[int]], update_weights: list[Tensor]
+    ) -> None:
+        for update in zip(update_table_indices, update_row_indices, update_weights, strict=True):
+            self.embedding_inplace_update_per_table(*update)
+
+    def embedding_inplace_update_per_table(
+        self,
+        table_id: int,
+        update_row_indices: Tensor | Sequence[int],
+        update_weights: Tensor,
+        inplace_update_ts_sec: int | None = None,
+    ) -> None:
+        """Give these ids the rows `[ids, row bytes]`, padding included. The time is now by default."""
+        self._row_bytes(table_id)
+        self.initialize_kv_embedding_cache()
+        ids = (torch.as_tensor(update_row_indices, dtype=torch.int64) - self.table_sharding_offset[table_id]).tolist()
+        now = int(time.time()) if inplace_update_ts_sec is None else inplace_update_ts_sec
+        if ids:
+            torch.ops.fbgemm_rs.growing_update(self._growing.handle, table_id, ids, update_weights, now)
+
+    def embedding_trigger_evict(self, inplace_update_ts_sec: int) -> None:
+        """Evict the rows whose last update was before this time."""
+        if self.kv_embedding_cache_initialized:
+            self._growing.evict_before(inplace_update_ts_sec)
+
+    def embedding_wait_evict_completion(self) -> None:
+        """An eviction is complete when its call returns."""
+
+    def log_inplace_update_stats(self) -> None:
+        if self.kv_embedding_cache_initialized:
+            rows = [self._growing.row_count(table) for table in range(len(self.embedding_specs))]
+            logging.getLogger(__name__).info("The tables have %s rows", rows)

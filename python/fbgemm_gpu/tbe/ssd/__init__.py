@@ -1,8 +1,5 @@
 """Tables that outgrow memory."""
 
-from .training import SSDTableBatchedEmbeddingBags
+from .training import ASSOC, SSDTableBatchedEmbeddingBags
 
 __all__ = ["ASSOC", "SSDTableBatchedEmbeddingBags"]
-
-#: The rows in one set of the cache.
-ASSOC = 32

@@ -1,7 +1,306 @@
-"""Training on tables in a key-value store."""
+"""Training on tables in a store: on an SSD, or growing in RAM."""
 
-from ..._tbe.unsupported import Unbuilt
+import os
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ... import _native
+from ..._tbe.definitions import CounterBasedRegularizationDefinition, CowClipDefinition, RESParams, WeightDecayMode
+from ..._tbe.optimizer import Optimizer, decay_settings
+from ..._tbe.plan import Plan
+from ..._tbe.shared_output import place
+from ..._tbe.unsupported import require_defaults
+from ...split_embedding_configs import EmbOptimType, SparseType
+from ...split_table_batched_embeddings_ops_common import (
+    BackendType,
+    BoundsCheckMode,
+    EmbeddingLocation,
+    EvictionPolicy,
+    KVZCHParams,
+    PoolingMode,
+)
+from ._eviction import Eviction, now, physical_memory
+from ._views import StoredViews
+
+#: The rows that each of `cache_sets` stands for.
+ASSOC = 32
+#: What the store needs for a row beside its values.
+_ROW_OVERHEAD = 96
+_ops = torch.ops.fbgemm_rs
 
 
-class SSDTableBatchedEmbeddingBags(Unbuilt):
-    pass
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, weights: Tensor | None, call: tuple[Any, ...]) -> Tensor:
+        ctx.module, indices, offsets, sizes, ctx.features = call
+        ctx.pending = _native.Pending()
+        return _ops.stored_forward(ctx.module._store.handle, ctx.pending.handle, indices, offsets, weights, sizes)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        store, (of_tables, of_weights, _) = ctx.module._store, ctx.needs_input_grad
+        arguments = (store.handle, ctx.pending.handle, gradient)
+        result = _ops.stored_sample_weights_gradient(*arguments, ctx.features) if of_weights else None
+        if of_tables:
+            store.set_time(now())
+            _ops.stored_backward(*arguments)
+            ctx.module._eviction.after_update(store)
+        return None, result, None
+
+
+class SSDTableBatchedEmbeddingBags(StoredViews):
+    """Embedding tables whose rows and optimizer state are in a folder, behind a bounded cache in RAM.
+
+    It runs on the device of its inputs, and gives the results of `SplitTableBatchedEmbeddingBagsCodegen` there. With
+    `kv_zch_params` every 64-bit index is a row, and `BackendType.DRAM` needs no folder. `flush` is a checkpoint: the
+    folder opens as it was at the last one, whatever has ended the process. `docs/large-tables.md` has the rest.
+
+    The arguments are FBGEMM's. Those that only tune its database and its transfers have no effect.
+    """
+
+    def __init__(
+        self,
+        embedding_specs: list[tuple[int, int]],
+        feature_table_map: list[int] | None,
+        cache_sets: int,
+        ssd_storage_directory: str,
+        ssd_rocksdb_shards: int = 1,
+        ssd_memtable_flush_period: int = -1,
+        ssd_memtable_flush_offset: int = -1,
+        ssd_l0_files_per_compact: int = 4,
+        ssd_rate_limit_mbps: int = 0,
+        ssd_size_ratio: int = 10,
+        ssd_compaction_trigger: int = 8,
+        ssd_rocksdb_write_buffer_size: int = 2 << 30,
+        ssd_max_write_buffer_num: int = 4,
+        ssd_cache_location: EmbeddingLocation = EmbeddingLocation.MANAGED,
+        ssd_uniform_init_lower: float = -0.01,
+        ssd_uniform_init_upper: float = 0.01,
+        ssd_block_cache_size_per_tbe: int = 0,
+        weights_precision: SparseType = SparseType.FP32,
+        output_dtype: SparseType = SparseType.FP32,
+        optimizer: EmbOptimType = EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        stochastic_rounding: bool = True,
+        gradient_clipping: bool = False,
+        max_gradient: float = 1.0,
+        max_norm: float = 0.0,
+        learning_rate: float = 0.01,
+        eps: float = 1.0e-8,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        weight_decay_mode: WeightDecayMode = WeightDecayMode.NONE,
+        eta: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        counter_based_regularization: CounterBasedRegularizationDefinition | None = None,
+        cowclip_regularization: CowClipDefinition | None = None,
+        pooling_mode: PoolingMode = PoolingMode.SUM,
+        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.WARNING,
+        ps_hosts: tuple[tuple[str, int]] | None = None,
+        ps_max_key_per_request: int | None = None,
+        ps_client_thread_num: int | None = None,
+        ps_max_local_index_length: int | None = None,
+        tbe_unique_id: int = -1,
+        use_passed_in_path: int = True,
+        gather_ssd_cache_stats: bool | None = False,
+        stats_reporter_config: object | None = None,
+        l2_cache_size: float = 0,
+        prefetch_pipeline: bool = False,
+        uvm_host_mapped: bool = False,
+        enable_async_update: bool = True,
+        bulk_init_chunk_size: int = 0,
+        lazy_bulk_init_enabled: bool = False,
+        backend_type: BackendType = BackendType.SSD,
+        kv_zch_params: KVZCHParams | None = None,
+        enable_raw_embedding_streaming: bool = False,
+        res_params: RESParams | None = None,
+        flushing_block_size: int = 2_000_000_000,
+        table_names: list[str] | None = None,
+        use_rowwise_bias_correction: bool = False,
+        optimizer_state_dtypes: dict[str, SparseType] | None = None,
+        pg: dist.ProcessGroup | None = None,
+    ) -> None:
+        require_defaults(
+            ps_hosts=(ps_hosts, None),
+            stats_reporter_config=(stats_reporter_config, None),
+            enable_raw_embedding_streaming=(enable_raw_embedding_streaming, False),
+            optimizer_state_dtypes=(
+                optimizer_state_dtypes,
+                dict.fromkeys(optimizer_state_dtypes or (), SparseType.FP32),
+            ),
+        )
+        if backend_type not in (BackendType.SSD, BackendType.DRAM) or optimizer == EmbOptimType.NONE:
+            raise NotImplementedError(
+                f"a stored table needs SSD or DRAM and an optimizer, not {backend_type!r} and {optimizer!r}"
+            )
+        if cache_sets < 1 or l2_cache_size < 0:
+            raise ValueError(
+                f"`cache_sets` must be above 0 and `l2_cache_size` not below, but are {cache_sets} and {l2_cache_size}"
+            )
+        if kv_zch_params:
+            kv_zch_params.validate()
+        shapes = [(0 if kv_zch_params else rows, dim) for rows, dim in embedding_specs]
+        plan = Plan(shapes, feature_table_map, weights_precision, output_dtype, pooling_mode, bounds_check_mode)
+        decay = decay_settings(
+            WeightDecayMode(weight_decay_mode), counter_based_regularization, cowclip_regularization, None
+        )
+        numbers = {
+            "eps": eps,
+            "beta1": beta1,
+            "beta2": beta2,
+            "momentum": momentum,
+            "eta": eta,
+            "weight_decay": weight_decay,
+        }
+        limits = {"max_norm": max_norm or None, "max_gradient": max_gradient if gradient_clipping else None}
+        flags = {
+            "stochastic_rounding": bool(stochastic_rounding),
+            "rowwise_bias_correction": bool(use_rowwise_bias_correction),
+        }
+        super().__init__(
+            plan, Optimizer(optimizer, None, {**numbers, **limits, **flags, **decay}), embedding_specs, kv_zch_params
+        )
+
+        self.feature_table_map, self.table_names, self.tbe_unique_id = plan.features, table_names, tbe_unique_id
+        self.weights_precision, self.pooling_mode, self.optimizer = weights_precision, pooling_mode, optimizer
+        self.prefetch_pipeline, self.backend_type = prefetch_pipeline, backend_type
+        self._eviction = Eviction(kv_zch_params.eviction_policy if kv_zch_params else EvictionPolicy(), len(shapes))
+        zeros = kv_zch_params and kv_zch_params.embedding_cache_mode
+        self._open(
+            ssd_storage_directory,
+            cache_sets,
+            l2_cache_size,
+            (0, 0) if zeros else (ssd_uniform_init_lower, ssd_uniform_init_upper),
+        )
+        self.set_learning_rate(learning_rate)
+        self.placeholder_autograd_tensor = torch.nn.Parameter(torch.zeros(0))
+        # TorchRec empties these. The cache is in the store, where it is never out of date.
+        self.register_buffer("lxu_cache_weights", torch.zeros((0, 0), dtype=plan.table_dtype), persistent=False)
+        self.register_buffer("lxu_cache_state", torch.zeros((0, ASSOC), dtype=torch.int64), persistent=False)
+
+    def _open(self, folder: str, sets: int, gigabytes: float, first_values: tuple[float, float]) -> None:
+        """TorchRec gives all its modules and ranks one folder and one seed, so names and rank set them apart."""
+        plan, on_disk = self._plan, self.backend_type == BackendType.SSD
+        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        names = zlib.crc32("\n".join(self.table_names or ()).encode())
+        self.ssd_directory = os.path.join(folder, f"tables-{names:08x}-rank-{rank}") if self.table_names else folder
+
+        dim = max(dim for _, dim in plan.shapes)
+        state = sum(4 if rowwise else 4 * dim for _, _, rowwise in self._optimizer.states)
+        in_sets = min(sets * ASSOC * (dim * plan.table_dtype.itemsize + state + _ROW_OVERHEAD), physical_memory() // 4)
+        memory = in_sets + int(gigabytes * 2**30)
+        if not on_disk:
+            memory = self._eviction.memory or int(gigabytes * 2**30) or physical_memory()
+        seeds = (
+            (torch.initial_seed() ^ names << 20 ^ rank << 52) % 2**64,
+            (torch.initial_seed() ^ plan.handle) % 2**63,
+        )
+        self._store = _native.StoredBags(
+            plan.handle,
+            self._optimizer.description,
+            self.ssd_directory if on_disk else None,
+            memory,
+            seeds,
+            first_values,
+            bool(self.kv_zch_params),
+            self._eviction.by_count,
+        )
+        self._store.set_time(now())
+
+    def _flat(self, sizes: list[list[int]] | None) -> list[int]:
+        return [] if sizes is None else self._plan.flat_batch_sizes(sizes)
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        feature_requires_grad: Tensor | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+        vbe_output: Tensor | None = None,
+        vbe_output_offsets: Tensor | None = None,
+    ) -> Tensor:
+        """As in `SplitTableBatchedEmbeddingBagsCodegen`. `weights`, FBGEMM's scores for eviction, are refused."""
+        require_defaults(weights=(weights, None))
+        anchor, sizes = self.placeholder_autograd_tensor, batch_size_per_feature_per_rank
+        scales = per_sample_weights.float() if per_sample_weights is not None and self._plan.pooled else None
+        if torch.is_grad_enabled() and (anchor.requires_grad or (scales is not None and scales.requires_grad)):
+            output: Tensor = _Lookup.apply(
+                anchor, scales, (self, indices, offsets, self._flat(sizes), feature_requires_grad)
+            )
+        else:
+            output = _ops.stored_forward(self._store.handle, None, indices, offsets, scales, self._flat(sizes))
+        if vbe_output is vbe_output_offsets is None:
+            return output
+        return place(output, vbe_output, vbe_output_offsets, sizes, self._plan.feature_dims)
+
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None = None,
+        forward_stream: torch.cuda.Stream | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    ) -> None:
+        """Bring a later batch's rows from the disk into RAM. It waits only for the current stream."""
+        _ops.stored_prefetch(self._store.handle, indices, offsets, self._flat(batch_size_per_feature_per_rank))
+
+    def direct_write_embedding(self, indices: Tensor, offsets: Tensor, weights: Tensor) -> None:
+        """Replace the row of each index of a batch by that row of `weights`."""
+        features, borders = self._plan.features, offsets.tolist()
+        if (
+            (len(borders) - 1) % len(features)
+            or borders != sorted(borders)
+            or [borders[0], borders[-1]] != [0, len(indices)]
+        ):
+            raise ValueError(f"`offsets` must cut the {len(indices)} indices into bags of {len(features)} features")
+        bags, rows = (
+            (len(borders) - 1) // len(features),
+            weights.detach().reshape(len(indices), -1) if len(indices) else weights,
+        )
+        self._store.set_time(now())
+        for feature, table in enumerate(features if len(indices) else ()):
+            own = slice(borders[feature * bags], borders[(feature + 1) * bags])
+            self._view(table, indices[own].to("cpu", torch.int64)).copy_(rows[own, : self.embedding_specs[table][1]])
+
+    def flush(self, force: bool = False) -> None:
+        """Make a checkpoint in the folder, if there is one. It keeps the last one's attachment."""
+        if self.backend_type == BackendType.SSD:
+            self._store.checkpoint(None)
+
+    def create_rocksdb_hard_link_snapshot(self) -> None:
+        self.flush()
+
+    def checkpoint(self, attachment: bytes) -> None:
+        """As `flush`, with bytes that must match the tables, such as the position in the data. Not in FBGEMM."""
+        self._store.checkpoint(attachment)
+
+    def get_attachment(self) -> bytes:
+        return self._store.attachment()
+
+    def evict_rows(self) -> int:
+        """Apply the eviction policy now, and return the number of rows that have gone. FBGEMM has no such method."""
+        return self._eviction.run(self._store)
+
+    def get_store_stats(self) -> dict[str, int]:
+        """Rows so far, once per batch: found in RAM or not, written to the disk, and evicted. Not in FBGEMM."""
+        return dict(zip(("hits", "misses", "written", "evicted"), self._store.statistics(), strict=True))
+
+    def clear_cache(self) -> None:
+        """The cache is never out of date, so there is nothing to do."""
+
+    def set_learning_rate(self, lr: float) -> None:
+        self._store.set_learning_rate(lr)
+        self._learning_rate = lr
+
+    def get_learning_rate(self) -> float:
+        return float(torch.tensor(self._learning_rate, dtype=torch.float32, device="cpu"))
+
+    def set_optimizer_step(self, step: int) -> None:
+        self._store.set_step(step)

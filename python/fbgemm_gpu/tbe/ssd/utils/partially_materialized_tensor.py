@@ -1,7 +1,163 @@
-"""A table in a key-value store, seen as a tensor."""
+"""A table in a store, seen as a tensor."""
 
-from ...._tbe.unsupported import Unbuilt
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .... import _native
+
+_aten, _ops = torch.ops.aten, torch.ops.fbgemm_rs
+#: The elements that pass through memory at a time.
+_STAGE = 1 << 20
 
 
-class PartiallyMaterializedTensor(Unbuilt):
-    pass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Some rows and columns of a table's weights, or of one slot of its optimizer's state."""
+
+    store: _native.StoredBags
+    table: int
+    slot: str | None
+    dtype: torch.dtype
+    ids: range | Tensor
+    #: None for a state with one value per row.
+    columns: range | None
+
+    def _ids(self) -> Tensor:
+        ids = self.ids
+        return torch.arange(ids.start, ids.stop, device="cpu") if isinstance(ids, range) else ids.contiguous()
+
+    def _whole(self) -> Tensor:
+        return _ops.stored_read(self.store.handle, self.table, self.slot, self._ids())  # type: ignore[no-any-return]
+
+    def _chosen(self, whole: Tensor) -> Tensor:
+        return whole[:, 0] if self.columns is None else whole[:, self.columns.start : self.columns.stop]
+
+    @property
+    def shape(self) -> list[int]:
+        return [len(self.ids)] if self.columns is None else [len(self.ids), len(self.columns)]
+
+    def sliced(self, dim: int, part: slice) -> "Rows":
+        if dim == 0 or self.columns is None:
+            return dataclasses.replace(self, ids=self.ids[part])
+        return dataclasses.replace(self, columns=self.columns[part])
+
+    def pieces(self) -> Iterator[slice]:
+        rows = max(1, _STAGE // max(1, len(self.columns or ())))
+        return (slice(start, start + rows) for start in range(0, len(self.ids), rows))
+
+    def read(self) -> Tensor:
+        return self._chosen(self._whole()).contiguous()
+
+    def write(self, values: Tensor) -> None:
+        whole = self._whole()
+        self._chosen(whole).copy_(values)
+        _ops.stored_write(self.store.handle, self.table, self.slot, self._ids(), whole)
+
+
+class PartiallyMaterializedTensor(Tensor):
+    """A tensor on the CPU whose rows are read and written when they are needed, so it may be larger than RAM.
+
+    Slices, `narrow` and `detach` are such views too, and `copy_` works piece by piece in both directions. Any other
+    operation reads all of the view first. Like any view, it shows the table as it is now.
+    """
+
+    wrapped: Rows
+    is_virtual: bool
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, wrapped: Rows, is_virtual: bool = False) -> "PartiallyMaterializedTensor":
+        tensor = Tensor._make_wrapper_subclass(cls, wrapped.shape, dtype=wrapped.dtype, device=torch.device("cpu"))
+        tensor.wrapped, tensor.is_virtual = wrapped, is_virtual
+        return tensor
+
+    def __init__(self, wrapped: Rows, is_virtual: bool = False) -> None:
+        pass
+
+    def full_tensor(self) -> Tensor:
+        return self.wrapped.read()
+
+    def _at(self, ids: Tensor) -> Rows:
+        return dataclasses.replace(self.wrapped, ids=ids.reshape(-1).to("cpu", torch.int64))
+
+    def get_weights_by_ids(self, ids: Tensor) -> Tensor:
+        """The ids are the table's own, whatever rows this view has."""
+        return self._at(ids).read()
+
+    def set_weights_and_ids(self, weights: Tensor, ids: Tensor) -> None:
+        self._at(ids).write(weights)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.full_tensor().numpy()
+
+    def tolist(self) -> list[Any]:
+        return self.full_tensor().tolist()
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return f"PartiallyMaterializedTensor({list(self.shape)}, {self.dtype})"
+
+    def __deepcopy__(self, memo: object) -> "PartiallyMaterializedTensor":
+        """Another view of the same rows: TorchRec copies a table to describe it."""
+        return PartiallyMaterializedTensor(self.wrapped, self.is_virtual)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.full_tensor().__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        first = args[0] if args else None
+        if function is _aten.is_pinned.default:
+            return False
+        if function is _aten.copy_.default:
+            return _copy(first, args[1])
+        if isinstance(first, cls):
+            same_shape = function is _aten.view.default and _meta(first).view(args[1]).shape == first.shape
+            if same_shape or function in (_aten.detach.default, _aten.alias.default):
+                return cls(first.wrapped, first.is_virtual)
+            if function is _aten.slice.Tensor:
+                dim, start, stop, step = (*args[1:], *(0, None, None, 1)[len(args) - 1 :])  # type: ignore[misc]
+                if step == 1:
+                    return cls(first.wrapped.sliced(dim % first.dim(), slice(start, stop)), first.is_virtual)
+        schema = function._schema  # type: ignore[attr-defined]
+        given = {
+            **{argument.name: value for argument, value in zip(schema.arguments, args, strict=False)},
+            **(kwargs or {}),
+        }
+        written = [given.get(a.name) for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+        if any(isinstance(tensor, cls) for tensor in tree_leaves(written)):
+            raise NotImplementedError(f"a table in a store can be changed only with `copy_`, not with {function}")
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor.full_tensor(), (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, device="meta")
+
+
+def _copy(target: Any, source: Any) -> Tensor:
+    stored = [
+        tensor.wrapped if isinstance(tensor, PartiallyMaterializedTensor) else None for tensor in (target, source)
+    ]
+    if source.shape != target.shape:
+        source, stored[1] = (stored[1].read() if stored[1] else source).expand(target.shape), None
+    to, rows = stored
+    if to and rows and all(getattr(to, field.name) is getattr(rows, field.name) for field in dataclasses.fields(to)):
+        return target  # type: ignore[no-any-return]
+    paced = to or rows
+    for piece in paced.pieces() if paced else [slice(None)]:
+        values = rows.sliced(0, piece).read() if rows else source[piece]
+        if to:
+            to.sliced(0, piece).write(values)
+        else:
+            target[piece].copy_(values)
+    return target  # type: ignore[no-any-return]

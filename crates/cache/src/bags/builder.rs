@@ -1,0 +1,137 @@
+//! Making and opening stored tables.
+
+use super::StoredBags;
+use super::layout::{Layout, Start};
+use crate::store::{EvictBy, Limits, Store};
+use fbgemm_core::random::mix;
+use fbgemm_core::{Context, Error, ErrorKind, Result, validate};
+use fbgemm_tbe_common::Plan;
+use fbgemm_tbe_training_backward::Optimizer;
+use serde_json::json;
+use std::path::Path;
+
+/// Describes a [`StoredBags`].
+#[derive(Debug)]
+#[must_use]
+pub struct StoredBagsBuilder {
+    plan: Plan,
+    optimizer: Optimizer,
+    learning_rate: f32,
+    start: Start,
+    limits: Limits,
+    growing: bool,
+}
+
+impl StoredBags {
+    /// Starts a module with these tables.
+    pub fn builder(plan: Plan) -> StoredBagsBuilder {
+        let (start, limits) = (Start::default(), Limits { memory: 1 << 30, rows: usize::MAX, evict_by: None });
+        let builder = StoredBagsBuilder {
+            plan,
+            optimizer: Optimizer::default(),
+            learning_rate: 0.01,
+            start,
+            limits,
+            growing: false,
+        };
+        builder.seed(0).init_uniform(-0.01, 0.01)
+    }
+}
+
+impl StoredBagsBuilder {
+    /// An [`Optimizer`], or just its algorithm. The default is SGD. Those that work on all rows at once are refused:
+    /// a moving average, and counts with a rate that depends on the largest.
+    pub fn optimizer(self, optimizer: impl Into<Optimizer>) -> Self {
+        Self { optimizer: optimizer.into(), ..self }
+    }
+
+    /// The default is 0.01.
+    pub fn learning_rate(self, learning_rate: f32) -> Self {
+        Self { learning_rate, ..self }
+    }
+
+    /// Rows start uniform in this range. The default is from -0.01 to 0.01. A folder keeps the range that it was made with.
+    pub fn init_uniform(self, low: f32, high: f32) -> Self {
+        Self { start: Start { low, high, ..self.start }, ..self }
+    }
+
+    /// Fixes the first values and the rounding noise. The default is 0. A folder keeps the seed that it was made with.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { start: Start { values: mix(seed, 2), rounding: mix(seed, 1), ..self.start }, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn rounding_seed(self, rounding: u64) -> Self {
+        Self { start: Start { rounding, ..self.start }, ..self }
+    }
+
+    /// The bytes of RAM for rows and their state. The default is 1 GiB. Copies of the rows of a batch come on top.
+    pub fn memory(self, bytes: usize) -> Self {
+        Self { limits: Limits { memory: bytes, ..self.limits }, ..self }
+    }
+
+    /// Makes every 64-bit index a row, -1 too. The plan's numbers of rows are then ignored.
+    pub fn growing(self) -> Self {
+        Self { growing: true, ..self }
+    }
+
+    /// The most rows of all tables together. Without a folder there are also no more than fit in the memory.
+    pub fn max_rows(self, rows: usize) -> Self {
+        Self { limits: Limits { rows, ..self.limits }, ..self }
+    }
+
+    /// Lets new rows displace others at the limit, where an update otherwise fails. An evicted row starts anew.
+    pub fn evict_by(self, order: EvictBy) -> Self {
+        Self { limits: Limits { evict_by: Some(order), ..self.limits }, ..self }
+    }
+
+    /// Tables that live only in RAM.
+    pub fn in_memory(self, context: &Context) -> Result<StoredBags> {
+        self.build(context, |layout, limits| Store::in_memory(&layout.row_bytes(), limits))
+    }
+
+    /// The tables of the last checkpoint in a folder, or new ones if there is none. The folder is made if need be.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Io`] if another module has the folder open. [`ErrorKind::Format`] if it holds other tables, is
+    /// damaged, or is from a newer release.
+    pub fn open(self, context: &Context, folder: impl AsRef<Path>) -> Result<StoredBags> {
+        let (folder, algorithm) = (folder.as_ref(), self.optimizer.algorithm);
+        self.build(context, |layout, limits| {
+            let (own, row_bytes) =
+                (json!({"layout": layout.describe(algorithm), "start": layout.start}), layout.row_bytes());
+            let refuse =
+                |what: String| Error::new(ErrorKind::Format, format_args!("{} holds {what}", folder.display()));
+            Store::open(folder, &row_bytes, limits, own.clone(), |found| {
+                if found["layout"] != own["layout"] {
+                    return Err(refuse(format!("other tables: {}, not {}", found["layout"], own["layout"])));
+                }
+                layout.start = serde_json::from_value(found["start"].clone())
+                    .map_err(|error| refuse(format!("a damaged description: {error}")))?;
+                Ok(())
+            })
+        })
+    }
+
+    fn build(self, context: &Context, store: impl FnOnce(&mut Layout, Limits) -> Result<Store>) -> Result<StoredBags> {
+        validate::operator(super::NAME, || {
+            super::check_rate(self.learning_rate)?;
+            let mut layout = Layout::new(self.plan, &self.optimizer, self.growing, self.start)?;
+            let mut store = store(&mut layout, self.limits)?;
+            let progress =
+                store.state("progress")?.map_or(Ok(Default::default()), |text| serde_json::from_slice(&text));
+            Ok(StoredBags {
+                context: context.clone(),
+                progress: progress.map_err(|error| Error::new(ErrorKind::Format, error))?,
+                attachment: store.state("attachment")?.unwrap_or_default(),
+                optimizer: self.optimizer,
+                learning_rate: self.learning_rate,
+                version: super::next_version(),
+                identity: super::next_version(),
+                own_clock: true,
+                layout,
+                store,
+            })
+        })
+    }
+}

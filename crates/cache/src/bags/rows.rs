@@ -1,0 +1,148 @@
+//! Moving rows between the store and tensors.
+
+use super::{NAME, StoredBags, next_version};
+use crate::distinct::{host_context, on_host};
+use crate::store::{Expiry, Usage};
+use fbgemm_core::{Device, Error, Result, Tensor, View, validate};
+use fbgemm_tbe_training_backward::Slot;
+
+/// Copies of some rows of every table.
+#[derive(Debug)]
+pub(super) struct Block {
+    /// A flat tensor on the device for each part that was asked for.
+    pub parts: Vec<Tensor>,
+    /// How many of the rows do not exist yet.
+    pub absent: usize,
+    /// The module's version when they were made.
+    pub version: u64,
+}
+
+impl StoredBags {
+    /// The first `parts` parts of these rows.
+    pub(super) fn gather(&mut self, ids: &[Vec<i64>], parts: usize) -> Result<Block> {
+        let (host, layout, mut absent) = (host_context(&self.context), &self.layout, 0);
+        let tensor = |part: &super::layout::Part| {
+            let lengths = ids.iter().zip(layout.plan.tables()).map(|(ids, table)| ids.len() * part.width(table.dim));
+            host.zeros(part.dtype, &[lengths.sum()])
+        };
+        let mut tensors = layout.parts[..parts].iter().map(tensor).collect::<Result<Vec<_>>>()?;
+        let mut rest = tensors.iter_mut().map(|tensor| tensor.view_mut().into_bytes()).collect::<Result<Vec<_>>>()?;
+        for (table, ids) in ids.iter().enumerate() {
+            let ranges = layout.ranges(table);
+            absent += self.store.read(&host, (table, ids), &|t, id, row| layout.fresh(t, id, row), |at, row| {
+                for (bytes, range) in rest.iter_mut().zip(&ranges) {
+                    bytes[at * range.len()..][..range.len()].copy_from_slice(&row[range.clone()]);
+                }
+            })?;
+            rest = rest.into_iter().zip(ranges).map(|(bytes, range)| &mut bytes[ids.len() * range.len()..]).collect();
+        }
+        if self.context.device() != Device::Cpu {
+            tensors = tensors.iter().map(|tensor| self.context.copy(tensor)).collect::<Result<_>>()?;
+        }
+        Ok(Block { parts: tensors, absent, version: self.version })
+    }
+
+    /// Writes back what `gather` gave for all parts.
+    pub(super) fn scatter(&mut self, ids: &[Vec<i64>], block: &Block) -> Result<()> {
+        let (host, layout) = (host_context(&self.context), &self.layout);
+        let tensors = block.parts.iter().map(|part| on_host(&self.context, part.view())).collect::<Result<Vec<_>>>()?;
+        let mut rest = tensors.iter().map(|tensor| tensor.view().as_bytes()).collect::<Result<Vec<_>>>()?;
+        self.version = next_version();
+        for (table, ids) in ids.iter().enumerate() {
+            let ranges = layout.ranges(table);
+            // Every byte is replaced, so new rows need no first values.
+            self.store.write(&host, (table, ids), &|_, _, _| {}, |at, row| {
+                for (bytes, range) in rest.iter().zip(&ranges) {
+                    row[range.clone()].copy_from_slice(&bytes[at * range.len()..][..range.len()]);
+                }
+            })?;
+            rest = rest.into_iter().zip(ranges).map(|(bytes, range)| &bytes[ids.len() * range.len()..]).collect();
+        }
+        Ok(())
+    }
+
+    fn check_table(&self, table: usize) -> Result<()> {
+        let tables = self.layout.plan.tables().len();
+        if table < tables {
+            Ok(())
+        } else {
+            Err(Error::invalid("table", format_args!("below {tables}"), table).during(NAME))
+        }
+    }
+
+    /// The part's number, and the distinct ids with the places in `ids` of each.
+    fn locate(&self, table: usize, slot: Option<Slot>, ids: &[i64]) -> Result<(usize, Vec<i64>, Vec<Vec<usize>>)> {
+        self.check_table(table)?;
+        let part = self.layout.parts.iter().position(|part| part.slot == slot);
+        let part = part.ok_or_else(|| Error::invalid("slot", "one of the optimizer's", format_args!("{slot:?}")))?;
+        let rows = self.layout.plan.tables()[table].rows;
+        if let Some(at) = ids.iter().position(|&id| !self.layout.growing && id as u64 >= rows as u64) {
+            return Err(Error::out_of_bounds("ids", at as i64, format_args!("one of the {rows} rows"), ids[at]));
+        }
+        let mut order: Vec<_> = (0..ids.len()).collect();
+        order.sort_by_key(|&at| ids[at]);
+        let (ids, places) = order.chunk_by(|&a, &b| ids[a] == ids[b]).map(|run| (ids[run[0]], run.to_vec())).unzip();
+        Ok((part, ids, places))
+    }
+
+    /// Some rows of a table, or with a `slot` their optimizer state, as `[ids, width]` on the CPU. It creates none.
+    pub fn read(&mut self, table: usize, slot: Option<Slot>, ids: &[i64]) -> Result<Tensor> {
+        validate::operator(NAME, || {
+            let (part, distinct, places) = self.locate(table, slot, ids)?;
+            let (host, layout, counted) = (host_context(&self.context), &self.layout, self.store.statistics);
+            let (range, part) = (layout.ranges(table).swap_remove(part), layout.parts[part]);
+            let mut rows = host.zeros(part.dtype, &[ids.len(), range.len() / part.dtype.size()])?;
+            let bytes = rows.view_mut().into_bytes()?;
+            self.store.read(&host, (table, &distinct), &|t, id, row| layout.fresh(t, id, row), |i, row| {
+                places[i]
+                    .iter()
+                    .for_each(|at| bytes[at * range.len()..][..range.len()].copy_from_slice(&row[range.clone()]));
+            })?;
+            (self.store.statistics.hits, self.store.statistics.misses) = (counted.hits, counted.misses);
+            Ok(rows)
+        })
+    }
+
+    /// Replaces what [`StoredBags::read`] gives, from the CPU or the module's device. Of equal ids the last counts.
+    pub fn write<'a>(
+        &mut self,
+        table: usize,
+        slot: Option<Slot>,
+        ids: &[i64],
+        values: impl Into<View<'a>>,
+    ) -> Result<()> {
+        let values = values.into();
+        validate::operator(NAME, || {
+            let (part, distinct, places) = self.locate(table, slot, ids)?;
+            let (host, layout) = (host_context(&self.context), &self.layout);
+            let (range, dtype) = (layout.ranges(table).swap_remove(part), layout.parts[part].dtype);
+            validate::dtype("values", &values, &[dtype])?;
+            validate::len("values", &values, ids.len() * (range.len() / dtype.size()))?;
+            let values = on_host(&self.context, values)?;
+            let (bytes, fresh) = (values.view().as_bytes()?, |t, id, row: &mut [u8]| layout.fresh(t, id, row));
+            self.version = next_version();
+            self.store.write(&host, (table, &distinct), &fresh, |i, row| {
+                row[range.clone()]
+                    .copy_from_slice(&bytes[places[i][places[i].len() - 1] * range.len()..][..range.len()]);
+            })
+        })
+    }
+
+    /// How many rows of a table have been updated or written, and not evicted.
+    pub fn row_count(&self, table: usize) -> Result<u64> {
+        self.check_table(table).map(|()| self.store.rows(table))
+    }
+
+    /// Those rows, by ascending id.
+    pub fn rows(&mut self, table: usize) -> Result<Vec<(i64, Usage)>> {
+        self.check_table(table)?;
+        validate::operator(NAME, || self.store.list(table))
+    }
+
+    /// Evicts rows of a table, in one pass over it, and returns their number. An evicted row starts anew.
+    pub fn evict(&mut self, table: usize, expiry: Expiry) -> Result<u64> {
+        self.check_table(table)?;
+        self.version = next_version();
+        validate::operator(NAME, || self.store.expire(table, expiry))
+    }
+}

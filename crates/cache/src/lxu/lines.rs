@@ -1,0 +1,187 @@
+//! The operators that fill, search and write back a cache.
+
+use crate::kernels::LXU;
+use crate::lines::params::{Cache, Counters, Foreign, Homes, Keys, Lines, MAX_LINES, Request, WAYS, grid};
+use bytemuck::Zeroable;
+use fbgemm_core::validate::{self, Dense, FLOATS};
+use fbgemm_core::{DType, Error, Result, View, ViewMut};
+use fbgemm_gpu::{Queue, Sort};
+use fbgemm_segments::{DeviceInts, Ints, Operator};
+use std::ptr::{null, null_mut};
+
+/// Tables in host memory, and their cache.
+pub struct Tables<'a> {
+    pub weights: ViewMut<'a>,
+    /// The key of each feature's first row, and the feature of each key.
+    pub first_keys: View<'a>,
+    pub feature_of_key: View<'a>,
+    /// Where each feature's table starts in `weights`, and its column in a row of output.
+    pub starts: View<'a>,
+    pub columns: View<'a>,
+    /// For quantized rows: each feature's `SparseType`, and what a row's bytes are rounded up to.
+    pub quantized: Option<(View<'a>, usize)>,
+    pub tags: ViewMut<'a>,
+    pub lines: ViewMut<'a>,
+}
+
+/// Which rows make room.
+pub enum Replacement<'a> {
+    /// The time of each line, the time now, and how many batches have pinned each line.
+    Lru(ViewMut<'a>, i64, Option<ViewMut<'a>>),
+    /// The uses of each key.
+    Lfu(ViewMut<'a>),
+}
+
+/// The lines of `lxu_cache_state`, without their rows.
+pub(super) fn tagged(op: &Operator<'_>, tags: View<'_>) -> Result<Lines> {
+    let [sets, ways] = validate::axes("lxu_cache_state", &tags)?;
+    validate::storage("lxu_cache_state", &tags, DType::I64, tags.len(), op)?;
+    if !(1..=WAYS).contains(&ways) || !(1..=MAX_LINES).contains(&tags.len()) {
+        let expected = format_args!("from 1 to {MAX_LINES} lines, in sets of up to {WAYS}");
+        return Err(Error::invalid("lxu_cache_state", expected, format_args!("{sets} sets of {ways}")));
+    }
+    Ok(Lines { tags: tags.as_ptr().cast_mut(), sets: sets as u32, ways: ways as u32, ..Zeroable::zeroed() })
+}
+
+/// As [`tagged`], with their rows, which have the type of the tables.
+pub(super) fn with_rows(op: &Operator<'_>, tags: View<'_>, rows: &mut ViewMut<'_>, dtype: DType) -> Result<Lines> {
+    let (lines, [_, width]) = (tagged(op, tags)?, validate::axes("lxu_cache_weights", &rows.view())?);
+    validate::storage("lxu_cache_weights", &rows.view(), dtype, tags.len().saturating_mul(width), op)?;
+    let too_wide = |_| Error::invalid("lxu_cache_weights", "narrower than 2^31 bytes", format_args!("{width} wide"));
+    let line_bytes = i32::try_from(width * dtype.size()).map_err(too_wide)? as u32;
+    Ok(Lines { rows: rows.as_mut_ptr(), line_bytes, ..lines })
+}
+
+fn counters(op: &Operator<'_>, counters: Option<ViewMut<'_>>) -> Result<Counters> {
+    let Some(mut counters) = counters else { return Ok(Counters::zeroed()) };
+    validate::storage("uvm_cache_stats", &counters.view(), DType::I32, 6, op)?;
+    Ok(Counters { data: counters.as_mut_ptr(), count: 6, wide: 0 })
+}
+
+impl Tables<'_> {
+    /// Checks everything, and calls `launch` while the result can be used. Keys from `total` on mean no row.
+    fn run(
+        mut self,
+        op: &Operator<'_>,
+        total: usize,
+        launch: impl FnOnce(&Queue<'_>, Cache) -> Result<()>,
+    ) -> Result<()> {
+        let (dtype, features) = (self.weights.view().dtype(), self.starts.len());
+        validate::one_of("weights", dtype, if self.quantized.is_some() { &[DType::U8] } else { FLOATS })?;
+        validate::device("weights", &self.weights.view(), op)?;
+        let list = |name, view, dtype, len: usize| {
+            validate::vector(name, &view, &[dtype], op)?;
+            validate::len(name, &view, len.max(view.len())).and_then(|()| Dense::new(op, view))
+        };
+        let first_keys = list("cache_hash_size_cumsum", self.first_keys, DType::I64, features)?;
+        let starts = list("weights_offsets", self.starts, DType::I64, features)?;
+        let feature_of_key = list("cache_index_table_map", self.feature_of_key, DType::I32, total)?;
+        let columns = list("D_offsets", self.columns, DType::I32, features + 1)?;
+        let types = self.quantized.map(|(types, _)| list("weights_tys", types, DType::U8, features)).transpose()?;
+        let alignment = self.quantized.map_or(1, |(_, alignment)| alignment);
+        if !(1..1 << 30).contains(&alignment) {
+            return Err(Error::invalid("row_alignment", "from 1 to 2^30", alignment));
+        }
+        let foreign = Foreign {
+            first_keys: first_keys.view().as_ptr(),
+            starts: starts.view().as_ptr(),
+            table_of_key: feature_of_key.view().as_ptr(),
+            columns: columns.view().as_ptr(),
+            types: types.as_ref().map_or(null(), |types| types.view().as_ptr()),
+            host_bytes: self.weights.view().len() * dtype.size(),
+            element: dtype.size() as u32,
+            alignment: alignment as u32,
+        };
+        let lines = with_rows(op, self.tags.view(), &mut self.lines, dtype)?;
+        let homes = Homes {
+            tables: null(),
+            device: null_mut(),
+            host: self.weights.as_mut_ptr(),
+            foreign,
+            no_row: total,
+            count: features.min(u32::MAX as usize) as u32,
+            line_bytes: lines.line_bytes,
+        };
+        let lines = Lines { always_dirty: self.quantized.is_none().into(), ..lines };
+        Queue::run(op, |queue| launch(queue, Cache { homes, lines }))
+    }
+}
+
+/// Puts the rows with these keys in the cache, as far as their sets have room. Rows for training are written back.
+pub fn populate(
+    op: &Operator<'_>,
+    tables: Tables<'_>,
+    total: usize,
+    keys: View<'_>,
+    mut replacement: Replacement<'_>,
+    stats: Option<ViewMut<'_>>,
+) -> Result<()> {
+    let (keys, counters) = (Ints::new(op, "linear_cache_indices", keys)?, counters(op, stats)?);
+    let count = tables.tags.view().len();
+    validate::len(keys.name(), &keys.view(), keys.len().min(Sort::MAX_COUNT))?;
+    tables.run(op, total, |queue, mut cache| {
+        let mut now = 0;
+        match &mut replacement {
+            Replacement::Lru(times, time, pins) => {
+                validate::storage("lru_state", &times.view(), DType::I64, count, op)?;
+                (cache.lines.scores, now) = (times.as_mut_ptr(), *time);
+                if let Some(pins) = pins {
+                    validate::storage("lxu_cache_locking_counter", &pins.view(), DType::I32, count, op)?;
+                    cache.lines.pins = pins.as_mut_ptr();
+                }
+            }
+            Replacement::Lfu(uses) => {
+                validate::storage("lfu_state", &uses.view(), DType::I64, uses.view().len().max(total), op)?;
+                (cache.lines.scores, cache.lines.by_count) = (uses.as_mut_ptr(), 1);
+            }
+        }
+        let kind = if keys.dtype() == DType::I64 { 1 } else { Keys::SIGNED };
+        let request = Request {
+            keys: Keys { data: keys.view().as_ptr().cast_mut(), no_row: total, count: keys.len() as u32, kind },
+            // The lookup that follows counts the lookups that miss.
+            counters: Counters { count: counters.count.min(5), ..counters },
+            time: Err(now),
+            demand: null_mut(),
+            spill_rows: 0,
+            widest: cache.lines.line_bytes as usize,
+        };
+        // SAFETY: every size has been checked, and the kernels check what the tables' description holds.
+        unsafe { cache.populate(queue, &request, None).map(drop) }
+    })
+}
+
+/// Writes every row of the cache home.
+pub fn flush(op: &Operator<'_>, tables: Tables<'_>) -> Result<()> {
+    let total = tables.feature_of_key.len();
+    // SAFETY: as in `populate`.
+    tables.run(op, total, |queue, cache| unsafe { cache.flush(queue) })
+}
+
+#[repr(C)]
+struct Look {
+    lines: Lines,
+    keys: DeviceInts,
+    count: DeviceInts,
+    counters: Counters,
+    locations: *mut u8,
+    invalid: i64,
+}
+
+/// Writes the line of each of the first `count` keys, or -1.
+pub fn lookup(
+    op: &Operator<'_>,
+    (keys, count): (View<'_>, Option<View<'_>>),
+    tags: View<'_>,
+    invalid: i64,
+    stats: Option<ViewMut<'_>>,
+    mut output: ViewMut<'_>,
+) -> Result<()> {
+    let (keys, count) = (Ints::new(op, "linear_cache_indices", keys)?, super::lists::count(op, count)?);
+    validate::storage("lxu_cache_locations_output", &output.view(), DType::I32, keys.len(), op)?;
+    let locations = output.as_mut_ptr();
+    let (lines, counters) = (tagged(op, tags)?, counters(op, stats)?);
+    let params =
+        Look { lines, keys: keys.device(), count: DeviceInts::or_none(count.as_ref()), counters, locations, invalid };
+    // SAFETY: the kernel reads whole sets of tags, and writes at most a location per key.
+    Queue::run(op, |queue| unsafe { queue.launch(LXU.general(), "lxu_lookup", grid(keys.len()), &params) })
+}

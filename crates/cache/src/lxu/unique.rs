@@ -1,0 +1,101 @@
+//! The distinct keys of a list.
+
+use fbgemm_core::{DType, Error, Result, Tensor, View, on_device};
+use fbgemm_segments::{Ints, Operator};
+use fbgemm_tbe_common::batch::MAX_LOOKUPS;
+
+/// Each list is as long as the input, and has zeros after what is in use.
+pub struct Unique {
+    /// Ascending, in the input's type.
+    pub keys: Tensor,
+    /// One I32 with their number.
+    pub length: Tensor,
+    /// How often each occurs, as I32.
+    pub counts: Tensor,
+    /// The I32 positions that sort the input, stably.
+    pub order: Tensor,
+}
+
+/// The keys must be from 0 to `largest`.
+pub fn unique(op: &Operator<'_>, keys: View<'_>, largest: usize) -> Result<Unique> {
+    let (keys, largest) = (Ints::vector(op, "linear_indices", keys)?, largest.min(i64::MAX as usize - 1));
+    if keys.len() > MAX_LOOKUPS {
+        return Err(Error::invalid(keys.name(), format_args!("at most {MAX_LOOKUPS} long"), keys.len()));
+    }
+    let list = |dtype| op.zeros(dtype, &[keys.len()]);
+    let length = op.zeros(DType::I32, &[1])?;
+    let mut result = Unique { keys: list(keys.dtype())?, length, counts: list(DType::I32)?, order: list(DType::I32)? };
+    on_device!(run(op, &keys, largest, &mut result))?;
+    Ok(result)
+}
+
+mod cpu {
+    use super::{Ints, Operator, Result, Unique};
+    use fbgemm_segments::{Int, check, each_int};
+
+    pub(super) fn run(op: &Operator<'_>, keys: &Ints<'_>, largest: usize, result: &mut Unique) -> Result<()> {
+        check::lengths(op, keys, largest)?;
+        each_int!(keys.host()?, |keys| run_as(keys, result))
+    }
+
+    fn run_as<T: Int>(given: &[T], result: &mut Unique) -> Result<()> {
+        let mut pairs: Vec<_> = given.iter().copied().zip(0i32..).collect();
+        pairs.sort_unstable();
+        result.order.view_mut().into_slice()?.iter_mut().zip(&pairs).for_each(|(at, pair)| *at = pair.1);
+        let (keys, counts) = (result.keys.view_mut().into_slice::<T>()?, result.counts.view_mut().into_slice::<i32>()?);
+        let length = &mut result.length.view_mut().into_slice::<i32>()?[0];
+        for (i, run) in pairs.chunk_by(|a, b| a.0 == b.0).enumerate() {
+            (keys[i], counts[i], *length) = (run[0].0, run.len() as i32, i as i32 + 1);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(feature = "gpu")]
+mod gpu {
+    use super::{DType, Ints, Operator, Result, Unique};
+    use crate::kernels::LXU;
+    use crate::lines::params::{Keys, grid};
+    use fbgemm_gpu::{FaultSink, Pairs, Queue, Sort};
+    use fbgemm_segments::check::gpu::checks;
+    use fbgemm_segments::{DeviceInts, Form, cumsum};
+
+    #[repr(C)]
+    struct Params {
+        checks: FaultSink,
+        given: DeviceInts,
+        unsorted: Keys,
+        sorted: Keys,
+        positions: *mut u32,
+        numbers: *mut u8,
+        /// The keys, their number and their counts.
+        results: [*mut u8; 3],
+    }
+
+    pub(super) fn run(op: &Operator<'_>, keys: &Ints<'_>, largest: usize, result: &mut Unique) -> Result<()> {
+        let (count, no_row) = (keys.len(), largest + 1);
+        let (sorted, marks) = (op.zeros(DType::I64, &[count])?, op.zeros(DType::I32, &[count])?);
+        Queue::run(op, |queue| {
+            let pairs = Pairs { keys: sorted.data(), values: result.order.data() };
+            let sort = Sort::new(queue, pairs, count, Keys::bits(no_row))?;
+            let mut params = Params {
+                checks: checks(op, queue),
+                given: keys.device(),
+                unsorted: Keys::at(sort.input().keys, count, no_row),
+                sorted: Keys::at(pairs.keys, count, no_row),
+                positions: sort.input().values,
+                numbers: marks.data(),
+                results: [result.keys.data(), result.length.data(), result.counts.data()],
+            };
+            // SAFETY: every list has an element per key, and there are no more distinct keys than that.
+            unsafe {
+                queue.launch(LXU.general(), "unique_start", grid(count), &params)?;
+                sort.run(queue)?;
+                queue.launch(LXU.general(), "unique_mark", grid(count), &params)?;
+                let numbers = cumsum(op, &Ints::new(op, "marks", marks.view())?, 1, Form::Inclusive, &[count])?;
+                params.numbers = numbers.data();
+                queue.launch(LXU.general(), "unique_gather", grid(count), &params)
+            }
+        })
+    }
+}

@@ -1,0 +1,257 @@
+//! The row cache. Whatever it holds, training through it gives the bits that training on the device does.
+
+use fastrand::Rng;
+use fbgemm_cache::lines::{COUNTERS, Description, Home, Lease, Location, Policy, RowCache, Storage};
+use fbgemm_core::{Context, DType, ErrorKind, Result, Tensor, View};
+use fbgemm_gpu::Queue;
+use fbgemm_gpu::driver::HostKind;
+use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling, RowsMut, Saved};
+use fbgemm_tbe_training_backward::{Algorithm, Optimizer, Slot, State, backward};
+use fbgemm_tbe_training_forward::{Options, forward};
+use fbgemm_testkit::tbe::{Case, Inputs, Spec};
+use fbgemm_testkit::{Suite, assert_error, floats, is_full, to_f64};
+use std::collections::VecDeque;
+
+/// Tables behind a cache. Both buffers have room for all tables, so each starts where the plan has it.
+struct Tiered {
+    cache: RowCache,
+    tensors: [Tensor; 7],
+    locations: Vec<Location>,
+}
+
+fn storage(tensors: &mut [Tensor; 7]) -> Storage<'_> {
+    let [device, host, lines, tags, scores, dirty, counters] = tensors.each_mut().map(Tensor::view_mut);
+    Storage { device, host, lines, tags, scores, dirty, counters }
+}
+
+impl Tiered {
+    fn new(
+        context: &Context,
+        plan: &Plan,
+        values: &Tensor,
+        locations: &[Location],
+        shape: (usize, usize, Policy),
+    ) -> Self {
+        let ((sets, ways, policy), size) = (shape, plan.table_dtype().size());
+        let home = |(table, &location): (&fbgemm_tbe_common::TableLayout, _)| Home {
+            location,
+            start: table.start * size,
+            rows: table.rows,
+            row_bytes: table.dim * size,
+        };
+        let (tables, line_bytes) =
+            (plan.table_layouts().iter().zip(locations).map(home).collect(), plan.max_dim() * size);
+        let zeros = |dtype, len| context.zeros(dtype, &[len]).unwrap();
+        let tensors = [
+            context.copy(values).unwrap(),
+            Queue::open(context).unwrap().in_host_memory(HostKind::Mapped).copy(values).unwrap(),
+            zeros(DType::U8, sets * ways * line_bytes),
+            context.copy(&vec![-1i64; sets * ways]).unwrap(),
+            zeros(DType::I64, if policy == Policy::Lfu { plan.rows() } else { sets * ways }),
+            zeros(DType::U8, sets * ways),
+            zeros(DType::I64, 1 + COUNTERS + locations.len()),
+        ];
+        let cache = RowCache::new(context, Description { tables, sets, ways, line_bytes, policy }).unwrap();
+        Self { cache, tensors, locations: locations.to_vec() }
+    }
+
+    fn prefetch(&mut self, context: &Context, plan: &Plan, batch: &Batch<'_>) {
+        self.cache.prefetch(context, storage(&mut self.tensors), plan, batch).unwrap();
+    }
+
+    fn forward(
+        &mut self,
+        context: &Context,
+        plan: &Plan,
+        batch: &Batch<'_>,
+    ) -> Result<((Tensor, Saved<'static>), Lease)> {
+        // SAFETY: the rows are used with this plan and this batch.
+        unsafe {
+            self.cache.read(context, storage(&mut self.tensors), (plan, batch), None, |rows| {
+                forward(context, plan, rows, batch, Options::new())
+            })
+        }
+    }
+
+    fn values(&mut self, context: &Context, plan: &Plan) -> Vec<f64> {
+        self.cache.flush(context, storage(&mut self.tensors)).unwrap();
+        let sides = [0, 1].map(|side| to_f64(context, &self.tensors[side]));
+        let side = |t: usize| &sides[usize::from(self.locations[t] != Location::Device)];
+        (0..self.locations.len()).flat_map(|t| side(t)[plan.element_range(t).unwrap()].to_vec()).collect()
+    }
+
+    fn counters(&self, context: &Context) -> Vec<i64> {
+        context.to_vec(&self.tensors[6]).unwrap()[1..].to_vec()
+    }
+
+    fn held(&self, context: &Context) -> Vec<i64> {
+        let mut keys: Vec<i64> = context.to_vec(&self.tensors[3]).unwrap();
+        keys.retain(|&key| key >= 0);
+        keys.sort();
+        keys
+    }
+}
+
+/// Row-wise Adagrad with stochastic rounding.
+struct Trainer([Tensor; 3]);
+
+impl Trainer {
+    fn new(context: &Context, plan: &Plan) -> Self {
+        let squares = context.zeros(DType::F32, &[plan.rows()]);
+        Self([context.copy(&[0.1f32]), context.copy(&[5i64, 0]), squares].map(Result::unwrap))
+    }
+
+    fn update(
+        &mut self,
+        context: &Context,
+        plan: &Plan,
+        rows: RowsMut<'_>,
+        saved: &Saved<'_>,
+        by: View<'_>,
+    ) -> Result<()> {
+        let ([rate, rounding, squares], mut optimizer) = (&mut self.0, Optimizer::new(Algorithm::RowwiseAdagrad));
+        optimizer.stochastic_rounding = true;
+        let state = State::new(rows, &*rate).with_rounding(rounding).with(Slot::Momentum1, squares);
+        backward(context, plan, &optimizer, state, saved, by)
+    }
+}
+
+/// Prefetches, lookups, updates, dropped batches and flushes, in a random order.
+fn equals_uncached(context: &Context, spec: Spec, moves: usize) {
+    let (mut rng, mut case) = (Rng::with_seed(spec.seed), Case::new(spec));
+    let plan = &case.plan.to_builder().build().unwrap();
+    let mut plain = floats(context, plan.table_dtype(), &case.tables);
+    let choices = [Location::Cached, Location::Cached, Location::Mapped, Location::Device];
+    let locations: Vec<_> =
+        (0..plan.tables().len()).map(|t| choices[rng.usize(..if t == 0 { 1 } else { 4 })]).collect();
+    let shape = (rng.usize(1..4), [1, 4, 32][rng.usize(..3)], [Policy::Lru, Policy::Lfu][rng.usize(..2)]);
+    let mut tiered = Tiered::new(context, plan, &plain, &locations, shape);
+    if let Some(rows) = [None, Some(0), Some(9)][rng.usize(..3)] {
+        tiered.cache.fix_spill(rows);
+    }
+    let what = format!("{:?} in {locations:?} behind {shape:?}", case.spec);
+    let (mut trainers, mut waiting, mut open) =
+        ([(); 2].map(|()| Trainer::new(context, plan)), VecDeque::new(), Vec::new());
+    let mut draw = |rng: &mut Rng| -> Inputs {
+        case.draw_batch();
+        if rng.u8(..5) == 0 {
+            case.corrupt(rng.bool());
+        }
+        case.inputs(context)
+    };
+    for _ in 0..moves {
+        match rng.u8(..12) {
+            0..3 if waiting.len() < 3 => {
+                waiting.push_back(draw(&mut rng));
+                tiered.prefetch(context, plan, &waiting.back().unwrap().batch());
+            }
+            0..7 if open.len() < 3 => {
+                let inputs = waiting.pop_front().unwrap_or_else(|| draw(&mut rng));
+                let (expected, saved) = forward(context, plan, &plain, &inputs.batch(), Options::new()).unwrap();
+                let ((found, own), lease) = tiered.forward(context, plan, &inputs.batch()).unwrap();
+                assert_eq!(to_f64(context, &found), to_f64(context, &expected), "{what}");
+                open.push((saved, own, lease, expected));
+            }
+            11 => {
+                assert_eq!(tiered.values(context, plan), to_f64(context, &plain), "{what}");
+                if rng.bool() {
+                    tiered.cache.clear(context, storage(&mut tiered.tensors)).unwrap();
+                }
+            }
+            _ if open.is_empty() => {}
+            10 => drop(open.pop()),
+            _ => {
+                let ((saved, own, lease, output), [first, second]) =
+                    (open.remove(rng.usize(..open.len())), &mut trainers);
+                first.update(context, plan, (&mut plain).into(), &saved, output.view()).unwrap();
+                let update = |rows: RowsMut<'_>| second.update(context, plan, rows, &own, output.view());
+                // SAFETY: the rows are used with this plan and these saved lookups.
+                unsafe {
+                    tiered.cache.update(context, storage(&mut tiered.tensors), (plan, &own), Some(lease), update)
+                }
+                .unwrap();
+            }
+        }
+    }
+    assert_eq!(tiered.values(context, plan), to_f64(context, &plain), "{what}");
+}
+
+/// One table of 100 rows behind one set of four lines.
+fn tiny(context: &Context, policy: Policy) -> (Plan, Tiered) {
+    let plan = Plan::builder().table(100, 8).bounds_check(BoundsCheck::Ignore).build().unwrap();
+    let values = floats(context, DType::F32, &(0..800).map(|at| f64::from(at / 8)).collect::<Vec<_>>());
+    let tiered = Tiered::new(context, &plan, &values, &[Location::Cached], (1, 4, policy));
+    (plan, tiered)
+}
+
+fn bag(context: &Context, rows: &[i64]) -> [Tensor; 2] {
+    [context.copy(rows).unwrap(), context.copy(&[0, rows.len() as i64]).unwrap()]
+}
+
+fn look_up(context: &Context, (plan, tiered): &mut (Plan, Tiered), rows: &[i64]) -> Result<()> {
+    let [indices, offsets] = bag(context, rows);
+    let ((output, _), _) = tiered.forward(context, plan, &Batch::new(&indices, &offsets))?;
+    assert_eq!(to_f64(context, &output), [rows.iter().sum::<i64>() as f64; 8]);
+    Ok(())
+}
+
+fn prefetch(context: &Context, (plan, tiered): &mut (Plan, Tiered), rows: &[i64]) {
+    let [indices, offsets] = bag(context, rows);
+    tiered.prefetch(context, plan, &Batch::new(&indices, &offsets));
+}
+
+pub fn add(suite: &mut Suite) {
+    suite.on_gpus("tiny_caches_equal_uncached", |context| {
+        // These few share their kernels, each of which the emulator must build.
+        let spec =
+            |seed| Spec { seed, dims: vec![8, 16, 8], bags: 8, bounds_check: BoundsCheck::Ignore, ..Spec::default() };
+        (0..if is_full() { 200 } else { 8 }).for_each(|seed| equals_uncached(context, spec(seed), 40));
+    });
+    let every_kind = |context: &Context| {
+        for (seed, picks) in fbgemm_codegen::pairwise(&Spec::CHOICES).iter().enumerate() {
+            let spec =
+                Spec { bounds_check: BoundsCheck::Ignore, bags: 20 << (seed % 4 * 2), ..Spec::pick(seed, picks) };
+            equals_uncached(context, spec, 60);
+        }
+    };
+    if is_full() {
+        suite.on_gpus("every_kind_of_table_equals_uncached", every_kind);
+    } else {
+        suite.on_real_gpus("every_kind_of_table_equals_uncached", every_kind);
+    }
+    suite.on_real_gpus("unpooled_halves_equal_uncached", |context| {
+        let (table_dtype, bounds_check) = (DType::F16, BoundsCheck::Ignore);
+        let spec = Spec { dims: vec![64; 3], table_dtype, pooling: Pooling::None, bounds_check, ..Spec::default() };
+        (0..50).for_each(|seed| equals_uncached(context, Spec { seed, ..spec.clone() }, 60));
+    });
+
+    suite.on_gpus("lru_evicts_the_oldest_and_counts", |context| {
+        let mut module = tiny(context, Policy::Lru);
+        for rows in [&[1, 2][..], &[3, 4], &[1], &[5, 6, 6, 3]] {
+            look_up(context, &mut module, rows).unwrap();
+        }
+        assert_eq!(module.1.held(context), [1, 3, 5, 6]);
+        // Of more rows than fit, those that the batch uses most get the lines.
+        look_up(context, &mut module, &[9, 10, 10, 11, 11, 12, 12, 13, 1]).unwrap();
+        assert_eq!(module.1.held(context), [1, 10, 11, 12]);
+        assert_eq!(module.1.counters(context), [5, 18, 14, 11, 2, 2, 4, 11]);
+    });
+    suite.on_gpus("lfu_keeps_the_most_used", |context| {
+        let mut module = tiny(context, Policy::Lfu);
+        for rows in [&[1, 1, 1, 2, 2, 2, 3, 3, 3, 4][..], &[5], &[6, 6], &[7]] {
+            look_up(context, &mut module, rows).unwrap();
+        }
+        assert_eq!(module.1.held(context), [1, 2, 3, 6]);
+    });
+    suite.on_gpus("a_prefetch_evicts_no_row_in_flight", |context| {
+        let mut module = tiny(context, Policy::Lru);
+        prefetch(context, &mut module, &[1, 2, 3]);
+        prefetch(context, &mut module, &[4, 4, 5, 6]);
+        assert_eq!(module.1.held(context), [1, 2, 3, 4]);
+        look_up(context, &mut module, &[1, 2, 3]).unwrap();
+        prefetch(context, &mut module, &[7, 8, 9, 9]);
+        assert_eq!(module.1.held(context), [4, 7, 8, 9]);
+        look_up(context, &mut module, &[4, 4, 5, 6]).unwrap();
+        assert_error(look_up(context, &mut module, &[7, 8, 9, 10]), ErrorKind::InvalidArgument, &["row 10 of table 0"]);
+    });
+}

@@ -1,0 +1,19 @@
+//! Tests of the tiers against tables that lie on the device.
+
+mod crashes;
+mod lines;
+mod lxu;
+mod stored;
+
+use fbgemm_testkit::Suite;
+
+fn main() {
+    crashes::run_if_child();
+    let mut suite = Suite::from_arguments();
+    suite.compiles(&fbgemm_cache::kernels::CATALOG);
+    lines::add(&mut suite);
+    lxu::add(&mut suite);
+    stored::add(&mut suite);
+    crashes::add(&mut suite);
+    suite.run()
+}

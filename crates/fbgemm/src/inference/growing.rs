@@ -1,0 +1,123 @@
+//! The module whose tables have a row for any id that has been given one.
+
+use super::ops::{self, Options};
+use super::{Batch, Plan};
+use fbgemm_cache::distinct::{Distinct, host_context, on_host};
+use fbgemm_cache::store::{Limits, Store};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, validate};
+
+const NAME: &str = "GrowingBags";
+
+/// Quantized tables in RAM that take any 64-bit id as a row, and grow by their updates. A lookup, on any device, copies
+/// only its distinct rows there.
+///
+/// ```
+/// use fbgemm::inference::{Batch, GrowingBags, Plan, RowType};
+///
+/// let context = fbgemm::Context::cpu();
+/// let mut bags = GrowingBags::new(Plan::builder().table(1, 1, RowType::F32).build()?, 1 << 20)?;
+/// bags.update(&context, 0, &[1 << 60], &2f32.to_ne_bytes(), 0)?;
+/// let output = bags.lookup(&context, &Batch::new(&[1i64 << 60, 5, 1 << 60], &[0i64, 3]))?;
+/// assert_eq!(context.to_vec::<f32>(&output)?, [4.0]);
+/// # Ok::<(), fbgemm::Error>(())
+/// ```
+pub struct GrowingBags {
+    plan: Plan,
+    row_bytes: Vec<usize>,
+    store: Store,
+    /// For each table, the rows that stand in for those that do not exist.
+    stand_ins: Vec<Vec<u8>>,
+}
+
+impl GrowingBags {
+    /// Empty tables that may take up to `memory` bytes. The plan's numbers of rows mean nothing.
+    pub fn new(plan: Plan, memory: usize) -> Result<Self> {
+        let row_bytes: Vec<_> = (0..).map_while(|table| plan.row_bytes(table)).collect();
+        let limits = Limits { memory, rows: usize::MAX, evict_by: None };
+        let store = validate::operator(NAME, || Store::in_memory(&row_bytes, limits))?;
+        Ok(Self { stand_ins: row_bytes.iter().map(|&bytes| vec![0; bytes]).collect(), plan, row_bytes, store })
+    }
+
+    fn row_bytes(&self, table: usize) -> Result<usize> {
+        let missing = || Error::invalid("table", format_args!("below {}", self.row_bytes.len()), table).during(NAME);
+        self.row_bytes.get(table).copied().ok_or_else(missing)
+    }
+
+    /// An id without a row reads as zeros or, after this, as the one of these rows that its remainder picks.
+    pub fn stand_in(&mut self, table: usize, rows: &[u8]) -> Result<()> {
+        let size = self.row_bytes(table)?;
+        if rows.is_empty() || !rows.len().is_multiple_of(size) {
+            return Err(Error::invalid("rows", format_args!("some rows of {size} bytes"), rows.len()).during(NAME));
+        }
+        self.stand_ins[table] = rows.to_vec();
+        Ok(())
+    }
+
+    /// Gives these ids the rows in `rows`, which is U8 as from [`ops::quantize_rows`]. Of equal ids the last counts.
+    ///
+    /// # Errors
+    /// If the rows do not fit the table, or as many new ones would not fit the memory. Nothing changes then.
+    pub fn update<'a>(
+        &mut self,
+        context: &Context,
+        table: usize,
+        ids: &[i64],
+        rows: impl Into<View<'a>>,
+        time: u64,
+    ) -> Result<()> {
+        let (size, rows) = (self.row_bytes(table)?, rows.into());
+        validate::operator(NAME, || {
+            validate::dtype("rows", &rows, &[DType::U8])?;
+            validate::len("rows", &rows, ids.len().saturating_mul(size))?;
+            let (host, rows) = (host_context(context), on_host(context, rows)?);
+            let last: std::collections::BTreeMap<_, _> = ids.iter().copied().zip(0..).collect();
+            let ((ids, places), bytes): ((Vec<_>, Vec<usize>), _) = (last.into_iter().unzip(), rows.view().as_bytes()?);
+            let new = self.store.read(&host, (table, &ids), &|_, _, _| {}, |_, _| {})?;
+            self.store.check_room(new)?;
+            self.store.time = time;
+            self.store.write(&host, (table, &ids), &|_, _, _| {}, |at, row| {
+                row.copy_from_slice(&bytes[places[at] * size..][..size]);
+            })
+        })
+    }
+
+    /// Evicts the rows of all tables whose last update had a time before this.
+    pub fn evict_before(&mut self, time: u64) -> Result<()> {
+        (0..self.row_bytes.len())
+            .try_for_each(|table| self.store.sweep(table, |_, usage| (usage.time >= time).then_some(usage)))
+    }
+
+    /// How many rows a table has.
+    pub fn row_count(&self, table: usize) -> Result<u64> {
+        self.row_bytes(table).map(|_| self.store.rows(table))
+    }
+
+    /// As [`ops::lookup`], except that every index is an id. It waits for a GPU.
+    pub fn lookup(&mut self, context: &Context, batch: &Batch<'_>) -> Result<Tensor> {
+        validate::operator(NAME, || {
+            let (distinct, host) = (Distinct::new(context, self.plan.shapes(), batch, true)?, host_context(context));
+            let plan = self.plan.to_builder().with_rows(distinct.ids.iter().map(|ids| ids.len().max(1))).build()?;
+            let (mut tables, stand_ins) = (vec![0; plan.bytes()], &self.stand_ins);
+            let missing = |table: usize, id: i64, row: &mut [u8]| {
+                let (rows, size) = (&stand_ins[table], row.len());
+                row.copy_from_slice(&rows[(id as u64 % (rows.len() / size) as u64) as usize * size..][..size]);
+            };
+            for (table, ids) in distinct.ids.iter().enumerate() {
+                let own = &mut tables[plan.byte_range(table).unwrap_or_default()];
+                self.store.read(&host, (table, ids), &missing, |at, row| {
+                    own[at * row.len()..][..row.len()].copy_from_slice(row);
+                })?;
+            }
+            let ((_, _, weights, sizes), compact) = (batch.parts(), Batch::new(&distinct.indices, &distinct.offsets));
+            let compact = weights.map_or(compact, |weights| compact.with_weights(weights));
+            let compact = sizes.map_or(compact, |sizes| compact.with_batch_sizes(sizes));
+            ops::lookup(context, &plan, &context.copy(&tables)?, &compact, Options::new())
+        })
+    }
+}
+
+impl std::fmt::Debug for GrowingBags {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct(NAME).field("plan", &self.plan).finish_non_exhaustive()
+    }
+}

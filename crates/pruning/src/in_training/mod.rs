@@ -1,0 +1,176 @@
+//! Pruning during training: a table has fewer rows than ids, and the most used ids have them.
+//!
+//! Two flat lists cover the ids of all tables, which `offsets` cuts apart. `addresses` has the I64 row of each id, where
+//! row 0 is shared by all that have none, and `utilities` an F32 count of its uses.
+//!
+//! ```text
+//! addresses  [ 0 1 2 0 0 ]   utilities  [ 0 0 9 0 7 ]   ->   addresses  [ 0 0 2 0 1 ], and row 1 starts anew
+//! ```
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut, on_device, validate};
+use fbgemm_segments::{Ints, Operator, check};
+use std::ops::Range;
+
+/// Every this many ids, one helps to set its table's threshold.
+const SAMPLE_STRIDE: usize = 23;
+/// Both kinds of count share a word in the scan.
+const MAX_IDS: usize = (1 << 31) - (1 << 13);
+
+/// The indices of one feature.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Feature {
+    /// Its table, by its place in `offsets`.
+    pub table: usize,
+    /// Where they are among the batch's.
+    pub indices: Range<usize>,
+}
+
+impl Feature {
+    /// See the fields.
+    pub fn new(table: usize, indices: Range<usize>) -> Self {
+        Self { table, indices }
+    }
+}
+
+/// The rows that [`reassign_rows`] has given to other ids. They should start anew.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Reassigned {
+    /// Those of all tables, as I64.
+    pub rows: Tensor,
+    /// The I64 offsets that cut them apart.
+    pub offsets: Tensor,
+}
+
+/// One table, for the host.
+struct Table {
+    ids: Range<usize>,
+    rows: usize,
+}
+
+impl Table {
+    /// The first sampled id, the step to the next, their number, and the rank among them of the threshold.
+    fn sampling(&self, step: u64) -> [usize; 4] {
+        let (ids, stride) = (self.ids.len(), if self.ids.len() < SAMPLE_STRIDE { 1 } else { SAMPLE_STRIDE });
+        let (count, pruned) = (ids / stride, 1.0 - self.rows as f32 / ids as f32);
+        [step as usize % stride, stride, count, ((pruned * count as f32) as usize).min(count.saturating_sub(1))]
+    }
+}
+
+/// This waits for a GPU.
+fn tables(op: &Operator<'_>, addresses: View<'_>, offsets: View<'_>, rows: View<'_>) -> Result<Vec<Table>> {
+    validate::storage("address_lookups", &addresses, DType::I64, addresses.len(), op)?;
+    let (offsets, rows) = (Ints::offsets(op, "buffer_offsets", offsets)?, Ints::vector(op, "emb_sizes", rows)?);
+    rows.require_len(offsets.len() - 1)?;
+    let (offsets, rows) = (offsets.to_vec(op)?, rows.to_vec(op)?);
+    let table = |t: usize| {
+        let start = check::within("buffer_offsets", t, offsets[t], 0, addresses.len())?;
+        let end = check::within("buffer_offsets", t + 1, offsets[t + 1], start, addresses.len().min(start + MAX_IDS))?;
+        Ok(Table { ids: start..end, rows: check::within("emb_sizes", t, rows[t], 0, i64::MAX as usize)? })
+    };
+    (0..rows.len()).map(table).collect()
+}
+
+/// Gives each table's first ids the rows of their own number. `rows` has each table's number of rows.
+pub fn init_addresses<'a>(
+    context: &Context,
+    addresses: impl Into<ViewMut<'a>>,
+    offsets: impl Into<View<'a>>,
+    rows: impl Into<View<'a>>,
+) -> Result<()> {
+    Operator::run(context, "init_address_lookup", |op| {
+        let addresses = addresses.into();
+        let tables = tables(op, addresses.view(), offsets.into(), rows.into())?;
+        let len = addresses.view().len();
+        let mut addresses = addresses.reshape(&[len])?;
+        tables.iter().try_for_each(|table| {
+            on_device!(init(op, addresses.reborrow().slice(table.ids.start, table.ids.len())?, table.rows))
+        })
+    })
+}
+
+/// Multiplies the utilities by `decay`, and moves rows from ids at or below their table's threshold to ids above it.
+///
+/// The threshold is the utility that would leave as many ids as there are rows, judged by a sample that `step` shifts.
+/// This waits for a GPU.
+pub fn reassign_rows<'a>(
+    context: &Context,
+    (addresses, utilities): (ViewMut<'a>, ViewMut<'a>),
+    offsets: impl Into<View<'a>>,
+    rows: impl Into<View<'a>>,
+    step: u64,
+    decay: f32,
+) -> Result<Reassigned> {
+    Operator::run(context, "prune_embedding_tables", |op| {
+        let (tables, len) = (tables(op, addresses.view(), offsets.into(), rows.into())?, addresses.view().len());
+        validate::storage("row_utils", &utilities.view(), DType::F32, len, op)?;
+        let (mut lists, mut parts, mut offsets) =
+            ([addresses.reshape(&[len])?, utilities.reshape(&[len])?], Vec::new(), vec![0]);
+        for table in &tables {
+            let [addresses, utilities] =
+                lists.each_mut().map(|list| list.reborrow().slice(table.ids.start, table.ids.len()));
+            let part: Tensor = on_device!(reassign(op, addresses?, utilities?, table.sampling(step), decay))?;
+            offsets.push(offsets[parts.len()] + part.view().len() as i64);
+            parts.push(part);
+        }
+        let mut rows = op.zeros(DType::I64, &[offsets[parts.len()] as usize])?;
+        for (part, &start) in parts.iter().zip(&offsets) {
+            op.copy_into(part, rows.view_mut().slice(start as usize, part.view().len())?)?;
+        }
+        Ok(Reassigned { rows, offsets: op.copy(&offsets)? })
+    })
+}
+
+fn check_features(features: &[Feature], indices: &Ints<'_>, offsets: &Ints<'_>) -> Result<()> {
+    for (f, feature) in features.iter().enumerate() {
+        check::index("buffer_idx", f, feature.table as i64, offsets.len() - 1)?;
+        if feature.indices.start > feature.indices.end || feature.indices.end > indices.len() {
+            let expected = format_args!("among the {} indices", indices.len());
+            return Err(Error::invalid(format_args!("features[{f}]"), expected, format_args!("{:?}", feature.indices)));
+        }
+    }
+    Ok(())
+}
+
+/// A copy of `indices` in which those of these features are replaced by their rows.
+///
+/// # Errors
+/// If an index is not an id of its table.
+pub fn remap_indices<'a>(
+    context: &Context,
+    indices: impl Into<View<'a>>,
+    features: &[Feature],
+    addresses: impl Into<View<'a>>,
+    offsets: impl Into<View<'a>>,
+) -> Result<Tensor> {
+    Operator::run(context, "remap_indices_update_utils", |op| {
+        let (indices, addresses) =
+            (Ints::vector(op, "values", indices.into())?, Ints::new(op, "address_lookup", addresses.into())?);
+        let (offsets, mut rows) = (Ints::offsets(op, "buffer_offsets", offsets.into())?, op.copy(indices.view())?);
+        check_features(features, &indices, &offsets)?;
+        on_device!(remap(op, &indices, features, [&addresses, &offsets], &mut rows)).map(|()| rows)
+    })
+}
+
+/// Adds to each id's utility the number of times that it is among the indices of these features.
+pub fn count_uses<'a>(
+    context: &Context,
+    indices: impl Into<View<'a>>,
+    features: &[Feature],
+    utilities: impl Into<ViewMut<'a>>,
+    offsets: impl Into<View<'a>>,
+) -> Result<()> {
+    Operator::run(context, "remap_indices_update_utils", |op| {
+        let (indices, offsets) =
+            (Ints::vector(op, "values", indices.into())?, Ints::offsets(op, "buffer_offsets", offsets.into())?);
+        let utilities = utilities.into();
+        validate::storage("row_util", &utilities.view(), DType::F32, utilities.view().len(), op)?;
+        check_features(features, &indices, &offsets)?;
+        on_device!(count(op, &indices, features, &offsets, utilities))
+    })
+}

@@ -1,0 +1,33 @@
+// This crate's kernels.
+
+use fbgemm_codegen::{Catalog, Family, source};
+
+fbgemm_codegen::pack!();
+
+pub static HASHING: Family = Family {
+    source: source!("hashing/", "hashing.cu", [fbgemm_segments::kernels::CHECKS]),
+    entries: &["hash_ids", "zch_find", "zch_bid", "zch_settle", "zch_last_rounds", "zch_finish"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static PRUNING: Family = Family {
+    source: source!("in_training/", "pruning.cu", [fbgemm_segments::kernels::CHECKS]),
+    entries: &[
+        "init_addresses",
+        "remap_feature",
+        "count_runs",
+        "sample_utilities",
+        "mark_rows",
+        "free_rows",
+        "give_rows",
+        "mark_kept",
+        "number_kept",
+    ],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static CATALOG: Catalog = Catalog { module: "pruning", families: &[&HASHING, &PRUNING], common: Vec::new };

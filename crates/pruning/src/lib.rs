@@ -1,0 +1,33 @@
+//! Fitting many ids into few embedding rows: zero-collision hashing, and pruning during and after training.
+//!
+//! Every operator gives the same results on every device and on every run.
+//!
+//! ```
+//! use fbgemm_core::Context;
+//! use fbgemm_pruning::{Probing, Slots, find_slots, take_slots};
+//!
+//! let (context, mut identities) = (Context::cpu(), vec![-1i64; 8]);
+//! let (slots, _) = take_slots(&context, Slots::new(&mut identities), &[70i64, 1 << 50, 70], Probing::new(8))?;
+//! let slots = context.to_vec::<i64>(&slots)?;
+//! assert!(slots[0] == slots[2] && slots[0] != slots[1]);
+//!
+//! let found = find_slots(&context, &identities, &[1i64 << 50, 5], Probing::new(8).without_fallback())?;
+//! assert_eq!(context.to_vec::<i64>(&found)?, [slots[1], -1]);
+//! # Ok::<(), fbgemm_core::Error>(())
+//! ```
+
+mod hashing;
+mod in_training;
+#[cfg(feature = "gpu")]
+#[doc(hidden)]
+pub mod kernels;
+mod rowwise;
+
+pub use hashing::{Eviction, Probing, Slots, find_slots, murmur_hash3, take_slots};
+pub use in_training::{Feature, Reassigned, count_uses, init_addresses, reassign_rows, remap_indices};
+pub use rowwise::{Keep, prune_rows};
+
+#[cfg(feature = "gpu")]
+fn grid(work: usize) -> fbgemm_gpu::Grid {
+    fbgemm_gpu::Grid::covering(work, 256, 256)
+}

@@ -1,0 +1,102 @@
+//! Inference on tables behind a row cache, and on growing ones.
+
+use super::rows::Cached;
+use super::stored::python_error;
+use crate::call::Call;
+use crate::handles::{Handles, lock};
+use crate::ops::size;
+use crate::plans;
+use crate::stack::operators;
+use crate::tensor::TorchTensor;
+use fbgemm::inference::ops::{self, Options, Rows};
+use fbgemm::inference::{self, Batch, Plan, Pooling};
+use fbgemm::{Error, Result, Tensor};
+use pyo3::prelude::*;
+use std::sync::{Arc, Mutex};
+
+static MODULES: Handles<inference::GrowingBags> = Handles::new();
+
+/// A module's growing tables.
+#[pyclass(frozen, module = "fbgemm_gpu._native")]
+pub struct GrowingBags {
+    #[pyo3(get)]
+    handle: i64,
+    bags: Arc<Mutex<inference::GrowingBags>>,
+}
+
+#[pymethods]
+impl GrowingBags {
+    #[new]
+    fn new(plan: &str, stand_ins: Vec<Vec<u8>>) -> PyResult<Self> {
+        let make = || {
+            let mut bags = inference::GrowingBags::new(plans::inference(plan)?.to_builder().build()?, usize::MAX)?;
+            stand_ins.iter().enumerate().try_for_each(|(table, rows)| bags.stand_in(table, rows)).map(|()| bags)
+        };
+        let (handle, bags) = MODULES.add(make().map_err(python_error)?);
+        Ok(Self { handle, bags })
+    }
+
+    fn evict_before(&self, python: Python<'_>, time: u64) -> PyResult<()> {
+        python.detach(|| lock(&self.bags).evict_before(time)).map_err(python_error)
+    }
+
+    fn row_count(&self, python: Python<'_>, table: usize) -> PyResult<u64> {
+        python.detach(|| lock(&self.bags).row_count(table)).map_err(python_error)
+    }
+}
+
+/// As in FBGEMM, weights belong to pooling.
+fn batch<'a>(
+    call: &Call,
+    plan: &Plan,
+    lists: [&'a TorchTensor; 2],
+    scales: &'a Option<TorchTensor>,
+) -> Result<Batch<'a>> {
+    let batch = Batch::new(call.view("indices", lists[0])?, call.view("offsets", lists[1])?);
+    let scales = call.optional("per_sample_weights", scales)?.filter(|_| plan.pooling() != Pooling::None);
+    Ok(scales.map_or(batch, |scales| batch.with_weights(scales)))
+}
+
+operators! {
+    fbgemm_rs "(int cache, Tensor(a!)[] storage, str plan, Tensor indices, Tensor offsets) -> ()"
+    fn cache_inference_prefetch(cache: i64, storage: Vec<TorchTensor>, plan: String, indices: TorchTensor, offsets: TorchTensor) -> Result<()> {
+        let (mut cached, plan) = (Cached::new(cache, &storage)?, plans::inference(&plan)?);
+        let (call, mut cache, storage) = cached.parts();
+        cache.prefetch(&call.context, storage, plan.shapes(), &batch(call, &plan, [&indices, &offsets], &None)?)
+    }
+
+    fbgemm_rs "(int cache, Tensor(a!)[] storage, str plan, Tensor indices, Tensor offsets, Tensor? per_sample_weights, \
+        Tensor(b!) warning) -> Tensor"
+    fn cache_inference(
+        cache: i64, storage: Vec<TorchTensor>, plan: String, indices: TorchTensor, offsets: TorchTensor, scales: Option<TorchTensor>,
+        warning: TorchTensor,
+    ) -> Result<Tensor> {
+        let (mut cached, plan) = (Cached::new(cache, &storage)?, plans::inference(&plan)?);
+        let (output, lease) = {
+            let (call, mut cache, storage) = cached.parts();
+            if !cache.row_bytes().eq((0..).map_while(|table| plan.row_bytes(table))) {
+                return Err(Error::invalid("plan", "that of the cache's tables", "that of others"));
+            }
+            let (context, batch) = (&call.context, batch(call, &plan, [&indices, &offsets], &scales)?);
+            let options = Options::new().warning(call.view_mut("warning", &warning)?);
+            cache.read_bytes(context, storage, (plan.shapes(), &batch), None, |addresses, aligned| {
+                // SAFETY: the addresses are this batch's, of held rows that have the plan's sizes.
+                ops::lookup(context, &plan, unsafe { Rows::addressed(addresses, aligned) }, &batch, options)
+            })?
+        };
+        cached.release(&lease).map(|()| output)
+    }
+
+    fbgemm_rs "(int bags, str plan, Tensor indices, Tensor offsets, Tensor? per_sample_weights) -> Tensor"
+    fn growing_lookup(bags: i64, plan: String, indices: TorchTensor, offsets: TorchTensor, scales: Option<TorchTensor>) -> Result<Tensor> {
+        let call = Call::on("indices", &indices)?;
+        let batch = batch(&call, &*plans::inference(&plan)?, [&indices, &offsets], &scales)?;
+        lock(&*MODULES.get("bags", bags)?).lookup(&call.context, &batch)
+    }
+
+    fbgemm_rs "(int bags, int table, int[] ids, Tensor rows, int time) -> ()"
+    fn growing_update(bags: i64, table: i64, ids: Vec<i64>, rows: TorchTensor, time: i64) -> Result<()> {
+        let (call, table, time) = (Call::on("update_weights", &rows)?, size("table", table)?, size("inplace_update_ts_sec", time)?);
+        lock(&*MODULES.get("bags", bags)?).update(&call.context, table, &ids, call.view("update_weights", &rows)?, time as u64)
+    }
+}

@@ -1,0 +1,142 @@
+"""The stored module's tables and optimizer state, as checkpoints read and write them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ... import _native
+from ..._tbe.optimizer import Optimizer
+from ..._tbe.plan import Plan
+from ...split_table_batched_embeddings_ops_common import KVZCHParams
+from .utils.partially_materialized_tensor import PartiallyMaterializedTensor, Rows
+
+Tensors = list[Tensor]
+
+
+@dataclass
+class _Staged:
+    """Room for one growing table of a checkpoint, whose ids are known only once it is loaded."""
+
+    weights: Tensor
+    states: Tensors
+    ids: Tensor
+    buckets: Tensor
+
+
+class StoredViews(torch.nn.Module):
+    """Growing tables show the rows that exist, by ascending id. In checkpoints, ids count across all ranks."""
+
+    _store: _native.StoredBags
+
+    def __init__(
+        self, plan: Plan, optimizer: Optimizer, shapes: list[tuple[int, int]], growing: KVZCHParams | None
+    ) -> None:
+        super().__init__()
+        self._plan, self._optimizer = plan, optimizer
+        self.embedding_specs, self.kv_zch_params = shapes, growing
+        self.local_weight_counts = [0] * len(shapes)
+        self._staged: list[_Staged] | None = None
+
+    def flush(self, force: bool = False) -> None:
+        raise NotImplementedError
+
+    def _buckets(self, table: int) -> tuple[int, int, int]:
+        """The id that this rank's first bucket starts with, the number of its buckets, and their size."""
+        growing = self.kv_zch_params
+        if not (growing and growing.bucket_sizes):
+            return 0, 1, 2**63 - 1
+        (first, end), size = growing.bucket_offsets[table], growing.bucket_sizes[table]
+        return first * size, end - first, size
+
+    def _view(self, table: int, ids: range | Tensor, slot: str | None = None, rowwise: bool = False) -> Tensor:
+        dtype = torch.float32 if slot else self._plan.table_dtype
+        columns = None if rowwise else range(self.embedding_specs[table][1])
+        return PartiallyMaterializedTensor(
+            Rows(self._store, table, slot, dtype, ids, columns), bool(self.kv_zch_params)
+        )
+
+    def _states(self, table: int, ids: range | Tensor) -> Tensors:
+        return [self._view(table, ids, slot, rowwise) for slot, _, rowwise in self._optimizer.states]
+
+    def _existing(self, table: int) -> Tensor:
+        """The id, the time and the count of each row."""
+        return torch.ops.fbgemm_rs.stored_rows(self._store.handle, table, torch.empty(0, device="cpu"))  # type: ignore[no-any-return]
+
+    def split_embedding_weights(
+        self, no_snapshot: bool = True, should_flush: bool = False
+    ) -> tuple[Tensors, Tensors | None, Tensors | None, Tensors | None]:
+        """A view of each table and, for growing tables, their ids, the ids in each bucket, and each row's history.
+
+        A history has the count of updates in its high 32 bits, and the time of the last in seconds in its low ones.
+        """
+        if should_flush:
+            self.flush()
+        if not self.kv_zch_params:
+            return [self._view(t, range(rows)) for t, (rows, _) in enumerate(self.embedding_specs)], None, None, None
+        if self._staged:
+            staged = self._staged
+            return [s.weights for s in staged], [s.ids for s in staged], [s.buckets for s in staged], None
+        weights, all_ids, buckets, histories = [], [], [], []
+        for table in range(len(self.embedding_specs)):
+            (ids, times, counts), (first, count, size) = self._existing(table).unbind(1), self._buckets(table)
+            weights.append(self._view(table, ids.contiguous()))
+            all_ids.append((ids + first)[:, None])
+            buckets.append((ids // size).clamp(0, count - 1).bincount(minlength=count)[:, None])
+            histories.append((counts.clamp(max=2**31 - 1) << 32 | times // 1000)[:, None])
+        return weights, all_ids, buckets, histories
+
+    def debug_split_embedding_weights(self) -> Tensors:
+        """A copy of each table, which must fit in RAM."""
+        return [table.clone() for table in self.split_embedding_weights()[0]]
+
+    def split_optimizer_states(
+        self, sorted_id_tensor: Tensors | None = None, no_snapshot: bool = True, should_flush: bool = False
+    ) -> list[Tensors]:
+        """For each table, a view of each state. Growing tables take the ids that `split_embedding_weights` gave."""
+        if should_flush:
+            self.flush()
+        if self._staged:
+            return [staged.states for staged in self._staged]
+        states = []
+        for table, (rows, _) in enumerate(self.embedding_specs):
+            ids: range | Tensor = range(rows)
+            if self.kv_zch_params and sorted_id_tensor:
+                ids = sorted_id_tensor[table].reshape(-1).cpu() - self._buckets(table)[0]
+            elif self.kv_zch_params:
+                ids = self._existing(table)[:, 0].contiguous()
+            states.append(self._states(table, ids))
+        return states
+
+    def get_optimizer_state(
+        self, sorted_id_tensor: Tensors | None, no_snapshot: bool = True, should_flush: bool = False
+    ) -> list[dict[str, Tensor]]:
+        """As `split_optimizer_states`, by name."""
+        names = [slot for slot, _, _ in self._optimizer.states]
+        tables = self.split_optimizer_states(sorted_id_tensor, no_snapshot, should_flush)
+        return [dict(zip(names, states, strict=True)) for states in tables]
+
+    def set_local_weight_counts_for_table(self, table_idx: int, weight_count: int) -> None:
+        """Say how many rows the checkpoint that will be loaded has for this rank."""
+        self.local_weight_counts[table_idx] = weight_count
+
+    def enable_load_state_dict_mode(self) -> None:
+        """Until `apply_state_dict`, growing tables show plain tensors of those sizes for a checkpoint to fill."""
+        if self._staged or not self.kv_zch_params:
+            return
+        self._staged = []
+        for table, rows in enumerate(self.local_weight_counts):
+            views = [self._view(table, range(rows)), *self._states(table, range(rows))]
+            weights, *states = (torch.zeros(view.shape, dtype=view.dtype, device="cpu") for view in views)
+            ids, buckets = (
+                torch.zeros((n, 1), dtype=torch.int64, device="cpu") for n in (rows, self._buckets(table)[1])
+            )
+            self._staged.append(_Staged(weights, states, ids, buckets))
+
+    def apply_state_dict(self) -> None:
+        for table, staged in enumerate(self._staged or ()):
+            ids = staged.ids.reshape(-1) - self._buckets(table)[0]
+            views = [self._view(table, ids), *self._states(table, ids)]
+            for view, values in zip(views, [staged.weights, *staged.states], strict=True):
+                view.copy_(values)
+        self._staged = None

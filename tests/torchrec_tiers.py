@@ -1,0 +1,122 @@
+"""TorchRec on one rank with its tables in each tier: `torchrec_tiers.py DEVICE FOLDER`. It raises if any differs."""
+
+import os
+import sys
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torchrec
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import KVZCHTBEConfig
+from torch.testing import assert_close
+from torchrec.distributed import sharding_plan
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingPlan
+from torchrec.modules.embedding_configs import CountBasedEvictionPolicy
+from torchrec.modules.hash_mc_evictions import HashZchEvictionConfig, HashZchEvictionPolicyName
+from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
+from torchrec.modules.itep_modules import GenericITEPModule
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+from torchrec.modules.mc_modules import ManagedCollisionCollection
+
+DEVICE, FOLDER = torch.device("cuda:0" if sys.argv[1] == "cuda" else "cpu"), sys.argv[2]
+ROWS = 1000
+
+
+def features(seed, rows=ROWS):
+    values = torch.randint(rows, (48,), generator=torch.Generator().manual_seed(seed))
+    return torchrec.KeyedJaggedTensor(["a", "b"], values, lengths=torch.full((16,), 3)).to(DEVICE)
+
+
+def shard(module, sharder, placements):
+    sizes = {"local_size": 1, "world_size": 1, "device_type": DEVICE.type}
+    plan = sharding_plan.construct_module_sharding_plan(module, placements, sharder=sharder, **sizes)
+    return torchrec.distributed.DistributedModelParallel(
+        module, device=DEVICE, plan=ShardingPlan({"": plan}), sharders=[sharder], init_data_parallel=False
+    )
+
+
+def bags(kernel, rows=ROWS, fused=(), **table):
+    configs = [
+        torchrec.EmbeddingBagConfig(name=name, num_embeddings=rows, embedding_dim=8, feature_names=[name], **table)
+        for name in "ab"
+    ]
+    settings = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.1, **dict(fused)}
+    placement = (sharding_plan.row_wise if table else partial(sharding_plan.table_wise, 0))(compute_kernel=kernel)
+    module = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+    return shard(module, EmbeddingBagCollectionSharder(fused_params=settings), dict.fromkeys("ab", placement))
+
+
+def train(model, rows=ROWS):
+    outputs = []
+    for seed in range(4):
+        outputs.append(model(features(seed, rows)).wait().values())
+        outputs[-1].square().sum().backward()
+    return outputs
+
+
+def local(state):
+    return {name: value.local_shards()[0].tensor.clone().cpu() for name, value in state.items()}
+
+
+def tiers():
+    stored = {"ssd_storage_directory": FOLDER, "cache_load_factor": 0.01}
+    kernels = {"key_value": stored}
+    if DEVICE.type == "cuda":
+        kernels |= {"fused_uvm": {}, "fused_uvm_caching": {"cache_load_factor": 0.01}}
+    for kernel, settings in kernels.items():
+        plain, model = bags("fused"), bags(kernel, fused=settings)
+        model.load_state_dict(plain.state_dict())
+        assert_close(train(model), train(plain), rtol=0, atol=0)
+        assert_close(local(model.state_dict()), local(plain.state_dict()), rtol=0, atol=0)
+        found, expected = (m.fused_optimizer.state_dict()["state"]["embedding_bags.a.weight"] for m in (model, plain))
+        assert_close(local(found), local(expected), rtol=0, atol=0)
+
+
+def virtual_tables():
+    policy = {"virtual_table_eviction_policy": CountBasedEvictionPolicy(), "use_virtual_table": True}
+    for kernel in ("ssd_virtual_table", "dram_virtual_table"):
+        settings = {"max_l1_cache_size": 1, "l2_cache_size": 1, "kvzch_tbe_config": KVZCHTBEConfig()}
+        model = bags(
+            kernel, 2**50, {"ssd_storage_directory": f"{FOLDER}/{kernel}", **settings}, total_num_buckets=4, **policy
+        )
+        assert not torch.equal(train(model, 2**50)[0], train(model, 2**50)[0])
+        state, seen = local(model.state_dict()), torch.cat([features(seed, 2**50)["a"].values() for seed in range(4)])
+        assert state["embedding_bags.a.weight_id"].flatten().tolist() == seen.unique().tolist()
+        assert (state["embedding_bags.a.weight"].shape, state["embedding_bags.a.bucket"].sum()) == ((96, 8), 96)
+
+
+def hashed_ids():
+    """Zero-collision hashing gives distinct ids distinct rows, and gives them the same ones in evaluation."""
+    config = torchrec.EmbeddingBagConfig(name="t", num_embeddings=ROWS, embedding_dim=8, feature_names=["a", "b"])
+    eviction = HashZchEvictionConfig(features=[], single_ttl=1)
+    policy = {"eviction_policy_name": HashZchEvictionPolicyName.SINGLE_TTL_EVICTION, "eviction_config": eviction}
+    hashing = HashZchManagedCollisionModule(ROWS, DEVICE, total_num_buckets=4, input_hash_size=2**50, **policy)
+    collection = ManagedCollisionCollection({"t": hashing}, [config])
+    tables = torchrec.EmbeddingBagCollection([config], device=DEVICE)
+    model = ManagedCollisionEmbeddingBagCollection(tables, collection, return_remapped_features=True)
+    output, rows = model(features(0, 2**50))
+    output.values().sum().backward()
+    assert len(rows.values().unique()) == 48 and rows.values().max() < ROWS
+    assert_close(model.eval()(features(0, 2**50))[1].values(), rows.values())
+
+
+def pruned_in_training():
+    """The ids in use come to have rows of their own in tables a tenth of their range."""
+    model = bags("fused")
+    pruning = GenericITEPModule(dict.fromkeys("ab", 10 * ROWS), model.module._lookups, pruning_interval=5)
+    for step in range(12):
+        rows = pruning(features(0, 10 * ROWS), step)
+        model(rows).wait().values().sum().backward()
+    for name in "ab":
+        assert len(rows[name].values().unique()) == len(features(0, 10 * ROWS)[name].values().unique())
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    backend = "nccl" if DEVICE.type == "cuda" else "gloo"
+    dist.init_process_group(backend, init_method=f"file://{FOLDER}/ranks", rank=0, world_size=1)
+    for scenario in (tiers, virtual_tables, hashed_ids, pruned_in_training):
+        scenario()
+    dist.destroy_process_group()
