@@ -39,6 +39,7 @@ pub fn require(context: &Context, mut needs: Vec<Need>) -> Result<()> {
     let (total, Some(room)) = (needs.iter().map(|need| need.0).sum::<f64>(), describe(context).1) else {
         return Ok(());
     };
+    needs.retain(|need| need.0 > 0.0);
     needs.sort_by(|a, b| b.0.total_cmp(&a.0));
     let parts: String = needs.iter().map(|Need(bytes, what)| format!("\n  {:>9}  {what}", amount(*bytes))).collect();
     let (device, free) = (context.device(), if context.device() == Device::Cpu { " free" } else { "" });

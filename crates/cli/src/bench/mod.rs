@@ -5,6 +5,7 @@ mod fit;
 mod flags;
 mod inference;
 mod memory;
+mod module;
 mod operators;
 mod ops;
 mod plot;

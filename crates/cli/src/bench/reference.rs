@@ -73,7 +73,7 @@ pub fn check_lookup(
     (spec, first): (&Spec, &First),
     output: View<'_>,
     precision: f64,
-    row: impl Fn(usize, usize) -> Result<Vec<f64>>,
+    mut row: impl FnMut(usize, usize) -> Result<Vec<f64>>,
 ) -> Result<()> {
     for (feature, bag) in some_bags(spec, first) {
         let places =

@@ -4,19 +4,20 @@ use super::Common;
 use super::config::Config;
 use super::flags::{self, Location, Precision, name};
 use super::memory::{self, Need};
+use super::module::{Home, Left, Module, RATE};
 use super::reference::{check_lookup, read, touched_rows};
 use super::report::{Phase, Report};
 use super::requests::{self, First, Request, floats, noise};
 use super::spec::Spec;
 use super::timing::Clock;
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use fastrand::Rng;
-use fbgemm::tbe::{Algorithm, Batch, EmbeddingBags, Optimizer, Plan, Pooling, Saved, Slot, ops};
-use fbgemm::{Context, Device, Tensor, View};
+use fbgemm::tbe::{Algorithm, Batch, Optimizer, Plan, Pooling, Slot};
+use fbgemm::{Context, DType, Device, Tensor};
 use std::path::PathBuf;
 
-/// The learning rate and `eps` of FBGEMM's benchmarks.
-const RATE: f32 = 0.1;
+/// The smallest cache of tables in files.
+const LEAST_RAM: f64 = 4e6;
 const GRADIENT_SEED: u64 = 2;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -105,8 +106,7 @@ fn state_bytes(optimizer: &Optimizer, dim: usize) -> f64 {
 
 /// A module with all that its backward pass needs.
 struct Trainer {
-    bags: EmbeddingBags,
-    dense: bool,
+    module: Module,
     /// Long enough for any batch's output.
     gradient: Tensor,
     /// For each feature, whether its weights get a gradient.
@@ -114,67 +114,84 @@ struct Trainer {
 }
 
 impl Trainer {
-    /// The gradient of all rows, if the module is dense.
-    fn backward(&mut self, batch: &Batch<'_>, (output, saved): &(Tensor, Saved<'_>)) -> Result<Option<Tensor>> {
+    fn backward(&mut self, batch: &Batch<'_>, (output, left): (Tensor, Left)) -> Result<Option<Tensor>> {
         let gradient = self.gradient.view().narrow(0, 0, output.view().len())?.reshape(output.shape())?;
-        let (context, plan) = (self.bags.context(), self.bags.plan());
-        if let Some(wanted) = &self.wanted {
-            let options = ops::WeightsOptions::new().features(wanted);
-            ops::sample_weights_gradient(context, plan, self.bags.storage(), batch, gradient, options)?;
-        }
-        if self.dense {
-            return Ok(Some(ops::dense_gradient(context, plan, saved, gradient)?));
-        }
-        self.bags.backward(saved, gradient)?;
-        Ok(None)
-    }
-
-    /// A row of a tensor that is laid out as the tables are.
-    fn row(&self, tables: View<'_>, table: usize, row: usize) -> Result<Vec<f64>> {
-        let (plan, dim) = (self.bags.plan(), self.bags.plan().tables()[table].dim);
-        let start = plan.element_range(table).unwrap_or_default().start + row * dim;
-        read(self.bags.context(), tables, start..start + dim)
+        self.module.backward(batch, left, gradient, self.wanted.as_ref().map(Tensor::view))
     }
 
     /// Takes the first step, and compares samples of its results with the reference.
-    fn check(&mut self, spec: &Spec, first: &First, request: &Request) -> Result<()> {
-        let (batch, context, dtype) =
-            (request.batch(spec), self.bags.context().clone(), self.bags.plan().table_dtype());
-        let (looked_up, forward) = (self.bags.lookup(&batch)?, self.bags.forward(&batch)?);
-        for output in [&looked_up, &forward.0] {
-            check_lookup(&context, (spec, first), output.view(), 1e-4, |table, row| {
-                self.row(self.bags.storage(), table, row)
-            })?;
-        }
+    fn check(
+        &mut self,
+        context: &Context,
+        (spec, first): (&Spec, &First),
+        batch: &Batch<'_>,
+        optimizer: &Optimizer,
+        dtype: DType,
+    ) -> Result<()> {
         let touched = touched_rows(spec, first, |at| noise(GRADIENT_SEED, at));
-        let before =
-            touched.iter().map(|own| self.row(self.bags.storage(), own.table, own.row)).collect::<Result<Vec<_>>>()?;
-        let dense = self.backward(&batch, &forward)?;
+        let before = touched.iter().map(|own| self.module.row(own.table, own.row)).collect::<Result<Vec<_>>>()?;
+        let (looked_up, forward) = (self.module.lookup(batch)?, self.module.forward(batch)?);
+        for output in [&looked_up, &forward.0] {
+            check_lookup(context, (spec, first), output.view(), 1e-4, |table, row| self.module.row(table, row))?;
+        }
+        let dense = self.backward(batch, forward)?;
         touched.iter().zip(before).try_for_each(|(own, before)| {
-            let found = self.row(dense.as_ref().map_or(self.bags.storage(), Tensor::view), own.table, own.row)?;
-            match dense {
-                Some(_) => own.check(dtype, &vec![0.0; found.len()], &found, &own.gradient),
-                None => own.check(dtype, &found, &before, &own.first_step(self.bags.optimizer(), RATE.into(), &before)),
-            }
+            let Some(dense) = &dense else {
+                let step = own.first_step(optimizer, RATE.into(), &before);
+                return own.check(dtype, &self.module.row(own.table, own.row)?, &before, &step);
+            };
+            let start =
+                spec.tables[..own.table].iter().map(|(rows, dim)| rows * dim).sum::<usize>() + own.row * before.len();
+            let negated: Vec<_> = own.gradient.iter().map(|part| -part).collect();
+            own.check(
+                dtype,
+                &read(context, dense.view(), start..start + before.len())?,
+                &vec![0.0; before.len()],
+                &negated,
+            )
         })
     }
 }
 
-fn trainer(context: &Context, options: &Options, plan: Plan, longest: usize, rng: &mut Rng) -> Result<Trainer> {
-    let wanted = options.weighted_num_requires_grad.map(|count| {
-        let mut flags: Vec<_> = (0..plan.feature_count()).map(|feature| i32::from(feature < count)).collect();
-        rng.shuffle(&mut flags);
-        context.copy(&flags)
-    });
-    let gradient = floats(context, plan.output_dtype(), longest, |at| noise(GRADIENT_SEED, at))?;
-    let builder =
-        EmbeddingBags::builder(plan).optimizer(options.optimizer()).learning_rate(RATE).seed(options.common.seed);
-    Ok(Trainer {
-        bags: builder.build(context)?,
-        dense: options.emb_op_type == Kind::Dense,
-        gradient,
-        wanted: wanted.transpose()?,
-    })
+/// Where the tables go, once it is known that everything fits.
+fn home<'a>(context: &Context, options: &'a Options, spec: &Spec, [dtype, output]: [DType; 2]) -> Result<Home<'a>> {
+    let (storage, share, optimizer) = (&options.storage, options.cache_load_factor, options.optimizer());
+    let tables = memory::of_tables(spec, |dim| dim as f64 * dtype.size() as f64);
+    let state = memory::of_tables(spec, |dim| state_bytes(&optimizer, dim)).0;
+    let (state, cache) = (
+        Need(state, "the optimizer's state, by --optimizer or --row-wise".into()),
+        "the cache, by --cache-load-factor",
+    );
+    let mut needs = Vec::from(memory::of_traffic(spec, options.common.requests(), 3, output.size()));
+    needs.push(Clock::need(&options.common));
+    let (on_gpu, location) = (context.device() != Device::Cpu, storage.emb_location);
+    if options.emb_op_type == Kind::Ssd || (on_gpu && location == Location::ManagedCaching) {
+        ensure!(share > 0.0 && share <= 1.0, "--cache-load-factor must be above 0 and at most 1, but is {share}");
+        let given = storage.emb_cache_dtype.map(|given| given.float("--emb-cache-dtype")).transpose()?.unwrap_or(dtype);
+        ensure!(given == dtype, "--emb-cache-dtype must be {dtype}, the tables' type, but is {given}");
+    }
+    let home = match options.emb_op_type {
+        Kind::Dense => {
+            needs.extend([Need(tables.0, "their gradient, by --emb-op-type".into()), tables]);
+            Home::Dense
+        }
+        Kind::Ssd => {
+            let bytes = (share * (tables.0 + state.0)).max(LEAST_RAM);
+            memory::require(&Context::cpu(), vec![Need(bytes, cache.into())])?;
+            Home::Files(&options.ssd_prefix, bytes as usize)
+        }
+        Kind::Split if on_gpu && location != Location::Device => {
+            let share = Some(share).filter(|_| location == Location::ManagedCaching);
+            needs.extend(share.map(|share| Need(share * tables.0, cache.into())));
+            memory::require(&Context::cpu(), vec![tables, state])?;
+            Home::Host(share)
+        }
+        Kind::Split => {
+            needs.extend([tables, state]);
+            Home::Device
+        }
+    };
+    memory::require(context, needs).map(|()| home)
 }
 
 pub fn run(options: &Options) -> Result<String> {
@@ -190,23 +207,7 @@ pub fn run(options: &Options) -> Result<String> {
     let output = storage.emb_output_dtype.unwrap_or(Precision::Fp32).float("--emb-output-dtype")?;
     let (context, optimizer, dense) =
         (&storage.open(common.device)?, options.optimizer(), options.emb_op_type == Kind::Dense);
-    let on_host = matches!(storage.emb_location, Location::Managed | Location::ManagedCaching);
-    if options.emb_op_type == Kind::Ssd || (on_host && context.device() != Device::Cpu) {
-        let (prefix, share) = (options.ssd_prefix.display(), options.cache_load_factor);
-        bail!("tables in files under {prefix}, or behind a cache for {share} of their rows, cannot be timed yet");
-    }
-
-    let row_bytes = |dim: usize| dim as f64 * dtype.size() as f64;
-    let beside_row = |dim| if dense { row_bytes(dim) } else { state_bytes(&optimizer, dim) };
-    let beside =
-        if dense { "their gradient, by --emb-op-type" } else { "the optimizer's state, by --optimizer or --row-wise" };
-    let mut needs = Vec::from(memory::of_traffic(&spec, common.requests(), 3, output.size()));
-    needs.extend([
-        memory::of_tables(&spec, row_bytes),
-        Need(memory::of_tables(&spec, beside_row).0, beside.into()),
-        Clock::need(common),
-    ]);
-    memory::require(context, needs)?;
+    let home = home(context, options, &spec, [dtype, output])?;
     let plan = spec.tables.iter().fold(Plan::builder(), |plan, &(rows, dim)| plan.table(rows, dim));
     let plan =
         plan.features(spec.features.clone()).table_dtype(dtype).output_dtype(output).pooling(spec.pooling).build()?;
@@ -217,20 +218,30 @@ pub fn run(options: &Options) -> Result<String> {
         Pooling::None => requests.iter().map(Request::lookups).max().unwrap_or(0) * spec.dim(0),
         _ => spec.output_len(&spec.lookups) as usize,
     };
-    let mut trainer = trainer(context, options, plan, longest, &mut rng)?;
-    trainer.check(&spec, &first, &requests[0])?;
+    let wanted = options.weighted_num_requires_grad.map(|count| {
+        let mut flags: Vec<_> = (0..spec.features.len()).map(|feature| i32::from(feature < count)).collect();
+        rng.shuffle(&mut flags);
+        context.copy(&flags)
+    });
+    let mut trainer = Trainer {
+        module: Module::new(context, plan, optimizer, common.seed, home)?,
+        gradient: floats(context, output, longest, |at| noise(GRADIENT_SEED, at))?,
+        wanted: wanted.transpose()?,
+    };
     let batch = |number: usize| requests[number % requests.len()].batch(&spec);
-    let [lookup] = clock.repeat(|clock, number| Ok([clock.time(|| Ok(trainer.bags.lookup(&batch(number))?))?.0]))?;
+    trainer.check(context, (&spec, &first), &batch(0), &optimizer, dtype)?;
     let [forward, backward] = clock.repeat(|clock, number| {
-        let (forward, results) = clock.time(|| Ok(trainer.bags.forward(&batch(number))?))?;
-        Ok([forward, clock.time(|| trainer.backward(&batch(number), &results))?.0])
+        let (forward, results) = clock.time(|| trainer.module.forward(&batch(number)))?;
+        Ok([forward, clock.time(|| trainer.backward(&batch(number), results))?.0])
     })?;
+    let [lookup] = clock.repeat(|clock, number| Ok([clock.time(|| trainer.module.lookup(&batch(number)))?.0]))?;
 
+    let row_bytes = |dim: usize| dim as f64 * dtype.size() as f64;
     let bytes = first.bytes(&spec, &requests[0], output.size(), row_bytes);
     let written = if dense {
         memory::of_tables(&spec, row_bytes).0 - bytes.rows(row_bytes)
     } else {
-        bytes.rows(row_bytes) + 2.0 * bytes.rows(beside_row)
+        bytes.rows(row_bytes) + 2.0 * bytes.rows(|dim| state_bytes(&optimizer, dim))
     };
     let phase = |name: &str, samples, passes: f64, more: f64| Phase {
         name: name.into(),

@@ -12,6 +12,7 @@ pub fn add(suite: &mut Suite) {
         let present = move || device == "cpu" || fbgemm::open(fbgemm::Device::Cuda(0)).is_ok();
         suite.given(device, present, "bench_runs_a_production_list", move || production_list(device));
         suite.given(device, present, "bench_runs_each_kind_of_training", move || training(device));
+        suite.given(device, present, "bench_runs_tables_that_live_elsewhere", move || tiers(device));
         suite.given(device, present, "bench_runs_inference_and_operators", move || others(device));
     }
     suite.once("bench_counts_bytes_and_writes_files", bytes_and_files);
@@ -72,6 +73,16 @@ fn training(device: &str) {
     ] {
         assert_eq!(report(device, &format!("device {SMALL} {flags}"))["workload"]["optimizer"], optimizer);
     }
+}
+
+fn tiers(device: &str) {
+    let folder = tempfile::tempdir().unwrap();
+    let files =
+        format!("--emb-op-type ssd --ssd-prefix {}/tables --weighted-num-requires-grad 1", folder.path().display());
+    for flags in [&files, "--emb-location managed_caching --cache-load-factor 0.1", "--emb-location managed"] {
+        assert_eq!(of_phases(&report(device, &format!("device {SMALL} {flags}")), "iterations"), json!([2, 2, 2]));
+    }
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0, "files were left behind");
 }
 
 fn others(device: &str) {
@@ -147,6 +158,7 @@ fn bad_flags() {
         ("--tbe-pooling-size nan", &["--tbe-pooling-size", "NaN"]),
         ("--weighted-num-requires-grad 33", &["--weighted-num-requires-grad is 33"]),
         ("--emb-weights-dtype int4", &["--emb-weights-dtype", "int4"]),
+        ("--emb-op-type ssd --cache-load-factor 2", &["--cache-load-factor", "but is 2"]),
         ("--tbe-config /dev/null", &["--tbe-config /dev/null"]),
         ("--plot /dev/null/plot.svg", &["--plot is in /dev/null"]),
     ] {

@@ -139,7 +139,19 @@ impl EmbeddingBags {
 
     /// The gradient of the batch's per-sample weights. Call it before [`EmbeddingBags::backward`] changes the rows.
     pub fn sample_weights_gradient<'a>(&self, batch: &Batch<'_>, grad_output: impl Into<View<'a>>) -> Result<Tensor> {
+        self.features_weights_gradient(batch, grad_output.into(), None)
+    }
+
+    /// With an integer for each feature, which is zero if its weights need no gradient.
+    #[doc(hidden)]
+    pub fn features_weights_gradient(
+        &self,
+        batch: &Batch<'_>,
+        grad_output: View<'_>,
+        features: Option<View<'_>>,
+    ) -> Result<Tensor> {
         let options = ops::WeightsOptions::new().max_gradient(self.optimizer.max_gradient);
+        let options = features.into_iter().fold(options, ops::WeightsOptions::features);
         // Reading the rows at home takes no prefetched batch's turn.
         self.flush()?;
         let gradient =
@@ -161,11 +173,6 @@ impl EmbeddingBags {
             return Err(Error::invalid("learning_rate", "finite", learning_rate).during("EmbeddingBags"));
         }
         self.context.copy_into(&[learning_rate], &mut self.learning_rate)
-    }
-
-    /// All tables back to back, as the functions in [`ops`] take them.
-    pub fn storage(&self) -> View<'_> {
-        self.tables.view()
     }
 
     /// One table, as `[rows, dim]`.

@@ -1,0 +1,117 @@
+//! Trainable tables behind one interface, wherever they live.
+
+use super::reference::read;
+use anyhow::{Context as _, Result, bail};
+use fbgemm::cache::{Pending, StoredBags};
+use fbgemm::tbe::{Batch, EmbeddingBags, Optimizer, Plan, Saved, ops};
+use fbgemm::{Context, Tensor, View};
+use std::path::Path;
+use tempfile::TempDir;
+
+/// The learning rate and `eps` of FBGEMM's benchmarks.
+pub const RATE: f32 = 0.1;
+
+#[derive(Clone, Copy)]
+pub enum Home<'a> {
+    Device,
+    /// On the device, with a gradient instead of an optimizer.
+    Dense,
+    /// In host memory, with room on the GPU for this share of the rows, if any.
+    Host(Option<f64>),
+    /// In a new folder whose name starts with this, behind so many bytes of RAM.
+    Files(&'a Path, usize),
+}
+
+#[allow(clippy::large_enum_variant, reason = "a run has one")]
+pub enum Module {
+    Held { bags: EmbeddingBags, dense: bool },
+    Stored { bags: StoredBags, _folder: TempDir },
+}
+
+/// What a forward call leaves for its backward call.
+#[allow(clippy::large_enum_variant, reason = "there is one at a time")]
+pub enum Left {
+    Saved(Saved<'static>),
+    Pending(Pending),
+}
+
+impl Module {
+    pub fn new(context: &Context, plan: Plan, optimizer: Optimizer, seed: u64, home: Home<'_>) -> Result<Self> {
+        if let Home::Files(prefix, bytes) = home {
+            let (parent, start) =
+                if prefix.is_dir() { (Some(prefix), None) } else { (prefix.parent(), prefix.file_name()) };
+            let folder = TempDir::with_prefix_in(start.unwrap_or_default(), parent.unwrap_or(prefix));
+            let folder = folder.with_context(|| format!("--ssd-prefix {}", prefix.display()))?;
+            let builder = StoredBags::builder(plan).optimizer(optimizer).learning_rate(RATE).seed(seed).memory(bytes);
+            return Ok(Self::Stored { bags: builder.open(context, folder.path())?, _folder: folder });
+        }
+        let builder = EmbeddingBags::builder(plan).optimizer(optimizer).learning_rate(RATE).seed(seed);
+        let builder = match home {
+            #[cfg(feature = "gpu")]
+            Home::Host(share) => {
+                use fbgemm::cache::GpuCache;
+                builder.in_host_memory(share.map_or(GpuCache::with_sets(0), GpuCache::with_load_factor))
+            }
+            _ => builder,
+        };
+        Ok(Self::Held { bags: builder.build(context)?, dense: matches!(home, Home::Dense) })
+    }
+
+    pub fn lookup(&mut self, batch: &Batch<'_>) -> Result<Tensor> {
+        Ok(match self {
+            Self::Held { bags, .. } => bags.lookup(batch)?,
+            Self::Stored { bags, .. } => bags.lookup(batch)?,
+        })
+    }
+
+    pub fn forward(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Left)> {
+        Ok(match self {
+            Self::Held { bags, .. } => bags.forward(batch).map(|(output, saved)| (output, Left::Saved(saved)))?,
+            Self::Stored { bags, .. } => {
+                bags.forward(batch).map(|(output, pending)| (output, Left::Pending(pending)))?
+            }
+        })
+    }
+
+    /// `wanted` marks the features whose weights get a gradient. A dense module returns the gradient of all rows.
+    pub fn backward(
+        &mut self,
+        batch: &Batch<'_>,
+        left: Left,
+        gradient: View<'_>,
+        wanted: Option<View<'_>>,
+    ) -> Result<Option<Tensor>> {
+        match (self, left) {
+            (Self::Held { bags, dense }, Left::Saved(saved)) => {
+                if wanted.is_some() {
+                    bags.features_weights_gradient(batch, gradient, wanted)?;
+                }
+                if *dense {
+                    return Ok(Some(ops::dense_gradient(bags.context(), bags.plan(), &saved, gradient)?));
+                }
+                bags.backward(&saved, gradient)?;
+            }
+            (Self::Stored { bags, .. }, Left::Pending(mut pending)) => {
+                if wanted.is_some() {
+                    bags.features_weights_gradient(&mut pending, gradient, wanted)?;
+                }
+                bags.backward(pending, gradient)?;
+            }
+            _ => bail!("the forward call was another module's"),
+        }
+        Ok(None)
+    }
+
+    pub fn row(&mut self, table: usize, row: usize) -> Result<Vec<f64>> {
+        match self {
+            Self::Held { bags, .. } => {
+                let dim = bags.plan().tables()[table].dim;
+                read(bags.context(), bags.table(table)?, row * dim..(row + 1) * dim)
+            }
+            Self::Stored { bags, .. } => {
+                let values = bags.read(table, None, &[row as i64])?;
+                read(&Context::cpu(), values.view(), 0..values.view().len())
+            }
+        }
+    }
+}
