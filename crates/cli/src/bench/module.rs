@@ -17,6 +17,7 @@ pub enum Home<'a> {
     /// On the device, with a gradient instead of an optimizer.
     Dense,
     /// In host memory, with room on the GPU for this share of the rows, if any.
+    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
     Host(Option<f64>),
     /// In a new folder whose name starts with this, behind so many bytes of RAM.
     Files(&'a Path, usize),
