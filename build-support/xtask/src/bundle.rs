@@ -24,9 +24,8 @@ pub fn run() -> Result<()> {
     _ = fs::remove_dir_all(&folder);
     fs::create_dir_all(&folder)?;
     let tests = build(&["test", "--no-run", "--workspace", "--exclude", TORCH], "test")?;
-    let benches = build(&["bench", "--no-run", "--package", "fbgemm", "--bench", "*"], "bench")?;
     let commands = build(&["build", "--release", "--package", "fbgemm-cli"], "bin")?;
-    for (prefix, programs) in [("test-", tests), ("bench-", benches), ("", commands)] {
+    for (prefix, programs) in [("test-", tests), ("", commands)] {
         for (name, file) in programs {
             shell::run(command("strip", &["-o"]).arg(folder.join(format!("{prefix}{name}"))).arg(file))?;
         }

@@ -1,24 +1,29 @@
 // This crate's kernels.
 
 use fbgemm_codegen::{Catalog, Family, Source, source};
-use fbgemm_gpu::kernels::{HOPPER, SCAN, UNITS, VECTORS};
-use fbgemm_segments::kernels::CHECKS;
 
 fbgemm_codegen::pack!();
 
-static ROWS: Source = source!("", "rows.cuh", [CHECKS, VECTORS]);
+static ROWS: Source = source!("", "rows.cuh", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::VECTORS]);
 
 const fn family(source: Source, entries: &'static [&'static str]) -> Family {
     Family { source, entries, constants: &[], hopper_only: false, pack: PACK }
 }
 
 pub static BULK: Family =
-    Family { hopper_only: true, ..family(source!("", "bulk.cu", [HOPPER, ROWS]), &["move_rows"]) };
+    Family { hopper_only: true, ..family(source!("", "bulk.cu", [fbgemm_gpu::kernels::HOPPER, ROWS]), &["move_rows"]) };
 
-pub static REGROUP: Family =
-    family(source!("regroup/", "regroup.cu", [CHECKS, SCAN, UNITS]), &["find_starts", "regroup_rows"]);
+pub static REGROUP: Family = family(
+    source!(
+        "regroup/",
+        "regroup.cu",
+        [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::SCAN, fbgemm_gpu::kernels::UNITS]
+    ),
+    &["find_starts", "regroup_rows"],
+);
 
-pub static ROUTE: Family = family(source!("route/", "route.cu", [ROWS, SCAN]), &["pick_experts", "list_picks"]);
+pub static ROUTE: Family =
+    family(source!("route/", "route.cu", [ROWS, fbgemm_gpu::kernels::SCAN]), &["pick_experts", "list_picks"]);
 
 pub static SCATTER: Family = family(
     source!("scatter/", "scatter.cu", [ROWS]),

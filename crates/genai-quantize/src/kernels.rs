@@ -1,16 +1,17 @@
 // This crate's kernels.
 
 use fbgemm_codegen::{Catalog, Constant, Family, Source, source};
-use fbgemm_gpu::kernels::{HOPPER, MATRICES, RANDOM, VECTORS};
-use fbgemm_quantize::kernels::MINIFLOAT;
-use fbgemm_segments::kernels::CHECKS;
 
 fbgemm_codegen::pack!();
 
-static FORMATS: Source = source!("", "formats.cuh", [MINIFLOAT, VECTORS]);
-static JOB: Source = source!("product/", "product.cuh", [CHECKS, FORMATS]);
-static PIPELINE: Source =
-    source!("product/", "pipeline.cuh", [JOB, source!("product/", "wgmma.cuh", [FORMATS, HOPPER])]);
+static FORMATS: Source =
+    source!("", "formats.cuh", [fbgemm_quantize::kernels::MINIFLOAT, fbgemm_gpu::kernels::VECTORS]);
+static JOB: Source = source!("product/", "product.cuh", [fbgemm_segments::kernels::CHECKS, FORMATS]);
+static PIPELINE: Source = source!(
+    "product/",
+    "pipeline.cuh",
+    [JOB, source!("product/", "wgmma.cuh", [FORMATS, fbgemm_gpu::kernels::HOPPER])]
+);
 
 static SUMS: Source = source!(
     "product/",
@@ -19,7 +20,7 @@ static SUMS: Source = source!(
 );
 
 pub static PRODUCT: Family = Family {
-    source: source!("product/", "product.cu", [JOB, MATRICES]),
+    source: source!("product/", "product.cu", [JOB, fbgemm_gpu::kernels::MATRICES]),
     entries: &["multiply"],
     constants: &[Constant::new("X_TYPE", &[2]), Constant::new("W_TYPE", &[16])],
     hopper_only: false,
@@ -45,7 +46,11 @@ pub static QUANTIZE: Family = Family {
     source: source!(
         "quantize/",
         "quantize.cu",
-        [RANDOM, source!("quantize/", "rule.cuh", [FORMATS]), source!("quantize/", "source.cuh", [CHECKS, FORMATS])]
+        [
+            fbgemm_gpu::kernels::RANDOM,
+            source!("quantize/", "rule.cuh", [FORMATS]),
+            source!("quantize/", "source.cuh", [fbgemm_segments::kernels::CHECKS, FORMATS])
+        ]
     ),
     entries: &["quantize_stretches"],
     constants: &[

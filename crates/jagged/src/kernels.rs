@@ -1,12 +1,11 @@
 // This crate's kernels.
 
 use fbgemm_codegen::{Catalog, Constant, FLOAT_TYPES, Family, Kernel, OFF_AND_ON, Source, source};
-use fbgemm_gpu::kernels::{MATRICES, SCAN, UNITS, VECTORS};
-use fbgemm_segments::kernels::CHECKS;
 
 fbgemm_codegen::pack!();
 
-static OFFSETS: Source = source!("offsets/", "offsets.cuh", [CHECKS, UNITS]);
+static OFFSETS: Source =
+    source!("offsets/", "offsets.cuh", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::UNITS]);
 
 pub static PADDING: Family = Family {
     source: source!("padding/", "padding.cu", [OFFSETS]),
@@ -17,7 +16,7 @@ pub static PADDING: Family = Family {
 };
 
 pub static SOFTMAX: Family = Family {
-    source: source!("softmax/", "softmax.cu", [OFFSETS, VECTORS]),
+    source: source!("softmax/", "softmax.cu", [OFFSETS, fbgemm_gpu::kernels::VECTORS]),
     entries: &["jagged_softmax"],
     constants: &[
         Constant::new("TYPE", &[0, 2]),
@@ -29,7 +28,7 @@ pub static SOFTMAX: Family = Family {
 };
 
 pub static PRODUCTS: Family = Family {
-    source: source!("products/", "products.cu", [MATRICES, OFFSETS]),
+    source: source!("products/", "products.cu", [fbgemm_gpu::kernels::MATRICES, OFFSETS]),
     entries: &["jagged_product"],
     constants: &[
         Constant::new("TYPE", FLOAT_TYPES),
@@ -41,7 +40,7 @@ pub static PRODUCTS: Family = Family {
 };
 
 pub static LISTS: Family = Family {
-    source: source!("lists/", "lists.cu", [CHECKS]),
+    source: source!("lists/", "lists.cu", [fbgemm_segments::kernels::CHECKS]),
     entries: &[
         "picks_of_keys",
         "starts_of_ends",
@@ -57,7 +56,7 @@ pub static LISTS: Family = Family {
 };
 
 pub static UNIQUE: Family = Family {
-    source: source!("unique/", "unique.cu", [CHECKS, SCAN]),
+    source: source!("unique/", "unique.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::SCAN]),
     entries: &["find_extremes", "hash_sizes", "make_keys", "mark_new", "spread_unique"],
     constants: &[],
     hopper_only: false,

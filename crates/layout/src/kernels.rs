@@ -1,13 +1,11 @@
 // This crate's kernels.
 
 use fbgemm_codegen::{Catalog, Constant, Family, source};
-use fbgemm_gpu::kernels::{SCAN, UNITS};
-use fbgemm_segments::kernels::CHECKS;
 
 fbgemm_codegen::pack!();
 
 pub static COLUMNS: Family = Family {
-    source: source!("columns/", "columns.cu", [CHECKS, UNITS]),
+    source: source!("columns/", "columns.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::UNITS]),
     entries: &["copy_columns"],
     constants: &[Constant::new("SIZE", &[2, 4]), Constant::new("UNIT", &[16])],
     hopper_only: false,
@@ -15,7 +13,7 @@ pub static COLUMNS: Family = Family {
 };
 
 pub static RECAT: Family = Family {
-    source: source!("recat/", "recat.cu", [CHECKS, UNITS]),
+    source: source!("recat/", "recat.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::UNITS]),
     entries: &["recat_columns"],
     constants: &[],
     hopper_only: false,
@@ -23,7 +21,7 @@ pub static RECAT: Family = Family {
 };
 
 pub static COMBINE: Family = Family {
-    source: source!("combine/", "combine.cu", [fbgemm_gpu::kernels::FAULTS, SCAN]),
+    source: source!("combine/", "combine.cu", [fbgemm_gpu::kernels::FAULTS, fbgemm_gpu::kernels::SCAN]),
     entries: &["combine_lists"],
     constants: &[],
     hopper_only: false,

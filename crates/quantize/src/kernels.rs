@@ -1,13 +1,12 @@
 // This crate's kernels, and the header that inference's kernels include.
 
 use fbgemm_codegen::{Catalog, Constant, Family, Kernel, Source, source};
-use fbgemm_gpu::kernels::{FAULTS, PRELUDE, RANDOM, VECTORS};
 
 fbgemm_codegen::pack!();
 
-pub static MINIFLOAT: Source = source!("", "minifloat.cuh", [PRELUDE]);
-static CODEC: Source = source!("", "codec.cuh", [MINIFLOAT, RANDOM]);
-static LAYOUT: Source = source!("", "layout.cuh", [CODEC, FAULTS, VECTORS]);
+pub static MINIFLOAT: Source = source!("", "minifloat.cuh", [fbgemm_gpu::kernels::PRELUDE]);
+static CODEC: Source = source!("", "codec.cuh", [MINIFLOAT, fbgemm_gpu::kernels::RANDOM]);
+static LAYOUT: Source = source!("", "layout.cuh", [CODEC, fbgemm_gpu::kernels::FAULTS, fbgemm_gpu::kernels::VECTORS]);
 
 pub static QUANTIZE: Family = Family {
     source: source!(

@@ -1,15 +1,15 @@
 // This crate's kernels.
 
 use fbgemm_codegen::{AT_RUN_TIME, Catalog, Constant, Family, Kernel, Source, source};
-use fbgemm_gpu::kernels::{PRELUDE, VECTORS};
-use fbgemm_segments::kernels::CHECKS;
-use fbgemm_tbe_common::kernels::{BOUNDS, STREAM};
 
 fbgemm_codegen::pack!();
 
-static ROW_TYPE: Source = source!("", "row_type.cuh", [PRELUDE]);
-static LOOKUP: Source =
-    source!("lookup/", "lookup.cuh", [STREAM, ROW_TYPE, VECTORS, fbgemm_quantize::kernels::MINIFLOAT]);
+static ROW_TYPE: Source = source!("", "row_type.cuh", [fbgemm_gpu::kernels::PRELUDE]);
+static LOOKUP: Source = source!(
+    "lookup/",
+    "lookup.cuh",
+    [fbgemm_tbe_common::kernels::STREAM, ROW_TYPE, fbgemm_gpu::kernels::VECTORS, fbgemm_quantize::kernels::MINIFLOAT]
+);
 static POOL_BAGS: Source = source!("lookup/", "pool.cuh", [LOOKUP]);
 static GATHER_ROWS: Source = source!("lookup/", "gather.cuh", [LOOKUP]);
 
@@ -33,10 +33,16 @@ pub static GATHER: Family =
     family(source!("lookup/", "gather.cu", [GATHER_ROWS]), &["quantized_gather"], CONSTANTS.split_at(5).0);
 pub static RECHECK: Family =
     family(source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]), &["quantized_recheck"], &[]);
-pub static REMAP: Family =
-    family(source!("remap/", "remap.cu", [BOUNDS, CHECKS]), &["remap_lookups", "remap_rows"], &[]);
-pub static UPDATE: Family =
-    family(source!("update/", "update.cu", [ROW_TYPE, CHECKS]), &["place_rows", "update_described"], &[]);
+pub static REMAP: Family = family(
+    source!("remap/", "remap.cu", [fbgemm_tbe_common::kernels::BOUNDS, fbgemm_segments::kernels::CHECKS]),
+    &["remap_lookups", "remap_rows"],
+    &[],
+);
+pub static UPDATE: Family = family(
+    source!("update/", "update.cu", [ROW_TYPE, fbgemm_segments::kernels::CHECKS]),
+    &["place_rows", "update_described"],
+    &[],
+);
 
 pub static CATALOG: Catalog =
     Catalog { module: "tbe-inference", families: &[&POOL, &GATHER, &RECHECK, &REMAP, &UPDATE], common };
