@@ -110,7 +110,7 @@ def signatures():
 
 
 def everything(device):
-    """On a GPU, FBGEMM's lookups in these mixed tables differ from its own on the CPU."""
+    """FBGEMM's lookups are taken from the CPU, since on a GPU it gets FP32 output from INT2 tables wrong."""
     found = {"lookups on the cpu": lookups("cpu"), "layouts": layouts(device), "codes": codes(device)}
     return found | {"signatures": signatures()}
 

@@ -41,7 +41,9 @@ def test_agrees_with_the_peer(device, on_peer, strict):
     for name, expected in theirs["lookups on the cpu"].items():
         for found, due in zip(tree_leaves(found_on_device[name]), tree_leaves(expected), strict=True):
             tolerance = max(torch.finfo(due.dtype).eps, 1e-5)
-            assert_close(found.cpu(), due, rtol=tolerance, atol=tolerance, msg=lambda text, name=name: f"{name}: {text}")
+            assert_close(
+                found.cpu(), due, rtol=tolerance, atol=tolerance, msg=lambda text, name=name: f"{name}: {text}"
+            )
     for found, due in zip(ours["codes"], theirs["codes"], strict=True):
         if device == "cuda":
             assert found.shape == due.shape

@@ -39,7 +39,7 @@ for part in ${@:-tests sanitize python bench}; do
         site=$(mktemp -d)
         python3 -m zipfile -e python/*.whl "$site" && (cd python && PYTHONPATH=$site python3 -m pytest -ra) || failed=1
         ;;
-    bench) for program in ./bench-*; do "$program" cuda || failed=1; done ;;
+    bench) ./fbgemm bench device --device cuda && ./fbgemm bench ops --device cuda || failed=1 ;;
     *) echo "unknown part: $part" && failed=1 ;;
     esac
 done
