@@ -39,7 +39,9 @@ fn main() -> Result<()> {
     }
     bags.checkpoint(b"")?;
 
-    for (train, cold) in [(false, false), (false, true), (true, false)] {
+    for (train, cold) in [(false, false), (true, false), (false, true)] {
+        // Pages that have not reached the disk cannot leave the page cache.
+        bags.checkpoint(b"")?;
         for skew in [1.05, 1.2] {
             let (mut seconds, mut lookups, mut before) = (0.0, 0, bags.statistics());
             for round in 0..WARM_UP + BATCHES {

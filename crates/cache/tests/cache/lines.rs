@@ -207,17 +207,16 @@ pub fn add(suite: &mut Suite) {
             |seed| Spec { seed, dims: vec![8, 16, 8], bags: 8, bounds_check: BoundsCheck::Ignore, ..Spec::default() };
         (0..if is_full() { 200 } else { 8 }).for_each(|seed| equals_uncached(context, spec(seed), 40));
     });
-    let every_kind = |context: &Context| {
-        for (seed, picks) in fbgemm_codegen::pairwise(&Spec::CHOICES).iter().enumerate() {
-            let spec =
-                Spec { bounds_check: BoundsCheck::Ignore, bags: 20 << (seed % 4 * 2), ..Spec::pick(seed, picks) };
-            equals_uncached(context, spec, 60);
+    // Each kind compiles its own kernels, so each is a test, and they run side by side.
+    for (seed, picks) in fbgemm_codegen::pairwise(&Spec::CHOICES).iter().enumerate() {
+        let spec = Spec { bounds_check: BoundsCheck::Ignore, bags: 20 << (seed % 4 * 2), ..Spec::pick(seed, picks) };
+        let name = format!("table_of_kind_{seed}_equals_uncached");
+        let test = move |context: &Context| equals_uncached(context, spec.clone(), 60);
+        if is_full() {
+            suite.on_gpus(&name, test);
+        } else {
+            suite.on_real_gpus(&name, test);
         }
-    };
-    if is_full() {
-        suite.on_gpus("every_kind_of_table_equals_uncached", every_kind);
-    } else {
-        suite.on_real_gpus("every_kind_of_table_equals_uncached", every_kind);
     }
     suite.on_real_gpus("unpooled_halves_equal_uncached", |context| {
         let (table_dtype, bounds_check) = (DType::F16, BoundsCheck::Ignore);
