@@ -1,6 +1,6 @@
 //! `fbgemm kernels`.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use fbgemm_codegen::Target;
 use fbgemm_gpu::{cache, compiler};
 use indicatif::ProgressBar;
@@ -13,16 +13,25 @@ pub enum Command {
         /// The architectures, such as sm_80, sm_90a or gfx942
         #[arg(long, required = true, value_delimiter = ',', value_name = "ARCH,...")]
         arch: Vec<Target>,
+        /// Only the kernels of these modules, such as gpu, tbe-common or jagged [default: all]
+        #[arg(long, value_delimiter = ',', value_name = "MODULE,...")]
+        module: Vec<String>,
     },
 }
 
-pub fn run(Command::Warm { arch }: &Command) -> Result<String> {
+pub fn run(Command::Warm { arch, module }: &Command) -> Result<String> {
+    let known: Vec<_> = fbgemm::CATALOGS.iter().map(|catalog| catalog.module).collect();
+    if let Some(name) = module.iter().find(|name| !known.contains(&name.as_str())) {
+        bail!("--module must be among {}, but is `{name}`", known.join(", "));
+    }
+    let chosen =
+        fbgemm::CATALOGS.iter().filter(|catalog| module.is_empty() || module.iter().any(|name| name == catalog.module));
     let folder =
         cache::default_folder().with_context(|| format!("there is no cache folder: set {}", cache::VARIABLE))?;
     let mut lines = Vec::new();
     for target in arch {
         let compiler = compiler::find(target)?;
-        let kernels: Vec<_> = fbgemm::CATALOGS.iter().flat_map(|catalog| catalog.ahead_of_time(target)).collect();
+        let kernels: Vec<_> = chosen.clone().flat_map(|catalog| catalog.ahead_of_time(target)).collect();
         let (progress, outcomes) = (ProgressBar::new(kernels.len() as u64), Mutex::new(Vec::new()));
         fbgemm::Context::cpu().parallel_for(kernels.len(), &|i| {
             let outcome = cache::warm(&folder, &*compiler, &kernels[i], target);

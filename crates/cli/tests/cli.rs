@@ -175,12 +175,16 @@ fn quantizes_and_scores() {
 fn warm_cache() {
     let folder = tempfile::tempdir().unwrap();
     let warm = || {
-        fbgemm(&["kernels", "warm", "--arch", "sm_90a"])
+        fbgemm(&["kernels", "warm", "--arch", "sm_90a", "--module", "gpu,tbe-common"])
             .env("FBGEMM_RS_CACHE", folder.path())
             .stdout(Stdio::piped())
             .spawn()
             .unwrap()
     };
+    assert_fails(
+        fbgemm(&["kernels", "warm", "--arch", "sm_90a", "--module", "x"]).output().unwrap(),
+        &["jagged", "`x`"],
+    );
     assert!(stdout(warm().wait_with_output().unwrap()).starts_with("sm_90a: "));
     let entries: Vec<_> = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     // Two processes fill the same gaps at once.
