@@ -3,6 +3,7 @@
 use super::layout::{Numbers, Operand, Scaling};
 use super::matrix::{Blocks, Codes, Matrix};
 use crate::formats::Kind;
+use fbgemm_core::backend::ALIGNMENT;
 use fbgemm_core::validate::{self, FLOATS};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 
@@ -31,7 +32,12 @@ fn merged(shape: &[usize], strides: &[usize]) -> Option<usize> {
 impl Checker<'_> {
     /// The elements in row-major order, under these strides.
     fn dense(&mut self, view: View<'_>, strides: [usize; 3]) -> Result<Numbers> {
-        if view.is_contiguous() {
+        self.aligned(view, strides, 1)
+    }
+
+    /// As `dense`, from an address that is a multiple of `bytes`.
+    fn aligned(&mut self, view: View<'_>, strides: [usize; 3], bytes: usize) -> Result<Numbers> {
+        if view.is_contiguous() && view.as_ptr().addr().is_multiple_of(bytes) {
             return Ok(Numbers::new(view, strides));
         }
         let copy = self.context.copy(view)?;
@@ -83,7 +89,7 @@ impl Checker<'_> {
         let group = |stride| if stack { stride } else { 0 };
         let codes = match merged(&leading[first..], &strides[first..last]) {
             Some(line) if !shuffled => Numbers::new(view, [group(strides[0]), line, strides[last]]),
-            _ => self.dense(view, [group(lines * width), width, 1])?,
+            _ => self.aligned(view, [group(lines * width), width, 1], ALIGNMENT)?,
         };
         let mut operand = Operand {
             codes: Numbers { kind, ..codes },
@@ -137,13 +143,8 @@ impl Checker<'_> {
             return Err(Error::invalid(name, expected, format_args!("of shape {:?}", scales.shape())));
         }
         let strides = [runs * lines, 1, lines];
-        (operand.scales, operand.block_places) = (self.dense(scales, strides)?, size.max(1));
+        (operand.scales, operand.block_places) = (self.aligned(scales, strides, ALIGNMENT)?, size.max(1));
         operand.scaling = if tables { Scaling::Tables } else { Scaling::Affine };
-        if tables && !operand.scales.data.addr().is_multiple_of(8) {
-            let copy = self.context.copy(scales)?;
-            operand.scales.data = copy.view().as_ptr();
-            self.copies.push(copy);
-        }
         if let Some(zeros) = zeros {
             validate::device(zeros_name, &zeros, self.context)?;
             if tables {
@@ -151,7 +152,7 @@ impl Checker<'_> {
             }
             validate::dtype(zeros_name, &zeros, &[scales.dtype()])?;
             validate::shape(zeros_name, &zeros, scales.shape())?;
-            operand.zeros = self.dense(zeros, strides)?;
+            operand.zeros = self.aligned(zeros, strides, ALIGNMENT)?;
         }
         Ok(())
     }

@@ -27,13 +27,11 @@ fn feed(p: &Layout, fast: bool) -> Option<Feed> {
         let whole = of.block_places.is_multiple_of(128) || of.block_places >= p.depth;
         matches!(of.scaling, Scaling::Blocks | Scaling::BlocksByGroup) && of.scales.kind == Kind::F32 && whole
     };
-    let is_across = |of: &Operand| of.codes.line == 1 && of.codes.place != 1 && of.scaling == Scaling::None;
     let plain = x.scaling == Scaling::None && w.scaling == Scaling::None;
     let runs = x.scaling == Scaling::None && w.block_places.is_multiple_of(128 / x.codes.kind.size());
     let out = if x.codes.kind == Kind::F16 { Kind::F16 } else { Kind::BF16 };
     let is_plainly_stored = p.adds == 0 && p.out_kind == out;
-    let is_deep =
-        p.grouping == Grouping::Deep && is_across(x) && is_across(w) && (is_plainly_stored || p.out_kind == Kind::F32);
+    let is_deep = p.grouping == Grouping::Deep && plain && (is_plainly_stored || p.out_kind == Kind::F32);
     match (x.codes.kind, w.codes.kind) {
         _ if p.depth == 0 || p.groups == 0 => None,
         (Kind::F16, Kind::F16) | (Kind::BF16, Kind::BF16) if is_deep => Some(Feed::Deep),
@@ -43,7 +41,7 @@ fn feed(p: &Layout, fast: bool) -> Option<Feed> {
         // Longer sums could overflow.
         (Kind::I8, Kind::I8) if plain && p.depth < 1 << 17 => Some(Feed::Direct),
         (Kind::F16, Kind::F16) | (Kind::BF16, Kind::BF16) if plain => {
-            Some(if is_across(w) { Feed::Across } else { Feed::Direct })
+            Some(if w.codes.line == 1 && w.codes.place != 1 { Feed::Across } else { Feed::Direct })
         }
         (Kind::BF16, Kind::E4M3) if plain => Some(Feed::Widened),
         (Kind::BF16, Kind::Int4) if runs => Some(Feed::Packed),
@@ -88,15 +86,6 @@ fn codes(queue: &Queue<'_>, codes: Numbers, extents: [usize; 3], tile: [usize; 2
     Ok((dense(copy.data()), Some(copy)))
 }
 
-/// Tiles of an operand whose lines are neighbours, in which each group of places ends where the tensor seems to.
-///
-/// Both other axes step through the places, from `depth` places before the first. Place `k` of a group of `size` that
-/// ends at `end` is at `depth - size + k` along the one and at `end` along the other, so later places read as zeros.
-fn deep(of: &Operand, depth: usize) -> Tiling {
-    let data = of.codes.data.wrapping_sub(2 * depth * of.codes.place);
-    Tiling { pitches: [2 * of.codes.place; 2], ..tiling(data, 2, [of.lines, depth, depth + 1], [0; 2], [64, 64]) }
-}
-
 /// In the order of a launch's maps.
 type Tilings = [Option<Tiling>; 5];
 
@@ -104,16 +93,21 @@ type Tilings = [Option<Tiling>; 5];
 fn tilings(queue: &Queue<'_>, p: &Layout, shape: &Shape, plan: Plan) -> Result<(Tilings, [Option<Tensor>; 2])> {
     let (x, w, Shape { feed, depth, groups, features, .. }) = (&p.x, &p.w, *shape);
     let (piece, slab, slabs) = (plan.tokens.min(64), shape.slab(), shape.slabs(plan.tokens));
+    let across = |of: &Operand, matrices| {
+        codes(
+            queue,
+            Numbers { line: of.codes.place, place: of.codes.line, ..of.codes },
+            [of.lines, depth, matrices],
+            [64, slab],
+        )
+    };
     let of_x = match feed {
-        Feed::Deep => (deep(x, depth), None),
+        Feed::Deep => across(x, 1)?,
         _ => codes(queue, x.codes, [depth, x.lines, p.matrices()], [slab, piece])?,
     };
     let of_w = match feed {
-        Feed::Across => {
-            let transposed = Numbers { line: w.codes.place, place: 1, ..w.codes };
-            codes(queue, transposed, [features, depth, groups], [64, slab])?
-        }
-        Feed::Deep => (deep(w, depth), None),
+        Feed::Across => across(w, groups)?,
+        Feed::Deep => across(w, 1)?,
         Feed::Packed => codes(queue, w.codes, [depth / 2, features, groups], [slabs * slab / 2, FEATURES])?,
         Feed::Shuffled => {
             // An element is one thread's part of one product, and a row has those of all features.

@@ -16,8 +16,7 @@ DEVICE void load_tiles(const Launch& p) {
             Barrier full = ring.full();
             ring.empty().await(ring.parity ^ 1);
             full.arrive_expecting(W_BYTES + SLABS * pieces * PIECE * 128 + (has_zeros ? 2 : 1) * scale_bytes);
-            // `deep` in `hopper.rs` explains these coordinates.
-            if (FEED == BOTH_ACROSS) place += (u32)(product.depth - tile.part.places), group = (u32)(tile.part.place + tile.part.places);
+            if (FEED == BOTH_ACROSS) place += (u32)tile.part.place, group = 0;
             if (W_ACROSS) {
                 load_tile(to, p.w, tile.feature, place, group, full, for_w);
                 load_tile(to + W_BYTES / 2, p.w, tile.feature + 64, place, group, full, for_w);

@@ -68,7 +68,7 @@ template <u32 WIDTH> DEVICE void multiply_tile(const Launch& p, const Tiles& til
     u32 sums[WIDTH / 2] = {};
     if constexpr (UNPACKS) sum_unpacked({product.w, tile.first_step}, sums, ring, tile.end_step - tile.first_step);
     else if constexpr (FEED == PROMOTED) sum_promoted(p, sums, ring, tile.end_step - tile.first_step);
-    else sum_directly(sums, ring, tile.end_step - tile.first_step);
+    else sum_directly(sums, ring, tile.end_step - tile.first_step, (u32)tile.part.places);
     if constexpr (SPLIT) {
         join_sums(sums);
         if (rank_in_cluster() > 0) return;

@@ -18,11 +18,24 @@ template <u32 COUNT> DEVICE void start_stage(u32 (&sums)[COUNT], u32 stage, u32 
     end_products();
 }
 
-template <u32 COUNT> DEVICE void sum_directly(u32 (&sums)[COUNT], Ring& ring, u32 steps) {
+// A group's last stage goes on into the next group. This zeroes its rows from `places` on, in the warpgroup's half of
+// `w` and in each piece of `x`. Both warpgroups write the same zeros to `x`, so neither waits for the other.
+DEVICE void clear_next_group(u8* stage, u32 half, u32 pieces, u32 places) {
+#pragma unroll 1
+    for (u32 at = 128 * places + 16 * (thread_id() % 128); at < 128 * STEP; at += 16 * 128) {
+        *(FourWords*)(stage + half * W_BYTES / 2 + at) = {};
+        for (u32 piece = 0; piece < pieces; ++piece) *(FourWords*)(stage + W_BYTES + piece * 128 * STEP + at) = {};
+    }
+    publish_shared();
+    sync_named(1 + half, 128);
+}
+
+template <u32 COUNT> DEVICE void sum_directly(u32 (&sums)[COUNT], Ring& ring, u32 steps, u32 places) {
     u32 half = warpgroup();
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
         ring.full().await(ring.parity);
+        if (FEED == BOTH_ACROSS && step == places / STEP) clear_next_group(ring.data(), half, 2 * COUNT / PIECE, places % STEP);
         start_stage(sums, ring.address(), half, step > 0);
         // The other warpgroup keeps the tensor cores busy meanwhile.
         await_products<0>();
