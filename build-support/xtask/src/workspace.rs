@@ -95,9 +95,9 @@ mod tests {
 
     #[test]
     fn a_change_reaches_its_users_and_no_further() {
-        let users = ["fbgemm", "fbgemm-benches", "fbgemm-cli", "fbgemm-tbe-training-backward", TORCH];
+        let users = ["fbgemm", "fbgemm-benches", "fbgemm-cache", "fbgemm-cli", "fbgemm-tbe-training-backward", TORCH];
         assert_eq!(affected_by("crates/tbe-training-backward/src/lib.rs"), users);
-        assert_eq!(affected_by("crates/tbe-training-backward/tests/backward/main.rs"), [users[3]]);
+        assert_eq!(affected_by("crates/tbe-training-backward/tests/backward/main.rs"), [users[4]]);
         assert_eq!(affected_by("python/fbgemm_gpu/__init__.py"), [TORCH]);
         assert!(affected_by("docs/architecture.md").is_empty());
         assert_eq!(affected_by("Cargo.lock").len(), packages().unwrap().len());
