@@ -32,7 +32,7 @@ CASES = [
     Case("linearize_cache_indices_from_row_idx", rows, **ON_GPU),
     Case("lxu_cache_slot", lambda: (2**40 + 12345, 977), peer=("cuda",)),
     Case("lxu_cache_lookup", tags, **ON_GPU),
-    Case("direct_mapped_lxu_cache_lookup", lambda: (torch.arange(5), torch.tensor([[3]]), 4), **ON_GPU),
+    Case("direct_mapped_lxu_cache_lookup", lambda: (torch.arange(5), torch.tensor([[3]]), 5), **ON_GPU),
     Case("lxu_cache_locations_update", lambda: (locations(), torch.arange(5).int()), **ON_GPU),
     Case("lxu_cache_locking_counter_decrement", lambda: (torch.full((3, 32), 2).int(), locations()), **ON_GPU),
 ]
