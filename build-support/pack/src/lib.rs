@@ -82,14 +82,18 @@ pub fn build(catalog: &Catalog) -> Result<()> {
     Ok(fs::write(out.join("pack.rs"), format!("&[\n{pack}]\n"))?)
 }
 
-/// The chosen architectures, or else the usual ones, of the back ends that are enabled.
+/// The chosen architectures, or else the usual ones, of the back ends that are enabled. Only the runtime's crate
+/// has those features whichever crate asked for them, so it tells the modules.
 fn targets() -> Result<Vec<Target>> {
-    let names = env::var(TARGETS).unwrap_or_else(|_| "sm_80,sm_90a,gfx90a,gfx942".to_owned());
+    let of_runtime = env::var("DEP_FBGEMM_GPU_TARGETS").ok();
+    let names =
+        of_runtime.clone().or(env::var(TARGETS).ok()).unwrap_or_else(|| "sm_80,sm_90a,gfx90a,gfx942".to_owned());
     let parsed = names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::parse);
     let mut targets = parsed.collect::<Result<Vec<Target>, _>>().map_err(|error| anyhow!("{TARGETS}: {error}"))?;
     let feature =
         |target: &Target| if matches!(target, Target::Cuda(_)) { "CARGO_FEATURE_CUDA" } else { "CARGO_FEATURE_ROCM" };
-    targets.retain(|target| env::var_os(feature(target)).is_some());
+    targets.retain(|target| of_runtime.is_some() || env::var_os(feature(target)).is_some());
+    println!("cargo::metadata=targets={}", targets.iter().map(Target::to_string).collect::<Vec<_>>().join(","));
     Ok(targets)
 }
 

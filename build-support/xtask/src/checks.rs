@@ -98,7 +98,9 @@ pub fn ahead_of_time(packages: &[Package], thorough: bool) -> Result<()> {
     }
     if !in_command {
         return shell::run(
-            cargo(&["check", "--features", "aot"]).args(modules).env("FBGEMM_RS_AOT_TARGETS", targets.join(",")),
+            cargo(&["check", "--features", "aot,cuda,rocm"])
+                .args(modules)
+                .env("FBGEMM_RS_AOT_TARGETS", targets.join(",")),
         );
     }
     let mut doctor = cargo(&["run", "--package", "fbgemm-cli", "--features", "aot,rocm", "--", "doctor"]);
