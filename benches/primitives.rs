@@ -9,7 +9,7 @@ use fbgemm::quantize::{Format, dequantize, quantize};
 use fbgemm::sparse::{self, Bags, Bucketing};
 use fbgemm::tbe::{Algorithm, Batch, EmbeddingBags, Plan};
 use fbgemm::{Context, DType, Result, SimdLevel, View, inference, jagged};
-use fbgemm_tbe_common::workload::{Traffic, draw};
+use fbgemm_tbe_common::internal::workload::{Traffic, draw};
 
 const ROWS: usize = 4096;
 const DIM: usize = 64;

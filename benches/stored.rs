@@ -6,7 +6,7 @@ use fastrand::Rng;
 use fbgemm::cache::StoredBags;
 use fbgemm::tbe::{Algorithm, Batch, Plan};
 use fbgemm::{Context, DType};
-use fbgemm_tbe_common::workload::{Traffic, draw};
+use fbgemm_tbe_common::internal::workload::{Traffic, draw};
 use std::path::Path;
 use std::process::Command;
 use std::time::Instant;

@@ -3,7 +3,7 @@
 use crate::compiler::failure;
 use crate::memory::{Buffer, LAZY, page};
 use fbgemm_codegen::Target;
-use fbgemm_core::backend::{Direction, Stream};
+use fbgemm_core::internal::backend::{Direction, Stream};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
 use fbgemm_gpu::driver::{Driver, Event, Function, Info};
 use std::collections::HashMap;

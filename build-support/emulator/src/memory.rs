@@ -1,6 +1,6 @@
 //! Emulated device memory: each buffer ends at a guard page, with canaries in the slack on both sides.
 
-use fbgemm_core::backend::{ALIGNMENT, Shared};
+use fbgemm_core::internal::backend::{ALIGNMENT, Shared};
 
 const CANARY: u8 = 0xCA;
 /// Not a number as any float, and -1 as any integer.

@@ -4,7 +4,7 @@
 use crate::{floats, integers, rounded, unit};
 use fastrand::Rng;
 use fbgemm_core::{Context, DType, Tensor};
-use fbgemm_tbe_common::workload::{Traffic, draw};
+use fbgemm_tbe_common::internal::workload::{Traffic, draw};
 use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling};
 use std::collections::BTreeMap;
 

@@ -3,9 +3,9 @@
 //! Copies of those rows, in the order of their ids, make small tables on which the usual kernels run. Lookups sort the
 //! same way in those as in the whole tables, so every sum has the same order and the same bits.
 
-use fbgemm_core::validate::Dense;
+use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, Device, Result, Tensor, View};
-use fbgemm_tbe_common::batch::{Checked, HostBatch};
+use fbgemm_tbe_common::internal::batch::{Checked, HostBatch};
 use fbgemm_tbe_common::{Batch, Plan};
 use std::sync::{Mutex, PoisonError};
 

@@ -4,7 +4,7 @@ use fbgemm_codegen::{Catalog, Family, Source, source};
 
 fbgemm_codegen::pack!();
 
-static LINES: Source = source!("lines/", "lines.cuh", [fbgemm_gpu::kernels::UNITS]);
+static LINES: Source = source!("lines/", "lines.cuh", [fbgemm_gpu::kernels::RANDOM, fbgemm_gpu::kernels::UNITS]);
 
 pub static POPULATE: Family = Family {
     source: source!("lines/", "populate.cu", [source!("lines/", "sweep.cuh", [LINES]), fbgemm_gpu::kernels::SCAN]),
@@ -15,7 +15,7 @@ pub static POPULATE: Family = Family {
 };
 
 pub static LEASE: Family = Family {
-    source: source!("lines/", "lease.cu", [LINES, fbgemm_tbe_common::kernels::BOUNDS]),
+    source: source!("lines/", "lease.cu", [LINES, fbgemm_tbe_common::internal::BOUNDS]),
     entries: &[
         "cache_keys",
         "cache_addresses",
@@ -48,4 +48,5 @@ pub static LXU: Family = Family {
     pack: PACK,
 };
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog { module: "cache", families: &[&POPULATE, &LEASE, &LXU], common: Vec::new };

@@ -4,20 +4,43 @@
 //! host memory behind a cache on the GPU are an option of `EmbeddingBags` in the crate `fbgemm`.
 
 mod bags;
-#[doc(hidden)]
-pub mod distinct;
+#[allow(missing_docs)]
+mod distinct;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod lines;
-#[doc(hidden)]
-pub mod lxu;
-#[doc(hidden)]
-pub mod store;
+#[allow(missing_docs)]
+mod lines;
+#[allow(missing_docs)]
+mod lxu;
+#[allow(missing_docs)]
+mod store;
 
 pub use bags::{Pending, StoredBags, StoredBagsBuilder};
 #[cfg(feature = "gpu")]
 pub use lines::{GpuCache, GpuCacheStatistics, Policy};
 pub use store::{EvictBy, Expiry, Statistics, Usage};
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::CATALOG;
+
+    pub mod distinct {
+        pub use crate::distinct::*;
+    }
+
+    #[cfg(feature = "gpu")]
+    pub mod lines {
+        pub use crate::lines::*;
+    }
+
+    pub mod lxu {
+        pub use crate::lxu::*;
+    }
+
+    pub mod store {
+        pub use crate::store::*;
+    }
+}

@@ -20,12 +20,13 @@ pub enum Command {
 }
 
 pub fn run(Command::Warm { arch, module }: &Command) -> Result<String> {
-    let known: Vec<_> = fbgemm::CATALOGS.iter().map(|catalog| catalog.module).collect();
+    let known: Vec<_> = fbgemm::internal::CATALOGS.iter().map(|catalog| catalog.module).collect();
     if let Some(name) = module.iter().find(|name| !known.contains(&name.as_str())) {
         bail!("--module must be among {}, but is `{name}`", known.join(", "));
     }
-    let chosen =
-        fbgemm::CATALOGS.iter().filter(|catalog| module.is_empty() || module.iter().any(|name| name == catalog.module));
+    let chosen = fbgemm::internal::CATALOGS
+        .iter()
+        .filter(|catalog| module.is_empty() || module.iter().any(|name| name == catalog.module));
     let folder =
         cache::default_folder().with_context(|| format!("there is no cache folder: set {}", cache::VARIABLE))?;
     let mut lines = Vec::new();

@@ -1,6 +1,6 @@
 //! The execution context.
 
-use crate::backend::{Accelerator, Allocator, Stream, Threads};
+use crate::internal::backend::{Accelerator, Allocator, Stream, Threads};
 use crate::shape::Shape;
 use crate::threads::Pool;
 use crate::{DType, Device, Error, ErrorKind, Result, SimdLevel, Tensor, host};
@@ -56,6 +56,7 @@ impl Context {
 
     /// In strict mode a GPU operator waits for its kernels and reports bad data itself. Otherwise a later call or
     /// [`Context::check`] does. The CPU always reports at once.
+    #[must_use]
     pub fn with_strict(mut self, strict: bool) -> Self {
         self.strict = strict;
         self

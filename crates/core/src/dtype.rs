@@ -61,11 +61,11 @@ impl fmt::Display for DType {
 }
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::Pod {}
 }
 
-/// A Rust type that tensors can hold.
-pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+/// A Rust type that tensors can hold. No other crate can implement this.
+pub trait Element: Copy + Send + Sync + 'static + sealed::Sealed {
     /// This type as a value.
     const DTYPE: DType;
 }

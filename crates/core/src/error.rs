@@ -6,7 +6,7 @@ use std::fmt::{self, Display};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, in a form that a program can act on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument has the wrong type, shape, device or value.
@@ -55,15 +55,17 @@ impl Error {
     pub fn argument(&self) -> Option<&str> {
         self.0.argument.as_deref()
     }
+}
 
-    #[doc(hidden)]
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         Self(Box::new(Details { kind, operator: None, deferred: false, argument: None, message: message.to_string() }))
     }
 
     /// Reads "`argument` must be {expected}, but is {found}".
-    #[doc(hidden)]
     #[cold]
     pub fn invalid(argument: impl Display, expected: impl Display, found: impl Display) -> Self {
         let message = format_args!("`{argument}` must be {expected}, but is {found}");
@@ -73,7 +75,6 @@ impl Error {
     }
 
     /// As [`Error::invalid`], for one element of a tensor of indices or offsets.
-    #[doc(hidden)]
     #[cold]
     pub fn out_of_bounds(argument: &str, position: i64, expected: impl Display, found: i64) -> Self {
         let message = format_args!("`{argument}[{position}]` must be {expected}, but is {found}");
@@ -83,21 +84,18 @@ impl Error {
     }
 
     /// Names the operator, unless the error names one already.
-    #[doc(hidden)]
     pub fn during(mut self, operator: &'static str) -> Self {
         self.0.operator.get_or_insert(operator);
         self
     }
 
     /// Names the operator whose kernel met this. No caller renames it.
-    #[doc(hidden)]
     pub fn deferred(mut self, operator: &'static str) -> Self {
         self.0.deferred = true;
         self.during(operator)
     }
 
     /// Names the operator as the user called it, where that is another name for the one that failed.
-    #[doc(hidden)]
     pub fn called_as(mut self, operator: &'static str) -> Self {
         if !self.0.deferred {
             self.0.operator = Some(operator);

@@ -1,6 +1,6 @@
 //! Host memory.
 
-use crate::backend::{Allocation, Shared};
+use crate::internal::backend::{Allocation, Shared};
 use crate::{Error, ErrorKind, Result, View};
 use std::alloc::{self, Layout};
 

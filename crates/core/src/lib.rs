@@ -13,21 +13,15 @@
 //! # Ok::<(), fbgemm_core::Error>(())
 //! ```
 
-#[doc(hidden)]
-pub mod backend;
 mod context;
 mod device;
 mod dtype;
 mod error;
 mod host;
-#[doc(hidden)]
-pub mod random;
 mod shape;
 mod tensor;
 mod threads;
 mod transfer;
-#[doc(hidden)]
-pub mod validate;
 mod view;
 
 pub use context::Context;
@@ -37,3 +31,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal;

@@ -1,6 +1,6 @@
 //! Shapes and strides, held inline so that making a view allocates nothing.
 
-use crate::backend::MAX_RANK;
+use crate::internal::backend::MAX_RANK;
 use crate::{DType, Error, ErrorKind, Result};
 
 /// The extents of a tensor whose bytes are known to fit in an `isize`.

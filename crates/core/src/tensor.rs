@@ -1,6 +1,6 @@
 //! Owned tensors.
 
-use crate::backend::Allocation;
+use crate::internal::backend::Allocation;
 use crate::shape::Shape;
 use crate::{DType, Device, View, ViewMut};
 use std::any::Any;
@@ -39,15 +39,17 @@ impl Tensor {
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         ViewMut::new(self.view())
     }
+}
 
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl Tensor {
     /// The address of the first element, for kernels to write through.
-    #[doc(hidden)]
     pub fn data<T>(&self) -> *mut T {
         self.memory.data().cast()
     }
 
     /// What the allocator made to own the memory.
-    #[doc(hidden)]
     pub fn into_owner(self) -> Box<dyn Any + Send + Sync> {
         self.memory.into_owner()
     }

@@ -1,6 +1,6 @@
 //! The threads of a context that no framework supplies threads to.
 
-use crate::backend::Threads;
+use crate::internal::backend::Threads;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 

@@ -1,7 +1,8 @@
 //! Copies within a device, and between it and the host.
 
-use crate::backend::Direction;
-use crate::{Context, Device, Element, Error, ErrorKind, Result, Tensor, View, ViewMut, host, validate};
+use crate::internal::backend::Direction;
+use crate::internal::validate;
+use crate::{Context, Device, Element, Error, ErrorKind, Result, Tensor, View, ViewMut, host};
 
 impl Context {
     /// A contiguous copy on this context's device of a view on that device or on the CPU.

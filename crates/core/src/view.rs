@@ -1,6 +1,6 @@
 //! Borrowed tensors.
 
-use crate::backend::MAX_RANK;
+use crate::internal::backend::MAX_RANK;
 use crate::shape::Shape;
 use crate::{DType, Device, Element, Error, Result};
 use std::marker::PhantomData;
@@ -145,7 +145,7 @@ impl<'a> View<'a> {
 
     /// The elements as a slice. The view must be contiguous, on the CPU and of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&'a [T]> {
-        crate::validate::dtype("view", self, &[T::DTYPE])?;
+        crate::internal::validate::dtype("view", self, &[T::DTYPE])?;
         Ok(bytemuck::cast_slice(self.as_bytes()?))
     }
 
@@ -243,7 +243,7 @@ impl<'a> ViewMut<'a> {
 
     /// The elements as a slice. The view must be on the CPU and of type `T`.
     pub fn into_slice<T: Element>(self) -> Result<&'a mut [T]> {
-        crate::validate::dtype("view", &self.view, &[T::DTYPE])?;
+        crate::internal::validate::dtype("view", &self.view, &[T::DTYPE])?;
         self.into_bytes().map(bytemuck::cast_slice_mut)
     }
 
@@ -265,5 +265,11 @@ impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
 impl<'a, T: Element> From<&'a mut Vec<T>> for ViewMut<'a> {
     fn from(vector: &'a mut Vec<T>) -> Self {
         vector.as_mut_slice().into()
+    }
+}
+
+impl<'a, T: Element, const N: usize> From<&'a mut [T; N]> for ViewMut<'a> {
+    fn from(array: &'a mut [T; N]) -> Self {
+        array.as_mut_slice().into()
     }
 }

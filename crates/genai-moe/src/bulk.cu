@@ -3,7 +3,7 @@
 // Each lane moves one piece of one row into shared memory and out again, and many small blocks overlap each other's
 // waits. Pieces are taken a column at a time, so that a row which is named again is still in L2. Memory limits it.
 #include "hopper.cuh"
-#include "rows.cuh"
+#include "paired.cuh"
 
 struct Bulk {
     Rows rows;

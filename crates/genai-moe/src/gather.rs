@@ -12,7 +12,6 @@ pub fn gather<'a>(context: &Context, values: impl Into<View<'a>>, indices: impl 
 }
 
 /// As [`gather`], with the name that errors get.
-#[doc(hidden)]
 pub fn gather_as(name: &'static str, context: &Context, values: View<'_>, indices: View<'_>) -> Result<Tensor> {
     Operator::run(context, name, |op| {
         let indices = Ints::vector(op, "indices", indices)?;
@@ -27,7 +26,7 @@ pub fn gather_as(name: &'static str, context: &Context, values: View<'_>, indice
 /// The result from Hopper's copy engine, if the rows are large enough to pay for it.
 #[cfg(feature = "gpu")]
 fn in_bulk(op: &Operator<'_>, values: View<'_>, indices: &Ints<'_>) -> Result<Option<Tensor>> {
-    use crate::rows::{Rows, Valid};
+    use crate::paired::{Rows, Valid};
     use fbgemm_core::{DType, Device};
 
     let (rows, width) = fbgemm_segments::rows_of(op, "values", &values)?;

@@ -4,7 +4,7 @@ use fbgemm_codegen::{Catalog, Family, Source, source};
 
 fbgemm_codegen::pack!();
 
-static ROWS: Source = source!("", "rows.cuh", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::VECTORS]);
+static ROWS: Source = source!("", "paired.cuh", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::VECTORS]);
 
 const fn family(source: Source, entries: &'static [&'static str]) -> Family {
     Family { source, entries, constants: &[], hopper_only: false, pack: PACK }
@@ -30,5 +30,6 @@ pub static SCATTER: Family = family(
     &["add_by_search", "key_indices", "add_sorted", "find_padded_sources"],
 );
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog =
     Catalog { module: "genai-moe", families: &[&BULK, &REGROUP, &ROUTE, &SCATTER], common: Vec::new };

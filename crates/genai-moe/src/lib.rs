@@ -26,16 +26,23 @@
 
 mod gather;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
+mod paired;
 mod regroup;
 mod route;
-mod rows;
 mod scatter;
 mod tokens;
 
-pub use gather::{gather, gather_as};
+pub use gather::gather;
 pub use regroup::Regrouping;
 pub use route::{Router, Routes};
 pub use scatter::ScatterAdd;
 pub use tokens::Tokens;
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::gather::gather_as;
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::CATALOG;
+}

@@ -1,7 +1,8 @@
 //! What goes into an expert's layers.
 
 use fbgemm_core::{Context, DType, Result, Tensor, View};
-use fbgemm_genai_quantize::{Granularity, Quantized, Quantizer, Source, Step};
+use fbgemm_genai_quantize::internal::{Source, Step};
+use fbgemm_genai_quantize::{Granularity, Quantized, Quantizer};
 
 /// Rows of F32, F16 or BF16 that are worked out in `f32` as they are written or quantized, in one pass.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +45,8 @@ impl<'a> Tokens<'a> {
     /// # Errors
     /// If an index is outside the scores.
     pub fn run(&self, context: &Context) -> Result<Tensor> {
-        let dtype = Some(self.source.values.dtype()).filter(|dtype| fbgemm_core::validate::FLOATS.contains(dtype));
+        let dtype =
+            Some(self.source.values.dtype()).filter(|dtype| fbgemm_core::internal::validate::FLOATS.contains(dtype));
         Ok(Quantizer::times(dtype.unwrap_or(DType::F32), 1.0).named(self.name).run_on(context, &self.source)?.codes)
     }
 

@@ -5,7 +5,7 @@ use fbgemm_codegen::{Catalog, Constant, Family, Source, source};
 fbgemm_codegen::pack!();
 
 static FORMATS: Source =
-    source!("", "formats.cuh", [fbgemm_quantize::kernels::MINIFLOAT, fbgemm_gpu::kernels::VECTORS]);
+    source!("", "formats.cuh", [fbgemm_quantize::internal::MINIFLOAT, fbgemm_gpu::kernels::VECTORS]);
 static JOB: Source = source!("product/", "product.cuh", [fbgemm_segments::kernels::CHECKS, FORMATS]);
 static PIPELINE: Source = source!(
     "product/",
@@ -83,6 +83,7 @@ pub static SHUFFLE: Family = Family {
     pack: PACK,
 };
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog {
     module: "genai-quantize",
     families: &[&PRODUCT, &PRODUCT_HOPPER, &QUANTIZE, &RESCALE, &SHUFFLE],

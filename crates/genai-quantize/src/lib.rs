@@ -18,8 +18,7 @@
 
 mod formats;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
 mod product;
 mod quantize;
 mod rescale;
@@ -29,9 +28,13 @@ pub use product::{Groups, Matrix, Product};
 pub use quantize::{Granularity, Quantized, Quantizer};
 pub use rescale::dequantize;
 pub use shuffle::{pack_int4, shuffle_int4};
+
+/// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
-pub use {
-    formats::{narrow, widen},
-    quantize::{Source, Step},
-    rescale::rescale,
-};
+pub mod internal {
+    pub use crate::formats::{narrow, widen};
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::CATALOG;
+    pub use crate::quantize::{Source, Step};
+    pub use crate::rescale::rescale;
+}

@@ -2,7 +2,7 @@
 
 use crate::{Queue, lock};
 use bytemuck::Pod;
-use fbgemm_core::backend::Allocation;
+use fbgemm_core::internal::backend::Allocation;
 use fbgemm_core::{Device, Result};
 use std::any::Any;
 use std::sync::{Arc, Mutex};

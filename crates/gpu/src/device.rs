@@ -5,7 +5,7 @@ use crate::driver::{Binding, Driver, Event, Info, outside_capture};
 use crate::faults::{Faults, Mailboxes};
 use crate::loader::Loader;
 use crate::{Queue, lock};
-use fbgemm_core::backend::{Accelerator, Allocation, Direction, Shared, Stream};
+use fbgemm_core::internal::backend::{Accelerator, Allocation, Direction, Shared, Stream};
 use fbgemm_core::{Context, Device, Result, View};
 use std::collections::HashMap;
 use std::path::PathBuf;

@@ -2,7 +2,7 @@
 
 use crate::hopper::{self, Clusters, TensorMap, Tiling};
 use fbgemm_codegen::Target;
-use fbgemm_core::backend::{Direction, Stream};
+use fbgemm_core::internal::backend::{Direction, Stream};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
 use std::ffi::c_void;
 

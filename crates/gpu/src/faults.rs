@@ -5,7 +5,7 @@
 
 use crate::driver::outside_capture;
 use crate::{Queue, Runtime, lock};
-use fbgemm_core::backend::{Allocation, Shared};
+use fbgemm_core::internal::backend::{Allocation, Shared};
 use fbgemm_core::{Error, Result};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};

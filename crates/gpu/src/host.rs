@@ -2,7 +2,7 @@
 
 use crate::driver::{Binding, Hint, HostKind, outside_capture};
 use crate::{Queue, Runtime};
-use fbgemm_core::backend::{Allocation, Allocator, Shared, prefer_huge_pages};
+use fbgemm_core::internal::backend::{Allocation, Allocator, Shared, prefer_huge_pages};
 use fbgemm_core::{Context, DType, Device, Result};
 use memmap2::MmapMut;
 use std::sync::Arc;

@@ -3,7 +3,7 @@
 use crate::driver::{Event, outside_capture};
 use crate::{Queue, Runtime, lock};
 use fbgemm_core::Result;
-use fbgemm_core::backend::Stream;
+use fbgemm_core::internal::backend::Stream;
 
 /// The work that a stream had at some moment.
 pub struct Mark {

@@ -4,7 +4,7 @@ use crate::device::Gpu;
 use crate::driver::{Binding, Driver, Info, outside_capture};
 use crate::{FaultSink, FaultSite, lock};
 use fbgemm_codegen::Kernel;
-use fbgemm_core::backend::Stream;
+use fbgemm_core::internal::backend::Stream;
 use fbgemm_core::{Context, DType, Error, Result, Tensor};
 use std::any::Any;
 use std::collections::hash_map::Entry;

@@ -63,6 +63,7 @@ pub static UNIQUE: Family = Family {
     pack: PACK,
 };
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog =
     Catalog { module: "jagged", families: &[&PADDING, &SOFTMAX, &PRODUCTS, &LISTS, &UNIQUE], common };
 

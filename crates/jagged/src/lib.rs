@@ -30,8 +30,7 @@
 //! [`Context::with_strict`](fbgemm_core::Context::with_strict).
 
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
 mod lists;
 mod offsets;
 mod padding;
@@ -57,3 +56,10 @@ pub use select::{
 };
 pub use softmax::{jagged_softmax, jagged_softmax_backward};
 pub use unique::{Unique, jagged_acc_weights_and_counts, jagged_hash_size_cumsum, jagged_unique_indices};
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::CATALOG;
+}

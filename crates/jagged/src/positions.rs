@@ -1,7 +1,8 @@
 //! Where rows are in their segments.
 
 use crate::lists::*;
-use fbgemm_core::{Context, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::{Context, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, Segments, Size, Starts, check, offsets_of};
 
 /// The numbers from zero to below each length, back to back, in the type of the lengths. This waits for a GPU.

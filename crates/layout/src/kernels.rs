@@ -28,6 +28,7 @@ pub static COMBINE: Family = Family {
     pack: PACK,
 };
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog {
     module: "layout",
     families: &[&COLUMNS, &RECAT, &COMBINE],

@@ -31,8 +31,7 @@
 mod columns;
 mod combine;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
 mod merge;
 mod permute;
 mod recat;
@@ -45,6 +44,13 @@ pub use recat::{recat_embedding_grad_output, recat_embedding_grad_output_batch};
 pub use regroup::{Regrouping, permute_multi_embedding, permute_multi_embedding_backward, regroup_keyed_tensor};
 
 use fbgemm_core::{Context, Element, Result, Tensor, View};
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::CATALOG;
+}
 
 /// A short table of whole words on the context's device. Unlike `Context::copy`, this does not wait for a GPU.
 fn upload<T: Element>(context: &Context, table: &[T], shape: &[usize]) -> Result<Tensor> {

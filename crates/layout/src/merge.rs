@@ -1,7 +1,7 @@
 //! Joins or adds up the results of shards.
 
 use crate::columns::{self, Pieces, Way};
-use fbgemm_core::validate;
+use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::Operator;
 

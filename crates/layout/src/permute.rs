@@ -1,7 +1,8 @@
 //! Puts the features of one matrix in another order.
 
 use crate::columns::{self, Pieces, Way};
-use fbgemm_core::{Context, Error, Result, Tensor, View, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, check};
 
 /// An order of the features of a matrix.

@@ -1,7 +1,8 @@
 //! Regroups the features of several matrices into other matrices.
 
 use crate::columns::{self, Pieces, Way};
-use fbgemm_core::{Context, Error, Result, Tensor, View, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 use std::collections::HashMap;
 

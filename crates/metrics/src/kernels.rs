@@ -13,4 +13,5 @@ static REALS: Source = source!("", "reals.cuh", [fbgemm_segments::kernels::CHECK
 pub static AUC: Family = family(source!("auc/", "auc.cu", [REALS]), &["trace_curves", "join_curves"]);
 pub static CALIBRATION: Family = family(source!("calibration/", "calibration.cu", [REALS]), &["calibrate"]);
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog { module: "metrics", families: &[&AUC, &CALIBRATION], common: Vec::new };

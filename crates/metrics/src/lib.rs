@@ -15,9 +15,15 @@
 mod auc;
 mod calibration;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
 mod reals;
 
 pub use auc::auc;
 pub use calibration::{Bins, Calibrated, Calibration, calibrate};
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::CATALOG;
+}

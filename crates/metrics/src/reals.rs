@@ -1,6 +1,6 @@
 //! Numbers of any type, read and written as `f64`. `reals.cuh` is the same for kernels.
 
-use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{DType, Result, Tensor, View, bf16, f16};
 use fbgemm_segments::Operator;
 

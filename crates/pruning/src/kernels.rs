@@ -5,7 +5,7 @@ use fbgemm_codegen::{Catalog, Family, source};
 fbgemm_codegen::pack!();
 
 pub static HASHING: Family = Family {
-    source: source!("hashing/", "hashing.cu", [fbgemm_segments::kernels::CHECKS]),
+    source: source!("hashing/", "hashing.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::RANDOM]),
     entries: &["hash_ids", "zch_find", "zch_bid", "zch_settle", "zch_last_rounds", "zch_finish"],
     constants: &[],
     hopper_only: false,
@@ -30,4 +30,5 @@ pub static PRUNING: Family = Family {
     pack: PACK,
 };
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog { module: "pruning", families: &[&HASHING, &PRUNING], common: Vec::new };

@@ -19,13 +19,19 @@
 mod hashing;
 mod in_training;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
 mod rowwise;
 
 pub use hashing::{Eviction, Probing, Slots, find_slots, murmur_hash3, take_slots};
 pub use in_training::{Feature, Reassigned, count_uses, init_addresses, reassign_rows, remap_indices};
 pub use rowwise::{Keep, prune_rows};
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::CATALOG;
+}
 
 #[cfg(feature = "gpu")]
 fn grid(work: usize) -> fbgemm_gpu::Grid {

@@ -1,7 +1,8 @@
 //! Pruning after training.
 
-use fbgemm_core::validate::{self, Dense, INDICES};
-use fbgemm_core::{Context, DType, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense, INDICES};
+use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, gather, rows_of};
 
 /// Which rows [`prune_rows`] keeps.

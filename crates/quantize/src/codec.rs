@@ -4,7 +4,7 @@
 
 use crate::Minifloat;
 use fbgemm_core::f16;
-use fbgemm_core::random::mix;
+use fbgemm_core::internal::random::mix;
 
 /// Adding this rounds a small number to an integer, ties to even, which the low bits then hold.
 const INTEGERS: f32 = 12_582_912.0;

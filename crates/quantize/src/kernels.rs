@@ -4,6 +4,7 @@ use fbgemm_codegen::{Catalog, Constant, Family, Kernel, Source, source};
 
 fbgemm_codegen::pack!();
 
+/// Small floats of any layout.
 pub static MINIFLOAT: Source = source!("", "minifloat.cuh", [fbgemm_gpu::kernels::PRELUDE]);
 static CODEC: Source = source!("", "codec.cuh", [MINIFLOAT, fbgemm_gpu::kernels::RANDOM]);
 static LAYOUT: Source = source!("", "layout.cuh", [CODEC, fbgemm_gpu::kernels::FAULTS, fbgemm_gpu::kernels::VECTORS]);
@@ -24,6 +25,7 @@ pub static QUANTIZE: Family = Family {
     pack: PACK,
 };
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog { module: "quantize", families: &[&QUANTIZE], common };
 
 /// F32 values in the row-wise formats.

@@ -22,8 +22,7 @@ mod format;
 #[cfg(feature = "gpu")]
 mod gpu;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
 mod layout;
 mod minifloat;
 
@@ -31,3 +30,10 @@ pub use decode::{dequantize, dequantize_mixed, dequantize_to_width};
 pub use encode::{quantize, quantize_into, quantize_mixed, quantize_with_ranges};
 pub use format::{ExponentRounding, Format, Fp8};
 pub use minifloat::Minifloat;
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::{CATALOG, MINIFLOAT};
+}

@@ -1,7 +1,7 @@
 //! Lists of offsets, lengths or indices.
 
 use crate::Operator;
-use fbgemm_core::validate::{self, Dense, INDICES};
+use fbgemm_core::internal::validate::{self, Dense, INDICES};
 use fbgemm_core::{DType, Element, Error, Result, Tensor, View};
 
 /// A dense list of `i32` or `i64` on an operator's device, with the name that errors give it. Its values are unchecked.

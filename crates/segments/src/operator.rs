@@ -1,6 +1,7 @@
 //! One call of an operator, and the sizes that it is given.
 
-use fbgemm_core::{Context, Error, Result, View, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, Error, Result, View};
 use std::ops::{Deref, Range};
 use std::sync::{Mutex, PoisonError};
 

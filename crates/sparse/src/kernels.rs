@@ -47,6 +47,7 @@ pub static TRANSPOSE: Family = family(
 pub static UNARY: Family =
     family(source!("unary/", "unary.cu", [fbgemm_segments::kernels::CHECKS, NUMBERS]), &["pool_unary", "locate_unary"]);
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog {
     module: "sparse",
     families: &[&ADS, &BUCKETIZE, &LINEAR, &PERMUTE, &SAMPLING, &SUMS, &TRANSPOSE, &UNARY],

@@ -21,8 +21,7 @@ mod ads;
 mod bucketize;
 mod data;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
 #[cfg(feature = "gpu")]
 mod launch;
 mod linear;
@@ -48,3 +47,10 @@ pub use select::{
 pub use sums::{complete_cumsum, exclusive_cumsum, inclusive_cumsum, segment_sum};
 pub use transpose::{Origin, Transposed, transpose_lookups};
 pub use unary::{UnaryLookups, unary_embeddings, unary_embeddings_backward};
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::CATALOG;
+}

@@ -1,6 +1,6 @@
 //! Choosing rows by index, from one table or from many at once.
 
-use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Lookup, Operator, gather_all, rows_of, scatter_add_all, with_rows};
 

@@ -27,4 +27,5 @@ pub static KEYS: Family = Family {
     pack: PACK,
 };
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog { module: "tbe-common", families: &[&BOUNDS_CHECK, &KEYS], common: Vec::new };

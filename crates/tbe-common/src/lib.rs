@@ -1,32 +1,51 @@
 //! What all table-batched embedding (TBE) operators share: the [`Plan`] of a set of tables, a [`Batch`] of lookups
 //! into them, the rules for bad indices and offsets, and what a forward call [saves](Saved) for its backward call.
 
-#[doc(hidden)]
-pub mod batch;
+#[allow(missing_docs)]
+mod batch;
 mod bounds;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+#[allow(missing_docs)]
+mod kernels;
 mod plan;
-#[doc(hidden)]
-pub mod pool;
+#[allow(missing_docs)]
+mod pool;
 mod rows;
-#[doc(hidden)]
-pub mod saved;
-#[doc(hidden)]
-pub mod workload;
+#[allow(missing_docs)]
+mod saved;
+#[allow(missing_docs)]
+mod workload;
 
 pub use batch::Batch;
-#[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub use bounds::gpu::Audit;
 pub use bounds::{BoundsCheck, bounds_check_indices};
-#[doc(hidden)]
-pub use bounds::{Repairs, describe_fault, repair_counter};
-#[doc(hidden)]
-pub use plan::{Feature, TableLayout};
 pub use plan::{Plan, PlanBuilder, Pooling, Table};
-#[doc(hidden)]
-pub use rows::Resolver;
 pub use rows::{Rows, RowsMut};
 pub use saved::Saved;
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    #[cfg(feature = "gpu")]
+    pub use crate::bounds::gpu::Audit;
+    pub use crate::bounds::{Repairs, describe_fault, repair_counter};
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::{BOUNDS, CATALOG, ROWS, SAVED, STREAM};
+    pub use crate::plan::{Feature, TableLayout};
+    pub use crate::rows::Resolver;
+
+    pub mod batch {
+        pub use crate::batch::*;
+    }
+
+    pub mod pool {
+        pub use crate::pool::*;
+    }
+
+    pub mod saved {
+        pub use crate::saved::*;
+    }
+
+    pub mod workload {
+        pub use crate::workload::*;
+    }
+}

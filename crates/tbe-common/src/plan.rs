@@ -2,7 +2,8 @@
 
 use crate::BoundsCheck;
 use bytemuck::{Pod, Zeroable};
-use fbgemm_core::{DType, Error, Result, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{DType, Error, Result};
 use serde::{Deserialize, Serialize};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;

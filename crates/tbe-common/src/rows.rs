@@ -1,8 +1,9 @@
 //! How kernels reach a table's rows. `rows.cuh` is the GPU's side.
 
 use crate::Plan;
-use fbgemm_core::backend::ALIGNMENT;
-use fbgemm_core::{Context, DType, Result, View, ViewMut, validate};
+use fbgemm_core::internal::backend::ALIGNMENT;
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Result, View, ViewMut};
 
 /// The rows that a lookup reads: the buffer of all tables, which converts into this.
 #[derive(Clone, Copy, Debug)]

@@ -3,7 +3,8 @@
 use crate::plan::Layout;
 use crate::update::place_rows;
 use crate::{Plan, RowType};
-use fbgemm_core::{Context, DType, Result, Tensor, View, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_quantize::{Format, dequantize, quantize};
 use fbgemm_segments::Operator;
 

@@ -8,7 +8,7 @@ static ROW_TYPE: Source = source!("", "row_type.cuh", [fbgemm_gpu::kernels::PREL
 static LOOKUP: Source = source!(
     "lookup/",
     "lookup.cuh",
-    [fbgemm_tbe_common::kernels::STREAM, ROW_TYPE, fbgemm_gpu::kernels::VECTORS, fbgemm_quantize::kernels::MINIFLOAT]
+    [fbgemm_tbe_common::internal::STREAM, ROW_TYPE, fbgemm_gpu::kernels::VECTORS, fbgemm_quantize::internal::MINIFLOAT]
 );
 static POOL_BAGS: Source = source!("lookup/", "pool.cuh", [LOOKUP]);
 static GATHER_ROWS: Source = source!("lookup/", "gather.cuh", [LOOKUP]);
@@ -34,7 +34,11 @@ pub static GATHER: Family =
 pub static RECHECK: Family =
     family(source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]), &["quantized_recheck"], &[]);
 pub static REMAP: Family = family(
-    source!("remap/", "remap.cu", [fbgemm_tbe_common::kernels::BOUNDS, fbgemm_segments::kernels::CHECKS]),
+    source!(
+        "remap/",
+        "remap.cu",
+        [fbgemm_tbe_common::internal::BOUNDS, fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::RANDOM]
+    ),
     &["remap_lookups", "remap_rows"],
     &[],
 );
@@ -44,6 +48,7 @@ pub static UPDATE: Family = family(
     &[],
 );
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog =
     Catalog { module: "tbe-inference", families: &[&POOL, &GATHER, &RECHECK, &REMAP, &UPDATE], common };
 

@@ -15,8 +15,7 @@
 
 mod convert;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
 mod lookup;
 mod plan;
 mod remap;
@@ -25,12 +24,17 @@ mod update;
 
 pub use convert::{dequantize_rows, quantize_rows};
 pub use fbgemm_tbe_common::{Batch, BoundsCheck, Pooling, Rows};
-#[doc(hidden)]
-pub use lookup::stored_rows;
 pub use lookup::{Options, lookup};
 pub use plan::{Plan, PlanBuilder, Table};
 pub use remap::{Remapping, hash_map_insert, remap, remap_rows};
 pub use row_type::RowType;
 pub use update::update_rows;
+
+/// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
-pub use update::{Described, update_described};
+pub mod internal {
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::CATALOG;
+    pub use crate::lookup::stored_rows;
+    pub use crate::update::{Described, update_described};
+}

@@ -1,7 +1,8 @@
 //! What is fixed for a set of quantized tables.
 
 use crate::RowType;
-use fbgemm_core::{DType, Error, Result, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{DType, Error, Result};
 use fbgemm_quantize::Minifloat;
 use fbgemm_tbe_common::{self as common, BoundsCheck, Pooling};
 use serde::{Deserialize, Serialize};

@@ -1,6 +1,6 @@
 //! The gradient of the output, as kernels read it.
 
-use fbgemm_core::validate::Dense;
+use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, Result, View};
 
 /// A gradient whose rows are contiguous, though there may be gaps between them, as in a slice of a wider tensor.

@@ -8,7 +8,7 @@ static GRADIENT: Source = source!("", "gradient.cuh", [fbgemm_gpu::kernels::PREL
 static ROW: Source = source!(
     "rules/",
     "row.cuh",
-    [fbgemm_gpu::kernels::RANDOM, fbgemm_gpu::kernels::VECTORS, fbgemm_tbe_common::kernels::ROWS]
+    [fbgemm_gpu::kernels::RANDOM, fbgemm_gpu::kernels::VECTORS, fbgemm_tbe_common::internal::ROWS]
 );
 static ADAGRAD: Source = source!("rules/", "adagrad.cuh", [ROW]);
 static RULES: Source = source!(
@@ -16,10 +16,10 @@ static RULES: Source = source!(
     "rules.cuh",
     [ADAGRAD, source!("rules/", "adam.cuh", [ROW]), source!("rules/", "sgd.cuh", [ROW])]
 );
-static SHARED: Source = source!("update/", "update.cuh", [GRADIENT, RULES, fbgemm_tbe_common::kernels::SAVED]);
+static SHARED: Source = source!("update/", "update.cuh", [GRADIENT, RULES, fbgemm_tbe_common::internal::SAVED]);
 
 pub static ORDER: Family = Family {
-    source: source!("update/", "order.cu", [fbgemm_tbe_common::kernels::SAVED]),
+    source: source!("update/", "order.cu", [fbgemm_tbe_common::internal::SAVED]),
     entries: &["tbe_tile_keys"],
     constants: &[],
     hopper_only: false,
@@ -51,7 +51,7 @@ pub static SAMPLE_WEIGHTS: Family = Family {
     source: source!(
         "sample_weights/",
         "sample_weights.cu",
-        [GRADIENT, fbgemm_gpu::kernels::VECTORS, fbgemm_tbe_common::kernels::BOUNDS]
+        [GRADIENT, fbgemm_gpu::kernels::VECTORS, fbgemm_tbe_common::internal::BOUNDS]
     ),
     entries: &["tbe_sample_weights"],
     constants: &[
@@ -72,7 +72,7 @@ pub static CLIP: Family = Family {
 };
 
 pub static DISTINCT: Family = Family {
-    source: source!("sparse/", "distinct.cu", [fbgemm_gpu::kernels::SCAN, fbgemm_tbe_common::kernels::SAVED]),
+    source: source!("sparse/", "distinct.cu", [fbgemm_gpu::kernels::SCAN, fbgemm_tbe_common::internal::SAVED]),
     entries: &["count_rows", "number_rows"],
     constants: &[],
     hopper_only: false,
@@ -80,13 +80,14 @@ pub static DISTINCT: Family = Family {
 };
 
 pub static SCHEDULE: Family = Family {
-    source: source!("schedule/", "schedule.cu", [ADAGRAD, fbgemm_tbe_common::kernels::BOUNDS]),
+    source: source!("schedule/", "schedule.cu", [ADAGRAD, fbgemm_tbe_common::internal::BOUNDS]),
     entries: &["advance_step", "do_due_work", "decay_weights"],
     constants: &[],
     hopper_only: false,
     pack: PACK,
 };
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog {
     module: "tbe-training-backward",
     families: &[&UPDATE, &ORDER, &SAMPLE_WEIGHTS, &CLIP, &DISTINCT, &SCHEDULE],

@@ -22,8 +22,7 @@
 mod clip;
 mod gradient;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
 mod optimizer;
 mod rules;
 mod sample_weights;
@@ -38,3 +37,10 @@ pub use schedule::{advance, advance_step, decayed_weights};
 pub use sparse::sparse_gradient;
 pub use state::{Slot, State};
 pub use update::{backward, backward_accumulated, dense_gradient};
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::CATALOG;
+}

@@ -2,8 +2,10 @@
 
 use crate::Optimizer;
 use crate::rules::Rule;
-use fbgemm_core::{Context, DType, Error, Result, View, ViewMut, validate};
-use fbgemm_tbe_common::{Plan, Resolver, RowsMut};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Error, Result, View, ViewMut};
+use fbgemm_tbe_common::internal::Resolver;
+use fbgemm_tbe_common::{Plan, RowsMut};
 use std::ptr::null_mut;
 
 /// One F32 tensor of optimizer state. It starts as zeros, and covers all tables in their order.

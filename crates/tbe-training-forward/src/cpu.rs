@@ -3,8 +3,8 @@
 use crate::{Call, NAME};
 use fbgemm_core::{Context, Result};
 use fbgemm_tbe_common::Saved;
-use fbgemm_tbe_common::batch::HostBatch;
-use fbgemm_tbe_common::pool::HostLookup;
+use fbgemm_tbe_common::internal::batch::HostBatch;
+use fbgemm_tbe_common::internal::pool::HostLookup;
 
 pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'static>>> {
     let (batch, plan) = (HostBatch::new(context, call.batch)?, call.batch.plan);

@@ -7,7 +7,7 @@ fbgemm_codegen::pack!();
 static LOOKUP: Source = source!(
     "gpu/",
     "lookup.cuh",
-    [fbgemm_tbe_common::kernels::STREAM, fbgemm_tbe_common::kernels::SAVED, fbgemm_gpu::kernels::VECTORS]
+    [fbgemm_tbe_common::internal::STREAM, fbgemm_tbe_common::internal::SAVED, fbgemm_gpu::kernels::VECTORS]
 );
 static POOL_BAGS: Source = source!("gpu/", "pool.cuh", [LOOKUP]);
 static GATHER_ROWS: Source = source!("gpu/", "gather.cuh", [LOOKUP]);
@@ -47,6 +47,7 @@ pub static RECHECK: Family = Family {
     pack: PACK,
 };
 
+/// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog { module: "tbe-training-forward", families: &[&POOL, &GATHER, &RECHECK], common };
 
 /// F32 output from each table type, for widths that are multiples of eight.

@@ -19,13 +19,21 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 #[cfg(feature = "gpu")]
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
 
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Result, Tensor, View, ViewMut, on_device};
-use fbgemm_tbe_common::batch::{Checked, check_weights};
-use fbgemm_tbe_common::{Batch, Plan, Resolver, Rows, Saved, repair_counter};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Result, Tensor, View, ViewMut};
+use fbgemm_tbe_common::internal::batch::{Checked, check_weights};
+use fbgemm_tbe_common::internal::{Resolver, repair_counter};
+use fbgemm_tbe_common::{Batch, Plan, Rows, Saved};
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::CATALOG;
+}
 
 const NAME: &str = "tbe_forward";
 

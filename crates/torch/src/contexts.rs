@@ -3,7 +3,7 @@
 use crate::shim::{self, fetch, torch};
 use crate::tensor::TorchAllocator;
 use fbgemm::{Context, Device, Result};
-use fbgemm_core::backend::{Stream, Threads};
+use fbgemm_core::internal::backend::{Stream, Threads};
 use std::any::Any;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};

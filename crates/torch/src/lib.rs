@@ -89,13 +89,13 @@ mod _native {
     /// Asks for huge pages under a range of host memory. It changes no contents.
     #[pyfunction]
     fn prefer_huge_pages(address: usize, bytes: usize) {
-        fbgemm_core::backend::prefer_huge_pages(std::ptr::without_provenance_mut(address), bytes);
+        fbgemm_core::internal::backend::prefer_huge_pages(std::ptr::without_provenance_mut(address), bytes);
     }
 
     /// The set of a row cache that a key belongs to.
     #[pyfunction]
     fn cache_set(key: i64, sets: std::num::NonZeroU64) -> u64 {
-        fbgemm::cache::lxu::set_of(key, sets)
+        fbgemm::cache::internal::lxu::set_of(key, sets)
     }
 
     #[pyfunction]

@@ -2,7 +2,7 @@
 
 use crate::shim::{self, fetch, torch};
 use fbgemm::{DType, Device, Error, ErrorKind, Result, View};
-use fbgemm_core::backend::{Allocation, Allocator, MAX_RANK};
+use fbgemm_core::internal::backend::{Allocation, Allocator, MAX_RANK};
 use fbgemm_torch_sys::shim::AtenTensorHandle;
 
 /// An owned reference to a tensor.

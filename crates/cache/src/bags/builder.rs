@@ -3,8 +3,9 @@
 use super::StoredBags;
 use super::layout::{Layout, Start};
 use crate::store::{EvictBy, Limits, Store};
-use fbgemm_core::random::mix;
-use fbgemm_core::{Context, Error, ErrorKind, Result, validate};
+use fbgemm_core::internal::random::mix;
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, Error, ErrorKind, Result};
 use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_training_backward::Optimizer;
 use serde_json::json;

@@ -1,6 +1,6 @@
 //! The bytes of a stored row: its weights, and then each slot of the optimizer's state.
 
-use fbgemm_core::random::mix;
+use fbgemm_core::internal::random::mix;
 use fbgemm_core::{DType, Error, Result, bf16, f16};
 use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_training_backward::{Algorithm, Optimizer, RateMode, Slot};

@@ -8,7 +8,8 @@ pub use builder::StoredBagsBuilder;
 
 use crate::distinct::Distinct;
 use crate::store::{Statistics, Store};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Saved};
 use fbgemm_tbe_training_backward::{self as backward, Optimizer, Slot, State, WeightsOptions};
 use fbgemm_tbe_training_forward::{self as forward, Options};

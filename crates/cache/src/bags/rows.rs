@@ -3,7 +3,8 @@
 use super::{NAME, StoredBags, next_version};
 use crate::distinct::{host_context, on_host};
 use crate::store::{Expiry, Usage};
-use fbgemm_core::{Device, Error, Result, Tensor, View, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Device, Error, Result, Tensor, View};
 use fbgemm_tbe_training_backward::Slot;
 
 /// Copies of some rows of every table.

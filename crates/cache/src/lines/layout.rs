@@ -2,8 +2,9 @@
 
 use super::params::{self, Cache, Counters, HomeTable, Homes, MAX_LINES, WAYS};
 use bytemuck::Zeroable;
-use fbgemm_core::backend::ALIGNMENT;
-use fbgemm_core::{Context, DType, Error, Result, View, ViewMut, validate};
+use fbgemm_core::internal::backend::ALIGNMENT;
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Error, Result, View, ViewMut};
 use fbgemm_gpu::{Constants, Queue};
 use serde::Deserialize;
 

@@ -2,7 +2,7 @@
 
 use super::params::{Cache, LeaseMemory, LeaseParams, grid};
 use crate::kernels::LEASE;
-use fbgemm_core::backend::Stream;
+use fbgemm_core::internal::backend::Stream;
 use fbgemm_core::{DType, Error, Result, Tensor};
 use fbgemm_gpu::{Mark, Queue};
 use std::sync::{Arc, Weak};

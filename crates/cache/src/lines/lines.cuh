@@ -1,5 +1,6 @@
 // What the cache's kernels share. `params.rs` is the host's side, and `mod.rs` describes the method.
 #pragma once
+#include "random.cuh"
 #include "units.cuh"
 
 constexpr u32 THREADS = 256;
@@ -100,12 +101,8 @@ struct Lines {
     DEVICE u8* row(u32 line) const { return rows + (u64)line * line_bytes; }
     DEVICE bool is_dirty(u32 line) const { return dirty ? dirty[line] : always_dirty; }
 
-    // The finalizer of MurmurHash3, which `lxu_cache_slot` promises.
-    DEVICE u32 set_of(u64 key) const {
-        key = (key ^ key >> 33) * 0xFF51AFD7ED558CCDull;
-        key = (key ^ key >> 33) * 0xC4CEB9FE1A85EC53ull;
-        return (key ^ key >> 33) % sets;
-    }
+    // The hash that `lxu_cache_slot` promises.
+    DEVICE u32 set_of(u64 key) const { return murmur_finish(key) % sets; }
 
     // The line with this key, or NOWHERE.
     DEVICE u32 find(u64 key) const {

@@ -27,11 +27,12 @@ pub use leases::Lease;
 pub use owned::{GpuCache, GpuCacheStatistics, Owned};
 
 use crate::kernels::LEASE;
-use fbgemm_core::backend::Shared;
-use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor, View, validate};
+use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor, View};
 use fbgemm_gpu::driver::HostKind;
 use fbgemm_gpu::{FaultSink, FaultSite, Queue};
-use fbgemm_tbe_common::batch::{BatchParams, Checked, DeviceBatch};
+use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
 use fbgemm_tbe_common::{Batch, Plan, Rows, RowsMut, Saved};
 use layout::Layout;
 use leases::{Held, Leases};
@@ -258,7 +259,8 @@ impl RowCache {
         let call = self.call(&queue, &mut storage)?;
         let keys = Keys::at(parts.pairs.keys, saved.layout().lookups, self.layout.rows);
         let lease = lease.filter(|lease| self.leases.has(lease)).map_or_else(|| self.acquire(&call, keys), Ok)?;
-        let refused = parts.header.wrapping_add(std::mem::offset_of!(fbgemm_tbe_common::saved::Header, refused));
+        let refused =
+            parts.header.wrapping_add(std::mem::offset_of!(fbgemm_tbe_common::internal::saved::Header, refused));
         let addresses = self.addresses(&call, &lease, keys, refused)?;
         // SAFETY: as in `read`, in sorted order. Rows with different keys have different places.
         let rows = unsafe { RowsMut::addressed(addresses.view(), self.layout.is_aligned(&call.cache)) };

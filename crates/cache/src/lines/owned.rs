@@ -58,7 +58,7 @@ impl Owned {
         }
         let sets = sets.unwrap_or_else(|| ((plan.rows() as f64 * load_factor) as usize).div_ceil(WAYS).max(1));
         let location = if sets == 0 { Location::Mapped } else { Location::Cached };
-        let home = |table: &fbgemm_tbe_common::TableLayout| Home {
+        let home = |table: &fbgemm_tbe_common::internal::TableLayout| Home {
             location,
             start: table.start * size,
             rows: table.rows,

@@ -2,7 +2,7 @@
 
 use crate::kernels::{LEASE, POPULATE};
 use bytemuck::{Pod, Zeroable};
-use fbgemm_core::backend::{ALIGNMENT, Shared};
+use fbgemm_core::internal::backend::{ALIGNMENT, Shared};
 use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::{Grid, Pairs, Queue, Sort};
 use std::ptr::null_mut;

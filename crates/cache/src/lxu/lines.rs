@@ -3,7 +3,7 @@
 use crate::kernels::LXU;
 use crate::lines::params::{Cache, Counters, Foreign, Homes, Keys, Lines, MAX_LINES, Request, WAYS, grid};
 use bytemuck::Zeroable;
-use fbgemm_core::validate::{self, Dense, FLOATS};
+use fbgemm_core::internal::validate::{self, Dense, FLOATS};
 use fbgemm_core::{DType, Error, Result, View, ViewMut};
 use fbgemm_gpu::{Queue, Sort};
 use fbgemm_segments::{DeviceInts, Ints, Operator};

@@ -2,7 +2,8 @@
 
 use crate::kernels::LXU;
 use crate::lines::params::grid;
-use fbgemm_core::{DType, Error, Result, Tensor, View, ViewMut, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{DType, Error, Result, Tensor, View, ViewMut};
 use fbgemm_gpu::{FaultSink, Queue};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{DeviceInts, Ints, Operator};

@@ -16,7 +16,5 @@ pub use unique::{Unique, unique};
 
 /// The set that a key belongs to, as `Lines::set_of` in `lines.cuh` has it.
 pub fn set_of(key: i64, sets: std::num::NonZeroU64) -> u64 {
-    let mix = |key: u64, factor: u64| (key ^ (key >> 33)).wrapping_mul(factor);
-    let key = mix(mix(key as u64, 0xFF51_AFD7_ED55_8CCD), 0xC4CE_B9FE_1A85_EC53);
-    (key ^ (key >> 33)) % sets
+    fbgemm_core::internal::random::murmur_finish(key as u64) % sets
 }

@@ -1,6 +1,7 @@
 //! Sets pruned rows, and their row-wise optimizer state, to zero.
 
-use fbgemm_core::{DType, Result, View, ViewMut, on_device, validate};
+use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::{DType, Result, View, ViewMut};
 use fbgemm_segments::{Ints, Operator};
 
 /// The tables' values of one kind.

@@ -1,8 +1,9 @@
 //! The distinct keys of a list.
 
-use fbgemm_core::{DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::{DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
-use fbgemm_tbe_common::batch::MAX_LOOKUPS;
+use fbgemm_tbe_common::internal::batch::MAX_LOOKUPS;
 
 /// Each list is as long as the input, and has zeros after what is in use.
 pub struct Unique {

@@ -1,6 +1,6 @@
 //! Records in RAM, found by table and id, and evicted by the clock algorithm.
 
-use fbgemm_core::random::mix;
+use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Error, ErrorKind, Result};
 use hashbrown::HashTable;
 

@@ -1,7 +1,7 @@
 //! The row cache. Whatever it holds, training through it gives the bits that training on the device does.
 
 use fastrand::Rng;
-use fbgemm_cache::lines::{COUNTERS, Description, Home, Lease, Location, Policy, RowCache, Storage};
+use fbgemm_cache::internal::lines::{COUNTERS, Description, Home, Lease, Location, Policy, RowCache, Storage};
 use fbgemm_core::{Context, DType, ErrorKind, Result, Tensor, View};
 use fbgemm_gpu::Queue;
 use fbgemm_gpu::driver::HostKind;
@@ -33,7 +33,7 @@ impl Tiered {
         shape: (usize, usize, Policy),
     ) -> Self {
         let ((sets, ways, policy), size) = (shape, plan.table_dtype().size());
-        let home = |(table, &location): (&fbgemm_tbe_common::TableLayout, _)| Home {
+        let home = |(table, &location): (&fbgemm_tbe_common::internal::TableLayout, _)| Home {
             location,
             start: table.start * size,
             rows: table.rows,

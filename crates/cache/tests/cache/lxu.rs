@@ -1,6 +1,6 @@
 //! FBGEMM's operators on its own layout.
 
-use fbgemm_cache::lxu::{self, Features, Replacement, Reset, Split, Tables};
+use fbgemm_cache::internal::lxu::{self, Features, Replacement, Reset, Split, Tables};
 use fbgemm_core::{Context, DType, ErrorKind, Tensor, View};
 use fbgemm_segments::Operator;
 use fbgemm_testkit::{Suite, assert_error, floats, integers, to_f64};

@@ -10,7 +10,7 @@ use fbgemm_testkit::Suite;
 fn main() {
     crashes::run_if_child();
     let mut suite = Suite::from_arguments();
-    suite.compiles(&fbgemm_cache::kernels::CATALOG);
+    suite.compiles(&fbgemm_cache::internal::CATALOG);
     lines::add(&mut suite);
     lxu::add(&mut suite);
     stored::add(&mut suite);

@@ -1,7 +1,7 @@
 //! Tables in a store.
 
 use fbgemm_cache::{EvictBy, Expiry, StoredBags, StoredBagsBuilder};
-use fbgemm_core::random::mix;
+use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Context, DType, ErrorKind, Result, Tensor, View};
 use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling};
 use fbgemm_tbe_training_backward::{Algorithm, GlobalDecay, Optimizer, Slot, State, WeightDecayMode};

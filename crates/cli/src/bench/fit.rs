@@ -2,7 +2,7 @@
 
 use crate::clicks::{self, Columns, Feature};
 use anyhow::{Context, Result};
-use fbgemm_tbe_common::workload::{Fit, fit};
+use fbgemm_tbe_common::internal::workload::{Fit, fit};
 use serde_json::json;
 use std::path::PathBuf;
 

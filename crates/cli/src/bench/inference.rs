@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use fbgemm::inference::{Plan, RowType, ops};
 use fbgemm::{Context, DType, Device, Tensor};
-use fbgemm_core::random::mix;
+use fbgemm_core::internal::random::mix;
 
 /// A table repeats this many rows, which spares quantizing them all.
 const PERIOD: usize = 4093;

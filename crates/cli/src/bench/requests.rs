@@ -6,8 +6,8 @@ use anyhow::Result;
 use fastrand::Rng;
 use fbgemm::tbe::Batch;
 use fbgemm::{Context, DType, Tensor, bf16, f16};
-use fbgemm_core::random::mix;
-use fbgemm_tbe_common::workload::draw_from;
+use fbgemm_core::internal::random::mix;
+use fbgemm_tbe_common::internal::workload::draw_from;
 use std::ops::Range;
 
 /// A number in [-1/2, 1/2) that every floating-point type holds exactly. Checks work it out again instead of keeping it.

@@ -5,8 +5,8 @@ use super::flags::{Bits, Spread};
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use fbgemm::tbe::Pooling;
-use fbgemm_tbe_common::batch::MAX_LOOKUPS;
-use fbgemm_tbe_common::workload::{Lengths, Popularity, Source};
+use fbgemm_tbe_common::internal::batch::MAX_LOOKUPS;
+use fbgemm_tbe_common::internal::workload::{Lengths, Popularity, Source};
 
 /// More tables, or more pairs of a feature and a rank, are a slip of the finger.
 const MAX_LISTS: usize = 1 << 20;

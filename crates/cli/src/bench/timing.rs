@@ -4,7 +4,7 @@ use super::Common;
 use super::memory::Need;
 use anyhow::{Result, ensure};
 use fbgemm::{Context, DType, Device, Tensor};
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use std::path::Path;
 use std::time::Instant;
 

@@ -5,7 +5,8 @@ use super::module::Storage;
 use super::{EmbeddingBags, Plan, PlanBuilder, RowType, ops};
 use crate::file::{Entry, Reader, STAGE, Writer, pieces};
 use crate::tbe;
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, bf16, f16, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, bf16, f16};
 use std::ops::Range;
 use std::path::Path;
 

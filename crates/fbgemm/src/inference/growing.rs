@@ -2,9 +2,10 @@
 
 use super::ops::{self, Options};
 use super::{Batch, Plan};
-use fbgemm_cache::distinct::{Distinct, host_context, on_host};
-use fbgemm_cache::store::{Limits, Store};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, validate};
+use fbgemm_cache::internal::distinct::{Distinct, host_context, on_host};
+use fbgemm_cache::internal::store::{Limits, Store};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 
 const NAME: &str = "GrowingBags";
 

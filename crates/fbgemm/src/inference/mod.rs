@@ -30,8 +30,6 @@ pub use module::EmbeddingBags;
 
 /// The operators, as functions of views.
 pub mod ops {
-    #[doc(hidden)]
-    pub use fbgemm_tbe_inference::{Described, stored_rows, update_described};
     pub use fbgemm_tbe_inference::{
         Options, Remapping, Rows, dequantize_rows, hash_map_insert, lookup, quantize_rows, remap, remap_rows,
         update_rows,

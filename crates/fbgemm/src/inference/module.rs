@@ -2,7 +2,8 @@
 
 use super::ops::{self, Options};
 use super::{Batch, Plan};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
 use std::ops::Range;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 

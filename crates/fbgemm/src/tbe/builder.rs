@@ -1,9 +1,10 @@
 //! Making and initialising a module.
 
 use super::{EmbeddingBags, Optimizer, Plan};
-use fbgemm_core::backend::Shared;
-use fbgemm_core::random::mix;
-use fbgemm_core::{Context, DType, Element, Error, Result, bf16, f16, validate};
+use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::random::mix;
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Element, Error, Result, bf16, f16};
 
 /// The elements that are drawn on the host before they go to the device.
 const STAGE: usize = 1 << 24;

@@ -2,7 +2,8 @@
 
 use super::{Attachments, EmbeddingBags, Optimizer, Plan, PlanBuilder, Slot};
 use crate::file::{Entry, Kind, Reader, Writer};
-use fbgemm_core::{Context, DType, Result, Tensor, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Result, Tensor};
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 
@@ -45,7 +46,7 @@ fn parts(plan: &Plan, optimizer: &Optimizer) -> Vec<Part> {
         whole("learning_rate", DType::F32, 1, Owner::LearningRate),
     ];
     let per_table = |name: &str, dtype, owner, per_element: bool| {
-        let part = |(t, table): (usize, &fbgemm_tbe_common::TableLayout)| {
+        let part = |(t, table): (usize, &fbgemm_tbe_common::internal::TableLayout)| {
             let (shape, start) = if per_element {
                 (vec![table.rows, table.dim], table.start)
             } else {

@@ -2,7 +2,7 @@
 
 use super::ops::{Rows, RowsMut};
 use super::{Attachments, Batch, EmbeddingBags, EmbeddingBagsBuilder, Plan, Saved};
-use fbgemm_cache::lines::{Lease, Owned, RowCache, Storage};
+use fbgemm_cache::internal::lines::{Lease, Owned, RowCache, Storage};
 use fbgemm_cache::{GpuCache, GpuCacheStatistics};
 use fbgemm_core::{Context, Result, Tensor, ViewMut};
 use fbgemm_gpu::Queue;

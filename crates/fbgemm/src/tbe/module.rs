@@ -3,7 +3,8 @@
 use super::host::{self, Cache, Cached};
 use super::ops::{self, Options, Rows, RowsMut, State};
 use super::{Batch, Optimizer, Plan, Saved, Slot};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
 use std::any::Any;
 use std::sync::Arc;
 

@@ -1,7 +1,7 @@
 //! Works out the source of each row, and copies ranges of rows.
 
 use super::Work;
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_segments::Operator;
 use fbgemm_segments::check::within;

@@ -2,9 +2,9 @@
 
 use super::{Routes, Work};
 use fbgemm_core::Result;
-use fbgemm_core::backend::Shared;
-use fbgemm_core::validate::Dense;
-use fbgemm_genai_quantize::widen;
+use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::validate::Dense;
+use fbgemm_genai_quantize::internal::widen;
 use fbgemm_segments::Operator;
 use std::cmp::Reverse;
 

@@ -4,9 +4,10 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use crate::rows::Valid;
-use fbgemm_core::validate::{self, FLOATS};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use crate::paired::Valid;
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, FLOATS};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::Operator;
 use std::ops::Range;
 

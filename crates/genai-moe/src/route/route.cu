@@ -2,7 +2,7 @@
 //
 // Sixteen lanes find a token's best experts one after another. Then a block for each expert goes through all picks,
 // which needs no atomics and keeps the tokens in order.
-#include "rows.cuh"
+#include "paired.cuh"
 #include "scan.cuh"
 
 constexpr u32 THREADS = 256, LANES = 16;

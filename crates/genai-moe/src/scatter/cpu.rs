@@ -1,8 +1,8 @@
 //! Sorts the indices, and gives each task whole runs of equal ones.
 
-use crate::rows::Rows;
+use crate::paired::Rows;
 use fbgemm_core::{Result, Tensor};
-use fbgemm_genai_quantize::{narrow, widen};
+use fbgemm_genai_quantize::internal::{narrow, widen};
 use fbgemm_segments::check::{index, within};
 use fbgemm_segments::{Ints, Operator};
 

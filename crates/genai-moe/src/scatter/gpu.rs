@@ -1,7 +1,7 @@
 //! Launches `scatter.cu`, or has Hopper's copy engine do the sums.
 
 use crate::kernels::SCATTER;
-use crate::rows::{self, Rows};
+use crate::paired::{self, Rows};
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_gpu::{FaultSink, Grid, Pairs, Queue, Sort};
 use fbgemm_segments::check::gpu::checks;
@@ -15,7 +15,7 @@ const LARGE: usize = 1 << 18;
 
 #[repr(C)]
 struct Params {
-    rows: rows::gpu::Rows,
+    rows: paired::gpu::Rows,
     pairs: Pairs,
     wide_keys: u32,
 }

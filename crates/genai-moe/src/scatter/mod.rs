@@ -4,9 +4,10 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use crate::rows::{Rows, Valid};
-use fbgemm_core::validate::{self, Dense, FLOATS};
-use fbgemm_core::{Context, Error, Result, View, ViewMut, on_device};
+use crate::paired::{Rows, Valid};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense, FLOATS};
+use fbgemm_core::{Context, Error, Result, View, ViewMut};
 use fbgemm_segments::{Ints, Operator, rows_of, with_rows};
 
 /// `target[indices[i]] += source[i]`, for F32, F16 or BF16 rows of any width. Indices may repeat.

@@ -2,7 +2,7 @@
 //
 // Of the indices that name a row, the first one's threads add up all, eight columns to a thread. Many indices are
 // sorted so that equal ones are neighbours. Few are searched instead, a warp's worth at a time, in the one launch.
-#include "rows.cuh"
+#include "paired.cuh"
 
 constexpr u32 THREADS = 128;
 

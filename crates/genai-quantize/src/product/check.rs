@@ -3,8 +3,8 @@
 use super::layout::{Numbers, Operand, Scaling};
 use super::matrix::{Blocks, Codes, Matrix};
 use crate::formats::Kind;
-use fbgemm_core::backend::ALIGNMENT;
-use fbgemm_core::validate::{self, FLOATS};
+use fbgemm_core::internal::backend::ALIGNMENT;
+use fbgemm_core::internal::validate::{self, FLOATS};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 
 const ELEMENTS: &[DType] = &[DType::BF16, DType::F16, DType::F8E4M3, DType::F8E5M2, DType::I8];

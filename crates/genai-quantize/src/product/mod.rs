@@ -15,8 +15,9 @@ pub use matrix::Matrix;
 
 use crate::formats::Kind;
 use check::{Checker, Names};
-use fbgemm_core::validate::{self, FLOATS};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, FLOATS};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
 use fbgemm_segments::{Ints, Operator};
 use layout::{Grouping, Layout, Numbers, Scaling};
 use matrix::Blocks;

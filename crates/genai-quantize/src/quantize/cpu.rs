@@ -4,7 +4,7 @@ use super::layout::{Layout, Order, Pass};
 use super::rule::{Scaler, round_at_random};
 use super::source::{GATED, Input};
 use crate::formats::{Kind, narrow, widen};
-use fbgemm_core::random::mix;
+use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_segments::check::{index, within};
 use fbgemm_segments::{Ints, Operator};

@@ -6,6 +6,7 @@ mod gpu;
 mod layout;
 mod quantizer;
 mod rule;
+#[allow(missing_docs)]
 mod source;
 
 pub use quantizer::{Granularity, Quantizer};
@@ -13,8 +14,9 @@ pub use source::{Source, Step};
 
 use crate::Matrix;
 use crate::formats::{FP8, Kind};
-use fbgemm_core::validate::{self, FLOATS};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, FLOATS};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_quantize::ExponentRounding;
 use fbgemm_segments::{Ints, Operator};
 use layout::{Layout, Order, Pass, Rule};

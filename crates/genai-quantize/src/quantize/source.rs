@@ -1,12 +1,11 @@
 //! The rows that a quantizer reads.
 
 use crate::formats::Kind;
-use fbgemm_core::validate::{self, FLOATS};
+use fbgemm_core::internal::validate::{self, FLOATS};
 use fbgemm_core::{Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 
 /// Rows of floats, or something that is worked out from such rows as they are read.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct Source<'a> {
     pub values: View<'a>,
@@ -15,7 +14,6 @@ pub struct Source<'a> {
     pub valid: Option<View<'a>>,
 }
 
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 #[expect(clippy::large_enum_variant, reason = "it is built once for a call, and a box would allocate")]
 pub enum Step<'a> {

@@ -1,8 +1,9 @@
 //! Multiplying codes by their scales.
 
 use crate::formats::{Kind, narrow};
-use fbgemm_core::validate::{self, Dense, FLOATS};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense, FLOATS};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::Operator;
 
 const CODES: &[DType] = &[DType::F8E4M3, DType::F8E5M2, DType::I8, DType::F32, DType::F16, DType::BF16];
@@ -39,7 +40,6 @@ pub fn dequantize<'a>(
 }
 
 /// As [`dequantize`], with a second scale for each column. Either may be absent.
-#[doc(hidden)]
 pub fn rescale(
     context: &Context,
     codes: View<'_>,

@@ -2,9 +2,10 @@
 
 use crate::formats::Kind;
 use crate::product::check::BYTES;
-use fbgemm_core::backend::Shared;
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::Operator;
 
 /// `shuffle.cu` has the same.

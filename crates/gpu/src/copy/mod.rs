@@ -3,7 +3,7 @@
 use crate::kernels::COPY;
 use crate::{Grid, Queue};
 use bytemuck::Pod;
-use fbgemm_core::backend::MAX_RANK;
+use fbgemm_core::internal::backend::MAX_RANK;
 use fbgemm_core::{DType, Result, Tensor, View};
 
 const THREADS: u32 = 256;

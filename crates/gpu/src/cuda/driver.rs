@@ -5,7 +5,7 @@ use crate::hopper::{self, Clusters, TensorMap, Tiling};
 use crate::lock;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
 use fbgemm_codegen::Target;
-use fbgemm_core::backend::{Direction, Stream};
+use fbgemm_core::internal::backend::{Direction, Stream};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
 use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;

@@ -2,7 +2,7 @@
 
 use crate::driver::{Driver, Event, Function, Info};
 use fbgemm_codegen::Target;
-use fbgemm_core::backend::{Direction, Stream};
+use fbgemm_core::internal::backend::{Direction, Stream};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
 use fbgemm_hip_sys::runtime::{self as sys, Hip};
 use std::ffi::{CStr, CString, c_char, c_void};

@@ -9,6 +9,13 @@ DEVICE u64 mix_bits(u64 key, u64 value) {
     return bits ^ bits >> 32;
 }
 
+// MurmurHash3's 64-bit finalizer.
+DEVICE u64 murmur_finish(u64 bits) {
+    bits = (bits ^ bits >> 33) * 0xFF51AFD7ED558CCDull;
+    bits = (bits ^ bits >> 33) * 0xC4CEB9FE1A85EC53ull;
+    return bits ^ bits >> 33;
+}
+
 // One of the value's two neighbours in `type` (F16 or BF16), with the value as its expectation.
 DEVICE float round_stochastically(float value, u32 type, u32 key, u32 column) {
     // The noise has as many bits as the type drops. The bounds keep the step and its inverse normal numbers.

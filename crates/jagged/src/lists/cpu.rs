@@ -1,6 +1,6 @@
 //! The lists on the CPU.
 
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, Tensor, View, bf16, f16};
 use fbgemm_segments::check::{self, Rule};
 use fbgemm_segments::{Ints, Operator, Size};

@@ -3,7 +3,7 @@
 use super::{Job, Operation};
 use crate::offsets::Checked;
 use fbgemm_core::Result;
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_segments::Operator;
 use fbgemm_simd::combine;
 use std::ops::Range;

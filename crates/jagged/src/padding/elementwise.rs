@@ -2,7 +2,8 @@
 
 use super::{Operation, Padding, levels, pad, padded_shape, split_shape, unpad};
 use crate::offsets::Offsets;
-use fbgemm_core::{Context, Error, Result, Tensor, View, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Operator, rows_of};
 
 /// The levels of a jagged tensor, after checking that the padded tensors `y` have one shape that fits it, and its type.

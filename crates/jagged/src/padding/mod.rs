@@ -16,9 +16,10 @@ pub use filler::Padding;
 pub use pack::{pack_segments, presence_mask, stacked_jagged_to_dense, unpack_segments};
 
 use crate::offsets::Offsets;
-use fbgemm_core::backend::MAX_RANK;
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::backend::MAX_RANK;
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Operator, check, rows_of};
 
 const MAX_LEVELS: usize = MAX_RANK - 1;

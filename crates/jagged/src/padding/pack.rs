@@ -2,7 +2,8 @@
 
 use super::{Operation, Padding, pad, unpad};
 use crate::offsets::Offsets;
-use fbgemm_core::{Context, Error, Result, Tensor, View, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Operator, rows_of};
 
 /// As [`jagged_to_padded_dense`](super::jagged_to_padded_dense), for one level that is given by its lengths.

@@ -8,8 +8,9 @@ mod vectors;
 pub use vectors::{batched_dense_vec_jagged_2d_mul, batched_dense_vec_jagged_2d_mul_backward};
 
 use crate::offsets::Offsets;
-use fbgemm_core::validate::{self, Dense, FLOATS};
-use fbgemm_core::{Context, DType, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense, FLOATS};
+use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_segments::Operator;
 
 /// A matrix for each segment and head. Distances are in elements.

@@ -4,8 +4,9 @@
 use super::gpu;
 use super::{Operand, Product, cpu, matrix};
 use crate::offsets::Offsets;
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::Operator;
 
 /// The checked arguments.

@@ -2,7 +2,8 @@
 
 use super::{Selected, gradient_rows};
 use crate::lists::*;
-use fbgemm_core::{Context, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, Segments, Selection, Starts, rows_of};
 
 /// Some samples of a jagged tensor that has `batch_size` segments for each key, one key after another.

@@ -7,7 +7,8 @@ pub use keyed::{KeyedSelection, keyed_jagged_index_select_dim1, keyed_jagged_ind
 pub use parts::{jagged_slice, jagged_slice_backward, masked_select_jagged_1d};
 
 use crate::lists::*;
-use fbgemm_core::{Context, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::{Context, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, Segments, Selection, Size, Starts, check, rows_of};
 
 /// A jagged tensor that was chosen from another.

@@ -2,8 +2,9 @@
 
 use super::{Selected, gradient_rows};
 use crate::lists::*;
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_segments::{Form, Ints, Operator, Segments, Starts, check, cumsum, gather, offsets_of, rows_of};
 
 /// The names of the values and the lengths in `jagged_slice`, and in the operator that only truncates.

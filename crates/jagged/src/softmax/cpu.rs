@@ -2,7 +2,7 @@
 //! with the strip's maxima and sums on the stack.
 
 use super::Job;
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result};
 use fbgemm_segments::Operator;
 use fbgemm_simd::{Task, Vector, dispatch, load, store};

@@ -5,8 +5,9 @@ mod cpu;
 mod gpu;
 
 use crate::offsets::Offsets;
-use fbgemm_core::validate::{self, Dense, FLOATS};
-use fbgemm_core::{Context, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense, FLOATS};
+use fbgemm_core::{Context, Result, Tensor, View};
 use fbgemm_segments::{Operator, rows_of};
 
 /// Contiguous tensors of one shape and type.

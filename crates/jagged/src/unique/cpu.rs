@@ -2,7 +2,7 @@
 
 use super::{Features, Plan};
 use crate::lists::cpu::list;
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_segments::{HostInts, Operator};
 use std::ops::Range;

@@ -5,8 +5,9 @@ mod cpu;
 mod gpu;
 
 use crate::lists;
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Form, Ints, Operator, SUMMABLE, check, cumsum, scatter_add};
 
 /// The most ids: what a GPU's sort takes.

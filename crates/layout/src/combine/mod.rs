@@ -1,7 +1,8 @@
 //! Joins the batches of several features into one, for a lookup in all their tables.
 
-use fbgemm_core::validate::{self, INDICES};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, INDICES};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::Operator;
 use fbgemm_segments::check::Rule;
 

@@ -1,8 +1,9 @@
 //! Cuts a gradient into a block of columns for each rank, and lays the blocks end to end for an all-to-all.
 
 use crate::columns::check_widths;
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 
 /// The blocks of a matrix of any type that are `dim_sum_per_rank` columns wide, each in row-major order, as one vector.
@@ -68,7 +69,7 @@ fn recat(op: &Operator<'_>, matrix: View<'_>, widths: View<'_>, starts: View<'_>
 
 mod cpu {
     use super::{Ints, Operator, Result, Tensor, View};
-    use fbgemm_core::backend::Shared;
+    use fbgemm_core::internal::backend::Shared;
     use fbgemm_segments::check::{self, Rule};
 
     pub(super) fn run(

@@ -7,7 +7,7 @@ use fbgemm_testkit::Suite;
 
 fn main() {
     let mut suite = Suite::from_arguments();
-    suite.compiles(&fbgemm_layout::kernels::CATALOG);
+    suite.compiles(&fbgemm_layout::internal::CATALOG);
     columns::add(&mut suite);
     combine::add(&mut suite);
     suite.run()

@@ -8,7 +8,8 @@ mod cpu;
 mod gpu;
 
 use crate::reals::{FLOATS, input};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device, validate};
+use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 
 /// Three lists of `tasks` rows of `samples` elements.

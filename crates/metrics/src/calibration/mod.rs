@@ -5,8 +5,9 @@ mod cpu;
 mod gpu;
 
 use crate::reals::{FLOATS, input};
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, offsets_of};
 
 /// How probabilities are divided. A bin includes its upper border, and the outer bins take whatever lies beyond them.

@@ -1,7 +1,8 @@
 //! Hashing on the CPU. Searches run in parallel, and one thread makes the changes. `hashing.cu` has the same steps.
 
 use super::{Call, Table};
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::random::murmur_finish;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_segments::{HostInts, Ints, Operator, check};
 
@@ -18,9 +19,7 @@ fn murmur(words: [u64; 2], seed: u64) -> u64 {
             (halves[i] ^ word).rotate_left(second_turn).wrapping_add(halves[1 - i]).wrapping_mul(5).wrapping_add(step);
     }
     let cross = |[a, b]: [u64; 2]| [a.wrapping_add(b), a.wrapping_add(b).wrapping_add(b)];
-    let fold = |half: u64| half ^ (half >> 33);
-    let finish = |half| fold(fold(fold(half).wrapping_mul(0xFF51_AFD7_ED55_8CCD)).wrapping_mul(0xC4CE_B9FE_1A85_EC53));
-    let [a, b] = cross(cross(halves.map(|half| half ^ 16)).map(finish));
+    let [a, b] = cross(cross(halves.map(|half| half ^ 16)).map(murmur_finish));
     a ^ b
 }
 

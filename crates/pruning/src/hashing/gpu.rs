@@ -3,7 +3,7 @@
 use super::{Call, Table};
 use crate::grid;
 use crate::kernels::HASHING;
-use fbgemm_core::backend::Direction;
+use fbgemm_core::internal::backend::Direction;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_gpu::{FaultSink, Pairs, Queue, Sort};
 use fbgemm_segments::check::gpu::checks;

@@ -3,6 +3,7 @@
 // A thread takes an id, and memory latency is the limit. The first rounds take a launch for the bids and one for the
 // results. Few ids are left after those, so one block does the rest between barriers and the host waits for nothing.
 #include "checks.cuh"
+#include "random.cuh"
 
 constexpr u32 THREADS = 256;
 constexpr i64 EMPTY = -1, NONE = -1;
@@ -10,17 +11,11 @@ constexpr i32 HELD = 0x7FFFFFFF;
 
 DEVICE u64 turned(u64 bits, u32 by) { return bits << by | bits >> (64 - by); }
 
-DEVICE u64 finished(u64 half) {
-    half = (half ^ half >> 33) * 0xFF51AFD7ED558CCDull;
-    half = (half ^ half >> 33) * 0xC4CEB9FE1A85EC53ull;
-    return half ^ half >> 33;
-}
-
 DEVICE u64 murmur(u64 x, u64 y, u64 seed) {
     constexpr u64 FIRST = 0x87C37B91114253D5ull, SECOND = 0x4CF5AD432745937Full;
     u64 a = (turned(seed ^ turned(x * FIRST, 31) * SECOND, 27) + seed) * 5 + 0x52DCE729;
     u64 b = (turned(seed ^ turned(y * SECOND, 33) * FIRST, 31) + a) * 5 + 0x38495AB5;
-    u64 sum = (a ^ 16) + (b ^ 16), low = finished(sum), high = finished(sum + (b ^ 16));
+    u64 sum = (a ^ 16) + (b ^ 16), low = murmur_finish(sum), high = murmur_finish(sum + (b ^ 16));
     return (low + high) ^ (low + 2 * high);
 }
 

@@ -7,8 +7,9 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use fbgemm_core::validate::{self, INDICES};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, INDICES};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
 use fbgemm_segments::{Ints, Operator};
 
 /// How an id finds its slot: it tries `reach` slots from its hash on, and wraps around at the end.

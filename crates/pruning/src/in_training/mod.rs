@@ -11,7 +11,8 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut, on_device, validate};
+use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
 use fbgemm_segments::{Ints, Operator, check};
 use std::ops::Range;
 

@@ -3,7 +3,7 @@
 use super::{Job, bad_padding};
 use crate::codec::{Codec, Kind, each_kind};
 use crate::layout::Layout;
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, Tensor, View};
 use fbgemm_segments::{HostInts, Operator};
 use fbgemm_simd::{MAX_LANES, Task, Vector, dispatch, store};

@@ -7,8 +7,9 @@ use crate::codec::{Codec, Kind};
 #[cfg(feature = "gpu")]
 use crate::gpu;
 use crate::layout::{Borders, Layout, split, with_width};
-use fbgemm_core::validate::{self, Dense, FLOATS};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense, FLOATS};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, check, offsets_of};
 
 pub(crate) const NAME: &str = "dequantize";

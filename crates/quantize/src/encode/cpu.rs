@@ -2,7 +2,7 @@
 
 use super::{Job, overflow};
 use crate::codec::{Codec, Kind, Scaling, each_kind, ordered};
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, View};
 use fbgemm_segments::{HostInts, Operator};
 use fbgemm_simd::{MAX_LANES, Task, Vector, dispatch, load, prefetch};

@@ -7,8 +7,9 @@ use crate::codec::Codec;
 #[cfg(feature = "gpu")]
 use crate::gpu;
 use crate::layout::{Borders, Layout, split, with_width};
-use fbgemm_core::validate::{self, Dense, FLOATS};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense, FLOATS};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
 use fbgemm_segments::{Ints, Operator};
 
 pub(crate) const NAME: &str = "quantize";

@@ -7,7 +7,8 @@
 pub mod gpu;
 
 use crate::{Int, Ints, Operator, Size, each_int};
-use fbgemm_core::{Error, Result, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::{Error, Result};
 
 /// The rule that a value has broken. `checks.cuh` knows these by number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 use super::{Segments, Source, Starts};
 use crate::check::{self, Rule};
 use crate::{HostInts, Int, Operator, each_int};
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Result, Tensor};
 use std::ops::Range;
 

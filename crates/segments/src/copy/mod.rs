@@ -6,8 +6,9 @@ pub(crate) mod gpu;
 
 use crate::check::Rule;
 use crate::{Ints, Operator, Size, rows_of, scatter_add, with_rows};
-use fbgemm_core::validate::{self, Dense, INDICES};
-use fbgemm_core::{DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense, INDICES};
+use fbgemm_core::{DType, Error, Result, Tensor, View};
 
 /// Where each segment of a result starts in its source, in rows.
 #[derive(Clone, Copy)]

@@ -5,8 +5,9 @@ mod cpu;
 mod gpu;
 
 use crate::{Ints, Operator, rows_of, with_rows};
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{DType, Error, Result, Tensor, View};
 
 /// The types that [`scatter_add`] takes. Sums are kept in `f32`, or in `f64` for that type.
 pub const SUMMABLE: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::F64];

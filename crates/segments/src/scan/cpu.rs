@@ -3,7 +3,7 @@
 use super::{Form, Scan};
 use crate::check::{self, Rule};
 use crate::{Int, Ints, Operator, each_int};
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, Tensor};
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 

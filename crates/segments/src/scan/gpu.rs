@@ -4,7 +4,7 @@ use super::Scan;
 use crate::check::gpu::{checks, lock};
 use crate::kernels::SCAN;
 use crate::{DeviceInts, Operator};
-use fbgemm_core::backend::Stream;
+use fbgemm_core::internal::backend::Stream;
 use fbgemm_core::{DType, Device, Result, Tensor};
 use fbgemm_gpu::{Constants, FaultSink, Grid, Queue};
 use std::sync::Mutex;

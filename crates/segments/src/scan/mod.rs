@@ -5,7 +5,8 @@ mod cpu;
 mod gpu;
 
 use crate::{Ints, Operator, Segments, Size, Starts, check};
-use fbgemm_core::{DType, Error, Result, Tensor, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::{DType, Error, Result, Tensor};
 
 /// Which running sums of `[a, b]` to keep. `scan.cu` knows these by number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,8 @@
 //! Merging requests for ranking: from an order by request, feature and ad to one by feature and ad.
 
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, Segments, Starts, check, rows_of, with_rows};
 
 /// Requests that each have a bag for every feature and ad.

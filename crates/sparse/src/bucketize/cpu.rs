@@ -2,7 +2,7 @@
 
 use super::route::Route;
 use super::{Deal, Outputs};
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result};
 use fbgemm_segments::check::{self, Rule};
 use fbgemm_segments::{HostInts, Int, Operator, each_int};

@@ -6,8 +6,9 @@ mod gpu;
 mod route;
 
 use crate::{Bags, OwnedBags};
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, Size, offsets_of, rows_of};
 
 /// How [`bucketize`] deals ids out, and what it returns. Each list has an element per feature.

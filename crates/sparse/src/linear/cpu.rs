@@ -2,7 +2,7 @@
 
 use super::Sizes;
 use crate::numbers::Number;
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, Tensor, View, bf16, f16};
 use fbgemm_segments::Operator;
 use std::borrow::Cow;

@@ -4,8 +4,9 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use fbgemm_core::validate::{self, Dense, FLOATS};
-use fbgemm_core::{Context, DType, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense, FLOATS};
+use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_segments::Operator;
 
 /// `input[:, g] * weights[g] + bias[g]` for each group `g`, in the shape `[samples, groups, columns]`.

@@ -1,7 +1,7 @@
 //! The passes over lengths and permutations. The values move in `fbgemm_segments`.
 
 use super::Runs;
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_segments::check::{self, Rule};
 use fbgemm_segments::{Int, Ints, Lookup, Operator, each_int, gather_all};

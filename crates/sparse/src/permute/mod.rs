@@ -5,7 +5,8 @@ mod cpu;
 mod gpu;
 
 use crate::{Bags, OwnedBags};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, Selection, Size, rows_of};
 
 const TOTAL: &str = "permuted_lengths_sum";

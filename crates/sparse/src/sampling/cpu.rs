@@ -1,8 +1,8 @@
 //! Tasks take ranges of numbers, or of rows.
 
 use super::{CHOICES, Firsts, Zipf};
-use fbgemm_core::backend::Shared;
-use fbgemm_core::random::mix;
+use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_segments::Operator;
 use fbgemm_segments::check::Rule;

@@ -4,8 +4,9 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, check};
 
 /// `count` numbers from 1 on, as `i64`, of which `k` comes with a probability in proportion to `k^-exponent`.

@@ -1,7 +1,7 @@
 //! A task takes whole rows or whole segments, so no sum depends on the threads.
 
 use crate::numbers::{Number, instance};
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Result, Tensor, View};
 use fbgemm_segments::{Form, Ints, Operator, check};
 

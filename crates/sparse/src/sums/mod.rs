@@ -5,8 +5,9 @@ mod cpu;
 mod gpu;
 
 use crate::numbers::NUMBERS;
-use fbgemm_core::validate::{self, Dense, INDICES};
-use fbgemm_core::{Context, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense, INDICES};
+use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Form, Ints, Operator, cumsum};
 
 /// The running sums along the last axis, after a leading zero: the offsets of segments with these lengths.

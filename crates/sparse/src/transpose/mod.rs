@@ -4,8 +4,9 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use fbgemm_core::validate;
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, check};
 
 /// How [`transpose_lookups`] records where a lookup came from, given `T` features.

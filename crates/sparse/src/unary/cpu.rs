@@ -2,7 +2,7 @@
 
 use super::Batch;
 use crate::numbers::{Number, instance};
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Result, Tensor, View};
 use fbgemm_segments::{Operator, check};
 use std::ops::Range;

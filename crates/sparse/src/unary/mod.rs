@@ -4,8 +4,9 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, SUMMABLE, check, gather, rows_of, scatter_add};
 
 /// Bags of indices into tables that lie back to back.

@@ -1,8 +1,9 @@
 //! A batch as CPU kernels walk it: offsets in order, and the bags cut into spans of even work.
 
 use super::Checked;
-use crate::{Feature, Pooling, Repairs};
-use fbgemm_core::validate::Dense;
+use crate::bounds::Repairs;
+use crate::plan::{Feature, Pooling};
+use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, DType, Result, Tensor, View};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -1,7 +1,7 @@
 //! A batch as GPU kernels get it. `batch.cuh` is the other side.
 
 use super::{Checked, Segment};
-use crate::Feature;
+use crate::plan::Feature;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_gpu::{Grid, Queue};
 use std::ptr::null;

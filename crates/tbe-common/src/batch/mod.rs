@@ -10,7 +10,7 @@ pub use gpu::{BatchParams, DeviceBatch};
 
 use crate::{Plan, Pooling};
 use bytemuck::{Pod, Zeroable};
-use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Error, Result, View};
 
 /// The most indices, and the most bags, of one batch. Kernels count both in 31 bits, with room for padding.

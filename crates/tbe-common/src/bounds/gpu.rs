@@ -1,9 +1,9 @@
 //! The launchers of `bounds_check.cu`, and the host's side of `bounds.cuh`.
 
 use super::{BoundsCheck, NAME, describe_fault};
-use crate::Feature;
 use crate::batch::{BatchParams, Checked, DeviceBatch};
 use crate::kernels::BOUNDS_CHECK;
+use crate::plan::Feature;
 use fbgemm_core::{Context, Result, View, ViewMut};
 use fbgemm_gpu::{FaultSink, FaultSite, Queue};
 use std::ptr::{null, null_mut};

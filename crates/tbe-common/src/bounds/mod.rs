@@ -8,7 +8,8 @@ pub use repairs::{Repairs, describe_fault, repair_counter};
 
 use crate::batch::{Checked, HostBatch};
 use crate::{Batch, Plan};
-use fbgemm_core::{Context, DType, Device, Error, Result, View, ViewMut, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Device, Error, Result, View, ViewMut};
 use serde::{Deserialize, Serialize};
 use std::sync::{Mutex, PoisonError};
 

@@ -1,7 +1,8 @@
 //! Counting and wording the repairs of a batch.
 
 use super::BoundsCheck;
-use fbgemm_core::{Context, DType, Error, Result, ViewMut, validate};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Error, Result, ViewMut};
 use std::sync::{Mutex, PoisonError};
 
 /// The bad values that CPU kernels have met: how many, and the first. `Audit` in `bounds.cuh` is the GPU's twin.

@@ -8,8 +8,9 @@ mod sum;
 pub use spread::Spread;
 pub use sum::{RowFormat, Sums, Term};
 
+use crate::Pooling;
 use crate::batch::{HostBatch, Span};
-use crate::{Pooling, Resolver};
+use crate::rows::Resolver;
 use fbgemm_core::{Context, Tensor};
 
 /// A lookup on the CPU: each task checks the indices of a span, and then sums their rows.

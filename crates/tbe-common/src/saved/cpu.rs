@@ -4,7 +4,7 @@ use super::radix::{Key, Pair, Sort};
 use super::{Header, Place, Saved, Source, by_lookup};
 use crate::Pooling;
 use crate::batch::{HostBatch, Span};
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Context, Result};
 
 /// The sorted keys, in either width.

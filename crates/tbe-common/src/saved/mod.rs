@@ -23,9 +23,10 @@ pub use gpu::{Opening, PendingSave, SavedParams};
 use crate::batch::{Checked, MAX_LOOKUPS};
 use crate::{Plan, Pooling};
 use bytemuck::{Pod, Zeroable};
-use fbgemm_core::backend::ALIGNMENT;
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device};
+use fbgemm_core::internal::backend::ALIGNMENT;
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

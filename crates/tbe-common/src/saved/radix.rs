@@ -1,6 +1,6 @@
 //! A stable, threaded radix sort of keys with 32-bit values, least significant digit first.
 
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Context, DType, Result, Tensor};
 
 /// With more, the lines that a block scatters to no longer fit in L1.

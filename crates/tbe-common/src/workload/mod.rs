@@ -9,8 +9,8 @@ pub use popularity::Popularity;
 use crate::Plan;
 use fastrand::Rng;
 use fbgemm_core::Context;
-use fbgemm_core::backend::Shared;
-use fbgemm_core::random::mix;
+use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::random::mix;
 use popularity::Curve;
 
 /// The indices that one generator of random numbers draws.

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use fbgemm_core::{Context, ErrorKind};
-use fbgemm_tbe_common::workload::{Lengths, Popularity, Source, draw_from, fit};
+use fbgemm_tbe_common::internal::workload::{Lengths, Popularity, Source, draw_from, fit};
 use fbgemm_testkit::{Suite, assert_close, assert_error};
 
 pub fn add(suite: &mut Suite) {

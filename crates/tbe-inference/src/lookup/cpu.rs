@@ -2,12 +2,13 @@
 
 use super::{Call, NAME, Options};
 use crate::{Plan, RowType};
-use fbgemm_core::backend::Shared;
-use fbgemm_core::{Context, DType, Device, Error, Result, Tensor, View, validate};
+use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, DType, Device, Error, Result, Tensor, View};
 use fbgemm_simd::{Vector, load_codes};
 use fbgemm_tbe_common::Batch;
-use fbgemm_tbe_common::batch::HostBatch;
-use fbgemm_tbe_common::pool::{HostLookup, RowFormat};
+use fbgemm_tbe_common::internal::batch::HostBatch;
+use fbgemm_tbe_common::internal::pool::{HostLookup, RowFormat};
 
 #[derive(Clone, Copy)]
 struct Codes<const BITS: usize>;

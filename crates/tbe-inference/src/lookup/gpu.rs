@@ -8,9 +8,10 @@ use fbgemm_codegen::AT_RUN_TIME;
 use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_gpu::{FaultSite, Queue};
 use fbgemm_quantize::Minifloat;
-use fbgemm_tbe_common::batch::{BatchParams, Checked, DeviceBatch};
-use fbgemm_tbe_common::pool::Spread;
-use fbgemm_tbe_common::{Audit, Pooling, Resolver, describe_fault};
+use fbgemm_tbe_common::Pooling;
+use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
+use fbgemm_tbe_common::internal::pool::Spread;
+use fbgemm_tbe_common::internal::{Audit, Resolver, describe_fault};
 
 static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_fault };
 

@@ -7,10 +7,12 @@ mod gpu;
 pub use cpu::stored_rows;
 
 use crate::Plan;
-use fbgemm_core::{Context, DType, Error, Result, Tensor, ViewMut, on_device, validate};
+use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, ViewMut};
 use fbgemm_quantize::{Format, quantize, quantize_mixed};
-use fbgemm_tbe_common::batch::Checked;
-use fbgemm_tbe_common::{Batch, Pooling, Resolver, Rows, repair_counter};
+use fbgemm_tbe_common::internal::batch::Checked;
+use fbgemm_tbe_common::internal::{Resolver, repair_counter};
+use fbgemm_tbe_common::{Batch, Pooling, Rows};
 
 const NAME: &str = "tbe_inference";
 

@@ -3,7 +3,7 @@
 use super::{Map, NAME, hash};
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_segments::{HostInts, Ints, Operator, check};
-use fbgemm_tbe_common::batch::{Checked, HostBatch};
+use fbgemm_tbe_common::internal::batch::{Checked, HostBatch};
 use std::ops::Range;
 
 /// One table's part of a map.

@@ -6,8 +6,8 @@ use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::{FaultSink, FaultSite, Grid, Queue};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{DeviceInts, Ints, Operator};
-use fbgemm_tbe_common::batch::{BatchParams, Checked, DeviceBatch};
-use fbgemm_tbe_common::{Audit, describe_fault};
+use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
+use fbgemm_tbe_common::internal::{Audit, describe_fault};
 
 static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_fault };
 

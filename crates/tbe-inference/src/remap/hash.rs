@@ -1,9 +1,10 @@
 //! The hash map of a pruned table, in FBGEMM's layout. `remap.cu` has the GPU's search.
 
 use super::Map;
+use fbgemm_core::internal::random::murmur_finish;
 use fbgemm_core::{Context, DType, Device, Error, Result, View, ViewMut};
 use fbgemm_segments::{HostInts, Ints, Operator, check};
-use fbgemm_tbe_common::batch::{Checked, HostBatch};
+use fbgemm_tbe_common::internal::batch::{Checked, HostBatch};
 use fbgemm_tbe_common::{Batch, BoundsCheck};
 use std::ops::Range;
 
@@ -12,10 +13,7 @@ const NAME: &str = "hash_map_insert";
 /// The finalizer of MurmurHash3 for indices of 64 or of 32 bits.
 fn hash(index: i64, wide: bool) -> u64 {
     if wide {
-        let mixed = [0xFF51_AFD7_ED55_8CCD, 0xC4CE_B9FE_1A85_EC53]
-            .iter()
-            .fold(index as u64, |h, &factor| (h ^ h >> 33).wrapping_mul(factor));
-        return mixed ^ mixed >> 33;
+        return murmur_finish(index as u64);
     }
     let mixed = [(16, 0x85EB_CA6B), (13, 0xC2B2_AE35)]
         .iter()

@@ -7,9 +7,10 @@ mod hash;
 
 pub use hash::hash_map_insert;
 
-use fbgemm_core::{Context, Error, Result, Tensor, View, on_device, validate};
+use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
-use fbgemm_tbe_common::batch::Checked;
+use fbgemm_tbe_common::internal::batch::Checked;
 use fbgemm_tbe_common::{Batch, BoundsCheck, Plan};
 
 const NAME: &str = "remap";

@@ -2,15 +2,14 @@
 // explain each function.
 #include "bounds.cuh"
 #include "checks.cuh"
+#include "random.cuh"
 
 constexpr u32 THREADS = 256;
 
 DEVICE u64 hash(i64 index, bool wide) {
-    u64 h = index;
     u32 n = (u32)index;
-    h = (h ^ h >> 33) * 0xFF51AFD7ED558CCDull, h = (h ^ h >> 33) * 0xC4CEB9FE1A85EC53ull;
     n = (n ^ n >> 16) * 0x85EBCA6Bu, n = (n ^ n >> 13) * 0xC2B2AE35u;
-    return wide ? h ^ h >> 33 : n ^ n >> 16;
+    return wide ? murmur_finish(index) : n ^ n >> 16;
 }
 
 struct Map {

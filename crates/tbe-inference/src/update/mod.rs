@@ -5,8 +5,9 @@ mod cpu;
 mod gpu;
 
 use crate::Plan;
-use fbgemm_core::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Error, Result, View, ViewMut, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, DType, Error, Result, View, ViewMut};
 use fbgemm_segments::{Ints, Operator};
 
 /// Replaces the rows `indices` of one table by `rows`, which is `[indices, row bytes]` as

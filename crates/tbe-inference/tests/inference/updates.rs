@@ -1,6 +1,7 @@
 use crate::tables::{TYPES, Tables, bytes_of, decode, matrix};
 use fbgemm_core::{Context, DType, Device, ErrorKind};
-use fbgemm_tbe_inference::{Described, RowType, dequantize_rows, quantize_rows, update_described, update_rows};
+use fbgemm_tbe_inference::internal::{Described, update_described};
+use fbgemm_tbe_inference::{RowType, dequantize_rows, quantize_rows, update_rows};
 use fbgemm_testkit::tbe::Spec;
 use fbgemm_testkit::{Suite, assert_close, assert_error, floats, integers, to_f64};
 

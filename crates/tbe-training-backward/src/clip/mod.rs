@@ -1,7 +1,8 @@
 //! Clamps each element of a gradient, keeping its type. NaN stays NaN.
 
-use fbgemm_core::validate::Dense;
-use fbgemm_core::{Context, Result, Tensor, View, on_device};
+use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::Dense;
+use fbgemm_core::{Context, Result, Tensor, View};
 
 /// `gradient` has been checked to be of a floating-point type on the context's device.
 pub(crate) fn clip(context: &Context, gradient: View<'_>, limit: f32) -> Result<Tensor> {
@@ -13,7 +14,7 @@ pub(crate) fn clip(context: &Context, gradient: View<'_>, limit: f32) -> Result<
 }
 
 mod cpu {
-    use fbgemm_core::backend::Shared;
+    use fbgemm_core::internal::backend::Shared;
     use fbgemm_core::{Context, DType, Element, Result, Tensor, View, bf16, f16};
     use std::ops::Neg;
 

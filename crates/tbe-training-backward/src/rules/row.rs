@@ -3,7 +3,7 @@
 use super::{Settings, power};
 use crate::state::Pointers;
 use fbgemm_core::DType;
-use fbgemm_core::random::mix;
+use fbgemm_core::internal::random::mix;
 use fbgemm_simd::{Vector, load, round_stochastically, store};
 use std::cell::Cell as Mutable;
 use std::marker::PhantomData;

@@ -1,11 +1,11 @@
 //! A dot product per lookup, with the rows prefetched.
 
 use super::Call;
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_simd::{Task, Vector, dispatch, load, prefetch};
 use fbgemm_tbe_common::Pooling;
-use fbgemm_tbe_common::batch::{HostBatch, Integers};
+use fbgemm_tbe_common::internal::batch::{HostBatch, Integers};
 
 const AHEAD: usize = 8;
 

@@ -5,8 +5,8 @@ use crate::gradient::GradientParams;
 use crate::kernels::SAMPLE_WEIGHTS;
 use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_gpu::Queue;
-use fbgemm_tbe_common::Resolver;
-use fbgemm_tbe_common::batch::{BatchParams, DeviceBatch};
+use fbgemm_tbe_common::internal::Resolver;
+use fbgemm_tbe_common::internal::batch::{BatchParams, DeviceBatch};
 
 #[repr(C)]
 struct Params {

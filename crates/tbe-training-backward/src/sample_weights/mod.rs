@@ -5,10 +5,12 @@ mod cpu;
 mod gpu;
 
 use crate::gradient::Gradient;
-use fbgemm_core::{Context, DType, Result, Tensor, View, on_device, validate};
-use fbgemm_tbe_common::batch::Checked;
-use fbgemm_tbe_common::saved::check_gradient;
-use fbgemm_tbe_common::{Batch, Plan, Resolver, Rows};
+use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::{Context, DType, Result, Tensor, View};
+use fbgemm_tbe_common::internal::Resolver;
+use fbgemm_tbe_common::internal::batch::Checked;
+use fbgemm_tbe_common::internal::saved::check_gradient;
+use fbgemm_tbe_common::{Batch, Plan, Rows};
 
 /// The optional arguments of [`sample_weights_gradient`].
 #[derive(Clone, Copy, Debug, Default)]

@@ -2,11 +2,11 @@
 
 use super::{Decay, Due};
 use crate::rules::missed_decay;
-use fbgemm_core::backend::Shared;
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_simd::{Task, Vector, dispatch, load, store};
 use fbgemm_tbe_common::Plan;
-use fbgemm_tbe_common::batch::HostBatch;
+use fbgemm_tbe_common::internal::batch::HostBatch;
 
 pub(super) fn advance(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
     // SAFETY: the step is one exclusively borrowed I64.

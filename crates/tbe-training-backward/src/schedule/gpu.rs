@@ -5,8 +5,9 @@ use crate::kernels::SCHEDULE;
 use crate::rules::Settings;
 use fbgemm_core::{Context, Result, Tensor};
 use fbgemm_gpu::{Grid, Queue};
-use fbgemm_tbe_common::batch::{BatchParams, DeviceBatch};
-use fbgemm_tbe_common::{Plan, TableLayout};
+use fbgemm_tbe_common::Plan;
+use fbgemm_tbe_common::internal::TableLayout;
+use fbgemm_tbe_common::internal::batch::{BatchParams, DeviceBatch};
 
 const THREADS: u32 = DeviceBatch::THREADS;
 

@@ -7,9 +7,11 @@ mod gpu;
 use crate::rules::Settings;
 use crate::state::Pointers;
 use crate::{Optimizer, State};
-use fbgemm_core::{Context, DType, Result, Tensor, View, ViewMut, on_device, validate};
-use fbgemm_tbe_common::batch::Checked;
-use fbgemm_tbe_common::{Batch, Plan, Resolver};
+use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::{Context, DType, Result, Tensor, View, ViewMut};
+use fbgemm_tbe_common::internal::Resolver;
+use fbgemm_tbe_common::internal::batch::Checked;
+use fbgemm_tbe_common::{Batch, Plan};
 
 /// Adds one to `step`, an I64 on the device, and does the periodic work that is due at the new number: the search
 /// for the largest count and, if `training`, the moving average. The host never reads the number.

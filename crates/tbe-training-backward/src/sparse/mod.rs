@@ -2,7 +2,8 @@
 
 use crate::gradient::Gradient;
 use crate::update::store_gradients;
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, on_device, validate};
+use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_tbe_common::{Plan, RowsMut, Saved};
 
 /// The gradient of the rows that a forward call touched, for an optimizer elsewhere. All tables must have one width.
@@ -80,7 +81,7 @@ mod gpu {
     use crate::kernels::DISTINCT;
     use fbgemm_core::{Context, DType, Result};
     use fbgemm_gpu::{Grid, Queue};
-    use fbgemm_tbe_common::saved::SavedParams;
+    use fbgemm_tbe_common::internal::saved::SavedParams;
     use fbgemm_tbe_common::{Plan, Saved};
     use std::ptr::null_mut;
 

@@ -8,9 +8,9 @@ use super::Update;
 use crate::rules::{Place, Rule, Step};
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_simd::{MAX_LANES, Task, Vector, dispatch, prefetch};
-use fbgemm_tbe_common::TableLayout;
-use fbgemm_tbe_common::pool::{Sums, Term};
-use fbgemm_tbe_common::saved::HostSaved;
+use fbgemm_tbe_common::internal::TableLayout;
+use fbgemm_tbe_common::internal::pool::{Sums, Term};
+use fbgemm_tbe_common::internal::saved::HostSaved;
 use std::ops::Range;
 
 const TASK_LOOKUPS: Range<usize> = 256..4096;

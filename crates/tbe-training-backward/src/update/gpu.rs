@@ -6,11 +6,12 @@ use crate::gradient::GradientParams;
 use crate::kernels::UPDATE;
 use crate::rules::Settings;
 use crate::state::Pointers;
-use fbgemm_core::backend::ALIGNMENT;
+use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::{Context, Result};
 use fbgemm_gpu::{Grid, Queue};
-use fbgemm_tbe_common::saved::SavedParams;
-use fbgemm_tbe_common::{Plan, TableLayout};
+use fbgemm_tbe_common::Plan;
+use fbgemm_tbe_common::internal::TableLayout;
+use fbgemm_tbe_common::internal::saved::SavedParams;
 
 const THREADS: u32 = 128;
 const TEAMS: usize = 16;

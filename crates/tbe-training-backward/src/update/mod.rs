@@ -10,7 +10,8 @@ use crate::gradient::Gradient;
 use crate::rules::{Rule, Settings};
 use crate::state::Pointers;
 use crate::{Optimizer, State};
-use fbgemm_core::{Context, Result, Tensor, View, on_device, validate};
+use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::{Context, Result, Tensor, View};
 use fbgemm_tbe_common::{Plan, RowsMut, Saved};
 
 const NAME: &str = "tbe_backward";

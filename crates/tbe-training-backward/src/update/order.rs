@@ -8,7 +8,7 @@ use crate::kernels::ORDER;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::{Grid, Pairs, Queue, Sort};
 use fbgemm_tbe_common::Pooling;
-use fbgemm_tbe_common::saved::SavedParams;
+use fbgemm_tbe_common::internal::saved::SavedParams;
 
 /// A feature's gradient stays in the cache if it is smaller than this for each multiprocessor.
 const CACHED_BYTES_PER_PROCESSOR: usize = 128 << 10;

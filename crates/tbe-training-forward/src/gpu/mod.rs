@@ -6,10 +6,11 @@ use crate::kernels::{GATHER, POOL, RECHECK};
 use crate::{Call, NAME};
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_gpu::{FaultSite, Queue};
-use fbgemm_tbe_common::batch::{BatchParams, Checked, DeviceBatch};
-use fbgemm_tbe_common::pool::Spread;
-use fbgemm_tbe_common::saved::{Opening, PendingSave};
-use fbgemm_tbe_common::{Audit, Pooling, Resolver, Saved, describe_fault};
+use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
+use fbgemm_tbe_common::internal::pool::Spread;
+use fbgemm_tbe_common::internal::saved::{Opening, PendingSave};
+use fbgemm_tbe_common::internal::{Audit, Resolver, describe_fault};
+use fbgemm_tbe_common::{Pooling, Saved};
 use tuning::Splits;
 
 /// Below this many lookups the host is the limit, and a second stream only adds calls.

@@ -6,7 +6,7 @@ use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use fbgemm::tbe::{BoundsCheck, ops};
 use fbgemm::{Context, DType, Error, Result, View};
-use fbgemm_core::validate;
+use fbgemm_core::internal::validate;
 
 /// The number of bags of each feature. On a GPU this waits.
 fn batch_sizes(context: &Context, starts: View<'_>, features: usize) -> Result<Vec<usize>> {

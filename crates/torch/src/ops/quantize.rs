@@ -6,7 +6,7 @@ use crate::stack::{Operator, operators};
 use crate::tensor::TorchTensor;
 use fbgemm::quantize::{self, ExponentRounding, Format, Fp8, Minifloat};
 use fbgemm::{DType, Device, Error, Result, Tensor};
-use fbgemm_core::validate;
+use fbgemm_core::internal::validate;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub static GROUPS: &[&[Operator]] = &[OPERATORS];

@@ -5,8 +5,8 @@ use super::sparse::{numbers, with};
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use fbgemm::{Context, DType, Error, Result, Tensor};
-use fbgemm_core::validate;
-use fbgemm_tbe_common::workload::{Popularity, fit};
+use fbgemm_core::internal::validate;
+use fbgemm_tbe_common::internal::workload::{Popularity, fit};
 
 operators! {
     fbgemm "(Tensor heavy_hitters, float zipf_q, float zipf_s, int max_index, int num_indices) -> Tensor"

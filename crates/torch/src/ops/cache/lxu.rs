@@ -4,7 +4,7 @@ use crate::call::Call;
 use crate::ops::size;
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
-use fbgemm::cache::lxu::{self, Features, Replacement, Reset, Split, Tables};
+use fbgemm::cache::internal::lxu::{self, Features, Replacement, Reset, Split, Tables};
 use fbgemm::{Error, Result, Tensor, ViewMut};
 use fbgemm_segments::Operator;
 

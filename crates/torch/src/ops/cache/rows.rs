@@ -6,7 +6,7 @@ use crate::ops::tbe_training::{Inputs, look_up_rows, options, pending, state_of_
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use crate::{contexts, plans, shim, value_error};
-use fbgemm::cache::lines::{self, Storage};
+use fbgemm::cache::internal::lines::{self, Storage};
 use fbgemm::tbe::Saved;
 use fbgemm::tbe::ops::{self, RowsMut};
 use fbgemm::{DType, Error, Result, Tensor};

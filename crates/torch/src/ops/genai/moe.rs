@@ -48,7 +48,7 @@ operators! {
     fbgemm "(Tensor Data, Tensor Index) -> Tensor"
     fn gather_along_first_dim(values: T, indices: T) -> Result<Tensor> {
         let call = Call::on("Data", &values)?;
-        moe::gather_as("gather_along_first_dim", &call.context, call.view("Data", &values)?, call.view("Index", &indices)?)
+        moe::internal::gather_as("gather_along_first_dim", &call.context, call.view("Data", &values)?, call.view("Index", &indices)?)
     }
 
     fbgemm "(Tensor(a!) Dst, Tensor Src, Tensor Index) -> ()"

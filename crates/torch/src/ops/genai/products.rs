@@ -7,7 +7,7 @@ use crate::stack::operators;
 use crate::tensor::TorchTensor as T;
 use fbgemm::genai::quantize::{Groups, Matrix, Product};
 use fbgemm::{DType, Error, Result, Tensor, View};
-use fbgemm_core::validate;
+use fbgemm_core::internal::validate;
 
 /// Runs the product that `build` makes of the operands and of these other arguments.
 fn run<'a, const N: usize>(

@@ -8,7 +8,8 @@ use crate::shim::{self, ABI_VERSION, torch};
 use crate::slots::{Argument, Output, ScalarType};
 use crate::stack::operators;
 use crate::tensor::TorchTensor as T;
-use fbgemm::genai::quantize::{self, Granularity, Quantizer, Source, Step};
+use fbgemm::genai::quantize::internal::{Source, Step};
+use fbgemm::genai::quantize::{self, Granularity, Quantizer};
 use fbgemm::{DType, Error, Result, Tensor, View};
 
 /// A number from torch's generator for the call's device, so that seeds and captured graphs work as they do for torch.
@@ -191,7 +192,7 @@ operators! {
     fn rescale(codes: T, scales: T, column_scales: Option<T>, extents: Vec<i64>, dtype: ScalarType) -> Result<Tensor> {
         let call = Call::on("codes", &codes)?;
         let scales = [Some(call.view("scales", &scales)?), call.optional("column_scales", &column_scales)?];
-        quantize::rescale(&call.context, call.view("codes", &codes)?, scales, block(&extents)?, dtype.dtype("dtype")?)
+        quantize::internal::rescale(&call.context, call.view("codes", &codes)?, scales, block(&extents)?, dtype.dtype("dtype")?)
     }
 }
 

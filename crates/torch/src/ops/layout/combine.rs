@@ -5,7 +5,7 @@ use crate::ops::size;
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use fbgemm::{DType, Result, Tensor, layout};
-use fbgemm_core::validate;
+use fbgemm_core::internal::validate;
 
 type Tensors = Vec<TorchTensor>;
 type Batch = (Tensor, Tensor, Tensor);

@@ -7,7 +7,7 @@ use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use fbgemm::layout::{self, Permutation};
 use fbgemm::{Context, Error, Result, Tensor, View};
-use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::internal::validate::{self, Dense};
 
 fn permute(
     [matrix, offsets, order, permuted_offsets]: [TorchTensor; 4],

@@ -7,7 +7,7 @@ use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use fbgemm::layout::{self, Regrouping};
 use fbgemm::{Error, Result, Tensor};
-use fbgemm_core::validate;
+use fbgemm_core::internal::validate;
 
 fn regrouping(keys: Vec<Vec<String>>, lengths: &[Vec<i64>], groups: &[Vec<String>]) -> Result<Regrouping> {
     if !keys.iter().map(Vec::len).eq(lengths.iter().map(Vec::len)) {

@@ -11,7 +11,7 @@ use crate::contexts;
 use crate::stack::Operator;
 use crate::tensor::TorchTensor;
 use fbgemm::{Context, DType, Result, View};
-use fbgemm_core::validate;
+use fbgemm_core::internal::validate;
 
 pub static GROUPS: &[&[Operator]] = &[
     bucketize::OPERATORS,

@@ -7,7 +7,7 @@ use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use fbgemm::sparse::{self, Bags};
 use fbgemm::{Result, Tensor};
-use fbgemm_core::validate::{self, Dense};
+use fbgemm_core::internal::validate::{self, Dense};
 
 type Permuted = (Tensor, Tensor, Option<Tensor>);
 

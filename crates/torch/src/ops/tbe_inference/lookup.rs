@@ -5,8 +5,9 @@ use crate::ops::size;
 use crate::plans;
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
-use fbgemm::inference::ops::{self, Described, Options};
+use fbgemm::inference::ops::{self, Options};
 use fbgemm::inference::{Batch, Pooling, RowType};
+use fbgemm::internal::{Described, stored_rows, update_described};
 use fbgemm::{DType, Device, Result, Tensor};
 
 fn look_up(
@@ -27,7 +28,7 @@ fn look_up(
     let as_stored =
         plan.output_dtype() == DType::U8 && plan.tables().iter().all(|table| table.row_type == RowType::Int8);
     if as_stored && call.context.device() == Device::Cpu {
-        return ops::stored_rows(&call.context, &plan, tables, &batch, options);
+        return stored_rows(&call.context, &plan, tables, &batch, options);
     }
     ops::lookup(&call.context, &plan, tables, &batch, options)
 }
@@ -76,6 +77,6 @@ operators! {
             row_alignment: size("row_alignment", row_alignment)?,
             cache: cache.transpose()?.zip(call.optional("lxu_cache_locations", &lines)?),
         };
-        ops::update_described(&call.context, described)
+        update_described(&call.context, described)
     }
 }

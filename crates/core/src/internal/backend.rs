@@ -1,4 +1,4 @@
-//! What a GPU runtime or an embedding framework supplies to a [`Context`]. Internal to the fbgemm-rs crates.
+//! What a GPU runtime or an embedding framework supplies to a [`Context`].
 
 pub use crate::host::prefer_huge_pages;
 
@@ -9,7 +9,7 @@ use std::any::Any;
 /// in the caller's scope. A crate built without its `gpu` feature refuses a GPU's context.
 #[doc(hidden)]
 #[macro_export]
-macro_rules! on_device {
+macro_rules! __on_device {
     ($function:ident($context:expr $(, $argument:expr)*)) => {
         match $context.device() {
             $crate::Device::Cpu => cpu::$function($context $(, $argument)*),

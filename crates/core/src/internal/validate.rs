@@ -1,4 +1,4 @@
-//! Argument checks that all operators share. Internal to the fbgemm-rs crates.
+//! Argument checks that all operators share.
 
 use crate::{Context, DType, Error, Result, Tensor, View};
 

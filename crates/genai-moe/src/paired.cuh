@@ -1,4 +1,4 @@
-// Rows of a table, and the rows that indices pair with them. `rows.rs` is the other side.
+// Rows of a table, and the rows that indices pair with them. `paired.rs` is the other side.
 #pragma once
 #include "checks.cuh"
 #include "vectors.cuh"

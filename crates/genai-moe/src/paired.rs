@@ -1,4 +1,4 @@
-//! Rows of a table, and the rows that indices pair with them. `rows.cuh` is the other side.
+//! Rows of a table, and the rows that indices pair with them. `paired.cuh` is the other side.
 
 use fbgemm_core::{DType, Result, View};
 use fbgemm_segments::{Ints, Operator};
