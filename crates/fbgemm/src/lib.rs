@@ -51,6 +51,8 @@ pub mod tbe;
 /// Operators for large language models. Their interface may still change.
 #[cfg(feature = "genai-quantize")]
 pub mod genai {
+    #[cfg(feature = "genai-attention")]
+    pub use fbgemm_genai_attention as attention;
     #[cfg(feature = "genai-moe")]
     pub use fbgemm_genai_moe as moe;
     pub use fbgemm_genai_quantize as quantize;
