@@ -85,10 +85,10 @@ fn segments(criterion: &mut Criterion) {
         sparse::select_rows_backward(context, &[(picked.0, picked.1, ROWS)])
     });
     time(criterion, "softmax", rows.len(), SimdLevel::ALL, |context| {
-        jagged::jagged_softmax(context, picked.0, View::from(&offsets), count)
+        jagged::softmax(context, picked.0, View::from(&offsets), count)
     });
     time(criterion, "jagged_product", rows.len() * DIM, best, |context| {
-        jagged::jagged_jagged_bmm(context, picked.0, picked.0, View::from(&offsets), count)
+        jagged::transposed_product(context, picked.0, picked.0, View::from(&offsets), count)
     });
 }
 

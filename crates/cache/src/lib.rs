@@ -21,6 +21,9 @@ pub use bags::{Pending, StoredBags, StoredBagsBuilder};
 pub use lines::{GpuCache, GpuCacheStatistics, Policy};
 pub use store::{EvictBy, Expiry, Statistics, Usage};
 
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
+
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {

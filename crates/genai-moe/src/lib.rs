@@ -39,6 +39,9 @@ pub use route::{Router, Routes};
 pub use scatter::ScatterAdd;
 pub use tokens::Tokens;
 
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
+
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {

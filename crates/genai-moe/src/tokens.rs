@@ -34,12 +34,6 @@ impl<'a> Tokens<'a> {
         Self { source: Source { valid: Some(count.into()), ..self.source }, ..self }
     }
 
-    /// The name that errors get.
-    #[doc(hidden)]
-    pub fn named(self, name: &'static str) -> Self {
-        Self { name, ..self }
-    }
-
     /// The rows, in the type of the values.
     ///
     /// # Errors
@@ -54,5 +48,14 @@ impl<'a> Tokens<'a> {
     pub fn quantize(&self, context: &Context, bound: Option<View<'_>>) -> Result<Quantized> {
         let quantizer = Quantizer::fp8_by_reciprocal(Granularity::Row).named(self.name);
         bound.map_or(quantizer, |bound| quantizer.upper_bound(bound)).run_on(context, &self.source)
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl<'a> Tokens<'a> {
+    /// The name that errors get.
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
     }
 }

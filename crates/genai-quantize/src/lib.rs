@@ -29,6 +29,9 @@ pub use quantize::{Granularity, Quantized, Quantizer};
 pub use rescale::dequantize;
 pub use shuffle::{pack_int4, shuffle_int4};
 
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
+
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {

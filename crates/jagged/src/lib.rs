@@ -9,11 +9,11 @@
 //!
 //! | Need | Call |
 //! |---|---|
-//! | pad, and undo that | [`jagged_to_padded_dense`], [`dense_to_jagged`], [`pack_segments`] |
-//! | add or multiply with a padded tensor | [`jagged_dense_elementwise_add_jagged_output`] and its neighbours |
-//! | attention over segments | [`jagged_softmax`], [`jagged_dense_bmm`], [`jagged_jagged_bmm`] |
-//! | choose segments, or parts of them | [`jagged_index_select`], [`jagged_slice`], [`masked_select_jagged_1d`] |
-//! | look each id up once | [`jagged_unique_indices`] |
+//! | pad, and undo that | [`to_padded`], [`from_padded`], [`pack_segments`] |
+//! | add or multiply with a padded tensor | [`add_padded`] and its neighbours |
+//! | attention over segments | [`softmax()`], [`product`], [`transposed_product`] |
+//! | choose segments, or parts of them | [`select()`], [`slice`], [`select_masked`] |
+//! | look each id up once | [`unique_indices`] |
 //!
 //! Inputs may have any strides. Results are the same on every run on a device, whatever the number of threads.
 //!
@@ -41,25 +41,26 @@ mod softmax;
 mod unique;
 
 pub use padding::{
-    Padding, dense_to_jagged, jagged_dense_elementwise_add, jagged_dense_elementwise_add_jagged_output,
-    jagged_dense_elementwise_mul, jagged_to_padded_dense, pack_segments, presence_mask, stacked_jagged_to_dense,
-    unpack_segments,
+    Padding, add_padded, add_to_padded, from_padded, multiply_padded, pack_keyed_segments, pack_segments,
+    presence_mask, to_padded, unpack_segments,
 };
-pub use positions::{get_source_mask, repeat_arange};
-pub use products::{
-    batched_dense_vec_jagged_2d_mul, batched_dense_vec_jagged_2d_mul_backward, jagged_dense_bmm, jagged_jagged_bmm,
-};
+pub use positions::{positions, source_mask};
+pub use products::{product, transposed_product, vector_product, vector_product_backward};
 pub use select::{
-    KeyedSelection, Selected, jagged_index_select, jagged_index_select_2d, jagged_index_select_backward, jagged_slice,
-    jagged_slice_backward, keyed_jagged_index_select_dim1, keyed_jagged_index_select_dim1_backward,
-    masked_select_jagged_1d,
+    KeyedSelection, Selected, select, select_backward, select_keyed, select_keyed_backward, select_masked, slice,
+    slice_backward,
 };
-pub use softmax::{jagged_softmax, jagged_softmax_backward};
-pub use unique::{Unique, jagged_acc_weights_and_counts, jagged_hash_size_cumsum, jagged_unique_indices};
+pub use softmax::{softmax, softmax_backward};
+pub use unique::{Unique, sum_and_count, unique_indices};
+
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
 
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "gpu")]
     pub use crate::kernels::CATALOG;
+    pub use crate::select::select_by_ends;
+    pub use crate::unique::table_bounds;
 }

@@ -9,7 +9,9 @@ use fbgemm_segments::{Ints, Operator, Segments, Size, Starts, check, offsets_of}
 ///
 /// # Errors
 /// If a length is negative.
-pub fn repeat_arange(context: &Context, lengths: View<'_>) -> Result<Tensor> {
+#[doc(alias = "repeat_arange")]
+pub fn positions<'a>(context: &Context, lengths: impl Into<View<'a>>) -> Result<Tensor> {
+    let lengths = lengths.into();
     Operator::run(context, "repeat_arange", |op| {
         let offsets = offsets_of(op, &Ints::vector(op, "lengths", lengths)?, usize::MAX)?;
         Segments::new(&offsets, check::total(op, &offsets, "lengths", None)?, Starts::Zero)
@@ -21,12 +23,14 @@ pub fn repeat_arange(context: &Context, lengths: View<'_>) -> Result<Tensor> {
 ///
 /// # Errors
 /// If a number is negative, the lists differ in length, or they add up to more than `output_size`.
-pub fn get_source_mask(
+#[doc(alias = "get_source_mask")]
+pub fn source_mask<'a>(
     context: &Context,
-    num_sources: View<'_>,
-    num_targets: View<'_>,
+    num_sources: impl Into<View<'a>>,
+    num_targets: impl Into<View<'a>>,
     output_size: usize,
 ) -> Result<Tensor> {
+    let (num_sources, num_targets) = (num_sources.into(), num_targets.into());
     Operator::run(context, "get_source_mask", |op| {
         let (sources, targets) =
             (Ints::vector(op, "num_sources", num_sources)?, Ints::vector(op, "num_targets", num_targets)?);

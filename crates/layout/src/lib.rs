@@ -4,25 +4,25 @@
 //!
 //! | Need | Call |
 //! |---|---|
-//! | put one matrix's features in another order | [`permute_pooled_embs`], [`permute_duplicate_pooled_embs`] |
-//! | regroup the features of several matrices | [`Regrouping`], [`permute_multi_embedding`] |
-//! | join or add up the results of shards | [`merge_pooled_embeddings`], [`sum_reduce_to_one`] |
-//! | cut a gradient into a block for each rank | [`recat_embedding_grad_output`] |
-//! | join several batches into one for a lookup | [`tbe_input_combine`], [`tbe_input_combine_with_length`] |
+//! | put one matrix's features in another order | [`permute_features`], [`select_features`] |
+//! | regroup the features of several matrices | [`Regrouping`], [`regroup_by_table`] |
+//! | join or add up the results of shards | [`concatenate`], [`sum`] |
+//! | cut a gradient into a block for each rank | [`split_columns`] |
+//! | join several batches into one for a lookup | [`combine_by_offsets`], [`combine_by_lengths`] |
 //!
 //! Inputs may have any strides, and lists of integers are `i32` or `i64`. Bad values in such a list are an error,
 //! which on a GPU may come from a later call: see [`Context::with_strict`](fbgemm_core::Context::with_strict).
 //!
 //! ```
 //! use fbgemm_core::{Context, View};
-//! use fbgemm_layout::{Regrouping, regroup_keyed_tensor};
+//! use fbgemm_layout::{Regrouping, regroup};
 //!
 //! let context = Context::cpu();
 //! let (first, second) = (View::from(&[1.0f32, 2.0, 3.0]), View::from(&[4.0f32]));
 //! let features = [vec![("age", 1), ("town", 2)], vec![("item", 1)]];
 //! let regrouping = Regrouping::new(&features, &[vec!["item", "age"], vec!["town"]])?;
 //!
-//! let groups = regroup_keyed_tensor(&context, &[first.reshape(&[1, 3])?, second.reshape(&[1, 1])?], &regrouping)?;
+//! let groups = regroup(&context, &[first.reshape(&[1, 3])?, second.reshape(&[1, 1])?], &regrouping)?;
 //! assert_eq!(context.to_vec::<f32>(&groups[0])?, [4.0, 1.0]);
 //! assert_eq!(context.to_vec::<f32>(&groups[1])?, [2.0, 3.0]);
 //! # Ok::<(), fbgemm_core::Error>(())
@@ -37,19 +37,23 @@ mod permute;
 mod recat;
 mod regroup;
 
-pub use combine::{Combined, tbe_input_combine, tbe_input_combine_with_length};
-pub use merge::{merge_pooled_embeddings, sum_reduce_to_one};
-pub use permute::{Permutation, permute_duplicate_pooled_embs, permute_pooled_embs, permute_pooled_embs_backward};
-pub use recat::{recat_embedding_grad_output, recat_embedding_grad_output_batch};
-pub use regroup::{Regrouping, permute_multi_embedding, permute_multi_embedding_backward, regroup_keyed_tensor};
+pub use combine::{Combined, combine_by_lengths, combine_by_offsets};
+pub use merge::{concatenate, sum};
+pub use permute::{Permutation, permute_features, permute_features_backward, select_features};
+pub use recat::split_columns;
+pub use regroup::{Regrouping, regroup, regroup_by_table, regroup_by_table_backward};
 
 use fbgemm_core::{Context, Element, Result, Tensor, View};
+
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
 
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "gpu")]
     pub use crate::kernels::CATALOG;
+    pub use crate::recat::split_columns_at;
 }
 
 /// A short table of whole words on the context's device. Unlike `Context::copy`, this does not wait for a GPU.

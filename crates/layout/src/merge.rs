@@ -13,7 +13,8 @@ fn first<'a>(name: &str, tensors: &[View<'a>]) -> Result<View<'a>> {
 ///
 /// # Errors
 /// If their other extents differ.
-pub fn merge_pooled_embeddings(context: &Context, pooled_embeddings: &[View<'_>], cat_dim: usize) -> Result<Tensor> {
+#[doc(alias = "merge_pooled_embeddings")]
+pub fn concatenate(context: &Context, pooled_embeddings: &[View<'_>], cat_dim: usize) -> Result<Tensor> {
     const NAME: &str = "pooled_embeddings";
     Operator::run(context, "merge_pooled_embeddings", |op| match cat_dim {
         0 => {
@@ -51,7 +52,8 @@ pub fn merge_pooled_embeddings(context: &Context, pooled_embeddings: &[View<'_>]
 ///
 /// # Errors
 /// If they differ in shape or type, or the type has no arithmetic.
-pub fn sum_reduce_to_one(context: &Context, input_tensors: &[View<'_>]) -> Result<Tensor> {
+#[doc(alias = "sum_reduce_to_one")]
+pub fn sum(context: &Context, input_tensors: &[View<'_>]) -> Result<Tensor> {
     const NAME: &str = "input_tensors";
     Operator::run(context, "sum_reduce_to_one", |op| {
         let first = first(NAME, input_tensors)?;

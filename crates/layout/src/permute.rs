@@ -8,40 +8,36 @@ use fbgemm_segments::{Ints, Operator, check};
 /// An order of the features of a matrix.
 ///
 /// ```text
-/// input    a a b b b c     offset_dim_list      0 2 5 6
-/// output   c a a b b b     permute_list         2 0 1
-///                          inv_offset_dim_list  0 1 3 6
+/// input    a a b b b c     offsets           0 2 5 6
+/// output   c a a b b b     order             2 0 1
+///                          permuted_offsets  0 1 3 6
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Permutation<'a> {
     /// The first column of each feature in the input, and the end of the last.
-    pub offset_dim_list: View<'a>,
+    pub offsets: View<'a>,
     /// The feature at each place of the output.
-    pub permute_list: View<'a>,
+    pub order: View<'a>,
     /// The first column of each place in the output, and the end of the last.
-    pub inv_offset_dim_list: View<'a>,
+    pub permuted_offsets: View<'a>,
 }
 
 impl<'a> Permutation<'a> {
     /// The three lists, on the device of the matrices. They are checked when they are used.
     pub fn new(
-        offset_dim_list: impl Into<View<'a>>,
-        permute_list: impl Into<View<'a>>,
-        inv_offset_dim_list: impl Into<View<'a>>,
+        offsets: impl Into<View<'a>>,
+        order: impl Into<View<'a>>,
+        permuted_offsets: impl Into<View<'a>>,
     ) -> Self {
-        Self {
-            offset_dim_list: offset_dim_list.into(),
-            permute_list: permute_list.into(),
-            inv_offset_dim_list: inv_offset_dim_list.into(),
-        }
+        Self { offsets: offsets.into(), order: order.into(), permuted_offsets: permuted_offsets.into() }
     }
 
     /// `width` is that of the result. Without one it is the last offset in the output.
     fn apply(&self, op: &Operator<'_>, name: &str, matrix: View<'_>, way: Way, width: Option<usize>) -> Result<Tensor> {
-        let offsets = Ints::offsets(op, "offset_dim_list", self.offset_dim_list)?;
-        let order = Ints::vector(op, "permute_list", self.permute_list)?;
-        let permuted_offsets = Ints::offsets(op, "inv_offset_dim_list", self.inv_offset_dim_list)?;
+        let offsets = Ints::offsets(op, "offset_dim_list", self.offsets)?;
+        let order = Ints::vector(op, "permute_list", self.order)?;
+        let permuted_offsets = Ints::offsets(op, "inv_offset_dim_list", self.permuted_offsets)?;
         permuted_offsets.require_len(order.len() + 1)?;
         let width = check::total(op, &permuted_offsets, "inv_offset_dim_list", width)?.value;
         if order.is_empty() && way == Way::Copy && width > 0 {
@@ -52,51 +48,61 @@ impl<'a> Permutation<'a> {
     }
 }
 
-/// The features of a matrix of any type in another order. The result has the shape of `pooled_embs`.
+/// The features of a matrix of any type in another order. The result has the shape of `pooled`.
 ///
 /// # Errors
-/// If `permute_list` names no feature, a feature lies outside the matrix, or `inv_offset_dim_list` is not the running
+/// If `order` names no feature, a feature lies outside the matrix, or `permuted_offsets` is not the running
 /// sum of the chosen features' widths, ending at the matrix's width.
 ///
 /// ```
 /// use fbgemm_core::{Context, View};
-/// use fbgemm_layout::{Permutation, permute_pooled_embs};
+/// use fbgemm_layout::{Permutation, permute_features};
 ///
 /// let (context, pooled) = (Context::cpu(), View::from(&[1.0f32, 2.0, 3.0]).reshape(&[1, 3])?);
-/// let swapped = permute_pooled_embs(&context, pooled, &Permutation::new(&[0, 2, 3], &[1, 0], &[0, 1, 3]))?;
+/// let swapped = permute_features(&context, pooled, &Permutation::new(&[0, 2, 3], &[1, 0], &[0, 1, 3]))?;
 /// assert_eq!(context.to_vec::<f32>(&swapped)?, [3.0, 1.0, 2.0]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
-pub fn permute_pooled_embs(context: &Context, pooled_embs: View<'_>, permutation: &Permutation<'_>) -> Result<Tensor> {
+#[doc(alias = "permute_pooled_embs")]
+pub fn permute_features<'a>(
+    context: &Context,
+    pooled: impl Into<View<'a>>,
+    permutation: &Permutation<'_>,
+) -> Result<Tensor> {
+    let pooled = pooled.into();
     Operator::run(context, "permute_pooled_embs", |op| {
-        let [_, width] = validate::axes("pooled_embs", &pooled_embs)?;
-        permutation.apply(op, "pooled_embs", pooled_embs, Way::Copy, Some(width))
+        let [_, width] = validate::axes("pooled_embs", &pooled)?;
+        permutation.apply(op, "pooled_embs", pooled, Way::Copy, Some(width))
     })
 }
 
-/// As [`permute_pooled_embs`], where features may be repeated or left out.
+/// As [`permute_features`], where features may be repeated or left out.
 ///
-/// The result's width is the last of `inv_offset_dim_list`, so this waits for a GPU.
-pub fn permute_duplicate_pooled_embs(
+/// The result's width is the last of `permuted_offsets`, so this waits for a GPU.
+#[doc(alias = "permute_duplicate_pooled_embs")]
+pub fn select_features<'a>(
     context: &Context,
-    pooled_embs: View<'_>,
+    pooled: impl Into<View<'a>>,
     permutation: &Permutation<'_>,
 ) -> Result<Tensor> {
+    let pooled = pooled.into();
     Operator::run(context, "permute_duplicate_pooled_embs", |op| {
-        permutation.apply(op, "pooled_embs", pooled_embs, Way::Copy, None)
+        permutation.apply(op, "pooled_embs", pooled, Way::Copy, None)
     })
 }
 
 /// The gradient of either permutation for an input of `width` columns: each feature gets the sum of its places.
 ///
 /// # Errors
-/// As for [`permute_pooled_embs`], and if the gradient's type has no arithmetic.
-pub fn permute_pooled_embs_backward(
+/// As for [`permute_features`], and if the gradient's type has no arithmetic.
+#[doc(alias = "permute_pooled_embs_backward")]
+pub fn permute_features_backward<'a>(
     context: &Context,
-    gradient: View<'_>,
+    gradient: impl Into<View<'a>>,
     permutation: &Permutation<'_>,
     width: usize,
 ) -> Result<Tensor> {
+    let gradient = gradient.into();
     Operator::run(context, "permute_pooled_embs_backward", |op| {
         permutation.apply(op, "gradient", gradient, Way::Back, Some(width))
     })

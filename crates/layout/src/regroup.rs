@@ -64,14 +64,18 @@ impl Regrouping {
         &self.output_widths
     }
 
-    /// The table for [`permute_multi_embedding`] on the context's device, as `i32`. This does not wait for a GPU.
+    /// The table for [`regroup_by_table`] on the context's device, as `i32`. This does not wait for a GPU.
     ///
     /// Its last column links the places of a repeated feature, as FBGEMM's does: the next such row from the first, and
     /// its negative from the others, where the last names the row after the table.
-    pub fn permutes(&self, context: &Context) -> Result<Tensor> {
+    pub fn table(&self, context: &Context) -> Result<Tensor> {
         crate::upload(context, self.table.as_flattened(), &[self.table.len(), 6])
     }
+}
 
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl Regrouping {
     /// The widths of the inputs and those of the outputs on the context's device, as `i32`.
     pub fn shapes(&self, context: &Context) -> Result<(Tensor, Tensor)> {
         let upload = |widths: &[usize]| {
@@ -93,41 +97,42 @@ fn table<'a>(op: &Operator<'_>, permutes: View<'a>) -> Result<Pieces<'a>> {
 ///
 /// # Errors
 /// If a piece lies outside its input or output. The message counts positions in `permutes` row by row.
-pub fn permute_multi_embedding(
+#[doc(alias = "permute_multi_embedding")]
+pub fn regroup_by_table<'a>(
     context: &Context,
     pooled_embs: &[View<'_>],
-    permutes: View<'_>,
+    permutes: impl Into<View<'a>>,
     out_lengths: &[usize],
 ) -> Result<Vec<Tensor>> {
+    let permutes = permutes.into();
     Operator::run(context, "permute_multi_embedding", |op| {
         columns::fill(op, "pooled_embs", pooled_embs, &table(op, permutes)?, Way::Copy, out_lengths)
     })
 }
 
-/// The gradients of [`permute_multi_embedding`] for inputs of `in_lengths` columns, from those of its results.
+/// The gradients of [`regroup_by_table`] for inputs of `in_lengths` columns, from those of its results.
 ///
 /// # Errors
 /// As for that function, and if the gradients' type has no arithmetic.
-pub fn permute_multi_embedding_backward(
+#[doc(alias = "permute_multi_embedding_backward")]
+pub fn regroup_by_table_backward<'a>(
     context: &Context,
     gradients: &[View<'_>],
-    permutes: View<'_>,
+    permutes: impl Into<View<'a>>,
     in_lengths: &[usize],
 ) -> Result<Vec<Tensor>> {
+    let permutes = permutes.into();
     Operator::run(context, "permute_multi_embedding_backward", |op| {
         columns::fill(op, "gradients", gradients, &table(op, permutes)?, Way::Back, in_lengths)
     })
 }
 
-/// [`permute_multi_embedding`] with the table of a [`Regrouping`].
+/// [`regroup_by_table`] with the table of a [`Regrouping`].
 ///
 /// # Errors
 /// If `pooled_embs` do not have its input widths.
-pub fn regroup_keyed_tensor(
-    context: &Context,
-    pooled_embs: &[View<'_>],
-    regrouping: &Regrouping,
-) -> Result<Vec<Tensor>> {
+#[doc(alias = "regroup_keyed_tensor")]
+pub fn regroup(context: &Context, pooled_embs: &[View<'_>], regrouping: &Regrouping) -> Result<Vec<Tensor>> {
     Operator::run(context, "regroup_keyed_tensor", |op| {
         columns::common_rows(op, "pooled_embs", pooled_embs)?;
         let (widths, due): (Vec<_>, _) =

@@ -21,6 +21,9 @@ mod reals;
 pub use auc::auc;
 pub use calibration::{Bins, Calibrated, Calibration, calibrate};
 
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
+
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {

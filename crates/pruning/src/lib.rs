@@ -7,8 +7,8 @@
 //! use fbgemm_pruning::{Probing, Slots, find_slots, take_slots};
 //!
 //! let (context, mut identities) = (Context::cpu(), vec![-1i64; 8]);
-//! let (slots, _) = take_slots(&context, Slots::new(&mut identities), &[70i64, 1 << 50, 70], Probing::new(8))?;
-//! let slots = context.to_vec::<i64>(&slots)?;
+//! let taken = take_slots(&context, Slots::new(&mut identities), &[70i64, 1 << 50, 70], Probing::new(8))?;
+//! let slots = context.to_vec::<i64>(&taken.slots)?;
 //! assert!(slots[0] == slots[2] && slots[0] != slots[1]);
 //!
 //! let found = find_slots(&context, &identities, &[1i64 << 50, 5], Probing::new(8).without_fallback())?;
@@ -22,9 +22,12 @@ mod in_training;
 mod kernels;
 mod rowwise;
 
-pub use hashing::{Eviction, Probing, Slots, find_slots, murmur_hash3, take_slots};
+pub use hashing::{Eviction, Probing, Slots, Taken, find_slots, murmur_hash3, take_slots};
 pub use in_training::{Feature, Reassigned, count_uses, init_addresses, reassign_rows, remap_indices};
-pub use rowwise::{Keep, prune_rows};
+pub use rowwise::{Keep, Pruned, prune_rows};
+
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
 
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]

@@ -26,9 +26,19 @@ impl Keep {
     }
 
     /// And as many of the last rows as it takes to have this number.
-    pub fn at_least(self, rows: usize) -> Self {
+    pub fn with_min_rows(self, rows: usize) -> Self {
         Self { least: rows, ..self }
     }
+}
+
+/// What [`prune_rows`] gives.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Pruned {
+    /// The rows that are kept, in their order.
+    pub rows: Tensor,
+    /// For each row that there was, its place among those, or -1.
+    pub places: Tensor,
 }
 
 /// The rows of a table that are kept, and for each row its place among those or -1, as `dtype`. Each row has an F32
@@ -43,7 +53,7 @@ pub fn prune_rows<'a>(
     indicators: impl Into<View<'a>>,
     keep: Keep,
     dtype: DType,
-) -> Result<(Tensor, Tensor)> {
+) -> Result<Pruned> {
     let (table, indicators) = (table.into(), indicators.into());
     Operator::run(context, "embedding_bag_rowwise_prune", |op| {
         let (rows, _) = rows_of(op, "weight", &table)?;
@@ -51,8 +61,8 @@ pub fn prune_rows<'a>(
         validate::len("indicator", &indicators, rows)?;
         validate::one_of("compressed_indices_dtype", dtype, if rows >> 31 == 0 { INDICES } else { &[DType::I64] })?;
         let (indicators, mut places) = (Dense::new(op, indicators)?, op.zeros(dtype, &[rows])?);
-        let picks = on_device!(pick(op, indicators.view(), keep.at_least(keep.least.min(rows)), &mut places))?;
-        Ok((gather(op, "weight", table, &Ints::owned(op, "indicator", picks)?)?, places))
+        let picks = on_device!(pick(op, indicators.view(), keep.with_min_rows(keep.least.min(rows)), &mut places))?;
+        Ok(Pruned { rows: gather(op, "weight", table, &Ints::owned(op, "indicator", picks)?)?, places })
     })
 }
 

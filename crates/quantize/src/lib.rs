@@ -31,6 +31,9 @@ pub use encode::{quantize, quantize_into, quantize_mixed, quantize_with_ranges};
 pub use format::{ExponentRounding, Format, Fp8};
 pub use minifloat::Minifloat;
 
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
+
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {

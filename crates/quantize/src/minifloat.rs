@@ -34,13 +34,6 @@ impl Minifloat {
         Ok(Self::with_bits(exponent_bits, 7 - exponent_bits, exponent_bias))
     }
 
-    #[doc(hidden)]
-    pub fn with_bits(exponent_bits: u32, mantissa_bits: u32, bias: i32) -> Self {
-        let sign_bit = exponent_bits + mantissa_bits;
-        let unbounded = Self { mantissa_bits, smallest: ((128 - bias) as u32) << 23, largest: 0.0, sign_bit };
-        Self { largest: unbounded.decode((1 << sign_bit) - 1), ..unbounded }
-    }
-
     /// Holds magnitudes to `limit` before they are rounded, if that is below the largest that the type has.
     pub fn with_limit(self, limit: f32) -> Result<Self> {
         if limit.is_nan() || limit <= 0.0 {
@@ -75,15 +68,23 @@ impl Minifloat {
         let steps = (f32::from_bits(magnitude) + f32::from_bits(anchor)).to_bits() - anchor;
         (((binade - self.smallest) >> dropped) + steps) | (value.to_bits() >> 31) << self.sign_bit
     }
+}
 
-    #[doc(hidden)]
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl Minifloat {
+    pub fn with_bits(exponent_bits: u32, mantissa_bits: u32, bias: i32) -> Self {
+        let sign_bit = exponent_bits + mantissa_bits;
+        let unbounded = Self { mantissa_bits, smallest: ((128 - bias) as u32) << 23, largest: 0.0, sign_bit };
+        Self { largest: unbounded.decode((1 << sign_bit) - 1), ..unbounded }
+    }
+
     #[inline(always)]
     pub fn encode(&self, value: f32) -> u32 {
         self.code(self.held(value), value)
     }
 
     /// The value of a code.
-    #[doc(hidden)]
     #[inline(always)]
     pub fn decode(&self, code: u32) -> f32 {
         let magnitude = (code & ((1 << self.sign_bit) - 1)) << (23 - self.mantissa_bits);
@@ -94,7 +95,6 @@ impl Minifloat {
     }
 
     /// The bits of the mantissa, and the smallest normal number.
-    #[doc(hidden)]
     pub fn parts(&self) -> (u32, f32) {
         (self.mantissa_bits, f32::from_bits(self.smallest))
     }

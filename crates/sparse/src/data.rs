@@ -27,8 +27,9 @@ impl<'a> Bags<'a> {
     }
 
     /// Sets the weights.
-    pub fn with_weights(mut self, weights: impl Into<Option<View<'a>>>) -> Self {
-        self.weights = weights.into();
+    #[must_use]
+    pub fn with_weights(mut self, weights: impl Into<View<'a>>) -> Self {
+        self.weights = Some(weights.into());
         self
     }
 
@@ -59,6 +60,6 @@ pub struct OwnedBags {
 impl OwnedBags {
     /// Borrows the tensors.
     pub fn view(&self) -> Bags<'_> {
-        Bags::new(&self.lengths, &self.values).with_weights(self.weights.as_ref().map(Tensor::view))
+        Bags { weights: self.weights.as_ref().map(Tensor::view), ..Bags::new(&self.lengths, &self.values) }
     }
 }

@@ -9,9 +9,8 @@
 //! | choose rows by index | [`select_rows`], [`select_packed_rows`] |
 //! | merge requests for ranking | [`reorder_ad_lengths`], [`reorder_ad_values`] |
 //! | pool embeddings of width one | [`unary_embeddings`] |
-//! | sort lookups by row | [`transpose_lookups`] |
 //! | a linear layer for each group of features | [`grouped_linear`] |
-//! | make up requests | [`zipf`], [`first_of_rows`] |
+//! | make up ids | [`zipf`] |
 //!
 //! Lengths, offsets and indices are `i32` or `i64` in any mix, and inputs may have any strides. Bad data is an error at
 //! once on the CPU. A GPU clamps it, and reports it at a later call or at [`Context::check`](fbgemm_core::Context::check).
@@ -40,17 +39,21 @@ pub use data::{Bags, OwnedBags};
 pub use linear::grouped_linear;
 pub use permute::{invert_permutation, permute, permute_backward};
 pub use ranges::{expand_permutation, lengths_range, offsets_range};
-pub use sampling::{Take, first_of_rows, zipf};
+pub use sampling::zipf;
 pub use select::{
     PackedTable, RowOrder, select_packed_rows, select_packed_rows_backward, select_rows, select_rows_backward,
 };
 pub use sums::{complete_cumsum, exclusive_cumsum, inclusive_cumsum, segment_sum};
-pub use transpose::{Origin, Transposed, transpose_lookups};
 pub use unary::{UnaryLookups, unary_embeddings, unary_embeddings_backward};
+
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
 
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "gpu")]
     pub use crate::kernels::CATALOG;
+    pub use crate::sampling::{Take, first_of_rows};
+    pub use crate::transpose::{Origin, Transposed, transpose_lookups};
 }

@@ -22,6 +22,9 @@ pub use plan::{Plan, PlanBuilder, Pooling, Table};
 pub use rows::{Rows, RowsMut};
 pub use saved::Saved;
 
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
+
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {

@@ -30,6 +30,9 @@ pub use remap::{Remapping, hash_map_insert, remap, remap_rows};
 pub use row_type::RowType;
 pub use update::update_rows;
 
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
+
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {

@@ -78,29 +78,30 @@ impl PlanBuilder {
         Self { fp8: (exponent_bits, exponent_bias), ..self }
     }
 
+    /// Checks the description and lays the tables out.
+    pub fn build(self) -> Result<Plan> {
+        validate::operator("tbe_inference_plan", || Plan::new(self))
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl PlanBuilder {
     /// Puts the tables at these bytes of a buffer of this size or, with `None`, one after another.
-    #[doc(hidden)]
     pub fn placed(self, placed: Option<(Vec<usize>, usize)>) -> Self {
         Self { placed, ..self }
     }
 
     /// Gives every table this type.
-    #[doc(hidden)]
     pub fn retyped(mut self, row_type: RowType) -> Self {
         self.tables.iter_mut().for_each(|table| table.row_type = row_type);
         self.placed(None)
     }
 
     /// Gives the tables these numbers of rows.
-    #[doc(hidden)]
     pub fn with_rows(mut self, rows: impl IntoIterator<Item = usize>) -> Self {
         self.tables.iter_mut().zip(rows).for_each(|(table, rows)| table.rows = rows);
         self.placed(None)
-    }
-
-    /// Checks the description and lays the tables out.
-    pub fn build(self) -> Result<Plan> {
-        validate::operator("tbe_inference_plan", || Plan::new(self))
     }
 }
 
@@ -238,15 +239,18 @@ impl Plan {
         self.layouts.get(table).map(|layout| layout.start..layout.start + layout.table.rows * layout.row_bytes)
     }
 
-    /// The tables' shapes and features, as the crates that work on batches take them.
-    #[doc(hidden)]
-    pub fn shapes(&self) -> &common::Plan {
-        &self.shapes
-    }
-
     pub(crate) fn layout(&self, table: usize) -> Result<Layout> {
         let missing = || Error::invalid("table", format_args!("below {}", self.layouts.len()), table);
         self.layouts.get(table).copied().ok_or_else(missing)
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl Plan {
+    /// The tables' shapes and features, as the crates that work on batches take them.
+    pub fn shapes(&self) -> &common::Plan {
+        &self.shapes
     }
 }
 

@@ -33,14 +33,18 @@ mod update;
 
 pub use optimizer::{Algorithm, Counter, CowClip, GlobalDecay, MovingAverage, Optimizer, RateMode, WeightDecayMode};
 pub use sample_weights::{WeightsOptions, sample_weights_gradient};
-pub use schedule::{advance, advance_step, decayed_weights};
-pub use sparse::sparse_gradient;
+pub use schedule::{advance, decayed_weights};
+pub use sparse::{SparseGradient, sparse_gradient};
 pub use state::{Slot, State};
 pub use update::{backward, backward_accumulated, dense_gradient};
+
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
 
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "gpu")]
     pub use crate::kernels::CATALOG;
+    pub use crate::schedule::advance_step;
 }

@@ -77,7 +77,7 @@ impl<'a> State<'a> {
     }
 
     /// Adds a slot. Those that [`Optimizer::slot_len`] names are needed, and others are ignored.
-    pub fn with(mut self, slot: Slot, values: impl Into<ViewMut<'a>>) -> Self {
+    pub fn with_slot(mut self, slot: Slot, values: impl Into<ViewMut<'a>>) -> Self {
         self.slots[slot as usize] = Some(values.into());
         self
     }
@@ -87,12 +87,6 @@ impl<'a> State<'a> {
     pub fn with_rounding(mut self, seed_and_counter: impl Into<ViewMut<'a>>) -> Self {
         self.rounding = Some(seed_and_counter.into());
         self
-    }
-
-    /// An I64 for each row, which its rounding noise depends on instead of its number: for copies of other tables' rows.
-    #[doc(hidden)]
-    pub fn with_names(self, names: View<'a>) -> Self {
-        Self { names: Some(names), ..self }
     }
 
     /// The result may be written through while `self` is borrowed.
@@ -129,6 +123,15 @@ impl<'a> State<'a> {
             max_counter,
             names: self.names.map_or(std::ptr::null(), |names| names.as_ptr().cast()),
         })
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl<'a> State<'a> {
+    /// An I64 for each row, which its rounding noise depends on instead of its number: for copies of other tables' rows.
+    pub fn with_names(self, names: View<'a>) -> Self {
+        Self { names: Some(names), ..self }
     }
 }
 

@@ -28,6 +28,9 @@ use fbgemm_tbe_common::internal::batch::{Checked, check_weights};
 use fbgemm_tbe_common::internal::{Resolver, repair_counter};
 use fbgemm_tbe_common::{Batch, Plan, Rows, Saved};
 
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
+
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
@@ -53,18 +56,18 @@ impl<'a> Options<'a> {
     }
 
     /// One I64 that becomes the number of this call's repairs, if the plan's bounds check is `Warning`.
-    pub fn warning(self, count: impl Into<ViewMut<'a>>) -> Self {
+    pub fn with_warning(self, count: impl Into<ViewMut<'a>>) -> Self {
         Self { warning: Some(count.into()), ..self }
     }
 
     /// One I64 with the step number, which [`forward`] saves for optimizers that use it. Without it the step is 1.
-    pub fn step(self, step: impl Into<View<'a>>) -> Self {
+    pub fn with_step(self, step: impl Into<View<'a>>) -> Self {
         Self { step: Some(step.into()), ..self }
     }
 
     /// One F32 per index that scales the row as it is read, in place of the batch's weights, which still scale its
     /// gradient. This is how rows get weight decay that is pending.
-    pub fn read_weights(self, weights: impl Into<View<'a>>) -> Self {
+    pub fn with_read_weights(self, weights: impl Into<View<'a>>) -> Self {
         Self { read_weights: Some(weights.into()), ..self }
     }
 }

@@ -61,11 +61,6 @@ impl StoredBagsBuilder {
         Self { start: Start { values: mix(seed, 2), rounding: mix(seed, 1), ..self.start }, ..self }
     }
 
-    #[doc(hidden)]
-    pub fn rounding_seed(self, rounding: u64) -> Self {
-        Self { start: Start { rounding, ..self.start }, ..self }
-    }
-
     /// The bytes of RAM for rows and their state. The default is 1 GiB. Copies of the rows of a batch come on top.
     pub fn memory(self, bytes: usize) -> Self {
         Self { limits: Limits { memory: bytes, ..self.limits }, ..self }
@@ -134,5 +129,13 @@ impl StoredBagsBuilder {
                 store,
             })
         })
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl StoredBagsBuilder {
+    pub fn rounding_seed(self, rounding: u64) -> Self {
+        Self { start: Start { rounding, ..self.start }, ..self }
     }
 }

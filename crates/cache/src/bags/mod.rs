@@ -148,7 +148,7 @@ impl StoredBags {
             let (compact, weights) = (self.compact(batch, self.layout.parts.len())?, batch.parts().2);
             self.advance();
             let (decayed, step) = (self.decayed(&compact, weights)?, self.context.copy(&[self.progress.step])?);
-            let options = decayed.iter().fold(Options::new().step(&step), Options::read_weights);
+            let options = decayed.iter().fold(Options::new().with_step(&step), Options::with_read_weights);
             let (output, saved) = forward::forward(
                 &self.context,
                 &compact.plan,
@@ -200,11 +200,12 @@ impl StoredBags {
             let mut largest = context.zeros(DType::F32, &[1])?;
 
             let (weights, slots) = block.parts.split_at_mut(1);
-            let state =
-                State::new(&mut weights[0], &rate).with_rounding(&mut rounding).with(Slot::MaxCounter, &mut largest);
+            let state = State::new(&mut weights[0], &rate)
+                .with_rounding(&mut rounding)
+                .with_slot(Slot::MaxCounter, &mut largest);
             let state = names.iter().fold(state, |state, names| state.with_names(names.view()));
             let slots = self.layout.parts.iter().filter_map(|part| part.slot).zip(slots);
-            let state = slots.fold(state, |state, (slot, values)| state.with(slot, values));
+            let state = slots.fold(state, |state, (slot, values)| state.with_slot(slot, values));
             backward::backward(context, &plan, &self.optimizer, state, &pending.saved, grad_output)?;
             self.progress.updates += 1;
             self.store.time += u64::from(self.own_clock);
@@ -250,7 +251,7 @@ impl StoredBags {
     }
 }
 
-/// For the Python front.
+/// For the other fbgemm-rs crates.
 #[doc(hidden)]
 impl StoredBags {
     pub fn set_context(&mut self, context: &Context) {
@@ -275,9 +276,9 @@ impl StoredBags {
         validate::operator(NAME, || {
             self.refresh(pending)?;
             let (compact, options) =
-                (&pending.compact, WeightsOptions::new().max_gradient(self.optimizer.max_gradient));
+                (&pending.compact, WeightsOptions::new().with_max_gradient(self.optimizer.max_gradient));
             let (rows, options) =
-                (&compact.block.parts[0], features.into_iter().fold(options, WeightsOptions::features));
+                (&compact.block.parts[0], features.into_iter().fold(options, WeightsOptions::with_features));
             let plain = backward::sample_weights_gradient(
                 &self.context,
                 &compact.plan,

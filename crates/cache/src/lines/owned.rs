@@ -16,17 +16,17 @@ pub struct GpuCache {
 
 impl GpuCache {
     /// Room for this share of the tables' rows, above 0 and up to 1. Every row takes the room of the widest.
-    pub fn with_load_factor(load_factor: f64) -> Self {
+    pub fn from_load_factor(load_factor: f64) -> Self {
         Self { load_factor, sets: None, policy: Policy::default() }
     }
 
     /// Room for this many sets. With none, a batch's rows are on the GPU only while it needs them.
-    pub fn with_sets(sets: usize) -> Self {
-        Self { sets: Some(sets), ..Self::with_load_factor(1.0) }
+    pub fn from_sets(sets: usize) -> Self {
+        Self { sets: Some(sets), ..Self::from_load_factor(1.0) }
     }
 
     /// The default is [`Policy::Lru`].
-    pub fn policy(self, policy: Policy) -> Self {
+    pub fn with_policy(self, policy: Policy) -> Self {
         Self { policy, ..self }
     }
 }

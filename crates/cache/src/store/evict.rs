@@ -39,17 +39,17 @@ impl Expiry {
     }
 
     /// Evicts the rows whose last update was more than `age` ticks of the clock ago.
-    pub fn older_than(self, age: u64) -> Self {
+    pub fn with_max_age(self, age: u64) -> Self {
         Self { age: Some(age), ..self }
     }
 
     /// Evicts the rows with a count of updates below this.
-    pub fn rarer_than(self, count: f32) -> Self {
+    pub fn with_min_count(self, count: f32) -> Self {
         Self { count: Some(count), ..self }
     }
 
     /// First multiplies every count by this, which is from 0 to 1, so that old updates weigh less.
-    pub fn decay(self, factor: f32) -> Self {
+    pub fn with_decay(self, factor: f32) -> Self {
         Self { decay: Some(factor), ..self }
     }
 }

@@ -111,7 +111,7 @@ impl Trainer {
     ) -> Result<()> {
         let ([rate, rounding, squares], mut optimizer) = (&mut self.0, Optimizer::new(Algorithm::RowwiseAdagrad));
         optimizer.stochastic_rounding = true;
-        let state = State::new(rows, &*rate).with_rounding(rounding).with(Slot::Momentum1, squares);
+        let state = State::new(rows, &*rate).with_rounding(rounding).with_slot(Slot::Momentum1, squares);
         backward(context, plan, &optimizer, state, saved, by)
     }
 }

@@ -4,8 +4,9 @@ use fbgemm_cache::{EvictBy, Expiry, StoredBags, StoredBagsBuilder};
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Context, DType, ErrorKind, Result, Tensor, View};
 use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling};
+use fbgemm_tbe_training_backward::internal::advance_step;
 use fbgemm_tbe_training_backward::{Algorithm, GlobalDecay, Optimizer, Slot, State, WeightDecayMode};
-use fbgemm_tbe_training_backward::{WeightsOptions, advance_step, backward, decayed_weights, sample_weights_gradient};
+use fbgemm_tbe_training_backward::{WeightsOptions, backward, decayed_weights, sample_weights_gradient};
 use fbgemm_tbe_training_forward::{Options, forward};
 use fbgemm_testkit::tbe::{Case, Spec};
 use fbgemm_testkit::{Suite, assert_error, floats, to_f64};
@@ -44,7 +45,7 @@ fn equals_whole_tables(context: &Context, spec: Spec, optimizer: Optimizer) {
                 decayed_weights(context, plan, &optimizer, &inputs.batch(), last.view(), rate.view(), step.view())
                     .unwrap()
             });
-            let options = decayed.iter().fold(Options::new().step(&step), Options::read_weights);
+            let options = decayed.iter().fold(Options::new().with_step(&step), Options::with_read_weights);
             let (expected, saved) = forward(context, plan, &tables, &inputs.batch(), options).unwrap();
             let (found, mut pending) = bags.forward(&inputs.batch()).unwrap();
             assert_eq!(to_f64(context, &found), to_f64(context, &expected), "{:?}", case.spec);
@@ -58,7 +59,7 @@ fn equals_whole_tables(context: &Context, spec: Spec, optimizer: Optimizer) {
         });
         for (saved, pending, gradient) in calls {
             let state = State::new(&mut tables, &rate).with_rounding(&mut rounding);
-            let state = slots.iter_mut().fold(state, |state, (slot, values)| state.with(*slot, values));
+            let state = slots.iter_mut().fold(state, |state, (slot, values)| state.with_slot(*slot, values));
             backward(context, plan, &optimizer, state, &saved, &gradient).unwrap();
             bags.backward(pending, &gradient).unwrap();
         }
@@ -205,9 +206,9 @@ pub fn add(suite: &mut Suite) {
                 bags.set_time(time);
                 train(bags, rows).unwrap();
             }
-            assert_eq!((bags.evict(0, Expiry::new().older_than(10)).unwrap(), ids(bags)), (5, vec![2, 3, 8]));
-            assert_eq!(bags.evict(0, Expiry::new().older_than(5).rarer_than(1.5)).unwrap(), 0);
-            let halving = Expiry::new().decay(0.5).rarer_than(0.75);
+            assert_eq!((bags.evict(0, Expiry::new().with_max_age(10)).unwrap(), ids(bags)), (5, vec![2, 3, 8]));
+            assert_eq!(bags.evict(0, Expiry::new().with_max_age(5).with_min_count(1.5)).unwrap(), 0);
+            let halving = Expiry::new().with_decay(0.5).with_min_count(0.75);
             assert_eq!((bags.evict(0, halving).unwrap(), ids(bags)), (1, vec![2, 3]));
             assert_eq!((bags.evict(0, halving).unwrap(), ids(bags)), (1, vec![3]));
         });

@@ -51,7 +51,7 @@ impl Module {
             #[cfg(feature = "gpu")]
             Home::Host(share) => {
                 use fbgemm::cache::GpuCache;
-                builder.in_host_memory(share.map_or(GpuCache::with_sets(0), GpuCache::with_load_factor))
+                builder.in_host_memory(share.map_or(GpuCache::from_sets(0), GpuCache::from_load_factor))
             }
             _ => builder,
         };

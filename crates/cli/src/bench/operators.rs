@@ -128,37 +128,28 @@ fn jagged_cases(context: &Context, Sizes { samples, dtype, seed }: Sizes, visit:
     let padded = |at: usize| other((own.locate(at / DIM).0 * LONGEST + own.locate(at / DIM).1) * DIM + at % DIM);
     let bytes = values.len() * dtype.size();
     visit(&[
-        case(
-            bytes,
-            0.0,
-            &|| jagged::jagged_to_padded_dense(context, values, &[offsets], &[LONGEST], Padding::ZERO),
-            &|at| own.range(at / DIM / LONGEST).nth(at / DIM % LONGEST).map_or(0.0, |row| x(row, at % DIM)),
-        ),
-        case(bytes, 0.0, &|| jagged::dense_to_jagged(context, dense, &[offsets], Some(rows)), &padded),
-        case(
-            2 * bytes,
-            0.0,
-            &|| jagged::jagged_dense_elementwise_add_jagged_output(context, values, &[offsets], &[dense]),
-            &|at| x(0, at) + padded(at),
-        ),
-        case(
-            bytes,
-            0.0,
-            &|| Ok(jagged::jagged_index_select(context, values, lengths, picks, Some(rows))?.values),
-            &|at| x(source(at / DIM), at % DIM),
-        ),
-        case(bytes, 1e-5, &|| jagged::jagged_softmax(context, values, offsets, LONGEST), &|at| {
+        case(bytes, 0.0, &|| jagged::to_padded(context, values, &[offsets], &[LONGEST], Padding::ZERO), &|at| {
+            own.range(at / DIM / LONGEST).nth(at / DIM % LONGEST).map_or(0.0, |row| x(row, at % DIM))
+        }),
+        case(bytes, 0.0, &|| jagged::from_padded(context, dense, &[offsets], Some(rows)), &padded),
+        case(2 * bytes, 0.0, &|| jagged::add_padded(context, values, &[offsets], &[dense]), &|at| {
+            x(0, at) + padded(at)
+        }),
+        case(bytes, 0.0, &|| Ok(jagged::select(context, values, lengths, picks, Some(rows))?.values), &|at| {
+            x(source(at / DIM), at % DIM)
+        }),
+        case(bytes, 1e-5, &|| jagged::softmax(context, values, offsets, LONGEST), &|at| {
             x(0, at).exp() / own.range(own.locate(at / DIM).0).map(|row| x(row, at % DIM).exp()).sum::<f64>()
         }),
         case(
             bytes + matrices.len() * dtype.size(),
             1e-4,
-            &|| jagged::jagged_dense_bmm(context, values, offsets, matrices, LONGEST),
+            &|| jagged::product(context, values, offsets, matrices, LONGEST),
             &|at| {
                 (0..DIM).map(|k| x(at / HALF, k) * other((own.locate(at / HALF).0 * DIM + k) * HALF + at % HALF)).sum()
             },
         ),
-        case(bytes * 3 / 2, 1e-4, &|| jagged::jagged_jagged_bmm(context, values, halves, offsets, LONGEST), &|at| {
+        case(bytes * 3 / 2, 1e-4, &|| jagged::transposed_product(context, values, halves, offsets, LONGEST), &|at| {
             own.range(at / HALF / DIM).map(|row| x(row, at / HALF % DIM) * other(row * HALF + at % HALF)).sum()
         }),
     ])
@@ -208,7 +199,7 @@ fn layout_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Vi
     let values = floats(context, DType::F32, samples * width, |at| noise(seed, at))?;
     let (matrix, permutation) =
         (values.view().reshape(&[samples, width])?, layout::Permutation::new(&lists[0], &lists[1], &lists[2]));
-    visit(&[case(4 * matrix.len(), 0.0, &|| layout::permute_pooled_embs(context, matrix, &permutation), &|at| {
+    visit(&[case(4 * matrix.len(), 0.0, &|| layout::permute_features(context, matrix, &permutation), &|at| {
         noise(seed, at - at % width + source(at % width))
     })])
 }

@@ -24,7 +24,7 @@ impl Machine {
         // A large eps keeps a rare category's first few gradients from moving it a whole step.
         optimizer.eps = 0.1;
         let builder = EmbeddingBags::builder(plan.pooling(Pooling::Mean).build()?).optimizer(optimizer);
-        let bags = builder.learning_rate(LEARNING_RATE).init_range(INIT_RANGE).build(context)?;
+        let bags = builder.learning_rate(LEARNING_RATE).init_uniform(-INIT_RANGE, INIT_RANGE).build(context)?;
         Ok(Self { bags, bias: (base_rate / (1.0 - base_rate)).ln() })
     }
 

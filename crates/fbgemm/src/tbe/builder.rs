@@ -16,7 +16,7 @@ pub struct EmbeddingBagsBuilder {
     plan: Plan,
     optimizer: Optimizer,
     learning_rate: f32,
-    init_range: f32,
+    range: (f32, f32),
     seed: u64,
     pub(super) cache: Option<super::host::Options>,
 }
@@ -28,7 +28,7 @@ impl EmbeddingBags {
             plan,
             optimizer: Optimizer::default(),
             learning_rate: 0.01,
-            init_range: 0.01,
+            range: (-0.01, 0.01),
             seed: 0,
             cache: None,
         }
@@ -46,9 +46,9 @@ impl EmbeddingBagsBuilder {
         Self { learning_rate, ..self }
     }
 
-    /// Tables start uniform between minus and plus this. The default is 0.01.
-    pub fn init_range(self, init_range: f32) -> Self {
-        Self { init_range, ..self }
+    /// Rows start uniform in this range. The default is from -0.01 to 0.01.
+    pub fn init_uniform(self, low: f32, high: f32) -> Self {
+        Self { range: (low, high), ..self }
     }
 
     /// Fixes the first values and the rounding noise, alike on every device. The default is 0.
@@ -59,17 +59,19 @@ impl EmbeddingBagsBuilder {
     /// Allocates the tables and the optimizer's state on the context's device.
     pub fn build(self, context: &Context) -> Result<EmbeddingBags> {
         validate::operator("EmbeddingBags", || {
-            if !(0.0..f32::INFINITY).contains(&self.init_range) {
-                return Err(Error::invalid("init_range", "finite and not negative", self.init_range));
+            let (low, high) = self.range;
+            if !(low.is_finite() && high.is_finite() && low <= high) {
+                return Err(Error::invalid("init_uniform", "a finite range", format_args!("from {low} to {high}")));
             }
             let mut bags = EmbeddingBags::zeros(context, self.plan, self.optimizer, self.cache)?;
             bags.set_learning_rate(self.learning_rate)?;
             context.copy_into(&[mix(self.seed, 1) as i64, 0], &mut bags.rounding)?;
             let key = mix(self.seed, 2);
+            let (middle, reach) = (low.midpoint(high), high.midpoint(-low));
             let draw =
-                |element: usize| ((mix(key, element as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0) * self.init_range;
+                |element: usize| middle + ((mix(key, element as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0) * reach;
             match bags.plan.table_dtype() {
-                _ if self.init_range == 0.0 => {}
+                _ if self.range == (0.0, 0.0) => {}
                 DType::F16 => fill(&mut bags, |element| f16::from_f32(draw(element)))?,
                 DType::BF16 => fill(&mut bags, |element| bf16::from_f32(draw(element)))?,
                 _ => fill(&mut bags, draw)?,

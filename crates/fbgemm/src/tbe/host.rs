@@ -62,7 +62,7 @@ impl Cached<'_> {
     /// # Safety
     /// `update` may use the rows only with the module's plan and `saved`, and no view of the tables may be alive.
     pub unsafe fn update(&self, saved: &Saved<'_>, update: impl FnOnce(RowsMut<'_>) -> Result<()>) -> Result<()> {
-        let lease = saved.attachment.as_deref().and_then(|held| held.downcast_ref::<Lease>()).cloned();
+        let lease = saved.attachment::<Lease>().cloned();
         // SAFETY: the caller's promise.
         self.with(|cache, storage| unsafe { cache.update(self.context, storage, (self.plan, saved), lease, update) })
     }

@@ -21,8 +21,8 @@ pub use module::EmbeddingBags;
 pub mod ops {
     pub use fbgemm_tbe_common::{Rows, RowsMut, bounds_check_indices};
     pub use fbgemm_tbe_training_backward::{
-        State, WeightsOptions, advance, advance_step, backward, backward_accumulated, decayed_weights, dense_gradient,
-        sample_weights_gradient, sparse_gradient,
+        SparseGradient, State, WeightsOptions, advance, backward, backward_accumulated, decayed_weights,
+        dense_gradient, sample_weights_gradient, sparse_gradient,
     };
     pub use fbgemm_tbe_training_forward::{Options, forward, lookup};
 }

@@ -27,7 +27,7 @@ pub struct EmbeddingBags {
 macro_rules! state {
     ($bags:ident, $rows:expr) => {{
         let state = State::new($rows, &$bags.learning_rate).with_rounding(&mut $bags.rounding);
-        $bags.slots.iter_mut().fold(state, |state, (slot, values)| state.with(*slot, values))
+        $bags.slots.iter_mut().fold(state, |state, (slot, values)| state.with_slot(*slot, values))
     }};
 }
 
@@ -111,11 +111,11 @@ impl EmbeddingBags {
 
     /// As [`EmbeddingBags::forward`] without advancing the step, for the later batches of an accumulated update.
     pub fn forward_again(&self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
-        let (decayed, options) = (self.decayed_weights(batch)?, Options::new().step(&self.step));
-        let options = if let Some(weights) = &decayed { options.read_weights(weights) } else { options };
+        let (decayed, options) = (self.decayed_weights(batch)?, Options::new().with_step(&self.step));
+        let options = if let Some(weights) = &decayed { options.with_read_weights(weights) } else { options };
         let ((output, mut saved), held) =
             self.read(batch, |rows| ops::forward(&self.context, &self.plan, rows, batch, options))?;
-        saved.attachment = held;
+        saved.attach(held);
         Ok((output, saved))
     }
 
@@ -141,23 +141,6 @@ impl EmbeddingBags {
     /// The gradient of the batch's per-sample weights. Call it before [`EmbeddingBags::backward`] changes the rows.
     pub fn sample_weights_gradient<'a>(&self, batch: &Batch<'_>, grad_output: impl Into<View<'a>>) -> Result<Tensor> {
         self.features_weights_gradient(batch, grad_output.into(), None)
-    }
-
-    /// With an integer for each feature, which is zero if its weights need no gradient.
-    #[doc(hidden)]
-    pub fn features_weights_gradient(
-        &self,
-        batch: &Batch<'_>,
-        grad_output: View<'_>,
-        features: Option<View<'_>>,
-    ) -> Result<Tensor> {
-        let options = ops::WeightsOptions::new().max_gradient(self.optimizer.max_gradient);
-        let options = features.into_iter().fold(options, ops::WeightsOptions::features);
-        // Reading the rows at home takes no prefetched batch's turn.
-        self.flush()?;
-        let gradient =
-            ops::sample_weights_gradient(&self.context, &self.plan, &self.tables, batch, grad_output, options)?;
-        Ok(self.decayed_weights(&batch.with_weights(&gradient))?.unwrap_or(gradient))
     }
 
     fn decayed_weights(&self, batch: &Batch<'_>) -> Result<Option<Tensor>> {
@@ -216,5 +199,25 @@ impl EmbeddingBags {
     /// The context that the module runs in.
     pub fn context(&self) -> &Context {
         &self.context
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl EmbeddingBags {
+    /// With an integer for each feature, which is zero if its weights need no gradient.
+    pub fn features_weights_gradient(
+        &self,
+        batch: &Batch<'_>,
+        grad_output: View<'_>,
+        features: Option<View<'_>>,
+    ) -> Result<Tensor> {
+        let options = ops::WeightsOptions::new().with_max_gradient(self.optimizer.max_gradient);
+        let options = features.into_iter().fold(options, ops::WeightsOptions::with_features);
+        // Reading the rows at home takes no prefetched batch's turn.
+        self.flush()?;
+        let gradient =
+            ops::sample_weights_gradient(&self.context, &self.plan, &self.tables, batch, grad_output, options)?;
+        Ok(self.decayed_weights(&batch.with_weights(&gradient))?.unwrap_or(gradient))
     }
 }

@@ -13,7 +13,7 @@ fn main() {
     suite.on_devices("first_values_depend_only_on_the_seed", |context| {
         let table = |context: &Context, seed| {
             let bags = EmbeddingBags::builder(Plan::builder().table(3, 5).table(900, 7).build().unwrap())
-                .init_range(0.5)
+                .init_uniform(-0.5, 0.5)
                 .seed(seed);
             to_f64(context, bags.build(context).unwrap().table(1).unwrap())
         };
@@ -28,7 +28,7 @@ fn main() {
         let builder = || EmbeddingBags::builder(Plan::builder().table(3, 5).build().unwrap());
         let (context, invalid) = (Context::cpu(), ErrorKind::InvalidArgument);
         assert_error(builder().learning_rate(f32::NAN).build(&context), invalid, &["`learning_rate`", "NaN"]);
-        assert_error(builder().init_range(-1.0).build(&context), invalid, &["`init_range`", "-1"]);
+        assert_error(builder().init_uniform(1.0, -1.0).build(&context), invalid, &["`init_uniform`", "-1"]);
         assert_error(builder().build(&context).unwrap().table(1), invalid, &["`table`", "is 1"]);
         let huge = EmbeddingBags::builder(Plan::builder().table(1 << 45, 128).build().unwrap());
         assert_error(huge.build(&context), ErrorKind::OutOfMemory, &["cannot allocate"]);
@@ -75,7 +75,7 @@ fn two_forward_calls(context: &Context) {
 fn in_host_memory(context: &Context) {
     let mut case = Case::new(Spec { weighted: true, ..Spec::default() });
     let builder = || EmbeddingBags::builder(case.plan.to_builder().build().unwrap()).learning_rate(0.5);
-    let (cache, folder) = (fbgemm::cache::GpuCache::with_sets(1), tempfile::tempdir().unwrap());
+    let (cache, folder) = (fbgemm::cache::GpuCache::from_sets(1), tempfile::tempdir().unwrap());
     let mut modules = [builder(), builder().in_host_memory(cache)].map(|builder| builder.build(context).unwrap());
     for round in 0..4 {
         case.draw_batch();

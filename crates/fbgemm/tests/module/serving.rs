@@ -9,7 +9,7 @@ fn rows(context: &Context, values: &[f32], dim: usize) -> Tensor {
 }
 
 fn trained(context: &Context, case: &Case) -> tbe::EmbeddingBags {
-    tbe::EmbeddingBags::builder(case.plan.to_builder().build().unwrap()).init_range(1.0).build(context).unwrap()
+    tbe::EmbeddingBags::builder(case.plan.to_builder().build().unwrap()).init_uniform(-1.0, 1.0).build(context).unwrap()
 }
 
 pub fn add(suite: &mut Suite) {

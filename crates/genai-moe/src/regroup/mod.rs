@@ -56,12 +56,6 @@ impl<'a> Regrouping<'a> {
         Self { padded, ..self }
     }
 
-    /// The name that errors get.
-    #[doc(hidden)]
-    pub fn named(self, name: &'static str) -> Self {
-        Self { name, ..self }
-    }
-
     /// The tokens by expert; and the number that each expert has, followed by their sum.
     ///
     /// # Errors
@@ -98,5 +92,14 @@ impl<'a> Regrouping<'a> {
             let work = Work { counts, ranks, experts, kept, share, by_expert, tokens: dense.view(), rows, pitch };
             on_device!(run(op, &work, &result, &totals)).map(|()| (result, totals))
         })
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl<'a> Regrouping<'a> {
+    /// The name that errors get.
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
     }
 }

@@ -48,12 +48,6 @@ impl<'a> ScatterAdd<'a> {
         Self { any_order, ..self }
     }
 
-    /// The name that errors get.
-    #[doc(hidden)]
-    pub fn named(self, name: &'static str) -> Self {
-        Self { name, ..self }
-    }
-
     /// Adds to `target`, whose rows lie along its first axis.
     ///
     /// # Errors
@@ -92,5 +86,14 @@ impl<'a> ScatterAdd<'a> {
             // SAFETY: the rows are those of the exclusive target and of the dense source.
             unsafe { on_device!(run(op, &rows, self.any_order)) }
         })
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl<'a> ScatterAdd<'a> {
+    /// The name that errors get.
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
     }
 }

@@ -53,31 +53,33 @@ impl<'a> Matrix<'a> {
     }
 
     /// Multiplies everything by one scale, or each row by its own.
-    pub fn scale(self, scale: impl Into<View<'a>>) -> Self {
+    pub fn with_scale(self, scale: impl Into<View<'a>>) -> Self {
         Self { scale: Some(scale.into()), ..self }
     }
 
     /// Multiplies each block of `size[0]` rows and `size[1]` columns by its element of the matrix `scales`.
-    pub fn block_scales(self, scales: impl Into<View<'a>>, size: [usize; 2]) -> Self {
+    pub fn with_block_scales(self, scales: impl Into<View<'a>>, size: [usize; 2]) -> Self {
         Self { blocks: Blocks::Strided { scales: scales.into(), size, by_group: false }, ..self }
-    }
-
-    /// For stacked rows with a scale for every `columns` columns, where each group has its scales transposed.
-    #[doc(hidden)]
-    pub fn block_scales_by_group(self, scales: impl Into<View<'a>>, columns: usize) -> Self {
-        Self { blocks: Blocks::Strided { scales: scales.into(), size: [1, columns], by_group: true }, ..self }
     }
 
     /// Multiplies each run of 32 elements by an E8M0 scale (MX), or each run of 16 by an E4M3 one (NVFP4).
     ///
     /// The scales lie in tiles of 128 rows by 4 runs, as a [`Quantizer`](crate::Quantizer) writes them. Each
     /// group of a grouped product has whole tiles of its own.
-    pub fn micro_scales(self, scales: impl Into<View<'a>>) -> Self {
+    pub fn with_micro_scales(self, scales: impl Into<View<'a>>) -> Self {
         Self { blocks: Blocks::Micro { scales: scales.into(), starts: None }, ..self }
     }
+}
 
-    /// As [`Matrix::micro_scales`], for stacked rows whose groups' scales begin at these rows.
-    #[doc(hidden)]
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl<'a> Matrix<'a> {
+    /// For stacked rows with a scale for every `columns` columns, where each group has its scales transposed.
+    pub fn block_scales_by_group(self, scales: impl Into<View<'a>>, columns: usize) -> Self {
+        Self { blocks: Blocks::Strided { scales: scales.into(), size: [1, columns], by_group: true }, ..self }
+    }
+
+    /// As [`Matrix::with_micro_scales`], for stacked rows whose groups' scales begin at these rows.
     pub fn micro_scales_from(self, scales: impl Into<View<'a>>, starts: Option<View<'a>>) -> Self {
         Self { blocks: Blocks::Micro { scales: scales.into(), starts }, ..self }
     }

@@ -123,12 +123,6 @@ impl<'a> Product<'a> {
         Self { processors: count.max(1), ..self }
     }
 
-    /// The name that errors get.
-    #[doc(hidden)]
-    pub fn named(self, name: &'static str) -> Self {
-        Self { name, ..self }
-    }
-
     /// The result, as F16 if the operands are and else as BF16.
     ///
     /// # Errors
@@ -239,6 +233,15 @@ impl<'a> Product<'a> {
         let work =
             Work { layout, sizes, scale_rows, fast: self.fast, processors: self.processors, _copies: checker.copies };
         Ok((work, shape))
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl<'a> Product<'a> {
+    /// The name that errors get.
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
     }
 }
 

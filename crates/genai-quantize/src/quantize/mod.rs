@@ -47,15 +47,15 @@ impl Quantized {
         match (self.rule, self.granularity) {
             (Rule::Int4 | Rule::Int4Zeros, _) => Matrix::int4(codes, scales, self.zeros.as_ref().map(Tensor::view)),
             (Rule::Nvfp4 | Rule::Nvfp4ByLargest | Rule::Mx, _) if codes.dtype() == DType::F4E2M1X2 => {
-                Matrix::fp4(codes).micro_scales(scales)
+                Matrix::fp4(codes).with_micro_scales(scales)
             }
-            (Rule::Nvfp4 | Rule::Mx, _) => plain.micro_scales(scales),
-            (_, Granularity::Blocks(size)) => plain.block_scales(scales, size),
+            (Rule::Nvfp4 | Rule::Mx, _) => plain.with_micro_scales(scales),
+            (_, Granularity::Blocks(size)) => plain.with_block_scales(scales, size),
             (_, Granularity::Column) => {
                 let row = scales.view().reshape(&[1, scales.shape()[0]]).unwrap_or(scales.view());
-                plain.block_scales(row, [usize::MAX, 1])
+                plain.with_block_scales(row, [usize::MAX, 1])
             }
-            _ => plain.scale(scales),
+            _ => plain.with_scale(scales),
         }
     }
 }
@@ -72,19 +72,6 @@ impl Quantizer<'_> {
     /// If types or devices do not fit, or rows cannot be cut into whole pairs or whole groups of 4-bit integers.
     pub fn run<'b>(&self, context: &Context, values: impl Into<View<'b>>) -> Result<Quantized> {
         self.run_on(context, &Source::new(values))
-    }
-
-    #[doc(hidden)]
-    pub fn run_on(&self, context: &Context, source: &Source<'_>) -> Result<Quantized> {
-        self.quantize(context, source, true)
-    }
-
-    /// The scales alone.
-    #[doc(hidden)]
-    pub fn measure(&self, context: &Context, source: &Source<'_>) -> Result<Tensor> {
-        self.quantize(context, source, false)?
-            .scales
-            .ok_or_else(|| Error::invalid("quantizer", "one with scales", "fixed"))
     }
 
     fn check_types(&self) -> Result<()> {
@@ -211,6 +198,21 @@ impl Quantizer<'_> {
             }
             Ok(Quantized { codes, scales, zeros, rule: self.rule, granularity: self.granularity })
         })
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl Quantizer<'_> {
+    pub fn run_on(&self, context: &Context, source: &Source<'_>) -> Result<Quantized> {
+        self.quantize(context, source, true)
+    }
+
+    /// The scales alone.
+    pub fn measure(&self, context: &Context, source: &Source<'_>) -> Result<Tensor> {
+        self.quantize(context, source, false)?
+            .scales
+            .ok_or_else(|| Error::invalid("quantizer", "one with scales", "fixed"))
     }
 }
 

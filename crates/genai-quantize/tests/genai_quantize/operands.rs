@@ -146,10 +146,10 @@ impl Operand {
         let (scales, zeros) = (|| self.scales.as_ref().unwrap(), self.zeros.as_ref().map(Tensor::view));
         match self.format {
             Format::Plain(_) => Matrix::new(codes),
-            Format::Rows(_) => Matrix::new(codes).scale(scales()),
-            Format::Blocks(size) => Matrix::new(codes).block_scales(scales(), size),
-            Format::Micro(DType::F4E2M1X2, _) => Matrix::fp4(codes).micro_scales(scales()),
-            Format::Micro(..) => Matrix::new(codes).micro_scales(scales()),
+            Format::Rows(_) => Matrix::new(codes).with_scale(scales()),
+            Format::Blocks(size) => Matrix::new(codes).with_block_scales(scales(), size),
+            Format::Micro(DType::F4E2M1X2, _) => Matrix::fp4(codes).with_micro_scales(scales()),
+            Format::Micro(..) => Matrix::new(codes).with_micro_scales(scales()),
             Format::Int4(..) => Matrix::int4(codes, scales(), zeros),
             Format::Shuffled(..) => Matrix::shuffled_int4(codes, scales(), zeros),
         }

@@ -234,15 +234,19 @@ pub fn bad_arguments(context: &Context) {
     assert_error(grouped(plain_x, plain_w, &[-1, 3]), ErrorKind::OutOfBounds, &["`sizes[0]`", "at least 0"]);
     assert_error(grouped(plain_x, plain_w, &[1]), invalid, &["`sizes`", "2 elements"]);
     let (five, narrow) = (of_floats(context, F32, &[1.0; 5], &[5]), x.view().narrow(1, 0, 8).unwrap());
-    assert_error(grouped(plain_x.scale(&five), plain_w, &[1, 1]), invalid, &["`x_scale`", "6 elements"]);
+    assert_error(grouped(plain_x.with_scale(&five), plain_w, &[1, 1]), invalid, &["`x_scale`", "6 elements"]);
     assert_error(grouped(Matrix::new(narrow), plain_w, &[1, 1]), invalid, &["`x`", "16 elements deep"]);
-    assert_error(grouped(plain_x.block_scales(&five, [1, 0]), plain_w, &[1, 1]), invalid, &["block size"]);
-    assert_error(grouped(plain_x.block_scales(&five, [1, 8]), plain_w, &[1, 1]), invalid, &["`x_scale`", "[6, 2]"]);
+    assert_error(grouped(plain_x.with_block_scales(&five, [1, 0]), plain_w, &[1, 1]), invalid, &["block size"]);
+    assert_error(
+        grouped(plain_x.with_block_scales(&five, [1, 8]), plain_w, &[1, 1]),
+        invalid,
+        &["`x_scale`", "[6, 2]"],
+    );
     assert_error(grouped(Matrix::new(&five), plain_w, &[1, 1]), invalid, &["`x`", "f32"]);
     let packed = w.view().reinterpret(I8).unwrap();
     assert_error(grouped(plain_x, Matrix::int4(packed, &five, None), &[1, 1]), invalid, &["`w_scale`", "8 wide"]);
     // There are scales for one group of rows, and not for two.
     let tile = of_bytes(context, F8E8M0, &[127; 512], &[512]);
-    assert_error(grouped(plain_x.micro_scales(&tile), plain_w, &[1, 1]), invalid, &["`x_scale`", "512"]);
-    grouped(plain_x.micro_scales(&tile), plain_w, &[0, 6]).unwrap();
+    assert_error(grouped(plain_x.with_micro_scales(&tile), plain_w, &[1, 1]), invalid, &["`x_scale`", "512"]);
+    grouped(plain_x.with_micro_scales(&tile), plain_w, &[0, 6]).unwrap();
 }

@@ -23,12 +23,14 @@ fn operands<'a>(op: &Operator<'_>, values: View<'_>, offsets: &[View<'a>], y: &[
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad, or the operands differ in type, segments or the shape of a row.
-pub fn jagged_dense_elementwise_add(
+#[doc(alias = "jagged_dense_elementwise_add")]
+pub fn add_to_padded<'a>(
     context: &Context,
-    x_values: View<'_>,
+    x_values: impl Into<View<'a>>,
     x_offsets: &[View<'_>],
-    y: View<'_>,
+    y: impl Into<View<'a>>,
 ) -> Result<Tensor> {
+    let (x_values, y) = (x_values.into(), y.into());
     Operator::run(context, "jagged_dense_elementwise_add", |op| {
         let levels = operands(op, x_values, x_offsets, &[y])?;
         pad(op, &levels, &y.shape()[1..=levels.len()], Some(x_values), Some(y), Padding::ZERO)
@@ -38,13 +40,15 @@ pub fn jagged_dense_elementwise_add(
 /// A jagged tensor plus one or two padded ones, in the shape of `x_values`. Rows that `y` lacks stay as they are.
 ///
 /// # Errors
-/// As for [`jagged_dense_elementwise_add`].
-pub fn jagged_dense_elementwise_add_jagged_output(
+/// As for [`add_to_padded`].
+#[doc(alias = "jagged_dense_elementwise_add_jagged_output")]
+pub fn add_padded<'a>(
     context: &Context,
-    x_values: View<'_>,
+    x_values: impl Into<View<'a>>,
     x_offsets: &[View<'_>],
     y: &[View<'_>],
 ) -> Result<Tensor> {
+    let x_values = x_values.into();
     let (name, operation) = match y.len() {
         2 => ("jagged_dense_dense_elementwise_add_jagged_output", Operation::AddTwo),
         _ => ("jagged_dense_elementwise_add_jagged_output", Operation::Add),
@@ -60,13 +64,15 @@ pub fn jagged_dense_elementwise_add_jagged_output(
 /// A jagged tensor times a padded one, in the shape of `x_values`. Rows that `y` lacks are zero.
 ///
 /// # Errors
-/// As for [`jagged_dense_elementwise_add`].
-pub fn jagged_dense_elementwise_mul(
+/// As for [`add_to_padded`].
+#[doc(alias = "jagged_dense_elementwise_mul")]
+pub fn multiply_padded<'a>(
     context: &Context,
-    x_values: View<'_>,
+    x_values: impl Into<View<'a>>,
     x_offsets: &[View<'_>],
-    y: View<'_>,
+    y: impl Into<View<'a>>,
 ) -> Result<Tensor> {
+    let (x_values, y) = (x_values.into(), y.into());
     Operator::run(context, "jagged_dense_elementwise_mul", |op| {
         unpad(op, "y", &operands(op, x_values, x_offsets, &[y])?, Some(x_values), &[y], Operation::Multiply)
     })

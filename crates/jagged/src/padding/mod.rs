@@ -9,11 +9,9 @@ mod filler;
 mod gpu;
 mod pack;
 
-pub use elementwise::{
-    jagged_dense_elementwise_add, jagged_dense_elementwise_add_jagged_output, jagged_dense_elementwise_mul,
-};
+pub use elementwise::{add_padded, add_to_padded, multiply_padded};
 pub use filler::Padding;
-pub use pack::{pack_segments, presence_mask, stacked_jagged_to_dense, unpack_segments};
+pub use pack::{pack_keyed_segments, pack_segments, presence_mask, unpack_segments};
 
 use crate::offsets::Offsets;
 use fbgemm_core::internal::backend::MAX_RANK;
@@ -138,17 +136,19 @@ fn unpad(
 /// use fbgemm_core::{Context, View};
 ///
 /// let (context, values, offsets) = (Context::cpu(), View::from(&[1, 2, 3, 4]), View::from(&[0, 3, 3, 4]));
-/// let padded = fbgemm_jagged::jagged_to_padded_dense(&context, values, &[offsets], &[2], (-1).into())?;
+/// let padded = fbgemm_jagged::to_padded(&context, values, &[offsets], &[2], (-1).into())?;
 /// assert_eq!(context.to_vec::<i32>(&padded)?, [1, 2, -1, -1, 4, -1]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
-pub fn jagged_to_padded_dense(
+#[doc(alias = "jagged_to_padded_dense")]
+pub fn to_padded<'a>(
     context: &Context,
-    values: View<'_>,
+    values: impl Into<View<'a>>,
     offsets: &[View<'_>],
     max_lengths: &[usize],
     padding_value: Padding,
 ) -> Result<Tensor> {
+    let values = values.into();
     Operator::run(context, "jagged_to_padded_dense", |op| {
         let levels = levels(op, "offsets", offsets, rows_of(op, "values", &values)?.0)?;
         if max_lengths.len() != levels.len() {
@@ -159,19 +159,21 @@ pub fn jagged_to_padded_dense(
     })
 }
 
-/// The values of a jagged tensor of any type, from its padded form. This is the gradient of [`jagged_to_padded_dense`].
+/// The values of a jagged tensor of any type, from its padded form. This is the gradient of [`to_padded`].
 ///
 /// The result has `total_length` rows. Without that they are the last offset, which waits for a GPU. Rows that `dense`
 /// has no place for, and those outside all segments, are zero.
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad or end beyond `total_length`, or `dense` has another number of segments.
-pub fn dense_to_jagged(
+#[doc(alias = "dense_to_jagged")]
+pub fn from_padded<'a>(
     context: &Context,
-    dense: View<'_>,
+    dense: impl Into<View<'a>>,
     x_offsets: &[View<'_>],
     total_length: Option<usize>,
 ) -> Result<Tensor> {
+    let dense = dense.into();
     Operator::run(context, "dense_to_jagged", |op| {
         let mut levels = levels(op, "x_offsets", x_offsets, 0)?;
         let last = &mut levels[x_offsets.len() - 1];

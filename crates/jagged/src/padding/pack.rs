@@ -6,17 +6,18 @@ use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Operator, rows_of};
 
-/// As [`jagged_to_padded_dense`](super::jagged_to_padded_dense), for one level that is given by its lengths.
+/// As [`to_padded`](super::to_padded), for one level that is given by its lengths.
 ///
 /// # Errors
 /// If a length is negative, the lengths add up to more than the rows of `t_in`, or the type cannot hold the padding.
-pub fn pack_segments(
+pub fn pack_segments<'a>(
     context: &Context,
-    t_in: View<'_>,
-    lengths: View<'_>,
+    t_in: impl Into<View<'a>>,
+    lengths: impl Into<View<'a>>,
     max_length: usize,
     padding_value: Padding,
 ) -> Result<Tensor> {
+    let (t_in, lengths) = (t_in.into(), lengths.into());
     Operator::run(context, "pack_segments", |op| {
         let offsets = Offsets::of_lengths(op, lengths, rows_of(op, "t_in", &t_in)?.0)?;
         pad(op, &[offsets], &[max_length], Some(t_in), None, padding_value)
@@ -27,7 +28,8 @@ pub fn pack_segments(
 ///
 /// # Errors
 /// If a length is negative.
-pub fn presence_mask(context: &Context, lengths: View<'_>, max_length: usize) -> Result<Tensor> {
+pub fn presence_mask<'a>(context: &Context, lengths: impl Into<View<'a>>, max_length: usize) -> Result<Tensor> {
+    let lengths = lengths.into();
     Operator::run(context, "pack_segments_v2", |op| {
         pad(op, &[Offsets::of_lengths(op, lengths, isize::MAX as usize)?], &[max_length], None, None, Padding::ZERO)
     })
@@ -37,7 +39,13 @@ pub fn presence_mask(context: &Context, lengths: View<'_>, max_length: usize) ->
 ///
 /// # Errors
 /// If a length is negative, the lengths add up to more than `total_length`, or `packed` has another number of segments.
-pub fn unpack_segments(context: &Context, packed: View<'_>, lengths: View<'_>, total_length: usize) -> Result<Tensor> {
+pub fn unpack_segments<'a>(
+    context: &Context,
+    packed: impl Into<View<'a>>,
+    lengths: impl Into<View<'a>>,
+    total_length: usize,
+) -> Result<Tensor> {
+    let (packed, lengths) = (packed.into(), lengths.into());
     Operator::run(context, "unpack_segments", |op| {
         unpad(op, "packed", &[Offsets::of_lengths(op, lengths, total_length)?], None, &[packed], Operation::Copy)
     })
@@ -48,14 +56,16 @@ pub fn unpack_segments(context: &Context, packed: View<'_>, lengths: View<'_>, t
 ///
 /// # Errors
 /// As for [`pack_segments`], and if the two lists do not fit the keys or `offset_per_key` falls or leaves `values`.
-pub fn stacked_jagged_to_dense(
+#[doc(alias = "stacked_jagged_to_dense")]
+pub fn pack_keyed_segments<'a>(
     context: &Context,
-    values: View<'_>,
-    lengths: View<'_>,
+    values: impl Into<View<'a>>,
+    lengths: impl Into<View<'a>>,
     offset_per_key: &[usize],
     max_lengths_per_key: &[usize],
     padding_value: Padding,
 ) -> Result<Vec<Tensor>> {
+    let (values, lengths) = (values.into(), lengths.into());
     Operator::run(context, "stacked_jagged_to_dense", |op| {
         let ((rows, _), [keys, batch]) = (rows_of(op, "values", &values)?, validate::axes("lengths", &lengths)?);
         if max_lengths_per_key.len() != keys {

@@ -5,7 +5,7 @@ mod cpu;
 mod gpu;
 mod vectors;
 
-pub use vectors::{batched_dense_vec_jagged_2d_mul, batched_dense_vec_jagged_2d_mul_backward};
+pub use vectors::{vector_product, vector_product_backward};
 
 use crate::offsets::Offsets;
 use fbgemm_core::internal::on_device;
@@ -81,17 +81,19 @@ fn matrix<'a>(op: &Operator<'_>, name: &str, view: View<'a>, dtype: Option<DType
 ///
 /// let (context, x) = (Context::cpu(), View::from(&[1.0f32, 2.0, 3.0]).reshape(&[3, 1])?);
 /// let y = View::from(&[10.0f32, 100.0]).reshape(&[2, 1, 1])?;
-/// let product = fbgemm_jagged::jagged_dense_bmm(&context, x, View::from(&[0, 2, 3]), y, usize::MAX)?;
+/// let product = fbgemm_jagged::product(&context, x, View::from(&[0, 2, 3]), y, usize::MAX)?;
 /// assert_eq!(context.to_vec::<f32>(&product)?, [10.0, 20.0, 300.0]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
-pub fn jagged_dense_bmm(
+#[doc(alias = "jagged_dense_bmm")]
+pub fn product<'a>(
     context: &Context,
-    x_values: View<'_>,
-    x_offsets: View<'_>,
-    y: View<'_>,
+    x_values: impl Into<View<'a>>,
+    x_offsets: impl Into<View<'a>>,
+    y: impl Into<View<'a>>,
     max_length: usize,
 ) -> Result<Tensor> {
+    let (x_values, x_offsets, y) = (x_values.into(), x_offsets.into(), y.into());
     Operator::run(context, "jagged_dense_bmm", |op| {
         let ((x, [total, terms]), dtype) = (matrix(op, "x_values", x_values, None)?, x_values.dtype());
         let (offsets, [.., columns]) =
@@ -123,17 +125,19 @@ pub fn jagged_dense_bmm(
 /// `[rows, N]`.
 ///
 /// The result has shape `[segments, M, N]`. Only a segment's first `max_length` rows count. Types are as for
-/// [`jagged_dense_bmm`], and each of the two functions gives the other's gradients.
+/// [`product`], and each of the two functions gives the other's gradients.
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad, or the tensors differ in rows or type.
-pub fn jagged_jagged_bmm(
+#[doc(alias = "jagged_jagged_bmm")]
+pub fn transposed_product<'a>(
     context: &Context,
-    x_values: View<'_>,
-    y_values: View<'_>,
-    x_offsets: View<'_>,
+    x_values: impl Into<View<'a>>,
+    y_values: impl Into<View<'a>>,
+    x_offsets: impl Into<View<'a>>,
     max_length: usize,
 ) -> Result<Tensor> {
+    let (x_values, y_values, x_offsets) = (x_values.into(), y_values.into(), x_offsets.into());
     Operator::run(context, "jagged_jagged_bmm", |op| {
         let ((x, [total, rows]), dtype) = (matrix(op, "x_values", x_values, None)?, x_values.dtype());
         let (y, [_, columns]) = matrix(op, "y_values", y_values, Some(dtype))?;

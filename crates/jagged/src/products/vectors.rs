@@ -63,12 +63,14 @@ impl<'a> Heads<'a> {
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad, or the shapes or types do not fit each other.
-pub fn batched_dense_vec_jagged_2d_mul(
+#[doc(alias = "batched_dense_vec_jagged_2d_mul")]
+pub fn vector_product<'a>(
     context: &Context,
-    v: View<'_>,
-    a_values: View<'_>,
-    a_offsets: View<'_>,
+    v: impl Into<View<'a>>,
+    a_values: impl Into<View<'a>>,
+    a_offsets: impl Into<View<'a>>,
 ) -> Result<Tensor> {
+    let (v, a_values, a_offsets) = (v.into(), a_values.into(), a_offsets.into());
     Operator::run(context, "batched_dense_vec_jagged_2d_mul", |op| {
         let it = Heads::new(op, v, a_values, a_offsets)?;
         // SAFETY: a product writes all of its result, or fails.
@@ -79,17 +81,19 @@ pub fn batched_dense_vec_jagged_2d_mul(
     })
 }
 
-/// The gradients of `v` and of `a_values` in [`batched_dense_vec_jagged_2d_mul`], from that of its result.
+/// The gradients of `v` and of `a_values` in [`vector_product`], from that of its result.
 ///
 /// # Errors
 /// As for that function, and if `gradient` does not have its result's shape and type.
-pub fn batched_dense_vec_jagged_2d_mul_backward(
+#[doc(alias = "batched_dense_vec_jagged_2d_mul_backward")]
+pub fn vector_product_backward<'a>(
     context: &Context,
-    gradient: View<'_>,
-    v: View<'_>,
-    a_values: View<'_>,
-    a_offsets: View<'_>,
+    gradient: impl Into<View<'a>>,
+    v: impl Into<View<'a>>,
+    a_values: impl Into<View<'a>>,
+    a_offsets: impl Into<View<'a>>,
 ) -> Result<(Tensor, Tensor)> {
+    let (gradient, v, a_values, a_offsets) = (gradient.into(), v.into(), a_values.into(), a_offsets.into());
     Operator::run(context, "batched_dense_vec_jagged_2d_mul_backward", |op| {
         let it = Heads::new(op, v, a_values, a_offsets)?;
         validate::shape("gradient", &gradient, &[v.shape()[0], it.width])?;

@@ -57,13 +57,15 @@ impl<'a> KeyedSelection<'a> {
 /// # Errors
 /// If the [lengths](crate#offsets) are bad, a chosen segment does not fit between its offsets or inside `values`, an
 /// index names no sample, `weights` have other rows than `values`, or `selected_lengths_sum` is wrong.
-pub fn keyed_jagged_index_select_dim1(
+#[doc(alias = "keyed_jagged_index_select_dim1")]
+pub fn select_keyed<'a>(
     context: &Context,
-    values: View<'_>,
+    values: impl Into<View<'a>>,
     weights: Option<View<'_>>,
     selection: &KeyedSelection<'_>,
     selected_lengths_sum: Option<usize>,
 ) -> Result<Selected> {
+    let values = values.into();
     Operator::run(context, "keyed_jagged_index_select_dim1", |op| {
         let (rows, _) = rows_of(op, "values", &values)?;
         if let Some(weights) = weights
@@ -82,16 +84,18 @@ pub fn keyed_jagged_index_select_dim1(
     })
 }
 
-/// The gradient of [`keyed_jagged_index_select_dim1`] for values, or for weights, of `rows` rows.
+/// The gradient of [`select_keyed`] for values, or for weights, of `rows` rows.
 ///
 /// # Errors
 /// As for that function, and if `gradient` is not of a floating-point type.
-pub fn keyed_jagged_index_select_dim1_backward(
+#[doc(alias = "keyed_jagged_index_select_dim1_backward")]
+pub fn select_keyed_backward<'a>(
     context: &Context,
-    gradient: View<'_>,
+    gradient: impl Into<View<'a>>,
     selection: &KeyedSelection<'_>,
     rows: usize,
 ) -> Result<Tensor> {
+    let gradient = gradient.into();
     Operator::run(context, "keyed_jagged_index_select_dim1_backward", |op| {
         let size = gradient_rows(op, &gradient)?;
         let add = |chosen: &Selection<'_>, starts: Starts<'_>| {

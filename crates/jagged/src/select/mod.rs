@@ -3,8 +3,8 @@
 mod keyed;
 mod parts;
 
-pub use keyed::{KeyedSelection, keyed_jagged_index_select_dim1, keyed_jagged_index_select_dim1_backward};
-pub use parts::{jagged_slice, jagged_slice_backward, masked_select_jagged_1d};
+pub use keyed::{KeyedSelection, select_keyed, select_keyed_backward};
+pub use parts::{select_masked, slice, slice_backward};
 
 use crate::lists::*;
 use fbgemm_core::internal::on_device;
@@ -39,18 +39,20 @@ fn gradient_rows(op: &Operator<'_>, gradient: &View<'_>) -> Result<Size> {
 /// use fbgemm_core::{Context, View};
 ///
 /// let (context, values, lengths) = (Context::cpu(), View::from(&[1, 2, 3, 4]), View::from(&[3, 0, 1]));
-/// let chosen = fbgemm_jagged::jagged_index_select(&context, values, lengths, View::from(&[2, 0, 2]), None)?;
+/// let chosen = fbgemm_jagged::select(&context, values, lengths, View::from(&[2, 0, 2]), None)?;
 /// assert_eq!(context.to_vec::<i32>(&chosen.values)?, [4, 1, 2, 3, 4]);
 /// assert_eq!(context.to_vec::<i32>(&chosen.lengths)?, [1, 3, 1]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
-pub fn jagged_index_select(
+#[doc(alias = "jagged_index_select")]
+pub fn select<'a>(
     context: &Context,
-    values: View<'_>,
-    lengths: View<'_>,
-    indices: View<'_>,
+    values: impl Into<View<'a>>,
+    lengths: impl Into<View<'a>>,
+    indices: impl Into<View<'a>>,
     total_length: Option<usize>,
 ) -> Result<Selected> {
+    let (values, lengths, indices) = (values.into(), lengths.into(), indices.into());
     Operator::run(context, "jagged_index_select", |op| {
         let (lengths, indices) = (Ints::vector(op, "lengths", lengths)?, Ints::vector(op, "indices", indices)?);
         let selection = Selection::new(op, &lengths, &indices, rows_of(op, "values", &values)?.0)?;
@@ -60,17 +62,19 @@ pub fn jagged_index_select(
     })
 }
 
-/// The gradient of [`jagged_index_select`] for values of `rows` rows. Repeats are added in the same order on every run.
+/// The gradient of [`select()`] for values of `rows` rows. Repeats are added in the same order on every run.
 ///
 /// # Errors
 /// As for that function, and if `gradient` is not of a floating-point type.
-pub fn jagged_index_select_backward(
+#[doc(alias = "jagged_index_select_backward")]
+pub fn select_backward<'a>(
     context: &Context,
-    gradient: View<'_>,
-    lengths: View<'_>,
-    indices: View<'_>,
+    gradient: impl Into<View<'a>>,
+    lengths: impl Into<View<'a>>,
+    indices: impl Into<View<'a>>,
     rows: usize,
 ) -> Result<Tensor> {
+    let (gradient, lengths, indices) = (gradient.into(), lengths.into(), indices.into());
     Operator::run(context, "jagged_index_select_backward", |op| {
         let (lengths, indices) = (Ints::vector(op, "lengths", lengths)?, Ints::vector(op, "indices", indices)?);
         let selection = Selection::new(op, &lengths, &indices, rows)?;
@@ -78,21 +82,23 @@ pub fn jagged_index_select_backward(
     })
 }
 
-/// The values of [`jagged_index_select`], from where each segment ends in `values` and in the result.
+/// The values of [`select()`], from where each segment ends in `values` and in the result.
 ///
 /// Neither list of offsets has a leading zero. A segment is cut if the result has less room for it.
 ///
 /// # Errors
 /// If an index names no segment, a chosen segment lies outside `values` or is shorter than its room, or `total_length`
 /// is not the last of `output_offsets`.
-pub fn jagged_index_select_2d(
+pub fn select_by_ends<'a>(
     context: &Context,
-    values: View<'_>,
-    indices: View<'_>,
-    input_offsets: View<'_>,
-    output_offsets: View<'_>,
+    values: impl Into<View<'a>>,
+    indices: impl Into<View<'a>>,
+    input_offsets: impl Into<View<'a>>,
+    output_offsets: impl Into<View<'a>>,
     total_length: Option<usize>,
 ) -> Result<Tensor> {
+    let (values, indices, input_offsets, output_offsets) =
+        (values.into(), indices.into(), input_offsets.into(), output_offsets.into());
     Operator::run(context, "jagged_index_select_2d_forward_v2", |op| {
         let (indices, ends) =
             (Ints::vector(op, "indices", indices)?, Ints::vector(op, "input_offsets", input_offsets)?);

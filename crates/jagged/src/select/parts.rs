@@ -7,7 +7,7 @@ use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_segments::{Form, Ints, Operator, Segments, Starts, check, cumsum, gather, offsets_of, rows_of};
 
-/// The names of the values and the lengths in `jagged_slice`, and in the operator that only truncates.
+/// The names of the values and the lengths in `slice`, and in the operator that only truncates.
 fn names(start: Option<View<'_>>) -> [&'static str; 3] {
     if start.is_some() {
         ["jagged_slice", "x_values", "x_lengths"]
@@ -17,7 +17,7 @@ fn names(start: Option<View<'_>>) -> [&'static str; 3] {
 }
 
 /// The slices' first rows, their offsets in the result, and their lengths.
-fn slice(
+fn bounds(
     op: &Operator<'_>,
     lengths: View<'_>,
     start: Option<View<'_>>,
@@ -38,35 +38,39 @@ fn slice(
 ///
 /// # Errors
 /// If the [lengths](crate#offsets) are bad, or a start is negative or above its segment's length.
-pub fn jagged_slice(
+#[doc(alias = "jagged_slice")]
+pub fn slice<'a>(
     context: &Context,
-    x_values: View<'_>,
-    x_lengths: View<'_>,
+    x_values: impl Into<View<'a>>,
+    x_lengths: impl Into<View<'a>>,
     start: Option<View<'_>>,
     slice_length: usize,
 ) -> Result<Selected> {
+    let (x_values, x_lengths) = (x_values.into(), x_lengths.into());
     let [operator, name, _] = names(start);
     Operator::run(context, operator, |op| {
-        let (starts, offsets, lengths) = slice(op, x_lengths, start, slice_length, rows_of(op, name, &x_values)?.0)?;
+        let (starts, offsets, lengths) = bounds(op, x_lengths, start, slice_length, rows_of(op, name, &x_values)?.0)?;
         let segments = Segments::new(&offsets, check::total(op, &offsets, name, None)?, Starts::At(&starts));
         Ok(Selected { values: segments.copy(op, name, x_values)?, lengths, weights: None })
     })
 }
 
-/// The gradient of [`jagged_slice`] for values of `rows` rows.
+/// The gradient of [`slice`] for values of `rows` rows.
 ///
 /// # Errors
 /// As for that function, and if `gradient` is not of a floating-point type or has other rows than the slices.
-pub fn jagged_slice_backward(
+#[doc(alias = "jagged_slice_backward")]
+pub fn slice_backward<'a>(
     context: &Context,
-    gradient: View<'_>,
-    x_lengths: View<'_>,
+    gradient: impl Into<View<'a>>,
+    x_lengths: impl Into<View<'a>>,
     start: Option<View<'_>>,
     slice_length: usize,
     rows: usize,
 ) -> Result<Tensor> {
+    let (gradient, x_lengths) = (gradient.into(), x_lengths.into());
     Operator::run(context, "jagged_slice_backward", |op| {
-        let (starts, offsets, _) = slice(op, x_lengths, start, slice_length, rows)?;
+        let (starts, offsets, _) = bounds(op, x_lengths, start, slice_length, rows)?;
         Segments::new(&offsets, gradient_rows(op, &gradient)?, Starts::At(&starts)).add(op, "x_values", rows, gradient)
     })
 }
@@ -75,12 +79,14 @@ pub fn jagged_slice_backward(
 ///
 /// # Errors
 /// If the [lengths](crate#offsets) are bad, or `mask` does not have an element for each row of `values`.
-pub fn masked_select_jagged_1d(
+#[doc(alias = "masked_select_jagged_1d")]
+pub fn select_masked<'a>(
     context: &Context,
-    values: View<'_>,
-    lengths: View<'_>,
-    mask: View<'_>,
+    values: impl Into<View<'a>>,
+    lengths: impl Into<View<'a>>,
+    mask: impl Into<View<'a>>,
 ) -> Result<Selected> {
+    let (values, lengths, mask) = (values.into(), lengths.into(), mask.into());
     Operator::run(context, "masked_select_jagged_1d", |op| {
         let ((rows, _), lengths) = (rows_of(op, "values", &values)?, Ints::vector(op, "lengths", lengths)?);
         validate::vector("mask", &mask, &[DType::Bool, DType::U8], op)?;

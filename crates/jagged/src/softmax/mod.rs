@@ -33,34 +33,43 @@ struct Job<'a> {
 /// use fbgemm_core::{Context, View};
 ///
 /// let (context, scores, offsets) = (Context::cpu(), View::from(&[3.0f32, 3.0, -7.0]), View::from(&[0, 2, 3]));
-/// let weights = fbgemm_jagged::jagged_softmax(&context, scores, offsets, usize::MAX)?;
+/// let weights = fbgemm_jagged::softmax(&context, scores, offsets, usize::MAX)?;
 /// assert_eq!(context.to_vec::<f32>(&weights)?, [0.5, 0.5, 1.0]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
-pub fn jagged_softmax(context: &Context, values: View<'_>, x_offsets: View<'_>, max_length: usize) -> Result<Tensor> {
-    Operator::run(context, "jagged_softmax", |op| softmax(op, "values", values, None, x_offsets, max_length))
+#[doc(alias = "jagged_softmax")]
+pub fn softmax<'a>(
+    context: &Context,
+    values: impl Into<View<'a>>,
+    x_offsets: impl Into<View<'a>>,
+    max_length: usize,
+) -> Result<Tensor> {
+    let (values, x_offsets) = (values.into(), x_offsets.into());
+    Operator::run(context, "jagged_softmax", |op| run(op, "values", values, None, x_offsets, max_length))
 }
 
-/// The gradient of the values of [`jagged_softmax`], from its result `output` and that result's gradient.
+/// The gradient of the values of [`softmax()`], from its result `output` and that result's gradient.
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad, or the two tensors differ in shape or type.
-pub fn jagged_softmax_backward(
+#[doc(alias = "jagged_softmax_backward")]
+pub fn softmax_backward<'a>(
     context: &Context,
-    gradient: View<'_>,
-    output: View<'_>,
-    x_offsets: View<'_>,
+    gradient: impl Into<View<'a>>,
+    output: impl Into<View<'a>>,
+    x_offsets: impl Into<View<'a>>,
     max_length: usize,
 ) -> Result<Tensor> {
+    let (gradient, output, x_offsets) = (gradient.into(), output.into(), x_offsets.into());
     Operator::run(context, "jagged_softmax_backward", |op| {
         validate::device("gradient", &gradient, op)?;
         validate::dtype("gradient", &gradient, &[output.dtype()])?;
         validate::shape("gradient", &gradient, output.shape())?;
-        softmax(op, "output", output, Some(Dense::new(op, gradient)?.view()), x_offsets, max_length)
+        run(op, "output", output, Some(Dense::new(op, gradient)?.view()), x_offsets, max_length)
     })
 }
 
-fn softmax(
+fn run(
     op: &Operator<'_>,
     name: &str,
     values: View<'_>,

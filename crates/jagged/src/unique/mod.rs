@@ -95,18 +95,21 @@ pub struct Unique {
 ///
 /// // Two features of one table, with one bag each.
 /// let (context, ids, offsets) = (Context::cpu(), View::from(&[7, 2, 7, 5]), View::from(&[0, 2, 4]));
-/// let unique = fbgemm_jagged::jagged_unique_indices(&context, View::from(&[0, 0, 9]), View::from(&[0, 2]), offsets, ids)?;
+/// let unique = fbgemm_jagged::unique_indices(&context, View::from(&[0, 0, 9]), View::from(&[0, 2]), offsets, ids)?;
 /// assert_eq!(context.to_vec::<i32>(&unique.indices)?, [2, 5, 7]);
 /// assert_eq!(context.to_vec::<i64>(&unique.reverse_indices)?, [2, 0, 2, 1]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
-pub fn jagged_unique_indices(
+#[doc(alias = "jagged_unique_indices")]
+pub fn unique_indices<'a>(
     context: &Context,
-    hash_size_cumsum: View<'_>,
-    hash_size_offsets: View<'_>,
-    offsets: View<'_>,
-    indices: View<'_>,
+    hash_size_cumsum: impl Into<View<'a>>,
+    hash_size_offsets: impl Into<View<'a>>,
+    offsets: impl Into<View<'a>>,
+    indices: impl Into<View<'a>>,
 ) -> Result<Unique> {
+    let (hash_size_cumsum, hash_size_offsets, offsets, indices) =
+        (hash_size_cumsum.into(), hash_size_offsets.into(), offsets.into(), indices.into());
     Operator::run(context, "jagged_unique_indices", |op| {
         let bases = Ints::offsets(op, "hash_size_cumsum", hash_size_cumsum)?;
         let (tables, count) = (Ints::offsets(op, "hash_size_offsets", hash_size_offsets)?, bases.len() - 1);
@@ -126,17 +129,18 @@ pub fn jagged_unique_indices(
     })
 }
 
-/// `hash_size_cumsum` and `hash_size_offsets` for [`jagged_unique_indices`], in the type of `indices`, where each
+/// `hash_size_cumsum` and `hash_size_offsets` for [`unique_indices`], in the type of `indices`, where each
 /// feature is a table whose size is one more than its greatest id in this batch.
 ///
 /// # Errors
 /// If `offsets` do not rise from 0 to the number of `indices`, with `batch_size` bags for each feature.
-pub fn jagged_hash_size_cumsum(
+pub fn table_bounds<'a>(
     context: &Context,
-    offsets: View<'_>,
-    indices: View<'_>,
+    offsets: impl Into<View<'a>>,
+    indices: impl Into<View<'a>>,
     batch_size: usize,
 ) -> Result<(Tensor, Tensor)> {
+    let (offsets, indices) = (offsets.into(), indices.into());
     Operator::run(context, "jagged_hash_size_cumsum", |op| {
         if batch_size == 0 {
             return Err(Error::invalid("batch_size", "at least 1", 0));
@@ -151,12 +155,14 @@ pub fn jagged_hash_size_cumsum(
 ///
 /// # Errors
 /// If a reverse index is out of range, or there is not one floating-point weight for each.
-pub fn jagged_acc_weights_and_counts(
+#[doc(alias = "jagged_acc_weights_and_counts")]
+pub fn sum_and_count<'a>(
     context: &Context,
-    weights: View<'_>,
-    reverse_indices: View<'_>,
+    weights: impl Into<View<'a>>,
+    reverse_indices: impl Into<View<'a>>,
     num_unique_indices: usize,
 ) -> Result<Tensor> {
+    let (weights, reverse_indices) = (weights.into(), reverse_indices.into());
     use lists::cpu;
     #[cfg(feature = "gpu")]
     use lists::gpu;

@@ -56,25 +56,25 @@ fn moves(context: &Context, dtype: DType, segments: usize, max_lengths: &[usize]
         assert!(read(context, &found) == expected, "{what} of {case}");
     };
 
-    let padded = jagged_to_padded_dense(context, x.view(), &offsets, max_lengths, 77.into()).unwrap();
+    let padded = to_padded(context, x.view(), &offsets, max_lengths, 77.into()).unwrap();
     same("padding", padded, y.view(), nest.padded(&x.values, |x, _| x.unwrap_or(77.0)));
-    let unpadded = dense_to_jagged(context, y.view(), &offsets, Some(nest.rows)).unwrap();
+    let unpadded = from_padded(context, y.view(), &offsets, Some(nest.rows)).unwrap();
     same("unpadding", unpadded, x.view(), nest.jagged(&x.values, |_, at| at.map_or(0.0, |at| y.values[at])));
     if !arithmetic {
         return;
     }
-    let sum = jagged_dense_elementwise_add(context, x.view(), &offsets, y.view()).unwrap();
+    let sum = add_to_padded(context, x.view(), &offsets, y.view()).unwrap();
     same("dense sum", sum, y.view(), nest.padded(&x.values, |x, at| x.unwrap_or(0.0) + y.values[at]));
-    let sum = jagged_dense_elementwise_add_jagged_output(context, x.view(), &offsets, &[y.view()]).unwrap();
+    let sum = add_padded(context, x.view(), &offsets, &[y.view()]).unwrap();
     same("sum", sum, x.view(), nest.jagged(&x.values, |x, at| x + at.map_or(0.0, |at| y.values[at])));
-    let sum = jagged_dense_elementwise_add_jagged_output(context, x.view(), &offsets, &[y.view(), z.view()]).unwrap();
+    let sum = add_padded(context, x.view(), &offsets, &[y.view(), z.view()]).unwrap();
     same(
         "sum of two",
         sum,
         x.view(),
         nest.jagged(&x.values, |x, at| x + at.map_or(0.0, |at| y.values[at] + z.values[at])),
     );
-    let product = jagged_dense_elementwise_mul(context, x.view(), &offsets, y.view()).unwrap();
+    let product = multiply_padded(context, x.view(), &offsets, y.view()).unwrap();
     same("product", product, x.view(), nest.jagged(&x.values, |x, at| at.map_or(0.0, |at| x * y.values[at])));
 }
 
@@ -95,7 +95,7 @@ fn packs(context: &Context) {
 
     let starts = [0, 3, 6, 9].map(|segment| batch.offsets[segment] as usize);
     let keyed = lengths.view().reshape(&[3, 3]).unwrap();
-    let keys = stacked_jagged_to_dense(context, x.view(), keyed, &starts, &[4; 3], f64::NEG_INFINITY.into()).unwrap();
+    let keys = pack_keyed_segments(context, x.view(), keyed, &starts, &[4; 3], f64::NEG_INFINITY.into()).unwrap();
     assert_eq!(keys.iter().flat_map(|key| read(context, key)).collect::<Vec<_>>(), expected);
 }
 
@@ -125,7 +125,7 @@ pub fn add(suite: &mut Suite) {
     suite.on_devices("padding_is_exact", |context| {
         let (values, offsets) = (context.copy(&[5i64]).unwrap(), context.copy(&[0, 1]).unwrap());
         for padding in [i64::MAX, i64::MIN, (1 << 53) + 1] {
-            let padded = jagged_to_padded_dense(context, values.view(), &[offsets.view()], &[2], padding.into());
+            let padded = to_padded(context, values.view(), &[offsets.view()], &[2], padding.into());
             assert_eq!(context.to_vec::<i64>(&padded.unwrap()).unwrap(), [5, padding]);
         }
     });

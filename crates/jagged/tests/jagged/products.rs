@@ -47,10 +47,16 @@ fn matrices(context: &Context, case: Case) {
             }
         }
     }
-    let times = |left: &Data, right| jagged_dense_bmm(context, left.view(), offsets.view(), right, limit).unwrap();
+    let times = |left: &Data, right| product(context, left.view(), offsets.view(), right, limit).unwrap();
     compare(context, "x w", case, times(&x, w.view()), &xw);
     compare(context, "y w'", case, times(&y, transposed(w.view())), &yw);
-    compare(context, "x' y", case, jagged_jagged_bmm(context, x.view(), y.view(), offsets.view(), limit).unwrap(), &xy);
+    compare(
+        context,
+        "x' y",
+        case,
+        transposed_product(context, x.view(), y.view(), offsets.view(), limit).unwrap(),
+        &xy,
+    );
 }
 
 fn vectors(context: &Context, case: Case) {
@@ -72,10 +78,9 @@ fn vectors(context: &Context, case: Case) {
             }
         }
     }
-    let found = batched_dense_vec_jagged_2d_mul(context, v.view(), a.view(), offsets.view()).unwrap();
+    let found = vector_product(context, v.view(), a.view(), offsets.view()).unwrap();
     compare(context, "v a", case, found, &product);
-    let found =
-        batched_dense_vec_jagged_2d_mul_backward(context, g.view(), v.view(), a.view(), offsets.view()).unwrap();
+    let found = vector_product_backward(context, g.view(), v.view(), a.view(), offsets.view()).unwrap();
     compare(context, "gradient of v", case, found.0, &of_v);
     compare(context, "gradient of a", case, found.1, &of_a);
 }
@@ -101,7 +106,7 @@ pub fn add(suite: &mut Suite) {
         let x = Data::of(context, DType::F16, &[3, 1], vec![1.0; 3]);
         let (y, offsets) =
             (Data::of(context, DType::F16, &[1, 1, 1], vec![f64::INFINITY]), context.copy(&[0, 3]).unwrap());
-        let found = jagged_dense_bmm(context, x.view(), offsets.view(), y.view(), 1).unwrap();
+        let found = product(context, x.view(), offsets.view(), y.view(), 1).unwrap();
         assert_eq!(read(context, &found), [f64::INFINITY, 0.0, 0.0]);
     });
 }

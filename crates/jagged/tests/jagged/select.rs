@@ -3,6 +3,7 @@
 use crate::inputs::{Batch, Data, list, read, read_list};
 use fastrand::Rng;
 use fbgemm_core::{Context, DType, Tensor};
+use fbgemm_jagged::internal::select_by_ends;
 use fbgemm_jagged::*;
 use fbgemm_testkit::Suite;
 
@@ -55,23 +56,23 @@ fn segments(context: &Context, keys: usize, samples: usize, count: usize) {
     let (x, lengths, indices, total) = (it.x.view(), it.lengths.view(), list(context, rng, &picks), it.batch.rows);
 
     let rows = it.whole_segments(picks.iter().copied());
-    let found = jagged_index_select(context, x, lengths, indices.view(), None).unwrap();
+    let found = select(context, x, lengths, indices.view(), None).unwrap();
     it.expect(&found, &rows);
-    let gradient = jagged_index_select_backward(context, found.values.view(), lengths, indices.view(), total).unwrap();
+    let gradient = select_backward(context, found.values.view(), lengths, indices.view(), total).unwrap();
     it.expect_gradient(&gradient, &rows);
 
     let new_ends: Vec<_> = (1..=count).map(|end| rows[..end].concat().len() as i64).collect();
     let (ends, new_ends) = (list(context, rng, &it.batch.offsets[1..]), list(context, rng, &new_ends));
-    let values = jagged_index_select_2d(context, x, indices.view(), ends.view(), new_ends.view(), None).unwrap();
+    let values = select_by_ends(context, x, indices.view(), ends.view(), new_ends.view(), None).unwrap();
     assert_eq!(read(context, &values), read(context, &found.values));
 
     let rows = it.whole_segments((0..keys * count).map(|at| (at / count * samples) as i64 + picks[at % count]));
     let offsets = list(context, rng, &it.batch.offsets);
     let selection = KeyedSelection::new(lengths, offsets.view(), indices.view(), samples);
-    let found = keyed_jagged_index_select_dim1(context, x, Some(x), &selection, Some(rows.concat().len())).unwrap();
+    let found = select_keyed(context, x, Some(x), &selection, Some(rows.concat().len())).unwrap();
     it.expect(&found, &rows);
     assert_eq!(read(context, found.weights.as_ref().unwrap()), read(context, &found.values));
-    let gradient = keyed_jagged_index_select_dim1_backward(context, found.values.view(), &selection, total).unwrap();
+    let gradient = select_keyed_backward(context, found.values.view(), &selection, total).unwrap();
     it.expect_gradient(&gradient, &rows);
 }
 
@@ -88,24 +89,24 @@ fn parts(context: &Context, count: usize) {
             .zip(skips)
             .map(|(own, &skip)| own.iter().copied().skip(skip as usize).take(3).collect())
             .collect();
-        let found = jagged_slice(context, x, lengths, start, 3).unwrap();
+        let found = slice(context, x, lengths, start, 3).unwrap();
         it.expect(&found, &rows);
         it.expect_gradient(
-            &jagged_slice_backward(context, found.values.view(), lengths, start, 3, it.batch.rows).unwrap(),
+            &slice_backward(context, found.values.view(), lengths, start, 3, it.batch.rows).unwrap(),
             &rows,
         );
     }
 
     let mask: Vec<_> = (0..it.batch.rows).map(|_| rng.u8(..3)).collect();
     let rows: Vec<Vec<_>> = all.iter().map(|own| own.iter().copied().filter(|&row| mask[row] != 0).collect()).collect();
-    it.expect(&masked_select_jagged_1d(context, x, lengths, context.copy(&mask).unwrap().view()).unwrap(), &rows);
+    it.expect(&select_masked(context, x, lengths, context.copy(&mask).unwrap().view()).unwrap(), &rows);
 
     let places: Vec<_> = all.iter().flat_map(|own| 0..own.len() as i64).collect();
-    assert_eq!(read_list(context, &repeat_arange(context, lengths).unwrap()), places);
+    assert_eq!(read_list(context, &positions(context, lengths).unwrap()), places);
     let runs =
         all.iter().zip(&skips).map(|(own, &targets)| [vec![1.0; own.len()], vec![0.0; targets as usize]].concat());
     let expected: Vec<_> = runs.flatten().chain([0.0; 2]).collect();
-    assert_eq!(read(context, &get_source_mask(context, lengths, start.view(), expected.len()).unwrap()), expected);
+    assert_eq!(read(context, &source_mask(context, lengths, start.view(), expected.len()).unwrap()), expected);
 }
 
 pub fn add(suite: &mut Suite) {

@@ -3,7 +3,7 @@
 use crate::inputs::{Batch, Data, list, read};
 use fastrand::Rng;
 use fbgemm_core::{Context, DType};
-use fbgemm_jagged::{jagged_softmax, jagged_softmax_backward};
+use fbgemm_jagged::{softmax, softmax_backward};
 use fbgemm_testkit::{Suite, assert_close, unit};
 
 /// Calls `each` with the places of every column of every segment.
@@ -13,7 +13,7 @@ fn columns(batch: &Batch, width: usize, limit: usize, mut each: impl FnMut(&[usi
     }
 }
 
-fn softmax(context: &Context, dtype: DType, segments: usize, longest: usize, width: usize) {
+fn compare(context: &Context, dtype: DType, segments: usize, longest: usize, width: usize) {
     let (rng, limit) = (&mut Rng::with_seed(width as u64), longest - longest / 8);
     let batch = Batch::new(rng, segments, longest);
     let (offsets, shape, case) =
@@ -25,7 +25,7 @@ fn softmax(context: &Context, dtype: DType, segments: usize, longest: usize, wid
         let sum: f64 = places.iter().map(|&at| x.values[at].exp()).sum();
         places.iter().for_each(|&at| expected[at] = x.values[at].exp() / sum);
     });
-    let output = jagged_softmax(context, x.view(), offsets.view(), limit).unwrap();
+    let output = softmax(context, x.view(), offsets.view(), limit).unwrap();
     let (y, tolerance) = (read(context, &output), unit(dtype) / 2.0 + 1e-5);
     assert_close(&case, &y, &expected, tolerance, 3e-8);
 
@@ -33,23 +33,23 @@ fn softmax(context: &Context, dtype: DType, segments: usize, longest: usize, wid
         let sum: f64 = places.iter().map(|&at| y[at] * g.values[at]).sum();
         places.iter().for_each(|&at| expected[at] = y[at] * (g.values[at] - sum));
     });
-    let gradient = jagged_softmax_backward(context, g.view(), output.view(), offsets.view(), limit).unwrap();
+    let gradient = softmax_backward(context, g.view(), output.view(), offsets.view(), limit).unwrap();
     assert_close(format_args!("gradient of {case}"), &read(context, &gradient), &expected, tolerance, 2e-7);
 }
 
 pub fn add(suite: &mut Suite) {
     suite.on_devices("softmax_matches_reference", |context| {
         for (segments, longest, width) in [(3, 150, 136), (9, 5, 8), (0, 4, 8), (3, 0, 8)] {
-            softmax(context, DType::BF16, segments, longest, width);
+            compare(context, DType::BF16, segments, longest, width);
         }
         for (segments, longest, width) in [(40, 9, 1), (2, 1500, 1), (3, 30, 35), (3, 4, 0)] {
-            softmax(context, DType::F32, segments, longest, width);
+            compare(context, DType::F32, segments, longest, width);
         }
     });
     suite.on_hardware("softmax_matches_reference_on_large_inputs", |context| {
         for dtype in [DType::F32, DType::F16, DType::BF16] {
             for (segments, longest, width) in [(30, 100, 128), (2, 2000, 24), (5, 20, 1100), (900, 9, 3)] {
-                softmax(context, dtype, segments, longest, width);
+                compare(context, dtype, segments, longest, width);
             }
         }
     });
@@ -58,7 +58,7 @@ pub fn add(suite: &mut Suite) {
         let values = vec![-infinity, 3.0, low, low, high, low, 1e9, 1e9, -infinity, -infinity, f64::NAN, 1.0];
         let (x, offsets) =
             (Data::of(context, DType::F32, &[12], values), context.copy(&[0, 2, 4, 6, 8, 10, 12]).unwrap());
-        let found = read(context, &jagged_softmax(context, x.view(), offsets.view(), usize::MAX).unwrap());
+        let found = read(context, &softmax(context, x.view(), offsets.view(), usize::MAX).unwrap());
         assert_close("weights", &found[..8], &[0.0, 1.0, 0.5, 0.5, 1.0, 0.0, 0.5, 0.5], 1e-6, 0.0);
         assert!(found[8..].iter().all(|weight| weight.is_nan()), "{found:?}");
     });

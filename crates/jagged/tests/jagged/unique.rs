@@ -3,6 +3,7 @@
 use crate::inputs::{Batch, Data, list, read, read_list};
 use fastrand::Rng;
 use fbgemm_core::{Context, DType};
+use fbgemm_jagged::internal::table_bounds;
 use fbgemm_jagged::*;
 use fbgemm_testkit::Suite;
 use std::collections::BTreeSet;
@@ -28,7 +29,7 @@ fn unique(context: &Context, samples: usize, longest: usize, step: i64) {
     let (bases, tables) = (list(context, rng, &[0, 0, 20, 40, 40, 60]), list(context, rng, &tables));
     let (offsets, indices) =
         (list(context, rng, &bags), if step == 1 { list(context, rng, &ids) } else { context.copy(&ids).unwrap() });
-    let found = jagged_unique_indices(context, bases.view(), tables.view(), offsets.view(), indices.view()).unwrap();
+    let found = unique_indices(context, bases.view(), tables.view(), offsets.view(), indices.view()).unwrap();
     assert_eq!(read_list(context, &found.indices), distinct);
     assert_eq!(read_list(context, &found.reverse_indices), reverse);
     assert_eq!(read_list(context, &found.lengths), lengths);
@@ -39,15 +40,14 @@ fn unique(context: &Context, samples: usize, longest: usize, step: i64) {
         for (&place, weight) in reverse.iter().zip(&weights.values) {
             sums[place as usize] = [sums[place as usize][0] + weight, sums[place as usize][1] + 1.0];
         }
-        let found =
-            jagged_acc_weights_and_counts(context, weights.view(), found.reverse_indices.view(), distinct.len());
+        let found = sum_and_count(context, weights.view(), found.reverse_indices.view(), distinct.len());
         assert_eq!(read(context, &found.unwrap()), sums.as_flattened());
     }
 
     if samples > 0 {
         let sizes: Vec<_> =
             (0..5).map(|at| of_features(at, at + 1).iter().map(|id| id + 1).fold(0, i64::max)).collect();
-        let (sums, numbers) = jagged_hash_size_cumsum(context, offsets.view(), indices.view(), samples).unwrap();
+        let (sums, numbers) = table_bounds(context, offsets.view(), indices.view(), samples).unwrap();
         assert_eq!(Batch { offsets: read_list(context, &sums), rows: 0 }.lengths(), sizes);
         assert_eq!(read_list(context, &numbers), [0, 1, 2, 3, 4, 5]);
     }

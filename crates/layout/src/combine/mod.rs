@@ -26,7 +26,8 @@ pub struct Combined {
 /// # Errors
 /// If an index or the number of indices does not fit an `i32`, offsets do not rise from 0 to at most the number of
 /// their indices (exactly that, if closed), or a batch has more bags than `batch_size`.
-pub fn tbe_input_combine(
+#[doc(alias = "tbe_input_combine")]
+pub fn combine_by_offsets(
     context: &Context,
     indices_list: &[View<'_>],
     offsets_list: &[View<'_>],
@@ -39,11 +40,12 @@ pub fn tbe_input_combine(
     })
 }
 
-/// As [`tbe_input_combine`], for batches that have lengths.
+/// As [`combine_by_offsets`], for batches that have lengths.
 ///
 /// # Errors
 /// Also if a batch's lengths are negative or do not add up to the number of its indices.
-pub fn tbe_input_combine_with_length(
+#[doc(alias = "tbe_input_combine_with_length")]
+pub fn combine_by_lengths(
     context: &Context,
     indices_list: &[View<'_>],
     lengths_list: &[View<'_>],

@@ -15,11 +15,13 @@ use fbgemm_segments::{Ints, Operator};
 ///
 /// # Errors
 /// If the widths do not add up to the matrix's.
-pub fn recat_embedding_grad_output(
+#[doc(alias = "recat_embedding_grad_output")]
+pub fn split_columns<'a>(
     context: &Context,
-    grad_output: View<'_>,
+    grad_output: impl Into<View<'a>>,
     dim_sum_per_rank: &[usize],
 ) -> Result<Tensor> {
+    let grad_output = grad_output.into();
     Operator::run(context, "recat_embedding_grad_output", |op| {
         let ([_, width], ranks) = (validate::axes("grad_output", &grad_output)?, dim_sum_per_rank.len());
         if dim_sum_per_rank.iter().try_fold(0usize, |sum, &each| sum.checked_add(each)) != Some(width) {
@@ -33,16 +35,18 @@ pub fn recat_embedding_grad_output(
     })
 }
 
-/// As [`recat_embedding_grad_output`], with the widths and the first column of each block on the context's device.
+/// As [`split_columns`], with the widths and the first column of each block on the context's device.
 ///
 /// # Errors
 /// If `cumsum_dim_sum_per_rank` is not the running sum of the widths from 0. It may end with their total.
-pub fn recat_embedding_grad_output_batch(
+pub fn split_columns_at<'a>(
     context: &Context,
-    grad_output: View<'_>,
-    dim_sum_per_rank: View<'_>,
-    cumsum_dim_sum_per_rank: View<'_>,
+    grad_output: impl Into<View<'a>>,
+    dim_sum_per_rank: impl Into<View<'a>>,
+    cumsum_dim_sum_per_rank: impl Into<View<'a>>,
 ) -> Result<Tensor> {
+    let (grad_output, dim_sum_per_rank, cumsum_dim_sum_per_rank) =
+        (grad_output.into(), dim_sum_per_rank.into(), cumsum_dim_sum_per_rank.into());
     Operator::run(context, "recat_embedding_grad_output_mixed_D_batch", |op| {
         recat(op, grad_output, dim_sum_per_rank, cumsum_dim_sum_per_rank)
     })

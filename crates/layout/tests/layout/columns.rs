@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use fbgemm_core::{Context, DType, ErrorKind, Tensor, View};
+use fbgemm_layout::internal::split_columns_at;
 use fbgemm_layout::*;
 use fbgemm_testkit::{Suite, assert_error, floats, integers, to_f64};
 
@@ -76,7 +77,7 @@ fn permutes(context: &Context, (dtype, rows, features, step): Case) {
         [Matrix::new(context, rng, dtype, rows, from[features])],
         (0..features).map(|_| rng.usize(..features)).collect(),
     );
-    for (order, operator) in [shuffled, repeats].into_iter().zip([permute_pooled_embs, permute_duplicate_pooled_embs]) {
+    for (order, operator) in [shuffled, repeats].into_iter().zip([permute_features, select_features]) {
         let to = offsets(order.iter().map(|&feature| widths[feature]));
         let pieces: Vec<_> =
             order.iter().zip(&to).map(|(&feature, &to)| [0, 0, from[feature], to, widths[feature]]).collect();
@@ -84,7 +85,7 @@ fn permutes(context: &Context, (dtype, rows, features, step): Case) {
         let permutation = Permutation::new(&lists[0], &lists[1], &lists[2]);
         expect(context, &[operator(context, input[0].view(), &permutation).unwrap()], &input, &pieces, &to[features..]);
         let gradient = [Matrix::new(context, rng, dtype, rows, to[features])];
-        let found = permute_pooled_embs_backward(context, gradient[0].view(), &permutation, from[features]).unwrap();
+        let found = permute_features_backward(context, gradient[0].view(), &permutation, from[features]).unwrap();
         expect(context, &[found], &gradient, &backwards(&pieces), &from[features..]);
     }
 }
@@ -111,32 +112,29 @@ fn regroups(context: &Context, (dtype, rows, count, step): Case) {
         widths.iter().map(|&width| Matrix::new(context, rng, dtype, rows, width)).collect::<Vec<_>>()
     };
     let (inputs, gradients, addends) = (matrices(ins), matrices(outs), matrices(&[3 * step; 5]));
-    expect(context, &regroup_keyed_tensor(context, &views(&inputs), &plan).unwrap(), &inputs, &pieces, outs);
+    expect(context, &regroup(context, &views(&inputs), &plan).unwrap(), &inputs, &pieces, outs);
 
     // A table may be in any order, and leave columns out.
     rng.shuffle(&mut pieces);
     pieces.pop();
     let table = list(context, rng, &pieces.iter().flat_map(|piece| [&piece[..], &[0]].concat()).collect::<Vec<_>>());
     let table = table.view().reshape(&[pieces.len(), 6]).unwrap();
-    expect(context, &permute_multi_embedding(context, &views(&inputs), table, outs).unwrap(), &inputs, &pieces, outs);
-    let found = permute_multi_embedding_backward(context, &views(&gradients), table, ins).unwrap();
+    expect(context, &regroup_by_table(context, &views(&inputs), table, outs).unwrap(), &inputs, &pieces, outs);
+    let found = regroup_by_table_backward(context, &views(&gradients), table, ins).unwrap();
     expect(context, &found, &gradients, &backwards(&pieces), ins);
 
     let starts = offsets(ins.iter().copied());
     let side_by_side: Vec<_> = (0..count).map(|input| [input, 0, 0, starts[input], ins[input]]).collect();
-    let merged = [merge_pooled_embeddings(context, &views(&inputs), 1).unwrap()];
+    let merged = [concatenate(context, &views(&inputs), 1).unwrap()];
     expect(context, &merged, &inputs, &side_by_side, &starts[count..]);
     let on_top: Vec<_> = (0..5).map(|input| [input, 0, 0, 0, 3 * step]).collect();
-    expect(context, &[sum_reduce_to_one(context, &views(&addends)).unwrap()], &addends, &on_top, &[3 * step]);
+    expect(context, &[sum(context, &views(&addends)).unwrap()], &addends, &on_top, &[3 * step]);
 
     let end_to_end = |matrices: &[Matrix]| matrices.iter().flat_map(|matrix| matrix.rows.concat()).collect::<Vec<_>>();
-    assert_eq!(to_f64(context, &merge_pooled_embeddings(context, &views(&addends), 0).unwrap()), end_to_end(&addends));
-    assert_eq!(
-        to_f64(context, &recat_embedding_grad_output(context, merged[0].view(), ins).unwrap()),
-        end_to_end(&inputs)
-    );
+    assert_eq!(to_f64(context, &concatenate(context, &views(&addends), 0).unwrap()), end_to_end(&addends));
+    assert_eq!(to_f64(context, &split_columns(context, merged[0].view(), ins).unwrap()), end_to_end(&inputs));
     let (widths, starts) = (list(context, rng, ins), list(context, rng, &starts));
-    let found = recat_embedding_grad_output_batch(context, merged[0].view(), widths.view(), starts.view()).unwrap();
+    let found = split_columns_at(context, merged[0].view(), widths.view(), starts.view()).unwrap();
     assert_eq!(to_f64(context, &found), end_to_end(&inputs));
 }
 
@@ -153,16 +151,16 @@ fn refuses_bad_lists(context: &Context) {
     for (lists, message) in faults {
         let lists = lists.map(upload);
         let permutation = Permutation::new(&lists[0], &lists[1], &lists[2]);
-        assert_error(permute_pooled_embs(context, matrix, &permutation), beyond, &["permute_pooled_embs:", message]);
-        assert_error(permute_pooled_embs_backward(context, matrix, &permutation, 4), beyond, &[message]);
+        assert_error(permute_features(context, matrix, &permutation), beyond, &["permute_pooled_embs:", message]);
+        assert_error(permute_features_backward(context, matrix, &permutation, 4), beyond, &[message]);
     }
     for (at, value) in (0..5).flat_map(|at| [5, -1, i64::MIN, 1 << 32].map(|value| (at, value))) {
         let mut row = [0, 0, 0, 0, 4, 0];
         row[at] = value;
         let (table, parts) = (upload(&row), [&format!("`permutes[{at}]`")[..], &format!("but is {value}")]);
         let table = table.view().reshape(&[1, 6]).unwrap();
-        assert_error(permute_multi_embedding(context, &[matrix], table, &[4]), beyond, &parts);
-        assert_error(permute_multi_embedding_backward(context, &[matrix], table, &[4]), beyond, &parts);
+        assert_error(regroup_by_table(context, &[matrix], table, &[4]), beyond, &parts);
+        assert_error(regroup_by_table_backward(context, &[matrix], table, &[4]), beyond, &parts);
     }
     let faults = [
         ([1, 2], [0, 1], "`dim_sum_per_rank[1]` must be 3, but is 2"),
@@ -170,7 +168,7 @@ fn refuses_bad_lists(context: &Context) {
         ([2, 3], [0, 1], "`cumsum_dim_sum_per_rank[1]` must be 2, but is 1"),
     ];
     for (widths, starts, message) in faults {
-        let found = recat_embedding_grad_output_batch(context, matrix, upload(&widths).view(), upload(&starts).view());
+        let found = split_columns_at(context, matrix, upload(&widths).view(), upload(&starts).view());
         assert_error(found, beyond, &[message]);
     }
 }

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use fbgemm_core::{Context, DType, ErrorKind, Tensor, View};
-use fbgemm_layout::{tbe_input_combine, tbe_input_combine_with_length};
+use fbgemm_layout::{combine_by_lengths, combine_by_offsets};
 use fbgemm_testkit::{Suite, assert_error, floats, integers, to_f64};
 
 fn views(tensors: &[Tensor]) -> Vec<View<'_>> {
@@ -33,8 +33,8 @@ fn joins(context: &Context, batches: usize, most_bags: usize, weighted: bool, pa
     }
     let (indices, weights, size) = (views(&indices), views(&weights), padded.then_some(most_bags));
     let results = [
-        (tbe_input_combine(context, &indices, &views(&offsets), &weights, &closed, size), offsets_of(&all_lengths)),
-        (tbe_input_combine_with_length(context, &indices, &views(&lengths), &weights, size), all_lengths),
+        (combine_by_offsets(context, &indices, &views(&offsets), &weights, &closed, size), offsets_of(&all_lengths)),
+        (combine_by_lengths(context, &indices, &views(&lengths), &weights, size), all_lengths),
     ];
     for (found, bags) in results {
         let found = found.unwrap();
@@ -48,7 +48,7 @@ fn refuses_bad_batches(context: &Context) {
     let upload = |values: &[i64]| [context.copy(&[0i64; 0]).unwrap(), context.copy(values).unwrap()];
     let (ids, none, beyond) = (upload(&[7, 8, 9]), upload(&[]), ErrorKind::OutOfBounds);
     let with_offsets = |ids: &[Tensor], offsets: &[i64], size| {
-        tbe_input_combine(context, &views(ids), &views(&upload(offsets)), &views(&none), &[false, true], size)
+        combine_by_offsets(context, &views(ids), &views(&upload(offsets)), &views(&none), &[false, true], size)
     };
     let faults: [(&[i64], &str); 4] = [
         (&[1, 2, 3], "tbe_input_combine: `offsets_list[1][0]` must be at most 0, but is 1"),
@@ -68,7 +68,7 @@ fn refuses_bad_batches(context: &Context) {
     );
 
     let with_lengths =
-        |lengths| tbe_input_combine_with_length(context, &views(&ids), &views(&upload(lengths)), &views(&none), None);
+        |lengths| combine_by_lengths(context, &views(&ids), &views(&upload(lengths)), &views(&none), None);
     assert_error(with_lengths(&[3, -1]), beyond, &["with_length: `lengths_list[1][1]` must be at least 0, but is -1"]);
     assert_error(
         with_lengths(&[1, 1]),

@@ -27,6 +27,7 @@ pub enum Bins<'a> {
 
 /// A histogram, and how far it is trusted.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Calibration<'a> {
     bins: Bins<'a>,
     examples: View<'a>,
@@ -48,17 +49,17 @@ impl<'a> Calibration<'a> {
     ///
     /// The counts then hold `count + 1` histograms. Value `v` has number `v + 1`, and the first serves samples with no
     /// value or an unknown one. `lengths` says how many of `values` each sample has, and only its first counts.
-    pub fn by_feature(self, count: usize, values: impl Into<View<'a>>, lengths: impl Into<View<'a>>) -> Self {
+    pub fn with_feature(self, count: usize, values: impl Into<View<'a>>, lengths: impl Into<View<'a>>) -> Self {
         Self { segments: Some((count, values.into(), lengths.into())), ..self }
     }
 
     /// Multiplies the odds first, as to undo the sampling of negatives. The default is 1.
-    pub fn positive_weight(self, positive_weight: f64) -> Self {
+    pub fn with_positive_weight(self, positive_weight: f64) -> Self {
         Self { positive_weight, ..self }
     }
 
     /// A bin with more than `examples` examples contributes this `share` of a prediction. The defaults are 0 and 1.
-    pub fn trust(self, examples: f64, share: f64) -> Self {
+    pub fn with_trust(self, examples: f64, share: f64) -> Self {
         Self { threshold: examples, trust: share, ..self }
     }
 }

@@ -63,9 +63,9 @@ fn calibration(context: &Context) {
         let mut logits: Vec<_> = (0..600).map(|_| rounded(dtype, random.f64() * 12.0 - 6.0)).collect();
         logits[..4].copy_from_slice(&[f64::INFINITY, f64::NEG_INFINITY, 1024.0, -1024.0]);
         let bins = if even { Bins::Even { count: 5, span: 0.8 } } else { Bins::Borders(tables[0].view()) };
-        let mut how = Calibration::new(bins, &tables[1], &tables[2]).positive_weight(0.4).trust(10.0, 0.75);
+        let mut how = Calibration::new(bins, &tables[1], &tables[2]).with_positive_weight(0.4).with_trust(10.0, 0.75);
         if by_feature {
-            how = how.by_feature(3, &feature.0, &feature.1);
+            how = how.with_feature(3, &feature.0, &feature.1);
         }
         let found = calibrate(context, &floats(context, dtype, &logits), &how).unwrap();
         let (mut next, mut bins, mut predictions) = (0, vec![], vec![]);
@@ -100,11 +100,11 @@ fn bad_input(context: &Context) {
     fails(even(0, 1.0), invalid, "`num_bins` must be at least 1");
     fails(even(3, 0.0), invalid, "upper_bound");
     fails(even(4, 1.0), invalid, "`bin_num_examples` must be at least 4 long, but is 3");
-    fails(even(3, 1.0).positive_weight(-1.0), invalid, "`positive_weight`");
+    fails(even(3, 1.0).with_positive_weight(-1.0), invalid, "`positive_weight`");
     fails(Calibration::new(Bins::Borders(View::from(&three)), &three, &three), invalid, "at least 4 long");
     let (values, short, long, negative) = (list(&[0, 1]), list(&[1, 1]), list(&[1, 1, 1]), list(&[1, -1, 1]));
-    fails(even(1, 1.0).by_feature(3, &values, &long), invalid, "at least 4 long");
-    fails(even(1, 1.0).by_feature(2, &values, &short), invalid, "`segment_lengths` must be 3 elements long");
-    fails(even(1, 1.0).by_feature(2, &values, &long), invalid, "`segment_lengths` must be of sum 2 or less");
-    fails(even(1, 1.0).by_feature(2, &values, &negative), ErrorKind::OutOfBounds, "`segment_lengths[1]`");
+    fails(even(1, 1.0).with_feature(3, &values, &long), invalid, "at least 4 long");
+    fails(even(1, 1.0).with_feature(2, &values, &short), invalid, "`segment_lengths` must be 3 elements long");
+    fails(even(1, 1.0).with_feature(2, &values, &long), invalid, "`segment_lengths` must be of sum 2 or less");
+    fails(even(1, 1.0).with_feature(2, &values, &negative), ErrorKind::OutOfBounds, "`segment_lengths[1]`");
 }

@@ -41,17 +41,20 @@ impl<'a> Probing<'a> {
     }
 
     /// The last `slots` slots belong to no id. They are what ids without a slot of their own share.
-    pub fn reserved(self, slots: usize) -> Self {
+    pub fn with_reserved(self, slots: usize) -> Self {
         Self { reserved: slots, ..self }
     }
 
     /// Confines each id to a part of the table, which has its own reserved slots. The defaults are 0 and the table's size.
-    pub fn within(self, starts: Option<View<'a>>, sizes: Option<View<'a>>) -> Self {
+    pub fn with_parts(self, starts: Option<View<'a>>, sizes: Option<View<'a>>) -> Self {
         Self { parts: [starts, sizes], ..self }
     }
+}
 
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl<'a> Probing<'a> {
     /// An I32 table knows an I64 id by its remainder, instead of by a second hash.
-    #[doc(hidden)]
     pub fn by_remainder(self, by_remainder: bool) -> Self {
         Self { by_remainder, ..self }
     }
@@ -85,7 +88,7 @@ impl<'a> Slots<'a> {
 
     /// Lets slots expire. Each has an I32 stamp: the largest that its id has come with. `given` has one for each id of
     /// the batch, or one for all.
-    pub fn expiring(
+    pub fn with_expiry(
         self,
         stamps: impl Into<ViewMut<'a>>,
         given: impl Into<View<'a>>,
@@ -96,12 +99,12 @@ impl<'a> Slots<'a> {
     }
 
     /// Keeps an I64 for each slot with the lookups of its id since that took it.
-    pub fn counting(self, counts: impl Into<ViewMut<'a>>) -> Self {
+    pub fn with_counts(self, counts: impl Into<ViewMut<'a>>) -> Self {
         Self { counts: Some(counts.into()), ..self }
     }
 
     /// Gives a slot only to those new ids whose integer in `draws` is below `bound`. The others share the reserved slots.
-    pub fn admitting(self, draws: impl Into<View<'a>>, bound: i64) -> Self {
+    pub fn with_admission(self, draws: impl Into<View<'a>>, bound: i64) -> Self {
         Self { admission: Some((draws.into(), bound)), ..self }
     }
 }
@@ -195,16 +198,25 @@ pub fn find_slots<'a>(
     })
 }
 
+/// What [`take_slots`] gives, as I64.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Taken {
+    /// The slot of each id.
+    pub slots: Tensor,
+    /// The slots that other ids have lost, ascending. Their embedding rows should start anew.
+    pub evicted: Tensor,
+}
+
 /// As [`find_slots`], after new ids have taken the slots that they can.
 ///
-/// Also returns the slots that other ids have lost, ascending, whose embedding rows should start anew. Their number
-/// depends on the data, so with expiry a GPU is waited for.
+/// The number of evicted slots depends on the data, so with expiry a GPU is waited for.
 pub fn take_slots<'a>(
     context: &Context,
     mut slots: Slots<'a>,
     ids: impl Into<View<'a>>,
     probing: Probing<'a>,
-) -> Result<(Tensor, Tensor)> {
+) -> Result<Taken> {
     Operator::run(context, "zero_collision_hash", |op| {
         let mut call = Call::new(op, slots.identities.view(), ids.into(), probing)?;
         let (table, count) = (&mut call.table, call.ids.len());
@@ -228,7 +240,7 @@ pub fn take_slots<'a>(
             }
             (call.lists[3], table.bound) = (Some(Ints::new(op, "opt_in_rands", draws)?), bound);
         }
-        on_device!(run(op, &call))
+        on_device!(run(op, &call)).map(|(slots, evicted)| Taken { slots, evicted })
     })
 }
 

@@ -101,12 +101,14 @@ pub fn init_addresses<'a>(
 /// This waits for a GPU.
 pub fn reassign_rows<'a>(
     context: &Context,
-    (addresses, utilities): (ViewMut<'a>, ViewMut<'a>),
+    addresses: impl Into<ViewMut<'a>>,
+    utilities: impl Into<ViewMut<'a>>,
     offsets: impl Into<View<'a>>,
     rows: impl Into<View<'a>>,
     step: u64,
     decay: f32,
 ) -> Result<Reassigned> {
+    let (addresses, utilities) = (addresses.into(), utilities.into());
     Operator::run(context, "prune_embedding_tables", |op| {
         let (tables, len) = (tables(op, addresses.view(), offsets.into(), rows.into())?, addresses.view().len());
         validate::storage("row_utils", &utilities.view(), DType::F32, len, op)?;

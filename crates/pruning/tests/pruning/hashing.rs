@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use fbgemm_core::{Context, DType, ErrorKind, Tensor};
-use fbgemm_pruning::{Eviction, Probing, Slots, find_slots, murmur_hash3, take_slots};
+use fbgemm_pruning::{Eviction, Probing, Slots, Taken, find_slots, murmur_hash3, take_slots};
 use fbgemm_testkit::{Suite, assert_error, integers};
 
 fn read(context: &Context, tensor: &Tensor) -> Vec<i64> {
@@ -31,12 +31,13 @@ fn history(context: &Context, seed: u64, count: usize) -> Vec<Vec<i64>> {
         let lists = [&ids, &starts, &vec![PART; ids.len()], &draws].map(|list| integers(context, DType::I64, list));
         let (now, before, old) =
             (integers(context, DType::I32, &[time]), read(context, &identities), read(context, &stamps));
-        let probing =
-            Probing::new(reach).reserved(reserved as usize).within(Some(lists[1].view()), Some(lists[2].view()));
+        let probing = Probing::new(reach)
+            .with_reserved(reserved as usize)
+            .with_parts(Some(lists[1].view()), Some(lists[2].view()));
         let slots =
-            Slots::new(&mut identities).counting(&mut counts).expiring(&mut stamps, &now, time as i32 - 1, order);
-        let slots = if reserved > 0 { slots.admitting(&lists[3], 70) } else { slots };
-        let (taken, evicted) = take_slots(context, slots, &lists[0], probing).unwrap();
+            Slots::new(&mut identities).with_counts(&mut counts).with_expiry(&mut stamps, &now, time as i32 - 1, order);
+        let slots = if reserved > 0 { slots.with_admission(&lists[3], 70) } else { slots };
+        let Taken { slots: taken, evicted, .. } = take_slots(context, slots, &lists[0], probing).unwrap();
         let found = find_slots(context, &identities, &lists[0], probing).unwrap();
         let hashes = read(context, &murmur_hash3(context, &lists[0], 0, 0).unwrap());
         let [taken, evicted, found, after, new, counts] =
@@ -77,7 +78,7 @@ pub fn add(suite: &mut Suite) {
         let [found, expected] = [context, &Context::cpu()].map(|context| {
             let (mut table, ids) =
                 (integers(context, DType::I32, &vec![-1; 160_000]), integers(context, DType::I64, &ids));
-            let (slots, _) =
+            let Taken { slots, .. } =
                 take_slots(context, Slots::new(&mut table), &ids, Probing::new(64).without_fallback()).unwrap();
             [read(context, &slots), read(context, &table)]
         });
@@ -91,14 +92,15 @@ pub fn add(suite: &mut Suite) {
             given.rotate_right(first as usize % 4);
             let [mut table, mut stamps, ids] =
                 [&[1, 2, 3, 4][..], &given, &[9]].map(|list| integers(context, DType::I32, list));
-            let slots = Slots::new(&mut table).expiring(&mut stamps, &ids, 5, order);
-            let (taken, evicted) = take_slots(context, slots, &ids, Probing::new(4)).unwrap();
+            let slots = Slots::new(&mut table).with_expiry(&mut stamps, &ids, 5, order);
+            let Taken { slots: taken, evicted, .. } = take_slots(context, slots, &ids, Probing::new(4)).unwrap();
             assert_eq!([read(context, &taken), read(context, &evicted)], [[((first % 4 + steps) % 4) as i64]; 2]);
         }
     });
     suite.on_devices("a_part_outside_the_table_is_named", |context| {
         let [table, ids, starts] = [&[-1; 4][..], &[1, 2], &[0, 3]].map(|list| integers(context, DType::I64, list));
-        let found = find_slots(context, &table, &ids, Probing::new(9).within(Some(starts.view()), Some(ids.view())));
+        let found =
+            find_slots(context, &table, &ids, Probing::new(9).with_parts(Some(starts.view()), Some(ids.view())));
         assert_error(found, ErrorKind::OutOfBounds, &["`offsets[1]`", "at most 2"]);
     });
 }

@@ -18,11 +18,11 @@ fn main() {
         for (keep, dtype, rows) in [
             (Keep::above(1.0), DType::I32, &[3][..]),
             (Keep::magnitude_above(0.7), DType::I64, &[1, 2, 3]),
-            (Keep::magnitude_above(1.0).at_least(3), DType::I32, &[1, 3, 5]),
-            (Keep::above(0.0).at_least(9), DType::I32, &[0, 1, 2, 3, 4, 5]),
+            (Keep::magnitude_above(1.0).with_min_rows(3), DType::I32, &[1, 3, 5]),
+            (Keep::above(0.0).with_min_rows(9), DType::I32, &[0, 1, 2, 3, 4, 5]),
             (Keep::above(9.0), DType::I64, &[]),
         ] {
-            let (kept, places) =
+            let fbgemm_pruning::Pruned { rows: kept, places, .. } =
                 prune_rows(context, table.view().reshape(&[6, 2]).unwrap(), &indicators, keep, dtype).unwrap();
             let expected: Vec<_> = rows.iter().flat_map(|row| [2 * row, 2 * row + 1]).map(f64::from).collect();
             let place = |row| rows.iter().position(|&own| own == row).map_or(-1.0, |place| place as f64);
@@ -56,8 +56,9 @@ fn in_training(context: &Context) {
         assert_eq!(to_f64(context, &found), expected.iter().map(|&row| row as f64).collect::<Vec<_>>());
         count_uses(context, &given, &features, &mut utilities, &offsets).unwrap();
 
-        let lists = (addresses.view_mut(), utilities.view_mut());
-        let found = reassign_rows(context, lists, &offsets, &rows, 22 * step as u64, 0.5).unwrap();
+        let found =
+            reassign_rows(context, addresses.view_mut(), utilities.view_mut(), &offsets, &rows, 22 * step as u64, 0.5)
+                .unwrap();
         uses.iter_mut().for_each(|uses| *uses *= 0.5);
         let (mut moved, mut ends) = (Vec::new(), vec![0]);
         for (ids, stride, rank) in [(0..700, 23, 25), (700..700, 1, 0), (700..712, 1, 7)] {

@@ -3,7 +3,8 @@
 use crate::tensor;
 use fbgemm_core::DType::{F32, I64};
 use fbgemm_core::{Context, ErrorKind, Result};
-use fbgemm_sparse::{self as sparse, Bags, Bucketing, Origin, PackedTable, Requests, RowOrder, Take, UnaryLookups};
+use fbgemm_sparse::internal::{Origin, Take};
+use fbgemm_sparse::{self as sparse, Bags, Bucketing, PackedTable, Requests, RowOrder, UnaryLookups};
 use fbgemm_testkit::Suite;
 
 pub fn add(suite: &mut Suite) {
@@ -128,14 +129,23 @@ fn lookups_and_requests(context: &Context) {
     fails(reordered, "`cat_ad_indices` must be at least 3 rows long, but is 2 rows long");
 
     let transpose = |indices: &[i64], offsets: &[i64], room| {
-        sparse::transpose_lookups(context, &list(&[2, 8]), 3, &list(indices), &list(offsets), Origin::Position, room)
+        sparse::internal::transpose_lookups(
+            context,
+            &list(&[2, 8]),
+            3,
+            &list(indices),
+            &list(offsets),
+            Origin::Position,
+            room,
+        )
     };
     fails(transpose(&[1, 6], &[0, 2], None), "transpose_embedding_input: `indices[1]` must be at most 5, but is 6");
     fails(transpose(&[1, 2], &[0, 3, 2], None), "`offsets[1]` must be at most 2, but is 3");
     fails(transpose(&[1, 2], &[0, 2], Some(1)), "must be at most 1, but is 2");
 
     let row = list(&[5, 1, 1, 1]);
-    let first = |count| sparse::first_of_rows(context, row.view().reshape(&[1, 4]).unwrap(), Take::Each(count), true);
+    let first =
+        |count| sparse::internal::first_of_rows(context, row.view().reshape(&[1, 4]).unwrap(), Take::Each(count), true);
     fails(first(3), "must be at least 3, but is 2");
     fails(first(5), "bottom_k_per_row: `k` must be at most the 4 of a row, but is 5");
     fails(sparse::zipf(context, 1.0, 3, 0), "`a` must be above 1, but is 1");

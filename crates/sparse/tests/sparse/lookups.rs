@@ -3,7 +3,8 @@
 use crate::{draw, offsets, read, spans, tensor};
 use fbgemm_core::Context;
 use fbgemm_core::DType::{BF16, F16, F32, F64, I32, I64};
-use fbgemm_sparse::{self as sparse, Origin, PackedTable, RowOrder, UnaryLookups};
+use fbgemm_sparse::internal::Origin;
+use fbgemm_sparse::{self as sparse, PackedTable, RowOrder, UnaryLookups};
 use fbgemm_testkit::Suite;
 
 pub fn add(suite: &mut Suite) {
@@ -124,7 +125,8 @@ fn transposed(context: &Context) {
             tensor(context, dtype, &indices),
             tensor(context, I32, &offsets(&lengths)),
         ];
-        let found = sparse::transpose_lookups(context, &lists[0], bits, &lists[1], &lists[2], origin, None).unwrap();
+        let found =
+            sparse::internal::transpose_lookups(context, &lists[0], bits, &lists[1], &lists[2], origin, None).unwrap();
         assert!(read(context, &found.rows).into_iter().eq(pairs.iter().map(|pair| pair.0)));
         pairs.sort_by_key(|pair| pair.0);
         assert!(

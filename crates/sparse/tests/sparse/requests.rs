@@ -3,7 +3,8 @@
 use crate::{draw, offsets, read, spans, tensor};
 use fbgemm_core::Context;
 use fbgemm_core::DType::{I32, I64};
-use fbgemm_sparse::{Requests, Take, first_of_rows, reorder_ad_lengths, reorder_ad_values, zipf};
+use fbgemm_sparse::internal::{Take, first_of_rows};
+use fbgemm_sparse::{Requests, reorder_ad_lengths, reorder_ad_values, zipf};
 use fbgemm_testkit::Suite;
 
 pub fn add(suite: &mut Suite) {

@@ -50,19 +50,20 @@ pub enum BoundsCheck {
 ///
 /// let (mut indices, mut offsets) = (vec![1i64, 9, -1], vec![0i64, 2, 1, 2]);
 /// let (rows, mode) = (View::from(&[6i64]), BoundsCheck::Ignore);
-/// bounds_check_indices(&Context::cpu(), rows, (&mut indices).into(), (&mut offsets).into(), None, mode, None)?;
+/// bounds_check_indices(&Context::cpu(), rows, &mut indices, &mut offsets, None, mode, None)?;
 /// assert_eq!((indices, offsets), (vec![1, 0, -1], vec![0, 2, 2, 3]));
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
-pub fn bounds_check_indices(
+pub fn bounds_check_indices<'a>(
     context: &Context,
-    rows: View<'_>,
-    mut indices: ViewMut<'_>,
-    mut offsets: ViewMut<'_>,
+    rows: impl Into<View<'a>>,
+    indices: impl Into<ViewMut<'a>>,
+    offsets: impl Into<ViewMut<'a>>,
     batch_sizes: Option<&[usize]>,
     mode: BoundsCheck,
     warning: Option<ViewMut<'_>>,
 ) -> Result<()> {
+    let (rows, mut indices, mut offsets) = (rows.into(), indices.into(), offsets.into());
     validate::operator(NAME, || {
         validate::vector("rows_per_table", &rows, &[DType::I64], context)?;
         if rows.is_empty() {

@@ -76,6 +76,8 @@ impl Layout {
     }
 }
 
+type Attachment = std::sync::Arc<dyn std::any::Any + Send + Sync>;
+
 /// What a backward call needs of its forward call. It refers to neither the batch nor the tables, so the batch's
 /// buffers can be refilled at once, and several forward calls can come before their backward calls.
 pub struct Saved<'a> {
@@ -84,8 +86,7 @@ pub struct Saved<'a> {
     plan: u64,
     output_shape: Vec<usize>,
     /// Whatever must live until the backward call, such as a cache's hold on the rows.
-    #[doc(hidden)]
-    pub attachment: Option<std::sync::Arc<dyn std::any::Any + Send + Sync>>,
+    attachment: Option<Attachment>,
 }
 
 impl std::fmt::Debug for Saved<'_> {
@@ -102,6 +103,14 @@ fn by_lookup(batch: &Checked<'_>) -> bool {
 /// For the other fbgemm-rs crates.
 #[doc(hidden)]
 impl<'a> Saved<'a> {
+    pub fn attach(&mut self, attachment: Option<Attachment>) {
+        self.attachment = attachment;
+    }
+
+    pub fn attachment<T: 'static>(&self) -> Option<&T> {
+        self.attachment.as_deref()?.downcast_ref()
+    }
+
     /// # Safety
     /// Every part must be written before the result is used.
     unsafe fn uninit(context: &Context, plan: &Plan, layout: Layout, output_shape: Vec<usize>) -> Result<Self> {

@@ -30,7 +30,7 @@ impl<'a> Options<'a> {
     }
 
     /// One I64 that becomes the number of this call's repairs, if the plan's bounds check is `Warning`.
-    pub fn warning(self, count: impl Into<ViewMut<'a>>) -> Self {
+    pub fn with_warning(self, count: impl Into<ViewMut<'a>>) -> Self {
         Self { warning: Some(count.into()) }
     }
 }

@@ -125,7 +125,7 @@ fn repaired_values(context: &Context) {
         let spec = Spec { seed: seed as u64, bounds_check, pooling, dims: vec![12, 12], bags: 100, ..Spec::default() };
         let (mut tables, mut count) = (Tables::new(spec, &TYPES[4..], 1), integers(context, DType::I64, &[-1]));
         tables.case.corrupt(picks[2] == 1);
-        let output = tables.look_up(context, Options::new().warning(&mut count));
+        let output = tables.look_up(context, Options::new().with_warning(&mut count));
         if bounds_check == BoundsCheck::Fatal {
             assert_error(output, ErrorKind::OutOfBounds, &["tbe_inference", "must be"]);
             continue;

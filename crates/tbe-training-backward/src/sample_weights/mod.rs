@@ -27,12 +27,12 @@ impl<'a> WeightsOptions<'a> {
     }
 
     /// As in [`Optimizer::max_gradient`](crate::Optimizer::max_gradient).
-    pub fn max_gradient(self, max_gradient: Option<f32>) -> Self {
+    pub fn with_max_gradient(self, max_gradient: Option<f32>) -> Self {
         Self { max_gradient, ..self }
     }
 
     /// An I32 or I64 for each feature. Where it is zero, the feature's rows are not read and its gradients are zero.
-    pub fn features(self, wanted: impl Into<View<'a>>) -> Self {
+    pub fn with_features(self, wanted: impl Into<View<'a>>) -> Self {
         Self { features: Some(wanted.into()), ..self }
     }
 }

@@ -85,16 +85,17 @@ impl Due {
 
 /// The batch's weights, or ones, times the [`GlobalDecay`](crate::GlobalDecay) that each lookup's row has missed.
 ///
-/// Pass the result to the forward call as its `read_weights`. The other tensors are those of [`State`] and [`advance`].
-pub fn decayed_weights(
+/// Pass the result to the forward call through its options' `with_read_weights`. The other tensors are those of [`State`] and [`advance`].
+pub fn decayed_weights<'a>(
     context: &Context,
     plan: &Plan,
     optimizer: &Optimizer,
     batch: &Batch<'_>,
-    prev_iter: View<'_>,
-    learning_rate: View<'_>,
-    step: View<'_>,
+    prev_iter: impl Into<View<'a>>,
+    learning_rate: impl Into<View<'a>>,
+    step: impl Into<View<'a>>,
 ) -> Result<Tensor> {
+    let (prev_iter, learning_rate, step) = (prev_iter.into(), learning_rate.into(), step.into());
     validate::operator("tbe_decayed_weights", || {
         optimizer.check()?;
         let batch = Checked::new(context, plan, batch)?;

@@ -6,18 +6,26 @@ use fbgemm_core::internal::{on_device, validate};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_tbe_common::{Plan, RowsMut, Saved};
 
+/// What [`sparse_gradient`] gives.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct SparseGradient {
+    /// The rows' I64 numbers among the rows of all tables, ascending.
+    pub rows: Tensor,
+    /// Their gradients, as `[rows, width]` in the tables' type.
+    pub values: Tensor,
+}
+
 /// The gradient of the rows that a forward call touched, for an optimizer elsewhere. All tables must have one width.
 ///
-/// Returns the rows' I64 numbers among the rows of all tables, ascending, and their gradients as `[rows, width]` in
-/// the tables' type. The size of those depends on the data, so a GPU is waited for. `max_gradient` is as in
-/// [`Optimizer`](crate::Optimizer).
+/// The result's size depends on the data, so a GPU is waited for. `max_gradient` is as in [`Optimizer`](crate::Optimizer).
 pub fn sparse_gradient<'a>(
     context: &Context,
     plan: &Plan,
     saved: &Saved<'_>,
     grad_output: impl Into<View<'a>>,
     max_gradient: Option<f32>,
-) -> Result<(Tensor, Tensor)> {
+) -> Result<SparseGradient> {
     let grad_output = grad_output.into();
     validate::operator("tbe_sparse_gradient", || {
         if let Some(t) = plan.tables().iter().position(|table| table.dim != plan.max_dim()) {
@@ -29,7 +37,7 @@ pub fn sparse_gradient<'a>(
         // SAFETY: each address is that of its row's own place in `values`, which outlives the call.
         let rows = unsafe { RowsMut::addressed(distinct.addresses.view(), false) };
         store_gradients(context, plan, rows, saved, Gradient::new(context, grad_output, max_gradient)?)?;
-        Ok((distinct.rows, distinct.values))
+        Ok(SparseGradient { rows: distinct.rows, values: distinct.values })
     })
 }
 

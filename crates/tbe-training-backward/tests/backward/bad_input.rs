@@ -88,7 +88,7 @@ fn bad_arguments(context: &Context) {
     );
     assert_error(trainer.backward(&other.plan, &saved, output.view()), invalid, &["`saved`"]);
     let mut short = zeros(DType::F32, &[3]);
-    let state = trainer.state().with(Slot::Momentum2, &mut short);
+    let state = trainer.state().with_slot(Slot::Momentum2, &mut short);
     assert_error(backward(context, &case.plan, &adam, state, &saved, &output), invalid, &["`momentum2`", "[3]"]);
     let rate = zeros(DType::F32, &[1]);
     for (optimizer, missing) in [(adam, "`momentum1`"), (Optimizer::default(), "`rounding`")] {

@@ -32,7 +32,7 @@ pub fn add(suite: &mut Suite) {
             let (tables, (values, tensor)) =
                 (floats(context, case.spec.table_dtype, &case.tables), gradient(context, &mut case));
             let limit = (seed % 4 == 0).then_some(0.5);
-            let options = WeightsOptions::new().max_gradient(limit);
+            let options = WeightsOptions::new().with_max_gradient(limit);
             let found =
                 sample_weights_gradient(context, &case.plan, &tables, &case.inputs(context).batch(), &tensor, options)
                     .unwrap();
@@ -58,7 +58,7 @@ pub fn add(suite: &mut Suite) {
             &tables,
             &inputs.batch(),
             &tensor,
-            WeightsOptions::new().features(&wanted),
+            WeightsOptions::new().with_features(&wanted),
         );
         expected[case.offsets[case.sizes[0]] as usize..case.offsets[2 * case.sizes[0]] as usize].fill(0.0);
         assert_close("gradient", &to_f64(context, &found.unwrap()), &expected, 1e-5, 1e-5);
@@ -72,8 +72,9 @@ pub fn add(suite: &mut Suite) {
         let (_, saved) = forward(context, &plan, &table, &batch, Options::new()).unwrap();
         for dtype in FLOATS {
             let gradient = floats(context, dtype, &values);
-            let (_, clipped) =
-                sparse_gradient(context, &plan, &saved, gradient.view().reshape(&[1, 7]).unwrap(), Some(0.5)).unwrap();
+            let clipped = sparse_gradient(context, &plan, &saved, gradient.view().reshape(&[1, 7]).unwrap(), Some(0.5))
+                .unwrap()
+                .values;
             assert_eq!(
                 format!("{:?}", to_f64(context, &clipped)),
                 format!("{:?}", values.map(|value| value.clamp(-0.5, 0.5)))
@@ -93,7 +94,8 @@ pub fn add(suite: &mut Suite) {
         for (table_dtype, bags) in [(DType::F32, 200), (DType::BF16, 10), (DType::F32, 0)] {
             let mut case = Case::new(Spec { table_dtype, bags, dims: vec![6; 3], ..Spec::default() });
             let (saved, tensor, sums) = prepare(context, &mut case);
-            let (rows, values) = sparse_gradient(context, &case.plan, &saved, &tensor, None).unwrap();
+            let fbgemm_tbe_training_backward::SparseGradient { rows, values, .. } =
+                sparse_gradient(context, &case.plan, &saved, &tensor, None).unwrap();
             assert_eq!(to_f64(context, &rows), sums.keys().map(|&(key, _)| key as f64).collect::<Vec<_>>());
             assert_eq!(values.shape(), [sums.len(), 6]);
             assert_close(

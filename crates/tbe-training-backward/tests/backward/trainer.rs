@@ -36,7 +36,7 @@ impl<'a> Trainer<'a> {
     fn state_and_step(&mut self) -> (State<'_>, &mut Tensor) {
         let state = State::new(&mut self.tables, &self.rate).with_rounding(&mut self.rounding);
         (
-            Slot::ALL.iter().zip(&mut self.slots).fold(state, |state, (&slot, values)| state.with(slot, values)),
+            Slot::ALL.iter().zip(&mut self.slots).fold(state, |state, (&slot, values)| state.with_slot(slot, values)),
             &mut self.step,
         )
     }
@@ -57,8 +57,8 @@ impl<'a> Trainer<'a> {
         let decay = |_| {
             decayed_weights(context, plan, &optimizer, batch, self.slots[2].view(), self.rate.view(), self.step.view())
         };
-        let (decayed, options) = (optimizer.global_decay.map(decay).transpose()?, Options::new().step(&self.step));
-        let options = if let Some(weights) = &decayed { options.read_weights(weights) } else { options };
+        let (decayed, options) = (optimizer.global_decay.map(decay).transpose()?, Options::new().with_step(&self.step));
+        let options = if let Some(weights) = &decayed { options.with_read_weights(weights) } else { options };
         forward(context, plan, &self.tables, batch, options)
     }
 

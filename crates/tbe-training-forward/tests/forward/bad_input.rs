@@ -51,7 +51,7 @@ fn repaired_values(context: &Context) {
             [to_f64(context, &inputs.indices), to_f64(context, &inputs.offsets)],
             integers(context, DType::I64, &[77]),
         );
-        let result = lookup(context, &case.plan, &tables, &inputs.batch(), Options::new().warning(&mut warning));
+        let result = lookup(context, &case.plan, &tables, &inputs.batch(), Options::new().with_warning(&mut warning));
         match bounds_check {
             BoundsCheck::Fatal => assert_error(result, ErrorKind::OutOfBounds, &["tbe_forward"]),
             _ => assert_output(context, &case, &result.unwrap()),

@@ -5,7 +5,7 @@ use crate::call::Call;
 use crate::slots::ScalarType;
 use crate::stack::{Operator, operators};
 use crate::tensor::TorchTensor;
-use fbgemm::pruning::{self, Eviction, Feature, Keep, Probing, Slots};
+use fbgemm::pruning::{self, Eviction, Feature, Keep, Probing, Pruned, Slots};
 use fbgemm::{Context, DType, Error, Result, Tensor};
 use fbgemm_segments::Ints;
 
@@ -20,11 +20,12 @@ fn probing<'a>(
     flags: [bool; 3],
     [starts, sizes]: &'a [Option<T>; 2],
 ) -> Result<Probing<'a>> {
-    let probing =
-        Probing::new(size("max_probe", reach)?).reserved(size("num_reserved_slots", reserved)?).by_remainder(flags[2]);
+    let probing = Probing::new(size("max_probe", reach)?)
+        .with_reserved(size("num_reserved_slots", reserved)?)
+        .by_remainder(flags[2]);
     let probing = if flags[0] { probing } else { probing.without_wrapping() };
     let probing = if flags[1] { probing } else { probing.without_fallback() };
-    Ok(probing.within(call.optional("offsets", starts)?, call.optional("local_sizes", sizes)?))
+    Ok(probing.with_parts(call.optional("offsets", starts)?, call.optional("local_sizes", sizes)?))
 }
 
 /// The sizes in a tensor on the CPU.
@@ -58,16 +59,16 @@ operators! {
         let mut slots = Slots::new(call.view_mut("identities", &identities)?);
         if let Some((stamps, given)) = stamps.as_ref().zip(call.optional("input_metadata", &given)?) {
             let order = if oldest { Eviction::Oldest } else { Eviction::FirstExpired };
-            slots = slots.expiring(call.view_mut("metadata", stamps)?, given, number("eviction_threshold", threshold)?, order);
+            slots = slots.with_expiry(call.view_mut("metadata", stamps)?, given, number("eviction_threshold", threshold)?, order);
         }
         if let Some(draws) = call.optional("opt_in_rands", &draws)? {
-            slots = slots.admitting(draws, bound);
+            slots = slots.with_admission(draws, bound);
         }
         if let Some(counts) = &counts {
-            slots = slots.counting(call.view_mut("runtime_meta", counts)?);
+            slots = slots.with_counts(call.view_mut("runtime_meta", counts)?);
         }
         let probing = probing(&call, [reach, reserved], [wraps, fallback, by_remainder], &parts)?;
-        pruning::take_slots(&call.context, slots, call.view("input", &ids)?, probing)
+        pruning::take_slots(&call.context, slots, call.view("input", &ids)?, probing).map(|taken| (taken.slots, taken.evicted))
     }
 
     // As in FBGEMM, one id gives a scalar.
@@ -90,9 +91,9 @@ operators! {
         Tensor emb_sizes) -> (Tensor, Tensor, int)"
     fn prune_embedding_tables(step: i64, interval: i64, addresses: T, utilities: T, offsets: T, rows: T) -> Result<(Tensor, Tensor, i64)> {
         let (call, decay) = (Call::on("address_lookups", &addresses)?, if step > interval { 0.98 } else { 1.0 });
-        let lists = (call.view_mut("address_lookups", &addresses)?, call.view_mut("row_utils", &utilities)?);
+        let (addresses, utilities) = (call.view_mut("address_lookups", &addresses)?, call.view_mut("row_utils", &utilities)?);
         let (offsets, rows) = (call.view("buffer_offsets", &offsets)?, call.view("emb_sizes", &rows)?);
-        let found = pruning::reassign_rows(&call.context, lists, offsets, rows, number("iter", step)?, decay)?;
+        let found = pruning::reassign_rows(&call.context, addresses, utilities, offsets, rows, number("iter", step)?, decay)?;
         let count = found.rows.view().len();
         Ok((if count == 0 { call.context.zeros(DType::I64, &[1])? } else { found.rows }, found.offsets, count as i64))
     }
@@ -135,7 +136,8 @@ operators! {
         let (call, dtype) = (Call::on("weight", &table)?, dtype.dtype("compressed_indices_dtype")?);
         let keep = if by_magnitude { Keep::magnitude_above(threshold as f32) } else { Keep::above(threshold as f32) };
         let (table, indicators) = (call.view("weight", &table)?, call.view("indicator", &indicators)?);
-        let (kept, places) = pruning::prune_rows(&call.context, table, indicators, keep.at_least(size("min_num_rows", least)?), dtype)?;
+        let keep = keep.with_min_rows(size("min_num_rows", least)?);
+        let Pruned { rows: kept, places, .. } = pruning::prune_rows(&call.context, table, indicators, keep, dtype)?;
         let (before, after) = (table.len() * table.dtype().size(), kept.view().len() * table.dtype().size() + 4 * kept.shape()[0]);
         if ratio.is_some_and(|ratio| after as f64 >= before as f64 * ratio) {
             return Ok((call.context.copy(table)?, call.context.zeros(dtype, &[1])?));

@@ -43,13 +43,13 @@ pub(super) fn options<'a>(
 ) -> Result<Options<'a>> {
     let mut options = Options::new();
     if let Some(weights) = call.optional("read_weights", read_weights)? {
-        options = options.read_weights(weights);
+        options = options.with_read_weights(weights);
     }
     if let Some(step) = call.optional("step", step)? {
-        options = options.step(step);
+        options = options.with_step(step);
     }
     if let Some(warning) = warning {
-        options = options.warning(call.view_mut("warning", warning)?);
+        options = options.with_warning(call.view_mut("warning", warning)?);
     }
     Ok(options)
 }
@@ -59,8 +59,8 @@ pub(super) fn weights_options<'a>(
     features: &'a Option<TorchTensor>,
     limit: Option<f64>,
 ) -> Result<WeightsOptions<'a>> {
-    let options = WeightsOptions::new().max_gradient(limit.map(|limit| limit as f32));
-    Ok(call.optional("feature_requires_grad", features)?.map_or(options, |features| options.features(features)))
+    let options = WeightsOptions::new().with_max_gradient(limit.map(|limit| limit as f32));
+    Ok(call.optional("feature_requires_grad", features)?.map_or(options, |features| options.with_features(features)))
 }
 
 /// Returns the output and what backward needs, which is empty unless `save`.
@@ -103,7 +103,8 @@ pub(super) fn state_of_rows<'a>(
     let state = State::new(rows, call.view("learning_rate", learning_rate)?);
     let state = state.with_rounding(call.view_mut("rounding", rounding)?);
     let used = Slot::ALL.iter().filter(|&&slot| optimizer.slot_len(slot, plan).is_some());
-    used.zip(slots).try_fold(state, |state, (&slot, tensor)| Ok(state.with(slot, call.view_mut(slot.name(), tensor)?)))
+    used.zip(slots)
+        .try_fold(state, |state, (&slot, tensor)| Ok(state.with_slot(slot, call.view_mut(slot.name(), tensor)?)))
 }
 
 fn state<'a>(
@@ -185,7 +186,7 @@ operators! {
     fbgemm_rs "(int plan, Tensor(a!) step) -> ()"
     fn tbe_advance_step(plan: i64, step: TorchTensor) -> Result<()> {
         let call = Call::on("step", &step)?;
-        ops::advance_step(&call.context, &*plans::plan(plan)?, call.view_mut("step", &step)?)
+        fbgemm::internal::advance_step(&call.context, &*plans::plan(plan)?, call.view_mut("step", &step)?)
     }
 
     fbgemm_rs "(int plan, str optimizer, Tensor(a!) weights, Tensor(b!)[] slots, Tensor learning_rate, Tensor(c!) rounding, \
@@ -234,6 +235,7 @@ operators! {
     fn tbe_sparse_gradient(plan: i64, saved: TorchTensor, lookups: i64, gradient: TorchTensor, limit: Option<f64>) -> Result<(Tensor, Tensor)> {
         let (call, plan) = (Call::on("saved", &saved)?, plans::plan(plan)?);
         let (saved, gradient) = pending(&call, &plan, &saved, lookups, &gradient)?;
-        ops::sparse_gradient(&call.context, &plan, &saved, gradient, limit.map(|limit| limit as f32))
+        let found = ops::sparse_gradient(&call.context, &plan, &saved, gradient, limit.map(|limit| limit as f32))?;
+        Ok((found.rows, found.values))
     }
 }

@@ -78,7 +78,7 @@ operators! {
                 return Err(Error::invalid("plan", "that of the cache's tables", "that of others"));
             }
             let (context, batch) = (&call.context, batch(call, &plan, [&indices, &offsets], &scales)?);
-            let options = Options::new().warning(call.view_mut("warning", &warning)?);
+            let options = Options::new().with_warning(call.view_mut("warning", &warning)?);
             cache.read_bytes(context, storage, (plan.shapes(), &batch), None, |addresses, aligned| {
                 // SAFETY: the addresses are this batch's, of held rows that have the plan's sizes.
                 ops::lookup(context, &plan, unsafe { Rows::addressed(addresses, aligned) }, &batch, options)

@@ -109,8 +109,8 @@ impl StoredBags {
         count: Option<f32>,
         decay: f32,
     ) -> PyResult<u64> {
-        let expiry = age.into_iter().fold(Expiry::new().decay(decay), Expiry::older_than);
-        self.with(python, |bags| bags.evict(table, count.into_iter().fold(expiry, Expiry::rarer_than)))
+        let expiry = age.into_iter().fold(Expiry::new().with_decay(decay), Expiry::with_max_age);
+        self.with(python, |bags| bags.evict(table, count.into_iter().fold(expiry, Expiry::with_min_count)))
     }
 
     /// The hits, the misses, and the rows that were written and that were evicted.

@@ -30,7 +30,7 @@ fn plain<'a>(x: View<'a>, w: View<'a>) -> Product<'a> {
 }
 
 fn by_rows<'a>(x: View<'a>, w: View<'a>, x_scale: View<'a>, w_scale: View<'a>) -> Product<'a> {
-    Product::new(Matrix::new(x).scale(x_scale), Matrix::new(w).scale(w_scale)).fast_sums(true)
+    Product::new(Matrix::new(x).with_scale(x_scale), Matrix::new(w).with_scale(w_scale)).fast_sums(true)
 }
 
 fn rowwise<'a>(call: &Call, [x, w, x_scale, w_scale]: [&'a T; 4], bias: &'a Option<T>) -> Result<Product<'a>> {
@@ -51,7 +51,7 @@ fn int4(name: &'static str, shuffled: bool, [x, w, scales, zeros]: [&T; 4]) -> R
 }
 
 fn by_tables<'a>(x: View<'a>, w: View<'a>, [x_scale, w_scale, tables]: [View<'a>; 3]) -> Product<'a> {
-    Product::new(Matrix::new(x).scale(x_scale), Matrix::shuffled_int4(w, tables, None).scale(w_scale))
+    Product::new(Matrix::new(x).with_scale(x_scale), Matrix::shuffled_int4(w, tables, None).with_scale(w_scale))
 }
 
 /// One product for each item of the lists. The lists of scales are both absent or both there.
@@ -129,9 +129,9 @@ fn described<'a>(
             if matches!(view.dtype(), DType::U8 | DType::F4E2M1X2) { Matrix::fp4(view) } else { Matrix::new(view) };
         Ok::<_, Error>(match (scales, blocks.as_slice()) {
             (None, _) => matrix,
-            (Some(scales), &[x, w, columns]) => matrix.block_scales(scales, [[x, w][side], columns]),
+            (Some(scales), &[x, w, columns]) => matrix.with_block_scales(scales, [[x, w][side], columns]),
             (Some(scales), _) if scales.dtype().size() == 1 => matrix.micro_scales_from(scales, starts),
-            (Some(scales), _) => matrix.scale(scales),
+            (Some(scales), _) => matrix.with_scale(scales),
         })
     };
     let mut product = Product::new(matrix(0, x_scale?)?, matrix(1, w_scale?)?).named(name).fast_sums(fast);
@@ -206,15 +206,15 @@ operators! {
     fn f8f8bf16_blockwise(x: T, w: T, x_scale: T, w_scale: T, m: i64, n: i64, k: i64) -> Result<Tensor> {
         let (m, n, k) = (size("block_m", m)?, size("block_n", n)?, size("block_k", k)?);
         run("f8f8bf16_blockwise", [&x, &w], [("x_scale", &x_scale), ("w_scale", &w_scale)], |x, w, [x_scale, w_scale]| {
-            Ok(Product::new(Matrix::new(x).block_scales(x_scale, [m, k]), Matrix::new(w).block_scales(w_scale, [n, k])))
+            Ok(Product::new(Matrix::new(x).with_block_scales(x_scale, [m, k]), Matrix::new(w).with_block_scales(w_scale, [n, k])))
         })
     }
 
     fbgemm "(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale) -> Tensor"
     fn f8f8bf16_groupwise(x: T, w: T, x_scale: T, w_scale: T) -> Result<Tensor> {
         run("f8f8bf16_groupwise", [&x, &w], [("x_scale", &x_scale), ("w_scale", &w_scale)], |x, w, [x_scale, w_scale]| {
-            let x = Matrix::new(x).block_scales(x_scale.transpose()?, [1, 128]);
-            Ok(Product::new(x, Matrix::new(w).block_scales(w_scale.transpose()?, [128, 128])))
+            let x = Matrix::new(x).with_block_scales(x_scale.transpose()?, [1, 128]);
+            Ok(Product::new(x, Matrix::new(w).with_block_scales(w_scale.transpose()?, [128, 128])))
         })
     }
 
@@ -222,7 +222,7 @@ operators! {
     fn f8f8bf16_groupwise_grouped(x: T, w: T, x_scale: T, w_scale: T, sizes: T) -> Result<Tensor> {
         let others = [("x_scale", &x_scale), ("w_scale", &w_scale), ("M_sizes", &sizes)];
         run("f8f8bf16_groupwise_grouped", [&x, &w], others, |x, w, [x_scale, w_scale, sizes]| {
-            let w = Matrix::new(w).block_scales(w_scale.transpose()?, [128, 128]);
+            let w = Matrix::new(w).with_block_scales(w_scale.transpose()?, [128, 128]);
             Ok(Product::new(Matrix::new(x).block_scales_by_group(x_scale, 128), w).groups(Groups::Rows(sizes)))
         })
     }
@@ -269,7 +269,7 @@ operators! {
     fn f8i4bf16_rowwise(x: T, w: T, x_scale: T, scales: T, zeros: T) -> Result<Tensor> {
         let others = [("x_scale", &x_scale), ("w_scale", &scales), ("w_zp", &zeros)];
         run("f8i4bf16_rowwise", [&x, &w], others, |x, w, [x_scale, scales, zeros]| {
-            Ok(Product::new(Matrix::new(x).scale(x_scale), Matrix::int4(w, scales, Some(zeros))))
+            Ok(Product::new(Matrix::new(x).with_scale(x_scale), Matrix::int4(w, scales, Some(zeros))))
         })
     }
 
@@ -312,7 +312,7 @@ operators! {
     fbgemm "(Tensor X, Tensor W, Tensor w_scale) -> Tensor"
     fn bf16fp8bf16_fast_gemv(x: T, w: T, scale: T) -> Result<Tensor> {
         run("bf16fp8bf16_fast_gemv", [&x, &w], [("w_scale", &scale)], |x, w, [scale]| {
-            Ok(Product::new(Matrix::new(x), Matrix::new(w).scale(scale)))
+            Ok(Product::new(Matrix::new(x), Matrix::new(w).with_scale(scale)))
         })
     }
 

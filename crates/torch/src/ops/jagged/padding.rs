@@ -11,7 +11,7 @@ fn to_dense(values: &TorchTensor, offsets: &TorchTensor, length: i64, padding: i
     let call = Call::on("values", values)?;
     let (values, offsets) = (call.view("values", values)?, call.view("offsets", offsets)?);
     let length = size("max_sequence_length", length)?;
-    jagged::jagged_to_padded_dense(&call.context, values, &[offsets], &[length], padding.into())
+    jagged::to_padded(&call.context, values, &[offsets], &[length], padding.into())
 }
 
 fn stacked(
@@ -24,7 +24,7 @@ fn stacked(
     let call = Call::on("values", values)?;
     let (values, lengths) = (call.view("values", values)?, call.view("lengths", lengths)?);
     let (starts, longest) = (sizes("offset_per_key", starts)?, sizes("max_lengths_per_key", longest)?);
-    jagged::stacked_jagged_to_dense(&call.context, values, lengths, &starts, &longest, padding.into())
+    jagged::pack_keyed_segments(&call.context, values, lengths, &starts, &longest, padding.into())
 }
 
 fn pack(
@@ -46,7 +46,7 @@ operators! {
     fn jagged_to_padded_dense(values: TorchTensor, offsets: Vec<TorchTensor>, lengths: Vec<i64>, padding: f64) -> Result<Tensor> {
         let call = Call::on("values", &values)?;
         let (values, offsets) = (call.view("values", &values)?, call.views("offsets", &offsets)?);
-        jagged::jagged_to_padded_dense(&call.context, values, &offsets, &sizes("max_lengths", &lengths)?, padding.into())
+        jagged::to_padded(&call.context, values, &offsets, &sizes("max_lengths", &lengths)?, padding.into())
     }
 
     fbgemm "(Tensor values, Tensor offsets, SymInt max_sequence_length) -> Tensor"
@@ -97,14 +97,14 @@ operators! {
     fn dense_to_jagged(dense: TorchTensor, offsets: Vec<TorchTensor>, rows: Option<i64>) -> Result<Tensor> {
         let call = Call::on("dense", &dense)?;
         let (dense, offsets) = (call.view("dense", &dense)?, call.views("x_offsets", &offsets)?);
-        jagged::dense_to_jagged(&call.context, dense, &offsets, hint("total_L", rows)?)
+        jagged::from_padded(&call.context, dense, &offsets, hint("total_L", rows)?)
     }
 
     fbgemm_rs "(Tensor x_values, Tensor[] x_offsets, Tensor y) -> Tensor"
     fn jagged_dense_elementwise_add(values: TorchTensor, offsets: Vec<TorchTensor>, y: TorchTensor) -> Result<Tensor> {
         let call = Call::on("x_values", &values)?;
         let (values, offsets) = (call.view("x_values", &values)?, call.views("x_offsets", &offsets)?);
-        jagged::jagged_dense_elementwise_add(&call.context, values, &offsets, call.view("y", &y)?)
+        jagged::add_to_padded(&call.context, values, &offsets, call.view("y", &y)?)
     }
 
     fbgemm_rs "(Tensor x_values, Tensor[] x_offsets, Tensor[] y) -> Tensor"
@@ -113,13 +113,13 @@ operators! {
     ) -> Result<Tensor> {
         let call = Call::on("x_values", &values)?;
         let (values, offsets) = (call.view("x_values", &values)?, call.views("x_offsets", &offsets)?);
-        jagged::jagged_dense_elementwise_add_jagged_output(&call.context, values, &offsets, &call.views("y", &y)?)
+        jagged::add_padded(&call.context, values, &offsets, &call.views("y", &y)?)
     }
 
     fbgemm_rs "(Tensor x_values, Tensor[] x_offsets, Tensor y) -> Tensor"
     fn jagged_dense_elementwise_mul(values: TorchTensor, offsets: Vec<TorchTensor>, y: TorchTensor) -> Result<Tensor> {
         let call = Call::on("x_values", &values)?;
         let (values, offsets) = (call.view("x_values", &values)?, call.views("x_offsets", &offsets)?);
-        jagged::jagged_dense_elementwise_mul(&call.context, values, &offsets, call.view("y", &y)?)
+        jagged::multiply_padded(&call.context, values, &offsets, call.view("y", &y)?)
     }
 }

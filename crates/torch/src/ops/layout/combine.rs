@@ -20,7 +20,7 @@ fn combine([indices, bags, weights]: [Tensors; 3], closed: Option<TorchTensor>, 
         validate::dtype("include_last_offsets", &closed, &[DType::Bool])?;
         let closed: Vec<_> =
             call.context.to_vec::<u8>(closed.reinterpret(DType::U8)?)?.iter().map(|&flag| flag != 0).collect();
-        layout::tbe_input_combine(
+        layout::combine_by_offsets(
             &call.context,
             &indices,
             &call.views("offsets_list", &bags)?,
@@ -29,13 +29,7 @@ fn combine([indices, bags, weights]: [Tensors; 3], closed: Option<TorchTensor>, 
             batch,
         )?
     } else {
-        layout::tbe_input_combine_with_length(
-            &call.context,
-            &indices,
-            &call.views("lengths_list", &bags)?,
-            &weights,
-            batch,
-        )?
+        layout::combine_by_lengths(&call.context, &indices, &call.views("lengths_list", &bags)?, &weights, batch)?
     };
     Ok((combined.indices, combined.bags, combined.weights))
 }

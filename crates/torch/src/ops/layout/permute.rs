@@ -30,7 +30,7 @@ macro_rules! permutations {
                 fn $name(
                     matrix: TorchTensor, offsets: TorchTensor, order: TorchTensor, permuted: TorchTensor, _inverse: TorchTensor,
                 ) -> Result<Tensor> {
-                    permute([matrix, offsets, order, permuted], $function)
+                    permute([matrix, offsets, order, permuted], |context, matrix, order| $function(context, matrix, order))
                 }
             )*)*
             $($others)*
@@ -39,9 +39,9 @@ macro_rules! permutations {
 }
 
 permutations! {
-    layout::permute_pooled_embs:
+    layout::permute_features:
         permute_pooled_embs permute_pooled_embs_split permute_pooled_embs_auto_grad permute_pooled_embs_auto_grad_split;
-    layout::permute_duplicate_pooled_embs:
+    layout::select_features:
         permute_duplicate_pooled_embs permute_duplicate_pooled_embs_split permute_duplicate_pooled_embs_auto_grad
         permute_duplicate_pooled_embs_auto_grad_split;
     =>
@@ -50,7 +50,7 @@ permutations! {
         gradient: TorchTensor, offsets: TorchTensor, order: TorchTensor, permuted: TorchTensor, width: i64,
     ) -> Result<Tensor> {
         permute([gradient, offsets, order, permuted], |context, gradient, permutation| {
-            layout::permute_pooled_embs_backward(context, gradient, permutation, size("width", width)?)
+            layout::permute_features_backward(context, gradient, permutation, size("width", width)?)
         })
     }
 
@@ -63,19 +63,19 @@ permutations! {
             return Err(Error::invalid("num_features_per_rank", format_args!("of sum {features}"), format_args!("{counts:?}")));
         }
         let (gradient, widths): (_, Vec<_>) = (Dense::new(&call.context, gradient)?, counts.iter().map(|count| count * width).collect());
-        layout::recat_embedding_grad_output(&call.context, gradient.view().reshape(&[rows, features * width])?, &widths)
+        layout::split_columns(&call.context, gradient.view().reshape(&[rows, features * width])?, &widths)
     }
 
     fbgemm "(Tensor grad_output, int[] dim_sum_per_rank) -> Tensor"
     fn recat_embedding_grad_output_mixed_D(gradient: TorchTensor, widths: Vec<i64>) -> Result<Tensor> {
         let call = Call::on("grad_output", &gradient)?;
-        layout::recat_embedding_grad_output(&call.context, call.view("grad_output", &gradient)?, &sizes("dim_sum_per_rank", &widths)?)
+        layout::split_columns(&call.context, call.view("grad_output", &gradient)?, &sizes("dim_sum_per_rank", &widths)?)
     }
 
     fbgemm "(Tensor grad_output, Tensor dim_sum_per_rank, Tensor cumsum_dim_sum_per_rank) -> Tensor"
     fn recat_embedding_grad_output_mixed_D_batch(gradient: TorchTensor, widths: TorchTensor, starts: TorchTensor) -> Result<Tensor> {
         let call = Call::on("grad_output", &gradient)?;
         let (widths, starts) = (call.view("dim_sum_per_rank", &widths)?, call.view("cumsum_dim_sum_per_rank", &starts)?);
-        layout::recat_embedding_grad_output_batch(&call.context, call.view("grad_output", &gradient)?, widths, starts)
+        layout::internal::split_columns_at(&call.context, call.view("grad_output", &gradient)?, widths, starts)
     }
 }

@@ -28,7 +28,7 @@ operators! {
         let (call, regrouping) = (Call::on("embs", &like)?, regrouping(keys, &lengths, &groups)?);
         let (inputs, outputs) = regrouping.shapes(&call.context)?;
         let widths = regrouping.output_widths().iter().map(|&width| width as i64).collect();
-        Ok((regrouping.permutes(&call.context)?, inputs, outputs, widths))
+        Ok((regrouping.table(&call.context)?, inputs, outputs, widths))
     }
 
     // The two tensors of shapes repeat what the host knows, so only their lengths are looked at.
@@ -40,14 +40,14 @@ operators! {
         validate::len("in_shapes", &call.view("in_shapes", &inputs)?, matrices.len())?;
         validate::len("out_shapes", &call.view("out_shapes", &outputs)?, widths.len())?;
         let (matrices, permutes) = (call.views("pooled_embs", &matrices)?, call.view("permutes", &permutes)?);
-        layout::permute_multi_embedding(&call.context, &matrices, permutes, &sizes("out_lengths", &widths)?)
+        layout::regroup_by_table(&call.context, &matrices, permutes, &sizes("out_lengths", &widths)?)
     }
 
     fbgemm_rs "(Tensor[] gradients, Tensor permutes, SymInt[] in_lengths) -> Tensor[]"
     fn permute_multi_embedding_backward(gradients: Vec<TorchTensor>, permutes: TorchTensor, widths: Vec<i64>) -> Result<Vec<Tensor>> {
         let call = call_on_first("gradients", &gradients)?;
         let (gradients, permutes) = (call.views("gradients", &gradients)?, call.view("permutes", &permutes)?);
-        layout::permute_multi_embedding_backward(&call.context, &gradients, permutes, &sizes("in_lengths", &widths)?)
+        layout::regroup_by_table_backward(&call.context, &gradients, permutes, &sizes("in_lengths", &widths)?)
     }
 
     fbgemm "(Tensor[] pooled_embs, str[][] keys, int[][] lengths, str[][] groups) -> Tensor[]"
@@ -55,18 +55,18 @@ operators! {
         matrices: Vec<TorchTensor>, keys: Vec<Vec<String>>, lengths: Vec<Vec<i64>>, groups: Vec<Vec<String>>,
     ) -> Result<Vec<Tensor>> {
         let call = call_on_first("pooled_embs", &matrices)?;
-        layout::regroup_keyed_tensor(&call.context, &call.views("pooled_embs", &matrices)?, &regrouping(keys, &lengths, &groups)?)
+        layout::regroup(&call.context, &call.views("pooled_embs", &matrices)?, &regrouping(keys, &lengths, &groups)?)
     }
 
     fbgemm_rs "(Tensor[] pooled_embeddings, int cat_dim) -> Tensor"
     fn merge_pooled_embeddings(matrices: Vec<TorchTensor>, axis: i64) -> Result<Tensor> {
         let call = call_on_first("pooled_embeddings", &matrices)?;
-        layout::merge_pooled_embeddings(&call.context, &call.views("pooled_embeddings", &matrices)?, size("cat_dim", axis)?)
+        layout::concatenate(&call.context, &call.views("pooled_embeddings", &matrices)?, size("cat_dim", axis)?)
     }
 
     fbgemm_rs "(Tensor[] input_tensors) -> Tensor"
     fn sum_reduce_to_one(matrices: Vec<TorchTensor>) -> Result<Tensor> {
         let call = call_on_first("input_tensors", &matrices)?;
-        layout::sum_reduce_to_one(&call.context, &call.views("input_tensors", &matrices)?)
+        layout::sum(&call.context, &call.views("input_tensors", &matrices)?)
     }
 }

@@ -15,7 +15,8 @@ fn calibrate(
     how: Calibration<'_>,
     rule: (f64, i64, f64),
 ) -> Result<(Tensor, Tensor)> {
-    let result = metrics::calibrate(context, logits, &how.positive_weight(rule.0).trust(rule.1 as f64, rule.2))?;
+    let result =
+        metrics::calibrate(context, logits, &how.with_positive_weight(rule.0).with_trust(rule.1 as f64, rule.2))?;
     Ok((result.predictions, result.bins))
 }
 
@@ -58,7 +59,7 @@ operators! {
         ];
         with(arguments, |context, [logits, values, lengths, examples, positives]| {
             let bins = Bins::Even { count: size("num_bins", bins)?, span: high - low };
-            let how = Calibration::new(bins, examples, positives).by_feature(size("num_segments", segments)?, values, lengths);
+            let how = Calibration::new(bins, examples, positives).with_feature(size("num_segments", segments)?, values, lengths);
             calibrate(context, logits, how, (weight, after, trust))
         })
     }
@@ -76,7 +77,7 @@ operators! {
         ];
         with(arguments, |context, [logits, values, lengths, examples, positives, borders]| {
             let how = Calibration::new(Bins::Borders(borders), examples, positives);
-            calibrate(context, logits, how.by_feature(size("num_segments", segments)?, values, lengths), (weight, after, trust))
+            calibrate(context, logits, how.with_feature(size("num_segments", segments)?, values, lengths), (weight, after, trust))
         })
     }
 }

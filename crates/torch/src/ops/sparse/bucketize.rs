@@ -42,7 +42,8 @@ fn bucketize(lengths: TorchTensor, ids: TorchTensor, options: Options) -> Result
     (how.borders, how.keep_ids) = (borders.as_deref(), options.keep_ids);
     (how.positions, how.permutation, how.mapping) = (options.positions, options.permutation, options.mapping);
     let Some(width) = options.weights_dim else {
-        return sparse::bucketize(&call.context, bags.with_weights(call.optional("weights", &options.weights)?), &how);
+        let bags = call.optional("weights", &options.weights)?.into_iter().fold(bags, Bags::with_weights);
+        return sparse::bucketize(&call.context, bags, &how);
     };
     let weights =
         call.optional("weights", &options.weights)?.ok_or_else(|| Error::invalid("weights", "a tensor", "None"))?;

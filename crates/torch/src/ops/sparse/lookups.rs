@@ -5,7 +5,8 @@ use crate::call::Call;
 use crate::ops::size;
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
-use fbgemm::sparse::{self, Origin, UnaryLookups};
+use fbgemm::sparse::internal::Origin;
+use fbgemm::sparse::{self, UnaryLookups};
 use fbgemm::{Error, Result, Tensor};
 
 fn bits(name: &str, value: i64) -> Result<u32> {
@@ -64,7 +65,7 @@ operators! {
         };
         let (first_rows, indices) = (call.view("hash_size_cumsum", &first_rows)?, call.view("indices", &indices)?);
         let (row_bits, room) = (bits("total_hash_size_bits", row_bits)?, usize::try_from(room).ok());
-        let all = sparse::transpose_lookups(&call.context, first_rows, row_bits, indices, offsets, origin, room)?;
+        let all = sparse::internal::transpose_lookups(&call.context, first_rows, row_bits, indices, offsets, origin, room)?;
         Ok((all.rows, all.sorted_rows, all.origins, all.distinct_rows, all.run_lengths, all.runs, all.run_offsets))
     }
 }

@@ -24,7 +24,8 @@ fn permute(
         (lengths, Some(run)) => (lengths.reshape(&[lengths.len()])?, run),
         (lengths, None) => (lengths, validate::axes::<2>("lengths", &lengths)?[1]),
     };
-    let bags = Bags::new(lengths, call.view("values", &values)?).with_weights(call.optional("weights", &weights)?);
+    let bags = Bags::new(lengths, call.view("values", &values)?);
+    let bags = call.optional("weights", &weights)?.into_iter().fold(bags, Bags::with_weights);
     let total = total.map(|total| size("permuted_lengths_sum", total)).transpose()?;
     let result = sparse::permute(&call.context, bags, order, run, total)?;
     Ok((result.lengths, result.values, result.weights))

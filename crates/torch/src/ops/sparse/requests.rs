@@ -7,7 +7,8 @@ use crate::shim::{self, ABI_VERSION, torch};
 use crate::slots::{Argument, Output};
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
-use fbgemm::sparse::{self, Requests, Take};
+use fbgemm::sparse::internal::Take;
+use fbgemm::sparse::{self, Requests};
 use fbgemm::{Device, Error, Result, Tensor, View};
 
 /// A `max_batch_size` of zero or less asks for no padding.
@@ -97,12 +98,12 @@ operators! {
     fn bottom_k_per_row(input: TorchTensor, offsets: TorchTensor, distinct: bool) -> Result<Tensor> {
         with([("input", &input), ("k_offsets", &offsets)], |context, [input, offsets]| {
             if offsets.len() != 2 {
-                return sparse::first_of_rows(context, input, Take::Between(context.copy(offsets)?.view()), distinct);
+                return sparse::internal::first_of_rows(context, input, Take::Between(context.copy(offsets)?.view()), distinct);
             }
             let ends = numbers(context, "k_offsets", offsets)?;
             let count = usize::try_from(ends[1].saturating_sub(ends[0]));
             let count = count.map_err(|_| Error::invalid("k_offsets", "in rising order", format_args!("{ends:?}")))?;
-            sparse::first_of_rows(context, input, Take::Each(count), distinct)
+            sparse::internal::first_of_rows(context, input, Take::Each(count), distinct)
         })
     }
 

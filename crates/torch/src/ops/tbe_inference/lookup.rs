@@ -17,7 +17,8 @@ fn look_up(
     warning: Option<&TorchTensor>,
 ) -> Result<Tensor> {
     let (call, plan, options) = (Call::on("weights", weights)?, plans::inference(plan)?, Options::new());
-    let options = if let Some(count) = warning { options.warning(call.view_mut("warning", count)?) } else { options };
+    let options =
+        if let Some(count) = warning { options.with_warning(call.view_mut("warning", count)?) } else { options };
     let (tables, batch) =
         (call.view("weights", weights)?, Batch::new(call.view("indices", indices)?, call.view("offsets", offsets)?));
     if plan.pooling() != Pooling::None {
