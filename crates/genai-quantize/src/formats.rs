@@ -144,6 +144,16 @@ impl Kind {
     }
 }
 
+/// The function that gives the nearest finite E4M3 code, or NaN's.
+pub fn e4m3_encoder() -> impl Fn(f32) -> u8 + Copy {
+    Kind::E4M3.encoder()
+}
+
+/// The value of each E4M3 code.
+pub fn e4m3_values() -> &'static [f32; 256] {
+    Kind::E4M3.values()
+}
+
 /// Where a micro scale lies among those of a matrix with `blocks` of them in a line.
 pub(crate) fn micro_index(line: usize, block: usize, blocks: usize) -> usize {
     (line / 128 * blocks.div_ceil(4) + block / 4) * 512 + line % 32 * 16 + line % 128 / 32 * 4 + block % 4

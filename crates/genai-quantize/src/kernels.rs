@@ -4,7 +4,8 @@ use fbgemm_codegen::{Catalog, Constant, Family, Source, source};
 
 fbgemm_codegen::pack!();
 
-static FORMATS: Source =
+/// Conversions to and from the narrow number formats.
+pub static FORMATS: Source =
     source!("", "formats.cuh", [fbgemm_quantize::internal::MINIFLOAT, fbgemm_gpu::kernels::VECTORS]);
 static JOB: Source = source!("product/", "product.cuh", [fbgemm_segments::kernels::CHECKS, FORMATS]);
 static PIPELINE: Source = source!(
