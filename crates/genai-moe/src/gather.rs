@@ -7,6 +7,15 @@ use fbgemm_segments::{Ints, Operator};
 ///
 /// # Errors
 /// If an index is outside `values`.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_genai_moe::gather;
+///
+/// let context = Context::cpu();
+/// assert_eq!(context.to_vec::<i32>(&gather(&context, &[10, 20, 30], &[2, 2, 0])?)?, [30, 30, 10]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn gather<'a>(context: &Context, values: impl Into<View<'a>>, indices: impl Into<View<'a>>) -> Result<Tensor> {
     gather_as("gather", context, values.into(), indices.into())
 }

@@ -34,7 +34,7 @@ mod scatter;
 mod tokens;
 
 pub use gather::gather;
-pub use regroup::Regrouping;
+pub use regroup::{ByExpert, Regrouping};
 pub use route::{Router, Routes};
 pub use scatter::ScatterAdd;
 pub use tokens::Tokens;

@@ -5,6 +5,18 @@ use fbgemm_genai_quantize::internal::{Source, Step};
 use fbgemm_genai_quantize::{Granularity, Quantized, Quantizer};
 
 /// Rows of F32, F16 or BF16 that are worked out in `f32` as they are written or quantized, in one pass.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_genai_moe::Tokens;
+///
+/// let context = Context::cpu();
+/// let values = View::from(&[10.0f32, 20.0]).reshape(&[2, 1])?;
+/// let scores = View::from(&[0.5f32, 0.0, 0.0, 0.25]).reshape(&[2, 2])?;
+/// let rows = Tokens::gathered(values, &[1, 0], &[1, 0], scores).run(&context)?;
+/// assert_eq!(context.to_vec::<f32>(&rows)?, [5.0, 5.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Tokens<'a> {

@@ -27,7 +27,7 @@ mod shuffle;
 pub use product::{Groups, Matrix, Product};
 pub use quantize::{Granularity, Quantized, Quantizer};
 pub use rescale::dequantize;
-pub use shuffle::{pack_int4, shuffle_int4};
+pub use shuffle::{Shuffled, pack_int4, shuffle_int4};
 
 /// Contexts, views, tensors and errors, for those who depend on this crate alone.
 pub use fbgemm_core;

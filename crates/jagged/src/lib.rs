@@ -12,7 +12,7 @@
 //! | pad, and undo that | [`to_padded`], [`from_padded`], [`pack_segments`] |
 //! | add or multiply with a padded tensor | [`add_padded`] and its neighbours |
 //! | attention over segments | [`softmax()`], [`product`], [`transposed_product`] |
-//! | choose segments, or parts of them | [`select()`], [`slice`], [`select_masked`] |
+//! | choose segments, or parts of them | [`select()`], [`slice()`], [`select_masked`] |
 //! | look each id up once | [`unique_indices`] |
 //!
 //! Inputs may have any strides. Results are the same on every run on a device, whatever the number of threads.

@@ -9,6 +9,15 @@ use fbgemm_segments::{Ints, Operator, Segments, Size, Starts, check, offsets_of}
 ///
 /// # Errors
 /// If a length is negative.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_jagged::positions;
+///
+/// let context = Context::cpu();
+/// assert_eq!(context.to_vec::<i32>(&positions(&context, &[3, 0, 2])?)?, [0, 1, 2, 0, 1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "repeat_arange")]
 pub fn positions<'a>(context: &Context, lengths: impl Into<View<'a>>) -> Result<Tensor> {
     let lengths = lengths.into();
@@ -23,6 +32,16 @@ pub fn positions<'a>(context: &Context, lengths: impl Into<View<'a>>) -> Result<
 ///
 /// # Errors
 /// If a number is negative, the lists differ in length, or they add up to more than `output_size`.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_jagged::source_mask;
+///
+/// let context = Context::cpu();
+/// let mask = source_mask(&context, &[2, 1], &[1, 1], 6)?;
+/// assert_eq!(mask.view().as_bytes()?, [1, 1, 0, 1, 0, 0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "get_source_mask")]
 pub fn source_mask<'a>(
     context: &Context,

@@ -13,6 +13,17 @@ fn first<'a>(name: &str, tensors: &[View<'a>]) -> Result<View<'a>> {
 ///
 /// # Errors
 /// If their other extents differ.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_layout::concatenate;
+///
+/// let context = Context::cpu();
+/// let left = View::from(&[1, 2]).reshape(&[2, 1])?;
+/// let right = View::from(&[3, 4]).reshape(&[2, 1])?;
+/// assert_eq!(context.to_vec::<i32>(&concatenate(&context, &[left, right], 1)?)?, [1, 3, 2, 4]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "merge_pooled_embeddings")]
 pub fn concatenate(context: &Context, pooled_embeddings: &[View<'_>], cat_dim: usize) -> Result<Tensor> {
     const NAME: &str = "pooled_embeddings";
@@ -52,6 +63,16 @@ pub fn concatenate(context: &Context, pooled_embeddings: &[View<'_>], cat_dim: u
 ///
 /// # Errors
 /// If they differ in shape or type, or the type has no arithmetic.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_layout::sum;
+///
+/// let context = Context::cpu();
+/// let shard = View::from(&[1.0f32, 2.0]).reshape(&[1, 2])?;
+/// assert_eq!(context.to_vec::<f32>(&sum(&context, &[shard, shard, shard])?)?, [3.0, 6.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "sum_reduce_to_one")]
 pub fn sum(context: &Context, input_tensors: &[View<'_>]) -> Result<Tensor> {
     const NAME: &str = "input_tensors";

@@ -79,6 +79,20 @@ pub fn permute_features<'a>(
 /// As [`permute_features`], where features may be repeated or left out.
 ///
 /// The result's width is the last of `permuted_offsets`, so this waits for a GPU.
+///
+/// # Errors
+/// As for [`permute_features`], but for the width.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_layout::{Permutation, select_features};
+///
+/// let context = Context::cpu();
+/// let pooled = View::from(&[1.0f32, 2.0, 3.0]).reshape(&[1, 3])?;
+/// let twice = select_features(&context, pooled, &Permutation::new(&[0, 2, 3], &[1, 1], &[0, 1, 2]))?;
+/// assert_eq!(context.to_vec::<f32>(&twice)?, [3.0, 3.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "permute_duplicate_pooled_embs")]
 pub fn select_features<'a>(
     context: &Context,
@@ -95,6 +109,17 @@ pub fn select_features<'a>(
 ///
 /// # Errors
 /// As for [`permute_features`], and if the gradient's type has no arithmetic.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_layout::{Permutation, permute_features_backward};
+///
+/// let context = Context::cpu();
+/// let twice = Permutation::new(&[0, 2, 3], &[1, 1], &[0, 1, 2]);
+/// let gradient = permute_features_backward(&context, View::from(&[1.0f32, 2.0]).reshape(&[1, 2])?, &twice, 3)?;
+/// assert_eq!(context.to_vec::<f32>(&gradient)?, [0.0, 0.0, 3.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "permute_pooled_embs_backward")]
 pub fn permute_features_backward<'a>(
     context: &Context,

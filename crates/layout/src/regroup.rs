@@ -97,6 +97,18 @@ fn table<'a>(op: &Operator<'_>, permutes: View<'a>) -> Result<Pieces<'a>> {
 ///
 /// # Errors
 /// If a piece lies outside its input or output. The message counts positions in `permutes` row by row.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_layout::regroup_by_table;
+///
+/// let context = Context::cpu();
+/// // Column 1 of input 0 goes to column 0 of output 0.
+/// let table = View::from(&[0, 0, 1, 0, 1, 0]).reshape(&[1, 6])?;
+/// let outputs = regroup_by_table(&context, &[View::from(&[1.0f32, 2.0]).reshape(&[1, 2])?], table, &[2])?;
+/// assert_eq!(context.to_vec::<f32>(&outputs[0])?, [2.0, 0.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "permute_multi_embedding")]
 pub fn regroup_by_table<'a>(
     context: &Context,
@@ -114,6 +126,18 @@ pub fn regroup_by_table<'a>(
 ///
 /// # Errors
 /// As for that function, and if the gradients' type has no arithmetic.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_layout::{Regrouping, regroup_by_table_backward};
+///
+/// let context = Context::cpu();
+/// let regrouping = Regrouping::new(&[vec![("age", 1), ("town", 1)]], &[vec!["town", "town"]])?;
+/// let (table, gradient) = (regrouping.table(&context)?, View::from(&[1.0f32, 2.0]).reshape(&[1, 2])?);
+/// let gradients = regroup_by_table_backward(&context, &[gradient], &table, regrouping.input_widths())?;
+/// assert_eq!(context.to_vec::<f32>(&gradients[0])?, [0.0, 3.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "permute_multi_embedding_backward")]
 pub fn regroup_by_table_backward<'a>(
     context: &Context,
@@ -131,6 +155,17 @@ pub fn regroup_by_table_backward<'a>(
 ///
 /// # Errors
 /// If `pooled_embs` do not have its input widths.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_layout::{Regrouping, regroup};
+///
+/// let context = Context::cpu();
+/// let regrouping = Regrouping::new(&[vec![("age", 1), ("town", 2)]], &[vec!["town"], vec!["age"]])?;
+/// let groups = regroup(&context, &[View::from(&[1.0f32, 2.0, 3.0]).reshape(&[1, 3])?], &regrouping)?;
+/// assert_eq!(context.to_vec::<f32>(&groups[0])?, [2.0, 3.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "regroup_keyed_tensor")]
 pub fn regroup(context: &Context, pooled_embs: &[View<'_>], regrouping: &Regrouping) -> Result<Vec<Tensor>> {
     Operator::run(context, "regroup_keyed_tensor", |op| {

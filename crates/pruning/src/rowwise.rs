@@ -47,6 +47,21 @@ pub struct Pruned {
 /// ```text
 /// indicators  [ 0.1 0.9 0.0 0.7 ]   above 0.5   ->   rows 1 and 3, and the places [ -1 0 -1 1 ]
 /// ```
+///
+/// # Errors
+/// If there is not one indicator for each row, or `dtype` is not an integer type that holds the places.
+///
+/// ```
+/// use fbgemm_core::{Context, DType};
+/// use fbgemm_pruning::{Keep, prune_rows};
+///
+/// let context = Context::cpu();
+/// let pruned = prune_rows(&context, &[10, 11, 12, 13], &[0.1f32, 0.9, 0.0, 0.7], Keep::above(0.5), DType::I32)?;
+/// assert_eq!(context.to_vec::<i32>(&pruned.rows)?, [11, 13]);
+/// assert_eq!(context.to_vec::<i32>(&pruned.places)?, [-1, 0, -1, 1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "embedding_bag_rowwise_prune")]
 pub fn prune_rows<'a>(
     context: &Context,
     table: impl Into<View<'a>>,

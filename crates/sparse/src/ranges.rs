@@ -29,6 +29,15 @@ pub fn offsets_range<'a>(context: &Context, offsets: impl Into<View<'a>>, size: 
 ///
 /// # Errors
 /// If a length is negative, or `total` is not their sum.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_sparse::lengths_range;
+///
+/// let context = Context::cpu();
+/// assert_eq!(context.to_vec::<i32>(&lengths_range(&context, &[2, 0, 3], None)?)?, [0, 1, 0, 1, 2]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn lengths_range<'a>(context: &Context, lengths: impl Into<View<'a>>, total: Option<usize>) -> Result<Tensor> {
     Operator::run(context, "lengths_range", |op| {
         let lengths = Ints::vector(op, "lengths", lengths.into())?;
@@ -48,6 +57,17 @@ pub fn lengths_range<'a>(context: &Context, lengths: impl Into<View<'a>>, total:
 ///
 /// # Errors
 /// If `permute` names no segment, `output_offsets` do not rise from 0 to `size`, or a segment outgrows its source.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_sparse::expand_permutation;
+///
+/// let context = Context::cpu();
+/// let rows = expand_permutation(&context, &[1, 0], &[0, 2, 5], &[0, 3, 5], 5)?;
+/// assert_eq!(context.to_vec::<i32>(&rows)?, [2, 3, 4, 0, 1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "expand_into_jagged_permute")]
 pub fn expand_permutation<'a>(
     context: &Context,
     permute: impl Into<View<'a>>,

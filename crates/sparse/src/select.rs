@@ -20,6 +20,8 @@ use fbgemm_segments::{Ints, Lookup, Operator, gather_all, rows_of, scatter_add_a
 ///
 /// # Errors
 /// If an index is negative, or not below the rows of its table.
+#[doc(alias = "index_select_dim0")]
+#[doc(alias = "group_index_select_dim0")]
 pub fn select_rows(context: &Context, tables: &[(View<'_>, View<'_>)]) -> Result<Vec<Tensor>> {
     let name = if tables.len() == 1 { "index_select_dim0" } else { "group_index_select_dim0" };
     Operator::run(context, name, |op| {
@@ -39,6 +41,16 @@ pub fn select_rows(context: &Context, tables: &[(View<'_>, View<'_>)]) -> Result
 ///
 /// # Errors
 /// As for [`select_rows`], and if a gradient is not of a floating-point type or lacks a row for each index.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_sparse::select_rows_backward;
+///
+/// let context = Context::cpu();
+/// let gradients = select_rows_backward(&context, &[(View::from(&[1.0f32, 2.0, 4.0]), View::from(&[1, 1, 0]), 3)])?;
+/// assert_eq!(context.to_vec::<f32>(&gradients[0])?, [4.0, 3.0, 0.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn select_rows_backward(context: &Context, gradients: &[(View<'_>, View<'_>, usize)]) -> Result<Vec<Tensor>> {
     Operator::run(context, "index_select_dim0_backward", |op| {
         let parts =
@@ -106,6 +118,19 @@ pub enum RowOrder {
 ///
 /// # Errors
 /// If the sizes in `tables` do not add up to those of `values` and `indices`, or an index is outside its table.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_sparse::{PackedTable, RowOrder, select_packed_rows};
+///
+/// let context = Context::cpu();
+/// let tables = [PackedTable::new(2, 2, 1), PackedTable::new(2, 1, 1)];
+/// let values = [1.0f32, 2.0, 3.0, 4.0, /* second table */ 5.0, 6.0];
+/// let chosen = select_packed_rows(&context, &values, &[1, 0], &tables, RowOrder::ByTable)?;
+/// assert_eq!(context.to_vec::<f32>(&chosen)?, [3.0, 4.0, 5.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "batch_index_select_dim0")]
 pub fn select_packed_rows<'a>(
     context: &Context,
     values: impl Into<View<'a>>,
@@ -119,6 +144,20 @@ pub fn select_packed_rows<'a>(
 }
 
 /// The gradient of the values of [`select_packed_rows`], given that of its result. See [`select_rows_backward`].
+///
+/// # Errors
+/// As for [`select_packed_rows`], and if the gradient is not of a floating-point type.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_sparse::{PackedTable, RowOrder, select_packed_rows_backward};
+///
+/// let context = Context::cpu();
+/// let tables = [PackedTable::new(2, 1, 2)];
+/// let gradient = select_packed_rows_backward(&context, &[1.0f32, 2.0], &[1, 1], &tables, RowOrder::ByTable)?;
+/// assert_eq!(context.to_vec::<f32>(&gradient)?, [0.0, 3.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn select_packed_rows_backward<'a>(
     context: &Context,
     gradient: impl Into<View<'a>>,

@@ -37,6 +37,18 @@ fn recast(tensor: &Tensor, dtype: DType, [rows, width]: [usize; 2]) -> Result<Vi
 ///
 /// # Errors
 /// If the values' type, shape or device does not fit, or no F16 can hold a row's scale or bias.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_tbe_inference::{Plan, RowType, quantize_rows};
+///
+/// let context = Context::cpu();
+/// let plan = Plan::builder().table(9, 2, RowType::Int4).build()?;
+/// let rows = quantize_rows(&context, &plan, 0, View::from(&[0.0f32, 15.0]).reshape(&[1, 2])?)?;
+/// // The scale and the bias as `f16`, and then the codes.
+/// assert_eq!(rows.view().as_bytes()?[..5], [0, 0x3C, 0, 0, 0xF0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn quantize_rows<'a>(context: &Context, plan: &Plan, table: usize, values: impl Into<View<'a>>) -> Result<Tensor> {
     Operator::run(context, "quantize_rows", |op| {
         let (Layout { row_bytes, table, .. }, values) = (plan.layout(table)?, values.into());
@@ -56,6 +68,20 @@ pub fn quantize_rows<'a>(context: &Context, plan: &Plan, table: usize, values: i
 
 /// Turns `[n, row bytes]` rows of one of the plan's tables into `[n, dim]` values, which are F32 for a quantized table
 /// and have the table's own type otherwise.
+///
+/// # Errors
+/// If the rows' type, shape or device does not fit.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_tbe_inference::{Plan, RowType, dequantize_rows, quantize_rows};
+///
+/// let context = Context::cpu();
+/// let plan = Plan::builder().table(9, 2, RowType::Int8).build()?;
+/// let rows = quantize_rows(&context, &plan, 0, View::from(&[1.0f32, 256.0]).reshape(&[1, 2])?)?;
+/// assert_eq!(context.to_vec::<f32>(&dequantize_rows(&context, &plan, 0, &rows)?)?, [1.0, 256.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn dequantize_rows<'a>(context: &Context, plan: &Plan, table: usize, rows: impl Into<View<'a>>) -> Result<Tensor> {
     validate::operator("dequantize_rows", || {
         let (Layout { row_bytes, table, .. }, rows) = (plan.layout(table)?, rows.into());

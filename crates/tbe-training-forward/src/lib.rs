@@ -28,16 +28,6 @@ use fbgemm_tbe_common::internal::batch::{Checked, check_weights};
 use fbgemm_tbe_common::internal::{Resolver, repair_counter};
 use fbgemm_tbe_common::{Batch, Plan, Rows, Saved};
 
-/// Contexts, views, tensors and errors, for those who depend on this crate alone.
-pub use fbgemm_core;
-
-/// For the other fbgemm-rs crates only: any release may change it.
-#[doc(hidden)]
-pub mod internal {
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::CATALOG;
-}
-
 const NAME: &str = "tbe_forward";
 
 /// The optional arguments of [`lookup`] and [`forward`].
@@ -85,6 +75,18 @@ impl<'a> Options<'a> {
 ///
 /// # Errors
 /// If a tensor's type, shape or device does not fit the plan and the context, or the bounds check is `Fatal` and fails.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_tbe_common::{Batch, Plan};
+/// use fbgemm_tbe_training_forward::{Options, lookup};
+///
+/// let context = Context::cpu();
+/// let plan = Plan::builder().table(3, 1).build()?;
+/// let batch = Batch::new(&[0, 2], &[0, 2]).with_weights(&[10.0f32, 0.5]);
+/// assert_eq!(context.to_vec::<f32>(&lookup(&context, &plan, &[1.0f32, 2.0, 3.0], &batch, Options::new())?)?, [11.5]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn lookup<'a>(
     context: &Context,
     plan: &Plan,
@@ -96,6 +98,21 @@ pub fn lookup<'a>(
 }
 
 /// As [`lookup`], and also returns what the backward pass needs. On a GPU that work overlaps the lookup.
+///
+/// # Errors
+/// As for [`lookup`].
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_tbe_common::{Batch, Plan};
+/// use fbgemm_tbe_training_forward::{Options, forward};
+///
+/// let context = Context::cpu();
+/// let (plan, batch) = (Plan::builder().table(3, 1).build()?, Batch::new(&[0, 2], &[0, 2]));
+/// let (output, _for_backward) = forward(&context, &plan, &[1.0f32, 2.0, 3.0], &batch, Options::new())?;
+/// assert_eq!(context.to_vec::<f32>(&output)?, [4.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn forward<'a>(
     context: &Context,
     plan: &Plan,
@@ -146,4 +163,14 @@ fn run(
         let saved = on_device!(run(context, call))?;
         Ok((output, saved))
     })
+}
+
+/// Contexts, views, tensors and errors, for those who depend on this crate alone.
+pub use fbgemm_core;
+
+/// For the other fbgemm-rs crates only: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    #[cfg(feature = "gpu")]
+    pub use crate::kernels::CATALOG;
 }

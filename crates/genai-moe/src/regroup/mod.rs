@@ -16,6 +16,18 @@ use std::ops::Range;
 /// by rank:    r0e0 r0e1 r1e0 r1e1
 /// by expert:  r0e0 r1e0 r0e1 r1e1
 /// ```
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_genai_moe::Regrouping;
+///
+/// let context = Context::cpu();
+/// let regrouping = Regrouping::new(View::from(&[1, 2, 1, 0]).reshape(&[2, 2])?);
+/// let grouped = regrouping.by_expert(&context, &[1.0f32, 2.0, 3.0, 4.0])?;
+/// assert_eq!(context.to_vec::<f32>(&grouped.tokens)?, [1.0, 4.0, 2.0, 3.0]);
+/// assert_eq!(context.to_vec::<f32>(&regrouping.by_rank(&context, &grouped.tokens)?)?, [1.0, 2.0, 3.0, 4.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Regrouping<'a> {
@@ -40,6 +52,16 @@ struct Work<'a> {
     pitch: usize,
 }
 
+/// What [`Regrouping::by_expert`] gives.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ByExpert {
+    /// The tokens, expert by expert.
+    pub tokens: Tensor,
+    /// The number that each expert has, and then their sum.
+    pub counts: Tensor,
+}
+
 impl<'a> Regrouping<'a> {
     /// `counts` is `[ranks, experts]`.
     pub fn new(counts: impl Into<View<'a>>) -> Self {
@@ -56,12 +78,12 @@ impl<'a> Regrouping<'a> {
         Self { padded, ..self }
     }
 
-    /// The tokens by expert; and the number that each expert has, followed by their sum.
+    /// Brings each expert's tokens together.
     ///
     /// # Errors
     /// If a count is negative, or there are too few rows for the counts.
-    pub fn by_expert<'b>(&self, context: &Context, tokens: impl Into<View<'b>>) -> Result<(Tensor, Tensor)> {
-        self.run(context, tokens.into(), true)
+    pub fn by_expert<'b>(&self, context: &Context, tokens: impl Into<View<'b>>) -> Result<ByExpert> {
+        self.run(context, tokens.into(), true).map(|(tokens, counts)| ByExpert { tokens, counts })
     }
 
     /// Undoes [`Regrouping::by_expert`].

@@ -14,6 +14,18 @@ use std::ops::Range;
 /// Picks the experts with the highest scores for each token, and lists the picks expert by expert.
 ///
 /// Of equal scores the lower expert wins, and NaN loses to everything. An expert's tokens stay in order.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_genai_moe::Router;
+///
+/// let context = Context::cpu();
+/// let scores = View::from(&[0.1f32, 0.5, 0.4, 0.6, 0.3, 0.1]).reshape(&[2, 3])?;
+/// let routes = Router::new(scores).top(2).run(&context)?;
+/// assert_eq!(context.to_vec::<i32>(&routes.experts)?, [0, 1, 1, 2]);
+/// assert_eq!(context.to_vec::<i32>(&routes.tokens)?, [1, 0, 1, 0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Router<'a> {

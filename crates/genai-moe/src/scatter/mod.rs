@@ -13,6 +13,17 @@ use fbgemm_segments::{Ints, Operator, rows_of, with_rows};
 /// `target[indices[i]] += source[i]`, for F32, F16 or BF16 rows of any width. Indices may repeat.
 ///
 /// A row's terms are summed in `f32` in the order of the indices and rounded once, so every run gives the same bits.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_genai_moe::ScatterAdd;
+///
+/// let context = Context::cpu();
+/// let mut target = [1.0f32, 1.0];
+/// ScatterAdd::new(&[10.0f32, 20.0], &[1, 1]).run(&context, &mut target)?;
+/// assert_eq!(target, [1.0, 31.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct ScatterAdd<'a> {

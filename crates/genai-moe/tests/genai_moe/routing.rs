@@ -61,7 +61,8 @@ pub fn regrouping(context: &Context) {
         }
         let regrouping =
             Regrouping::new(counts.view().reshape(&[ranks, experts]).unwrap()).experts(kept.clone()).padded(padded);
-        let (found, totals) = regrouping.by_expert(context, &tokens).unwrap();
+        let fbgemm_genai_moe::ByExpert { tokens: found, counts: totals, .. } =
+            regrouping.by_expert(context, &tokens).unwrap();
         assert_eq!(to_f64(context, &found), by_expert);
         let due = kept.map(|expert| moved.iter().filter(|row| row.0 == expert).count()).chain([moved.len()]);
         assert_eq!(to_f64(context, &totals), due.map(|count| count as f64).collect::<Vec<_>>());

@@ -47,7 +47,7 @@ impl<'a> Matrix<'a> {
         Self { codes: Codes::Int4 { scales: scales.into(), zeros, shuffled: false }, ..Self::new(bytes) }
     }
 
-    /// As [`Matrix::int4`], for the two results of [`shuffle_int4`](crate::shuffle_int4).
+    /// As [`Matrix::int4`], for the result of [`shuffle_int4`](crate::shuffle_int4).
     pub fn shuffled_int4(bytes: impl Into<View<'a>>, scales: impl Into<View<'a>>, zeros: Option<View<'a>>) -> Self {
         Self { codes: Codes::Int4 { scales: scales.into(), zeros, shuffled: true }, ..Self::new(bytes) }
     }

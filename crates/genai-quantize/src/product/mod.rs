@@ -51,6 +51,18 @@ pub enum Groups<'a> {
 /// ```
 ///
 /// Sums are kept in `f32`, and rounded once to the result's type. A device gives the same bits on every run.
+///
+/// ```
+/// use fbgemm_core::{Context, DType, View};
+/// use fbgemm_genai_quantize::{Matrix, Product};
+///
+/// let context = Context::cpu();
+/// let x = Matrix::new(View::from(&[1i8, 2]).reshape(&[1, 2])?).with_scale(&[0.5f32]);
+/// let w = Matrix::new(View::from(&[4i8, 0, 2, 3]).reshape(&[2, 2])?);
+/// let y = Product::new(x, w).bias(&[10.0f32, 20.0]).run_as(&context, DType::F32)?;
+/// assert_eq!(context.to_vec::<f32>(&y)?, [12.0, 24.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Product<'a> {

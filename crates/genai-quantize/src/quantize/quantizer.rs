@@ -23,6 +23,18 @@ pub enum Granularity {
 ///
 /// Codes are rounded to nearest, with ties to even, and held to the finite ones. NaN does not count towards a scale:
 /// its code is NaN in FP8, and zero in the other formats.
+///
+/// ```
+/// use fbgemm_core::{Context, DType, View};
+/// use fbgemm_genai_quantize::{Granularity, Quantizer};
+///
+/// let context = Context::cpu();
+/// let rows = View::from(&[896.0f32, 2.0, -448.0, 0.0]).reshape(&[2, 2])?;
+/// let quantized = Quantizer::fp8(DType::F8E4M3, Granularity::Row).run(&context, rows)?;
+/// assert_eq!(quantized.codes.view().as_bytes()?, [0x7E, 0x38, 0xFE, 0]);
+/// assert_eq!(context.to_vec::<f32>(&quantized.scales.unwrap())?, [2.0, 1.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Quantizer<'a> {

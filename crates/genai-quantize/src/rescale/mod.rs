@@ -29,6 +29,20 @@ unsafe impl Sync for Work {}
 ///
 /// `scales` has an element for each block of `block[0]` rows and `block[1]` columns, in row-major order. A block may be
 /// larger than the codes, as `[1, usize::MAX]` is for a scale in each row.
+///
+/// # Errors
+/// If a tensor's type, shape or device does not fit.
+///
+/// ```
+/// use fbgemm_core::{Context, DType, View};
+/// use fbgemm_genai_quantize::dequantize;
+///
+/// let context = Context::cpu();
+/// let codes = View::from(&[1i8, 2, 3, 4]).reshape(&[2, 2])?;
+/// let values = dequantize(&context, codes, &[0.5f32, 10.0], [1, usize::MAX], DType::F32)?;
+/// assert_eq!(context.to_vec::<f32>(&values)?, [0.5, 1.0, 30.0, 40.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn dequantize<'a>(
     context: &Context,
     codes: impl Into<View<'a>>,

@@ -49,6 +49,18 @@ fn transform(op: &Operator<'_>, task: Task, from: View<'_>, shape: &[usize], kin
 }
 
 /// Makes one byte of the low halves of each two neighbours along the last axis, with the first in its low half.
+///
+/// # Errors
+/// Unless the codes are I8 or U8, and their width is even.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_genai_quantize::pack_int4;
+///
+/// let context = Context::cpu();
+/// assert_eq!(pack_int4(&context, &[1i8, -1, 2, 3])?.view().as_bytes()?, [0xF1, 0x32]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn pack_int4<'a>(context: &Context, codes: impl Into<View<'a>>) -> Result<Tensor> {
     let codes = codes.into();
     Operator::run(context, "pack_int4", |op| {
@@ -63,6 +75,16 @@ pub fn pack_int4<'a>(context: &Context, codes: impl Into<View<'a>>) -> Result<Te
     })
 }
 
+/// What [`shuffle_int4`] gives.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Shuffled {
+    /// The codes, in the shape that they had.
+    pub codes: Tensor,
+    /// Their scales.
+    pub scales: Tensor,
+}
+
 /// The codes and scales of a [`Matrix::int4`](crate::Matrix::int4), or of a stack of them, as
 /// [`Matrix::shuffled_int4`](crate::Matrix::shuffled_int4) takes them. This is FBGEMM's stored format.
 ///
@@ -71,11 +93,24 @@ pub fn pack_int4<'a>(context: &Context, codes: impl Into<View<'a>>) -> Result<Te
 ///
 /// # Errors
 /// Unless the rows are a multiple of 16, and the columns of 16 for BF16 or of 32 for FP8.
+///
+/// ```
+/// use fbgemm_core::{Context, DType, View};
+/// use fbgemm_genai_quantize::{Matrix, Product, pack_int4, shuffle_int4};
+///
+/// let context = Context::cpu();
+/// let (codes, ones) = (pack_int4(&context, View::from(&[3i8; 256]).reshape(&[16, 16])?)?, [fbgemm_core::bf16::ONE; 16]);
+/// let ones = View::from(&ones).reshape(&[1, 16])?;
+/// let shuffled = shuffle_int4(&context, &codes, ones)?;
+/// let w = Matrix::shuffled_int4(&shuffled.codes, &shuffled.scales, None);
+/// assert_eq!(context.to_vec::<f32>(&Product::new(Matrix::new(ones), w).run_as(&context, DType::F32)?)?, [48.0; 16]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn shuffle_int4<'a>(
     context: &Context,
     codes: impl Into<View<'a>>,
     scales: impl Into<View<'a>>,
-) -> Result<(Tensor, Tensor)> {
+) -> Result<Shuffled> {
     let (codes, scales) = (codes.into(), scales.into());
     Operator::run(context, "shuffle_int4", |op| {
         validate::device("codes", &codes, op)?;
@@ -103,6 +138,7 @@ pub fn shuffle_int4<'a>(
         };
         Ok((transform(op, Task::Shuffle, codes, codes.shape(), kind)?, scales))
     })
+    .map(|(codes, scales)| Shuffled { codes, scales })
 }
 
 mod cpu {

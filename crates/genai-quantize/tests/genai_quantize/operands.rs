@@ -133,7 +133,7 @@ impl Operand {
         }
         if let Format::Shuffled(..) = format {
             let shuffled = shuffle_int4(context, &codes, scales.as_ref().unwrap()).unwrap();
-            (codes, scales) = (shuffled.0, Some(shuffled.1));
+            (codes, scales) = (shuffled.codes, Some(shuffled.scales));
         }
         if transposed {
             codes = context.copy(codes.view().transpose().unwrap()).unwrap();

@@ -190,7 +190,7 @@ pub fn shuffled_order_is_fixed(context: &Context) {
         let mut codes = vec![0; 32 * 32];
         codes[row * 32 + column / 2] = 3 << (column % 2 * 4);
         let scales = context.zeros(dtype, &[1, 32]).unwrap();
-        let (codes, _) = shuffle_int4(context, &of_bytes(context, I8, &codes, &[32, 32]), &scales).unwrap();
+        let codes = shuffle_int4(context, &of_bytes(context, I8, &codes, &[32, 32]), &scales).unwrap().codes;
         unpack(&bytes(context, &codes)).into_iter().enumerate().find(|(_, code)| *code != 0).unwrap()
     };
     let places = [(0, 1), (0, 2), (0, 4), (0, 8), (0, 16), (0, 32), (1, 0), (8, 0), (16, 0)];

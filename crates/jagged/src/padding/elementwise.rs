@@ -23,6 +23,17 @@ fn operands<'a>(op: &Operator<'_>, values: View<'_>, offsets: &[View<'a>], y: &[
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad, or the operands differ in type, segments or the shape of a row.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_jagged::add_to_padded;
+///
+/// let context = Context::cpu();
+/// let y = View::from(&[10.0f32; 4]).reshape(&[2, 2])?;
+/// let sum = add_to_padded(&context, &[1.0f32, 2.0, 3.0], &[View::from(&[0, 2, 3])], y)?;
+/// assert_eq!(context.to_vec::<f32>(&sum)?, [11.0, 12.0, 13.0, 10.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "jagged_dense_elementwise_add")]
 pub fn add_to_padded<'a>(
     context: &Context,
@@ -41,6 +52,17 @@ pub fn add_to_padded<'a>(
 ///
 /// # Errors
 /// As for [`add_to_padded`].
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_jagged::add_padded;
+///
+/// let context = Context::cpu();
+/// let y = View::from(&[10.0f32, 20.0, 30.0, 40.0]).reshape(&[2, 2])?;
+/// let sum = add_padded(&context, &[1.0f32, 2.0, 3.0], &[View::from(&[0, 1, 3])], &[y])?;
+/// assert_eq!(context.to_vec::<f32>(&sum)?, [11.0, 32.0, 43.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "jagged_dense_elementwise_add_jagged_output")]
 pub fn add_padded<'a>(
     context: &Context,
@@ -65,6 +87,17 @@ pub fn add_padded<'a>(
 ///
 /// # Errors
 /// As for [`add_to_padded`].
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_jagged::multiply_padded;
+///
+/// let context = Context::cpu();
+/// let y = View::from(&[10.0f32, 20.0, 30.0, 40.0]).reshape(&[2, 2])?;
+/// let scaled = multiply_padded(&context, &[1.0f32, 2.0, 3.0], &[View::from(&[0, 1, 3])], y)?;
+/// assert_eq!(context.to_vec::<f32>(&scaled)?, [10.0, 60.0, 120.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "jagged_dense_elementwise_mul")]
 pub fn multiply_padded<'a>(
     context: &Context,

@@ -166,6 +166,16 @@ pub fn to_padded<'a>(
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad or end beyond `total_length`, or `dense` has another number of segments.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_jagged::from_padded;
+///
+/// let context = Context::cpu();
+/// let values = from_padded(&context, View::from(&[1, 2, 3, 0]).reshape(&[2, 2])?, &[View::from(&[0, 2, 3])], None)?;
+/// assert_eq!(context.to_vec::<i32>(&values)?, [1, 2, 3]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "dense_to_jagged")]
 pub fn from_padded<'a>(
     context: &Context,

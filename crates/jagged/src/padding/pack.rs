@@ -10,6 +10,16 @@ use fbgemm_segments::{Operator, rows_of};
 ///
 /// # Errors
 /// If a length is negative, the lengths add up to more than the rows of `t_in`, or the type cannot hold the padding.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_jagged::{Padding, pack_segments};
+///
+/// let context = Context::cpu();
+/// let packed = pack_segments(&context, &[1, 2, 3, 4], &[1, 3], 2, Padding::ZERO)?;
+/// assert_eq!(context.to_vec::<i32>(&packed)?, [1, 0, 2, 3]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn pack_segments<'a>(
     context: &Context,
     t_in: impl Into<View<'a>>,
@@ -28,6 +38,16 @@ pub fn pack_segments<'a>(
 ///
 /// # Errors
 /// If a length is negative.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_jagged::presence_mask;
+///
+/// let context = Context::cpu();
+/// let mask = presence_mask(&context, &[1, 3], 2)?;
+/// assert_eq!(mask.view().as_bytes()?, [1, 0, 1, 1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn presence_mask<'a>(context: &Context, lengths: impl Into<View<'a>>, max_length: usize) -> Result<Tensor> {
     let lengths = lengths.into();
     Operator::run(context, "pack_segments_v2", |op| {
@@ -39,6 +59,16 @@ pub fn presence_mask<'a>(context: &Context, lengths: impl Into<View<'a>>, max_le
 ///
 /// # Errors
 /// If a length is negative, the lengths add up to more than `total_length`, or `packed` has another number of segments.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_jagged::unpack_segments;
+///
+/// let context = Context::cpu();
+/// let values = unpack_segments(&context, View::from(&[1, 0, 2, 3]).reshape(&[2, 2])?, &[1, 3], 4)?;
+/// assert_eq!(context.to_vec::<i32>(&values)?, [1, 2, 3, 0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn unpack_segments<'a>(
     context: &Context,
     packed: impl Into<View<'a>>,
@@ -56,6 +86,19 @@ pub fn unpack_segments<'a>(
 ///
 /// # Errors
 /// As for [`pack_segments`], and if the two lists do not fit the keys or `offset_per_key` falls or leaves `values`.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_jagged::{Padding, pack_keyed_segments};
+///
+/// let context = Context::cpu();
+/// // Two keys of two samples.
+/// let lengths = View::from(&[1, 0, 2, 1]).reshape(&[2, 2])?;
+/// let packed = pack_keyed_segments(&context, &[1, 2, 3, 4], lengths, &[0, 1, 4], &[1, 2], Padding::ZERO)?;
+/// assert_eq!(context.to_vec::<i32>(&packed[0])?, [1, 0]);
+/// assert_eq!(context.to_vec::<i32>(&packed[1])?, [2, 3, 4, 0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "stacked_jagged_to_dense")]
 pub fn pack_keyed_segments<'a>(
     context: &Context,

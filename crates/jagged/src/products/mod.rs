@@ -129,6 +129,17 @@ pub fn product<'a>(
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad, or the tensors differ in rows or type.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_jagged::transposed_product;
+///
+/// let context = Context::cpu();
+/// let x = View::from(&[1.0f32, 2.0, 3.0]).reshape(&[3, 1])?;
+/// let squares = transposed_product(&context, x, x, &[0, 2, 3], usize::MAX)?;
+/// assert_eq!(context.to_vec::<f32>(&squares)?, [5.0, 9.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "jagged_jagged_bmm")]
 pub fn transposed_product<'a>(
     context: &Context,

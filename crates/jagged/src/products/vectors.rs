@@ -63,6 +63,17 @@ impl<'a> Heads<'a> {
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad, or the shapes or types do not fit each other.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_jagged::vector_product;
+///
+/// let context = Context::cpu();
+/// let v = View::from(&[1.0f32, 10.0]).reshape(&[1, 2])?;
+/// let rows = View::from(&[1.0f32, 2.0, 3.0, 4.0]).reshape(&[2, 2])?;
+/// assert_eq!(context.to_vec::<f32>(&vector_product(&context, v, rows, &[0, 2])?)?, [31.0, 42.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "batched_dense_vec_jagged_2d_mul")]
 pub fn vector_product<'a>(
     context: &Context,
@@ -85,6 +96,20 @@ pub fn vector_product<'a>(
 ///
 /// # Errors
 /// As for that function, and if `gradient` does not have its result's shape and type.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_jagged::vector_product_backward;
+///
+/// let context = Context::cpu();
+/// let v = View::from(&[1.0f32, 10.0]).reshape(&[1, 2])?;
+/// let rows = View::from(&[3.0f32, 4.0]).reshape(&[2, 1])?;
+/// let gradient = View::from(&[2.0f32]).reshape(&[1, 1])?;
+/// let (of_v, of_rows) = vector_product_backward(&context, gradient, v, rows, &[0, 2])?;
+/// assert_eq!(context.to_vec::<f32>(&of_v)?, [6.0, 8.0]);
+/// assert_eq!(context.to_vec::<f32>(&of_rows)?, [2.0, 20.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "batched_dense_vec_jagged_2d_mul_backward")]
 pub fn vector_product_backward<'a>(
     context: &Context,

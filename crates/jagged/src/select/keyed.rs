@@ -22,8 +22,13 @@ pub struct KeyedSelection<'a> {
 
 impl<'a> KeyedSelection<'a> {
     /// The lists are checked when they are used.
-    pub fn new(lengths: View<'a>, offsets: View<'a>, indices: View<'a>, batch_size: usize) -> Self {
-        Self { lengths, offsets, indices, batch_size }
+    pub fn new(
+        lengths: impl Into<View<'a>>,
+        offsets: impl Into<View<'a>>,
+        indices: impl Into<View<'a>>,
+        batch_size: usize,
+    ) -> Self {
+        Self { lengths: lengths.into(), offsets: offsets.into(), indices: indices.into(), batch_size }
     }
 
     /// Calls `body` with the chosen segments of `rows` rows and with where they start, and adds their lengths.
@@ -57,6 +62,19 @@ impl<'a> KeyedSelection<'a> {
 /// # Errors
 /// If the [lengths](crate#offsets) are bad, a chosen segment does not fit between its offsets or inside `values`, an
 /// index names no sample, `weights` have other rows than `values`, or `selected_lengths_sum` is wrong.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_jagged::{KeyedSelection, select_keyed};
+///
+/// let context = Context::cpu();
+/// // The second sample of two keys.
+/// let selection = KeyedSelection::new(&[1, 2, 0, 1], &[0, 1, 3, 3, 4], &[1], 2);
+/// let chosen = select_keyed(&context, &[5, 6, 7, 8], None, &selection, None)?;
+/// assert_eq!(context.to_vec::<i32>(&chosen.values)?, [6, 7, 8]);
+/// assert_eq!(context.to_vec::<i32>(&chosen.lengths)?, [2, 1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "keyed_jagged_index_select_dim1")]
 pub fn select_keyed<'a>(
     context: &Context,
@@ -88,6 +106,17 @@ pub fn select_keyed<'a>(
 ///
 /// # Errors
 /// As for that function, and if `gradient` is not of a floating-point type.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_jagged::{KeyedSelection, select_keyed_backward};
+///
+/// let context = Context::cpu();
+/// let selection = KeyedSelection::new(&[1, 2, 0, 1], &[0, 1, 3, 3, 4], &[1], 2);
+/// let gradient = select_keyed_backward(&context, &[1.0f32, 2.0, 3.0], &selection, 4)?;
+/// assert_eq!(context.to_vec::<f32>(&gradient)?, [0.0, 1.0, 2.0, 3.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "keyed_jagged_index_select_dim1_backward")]
 pub fn select_keyed_backward<'a>(
     context: &Context,

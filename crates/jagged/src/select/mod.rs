@@ -66,6 +66,17 @@ pub fn select<'a>(
 ///
 /// # Errors
 /// As for that function, and if `gradient` is not of a floating-point type.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_jagged::select_backward;
+///
+/// let context = Context::cpu();
+/// // The last segment was chosen twice.
+/// let gradient = select_backward(&context, &[1.0f32, 2.0], &[2, 1], &[1, 1], 3)?;
+/// assert_eq!(context.to_vec::<f32>(&gradient)?, [0.0, 0.0, 3.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "jagged_index_select_backward")]
 pub fn select_backward<'a>(
     context: &Context,

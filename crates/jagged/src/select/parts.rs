@@ -38,6 +38,17 @@ fn bounds(
 ///
 /// # Errors
 /// If the [lengths](crate#offsets) are bad, or a start is negative or above its segment's length.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_jagged::slice;
+///
+/// let context = Context::cpu();
+/// let part = slice(&context, &[1, 2, 3, 4, 5], &[4, 1], Some(View::from(&[1, 0])), 2)?;
+/// assert_eq!(context.to_vec::<i32>(&part.values)?, [2, 3, 5]);
+/// assert_eq!(context.to_vec::<i32>(&part.lengths)?, [2, 1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "jagged_slice")]
 pub fn slice<'a>(
     context: &Context,
@@ -55,10 +66,20 @@ pub fn slice<'a>(
     })
 }
 
-/// The gradient of [`slice`] for values of `rows` rows.
+/// The gradient of [`slice()`] for values of `rows` rows.
 ///
 /// # Errors
 /// As for that function, and if `gradient` is not of a floating-point type or has other rows than the slices.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_jagged::slice_backward;
+///
+/// let context = Context::cpu();
+/// let gradient = slice_backward(&context, &[1.0f32, 2.0], &[2, 1], None, 1, 3)?;
+/// assert_eq!(context.to_vec::<f32>(&gradient)?, [1.0, 0.0, 2.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "jagged_slice_backward")]
 pub fn slice_backward<'a>(
     context: &Context,
@@ -79,6 +100,17 @@ pub fn slice_backward<'a>(
 ///
 /// # Errors
 /// If the [lengths](crate#offsets) are bad, or `mask` does not have an element for each row of `values`.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_jagged::select_masked;
+///
+/// let context = Context::cpu();
+/// let kept = select_masked(&context, &[1, 2, 3, 4], &[3, 1], &[1u8, 0, 1, 0])?;
+/// assert_eq!(context.to_vec::<i32>(&kept.values)?, [1, 3]);
+/// assert_eq!(context.to_vec::<i32>(&kept.lengths)?, [2, 0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "masked_select_jagged_1d")]
 pub fn select_masked<'a>(
     context: &Context,

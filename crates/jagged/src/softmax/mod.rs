@@ -52,6 +52,16 @@ pub fn softmax<'a>(
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad, or the two tensors differ in shape or type.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_jagged::softmax_backward;
+///
+/// let context = Context::cpu();
+/// let gradient = softmax_backward(&context, &[1.0f32, 0.0], &[0.5f32, 0.5], &[0, 2], usize::MAX)?;
+/// assert_eq!(context.to_vec::<f32>(&gradient)?, [0.25, -0.25]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "jagged_softmax_backward")]
 pub fn softmax_backward<'a>(
     context: &Context,

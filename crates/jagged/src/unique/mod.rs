@@ -155,6 +155,16 @@ pub fn table_bounds<'a>(
 ///
 /// # Errors
 /// If a reverse index is out of range, or there is not one floating-point weight for each.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_jagged::sum_and_count;
+///
+/// let context = Context::cpu();
+/// let pairs = sum_and_count(&context, &[0.5f32, 4.0, 1.0], &[0, 1, 0], 2)?;
+/// assert_eq!(context.to_vec::<f32>(&pairs)?, [1.5, 2.0, 4.0, 1.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "jagged_acc_weights_and_counts")]
 pub fn sum_and_count<'a>(
     context: &Context,

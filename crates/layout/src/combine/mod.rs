@@ -26,6 +26,19 @@ pub struct Combined {
 /// # Errors
 /// If an index or the number of indices does not fit an `i32`, offsets do not rise from 0 to at most the number of
 /// their indices (exactly that, if closed), or a batch has more bags than `batch_size`.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_layout::combine_by_offsets;
+///
+/// let context = Context::cpu();
+/// let (indices, offsets) = ([View::from(&[7, 8]), View::from(&[9])], [View::from(&[0, 1]), View::from(&[0, 0])]);
+/// let no_weights = [View::from(&[0f32; 0]); 2];
+/// let batch = combine_by_offsets(&context, &indices, &offsets, &no_weights, &[false, false], None)?;
+/// assert_eq!(context.to_vec::<i32>(&batch.indices)?, [7, 8, 9]);
+/// assert_eq!(context.to_vec::<i32>(&batch.bags)?, [0, 1, 2, 2, 3]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "tbe_input_combine")]
 pub fn combine_by_offsets(
     context: &Context,
@@ -44,6 +57,19 @@ pub fn combine_by_offsets(
 ///
 /// # Errors
 /// Also if a batch's lengths are negative or do not add up to the number of its indices.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_layout::combine_by_lengths;
+///
+/// let context = Context::cpu();
+/// let (indices, lengths) = ([View::from(&[7, 8]), View::from(&[9])], [View::from(&[1, 1]), View::from(&[0, 1])]);
+/// let weights = [View::from(&[0f32; 0]), View::from(&[0.5f32])];
+/// let batch = combine_by_lengths(&context, &indices, &lengths, &weights, None)?;
+/// assert_eq!(context.to_vec::<i32>(&batch.bags)?, [1, 1, 0, 1]);
+/// assert_eq!(context.to_vec::<f32>(&batch.weights)?, [1.0, 1.0, 0.5]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "tbe_input_combine_with_length")]
 pub fn combine_by_lengths(
     context: &Context,

@@ -15,6 +15,16 @@ use fbgemm_segments::{Ints, Operator};
 ///
 /// # Errors
 /// If the widths do not add up to the matrix's.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_layout::split_columns;
+///
+/// let context = Context::cpu();
+/// let blocks = split_columns(&context, View::from(&[1, 2, 3, 4, 5, 6]).reshape(&[2, 3])?, &[2, 1])?;
+/// assert_eq!(context.to_vec::<i32>(&blocks)?, [1, 2, 4, 5, 3, 6]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 #[doc(alias = "recat_embedding_grad_output")]
 pub fn split_columns<'a>(
     context: &Context,

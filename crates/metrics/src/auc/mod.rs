@@ -30,6 +30,18 @@ struct Ranked<'a> {
 ///
 /// # Errors
 /// If the shapes differ, or an element of `order` is not a sample.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_metrics::auc;
+///
+/// let context = Context::cpu();
+/// // The one positive sample has the second highest prediction of three.
+/// let area = auc(&context, &[0i64, 1, 2], &[0.0f32, 1.0, 0.0], &[1.0f32; 3])?;
+/// assert_eq!(context.to_vec::<f32>(&area)?, [0.5]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "batch_auc")]
 pub fn auc<'a>(
     context: &Context,
     order: impl Into<View<'a>>,

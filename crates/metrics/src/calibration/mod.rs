@@ -102,6 +102,22 @@ struct Job<'a> {
 /// # Errors
 /// If there are no bins or too few counts for them, a weight or span is not positive, or the lengths do not fit the
 /// logits and the values.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_metrics::{Bins, Calibration, calibrate};
+///
+/// let context = Context::cpu();
+/// // Of the predictions above one half, eight in ten came true.
+/// let how = Calibration::new(Bins::Even { count: 2, span: 1.0 }, &[10.0f64, 10.0], &[1.0f64, 8.0]);
+/// let calibrated = calibrate(&context, &[3.0f32, -3.0], &how)?;
+/// assert_eq!(context.to_vec::<f32>(&calibrated.predictions)?, [0.8, 0.1]);
+/// assert_eq!(context.to_vec::<i64>(&calibrated.bins)?, [1, 0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "generic_histogram_binning_calibration_by_feature")]
+#[doc(alias = "histogram_binning_calibration_by_feature")]
+#[doc(alias = "histogram_binning_calibration")]
 pub fn calibrate<'a>(context: &Context, logits: impl Into<View<'a>>, how: &Calibration<'_>) -> Result<Calibrated> {
     let name = match (how.bins, how.segments) {
         (Bins::Borders(_), _) => "generic_histogram_binning_calibration_by_feature",

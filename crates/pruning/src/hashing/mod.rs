@@ -185,6 +185,18 @@ impl<'a> Call<'a> {
 ///
 /// # Errors
 /// If a tensor's type, shape or device does not fit, or a part lies outside the table.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_pruning::{Probing, find_slots};
+///
+/// let context = Context::cpu();
+/// // A reach of the whole table finds an id wherever it is.
+/// let slots = find_slots(&context, &[30i64, 10, 20], &[20i64, 99], Probing::new(3).without_fallback())?;
+/// assert_eq!(context.to_vec::<i64>(&slots)?, [2, -1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "zero_collision_hash")]
 pub fn find_slots<'a>(
     context: &Context,
     identities: impl Into<View<'a>>,
@@ -211,6 +223,23 @@ pub struct Taken {
 /// As [`find_slots`], after new ids have taken the slots that they can.
 ///
 /// The number of evicted slots depends on the data, so with expiry a GPU is waited for.
+///
+/// # Errors
+/// As for [`find_slots`].
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_pruning::{Eviction, Probing, Slots, take_slots};
+///
+/// let context = Context::cpu();
+/// let (mut identities, mut stamps) = ([10i64], [1]);
+/// let slots = Slots::new(&mut identities).with_expiry(&mut stamps, &[9], 5, Eviction::Oldest);
+/// let taken = take_slots(&context, slots, &[20i64], Probing::new(1))?;
+/// assert_eq!(context.to_vec::<i64>(&taken.evicted)?, [0]);
+/// assert_eq!((identities, stamps), ([20], [9]));
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "zero_collision_hash")]
 pub fn take_slots<'a>(
     context: &Context,
     mut slots: Slots<'a>,
@@ -245,6 +274,19 @@ pub fn take_slots<'a>(
 }
 
 /// The 128-bit MurmurHash3 of each id followed by `y`, with its halves joined by exclusive or, as I64.
+///
+/// # Errors
+/// If the ids are not I32 or I64 on the context's device.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_pruning::murmur_hash3;
+///
+/// let context = Context::cpu();
+/// let hashes = context.to_vec::<i64>(&murmur_hash3(&context, &[7, 8, 7], 0, 0)?)?;
+/// assert!(hashes[0] == hashes[2] && hashes[0] != hashes[1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn murmur_hash3<'a>(context: &Context, ids: impl Into<View<'a>>, y: u64, seed: u64) -> Result<Tensor> {
     Operator::run(context, "murmur_hash3", |op| {
         let ids = Ints::new(op, "input", ids.into())?;

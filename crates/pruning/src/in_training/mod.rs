@@ -78,6 +78,21 @@ fn tables(op: &Operator<'_>, addresses: View<'_>, offsets: View<'_>, rows: View<
 }
 
 /// Gives each table's first ids the rows of their own number. `rows` has each table's number of rows.
+///
+/// # Errors
+/// If the lists do not fit each other.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_pruning::init_addresses;
+///
+/// let context = Context::cpu();
+/// let mut addresses = [-1i64; 5];
+/// init_addresses(&context, &mut addresses, &[0i64, 5], &[3i64])?;
+/// assert_eq!(addresses, [0, 1, 2, 0, 0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "init_address_lookup")]
 pub fn init_addresses<'a>(
     context: &Context,
     addresses: impl Into<ViewMut<'a>>,
@@ -99,6 +114,23 @@ pub fn init_addresses<'a>(
 ///
 /// The threshold is the utility that would leave as many ids as there are rows, judged by a sample that `step` shifts.
 /// This waits for a GPU.
+///
+/// # Errors
+/// If the lists do not fit each other.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_pruning::reassign_rows;
+///
+/// let context = Context::cpu();
+/// // Id 1 has a row and no uses, and id 4 the opposite.
+/// let (mut addresses, mut utilities) = ([0i64, 1, 2, 0, 0], [0.0f32, 0.0, 9.0, 0.0, 7.0]);
+/// let moved = reassign_rows(&context, &mut addresses, &mut utilities, &[0i64, 5], &[3i64], 0, 1.0)?;
+/// assert_eq!(addresses, [0, 0, 2, 0, 1]);
+/// assert_eq!(context.to_vec::<i64>(&moved.rows)?, [1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "prune_embedding_tables")]
 pub fn reassign_rows<'a>(
     context: &Context,
     addresses: impl Into<ViewMut<'a>>,
@@ -144,6 +176,17 @@ fn check_features(features: &[Feature], indices: &Ints<'_>, offsets: &Ints<'_>) 
 ///
 /// # Errors
 /// If an index is not an id of its table.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_pruning::{Feature, remap_indices};
+///
+/// let context = Context::cpu();
+/// let rows = remap_indices(&context, &[4i64, 1], &[Feature::new(0, 0..2)], &[0i64, 0, 2, 0, 1], &[0i64, 5])?;
+/// assert_eq!(context.to_vec::<i64>(&rows)?, [1, 0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "remap_indices_update_utils")]
 pub fn remap_indices<'a>(
     context: &Context,
     indices: impl Into<View<'a>>,
@@ -161,6 +204,21 @@ pub fn remap_indices<'a>(
 }
 
 /// Adds to each id's utility the number of times that it is among the indices of these features.
+///
+/// # Errors
+/// As for [`remap_indices`].
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_pruning::{Feature, count_uses};
+///
+/// let context = Context::cpu();
+/// let mut utilities = [0.0f32; 3];
+/// count_uses(&context, &[2i64, 0, 2], &[Feature::new(0, 0..3)], &mut utilities, &[0i64, 3])?;
+/// assert_eq!(utilities, [1.0, 0.0, 2.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "remap_indices_update_utils")]
 pub fn count_uses<'a>(
     context: &Context,
     indices: impl Into<View<'a>>,

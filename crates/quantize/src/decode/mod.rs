@@ -35,11 +35,37 @@ pub(crate) fn bad_padding(record: usize, padding: i64, group: usize) -> Error {
 ///
 /// # Errors
 /// If the tensor's type, shape or device does not fit the format and the context.
+///
+/// ```
+/// use fbgemm_core::{Context, DType, View};
+/// use fbgemm_quantize::{Format, dequantize};
+///
+/// let context = Context::cpu();
+/// // Two codes, a scale of 2 and a bias of 1.
+/// let row = [&[0u8, 5][..], &2f32.to_le_bytes(), &1f32.to_le_bytes()].concat();
+/// let values = dequantize(&context, View::from(&row).reshape(&[1, 10])?, &Format::int8(), DType::F32)?;
+/// assert_eq!(context.to_vec::<f32>(&values)?, [1.0, 11.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn dequantize<'a>(context: &Context, input: impl Into<View<'a>>, format: &Format, dtype: DType) -> Result<Tensor> {
     Operator::run(context, NAME, |op| run(op, input.into(), format, dtype, None))
 }
 
 /// As [`dequantize`], for a caller who knows the width of the result. Another width is an error, and no GPU is waited for.
+///
+/// # Errors
+/// As for [`dequantize`], and if the width is wrong.
+///
+/// ```
+/// use fbgemm_core::{Context, DType, View};
+/// use fbgemm_quantize::{Format, Fp8, dequantize_to_width, quantize};
+///
+/// let context = Context::cpu();
+/// let format = Format::fp8_padded(Fp8::Forward, 4)?;
+/// let bytes = quantize(&context, View::from(&[1.0f32; 6]).reshape(&[1, 6])?, &format)?;
+/// assert_eq!(dequantize_to_width(&context, &bytes, &format, DType::F32, 6)?.shape(), [1, 6]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn dequantize_to_width<'a>(
     context: &Context,
     input: impl Into<View<'a>>,
@@ -51,6 +77,19 @@ pub fn dequantize_to_width<'a>(
 }
 
 /// The inverse of [`quantize_mixed`](crate::quantize_mixed), with the same offsets.
+///
+/// # Errors
+/// If the offsets do not fit the input's columns.
+///
+/// ```
+/// use fbgemm_core::{Context, DType, View};
+/// use fbgemm_quantize::{dequantize_mixed, quantize_mixed};
+///
+/// let context = Context::cpu();
+/// let bytes = quantize_mixed(&context, View::from(&[0.0f32, 255.0, 7.0]).reshape(&[1, 3])?, &[0, 10, 19])?;
+/// assert_eq!(context.to_vec::<f32>(&dequantize_mixed(&context, &bytes, &[0, 10, 19], DType::F32)?)?, [0.0, 255.0, 7.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn dequantize_mixed<'a, 'b>(
     context: &Context,
     input: impl Into<View<'a>>,

@@ -35,6 +35,17 @@ pub(crate) fn overflow(row: usize, low: f32, high: f32) -> Error {
 /// # Errors
 /// If the tensor's type, shape or device does not fit the format and the context, or a row does not fit
 /// [`Format::nbit`].
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_quantize::{Format, quantize};
+///
+/// let context = Context::cpu();
+/// let bytes = quantize(&context, View::from(&[0.0f32, 2.0, 510.0]).reshape(&[1, 3])?, &Format::int8())?;
+/// // The codes, and then the scale and the bias as `f32`.
+/// assert_eq!(bytes.view().as_bytes()?[..7], [0, 1, 255, 0, 0, 0, 0x40]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn quantize<'a>(context: &Context, input: impl Into<View<'a>>, format: &Format) -> Result<Tensor> {
     allocate_and_run(context, input.into(), None, format)
 }
@@ -42,6 +53,20 @@ pub fn quantize<'a>(context: &Context, input: impl Into<View<'a>>, format: &Form
 /// As [`quantize`] with [`Format::nbit`], taking each row's minimum and maximum from `ranges`.
 ///
 /// `ranges` is `[rows, 2]`, in the type of the input. Values outside their range get its nearer end.
+///
+/// # Errors
+/// As for [`quantize`], and if the format is another.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_quantize::{Format, quantize_with_ranges};
+///
+/// let context = Context::cpu();
+/// let (row, range) = (View::from(&[3.0f32, 99.0]).reshape(&[1, 2])?, View::from(&[0.0f32, 15.0]).reshape(&[1, 2])?);
+/// let bytes = quantize_with_ranges(&context, row, range, &Format::nbit(4)?)?;
+/// assert_eq!(bytes.view().as_bytes()?[0], 0xF3);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn quantize_with_ranges<'a, 'b>(
     context: &Context,
     input: impl Into<View<'a>>,
@@ -52,6 +77,20 @@ pub fn quantize_with_ranges<'a, 'b>(
 }
 
 /// As [`quantize`], into a tensor with [`Format::quantized_shape`] whose type has the size of [`Format::dtype`].
+///
+/// # Errors
+/// As for [`quantize`], and if `output` does not fit.
+///
+/// ```
+/// use fbgemm_core::{Context, DType, View};
+/// use fbgemm_quantize::{Format, quantize_into};
+///
+/// let context = Context::cpu();
+/// let mut bytes = context.zeros(DType::U8, &Format::int8().quantized_shape(&[1, 3])?)?;
+/// quantize_into(&context, View::from(&[0.0f32, 1.0, 255.0]).reshape(&[1, 3])?, &Format::int8(), &mut bytes)?;
+/// assert_eq!(bytes.view().as_bytes()?[..3], [0, 1, 255]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn quantize_into<'a, 'b>(
     context: &Context,
     input: impl Into<View<'a>>,
@@ -70,6 +109,20 @@ pub fn quantize_into<'a, 'b>(
 /// ```
 ///
 /// `offsets` are I32 or I64, and say where each record starts in a row of the result and where the last one ends.
+///
+/// # Errors
+/// If the offsets do not fit the input's columns.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_quantize::quantize_mixed;
+///
+/// let context = Context::cpu();
+/// let bytes = quantize_mixed(&context, View::from(&[0.0f32, 255.0, 7.0]).reshape(&[1, 3])?, &[0, 10, 19])?;
+/// assert_eq!(bytes.shape(), [1, 19]);
+/// assert_eq!(bytes.view().as_bytes()?[..2], [0, 255]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn quantize_mixed<'a, 'b>(
     context: &Context,
     input: impl Into<View<'a>>,

@@ -36,6 +36,18 @@ impl<'a> Requests<'a> {
 ///
 /// # Errors
 /// If the requests' offsets do not rise from 0 to their ads, or the bags cannot be shared among features.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_sparse::{Requests, reorder_ad_lengths};
+///
+/// let context = Context::cpu();
+/// // Two features, for a request of one ad and one of two.
+/// let lengths = reorder_ad_lengths(&context, &[1, 2, 3, 4, 5, 6], &Requests::new(&[0, 1, 3], 3))?;
+/// assert_eq!(context.to_vec::<i32>(&lengths)?, [1, 3, 4, 2, 5, 6]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "reorder_batched_ad_lengths")]
 pub fn reorder_ad_lengths<'a>(
     context: &Context,
     lengths: impl Into<View<'a>>,
@@ -55,6 +67,19 @@ pub fn reorder_ad_lengths<'a>(
 ///
 /// # Errors
 /// As for [`reorder_ad_lengths`], and if the offsets, the total and the values do not belong together.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_sparse::{Requests, reorder_ad_values};
+///
+/// let context = Context::cpu();
+/// // Two features and two requests of one ad, with one value in each bag.
+/// let (offsets, requests) = ([0, 1, 2, 3, 4], Requests::new(&[0, 1, 2], 2));
+/// let values = reorder_ad_values(&context, &[View::from(&[10, 20, 11, 21])], &offsets, &offsets, &requests, None)?;
+/// assert_eq!(context.to_vec::<i32>(&values)?, [10, 11, 20, 21]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "reorder_batched_ad_indices")]
 pub fn reorder_ad_values<'a>(
     context: &Context,
     values: &[View<'_>],

@@ -105,6 +105,8 @@ pub struct Bucketized {
 /// # Errors
 /// If there is no bucket, the lengths are negative or do not add up to the ids, the bags cannot be shared among the
 /// features, or a list of `how` has a bad length or value.
+#[doc(alias = "block_bucketize_sparse_features")]
+#[doc(alias = "bucketize_sparse_features")]
 pub fn bucketize(context: &Context, bags: Bags<'_>, how: &Bucketing<'_>) -> Result<Bucketized> {
     let name = if how.block_sizes.is_some() { "block_bucketize_sparse_features" } else { "bucketize_sparse_features" };
     Operator::run(context, name, |op| {
@@ -142,6 +144,18 @@ pub fn bucketize(context: &Context, bags: Bags<'_>, how: &Bucketing<'_>) -> Resu
 ///
 /// # Errors
 /// If the three do not belong together.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_sparse::bucket_permutation;
+///
+/// let context = Context::cpu();
+/// // One bag, whose three ids went to the buckets 1, 0 and 1.
+/// let places = bucket_permutation(&context, &[3], &[1, 2], &[1, 0, 1])?;
+/// assert_eq!(context.to_vec::<i32>(&places)?, [1, 0, 2]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "populate_bucketized_permute")]
 pub fn bucket_permutation<'a>(
     context: &Context,
     lengths: impl Into<View<'a>>,

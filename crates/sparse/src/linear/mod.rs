@@ -16,6 +16,19 @@ use fbgemm_segments::Operator;
 ///
 /// # Errors
 /// If the shapes or types do not fit together.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_sparse::grouped_linear;
+///
+/// let context = Context::cpu();
+/// let input = View::from(&[1.0f32, 2.0]).reshape(&[1, 2, 1])?;
+/// let weights = View::from(&[10.0f32, 100.0]).reshape(&[2, 1, 1])?;
+/// let output = grouped_linear(&context, input, weights, View::from(&[0.5f32, 0.0]).reshape(&[2, 1])?)?;
+/// assert_eq!(context.to_vec::<f32>(&output)?, [10.5, 200.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "permute102_baddbmm_permute102")]
 pub fn grouped_linear<'a>(
     context: &Context,
     input: impl Into<View<'a>>,

@@ -33,6 +33,8 @@ const TOTAL: &str = "permuted_lengths_sum";
 ///
 /// # Errors
 /// If a length is negative, the lengths add up to more than there are values, `order` names no run, or `total` is wrong.
+#[doc(alias = "permute_1D_sparse_data")]
+#[doc(alias = "permute_2D_sparse_data")]
 pub fn permute<'a>(
     context: &Context,
     bags: Bags<'_>,
@@ -58,6 +60,16 @@ pub fn permute<'a>(
 ///
 /// # Errors
 /// As for [`permute`], and if `gradient` is not of a floating-point type.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_sparse::permute_backward;
+///
+/// let context = Context::cpu();
+/// let gradient = permute_backward(&context, &[1.0f32, 2.0, 3.0], &[2, 1], &[1, 0], 1, 3)?;
+/// assert_eq!(context.to_vec::<f32>(&gradient)?, [2.0, 3.0, 1.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn permute_backward<'a>(
     context: &Context,
     gradient: impl Into<View<'a>>,
@@ -115,6 +127,16 @@ fn select<'a>(
 ///
 /// # Errors
 /// If `order` does not hold each number below its length exactly once.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_sparse::invert_permutation;
+///
+/// let context = Context::cpu();
+/// assert_eq!(context.to_vec::<i32>(&invert_permutation(&context, &[2, 0, 1])?)?, [1, 2, 0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "invert_permute")]
 pub fn invert_permutation<'a>(context: &Context, order: impl Into<View<'a>>) -> Result<Tensor> {
     Operator::run(context, "invert_permute", |op| {
         let order = Ints::new(op, "permute", order.into())?;

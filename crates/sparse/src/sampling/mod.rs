@@ -15,6 +15,17 @@ use fbgemm_segments::{Ints, Operator, check};
 ///
 /// # Errors
 /// If the exponent is not above 1.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_sparse::zipf;
+///
+/// let context = Context::cpu();
+/// let ids = context.to_vec::<i64>(&zipf(&context, 2.0, 1000, 7)?)?;
+/// // At this exponent, six in ten are 1.
+/// assert!((550..650).contains(&ids.iter().filter(|&&id| id == 1).count()));
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn zipf(context: &Context, exponent: f64, count: usize, seed: u64) -> Result<Tensor> {
     Operator::run(context, "zipf", |op| {
         if exponent.is_nan() || exponent <= 1.0 {

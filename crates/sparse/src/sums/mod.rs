@@ -26,6 +26,7 @@ use fbgemm_segments::{Form, Ints, Operator, cumsum};
 ///
 /// # Errors
 /// If `values` has no axis, or is not of a floating-point type, `i32` or `i64`.
+#[doc(alias = "asynchronous_complete_cumsum")]
 pub fn complete_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Result<Tensor> {
     let values = values.into();
     Operator::run(context, "asynchronous_complete_cumsum", |op| match *values.shape() {
@@ -38,6 +39,19 @@ pub fn complete_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Re
 }
 
 /// For each element, the sum of all those before it in row-major order. Types are as for [`complete_cumsum`].
+///
+/// # Errors
+/// If `values` has another type.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_sparse::exclusive_cumsum;
+///
+/// let context = Context::cpu();
+/// assert_eq!(context.to_vec::<i32>(&exclusive_cumsum(&context, &[2, 0, 3])?)?, [0, 2, 2]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "asynchronous_exclusive_cumsum")]
 pub fn exclusive_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Result<Tensor> {
     let values = values.into();
     Operator::run(context, "asynchronous_exclusive_cumsum", |op| {
@@ -46,6 +60,19 @@ pub fn exclusive_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> R
 }
 
 /// As [`exclusive_cumsum`], with each element in its own sum.
+///
+/// # Errors
+/// If `values` has another type.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_sparse::inclusive_cumsum;
+///
+/// let context = Context::cpu();
+/// assert_eq!(context.to_vec::<i32>(&inclusive_cumsum(&context, &[2, 0, 3])?)?, [2, 2, 5]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "asynchronous_inclusive_cumsum")]
 pub fn inclusive_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Result<Tensor> {
     let values = values.into();
     Operator::run(context, "asynchronous_inclusive_cumsum", |op| {
@@ -86,6 +113,7 @@ fn numbers<'a>(op: &Operator<'_>, values: View<'a>) -> Result<Dense<'a>> {
 ///
 /// # Errors
 /// If the offsets are empty, negative, fall, or reach beyond the values.
+#[doc(alias = "segment_sum_csr")]
 pub fn segment_sum<'a>(
     context: &Context,
     values: impl Into<View<'a>>,

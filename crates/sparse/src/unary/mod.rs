@@ -66,6 +66,19 @@ impl<'a> Batch<'a> {
 ///
 /// # Errors
 /// If offsets fall or leave their list, or an index is outside its table.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_sparse::{UnaryLookups, unary_embeddings};
+///
+/// let context = Context::cpu();
+/// // One task and one sample, with the rows 0 and 1 of one table and row 0 of another.
+/// let lookups = UnaryLookups::new(&[0, 2, 3], &[0, 2, 3], &[0, 1, 0]);
+/// let sums = unary_embeddings(&context, View::from(&[1.0f32, 2.0, 10.0]).reshape(&[1, 3])?, &lookups)?;
+/// assert_eq!(context.to_vec::<f32>(&sums)?, [3.0, 10.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
+#[doc(alias = "batched_unary_embeddings")]
 pub fn unary_embeddings<'a>(
     context: &Context,
     weights: impl Into<View<'a>>,
@@ -89,6 +102,17 @@ pub fn unary_embeddings<'a>(
 ///
 /// # Errors
 /// As for [`unary_embeddings`], and if `gradient` has another shape than that result.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_sparse::{UnaryLookups, unary_embeddings_backward};
+///
+/// let context = Context::cpu();
+/// let lookups = UnaryLookups::new(&[0, 2], &[0, 2], &[1, 1]);
+/// let gradient = unary_embeddings_backward(&context, View::from(&[1.5f32]).reshape(&[1, 1, 1])?, &lookups, 2)?;
+/// assert_eq!(context.to_vec::<f32>(&gradient)?, [0.0, 3.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn unary_embeddings_backward<'a>(
     context: &Context,
     gradient: impl Into<View<'a>>,

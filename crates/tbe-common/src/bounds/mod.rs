@@ -54,6 +54,9 @@ pub enum BoundsCheck {
 /// assert_eq!((indices, offsets), (vec![1, 0, -1], vec![0, 2, 2, 3]));
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
+///
+/// # Errors
+/// If a tensor's type, shape or device does not fit, or the mode is `Fatal` and a value is bad.
 pub fn bounds_check_indices<'a>(
     context: &Context,
     rows: impl Into<View<'a>>,

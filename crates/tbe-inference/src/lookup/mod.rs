@@ -67,6 +67,18 @@ impl<'a> Call<'a> {
 ///
 /// # Errors
 /// If a tensor's type, shape or device does not fit the plan and the context, or the bounds check is `Fatal` and fails.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_tbe_inference::{Batch, Options, Plan, Pooling, RowType, lookup, quantize_rows};
+///
+/// let context = Context::cpu();
+/// let plan = Plan::builder().table(2, 1, RowType::Int8).pooling(Pooling::Mean).build()?;
+/// let tables = quantize_rows(&context, &plan, 0, View::from(&[2.0f32, 7.0]).reshape(&[2, 1])?)?;
+/// let output = lookup(&context, &plan, &tables, &Batch::new(&[0, 1, -1], &[0, 3]), Options::new())?;
+/// assert_eq!(context.to_vec::<f32>(&output)?, [3.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn lookup<'a>(
     context: &Context,
     plan: &Plan,

@@ -42,6 +42,18 @@ pub(super) fn find(entries: HostInts<'_>, slots: &Range<usize>, index: i64, wide
 ///
 /// # Errors
 /// If a map is full, or a value is negative or too large for the entries' type. Nothing changes then.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_tbe_inference::{Batch, Remapping, hash_map_insert, remap};
+///
+/// let context = Context::cpu();
+/// let mut entries = context.copy(View::from(&[-1; 8]).reshape(&[4, 2])?)?;
+/// hash_map_insert(&context, &mut entries, &[0, 4], &Batch::new(&[700, 9], &[0, 2]), &[0, 1])?;
+/// let rows = remap(&context, &Remapping::hash_map(&entries, &[0, 4]), &Batch::new(&[9, 8, 700], &[0, 3]))?;
+/// assert_eq!(context.to_vec::<i32>(&rows)?, [1, -1, 0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn hash_map_insert<'a, 'b, 'c>(
     context: &Context,
     entries: impl Into<ViewMut<'a>>,

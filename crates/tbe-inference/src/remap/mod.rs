@@ -109,6 +109,9 @@ impl<'a> Map<'a> {
 /// assert_eq!(context.to_vec::<i32>(&rows)?, [1, -1, 7]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
+///
+/// # Errors
+/// If a list's type, shape or device does not fit, or the bounds check is `Fatal` and fails.
 pub fn remap(context: &Context, remapping: &Remapping<'_>, batch: &Batch<'_>) -> Result<Tensor> {
     Operator::run(context, NAME, |op| {
         let map = Map::new(op, remapping.hashed, remapping.entries, remapping.offsets)?;
@@ -124,6 +127,19 @@ pub fn remap(context: &Context, remapping: &Remapping<'_>, batch: &Batch<'_>) ->
 }
 
 /// The row that index `indices[i]` of table `tables[i]` has now. A bad table or index is an error.
+///
+/// # Errors
+/// If a list's type, shape or device does not fit, or a table or an index is bad.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_tbe_inference::{Remapping, remap_rows};
+///
+/// let context = Context::cpu();
+/// let rows = remap_rows(&context, &Remapping::array(&[0, -1, 1], &[0, 3, 3]), &[0, 0, 1], &[2, 1, 7])?;
+/// assert_eq!(context.to_vec::<i32>(&rows)?, [1, -1, 7]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn remap_rows<'a, 'b>(
     context: &Context,
     remapping: &Remapping<'_>,

@@ -18,6 +18,20 @@ use fbgemm_segments::{Ints, Operator};
 /// # Errors
 /// If a tensor's type, shape or device does not fit, or an index is outside the table. The CPU then changes nothing,
 /// and a GPU skips that row.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_tbe_inference::{Batch, Options, Plan, RowType, lookup, quantize_rows, update_rows};
+///
+/// let context = Context::cpu();
+/// let plan = Plan::builder().table(3, 1, RowType::Int8).build()?;
+/// let mut tables = vec![0u8; plan.bytes()];
+/// let row = quantize_rows(&context, &plan, 0, View::from(&[5.0f32]).reshape(&[1, 1])?)?;
+/// update_rows(&context, &plan, &mut tables, 0, &[2], &row)?;
+/// let output = lookup(&context, &plan, &tables, &Batch::new(&[1, 2], &[0, 1, 2]), Options::new())?;
+/// assert_eq!(context.to_vec::<f32>(&output)?, [0.0, 5.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn update_rows<'a, 'b, 'c>(
     context: &Context,
     plan: &Plan,

@@ -54,6 +54,9 @@ impl<'a> WeightsOptions<'a> {
 /// assert_eq!(context.to_vec::<f32>(&gradient)?, [43.0, 21.0]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
+///
+/// # Errors
+/// If a tensor's type, shape or device does not fit.
 pub fn sample_weights_gradient<'a, 'b>(
     context: &Context,
     plan: &Plan,

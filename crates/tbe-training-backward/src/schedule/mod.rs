@@ -17,6 +17,23 @@ use fbgemm_tbe_common::{Batch, Plan};
 /// for the largest count and, if `training`, the moving average. The host never reads the number.
 ///
 /// Call it before each forward call of an optimizer that [uses the step](Optimizer::uses_step), and pass `step` on.
+///
+/// # Errors
+/// If `step` or the state does not fit the plan, the optimizer and the context.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_tbe_common::Plan;
+/// use fbgemm_tbe_training_backward::{Algorithm, Optimizer, Slot, State, advance};
+///
+/// let context = Context::cpu();
+/// let (plan, adam) = (Plan::builder().table(1, 1).build()?, Optimizer::new(Algorithm::Adam));
+/// let (mut table, mut first, mut second, mut step) = ([0.0f32], [0.0f32], [0.0f32], [0i64]);
+/// let state = State::new(&mut table, &[0.1f32]).with_slot(Slot::Momentum1, &mut first);
+/// advance(&context, &plan, &adam, state.with_slot(Slot::Momentum2, &mut second), &mut step, true)?;
+/// assert_eq!(step, [1]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn advance<'a>(
     context: &Context,
     plan: &Plan,
@@ -86,6 +103,25 @@ impl Due {
 /// The batch's weights, or ones, times the [`GlobalDecay`](crate::GlobalDecay) that each lookup's row has missed.
 ///
 /// Pass the result to the forward call through its options' `with_read_weights`. The other tensors are those of [`State`] and [`advance`].
+///
+/// # Errors
+/// If a tensor's type, shape or device does not fit.
+///
+/// ```
+/// use fbgemm_core::Context;
+/// use fbgemm_tbe_common::{Batch, Plan};
+/// use fbgemm_tbe_training_backward::{Algorithm, GlobalDecay, Optimizer, WeightDecayMode, decayed_weights};
+///
+/// let context = Context::cpu();
+/// let (plan, mut optimizer) = (Plan::builder().table(2, 1).build()?, Optimizer::new(Algorithm::RowwiseAdagrad));
+/// (optimizer.weight_decay, optimizer.weight_decay_mode) = (0.5, WeightDecayMode::Decoupled);
+/// optimizer.global_decay = Some(GlobalDecay::default());
+/// // Before step 4, row 0 has missed two steps and row 1 none.
+/// let batch = Batch::new(&[0, 1], &[0, 2]);
+/// let weights = decayed_weights(&context, &plan, &optimizer, &batch, &[1.0f32, 3.0], &[1.0f32], &[4i64])?;
+/// assert_eq!(context.to_vec::<f32>(&weights)?, [0.25, 1.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn decayed_weights<'a>(
     context: &Context,
     plan: &Plan,

@@ -19,6 +19,24 @@ pub struct SparseGradient {
 /// The gradient of the rows that a forward call touched, for an optimizer elsewhere. All tables must have one width.
 ///
 /// The result's size depends on the data, so a GPU is waited for. `max_gradient` is as in [`Optimizer`](crate::Optimizer).
+///
+/// # Errors
+/// As for [`backward`](crate::backward), and if the tables' widths differ.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_tbe_common::{Batch, Plan};
+/// use fbgemm_tbe_training_backward::sparse_gradient;
+/// use fbgemm_tbe_training_forward::{Options, forward};
+///
+/// let context = Context::cpu();
+/// let plan = Plan::builder().table(3, 1).build()?;
+/// let (_, saved) = forward(&context, &plan, &[0.0f32; 3], &Batch::new(&[2, 0, 2], &[0, 3]), Options::new())?;
+/// let gradient = sparse_gradient(&context, &plan, &saved, View::from(&[1.5f32]).reshape(&[1, 1])?, None)?;
+/// assert_eq!(context.to_vec::<i64>(&gradient.rows)?, [0, 2]);
+/// assert_eq!(context.to_vec::<f32>(&gradient.values)?, [1.5, 3.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn sparse_gradient<'a>(
     context: &Context,
     plan: &Plan,

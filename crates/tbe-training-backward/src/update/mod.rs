@@ -23,6 +23,23 @@ const NAME: &str = "tbe_backward";
 ///
 /// # Errors
 /// If a tensor's type, shape or device does not fit the plan, the optimizer and the context. Nothing has changed then.
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_tbe_common::{Batch, Plan};
+/// use fbgemm_tbe_training_backward::{Algorithm, Optimizer, Slot, State, backward};
+/// use fbgemm_tbe_training_forward::{Options, forward};
+///
+/// let context = Context::cpu();
+/// let (plan, mut table) = (Plan::builder().table(2, 1).build()?, [1.0f32, 2.0]);
+/// let (_, saved) = forward(&context, &plan, &table, &Batch::new(&[1], &[0, 1]), Options::new())?;
+///
+/// let (adagrad, mut squares) = (Optimizer::new(Algorithm::RowwiseAdagrad), [0.0f32; 2]);
+/// let state = State::new(&mut table, &[0.5f32]).with_slot(Slot::Momentum1, &mut squares);
+/// backward(&context, &plan, &adagrad, state, &saved, View::from(&[4.0f32]).reshape(&[1, 1])?)?;
+/// assert_eq!((table, squares), ([1.0, 1.5], [0.0, 16.0]));
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn backward<'a>(
     context: &Context,
     plan: &Plan,
@@ -45,6 +62,27 @@ pub fn backward<'a>(
 
 /// As [`backward`], for several forward calls and their gradients at once: each row gets one update, from the sum of
 /// its gradients in all of them.
+///
+/// # Errors
+/// As for [`backward`].
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_tbe_common::{Batch, Plan};
+/// use fbgemm_tbe_training_backward::{Algorithm, Optimizer, State, backward_accumulated};
+/// use fbgemm_tbe_training_forward::{Options, forward};
+///
+/// let context = Context::cpu();
+/// let (plan, mut table) = (Plan::builder().table(2, 1).build()?, [1.0f32, 2.0]);
+/// let (_, first) = forward(&context, &plan, &table, &Batch::new(&[1], &[0, 1]), Options::new())?;
+/// let (_, second) = forward(&context, &plan, &table, &Batch::new(&[0, 1], &[0, 2]), Options::new())?;
+///
+/// let (sgd, gradient) = (Optimizer::new(Algorithm::Sgd), View::from(&[1.0f32]).reshape(&[1, 1])?);
+/// let state = State::new(&mut table, &[0.25f32]);
+/// backward_accumulated(&context, &plan, &sgd, state, &[(&first, gradient), (&second, gradient)])?;
+/// assert_eq!(table, [0.75, 1.5]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn backward_accumulated(
     context: &Context,
     plan: &Plan,
@@ -57,6 +95,23 @@ pub fn backward_accumulated(
 }
 
 /// The gradient of the buffer of all tables, in their type, for an optimizer elsewhere.
+///
+/// # Errors
+/// As for [`backward`].
+///
+/// ```
+/// use fbgemm_core::{Context, View};
+/// use fbgemm_tbe_common::{Batch, Plan};
+/// use fbgemm_tbe_training_backward::dense_gradient;
+/// use fbgemm_tbe_training_forward::{Options, forward};
+///
+/// let context = Context::cpu();
+/// let plan = Plan::builder().table(3, 1).build()?;
+/// let (_, saved) = forward(&context, &plan, &[0.0f32; 3], &Batch::new(&[2, 0, 2], &[0, 3]), Options::new())?;
+/// let gradient = dense_gradient(&context, &plan, &saved, View::from(&[1.5f32]).reshape(&[1, 1])?)?;
+/// assert_eq!(context.to_vec::<f32>(&gradient)?, [1.5, 0.0, 3.0]);
+/// # Ok::<(), fbgemm_core::Error>(())
+/// ```
 pub fn dense_gradient<'a>(
     context: &Context,
     plan: &Plan,

@@ -117,7 +117,8 @@ operators! {
         -> (Tensor, Tensor)"
     fn combine_shuffling(tokens: T, counts: T, start: Option<i64>, end: Option<i64>, padded: Option<bool>) -> Result<(Tensor, Tensor)> {
         let call = Call::on("tokens", &tokens)?;
-        regrouping(&call, &counts, start, end, padded)?.named("combine_shuffling").by_expert(&call.context, call.view("tokens", &tokens)?)
+        let regrouping = regrouping(&call, &counts, start, end, padded)?.named("combine_shuffling");
+        regrouping.by_expert(&call.context, call.view("tokens", &tokens)?).map(|found| (found.tokens, found.counts))
     }
 
     fbgemm "(Tensor tokens, Tensor token_counts, int? expert_start=None, int? expert_end=None, bool? is_padded=False, \

@@ -154,7 +154,8 @@ operators! {
     fbgemm "(Tensor WQ, Tensor w_scale) -> (Tensor, Tensor)"
     fn preshuffle_i4(codes: T, scales: T) -> Result<(Tensor, Tensor)> {
         let call = Call::on("WQ", &codes)?;
-        quantize::shuffle_int4(&call.context, call.view("WQ", &codes)?, call.view("w_scale", &scales)?)
+        let shuffled = quantize::shuffle_int4(&call.context, call.view("WQ", &codes)?, call.view("w_scale", &scales)?)?;
+        Ok((shuffled.codes, shuffled.scales))
     }
 
     fbgemm_rs "(Tensor input, int[] block, Tensor? scale_ub, Tensor? valid, Tensor? m_sizes, bool transposed) -> (Tensor, Tensor)"
