@@ -8,11 +8,13 @@ import genai_calls
 import operators
 import pytest
 import torch
-from cases.genai import BF16, CASES, E8M0, FP8, HELPERS, ints, normal
+from cases import attention, genai
+from cases.genai import BF16, E8M0, FP8, HELPERS, ints, normal
 from fbgemm_gpu.experimental.gemm.triton_gemm import fp4_quantize, fp8_gemm
 from fbgemm_gpu.experimental.gen_ai import moe, quantize
 
 ops = torch.ops.fbgemm
+CASES = genai.CASES + attention.CASES
 SHARED = [case for case in CASES + HELPERS if case.distance is not None]
 
 
@@ -52,6 +54,8 @@ def test_schemas_equal_the_peers(peer):
     # FBGEMM declares one result for this one, and returns two. For the scatters it declares a result of `None`.
     wrong = {"gather_scale_quant_dense_tokens", "scatter_add_dense_tokens", "scatter_add_padded_tokens"}
     for name, (arguments, results) in operators.schemas(peer[1]).items():
+        if name in ("gqa_attn_splitk", "mqa_attn"):
+            assert [arguments.pop()[0] for _ in range(2)] == ["page_size", "block_tables"]
         assert arguments == peer[1][name][0] and (name in wrong or results == peer[1][name][1]), name
 
 

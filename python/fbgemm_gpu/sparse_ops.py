@@ -5,6 +5,7 @@ import torch
 from ._ops import (  # noqa: F401
     cache,
     genai,
+    genai_attention,
     genai_products,
     jagged,
     layout,

@@ -38,7 +38,7 @@
 //! | `cache`, `jagged`, `layout`, `metrics`, `pruning`, `quantize`, `sparse` | the module of that name |
 //! | `cuda`, `rocm` | a GPU back end. Building needs no toolkit, and starting needs no driver |
 //! | `aot` | kernels compiled at build time, for hosts without a run-time compiler |
-//! | `genai-moe`, `genai-quantize` | the module of that name in `genai`. The feature `genai` adds them all |
+//! | `genai-attention`, `genai-moe`, `genai-quantize` | the module of that name in `genai`. The feature `genai` adds them all |
 //! | `experimental` | modules whose interface may still change: `genai` |
 
 #[cfg(feature = "tbe-training")]
@@ -123,6 +123,8 @@ pub mod internal {
             feature = "sparse"
         ))]
         &fbgemm_segments::kernels::CATALOG,
+        #[cfg(feature = "genai-attention")]
+        &fbgemm_genai_attention::internal::CATALOG,
         #[cfg(feature = "genai-moe")]
         &fbgemm_genai_moe::internal::CATALOG,
         #[cfg(feature = "genai-quantize")]

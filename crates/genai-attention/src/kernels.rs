@@ -1,9 +1,44 @@
 // This crate's kernels.
 
-use fbgemm_codegen::{Catalog, Source, source};
+use fbgemm_codegen::{Catalog, Constant, Family, OFF_AND_ON, Source, source};
 
 fbgemm_codegen::pack!();
 
 static LAYOUT: Source = source!("", "layout.cuh", [fbgemm_segments::kernels::CHECKS]);
 
-pub static CATALOG: Catalog = Catalog { module: "genai-attention", families: &[], common: Vec::new };
+static SHARE: Source = source!("attend/", "share.cuh", [fbgemm_gpu::kernels::VECTORS]);
+static TILES: Source =
+    source!("attend/", "tiles.cuh", [LAYOUT, source!("attend/", "halves.cuh", [fbgemm_gpu::kernels::MATRICES])]);
+
+pub static ATTEND: Family = Family {
+    source: source!(
+        "attend/",
+        "attend.cu",
+        [fbgemm_gpu::kernels::SCAN, source!("attend/", "softmax.cuh", [SHARE, TILES])]
+    ),
+    entries: &["attend"],
+    constants: &[
+        Constant { name: "HEAD_BANDS", values: &[1], general: 2 },
+        Constant::new("FORMAT", &[0, 1, 2]),
+        Constant::new("WIDTH", &[128]),
+        Constant::new("GROUPS", &[1]),
+        Constant::new("APART", OFF_AND_ON),
+    ],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static COMBINE: Family = Family {
+    source: source!("attend/", "combine.cu", [SHARE]),
+    entries: &["combine"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+/// This crate's families.
+pub static CATALOG: Catalog = Catalog {
+    module: "genai-attention",
+    families: &[&ATTEND, &COMBINE],
+    common: || [[1, 0, 128, 0, 0], [1, 1, 128, 1, 0], [1, 2, 128, 1, 0]].map(|values| ATTEND.with(&values)).into(),
+};

@@ -1,5 +1,6 @@
 //! The operators of the GenAI crates.
 
+mod attention;
 mod moe;
 mod products;
 mod quantizers;
@@ -8,7 +9,7 @@ use crate::stack::Operator;
 use fbgemm::genai::quantize::Quantized;
 use fbgemm::{Error, Result, Tensor};
 
-pub static GROUPS: &[&[Operator]] = &[moe::OPERATORS, products::OPERATORS, quantizers::OPERATORS];
+pub static GROUPS: &[&[Operator]] = &[attention::OPERATORS, moe::OPERATORS, products::OPERATORS, quantizers::OPERATORS];
 
 /// The codes and the scales of a quantizer that works its scales out.
 fn pair(quantized: Quantized) -> Result<(Tensor, Tensor)> {

@@ -1,0 +1,80 @@
+// Arithmetic on words that hold two 16-bit floats, the first in the low half.
+#pragma once
+#include "matrices.cuh"
+
+constexpr u32 ONES = 0x3C003C00;
+
+DEVICE float half_of(u32 type, u32 pair, u32 which) { return Raw<4>{{pair}}.get(type, which); }
+
+// The same half of two words.
+DEVICE u32 halves_of(u32 first, u32 second, u32 which) {
+#ifdef TENSOR_CORES
+    return __byte_perm(first, second, which ? 0x7632 : 0x5410);
+#else
+    return which ? first >> 16 | (second & 0xFFFF0000) : (first & 0xFFFF) | second << 16;
+#endif
+}
+
+// `a * b + c` in F16.
+DEVICE u32 mul_add_halves(u32 a, u32 b, u32 c) {
+#ifdef TENSOR_CORES
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+#else
+    return to_f16_pair(mul_add(half_of(F16, a, 0), half_of(F16, b, 0), half_of(F16, c, 0)),
+                       mul_add(half_of(F16, a, 1), half_of(F16, b, 1), half_of(F16, c, 1)));
+#endif
+}
+
+// The E4M3 codes in one half of a word, as F16.
+DEVICE u32 from_fp8_pair(u32 codes, u32 which) {
+    u32 pair;
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)(codes >> 16 * which)));
+    return pair;
+#else
+    codes >>= 16 * which;
+    pair = (codes & 0xFF) << 8 | (codes & 0xFF00) << 16;
+    // A magnitude's bits, one place lower, are an F16 of 1/256 its value. Only NaN's carry into the next bit.
+    u32 magnitudes = (pair & 0x7F007F00) >> 1, nans = (magnitudes + 0x00800080) & 0x40004000;
+    return mul_add_halves((pair & 0x80008000) | magnitudes | nans, 0x5C005C00, 0x80008000);
+#endif
+}
+
+// The 4-bit codes number `which` and `which + 4` of a word, as F16. They are put in the mantissa of 1024.
+DEVICE u32 from_int4_pair(u32 codes, u32 which) {
+    u32 mask = which % 2 ? 0x00F000F0 : 0x000F000F, pair = codes >> which / 2 * 8;
+#ifdef TENSOR_CORES
+    asm("lop3.b32 %0, %0, %1, 0x64006400, 0xEA;" : "+r"(pair) : "r"(mask));
+#else
+    pair = (pair & mask) | 0x64006400;
+#endif
+    return which % 2 ? mul_add_halves(pair, 0x2C002C00, 0xD400D400) : mul_add_halves(pair, ONES, 0xE400E400);
+}
+
+// Adds a product of 16 by 16 and 16 by 8 in F16 or BF16. An aligned group of 32 lanes calls this. Lane `4 * g + t` has:
+// - of `left`, rows g and g + 8 at places 2t and 2t + 1, and then those rows 8 places on;
+// - of `right`, column g at places 2t and 2t + 1, and then 8 places on;
+// - of `sums`, columns 2t and 2t + 1 of row g, and then of row g + 8.
+DEVICE void add_tile_product(u32 type, float (&sums)[4], FourWords left, TwoWords right) {
+#ifdef TENSOR_CORES
+#define MULTIPLY(TYPE)                                                                                                    \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(left.a), "r"(left.b), "r"(left.c), "r"(left.d), "r"(right.a), "r"(right.b))
+    if (type == F16) MULTIPLY("f16");
+    else MULTIPLY("bf16");
+#undef MULTIPLY
+#else
+    Lanes team = Group::apart(32).among;
+    u32 first = lane_id() / 32 * 32, g = thread_id() / 4 % 8, t = thread_id() % 4;
+#pragma unroll 1
+    for (u32 step = 0; step < 8; ++step) {
+        u32 of_row = first + 4 * g + step % 4, of_column = first + 8 * t + step % 4, word = step < 4 ? right.a : right.b;
+        u32 rows[2] = {shuffle_among(team, step < 4 ? left.a : left.c, of_row), shuffle_among(team, step < 4 ? left.b : left.d, of_row)};
+        u32 columns[2] = {shuffle_among(team, word, of_column), shuffle_among(team, word, of_column + 4)};
+#pragma unroll
+        for (u32 i = 0; i < 8; ++i)
+            sums[i / 2] = mul_add(half_of(type, rows[i / 4], i % 2), half_of(type, columns[i / 2 % 2], i % 2), sums[i / 2]);
+    }
+#endif
+}
