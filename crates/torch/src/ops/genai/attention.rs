@@ -10,7 +10,7 @@ use fbgemm::{DType, Error, Result, Tensor};
 /// The format of a cache of this type. Bytes are FP8 if `logical` is 1, and else INT4.
 pub(super) fn format(dtype: DType, logical: i64, groups: Option<i64>) -> Result<CacheFormat> {
     match (dtype, logical, groups.unwrap_or(1)) {
-        (_, ..0 | 3.., _) => Err(Error::invalid("cache_logical_dtype_int", "0, 1 or 2", logical)),
+        _ if !(0..=2).contains(&logical) => Err(Error::invalid("cache_logical_dtype_int", "0, 1 or 2", logical)),
         (DType::BF16, ..) => Ok(CacheFormat::Bf16),
         (DType::F8E4M3, ..) => Ok(CacheFormat::Fp8PerHead),
         (DType::U8, 1, 1) => Ok(CacheFormat::Fp8),
