@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+# NCCL listens on the interface that it is given.
+os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 

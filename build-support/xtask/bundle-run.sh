@@ -29,7 +29,7 @@ for part in ${@:-tests sanitize python bench}; do
     tests) list '^$' | each env ;;
     sanitize)
         # These ask for more memory than there is, which the sanitizer counts as an error, or start other programs.
-        left_out='impossible_sizes|test-cli'
+        left_out='impossible_sizes|bad_handles|test-cli'
         list "$left_out" | FBGEMM_RS_FULL='' each compute-sanitizer --error-exitcode 1 --tool memcheck
         # Under racecheck a large batch takes minutes, and runs the same code as a small one.
         list "$left_out|millions|large_batches|do_not_vary|fills_the_gpu" |

@@ -16,7 +16,7 @@ def ordinal(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 
 
-def _empty_on(memory: _native.HostMemory, dtype: torch.dtype, device: torch.device) -> Tensor:
+def tensor_on(memory: _native.HostMemory | _native.PeerMemory, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor whose storage is all of the memory, and keeps it alive."""
     storage = torch._C._construct_storage_from_data_pointer(memory.address, device, memory.bytes)
     storage._fbgemm_memory = memory  # type: ignore[attr-defined]
@@ -34,7 +34,7 @@ def zeros(
     torch.cuda.init()
     memory = _native.HostMemory(ordinal(device), math.prod(shape) * dtype.itemsize, managed, on_host)
     _LIVE[memory.address] = memory
-    return _empty_on(memory, dtype, torch.device("cuda", ordinal(device))).view(tuple(shape))
+    return tensor_on(memory, dtype, torch.device("cuda", ordinal(device))).view(tuple(shape))
 
 
 def find(tensor: Tensor) -> _native.HostMemory | None:
@@ -50,5 +50,5 @@ def require(operator: str, tensor: Tensor) -> _native.HostMemory:
 
 def alias(operator: str, tensor: Tensor, device: torch.device) -> Tensor:
     """The same elements as a tensor on another device."""
-    whole = _empty_on(require(operator, tensor), tensor.dtype, device)
+    whole = tensor_on(require(operator, tensor), tensor.dtype, device)
     return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

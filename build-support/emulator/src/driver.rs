@@ -5,38 +5,46 @@ use crate::memory::{Buffer, LAZY, page};
 use fbgemm_codegen::Target;
 use fbgemm_core::internal::backend::{Direction, Stream};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
-use fbgemm_gpu::driver::{Driver, Event, Function, Info};
+use fbgemm_gpu::driver::{Driver, Event, Function, Handle, Info};
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
 
 /// What `KERNEL` in `platform.h` defines. Returns null, or what went wrong.
 type Entry = unsafe extern "C" fn(blocks: u32, threads: u32, params: *const c_void, size: usize) -> *const c_char;
 
 const MEMORY: usize = 1 << 40;
 
-/// The live buffers by address. Launches hold the lock too, since fibers and signal handlers are global.
+/// The live buffers by address.
 static BUFFERS: Mutex<Option<HashMap<usize, Buffer>>> = Mutex::new(None);
 
 fn buffers() -> MutexGuard<'static, Option<HashMap<usize, Buffer>>> {
     BUFFERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(crate) struct Emulator(Info);
+/// A launch has the process's signal handlers to itself, unless it is on one of the GPUs that run together.
+static LAUNCHES: RwLock<()> = RwLock::new(());
+
+pub(crate) struct Emulator {
+    info: Info,
+    /// For a GPU that runs together with others. A launch holds it, since a loaded image has one set of fibers.
+    own_turn: Option<Mutex<()>>,
+}
 
 impl Emulator {
-    pub(crate) fn new(device: Device, warp: u32) -> Self {
+    pub(crate) fn new(device: Device, warp: u32, together: bool) -> Self {
         let (name, driver_version) = ("emulator".to_owned(), "none".to_owned());
         // Few processors make small grids, so that kernels' loops over their work get exercised.
         let (target, warp) = (Target::Emulator(warp), warp as usize);
-        Self(Info { device, name, target, warp, processors: 1, memory: MEMORY, driver_version })
+        let info = Info { device, name, target, warp, processors: 1, memory: MEMORY, driver_version };
+        Self { info, own_turn: together.then(Mutex::default) }
     }
 }
 
 // SAFETY: memory is host memory, and all work is done in the order of the calls.
 unsafe impl Driver for Emulator {
     fn info(&self) -> &Info {
-        &self.0
+        &self.info
     }
 
     fn bind(&self) -> Result<Option<usize>> {
@@ -69,6 +77,18 @@ unsafe impl Driver for Emulator {
 
     fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8> {
         self.allocate(bytes, None)
+    }
+
+    fn export(&self, data: *mut u8) -> Result<Handle> {
+        Ok(std::array::from_fn(|at| data.addr().to_le_bytes().get(at).copied().unwrap_or(0)))
+    }
+
+    fn import(&self, _handle: &Handle) -> Result<(*mut u8, usize)> {
+        Err(failure("no other process shares its memory"))
+    }
+
+    fn reach(&self, _other: Device) -> Result<()> {
+        Ok(())
     }
 
     unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, _way: Direction, _stream: Stream) -> Result<()> {
@@ -131,13 +151,14 @@ unsafe impl Driver for Emulator {
         size: usize,
         _stream: Stream,
     ) -> Result<()> {
-        let mut buffers = buffers();
+        let _alone = self.own_turn.is_none().then(|| LAUNCHES.write());
+        let _together = self.own_turn.as_ref().map(|turn| (turn.lock(), LAUNCHES.read()));
         // SAFETY: `load` made the function from an `Entry`, which returns null or a static string.
         let stopped = unsafe {
             let message = std::mem::transmute::<usize, Entry>(function.0)(blocks, threads, params, size);
             (!message.is_null()).then(|| CStr::from_ptr(message).to_string_lossy().into_owned())
         };
-        let damage = buffers.get_or_insert_default().values_mut().filter_map(Buffer::damage).last();
+        let damage = buffers().get_or_insert_default().values_mut().filter_map(Buffer::damage).last();
         stopped.or(damage).map_or(Ok(()), |why| Err(failure(why)))
     }
 }

@@ -3,6 +3,7 @@
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <ucontext.h>
 
 // The linker marks the ends of the section that holds all shared variables, and this one makes sure that it exists.

@@ -25,10 +25,19 @@ use std::sync::Arc;
 /// The emulated GPU whose warps have 32 or 64 lanes.
 pub fn open(warp: u32) -> Result<&'static Runtime> {
     // No real machine has this ordinal, so emulated memory is refused by every real device.
-    let device = Device::Cuda(1000 + warp);
+    open_as(Device::Cuda(1000 + warp), warp, false)
+}
+
+/// One of several emulated GPUs whose kernels run at the same time, if each has its own thread of the host. A stray
+/// access in one of those may end the process instead of giving an error.
+pub fn open_among_several(ordinal: u32, warp: u32) -> Result<&'static Runtime> {
+    open_as(Device::Cuda(1000 * warp + ordinal), warp, true)
+}
+
+fn open_as(device: Device, warp: u32, together: bool) -> Result<&'static Runtime> {
     Runtime::open(device, || {
         let compiler = Box::new(|| Ok(Arc::new(compiler::HostCompiler::new()?) as _));
-        Ok((Box::new(driver::Emulator::new(device, warp)), compiler, cache_folder()))
+        Ok((Box::new(driver::Emulator::new(device, warp, together)), compiler, cache_folder()))
     })
 }
 

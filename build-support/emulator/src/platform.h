@@ -43,6 +43,15 @@ inline void store_relaxed(unsigned long long* at, unsigned long long value) { *a
 inline void fence_for_blocks() {}
 inline void prefetch(const void* at) { (void)*(const volatile char*)at; }
 inline void fence_for_host() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline unsigned long long load_acquire(const unsigned long long* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
+inline void store_release(unsigned long long* at, unsigned long long value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+// The GPU that is waited for is another thread of the host, which may need this core.
+inline unsigned long long waiting_nanoseconds() {
+    timespec now = {0, 50000};
+    nanosleep(&now, 0);
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
 
 template <class T> T* in_global(T* pointer) { return pointer; }
 template <class T> T* kept_whole(T* pointer) { return pointer; }

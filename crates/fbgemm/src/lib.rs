@@ -38,7 +38,7 @@
 //! | `cache`, `jagged`, `layout`, `metrics`, `pruning`, `quantize`, `sparse` | the module of that name |
 //! | `cuda`, `rocm` | a GPU back end. Building needs no toolkit, and starting needs no driver |
 //! | `aot` | kernels compiled at build time, for hosts without a run-time compiler |
-//! | `genai-attention`, `genai-moe`, `genai-quantize` | the module of that name in `genai`. The feature `genai` adds them all |
+//! | `genai-attention`, `genai-comm`, `genai-moe`, `genai-quantize` | the module of that name in `genai`. The feature `genai` adds them all |
 //! | `experimental` | modules whose interface may still change: `genai` |
 
 #[cfg(feature = "tbe-training")]
@@ -49,12 +49,15 @@ pub mod inference;
 pub mod tbe;
 
 /// Operators for large language models. Their interface may still change.
-#[cfg(feature = "genai-quantize")]
+#[cfg(any(feature = "genai-comm", feature = "genai-quantize"))]
 pub mod genai {
     #[cfg(feature = "genai-attention")]
     pub use fbgemm_genai_attention as attention;
+    #[cfg(feature = "genai-comm")]
+    pub use fbgemm_genai_comm as comm;
     #[cfg(feature = "genai-moe")]
     pub use fbgemm_genai_moe as moe;
+    #[cfg(feature = "genai-quantize")]
     pub use fbgemm_genai_quantize as quantize;
 }
 
@@ -125,6 +128,8 @@ pub mod internal {
         &fbgemm_segments::kernels::CATALOG,
         #[cfg(feature = "genai-attention")]
         &fbgemm_genai_attention::internal::CATALOG,
+        #[cfg(feature = "genai-comm")]
+        &fbgemm_genai_comm::internal::CATALOG,
         #[cfg(feature = "genai-moe")]
         &fbgemm_genai_moe::internal::CATALOG,
         #[cfg(feature = "genai-quantize")]

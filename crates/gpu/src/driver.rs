@@ -44,6 +44,13 @@ pub enum Hint {
     Prefetch,
 }
 
+/// What another process opens an allocation by.
+pub type Handle = [u8; 64];
+
+fn no_sharing(info: &Info) -> Error {
+    Error::new(ErrorKind::Unavailable, format_args!("sharing memory needs an NVIDIA GPU, but this is {}", info.name))
+}
+
 pub(crate) fn no_managed_memory(info: &Info) -> Error {
     Error::new(ErrorKind::Unavailable, format_args!("{} has no managed memory here: use host-mapped memory", info.name))
 }
@@ -109,6 +116,27 @@ pub unsafe trait Driver: Send + Sync {
     /// # Safety
     /// `pin` must have succeeded on `data`, and no later work may use it.
     unsafe fn unpin(&self, _data: *mut u8) {}
+
+    /// The handle of memory that `allocate` has made without a stream.
+    fn export(&self, _data: *mut u8) -> Result<Handle> {
+        Err(no_sharing(self.info()))
+    }
+
+    /// Maps another process's allocation, and returns its address and size.
+    fn import(&self, _handle: &Handle) -> Result<(*mut u8, usize)> {
+        Err(no_sharing(self.info()))
+    }
+
+    /// Waits for the device first.
+    ///
+    /// # Safety
+    /// `data` must come from `import`, and no later work may use it.
+    unsafe fn close_import(&self, _data: *mut u8) {}
+
+    /// Lets this device's kernels reach what this process has allocated on another.
+    fn reach(&self, _other: Device) -> Result<()> {
+        Err(no_sharing(self.info()))
+    }
 
     /// The hint is for this device, or else `for_host`. The driver refuses a range that is not managed memory.
     fn hint(&self, _data: *const u8, _bytes: usize, _hint: Hint, _for_host: bool, _stream: Stream) -> Result<()> {

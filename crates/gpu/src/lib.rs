@@ -18,18 +18,22 @@ pub mod hip;
 pub mod hopper;
 mod host;
 pub mod kernels;
+mod libraries;
 mod loader;
 mod marks;
 mod queue;
 #[cfg(any(feature = "cuda", feature = "rocm"))]
 mod rtc;
+mod sharing;
 mod sort;
 
 pub use constants::Constants;
 pub use device::Runtime;
 pub use faults::{FaultSink, FaultSite};
+pub use libraries::library_paths;
 pub use marks::Mark;
 pub use queue::{Grid, Queue};
+pub use sharing::SharedMemory;
 pub use sort::{Pairs, Sort};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

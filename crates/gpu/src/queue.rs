@@ -105,6 +105,11 @@ impl<'a> Queue<'a> {
         unsafe { self.driver().zero(data, bytes, self.stream) }
     }
 
+    /// Compiles and loads a kernel now. Loading waits for running kernels, which may be waiting for this one.
+    pub fn load(&self, kernel: Kernel) -> Result<()> {
+        self.gpu.runtime.loader.function(self.driver(), kernel, kernel.family.entries[0]).map(drop)
+    }
+
     /// Queues one kernel, compiling it first if need be.
     ///
     /// # Safety

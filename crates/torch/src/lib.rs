@@ -54,6 +54,9 @@ mod _native {
     };
 
     #[pymodule_export]
+    use crate::ops::genai::{nccl::nccl_join, nccl::nccl_unique_id, ranks::PeerMemory};
+
+    #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     /// The namespace and schema of every operator.

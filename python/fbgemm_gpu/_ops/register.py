@@ -19,11 +19,19 @@ def composite(schema: str) -> Callable[[Function], Function]:
 
     A schema without a name takes the function's. Only such an operator may hand an argument back without alias marks.
     """
+    return _implemented(schema, "CompositeImplicitAutograd")
 
+
+def explicit(schema: str) -> Callable[[Function], Function]:
+    """As `composite`, for an operator that tracing must not look into. It needs a shape function."""
+    return _implemented(schema, "CompositeExplicitAutograd")
+
+
+def _implemented(schema: str, key: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         named = function.__name__ + schema if schema.startswith("(") else schema
         _operators.define("fbgemm", named)
-        _operators.LIBRARIES["fbgemm"].impl(named.split("(")[0], function, "CompositeImplicitAutograd")
+        _operators.LIBRARIES["fbgemm"].impl(named.split("(")[0], function, key)
         return function
 
     return register

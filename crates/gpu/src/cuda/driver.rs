@@ -1,6 +1,6 @@
 //! The CUDA driver API, through cudarc's run-time loader.
 
-use crate::driver::{Driver, Event, Function, Hint, HostKind, Info, no_managed_memory};
+use crate::driver::{Driver, Event, Function, Handle, Hint, HostKind, Info, no_managed_memory};
 use crate::hopper::{self, Clusters, TensorMap, Tiling};
 use crate::lock;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
@@ -251,6 +251,41 @@ unsafe impl Driver for Cuda {
         unsafe {
             sys::cuCtxSynchronize();
             sys::cuMemHostUnregister(data.cast());
+        }
+    }
+
+    fn export(&self, data: *mut u8) -> Result<Handle> {
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        // SAFETY: the pointer is to a local, and the driver checks the address.
+        unsafe { call!(cuIpcGetMemHandle(&mut handle, data as u64)) }.map(|()| bytemuck::cast(handle.reserved))
+    }
+
+    fn import(&self, handle: &Handle) -> Result<(*mut u8, usize)> {
+        let (handle, mut data, mut bytes) = (sys::CUipcMemHandle { reserved: bytemuck::cast(*handle) }, 0, 0);
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        let mut start = 0;
+        // SAFETY: the pointers are to locals, and the driver checks the handle.
+        unsafe {
+            call!(cuIpcOpenMemHandle_v2(&mut data, handle, flags))?;
+            call!(cuMemGetAddressRange_v2(&mut start, &mut bytes, data))?;
+        }
+        Ok((data as *mut u8, bytes - (data - start) as usize))
+    }
+
+    unsafe fn close_import(&self, data: *mut u8) {
+        // SAFETY: the caller's promise, and no kernel runs after the wait.
+        unsafe {
+            sys::cuCtxSynchronize();
+            sys::cuIpcCloseMemHandle(data as u64);
+        }
+    }
+
+    fn reach(&self, other: Device) -> Result<()> {
+        let Device::Cuda(ordinal) = other else { return Err(Error::invalid("device", "an NVIDIA GPU", other)) };
+        // SAFETY: the other context is retained, and never released.
+        match unsafe { sys::cuCtxEnablePeerAccess(Self::open(ordinal)?.context as _, 0) } {
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            result => status("cuCtxEnablePeerAccess", result),
         }
     }
 

@@ -9,7 +9,6 @@ use fbgemm_core::Result;
 use libloading::Library;
 use std::ffi::{c_int, c_void};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::Arc;
 
 /// Without contraction every compiler rounds alike, and kernels say `mul_add` where they want it.
@@ -21,27 +20,11 @@ const VERSIONS: [(i32, &str); 2] = [(13, "nvidia/cu13/lib"), (12, "nvidia/cuda_n
 /// The newest NVRTC whose output the driver, if there is one, can load.
 pub fn compiler() -> Result<Arc<dyn Compiler>> {
     let newest = super::driver::version().ok().map(|version| version / 1000);
-    let versions = || VERSIONS.into_iter().filter(move |(major, _)| newest.is_none_or(|newest| *major <= newest));
-    let file = |major: i32| PathBuf::from(format!("libnvrtc.so.{major}"));
-
-    let on_the_path = versions().map(|(major, _)| file(major));
-    let toolkits =
-        ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
-    let folders = toolkits.chain(["/usr/local/cuda".into()]).flat_map(|root| [root.join("lib64"), root.join("lib")]);
-    let in_toolkits = folders.flat_map(|folder| versions().map(move |(major, _)| folder.join(file(major))));
-    let from_pip = std::iter::once_with(python_package_folders)
-        .flatten()
-        .flat_map(|site| versions().map(move |(major, folder)| site.join(folder).join(file(major))));
-
+    let versions = VERSIONS.into_iter().filter(|(major, _)| newest.is_none_or(|newest| *major <= newest));
+    let files: Vec<_> = versions.map(|(major, folder)| (format!("libnvrtc.so.{major}"), folder)).collect();
     let package = if newest == Some(12) { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
     let advice = format!("run `pip install {package}`, install the CUDA toolkit");
-    Ok(Arc::new(open_first("NVRTC", &advice, on_the_path.chain(in_toolkits).chain(from_pip), load)?))
-}
-
-fn python_package_folders() -> Vec<PathBuf> {
-    let script = "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep='\\n')";
-    let output = Command::new("python3").args(["-c", script]).output().map(|output| output.stdout).unwrap_or_default();
-    String::from_utf8_lossy(&output).lines().map(PathBuf::from).collect()
+    Ok(Arc::new(open_first("NVRTC", &advice, crate::library_paths(&files), load)?))
 }
 
 fn load(path: PathBuf) -> Result<Rtc<c_void>, libloading::Error> {

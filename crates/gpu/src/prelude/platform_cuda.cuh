@@ -44,6 +44,22 @@ DEVICE void fence_for_blocks() { __threadfence(); }
 // Starts to fetch the cache line with this address, which must be inside a tensor.
 DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 DEVICE void fence_for_host() { __threadfence_system(); }
+// A word that GPUs exchange while they run. Whoever loads a value also sees what was written before it was stored,
+// by that thread or by those that it had waited for at a barrier.
+DEVICE u64 load_acquire(const u64* at) {
+    u64 value;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+    return value;
+}
+DEVICE void store_release(u64* at, u64 value) {
+    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+// The clock of a loop that waits for another GPU. It may tick as seldom as once in a microsecond.
+DEVICE u64 waiting_nanoseconds() {
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
 
 // Says that a pointer is to global memory, where the compiler cannot see that.
 template <class T> DEVICE T* in_global(T* pointer) {

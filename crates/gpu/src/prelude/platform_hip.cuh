@@ -52,6 +52,14 @@ DEVICE void store_relaxed(u64* at, u64 value) { __hip_atomic_store(at, value, __
 DEVICE void fence_for_blocks() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
 DEVICE void prefetch(const void*) {}
 DEVICE void fence_for_host() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
+DEVICE u64 load_acquire(const u64* at) { return __hip_atomic_load(at, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM); }
+DEVICE void store_release(u64* at, u64 value) { __hip_atomic_store(at, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM); }
+// Both counters run at 100 MHz.
+#if defined(__GFX11__) || defined(__GFX12__)
+DEVICE u64 waiting_nanoseconds() { return __builtin_amdgcn_s_sendmsg_rtnl(0x83) * 10; }
+#else
+DEVICE u64 waiting_nanoseconds() { return __builtin_amdgcn_s_memrealtime() * 10; }
+#endif
 
 template <class T> DEVICE T* in_global(T* pointer) { return pointer; }
 template <class T> DEVICE T* kept_whole(T* pointer) { return pointer; }

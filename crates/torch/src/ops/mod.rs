@@ -2,7 +2,7 @@
 
 mod bounds_check;
 pub mod cache;
-mod genai;
+pub mod genai;
 mod jagged;
 mod layout;
 mod metrics;

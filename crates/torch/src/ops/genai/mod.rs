@@ -1,15 +1,25 @@
 //! The operators of the GenAI crates.
 
 mod attention;
+mod collectives;
 mod moe;
+pub mod nccl;
 mod products;
 mod quantizers;
+pub mod ranks;
 
 use crate::stack::Operator;
 use fbgemm::genai::quantize::Quantized;
 use fbgemm::{Error, Result, Tensor};
 
-pub static GROUPS: &[&[Operator]] = &[attention::OPERATORS, moe::OPERATORS, products::OPERATORS, quantizers::OPERATORS];
+pub static GROUPS: &[&[Operator]] = &[
+    attention::OPERATORS,
+    collectives::OPERATORS,
+    moe::OPERATORS,
+    nccl::OPERATORS,
+    products::OPERATORS,
+    quantizers::OPERATORS,
+];
 
 /// The codes and the scales of a quantizer that works its scales out.
 fn pair(quantized: Quantized) -> Result<(Tensor, Tensor)> {

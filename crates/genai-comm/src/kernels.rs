@@ -1,0 +1,25 @@
+// This crate's kernels.
+
+use fbgemm_codegen::{Catalog, Family, Source, source};
+
+fbgemm_codegen::pack!();
+
+static BIAS: Source = source!("", "bias.cuh", [fbgemm_gpu::kernels::VECTORS]);
+
+// Neither has variants, so that a group can load them before its ranks start to wait for each other.
+pub static ADD_BIAS: Family = Family {
+    source: source!("nccl/", "add_bias.cu", [BIAS]),
+    entries: &["add_bias"],
+    constants: &[],
+    hopper_only: false,
+    pack: PACK,
+};
+
+pub static REDUCE: Family = Family {
+    source: source!("peers/", "reduce.cu", [BIAS, source!("peers/", "channel.cuh", [fbgemm_gpu::kernels::FAULTS])]),
+    entries: &["reduce_over_peers"],
+    ..ADD_BIAS
+};
+
+/// Every family of this crate.
+pub static CATALOG: Catalog = Catalog { module: "genai-comm", families: &[&ADD_BIAS, &REDUCE], common: Vec::new };

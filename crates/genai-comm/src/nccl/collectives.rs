@@ -1,0 +1,124 @@
+//! The calls that NCCL has for all ranks together.
+
+use super::library::{BYTES, NUMBERS, SUM};
+use super::{Communicator, rank_among};
+use crate::kernels::ADD_BIAS;
+use crate::sum::{AllReduce, Bias, alike};
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{Context, Result, View, ViewMut};
+use fbgemm_gpu::Grid;
+use std::ffi::c_int;
+
+#[repr(C)]
+struct AddBias {
+    sums: *mut u8,
+    len: usize,
+    bias: Bias,
+    dtype: u32,
+}
+
+/// NCCL's number for the type of `target`, if it adds that.
+fn number(target: &View<'_>) -> Result<c_int> {
+    validate::dtype("target", target, &NUMBERS.map(|(dtype, _)| dtype))?;
+    Ok(NUMBERS.iter().find(|(dtype, _)| *dtype == target.dtype()).map_or(BYTES, |&(_, number)| number))
+}
+
+pub(super) fn bytes(view: &View<'_>) -> usize {
+    view.len() * view.dtype().size()
+}
+
+impl Communicator {
+    /// Sums floats of 16 bits or more, or integers of 8, 32 or 64, in an order of NCCL's choice. A bias is added
+    /// to the rounded sum.
+    ///
+    /// # Errors
+    /// If the tensors do not fit each other or this rank's GPU, or NCCL fails.
+    #[doc(alias = "nccl_allreduce")]
+    pub fn all_reduce(&mut self, context: &Context, sum: AllReduce<'_>) -> Result<()> {
+        self.run(context, "all_reduce", |Self { nccl, raw, .. }, queue| {
+            let mut sum = sum.checked(context, &NUMBERS.map(|(dtype, _)| dtype))?;
+            let (sums, target) = (sum.target.as_mut_ptr(), sum.target.view());
+            let (len, number) = (target.len(), number(&target)?);
+            let params = AddBias { sums, len, bias: sum.bias(), dtype: target.dtype() as u32 };
+            // SAFETY: source and target have `len` elements of this type, which is a float if there is a bias.
+            unsafe {
+                nccl.check((nccl.all_reduce)(sum.source(), sums, len, number, SUM, *raw, queue.stream().0))?;
+                if params.bias.len > 0 {
+                    queue.launch(ADD_BIAS.general(), "add_bias", Grid::covering(len, 8 * 256, 256), &params)?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Cuts the sum of the ranks' sources into equal parts, and gives each rank the part of its number.
+    ///
+    /// # Errors
+    /// As for [`Communicator::all_reduce`].
+    #[doc(alias = "nccl_reducescatter")]
+    pub fn reduce_scatter<'a>(
+        &mut self,
+        context: &Context,
+        source: impl Into<View<'a>>,
+        target: impl Into<ViewMut<'a>>,
+    ) -> Result<()> {
+        let (source, mut target) = (source.into(), target.into());
+        self.run(context, "reduce_scatter", |Self { nccl, raw, ranks, .. }, queue| {
+            let (len, number) = (target.view().len(), number(&target.view())?);
+            alike(context, &source, &target.view())?;
+            validate::len("source", &source, len.saturating_mul(*ranks))?;
+            let source = Dense::new(context, source)?;
+            let (from, to) = (source.view().as_ptr(), target.as_mut_ptr());
+            // SAFETY: the source has `len` elements for each rank, and the target has `len`.
+            nccl.check(unsafe { (nccl.reduce_scatter)(from, to, len, number, SUM, *raw, queue.stream().0) })
+        })
+    }
+
+    /// Fills `target` with the ranks' sources in order. They may have any type.
+    ///
+    /// # Errors
+    /// As for [`Communicator::all_reduce`].
+    #[doc(alias = "nccl_allgather")]
+    pub fn all_gather<'a>(
+        &mut self,
+        context: &Context,
+        source: impl Into<View<'a>>,
+        target: impl Into<ViewMut<'a>>,
+    ) -> Result<()> {
+        let (source, mut target) = (source.into(), target.into());
+        self.run(context, "all_gather", |Self { nccl, raw, ranks, .. }, queue| {
+            alike(context, &source, &target.view())?;
+            validate::len("target", &target.view(), source.len().saturating_mul(*ranks))?;
+            let (bytes, source) = (bytes(&source), Dense::new(context, source)?);
+            let (from, to) = (source.view().as_ptr(), target.as_mut_ptr());
+            // SAFETY: the source has `bytes`, and the target has as many for each rank.
+            nccl.check(unsafe { (nccl.all_gather)(from, to, bytes, BYTES, *raw, queue.stream().0) })
+        })
+    }
+
+    /// Copies the source of the rank `root` to every rank's target. The other ranks' sources are not looked at.
+    ///
+    /// # Errors
+    /// As for [`Communicator::all_reduce`], or if there is no such rank.
+    #[doc(alias = "nccl_broadcast")]
+    pub fn broadcast<'a>(
+        &mut self,
+        context: &Context,
+        source: impl Into<View<'a>>,
+        root: usize,
+        target: impl Into<ViewMut<'a>>,
+    ) -> Result<()> {
+        let (source, mut target) = (source.into(), target.into());
+        self.run(context, "broadcast", |Self { nccl, raw, rank, ranks, .. }, queue| {
+            let (is_root, root, to) = (root == *rank, rank_among("root", root, *ranks)?, target.as_mut_ptr());
+            let source = if is_root { source } else { target.view() };
+            alike(context, &source, &target.view())?;
+            validate::len("source", &source, target.view().len())?;
+            let (bytes, source) = (bytes(&source), Dense::new(context, source)?);
+            // SAFETY: both have `bytes`.
+            nccl.check(unsafe {
+                (nccl.broadcast)(source.view().as_ptr(), to, bytes, BYTES, root, *raw, queue.stream().0)
+            })
+        })
+    }
+}

@@ -1,0 +1,112 @@
+//! The memory that ranks write to each other.
+
+use super::launch::{MAX_RANKS, MIN_SLOTS_BYTES, SIGNAL_BYTES};
+use super::{PeerGroup, check_device};
+use crate::kernels::REDUCE;
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, Device, Error, Result};
+use fbgemm_gpu::driver::Handle;
+use fbgemm_gpu::{Queue, SharedMemory};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A rank's part of the memory of a [`PeerGroup`], before it joins one.
+pub struct PeerBuffer {
+    memory: Arc<SharedMemory>,
+    device: Device,
+}
+
+impl PeerBuffer {
+    /// `bytes` of memory on the context's GPU, the same number on every rank, and at least 8 KiB. A tensor that does
+    /// not fit takes several rounds: with `ranks` ranks, a round of a one-shot all-reduce takes `bytes / 2 / ranks`.
+    ///
+    /// # Errors
+    /// If the context is not on an NVIDIA GPU, or that lacks the memory.
+    pub fn new(context: &Context, bytes: usize) -> Result<Self> {
+        validate::operator("PeerBuffer::new", || {
+            if bytes < MIN_SLOTS_BYTES {
+                return Err(Error::invalid("bytes", format_args!("at least {MIN_SLOTS_BYTES}"), bytes));
+            }
+            let queue = Queue::open(context)?;
+            let memory = queue.allocate_shared(bytes.saturating_add(SIGNAL_BYTES))?;
+            // Before the handles go round, so that no rank waits in a kernel while another compiles it.
+            queue.load(REDUCE.general())?;
+            Ok(Self { memory, device: context.device() })
+        })
+    }
+
+    /// What the other ranks need to reach this buffer.
+    pub fn handle(&self) -> BufferHandle {
+        BufferHandle(self.memory.handle())
+    }
+}
+
+#[doc(hidden)]
+impl PeerBuffer {
+    /// The address of the bytes that were asked for, and what keeps them allocated.
+    pub fn slots(&self) -> (*mut u8, Arc<SharedMemory>) {
+        (self.memory.data().wrapping_add(SIGNAL_BYTES), self.memory.clone())
+    }
+
+    /// As `PeerGroup::join`, for a caller that drops the buffer if this succeeds.
+    pub fn join(&self, context: &Context, rank: usize, handles: &[BufferHandle]) -> Result<PeerGroup> {
+        check_handles(self, rank, handles)?;
+        check_device(context, self.device)?;
+        let (queue, bytes) = (Queue::open(context)?, self.memory.bytes());
+        let open = |(other, handle): (usize, &BufferHandle)| {
+            let invalid = |expected: &str, found: String| Error::invalid(format!("handles[{other}]"), expected, found);
+            let refused = |why| invalid("of a buffer that this GPU reaches", format!("refused: {why}"));
+            let memory = queue.open_shared(&handle.0).map_err(refused)?;
+            if memory.bytes() < bytes {
+                let found = format!("of one with {} bytes less", bytes - memory.bytes());
+                return Err(invalid("of a buffer as large as this rank's", found));
+            }
+            Ok(memory)
+        };
+        let (buffers, time_limit) =
+            (handles.iter().enumerate().map(open).collect::<Result<_>>()?, Duration::from_secs(60));
+        Ok(PeerGroup { buffers, rank, device: self.device, time_limit, latest: None, is_captured: false })
+    }
+}
+
+fn check_handles(buffer: &PeerBuffer, rank: usize, handles: &[BufferHandle]) -> Result<()> {
+    let count = handles.len();
+    if !(1..=MAX_RANKS).contains(&count) {
+        return Err(Error::invalid("handles", format_args!("of 1 to {MAX_RANKS} ranks"), format_args!("of {count}")));
+    }
+    let own = handles.get(rank).ok_or_else(|| Error::invalid("rank", format_args!("below {count}"), rank))?;
+    if *own != buffer.handle() {
+        return Err(Error::invalid(format_args!("handles[{rank}]"), "that of this rank's buffer", "another"));
+    }
+    match (1..count).find(|&other| handles[..other].contains(&handles[other])) {
+        Some(other) => Err(Error::invalid(format_args!("handles[{other}]"), "distinct", "that of an earlier rank")),
+        None => Ok(()),
+    }
+}
+
+impl fmt::Debug for PeerBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PeerBuffer({} bytes on {})", self.memory.bytes() - SIGNAL_BYTES, self.device)
+    }
+}
+
+/// Names a [`PeerBuffer`] to any process of the same host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BufferHandle(Handle);
+
+impl BufferHandle {
+    /// The form to send to another process.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// Reads what [`BufferHandle::as_bytes`] gave.
+    ///
+    /// # Errors
+    /// If the length is wrong.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let wrong = |_| Error::invalid("handle", "64 bytes long", format_args!("{} bytes long", bytes.len()));
+        bytes.try_into().map(Self).map_err(wrong)
+    }
+}

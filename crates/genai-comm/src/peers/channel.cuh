@@ -1,0 +1,101 @@
+// How the blocks of the same number on all ranks pass data to each other. `launch.rs` is the other side.
+//
+// Each rank has one buffer, which all can write. After its `Signals`, it holds `[channel][half][sender]` slots. In a
+// step, a block writes its slot in every rank's buffer, announces that, waits for the others, and reads its own
+// buffer. So data crosses a link only by stores, which do not wait for it.
+//
+// Steps alternate between the halves. Whoever has announced a step has read the one before, so a half is free again
+// two steps later without a second wait. The count of steps lives in the buffer, where a graph's replay advances it.
+#pragma once
+#include "faults.cuh"
+
+constexpr u32 MAX_RANKS = 8, CHANNELS = 24, SIGNAL_BYTES = 8192;
+constexpr u64 TOO_LATE = 1, OTHER_CALL = 2;
+
+struct Signals {
+    // The sender's latest step in the upper half of the word, and the signature of its call in the lower.
+    u64 arrivals[CHANNELS][2][MAX_RANKS];
+    u64 steps[CHANNELS];
+    // Zero while the group works. Else a byte each for the reason, the rank at fault and the rank that saw it.
+    u64 failure;
+};
+static_assert(sizeof(Signals) <= SIGNAL_BYTES, "the slots follow the signals");
+
+struct Peers {
+    u8* buffers[MAX_RANKS];
+    u64 limit_nanoseconds;
+    FaultSink faults;
+    u32 rank, ranks, slot_bytes, signature;
+
+    DEVICE Signals* signals(u32 owner) const { return (Signals*)in_global(buffers[owner]); }
+};
+
+// The whole block makes every call.
+struct Channel {
+    const Peers& peers;
+    // In shared memory.
+    u64* failure;
+    u32 step;
+    bool works;
+
+    DEVICE static Channel open(const Peers& peers, u64* failure) {
+        Signals* own = peers.signals(peers.rank);
+        if (thread_id() == 0) *failure = load_acquire(&own->failure);
+        u32 step = (u32)own->steps[block_id()];
+        sync_block();
+        return {peers, failure, step, *failure == 0};
+    }
+
+    // Where this step's data for `receiver` goes.
+    DEVICE u8* outbox(u32 receiver) const { return slot(receiver, step + 1, peers.rank); }
+    // Where the data from `sender` is, after `exchange`.
+    DEVICE const u8* inbox(u32 sender) const { return slot(peers.rank, step, sender); }
+
+    DEVICE void exchange() {
+        if (!works) return;
+        ++step;
+        u32 other = thread_id();
+        u64 word = (u64)step << 32 | peers.signature;
+        sync_block();
+        if (other < peers.ranks) store_release(arrival(other, peers.rank), word);
+        // No thread may start to wait while another still has to announce.
+        sync_block();
+        u64 failed = other < peers.ranks ? wait_for(other, word) : 0;
+        if (failed) atomic_compare_exchange(failure, (u64)0, failed);
+        sync_block();
+        works = *failure == 0;
+    }
+
+    DEVICE void close() const {
+        if (thread_id() != 0) return;
+        peers.signals(peers.rank)->steps[block_id()] = step;
+        if (!works) peers.faults.report(*failure & 255, *failure >> 8 & 255, *failure >> 16, peers.limit_nanoseconds);
+    }
+
+    DEVICE u8* slot(u32 owner, u32 of_step, u32 sender) const {
+        u32 place = (block_id() * 2 + of_step % 2) * peers.ranks + sender;
+        return in_global(peers.buffers[owner]) + SIGNAL_BYTES + wide_product(place, peers.slot_bytes);
+    }
+
+    DEVICE u64* arrival(u32 owner, u32 sender) const { return &peers.signals(owner)->arrivals[block_id()][step % 2][sender]; }
+
+    // Zero, or the group's failure.
+    DEVICE u64 wait_for(u32 sender, u64 word) const {
+        for (u64 start = waiting_nanoseconds();;) {
+            // The clock is read first, so that the time which this block spends preempted counts against nobody.
+            bool late = (i64)(waiting_nanoseconds() - start) > (i64)peers.limit_nanoseconds;
+            u64 seen = load_acquire(arrival(peers.rank, sender));
+            if (seen == word) return 0;
+            if (u64 known = load_acquire(&peers.signals(peers.rank)->failure)) return known;
+            if (seen >> 32 == word >> 32) return fail(OTHER_CALL, sender);
+            if (late) return fail(TOO_LATE, sender);
+        }
+    }
+
+    // Tells every rank, so that none waits for its own limit, in this call or a later one.
+    DEVICE u64 fail(u64 reason, u32 culprit) const {
+        u64 failed = reason | culprit << 8 | peers.rank << 16;
+        for (u32 owner = 0; owner < peers.ranks; ++owner) store_release(&peers.signals(owner)->failure, failed);
+        return failed;
+    }
+};

@@ -1,0 +1,98 @@
+//! The groups that this process is a rank of. FBGEMM's collectives name them only by their tensors' GPU and a number.
+
+use crate::handles::lock;
+use crate::{contexts, runtime_error, shim};
+use fbgemm::genai::comm::{BufferHandle, PeerBuffer, PeerGroup};
+use fbgemm::{Context, Device, Error, Result, View};
+use fbgemm_gpu::SharedMemory;
+use pyo3::prelude::*;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+const TIME_LIMIT: &str = "FBGEMM_RS_COLLECTIVE_SECONDS";
+
+pub fn time_limit() -> Result<Duration> {
+    let Some(text) = std::env::var(TIME_LIMIT).ok().filter(|text| !text.is_empty()) else {
+        return Ok(Duration::from_secs(60));
+    };
+    let limit = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    limit.filter(|limit| !limit.is_zero()).ok_or_else(|| Error::invalid(TIME_LIMIT, "a positive number", text))
+}
+
+/// Groups of one kind, by GPU and number. Each has its own lock, since ranks in one process wait for each other.
+pub struct Groups<T>(Mutex<Vec<Entry<T>>>);
+
+type Entry<T> = ((Device, i64), Arc<Mutex<T>>);
+
+impl<T> Groups<T> {
+    pub const fn new() -> Self {
+        Self(Mutex::new(Vec::new()))
+    }
+
+    pub fn set(&self, device: Device, number: i64, group: T) {
+        let mut all = lock(&self.0);
+        let replaced = all.iter().position(|(key, _)| *key == (device, number)).map(|at| all.swap_remove(at));
+        all.push(((device, number), Arc::new(Mutex::new(group))));
+        // Dropping a group waits for its work.
+        drop(all);
+        drop(replaced);
+    }
+
+    pub fn get(&self, device: Device, number: i64) -> Option<Arc<Mutex<T>>> {
+        lock(&self.0).iter().find(|(key, _)| *key == (device, number)).map(|(_, group)| group.clone())
+    }
+}
+
+pub static PEERS: Groups<PeerGroup> = Groups::new();
+
+/// What `car_tensor` has made, by address. A buffer is taken out when it joins a group.
+static BUFFERS: Mutex<BTreeMap<usize, (BufferHandle, Option<PeerBuffer>)>> = Mutex::new(BTreeMap::new());
+
+/// The memory of a tensor from `car_tensor`.
+#[pyclass(frozen, module = "fbgemm_gpu._native")]
+pub struct PeerMemory {
+    #[pyo3(get)]
+    address: usize,
+    #[pyo3(get)]
+    bytes: usize,
+    _memory: Arc<SharedMemory>,
+}
+
+#[pymethods]
+impl PeerMemory {
+    #[new]
+    fn new(python: Python<'_>, ordinal: u32, bytes: usize) -> PyResult<Self> {
+        let buffer = python.detach(|| PeerBuffer::new(&contexts::current(shim::gpu(ordinal))?, bytes));
+        let buffer = buffer.map_err(|error| runtime_error(error.called_as("car_tensor")))?;
+        let (data, _memory) = buffer.slots();
+        lock(&BUFFERS).insert(data.addr(), (buffer.handle(), Some(buffer)));
+        Ok(Self { address: data.expose_provenance(), bytes, _memory })
+    }
+}
+
+impl Drop for PeerMemory {
+    fn drop(&mut self) {
+        lock(&BUFFERS).remove(&self.address);
+    }
+}
+
+pub fn handle(name: &str, tensor: View<'_>) -> Result<BufferHandle> {
+    let known = lock(&BUFFERS).get(&tensor.as_ptr().addr()).map(|(handle, _)| *handle);
+    let other = || format!("another {}{:?} on {}", tensor.dtype(), tensor.shape(), tensor.device());
+    known.ok_or_else(|| Error::invalid(name, "a tensor from car_tensor", other()))
+}
+
+/// Makes the group of the context's GPU. A buffer that is refused here can still join another.
+pub fn join(context: &Context, tensor: View<'_>, rank: usize, handles: &[BufferHandle]) -> Result<()> {
+    let (limit, address) = (time_limit()?, tensor.as_ptr().addr());
+    handle("local_buffer", tensor)?;
+    let mut buffers = lock(&BUFFERS);
+    let used = || Error::invalid("local_buffer", "a new tensor from car_tensor", "one that has joined a group");
+    let unused = &mut buffers.get_mut(&address).ok_or_else(used)?.1;
+    let group = unused.as_ref().ok_or_else(used)?.join(context, rank, handles)?;
+    *unused = None;
+    drop(buffers);
+    PEERS.set(context.device(), 0, group.with_time_limit(limit));
+    Ok(())
+}
