@@ -11,3 +11,5 @@ open_source: bool = True
 #: The release of FBGEMM_GPU whose interface this has, which is what programs that read it want to know.
 __version__: str = "1.6.0"
 fbgemm_rs_version: str = _native.VERSION
+
+__all__ = ["faults", "fbgemm_rs_version", "open_source", "sparse_ops"]

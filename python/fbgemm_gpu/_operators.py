@@ -8,9 +8,12 @@ from . import _native
 LIBRARIES = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace in ("fbgemm", "fbgemm_rs")}
 #: The operators in each namespace.
 NAMES: dict[str, list[str]] = {namespace: [] for namespace in LIBRARIES}
+#: Every schema, after its namespace.
+SCHEMAS: list[str] = []
 
 
 def define(namespace: str, schema: str) -> None:
+    SCHEMAS.append(f"{namespace}::{schema}")
     NAMES[namespace].append(LIBRARIES[namespace].define(schema, tags=(torch.Tag.pt2_compliant_tag,)))
 
 

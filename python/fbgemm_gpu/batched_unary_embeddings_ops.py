@@ -5,6 +5,8 @@ import itertools
 import torch
 from torch import Tensor
 
+__all__ = ["BatchedUnaryEmbeddingBag"]
+
 
 class BatchedUnaryEmbeddingBag(torch.nn.Module):
     """`num_tasks` sets of tables with `hash_sizes` rows, all in the parameter `weight`.

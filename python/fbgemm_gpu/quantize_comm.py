@@ -11,6 +11,8 @@ from .quantize_utils import RoundingMode
 from .split_embedding_configs import SparseType
 from .split_table_batched_embeddings_ops_common import round_up
 
+__all__ = ["MX_GROUP_SIZE_DEFAULT", "QuantizationContext", "QuantizedCommCodec", "ROW_DIM_DEFAULT"]
+
 ROW_DIM_DEFAULT = 32
 MX_GROUP_SIZE_DEFAULT = 32
 

@@ -8,6 +8,24 @@ from torch import Tensor
 
 from .split_embedding_configs import FP8QuantizationConfig, SparseType
 
+__all__ = [
+    "RoundingMode",
+    "TORCH_BFLOAT16_MAX",
+    "TORCH_BFLOAT16_MIN",
+    "TORCH_HALF_MAX",
+    "TORCH_HALF_MIN",
+    "bf16_to_fp32",
+    "fp16_to_fp32",
+    "fp32_to_bf16_with_clamp",
+    "fp32_to_fp16_with_clamp",
+    "fp32_to_hfp8_with_clamp",
+    "fp32_to_mx4",
+    "hfp8_to_fp32",
+    "measure_fp16_quant_error",
+    "mx4_to_float",
+    "mx4_to_fp32",
+]
+
 TORCH_HALF_MIN: float = torch.finfo(torch.float16).min
 TORCH_HALF_MAX: float = torch.finfo(torch.float16).max
 TORCH_BFLOAT16_MIN: float = torch.finfo(torch.bfloat16).min

@@ -10,6 +10,14 @@ from typing import Generic, TypeVar
 
 import torch
 
+__all__ = [
+    "AsyncSeriesTimer",
+    "StdLogStatsReporter",
+    "StdLogStatsReporterConfig",
+    "TBEStatsReporter",
+    "TBEStatsReporterConfig",
+]
+
 _LOG = logging.getLogger(__name__)
 _Context = TypeVar("_Context")
 

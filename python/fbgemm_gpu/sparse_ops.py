@@ -19,6 +19,8 @@ from ._ops import (  # noqa: F401
 )
 from ._ops.register import shapes
 
+__all__: list[str] = []
+
 
 @shapes("bounds_check_indices")
 def _bounds_check_indices(*args: object, **kwargs: object) -> None:

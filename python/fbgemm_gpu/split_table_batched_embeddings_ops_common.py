@@ -3,6 +3,22 @@
 import enum
 from typing import NamedTuple, TypeVar
 
+__all__ = [
+    "BackendType",
+    "BoundsCheckMode",
+    "CacheAlgorithm",
+    "ComputeDevice",
+    "EmbeddingLocation",
+    "EvictionPolicy",
+    "KVZCHParams",
+    "KVZCHTBEConfig",
+    "MultiPassPrefetchConfig",
+    "PoolingMode",
+    "RecordCacheMetrics",
+    "SplitState",
+    "round_up",
+]
+
 _Member = TypeVar("_Member", bound=enum.Enum)
 
 

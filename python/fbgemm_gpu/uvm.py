@@ -5,6 +5,8 @@ import enum
 import torch
 from torch import Tensor
 
+__all__ = ["cudaMemAdvise", "cudaMemPrefetchAsync", "cudaMemoryAdvise"]
+
 
 class cudaMemoryAdvise(enum.Enum):  # noqa: N801
     cudaMemAdviseSetReadMostly = 1

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from ..quantize_utils import RoundingMode
 
+__all__ = ["dequantize_mx", "quantize_mx"]
+
 
 def quantize_mx(
     input: Tensor,

@@ -7,6 +7,16 @@ from torch import Tensor
 
 from ..gemm.triton_gemm.fp8_gemm import quantize_fp8_row
 
+__all__ = [
+    "int4_row_quantize",
+    "int4_row_quantize_zp",
+    "pack_int4",
+    "quantize_fp8_row",
+    "quantize_int4_preshuffle",
+    "scale_nvfp4_quant",
+    "shuffle_slice",
+]
+
 _ops = torch.ops.fbgemm_rs
 
 

@@ -13,6 +13,8 @@ from ..._inference.layout import Spec
 from ..._inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 from ...split_table_batched_embeddings_ops_common import EmbeddingLocation
 
+__all__ = ["KVEmbeddingInference"]
+
 _STAND_INS = 251
 
 

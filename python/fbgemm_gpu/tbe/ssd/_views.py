@@ -9,7 +9,8 @@ from ... import _native
 from ..._tbe.optimizer import Optimizer
 from ..._tbe.plan import Plan
 from ...split_table_batched_embeddings_ops_common import KVZCHParams
-from .utils.partially_materialized_tensor import PartiallyMaterializedTensor, Rows
+from ._rows import Rows
+from .utils.partially_materialized_tensor import PartiallyMaterializedTensor
 
 Tensors = list[Tensor]
 

@@ -26,6 +26,8 @@ from ...split_table_batched_embeddings_ops_common import (
 from ._eviction import Eviction, now, physical_memory
 from ._views import StoredViews
 
+__all__ = ["ASSOC", "SSDTableBatchedEmbeddingBags"]
+
 #: The rows that each of `cache_sets` stands for.
 ASSOC = 32
 #: What the store needs for a row beside its values.

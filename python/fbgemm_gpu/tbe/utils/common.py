@@ -4,6 +4,8 @@ from typing import TypeVar
 
 import torch
 
+__all__ = ["get_device", "to_device"]
+
 _Movable = TypeVar("_Movable", torch.Tensor, torch.nn.Module)
 
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .common import to_device
 
+__all__ = ["b_indices", "get_table_batched_offsets_from_dense"]
+
 
 def get_table_batched_offsets_from_dense(
     merged_indices: Tensor, L: int | None = None, total_B: int | None = None, use_cpu: bool = False

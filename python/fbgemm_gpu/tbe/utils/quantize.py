@@ -6,6 +6,8 @@ from torch import Tensor
 from ...split_embedding_configs import QuantizationConfig, SparseType
 from .common import to_device
 
+__all__ = ["dequantize_embs", "fake_quantize_embs", "quantize_embs"]
+
 _ops = torch.ops.fbgemm
 _INTEGERS = (SparseType.INT8, SparseType.INT4, SparseType.INT2)
 _FLOATS = (SparseType.FP32, SparseType.FP16, SparseType.BF16)

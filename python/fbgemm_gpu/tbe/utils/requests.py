@@ -8,6 +8,8 @@ from torch import Tensor
 from ..._tbe.unsupported import require_defaults
 from .common import get_device
 
+__all__ = ["TBERequest", "generate_requests"]
+
 
 @dataclass
 class TBERequest:

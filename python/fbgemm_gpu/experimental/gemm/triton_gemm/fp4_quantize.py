@@ -5,6 +5,8 @@ from torch import Tensor
 
 from ...gen_ai.quantize import scale_nvfp4_quant
 
+__all__ = ["triton_quantize_mx4_unpack", "triton_scale_nvfp4_quant"]
+
 
 def _require(name: str, **options: tuple[object, object]) -> None:
     for option, (found, only) in options.items():

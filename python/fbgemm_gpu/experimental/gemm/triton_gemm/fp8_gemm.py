@@ -7,6 +7,26 @@ from torch import Tensor
 
 from ...._ops.genai_products import multiply
 
+__all__ = [
+    "dequantize_fp8_block",
+    "dequantize_fp8_packed_row",
+    "dequantize_fp8_row",
+    "get_fp8_constants",
+    "matmul_fp8_block",
+    "matmul_fp8_row",
+    "quantize_fp8_block",
+    "quantize_fp8_group",
+    "quantize_fp8_packed_row",
+    "quantize_fp8_packed_row_raw",
+    "quantize_fp8_row",
+    "scale_fp8_row",
+    "to_mxfp8",
+    "triton_quantize_fp8_block",
+    "triton_quantize_fp8_group",
+    "triton_quantize_fp8_packed_row",
+    "triton_quantize_fp8_row",
+]
+
 _ops = torch.ops.fbgemm_rs
 _CEIL = 4
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ...._ops.genai_products import multiply
 
+__all__ = ["grouped_gemm", "grouped_gemm_fp8_rowwise"]
+
 
 def _grouped(
     name: str, x: Tensor, w: Tensor, sizes: Tensor, output: Tensor | None, indices: Tensor | None, **options: Any

@@ -2,5 +2,7 @@
 
 import torch
 
+__all__ = ["silu_mul", "silu_mul_quant"]
+
 silu_mul = torch.ops.fbgemm.silu_mul
 silu_mul_quant = torch.ops.fbgemm.silu_mul_quant

@@ -2,5 +2,7 @@
 
 import torch
 
+__all__ = ["combine_shuffling", "split_shuffling"]
+
 combine_shuffling = torch.ops.fbgemm.combine_shuffling
 split_shuffling = torch.ops.fbgemm.split_shuffling
