@@ -108,11 +108,6 @@ impl Suite {
         self.on(CPUS.iter().chain(GPUS.iter().filter(is_cheap)), name, Arc::new(body));
     }
 
-    /// Adds a test for every SIMD level.
-    pub fn on_cpus(&mut self, name: &str, body: impl Fn(&Context) + Send + Sync + 'static) {
-        self.on(CPUS.iter(), name, Arc::new(body));
-    }
-
     /// Adds a test for the emulator and the real GPUs.
     pub fn on_gpus(&mut self, name: &str, body: impl Fn(&Context) + Send + Sync + 'static) {
         self.on(GPUS.iter(), name, Arc::new(body));

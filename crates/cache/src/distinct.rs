@@ -25,8 +25,7 @@ impl Distinct {
         Checked::new(context, plan, batch)?;
         let ((indices, offsets, _, sizes), host) = (batch.parts(), host_context(context));
         let (indices, offsets) = (on_host(context, indices)?, on_host(context, offsets)?);
-        let batch = Batch::new(indices.view(), offsets.view());
-        let checked = Checked::new(&host, plan, &sizes.map_or(batch, |sizes| batch.with_batch_sizes(sizes)))?;
+        let checked = Checked::new(&host, plan, &Batch::from_parts(indices.view(), offsets.view(), None, sizes))?;
         let batch = HostBatch::new(&host, &checked)?;
 
         // Each table's lookups, as ids and positions.

@@ -24,6 +24,7 @@
 //! # Ok::<(), fbgemm_core::Error>(())
 //! ```
 
+mod experts;
 mod gather;
 #[cfg(feature = "gpu")]
 mod kernels;

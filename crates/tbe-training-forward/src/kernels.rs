@@ -5,12 +5,12 @@ use fbgemm_codegen::{Catalog, Constant, FLOAT_TYPES, Family, Kernel, OFF_AND_ON,
 fbgemm_codegen::pack!();
 
 static LOOKUP: Source = source!(
-    "gpu/",
+    "lookup/",
     "lookup.cuh",
     [fbgemm_tbe_common::internal::STREAM, fbgemm_tbe_common::internal::SAVED, fbgemm_gpu::kernels::VECTORS]
 );
-static POOL_BAGS: Source = source!("gpu/", "pool.cuh", [LOOKUP]);
-static GATHER_ROWS: Source = source!("gpu/", "gather.cuh", [LOOKUP]);
+static POOL_BAGS: Source = source!("lookup/", "pool.cuh", [LOOKUP]);
+static GATHER_ROWS: Source = source!("lookup/", "gather.cuh", [LOOKUP]);
 
 /// The first five are those of `lookup.cuh`, and the rest are for pooling alone.
 const CONSTANTS: &[Constant] = &[
@@ -24,7 +24,7 @@ const CONSTANTS: &[Constant] = &[
 ];
 
 pub static POOL: Family = Family {
-    source: source!("gpu/", "pool.cu", [POOL_BAGS]),
+    source: source!("lookup/", "pool.cu", [POOL_BAGS]),
     entries: &["tbe_pool"],
     constants: CONSTANTS,
     hopper_only: false,
@@ -32,7 +32,7 @@ pub static POOL: Family = Family {
 };
 
 pub static GATHER: Family = Family {
-    source: source!("gpu/", "gather.cu", [GATHER_ROWS]),
+    source: source!("lookup/", "gather.cu", [GATHER_ROWS]),
     entries: &["tbe_gather"],
     constants: CONSTANTS.split_at(5).0,
     hopper_only: false,
@@ -40,7 +40,7 @@ pub static GATHER: Family = Family {
 };
 
 pub static RECHECK: Family = Family {
-    source: source!("gpu/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]),
+    source: source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]),
     entries: &["tbe_recheck"],
     constants: &[],
     hopper_only: false,

@@ -10,7 +10,7 @@ import torch.fx
 from torch import Tensor
 
 from .._row_cache import CacheOptions
-from .._tbe.unsupported import require_defaults
+from .._unsupported import require_defaults
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import (
     BoundsCheckMode,

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from .._unsupported import require_defaults
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import BoundsCheckMode, PoolingMode
 from .base import Tables, zeros
 from .plan import Plan
-from .unsupported import require_defaults
 
 
 class DenseTableBatchedEmbeddingBagsCodegen(Tables):

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from .. import _native
+from .._unsupported import require_defaults
 from ..split_embedding_configs import EmbOptimType
 from .definitions import (
     CounterBasedRegularizationDefinition,
@@ -13,7 +14,6 @@ from .definitions import (
     GradSumDecay,
     WeightDecayMode,
 )
-from .unsupported import require_defaults
 
 # The native algorithm, and its momentum slots: their names in `get_optimizer_state`, and whether they are row-wise.
 _ALGORITHMS: dict[EmbOptimType, tuple[str, dict[str, bool]]] = {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._row_cache import CacheOptions
+from .._unsupported import require_defaults
 from ..runtime_monitor import TBEStatsReporterConfig
 from ..split_embedding_configs import EmbOptimType, SparseType
 from ..split_table_batched_embeddings_ops_common import (
@@ -33,7 +34,6 @@ from .reports import report_forward
 from .shared_output import place
 from .storage import Placement, Spec, choose_device
 from .tiers import Tiers
-from .unsupported import require_defaults
 
 
 def _require_below(name: str, value: int, bound: int) -> None:

@@ -90,9 +90,7 @@ struct Compact {
 
 impl Compact {
     fn batch<'a>(&'a self, weights: Option<View<'a>>) -> Batch<'a> {
-        let batch = Batch::new(&self.distinct.indices, &self.distinct.offsets);
-        let batch = weights.map_or(batch, |weights| batch.with_weights(weights));
-        self.sizes.as_ref().map_or(batch, |sizes| batch.with_batch_sizes(sizes))
+        Batch::from_parts(self.distinct.indices.view(), self.distinct.offsets.view(), weights, self.sizes.as_deref())
     }
 }
 

@@ -24,6 +24,9 @@ macro_rules! __on_device {
 /// The most axes that a tensor can have.
 pub const MAX_RANK: usize = 8;
 
+/// The most elements that a GPU sorts at once, with room for a last tile. The CPU keeps to it too.
+pub const MAX_SORTED: usize = (1 << 31) - (1 << 13);
+
 /// Every allocation starts on a multiple of this, which is the widest load of any GPU kernel.
 pub const ALIGNMENT: usize = 16;
 

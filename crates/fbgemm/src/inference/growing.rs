@@ -109,9 +109,8 @@ impl GrowingBags {
                     own[at * row.len()..][..row.len()].copy_from_slice(row);
                 })?;
             }
-            let ((_, _, weights, sizes), compact) = (batch.parts(), Batch::new(&distinct.indices, &distinct.offsets));
-            let compact = weights.map_or(compact, |weights| compact.with_weights(weights));
-            let compact = sizes.map_or(compact, |sizes| compact.with_batch_sizes(sizes));
+            let (_, _, weights, sizes) = batch.parts();
+            let compact = Batch::from_parts(distinct.indices.view(), distinct.offsets.view(), weights, sizes);
             ops::lookup(context, &plan, &context.copy(&tables)?, &compact, Options::new())
         })
     }

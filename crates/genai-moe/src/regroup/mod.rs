@@ -96,10 +96,7 @@ impl<'a> Regrouping<'a> {
             let ([ranks, experts], (rows, width)) =
                 (validate::axes("token_counts", &self.counts)?, rows_of(op, "tokens", &tokens)?);
             let (counts, kept) =
-                (Ints::new(op, "token_counts", self.counts)?, self.experts.clone().unwrap_or(0..experts));
-            if kept.start > kept.end || kept.end > experts {
-                return Err(Error::invalid("experts", format_args!("within 0..{experts}"), format_args!("{kept:?}")));
-            }
+                (Ints::new(op, "token_counts", self.counts)?, crate::experts::kept(self.experts.as_ref(), experts)?);
             if rows.max(counts.len()).max(experts) >= 1 << 30
                 || (self.padded && (ranks == 0 || !rows.is_multiple_of(ranks)))
             {

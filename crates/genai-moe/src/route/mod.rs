@@ -84,12 +84,9 @@ impl<'a> Router<'a> {
             validate::device("scores", &scores, op)?;
             validate::dtype("scores", &scores, FLOATS)?;
             let [tokens, experts] = validate::axes("scores", &scores)?;
-            let kept = self.experts.clone().unwrap_or(0..experts);
+            let kept = crate::experts::kept(self.experts.as_ref(), experts)?;
             if !(1..=experts).contains(&top) {
                 return Err(Error::invalid("top_k", format_args!("from 1 to {experts}"), top));
-            }
-            if kept.start > kept.end || kept.end > experts {
-                return Err(Error::invalid("experts", format_args!("within 0..{experts}"), format_args!("{kept:?}")));
             }
             if (tokens * top).max(experts) >= 1 << 30 {
                 return Err(Error::invalid(

@@ -5,13 +5,11 @@ mod cpu;
 mod gpu;
 
 use crate::lists;
+use fbgemm_core::internal::backend::MAX_SORTED;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Form, Ints, Operator, SUMMABLE, check, cumsum, scatter_add};
-
-/// The most ids: what a GPU's sort takes.
-const MAX_IDS: usize = (1 << 31) - (1 << 13);
 
 /// The ids of `count` features, with `batch` bags each. On the CPU the offsets rise from 0 to the number of ids.
 struct Features<'a> {
@@ -31,7 +29,7 @@ impl<'a> Features<'a> {
     ) -> Result<Self> {
         let (offsets, indices) = (Ints::offsets(op, "offsets", offsets)?, Ints::vector(op, "indices", indices)?);
         let [count, batch] = split(offsets.len() - 1);
-        if count * batch != offsets.len() - 1 || count > MAX_IDS {
+        if count * batch != offsets.len() - 1 || count > MAX_SORTED {
             let expected = format_args!("one longer than {count} features times {batch} bags");
             return Err(Error::invalid("offsets", expected, format_args!("{} long", offsets.len())));
         }
@@ -113,8 +111,8 @@ pub fn unique_indices<'a>(
     Operator::run(context, "jagged_unique_indices", |op| {
         let bases = Ints::offsets(op, "hash_size_cumsum", hash_size_cumsum)?;
         let (tables, count) = (Ints::offsets(op, "hash_size_offsets", hash_size_offsets)?, bases.len() - 1);
-        if indices.len() > MAX_IDS {
-            return Err(Error::invalid("indices", format_args!("at most {MAX_IDS} long"), indices.len()));
+        if indices.len() > MAX_SORTED {
+            return Err(Error::invalid("indices", format_args!("at most {MAX_SORTED} long"), indices.len()));
         }
         let features = Features::new(op, offsets, indices, |bags| [count, bags / count.max(1)])?;
         let (extremes, tables) = (on_device!(extremes(op, &features))?, tables.to_vec(op)?);

@@ -19,7 +19,7 @@ use std::ops::Range;
 /// Every this many ids, one helps to set its table's threshold.
 const SAMPLE_STRIDE: usize = 23;
 /// Both kinds of count share a word in the scan.
-const MAX_IDS: usize = (1 << 31) - (1 << 13);
+const MAX_IDS: usize = fbgemm_core::internal::backend::MAX_SORTED;
 
 /// The indices of one feature.
 #[derive(Clone, Debug)]

@@ -75,7 +75,7 @@ pub fn transpose_lookups<'a>(
         let (features, bags, count) = (first_rows.len() - 1, offsets.len() - 1, indices.len());
         if bits > 64 {
             return Err(Error::invalid("total_hash_size_bits", "at most 64", bits));
-        } else if count.max(bags) >= (1 << 31) - (1 << 13) {
+        } else if count.max(bags) >= fbgemm_core::internal::backend::MAX_SORTED {
             return Err(Error::invalid(
                 "indices",
                 "fewer than 2^31 - 2^13, in as few bags",

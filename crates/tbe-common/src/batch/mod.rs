@@ -14,7 +14,7 @@ use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Error, Result, View};
 
 /// The most indices, and the most bags, of one batch. Kernels count both in 31 bits, with room for padding.
-pub const MAX_LOOKUPS: usize = (1 << 31) - (1 << 13);
+pub const MAX_LOOKUPS: usize = fbgemm_core::internal::backend::MAX_SORTED;
 
 /// The lookups of one call.
 ///
@@ -59,6 +59,15 @@ impl<'a> Batch<'a> {
 /// For the other fbgemm-rs crates.
 #[doc(hidden)]
 impl<'a> Batch<'a> {
+    pub fn from_parts(
+        indices: View<'a>,
+        offsets: View<'a>,
+        weights: Option<View<'a>>,
+        batch_sizes: Option<&'a [usize]>,
+    ) -> Self {
+        Self { indices, offsets, weights, batch_sizes }
+    }
+
     /// The indices, the offsets, the weights and the batch sizes.
     pub fn parts(&self) -> (View<'a>, View<'a>, Option<View<'a>>, Option<&'a [usize]>) {
         (self.indices, self.offsets, self.weights, self.batch_sizes)

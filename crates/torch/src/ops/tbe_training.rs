@@ -30,10 +30,9 @@ impl Inputs {
     }
 
     pub(super) fn batch(&self, call: &Call) -> Result<Batch<'_>> {
-        let batch = Batch::new(call.view("indices", &self.indices)?, call.view("offsets", &self.offsets)?);
-        let batch =
-            call.optional("per_sample_weights", &self.weights)?.map_or(batch, |weights| batch.with_weights(weights));
-        Ok(if self.sizes.is_empty() { batch } else { batch.with_batch_sizes(&self.sizes) })
+        let (indices, offsets) = (call.view("indices", &self.indices)?, call.view("offsets", &self.offsets)?);
+        let sizes = (!self.sizes.is_empty()).then_some(&self.sizes[..]);
+        Ok(Batch::from_parts(indices, offsets, call.optional("per_sample_weights", &self.weights)?, sizes))
     }
 }
 

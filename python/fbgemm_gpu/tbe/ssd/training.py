@@ -13,7 +13,7 @@ from ..._tbe.definitions import CounterBasedRegularizationDefinition, CowClipDef
 from ..._tbe.optimizer import Optimizer, decay_settings
 from ..._tbe.plan import Plan
 from ..._tbe.shared_output import place
-from ..._tbe.unsupported import require_defaults
+from ..._unsupported import require_defaults
 from ...split_embedding_configs import EmbOptimType, SparseType
 from ...split_table_batched_embeddings_ops_common import (
     BackendType,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._tbe.unsupported import require_defaults
+from ..._unsupported import require_defaults
 from .common import get_device
 
 __all__ = ["TBERequest", "generate_requests"]

@@ -1,6 +1,6 @@
 //! The lookup on the CPU.
 
-use crate::{Call, NAME};
+use super::{Call, NAME};
 use fbgemm_core::{Context, Result};
 use fbgemm_tbe_common::Saved;
 use fbgemm_tbe_common::internal::batch::HostBatch;

@@ -1,9 +1,8 @@
 //! The launchers of the lookup.
 
-mod tuning;
-
+use super::tuning::Splits;
+use super::{Call, NAME};
 use crate::kernels::{GATHER, POOL, RECHECK};
-use crate::{Call, NAME};
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_gpu::{FaultSite, Queue};
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
@@ -11,7 +10,6 @@ use fbgemm_tbe_common::internal::pool::Spread;
 use fbgemm_tbe_common::internal::saved::{Opening, PendingSave};
 use fbgemm_tbe_common::internal::{Audit, Resolver, describe_fault};
 use fbgemm_tbe_common::{Pooling, Saved};
-use tuning::Splits;
 
 /// Below this many lookups the host is the limit, and a second stream only adds calls.
 const OVERLAP_FROM: usize = 1 << 21;
