@@ -9,10 +9,10 @@ from torch.utils._pytree import tree_leaves
 
 
 def evaluate(name, arguments, keywords):
-    """A call's results on the CPU, or its arguments if it has none."""
+    """A call's results on the CPU, or its arguments if it has none. A writer of a cache gives both."""
     module, _, function = name.rpartition(".")
     results = getattr(importlib.import_module(module) if module else torch.ops.fbgemm, function)(*arguments, **keywords)
-    leaves = tree_leaves(arguments if results is None else results)
+    leaves = tree_leaves([results, arguments] if results is None or "_qkv_" in name else results)
     return [leaf.cpu() for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 

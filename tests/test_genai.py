@@ -8,13 +8,13 @@ import genai_calls
 import operators
 import pytest
 import torch
-from cases import attention, genai
+from cases import attention, genai, kv_cache
 from cases.genai import BF16, E8M0, FP8, HELPERS, ints, normal
 from fbgemm_gpu.experimental.gemm.triton_gemm import fp4_quantize, fp8_gemm
 from fbgemm_gpu.experimental.gen_ai import moe, quantize
 
 ops = torch.ops.fbgemm
-CASES = genai.CASES + attention.CASES
+CASES = genai.CASES + attention.CASES + kv_cache.CASES
 SHARED = [case for case in CASES + HELPERS if case.distance is not None]
 
 

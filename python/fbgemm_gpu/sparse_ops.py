@@ -6,6 +6,7 @@ from ._ops import (  # noqa: F401
     cache,
     genai,
     genai_attention,
+    genai_cache,
     genai_collectives,
     genai_products,
     jagged,

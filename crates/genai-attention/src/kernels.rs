@@ -36,9 +36,25 @@ pub static COMBINE: Family = Family {
     pack: PACK,
 };
 
+static STORE: Source =
+    source!("", "store.cuh", [fbgemm_genai_quantize::internal::FORMATS, source!("", "places.cuh", [LAYOUT])]);
+
+const fn family(source: Source, entries: &'static [&'static str]) -> Family {
+    Family { source, entries, constants: &[], hopper_only: false, pack: PACK }
+}
+
+pub static APPEND: Family = family(source!("append/", "append.cu", [STORE]), &["append_tokens"]);
+
+pub static DEQUANTIZE: Family = family(
+    source!("dequantize/", "dequantize.cu", [fbgemm_genai_quantize::internal::FORMATS, LAYOUT]),
+    &["dequantize_cache"],
+);
+
+pub static PER_HEAD: Family = family(source!("per_head/", "per_head.cu", [STORE]), &["find_scales", "encode_heads"]);
+
 /// This crate's families.
 pub static CATALOG: Catalog = Catalog {
     module: "genai-attention",
-    families: &[&ATTEND, &COMBINE],
+    families: &[&APPEND, &ATTEND, &COMBINE, &DEQUANTIZE, &PER_HEAD],
     common: || [[1, 0, 128, 0, 0], [1, 1, 128, 1, 0], [1, 2, 128, 1, 0]].map(|values| ATTEND.with(&values)).into(),
 };

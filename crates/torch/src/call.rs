@@ -62,19 +62,19 @@ impl Call {
     }
 
     /// Lets `change` write a tensor with any strides, through a copy if it has gaps.
-    pub fn change(
+    pub fn change<R>(
         &self,
         name: &'static str,
         tensor: &TorchTensor,
-        change: impl FnOnce(ViewMut<'_>) -> Result<()>,
-    ) -> Result<()> {
+        change: impl FnOnce(ViewMut<'_>) -> Result<R>,
+    ) -> Result<R> {
         // SAFETY: nothing runs between making this view and its last use here.
         let view = unsafe { tensor.view(name)? };
         if view.is_contiguous() {
             return change(self.view_mut(name, tensor)?);
         }
         let mut copy = self.context.copy(view)?;
-        change(copy.view_mut())?;
-        tensor.assign(&copy.into())
+        let result = change(copy.view_mut())?;
+        tensor.assign(&copy.into()).map(|()| result)
     }
 }

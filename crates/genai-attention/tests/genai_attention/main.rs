@@ -1,6 +1,7 @@
 //! The tests of this crate, against plain loops in `f64`.
 
 mod attention;
+mod writing;
 
 use fbgemm_testkit::Suite;
 
@@ -13,6 +14,7 @@ fn main() {
     suite.on_devices("attention_keeps_nan", attention::attention_keeps_nan);
     suite.on_devices("attention_reads_caches_with_gaps", attention::attention_reads_caches_with_gaps);
     suite.on_devices("attention_refuses_bad_input", attention::attention_refuses_bad_input);
+    writing::add(&mut suite);
     suite.compiles(&fbgemm_genai_attention::internal::CATALOG);
     suite.run()
 }

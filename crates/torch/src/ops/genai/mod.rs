@@ -1,12 +1,14 @@
 //! The operators of the GenAI crates.
 
 mod attention;
+mod cache;
 mod collectives;
 mod moe;
 pub mod nccl;
 mod products;
 mod quantizers;
 pub mod ranks;
+mod writers;
 
 use crate::stack::Operator;
 use fbgemm::genai::quantize::Quantized;
@@ -19,6 +21,7 @@ pub static GROUPS: &[&[Operator]] = &[
     nccl::OPERATORS,
     products::OPERATORS,
     quantizers::OPERATORS,
+    writers::OPERATORS,
 ];
 
 /// The codes and the scales of a quantizer that works its scales out.

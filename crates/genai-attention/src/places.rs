@@ -1,0 +1,149 @@
+//! Where a call's tokens belong. `places.cuh` is the GPU's side.
+
+use crate::layout::Layout;
+use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::{DType, Result, View};
+use fbgemm_segments::check::{index, within};
+use fbgemm_segments::{Ints, Operator};
+
+/// Where each token of a call belongs. The lists are `I32` or `I64`, and are read on the device.
+///
+/// A token at position -1 is padding, and is left out. No two tokens should share a row of the cache: the CPU keeps
+/// the later one, and a GPU may mix them.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Places<'a> {
+    positions: View<'a>,
+    sequences: Option<View<'a>>,
+    cache_positions: Option<View<'a>>,
+    valid_count: Option<View<'a>>,
+    scales_known: Option<View<'a>>,
+}
+
+impl<'a> Places<'a> {
+    /// Token `i` is at `positions[i]` of sequence `i`, as in decoding.
+    pub fn new(positions: impl Into<View<'a>>) -> Self {
+        let positions = positions.into();
+        Self { positions, sequences: None, cache_positions: None, valid_count: None, scales_known: None }
+    }
+
+    /// Gives each token's sequence, so that a sequence can have many, as in prefill.
+    pub fn with_sequences(self, sequences: impl Into<View<'a>>) -> Self {
+        Self { sequences: Some(sequences.into()), ..self }
+    }
+
+    /// Stores tokens at other positions than they are rotated for, as a sliding window does.
+    pub fn with_cache_positions(self, positions: impl Into<View<'a>>) -> Self {
+        Self { cache_positions: Some(positions.into()), ..self }
+    }
+
+    /// Makes the tokens from `count[0]` on padding, so that one captured graph serves smaller batches.
+    pub fn with_valid_count(self, count: impl Into<View<'a>>) -> Self {
+        Self { valid_count: Some(count.into()), ..self }
+    }
+
+    /// For a cache with a scale per head: a `Bool` or `U8` for each token, which is zero if its sequence has no scales
+    /// yet. [`Append`](crate::Append) leaves the rows of those tokens to [`QuantizePerHead`](crate::QuantizePerHead).
+    pub fn with_scales_known(self, flags: impl Into<View<'a>>) -> Self {
+        Self { scales_known: Some(flags.into()), ..self }
+    }
+}
+
+/// [`Places`] with checked shapes.
+pub(crate) struct Lists<'a> {
+    positions: Ints<'a>,
+    sequences: Option<Ints<'a>>,
+    cache_positions: Option<Ints<'a>>,
+    valid_count: Option<Ints<'a>>,
+    scales_known: Option<Dense<'a>>,
+    /// The number of sequences that every tensor of the call has room for.
+    limit: usize,
+}
+
+/// A token that is not padding.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub position: usize,
+    pub sequence: usize,
+    /// Among the positions of all pages, if the token is to be stored.
+    pub slot: Option<usize>,
+    pub has_scales: bool,
+}
+
+impl<'a> Lists<'a> {
+    pub(crate) fn new(op: &Operator<'_>, places: &Places<'a>, tokens: usize, limit: usize) -> Result<Self> {
+        let list = |name, view, len| Ints::new(op, name, view).and_then(|list| list.require_len(len).map(|()| list));
+        let optional = |name, view: Option<View<'a>>, len| view.map(|view| list(name, view, len)).transpose();
+        let flags = |view| {
+            validate::vector("scales_known", &view, &[DType::Bool, DType::U8], op)?;
+            validate::len("scales_known", &view, tokens).and_then(|()| Dense::new(op, view))
+        };
+        Ok(Self {
+            positions: list("seqpos", places.positions, tokens)?,
+            sequences: optional("batch", places.sequences, tokens)?,
+            cache_positions: optional("cache_seqpos", places.cache_positions, tokens)?,
+            valid_count: optional("actual_batch_size", places.valid_count, 1)?,
+            scales_known: places.scales_known.map(flags).transpose()?,
+            limit,
+        })
+    }
+
+    pub(crate) fn tokens(&self) -> usize {
+        self.positions.len()
+    }
+
+    /// Every token's place, on the CPU. No two have the same slot, and without a layout none has one.
+    pub(crate) fn resolve(&self, layout: Option<&Layout<'_>>) -> Result<Vec<Option<Place>>> {
+        let (positions, stored) = (self.positions.host()?, self.cache_positions.as_ref().unwrap_or(&self.positions));
+        let sequences = self.sequences.as_ref().map(Ints::host).transpose()?;
+        let valid = self.valid_count.as_ref().map(Ints::host).transpose()?.map_or(i64::MAX, |count| count.get(0));
+        let known = self.scales_known.as_ref().map(|flags| flags.view().as_bytes()).transpose()?;
+        let place = |token: usize| {
+            if token as i64 >= valid || positions.get(token) == -1 {
+                return Ok(None);
+            }
+            let position = within("seqpos", token, positions.get(token), 0, i64::MAX as usize)?;
+            let sequence = index("batch", token, sequences.map_or(token as i64, |list| list.get(token)), self.limit)?;
+            let slot = |layout: &Layout<'_>| {
+                let at = index(stored.name(), token, stored.host()?.get(token), layout.capacity)?;
+                layout
+                    .page(layout.host_table()?, sequence, at)
+                    .map(|page| page * layout.page_size + at % layout.page_size)
+            };
+            let has_scales = known.is_none_or(|flags| flags[token] != 0);
+            Ok(Some(Place { position, sequence, slot: layout.map(slot).transpose()?, has_scales }))
+        };
+        let mut places = (0..self.tokens()).map(place).collect::<Result<Vec<_>>>()?;
+        let mut taken = std::collections::HashSet::new();
+        places.iter_mut().flatten().rev().for_each(|place| place.slot = place.slot.filter(|&slot| taken.insert(slot)));
+        Ok(places)
+    }
+
+    #[cfg(feature = "gpu")]
+    pub(crate) fn device(&self, op: &Operator<'_>, queue: &fbgemm_gpu::Queue<'_>) -> DevicePlaces {
+        use fbgemm_segments::DeviceInts;
+        use fbgemm_segments::check::gpu::{checks, number};
+        DevicePlaces {
+            checks: checks(op, queue),
+            positions: self.positions.device(),
+            sequences: DeviceInts { name: number("batch"), ..DeviceInts::or_none(self.sequences.as_ref()) },
+            cache_positions: self.cache_positions.as_ref().unwrap_or(&self.positions).device(),
+            valid_count: DeviceInts::or_none(self.valid_count.as_ref()),
+            scales_known: self.scales_known.as_ref().map_or(std::ptr::null(), |flags| flags.view().as_ptr()),
+            limit: self.limit,
+        }
+    }
+}
+
+/// `Places` of `places.cuh`.
+#[cfg(feature = "gpu")]
+#[repr(C)]
+pub(crate) struct DevicePlaces {
+    checks: fbgemm_gpu::FaultSink,
+    positions: fbgemm_segments::DeviceInts,
+    sequences: fbgemm_segments::DeviceInts,
+    cache_positions: fbgemm_segments::DeviceInts,
+    valid_count: fbgemm_segments::DeviceInts,
+    scales_known: *const u8,
+    limit: usize,
+}

@@ -1,0 +1,121 @@
+"""Decodes with GPT-2 on fbgemm-rs's paged key-value cache and attention, and compares the logits with the model's own.
+
+    pip install . transformers
+    python examples/decode_language_model.py [--prompt TEXT ...] [--device cuda]
+
+The model comes from Hugging Face. All but its attention runs as it is, in FP32.
+"""
+
+import argparse
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+import fbgemm_gpu.experimental.gen_ai  # noqa: F401
+import torch
+from torch import Tensor
+
+ops = torch.ops.fbgemm
+
+PAGE_SIZE = 16
+PROMPTS = [
+    "The quickest way to learn a new language is",
+    "In 1905, a clerk at the patent office in Bern wrote four papers that",
+]
+
+
+@dataclass
+class Format:
+    name: str
+    #: The operators' `cache_logical_dtype_int` and `num_groups`.
+    logical: int
+    groups: int
+    #: How far distilgpt2's logits may be from its own: the largest root mean square at any position, less their mean.
+    tolerance: float
+
+
+FORMATS = [Format("BF16", 0, 1, 0.05), Format("FP8", 1, 1, 0.4), Format("INT4", 2, 4, 1.0)]
+
+
+class Decoder:
+    """GPT-2 with a cache for `sequences` of up to `length` tokens."""
+
+    def __init__(self, model: Any, form: Format, sequences: int, length: int) -> None:
+        self.model, pages, heads = model, -(-length // PAGE_SIZE), model.config.n_head
+        width = model.config.n_embd // heads
+        row = [width, 4 + width, 4 * form.groups + width // 2][form.logical]
+        shape = (len(model.transformer.h), 2, 1, sequences * pages * PAGE_SIZE, heads, row)
+        self.cache = torch.zeros(shape, dtype=torch.uint8 if form.logical else torch.bfloat16, device=model.device)
+        # A server would hand out pages as sequences grow.
+        self.pages = torch.randperm(sequences * pages, dtype=torch.int32, device=model.device).view(sequences, pages)
+        self.options = {"cache_logical_dtype_int": form.logical, "num_groups": form.groups, "page_size": PAGE_SIZE}
+
+    def __call__(self, tokens: Tensor, positions: Tensor, sequences: Tensor | None = None) -> Any:
+        """The logits after each token. Without `sequences` there is one token of each."""
+        body, options = self.model.transformer, {**self.options, "block_tables": self.pages}
+        x = body.wte(tokens) + body.wpe(positions)
+        for block, (keys, values) in zip(body.h, self.cache, strict=True):
+            q, k, v = block.attn.c_attn(block.ln_1(x)).view(len(x), 3, keys.shape[2], -1).unbind(1)
+            # GPT-2 has added its positions already. Llama would call `rope_qkv_...` here.
+            if sequences is None:
+                q = ops.nope_qkv_decoding(q, k, v, keys, values, positions, **options)
+            else:
+                q = ops.nope_qkv_varseq_prefill(q, k, v, keys, values, sequences, positions, **options)
+            # Each token of a prompt attends as a sequence of its own, which has the prompt's pages and ends at it.
+            own = options if sequences is None else {**options, "block_tables": self.pages[sequences]}
+            mixed = ops.mqa_attn(q[:, None].bfloat16(), keys, values, positions, q.shape[-1] ** -0.5, **own)
+            x = x + block.attn.c_proj(mixed.flatten(1).float())
+            x = x + block.mlp(block.ln_2(x))
+        return self.model.lm_head(body.ln_f(x))
+
+
+def decode(model: Any, form: Format, prompts: list[list[int]], count: int) -> list[tuple[Tensor, Tensor]]:
+    """Each prompt with its `count` likeliest next tokens, and the logits after every one of those tokens."""
+    lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
+    decoder = Decoder(model, form, len(prompts), int(lengths.max()) + count)
+    tokens = [torch.tensor(prompt, device=model.device) for prompt in prompts]
+    positions = torch.cat([torch.arange(len(prompt), device=model.device) for prompt in prompts])
+    logits = list(decoder(torch.cat(tokens), positions, torch.repeat_interleave(lengths)).split(lengths.tolist()))
+    for step in range(count):
+        chosen = torch.stack([own[-1].argmax() for own in logits])
+        tokens = [torch.cat(pair) for pair in zip(tokens, chosen.split(1), strict=True)]
+        logits = [torch.cat(pair) for pair in zip(logits, decoder(chosen, lengths + step).split(1), strict=True)]
+    return list(zip(tokens, logits, strict=True))
+
+
+@torch.no_grad()
+def compare(model: Any, form: Format, prompts: list[list[int]], count: int) -> tuple[list[Tensor], float, float]:
+    """The texts' tokens, the error as in `Format.tolerance`, and how often the model prefers the same next token."""
+    texts, logits = zip(*decode(model, form, prompts, count), strict=True)
+    ours, own = torch.cat(logits), torch.cat([model(tokens[None]).logits[0] for tokens in texts])
+    return list(texts), float((ours - own).abs().max()), float((ours.argmax(1) == own.argmax(1)).float().mean())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder of a GPT-2 model")
+    parser.add_argument("--prompt", nargs="+", default=PROMPTS, help="texts to go on from, in one batch")
+    parser.add_argument("--tokens", type=int, default=24, help="how many to add to each")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args(arguments)
+
+    transformers = importlib.import_module("transformers")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    model = transformers.GPT2LMHeadModel.from_pretrained(options.model, dtype=torch.float32).to(options.device)
+    prompts, most = tokenizer(options.prompt).input_ids, model.config.n_positions
+    if not all(0 < len(prompt) <= len(prompt) + options.tokens <= most for prompt in prompts):
+        parser.error(f"each prompt must have a token, and with --tokens more at most {most}")
+    failed = []
+    for form in FORMATS:
+        texts, error, agreement = compare(model, form, prompts, options.tokens)
+        print(
+            f"{form.name} cache: logits within {error:.3f} (tolerance {form.tolerance}), {agreement:.0%} same choices"
+        )
+        print(*(f"  {tokenizer.decode(tokens)!r}" for tokens in texts), sep="\n")
+        failed += [] if error <= form.tolerance else [form.name]
+    if failed:
+        raise SystemExit(f"the logits are beyond the tolerance for {' and '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

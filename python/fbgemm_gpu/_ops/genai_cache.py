@@ -1,0 +1,46 @@
+"""The shape functions of the key-value cache's writers and dequantizers."""
+
+import torch
+from torch import Tensor
+
+from .register import shapes
+
+
+@shapes(*(f"{kind}_qkv_{phase}" for kind in ("rope", "nope", "xpos") for phase in ("varseq_prefill", "decoding")))
+def _append(queries: Tensor, *rest: object) -> Tensor:
+    return queries.new_empty(queries.shape)
+
+
+@shapes("quantize_qkv_per_head")
+def _per_head(
+    largest: Tensor,
+    heads: Tensor,
+    positions: Tensor,
+    sequences: object,
+    known: object,
+    keys: Tensor,
+    values: Tensor,
+    codes: Tensor,
+    count: int,
+    *rest: object,
+) -> Tensor:
+    return largest.new_empty(count, (largest.shape[1] - codes.shape[1]) // 2)
+
+
+def _plain(rows: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    keys = rows.new_empty(*rows.shape[:3], width, dtype=torch.bfloat16)
+    return keys, torch.empty_like(keys)
+
+
+@shapes("dequantize_int4_cache")
+def _from_int4(
+    keys: Tensor, values: Tensor, lengths: Tensor, groups: int | None = 1, apart: object = None, *rest: object
+) -> tuple[Tensor, Tensor]:
+    return _plain(keys, 2 * (keys.shape[3] - (4 * (groups or 1) if apart is None else 0)))
+
+
+@shapes("dequantize_fp8_cache")
+def _from_fp8(
+    keys: Tensor, values: Tensor, lengths: Tensor, apart: object = None, *rest: object
+) -> tuple[Tensor, Tensor]:
+    return _plain(keys, keys.shape[3] - (4 if apart is None else 0))
