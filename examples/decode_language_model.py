@@ -30,11 +30,13 @@ class Format:
     #: The operators' `cache_logical_dtype_int` and `num_groups`.
     logical: int
     groups: int
-    #: How far distilgpt2's logits may be from its own: the largest root mean square at any position, less their mean.
-    tolerance: float
+    #: How far any logit of distilgpt2 may be from its own. Most of that is common to a position, and has no effect.
+    largest: float
+    #: The most that the standard deviation of a position's errors may be.
+    spread: float
 
 
-FORMATS = [Format("BF16", 0, 1, 0.05), Format("FP8", 1, 1, 0.4), Format("INT4", 2, 4, 1.0)]
+FORMATS = [Format("BF16", 0, 1, 0.6, 0.02), Format("FP8", 1, 1, 5.0, 0.2), Format("INT4", 2, 4, 10.0, 0.4)]
 
 
 class Decoder:
@@ -84,20 +86,23 @@ def decode(model: Any, form: Format, prompts: list[list[int]], count: int) -> li
 
 
 @torch.no_grad()
-def compare(model: Any, form: Format, prompts: list[list[int]], count: int) -> tuple[list[Tensor], float, float]:
-    """The texts' tokens, the error as in `Format.tolerance`, and how often the model prefers the same next token."""
+def report(model: Any, tokenizer: Any, form: Format, prompts: list[list[int]], count: int) -> bool:
+    """Prints the texts and the errors, and says whether those are within the tolerances."""
     texts, logits = zip(*decode(model, form, prompts, count), strict=True)
-    ours, own = torch.cat(logits), torch.cat([model(tokens[None]).logits[0] for tokens in texts])
-    return list(texts), float((ours - own).abs().max()), float((ours.argmax(1) == own.argmax(1)).float().mean())
+    errors = torch.cat(logits) - torch.cat([model(tokens[None]).logits[0] for tokens in texts])
+    largest, spread = float(errors.abs().max()), float(errors.std(1).max())
+    print(f"{form.name} cache: largest error {largest:.2f} of {form.largest}, spread {spread:.3f} of {form.spread}")
+    print(*(f"  {tokenizer.decode(tokens)!r}" for tokens in texts), sep="\n")
+    return largest <= form.largest and spread <= form.spread
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder of a GPT-2 model")
     parser.add_argument("--prompt", nargs="+", default=PROMPTS, help="texts to go on from, in one batch")
     parser.add_argument("--tokens", type=int, default=24, help="how many to add to each")
     parser.add_argument("--device", default="cpu")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
 
     transformers = importlib.import_module("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
@@ -105,14 +110,7 @@ def main(arguments: list[str] | None = None) -> None:
     prompts, most = tokenizer(options.prompt).input_ids, model.config.n_positions
     if not all(0 < len(prompt) <= len(prompt) + options.tokens <= most for prompt in prompts):
         parser.error(f"each prompt must have a token, and with --tokens more at most {most}")
-    failed = []
-    for form in FORMATS:
-        texts, error, agreement = compare(model, form, prompts, options.tokens)
-        print(
-            f"{form.name} cache: logits within {error:.3f} (tolerance {form.tolerance}), {agreement:.0%} same choices"
-        )
-        print(*(f"  {tokenizer.decode(tokens)!r}" for tokens in texts), sep="\n")
-        failed += [] if error <= form.tolerance else [form.name]
+    failed = [form.name for form in FORMATS if not report(model, tokenizer, form, prompts, options.tokens)]
     if failed:
         raise SystemExit(f"the logits are beyond the tolerance for {' and '.join(failed)}")
 

@@ -1,7 +1,9 @@
 """The key-value cache from Python. The crate's tests have the arithmetic, and `test_genai.py` compares with FBGEMM."""
 
+import os
 import re
-import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import fbgemm_gpu  # noqa: F401
@@ -98,9 +100,12 @@ def test_a_graph_replays_with_new_positions(gpu):
     assert cache["cache_K"].any(3).all(2).nonzero().tolist() == [[0, 3]]
 
 
-def test_the_example_follows_distilgpt2(capsys):
-    pytest.importorskip("transformers")
-    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "decode_language_model.py"))["main"]([])
-    found = re.findall(r"(\w+) cache: logits within (\S+)", capsys.readouterr().out)
-    assert [name for name, _ in found] == ["BF16", "FP8", "INT4"]
-    assert 0 < float(found[0][1]) < float(found[1][1]) < float(found[2][1])
+def test_the_example_follows_distilgpt2():
+    if "FBGEMM_RS_TRANSFORMERS" not in os.environ:
+        pytest.skip("FBGEMM_RS_TRANSFORMERS does not name a folder with `transformers` and what it needs")
+    path = os.pathsep.join(filter(None, map(os.environ.get, ["PYTHONPATH", "FBGEMM_RS_TRANSFORMERS"])))
+    command = [sys.executable, Path(__file__).parents[1] / "examples" / "decode_language_model.py"]
+    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    errors = re.findall(r"cache: largest error (\S+) of (\S+), spread (\S+) of (\S+)", done.stdout)
+    assert len(errors) == 3 and all(0 < float(e[at]) <= float(e[at + 1]) for e in errors for at in (0, 2))

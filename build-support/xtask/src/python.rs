@@ -15,6 +15,8 @@ const TORCHREC: &str = "torchrec==1.6.1";
 const DEVELOPMENT_TOOLS: [&str; 3] = ["maturin>=1.9,<2", "ruff==0.17.8", "mypy==2.5.0"];
 /// What the tests compare with. It goes in a folder of its own, since it has our import name.
 const PEER: &str = "fbgemm-gpu-cpu==1.6.0";
+/// For an example. It has a folder too, since torchmetrics would import it in every test of TorchRec.
+const TRANSFORMERS: &str = "transformers==5.27.1";
 
 /// The Python of an environment with these packages, which is made if it is missing.
 fn environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
@@ -63,6 +65,11 @@ pub fn test(release: bool, newest: bool) -> Result<()> {
     if !peer.join("fbgemm_gpu").is_dir() {
         install_into(&python, &peer, PEER)?;
     }
+    let transformers = tools::folder().join(TRANSFORMERS.replace("==", "-"));
+    if !transformers.join("transformers").is_dir() {
+        let install = ["-m", "pip", "install", "--quiet", "--no-compile", TRANSFORMERS, "--target"];
+        shell::run(command(&python, &install).arg(&transformers))?;
+    }
     _ = fs::remove_dir_all(&ours);
     install_into(&python, &ours, wheel(release)?)?;
 
@@ -70,6 +77,7 @@ pub fn test(release: bool, newest: bool) -> Result<()> {
     let pytest = |on: &Path, torchrec: &str| {
         shell::run(&mut command(on, &["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", torchrec]))?;
         let mut pytest = command(on, &["-m", "pytest", "-ra"]);
+        pytest.env("FBGEMM_RS_TRANSFORMERS", &transformers);
         shell::run(pytest.env("PYTHONPATH", &ours).env("FBGEMM_RS_PEER", &peer).env("FBGEMM_RS_PEER_PYTHON", &python))
     };
     pytest(&python, TORCHREC)?;
