@@ -24,7 +24,7 @@ struct Lists {
 impl Lists {
     fn places<'a>(&'a self, call: &Call) -> Result<Places<'a>> {
         let mut places = Places::new(call.view("seqpos", &self.positions)?);
-        let options: [(_, _, fn(Places<'a>, View<'a>) -> Places<'a>); 4] = [
+        let options: [(_, _, fn(_, View<'a>) -> _); 4] = [
             ("batch", &self.sequences, Places::with_sequences),
             ("cache_seqpos", &self.stored, Places::with_cache_positions),
             ("actual_batch_size", &self.valid, Places::with_valid_count),
