@@ -12,9 +12,11 @@ NAMES: dict[str, list[str]] = {namespace: [] for namespace in LIBRARIES}
 SCHEMAS: list[str] = []
 
 
-def define(namespace: str, schema: str) -> None:
+def define(namespace: str, schema: str, traceable: bool = True) -> None:
     SCHEMAS.append(f"{namespace}::{schema}")
-    NAMES[namespace].append(LIBRARIES[namespace].define(schema, tags=(torch.Tag.pt2_compliant_tag,)))
+    NAMES[namespace].append(
+        LIBRARIES[namespace].define(schema, tags=(torch.Tag.pt2_compliant_tag,) if traceable else ())
+    )
 
 
 for _namespace, _schema in _native.schemas():

@@ -14,12 +14,12 @@ def _qualified(name: str) -> str:
     return name if "::" in name else f"fbgemm::{name}"
 
 
-def composite(schema: str) -> Callable[[Function], Function]:
+def composite(schema: str, traceable: bool = True) -> Callable[[Function], Function]:
     """Defines an operator of `fbgemm` as a function of other operators, which give it its shapes and gradients.
 
     A schema without a name takes the function's. Only such an operator may hand an argument back without alias marks.
     """
-    return _implemented(schema, "CompositeImplicitAutograd")
+    return _implemented(schema, "CompositeImplicitAutograd", traceable)
 
 
 def explicit(schema: str) -> Callable[[Function], Function]:
@@ -27,10 +27,10 @@ def explicit(schema: str) -> Callable[[Function], Function]:
     return _implemented(schema, "CompositeExplicitAutograd")
 
 
-def _implemented(schema: str, key: str) -> Callable[[Function], Function]:
+def _implemented(schema: str, key: str, traceable: bool = True) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         named = function.__name__ + schema if schema.startswith("(") else schema
-        _operators.define("fbgemm", named)
+        _operators.define("fbgemm", named, traceable)
         _operators.LIBRARIES["fbgemm"].impl(named.split("(")[0], function, key)
         return function
 

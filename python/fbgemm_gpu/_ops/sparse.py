@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import sparse_bucketize, sparse_lookups, sparse_requests, sparse_select  # noqa: F401
-from .register import gradient, shapes
+from .register import composite, gradient, shapes
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
 
@@ -42,12 +42,9 @@ def _lengths_range(lengths: Tensor, shape: Sequence[int] | None = None) -> Tenso
     return lengths.new_empty(_size(None if shape is None else math.prod(shape)))
 
 
-torch.library.define("fbgemm::lengths_range_out", "(Tensor output, Tensor t_in, SymInt[]? shape=None) -> Tensor")
-
-
 # This is in Python because torch's C interface cannot resize a tensor.
-@torch.library.impl("fbgemm::lengths_range_out", "CompositeImplicitAutograd")
-def _lengths_range_out(output: Tensor, lengths: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+@composite("(Tensor output, Tensor t_in, SymInt[]? shape=None) -> Tensor", traceable=False)
+def lengths_range_out(output: Tensor, lengths: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     if (output.dtype, output.device) != (lengths.dtype, lengths.device):
         expected, found = (f"of type {tensor.dtype} on {tensor.device}" for tensor in (lengths, output))
         raise RuntimeError(f"lengths_range_out: `output` must be {expected}, but is {found}")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .register import shapes
+from .register import composite, shapes
 
 
 @shapes("reorder_batched_ad_lengths")
@@ -47,11 +47,8 @@ def _zipf(place: Tensor, exponent: float, count: int, seed: int) -> Tensor:
     return place.new_empty(count, dtype=torch.int64)
 
 
-torch.library.define("fbgemm::zipf_cuda", "(float a, int n, int seed) -> Tensor")
-
-
 # Without a tensor among the arguments, torch cannot choose a device's kernel.
-@torch.library.impl("fbgemm::zipf_cuda", "CompositeImplicitAutograd")
-def _zipf_cuda(exponent: float, count: int, seed: int) -> Any:
+@composite("(float a, int n, int seed) -> Tensor", traceable=False)
+def zipf_cuda(exponent: float, count: int, seed: int) -> Any:
     place = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu")
     return torch.ops.fbgemm_rs.zipf(place, exponent, count, seed)
