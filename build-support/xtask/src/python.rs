@@ -73,7 +73,7 @@ pub fn test(release: bool, newest: bool) -> Result<()> {
     _ = fs::remove_dir_all(&ours);
     install_into(&python, &ours, wheel(release)?)?;
 
-    // The peer runs only on its own torch, whichever one ours is tested on.
+    // FBGEMM runs only on its own torch, whichever one ours is tested on.
     let pytest = |on: &Path, torchrec: &str| {
         shell::run(&mut command(on, &["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", torchrec]))?;
         let mut pytest = command(on, &["-m", "pytest", "-ra"]);

@@ -28,6 +28,8 @@
 //! On a GPU, move inputs there with [`Context::copy`] and results back with [`Context::to_vec`]. Nothing is copied
 //! between devices unasked.
 //!
+//! An [`Error`] calls an operator and its arguments by their names in FBGEMM, which a search of this reference also finds.
+//!
 //! # Features
 //!
 //! | Feature | Adds |
@@ -79,6 +81,12 @@ pub use fbgemm_sparse as sparse;
 pub use fbgemm_core::{
     Context, DType, Device, Element, Error, ErrorKind, Result, SimdLevel, Tensor, View, ViewMut, bf16, f16,
 };
+
+/// Makes tests of the manual's examples.
+#[cfg(all(doctest, feature = "tbe-inference"))]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/inference.md")]
+struct Manual;
 
 /// A context on `device`.
 ///
