@@ -93,8 +93,9 @@ KERNEL(append_tokens, THREADS, 1, Append) {
             u64 row = token * (part == 0 ? p.query_heads : layout.heads) + head;
             if (own.to) store_run<8>(own.to + (row * layout.width + column) * size, p.type, true, count, values);
             if (!place.is_live) continue;
-            if (part > 0 && (place.has_scales || layout.format != CACHE_FP8_PER_HEAD)) p.store.write(group, part - 1, place, head, values);
-            if (p.largest) raise_to_largest(group, values, p.largest + wide_product(place.sequence, p.query_heads + 2 * layout.heads) + among_all);
+            bool is_stored = part > 0 && (place.has_scales || layout.format != CACHE_FP8_PER_HEAD);
+            if (is_stored) p.store.write(group, part - 1, place, head, values);
+            else if (p.largest) raise_to_largest(group, values, p.largest + wide_product(place.sequence, p.query_heads + 2 * layout.heads) + among_all);
         }
     }
 }

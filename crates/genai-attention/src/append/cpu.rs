@@ -48,7 +48,7 @@ unsafe fn append(
 ) {
     let (width, mut column, mut buffer) = (job.store.layout.width, 0, [0.0; MAX_WIDTH]);
     let values = &mut buffer[..width];
-    let stored = place.filter(|place| place.has_scales || !job.needs_scales());
+    let stored = place.filter(|place| job.can_store(place));
     for (part, (input, output)) in job.inputs.iter().zip(job.outputs).enumerate() {
         let input = input.view();
         let (heads, dtype, strides) = (input.shape()[1], input.dtype(), input.strides());
@@ -96,7 +96,8 @@ pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         let Some(place) = place else { continue };
         // SAFETY: the caller's promise, and the sequence is below the limit.
         let row = unsafe { std::slice::from_raw_parts_mut(job.largest.add(place.sequence * job.columns()), heads) };
-        row.iter_mut().zip(found).for_each(|(most, found)| *most = most.max(*found));
+        let counted = if job.can_store(place) { job.query_heads() } else { heads };
+        row.iter_mut().zip(&found[..counted]).for_each(|(most, found)| *most = most.max(*found));
     }
     Ok(())
 }

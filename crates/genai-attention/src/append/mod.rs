@@ -7,7 +7,7 @@ mod rotation;
 
 pub use rotation::Rotation;
 
-use crate::places::Lists;
+use crate::places::{Lists, Place};
 use crate::store::Store;
 use crate::{CacheFormat, KvCacheMut, Places};
 use fbgemm_core::internal::on_device;
@@ -97,8 +97,8 @@ impl Job<'_> {
         if self.stores() { self.columns() } else { self.query_heads() }
     }
 
-    fn needs_scales(&self) -> bool {
-        self.store.layout.format == CacheFormat::Fp8PerHead
+    fn can_store(&self, place: &Place) -> bool {
+        place.has_scales || self.store.layout.format != CacheFormat::Fp8PerHead
     }
 }
 
@@ -139,7 +139,8 @@ impl<'a> Append<'a> {
     }
 
     /// Raises each element of `largest` to the largest magnitude in its head, for [`QuantizePerHead`](crate::QuantizePerHead).
-    /// It is `F32`, with a row for each sequence: the heads of the queries, the keys and the values.
+    /// It is `F32`, with a row for each sequence: the heads of the queries, the keys and the values. Those that this
+    /// call stores are left out.
     pub fn largest(self, largest: impl Into<ViewMut<'a>>) -> Self {
         Self { largest: Some(largest.into()), ..self }
     }

@@ -232,7 +232,7 @@ fn check_append(context: &Context, cache: &mut Cache, tokens: &[[i64; 3]], dtype
             head.iter_mut().for_each(|value| *value /= size);
         }
         returned[part].extend(&head);
-        if is_live {
+        if is_live && part == 0 {
             let most = &mut most[sequence as usize * columns + column];
             *most = head.iter().fold(*most, |most, value| value.abs().max(most));
         }
@@ -309,6 +309,11 @@ fn scales_per_head(context: &Context) {
     let scales =
         QuantizePerHead::new(&all, &largest, places).cache(cache.borrow()).run_into(context, &mut codes).unwrap();
     let (largest, scales) = (to_f64(context, &largest), to_f64(context, &scales));
+    let most = |column: usize| {
+        let heads = [0, 1].map(|token| &given[(token * columns + column) * width..][..width]);
+        heads.concat().iter().fold(0.0, |most, value| value.abs().max(most))
+    };
+    assert_eq!(largest[..columns], (0..columns).map(most).collect::<Vec<_>>());
     let shared = |sequence: usize| [largest[sequence * columns..][..3].iter().copied().fold(0.0, f64::max) / 448.0; 2];
     assert_close("scales", &scales, &[shared(0), [0.0; 2], shared(2)].concat(), 1e-6, 0.0);
     for (token, codes) in bytes(context, &codes).chunks(3 * width).enumerate() {
