@@ -1,6 +1,7 @@
 //! Tests of the owning module and its checkpoints.
 
 mod checkpoints;
+mod releases;
 mod serving;
 
 use fbgemm::tbe::{Algorithm, EmbeddingBags, Plan};
@@ -35,6 +36,7 @@ fn main() {
     });
     suite.on_gpus("tables_in_host_memory_train_alike", in_host_memory);
     checkpoints::add(&mut suite);
+    releases::add(&mut suite);
     serving::add(&mut suite);
     suite.run()
 }
