@@ -3,6 +3,7 @@
 mod bindings;
 mod bundle;
 mod checks;
+mod installs;
 mod kills;
 mod python;
 mod shell;
@@ -21,6 +22,8 @@ enum Task {
     Test(test::Options),
     /// Run rustfmt, clippy, ruff, mypy and actionlint
     Lint,
+    /// Install the packaged crates and the sdist outside the checkout, and run them
+    InstallTest(installs::Options),
     /// Pack the test and benchmark programs into gpu-bundle/, for a GPU host without cargo
     GpuBundle,
     /// Train a table of four times the memory limit from the disk, and kill the process at random moments
@@ -33,6 +36,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test(options) => test::run(&options),
         Task::Lint => checks::lint(),
+        Task::InstallTest(options) => installs::run(&options),
         Task::GpuBundle => bundle::run(),
         Task::KillTest(options) => kills::run(&options),
         Task::Bindings(options) => bindings::run(options),

@@ -30,7 +30,7 @@ fn environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
     Ok(python)
 }
 
-fn main_environment() -> Result<PathBuf> {
+pub fn main_environment() -> Result<PathBuf> {
     environment("python", &[&[OLDEST_TORCH][..], &TEST_TOOLS, &DEVELOPMENT_TOOLS].concat())
 }
 

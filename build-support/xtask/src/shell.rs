@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use std::ffi::OsStr;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Instant;
 
 /// The workspace's folder.
 pub fn root() -> &'static Path {
@@ -51,4 +52,10 @@ pub fn read(command: &mut Command) -> Result<String> {
 /// Whether a command starts and succeeds.
 pub fn works(command: &mut Command) -> bool {
     command.output().is_ok_and(|output| output.status.success())
+}
+
+/// Runs a step, and says how long it took.
+pub fn timed(name: &str, step: &dyn Fn() -> Result<()>) -> Result<()> {
+    let start = Instant::now();
+    step().inspect(|()| eprintln!("Finished {name} in {:.0} s", start.elapsed().as_secs_f64()))
 }

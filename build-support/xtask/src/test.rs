@@ -1,10 +1,9 @@
 //! `cargo xtask test`.
 
-use crate::shell::{self, cargo, command};
+use crate::shell::{self, cargo, command, timed};
 use crate::workspace::{self, Package, TORCH};
 use crate::{checks, python};
 use anyhow::{Result, ensure};
-use std::time::Instant;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -34,10 +33,6 @@ pub fn run(options: &Options) -> Result<()> {
         if names.is_empty() { "nothing: no crate is affected".to_owned() } else { names.join(", ") }
     );
 
-    let timed = |name: &str, step: &dyn Fn() -> Result<()>| {
-        let start = Instant::now();
-        step().inspect(|()| eprintln!("Finished {name} in {:.0} s", start.elapsed().as_secs_f64()))
-    };
     // The torch crate only works inside Python.
     let in_rust: Vec<_> = names.iter().copied().filter(|&name| name != TORCH).collect();
     if !in_rust.is_empty() {

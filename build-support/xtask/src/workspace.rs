@@ -13,6 +13,7 @@ pub struct Package {
     pub name: String,
     /// From the workspace's folder.
     folder: PathBuf,
+    pub is_published: bool,
     pub features: Vec<String>,
     dependencies: Vec<String>,
     test_dependencies: Vec<String>,
@@ -38,6 +39,7 @@ pub fn packages() -> Result<Vec<Package>> {
         Some(Package {
             name: package["name"].as_str()?.to_owned(),
             folder: manifest.parent()?.to_owned(),
+            is_published: package["publish"].is_null(),
             features: package["features"].as_object()?.keys().cloned().collect(),
             dependencies: dependencies(false)?,
             test_dependencies: dependencies(true)?,
