@@ -45,13 +45,18 @@ def sample(result: Any) -> torch.Tensor:
     return torch.cat(picks)
 
 
-def measure(device: str, prefixes: list[str]) -> Results:
-    """The time and a sample of each case with whichever package is importable, or why there is none."""
-    import fbgemm_gpu  # noqa: F401
+def is_chosen(group: str, prefix: str) -> bool:
+    return f"{group}/".startswith(prefix) or prefix.startswith(f"{group}/")
 
+
+def measure(device: str, prefixes: list[str]) -> Results:
+    """The time and a sample of each case with whichever package is importable. An error ends its group."""
+    import fbgemm_gpu
+
+    package = "fbgemm-rs" if hasattr(fbgemm_gpu, "fbgemm_rs_version") else "FBGEMM"
     results: Results = {}
     for name, calls in GROUPS.items():
-        if not any(f"{name}/".startswith(prefix) or prefix.startswith(f"{name}/") for prefix in prefixes):
+        if not any(is_chosen(name, prefix) for prefix in prefixes):
             continue
         torch.manual_seed(0)
         call: Call
@@ -59,9 +64,12 @@ def measure(device: str, prefixes: list[str]) -> Results:
             for call in calls(device):
                 if any(f"{name}/{call.name}".startswith(prefix) for prefix in prefixes):
                     found = sample(call.run(0) if call.result is None else call.result)
-                    results[f"{name}/{call.name}"] = (microseconds(call.run, device), found)
+                    took = microseconds(call.run, device)
+                    results[f"{name}/{call.name}"] = (took, found)
+                    print(f"{package}: {name}/{call.name} takes {took:.0f} µs", file=sys.stderr)
         except Exception as error:
-            print(f"{name}: {type(error).__name__}: {error}", file=sys.stderr)
+            print(f"{package}: {name}: {type(error).__name__}: {error}", file=sys.stderr)
+            results[f"{name}/..."] = None
     return results
 
 
@@ -72,11 +80,13 @@ def table(theirs: list[Results], ours: list[Results]) -> tuple[str, bool]:
     agree = bool(ours[0])
     for name in {**theirs[0], **ours[0]}:
         their_time, our_time = (
-            statistics.median(run[name][0] for run in side) if name in side[0] else None for side in (theirs, ours)
+            statistics.median(run[name][0] for run in side) if all(run.get(name) for run in side) else None
+            for side in (theirs, ours)
         )
         verdict = ""
         if our_time is None:
-            agree, verdict = False, "failed"
+            verdict = "failed" if theirs[0].get(name) or name in ours[0] else "FBGEMM failed"
+            agree &= verdict != "failed"
         elif their_time is not None:
             expected, found = theirs[0][name][1], ours[0][name][1]
             if expected.shape == found.shape and (found - expected).norm() <= 0.02 * expected.norm():
@@ -107,6 +117,9 @@ def main() -> int:
         return 0
     if not (options.fbgemm / "fbgemm_gpu").is_dir():
         parser.error(f"--fbgemm: {options.fbgemm} has no folder fbgemm_gpu")
+    for prefix in options.cases:
+        if not any(is_chosen(name, prefix) for name in GROUPS):
+            parser.error(f"no case starts with {prefix}. The groups are {', '.join(GROUPS)}")
 
     def run(*path: str) -> Results:
         with tempfile.NamedTemporaryFile() as file:

@@ -16,7 +16,8 @@ NAMES = [
     *"nccl_allgather nccl_allreduce nccl_alltoall nccl_alltoall_single nccl_broadcast".split(),
     *"nccl_many2one nccl_one2many nccl_reducescatter".split(),
 ]
-SHAPES = [(2, 64), (16, 1024), (300, 4096)]
+#: FBGEMM takes only multiples of a few hundred elements.
+SHAPES = [(2, 1024), (16, 1024), (300, 4096)]
 
 
 def values(seed, shape):

@@ -58,6 +58,27 @@ jobs:
           CRATE: ${{ matrix.crate }}
         run: cargo xtask test --package "$CRATE"
 
+  install:
+    needs: plan
+    if: needs.plan.outputs.crates != '[]'
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - run: cargo xtask install-test --full
+
+  oldest-rust:
+    needs: plan
+    if: needs.plan.outputs.crates != '[]'
+    runs-on: ubuntu-24.04
+    env:
+      FBGEMM_RS_AOT_TARGETS: ""
+    steps:
+      - uses: actions/checkout@v4
+      - run: |
+          version=$(sed -n 's/^rust-version = "\(.*\)"$/\1/p' Cargo.toml)
+          rustup toolchain install --profile minimal "$version"
+          cargo "+$version" check --locked --workspace --all-features
+
   # The runner needs Rust, an NVIDIA GPU, compute-sanitizer, and a python3 with torch and pytest. Code from pull
   # requests never runs on it. Set the repository variable GPU_RUNNER to "true" once there is one.
   gpu:

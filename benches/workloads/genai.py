@@ -31,14 +31,28 @@ def gemm(device: str) -> Iterator[Call]:
     yield operator("f8f8bf16_rowwise_grouped_stacked", *operands, tokens)
 
 
+def stored(rows: Tensor, logical: int) -> Tensor:
+    """A cache's rows in BF16 (0), FP8 (1) or INT4 (2). Quantized rows start with a scale and a shift."""
+    if logical == 0:
+        return rows
+    if logical == 1:
+        header, codes = (1.0, 0.0), rows.to(torch.float8_e4m3fn).view(torch.uint8)
+    else:
+        nibbles = (2 * rows + 8).round().clamp(0, 15).to(torch.uint8)
+        header, codes = (0.5, -4.0), nibbles[..., ::2] + 16 * nibbles[..., 1::2]
+    front = rows.new_tensor(header, dtype=torch.float16).view(torch.uint8)
+    return torch.cat([front.expand(*rows.shape[:-1], 4), codes], dim=-1)
+
+
 def attention(device: str) -> Iterator[Call]:
     normal = start(device)
     for batch, length, splits in [(64, 8192, 8), (4, 16384, 64)]:
         query, keys, values = (normal(torch.bfloat16, batch, *shape, 128) for shape in [(1, 8), *[(length, 1)] * 2])
         last = torch.full((batch,), length - 1, dtype=torch.int32, device=device)
-        arguments = query, keys, values, last, 128**-0.5, splits
-        call = operator("gqa_attn_splitk", *arguments, label=f"b{batch}")
-        yield call._replace(result=torch.ops.fbgemm.gqa_attn_splitk(*arguments)[0])
+        for name, logical in [("", 0), ("-fp8", 1), ("-int4", 2)]:
+            arguments = query, stored(keys, logical), stored(values, logical), last, 128**-0.5, splits, 1, True, logical
+            call = operator("gqa_attn_splitk", *arguments, label=f"b{batch}{name}")
+            yield call._replace(result=torch.ops.fbgemm.gqa_attn_splitk(*arguments)[0])
 
 
 def moe(device: str) -> Iterator[Call]:

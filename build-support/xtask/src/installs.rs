@@ -18,21 +18,13 @@ pub struct Options {
     /// Also install from a git URL with cargo and pip, and from a wheel
     #[arg(long)]
     full: bool,
-    /// Keep what is compiled in this folder, for the next run
-    #[arg(long, value_name = "FOLDER")]
-    target_dir: Option<PathBuf>,
 }
 
-/// A temporary folder that knows nothing of the checkout.
-struct Outside {
-    folder: tempfile::TempDir,
-    target: PathBuf,
-}
+/// A temporary folder that knows nothing of the checkout. All builds in it share one target folder.
+struct Outside(tempfile::TempDir);
 
 pub fn run(options: &Options) -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let target = options.target_dir.as_ref().map_or(Ok(folder.path().join("target")), std::path::absolute)?;
-    let outside = Outside { folder, target };
+    let outside = Outside(tempfile::tempdir()?);
     outside.commit_the_checkout()?;
     outside.unpack_the_crates()?;
     shell::timed("cargo install from the packages", &|| outside.install_the_packaged_command())?;
@@ -49,13 +41,16 @@ pub fn run(options: &Options) -> Result<()> {
 
 impl Outside {
     fn path(&self, name: impl AsRef<Path>) -> PathBuf {
-        self.folder.path().join(name)
+        self.0.path().join(name)
     }
 
-    /// A command that starts in that subfolder. Whatever it compiles is not optimised, which takes half the time.
+    /// A command that starts in that subfolder. Whatever it compiles is not optimised, to save time.
     fn command(&self, folder: &str, program: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
         let mut command = command(program, arguments);
-        command.current_dir(self.path(folder)).env("CARGO_TARGET_DIR", &self.target).env("CARGO_INCREMENTAL", "0");
+        command
+            .current_dir(self.path(folder))
+            .env("CARGO_TARGET_DIR", self.path("target"))
+            .env("CARGO_INCREMENTAL", "0");
         command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_PROFILE_DEV_DEBUG", "false");
         command.env("MATURIN_PEP517_ARGS", "--profile dev").env_remove("PYTHONPATH");
         command
@@ -84,7 +79,9 @@ impl Outside {
         let mut patches = "[patch.crates-io]\n".to_owned();
         for name in published.iter().map(|package| &package.name) {
             let folder = self.path("crates").join(name);
-            self.unpack(&self.target.join(format!("package/{name}-{}.crate", env!("CARGO_PKG_VERSION"))), &folder)?;
+            let archive = format!("target/package/{name}-{}.crate", env!("CARGO_PKG_VERSION"));
+            fs::create_dir_all(&folder)?;
+            shell::read(self.command("", "tar", &["--strip-components=1", "-xf", &archive, "-C"]).arg(&folder))?;
             for file in ["LICENSE", "README.md"] {
                 let is_right = fs::read(folder.join(file)).ok() == Some(fs::read(root().join(file))?);
                 ensure!(is_right, "the package of {name} lacks the project's {file}");
@@ -93,13 +90,6 @@ impl Outside {
         }
         fs::create_dir(self.path("crates/.cargo"))?;
         Ok(fs::write(self.path("crates/.cargo/config.toml"), patches)?)
-    }
-
-    /// The files get today's date: with that of the archive, cargo would take an earlier run's build for theirs.
-    fn unpack(&self, archive: &Path, folder: &Path) -> Result<()> {
-        fs::create_dir_all(folder)?;
-        let mut tar = self.command("", "tar", &["--extract", "--touch", "--strip-components=1", "--file"]);
-        shell::read(tar.arg(archive).current_dir(folder)).map(drop)
     }
 
     /// Gives a project the versions of other people's crates that ours are tested with.
@@ -116,7 +106,7 @@ impl Outside {
     /// Installs the command, and has it train on a file, quantize the model and score the file.
     fn cargo_install(&self, folder: &str, source: &[&str]) -> Result<()> {
         let mut install = self.command(folder, "cargo", &["install", "--quiet", "--debug", "--force", "--root"]);
-        shell::run(install.arg(self.folder.path()).args(source))?;
+        shell::run(install.arg(self.0.path()).args(source))?;
         let fbgemm = |line: &str| {
             shell::read(&mut self.command("", self.path("bin/fbgemm"), &line.split(' ').collect::<Vec<_>>()))
         };

@@ -69,6 +69,7 @@ pub struct Indices {
 }
 
 fn read(path: &Path) -> Result<Config> {
+    ensure!(path.extension().is_none_or(|end| end != "yaml" && end != "yml"), "only JSON is read, and not YAML");
     // This drops a byte order mark, and decodes UTF-16 that has one.
     let text = std::io::read_to_string(DecodeReaderBytes::new(std::fs::File::open(path)?))?;
     Ok(Config { from_file: true, ..serde_json::from_str(text.trim_start_matches('\u{feff}'))? })

@@ -1,7 +1,7 @@
 //! The options that FBGEMM's benchmarks have for tables and traffic.
 
 use fbgemm::DType;
-use fbgemm::tbe::Pooling;
+use fbgemm::tbe::{BoundsCheck, Pooling};
 use serde::Deserialize;
 use std::path::PathBuf;
 
@@ -169,6 +169,9 @@ pub struct Storage {
     /// Where the tables are. Without a GPU they are in host memory, whatever this says
     #[arg(long, value_enum, value_name = "PLACE", ignore_case = true, default_value_t = Location::Device)]
     pub emb_location: Location,
+    /// FBGEMM's number for the mode: 0 or 6 fatal, 1 or 5 warning, 2 or 4 ignore. 3 runs as 2, since kernels always check
+    #[arg(long, value_name = "MODE", default_value_t = 1, value_parser = clap::value_parser!(u8).range(0..=6))]
+    emb_bounds_check: u8,
 }
 
 impl Storage {
@@ -177,6 +180,14 @@ impl Storage {
             Mode::Sum => Pooling::Sum,
             Mode::Mean => Pooling::Mean,
             Mode::None => Pooling::None,
+        }
+    }
+
+    pub fn bounds_check(&self) -> BoundsCheck {
+        match self.emb_bounds_check {
+            0 | 6 => BoundsCheck::Fatal,
+            1 | 5 => BoundsCheck::Warning,
+            _ => BoundsCheck::Ignore,
         }
     }
 

@@ -84,6 +84,7 @@ pub fn run(options: &Options) -> Result<String> {
         .features(spec.features.clone())
         .output_dtype(output)
         .pooling(spec.pooling)
+        .bounds_check(storage.bounds_check())
         .row_alignment(alignment)
         .build()?;
 

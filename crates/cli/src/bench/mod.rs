@@ -28,7 +28,7 @@ pub enum Command {
     DeviceWithSpeclist(training::Options),
     /// Time lookups in quantized tables
     Inference(inference::Options),
-    /// Time the jagged, sparse, layout, quantize and metrics operators
+    /// Time the operators of the other modules, from jagged tensors to attention
     Ops(ops::Options),
     /// Print the flags that imitate a click log
     Fit(fit::Options),

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 const SAMPLES: usize = 24;
 
-/// Some elements of a contiguous view of any shape.
+/// Some elements of a contiguous view of any shape. Those of FP8 come as their bytes.
 pub fn read(context: &Context, view: View<'_>, places: Range<usize>) -> Result<Vec<f64>> {
     let part = view.reshape(&[view.len()])?.narrow(0, places.start, places.len())?;
     Ok(match view.dtype() {
@@ -18,7 +18,9 @@ pub fn read(context: &Context, view: View<'_>, places: Range<usize>) -> Result<V
         DType::BF16 => context.to_vec::<bf16>(part)?.into_iter().map(f64::from).collect(),
         DType::I32 => context.to_vec::<i32>(part)?.into_iter().map(f64::from).collect(),
         DType::I64 => context.to_vec::<i64>(part)?.into_iter().map(|value| value as f64).collect(),
-        DType::U8 => context.to_vec::<u8>(part)?.into_iter().map(f64::from).collect(),
+        DType::U8 | DType::F8E4M3 => {
+            context.to_vec::<u8>(part.reinterpret(DType::U8)?)?.into_iter().map(f64::from).collect()
+        }
         _ => context.to_vec::<f32>(part)?.into_iter().map(f64::from).collect(),
     })
 }

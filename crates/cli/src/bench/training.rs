@@ -209,8 +209,13 @@ pub fn run(options: &Options) -> Result<String> {
         (&storage.open(common.device)?, options.optimizer(), options.emb_op_type == Kind::Dense);
     let home = home(context, options, &spec, [dtype, output])?;
     let plan = spec.tables.iter().fold(Plan::builder(), |plan, &(rows, dim)| plan.table(rows, dim));
-    let plan =
-        plan.features(spec.features.clone()).table_dtype(dtype).output_dtype(output).pooling(spec.pooling).build()?;
+    let plan = plan
+        .features(spec.features.clone())
+        .table_dtype(dtype)
+        .output_dtype(output)
+        .pooling(spec.pooling)
+        .bounds_check(storage.bounds_check())
+        .build()?;
 
     let mut clock = Clock::new(context, common)?;
     let (first, requests) = requests::draw(context, &spec, common.requests(), &mut rng)?;

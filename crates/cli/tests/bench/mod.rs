@@ -68,7 +68,10 @@ fn training(device: &str) {
             "--optimizer partial-rowwise-adam --emb-pooling-mode none --tbe-indices-dtype 32 --tbe-pooling-vl-sigma 3",
             json!("partial-rowwise-adam"),
         ),
-        ("--optimizer lars-sgd --emb-output-dtype bf16 --bench-flush-gpu-cache-size 1", json!("lars-sgd")),
+        (
+            "--optimizer lars-sgd --emb-bounds-check 0 --emb-output-dtype bf16 --bench-flush-gpu-cache-size 1",
+            json!("lars-sgd"),
+        ),
         ("--emb-op-type dense --tbe-weighted --tbe-embedding-specs [(9,4),(70,12),(5,1)]", Value::Null),
     ] {
         assert_eq!(report(device, &format!("device {SMALL} {flags}"))["workload"]["optimizer"], optimizer);
@@ -87,13 +90,19 @@ fn tiers(device: &str) {
 
 fn others(device: &str) {
     for flags in [
-        "--tbe-weighted",
+        "--tbe-weighted --emb-bounds-check 3",
         "--emb-weights-dtype int2 --emb-pooling-mode mean",
         "--emb-weights-dtype fp8 --emb-pooling-mode none",
     ] {
         assert_eq!(of_phases(&report(device, &format!("inference {SMALL} {flags}")), "name"), json!(["forward"]));
     }
-    assert_eq!(report(device, "ops --samples 8")["phases"].as_array().unwrap().len(), 19);
+    let names = of_phases(&report(device, "ops --samples 8"), "name");
+    let mut modules: Vec<_> =
+        names.as_array().unwrap().iter().filter_map(|name| name.as_str()?.split('/').next()).collect();
+    assert_eq!(modules.len(), if device == "cuda" { 39 } else { 37 });
+    modules.dedup();
+    let everywhere = "jagged sparse layout quantize metrics pruning genai-quantize genai-moe genai-attention";
+    assert_eq!(modules.join(" "), everywhere.to_owned() + if device == "cuda" { " genai-comm" } else { "" });
     assert_eq!(
         of_phases(&report(device, "ops BMM --samples 1"), "name"),
         json!(["jagged/dense_bmm", "jagged/jagged_bmm"])
@@ -160,6 +169,7 @@ fn bad_flags() {
         ("--emb-weights-dtype int4", &["--emb-weights-dtype", "int4"]),
         ("--emb-op-type ssd --cache-load-factor 2", &["--cache-load-factor", "but is 2"]),
         ("--tbe-config /dev/null", &["--tbe-config /dev/null"]),
+        ("--tbe-config tables.yaml", &["--tbe-config tables.yaml", "only JSON"]),
         ("--plot /dev/null/plot.svg", &["--plot is in /dev/null"]),
     ] {
         assert_fails(bench(&format!("device --device cpu {flags}")), parts);

@@ -1,75 +1,14 @@
-//! The operators that `fbgemm bench ops` times, each with its input and a formula for any element of its result.
+//! The jagged, sparse and layout operators.
 
-use super::flags::Bits::{Narrow, Wide};
-use super::requests::{floats, integers, noise};
+use super::{DIM, Sizes, Visitor, case};
+use crate::bench::flags::Bits::{Narrow, Wide};
+use crate::bench::requests::{floats, integers, noise};
 use anyhow::Result;
 use fastrand::Rng;
 use fbgemm::jagged::{self, Padding};
-use fbgemm::quantize::{Format, dequantize, quantize};
 use fbgemm::sparse::{self, Bags, Bucketing};
-use fbgemm::{Context, DType, Tensor, layout, metrics};
+use fbgemm::{Context, DType, Tensor, layout};
 use std::ops::Range;
-
-const DIM: usize = 128;
-
-#[derive(Clone, Copy)]
-pub struct Sizes {
-    pub samples: usize,
-    /// Of jagged values.
-    pub dtype: DType,
-    pub seed: u64,
-}
-
-pub struct Case<'a> {
-    pub call: &'a dyn Fn() -> fbgemm::Result<Tensor>,
-    /// The bytes that any implementation must read, and write beside the result.
-    pub read: usize,
-    pub expected: &'a dyn Fn(usize) -> f64,
-    pub slack: f64,
-}
-
-/// Takes one case for each of a group's operators.
-type Visitor<'a> = &'a mut dyn FnMut(&[Case<'_>]) -> Result<()>;
-
-#[derive(Clone, Copy)]
-pub struct Group {
-    pub module: &'static str,
-    pub operators: &'static [&'static str],
-    pub cases: fn(&Context, Sizes, Visitor<'_>) -> Result<()>,
-}
-
-pub const GROUPS: [Group; 5] = [
-    Group {
-        module: "jagged",
-        operators: &[
-            "to_padded_dense",
-            "dense_to_jagged",
-            "elementwise_add",
-            "index_select",
-            "softmax",
-            "dense_bmm",
-            "jagged_bmm",
-        ],
-        cases: jagged_cases,
-    },
-    Group {
-        module: "sparse",
-        operators: &["complete_cumsum", "permute_2D", "permute_1D", "block_bucketize", "offsets_range", "segment_sum"],
-        cases: sparse_cases,
-    },
-    Group { module: "layout", operators: &["permute_pooled_embs"], cases: layout_cases },
-    Group { module: "quantize", operators: &["to_int8", "from_int8", "to_int4", "from_int4"], cases: quantize_cases },
-    Group { module: "metrics", operators: &["auc"], cases: metrics_cases },
-];
-
-fn case<'a>(
-    read: usize,
-    slack: f64,
-    call: &'a dyn Fn() -> fbgemm::Result<Tensor>,
-    expected: &'a dyn Fn(usize) -> f64,
-) -> Case<'a> {
-    Case { call, read, expected, slack }
-}
 
 /// Things that lie back to back.
 struct Segments {
@@ -110,7 +49,7 @@ impl Segments {
     }
 }
 
-fn jagged_cases(context: &Context, Sizes { samples, dtype, seed }: Sizes, visit: Visitor<'_>) -> Result<()> {
+pub fn jagged_cases(context: &Context, Sizes { samples, dtype, seed }: Sizes, visit: Visitor<'_>) -> Result<()> {
     const LONGEST: usize = 200;
     const HALF: usize = DIM / 2;
     let mut rng = Rng::with_seed(seed);
@@ -155,7 +94,7 @@ fn jagged_cases(context: &Context, Sizes { samples, dtype, seed }: Sizes, visit:
     ])
 }
 
-fn sparse_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visitor<'_>) -> Result<()> {
+pub fn sparse_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visitor<'_>) -> Result<()> {
     const FEATURES: usize = 128;
     const BLOCK: i64 = 125_000;
     let mut rng = Rng::with_seed(seed);
@@ -191,7 +130,7 @@ fn sparse_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Vi
     ])
 }
 
-fn layout_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visitor<'_>) -> Result<()> {
+pub fn layout_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visitor<'_>) -> Result<()> {
     let own = Segments::new([16, 64, 128, 32].into_iter().cycle().take(128));
     let ((order, source), width) = (own.shuffled(1, &mut Rng::with_seed(seed)), own.total());
     let moved = Segments::new(order.iter().map(|&feature| own.range(feature as usize).len()));
@@ -201,46 +140,5 @@ fn layout_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Vi
         (values.view().reshape(&[samples, width])?, layout::Permutation::new(&lists[0], &lists[1], &lists[2]));
     visit(&[case(4 * matrix.len(), 0.0, &|| layout::permute_features(context, matrix, &permutation), &|at| {
         noise(seed, at - at % width + source(at % width))
-    })])
-}
-
-fn quantize_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visitor<'_>) -> Result<()> {
-    // Rows have both 0 and 15, so that the codes of 4 bits are the values, and those of 8 bits 17 times as much.
-    let value =
-        |at: usize| if at % DIM < 2 { 15.0 * (at % DIM) as f64 } else { (16.0 * noise(seed, at) + 8.0).floor() };
-    let values = floats(context, DType::F32, 128 * samples * DIM, value)?;
-    let (rows, int8, int4) = (values.view().reshape(&[128 * samples, DIM])?, Format::int8(), Format::nbit(4)?);
-    let (bytes, nibbles) = (quantize(context, rows, &int8)?, quantize(context, rows, &int4)?);
-    // After its codes a row has its scale, and a bias of zero.
-    let byte_of = |at: usize, codes: usize, scale: &[u8], code: &dyn Fn(usize) -> f64| match (
-        at / (codes + 2 * scale.len()),
-        at % (codes + 2 * scale.len()),
-    ) {
-        (row, byte) if byte < codes => code(row * codes + byte),
-        (_, byte) => scale.get(byte - codes).map_or(0.0, |&byte| byte.into()),
-    };
-    visit(&[
-        case(4 * rows.len(), 0.0, &|| quantize(context, rows, &int8), &|at| {
-            byte_of(at, DIM, &(15f32 / 255.0).to_le_bytes(), &|code| 17.0 * value(code))
-        }),
-        case(bytes.view().len(), 1e-5, &|| dequantize(context, &bytes, &int8, DType::F32), &value),
-        case(4 * rows.len(), 0.0, &|| quantize(context, rows, &int4), &|at| {
-            byte_of(at, DIM / 2, &fbgemm::f16::ONE.to_le_bytes(), &|pair| value(2 * pair) + 16.0 * value(2 * pair + 1))
-        }),
-        case(nibbles.view().len(), 0.0, &|| dequantize(context, &nibbles, &int4, DType::F32), &value),
-    ])
-}
-
-fn metrics_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visitor<'_>) -> Result<()> {
-    let mut order: Vec<_> = (0..1024 * samples as i64).collect();
-    Rng::with_seed(seed).shuffle(&mut order);
-    let label = |at: usize| f64::from(noise(seed, at) > 0.3);
-    let (labels, weights) =
-        (floats(context, DType::F32, order.len(), label)?, floats(context, DType::F32, order.len(), |_| 1.0)?);
-    let ranks = context.copy(&order)?;
-    visit(&[case(16 * order.len(), 1e-6, &|| metrics::auc(context, &ranks, &labels, &weights), &|_| {
-        let count = |(positives, pairs): (f64, f64), label: f64| (positives + label, pairs + positives * (1.0 - label));
-        let (positives, pairs) = order.iter().map(|&at| label(at as usize)).fold((0.0, 0.0), count);
-        pairs / positives / (order.len() as f64 - positives)
     })])
 }
