@@ -3,6 +3,7 @@
 //! Ranks are emulated GPUs, streams of one real GPU, or processes on it. None of this crosses a link between GPUs.
 
 mod failures;
+mod mock;
 mod nccl;
 mod processes;
 mod ranks;
@@ -22,6 +23,7 @@ fn main() {
         std::env::set_var("NCCL_SOCKET_IFNAME", "lo");
         std::env::set_var("NCCL_IB_DISABLE", "1");
     }
+    mock::serve_if_asked();
     processes::serve_if_asked();
 
     let mut suite = Suite::from_arguments();
@@ -52,6 +54,7 @@ fn main() {
         suite.given("cuda", has_cuda, name, move || body(Host::real()));
     }
     suite.once("nccl_ids_pass_through_files", nccl::ids_pass_through_files);
+    suite.given("emulator32", || true, "nccl_calls_on_a_mock", mock::stands_in);
     suite.compiles(&fbgemm_genai_comm::internal::CATALOG);
     suite.run()
 }
