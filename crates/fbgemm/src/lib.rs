@@ -41,7 +41,7 @@
 //! | `cuda`, `rocm` | a GPU back end. Building needs no toolkit, and starting needs no driver |
 //! | `aot` | kernels compiled at build time, for hosts without a run-time compiler |
 //! | `genai-attention`, `genai-comm`, `genai-moe`, `genai-quantize` | the module of that name in `genai`. The feature `genai` adds them all |
-//! | `experimental` | modules whose interface may still change: `genai` |
+//! | `experimental` | modules that have seen less use, and are as stable as the rest: `genai` |
 
 #[cfg(feature = "tbe-training")]
 mod file;
@@ -50,7 +50,7 @@ pub mod inference;
 #[cfg(feature = "tbe-training")]
 pub mod tbe;
 
-/// Operators for large language models. Their interface may still change.
+/// Operators for large language models.
 #[cfg(any(feature = "genai-comm", feature = "genai-quantize"))]
 pub mod genai {
     #[cfg(feature = "genai-attention")]
@@ -92,6 +92,14 @@ struct Manual;
 ///
 /// # Errors
 /// [`ErrorKind::Unavailable`] if the device, its driver or its feature is missing. The message says what to install.
+///
+/// ```
+/// use fbgemm::{Context, Device};
+///
+/// let context = fbgemm::open(Device::Cuda(0)).unwrap_or_else(|_| Context::cpu());
+/// assert_eq!(context.to_vec::<f32>(&context.copy(&[1.0f32, 2.0])?)?, [1.0, 2.0]);
+/// # Ok::<(), fbgemm::Error>(())
+/// ```
 pub fn open(device: Device) -> Result<Context> {
     match device {
         Device::Cpu => Ok(Context::cpu()),

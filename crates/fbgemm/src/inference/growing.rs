@@ -45,7 +45,7 @@ impl GrowingBags {
     }
 
     /// An id without a row reads as zeros or, after this, as the one of these rows that its remainder picks.
-    pub fn stand_in(&mut self, table: usize, rows: &[u8]) -> Result<()> {
+    pub fn set_stand_ins(&mut self, table: usize, rows: &[u8]) -> Result<()> {
         let size = self.row_bytes(table)?;
         if rows.is_empty() || !rows.len().is_multiple_of(size) {
             return Err(Error::invalid("rows", format_args!("some rows of {size} bytes"), rows.len()).during(NAME));

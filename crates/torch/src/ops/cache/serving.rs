@@ -30,7 +30,7 @@ impl GrowingBags {
     fn new(plan: &str, stand_ins: Vec<Vec<u8>>) -> PyResult<Self> {
         let make = || {
             let mut bags = inference::GrowingBags::new(plans::inference(plan)?.to_builder().build()?, usize::MAX)?;
-            stand_ins.iter().enumerate().try_for_each(|(table, rows)| bags.stand_in(table, rows)).map(|()| bags)
+            stand_ins.iter().enumerate().try_for_each(|(table, rows)| bags.set_stand_ins(table, rows)).map(|()| bags)
         };
         let (handle, bags) = MODULES.add(make().map_err(python_error)?);
         Ok(Self { handle, bags })
