@@ -1,0 +1,1 @@
+"""Calls every operator with bad and unusual arguments. `docs/testing.md` says how to run it alone."""

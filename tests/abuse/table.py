@@ -1,0 +1,273 @@
+"""A valid call of every operator: those of `cases/`, and those that other operators and the modules make."""
+
+import dataclasses
+import importlib
+import os
+import tempfile
+from collections.abc import Callable
+
+import cache_scenario
+import inference_scenario
+import operators
+import pruning_scenario
+import tables
+import torch
+from cases import genai
+from fbgemm_gpu import quantize_utils
+from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
+from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags
+from tables import tbe
+from torch.utils._python_dispatch import TorchDispatchMode
+
+ops = torch.ops.fbgemm
+
+
+@dataclasses.dataclass
+class Entry:
+    #: With its namespace.
+    operator: str
+    #: Gives the arguments and keywords on a device, and what must stay alive for their handles.
+    call: Callable
+    label: str = ""
+    needs_gpu: bool = False
+    tolerance: float = 0.0
+    same_on_devices: bool = True
+    #: Whether the CPU must refuse the calls that a GPU refuses, and no others.
+    twin_on_cpu: bool = True
+    #: Whether a call can change what the next one gives, and whether it uses its handles up.
+    stateful: bool = False
+    single_use: bool = False
+    #: Whether it adds in any order outside torch's deterministic mode.
+    any_order: bool = False
+    #: The arguments that it writes although FBGEMM's schema does not say so.
+    writes: tuple = ()
+
+    @property
+    def name(self):
+        return f"{self.operator}-{self.label}" if self.label else self.operator
+
+
+class Intercept(TorchDispatchMode):
+    """Stops a program at its first call of an operator. The exception's frames keep its objects alive."""
+
+    class Met(BaseException):
+        pass
+
+    def __init__(self, operator):
+        super().__init__()
+        self.operator = operator
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        if function.name() == self.operator:
+            self.found = arguments, keywords or {}
+            raise self.Met
+        return function(*arguments, **keywords or {})
+
+
+def made_by(program, names, **options):
+    def entry(operator):
+        def call(device):
+            torch.manual_seed(0)
+            try:
+                with Intercept(operator) as intercept:
+                    program(device)
+            except Intercept.Met as met:
+                return *intercept.found, met
+            raise AssertionError(f"{operator} was not called")
+
+        return Entry(operator, call, **{"tolerance": 1e-4, "twin_on_cpu": not options.get("needs_gpu"), **options})
+
+    return [entry(name if "::" in name else f"fbgemm_rs::{name}") for name in names.split()]
+
+
+def direct(name, arguments, **options):
+    return Entry(name, lambda device: (arguments(device), {}, None), **options)
+
+
+def of_case(case):
+    options = {name: getattr(case, name) for name in ("label", "needs_gpu", "tolerance", "same_on_devices")}
+    options |= {"twin_on_cpu": not case.needs_gpu, "any_order": "scatter_add" in case.operator}
+    writes = WRITTEN_UNMARKED.get(case.operator, ())
+    return Entry(f"fbgemm::{case.operator}", lambda device: (*case.call(device)[1:], None), writes=writes, **options)
+
+
+def under(case_name, names):
+    """The private operators that a case's call, or its gradient, ends in."""
+    case = next(case for case in CASES + genai.HELPERS if case_name in (case.name, case.operator.rpartition(".")[2]))
+
+    def program(device):
+        name, arguments, keywords = case.call(device)
+        module, _, function = name.rpartition(".")
+        if module:
+            return getattr(importlib.import_module(module), function)(*arguments, **keywords)
+        return operators.evaluate(name, arguments, keywords)
+
+    options = {"needs_gpu": case.needs_gpu, "same_on_devices": case.same_on_devices}
+    return made_by(program, names, tolerance=max(case.tolerance, 1e-5), **options)
+
+
+def training(make=tables.split, **options):
+    def program(device):
+        module = make(device, **options)
+        module.prefetch(**tables.batch(module, 0)) if "locations" in options else None
+        for seed in range(options.get("gradient_accumulation_steps", 1)):
+            tables.step(module, seed, weighted=True)
+        module.flush(), module.reset_cache_states()
+
+    return program
+
+
+def stored(device):
+    folder = tempfile.TemporaryDirectory()
+    module = SSDTableBatchedEmbeddingBags(tables.SHAPES, None, 1, folder.name)
+    batch = tables.batch(tables.split(device), 0, weighted=True)
+    module.prefetch(batch["indices"], batch["offsets"])
+    module(**batch).sum().backward()
+    module.split_embedding_weights()[0][0].full_tensor()
+    module.direct_write_embedding(*torch.tensor([[1, 2, 3, 0], [0, 4, 4, 4]]), torch.ones(4, 8))
+    module._existing(0)
+
+
+def serving(location=None, **options):
+    def program(device):
+        types = [tbe.SparseType.INT8, tbe.SparseType.INT4]
+        module, _ = inference_scenario.build(device, types, [16, 24], **options)
+        if location:
+            module = type(module)([(*spec[:4], location) for spec in module.embedding_specs], cache_sets=1)
+            module.fill_random_weights()
+        batch = inference_scenario.batch(device, 2)
+        module.prefetch(*batch[:2]), module(*batch)
+        torch.ops.fbgemm_rs.tbe_inference(module._plan, module._storage(), *batch)
+        module.embedding_inplace_update([1], [[4, 2]], [module.split_embedding_weights(False)[1][0][:2].clone()])
+
+    return program
+
+
+def growing(device):
+    plain, _ = inference_scenario.build(device, [tbe.SparseType.INT8], [16])
+    module, rows = KVEmbeddingInference(plain.embedding_specs, device=device), plain.split_embedding_weights(False)[0][0]
+    module.embedding_inplace_update_per_table(0, torch.arange(len(rows)), rows, 10)
+    module(*inference_scenario.batch(device, 1))
+
+
+def checked_batch(device):
+    indices, offsets = tables.batch(tables.split(device), 0).values()
+    return torch.tensor([30, 4, 100], device=device), indices, offsets, 1, torch.zeros(1, device=device).long()
+
+
+def evicting(device):
+    identities, stamps = ops.create_zch_buffer(24, True, torch.device(device))
+    ids, ones = torch.arange(40, device=device) * 7, torch.ones(40, dtype=torch.int32, device=device)
+    parts = {"local_sizes": ones.long() * 12, "offsets": ids % 2 * 12}
+    ops.zero_collision_hash(ids, identities, 6, metadata=stamps, input_metadata=ones, eviction_threshold=5, **parts)
+
+
+def mx4(device):
+    quantize_utils.mx4_to_fp32(quantize_utils.fp32_to_mx4(torch.randn(3, 64, device=device)))
+
+
+def moved(arguments):
+    return lambda device: [own.to(device) if isinstance(own, torch.Tensor) else own for own in arguments()]
+
+
+def on_memory(name, *rest):
+    """An operator on managed memory. Changed arguments are ordinary tensors, which it must tell from that."""
+    arguments = moved(lambda: (torch.ones(4, 3), *rest))
+    return direct(f"fbgemm::{name}", arguments, needs_gpu=True, twin_on_cpu=False, stateful=True)
+
+
+CASES = operators.all_cases()
+WRITTEN_UNMARKED = {"lengths_range_out": ("output",)}
+DECAY = {
+    "optimizer": "EXACT_ROWWISE_ADAGRAD",
+    "weight_decay": 0.1,
+    "weight_decay_mode": tbe.WeightDecayMode.DECOUPLE_GLOBAL,
+}
+COUNTER = {
+    "optimizer": "EXACT_ROWWISE_ADAGRAD",
+    "weight_decay_mode": tbe.WeightDecayMode.COUNTER,
+    "counter_based_regularization": tbe.CounterBasedRegularizationDefinition(),
+}
+CACHED = {"locations": ["MANAGED_CACHING", "DEVICE", "MANAGED"], "cache_sets": 1}
+ON_A_CACHE = {"needs_gpu": True, "stateful": True}
+
+ENTRIES = [
+    *map(of_case, CASES),
+    *under("batched_unary_embeddings", "batched_unary_embeddings_backward"),
+    *under("permute_2D_sparse_data-gradient", "permute_2D_backward"),
+    *under("index_select_dim0", "index_select_backward"),
+    *under("batch_index_select_dim0", "batch_index_select_backward"),
+    *under("batch_index_select_dim0_tensor", "batch_index_select_tensor_backward"),
+    *under("permute_pooled_embs_auto_grad", "permute_pooled_embs_backward"),
+    *under("permute_multi_embedding", "permute_multi_embedding_backward"),
+    *under("merge_pooled_embeddings", "merge_pooled_embeddings"),
+    *under("sum_reduce_to_one", "sum_reduce_to_one"),
+    *under("jagged_index_select", "jagged_index_select_backward"),
+    *under("keyed_jagged_index_select_dim1", "keyed_jagged_index_select_dim1_backward"),
+    *under("jagged_slice", "jagged_slice_backward"),
+    *under("jagged_softmax", "jagged_softmax jagged_softmax_backward"),
+    *under("jagged_dense_bmm", "jagged_dense_bmm"),
+    *under("batched_dense_vec_jagged_2d_mul", "batched_dense_vec_jagged_2d_mul_backward"),
+    *under("pack_segments", "unpack_segments"),
+    *under("dense_to_jagged", "dense_to_jagged"),
+    *under("jagged_dense_elementwise_add", "jagged_dense_elementwise_add"),
+    *under("jagged_dense_elementwise_add_jagged_output", "jagged_dense_elementwise_add_jagged_output"),
+    *under("jagged_dense_elementwise_mul", "jagged_dense_elementwise_mul"),
+    *under("zero_collision_hash-finding", "zch_find"),
+    *under("lxu_cache_lookup", "lxu_cache_lookup"),
+    *under("quantize_fp8_group", "quantize_fp8"),
+    *under("int4_row_quantize", "quantize_int4"),
+    *under("triton_quantize_mx4_unpack", "quantize_mx"),
+    *under("pack_int4", "pack_int4"),
+    *under("dequantize_fp8_block", "rescale"),
+    *under("bf16bf16bf16_grouped_stacked", "product"),
+    *under("f8f8bf16_rowwise_batched-out", "product_into"),
+    *made_by(evicting, "zch_take"),
+    *made_by(mx4, "quantize_mx4 dequantize_mx4"),
+    *made_by(training(optimizer="ADAM"), "tbe_advance_step tbe_forward_counting tbe_sample_weights_gradient tbe_update"),
+    *made_by(training(gradient_accumulation_steps=2), "tbe_backward"),
+    *made_by(training(tables.dense), "tbe_forward tbe_dense_gradient"),
+    *made_by(training(optimizer="NONE", shapes=[(30, 8)] * 2), "tbe_sparse_gradient"),
+    *made_by(training(**DECAY), "tbe_decayed_weights"),
+    *made_by(training(**COUNTER), "tbe_advance"),
+    *made_by(training(**CACHED), "cache_prefetch cache_forward cache_flush cache_clear", **ON_A_CACHE),
+    *made_by(training(**CACHED), "cache_sample_weights_gradient cache_update", single_use=True, **ON_A_CACHE),
+    *made_by(training(**CACHED, **COUNTER), "cache_advance", needs_gpu=True),
+    *made_by(stored, "stored_prefetch stored_forward stored_sample_weights_gradient", stateful=True),
+    *made_by(stored, "stored_read stored_write stored_rows", stateful=True),
+    *made_by(stored, "stored_backward", stateful=True, single_use=True),
+    *made_by(serving(), "tbe_inference tbe_inference_counting tbe_update_rows"),
+    *made_by(serving(index_remapping=[inference_scenario.remapping()] * 2), "tbe_remap tbe_remap_rows"),
+    *made_by(serving(tbe.EmbeddingLocation.MANAGED_CACHING), "cache_inference_prefetch cache_inference", **ON_A_CACHE),
+    *made_by(growing, "growing_update growing_lookup", stateful=True),
+    *made_by(cache_scenario.filled, " ".join(f"fbgemm::{n}" for n in sorted(cache_scenario.OPERATORS)), needs_gpu=True),
+    direct("fbgemm::reset_weight_momentum", moved(lambda: pruning_scenario.reset_arguments(False))),
+    direct(
+        "fbgemm::reset_weight_momentum",
+        moved(lambda: pruning_scenario.reset_arguments(True)),
+        label="cached",
+        needs_gpu=True,
+        twin_on_cpu=False,
+    ),
+    direct("fbgemm::bounds_check_indices", checked_batch),
+    direct("fbgemm::copy_to_shared", moved(lambda: [torch.ones(4).int()]), needs_gpu=True, twin_on_cpu=False),
+    direct("fbgemm::tbe_estimate_indices_distribution", lambda device: [torch.randint(30, (200,))]),
+    direct("fbgemm::zipf_cuda", lambda device: (1.5, 100, 7)),
+    direct("fbgemm_rs::zipf", moved(lambda: (torch.empty(0), 1.5, 100, 7)), same_on_devices=False),
+    on_memory("new_unified_tensor", [3, 5], True),
+    *(on_memory(f"new_{kind}_tensor", [3, 5]) for kind in ("host_mapped", "managed", "vanilla_managed")),
+    *map(on_memory, ["uvm_storage", "is_uvm_tensor", "uvm_to_cpu", "uvm_to_cpu_clone", "uvm_mem_advice_dont_fork"]),
+    on_memory("uvm_to_device_d", torch.device("cpu")),
+    on_memory("uvm_to_device", torch.ones(1)),
+    on_memory("cuda_mem_advise", 1),
+    on_memory("cuda_mem_prefetch_async", None),
+]
+
+
+def chosen(device, patterns=()):
+    """The entries that a device can run: those with one of the patterns in their name, or each operator's first."""
+    entries = [entry for entry in ENTRIES if device != "cpu" or not entry.needs_gpu]
+    entries = [entry for entry in entries if any(pattern in entry.name for pattern in patterns or [""])]
+    if not os.environ.get("FBGEMM_RS_FULL"):
+        entries = list({entry.operator: entry for entry in reversed(entries)}.values())[::-1]
+    return [entry if device != "cpu" else dataclasses.replace(entry, twin_on_cpu=False) for entry in entries]
