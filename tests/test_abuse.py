@@ -11,7 +11,7 @@ from abuse import table
 
 def test_every_operator_has_an_entry():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fbgemm")}
-    assert registered == {entry.operator for entry in table.ENTRIES}
+    assert registered == {entry.operator for entry in table.ENTRIES} | table.LEFT_OUT
 
 
 def test_no_call_crashes_hangs_or_strays(device):

@@ -54,12 +54,17 @@ def abuse(entry, options, progress):
     devices = list(dict.fromkeys([options.device, "cpu", "meta"]))
     arguments, owner = valid_call(entry, operator._schema, options.device)
     judge = Judge(entry, operator, arguments)
-    calls = itertools.chain([("valid", "unchanged", arguments)], changes(operator._schema, arguments, devices))
+    # A call without a tensor on the GPU belongs to the run on the CPU.
+    if options.device != "cpu" and not entry.needs_gpu and all(given.device == "cpu" for given in judge.plain):
+        return
+    calls = itertools.chain([("valid", "unchanged", arguments)], changes(operator._schema, arguments, devices, options.pairs))
     for at, (kind, label, changed) in enumerate(calls):
         # Torch's own functions, which operators in Python call, do not survive a tensor without storage.
         if at < progress.change or (kind == "storage" and entry.operator not in NATIVE):
             continue
         if at and (at % options.every.get(kind, 1) or (options.kinds and kind not in options.kinds)):
+            continue
+        if entry.skips and re.search(entry.skips, label):
             continue
         progress.change, progress.label = at, label.encode()[:199]
         for timer, seconds in zip((signal.ITIMER_PROF, signal.ITIMER_REAL), PATIENCE[options.device], strict=True):
@@ -69,7 +74,7 @@ def abuse(entry, options, progress):
             changed = [new if type(new) is int and own == old else own for own, old, new in zip(changed, arguments, again)]
         try:
             accepted = judge.check(kind, changed)
-            if kind == "valid" and not accepted and "uvm" not in entry.name and "cuda_mem" not in entry.name:
+            if kind == "valid" and not accepted and not entry.refused:
                 raise Fault(f"the table's call is refused: {judge.call(changed, 0)}")
             progress.calls, progress.accepted = progress.calls + 1, progress.accepted + accepted
         except Fault as fault:
@@ -124,6 +129,7 @@ def main():
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--kinds", nargs="+", help="only these kinds of change, such as `data` or `sizes`")
     parser.add_argument("--every", nargs="+", default=[], metavar="KIND=N", help="only every Nth change of a kind")
+    parser.add_argument("--pairs", type=int, default=0, metavar="N", help="also N times N random pairs of changes")
     parser.add_argument("--verbose", action="store_true", help="name each operator that is done")
     options = parser.parse_args()
     options.every = {kind: int(step) for kind, step in (word.split("=") for word in options.every)}

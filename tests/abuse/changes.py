@@ -1,6 +1,7 @@
 """The ways to spoil a call's arguments. They know no operator, only the types of a schema."""
 
 import math
+import random
 import re
 from dataclasses import dataclass, replace
 
@@ -134,7 +135,7 @@ def scalars(value, kind, devices):
     if "float" in kind:
         return math.nan, math.inf, -math.inf, 0.0, -1.0, 1e300, 1e-300
     near = (value - 1, value + 1, value + 2**32) if value is not None and abs(value) < 2**62 else ()
-    return sorted({-(2**63), -1, 0, 1, 2**31 - 1, 2**31, VAST, 2**63 - 1, *near}) if "int" in kind.lower() else ()
+    return sorted({-(2**63), -1, 0, 1, 2**26, 2**31 - 1, 2**31, VAST, 2**63 - 1, *near}) if "int" in kind.lower() else ()
 
 
 def together(arguments):
@@ -169,9 +170,21 @@ def together(arguments):
             yield "type", f"all {dtype}", tree_map_only(Given, change, arguments)
 
 
-def changes(schema, arguments, devices):
+def changes(schema, arguments, devices, pairs):
     """Each change's kind, its description, and all the arguments. The first device is the call's own."""
-    for at, (argument, value) in enumerate(zip(schema.arguments, arguments, strict=True)):
-        for what, label, other in of_value(value, str(argument.real_type), devices):
-            yield what, f"{argument.name}: {label}", [*arguments[:at], other, *arguments[at + 1 :]]
+
+    def singly(arguments):
+        for at, (argument, value) in enumerate(zip(schema.arguments, arguments, strict=True)):
+            for what, label, other in of_value(value, str(argument.real_type), devices):
+                yield what, f"{argument.name}: {label}", [*arguments[:at], other, *arguments[at + 1 :]]
+
+    yield from singly(arguments)
     yield from together(arguments)
+
+    # Two at once, at random.
+    draw, firsts = random.Random(0), [*singly(arguments), *together(arguments)] if pairs else []
+    firsts = [first for first in firsts if first[0] in ("scalar", "sizes", "data", "type") and "vast" not in first[1]]
+    for _, label, changed in draw.sample(firsts, min(pairs, len(firsts))):
+        seconds = [second for second in singly(changed) if second[0] in ("scalar", "data", "shape")]
+        for _, other, twice in draw.sample(seconds, min(pairs, len(seconds))):
+            yield "pair", f"{label}, and {other}", twice

@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .changes import Given, raw
 from .memory import SANITIZED, Placed
 
-NO_ROOM = re.compile("out of memory|exceeds the address space|can't allocate memory")
+NO_ROOM = re.compile("out of memory|exceeds the address space|can't allocate memory|cannot allocate")
 NAMES_AN_ARGUMENT = re.compile(r"^[\w.]+: .*`.+`", re.DOTALL)
-OF_THE_DISPATCHER = re.compile("Expected a value of type|There were no tensor arguments")
+OF_TORCH = re.compile("Expected a value of type|There were no tensor arguments|with (meta T|Meta t)ensors|out of meta")
 #: Larger results are not compared.
 LARGE = 2**22
 
@@ -44,6 +44,7 @@ class Judge:
         self.entry, self.operator, self.kept = entry, operator, {}
         self.marked = [bool(own.alias_info and own.alias_info.is_write) for own in operator._schema.arguments]
         self.written = [own.name in entry.writes or self.marked[at] for at, own in enumerate(operator._schema.arguments)]
+        self.generators = [torch.default_generator, *torch.cuda.default_generators[:1]]
         self.plain = {leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Given)}
 
     def call(self, arguments, side, device=None, deterministic=False):
@@ -67,13 +68,15 @@ class Judge:
                 value = place(value, written)
             keywords.update({own.name: value}) if own.kwarg_only else positional.append(value)
 
+        for generator in self.generators:
+            generator.manual_seed(0)
         # In this mode torch fills new memory with NaN or the largest integer, which shows an unwritten result.
         torch._C._set_deterministic_algorithms(deterministic or side == 1, warn_only=True)
         try:
             results = self.operator(*positional, **keywords)
         except Exception as error:
             outcome = str(error)
-            if not any(clear.search(outcome) for clear in (NAMES_AN_ARGUMENT, NO_ROOM, OF_THE_DISPATCHER)):
+            if not any(clear.search(outcome) for clear in (NAMES_AN_ARGUMENT, NO_ROOM, OF_TORCH)):
                 raise Fault(f"unclear {type(error).__name__}: {' '.join(outcome.split())[:200]}") from None
         else:
             after = [placed.tensor for placed, written in fresh if written and placed.buffer is not None]

@@ -6,6 +6,8 @@ import os
 
 import torch
 
+from .changes import raw
+
 PAGE = mmap.PAGESIZE
 #: Without its cache torch gives each tensor an allocation of its own, whose bounds compute-sanitizer checks.
 SANITIZED = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ
@@ -36,10 +38,10 @@ class Placed:
     """A tensor amid known bytes. They differ between the two sides, and so does the end that touches a guard page."""
 
     def __init__(self, given, side):
-        values, size = given.values, given.values.element_size()
+        values, size = raw(given.values), given.values.element_size()
         self.buffer = None
         if given.device == "meta" or given.layout == "freed" or not values.numel():
-            self.tensor = torch.empty_like(values, device=given.device)
+            self.tensor = torch.empty_like(given.values, device=given.device)
             if given.layout == "freed":
                 self.tensor.untyped_storage().resize_(0)
         else:
@@ -53,7 +55,7 @@ class Placed:
             self.view = lambda of: of[start : start + span].view(values.dtype).as_strided(values.shape, steps)
             self.view(room.fill_(FILLS[side])).copy_(values)
             self.before, self.buffer = room.clone(), room.to(given.device)
-            self.tensor = self.view(self.buffer)
+            self.tensor = self.view(self.buffer).view(given.values.dtype)
         if given.expanded is not None:
             self.tensor = self.tensor.expand(given.expanded)
 

@@ -1,8 +1,10 @@
 """A valid call of every operator: those of `cases/`, and those that other operators and the modules make."""
 
 import dataclasses
+import functools
 import importlib
 import os
+import re
 import tempfile
 from collections.abc import Callable
 
@@ -39,6 +41,10 @@ class Entry:
     single_use: bool = False
     #: Whether it adds in any order outside torch's deterministic mode.
     any_order: bool = False
+    #: A pattern of changes that are valid requests for a great deal of work or of the host's memory.
+    skips: str | None = None
+    #: Whether even the unchanged call is an error.
+    refused: bool = False
     #: The arguments that it writes although FBGEMM's schema does not say so.
     writes: tuple = ()
 
@@ -87,6 +93,7 @@ def direct(name, arguments, **options):
 def of_case(case):
     options = {name: getattr(case, name) for name in ("label", "needs_gpu", "tolerance", "same_on_devices")}
     options |= {"twin_on_cpu": not case.needs_gpu, "any_order": "scatter_add" in case.operator}
+    options["streams"] = case.operator in ("get_fp8_per_tensor_scale", "fake_quantize_nvfp4_per_tensor")
     writes = WRITTEN_UNMARKED.get(case.operator, ())
     return Entry(f"fbgemm::{case.operator}", lambda device: (*case.call(device)[1:], None), writes=writes, **options)
 
@@ -124,7 +131,7 @@ def stored(device):
     module.prefetch(batch["indices"], batch["offsets"])
     module(**batch).sum().backward()
     module.split_embedding_weights()[0][0].full_tensor()
-    module.direct_write_embedding(*torch.tensor([[1, 2, 3, 0], [0, 4, 4, 4]]), torch.ones(4, 8))
+    module.direct_write_embedding(*torch.tensor([[1, 2, 3, 0], [0, 4, 4, 4]]), torch.ones(4, 16))
     module._existing(0)
 
 
@@ -138,7 +145,7 @@ def serving(location=None, **options):
         batch = inference_scenario.batch(device, 2)
         module.prefetch(*batch[:2]), module(*batch)
         torch.ops.fbgemm_rs.tbe_inference(module._plan, module._storage(), *batch)
-        module.embedding_inplace_update([1], [[4, 2]], [module.split_embedding_weights(False)[1][0][:2].clone()])
+        module.embedding_inplace_update_internal([1, 1], [4, 2], module.split_embedding_weights(False)[1][0][:2] + 1)
 
     return program
 
@@ -173,7 +180,24 @@ def moved(arguments):
 def on_memory(name, *rest):
     """An operator on managed memory. Changed arguments are ordinary tensors, which it must tell from that."""
     arguments = moved(lambda: (torch.ones(4, 3), *rest))
-    return direct(f"fbgemm::{name}", arguments, needs_gpu=True, twin_on_cpu=False, stateful=True)
+    refused = re.match("uvm_to|uvm_mem|cuda_mem", name) is not None
+    return direct(f"fbgemm::{name}", arguments, skips=r"sizes: .* \d{8,10}\b", refused=refused, **ONLY_ONCE)
+
+
+@functools.cache
+def group_of_one():
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    buffer = ops.car_tensor()
+    ops.car_init(0, 1, buffer, [ops.car_ipc_handle(buffer)], buffer, [ops.car_ipc_handle(buffer)])
+    ops.nccl_comm_init_rank(1, 0, ops.nccl_get_unique_id())
+
+
+def collective(name, arrange=lambda target, source: (target, source), **options):
+    def arguments(device):
+        group_of_one()
+        return arrange(torch.zeros(2, 8, device=device), torch.randn(2, 8, device=device))
+
+    return direct(f"fbgemm::{name}", arguments, needs_gpu=True, twin_on_cpu=False, **options)
 
 
 CASES = operators.all_cases()
@@ -182,6 +206,7 @@ DECAY = {
     "optimizer": "EXACT_ROWWISE_ADAGRAD",
     "weight_decay": 0.1,
     "weight_decay_mode": tbe.WeightDecayMode.DECOUPLE_GLOBAL,
+    "global_weight_decay": tbe.GlobalWeightDecayDefinition(),
 }
 COUNTER = {
     "optimizer": "EXACT_ROWWISE_ADAGRAD",
@@ -189,7 +214,10 @@ COUNTER = {
     "counter_based_regularization": tbe.CounterBasedRegularizationDefinition(),
 }
 CACHED = {"locations": ["MANAGED_CACHING", "DEVICE", "MANAGED"], "cache_sets": 1}
-ON_A_CACHE = {"needs_gpu": True, "stateful": True}
+ONLY_ONCE = {"needs_gpu": True, "twin_on_cpu": False, "stateful": True}
+#: These make a group. Spoilt arguments would name addresses and other processes' memory, so `test_collectives.py`
+#: gives them chosen bad ones.
+LEFT_OUT = {f"fbgemm::{name}" for name in ("car_init", "nccl_init", "nccl_comm_init_rank", "nccl_get_unique_id")}
 
 ENTRIES = [
     *map(of_case, CASES),
@@ -230,15 +258,15 @@ ENTRIES = [
     *made_by(training(optimizer="NONE", shapes=[(30, 8)] * 2), "tbe_sparse_gradient"),
     *made_by(training(**DECAY), "tbe_decayed_weights"),
     *made_by(training(**COUNTER), "tbe_advance"),
-    *made_by(training(**CACHED), "cache_prefetch cache_forward cache_flush cache_clear", **ON_A_CACHE),
-    *made_by(training(**CACHED), "cache_sample_weights_gradient cache_update", single_use=True, **ON_A_CACHE),
+    *made_by(training(**CACHED), "cache_prefetch cache_forward cache_flush cache_clear", **ONLY_ONCE),
+    *made_by(training(**CACHED), "cache_sample_weights_gradient cache_update", single_use=True, **ONLY_ONCE),
     *made_by(training(**CACHED, **COUNTER), "cache_advance", needs_gpu=True),
     *made_by(stored, "stored_prefetch stored_forward stored_sample_weights_gradient", stateful=True),
     *made_by(stored, "stored_read stored_write stored_rows", stateful=True),
     *made_by(stored, "stored_backward", stateful=True, single_use=True),
     *made_by(serving(), "tbe_inference tbe_inference_counting tbe_update_rows"),
     *made_by(serving(index_remapping=[inference_scenario.remapping()] * 2), "tbe_remap tbe_remap_rows"),
-    *made_by(serving(tbe.EmbeddingLocation.MANAGED_CACHING), "cache_inference_prefetch cache_inference", **ON_A_CACHE),
+    *made_by(serving(tbe.EmbeddingLocation.MANAGED_CACHING), "cache_inference_prefetch cache_inference", **ONLY_ONCE),
     *made_by(growing, "growing_update growing_lookup", stateful=True),
     *made_by(cache_scenario.filled, " ".join(f"fbgemm::{n}" for n in sorted(cache_scenario.OPERATORS)), needs_gpu=True),
     direct("fbgemm::reset_weight_momentum", moved(lambda: pruning_scenario.reset_arguments(False))),
@@ -261,6 +289,15 @@ ENTRIES = [
     on_memory("uvm_to_device", torch.ones(1)),
     on_memory("cuda_mem_advise", 1),
     on_memory("cuda_mem_prefetch_async", None),
+    *map(collective, ["one_shot_car_allreduce", "two_shot_car_allreduce", "car_reducescatter"]),
+    *map(collective, ["nccl_allgather", "nccl_allreduce", "nccl_reducescatter"]),
+    collective("nccl_alltoall", lambda target, source: ([target], [source])),
+    collective("nccl_alltoall_single", lambda target, source: (target, source, 1)),
+    collective("nccl_broadcast", lambda target, source: (source, target, 0)),
+    collective("nccl_one2many", lambda target, source: ([0], [source]), refused=True),
+    collective("nccl_many2one", lambda target, source: ([target], [0]), refused=True),
+    collective("car_ipc_handle", lambda target, source: (source,), refused=True),
+    collective("car_tensor", lambda target, source: (), stateful=True),
 ]
 
 

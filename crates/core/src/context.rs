@@ -95,6 +95,10 @@ impl Context {
     fn allocate(&self, dtype: DType, extents: &[usize], zeroed: bool) -> Result<Tensor> {
         let (shape, device) = (Shape::new(extents, dtype)?, self.device());
         let bytes = shape.len() * dtype.size();
+        // Our own zeros are untouched pages, of which a sparse table may have more than fit.
+        if device == Device::Cpu && (!zeroed || self.allocator.is_some()) {
+            host::check_room(bytes)?;
+        }
         let memory = match (&self.allocator, &self.accelerator) {
             (Some(allocator), _) => allocator.allocate(device, dtype, extents)?,
             (None, Some(accelerator)) => accelerator.allocate(self, bytes)?,

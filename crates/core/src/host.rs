@@ -17,17 +17,43 @@ impl Drop for Block {
     }
 }
 
+pub(crate) fn no_room(bytes: usize) -> Error {
+    Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes on the cpu"))
+}
+
+/// Refuses more bytes than the machine has. A system that promises any amount kills the process as it writes them.
+#[inline]
+pub fn check_room(bytes: usize) -> Result<()> {
+    if bytes > 1 << 28 && bytes as u64 > installed() { Err(no_room(bytes)) } else { Ok(()) }
+}
+
+/// The bytes of RAM and swap space.
+#[cold]
+fn installed() -> u64 {
+    #[cfg(target_os = "linux")]
+    // SAFETY: zeros are a valid `sysinfo`, which is all that the call writes.
+    unsafe {
+        let mut system: libc::sysinfo = std::mem::zeroed();
+        if libc::sysinfo(&mut system) == 0 {
+            return (system.totalram.saturating_add(system.totalswap) as u64).saturating_mul(system.mem_unit.into());
+        }
+    }
+    u64::MAX
+}
+
 /// Aligns by hand: with a small alignment in the layout, zeroed memory comes as untouched pages and costs nothing.
 pub(crate) fn allocate(bytes: usize, zeroed: bool) -> Result<Allocation> {
-    let failed = || Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes on the cpu"));
-    let layout = Layout::from_size_align(bytes.saturating_add(LINE), 1).map_err(|_| failed())?;
+    // With debug assertions a small block has no spare bytes, so that valgrind sees an access just past its end.
+    let exact = cfg!(debug_assertions) && bytes < 1 << 20;
+    let (size, alignment) = if exact { (bytes.max(1), LINE) } else { (bytes.saturating_add(LINE), 1) };
+    let layout = Layout::from_size_align(size, alignment).map_err(|_| no_room(bytes))?;
     // SAFETY: the layout's size is not zero.
     let block = unsafe { if zeroed { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) } };
     if block.is_null() {
-        return Err(failed());
+        return Err(no_room(bytes));
     }
     let data = block.map_addr(|address| address.next_multiple_of(LINE));
-    // SAFETY: the block has `LINE` spare bytes, so `bytes` follow the aligned address, and `Block` owns them.
+    // SAFETY: the block is aligned or has `LINE` spare bytes, so `bytes` follow the aligned address, and `Block` owns them.
     Ok(unsafe { Allocation::new(data, Block(Shared(block), layout)) })
 }
 

@@ -1,8 +1,8 @@
 //! Copies within a device, and between it and the host.
 
 use crate::internal::backend::Direction;
-use crate::internal::validate;
-use crate::{Context, Device, Element, Error, ErrorKind, Result, Tensor, View, ViewMut, host};
+use crate::internal::{lists, validate};
+use crate::{Context, Device, Element, Result, Tensor, View, ViewMut, host};
 
 impl Context {
     /// A contiguous copy on this context's device of a view on that device or on the CPU.
@@ -23,9 +23,7 @@ impl Context {
     /// The elements of a view on this context's device or on the CPU, in row-major order.
     pub fn to_vec<'a, T: Element>(&self, from: impl Into<View<'a>>) -> Result<Vec<T>> {
         let from = from.into();
-        let mut elements = Vec::new();
-        elements.try_reserve_exact(from.len()).map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
-        elements.resize(from.len(), T::zeroed());
+        let mut elements = lists::filled(T::zeroed(), from.len())?;
         self.copy_into(from, &mut elements)?;
         Ok(elements)
     }

@@ -2,7 +2,7 @@
 
 use crate::driver::{Binding, Hint, HostKind, outside_capture};
 use crate::{Queue, Runtime};
-use fbgemm_core::internal::backend::{Allocation, Allocator, Shared, prefer_huge_pages};
+use fbgemm_core::internal::backend::{Allocation, Allocator, Shared, check_room, prefer_huge_pages};
 use fbgemm_core::{Context, DType, Device, Result};
 use memmap2::MmapMut;
 use std::sync::Arc;
@@ -44,6 +44,7 @@ impl HostAllocator {
 impl Allocator for HostAllocator {
     fn allocate(&self, _device: Device, dtype: DType, shape: &[usize]) -> Result<Allocation> {
         let (runtime, kind, bytes) = (self.runtime, self.kind, shape.iter().product::<usize>() * dtype.size());
+        check_room(bytes)?;
         let driver = &*runtime.driver;
         let _bound = Binding::new(driver)?;
         outside_capture(driver, || {

@@ -1,18 +1,40 @@
 """What the definitions and gradients of several operators share."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 
 def promoted(*tensors: Tensor) -> list[Tensor]:
-    """The tensors in the type that torch's own arithmetic would give them."""
+    """The tensors in the type that torch's own arithmetic would give them. It has none for FP8, which stays as it is."""
+    if any(tensor.is_floating_point() and tensor.element_size() == 1 for tensor in tensors):
+        return list(tensors)
     dtype = tensors[0].dtype
     for tensor in tensors:
         if tensor.dtype != dtype:
             dtype = torch.promote_types(dtype, tensor.dtype)
     return [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors]
+
+
+def store(operator: str, output: Tensor, result: Tensor) -> Tensor:
+    """Copies a result into the argument `output`, which takes its shape."""
+
+    def refuse(expected: str, found: str) -> NoReturn:
+        raise RuntimeError(f"{operator}: `output` must be {expected}, but is {found}")
+
+    if (output.dtype, output.device) != (result.dtype, result.device):
+        refuse(f"{result.dtype} on {result.device}", f"{output.dtype} on {output.device}")
+    if output.shape != result.shape:
+        # A `resize_` that fails leaves the tensor reaching beyond its storage.
+        if output.numel() != result.numel() and not output.untyped_storage().resizable():
+            refuse(f"of shape {list(result.shape)} or resizable", f"of shape {list(output.shape)} in borrowed memory")
+        if output.numel() == result.numel() and not output.is_contiguous():
+            refuse(f"of shape {list(result.shape)} or contiguous", f"strided by {list(output.stride())}")
+        output.resize_(result.shape)
+    if any(stride == 0 and extent > 1 for extent, stride in zip(output.shape, output.stride(), strict=True)):
+        refuse("free of repeats", f"strided by {list(output.stride())}")
+    return output.copy_(result)
 
 
 def with_nones(ctx: Any, *gradients: Any) -> tuple[Any, ...]:

@@ -28,7 +28,8 @@ def _separate(x: list[Tensor], w: list[Tensor], *rest: object) -> list[Tensor]:
 
 @shapes("f8f8bf16_rowwise_grouped_cat", "bf16bf16bf16_grouped_cat")
 def _joined(x: list[Tensor], w: list[Tensor], *rest: object) -> Tensor:
-    return torch.cat(_separate(x, w))
+    results = _separate(x, w)
+    return results[0].new_empty(sum(result.shape[0] for result in results), *results[0].shape[1:])
 
 
 @shapes("f8f8bf16_rowwise_out", "fbgemm_rs::product_into")
@@ -44,6 +45,11 @@ def _described(name: str, x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     result = _product(x, w)
     groups = [sizes.numel()] if sizes is not None and grouping.startswith("column") else []
     return result.new_empty(*groups, *result.shape, dtype=dtype)
+
+
+def _transposed(matrices: Tensor) -> Tensor:
+    """What has too few axes stays as it is, for the product to refuse."""
+    return matrices.mT if matrices.dim() > 1 else matrices
 
 
 def multiply(name: str, x: Tensor, w: Tensor, output: Tensor | None = None, **options: Any) -> Tensor:
@@ -112,7 +118,7 @@ def bf16bf16bf16_grouped_wgrad(
     name, options = "bf16bf16bf16_grouped_wgrad", {"adds": True} if adds else {}
     if adds and output is None:
         raise RuntimeError(f"{name}: `output` must be a tensor under `output_accum`, but is None")
-    return multiply(name, x.mT, w.mT, output, sizes=sizes, grouping="columns", processors=processors, **options)
+    return multiply(name, _transposed(x), _transposed(w), output, sizes=sizes, grouping="columns", processors=processors, **options)
 
 
 def _micro(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], mx: bool, **options: Any) -> Tensor:
@@ -122,7 +128,8 @@ def _micro(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], mx: b
 
 
 def _fp4(codes: Tensor) -> Tensor:
-    return codes.view(torch.uint8)
+    """Pairs of codes come in any type of one byte. The product refuses other types."""
+    return codes.view(torch.uint8) if codes.element_size() == 1 else codes
 
 
 @composite(
@@ -155,7 +162,7 @@ def f4f4bf16_grouped_stacked(
 
 def _by_offsets(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], mx: bool, **options: Any) -> Tensor:
     """`w` comes transposed. Groups share out the rows if it is a stack, and otherwise the columns."""
-    return _micro(name, x, w.mT, scales, mx, grouping="row ends" if w.dim() == 3 else "column ends", **options)
+    return _micro(name, x, _transposed(w), scales, mx, grouping="row ends" if w.dim() == 3 else "column ends", **options)
 
 
 @composite(

@@ -15,6 +15,8 @@ _ops = torch.ops.fbgemm_rs
 def create_zch_buffer(
     size: int, support_evict: bool = False, device: torch.device | None = None, long_type: bool = False
 ) -> tuple[Tensor, Tensor | None]:
+    if not 0 <= size < 2**60:
+        raise RuntimeError(f"create_zch_buffer: `size` must be at least 0 and below 2^60, but is {size}")
     identities = torch.full((size, 1), -1, dtype=torch.int64 if long_type else torch.int32, device=device)
     return identities, torch.full_like(identities, -1, dtype=torch.int32) if support_evict else None
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..split_embedding_configs import sparse_type_int_to_dtype
+from .common import store
 from .register import composite, shapes
 
 
@@ -98,18 +99,10 @@ def _from_mx4(input: Tensor, group_size: int, ebits: int = 2, output_dtype: int 
     return _floats(input, _groups(input, group_size // 2 + 1) * group_size, output_dtype)
 
 
-def _store(operator: str, output: Tensor, result: Tensor) -> Tensor:
-    if (output.dtype, output.device) != (result.dtype, result.device):
-        raise RuntimeError(
-            f"{operator}: `output` must be {result.dtype} on {result.device}, but is {output.dtype} on {output.device}"
-        )
-    return (output if output.shape == result.shape else output.resize_(result.shape)).copy_(result)
-
-
 @composite("FloatToFused8BitRowwiseQuantizedOut(Tensor(a!) output, Tensor input) -> Tensor(a!)")
 def _to_int8_out(output: Tensor, input: Tensor) -> Tensor:
     result = torch.ops.fbgemm.FloatToFused8BitRowwiseQuantized(input)
-    return _store("FloatToFused8BitRowwiseQuantizedOut", output, result)
+    return store("FloatToFused8BitRowwiseQuantizedOut", output, result)
 
 
 @composite(
@@ -118,4 +111,4 @@ def _to_int8_out(output: Tensor, input: Tensor) -> Tensor:
 )
 def _from_int8_out(output: Tensor, input: Tensor, last: bool = True, wide: bool = True) -> Tensor:
     result = torch.ops.fbgemm.Fused8BitRowwiseQuantizedToFloatOrHalf(input, 0, last, wide)
-    return _store("Fused8BitRowwiseQuantizedToFloatOut", output, result)
+    return store("Fused8BitRowwiseQuantizedToFloatOut", output, result)

@@ -1,9 +1,11 @@
 """Decorators that give operators their shape functions and gradients."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .. import _operators
 
@@ -37,12 +39,26 @@ def _implemented(schema: str, key: str, traceable: bool = True) -> Callable[[Fun
     return register
 
 
+def _without_data(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta tensor among real ones brings a call to its shape function, whose results are never written."""
+    operator = name.rpartition("::")[2]
+
+    @functools.wraps(function)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        results = function(*arguments, **keywords)
+        if any(type(leaf) is torch.Tensor and not leaf.is_meta for leaf in tree_leaves(results)):
+            raise RuntimeError(f"{operator}: the tensors must be on one device, but only some are on `meta`")
+        return results
+
+    return checked
+
+
 def shapes(*names: str) -> Callable[[Function], Function]:
     """The function gives these operators' results on fake and meta tensors. The default namespace is `fbgemm`."""
 
     def register(function: Function) -> Function:
         for name in names:
-            torch.library.register_fake(_qualified(name), function)
+            torch.library.register_fake(_qualified(name), _without_data(name, function))
         return function
 
     return register

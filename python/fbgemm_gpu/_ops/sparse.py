@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import sparse_bucketize, sparse_lookups, sparse_requests, sparse_select  # noqa: F401
+from .common import store
 from .register import composite, gradient, shapes
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
@@ -45,13 +46,7 @@ def _lengths_range(lengths: Tensor, shape: Sequence[int] | None = None) -> Tenso
 # This is in Python because torch's C interface cannot resize a tensor.
 @composite("(Tensor output, Tensor t_in, SymInt[]? shape=None) -> Tensor", traceable=False)
 def lengths_range_out(output: Tensor, lengths: Tensor, shape: Sequence[int] | None = None) -> Tensor:
-    if (output.dtype, output.device) != (lengths.dtype, lengths.device):
-        expected, found = (f"of type {tensor.dtype} on {tensor.device}" for tensor in (lengths, output))
-        raise RuntimeError(f"lengths_range_out: `output` must be {expected}, but is {found}")
-    numbers = torch.ops.fbgemm.lengths_range(lengths, shape)
-    if output.shape != numbers.shape:
-        output.resize_(numbers.shape)
-    return output.copy_(numbers)
+    return store("lengths_range_out", output, torch.ops.fbgemm.lengths_range(lengths, shape))
 
 
 @shapes("expand_into_jagged_permute")

@@ -2,14 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.library import register_fake
 
-from .. import _operators  # noqa: F401
+from .._ops.register import shapes
 from .plan import Plan
 
 
-@register_fake("fbgemm_rs::tbe_forward")
-@register_fake("fbgemm_rs::tbe_forward_counting")
+@shapes("fbgemm_rs::tbe_forward", "fbgemm_rs::tbe_forward_counting")
 def _forward(
     handle: int,
     weights: Tensor,
@@ -38,31 +36,28 @@ def _forward(
     return weights.new_empty(shape, dtype=plan.output_dtype), saved
 
 
-@register_fake("fbgemm_rs::tbe_backward")
+@shapes("fbgemm_rs::tbe_backward")
 def _backward(handle: int, optimizer: str, weights: Tensor, *rest: object) -> Tensor:
     return weights.new_empty(0, dtype=torch.float32)
 
 
-@register_fake("fbgemm_rs::tbe_update")
-@register_fake("fbgemm_rs::tbe_advance")
-@register_fake("fbgemm_rs::tbe_advance_step")
+@shapes("fbgemm_rs::tbe_update", "fbgemm_rs::tbe_advance", "fbgemm_rs::tbe_advance_step")
 def _advance(*arguments: object) -> None:
     return None
 
 
-@register_fake("fbgemm_rs::tbe_decayed_weights")
-@register_fake("fbgemm_rs::tbe_sample_weights_gradient")
+@shapes("fbgemm_rs::tbe_decayed_weights", "fbgemm_rs::tbe_sample_weights_gradient")
 def _per_lookup(handle: int, optimizer_or_weights: object, indices: Tensor, *rest: object) -> Tensor:
     return indices.new_empty(indices.shape[0], dtype=torch.float32)
 
 
-@register_fake("fbgemm_rs::tbe_dense_gradient")
+@shapes("fbgemm_rs::tbe_dense_gradient")
 def _dense_gradient(handle: int, saved: Tensor, *rest: object) -> Tensor:
     plan = Plan.find(handle)
     return saved.new_empty(plan.element_starts[-1], dtype=plan.table_dtype)
 
 
-@register_fake("fbgemm_rs::tbe_sparse_gradient")
+@shapes("fbgemm_rs::tbe_sparse_gradient")
 def _sparse_gradient(handle: int, saved: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
     plan, rows = Plan.find(handle), torch.library.get_ctx().new_dynamic_size()
     return saved.new_empty(rows, dtype=torch.int64), saved.new_empty(

@@ -1,6 +1,6 @@
 //! What a GPU runtime or an embedding framework supplies to a [`Context`].
 
-pub use crate::host::prefer_huge_pages;
+pub use crate::host::{check_room, prefer_huge_pages};
 
 use crate::{Context, DType, Device, Result, View};
 use std::any::Any;

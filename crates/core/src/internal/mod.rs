@@ -1,4 +1,5 @@
 pub mod backend;
+pub mod lists;
 pub mod random;
 pub mod validate;
 

@@ -4,6 +4,7 @@ use super::ops::{self, Options};
 use super::{Batch, Plan};
 use fbgemm_cache::internal::distinct::{Distinct, host_context, on_host};
 use fbgemm_cache::internal::store::{Limits, Store};
+use fbgemm_core::internal::lists::filled;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 
@@ -98,7 +99,7 @@ impl GrowingBags {
         validate::operator(NAME, || {
             let (distinct, host) = (Distinct::new(context, self.plan.shapes(), batch, true)?, host_context(context));
             let plan = self.plan.to_builder().with_rows(distinct.ids.iter().map(|ids| ids.len().max(1))).build()?;
-            let (mut tables, stand_ins) = (vec![0; plan.bytes()], &self.stand_ins);
+            let (mut tables, stand_ins) = (filled(0, plan.bytes())?, &self.stand_ins);
             let missing = |table: usize, id: i64, row: &mut [u8]| {
                 let (rows, size) = (&stand_ins[table], row.len());
                 row.copy_from_slice(&rows[(id as u64 % (rows.len() / size) as u64) as usize * size..][..size]);

@@ -2,6 +2,7 @@
 
 use super::Work;
 use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::lists::filled;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_segments::Operator;
 use fbgemm_segments::check::within;
@@ -17,7 +18,7 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, result: &Tensor, totals: &
         spans.push(next..next + count);
         next += count;
     }
-    let (mut sources, mut sums, mut next) = (vec![None; rows], Vec::new(), 0);
+    let (mut sources, mut sums, mut next) = (filled(None, rows)?, Vec::new(), 0);
     for expert in kept.clone() {
         let start = next;
         for row in (0..ranks).flat_map(|rank| spans[rank * experts + expert].clone()) {

@@ -3,6 +3,7 @@
 use super::{Routes, Work};
 use fbgemm_core::Result;
 use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::lists::filled;
 use fbgemm_core::internal::validate::Dense;
 use fbgemm_genai_quantize::internal::widen;
 use fbgemm_segments::Operator;
@@ -17,7 +18,7 @@ fn rank(score: f32) -> u32 {
 pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, routes: &Routes) -> Result<()> {
     let (tokens, experts, top) = (work.scores.shape()[0], work.scores.shape()[1], work.top);
     let (dense, valid) = (Dense::new(op, work.scores)?, work.valid.count(tokens)?);
-    let (scores, mut picks) = (dense.view(), vec![0usize; valid * top]);
+    let (scores, mut picks) = (dense.view(), filled(0usize, valid * top)?);
     let shared = Shared(picks.as_mut_ptr());
     op.parallel_ranges(valid, (1usize << 14).div_ceil(experts), &|range| {
         let (mut row, mut order) = (vec![0.0; experts], (0..experts).collect::<Vec<_>>());
@@ -31,16 +32,17 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, routes: &Routes) -> Result
         }
     });
     let kept = || picks.iter().enumerate().filter(|(_, expert)| work.kept.contains(expert));
-    let mut counts = vec![0i32; experts];
+    let mut counts = filled(0i32, experts + 2)?;
     kept().for_each(|(_, &expert)| counts[expert] += 1);
     let mut total = 0;
-    let mut next: Vec<_> = counts.iter().map(|count| (total as usize, total += count).0).collect();
-    let [mut of_expert, mut of_token] = [(); 2].map(|()| vec![0i32; tokens * top]);
+    let mut next = filled(0, experts)?;
+    next.iter_mut().zip(&counts).for_each(|(next, count)| (*next, total) = (total as usize, total + count));
+    let (mut of_expert, mut of_token) = (filled(0i32, tokens * top)?, filled(0i32, tokens * top)?);
     for (at, &expert) in kept() {
         (of_expert[next[expert]], of_token[next[expert]]) = ((expert - work.kept.start) as i32, (at / top) as i32);
         next[expert] += 1;
     }
-    counts.extend([tokens as i32, total]);
+    counts[experts..].copy_from_slice(&[tokens as i32, total]);
     for (from, to) in [(counts, &routes.counts), (of_expert, &routes.experts), (of_token, &routes.tokens)] {
         // SAFETY: the tensor is new, and as long as the list.
         unsafe { to.data::<i32>().copy_from_nonoverlapping(from.as_ptr(), from.len()) };

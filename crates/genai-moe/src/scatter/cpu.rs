@@ -1,6 +1,7 @@
 //! Sorts the indices, and gives each task whole runs of equal ones.
 
 use crate::paired::Rows;
+use fbgemm_core::internal::lists::filled;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_genai_quantize::internal::{narrow, widen};
 use fbgemm_segments::check::{index, within};
@@ -16,7 +17,7 @@ pub(super) fn padded_sources(
     ranks: usize,
     rows: usize,
 ) -> Result<(Tensor, Tensor)> {
-    let (mut sources, mut total) = (vec![0i64; rows], 0);
+    let (mut sources, mut total) = (filled(0i64, rows)?, 0);
     for expert in 0..counts.len() {
         let count = within(counts.name(), expert, counts.host()?.get(expert), 0, rows - total)?;
         (total..total + count).for_each(|at| sources[at] = (expert / (counts.len() / ranks) * rows + at) as i64);

@@ -2,6 +2,7 @@
 
 use super::Lookup;
 use crate::{Operator, check};
+use fbgemm_core::internal::lists::filled;
 use fbgemm_core::{DType, Result};
 use fbgemm_simd::{Task, Vector, dispatch, load, prefetch, store};
 use std::ops::Range;
@@ -78,7 +79,7 @@ fn group(lookup: &Lookup<'_>) -> Result<Groups> {
         return (0..lookup.count).try_for_each(|at| row(at).map(drop)).map(|()| Groups::default());
     }
     // Shifted by two while counting and by one while placing, each entry ends as its row's start.
-    let mut groups = Groups { order: vec![0; lookup.count], starts: vec![0; lookup.rows + 2] };
+    let mut groups = Groups { order: filled(0, lookup.count)?, starts: filled(0, lookup.rows + 2)? };
     for at in 0..lookup.count {
         groups.starts[row(at)? + 2] += 1;
     }

@@ -3,6 +3,7 @@
 use super::route::Route;
 use super::{Deal, Outputs};
 use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::lists::filled;
 use fbgemm_core::{DType, Result};
 use fbgemm_segments::check::{self, Rule};
 use fbgemm_segments::{HostInts, Int, Operator, each_int};
@@ -36,7 +37,7 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
     }
     let routes = (0..features.count).map(|feature| Route::new(features, feature)).collect::<Result<_>>()?;
     let plan = Plan { deal, offsets, first_bags, routes };
-    each_int!(deal.ids.host()?, |ids| plan.run(op, ids));
+    each_int!(deal.ids.host()?, |ids| plan.run(op, ids))?;
 
     let Some(expected) = deal.expected else { return Ok(()) };
     let (view, given) = (deal.lengths.view(), expected.host()?);
@@ -46,7 +47,7 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
 }
 
 impl Plan<'_> {
-    fn run<T: Int>(&self, op: &Operator<'_>, ids: &[T]) {
+    fn run<T: Int>(&self, op: &Operator<'_>, ids: &[T]) -> Result<()> {
         let (bags, buckets) = (self.deal.bags, self.deal.features.buckets);
         // No more tasks than bags, so that their counters take no more room than the new lengths.
         let tasks = (ids.len() + bags).div_ceil(SHARE).min(bags);
@@ -57,15 +58,17 @@ impl Plan<'_> {
             };
             self.offsets[..bags].partition_point(|offset| spent(offset) < cost)
         };
-        let counters: Vec<_> = (0..tasks).map(|_| Mutex::new(Vec::new())).collect();
+        // A cache line more keeps two tasks' counters apart.
+        let counters = (0..tasks).map(|_| filled(0, buckets + 16).map(Mutex::new)).collect::<Result<Vec<_>>>()?;
         let of_task = |task: usize| counters[task].lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        op.parallel_for(tasks, &|task| *of_task(task) = self.count(ids, first_bag(task)..first_bag(task + 1)));
+        op.parallel_for(tasks, &|task| self.count(ids, first_bag(task)..first_bag(task + 1), &mut of_task(task)));
         let (mut all, mut next): (Vec<_>, _) = ((0..tasks).map(of_task).collect(), 0);
-        for bucket in 0..buckets {
+        for bucket in 0..if tasks == 0 { 0 } else { buckets } {
             all.iter_mut().for_each(|counts| next += std::mem::replace(&mut counts[bucket], next));
         }
         drop(all);
-        op.parallel_for(tasks, &|task| self.place(ids, first_bag(task)..first_bag(task + 1), of_task(task).clone()));
+        op.parallel_for(tasks, &|task| self.place(ids, first_bag(task)..first_bag(task + 1), &mut of_task(task)));
+        Ok(())
     }
 
     /// The parts of a range of bags that belong to one feature each.
@@ -81,10 +84,10 @@ impl Plan<'_> {
         self.offsets[bags.start] as usize..self.offsets[bags.end] as usize
     }
 
-    /// Writes the new lengths of these bags, and returns their sum for each bucket.
-    fn count<T: Int>(&self, ids: &[T], bags: Range<usize>) -> Vec<usize> {
+    /// Writes the new lengths of these bags, and adds their sum for each bucket to `counts`.
+    fn count<T: Int>(&self, ids: &[T], bags: Range<usize>, counts: &mut [usize]) {
         let (lengths, wide) = (Shared(self.deal.lengths.data::<u8>()), self.deal.lengths.dtype() == DType::I64);
-        let (mut counts, all_bags) = (vec![0; self.deal.features.buckets], self.deal.bags);
+        let all_bags = self.deal.bags;
         for (route, bags) in self.by_feature(bags) {
             for bag in bags {
                 for &id in &ids[self.ids_of(bag..bag + 1)] {
@@ -98,11 +101,10 @@ impl Plan<'_> {
                 }
             }
         }
-        counts
     }
 
     /// Writes the outputs of these bags' ids, given where each bucket's first one goes.
-    fn place<T: Int>(&self, ids: &[T], bags: Range<usize>, mut next: Vec<usize>) {
+    fn place<T: Int>(&self, ids: &[T], bags: Range<usize>, next: &mut [usize]) {
         let Outputs { ids: new_ids, positions, permutation, mapping, weights, given_weights, weight_bytes } =
             self.deal.outputs;
         let plain = [positions, permutation, mapping, weights].iter().all(|output| output.is_null());

@@ -3,7 +3,7 @@
 use super::{numbers, with};
 use crate::call::Call;
 use crate::ops::size;
-use crate::shim::{self, ABI_VERSION, torch};
+use crate::shim::{ABI_VERSION, torch};
 use crate::slots::{Argument, Output};
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
@@ -50,7 +50,7 @@ fn pinned(tensor: Tensor) -> Result<TorchTensor> {
             ABI_VERSION,
         ) {
             0 => Ok(TorchTensor::take(stack[0])),
-            _ => Err(shim::failure("pin_memory")),
+            _ => Err(Error::invalid("pinned_memory", "false where torch cannot pin the result", "true")),
         }
     }
 }
