@@ -1,4 +1,4 @@
-"""The jagged, sparse and quantize operators."""
+"""The jagged, sparse and quantize operators. `times` multiplies the batch."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,9 +9,9 @@ import torch
 from .call import Call, offsets_of, operator
 
 
-def jagged(device: str) -> Iterator[Call]:
+def jagged(device: str, times: int = 1) -> Iterator[Call]:
     """Sequences of up to 200 rows of 128 values: 8192 in FP16 on a GPU, and 512 in FP32 on the CPU."""
-    count, dtype = (8192, torch.float16) if device == "cuda" else (512, torch.float32)
+    count, dtype = (8192 * times, torch.float16) if device == "cuda" else (512 * times, torch.float32)
     normal, lengths = partial(torch.randn, dtype=dtype, device=device), torch.randint(201, (count,), device=device)
     offsets, total = offsets_of(lengths), int(lengths.sum())
     rows, padded = normal(total, 128), normal(count, 200, 128)
@@ -28,9 +28,9 @@ def jagged(device: str) -> Iterator[Call]:
     yield from (operator(*call) for call in calls)
 
 
-def sparse(device: str) -> Iterator[Call]:
+def sparse(device: str, times: int = 1) -> Iterator[Call]:
     """Bags of up to 20 ids: 128 features of 8192 samples on a GPU, and 64 of 2048 on the CPU."""
-    features, samples = (128, 8192) if device == "cuda" else (64, 2048)
+    features, samples = (128, 8192 * times) if device == "cuda" else (64, 2048 * times)
     lengths = torch.randint(21, (features * samples,), dtype=torch.int32, device=device)
     total, order = int(lengths.sum()), partial(torch.randperm, dtype=torch.int32, device=device)
     ids, dims = torch.randint(10**6, (total,), device=device), torch.tensor([16, 64, 128, 32], device=device)
@@ -46,9 +46,9 @@ def sparse(device: str) -> Iterator[Call]:
     yield operator("permute_pooled_embs", pooled, offsets_of(dims), moves, offsets_of(dims[moves]), moves.argsort())
 
 
-def quantize(device: str) -> Iterator[Call]:
+def quantize(device: str, times: int = 1) -> Iterator[Call]:
     """Rows of 128 values: a million on a GPU, and a tenth of that on the CPU."""
-    rows = torch.randn(10**6 if device == "cuda" else 10**5, 128, device=device)
+    rows = torch.randn(times * (10**6 if device == "cuda" else 10**5), 128, device=device)
     for stem, rest in [("Fused8BitRowwiseQuantized", ()), ("FusedNBitRowwiseQuantizedSBHalf", (4,))]:
         encode = operator(f"FloatTo{stem}", rows, *rest)
         yield encode

@@ -30,6 +30,8 @@ class Shape:
     optimizer: str = "EXACT_ROWWISE_ADAGRAD"
     #: The share of the rows that a cache on the GPU has room for.
     cache: float = 0.0
+    #: What the batch is multiplied by, on any device.
+    times: int = 1
 
     def on(self, device: str) -> list[tuple[int, int, float, int]]:
         """Each table's rows, width, mean length and bags. The CPU gets 250 million elements and 400,000 lookups."""
@@ -40,8 +42,8 @@ class Shape:
             samples = min(samples, max(64, int(400_000 / sum(length for _, _, length in tables))))
         halvings = cycle(range(4) if "vbe" in self.traits else [0])
         return [
-            (int(rows / cut) if rows >= 10_000 else rows, dim, length, samples >> times)
-            for (rows, dim, length), times in zip(tables, halvings, strict=False)
+            (int(rows / cut) if rows >= 10_000 else rows, dim, length, self.times * samples >> halved)
+            for (rows, dim, length), halved in zip(tables, halvings, strict=False)
         ]
 
     def batch(self, device: str, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:

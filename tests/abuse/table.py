@@ -93,7 +93,9 @@ def direct(name, arguments, **options):
 def of_case(case):
     options = {name: getattr(case, name) for name in ("label", "needs_gpu", "tolerance", "same_on_devices")}
     options |= {"twin_on_cpu": not case.needs_gpu, "any_order": "scatter_add" in case.operator}
-    options["streams"] = case.operator in ("get_fp8_per_tensor_scale", "fake_quantize_nvfp4_per_tensor")
+    options["streams"] = case.name in STREAMING
+    # Its stochastic rounding takes other noise at each call.
+    options["stateful"] = case.name == "quantize_mx-4"
     writes = WRITTEN_UNMARKED.get(case.operator, ())
     return Entry(f"fbgemm::{case.operator}", lambda device: (*case.call(device)[1:], None), writes=writes, **options)
 
@@ -131,7 +133,7 @@ def stored(device):
     module.prefetch(batch["indices"], batch["offsets"])
     module(**batch).sum().backward()
     module.split_embedding_weights()[0][0].full_tensor()
-    module.direct_write_embedding(*torch.tensor([[1, 2, 3, 0], [0, 4, 4, 4]]), torch.ones(4, 16))
+    torch.ops.fbgemm_rs.stored_write(module._store.handle, 0, None, torch.tensor([1, 9]), torch.ones(2, 8))
     module._existing(0)
 
 
@@ -201,6 +203,7 @@ def collective(name, arrange=lambda target, source: (target, source), **options)
 
 
 CASES = operators.all_cases()
+STREAMING = {"get_fp8_per_tensor_scale", "fake_quantize_nvfp4_per_tensor", "quantize_fp8_per_tensor-part"}
 WRITTEN_UNMARKED = {"lengths_range_out": ("output",)}
 DECAY = {
     "optimizer": "EXACT_ROWWISE_ADAGRAD",

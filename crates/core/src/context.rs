@@ -63,6 +63,7 @@ impl Context {
     }
 
     /// The device that operators run on and that their tensors must be on.
+    #[inline]
     pub fn device(&self) -> Device {
         self.accelerator.as_ref().map_or(Device::Cpu, |accelerator| accelerator.device())
     }
@@ -154,6 +155,7 @@ impl Context {
 
     /// # Safety
     /// Every element must be written before it is read, and before safe code gets the tensor.
+    #[inline]
     pub unsafe fn uninit(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         self.allocate(dtype, shape, false)
     }

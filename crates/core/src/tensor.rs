@@ -3,7 +3,6 @@
 use crate::internal::backend::Allocation;
 use crate::shape::Shape;
 use crate::{DType, Device, View, ViewMut};
-use std::any::Any;
 use std::fmt;
 
 /// Contiguous elements that a [`Context`](crate::Context) has allocated. GPU memory is freed in stream order.
@@ -16,21 +15,25 @@ pub struct Tensor {
 
 impl Tensor {
     /// The type of the elements.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
     /// Where the elements live.
+    #[inline]
     pub fn device(&self) -> Device {
         self.device
     }
 
     /// The extent of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         self.shape.as_slice()
     }
 
     /// Borrows the elements.
+    #[inline]
     pub fn view(&self) -> View<'_> {
         View::dense(self.memory.data(), self.dtype, self.device, self.shape)
     }
@@ -49,9 +52,10 @@ impl Tensor {
         self.memory.data().cast()
     }
 
-    /// What the allocator made to own the memory.
-    pub fn into_owner(self) -> Box<dyn Any + Send + Sync> {
-        self.memory.into_owner()
+    /// What the allocator made.
+    #[inline]
+    pub fn into_memory(self) -> Allocation {
+        self.memory
     }
 }
 

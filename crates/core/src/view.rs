@@ -1,7 +1,7 @@
 //! Borrowed tensors.
 
 use crate::internal::backend::MAX_RANK;
-use crate::shape::Shape;
+use crate::shape::{Shape, padded};
 use crate::{DType, Device, Element, Error, Result};
 use std::marker::PhantomData;
 
@@ -22,6 +22,7 @@ unsafe impl Send for View<'_> {}
 unsafe impl Sync for View<'_> {}
 
 impl<'a> View<'a> {
+    #[inline]
     pub(crate) fn dense(data: *const u8, dtype: DType, device: Device, shape: Shape) -> Self {
         Self { data, dtype, device, shape, strides: shape.dense_strides(), borrow: PhantomData }
     }
@@ -31,6 +32,7 @@ impl<'a> View<'a> {
     /// # Safety
     /// Every element that `shape` and `strides` reach must be initialised memory on `device` that nothing writes
     /// during `'a`. On a GPU, that holds in the order of the stream that the view is used on.
+    #[inline]
     pub unsafe fn from_raw_parts(
         data: *const u8,
         dtype: DType,
@@ -38,7 +40,8 @@ impl<'a> View<'a> {
         shape: &[usize],
         strides: &[usize],
     ) -> Result<Self> {
-        let mut view = Self::dense(data, dtype, device, Shape::new(shape, dtype)?);
+        let (checked, borrow) = (Shape::new(shape, dtype)?, PhantomData);
+        let mut view = Self { data, dtype, device, shape: checked, strides: padded(strides), borrow };
         if strides.len() != shape.len() {
             return Err(Error::invalid("strides", format_args!("{} long", shape.len()), format_args!("{strides:?}")));
         }
@@ -47,49 +50,56 @@ impl<'a> View<'a> {
         } else if data.is_null() || !data.addr().is_multiple_of(dtype.size()) {
             return Err(Error::invalid("data", format_args!("the address of an {dtype}"), format_args!("{data:?}")));
         }
-        view.strides[..strides.len()].copy_from_slice(strides);
         Ok(view)
     }
 
     /// The type of the elements.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
     /// Where the elements live.
+    #[inline]
     pub fn device(&self) -> Device {
         self.device
     }
 
     /// The extent of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         self.shape.as_slice()
     }
 
     /// The step along each axis, in elements.
+    #[inline]
     pub fn strides(&self) -> &[usize] {
         &self.strides[..self.shape().len()]
     }
 
     /// The number of elements.
+    #[inline]
     pub fn len(&self) -> usize {
         self.shape.len()
     }
 
     /// Whether there are no elements.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
     /// The address of the first element, on [`View::device`].
+    #[inline]
     pub fn as_ptr(&self) -> *const u8 {
         self.data
     }
 
     /// Whether the elements lie in row-major order without gaps.
+    #[inline]
     pub fn is_contiguous(&self) -> bool {
-        let dense = self.shape.dense_strides();
-        self.is_empty() || (0..self.shape().len()).all(|i| self.shape.extents[i] == 1 || self.strides[i] == dense[i])
+        let step = |dense: usize, (&extent, &stride)| (extent == 1 || stride == dense).then_some(dense * extent);
+        self.is_empty() || self.shape().iter().zip(&self.strides).rev().try_fold(1, step).is_some()
     }
 
     /// The same elements in another shape. The view must be contiguous.
@@ -122,7 +132,7 @@ impl<'a> View<'a> {
                 format_args!("{start} + {len}"),
             ));
         }
-        self.shape.extents[axis] = len;
+        self.shape.cut(axis, len);
         if !self.is_empty() {
             self.data = self.data.wrapping_add(start * self.strides[axis] * self.dtype.size());
         }
@@ -138,18 +148,20 @@ impl<'a> View<'a> {
                 format_args!("of shape {:?}", self.shape()),
             ));
         };
-        self.shape.extents.swap(first, first + 1);
+        self.shape.swap(first, first + 1);
         self.strides.swap(first, first + 1);
         Ok(self)
     }
 
     /// The elements as a slice. The view must be contiguous, on the CPU and of type `T`.
+    #[inline]
     pub fn as_slice<T: Element>(&self) -> Result<&'a [T]> {
         crate::internal::validate::dtype("view", self, &[T::DTYPE])?;
         Ok(bytemuck::cast_slice(self.as_bytes()?))
     }
 
     /// The elements' bytes. The view must be contiguous and on the CPU.
+    #[inline]
     pub fn as_bytes(&self) -> Result<&'a [u8]> {
         self.require_contiguous()?;
         if self.device != Device::Cpu {
@@ -159,10 +171,12 @@ impl<'a> View<'a> {
         Ok(unsafe { std::slice::from_raw_parts(self.data, self.byte_len()) })
     }
 
+    #[inline]
     pub(crate) fn byte_len(&self) -> usize {
         self.len() * self.dtype.size()
     }
 
+    #[inline]
     fn require_contiguous(&self) -> Result<()> {
         if self.is_contiguous() {
             return Ok(());

@@ -13,6 +13,7 @@ pub struct Ints<'a> {
 
 impl<'a> Ints<'a> {
     /// The elements of a view of any shape, in row-major order. Copies only if there are strides.
+    #[inline]
     pub fn new(op: &Operator<'_>, name: &'static str, view: View<'a>) -> Result<Self> {
         validate::device(name, &view, op)?;
         validate::dtype(name, &view, INDICES)?;
@@ -41,6 +42,7 @@ impl<'a> Ints<'a> {
         self.name
     }
 
+    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
@@ -49,6 +51,7 @@ impl<'a> Ints<'a> {
         self.len == 0
     }
 
+    #[inline]
     pub fn dtype(&self) -> DType {
         match &self.data {
             Dense::Borrowed(view) => view.dtype(),
@@ -57,6 +60,7 @@ impl<'a> Ints<'a> {
     }
 
     /// The contiguous elements, in the shape that they came in.
+    #[inline]
     pub fn view(&self) -> View<'_> {
         self.data.view()
     }
@@ -67,6 +71,7 @@ impl<'a> Ints<'a> {
     }
 
     /// The elements, if they are on the CPU.
+    #[inline]
     pub fn host(&self) -> Result<HostInts<'_>> {
         let view = self.view();
         if view.dtype() == DType::I64 {
@@ -150,6 +155,7 @@ impl HostInts<'_> {
     }
 
     #[inline(always)]
+    #[inline]
     pub fn len(self) -> usize {
         each_int!(self, |slice| slice.len())
     }

@@ -3,6 +3,7 @@
 use crate::contexts;
 use crate::tensor::{TorchTensor, extent};
 use fbgemm::{Context, Error, Result, View, ViewMut};
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::ops::Range;
 
@@ -14,7 +15,7 @@ struct Borrow {
 
 /// One call of an operator.
 pub struct Call {
-    pub context: Context,
+    pub context: Cow<'static, Context>,
     borrows: RefCell<Vec<Borrow>>,
 }
 

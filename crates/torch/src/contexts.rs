@@ -5,6 +5,7 @@ use crate::tensor::TorchAllocator;
 use fbgemm::{Context, Device, Result};
 use fbgemm_core::internal::backend::{Stream, Threads};
 use std::any::Any;
+use std::borrow::Cow;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,12 +22,21 @@ fn open(device: Device) -> Result<Context> {
 }
 
 /// The context for an operator that this thread calls on `device`.
-pub fn current(device: Device) -> Result<Context> {
-    // The CPU's needs no lock, which a forked worker could inherit in a locked state.
-    static CPU: OnceLock<Result<Context>> = OnceLock::new();
+#[inline]
+pub fn current(device: Device) -> Result<Cow<'static, Context>> {
+    match CPU.get() {
+        Some(Ok(context)) if device == Device::Cpu => Ok(Cow::Borrowed(context)),
+        _ => find(device),
+    }
+}
+
+/// It needs no lock, which a forked worker could inherit in a locked state.
+static CPU: OnceLock<Result<Context>> = OnceLock::new();
+
+fn find(device: Device) -> Result<Cow<'static, Context>> {
     static GPUS: Mutex<Vec<Context>> = Mutex::new(Vec::new());
     let (Device::Cuda(ordinal) | Device::Rocm(ordinal)) = device else {
-        return CPU.get_or_init(|| open(device)).clone();
+        return CPU.get_or_init(|| open(device)).as_ref().map(Cow::Borrowed).map_err(Clone::clone);
     };
 
     let context = {
@@ -44,7 +54,7 @@ pub fn current(device: Device) -> Result<Context> {
         {
             return Err(shim::failure("aoti_torch_get_current_cuda_stream"));
         }
-        Ok(context.with_stream(Stream(stream as usize)).with_strict(STRICT.load(Ordering::Relaxed)))
+        Ok(Cow::Owned(context.with_stream(Stream(stream as usize)).with_strict(STRICT.load(Ordering::Relaxed))))
     }
 }
 

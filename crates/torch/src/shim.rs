@@ -82,6 +82,7 @@ pub fn load() -> Result<()> {
     Ok(())
 }
 
+#[inline]
 pub fn torch() -> &'static Torch {
     TORCH.get().expect("importing fbgemm_gpu loads the shim before anything can call it")
 }
@@ -98,6 +99,7 @@ pub fn gpu(ordinal: u32) -> Device {
 }
 
 /// The device that torch knows by this type and index.
+#[inline]
 pub fn device(name: &str, kind: i32, index: i32) -> Result<Device> {
     match kind {
         _ if kind == torch().cpu_type => Ok(Device::Cpu),
@@ -107,6 +109,7 @@ pub fn device(name: &str, kind: i32, index: i32) -> Result<Device> {
 }
 
 /// The element type that torch knows by this number.
+#[inline]
 pub fn dtype(name: &str, code: i32) -> Result<DType> {
     let known = torch().dtypes.iter().find(|(known, _)| *known == code).map(|&(_, dtype)| dtype);
     known.ok_or_else(|| {
@@ -118,7 +121,7 @@ pub fn dtype(name: &str, code: i32) -> Result<DType> {
 macro_rules! fetch {
     ($function:ident($($argument:expr),*)) => {{
         let mut result = std::mem::zeroed();
-        let failed = $crate::shim::torch().shim.$function($($argument,)* &mut result) != 0;
+        let failed = ($crate::shim::torch().shim.$function)($($argument,)* &mut result) != 0;
         if failed { Err($crate::shim::failure(stringify!($function))) } else { Ok(result) }
     }};
 }
@@ -126,6 +129,7 @@ macro_rules! fetch {
 pub(crate) use fetch;
 
 /// The shim prints its reason and returns only a flag.
+#[cold]
 pub fn failure(function: &str) -> Error {
     Error::new(ErrorKind::Device, format_args!("torch's {function} failed, and has printed why"))
 }

@@ -2,8 +2,9 @@
 
 use crate::shim::{self, fetch, torch};
 use fbgemm::{DType, Device, Error, ErrorKind, Result, View};
-use fbgemm_core::internal::backend::{Allocation, Allocator, MAX_RANK};
+use fbgemm_core::internal::backend::{Allocation, Allocator, MAX_RANK, Release};
 use fbgemm_torch_sys::shim::AtenTensorHandle;
+use std::mem::ManuallyDrop;
 
 /// An owned reference to a tensor.
 pub struct TorchTensor(pub AtenTensorHandle);
@@ -22,19 +23,24 @@ impl Drop for TorchTensor {
 
 impl TorchTensor {
     /// `None` passed for a tensor arrives as an undefined one.
+    #[inline]
     pub fn is_defined(&self) -> bool {
         // SAFETY: the handle is live.
         unsafe { fetch!(aoti_torch_is_defined(self.0)) }.unwrap_or(false)
     }
 
+    #[inline]
     pub fn device(&self, name: &str) -> Result<Device> {
         if !self.is_defined() {
             return Err(Error::invalid(name, "a tensor", "None"));
         }
         // SAFETY: the handle is live and defined.
-        let (kind, index) =
-            unsafe { (fetch!(aoti_torch_get_device_type(self.0))?, fetch!(aoti_torch_get_device_index(self.0))?) };
-        shim::device(name, kind, index)
+        unsafe {
+            match fetch!(aoti_torch_get_device_type(self.0))? {
+                kind if kind == torch().cpu_type => Ok(Device::Cpu),
+                kind => shim::device(name, kind, fetch!(aoti_torch_get_device_index(self.0))?),
+            }
+        }
     }
 
     /// # Safety
@@ -89,9 +95,12 @@ pub fn extent(view: &View<'_>) -> usize {
         * view.dtype().size()
 }
 
+static OF_TORCH: Release = Release(|handle| drop(TorchTensor(handle.cast())));
+
 impl From<fbgemm::Tensor> for TorchTensor {
+    #[inline]
     fn from(tensor: fbgemm::Tensor) -> Self {
-        *tensor.into_owner().downcast().expect("this crate's contexts allocate through torch")
+        Self(tensor.into_memory().into_handle(&OF_TORCH).expect("this crate's contexts allocate through torch").cast())
     }
 }
 
@@ -132,7 +141,8 @@ impl Allocator for TorchAllocator {
                 )
             };
             let tensor = TorchTensor(made.map_err(no_room)?);
-            Ok(Allocation::new(fetch!(aoti_torch_get_data_ptr(tensor.0))?.cast(), tensor))
+            let data = fetch!(aoti_torch_get_data_ptr(tensor.0))?.cast();
+            Ok(Allocation::of_handle(data, ManuallyDrop::new(tensor).0.cast(), &OF_TORCH))
         }
     }
 }

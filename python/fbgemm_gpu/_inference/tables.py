@@ -60,6 +60,8 @@ class QuantizedTables(torch.nn.Module, CacheStatistics):
         ):
             if least < 0:
                 raise ValueError(f"`{name}` must have no negative number, but has {least}")
+        if (most := max((max(spec[1:3]) for spec in self.embedding_specs), default=0)) >= 2**63:
+            raise ValueError(f"`embedding_specs` must have only numbers below 2^63, but has {most}")
         own = {"tables": tables, "features": self.feature_table_map, "row_alignment": row_alignment}
         self._plan = json.dumps(modes | own | {"output_dtype": _named("output_dtype", output_dtype, _OUTPUTS)})
         _native.check_inference_plan(self._plan)

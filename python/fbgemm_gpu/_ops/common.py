@@ -24,7 +24,7 @@ def store(operator: str, output: Tensor, result: Tensor) -> Tensor:
         raise RuntimeError(f"{operator}: `output` must be {expected}, but is {found}")
 
     if (output.dtype, output.device) != (result.dtype, result.device):
-        refuse(f"{result.dtype} on {result.device}", f"{output.dtype} on {output.device}")
+        refuse(f"of type {result.dtype} on {result.device}", f"of type {output.dtype} on {output.device}")
     if output.shape != result.shape:
         # A `resize_` that fails leaves the tensor reaching beyond its storage.
         if output.numel() != result.numel() and not output.untyped_storage().resizable():

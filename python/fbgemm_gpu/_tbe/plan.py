@@ -43,6 +43,8 @@ class Plan:
         ):
             if min(numbers, default=0) < 0:
                 raise ValueError(f"`{name}` must have no negative number, but has {min(numbers)}")
+            if max(numbers, default=0) >= 2**63:
+                raise ValueError(f"`{name}` must have only numbers below 2^63, but has {max(numbers)}")
         self._arguments = (self.shapes, self.features, weights_precision, output_dtype, pooling_mode, bounds_check_mode)
         description = {
             "tables": [{"rows": rows, "dim": dim} for rows, dim in self.shapes],

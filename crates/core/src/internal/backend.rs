@@ -34,27 +34,54 @@ pub const ALIGNMENT: usize = 16;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Stream(pub usize);
 
-/// Memory, and the value whose drop frees it.
+/// Memory, and the handle whose release frees it.
 pub struct Allocation {
     data: Shared<u8>,
-    owner: Box<dyn Any + Send + Sync>,
+    handle: Shared<()>,
+    release: &'static Release,
 }
+
+/// How to release one kind of handle. The address of a `static` one stands for that kind.
+pub struct Release(pub unsafe fn(*mut ()));
 
 impl Allocation {
     /// # Safety
     /// `data` must be aligned to [`ALIGNMENT`] and, until `owner` drops, be the only way to the bytes asked for.
     /// It may be null if none were asked for.
-    pub unsafe fn new(data: *mut u8, owner: impl Any + Send + Sync) -> Self {
-        let data = if data.is_null() { std::ptr::dangling_mut::<u128>().cast() } else { data };
-        Self { data: Shared(data), owner: Box::new(owner) }
+    pub unsafe fn new<T: Send + Sync + 'static>(data: *mut u8, owner: T) -> Self {
+        // SAFETY: the handle is that box, and is released once. The rest is the caller's promise.
+        unsafe {
+            let release = const { &Release(|handle| drop(Box::from_raw(handle.cast::<T>()))) };
+            Self::of_handle(data, Box::into_raw(Box::new(owner)).cast(), release)
+        }
     }
 
+    /// As [`Allocation::new`], for an owner that is a pointer already, and so needs no box.
+    ///
+    /// # Safety
+    /// As there, and it must be sound to release the handle once, on any thread.
+    #[inline]
+    pub unsafe fn of_handle(data: *mut u8, handle: *mut (), release: &'static Release) -> Self {
+        let data = if data.is_null() { std::ptr::dangling_mut::<u128>().cast() } else { data };
+        Self { data: Shared(data), handle: Shared(handle), release }
+    }
+
+    #[inline]
     pub fn data(&self) -> *mut u8 {
         self.data.0
     }
 
-    pub fn into_owner(self) -> Box<dyn Any + Send + Sync> {
-        self.owner
+    /// Hands the handle over, if it is of this kind.
+    #[inline]
+    pub fn into_handle(self, release: &'static Release) -> Option<*mut ()> {
+        std::ptr::eq(self.release, release).then(|| std::mem::ManuallyDrop::new(self).handle.0)
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: whoever made this has promised it.
+        unsafe { (self.release.0)(self.handle.0) }
     }
 }
 

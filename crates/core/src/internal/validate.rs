@@ -1,6 +1,6 @@
 //! Argument checks that all operators share.
 
-use crate::{Context, DType, Error, Result, Tensor, View};
+use crate::{Context, DType, Device, Error, Result, Tensor, View};
 
 /// The types of tables, outputs and gradients.
 pub const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
@@ -14,23 +14,33 @@ pub fn operator<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Resu
     body().map_err(|error| error.during(name))
 }
 
+#[inline]
 pub fn device(name: &str, view: &View<'_>, context: &Context) -> Result<()> {
     if view.device() == context.device() {
         return Ok(());
     }
-    Err(Error::invalid(name, format_args!("on {}", context.device()), format_args!("on {}", view.device())))
+    Err(wrong_device(name, context.device(), view.device()))
 }
 
+#[cold]
+fn wrong_device(name: &str, due: Device, found: Device) -> Error {
+    Error::invalid(name, format_args!("on {due}"), format_args!("on {found}"))
+}
+
+#[inline]
 pub fn dtype(name: &str, view: &View<'_>, allowed: &[DType]) -> Result<()> {
     one_of(name, view.dtype(), allowed)
 }
 
+#[inline]
 pub fn one_of(name: &str, dtype: DType, allowed: &[DType]) -> Result<()> {
-    if allowed.contains(&dtype) {
-        return Ok(());
-    }
+    if allowed.contains(&dtype) { Ok(()) } else { Err(wrong_type(name, dtype, allowed)) }
+}
+
+#[cold]
+fn wrong_type(name: &str, dtype: DType, allowed: &[DType]) -> Error {
     let allowed: Vec<_> = allowed.iter().map(DType::to_string).collect();
-    Err(Error::invalid(name, format_args!("of type {}", allowed.join(" or ")), dtype))
+    Error::invalid(name, format_args!("of type {}", allowed.join(" or ")), dtype)
 }
 
 pub fn len(name: &str, view: &View<'_>, len: usize) -> Result<()> {
@@ -81,10 +91,12 @@ pub enum Dense<'a> {
 }
 
 impl<'a> Dense<'a> {
+    #[inline]
     pub fn new(context: &Context, view: View<'a>) -> Result<Self> {
         if view.is_contiguous() { Ok(Self::Borrowed(view)) } else { context.copy(view).map(Self::Copied) }
     }
 
+    #[inline]
     pub fn view(&self) -> View<'_> {
         match self {
             Self::Borrowed(view) => *view,

@@ -68,14 +68,14 @@ fn sum_rows<T: Int, S: Int>(op: &Operator<'_>, scan: &Scan<'_>, terms: &[T]) {
                     sum = sum.wrapping_add(term.wide());
                 }
             } else {
-                for (at, term) in terms.iter().enumerate() {
-                    sum = sum.wrapping_add(term.wide());
-                    first.add(lead + at).write(S::wrapped(sum));
-                }
+                inclusive(terms, sum, first.add(lead));
             }
         }
     };
     let row = |row: usize| &terms[row * len..][..len];
+    if scan.rows == 1 && len <= PART {
+        return write(0, 0, terms, 0);
+    }
     if len < 4 * PART || scan.rows >= op.threads() {
         let grain = (PART / len.max(1)).max(1);
         return op.parallel_ranges(scan.rows, grain, &|rows| rows.for_each(|at| write(at, 0, row(at), 0)));
@@ -90,5 +90,34 @@ fn sum_rows<T: Int, S: Int>(op: &Operator<'_>, scan: &Scan<'_>, terms: &[T]) {
         op.parallel_ranges(len, PART, &|part| {
             write(at, part.start, &row(at)[part.clone()], totals[part.start / PART].load(Relaxed));
         });
+    }
+}
+
+/// # Safety
+/// `sums` must have room for a sum of each term.
+unsafe fn inclusive<T: Int, S: Int>(terms: &[T], mut sum: i64, sums: *mut S) {
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
+    let (mut terms, mut sums) = (terms, sums);
+    // One term at a time takes a store for each, and four 32-bit sums take two shifts and one store.
+    #[cfg(target_arch = "x86_64")]
+    if (T::DTYPE, S::DTYPE) == (DType::I32, DType::I32) {
+        use std::arch::x86_64::*;
+        // SAFETY: every x86-64 has SSE2, both lists are of `i32`, and the caller has promised the room.
+        unsafe {
+            let mut before = _mm_set1_epi32(sum as i32);
+            while let Some((four, rest)) = terms.split_first_chunk::<4>() {
+                let own = _mm_loadu_si128(four.as_ptr().cast());
+                let own = _mm_add_epi32(own, _mm_slli_si128::<4>(own));
+                let own = _mm_add_epi32(own, _mm_slli_si128::<8>(own));
+                _mm_storeu_si128(sums.cast(), _mm_add_epi32(before, own));
+                (before, terms, sums) = (_mm_add_epi32(before, _mm_shuffle_epi32::<0xff>(own)), rest, sums.add(4));
+            }
+            sum = _mm_cvtsi128_si32(before).into();
+        }
+    }
+    for (at, term) in terms.iter().enumerate() {
+        sum = sum.wrapping_add(term.wide());
+        // SAFETY: the caller's promise.
+        unsafe { sums.add(at).write(S::wrapped(sum)) };
     }
 }

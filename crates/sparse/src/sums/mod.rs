@@ -80,6 +80,7 @@ pub fn inclusive_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> R
     })
 }
 
+#[inline]
 fn running_sums(op: &Operator<'_>, values: View<'_>, rows: usize, form: Form, shape: &[usize]) -> Result<Tensor> {
     if INDICES.contains(&values.dtype()) {
         return cumsum(op, &Ints::new(op, "values", values)?, rows, form, shape);

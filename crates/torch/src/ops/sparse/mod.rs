@@ -33,7 +33,7 @@ pub(super) fn with<const N: usize, T>(
     for (at, own) in views.iter_mut().enumerate().skip(1) {
         *own = view(at)?;
     }
-    body(&contexts::current(views[0].device())?, views)
+    body(&*contexts::current(views[0].device())?, views)
 }
 
 /// The elements of a list of `i32` or `i64`. On a GPU this waits.
