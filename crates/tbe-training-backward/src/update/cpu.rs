@@ -17,6 +17,9 @@ const TASK_LOOKUPS: Range<usize> = 256..4096;
 /// The rows that are summed and then updated together: about this many elements, within these bounds.
 const ROUND_ELEMENTS: usize = 1024;
 const ROUND_ROWS: Range<usize> = 1..16;
+/// The most terms that are added one after another in F32. The error of such a chain grows with its length, so the
+/// chains of a hot row are added in F64.
+const CHAIN: u32 = 1024;
 
 pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
     let saved = update.saved.on_host()?;
@@ -86,19 +89,41 @@ fn update_table(
     places.iter().take(round).for_each(|place| fetch(update.rule, step, place));
     for first in (0..places.len()).step_by(round) {
         let end = places.len().min(first + round);
-        let borders = &borders[first..=end];
-        let sums = Sums {
-            dim,
-            terms: &terms,
-            borders,
-            mean: false,
-            output: buffer.cast(),
-            output_dtype: DType::F32,
-            output_stride: dim,
-        };
         // SAFETY: `locate` found every term inside the gradient, and the buffer has room for a round.
-        unsafe { sums.of_floats(context, dtype) };
+        unsafe { sum_rows(context, (&terms, dtype), &borders[first..=end], dim, buffer) };
         dispatch(context, Round { rule: update.rule, step, places: &places[first..], count: end - first });
+    }
+}
+
+/// Writes the sum of the terms between each two borders.
+///
+/// # Safety
+/// The terms must be live rows of this type and width, and `to` must have room for the sums and a vector more.
+unsafe fn sum_rows(context: &Context, (terms, dtype): (&[Term], DType), borders: &[u32], dim: usize, to: *mut f32) {
+    let sum = |borders: &[u32], to: *mut f32| {
+        let sums =
+            Sums { dim, terms, borders, mean: false, output: to.cast(), output_dtype: DType::F32, output_stride: dim };
+        // SAFETY: the caller's promise.
+        unsafe { sums.of_floats(context, dtype) }
+    };
+    if borders.windows(2).all(|row| row[1] - row[0] <= CHAIN) {
+        return sum(borders, to);
+    }
+    let mut totals = vec![0f64; dim];
+    for (row, to) in borders.windows(2).zip((0..).map(|row| to.wrapping_add(row * dim))) {
+        if row[1] - row[0] <= CHAIN {
+            sum(row, to);
+            continue;
+        }
+        totals.fill(0.0);
+        // SAFETY: the caller's promise, and each chain's sum is written before it is read.
+        unsafe {
+            for start in (row[0]..row[1]).step_by(CHAIN as usize) {
+                sum(&[start, row[1].min(start + CHAIN)], to);
+                totals.iter_mut().enumerate().for_each(|(at, total)| *total += f64::from(to.add(at).read()));
+            }
+            totals.iter().enumerate().for_each(|(at, &total)| to.add(at).write(total as f32));
+        }
     }
 }
 

@@ -125,7 +125,11 @@ pub fn add(suite: &mut Suite) {
         }
     });
     suite.on_hardware("large_batches_match_reference", |context| {
-        train(context, Spec { dims: vec![8, 4, 16], bags: 90_000, ..Spec::default() }, optimizer(RowwiseAdagrad), 1);
+        // With the second seed, one F32 sum of the hottest row's gradients is off by more than is allowed.
+        for seed in [0, 6] {
+            let spec = Spec { seed, dims: vec![8, 4, 16], bags: 90_000, ..Spec::default() };
+            train(context, spec, optimizer(RowwiseAdagrad), 1);
+        }
     });
     suite.on_gpus("gradients_beyond_the_cache_match_reference", |context| {
         let bags = if Queue::run(context, |queue| Ok(queue.info().processors)).unwrap() > 1 { 80_000 } else { 600 };
