@@ -23,7 +23,7 @@ def inserted(device):
         "circular": lambda step: {"circular_probe": True, "disable_fallback": True},
         "expired": lambda step: expiring(step + 10),
         "oldest": lambda step: expiring(step + 10, eviction_policy=1, circular_probe=True),
-        "part": lambda step: dict(zip(("local_sizes", "offsets"), torch.tensor([[12], [step % 2 * 12]]).to(device))),
+        "part": lambda step: {"local_sizes": ids.new_tensor([12]), "offsets": ids.new_tensor([step % 2 * 12])},
         "admitted": lambda step: {
             "opt_in_prob": 50,
             "num_reserved_slots": 4,

@@ -86,7 +86,10 @@ CALLS = {
     "pack_segments": lambda rows, offsets: (rows, offsets.diff(), 9),
     "segment_sum_csr": lambda rows, offsets: (128, offsets, rows.flatten()),
     "index_select_dim0": lambda rows, offsets: (padded(rows), offsets[:-1] // 8),
-    "permute_pooled_embs": lambda rows, offsets: (rows, *map(torch.tensor, [[0, 32, 128], [1, 0], [0, 96, 128], [1, 0]])),
+    "permute_pooled_embs": lambda rows, offsets: (
+        rows,
+        *map(torch.tensor, [[0, 32, 128], [1, 0], [0, 96, 128], [1, 0]]),
+    ),
     "HalfToFused8BitRowwiseQuantized": lambda rows, offsets: (rows,),
     "Fused8BitRowwiseQuantizedToHalf": lambda rows, offsets: (ops.HalfToFused8BitRowwiseQuantized(rows),),
     "quantize_fp8_per_row": lambda rows, offsets: (rows,),

@@ -70,7 +70,9 @@ def test_steps_leak_nothing(device):
 
 def test_operators_leak_nothing(device):
     leaking = []
-    for case in {case.operator: case for case in operators.all_cases() if device != "cpu" or not case.needs_gpu}.values():
+    for case in {
+        case.operator: case for case in operators.all_cases() if device != "cpu" or not case.needs_gpu
+    }.values():
         name, arguments, keywords = case.call(device)
         call = functools.partial(getattr(torch.ops.fbgemm, name), *arguments, **keywords)
         # Free lists fill up once, but a leak keeps 16 bytes or more at each call of every run.

@@ -57,7 +57,9 @@ def abuse(entry, options, progress):
     # A call without a tensor on the GPU belongs to the run on the CPU.
     if options.device != "cpu" and not entry.needs_gpu and all(given.device == "cpu" for given in judge.plain):
         return
-    calls = itertools.chain([("valid", "unchanged", arguments)], changes(operator._schema, arguments, devices, options.pairs))
+    calls = itertools.chain(
+        [("valid", "unchanged", arguments)], changes(operator._schema, arguments, devices, options.pairs)
+    )
     for at, (kind, label, changed) in enumerate(calls):
         # Torch's own functions, which operators in Python call, do not survive a tensor without storage.
         if at < progress.change or (kind == "storage" and entry.operator not in NATIVE):
@@ -71,7 +73,8 @@ def abuse(entry, options, progress):
             signal.setitimer(timer, seconds)
         if entry.single_use:
             again, owner = valid_call(entry, operator._schema, options.device)  # noqa: F841
-            changed = [new if type(new) is int and own == old else own for own, old, new in zip(changed, arguments, again)]
+            each = zip(changed, arguments, again, strict=True)
+            changed = [new if type(new) is int and own == old else own for own, old, new in each]
         try:
             accepted = judge.check(kind, changed)
             if kind == "valid" and not accepted and not entry.refused:
@@ -134,6 +137,8 @@ def main():
     options = parser.parse_args()
     options.every = {kind: int(step) for kind, step in (word.split("=") for word in options.every)}
     torch.set_num_threads(1)
+    if options.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     entries, taken = table.chosen(options.device, options.operators), multiprocessing.Value("l", 0)
     places, running = multiprocessing.RawArray(Progress, options.workers), {}
 
@@ -150,12 +155,18 @@ def main():
             if code:
                 log.seek(max(log.seek(0, os.SEEK_END) - 300, 0))
                 cause = "hangs" if -code in (signal.SIGPROF, signal.SIGALRM) else f"dies with status {code}"
-                report(entries[progress.entry], progress, f"{cause}: {' '.join(log.read().decode(errors='replace').split())}")
+                report(
+                    entries[progress.entry],
+                    progress,
+                    f"{cause}: {' '.join(log.read().decode(errors='replace').split())}",
+                )
                 if not progress.label:
                     sys.exit("a worker cannot start")
                 progress.change = 0 if progress.label in (b"setting up", b"afterwards") else progress.change + 1
                 restart(progress)
-    calls, accepted, findings = (sum(getattr(own, name) for own in places) for name in ("calls", "accepted", "findings"))
+    calls, accepted, findings = (
+        sum(getattr(own, name) for own in places) for name in ("calls", "accepted", "findings")
+    )
     print(f"{len(entries)} entries, {calls} sound calls, of which {accepted} were accepted, and {findings} findings")
     sys.exit(findings > 0 or calls == 0)
 

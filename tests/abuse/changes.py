@@ -135,7 +135,9 @@ def scalars(value, kind, devices):
     if "float" in kind:
         return math.nan, math.inf, -math.inf, 0.0, -1.0, 1e300, 1e-300
     near = (value - 1, value + 1, value + 2**32) if value is not None and abs(value) < 2**62 else ()
-    return sorted({-(2**63), -1, 0, 1, 2**26, 2**31 - 1, 2**31, VAST, 2**63 - 1, *near}) if "int" in kind.lower() else ()
+    return (
+        sorted({-(2**63), -1, 0, 1, 2**26, 2**31 - 1, 2**31, VAST, 2**63 - 1, *near}) if "int" in kind.lower() else ()
+    )
 
 
 def together(arguments):

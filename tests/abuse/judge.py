@@ -43,7 +43,9 @@ class Judge:
     def __init__(self, entry, operator, arguments):
         self.entry, self.operator, self.kept = entry, operator, {}
         self.marked = [bool(own.alias_info and own.alias_info.is_write) for own in operator._schema.arguments]
-        self.written = [own.name in entry.writes or self.marked[at] for at, own in enumerate(operator._schema.arguments)]
+        self.written = [
+            own.name in entry.writes or self.marked[at] for at, own in enumerate(operator._schema.arguments)
+        ]
         self.generators = [torch.default_generator, *torch.cuda.default_generators[:1]]
         self.plain = {leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Given)}
 

@@ -154,7 +154,10 @@ def serving(location=None, **options):
 
 def growing(device):
     plain, _ = inference_scenario.build(device, [tbe.SparseType.INT8], [16])
-    module, rows = KVEmbeddingInference(plain.embedding_specs, device=device), plain.split_embedding_weights(False)[0][0]
+    module, rows = (
+        KVEmbeddingInference(plain.embedding_specs, device=device),
+        plain.split_embedding_weights(False)[0][0],
+    )
     module.embedding_inplace_update_per_table(0, torch.arange(len(rows)), rows, 10)
     module(*inference_scenario.batch(device, 1))
 
@@ -255,7 +258,9 @@ ENTRIES = [
     *under("f8f8bf16_rowwise_batched-out", "product_into"),
     *made_by(evicting, "zch_take"),
     *made_by(mx4, "quantize_mx4 dequantize_mx4"),
-    *made_by(training(optimizer="ADAM"), "tbe_advance_step tbe_forward_counting tbe_sample_weights_gradient tbe_update"),
+    *made_by(
+        training(optimizer="ADAM"), "tbe_advance_step tbe_forward_counting tbe_sample_weights_gradient tbe_update"
+    ),
     *made_by(training(gradient_accumulation_steps=2), "tbe_backward"),
     *made_by(training(tables.dense), "tbe_forward tbe_dense_gradient"),
     *made_by(training(optimizer="NONE", shapes=[(30, 8)] * 2), "tbe_sparse_gradient"),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def promoted(*tensors: Tensor) -> list[Tensor]:
-    """The tensors in the type that torch's own arithmetic would give them. It has none for FP8, which stays as it is."""
+    """The tensors in the type that torch's own arithmetic would give them. FP8 has no such type, and stays."""
     if any(tensor.is_floating_point() and tensor.element_size() == 1 for tensor in tensors):
         return list(tensors)
     dtype = tensors[0].dtype

@@ -118,7 +118,9 @@ def bf16bf16bf16_grouped_wgrad(
     name, options = "bf16bf16bf16_grouped_wgrad", {"adds": True} if adds else {}
     if adds and output is None:
         raise RuntimeError(f"{name}: `output` must be a tensor under `output_accum`, but is None")
-    return multiply(name, _transposed(x), _transposed(w), output, sizes=sizes, grouping="columns", processors=processors, **options)
+    return multiply(
+        name, _transposed(x), _transposed(w), output, sizes=sizes, grouping="columns", processors=processors, **options
+    )
 
 
 def _micro(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], mx: bool, **options: Any) -> Tensor:
@@ -162,7 +164,9 @@ def f4f4bf16_grouped_stacked(
 
 def _by_offsets(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], mx: bool, **options: Any) -> Tensor:
     """`w` comes transposed. Groups share out the rows if it is a stack, and otherwise the columns."""
-    return _micro(name, x, _transposed(w), scales, mx, grouping="row ends" if w.dim() == 3 else "column ends", **options)
+    return _micro(
+        name, x, _transposed(w), scales, mx, grouping="row ends" if w.dim() == 3 else "column ends", **options
+    )
 
 
 @composite(
