@@ -20,9 +20,9 @@ def inserted(device):
 
     variants = {
         "plain": lambda step: {},
-        "circular": lambda step: {"circular_probe": True, "disable_fallback": True},
+        "strict": lambda step: {"disable_fallback": True},
         "expired": lambda step: expiring(step + 10),
-        "oldest": lambda step: expiring(step + 10, eviction_policy=1, circular_probe=True),
+        "oldest": lambda step: expiring(step + 10, eviction_policy=1),
         "part": lambda step: {"local_sizes": ids.new_tensor([12]), "offsets": ids.new_tensor([step % 2 * 12])},
         "admitted": lambda step: {
             "opt_in_prob": 50,
@@ -35,7 +35,7 @@ def inserted(device):
         for wide in (False, True):
             identities, stamps = ops.create_zch_buffer(24, "input_metadata" in options(0), torch.device(device), wide)
             steps = [
-                copies(*ops.zero_collision_hash(own, identities, 6, metadata=stamps, **options(step)))
+                copies(*ops.zero_collision_hash(own, identities, 6, True, metadata=stamps, **options(step)))
                 for step, own in enumerate(ids)
             ]
             results[name, wide] = [steps, *copies(identities, stamps)]
@@ -58,8 +58,9 @@ def remapped(device):
         indices = torch.randint(90, (100,), generator=generator).to(device)
         rows = ops.remap_indices_update_utils(step, *features, indices, addresses, utilities, offsets, **options)
         results.append(copies(rows, utilities))
-    full = [torch.randint(90, (count,), generator=generator).to(device) for count in (70, 30, 50)]
+    # A feature's full list repeats the ids of its list without repeats.
     indices = torch.arange(100, device=device) % 90
+    full = [own[torch.randint(len(own), (70,), generator=generator)] for own in indices.split([40, 25, 35])]
     rows = ops.remap_indices_update_utils(1, *features, indices, addresses, utilities, offsets, full)
     return [*results, copies(rows, utilities)]
 

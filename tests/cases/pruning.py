@@ -42,7 +42,7 @@ CASES = [
     Case(
         "prune_embedding_tables",
         lambda: (20, 10, *addresses(), torch.tensor([5, 4])),
-        peer=(),  # FBGEMM makes an illegal access on this call.
+        peer=(),  # FBGEMM makes an illegal access on tables this small.
         tolerance=1e-6,
         any_strides=False,
         traceable=False,
