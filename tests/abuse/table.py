@@ -93,7 +93,7 @@ def direct(name, arguments, **options):
 def of_case(case):
     options = {name: getattr(case, name) for name in ("label", "needs_gpu", "tolerance", "same_on_devices")}
     options |= {"twin_on_cpu": not case.needs_gpu, "any_order": "scatter_add" in case.operator}
-    options["streams"] = case.name in STREAMING
+    options["skips"] = "axis . vast$" if case.name in STREAMING else None
     # Its stochastic rounding takes other noise at each call.
     options["stateful"] = case.name == "quantize_mx-4"
     writes = WRITTEN_UNMARKED.get(case.operator, ())
@@ -206,6 +206,7 @@ def collective(name, arrange=lambda target, source: (target, source), **options)
 
 
 CASES = operators.all_cases()
+#: These read an expanded tensor where it lies, however vast it is.
 STREAMING = {"get_fp8_per_tensor_scale", "fake_quantize_nvfp4_per_tensor", "quantize_fp8_per_tensor-part"}
 WRITTEN_UNMARKED = {"lengths_range_out": ("output",)}
 DECAY = {

@@ -155,7 +155,6 @@ impl HostInts<'_> {
     }
 
     #[inline(always)]
-    #[inline]
     pub fn len(self) -> usize {
         each_int!(self, |slice| slice.len())
     }

@@ -74,11 +74,8 @@ impl Call {
         if view.is_contiguous() {
             return change(self.view_mut(name, tensor)?);
         }
-        if view.shape().iter().zip(view.strides()).any(|(&extent, &stride)| extent > 1 && stride == 0) {
-            return Err(Error::invalid(name, "free of repeats", format_args!("strided by {:?}", view.strides())));
-        }
         let mut copy = self.context.copy(view)?;
         let result = change(copy.view_mut())?;
-        tensor.assign(&copy.into()).map(|()| result)
+        tensor.assign(name, &copy.into()).map(|()| result)
     }
 }

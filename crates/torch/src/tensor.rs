@@ -79,7 +79,12 @@ impl TorchTensor {
     }
 
     /// Copies `from` over this tensor, following its strides.
-    pub fn assign(&self, from: &TorchTensor) -> Result<()> {
+    pub fn assign(&self, name: &str, from: &TorchTensor) -> Result<()> {
+        // SAFETY: no element is read.
+        let view = unsafe { self.view(name)? };
+        if !view.is_empty() && view.shape().iter().zip(view.strides()).any(|(&extent, &step)| extent > 1 && step == 0) {
+            return Err(Error::invalid(name, "free of repeats", format_args!("strided by {:?}", view.strides())));
+        }
         // SAFETY: both handles are live.
         let failed = unsafe { torch().shim.aoti_torch_copy_(self.0, from.0, 0) } != 0;
         if failed { Err(shim::failure("copy_")) } else { Ok(()) }

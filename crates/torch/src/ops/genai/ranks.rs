@@ -63,7 +63,7 @@ pub struct PeerMemory {
 impl PeerMemory {
     #[new]
     fn new(python: Python<'_>, ordinal: u32, bytes: usize) -> PyResult<Self> {
-        let buffer = python.detach(|| PeerBuffer::new(&contexts::current(shim::gpu(ordinal))?, bytes));
+        let buffer = python.detach(|| PeerBuffer::new(&*contexts::current(shim::gpu(ordinal))?, bytes));
         let buffer = buffer.map_err(|error| runtime_error(error.called_as("car_tensor")))?;
         let (data, _memory) = buffer.slots();
         lock(&BUFFERS).insert(data.addr(), (buffer.handle(), Some(buffer)));

@@ -82,10 +82,10 @@ fn append(
         })
     })?;
     if let Some((keys, new)) = keys.zip(new_keys) {
-        keys.assign(&new.into())?;
+        keys.assign("XK", &new.into())?;
     }
     if in_place {
-        queries.assign(&call.context.copy(&result)?.into())?;
+        queries.assign("XQ", &call.context.copy(&result)?.into())?;
     }
     Ok(result)
 }
