@@ -78,9 +78,11 @@ def test_agrees_with_the_peer(ours, tmp_path):
     for found, expected in zip(ours, theirs, strict=True):
         assert found["peers"]["kinds"] == expected["peers"].pop("kinds")
         for (name, shape, flag), sums in expected["peers"].items():
-            # With a bias FBGEMM rounds twice and we once, each time by at most 2^-6 for sums below 8.
-            tolerance = 3 * 2**-6 if flag and name in SUMS else 0
-            torch.testing.assert_close(found["peers"][name, shape, flag], sums, rtol=0, atol=tolerance)
+            own, bound = found["peers"][name, shape, flag], 0
+            if flag and name in SUMS:
+                # With a bias FBGEMM rounds twice and we once, each time by at most 2^-8 of the terms' magnitudes.
+                bound = 3 * 2**-8 * sum(values(seed, shape).double().abs() for seed in range(3))
+            assert own.shape == sums.shape and ((own.double() - sums.double()).abs() <= bound).all(), (name, shape)
 
 
 @needs_gpu

@@ -28,11 +28,11 @@ for part in ${@:-tests sanitize python bench}; do
     case $part in
     tests) list '^$' | each env ;;
     sanitize)
-        # These ask for more memory than there is, which the sanitizer counts as an error, or start other programs.
-        left_out='impossible_sizes|bad_handles|test-cli'
+        # These ask for more memory than there is, which the sanitizer counts as an error, start other programs or run NCCL.
+        left_out='impossible_sizes|bad_handles|nccl_|test-cli'
         list "$left_out" | FBGEMM_RS_FULL='' each compute-sanitizer --error-exitcode 1 --tool memcheck
         # Under racecheck a large batch takes minutes, and runs the same code as a small one.
-        list "$left_out|millions|large_batches|do_not_vary|fills_the_gpu" |
+        list "$left_out|millions|large_batches|large_sums|do_not_vary|fills_the_gpu" |
             FBGEMM_RS_FULL='' each compute-sanitizer --error-exitcode 1 --tool racecheck
         ;;
     python)
