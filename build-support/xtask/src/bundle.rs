@@ -9,7 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 /// Builds with cargo, and returns the name and file of each program of this kind.
-fn build(arguments: &[&str], kind: &str) -> Result<Vec<(String, PathBuf)>> {
+pub fn build(arguments: &[&str], kind: &str) -> Result<Vec<(String, PathBuf)>> {
     let messages = shell::read(cargo(arguments).arg("--message-format=json-render-diagnostics"))?;
     let program = |line: &str| {
         let message: Value =

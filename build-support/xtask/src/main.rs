@@ -3,12 +3,14 @@
 mod bindings;
 mod bundle;
 mod checks;
+mod fuzz;
 mod installs;
 mod kills;
 mod python;
 mod shell;
 mod test;
 mod tools;
+mod valgrind;
 mod workspace;
 
 use anyhow::Result;
@@ -28,6 +30,10 @@ enum Task {
     GpuBundle,
     /// Train a table of four times the memory limit from the disk, and kill the process at random moments
     KillTest(kills::Options),
+    /// Run the CPU tests under valgrind's memcheck
+    Valgrind(valgrind::Options),
+    /// Fuzz the readers of checkpoints, click logs and benchmark configurations
+    Fuzz(fuzz::Options),
     /// Regenerate the bindings in third_party/
     Bindings(bindings::Options),
 }
@@ -39,6 +45,8 @@ fn main() -> Result<()> {
         Task::InstallTest(options) => installs::run(&options),
         Task::GpuBundle => bundle::run(),
         Task::KillTest(options) => kills::run(&options),
+        Task::Valgrind(options) => valgrind::run(&options),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Bindings(options) => bindings::run(options),
     }
 }

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _host_memory, _native
+from .._pickles import Versioned
 from .._row_cache import CacheOptions, CacheStatistics, RowCache
 from .._tbe.base import zeros
 from ..split_embedding_configs import SparseType
@@ -28,7 +29,7 @@ def _named(argument: str, kind: SparseType, names: dict[SparseType, str]) -> str
     return names[kind]
 
 
-class QuantizedTables(torch.nn.Module, CacheStatistics):
+class QuantizedTables(Versioned, CacheStatistics):
     """As in FBGEMM, the rows are in plain attributes, and `state_dict` has only what describes them."""
 
     def __init__(

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .. import _native
+from .._pickles import Versioned
 from . import fakes  # noqa: F401
 from .plan import Plan
 
@@ -60,7 +61,7 @@ class _Lookup(torch.autograd.Function):
 _apply = super(torch.autograd.Function, _Lookup).apply
 
 
-class Tables(torch.nn.Module):
+class Tables(Versioned):
     """Subclasses own the storage, and say what a gradient does."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:

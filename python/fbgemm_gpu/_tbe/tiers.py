@@ -65,7 +65,7 @@ class Tiers(Training, CacheStatistics):
 
     def __getstate__(self) -> dict[str, Any]:
         self.flush()
-        return super().__getstate__()  # type: ignore[no-any-return]
+        return super().__getstate__()
 
     def _held(self) -> tuple[int, list[Tensor]]:
         assert self._cache is not None

@@ -1,0 +1,109 @@
+"""What earlier releases have stored from Python must open for ever, and give the same results.
+
+Each folder in `releases/` is a release's. Never change one. Running this file adds the installed version's.
+"""
+
+import io
+import pickle
+import zipfile
+from pathlib import Path
+
+import fbgemm_gpu
+import inference_scenario
+import pytest
+import tables
+import torch
+from fbgemm_gpu import _pickles
+from fbgemm_gpu.split_embedding_configs import SparseType
+from torch.testing import assert_close
+
+RELEASES = Path(__file__).with_name("releases")
+SHAPES = [(5, 8), (4, 4)]
+CLOSE = {"rtol": 1e-5, "atol": 1e-5}
+
+each_release = pytest.mark.parametrize("folder", sorted(RELEASES.glob("*")), ids=lambda folder: folder.name)
+
+
+def new_modules():
+    types, pruned = [SparseType.INT8, SparseType.INT4], [inference_scenario.remapping(), None]
+    return {
+        "split": tables.split("cpu", SHAPES, optimizer="ADAM"),
+        "dense": tables.dense("cpu", SHAPES),
+        "inference": inference_scenario.build("cpu", types, [16, 8], index_remapping=pruned)[0],
+    }
+
+
+def use(modules, batches):
+    """Every output, and the state after a step of training."""
+    outputs = {name: module(*batches[name]) for name, module in modules.items()}
+    outputs["split"].sum().backward()
+    return outputs, {name: tables.state(module) for name, module in modules.items()}
+
+
+def without_sources(file):
+    """TorchScript and `torch.export` also store where each line came from."""
+    with zipfile.ZipFile(file) as archive, zipfile.ZipFile(result := io.BytesIO(), "w") as plain:
+        for name in archive.namelist():
+            if not name.endswith(".debug_pkl"):
+                plain.writestr(name, archive.read(name))
+    return result.getvalue()
+
+
+def record(folder):
+    folder.mkdir(parents=True)
+    modules = new_modules()
+    batches = {name: tuple(tables.batch(modules[name], 1).values()) for name in ("split", "dense")}
+    batches["inference"] = inference_scenario.batch("cpu", 2)
+    tables.step(modules["split"], 0)
+    torch.save(modules, folder / "modules.pt")
+    torch.jit.save(torch.jit.script(modules["inference"]), script := io.BytesIO())
+    (folder / "scripted.pt").write_bytes(without_sources(script))
+    program = torch.export.export(modules["inference"], batches["inference"])
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, folder / "exported.pt2")
+    states = {name: tables.state(module) for name, module in modules.items()}
+    torch.save({"states": states, "batches": batches, "results": use(modules, batches)}, folder / "values.pt")
+
+
+def test_this_version_has_its_files():
+    assert (RELEASES / fbgemm_gpu.fbgemm_rs_version).is_dir()
+
+
+@each_release
+def test_pickled_modules_go_on(folder):
+    values, modules = torch.load(folder / "values.pt"), torch.load(folder / "modules.pt", weights_only=False)
+    assert_close({name: tables.state(module) for name, module in modules.items()}, values["states"], rtol=0, atol=0)
+    assert_close(use(modules, values["batches"]), values["results"], **CLOSE)
+    # A method that these calls do not reach may need a new attribute.
+    for name, new in new_modules().items():
+        assert vars(new).keys() <= vars(modules[name]).keys()
+
+
+@each_release
+def test_state_dicts_load(folder):
+    values, modules = torch.load(folder / "values.pt"), new_modules()
+    for name, module in modules.items():
+        module.load_state_dict(values["states"][name])
+    assert_close(use(modules, values["batches"]), values["results"], **CLOSE)
+
+
+@each_release
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_and_exported_models_run(folder):
+    values = torch.load(folder / "values.pt")
+    for model in (torch.jit.load(folder / "scripted.pt"), torch.export.load(folder / "exported.pt2").module()):
+        assert_close(model(*values["batches"]["inference"]), values["results"][0]["inference"])
+
+
+def test_a_newer_pickle_is_refused(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(_pickles, "_VERSION", 99)
+        pickles = [pickle.dumps(module) for module in new_modules().values()]
+    for newer in pickles:
+        with pytest.raises(RuntimeError, match="has format version 99, and this release reads 1: upgrade"):
+            pickle.loads(newer)
+
+
+if __name__ == "__main__":
+    record(RELEASES / fbgemm_gpu.fbgemm_rs_version)
