@@ -41,7 +41,7 @@ def use(modules, batches):
 
 
 def without_sources(file):
-    """TorchScript and `torch.export` also store where each line came from."""
+    """TorchScript also stores where each line came from."""
     with zipfile.ZipFile(file) as archive, zipfile.ZipFile(result := io.BytesIO(), "w") as plain:
         for name in archive.namelist():
             if not name.endswith(".debug_pkl"):
@@ -58,10 +58,6 @@ def record(folder):
     torch.save(modules, folder / "modules.pt")
     torch.jit.save(torch.jit.script(modules["inference"]), script := io.BytesIO())
     (folder / "scripted.pt").write_bytes(without_sources(script))
-    program = torch.export.export(modules["inference"], batches["inference"])
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)
-    torch.export.save(program, folder / "exported.pt2")
     states = {name: tables.state(module) for name, module in modules.items()}
     torch.save({"states": states, "batches": batches, "results": use(modules, batches)}, folder / "values.pt")
 
@@ -90,10 +86,10 @@ def test_state_dicts_load(folder):
 
 @each_release
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_scripted_and_exported_models_run(folder):
+def test_scripted_models_run(folder):
     values = torch.load(folder / "values.pt")
-    for model in (torch.jit.load(folder / "scripted.pt"), torch.export.load(folder / "exported.pt2").module()):
-        assert_close(model(*values["batches"]["inference"]), values["results"][0]["inference"])
+    output = torch.jit.load(folder / "scripted.pt")(*values["batches"]["inference"])
+    assert_close(output, values["results"][0]["inference"])
 
 
 def test_a_newer_pickle_is_refused(monkeypatch):

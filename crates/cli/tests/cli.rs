@@ -211,6 +211,28 @@ fn finds_pips_nvrtc(toolkit: PathBuf) {
     assert!(report.contains("NVRTC 13."), "{report}");
 }
 
+/// Each folder has a release's model of `rows.csv`, its copy in 4 bits, and what they gave for those rows.
+fn released_models() {
+    let releases = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/releases");
+    assert!(releases.join(env!("CARGO_PKG_VERSION")).is_dir(), "this version has no models yet");
+    for folder in std::fs::read_dir(&releases).unwrap().map(|folder| folder.unwrap().path()) {
+        let numbers = |text: String| text.lines().map(|line| line.parse().unwrap()).collect::<Vec<f64>>();
+        for name in ["trained", "quantized"] {
+            let expected = numbers(std::fs::read_to_string(folder.join(format!("{name}.txt"))).unwrap());
+            let files = [format!("{name}.safetensors"), "rows.csv".into()].map(|file| folder.join(file));
+            let scores = numbers(stdout(fbgemm(&["score"]).args(files).output().unwrap()));
+            fbgemm_testkit::assert_close(name, &scores, &expected, 0.0, 1e-5);
+        }
+    }
+    let (newer, from) = (tempfile::NamedTempFile::new().unwrap(), br#""version":1"#);
+    let mut bytes = std::fs::read(releases.join("0.1.0/trained.safetensors")).unwrap();
+    let at = bytes.windows(from.len()).rposition(|window| window == from).unwrap();
+    bytes[at + from.len() - 1] = b'2';
+    std::fs::write(&newer, bytes).unwrap();
+    let output = fbgemm(&["score"]).arg(newer.path()).arg(releases.join("0.1.0/rows.csv")).output().unwrap();
+    assert_fails(output, &["the model has version 2", "upgrade"]);
+}
+
 fn main() {
     let mut suite = Suite::from_arguments();
     let has_gpu = || fbgemm::open(fbgemm::Device::Cuda(0)).is_ok();
@@ -219,6 +241,7 @@ fn main() {
     suite.once("files_as_people_save_them_give_one_result", saved_forms);
     suite.once("bad_files_name_the_cause_and_line", bad_files);
     suite.once("quantizes_and_scores", quantizes_and_scores);
+    suite.once("every_releases_models_score_alike", released_models);
     suite.once("reads_criteo_layout", || {
         let row = |i: usize| format!("{}\t{}{}\t{:x}\t\n", i % 2, i % 7, "\t".repeat(36), 0xabc + i % 2);
         let log: String = (0..200).map(row).collect();

@@ -14,6 +14,7 @@ const MAX_BYTES: usize = 1 << 62;
 
 /// The shape and the type of one table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Table {
     /// The number of rows.
