@@ -24,8 +24,8 @@ DEVICE void store_int4(u8* to, const Floats<8>& values, float scale, float shift
     u32 word = 0;
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) {
-        double code = (values[i] - shift) * inverse + 0x1p52 - 0x1p52;
-        word |= (code > 0 ? (u32)lesser(code, 15.0) : 0) << 4 * i;
+        float code = (float)((values[i] - shift) * inverse) + 0x1p23f - 0x1p23f;
+        word |= (code > 0 ? (u32)lesser(code, 15.0f) : 0) << 4 * i;
     }
     store_word(to, word);
 }

@@ -37,10 +37,10 @@ fn encode_group(format: CacheFormat, values: &[f32], codes: &mut [u8]) -> [f32; 
         encode_fp8(values, scale, shift, codes);
         return [scale, shift];
     }
-    // Values of few bits often lie halfway between two codes, where only `f64` rounds them as FBGEMM does.
+    // Values of few bits often lie halfway between two codes, where only these very steps round as FBGEMM does.
     let scale = (high - low) / 15.0;
     let inverse = 15.0 / (f64::from(scale) * 15.0 + 1e-8);
-    let code = |value: f32| ((f64::from(value - low) * inverse).round_ties_even() as u8).min(15);
+    let code = |value: f32| (((f64::from(value - low) * inverse) as f32).round_ties_even() as u8).min(15);
     codes.iter_mut().zip(values.chunks_exact(2)).for_each(|(byte, pair)| *byte = code(pair[0]) | code(pair[1]) << 4);
     [scale, low]
 }
