@@ -47,4 +47,4 @@ pub use ints::DeviceInts;
 pub use ints::{HostInts, Int, Ints};
 pub use operator::{Operator, Size, rows_of, with_rows};
 pub use rows::{Lookup, SUMMABLE, gather, gather_all, scatter_add, scatter_add_all};
-pub use scan::{Form, Selection, cumsum, offsets_of};
+pub use scan::{Form, Selection, cumsum, offsets_of, short_offsets};

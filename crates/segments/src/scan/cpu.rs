@@ -4,7 +4,7 @@ use super::{Form, Scan};
 use crate::check::{self, Rule};
 use crate::{Int, Ints, Operator, each_int};
 use fbgemm_core::internal::backend::Shared;
-use fbgemm_core::{DType, Result, Tensor};
+use fbgemm_core::{Context, DType, Device, Result, Tensor, View};
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 /// Below a few of these, waking a thread costs more than it saves.
@@ -73,9 +73,6 @@ fn sum_rows<T: Int, S: Int>(op: &Operator<'_>, scan: &Scan<'_>, terms: &[T]) {
         }
     };
     let row = |row: usize| &terms[row * len..][..len];
-    if scan.rows == 1 && len <= PART {
-        return write(0, 0, terms, 0);
-    }
     if len < 4 * PART || scan.rows >= op.threads() {
         let grain = (PART / len.max(1)).max(1);
         return op.parallel_ranges(scan.rows, grain, &|rows| rows.for_each(|at| write(at, 0, row(at), 0)));
@@ -93,29 +90,62 @@ fn sum_rows<T: Int, S: Int>(op: &Operator<'_>, scan: &Scan<'_>, terms: &[T]) {
     }
 }
 
+/// The complete sums of a short, dense vector of integers on the CPU, or `None` for any other input.
+///
+/// Offsets are made of such lengths at every step, and describing a scan would take longer than summing them.
+#[inline]
+pub fn short_offsets(context: &Context, lengths: &View<'_>) -> Option<Result<Tensor>> {
+    /// # Safety
+    /// The lengths must be a dense list of `T` on the CPU.
+    #[inline]
+    unsafe fn of<T: Int>(context: &Context, lengths: &View<'_>) -> Result<Tensor> {
+        // SAFETY: the caller's promise. There is room for a zero and a sum of each term, and all are written.
+        unsafe {
+            context.uninit(T::DTYPE, &[lengths.len() + 1]).inspect(|sums| {
+                sums.data::<T>().write(T::wrapped(0));
+                let terms = std::slice::from_raw_parts(lengths.as_ptr().cast::<T>(), lengths.len());
+                inclusive(terms, 0, sums.data::<T>().add(1));
+            })
+        }
+    }
+    let is_short = lengths.strides() == [1] && lengths.len() <= PART;
+    // SAFETY: the strides, the device and the type are those.
+    unsafe {
+        match (lengths.device(), lengths.dtype()) {
+            _ if !is_short || context.device() != Device::Cpu => None,
+            (Device::Cpu, DType::I32) => Some(of::<i32>(context, lengths)),
+            (Device::Cpu, DType::I64) => Some(of::<i64>(context, lengths)),
+            _ => None,
+        }
+    }
+}
+
 /// # Safety
 /// `sums` must have room for a sum of each term.
 unsafe fn inclusive<T: Int, S: Int>(terms: &[T], mut sum: i64, sums: *mut S) {
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
-    let (mut terms, mut sums) = (terms, sums);
+    let mut done = 0;
     // One term at a time takes a store for each, and four 32-bit sums take two shifts and one store.
     #[cfg(target_arch = "x86_64")]
     if (T::DTYPE, S::DTYPE) == (DType::I32, DType::I32) {
         use std::arch::x86_64::*;
+        done = terms.len() / 16 * 16;
         // SAFETY: every x86-64 has SSE2, both lists are of `i32`, and the caller has promised the room.
         unsafe {
             let mut before = _mm_set1_epi32(sum as i32);
-            while let Some((four, rest)) = terms.split_first_chunk::<4>() {
-                let own = _mm_loadu_si128(four.as_ptr().cast());
-                let own = _mm_add_epi32(own, _mm_slli_si128::<4>(own));
-                let own = _mm_add_epi32(own, _mm_slli_si128::<8>(own));
-                _mm_storeu_si128(sums.cast(), _mm_add_epi32(before, own));
-                (before, terms, sums) = (_mm_add_epi32(before, _mm_shuffle_epi32::<0xff>(own)), rest, sums.add(4));
+            for sixteen in 0..done / 16 {
+                for at in [0, 4, 8, 12].map(|at| 16 * sixteen + at) {
+                    let own = _mm_loadu_si128(terms.as_ptr().add(at).cast());
+                    let own = _mm_add_epi32(own, _mm_slli_si128::<4>(own));
+                    let own = _mm_add_epi32(_mm_add_epi32(own, _mm_slli_si128::<8>(own)), before);
+                    _mm_storeu_si128(sums.add(at).cast(), own);
+                    before = _mm_shuffle_epi32::<0xff>(own);
+                }
             }
             sum = _mm_cvtsi128_si32(before).into();
         }
     }
-    for (at, term) in terms.iter().enumerate() {
+    for (term, at) in terms[done..].iter().zip(done..) {
         sum = sum.wrapping_add(term.wide());
         // SAFETY: the caller's promise.
         unsafe { sums.add(at).write(S::wrapped(sum)) };

@@ -4,6 +4,8 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
+pub use cpu::short_offsets;
+
 use crate::{Ints, Operator, Segments, Size, Starts, check};
 use fbgemm_core::internal::on_device;
 use fbgemm_core::{DType, Error, Result, Tensor};

@@ -8,7 +8,7 @@ use crate::numbers::NUMBERS;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense, INDICES};
 use fbgemm_core::{Context, Error, Result, Tensor, View};
-use fbgemm_segments::{Form, Ints, Operator, cumsum};
+use fbgemm_segments::{Form, Ints, Operator, cumsum, short_offsets};
 
 /// The running sums along the last axis, after a leading zero: the offsets of segments with these lengths.
 ///
@@ -31,7 +31,9 @@ pub fn complete_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Re
     let values = values.into();
     Operator::run(context, "asynchronous_complete_cumsum", |op| match *values.shape() {
         [] => Err(Error::invalid("values", "at least one-dimensional", "a scalar")),
-        [len] => running_sums(op, values, 1, Form::Complete, &[len + 1]),
+        [len] => {
+            short_offsets(context, &values).unwrap_or_else(|| running_sums(op, values, 1, Form::Complete, &[len + 1]))
+        }
         [ref rows @ .., len] => {
             running_sums(op, values, rows.iter().product(), Form::Complete, &[rows, &[len + 1]].concat())
         }

@@ -39,7 +39,17 @@ pub fn add(suite: &mut Suite) {
 }
 
 fn running_sums(context: &Context) {
-    for (dtype, rows, len) in [(I32, 2, 9), (F32, 2, 2100), (F64, 3, 0), (F64, 1, 50), (F16, 2, 30), (BF16, 0, 4)] {
+    for (dtype, rows, len) in [
+        (I32, 2, 9),
+        (I32, 1, 53),
+        (I64, 1, 21),
+        (I32, 1, 0),
+        (F32, 2, 2100),
+        (F64, 3, 0),
+        (F64, 1, 50),
+        (F16, 2, 30),
+        (BF16, 0, 4),
+    ] {
         let values = draw(&mut fastrand::Rng::with_seed(2), rows * len, -4..5);
         let (list, all) = (tensor(context, dtype, &values), offsets(&values));
         let matrix = list.view().reshape(&[rows, len]).unwrap();

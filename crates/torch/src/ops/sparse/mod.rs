@@ -23,6 +23,7 @@ pub static GROUPS: &[&[Operator]] = &[
 ];
 
 /// Runs `body` on these arguments, which it only reads, on the device of the first.
+#[inline]
 pub(super) fn with<const N: usize, T>(
     arguments: [(&'static str, &TorchTensor); N],
     body: impl FnOnce(&Context, [View<'_>; N]) -> Result<T>,
