@@ -6,6 +6,7 @@ import fbgemm_gpu  # noqa: F401
 import torch
 
 ops = torch.ops.fbgemm
+NAMES = ["inserted", "remapped", "pruned", "reset"]
 
 
 def copies(*values):
@@ -98,6 +99,10 @@ def reset(device):
             on_host.view(50, 4)[::2] = lines[:25, :4]
         results.append(copies(on_device, on_host, lines, *arguments[5:7]))
     return results
+
+
+def everything(device):
+    return {name: globals()[name](device) for name in NAMES}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs this bundle on a host with an NVIDIA GPU: run [tests] [sanitize] [python] [bench]. The default is all four.
-# `sanitize` needs compute-sanitizer, and `python` needs torch and pytest. FBGEMM_RS_FULL=1 takes every variant.
+# `sanitize` needs compute-sanitizer and torch, and `python` needs torch and pytest. FBGEMM_RS_FULL=1 takes every variant.
 set -uo pipefail
 cd "$(dirname "$0")" || exit
 export FBGEMM_RS_REQUIRE=cuda,cuda-general
@@ -34,6 +34,10 @@ for part in ${@:-tests sanitize python bench}; do
         # Under racecheck a large batch takes minutes, and runs the same code as a small one.
         list "$left_out|millions|large_batches|large_sums|do_not_vary|fills_the_gpu" |
             FBGEMM_RS_FULL='' each compute-sanitizer --error-exitcode 1 --tool racecheck
+        site=$(mktemp -d)
+        python3 -m zipfile -e python/*.whl "$site" &&
+            PYTHONPATH=$site:python/tests PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+                --report-api-errors no python3 -m abuse cuda --kinds data sizes --workers 1 || failed=1
         ;;
     python)
         site=$(mktemp -d)

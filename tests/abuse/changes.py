@@ -88,7 +88,7 @@ def of_tensor(given, devices):
     for layout in ("misaligned", "strided", *(("transposed", "padded") if given.values.dim() > 1 else ())):
         yield "layout", layout, replace(given, layout=layout)
     if given.values.dim() and given.values.numel():
-        yield "layout", "expanded", replace(resized(given, {0: 1}), expanded=given.values.shape)
+        yield "repeats", "expanded", replace(resized(given, {0: 1}), expanded=given.values.shape)
     yield from (("type", dtype, retyped(given, dtype)) for dtype in TYPES if dtype != given.values.dtype)
     yield from (("shape", *change) for change in shapes(given))
     yield from (("data" if given.values.dtype in INTS else "numbers", *change) for change in contents(given))

@@ -7,11 +7,13 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .changes import Given, raw
-from .memory import SANITIZED, Placed
+from .memory import SANITIZED, Placed, spoil_new_memory
 
 NO_ROOM = re.compile("out of memory|exceeds the address space|can't allocate memory|cannot allocate")
 NAMES_AN_ARGUMENT = re.compile(r"^[\w.]+: .*`.+`", re.DOTALL)
 OF_TORCH = re.compile("Expected a value of type|There were no tensor arguments|with (meta T|Meta t)ensors|out of meta")
+#: A GPU checks only the scales and offsets that it reads, and this test's memory there can be resized.
+ONLY_ON_THE_CPU = re.compile(r"_scale` must be at least|index_remappings_offsets\[|or resizable")
 #: Larger results are not compared.
 LARGE = 2**22
 
@@ -72,8 +74,7 @@ class Judge:
 
         for generator in self.generators:
             generator.manual_seed(0)
-        # In this mode torch fills new memory with NaN or the largest integer, which shows an unwritten result.
-        torch._C._set_deterministic_algorithms(deterministic or side == 1, warn_only=True)
+        spoil_new_memory(deterministic or side == 1)
         try:
             results = self.operator(*positional, **keywords)
         except Exception as error:
@@ -84,7 +85,7 @@ class Judge:
             after = [placed.tensor for placed, written in fresh if written and placed.buffer is not None]
             outcome = [fetched(leaf) for leaf in [*tree_leaves(results), *after]]
         finally:
-            torch._C._set_deterministic_algorithms(False)
+            spoil_new_memory(False)
         if not all(placed.is_intact(written) for placed, written in fresh):
             raise Fault("memory was written that is not the call's to write")
         return outcome
@@ -97,12 +98,17 @@ class Judge:
             return accepted
 
         def dense(given):
-            if given in self.plain or kind != "layout":
+            if given in self.plain:
                 return given
             return Given(given.values.expand(given.expanded or given.values.shape).contiguous(), given.device)
 
+        if accepted and entry.scatters and entry.twin_on_cpu and kind in ("data", "sizes", "pair", "repeats"):
+            self.compare_with_the_cpu(None, arguments, first)
+            return True
         if accepted:
-            second = self.call(tree_map_only(Given, dense, arguments) if kind == "layout" else arguments, 1)
+            second = self.call(
+                tree_map_only(Given, dense, arguments) if kind in ("layout", "repeats") else arguments, 1
+            )
             if isinstance(second, str):
                 raise Fault(f"accepted, but with other memory around it: {second}")
             # Sums in any order may differ.
@@ -117,7 +123,7 @@ class Judge:
     def compare_with_the_cpu(self, kind, arguments, results):
         expected = self.call(arguments, 0, device="cpu")
         if isinstance(expected, str):
-            if not NO_ROOM.search(expected):
+            if not (NO_ROOM.search(expected) or ONLY_ON_THE_CPU.search(expected)):
                 raise Fault(f"accepted, where the CPU says: {expected}")
         elif self.entry.same_on_devices and kind in ("data", "shape", "sizes"):
             if found := difference(results, expected, self.entry.tolerance):

@@ -14,8 +14,16 @@ SANITIZED = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ
 MARGIN = 0 if SANITIZED else 512
 FILLS = (0x00, 0x7B)
 
-_protect = ctypes.CDLL(None).mprotect
+_libc = ctypes.CDLL(None)
+_protect = _libc.mprotect
 _protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def spoil_new_memory(on):
+    """Shows an unwritten result. glibc fills new memory on the host, and torch's deterministic mode on a GPU."""
+    perturb = -6
+    _libc.mallopt(perturb, int(on))
+    torch._C._set_deterministic_algorithms(on, warn_only=True)
 
 
 def between_guards(size):
@@ -58,9 +66,11 @@ class Placed:
             self.tensor = self.view(self.buffer).view(given.values.dtype)
         if given.expanded is not None:
             self.tensor = self.tensor.expand(given.expanded)
+        self.shape = self.tensor.shape
 
     def is_intact(self, but_for_elements):
-        if self.buffer is None:
+        # An output that was resized has grown into its storage, as torch's own do.
+        if self.buffer is None or self.tensor.shape != self.shape:
             return True
         now, before = self.buffer.cpu(), self.before
         if but_for_elements:

@@ -41,6 +41,8 @@ class Entry:
     single_use: bool = False
     #: Whether it adds in any order outside torch's deterministic mode.
     any_order: bool = False
+    #: Whether it writes rows by index. Where two indices are equal, a GPU may leave any mix of their rows.
+    scatters: bool = False
     #: A pattern of changes that are valid requests for a great deal of work or of the host's memory.
     skips: str | None = None
     #: Whether even the unchanged call is an error.
@@ -96,6 +98,7 @@ def of_case(case):
     options["skips"] = "axis . vast$" if case.name in STREAMING else None
     # Its stochastic rounding takes other noise at each call.
     options["stateful"] = case.name == "quantize_mx-4"
+    options["scatters"] = re.search("emb_inplace_update|_qkv_", case.operator) is not None
     writes = WRITTEN_UNMARKED.get(case.operator, ())
     return Entry(f"fbgemm::{case.operator}", lambda device: (*case.call(device)[1:], None), writes=writes, **options)
 
@@ -273,7 +276,8 @@ ENTRIES = [
     *made_by(stored, "stored_prefetch stored_forward stored_sample_weights_gradient", stateful=True),
     *made_by(stored, "stored_read stored_write stored_rows", stateful=True),
     *made_by(stored, "stored_backward", stateful=True, single_use=True),
-    *made_by(serving(), "tbe_inference tbe_inference_counting tbe_update_rows"),
+    *made_by(serving(), "tbe_inference tbe_inference_counting"),
+    *made_by(serving(), "tbe_update_rows", scatters=True),
     *made_by(serving(index_remapping=[inference_scenario.remapping()] * 2), "tbe_remap tbe_remap_rows"),
     *made_by(serving(tbe.EmbeddingLocation.MANAGED_CACHING), "cache_inference_prefetch cache_inference", **ONLY_ONCE),
     *made_by(growing, "growing_update growing_lookup", stateful=True),

@@ -4,10 +4,10 @@ import torch
 from operators import Case
 
 
-def probing():
-    identities = torch.full((64, 1), -1)
-    identities[torch.randperm(64)[:50], 0] = torch.arange(50)
-    return torch.arange(80), identities, 64, True, -1, True
+def probing(dtype=torch.int64, first=0):
+    identities = torch.full((64, 1), -1, dtype=dtype)
+    identities[torch.randperm(64)[:50], 0] = torch.arange(50, dtype=dtype)
+    return first + torch.arange(80), identities, 64, True, -1, True
 
 
 def addresses():
@@ -27,6 +27,7 @@ CASES = [
     Case("murmur_hash3", lambda: (torch.tensor([5]), 1, 2), peer=("cpu",)),
     Case("create_zch_buffer", lambda: (9, True), peer=("cpu",)),
     Case("zero_collision_hash", probing, label="finding"),
+    Case("zero_collision_hash", lambda: probing(torch.int32, 9 * (2**31 - 1)), label="remainders"),
     Case(
         "zero_collision_hash",
         lambda: (torch.randint(99, (80,)), torch.full((64, 1), -1), 8),

@@ -117,6 +117,13 @@ pub fn dtype(name: &str, code: i32) -> Result<DType> {
     })
 }
 
+/// torch's number for an element type.
+#[inline]
+pub fn code(dtype: DType) -> Result<i32> {
+    let known = torch().dtypes.iter().find(|(_, known)| *known == dtype);
+    known.map(|&(code, _)| code).ok_or_else(|| Error::invalid("dtype", "one of torch's", dtype))
+}
+
 /// Calls a function of the shim that has one result, which it writes through its last argument.
 macro_rules! fetch {
     ($function:ident($($argument:expr),*)) => {{

@@ -112,14 +112,34 @@ impl From<fbgemm::Tensor> for TorchTensor {
 /// Makes every allocation a tensor of torch's, so that results need no copy and its memory statistics are whole.
 pub struct TorchAllocator;
 
+impl TorchAllocator {
+    #[cold]
+    fn allocate_as_bytes(&self, device: Device, dtype: DType, shape: &[usize]) -> Result<Allocation> {
+        let (code, bytes) = (shim::code(dtype)?, self.allocate(device, DType::U8, shape)?);
+        let (data, handle) = (bytes.data(), bytes.into_handle(&OF_TORCH).expect("it was just made here"));
+        let mut stack = [handle as u64, code as u64];
+        // SAFETY: the operator takes a tensor, which it owns from here on, and a type. It returns the same memory.
+        unsafe {
+            match torch().shim.torch_call_dispatcher(
+                c"aten::view".as_ptr(),
+                c"dtype".as_ptr(),
+                stack.as_mut_ptr(),
+                shim::ABI_VERSION,
+            ) {
+                0 => Ok(Allocation::of_handle(data, stack[0] as _, &OF_TORCH)),
+                _ => Err(shim::failure("view")),
+            }
+        }
+    }
+}
+
 impl Allocator for TorchAllocator {
     fn allocate(&self, device: Device, dtype: DType, shape: &[usize]) -> Result<Allocation> {
-        let code = torch()
-            .dtypes
-            .iter()
-            .find(|(_, known)| *known == dtype)
-            .ok_or_else(|| Error::invalid("dtype", "one of torch's", dtype))?
-            .0;
+        // In its deterministic mode torch fills new memory on a GPU, which it cannot do for these types.
+        if matches!(dtype, DType::F4E2M1X2 | DType::F8E8M0) {
+            return self.allocate_as_bytes(device, dtype, shape);
+        }
+        let code = shim::code(dtype)?;
         let (kind, index) = match device {
             Device::Cuda(ordinal) | Device::Rocm(ordinal) => (torch().gpu_type, ordinal as i32),
             _ => (torch().cpu_type, -1),

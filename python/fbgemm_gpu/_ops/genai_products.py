@@ -125,7 +125,8 @@ def bf16bf16bf16_grouped_wgrad(
 
 def _micro(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], mx: bool, **options: Any) -> Tensor:
     """Scales often come as plain bytes, so the caller says what they are."""
-    x_scale, w_scale = (scale.view(torch.float8_e8m0fnu if mx else torch.float8_e4m3fn) for scale in scales)
+    dtype = torch.float8_e8m0fnu if mx else torch.float8_e4m3fn
+    x_scale, w_scale = ((scale if scale.dim() else scale[None]).view(dtype) for scale in scales)
     return multiply(name, x, w, x_scale=x_scale, w_scale=w_scale, **options)
 
 

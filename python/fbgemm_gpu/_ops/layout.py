@@ -46,6 +46,8 @@ def sum_reduce_to_one(input_tensors: list[Tensor], target_device: torch.device) 
 
 @shapes("fbgemm_rs::merge_pooled_embeddings")
 def _merged(pooled_embeddings: list[Tensor], cat_dim: int) -> Tensor:
+    if cat_dim not in (0, 1) or {matrix.dim() for matrix in pooled_embeddings} != {2}:
+        raise RuntimeError("merge_pooled_embeddings: `pooled_embeddings` must be matrices, and `cat_dim` 0 or 1")
     shape = list(pooled_embeddings[0].shape)
     shape[cat_dim] = sum(matrix.shape[cat_dim] for matrix in pooled_embeddings)
     return pooled_embeddings[0].new_empty(shape)

@@ -45,7 +45,7 @@ def zero_collision_hash(
     stamps: Tensor | None = None,
     to_host: bool = False,
     no_fallback: bool = False,
-    by_remainder: bool = False,
+    by_second_hash: bool = False,
     given: Tensor | None = None,
     threshold: int = -1,
     policy: int = 0,
@@ -61,7 +61,7 @@ def zero_collision_hash(
         f"`opt_in_prob` and `num_reserved_slots` must be -1, or a percentage and above 0, "
         f"but are {percent} and {reserved}",
     )
-    probing = (ids, identities, reach, max(reserved, 0), wraps, not no_fallback, by_remainder, starts, sizes)
+    probing = (ids, identities, reach, max(reserved, 0), wraps, not no_fallback, not by_second_hash, starts, sizes)
     evicted = None
     if readonly:
         slots = _ops.zch_find(*probing)

@@ -92,6 +92,8 @@ fn run(
     let (offsets, dense) = (Offsets::new(op, "x_offsets", offsets, rows)?, Dense::new(op, values)?);
     // SAFETY: both back ends write every row, inside a segment or not, or fail.
     let result = unsafe { op.uninit(values.dtype(), values.shape())? };
+    // Without rows the width means nothing, and a GPU would walk all of it.
+    let width = if rows == 0 { 1 } else { width };
     let job = Job { offsets, values: dense.view(), gradient, result: &result, width, max_length: max_length.min(rows) };
     on_device!(run(op, &job))?;
     Ok(result)
