@@ -239,3 +239,23 @@ def test_the_examples_layers_follow_the_originals(kind, error):
     assert all(isinstance(layer, example[kind]) for layer in model)
     with torch.no_grad():
         assert_near(model(x), expected, error)
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_attention_sees_what_the_previous_kernel_wrote(gpu, graph):
+    queries, keys, values = (
+        t.to(gpu) for t in (normal(5, 1, 8, 128), normal(5, 4096, 1, 128), normal(5, 4096, 1, 128))
+    )
+    steps, positions = torch.randint(-1, 4096, (20, 5), device=gpu), torch.zeros(5, dtype=torch.int64, device=gpu)
+
+    def attend(step):
+        return ops.mqa_attn(queries, keys, values, torch.add(step, 0, out=positions), 0.1)
+
+    expected = torch.stack([attend(step).cpu() for step in steps])
+    if graph:
+        with torch.cuda.graph(recorded := torch.cuda.CUDAGraph()):
+            found = [attend(step) for step in steps]
+        recorded.replay()
+    else:
+        found = [attend(step) for step in steps]
+    assert torch.equal(torch.stack(found).cpu(), expected)

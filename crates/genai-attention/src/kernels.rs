@@ -6,7 +6,6 @@ fbgemm_codegen::pack!();
 
 static LAYOUT: Source = source!("", "layout.cuh", [fbgemm_segments::kernels::CHECKS]);
 
-static SHARE: Source = source!("attend/", "share.cuh", [fbgemm_gpu::kernels::VECTORS]);
 static TILES: Source =
     source!("attend/", "tiles.cuh", [LAYOUT, source!("attend/", "halves.cuh", [fbgemm_gpu::kernels::MATRICES])]);
 
@@ -14,7 +13,11 @@ pub static ATTEND: Family = Family {
     source: source!(
         "attend/",
         "attend.cu",
-        [fbgemm_gpu::kernels::SCAN, source!("attend/", "softmax.cuh", [SHARE, TILES])]
+        [
+            fbgemm_gpu::kernels::EARLY,
+            fbgemm_gpu::kernels::SCAN,
+            source!("attend/", "softmax.cuh", [source!("attend/", "join.cuh", [TILES])])
+        ]
     ),
     entries: &["attend"],
     constants: &[
@@ -23,15 +26,8 @@ pub static ATTEND: Family = Family {
         Constant::new("WIDTH", &[128]),
         Constant::new("GROUPS", &[1]),
         Constant::new("APART", OFF_AND_ON),
+        Constant::new("PAGED", OFF_AND_ON),
     ],
-    hopper_only: false,
-    pack: PACK,
-};
-
-pub static COMBINE: Family = Family {
-    source: source!("attend/", "combine.cu", [SHARE]),
-    entries: &["combine"],
-    constants: &[],
     hopper_only: false,
     pack: PACK,
 };
@@ -55,6 +51,6 @@ pub static PER_HEAD: Family = family(source!("per_head/", "per_head.cu", [STORE]
 /// This crate's families.
 pub static CATALOG: Catalog = Catalog {
     module: "genai-attention",
-    families: &[&APPEND, &ATTEND, &COMBINE, &DEQUANTIZE, &PER_HEAD],
-    common: || [[1, 0, 128, 0, 0], [1, 1, 128, 1, 0], [1, 2, 128, 1, 0]].map(|values| ATTEND.with(&values)).into(),
+    families: &[&APPEND, &ATTEND, &DEQUANTIZE, &PER_HEAD],
+    common: || [[0, 0], [1, 1], [2, 1]].map(|[format, groups]| ATTEND.with(&[1, format, 128, groups, 0, 0])).into(),
 };

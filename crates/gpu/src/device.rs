@@ -18,6 +18,7 @@ pub struct Runtime {
     pub(crate) mailboxes: Mutex<Mailboxes>,
     /// The second stream of each caller's stream. They are not shared, since one may be part of a graph capture.
     pub(crate) side_streams: Mutex<HashMap<Stream, (Stream, Event)>>,
+    pub(crate) kept: Mutex<HashMap<(Stream, &'static str), Allocation>>,
     pub(crate) spare_events: Mutex<Vec<Event>>,
     pub(crate) setup_stream: Stream,
 }
@@ -36,8 +37,9 @@ impl Runtime {
         let (driver, compiler, cache) = open()?;
         let setup_stream = Binding::new(&*driver).and_then(|_bound| driver.create_stream())?;
         let (loader, mailboxes, side_streams) = (Loader::new(compiler, cache), Mutex::default(), Mutex::default());
-        let spare_events = Mutex::default();
-        let runtime = Box::leak(Box::new(Self { driver, loader, mailboxes, side_streams, spare_events, setup_stream }));
+        let (kept, spare_events) = (Mutex::default(), Mutex::default());
+        let runtime =
+            Box::leak(Box::new(Self { driver, loader, mailboxes, side_streams, kept, spare_events, setup_stream }));
         runtimes.push(runtime);
         Ok(runtime)
     }

@@ -8,7 +8,7 @@ use fbgemm_core::{Error, ErrorKind, Result};
 /// The most shared memory of a block, in bytes.
 pub const MAX_SHARED: u32 = 227 * 1024;
 
-/// The blocks of a launch. The kernel has no static shared memory.
+/// The blocks of a launch.
 #[derive(Clone, Copy, Debug)]
 pub struct Clusters {
     pub count: u32,
@@ -16,7 +16,7 @@ pub struct Clusters {
     pub blocks: u32,
     /// In each block.
     pub threads: u32,
-    /// Bytes for each block.
+    /// Bytes for each block, beside those that the kernel declares.
     pub shared: u32,
     /// Whether blocks may start while the stream's previous kernel ends. They must then call `await_earlier_kernels`
     /// before they touch global memory.

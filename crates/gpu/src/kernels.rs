@@ -9,8 +9,9 @@ pub static PRELUDE: Source = source!(
     "prelude.cuh",
     [source!("prelude/", "platform_cuda.cuh", []), source!("prelude/", "platform_hip.cuh", [])]
 );
+pub static EARLY: Source = source!("prelude/", "early.cuh", [PRELUDE]);
 pub static FAULTS: Source = source!("prelude/", "faults.cuh", [PRELUDE]);
-pub static HOPPER: Source = source!("prelude/", "hopper.cuh", [PRELUDE]);
+pub static HOPPER: Source = source!("prelude/", "hopper.cuh", [EARLY]);
 pub static MATRICES: Source = source!("prelude/", "matrices.cuh", [VECTORS]);
 pub static RANDOM: Source = source!("prelude/", "random.cuh", [PRELUDE]);
 pub static SCAN: Source = source!("prelude/", "scan.cuh", [PRELUDE]);

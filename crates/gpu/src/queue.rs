@@ -2,12 +2,14 @@
 
 use crate::device::Gpu;
 use crate::driver::{Binding, Driver, Info, outside_capture};
+use crate::hopper::Clusters;
 use crate::{FaultSink, FaultSite, lock};
 use fbgemm_codegen::Kernel;
 use fbgemm_core::internal::backend::Stream;
 use fbgemm_core::{Context, DType, Error, Result, Tensor};
 use std::any::Any;
 use std::collections::hash_map::Entry;
+use std::ffi::c_void;
 
 /// The blocks of a launch. Threads per block must equal the number in the kernel's `KERNEL` line.
 #[derive(Clone, Copy, Debug)]
@@ -84,6 +86,19 @@ impl<'a> Queue<'a> {
         self.driver().runs_in_turn(self.stream)
     }
 
+    /// Memory of one size that is kept under this name for this stream, and is zero at first. There is none unless the
+    /// stream [runs in turn](Queue::runs_in_turn). Other threads' launches may come between two of the caller's.
+    pub fn kept(&self, name: &'static str, bytes: usize) -> Result<Option<*mut u8>> {
+        if !self.runs_in_turn() {
+            return Ok(None);
+        }
+        let runtime = self.gpu.runtime;
+        Ok(Some(match lock(&runtime.kept).entry((self.stream, name)) {
+            Entry::Occupied(entry) => entry.get().data(),
+            Entry::Vacant(entry) => entry.insert(runtime.upload_now(&vec![0; bytes])?).data(),
+        }))
+    }
+
     /// Where a kernel records bad data: as an error if `fatal`, else as a logged warning.
     pub fn fault_sink(&self, site: &'static FaultSite, fatal: bool) -> FaultSink {
         self.gpu.faults.sink(site, fatal)
@@ -116,6 +131,40 @@ impl<'a> Queue<'a> {
     /// `P` must have the layout of the entry's parameter, and with these values and this grid the kernel must touch
     /// only memory that it may.
     pub unsafe fn launch<P>(&self, kernel: Kernel, entry: &str, grid: Grid, params: &P) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start(kernel, entry, grid, std::ptr::from_ref(params).cast(), size_of::<P>(), None) }
+    }
+
+    /// As [`Queue::launch`], but on Hopper blocks may start while the stream's previous kernel ends: see `early.cuh`.
+    /// They take any room as it comes free, so a small grid is spread evenly only if each reserves `spare` bytes of
+    /// shared memory.
+    ///
+    /// # Safety
+    /// As for that, and the kernel must call `await_earlier_kernels` before it relies on memory or writes it.
+    pub unsafe fn launch_early<P>(
+        &self,
+        kernel: Kernel,
+        entry: &str,
+        grid: Grid,
+        spare: u32,
+        params: &P,
+    ) -> Result<()> {
+        let early = self.info().target.is_hopper().then_some(spare);
+        // SAFETY: the caller's promise.
+        unsafe { self.start(kernel, entry, grid, std::ptr::from_ref(params).cast(), size_of::<P>(), early) }
+    }
+
+    /// # Safety
+    /// As for the launches, with a parameter of `size` bytes.
+    unsafe fn start(
+        &self,
+        kernel: Kernel,
+        entry: &str,
+        grid: Grid,
+        params: *const c_void,
+        size: usize,
+        early: Option<u32>,
+    ) -> Result<()> {
         let fits = grid.blocks.checked_mul(grid.threads as usize).is_some_and(|threads| threads <= u32::MAX as usize);
         if !fits {
             return Err(Error::invalid("grid", "below 2^32 threads", format_args!("{grid:?} for {entry}")));
@@ -125,9 +174,15 @@ impl<'a> Queue<'a> {
         }
         let kernel = if self.gpu.general { kernel.family.general() } else { kernel };
         let function = self.gpu.runtime.loader.function(self.driver(), kernel, entry)?;
-        let (params, grid) = (std::ptr::from_ref(params).cast(), grid.at_most(self.max_blocks));
+        let (count, threads) = (grid.at_most(self.max_blocks).blocks as u32, grid.threads);
         // SAFETY: the caller's promise.
-        unsafe { self.driver().launch(function, grid.blocks as u32, grid.threads, params, size_of::<P>(), self.stream) }
+        unsafe {
+            if let Some(shared) = early {
+                let grid = Clusters { count, blocks: 1, threads, shared, early: true };
+                return self.driver().launch_clusters(function, grid, params, self.stream);
+            }
+            self.driver().launch(function, count, threads, params, size, self.stream)
+        }
     }
 
     pub fn stream(&self) -> Stream {

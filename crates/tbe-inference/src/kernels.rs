@@ -8,7 +8,13 @@ static ROW_TYPE: Source = source!("", "row_type.cuh", [fbgemm_gpu::kernels::PREL
 static LOOKUP: Source = source!(
     "lookup/",
     "lookup.cuh",
-    [fbgemm_tbe_common::internal::STREAM, ROW_TYPE, fbgemm_gpu::kernels::VECTORS, fbgemm_quantize::internal::MINIFLOAT]
+    [
+        fbgemm_tbe_common::internal::STREAM,
+        ROW_TYPE,
+        fbgemm_gpu::kernels::EARLY,
+        fbgemm_gpu::kernels::VECTORS,
+        fbgemm_quantize::internal::MINIFLOAT
+    ]
 );
 static POOL_BAGS: Source = source!("lookup/", "pool.cuh", [LOOKUP]);
 static GATHER_ROWS: Source = source!("lookup/", "gather.cuh", [LOOKUP]);

@@ -47,8 +47,8 @@ impl Part<'_> {
                 let position = self.first + at;
                 (page, offset) = (layout.page(self.table, self.sequence, position)?, position % layout.page_size);
             }
-            let [stored, headers] = [work.rows, work.headers].map(|rows| rows[which].at(page, offset, self.key_head));
-            prefetch(stored.wrapping_add(ROWS * work.rows[which].stride), layout.row_bytes);
+            let [stored, headers] = [work.rows, work.headers].map(|rows| rows.at(which, page, offset, self.key_head));
+            prefetch(stored.wrapping_add(ROWS * work.rows.stride), layout.row_bytes);
             // SAFETY: the page, the offset and the head are within the cache, and a row has room for any head.
             unsafe { decode_row::<V>(layout, stored, headers, row.as_mut_ptr()) };
             offset += 1;

@@ -1,82 +1,81 @@
-//! Launches `attend.cu` and `combine.cu`.
+//! Launches `attend.cu`.
 
 use super::{Rows, Splits, Work};
-use crate::kernels::{ATTEND, COMBINE};
+use crate::CacheFormat;
+use crate::kernels::ATTEND;
 use crate::layout::DeviceLayout;
 use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::hopper::Clusters;
+use fbgemm_gpu::hopper::MAX_SHARED;
 use fbgemm_gpu::{FaultSink, Grid, Queue};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{DeviceInts, Operator};
 
-// As in the kernels.
+// As in the kernel. Its shared memory includes what the driver adds.
 const THREADS: u32 = 128;
-const COMBINE_THREADS: u32 = 256;
 const TILE: usize = 16;
+const SHARED: u32 = 42 * 1024;
+const LEVELS: usize = 3;
+const PART_FLOATS: usize = 2080;
+
+/// The most blocks on a multiprocessor.
+const RESIDENT: usize = 3;
+/// The most parts that the levels can join.
+const MAX_RANGES: usize = 4096;
 
 #[repr(C)]
-#[derive(Clone, Copy)]
-struct Partials {
-    of_sequence: *mut u8,
-    tallies: *mut u8,
-    sums: *mut u8,
-}
-
-#[repr(C)]
-struct Attend {
+struct Params {
     checks: FaultSink,
     layout: DeviceLayout,
     positions: DeviceInts,
-    rows: [Rows; 2],
-    headers: [Rows; 2],
+    rows: Rows,
+    headers: Rows,
     head_scales: [*const f32; 2],
     queries: *const u8,
-    partials: Partials,
+    output: *mut u8,
+    splits: [*mut f32; 2],
+    split_count: u32,
+    heads: u32,
+    parts: *mut u8,
+    arrivals: *mut u8,
     scale: f32,
     sharing: u32,
     stream_heads: u32,
     streams: u32,
     ranges: u32,
-    least: u32,
-}
-
-#[repr(C)]
-struct Combine {
-    partials: Partials,
-    output: *mut u8,
-    splits: [*mut f32; 2],
-    sequences: u32,
-    heads: u32,
-    width: u32,
-    split_count: u32,
-    lanes: u32,
+    page_tiles: u32,
 }
 
 pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, output: &Tensor, splits: Option<&Splits>) -> Result<()> {
     let (layout, heads) = (&work.layout, work.heads());
-    let (sequences, width) = (layout.sequences, layout.width);
     // The registers hold two bands of eight heads only if those are narrow.
-    let bands = if work.sharing > 8 && width <= 128 { 2 } else { 1 };
-    let resident = if width.div_ceil(64) * bands <= 2 { 4 } else { 3 };
+    let bands = if work.sharing > 8 && layout.width <= 128 { 2 } else { 1 };
     let streams = layout.heads * work.sharing.div_ceil(8 * bands);
-    let values = [bands as u32, layout.format.number(), width as u32, layout.groups as u32, layout.apart.into()];
+    // Two blocks keep memory busy, and leave fewer parts to join.
+    let resident = if layout.format == CacheFormat::Bf16 && bands == 1 { 2 } else { RESIDENT };
+    let (format, paged) = (layout.format.number(), layout.table.is_some().into());
+    let kernel =
+        ATTEND.with(&[bands as u32, format, layout.width as u32, layout.groups as u32, layout.apart.into(), paged]);
     Queue::run(op, |queue| {
-        if sequences * heads == 0 {
+        if layout.sequences * heads == 0 {
             return Ok(());
         }
-        let least = 8;
-        let useful = (sequences * (layout.capacity.div_ceil(TILE.min(layout.page_size.max(1))) + 4)).div_ceil(least);
-        let ranges = (queue.info().processors * resident / streams).clamp(1, useful);
-        let (rows, columns) = ((sequences + ranges) * heads, sequences * heads * width / 4);
-        let lanes = ((1 << 17) / columns).min(ranges).clamp(1, 16).next_power_of_two();
-        // SAFETY: the scratch memory has room for a part for each sequence and range, which the first kernel writes
-        // before the second reads it. Positions and pages are clamped to the cache, whose rows `Rows` describes.
+        let (processors, page_tiles) = (queue.info().processors, layout.page_size.div_ceil(TILE));
+        let most_tiles = layout.sequences * (layout.capacity / layout.page_size.max(1) * page_tiles + 1);
+        let ranges = (processors * resident / streams).clamp(1, most_tiles.min(MAX_RANGES));
+        // A single range needs no board, and several have no more blocks than this.
+        let [part_bytes, arrival_bytes] = [8 * PART_FLOATS, 4 * LEVELS].map(|bytes| processors * RESIDENT * bytes);
+        // SAFETY: the board has room for every block, and its counts are zero, as each launch leaves them. The kernel
+        // waits before it writes. It clamps positions and pages to the cache, whose rows `Rows` describes.
         unsafe {
-            let scratch = queue.scratch(rows * (4 * width + 8) + 8 * sequences)?;
-            let at = |offset| scratch.data::<u8>().add(offset);
-            let partials =
-                Partials { sums: at(0), tallies: at(rows * 4 * width), of_sequence: at(rows * (4 * width + 8)) };
-            let attend = Attend {
+            let own;
+            let board = if let Some(kept) = queue.kept("attention", part_bytes + arrival_bytes)? {
+                kept
+            } else {
+                own = queue.scratch(part_bytes + arrival_bytes)?;
+                queue.zero(own.data::<u8>().add(part_bytes), arrival_bytes)?;
+                own.data()
+            };
+            let params = Params {
                 checks: checks(op, queue),
                 layout: layout.device(),
                 positions: work.positions.device(),
@@ -84,36 +83,22 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, output: &Tensor, splits: O
                 headers: work.headers,
                 head_scales: work.head_scales,
                 queries: work.queries,
-                partials,
+                output: output.data(),
+                splits: splits.map_or([std::ptr::null_mut(); 2], |all| [all.sums.data(), all.statistics.data()]),
+                split_count: splits.map_or(0, |all| all.sums.shape()[1] as u32),
+                heads: heads as u32,
+                parts: board,
+                arrivals: board.add(part_bytes),
                 scale: work.scale * std::f32::consts::LOG2_E,
                 sharing: work.sharing as u32,
                 stream_heads: 8 * bands as u32,
                 streams: streams as u32,
                 ranges: ranges as u32,
-                least: least as u32,
+                page_tiles: page_tiles as u32,
             };
-            queue.launch(
-                ATTEND.with(&values),
-                "attend",
-                Grid { blocks: ranges * streams, threads: THREADS },
-                &attend,
-            )?;
-            let combine = Combine {
-                partials,
-                output: output.data(),
-                splits: splits.map_or([std::ptr::null_mut(); 2], |all| [all.sums.data(), all.statistics.data()]),
-                sequences: sequences as u32,
-                heads: heads as u32,
-                width: width as u32,
-                split_count: splits.map_or(0, |all| all.sums.shape()[1] as u32),
-                lanes: lanes as u32,
-            };
-            let (blocks, threads) = ((columns * lanes).div_ceil(COMBINE_THREADS as usize), COMBINE_THREADS);
-            if queue.info().target.is_hopper() {
-                let grid = Clusters { count: blocks as u32, blocks: 1, threads, shared: 0, early: true };
-                return queue.launch_clusters(COMBINE.general(), "combine", grid, &combine);
-            }
-            queue.launch(COMBINE.general(), "combine", Grid { blocks, threads }, &combine)
+            let (grid, spare) =
+                (Grid { blocks: ranges * streams, threads: THREADS }, MAX_SHARED / resident as u32 - SHARED);
+            queue.launch_early(kernel, "attend", grid, spare, &params)
         }
     })
 }

@@ -15,6 +15,16 @@ DEVICE u32 halves_of(u32 first, u32 second, u32 which) {
 #endif
 }
 
+// The two bytes in one half of two words, taken from each in turn.
+DEVICE u32 interleaved(u32 first, u32 second, u32 which) {
+#ifdef TENSOR_CORES
+    return __byte_perm(first, second, which ? 0x7362 : 0x5140);
+#else
+    u32 both = halves_of(first, second, which);
+    return (both & 0xFF0000FF) | (both >> 8 & 0xFF00) | (both << 8 & 0xFF0000);
+#endif
+}
+
 // `a * b + c` in F16.
 DEVICE u32 mul_add_halves(u32 a, u32 b, u32 c) {
 #ifdef TENSOR_CORES
@@ -41,9 +51,11 @@ DEVICE u32 from_fp8_pair(u32 codes, u32 which) {
 #endif
 }
 
+DEVICE u32 int4_mask(u32 which) { return which % 2 ? 0x00F000F0 : 0x000F000F; }
+
 // The 4-bit codes number `which` and `which + 4` of a word, as F16. They are put in the mantissa of 1024.
 DEVICE u32 from_int4_pair(u32 codes, u32 which) {
-    u32 mask = which % 2 ? 0x00F000F0 : 0x000F000F, pair = codes >> which / 2 * 8;
+    u32 mask = int4_mask(which), pair = codes >> which / 2 * 8;
 #ifdef TENSOR_CORES
     asm("lop3.b32 %0, %0, %1, 0x64006400, 0xEA;" : "+r"(pair) : "r"(mask));
 #else
@@ -58,12 +70,7 @@ DEVICE u32 from_int4_pair(u32 codes, u32 which) {
 // - of `sums`, columns 2t and 2t + 1 of row g, and then of row g + 8.
 DEVICE void add_tile_product(u32 type, float (&sums)[4], FourWords left, TwoWords right) {
 #ifdef TENSOR_CORES
-#define MULTIPLY(TYPE)                                                                                                    \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(left.a), "r"(left.b), "r"(left.c), "r"(left.d), "r"(right.a), "r"(right.b))
-    if (type == F16) MULTIPLY("f16");
-    else MULTIPLY("bf16");
-#undef MULTIPLY
+    multiply_on_tensor_cores(type, sums[0], sums[1], sums[2], sums[3], left, right);
 #else
     Lanes team = Group::apart(32).among;
     u32 first = lane_id() / 32 * 32, g = thread_id() / 4 % 8, t = thread_id() % 4;

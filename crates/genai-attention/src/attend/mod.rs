@@ -5,7 +5,7 @@ mod cpu;
 mod gpu;
 mod rows;
 
-use crate::layout::Layout;
+use crate::layout::{HEADER, Layout};
 use crate::{CacheFormat, KvCache};
 use fbgemm_core::internal::{on_device, validate};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
@@ -58,9 +58,9 @@ pub struct Splits {
 struct Work<'a> {
     layout: Layout<'a>,
     positions: Ints<'a>,
+    rows: Rows,
+    headers: Rows,
     /// Of keys, and of values.
-    rows: [Rows; 2],
-    headers: [Rows; 2],
     head_scales: [*const f32; 2],
     queries: *const u8,
     /// The query heads of each key head.
@@ -114,6 +114,10 @@ impl<'a> Attention<'a> {
             let found = format_args!("of shape {:?}, for {key_heads} key heads", queries.shape());
             return Err(Error::invalid("XQ", "of fewer than 2^16 heads, and 2^24 in all sequences", found));
         }
+        if sequences * (layout.capacity.div_ceil(layout.page_size.clamp(1, 8)) + 8) >= 1 << 31 {
+            let found = format_args!("for {sequences} sequences of {} positions", layout.capacity);
+            return Err(Error::invalid("cache_K", "for fewer than 2^31 runs of 8 positions, or of a page", found));
+        }
         let scale = self.scale.unwrap_or((width as f32).sqrt().recip());
         if !scale.is_finite() {
             return Err(Error::invalid("qk_scale", "finite", scale));
@@ -121,17 +125,15 @@ impl<'a> Attention<'a> {
         let positions = Ints::vector(op, "seq_positions", self.positions)?;
         positions.require_len(sequences)?;
 
-        let (mut rows, mut headers, mut head_scales) = ([Rows::NONE; 2], [Rows::NONE; 2], [std::ptr::null(); 2]);
-        let mut copies = Vec::new();
-        for which in 0..2 {
-            rows[which] = Rows::new(op, &layout, cache.rows[which], &mut copies)?;
-            match cache.scales.map(|scales| scales[which]) {
-                Some(scales) if layout.format == CacheFormat::Fp8PerHead => {
-                    head_scales[which] = rows::dense(op, scales, 4, &mut copies)?.cast();
-                }
-                Some(scales) => headers[which] = Rows::headers(op, &layout, scales, &mut copies)?,
-                None => {}
+        let (mut headers, mut head_scales, mut copies) = (Rows::NONE, [std::ptr::null(); 2], Vec::new());
+        let rows = Rows::new(op, &layout, cache.rows, &mut copies)?;
+        match cache.scales {
+            Some([keys, values]) if layout.format == CacheFormat::Fp8PerHead => {
+                head_scales =
+                    [rows::dense(op, keys, 4, &mut copies)?.cast(), rows::dense(op, values, 4, &mut copies)?.cast()];
             }
+            Some(scales) => headers = Rows::dense(op, &layout, scales, HEADER * layout.groups, &mut copies)?,
+            None => {}
         }
         let (queries, sharing) = (rows::dense(op, queries, 16, &mut copies)?, heads / key_heads);
         Ok(Work { layout, positions, rows, headers, head_scales, queries, sharing, scale, _copies: copies })
@@ -152,6 +154,13 @@ impl Attention<'_> {
             }
             let work = self.check(op)?;
             let (Layout { sequences, width, .. }, heads) = (&work.layout, work.heads());
+            if sequences * heads * splits >= 1 << 31 {
+                return Err(Error::invalid(
+                    "num_split_ks",
+                    format_args!("below {}", (1 << 31) / (sequences * heads)),
+                    splits,
+                ));
+            }
             // SAFETY: both back ends write every element.
             let splits = unsafe {
                 Splits {

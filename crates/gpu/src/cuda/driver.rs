@@ -1,12 +1,13 @@
 //! The CUDA driver API, through cudarc's run-time loader.
 
 use crate::driver::{Driver, Event, Function, Handle, Hint, HostKind, Info, no_managed_memory};
-use crate::hopper::{self, Clusters, TensorMap, Tiling};
+use crate::hopper::{Clusters, TensorMap, Tiling};
 use crate::lock;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
 use fbgemm_codegen::Target;
 use fbgemm_core::internal::backend::{Direction, Stream};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
+use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
 use std::sync::{Mutex, Once};
@@ -90,8 +91,8 @@ pub(super) struct Cuda {
     device: sys::CUdevice,
     context: usize,
     pool: Once,
-    /// The kernels that have been allowed all of a multiprocessor's shared memory.
-    roomy: Mutex<Vec<usize>>,
+    /// The shared memory that each kernel has been allowed at launch.
+    roomy: Mutex<HashMap<usize, u32>>,
 }
 
 impl Cuda {
@@ -404,10 +405,11 @@ unsafe impl Driver for Cuda {
         // SAFETY: the caller's promise. Attributes are plain numbers, and the driver copies them and the parameter.
         unsafe {
             let mut roomy = lock(&self.roomy);
-            if !roomy.contains(&function.0) {
+            let room = roomy.entry(function.0).or_default();
+            if grid.shared > *room {
                 let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-                call!(cuFuncSetAttribute(function.0 as _, limit, hopper::MAX_SHARED as i32))?;
-                roomy.push(function.0);
+                call!(cuFuncSetAttribute(function.0 as _, limit, grid.shared as i32))?;
+                *room = grid.shared;
             }
             drop(roomy);
             let mut attributes: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();

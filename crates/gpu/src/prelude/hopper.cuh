@@ -1,7 +1,7 @@
 // What only `hopper_only` families use: clusters, barriers in shared memory, and the bulk copy engine.
 // Places in shared memory are 32-bit addresses. `hopper.rs` is the other side.
 #pragma once
-#include "prelude.cuh"
+#include "early.cuh"
 
 struct alignas(128) TensorMap {
     u64 opaque[16];
@@ -13,10 +13,6 @@ DEVICE u8* shared_memory() {
     return all_shared;
 }
 DEVICE u32 shared_address(const void* at) { return (u32)__cvta_generic_to_shared(at); }
-
-// For launches that may start early. The first waits until earlier kernels have ended and their writes can be seen.
-DEVICE void await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // Among the threads of the cluster that have not returned.
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }

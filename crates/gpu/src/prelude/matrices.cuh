@@ -21,6 +21,27 @@ DEVICE void start_copy(u8* to, const u8* from, u32 bytes) {
 #endif
 }
 
+// The same for 16 bytes that are read once, as are their neighbours. `zero` is one that the compiler cannot see through:
+// ptxas 13.0 makes an illegal instruction of this one if it finds a term in `to` that all lanes share.
+DEVICE void start_streaming_copy(u8* to, const u8* from, u32 zero) {
+#ifdef TENSOR_CORES
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(to) ^ zero), "l"(from), "l"(policy) : "memory");
+#else
+    start_copy(to + zero, from, 16);
+#endif
+}
+
+// The same for one word, which is zero unless it is `wanted`.
+DEVICE void start_word_copy(u8* to, const u8* from, bool wanted) {
+#ifdef TENSOR_CORES
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from), "r"(wanted ? 4 : 0) : "memory");
+#else
+    *(u32*)to = wanted ? *(const u32*)from : 0;
+#endif
+}
+
 // Makes one batch of the copies that this thread has started since the last batch.
 DEVICE void end_batch() {
 #ifdef TENSOR_CORES
@@ -34,6 +55,18 @@ template <u32 PENDING> DEVICE void await_batches() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
 }
+
+#ifdef TENSOR_CORES
+// Adds a warp's product of 16 by 16 and 16 by 8, in F16 or BF16, to the four sums of each lane.
+DEVICE void multiply_on_tensor_cores(u32 type, float& s0, float& s1, float& s2, float& s3, FourWords left, TwoWords right) {
+#define MULTIPLY(TYPE)                                                                                                    \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : "+f"(s0), "+f"(s1), "+f"(s2), "+f"(s3) : "r"(left.a), "r"(left.b), "r"(left.c), "r"(left.d), "r"(right.a), "r"(right.b))
+    if (type == F16) MULTIPLY("f16");
+    else MULTIPLY("bf16");
+#undef MULTIPLY
+}
+#endif
 
 // A factor in shared memory. Its elements have a place along the sum, and a line: a row of the left factor, or a
 // column of the right one. The address and the pitch are multiples of 16.
@@ -105,13 +138,8 @@ struct Sums {
             FourWords a = left.squares(type, 8 * i + odd, place + upper);
 #pragma unroll
             for (u32 j = 0; j < 4; ++j) {
-#define MULTIPLY(TYPE)                                                                                                    \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(at[i][j][0]), "+f"(at[i][j][1]), "+f"(at[i + 1][j][0]), "+f"(at[i + 1][j][1])                              \
-        : "r"(a.a), "r"(a.b), "r"(a.c), "r"(a.d), "r"(j % 2 ? b[j / 2].c : b[j / 2].a), "r"(j % 2 ? b[j / 2].d : b[j / 2].b))
-                if (type == F16) MULTIPLY("f16");
-                else MULTIPLY("bf16");
-#undef MULTIPLY
+                TwoWords right = j % 2 ? TwoWords{b[j / 2].c, b[j / 2].d} : TwoWords{b[j / 2].a, b[j / 2].b};
+                multiply_on_tensor_cores(type, at[i][j][0], at[i][j][1], at[i + 1][j][0], at[i + 1][j][1], a, right);
             }
         }
     }

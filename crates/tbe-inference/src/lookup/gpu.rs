@@ -109,10 +109,11 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
             Pooling::None => (GATHER.with(&constants[..5]), "quantized_gather"),
             _ => (POOL.with(&constants), "quantized_pool"),
         };
-        // SAFETY: the kernels clamp every offset and index, and the output has the shape that the batch was checked for.
+        // SAFETY: the kernels wait first, and clamp every offset and index. The output has the shape that the batch was
+        // checked for.
         unsafe {
-            queue.launch(kernel, entry, params.spread.grid(batch, queue.info()), &params)?;
-            queue.launch(RECHECK.general(), "quantized_recheck", device.recheck_grid(queue), &params)
+            queue.launch_early(kernel, entry, params.spread.grid(batch, queue.info()), 0, &params)?;
+            queue.launch_early(RECHECK.general(), "quantized_recheck", device.recheck_grid(queue), 0, &params)
         }
     })
 }

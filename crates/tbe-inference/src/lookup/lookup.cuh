@@ -4,6 +4,7 @@
 // whole pieces that allow wide loads, and 3 if every eight columns of the output also allow a wide store.
 // ADDRESSED: how rows are reached. WEIGHTED: each lookup has a weight.
 #pragma once
+#include "early.cuh"
 #include "minifloat.cuh"
 #include "row_type.cuh"
 #include "stream.cuh"

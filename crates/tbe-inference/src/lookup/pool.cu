@@ -6,6 +6,8 @@ constexpr u32 THREADS = 64, RESIDENT = (TYPE <= BF16 || TYPE == INT2 ? 16 : TYPE
 constexpr u32 IN_FLIGHT = ALIGNED == AT_RUN_TIME ? 1 : TYPE == AT_RUN_TIME || !ALIGNED ? 2 : 4;
 
 KERNEL(quantized_pool, THREADS, RESIDENT, Inference) {
+    admit_next_kernel();
+    await_earlier_kernels();
     Findings findings = p.audit.open<THREADS>(p.batch);
     if (!must_wait<ADDRESSED>(p.batch, p.rows)) pool<THREADS, IN_FLIGHT>(p, p.batch, findings);
     findings.raise(p.batch);
