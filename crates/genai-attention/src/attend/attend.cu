@@ -119,11 +119,14 @@ DEVICE void attend_part(const Attend& p, u8* shared, u32& flag, Sequence sequenc
     share.finish(p.results, p.board, flag, [&](u32 head, u32 column) {
         Joined joined = Joined::of<THREADS / TEAM>(shape.teams(), [&](u32 i) {
             const float* from = stored + i * room + head * softmax.pitch();
-            return Joined{{from[shape.width], from[shape.width + 1]}, {{from[column], from[column + 1], from[column + 2], from[column + 3]}}};
+            Joined one = {{from[shape.width], from[shape.width + 1]}};
+#pragma unroll
+            for (u32 j = 0; j < 8; ++j) one.sums[j] = from[column + j];
+            return one;
         });
         joined.tally.total *= 1 / WEIGHT_UNIT;
 #pragma unroll
-        for (u32 i = 0; i < 4; ++i) joined.sums[i] *= head_scale(1) * (1 / WEIGHT_UNIT);
+        for (u32 i = 0; i < 8; ++i) joined.sums[i] *= head_scale(1) * (1 / WEIGHT_UNIT);
         return joined;
     });
     sync_block();
