@@ -9,7 +9,7 @@
 #pragma once
 #include "faults.cuh"
 
-constexpr u32 MAX_RANKS = 8, CHANNELS = 24, SIGNAL_BYTES = 8192;
+constexpr u32 MAX_RANKS = 8, CHANNELS = 96, SIGNAL_BYTES = 16384;
 constexpr u64 TOO_LATE = 1, OTHER_CALL = 2;
 
 struct Signals {

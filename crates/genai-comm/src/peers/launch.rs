@@ -9,14 +9,16 @@ use std::time::Duration;
 
 // As in `channel.cuh` and `reduce.cu`.
 pub(super) const MAX_RANKS: usize = 8;
-pub(super) const SIGNAL_BYTES: usize = 8192;
-const CHANNELS: usize = 24;
+pub(super) const SIGNAL_BYTES: usize = 16384;
+const CHANNELS: usize = 96;
 const TOO_LATE: i64 = 1;
 const THREADS: usize = 256;
 const UNIT: usize = 16;
 
+/// A thread has a load in flight for each rank, so fewer ranks need more blocks each. This many fit on an A100.
+const BLOCKS_OF_ALL_RANKS: usize = 192;
 pub(super) const MIN_SLOTS_BYTES: usize = 8192;
-const _: () = assert!(MIN_SLOTS_BYTES >= CHANNELS * 2 * MAX_RANKS * UNIT);
+const _: () = assert!(MIN_SLOTS_BYTES >= BLOCKS_OF_ALL_RANKS * 2 * UNIT);
 /// Larger slots would save no time worth having, and this keeps their offsets in 32 bits.
 const MAX_SLOT_UNITS: usize = 1 << 16;
 
@@ -94,11 +96,12 @@ impl PeerGroup {
         };
         let (share_step, gathers) = (if pattern == Pattern::OneShot { 0 } else { width }, pattern == Pattern::TwoShot);
         let slots_bytes = self.buffers[self.rank].bytes() - SIGNAL_BYTES;
-        let slot_units = (slots_bytes / (CHANNELS * 2 * ranks * UNIT)).min(MAX_SLOT_UNITS);
+        let channels = CHANNELS.min(BLOCKS_OF_ALL_RANKS / ranks);
+        let slot_units = (slots_bytes / (channels * 2 * ranks * UNIT)).min(MAX_SLOT_UNITS);
         let units = rows * width.div_ceil(per_unit);
-        let piece_units = units.div_ceil(CHANNELS).max(1).next_multiple_of(THREADS).min(slot_units);
+        let piece_units = units.div_ceil(channels).max(1).next_multiple_of(THREADS).min(slot_units);
         // The grid depends on nothing that ranks may differ in, such as their GPUs.
-        let grid = Grid::covering(units, piece_units, THREADS as u32).at_most(CHANNELS);
+        let grid = Grid::covering(units, piece_units, THREADS as u32).at_most(channels);
         let call = [len, rows, share_step, gathers.into(), dtype as usize, bias.len, slot_units, ranks];
         let signature = xxhash_rust::xxh3::xxh3_64(call.map(usize::to_le_bytes).as_flattened()) as u32;
 

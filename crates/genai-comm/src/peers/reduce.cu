@@ -4,7 +4,7 @@
 // all sum. A share is cut into units of 16 bytes, and those into pieces that fit a slot. A block takes every
 // `block_count()`th piece, and for each it sends the ranks their shares, and adds up what it got in rank order, in
 // F32. A two-shot all-reduce then sends all ranks the sums. The links limit it, so a few small blocks suffice, and
-// those of 8 ranks fit on the 108 multiprocessors of an A100 together.
+// those of all ranks fit on one GPU together.
 //
 // An element is read and written by the same thread, so the target may be the source. Once the group has failed,
 // nothing is sent and the sums are NaN.
