@@ -1,5 +1,6 @@
 """The collectives: two processes on one GPU, and groups of one rank. The crate's own tests have more ranks."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -23,6 +24,7 @@ CALLS = {
     "nccl_alltoall_single": lambda target, source: (target, source, 1),
     "nccl_broadcast": lambda target, source: (source, target, 0),
 }
+CASES = list(itertools.product([*SUMS, "car_reducescatter"], SHAPES, [False, True]))
 each_call = pytest.mark.parametrize("name", CALLS)
 
 
@@ -51,16 +53,17 @@ def one_rank():
     ops.nccl_comm_init_rank(1, 0, ops.nccl_get_unique_id())
 
 
+def reference(rank, name, shape, flag):
+    """The exact sums, and those of their terms' magnitudes. The flag asks for a bias, or for a split of the last axis."""
+    terms = torch.stack([values(seed, shape).double() for seed in range(2 + (flag and name in SUMS))])
+    terms = terms if name in SUMS else terms.chunk(2, 1 + flag)[rank]
+    return terms.sum(0), terms.abs().sum(0)
+
+
 @needs_gpu
 def test_two_processes_get_the_rounded_sums(ours):
-    for rank, found in enumerate(ours):
-        for shape in SHAPES:
-            total = values(0, shape).double() + values(1, shape).double()
-            for flag in (False, True):
-                expected = dict.fromkeys(SUMS, total + flag * values(2, shape).double())
-                expected["car_reducescatter"] = total.chunk(2, int(flag))[rank]
-                for name, sums in expected.items():
-                    torch.testing.assert_close(found["peers"][name, shape, flag].double(), sums, rtol=2**-8, atol=1e-6)
+    for rank, case in itertools.product(range(2), CASES):
+        torch.testing.assert_close(ours[rank]["peers"][case].double(), reference(rank, *case)[0], rtol=2**-8, atol=1e-6)
 
 
 @needs_gpu
@@ -75,14 +78,20 @@ def test_agrees_with_the_peer(ours, tmp_path):
     theirs = two_ranks(tmp_path, PYTHONPATH=os.environ["FBGEMM_RS_GENAI_PEER"])
     assert ours[0]["schemas"] == theirs[0]["schemas"] and len(theirs[0]["schemas"]) == len(collectives.NAMES)
     torch.testing.assert_close(ours[0]["nccl"], theirs[0]["nccl"], rtol=0, atol=0)
-    for found, expected in zip(ours, theirs, strict=True):
-        assert found["peers"]["kinds"] == expected["peers"].pop("kinds")
-        for (name, shape, flag), sums in expected["peers"].items():
-            own, bound = found["peers"][name, shape, flag], 0
-            if flag and name in SUMS:
-                # With a bias FBGEMM rounds twice and we once, each time by at most 2^-8 of the terms' magnitudes.
-                bound = 3 * 2**-8 * sum(values(seed, shape).double().abs() for seed in range(3))
-            assert own.shape == sums.shape and ((own.double() - sums.double()).abs() <= bound).all(), (name, shape)
+    assert ours[0]["peers"]["kinds"] == theirs[0]["peers"]["kinds"]
+    compared = set()
+    for rank, (name, shape, flag) in itertools.product(range(2), CASES):
+        found, expected = (side[rank]["peers"][name, shape, flag].double() for side in (ours, theirs))
+        exact, magnitudes = reference(rank, name, shape, flag)
+        # When ranks take turns on a GPU, FBGEMM at times leaves a rank's term out of a sum.
+        if ((expected - exact).abs() > 2**-6 * magnitudes).any():
+            print(f"FBGEMM is wrong on rank {rank} for {name}, {shape}, {flag}")
+            continue
+        # With a bias it rounds twice and we once, each time by at most 2^-8 of the magnitudes.
+        bound = 3 * 2**-8 * magnitudes if flag and name in SUMS else 0
+        assert ((found - expected).abs() <= bound).all(), (rank, name, shape, flag)
+        compared.add((name, flag))
+    assert compared == {(name, flag) for name, _, flag in CASES}
 
 
 @needs_gpu
