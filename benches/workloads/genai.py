@@ -53,6 +53,14 @@ def attention(device: str) -> Iterator[Call]:
             arguments = query, stored(keys, logical), stored(values, logical), last, 128**-0.5, splits, 1, True, logical
             call = operator("gqa_attn_splitk", *arguments, label=f"b{batch}{name}")
             yield call._replace(result=torch.ops.fbgemm.gqa_attn_splitk(*arguments)[0])
+        yield in_torch(query, keys, values)
+
+
+def in_torch(*tensors: Tensor) -> Call:
+    """PyTorch's own attention, which is the same beside either package."""
+    query, keys, values = (tensor.transpose(1, 2) for tensor in tensors)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return Call(f"torch-b{len(query)}", lambda _: attend(query, keys, values, enable_gqa=True))
 
 
 def moe(device: str) -> Iterator[Call]:
