@@ -9,7 +9,7 @@ use fbgemm_core::{View, ViewMut};
 #[non_exhaustive]
 pub enum CacheFormat {
     /// The elements, in a `BF16` tensor.
-    Bf16,
+    BF16,
     /// A header and then E4M3 codes, in a `U8` tensor.
     Fp8,
     /// E4M3 codes in an `F8E4M3` tensor, with one scale for each sequence and head: see [`KvCache::with_scales`].

@@ -33,7 +33,7 @@ pub(crate) unsafe fn decode_row<V: Vector>(layout: &Layout<'_>, row: *const u8, 
             let (codes, first) = (row.add(layout.codes_at()), group * len);
             for at in (0..len).step_by(V::LANES) {
                 let values: V = match layout.format {
-                    CacheFormat::Bf16 => load(DType::BF16, codes.add(2 * at), len - at),
+                    CacheFormat::BF16 => load(DType::BF16, codes.add(2 * at), len - at),
                     CacheFormat::Int4(_) => load_codes::<V>(4, codes.add(first / 2), at, len - at).codes_to_float(4),
                     _ => from_fp8(load_codes(8, codes, at, len - at)),
                 };

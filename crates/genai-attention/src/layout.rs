@@ -34,7 +34,7 @@ pub(crate) struct Layout<'a> {
 impl CacheFormat {
     fn dtype(self) -> DType {
         match self {
-            Self::Bf16 => DType::BF16,
+            Self::BF16 => DType::BF16,
             Self::Fp8PerHead => DType::F8E4M3,
             Self::Fp8 | Self::Int4(_) => DType::U8,
         }
@@ -42,7 +42,7 @@ impl CacheFormat {
 
     fn bits(self) -> usize {
         match self {
-            Self::Bf16 => 16,
+            Self::BF16 => 16,
             Self::Fp8 | Self::Fp8PerHead => 8,
             Self::Int4(_) => 4,
         }
@@ -52,7 +52,7 @@ impl CacheFormat {
     #[cfg(feature = "gpu")]
     pub(crate) fn number(self) -> u32 {
         match self {
-            Self::Bf16 => 0,
+            Self::BF16 => 0,
             Self::Fp8 => 1,
             Self::Int4(_) => 2,
             Self::Fp8PerHead => 3,
@@ -110,7 +110,7 @@ impl<'a> Layout<'a> {
 
     fn check_scales(&self, op: &Operator<'_>, cache: &KvCache<'_>) -> Result<()> {
         let (dtype, count) = match (self.format, self.apart) {
-            (CacheFormat::Bf16, true) => return Err(Error::invalid("qparam_k", "absent for a BF16 cache", "given")),
+            (CacheFormat::BF16, true) => return Err(Error::invalid("qparam_k", "absent for a BF16 cache", "given")),
             (CacheFormat::Fp8PerHead, false) => {
                 return Err(Error::invalid("qparam_k", "given for a cache of type f8e4m3", "absent"));
             }

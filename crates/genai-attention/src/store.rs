@@ -72,7 +72,7 @@ impl<'a> Store<'a> {
         // SAFETY: the caller's promise, and the layout has checked the lengths of the scales.
         unsafe {
             let start = self.rows[part].add(row * row_bytes);
-            if format == CacheFormat::Bf16 {
+            if format == CacheFormat::BF16 {
                 return narrow(op, values, DType::BF16, start);
             }
             let codes = std::slice::from_raw_parts_mut(start.add(codes_at), row_bytes - codes_at);

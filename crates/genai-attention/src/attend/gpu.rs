@@ -51,7 +51,7 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, output: &Tensor, splits: O
     let bands = if work.sharing > 8 && layout.width <= 128 { 2 } else { 1 };
     let streams = layout.heads * work.sharing.div_ceil(8 * bands);
     // Two blocks keep memory busy, and leave fewer parts to join.
-    let resident = if layout.format == CacheFormat::Bf16 && bands == 1 { 2 } else { RESIDENT };
+    let resident = if layout.format == CacheFormat::BF16 && bands == 1 { 2 } else { RESIDENT };
     let (format, paged) = (layout.format.number(), layout.table.is_some().into());
     let kernel =
         ATTEND.with(&[bands as u32, format, layout.width as u32, layout.groups as u32, layout.apart.into(), paged]);

@@ -25,7 +25,7 @@ use rows::Rows;
 /// let rows = |values: [f32; 3]| values.map(|value| [bf16::from_f32(value); 8]).concat();
 /// let (keys, values) = (rows([1.0, 1.0, 9.0]), rows([2.0, 4.0, 9.0]));
 /// let shape = [1, 3, 1, 8];
-/// let cache = KvCache::new(View::from(&keys).reshape(&shape)?, View::from(&values).reshape(&shape)?, CacheFormat::Bf16);
+/// let cache = KvCache::new(View::from(&keys).reshape(&shape)?, View::from(&values).reshape(&shape)?, CacheFormat::BF16);
 ///
 /// let (context, queries) = (Context::cpu(), View::from(&[bf16::ONE; 8]).reshape(&[1, 1, 8])?);
 /// let output = Attention::new(queries, cache, &[1]).run(&context)?;

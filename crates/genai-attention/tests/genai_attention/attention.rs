@@ -1,7 +1,7 @@
 //! Attention, against a plain softmax in `f64` over caches of random codes.
 
 use fbgemm_core::{Context, DType, ErrorKind, Result, Tensor, View, bf16, f16};
-use fbgemm_genai_attention::CacheFormat::{self, Bf16, Fp8, Fp8PerHead, Int4};
+use fbgemm_genai_attention::CacheFormat::{self, BF16, Fp8, Fp8PerHead, Int4};
 use fbgemm_genai_attention::{Attention, KvCache};
 use fbgemm_testkit::{assert_close, assert_error, floats, integers, rounded, to_f64};
 
@@ -19,7 +19,7 @@ struct Setup {
 }
 
 const PLAIN: Setup = Setup {
-    format: Bf16,
+    format: BF16,
     apart: false,
     width: 128,
     key_heads: 1,
@@ -62,7 +62,7 @@ impl Side {
         for at in 0..setup.width {
             let [scale, shift] = headers.get(at * groups / setup.width).map_or([1.0, 0.0], |pair| pair.map(f64::from));
             let code = match setup.format {
-                Bf16 => {
+                BF16 => {
                     let value = bf16::from_f64(setup.offset + 4.0 * random.f64() - 2.0);
                     self.bytes.extend(value.to_le_bytes());
                     value.into()
@@ -163,7 +163,7 @@ impl Problem {
         let Setup { format, width, key_heads, sharing, .. } = self.setup;
         let rows = self.sides.each_ref().map(|side| {
             let (count, [a, b, c]) = (self.shape.iter().product::<usize>(), self.shape);
-            if format == Bf16 {
+            if format == BF16 {
                 let halves: Vec<_> = side.bytes.chunks(2).map(|two| bf16::from_le_bytes([two[0], two[1]])).collect();
                 return shaped(View::from(&halves), &[a, b, c, width]);
             }
@@ -258,7 +258,7 @@ pub fn attention_matches_reference(context: &Context) {
 
 pub fn attention_in_every_format(context: &Context) {
     let formats = [
-        (Bf16, false),
+        (BF16, false),
         (Fp8, false),
         (Fp8, true),
         (Fp8PerHead, false),
@@ -281,7 +281,7 @@ pub fn attention_over_long_and_many_sequences(context: &Context) {
     let mut random = fastrand::Rng::with_seed(1);
     let many: Vec<_> = (0..700).map(|i| if i == 345 { 5000 } else { random.usize(..40) }).collect();
     Problem::new(Setup { width: 64, sharing: 2, page_size: Some(16), ..PLAIN }, &many).check(context);
-    for format in [Bf16, Int4(1)] {
+    for format in [BF16, Int4(1)] {
         Problem::new(Setup { format, width: 64, sharing: 2, page_size: Some(64), ..PLAIN }, &[5, 1 << 17])
             .check(context);
     }

@@ -7,7 +7,7 @@ use std::f64::consts::TAU;
 
 const FORMATS: [CacheFormat; 6] = {
     use CacheFormat::*;
-    [Bf16, Fp8, Fp8PerHead, Int4(1), Int4(4), Int4(8)]
+    [BF16, Fp8, Fp8PerHead, Int4(1), Int4(4), Int4(8)]
 };
 /// Three sequences of up to six positions, in pages of two if there are pages.
 const SEQUENCES: usize = 3;
@@ -64,7 +64,7 @@ impl Cache {
         paged: bool,
     ) -> Self {
         let (dtype, codes, groups) = match format {
-            CacheFormat::Bf16 => (DType::BF16, width, 0),
+            CacheFormat::BF16 => (DType::BF16, width, 0),
             CacheFormat::Fp8 => (DType::U8, width, 1),
             CacheFormat::Int4(groups) => (DType::U8, width / 2, groups),
             _ => (DType::F8E4M3, width, 0),
@@ -130,7 +130,7 @@ impl Cache {
             };
             for (i, element) in found[number * self.width..][..self.width].iter_mut().enumerate() {
                 *element = match self.format {
-                    CacheFormat::Bf16 => {
+                    CacheFormat::BF16 => {
                         let value = bf16::from_le_bytes([row[2 * i], row[2 * i + 1]]).to_f64();
                         (value, value.abs() / 256.0)
                     }

@@ -23,7 +23,7 @@ fn stored(context: &Context, format: CacheFormat, rows: usize, seed: u64) -> Res
     };
     let nibble = |at| (level(seed, at) + 8.0) as u8;
     match format {
-        CacheFormat::Bf16 => floats(context, DType::BF16, rows * DIM, |at| STEP * level(seed, at)),
+        CacheFormat::BF16 => floats(context, DType::BF16, rows * DIM, |at| STEP * level(seed, at)),
         CacheFormat::Fp8 => with_header(0.0, DIM, &|at| fp8_code(level(seed, at))),
         _ => with_header(-8.0 * STEP, DIM / 2, &|at| nibble(2 * at) | nibble(2 * at + 1) << 4),
     }
@@ -34,7 +34,7 @@ pub fn cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visit
     let (sequences, length) = (samples.div_ceil(128), (8 * samples).min(8192));
     let (rows, seeds) = (sequences * length, [seed, !seed]);
     let ([key, value], query) = (seeds.map(|seed| move |at| STEP * level(seed, at)), |at| level(seed ^ 1, at));
-    let formats = [CacheFormat::Bf16, CacheFormat::Fp8, CacheFormat::Int4(1)];
+    let formats = [CacheFormat::BF16, CacheFormat::Fp8, CacheFormat::Int4(1)];
     let tensors = formats.iter().flat_map(|&format| seeds.map(|seed| stored(context, format, rows, seed)));
     let tensors = tensors.collect::<Result<Vec<_>>>()?;
     let shaped = |at: usize| tensors[at].view().reshape(&[sequences, length, 1, tensors[at].view().len() / rows]);
@@ -77,7 +77,7 @@ pub fn cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visit
                 let append = Append::new(queries(length)?, Places::new(&positions).with_sequences(&owners));
                 let append = append.keys_and_values(heads(0)?, heads(1)?).rotation(Rotation::new(THETA));
                 append
-                    .run(context, &mut KvCache::new_mut(keys, &mut *new_values.borrow_mut(), CacheFormat::Bf16))
+                    .run(context, &mut KvCache::new_mut(keys, &mut *new_values.borrow_mut(), CacheFormat::BF16))
                     .map(drop)
             },
             &rotated,

@@ -11,7 +11,7 @@ use fbgemm::{DType, Error, Result, Tensor};
 pub(super) fn format(dtype: DType, logical: i64, groups: Option<i64>) -> Result<CacheFormat> {
     match (dtype, logical, groups.unwrap_or(1)) {
         _ if !(0..=2).contains(&logical) => Err(Error::invalid("cache_logical_dtype_int", "0, 1 or 2", logical)),
-        (DType::BF16, ..) => Ok(CacheFormat::Bf16),
+        (DType::BF16, ..) => Ok(CacheFormat::BF16),
         (DType::F8E4M3, ..) => Ok(CacheFormat::Fp8PerHead),
         (DType::U8, 1, 1) => Ok(CacheFormat::Fp8),
         (DType::U8, 1, groups) => Err(Error::invalid("num_groups", "1 for an FP8 cache", groups)),
