@@ -19,8 +19,7 @@ pub struct Options {
 
 #[cfg(not(feature = "bindgen"))]
 pub fn run(_: Options) -> Result<()> {
-    let again = ["run", "--package", "xtask", "--features", "bindgen", "--"];
-    crate::shell::run(crate::shell::cargo(&again).args(std::env::args_os().skip(1)))
+    crate::shell::xtask_with("bindgen", std::env::args_os().skip(1))
 }
 
 #[cfg(feature = "bindgen")]

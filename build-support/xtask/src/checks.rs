@@ -19,6 +19,7 @@ pub fn lint() -> Result<()> {
     // With no targets, `aot` needs no compiler.
     let clippy = ["clippy", "--workspace", "--all-targets", "--all-features", "--", "--deny", "warnings"];
     shell::run(cargo(&clippy).env("FBGEMM_RS_AOT_TARGETS", ""))?;
+    shell::xtask_with("interface", ["interface", "--check"])?;
     python::lint()?;
     match find("actionlint", "actionlint") {
         Some(actionlint) => shell::run(&mut command(actionlint, &[])),

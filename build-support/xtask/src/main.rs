@@ -5,6 +5,8 @@ mod bundle;
 mod checks;
 mod fuzz;
 mod installs;
+#[cfg(feature = "interface")]
+mod interface;
 mod kills;
 mod python;
 mod shell;
@@ -22,10 +24,16 @@ use clap::Parser;
 enum Task {
     /// Run the tests. Checks whose compiler or device is missing are reported as skipped
     Test(test::Options),
-    /// Run rustfmt, clippy, ruff, mypy and actionlint
+    /// Run rustfmt, clippy, rustdoc, ruff, mypy and actionlint, and compare the crates with interface/rust.txt
     Lint,
     /// Install the packaged crates and the sdist outside the checkout, and run them
     InstallTest(installs::Options),
+    /// Rewrite the snapshots in interface/, and the table of operators in docs/compatibility.md
+    Interface {
+        /// Only compare the crates with their snapshot
+        #[arg(long)]
+        check: bool,
+    },
     /// Pack the test and benchmark programs into gpu-bundle/, for a GPU host without cargo
     GpuBundle,
     /// Train a table of four times the memory limit from the disk, and kill the process at random moments
@@ -43,6 +51,10 @@ fn main() -> Result<()> {
         Task::Test(options) => test::run(&options),
         Task::Lint => checks::lint(),
         Task::InstallTest(options) => installs::run(&options),
+        #[cfg(feature = "interface")]
+        Task::Interface { check } => interface::run(check),
+        #[cfg(not(feature = "interface"))]
+        Task::Interface { .. } => shell::xtask_with("interface", std::env::args().skip(1)),
         Task::GpuBundle => bundle::run(),
         Task::KillTest(options) => kills::run(&options),
         Task::Valgrind(options) => valgrind::run(&options),

@@ -58,10 +58,23 @@ pub fn wheel(release: bool) -> Result<PathBuf> {
     Ok(fs::read_dir(folder)?.next().context("maturin made no wheel")??.path())
 }
 
+/// Builds the wheel, and returns the folder that it is unpacked in.
+fn install(python: &Path, release: bool) -> Result<PathBuf> {
+    let folder = root().join("target/site");
+    _ = fs::remove_dir_all(&folder);
+    install_into(python, &folder, wheel(release)?).map(|()| folder)
+}
+
+/// Runs a script with a fresh build of the package.
+#[cfg(feature = "interface")]
+pub fn run_script(script: &str) -> Result<()> {
+    let python = main_environment()?;
+    shell::run(command(&python, &[script]).env("PYTHONPATH", install(&python, false)?))
+}
+
 /// Tests one wheel on the oldest torch that it supports and, if `newest`, on the newest too.
 pub fn test(release: bool, newest: bool) -> Result<()> {
-    let (python, peer, ours) =
-        (main_environment()?, tools::folder().join(PEER.replace("==", "-")), root().join("target/site"));
+    let (python, peer) = (main_environment()?, tools::folder().join(PEER.replace("==", "-")));
     if !peer.join("fbgemm_gpu").is_dir() {
         install_into(&python, &peer, PEER)?;
     }
@@ -70,8 +83,7 @@ pub fn test(release: bool, newest: bool) -> Result<()> {
         let install = ["-m", "pip", "install", "--quiet", "--no-compile", TRANSFORMERS, "--target"];
         shell::run(command(&python, &install).arg(&transformers))?;
     }
-    _ = fs::remove_dir_all(&ours);
-    install_into(&python, &ours, wheel(release)?)?;
+    let ours = install(&python, release)?;
 
     // FBGEMM runs only on its own torch, whichever one ours is tested on.
     let pytest = |on: &Path, torchrec: &str| {

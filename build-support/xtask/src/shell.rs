@@ -41,6 +41,11 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// Runs a command of this program that needs one of its features.
+pub fn xtask_with(feature: &str, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<()> {
+    run(cargo(&["run", "--quiet", "--package", "xtask", "--features", feature, "--"]).args(arguments))
+}
+
 /// Runs a command and returns what it printed.
 pub fn read(command: &mut Command) -> Result<String> {
     let output =

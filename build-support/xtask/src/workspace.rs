@@ -20,6 +20,15 @@ pub struct Package {
 }
 
 impl Package {
+    /// Whether users may call it. The other crates are programs, or wholly internal.
+    #[cfg(feature = "interface")]
+    pub fn is_public_library(&self) -> bool {
+        let source = std::fs::read_to_string(shell::root().join(&self.folder).join("src/lib.rs"));
+        self.folder.starts_with("crates")
+            && self.name != TORCH
+            && source.is_ok_and(|text| !text.contains("#![doc(hidden)]"))
+    }
+
     /// Whether its library or its build script depends on that crate itself.
     pub fn uses(&self, name: &str) -> bool {
         self.dependencies.iter().any(|own| own == name)
@@ -72,8 +81,14 @@ pub fn affected(packages: &[Package], files: &[PathBuf]) -> BTreeSet<String> {
                 _ = only_tests.insert(package.name.clone())
             }
             Some((package, _)) if package.name != "xtask" => _ = changed.insert(package.name.clone()),
-            None if under(file, &["python", "tests", "pyproject.toml"]) => _ = only_tests.insert(TORCH.to_owned()),
-            None if under(file, &["docs", "LICENSE"]) || file.extension().is_some_and(|end| end == "md") => {}
+            None if under(file, &["README.md", "docs/inference.md"]) => {
+                only_tests.extend(["fbgemm", TORCH].map(str::to_owned))
+            }
+            None if under(file, &["interface/command.txt"]) => _ = only_tests.insert("fbgemm-cli".to_owned()),
+            None if under(file, &["python", "tests", "pyproject.toml", "interface", "docs"]) => {
+                _ = only_tests.insert(TORCH.to_owned())
+            }
+            None if under(file, &["LICENSE"]) || file.extension().is_some_and(|end| end == "md") => {}
             // The manifest, the lock file, the test runner and CI's scripts concern every crate.
             _ => changed.extend(packages.iter().map(|package| package.name.clone())),
         }
@@ -100,8 +115,9 @@ mod tests {
         let users = ["fbgemm", "fbgemm-benches", "fbgemm-cache", "fbgemm-cli", "fbgemm-tbe-training-backward", TORCH];
         assert_eq!(affected_by("crates/tbe-training-backward/src/lib.rs"), users);
         assert_eq!(affected_by("crates/tbe-training-backward/tests/backward/main.rs"), [users[4]]);
+        assert_eq!(affected_by("README.md"), ["fbgemm", TORCH]);
         assert_eq!(affected_by("python/fbgemm_gpu/__init__.py"), [TORCH]);
-        assert!(affected_by("docs/architecture.md").is_empty());
+        assert!(affected_by("third_party/README.md").is_empty());
         assert_eq!(affected_by("Cargo.lock").len(), packages().unwrap().len());
     }
 

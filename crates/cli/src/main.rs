@@ -4,6 +4,8 @@ mod bench;
 mod clicks;
 mod device;
 mod doctor;
+#[cfg(all(test, feature = "gpu"))]
+mod interface;
 #[cfg(feature = "gpu")]
 mod kernels;
 mod model;

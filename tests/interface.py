@@ -1,0 +1,140 @@
+"""Describes the package's public interface. Run as a script, it rewrites the files that hold the descriptions."""
+
+import enum
+import importlib
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import cache_scenario
+import collectives
+import fbgemm_gpu
+import torch
+
+ROOT = Path(__file__).parents[1]
+NAMES = fbgemm_gpu._operators.NAMES["fbgemm"]
+#: The private operators that a saved script of the inference module calls.
+SCRIPTED = ("tbe_inference", "tbe_inference_counting", "tbe_remap")
+
+
+def modules():
+    found = [module.name for module in pkgutil.walk_packages(fbgemm_gpu.__path__, "fbgemm_gpu.")]
+    return [importlib.import_module(name) for name in sorted(["fbgemm_gpu", *found]) if "._" not in name]
+
+
+def exports(module):
+    """What `from module import *` gives, but for modules."""
+    names = getattr(module, "__all__", [name for name in vars(module) if name[0] != "_"])
+    return {name: getattr(module, name) for name in sorted(names) if not inspect.ismodule(getattr(module, name))}
+
+
+def is_ours(thing):
+    return getattr(thing, "__module__", "").startswith("fbgemm_gpu")
+
+
+def literal(value):
+    """A default value, alike in every version of Python and torch."""
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, bool | int | float | str | list | dict | torch.dtype | None) or value == ():
+        return repr(value)
+    return "..."
+
+
+def signature(function):
+    words, last = [], None
+    for name, each in inspect.signature(function).parameters.items():
+        if each.kind == each.KEYWORD_ONLY and last not in (each.KEYWORD_ONLY, each.VAR_POSITIONAL):
+            words.append("*")
+        stars, last = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, ""), each.kind
+        words.append(stars + name + ("" if each.default is each.empty else f"={literal(each.default)}"))
+    return f"({', '.join(words)})" if len(words) <= 8 else "".join(["(", *(f"\n    {word}," for word in words), "\n)"])
+
+
+def describe_class(path, cls):
+    if issubclass(cls, enum.Enum):
+        yield f"{path}: {'IntEnum' if issubclass(cls, int) else 'Enum'}"
+        yield from (f"{path}.{name} = {literal(member.value)}" for name, member in cls.__members__.items())
+    else:
+        # A constructor that comes from torch or Python is theirs to change.
+        has_own = any(is_ours(base) and {"__init__", "__new__"} & vars(base).keys() for base in cls.__mro__)
+        yield path + (signature(cls) if has_own else "()") + (": Module" if issubclass(cls, torch.nn.Module) else "")
+    members = {name: member for base in reversed(cls.__mro__) if is_ours(base) for name, member in vars(base).items()}
+    for name, member in sorted(members.items()):
+        if name[0] == "_" and name != "__call__":
+            continue
+        if isinstance(member, property):
+            yield f"{path}.{name}"
+        elif isinstance(member, staticmethod | classmethod) or inspect.isfunction(member):
+            yield f"{path}.{name}{signature(getattr(cls, name))}"
+
+
+def python():
+    """Each public name. A class is described where it comes first, and its other names refer to that."""
+    lines, seen = [], {}
+    for module in modules():
+        lines += ["", f"# {module.__name__}"]
+        for name, thing in exports(module).items():
+            if inspect.isclass(thing) or inspect.isfunction(thing):
+                assert is_ours(thing), f"{module.__name__} exports {name}, so it needs an `__all__`"
+            if not callable(thing):
+                lines.append(name if "version" in name else f"{name} = {literal(thing)}")
+            elif thing in seen:
+                lines.append(f"{name} = {seen[thing]}")
+            elif inspect.isclass(thing):
+                lines += describe_class(name, thing)
+            elif inspect.isfunction(thing):
+                lines.append(name + signature(thing))
+            else:
+                lines.append(f"{name} = torch.ops.{thing}")
+            if callable(thing):
+                seen.setdefault(thing, f"{module.__name__}.{name}")
+    return "\n".join(lines[1:]) + "\n"
+
+
+def schemas():
+    """They are as we write them, since versions of torch print them differently."""
+    stable = ("fbgemm::", *(f"fbgemm_rs::{name}(" for name in SCRIPTED))
+    return "".join(sorted(" ".join(s.split()) + "\n" for s in fbgemm_gpu._operators.SCHEMAS if s.startswith(stable)))
+
+
+def places():
+    """The area and the devices of each operator, mostly from the tests that call it."""
+    both = ("new_", "is_uvm_tensor", "uvm_storage")
+    of_memory = [name for name in NAMES if re.search("uvm|^new_.*_tensor|^cuda_mem", name)]
+    found = {name: ("memory", "CPU, GPU" if name.startswith(both) else "GPU") for name in of_memory}
+    found |= dict.fromkeys(["copy_to_shared", *cache_scenario.OPERATORS], ("cache", "GPU"))
+    found |= dict.fromkeys(collectives.NAMES, ("collectives", "GPU"))
+    found |= dict.fromkeys([name for name in NAMES if name.endswith("_distribution")], ("workload", "CPU"))
+    found |= {
+        "bounds_check_indices": ("training", "CPU, GPU"),
+        "pruned_hashmap_insert": ("inference", "CPU"),
+        "reset_weight_momentum": ("cache", "CPU, GPU"),
+        "zipf_cuda": ("sparse", "CPU, GPU"),
+    }
+    for module in pkgutil.iter_modules([str(Path(__file__).with_name("cases"))]):
+        for case in importlib.import_module(f"cases.{module.name}").CASES:
+            found.setdefault(case.operator, (module.name.replace("_", " "), "GPU" if case.needs_gpu else "CPU, GPU"))
+    return found
+
+
+def compatibility():
+    """`docs/compatibility.md`, with a current table of operators between its two marks."""
+    known, groups = places(), {}
+    for name in sorted(NAMES, key=str.lower):
+        groups.setdefault(known[name], []).append(f"`{name}`")
+    rows = [f"| {area} | {devices} | {', '.join(names)} |\n" for (area, devices), names in sorted(groups.items())]
+    table = "".join(["\n| Area | Devices | Operators |\n|---|---|---|\n", *rows, "\n"])
+    page, count = re.subn(
+        r"(?s)(<!-- generated .*?-->\n).*(<!-- end -->)", rf"\1{table}\2", (ROOT / "docs/compatibility.md").read_text()
+    )
+    assert count == 1
+    return page
+
+
+FILES = {"interface/python.txt": python, "interface/torch.txt": schemas, "docs/compatibility.md": compatibility}
+
+if __name__ == "__main__":
+    for file, describe in FILES.items():
+        (ROOT / file).write_text(describe())
