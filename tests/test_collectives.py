@@ -54,7 +54,7 @@ def one_rank():
 
 
 def reference(rank, name, shape, flag):
-    """The exact sums, and those of their terms' magnitudes. The flag asks for a bias, or for a split of the last axis."""
+    """The exact sums, and those of their terms' magnitudes. The flag asks for a bias, or splits the last axis."""
     terms = torch.stack([values(seed, shape).double() for seed in range(2 + (flag and name in SUMS))])
     terms = terms if name in SUMS else terms.chunk(2, 1 + flag)[rank]
     return terms.sum(0), terms.abs().sum(0)
