@@ -25,10 +25,17 @@ def of_tables(
     return calls(replace(shape, times=times), device)
 
 
+def copy(device: str, times: int) -> Iterator[Call]:
+    """torch's own copy of 10 MB on the CPU, or 100 MB on a GPU, which shows what caches and the allocator add."""
+    values = torch.ones(times * 10 ** (8 if device == "cuda" else 7), dtype=torch.uint8, device=device)
+    yield Call("clone", lambda _: values.clone())
+
+
 GROUPS: dict[str, Group] = {
     **{f"train/{name}": partial(of_tables, tables.training, shape) for name, shape in tables.TRAINING.items()},
     **{f"cache/{name}": partial(of_tables, tables.training, shape) for name, shape in tables.CACHED.items()},
     **{f"infer/{name}": partial(of_tables, tables.inference, shape) for name, shape in tables.INFERENCE.items()},
+    "copy": copy,
     "jagged": operators.jagged,
     "sparse": operators.sparse,
     "quantize": operators.quantize,
