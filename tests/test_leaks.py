@@ -39,7 +39,8 @@ def growth(work, warm_up, calls):
         for number in range(count):
             work(number)
         torch.cuda.synchronize() if torch.cuda.is_initialized() else None
-        gc.collect()
+        # Python keeps the last few thousand names that were looked up.
+        sys._clear_type_cache(), gc.collect()
         found.append([heap().used + heap().mapped, 16 * sys.getallocatedblocks(), torch.cuda.memory_allocated()])
     return [after - before for before, after in zip(*found, strict=True)]
 

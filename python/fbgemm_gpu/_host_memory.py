@@ -27,8 +27,6 @@ def zeros(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, managed: bool = False, on_host: bool = True
 ) -> Tensor:
     """Pinned and mapped memory or, if `managed`, memory whose pages the driver may move."""
-    if min(shape, default=0) < 0:
-        raise ValueError(f"`sizes` must have no negative number, but is {list(shape)}")
     if device.type != "cuda" or not math.prod(shape):
         return torch.zeros(shape, dtype=dtype, device=device)
     torch.cuda.init()

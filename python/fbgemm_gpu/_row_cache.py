@@ -17,6 +17,7 @@ _LOCATIONS = {
     EmbeddingLocation.MANAGED: "mapped",
     EmbeddingLocation.MANAGED_CACHING: "cached",
 }
+_STORAGE = "weights_dev weights_uvm lxu_cache_weights lxu_cache_state lxu_state _cache_dirty _cache_counters".split()
 #: The clock comes first among the counters, then `UVMCacheStatsIndex`, the calls with misses, and each table's misses.
 _CALLS_WITH_MISSES, _BY_TABLE = 7, 8
 
@@ -106,8 +107,7 @@ class RowCache:
         """The first two of each operator on the cache."""
         if self._native is None:
             raise RuntimeError(f"a cache must be on a GPU to be used, but is on {self._device}")
-        names = "weights_dev weights_uvm lxu_cache_weights lxu_cache_state lxu_state _cache_dirty _cache_counters"
-        return self._native.handle, [getattr(module, name) for name in names.split()]
+        return self._native.handle, [getattr(module, name) for name in _STORAGE]
 
     def flush(self, module: torch.nn.Module) -> None:
         if self._native is not None:

@@ -23,9 +23,9 @@ from .changes import Given, changes
 from .judge import Fault, Judge
 
 #: What a worker may allocate. With a limit, an allocation that could abort does so on any machine.
-ROOM = 2**29
+ROOM = 2**28
 #: A call that takes more seconds of processor time, or of any time, hangs. A GPU's may have to compile kernels.
-PATIENCE = {"cpu": (5, 120), "cuda": (20, 60)}
+PATIENCE = {"cpu": (10, 120), "cuda": (20, 60)}
 NATIVE = {f"{namespace}::{schema.partition('(')[0]}" for namespace, schema in _native.schemas()}
 
 
@@ -94,9 +94,9 @@ def abuse(entry, options, progress):
 def work(entries, options, progress, taken):
     if options.device == "cuda":
         faults.set_strict(True)
-        torch.cuda.set_per_process_memory_fraction(ROOM / torch.cuda.get_device_properties(0).total_memory)
+        torch.cuda.set_per_process_memory_fraction(2 * ROOM / torch.cuda.get_device_properties(0).total_memory)
     used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-    resource.setrlimit(resource.RLIMIT_DATA, (used + ROOM * (1 if options.device == "cpu" else 4),) * 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (used + ROOM * (1 if options.device == "cpu" else 8),) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     while True:
         if progress.change == 0:

@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 #: No machine has this many bytes.
 VAST = 2**44
+#: A worker has room for four bytes of each, but not for eight.
+MANY = 45_000_000
 INTS, FLOATS = (torch.int32, torch.int64), (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 TYPES = (*INTS, *FLOATS, torch.uint8, torch.bool, torch.float8_e4m3fn, torch.complex64)
 
@@ -135,9 +137,7 @@ def scalars(value, kind, devices):
     if "float" in kind:
         return math.nan, math.inf, -math.inf, 0.0, -1.0, 1e300, 1e-300
     near = (value - 1, value + 1, value + 2**32) if value is not None and abs(value) < 2**62 else ()
-    return (
-        sorted({-(2**63), -1, 0, 1, 2**26, 2**31 - 1, 2**31, VAST, 2**63 - 1, *near}) if "int" in kind.lower() else ()
-    )
+    return sorted({-(2**63), -1, 0, 1, MANY, 2**31 - 1, 2**31, VAST, 2**63 - 1, *near}) if "int" in kind.lower() else ()
 
 
 def together(arguments):

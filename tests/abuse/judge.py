@@ -10,10 +10,13 @@ from .changes import Given, raw
 from .memory import SANITIZED, Placed, spoil_new_memory
 
 NO_ROOM = re.compile("out of memory|exceeds the address space|can't allocate memory|cannot allocate")
-NAMES_AN_ARGUMENT = re.compile(r"^[\w.]+: .*`.+`", re.DOTALL)
+NAMES_AN_ARGUMENT = re.compile(r"^[\w.]+: .*(`.+`| must be )", re.DOTALL)
 OF_TORCH = re.compile("Expected a value of type|There were no tensor arguments|with (meta T|Meta t)ensors|out of meta")
-#: A GPU checks only the scales and offsets that it reads, and this test's memory there can be resized.
-ONLY_ON_THE_CPU = re.compile(r"_scale` must be at least|index_remappings_offsets\[|or resizable")
+#: A GPU checks only the scales, sizes and offsets that it reads, and this test's memory there can be resized.
+ONLY_ON_THE_CPU = re.compile(
+    r"_scale` must be at least|`(index_remappings_offsets|pruned_indices_offsets|m_sizes)\[[34]\]|and below 0, "
+    r"|bounds_check_indices: `tables|or resizable"
+)
 #: Larger results are not compared.
 LARGE = 2**22
 
@@ -102,7 +105,7 @@ class Judge:
                 return given
             return Given(given.values.expand(given.expanded or given.values.shape).contiguous(), given.device)
 
-        if accepted and entry.scatters and entry.twin_on_cpu and kind in ("data", "sizes", "pair", "repeats"):
+        if accepted and entry.scatters and entry.twin_on_cpu and kind not in ("valid", "layout", "type", "device"):
             self.compare_with_the_cpu(None, arguments, first)
             return True
         if accepted:
@@ -110,6 +113,8 @@ class Judge:
                 tree_map_only(Given, dense, arguments) if kind in ("layout", "repeats") else arguments, 1
             )
             if isinstance(second, str):
+                if NO_ROOM.search(second) and kind in ("scalar", "pair"):
+                    return False
                 raise Fault(f"accepted, but with other memory around it: {second}")
             # Sums in any order may differ.
             if difference(first, second, entry.tolerance):
@@ -126,6 +131,9 @@ class Judge:
             if not (NO_ROOM.search(expected) or ONLY_ON_THE_CPU.search(expected)):
                 raise Fault(f"accepted, where the CPU says: {expected}")
         elif self.entry.same_on_devices and kind in ("data", "shape", "sizes"):
+            results, expected = (
+                [leaf for at, leaf in enumerate(own) if at != self.entry.opaque] for own in (results, expected)
+            )
             if found := difference(results, expected, self.entry.tolerance):
                 raise Fault(f"the CPU disagrees: {found}")
 

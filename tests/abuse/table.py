@@ -43,6 +43,8 @@ class Entry:
     any_order: bool = False
     #: Whether it writes rows by index. Where two indices are equal, a GPU may leave any mix of their rows.
     scatters: bool = False
+    #: The place of a result that each device lays out in its own way.
+    opaque: int | None = None
     #: A pattern of changes that are valid requests for a great deal of work or of the host's memory.
     skips: str | None = None
     #: Whether even the unchanged call is an error.
@@ -262,11 +264,12 @@ ENTRIES = [
     *under("f8f8bf16_rowwise_batched-out", "product_into"),
     *made_by(evicting, "zch_take"),
     *made_by(mx4, "quantize_mx4 dequantize_mx4"),
-    *made_by(
-        training(optimizer="ADAM"), "tbe_advance_step tbe_forward_counting tbe_sample_weights_gradient tbe_update"
-    ),
-    *made_by(training(gradient_accumulation_steps=2), "tbe_backward"),
-    *made_by(training(tables.dense), "tbe_forward tbe_dense_gradient"),
+    *made_by(training(optimizer="ADAM"), "tbe_advance_step tbe_sample_weights_gradient tbe_update"),
+    *made_by(training(optimizer="ADAM"), "tbe_forward_counting", opaque=1),
+    # It takes each batch's shape from its gradient, which autograd vouches for. With another, each device stays inside.
+    *made_by(training(gradient_accumulation_steps=2), "tbe_backward", same_on_devices=False),
+    *made_by(training(tables.dense), "tbe_forward", opaque=1),
+    *made_by(training(tables.dense), "tbe_dense_gradient"),
     *made_by(training(optimizer="NONE", shapes=[(30, 8)] * 2), "tbe_sparse_gradient"),
     *made_by(training(**DECAY), "tbe_decayed_weights"),
     *made_by(training(**COUNTER), "tbe_advance"),
@@ -281,7 +284,8 @@ ENTRIES = [
     *made_by(serving(index_remapping=[inference_scenario.remapping()] * 2), "tbe_remap tbe_remap_rows"),
     *made_by(serving(tbe.EmbeddingLocation.MANAGED_CACHING), "cache_inference_prefetch cache_inference", **ONLY_ONCE),
     *made_by(growing, "growing_update growing_lookup", stateful=True),
-    *made_by(cache_scenario.filled, " ".join(f"fbgemm::{n}" for n in sorted(cache_scenario.OPERATORS)), needs_gpu=True),
+    # The way that a row takes in its set is left open.
+    *made_by(cache_scenario.filled, " ".join(f"fbgemm::{n}" for n in sorted(cache_scenario.OPERATORS)), **ONLY_ONCE),
     direct("fbgemm::reset_weight_momentum", moved(lambda: pruning_scenario.reset_arguments(False))),
     direct(
         "fbgemm::reset_weight_momentum",

@@ -95,6 +95,12 @@ mod _native {
         fbgemm_core::internal::backend::prefer_huge_pages(std::ptr::without_provenance_mut(address), bytes);
     }
 
+    /// Raises `RuntimeError` if the host has less memory than this.
+    #[pyfunction]
+    fn check_room(bytes: usize) -> PyResult<()> {
+        fbgemm_core::internal::backend::check_room(bytes).map_err(runtime_error)
+    }
+
     /// The set of a row cache that a key belongs to.
     #[pyfunction]
     fn cache_set(key: i64, sets: std::num::NonZeroU64) -> u64 {

@@ -1,5 +1,6 @@
 """The operators on managed and mapped memory. They only make and describe tensors, so they have no kernels."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -28,24 +29,30 @@ def _moved(tensor: Tensor, device: torch.device | str = "cpu") -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
+def _new(operator: str, like: Tensor, sizes: list[int], managed: bool, on_host: bool = True) -> Tensor:
+    if min(sizes, default=0) < 0 or math.prod(max(size, 1) for size in sizes) * like.element_size() >= 2**63:
+        raise ValueError(f"{operator}: `sizes` must have no negative number and fit the address space, but is {sizes}")
+    return _host_memory.zeros(sizes, like.dtype, like.device, managed, on_host)
+
+
 @_operator("(Tensor self, int[] sizes, bool is_host_mapped) -> Tensor", _like)
 def new_unified_tensor(self: Tensor, sizes: list[int], is_host_mapped: bool) -> Tensor:
-    return _host_memory.zeros(sizes, self.dtype, self.device, managed=not is_host_mapped)
+    return _new("new_unified_tensor", self, sizes, managed=not is_host_mapped)
 
 
 @_operator("(Tensor self, int[] sizes) -> Tensor", _like)
 def new_host_mapped_tensor(self: Tensor, sizes: list[int]) -> Tensor:
-    return new_unified_tensor(self, sizes, True)
+    return _new("new_host_mapped_tensor", self, sizes, managed=False)
 
 
 @_operator("(Tensor self, int[] sizes) -> Tensor", _like)
 def new_managed_tensor(self: Tensor, sizes: list[int]) -> Tensor:
-    return new_unified_tensor(self, sizes, False)
+    return _new("new_managed_tensor", self, sizes, managed=True)
 
 
 @_operator("(Tensor self, int[] sizes) -> Tensor", _like)
 def new_vanilla_managed_tensor(self: Tensor, sizes: list[int]) -> Tensor:
-    return _host_memory.zeros(sizes, self.dtype, self.device, managed=True, on_host=False)
+    return _new("new_vanilla_managed_tensor", self, sizes, managed=True, on_host=False)
 
 
 @_operator("(Tensor t) -> bool", lambda t: False)

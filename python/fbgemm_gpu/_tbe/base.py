@@ -21,6 +21,7 @@ def zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Flat storage. On the host it asks for huge pages, since scattered rows otherwise miss the TLB each time."""
     storage = torch.empty(count, dtype=dtype, device=device)
     if device.type == "cpu":
+        _native.check_room(storage.nbytes)
         _native.prefer_huge_pages(storage.data_ptr(), storage.nbytes)
     return storage.zero_()
 

@@ -1,10 +1,10 @@
 //! Making and initialising a module.
 
 use super::{EmbeddingBags, Optimizer, Plan};
-use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::backend::{Shared, check_room};
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::internal::validate;
-use fbgemm_core::{Context, DType, Element, Error, Result, bf16, f16};
+use fbgemm_core::{Context, DType, Device, Element, Error, Result, bf16, f16};
 
 /// The elements that are drawn on the host before they go to the device.
 const STAGE: usize = 1 << 24;
@@ -83,6 +83,9 @@ impl EmbeddingBagsBuilder {
 
 fn fill<T: Element>(bags: &mut EmbeddingBags, value_of: impl Fn(usize) -> T + Sync) -> Result<()> {
     let elements = bags.plan.elements();
+    if bags.context.device() == Device::Cpu {
+        check_room(elements * size_of::<T>())?;
+    }
     let mut stage = vec![T::zeroed(); elements.min(STAGE)];
     for first in (0..elements).step_by(STAGE) {
         let (count, values) = (STAGE.min(elements - first), Shared(stage.as_mut_ptr()));

@@ -24,7 +24,8 @@ template <u32 ROWS, u32 BYTES> DEVICE void stage(u8* to, const u8* from, u64 pit
         u32 row = piece / (BYTES / 16), byte = piece % (BYTES / 16) * 16, size = row < rows && byte < bytes ? (u32)lesser(bytes - byte, 16ull) : 0;
         const u8* source = from + row * pitch + byte;
         u8* target = to + row * (BYTES + 16) + byte;
-        if (size > 0 && (u64)source % 16 == 0) start_copy(target, source, size);
+        // A shorter copy would do, but compute-sanitizer takes it for a read of 16 bytes.
+        if (size == 16 && (u64)source % 16 == 0) start_copy(target, source, size);
         else for (u32 i = 0; i < 8; ++i) ((u16*)target)[i] = 2 * i < size ? ((const u16*)source)[i] : 0;
     }
 }

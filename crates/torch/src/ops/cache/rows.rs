@@ -147,9 +147,9 @@ operators! {
         Ok(result)
     }
 
-    // Several batches make one update, whose rows are fetched anew.
+    // Several batches make one update, whose rows are fetched anew. A batch that its lease lacks is marked in `saved`.
     fbgemm_rs "(int cache, Tensor(a!)[] storage, int? lease, int plan, str optimizer, Tensor(b!)[] slots, Tensor learning_rate, \
-        Tensor(c!) rounding, Tensor[] saved, SymInt[] lookups, Tensor[] grad_outputs) -> ()"
+        Tensor(c!) rounding, Tensor(d!)[] saved, SymInt[] lookups, Tensor[] grad_outputs) -> ()"
     fn cache_update(
         cache: i64, storage: Vec<TorchTensor>, lease: Option<i64>, plan: i64, optimizer: String, slots: Vec<TorchTensor>,
         rate: TorchTensor, rounding: TorchTensor, saved: Vec<TorchTensor>, lookups: Vec<i64>, gradients: Vec<TorchTensor>,
