@@ -26,9 +26,10 @@ def matrices(gradient=True):
     return [torch.randn(5, sum(widths)).requires_grad_(gradient) for widths in LENGTHS]
 
 
-def table():
-    lists = [*TABLE, [1, 2, 3, 0, 16, 0]], [12, 20], [7, 9, 16]
-    return *(torch.tensor(numbers, dtype=torch.int32) for numbers in lists), [7, 9, 16]
+def table(whole=False):
+    widths = [7, 9, 16 + 8 * whole]
+    lists = [*TABLE, [1, 2, 3, 0, 16, 0], *[[0, 2, 4, 16, 8, 0]] * whole], [12, 20], widths
+    return *(torch.tensor(numbers, dtype=torch.int32) for numbers in lists), widths
 
 
 def batches(*bags, weighted=True):
@@ -58,8 +59,9 @@ CASES = [
         for suffix in ("", "_split", "_auto_grad", "_auto_grad_split")
     ),
     Case("kt_regroup_arguments", lambda: (torch.zeros(1), KEYS, LENGTHS, GROUPS)),
-    # On a GPU, FBGEMM does not write the gradient of a feature that no group has.
-    Case("permute_multi_embedding", lambda: (matrices(), *table()), tolerance=1e-6, **ON_CPU),
+    # FBGEMM does not write the gradient of a feature that no group has.
+    Case("permute_multi_embedding", lambda: (matrices(), *table()), tolerance=1e-6, peer_gradients=False, **ON_CPU),
+    Case("permute_multi_embedding", lambda: (matrices(), *table(True)), label="whole", tolerance=1e-6, **ON_CPU),
     Case("permute_multi_embedding", lambda: (matrices(False), *table()), label="forward"),
     Case("regroup_keyed_tensor", lambda: (matrices(), KEYS, LENGTHS, [*GROUPS, ["b"]]), tolerance=1e-6),
     Case("all_to_one_device", lambda: (matrices(False), CPU), **ON_CPU),
