@@ -21,6 +21,8 @@ from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags
 from tables import tbe
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .memory import SANITIZED
+
 ops = torch.ops.fbgemm
 
 
@@ -322,6 +324,8 @@ def chosen(device, patterns=()):
     """The entries that a device can run: those with one of the patterns in their name, or each operator's first."""
     entries = [entry for entry in ENTRIES if device != "cpu" or not entry.needs_gpu]
     entries = [entry for entry in entries if any(pattern in entry.name for pattern in patterns or [""])]
+    # Under compute-sanitizer NCCL is very slow to start. The crate's own tests run there instead.
+    entries = [entry for entry in entries if not (SANITIZED and re.search("nccl_|car_", entry.operator))]
     if not os.environ.get("FBGEMM_RS_FULL"):
         entries = list({entry.operator: entry for entry in reversed(entries)}.values())[::-1]
     return [entry if device != "cpu" else dataclasses.replace(entry, twin_on_cpu=False) for entry in entries]
