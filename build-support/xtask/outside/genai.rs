@@ -13,7 +13,7 @@ fn main() -> Result<()> {
     // Equal keys give the mean of the values.
     let (keys, values) = ([bf16::ONE; 16], [[bf16::ZERO; 8], [bf16::ONE; 8]].concat());
     let [keys, values] = [View::from(&keys), View::from(&values)].map(|rows| rows.reshape(&[1, 2, 1, 8]));
-    let (cache, query) = (KvCache::new(keys?, values?, CacheFormat::Bf16), View::from(&[bf16::ONE; 8]));
+    let (cache, query) = (KvCache::new(keys?, values?, CacheFormat::BF16), View::from(&[bf16::ONE; 8]));
     let output = Attention::new(query.reshape(&[1, 1, 8])?, cache, &[1]).run(&context)?;
     assert_eq!(context.to_vec::<bf16>(&output)?, [bf16::from_f32(0.5); 8]);
     Ok(())
