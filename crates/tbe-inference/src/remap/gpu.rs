@@ -5,7 +5,7 @@ use crate::kernels::REMAP;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::{FaultSink, FaultSite, Grid, Queue};
 use fbgemm_segments::check::gpu::checks;
-use fbgemm_segments::{DeviceInts, Ints, Operator};
+use fbgemm_segments::{DeviceInts, Ints, Operator, check};
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
 use fbgemm_tbe_common::internal::{Audit, describe_fault};
 
@@ -60,6 +60,8 @@ pub(super) fn rows(
     indices: &Ints<'_>,
     rows: &Tensor,
 ) -> Result<()> {
+    // The kernel reads only the offsets of the tables that it meets.
+    check::offsets(op, &map.offsets, map.count)?;
     Queue::run(op, |queue| {
         let params = Rows(MapParams::new(op, queue, map, rows), tables.device(), indices.device());
         // SAFETY: the kernel checks all tables, offsets and indices, and the three lists have one length.

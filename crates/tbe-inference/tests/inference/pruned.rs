@@ -82,6 +82,9 @@ pub fn add(suite: &mut Suite) {
             |table, index| remap_rows(context, &Remapping::array(&entries, &starts), &list(&[table]), &list(&[index]));
         assert_error(rows(1, 0), bad, &["remap_rows", "`update_table_indices[0]`", "is 1"]);
         assert_error(rows(0, -2), bad, &["`update_row_indices[0]`", "below 3", "is -2"]);
+        let of_another_table =
+            remap_rows(context, &Remapping::array(&entries, &list(&[-1, 0, 3])), &list(&[1]), &list(&[0]));
+        assert_error(of_another_table, bad, &["`index_remappings_offsets[0]`", "is -1"]);
     });
     suite.once("a_failed_insert_changes_nothing", || {
         let insert = |indices: &[i64], kind, parts: &[&str]| {
