@@ -31,18 +31,24 @@ SCENARIOS = {
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(tmp_path_factory, request):
     """Each rank's results on a device, with our package and with FBGEMM."""
     if "FBGEMM_RS_PEER" not in os.environ:
         pytest.skip("FBGEMM_RS_PEER does not name a folder with FBGEMM_GPU 1.6.0")
     peer_path = os.pathsep.join(filter(None, [os.environ["FBGEMM_RS_PEER"], os.environ.get("PYTHONPATH")]))
     sides = [(sys.executable, {}), (os.environ.get("FBGEMM_RS_PEER_PYTHON", sys.executable), {"PYTHONPATH": peer_path})]
 
+    chosen = {
+        item.callspec.params["name"]
+        for item in request.session.items
+        if "results" in getattr(item, "fixturenames", ()) and item.module is request.module
+    }
+
     @functools.cache
     def on(device):
         folders, running = [tmp_path_factory.mktemp("torchrec") for _ in sides], []
         for (python, variables), folder in zip(sides, folders, strict=True):
-            command = [python, Path(__file__).with_name("torchrec_scenarios.py"), device, folder, *SCENARIOS]
+            command = [python, Path(__file__).with_name("torchrec_scenarios.py"), device, folder, *sorted(chosen)]
             with open(folder / "log", "w") as log:
                 running.append(subprocess.Popen(command, env={**os.environ, **variables}, stderr=log))
         for status, folder in zip([process.wait() for process in running], folders, strict=True):
