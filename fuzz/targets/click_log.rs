@@ -32,6 +32,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     if let Ok(rows) = clicks::Rows::open(file.path(), Some("user"), 1) {
         let column = rows.column("user").unwrap();
-        _ = rows.for_each(true, |row| Ok(drop(std::hint::black_box(row.cell(column).to_vec()))));
+        _ = rows.for_each(true, |row| {
+            std::hint::black_box(row.cell(column).to_vec());
+            Ok(())
+        });
     }
 });

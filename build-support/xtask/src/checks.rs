@@ -19,6 +19,12 @@ pub fn lint() -> Result<()> {
     // With no targets, `aot` needs no compiler.
     let clippy = ["clippy", "--workspace", "--all-targets", "--all-features", "--", "--deny", "warnings"];
     shell::run(cargo(&clippy).env("FBGEMM_RS_AOT_TARGETS", ""))?;
+    // The fuzz targets are a workspace of their own, which starts from this one's versions and shares its builds.
+    let (fuzz, target) = (shell::root().join("fuzz"), shell::root().join("target"));
+    std::fs::copy(shell::root().join("Cargo.lock"), fuzz.join("Cargo.lock"))?;
+    shell::run(cargo(&["fmt", "--check"]).current_dir(&fuzz))?;
+    let clippy = ["clippy", "--", "--deny", "warnings"];
+    shell::run(cargo(&clippy).current_dir(&fuzz).env("CARGO_TARGET_DIR", target))?;
     shell::xtask_with("interface", ["interface", "--check"])?;
     python::lint()?;
     match find("actionlint", "actionlint") {

@@ -29,7 +29,7 @@ pub fn run(options: &Options) -> Result<()> {
         // Sanitizers need a nightly compiler. Debug assertions catch overflows.
         let mut fuzz = cargo(&["fuzz", "run", "--sanitizer=none", "--release", "--debug-assertions", name]);
         let time = format!("-max_total_time={}", options.seconds);
-        shell::run(fuzz.args([&corpus, seeds, "--", "-max_len=4096", "-timeout=20", &time]))?;
+        shell::run(fuzz.args([&corpus, seeds, "--", "-max_len=4096", "-len_control=0", "-timeout=20", &time]))?;
     }
     Ok(())
 }
