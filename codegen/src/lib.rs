@@ -92,6 +92,11 @@ macro_rules! pack {
 }
 
 impl Family {
+    /// A portable file without constants. `pack` is the crate's [`PACK`](pack!).
+    pub const fn new(pack: &'static [Packed], source: Source, entries: &'static [&'static str]) -> Self {
+        Self { source, entries, constants: &[], hopper_only: false, pack }
+    }
+
     pub fn name(&self) -> &'static str {
         self.source.name.trim_end_matches(".cu")
     }

@@ -35,18 +35,16 @@ pub static ATTEND: Family = Family {
 static STORE: Source =
     source!("", "store.cuh", [fbgemm_genai_quantize::internal::FORMATS, source!("", "places.cuh", [LAYOUT])]);
 
-const fn family(source: Source, entries: &'static [&'static str]) -> Family {
-    Family { source, entries, constants: &[], hopper_only: false, pack: PACK }
-}
+pub static APPEND: Family = Family::new(PACK, source!("append/", "append.cu", [STORE]), &["append_tokens"]);
 
-pub static APPEND: Family = family(source!("append/", "append.cu", [STORE]), &["append_tokens"]);
-
-pub static DEQUANTIZE: Family = family(
+pub static DEQUANTIZE: Family = Family::new(
+    PACK,
     source!("dequantize/", "dequantize.cu", [fbgemm_genai_quantize::internal::FORMATS, LAYOUT]),
     &["dequantize_cache"],
 );
 
-pub static PER_HEAD: Family = family(source!("per_head/", "per_head.cu", [STORE]), &["find_scales", "encode_heads"]);
+pub static PER_HEAD: Family =
+    Family::new(PACK, source!("per_head/", "per_head.cu", [STORE]), &["find_scales", "encode_heads"]);
 
 /// This crate's families.
 pub static CATALOG: Catalog = Catalog {

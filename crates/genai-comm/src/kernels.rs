@@ -7,13 +7,7 @@ fbgemm_codegen::pack!();
 static BIAS: Source = source!("", "bias.cuh", [fbgemm_gpu::kernels::VECTORS]);
 
 // Neither has variants, so that a group can load them before its ranks start to wait for each other.
-pub static ADD_BIAS: Family = Family {
-    source: source!("nccl/", "add_bias.cu", [BIAS]),
-    entries: &["add_bias"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static ADD_BIAS: Family = Family::new(PACK, source!("nccl/", "add_bias.cu", [BIAS]), &["add_bias"]);
 
 pub static REDUCE: Family = Family {
     source: source!("peers/", "reduce.cu", [BIAS, source!("peers/", "channel.cuh", [fbgemm_gpu::kernels::FAULTS])]),

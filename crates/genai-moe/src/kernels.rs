@@ -6,14 +6,13 @@ fbgemm_codegen::pack!();
 
 static ROWS: Source = source!("", "paired.cuh", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::VECTORS]);
 
-const fn family(source: Source, entries: &'static [&'static str]) -> Family {
-    Family { source, entries, constants: &[], hopper_only: false, pack: PACK }
-}
+pub static BULK: Family = Family {
+    hopper_only: true,
+    ..Family::new(PACK, source!("", "bulk.cu", [fbgemm_gpu::kernels::HOPPER, ROWS]), &["move_rows"])
+};
 
-pub static BULK: Family =
-    Family { hopper_only: true, ..family(source!("", "bulk.cu", [fbgemm_gpu::kernels::HOPPER, ROWS]), &["move_rows"]) };
-
-pub static REGROUP: Family = family(
+pub static REGROUP: Family = Family::new(
+    PACK,
     source!(
         "regroup/",
         "regroup.cu",
@@ -22,10 +21,14 @@ pub static REGROUP: Family = family(
     &["find_starts", "regroup_rows"],
 );
 
-pub static ROUTE: Family =
-    family(source!("route/", "route.cu", [ROWS, fbgemm_gpu::kernels::SCAN]), &["pick_experts", "list_picks"]);
+pub static ROUTE: Family = Family::new(
+    PACK,
+    source!("route/", "route.cu", [ROWS, fbgemm_gpu::kernels::SCAN]),
+    &["pick_experts", "list_picks"],
+);
 
-pub static SCATTER: Family = family(
+pub static SCATTER: Family = Family::new(
+    PACK,
     source!("scatter/", "scatter.cu", [ROWS]),
     &["add_by_search", "key_indices", "add_sorted", "find_padded_sources"],
 );

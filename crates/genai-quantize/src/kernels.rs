@@ -76,13 +76,7 @@ pub static RESCALE: Family = Family {
     pack: PACK,
 };
 
-pub static SHUFFLE: Family = Family {
-    source: source!("shuffle/", "shuffle.cu", [FORMATS]),
-    entries: &["rearrange"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static SHUFFLE: Family = Family::new(PACK, source!("shuffle/", "shuffle.cu", [FORMATS]), &["rearrange"]);
 
 /// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog {

@@ -18,13 +18,7 @@ pub static SCAN: Source = source!("prelude/", "scan.cuh", [PRELUDE]);
 pub static UNITS: Source = source!("prelude/", "units.cuh", [PRELUDE]);
 pub static VECTORS: Source = source!("prelude/", "vectors.cuh", [PRELUDE]);
 
-pub static COPY: Family = Family {
-    source: source!("copy/", "copy.cu", [PRELUDE]),
-    entries: &["pack_strided", "write_words"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static COPY: Family = Family::new(PACK, source!("copy/", "copy.cu", [PRELUDE]), &["pack_strided", "write_words"]);
 
 pub static SORT: Family = Family {
     source: source!("sort/", "sort.cu", [SCAN]),

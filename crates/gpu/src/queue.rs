@@ -81,15 +81,10 @@ impl<'a> Queue<'a> {
         self.context
     }
 
-    /// Whether launches may share memory that is kept for this stream: see [`Driver::runs_in_turn`].
-    pub fn runs_in_turn(&self) -> bool {
-        self.driver().runs_in_turn(self.stream)
-    }
-
     /// Memory of one size that is kept under this name for this stream, and is zero at first. There is none unless the
-    /// stream [runs in turn](Queue::runs_in_turn). Other threads' launches may come between two of the caller's.
+    /// stream [runs in turn](Driver::runs_in_turn). Other threads' launches may come between two of the caller's.
     pub fn kept(&self, name: &'static str, bytes: usize) -> Result<Option<*mut u8>> {
-        if !self.runs_in_turn() {
+        if !self.driver().runs_in_turn(self.stream) {
             return Ok(None);
         }
         let runtime = self.gpu.runtime;

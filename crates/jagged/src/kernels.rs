@@ -39,29 +39,17 @@ pub static PRODUCTS: Family = Family {
     pack: PACK,
 };
 
-pub static LISTS: Family = Family {
-    source: source!("lists/", "lists.cu", [fbgemm_segments::kernels::CHECKS]),
-    entries: &[
-        "picks_of_keys",
-        "starts_of_ends",
-        "slices",
-        "flags_of_mask",
-        "kept_rows",
-        "source_mask",
-        "weights_and_ones",
-    ],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static LISTS: Family = Family::new(
+    PACK,
+    source!("lists/", "lists.cu", [fbgemm_segments::kernels::CHECKS]),
+    &["picks_of_keys", "starts_of_ends", "slices", "flags_of_mask", "kept_rows", "source_mask", "weights_and_ones"],
+);
 
-pub static UNIQUE: Family = Family {
-    source: source!("unique/", "unique.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::SCAN]),
-    entries: &["find_extremes", "hash_sizes", "make_keys", "mark_new", "spread_unique"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static UNIQUE: Family = Family::new(
+    PACK,
+    source!("unique/", "unique.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::SCAN]),
+    &["find_extremes", "hash_sizes", "make_keys", "mark_new", "spread_unique"],
+);
 
 /// Every kernel of this crate.
 pub static CATALOG: Catalog =

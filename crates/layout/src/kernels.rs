@@ -12,21 +12,17 @@ pub static COLUMNS: Family = Family {
     pack: PACK,
 };
 
-pub static RECAT: Family = Family {
-    source: source!("recat/", "recat.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::UNITS]),
-    entries: &["recat_columns"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static RECAT: Family = Family::new(
+    PACK,
+    source!("recat/", "recat.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::UNITS]),
+    &["recat_columns"],
+);
 
-pub static COMBINE: Family = Family {
-    source: source!("combine/", "combine.cu", [fbgemm_gpu::kernels::FAULTS, fbgemm_gpu::kernels::SCAN]),
-    entries: &["combine_lists"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static COMBINE: Family = Family::new(
+    PACK,
+    source!("combine/", "combine.cu", [fbgemm_gpu::kernels::FAULTS, fbgemm_gpu::kernels::SCAN]),
+    &["combine_lists"],
+);
 
 /// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog {

@@ -4,17 +4,16 @@ use fbgemm_codegen::{Catalog, Family, source};
 
 fbgemm_codegen::pack!();
 
-pub static HASHING: Family = Family {
-    source: source!("hashing/", "hashing.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::RANDOM]),
-    entries: &["hash_ids", "zch_find", "zch_bid", "zch_settle", "zch_last_rounds", "zch_finish"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static HASHING: Family = Family::new(
+    PACK,
+    source!("hashing/", "hashing.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::RANDOM]),
+    &["hash_ids", "zch_find", "zch_bid", "zch_settle", "zch_last_rounds", "zch_finish"],
+);
 
-pub static PRUNING: Family = Family {
-    source: source!("in_training/", "pruning.cu", [fbgemm_segments::kernels::CHECKS]),
-    entries: &[
+pub static PRUNING: Family = Family::new(
+    PACK,
+    source!("in_training/", "pruning.cu", [fbgemm_segments::kernels::CHECKS]),
+    &[
         "init_addresses",
         "remap_feature",
         "count_runs",
@@ -25,10 +24,7 @@ pub static PRUNING: Family = Family {
         "mark_kept",
         "number_kept",
     ],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+);
 
 /// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog { module: "pruning", families: &[&HASHING, &PRUNING], common: Vec::new };

@@ -7,20 +7,19 @@ fbgemm_codegen::pack!();
 pub static CHECKS: Source = source!("check/", "checks.cuh", [fbgemm_gpu::kernels::FAULTS]);
 pub static TILES: Source = source!("copy/", "tiles.cuh", [CHECKS]);
 
-const fn family(source: Source, entries: &'static [&'static str]) -> Family {
-    Family { source, entries, constants: &[], hopper_only: false, pack: PACK }
-}
+pub static CHECK: Family = Family::new(PACK, source!("check/", "check.cu", [CHECKS]), &["check_list"]);
 
-pub static CHECK: Family = family(source!("check/", "check.cu", [CHECKS]), &["check_list"]);
+pub static SCAN: Family =
+    Family::new(PACK, source!("scan/", "scan.cu", [CHECKS, fbgemm_gpu::kernels::SCAN]), &["running_sums"]);
 
-pub static SCAN: Family = family(source!("scan/", "scan.cu", [CHECKS, fbgemm_gpu::kernels::SCAN]), &["running_sums"]);
-
-pub static SEGMENTS: Family = family(
+pub static SEGMENTS: Family = Family::new(
+    PACK,
     source!("copy/", "segments.cu", [TILES, fbgemm_gpu::kernels::VECTORS]),
     &["copy_segments_16", "copy_segments_8", "copy_segments_4", "copy_segments_narrow", "number_segments"],
 );
 
-pub static ROWS: Family = family(
+pub static ROWS: Family = Family::new(
+    PACK,
     source!("rows/", "rows.cu", [CHECKS, fbgemm_gpu::kernels::VECTORS]),
     &["gather_rows", "key_rows", "find_rows", "sum_chunks", "sum_rows"],
 );

@@ -11,21 +11,14 @@ pub static BOUNDS: Source =
 pub static STREAM: Source = source!("pool/", "stream.cuh", [BOUNDS]);
 pub static SAVED: Source = source!("saved/", "saved.cuh", [fbgemm_gpu::kernels::PRELUDE]);
 
-pub static BOUNDS_CHECK: Family = Family {
-    source: source!("bounds/", "bounds_check.cu", [BOUNDS]),
-    entries: &["inspect_offsets", "check_indices", "store_offsets"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static BOUNDS_CHECK: Family = Family::new(
+    PACK,
+    source!("bounds/", "bounds_check.cu", [BOUNDS]),
+    &["inspect_offsets", "check_indices", "store_offsets"],
+);
 
-pub static KEYS: Family = Family {
-    source: source!("saved/", "keys.cu", [BOUNDS, SAVED]),
-    entries: &["start_keys", "make_keys", "append_keys"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static KEYS: Family =
+    Family::new(PACK, source!("saved/", "keys.cu", [BOUNDS, SAVED]), &["start_keys", "make_keys", "append_keys"]);
 
 /// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog { module: "tbe-common", families: &[&BOUNDS_CHECK, &KEYS], common: Vec::new };

@@ -30,28 +30,29 @@ const CONSTANTS: &[Constant] = &[
     Constant { name: "SHARING", values: &[0, 1], general: 1 },
 ];
 
-const fn family(source: Source, entries: &'static [&'static str], constants: &'static [Constant]) -> Family {
-    Family { source, entries, constants, hopper_only: false, pack: PACK }
-}
-
-pub static POOL: Family = family(source!("lookup/", "pool.cu", [POOL_BAGS]), &["quantized_pool"], CONSTANTS);
-pub static GATHER: Family =
-    family(source!("lookup/", "gather.cu", [GATHER_ROWS]), &["quantized_gather"], CONSTANTS.split_at(5).0);
+pub static POOL: Family = Family {
+    constants: CONSTANTS,
+    ..Family::new(PACK, source!("lookup/", "pool.cu", [POOL_BAGS]), &["quantized_pool"])
+};
+pub static GATHER: Family = Family {
+    constants: CONSTANTS.split_at(5).0,
+    ..Family::new(PACK, source!("lookup/", "gather.cu", [GATHER_ROWS]), &["quantized_gather"])
+};
 pub static RECHECK: Family =
-    family(source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]), &["quantized_recheck"], &[]);
-pub static REMAP: Family = family(
+    Family::new(PACK, source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]), &["quantized_recheck"]);
+pub static REMAP: Family = Family::new(
+    PACK,
     source!(
         "remap/",
         "remap.cu",
         [fbgemm_tbe_common::internal::BOUNDS, fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::RANDOM]
     ),
     &["remap_lookups", "remap_rows"],
-    &[],
 );
-pub static UPDATE: Family = family(
+pub static UPDATE: Family = Family::new(
+    PACK,
     source!("update/", "update.cu", [ROW_TYPE, fbgemm_segments::kernels::CHECKS]),
     &["place_rows", "update_described"],
-    &[],
 );
 
 /// Every kernel of this crate.

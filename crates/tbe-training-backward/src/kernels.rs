@@ -18,13 +18,8 @@ static RULES: Source = source!(
 );
 static SHARED: Source = source!("update/", "update.cuh", [GRADIENT, RULES, fbgemm_tbe_common::internal::SAVED]);
 
-pub static ORDER: Family = Family {
-    source: source!("update/", "order.cu", [fbgemm_tbe_common::internal::SAVED]),
-    entries: &["tbe_tile_keys"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static ORDER: Family =
+    Family::new(PACK, source!("update/", "order.cu", [fbgemm_tbe_common::internal::SAVED]), &["tbe_tile_keys"]);
 
 pub static UPDATE: Family = Family {
     source: source!(
@@ -63,29 +58,20 @@ pub static SAMPLE_WEIGHTS: Family = Family {
     pack: PACK,
 };
 
-pub static CLIP: Family = Family {
-    source: source!("clip/", "clip.cu", [GRADIENT, fbgemm_gpu::kernels::VECTORS]),
-    entries: &["clip_gradient"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static CLIP: Family =
+    Family::new(PACK, source!("clip/", "clip.cu", [GRADIENT, fbgemm_gpu::kernels::VECTORS]), &["clip_gradient"]);
 
-pub static DISTINCT: Family = Family {
-    source: source!("sparse/", "distinct.cu", [fbgemm_gpu::kernels::SCAN, fbgemm_tbe_common::internal::SAVED]),
-    entries: &["count_rows", "number_rows"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static DISTINCT: Family = Family::new(
+    PACK,
+    source!("sparse/", "distinct.cu", [fbgemm_gpu::kernels::SCAN, fbgemm_tbe_common::internal::SAVED]),
+    &["count_rows", "number_rows"],
+);
 
-pub static SCHEDULE: Family = Family {
-    source: source!("schedule/", "schedule.cu", [ADAGRAD, fbgemm_tbe_common::internal::BOUNDS]),
-    entries: &["advance_step", "do_due_work", "decay_weights"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static SCHEDULE: Family = Family::new(
+    PACK,
+    source!("schedule/", "schedule.cu", [ADAGRAD, fbgemm_tbe_common::internal::BOUNDS]),
+    &["advance_step", "do_due_work", "decay_weights"],
+);
 
 /// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog {

@@ -39,13 +39,8 @@ pub static GATHER: Family = Family {
     pack: PACK,
 };
 
-pub static RECHECK: Family = Family {
-    source: source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]),
-    entries: &["tbe_recheck"],
-    constants: &[],
-    hopper_only: false,
-    pack: PACK,
-};
+pub static RECHECK: Family =
+    Family::new(PACK, source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]), &["tbe_recheck"]);
 
 /// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog { module: "tbe-training-forward", families: &[&POOL, &GATHER, &RECHECK], common };

@@ -4,10 +4,10 @@ use super::Scan;
 use crate::check::gpu::{checks, lock};
 use crate::kernels::SCAN;
 use crate::{DeviceInts, Operator};
-use fbgemm_core::internal::backend::Stream;
 use fbgemm_core::{DType, Device, Result, Tensor};
-use fbgemm_gpu::{Constants, FaultSink, Grid, Queue};
-use std::sync::Mutex;
+use fbgemm_gpu::{FaultSink, Grid, Queue};
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex};
 
 const THREADS: u32 = 256;
 const TILE: usize = 2048;
@@ -85,25 +85,19 @@ pub(super) fn run(op: &Operator<'_>, scans: &[Scan<'_>]) -> Result<()> {
 /// Launches on a stream run in turn, so each stream keeps one board, which saves allocating and clearing it. A captured
 /// graph repeats its tag and can run on any stream, so it gets a board of its own and clears it.
 fn board(queue: &Queue<'_>) -> Result<(*mut u64, u32, Option<Tensor>)> {
-    type Board = ((Device, Stream), Constants, u32);
-    static BOARDS: Mutex<Vec<Board>> = Mutex::new(Vec::new());
-    let context = queue.context();
-    if !queue.runs_in_turn() {
-        let board = context.zeros(DType::I64, &[BOARD_WORDS])?;
+    /// The last tag of each kept board, by its device and address.
+    static TAGS: LazyLock<Mutex<HashMap<(Device, usize), u32>>> = LazyLock::new(Mutex::default);
+    let Some(board) = queue.kept("scan", BOARD_WORDS * 8)? else {
+        let board = queue.context().zeros(DType::I64, &[BOARD_WORDS])?;
         return Ok((board.data(), 1, Some(board)));
-    }
-    let (mut boards, key) = (lock(&BOARDS), (context.device(), context.stream()));
-    let place = boards.iter().position(|(known, ..)| *known == key).unwrap_or_else(|| {
-        boards.push((key, Constants::default(), 0));
-        boards.len() - 1
-    });
-    let (_, memory, tag) = &mut boards[place];
-    let board = memory.get(queue, "board", || (vec![0u64; BOARD_WORDS], ()))?.0.cast_mut();
+    };
+    let mut tags = lock(&TAGS);
+    let tag = tags.entry((queue.context().device(), board.addr())).or_default();
     if *tag == u32::MAX {
         // SAFETY: the board has this size, and lives until the process ends.
-        unsafe { queue.zero(board.cast(), BOARD_WORDS * 8)? };
+        unsafe { queue.zero(board, BOARD_WORDS * 8)? };
         *tag = 0;
     }
     *tag += 1;
-    Ok((board, *tag, None))
+    Ok((board.cast(), *tag, None))
 }
