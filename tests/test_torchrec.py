@@ -27,6 +27,10 @@ SCENARIOS = {
     "checkpoints": 1e-5,
     "managed_collisions": 1e-5,
     "inference": 1e-5,
+    "pipelines": 1e-5,
+    "position_weights": 1e-5,
+    "fused_collections": 1e-5,
+    "serving": 1e-5,
 }
 
 

@@ -4,6 +4,7 @@
 """
 
 import datetime
+import io
 import os
 import sys
 from unittest import mock
@@ -19,17 +20,26 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.utils._pytree import tree_map_only
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor, PoolingType
-from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.datasets.utils import Batch
+from torchrec.distributed import DistributedModelParallel, sharding_plan, train_pipeline
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs_registry
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.global_settings import set_propogate_device
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.types import ShardingPlan
-from torchrec.inference.modules import quantize_inference_model
+from torchrec.fx import Tracer
+from torchrec.inference.modules import quantize_inference_model, shard_quant_model
 from torchrec.modules import mc_modules
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection, FusedEmbeddingCollection
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from torchrec.modules.regroup import KTRegroupAsDict
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
+from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_split_scale_bias
 
 TABLES = {"user": (60, ["id"]), "item": (37, ["seen", "bought"]), "tag": (11, ["tags"])}
 ROWS = {feature: rows for rows, features in TABLES.values() for feature in features}
@@ -90,19 +100,22 @@ def distribute(collection, sharder, places):
     return DistributedModelParallel(model, device=device(), sharders=[sharder], plan=ShardingPlan({"0": plan}))
 
 
-def shard(collection, sharder, kinds):
-    """Places each table, gives those that are not copied a fused optimizer, and fills all from torch's seed."""
-    kinds = dict(zip(TABLES, kinds, strict=True))
-    for name, parameter in collection.named_parameters():
-        if kinds[name.split(".")[1]] != "copy":
-            _apply_optimizer_in_backward(RowWiseAdagrad, [parameter], {"lr": 0.1, "eps": 1e-3})
-    model = distribute(collection, sharder, {name: placement(kind) for name, kind in kinds.items()})
+def filled(model):
     torch.manual_seed(dist.get_rank())
     with torch.no_grad():
         for _, value in sorted(model.state_dict().items()):
             for part in local(value):
                 part.copy_(torch.randn(part.shape))
     return model
+
+
+def shard(collection, sharder, kinds):
+    """Places each table, gives those that are not copied a fused optimizer, and fills all from torch's seed."""
+    kinds = dict(zip(TABLES, kinds, strict=True))
+    for name, parameter in collection.named_parameters():
+        if kinds[name.split(".")[1]] != "copy":
+            _apply_optimizer_in_backward(RowWiseAdagrad, [parameter], {"lr": 0.1, "eps": 1e-3})
+    return filled(distribute(collection, sharder, {name: placement(kind) for name, kind in kinds.items()}))
 
 
 def bags(kinds, weighted=False, data_type=torchrec.DataType.FP32, **sharding):
@@ -258,6 +271,96 @@ def inference():
         served, ids = quantize_inference_model(model, quantization_dtype=dtype), batch().to(torch.device("cpu"))
         found.append([served[0](ids).values(), [rows.values() for rows in served[1](ids).values()]])
     return found
+
+
+class Ranker(torch.nn.Module):
+    def __init__(self, collection):
+        super().__init__()
+        self.collection = collection
+
+    def forward(self, samples):
+        pooled = self.collection(samples.sparse_features).values()
+        return (pooled.sum(1) - samples.labels).square().mean(), pooled.detach()
+
+
+def pipelined(pipeline, kernel, **settings):
+    """The planner places the tables. On a GPU the next batches arrive on other streams while this one trains."""
+    collection = torchrec.EmbeddingBagCollection(configs(torchrec.EmbeddingBagConfig), device=torch.device("meta"))
+    _apply_optimizer_in_backward(RowWiseAdagrad, collection.parameters(), {"lr": 0.1, "eps": 1e-3})
+    model, sharders = Ranker(collection), [EmbeddingBagCollectionSharder(fused_params=settings)]
+    wish = ParameterConstraints(sharding_types=["table_wise"], compute_kernels=[kernel])
+    topology = Topology(dist.get_world_size(), device().type)
+    planner = EmbeddingShardingPlanner(topology, constraints=dict.fromkeys(TABLES, wish))
+    plan = planner.collective_plan(model, sharders)
+    model = filled(DistributedModelParallel(model, device=device(), sharders=sharders, plan=plan))
+    samples = (Batch(torch.zeros(SAMPLES, 1), batch().to(torch.device("cpu")), torch.randn(SAMPLES)) for _ in range(8))
+    steps = pipeline(model, torch.optim.SGD([torch.zeros(1)]), device())
+    return [steps.progress(samples) for _ in range(8)], state(model)
+
+
+def pipelines():
+    found = [pipelined(train_pipeline.TrainPipelineSparseDist, "fused")]
+    if device().type == "cuda":
+        cached = {"prefetch_pipeline": True, "cache_load_factor": 0.9}
+        found.append(pipelined(train_pipeline.PrefetchTrainPipelineSparseDist, "fused_uvm_caching", **cached))
+    return found
+
+
+def position_weights():
+    """The lookup's per-sample weights are parameters."""
+    meta = torch.device("meta")
+    collection = FeatureProcessedEmbeddingBagCollection(
+        torchrec.EmbeddingBagCollection(configs(torchrec.EmbeddingBagConfig), is_weighted=True, device=meta),
+        PositionWeightedModuleCollection(dict.fromkeys(ROWS, 4), device=meta),
+    )
+    _apply_optimizer_in_backward(
+        RowWiseAdagrad, collection._embedding_bag_collection.parameters(), {"lr": 0.1, "eps": 1e-3}
+    )
+    places = dict(zip(TABLES, map(placement, ["table", "column", "table"]), strict=True))
+    return train(filled(distribute(collection, FeatureProcessedEmbeddingBagCollectionSharder(), places)))
+
+
+def fused_collections():
+    """Tables with a fused optimizer, and no sharding. TorchRec has the unpooled kind only on a GPU."""
+    options = RowWiseAdagrad, {"lr": 0.1, "eps": 1e-3}
+    models = [FusedEmbeddingBagCollection(configs(torchrec.EmbeddingBagConfig), *options, device=device())]
+    outputs = [filled(models[0])(batch()).values()]
+    if device().type == "cuda":
+        models.append(FusedEmbeddingCollection(configs(torchrec.EmbeddingConfig), *options, device()))
+        outputs.append(torch.cat([rows.values() for rows in filled(models[1])(batch()).values()]))
+    torch.autograd.backward(outputs, [random(*output.shape) for output in outputs])
+    return outputs, [state(model) for model in models]
+
+
+class Server(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bags = torchrec.EmbeddingBagCollection(configs(torchrec.EmbeddingBagConfig))
+        self.sequences = torchrec.EmbeddingCollection(configs(torchrec.EmbeddingConfig))
+
+    def forward(self, ids: torch.Tensor, lengths: torch.Tensor):
+        features = KeyedJaggedTensor(list(ROWS), ids, lengths=lengths)
+        return self.bags(features).values(), self.sequences(features)["bought"].values()
+
+
+def serving():
+    """Quantized, sharded onto the device, traced, scripted, saved and loaded."""
+    model, ids = Server(), batch()
+    for collection in model.children():
+        quant_prep_enable_quant_state_dict_split_scale_bias(collection)
+    model = quantize_inference_model(model)
+    weights = {name: value.clone() for name, value in model.state_dict().items() if ".tbes." not in name}
+    set_propogate_device(True)
+    sharded, _ = shard_quant_model(model, compute_device=device().type, sharding_device=device().type)
+    sharded.load_state_dict(weights, strict=False)
+    eager = sharded(ids.values(), ids.lengths())
+    graph = Tracer(leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]).trace(sharded)
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.script(torch.fx.GraphModule(sharded, graph)), file)
+    scripted = torch.jit.load(io.BytesIO(file.getvalue()))(ids.values(), ids.lengths())
+    set_propogate_device(False)
+    torch.testing.assert_close(scripted, eager)
+    return eager
 
 
 def work(rank, world, kind, folder, names):
