@@ -101,5 +101,14 @@ def test_a_newer_pickle_is_refused(monkeypatch):
             pickle.loads(newer)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(("known", "newer"), [('"placed"', '"layout"'), ('"int4"', '"int3"')])
+def test_a_newer_scripted_plan_is_refused(known, newer):
+    model = torch.jit.script(new_modules()["inference"])
+    model._plan = model._plan.replace(known, newer)
+    with pytest.raises(RuntimeError, match=f"`plan`.*unknown .* `{newer[1:-1]}`"):
+        model(*inference_scenario.batch("cpu", 2))
+
+
 if __name__ == "__main__":
     record(RELEASES / fbgemm_gpu.fbgemm_rs_version)

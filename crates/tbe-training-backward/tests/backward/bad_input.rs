@@ -30,15 +30,19 @@ pub fn add(suite: &mut Suite) {
         let mut case = Case::new(Spec { dims: vec![8, 16], ..Spec::default() });
         let mut trainer = Trainer::for_case(context, &case, optimizer(Algorithm::Adam));
         let (output, saved) = trainer.forward(&case.plan, &case.inputs(context).batch()).unwrap();
-        let mut words = context.to_vec::<i32>(&saved.into_tensor(context).unwrap()).unwrap();
-        for word in words.iter_mut().skip(4) {
-            *word = [*word, *word, case.rng.i32(..), case.rng.i32(0..60)][case.rng.usize(..4)];
+        let (saved, before) = (saved.into_tensor(context).unwrap(), trainer.values());
+        // One forgery can spoil every lookup, so that nothing is updated.
+        for _ in 0..8 {
+            let mut words = context.to_vec::<i32>(&saved).unwrap();
+            for word in words.iter_mut().skip(4) {
+                *word = [*word, *word, case.rng.i32(..), case.rng.i32(0..60)][case.rng.usize(..4)];
+            }
+            let forged = context.copy(&words).unwrap();
+            let forged = Saved::from_view(context, &case.plan, forged.view(), case.indices.len(), output.shape());
+            trainer.backward(&case.plan, &forged.unwrap(), output.view()).unwrap();
         }
-        let (forged, before) = (context.copy(&words).unwrap(), trainer.values());
-        let saved = Saved::from_view(context, &case.plan, forged.view(), case.indices.len(), output.shape()).unwrap();
-        trainer.backward(&case.plan, &saved, output.view()).unwrap();
         assert!(trainer.values().slots != before.slots, "the kernels did not run");
-        let short = Saved::from_view(context, &case.plan, forged.view(), case.indices.len() + 1, output.shape());
+        let short = Saved::from_view(context, &case.plan, saved.view(), case.indices.len() + 1, output.shape());
         assert_error(short, ErrorKind::InvalidArgument, &["`saved`"]);
     });
 }
