@@ -344,14 +344,15 @@ class Server(torch.nn.Module):
 
 
 def serving():
-    """Quantized, sharded onto the device, traced, scripted, saved and loaded."""
-    model, ids = Server(), batch()
+    """Quantized, sharded, traced, scripted, saved and loaded. FBGEMM's GPU decodes in FP16, so its CPU stands in."""
+    kind = device().type if OURS else "cpu"
+    model, ids = Server(), batch().to(torch.device(kind))
     for collection in model.children():
         quant_prep_enable_quant_state_dict_split_scale_bias(collection)
     model = quantize_inference_model(model)
     weights = {name: value.clone() for name, value in model.state_dict().items() if ".tbes." not in name}
     set_propogate_device(True)
-    sharded, _ = shard_quant_model(model, compute_device=device().type, sharding_device=device().type)
+    sharded, _ = shard_quant_model(model, compute_device=kind, sharding_device=kind)
     sharded.load_state_dict(weights, strict=False)
     eager = sharded(ids.values(), ids.lengths())
     graph = Tracer(leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]).trace(sharded)

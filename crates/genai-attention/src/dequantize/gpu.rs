@@ -9,6 +9,7 @@ use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
 const THREADS: u32 = 256;
+const IN_FLIGHT: usize = 2;
 /// The lengths are not known here, so there are about this many blocks, some of which find nothing to do.
 const BLOCKS: usize = 1 << 13;
 
@@ -24,8 +25,8 @@ struct Params {
 }
 
 pub(super) fn run(op: &Operator<'_>, layout: &Layout<'_>, lengths: &Ints<'_>, parts: &[Part<'_>; 2]) -> Result<()> {
-    let most = (layout.capacity * layout.heads).saturating_mul(layout.width / 8).div_ceil(THREADS as usize);
-    let (splits, parts) = (most.min(BLOCKS / lengths.len().max(1)).max(1), parts.each_ref());
+    let most = (layout.capacity * layout.heads).div_ceil(THREADS as usize / (layout.width / 8) * IN_FLIGHT);
+    let (splits, parts) = (most.min(BLOCKS / layout.sequences.max(1)).max(1), parts.each_ref());
     Queue::run(op, |queue| {
         let params = Params {
             checks: checks(op, queue),
@@ -36,7 +37,7 @@ pub(super) fn run(op: &Operator<'_>, layout: &Layout<'_>, lengths: &Ints<'_>, pa
             results: parts.map(|part| part.result.data()),
             splits: splits as u32,
         };
-        let grid = Grid::covering(lengths.len() * splits, 1, THREADS);
+        let grid = Grid::covering(layout.sequences * splits, 1, THREADS);
         // SAFETY: the tensors are contiguous and fit the layout, and the kernel checks each length and page.
         unsafe { queue.launch(DEQUANTIZE.general(), "dequantize_cache", grid, &params) }
     })

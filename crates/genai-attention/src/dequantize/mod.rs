@@ -8,7 +8,7 @@ use crate::KvCache;
 use crate::layout::Layout;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::Dense;
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
+use fbgemm_core::{Context, DType, Device, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 
 /// A cache in `BF16`, with the shape and the pages of the one that it was made from.
@@ -64,7 +64,13 @@ pub fn dequantize_as(
         }
         let part = |part: usize| -> Result<_> {
             let rows = cache.rows[part];
-            let result = op.zeros(DType::BF16, &[rows.shape()[0], rows.shape()[1], layout.heads, layout.width])?;
+            let shape = [rows.shape()[0], rows.shape()[1], layout.heads, layout.width];
+            let result = if op.device() == Device::Cpu || layout.table.is_some() {
+                op.zeros(DType::BF16, &shape)?
+            } else {
+                // SAFETY: without pages the GPU's kernel writes every element, and an error drops the tensor.
+                unsafe { op.uninit(DType::BF16, &shape)? }
+            };
             let scales = cache.scales.map(|scales| Dense::new(op, scales[part])).transpose()?;
             Ok(Part { rows: Dense::new(op, rows)?, scales, result })
         };
