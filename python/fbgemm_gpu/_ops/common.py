@@ -1,6 +1,6 @@
 """What the definitions and gradients of several operators share."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -35,12 +35,3 @@ def store(operator: str, output: Tensor, result: Tensor) -> Tensor:
     if any(stride == 0 and extent > 1 for extent, stride in zip(output.shape, output.stride(), strict=True)):
         refuse("free of repeats", f"strided by {list(output.stride())}")
     return output.copy_(result)
-
-
-def with_nones(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-    """A backward pass's result: these gradients of the first arguments, with `None` for every other tensor."""
-    given = [*gradients, *[None] * len(ctx.needs_input_grad)]
-    return tuple(
-        [None] * len(needed) if gradient is None and isinstance(needed, list) else gradient
-        for gradient, needed in zip(given, ctx.needs_input_grad, strict=False)
-    )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .common import promoted, with_nones
+from .common import promoted
 from .register import composite, gradient, shapes
 
 Jagged = tuple[Tensor, list[Tensor]]
@@ -109,12 +109,12 @@ def _pad_like(values: Tensor, offsets: list[Tensor], shape: torch.Size) -> Any:
 
 @gradient("jagged_to_padded_dense", "jagged_1d_to_dense", "jagged_2d_to_dense", save=_save_rows)
 def _pad_backward(ctx: Any, grad: Tensor) -> Any:
-    return with_nones(ctx, _private.dense_to_jagged.default(grad, ctx.saved_tensors, ctx.rows))
+    return (_private.dense_to_jagged.default(grad, ctx.saved_tensors, ctx.rows),)
 
 
 @gradient("pack_segments", "pack_segments_v2", save=_save_rows)
 def _pack_backward(ctx: Any, grad: Tensor, of_mask: object = None) -> Any:
-    return with_nones(ctx, _private.unpack_segments.default(grad, *ctx.saved_tensors, ctx.rows))
+    return (_private.unpack_segments.default(grad, *ctx.saved_tensors, ctx.rows),)
 
 
 def _save_keys(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
@@ -130,7 +130,7 @@ def _stacked_backward(ctx: Any, grads: list[Tensor]) -> Any:
         for key, grad in enumerate(grads)
     ]
     before, after = (grads[0].new_zeros([rows, *ctx.row]) for rows in (starts[0], ctx.rows - starts[-1]))
-    return with_nones(ctx, torch.cat([before, *parts, after]))
+    return (torch.cat([before, *parts, after]),)
 
 
 def _save_dense_shape(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
@@ -140,25 +140,23 @@ def _save_dense_shape(ctx: Any, inputs: tuple[Any, ...], output: object) -> None
 
 @gradient("fbgemm_rs::dense_to_jagged", save=_save_dense_shape)
 def _unpad_backward(ctx: Any, grad: Tensor) -> Any:
-    return with_nones(ctx, _pad_like(grad, ctx.saved_tensors, ctx.shape))
+    return (_pad_like(grad, ctx.saved_tensors, ctx.shape),)
 
 
 @gradient("fbgemm_rs::jagged_dense_elementwise_add", save=_save_rows)
 def _add_backward(ctx: Any, grad: Tensor) -> Any:
-    of_x = _private.dense_to_jagged.default(grad, ctx.saved_tensors, ctx.rows) if ctx.needs_input_grad[0] else None
-    return with_nones(ctx, of_x, None, grad)
+    of_x = _private.dense_to_jagged.default(grad, ctx.saved_tensors, ctx.rows) if 0 in ctx.needed else None
+    return of_x, None, grad
 
 
 def _save_addends(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.shape = inputs[2][0].shape
+    ctx.shape, ctx.addends = inputs[2][0].shape, len(inputs[2])
     ctx.save_for_backward(*inputs[1])
 
 
 @gradient("fbgemm_rs::jagged_dense_elementwise_add_jagged_output", save=_save_addends)
 def _add_jagged_backward(ctx: Any, grad: Tensor) -> Any:
-    needed = ctx.needs_input_grad[2]
-    of_y = _pad_like(grad, ctx.saved_tensors, ctx.shape) if any(needed) else None
-    return with_nones(ctx, grad, None, [of_y] * len(needed))
+    return grad, None, [_pad_like(grad, ctx.saved_tensors, ctx.shape)] * ctx.addends if 2 in ctx.needed else None
 
 
 def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
@@ -168,5 +166,5 @@ def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 @gradient("fbgemm_rs::jagged_dense_elementwise_mul", save=_save_factors)
 def _mul_backward(ctx: Any, grad: Tensor) -> Any:
     x, y, *offsets = ctx.saved_tensors
-    of_x = _private.jagged_dense_elementwise_mul.default(grad, offsets, y) if ctx.needs_input_grad[0] else None
-    return with_nones(ctx, of_x, None, _pad_like(grad * x, offsets, y.shape) if ctx.needs_input_grad[2] else None)
+    of_x = _private.jagged_dense_elementwise_mul.default(grad, offsets, y) if 0 in ctx.needed else None
+    return of_x, None, _pad_like(grad * x, offsets, y.shape) if 2 in ctx.needed else None

@@ -53,7 +53,7 @@ def _save_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 @gradient("fbgemm_rs::jagged_softmax", save=_save_output)
 def _softmax_backward(ctx: Any, grad: Tensor) -> Any:
-    return _private.jagged_softmax_backward.default(grad, *ctx.saved_tensors, ctx.max_length), None, None
+    return (_private.jagged_softmax_backward.default(grad, *ctx.saved_tensors, ctx.max_length),)
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -63,20 +63,20 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 @gradient("fbgemm_rs::jagged_dense_bmm", save=_save_inputs)
 def _jagged_product_backward(ctx: Any, grad: Tensor) -> Any:
-    (x, offsets, y), needed = ctx.saved_tensors, ctx.needs_input_grad
-    of_x = _private.jagged_dense_bmm.default(grad, offsets, y.mT, ctx.max_length) if needed[0] else None
-    of_y = _public.jagged_jagged_bmm.default(x, grad, offsets, ctx.max_length) if needed[2] else None
-    return of_x, None, of_y, None
+    x, offsets, y = ctx.saved_tensors
+    of_x = _private.jagged_dense_bmm.default(grad, offsets, y.mT, ctx.max_length) if 0 in ctx.needed else None
+    of_y = _public.jagged_jagged_bmm.default(x, grad, offsets, ctx.max_length) if 2 in ctx.needed else None
+    return of_x, None, of_y
 
 
 @gradient("jagged_jagged_bmm", save=_save_inputs)
 def _dense_product_backward(ctx: Any, grad: Tensor) -> Any:
-    (x, y, offsets), needed = ctx.saved_tensors, ctx.needs_input_grad
-    of_x = _private.jagged_dense_bmm.default(y, offsets, grad.mT, ctx.max_length) if needed[0] else None
-    of_y = _private.jagged_dense_bmm.default(x, offsets, grad, ctx.max_length) if needed[1] else None
-    return of_x, of_y, None, None
+    x, y, offsets = ctx.saved_tensors
+    of_x = _private.jagged_dense_bmm.default(y, offsets, grad.mT, ctx.max_length) if 0 in ctx.needed else None
+    of_y = _private.jagged_dense_bmm.default(x, offsets, grad, ctx.max_length) if 1 in ctx.needed else None
+    return of_x, of_y
 
 
 @gradient("batched_dense_vec_jagged_2d_mul", save=_save_inputs)
 def _vector_product_backward(ctx: Any, grad: Tensor) -> Any:
-    return *_private.batched_dense_vec_jagged_2d_mul_backward.default(grad, *ctx.saved_tensors), None
+    return _private.batched_dense_vec_jagged_2d_mul_backward.default(grad, *ctx.saved_tensors)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .common import with_nones
 from .register import gradient, shapes
 
 _private = torch.ops.fbgemm_rs
@@ -99,12 +98,12 @@ def _save_choice(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 @gradient("jagged_index_select", save=_save_choice)
 def _select_backward(ctx: Any, grads: list[Tensor]) -> Any:
-    return with_nones(ctx, _private.jagged_index_select_backward.default(grads[0], *ctx.saved_tensors, ctx.rows))
+    return (_private.jagged_index_select_backward.default(grads[0], *ctx.saved_tensors, ctx.rows),)
 
 
 @gradient("jagged_slice", save=_save_choice)
 def _slice_backward(ctx: Any, grad: Tensor, of_lengths: object) -> Any:
-    return with_nones(ctx, _private.jagged_slice_backward.default(grad, *ctx.saved_tensors, ctx.number, ctx.rows))
+    return (_private.jagged_slice_backward.default(grad, *ctx.saved_tensors, ctx.number, ctx.rows),)
 
 
 def _save_keyed_choice(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
@@ -118,6 +117,6 @@ def _keyed_backward(ctx: Any, grads: list[Tensor]) -> Any:
         arguments = (grad, *ctx.saved_tensors, ctx.batch_size, ctx.rows)
         return _private.keyed_jagged_index_select_dim1_backward.default(*arguments)
 
-    of_values = add_up(grads[0]) if ctx.needs_input_grad[0] else None
-    of_weights = add_up(grads[2]) if len(grads) > 2 and ctx.needs_input_grad[5] else None
-    return with_nones(ctx, of_values, None, None, None, None, of_weights)
+    of_values = add_up(grads[0]) if 0 in ctx.needed else None
+    of_weights = add_up(grads[2]) if len(grads) > 2 and 5 in ctx.needed else None
+    return of_values, None, None, None, None, of_weights

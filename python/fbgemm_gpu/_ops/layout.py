@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .common import promoted, with_nones
+from .common import promoted
 from .register import composite, gradient, shapes
 
 Names = list[list[str]]
@@ -80,7 +80,7 @@ def _save_permutation(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> N
 
 @gradient(*_PERMUTATIONS[2:], *_WITH_DUPLICATES[2:], save=_save_permutation)
 def _permute_backward(ctx: Any, grad: Tensor) -> Any:
-    return _private.permute_pooled_embs_backward.default(grad, *ctx.saved_tensors, ctx.width), None, None, None, None
+    return (_private.permute_pooled_embs_backward.default(grad, *ctx.saved_tensors, ctx.width),)
 
 
 @shapes("permute_multi_embedding", "fbgemm_rs::permute_multi_embedding_backward")
@@ -113,7 +113,7 @@ def _save_table(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 @gradient("permute_multi_embedding", save=_save_table)
 def _permute_multi_backward(ctx: Any, grads: list[Tensor]) -> Any:
-    return with_nones(ctx, _private.permute_multi_embedding_backward.default(grads, *ctx.saved_tensors, ctx.widths))
+    return (_private.permute_multi_embedding_backward.default(grads, *ctx.saved_tensors, ctx.widths),)
 
 
 def _save_names(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
@@ -123,7 +123,7 @@ def _save_names(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 @gradient("regroup_keyed_tensor", save=_save_names)
 def _regroup_backward(ctx: Any, grads: list[Tensor]) -> Any:
     permutes = _public.kt_regroup_arguments.default(grads[0], *ctx.names)[0]
-    return with_nones(ctx, _private.permute_multi_embedding_backward.default(grads, permutes, ctx.widths))
+    return (_private.permute_multi_embedding_backward.default(grads, permutes, ctx.widths),)
 
 
 @shapes(*(f"recat_embedding_grad_output{suffix}" for suffix in ("", "_mixed_D", "_mixed_D_batch")))

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .. import _operators
+from . import autograd
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -64,12 +65,14 @@ def shapes(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-def gradient(*names: str, save: Callable[..., None] | None = None) -> Callable[[Function], Function]:
-    """The function is these operators' backward pass, and `save(ctx, inputs, output)` keeps what it needs."""
+def gradient(*names: str, save: autograd.Save) -> Callable[[Function], Function]:
+    """The function is these operators' backward pass, and `save` keeps what it needs: see `autograd.kernel`."""
 
     def register(function: Function) -> Function:
         for name in names:
-            torch.library.register_autograd(_qualified(name), function, setup_context=save)
+            namespace, own = _qualified(name).split("::")
+            kernel = autograd.kernel(getattr(getattr(torch.ops, namespace), own).default, save, function)
+            _operators.LIBRARIES[namespace].impl(own, kernel, "Autograd", with_keyset=True)
         return function
 
     return register

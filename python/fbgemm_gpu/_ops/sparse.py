@@ -99,7 +99,7 @@ def _save_permutation(ctx: Any, inputs: tuple[Any, ...], output: Permuted) -> No
 @gradient("permute_2D_sparse_data", save=_save_permutation)
 def _permute_gradient(ctx: Any, _: Tensor, *of_results: Tensor | None) -> tuple[Tensor | None, ...]:
     grads = [
-        torch.ops.fbgemm_rs.permute_2D_backward(grad, *ctx.saved_tensors, ctx.rows) if needed else None
-        for grad, needed in zip(of_results, (*ctx.needs_input_grad, False)[2:], strict=False)
+        torch.ops.fbgemm_rs.permute_2D_backward(grad, *ctx.saved_tensors, ctx.rows) if at in ctx.needed else None
+        for at, grad in enumerate(of_results, 2)
     ]
-    return None, None, *grads, None
+    return None, None, *grads

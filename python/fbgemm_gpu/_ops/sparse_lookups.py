@@ -28,7 +28,7 @@ def _save_lookups(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 @gradient("batched_unary_embeddings", save=_save_lookups)
 def _unary_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     sums = torch.ops.fbgemm_rs.batched_unary_embeddings_backward(grad, *ctx.saved_tensors, math.prod(ctx.shape[1:]))
-    return sums.view(ctx.shape), None, None, None
+    return (sums.view(ctx.shape),)
 
 
 @shapes("permute102_baddbmm_permute102")

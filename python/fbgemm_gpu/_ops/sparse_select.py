@@ -30,7 +30,7 @@ def _save_indices(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 @gradient("index_select_dim0", save=_save_indices)
 def _select_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *torch.ops.fbgemm_rs.index_select_backward([grad], ctx.saved_tensors, [ctx.rows]), None, None, None, None
+    return tuple(torch.ops.fbgemm_rs.index_select_backward.default([grad], ctx.saved_tensors, [ctx.rows]))
 
 
 def _save_group(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -43,7 +43,7 @@ def _save_group(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None
 def _group_gradient(ctx: Any, grads: list[Tensor]) -> tuple[list[Tensor | None], ...]:
     needed = [grads[at] for at in ctx.rows]
     sums = iter(torch.ops.fbgemm_rs.index_select_backward(needed, ctx.saved_tensors, list(ctx.rows.values())))
-    return [next(sums) if at in ctx.rows else None for at in range(len(grads))], [None] * len(grads)
+    return ([next(sums) if at in ctx.rows else None for at in range(len(grads))],)
 
 
 def _elements(rows: list[int], widths: list[int]) -> int:
@@ -72,7 +72,7 @@ def _save_sizes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 @gradient("batch_index_select_dim0", save=_save_sizes)
 def _packed_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     sums = torch.ops.fbgemm_rs.batch_index_select_backward(grad, *ctx.saved_tensors, *ctx.rest)
-    return sums.view(ctx.shape), None, None, None, None, None
+    return (sums.view(ctx.shape),)
 
 
 @shapes("batch_index_select_dim0_tensor")
@@ -93,4 +93,4 @@ def _save_size_tensors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 @gradient("batch_index_select_dim0_tensor", save=_save_size_tensors)
 def _packed_by_tensors_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     sums = torch.ops.fbgemm_rs.batch_index_select_tensor_backward(grad, *ctx.saved_tensors, *ctx.rest)
-    return sums.view(ctx.shape), None, None, None, None, None
+    return (sums.view(ctx.shape),)
