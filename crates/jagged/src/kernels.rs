@@ -27,8 +27,15 @@ pub static SOFTMAX: Family = Family {
     pack: PACK,
 };
 
+static OPERANDS: Source = source!("products/", "operands.cuh", [OFFSETS]);
+
+pub static SMALL_PRODUCTS: Family = Family {
+    constants: &[Constant::new("TYPE", FLOAT_TYPES)],
+    ..Family::new(PACK, source!("products/", "small.cu", [OPERANDS, fbgemm_gpu::kernels::VECTORS]), &["small_product"])
+};
+
 pub static PRODUCTS: Family = Family {
-    source: source!("products/", "products.cu", [fbgemm_gpu::kernels::MATRICES, OFFSETS]),
+    source: source!("products/", "products.cu", [fbgemm_gpu::kernels::MATRICES, OPERANDS]),
     entries: &["jagged_product"],
     constants: &[
         Constant::new("TYPE", FLOAT_TYPES),
@@ -53,7 +60,7 @@ pub static UNIQUE: Family = Family::new(
 
 /// Every kernel of this crate.
 pub static CATALOG: Catalog =
-    Catalog { module: "jagged", families: &[&PADDING, &SOFTMAX, &PRODUCTS, &LISTS, &UNIQUE], common };
+    Catalog { module: "jagged", families: &[&PADDING, &SOFTMAX, &PRODUCTS, &SMALL_PRODUCTS, &LISTS, &UNIQUE], common };
 
 /// Padding of wide rows and of ids.
 fn common() -> Vec<Kernel> {

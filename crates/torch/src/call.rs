@@ -10,34 +10,35 @@ use std::ops::Range;
 struct Borrow {
     name: &'static str,
     bytes: Range<usize>,
-    exclusive: bool,
 }
 
 /// One call of an operator.
 pub struct Call {
     pub context: Cow<'static, Context>,
-    borrows: RefCell<Vec<Borrow>>,
+    /// What is read, and what is written. A list of thousands of inputs is compared only with the second.
+    borrows: RefCell<[Vec<Borrow>; 2]>,
 }
 
 impl Call {
     /// A call on the device of this argument.
     pub fn on(name: &str, tensor: &TorchTensor) -> Result<Self> {
-        Ok(Self { context: contexts::current(tensor.device(name)?)?, borrows: RefCell::new(Vec::with_capacity(16)) })
+        Ok(Self {
+            context: contexts::current(tensor.device(name)?)?,
+            borrows: RefCell::new([Vec::with_capacity(16), Vec::new()]),
+        })
     }
 
     fn borrow<'a>(&self, name: &'static str, tensor: &'a TorchTensor, exclusive: bool) -> Result<View<'a>> {
         // SAFETY: this call writes only what it has borrowed exclusively, which is checked below to overlap nothing.
         // As with torch's own operators, other threads are the caller's to keep away.
         let view = unsafe { tensor.view(name)? };
-        let (bytes, mut borrows) =
-            (view.as_ptr().addr()..view.as_ptr().addr() + extent(&view), self.borrows.borrow_mut());
-        let overlaps = |other: &&Borrow| {
-            (exclusive || other.exclusive) && bytes.start.max(other.bytes.start) < bytes.end.min(other.bytes.end)
-        };
-        if let Some(other) = borrows.iter().find(overlaps) {
+        let bytes = view.as_ptr().addr()..view.as_ptr().addr() + extent(&view);
+        let [read, written] = &mut *self.borrows.borrow_mut();
+        let overlaps = |other: &&Borrow| bytes.start.max(other.bytes.start) < bytes.end.min(other.bytes.end);
+        if let Some(other) = written.iter().chain(if exclusive { &read[..] } else { &[] }).find(overlaps) {
             return Err(Error::invalid(name, format_args!("apart from `{}` in memory", other.name), "overlapping it"));
         }
-        borrows.push(Borrow { name, bytes, exclusive });
+        if exclusive { written } else { read }.push(Borrow { name, bytes });
         Ok(view)
     }
 

@@ -1,16 +1,21 @@
-//! Launches `products.cu`.
+//! Launches `products.cu` or `small.cu`.
 
 use super::Product;
-use crate::kernels::PRODUCTS;
+use crate::kernels::{PRODUCTS, SMALL_PRODUCTS};
 use crate::offsets::DeviceOffsets;
 use fbgemm_core::Result;
 use fbgemm_gpu::{FaultSink, Grid, Queue};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{Operator, unit_of};
 
-// As in `products.cu`.
+// As in the kernels.
 const THREADS: u32 = 128;
 const SIDE: usize = 64;
+const LANES: usize = 32;
+/// The steps of a group of `small.cu`, each a term for all its lanes, that take as long as a tile of `products.cu`.
+const STEPS_OF_A_TILE: usize = 192;
+/// The most steps that a group may need for the longest segment. More would hold up the whole launch.
+const MOST_STEPS: usize = 1024;
 
 #[repr(C)]
 struct Operand {
@@ -35,6 +40,27 @@ struct Params {
     shares: usize,
     jagged_terms: u32,
     dtype: u32,
+    ways: u32,
+}
+
+/// The groups for each segment and head, and the lanes for each sum, if `small.cu` is the faster.
+fn small(product: &Product<'_>, processors: usize) -> Option<(usize, usize)> {
+    let &Product { rows, columns, terms, .. } = product;
+    if rows.max(columns).max(terms) > 1 << 20 {
+        return None;
+    }
+    let segments = product.offsets.segments().max(1);
+    let (mean, each) = (product.offsets.rows.div_ceil(segments), columns.div_ceil(4));
+    let (usual_rows, usual_terms) =
+        if product.jagged_terms { (rows, terms.min(mean)) } else { (rows.min(mean), terms) };
+    let ways = (LANES / (usual_rows * each).next_power_of_two()).clamp(1, usual_terms.next_power_of_two());
+    let passes = |rows: usize| (rows * each * ways).div_ceil(LANES);
+    let shares = passes(usual_rows).min(128 * processors / (segments * product.heads)).max(1);
+    let tiles = [usual_rows, columns, usual_terms].map(|extent| extent.div_ceil(SIDE).max(1));
+    // A pass costs about four steps beside its terms.
+    let steps = |passes: usize, terms: usize| passes * (4 + terms.div_ceil(ways));
+    let is_faster = steps(passes(usual_rows), usual_terms) <= STEPS_OF_A_TILE * tiles.iter().product::<usize>();
+    (is_faster && steps(passes(rows).div_ceil(shares), terms) <= MOST_STEPS).then_some((shares, ways))
 }
 
 /// The blocks that take turns at a segment's bands, where `teams` such sets of blocks are launched.
@@ -60,10 +86,17 @@ pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
         let aligned = (unit_of(&[data.addr(), pitch, per_segment, per_head]) == 16).into();
         Operand { data, pitch, per_segment, per_head, jagged, across, aligned }
     });
-    let kernel = PRODUCTS.with(&[product.dtype as u32, operands[0].across, operands[1].across]);
     Queue::run(op, |queue| {
-        let teams = product.offsets.segments() * product.heads * product.columns.div_ceil(SIDE);
-        let shares = shares(product, teams, queue.info().processors);
+        let (matrices, processors) = (product.offsets.segments() * product.heads, queue.info().processors);
+        let (kernel, shares, ways, grid) = if let Some((shares, ways)) = small(product, processors) {
+            let grid = Grid::covering(matrices * shares, THREADS as usize / LANES, THREADS);
+            (SMALL_PRODUCTS.with(&[product.dtype as u32]), shares, ways, grid)
+        } else {
+            let teams = matrices * product.columns.div_ceil(SIDE);
+            let (shares, across) = (shares(product, teams, processors), operands.each_ref().map(|it| it.across));
+            let kernel = PRODUCTS.with(&[product.dtype as u32, across[0], across[1]]);
+            (kernel, shares, 1, Grid::covering(teams * shares, 1, THREADS))
+        };
         let params = Params {
             operands,
             offsets: product.offsets.device(),
@@ -75,9 +108,10 @@ pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
             shares,
             jagged_terms: product.jagged_terms.into(),
             dtype: product.dtype as u32,
+            ways: ways as u32,
         };
         // SAFETY: the operands have room for the product's extents, and the kernel stays inside those and inside
         // clamped segments. It uses wide accesses only on operands that are aligned for them.
-        unsafe { queue.launch(kernel, "jagged_product", Grid::covering(teams * shares, 1, THREADS), &params) }
+        unsafe { queue.launch(kernel, kernel.family.entries[0], grid, &params) }
     })
 }

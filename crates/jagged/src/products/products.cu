@@ -4,31 +4,9 @@
 // Segments are short, so memory bandwidth is the limit and not arithmetic: small tiles waste little on ragged ends,
 // and four blocks fit on a multiprocessor to cover each other's waits.
 #include "matrices.cuh"
-#include "offsets.cuh"
+#include "operands.cuh"
 
 constexpr u32 THREADS = 128, SIDE = 64, SLICE = 128, TILE_BYTES = SIDE * (SLICE + 16);
-
-// Distances are in bytes.
-struct Operand {
-    u8* data;
-    u64 pitch, per_segment, per_head;
-    // Whether a segment's matrix begins at its first row, whether it lies `across` as a Tile can, and whether all
-    // its rows start on multiples of 16.
-    u32 jagged, across, aligned;
-
-    DEVICE u8* of(u64 segment, u64 start, u64 head) const { return data + (jagged ? start * pitch : segment * per_segment) + head * per_head; }
-};
-
-struct Product {
-    Operand left, right, result;
-    Offsets offsets;
-    Checks checks;
-    // Of `rows` and `terms`, the jagged one is the most that count.
-    u64 rows, columns, terms;
-    // `shares` blocks take turns at a segment's bands of rows.
-    u64 heads, shares;
-    u32 jagged_terms, type;
-};
 
 // Rows are padded so that eight of them in a row lie in different banks.
 DEVICE u32 tile_pitch(u32 type, bool across) { return (across ? SIDE * size_of(type) : SLICE) + 16; }

@@ -87,11 +87,15 @@ fn vectors(context: &Context, case: Case) {
 
 pub fn add(suite: &mut Suite) {
     suite.on_devices("products_match_reference", |context| {
-        for (segments, longest, m, n) in [(2, 80, 72, 8), (3, 9, 5, 67), (0, 3, 2, 2), (2, 0, 2, 2), (2, 3, 0, 2)] {
+        // On a GPU the first two have the tiles' kernel, and the others that for small products.
+        let full = [(2, 160, 72, 40), (2, 120, 45, 67)];
+        let small = [(2, 80, 72, 8), (3, 9, 5, 67), (9, 40, 1, 1), (0, 3, 2, 2), (2, 0, 2, 2), (2, 3, 0, 2)];
+        for (segments, longest, m, n) in full.into_iter().chain(small) {
             matrices(context, (DType::F16, segments, longest, m, n));
         }
         vectors(context, (DType::F16, 3, 80, 2, 8));
         vectors(context, (DType::F32, 3, 40, 3, 5));
+        vectors(context, (DType::F16, 1, 1400, 2, 128));
     });
     suite.on_hardware("products_match_reference_on_large_inputs", |context| {
         for dtype in [DType::F32, DType::F16, DType::BF16] {
@@ -100,13 +104,16 @@ pub fn add(suite: &mut Suite) {
             }
             vectors(context, (dtype, 5, 700, 2, 72));
             vectors(context, (dtype, 50, 20, 3, 7));
+            vectors(context, (dtype, 2, 40_000, 2, 9));
         }
     });
     suite.on_devices("rows_beyond_the_limit_are_zero_beside_infinities", |context| {
-        let x = Data::of(context, DType::F16, &[3, 1], vec![1.0; 3]);
-        let (y, offsets) =
-            (Data::of(context, DType::F16, &[1, 1, 1], vec![f64::INFINITY]), context.copy(&[0, 3]).unwrap());
-        let found = product(context, x.view(), offsets.view(), y.view(), 1).unwrap();
-        assert_eq!(read(context, &found), [f64::INFINITY, 0.0, 0.0]);
+        for side in [1, 48] {
+            let x = Data::of(context, DType::F16, &[side + 2, side], vec![1.0; (side + 2) * side]);
+            let y = Data::of(context, DType::F16, &[1, side, side], vec![f64::INFINITY; side * side]);
+            let offsets = context.copy(&[0, side as i32 + 2]).unwrap();
+            let found = product(context, x.view(), offsets.view(), y.view(), side).unwrap();
+            assert_eq!(read(context, &found), [vec![f64::INFINITY; side * side], vec![0.0; 2 * side]].concat());
+        }
     });
 }

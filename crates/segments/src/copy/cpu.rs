@@ -1,4 +1,5 @@
-//! Tasks take equal shares of bytes and segments. Each finds and prefetches segments well before it copies them.
+//! Tasks take equal shares of bytes and segments. Each finds and prefetches a batch of segments while it copies the
+//! one before.
 
 use super::{Segments, Source, Starts};
 use crate::check::{self, Rule};
@@ -10,9 +11,15 @@ use std::ops::Range;
 /// A task's share, in bytes, and what a segment costs beside its bytes.
 const SHARE: usize = 1 << 18;
 const SEGMENT_COST: usize = 64;
-const AHEAD: usize = 16;
-/// A segment of up to this many bytes is written as if it had them all, which saves a branch that is hard to predict.
-const SHORT: usize = 128;
+const BATCH: usize = 32;
+
+/// Where some segments in a row start in the result, with the end of the last, and in the source.
+#[derive(Clone, Copy)]
+struct Batch {
+    len: usize,
+    offsets: [usize; BATCH + 1],
+    starts: [usize; BATCH],
+}
 
 /// `Segments` with their lists on the host.
 struct Plan<'a> {
@@ -30,17 +37,46 @@ impl Plan<'_> {
         if segment < self.segments.count { self.offsets.get(segment) as usize } else { self.segments.rows.value }
     }
 
-    #[inline(always)]
-    fn prefetch_start(&self, segment: usize) {
-        if let (Some(starts), Some(picks)) = (self.starts, self.picks.filter(|picks| segment < picks.len())) {
-            let pick = picks.get(segment) as usize;
-            fbgemm_simd::prefetch_line(each_int!(starts, |starts| starts.as_ptr().wrapping_add(pick).cast()));
+    /// Reads and checks at most `BATCH` segments, in loops without a branch on the lists' types or on faults.
+    fn read(&self, segments: Range<usize>, batch: &mut Batch) -> Result<()> {
+        let (len, Batch { offsets, starts, .. }) = (segments.len(), &mut *batch);
+        let widen = |list: HostInts<'_>, to: &mut [usize]| {
+            each_int!(list, |list| to
+                .iter_mut()
+                .zip(&list[segments.clone()])
+                .for_each(|(to, n)| *to = n.wide() as usize))
+        };
+        widen(self.offsets, offsets);
+        offsets[len] = self.offset(segments.end);
+        // A negative number has become a huge one.
+        let mut is_bad = false;
+        match (self.starts, self.picks) {
+            (Some(list), Some(picks)) => {
+                widen(picks, starts);
+                each_int!(list, |list| for (start, ends) in starts[..len].iter_mut().zip(offsets.windows(2)) {
+                    let pair =
+                        list.get(*start..start.wrapping_add(2)).map_or([-1; 2], |it| [it[0].wide(), it[1].wide()]);
+                    is_bad |= pair[1] < pair[0].saturating_add((ends[1] - ends[0]) as i64);
+                    *start = pair[0] as usize;
+                });
+            }
+            (Some(list), None) => widen(list, starts),
+            _ => starts.fill(0),
         }
+        for (&start, ends) in starts[..len].iter().zip(offsets.windows(2)) {
+            is_bad |= start.saturating_add(ends[1] - ends[0]) > self.rows;
+        }
+        // An empty segment may start beyond the source, so not all of these are faults.
+        for (at, segment) in segments.enumerate().take_while(|_| is_bad) {
+            self.check(segment, offsets[at + 1] - offsets[at])?;
+        }
+        batch.len = len;
+        Ok(())
     }
 
-    /// The first row in the source of a segment of `len` rows, which all lie inside it.
-    #[inline(always)]
-    fn start(&self, segment: usize, len: usize) -> Result<usize> {
+    /// Checks that the `len` rows of a segment lie inside the source.
+    #[cold]
+    fn check(&self, segment: usize, len: usize) -> Result<()> {
         let start = match (self.segments.starts, self.starts, self.picks) {
             (Starts::At(list), Some(starts), _) if starts.get(segment) < 0 => {
                 return Err(Rule::AtLeast.broken(list.name(), segment, starts.get(segment), 0));
@@ -60,7 +96,7 @@ impl Plan<'_> {
         if len > 0 && start as usize + len > self.rows {
             return Err(Rule::Rows.broken(self.name, 0, start.saturating_add(len as i64), self.rows as i64));
         }
-        Ok(start as usize)
+        Ok(())
     }
 
     /// The segment and the byte of the result at which `cost` has been spent.
@@ -86,20 +122,21 @@ impl Plan<'_> {
     ) -> Result<()> {
         let ((first, begin), (last, end)) = (self.locate(share.start, width), self.locate(share.end, width));
         let stop = self.segments.count.min(last + 1);
-        let (mut pieces, mut low) = ([(0, 0, 0); AHEAD], self.offset(first));
-        for segment in first..stop + AHEAD {
-            let piece = &mut pieces[segment % AHEAD];
-            if segment >= first + AHEAD {
-                write(piece.0, piece.1..piece.2, end);
+        let mut batches = [Batch { len: 0, offsets: [0; BATCH + 1], starts: [0; BATCH] }; 2];
+        let [mut current, mut next] = batches.each_mut();
+        for segment in (first..stop + BATCH).step_by(BATCH) {
+            self.read(segment.min(stop)..stop.min(segment + BATCH), next)?;
+            for at in 0..current.len.max(next.len).min(BATCH) {
+                if at < next.len {
+                    prefetch(next.starts[at].wrapping_mul(width), (next.offsets[at + 1] - next.offsets[at]) * width);
+                }
+                if at < current.len {
+                    let (low, high) = (current.offsets[at] * width, current.offsets[at + 1] * width);
+                    let to = low.max(begin);
+                    write(current.starts[at].wrapping_mul(width).wrapping_add(to - low), to..high.min(end), end);
+                }
             }
-            if segment < stop {
-                self.prefetch_start(segment + AHEAD);
-                let high = self.offset(segment + 1);
-                let (to, until) = ((low * width).max(begin), (high * width).min(end));
-                let from = self.start(segment, high - low)?.wrapping_sub(low).wrapping_mul(width).wrapping_add(to);
-                prefetch(from, until - to);
-                (*piece, low) = ((from, to, until), high);
-            }
+            (current, next) = (next, current);
         }
         Ok(())
     }
@@ -121,37 +158,59 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
     };
     let plan = Plan { segments, offsets, starts, picks, name: source.name, rows: source.rows };
     let (width, cost) = (source.width, total * source.width + segments.count * SEGMENT_COST);
-    if source.data.is_null() {
-        let number = if width == 4 { number::<i32> } else { number::<i64> };
-        return op.try_ranges(cost, SHARE, &|share| number(&plan, share, result));
-    }
-    let (values, size, to) = (Shared(source.data.cast_mut()), source.rows * width, Shared(result.data::<u8>()));
-    let prefetch = |from: usize, len: usize| {
-        [0, 64.min(len), SHORT.min(len)]
-            .into_iter()
-            .for_each(|at| fbgemm_simd::prefetch_line(values.at(from).wrapping_add(at)));
+    // Most pieces are shorter than twice the mean.
+    let class = (total * width / segments.count * 2).clamp(32, 128).next_power_of_two();
+    let task = match (source.data.is_null(), width, class) {
+        (true, 4, 32) => number::<i32, 8>,
+        (true, 4, _) => number::<i32, 24>,
+        (true, _, 32) => number::<i64, 4>,
+        (true, ..) => number::<i64, 20>,
+        (.., 32) => copy::<32>,
+        (.., 64) => copy::<64>,
+        _ => copy::<128>,
     };
-    op.try_ranges(cost, SHARE, &|share| {
-        plan.walk(share, width, prefetch, |from, piece, end| {
-            // SAFETY: `start` has checked that a piece with any bytes lies inside the source, and shares are disjoint
-            // parts of the result. Excess bytes stay inside the source and the share, and later pieces overwrite them.
-            unsafe {
-                if piece.len() <= 2 * SHORT && piece.start + 2 * SHORT <= end && from.saturating_add(2 * SHORT) <= size
-                {
-                    to.at(piece.start).copy_from_nonoverlapping(values.at(from), SHORT);
-                    if piece.len() > SHORT {
-                        to.at(piece.start + SHORT).copy_from_nonoverlapping(values.at(from + SHORT), SHORT);
-                    }
-                } else if !piece.is_empty() {
-                    to.at(piece.start).copy_from_nonoverlapping(values.at(from), piece.len());
+    let from = Shared(source.data.cast_mut());
+    op.try_ranges(cost, SHARE, &|share| task(&plan, share, from.at(0), width, result))
+}
+
+/// A piece of up to `SHORT` bytes is written as if it had them all, which saves a branch that is hard to predict.
+fn copy<const SHORT: usize>(
+    plan: &Plan<'_>,
+    share: Range<usize>,
+    values: *const u8,
+    width: usize,
+    result: &Tensor,
+) -> Result<()> {
+    let (size, to) = (plan.rows * width, result.data::<u8>());
+    let prefetch = |from: usize, len: usize| {
+        for at in (0..=SHORT).step_by(SHORT.min(64)) {
+            fbgemm_simd::prefetch_line(values.wrapping_add(from).wrapping_add(at.min(len)));
+        }
+    };
+    plan.walk(share, width, prefetch, |from, piece, end| {
+        // SAFETY: `read` has checked that a piece with any bytes lies inside the source, and shares are disjoint
+        // parts of the result. Excess bytes stay inside the source and the share, and later pieces overwrite them.
+        unsafe {
+            if piece.len() <= 2 * SHORT && piece.start + 2 * SHORT <= end && from.saturating_add(2 * SHORT) <= size {
+                to.add(piece.start).copy_from_nonoverlapping(values.add(from), SHORT);
+                if piece.len() > SHORT {
+                    to.add(piece.start + SHORT).copy_from_nonoverlapping(values.add(from + SHORT), SHORT);
                 }
+            } else if !piece.is_empty() {
+                to.add(piece.start).copy_from_nonoverlapping(values.add(from), piece.len());
             }
-        })
+        }
     })
 }
 
-fn number<T: Int>(plan: &Plan<'_>, share: Range<usize>, result: &Tensor) -> Result<()> {
-    const RUN: usize = 24;
+/// As `copy`, from a source whose rows are their own numbers.
+fn number<T: Int, const SHORT: usize>(
+    plan: &Plan<'_>,
+    share: Range<usize>,
+    _: *const u8,
+    _: usize,
+    result: &Tensor,
+) -> Result<()> {
     let (to, size) = (result.data::<T>(), size_of::<T>());
     plan.walk(
         share,
@@ -162,7 +221,7 @@ fn number<T: Int>(plan: &Plan<'_>, share: Range<usize>, result: &Tensor) -> Resu
             // SAFETY: shares are disjoint parts of the result. Excess numbers stay inside the share, and later pieces
             // overwrite them.
             let write = |i: usize| unsafe { to.add(at + i).write(T::wrapped(first + i as i64)) };
-            if len <= RUN && at + RUN <= end / size { (0..RUN).for_each(write) } else { (0..len).for_each(write) }
+            if len <= SHORT && at + SHORT <= end / size { (0..SHORT).for_each(write) } else { (0..len).for_each(write) }
         },
     )
 }
