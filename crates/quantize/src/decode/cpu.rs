@@ -68,7 +68,15 @@ impl Task for Groups<'_> {
 
     #[inline(always)]
     fn run<V: Vector>(self) {
-        let (Job { layout, codec, .. }, kind, dtype) = (self.job, self.job.codec.kind, self.job.values.dtype());
+        each_kind!(self.job.codec.kind, |KIND| self.decode::<V>(KIND))
+    }
+}
+
+impl Groups<'_> {
+    /// `kind` is a constant.
+    #[inline(always)]
+    fn decode<V: Vector>(self, kind: Kind) {
+        let (layout, codec, dtype) = (self.job.layout, Codec { kind, ..self.job.codec }, self.job.values.dtype());
         let (mut row, mut k) = (self.groups.start / layout.groups, self.groups.start % layout.groups);
         let mut buffer = Vec::new();
         for _ in self.groups {
@@ -81,10 +89,8 @@ impl Task for Groups<'_> {
                 buffer.resize(buffer.len().max(place.count + MAX_LANES), 0.0);
                 &mut buffer[..place.count]
             };
-            each_kind!(kind, |KIND| {
-                let parameters = codec.unpack(little_endian(&self.bytes[place.parameters..][..KIND.parameter_bytes()]));
-                load_codes(KIND, *codec, parameters, &self.bytes[place.codes..], values);
-            });
+            let parameters = codec.unpack(little_endian(&self.bytes[place.parameters..][..kind.parameter_bytes()]));
+            load_codes(kind, codec, parameters, &self.bytes[place.codes..], values);
             if dtype != DType::F32 {
                 for at in (0..place.count).step_by(V::LANES) {
                     // SAFETY: as above, and the buffer has room for a last whole vector.

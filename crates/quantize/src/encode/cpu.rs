@@ -83,7 +83,15 @@ impl Task for Groups<'_> {
 
     #[inline(always)]
     fn run<V: Vector>(self) -> Result<()> {
-        let (Job { layout, codec, .. }, kind) = (self.job, self.job.codec.kind);
+        each_kind!(self.job.codec.kind, |KIND| self.encode::<V>(KIND))
+    }
+}
+
+impl Groups<'_> {
+    /// `kind` is a constant: in narrow rows, branches on it would take as long as the values.
+    #[inline(always)]
+    fn encode<V: Vector>(self, kind: Kind) -> Result<()> {
+        let (layout, codec) = (self.job.layout, Codec { kind, ..self.job.codec });
         let (mut buffer, mut range_buffer) = (Vec::new(), Vec::new());
         let (mut row, mut k) = (self.groups.start / layout.groups, self.groups.start % layout.groups);
         for number in self.groups {
@@ -107,10 +115,8 @@ impl Task for Groups<'_> {
                     .map(|(at, len)| std::slice::from_raw_parts_mut(self.bytes.at(at), len))
             };
             let values = if scaling.is_nan { &[] } else { values };
-            each_kind!(kind, |KIND| {
-                store_codes(KIND, *codec, scaling, values, codes);
-                parameters.copy_from_slice(&scaling.parameters.to_le_bytes()[..KIND.parameter_bytes()]);
-            });
+            store_codes(kind, codec, scaling, values, codes);
+            parameters.copy_from_slice(&scaling.parameters.to_le_bytes()[..kind.parameter_bytes()]);
             (row, k) = if k + 1 == layout.groups { (row + 1, 0) } else { (row, k + 1) };
         }
         Ok(())

@@ -6,6 +6,7 @@ use crate::check::{self, Rule};
 use crate::{HostInts, Int, Operator, each_int};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Result, Tensor};
+use fbgemm_simd::prefetch_line;
 use std::ops::Range;
 
 /// A task's share, in bytes, and what a segment costs beside its bytes.
@@ -53,6 +54,9 @@ impl Plan<'_> {
         match (self.starts, self.picks) {
             (Some(list), Some(picks)) => {
                 widen(picks, starts);
+                for ahead in segments.end..picks.len().min(segments.end + BATCH) {
+                    prefetch_line(each_int!(list, |it| it.as_ptr().wrapping_add(picks.get(ahead) as usize).cast()));
+                }
                 each_int!(list, |list| for (start, ends) in starts[..len].iter_mut().zip(offsets.windows(2)) {
                     let pair =
                         list.get(*start..start.wrapping_add(2)).map_or([-1; 2], |it| [it[0].wide(), it[1].wide()]);
@@ -170,7 +174,9 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
         _ => copy::<128>,
     };
     let from = Shared(source.data.cast_mut());
-    op.try_ranges(cost, SHARE, &|share| task(&plan, share, from.at(0), width, result))
+    // Another thread would first have to fetch the lists from this one's cache.
+    let grain = if cost < 4 * SHARE { cost } else { SHARE };
+    op.try_ranges(cost, grain, &|share| task(&plan, share, from.at(0), width, result))
 }
 
 /// A piece of up to `SHORT` bytes is written as if it had them all, which saves a branch that is hard to predict.
@@ -184,7 +190,7 @@ fn copy<const SHORT: usize>(
     let (size, to) = (plan.rows * width, result.data::<u8>());
     let prefetch = |from: usize, len: usize| {
         for at in (0..=SHORT).step_by(SHORT.min(64)) {
-            fbgemm_simd::prefetch_line(values.wrapping_add(from).wrapping_add(at.min(len)));
+            prefetch_line(values.wrapping_add(from).wrapping_add(at.min(len)));
         }
     };
     plan.walk(share, width, prefetch, |from, piece, end| {
