@@ -115,7 +115,8 @@ impl Shape {
             threads: if resident == 2 { 320 } else { 384 },
             // Each block also costs a kilobyte that is not its own.
             shared: (MAX_SHARED + 1024) / sharers as u32 - 1024,
-            early: true,
+            // Early blocks of a split sum crowd onto the first free multiprocessors, and then take up to half as long again.
+            early: !plan.split,
         }
     }
 }

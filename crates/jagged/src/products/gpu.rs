@@ -40,11 +40,12 @@ struct Params {
     shares: usize,
     jagged_terms: u32,
     dtype: u32,
+    lanes: u32,
     ways: u32,
 }
 
-/// The groups for each segment and head, and the lanes for each sum, if `small.cu` is the faster.
-fn small(product: &Product<'_>, processors: usize) -> Option<(usize, usize)> {
+/// The groups for each segment and head, the lanes of each, and those for each sum, if `small.cu` is the faster.
+fn small(product: &Product<'_>, processors: usize) -> Option<[usize; 3]> {
     let &Product { rows, columns, terms, .. } = product;
     if rows.max(columns).max(terms) > 1 << 20 {
         return None;
@@ -53,14 +54,15 @@ fn small(product: &Product<'_>, processors: usize) -> Option<(usize, usize)> {
     let (mean, each) = (product.offsets.rows.div_ceil(segments), columns.div_ceil(4));
     let (usual_rows, usual_terms) =
         if product.jagged_terms { (rows, terms.min(mean)) } else { (rows.min(mean), terms) };
-    let ways = (LANES / (usual_rows * each).next_power_of_two()).clamp(1, usual_terms.next_power_of_two());
-    let passes = |rows: usize| (rows * each * ways).div_ceil(LANES);
+    let span = (usual_rows * each).next_power_of_two().min(LANES);
+    let ways = (usual_terms / 4).next_power_of_two().min(LANES / span);
+    let passes = |rows: usize| (rows * each).div_ceil(span);
     let shares = passes(usual_rows).min(128 * processors / (segments * product.heads)).max(1);
     let tiles = [usual_rows, columns, usual_terms].map(|extent| extent.div_ceil(SIDE).max(1));
     // A pass costs about four steps beside its terms.
     let steps = |passes: usize, terms: usize| passes * (4 + terms.div_ceil(ways));
     let is_faster = steps(passes(usual_rows), usual_terms) <= STEPS_OF_A_TILE * tiles.iter().product::<usize>();
-    (is_faster && steps(passes(rows).div_ceil(shares), terms) <= MOST_STEPS).then_some((shares, ways))
+    (is_faster && steps(passes(rows).div_ceil(shares), terms) <= MOST_STEPS).then_some([shares, span * ways, ways])
 }
 
 /// The blocks that take turns at a segment's bands, where `teams` such sets of blocks are launched.
@@ -88,14 +90,15 @@ pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
     });
     Queue::run(op, |queue| {
         let (matrices, processors) = (product.offsets.segments() * product.heads, queue.info().processors);
-        let (kernel, shares, ways, grid) = if let Some((shares, ways)) = small(product, processors) {
-            let grid = Grid::covering(matrices * shares, THREADS as usize / LANES, THREADS);
-            (SMALL_PRODUCTS.with(&[product.dtype as u32]), shares, ways, grid)
+        let (kernel, [shares, lanes, ways], grid) = if let Some(teams @ [shares, lanes, _]) = small(product, processors)
+        {
+            let grid = Grid::covering(matrices * shares, THREADS as usize / lanes, THREADS);
+            (SMALL_PRODUCTS.with(&[product.dtype as u32]), teams, grid)
         } else {
             let teams = matrices * product.columns.div_ceil(SIDE);
             let (shares, across) = (shares(product, teams, processors), operands.each_ref().map(|it| it.across));
             let kernel = PRODUCTS.with(&[product.dtype as u32, across[0], across[1]]);
-            (kernel, shares, 1, Grid::covering(teams * shares, 1, THREADS))
+            (kernel, [shares, 0, 0], Grid::covering(teams * shares, 1, THREADS))
         };
         let params = Params {
             operands,
@@ -108,6 +111,7 @@ pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
             shares,
             jagged_terms: product.jagged_terms.into(),
             dtype: product.dtype as u32,
+            lanes: lanes as u32,
             ways: ways as u32,
         };
         // SAFETY: the operands have room for the product's extents, and the kernel stays inside those and inside

@@ -19,7 +19,7 @@ struct Product {
     Checks checks;
     // Of `rows` and `terms`, the jagged one is the most that count.
     u64 rows, columns, terms;
-    // `shares` blocks or groups take turns at a segment's result. In `small.cu`, `ways` lanes share a sum.
+    // `shares` blocks or groups take turns at a segment's result. In `small.cu`, `ways` of a group's `lanes` share a sum.
     u64 heads, shares;
-    u32 jagged_terms, type, ways;
+    u32 jagged_terms, type, lanes, ways;
 };

@@ -1,11 +1,11 @@
 // The products that would leave most of a tile of `products.cu` empty: short segments, narrow rows and vectors.
 //
-// A group of 32 lanes takes a segment and head. A lane makes four neighbouring elements of the result straight from
+// A group of up to 32 lanes takes a segment and head. A lane makes four neighbouring elements of the result straight from
 // the cache, and where those are few, several lanes share a sum. The latency of the loads is the limit.
 #include "operands.cuh"
 #include "vectors.cuh"
 
-constexpr u32 THREADS = 128, LANES = 32;
+constexpr u32 THREADS = 128;
 
 DEVICE float element(const u8* at, u32 type) { return load_floats<4>(at, type, false, 1)[0]; }
 
@@ -15,7 +15,7 @@ template <bool WIDE> DEVICE Floats<4> add_terms(const Product& p, u32 type, cons
     u64 across_right = p.right.across ? size : p.right.pitch;
     left += row * (p.left.across ? size : p.left.pitch), right += column * across_right;
     Floats<4> sums = {};
-#pragma unroll 4
+#pragma unroll 8
     for (u32 place = way; place < terms; place += p.ways) {
         float factor = element(left + place * along_left, type);
         Floats<4> others = load_floats<4>(right + place * along_right, type, true, WIDE ? 4 : 0);
@@ -34,9 +34,9 @@ KERNEL(small_product, THREADS, 8, Product) {
     if (p.result.jagged) p.offsets.zero_outside(p.result.data, p.result.pitch, size, THREADS);
 
     Group group = Group::apart(p.ways);
-    u32 span = LANES / p.ways, own = thread_id() % LANES / p.ways, runs = (u32)(p.columns + 3) / 4;
+    u32 groups = THREADS / p.lanes, span = p.lanes / p.ways, own = thread_id() % p.lanes / p.ways, runs = (u32)(p.columns + 3) / 4;
     bool wide = p.right.across && p.right.aligned && p.columns % 4 == 0;
-    for (u64 item = grid_thread(THREADS) / LANES; item < p.offsets.segments * p.heads * p.shares; item += grid_size(THREADS) / LANES) {
+    for (u64 item = (u64)block_id() * groups + thread_id() / p.lanes; item < p.offsets.segments * p.heads * p.shares; item += (u64)block_count() * groups) {
         u64 segment = item, share = take(segment, p.shares), head = take(segment, p.heads);
         Range range = p.offsets[segment];
         u64 rows = p.jagged_terms ? p.rows : lesser(range.length, p.rows), height = p.result.jagged ? range.length : p.rows;
