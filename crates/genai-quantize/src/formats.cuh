@@ -53,9 +53,6 @@ DEVICE void store_float(u8* data, u32 type, u64 at, float value) {
     else ((u16*)data)[at] = (u16)(type == F16 ? to_f16_pair(value, 0) : to_bf16_pair(value, 0));
 }
 
-// Division in 64 bits takes about a hundred instructions.
-DEVICE u64 over(u64 a, u64 b) { return b == 1 ? a : (a | b) >> 32 ? a / b : (u32)a / (u32)b; }
-
 // Where a micro scale lies among those of a matrix with `blocks` of them in a line.
 DEVICE u64 micro_index(u64 line, u64 block, u64 blocks) {
     return (line / 128 * ((blocks + 3) / 4) + block / 4) * 512 + line % 32 * 16 + line % 128 / 32 * 4 + block % 4;

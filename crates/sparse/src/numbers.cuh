@@ -2,9 +2,6 @@
 #pragma once
 #include "units.cuh"
 
-// Division in 64 bits takes about a hundred instructions.
-DEVICE u64 divided(u64 number, u64 divisor) { return (number | divisor) >> 32 ? number / divisor : (u32)number / (u32)divisor; }
-
 // Each kind of sum has its type, its elements' loads and stores, and its bits, which shuffles and block scans move.
 struct Singles {
     typedef float Sum;

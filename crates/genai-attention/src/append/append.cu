@@ -74,8 +74,8 @@ KERNEL(append_tokens, THREADS, 1, Append) {
     Group group = Group::apart(p.lanes);
     u32 column = 8 * group.rank(), shares = (p.heads + p.share - 1) / p.share, size = size_of(p.type);
     i32 count = (i32)layout.width - (i32)column;
-    for (u64 item = over(grid_thread(THREADS), p.lanes); item < p.places.positions.len * shares; item += block_count() * (THREADS / p.lanes)) {
-        u64 token = over(item, shares);
+    for (u64 item = divided(grid_thread(THREADS), p.lanes); item < p.places.positions.len * shares; item += block_count() * (THREADS / p.lanes)) {
+        u64 token = divided(item, shares);
         Place place = p.places.find(token, p.heads > p.query_heads, layout);
         Turn turns[4] = {};
 #pragma unroll

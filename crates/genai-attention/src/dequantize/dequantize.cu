@@ -42,7 +42,7 @@ template <u32 FORMAT> struct Codes {
 
 // The place in the pool of a sequence's row `own`, where rows count the heads of all positions.
 DEVICE u64 find_row(const Dequantize& p, u32 sequence, u64 own) {
-    u64 page_rows = wide_product(p.layout.page_size, p.layout.heads), number = p.layout.table ? over(own, page_rows) : 0;
+    u64 page_rows = wide_product(p.layout.page_size, p.layout.heads), number = p.layout.table ? divided(own, page_rows) : 0;
     u32 page = p.layout.page(p.checks, sequence, (u32)number);
     return page == NO_PAGE ? NO_ROW : own + (page - number) * page_rows;
 }
@@ -54,7 +54,7 @@ template <u32 FORMAT, bool ALIGNED> DEVICE void convert(const Dequantize& p) {
     u32 header_at = lane * layout.groups / lanes * HEADER, header_bytes = layout.groups * HEADER;
     u32 codes_at = (layout.apart ? 0 : header_bytes) + lane * 4 * Codes<FORMAT>::WORDS;
     for (u64 share = block_id(); share < wide_product(layout.sequences, p.splits); share += block_count()) {
-        u32 sequence = (u32)over(share, p.splits), split = (u32)(share - wide_product(sequence, p.splits));
+        u32 sequence = (u32)divided(share, p.splits), split = (u32)(share - wide_product(sequence, p.splits));
         u64 used = sequence < p.lengths.len ? p.checks.length(p.lengths, sequence, layout.capacity) * layout.heads : 0;
         u64 end = layout.table ? used : wide_product(layout.capacity, layout.heads);
         for (u64 first = split * IN_FLIGHT * across + thread_id() / lanes; first < end; first += IN_FLIGHT * step) {
@@ -69,7 +69,7 @@ template <u32 FORMAT, bool ALIGNED> DEVICE void convert(const Dequantize& p) {
 #pragma unroll
                 for (u32 part = 0; part < 2; ++part) {
                     const u8 *row = p.rows[part] + rows[i] * layout.row_bytes, *header = row + header_at;
-                    if (FORMAT == CACHE_FP8_PER_HEAD) header = p.scales[part] + 4 * (own + (sequence - over(own, layout.heads)) * layout.heads);
+                    if (FORMAT == CACHE_FP8_PER_HEAD) header = p.scales[part] + 4 * (own + (sequence - divided(own, layout.heads)) * layout.heads);
                     else if (layout.apart) header = p.scales[part] + rows[i] * header_bytes + header_at;
                     if (FORMAT != CACHE_BF16) codes[i][part].header = load_word<ALIGNED>(header);
 #pragma unroll

@@ -35,7 +35,7 @@ KERNEL(find_scales, THREADS, 1, PerHead) {
 KERNEL(encode_heads, THREADS, 1, PerHead) {
     u32 columns = p.query_heads + 2 * p.heads, lanes = p.width / 8;
     for (u64 at = grid_thread(THREADS); at < p.places.positions.len * columns * lanes; at += grid_size(THREADS)) {
-        u64 row = over(at, lanes), token = over(row, columns);
+        u64 row = divided(at, lanes), token = divided(row, columns);
         u32 column = (u32)(row - token * columns), element = 8 * (u32)(at - row * lanes);
         Place place = p.places.find(token, p.stores, p.store.layout);
         if (column >= p.query_heads && (!p.stores || !place.is_live || place.has_scales)) continue;

@@ -88,7 +88,7 @@ DEVICE void quantize(const Quantize& p, u64 item, u32 shift, float (&of_eighth)[
     const Layout& to = p.layout;
     const Rows& rows = p.input.rows;
     u32 rule = chosen(RULE, to.rule), pass = QUICK ? WHOLE : to.pass, first = (thread_id() & (p.lanes - 1)) * 8, stride = 8 * p.lanes;
-    u64 row = !QUICK ? over(item, to.stretches) : to.stretches == 1 ? item : (u32)item / (u32)to.stretches;
+    u64 row = !QUICK ? divided(item, to.stretches) : to.stretches == 1 ? item : (u32)item / (u32)to.stretches;
     u32 number = (u32)(item - row * to.stretches), column = number * (u32)to.length;
     u32 length = row < rows.rows ? lesser((u32)to.length, (u32)rows.width - column) : 0;
     u32 rounds = QUICK ? 1 : (length + RUNS * stride - 1) / (8 * RUNS) >> shift;
@@ -114,7 +114,7 @@ DEVICE void quantize(const Quantize& p, u64 item, u32 shift, float (&of_eighth)[
     low = rule == WITH_ZEROS ? -largest_among(p.lanes, -low, of_eighth) : 0;
     if (length == 0) return;
 
-    u64 down = QUICK ? row : over(row, to.block[0]), across = QUICK ? number : over(column, to.block[1]);
+    u64 down = QUICK ? row : divided(row, to.block[0]), across = QUICK ? number : divided(column, to.block[1]);
     u32* most = to.maxima + down * to.across + across;
     if (pass == FIND_MAXIMA) {
         if (first == 0 && high > as_float(*(volatile u32*)most)) atomic_max(most, as_bits(high));

@@ -10,10 +10,10 @@ struct Rescale {
 
 KERNEL(rescale, 256, 4, Rescale) {
     u32 type = chosen(TYPE, p.types[0]);
-    u64 runs = (p.width + 7) / 8, across = over(p.width + p.block[1] - 1, p.block[1]);
+    u64 runs = (p.width + 7) / 8, across = divided(p.width + p.block[1] - 1, p.block[1]);
     for (u64 item = grid_thread(256); item < p.rows * runs; item += grid_size(256)) {
-        u64 row = over(item, runs), column = (item - row * runs) * 8, at = row * p.width + column;
-        u64 block = over(column, p.block[1]), left = (block + 1) * p.block[1] - column, scale_at = over(row, p.block[0]) * across + block;
+        u64 row = divided(item, runs), column = (item - row * runs) * 8, at = row * p.width + column;
+        u64 block = divided(column, p.block[1]), left = (block + 1) * p.block[1] - column, scale_at = divided(row, p.block[0]) * across + block;
         u32 count = (u32)lesser(p.width - column, 8ull);
         bool is_whole = type > BF16 && count == 8 && (u64)(p.codes + at) % 8 == 0;
         u64 bytes = is_whole ? *(const u64*)(p.codes + at) : 0;

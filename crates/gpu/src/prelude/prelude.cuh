@@ -41,6 +41,9 @@ DEVICE u32 lane_id() { return thread_id() % WARP; }
 DEVICE u64 grid_thread(u32 threads) { return (u64)block_id() * threads + thread_id(); }
 DEVICE u64 grid_size(u32 threads) { return (u64)block_count() * threads; }
 
+// Division in 64 bits takes about a hundred instructions.
+DEVICE u64 divided(u64 number, u64 divisor) { return divisor == 1 ? number : (number | divisor) >> 32 ? number / divisor : (u32)number / (u32)divisor; }
+
 DEVICE i64 load_index(const void* list, bool wide, u64 at) {
     return wide ? ((const i64*)list)[at] : ((const i32*)list)[at];
 }

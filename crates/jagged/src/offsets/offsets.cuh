@@ -8,7 +8,7 @@
 
 // Removes the lowest digit of a number in this base, and returns it.
 DEVICE u64 take(u64& number, u64 base) {
-    u64 rest = (number | base) >> 32 ? number / base : (u32)number / (u32)base, digit = number - rest * base;
+    u64 rest = divided(number, base), digit = number - rest * base;
     number = rest;
     return digit;
 }

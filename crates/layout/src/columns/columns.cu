@@ -152,7 +152,7 @@ KERNEL(copy_columns, THREADS, 3, Columns) {
     u32 size = chosen(SIZE, p.size), unit = chosen(UNIT, p.unit);
     u64 items = (p.rows + p.rows_each - 1) / p.rows_each * p.across;
     for (u64 item = grid_thread(THREADS); item - lane_id() < items; item += grid_size(THREADS)) {
-        u64 group = item >> 32 ? item / p.across : (u32)item / p.across;
+        u64 group = divided(item, p.across);
         u32 place = (u32)(item - group * p.across), own = lesser(place, p.units - 1);
         u32 index = last_where(0, p.targets - 1, [&](u32 i) { return matrix(p, p.sources + i).first_unit <= own; });
         const Matrix& target = matrix(p, p.sources + index);

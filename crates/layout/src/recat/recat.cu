@@ -22,7 +22,7 @@ struct Run {
 DEVICE Run run_at(const Recat& p, u64 element) {
     u32 block = last_where(0, (u32)p.widths.len - 1, [&](u32 i) { return p.starts[i] * p.rows <= element; });
     u64 start = clamped<i64>(p.starts[block], 0, p.width - 1), width = clamped<i64>(p.widths[block], 1, p.width - start);
-    u64 inside = element - start * p.rows, row = inside >> 32 ? inside / width : (u32)inside / (u32)width, column = inside - row * width;
+    u64 inside = element - start * p.rows, row = divided(inside, width), column = inside - row * width;
     return {lesser(row, p.rows - 1) * p.width + start + column, width - column};
 }
 

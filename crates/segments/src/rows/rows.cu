@@ -42,9 +42,8 @@ struct Cell {
     u64 row, column;
 };
 
-// Division in 64 bits takes about a hundred instructions.
 DEVICE Cell cell_at(u64 at, u64 width) {
-    u64 row = (at | width) >> 32 ? at / width : (u32)at / (u32)width;
+    u64 row = divided(at, width);
     return {row, at - row * width};
 }
 
