@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from . import genai, operators, tables
+from . import edges, genai, operators, tables
 from .call import Call
 
 __all__ = ["GROUPS", "Call"]
@@ -16,7 +16,10 @@ GROUPS: dict[str, Callable[[str], Iterator[Call]]] = {
     "jagged": operators.jagged,
     "sparse": operators.sparse,
     "quantize": operators.quantize,
+    "edges": edges.edges,
     "gemm": genai.gemm,
+    "formats": genai.other_products,
     "attention": genai.attention,
+    "kv": genai.kv_cache,
     "moe": genai.moe,
 }

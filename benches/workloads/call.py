@@ -15,9 +15,9 @@ class Call(NamedTuple):
     result: object = None
 
 
-def operator(name: str, *arguments: object, label: str = "") -> Call:
+def operator(name: str, *arguments: object, label: str = "", **keywords: object) -> Call:
     function = getattr(torch.ops.fbgemm, name)
-    return Call(f"{name}-{label}" if label else name, lambda _: function(*arguments))
+    return Call(f"{name}-{label}" if label else name, lambda _: function(*arguments, **keywords))
 
 
 def offsets_of(lengths: Tensor) -> Tensor:

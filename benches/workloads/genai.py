@@ -1,6 +1,7 @@
 """The GenAI operators, which need a GPU and FBGEMM's distribution `fbgemm-gpu-genai`."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -61,6 +62,35 @@ def in_torch(*tensors: Tensor) -> Call:
     query, keys, values = (tensor.transpose(1, 2) for tensor in tensors)
     attend = torch.nn.functional.scaled_dot_product_attention
     return Call(f"torch-b{len(query)}", lambda _: attend(query, keys, values, enable_gqa=True))
+
+
+def kv_cache(device: str) -> Iterator[Call]:
+    """64 sequences of 2048 positions, with 32 query heads and 8 key heads of 128 elements."""
+    normal, numbers = start(device), torch.arange(16384, dtype=torch.int32, device=device)
+    for logical, name in enumerate(["bf16", "fp8", "int4"]):
+        cache = [stored(normal(torch.bfloat16, 64, 2048, 8, 128), logical) for _ in ("keys", "values")]
+        if logical > 0:
+            yield operator(f"dequantize_{name}_cache", *cache, torch.full_like(numbers[:64], 2048))
+        for kind, places in [("decoding", [numbers[:64]]), ("varseq_prefill", [numbers // 2048, numbers % 2048])]:
+            heads = [normal(torch.bfloat16, len(places[0]), count, 128) for count in (32, 8, 8)]
+            yield operator(
+                f"rope_qkv_{kind}", *heads, *cache, *places, 1e4, label=name, cache_logical_dtype_int=logical
+            )
+
+
+def other_products(device: str) -> Iterator[Call]:
+    """The other formats, at 8192 features and a depth of 8192."""
+    normal, fp8, bf16, fp32 = start(device), torch.float8_e4m3fn, torch.bfloat16, torch.float32
+    codes = partial(torch.randint, -128, 128, dtype=torch.int8, device=device)
+    w, packed, groups = normal(fp8, 8192, 8192), codes((8192, 4096)), [normal(bf16, 64, 8192) / 16 for _ in range(2)]
+    tables = torch.ops.fbgemm.preshuffle_i4(packed, normal(fp8, 64, 8192))
+    for m in (16, 2048):
+        x, of_rows, product = normal(fp8, m, 8192), normal(fp32, m), partial(operator, label=f"m{m}")
+        yield product("f8f8bf16_blockwise", x, w, normal(fp32, -(-m // 128), 64), normal(fp32, 64, 64))
+        yield product("f8f8bf16_tensorwise", x, w, 0.5)
+        yield product("i8i8bf16", codes((m, 8192)), codes((8192, 8192)), 0.5)
+        yield product("bf16i4bf16_shuffled", normal(bf16, m, 8192), packed, *groups)
+        yield product("f8i4bf16_shuffled", x, tables[0], of_rows, normal(fp32, 8192), tables[1])
 
 
 def moe(device: str) -> Iterator[Call]:
