@@ -4,36 +4,34 @@
 set -uo pipefail
 cd "$(dirname "$0")" || exit
 export FBGEMM_RS_REQUIRE=cuda,cuda-general
-jobs=$(nproc)
 failed=0
 
-# Prints a program and a test's name for each GPU test that does not match the pattern.
-list() {
-    for program in ./test-*; do
-        "$program" --list --format terse cuda | sed -n "s|^\(cuda\(-general\)\?::.*\): test$|$program \1|p"
-    done | grep -Ev "$1"
-}
-
-# Runs the listed tests, each in a process of its own behind the given words, and counts the outcomes.
+# each WORDS FLAG...: runs the GPU tests of every program behind those words, and prints each outcome as it comes.
+# A GPU switches slowly among processes, so there are few of them, with threads. The ranks of one collective wait
+# for each other, and another test's kernels must not come between.
 each() {
     # shellcheck disable=SC2016
-    xargs -P "$jobs" -L 1 bash -c 'log=$($0 "$1" --exact "$2" 2>&1) && echo passed || { echo "FAILED $1 $2"; tail -n 25 <<<"$log"; }' "$*" |
-        awk '$0 == "passed" { passed++; next } /^FAILED / { failed++ } { print }
-             END { printf "%d passed, %d failed\n", passed, failed; exit failed || !passed }' || failed=1
+    printf '%s\n' ./test-* | xargs -P 4 -I PROGRAM bash -c '
+        [[ $0 == *genai_comm ]] && threads=1 || threads=4
+        if log=$($1 "$0" cuda --test-threads $threads "${@:2}" 2>&1); then
+            echo "$0:" $(grep "^test result\| SUMMARY: " <<<"$log")
+        else
+            echo "FAILED $0" && grep -v "[.] ok$" <<<"$log" | tail -n 40 && false
+        fi' PROGRAM "$@" || failed=1
 }
 
 ./fbgemm doctor
 for part in ${@:-tests sanitize python bench}; do
     echo "== $part"
     case $part in
-    tests) list '^$' | each env ;;
+    tests) each env ;;
     sanitize)
         # These ask for more memory than there is, which the sanitizer counts as an error, start other programs or run NCCL.
-        left_out='impossible_sizes|bad_handles|nccl_|test-cli'
-        list "$left_out" | FBGEMM_RS_FULL='' each compute-sanitizer --error-exitcode 1 --tool memcheck
+        left_out=(--skip={impossible_sizes,bad_handles,nccl_,bench_runs,learns_the})
+        FBGEMM_RS_FULL='' each 'compute-sanitizer --error-exitcode 1 --tool memcheck' "${left_out[@]}"
         # Under racecheck a large batch takes minutes, and runs the same code as a small one.
-        list "$left_out|millions|large_batches|large_sums|do_not_vary|fills_the_gpu" |
-            FBGEMM_RS_FULL='' each compute-sanitizer --error-exitcode 1 --tool racecheck
+        left_out+=(--skip={millions,large_,do_not_vary,fills_the_gpu})
+        FBGEMM_RS_FULL='' each 'compute-sanitizer --error-exitcode 1 --tool racecheck' "${left_out[@]}"
         site=$(mktemp -d)
         python3 -m zipfile -e python/*.whl "$site" &&
             PYTHONPATH=$site:python/tests PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \

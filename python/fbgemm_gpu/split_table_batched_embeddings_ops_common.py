@@ -98,6 +98,7 @@ class BackendType(enum.IntEnum):
     SSD = 0
     DRAM = 1
     PS = 2
+    DRAM_SSD = 3
 
 
 class EvictionPolicy(NamedTuple):
@@ -157,6 +158,9 @@ class KVZCHParams(NamedTuple):
     load_ckpt_without_opt: bool = False
     optimizer_type_for_st: str | None = None
     optimizer_state_dtypes_for_st: frozenset[tuple[str, int]] | None = None
+    #: Later releases of TorchRec pass these two. A stored module takes only their defaults.
+    enrichment_policy: object = None
+    feature_score_collection_enabled: bool = False
 
     def validate(self) -> None:
         if len(self.bucket_offsets) != len(self.bucket_sizes) or min(self.bucket_sizes, default=1) < 1:
@@ -177,6 +181,7 @@ class KVZCHTBEConfig(NamedTuple):
     load_ckpt_without_opt: bool = False
     optimizer_type_for_st: str | None = None
     optimizer_state_dtypes_for_st: frozenset[tuple[str, int]] | None = None
+    enrichment_policy: object = None
 
 
 class RecordCacheMetrics(NamedTuple):

@@ -145,6 +145,10 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
             )
         if kv_zch_params:
             kv_zch_params.validate()
+            require_defaults(
+                enrichment_policy=(kv_zch_params.enrichment_policy, None),
+                feature_score_collection_enabled=(kv_zch_params.feature_score_collection_enabled, False),
+            )
         shapes = [(0 if kv_zch_params else rows, dim) for rows, dim in embedding_specs]
         plan = Plan(shapes, feature_table_map, weights_precision, output_dtype, pooling_mode, bounds_check_mode)
         decay = decay_settings(
