@@ -12,6 +12,7 @@ failed=0
 each() {
     # shellcheck disable=SC2016
     printf '%s\n' ./test-* | xargs -P 4 -I PROGRAM bash -c '
+        [[ $("$0" --list cuda "${@:2}") ]] || exit 0
         [[ $0 == *genai_comm ]] && threads=1 || threads=4
         if log=$($1 "$0" cuda --test-threads $threads "${@:2}" 2>&1); then
             echo "$0:" $(grep "^test result\| SUMMARY: " <<<"$log")
