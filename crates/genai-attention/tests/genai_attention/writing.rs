@@ -2,7 +2,9 @@
 
 use fbgemm_core::{Context, DType, ErrorKind, Result, Tensor, View, bf16, f16};
 use fbgemm_genai_attention::{Append, CacheFormat, KvCache, KvCacheMut, Places, QuantizePerHead, Rotation, dequantize};
-use fbgemm_testkit::{Suite, assert_close, assert_error, combinations, floats, integers, rounded, to_f64, unit};
+use fbgemm_testkit::{
+    Suite, assert_close, assert_error, combinations, floats, integers, rounded, spread, to_f64, unit,
+};
 use std::f64::consts::TAU;
 
 const FORMATS: [CacheFormat; 6] = {
@@ -16,6 +18,7 @@ const PAGES: [i64; 9] = [4, 0, 7, 8, 2, 1, 3, 6, 5];
 const HEAD_SCALE: f32 = 1.0 / 32.0;
 
 pub fn add(suite: &mut Suite) {
+    suite.on_devices("dequantizing_takes_any_address", dequantize_at_any_address);
     suite.on_devices("appended_tokens_match_the_reference", appended_tokens);
     suite.on_hardware("a_long_prefill_matches_the_reference", long_prefill);
     suite.on_devices("scales_per_head", scales_per_head);
@@ -373,6 +376,35 @@ fn places_outside(context: &Context) {
     assert_error(read(&[0, -1]), ErrorKind::OutOfBounds, &["`kv_seqlen[1]` must be at least 0"]);
     assert_error(read(&[0, 3]), ErrorKind::OutOfBounds, &["`block_tables[4]`"]);
     assert_error(read(&[0; 4]), ErrorKind::InvalidArgument, &["`kv_seqlen`", "3 sequences"]);
+}
+
+/// A cache that starts off a word's border, with fewer lengths than sequences, gives what an aligned one does.
+fn dequantize_at_any_address(context: &Context) {
+    let tokens = [[0, 0, 0], [1, 0, 1], [4, 1, 0], [9, 2, 0]];
+    for format in FORMATS {
+        let mut cache = Cache::new(context, format, [CAPACITY, 3, 192], false, false);
+        check_append(context, &mut cache, &tokens, DType::BF16, 0, false);
+        let (shape, len) = (cache.rows[0].shape().to_vec(), cache.rows[0].view().len());
+        let longer = cache.rows.each_ref().map(|rows| {
+            let mut longer = context.zeros(rows.dtype(), &[1 + len]).unwrap();
+            context.copy_into(rows, longer.view_mut().slice(1, len).unwrap().reshape(&shape).unwrap()).unwrap();
+            longer
+        });
+        let [keys, values] = longer.each_ref().map(|longer| spread(longer, 1, 1).reshape(&shape).unwrap());
+        let lengths = integers(context, DType::I32, &[2, 1]);
+        let expected = dequantize(context, &cache.borrow().view(), &lengths).unwrap();
+        let mut moved = KvCache::new(keys, values, format);
+        if let Some([keys, values]) = &cache.scales {
+            moved = moved.with_scales(keys, values);
+        }
+        let found = dequantize(context, &moved, &lengths).unwrap();
+        for (found, expected) in [(found.keys, expected.keys), (found.values, expected.values)] {
+            let found = to_f64(context, &found);
+            assert_eq!(found, to_f64(context, &expected), "{format:?}");
+            let (used, unused) = found.split_at(found.len() / SEQUENCES * 2);
+            assert!(used.iter().any(|&value| value != 0.0) && unused.iter().all(|&value| value == 0.0), "{format:?}");
+        }
+    }
 }
 
 fn bad_settings() {
