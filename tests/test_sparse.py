@@ -1,5 +1,7 @@
 """What the table of calls in `cases/sparse.py` cannot say: bad input, huge input, tracing, and the Python module."""
 
+import weakref
+
 import fbgemm_gpu  # noqa: F401
 import pytest
 import torch
@@ -58,6 +60,17 @@ def test_a_compiled_permutation_has_the_gradients_of_indexing(device):
     results = permute(order, lengths, *inputs, 7)[1:], [given[[1, 2, 3, 1, 2, 3, 0]] for given in inputs]
     seeds = [torch.randn_like(result) for result in results[1]]
     torch.testing.assert_close(*[(*result, *torch.autograd.grad(result, inputs, seeds)) for result in results])
+
+
+def test_each_tensor_of_a_list_gets_its_own_gradient(device):
+    twice, unused = (torch.ones(3, 2, device=device, requires_grad=True) for _ in range(2))
+    inner, picks = 2 * twice, torch.tensor([1, 0, 1], device=device)
+    chosen = ops.group_index_select_dim0([twice, twice.detach(), unused, inner], [picks] * 4)
+    # The graph keeps no input that its gradient does not need.
+    inner = weakref.ref(inner)
+    assert inner() is None
+    (chosen[0].sum() + chosen[1].sum() + chosen[3].sum()).backward()
+    assert twice.grad[:, 0].tolist() == [3, 6, 0] and not unused.grad.any()
 
 
 def test_lengths_range_out_resizes_its_output(device):
