@@ -45,10 +45,14 @@ fn guarded<T>(folder: &Path, call: impl FnOnce() -> Result<T, redb::Error>) -> R
     }
 }
 
+fn draft_of(folder: &Path, name: &str) -> PathBuf {
+    folder.join(format!("{name}.new"))
+}
+
 /// Makes a file under another name, and gives it its own once it is whole and on the disk.
 fn publish(folder: &Path, name: &str, make: impl FnOnce(File) -> Result<(), redb::Error>) -> Result<()> {
     guarded(folder, || {
-        let draft = folder.join(format!("{name}.new"));
+        let draft = draft_of(folder, name);
         make(File::options().read(true).write(true).create(true).truncate(true).open(&draft)?)?;
         File::open(&draft)?.sync_all()?;
         fs::rename(draft, folder.join(name))?;
@@ -62,6 +66,8 @@ fn describe(folder: &Path, own: Value) -> Result<Value> {
     let text = match fs::read(folder.join(DESCRIPTION)) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound && !folder.join(ROWS).exists() => {
             let text = json!({"kind": KIND, "version": VERSION, "contents": own});
+            // This tells a folder whose making was cut short from one that has lost its rows.
+            guarded(folder, || Ok(File::create(draft_of(folder, ROWS))?))?;
             return publish(folder, DESCRIPTION, |mut file| Ok(writeln!(file, "{text:#}")?)).map(|()| own);
         }
         read => read.map_err(|error| bad(&format_args!("has no readable {DESCRIPTION}: {error}")))?,
@@ -88,6 +94,10 @@ impl Disk {
         })?;
         accept(describe(folder, own)?)?;
         if !folder.join(ROWS).exists() {
+            if !draft_of(folder, ROWS).exists() {
+                let what = format_args!("has no {ROWS}: restore it, or remove {DESCRIPTION} to start anew");
+                return Err(failure(ErrorKind::Format, folder, what));
+            }
             publish(folder, ROWS, |file| Ok(Database::builder().set_cache_size(0).create_file(file).map(drop)?))?;
         }
         let open = guarded(folder, || {

@@ -123,6 +123,11 @@ fn folders() {
     }
     std::fs::write(&description, format!("\u{FEFF}{}", text.replace('\n', "\r\n"))).unwrap();
     growing().open(&context, &folder).unwrap();
+    std::fs::remove_file(&rows).unwrap();
+    assert_error(growing().open(&context, &folder), ErrorKind::Format, &["has no rows.redb"]);
+    // So a folder looks if its first process died early.
+    std::fs::write(folder.path().join("rows.redb.new"), "half").unwrap();
+    assert!(ids(&mut growing().open(&context, &folder).unwrap()).is_empty());
     for damaged in [&bytes[..bytes.len() / 2], &bytes[1..], &[]] {
         std::fs::write(&rows, damaged).unwrap();
         assert_error(growing().open(&context, &folder), ErrorKind::Format, &["is damaged"]);
