@@ -33,6 +33,18 @@ impl Communicator {
     ///
     /// # Errors
     /// If the tensors do not fit each other or this rank's GPU, or NCCL fails.
+    ///
+    /// ```
+    /// # mod two { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/genai_comm/two_ranks.rs")); }
+    /// use fbgemm_genai_comm::AllReduce;
+    ///
+    /// # two::on_nccl(|context, communicator| {
+    /// // On each of two ranks:
+    /// let mut values = context.copy(&[[1, 2], [10, 20]][communicator.rank()])?;
+    /// communicator.all_reduce(context, AllReduce::in_place(&mut values))?;
+    /// assert_eq!(context.to_vec::<i32>(&values)?, [11, 22]);
+    /// # Ok(()) });
+    /// ```
     #[doc(alias = "nccl_allreduce")]
     pub fn all_reduce(&mut self, context: &Context, sum: AllReduce<'_>) -> Result<()> {
         self.run(context, "all_reduce", |Self { nccl, raw, .. }, queue| {
@@ -55,6 +67,16 @@ impl Communicator {
     ///
     /// # Errors
     /// As for [`Communicator::all_reduce`].
+    ///
+    /// ```
+    /// # mod two { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/genai_comm/two_ranks.rs")); }
+    /// # two::on_nccl(|context, communicator| {
+    /// // On each of two ranks:
+    /// let (own, mut part) = (context.copy(&[[1, 2], [10, 20]][communicator.rank()])?, context.copy(&[0])?);
+    /// communicator.reduce_scatter(context, &own, &mut part)?;
+    /// assert_eq!(context.to_vec::<i32>(&part)?, [[11], [22]][communicator.rank()]);
+    /// # Ok(()) });
+    /// ```
     #[doc(alias = "nccl_reducescatter")]
     pub fn reduce_scatter<'a>(
         &mut self,
@@ -78,6 +100,16 @@ impl Communicator {
     ///
     /// # Errors
     /// As for [`Communicator::all_reduce`].
+    ///
+    /// ```
+    /// # mod two { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/genai_comm/two_ranks.rs")); }
+    /// # two::on_nccl(|context, communicator| {
+    /// // On each of two ranks:
+    /// let (own, mut all) = (context.copy(&[[1, 2], [10, 20]][communicator.rank()])?, context.copy(&[0; 4])?);
+    /// communicator.all_gather(context, &own, &mut all)?;
+    /// assert_eq!(context.to_vec::<i32>(&all)?, [1, 2, 10, 20]);
+    /// # Ok(()) });
+    /// ```
     #[doc(alias = "nccl_allgather")]
     pub fn all_gather<'a>(
         &mut self,
@@ -100,6 +132,16 @@ impl Communicator {
     ///
     /// # Errors
     /// As for [`Communicator::all_reduce`], or if there is no such rank.
+    ///
+    /// ```
+    /// # mod two { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/genai_comm/two_ranks.rs")); }
+    /// # two::on_nccl(|context, communicator| {
+    /// // On each of two ranks:
+    /// let (own, mut copy) = (context.copy(&[[1, 2], [10, 20]][communicator.rank()])?, context.copy(&[0; 2])?);
+    /// communicator.broadcast(context, &own, 1, &mut copy)?;
+    /// assert_eq!(context.to_vec::<i32>(&copy)?, [10, 20]);
+    /// # Ok(()) });
+    /// ```
     #[doc(alias = "nccl_broadcast")]
     pub fn broadcast<'a>(
         &mut self,

@@ -14,6 +14,16 @@ impl Communicator {
     ///
     /// # Errors
     /// If the tensors do not fit each other or this rank's GPU, the ranks do not divide them, or NCCL fails.
+    ///
+    /// ```
+    /// # mod two { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/genai_comm/two_ranks.rs")); }
+    /// # two::on_nccl(|context, communicator| {
+    /// // On each of two ranks:
+    /// let (own, mut parts) = (context.copy(&[[1, 2], [10, 20]][communicator.rank()])?, context.copy(&[0; 2])?);
+    /// communicator.all_to_all(context, &own, &mut parts)?;
+    /// assert_eq!(context.to_vec::<i32>(&parts)?, [[1, 10], [2, 20]][communicator.rank()]);
+    /// # Ok(()) });
+    /// ```
     #[doc(alias = "nccl_alltoall_single")]
     pub fn all_to_all<'a>(
         &mut self,
@@ -47,6 +57,17 @@ impl Communicator {
     /// # Errors
     /// If a tensor is not on this rank's GPU, a rank does not exist, this rank's transfers to itself do not pair up,
     /// or NCCL fails.
+    ///
+    /// ```
+    /// # mod two { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/genai_comm/two_ranks.rs")); }
+    /// # two::on_nccl(|context, communicator| {
+    /// // On each of two ranks:
+    /// let (rank, other) = (communicator.rank(), 1 - communicator.rank());
+    /// let (own, mut received) = (context.copy(&[[1, 2], [10, 20]][rank])?, context.copy(&[0; 2])?);
+    /// communicator.exchange(context, &[(other, own.view())], &mut [(other, received.view_mut())])?;
+    /// assert_eq!(context.to_vec::<i32>(&received)?, [[10, 20], [1, 2]][rank]);
+    /// # Ok(()) });
+    /// ```
     #[doc(alias = "nccl_alltoall", alias = "nccl_one2many", alias = "nccl_many2one")]
     pub fn exchange(
         &mut self,

@@ -82,6 +82,18 @@ impl PeerGroup {
     ///
     /// # Errors
     /// If the tensors do not fit each other or this rank's GPU, or the group has failed.
+    ///
+    /// ```
+    /// # mod two { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/genai_comm/two_ranks.rs")); }
+    /// use fbgemm_genai_comm::AllReduce;
+    ///
+    /// # two::as_peers(|context, group| {
+    /// // On each of two ranks:
+    /// let mut values = context.copy(&[[1f32, 2.0], [10.0, 20.0]][group.rank()])?;
+    /// group.one_shot_all_reduce(context, AllReduce::in_place(&mut values))?;
+    /// assert_eq!(context.to_vec::<f32>(&values)?, [11.0, 22.0]);
+    /// # Ok(()) });
+    /// ```
     #[doc(alias = "one_shot_car_allreduce")]
     pub fn one_shot_all_reduce(&mut self, context: &Context, sum: AllReduce<'_>) -> Result<()> {
         static SITE: FaultSite = launch::site("one_shot_all_reduce");
@@ -93,6 +105,20 @@ impl PeerGroup {
     ///
     /// # Errors
     /// As for [`PeerGroup::one_shot_all_reduce`].
+    ///
+    /// ```
+    /// # mod two { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/genai_comm/two_ranks.rs")); }
+    /// use fbgemm_core::DType;
+    /// use fbgemm_genai_comm::AllReduce;
+    ///
+    /// # two::as_peers(|context, group| {
+    /// // On each of two ranks:
+    /// let (own, bias) = (context.copy(&[[1f32, 2.0], [10.0, 20.0]][group.rank()])?, context.copy(&[0.5f32; 2])?);
+    /// let mut sums = context.zeros(DType::F32, &[2])?;
+    /// group.two_shot_all_reduce(context, AllReduce::new(&own, &mut sums).with_bias(&bias))?;
+    /// assert_eq!(context.to_vec::<f32>(&sums)?, [11.5, 22.5]);
+    /// # Ok(()) });
+    /// ```
     #[doc(alias = "two_shot_car_allreduce")]
     pub fn two_shot_all_reduce(&mut self, context: &Context, sum: AllReduce<'_>) -> Result<()> {
         static SITE: FaultSite = launch::site("two_shot_all_reduce");
@@ -120,6 +146,17 @@ impl PeerGroup {
     ///
     /// # Errors
     /// As for [`PeerGroup::one_shot_all_reduce`], or if the ranks do not divide the axis.
+    ///
+    /// ```
+    /// # mod two { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/genai_comm/two_ranks.rs")); }
+    /// # two::as_peers(|context, group| {
+    /// // On each of two ranks:
+    /// let own = context.copy(&[[1f32, 2.0], [10.0, 20.0]][group.rank()])?;
+    /// let mut part = context.copy(&[0f32])?;
+    /// group.reduce_scatter(context, &own, 0, &mut part)?;
+    /// assert_eq!(context.to_vec::<f32>(&part)?, [[11.0], [22.0]][group.rank()]);
+    /// # Ok(()) });
+    /// ```
     #[doc(alias = "car_reducescatter")]
     pub fn reduce_scatter<'a>(
         &mut self,

@@ -8,6 +8,8 @@ mod nccl;
 mod processes;
 mod ranks;
 mod sums;
+#[expect(dead_code, reason = "the examples in the documentation use the rest")]
+mod two_ranks;
 
 use fbgemm_gpu::cuda;
 use fbgemm_testkit::Suite;

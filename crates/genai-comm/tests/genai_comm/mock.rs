@@ -2,6 +2,7 @@
 
 use crate::nccl;
 use crate::ranks::Host;
+use crate::two_ranks::build_mock;
 use fbgemm_core::{Context, DType, ErrorKind, Result, Tensor};
 use fbgemm_genai_comm::{AllReduce, Communicator, UniqueId};
 use fbgemm_testkit::{assert_error, floats, integers, to_f64};
@@ -13,13 +14,12 @@ const RANKS: usize = 3;
 /// A process loads one NCCL, so the checks run in another.
 pub fn stands_in() {
     let folder = tempfile::tempdir().unwrap();
-    let (source, library) = (folder.path().join("mock.cpp"), folder.path().join("mock.so"));
+    let library = folder.path().join("mock.so");
     let run = || Command::new(std::env::current_exe().unwrap()).arg(ARGUMENT).env("FBGEMM_RS_NCCL", &library).output();
     let complaint = String::from_utf8(run().unwrap().stderr).unwrap();
     assert!(complaint.contains("mock.so is not a usable NCCL"), "{complaint}");
 
-    std::fs::write(&source, include_str!("mock_nccl.cpp")).unwrap();
-    assert!(Command::new("c++").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status().unwrap().success());
+    build_mock(&library);
     let output = run().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
