@@ -22,6 +22,13 @@ struct Batch {
     starts: [usize; BATCH],
 }
 
+/// What a share has of a segment, in bytes. A range would branch on being empty, as half of all one-hot bags may be.
+struct Piece {
+    from: usize,
+    to: usize,
+    len: usize,
+}
+
 /// `Segments` with their lists on the host.
 struct Plan<'a> {
     segments: &'a Segments<'a>,
@@ -114,15 +121,14 @@ impl Plan<'_> {
         (low, (cost - low * SEGMENT_COST).min(self.offset(low + 1) * width))
     }
 
-    /// Calls `write` with the first byte in the source and the bytes in the result of each piece of a share, and with
-    /// the end of the share.
+    /// Calls `write` for each piece of a share, and with the end of the share.
     #[inline(always)]
     fn walk(
         &self,
         share: Range<usize>,
         width: usize,
         prefetch: impl Fn(usize, usize),
-        write: impl Fn(usize, Range<usize>, usize),
+        write: impl Fn(Piece, usize),
     ) -> Result<()> {
         let ((first, begin), (last, end)) = (self.locate(share.start, width), self.locate(share.end, width));
         let stop = self.segments.count.min(last + 1);
@@ -137,7 +143,9 @@ impl Plan<'_> {
                 if at < current.len {
                     let (low, high) = (current.offsets[at] * width, current.offsets[at + 1] * width);
                     let to = low.max(begin);
-                    write(current.starts[at].wrapping_mul(width).wrapping_add(to - low), to..high.min(end), end);
+                    let from = current.starts[at].wrapping_mul(width).wrapping_add(to - low);
+                    // Offsets rise, and the share begins and ends inside its first and last segment.
+                    write(Piece { from, to, len: high.min(end) - to }, end);
                 }
             }
             (current, next) = (next, current);
@@ -187,23 +195,23 @@ fn copy<const SHORT: usize>(
     width: usize,
     result: &Tensor,
 ) -> Result<()> {
-    let (size, to) = (plan.rows * width, result.data::<u8>());
+    let (size, result) = (plan.rows * width, result.data::<u8>());
     let prefetch = |from: usize, len: usize| {
         for at in (0..=SHORT).step_by(SHORT.min(64)) {
             prefetch_line(values.wrapping_add(from).wrapping_add(at.min(len)));
         }
     };
-    plan.walk(share, width, prefetch, |from, piece, end| {
+    plan.walk(share, width, prefetch, |Piece { from, to, len }, end| {
         // SAFETY: `read` has checked that a piece with any bytes lies inside the source, and shares are disjoint
         // parts of the result. Excess bytes stay inside the source and the share, and later pieces overwrite them.
         unsafe {
-            if piece.len() <= 2 * SHORT && piece.start + 2 * SHORT <= end && from.saturating_add(2 * SHORT) <= size {
-                to.add(piece.start).copy_from_nonoverlapping(values.add(from), SHORT);
-                if piece.len() > SHORT {
-                    to.add(piece.start + SHORT).copy_from_nonoverlapping(values.add(from + SHORT), SHORT);
+            if len <= 2 * SHORT && to + 2 * SHORT <= end && from.saturating_add(2 * SHORT) <= size {
+                result.add(to).copy_from_nonoverlapping(values.add(from), SHORT);
+                if len > SHORT {
+                    result.add(to + SHORT).copy_from_nonoverlapping(values.add(from + SHORT), SHORT);
                 }
-            } else if !piece.is_empty() {
-                to.add(piece.start).copy_from_nonoverlapping(values.add(from), piece.len());
+            } else if len > 0 {
+                result.add(to).copy_from_nonoverlapping(values.add(from), len);
             }
         }
     })
@@ -222,8 +230,8 @@ fn number<T: Int, const SHORT: usize>(
         share,
         size,
         |_, _| {},
-        |from, piece, end| {
-            let (first, at, len) = ((from / size) as i64, piece.start / size, piece.len() / size);
+        |piece, end| {
+            let (first, at, len) = ((piece.from / size) as i64, piece.to / size, piece.len / size);
             // SAFETY: shares are disjoint parts of the result. Excess numbers stay inside the share, and later pieces
             // overwrite them.
             let write = |i: usize| unsafe { to.add(at + i).write(T::wrapped(first + i as i64)) };
