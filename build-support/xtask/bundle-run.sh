@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs this bundle on a host with an NVIDIA GPU: run [tests] [sanitize] [python] [bench]. The default is all four.
-# `sanitize` needs compute-sanitizer and torch, and `python` needs torch and pytest. FBGEMM_RS_FULL=1 takes every variant.
+# Runs this bundle on a host with an NVIDIA GPU: run [tests] [memcheck] [racecheck] [python] [bench]. The default is all.
+# The two checks need compute-sanitizer, `memcheck` and `python` torch, and `python` pytest. FBGEMM_RS_FULL=1 takes
+# every variant.
 set -uo pipefail
 cd "$(dirname "$0")" || exit
 export FBGEMM_RS_REQUIRE=cuda,cuda-general
@@ -21,23 +22,38 @@ each() {
         fi' PROGRAM "$@" || failed=1
 }
 
+# These ask for more memory than there is, which the sanitizer counts as an error, start other programs or run NCCL.
+left_out=(--skip={impossible_sizes,bad_handles,nccl_,bench_runs,learns_the})
+
+# Racecheck stalls if several threads launch kernels. So each test has its own process, and the collectives and
+# `readers_never` are left out. So are large batches, which take minutes and run the same code as small ones, and
+# `random_offsets`, whose overlapping segments may write one entry of a tile.
+racecheck() {
+    local program skip=(--skip={readers_never,millions,large_,do_not_vary,fills_the_gpu,random_offsets_stay})
+    # shellcheck disable=SC2016
+    for program in ./test-*; do
+        [[ $program == *genai_comm ]] || "$program" --list cuda "${left_out[@]}" "${skip[@]}" | sed -n "s|\(.*\): test$|$program \1|p"
+    done | xargs -r -P 8 -L 1 bash -c '
+        if log=$(compute-sanitizer --error-exitcode 1 --tool racecheck "$0" --exact "$1" 2>&1); then
+            echo "$0 $1:" $(grep " SUMMARY: " <<<"$log")
+        else
+            echo "FAILED $0 $1" && tail -n 40 <<<"$log" && false
+        fi' || failed=1
+}
+
 ./fbgemm doctor
-for part in ${@:-tests sanitize python bench}; do
+for part in ${@:-tests memcheck racecheck python bench}; do
     echo "== $part"
     case $part in
     tests) each env ;;
-    sanitize)
-        # These ask for more memory than there is, which the sanitizer counts as an error, start other programs or run NCCL.
-        left_out=(--skip={impossible_sizes,bad_handles,nccl_,bench_runs,learns_the})
+    memcheck)
         FBGEMM_RS_FULL='' each 'compute-sanitizer --error-exitcode 1 --tool memcheck' "${left_out[@]}"
-        # Under racecheck a large batch takes minutes, and runs the same code as a small one.
-        left_out+=(--skip={millions,large_,do_not_vary,fills_the_gpu})
-        FBGEMM_RS_FULL='' each 'compute-sanitizer --error-exitcode 1 --tool racecheck' "${left_out[@]}"
         site=$(mktemp -d)
         python3 -m zipfile -e python/*.whl "$site" &&
             PYTHONPATH=$site:python/tests PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
                 --report-api-errors no python3 -m abuse cuda --kinds data sizes --workers 1 || failed=1
         ;;
+    racecheck) FBGEMM_RS_FULL='' racecheck ;;
     python)
         site=$(mktemp -d)
         python3 -m zipfile -e python/*.whl "$site" && (cd python && PYTHONPATH=$site python3 -m pytest -ra) || failed=1

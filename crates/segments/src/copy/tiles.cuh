@@ -7,6 +7,7 @@
 // covers. A unit finds its segment at the next mark, with two loads and no loop.
 //
 // Bad offsets are reported. Whatever they are, tiles cover every unit and no other, and give segments that exist.
+// Segments that overlap race for an entry of `slots`, where either one's will do.
 #pragma once
 #include "checks.cuh"
 
