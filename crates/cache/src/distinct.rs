@@ -3,6 +3,7 @@
 //! Copies of those rows, in the order of their ids, make small tables on which the usual kernels run. Lookups sort the
 //! same way in those as in the whole tables, so every sum has the same order and the same bits.
 
+use fbgemm_core::internal::lists;
 use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, Device, Result, Tensor, View};
 use fbgemm_tbe_common::internal::batch::{Checked, HostBatch};
@@ -32,7 +33,7 @@ impl Distinct {
         let (lookups, tables) =
             (plan.tables().iter().map(|_| Mutex::default()).collect::<Vec<_>>(), plan.feature_tables());
         batch.for_each_span(&host, &|span| {
-            let mut found = Vec::with_capacity(span.lookups.len());
+            let mut found = lists::with_capacity(span.lookups.len())?;
             if any_id {
                 batch.indices.for_each(span.lookups.clone(), |at, id| found.push((id, at as u32)));
             } else {
@@ -40,20 +41,25 @@ impl Distinct {
                     found.extend(row.map(|row| (row as i64, at as u32)))
                 });
             }
-            lock::<Vec<(i64, u32)>>(&lookups[tables[span.feature_index]]).append(&mut found);
-        });
+            let mut of_table = lock::<Vec<(i64, u32)>>(&lookups[tables[span.feature_index]]);
+            lists::reserve(&mut of_table, found.len()).map(|()| of_table.append(&mut found))
+        })?;
         batch.repairs.finish("tbe_forward", plan.bounds_check(), None)?;
         host.parallel_for(lookups.len(), &|table| lock(&lookups[table]).sort_unstable_by_key(|&(id, _)| id));
 
-        let mut places = vec![-1i32; checked.lookups];
+        let mut places = lists::filled(-1i32, checked.lookups)?;
         let number = |lookups: Mutex<Vec<(i64, u32)>>| {
             let lookups = lookups.into_inner().unwrap_or_else(PoisonError::into_inner);
-            let runs = (0..).zip(lookups.chunk_by(|a, b| a.0 == b.0));
-            let runs = runs.inspect(|(place, run)| run.iter().for_each(|&(_, at)| places[at as usize] = *place));
-            runs.map(|(_, run)| run[0].0).collect()
+            let mut ids = Vec::new();
+            for run in lookups.chunk_by(|a, b| a.0 == b.0) {
+                run.iter().for_each(|&(_, at)| places[at as usize] = ids.len() as i32);
+                lists::reserve(&mut ids, 1)?;
+                ids.push(run[0].0);
+            }
+            Ok(ids)
         };
-        let ids = lookups.into_iter().map(number).collect();
-        let offsets: Vec<_> = (0..=checked.bags).map(|bag| batch.offsets().get(bag) as i32).collect();
+        let ids = lookups.into_iter().map(number).collect::<Result<_>>()?;
+        let offsets = batch.offsets().collect(0..checked.bags + 1, |offset| offset as i32)?;
         Ok(Self { ids, indices: context.copy(&places)?, offsets: context.copy(&offsets)? })
     }
 }

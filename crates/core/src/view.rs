@@ -269,6 +269,17 @@ impl<'a> ViewMut<'a> {
     }
 }
 
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl ViewMut<'_> {
+    /// The positions before `middle` along the first axis, and the rest.
+    pub fn split_at(self, middle: usize) -> Result<(Self, Self)> {
+        let first = self.view.narrow(0, 0, middle)?;
+        let rest = self.view.narrow(0, middle, self.view.shape()[0] - middle)?;
+        Ok((Self::new(first), Self::new(rest)))
+    }
+}
+
 impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
     fn from(slice: &'a mut [T]) -> Self {
         let shape = Shape::flat(slice.len());

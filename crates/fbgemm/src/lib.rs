@@ -119,8 +119,6 @@ pub fn open(device: Device) -> Result<Context> {
 pub mod internal {
     #[cfg(feature = "tbe-inference")]
     pub use fbgemm_tbe_inference::internal::{Described, stored_rows, update_described};
-    #[cfg(feature = "tbe-training")]
-    pub use fbgemm_tbe_training_backward::internal::advance_step;
 
     /// The kernels of every module in this build.
     #[cfg(feature = "gpu")]

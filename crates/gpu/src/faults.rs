@@ -1,7 +1,9 @@
 //! How kernels report bad data without making the host wait. `faults.cuh` is the other side.
 //!
-//! The first thread to meet bad data claims a word in device memory, then writes a record in mapped host memory,
-//! which every later call looks at. Errors and warnings have a record each, so that a warning hides no error.
+//! Calls take the slots of a mailbox in turn. The first thread of a call to meet bad data claims that slot in device
+//! memory, then writes its record in mapped host memory, which every later call looks at. So a call's fault is kept
+//! while the host runs ahead or reports an earlier one. Errors and warnings have a mailbox each, so that no flood of
+//! warnings hides an error.
 
 use crate::driver::outside_capture;
 use crate::{Queue, Runtime, lock};
@@ -9,6 +11,11 @@ use fbgemm_core::internal::backend::{Allocation, Shared};
 use fbgemm_core::{Error, Result};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
+
+/// `FAULT_SLOTS` in `faults.cuh`.
+const SLOTS: usize = 256;
+/// Set in every call's number, since a free slot's claim is zero.
+const CALL_TAG: u32 = 1 << 31;
 
 /// An operator that can meet bad data.
 pub struct FaultSite {
@@ -21,93 +28,135 @@ pub struct FaultSite {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct FaultSink {
-    claim: *mut u32,
-    record: *const Record,
+    claims: *mut u32,
+    mailbox: *const Mailbox,
     site: u32,
+    call: u32,
 }
 
 #[repr(C)]
 struct Record {
     details: [AtomicI64; 4],
-    /// One more than the site's place in `SITES`, written last. Zero while there is nothing to report.
+    call: AtomicU32,
+    /// One more than the site's index in `SITES`, written last. Zero while there is nothing to report.
     site: AtomicU32,
+}
+
+#[repr(C)]
+struct Mailbox {
+    records: [Record; SLOTS],
+    has_mail: AtomicU32,
 }
 
 static SITES: Mutex<Vec<&'static FaultSite>> = Mutex::new(Vec::new());
 
-struct Mailbox {
-    claims: Allocation,
-    records: &'static [Record; 2],
+/// A fault that has been taken from its mailbox.
+struct Fault {
+    call: u32,
+    error: Error,
+}
+
+impl Record {
+    fn take(&self) -> Option<Fault> {
+        let site = self.site.load(Ordering::Acquire);
+        let site = *lock(&SITES).get(site.checked_sub(1)? as usize)?;
+        let details = self.details.each_ref().map(|detail| detail.load(Ordering::Relaxed));
+        let call = self.call.load(Ordering::Relaxed);
+        // Of several threads that have come this far, one reports it.
+        let is_mine = self.site.swap(0, Ordering::AcqRel) != 0;
+        is_mine.then(|| Fault { call, error: (site.describe)(details).deferred(site.operator) })
+    }
+}
+
+impl Mailbox {
+    /// The recorded faults, in the order of their calls.
+    fn take(&self) -> Vec<Fault> {
+        if self.has_mail.load(Ordering::Relaxed) == 0 || self.has_mail.swap(0, Ordering::SeqCst) == 0 {
+            return Vec::new();
+        }
+        let mut faults: Vec<_> = self.records.iter().filter_map(Record::take).collect();
+        faults.sort_by_key(|fault| fault.call);
+        faults
+    }
 }
 
 /// The mailboxes of dropped contexts. Mapped memory is costly to get and to give back, so it is used again.
 #[derive(Default)]
-pub(crate) struct Mailboxes(Vec<Shared<[Record; 2]>>);
+pub(crate) struct Mailboxes(Vec<Shared<[Mailbox; 2]>>);
 
 pub(crate) struct Faults {
     runtime: &'static Runtime,
-    mailbox: Option<Mailbox>,
+    /// A word for each slot of each mailbox. Only `drop` takes it.
+    claims: Option<Allocation>,
+    /// That of warnings, and that of errors.
+    mailboxes: &'static [Mailbox; 2],
+    calls: AtomicU32,
 }
 
 impl Faults {
     pub(crate) fn new(runtime: &'static Runtime) -> Result<Self> {
-        let claims = runtime.upload_now(&[0; 8])?;
+        let claims = runtime.upload_now(&[0; 2 * SLOTS * size_of::<u32>()])?;
         let driver = &*runtime.driver;
-        let records = match lock(&runtime.mailboxes).0.pop() {
-            Some(records) => records.0,
-            None => outside_capture(driver, || driver.allocate_mapped(size_of::<[Record; 2]>()))?.cast(),
+        let mailboxes = match lock(&runtime.mailboxes).0.pop() {
+            Some(mailboxes) => mailboxes.0,
+            None => outside_capture(driver, || driver.allocate_mapped(size_of::<[Mailbox; 2]>()))?.cast(),
         };
         // SAFETY: mapped memory is never freed, nothing else uses this piece, and zeros are valid atomics.
-        let records = unsafe {
-            records.write_bytes(0, 1);
-            &*records
+        let mailboxes = unsafe {
+            mailboxes.write_bytes(0, 1);
+            &*mailboxes
         };
-        Ok(Self { runtime, mailbox: Some(Mailbox { claims, records }) })
+        Ok(Self { runtime, claims: Some(claims), mailboxes, calls: AtomicU32::new(0) })
     }
 
-    fn slot(&self, fatal: bool) -> (*mut u32, &Record) {
-        let mailbox = self.mailbox.as_ref().expect("only `drop` takes the mailbox");
-        (mailbox.claims.data().cast::<u32>().wrapping_add(fatal.into()), &mailbox.records[usize::from(fatal)])
+    fn claims(&self, fatal: bool) -> *mut u32 {
+        let claims = self.claims.as_ref().expect("only `drop` takes the claims");
+        claims.data().cast::<u32>().wrapping_add(usize::from(fatal) * SLOTS)
     }
 
     pub(crate) fn sink(&self, site: &'static FaultSite, fatal: bool) -> FaultSink {
         let mut sites = lock(&SITES);
-        let place = sites.iter().position(|known| std::ptr::eq(*known, site)).unwrap_or_else(|| {
+        let index = sites.iter().position(|known| std::ptr::eq(*known, site)).unwrap_or_else(|| {
             sites.push(site);
             sites.len() - 1
         });
-        let (claim, record) = self.slot(fatal);
-        FaultSink { claim, record, site: place as u32 + 1 }
+        FaultSink {
+            claims: self.claims(fatal),
+            mailbox: &self.mailboxes[usize::from(fatal)],
+            site: index as u32 + 1,
+            call: self.calls.fetch_add(1, Ordering::Relaxed) | CALL_TAG,
+        }
     }
 
-    /// Logs a recorded warning and returns a recorded error, each once. Does not wait.
+    /// Returns the first recorded error, and logs the warnings and the other errors, each once. Does not wait.
     pub(crate) fn report(&self, queue: &Queue<'_>) -> Result<()> {
+        let mut first = None;
         for fatal in [false, true] {
-            let (claim, record) = self.slot(fatal);
-            if record.site.load(Ordering::Relaxed) == 0 {
-                continue;
+            for Fault { call, error } in self.mailboxes[usize::from(fatal)].take() {
+                match (fatal, &first) {
+                    (false, _) => log::warn!("{error}"),
+                    (true, None) => first = Some(error),
+                    (true, Some(_)) => log::error!("{error}"),
+                }
+                // A graph replays with the same number, and must be able to claim the slot again.
+                let claim = self.claims(fatal).wrapping_add(call as usize % SLOTS);
+                // SAFETY: the claim is one of the words of `claims`.
+                if let Err(error) = unsafe { queue.zero(claim.cast(), size_of::<u32>()) } {
+                    first.get_or_insert(error);
+                }
             }
-            let place = record.site.swap(0, Ordering::Acquire).checked_sub(1);
-            let Some(site) = place.and_then(|place| lock(&SITES).get(place as usize).copied()) else { continue };
-            let details = record.details.each_ref().map(|detail| detail.load(Ordering::Relaxed));
-            let error = (site.describe)(details).deferred(site.operator);
-            // SAFETY: the claim is one of the two words of `claims`.
-            unsafe { queue.zero(claim.cast(), size_of::<u32>())? };
-            if fatal {
-                return Err(error);
-            }
-            log::warn!("{error}");
         }
-        Ok(())
+        first.map_or(Ok(()), Err)
     }
 }
 
 impl Drop for Faults {
     fn drop(&mut self) {
-        if let Some(Mailbox { claims, records }) = self.mailbox.take() {
-            // Freeing waits for the device, so no kernel writes the records afterwards.
-            drop(claims);
-            lock(&self.runtime.mailboxes).0.push(Shared(std::ptr::from_ref(records).cast_mut()));
-        }
+        // Freeing waits for the device, so no kernel writes the records afterwards.
+        drop(self.claims.take());
+        let [warnings, errors] = self.mailboxes;
+        warnings.take().iter().for_each(|fault| log::warn!("{}", fault.error));
+        errors.take().iter().for_each(|fault| log::error!("{}", fault.error));
+        lock(&self.runtime.mailboxes).0.push(Shared(std::ptr::from_ref(self.mailboxes).cast_mut()));
     }
 }

@@ -8,7 +8,6 @@ constexpr u32 INT8 = 0, HALF8 = 1, HALF4 = 2, HALF2 = 3, SCALED_FP8 = 4, MX4 = 5
 constexpr float INTEGERS = 12582912.0f;
 
 DEVICE i32 ordered(i32 bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); }
-DEVICE bool is_finite(float value) { return (as_bits(value) & 0x7FFFFFFF) < 0x7F800000; }
 
 struct Scaling {
     float shrink, origin, factor;

@@ -10,6 +10,7 @@ mod kernels;
 mod plan;
 #[allow(missing_docs)]
 mod pool;
+#[allow(missing_docs)]
 mod rows;
 #[allow(missing_docs)]
 mod saved;
@@ -34,7 +35,7 @@ pub mod internal {
     #[cfg(feature = "gpu")]
     pub use crate::kernels::{BOUNDS, CATALOG, ROWS, SAVED, STREAM};
     pub use crate::plan::{Feature, TableLayout};
-    pub use crate::rows::Resolver;
+    pub use crate::rows::{Placement, Plane, Resolver, TableRows};
 
     pub mod batch {
         pub use crate::batch::*;

@@ -2,10 +2,10 @@
 
 use crate::BoundsCheck;
 use bytemuck::{Pod, Zeroable};
+use fbgemm_core::internal::random::mix;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{DType, Error, Result};
 use serde::{Deserialize, Serialize};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 /// Kernels count a row's bytes, and those of a warp's rows, in 32 bits.
@@ -90,6 +90,15 @@ impl PlanBuilder {
     /// Checks the description and lays the tables out.
     pub fn build(self) -> Result<Plan> {
         validate::operator("tbe_plan", || Plan::new(self))
+    }
+
+    /// A hash that no compiler changes, as it would `DefaultHasher`'s.
+    fn fingerprint(&self) -> u64 {
+        let Self { tables, features, table_dtype, output_dtype, pooling, bounds_check } = self;
+        let modes = [*table_dtype as usize, *output_dtype as usize, *pooling as usize, *bounds_check as usize];
+        let shapes = tables.iter().flat_map(|table| [table.rows, table.dim]);
+        let words = modes.into_iter().chain([tables.len()]).chain(shapes).chain(features.iter().flatten().copied());
+        words.fold(1, |hash, word| mix(hash, word as u64))
     }
 }
 
@@ -192,13 +201,11 @@ impl Plan {
             return Err(Error::invalid("features", "one or more, with fewer than 2^31 columns in all", found));
         }
 
-        let mut hasher = DefaultHasher::new();
-        description.hash(&mut hasher);
         Ok(Self {
             output_width: if description.pooling == Pooling::None { first.dim } else { width },
             max_dim: tables.iter().map(|table| table.dim).max().unwrap_or(1),
             quads: tables.iter().all(|table| table.dim.is_multiple_of(4)),
-            fingerprint: hasher.finish(),
+            fingerprint: description.fingerprint(),
             rows: total_rows,
             description,
             tables,
@@ -302,7 +309,7 @@ impl Plan {
         self.quads
     }
 
-    /// Equal for equal descriptions.
+    /// Equal for equal descriptions. It tells plans apart within a release, and is never stored.
     pub fn fingerprint(&self) -> u64 {
         self.fingerprint
     }

@@ -1,4 +1,4 @@
-// The one way that kernels reach a table's rows. `rows.rs` is the host's side.
+// The one way that kernels reach the rows of a table, and those of its optimizer state. `rows.rs` is the host's side.
 #pragma once
 #include "prelude.cuh"
 
@@ -6,9 +6,26 @@ struct Table {
     u64 start, rows, first_row, dim;
 };
 
+struct TableHome {
+    u64 buffer, start;
+};
+
+// `Resolver`. All of it is null for a slot that the optimizer does not have.
 struct Rows {
     u8* tables;
     const u64* addresses;
+    u8* second;  // with `homes`, which says where each table is; lookups never get such rows
+    const TableHome* homes;
+
+    DEVICE bool exists() const { return tables || addresses; }
+
+    // For an update: the row that starts `offset` elements into table `t`, which would start at element `start` of one
+    // buffer. With ADDRESSING at 0, a variant knows that it does.
+    template <u32 ADDRESSING> DEVICE u8* locate(u32 t, u64 start, u64 offset, u32 size, u32 lookup) const {
+        if (ADDRESSING && addresses) return (u8*)addresses[lookup];
+        if (ADDRESSING && homes) return (homes[t].buffer ? second : tables) + (homes[t].start + offset) * size;
+        return tables + (start + offset) * size;
+    }
 
     // The row that lies `byte` bytes into the buffer of all tables, as lookup number `lookup` reaches it.
     // A variant's ADDRESSING constant decides between the two ways when it is compiled.

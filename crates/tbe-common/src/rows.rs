@@ -1,36 +1,116 @@
-//! How kernels reach a table's rows. `rows.cuh` is the GPU's side.
+//! How kernels reach the rows of a table, and those of its optimizer state. `rows.cuh` is the GPU's side.
 
 use crate::Plan;
+use crate::plan::TableLayout;
+use bytemuck::{Pod, Zeroable};
 use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::internal::validate;
-use fbgemm_core::{Context, DType, Result, View, ViewMut};
+use fbgemm_core::{Context, DType, Device, Error, Result, View, ViewMut};
+use std::ptr::{null, null_mut};
 
 /// The rows that a lookup reads: the buffer of all tables, which converts into this.
 #[derive(Clone, Copy, Debug)]
-pub struct Rows<'a> {
-    view: View<'a>,
-    addressed: bool,
-    aligned: bool,
-}
+pub struct Rows<'a>(Form<'a>);
 
 /// The rows that an update writes: the buffer of all tables, which converts into this.
 #[derive(Debug)]
 pub struct RowsMut<'a>(Rows<'a>);
 
+#[derive(Clone, Copy, Debug)]
+enum Form<'a> {
+    Flat(View<'a>),
+    Split { buffers: [View<'a>; 2], placement: &'a Placement },
+    Addressed { addresses: View<'a>, aligned: bool },
+}
+
 impl<'a, T: Into<View<'a>>> From<T> for Rows<'a> {
     fn from(tables: T) -> Self {
-        Self { view: tables.into(), addressed: false, aligned: false }
+        Self(Form::Flat(tables.into()))
     }
 }
 
 impl<'a, T: Into<ViewMut<'a>>> From<T> for RowsMut<'a> {
     fn from(tables: T) -> Self {
-        Self(Rows { view: tables.into().into_view(), addressed: false, aligned: false })
+        Self(tables.into().into_view().into())
+    }
+}
+
+/// What a set of rows holds: the weights, or one slot of the optimizer's state.
+#[derive(Clone, Copy, Debug)]
+pub struct Plane {
+    /// Its name in errors.
+    pub name: &'static str,
+    pub dtype: DType,
+    /// The elements of all tables.
+    pub len: usize,
+}
+
+impl Plane {
+    pub fn weights(plan: &Plan) -> Self {
+        Self { name: "weights", dtype: plan.table_dtype(), len: plan.elements() }
+    }
+}
+
+/// Divides a plan's tables between two buffers. Each has its own tables one after another, in the plan's order.
+#[derive(Debug)]
+pub struct Placement {
+    homes: Vec<TableHome>,
+    elements: [usize; 2],
+    plan: u64,
+    #[cfg(feature = "gpu")]
+    constants: fbgemm_gpu::Constants,
+}
+
+/// A table's buffer, and where it starts there, in elements.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct TableHome {
+    buffer: usize,
+    start: usize,
+}
+
+impl Placement {
+    /// `in_second` says for each table whether the second buffer has it.
+    pub fn new(plan: &Plan, in_second: &[bool]) -> Result<Self> {
+        if in_second.len() != plan.tables().len() {
+            let expected = format_args!("one for each of the {} tables", plan.tables().len());
+            return Err(Error::invalid("locations", expected, in_second.len()));
+        }
+        let mut elements = [0; 2];
+        let mut homes = Vec::new();
+        for (table, &second) in plan.tables().iter().zip(in_second) {
+            let buffer = usize::from(second);
+            homes.push(TableHome { buffer, start: elements[buffer] });
+            elements[buffer] += table.rows * table.dim;
+        }
+        Ok(Self {
+            homes,
+            elements,
+            plan: plan.fingerprint(),
+            #[cfg(feature = "gpu")]
+            constants: Default::default(),
+        })
+    }
+
+    /// The list of homes, where the context's device can read it.
+    #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
+    fn homes(&self, context: &Context) -> Result<*const TableHome> {
+        #[cfg(feature = "gpu")]
+        if context.device() != Device::Cpu {
+            let queue = fbgemm_gpu::Queue::open(context)?;
+            return Ok(self.constants.get(&queue, "homes", || (self.homes.clone(), ()))?.0);
+        }
+        Ok(self.homes.as_ptr())
     }
 }
 
 #[doc(hidden)]
 impl<'a> Rows<'a> {
+    /// Tables in two buffers. A GPU looks such rows up only through a cache.
+    pub fn split(buffers: [View<'a>; 2], placement: &'a Placement) -> Self {
+        Self(Form::Split { buffers, placement })
+    }
+
     /// Rows that live elsewhere, such as in a cache: one `i64` address for each index of the batch.
     ///
     /// # Safety
@@ -38,75 +118,161 @@ impl<'a> Rows<'a> {
     /// the context's device, with any padding that the row has. Those of skipped lookups are not used. If `aligned`,
     /// each must be a multiple of the largest power of two up to 16 that divides the bytes of its row.
     pub unsafe fn addressed(addresses: View<'a>, aligned: bool) -> Self {
-        Self { view: addresses, addressed: true, aligned }
+        Self(Form::Addressed { addresses, aligned })
     }
 
+    /// For a lookup in the plan's weights.
     pub fn resolver(&self, context: &Context, plan: &Plan, lookups: usize) -> Result<Resolver> {
-        self.resolver_of(context, plan.table_dtype(), plan.elements(), lookups)
+        if matches!(self.0, Form::Split { .. }) && context.device() != Device::Cpu {
+            return Err(Error::invalid("weights", "in one buffer on a GPU, or behind a cache", "in two buffers"));
+        }
+        self.resolver_of(context, Some(plan), Plane::weights(plan), lookups)
     }
 
-    /// For a buffer of all tables with this type and length.
-    pub fn resolver_of(&self, context: &Context, dtype: DType, elements: usize, lookups: usize) -> Result<Resolver> {
-        let data = self.view.as_ptr().cast_mut();
-        if self.addressed {
-            validate::storage("addresses", &self.view, DType::I64, lookups, context)?;
-            let tables = std::ptr::without_provenance_mut(usize::from(!self.aligned));
-            return Ok(Resolver { tables, addresses: data.cast() });
+    /// Rows in two buffers need the plan.
+    pub fn resolver_of(&self, context: &Context, plan: Option<&Plan>, plane: Plane, lookups: usize) -> Result<Resolver> {
+        match self.0 {
+            Form::Flat(tables) => {
+                validate::storage(plane.name, &tables, plane.dtype, plane.len, context)?;
+                Ok(Resolver { tables: tables.as_ptr().cast_mut(), ..Resolver::NONE })
+            }
+            Form::Split { buffers, placement } => {
+                if plan.is_none_or(|plan| plan.fingerprint() != placement.plan || plan.elements() != plane.len) {
+                    return Err(Error::invalid(plane.name, "in one buffer", "in two that were laid out for other rows"));
+                }
+                for (buffer, len) in buffers.iter().zip(placement.elements) {
+                    validate::storage(plane.name, buffer, plane.dtype, len, context)?;
+                }
+                let [tables, second] = buffers.map(|buffer| buffer.as_ptr().cast_mut());
+                Ok(Resolver { tables, second, homes: placement.homes(context)?, addresses: null() })
+            }
+            Form::Addressed { addresses, aligned } => {
+                validate::storage("addresses", &addresses, DType::I64, lookups, context)?;
+                let tables = std::ptr::without_provenance_mut(usize::from(!aligned));
+                Ok(Resolver { tables, addresses: addresses.as_ptr().cast(), ..Resolver::NONE })
+            }
         }
-        validate::storage("weights", &self.view, dtype, elements, context)?;
-        Ok(Resolver { tables: data, addresses: std::ptr::null() })
     }
 }
 
 #[doc(hidden)]
 impl<'a> RowsMut<'a> {
+    /// Tables in two buffers.
+    pub fn split(buffers: [ViewMut<'a>; 2], placement: &'a Placement) -> Self {
+        Self(Rows::split(buffers.map(ViewMut::into_view), placement))
+    }
+
     /// One `i64` address for each saved lookup, in sorted order.
     ///
     /// # Safety
     /// As for [`Rows::addressed`]. The rows must also be writable, and different rows must not overlap.
     pub unsafe fn addressed(addresses: View<'a>, aligned: bool) -> Self {
-        Self(Rows { view: addresses, addressed: true, aligned })
+        Self(Rows(Form::Addressed { addresses, aligned }))
     }
 
     /// The result may be written through while `self` is borrowed.
-    pub fn resolver(&mut self, context: &Context, plan: &Plan, lookups: usize) -> Result<Resolver> {
-        self.0.resolver(context, plan, lookups)
+    pub fn resolver(&mut self, context: &Context, plan: &Plan, plane: Plane, lookups: usize) -> Result<Resolver> {
+        self.0.resolver_of(context, Some(plan), plane, lookups)
     }
 }
 
-/// Checked rows. With `addresses`, `tables` only stands for their alignment.
+/// Checked rows: in the buffer `tables`, or divided between that and `second` by `homes`, or at `addresses`. In the
+/// last case `tables` only stands for their alignment.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct Resolver {
     pub tables: *mut u8,
-    pub addresses: *const usize,
+    addresses: *const usize,
+    second: *mut u8,
+    homes: *const TableHome,
 }
 
 // SAFETY: holding addresses is harmless on any thread; using them takes an `unsafe` block.
 unsafe impl Sync for Resolver {}
 
 impl Resolver {
+    /// Stands for a slot that the optimizer does not have.
+    pub const NONE: Self = Self { tables: null_mut(), addresses: null(), second: null_mut(), homes: null() };
+
+    /// Whether this is other than [`Resolver::NONE`].
+    pub fn exists(&self) -> bool {
+        !self.tables.is_null() || self.is_addressed()
+    }
+
     /// Whether rows are reached by their addresses.
     pub fn is_addressed(&self) -> bool {
         !self.addresses.is_null()
     }
 
-    /// Whether every four elements of every row can be moved with one access.
-    pub fn is_aligned(&self, plan: &Plan) -> bool {
-        plan.has_whole_quads() && self.tables.addr().is_multiple_of(ALIGNMENT)
+    /// Whether all rows are in one buffer, in the plan's order.
+    pub fn is_flat(&self) -> bool {
+        self.addresses.is_null() && self.homes.is_null()
     }
 
-    /// The row that lies `byte` bytes into the buffer of all tables, as lookup number `lookup` reaches it.
+    /// Whether every four elements of every row can be moved with one access.
+    pub fn is_aligned(&self, plan: &Plan) -> bool {
+        plan.has_whole_quads() && (self.tables.addr() | self.second.addr()).is_multiple_of(ALIGNMENT)
+    }
+
+    /// One table's rows, which have an element of `size` bytes for each column, or else just one.
+    ///
+    /// # Safety
+    /// The rows must have been checked on the CPU for this plan, of whose tables this must be one.
+    pub unsafe fn table(&self, plan: &Plan, table: &TableLayout, size: usize, per_element: bool) -> TableRows {
+        if !per_element {
+            return self.flat_table(table.first_row * size, size);
+        }
+        let rows = self.flat_table(table.start * size, table.dim * size);
+        if self.homes.is_null() {
+            return rows;
+        }
+        // Tables without rows share their first row with the next, and nothing is read from them.
+        let index = plan.table_layouts().partition_point(|other| other.first_row <= table.first_row) - 1;
+        // SAFETY: the placement has a home for each of the plan's tables.
+        let home = unsafe { self.homes.add(index).read() };
+        TableRows { first: [self.tables, self.second][home.buffer].wrapping_add(home.start * size), ..rows }
+    }
+
+    /// The rows of a table that starts `start` bytes into the buffer of all tables.
+    pub fn flat_table(&self, start: usize, row_bytes: usize) -> TableRows {
+        TableRows { first: self.tables.wrapping_add(start), row_bytes, addresses: self.addresses }
+    }
+}
+
+/// The rows of one table on the CPU.
+#[derive(Clone, Copy)]
+pub struct TableRows {
+    first: *mut u8,
+    row_bytes: usize,
+    addresses: *const usize,
+}
+
+impl TableRows {
+    /// Stands for a slot that the optimizer does not have. All its rows are null.
+    pub const NONE: Self = Self { first: null_mut(), row_bytes: 0, addresses: null() };
+
+    /// Whether rows are reached by their addresses.
+    pub fn is_addressed(&self) -> bool {
+        !self.addresses.is_null()
+    }
+
+    /// Where a row would be if rows are not reached by their addresses.
+    #[inline(always)]
+    pub fn in_buffer(&self, row: usize) -> *mut u8 {
+        self.first.wrapping_add(row.wrapping_mul(self.row_bytes))
+    }
+
+    /// A row, as lookup number `lookup` reaches it.
     ///
     /// # Safety
     /// The rows must be on the CPU, and `lookup` below the count that they were checked for.
     #[inline(always)]
-    pub unsafe fn row(&self, byte: usize, lookup: usize) -> *mut u8 {
+    pub unsafe fn row(&self, row: usize, lookup: usize) -> *mut u8 {
         if self.is_addressed() {
             // SAFETY: the caller's promise.
             return std::ptr::with_exposed_provenance_mut(unsafe { self.addresses.add(lookup).read() });
         }
-        self.tables.wrapping_add(byte)
+        self.in_buffer(row)
     }
 }

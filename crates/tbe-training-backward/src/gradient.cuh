@@ -16,5 +16,5 @@ struct Gradient {
     }
 };
 
-// NaN stays NaN.
-DEVICE float clip(float value, float limit) { return value > limit ? limit : value < -limit ? -limit : value; }
+// What is not finite stays so, for the update to skip.
+DEVICE float clip(float value, float limit) { return is_finite(value) ? clamped(value, -limit, limit) : value; }

@@ -1,10 +1,14 @@
 //! The gradient of the output, as kernels read it.
 
 use fbgemm_core::internal::validate::Dense;
-use fbgemm_core::{Context, Result, View};
+use fbgemm_core::{Context, DType, Result, View};
 
 /// A gradient whose rows are contiguous, though there may be gaps between them, as in a slice of a wider tensor.
-pub(crate) struct Gradient<'a>(Dense<'a>);
+pub(crate) struct Gradient<'a> {
+    values: Dense<'a>,
+    params: GradientParams,
+    dtype: DType,
+}
 
 /// `Gradient` in `gradient.cuh`.
 #[repr(C)]
@@ -23,21 +27,30 @@ unsafe impl Sync for GradientParams {}
 impl<'a> Gradient<'a> {
     /// Copies the view only if it has to, or if `max_gradient` says to clamp it.
     pub(crate) fn new(context: &Context, view: View<'a>, max_gradient: Option<f32>) -> Result<Self> {
-        Ok(Self(match max_gradient {
+        let values = match max_gradient {
             Some(limit) => Dense::Copied(crate::clip::clip(context, view, limit)?),
             None if matches!(view.strides(), [_, 1]) => Dense::Borrowed(view),
             None => Dense::new(context, view)?,
-        }))
-    }
-
-    pub(crate) fn view(&self) -> View<'_> {
-        self.0.view()
-    }
-
-    pub(crate) fn params(&self) -> GradientParams {
-        let view = self.view();
+        };
+        let view = values.view();
         let (width, stride) = if view.is_contiguous() { (0, 0) } else { (view.shape()[1], view.strides()[0]) };
-        GradientParams { data: view.as_ptr(), len: view.len(), width, stride }
+        let params = GradientParams { data: view.as_ptr(), len: view.len(), width, stride };
+        Ok(Self { dtype: view.dtype(), params, values })
+    }
+
+    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+    pub(crate) fn view(&self) -> View<'_> {
+        self.values.view()
+    }
+
+    #[inline(always)]
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    #[inline(always)]
+    pub(crate) fn params(&self) -> GradientParams {
+        self.params
     }
 }
 

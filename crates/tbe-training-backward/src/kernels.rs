@@ -16,7 +16,7 @@ static RULES: Source = source!(
     "rules.cuh",
     [ADAGRAD, source!("rules/", "adam.cuh", [ROW]), source!("rules/", "sgd.cuh", [ROW])]
 );
-static SHARED: Source = source!("update/", "update.cuh", [GRADIENT, RULES, fbgemm_tbe_common::internal::SAVED]);
+static SHARED: Source = source!("update/", "update.cuh", [GRADIENT, RULES, fbgemm_gpu::kernels::FAULTS, fbgemm_tbe_common::internal::SAVED]);
 
 pub static ORDER: Family =
     Family::new(PACK, source!("update/", "order.cu", [fbgemm_tbe_common::internal::SAVED]), &["tbe_tile_keys"]);
@@ -70,7 +70,7 @@ pub static DISTINCT: Family = Family::new(
 pub static SCHEDULE: Family = Family::new(
     PACK,
     source!("schedule/", "schedule.cu", [ADAGRAD, fbgemm_tbe_common::internal::BOUNDS]),
-    &["advance_step", "do_due_work", "decay_weights"],
+    &["advance_step", "do_due_work", "mark_averaged", "decay_weights"],
 );
 
 /// Every kernel of this crate.

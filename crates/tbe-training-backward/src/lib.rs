@@ -1,7 +1,7 @@
 //! The backward pass of table-batched embedding training, with the optimizer fused in.
 //!
 //! Every row that a batch touches gets one update, from the sum of all its gradients; other rows and their state
-//! stay as they are. Results are the same on every run on a device, whatever the number of threads.
+//! stay as they are, as does a row whose sum is not finite. Results are the same on every run on a device, whatever the number of threads.
 //!
 //! ```
 //! use fbgemm_core::{Context, View};
@@ -24,6 +24,8 @@ mod gradient;
 #[cfg(feature = "gpu")]
 mod kernels;
 mod optimizer;
+#[allow(missing_docs)]
+mod progress;
 mod rules;
 mod sample_weights;
 mod schedule;
@@ -46,5 +48,7 @@ pub use fbgemm_core;
 pub mod internal {
     #[cfg(feature = "gpu")]
     pub use crate::kernels::CATALOG;
-    pub use crate::schedule::advance_step;
+    pub use crate::progress::{AVERAGED, Hyper, MARKS_OF_STEP, Progress};
+    pub use crate::schedule::{Upcoming, average_if_due, decayed_weights_before, search_counts_if_due};
+    pub use crate::state::{Extent, Slots};
 }

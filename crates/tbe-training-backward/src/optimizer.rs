@@ -174,7 +174,7 @@ pub struct Optimizer {
     pub moving_average: Option<MovingAverage>,
     /// For Adam: corrects the moments by the row's own number of updates instead of the step number.
     pub rowwise_bias_correction: bool,
-    /// Clamps each element of the output's gradient to plus or minus this.
+    /// Clamps each finite element of the output's gradient to plus or minus this.
     pub max_gradient: Option<f32>,
     /// Whether F16 and BF16 rows are rounded at random, so that small updates survive on average. The default is true.
     pub stochastic_rounding: bool,
@@ -277,7 +277,8 @@ impl Optimizer {
         Ok(())
     }
 
-    /// Whether updates depend on the step number, so that [`advance`](crate::advance) must precede each forward call.
+    /// Whether updates depend on the step number, which callers of [`backward`](crate::backward) count with
+    /// [`advance`](crate::advance).
     pub fn uses_step(&self) -> bool {
         use Algorithm::*;
         let extras = [
@@ -287,5 +288,28 @@ impl Optimizer {
             self.moving_average.is_some(),
         ];
         matches!(self.algorithm, Adam | PartialRowwiseAdam | Lamb | PartialRowwiseLamb) || extras.contains(&true)
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl Optimizer {
+    /// The warning that is due if there is a weight decay which the algorithm's formula leaves out.
+    pub fn unused_weight_decay(&self) -> Option<String> {
+        let advice = match self.algorithm {
+            Algorithm::Sgd | Algorithm::Adagrad => "has none, as in FBGEMM",
+            Algorithm::RowwiseAdagrad if self.weight_decay_mode == WeightDecayMode::None => {
+                "applies it only with a `weight_decay_mode`, as in FBGEMM"
+            }
+            _ => return None,
+        };
+        let Self { weight_decay, algorithm, .. } = self;
+        (*weight_decay != 0.0).then(|| format!("`weight_decay` is {weight_decay} and has no effect: {algorithm:?} {advice}"))
+    }
+
+    /// Whether an update's size depends on the step number through the correction of its moments.
+    pub fn corrects_by_step(&self) -> bool {
+        use Algorithm::*;
+        matches!(self.algorithm, Adam | PartialRowwiseAdam | Lamb | PartialRowwiseLamb) && !self.rowwise_bias_correction
     }
 }

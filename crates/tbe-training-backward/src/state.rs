@@ -1,12 +1,13 @@
 //! The tensors that an optimizer reads and writes.
 
 use crate::Optimizer;
+use crate::progress::{Progress, ProgressPointers};
 use crate::rules::Rule;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, View, ViewMut};
-use fbgemm_tbe_common::internal::Resolver;
+use fbgemm_tbe_common::internal::{Plane, Resolver};
 use fbgemm_tbe_common::{Plan, RowsMut};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 /// One F32 tensor of optimizer state. It starts as zeros, and covers all tables in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,7 +25,19 @@ pub enum Slot {
     MaxCounter,
 }
 
-const SLOTS: usize = 5;
+/// The slots that have values for each row, which are the first.
+pub(crate) const ROW_SLOTS: usize = 4;
+
+/// What a slot has a value for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// Each element of each table.
+    Element,
+    /// Each row of each table.
+    Row,
+    /// All tables together.
+    Whole,
+}
 
 impl Slot {
     /// Every slot.
@@ -39,16 +52,46 @@ impl Slot {
 impl Optimizer {
     /// The elements that a slot must have, if this optimizer uses it: one per element, one per row, or just one.
     pub fn slot_len(&self, slot: Slot, plan: &Plan) -> Option<usize> {
-        let (rule, counts) = (Rule::of(self), self.counter.is_some() || self.cow_clip.is_some());
+        self.extent(slot).map(|extent| match extent {
+            Extent::Element => plan.elements(),
+            Extent::Row => plan.rows(),
+            Extent::Whole => 1,
+        })
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl Optimizer {
+    /// What a slot has values for, if this optimizer uses it.
+    pub fn extent(&self, slot: Slot) -> Option<Extent> {
+        let rule = Rule::of(self);
+        let counts = self.counter.is_some() || self.cow_clip.is_some();
         match slot {
-            Slot::Momentum1 | Slot::Momentum2 if (slot as usize) < rule.element_states() => Some(plan.elements()),
+            Slot::Momentum1 | Slot::Momentum2 if (slot as usize) < rule.element_states() => Some(Extent::Element),
             Slot::Momentum1 | Slot::Momentum2 => {
-                (rule.has_row_state() && slot as usize == rule.element_states()).then(|| plan.rows())
+                (rule.has_row_state() && slot as usize == rule.element_states()).then_some(Extent::Row)
             }
-            Slot::PrevIter => (counts || self.global_decay.is_some()).then(|| plan.rows()),
-            Slot::RowCounter => (counts || self.rowwise_bias_correction).then(|| plan.rows()),
-            Slot::MaxCounter => counts.then_some(1),
+            Slot::PrevIter => (counts || self.global_decay.is_some()).then_some(Extent::Row),
+            Slot::RowCounter => (counts || self.rowwise_bias_correction).then_some(Extent::Row),
+            Slot::MaxCounter => counts.then_some(Extent::Whole),
         }
+    }
+
+    /// The slots that this optimizer uses, in their order.
+    pub fn slots(&self) -> impl Iterator<Item = (Slot, Extent)> {
+        Slot::ALL.iter().filter_map(|&slot| Some((slot, self.extent(slot)?)))
+    }
+}
+
+/// Borrows the slots of an optimizer's state. Kernels reach their rows as they reach the weights'.
+#[derive(Debug, Default)]
+pub struct Slots<'a>([Option<RowsMut<'a>>; ROW_SLOTS + 1]);
+
+impl<'a> Slots<'a> {
+    /// Adds or replaces a slot.
+    pub fn set(&mut self, slot: Slot, values: impl Into<RowsMut<'a>>) {
+        self.0[slot as usize] = Some(values.into());
     }
 }
 
@@ -60,8 +103,9 @@ pub struct State<'a> {
     rows: RowsMut<'a>,
     learning_rate: View<'a>,
     rounding: Option<ViewMut<'a>>,
-    names: Option<View<'a>>,
-    slots: [Option<ViewMut<'a>>; SLOTS],
+    progress: Option<Progress<'a>>,
+    row_ids: Option<View<'a>>,
+    slots: Slots<'a>,
 }
 
 impl<'a> State<'a> {
@@ -71,19 +115,20 @@ impl<'a> State<'a> {
             rows: rows.into(),
             learning_rate: learning_rate.into(),
             rounding: None,
-            names: None,
+            progress: None,
+            row_ids: None,
             slots: Default::default(),
         }
     }
 
     /// Adds a slot. Those that [`Optimizer::slot_len`] names are needed, and others are ignored.
     pub fn with_slot(mut self, slot: Slot, values: impl Into<ViewMut<'a>>) -> Self {
-        self.slots[slot as usize] = Some(values.into());
+        self.slots.set(slot, values.into());
         self
     }
 
-    /// Two I64, which stochastic rounding needs: a seed, and a counter that each update advances. The noise of an
-    /// element depends only on those, its table, its row and its column.
+    /// Two I64, which stochastic rounding needs: a seed, and a counter whose low 32 bits each update advances. The
+    /// noise of an element depends only on those, its table, its row and its column.
     pub fn with_rounding(mut self, seed_and_counter: impl Into<ViewMut<'a>>) -> Self {
         self.rounding = Some(seed_and_counter.into());
         self
@@ -99,54 +144,82 @@ impl<'a> State<'a> {
     ) -> Result<Pointers> {
         optimizer.check()?;
         validate::storage("learning_rate", &self.learning_rate, DType::F32, 1, context)?;
-        let needed = |name: &str, view: &mut Option<ViewMut<'_>>, dtype, len: Option<usize>| match (view, len) {
-            (_, None) => Ok(null_mut()),
-            (None, Some(len)) => Err(Error::invalid(name, format_args!("{len} elements of {dtype}"), "missing")),
-            (Some(view), Some(len)) => {
-                validate::storage(name, &view.view(), dtype, len, context).map(|()| view.as_mut_ptr())
+        let mut slots = [Resolver::NONE; ROW_SLOTS + 1];
+        for &slot in Slot::ALL {
+            let Some(len) = optimizer.slot_len(slot, plan) else { continue };
+            let missing = || Error::invalid(slot.name(), format_args!("{len} elements of f32"), "missing");
+            let values = self.slots.0[slot as usize].as_mut().ok_or_else(missing)?;
+            let resolver = values.resolver(context, plan, Plane { name: slot.name(), dtype: DType::F32, len }, lookups)?;
+            if optimizer.extent(slot) != Some(Extent::Element) && !resolver.is_flat() && !resolver.is_addressed() {
+                return Err(Error::invalid(slot.name(), "in one buffer", "in two"));
             }
-        };
-        let mut slots = [null_mut(); SLOTS];
-        for (i, &slot) in Slot::ALL.iter().enumerate() {
-            slots[i] = needed(slot.name(), &mut self.slots[i], DType::F32, optimizer.slot_len(slot, plan))?.cast();
+            slots[slot as usize] = resolver;
         }
-        self.names.iter().try_for_each(|names| validate::storage("names", names, DType::I64, plan.rows(), context))?;
+        let [row_slots @ .., max_counter] = slots;
+        if !max_counter.is_flat() {
+            return Err(Error::invalid(Slot::MaxCounter.name(), "one element", "a list of addresses"));
+        }
+        if let Some(ids) = &self.row_ids {
+            validate::storage("row_ids", ids, DType::I64, plan.rows(), context)?;
+        }
         let rounds = optimizer.stochastic_rounding && plan.table_dtype() != DType::F32;
-        let [momentum1, momentum2, prev_iter, row_counter, max_counter] = slots;
         Ok(Pointers {
-            rows: self.rows.resolver(context, plan, lookups)?,
+            rows: self.rows.resolver(context, plan, Plane::weights(plan), lookups)?,
+            slots: row_slots,
+            max_counter: max_counter.tables.cast(),
             learning_rate: self.learning_rate.as_ptr().cast(),
-            rounding: needed("rounding", &mut self.rounding, DType::I64, rounds.then_some(2))?.cast(),
-            momentum: [momentum1, momentum2],
-            prev_iter,
-            row_counter,
-            max_counter,
-            names: self.names.map_or(std::ptr::null(), |names| names.as_ptr().cast()),
+            row_ids: self.row_ids.map_or(null(), |ids| ids.as_ptr().cast()),
+            progress: self.progress_pointers(context, rounds)?,
+            rounds: rounds.into(),
         })
+    }
+
+    fn progress_pointers(&mut self, context: &Context, rounds: bool) -> Result<ProgressPointers> {
+        if let Some(progress) = &mut self.progress {
+            return progress.pointers(context);
+        }
+        if !rounds {
+            return Ok(ProgressPointers::NONE);
+        }
+        let rounding = self.rounding.as_mut().ok_or_else(|| Error::invalid("rounding", "2 elements of i64", "missing"))?;
+        validate::storage("rounding", &rounding.view(), DType::I64, 2, context)?;
+        let seed = rounding.as_mut_ptr().cast::<u64>();
+        Ok(ProgressPointers { seed, counter: seed.wrapping_add(1).cast(), ..ProgressPointers::NONE })
     }
 }
 
 /// For the other fbgemm-rs crates.
 #[doc(hidden)]
 impl<'a> State<'a> {
+    /// All slots at once.
+    pub fn with_slots(self, slots: Slots<'a>) -> Self {
+        Self { slots, ..self }
+    }
+
+    /// Makes the update count its own step, in place of the one that its forward call has saved.
+    pub fn with_progress(self, progress: Progress<'a>) -> Self {
+        Self { progress: Some(progress), ..self }
+    }
+
     /// An I64 for each row, which its rounding noise depends on instead of its number: for copies of other tables' rows.
-    pub fn with_names(self, names: View<'a>) -> Self {
-        Self { names: Some(names), ..self }
+    pub fn with_row_ids(self, row_ids: Option<View<'a>>) -> Self {
+        Self { row_ids, ..self }
     }
 }
 
-/// Checked state: `State` in `rules.cuh`. What the optimizer does not use is null.
+/// Checked state: `State` in `row.cuh`. What the optimizer does not use is null.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct Pointers {
     pub(crate) rows: Resolver,
-    pub(crate) learning_rate: *const f32,
-    pub(crate) rounding: *mut u64,
-    pub(crate) momentum: [*mut f32; 2],
-    pub(crate) prev_iter: *mut f32,
-    pub(crate) row_counter: *mut f32,
+    /// By the numbers of `Slot`.
+    pub(crate) slots: [Resolver; ROW_SLOTS],
     pub(crate) max_counter: *mut f32,
-    pub(crate) names: *const u64,
+    pub(crate) learning_rate: *const f32,
+    pub(crate) row_ids: *const u64,
+    pub(crate) progress: ProgressPointers,
+    /// Whether rows are rounded stochastically. There is a counter then.
+    pub(crate) rounds: u32,
 }
 
 // SAFETY: holding addresses is harmless on any thread; using them takes an `unsafe` block.
@@ -155,16 +228,18 @@ unsafe impl Sync for Pointers {}
 impl Pointers {
     /// For a rule that has no state.
     pub(crate) fn only(rows: Resolver) -> Self {
-        let none = null_mut();
         Self {
             rows,
-            learning_rate: none,
-            rounding: null_mut(),
-            momentum: [none; 2],
-            prev_iter: none,
-            row_counter: none,
-            max_counter: none,
-            names: std::ptr::null(),
+            slots: [Resolver::NONE; ROW_SLOTS],
+            max_counter: null_mut(),
+            learning_rate: null(),
+            row_ids: null(),
+            progress: ProgressPointers::NONE,
+            rounds: 0,
         }
+    }
+
+    pub(crate) fn slot(&self, slot: Slot) -> &Resolver {
+        &self.slots[slot as usize]
     }
 }

@@ -1,12 +1,14 @@
 //! Making and opening stored tables.
 
-use super::StoredBags;
+use super::source::StoredRows;
+use super::{Progress, StoredBags};
 use super::layout::{Layout, Start};
 use crate::store::{EvictBy, Limits, Store};
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Error, ErrorKind, Result};
 use fbgemm_tbe_common::Plan;
+use fbgemm_tbe_training::{Counts, Training};
 use fbgemm_tbe_training_backward::Optimizer;
 use serde_json::json;
 use std::path::Path;
@@ -19,6 +21,8 @@ pub struct StoredBagsBuilder {
     optimizer: Optimizer,
     learning_rate: f32,
     start: Start,
+    /// What the rounding counter starts from.
+    counter: i64,
     limits: Limits,
     growing: bool,
 }
@@ -32,6 +36,7 @@ impl StoredBags {
             optimizer: Optimizer::default(),
             learning_rate: 0.01,
             start,
+            counter: 0,
             limits,
             growing: false,
         };
@@ -111,22 +116,22 @@ impl StoredBagsBuilder {
 
     fn build(self, context: &Context, store: impl FnOnce(&mut Layout, Limits) -> Result<Store>) -> Result<StoredBags> {
         validate::operator(super::NAME, || {
-            super::check_rate(self.learning_rate)?;
+            Training::check_learning_rate(self.learning_rate)?;
             let mut layout = Layout::new(self.plan, &self.optimizer, self.growing, self.start)?;
             let mut store = store(&mut layout, self.limits)?;
-            let progress =
-                store.state("progress")?.map_or(Ok(Default::default()), |text| serde_json::from_slice(&text));
+            let progress = match store.state("progress")? {
+                Some(text) => serde_json::from_slice(&text).map_err(|error| Error::new(ErrorKind::Format, error))?,
+                None => Progress { step: 0, updates: self.counter },
+            };
+            let rounding = [layout.start.rounding as i64, progress.updates];
             Ok(StoredBags {
                 context: context.clone(),
-                progress: progress.map_err(|error| Error::new(ErrorKind::Format, error))?,
                 attachment: store.state("attachment")?.unwrap_or_default(),
                 optimizer: self.optimizer,
                 learning_rate: self.learning_rate,
-                version: super::next_version(),
-                identity: super::next_version(),
+                counts: Counts { step: progress.step, rounding, skipped: 0 },
                 own_clock: true,
-                layout,
-                store,
+                rows: StoredRows::new(layout, store),
             })
         })
     }
@@ -135,7 +140,8 @@ impl StoredBagsBuilder {
 /// For the other fbgemm-rs crates.
 #[doc(hidden)]
 impl StoredBagsBuilder {
-    pub fn rounding_seed(self, rounding: u64) -> Self {
-        Self { start: Start { rounding, ..self.start }, ..self }
+    /// Has the rounding noise start from this counter, with a seed of zero.
+    pub fn rounding_counter(self, counter: u32) -> Self {
+        Self { start: Start { rounding: 0, ..self.start }, counter: counter.into(), ..self }
     }
 }

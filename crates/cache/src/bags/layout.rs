@@ -3,6 +3,7 @@
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::{DType, Error, Result, bf16, f16};
 use fbgemm_tbe_common::Plan;
+use fbgemm_tbe_training::{Extent, Training};
 use fbgemm_tbe_training_backward::{Algorithm, Optimizer, RateMode, Slot};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -48,16 +49,15 @@ pub(super) fn check_optimizer(optimizer: &Optimizer) -> Result<()> {
             if optimizer.moving_average.is_some() { "a moving average" } else { "one whose rate follows counts" };
         return Err(Error::invalid("optimizer", "one that works on each row alone", found));
     }
-    optimizer.check()
+    Training::check_optimizer(optimizer)
 }
 
 /// The weights, and the slots that the optimizer has for each row.
-pub(super) fn parts(dtype: DType, optimizer: &Optimizer) -> Result<Vec<Part>> {
-    let probe = Plan::builder().table(1, 2).build()?;
-    let slots = Slot::ALL.iter().filter(|&&slot| slot != Slot::MaxCounter).filter_map(|&slot| {
-        Some(Part { slot: Some(slot), dtype: DType::F32, per_element: optimizer.slot_len(slot, &probe)? == 2 })
-    });
-    Ok([Part { slot: None, dtype, per_element: true }].into_iter().chain(slots).collect())
+pub(super) fn parts(dtype: DType, optimizer: &Optimizer) -> Vec<Part> {
+    let slots = optimizer.slots().filter(|&(_, extent)| extent != Extent::Whole);
+    let slots =
+        slots.map(|(slot, extent)| Part { slot: Some(slot), dtype: DType::F32, per_element: extent == Extent::Element });
+    [Part { slot: None, dtype, per_element: true }].into_iter().chain(slots).collect()
 }
 
 impl Layout {
@@ -67,7 +67,7 @@ impl Layout {
             let found = format_args!("from {} to {}", start.low, start.high);
             return Err(Error::invalid("init_uniform", "a finite range", found));
         }
-        Ok(Self { parts: parts(plan.table_dtype(), optimizer)?, plan, growing, start })
+        Ok(Self { parts: parts(plan.table_dtype(), optimizer), plan, growing, start })
     }
 
     /// Where each part lies in a row of this table.

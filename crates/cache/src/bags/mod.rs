@@ -2,21 +2,19 @@
 
 mod builder;
 mod layout;
-mod rows;
+mod source;
+mod tables;
 
 pub use builder::StoredBagsBuilder;
 
-use crate::distinct::Distinct;
-use crate::store::{Statistics, Store};
+use crate::store::Statistics;
 use fbgemm_core::internal::validate;
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
-use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Saved};
-use fbgemm_tbe_training_backward::{self as backward, Optimizer, Slot, State, WeightsOptions};
-use fbgemm_tbe_training_forward::{self as forward, Options};
-use layout::Layout;
-use rows::Block;
+use fbgemm_core::{Context, Result, Tensor, View};
+use fbgemm_tbe_common::{Batch, Plan, Saved};
+use fbgemm_tbe_training::{Backward, Counts, Hold, Step, Training};
+use fbgemm_tbe_training_backward::Optimizer;
 use serde::{Deserialize, Serialize};
-use std::sync::atomic::{AtomicU64, Ordering};
+use source::{Compact, StoredRows};
 
 const NAME: &str = "StoredBags";
 
@@ -52,121 +50,49 @@ const NAME: &str = "StoredBags";
 /// ```
 pub struct StoredBags {
     context: Context,
-    layout: Layout,
-    store: Store,
+    rows: StoredRows,
     optimizer: Optimizer,
+    /// These two are on the host, since each call may come on another device.
     learning_rate: f32,
-    progress: Progress,
+    counts: Counts,
     attachment: Vec<u8>,
-    /// Changes whenever a row does.
-    version: u64,
-    identity: u64,
     own_clock: bool,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+/// What a checkpoint keeps of the counts.
+#[derive(Serialize, Deserialize)]
 struct Progress {
     step: i64,
+    /// The rounding counter.
     updates: i64,
-}
-
-fn next_version() -> u64 {
-    static LAST: AtomicU64 = AtomicU64::new(0);
-    LAST.fetch_add(1, Ordering::Relaxed)
-}
-
-fn check_rate(rate: f32) -> Result<()> {
-    if rate.is_finite() { Ok(()) } else { Err(Error::invalid("learning_rate", "finite", rate).during(NAME)) }
-}
-
-/// A batch on small tables of its distinct rows.
-#[derive(Debug)]
-struct Compact {
-    plan: Plan,
-    distinct: Distinct,
-    sizes: Option<Vec<usize>>,
-    block: Block,
-}
-
-impl Compact {
-    fn batch<'a>(&'a self, weights: Option<View<'a>>) -> Batch<'a> {
-        Batch::from_parts(self.distinct.indices.view(), self.distinct.offsets.view(), weights, self.sizes.as_deref())
-    }
 }
 
 /// What [`StoredBags::backward`] needs of its forward call. It refers to no batch.
 #[derive(Debug)]
 pub struct Pending {
-    compact: Compact,
     saved: Saved<'static>,
-    module: u64,
 }
 
 impl StoredBags {
-    fn compact(&mut self, batch: &Batch<'_>, parts: usize) -> Result<Compact> {
-        let distinct = Distinct::new(&self.context, &self.layout.plan, batch, self.layout.growing)?;
-        let block = self.gather(&distinct.ids, parts)?;
-        let plan =
-            self.layout.plan.with_rows(distinct.ids.iter().map(Vec::len)).bounds_check(BoundsCheck::Ignore).build()?;
-        Ok(Compact { plan, distinct, sizes: batch.parts().3.map(<[usize]>::to_vec), block })
+    /// The learning rate and the counts on the device, if a forward call needs them there.
+    fn for_decay(&self) -> Result<Option<Training>> {
+        self.optimizer.global_decay.map(|_| Training::new(&self.context, self.learning_rate, self.counts)).transpose()
     }
 
-    /// The weights times the decay that their rows have missed, if the optimizer keeps track of that.
-    fn decayed(&self, compact: &Compact, weights: Option<View<'_>>) -> Result<Option<Tensor>> {
-        let part = self.layout.parts.iter().position(|part| part.slot == Some(Slot::PrevIter));
-        let Some(last) = self.optimizer.global_decay.and(part).map(|part| compact.block.parts[part].view()) else {
-            return Ok(None);
-        };
-        let (rate, step) = (self.context.copy(&[self.learning_rate])?, self.context.copy(&[self.progress.step])?);
-        let (plan, batch) = (&compact.plan, compact.batch(weights));
-        backward::decayed_weights(&self.context, plan, &self.optimizer, &batch, last, rate.view(), step.view())
-            .map(Some)
-    }
-
-    /// Looks up a batch without training. No row appears, and the step does not advance.
+    /// Looks up a batch without training. No row appears.
     pub fn lookup(&mut self, batch: &Batch<'_>) -> Result<Tensor> {
-        validate::operator(NAME, || {
-            let compact = self.compact(batch, 1)?;
-            let batch = compact.batch(batch.parts().2);
-            forward::lookup(&self.context, &compact.plan, &compact.block.parts[0], &batch, Options::new())
-        })
+        let step = Step { context: &self.context, optimizer: &self.optimizer };
+        validate::operator(NAME, || step.lookup(&mut self.rows, batch, None, None))
     }
 
     /// Brings a later batch's rows from the disk into RAM, as far as they fit.
     pub fn prefetch(&mut self, batch: &Batch<'_>) -> Result<()> {
-        validate::operator(NAME, || {
-            let distinct = Distinct::new(&self.context, &self.layout.plan, batch, self.layout.growing)?;
-            self.gather(&distinct.ids, 0).map(drop)
-        })
+        validate::operator(NAME, || self.rows.prefetch(&self.context, batch))
     }
 
     /// Looks up a batch for training, and returns the output with what [`StoredBags::backward`] needs.
     pub fn forward(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Pending)> {
-        validate::operator(NAME, || {
-            let (compact, weights) = (self.compact(batch, self.layout.parts.len())?, batch.parts().2);
-            self.advance();
-            let (decayed, step) = (self.decayed(&compact, weights)?, self.context.copy(&[self.progress.step])?);
-            let options = decayed.iter().fold(Options::new().with_step(&step), Options::with_read_weights);
-            let (output, saved) = forward::forward(
-                &self.context,
-                &compact.plan,
-                &compact.block.parts[0],
-                &compact.batch(weights),
-                options,
-            )?;
-            Ok((output, Pending { compact, saved, module: self.identity }))
-        })
-    }
-
-    /// Makes a forward call's copies of its rows current.
-    fn refresh(&mut self, pending: &mut Pending) -> Result<()> {
-        if pending.module != self.identity {
-            return Err(Error::invalid("pending", "from a forward call of this module", "from one of another"));
-        }
-        if pending.compact.block.version != self.version {
-            pending.compact.block = self.gather(&pending.compact.distinct.ids, self.layout.parts.len())?;
-        }
-        Ok(())
+        self.forward_saved(batch).map(|(output, saved)| (output, Pending { saved }))
     }
 
     /// The gradient of a forward call's per-sample weights. Call it before [`StoredBags::backward`] changes the rows.
@@ -175,7 +101,7 @@ impl StoredBags {
         pending: &mut Pending,
         grad_output: impl Into<View<'a>>,
     ) -> Result<Tensor> {
-        self.features_weights_gradient(pending, grad_output.into(), None)
+        self.features_weights_gradient(pending.hold(), grad_output.into(), None)
     }
 
     /// Updates the rows of a forward call from the gradient of its output. Rows that are new exist from then on.
@@ -183,41 +109,31 @@ impl StoredBags {
     /// # Errors
     /// [`OutOfMemory`](fbgemm_core::ErrorKind::OutOfMemory) if new rows would pass the limit and none may be evicted.
     /// Nothing has changed then. After [`Io`](fbgemm_core::ErrorKind::Io) every call fails, until the folder is opened again.
-    pub fn backward<'a>(&mut self, mut pending: Pending, grad_output: impl Into<View<'a>>) -> Result<()> {
-        let grad_output = grad_output.into();
-        validate::operator(NAME, || {
-            self.refresh(&mut pending)?;
-            let (Compact { plan, distinct, mut block, .. }, context) = (pending.compact, &self.context);
-            self.store.check_room(block.absent)?;
-            let rounds = self.optimizer.stochastic_rounding && plan.table_dtype() != DType::F32;
-            let names = distinct.ids.iter().enumerate().flat_map(|(table, ids)| ids.iter().map(move |&id| (table, id)));
-            let names =
-                rounds.then(|| context.copy(&names.map(|(t, id)| self.layout.name(t, id) as i64).collect::<Vec<_>>()));
-            let (names, rate) = (names.transpose()?, context.copy(&[self.learning_rate])?);
-            let mut rounding = context.copy(&[self.layout.start.rounding as i64, self.progress.updates])?;
-            let mut largest = context.zeros(DType::F32, &[1])?;
+    pub fn backward<'a>(&mut self, pending: Pending, grad_output: impl Into<View<'a>>) -> Result<()> {
+        self.update(&[(&pending.saved, grad_output.into())])
+    }
 
-            let (weights, slots) = block.parts.split_at_mut(1);
-            let state = State::new(&mut weights[0], &rate)
-                .with_rounding(&mut rounding)
-                .with_slot(Slot::MaxCounter, &mut largest);
-            let state = names.iter().fold(state, |state, names| state.with_names(names.view()));
-            let slots = self.layout.parts.iter().filter_map(|part| part.slot).zip(slots);
-            let state = slots.fold(state, |state, (slot, values)| state.with_slot(slot, values));
-            backward::backward(context, &plan, &self.optimizer, state, &pending.saved, grad_output)?;
-            self.progress.updates += 1;
-            self.store.time += u64::from(self.own_clock);
-            self.scatter(&distinct.ids, &block)
-        })
+    /// One update from several forward calls and their gradients.
+    ///
+    /// # Errors
+    /// As for [`StoredBags::backward`].
+    pub fn backward_accumulated(&mut self, batches: &[(&Pending, View<'_>)]) -> Result<()> {
+        self.update(&batches.iter().map(|(pending, gradient)| (&pending.saved, *gradient)).collect::<Vec<_>>())
+    }
+
+    /// How often a row was left as it was because its gradient was not finite, since the module was made.
+    pub fn skipped_rows(&self) -> u64 {
+        self.counts.skipped as u64
     }
 
     /// Makes the tables, the optimizer's state and `attachment` last, all or nothing. It returns once they are on the disk.
     ///
     /// The attachment is yours, for what must match the tables: the position in the data, or a dense model.
     pub fn checkpoint(&mut self, attachment: &[u8]) -> Result<()> {
-        let progress = serde_json::json!(self.progress).to_string();
+        let [_, updates] = self.counts.rounding;
+        let progress = serde_json::json!(Progress { step: self.counts.step, updates }).to_string();
         validate::operator(NAME, || {
-            self.store.checkpoint(&[("progress", progress.as_bytes()), ("attachment", attachment)])
+            self.rows.store.checkpoint(&[("progress", progress.as_bytes()), ("attachment", attachment)])
         })?;
         self.attachment = attachment.to_vec();
         Ok(())
@@ -230,22 +146,24 @@ impl StoredBags {
 
     /// Sets the learning rate of later updates. It is no part of a checkpoint.
     pub fn set_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
-        check_rate(learning_rate).map(|()| self.learning_rate = learning_rate)
+        validate::operator(NAME, || Training::check_learning_rate(learning_rate))?;
+        self.learning_rate = learning_rate;
+        Ok(())
     }
 
     /// Sets the clock that rows' ages follow, in a unit of your own. Until the first such call it counts the updates.
     pub fn set_time(&mut self, time: u64) {
-        (self.store.time, self.own_clock) = (time, false);
+        (self.rows.store.time, self.own_clock) = (time, false);
     }
 
     /// The hits and misses in RAM since the module was made.
     pub fn statistics(&self) -> Statistics {
-        self.store.statistics
+        self.rows.store.statistics
     }
 
     /// The tables' shapes, types and modes.
     pub fn plan(&self) -> &Plan {
-        &self.layout.plan
+        &self.rows.layout.plan
     }
 }
 
@@ -256,43 +174,66 @@ impl StoredBags {
         self.context = context.clone();
     }
 
-    pub fn advance(&mut self) {
-        self.progress.step += i64::from(self.optimizer.uses_step());
+    pub fn step(&self) -> i64 {
+        self.counts.step
     }
 
     pub fn set_step(&mut self, step: i64) {
-        self.progress.step = step.clamp(0, 1 << 62);
+        self.counts.step = step.clamp(0, 1 << 62);
+    }
+
+    /// The plan that the lookups of a forward call with this hold refer to.
+    pub fn plan_of(hold: Option<&Hold>) -> Result<&Plan> {
+        Compact::of(hold).map(|compact| &compact.plan)
+    }
+
+    /// As [`StoredBags::forward`], for a framework that keeps the result apart from its hold.
+    pub fn forward_saved(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
+        validate::operator(NAME, || {
+            let training = self.for_decay()?;
+            let step = Step { context: &self.context, optimizer: &self.optimizer };
+            step.forward(&mut self.rows, batch, training.as_ref().map(Training::upcoming), None)
+        })
     }
 
     /// With an integer for each feature, which is zero if its weights need no gradient.
     pub fn features_weights_gradient(
         &mut self,
-        pending: &mut Pending,
+        hold: Option<&Hold>,
         gradient: View<'_>,
         features: Option<View<'_>>,
     ) -> Result<Tensor> {
         validate::operator(NAME, || {
-            self.refresh(pending)?;
-            let (compact, options) =
-                (&pending.compact, WeightsOptions::new().with_max_gradient(self.optimizer.max_gradient));
-            let (rows, options) =
-                (&compact.block.parts[0], features.into_iter().fold(options, WeightsOptions::with_features));
-            let plain = backward::sample_weights_gradient(
-                &self.context,
-                &compact.plan,
-                rows,
-                &compact.batch(None),
-                gradient,
-                options,
-            )?;
-            Ok(self.decayed(compact, Some(plain.view()))?.unwrap_or(plain))
+            let training = self.for_decay()?;
+            let upcoming = training.as_ref().map(Training::upcoming);
+            let batch = Compact::of(hold)?.batch(None)?;
+            let step = Step { context: &self.context, optimizer: &self.optimizer };
+            step.sample_weights_gradient(&mut self.rows, &batch, hold, upcoming, gradient, features)
         })
+    }
+
+    /// One update from what [`StoredBags::forward_saved`] gave. The counts follow only once the store has the rows.
+    pub fn update(&mut self, batches: &[Backward<'_>]) -> Result<()> {
+        let mut training = validate::operator(NAME, || Training::new(&self.context, self.learning_rate, self.counts))?;
+        let step = Step { context: &self.context, optimizer: &self.optimizer };
+        let time = self.rows.store.time;
+        self.rows.store.time += u64::from(self.own_clock);
+        let result = training.carried().and_then(|carried| step.update(&mut self.rows, carried, batches));
+        self.counts = result.and_then(|()| training.counts(&self.context)).inspect_err(|_| self.rows.store.time = time)?;
+        Ok(())
+    }
+}
+
+#[doc(hidden)]
+impl Pending {
+    pub fn hold(&self) -> Option<&Hold> {
+        self.saved.hold()
     }
 }
 
 impl std::fmt::Debug for StoredBags {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let place = if self.store.is_durable() { "a folder" } else { "memory" };
+        let place = if self.rows.store.is_durable() { "a folder" } else { "memory" };
         write!(f, "StoredBags({} tables in {place}, on {})", self.plan().tables().len(), self.context.device())
     }
 }

@@ -6,10 +6,36 @@ use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, View, ViewMut};
 use fbgemm_gpu::{Constants, Queue};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// The counters that every cache has: `lines.cuh` lists them. Each table's misses may follow.
 pub const COUNTERS: usize = 7;
+
+/// The size that a user asks of a cache.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sizing {
+    /// If this is zero, the next decides.
+    pub sets: usize,
+    /// The share of the cached tables' rows that fit.
+    pub load_factor: f64,
+    /// The most bytes that the lines may take under the load factor.
+    pub room: Option<usize>,
+    pub ways: usize,
+    pub policy: Policy,
+    /// Whether each table's misses are counted.
+    pub by_table: bool,
+}
+
+/// The shapes of the tensors of a [`Storage`], as far as they do not follow from the sets and their ways.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Shapes {
+    pub sets: usize,
+    pub ways: usize,
+    pub line_bytes: usize,
+    pub scores: usize,
+    pub counters: usize,
+}
 
 /// Which row of a full set makes room.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -42,13 +68,46 @@ pub struct Home {
 }
 
 /// What is fixed for a cache. One way makes it direct-mapped.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Description {
     pub tables: Vec<Home>,
     pub sets: usize,
     pub ways: usize,
     pub line_bytes: usize,
     pub policy: Policy,
+    pub by_table: bool,
+}
+
+impl Description {
+    /// A line has room for the longest cached row. Without cached tables there are no lines.
+    pub fn new(tables: Vec<Home>, sizing: Sizing) -> Result<Self> {
+        let Sizing { ways, load_factor, by_table, .. } = sizing;
+        let cached = || tables.iter().filter(|table| table.location == Location::Cached);
+        let Some(widest) = cached().map(|table| table.row_bytes).max() else {
+            return Ok(Self { tables, sets: 0, ways, line_bytes: 0, policy: Policy::Lru, by_table });
+        };
+        let is_uniform = cached().all(|table| table.row_bytes == widest);
+        let line_bytes = if is_uniform { widest } else { widest.saturating_add(ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT };
+        let mut sets = sizing.sets;
+        if sets == 0 {
+            if load_factor.is_nan() || load_factor <= 0.0 {
+                return Err(Error::invalid("cache_load_factor", "above 0", load_factor));
+            }
+            let rows: f64 = cached().map(|table| table.rows as f64).sum();
+            let fitting = sizing.room.map_or(usize::MAX, |room| room / ways.saturating_mul(line_bytes).max(1));
+            if fitting == 0 {
+                let found = format_args!("so large that {} bytes are left", sizing.room.unwrap_or(0));
+                return Err(Error::invalid("cache_reserved_memory", "small enough to leave room for a cache", found));
+            }
+            sets = ((rows * load_factor.min(1.0)) as usize).div_ceil(ways.max(1)).clamp(1, fitting);
+        }
+        Ok(Self { tables, sets, ways, line_bytes, policy: sizing.policy, by_table })
+    }
+
+    /// Checks the description, and says what tensors it needs.
+    pub fn shapes(&self) -> Result<Shapes> {
+        Layout::new(self.clone()).map(|layout| layout.shapes())
+    }
 }
 
 /// The tensors that a cache works on. Rows may have any type.
@@ -63,7 +122,7 @@ pub struct Storage<'a> {
     pub scores: ViewMut<'a>,
     /// A U8 for each line.
     pub dirty: ViewMut<'a>,
-    /// I64: the clock, and then as many of the [`COUNTERS`] and the tables' misses as are wanted.
+    /// I64: the clock, the [`COUNTERS`], and each table's misses if those are wanted.
     pub counters: ViewMut<'a>,
 }
 
@@ -111,6 +170,12 @@ impl Layout {
         self.description.sets * self.description.ways
     }
 
+    fn shapes(&self) -> Shapes {
+        let Description { ref tables, sets, ways, line_bytes, policy, by_table } = self.description;
+        let scores = if policy == Policy::Lfu { self.rows } else { self.lines() };
+        Shapes { sets, ways, line_bytes, scores, counters: 1 + COUNTERS + if by_table { tables.len() } else { 0 } }
+    }
+
     /// Whether every row, wherever it is, starts on a multiple of the largest power of two up to 16 in its length.
     pub fn is_aligned(&self, cache: &Cache) -> bool {
         self.description.tables.iter().all(|table| {
@@ -123,18 +188,18 @@ impl Layout {
         })
     }
 
-    /// The results may be written through while `storage` is borrowed. The lines have no pins yet.
+    /// The results may be written through while `storage` is borrowed. The lines have no pins and no epoch yet.
     pub fn check(&self, queue: &Queue<'_>, storage: &mut Storage<'_>) -> Result<(Cache, *mut u8, Counters)> {
         let (context, lines, description) = (queue.context(), self.lines(), &self.description);
         at_least(context, "weights_dev", storage.device.view(), self.ends[0])?;
         at_least(context, "weights_uvm", storage.host.view(), self.ends[1])?;
         at_least(context, "lxu_cache_weights", storage.lines.view(), lines * description.line_bytes)?;
-        let scores = if description.policy == Policy::Lfu { self.rows } else { lines };
+        let shapes = self.shapes();
         for (name, view, dtype, len) in [
             ("lxu_cache_state", storage.tags.view(), DType::I64, lines),
-            ("lxu_state", storage.scores.view(), DType::I64, scores),
+            ("lxu_state", storage.scores.view(), DType::I64, shapes.scores),
             ("dirty", storage.dirty.view(), DType::U8, lines),
-            ("counters", storage.counters.view(), DType::I64, storage.counters.view().len().max(1)),
+            ("counters", storage.counters.view(), DType::I64, shapes.counters),
         ] {
             validate::storage(name, &view, dtype, len, context)?;
         }

@@ -26,30 +26,44 @@ struct Held {
 
 struct Addresses {
     Held held;
+    Lease unwritten;  // may have no keys
     Keys wanted;
     u64* addresses;
-    u64* refused;  // stops the update that the addresses are for; may be null
-    FaultSink sink;
+    u32* places;  // for an update, whose keys are sorted and which no lease is unwritten before; else null
+    u32 pinned;
 };
 
+// The lease may be another batch's, or be out of date. A row that it cannot give is used where it is: in a line, in the
+// last update's lease, or at home. The host lets nothing else change the cache while such an address is in use.
 KERNEL(cache_addresses, THREADS, 1, Addresses) {
     const Lease& lease = p.held.lease;
+    const Lines& lines = p.held.lines;
+    bool is_current = p.pinned || lease.counts->epoch == *lines.epoch;
+    if (!is_current && p.places && grid_thread(THREADS) == 0) lease.counts->misses = lease.counts->written = 0;
     for (u64 at = grid_thread(THREADS); at < p.wanted.count; at += grid_size(THREADS)) {
         u64 key = p.wanted[at];
         Home home = p.held.homes.of(key);
         u32 place = AT_HOME;
+        u8* row = home.row;
         if (home.location != ON_DEVICE) {
-            u32 found = lease.keys.find(key);
-            if (found < lease.keys.count) place = lease.places[found];
-            else p.sink.report(home.table, key - p.held.homes.tables[home.table].first_key, 0, 0);
-            if (found == lease.keys.count && p.refused) *p.refused = 1;
+            u32 found = is_current ? lease.keys.find(key) : lease.keys.count;
+            if (found < lease.keys.count) {
+                place = lease.places[found];
+            } else if (u32 line = home.location == CACHED ? lines.find(key) : NOWHERE; line != NOWHERE) {
+                place = line;
+            } else if (u32 last = p.unwritten.keys.find(key); last < p.unwritten.keys.count) {
+                row = p.unwritten.row(lines, p.unwritten.places[last], home.row);
+            }
         }
-        p.addresses[at] = (u64)lease.row(p.held.lines, place, home.row);
+        p.addresses[at] = (u64)lease.row(lines, place, row);
+        if (p.places) p.places[at] = p.wanted.leads(at) ? place : NOWHERE;
     }
 }
 
-// After an update: its lines are dirty, and so are those that a later lease has given to its other rows.
+// After an update, whose keys and places stand in for the lease's: its lines are dirty, and so are those that a later
+// lease has given to its other rows.
 KERNEL(cache_commit, THREADS, 1, Held) {
+    if (grid_thread(THREADS) == 0) ++*p.lines.epoch;
     in_whole_warps(p.lease.keys.count, [&](u64 at) {
         u32 place = at < p.lease.keys.count ? p.lease.places[at] : NOWHERE;
         Home home = place >= SPILLED && place != NOWHERE ? p.homes.of(p.lease.keys[at]) : Home{};
@@ -99,11 +113,10 @@ KERNEL(cache_flush, THREADS, 1, Flush) {
     });
 }
 
-struct Tags {
-    i64* tags;
-    u64 count;
-};
-
-KERNEL(cache_clear, THREADS, 1, Tags) {
-    for (u64 line = grid_thread(THREADS); line < p.count; line += grid_size(THREADS)) p.tags[line] = -1;
+KERNEL(cache_clear, THREADS, 1, Lines) {
+    if (grid_thread(THREADS) == 0) ++*p.epoch;
+    for (u64 line = grid_thread(THREADS); line < (u64)p.sets * p.ways; line += grid_size(THREADS)) {
+        p.tags[line] = -1;
+        p.dirty[line] = 0;
+    }
 }

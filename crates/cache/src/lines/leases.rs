@@ -1,10 +1,12 @@
 //! The leases that are alive, and the order between the streams that use them.
 
-use super::params::{Cache, LeaseMemory, LeaseParams, grid};
+use super::params::{Cache, Keys, LeaseMemory, LeaseParams, grid};
 use crate::kernels::LEASE;
+use bytemuck::Zeroable;
 use fbgemm_core::internal::backend::Stream;
-use fbgemm_core::{DType, Error, Result, Tensor};
+use fbgemm_core::{DType, Error, ErrorKind, Result, Tensor};
 use fbgemm_gpu::{Mark, Queue};
+use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
 
 /// A hold on the rows of one batch. It ends with its update, or soon after its last clone is dropped.
@@ -12,9 +14,20 @@ use std::sync::{Arc, Weak};
 pub struct Lease(Arc<()>);
 
 #[repr(C)]
-pub(super) struct Held {
+#[derive(Clone, Copy)]
+struct Held {
     cache: Cache,
     lease: LeaseParams,
+}
+
+#[repr(C)]
+struct Addresses {
+    held: Held,
+    unwritten: LeaseParams,
+    wanted: Keys,
+    addresses: *mut u8,
+    places: *mut u8,
+    pinned: u32,
 }
 
 #[repr(C)]
@@ -36,15 +49,23 @@ impl Entry {
     fn is(&self, lease: &Lease) -> bool {
         self.holder.as_ptr() == Arc::as_ptr(&lease.0)
     }
+
+    fn is_held(&self) -> bool {
+        self.holder.strong_count() > 0
+    }
 }
 
 pub(super) struct Leases {
+    /// A count for each line, and then the epoch.
     pins: Tensor,
     live: Vec<Entry>,
     /// The lease of the last update, until its misses have gone home. It keeps its lines until then.
     unwritten: Option<Entry>,
-    /// Whether they go at once instead: someone may read them there, or a graph's replay may come next.
+    /// Whether they go at once instead, since someone may read them there.
     eager: bool,
+    /// Whether a graph has captured work on the cache. Its replays change the cache unseen by the host. So from then on
+    /// misses go home at once, and leases pin nothing: each is current only until the epoch changes.
+    captured: bool,
     /// Leases that have ended on another stream than their own.
     ended: Vec<Entry>,
     /// The last work that changed the cache.
@@ -53,30 +74,54 @@ pub(super) struct Leases {
 
 impl Leases {
     pub fn new(queue: &Queue<'_>, lines: usize, eager: bool) -> Result<Self> {
-        let pins = queue.context().zeros(DType::I32, &[lines])?;
-        Ok(Self { pins, live: Vec::new(), unwritten: None, eager, ended: Vec::new(), changed: queue.mark()? })
+        Ok(Self {
+            pins: queue.context().zeros(DType::I32, &[lines + 1])?,
+            live: Vec::new(),
+            unwritten: None,
+            eager,
+            captured: false,
+            ended: Vec::new(),
+            changed: queue.mark()?,
+        })
     }
 
-    pub fn pins(&self) -> *mut u8 {
-        self.pins.data()
+    /// Gives a cache its pins and its epoch.
+    pub fn complete(&self, cache: &mut Cache) {
+        cache.lines.pins = self.pins.data();
+        cache.lines.epoch = self.pins.data::<u32>().wrapping_add(self.pins.view().len() - 1).cast();
+    }
+
+    pub fn is_captured(&self) -> bool {
+        self.captured
     }
 
     pub fn has(&self, lease: &Lease) -> bool {
         self.live.iter().any(|entry| entry.is(lease))
     }
 
-    /// Runs work that changes the cache, after all such work so far.
-    pub fn in_turn<T>(
-        &mut self,
-        queue: &Queue<'_>,
-        cache: &Cache,
-        work: impl FnOnce(&mut Self) -> Result<T>,
-    ) -> Result<T> {
-        if queue.is_capturing() {
-            self.eager = true;
-            queue.outside_graph(|now| now.wait_for(&self.changed).and_then(|()| self.write_back(now, cache)))?;
-            return work(self);
+    /// The size of the spill rows that are in use.
+    pub fn spilled_bytes(&self) -> usize {
+        let held = self.live.iter().filter(|entry| entry.is_held());
+        held.chain(&self.unwritten).map(|entry| entry.memory.spilled_bytes()).sum()
+    }
+
+    /// If the queue is capturing, brings the cache to rest outside the graph. Every call on a cache starts with this.
+    pub fn notice_capture(&mut self, queue: &Queue<'_>, cache: &Cache) -> Result<()> {
+        if !queue.is_capturing() || (self.captured && self.changed.is_none()) {
+            return Ok(());
         }
+        queue.outside_graph(|now| {
+            now.wait_for(&self.changed)?;
+            self.write_back(now, cache)?;
+            self.end_where(now, cache, |_| true)
+        })?;
+        self.changed = None;
+        self.captured = true;
+        Ok(())
+    }
+
+    /// Runs work that changes the cache, or that must not see it change, after all such work so far.
+    pub fn in_turn<T>(&mut self, queue: &Queue<'_>, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         queue.wait_for(&self.changed)?;
         let result = work(self);
         self.ended.retain(|entry| entry.stream != queue.stream());
@@ -86,11 +131,15 @@ impl Leases {
 
     /// Ends a lease. The caller has the turn, as for the next two.
     fn end(&mut self, queue: &Queue<'_>, cache: &Cache, entry: Entry) -> Result<()> {
-        let (params, grid) = (Held { cache: *cache, lease: entry.memory.params() }, grid(entry.memory.count));
-        let waited = queue.wait_for(&entry.mark);
-        // SAFETY: the places were made for these lines.
-        let result = waited.and_then(|()| unsafe { queue.launch(LEASE.general(), "cache_release", grid, &params) });
-        self.ended.extend((entry.stream != queue.stream()).then_some(entry));
+        let mut result = queue.wait_for(&entry.mark);
+        if result.is_ok() && !self.captured {
+            let params = Held { cache: *cache, lease: entry.memory.params() };
+            // SAFETY: the places were made for these lines.
+            result = unsafe { queue.launch(LEASE.general(), "cache_release", grid(entry.memory.count), &params) };
+        }
+        if entry.stream != queue.stream() {
+            self.ended.push(entry);
+        }
         result
     }
 
@@ -109,82 +158,112 @@ impl Leases {
         self.unwritten.take().map_or(Ok(()), |entry| self.end(queue, cache, entry))
     }
 
-    /// `populate` gets the lease whose misses it must write home.
+    /// `populate` gets the cache, with pins if the lease is to set them, and the lease whose misses it must write home.
     pub fn add(
         &mut self,
         queue: &Queue<'_>,
         cache: &Cache,
-        populate: impl FnOnce(Option<&LeaseMemory>) -> Result<LeaseMemory>,
+        populate: impl FnOnce(&Cache, Option<&LeaseMemory>) -> Result<LeaseMemory>,
     ) -> Result<Lease> {
-        self.in_turn(queue, cache, |leases| {
-            // A graph would end them again at each replay.
-            if !queue.is_capturing() {
-                leases.end_where(queue, cache, |entry| entry.holder.strong_count() == 0)?;
+        self.in_turn(queue, |leases| {
+            leases.end_where(queue, cache, |entry| !entry.is_held())?;
+            let mut populated = *cache;
+            if leases.captured {
+                populated.lines.pins = null_mut();
             }
-            let (memory, lease) =
-                (populate(leases.unwritten.as_ref().map(|entry| &entry.memory))?, Lease(Arc::new(())));
-            leases.live.push(Entry {
-                holder: Arc::downgrade(&lease.0),
-                memory,
-                stream: queue.stream(),
-                mark: queue.mark()?,
-            });
-            leases.unwritten.take().map_or(Ok(()), |entry| leases.end(queue, cache, entry)).map(|()| lease)
+            let memory = populate(&populated, leases.unwritten.as_ref().map(|entry| &entry.memory))?;
+            let lease = Lease(Arc::new(()));
+            let holder = Arc::downgrade(&lease.0);
+            leases.live.push(Entry { holder, memory, stream: queue.stream(), mark: queue.mark()? });
+            if let Some(written) = leases.unwritten.take() {
+                leases.end(queue, cache, written)?;
+            }
+            Ok(lease)
         })
     }
 
-    /// Makes the queue wait until the lease's rows are there.
-    pub fn held(&self, queue: &Queue<'_>, cache: &Cache, lease: &Lease) -> Result<Held> {
-        let entry = self.live.iter().find(|entry| entry.is(lease));
-        let entry = entry.ok_or_else(|| Error::invalid("lease", "alive", "over"))?;
+    fn index(&self, lease: &Lease) -> Result<usize> {
+        let ended = || Error::new(ErrorKind::InvalidArgument, "the batch's hold on its rows has ended");
+        self.live.iter().position(|entry| entry.is(lease)).ok_or_else(ended)
+    }
+
+    /// The address of each wanted row. Unless the lease was made for these keys and is pinned, the caller has the turn
+    /// for as long as it uses them. `places` is null, or has room for a place per key.
+    pub fn addresses(
+        &self,
+        queue: &Queue<'_>,
+        cache: &Cache,
+        lease: &Lease,
+        wanted: Keys,
+        places: *mut u8,
+    ) -> Result<Tensor> {
+        let entry = &self.live[self.index(lease)?];
         queue.wait_for(&entry.mark)?;
-        Ok(Held { cache: *cache, lease: entry.memory.params() })
+        // SAFETY: the kernel writes an address for each key, from places that it made itself.
+        unsafe {
+            let addresses = queue.context().uninit(DType::I64, &[wanted.count as usize])?;
+            let params = Addresses {
+                held: Held { cache: *cache, lease: entry.memory.params() },
+                unwritten: self.unwritten.as_ref().map_or(Zeroable::zeroed(), |entry| entry.memory.params()),
+                wanted,
+                addresses: addresses.data(),
+                places,
+                pinned: (!self.captured).into(),
+            };
+            queue.launch(LEASE.general(), "cache_addresses", grid(wanted.count as usize), &params)?;
+            Ok(addresses)
+        }
     }
 
     /// Notes that the lease must outlast the queue's work so far.
     pub fn used(&mut self, queue: &Queue<'_>, lease: &Lease) -> Result<()> {
-        let mark = queue.mark()?;
-        if let Some(entry) = self.live.iter_mut().find(|entry| entry.is(lease)) {
-            entry.mark = mark;
-        }
+        let index = self.index(lease)?;
+        self.live[index].mark = queue.mark()?;
         Ok(())
     }
 
     pub fn release(&mut self, queue: &Queue<'_>, cache: &Cache, lease: &Lease) -> Result<()> {
-        self.in_turn(queue, cache, |leases| leases.end_where(queue, cache, |entry| entry.is(lease)))
+        self.in_turn(queue, |leases| leases.end_where(queue, cache, |entry| entry.is(lease)))
     }
 
-    /// Ends all leases, and writes nothing home. The caller has the turn.
-    pub fn abandon(&mut self, queue: &Queue<'_>, cache: &Cache) -> Result<()> {
-        self.live.extend(self.unwritten.take());
+    /// Ends all leases. The caller has the turn.
+    pub fn end_all(&mut self, queue: &Queue<'_>, cache: &Cache) -> Result<()> {
         self.end_where(queue, cache, |_| true)
     }
 
-    /// Runs an update of a lease's rows, makes it known everywhere, and ends the lease.
+    /// Runs an update on the addresses of the sorted `keys`, makes it known everywhere, and ends the lease.
     pub fn update(
         &mut self,
         queue: &Queue<'_>,
         cache: &Cache,
         lease: &Lease,
-        update: impl FnOnce() -> Result<()>,
+        keys: Keys,
+        update: impl FnOnce(&Tensor) -> Result<()>,
     ) -> Result<()> {
-        self.in_turn(queue, cache, |leases| {
+        self.in_turn(queue, |leases| {
             leases.write_back(queue, cache)?;
+            // A lookup on another stream must not see half of the update.
+            leases.live.iter().try_for_each(|entry| queue.wait_for(&entry.mark))?;
+            // SAFETY: only kernels see the places.
+            let places = unsafe { queue.scratch(4 * keys.count as usize)? };
+            let addresses = leases.addresses(queue, cache, lease, keys, places.data())?;
             // An error can come after the rows have changed, so they are committed either way.
-            let result = update();
-            let (held, launch) = (|| leases.held(queue, cache, lease), LEASE.general());
-            let others = leases.live.iter().filter(|entry| !entry.is(lease) && entry.holder.strong_count() > 0);
-            let count = leases.live.iter().find(|entry| entry.is(lease)).map_or(0, |entry| entry.memory.count);
-            // SAFETY: every lease's places were made for these lines and its own spill rows.
+            let result = update(&addresses);
+
+            let entry = leases.live.remove(leases.index(lease)?);
+            let mut updated = Held { cache: *cache, lease: entry.memory.params() };
+            updated.lease.keys = keys;
+            updated.lease.places = places.data();
+            leases.unwritten = Some(entry);
+            // SAFETY: every lease's places were made for these lines and its own spill rows, as were `places`.
             unsafe {
-                queue.launch(launch, "cache_commit", grid(count), &held()?)?;
-                for other in others {
-                    let params = Refresh { updated: held()?, other: other.memory.params() };
-                    queue.launch(launch, "cache_refresh", grid(other.memory.count), &params)?;
+                queue.launch(LEASE.general(), "cache_commit", grid(keys.count as usize), &updated)?;
+                for other in leases.live.iter().filter(|entry| entry.is_held() && !leases.captured) {
+                    let params = Refresh { updated, other: other.memory.params() };
+                    queue.launch(LEASE.general(), "cache_refresh", grid(other.memory.count), &params)?;
                 }
             }
-            leases.unwritten = leases.live.iter().position(|entry| entry.is(lease)).map(|at| leases.live.remove(at));
-            if leases.eager {
+            if leases.eager || leases.captured {
                 leases.write_back(queue, cache)?;
             }
             result

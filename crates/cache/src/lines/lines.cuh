@@ -96,6 +96,7 @@ struct Lines {
     i64* scores;  // each line's last use, or with `by_count` each key's number of uses
     u32* pins;    // how many leases hold each line; may be null
     u8* dirty;    // if this is null, `always_dirty` stands for every line
+    u32* epoch;   // counts the changes to which rows are where, and to their values; may be null
     u32 sets, ways, line_bytes, by_count, always_dirty;
 
     DEVICE u8* row(u32 line) const { return rows + (u64)line * line_bytes; }
@@ -125,9 +126,10 @@ constexpr u32 NEARBY = 1u << 31;
 
 // The rows of one batch. Only the first place of each key has a place. The misses are in the order of their keys.
 struct Lease {
-    // The misses, and the rounds dealt by the sweep that reads them and by one that only writes them.
+    // The misses, the rounds dealt by the sweep that reads them and by one that only writes them, and the cache's epoch
+    // when the lease began.
     struct Counts {
-        u32 misses, read, written;
+        u32 misses, read, written, epoch;
     };
 
     Keys keys;

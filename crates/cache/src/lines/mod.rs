@@ -5,7 +5,7 @@
 //! ```text
 //! a line        of the cache, pinned so that no later batch evicts it
 //! a spill row   of the lease's own memory, if the row's set has no line to spare
-//! its home      in host memory, if the lease has run out of spill rows, whose number follows recent batches
+//! its home      in host memory, if the lease has run out of spill rows, whose number follows recent batches up to a cap
 //! ```
 //!
 //! So a batch of any size is right. Lookups and updates get addresses and know nothing of the cache. After an update,
@@ -14,78 +14,76 @@
 //! A missed row crosses the host's link once each way: the next lease writes it home, in order and while it reads its
 //! own misses. Only rows that have hit stay dirty, and go home when they are evicted.
 //!
-//! Whatever changes the cache waits for the last such call, on any stream. A lookup waits only for its own lease, so it
-//! overlaps the prefetch of a later batch.
+//! Whatever changes the cache takes *the turn*: it waits for the last such call, on any stream. A lookup on a lease of
+//! its own needs no turn. One on a prefetched lease does, since that may lack some of its rows, which are then read
+//! where they are. So that it does not wait for a later batch's prefetch on another stream, that is postponed until
+//! the lookup has been queued.
 
+mod hints;
 mod layout;
 mod leases;
 mod owned;
 pub(crate) mod params;
+mod source;
 
-pub use layout::{COUNTERS, Description, Home, Location, Policy, Storage};
-pub use leases::Lease;
+pub use layout::{COUNTERS, Description, Home, Location, Policy, Shapes, Sizing, Storage};
 pub use owned::{GpuCache, GpuCacheStatistics, Owned};
+pub use source::Cached;
 
 use crate::kernels::LEASE;
-use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::backend::{ALIGNMENT, Stream};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor, View};
+use fbgemm_gpu::Queue;
 use fbgemm_gpu::driver::HostKind;
-use fbgemm_gpu::{FaultSink, FaultSite, Queue};
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
-use fbgemm_tbe_common::{Batch, Plan, Rows, RowsMut, Saved};
+use fbgemm_tbe_common::{Batch, Plan, Saved};
+use fbgemm_tbe_training::{Access, Hold};
+use hints::{Fetch, Hints, Signature};
 use layout::Layout;
-use leases::{Held, Leases};
-use params::{Cache, Counters, Keys, Request, grid};
-use std::collections::VecDeque;
+use leases::{Lease, Leases};
+use params::{Cache, Keys, Request, Sorted, grid};
+use std::ptr::null_mut;
+use std::sync::Arc;
 
-/// The most batches that can wait for their lookup.
-const MAX_PREFETCHED: usize = 100;
+/// The most bytes of one lease's spill rows. No planner budgets them, so they stay small beside any GPU.
+const SPILL_BYTES: usize = 64 << 20;
+/// The leases that may have so many at once: the last update's, the current batch's and a prefetched one.
+const SPILLING_LEASES: usize = 3;
 
-static SITE: FaultSite = FaultSite {
-    operator: "tbe_forward",
-    describe: |[table, row, ..]| {
-        let message = format_args!(
-            "batches must be looked up in the order of their prefetch, but row {row} of table {table} is not in the \
-             batch that was next. The output is wrong, and this batch updates nothing"
-        );
-        Error::new(ErrorKind::InvalidArgument, message)
-    },
-};
+/// What the host knows of the cache, which spares work on all its lines. A graph's replays make it void.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Contents {
+    Empty,
+    /// Every row is as at home.
+    Clean,
+    Dirty,
+}
 
-/// The leases on a cache, and the order of its work. The tensors are the caller's.
+/// The leases on a cache, and the order of its work. The tensors are the caller's, and start as [`Storage`] says.
 pub struct RowCache {
     /// A word of host memory with the spill rows that a recent batch wanted. It is the first field because dropping it
     /// waits for the GPU, so that nothing else is freed while another stream uses it.
     demand: Tensor,
     layout: Layout,
     leases: Leases,
-    /// Each with the lookups and bags of its batch.
-    prefetched: VecDeque<(Lease, [usize; 2])>,
+    hints: Hints,
+    /// The stream of the last lookup.
+    lookup_stream: Option<Stream>,
+    contents: Contents,
     fixed_spill: Option<usize>,
 }
 
 /// One call's checked storage.
-struct Call<'a> {
-    queue: &'a Queue<'a>,
+struct Call {
     cache: Cache,
-    clock: *mut u8,
-    counters: Counters,
+    request: Request,
 }
 
 #[repr(C)]
 struct BatchKeys {
     batch: BatchParams,
     keys: Keys,
-}
-
-#[repr(C)]
-struct Addresses {
-    held: Held,
-    wanted: Keys,
-    addresses: *mut u8,
-    refused: *mut u8,
-    sink: FaultSink,
 }
 
 impl RowCache {
@@ -98,13 +96,25 @@ impl RowCache {
             demand
         };
         let eager = layout.description.tables.iter().any(|table| table.location == Location::Mapped);
-        let leases = Leases::new(&queue, layout.lines(), eager)?;
-        Ok(Self { demand, layout, leases, prefetched: VecDeque::new(), fixed_spill: None })
+        Ok(Self {
+            leases: Leases::new(&queue, layout.lines(), eager)?,
+            demand,
+            layout,
+            hints: Hints::default(),
+            lookup_stream: None,
+            contents: Contents::Empty,
+            fixed_spill: None,
+        })
     }
 
-    /// Gives every lease this many spill rows. Results do not depend on the number.
+    /// Has every lease ask for this many spill rows. Results do not depend on the number.
     pub fn fix_spill(&mut self, rows: usize) {
         self.fixed_spill = Some(rows);
+    }
+
+    /// The GPU memory that rows beside the cache take now.
+    pub fn spilled_bytes(&self) -> usize {
+        self.leases.spilled_bytes() + self.hints.spilled_bytes()
     }
 
     /// The size of each table's rows.
@@ -112,11 +122,16 @@ impl RowCache {
         self.layout.description.tables.iter().map(|table| table.row_bytes)
     }
 
-    fn call<'a>(&self, queue: &'a Queue<'a>, storage: &mut Storage<'_>) -> Result<Call<'a>> {
+    fn call(&mut self, queue: &Queue<'_>, storage: &mut Storage<'_>) -> Result<Call> {
         validate::device("cache", &self.demand.view(), queue.context())?;
         let (mut cache, clock, counters) = self.layout.check(queue, storage)?;
-        cache.lines.pins = self.leases.pins();
-        Ok(Call { queue, cache, clock, counters })
+        self.leases.complete(&mut cache);
+        self.leases.notice_capture(queue, &cache)?;
+        if self.leases.is_captured() {
+            self.hints.clear();
+            self.contents = Contents::Dirty;
+        }
+        Ok(Call { cache, request: Request { counters, clock, now: 0, demand: self.demand.data() } })
     }
 
     /// The plan must number its rows as the cache does and, if `typed`, give them the same bytes.
@@ -128,7 +143,7 @@ impl RowCache {
         if homes.len() == plan.tables().len() && homes.iter().zip(plan.tables()).all(same) {
             return Ok(());
         }
-        Err(Error::invalid("plan", "that of the cache's tables", "that of others"))
+        Err(Error::invalid("plan", "for the tables that the cache was made for", "for tables of other shapes"))
     }
 
     /// The key of each lookup, and the memory that they are in.
@@ -145,37 +160,35 @@ impl RowCache {
         }
     }
 
-    fn acquire(&mut self, call: &Call<'_>, keys: Keys) -> Result<Lease> {
+    /// As many as recent batches have wanted, within the cap.
+    fn spill_rows(&self) -> usize {
         // SAFETY: the word is aligned host memory, which kernels write whole. Any value will do.
         let wanted = unsafe { self.demand.data::<u32>().read_volatile() } as usize;
         // Sizes that repeat let the allocator use its blocks again.
         let rounded = (wanted + wanted / 8).next_multiple_of(wanted.next_power_of_two().div_ceil(8));
-        let request = Request {
-            keys,
-            counters: call.counters,
-            time: Ok(Shared(call.clock)),
-            demand: self.demand.data(),
-            spill_rows: self.fixed_spill.unwrap_or(rounded),
-            widest: self.layout.widest,
-        };
-        // SAFETY: `call` has checked the storage, and the keys are a batch's or a `Saved`'s.
-        self.leases
-            .add(call.queue, &call.cache, |unwritten| unsafe { call.cache.populate(call.queue, &request, unwritten) })
+        let room = (SPILLING_LEASES * SPILL_BYTES).saturating_sub(self.spilled_bytes()).min(SPILL_BYTES);
+        self.fixed_spill.unwrap_or(rounded).min(room / self.layout.widest.max(1).next_multiple_of(ALIGNMENT))
     }
 
-    fn addresses(&self, call: &Call<'_>, lease: &Lease, wanted: Keys, refused: *mut u8) -> Result<Tensor> {
-        let (held, count) = (self.leases.held(call.queue, &call.cache, lease)?, wanted.count as usize);
-        // SAFETY: the kernel writes an address for each key, from places that it made itself.
-        unsafe {
-            let addresses = call.queue.context().uninit(DType::I64, &[count])?;
-            let sink = call.queue.fault_sink(&SITE, true);
-            let params = Addresses { held, wanted, addresses: addresses.data(), refused, sink };
-            call.queue.launch(LEASE.general(), "cache_addresses", grid(count), &params)?;
-            Ok(addresses)
+    /// Spill rows only save time, so a GPU without room for them does without.
+    fn sort(&self, queue: &Queue<'_>, keys: Keys) -> Result<Sorted> {
+        let (sets, widest) = (self.layout.description.sets, self.layout.widest);
+        // SAFETY: the keys are a batch's or a `Saved`'s.
+        let sort = |spill_rows| unsafe { Sorted::new(queue, keys, sets, spill_rows, widest) };
+        let spill_rows = self.spill_rows();
+        match sort(spill_rows) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && spill_rows > 0 => sort(0),
+            result => result,
         }
     }
 
-    /// Brings a batch's rows to the GPU, and holds them for the next lookup of a batch of its size.
+    fn acquire(&mut self, queue: &Queue<'_>, call: &Call, keys: Keys) -> Result<Lease> {
+        let sorted = self.sort(queue, keys)?;
+        self.contents = self.contents.max(Contents::Clean);
+        call.populate(&mut self.leases, queue, sorted)
+    }
+
+    /// Starts to bring a batch's rows to the GPU. It is only a hint, which a cache that a graph has captured ignores.
     pub fn prefetch(
         &mut self,
         context: &Context,
@@ -185,118 +198,149 @@ impl RowCache {
     ) -> Result<()> {
         validate::operator("prefetch", || {
             self.check_plan(plan, false)?;
-            if self.prefetched.len() == MAX_PREFETCHED {
-                let expected = format_args!("looked up before {MAX_PREFETCHED} more are prefetched");
-                return Err(Error::invalid("batch", expected, "still waiting"));
-            }
             let (batch, queue) = (Checked::new(context, plan, batch)?, Queue::open(context)?);
-            let (call, (keys, _memory)) = (self.call(&queue, &mut storage)?, self.keys(&queue, &batch)?);
-            let lease = self.acquire(&call, keys)?;
-            self.prefetched.push_back((lease, [batch.lookups, batch.bags]));
+            let call = self.call(&queue, &mut storage)?;
+            if self.leases.is_captured() {
+                return Ok(());
+            }
+            let sorted = match self.keys(&queue, &batch).and_then(|(keys, _memory)| self.sort(&queue, keys)) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(()),
+                result => result?,
+            };
+            self.contents = self.contents.max(Contents::Clean);
+            let is_beside_lookups = self.lookup_stream.is_some_and(|stream| stream != queue.stream());
+            let fetch = if is_beside_lookups && !self.hints.is_empty() {
+                Fetch::Postponed(context.clone(), Box::new(sorted))
+            } else {
+                Fetch::Done(call.populate(&mut self.leases, &queue, sorted)?)
+            };
+            self.hints.push(Signature::of(&batch), fetch);
             Ok(())
         })
     }
 
     /// Calls `read` with the address of each lookup's row, and whether those are aligned as `Rows::addressed` says.
-    ///
-    /// The rows are those of `lease`, or else of the prefetched batch that is next, or else are fetched now.
-    pub fn read_bytes<T>(
+    pub fn read<T>(
         &mut self,
         context: &Context,
         mut storage: Storage<'_>,
-        (plan, batch): (&Plan, &Batch<'_>),
-        lease: Option<Lease>,
+        plan: &Plan,
+        batch: &Batch<'_>,
+        access: Access<'_>,
         read: impl FnOnce(View<'_>, bool) -> Result<T>,
-    ) -> Result<(T, Lease)> {
+    ) -> Result<(T, Option<Hold>)> {
         self.check_plan(plan, false)?;
         let (batch, queue) = (Checked::new(context, plan, batch)?, Queue::open(context)?);
-        let (call, (keys, _memory)) = (self.call(&queue, &mut storage)?, self.keys(&queue, &batch)?);
-        let next = || {
-            let at = self.prefetched.iter().position(|(_, size)| *size == [batch.lookups, batch.bags])?;
-            self.prefetched.remove(at).map(|(lease, _)| lease)
+        let call = self.call(&queue, &mut storage)?;
+        let (keys, _memory) = self.keys(&queue, &batch)?;
+        let known = match access {
+            Access::Again(hold) => self.lease_of(hold),
+            Access::Lookup | Access::Forward => {
+                self.lookup_stream = Some(queue.stream());
+                let fetch = self.hints.take(Signature::of(&batch));
+                fetch.map(|fetch| call.finish(&mut self.leases, fetch)).transpose()?
+            }
         };
-        let lease = lease.or_else(next).filter(|lease| self.leases.has(lease));
-        let lease = lease.map_or_else(|| self.acquire(&call, keys), Ok)?;
-        let addresses = self.addresses(&call, &lease, keys, std::ptr::null_mut())?;
-        let result = read(addresses.view(), self.layout.is_aligned(&call.cache));
-        self.leases.used(&queue, &lease)?;
-        Ok((result?, lease))
+        let is_own = known.is_none();
+        let lease = known.map_or_else(|| self.acquire(&queue, &call, keys), Ok)?;
+
+        let aligned = self.layout.is_aligned(&call.cache);
+        let look_up = |leases: &mut Leases| {
+            let addresses = leases.addresses(&queue, &call.cache, &lease, keys, null_mut())?;
+            let result = read(addresses.view(), aligned);
+            leases.used(&queue, &lease).and(result)
+        };
+        let needs_turn = !is_own || self.leases.is_captured();
+        let result = if needs_turn { self.leases.in_turn(&queue, look_up) } else { look_up(&mut self.leases) }?;
+
+        let hold = match access {
+            Access::Forward => Some(Arc::new(lease) as Hold),
+            Access::Again(_) if !is_own => None,
+            Access::Again(_) | Access::Lookup => self.leases.release(&queue, &call.cache, &lease).map(|()| None)?,
+        };
+        for slot in self.hints.fetches() {
+            let lease = slot.take().map(|fetch| call.finish(&mut self.leases, fetch)).transpose()?;
+            *slot = lease.map(Fetch::Done);
+        }
+        Ok((result, hold))
     }
 
-    /// As [`RowCache::read_bytes`], for the training operators.
-    ///
-    /// # Safety
-    /// `read` may use the rows only with this plan and this batch.
-    pub unsafe fn read<T>(
-        &mut self,
-        context: &Context,
-        storage: Storage<'_>,
-        (plan, batch): (&Plan, &Batch<'_>),
-        lease: Option<Lease>,
-        read: impl FnOnce(Rows<'_>) -> Result<T>,
-    ) -> Result<(T, Lease)> {
-        self.check_plan(plan, true)?;
-        // SAFETY: the addresses follow the bounds rules, and are of rows that the lease holds or of their homes.
-        let read = |addresses: View<'_>, aligned| read(unsafe { Rows::addressed(addresses, aligned) });
-        self.read_bytes(context, storage, (plan, batch), lease, read)
+    /// The lease in a forward call's hold, unless it has ended.
+    fn lease_of(&self, hold: Option<&Hold>) -> Option<Lease> {
+        hold?.downcast_ref::<Lease>().filter(|lease| self.leases.has(lease)).cloned()
     }
 
-    /// Calls `update` with the rows of `saved`, and ends their lease. Without one that holds, they are fetched now.
-    ///
-    /// # Safety
-    /// `update` may use the rows only with this plan and `saved`.
-    pub unsafe fn update(
+    /// Calls `update` as [`RowCache::read`] does, for the lookups of `saved` in sorted order, and ends their lease.
+    fn update(
         &mut self,
         context: &Context,
         mut storage: Storage<'_>,
-        (plan, saved): (&Plan, &Saved<'_>),
-        lease: Option<Lease>,
-        update: impl FnOnce(RowsMut<'_>) -> Result<()>,
+        plan: &Plan,
+        saved: &Saved<'_>,
+        update: impl FnOnce(View<'_>, bool) -> Result<()>,
     ) -> Result<()> {
         self.check_plan(plan, true)?;
         saved.check_origin(context, plan)?;
-        let (queue, parts) = (Queue::open(context)?, saved.on_device());
-        let call = self.call(&queue, &mut storage)?;
-        let keys = Keys::at(parts.pairs.keys, saved.layout().lookups, self.layout.rows);
-        let lease = lease.filter(|lease| self.leases.has(lease)).map_or_else(|| self.acquire(&call, keys), Ok)?;
-        let refused =
-            parts.header.wrapping_add(std::mem::offset_of!(fbgemm_tbe_common::internal::saved::Header, refused));
-        let addresses = self.addresses(&call, &lease, keys, refused)?;
-        // SAFETY: as in `read`, in sorted order. Rows with different keys have different places.
-        let rows = unsafe { RowsMut::addressed(addresses.view(), self.layout.is_aligned(&call.cache)) };
-        self.leases.update(&queue, &call.cache, &lease, || update(rows))
-    }
-
-    /// Ends a lease now. One that is dropped ends when the next begins.
-    pub fn release(&mut self, context: &Context, mut storage: Storage<'_>, lease: &Lease) -> Result<()> {
         let queue = Queue::open(context)?;
         let call = self.call(&queue, &mut storage)?;
-        self.leases.release(&queue, &call.cache, lease)
+        let keys = Keys::at(saved.on_device().pairs.keys, saved.layout().lookups, self.layout.rows);
+        let lease = self.lease_of(saved.hold()).map_or_else(|| self.acquire(&queue, &call, keys), Ok)?;
+        let aligned = self.layout.is_aligned(&call.cache);
+        self.contents = Contents::Dirty;
+        self.leases.update(&queue, &call.cache, &lease, keys, |addresses| update(addresses.view(), aligned))
     }
 
-    /// Writes every changed row home.
+    /// Makes the tables in host memory current for later work on the context's stream.
     pub fn flush(&mut self, context: &Context, mut storage: Storage<'_>) -> Result<()> {
+        self.settle(context, &mut storage, Contents::Clean)
+    }
+
+    /// As [`RowCache::flush`], and also ends all leases and empties the cache, so that the tables can be written. Call
+    /// it again after that, for other streams to wait for the writes.
+    pub fn clear(&mut self, context: &Context, mut storage: Storage<'_>) -> Result<()> {
+        self.settle(context, &mut storage, Contents::Empty)
+    }
+
+    fn settle(&mut self, context: &Context, storage: &mut Storage<'_>, goal: Contents) -> Result<()> {
         let queue = Queue::open(context)?;
-        let call = self.call(&queue, &mut storage)?;
-        self.leases.in_turn(&queue, &call.cache, |leases| {
-            leases.write_back(&queue, &call.cache)?;
-            // SAFETY: `call` has checked the storage.
-            unsafe { call.cache.flush(&queue) }
+        let Call { cache, .. } = self.call(&queue, storage)?;
+        let contents = self.contents;
+        self.leases.in_turn(&queue, |leases| {
+            if contents == Contents::Dirty {
+                leases.write_back(&queue, &cache)?;
+                // SAFETY: `call` has checked the storage.
+                unsafe { cache.flush(&queue)? };
+            }
+            if goal == Contents::Empty && contents != Contents::Empty {
+                self.hints.clear();
+                leases.end_all(&queue, &cache)?;
+                // SAFETY: as above, and the kernel writes a tag and a flag for each line.
+                unsafe {
+                    queue.zero(cache.lines.scores, 8 * storage.scores.view().len())?;
+                    queue.launch(LEASE.general(), "cache_clear", grid(self.layout.lines()), &cache.lines)?;
+                }
+            }
+            Ok(())
+        })?;
+        self.contents = contents.min(goal);
+        Ok(())
+    }
+}
+
+impl Call {
+    /// Gives sorted keys their lease, on the stream that has sorted them.
+    fn populate(&self, leases: &mut Leases, queue: &Queue<'_>, sorted: Sorted) -> Result<Lease> {
+        leases.add(queue, &self.cache, |cache, unwritten| {
+            // SAFETY: the storage has been checked, and `RowCache::sort` has made `sorted` for it.
+            unsafe { cache.populate(queue, sorted, &self.request, unwritten) }
         })
     }
 
-    /// Ends all leases and empties the cache. Nothing is written home.
-    pub fn clear(&mut self, context: &Context, mut storage: Storage<'_>) -> Result<()> {
-        let queue = Queue::open(context)?;
-        let Call { cache, .. } = self.call(&queue, &mut storage)?;
-        let (lines, scores) = (self.layout.lines(), storage.scores.view().len());
-        // SAFETY: `call` has checked the storage, and the kernel writes one tag for each line.
-        self.leases.in_turn(&queue, &cache, |leases| unsafe {
-            leases.abandon(&queue, &cache)?;
-            queue.zero(cache.lines.scores, 8 * scores)?;
-            queue.zero(cache.lines.dirty, lines)?;
-            queue.launch(LEASE.general(), "cache_clear", grid(lines), &[cache.lines.tags.expose_provenance(), lines])
-        })
+    fn finish(&self, leases: &mut Leases, fetch: Fetch) -> Result<Lease> {
+        match fetch {
+            Fetch::Done(lease) => Ok(lease),
+            Fetch::Postponed(context, sorted) => self.populate(leases, &Queue::open(&context)?, *sorted),
+        }
     }
 }
 

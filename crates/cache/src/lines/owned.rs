@@ -1,7 +1,8 @@
 //! A cache that owns its tensors, for tables that all lie in one buffer of host memory.
 
 use super::params::WAYS;
-use super::{COUNTERS, Description, Home, Location, Policy, RowCache, Storage};
+use super::{Description, Home, Location, Policy, RowCache, Sizing, Storage};
+use fbgemm_core::internal::lists;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, ViewMut};
 use fbgemm_tbe_common::Plan;
 
@@ -46,48 +47,60 @@ pub struct GpuCacheStatistics {
 #[derive(Debug)]
 pub struct Owned {
     cache: RowCache,
-    /// Those of `Storage` but the host's.
-    tensors: [Tensor; 6],
+    /// These are as in `Storage`. No table is on the device.
+    device: Tensor,
+    lines: Tensor,
+    tags: Tensor,
+    scores: Tensor,
+    dirty: Tensor,
+    counters: Tensor,
 }
 
 impl Owned {
     pub fn new(context: &Context, plan: &Plan, options: GpuCache) -> Result<Self> {
-        let (GpuCache { load_factor, sets, policy }, size) = (options, plan.table_dtype().size());
+        let GpuCache { load_factor, sets, policy } = options;
         if !(load_factor > 0.0 && load_factor <= 1.0) {
             return Err(Error::invalid("load_factor", "above 0 and at most 1", load_factor));
         }
-        let sets = sets.unwrap_or_else(|| ((plan.rows() as f64 * load_factor) as usize).div_ceil(WAYS).max(1));
-        let location = if sets == 0 { Location::Mapped } else { Location::Cached };
+        let size = plan.table_dtype().size();
+        let location = if sets == Some(0) { Location::Mapped } else { Location::Cached };
         let home = |table: &fbgemm_tbe_common::internal::TableLayout| Home {
             location,
             start: table.start * size,
             rows: table.rows,
             row_bytes: table.dim * size,
         };
-        let (tables, line_bytes) =
-            (plan.table_layouts().iter().map(home).collect(), (plan.max_dim() * size).next_multiple_of(16));
-        let cache = RowCache::new(context, Description { tables, sets, ways: WAYS, line_bytes, policy })?;
-        let (lines, zeros) = (sets * WAYS, |dtype, len| context.zeros(dtype, &[len]));
-        let tensors = [
-            zeros(DType::U8, 0)?,
-            zeros(DType::U8, lines * line_bytes)?,
-            zeros(DType::I64, lines)?,
-            zeros(DType::I64, if policy == Policy::Lfu { plan.rows() } else { lines })?,
-            zeros(DType::U8, lines)?,
-            zeros(DType::I64, 1 + COUNTERS)?,
-        ];
-        Ok(Self { cache, tensors })
+        let sizing = Sizing { sets: sets.unwrap_or(0), load_factor, room: None, ways: WAYS, policy, by_table: false };
+        let description = Description::new(plan.table_layouts().iter().map(home).collect(), sizing)?;
+        let shapes = description.shapes()?;
+        let lines = shapes.sets * shapes.ways;
+        Ok(Self {
+            cache: RowCache::new(context, description)?,
+            device: context.zeros(DType::U8, &[0])?,
+            lines: context.zeros(DType::U8, &[lines, shapes.line_bytes])?,
+            tags: context.copy(&lists::filled(-1i64, lines)?)?,
+            scores: context.zeros(DType::I64, &[shapes.scores])?,
+            dirty: context.zeros(DType::U8, &[lines])?,
+            counters: context.zeros(DType::I64, &[shapes.counters])?,
+        })
     }
 
-    /// The cache must be cleared before any other use.
     pub fn with<'a>(&'a mut self, host: ViewMut<'a>) -> (&'a mut RowCache, Storage<'a>) {
-        let [device, lines, tags, scores, dirty, counters] = self.tensors.each_mut().map(Tensor::view_mut);
-        (&mut self.cache, Storage { device, host, lines, tags, scores, dirty, counters })
+        let storage = Storage {
+            device: self.device.view_mut(),
+            host,
+            lines: self.lines.view_mut(),
+            tags: self.tags.view_mut(),
+            scores: self.scores.view_mut(),
+            dirty: self.dirty.view_mut(),
+            counters: self.counters.view_mut(),
+        };
+        (&mut self.cache, storage)
     }
 
     pub fn statistics(&self, context: &Context) -> Result<GpuCacheStatistics> {
-        let counters = context.to_vec::<i64>(&self.tensors[5])?;
-        let [rows, misses, uncached] = [3, 4, 5].map(|at| counters[at] as u64);
+        let counters = context.to_vec::<i64>(&self.counters)?;
+        let [_clock, _calls, _lookups, rows, misses, uncached] = std::array::from_fn(|at| counters[at] as u64);
         Ok(GpuCacheStatistics { hits: rows - misses, misses, uncached })
     }
 }

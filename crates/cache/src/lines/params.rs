@@ -2,10 +2,9 @@
 
 use crate::kernels::{LEASE, POPULATE};
 use bytemuck::{Pod, Zeroable};
-use fbgemm_core::internal::backend::{ALIGNMENT, Shared};
+use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::{Grid, Pairs, Queue, Sort};
-use std::ptr::null_mut;
 
 pub(crate) const THREADS: u32 = 256;
 /// The most ways of a set, since a lane takes one.
@@ -90,6 +89,7 @@ pub(crate) struct Lines {
     pub scores: *mut u8,
     pub pins: *mut u8,
     pub dirty: *mut u8,
+    pub epoch: *mut u8,
     pub sets: u32,
     pub ways: u32,
     pub line_bytes: u32,
@@ -100,8 +100,8 @@ pub(crate) struct Lines {
 #[repr(C)]
 #[derive(Clone, Copy, Zeroable)]
 pub(crate) struct LeaseParams {
-    keys: Keys,
-    places: *mut u8,
+    pub keys: Keys,
+    pub places: *mut u8,
     counts: *mut u8,
     misses: *mut u8,
     spill: *mut u8,
@@ -135,6 +135,11 @@ pub(crate) struct LeaseMemory {
 }
 
 impl LeaseMemory {
+    /// The size of all spill rows.
+    pub fn spilled_bytes(&self) -> usize {
+        self.spill_rows * self.spill_bytes
+    }
+
     pub fn params(&self) -> LeaseParams {
         let spill = self.memory.data::<u8>();
         let counts = spill.wrapping_add(self.spill_rows * self.spill_bytes);
@@ -151,22 +156,76 @@ impl LeaseMemory {
     }
 }
 
+/// A batch's keys in order, with the memory of their lease. Making this touches no cache, so it needs no turn.
+pub(crate) struct Sorted {
+    pub memory: LeaseMemory,
+    /// Zeros for the progress and a chain per set, and then the lists of `Populate`.
+    scratch: Tensor,
+    zeroed: usize,
+}
+
+#[repr(C)]
+struct Start {
+    given: Keys,
+    unsorted: Keys,
+    zeros: *mut u8,
+    zero_words: usize,
+    sort_zeros: *mut u8,
+    sort_words: usize,
+}
+
+fn resident_blocks(queue: &Queue<'_>) -> usize {
+    8 * queue.info().processors
+}
+
+impl Sorted {
+    /// For a cache with this many sets. `widest` is the size of the longest row in host memory.
+    ///
+    /// # Safety
+    /// The keys must point to as many as they state.
+    pub unsafe fn new(queue: &Queue<'_>, keys: Keys, sets: usize, spill_rows: usize, widest: usize) -> Result<Self> {
+        let (count, no_row) = (keys.count as usize, keys.no_row);
+        let spill_bytes = widest.next_multiple_of(ALIGNMENT);
+        let spill_rows = spill_rows.min(count).min(MAX_LINES);
+        let zeroed = ALIGNMENT + 8 * sets;
+        let bytes = spill_rows * spill_bytes + MISS_BYTES + count * (MISS_BYTES + Keys::size(no_row) + 4);
+        // SAFETY: only kernels see this memory.
+        let memory = LeaseMemory { memory: unsafe { queue.scratch(bytes)? }, count, no_row, spill_rows, spill_bytes };
+        // SAFETY: as above.
+        let scratch = unsafe { queue.scratch(zeroed + 20 * count + 4 * resident_blocks(queue))? };
+        // The sort's values are not needed, and the places are written after it.
+        let lease = memory.params();
+        let sort = Sort::new(queue, Pairs { keys: lease.keys.data, values: lease.places.cast() }, count, Keys::bits(no_row))?;
+        let (sort_zeros, sort_bytes) = sort.zeros();
+        let params = Start {
+            given: keys,
+            unsorted: Keys::at(sort.input().keys, count, no_row),
+            zeros: scratch.data(),
+            zero_words: zeroed / 8,
+            sort_zeros,
+            sort_words: sort_bytes / 8,
+        };
+        let grid = grid(count.max(sets)).at_most(resident_blocks(queue));
+        // SAFETY: the caller's promise, and the kernel fills the sort's input and clears what that needs.
+        unsafe {
+            queue.launch(POPULATE.general(), "cache_start", grid, &params)?;
+            sort.run_zeroed(queue)?;
+        }
+        Ok(Self { memory, scratch, zeroed })
+    }
+}
+
 /// What differs between the callers of [`Cache::populate`].
 pub(crate) struct Request {
-    pub keys: Keys,
     pub counters: Counters,
-    /// The count of calls on the device, or else the time.
-    pub time: Result<Shared<u8>, i64>,
+    /// The count of calls on the device. If it is null, `now` is the time.
+    pub clock: *mut u8,
+    pub now: i64,
     pub demand: *mut u8,
-    pub spill_rows: usize,
-    /// The bytes of the longest row in host memory.
-    pub widest: usize,
 }
 
 #[repr(C)]
 struct Populate {
-    given: Keys,
-    unsorted: Keys,
     lease: LeaseParams,
     unwritten: LeaseParams,
     cache: Cache,
@@ -174,10 +233,6 @@ struct Populate {
     clock: *mut u8,
     demand: *mut u8,
     now: i64,
-    own_zeros: *mut u8,
-    zero_words: usize,
-    sort_zeros: *mut u8,
-    sort_words: usize,
     progress: *mut u8,
     chains: *mut u8,
     busy: *mut u8,
@@ -197,39 +252,27 @@ impl Cache {
     /// Gives each distinct key a place and brings its row there, while it writes the misses of `unwritten` home.
     ///
     /// # Safety
-    /// The cache and the request must point to memory of the sizes that they state.
+    /// The cache and the request must point to memory of the sizes that they state. `sorted` must have been made on
+    /// this queue's stream, for this cache's sets and rows.
     pub unsafe fn populate(
         &self,
         queue: &Queue<'_>,
+        sorted: Sorted,
         request: &Request,
         unwritten: Option<&LeaseMemory>,
     ) -> Result<LeaseMemory> {
-        let (count, no_row, sets) = (request.keys.count as usize, self.homes.no_row, self.lines.sets as usize);
-        let spill_bytes = request.widest.next_multiple_of(ALIGNMENT);
-        let spill_rows = request.spill_rows.min(count).min(MAX_LINES);
-        let (zeroed, resident) = (ALIGNMENT + 8 * sets, 8 * queue.info().processors);
-        let bytes = spill_rows * spill_bytes + MISS_BYTES + count * (MISS_BYTES + Keys::size(no_row) + 4);
-        // SAFETY: only kernels see this memory.
-        let (memory, scratch) = unsafe { (queue.scratch(bytes)?, queue.scratch(zeroed + 20 * count + 4 * resident)?) };
-        let memory = LeaseMemory { memory, count, no_row, spill_rows, spill_bytes };
-        let (lease, part) = (memory.params(), |start: usize| scratch.data::<u8>().wrapping_add(start));
-        // The sort's values are not needed, and the places are written after it.
-        let sorted = Pairs { keys: lease.keys.data, values: lease.places.cast() };
-        let sort = Sort::new(queue, sorted, count, Keys::bits(no_row))?;
+        let Sorted { memory, scratch, zeroed } = sorted;
+        let (count, sets) = (memory.count, self.lines.sets as usize);
+        let resident = resident_blocks(queue);
+        let part = |start: usize| scratch.data::<u8>().wrapping_add(start);
         let params = Populate {
-            given: request.keys,
-            unsorted: Keys::at(sort.input().keys, count, no_row),
-            lease,
+            lease: memory.params(),
             unwritten: unwritten.map_or(Zeroable::zeroed(), LeaseMemory::params),
             cache: *self,
             counters: request.counters,
-            clock: request.time.as_ref().map_or(null_mut(), |clock| clock.0),
+            clock: request.clock,
             demand: request.demand,
-            now: request.time.as_ref().err().copied().unwrap_or(0),
-            own_zeros: part(0),
-            zero_words: zeroed / 8,
-            sort_zeros: sort.zeros().0,
-            sort_words: sort.zeros().1 / 8,
+            now: request.now,
             progress: part(0),
             chains: part(ALIGNMENT),
             evicted: part(zeroed),
@@ -241,8 +284,6 @@ impl Cache {
         let kernel = POPULATE.general();
         // SAFETY: the caller's promise, and the scratch memory has a chain per set and the other lists per key.
         unsafe {
-            queue.launch(kernel, "cache_start", grid(count.max(sets)).at_most(resident), &params)?;
-            sort.run_zeroed(queue)?;
             queue.launch(kernel, "cache_probe", grid(count).at_most(resident), &params)?;
             queue.launch(
                 kernel,

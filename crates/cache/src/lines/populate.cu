@@ -18,7 +18,6 @@ struct Progress {
 };
 
 struct Populate {
-    Keys given, unsorted;
     Lease lease, unwritten;  // the second may have no keys
     Homes homes;
     Lines lines;
@@ -26,8 +25,7 @@ struct Populate {
     u64* clock;   // the calls so far; null if `now` is given
     u32* demand;  // in host memory, for the most spill rows that recent calls wanted; may be null
     i64 now;
-    u64 *zeros, zero_words, *sort_zeros, sort_words;  // the first holds the next two
-    Progress* progress;
+    Progress* progress;  // zeros, as are the chains
     Chain* chains;
     u32 *busy, *before, *uses, *block_misses;
     i64* evicted;  // KEEP if the line has the row already, or else the key to write back first or -1
@@ -44,7 +42,13 @@ struct Populate {
 
 constexpr i64 KEEP = -2;
 
-KERNEL(cache_start, THREADS, 1, Populate) {
+struct Start {
+    Keys given, unsorted;
+    u64 *zeros, zero_words, *sort_zeros, sort_words;
+};
+
+// Prepares the sort, and touches no cache.
+KERNEL(cache_start, THREADS, 1, Start) {
     for (u64 at = grid_thread(THREADS); at < p.zero_words; at += grid_size(THREADS)) p.zeros[at] = 0;
     for (u64 at = grid_thread(THREADS); at < p.sort_words; at += grid_size(THREADS)) p.sort_zeros[at] = 0;
     for (u64 at = grid_thread(THREADS); at < p.given.count; at += grid_size(THREADS))
@@ -157,15 +161,16 @@ KERNEL(cache_list, THREADS, 1, Populate) {
         if (home.bytes) p.lease.misses[listed + scanned.before] = {home.row, place, home.bytes | (nearby ? NEARBY : 0)};
         listed += scanned.all;
     });
-    if (block_id() == block_count() - 1 && thread_id() == 0) *p.lease.counts = {listed, 0, 0};
+    if (block_id() == block_count() - 1 && thread_id() == 0) *p.lease.counts = {listed, 0, 0, 0};
     count(p, UNCACHED_ROWS, uncached, of_warp);
     count(p, UNCACHED_LOOKUPS, uncached_lookups, of_warp);
     if (thread_id()) return;
     fence_for_blocks();
     if (atomic_add(&p.progress->finished, 1) != block_count() - 1) return;
     p.counters.add(CALLS, 1);
-    p.counters.add(LOOKUPS, p.given.count);
+    p.counters.add(LOOKUPS, p.lease.keys.count);
     p.counters.add(CALLS_WITH_MISSES, p.progress->cache_misses);
     if (p.clock) ++*p.clock;
+    if (p.lines.epoch) p.lease.counts->epoch = ++*p.lines.epoch;
     if (p.demand) *p.demand = greater(atomic_add(&p.progress->spilled, 0), *p.demand - (*p.demand + 15) / 16);
 }

@@ -1,7 +1,7 @@
 //! The operators that fill, search and write back a cache.
 
 use crate::kernels::LXU;
-use crate::lines::params::{Cache, Counters, Foreign, Homes, Keys, Lines, MAX_LINES, Request, WAYS, grid};
+use crate::lines::params::{Cache, Counters, Foreign, Homes, Keys, Lines, MAX_LINES, Request, Sorted, WAYS, grid};
 use bytemuck::Zeroable;
 use fbgemm_core::internal::validate::{self, Dense, FLOATS};
 use fbgemm_core::{DType, Error, Result, View, ViewMut};
@@ -136,17 +136,15 @@ pub fn populate(
             }
         }
         let kind = if keys.dtype() == DType::I64 { 1 } else { Keys::SIGNED };
-        let request = Request {
-            keys: Keys { data: keys.view().as_ptr().cast_mut(), no_row: total, count: keys.len() as u32, kind },
-            // The lookup that follows counts the lookups that miss.
-            counters: Counters { count: counters.count.min(5), ..counters },
-            time: Err(now),
-            demand: null_mut(),
-            spill_rows: 0,
-            widest: cache.lines.line_bytes as usize,
-        };
+        let given = Keys { data: keys.view().as_ptr().cast_mut(), no_row: total, count: keys.len() as u32, kind };
+        // The lookup that follows counts the lookups that miss.
+        let counters = Counters { count: counters.count.min(5), ..counters };
+        let request = Request { counters, clock: null_mut(), now, demand: null_mut() };
         // SAFETY: every size has been checked, and the kernels check what the tables' description holds.
-        unsafe { cache.populate(queue, &request, None).map(drop) }
+        unsafe {
+            let sorted = Sorted::new(queue, given, cache.lines.sets as usize, 0, cache.lines.line_bytes as usize)?;
+            cache.populate(queue, sorted, &request, None).map(drop)
+        }
     })
 }
 

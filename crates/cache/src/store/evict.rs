@@ -179,6 +179,12 @@ impl Store {
         Err(Error::new(ErrorKind::OutOfMemory, message))
     }
 
+    /// As [`Store::check_room`], and allocates their RAM, so that writing them does not fail half way.
+    pub fn reserve(&mut self, rows: usize) -> Result<()> {
+        self.check_room(rows)?;
+        self.ram.reserve(rows)
+    }
+
     /// Makes sure of room for one more row.
     pub(super) fn make_room(&mut self) -> Result<()> {
         self.check_room(1)?;

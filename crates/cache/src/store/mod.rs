@@ -10,6 +10,7 @@ mod ram;
 pub use evict::{EvictBy, Expiry, Usage};
 
 use disk::Disk;
+use fbgemm_core::internal::lists;
 use fbgemm_core::{Context, Error, Result};
 use ram::Ram;
 use redb::ReadableTable;
@@ -153,7 +154,7 @@ impl Store {
         mut each: impl FnMut(&mut Self, usize, Found<'_>) -> Result<()>,
     ) -> Result<()> {
         self.disk.iter().try_for_each(Disk::check)?;
-        let (size, mut missed) = (self.sizes[table], Vec::new());
+        let (size, mut missed) = (self.sizes[table], lists::with_capacity(ids.len())?);
         for (at, &id) in ids.iter().enumerate() {
             match self.ram.touch((table as u32, id)) {
                 Some(slot) => each(self, at, Found::Slot(slot))?,

@@ -1,6 +1,7 @@
 //! Records in RAM, found by table and id, and evicted by the clock algorithm.
 
 use fbgemm_core::internal::random::mix;
+use fbgemm_core::internal::lists;
 use fbgemm_core::{Error, ErrorKind, Result};
 use hashbrown::HashTable;
 
@@ -72,22 +73,26 @@ impl Ram {
         &mut self.pages[slot / self.page_rows][slot % self.page_rows * self.record_bytes..][..bytes]
     }
 
+    /// Allocates what this many more rows need, as far as the capacity goes.
+    pub fn reserve(&mut self, rows: usize) -> Result<()> {
+        let no_room = || Error::new(ErrorKind::OutOfMemory, "cannot allocate the rows that `memory` allows");
+        let rows = rows.min(self.capacity - self.len());
+        let new_slots = rows.saturating_sub(self.free.len());
+        while self.slots.len() + new_slots > self.pages.len() * self.page_rows {
+            self.pages.push(lists::filled(0, self.page_rows * self.record_bytes).map_err(|_| no_room())?);
+        }
+        self.slots.try_reserve(new_slots).map_err(|_| no_room())?;
+        self.index.try_reserve(rows, |&slot| hash(self.slots[slot as usize].key())).map_err(|_| no_room())
+    }
+
     /// Adds a row that is not here. There must be fewer than `capacity`.
     pub fn insert(&mut self, key: Key, record: &[u8]) -> Result<usize> {
-        let no_room = || Error::new(ErrorKind::OutOfMemory, "cannot allocate the rows that `memory` allows");
+        self.reserve(1)?;
         let fresh = Slot { table: key.0, id: key.1, live: true, used: false, dirty: false };
         if self.free.is_empty() {
-            if self.slots.len() == self.pages.len() * self.page_rows {
-                let (mut page, bytes) = (Vec::new(), self.page_rows * self.record_bytes);
-                page.try_reserve_exact(bytes).map_err(|_| no_room())?;
-                page.resize(bytes, 0);
-                self.pages.push(page);
-            }
-            self.slots.try_reserve(1).map_err(|_| no_room())?;
             self.free.push(self.slots.len() as u32);
             self.slots.push(Slot { live: false, ..fresh });
         }
-        self.index.try_reserve(1, |&slot| hash(self.slots[slot as usize].key())).map_err(|_| no_room())?;
         let slot = self.free.pop().expect("a slot was freed above");
         self.slots[slot as usize] = fresh;
         self.index.insert_unique(hash(key), slot, |&slot| hash(self.slots[slot as usize].key()));

@@ -85,16 +85,16 @@ impl Module {
         match (self, left) {
             (Self::Held { bags, dense }, Left::Saved(saved)) => {
                 if wanted.is_some() {
-                    bags.features_weights_gradient(batch, gradient, wanted)?;
+                    bags.features_weights_gradient(batch, saved.hold(), gradient, wanted)?;
                 }
                 if *dense {
                     return Ok(Some(ops::dense_gradient(bags.context(), bags.plan(), &saved, gradient)?));
                 }
                 bags.backward(&saved, gradient)?;
             }
-            (Self::Stored { bags, .. }, Left::Pending(mut pending)) => {
+            (Self::Stored { bags, .. }, Left::Pending(pending)) => {
                 if wanted.is_some() {
-                    bags.features_weights_gradient(&mut pending, gradient, wanted)?;
+                    bags.features_weights_gradient(pending.hold(), gradient, wanted)?;
                 }
                 bags.backward(pending, gradient)?;
             }

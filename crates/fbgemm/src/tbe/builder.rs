@@ -1,9 +1,10 @@
 //! Making and initialising a module.
 
+use super::module::Location;
 use super::{EmbeddingBags, Optimizer, Plan};
 use fbgemm_core::internal::backend::{Shared, check_room};
 use fbgemm_core::internal::random::mix;
-use fbgemm_core::internal::validate;
+use fbgemm_core::internal::{lists, validate};
 use fbgemm_core::{Context, DType, Device, Element, Error, Result, bf16, f16};
 
 /// The elements that are drawn on the host before they go to the device.
@@ -18,7 +19,7 @@ pub struct EmbeddingBagsBuilder {
     learning_rate: f32,
     range: (f32, f32),
     seed: u64,
-    pub(super) cache: Option<super::host::Options>,
+    pub(super) location: Location,
 }
 
 impl EmbeddingBags {
@@ -30,7 +31,7 @@ impl EmbeddingBags {
             learning_rate: 0.01,
             range: (-0.01, 0.01),
             seed: 0,
-            cache: None,
+            location: Location::Device,
         }
     }
 }
@@ -63,9 +64,9 @@ impl EmbeddingBagsBuilder {
             if !(low.is_finite() && high.is_finite() && low <= high) {
                 return Err(Error::invalid("init_uniform", "a finite range", format_args!("from {low} to {high}")));
             }
-            let mut bags = EmbeddingBags::zeros(context, self.plan, self.optimizer, self.cache)?;
+            let mut bags = EmbeddingBags::zeros(context, self.plan, self.optimizer, self.location)?;
             bags.set_learning_rate(self.learning_rate)?;
-            context.copy_into(&[mix(self.seed, 1) as i64, 0], &mut bags.rounding)?;
+            context.copy_into(&[mix(self.seed, 1) as i64, 0], &mut bags.training.rounding)?;
             let key = mix(self.seed, 2);
             let (middle, reach) = (low.midpoint(high), high.midpoint(-low));
             let draw =
@@ -86,7 +87,7 @@ fn fill<T: Element>(bags: &mut EmbeddingBags, value_of: impl Fn(usize) -> T + Sy
     if bags.context.device() == Device::Cpu {
         check_room(elements * size_of::<T>())?;
     }
-    let mut stage = vec![T::zeroed(); elements.min(STAGE)];
+    let mut stage = lists::filled(T::zeroed(), elements.min(STAGE))?;
     for first in (0..elements).step_by(STAGE) {
         let (count, values) = (STAGE.min(elements - first), Shared(stage.as_mut_ptr()));
         bags.context.parallel_ranges(count, 1 << 16, &|range| {

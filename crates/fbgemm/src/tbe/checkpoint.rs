@@ -1,5 +1,6 @@
 //! The checkpoints of training.
 
+use super::module::Location;
 use super::{Attachments, EmbeddingBags, Optimizer, Plan, PlanBuilder, Slot};
 use crate::file::{Entry, Kind, Reader, Writer};
 use fbgemm_core::internal::validate;
@@ -89,6 +90,9 @@ impl EmbeddingBags {
     /// Saves the plan, the tables and all optimizer state, so that training resumes bit for bit.
     ///
     /// The file is written beside `path` and renamed over it once it is on disk: `path` always holds a whole checkpoint.
+    ///
+    /// # Errors
+    /// Also with bad data that a GPU has met and not yet reported. Nothing is written then, and the next call saves.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.save_with(path, &Attachments::new())
     }
@@ -97,6 +101,7 @@ impl EmbeddingBags {
     pub fn save_with(&self, path: impl AsRef<Path>, attachments: &Attachments) -> Result<()> {
         validate::operator("save", || {
             self.flush()?;
+            self.context.check()?;
             let own = |Part { entry, owner, start }| {
                 self.owned(owner).view().narrow(0, start, entry.len()).map(|view| (entry, view))
             };
@@ -117,18 +122,18 @@ impl EmbeddingBags {
 
     /// As [`EmbeddingBags::load`], and also returns the attachments.
     pub fn load_with(context: &Context, path: impl AsRef<Path>) -> Result<(Self, Attachments)> {
-        Self::read_from(context, path.as_ref(), None)
+        Self::read_from(context, path.as_ref(), Location::Device)
     }
 
     pub(super) fn read_from(
         context: &Context,
         path: &Path,
-        cache: Option<super::host::Options>,
+        location: Location,
     ) -> Result<(Self, Attachments)> {
         validate::operator("load", || {
             let reader = Reader::open(path)?;
             let (plan, optimizer, parts) = contents(&reader)?;
-            let mut bags = Self::zeros(context, plan, optimizer, cache)?;
+            let mut bags = Self::zeros(context, plan, optimizer, location)?;
             for (Part { entry, owner, start }, at) in parts {
                 reader.load(at, context, bags.owned_mut(owner).view_mut().slice(start, entry.len())?)?;
             }
@@ -138,9 +143,9 @@ impl EmbeddingBags {
 
     fn owned(&self, owner: Owner) -> &Tensor {
         match owner {
-            Owner::Step => &self.step,
-            Owner::Rounding => &self.rounding,
-            Owner::LearningRate => &self.learning_rate,
+            Owner::Step => &self.training.step,
+            Owner::Rounding => &self.training.rounding,
+            Owner::LearningRate => &self.training.learning_rate,
             Owner::Slot(i) => &self.slots[i].1,
             Owner::Tables => &self.tables,
         }
@@ -148,9 +153,9 @@ impl EmbeddingBags {
 
     fn owned_mut(&mut self, owner: Owner) -> &mut Tensor {
         match owner {
-            Owner::Step => &mut self.step,
-            Owner::Rounding => &mut self.rounding,
-            Owner::LearningRate => &mut self.learning_rate,
+            Owner::Step => &mut self.training.step,
+            Owner::Rounding => &mut self.training.rounding,
+            Owner::LearningRate => &mut self.training.learning_rate,
             Owner::Slot(i) => &mut self.slots[i].1,
             Owner::Tables => &mut self.tables,
         }

@@ -5,7 +5,7 @@
 
 mod builder;
 pub(crate) mod checkpoint;
-#[cfg_attr(not(all(feature = "cache", feature = "gpu")), path = "no_host.rs")]
+#[cfg(all(feature = "cache", feature = "gpu"))]
 mod host;
 mod module;
 

@@ -2,24 +2,37 @@
 #pragma once
 #include "prelude.cuh"
 
+constexpr u32 FAULT_SLOTS = 256;
+
 struct FaultRecord {
     i64 details[4];
-    u32 site;
+    u32 call, site;
+};
+
+struct FaultMailbox {
+    FaultRecord records[FAULT_SLOTS];
+    u32 has_mail;
 };
 
 struct FaultSink {
-    u32* claim;
-    volatile FaultRecord* record;
-    u32 site;
+    u32* claims;
+    volatile FaultMailbox* mailbox;
+    u32 site, call;
 
-    // Only the first report since the host last looked is kept. The operator's `FaultSite` words the numbers.
+    // Only a call's first report is kept. The operator's `FaultSite` words the numbers.
     DEVICE void report(i64 a, i64 b, i64 c, i64 d) const {
-        if (*(volatile u32*)claim || atomic_or(claim, 1)) return;
+        u32* claim = claims + call % FAULT_SLOTS;
+        if (*(volatile u32*)claim == call || atomic_exchange(claim, call) == call) return;
+        volatile FaultRecord* record = mailbox->records + call % FAULT_SLOTS;
+        if (record->site) return;
         record->details[0] = a;
         record->details[1] = b;
         record->details[2] = c;
         record->details[3] = d;
+        record->call = call;
         fence_for_host();
         record->site = site;
+        fence_for_host();
+        mailbox->has_mail = 1;
     }
 };

@@ -35,6 +35,8 @@ template <class T> DEVICE T lesser(T a, T b) { return b < a ? b : a; }
 template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 template <class T> DEVICE T clamped(T value, T low, T high) { return lesser(greater(value, low), high); }
 
+DEVICE bool is_finite(float value) { return (as_bits(value) & 0x7F800000) != 0x7F800000; }
+
 DEVICE u32 lane_id() { return thread_id() % WARP; }
 
 // The first item of this thread, and its step, in a loop over more items than the grid has threads.

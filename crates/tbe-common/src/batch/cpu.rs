@@ -3,9 +3,11 @@
 use super::Checked;
 use crate::bounds::Repairs;
 use crate::plan::{Feature, Pooling};
+use fbgemm_core::internal::lists;
 use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, DType, Result, Tensor, View};
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 /// A span's rows and output stay in L2 between its passes over the columns.
@@ -43,10 +45,10 @@ impl<'a> Integers<'a> {
 
     /// What `make` gives for each value of the range.
     #[inline(always)]
-    pub fn collect<T>(self, range: Range<usize>, mut make: impl FnMut(i64) -> T) -> Vec<T> {
+    pub fn collect<T>(self, range: Range<usize>, mut make: impl FnMut(i64) -> T) -> Result<Vec<T>> {
         match self {
-            Self::I32(list) => list[range].iter().map(|&value| make(value.into())).collect(),
-            Self::I64(list) => list[range].iter().map(|&value| make(value)).collect(),
+            Self::I32(list) => lists::collect(list[range].iter().map(|&value| make(value.into()))),
+            Self::I64(list) => lists::collect(list[range].iter().map(|&value| make(value))),
         }
     }
 
@@ -162,8 +164,8 @@ impl<'a> HostBatch<'a> {
         );
     }
 
-    /// Runs `task` in parallel on spans that together hold every bag once.
-    pub fn for_each_span(&self, context: &Context, task: &(dyn Fn(&Span<'_>) + Sync)) {
+    /// Runs `task` in parallel on spans that together hold every bag once, and returns one of its errors.
+    pub fn for_each_span(&self, context: &Context, task: &(dyn Fn(&Span<'_>) -> Result<()> + Sync)) -> Result<()> {
         let (checked, offsets) = (self.checked, self.offsets());
         let offset = |bag: usize| offsets.get(bag) as usize;
         // An empty bag costs about as much as a lookup, since it is written too.
@@ -184,6 +186,7 @@ impl<'a> HostBatch<'a> {
                     if work_before(middle) < work_before(start) + grain { end = middle + 1 } else { high = middle }
                 }
                 let (lookups, output) = (offset(start)..offset(end), segment.output + (start - first) * output_stride);
+                lists::reserve(&mut spans, 1)?;
                 spans.push(Span { feature, feature_index, bags: start..end, lookups, output, output_stride });
                 start = end;
             }
@@ -191,6 +194,12 @@ impl<'a> HostBatch<'a> {
         // Waking threads takes longer than a few hundred lookups.
         let per_task =
             if work_before(checked.bags) * checked.plan.max_dim() < 1 << 15 { spans.len().max(1) } else { 1 };
-        context.parallel_ranges(spans.len(), per_task, &|range| spans[range].iter().for_each(task));
+        let failure = OnceLock::new();
+        context.parallel_ranges(spans.len(), per_task, &|range| {
+            if let Err(error) = spans[range].iter().try_for_each(task) {
+                failure.get_or_init(|| error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
     }
 }

@@ -8,6 +8,7 @@ pub use repairs::{Repairs, describe_fault, repair_counter};
 
 use crate::batch::{Checked, HostBatch};
 use crate::{Batch, Plan};
+use fbgemm_core::internal::lists;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Device, Error, Result, View, ViewMut};
 use serde::{Deserialize, Serialize};
@@ -92,13 +93,16 @@ pub fn bounds_check_indices<'a>(
         let host = HostBatch::new(context, &batch)?;
         let fixes = Mutex::new(Vec::new());
         host.for_each_span(context, &|span| {
+            let mut room = Ok(());
             host.for_each_row(span, span.lookups.clone(), |at, row| {
                 let repaired = row.map_or(-1, |row| row as i64);
-                if repaired != host.indices.get(at) {
-                    fixes.lock().unwrap_or_else(PoisonError::into_inner).push((at, repaired));
+                if repaired != host.indices.get(at) && room.is_ok() {
+                    let mut fixes = fixes.lock().unwrap_or_else(PoisonError::into_inner);
+                    room = lists::reserve(&mut fixes, 1).map(|()| fixes.push((at, repaired)));
                 }
             });
-        });
+            room
+        })?;
         host.repairs.finish(NAME, mode, warning)?;
         let repaired_offsets = host.into_repaired_offsets();
         store(&mut indices, fixes.into_inner().unwrap_or_else(PoisonError::into_inner))?;

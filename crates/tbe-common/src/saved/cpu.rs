@@ -1,11 +1,12 @@
 //! Making and reading saved lookups on the CPU.
 
 use super::radix::{Key, Pair, Sort};
-use super::{Header, Place, Saved, Source, by_lookup};
-use crate::Pooling;
+use super::{Header, Layout, Place, Saved, Source, by_lookup};
+use crate::{Plan, Pooling};
 use crate::batch::{HostBatch, Span};
 use fbgemm_core::internal::backend::Shared;
-use fbgemm_core::{Context, Result};
+use fbgemm_core::internal::validate::Dense;
+use fbgemm_core::{Context, Error, Result};
 
 /// The sorted keys, in either width.
 #[derive(Clone, Copy)]
@@ -67,6 +68,27 @@ impl Saved<'_> {
         }
         Ok(saved)
     }
+
+    /// The same lookups in the tables of `plan`, where each key has become its entry in `keys`, which must rise. The
+    /// work is done on the CPU, so this waits for a GPU.
+    pub fn renumbered(&self, context: &Context, plan: &Plan, keys: &[u32]) -> Result<Saved<'static>> {
+        let layout = Layout { no_row: plan.rows(), ..self.layout };
+        if keys.len() != self.layout.no_row || self.layout.has_wide_keys() || layout.has_wide_keys() {
+            return Err(Error::invalid("keys", "one for each of fewer than 2^32 rows", keys.len()));
+        }
+        let mut words = context.to_vec::<i32>(self.data.view())?;
+        let [_, first, end, _] = layout.borders().map(|byte| byte / 4);
+        for word in &mut words[first..end] {
+            *word = keys.get(*word as u32 as usize).copied().unwrap_or(layout.no_row as u32) as i32;
+        }
+        Ok(Saved {
+            data: Dense::Copied(context.copy(&words)?),
+            layout,
+            plan: plan.fingerprint(),
+            output_shape: self.output_shape.clone(),
+            hold: None,
+        })
+    }
 }
 
 /// Writes the parts of a new `Saved`, which nothing else can reach yet.
@@ -76,10 +98,10 @@ struct Writer<K> {
 }
 
 impl<K: Key> Writer<K> {
-    /// `fill` must write every source and every pair.
-    fn run(context: &Context, saved: &Saved<'_>, header: Header, fill: impl FnOnce(&Self)) -> Result<()> {
+    /// `fill` must write every source and every pair, or fail.
+    fn run(context: &Context, saved: &Saved<'_>, header: Header, fill: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
         let ([first, sources, keys, picks], sort) = (saved.parts(), Sort::<K>::new(context, saved.layout.lookups)?);
-        fill(&Self { sources: Shared(sources.cast()), pairs: sort.input() });
+        fill(&Self { sources: Shared(sources.cast()), pairs: sort.input() })?;
         // SAFETY: the parts have the layout's sizes, and `fill` has written the pairs.
         unsafe {
             first.cast::<Header>().write(header);
@@ -116,7 +138,10 @@ fn sort_batch<K: Key>(context: &Context, batch: &HostBatch<'_>, saved: &Saved<'_
                 }
             }
         }
-        batch.for_each_span(context, &|span| write_span(writer, batch, span));
+        batch.for_each_span(context, &|span| {
+            write_span(writer, batch, span);
+            Ok(())
+        })
     })
 }
 
@@ -149,7 +174,7 @@ pub(super) fn merge(context: &Context, merged: &Saved<'_>, parts: &[(&Saved<'_>,
 
 fn merge_as<K: Key>(context: &Context, merged: &Saved<'_>, parts: &[(HostSaved<'_>, Place)]) -> Result<()> {
     let step = parts.last().map_or(0, |(part, _)| part.header.step);
-    let refused = parts.iter().fold(0, |refused, (part, _)| refused | part.header.refused);
+    let refused = parts.iter().all(|(part, _)| part.header.refused != 0).into();
     Writer::<K>::run(context, merged, Header { step, refused }, |writer| {
         context.parallel_for(parts.len(), &|i| {
             let (part, place) = &parts[i];
@@ -159,9 +184,11 @@ fn merge_as<K: Key>(context: &Context, merged: &Saved<'_>, parts: &[(HostSaved<'
                     writer.source(place.sources + at, place.gradient.wrapping_add(source.gradient), source.scale);
                 }
                 for (at, &pick) in part.picks.iter().enumerate() {
-                    writer.pair(place.lookups + at, part.keys.get(at), place.sources + pick as usize);
+                    let key = if part.header.refused == 0 { part.keys.get(at) } else { merged.layout.no_row };
+                    writer.pair(place.lookups + at, key, place.sources + pick as usize);
                 }
             }
         });
+        Ok(())
     })
 }

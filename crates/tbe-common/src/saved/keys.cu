@@ -59,14 +59,14 @@ struct Append {
     u32 is_first;
 };
 
-// Copies one batch to its place among merged ones.
+// Copies one batch to its place among merged ones. The lookups of a refused batch mean no row there.
 KERNEL(append_keys, THREADS, 1, Append) {
-    if (grid_thread(THREADS) == 0)
-        *p.merged.header = {p.part.header->step, p.part.header->refused | (p.is_first ? 0 : p.merged.header->refused)};
+    bool refused = p.part.header->refused;
+    if (grid_thread(THREADS) == 0) *p.merged.header = {p.part.header->step, refused && (p.is_first || p.merged.header->refused)};
     for (u64 at = grid_thread(THREADS); at < p.part.source_count; at += grid_size(THREADS))
         p.merged.sources[p.first_source + at] = {p.first_gradient + p.part.sources[at].gradient, p.part.sources[at].scale, 0};
     for (u64 at = grid_thread(THREADS); at < p.part.lookups; at += grid_size(THREADS)) {
-        store_key(p.merged.keys, p.merged.wide_keys, p.first_lookup + at, p.part.key((u32)at));
+        store_key(p.merged.keys, p.merged.wide_keys, p.first_lookup + at, refused ? p.merged.no_row : p.part.key((u32)at));
         p.merged.picks[p.first_lookup + at] = (u32)p.first_source + p.part.picks[at];
     }
 }

@@ -76,7 +76,8 @@ impl Layout {
     }
 }
 
-type Attachment = std::sync::Arc<dyn std::any::Any + Send + Sync>;
+/// What a source of rows keeps from a forward call until its backward call, such as a cache's lease.
+pub type Hold = std::sync::Arc<dyn std::any::Any + Send + Sync>;
 
 /// What a backward call needs of its forward call. It refers to neither the batch nor the tables, so the batch's
 /// buffers can be refilled at once, and several forward calls can come before their backward calls.
@@ -85,8 +86,7 @@ pub struct Saved<'a> {
     layout: Layout,
     plan: u64,
     output_shape: Vec<usize>,
-    /// Whatever must live until the backward call, such as a cache's hold on the rows.
-    attachment: Option<Attachment>,
+    hold: Option<Hold>,
 }
 
 impl std::fmt::Debug for Saved<'_> {
@@ -103,12 +103,12 @@ fn by_lookup(batch: &Checked<'_>) -> bool {
 /// For the other fbgemm-rs crates.
 #[doc(hidden)]
 impl<'a> Saved<'a> {
-    pub fn attach(&mut self, attachment: Option<Attachment>) {
-        self.attachment = attachment;
+    pub fn with_hold(self, hold: Option<Hold>) -> Self {
+        Self { hold, ..self }
     }
 
-    pub fn attachment<T: 'static>(&self) -> Option<&T> {
-        self.attachment.as_deref()?.downcast_ref()
+    pub fn hold(&self) -> Option<&Hold> {
+        self.hold.as_ref()
     }
 
     /// # Safety
@@ -116,7 +116,7 @@ impl<'a> Saved<'a> {
     unsafe fn uninit(context: &Context, plan: &Plan, layout: Layout, output_shape: Vec<usize>) -> Result<Self> {
         // SAFETY: the caller's promise.
         let data = unsafe { context.uninit(DType::I32, &[layout.borders()[3] / 4])? };
-        Ok(Self { data: Dense::Copied(data), layout, plan: plan.fingerprint(), output_shape, attachment: None })
+        Ok(Self { data: Dense::Copied(data), layout, plan: plan.fingerprint(), output_shape, hold: None })
     }
 
     /// # Safety
@@ -158,7 +158,7 @@ impl<'a> Saved<'a> {
         };
         let in_place = data.is_contiguous() && data.as_ptr().addr().is_multiple_of(ALIGNMENT);
         let data = if in_place { Dense::Borrowed(data) } else { Dense::Copied(context.copy(data)?) };
-        Ok(Self { data, layout, plan: plan.fingerprint(), output_shape: output_shape.to_vec(), attachment: None })
+        Ok(Self { data, layout, plan: plan.fingerprint(), output_shape: output_shape.to_vec(), hold: None })
     }
 
     /// Checks that this came from `plan` on the context's device.

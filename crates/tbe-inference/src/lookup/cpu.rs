@@ -46,11 +46,11 @@ impl RowFormat for Fp8 {
 
 pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<()> {
     let (batch, plan) = (HostBatch::new(context, &call.batch)?, call.plan);
-    let place = |feature: usize| [plan.features[feature].start, plan.features[feature].row_bytes];
-    let lookup = HostLookup { batch: &batch, rows: call.rows, weights: batch.weights, output };
+    let table = |feature: usize| call.rows.flat_table(plan.features[feature].start, plan.features[feature].row_bytes);
+    let lookup = HostLookup { batch: &batch, weights: batch.weights, output };
     // SAFETY: the rows and the output were checked against the plan and the batch.
     unsafe {
-        lookup.run(context, &place, &|feature, sums| match plan.features[feature].table.row_type {
+        lookup.run(context, &table, &|feature, sums| match plan.features[feature].table.row_type {
             RowType::F32 => sums.of_floats(context, DType::F32),
             RowType::F16 => sums.of_floats(context, DType::F16),
             RowType::BF16 => sums.of_floats(context, DType::BF16),
@@ -58,7 +58,7 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
             RowType::Int8 => sums.of(context, Codes::<8>),
             RowType::Int4 => sums.of(context, Codes::<4>),
             RowType::Int2 => sums.of(context, Codes::<2>),
-        });
+        })?;
     }
     batch.repairs.finish(NAME, plan.bounds_check(), call.warning)
 }
@@ -90,7 +90,8 @@ pub fn stored_rows<'a>(
                 // SAFETY: the output has a row for each lookup, and no other span has this one.
                 unsafe { to.at(at * width).copy_from_nonoverlapping(row.as_ptr(), width) };
             });
-        });
+            Ok(())
+        })?;
         batch.repairs.finish(NAME, plan.bounds_check(), call.warning).map(|()| output)
     })
 }

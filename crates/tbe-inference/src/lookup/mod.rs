@@ -11,7 +11,7 @@ use fbgemm_core::internal::{on_device, validate};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, ViewMut};
 use fbgemm_quantize::{Format, quantize, quantize_mixed};
 use fbgemm_tbe_common::internal::batch::Checked;
-use fbgemm_tbe_common::internal::{Resolver, repair_counter};
+use fbgemm_tbe_common::internal::{Plane, Resolver, repair_counter};
 use fbgemm_tbe_common::{Batch, Pooling, Rows};
 
 const NAME: &str = "tbe_inference";
@@ -46,7 +46,8 @@ struct Call<'a> {
 impl<'a> Call<'a> {
     fn new(context: &Context, plan: &'a Plan, rows: Rows<'a>, batch: &Batch<'a>, options: Options<'a>) -> Result<Self> {
         let batch = Checked::new(context, &plan.shapes, batch)?;
-        let rows = rows.resolver_of(context, DType::U8, plan.bytes(), batch.lookups)?;
+        let plane = Plane { name: "weights", dtype: DType::U8, len: plan.bytes() };
+        let rows = rows.resolver_of(context, None, plane, batch.lookups)?;
         Ok(Self { plan, batch, rows, warning: repair_counter(context, plan.bounds_check(), options.warning)? })
     }
 }

@@ -74,7 +74,8 @@ pub(super) fn lookups(
             // SAFETY: there is a row for each lookup, and no other span has this one.
             unsafe { store(rows, at, part.row(index, wide)) };
         });
-    });
+        Ok(())
+    })?;
     host.repairs.finish(NAME, batch.plan.bounds_check(), None)
 }
 

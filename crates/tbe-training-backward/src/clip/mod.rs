@@ -1,4 +1,4 @@
-//! Clamps each element of a gradient, keeping its type. NaN stays NaN.
+//! Clamps each element of a gradient, keeping its type. What is not finite stays so, for the update to skip.
 
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::Dense;
@@ -20,9 +20,9 @@ mod cpu {
 
     pub(super) fn run(context: &Context, from: View<'_>, to: &Tensor, limit: f32) -> Result<()> {
         match from.dtype() {
-            DType::F16 => run_as(context, from, to, f16::from_f32(limit)),
-            DType::BF16 => run_as(context, from, to, bf16::from_f32(limit)),
-            _ => run_as(context, from, to, limit),
+            DType::F16 => run_as(context, from, to, f16::from_f32(limit), f16::MAX),
+            DType::BF16 => run_as(context, from, to, bf16::from_f32(limit), bf16::MAX),
+            _ => run_as(context, from, to, limit, f32::MAX),
         }
     }
 
@@ -31,13 +31,14 @@ mod cpu {
         from: View<'_>,
         to: &Tensor,
         limit: T,
+        largest: T,
     ) -> Result<()> {
         let (from, to) = (from.as_slice::<T>()?, Shared(to.data::<T>()));
         context.parallel_ranges(from.len(), 1 << 16, &|range| {
             for (at, &value) in range.clone().zip(&from[range]) {
-                let clipped = if value > limit {
+                let clipped = if value > limit && value <= largest {
                     limit
-                } else if value < -limit {
+                } else if value < -limit && value >= -largest {
                     -limit
                 } else {
                     value

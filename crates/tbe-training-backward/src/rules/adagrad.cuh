@@ -9,32 +9,32 @@ constexpr u32 FAVOR_RARE = 1, FAVOR_FREQUENT = 2, COUNT_ONLY = 3;
 template <class Row> DEVICE void adagrad(const Step& step, Row& row) {
     row.update([&](Cell& cell) {
         cell.m[0] = mul_add(cell.g, cell.g, cell.m[0]);
-        cell.w = mul_add(quotient(cell.g, square_root(cell.m[0]) + step.settings.eps), -step.rate, cell.w);
+        cell.w = mul_add(quotient(cell.g, square_root(cell.m[0]) + step.settings.hyper.eps), -step.rate, cell.w);
     });
 }
 
 // The decoupled decay of the steps between a row's last one and this.
 DEVICE float missed_decay(const Settings& settings, float rate, i64 number, float last) {
     if (number < settings.start_step || last == 0) return 1;
-    return greater((float)power(1.0 - (double)rate * settings.weight_decay, number - (i64)last - 1), settings.lower_bound);
+    return greater((float)power(1.0 - (double)rate * settings.hyper.weight_decay, number - (i64)last - 1), settings.hyper.lower_bound);
 }
 
 // The gradient whose squares are summed.
 DEVICE float regularized(const Step& step, Cell cell) {
-    return !step.plain && step.settings.decay_mode == L2 ? mul_add(cell.w, step.settings.weight_decay, cell.g) : cell.g;
+    return !step.plain && step.settings.decay_mode == L2 ? mul_add(cell.w, step.settings.hyper.weight_decay, cell.g) : cell.g;
 }
 
 // Adds to the row's sum of squares, and returns the root that divides the rate.
 template <class Row> DEVICE float accumulate(const Step& step, Row& row) {
     float squares = row.squares + row.mean_square([&](Cell cell) { return regularized(step, cell); });
-    row.set(step.state.momentum[0], squares);
-    return square_root(squares) + step.settings.eps;
+    row.set(MOMENTUM1, squares);
+    return square_root(squares) + step.settings.hyper.eps;
 }
 
 // What weight decay, at `strength` times its usual amount, multiplies a row by.
 DEVICE float kept(const Step& step, float strength, float row_rate) {
     u32 mode = step.plain ? 0 : step.settings.decay_mode;
-    return mode ? 1 - strength * step.settings.weight_decay * (mode == L2 ? row_rate : step.rate) : 1;
+    return mode ? 1 - strength * step.settings.hyper.weight_decay * (mode == L2 ? row_rate : step.rate) : 1;
 }
 
 struct Descent {
@@ -48,9 +48,9 @@ template <class Row> DEVICE void rowwise_adagrad(const Step& step, Row& row) {
     const Settings& settings = step.settings;
     float rate = quotient(step.rate, accumulate(step, row));
     Descent descent = {kept(step, 1, rate), rate};
-    if (!step.plain && step.state.prev_iter && step.number >= settings.start_step) {
-        descent.keep *= missed_decay(settings, step.rate, step.number, row.get(step.state.prev_iter));
-        row.set(step.state.prev_iter, (float)step.number);
+    if (!step.plain && step.state.slots[PREV_ITER].exists() && step.number >= settings.start_step) {
+        descent.keep *= missed_decay(settings, step.rate, step.number, row.get(PREV_ITER));
+        row.set(PREV_ITER, (float)step.number);
     }
     if (!step.plain && settings.max_norm >= 0) {
         float norm = row.norm([&](Cell cell) { return descent.of(cell); });
@@ -74,23 +74,23 @@ DEVICE Descent by_count(const Step& step, float count, float gap, float root) {
         float rarity = clamped(power_of_two(bound * binary_log(quotient(max_count, count + 1))), 1.0f, 10.0f);
         if (settings.rate_mode == FAVOR_RARE) adjusted = rate * rarity;
         if (settings.rate_mode == FAVOR_FREQUENT) adjusted = quotient(rate, rarity);
-        if (settings.rate_mode == COUNT_ONLY) adjusted = quotient(step.rate, square_root(bound * count) + settings.eps);
+        if (settings.rate_mode == COUNT_ONLY) adjusted = quotient(step.rate, square_root(bound * count) + settings.hyper.eps);
     }
     return {kept(step, quotient(settings.half_life, count), rate), adjusted};
 }
 
 template <class Row> DEVICE void counting_adagrad(const Step& step, Row& row) {
     const Settings& settings = step.settings;
-    float last = row.get(step.state.prev_iter), count = row.get(step.state.row_counter), half_life = settings.half_life;
+    float last = row.get(PREV_ITER), count = row.get(ROW_COUNTER), half_life = settings.half_life;
     float gap = last == 0 ? 1 : (float)(step.number - (i64)last);
     count = half_life == 0 ? 1 : 1 + (half_life < 0 ? count : count * power_of_two(quotient(-gap, half_life)));
-    row.set(step.state.row_counter, count);
-    if (half_life != 0) row.set(step.state.prev_iter, (float)step.number);
+    row.set(ROW_COUNTER, count);
+    if (half_life != 0) row.set(PREV_ITER, (float)step.number);
 
     float root = accumulate(step, row);
     Descent descent;
     if (settings.cow_clip) {
-        float limit = count * greater(settings.lower_bound, settings.clip_coefficient * row.norm([](Cell cell) { return cell.w; }));
+        float limit = count * greater(settings.hyper.lower_bound, settings.clip_coefficient * row.norm([](Cell cell) { return cell.w; }));
         float norm = row.norm([&](Cell cell) { return regularized(step, cell); });
         float rate = quotient(step.rate, root) * (norm > limit ? quotient(limit, norm) : 1);
         descent = {kept(step, 1, rate), rate};

@@ -13,7 +13,7 @@ const ADAGRADW: u32 = WeightDecayMode::AdagradW as u32;
 pub(super) fn adagrad<V: Vector>(step: &Step<'_>, row: Row<'_, V, 1>) {
     row.update(cells!(|cell| {
         let squares = cell.g.mul_add(cell.g, cell.m[0]);
-        let ratio = cell.g / (squares.sqrt() + V::splat(step.settings.eps));
+        let ratio = cell.g / (squares.sqrt() + V::splat(step.settings.hyper.eps));
         Cell { w: ratio.mul_add(V::splat(-step.rate), cell.w), m: [squares; 2], ..cell }
     }));
 }
@@ -23,28 +23,28 @@ pub(crate) fn missed_decay(settings: &Settings, rate: f32, number: i64, last: f3
     if number < settings.start_step || last == 0.0 {
         return 1.0;
     }
-    let per_step = 1.0 - f64::from(rate) * f64::from(settings.weight_decay);
-    (power(per_step, number.saturating_sub(last as i64).saturating_sub(1)) as f32).max(settings.lower_bound)
+    let per_step = 1.0 - f64::from(rate) * f64::from(settings.hyper.weight_decay);
+    (power(per_step, number.saturating_sub(last as i64).saturating_sub(1)) as f32).max(settings.hyper.lower_bound)
 }
 
 /// The gradient whose squares are summed.
 #[inline(always)]
 fn regularized<V: Vector>(settings: &Settings, cell: Cell<V>) -> V {
-    if settings.decay_mode == L2 { cell.w.mul_add(V::splat(settings.weight_decay), cell.g) } else { cell.g }
+    if settings.decay_mode == L2 { cell.w.mul_add(V::splat(settings.hyper.weight_decay), cell.g) } else { cell.g }
 }
 
 /// Adds to the row's sum of squares, and returns the root that divides the rate.
 #[inline(always)]
 fn accumulate<V: Vector>(settings: &Settings, row: &Row<'_, V, 0>) -> f32 {
     let mean = row.mean_square(cells!(|cell| regularized(settings, cell)));
-    row.change_squares(|squares| squares + mean).sqrt() + settings.eps
+    row.change_squares(|squares| squares + mean).sqrt() + settings.hyper.eps
 }
 
 /// What weight decay, at `strength` times its usual amount, multiplies a row by.
 fn kept(step: &Step<'_>, strength: f32, row_rate: f32) -> f32 {
     match step.settings.decay_mode {
-        L2 => 1.0 - strength * step.settings.weight_decay * row_rate,
-        DECOUPLED | ADAGRADW => 1.0 - strength * step.settings.weight_decay * step.rate,
+        L2 => 1.0 - strength * step.settings.hyper.weight_decay * row_rate,
+        DECOUPLED | ADAGRADW => 1.0 - strength * step.settings.hyper.weight_decay * step.rate,
         _ => 1.0,
     }
 }
@@ -86,7 +86,7 @@ pub(super) fn counting<V: Vector>(step: &Step<'_>, row: Row<'_, V, 0>) {
 
     let root = accumulate(settings, &row);
     let (keep, rate) = if settings.cow_clip != 0 {
-        let limit = count.get() * settings.lower_bound.max(settings.clip_coefficient * row.norm(cells!(|cell| cell.w)));
+        let limit = count.get() * settings.hyper.lower_bound.max(settings.clip_coefficient * row.norm(cells!(|cell| cell.w)));
         let norm = row.norm(cells!(|cell| regularized(settings, cell)));
         let rate = step.rate / root * if norm > limit { limit / norm } else { 1.0 };
         (kept(step, 1.0, rate), rate)
@@ -124,7 +124,7 @@ fn by_count(step: &Step<'_>, count: f32, gap: f32, root: f32) -> (f32, f32) {
         _ if count <= threshold => rate,
         mode if mode == RateMode::FavorRare as u32 => rate * rarity().clamp(1.0, 10.0),
         mode if mode == RateMode::FavorFrequent as u32 => rate / rarity().clamp(1.0, 10.0),
-        mode if mode == RateMode::CountOnly as u32 => step.rate / ((bound * count).sqrt() + settings.eps),
+        mode if mode == RateMode::CountOnly as u32 => step.rate / ((bound * count).sqrt() + settings.hyper.eps),
         _ => rate,
     };
     (kept(step, settings.half_life / count, rate), adjusted)

@@ -6,7 +6,7 @@ use fbgemm_simd::Vector;
 #[inline(always)]
 pub(super) fn adam<V: Vector, const STATES: usize>(step: &Step<'_>, row: Row<'_, V, STATES>, lamb: bool) {
     let settings = step.settings;
-    let (beta1, beta2) = (settings.beta1, settings.beta2);
+    let (beta1, beta2) = (settings.hyper.beta1, settings.hyper.beta2);
     let [first, second] = row.count.map_or(step.corrections, |count| {
         count.set(count.get() + 1.0);
         settings.corrections(count.get() as i64)
@@ -16,7 +16,7 @@ pub(super) fn adam<V: Vector, const STATES: usize>(step: &Step<'_>, row: Row<'_,
         let mean = row.mean_square(cells!(|cell| cell.g));
         of_row = row.change_squares(|squares| beta2 * squares + (1.0 - beta2) * mean);
     }
-    let per_root = first / ((of_row * second).sqrt() + settings.eps);
+    let per_root = first / ((of_row * second).sqrt() + settings.hyper.eps);
 
     // The cell with its new moments, and the direction in place of the gradient.
     let advance = cells!(|cell| {
@@ -24,9 +24,9 @@ pub(super) fn adam<V: Vector, const STATES: usize>(step: &Step<'_>, row: Row<'_,
         let v = (cell.g * cell.g).mul_add(V::splat(1.0 - beta2), cell.m[1] * V::splat(beta2));
         let ratio = match STATES {
             1 => m * V::splat(per_root),
-            _ => m * V::splat(first) / ((v * V::splat(second)).sqrt() + V::splat(settings.eps)),
+            _ => m * V::splat(first) / ((v * V::splat(second)).sqrt() + V::splat(settings.hyper.eps)),
         };
-        Cell { g: cell.w.mul_add(V::splat(settings.weight_decay), ratio), w: cell.w, m: [m, v] }
+        Cell { g: cell.w.mul_add(V::splat(settings.hyper.weight_decay), ratio), w: cell.w, m: [m, v] }
     });
     let mut rate = step.rate;
     if lamb {

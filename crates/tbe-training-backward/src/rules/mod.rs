@@ -11,6 +11,7 @@ mod sgd;
 pub(crate) use adagrad::missed_decay;
 pub(crate) use row::{Place, Step};
 
+use crate::progress::Hyper;
 use crate::{Algorithm, Optimizer};
 use fbgemm_simd::Vector;
 
@@ -96,20 +97,15 @@ impl Rule {
 pub(crate) struct Settings {
     /// From `Counter::adjustment_step` or `GlobalDecay::start_step`.
     start_step: i64,
-    eps: f32,
-    beta1: f32,
-    beta2: f32,
+    hyper: Hyper,
     momentum: f32,
     eta: f32,
-    weight_decay: f32,
     /// Negative for none.
     max_norm: f32,
     half_life: f32,
     adjustment_bound: f32,
     tail_threshold: f32,
     clip_coefficient: f32,
-    /// From `CowClip` or `GlobalDecay`.
-    lower_bound: f32,
     decay_mode: u32,
     rate_mode: u32,
     tail_is_ratio: u32,
@@ -123,22 +119,27 @@ impl Settings {
         self.decay_mode != 0 || self.max_norm >= 0.0
     }
 
+    /// These with the hyper-parameters at `hyper`, unless that is null.
+    ///
+    /// # Safety
+    /// The pointer must have been checked on the CPU, and still be borrowed.
+    pub(crate) unsafe fn current(self, hyper: *const Hyper) -> Self {
+        // SAFETY: the caller's promise.
+        Self { hyper: unsafe { hyper.as_ref() }.copied().unwrap_or(self.hyper), ..self }
+    }
+
     pub(crate) fn new(optimizer: &Optimizer) -> Self {
         let (counter, global) = (optimizer.counter.unwrap_or_default(), optimizer.global_decay.unwrap_or_default());
         Self {
             start_step: optimizer.counter.map_or(global.start_step, |counter| counter.adjustment_step),
-            eps: optimizer.eps,
-            beta1: optimizer.beta1,
-            beta2: optimizer.beta2,
+            hyper: Hyper::of(optimizer),
             momentum: optimizer.momentum,
             eta: optimizer.eta,
-            weight_decay: optimizer.weight_decay,
             max_norm: optimizer.max_norm.unwrap_or(-1.0),
             half_life: optimizer.cow_clip.map_or(counter.half_life, |clip| clip.half_life) as f32,
             adjustment_bound: counter.adjustment_bound,
             tail_threshold: counter.tail_threshold,
             clip_coefficient: optimizer.cow_clip.unwrap_or_default().coefficient,
-            lower_bound: optimizer.cow_clip.map_or(global.lower_bound, |clip| clip.lower_bound),
             decay_mode: optimizer.weight_decay_mode as u32,
             rate_mode: counter.rate_mode as u32,
             tail_is_ratio: counter.tail_is_ratio.into(),

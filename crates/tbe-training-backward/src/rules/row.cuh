@@ -4,20 +4,59 @@
 #include "rows.cuh"
 #include "vectors.cuh"
 
+// A variant may say that all tables have one width, and that the optimizer has none of its rule's options.
+#ifndef WIDTH
+#define WIDTH 0
+#endif
+#ifndef PLAIN
+#define PLAIN 0
+#endif
+
+struct Hyper {
+    float eps, beta1, beta2, weight_decay, lower_bound;
+};
+
 struct Settings {
     i64 start_step;
-    float eps, beta1, beta2, momentum, eta, weight_decay, max_norm;
-    float half_life, adjustment_bound, tail_threshold, clip_coefficient, lower_bound;
+    Hyper hyper;
+    float momentum, eta, max_norm, half_life, adjustment_bound, tail_threshold, clip_coefficient;
     u32 decay_mode, rate_mode, tail_is_ratio, cow_clip;
+
+    // These with the hyper-parameters in device memory, if there are any.
+    DEVICE Settings current(const Hyper* changed) const {
+        Settings settings = *this;
+        if (changed) settings.hyper = *changed;
+        return settings;
+    }
 };
+
+// The marks of a counter: see `progress.rs`.
+constexpr u32 AVERAGED = 1, MARKS_OF_STEP = 3;
+
+struct Counter {
+    u32 updates, marks;
+};
+
+// Any of these may be null.
+struct Progress {
+    i64* step;
+    const u64* seed;
+    Counter* counter;
+    i64* skipped;
+    const Hyper* hyper;
+};
+
+// The numbers of `Slot`.
+constexpr u32 MOMENTUM1 = 0, MOMENTUM2 = 1, PREV_ITER = 2, ROW_COUNTER = 3, ROW_SLOTS = 4;
 
 // What the optimizer does not use is null.
 struct State {
-    Rows rows;
+    Rows rows, slots[ROW_SLOTS];
+    float* max_counter;
     const float* learning_rate;
-    u64* rounding;  // seed and counter
-    float *momentum[2], *prev_iter, *row_counter, *max_counter;
-    const u64* names;  // what rounding noise depends on, if not on the keys
+    const u64* row_ids;  // what rounding noise depends on, if not on the keys
+    Progress progress;
+    u32 rounds;
 };
 
 // `base` to a whole power, where one below zero counts as zero. In double precision, since 1 - beta^n cancels.
@@ -44,16 +83,15 @@ struct Step {
 
 // Where a row and its state are. A group with nothing to update goes along with its warp on a place of no width.
 struct alignas(16) Place {
-    u8* weights;
-    u64 key;      // among the rows of all tables
-    u64 element;  // among their elements
-    u32 dim, noise;
-};
+    static constexpr u32 SLOTS = PLAIN ? 2 : ROW_SLOTS;
 
-// A variant may say that all tables have one width.
-#ifndef WIDTH
-#define WIDTH 0
-#endif
+    u8* weights;
+    float* slots[SLOTS];
+    u32 dim, noise;
+
+    // A plain variant never asks for the slots that it lacks.
+    DEVICE float* slot(u32 number) const { return in_global(slots[number % SLOTS]); }
+};
 
 // The columns from `column` on of a row that has `dim`, which is its width or zero. With a known width that fills
 // the lanes, no run needs a test of its own.
@@ -77,13 +115,13 @@ struct Stored {
         w = load_run<4>(in_global(place.weights) + column * size_of(step.type), step.type, step.aligned, count);
 #pragma unroll
         for (u32 i = 0; i < 2; ++i)
-            m[i] = load_floats<4>(step.state.momentum[i] + place.element + column, F32, step.aligned, i < step.element_states ? count : 0);
+            m[i] = i < step.element_states ? load_floats<4>(place.slot(i) + column, F32, step.aligned, count) : Floats<4>{};
     }
 };
 
 // The value per row of the momentum slot after those that have one per element.
 DEVICE float load_squares(const Step& step, const Place& place) {
-    return !step.has_row_state ? 0 : step.element_states ? step.state.momentum[1][place.key] : step.state.momentum[0][place.key];
+    return !step.has_row_state ? 0 : step.element_states ? *place.slot(MOMENTUM2) : *place.slot(MOMENTUM1);
 }
 
 // `Runs::each(visit)` calls `visit(column, gradient, stored)` on this lane's runs, in order.
@@ -122,7 +160,7 @@ template <class Runs> struct Row {
                 change(changed);
                 w[i] = changed.w, m[0][i] = changed.m[0], m[1][i] = changed.m[1];
             }
-            if (step.type != F32 && step.state.rounding) {
+            if (step.type != F32 && step.state.rounds) {
 #pragma unroll
                 for (u32 i = 0; i < 4; ++i) w[i] = round_stochastically(w[i], step.type, place.noise, column + i);
             }
@@ -130,17 +168,27 @@ template <class Runs> struct Row {
             store_run(in_global(place.weights) + column * size_of(step.type), step.type, step.aligned, count, w);
 #pragma unroll
             for (u32 i = 0; i < 2; ++i)
-                if (i < step.element_states) store_run(step.state.momentum[i] + place.element + column, F32, step.aligned, count, m[i]);
+                if (i < step.element_states) store_run(place.slot(i) + column, F32, step.aligned, count, m[i]);
         });
     }
 
     // State with one value per row. The whole group sets it, after all its lanes have read the old value.
-    DEVICE float get(const float* slot) const { return place.dim ? slot[place.key] : 0; }
-    DEVICE void set(float* slot, float value) const {
+    DEVICE float get(u32 slot) const { return place.dim ? *place.slot(slot) : 0; }
+    DEVICE void set(u32 slot, float value) const {
         group.sync();
-        if (group.rank() == 0 && place.dim) slot[place.key] = value;
+        if (group.rank() == 0 && place.dim) *place.slot(slot) = value;
     }
 };
+
+// Whether all of a row's gradient is finite. The whole group calls this.
+template <class Runs> DEVICE bool is_finite(const Runs& runs, Group group) {
+    u32 bad = 0;
+    runs.each([&](u32, const Floats<4>& g, const Stored&) {
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i) bad |= !is_finite(g[i]);
+    });
+    return group.sum((float)bad) == 0;
+}
 
 // Runs that are in registers already: RUNS for each lane.
 template <u32 RUNS> struct Held {

@@ -1,7 +1,8 @@
 //! One row, as the CPU's rules see it.
 
 use super::{Settings, power};
-use crate::state::Pointers;
+use crate::Slot;
+use crate::state::{Pointers, ROW_SLOTS};
 use fbgemm_core::DType;
 use fbgemm_core::internal::random::mix;
 use fbgemm_simd::{Vector, load, round_stochastically, store};
@@ -25,9 +26,11 @@ impl<'a> Step<'a> {
     /// `state` must be on the CPU and still borrowed.
     pub(crate) unsafe fn new(state: &'a Pointers, settings: &'a Settings, dtype: DType, number: i64) -> Self {
         // SAFETY: each pointer is null or has been checked for this many elements.
-        let (rate, max_count, rounding) = unsafe {
-            (state.learning_rate.as_ref(), state.max_counter.as_ref(), state.rounding.cast::<[u64; 2]>().as_ref())
+        let (rate, max_count, seed, counter) = unsafe {
+            let progress = state.progress;
+            (state.learning_rate.as_ref(), state.max_counter.as_ref(), progress.seed.as_ref(), progress.counter.as_ref())
         };
+        let rounding = counter.filter(|_| state.rounds != 0);
         Self {
             state,
             dtype,
@@ -36,7 +39,7 @@ impl<'a> Step<'a> {
             rate: rate.copied().unwrap_or(0.0),
             corrections: settings.corrections(number),
             max_count: max_count.map_or(1.0, |count| count.max(1.0)),
-            noise: rounding.map(|&[seed, counter]| mix(seed, counter)),
+            noise: rounding.map(|counter| mix(seed.copied().unwrap_or(0), counter.updates.into())),
         }
     }
 }
@@ -44,7 +47,7 @@ impl<'a> Step<'a> {
 impl Settings {
     /// What Adam multiplies its two moments by after this many updates.
     pub(super) fn corrections(&self, updates: i64) -> [f32; 2] {
-        [self.beta1, self.beta2].map(|beta| (1.0 / (1.0 - power(beta.into(), updates.max(1)))) as f32)
+        [self.hyper.beta1, self.hyper.beta2].map(|beta| (1.0 / (1.0 - power(beta.into(), updates.max(1)))) as f32)
     }
 }
 
@@ -53,11 +56,11 @@ impl Settings {
 pub(crate) struct Place {
     pub(crate) gradient: *const f32,
     pub(crate) weights: *mut u8,
+    /// By the numbers of `Slot`. Those that the optimizer does not have are null.
+    pub(crate) slots: [*mut f32; ROW_SLOTS],
     pub(crate) dim: usize,
     /// Among the rows of all tables.
     pub(crate) key: usize,
-    /// Among the elements of all tables.
-    pub(crate) element: usize,
 }
 
 impl Place {
@@ -67,13 +70,13 @@ impl Place {
     #[inline(always)]
     pub(super) unsafe fn row<'a, V, const STATES: usize>(&'a self, step: &'a Step<'a>) -> Row<'a, V, STATES> {
         // SAFETY: a slot that is not null and not one of the first `STATES` has a value per row.
-        let own = |slot: *mut f32| (!slot.is_null()).then(|| unsafe { &*slot.add(self.key).cast::<Mutable<f32>>() });
+        let own = |slot: usize| unsafe { self.slots[slot].cast::<Mutable<f32>>().as_ref() };
         Row {
             place: self,
             step,
-            squares: step.state.momentum.get(STATES).copied().and_then(own),
-            prev_iter: own(step.state.prev_iter),
-            count: own(step.state.row_counter),
+            squares: if STATES <= Slot::Momentum2 as usize { own(STATES) } else { None },
+            prev_iter: own(Slot::PrevIter as usize),
+            count: own(Slot::RowCounter as usize),
             vector: PhantomData,
         }
     }
@@ -133,12 +136,11 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
     /// Stores the weights and moments that `change` returns.
     #[inline(always)]
     pub(super) fn update(self, change: impl Fn(Cell<V>) -> Cell<V>) {
-        let (Place { weights, key, element, .. }, dtype, momentum) =
-            (*self.place, self.step.dtype, self.step.state.momentum);
-        let names = self.step.state.names;
-        // SAFETY: there are no names, or one for each key.
-        let name = || if names.is_null() { key as u64 } else { unsafe { names.add(key).read() } };
-        let noise = self.step.noise.map(|noise| mix(noise, name()) as u32);
+        let Place { weights, slots, key, .. } = *self.place;
+        let (dtype, ids) = (self.step.dtype, self.step.state.row_ids);
+        // SAFETY: there are no ids, or one for each key.
+        let id = || if ids.is_null() { key as u64 } else { unsafe { ids.add(key).read() } };
+        let noise = self.step.noise.map(|noise| mix(noise, id()) as u32);
         self.for_each(
             #[inline(always)]
             |column, count, cell| {
@@ -149,8 +151,8 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
                 // SAFETY: these columns are inside the row, which `Place::row`'s caller vouches for.
                 unsafe {
                     store(cell.w, dtype, weights.add(column * dtype.size()), count);
-                    for (moment, slot) in cell.m.into_iter().zip(momentum).take(STATES) {
-                        store(moment, DType::F32, slot.add(element + column).cast(), count);
+                    for (moment, slot) in cell.m.into_iter().zip(slots).take(STATES) {
+                        store(moment, DType::F32, slot.add(column).cast(), count);
                     }
                 }
             },
@@ -175,8 +177,8 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
         let (place, dtype, mut m) = (self.place, self.step.dtype, [V::splat(0.0); 2]);
         // SAFETY: `for_each` passes columns inside the row, which `Place::row`'s caller vouches for.
         unsafe {
-            for (moment, slot) in m.iter_mut().zip(self.step.state.momentum).take(STATES) {
-                *moment = load(DType::F32, slot.add(place.element + column).cast(), count);
+            for (moment, slot) in m.iter_mut().zip(place.slots).take(STATES) {
+                *moment = load(DType::F32, slot.add(column).cast(), count);
             }
             let g = load(DType::F32, place.gradient.add(column).cast(), count);
             Cell { g, w: load(dtype, place.weights.add(column * dtype.size()), count), m }

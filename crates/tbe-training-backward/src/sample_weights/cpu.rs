@@ -2,6 +2,7 @@
 
 use super::Call;
 use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::lists;
 use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_simd::{Task, Vector, dispatch, load, prefetch};
 use fbgemm_tbe_common::Pooling;
@@ -18,26 +19,29 @@ struct Product {
 
 pub(super) fn run(context: &Context, call: &Call<'_>, result: &mut Tensor) -> Result<()> {
     let (batch, plan, result) = (HostBatch::new(context, call.batch)?, call.batch.plan, Shared(result.data::<f32>()));
-    let (gradient, dtypes) = (call.gradient.params(), [plan.table_dtype(), call.gradient.view().dtype()]);
+    let (gradient, dtypes) = (call.gradient.params(), [plan.table_dtype(), call.gradient.dtype()]);
     let wanted = call.features.map(Integers::new).transpose()?;
     batch.for_each_span(context, &|span| {
         if wanted.is_some_and(|wanted| wanted.get(span.feature_index) == 0) {
-            return;
+            return Ok(());
         }
-        let (table, mut products) = (span.feature.table, Vec::with_capacity(span.lookups.len()));
+        let table = span.feature.table;
+        let mut products = lists::with_capacity(span.lookups.len())?;
+        // SAFETY: the rows were checked for this device and this plan.
+        let rows = unsafe { call.rows.table(plan, &table, dtypes[0].size(), true) };
         batch.for_each_bag(span, |bag| {
             batch.for_each_row(span, bag.lookups.clone(), |at, row| {
                 let start = if plan.pooling() == Pooling::None { at * table.dim } else { bag.output };
                 let Some((row, start)) = row.zip(gradient.locate(start, table.dim)) else { return };
                 // SAFETY: the rows were checked for this device and this many lookups.
-                let row = unsafe { call.rows.row((table.start + row * table.dim) * dtypes[0].size(), at) };
+                let row = unsafe { rows.row(row, at) };
                 let gradient = gradient.data.wrapping_add(start * dtypes[1].size());
                 products.push(Product { row, gradient, scale: bag.scale, result: result.at(at) });
             });
         });
         dispatch(context, Products { products: &products, dtypes, dim: table.dim });
-    });
-    Ok(())
+        Ok(())
+    })
 }
 
 struct Products<'a> {

@@ -23,7 +23,7 @@ struct Params {
 pub(super) fn run(context: &Context, call: &Call<'_>, result: &mut Tensor) -> Result<()> {
     Queue::run(context, |queue| {
         let device = DeviceBatch::new(queue, call.batch)?;
-        let (table_type, gradient_type) = (call.batch.plan.table_dtype() as u32, call.gradient.view().dtype() as u32);
+        let (table_type, gradient_type) = (call.batch.plan.table_dtype() as u32, call.gradient.dtype() as u32);
         let (rows, gradient, result) = (call.rows, call.gradient.params(), result.data());
         let features = call.features.map_or(std::ptr::null(), |features| features.as_ptr());
         let wide_features = call.features.is_some_and(|features| features.dtype() == DType::I64).into();

@@ -1,6 +1,8 @@
 //! The periodic work on the CPU.
 
 use super::{Decay, Due};
+use crate::Slot;
+use crate::progress::AVERAGED;
 use crate::rules::missed_decay;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Context, DType, Result, Tensor};
@@ -9,19 +11,27 @@ use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_common::internal::batch::HostBatch;
 
 pub(super) fn advance(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
-    // SAFETY: the step is one exclusively borrowed I64.
-    let step = unsafe { &mut *due.step };
-    *step = step.wrapping_add(1);
-    let is_due = |interval: u64| interval != 0 && (*step as u64).is_multiple_of(interval);
+    // SAFETY: the step is one exclusively borrowed I64, and so is the counter, which work done ahead has.
+    let (step, counter) = unsafe { (&mut *due.step, due.state.progress.counter.as_mut()) };
+    let number = step.wrapping_add(1);
+    if due.ahead == 0 {
+        *step = number;
+    }
+    let marks = counter.filter(|_| due.ahead != 0).map(|counter| &mut counter.marks);
+    let is_due = |interval: u64| interval != 0 && (number as u64).is_multiple_of(interval);
 
     if is_due(due.refresh_interval) {
         // SAFETY: there is an interval only if both slots have been checked.
         unsafe {
-            let counts = std::slice::from_raw_parts(due.state.row_counter, due.rows);
+            let counts = std::slice::from_raw_parts(due.state.slot(Slot::RowCounter).tables.cast::<f32>(), due.rows);
             due.state.max_counter.write(counts.iter().copied().fold(0.0, f32::max) + 1.0);
         }
     }
-    if is_due(due.average_interval) && *step >= due.average_from {
+    let is_averaged = marks.as_ref().is_some_and(|marks| **marks & AVERAGED != 0);
+    if is_due(due.average_interval) && number >= due.average_from && !is_averaged {
+        if let Some(marks) = marks {
+            *marks |= AVERAGED;
+        }
         let (tables, dtype, coefficient) = (Shared(due.state.rows.tables), plan.table_dtype(), due.coefficient);
         for table in plan.table_layouts() {
             context.parallel_ranges(table.rows, (1usize << 16).div_ceil(table.dim), &|rows| {
@@ -70,15 +80,18 @@ impl Task for Average {
 
 pub(super) fn decay(context: &Context, decay: &Decay<'_>, result: &mut Tensor) -> Result<()> {
     let (batch, result) = (HostBatch::new(context, decay.batch)?, Shared(result.data::<f32>()));
-    let (last, rate, step) =
-        (decay.prev_iter.as_slice::<f32>()?, decay.learning_rate.as_slice()?[0], decay.step.as_slice()?[0]);
+    let last = decay.prev_iter.as_slice::<f32>()?;
+    let rate = decay.learning_rate.as_slice()?[0];
+    let step = decay.step.as_slice::<i64>()?[0].wrapping_add(decay.ahead as i64);
+    // SAFETY: the hyper-parameters were checked for this context, and `decay` borrows them.
+    let settings = unsafe { decay.settings.current(decay.hyper) };
     batch.for_each_span(context, &|span| {
         batch.for_each_row(span, span.lookups.clone(), |at, row| {
             let Some(row) = row else { return };
-            let factor = missed_decay(&decay.settings, rate, step, last[span.feature.table.first_row + row]);
+            let factor = missed_decay(&settings, rate, step, last[span.feature.table.first_row + row]);
             // SAFETY: the result has an element per lookup, and each lookup is in one span.
             unsafe { result.at(at).write(batch.weights.map_or(factor, |weights| factor * weights[at])) };
         });
-    });
-    Ok(())
+        Ok(())
+    })
 }

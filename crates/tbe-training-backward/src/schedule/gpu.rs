@@ -2,6 +2,7 @@
 
 use super::{Decay, Due};
 use crate::kernels::SCHEDULE;
+use crate::progress::Hyper;
 use crate::rules::Settings;
 use fbgemm_core::{Context, Result, Tensor};
 use fbgemm_gpu::{Grid, Queue};
@@ -24,7 +25,9 @@ struct DecayParams {
     settings: Settings,
     prev_iter: *const u8,
     learning_rate: *const u8,
+    hyper: *const Hyper,
     step: *const u8,
+    ahead: u64,
     result: *mut f32,
 }
 
@@ -34,11 +37,17 @@ pub(super) fn advance(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
         let params = Periodic { due: *due, tables, table_count: plan.tables().len() as u32 };
         // SAFETY: the kernels stay inside the plan's tables and the slots that the intervals stand for.
         unsafe {
-            queue.launch(SCHEDULE.general(), "advance_step", Grid { blocks: 1, threads: THREADS }, &params)?;
+            let one_block = Grid { blocks: 1, threads: THREADS };
+            if due.ahead == 0 || due.refresh_interval != 0 {
+                queue.launch(SCHEDULE.general(), "advance_step", one_block, &params)?;
+            }
             if due.refresh_interval != 0 || due.average_interval != 0 {
                 let grid =
                     Grid::covering(plan.elements(), 4 * THREADS as usize, THREADS).at_most(8 * queue.info().processors);
                 queue.launch(SCHEDULE.general(), "do_due_work", grid, &params)?;
+            }
+            if due.ahead != 0 && due.average_interval != 0 {
+                queue.launch(SCHEDULE.general(), "mark_averaged", one_block, &params)?;
             }
             Ok(())
         }
@@ -48,14 +57,14 @@ pub(super) fn advance(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
 pub(super) fn decay(context: &Context, decay: &Decay<'_>, result: &mut Tensor) -> Result<()> {
     Queue::run(context, |queue| {
         let device = DeviceBatch::new(queue, decay.batch)?;
-        let [prev_iter, learning_rate, step] =
-            [decay.prev_iter, decay.learning_rate, decay.step].map(|view| view.as_ptr());
         let params = DecayParams {
             batch: device.params,
             settings: decay.settings,
-            prev_iter,
-            learning_rate,
-            step,
+            prev_iter: decay.prev_iter.as_ptr(),
+            learning_rate: decay.learning_rate.as_ptr(),
+            hyper: decay.hyper,
+            step: decay.step.as_ptr(),
+            ahead: decay.ahead,
             result: result.data(),
         };
         device.inspect(queue)?;

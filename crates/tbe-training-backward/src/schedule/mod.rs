@@ -1,15 +1,15 @@
-//! What optimizers do before a forward call: count the step, and do the work that falls due with it.
+//! The step number, and the work on all rows that falls due with it.
 
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
+use crate::progress::Hyper;
 use crate::rules::Settings;
 use crate::state::Pointers;
-use crate::{Optimizer, State};
+use crate::{Optimizer, Slot, State};
 use fbgemm_core::internal::{on_device, validate};
-use fbgemm_core::{Context, DType, Result, Tensor, View, ViewMut};
-use fbgemm_tbe_common::internal::Resolver;
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
 use fbgemm_tbe_common::internal::batch::Checked;
 use fbgemm_tbe_common::{Batch, Plan};
 
@@ -46,37 +46,52 @@ pub fn advance<'a>(
     validate::operator("tbe_advance", || {
         validate::storage("step", &step.view(), DType::I64, 1, context)?;
         let state = state.pointers(context, plan, optimizer, 0)?;
-        let average = optimizer.moving_average.filter(|_| training && !state.rows.is_addressed());
-        let refresh_interval = optimizer.counter.unwrap_or_default().refresh_interval;
-        let due = Due {
-            state,
-            refresh_interval: if state.max_counter.is_null() { 0 } else { refresh_interval },
-            average_interval: average.map_or(0, |average| average.interval),
-            average_from: average.map_or(0, |average| average.start_step),
-            rows: plan.rows(),
-            coefficient: average.map_or(0.0, |average| average.coefficient),
-            table_type: plan.table_dtype() as u32,
-            ..Due::nothing(&mut step)
-        };
-        on_device!(advance(context, plan, &due))
+        let due = Due { step: step.as_mut_ptr().cast(), ahead: 0, ..Due::ahead(plan, state) };
+        let due = due.with_search(optimizer)?;
+        on_device!(advance(context, plan, &if training { due.with_average(optimizer)? } else { due }))
     })
 }
 
-/// As [`advance`], for an optimizer without periodic work. It borrows no table, so a tracing compiler sees none change.
-pub fn advance_step<'a>(context: &Context, plan: &Plan, step: impl Into<ViewMut<'a>>) -> Result<()> {
-    let mut step = step.into();
-    validate::operator("tbe_advance", || {
-        validate::storage("step", &step.view(), DType::I64, 1, context)?;
-        on_device!(advance(context, plan, &Due::nothing(&mut step)))
-    })
+/// Does the moving average of the coming step, if it is due and has not been done. The state must have its progress.
+pub fn average_if_due(context: &Context, plan: &Plan, optimizer: &Optimizer, state: &mut State<'_>) -> Result<()> {
+    if optimizer.moving_average.is_none() {
+        return Ok(());
+    }
+    let state = state.pointers(context, plan, optimizer, 0)?;
+    run_ahead(context, plan, &Due::ahead(plan, state).with_average(optimizer)?)
 }
 
-/// Checked arguments of `advance`: `Due` in `schedule.cu`. An interval of zero means never.
+/// Searches for the largest count, if that is due at the coming step. The state must have its progress, and be that of
+/// an update with this many lookups.
+pub fn search_counts_if_due(
+    context: &Context,
+    plan: &Plan,
+    optimizer: &Optimizer,
+    state: &mut State<'_>,
+    lookups: usize,
+) -> Result<()> {
+    if optimizer.counter.is_none_or(|counter| counter.refresh_interval == 0) {
+        return Ok(());
+    }
+    let state = state.pointers(context, plan, optimizer, lookups)?;
+    run_ahead(context, plan, &Due::ahead(plan, state).with_search(optimizer)?)
+}
+
+fn run_ahead(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
+    if due.step.is_null() {
+        return Err(Error::invalid("step", "1 element of i64", "missing"));
+    }
+    on_device!(advance(context, plan, due))
+}
+
+/// Checked periodic work: `Due` in `schedule.cu`. An interval of zero means never.
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Due {
     state: Pointers,
     step: *mut i64,
+    /// 1 if the work is that of the next step, which an update will count, and 0 if this call counts it.
+    ahead: u64,
     refresh_interval: u64,
     average_interval: u64,
     average_from: i64,
@@ -86,17 +101,40 @@ struct Due {
 }
 
 impl Due {
-    fn nothing(step: &mut ViewMut<'_>) -> Self {
+    /// No work, for the step after that of the state's progress.
+    fn ahead(plan: &Plan, state: Pointers) -> Self {
         Self {
-            state: Pointers::only(Resolver { tables: std::ptr::null_mut(), addresses: std::ptr::null() }),
-            step: step.as_mut_ptr().cast(),
+            state,
+            step: state.progress.step,
+            ahead: 1,
             refresh_interval: 0,
             average_interval: 0,
             average_from: 0,
-            rows: 0,
+            rows: plan.rows(),
             coefficient: 0.0,
-            table_type: 0,
+            table_type: plan.table_dtype() as u32,
         }
+    }
+
+    fn with_search(self, optimizer: &Optimizer) -> Result<Self> {
+        let Some(counter) = optimizer.counter else { return Ok(self) };
+        if !self.state.slot(Slot::RowCounter).is_flat() {
+            return Err(Error::invalid(Slot::RowCounter.name(), "in one buffer to be searched", "a list of addresses"));
+        }
+        Ok(Self { refresh_interval: counter.refresh_interval, ..self })
+    }
+
+    fn with_average(self, optimizer: &Optimizer) -> Result<Self> {
+        let Some(average) = optimizer.moving_average else { return Ok(self) };
+        if !self.state.rows.is_flat() {
+            return Err(Error::invalid("weights", "in one buffer for a moving average", "in several"));
+        }
+        Ok(Self {
+            average_interval: average.interval,
+            average_from: average.start_step,
+            coefficient: average.coefficient,
+            ..self
+        })
     }
 }
 
@@ -131,25 +169,65 @@ pub fn decayed_weights<'a>(
     learning_rate: impl Into<View<'a>>,
     step: impl Into<View<'a>>,
 ) -> Result<Tensor> {
-    let (prev_iter, learning_rate, step) = (prev_iter.into(), learning_rate.into(), step.into());
+    let at = Upcoming { learning_rate: learning_rate.into(), hyper: None, step: step.into() };
+    decay_weights(context, plan, optimizer, batch, prev_iter.into(), at, 0)
+}
+
+/// What a forward call needs to know of the update that will follow it.
+#[derive(Clone, Copy, Debug)]
+pub struct Upcoming<'a> {
+    /// One F32.
+    pub learning_rate: View<'a>,
+    /// As in [`Progress`](crate::progress::Progress).
+    pub hyper: Option<View<'a>>,
+    /// One I64 with the updates so far.
+    pub step: View<'a>,
+}
+
+/// As [`decayed_weights`], for the step after the updates so far.
+pub fn decayed_weights_before(
+    context: &Context,
+    plan: &Plan,
+    optimizer: &Optimizer,
+    batch: &Batch<'_>,
+    prev_iter: View<'_>,
+    upcoming: Upcoming<'_>,
+) -> Result<Tensor> {
+    decay_weights(context, plan, optimizer, batch, prev_iter, upcoming, 1)
+}
+
+fn decay_weights(
+    context: &Context,
+    plan: &Plan,
+    optimizer: &Optimizer,
+    batch: &Batch<'_>,
+    prev_iter: View<'_>,
+    Upcoming { learning_rate, hyper, step }: Upcoming<'_>,
+    ahead: u64,
+) -> Result<Tensor> {
     validate::operator("tbe_decayed_weights", || {
         optimizer.check()?;
         let batch = Checked::new(context, plan, batch)?;
         validate::storage("prev_iter", &prev_iter, DType::F32, plan.rows(), context)?;
         validate::storage("learning_rate", &learning_rate, DType::F32, 1, context)?;
         validate::storage("step", &step, DType::I64, 1, context)?;
+        let hyper = Hyper::pointer(context, hyper)?;
         let mut result = context.zeros(DType::F32, &[batch.lookups])?;
-        let decay = Decay { batch: &batch, settings: Settings::new(optimizer), prev_iter, learning_rate, step };
+        let settings = Settings::new(optimizer);
+        let decay = Decay { batch: &batch, settings, prev_iter, learning_rate, hyper, step, ahead };
         on_device!(decay(context, &decay, &mut result))?;
         Ok(result)
     })
 }
 
-/// Checked arguments of `decayed_weights`.
+/// Checked arguments of `decay_weights`.
 struct Decay<'a> {
     batch: &'a Checked<'a>,
     settings: Settings,
     prev_iter: View<'a>,
     learning_rate: View<'a>,
+    hyper: *const Hyper,
     step: View<'a>,
+    /// What is added to the step.
+    ahead: u64,
 }

@@ -8,6 +8,7 @@ constexpr u32 THREADS = 256;
 struct Due {
     State state;
     i64* step;
+    u64 ahead;  // 1 if the work is that of the next step, which an update will count; 0 if this call counts it
     u64 refresh_interval, average_interval;
     i64 average_from;
     u64 rows;
@@ -16,12 +17,16 @@ struct Due {
     const Table* tables;
     u32 table_count;
 
-    DEVICE bool is_due(u64 interval) const { return interval && (u64)*step % interval == 0; }
+    DEVICE u64 number() const { return (u64)*step + ahead; }
+    DEVICE bool is_due(u64 interval) const { return interval && number() % interval == 0; }
+    DEVICE bool averages() const {
+        return is_due(average_interval) && (i64)number() >= average_from && !(ahead && state.progress.counter->marks & AVERAGED);
+    }
 };
 
 KERNEL(advance_step, THREADS, 1, Due) {
     if (thread_id() > 0) return;
-    ++*(u64*)p.step;
+    if (!p.ahead) ++*(u64*)p.step;
     if (p.is_due(p.refresh_interval)) *p.state.max_counter = 1;
 }
 
@@ -43,30 +48,39 @@ DEVICE void average(const Due& p, const Table& table) {
 KERNEL(do_due_work, THREADS, 1, Due) {
     SHARED u32 of_warp[THREADS / WARP];
     if (p.is_due(p.refresh_interval)) {
+        const float* counts = (const float*)p.state.slots[ROW_COUNTER].tables;
         float largest = 0;
-        for (u64 row = grid_thread(THREADS); row < p.rows; row += grid_size(THREADS)) largest = greater(largest, p.state.row_counter[row]);
+        for (u64 row = grid_thread(THREADS); row < p.rows; row += grid_size(THREADS)) largest = greater(largest, counts[row]);
         // Floats that are not negative have the order of their bits.
         u32 bits = scan_block<THREADS>(as_bits(largest + 1), of_warp, [](u32 a, u32 b) { return greater(a, b); }).all;
         if (thread_id() == 0) atomic_max((u32*)p.state.max_counter, bits);
     }
-    if (p.is_due(p.average_interval) && *p.step >= p.average_from)
+    if (p.averages())
         for (u32 t = 0; t < p.table_count; ++t) average(p, p.tables[t]);
+}
+
+KERNEL(mark_averaged, THREADS, 1, Due) {
+    if (thread_id() == 0 && p.averages()) p.state.progress.counter->marks |= AVERAGED;
 }
 
 struct Decay {
     Batch batch;
     Settings settings;
     const float *prev_iter, *learning_rate;
-    const i64* step;
+    const Hyper* hyper;  // may be null
+    const u64* step;
+    u64 ahead;
     float* result;  // zeros
 };
 
 KERNEL(decay_weights, THREADS, 1, Decay) {
     SHARED u32 of_warp[THREADS / WARP];
     Batch batch = in_order<THREADS>(p.batch, take_findings(p.batch), of_warp);
+    Settings settings = p.settings.current(p.hyper);
+    i64 number = (i64)(*p.step + p.ahead);
     for_each_lookup<THREADS, 4, false>(batch, [&](const Lookup& lookup) {
         if (lookup.row < 0) return;
         float last = p.prev_iter[batch.features[lookup.feature].table.first_row + lookup.row];
-        p.result[lookup.position] = missed_decay(p.settings, *p.learning_rate, *p.step, last) * (batch.weights ? batch.weights[lookup.position] : 1.0f);
+        p.result[lookup.position] = missed_decay(settings, *p.learning_rate, number, last) * (batch.weights ? batch.weights[lookup.position] : 1.0f);
     });
 }

@@ -3,15 +3,20 @@
 //! Tasks take even shares of the sorted lookups, cut where the row changes, so one thread sums a row's gradients, in
 //! the order of the batch. It sums a few rows' gradients into a buffer that stays in L1, then applies the rule to
 //! those rows while it prefetches the next few. Memory latency is the limit.
+//!
+//! A task's lists do not grow with the batch, so that no lack of memory can stop an update half way.
 
-use super::Update;
+use super::{NAME, Update};
+use crate::progress::{MARKS_OF_STEP, describe_skipped};
 use crate::rules::{Place, Rule, Step};
+use crate::state::ROW_SLOTS;
 use fbgemm_core::{Context, DType, Result};
-use fbgemm_simd::{MAX_LANES, Task, Vector, dispatch, prefetch};
-use fbgemm_tbe_common::internal::TableLayout;
+use fbgemm_simd::{MAX_LANES, Task, Vector, dispatch, load, prefetch};
 use fbgemm_tbe_common::internal::pool::{Sums, Term};
 use fbgemm_tbe_common::internal::saved::HostSaved;
+use fbgemm_tbe_common::internal::{TableLayout, TableRows};
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 const TASK_LOOKUPS: Range<usize> = 256..4096;
 /// The rows that are summed and then updated together: about this many elements, within these bounds.
@@ -19,107 +24,198 @@ const ROUND_ELEMENTS: usize = 1024;
 const ROUND_ROWS: Range<usize> = 1..16;
 /// The most terms that are added one after another in F32. The error of such a chain grows with its length, so the
 /// chains of a hot row are added in F64.
-const CHAIN: u32 = 1024;
+const CHAIN: usize = 1024;
 
 pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
     let saved = update.saved.on_host()?;
     if saved.header.refused != 0 {
         return Ok(());
     }
-    let (keys, lookups, tables) = (saved.keys, saved.picks.len(), update.plan.table_layouts());
+    let progress = update.state.progress;
     // SAFETY: the state was checked for this context, and `update` borrows it.
-    let step = unsafe { Step::new(&update.state, &update.settings, update.plan.table_dtype(), saved.header.step) };
-    // The first place from `at` on whose key is at least `key`.
+    let (settings, steps) = unsafe { (update.settings.current(progress.hyper), progress.step.as_ref()) };
+    let number = steps.map_or(saved.header.step, |steps| steps.wrapping_add(1));
+    // SAFETY: as above.
+    let step = unsafe { Step::new(&update.state, &settings, update.plan.table_dtype(), number) };
+
+    let (keys, lookups, tables) = (saved.keys, saved.picks.len(), update.plan.table_layouts());
+    // The first position from `at` on whose key is at least `key`.
     let first_from = |at: usize, end: usize, key: usize| keys.partition_point(at..end, |other| other < key);
     let row_start = |at: usize| if at == 0 { 0 } else { first_from(at, lookups, keys.get(at - 1).saturating_add(1)) };
-
+    let tally = Tally::default();
     let grain = (lookups / (4 * context.threads())).clamp(TASK_LOOKUPS.start, TASK_LOOKUPS.end);
     context.parallel_ranges(lookups, grain, &|range| {
         let (mut start, end) = (row_start(range.start), row_start(range.end));
         while start < end && keys.get(start) < update.plan.rows() {
             let table = &tables[tables.partition_point(|table| table.first_row <= keys.get(start)) - 1];
             let stop = first_from(start + 1, end, table.first_row + table.rows);
-            update_table(context, update, &step, &saved, table, start..stop);
+            TableUpdate::new(context, update, &step, &saved, table).run(start..stop, &tally);
             start = stop;
         }
     });
-    // SAFETY: the pointer is null or to a seed and a counter, and the tasks have ended.
-    if let Some([_, counter]) = unsafe { update.state.rounding.cast::<[u64; 2]>().as_mut() } {
-        *counter = counter.wrapping_add(1);
-    }
+    finish(update, tally);
     Ok(())
 }
 
-/// Updates the rows of `lookups`, which hold all the lookups of those rows.
-fn update_table(
-    context: &Context,
-    update: &Update<'_>,
-    step: &Step<'_>,
-    saved: &HostSaved<'_>,
-    table: &TableLayout,
-    lookups: Range<usize>,
-) {
-    let (gradient, dtype, dim) = (update.gradient.params(), update.gradient.view().dtype(), table.dim);
-    let round = (ROUND_ELEMENTS / dim).clamp(ROUND_ROWS.start, ROUND_ROWS.end);
-    // Vectors that straddle cache lines would make each load wait for the store before it.
-    let mut sums = vec![0f32; round * dim + MAX_LANES];
-    let buffer = sums.as_mut_ptr().map_addr(|address| address.next_multiple_of(4 * MAX_LANES));
+/// The rows of an update, and those of them whose gradient is not finite.
+#[derive(Default)]
+struct Tally {
+    rows: AtomicUsize,
+    skipped: AtomicUsize,
+}
 
-    let count = lookups.len();
-    let (mut terms, mut borders, mut places) =
-        (Vec::with_capacity(count), Vec::with_capacity(count + 1), Vec::<Place>::with_capacity(count));
-    for at in lookups {
-        let key = saved.keys.get(at);
-        let Some(row) = key.checked_sub(table.first_row).filter(|&row| row < table.rows) else { continue };
-        if places.last().is_none_or(|place| place.key != key) {
-            let element = table.start + row * dim;
-            // SAFETY: the rows were checked for this device and this many lookups.
-            let weights = unsafe { update.state.rows.row(element * step.dtype.size(), at) };
-            places.push(Place { gradient: buffer, weights, dim, key, element });
-            borders.push(terms.len() as u32);
+/// Reports the skipped rows, and counts the step unless every row was skipped.
+fn finish(update: &Update<'_>, tally: Tally) {
+    let progress = update.state.progress;
+    // SAFETY: each pointer is null or was checked for this context, `update` borrows them, and the tasks have ended.
+    let (step, counter, total) =
+        unsafe { (progress.step.as_mut(), progress.counter.as_mut(), progress.skipped.as_mut()) };
+    let skipped = tally.skipped.into_inner();
+    if skipped > 0 {
+        log::warn!("{}", describe_skipped([skipped as i64, 0, 0, 0]).during(NAME));
+        if let Some(total) = total {
+            *total = total.wrapping_add(skipped as i64);
         }
-        let source = saved.sources.get(saved.picks[at] as usize);
-        if let Some((start, source)) = source.and_then(|source| Some((gradient.locate(source.gradient, dim)?, source)))
-        {
-            terms.push(Term { row: gradient.data.wrapping_add(start * dtype.size()), scale: source.scale });
+        if skipped == tally.rows.into_inner() {
+            return;
         }
     }
-    borders.push(terms.len() as u32);
-
-    places.iter().take(round).for_each(|place| fetch(update.rule, step, place));
-    for first in (0..places.len()).step_by(round) {
-        let end = places.len().min(first + round);
-        // SAFETY: `locate` found every term inside the gradient, and the buffer has room for a round.
-        unsafe { sum_rows(context, (&terms, dtype), &borders[first..=end], dim, buffer) };
-        dispatch(context, Round { rule: update.rule, step, places: &places[first..], count: end - first });
+    let Some(counter) = counter else { return };
+    counter.updates = counter.updates.wrapping_add(update.state.rounds);
+    if let Some(step) = step {
+        *step = step.wrapping_add(1);
+        counter.marks &= !MARKS_OF_STEP;
     }
 }
 
-/// Writes the sum of the terms between each two borders.
-///
-/// # Safety
-/// The terms must be live rows of this type and width, and `to` must have room for the sums and a vector more.
-unsafe fn sum_rows(context: &Context, (terms, dtype): (&[Term], DType), borders: &[u32], dim: usize, to: *mut f32) {
-    let sum = |borders: &[u32], to: *mut f32| {
+/// One task's work on one table.
+struct TableUpdate<'a> {
+    context: &'a Context,
+    update: &'a Update<'a>,
+    step: &'a Step<'a>,
+    saved: &'a HostSaved<'a>,
+    table: &'a TableLayout,
+    weights: TableRows,
+    slots: [TableRows; ROW_SLOTS],
+}
+
+impl<'a> TableUpdate<'a> {
+    fn new(
+        context: &'a Context,
+        update: &'a Update<'a>,
+        step: &'a Step<'a>,
+        saved: &'a HostSaved<'a>,
+        table: &'a TableLayout,
+    ) -> Self {
+        let (plan, state) = (update.plan, &update.state);
+        // SAFETY: the weights and the slots were checked for this device and this plan.
+        let weights = unsafe { state.rows.table(plan, table, step.dtype.size(), true) };
+        let slots = std::array::from_fn(|slot| match state.slots[slot].exists() {
+            // SAFETY: as above.
+            true => unsafe { state.slots[slot].table(plan, table, 4, slot < update.rule.element_states()) },
+            false => TableRows::NONE,
+        });
+        Self { context, update, step, saved, table, weights, slots }
+    }
+
+    /// Updates the rows of `lookups`, which hold all the lookups of those rows.
+    fn run(&self, lookups: Range<usize>, tally: &Tally) {
+        let (keys, dim) = (self.saved.keys, self.table.dim);
+        let round = (ROUND_ELEMENTS / dim).clamp(ROUND_ROWS.start, ROUND_ROWS.end);
+        // Vectors that straddle cache lines would make each load wait for the store before it.
+        let mut sums = vec![0f32; round * dim + MAX_LANES];
+        let buffer = sums.as_mut_ptr().map_addr(|address| address.next_multiple_of(4 * MAX_LANES));
+
+        let room = lookups.len().min(TASK_LOOKUPS.end + CHAIN);
+        let mut terms = Vec::with_capacity(room);
+        let mut borders = Vec::with_capacity(room + 1);
+        let mut places = Vec::<Place>::with_capacity(room);
+        // The rows of more than a chain, by their index in `places`. They have no terms in the list.
+        let mut hot = Vec::new();
+        let mut at = lookups.start;
+        while at < lookups.end {
+            let key = keys.get(at);
+            let Some(row) = key.checked_sub(self.table.first_row).filter(|&row| row < self.table.rows) else {
+                at += 1;
+                continue;
+            };
+            if places.last().is_none_or(|place| place.key != key) {
+                borders.push(terms.len() as u32);
+                places.push(self.place(row, at, buffer));
+                if at + CHAIN < lookups.end && keys.get(at + CHAIN) == key {
+                    let end = keys.partition_point(at + CHAIN..lookups.end, |other| other == key);
+                    hot.push((places.len() - 1, at..end));
+                    at = end;
+                    continue;
+                }
+            }
+            terms.extend(self.term(at));
+            at += 1;
+        }
+        borders.push(terms.len() as u32);
+
+        let rule = self.update.rule;
+        let mut hot = hot.into_iter().peekable();
+        let mut skipped = 0;
+        places.iter().take(round).for_each(|place| fetch(rule, self.step, place));
+        for first in (0..places.len()).step_by(round) {
+            let end = places.len().min(first + round);
+            // SAFETY: the buffer has room for a round, which these rows are of.
+            unsafe {
+                self.sum(&terms, &borders[first..=end], buffer);
+                while let Some((index, lookups)) = hot.next_if(|(index, _)| *index < end) {
+                    self.sum_hot_row(lookups, buffer.add((index - first) * dim));
+                }
+            }
+            let round = Round { rule, step: self.step, places: &places[first..], count: end - first };
+            skipped += dispatch(self.context, round);
+        }
+        tally.rows.fetch_add(places.len(), Ordering::Relaxed);
+        tally.skipped.fetch_add(skipped, Ordering::Relaxed);
+    }
+
+    /// The row that the sorted lookup `at` has.
+    #[inline(always)]
+    fn place(&self, row: usize, at: usize, gradient: *const f32) -> Place {
+        // SAFETY: the weights and the slots were checked for this device and this many lookups.
+        let (weights, slots) = unsafe { (self.weights.row(row, at), self.slots.map(|slot| slot.row(row, at).cast())) };
+        Place { gradient, weights, slots, dim: self.table.dim, key: self.table.first_row + row }
+    }
+
+    /// The gradient of the sorted lookup `at`, if all of it exists.
+    #[inline(always)]
+    fn term(&self, at: usize) -> Option<Term> {
+        let gradient = &self.update.gradient;
+        let source = self.saved.sources.get(self.saved.picks[at] as usize)?;
+        let start = gradient.params().locate(source.gradient, self.table.dim)?;
+        Some(Term { row: gradient.params().data.wrapping_add(start * gradient.dtype().size()), scale: source.scale })
+    }
+
+    /// Writes the sum of the terms between each two borders.
+    ///
+    /// # Safety
+    /// The terms must come from `term`, and `to` must have room for the sums.
+    unsafe fn sum(&self, terms: &[Term], borders: &[u32], to: *mut f32) {
+        let dim = self.table.dim;
         let sums =
             Sums { dim, terms, borders, mean: false, output: to.cast(), output_dtype: DType::F32, output_stride: dim };
-        // SAFETY: the caller's promise.
-        unsafe { sums.of_floats(context, dtype) }
-    };
-    if borders.windows(2).all(|row| row[1] - row[0] <= CHAIN) {
-        return sum(borders, to);
+        // SAFETY: `term` has found each inside the gradient. The rest is the caller's promise.
+        unsafe { sums.of_floats(self.context, self.update.gradient.dtype()) }
     }
-    let mut totals = vec![0f64; dim];
-    for (row, to) in borders.windows(2).zip((0..).map(|row| to.wrapping_add(row * dim))) {
-        if row[1] - row[0] <= CHAIN {
-            sum(row, to);
-            continue;
-        }
-        totals.fill(0.0);
+
+    /// Writes the sum of one row's lookups.
+    ///
+    /// # Safety
+    /// `to` must have room for a row, and nothing else may use it.
+    unsafe fn sum_hot_row(&self, lookups: Range<usize>, to: *mut f32) {
+        let mut totals = vec![0f64; self.table.dim];
+        let mut terms = Vec::with_capacity(CHAIN);
         // SAFETY: the caller's promise, and each chain's sum is written before it is read.
         unsafe {
-            for start in (row[0]..row[1]).step_by(CHAIN as usize) {
-                sum(&[start, row[1].min(start + CHAIN)], to);
+            for start in lookups.clone().step_by(CHAIN) {
+                terms.clear();
+                terms.extend((start..lookups.end.min(start + CHAIN)).filter_map(|at| self.term(at)));
+                self.sum(&terms, &[0, terms.len() as u32], to);
                 totals.iter_mut().enumerate().for_each(|(at, total)| *total += f64::from(to.add(at).read()));
             }
             totals.iter().enumerate().for_each(|(at, &total)| to.add(at).write(total as f32));
@@ -132,15 +228,42 @@ fn fetch(rule: Rule, step: &Step<'_>, place: &Place) {
     // The processor's own prefetcher follows a longer row.
     let dim = place.dim.min(512);
     prefetch(place.weights, dim * step.dtype.size());
-    for slot in &step.state.momentum[..rule.element_states()] {
-        prefetch(slot.wrapping_add(place.element).cast(), dim * 4);
+    for slot in &place.slots[..rule.element_states()] {
+        prefetch(slot.cast(), dim * 4);
     }
     if rule.has_row_state() {
-        prefetch(step.state.momentum[rule.element_states()].wrapping_add(place.key).cast(), 1);
+        prefetch(place.slots[rule.element_states()].cast(), 1);
     }
 }
 
-/// Applies the rule to the first `count` places, whose sums lie one after another in the buffer.
+/// Whether all of these values are finite.
+///
+/// # Safety
+/// They must be readable.
+#[inline(always)]
+unsafe fn are_finite<V: Vector>(values: *const f32, len: usize) -> bool {
+    // Zero times a finite number is zero, and times any other NaN. Four sums keep the additions independent.
+    let zero = V::splat(0.0);
+    let mut probes = [zero; 4];
+    let mut at = 0;
+    // SAFETY: the caller's promise.
+    unsafe {
+        while at + 4 * V::LANES <= len {
+            for probe in &mut probes {
+                *probe = V::load_f32(values.add(at)).mul_add(zero, *probe);
+                at += V::LANES;
+            }
+        }
+        while at < len {
+            probes[0] = load::<V>(DType::F32, values.add(at).cast(), len - at).mul_add(zero, probes[0]);
+            at += V::LANES;
+        }
+    }
+    (probes[0] + probes[1] + (probes[2] + probes[3])).sum() == 0.0
+}
+
+/// Applies the rule to the first `count` places, whose sums lie one after another in the buffer. The result is the
+/// number of rows that were skipped.
 struct Round<'a> {
     rule: Rule,
     step: &'a Step<'a>,
@@ -149,17 +272,27 @@ struct Round<'a> {
 }
 
 impl Task for Round<'_> {
-    type Output = ();
+    type Output = usize;
 
     #[inline(always)]
-    fn run<V: Vector>(self) {
+    fn run<V: Vector>(self) -> usize {
+        let Place { gradient: sums, dim, .. } = self.places[0];
+        // SAFETY: the buffer has a sum for each place of the round.
+        let all_pass = self.rule == Rule::Gradient || unsafe { are_finite::<V>(sums, self.count * dim) };
+        let mut skipped = 0;
         for (i, place) in self.places[..self.count].iter().enumerate() {
             if let Some(later) = self.places.get(i + self.count) {
                 fetch(self.rule, self.step, later);
             }
-            let place = Place { gradient: place.gradient.wrapping_add(i * place.dim), ..*place };
+            let place = Place { gradient: sums.wrapping_add(i * dim), ..*place };
+            // SAFETY: as above.
+            if !all_pass && !unsafe { are_finite::<V>(place.gradient, dim) } {
+                skipped += 1;
+                continue;
+            }
             // SAFETY: the row is inside its table, and keys are sorted, so no other task has it.
             unsafe { self.rule.apply::<V>(self.step, &place) };
         }
+        skipped
     }
 }

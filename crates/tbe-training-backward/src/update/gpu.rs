@@ -1,20 +1,24 @@
 //! The launcher of `update.cu`.
 
-use super::Update;
+use super::{NAME, Update};
 use super::order::tile_order;
 use crate::gradient::GradientParams;
 use crate::kernels::UPDATE;
+use crate::Slot;
+use crate::progress::describe_skipped;
 use crate::rules::Settings;
 use crate::state::Pointers;
 use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::{Context, Result};
-use fbgemm_gpu::{Grid, Queue};
+use fbgemm_gpu::{FaultSink, FaultSite, Grid, Queue};
 use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_common::internal::TableLayout;
 use fbgemm_tbe_common::internal::saved::SavedParams;
 
 const THREADS: u32 = 128;
 const TEAMS: usize = 16;
+
+static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_skipped };
 
 /// `Update` in `update.cuh`.
 #[repr(C)]
@@ -26,7 +30,9 @@ struct Params {
     tables: *const TableLayout,
     heads: *mut f32,
     tails: *mut f32,
-    noise: *mut u8,
+    skipped: *mut u32,
+    totals: *mut u8,
+    sink: FaultSink,
     tile_order: *const u32,
     table_count: u32,
     tile: u32,
@@ -59,15 +65,14 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
         let (tiles, partial_stride) =
             (update.saved.layout().lookups.div_ceil(tile).max(1), plan.max_dim().next_multiple_of(4));
         // SAFETY: only kernels see the scratch memory.
-        let scratch = unsafe { queue.scratch(ALIGNMENT + 2 * tiles * partial_stride * 4)? };
+        let scratch = unsafe { queue.scratch(ALIGNMENT + 4 * tiles * (2 * partial_stride + 1))? };
         let heads = scratch.data::<f32>().wrapping_byte_add(ALIGNMENT);
         let order = tile_order(queue, update, tile, tiles)?;
 
-        let mut wide =
-            state.momentum[..update.rule.element_states()].iter().map(|slot| slot.addr()).chain([gradient.data.addr()]);
         let aligned = state.rows.is_aligned(plan)
+            && state.slots[..update.rule.element_states()].iter().all(|slot| slot.is_aligned(plan))
             && gradient.stride.is_multiple_of(4)
-            && wide.all(|at| at.is_multiple_of(ALIGNMENT));
+            && gradient.data.addr().is_multiple_of(ALIGNMENT);
         let params = Params {
             saved: update.saved.on_device(),
             gradient,
@@ -76,34 +81,36 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
             tables,
             heads,
             tails: heads.wrapping_add(tiles * partial_stride),
-            noise: scratch.data(),
+            skipped: heads.wrapping_add(2 * tiles * partial_stride).cast(),
+            totals: scratch.data(),
+            sink: queue.fault_sink(&SITE, false),
             tile_order: order.as_ref().map_or(std::ptr::null(), |order| order.data()),
             table_count: plan.tables().len() as u32,
             tile: tile as u32,
             tiles: tiles as u32,
             partial_stride: partial_stride as u32,
             table_type: plan.table_dtype() as u32,
-            gradient_type: update.gradient.view().dtype() as u32,
+            gradient_type: update.gradient.dtype() as u32,
             rule: update.rule as u32,
             aligned: aligned.into(),
         };
-        let plain = state.names.is_null()
-            && state.prev_iter.is_null()
-            && state.row_counter.is_null()
+        let plain = state.row_ids.is_null()
+            && !state.slot(Slot::PrevIter).exists()
+            && !state.slot(Slot::RowCounter).exists()
             && !update.settings.shrinks_rows();
-        let (types, addressed) = ([params.table_type, params.gradient_type], state.rows.is_addressed().into());
+        let flat = state.rows.is_flat() && state.slots.iter().all(|slot| slot.is_flat());
         let kernel = UPDATE.with(&[
-            types[0],
-            types[1],
+            params.table_type,
+            params.gradient_type,
             params.rule,
             plain.into(),
             params.aligned,
-            addressed,
+            (!flat).into(),
             shapes[0],
             shapes[1],
         ]);
         // SAFETY: the kernels check each key, pick and source against the lengths here, the state has the plan's
-        // sizes, and the scratch memory has two partial sums per tile.
+        // sizes, and the scratch memory has two partial sums and a count per tile.
         unsafe {
             queue.launch(kernel, "tbe_update", Grid { blocks: tiles, threads: THREADS }, &params)?;
             queue.launch(

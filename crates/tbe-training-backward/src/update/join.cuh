@@ -2,7 +2,7 @@
 //
 // A team of 32 lanes looks after each tile. If a row starts in the tile and goes on, the team adds the heads of the
 // following tiles to its tail, in order, and applies the rule. A hot row can have thousands of heads, so there the
-// block's teams first add up a share each. Latency is the limit.
+// block's teams first add up a share each. Latency is the limit. The block that ends last counts the step.
 #pragma once
 #include "update.cuh"
 
@@ -38,25 +38,74 @@ DEVICE u32 span_of(const Update& p, u32 tile) {
 
 DEVICE u32 share_of(u32 span) { return span > TEAMS ? (span + TEAMS - 1) / TEAMS : 1; }
 
-DEVICE void join_tiles(const Update& p, u32 (&spans)[TEAMS]) {
-    if (p.saved.header->refused) return;
-    if (p.state.rounding && grid_thread(JOIN_THREADS) == 0) ++p.state.rounding[1];
-    auto last_row = [&](u32 tile) { return p.place(p.saved.key((tile + 1) * p.tile - 1), (tile + 1) * p.tile - 1, *p.noise); };
+struct Join {
+    Settings settings;
+    u32 spans[TEAMS];
+    u32 is_last, rows;
+};
 
-    u32 team = thread_id() / 32, tile = block_id() * TEAMS + team, span = span_of(p, tile);
-    if (thread_id() % 32 == 0) spans[team] = span;
+DEVICE void count_skipped(const Update& p, u32 rows) {
+    if (!rows) return;
+    atomic_add(&p.totals->skipped_rows, rows);
+    fence_for_blocks();
+}
+
+// Reports the skipped rows, and counts the step unless every row was skipped. One whole block calls this, after all
+// the others have ended.
+DEVICE void finish_update(const Update& p, Join& join) {
+    const Progress& progress = p.state.progress;
+    fence_for_blocks();
+    u32 skipped = *(volatile u32*)&p.totals->skipped_rows;
+    if (skipped) {
+        u32 rows = 0;
+        for (u32 at = thread_id(); at < p.saved.lookups; at += JOIN_THREADS)
+            rows += p.saved.key(at) != p.saved.no_row && p.saved.key(at) != p.saved.key(at - 1);
+        atomic_add(&join.rows, rows);
+        sync_block();
+    }
+    if (thread_id() != 0) return;
+    if (skipped) {
+        p.sink.report(skipped, 0, 0, 0);
+        if (progress.skipped) *(u64*)progress.skipped += skipped;
+        if (skipped == join.rows) return;
+    }
+    if (progress.step) ++*(u64*)progress.step;
+    if (p.state.rounds) ++progress.counter->updates;
+    if (progress.step) progress.counter->marks &= ~MARKS_OF_STEP;
+}
+
+DEVICE void join_tiles(const Update& p, Join& join) {
+    if (p.saved.header->refused) return;
+    auto last_lookup = [&](u32 tile) { return (tile + 1) * p.tile - 1; };
+
+    u32 team = thread_id() / 32, tile = block_id() * TEAMS + team;
+    bool leads = thread_id() % 32 == 0;
+    u32 skipped = leads && tile < p.tiles ? p.skipped[tile] : 0;
+    if (thread_id() == 0) {
+        join.settings = p.settings.current(p.state.progress.hyper);
+        join.rows = 0;
+    }
+    u32 span = span_of(p, tile);
+    if (leads) join.spans[team] = span;
     sync_block();
     for (u32 owner = 0; owner < TEAMS; ++owner) {
-        u32 share = share_of(spans[owner]), skipped = team * share, start = block_id() * TEAMS + owner;
-        if (share == 1 || skipped >= spans[owner]) continue;
-        u32 first = start + 1 + skipped;
-        add_partials(p, p.partial(p.heads, first, 0), first + 1, lesser(share, spans[owner] - skipped) - 1, 1, last_row(start).dim);
+        u32 share = share_of(join.spans[owner]), before = team * share, start = block_id() * TEAMS + owner;
+        if (share == 1 || before >= join.spans[owner]) continue;
+        u32 first = start + 1 + before, dim = (u32)p.tables[p.table_of(p.saved.key(last_lookup(start)))].dim;
+        add_partials(p, p.partial(p.heads, first, 0), first + 1, lesser(share, join.spans[owner] - before) - 1, 1, dim);
     }
     sync_block();
-    if (span == 0) return;
 
-    Place place = last_row(tile);
-    float* sum = p.partial(p.tails, tile, 0);
-    add_partials(p, sum, tile + 1, (span + share_of(span) - 1) / share_of(span), share_of(span), place.dim);
-    apply_streamed(p, p.step(), place, Group::apart(32), [&](u32 column) { return load_floats<4>(sum + column, F32, true, 4); });
+    if (span) {
+        Place place = p.place(p.saved.key(last_lookup(tile)), last_lookup(tile), p.noise_key());
+        float* sum = p.partial(p.tails, tile, 0);
+        add_partials(p, sum, tile + 1, (span + share_of(span) - 1) / share_of(span), share_of(span), place.dim);
+        auto gradient_at = [&](u32 column) { return load_floats<4>(sum + column, F32, true, 4); };
+        skipped += !apply_streamed(p, p.step(join.settings), place, Group::apart(32), gradient_at);
+    }
+    if (leads) count_skipped(p, skipped);
+    sync_block();
+    if (thread_id() == 0) join.is_last = atomic_add(&p.totals->finished_blocks, 1u) == block_count() - 1;
+    sync_block();
+    if (join.is_last) finish_update(p, join);
 }

@@ -12,6 +12,7 @@ use crate::state::Pointers;
 use crate::{Optimizer, State};
 use fbgemm_core::internal::{on_device, validate};
 use fbgemm_core::{Context, Result, Tensor, View};
+use fbgemm_tbe_common::internal::Plane;
 use fbgemm_tbe_common::{Plan, RowsMut, Saved};
 
 const NAME: &str = "tbe_backward";
@@ -19,7 +20,7 @@ const NAME: &str = "tbe_backward";
 /// Updates the rows of one forward call, and their state, from the gradient of its output.
 ///
 /// `grad_output` has the output's shape, any strides, and is F32, F16 or BF16. A batch that failed a `Fatal` bounds
-/// check updates nothing.
+/// check updates nothing. A row whose gradient is not finite is left as it is, with its state, and a warning is logged.
 ///
 /// # Errors
 /// If a tensor's type, shape or device does not fit the plan, the optimizer and the context. Nothing has changed then.
@@ -135,7 +136,7 @@ pub(crate) fn store_gradients(
     saved: &Saved<'_>,
     gradient: Gradient<'_>,
 ) -> Result<()> {
-    let state = Pointers::only(rows.resolver(context, plan, saved.layout().lookups)?);
+    let state = Pointers::only(rows.resolver(context, plan, Plane::weights(plan), saved.layout().lookups)?);
     let settings = Settings::new(&Optimizer::default());
     on_device!(run(context, &Update { plan, rule: Rule::Gradient, settings, state, saved, gradient }))
 }

@@ -12,6 +12,6 @@ KERNEL(tbe_update, THREADS, RESIDENT, Update) {
 }
 
 KERNEL(tbe_join, JOIN_THREADS, 1, Update) {
-    SHARED u32 spans[TEAMS];
-    join_tiles(p, spans);
+    SHARED Join join;
+    join_tiles(p, join);
 }

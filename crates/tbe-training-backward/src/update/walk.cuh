@@ -38,6 +38,7 @@ struct Tile {
     // The sum of each group's lookups that continue the row before its chunk, and whether they end it.
     FourWords heads[MAX_RUNS][THREADS];
     u32 closed[THREADS];
+    Settings settings;
     u32 orders, number;
 
     DEVICE u32 flags(u32 at, u32 order) const { return (entries[at].flags & ORDER) == order + 1 ? entries[at].flags : 0; }
@@ -112,6 +113,21 @@ template <u32 RUNS> struct Walk {
         row.squares = place.dim ? load_squares(step, place) : 0;
     }
 
+    // Takes the width from the place of a row whose gradient is not finite. The whole warp calls this.
+    DEVICE void skip_unless_finite(Place& place, const Fetched& row) const {
+        // A product tests two elements at once. It can overflow, so the rare path looks at each.
+        float probes[2] = {};
+#pragma unroll
+        for (u32 r = 0; r < RUNS; ++r) {
+            probes[0] = mul_add(sum[r][0], sum[r][1], probes[0]);
+            probes[1] = mul_add(sum[r][2], sum[r][3], probes[1]);
+        }
+        if (!warp_ballot(place.dim && !is_finite(probes[0] + probes[1]))) return;
+        if (is_finite(Held<RUNS>{sum, row.stored, group, place.dim}, group)) return;
+        place.dim = 0;
+        if (group.rank() == 0) atomic_add(p.skipped + tile.number, 1u);
+    }
+
     DEVICE void leave_head(bool closed) const {
 #pragma unroll
         for (u32 r = 0; r < RUNS; ++r) store_run(&tile.heads[r][thread_id()], F32, true, 4, sum[r]);
@@ -169,6 +185,7 @@ template <u32 RUNS> struct Walk {
 #pragma unroll
             for (u32 r = 0; r < RUNS; ++r) add_scaled(p, sum[r], gradients[r], entry.scale);
             if (!any_ends) continue;
+            if (p.own_rule() != GRADIENT) skip_unless_finite(place, row);
             apply(p.own_rule(), step, place, group, row.squares, Held<RUNS>{sum, row.stored, group, place.dim});
             if (ends && inherited) leave_head(true);
             if (ends) clear(), inherited = false;
@@ -199,7 +216,7 @@ DEVICE void walk_streamed(const Update& p, const Step& step, const Tile& tile, u
             return total;
         };
         if (flags & STARTS && tile.entries[last].flags & ENDS) {
-            apply_streamed(p, step, place, group, gradient_at);
+            if (!apply_streamed(p, step, place, group, gradient_at) && group.rank() == 0) atomic_add(p.skipped + tile.number, 1u);
             continue;
         }
         for (u32 column = 4 * group.rank(); column < place.dim; column += 4 * group.lanes)
@@ -209,11 +226,16 @@ DEVICE void walk_streamed(const Update& p, const Step& step, const Tile& tile, u
 
 DEVICE void walk_tile(const Update& p, Tile& tile) {
     if (p.saved.header->refused) return;
-    u64 noise_key = p.state.rounding ? mix_bits(p.state.rounding[0], p.state.rounding[1]) : 0;
-    if (thread_id() == 0) tile.orders = 0, tile.number = p.tile_order ? p.tile_order[block_id()] : block_id();
-    if (grid_thread(THREADS) == 0) *p.noise = noise_key;
+    u64 noise_key = p.noise_key();
+    if (thread_id() == 0) {
+        tile.settings = p.settings.current(p.state.progress.hyper);
+        tile.orders = 0;
+        tile.number = p.tile_order ? p.tile_order[block_id()] : block_id();
+        p.skipped[tile.number] = 0;
+    }
+    if (grid_thread(THREADS) == 0) *p.totals = {};
     sync_block();
-    Step step = p.step();
+    Step step = p.step(tile.settings);
     describe(p, step, tile, noise_key);
     sync_block();
     for (u32 next = 0, orders = tile.orders; orders; ++next, orders /= 2) {

@@ -9,14 +9,11 @@ use fbgemm_tbe_common::internal::pool::HostLookup;
 pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'static>>> {
     let (batch, plan) = (HostBatch::new(context, call.batch)?, call.batch.plan);
     let (weights, dtype) = (call.weights.map(|weights| weights.as_slice()).transpose()?, plan.table_dtype());
-    let place = |feature: usize| {
-        let table = plan.features()[feature].table;
-        [table.start, table.dim].map(|elements| elements * dtype.size())
-    };
     // SAFETY: the rows and the output were checked against the plan and the batch.
     unsafe {
-        let lookup = HostLookup { batch: &batch, rows: call.rows, weights, output: call.output };
-        lookup.run(context, &place, &|_, sums| sums.of_floats(context, dtype));
+        let table = |feature: usize| call.rows.table(plan, &plan.features()[feature].table, dtype.size(), true);
+        let lookup = HostLookup { batch: &batch, weights, output: call.output };
+        lookup.run(context, &table, &|_, sums| sums.of_floats(context, dtype))?;
     }
     batch.repairs.finish(NAME, plan.bounds_check(), call.warning)?;
 

@@ -1,0 +1,134 @@
+//! The step.
+//!
+//! Only an update counts as a step, and its own kernels count it. A forward call changes nothing, so it may be
+//! repeated, dropped or fail. The one exception is the moving average, which a forward call must see: it is marked as
+//! done, so that it happens once for each step, whoever comes first.
+
+use crate::{Access, Backward, Hold, Progress, ReadRows, Reading, ResidentMut, Upcoming, WriteRows};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, Error, Result, Tensor, View, ViewMut};
+use fbgemm_tbe_common::{Batch, Saved};
+use fbgemm_tbe_training_backward::internal::{average_if_due, decayed_weights_before, search_counts_if_due};
+use fbgemm_tbe_training_backward::{Optimizer, State, WeightsOptions, backward, sample_weights_gradient};
+use fbgemm_tbe_training_forward::{Options, forward, lookup};
+
+/// What an update needs beside the rows and their state. All of it is on the context's device.
+pub struct Carried<'a> {
+    /// One F32.
+    pub learning_rate: View<'a>,
+    pub progress: Progress<'a>,
+}
+
+/// An optimizer's step on a device.
+#[derive(Clone, Copy)]
+pub struct Step<'a> {
+    pub context: &'a Context,
+    pub optimizer: &'a Optimizer,
+}
+
+impl Step<'_> {
+    /// Looks up a batch that no update follows. With `upcoming`, rows are read with the decay that they have missed.
+    pub fn lookup(
+        self,
+        rows: impl ReadRows,
+        batch: &Batch<'_>,
+        upcoming: Option<Upcoming<'_>>,
+        repairs: Option<ViewMut<'_>>,
+    ) -> Result<Tensor> {
+        let (output, _) = rows.read(self.context, batch, Access::Lookup, |reading| {
+            let decayed = self.decayed(&reading, &reading.batch, upcoming)?;
+            lookup(self.context, reading.plan, reading.rows, &reading.batch, options(&decayed, repairs))
+        })?;
+        Ok(output)
+    }
+
+    /// As [`Step::lookup`], and also returns what [`Step::update`] needs.
+    pub fn forward(
+        self,
+        rows: impl ReadRows,
+        batch: &Batch<'_>,
+        upcoming: Option<Upcoming<'_>>,
+        repairs: Option<ViewMut<'_>>,
+    ) -> Result<(Tensor, Saved<'static>)> {
+        let ((output, saved), hold) = rows.read(self.context, batch, Access::Forward, |reading| {
+            let decayed = self.decayed(&reading, &reading.batch, upcoming)?;
+            forward(self.context, reading.plan, reading.rows, &reading.batch, options(&decayed, repairs))
+        })?;
+        Ok((output, saved.with_hold(hold)))
+    }
+
+    /// The gradient of the batch's per-sample weights, from the rows as they are. `features` has an integer for each
+    /// feature, which is zero if its weights need none.
+    pub fn sample_weights_gradient(
+        self,
+        rows: impl ReadRows,
+        batch: &Batch<'_>,
+        hold: Option<&Hold>,
+        upcoming: Option<Upcoming<'_>>,
+        grad_output: View<'_>,
+        features: Option<View<'_>>,
+    ) -> Result<Tensor> {
+        let mut options = WeightsOptions::new().with_max_gradient(self.optimizer.max_gradient);
+        if let Some(features) = features {
+            options = options.with_features(features);
+        }
+        let (gradient, _) = rows.read(self.context, batch, Access::Again(hold), |reading| {
+            let Reading { plan, batch, rows, .. } = reading;
+            let gradient = sample_weights_gradient(self.context, plan, rows, &batch, grad_output, options)?;
+            let decayed = self.decayed(&reading, &batch.with_weights(&gradient), upcoming)?;
+            Ok(decayed.unwrap_or(gradient))
+        })?;
+        Ok(gradient)
+    }
+
+    /// Does the moving average of the coming step, if the optimizer has one and it is due. Call it before that step's
+    /// forward call.
+    pub fn average(self, rows: ResidentMut<'_>, carried: Carried<'_>) -> Result<()> {
+        let state = State::new(rows.rows, carried.learning_rate).with_slots(rows.slots);
+        let mut state = state.with_progress(carried.progress);
+        validate::operator("tbe_forward", || average_if_due(self.context, rows.plan, self.optimizer, &mut state))
+    }
+
+    /// Makes one step from these forward calls and their gradients. If it fails, later training is as without it.
+    pub fn update(self, mut rows: impl WriteRows, carried: Carried<'_>, batches: &[Backward<'_>]) -> Result<()> {
+        let Self { context, optimizer } = self;
+        validate::operator("tbe_backward", || {
+            let merged;
+            let (saved, grad_output) = match batches {
+                [] => return Err(Error::invalid("batches", "one or more", "none")),
+                [only] => *only,
+                _ => {
+                    merged = rows.merge(context, batches)?;
+                    (&merged.0, merged.1.view())
+                }
+            };
+            rows.write(context, saved, |writing| {
+                let (plan, saved) = (writing.plan, writing.saved);
+                saved.check(context, plan, &grad_output)?;
+                let state = State::new(writing.rows, carried.learning_rate).with_slots(writing.slots);
+                let mut state = state.with_row_ids(writing.row_ids).with_progress(carried.progress);
+                average_if_due(context, plan, optimizer, &mut state)?;
+                search_counts_if_due(context, plan, optimizer, &mut state, saved.layout().lookups)?;
+                backward(context, plan, optimizer, state, saved, grad_output)
+            })
+        })
+    }
+
+    /// The batch's weights times the decay that their rows have missed, if the optimizer keeps track of that.
+    fn decayed(self, reading: &Reading<'_>, batch: &Batch<'_>, upcoming: Option<Upcoming<'_>>) -> Result<Option<Tensor>> {
+        let Some(upcoming) = self.optimizer.global_decay.and(upcoming) else { return Ok(None) };
+        let prev_iter = reading.prev_iter.ok_or_else(|| Error::invalid("prev_iter", "given for global decay", "missing"))?;
+        decayed_weights_before(self.context, reading.plan, self.optimizer, batch, prev_iter, upcoming).map(Some)
+    }
+}
+
+fn options<'a>(decayed: &'a Option<Tensor>, repairs: Option<ViewMut<'a>>) -> Options<'a> {
+    let mut options = Options::new();
+    if let Some(weights) = decayed {
+        options = options.with_read_weights(weights);
+    }
+    if let Some(count) = repairs {
+        options = options.with_warning(count);
+    }
+    options
+}
