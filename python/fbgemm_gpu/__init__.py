@@ -4,7 +4,7 @@ from . import _checks
 
 _checks.check_installation()
 
-from . import _native, _operators, faults, sparse_ops  # noqa: E402, F401
+from . import _native, _operators, amp, faults, sparse_ops  # noqa: E402, F401
 from ._tbe import fakes as _fakes  # noqa: E402, F401
 
 open_source: bool = True
@@ -12,4 +12,4 @@ open_source: bool = True
 __version__: str = "1.6.0"
 fbgemm_rs_version: str = _native.VERSION
 
-__all__ = ["faults", "fbgemm_rs_version", "open_source", "sparse_ops"]
+__all__ = ["amp", "faults", "fbgemm_rs_version", "open_source", "sparse_ops"]

@@ -1,5 +1,6 @@
-"""Tensors that count as a GPU's and lie in host memory."""
+"""Storage for tables, and tensors that count as a GPU's and lie in host memory."""
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -12,8 +13,25 @@ from . import _native
 _LIVE: "weakref.WeakValueDictionary[int, _native.HostMemory]" = weakref.WeakValueDictionary()
 
 
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def ordinal(device: torch.device) -> int:
-    return torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.current_device() if device.type == "cuda" and device.index is None else device.index or 0
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def device_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The device's own memory. On the host it asks for huge pages, since scattered rows otherwise miss the TLB."""
+    storage = torch.empty(shape, dtype=dtype, device=device)
+    if device.type == "cpu":
+        _native.check_room(storage.nbytes)
+        _native.prefer_huge_pages(storage.data_ptr(), storage.nbytes)
+    return storage.zero_()
 
 
 def tensor_on(memory: _native.HostMemory | _native.PeerMemory, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -26,17 +44,41 @@ def tensor_on(memory: _native.HostMemory | _native.PeerMemory, dtype: torch.dtyp
 def zeros(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, managed: bool = False, on_host: bool = True
 ) -> Tensor:
-    """Pinned and mapped memory or, if `managed`, memory whose pages the driver may move."""
+    """Pinned and mapped memory or, if `managed`, memory whose pages the driver may move. So are its deep copies."""
     if device.type != "cuda" or not math.prod(shape):
         return torch.zeros(shape, dtype=dtype, device=device)
     torch.cuda.init()
     memory = _native.HostMemory(ordinal(device), math.prod(shape) * dtype.itemsize, managed, on_host)
     _LIVE[memory.address] = memory
-    return tensor_on(memory, dtype, torch.device("cuda", ordinal(device))).view(tuple(shape))
+    tensor = tensor_on(memory, dtype, torch.device("cuda", ordinal(device)))
+    copy = functools.partial(_copy_storage, memory, tensor.device, on_host)
+    tensor.untyped_storage().__deepcopy__ = copy  # type: ignore[method-assign]
+    return tensor.view(tuple(shape))
+
+
+def _copy_storage(
+    memory: _native.HostMemory, device: torch.device, on_host: bool, memo: object
+) -> torch.UntypedStorage:
+    twin = zeros([memory.bytes], torch.uint8, device, memory.managed, on_host)
+    return twin.copy_(tensor_on(memory, torch.uint8, device)).untyped_storage()
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """As `Tensor.to`, but a GPU gets the tensor in host memory."""
+    if device.type != "cuda" or not tensor.numel():
+        return tensor.to(device)
+    if tensor.device == device and find(tensor) is not None:
+        return tensor
+    return zeros(tensor.shape, tensor.dtype, device).copy_(tensor)
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    """The tensor's storage, without what a subclass does before it hands that out."""
+    return Tensor.untyped_storage(tensor)
 
 
 def find(tensor: Tensor) -> _native.HostMemory | None:
-    return _LIVE.get(tensor.untyped_storage().data_ptr())
+    return _LIVE.get(storage_of(tensor).data_ptr())
 
 
 def require(operator: str, tensor: Tensor) -> _native.HostMemory:

@@ -1,8 +1,11 @@
 """The GPU's cache of rows from host memory, as the training and inference modules hold it."""
 
+import contextlib
 import enum
 import json
-from collections.abc import Sequence
+import math
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +13,22 @@ import torch
 from torch import Tensor
 
 from . import _host_memory, _native
-from .split_table_batched_embeddings_ops_common import CacheAlgorithm, EmbeddingLocation, round_up
+from ._cached_tensor import CachedTensor
+from .split_table_batched_embeddings_ops_common import CacheAlgorithm, EmbeddingLocation
 
 _LOCATIONS = {
     EmbeddingLocation.DEVICE: "device",
     EmbeddingLocation.MANAGED: "mapped",
     EmbeddingLocation.MANAGED_CACHING: "cached",
 }
-_STORAGE = "weights_dev weights_uvm lxu_cache_weights lxu_cache_state lxu_state _cache_dirty _cache_counters".split()
+#: The buffers of a module that hold its cache's rows and their order. A copy of the module starts without any.
+CONTENTS = ("lxu_cache_weights", "lxu_cache_state", "lxu_state", "_cache_dirty")
 #: The clock comes first among the counters, then `UVMCacheStatsIndex`, the calls with misses, and each table's misses.
-_CALLS_WITH_MISSES, _BY_TABLE = 7, 8
+_BY_TABLE = _native.CACHE_COUNTERS
+_CALLS_WITH_MISSES = _BY_TABLE - 1
+
+#: A table's location, its first byte in the buffer of that location, its rows, and the bytes of a row.
+Home = tuple[EmbeddingLocation, int, int, int]
 
 
 class UVMCacheStatsIndex(enum.IntEnum):
@@ -40,82 +49,138 @@ class CacheOptions:
     by_table: bool
     ways: int = 32
 
-    def count_sets(self, rows: int, line_bytes: int, device: torch.device) -> int:
-        """`sets` if it is given, and else enough for the share of the rows, as far as the GPU has room."""
-        if not rows or self.sets > 0:
-            return max(self.sets, 1) if line_bytes else 0
-        if not self.load_factor > 0:
-            raise ValueError(f"`cache_load_factor` must be above 0, but is {self.load_factor}")
-        sets = max(1, -(-int(rows * min(self.load_factor, 1)) // self.ways))
-        if device.type != "cuda":
-            return sets
-        total = torch.cuda.get_device_properties(device).total_memory
-        free = total - torch.cuda.memory_reserved(device) - int(self.reserved_memory)
-        if free < self.ways * line_bytes:
-            raise ValueError(f"`cache_reserved_memory` must leave room for a cache, but is {self.reserved_memory}")
-        return int(min(sets, free // (self.ways * line_bytes)))
+    def sizing(self, device: torch.device) -> str:
+        """As the native cache takes them. The load factor gives way to the room that the GPU has."""
+        room = None
+        if device.type == "cuda":
+            total = torch.cuda.get_device_properties(device).total_memory
+            room = max(0, total - torch.cuda.memory_reserved(device) - int(self.reserved_memory))
+        sizing = {
+            "sets": max(0, int(self.sets)),
+            "load_factor": 0.0 if math.isnan(self.load_factor) else min(float(self.load_factor), 1.0),
+            "room": room,
+            "ways": self.ways,
+            "policy": CacheAlgorithm(self.algorithm).name.lower(),
+            "by_table": bool(self.by_table),
+        }
+        return json.dumps(sizing)
 
 
 class RowCache:
-    """The cache's tensors are buffers of its module, which checkpoints leave out. This has the rest.
+    """Stands between a module's kernels and its `weights_uvm`, which it makes a `CachedTensor`.
 
-    Each of `tables` is a location, the table's first byte in that buffer, its rows, and the bytes of a row.
+    Its tensors are buffers of the module, which checkpoints leave out. Off the GPU it is closed, and does nothing.
     """
 
-    def __init__(
-        self,
-        module: torch.nn.Module,
-        tables: Sequence[tuple[EmbeddingLocation, int, int, int]],
-        dtype: torch.dtype,
-        device: torch.device,
-        options: CacheOptions,
-    ) -> None:
-        cached = [(rows, size) for location, _, rows, size in tables if location == EmbeddingLocation.MANAGED_CACHING]
-        sizes = {size for _, size in cached} or {0}
-        line_bytes = max(sizes) if len(sizes) == 1 else round_up(max(sizes), 16)
-        sets, ways = options.count_sets(sum(rows for rows, _ in cached), line_bytes, device), options.ways
-        by_count = CacheAlgorithm(options.algorithm) == CacheAlgorithm.LFU and bool(cached)
-        homes = [
+    def __init__(self, homes: Sequence[Home], dtype: torch.dtype, options: CacheOptions) -> None:
+        tables = [
             {"location": _LOCATIONS[location], "start": start, "rows": rows, "row_bytes": size}
-            for location, start, rows, size in tables
+            for location, start, rows, size in homes
         ]
-        shape = {"sets": sets, "ways": ways, "line_bytes": line_bytes, "policy": "lfu" if by_count else "lru"}
-        self._description, self._device = json.dumps({"tables": homes, **shape}), device
-        self._open()
-        for name, extents, kind in (
-            ("lxu_cache_weights", (sets * ways, line_bytes // dtype.itemsize), dtype),
-            ("lxu_cache_state", (sets, ways), torch.int64),
-            ("lxu_state", (sum(table[2] for table in tables),) if by_count else (sets, ways), torch.int64),
-            ("_cache_dirty", (sets * ways,), torch.uint8),
-            ("_cache_counters", (_BY_TABLE + len(tables) * options.by_table,), torch.int64),
-        ):
-            tensor = torch.full(extents, -(name == "lxu_cache_state"), dtype=kind, device=device)
-            module.register_buffer(name, tensor, persistent=False)
-
-    def _open(self) -> None:
-        on_gpu = self._device.type == "cuda"
-        self._native = _native.RowCache(_host_memory.ordinal(self._device), self._description) if on_gpu else None
+        self.__setstate__({"tables": json.dumps(tables), "dtype": dtype, "options": options})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_description": self._description, "_device": self._device}
+        return {"tables": self._tables, "dtype": self._dtype, "options": self.options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._open()
+        if "_description" in state:
+            # Format 1. Its module makes a new cache with these options.
+            old = json.loads(state["_description"])
+            options = CacheOptions(CacheAlgorithm[old["policy"].upper()], 1.0, old["sets"], 0.0, False, old["ways"])
+            state = {"tables": json.dumps(old["tables"]), "dtype": torch.uint8, "options": options}
+        self._tables: str = state["tables"]
+        self._dtype: torch.dtype = state["dtype"]
+        self.options: CacheOptions = state["options"]
+        #: It is held during a write to the tables, and by lookups that must not see half of one.
+        self.lock = threading.RLock()
+        self._native: _native.RowCache | None = None
+        #: The tensors that the native cache has: the two with the tables, and then its own.
+        self._bound: list[Tensor] = []
 
-    def arguments(self, module: torch.nn.Module) -> tuple[int, list[Tensor]]:
-        """The first two of each operator on the cache."""
+    @property
+    def is_open(self) -> bool:
+        return self._native is not None
+
+    def open(self, module: torch.nn.Module, device: torch.device) -> None:
+        """Give the module an empty cache on this device. Its counters go on."""
+        self.close()
+        is_gpu, sizing = _host_memory.is_gpu(device), self.options.sizing(device)
+        shapes = json.loads(_native.cache_shapes(self._tables, sizing))
+        if not (is_gpu or device.type == "meta"):
+            shapes.update(sets=0, scores=0)
+        sets, ways = shapes["sets"], shapes["ways"]
+        scores = (sets, ways) if shapes["scores"] == sets * ways else (shapes["scores"],)
+        tensors = [
+            torch.zeros((sets * ways, shapes["line_bytes"] // self._dtype.itemsize), dtype=self._dtype, device=device),
+            torch.full((sets, ways), -1, dtype=torch.int64, device=device),
+            torch.zeros(scores, dtype=torch.int64, device=device),
+            torch.zeros(sets * ways, dtype=torch.uint8, device=device),
+            torch.zeros(shapes["counters"], dtype=torch.int64, device=device),
+        ]
+        counters = module._buffers.get("_cache_counters")
+        if counters is not None and not counters.is_meta and counters.shape == tensors[-1].shape:
+            tensors[-1].copy_(counters)
+        for name, tensor in zip((*CONTENTS, "_cache_counters"), tensors, strict=True):
+            module.register_buffer(name, tensor, persistent=False)
+        if is_gpu:
+            self._native = _native.RowCache(_host_memory.ordinal(device), self._tables, sizing)
+
+    def close(self) -> None:
+        """Send all rows home, for good."""
+        with self.lock:
+            self.clear()
+            self._native, self._bound = None, []
+
+    def handle(self, module: torch.nn.Module) -> int:
+        """The cache as an operator's argument, for the tables that the module has now: callers may replace those."""
         if self._native is None:
-            raise RuntimeError(f"a cache must be on a GPU to be used, but is on {self._device}")
-        return self._native.handle, [getattr(module, name) for name in _STORAGE]
+            raise RuntimeError(f"a cache must be on a GPU to be used, but is on {module.current_device}")
+        on_device, in_host, bound = module.weights_dev, module.weights_uvm, self._bound
+        assert isinstance(on_device, Tensor) and isinstance(in_host, Tensor)
+        is_guarded = isinstance(in_host, CachedTensor) and in_host._cache is self
+        if not (is_guarded and bound and bound[0] is on_device and bound[1].data_ptr() == Tensor.data_ptr(in_host)):
+            self._bind(module, self._native.handle, on_device, in_host)
+        return self._native.handle
 
-    def flush(self, module: torch.nn.Module) -> None:
-        if self._native is not None:
-            torch.ops.fbgemm_rs.cache_flush(*self.arguments(module))
+    def _bind(self, module: torch.nn.Module, handle: int, on_device: Tensor, in_host: Tensor) -> None:
+        other = getattr(in_host, "_cache", self)
+        if other is not self and other.is_open:
+            raise ValueError("`weights_uvm` must be behind one cache, but is behind another module's too")
+        with self.lock:
+            if self._bound:
+                # The cached rows belong to the tables that the module had before.
+                torch.ops.fbgemm_rs.cache_bind(handle, [on_device, *self._bound[1:]])
+                self.clear()
+            guarded = CachedTensor.behind(self, in_host)
+            own = [getattr(module, name) for name in (*CONTENTS, "_cache_counters")]
+            self._bound = [on_device, guarded.plain(), *own]
+            torch.ops.fbgemm_rs.cache_bind(handle, self._bound)
+            module.weights_uvm = guarded
 
-    def clear(self, module: torch.nn.Module) -> None:
-        if self._native is not None:
-            torch.ops.fbgemm_rs.cache_clear(*self.arguments(module))
+    def _send_home(self, clear: bool, for_host: bool) -> None:
+        native, bound = self._native, self._bound
+        if native is not None and bound:
+            torch.ops.fbgemm_rs.cache_flush(native.handle, bound[-1], clear)
+            if for_host and bound[-1].is_cuda:
+                torch.cuda.current_stream(bound[-1].device).synchronize()
+
+    def flush(self, for_host: bool = False) -> None:
+        """Make the tables current for later work on the current stream or, with a wait, on the CPU."""
+        self._send_home(False, for_host)
+
+    def clear(self) -> None:
+        """As `flush`, and empty the cache."""
+        self._send_home(True, False)
+
+    @contextlib.contextmanager
+    def writing(self, for_host: bool = False) -> Iterator[None]:
+        """The tables may be written meanwhile. Calls on other streams wait for that."""
+        with self.lock:
+            self._send_home(True, for_host)
+            try:
+                yield
+            finally:
+                self.clear()
 
 
 class CacheStatistics:

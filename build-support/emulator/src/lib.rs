@@ -22,10 +22,15 @@ use fbgemm_gpu::Runtime;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-/// The emulated GPU whose warps have 32 or 64 lanes.
+/// The name of the emulated GPU whose warps have 32 or 64 lanes. No real machine has its ordinal, so emulated memory
+/// is refused by every real device.
+pub fn device(warp: u32) -> Device {
+    Device::Cuda(1000 + warp)
+}
+
+/// That GPU.
 pub fn open(warp: u32) -> Result<&'static Runtime> {
-    // No real machine has this ordinal, so emulated memory is refused by every real device.
-    open_as(Device::Cuda(1000 + warp), warp, false)
+    open_as(device(warp), warp, false)
 }
 
 /// One of several emulated GPUs whose kernels run at the same time, if each has its own thread of the host. A stray
@@ -41,7 +46,8 @@ fn open_as(device: Device, warp: u32, together: bool) -> Result<&'static Runtime
     })
 }
 
-/// Beside the test programs, so that `cargo clean` removes it.
-fn cache_folder() -> Option<PathBuf> {
-    Some(std::env::current_exe().ok()?.parent()?.join("emulator-cache"))
+/// Where tests keep their compiled kernels. Entries are named by their contents, so it outlasts `cargo clean`.
+pub fn cache_folder() -> Option<PathBuf> {
+    let home = || Some(std::env::home_dir()?.join(".cache/fbgemm-rs-tools"));
+    Some(std::env::var_os("FBGEMM_RS_TOOLS").map(PathBuf::from).or_else(home)?.join("kernels"))
 }

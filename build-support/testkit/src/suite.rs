@@ -157,13 +157,13 @@ impl Suite {
                 &format!("compiles_{}", family.name()),
                 move || {
                     let compiler = compiler::find(&target).unwrap();
-                    let folder = std::env::current_exe().unwrap().with_file_name("kernel-cache");
+                    let folder = fbgemm_emulator::cache_folder();
                     let (turn, turns) = if crate::is_full() || family.hopper_only { (0, 1) } else { (turn, turns) };
                     let all = family.variants(crate::combinations).into_iter().chain([family.general()]);
                     let own: Vec<_> = all.skip(turn).step_by(turns).collect();
                     for kernel in if own.is_empty() { vec![family.general()] } else { own } {
-                        let image =
-                            cache::image(Some(&folder), &*compiler, &kernel, &target).unwrap_or_else(|e| panic!("{e}"));
+                        let image = cache::image(folder.as_deref(), &*compiler, &kernel, &target)
+                            .unwrap_or_else(|e| panic!("{e}"));
                         for entry in family.entries {
                             let found = image.windows(entry.len()).any(|window| window == entry.as_bytes());
                             assert!(found, "{kernel:?} has no {entry}");

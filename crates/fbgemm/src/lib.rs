@@ -118,7 +118,7 @@ pub fn open(device: Device) -> Result<Context> {
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "tbe-inference")]
-    pub use fbgemm_tbe_inference::internal::{Described, stored_rows, update_described};
+    pub use fbgemm_tbe_inference::internal::{Described, replace_rows, stored_rows, update_described};
 
     /// The kernels of every module in this build.
     #[cfg(feature = "gpu")]

@@ -130,7 +130,13 @@ impl<'a> Rows<'a> {
     }
 
     /// Rows in two buffers need the plan.
-    pub fn resolver_of(&self, context: &Context, plan: Option<&Plan>, plane: Plane, lookups: usize) -> Result<Resolver> {
+    pub fn resolver_of(
+        &self,
+        context: &Context,
+        plan: Option<&Plan>,
+        plane: Plane,
+        lookups: usize,
+    ) -> Result<Resolver> {
         match self.0 {
             Form::Flat(tables) => {
                 validate::storage(plane.name, &tables, plane.dtype, plane.len, context)?;
@@ -138,7 +144,11 @@ impl<'a> Rows<'a> {
             }
             Form::Split { buffers, placement } => {
                 if plan.is_none_or(|plan| plan.fingerprint() != placement.plan || plan.elements() != plane.len) {
-                    return Err(Error::invalid(plane.name, "in one buffer", "in two that were laid out for other rows"));
+                    return Err(Error::invalid(
+                        plane.name,
+                        "in one buffer",
+                        "in two that were laid out for other rows",
+                    ));
                 }
                 for (buffer, len) in buffers.iter().zip(placement.elements) {
                     validate::storage(plane.name, buffer, plane.dtype, len, context)?;

@@ -39,5 +39,5 @@ pub mod internal {
     #[cfg(feature = "gpu")]
     pub use crate::kernels::CATALOG;
     pub use crate::lookup::stored_rows;
-    pub use crate::update::{Described, update_described};
+    pub use crate::update::{Described, replace_rows, update_described};
 }

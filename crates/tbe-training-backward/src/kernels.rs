@@ -16,7 +16,11 @@ static RULES: Source = source!(
     "rules.cuh",
     [ADAGRAD, source!("rules/", "adam.cuh", [ROW]), source!("rules/", "sgd.cuh", [ROW])]
 );
-static SHARED: Source = source!("update/", "update.cuh", [GRADIENT, RULES, fbgemm_gpu::kernels::FAULTS, fbgemm_tbe_common::internal::SAVED]);
+static SHARED: Source = source!(
+    "update/",
+    "update.cuh",
+    [GRADIENT, RULES, fbgemm_gpu::kernels::FAULTS, fbgemm_tbe_common::internal::SAVED]
+);
 
 pub static ORDER: Family =
     Family::new(PACK, source!("update/", "order.cu", [fbgemm_tbe_common::internal::SAVED]), &["tbe_tile_keys"]);

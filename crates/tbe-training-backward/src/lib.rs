@@ -48,7 +48,7 @@ pub use fbgemm_core;
 pub mod internal {
     #[cfg(feature = "gpu")]
     pub use crate::kernels::CATALOG;
-    pub use crate::progress::{AVERAGED, Hyper, MARKS_OF_STEP, Progress};
+    pub use crate::progress::{Hyper, Progress};
     pub use crate::schedule::{Upcoming, average_if_due, decayed_weights_before, search_counts_if_due};
     pub use crate::state::{Extent, Slots};
 }

@@ -304,7 +304,8 @@ impl Optimizer {
             _ => return None,
         };
         let Self { weight_decay, algorithm, .. } = self;
-        (*weight_decay != 0.0).then(|| format!("`weight_decay` is {weight_decay} and has no effect: {algorithm:?} {advice}"))
+        (*weight_decay != 0.0)
+            .then(|| format!("`weight_decay` is {weight_decay} and has no effect: {algorithm:?} {advice}"))
     }
 
     /// Whether an update's size depends on the step number through the correction of its moments.

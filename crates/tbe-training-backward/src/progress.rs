@@ -10,10 +10,9 @@ use std::ptr::{null, null_mut};
 
 /// The low half of the counter's I64 counts updates, for the rounding noise. The high half holds marks.
 ///
-/// This mark says that the moving average of the coming step has been done. An update clears it.
-pub const AVERAGED: u32 = 1;
-/// The marks that an update clears. The others, and those of these that are not named above, are the caller's.
-pub const MARKS_OF_STEP: u32 = 0b11;
+/// This mark says that the moving average of the coming step has been done. An update clears it. The others are the
+/// caller's.
+pub(crate) const AVERAGED: u32 = 1;
 
 /// The hyper-parameters that can change during training, as kernels read them: `Hyper` in `row.cuh`.
 #[repr(C)]
@@ -57,7 +56,7 @@ pub struct Progress<'a> {
     pub step: ViewMut<'a>,
     /// That of the rounding noise. Without one it is zero.
     pub seed: Option<View<'a>>,
-    /// See [`AVERAGED`].
+    /// Its low half counts the updates that have rounded, and the lowest bit of its high half is the step's own.
     pub counter: ViewMut<'a>,
     /// How often a row was left as it was, because its gradient was not finite.
     pub skipped: ViewMut<'a>,

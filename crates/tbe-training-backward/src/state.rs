@@ -149,7 +149,8 @@ impl<'a> State<'a> {
             let Some(len) = optimizer.slot_len(slot, plan) else { continue };
             let missing = || Error::invalid(slot.name(), format_args!("{len} elements of f32"), "missing");
             let values = self.slots.0[slot as usize].as_mut().ok_or_else(missing)?;
-            let resolver = values.resolver(context, plan, Plane { name: slot.name(), dtype: DType::F32, len }, lookups)?;
+            let resolver =
+                values.resolver(context, plan, Plane { name: slot.name(), dtype: DType::F32, len }, lookups)?;
             if optimizer.extent(slot) != Some(Extent::Element) && !resolver.is_flat() && !resolver.is_addressed() {
                 return Err(Error::invalid(slot.name(), "in one buffer", "in two"));
             }
@@ -181,7 +182,8 @@ impl<'a> State<'a> {
         if !rounds {
             return Ok(ProgressPointers::NONE);
         }
-        let rounding = self.rounding.as_mut().ok_or_else(|| Error::invalid("rounding", "2 elements of i64", "missing"))?;
+        let rounding =
+            self.rounding.as_mut().ok_or_else(|| Error::invalid("rounding", "2 elements of i64", "missing"))?;
         validate::storage("rounding", &rounding.view(), DType::I64, 2, context)?;
         let seed = rounding.as_mut_ptr().cast::<u64>();
         Ok(ProgressPointers { seed, counter: seed.wrapping_add(1).cast(), ..ProgressPointers::NONE })

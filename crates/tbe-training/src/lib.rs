@@ -20,7 +20,7 @@ mod step;
 mod training;
 
 pub use fbgemm_tbe_common::internal::saved::Hold;
-pub use fbgemm_tbe_training_backward::internal::{AVERAGED, Extent, Hyper, MARKS_OF_STEP, Progress, Slots, Upcoming};
+pub use fbgemm_tbe_training_backward::internal::{Extent, Hyper, Progress, Slots, Upcoming};
 pub use resident::{Resident, ResidentMut};
 pub use source::{Access, Backward, ReadRows, Reading, WriteRows, Writing};
 pub use step::{Carried, Step};

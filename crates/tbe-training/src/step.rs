@@ -115,9 +115,15 @@ impl Step<'_> {
     }
 
     /// The batch's weights times the decay that their rows have missed, if the optimizer keeps track of that.
-    fn decayed(self, reading: &Reading<'_>, batch: &Batch<'_>, upcoming: Option<Upcoming<'_>>) -> Result<Option<Tensor>> {
+    fn decayed(
+        self,
+        reading: &Reading<'_>,
+        batch: &Batch<'_>,
+        upcoming: Option<Upcoming<'_>>,
+    ) -> Result<Option<Tensor>> {
         let Some(upcoming) = self.optimizer.global_decay.and(upcoming) else { return Ok(None) };
-        let prev_iter = reading.prev_iter.ok_or_else(|| Error::invalid("prev_iter", "given for global decay", "missing"))?;
+        let prev_iter =
+            reading.prev_iter.ok_or_else(|| Error::invalid("prev_iter", "given for global decay", "missing"))?;
         decayed_weights_before(self.context, reading.plan, self.optimizer, batch, prev_iter, upcoming).map(Some)
     }
 }

@@ -18,7 +18,12 @@ pub fn set_strict(strict: bool) {
 }
 
 fn open(device: Device) -> Result<Context> {
-    Ok(fbgemm::open(device)?.with_allocator(Arc::new(TorchAllocator)).with_thread_source(Arc::new(TorchThreads)))
+    let context = match device {
+        #[cfg(feature = "emulator")]
+        _ if Some(device) == crate::emulation::device() => crate::emulation::open()?,
+        _ => fbgemm::open(device)?,
+    };
+    Ok(context.with_allocator(Arc::new(TorchAllocator)).with_thread_source(Arc::new(TorchThreads)))
 }
 
 /// The context for an operator that this thread calls on `device`.
@@ -33,8 +38,18 @@ pub fn current(device: Device) -> Result<Cow<'static, Context>> {
 /// It needs no lock, which a forked worker could inherit in a locked state.
 static CPU: OnceLock<Result<Context>> = OnceLock::new();
 
+static GPUS: Mutex<Vec<Context>> = Mutex::new(Vec::new());
+
+/// The ordinals of the GPUs that an operator has run on.
+pub fn open_gpus() -> Vec<u32> {
+    let ordinal = |context: &Context| match context.device() {
+        Device::Cuda(ordinal) | Device::Rocm(ordinal) => Some(ordinal),
+        _ => None,
+    };
+    GPUS.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(ordinal).collect()
+}
+
 fn find(device: Device) -> Result<Cow<'static, Context>> {
-    static GPUS: Mutex<Vec<Context>> = Mutex::new(Vec::new());
     let (Device::Cuda(ordinal) | Device::Rocm(ordinal)) = device else {
         return CPU.get_or_init(|| open(device)).as_ref().map(Cow::Borrowed).map_err(Clone::clone);
     };
@@ -44,6 +59,10 @@ fn find(device: Device) -> Result<Cow<'static, Context>> {
         let known = gpus.iter().find(|context| context.device() == device).cloned();
         known.map_or_else(|| open(device).inspect(|context| gpus.push(context.clone())), Ok)?
     };
+    let context = context.with_strict(STRICT.load(Ordering::Relaxed));
+    if device == shim::cpu() {
+        return Ok(Cow::Owned(context));
+    }
     let mut stream = std::ptr::null_mut();
     // SAFETY: the pointer is to a local. torch's streams are never destroyed, and its users order work between them.
     unsafe {
@@ -54,7 +73,7 @@ fn find(device: Device) -> Result<Cow<'static, Context>> {
         {
             return Err(shim::failure("aoti_torch_get_current_cuda_stream"));
         }
-        Ok(Cow::Owned(context.with_stream(Stream(stream as usize)).with_strict(STRICT.load(Ordering::Relaxed))))
+        Ok(Cow::Owned(context.with_stream(Stream(stream as usize))))
     }
 }
 

@@ -2,33 +2,66 @@
 
 use fbgemm::{Error, Result};
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// No lock here guards an invariant that a panic could break.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The live objects of one type, and the last number given out. None has the number 0.
-pub struct Handles<T>(Mutex<(Live<T>, i64)>);
+/// The live objects of one type, by number.
+pub struct Handles<T>(Mutex<BTreeMap<i64, Entry<T>>>);
 
-type Live<T> = BTreeMap<i64, Weak<Mutex<T>>>;
+struct Entry<T> {
+    object: Arc<T>,
+    owners: usize,
+}
+
+/// Keeps an object in its list.
+pub struct Handle<T: 'static> {
+    pub number: i64,
+    pub object: Arc<T>,
+    list: &'static Handles<T>,
+}
 
 impl<T> Handles<T> {
     pub const fn new() -> Self {
-        Self(Mutex::new((BTreeMap::new(), 0)))
+        Self(Mutex::new(BTreeMap::new()))
     }
 
-    pub fn add(&self, object: T) -> (i64, Arc<Mutex<T>>) {
-        let ((live, last), object) = (&mut *lock(&self.0), Arc::new(Mutex::new(object)));
-        live.retain(|_, object| object.strong_count() > 0);
-        *last += 1;
-        live.insert(*last, Arc::downgrade(&object));
-        (*last, object)
+    /// Adds an object under a number that no other has had.
+    pub fn add(&'static self, object: T) -> Handle<T> {
+        static LAST: AtomicI64 = AtomicI64::new(0);
+        self.share(LAST.fetch_add(1, Ordering::Relaxed) + 1, object)
     }
 
-    pub fn get(&self, name: &str, handle: i64) -> Result<Arc<Mutex<T>>> {
-        let found = lock(&self.0).0.get(&handle).and_then(Weak::upgrade);
-        found.ok_or_else(|| Error::invalid(name, "the handle of an object that still exists", handle))
+    /// The object with this number, which is `object` if there is none yet.
+    pub fn share(&'static self, number: i64, object: T) -> Handle<T> {
+        let mut entries = lock(&self.0);
+        let entry = entries.entry(number).or_insert_with(|| Entry { object: Arc::new(object), owners: 0 });
+        entry.owners += 1;
+        Handle { number, object: entry.object.clone(), list: self }
+    }
+
+    pub fn find(&self, number: i64) -> Option<Arc<T>> {
+        lock(&self.0).get(&number).map(|entry| entry.object.clone())
+    }
+
+    pub fn get(&self, name: &str, number: i64) -> Result<Arc<T>> {
+        self.find(number).ok_or_else(|| Error::invalid(name, "the handle of an object that still exists", number))
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    /// The object itself goes after the list is unlocked, with the last `Arc`.
+    fn drop(&mut self) {
+        let mut entries = lock(&self.list.0);
+        if let Some(entry) = entries.get_mut(&self.number) {
+            entry.owners -= 1;
+            if entry.owners == 0 {
+                entries.remove(&self.number);
+            }
+        }
     }
 }

@@ -6,8 +6,12 @@
 
 mod call;
 mod contexts;
+#[cfg(feature = "emulator")]
+mod emulation;
+mod gates;
 mod handles;
 mod ops;
+mod out_of_memory;
 mod plans;
 mod shim;
 mod slots;
@@ -35,7 +39,8 @@ impl log::Log for Warnings {
 
     fn log(&self, record: &log::Record<'_>) {
         use std::io::Write;
-        _ = writeln!(std::io::stderr(), "fbgemm_gpu: warning: {}", record.args());
+        let level = if record.level() == log::Level::Error { "error" } else { "warning" };
+        _ = writeln!(std::io::stderr(), "fbgemm_gpu: {level}: {}", record.args());
     }
 
     fn flush(&self) {}
@@ -46,18 +51,31 @@ mod _native {
     use super::*;
 
     #[pymodule_export]
-    use crate::plans::Plan;
+    use crate::plans::InferencePlan;
+
+    #[pymodule_export]
+    use crate::ops::tbe_training::{
+        description::OptimizerFacts, description::Step, description::StepShapes, description::check_plan, sources::Hold,
+    };
 
     #[pymodule_export]
     use crate::ops::cache::{
-        memory::HostMemory, rows::Lease, rows::RowCache, serving::GrowingBags, stored::Pending, stored::StoredBags,
+        memory::HostMemory, rows::RowCache, rows::cache_shapes, serving::GrowingBags, stored::StoredBags,
     };
+
+    #[cfg(feature = "emulator")]
+    #[pymodule_export]
+    use crate::emulation::emulate;
 
     #[pymodule_export]
     use crate::ops::genai::{nccl::nccl_join, nccl::nccl_unique_id, ranks::PeerMemory};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// The counters of a cache that come before each table's, the clock included.
+    #[pymodule_export]
+    const CACHE_COUNTERS: usize = 1 + fbgemm::cache::internal::lines::COUNTERS;
 
     /// The namespace and schema of every operator.
     #[pyfunction]
@@ -71,22 +89,11 @@ mod _native {
         shim::load()
             .and_then(|()| ops::all().try_for_each(stack::Operator::register))
             .map_err(|e| PyImportError::new_err(e.to_string()))?;
+        gates::reset_after_fork();
         if log::set_logger(&Warnings).is_ok() {
             log::set_max_level(log::LevelFilter::Warn);
         }
         Ok(())
-    }
-
-    /// Raises `ValueError` unless the JSON describes a valid optimizer.
-    #[pyfunction]
-    fn check_optimizer(description: &str) -> PyResult<()> {
-        plans::optimizer(description).and_then(|optimizer| optimizer.check()).map_err(value_error)
-    }
-
-    /// Raises `ValueError` unless the JSON describes a valid set of inference tables.
-    #[pyfunction]
-    fn check_inference_plan(description: &str) -> PyResult<()> {
-        plans::inference(description).map(drop).map_err(value_error)
     }
 
     /// Asks for huge pages under a range of host memory. It changes no contents.
@@ -110,6 +117,26 @@ mod _native {
     #[pyfunction]
     fn set_strict(strict: bool) {
         contexts::set_strict(strict);
+    }
+
+    /// The ordinals of the GPUs that an operator has run on.
+    #[pyfunction]
+    fn open_gpus() -> Vec<u32> {
+        contexts::open_gpus()
+    }
+
+    /// Makes the process end with status 1, after Python has shut down in its usual way.
+    #[pyfunction]
+    fn fail_at_exit() {
+        extern "C" fn fail() {
+            // SAFETY: the first call flushes all of C's streams, and the second ends the process.
+            unsafe {
+                libc::fflush(std::ptr::null_mut());
+                libc::_exit(1)
+            }
+        }
+        // SAFETY: the function stays loaded, since Python never unloads a module.
+        unsafe { libc::atexit(fail) };
     }
 
     /// Waits for a GPU's current stream, and raises what its kernels have met.

@@ -1,69 +1,108 @@
-//! Plans and optimizers as operator arguments.
+//! Inference plans as operator arguments.
 //!
-//! A schema cannot hold an object, so a plan goes by a number and an optimizer as JSON. The number is a hash of the
-//! plan's description, so that compiled graphs which another process has cached still mean the same plan. An
-//! inference plan goes as JSON too, since scripted and exported models run where their module never existed.
+//! Such a plan goes as JSON, since scripted and exported models run where their module never existed. It is built
+//! once, and lives while a module owns it. One that has no module stays among the recent ones, and one that a graph has
+//! captured stays for good, since the graph uses its tables on the device.
 
+use crate::handles::lock;
 use crate::value_error;
-use fbgemm::tbe::{self, Optimizer, PlanBuilder};
-use fbgemm::{Error, Result, inference};
+use fbgemm::inference::{Plan, PlanBuilder};
+use fbgemm::{Context, Device, Error, Result};
+use fbgemm_gpu::Queue;
 use pyo3::prelude::*;
-use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::sync::{Arc, PoisonError, RwLock, Weak};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 
-static LIVE: RwLock<BTreeMap<i64, Weak<tbe::Plan>>> = RwLock::new(BTreeMap::new());
+/// The recent plans cost at most this much together. Each costs the bytes of its text, and at least the second number.
+const RECENT_COST: usize = 16 << 20;
+const LEAST_COST: usize = 16 << 10;
 
-/// Keeps a plan alive, so that operators can find it by its handle.
-#[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct Plan {
-    #[pyo3(get)]
-    handle: i64,
-    _plan: Arc<tbe::Plan>,
+static KNOWN: RwLock<BTreeMap<Arc<str>, Weak<KnownPlan>>> = RwLock::new(BTreeMap::new());
+static RECENT: Mutex<Recent> = Mutex::new(Recent { plans: VecDeque::new(), cost: 0 });
+
+pub struct KnownPlan {
+    plan: Plan,
+    description: Arc<str>,
+    is_captured: AtomicBool,
 }
+
+impl std::ops::Deref for KnownPlan {
+    type Target = Plan;
+
+    fn deref(&self) -> &Plan {
+        &self.plan
+    }
+}
+
+impl KnownPlan {
+    fn find(description: &str) -> Option<Arc<Self>> {
+        KNOWN.read().unwrap_or_else(PoisonError::into_inner).get(description).and_then(Weak::upgrade)
+    }
+
+    fn build(description: &str) -> Result<Arc<Self>> {
+        let builder: PlanBuilder =
+            serde_json::from_str(description).map_err(|error| Error::invalid("plan", "valid", error))?;
+        let known =
+            Arc::new(Self { plan: builder.build()?, description: description.into(), is_captured: false.into() });
+        KNOWN.write().unwrap_or_else(PoisonError::into_inner).insert(known.description.clone(), Arc::downgrade(&known));
+        Ok(known)
+    }
+
+    fn cost(&self) -> usize {
+        self.description.len().max(LEAST_COST)
+    }
+}
+
+impl Drop for KnownPlan {
+    fn drop(&mut self) {
+        let mut known = KNOWN.write().unwrap_or_else(PoisonError::into_inner);
+        if known.get(&self.description).is_some_and(|plan| plan.strong_count() == 0) {
+            known.remove(&self.description);
+        }
+    }
+}
+
+/// Plans without a module, oldest first.
+struct Recent {
+    plans: VecDeque<Arc<KnownPlan>>,
+    cost: usize,
+}
+
+impl Recent {
+    fn add(&mut self, plan: Arc<KnownPlan>) {
+        self.cost += plan.cost();
+        while self.cost > RECENT_COST
+            && let Some(oldest) = self.plans.pop_front()
+        {
+            self.cost -= oldest.cost();
+        }
+        self.plans.push_back(plan);
+    }
+}
+
+/// The plan for an operator that runs in this context.
+pub fn inference(context: &Context, description: &str) -> Result<Arc<KnownPlan>> {
+    let plan = match KnownPlan::find(description) {
+        Some(plan) => plan,
+        None => KnownPlan::build(description).inspect(|plan| lock(&RECENT).add(plan.clone()))?,
+    };
+    let is_capturing = context.device() != Device::Cpu && Queue::open(context)?.is_capturing();
+    if is_capturing && !plan.is_captured.swap(true, Ordering::Relaxed) {
+        std::mem::forget(plan.clone());
+    }
+    Ok(plan)
+}
+
+/// A module's ownership of its plan.
+#[pyclass(frozen, module = "fbgemm_gpu._native")]
+pub struct InferencePlan(pub Arc<KnownPlan>);
 
 #[pymethods]
-impl Plan {
+impl InferencePlan {
+    /// Raises `ValueError` unless the JSON describes a valid set of inference tables.
     #[new]
     fn new(description: &str) -> PyResult<Self> {
-        let builder: PlanBuilder = serde_json::from_str(description).map_err(value_error)?;
-        let plan = builder.clone().build().map_err(value_error)?;
-        let (handle, mut live) =
-            ((plan.fingerprint() >> 2) as i64, LIVE.write().unwrap_or_else(PoisonError::into_inner));
-        live.retain(|_, plan| plan.strong_count() > 0);
-        let plan = live.get(&handle).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(plan));
-        if plan.to_builder() != builder {
-            return Err(value_error("two different sets of tables have the same hash"));
-        }
-        live.insert(handle, Arc::downgrade(&plan));
-        Ok(Self { handle, _plan: plan })
+        KnownPlan::find(description).map_or_else(|| KnownPlan::build(description), Ok).map(Self).map_err(value_error)
     }
-}
-
-pub fn plan(handle: i64) -> Result<Arc<tbe::Plan>> {
-    let found = LIVE.read().unwrap_or_else(PoisonError::into_inner).get(&handle).and_then(Weak::upgrade);
-    found.ok_or_else(|| Error::invalid("plan", "the handle of a module that still exists", handle))
-}
-
-pub fn optimizer(description: &str) -> Result<Optimizer> {
-    thread_local!(static LAST: RefCell<Option<(String, Optimizer)>> = const { RefCell::new(None) });
-    LAST.with_borrow_mut(|last| {
-        if let Some((_, optimizer)) = last.as_ref().filter(|(known, _)| known == description) {
-            return Ok(*optimizer);
-        }
-        let invalid = |error| Error::invalid("optimizer", "valid", format_args!("{description}: {error}"));
-        Ok(last.insert((description.to_owned(), serde_json::from_str(description).map_err(invalid)?)).1)
-    })
-}
-
-/// These are kept for good, since a captured graph may use their tables on the device. Each has a few numbers per table.
-pub fn inference(description: &str) -> Result<Arc<inference::Plan>> {
-    static KNOWN: RwLock<BTreeMap<String, Arc<inference::Plan>>> = RwLock::new(BTreeMap::new());
-    if let Some(plan) = KNOWN.read().unwrap_or_else(PoisonError::into_inner).get(description) {
-        return Ok(plan.clone());
-    }
-    let builder: inference::PlanBuilder =
-        serde_json::from_str(description).map_err(|error| Error::invalid("plan", "valid", error))?;
-    let plan = Arc::new(builder.build()?);
-    Ok(KNOWN.write().unwrap_or_else(PoisonError::into_inner).entry(description.to_owned()).or_insert(plan).clone())
 }

@@ -93,8 +93,22 @@ pub fn is_deterministic() -> bool {
     torch().determinism.is_none_or(|(context, is_on)| unsafe { is_on(context()) })
 }
 
+/// What torch calls `cpu`.
+#[inline]
+pub fn cpu() -> Device {
+    #[cfg(feature = "emulator")]
+    if let Some(device) = crate::emulation::device() {
+        return device;
+    }
+    Device::Cpu
+}
+
 /// What torch calls `cuda:ordinal`.
 pub fn gpu(ordinal: u32) -> Device {
+    #[cfg(feature = "emulator")]
+    if let Some(device) = crate::emulation::device() {
+        return device;
+    }
     if torch().is_rocm { Device::Rocm(ordinal) } else { Device::Cuda(ordinal) }
 }
 
@@ -102,7 +116,7 @@ pub fn gpu(ordinal: u32) -> Device {
 #[inline]
 pub fn device(name: &str, kind: i32, index: i32) -> Result<Device> {
     match kind {
-        _ if kind == torch().cpu_type => Ok(Device::Cpu),
+        _ if kind == torch().cpu_type => Ok(cpu()),
         _ if kind == torch().gpu_type => Ok(gpu(index.max(0) as u32)),
         _ => Err(Error::invalid(name, "on the cpu or a GPU", format_args!("on a device of type {kind}"))),
     }

@@ -2,7 +2,7 @@
 
 use crate::shim::{self, ABI_VERSION, fetch, torch};
 use crate::slots::Results;
-use fbgemm::Result;
+use fbgemm::{Error, ErrorKind, Result};
 use std::ffi::CString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -35,7 +35,8 @@ impl Operator {
     }
 }
 
-/// Runs an operator, and either stores its results or raises its error as a `RuntimeError`.
+/// Runs an operator, and either stores its results or raises its error: as a `RuntimeError`, or as its subclass
+/// `torch.OutOfMemoryError`.
 ///
 /// # Safety
 /// The stack must have room for the results.
@@ -46,14 +47,19 @@ pub unsafe fn run<R: Results>(namespace: &str, name: &'static str, stack: *mut u
         next.write(slot);
         next = next.add(1);
     };
-    let message = match catch_unwind(AssertUnwindSafe(|| body().map(|results| results.into_slots(&mut put)))) {
+    let error = match catch_unwind(AssertUnwindSafe(|| body().map(|results| results.into_slots(&mut put)))) {
         Ok(Ok(())) => return,
         // Users know the operators of the private namespace by the names that the crates give them.
-        Ok(Err(error)) if namespace == "fbgemm" => error.called_as(name).to_string(),
-        Ok(Err(error)) => error.during(name).to_string(),
-        Err(_) => format!("{name}: a bug in fbgemm-rs, whose message is on standard error"),
+        Ok(Err(error)) if namespace == "fbgemm" => error.called_as(name),
+        Ok(Err(error)) => error.during(name),
+        Err(_) => Error::new(ErrorKind::Device, "a bug in fbgemm-rs, whose message is on standard error").during(name),
     };
-    let message = CString::new(message.replace('\0', " ")).unwrap_or_default();
+    let message = error.to_string().replace('\0', " ");
+    if error.kind() == ErrorKind::OutOfMemory {
+        // SAFETY: `catch_unwind` has returned.
+        unsafe { crate::out_of_memory::raise(&message) };
+    }
+    let message = CString::new(message).unwrap_or_default();
     // SAFETY: this throws a C++ exception, which may pass through Rust frames but not through `catch_unwind`.
     unsafe { torch().shim.aoti_torch_check(false, c"fbgemm_gpu".as_ptr(), c"fbgemm-rs".as_ptr(), 0, message.as_ptr()) }
 }

@@ -37,7 +37,7 @@ impl TorchTensor {
         // SAFETY: the handle is live and defined.
         unsafe {
             match fetch!(aoti_torch_get_device_type(self.0))? {
-                kind if kind == torch().cpu_type => Ok(Device::Cpu),
+                kind if kind == torch().cpu_type => Ok(shim::cpu()),
                 kind => shim::device(name, kind, fetch!(aoti_torch_get_device_index(self.0))?),
             }
         }
@@ -75,6 +75,16 @@ impl TorchTensor {
                 ));
             }
             Ok(view)
+        }
+    }
+
+    /// Where the tensor's storage starts, which is the same for all its views. None if it has no elements.
+    pub fn storage_address(&self) -> Option<usize> {
+        // SAFETY: no element is read, and a tensor that has a view is live, defined and dense.
+        unsafe {
+            let view = self.view("").ok().filter(|view| !view.is_empty())?;
+            let offset = fetch!(aoti_torch_get_storage_offset(self.0)).ok()? as usize;
+            view.as_ptr().addr().checked_sub(offset * view.dtype().size())
         }
     }
 
@@ -141,7 +151,9 @@ impl Allocator for TorchAllocator {
         }
         let code = shim::code(dtype)?;
         let (kind, index) = match device {
-            Device::Cuda(ordinal) | Device::Rocm(ordinal) => (torch().gpu_type, ordinal as i32),
+            Device::Cuda(ordinal) | Device::Rocm(ordinal) if device != shim::cpu() => {
+                (torch().gpu_type, ordinal as i32)
+            }
             _ => (torch().cpu_type, -1),
         };
         let mut strides = [1; MAX_RANK];
@@ -160,10 +172,10 @@ impl Allocator for TorchAllocator {
                 index
             ));
             let no_room = |_| {
-                Error::new(
-                    ErrorKind::OutOfMemory,
-                    format_args!("out of memory on {device} for a tensor of {dtype}{shape:?}"),
-                )
+                // Some programs look for torch's own words.
+                let words = if kind == torch().gpu_type { "CUDA out of memory." } else { "Out of memory." };
+                let message = format_args!("{words} There is no room on {device} for a tensor of {dtype}{shape:?}");
+                Error::new(ErrorKind::OutOfMemory, message)
             };
             let tensor = TorchTensor(made.map_err(no_room)?);
             let data = fetch!(aoti_torch_get_data_ptr(tensor.0))?.cast();

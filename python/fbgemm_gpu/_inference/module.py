@@ -2,14 +2,16 @@
 
 import dataclasses
 import uuid
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 import torch.fx
 from torch import Tensor
 
+from .. import _host_memory, _native, _row_cache
 from .._row_cache import CacheOptions
+from .._tbe import buffers
 from .._unsupported import require_defaults
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import (
@@ -118,6 +120,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         self.pooling_mode, self.bounds_check_mode_int = pooling_mode, int(bounds_check_mode)
         self.fp8_exponent_bits, self.fp8_exponent_bias = fp8
         self.cache_load_factor, self._counts_repairs = cache_load_factor, bounds == "warning"
+        self._gpu_locations = [int(EmbeddingLocation.DEVICE)] * len(embedding_specs)
         self._clear_remapping(indices_dtype)
         self._describe_cache()
         if weight_lists:
@@ -143,10 +146,10 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
             or type(offsets) is not Tensor
         ):
             return False
-        device, buffers = weights.device, cast(dict[str, Tensor], self._buffers)
+        device, own = weights.device, cast(dict[str, Tensor], self._buffers)
         if scales is not None and (scales.dtype, scales.device, scales.requires_grad) != (torch.float32, device, False):
             return False
-        return indices.device == device == offsets.device and not buffers["original_rows_per_table"].numel()
+        return indices.device == device == offsets.device and not own["original_rows_per_table"].numel()
 
     def _as_stored(self, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """A batch beside the tables, with the rows that its indices have after pruning."""
@@ -163,7 +166,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
     def _look_up_cached(self, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> Tensor:
         batch = indices, offsets, None if scales is None else scales.detach().to(indices.device, torch.float32)
         count = self.bounds_check_warning
-        return torch.ops.fbgemm_rs.cache_inference(*self._cache.arguments(self), self._plan, *batch, count)  # type: ignore[no-any-return]
+        with self._cache.lock:
+            return torch.ops.fbgemm_rs.cache_inference(self._cache.handle(self), self._plan, *batch, count)  # type: ignore[no-any-return]
 
     def _forward_impl(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         weights = self._storage()
@@ -179,16 +183,84 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
 
     def reset_weights_placements_and_offsets(self, device: torch.device, location: int) -> None:
         """Lay the tables out anew on a device. They have no rows until `initialize_weights` is called."""
+        self._lay_out(_numbered(device), [EmbeddingLocation(location)] * len(self.embedding_specs))
+
+    def _lay_out(self, device: torch.device, locations: list[EmbeddingLocation]) -> None:
         remapping, original_rows = self._remapping(), self.original_rows_per_table
         specs = self.embedding_specs
-        self.embedding_specs = [(*spec[:4], EmbeddingLocation(location)) for spec in specs]
+        self.embedding_specs = [(*spec[:4], location) for spec, location in zip(specs, locations, strict=True)]
         try:
-            self._place(_numbered(device))
+            self._place(device)
         except NotImplementedError:
             self.embedding_specs = specs
             raise
         self._store_remapping(*remapping, original_rows)
+        for name in (*_row_cache.CONTENTS[1:], "_cache_counters"):
+            self._buffers.pop(name, None)
+        vars(self).pop("_cache", None)
         self._describe_cache()
+
+    def _move(self, device: torch.device, locations: list[EmbeddingLocation]) -> None:
+        """As `_lay_out`, with the rows. Without room for them, the module stays as it was."""
+        before = {**vars(self), "_buffers": dict(self._buffers)}
+        tables = [self._table(t) for t in range(len(locations) * self.weight_initialized)]
+        try:
+            self._lay_out(device, locations)
+            if tables:
+                self.initialize_weights()
+            for t, rows in enumerate(tables):
+                if not rows.is_meta:
+                    self._table(t).copy_(rows)
+        except RuntimeError:
+            vars(self).update(before)
+            raise
+
+    def _follow(self, device: torch.device) -> None:
+        """Move to a device. On a GPU, the tables get the locations that they last had on one."""
+        locations = [EmbeddingLocation(spec[4]) for spec in self.embedding_specs]
+        is_on_host = EmbeddingLocation.HOST in locations
+        if not is_on_host:
+            self._gpu_locations = [int(location) for location in locations]
+        if _host_memory.is_gpu(device):
+            locations = [EmbeddingLocation(location) for location in self._gpu_locations]
+        elif device.type != "meta":
+            locations = [EmbeddingLocation.HOST] * len(locations)
+        self._move(device, locations)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The module follows a move, with its rows. It has nothing that a cast could change."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        device, is_shared = buffers.destination(fn, self.current_device)
+        if device != self.current_device:
+            self._follow(device)
+        if is_shared:
+            super()._apply(fn, False)
+            fn(self.weights_host)
+        return self
+
+    def _upgrade(self) -> None:
+        super()._upgrade()
+        self._gpu_locations = [int(EmbeddingLocation.DEVICE)] * len(self.embedding_specs)
+
+    def _restore(self) -> None:
+        self._owned_plan = _native.InferencePlan(self._plan)
+        if self.weights_dev.device != self.current_device:
+            self._follow(self.weights_dev.device)
+        elif self._addressed:
+            self._cache.open(self, self.current_device)
+            if self._is_cached():
+                self._cache.handle(self)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        metadata, *_, errors = rest
+        if refusals := buffers.check_tables(self._descriptions(), state, prefix):
+            errors.extend(refusals)
+            return
+        like = state.get(prefix + "D_offsets")
+        if metadata.get("assign_to_params_buffers") and like is not None and like.device != self.current_device:
+            self._follow(like.device)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def recompute_module_buffers(self) -> None:
         """Nothing is left to do: `reset_weights_placements_and_offsets` makes the buffers on their device."""
@@ -199,21 +271,19 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         location = by_factor.get(cache_load_factor, EmbeddingLocation.MANAGED_CACHING)
         if not 0 <= cache_load_factor <= 1:
             raise ValueError(f"`cache_load_factor` must be from 0 to 1, but is {cache_load_factor}")
-        tables = [self._table(t) for t in range(len(self.embedding_specs) * self.weight_initialized)]
         self.cache_load_factor = cache_load_factor
         self._cache_options = dataclasses.replace(self._cache_options, load_factor=cache_load_factor, sets=0)
-        on_host = torch.device(device).type == "cpu"
-        self.reset_weights_placements_and_offsets(device, EmbeddingLocation.HOST if on_host else location)
+        device = _numbered(device)
+        on_host = device.type == "cpu" and not _host_memory.is_gpu(device)
+        self._move(device, [EmbeddingLocation.HOST if on_host else location] * len(self.embedding_specs))
         self.initialize_weights()
-        for t, rows in enumerate(tables):
-            if not rows.is_meta:
-                self._table(t).copy_(rows)
 
     def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
-        """Bring a batch's rows into the cache, and hold them until it is looked up. Batches must keep their order."""
+        """Start to bring a later batch's rows into the cache. It is a hint, and changes no result."""
         if self._addressed:
             batch = self._as_stored(indices, offsets)
-            torch.ops.fbgemm_rs.cache_inference_prefetch(*self._cache.arguments(self), self._plan, *batch)
+            with self._cache.lock:
+                torch.ops.fbgemm_rs.cache_inference_prefetch(self._cache.handle(self), self._plan, *batch)
 
     def get_feature_num_per_table(self) -> list[int]:
         return [len(names) for names in self.feature_names_per_table or []]

@@ -1,6 +1,6 @@
 """The indices of pruned tables, and updates of rows by those."""
 
-import json
+import contextlib
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -92,13 +92,13 @@ class PrunedTables(QuantizedTables):
         """Each update is a table, its rows and their bytes. All are checked before any is made."""
         entries, offsets, hashed = self._remapping()
         remap, ready = remap and entries.numel() > 0, []
+        original_rows = self.original_rows_per_table.tolist() if remap else []
+        limits = dict(zip(self.feature_table_map, original_rows, strict=False))
         for table, rows, data in updates:
             shape = (len(rows), self._row_bytes(table))
             if len(rows) and (data.dtype, tuple(data.shape)) != (torch.uint8, shape):
                 raise ValueError(f"`update_weights` must be uint8 {shape}, but is {data.dtype} {tuple(data.shape)}")
-            limit = self.embedding_specs[table][1]
-            if remap and table in self.feature_table_map:
-                limit = int(self.original_rows_per_table[self.feature_table_map.index(table)])
+            limit = limits.get(table, self.embedding_specs[table][1])
             # Of equal rows the last counts.
             last = {int(row): place for place, row in enumerate(rows)}
             if last and not 0 <= min(last) <= max(last) < limit:
@@ -112,11 +112,9 @@ class PrunedTables(QuantizedTables):
                         indices, torch.full_like(indices, table), entries, offsets, hashed
                     )
                 ready.append((table, indices, data.to(self.current_device)))
-        for table, indices, data in ready:
-            plan = json.loads(self._plan)
-            alone = json.dumps(plan | {"tables": [plan["tables"][table]], "features": [0], "placed": None})
-            torch.ops.fbgemm_rs.tbe_update_rows(alone, self._table(table).view(-1), 0, indices, data)
-        self.reset_cache_states()
+        with self._cache.writing() if self._is_cached() else contextlib.nullcontext():
+            for table, indices, data in ready:
+                torch.ops.fbgemm_rs.tbe_update_rows(self._table(table), indices, data)
 
     def embedding_inplace_update(
         self, update_table_indices: list[int], update_row_indices: list[list[int]], update_weights: list[Tensor]

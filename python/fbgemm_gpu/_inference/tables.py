@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _host_memory, _native
+from .. import _host_memory, _native, _row_cache, faults
 from .._pickles import Versioned
 from .._row_cache import CacheOptions, CacheStatistics, RowCache
-from .._tbe.base import zeros
+from .._tbe import buffers
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import EmbeddingLocation
 from .layout import Spec, nbit_construct_split_state, rounded_row_size_in_bytes, unpadded_row_size_in_bytes
@@ -31,6 +31,8 @@ def _named(argument: str, kind: SparseType, names: dict[SparseType, str]) -> str
 
 class QuantizedTables(Versioned, CacheStatistics):
     """As in FBGEMM, the rows are in plain attributes, and `state_dict` has only what describes them."""
+
+    _DERIVED = ("_owned_plan",)
 
     def __init__(
         self,
@@ -65,7 +67,7 @@ class QuantizedTables(Versioned, CacheStatistics):
             raise ValueError(f"`embedding_specs` must have only numbers below 2^63, but has {most}")
         own = {"tables": tables, "features": self.feature_table_map, "row_alignment": row_alignment}
         self._plan = json.dumps(modes | own | {"output_dtype": _named("output_dtype", output_dtype, _OUTPUTS)})
-        _native.check_inference_plan(self._plan)
+        self._owned_plan = _native.InferencePlan(self._plan)
         self.total_D = sum(self.embedding_specs[t][2] for t in self.feature_table_map)
         self._cache_options = cache
         self._place(device)
@@ -73,7 +75,7 @@ class QuantizedTables(Versioned, CacheStatistics):
     def _place(self, device: torch.device) -> None:
         """Lay the tables out on a device, without their rows."""
         locations = {EmbeddingLocation(spec[4]) for spec in self.embedding_specs}
-        on_host = device.type == "cpu" or (device.type == "meta" and EmbeddingLocation.HOST in locations)
+        on_host = EmbeddingLocation.HOST in locations if device.type == "meta" else not _host_memory.is_gpu(device)
         fitting = (EmbeddingLocation.HOST,) if on_host else _OF_A_GPU
         if not locations.issubset(fitting):
             due, found = " or ".join(own.name for own in fitting), sorted(own.name for own in locations)
@@ -86,17 +88,23 @@ class QuantizedTables(Versioned, CacheStatistics):
         self.weights_physical_placements = [int(location) for location in state.placements]
         self.weights_physical_offsets = state.offsets
         self._plan = json.dumps(json.loads(self._plan) | {"placed": [state.offsets, sum(state[:3])]})
+        self._owned_plan = _native.InferencePlan(self._plan)
         self.weight_initialized = False
         self.weights_dev, self.weights_host, self.weights_uvm = (self._list([], torch.uint8) for _ in range(3))
 
         features = self.feature_table_map
-        _, rows, dims, kinds, _ = zip(*(self.embedding_specs[t] for t in features), strict=True)
-        self.register_buffer("D_offsets", self._list([0, *accumulate(dims)], torch.int32))
-        self.register_buffer("rows_per_table", self._list(rows))
-        self.register_buffer("bounds_check_warning", self._list([0]))
-        self.register_buffer("weights_tys", self._list([kind.as_int() for kind in kinds], torch.uint8))
+        buffers.settle(self, self._descriptions(), device)
         self.weights_offsets = self._list([state.offsets[t] for t in features])
         self.weights_placements = self._list([self.weights_physical_placements[t] for t in features], torch.int32)
+
+    def _descriptions(self) -> list[buffers.Buffer]:
+        _, rows, dims, kinds, _ = zip(*(self.embedding_specs[t] for t in self.feature_table_map), strict=True)
+        return [
+            buffers.description("D_offsets", [0, *accumulate(dims)], torch.int32),
+            buffers.description("rows_per_table", list(rows)),
+            buffers.Buffer("bounds_check_warning", [1], torch.int64),
+            buffers.description("weights_tys", [kind.as_int() for kind in kinds], torch.uint8),
+        ]
 
     def _list(self, values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.current_device)
@@ -112,7 +120,9 @@ class QuantizedTables(Versioned, CacheStatistics):
         return rounded_row_size_in_bytes(*self.embedding_specs[table][2:4], self.row_alignment)
 
     def _table(self, table: int) -> Tensor:
-        """`[rows, row bytes]`. Whoever writes to it resets the cache."""
+        """`[rows, row bytes]`."""
+        if self._is_cached():
+            self._cache.handle(self)
         (_, rows, _, _, location), size = self.embedding_specs[table], self._row_bytes(table)
         storage, start = self._storage(), self.weights_physical_offsets[table]
         storage = self.weights_dev if location == EmbeddingLocation.DEVICE else storage
@@ -125,20 +135,44 @@ class QuantizedTables(Versioned, CacheStatistics):
         if self._addressed:
             places = enumerate(zip(self.embedding_specs, self.weights_physical_offsets, strict=True))
             tables = [(EmbeddingLocation(spec[4]), start, spec[1], self._row_bytes(t)) for t, (spec, start) in places]
-            self._cache = RowCache(self, tables, torch.uint8, self.current_device, self._cache_options)
+            self._cache = RowCache(tables, torch.uint8, self._cache_options)
+            self._cache.open(self, self.current_device)
+        if self._is_cached():
+            self._cache.handle(self)
+
+    def _is_cached(self) -> bool:
+        return self._addressed and self.weight_initialized and self._cache.is_open
 
     def reset_cache_states(self) -> None:
-        """Empty the cache, as is due after a write through views that are older than the last lookup."""
-        if self._addressed and self.weight_initialized:
-            self._cache.clear(self)
+        """Empty the cache, which writing to a table does too."""
+        if self._is_cached():
+            self._cache.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if self._addressed:
+            state["_buffers"].update(dict.fromkeys(_row_cache.CONTENTS))
+        return state
+
+    def _upgrade(self) -> None:
+        """The tables in host memory have come back on the GPU itself."""
+        self.weights_uvm = _host_memory.moved(self.weights_uvm, self.weights_uvm.device)
+        if self._addressed:
+            self._cache.options = self._cache_options
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        faults._report(self.current_device)
+        super()._save_to_state_dict(*arguments)
 
     def initialize_weights(self) -> None:
         """Allocate the tables, with all bytes zero, unless that has been done."""
         if not self.weight_initialized:
-            self.weights_host = zeros(self.host_size, torch.uint8, self.current_device)
-            self.weights_dev = zeros(self.dev_size, torch.uint8, self.current_device)
+            self.weights_host = _host_memory.device_zeros([self.host_size], torch.uint8, self.current_device)
+            self.weights_dev = _host_memory.device_zeros([self.dev_size], torch.uint8, self.current_device)
             self.weights_uvm = _host_memory.zeros([self.uvm_size], torch.uint8, self.current_device)
             self.weight_initialized = True
+            if self._is_cached():
+                self._cache.handle(self)
 
     def split_embedding_weights_with_scale_bias(
         self, split_scale_bias_mode: int = 1
@@ -151,7 +185,6 @@ class QuantizedTables(Versioned, CacheStatistics):
         if split_scale_bias_mode not in (0, 1, 2):
             raise ValueError(f"`split_scale_bias_mode` must be 0, 1 or 2, but is {split_scale_bias_mode}")
         views: list[tuple[Tensor, Tensor | None, Tensor | None]] = []
-        self.reset_cache_states()
         for t, (_, _, dim, kind, _) in enumerate(self.embedding_specs):
             table, used = self._table(t), unpadded_row_size_in_bytes(dim, kind)
             if split_scale_bias_mode == 0:

@@ -1,20 +1,31 @@
 """Tables whose gradient goes to an ordinary PyTorch optimizer."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .. import _host_memory, _native, faults
+from .._pickles import Versioned
 from .._unsupported import require_defaults
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import BoundsCheckMode, PoolingMode
-from .base import Tables, zeros
+from . import buffers
+from .lookup import look_up
 from .plan import Plan
 
+_PRECISIONS = {kind.as_dtype(): kind for kind in (SparseType.FP32, SparseType.FP16, SparseType.BF16)}
 
-class DenseTableBatchedEmbeddingBagsCodegen(Tables):
+
+class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
     """Many embedding tables in one flat parameter, `weights`, which gets a dense gradient.
 
     `embedding_specs` has the rows and the width of each table. A bad index or offset is an error.
     """
+
+    _DERIVED = ("_step", "_handle")
+    _updates = None
 
     def __init__(
         self,
@@ -27,18 +38,19 @@ class DenseTableBatchedEmbeddingBagsCodegen(Tables):
         use_mtia: bool = False,
     ) -> None:
         require_defaults(use_mtia=(use_mtia, False))
-        plan = Plan(
+        super().__init__()
+        self._plan = plan = Plan(
             embedding_specs, feature_table_map, weights_precision, output_dtype, pooling_mode, BoundsCheckMode.FATAL
         )
-        super().__init__(plan, torch.device("cpu") if use_cpu else torch.device("cuda", torch.cuda.current_device()))
+        buffers.describe_tables(self, plan)
         self.embedding_specs = embedding_specs
         self.weights_precision, self.output_dtype = weights_precision, output_dtype.as_int()
         self.pooling_mode, self.use_cpu, self.use_mtia = pooling_mode, use_cpu, use_mtia
 
-        self.weights = torch.nn.Parameter(zeros(plan.element_starts[-1], plan.table_dtype, self.current_device))
-        self.weights.detach().normal_()
-        self._describe_features()
-        self._describe("weights_offsets", [plan.element_starts[t] for t in plan.features])
+        device = torch.device("cpu") if use_cpu else torch.device("cuda", torch.cuda.current_device())
+        weights = _host_memory.device_zeros(plan.element_starts[-1:], plan.table_dtype, device)
+        self.weights = torch.nn.Parameter(weights.normal_())
+        self._restore()
 
     def forward(
         self,
@@ -49,12 +61,54 @@ class DenseTableBatchedEmbeddingBagsCodegen(Tables):
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> Tensor:
         """As `SplitTableBatchedEmbeddingBagsCodegen.forward`."""
-        return self._run(
-            self.weights, indices, offsets, per_sample_weights, feature_requires_grad, batch_size_per_feature_per_rank
-        )
+        sizes = batch_size_per_feature_per_rank
+        return look_up(self, self.weights, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
 
-    def _storage(self) -> Tensor:
-        return self.weights
+    def split_embedding_weights(self) -> list[Tensor]:
+        """A `[rows, dim]` view of each table. Writing to it changes the table."""
+        flat, plan = self.weights.detach(), self._plan
+        places = zip(plan.element_starts, plan.shapes, strict=False)
+        return [flat[start : start + rows * dim].view(rows, dim) for start, (rows, dim) in places]
 
-    def _backward(self, saved: Tensor, lookups: int, gradient: Tensor) -> Tensor:
+    def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
+        for table in self.split_embedding_weights():
+            table.uniform_(min_val, max_val)
+
+    def _rows(self) -> tuple[int | None, list[Tensor]]:
+        return None, [self.weights]
+
+    def _backward(self, saved: Tensor, lookups: int, gradient: Tensor, hold: _native.Hold | None) -> Tensor:
         return torch.ops.fbgemm_rs.tbe_dense_gradient(self._handle, saved, lookups, gradient)  # type: ignore[no-any-return]
+
+    def _descriptions(self) -> list[buffers.Buffer]:
+        plan = self._plan
+        offsets = buffers.description("weights_offsets", [plan.element_starts[t] for t in plan.features])
+        return [*buffers.describe_features(plan), offsets]
+
+    def _restore(self) -> None:
+        """Follow the device and the type of `weights`."""
+        precision = _PRECISIONS.get(self.weights.dtype, self.weights_precision)
+        if precision != self.weights_precision:
+            self._plan, self.weights_precision = self._plan.with_table_dtype(precision), precision
+        self._step = _native.Step(self._plan.description, '{"algorithm": "sgd"}', [], False)
+        self._handle = self._step.handle
+        self.current_device = self.weights.device
+        buffers.settle(self, self._descriptions(), self.current_device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._restore()
+        return self
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        faults._report(self.current_device)
+        super()._save_to_state_dict(*arguments)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        metadata, *_, errors = rest
+        if refusals := buffers.check_tables(self._descriptions(), state, prefix):
+            errors.extend(refusals)
+            return
+        super()._load_from_state_dict(state, prefix, *rest)
+        if metadata.get("assign_to_params_buffers"):
+            self._restore()

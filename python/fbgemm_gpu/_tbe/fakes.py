@@ -3,24 +3,26 @@
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._ops.register import shapes
-from .plan import Plan
+
+_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
-@shapes("fbgemm_rs::tbe_forward", "fbgemm_rs::tbe_forward_counting")
+@shapes("fbgemm_rs::tbe_forward")
 def _forward(
-    handle: int,
-    weights: Tensor,
+    step: int,
+    source: int | None,
+    hold: int | None,
+    tensors: list[Tensor],
     indices: Tensor,
     offsets: Tensor,
     per_sample_weights: Tensor | None,
     batch_sizes: list[int],
-    read_weights: Tensor | None,
-    step: Tensor | None,
     save: bool,
-    warning: Tensor | None = None,
+    warning: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    plan = Plan.find(handle)
+    plan, like = _native.StepShapes(step), tensors[0] if tensors else indices
     lookups, bags, dims = indices.shape[0], offsets.shape[0] - 1, plan.feature_dims
     if not plan.pooled:
         shape = [lookups, dims[0]]
@@ -29,37 +31,45 @@ def _forward(
         shape = [sum(size * dims[i // ranks] for i, size in enumerate(batch_sizes))]
     else:
         shape = [bags // len(dims), sum(dims)]
-    # The layout of `Saved` in fbgemm-tbe-common, in 32-bit words.
+    fixed, per_source, per_lookup = plan.saved_words
     sources = bags if plan.pooled and per_sample_weights is None else lookups
-    words = 4 + 4 * sources + lookups * (2 if plan.row_starts[-1] < 2**32 else 3)
-    saved = weights.new_empty(words if save else 0, dtype=torch.int32)
-    return weights.new_empty(shape, dtype=plan.output_dtype), saved
+    saved = like.new_empty(fixed + per_source * sources + per_lookup * lookups if save else 0, dtype=torch.int32)
+    return like.new_empty(shape, dtype=_TYPES[plan.output_dtype]), saved
 
 
-@shapes("fbgemm_rs::tbe_backward")
-def _backward(handle: int, optimizer: str, weights: Tensor, *rest: object) -> Tensor:
-    return weights.new_empty(0, dtype=torch.float32)
-
-
-@shapes("fbgemm_rs::tbe_update", "fbgemm_rs::tbe_advance", "fbgemm_rs::tbe_advance_step")
-def _advance(*arguments: object) -> None:
-    return None
-
-
-@shapes("fbgemm_rs::tbe_decayed_weights", "fbgemm_rs::tbe_sample_weights_gradient")
-def _per_lookup(handle: int, optimizer_or_weights: object, indices: Tensor, *rest: object) -> Tensor:
+@shapes("fbgemm_rs::tbe_sample_weights_gradient")
+def _sample_weights_gradient(
+    step: int, source: int | None, hold: int | None, tensors: list[Tensor], indices: Tensor, *rest: object
+) -> Tensor:
     return indices.new_empty(indices.shape[0], dtype=torch.float32)
 
 
+@shapes("fbgemm_rs::tbe_update")
+def _update(
+    step: int,
+    source: int | None,
+    holds: list[int],
+    state: list[Tensor],
+    settings: list[Tensor],
+    saved: list[Tensor],
+    *rest: object,
+) -> Tensor:
+    return saved[0].new_empty(0, dtype=torch.float32)
+
+
+@shapes("fbgemm_rs::tbe_average", "fbgemm_rs::tbe_prefetch")
+def _nothing(*arguments: object) -> None:
+    return None
+
+
 @shapes("fbgemm_rs::tbe_dense_gradient")
-def _dense_gradient(handle: int, saved: Tensor, *rest: object) -> Tensor:
-    plan = Plan.find(handle)
-    return saved.new_empty(plan.element_starts[-1], dtype=plan.table_dtype)
+def _dense_gradient(step: int, saved: Tensor, *rest: object) -> Tensor:
+    plan = _native.StepShapes(step)
+    return saved.new_empty(plan.elements, dtype=_TYPES[plan.table_dtype])
 
 
 @shapes("fbgemm_rs::tbe_sparse_gradient")
-def _sparse_gradient(handle: int, saved: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    plan, rows = Plan.find(handle), torch.library.get_ctx().new_dynamic_size()
-    return saved.new_empty(rows, dtype=torch.int64), saved.new_empty(
-        (rows, plan.feature_dims[0]), dtype=plan.table_dtype
-    )
+def _sparse_gradient(step: int, saved: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    plan, rows = _native.StepShapes(step), torch.library.get_ctx().new_dynamic_size()
+    values = saved.new_empty((rows, plan.feature_dims[0]), dtype=_TYPES[plan.table_dtype])
+    return saved.new_empty(rows, dtype=torch.int64), values

@@ -1,7 +1,11 @@
 """Translates FBGEMM's optimizer arguments into the native optimizer's settings."""
 
 import json
+import warnings
+import zlib
 from typing import Any
+
+import torch
 
 from .. import _native
 from .._unsupported import require_defaults
@@ -15,19 +19,20 @@ from .definitions import (
     WeightDecayMode,
 )
 
-# The native algorithm, and its momentum slots: their names in `get_optimizer_state`, and whether they are row-wise.
-_ALGORITHMS: dict[EmbOptimType, tuple[str, dict[str, bool]]] = {
-    EmbOptimType.NONE: ("sgd", {}),
-    EmbOptimType.EXACT_SGD: ("sgd", {}),
-    EmbOptimType.LARS_SGD: ("lars_sgd", {"momentum_buffer": False}),
-    EmbOptimType.EXACT_ADAGRAD: ("adagrad", {"sum": False}),
-    EmbOptimType.EXACT_ROWWISE_ADAGRAD: ("rowwise_adagrad", {"sum": True}),
-    EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD: ("rowwise_adagrad", {"sum": True}),
-    EmbOptimType.ADAM: ("adam", {"exp_avg": False, "exp_avg_sq": False}),
-    EmbOptimType.LAMB: ("lamb", {"exp_avg": False, "exp_avg_sq": False}),
-    EmbOptimType.PARTIAL_ROWWISE_ADAM: ("partial_rowwise_adam", {"exp_avg": False, "exp_avg_sq": True}),
-    EmbOptimType.PARTIAL_ROWWISE_LAMB: ("partial_rowwise_lamb", {"exp_avg": False, "exp_avg_sq": True}),
+_ALGORITHMS = {
+    EmbOptimType.NONE: "sgd",
+    EmbOptimType.EXACT_SGD: "sgd",
+    EmbOptimType.LARS_SGD: "lars_sgd",
+    EmbOptimType.EXACT_ADAGRAD: "adagrad",
+    EmbOptimType.EXACT_ROWWISE_ADAGRAD: "rowwise_adagrad",
+    EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD: "rowwise_adagrad",
+    EmbOptimType.ADAM: "adam",
+    EmbOptimType.LAMB: "lamb",
+    EmbOptimType.PARTIAL_ROWWISE_ADAM: "partial_rowwise_adam",
+    EmbOptimType.PARTIAL_ROWWISE_LAMB: "partial_rowwise_lamb",
 }
+#: The name of `momentum1` in `get_optimizer_state`, unless it is "exp_avg".
+_FIRST_MOMENTS = {"lars_sgd": "momentum_buffer", "adagrad": "sum", "rowwise_adagrad": "sum"}
 # In the order of `CounterWeightDecayMode`, whose first three are those of `WeightDecayMode`, and of `LearningRateMode`.
 _DECAY_MODES = ["none", "l2", "decoupled", "adagrad_w"]
 _RATE_MODES = ["equal", "favor_rare", "favor_frequent", "count_only"]
@@ -86,7 +91,7 @@ class Optimizer:
         if kind not in _ALGORITHMS:
             names = ", ".join(known.name for known in _ALGORITHMS)
             raise NotImplementedError(f"`optimizer` must be one of {names}, but is {kind!r}")
-        algorithm, moments = _ALGORITHMS[kind]
+        algorithm = _ALGORITHMS[kind]
         settings = {"algorithm": algorithm, **settings}
         if kind == EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD:
             average = average or EmainplaceModeDefinition()
@@ -95,27 +100,59 @@ class Optimizer:
         elif average is not None:
             raise ValueError(f"`emainplace_mode` needs EMAINPLACE_ROWWISE_ADAGRAD, but `optimizer` is {kind.name}")
         # Naming the decay that an algorithm has anyway changes nothing.
-        built_in = "decoupled" if len(moments) == 2 else "l2" if kind == EmbOptimType.LARS_SGD else "none"
+        built_in = "decoupled" if algorithm.endswith(("adam", "lamb")) else "l2" if algorithm == "lars_sgd" else "none"
         if settings["weight_decay_mode"] == built_in:
             settings["weight_decay_mode"] = "none"
-        self.settings: dict[str, Any] = {}
-        self.change(**settings)
+        self._has_warned = False
+        self._warn(self._set(settings))
 
-        self.counts = "counter" in settings or "cow_clip" in settings
-        self.decays_globally = "global_decay" in settings
-        self.has_periodic_work = "counter" in settings or "moving_average" in settings
-        self.uses_step = len(moments) == 2 or self.counts or self.decays_globally or self.has_periodic_work
+    def __getstate__(self) -> dict[str, Any]:
+        return {"settings": self.settings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._has_warned = self._set(state["settings"]) is not None
+
+    def _set(self, settings: dict[str, Any]) -> str | None:
+        """Returns what to say of a setting without effect. Nothing changes if the settings are invalid."""
+        description = json.dumps(settings, separators=(",", ":"), default=float)
+        facts = _native.OptimizerFacts(description)
+        self.settings, self.description = settings, description
+        self.counts, self.uses_step, self.corrects_by_step = facts.counts, facts.uses_step, facts.corrects_by_step
+        self.decays_globally, self.averages = "global_decay" in settings, "moving_average" in settings
+        #: The numbers that can change during training, as kernels read them.
+        self.hyper_parameters = facts.hyper_parameters
+        names = {"momentum1": _FIRST_MOMENTS.get(settings["algorithm"], "exp_avg"), "momentum2": "exp_avg_sq"}
         #: The prefix of each state's buffers, its name in `get_optimizer_state`, and whether it is row-wise.
-        self.states = [(f"momentum{i + 1}", name, rowwise) for i, (name, rowwise) in enumerate(moments.items())]
-        if self.counts or self.decays_globally:
-            self.states.append(("prev_iter", "prev_iter", True))
-        if self.counts or settings["rowwise_bias_correction"]:
-            self.states.append(("row_counter", "row_counter", True))
+        self.states = [(slot, names.get(slot, slot), rowwise) for slot, rowwise in facts.states]
+        return facts.warning
 
-    def change(self, **settings: Any) -> None:
-        """Replace some settings. Nothing changes if the result is invalid."""
-        changed = {**self.settings, **settings}
-        description = json.dumps(changed, separators=(",", ":"), default=float)
-        _native.check_optimizer(description)
-        self.settings, self.description = changed, description
-        self.max_gradient: float | None = changed["max_gradient"]
+    def _warn(self, warning: str | None) -> None:
+        if warning is not None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(warning, stacklevel=4)
+
+    def change(self, numbers: dict[str, float]) -> None:
+        """Replace some hyper-parameters. Nothing changes if any is unknown or invalid."""
+        changes: dict[str, Any] = dict(numbers)
+        nested = {}
+        if "lower_bound" in changes and self.decays_globally:
+            nested["global_decay"] = {**self.settings["global_decay"], "lower_bound": changes.pop("lower_bound")}
+        if unknown := sorted(changes.keys() - {"eps", "beta1", "beta2", "weight_decay"}):
+            raise NotImplementedError(f"this optimizer has no hyper-parameter {unknown[0]!r} that can be changed")
+        self._warn(self._set({**self.settings, **changes, **nested}))
+
+    def first_counter(self, fingerprint: int, dtype: torch.dtype) -> int | None:
+        """Where the counter of the rounding noise starts, or None if rows of this type get no noise.
+
+        It follows `torch.manual_seed` without drawing from its generator.
+        """
+        if dtype == torch.float32 or not self.settings["stochastic_rounding"]:
+            return None
+        return zlib.crc32((torch.initial_seed() ^ fingerprint).to_bytes(8, "little"))
+
+
+def missing_step_error() -> RuntimeError:
+    return RuntimeError(
+        "the optimizer's moments have been loaded, but its step number has not, and updates would be wrong without it: "
+        "call `set_optimizer_step` with the number of updates so far, on the module or on TorchRec's fused optimizer"
+    )

@@ -2,7 +2,6 @@
 
 import json
 import operator
-import weakref
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import Any
@@ -13,9 +12,6 @@ from ..split_table_batched_embeddings_ops_common import BoundsCheckMode, Pooling
 
 _TYPE_NAMES = {SparseType.FP32: "f32", SparseType.FP16: "f16", SparseType.BF16: "bf16"}
 
-#: Lets shape functions find a plan from an operator's argument. Equal plans have one handle.
-_LIVE: "weakref.WeakSet[Plan]" = weakref.WeakSet()
-
 
 def _type_name(name: str, sparse_type: SparseType) -> str:
     if sparse_type not in _TYPE_NAMES:
@@ -24,7 +20,7 @@ def _type_name(name: str, sparse_type: SparseType) -> str:
 
 
 class Plan:
-    """The tables' layout, and the handle by which operators find the native plan."""
+    """The tables' shapes and types, their features, and how those are pooled."""
 
     def __init__(
         self,
@@ -54,28 +50,27 @@ class Plan:
             "pooling": PoolingMode(pooling_mode).name.lower(),
             "bounds_check": BoundsCheckMode(bounds_check_mode).name.lower().removeprefix("v2_"),
         }
-        self._native = _native.Plan(json.dumps(description))
-        self.handle = self._native.handle
+        self.description = json.dumps(description)
+        #: A hash that is the same in every process and release.
+        self.fingerprint = _native.check_plan(self.description)
         self.table_dtype, self.output_dtype = weights_precision.as_dtype(), output_dtype.as_dtype()
         self.pooled = pooling_mode != PoolingMode.NONE
         self.feature_dims = [self.shapes[t][1] for t in self.features]
         #: Where each table starts among all rows and among all elements, and where the last one ends.
         self.row_starts = [0, *accumulate(rows for rows, _ in self.shapes)]
         self.element_starts = [0, *accumulate(rows * dim for rows, dim in self.shapes)]
-        _LIVE.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, self._arguments
 
-    @staticmethod
-    def find(handle: int) -> "Plan":
-        for plan in _LIVE:
-            if plan.handle == handle:
-                return plan
-        raise RuntimeError(f"`plan` must be the handle of a module that still exists, but is {handle}")
+    def with_table_dtype(self, precision: SparseType) -> "Plan":
+        shapes, features, _, *rest = self._arguments
+        return Plan(shapes, features, precision, *rest)  # type: ignore[arg-type]
 
-    def flat_batch_sizes(self, per_feature_per_rank: Sequence[Sequence[int]]) -> list[int]:
+    def flat_batch_sizes(self, per_feature_per_rank: Sequence[Sequence[int]] | None) -> list[int]:
         """The sizes as operators take them."""
+        if per_feature_per_rank is None:
+            return []
         lengths = list(map(len, per_feature_per_rank))
         if len(lengths) != len(self.features) or not 0 < min(lengths) == max(lengths):
             raise ValueError(

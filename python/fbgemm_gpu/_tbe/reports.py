@@ -1,12 +1,12 @@
 """What a module tells its statistics reporter."""
 
 from torch import Tensor
+from torch.nn import Module
 
 from ..runtime_monitor import TBEStatsReporter
-from .base import Tables
 
 
-def report_forward(reporter: TBEStatsReporter, step: int, module: Tables, indices: Tensor, output: Tensor) -> None:
+def report_forward(reporter: TBEStatsReporter, step: int, module: Module, indices: Tensor, output: Tensor) -> None:
     """Reports a call's sizes and the module's memory, if this step is due. Nothing waits for a GPU."""
     if not reporter.should_report(step):
         return
@@ -20,4 +20,4 @@ def report_forward(reporter: TBEStatsReporter, step: int, module: Tables, indice
         "total_uvm_usage": sum(t.nbytes for name, t in held.items() if name.endswith("_uvm")),
     }
     for name, amount in amounts.items():
-        reporter.report_data_amount(step, f"tbe.{name}", amount, tbe_id=module.uuid)
+        reporter.report_data_amount(step, f"tbe.{name}", amount, tbe_id=str(module.uuid))

@@ -1,12 +1,17 @@
 """Tables with the optimizer fused into their backward pass."""
 
+import contextlib
 import os
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from .._row_cache import CacheOptions
+from .. import _host_memory, _native, _row_cache, faults
+from .._pickles import Versioned
+from .._row_cache import CacheOptions, CacheStatistics, RowCache
 from .._unsupported import require_defaults
 from ..runtime_monitor import TBEStatsReporterConfig
 from ..split_embedding_configs import EmbOptimType, SparseType
@@ -18,6 +23,8 @@ from ..split_table_batched_embeddings_ops_common import (
     PoolingMode,
     RecordCacheMetrics,
 )
+from . import buffers, checkpoints, tiers
+from .buffers import find
 from .definitions import (
     CounterBasedRegularizationDefinition,
     CowClipDefinition,
@@ -28,12 +35,17 @@ from .definitions import (
     UserEnabledConfigDefinition,
     WeightDecayMode,
 )
+from .lookup import look_up
 from .optimizer import Optimizer, decay_settings
 from .plan import Plan
+from .progress import ACCUMULATING, Progress, check_learning_rate
 from .reports import report_forward
 from .shared_output import place
-from .storage import Placement, Spec, choose_device
-from .tiers import Tiers
+from .storage import Placement, Spec, Storage, choose_device
+from .updates import Gradient, Updates, check_steps
+
+_ops = torch.ops.fbgemm_rs
+_update = _ops.tbe_update.default
 
 
 def _require_below(name: str, value: int, bound: int) -> None:
@@ -41,7 +53,7 @@ def _require_below(name: str, value: int, bound: int) -> None:
         raise ValueError(f"the elements of `{name}` must be at least 0 and below {bound}, but one is {value}")
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(Tiers):
+class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
     """Many embedding tables that are looked up in one call, and updated during its backward pass.
 
     `embedding_specs` has the rows, the width, the location and the compute device of each table, and
@@ -50,6 +62,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(Tiers):
 
     With `gradient_accumulation_steps` above 1, which FBGEMM lacks, that many backward passes make one update.
     """
+
+    bounds_check_warning: Tensor
+    iter: Tensor
+    learning_rate_tensor: Tensor
+    _rounding: Tensor
+
+    _DERIVED = ("_storage", "_step", "_handle", "_loaded_version")
 
     def __init__(
         self,
@@ -142,16 +161,28 @@ class SplitTableBatchedEmbeddingBagsCodegen(Tiers):
                 global_weight_decay,
             ),
         }
-        fused = Optimizer(optimizer, emainplace_mode, settings)
-        locations = [EmbeddingLocation(location) for _, _, location, _ in embedding_specs]
-        if EmbeddingLocation.MANAGED_CACHING in locations:
-            require_defaults(cache_precision=(cache_precision, weights_precision))
-        placement = Placement(locations, enforce_hbm, uvm_non_rowwise_momentum)
+        super().__init__()
+        is_fused, locations = optimizer != EmbOptimType.NONE, [EmbeddingLocation(spec[2]) for spec in embedding_specs]
         device = choose_device(embedding_specs, device)
-        super().__init__(plan, device, placement, optimizer, fused, gradient_accumulation_steps)
-        by_table = bool(record_cache_metrics and record_cache_metrics.record_tablewise_cache_miss)
-        self._add_cache(CacheOptions(cache_algorithm, cache_load_factor, cache_sets, cache_reserved_memory, by_table))
-        self.set_learning_rate(learning_rate)
+        self.optimizer = optimizer
+        self.gradient_accumulation_steps = check_steps(gradient_accumulation_steps, is_fused)
+        self._plan, self._optimizer = plan, Optimizer(optimizer, emainplace_mode, settings)
+        self._placement = Placement(locations, enforce_hbm, uvm_non_rowwise_momentum)
+        first_counter = self._optimizer.first_counter(plan.fingerprint, plan.table_dtype) if is_fused else None
+        self._progress = Progress(float(check_learning_rate(learning_rate)), first_counter)
+        self._updates = Updates() if is_fused else None
+        buffers.describe_tables(self, plan)
+        self._describe()
+        self._cache: RowCache | None = None
+        if self._placement.uses_host:
+            if not is_fused or self._optimizer.averages:
+                raise NotImplementedError(f"`optimizer` {optimizer.name} needs HOST or DEVICE tables")
+            if cache_precision not in (None, SparseType.FP32, SparseType.FP16, SparseType.BF16):
+                raise NotImplementedError(f"`cache_precision` must be FP32, FP16 or BF16, but is {cache_precision!r}")
+            by_table = bool(record_cache_metrics and record_cache_metrics.record_tablewise_cache_miss)
+            options = CacheOptions(cache_algorithm, cache_load_factor, cache_sets, cache_reserved_memory, by_table)
+            self._cache = RowCache(self._storage.homes(), plan.table_dtype, options)
+        self._settle(device)
 
         self.embedding_specs, self.dims = embedding_specs, [dim for _, dim in shapes]
         self.table_names, self.embedding_shard_info = table_names, embedding_shard_info
@@ -194,18 +225,102 @@ class SplitTableBatchedEmbeddingBagsCodegen(Tiers):
                 hash_zch_identities=(hash_zch_identities, None),
                 hash_zch_runtime_meta=(hash_zch_runtime_meta, None),
             )
-        if self._optimizer.uses_step:
-            self._advance()
-        anchor = self._tensor("placeholder_autograd_tensor" if self._fused else self._weights_name)
         sizes = batch_size_per_feature_per_rank
-        run = self._run if self._cache is None else self._run_held
-        output = run(anchor, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
+        run = self._look_up if not is_compiling() or self._is_traceable() else self._look_up_untraced
+        output: Tensor = run(indices, offsets, per_sample_weights, feature_requires_grad, sizes)
         if self.stats_reporter is not None:
             self.step += 1
             report_forward(self.stats_reporter, self.step, self, indices, output)
         if vbe_output is vbe_output_offsets is None:
             return output
         return place(output, vbe_output, vbe_output_offsets, sizes, self._plan.feature_dims)
+
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        forward_stream: torch.cuda.Stream | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    ) -> None:
+        """Start to bring a later batch's rows to the GPU, on the current stream. It is a hint, and changes no result.
+
+        The module orders the streams itself, so it does not need `forward_stream`.
+        """
+        if (source := self._source()) is not None:
+            sizes = self._plan.flat_batch_sizes(batch_size_per_feature_per_rank)
+            _ops.tbe_prefetch(self._handle, source, indices, offsets, sizes)
+
+    def flush(self) -> None:
+        """Write the cache back, which reading a table does too. This waits for a GPU, and reports its faults."""
+        if self._cache is not None:
+            self._cache.flush()
+        faults._report(self.current_device)
+
+    def reset_cache_states(self) -> None:
+        """Write the cache back and empty it, which writing to a table does too."""
+        if self._cache is not None:
+            self._cache.clear()
+
+    def apply_accumulated_gradients(self) -> None:
+        """Update now from the backward passes so far, as at the end of an epoch. FBGEMM has no such method."""
+        if self._updates is not None:
+            self._notice_loading()
+            self._updates.apply(self)
+
+    def get_skipped_rows(self) -> int:
+        """How often an update has left a row as it was, because its gradient was not finite. Not in FBGEMM."""
+        return int(find(self, "_skipped"))
+
+    def set_learning_rate(self, lr: float) -> None:
+        self._progress.set_learning_rate(self, lr)
+
+    def get_learning_rate(self) -> float:
+        """The value that `set_learning_rate` last got, in single precision. It does not wait for the device."""
+        return float(torch.tensor(self._progress.learning_rate, dtype=torch.float32, device="cpu"))
+
+    def set_optimizer_step(self, step: int) -> None:
+        """Say how many updates there have been."""
+        self._notice_loading()
+        self._progress.set_step(self, step)
+
+    def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
+        """Change `lr`, `eps`, `beta1`, `beta2`, `weight_decay` or global decay's `lower_bound`."""
+        changes, before = dict(params_dict), self._optimizer.hyper_parameters
+        rate = check_learning_rate(changes.pop("lr")) if "lr" in changes else None
+        self._optimizer.change(changes)
+        self._progress.write_hyper_parameters(self, self._optimizer, before)
+        if rate is not None:
+            self.set_learning_rate(rate)
+
+    def split_embedding_weights(self) -> list[Tensor]:
+        """A `[rows, dim]` view of each table. It is always current, and writing to it changes the table."""
+        self._source()
+        return self._storage.weights.views(self)
+
+    def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
+        for table in self.split_embedding_weights():
+            table.uniform_(min_val, max_val)
+
+    def split_optimizer_states(self) -> list[list[Tensor]]:
+        """For each table, a view of each of its optimizer's states. An optimizer without state gives an empty list."""
+        states = [state.views(self) for state in self._storage.states.values()]
+        return [list(of_table) for of_table in zip(*states, strict=True)]
+
+    def get_optimizer_state(self) -> list[dict[str, Tensor]]:
+        """As `split_optimizer_states`, by name."""
+        settings, names = self._optimizer.settings, [name for _, name, _ in self._optimizer.states]
+        with_step = "global_decay" in settings or (
+            "counter" in settings and settings["weight_decay_mode"] == "adagrad_w"
+        )
+        step = {"iter": self.iter} if with_step else {}
+        return [{**dict(zip(names, states, strict=True)), **step} for states in self.split_optimizer_states()]
+
+    def get_optimizer_buffer(self, state: str) -> Tensor:
+        """The flat tensor with this name, such as `momentum1_dev`."""
+        found = getattr(self, state, None)
+        if not isinstance(found, Tensor):
+            raise ValueError(f"`state` must name a buffer of this module, but is {state!r}")
+        return found
 
     def reset_embedding_weight_momentum(
         self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
@@ -225,9 +340,182 @@ class SplitTableBatchedEmbeddingBagsCodegen(Tiers):
             for row in rows.aminmax() if len(rows) else ():
                 _require_below("pruned_indices", int(row), self._plan.shapes[features[feature]][0])
             chosen.append((features[feature], rows))
-        self.flush()
         tables, states = self.split_embedding_weights(), self.split_optimizer_states()
         for table, rows in chosen:
             for tensor in (tables[table], *(states[table] if states else ())):
                 tensor.index_fill_(0, rows.to(tensor.device), 0)
-        self.reset_cache_states()
+
+    # The step. `lookup.py` and `updates.py` call back.
+
+    def _is_traceable(self) -> bool:
+        if self._cache is not None and self._cache.is_open:
+            return False
+        return self._updates is None or not torch.is_grad_enabled() or self._updates.are_immediate(self)
+
+    def _look_up(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        feature_requires_grad: Tensor | None,
+        sizes: list[list[int]] | None,
+    ) -> Tensor:
+        anchor, updates, warning = find(self, self._storage.anchor), self._updates, None
+        trains = anchor.requires_grad and torch.is_grad_enabled()
+        if is_compiling():
+            self._check_state_once(trains)
+        else:
+            warning = self._buffers["bounds_check_warning"]
+            self._check_state(trains and self.training)
+            if trains and updates is not None and not updates.are_immediate(self):
+                updates.refuse_capture(self.current_device)
+        if self._optimizer.averages and trains and self.training:
+            _ops.tbe_average(self._handle, *self._state(None))
+        return look_up(self, anchor, indices, offsets, weights, feature_requires_grad, sizes, warning)
+
+    _look_up_untraced = torch.compiler.disable(
+        _look_up, reason="a cache, `gradient_accumulation_steps` above 1 and a loss scaler cannot be compiled"
+    )
+
+    def _check_state(self, needs_step: bool) -> None:
+        """Notice what has been written to the module's tensors from outside."""
+        self._notice_loading()
+        if self._optimizer.uses_step and self._progress.given_step is None:
+            if needs_step or self._optimizer.decays_globally:
+                self._progress.check_step(self, self._storage, self._optimizer)
+
+    @torch.compiler.assume_constant_result
+    def _check_state_once(self, needs_step: bool) -> bool:
+        """It runs while the module is traced, and is no part of the graph."""
+        if not torch.compiler.is_exporting():
+            self._check_state(needs_step)
+        return True
+
+    def _notice_loading(self) -> None:
+        """A loader that fills `state_dict` in place also writes the buffers that nothing else does."""
+        witness = self._buffers["hash_size_cumsum"]
+        assert witness is not None
+        if witness._version != self._loaded_version and not _host_memory.is_capturing(self.current_device):
+            if type(witness) is Tensor and not witness.is_meta:
+                checkpoints.check_filled(self)
+                self._loaded_version = witness._version
+
+    def _source(self) -> int | None:
+        cache = self._cache
+        return None if cache is None or not cache.is_open else cache.handle(self)
+
+    def _rows(self) -> tuple[int | None, list[Tensor]]:
+        source, storage = self._source(), self._storage
+        names = storage.weights.names if source is None else []
+        if storage.decay and self.training:
+            names = names + storage.decay
+        return source, [find(self, name) for name in names]
+
+    def _state(self, source: int | None) -> tuple[list[Tensor], list[Tensor]]:
+        storage = self._storage
+        written = storage.weights.names + storage.carried if source is None else storage.carried
+        return [find(self, name) for name in written], [find(self, name) for name in storage.settings]
+
+    def _backward(self, saved: Tensor, lookups: int, gradient: Tensor, hold: _native.Hold | None) -> Tensor | None:
+        if self._updates is None:
+            rows, values = _ops.tbe_sparse_gradient(self._handle, saved, lookups, gradient)
+            shape = find(self, self._storage.anchor).shape
+            return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False, is_coalesced=True)
+        if is_compiling():
+            # The placeholder's gradient is what keeps the update in a traced graph.
+            return self._update([], [saved], [lookups], [gradient])
+        if not self.training:
+            self._check_state(True)
+        if self._updates.are_immediate(self):
+            self._update([] if hold is None else [hold.handle], [saved], [lookups], [gradient])
+        else:
+            # Rows that are held for a long accumulation would crowd the cache.
+            self._updates.add(self, saved, lookups, gradient, hold if self.gradient_accumulation_steps == 1 else None)
+        return None
+
+    def _update(self, holds: list[int], saved: list[Tensor], lookups: list[int], gradients: list[Tensor]) -> Tensor:
+        source = self._source()
+        return _update(self._handle, source, holds, *self._state(source), saved, lookups, gradients)  # type: ignore[no-any-return]
+
+    def _pending(self) -> list[Gradient]:
+        return [] if self._updates is None else self._updates.pending
+
+    def _mark_accumulating(self, is_accumulating: bool) -> None:
+        self._progress.mark(self, ACCUMULATING, is_accumulating)
+
+    # What torch does with a module.
+
+    def _describe(self) -> None:
+        self._storage = Storage(self._plan, self._placement, self._optimizer, self._updates is not None)
+        self._step = self._storage.step()
+        self._handle = self._step.handle
+        for division in self._storage.divisions():
+            setattr(self, f"{division.prefix}_physical_placements", division.locations)
+            setattr(self, f"{division.prefix}_physical_offsets", division.starts)
+
+    def _settle(self, device: torch.device, but: Collection[str] = ()) -> None:
+        """Have the tensors on this device. Those that have no values yet start as in a new module."""
+        fresh = buffers.settle(self, [own for own in self._storage.buffers() if own.name not in but], device)
+        has_moved, self.current_device = device != vars(self).get("current_device"), device
+        self._loaded_version = find(self, "hash_size_cumsum")._version
+        self._progress.start(self, self._storage, self._optimizer, fresh)
+        if self._updates is not None:
+            self._updates.move(device)
+        if self._cache is not None and (has_moved or not self._cache.is_open):
+            self._cache.open(self, device)
+        if not but:
+            self._source()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The module follows a move. Its types stay as they were chosen, whatever the model around it is cast to."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        device, is_shared = buffers.destination(fn, self.current_device)
+        if device != self.current_device:
+            self._notice_loading()
+            self._settle(device)
+        if is_shared:
+            super()._apply(fn, False)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        faults._report(self.current_device)
+        self._notice_loading()
+        state = super().__getstate__()
+        if self._cache is not None:
+            state["_buffers"].update(dict.fromkeys(_row_cache.CONTENTS))
+        return state
+
+    def _upgrade(self) -> None:
+        tiers.upgrade(self)
+
+    def _restore(self) -> None:
+        self._describe()
+        self._settle(find(self, "placeholder_autograd_tensor").device)
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        faults._report(self.current_device)
+        self._source()
+        # A checkpoint that has been refused must not keep the next one from being loaded.
+        with contextlib.suppress(checkpoints.Refusal):
+            self._notice_loading()
+        with self._updates.lock if self._updates is not None else contextlib.nullcontext():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            checkpoints.save(self, destination, prefix)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        metadata, *_, errors = rest
+        assign = bool(metadata.get("assign_to_params_buffers"))
+        own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        try:
+            loading = checkpoints.Loading(self, own)
+        except checkpoints.Refusal as refusal:
+            errors.append(f"{prefix.removesuffix('.') or type(self).__name__}: {refusal}")
+            return
+        with torch.no_grad():
+            prepared = {prefix + key: value for key, value in loading.prepare(assign).items()}
+            super()._load_from_state_dict(prepared, prefix, *rest)
+            if assign:
+                self._settle(self.current_device)
+            loading.finish()
+        self._loaded_version = find(self, "hash_size_cumsum")._version

@@ -1,8 +1,8 @@
 //! Making and opening stored tables.
 
+use super::layout::{Layout, Start};
 use super::source::StoredRows;
 use super::{Progress, StoredBags};
-use super::layout::{Layout, Start};
 use crate::store::{EvictBy, Limits, Store};
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::internal::validate;

@@ -55,8 +55,11 @@ pub(super) fn check_optimizer(optimizer: &Optimizer) -> Result<()> {
 /// The weights, and the slots that the optimizer has for each row.
 pub(super) fn parts(dtype: DType, optimizer: &Optimizer) -> Vec<Part> {
     let slots = optimizer.slots().filter(|&(_, extent)| extent != Extent::Whole);
-    let slots =
-        slots.map(|(slot, extent)| Part { slot: Some(slot), dtype: DType::F32, per_element: extent == Extent::Element });
+    let slots = slots.map(|(slot, extent)| Part {
+        slot: Some(slot),
+        dtype: DType::F32,
+        per_element: extent == Extent::Element,
+    });
     [Part { slot: None, dtype, per_element: true }].into_iter().chain(slots).collect()
 }
 

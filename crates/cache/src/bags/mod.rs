@@ -219,7 +219,8 @@ impl StoredBags {
         let time = self.rows.store.time;
         self.rows.store.time += u64::from(self.own_clock);
         let result = training.carried().and_then(|carried| step.update(&mut self.rows, carried, batches));
-        self.counts = result.and_then(|()| training.counts(&self.context)).inspect_err(|_| self.rows.store.time = time)?;
+        self.counts =
+            result.and_then(|()| training.counts(&self.context)).inspect_err(|_| self.rows.store.time = time)?;
         Ok(())
     }
 }

@@ -195,7 +195,8 @@ impl Sorted {
         let scratch = unsafe { queue.scratch(zeroed + 20 * count + 4 * resident_blocks(queue))? };
         // The sort's values are not needed, and the places are written after it.
         let lease = memory.params();
-        let sort = Sort::new(queue, Pairs { keys: lease.keys.data, values: lease.places.cast() }, count, Keys::bits(no_row))?;
+        let sort =
+            Sort::new(queue, Pairs { keys: lease.keys.data, values: lease.places.cast() }, count, Keys::bits(no_row))?;
         let (sort_zeros, sort_bytes) = sort.zeros();
         let params = Start {
             given: keys,

@@ -1,7 +1,7 @@
 //! Records in RAM, found by table and id, and evicted by the clock algorithm.
 
-use fbgemm_core::internal::random::mix;
 use fbgemm_core::internal::lists;
+use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Error, ErrorKind, Result};
 use hashbrown::HashTable;
 

@@ -125,11 +125,7 @@ impl EmbeddingBags {
         Self::read_from(context, path.as_ref(), Location::Device)
     }
 
-    pub(super) fn read_from(
-        context: &Context,
-        path: &Path,
-        location: Location,
-    ) -> Result<(Self, Attachments)> {
+    pub(super) fn read_from(context: &Context, path: &Path, location: Location) -> Result<(Self, Attachments)> {
         validate::operator("load", || {
             let reader = Reader::open(path)?;
             let (plan, optimizer, parts) = contents(&reader)?;

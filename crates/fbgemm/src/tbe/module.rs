@@ -5,7 +5,9 @@ use super::host::Cache;
 use super::{Batch, Optimizer, Plan, Saved, Slot};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
-use fbgemm_tbe_training::{Access, Counts, Extent, Hold, ReadRows, Reading, Resident, ResidentMut, Slots, Step, Training};
+use fbgemm_tbe_training::{
+    Access, Counts, Extent, Hold, ReadRows, Reading, Resident, ResidentMut, Slots, Step, Training,
+};
 
 const NAME: &str = "EmbeddingBags";
 
@@ -113,7 +115,8 @@ impl EmbeddingBags {
     ///
     /// If the optimizer has a moving average that is due at the coming step, that is done first, once.
     pub fn forward(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
-        let rows = ResidentMut { plan: &self.plan, rows: (&mut self.tables).into(), slots: borrow_slots(&mut self.slots) };
+        let rows =
+            ResidentMut { plan: &self.plan, rows: (&mut self.tables).into(), slots: borrow_slots(&mut self.slots) };
         Step { context: &self.context, optimizer: &self.optimizer }.average(rows, self.training.carried()?)?;
         self.forward_again(batch)
     }
@@ -176,7 +179,8 @@ impl EmbeddingBags {
     }
 
     fn place(&self, table: usize) -> Result<(usize, [usize; 2])> {
-        let missing = || Error::invalid("table", format_args!("below {}", self.plan.tables().len()), table).during(NAME);
+        let missing =
+            || Error::invalid("table", format_args!("below {}", self.plan.tables().len()), table).during(NAME);
         let start = self.plan.element_range(table).ok_or_else(missing)?.start;
         Ok((start, [self.plan.tables()[table].rows, self.plan.tables()[table].dim]))
     }

@@ -73,8 +73,7 @@ impl HostLookup<'_> {
         if !plain {
             self.batch.for_each_row(span, span.lookups.clone(), |at, row| {
                 // SAFETY: the rows were checked for this device and this many lookups.
-                terms[at - first].row =
-                    row.map_or(std::ptr::null(), |row| unsafe { table.row(row, at) });
+                terms[at - first].row = row.map_or(std::ptr::null(), |row| unsafe { table.row(row, at) });
             });
         }
         if let Some(weights) = self.weights {

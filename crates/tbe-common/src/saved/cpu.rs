@@ -2,8 +2,8 @@
 
 use super::radix::{Key, Pair, Sort};
 use super::{Header, Layout, Place, Saved, Source, by_lookup};
-use crate::{Plan, Pooling};
 use crate::batch::{HostBatch, Span};
+use crate::{Plan, Pooling};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, Error, Result};

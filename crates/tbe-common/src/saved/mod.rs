@@ -60,6 +60,12 @@ impl Layout {
         Self { lookups, sources, no_row: plan.rows() }
     }
 
+    /// The length of the tensor: in any case, for each source, and for each lookup.
+    pub fn words(plan: &Plan) -> [usize; 3] {
+        let words = |lookups, sources| Self::new(plan, lookups, sources).borders()[3] / 4;
+        [words(0, 0), words(0, 1) - words(0, 0), words(1, 0) - words(0, 0)]
+    }
+
     fn key_bits(&self) -> u32 {
         self.no_row.max(1).ilog2() + 1
     }

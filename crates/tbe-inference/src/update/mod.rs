@@ -42,11 +42,24 @@ pub fn update_rows<'a, 'b, 'c>(
 ) -> Result<()> {
     let (tables, indices, rows) = (tables.into(), indices.into(), rows.into());
     Operator::run(context, "update_rows", |op| {
-        let (layout, indices) = (plan.layout(table)?, Ints::vector(op, "indices", indices)?);
+        let layout = plan.layout(table)?;
         validate::storage("weights", &tables.view(), DType::U8, plan.bytes(), op)?;
-        validate::shape("rows", &rows, &[indices.len(), layout.row_bytes])?;
         let own = tables.reshape(&[plan.bytes()])?.slice(layout.start, layout.table.rows * layout.row_bytes)?;
-        place_rows(op, bytes(op, "rows", rows)?.view(), Some(&indices), own, layout.row_bytes)
+        replace_rows(op, own.reshape(&[layout.table.rows, layout.row_bytes])?, indices, rows)
+    })
+}
+
+/// As [`update_rows`], for one table as `[rows, row bytes]`.
+pub fn replace_rows(context: &Context, table: ViewMut<'_>, indices: View<'_>, rows: View<'_>) -> Result<()> {
+    Operator::run(context, "update_rows", |op| {
+        let indices = Ints::vector(op, "indices", indices)?;
+        let [_, row_bytes] = validate::axes("table", &table.view())?;
+        validate::storage("table", &table.view(), DType::U8, table.view().len(), op)?;
+        validate::shape("rows", &rows, &[indices.len(), row_bytes])?;
+        if row_bytes == 0 {
+            return Err(Error::invalid("table", "of rows with at least one byte", "of empty rows"));
+        }
+        place_rows(op, bytes(op, "rows", rows)?.view(), Some(&indices), table, row_bytes)
     })
 }
 

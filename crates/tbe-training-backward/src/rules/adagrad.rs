@@ -86,7 +86,8 @@ pub(super) fn counting<V: Vector>(step: &Step<'_>, row: Row<'_, V, 0>) {
 
     let root = accumulate(settings, &row);
     let (keep, rate) = if settings.cow_clip != 0 {
-        let limit = count.get() * settings.hyper.lower_bound.max(settings.clip_coefficient * row.norm(cells!(|cell| cell.w)));
+        let limit =
+            count.get() * settings.hyper.lower_bound.max(settings.clip_coefficient * row.norm(cells!(|cell| cell.w)));
         let norm = row.norm(cells!(|cell| regularized(settings, cell)));
         let rate = step.rate / root * if norm > limit { limit / norm } else { 1.0 };
         (kept(step, 1.0, rate), rate)

@@ -30,8 +30,8 @@ struct Settings {
     }
 };
 
-// The marks of a counter: see `progress.rs`.
-constexpr u32 AVERAGED = 1, MARKS_OF_STEP = 3;
+// The mark of a counter: see `progress.rs`.
+constexpr u32 AVERAGED = 1;
 
 struct Counter {
     u32 updates, marks;

@@ -28,7 +28,12 @@ impl<'a> Step<'a> {
         // SAFETY: each pointer is null or has been checked for this many elements.
         let (rate, max_count, seed, counter) = unsafe {
             let progress = state.progress;
-            (state.learning_rate.as_ref(), state.max_counter.as_ref(), progress.seed.as_ref(), progress.counter.as_ref())
+            (
+                state.learning_rate.as_ref(),
+                state.max_counter.as_ref(),
+                progress.seed.as_ref(),
+                progress.counter.as_ref(),
+            )
         };
         let rounding = counter.filter(|_| state.rounds != 0);
         Self {

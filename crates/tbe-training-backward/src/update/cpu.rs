@@ -7,7 +7,7 @@
 //! A task's lists do not grow with the batch, so that no lack of memory can stop an update half way.
 
 use super::{NAME, Update};
-use crate::progress::{MARKS_OF_STEP, describe_skipped};
+use crate::progress::{AVERAGED, describe_skipped};
 use crate::rules::{Place, Rule, Step};
 use crate::state::ROW_SLOTS;
 use fbgemm_core::{Context, DType, Result};
@@ -84,7 +84,7 @@ fn finish(update: &Update<'_>, tally: Tally) {
     counter.updates = counter.updates.wrapping_add(update.state.rounds);
     if let Some(step) = step {
         *step = step.wrapping_add(1);
-        counter.marks &= !MARKS_OF_STEP;
+        counter.marks &= !AVERAGED;
     }
 }
 

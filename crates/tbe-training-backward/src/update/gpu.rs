@@ -1,10 +1,10 @@
 //! The launcher of `update.cu`.
 
-use super::{NAME, Update};
 use super::order::tile_order;
+use super::{NAME, Update};
+use crate::Slot;
 use crate::gradient::GradientParams;
 use crate::kernels::UPDATE;
-use crate::Slot;
 use crate::progress::describe_skipped;
 use crate::rules::Settings;
 use crate::state::Pointers;

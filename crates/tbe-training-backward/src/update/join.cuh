@@ -71,7 +71,7 @@ DEVICE void finish_update(const Update& p, Join& join) {
     }
     if (progress.step) ++*(u64*)progress.step;
     if (p.state.rounds) ++progress.counter->updates;
-    if (progress.step) progress.counter->marks &= ~MARKS_OF_STEP;
+    if (progress.step) progress.counter->marks &= ~AVERAGED;
 }
 
 DEVICE void join_tiles(const Update& p, Join& join) {

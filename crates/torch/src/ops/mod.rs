@@ -10,7 +10,7 @@ mod pruning;
 mod quantize;
 mod sparse;
 mod tbe_inference;
-mod tbe_training;
+pub mod tbe_training;
 mod workload;
 
 use crate::stack::Operator;

@@ -48,7 +48,7 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
             drawn = IntNBitTableBatchedEmbeddingBagsCodegen(specs, row_alignment=self.row_alignment)
             drawn._draw_weights(0.01)
             stand_ins = [bytes(rows.flatten().tolist()) for rows, _ in drawn.split_embedding_weights(False)]
-        self._growing, self.kv_embedding_cache_initialized = _native.GrowingBags(self._plan, stand_ins), True
+        self._growing, self.kv_embedding_cache_initialized = _native.GrowingBags(self._owned_plan, stand_ins), True
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         if self.kv_embedding_cache_initialized:

@@ -18,6 +18,8 @@ class Rows:
     """Some rows and columns of a table's weights, or of one slot of its optimizer's state."""
 
     store: _native.StoredBags
+    #: The largest value that views have written to each slot. All views of a store share it.
+    written: dict[str, float]
     table: int
     slot: str | None
     dtype: torch.dtype
@@ -55,3 +57,5 @@ class Rows:
         whole = self._whole()
         self._chosen(whole).copy_(values)
         _ops.stored_write(self.store.handle, self.table, self.slot, self._ids(), whole)
+        if self.slot is not None and whole.numel():
+            self.written[self.slot] = max(self.written.get(self.slot, 0.0), float(whole.amax()))

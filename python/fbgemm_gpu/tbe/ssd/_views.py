@@ -38,6 +38,7 @@ class StoredViews(torch.nn.Module):
         self.embedding_specs, self.kv_zch_params = shapes, growing
         self.local_weight_counts = [0] * len(shapes)
         self._staged: list[_Staged] | None = None
+        self._written: dict[str, float] = {}
 
     def flush(self, force: bool = False) -> None:
         raise NotImplementedError
@@ -54,7 +55,7 @@ class StoredViews(torch.nn.Module):
         dtype = torch.float32 if slot else self._plan.table_dtype
         columns = None if rowwise else range(self.embedding_specs[table][1])
         return PartiallyMaterializedTensor(
-            Rows(self._store, table, slot, dtype, ids, columns), bool(self.kv_zch_params)
+            Rows(self._store, self._written, table, slot, dtype, ids, columns), bool(self.kv_zch_params)
         )
 
     def _states(self, table: int, ids: range | Tensor) -> Tensors:

@@ -2,17 +2,18 @@
 
 import os
 import zlib
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ... import _native
+from ... import _native, faults
 from ..._tbe.definitions import CounterBasedRegularizationDefinition, CowClipDefinition, RESParams, WeightDecayMode
-from ..._tbe.optimizer import Optimizer, decay_settings
+from ..._tbe.lookup import look_up
+from ..._tbe.optimizer import Optimizer, decay_settings, missing_step_error
 from ..._tbe.plan import Plan
 from ..._tbe.shared_output import place
+from ..._tbe.updates import Updates, check_steps
 from ..._unsupported import require_defaults
 from ...split_embedding_configs import EmbOptimType, SparseType
 from ...split_table_batched_embeddings_ops_common import (
@@ -35,25 +36,6 @@ _ROW_OVERHEAD = 96
 _ops = torch.ops.fbgemm_rs
 
 
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, weights: Tensor | None, call: tuple[Any, ...]) -> Tensor:
-        ctx.module, indices, offsets, sizes, ctx.features = call
-        ctx.pending = _native.Pending()
-        return _ops.stored_forward(ctx.module._store.handle, ctx.pending.handle, indices, offsets, weights, sizes)  # type: ignore[no-any-return]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        store, (of_tables, of_weights, _) = ctx.module._store, ctx.needs_input_grad
-        arguments = (store.handle, ctx.pending.handle, gradient)
-        result = _ops.stored_sample_weights_gradient(*arguments, ctx.features) if of_weights else None
-        if of_tables:
-            store.set_time(now())
-            _ops.stored_backward(*arguments)
-            ctx.module._eviction.after_update(store)
-        return None, result, None
-
-
 class SSDTableBatchedEmbeddingBags(StoredViews):
     """Embedding tables whose rows and optimizer state are in a folder, behind a bounded cache in RAM.
 
@@ -62,6 +44,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
     folder opens as it was at the last one, whatever has ended the process. `docs/large-tables.md` has the rest.
 
     The arguments are FBGEMM's. Those that only tune its database and its transfers have no effect.
+    `gradient_accumulation_steps` is as in `SplitTableBatchedEmbeddingBagsCodegen`.
     """
 
     def __init__(
@@ -125,6 +108,8 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         use_rowwise_bias_correction: bool = False,
         optimizer_state_dtypes: dict[str, SparseType] | None = None,
         pg: dist.ProcessGroup | None = None,
+        *,
+        gradient_accumulation_steps: int = 1,
     ) -> None:
         require_defaults(
             ps_hosts=(ps_hosts, None),
@@ -174,6 +159,10 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         self.feature_table_map, self.table_names, self.tbe_unique_id = plan.features, table_names, tbe_unique_id
         self.weights_precision, self.pooling_mode, self.optimizer = weights_precision, pooling_mode, optimizer
         self.prefetch_pipeline, self.backend_type = prefetch_pipeline, backend_type
+        self.gradient_accumulation_steps = check_steps(gradient_accumulation_steps)
+        self._updates, self._is_step_given = Updates(), False
+        #: That of the last lookup.
+        self._device = torch.device("cpu")
         self._eviction = Eviction(kv_zch_params.eviction_policy if kv_zch_params else EvictionPolicy(), len(shapes))
         zeros = kv_zch_params and kv_zch_params.embedding_cache_mode
         self._open(
@@ -201,24 +190,54 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         memory = in_sets + int(gigabytes * 2**30)
         if not on_disk:
             memory = self._eviction.memory or int(gigabytes * 2**30) or physical_memory()
-        seeds = (
-            (torch.initial_seed() ^ names << 20 ^ rank << 52) % 2**64,
-            (torch.initial_seed() ^ plan.handle) % 2**63,
-        )
+        self._step = _native.Step(plan.description, self._optimizer.description, [], False)
+        self._handle = self._step.handle
         self._store = _native.StoredBags(
-            plan.handle,
-            self._optimizer.description,
+            self._handle,
             self.ssd_directory if on_disk else None,
             memory,
-            seeds,
+            (torch.initial_seed() ^ names << 20 ^ rank << 52) % 2**64,
+            self._optimizer.first_counter(plan.fingerprint, plan.table_dtype) or 0,
             first_values,
             bool(self.kv_zch_params),
             self._eviction.by_count,
         )
         self._store.set_time(now())
 
-    def _flat(self, sizes: list[list[int]] | None) -> list[int]:
-        return [] if sizes is None else self._plan.flat_batch_sizes(sizes)
+    def _rows(self) -> tuple[int | None, list[Tensor]]:
+        return self._store.handle, []
+
+    def _check_step(self) -> None:
+        """Find the step, or raise, if views have written the optimizer's state and nothing has written the step."""
+        if self._written and not self._is_step_given and self._store.step() == 0:
+            if self._written.get("momentum2") and self._optimizer.corrects_by_step:
+                raise missing_step_error()
+            self._store.set_step(int(self._written.get("prev_iter", 0)))
+        self._written.clear()
+
+    def _backward(self, saved: Tensor, lookups: int, gradient: Tensor, hold: _native.Hold | None) -> None:
+        if hold is not None and self._updates.are_immediate(self):
+            self._update([hold.handle], [saved], [lookups], [gradient])
+        else:
+            self._updates.add(self, saved, lookups, gradient, hold)
+
+    def _update(self, holds: list[int], saved: list[Tensor], lookups: list[int], gradients: list[Tensor]) -> Tensor:
+        self._check_step()
+        self._store.set_time(now())
+        result: Tensor = _ops.tbe_update(self._handle, self._store.handle, holds, [], [], saved, lookups, gradients)
+        self._eviction.after_update(self._store)
+        return result
+
+    def _mark_accumulating(self, is_accumulating: bool) -> None:
+        """A store has no checkpoint during an accumulation, and so nothing to mark."""
+
+    def _checkpoint(self, attachment: bytes | None) -> None:
+        with self._updates.lock:
+            if self._updates.pending:
+                raise RuntimeError(
+                    "a store's checkpoint has no place for pending gradients: call `apply_accumulated_gradients` first"
+                )
+            self._store.checkpoint(attachment)
 
     @torch.compiler.disable
     def forward(
@@ -235,13 +254,10 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         """As in `SplitTableBatchedEmbeddingBagsCodegen`. `weights`, FBGEMM's scores for eviction, are refused."""
         require_defaults(weights=(weights, None))
         anchor, sizes = self.placeholder_autograd_tensor, batch_size_per_feature_per_rank
-        scales = per_sample_weights.float() if per_sample_weights is not None and self._plan.pooled else None
-        if torch.is_grad_enabled() and (anchor.requires_grad or (scales is not None and scales.requires_grad)):
-            output: Tensor = _Lookup.apply(
-                anchor, scales, (self, indices, offsets, self._flat(sizes), feature_requires_grad)
-            )
-        else:
-            output = _ops.stored_forward(self._store.handle, None, indices, offsets, scales, self._flat(sizes))
+        if self.training and anchor.requires_grad and torch.is_grad_enabled():
+            self._check_step()
+        output = look_up(self, anchor, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
+        self._device = output.device
         if vbe_output is vbe_output_offsets is None:
             return output
         return place(output, vbe_output, vbe_output_offsets, sizes, self._plan.feature_dims)
@@ -255,7 +271,8 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> None:
         """Bring a later batch's rows from the disk into RAM. It waits only for the current stream."""
-        _ops.stored_prefetch(self._store.handle, indices, offsets, self._flat(batch_size_per_feature_per_rank))
+        sizes = self._plan.flat_batch_sizes(batch_size_per_feature_per_rank)
+        _ops.tbe_prefetch(self._handle, self._store.handle, indices, offsets, sizes)
 
     def direct_write_embedding(self, indices: Tensor, offsets: Tensor, weights: Tensor) -> None:
         """Replace the row of each index of a batch by that row of `weights`."""
@@ -277,15 +294,25 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
 
     def flush(self, force: bool = False) -> None:
         """Make a checkpoint in the folder, if there is one. It keeps the last one's attachment."""
+        faults._report(self._device)
         if self.backend_type == BackendType.SSD:
-            self._store.checkpoint(None)
+            self._checkpoint(None)
 
     def create_rocksdb_hard_link_snapshot(self) -> None:
         self.flush()
 
     def checkpoint(self, attachment: bytes) -> None:
         """As `flush`, with bytes that must match the tables, such as the position in the data. Not in FBGEMM."""
-        self._store.checkpoint(attachment)
+        faults._report(self._device)
+        self._checkpoint(attachment)
+
+    def apply_accumulated_gradients(self) -> None:
+        """Update now from the backward passes so far. FBGEMM has no such method."""
+        self._updates.apply(self)
+
+    def get_skipped_rows(self) -> int:
+        """How often an update has left a row as it was, because its gradient was not finite. Not in FBGEMM."""
+        return self._store.skipped_rows()
 
     def get_attachment(self) -> bytes:
         return self._store.attachment()
@@ -310,3 +337,4 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
 
     def set_optimizer_step(self, step: int) -> None:
         self._store.set_step(step)
+        self._is_step_given = True

@@ -1,47 +1,48 @@
 //! Inference on tables behind a row cache, and on growing ones.
 
-use super::rows::Cached;
 use super::stored::python_error;
 use crate::call::Call;
-use crate::handles::{Handles, lock};
+use crate::handles::{Handle, Handles, lock};
 use crate::ops::size;
-use crate::plans;
+use crate::ops::tbe_training::sources::SOURCES;
+use crate::plans::{self, InferencePlan};
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use fbgemm::inference::ops::{self, Options, Rows};
 use fbgemm::inference::{self, Batch, Plan, Pooling};
 use fbgemm::{Error, Result, Tensor};
+use fbgemm_tbe_training::Access;
 use pyo3::prelude::*;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
-static MODULES: Handles<inference::GrowingBags> = Handles::new();
+static MODULES: Handles<Mutex<inference::GrowingBags>> = Handles::new();
 
 /// A module's growing tables.
 #[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct GrowingBags {
-    #[pyo3(get)]
-    handle: i64,
-    bags: Arc<Mutex<inference::GrowingBags>>,
-}
+pub struct GrowingBags(Handle<Mutex<inference::GrowingBags>>);
 
 #[pymethods]
 impl GrowingBags {
     #[new]
-    fn new(plan: &str, stand_ins: Vec<Vec<u8>>) -> PyResult<Self> {
+    fn new(plan: &InferencePlan, stand_ins: Vec<Vec<u8>>) -> PyResult<Self> {
         let make = || {
-            let mut bags = inference::GrowingBags::new(plans::inference(plan)?.to_builder().build()?, usize::MAX)?;
+            let mut bags = inference::GrowingBags::new(plan.0.to_builder().build()?, usize::MAX)?;
             stand_ins.iter().enumerate().try_for_each(|(table, rows)| bags.set_stand_ins(table, rows)).map(|()| bags)
         };
-        let (handle, bags) = MODULES.add(make().map_err(python_error)?);
-        Ok(Self { handle, bags })
+        Ok(Self(MODULES.add(Mutex::new(make().map_err(python_error)?))))
+    }
+
+    #[getter]
+    fn handle(&self) -> i64 {
+        self.0.number
     }
 
     fn evict_before(&self, python: Python<'_>, time: u64) -> PyResult<()> {
-        python.detach(|| lock(&self.bags).evict_before(time)).map_err(python_error)
+        python.detach(|| lock(&self.0.object).evict_before(time)).map_err(python_error)
     }
 
     fn row_count(&self, python: Python<'_>, table: usize) -> PyResult<u64> {
-        python.detach(|| lock(&self.bags).row_count(table)).map_err(python_error)
+        python.detach(|| lock(&self.0.object).row_count(table)).map_err(python_error)
     }
 }
 
@@ -58,39 +59,38 @@ fn batch<'a>(
 }
 
 operators! {
-    fbgemm_rs "(int cache, Tensor(a!)[] storage, str plan, Tensor indices, Tensor offsets) -> ()"
-    fn cache_inference_prefetch(cache: i64, storage: Vec<TorchTensor>, plan: String, indices: TorchTensor, offsets: TorchTensor) -> Result<()> {
-        let (mut cached, plan) = (Cached::new(cache, &storage)?, plans::inference(&plan)?);
-        let (call, mut cache, storage) = cached.parts();
-        cache.prefetch(&call.context, storage, plan.shapes(), &batch(call, &plan, [&indices, &offsets], &None)?)
+    fbgemm_rs "(int cache, str plan, Tensor indices, Tensor offsets) -> ()"
+    fn cache_inference_prefetch(cache: i64, plan: String, indices: TorchTensor, offsets: TorchTensor) -> Result<()> {
+        SOURCES.get("cache", cache)?.cached("cache")?.with(|call, cache, storage| {
+            let plan = plans::inference(&call.context, &plan)?;
+            cache.prefetch(&call.context, storage, plan.shapes(), &batch(call, &plan, [&indices, &offsets], &None)?)
+        })
     }
 
-    fbgemm_rs "(int cache, Tensor(a!)[] storage, str plan, Tensor indices, Tensor offsets, Tensor? per_sample_weights, \
-        Tensor(b!) warning) -> Tensor"
+    fbgemm_rs "(int cache, str plan, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor(a!) warning) -> Tensor"
     fn cache_inference(
-        cache: i64, storage: Vec<TorchTensor>, plan: String, indices: TorchTensor, offsets: TorchTensor, scales: Option<TorchTensor>,
-        warning: TorchTensor,
+        cache: i64, plan: String, indices: TorchTensor, offsets: TorchTensor, scales: Option<TorchTensor>, warning: TorchTensor,
     ) -> Result<Tensor> {
-        let (mut cached, plan) = (Cached::new(cache, &storage)?, plans::inference(&plan)?);
-        let (output, lease) = {
-            let (call, mut cache, storage) = cached.parts();
+        SOURCES.get("cache", cache)?.cached("cache")?.with(|call, cache, storage| {
+            let context = &call.context;
+            let plan = plans::inference(context, &plan)?;
             if !cache.row_bytes().eq((0..).map_while(|table| plan.row_bytes(table))) {
-                return Err(Error::invalid("plan", "that of the cache's tables", "that of others"));
+                return Err(Error::invalid("plan", "for the tables that the cache was made for", "for rows of other sizes"));
             }
-            let (context, batch) = (&call.context, batch(call, &plan, [&indices, &offsets], &scales)?);
+            let batch = batch(call, &plan, [&indices, &offsets], &scales)?;
             let options = Options::new().with_warning(call.view_mut("warning", &warning)?);
-            cache.read_bytes(context, storage, (plan.shapes(), &batch), None, |addresses, aligned| {
-                // SAFETY: the addresses are this batch's, of held rows that have the plan's sizes.
+            let (output, _) = cache.read(context, storage, plan.shapes(), &batch, Access::Lookup, |addresses, aligned| {
+                // SAFETY: the addresses are this batch's, of rows that have the plan's sizes.
                 ops::lookup(context, &plan, unsafe { Rows::addressed(addresses, aligned) }, &batch, options)
-            })?
-        };
-        cached.release(&lease).map(|()| output)
+            })?;
+            Ok(output)
+        })
     }
 
     fbgemm_rs "(int bags, str plan, Tensor indices, Tensor offsets, Tensor? per_sample_weights) -> Tensor"
     fn growing_lookup(bags: i64, plan: String, indices: TorchTensor, offsets: TorchTensor, scales: Option<TorchTensor>) -> Result<Tensor> {
         let call = Call::on("indices", &indices)?;
-        let batch = batch(&call, &*plans::inference(&plan)?, [&indices, &offsets], &scales)?;
+        let batch = batch(&call, &*plans::inference(&call.context, &plan)?, [&indices, &offsets], &scales)?;
         lock(&*MODULES.get("bags", bags)?).lookup(&call.context, &batch)
     }
 

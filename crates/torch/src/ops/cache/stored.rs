@@ -1,22 +1,20 @@
-//! Training on tables in a store.
+//! Tables in a store. They train through the operators of `tbe_training`.
 
 use crate::call::Call;
-use crate::handles::{Handles, lock};
+use crate::handles::{Handle, lock};
 use crate::ops::size;
-use crate::ops::tbe_training::Inputs;
+use crate::ops::tbe_training::description;
+use crate::ops::tbe_training::sources::{SOURCES, Source, with_stored};
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
-use crate::{plans, runtime_error, value_error};
+use crate::{runtime_error, value_error};
 use fbgemm::cache::{self, EvictBy, Expiry};
 use fbgemm::tbe::Slot;
 use fbgemm::{Context, Error, ErrorKind, Result, Tensor};
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
-
-static MODULES: Handles<cache::StoredBags> = Handles::new();
-static PENDING: Handles<Option<cache::Pending>> = Handles::new();
+use std::sync::Mutex;
 
 pub fn python_error(error: Error) -> PyErr {
     match error.kind() {
@@ -28,11 +26,7 @@ pub fn python_error(error: Error) -> PyErr {
 
 /// A module's tables. It is no tensor's owner, so it takes the device of each call.
 #[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct StoredBags {
-    #[pyo3(get)]
-    handle: i64,
-    bags: Arc<Mutex<cache::StoredBags>>,
-}
+pub struct StoredBags(Handle<Source>);
 
 impl StoredBags {
     fn with<T: Send>(
@@ -40,28 +34,35 @@ impl StoredBags {
         python: Python<'_>,
         call: impl FnOnce(&mut cache::StoredBags) -> Result<T> + Send,
     ) -> PyResult<T> {
-        python.detach(|| call(&mut lock(&self.bags))).map_err(python_error)
+        python.detach(|| call(&mut lock(self.0.object.stored("module")?))).map_err(python_error)
     }
 }
 
 #[pymethods]
 impl StoredBags {
-    /// `seeds` are those of the first values and of the rounding noise. `by_count` lets the limit evict rows.
+    /// `seed` is that of the first values, and the rounding counter starts at `counter`. `by_count` lets the limit
+    /// evict rows.
     #[new]
     #[allow(clippy::too_many_arguments)]
     fn new(
-        plan: i64,
-        optimizer: &str,
+        step: i64,
         folder: Option<PathBuf>,
         memory: usize,
-        seeds: (u64, u64),
+        seed: u64,
+        counter: u32,
         range: (f32, f32),
         growing: bool,
         by_count: Option<bool>,
     ) -> PyResult<Self> {
         let open = || {
-            let builder = cache::StoredBags::builder(plans::plan(plan)?.to_builder().build()?).memory(memory);
-            let builder = builder.optimizer(plans::optimizer(optimizer)?).seed(seeds.0).rounding_seed(seeds.1);
+            let description = description::find(step)?;
+            // Python has warned of a decay without effect.
+            let mut optimizer = description.optimizer;
+            if optimizer.unused_weight_decay().is_some() {
+                optimizer.weight_decay = 0.0;
+            }
+            let builder = cache::StoredBags::builder(description.plan.to_builder().build()?).memory(memory);
+            let builder = builder.optimizer(optimizer).seed(seed).rounding_counter(counter);
             let builder = if growing { builder.growing() } else { builder }.init_uniform(range.0, range.1);
             let order = by_count.map(|by_count| if by_count { EvictBy::Count } else { EvictBy::Age });
             let builder = order.into_iter().fold(builder, cache::StoredBagsBuilder::evict_by);
@@ -70,8 +71,12 @@ impl StoredBags {
                 None => builder.in_memory(&Context::cpu()),
             }
         };
-        let (handle, bags) = MODULES.add(open().map_err(python_error)?);
-        Ok(Self { handle, bags })
+        Ok(Self(SOURCES.add(Source::Stored(Box::new(Mutex::new(open().map_err(python_error)?))))))
+    }
+
+    #[getter]
+    fn handle(&self) -> i64 {
+        self.0.number
     }
 
     fn checkpoint(&self, python: Python<'_>, attachment: Option<&[u8]>) -> PyResult<()> {
@@ -89,12 +94,26 @@ impl StoredBags {
         self.with(python, |bags| bags.set_learning_rate(rate))
     }
 
-    fn set_step(&self, step: i64) {
-        lock(&self.bags).set_step(step);
+    fn step(&self, python: Python<'_>) -> PyResult<i64> {
+        self.with(python, |bags| Ok(bags.step()))
     }
 
-    fn set_time(&self, time: u64) {
-        lock(&self.bags).set_time(time);
+    fn set_step(&self, python: Python<'_>, step: i64) -> PyResult<()> {
+        self.with(python, |bags| {
+            bags.set_step(step);
+            Ok(())
+        })
+    }
+
+    fn set_time(&self, python: Python<'_>, time: u64) -> PyResult<()> {
+        self.with(python, |bags| {
+            bags.set_time(time);
+            Ok(())
+        })
+    }
+
+    fn skipped_rows(&self, python: Python<'_>) -> PyResult<u64> {
+        self.with(python, |bags| Ok(bags.skipped_rows()))
     }
 
     fn row_count(&self, python: Python<'_>, table: usize) -> PyResult<u64> {
@@ -114,38 +133,14 @@ impl StoredBags {
     }
 
     /// The hits, the misses, and the rows that were written and that were evicted.
-    fn statistics(&self) -> [u64; 4] {
-        let counted = lock(&self.bags).statistics();
-        [counted.hits, counted.misses, counted.written, counted.evicted]
-    }
-}
-
-/// Where a forward call leaves what its backward call needs.
-#[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct Pending {
-    #[pyo3(get)]
-    handle: i64,
-    _pending: Arc<Mutex<Option<cache::Pending>>>,
-}
-
-#[pymethods]
-impl Pending {
-    #[new]
-    fn new() -> Self {
-        let (handle, _pending) = PENDING.add(None);
-        Self { handle, _pending }
+    fn statistics(&self, python: Python<'_>) -> PyResult<[u64; 4]> {
+        let counted = self.with(python, |bags| Ok(bags.statistics()))?;
+        Ok([counted.hits, counted.misses, counted.written, counted.evicted])
     }
 }
 
 fn run<T>(module: i64, call: &Call, body: impl FnOnce(&mut cache::StoredBags) -> Result<T>) -> Result<T> {
-    let bags = MODULES.get("module", module)?;
-    let mut bags = lock(&bags);
-    bags.set_context(&call.context);
-    body(&mut bags)
-}
-
-fn applied() -> Error {
-    Error::invalid("grad_output", "the first for its forward call", "a second one")
+    with_stored(SOURCES.get("module", module)?.stored("module")?, call, body)
 }
 
 /// No name means the weights.
@@ -157,39 +152,6 @@ fn slot(name: Option<String>) -> Result<Option<Slot>> {
 }
 
 operators! {
-    fbgemm_rs "(int module, Tensor indices, Tensor offsets, SymInt[] batch_sizes) -> ()"
-    fn stored_prefetch(module: i64, indices: TorchTensor, offsets: TorchTensor, sizes: Vec<i64>) -> Result<()> {
-        let (call, inputs) = (Call::on("indices", &indices)?, Inputs::new(indices, offsets, None, sizes)?);
-        run(module, &call, |bags| bags.prefetch(&inputs.batch(&call)?))
-    }
-
-    fbgemm_rs "(int module, int? pending, Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes) -> Tensor"
-    fn stored_forward(
-        module: i64, keeper: Option<i64>, indices: TorchTensor, offsets: TorchTensor, weights: Option<TorchTensor>, sizes: Vec<i64>,
-    ) -> Result<Tensor> {
-        let (call, inputs) = (Call::on("indices", &indices)?, Inputs::new(indices, offsets, weights, sizes)?);
-        run(module, &call, |bags| {
-            // Every forward call of the Python modules counts as a step.
-            let Some(keeper) = keeper else { return bags.lookup(&inputs.batch(&call)?).inspect(|_| bags.advance()) };
-            let (output, pending) = bags.forward(&inputs.batch(&call)?)?;
-            *lock(&*PENDING.get("pending", keeper)?) = Some(pending);
-            Ok(output)
-        })
-    }
-
-    fbgemm_rs "(int module, int pending, Tensor grad_output, Tensor? feature_requires_grad) -> Tensor"
-    fn stored_sample_weights_gradient(module: i64, pending: i64, gradient: TorchTensor, features: Option<TorchTensor>) -> Result<Tensor> {
-        let (call, pending) = (Call::on("grad_output", &gradient)?, PENDING.get("pending", pending)?);
-        let (gradient, features) = (call.view("grad_output", &gradient)?, call.optional("feature_requires_grad", &features)?);
-        run(module, &call, |bags| bags.features_weights_gradient(lock(&pending).as_mut().ok_or_else(applied)?, gradient, features))
-    }
-
-    fbgemm_rs "(int module, int pending, Tensor grad_output) -> ()"
-    fn stored_backward(module: i64, pending: i64, gradient: TorchTensor) -> Result<()> {
-        let (call, pending) = (Call::on("grad_output", &gradient)?, lock(&*PENDING.get("pending", pending)?).take());
-        run(module, &call, |bags| bags.backward(pending.ok_or_else(applied)?, call.view("grad_output", &gradient)?))
-    }
-
     // The ids are on the CPU, as are the results.
     fbgemm_rs "(int module, int table, str? slot, Tensor ids) -> Tensor"
     fn stored_read(module: i64, table: i64, name: Option<String>, ids: TorchTensor) -> Result<Tensor> {

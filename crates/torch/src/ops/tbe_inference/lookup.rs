@@ -2,12 +2,12 @@
 
 use crate::call::Call;
 use crate::ops::size;
-use crate::plans;
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
+use crate::{gates, plans};
 use fbgemm::inference::ops::{self, Options};
 use fbgemm::inference::{Batch, Pooling, RowType};
-use fbgemm::internal::{Described, stored_rows, update_described};
+use fbgemm::internal::{Described, replace_rows, stored_rows, update_described};
 use fbgemm::{DType, Device, Result, Tensor};
 
 fn look_up(
@@ -16,22 +16,25 @@ fn look_up(
     scales: &Option<TorchTensor>,
     warning: Option<&TorchTensor>,
 ) -> Result<Tensor> {
-    let (call, plan, options) = (Call::on("weights", weights)?, plans::inference(plan)?, Options::new());
+    let call = Call::on("weights", weights)?;
+    let (plan, options) = (plans::inference(&call.context, plan)?, Options::new());
     let options =
         if let Some(count) = warning { options.with_warning(call.view_mut("warning", count)?) } else { options };
     let (tables, batch) =
         (call.view("weights", weights)?, Batch::new(call.view("indices", indices)?, call.view("offsets", offsets)?));
-    if plan.pooling() != Pooling::None {
-        let batch = call.optional("per_sample_weights", scales)?.map_or(batch, |scales| batch.with_weights(scales));
-        return ops::lookup(&call.context, &plan, tables, &batch, options);
-    }
-    // As in FBGEMM, weights belong to pooling, and a CPU hands out rows of 8 bits as they are.
-    let as_stored =
-        plan.output_dtype() == DType::U8 && plan.tables().iter().all(|table| table.row_type == RowType::Int8);
-    if as_stored && call.context.device() == Device::Cpu {
-        return stored_rows(&call.context, &plan, tables, &batch, options);
-    }
-    ops::lookup(&call.context, &plan, tables, &batch, options)
+    gates::reading(&call.context, std::slice::from_ref(weights), || {
+        if plan.pooling() != Pooling::None {
+            let batch = call.optional("per_sample_weights", scales)?.map_or(batch, |scales| batch.with_weights(scales));
+            return ops::lookup(&call.context, &plan, tables, &batch, options);
+        }
+        // As in FBGEMM, weights belong to pooling, and a CPU hands out rows of 8 bits as they are.
+        let as_stored =
+            plan.output_dtype() == DType::U8 && plan.tables().iter().all(|table| table.row_type == RowType::Int8);
+        if as_stored && call.context.device() == Device::Cpu {
+            return stored_rows(&call.context, &plan, tables, &batch, options);
+        }
+        ops::lookup(&call.context, &plan, tables, &batch, options)
+    })
 }
 
 operators! {
@@ -48,11 +51,13 @@ operators! {
         look_up(&plan, [&weights, &indices, &offsets], &scales, Some(&warning))
     }
 
-    fbgemm_rs "(str plan, Tensor(a!) weights, int table, Tensor indices, Tensor rows) -> ()"
-    fn tbe_update_rows(plan: String, weights: TorchTensor, table: i64, indices: TorchTensor, rows: TorchTensor) -> Result<()> {
-        let (call, plan) = (Call::on("weights", &weights)?, plans::inference(&plan)?);
+    // `table` is `[rows, row bytes]`.
+    fbgemm_rs "(Tensor(a!) table, Tensor indices, Tensor rows) -> ()"
+    fn tbe_update_rows(table: TorchTensor, indices: TorchTensor, rows: TorchTensor) -> Result<()> {
+        let call = Call::on("table", &table)?;
         let (indices, rows) = (call.view("indices", &indices)?, call.view("rows", &rows)?);
-        ops::update_rows(&call.context, &plan, call.view_mut("weights", &weights)?, size("table", table)?, indices, rows)
+        let written = call.view_mut("table", &table)?;
+        gates::writing(&call.context, std::slice::from_ref(&table), || replace_rows(&call.context, written, indices, rows))
     }
 
     fbgemm "(Tensor(a!) dev_weights, Tensor(b!) uvm_weights, Tensor weights_placements, Tensor weights_offsets, Tensor weights_tys, \
@@ -78,6 +83,7 @@ operators! {
             row_alignment: size("row_alignment", row_alignment)?,
             cache: cache.transpose()?.zip(call.optional("lxu_cache_locations", &lines)?),
         };
-        update_described(&call.context, described)
+        let update = || gates::writing(&call.context, std::slice::from_ref(&managed), || update_described(&call.context, described));
+        if own.storage_address() == managed.storage_address() { update() } else { gates::writing(&call.context, std::slice::from_ref(&own), update) }
     }
 }

@@ -70,7 +70,8 @@ operators! {
     fn tbe_remap(
         indices: TorchTensor, offsets: TorchTensor, entries: TorchTensor, starts: TorchTensor, hashed: bool, rows: TorchTensor, plan: String,
     ) -> Result<Tensor> {
-        let (call, plan) = (Call::on("indices", &indices)?, plans::inference(&plan)?);
+        let call = Call::on("indices", &indices)?;
+        let plan = plans::inference(&call.context, &plan)?;
         let (features, remapping) = (plan.shapes().feature_tables(), remapping(&call, hashed, &entries, &starts)?);
         let remapping = remapping.with_features(&features).with_original_rows(call.view("original_rows_per_table", &rows)?);
         ops::remap(&call.context, &remapping.with_bounds_check(plan.bounds_check()), &batch(&call, &indices, &offsets)?)

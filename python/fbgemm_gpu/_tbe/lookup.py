@@ -1,0 +1,117 @@
+"""The lookup of every training module, which autograd can go back through."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .. import _native
+from . import fakes  # noqa: F401
+from .plan import Plan
+from .updates import Updates
+
+_forward = torch.ops.fbgemm_rs.tbe_forward.default
+_weights_gradient = torch.ops.fbgemm_rs.tbe_sample_weights_gradient.default
+
+
+class Tables(Protocol):
+    """What a lookup needs of its module."""
+
+    _plan: Plan
+    #: That of the native step.
+    _handle: int
+
+    @property
+    def _updates(self) -> Updates | None:
+        """None if the tables get a gradient, and no update."""
+
+    def _rows(self) -> tuple[int | None, list[Tensor]]:
+        """The handle of a cache or a store, if the rows come from one, and the tensors that a lookup reads."""
+
+    def _backward(self, saved: Tensor, lookups: int, gradient: Tensor, hold: _native.Hold | None) -> Tensor | None:
+        """Use the output's gradient, and return the anchor's."""
+
+
+#: A module, a batch's indices, offsets, batch sizes and `feature_requires_grad`, and the count of repairs.
+_Call = tuple[Tables, Tensor, Tensor, list[int], Tensor | None, Tensor | None]
+
+
+class _Lookup(torch.autograd.Function):
+    """`anchor` is the tensor that requires a gradient on the tables' behalf.
+
+    A small step is bound by the host, and each argument here costs time twice, so the others come as one.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, weights: Tensor | None, call: _Call) -> Tensor:
+        module, indices, offsets, sizes, features, warning = call
+        source, tensors = module._rows()
+        # It keeps the batch's rows at hand until their update, or until the graph is dropped.
+        hold = None if source is None else _native.Hold()
+        trains = anchor.requires_grad
+        save = trains or hold is not None
+        output: Tensor
+        output, saved = _forward(
+            module._handle, source, hold and hold.handle, tensors, indices, offsets, weights, sizes, save, warning
+        )
+        # Saving the anchor would check this too, but hooks on saved tensors would then copy whole tables.
+        version = None if module._updates is not None or is_compiling() else (anchor, anchor._version)
+        ctx.call = (module, hold, sizes, indices.numel(), trains, version)
+        # The batch is kept only if it is needed, so that its buffers can be refilled before the backward call.
+        if weights is not None and weights.requires_grad:
+            ctx.save_for_backward(saved, indices, offsets, features)
+        else:
+            ctx.save_for_backward(saved)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        module, hold, sizes, lookups, trains, version = ctx.call
+        saved, *batch = ctx.saved_tensors
+        if version is not None and version[0]._version != version[1]:
+            raise RuntimeError(
+                "the tables have been modified by an inplace operation between a lookup and its backward pass: "
+                f"they are at version {version[0]._version}, and were at version {version[1]}"
+            )
+        scale = None
+        if module._updates is not None and module._updates.scaling is not None:
+            gradient, scale = module._updates.scaling.unscale(gradient)
+        # This comes first, because it needs the rows as they were.
+        of_weights = None
+        if batch:
+            (indices, offsets, features), (source, tensors) = batch, module._rows()
+            of_weights = _weights_gradient(
+                module._handle, source, hold and hold.handle, tensors, indices, offsets, sizes, gradient, features
+            )
+            of_weights = of_weights if scale is None else of_weights * scale
+        return module._backward(saved, lookups, gradient, hold) if trains else None, of_weights, None
+
+
+#: What `_Lookup.apply` ends in. Its Python layer serves only tracing and functorch.
+_apply = super(torch.autograd.Function, _Lookup).apply
+
+
+def look_up(
+    module: Tables,
+    anchor: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    feature_requires_grad: Tensor | None,
+    batch_size_per_feature_per_rank: list[list[int]] | None,
+    warning: Tensor | None = None,
+) -> Tensor:
+    """`warning` counts the indices and offsets that are repaired."""
+    sizes = module._plan.flat_batch_sizes(batch_size_per_feature_per_rank)
+    if weights is not None:
+        # As in FBGEMM, weights belong to pooling.
+        weights = weights.float() if module._plan.pooled else None
+    output: Tensor
+    if torch.is_grad_enabled() and (anchor.requires_grad or (weights is not None and weights.requires_grad)):
+        apply = _Lookup.apply if is_compiling() else _apply
+        output = apply(anchor, weights, (module, indices, offsets, sizes, feature_requires_grad, warning))
+    else:
+        source, tensors = module._rows()
+        output, _ = _forward(module._handle, source, None, tensors, indices, offsets, weights, sizes, False, warning)
+    return output

@@ -1,0 +1,130 @@
+"""What the split module carries from one update to the next, beside its rows and their state.
+
+The numbers are tensors on the device, so that a captured graph replays with current values. FBGEMM's `state_dict` has
+no keys for some of them, and its loader refuses other keys. So those share one word, the buffer `_rounding`, which a
+module that needs any of them saves in place of the count in `bounds_check_warning`:
+
+    bits 0-31   the counter of the rounding noise
+    bit 32      the moving average of the coming step has been done
+    bit 33      gradients are being accumulated
+    bits 34-63  with counts, the step less the largest `prev_iter`, which is nearly always zero
+
+A count from FBGEMM is a valid word.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from .. import _host_memory
+from .buffers import find
+from .optimizer import Optimizer, missing_step_error
+from .storage import Storage
+
+AVERAGED, ACCUMULATING = 1 << 32, 1 << 33
+_STEP_SHIFT = 34
+
+
+def _last_step(module: Module, storage: Storage) -> Tensor | int:
+    """The step of the last update that had a row."""
+    steps = find(module, storage.states["prev_iter"].names[0]).detach()
+    return steps.amax().long() if steps.numel() else 0
+
+
+class Progress:
+    """The host's side of those numbers."""
+
+    def __init__(self, learning_rate: float, first_counter: int | None, given_step: int | None = None) -> None:
+        self.learning_rate = learning_rate
+        #: None if rows get no rounding noise.
+        self.first_counter = first_counter
+        #: A step that has come from outside. Without one, a module whose state is not zero has lost its own.
+        self.given_step = given_step
+        self._state_versions: list[int] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Progress, (self.learning_rate, self.first_counter, self.given_step)
+
+    def start(self, module: Module, storage: Storage, optimizer: Optimizer, fresh: set[str]) -> None:
+        """Fill those of the module's tensors that are new."""
+        firsts = {
+            "learning_rate_tensor": self.learning_rate,
+            "_rounding": self.first_counter or 0,
+            "iter": self.given_step or 0,
+            "max_counter": 1,
+        }
+        for name in fresh & firsts.keys():
+            find(module, name).fill_(firsts[name])
+        if "_hyper_parameters" in fresh:
+            self.write_hyper_parameters(module, optimizer, None)
+        is_new = all(name in fresh for state in storage.states.values() for name in state.names)
+        self._state_versions = self._versions(module, storage) if is_new and optimizer.uses_step else None
+
+    def write_hyper_parameters(self, module: Module, optimizer: Optimizer, before: list[float] | None) -> None:
+        """Each number goes by a kernel of its own, since a copy from the host would wait for the GPU."""
+        for position, number in enumerate(optimizer.hyper_parameters):
+            if before is None or number != before[position]:
+                find(module, "_hyper_parameters")[position].fill_(number)
+
+    def set_learning_rate(self, module: Module, rate: float) -> None:
+        find(module, "learning_rate_tensor").fill_(check_learning_rate(rate))
+        self.learning_rate = float(rate)
+
+    def set_step(self, module: Module, step: int) -> None:
+        find(module, "iter").fill_(step)
+        self.given_step = int(step)
+
+    def mark(self, module: Module, bit: int, is_set: bool) -> None:
+        word = find(module, "_rounding")
+        if is_set:
+            word.bitwise_or_(bit)
+        else:
+            word.bitwise_and_(~bit)
+
+    def is_needed(self, optimizer: Optimizer) -> bool:
+        """Whether resuming needs the word, apart from accumulation."""
+        return self.first_counter is not None or optimizer.counts or optimizer.averages
+
+    def export(self, module: Module, storage: Storage, optimizer: Optimizer) -> Tensor:
+        """The word itself, so that it stays current, and so that a loader can fill it in place."""
+        word = find(module, "_rounding")
+        if optimizer.counts:
+            offset = find(module, "iter") - _last_step(module, storage)
+            word.bitwise_and_((1 << _STEP_SHIFT) - 1).add_(offset * (1 << _STEP_SHIFT))
+        return word.detach()
+
+    def resume(self, module: Module, storage: Storage, optimizer: Optimizer) -> None:
+        """Take the step from a word and rows' state that have been loaded."""
+        if optimizer.counts:
+            offset = torch.div(find(module, "_rounding"), 1 << _STEP_SHIFT, rounding_mode="floor")
+            find(module, "iter").copy_(offset + _last_step(module, storage))
+
+    def _versions(self, module: Module, storage: Storage) -> list[int]:
+        return [find(module, name)._version for state in storage.states.values() for name in state.names]
+
+    def check_step(self, module: Module, storage: Storage, optimizer: Optimizer) -> None:
+        """Find the step, or raise, if the optimizer's state has been written and the step has not.
+
+        That is what TorchRec's checkpoints do. It waits for a GPU only after such a write.
+        """
+        versions, step = self._versions(module, storage), find(module, "iter")
+        if versions == self._state_versions or step.is_meta or _host_memory.is_capturing(step.device):
+            return
+        if (known := int(step)) != 0:
+            self.given_step = known
+        elif "prev_iter" in storage.states:
+            step.fill_(_last_step(module, storage))
+        elif optimizer.corrects_by_step:
+            squares = [find(module, name).detach() for name in storage.states["momentum2"].names]
+            if any(part.numel() and part.amax() != 0 for part in squares):
+                raise missing_step_error()
+        self._state_versions = versions
+
+
+def check_learning_rate(rate: float) -> float:
+    if not math.isfinite(rate):
+        raise ValueError(f"the learning rate must be finite, but is {rate}")
+    return rate
