@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -20,6 +21,34 @@ def device(request):
 @pytest.fixture(params=[pytest.param("cuda", marks=needs_gpu)])
 def gpu(request):
     return request.param
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    """Meanwhile torch's CPU counts as a GPU, whose kernels run on the emulator."""
+    from fbgemm_gpu import _host_memory, _native
+
+    if not hasattr(_native, "emulate"):
+        assert "emulator" not in os.environ.get("FBGEMM_RS_REQUIRE", "").split(",")
+        pytest.skip("the package was built without the feature `emulator`")
+    monkeypatch.setattr(_host_memory, "is_gpu", lambda device: device.type == "cpu")
+    _native.emulate(True)
+    yield "emulator"
+    try:
+        _native.check(0)
+    finally:
+        gc.collect()
+        _native.emulate(False)
+
+
+@pytest.fixture(params=["emulator", pytest.param("cuda", marks=needs_gpu)])
+def any_gpu(request):
+    return request.getfixturevalue("emulator") if request.param == "emulator" else request.param
+
+
+@pytest.fixture(params=["cpu", "emulator", pytest.param("cuda", marks=needs_gpu)])
+def any_device(request):
+    return request.getfixturevalue("emulator") if request.param == "emulator" else request.param
 
 
 @pytest.fixture(autouse=True)

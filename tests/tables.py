@@ -6,11 +6,17 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 SHAPES = [(30, 8), (4, 16), (100, 8)]
 
 
-def split(device, shapes=SHAPES, optimizer="EXACT_SGD", pooling="SUM", dtype="FP32", locations=None, **options):
-    place = {
-        "cpu": (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU),
-        "cuda": (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA),
-    }[device]
+def torch_device(device):
+    """The emulator's tensors are the CPU's."""
+    return "cpu" if device == "emulator" else device
+
+
+def split(on, shapes=SHAPES, optimizer="EXACT_SGD", pooling="SUM", dtype="FP32", locations=None, **options):
+    place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
+    if on == "cpu":
+        place, locations = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU), None
+    if on == "emulator":
+        options.setdefault("device", "cpu")
     locations = [tbe.EmbeddingLocation[name] for name in locations] if locations else [place[0]] * len(shapes)
     module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
         [(*shape, location, place[1]) for shape, location in zip(shapes, locations, strict=True)],

@@ -71,7 +71,7 @@ def test_freed_or_overlapping_storage_is_refused(device):
         output.backward(module.split_embedding_weights()[2].view(-1)[:384].view(12, 32))
     arguments = batch(module, 0)
     for size in (16, 0):
-        module._storage().untyped_storage().resize_(size)
+        module.split_embedding_weights()[0].untyped_storage().resize_(size)
         with pytest.raises(RuntimeError, match="`weights` must be"):
             module(**arguments)
 

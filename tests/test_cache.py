@@ -10,6 +10,7 @@ import torch
 from fbgemm_gpu import faults, uvm
 from tables import batch, noise, split, step, tbe
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 ops = torch.ops.fbgemm
 SHAPES = [(3000, 8), (400, 16), (1000, 8)]
@@ -20,13 +21,12 @@ COUNTER = {
 }
 
 
-def pair(locations=CACHED, shapes=SHAPES, optimizer="EXACT_ROWWISE_ADAGRAD", **options):
+def pair(gpu, locations=CACHED, shapes=SHAPES, optimizer="EXACT_ROWWISE_ADAGRAD", **options):
     options = {"cache_sets": 2, **options}
-    return [split("cuda", shapes, optimizer, locations=own, **options) for own in (locations, None)]
+    return [split(gpu, shapes, optimizer, locations=own, **options) for own in (locations, None)]
 
 
 def contents(module):
-    module.flush()
     return module.split_embedding_weights(), module.split_optimizer_states()
 
 
@@ -38,6 +38,8 @@ def same(found, expected):
     ("options", "inputs"),
     [
         ({}, {}),
+        ({"dtype": "FP16", "cache_precision": tbe.SparseType.FP32}, {}),
+        ({"locations": MIXED, "optimizer": "EXACT_ADAGRAD", "uvm_non_rowwise_momentum": True}, {}),
         ({"locations": MIXED, "optimizer": "ADAM", "dtype": "FP16"}, {"weighted": True}),
         ({"locations": ["MANAGED"] * 3, "pooling": "MEAN"}, {"sizes": [[3, 9], [20, 0], [7, 7]]}),
         ({"cache_algorithm": tbe.CacheAlgorithm.LFU, "gradient_accumulation_steps": 2, "dtype": "BF16"}, {}),
@@ -45,8 +47,8 @@ def same(found, expected):
         ({"shapes": [(500, 12)] * 3, "pooling": "NONE", "enforce_hbm": True}, {}),
     ],
 )
-def test_training_equals_that_on_the_gpu(gpu, options, inputs):
-    cached, plain = pair(**options)
+def test_training_equals_that_on_the_gpu(any_gpu, options, inputs):
+    cached, plain = pair(any_gpu, **options)
     for seed in range(8):
         same(step(cached, seed, samples=40, **inputs), step(plain, seed, samples=40, **inputs))
     same(contents(cached), contents(plain))
@@ -55,7 +57,7 @@ def test_training_equals_that_on_the_gpu(gpu, options, inputs):
 @pytest.mark.parametrize("ahead", [1, 2])
 @pytest.mark.parametrize("sets", [3, 400])
 def test_a_prefetch_on_another_stream_changes_nothing(gpu, ahead, sets):
-    cached, plain = pair(shapes=[(30_000, 64)] * 3, cache_sets=sets, prefetch_pipeline=True)
+    cached, plain = pair(gpu, shapes=[(30_000, 64)] * 3, cache_sets=sets, prefetch_pipeline=True)
     batches = [batch(plain, seed, samples=2000) for seed in range(24)]
     main, side, outputs = torch.cuda.current_stream(), torch.cuda.Stream(), []
     side.wait_stream(main)
@@ -76,12 +78,22 @@ def test_a_prefetch_on_another_stream_changes_nothing(gpu, ahead, sets):
     assert cached.get_uvm_cache_stats()[tbe.UVMCacheStatsIndex.num_calls] == len(batches)
 
 
-def test_a_batch_other_than_the_prefetched_one_is_an_error_and_updates_nothing(gpu):
-    cached, plain = pair()
+def test_a_batch_other_than_the_prefetched_one_trains_as_usual(any_gpu):
+    cached, plain = pair(any_gpu)
     cached.prefetch(**batch(cached, 0, length=2))
-    with pytest.raises(RuntimeError, match="order of their prefetch"):
-        step(cached, 1, length=2)
-        faults.check()
+    same(step(cached, 1, length=2), step(plain, 1, length=2))
+    same(contents(cached), contents(plain))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_changes_nothing(any_gpu, reentrant):
+    cached, plain = pair(any_gpu, optimizer="ADAM", dtype="FP16")
+    for seed in range(3):
+        arguments = batch(cached, seed, weighted=True)
+        cached.prefetch(arguments["indices"], arguments["offsets"])
+        output = checkpoint(cached, *arguments.values(), use_reentrant=reentrant)
+        output.backward(noise(output.shape, seed).to(output))
+        same([output, arguments["per_sample_weights"].grad], step(plain, seed, weighted=True))
     same(contents(cached), contents(plain))
 
 
@@ -97,8 +109,8 @@ def test_the_size_and_the_counters(gpu):
     assert module.get_table_wise_cache_miss().tolist() == [2, 0, 1]
 
 
-def test_checkpoints_and_copies_see_through_the_cache(gpu):
-    (cached, plain), (other, _) = pair(MIXED), pair(MIXED)
+def test_checkpoints_and_copies_see_through_the_cache(any_gpu):
+    (cached, plain), (other, _) = pair(any_gpu, MIXED), pair(any_gpu, MIXED)
     step(cached, 0), step(plain, 0), step(other, 5)
     twin = copy.deepcopy(cached)
     other.load_state_dict(cached.state_dict())
@@ -109,7 +121,7 @@ def test_checkpoints_and_copies_see_through_the_cache(gpu):
 
 
 def test_a_step_can_be_captured_and_compiled(gpu):
-    cached, plain = pair()
+    cached, plain = pair(gpu)
     same(step(cached, 0, call=torch.compile(cached, backend="aot_eager")), step(plain, 0))
     arguments, graph = batch(cached, 1, length=3), torch.cuda.CUDAGraph()
     gradient = noise((12, 32), 0).cuda()
@@ -128,7 +140,13 @@ def test_tables_in_host_memory_have_shapes_on_the_meta_device():
     assert (module.weights_physical_offsets, module.lxu_cache_weights.shape) == ([0, 0, 2**33], (160, 8))
     assert module(*(torch.empty(n, dtype=torch.int64, device="meta") for n in (9, 7))).shape == (2, 24)
     with pytest.raises(NotImplementedError, match="`cache_precision`"):
-        tbe.SplitTableBatchedEmbeddingBagsCodegen(specs, device="meta", cache_precision=tbe.SparseType.FP16)
+        tbe.SplitTableBatchedEmbeddingBagsCodegen(specs, device="meta", cache_precision=tbe.SparseType.INT8)
+
+
+def test_state_lies_beside_its_table():
+    module = split("cuda", SHAPES, "PARTIAL_ROWWISE_ADAM", locations=MIXED, device="meta")
+    assert (len(module.momentum1_dev), len(module.momentum1_uvm)) == (400 * 16, 4000 * 8)
+    assert (len(module.momentum2_dev), len(module.momentum2_uvm)) == (4400, 0)
 
 
 @pytest.mark.parametrize("kind", ["host_mapped", "managed", "vanilla_managed"])

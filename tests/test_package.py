@@ -47,21 +47,20 @@ def test_operators_pass_opcheck(device):
     }
     module, ops = split(device, [(9, 4), (5, 4)], "EXACT_ROWWISE_ADAGRAD", **decay), torch.ops.fbgemm_rs
     indices, offsets = batch(module, 0).values()
-    plan, optimizer, weights, slots, rate, _ = state = module._state()
-    forward = (plan, weights, indices, offsets, None, [], None, module.iter, True)
+    average = {"emainplace_mode": tbe.EmainplaceModeDefinition(step_ema=1)}
+    averaging = split(device, [(9, 4)], "EMAINPLACE_ROWWISE_ADAGRAD", **average)
+    step, (_, rows), state = module._handle, module._rows(), module._state(None)
+    forward = (step, None, None, rows, indices, offsets, None, [], True, None)
     output, saved = ops.tbe_forward(*forward)
     calls = [
         (ops.tbe_forward, forward),
-        (ops.tbe_forward, (plan, weights, indices, offsets, indices.float(), [5, 7, 2, 10], None, None, True)),
-        (ops.tbe_forward_counting, (*forward[:-1], False, module.bounds_check_warning)),
-        (ops.tbe_backward, (*state, [saved], [len(indices)], [output])),
-        (ops.tbe_update, (*state, saved, len(indices), output)),
-        (ops.tbe_advance, (*state, module.iter, True)),
-        (ops.tbe_advance_step, (plan, module.iter)),
-        (ops.tbe_decayed_weights, (plan, optimizer, indices, offsets, None, [], slots[1], rate, module.iter)),
-        (ops.tbe_sample_weights_gradient, (plan, weights, indices, offsets, [], output, None, 0.5)),
-        (ops.tbe_dense_gradient, (plan, saved, len(indices), output)),
-        (ops.tbe_sparse_gradient, (plan, saved, len(indices), output, None)),
+        (ops.tbe_forward, (*forward[:6], indices.float(), [5, 7, 2, 10], True, None)),
+        (ops.tbe_forward, (*forward[:-2], False, module.bounds_check_warning)),
+        (ops.tbe_update, (step, None, [], *state, [saved], [len(indices)], [output])),
+        (ops.tbe_average, (averaging._handle, *averaging._state(None))),
+        (ops.tbe_sample_weights_gradient, (*forward[:6], [], output, None)),
+        (ops.tbe_dense_gradient, (step, saved, len(indices), output)),
+        (ops.tbe_sparse_gradient, (step, saved, len(indices), output)),
         (
             torch.ops.fbgemm.bounds_check_indices,
             (module.rows_per_table, indices + 1, offsets, 2, module.bounds_check_warning),
@@ -76,10 +75,15 @@ def test_operators_pass_opcheck(device):
         (ops.tbe_inference_counting, (*lookup, served.bounds_check_warning)),
         (ops.tbe_remap, (indices, offsets, *remapping, served.original_rows_per_table, served._plan)),
         (ops.tbe_remap_rows, (indices, indices % 2, *remapping)),
-        (ops.tbe_update_rows, (*lookup[:2], 1, indices[:1], served.split_embedding_weights(False)[0][0][:1].clone())),
+        (ops.tbe_update_rows, (served._table(1), indices[:1], served._table(0)[:1].clone())),
     ]
-    private = [name for space, name in fbgemm_gpu._native.schemas() if space == "fbgemm_rs" and name[:4] == "tbe_"]
-    assert len({operator for operator, _ in calls}) == len(private) + 1
+    private = [
+        name.split("(")[0]
+        for space, name in fbgemm_gpu._native.schemas()
+        if space == "fbgemm_rs" and name[:4] == "tbe_"
+    ]
+    # A prefetch needs a cache or a store, which no graph has.
+    assert {operator.__name__ for operator, _ in calls} == {*private, "bounds_check_indices"} - {"tbe_prefetch"}
     for operator, arguments in calls:
         torch.library.opcheck(operator.default, arguments)
 

@@ -1,6 +1,6 @@
 """What earlier releases have stored from Python must open for ever, and give the same results.
 
-Each folder in `releases/` is a release's. Never change one. Running this file adds the installed version's.
+Each folder in `releases/` is a release's. Never change one. Running this file on a GPU adds the installed version's.
 """
 
 import io
@@ -62,6 +62,51 @@ def record(folder):
     torch.save({"states": states, "batches": batches, "results": use(modules, batches)}, folder / "values.pt")
 
 
+TIERS = {"locations": ["MANAGED_CACHING", "DEVICE"], "cache_sets": 1}
+COW_CLIP = {"weight_decay_mode": tables.tbe.WeightDecayMode.COWCLIP}
+COW_CLIP["cowclip_regularization"] = tables.tbe.CowClipDefinition(counter_halflife=3, weight_norm_coefficient=0.1)
+UNDER_WAY = {
+    "accumulating": {"optimizer": "ADAM", "gradient_accumulation_steps": 2},
+    "halves": {"optimizer": "ADAM", "dtype": "FP16", "stochastic_rounding": False},
+    "counting": {"optimizer": "EXACT_ROWWISE_ADAGRAD", **COW_CLIP},
+}
+
+
+def go_on(modules):
+    """Every output of two more steps, and the tables after them."""
+    served = modules.pop("served")
+    outputs = [tables.step(module, seed) for module in modules.values() for seed in (3, 4)]
+    outputs.append(served(*inference_scenario.batch(served.current_device, 2)))
+    for module in modules.values():
+        module.flush()
+    return outputs, [[table.clone() for table in module.split_embedding_weights()] for module in modules.values()]
+
+
+def record_under_way(folder, device):
+    """Modules in the middle of their training. On a GPU, some of their rows are in a cache."""
+    modules = {name: tables.split(device, SHAPES, **options, **TIERS) for name, options in UNDER_WAY.items()}
+    for seed in range(3):
+        for module in modules.values():
+            tables.step(module, seed)
+    served, _ = inference_scenario.build(device, [SparseType.INT8, SparseType.INT4], [16, 8])
+    if device == "cuda":
+        served.move_to_device_with_cache(torch.device(device), 0.5)
+    modules["served"] = served
+    torch.save(modules, folder / f"under-way-{device}.pt")
+    torch.save(go_on(modules), folder / f"under-way-{device}-results.pt")
+
+
+@each_release
+@pytest.mark.parametrize("saved_on", ["cpu", "cuda"])
+def test_modules_that_were_pickled_in_training_go_on(folder, saved_on, any_device):
+    device = tables.torch_device(any_device)
+    modules = torch.load(folder / f"under-way-{saved_on}.pt", map_location=device, weights_only=False)
+    if saved_on == any_device == "cuda":
+        assert all(torch.ops.fbgemm.is_uvm_tensor(module.weights_uvm) for module in modules.values())
+    expected = torch.load(folder / f"under-way-{saved_on}-results.pt", map_location=device)
+    assert_close(go_on(modules), expected)
+
+
 def test_this_version_has_its_files():
     assert (RELEASES / fbgemm_gpu.fbgemm_rs_version).is_dir()
 
@@ -97,7 +142,7 @@ def test_a_newer_pickle_is_refused(monkeypatch):
         later.setattr(_pickles, "_VERSION", 99)
         pickles = [pickle.dumps(module) for module in new_modules().values()]
     for newer in pickles:
-        with pytest.raises(RuntimeError, match="has format version 99, and this release reads 1: upgrade"):
+        with pytest.raises(RuntimeError, match="has format version 99, and this release reads 2: upgrade"):
             pickle.loads(newer)
 
 
@@ -112,3 +157,5 @@ def test_a_newer_scripted_plan_is_refused(known, newer):
 
 if __name__ == "__main__":
     record(RELEASES / fbgemm_gpu.fbgemm_rs_version)
+    for device in ("cpu", "cuda"):
+        record_under_way(RELEASES / fbgemm_gpu.fbgemm_rs_version, device)

@@ -16,11 +16,11 @@ def test_accumulated_batches_equal_one_large_batch(device):
     for seed in range(2):
         indices, offsets = batch(whole, seed, samples=12, length=2).values()
         output = whole(indices, offsets)
-        gradient, before = noise(output.shape, seed).to(output), state(parts)
+        gradient, before = noise(output.shape, seed).to(output), parts.split_embedding_weights()[0].clone()
         output.backward(gradient)
         buffer = torch.empty_like(gradient[:4])
         for i in range(3):
-            assert_close(parts.split_embedding_weights()[0].flatten().cpu(), before[parts._weights_name][:240], **EXACT)
+            assert_close(parts.split_embedding_weights()[0], before, **EXACT)
             parts(indices.view(3, 3, 8)[:, i].flatten(), offsets[:13]).backward(
                 buffer.copy_(gradient[4 * i : 4 * i + 4])
             )

@@ -52,7 +52,7 @@ def valid_call(entry, schema, device):
 def abuse(entry, options, progress):
     operator = functools.reduce(getattr, [*entry.operator.split("::"), "default"], torch.ops)
     devices = list(dict.fromkeys([options.device, "cpu", "meta"]))
-    arguments, owner = valid_call(entry, operator._schema, options.device)
+    arguments, _owner = valid_call(entry, operator._schema, options.device)
     judge = Judge(entry, operator, arguments)
     # A call without a tensor on the GPU belongs to the run on the CPU.
     if options.device != "cpu" and not entry.needs_gpu and all(given.device == "cpu" for given in judge.plain):
@@ -71,10 +71,6 @@ def abuse(entry, options, progress):
         progress.change, progress.label = at, label.encode()[:199]
         for timer, seconds in zip((signal.ITIMER_PROF, signal.ITIMER_REAL), PATIENCE[options.device], strict=True):
             signal.setitimer(timer, seconds)
-        if entry.single_use:
-            again, owner = valid_call(entry, operator._schema, options.device)  # noqa: F841
-            each = zip(changed, arguments, again, strict=True)
-            changed = [new if type(new) is int and own == old else own for own, old, new in each]
         try:
             accepted = judge.check(kind, changed)
             if kind == "valid" and not accepted and not entry.refused:

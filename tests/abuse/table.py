@@ -38,9 +38,8 @@ class Entry:
     same_on_devices: bool = True
     #: Whether the CPU must refuse the calls that a GPU refuses, and no others.
     twin_on_cpu: bool = True
-    #: Whether a call can change what the next one gives, and whether it uses its handles up.
+    #: Whether a call can change what the next one gives.
     stateful: bool = False
-    single_use: bool = False
     #: Whether it adds in any order outside torch's deterministic mode.
     any_order: bool = False
     #: Whether it writes rows by index. Where two indices are equal, a GPU may leave any mix of their rows.
@@ -128,7 +127,7 @@ def training(make=tables.split, **options):
         module.prefetch(**tables.batch(module, 0)) if "locations" in options else None
         for seed in range(options.get("gradient_accumulation_steps", 1)):
             tables.step(module, seed, weighted=True)
-        module.flush(), module.reset_cache_states()
+        module.flush()
 
     return program
 
@@ -227,6 +226,7 @@ COUNTER = {
     "weight_decay_mode": tbe.WeightDecayMode.COUNTER,
     "counter_based_regularization": tbe.CounterBasedRegularizationDefinition(),
 }
+AVERAGE = {"optimizer": "EMAINPLACE_ROWWISE_ADAGRAD", "emainplace_mode": tbe.EmainplaceModeDefinition(step_ema=1)}
 CACHED = {"locations": ["MANAGED_CACHING", "DEVICE", "MANAGED"], "cache_sets": 1}
 ONLY_ONCE = {"needs_gpu": True, "twin_on_cpu": False, "stateful": True}
 #: These make a group. Spoilt arguments would name addresses and other processes' memory, so `test_collectives.py`
@@ -266,21 +266,19 @@ ENTRIES = [
     *under("f8f8bf16_rowwise_batched-out", "product_into"),
     *made_by(evicting, "zch_take"),
     *made_by(mx4, "quantize_mx4 dequantize_mx4"),
-    *made_by(training(optimizer="ADAM"), "tbe_advance_step tbe_sample_weights_gradient tbe_update"),
-    *made_by(training(optimizer="ADAM"), "tbe_forward_counting", opaque=1),
+    *made_by(training(optimizer="ADAM"), "tbe_sample_weights_gradient tbe_update"),
+    *made_by(training(optimizer="ADAM"), "tbe_forward", opaque=1),
     # It takes each batch's shape from its gradient, which autograd vouches for. With another, each device stays inside.
-    *made_by(training(gradient_accumulation_steps=2), "tbe_backward", same_on_devices=False),
-    *made_by(training(tables.dense), "tbe_forward", opaque=1),
+    *made_by(training(gradient_accumulation_steps=2), "tbe_update", label="accumulated", same_on_devices=False),
     *made_by(training(tables.dense), "tbe_dense_gradient"),
     *made_by(training(optimizer="NONE", shapes=[(30, 8)] * 2), "tbe_sparse_gradient"),
-    *made_by(training(**DECAY), "tbe_decayed_weights"),
-    *made_by(training(**COUNTER), "tbe_advance"),
-    *made_by(training(**CACHED), "cache_prefetch cache_forward cache_flush cache_clear", **ONLY_ONCE),
-    *made_by(training(**CACHED), "cache_sample_weights_gradient cache_update", single_use=True, **ONLY_ONCE),
-    *made_by(training(**CACHED, **COUNTER), "cache_advance", needs_gpu=True),
-    *made_by(stored, "stored_prefetch stored_forward stored_sample_weights_gradient", stateful=True),
+    *made_by(training(**DECAY), "tbe_forward", label="decayed", opaque=1),
+    *made_by(training(**COUNTER), "tbe_update", label="counted"),
+    *made_by(training(**AVERAGE), "tbe_average"),
+    *made_by(training(**CACHED), "cache_bind cache_flush tbe_prefetch tbe_forward", label="cached", **ONLY_ONCE),
+    *made_by(training(**CACHED), "tbe_sample_weights_gradient tbe_update", label="cached", **ONLY_ONCE),
+    *made_by(stored, "tbe_prefetch tbe_forward tbe_sample_weights_gradient tbe_update", label="stored", stateful=True),
     *made_by(stored, "stored_read stored_write stored_rows", stateful=True),
-    *made_by(stored, "stored_backward", stateful=True, single_use=True),
     *made_by(serving(), "tbe_inference tbe_inference_counting"),
     *made_by(serving(), "tbe_update_rows", scatters=True),
     *made_by(serving(index_remapping=[inference_scenario.remapping()] * 2), "tbe_remap tbe_remap_rows"),

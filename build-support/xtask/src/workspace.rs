@@ -112,9 +112,10 @@ mod tests {
 
     #[test]
     fn a_change_reaches_its_users_and_no_further() {
-        let users = ["fbgemm", "fbgemm-benches", "fbgemm-cache", "fbgemm-cli", "fbgemm-tbe-training-backward", TORCH];
+        let (step, update) = ("fbgemm-tbe-training", "fbgemm-tbe-training-backward");
+        let users = ["fbgemm", "fbgemm-benches", "fbgemm-cache", "fbgemm-cli", step, update, TORCH];
         assert_eq!(affected_by("crates/tbe-training-backward/src/lib.rs"), users);
-        assert_eq!(affected_by("crates/tbe-training-backward/tests/backward/main.rs"), [users[4]]);
+        assert_eq!(affected_by("crates/tbe-training-backward/tests/backward/main.rs"), [update]);
         assert_eq!(affected_by("README.md"), ["fbgemm", TORCH]);
         assert_eq!(affected_by("python/fbgemm_gpu/__init__.py"), [TORCH]);
         assert!(affected_by("third_party/README.md").is_empty());
@@ -124,9 +125,7 @@ mod tests {
     #[test]
     fn a_change_to_a_test_tool_reaches_the_crates_that_test_with_it() {
         let affected = affected_by("build-support/emulator/src/platform.h");
-        assert!(
-            affected.contains(&"fbgemm-tbe-training-forward".to_owned()) && !affected.contains(&TORCH.to_owned()),
-            "{affected:?}"
-        );
+        let reaches = |name: &str| affected.iter().any(|own| own == name);
+        assert!(reaches("fbgemm-tbe-training-forward") && reaches(TORCH) && !reaches("fbgemm-simd"), "{affected:?}");
     }
 }

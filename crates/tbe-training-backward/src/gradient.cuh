@@ -15,6 +15,3 @@ struct Gradient {
         return column + dim <= width;
     }
 };
-
-// What is not finite stays so, for the update to skip.
-DEVICE float clip(float value, float limit) { return is_finite(value) ? clamped(value, -limit, limit) : value; }

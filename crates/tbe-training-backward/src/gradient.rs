@@ -1,5 +1,6 @@
 //! The gradient of the output, as kernels read it.
 
+use crate::clip::Limit;
 use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, DType, Result, View};
 
@@ -25,9 +26,9 @@ pub(crate) struct GradientParams {
 unsafe impl Sync for GradientParams {}
 
 impl<'a> Gradient<'a> {
-    /// Copies the view only if it has to, or if `max_gradient` says to clamp it.
-    pub(crate) fn new(context: &Context, view: View<'a>, max_gradient: Option<f32>) -> Result<Self> {
-        let values = match max_gradient {
+    /// Copies the view only if it has to, or if there is a limit to clamp it to.
+    pub(crate) fn new(context: &Context, view: View<'a>, limit: Option<Limit>) -> Result<Self> {
+        let values = match limit {
             Some(limit) => Dense::Copied(crate::clip::clip(context, view, limit)?),
             None if matches!(view.strides(), [_, 1]) => Dense::Borrowed(view),
             None => Dense::new(context, view)?,

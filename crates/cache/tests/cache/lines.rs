@@ -1,15 +1,16 @@
 //! The row cache. Whatever it holds, training through it gives the bits that training on the device does.
 
 use fastrand::Rng;
-use fbgemm_cache::internal::lines::{COUNTERS, Description, Home, Lease, Location, Policy, RowCache, Storage};
-use fbgemm_core::{Context, DType, ErrorKind, Result, Tensor, View};
+use fbgemm_cache::internal::lines::{COUNTERS, Cached, Description, Home, Location, Policy, RowCache, Storage};
+use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_gpu::Queue;
 use fbgemm_gpu::driver::HostKind;
-use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling, RowsMut, Saved};
+use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling, Saved};
+use fbgemm_tbe_training::{Counts, Slots, Step, Training};
 use fbgemm_tbe_training_backward::{Algorithm, Optimizer, Slot, State, backward};
 use fbgemm_tbe_training_forward::{Options, forward};
 use fbgemm_testkit::tbe::{Case, Inputs, Spec};
-use fbgemm_testkit::{Suite, assert_error, floats, is_full, to_f64};
+use fbgemm_testkit::{Suite, floats, is_full, to_f64};
 use std::collections::VecDeque;
 
 /// Tables behind a cache. Both buffers have room for all tables, so each starts where the plan has it.
@@ -51,7 +52,8 @@ impl Tiered {
             zeros(DType::U8, sets * ways),
             zeros(DType::I64, 1 + COUNTERS + locations.len()),
         ];
-        let cache = RowCache::new(context, Description { tables, sets, ways, line_bytes, policy }).unwrap();
+        let cache =
+            RowCache::new(context, Description { tables, sets, ways, line_bytes, policy, by_table: true }).unwrap();
         Self { cache, tensors, locations: locations.to_vec() }
     }
 
@@ -59,18 +61,9 @@ impl Tiered {
         self.cache.prefetch(context, storage(&mut self.tensors), plan, batch).unwrap();
     }
 
-    fn forward(
-        &mut self,
-        context: &Context,
-        plan: &Plan,
-        batch: &Batch<'_>,
-    ) -> Result<((Tensor, Saved<'static>), Lease)> {
-        // SAFETY: the rows are used with this plan and this batch.
-        unsafe {
-            self.cache.read(context, storage(&mut self.tensors), (plan, batch), None, |rows| {
-                forward(context, plan, rows, batch, Options::new())
-            })
-        }
+    fn forward(&mut self, context: &Context, plan: &Plan, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
+        let rows = Cached::reading(&mut self.cache, storage(&mut self.tensors), plan, None);
+        Step { context, optimizer: &optimizer() }.forward(rows, batch, None, None)
     }
 
     fn values(&mut self, context: &Context, plan: &Plan) -> Vec<f64> {
@@ -92,31 +85,40 @@ impl Tiered {
     }
 }
 
-/// Row-wise Adagrad with stochastic rounding.
-struct Trainer([Tensor; 3]);
+fn optimizer() -> Optimizer {
+    let mut optimizer = Optimizer::new(Algorithm::RowwiseAdagrad);
+    optimizer.stochastic_rounding = true;
+    optimizer
+}
+
+struct Trainer {
+    training: Training,
+    squares: Tensor,
+}
 
 impl Trainer {
     fn new(context: &Context, plan: &Plan) -> Self {
-        let squares = context.zeros(DType::F32, &[plan.rows()]);
-        Self([context.copy(&[0.1f32]), context.copy(&[5i64, 0]), squares].map(Result::unwrap))
+        let training = Training::new(context, 0.1, Counts { rounding: [5, 0], ..Counts::default() }).unwrap();
+        Self { training, squares: context.zeros(DType::F32, &[plan.rows()]).unwrap() }
     }
 
-    fn update(
-        &mut self,
-        context: &Context,
-        plan: &Plan,
-        rows: RowsMut<'_>,
-        saved: &Saved<'_>,
-        by: View<'_>,
-    ) -> Result<()> {
-        let ([rate, rounding, squares], mut optimizer) = (&mut self.0, Optimizer::new(Algorithm::RowwiseAdagrad));
-        optimizer.stochastic_rounding = true;
-        let state = State::new(rows, &*rate).with_rounding(rounding).with_slot(Slot::Momentum1, squares);
-        backward(context, plan, &optimizer, state, saved, by)
+    fn update_plain(&mut self, context: &Context, plan: &Plan, rows: &mut Tensor, saved: &Saved<'_>, by: View<'_>) {
+        let state = State::new(rows, &self.training.learning_rate).with_rounding(&mut self.training.rounding);
+        backward(context, plan, &optimizer(), state.with_slot(Slot::Momentum1, &mut self.squares), saved, by).unwrap();
+    }
+
+    fn update_cached(&mut self, context: &Context, plan: &Plan, tiered: &mut Tiered, saved: &Saved<'_>, by: View<'_>) {
+        let mut slots = Slots::default();
+        slots.set(Slot::Momentum1, &mut self.squares);
+        let rows = Cached::writing(&mut tiered.cache, storage(&mut tiered.tensors), plan, slots);
+        Step { context, optimizer: &optimizer() }
+            .update(rows, self.training.carried().unwrap(), &[(saved, by)])
+            .unwrap();
     }
 }
 
-/// Prefetches, lookups, updates, dropped batches and flushes, in a random order.
+/// Prefetches, lookups, updates, dropped batches and flushes, in a random order. A prefetched batch may come late, or
+/// never, or be refilled where it lies.
 fn equals_uncached(context: &Context, spec: Spec, moves: usize) {
     let (mut rng, mut case) = (Rng::with_seed(spec.seed), Case::new(spec));
     let plan = &case.plan.to_builder().build().unwrap();
@@ -146,11 +148,18 @@ fn equals_uncached(context: &Context, spec: Spec, moves: usize) {
                 tiered.prefetch(context, plan, &waiting.back().unwrap().batch());
             }
             0..7 if open.len() < 3 => {
-                let inputs = waiting.pop_front().unwrap_or_else(|| draw(&mut rng));
+                let inputs = match rng.u8(..8) {
+                    0 => None,
+                    1 => waiting.pop_back(),
+                    2 => waiting.pop_front().and_then(|_| waiting.pop_front()),
+                    3 => waiting.pop_front().map(|inputs| reversed(context, inputs)),
+                    _ => waiting.pop_front(),
+                };
+                let inputs = inputs.unwrap_or_else(|| draw(&mut rng));
                 let (expected, saved) = forward(context, plan, &plain, &inputs.batch(), Options::new()).unwrap();
-                let ((found, own), lease) = tiered.forward(context, plan, &inputs.batch()).unwrap();
+                let (found, own) = tiered.forward(context, plan, &inputs.batch()).unwrap();
                 assert_eq!(to_f64(context, &found), to_f64(context, &expected), "{what}");
-                open.push((saved, own, lease, expected));
+                open.push((saved, own, expected));
             }
             11 => {
                 assert_eq!(tiered.values(context, plan), to_f64(context, &plain), "{what}");
@@ -161,19 +170,21 @@ fn equals_uncached(context: &Context, spec: Spec, moves: usize) {
             _ if open.is_empty() => {}
             10 => drop(open.pop()),
             _ => {
-                let ((saved, own, lease, output), [first, second]) =
-                    (open.remove(rng.usize(..open.len())), &mut trainers);
-                first.update(context, plan, (&mut plain).into(), &saved, output.view()).unwrap();
-                let update = |rows: RowsMut<'_>| second.update(context, plan, rows, &own, output.view());
-                // SAFETY: the rows are used with this plan and these saved lookups.
-                unsafe {
-                    tiered.cache.update(context, storage(&mut tiered.tensors), (plan, &own), Some(lease), update)
-                }
-                .unwrap();
+                let ((saved, own, output), [first, second]) = (open.remove(rng.usize(..open.len())), &mut trainers);
+                first.update_plain(context, plan, &mut plain, &saved, output.view());
+                second.update_cached(context, plan, &mut tiered, &own, output.view());
             }
         }
     }
     assert_eq!(tiered.values(context, plan), to_f64(context, &plain), "{what}");
+}
+
+/// Other indices in the same memory.
+fn reversed(context: &Context, mut inputs: Inputs) -> Inputs {
+    let mut indices: Vec<i64> = context.to_vec(&inputs.indices).unwrap();
+    indices.reverse();
+    context.copy_into(&indices, &mut inputs.indices).unwrap();
+    inputs
 }
 
 /// One table of 100 rows behind one set of four lines.
@@ -188,16 +199,19 @@ fn bag(context: &Context, rows: &[i64]) -> [Tensor; 2] {
     [context.copy(rows).unwrap(), context.copy(&[0, rows.len() as i64]).unwrap()]
 }
 
-fn look_up(context: &Context, (plan, tiered): &mut (Plan, Tiered), rows: &[i64]) -> Result<()> {
-    let [indices, offsets] = bag(context, rows);
-    let ((output, _), _) = tiered.forward(context, plan, &Batch::new(&indices, &offsets))?;
-    assert_eq!(to_f64(context, &output), [rows.iter().sum::<i64>() as f64; 8]);
-    Ok(())
+fn look_up_bag(context: &Context, (plan, tiered): &mut (Plan, Tiered), [indices, offsets]: &[Tensor; 2]) {
+    let (output, _) = tiered.forward(context, plan, &Batch::new(indices, offsets)).unwrap();
+    assert_eq!(to_f64(context, &output), [context.to_vec::<i64>(indices).unwrap().iter().sum::<i64>() as f64; 8]);
 }
 
-fn prefetch(context: &Context, (plan, tiered): &mut (Plan, Tiered), rows: &[i64]) {
-    let [indices, offsets] = bag(context, rows);
-    tiered.prefetch(context, plan, &Batch::new(&indices, &offsets));
+fn look_up(context: &Context, module: &mut (Plan, Tiered), rows: &[i64]) {
+    look_up_bag(context, module, &bag(context, rows));
+}
+
+fn prefetch(context: &Context, (plan, tiered): &mut (Plan, Tiered), rows: &[i64]) -> [Tensor; 2] {
+    let bag = bag(context, rows);
+    tiered.prefetch(context, plan, &Batch::new(&bag[0], &bag[1]));
+    bag
 }
 
 pub fn add(suite: &mut Suite) {
@@ -227,30 +241,46 @@ pub fn add(suite: &mut Suite) {
     suite.on_gpus("lru_evicts_the_oldest_and_counts", |context| {
         let mut module = tiny(context, Policy::Lru);
         for rows in [&[1, 2][..], &[3, 4], &[1], &[5, 6, 6, 3]] {
-            look_up(context, &mut module, rows).unwrap();
+            look_up(context, &mut module, rows);
         }
         assert_eq!(module.1.held(context), [1, 3, 5, 6]);
         // Of more rows than fit, those that the batch uses most get the lines.
-        look_up(context, &mut module, &[9, 10, 10, 11, 11, 12, 12, 13, 1]).unwrap();
+        look_up(context, &mut module, &[9, 10, 10, 11, 11, 12, 12, 13, 1]);
         assert_eq!(module.1.held(context), [1, 10, 11, 12]);
         assert_eq!(module.1.counters(context), [5, 18, 14, 11, 2, 2, 4, 11]);
     });
     suite.on_gpus("lfu_keeps_the_most_used", |context| {
         let mut module = tiny(context, Policy::Lfu);
         for rows in [&[1, 1, 1, 2, 2, 2, 3, 3, 3, 4][..], &[5], &[6, 6], &[7]] {
-            look_up(context, &mut module, rows).unwrap();
+            look_up(context, &mut module, rows);
         }
         assert_eq!(module.1.held(context), [1, 2, 3, 6]);
     });
     suite.on_gpus("a_prefetch_evicts_no_row_in_flight", |context| {
         let mut module = tiny(context, Policy::Lru);
-        prefetch(context, &mut module, &[1, 2, 3]);
-        prefetch(context, &mut module, &[4, 4, 5, 6]);
+        let first = prefetch(context, &mut module, &[1, 2, 3]);
+        let second = prefetch(context, &mut module, &[4, 4, 5, 6]);
         assert_eq!(module.1.held(context), [1, 2, 3, 4]);
-        look_up(context, &mut module, &[1, 2, 3]).unwrap();
+        look_up_bag(context, &mut module, &first);
         prefetch(context, &mut module, &[7, 8, 9, 9]);
         assert_eq!(module.1.held(context), [4, 7, 8, 9]);
-        look_up(context, &mut module, &[4, 4, 5, 6]).unwrap();
-        assert_error(look_up(context, &mut module, &[7, 8, 9, 10]), ErrorKind::InvalidArgument, &["row 10 of table 0"]);
+        look_up_bag(context, &mut module, &second);
+        look_up(context, &mut module, &[7, 8, 9, 10]);
+    });
+    suite.on_gpus("prefetches_that_nothing_follows_give_their_lines_back", |context| {
+        let mut module = tiny(context, Policy::Lru);
+        let _dropped = prefetch(context, &mut module, &[1, 2, 3, 4]);
+        for _ in 0..40 {
+            let bag = prefetch(context, &mut module, &[5, 6, 7]);
+            look_up_bag(context, &mut module, &bag);
+        }
+        assert_eq!(module.1.held(context)[1..], [5, 6, 7]);
+    });
+    suite.on_gpus("rows_beside_the_cache_have_a_cap", |context| {
+        let mut module = tiny(context, Policy::Lru);
+        module.1.cache.fix_spill(usize::MAX);
+        let bag = prefetch(context, &mut module, &(0..100).collect::<Vec<_>>());
+        assert!((96 * 32..=64 << 20).contains(&module.1.cache.spilled_bytes()));
+        look_up_bag(context, &mut module, &bag);
     });
 }

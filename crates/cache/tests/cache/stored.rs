@@ -4,7 +4,6 @@ use fbgemm_cache::{EvictBy, Expiry, StoredBags, StoredBagsBuilder};
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Context, DType, ErrorKind, Result, Tensor, View};
 use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling};
-use fbgemm_tbe_training_backward::internal::advance_step;
 use fbgemm_tbe_training_backward::{Algorithm, GlobalDecay, Optimizer, Slot, State, WeightDecayMode};
 use fbgemm_tbe_training_backward::{WeightsOptions, backward, decayed_weights, sample_weights_gradient};
 use fbgemm_tbe_training_forward::{Options, forward};
@@ -28,8 +27,7 @@ fn equals_whole_tables(context: &Context, spec: Spec, optimizer: Optimizer) {
     let mut tables = floats(context, plan.table_dtype(), &all(&mut bags, None));
     let slot = |&slot: &Slot| Some((slot, context.zeros(DType::F32, &[optimizer.slot_len(slot, plan)?]).unwrap()));
     let mut slots: Vec<_> = Slot::ALL.iter().filter_map(slot).collect();
-    let [rate, mut step, mut rounding] =
-        [context.copy(&[0.1f32]), context.copy(&[0i64]), context.copy(&[mix(7, 1) as i64, 0])].map(Result::unwrap);
+    let [rate, mut rounding] = [context.copy(&[0.1f32]), context.copy(&[mix(7, 1) as i64, 0])].map(Result::unwrap);
 
     for round in 0..4 {
         // Two batches are looked up before either is applied.
@@ -39,10 +37,11 @@ fn equals_whole_tables(context: &Context, spec: Spec, optimizer: Optimizer) {
                 case.corrupt(true);
             }
             let inputs = case.inputs(context);
-            advance_step(context, plan, &mut step).unwrap();
+            // Both are read as of the next step, and each update is a step of its own.
+            let [next, step] = [0, call].map(|later| context.copy(&[2 * round + 1i64 + later]).unwrap());
             let last = slots.iter().find(|(slot, _)| *slot == Slot::PrevIter);
             let decayed = last.map(|(_, last)| {
-                decayed_weights(context, plan, &optimizer, &inputs.batch(), last.view(), rate.view(), step.view())
+                decayed_weights(context, plan, &optimizer, &inputs.batch(), last.view(), rate.view(), next.view())
                     .unwrap()
             });
             let options = decayed.iter().fold(Options::new().with_step(&step), Options::with_read_weights);

@@ -1,7 +1,9 @@
 //! Tests of the owning module and its checkpoints.
 
+mod bad_steps;
 mod checkpoints;
 mod releases;
+mod sequences;
 mod serving;
 
 use fbgemm::tbe::{Algorithm, EmbeddingBags, Plan};
@@ -35,6 +37,8 @@ fn main() {
         assert_error(huge.build(&context), ErrorKind::OutOfMemory, &["cannot allocate"]);
     });
     suite.on_gpus("tables_in_host_memory_train_alike", in_host_memory);
+    bad_steps::add(&mut suite);
+    sequences::add(&mut suite);
     checkpoints::add(&mut suite);
     releases::add(&mut suite);
     serving::add(&mut suite);

@@ -1,11 +1,28 @@
-//! Clamps each element of a gradient, keeping its type. What is not finite stays so, for the update to skip.
+//! Clamps each element of a gradient, keeping its type. NaN stays NaN.
 
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, Result, Tensor, View};
 
+#[derive(Clone, Copy)]
+pub(crate) struct Limit {
+    pub magnitude: f32,
+    /// An update must see them, to skip their rows.
+    pub keeps_infinities: bool,
+}
+
+impl Limit {
+    pub fn of_all(magnitude: f32) -> Self {
+        Self { magnitude, keeps_infinities: false }
+    }
+
+    pub fn of_finite(magnitude: f32) -> Self {
+        Self { magnitude, keeps_infinities: true }
+    }
+}
+
 /// `gradient` has been checked to be of a floating-point type on the context's device.
-pub(crate) fn clip(context: &Context, gradient: View<'_>, limit: f32) -> Result<Tensor> {
+pub(crate) fn clip(context: &Context, gradient: View<'_>, limit: Limit) -> Result<Tensor> {
     let gradient = Dense::new(context, gradient)?;
     // SAFETY: both back ends write every element.
     let clipped = unsafe { context.uninit(gradient.view().dtype(), gradient.view().shape())? };
@@ -14,15 +31,17 @@ pub(crate) fn clip(context: &Context, gradient: View<'_>, limit: f32) -> Result<
 }
 
 mod cpu {
+    use super::Limit;
     use fbgemm_core::internal::backend::Shared;
     use fbgemm_core::{Context, DType, Element, Result, Tensor, View, bf16, f16};
     use std::ops::Neg;
 
-    pub(super) fn run(context: &Context, from: View<'_>, to: &Tensor, limit: f32) -> Result<()> {
+    pub(super) fn run(context: &Context, from: View<'_>, to: &Tensor, limit: Limit) -> Result<()> {
+        let largest = |finite: f32| if limit.keeps_infinities { finite } else { f32::INFINITY };
         match from.dtype() {
-            DType::F16 => run_as(context, from, to, f16::from_f32(limit), f16::MAX),
-            DType::BF16 => run_as(context, from, to, bf16::from_f32(limit), bf16::MAX),
-            _ => run_as(context, from, to, limit, f32::MAX),
+            DType::F16 => run_as(context, from, to, [limit.magnitude, largest(f16::MAX.into())].map(f16::from_f32)),
+            DType::BF16 => run_as(context, from, to, [limit.magnitude, largest(bf16::MAX.into())].map(bf16::from_f32)),
+            _ => run_as(context, from, to, [limit.magnitude, largest(f32::MAX)]),
         }
     }
 
@@ -30,8 +49,7 @@ mod cpu {
         context: &Context,
         from: View<'_>,
         to: &Tensor,
-        limit: T,
-        largest: T,
+        [limit, largest]: [T; 2],
     ) -> Result<()> {
         let (from, to) = (from.as_slice::<T>()?, Shared(to.data::<T>()));
         context.parallel_ranges(from.len(), 1 << 16, &|range| {
@@ -53,6 +71,7 @@ mod cpu {
 
 #[cfg(feature = "gpu")]
 mod gpu {
+    use super::Limit;
     use crate::kernels::CLIP;
     use fbgemm_core::{Context, Result, Tensor, View};
     use fbgemm_gpu::{Grid, Queue};
@@ -64,11 +83,18 @@ mod gpu {
         count: usize,
         limit: f32,
         dtype: u32,
+        keeps_infinities: u32,
     }
 
-    pub(super) fn run(context: &Context, from: View<'_>, to: &Tensor, limit: f32) -> Result<()> {
-        let params =
-            Params { from: from.as_ptr(), to: to.data(), count: from.len(), limit, dtype: from.dtype() as u32 };
+    pub(super) fn run(context: &Context, from: View<'_>, to: &Tensor, limit: Limit) -> Result<()> {
+        let params = Params {
+            from: from.as_ptr(),
+            to: to.data(),
+            count: from.len(),
+            limit: limit.magnitude,
+            dtype: from.dtype() as u32,
+            keeps_infinities: limit.keeps_infinities.into(),
+        };
         let grid = Grid::covering(from.len(), 4 * 256, 256);
         // SAFETY: both tensors have `count` elements of this type.
         Queue::run(context, |queue| unsafe { queue.launch(CLIP.general(), "clip_gradient", grid, &params) })

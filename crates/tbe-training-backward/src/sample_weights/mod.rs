@@ -4,6 +4,7 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
+use crate::clip::Limit;
 use crate::gradient::Gradient;
 use fbgemm_core::internal::{on_device, validate};
 use fbgemm_core::{Context, DType, Result, Tensor, View};
@@ -70,7 +71,7 @@ pub fn sample_weights_gradient<'a, 'b>(
         let batch = Checked::new(context, plan, batch)?;
         let rows = rows.resolver(context, plan, batch.lookups)?;
         check_gradient(context, &grad_output, &batch.output_shape)?;
-        let gradient = Gradient::new(context, grad_output, options.max_gradient)?;
+        let gradient = Gradient::new(context, grad_output, options.max_gradient.map(Limit::of_all))?;
         if let Some(features) = &options.features {
             validate::vector("feature_requires_grad", features, validate::INDICES, context)?;
             validate::len("feature_requires_grad", features, plan.feature_count())?;

@@ -1,5 +1,6 @@
 //! The gradient of the tables as a list of rows.
 
+use crate::clip::Limit;
 use crate::gradient::Gradient;
 use crate::update::store_gradients;
 use fbgemm_core::internal::{on_device, validate};
@@ -54,7 +55,13 @@ pub fn sparse_gradient<'a>(
         let distinct = on_device!(distinct(context, plan, saved))?;
         // SAFETY: each address is that of its row's own place in `values`, which outlives the call.
         let rows = unsafe { RowsMut::addressed(distinct.addresses.view(), false) };
-        store_gradients(context, plan, rows, saved, Gradient::new(context, grad_output, max_gradient)?)?;
+        store_gradients(
+            context,
+            plan,
+            rows,
+            saved,
+            Gradient::new(context, grad_output, max_gradient.map(Limit::of_all))?,
+        )?;
         Ok(SparseGradient { rows: distinct.rows, values: distinct.values })
     })
 }

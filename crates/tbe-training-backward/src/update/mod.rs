@@ -6,6 +6,7 @@ mod gpu;
 #[cfg(feature = "gpu")]
 mod order;
 
+use crate::clip::Limit;
 use crate::gradient::Gradient;
 use crate::rules::{Rule, Settings};
 use crate::state::Pointers;
@@ -53,7 +54,7 @@ pub fn backward<'a>(
     validate::operator(NAME, || {
         saved.check(context, plan, &grad_output)?;
         let state = state.pointers(context, plan, optimizer, saved.layout().lookups)?;
-        let gradient = Gradient::new(context, grad_output, optimizer.max_gradient)?;
+        let gradient = Gradient::new(context, grad_output, optimizer.max_gradient.map(Limit::of_finite))?;
         on_device!(run(
             context,
             &Update { plan, rule: Rule::of(optimizer), settings: Settings::new(optimizer), state, saved, gradient }
