@@ -70,8 +70,9 @@ def test_freed_or_overlapping_storage_is_refused(device):
     with pytest.raises(RuntimeError, match="`grad_output` must be apart from `weights`"):
         output.backward(module.split_embedding_weights()[2].view(-1)[:384].view(12, 32))
     arguments = batch(module, 0)
+    storage = module.split_embedding_weights()[0].untyped_storage()
     for size in (16, 0):
-        module.split_embedding_weights()[0].untyped_storage().resize_(size)
+        storage.resize_(size)
         with pytest.raises(RuntimeError, match="`weights` must be"):
             module(**arguments)
 

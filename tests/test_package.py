@@ -49,16 +49,19 @@ def test_operators_pass_opcheck(device):
     indices, offsets = batch(module, 0).values()
     average = {"emainplace_mode": tbe.EmainplaceModeDefinition(step_ema=1)}
     averaging = split(device, [(9, 4)], "EMAINPLACE_ROWWISE_ADAGRAD", **average)
-    step, (_, rows), state = module._handle, module._rows(), module._state(None)
-    forward = (step, None, None, rows, indices, offsets, None, [], True, None)
+    step, (_, rows) = module._handle, module._rows()
+    # The arguments that each module gives to an update.
+    state, (averaging_step, _, *averaged) = (own._update(lambda *given: given) for own in (module, averaging))
+    forward = (step, None, rows, indices, offsets, None, None, None, None)
     output, saved = ops.tbe_forward(*forward)
     calls = [
         (ops.tbe_forward, forward),
-        (ops.tbe_forward, (*forward[:6], indices.float(), [5, 7, 2, 10], True, None)),
-        (ops.tbe_forward, (*forward[:-2], False, module.bounds_check_warning)),
-        (ops.tbe_update, (step, None, [], *state, [saved], [len(indices)], [output])),
-        (ops.tbe_average, (averaging._handle, *averaging._state(None))),
-        (ops.tbe_sample_weights_gradient, (*forward[:6], [], output, None)),
+        (ops.tbe_forward, (*forward[:5], indices.float(), [5, 7, 2, 10], None, None)),
+        (ops.tbe_lookup, (*forward[:-2], module.bounds_check_warning)),
+        (ops.tbe_update, (*state, None, saved, len(indices), output)),
+        (ops.tbe_update_accumulated, (*state, [], [saved], [len(indices)], [output])),
+        (ops.tbe_average, (averaging_step, *averaged)),
+        (ops.tbe_sample_weights_gradient, (step, None, None, rows, indices, offsets, None, output, None)),
         (ops.tbe_dense_gradient, (step, saved, len(indices), output)),
         (ops.tbe_sparse_gradient, (step, saved, len(indices), output)),
         (

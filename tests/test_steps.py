@@ -107,13 +107,12 @@ def test_a_graph_sees_changed_hyper_parameters(gpu, options, changes):
     same(state(captured), state(built))
 
 
-@pytest.mark.filterwarnings("ignore:.*Graph is empty")
 def test_an_accumulation_refuses_to_be_captured(gpu):
     module = split(gpu, gradient_accumulation_steps=2)
     arguments = batch(module, 0)
     with pytest.raises(RuntimeError, match="`gradient_accumulation_steps`.*cannot be captured"):
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            module(**arguments)
+            module(**arguments).sum().backward()
 
 
 def test_a_compiled_accumulation_runs_eagerly(device):

@@ -127,7 +127,8 @@ def training(make=tables.split, **options):
         module.prefetch(**tables.batch(module, 0)) if "locations" in options else None
         for seed in range(options.get("gradient_accumulation_steps", 1)):
             tables.step(module, seed, weighted=True)
-        module.flush()
+        with torch.no_grad():
+            module(**tables.batch(module, 0))
 
     return program
 
@@ -266,10 +267,10 @@ ENTRIES = [
     *under("f8f8bf16_rowwise_batched-out", "product_into"),
     *made_by(evicting, "zch_take"),
     *made_by(mx4, "quantize_mx4 dequantize_mx4"),
-    *made_by(training(optimizer="ADAM"), "tbe_sample_weights_gradient tbe_update"),
+    *made_by(training(optimizer="ADAM"), "tbe_lookup tbe_sample_weights_gradient tbe_update"),
     *made_by(training(optimizer="ADAM"), "tbe_forward", opaque=1),
     # It takes each batch's shape from its gradient, which autograd vouches for. With another, each device stays inside.
-    *made_by(training(gradient_accumulation_steps=2), "tbe_update", label="accumulated", same_on_devices=False),
+    *made_by(training(gradient_accumulation_steps=2), "tbe_update_accumulated", same_on_devices=False),
     *made_by(training(tables.dense), "tbe_dense_gradient"),
     *made_by(training(optimizer="NONE", shapes=[(30, 8)] * 2), "tbe_sparse_gradient"),
     *made_by(training(**DECAY), "tbe_forward", label="decayed", opaque=1),

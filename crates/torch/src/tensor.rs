@@ -173,8 +173,8 @@ impl Allocator for TorchAllocator {
             ));
             let no_room = |_| {
                 // Some programs look for torch's own words.
-                let words = if kind == torch().gpu_type { "CUDA out of memory." } else { "Out of memory." };
-                let message = format_args!("{words} There is no room on {device} for a tensor of {dtype}{shape:?}");
+                let words = if kind == torch().gpu_type { "CUDA out of memory. No room" } else { "out of memory" };
+                let message = format_args!("{words} on {device} for a tensor of {dtype}{shape:?}");
                 Error::new(ErrorKind::OutOfMemory, message)
             };
             let tensor = TorchTensor(made.map_err(no_room)?);

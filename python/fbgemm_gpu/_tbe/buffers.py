@@ -81,6 +81,11 @@ def find(module: Module, name: str) -> Tensor:
     return module._buffers[name] if name in module._buffers else module._parameters[name]  # type: ignore[return-value]
 
 
+def find_all(module: Module, names: list[str]) -> list[Tensor]:
+    own, parameters = module._buffers, module._parameters
+    return [own[name] if name in own else parameters[name] for name in names]  # type: ignore[misc]
+
+
 def settle(module: Module, buffers: Iterable[Buffer], device: torch.device) -> set[str]:
     """Give the module all these tensors on a device, or none. Returns the names of those that had no values to keep."""
     fresh, settled = set(), []

@@ -1,5 +1,7 @@
 """The shape functions of the operators under the training modules."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,32 +11,44 @@ from .._ops.register import shapes
 _TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
-@shapes("fbgemm_rs::tbe_forward")
-def _forward(
+@shapes("fbgemm_rs::tbe_lookup")
+def _lookup(
     step: int,
     source: int | None,
-    hold: int | None,
     tensors: list[Tensor],
     indices: Tensor,
     offsets: Tensor,
     per_sample_weights: Tensor | None,
-    batch_sizes: list[int],
-    save: bool,
-    warning: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    plan, like = _native.StepShapes(step), tensors[0] if tensors else indices
-    lookups, bags, dims = indices.shape[0], offsets.shape[0] - 1, plan.feature_dims
+    batch_sizes: list[int] | None,
+    *rest: object,
+) -> Tensor:
+    plan = _native.StepShapes(step)
+    dims = plan.feature_dims
     if not plan.pooled:
-        shape = [lookups, dims[0]]
+        shape = [indices.shape[0], dims[0]]
     elif batch_sizes:
         ranks = len(batch_sizes) // len(dims)
         shape = [sum(size * dims[i // ranks] for i, size in enumerate(batch_sizes))]
     else:
-        shape = [bags // len(dims), sum(dims)]
+        shape = [(offsets.shape[0] - 1) // len(dims), sum(dims)]
+    return (tensors[0] if tensors else indices).new_empty(shape, dtype=_TYPES[plan.output_dtype])
+
+
+@shapes("fbgemm_rs::tbe_forward")
+def _forward(
+    step: int,
+    source: int | None,
+    tensors: list[Tensor],
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    *rest: Any,
+) -> tuple[Tensor, Tensor]:
+    output = _lookup(step, source, tensors, indices, offsets, per_sample_weights, *rest)
+    plan, lookups = _native.StepShapes(step), indices.shape[0]
     fixed, per_source, per_lookup = plan.saved_words
-    sources = bags if plan.pooled and per_sample_weights is None else lookups
-    saved = like.new_empty(fixed + per_source * sources + per_lookup * lookups if save else 0, dtype=torch.int32)
-    return like.new_empty(shape, dtype=_TYPES[plan.output_dtype]), saved
+    sources = offsets.shape[0] - 1 if plan.pooled and per_sample_weights is None else lookups
+    return output, output.new_empty(fixed + per_source * sources + per_lookup * lookups, dtype=torch.int32)
 
 
 @shapes("fbgemm_rs::tbe_sample_weights_gradient")
@@ -44,20 +58,12 @@ def _sample_weights_gradient(
     return indices.new_empty(indices.shape[0], dtype=torch.float32)
 
 
-@shapes("fbgemm_rs::tbe_update")
-def _update(
-    step: int,
-    source: int | None,
-    holds: list[int],
-    state: list[Tensor],
-    settings: list[Tensor],
-    saved: list[Tensor],
-    *rest: object,
-) -> Tensor:
-    return saved[0].new_empty(0, dtype=torch.float32)
+@shapes("fbgemm_rs::tbe_update_accumulated")
+def _update(step: int, source: int | None, state: list[Tensor], *rest: object) -> Tensor:
+    return state[0].new_empty(0, dtype=torch.float32)
 
 
-@shapes("fbgemm_rs::tbe_average", "fbgemm_rs::tbe_prefetch")
+@shapes("fbgemm_rs::tbe_update", "fbgemm_rs::tbe_average", "fbgemm_rs::tbe_prefetch")
 def _nothing(*arguments: object) -> None:
     return None
 

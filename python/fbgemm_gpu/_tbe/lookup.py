@@ -6,13 +6,19 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .. import _native
+from .. import _native, _operators
 from . import fakes  # noqa: F401
 from .plan import Plan
 from .updates import Updates
 
-_forward = torch.ops.fbgemm_rs.tbe_forward.default
+_lookup, _forward = torch.ops.fbgemm_rs.tbe_lookup.default, torch.ops.fbgemm_rs.tbe_forward.default
+#: The same without their Python layer, which only tracing needs.
+_eager_lookup, _eager_forward = _lookup._op, _forward._op
 _weights_gradient = torch.ops.fbgemm_rs.tbe_sample_weights_gradient.default
+
+# Only this file's function differentiates these, so they need not pass through autograd's fallback, which takes time.
+for _name in ("tbe_lookup", "tbe_forward", "tbe_update"):
+    _operators.LIBRARIES["fbgemm_rs"].impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
 
 class Tables(Protocol):
@@ -34,7 +40,7 @@ class Tables(Protocol):
 
 
 #: A module, a batch's indices, offsets, batch sizes and `feature_requires_grad`, and the count of repairs.
-_Call = tuple[Tables, Tensor, Tensor, list[int], Tensor | None, Tensor | None]
+_Call = tuple[Tables, Tensor, Tensor, list[int] | None, Tensor | None, Tensor | None]
 
 
 class _Lookup(torch.autograd.Function):
@@ -49,12 +55,14 @@ class _Lookup(torch.autograd.Function):
         source, tensors = module._rows()
         # It keeps the batch's rows at hand until their update, or until the graph is dropped.
         hold = None if source is None else _native.Hold()
-        trains = anchor.requires_grad
-        save = trains or hold is not None
+        trains, handle = anchor.requires_grad, module._handle
         output: Tensor
-        output, saved = _forward(
-            module._handle, source, hold and hold.handle, tensors, indices, offsets, weights, sizes, save, warning
-        )
+        if trains or hold is not None:
+            forward = _forward if is_compiling() else _eager_forward
+            held = hold and hold.handle
+            output, saved = forward(handle, source, tensors, indices, offsets, weights, sizes, warning, held)
+        else:
+            output, saved = _lookup(handle, source, tensors, indices, offsets, weights, sizes, warning), None
         # Saving the anchor would check this too, but hooks on saved tensors would then copy whole tables.
         version = None if module._updates is not None or is_compiling() else (anchor, anchor._version)
         ctx.call = (module, hold, sizes, indices.numel(), trains, version)
@@ -103,7 +111,8 @@ def look_up(
     warning: Tensor | None = None,
 ) -> Tensor:
     """`warning` counts the indices and offsets that are repaired."""
-    sizes = module._plan.flat_batch_sizes(batch_size_per_feature_per_rank)
+    by_rank = batch_size_per_feature_per_rank
+    sizes = None if by_rank is None else module._plan.flat_batch_sizes(by_rank)
     if weights is not None:
         # As in FBGEMM, weights belong to pooling.
         weights = weights.float() if module._plan.pooled else None
@@ -113,5 +122,6 @@ def look_up(
         output = apply(anchor, weights, (module, indices, offsets, sizes, feature_requires_grad, warning))
     else:
         source, tensors = module._rows()
-        output, _ = _forward(module._handle, source, None, tensors, indices, offsets, weights, sizes, False, warning)
+        lookup = _lookup if is_compiling() else _eager_lookup
+        output = lookup(module._handle, source, tensors, indices, offsets, weights, sizes, warning)
     return output

@@ -67,10 +67,10 @@ class Plan:
         shapes, features, _, *rest = self._arguments
         return Plan(shapes, features, precision, *rest)  # type: ignore[arg-type]
 
-    def flat_batch_sizes(self, per_feature_per_rank: Sequence[Sequence[int]] | None) -> list[int]:
+    def flat_batch_sizes(self, per_feature_per_rank: Sequence[Sequence[int]] | None) -> list[int] | None:
         """The sizes as operators take them."""
         if per_feature_per_rank is None:
-            return []
+            return None
         lengths = list(map(len, per_feature_per_rank))
         if len(lengths) != len(self.features) or not 0 < min(lengths) == max(lengths):
             raise ValueError(

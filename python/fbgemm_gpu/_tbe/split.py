@@ -24,7 +24,7 @@ from ..split_table_batched_embeddings_ops_common import (
     RecordCacheMetrics,
 )
 from . import buffers, checkpoints, tiers
-from .buffers import find
+from .buffers import find, find_all
 from .definitions import (
     CounterBasedRegularizationDefinition,
     CowClipDefinition,
@@ -42,10 +42,9 @@ from .progress import ACCUMULATING, Progress, check_learning_rate
 from .reports import report_forward
 from .shared_output import place
 from .storage import Placement, Spec, Storage, choose_device
-from .updates import Gradient, Updates, check_steps
+from .updates import Gradient, Updates, check_steps, update_accumulated
 
 _ops = torch.ops.fbgemm_rs
-_update = _ops.tbe_update.default
 
 
 def _require_below(name: str, value: int, bound: int) -> None:
@@ -360,17 +359,20 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         feature_requires_grad: Tensor | None,
         sizes: list[list[int]] | None,
     ) -> Tensor:
-        anchor, updates, warning = find(self, self._storage.anchor), self._updates, None
+        anchor, warning = self._parameters[self._storage.anchor], None
+        assert anchor is not None
         trains = anchor.requires_grad and torch.is_grad_enabled()
         if is_compiling():
             self._check_state_once(trains)
         else:
             warning = self._buffers["bounds_check_warning"]
-            self._check_state(trains and self.training)
-            if trains and updates is not None and not updates.are_immediate(self):
-                updates.refuse_capture(self.current_device)
+            # A small step is bound by the host, so the usual case makes no call.
+            is_unwritten = self._buffers["hash_size_cumsum"]._version == self._loaded_version  # type: ignore[union-attr]
+            if not is_unwritten or (self._optimizer.uses_step and self._progress.given_step is None):
+                self._check_state(trains and self.training)
         if self._optimizer.averages and trains and self.training:
-            _ops.tbe_average(self._handle, *self._state(None))
+            settings = find_all(self, ["learning_rate_tensor", "_hyper_parameters"])
+            _ops.tbe_average(self._handle, find_all(self, self._storage.written), *settings)
         return look_up(self, anchor, indices, offsets, weights, feature_requires_grad, sizes, warning)
 
     _look_up_untraced = torch.compiler.disable(
@@ -405,16 +407,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         return None if cache is None or not cache.is_open else cache.handle(self)
 
     def _rows(self) -> tuple[int | None, list[Tensor]]:
-        source, storage = self._source(), self._storage
+        source, storage = None if self._cache is None else self._source(), self._storage
         names = storage.weights.names if source is None else []
-        if storage.decay and self.training:
-            names = names + storage.decay
-        return source, [find(self, name) for name in names]
-
-    def _state(self, source: int | None) -> tuple[list[Tensor], list[Tensor]]:
-        storage = self._storage
-        written = storage.weights.names + storage.carried if source is None else storage.carried
-        return [find(self, name) for name in written], [find(self, name) for name in storage.settings]
+        return source, find_all(self, names + storage.decay if storage.decay and self.training else names)
 
     def _backward(self, saved: Tensor, lookups: int, gradient: Tensor, hold: _native.Hold | None) -> Tensor | None:
         if self._updates is None:
@@ -423,19 +418,17 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
             return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False, is_coalesced=True)
         if is_compiling():
             # The placeholder's gradient is what keeps the update in a traced graph.
-            return self._update([], [saved], [lookups], [gradient])
+            return self._update(update_accumulated, [], [saved], [lookups], [gradient])  # type: ignore[no-any-return]
         if not self.training:
             self._check_state(True)
-        if self._updates.are_immediate(self):
-            self._update([] if hold is None else [hold.handle], [saved], [lookups], [gradient])
-        else:
-            # Rows that are held for a long accumulation would crowd the cache.
-            self._updates.add(self, saved, lookups, gradient, hold if self.gradient_accumulation_steps == 1 else None)
+        # Rows that are held for a long accumulation would crowd the cache.
+        self._updates.add(self, saved, lookups, gradient, hold if self.gradient_accumulation_steps == 1 else None)
         return None
 
-    def _update(self, holds: list[int], saved: list[Tensor], lookups: list[int], gradients: list[Tensor]) -> Tensor:
-        source = self._source()
-        return _update(self._handle, source, holds, *self._state(source), saved, lookups, gradients)  # type: ignore[no-any-return]
+    def _update(self, operator: Callable[..., Any], *batches: object) -> Any:
+        source, own = None if self._cache is None else self._source(), self._buffers
+        state = find_all(self, self._storage.written if source is None else self._storage.carried)
+        return operator(self._handle, source, state, own["learning_rate_tensor"], own["_hyper_parameters"], *batches)
 
     def _pending(self) -> list[Gradient]:
         return [] if self._updates is None else self._updates.pending

@@ -119,11 +119,13 @@ class Storage:
         #: The tensor that requires a gradient on the tables' behalf.
         self.anchor = "placeholder_autograd_tensor" if is_fused else self.weights.names[0]
         slots = [name for state in self.states.values() for name in state.names]
-        #: What an update writes beside the weights, and what it only reads.
+        #: What an update writes beside the weights, and with them.
         self.carried = [*slots, *["max_counter"] * optimizer.counts, "iter", "_rounding", "_skipped"]
-        self.settings = ["learning_rate_tensor", "_hyper_parameters"]
+        self.written = [*self.weights.names, *self.carried]
         #: What a training lookup reads beside the weights.
-        self.decay = [*self.states["prev_iter"].names, "iter", *self.settings] if optimizer.decays_globally else []
+        self.decay = []
+        if optimizer.decays_globally:
+            self.decay = [*self.states["prev_iter"].names, "iter", "learning_rate_tensor", "_hyper_parameters"]
 
     def divisions(self) -> list[Division]:
         return [self.weights, *self.states.values()]

@@ -10,6 +10,10 @@ from torch import Tensor
 
 from .. import _host_memory, _native
 
+#: No graph is traced through this one, so it can skip the operator's Python layer.
+_update_one = torch.ops.fbgemm_rs.tbe_update.default._op
+update_accumulated = torch.ops.fbgemm_rs.tbe_update_accumulated.default
+
 
 @dataclass(frozen=True)
 class Gradient:
@@ -48,8 +52,8 @@ class Trainer(Protocol):
 
     gradient_accumulation_steps: int
 
-    def _update(self, holds: list[int], saved: list[Tensor], lookups: list[int], gradients: list[Tensor]) -> Tensor:
-        """Make one step."""
+    def _update(self, operator: Callable[..., Any], *batches: object) -> Any:
+        """Make one step with an operator, which takes the module's own arguments and then these."""
 
     def _mark_accumulating(self, is_accumulating: bool) -> None:
         """Learn that gradients have begun or ceased to be pending."""
@@ -84,15 +88,16 @@ class Updates:
         """Whether a backward pass makes its own update. If not, it cannot be compiled or captured."""
         return module.gradient_accumulation_steps == 1 and self.scaling is None and not self.pending
 
-    def refuse_capture(self, device: torch.device) -> None:
-        if _host_memory.is_capturing(device):
+    def add(self, module: Trainer, saved: Tensor, lookups: int, values: Tensor, hold: _native.Hold | None) -> None:
+        """Take the result of a backward pass."""
+        if self.are_immediate(module):
+            module._update(_update_one, hold and hold.handle, saved, lookups, values)
+            return
+        if _host_memory.is_capturing(values.device):
             raise RuntimeError(
                 "a module whose updates wait, for `gradient_accumulation_steps` or for a loss scaler, "
                 "cannot be captured in a CUDA graph: its replays would keep no gradient"
             )
-
-    def add(self, module: Trainer, saved: Tensor, lookups: int, values: Tensor, hold: _native.Hold | None) -> None:
-        self.refuse_capture(values.device)
         with self.lock:
             if self.scaling is not None:
                 self._unjudged.append(Gradient(saved, lookups, values, hold, _current_stream(values.device)))
@@ -145,6 +150,7 @@ def _update(module: Trainer, gradients: list[Gradient]) -> None:
         gradients = [replace(gradient, values=gradient.values.float()) for gradient in gradients]
     holds = [gradient.hold.handle for gradient in gradients if gradient.hold is not None]
     module._update(
+        update_accumulated,
         holds if len(holds) == len(gradients) else [],
         [gradient.saved for gradient in gradients],
         [gradient.lookups for gradient in gradients],

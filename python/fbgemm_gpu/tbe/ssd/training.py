@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -216,17 +217,13 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         self._written.clear()
 
     def _backward(self, saved: Tensor, lookups: int, gradient: Tensor, hold: _native.Hold | None) -> None:
-        if hold is not None and self._updates.are_immediate(self):
-            self._update([hold.handle], [saved], [lookups], [gradient])
-        else:
-            self._updates.add(self, saved, lookups, gradient, hold)
+        self._updates.add(self, saved, lookups, gradient, hold)
 
-    def _update(self, holds: list[int], saved: list[Tensor], lookups: list[int], gradients: list[Tensor]) -> Tensor:
+    def _update(self, operator: Callable[..., object], *batches: object) -> None:
         self._check_step()
         self._store.set_time(now())
-        result: Tensor = _ops.tbe_update(self._handle, self._store.handle, holds, [], [], saved, lookups, gradients)
+        operator(self._handle, self._store.handle, [], None, None, *batches)
         self._eviction.after_update(self._store)
-        return result
 
     def _mark_accumulating(self, is_accumulating: bool) -> None:
         """A store has no checkpoint during an accumulation, and so nothing to mark."""

@@ -17,7 +17,7 @@ use fbgemm::tbe::{Batch, Plan, Saved, ops};
 use fbgemm::{DType, Error, Result, Tensor, View, ViewMut};
 use fbgemm_tbe_training::{Backward, Hold, ReadRows, Resident, ResidentMut, Step, Upcoming};
 use sources::{SOURCES, Source, held, keep, with_stored};
-use tensors::{Inputs, List, backward, rows, rows_mut};
+use tensors::{Inputs, List, Settings, backward, rows, rows_mut};
 
 /// A call that reads rows.
 trait Read {
@@ -69,17 +69,36 @@ fn read<R: Read>(
     }
 }
 
-struct Forward<'a> {
+struct Lookup<'a> {
     inputs: &'a Inputs,
-    save: bool,
-    hold: Option<i64>,
     repairs: &'a Option<TorchTensor>,
 }
 
+impl Lookup<'_> {
+    fn repairs(&self, call: &Call) -> Result<Option<ViewMut<'_>>> {
+        self.repairs.as_ref().map(|count| call.view_mut("warning", count)).transpose()
+    }
+}
+
+impl Read for Lookup<'_> {
+    type Output = Tensor;
+
+    fn run(self, call: &Call, step: Step<'_>, rows: impl ReadRows, upcoming: Option<Upcoming<'_>>) -> Result<Tensor> {
+        step.lookup(rows, &self.inputs.batch(call)?, upcoming, self.repairs(call)?)
+    }
+
+    fn run_stored(self, call: &Call, bags: &mut StoredBags) -> Result<Tensor> {
+        bags.lookup(&self.inputs.batch(call)?)
+    }
+}
+
+struct Forward<'a> {
+    lookup: Lookup<'a>,
+    hold: Option<i64>,
+}
+
 impl Forward<'_> {
-    /// The output, and what backward needs, which is empty if there is none.
-    fn results(&self, call: &Call, output: Tensor, saved: Option<Saved<'_>>) -> Result<(Tensor, Tensor)> {
-        let Some(saved) = saved else { return Ok((output, call.context.zeros(DType::I32, &[0])?)) };
+    fn results(&self, call: &Call, (output, saved): (Tensor, Saved<'_>)) -> Result<(Tensor, Tensor)> {
         keep(self.hold, saved.hold())?;
         Ok((output, saved.into_tensor(&call.context)?))
     }
@@ -95,23 +114,12 @@ impl Read for Forward<'_> {
         rows: impl ReadRows,
         upcoming: Option<Upcoming<'_>>,
     ) -> Result<Self::Output> {
-        let batch = self.inputs.batch(call)?;
-        let repairs: Option<ViewMut<'_>> =
-            self.repairs.as_ref().map(|count| call.view_mut("warning", count)).transpose()?;
-        if !self.save {
-            return self.results(call, step.lookup(rows, &batch, upcoming, repairs)?, None);
-        }
-        let (output, saved) = step.forward(rows, &batch, upcoming, repairs)?;
-        self.results(call, output, Some(saved))
+        let batch = self.lookup.inputs.batch(call)?;
+        self.results(call, step.forward(rows, &batch, upcoming, self.lookup.repairs(call)?)?)
     }
 
     fn run_stored(self, call: &Call, bags: &mut StoredBags) -> Result<Self::Output> {
-        let batch = self.inputs.batch(call)?;
-        if !self.save {
-            return self.results(call, bags.lookup(&batch)?, None);
-        }
-        let (output, saved) = bags.forward_saved(&batch)?;
-        self.results(call, output, Some(saved))
+        self.results(call, bags.forward_saved(&self.lookup.inputs.batch(call)?)?)
     }
 }
 
@@ -144,14 +152,14 @@ impl Read for WeightsGradient<'_> {
 }
 
 /// The forward calls of an update. `holds` may be empty.
-struct Batches {
-    holds: Vec<i64>,
-    saved: Vec<TorchTensor>,
-    lookups: Vec<i64>,
-    gradients: Vec<TorchTensor>,
+struct Batches<'a> {
+    holds: &'a [i64],
+    saved: &'a [TorchTensor],
+    lookups: &'a [i64],
+    gradients: &'a [TorchTensor],
 }
 
-impl Batches {
+impl Batches<'_> {
     fn check(&self) -> Result<()> {
         let count = self.saved.len();
         let holds = if self.holds.is_empty() { count } else { self.holds.len() };
@@ -167,13 +175,13 @@ impl Batches {
         if count == 0 { Err(Error::invalid("saved", "one or more tensors", "empty")) } else { Ok(()) }
     }
 
-    /// Calls `update` with them, and returns the update's empty result. Without a plan, each hold has its own.
+    /// Calls `update` with them. Without a plan, each hold has its own.
     fn apply(
         &self,
         call: &Call,
         plan: Option<&Plan>,
         update: impl FnOnce(&[Backward<'_>]) -> Result<()>,
-    ) -> Result<Tensor> {
+    ) -> Result<()> {
         let mut batches = Vec::with_capacity(self.saved.len());
         for (i, saved) in self.saved.iter().enumerate() {
             let hold = held(self.holds.get(i).copied())?;
@@ -181,8 +189,7 @@ impl Batches {
             let (saved, gradient) = backward(call, plan, saved, self.lookups[i], &self.gradients[i])?;
             batches.push((saved.with_hold(hold), gradient));
         }
-        let result = call.context.zeros(DType::F32, &[0])?;
-        update(&batches.iter().map(|(saved, gradient)| (saved, *gradient)).collect::<Vec<_>>()).map(|()| result)
+        update(&batches.iter().map(|(saved, gradient)| (saved, *gradient)).collect::<Vec<_>>())
     }
 }
 
@@ -190,9 +197,9 @@ fn update(
     step: i64,
     source: Option<i64>,
     state: &[TorchTensor],
-    settings: &[TorchTensor],
-    batches: &Batches,
-) -> Result<Tensor> {
+    settings: Settings<'_>,
+    batches: &Batches<'_>,
+) -> Result<()> {
     batches.check()?;
     let description = description::find(step)?;
     let Description { plan, optimizer, placement, .. } = &*description;
@@ -226,52 +233,77 @@ fn update(
 
 operators! {
     // Counting the repairs in `warning` makes a call no function of its arguments, so tracing passes none.
-    fbgemm_rs "(int step, int? source, int? hold, Tensor[] tensors, Tensor indices, Tensor offsets, Tensor? per_sample_weights, \
-        SymInt[] batch_sizes, bool save, Tensor(a!)? warning) -> (Tensor, Tensor)"
-    fn tbe_forward(
-        step: i64, source: Option<i64>, hold: Option<i64>, tensors: Vec<TorchTensor>, indices: TorchTensor, offsets: TorchTensor,
-        sample_weights: Option<TorchTensor>, sizes: Vec<i64>, save: bool, warning: Option<TorchTensor>,
-    ) -> Result<(Tensor, Tensor)> {
+    fbgemm_rs "(int step, int? source, Tensor[] tensors, Tensor indices, Tensor offsets, Tensor? per_sample_weights, \
+        SymInt[]? batch_sizes, Tensor(a!)? warning) -> Tensor"
+    fn tbe_lookup(
+        step: i64, source: Option<i64>, tensors: Vec<TorchTensor>, indices: TorchTensor, offsets: TorchTensor,
+        sample_weights: Option<TorchTensor>, sizes: Option<Vec<i64>>, warning: Option<TorchTensor>,
+    ) -> Result<Tensor> {
         let inputs = Inputs::new(indices, offsets, sample_weights, sizes)?;
-        read(step, source, &tensors, &inputs.indices, Forward { inputs: &inputs, save, hold, repairs: &warning })
+        read(step, source, &tensors, &inputs.indices, Lookup { inputs: &inputs, repairs: &warning })
     }
 
-    fbgemm_rs "(int step, int? source, int? hold, Tensor[] tensors, Tensor indices, Tensor offsets, SymInt[] batch_sizes, \
+    // The second result is what the update needs.
+    fbgemm_rs "(int step, int? source, Tensor[] tensors, Tensor indices, Tensor offsets, Tensor? per_sample_weights, \
+        SymInt[]? batch_sizes, Tensor(a!)? warning, int? hold) -> (Tensor, Tensor)"
+    fn tbe_forward(
+        step: i64, source: Option<i64>, tensors: Vec<TorchTensor>, indices: TorchTensor, offsets: TorchTensor,
+        sample_weights: Option<TorchTensor>, sizes: Option<Vec<i64>>, warning: Option<TorchTensor>, hold: Option<i64>,
+    ) -> Result<(Tensor, Tensor)> {
+        let inputs = Inputs::new(indices, offsets, sample_weights, sizes)?;
+        let lookup = Lookup { inputs: &inputs, repairs: &warning };
+        read(step, source, &tensors, &inputs.indices, Forward { lookup, hold })
+    }
+
+    fbgemm_rs "(int step, int? source, int? hold, Tensor[] tensors, Tensor indices, Tensor offsets, SymInt[]? batch_sizes, \
         Tensor grad_output, Tensor? feature_requires_grad) -> Tensor"
     fn tbe_sample_weights_gradient(
         step: i64, source: Option<i64>, hold: Option<i64>, tensors: Vec<TorchTensor>, indices: TorchTensor, offsets: TorchTensor,
-        sizes: Vec<i64>, gradient: TorchTensor, features: Option<TorchTensor>,
+        sizes: Option<Vec<i64>>, gradient: TorchTensor, features: Option<TorchTensor>,
     ) -> Result<Tensor> {
         let inputs = Inputs::new(indices, offsets, None, sizes)?;
         let call = WeightsGradient { inputs: &inputs, hold: held(hold)?, gradient: &gradient, features: &features };
         read(step, source, &tensors, &inputs.indices, call)
     }
 
-    // The result is the empty gradient of a placeholder, which keeps the call alive in a compiled backward graph.
-    fbgemm_rs "(int step, int? source, int[] holds, Tensor(a!)[] state, Tensor[] settings, Tensor[] saved, SymInt[] lookups, \
-        Tensor[] grad_outputs) -> Tensor"
+    // A small step is bound by the host, where each list costs a microsecond. So one batch has an operator of its own.
+    fbgemm_rs "(int step, int? source, Tensor(a!)[] state, Tensor? learning_rate, Tensor? hyper_parameters, int? hold, Tensor saved, \
+        SymInt lookups, Tensor grad_output) -> ()"
     fn tbe_update(
-        step: i64, source: Option<i64>, holds: Vec<i64>, state: Vec<TorchTensor>, settings: Vec<TorchTensor>,
-        saved: Vec<TorchTensor>, lookups: Vec<i64>, gradients: Vec<TorchTensor>,
-    ) -> Result<Tensor> {
-        update(step, source, &state, &settings, &Batches { holds, saved, lookups, gradients })
+        step: i64, source: Option<i64>, state: Vec<TorchTensor>, rate: Option<TorchTensor>, hyper: Option<TorchTensor>,
+        hold: Option<i64>, saved: TorchTensor, lookups: i64, gradient: TorchTensor,
+    ) -> Result<()> {
+        let batches = Batches { holds: hold.as_slice(), saved: &[saved], lookups: &[lookups], gradients: &[gradient] };
+        update(step, source, &state, [&rate, &hyper], &batches)
     }
 
-    fbgemm_rs "(int step, Tensor(a!)[] state, Tensor[] settings) -> ()"
-    fn tbe_average(step: i64, state: Vec<TorchTensor>, settings: Vec<TorchTensor>) -> Result<()> {
+    // The result is the empty gradient of a placeholder, which keeps the call alive in a compiled backward graph.
+    fbgemm_rs "(int step, int? source, Tensor(a!)[] state, Tensor? learning_rate, Tensor? hyper_parameters, int[] holds, Tensor[] saved, \
+        SymInt[] lookups, Tensor[] grad_outputs) -> Tensor"
+    fn tbe_update_accumulated(
+        step: i64, source: Option<i64>, state: Vec<TorchTensor>, rate: Option<TorchTensor>, hyper: Option<TorchTensor>,
+        holds: Vec<i64>, saved: Vec<TorchTensor>, lookups: Vec<i64>, gradients: Vec<TorchTensor>,
+    ) -> Result<Tensor> {
+        let batches = Batches { holds: &holds, saved: &saved, lookups: &lookups, gradients: &gradients };
+        update(step, source, &state, [&rate, &hyper], &batches)?;
+        Call::on("saved", &saved[0])?.context.zeros(DType::F32, &[0])
+    }
+
+    fbgemm_rs "(int step, Tensor(a!)[] state, Tensor? learning_rate, Tensor? hyper_parameters) -> ()"
+    fn tbe_average(step: i64, state: Vec<TorchTensor>, rate: Option<TorchTensor>, hyper: Option<TorchTensor>) -> Result<()> {
         let description = description::find(step)?;
         let Description { plan, optimizer, placement, .. } = &*description;
         let mut list = List::new("state", &state);
         let weights = list.weights(&description)?;
         let call = Call::on("weights", &weights[0])?;
         let rows = rows_mut(&call, "weights", weights, placement.as_ref())?;
-        let (slots, carried) = list.state(&call, &description, &settings)?;
+        let (slots, carried) = list.state(&call, &description, [&rate, &hyper])?;
         let step = Step { context: &call.context, optimizer };
         gates::writing(&call.context, weights, || step.average(ResidentMut { plan, rows, slots }, carried))
     }
 
-    fbgemm_rs "(int step, int source, Tensor indices, Tensor offsets, SymInt[] batch_sizes) -> ()"
-    fn tbe_prefetch(step: i64, source: i64, indices: TorchTensor, offsets: TorchTensor, sizes: Vec<i64>) -> Result<()> {
+    fbgemm_rs "(int step, int source, Tensor indices, Tensor offsets, SymInt[]? batch_sizes) -> ()"
+    fn tbe_prefetch(step: i64, source: i64, indices: TorchTensor, offsets: TorchTensor, sizes: Option<Vec<i64>>) -> Result<()> {
         let description = description::find(step)?;
         let inputs = Inputs::new(indices, offsets, None, sizes)?;
         match &*SOURCES.get("source", source)? {

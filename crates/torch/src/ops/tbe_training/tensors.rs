@@ -1,4 +1,4 @@
-//! The lists of tensors that the training operators take, in the order that `_tbe/buffers.py` makes them.
+//! The lists of tensors that the training operators take, in the order that `_tbe/storage.py` has them.
 
 use super::description::Description;
 use crate::call::Call;
@@ -23,10 +23,13 @@ impl Inputs {
         indices: TorchTensor,
         offsets: TorchTensor,
         weights: Option<TorchTensor>,
-        sizes: Vec<i64>,
+        sizes: Option<Vec<i64>>,
     ) -> Result<Self> {
-        let sizes =
-            sizes.into_iter().map(|value| size("batch_size_per_feature_per_rank", value)).collect::<Result<_>>()?;
+        let sizes = sizes
+            .into_iter()
+            .flatten()
+            .map(|value| size("batch_size_per_feature_per_rank", value))
+            .collect::<Result<_>>()?;
         Ok(Self { indices, offsets, weights, sizes })
     }
 
@@ -37,6 +40,9 @@ impl Inputs {
         Ok(Batch::from_parts(indices, offsets, call.optional("per_sample_weights", &self.weights)?, sizes))
     }
 }
+
+/// The learning rate and the hyper-parameters. A store has its own.
+pub type Settings<'a> = [&'a Option<TorchTensor>; 2];
 
 /// Hands out the tensors of a list argument, from the first on.
 pub struct List<'a> {
@@ -91,7 +97,7 @@ impl<'a> List<'a> {
         mut self,
         call: &Call,
         description: &'a Description,
-        settings: &'a [TorchTensor],
+        [rate, hyper]: Settings<'a>,
     ) -> Result<(Slots<'a>, Carried<'a>)> {
         let mut slots = Slots::default();
         for (slot, extent) in description.optimizer.slots() {
@@ -100,16 +106,15 @@ impl<'a> List<'a> {
             let buffers = self.take(1 + usize::from(placement.is_some()))?;
             slots.set(slot, rows_mut(call, slot.name(), buffers, placement)?);
         }
-        let mut settings = List::new("settings", settings);
-        let learning_rate = call.view("learning_rate", settings.next()?)?;
+        let missing = || Error::invalid("learning_rate", "a tensor", "None");
+        let learning_rate = call.optional("learning_rate", rate)?.ok_or_else(missing)?;
         let progress = Progress {
             step: call.view_mut("step", self.next()?)?,
             counter: call.view_mut("rounding", self.next()?)?,
             skipped: call.view_mut("skipped", self.next()?)?,
             seed: None,
-            hyper: Some(call.view("hyper_parameters", settings.next()?)?),
+            hyper: call.optional("hyper_parameters", hyper)?,
         };
-        settings.finish()?;
         self.finish().map(|()| (slots, Carried { learning_rate, progress }))
     }
 }
