@@ -79,6 +79,16 @@ def test_counts_have_their_step_in_their_rows(device):
     go_on_alike(load_as_torchrec_does(split(device, **COW_CLIP), first), first)
 
 
+def test_a_checkpoint_that_is_filled_in_between_the_passes_counts_for_the_update(device):
+    first, second = trained(split(device, **COW_CLIP)), split(device, **COW_CLIP)
+    output = second(**batch(second, 0))
+    for name, own in second.state_dict().items():
+        own.copy_(first.state_dict()[name])
+    output.backward(noise(output.shape, 0).to(output))
+    step(first, 0)
+    same([second.iter, state(second)], [first.iter, state(first)])
+
+
 @pytest.mark.parametrize("given", [1, 50])
 def test_a_step_that_no_row_shows_is_carried(device, given):
     first, second = trained(split(device, **COW_CLIP)), split(device, **COW_CLIP)
@@ -203,11 +213,20 @@ def test_copies_stay_in_host_memory(gpu):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_dense_tables_come_back_from_the_meta_device(device, assign):
-    first, second = dense(device), dense(device).to("meta")
-    (second if assign else second.to_empty(device=device)).load_state_dict(first.state_dict(), assign=assign)
-    same([step(second, 0), state(second)], [step(first, 0), state(first)])
-    same(second.weights.grad, first.weights.grad)
+def test_tables_come_back_from_the_meta_device(device, assign):
+    place = split(device).embedding_specs[0][2:]
+    with torch.device("meta"):
+        options = {"optimizer": tbe.OptimType.ADAM, "learning_rate": 0.1, "eps": 0.05}
+        empties = [
+            tbe.DenseTableBatchedEmbeddingBagsCodegen(SHAPES, use_cpu=device == "cpu"),
+            tbe.SplitTableBatchedEmbeddingBagsCodegen([(*shape, *place) for shape in SHAPES], **options),
+        ]
+    for first, second in zip([dense(device), trained(split(device, optimizer="ADAM"))], empties, strict=True):
+        assert second.split_embedding_weights()[0].is_meta
+        loaded = copy.deepcopy(first.state_dict())
+        (second if assign else second.to_empty(device=device)).load_state_dict(loaded, assign=assign)
+        same([step(second, 0), state(second)], [step(first, 0), state(first)])
+        same(*([parameter.grad for parameter in module.parameters()] for module in (second, first)))
 
 
 def test_dense_tables_follow_a_cast(device):

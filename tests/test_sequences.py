@@ -22,7 +22,7 @@ from torch.testing import assert_close
 
 SHAPES = [(120, 8), (9, 16), (70, 8)]
 BAGS, LENGTH, WIDTH = 6, 3, 32
-SEEDS = 20 if os.environ.get("FBGEMM_RS_FULL") or torch.cuda.is_available() else 3
+SEEDS = 20 if os.environ.get("FBGEMM_RS_FULL") or torch.cuda.is_available() else 5
 MOVES = 50
 
 TIERS = {

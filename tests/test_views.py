@@ -1,5 +1,6 @@
 """What a module with a cache hands out is current and takes writes, whenever it was taken."""
 
+import concurrent.futures
 import copy
 import gc
 import io
@@ -204,24 +205,48 @@ def test_an_early_view_of_an_inference_table_takes_writes(any_gpu):
     assert any_gpu != "cuda" or all(torch.ops.fbgemm.is_uvm_tensor(twin.weights_uvm) for twin in twins)
 
 
-@pytest.mark.parametrize("location", ["DEVICE", "MANAGED", "MANAGED_CACHING"])
-def test_a_lookup_never_sees_half_of_an_update(device, location):
-    module, rows = served(device, location), list(range(inference_scenario.ROWS))
-    versions = [torch.full((len(rows), 256), float(value), device=device).view(torch.uint8) for value in (1, 2)]
-    module.embedding_inplace_update([0], [rows], versions[:1])
-    request = torch.tensor(rows * 20, device=device), torch.arange(20 * len(rows) + 1, device=device)
-    torch.cuda.synchronize() if device == "cuda" else None
+def assert_whole_rows(device, look_up, update):
+    """All rows have one value, which each update changes. It runs on a thread and a stream of its own."""
     done = threading.Event()
 
-    def update():
+    def keep_updating():
         with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
             while not done.is_set():
-                versions.reverse()
-                module.embedding_inplace_update([0], [rows], versions[:1])
+                update()
 
-    (thread := threading.Thread(target=update)).start()
-    try:
-        assert all(len(module(*request).unique()) == 1 for _ in range(100))
-    finally:
-        done.set()
-        thread.join()
+    torch.cuda.synchronize() if device == "cuda" else None
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, torch.no_grad():
+        updating = pool.submit(keep_updating)
+        try:
+            assert all(len(look_up().unique()) == 1 for _ in range(60))
+        finally:
+            done.set()
+        updating.result()
+
+
+def each_row(device, times):
+    indices = torch.arange(inference_scenario.ROWS, device=device).repeat(times)
+    return indices, torch.arange(len(indices) + 1, device=device)
+
+
+@pytest.mark.parametrize("location", ["DEVICE", "MANAGED", "MANAGED_CACHING"])
+def test_a_served_lookup_never_sees_half_of_an_update(device, location):
+    module, rows = served(device, location), list(range(inference_scenario.ROWS))
+    versions = [torch.full((len(rows), 256), float(value), device=device).view(torch.uint8) for value in (1, 2)]
+    request = each_row(device, 20_000 if device == "cuda" else 10)
+
+    def update():
+        versions.reverse()
+        module.embedding_inplace_update([0], [rows], versions[:1])
+
+    update()
+    assert_whole_rows(device, lambda: module(*request), update)
+
+
+@pytest.mark.parametrize("locations", [["DEVICE"] * 2, ["MANAGED"] * 2, ["MANAGED_CACHING"] * 2, ["DEVICE", "MANAGED"]])
+def test_a_lookup_never_sees_half_of_a_training_step(device, locations):
+    shapes = [(inference_scenario.ROWS, 256), (1, 8)]
+    module = split(device, shapes, locations=locations, feature_table_map=[0], learning_rate=1.0)
+    module.split_embedding_weights()[0].zero_()
+    request, once = each_row(device, 20_000 if device == "cuda" else 10), each_row(device, 1)
+    assert_whole_rows(device, lambda: module(*request), lambda: module(*once).sum().backward())

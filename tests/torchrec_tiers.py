@@ -6,7 +6,9 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
 import torchrec
+from fbgemm_gpu import amp
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import KVZCHTBEConfig
 from torch.testing import assert_close
@@ -74,6 +76,36 @@ def tiers():
         assert_close(local(found), local(expected), rtol=0, atol=0)
 
 
+def loss_scaling():
+    """The second step overflows, and is skipped."""
+    plain, model = bags("fused"), bags("fused")
+    model.load_state_dict(plain.state_dict())
+    scaler, optimizer = torch.amp.GradScaler(DEVICE.type, init_scale=256.0), model.fused_optimizer
+    amp.attach(scaler, model)
+    for seed, factor in [(0, 1), (9, torch.inf), (1, 1), (2, 1), (3, 1)]:
+        scaler.scale(model(features(seed)).wait().values().square().sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    train(plain)
+    assert_close(local(model.state_dict()), local(plain.state_dict()), rtol=0, atol=0)
+
+
+def early_state():
+    """A cached table's parameter and `state_dict` are current, and a distributed checkpoint fills them in place."""
+    kernel = "fused_uvm_caching" if DEVICE.type == "cuda" else "fused"
+    plain, model = bags("fused"), bags(kernel, fused={"cache_load_factor": 0.5})
+    model.load_state_dict(plain.state_dict())
+    state, parameters = model.state_dict(), dict(model.named_parameters())
+    for each in (plain, model, plain, model):
+        train(each)
+    assert_close(local(state), local(plain.state_dict()), rtol=0, atol=0)
+    assert all(torch.equal(parameters[name], own) for name, own in plain.named_parameters())
+    checkpoint.save(state, checkpoint_id=f"{FOLDER}/early")
+    train(model)
+    checkpoint.load(state, checkpoint_id=f"{FOLDER}/early")
+    assert_close(model(features(0)).wait().values(), plain(features(0)).wait().values(), rtol=0, atol=0)
+
+
 def virtual_tables():
     policy = {"virtual_table_eviction_policy": CountBasedEvictionPolicy(), "use_virtual_table": True}
     for kernel in ("ssd_virtual_table", "dram_virtual_table"):
@@ -117,6 +149,6 @@ if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     backend = "nccl" if DEVICE.type == "cuda" else "gloo"
     dist.init_process_group(backend, init_method=f"file://{FOLDER}/ranks", rank=0, world_size=1)
-    for scenario in (tiers, virtual_tables, hashed_ids, pruned_in_training):
+    for scenario in (tiers, loss_scaling, early_state, virtual_tables, hashed_ids, pruned_in_training):
         scenario()
     dist.destroy_process_group()

@@ -109,8 +109,9 @@ class CachedTensor(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.current().numpy(force=force)
-        # It shares the tables' memory, and the cache would not see a write to it.
-        array.flags.writeable = not self.is_cpu
+        if self.is_cpu:
+            # It shares the tables' memory, and the cache would not see a write to it.
+            array.flags.writeable = False
         return array
 
     def __dlpack__(self, **options: Any) -> Any:

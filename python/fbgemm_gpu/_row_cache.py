@@ -94,6 +94,7 @@ class RowCache:
         #: It is held during a write to the tables, and by lookups that must not see half of one.
         self.lock = threading.RLock()
         self._native: _native.RowCache | None = None
+        self._own: list[Tensor] = []
         #: The tensors that the native cache has: the two with the tables, and then its own.
         self._bound: list[Tensor] = []
 
@@ -123,13 +124,14 @@ class RowCache:
         for name, tensor in zip((*CONTENTS, "_cache_counters"), tensors, strict=True):
             module.register_buffer(name, tensor, persistent=False)
         if is_gpu:
+            self._own = tensors
             self._native = _native.RowCache(_host_memory.ordinal(device), self._tables, sizing)
 
     def close(self) -> None:
         """Send all rows home, for good."""
         with self.lock:
             self.clear()
-            self._native, self._bound = None, []
+            self._native, self._own, self._bound = None, [], []
 
     def handle(self, module: torch.nn.Module) -> int:
         """The cache as an operator's argument, for the tables that the module has now: callers may replace those."""
@@ -152,8 +154,7 @@ class RowCache:
                 torch.ops.fbgemm_rs.cache_bind(handle, [on_device, *self._bound[1:]])
                 self.clear()
             guarded = CachedTensor.behind(self, in_host)
-            own = [getattr(module, name) for name in (*CONTENTS, "_cache_counters")]
-            self._bound = [on_device, guarded.plain(), *own]
+            self._bound = [on_device, guarded.plain(), *self._own]
             torch.ops.fbgemm_rs.cache_bind(handle, self._bound)
             module.weights_uvm = guarded
 

@@ -96,8 +96,9 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         )
         if indices_dtype not in (torch.int32, torch.int64):
             raise ValueError(f"`indices_dtype` must be torch.int32 or torch.int64, but is {indices_dtype}")
+        on_host = device is None and all(spec[4] == EmbeddingLocation.HOST for spec in embedding_specs)
         if device is None:
-            device = "cpu" if all(spec[4] == EmbeddingLocation.HOST for spec in embedding_specs) else "cuda"
+            device = buffers.default_device("cpu" if on_host else "cuda")
         place = _numbered(device)
         fp8 = [
             4 if fp8_exponent_bits is None else fp8_exponent_bits,
@@ -106,7 +107,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         bounds = BoundsCheckMode(bounds_check_mode).name.lower().removeprefix("v2_")
         modes = {"pooling": PoolingMode(pooling_mode).name.lower(), "bounds_check": bounds, "fp8": fp8}
         if row_alignment is None:
-            row_alignment = 1 if place.type == "cpu" else 16
+            row_alignment = 1 if place.type == "cpu" or on_host else 16
         if cache_assoc < 1:
             raise ValueError(f"`cache_assoc` must be at least 1, but is {cache_assoc}")
         by_table = record_cache_metrics is not None and record_cache_metrics.record_tablewise_cache_miss

@@ -118,6 +118,13 @@ def _parameter(old: Tensor | None, new: Tensor, requires_grad: bool) -> Paramete
     return old
 
 
+def default_device(kind: str) -> torch.device:
+    """Where a module starts that is given no device: on `meta` if that is torch's default, and else on this kind."""
+    if torch.get_default_device().type == "meta":
+        return torch.device("meta")
+    return torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+
+
 def destination(convert: Callable[[Tensor], Tensor], device: torch.device) -> tuple[torch.device, bool]:
     """Where the function that `Module._apply` gets takes a tensor from this device, and whether to shared memory."""
     probe = convert(torch.empty(1, device=device))

@@ -47,7 +47,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
         self.weights_precision, self.output_dtype = weights_precision, output_dtype.as_int()
         self.pooling_mode, self.use_cpu, self.use_mtia = pooling_mode, use_cpu, use_mtia
 
-        device = torch.device("cpu") if use_cpu else torch.device("cuda", torch.cuda.current_device())
+        device = buffers.default_device("cpu" if use_cpu else "cuda")
         weights = _host_memory.device_zeros(plan.element_starts[-1:], plan.table_dtype, device)
         self.weights = torch.nn.Parameter(weights.normal_())
         self._restore()

@@ -366,10 +366,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
             self._check_state_once(trains)
         else:
             warning = self._buffers["bounds_check_warning"]
-            # A small step is bound by the host, so the usual case makes no call.
-            is_unwritten = self._buffers["hash_size_cumsum"]._version == self._loaded_version  # type: ignore[union-attr]
-            if not is_unwritten or (self._optimizer.uses_step and self._progress.given_step is None):
-                self._check_state(trains and self.training)
+            self._check_state(trains and self.training)
         if self._optimizer.averages and trains and self.training:
             settings = find_all(self, ["learning_rate_tensor", "_hyper_parameters"])
             _ops.tbe_average(self._handle, find_all(self, self._storage.written), *settings)
@@ -381,7 +378,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
 
     def _check_state(self, needs_step: bool) -> None:
         """Notice what has been written to the module's tensors from outside."""
-        self._notice_loading()
+        # A small step is bound by the host, so the usual case makes no call.
+        if self._buffers["hash_size_cumsum"]._version != self._loaded_version:  # type: ignore[union-attr]
+            self._notice_loading()
         if self._optimizer.uses_step and self._progress.given_step is None:
             if needs_step or self._optimizer.decays_globally:
                 self._progress.check_step(self, self._storage, self._optimizer)
@@ -419,8 +418,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         if is_compiling():
             # The placeholder's gradient is what keeps the update in a traced graph.
             return self._update(update_accumulated, [], [saved], [lookups], [gradient])  # type: ignore[no-any-return]
-        if not self.training:
-            self._check_state(True)
+        self._check_state(True)
         # Rows that are held for a long accumulation would crowd the cache.
         self._updates.add(self, saved, lookups, gradient, hold if self.gradient_accumulation_steps == 1 else None)
         return None

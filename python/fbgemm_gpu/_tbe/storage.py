@@ -9,7 +9,7 @@ from torch.nn import Module
 from .. import _host_memory, _native
 from .._row_cache import Home
 from ..split_table_batched_embeddings_ops_common import ComputeDevice, EmbeddingLocation
-from .buffers import Buffer, Role, describe_features, description, find
+from .buffers import Buffer, Role, default_device, describe_features, description, find
 from .optimizer import Optimizer
 from .plan import Plan
 
@@ -60,7 +60,7 @@ def choose_device(specs: list[Spec], device: torch.device | str | int | None) ->
         raise NotImplementedError(
             f"`embedding_specs` must be all HOST on CPU, or on CUDA with no HOST, but has {found}"
         )
-    chosen = torch.device(kind if device is None else device)
+    chosen = default_device(kind) if device is None else torch.device(device)
     if chosen.type != "meta" and not (_host_memory.is_gpu(chosen) if kind == "cuda" else chosen.type == kind):
         raise ValueError(f"`device` must be {kind} or meta for these tables, but is {chosen}")
     if chosen.type == "cuda" and chosen.index is None:

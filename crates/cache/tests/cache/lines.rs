@@ -10,7 +10,7 @@ use fbgemm_tbe_training::{Counts, Slots, Step, Training};
 use fbgemm_tbe_training_backward::{Algorithm, Optimizer, Slot, State, backward};
 use fbgemm_tbe_training_forward::{Options, forward};
 use fbgemm_testkit::tbe::{Case, Inputs, Spec};
-use fbgemm_testkit::{Suite, floats, is_full, to_f64};
+use fbgemm_testkit::{Suite, floats, integers, is_full, to_f64};
 use std::collections::VecDeque;
 
 /// Tables behind a cache. Both buffers have room for all tables, so each starts where the plan has it.
@@ -181,9 +181,8 @@ fn equals_uncached(context: &Context, spec: Spec, moves: usize) {
 
 /// Other indices in the same memory.
 fn reversed(context: &Context, mut inputs: Inputs) -> Inputs {
-    let mut indices: Vec<i64> = context.to_vec(&inputs.indices).unwrap();
-    indices.reverse();
-    context.copy_into(&indices, &mut inputs.indices).unwrap();
+    let indices: Vec<_> = to_f64(context, &inputs.indices).into_iter().rev().map(|index| index as i64).collect();
+    context.copy_into(&integers(context, inputs.indices.dtype(), &indices), &mut inputs.indices).unwrap();
     inputs
 }
 

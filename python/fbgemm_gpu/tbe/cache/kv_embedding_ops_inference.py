@@ -45,7 +45,7 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
         stand_ins = []
         if not self.embedding_cache_mode:
             specs = [(s[0], _STAND_INS, s[2], s[3], EmbeddingLocation.HOST) for s in self.embedding_specs]
-            drawn = IntNBitTableBatchedEmbeddingBagsCodegen(specs, row_alignment=self.row_alignment)
+            drawn = IntNBitTableBatchedEmbeddingBagsCodegen(specs, device="cpu", row_alignment=self.row_alignment)
             drawn._draw_weights(0.01)
             stand_ins = [bytes(rows.flatten().tolist()) for rows, _ in drawn.split_embedding_weights(False)]
         self._growing, self.kv_embedding_cache_initialized = _native.GrowingBags(self._owned_plan, stand_ins), True
