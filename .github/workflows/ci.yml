@@ -10,7 +10,7 @@ permissions:
 
 env:
   CARGO_INCREMENTAL: 0
-  FBGEMM_RS_REQUIRE: sm_80,sm_90a,sm_100,gfx90a,gfx942,pip-nvrtc,neon,aot-cuda,aot-rocm,actionlint,interface
+  FBGEMM_RS_REQUIRE: sm_80,sm_90a,sm_100,gfx90a,gfx942,pip-nvrtc,neon,aot-cuda,aot-rocm,actionlint,interface,emulator
 
 jobs:
   plan:

@@ -81,14 +81,14 @@ class CachedTensor(Tensor):
     def plain(self) -> Tensor:
         """The same elements, without regard to the cache."""
         empty = torch.empty(0, dtype=self.dtype, device=self.device)
-        return empty.set_(_host_memory.storage_of(self), self.storage_offset(), self.shape, self.stride())  # type: ignore[call-overload, no-any-return]
+        return empty.set_(_host_memory.storage_of(self), self.storage_offset(), self.shape, self.stride())
 
     def current(self) -> Tensor:
         """As `plain`, with the rows that the cache has now."""
         self._cache.flush(self.is_cpu)
         return self.plain()
 
-    def as_subclass(self, cls: type[Any]) -> Any:
+    def as_subclass(self, cls: Any) -> Any:
         """TorchRec makes a table's parameter in this way."""
         with torch._C._DisableTorchDispatch():
             cached = Tensor.as_subclass(self, _joined(cls))

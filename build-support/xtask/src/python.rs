@@ -7,9 +7,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 const OLDEST_TORCH: &str = "torch==2.11.0";
-/// All but the first are for TorchRec.
-const TEST_TOOLS: [&str; 7] =
-    ["pytest", "numpy", "tensordict", "torchmetrics==1.0.3", "tqdm", "pyre-extensions", "iopath"];
+/// All but the first two are for TorchRec.
+const TEST_TOOLS: [&str; 8] =
+    ["pytest", "pytest-xdist", "numpy", "tensordict", "torchmetrics==1.0.3", "tqdm", "pyre-extensions", "iopath"];
 /// It is installed without its requirements, of which one is FBGEMM.
 const TORCHREC: &str = "torchrec==1.6.1";
 const DEVELOPMENT_TOOLS: [&str; 3] = ["maturin>=1.9,<2", "ruff==0.17.8", "mypy==2.5.0"];
@@ -49,12 +49,13 @@ pub fn lint() -> Result<()> {
         .try_for_each(|tool| shell::run(command(&python, &["-m"]).args(*tool)))
 }
 
-/// Builds the wheel, and returns its file.
+/// Builds the wheel for tests, which has the emulator, and returns its file.
 pub fn wheel(release: bool) -> Result<PathBuf> {
     let (python, folder) = (main_environment()?, root().join("target/wheel"));
     _ = fs::remove_dir_all(&folder);
     let profile = if release { "release" } else { "dev" };
-    shell::run(command(python.with_file_name("maturin"), &["build", "--profile", profile, "--out"]).arg(&folder))?;
+    let build = ["build", "--features", "emulator", "--profile", profile, "--out"];
+    shell::run(command(python.with_file_name("maturin"), &build).arg(&folder))?;
     Ok(fs::read_dir(folder)?.next().context("maturin made no wheel")??.path())
 }
 
@@ -88,7 +89,7 @@ pub fn test(release: bool, newest: bool) -> Result<()> {
     // FBGEMM runs only on its own torch, whichever one ours is tested on.
     let pytest = |on: &Path, torchrec: &str| {
         shell::run(&mut command(on, &["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", torchrec]))?;
-        let mut pytest = command(on, &["-m", "pytest", "-ra"]);
+        let mut pytest = command(on, &["-m", "pytest", "-ra", "--numprocesses=auto", "--maxprocesses=4"]);
         pytest.env("FBGEMM_RS_TRANSFORMERS", &transformers);
         shell::run(pytest.env("PYTHONPATH", &ours).env("FBGEMM_RS_PEER", &peer).env("FBGEMM_RS_PEER_PYTHON", &python))
     };

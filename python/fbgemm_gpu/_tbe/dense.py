@@ -24,6 +24,8 @@ class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
     `embedding_specs` has the rows and the width of each table. A bad index or offset is an error.
     """
 
+    feature_table_map: list[int]
+
     _DERIVED = ("_step", "_handle")
     _updates = None
 

@@ -56,7 +56,6 @@ class _Lookup(torch.autograd.Function):
         # It keeps the batch's rows at hand until their update, or until the graph is dropped.
         hold = None if source is None else _native.Hold()
         trains, handle = anchor.requires_grad, module._handle
-        output: Tensor
         if trains or hold is not None:
             forward = _forward if is_compiling() else _eager_forward
             held = hold and hold.handle
@@ -71,7 +70,7 @@ class _Lookup(torch.autograd.Function):
             ctx.save_for_backward(saved, indices, offsets, features)
         else:
             ctx.save_for_backward(saved)
-        return output
+        return output  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

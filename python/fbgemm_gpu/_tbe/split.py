@@ -63,9 +63,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
     """
 
     bounds_check_warning: Tensor
+    feature_table_map: list[int]
     iter: Tensor
     learning_rate_tensor: Tensor
     _rounding: Tensor
+    #: That of `hash_size_cumsum` when the module last took in a checkpoint.
+    _loaded_version: int
 
     _DERIVED = ("_storage", "_step", "_handle", "_loaded_version")
 
