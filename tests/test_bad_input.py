@@ -77,6 +77,18 @@ def test_freed_or_overlapping_storage_is_refused(device):
             module(**arguments)
 
 
+def test_pending_lookups_that_are_not_sorted_are_refused():
+    """Two threads would update one row."""
+    module = split("cpu", gradient_accumulation_steps=2)
+    arguments = batch(module, 0)
+    module(**arguments).sum().backward()
+    lookups = len(arguments["indices"])
+    keys = module.state_dict()["accumulated_rows_0"][-2 * lookups : -lookups]
+    keys.copy_(keys.flip(0))
+    with pytest.raises(RuntimeError, match="`saved`.*not sorted"):
+        module.apply_accumulated_gradients()
+
+
 def test_bad_indices_mean_row_zero_and_minus_one_means_none(device, capfd):
     module = split(device, [(6, 4)])
     indices, offsets = torch.tensor([6, -9, -1], device=device), torch.tensor([0, 1, 2, 3], device=device)

@@ -7,16 +7,16 @@ and it returns to a checkpoint by replaying its history.
 import copy
 import gc
 import io
+import itertools
 import os
 import pickle
 import random
-import shutil
 
 import pytest
 import tables
 import torch
 from fbgemm_gpu import _native
-from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags, _rows
+from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags
 from tables import noise, tbe
 from torch.testing import assert_close
 
@@ -244,13 +244,13 @@ class Walk:
 
 class StoredWalk(Walk):
     def __init__(self, folder, *arguments):
-        self.folder = folder
+        self.folders = (str(folder / str(number)) for number in itertools.count())
         super().__init__(*arguments)
 
-    def _new(self):
+    def _new(self, folder=None):
         types = {"optimizer": tbe.OptimType.ADAM, "weights_precision": tbe.SparseType.FP16}
         settings = {"learning_rate": 0.1, "eps": 0.05, "gradient_accumulation_steps": self.steps, **types}
-        return SSDTableBatchedEmbeddingBags(SHAPES, None, 1, str(self.folder / "open"), **settings)
+        return SSDTableBatchedEmbeddingBags(SHAPES, None, 1, folder or next(self.folders), **settings)
 
     def _first(self):
         module = self._new()
@@ -263,36 +263,41 @@ class StoredWalk(Walk):
     def _views(self):
         return self.module.split_embedding_weights()[0]
 
-    def _close(self):
-        self.module = self.views = self.open = None
-        gc.collect()
+    def _end_accumulation(self):
+        if self.plain.pending:
+            with pytest.raises(RuntimeError, match="`apply_accumulated_gradients`"):
+                self.random.choice([self.module.flush, lambda: copy.deepcopy(self.early_state)])()
+            self.apply()
 
     def reset_cache(self):
         self.module.clear_cache()
 
     def save(self):
-        if self.plain.pending:
-            with pytest.raises(RuntimeError, match="`apply_accumulated_gradients`"):
-                self.module.flush()
-            self.apply()
-        self.module.flush()
-        self.saved = list(self.plain.history)
+        self._end_accumulation()
+        super().save()
 
     def load(self):
         if self.saved is not None:
-            self._close()
-            self.plain.restore(self.saved)
-            self._take(self._new())
+            file, history, _ = self.saved
+            self.plain.restore(history)
+            if self.random.random() < 0.5:
+                self._take(self._new())
+            self.module.load_state_dict(torch.load(io.BytesIO(file)))
 
     def copy(self):
-        self.save()
-        self._close()
-        shutil.copytree(self.folder / "open", self.folder / "copy/open")
-        self.folder /= "copy"
-        self._take(self._new())
+        self._end_accumulation()
+        original = self.module
+        self._take(self.random.choice([copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])(original))
+        original.split_embedding_weights()[0][0].copy_(torch.tensor(5.0))
 
     def move(self):
-        self.module.cpu().to(tables.torch_device(self.device))
+        """Through the folder."""
+        self._end_accumulation()
+        self.module.flush()
+        folder = self.module.ssd_directory
+        self.module = self.views = self.open = self.early_state = None
+        gc.collect()
+        self._take(self._new(folder))
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -323,7 +328,7 @@ def off_the_emulator(method):
 
 def test_stored_tables(any_device, tmp_path, monkeypatch):
     if any_device == "emulator":
-        monkeypatch.setattr(_rows._ops, "stored_read", off_the_emulator(_rows._ops.stored_read))
-        monkeypatch.setattr(_rows._ops, "stored_write", off_the_emulator(_rows._ops.stored_write))
+        for name in ("stored_read", "stored_write", "stored_rows", "stored_retain"):
+            monkeypatch.setattr(torch.ops.fbgemm_rs, name, off_the_emulator(getattr(torch.ops.fbgemm_rs, name)))
     for seed in range(SEEDS):
         StoredWalk(tmp_path / str(seed), any_device, "stored", OPTIMIZERS["adam"], seed).run()

@@ -1,5 +1,6 @@
 """Tables on an SSD, and tables that grow."""
 
+import copy
 import gc
 import importlib.util
 import io
@@ -91,7 +92,20 @@ def test_a_folder_opens_at_its_last_checkpoint_for_one_writer(tmp_path):
     torch.manual_seed(1)
     module = stored(tmp_path, SHAPES[:1])
     same(contents(module), expected)
-    assert module.get_attachment() == b"first"
+    assert module.get_attachment() == b""
+
+
+def test_an_attachment_stays_as_long_as_its_rows(tmp_path):
+    module = stored(tmp_path, SHAPES[:1])
+    train(module, [1, 2])
+    module.checkpoint(b"first")
+    module.flush()
+    twin = copy.deepcopy(module)
+    train(module, [2, 3])
+    del module
+    module = stored(tmp_path, SHAPES[:1])
+    module.flush()
+    assert module.get_attachment() == twin.get_attachment() == b"first"
 
 
 def test_a_view_reads_and_writes_only_its_part(tmp_path):
@@ -107,6 +121,49 @@ def test_a_view_reads_and_writes_only_its_part(tmp_path):
         part.zero_()
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda table: table.__setitem__(5, 1.0),
+        lambda table: table.__setitem__((5, 2), 1.0),
+        lambda table: table.__setitem__([1, 2], 1.0),
+        lambda table: table[5].copy_(torch.ones(8)),
+        lambda table: table[:, 3].fill_(1),
+        lambda table: table[::2].copy_(torch.ones(8)),
+        lambda table: table.view(-1)[:4].zero_(),
+        lambda table: table.t().detach().add_(1),
+        lambda table: table.chunk(2)[0].copy_(torch.ones(8)),
+        lambda table: next(iter(table)).copy_(table[1:2]),
+        lambda table: torch.nn.init.uniform_(table),
+        lambda table: table.numpy().fill(1),
+        lambda table: table[5].numpy().fill(1),
+    ],
+)
+def test_a_write_that_would_be_lost_raises(tmp_path, write):
+    table = stored(tmp_path, [(10, 8)]).split_embedding_weights()[0][0]
+    values = table.full_tensor()
+    with pytest.raises((NotImplementedError, ValueError), match="only with `copy_`|read-only"):
+        write(table)
+    same(
+        [table[-2].clone(), table.t()[1:].tolist(), copy.deepcopy(table[::2])],
+        [values[-2], values.t()[1:].tolist(), values[::2]],
+    )
+
+
+def test_a_deep_copy_of_a_view_is_a_copy(tmp_path):
+    module = stored(tmp_path, [(10, 8), (2**50, 8)], feature_table_map=[0])
+    table, vast = module.split_embedding_weights()[0]
+    before, kept, written, lost = table.full_tensor(), *copy.deepcopy([table, table[2:4], vast])
+    written.copy_(torch.ones(8))
+    train(module, [2, 3])
+    same([kept.full_tensor(), written.full_tensor()], [before, torch.ones(2, 8)])
+    assert not torch.equal(table.full_tensor(), before)
+    table.copy_(kept)
+    same(table.full_tensor(), before)
+    with pytest.raises(RuntimeError, match="no room for it"):
+        lost[:1].full_tensor()
+
+
 @pytest.mark.parametrize("backend", ["DRAM", "SSD"])
 def test_growing_tables_go_through_a_checkpoint(tmp_path, backend):
     source, target = growing(tmp_path / "a", backend), growing(tmp_path / "b", backend)
@@ -114,13 +171,14 @@ def test_growing_tables_go_through_a_checkpoint(tmp_path, backend):
     (weights,), (ids,), (buckets,), (history,) = source.split_embedding_weights()
     assert (existing(source), buckets.tolist()) == ([-(2**63), 7, 150, 2**62], [[2], [2]])
     assert (history >> 32).eq(1).all() and (history % 2**32 - int(time.time())).abs().max() < 60
+    train(target, [7, 99])
     target.set_local_weight_counts_for_table(0, 4)
     target.enable_load_state_dict_mode()
-    (new_weights,), (new_ids,), _, _ = target.split_embedding_weights()
-    new_weights.copy_(weights), new_ids.copy_(ids)
+    (new_weights,), (new_ids,), _, (new_history,) = target.split_embedding_weights()
+    new_weights.copy_(weights), new_ids.copy_(ids), new_history.copy_(history + (5 << 32) - 1000)
     target.get_optimizer_state(None)[0]["momentum1"].copy_(source.get_optimizer_state([ids])[0]["momentum1"])
     target.apply_state_dict()
-    same(contents(target), contents(source))
+    same([contents(target), target.split_embedding_weights()[3]], [contents(source), [new_history]])
     target.direct_write_embedding(torch.tensor([9]), torch.tensor([0, 1]), torch.ones(1, 4))
     assert target(torch.tensor([9]), torch.tensor([0, 1])).tolist() == [[1.0] * 4]
 
@@ -156,6 +214,16 @@ def test_torchrec_runs_on_every_tier(device, tmp_path):
     script = Path(__file__).with_name("torchrec_tiers.py")
     done = subprocess.run([sys.executable, script, device, tmp_path], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-4000:]
+
+
+def test_an_update_of_a_serving_table_keeps_its_other_rows(device):
+    plain, _ = inference_scenario.build(device, [tbe.SparseType.INT4, tbe.SparseType.FP16], [16, 12])
+    module = KVEmbeddingInference(plain.embedding_specs, device=device, weight_lists=plain.split_embedding_weights())
+    rows, request = plain.split_embedding_weights(False)[1][0][:9].flip(0), inference_scenario.batch(device, 2)
+    for own in (plain, module):
+        own.embedding_inplace_update([1], [list(range(9))], [rows])
+        own.embedding_inplace_update_internal([1] * 9, list(range(10, 19)), rows)
+    same(module(*request), plain(*request))
 
 
 @pytest.mark.parametrize("zeros", [False, True])

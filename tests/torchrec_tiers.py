@@ -1,9 +1,11 @@
 """TorchRec on one rank with its tables in each tier: `torchrec_tiers.py DEVICE FOLDER`. It raises if any differs."""
 
+import gc
 import os
 import sys
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
@@ -119,6 +121,26 @@ def virtual_tables():
         assert (state["embedding_bags.a.weight"].shape, state["embedding_bags.a.bucket"].sum()) == ((96, 8), 96)
 
 
+def resuming():
+    policy = {"virtual_table_eviction_policy": CountBasedEvictionPolicy(), "use_virtual_table": True}
+    virtual = {"max_l1_cache_size": 1, "l2_cache_size": 1, "kvzch_tbe_config": KVZCHTBEConfig()}
+    kinds = [("key_value", {}, {}), ("ssd_virtual_table", virtual, {"total_num_buckets": 4, **policy})]
+    for kernel, settings, table in kinds:
+        settings = {"ssd_storage_directory": f"{FOLDER}/resumed-{kernel}", **settings}
+        model = bags(kernel, ROWS, settings, **table)
+        train(model)
+        output, state = model(features(0)).wait().values().detach(), local(model.state_dict())
+        assert not torch.equal(bags(kernel, ROWS, settings, **table)(features(0)).wait().values(), output)
+        del model
+        gc.collect()
+        model = bags(kernel, ROWS, {**settings, "resume": True}, **table)
+        if table:
+            with pytest.raises(RuntimeError, match="look up one batch"):
+                local(model.state_dict())
+        assert_close(model(features(0)).wait().values(), output, rtol=0, atol=0)
+        assert_close(local(model.state_dict()), state, rtol=0, atol=0)
+
+
 def hashed_ids():
     """Zero-collision hashing gives distinct ids distinct rows, and gives them the same ones in evaluation."""
     config = torchrec.EmbeddingBagConfig(name="t", num_embeddings=ROWS, embedding_dim=8, feature_names=["a", "b"])
@@ -149,6 +171,6 @@ if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     backend = "nccl" if DEVICE.type == "cuda" else "gloo"
     dist.init_process_group(backend, init_method=f"file://{FOLDER}/ranks", rank=0, world_size=1)
-    for scenario in (tiers, loss_scaling, early_state, virtual_tables, hashed_ids, pruned_in_training):
+    for scenario in (tiers, loss_scaling, early_state, virtual_tables, resuming, hashed_ids, pruned_in_training):
         scenario()
     dist.destroy_process_group()

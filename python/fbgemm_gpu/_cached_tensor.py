@@ -25,7 +25,7 @@ def _cached(values: Iterable[object]) -> list["CachedTensor"]:
     return [leaf for leaf in tree_leaves(list(values)) if isinstance(leaf, CachedTensor)]
 
 
-def _written(
+def written_arguments(
     function: torch._ops.OpOverload, arguments: tuple[object, ...], keywords: dict[str, object]
 ) -> Iterator[object]:
     may_write_any = not function.name().startswith(_READERS)
@@ -72,7 +72,7 @@ class CachedTensor(Tensor):
         if function.is_view and _cached([views := run()]):
             return views
         with contextlib.ExitStack() as stack:
-            for tensor in _cached(_written(function, arguments, keywords)):
+            for tensor in _cached(written_arguments(function, arguments, keywords)):
                 stack.enter_context(tensor._cache.writing(tensor.is_cpu))
             for tensor in tensors:
                 tensor._cache.flush(tensor.is_cpu)

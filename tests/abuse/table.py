@@ -129,6 +129,7 @@ def training(make=tables.split, **options):
             tables.step(module, seed, weighted=True)
         with torch.no_grad():
             module(**tables.batch(module, 0))
+        module.flush()
 
     return program
 
@@ -140,8 +141,9 @@ def stored(device):
     module.prefetch(batch["indices"], batch["offsets"])
     module(**batch).sum().backward()
     module.split_embedding_weights()[0][0].full_tensor()
-    torch.ops.fbgemm_rs.stored_write(module._store.handle, 0, None, torch.tensor([1, 9]), torch.ones(2, 8))
-    module._existing(0)
+    module._store.write(0, None, torch.tensor([1, 9]), torch.ones(2, 8))
+    ids, times, counts = module._existing(0)
+    torch.ops.fbgemm_rs.stored_retain(module._store.native.handle, 0, ids, times, counts)
 
 
 def serving(location=None, **options):
@@ -279,7 +281,7 @@ ENTRIES = [
     *made_by(training(**CACHED), "cache_bind cache_flush tbe_prefetch tbe_forward", label="cached", **ONLY_ONCE),
     *made_by(training(**CACHED), "tbe_sample_weights_gradient tbe_update", label="cached", **ONLY_ONCE),
     *made_by(stored, "tbe_prefetch tbe_forward tbe_sample_weights_gradient tbe_update", label="stored", stateful=True),
-    *made_by(stored, "stored_read stored_write stored_rows", stateful=True),
+    *made_by(stored, "stored_read stored_write stored_rows stored_retain", stateful=True),
     *made_by(serving(), "tbe_inference tbe_inference_counting"),
     *made_by(serving(), "tbe_update_rows", scatters=True),
     *made_by(serving(index_remapping=[inference_scenario.remapping()] * 2), "tbe_remap tbe_remap_rows"),

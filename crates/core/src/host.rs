@@ -21,24 +21,10 @@ pub(crate) fn no_room(bytes: usize) -> Error {
     Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes on the cpu"))
 }
 
-/// Refuses more bytes than the machine has. A system that promises any amount kills the process as it writes them.
+/// Refuses more bytes than the process may use. A system that promises any amount kills the process as it writes them.
 #[inline]
 pub fn check_room(bytes: usize) -> Result<()> {
-    if bytes > 1 << 28 && bytes as u64 > installed() { Err(no_room(bytes)) } else { Ok(()) }
-}
-
-/// The bytes of RAM and swap space.
-#[cold]
-fn installed() -> u64 {
-    #[cfg(target_os = "linux")]
-    // SAFETY: zeros are a valid `sysinfo`, which is all that the call writes.
-    unsafe {
-        let mut system: libc::sysinfo = std::mem::zeroed();
-        if libc::sysinfo(&mut system) == 0 {
-            return (system.totalram.saturating_add(system.totalswap) as u64).saturating_mul(system.mem_unit.into());
-        }
-    }
-    u64::MAX
+    if bytes > 1 << 28 && bytes as u64 > crate::limits::memory_and_swap() { Err(no_room(bytes)) } else { Ok(()) }
 }
 
 /// Aligns by hand: with a small alignment in the layout, zeroed memory comes as untouched pages and costs nothing.

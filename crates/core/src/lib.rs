@@ -18,6 +18,7 @@ mod device;
 mod dtype;
 mod error;
 mod host;
+mod limits;
 mod shape;
 mod tensor;
 mod threads;

@@ -36,7 +36,8 @@ impl Pool {
     }
 }
 
-impl Threads for Pool {
+// SAFETY: the calling thread runs a worker itself, and waits for the others.
+unsafe impl Threads for Pool {
     fn count(&self) -> usize {
         self.count
     }

@@ -107,7 +107,8 @@ pub(crate) struct Gpu {
     pub(crate) general: bool,
 }
 
-impl Accelerator for Gpu {
+// SAFETY: each method is the driver's own or a kernel over the whole range, and the driver aligns to 256 bytes.
+unsafe impl Accelerator for Gpu {
     fn device(&self) -> Device {
         self.runtime.info().device
     }

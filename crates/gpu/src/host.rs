@@ -41,7 +41,8 @@ impl HostAllocator {
     }
 }
 
-impl Allocator for HostAllocator {
+// SAFETY: the driver gives whole pages of the tensor's size, which the device can reach.
+unsafe impl Allocator for HostAllocator {
     fn allocate(&self, _device: Device, dtype: DType, shape: &[usize]) -> Result<Allocation> {
         let (runtime, kind, bytes) = (self.runtime, self.kind, shape.iter().product::<usize>() * dtype.size());
         check_room(bytes)?;

@@ -86,7 +86,8 @@ struct Job<'a> {
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-impl Threads for TorchThreads {
+// SAFETY: torch's loop returns when all its calls have, and the worker runs here if none was made.
+unsafe impl Threads for TorchThreads {
     fn count(&self) -> usize {
         // SAFETY: the call only writes its result.
         unsafe { fetch!(torch_get_num_threads()) }.map_or(1, |count| count.max(1) as usize)

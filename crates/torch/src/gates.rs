@@ -2,7 +2,7 @@
 //!
 //! Rust's borrows do that for its own modules. Tensors have none, so each storage that holds tables has a gate, which
 //! lookups pass together and updates alone. On a GPU that orders the launches, and the gate then has a stream wait for
-//! the others' work. Calls on one stream cost no event.
+//! the others' work. Calls on the default stream alone cost no event.
 
 use crate::handles::lock;
 use crate::tensor::TorchTensor;
@@ -13,6 +13,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
+/// The one stream that is known to outlive its calls, so that its end can be marked later.
+const DEFAULT_STREAM: Stream = Stream(0);
 /// After a stream has had to wait, so many calls mark their own end. Then the next one waits for no more than that.
 const MARKED_CALLS: u32 = 16;
 
@@ -45,7 +47,8 @@ struct Gate {
 /// A stream's last work on the tables.
 struct Work {
     stream: Stream,
-    /// Without one, whoever must wait marks all that the stream has by then.
+    /// Without one, the work is a graph's or the default stream's. For the second, whoever must wait marks all that
+    /// the stream has by then.
     end: Option<Mark>,
 }
 
@@ -67,8 +70,8 @@ impl StreamOrder {
             if queue.is_capturing() {
                 break;
             }
-            if work.end.is_none() {
-                // SAFETY: an operator has run on that stream of this device, and torch's streams are never destroyed.
+            if work.end.is_none() && work.stream == DEFAULT_STREAM {
+                // SAFETY: the default stream always exists.
                 work.end = Queue::open(&unsafe { context.clone().with_stream(work.stream) })?.mark()?;
             }
             queue.wait_for(&work.end)?;
@@ -78,7 +81,8 @@ impl StreamOrder {
     }
 
     fn leave(&mut self, context: &Context, writes: bool) -> Result<()> {
-        let end = if self.marked_calls > 0 { Queue::open(context)?.mark()? } else { None };
+        let must_mark = self.marked_calls > 0 || context.stream() != DEFAULT_STREAM;
+        let end = if must_mark { Queue::open(context)?.mark()? } else { None };
         self.marked_calls = self.marked_calls.saturating_sub(1);
         let work = Work { stream: context.stream(), end };
         if writes {

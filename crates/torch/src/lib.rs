@@ -108,6 +108,12 @@ mod _native {
         fbgemm_core::internal::backend::check_room(bytes).map_err(runtime_error)
     }
 
+    /// The bytes of RAM that this process may use.
+    #[pyfunction]
+    fn memory_limit() -> u64 {
+        fbgemm_core::internal::backend::memory_limit()
+    }
+
     /// The set of a row cache that a key belongs to.
     #[pyfunction]
     fn cache_set(key: i64, sets: std::num::NonZeroU64) -> u64 {

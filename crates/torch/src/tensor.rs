@@ -143,7 +143,8 @@ impl TorchAllocator {
     }
 }
 
-impl Allocator for TorchAllocator {
+// SAFETY: the memory is a new tensor of torch's with this device, type and shape, and torch aligns those to 64 bytes.
+unsafe impl Allocator for TorchAllocator {
     fn allocate(&self, device: Device, dtype: DType, shape: &[usize]) -> Result<Allocation> {
         // In its deterministic mode torch fills new memory on a GPU, which it cannot do for these types.
         if matches!(dtype, DType::F4E2M1X2 | DType::F8E8M0) {

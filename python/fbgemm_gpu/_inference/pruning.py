@@ -126,6 +126,11 @@ class PrunedTables(QuantizedTables):
         self, update_table_indices: list[int], update_row_indices: list[int], update_weights: Tensor
     ) -> None:
         """Replace a row of each listed table by the next bytes of a flat tensor. Rows count as before pruning."""
+        self._update(self._by_table(update_table_indices, update_row_indices, update_weights), remap=True)
+
+    def _by_table(
+        self, update_table_indices: list[int], update_row_indices: list[int], update_weights: Tensor
+    ) -> list[tuple[int, Sequence[int], Tensor]]:
         starts, flat = [0, *accumulate(map(self._row_bytes, update_table_indices))], update_weights.flatten()
         if len(flat) < starts[-1]:
             raise ValueError(f"`update_weights` must have {starts[-1]} bytes, but has {len(flat)}")
@@ -133,4 +138,4 @@ class PrunedTables(QuantizedTables):
         for table, row, start in zip(update_table_indices, update_row_indices, starts[:-1], strict=True):
             by_table.setdefault(table, {})[row] = start
         windows = {table: flat.unfold(0, self._row_bytes(table), 1) for table in by_table}
-        self._update([(t, list(rows), windows[t][list(rows.values())]) for t, rows in by_table.items()], remap=True)
+        return [(t, list(rows), windows[t][list(rows.values())]) for t, rows in by_table.items()]

@@ -1,8 +1,8 @@
 //! Making and opening stored tables.
 
+use super::StoredBags;
 use super::layout::{Layout, Start};
 use super::source::StoredRows;
-use super::{Progress, StoredBags};
 use crate::store::{EvictBy, Limits, Store};
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::internal::validate;
@@ -95,7 +95,7 @@ impl StoredBagsBuilder {
     ///
     /// # Errors
     /// [`ErrorKind::Io`] if another module has the folder open. [`ErrorKind::Format`] if it holds other tables, is
-    /// damaged, or is from a newer release.
+    /// damaged, or is from a newer release. To find damage, opening reads the whole folder once.
     pub fn open(self, context: &Context, folder: impl AsRef<Path>) -> Result<StoredBags> {
         let (folder, algorithm) = (folder.as_ref(), self.optimizer.algorithm);
         self.build(context, |layout, limits| {
@@ -119,20 +119,23 @@ impl StoredBagsBuilder {
             Training::check_learning_rate(self.learning_rate)?;
             let mut layout = Layout::new(self.plan, &self.optimizer, self.growing, self.start)?;
             let mut store = store(&mut layout, self.limits)?;
-            let progress = match store.state("progress")? {
-                Some(text) => serde_json::from_slice(&text).map_err(|error| Error::new(ErrorKind::Format, error))?,
-                None => Progress { step: 0, updates: self.counter },
-            };
-            let rounding = [layout.start.rounding as i64, progress.updates];
-            Ok(StoredBags {
+            let progress = store.state("progress")?;
+            let attachment = store.state("attachment")?.unwrap_or_default();
+            let mut bags = StoredBags {
                 context: context.clone(),
-                attachment: store.state("attachment")?.unwrap_or_default(),
+                attachment: Vec::new(),
+                attached_to: 0,
                 optimizer: self.optimizer,
                 learning_rate: self.learning_rate,
-                counts: Counts { step: progress.step, rounding, skipped: 0 },
+                counts: Counts { rounding: [layout.start.rounding as i64, self.counter], ..Counts::default() },
                 own_clock: true,
                 rows: StoredRows::new(layout, store),
-            })
+            };
+            if let Some(progress) = progress {
+                bags.set_progress(&progress)?;
+            }
+            bags.attach(&attachment);
+            Ok(bags)
         })
     }
 }

@@ -1,6 +1,7 @@
 //! Training on tables in a store.
 
 mod builder;
+mod contents;
 mod layout;
 mod source;
 mod tables;
@@ -13,7 +14,6 @@ use fbgemm_core::{Context, Result, Tensor, View};
 use fbgemm_tbe_common::{Batch, Plan, Saved};
 use fbgemm_tbe_training::{Backward, Counts, Hold, Step, Training};
 use fbgemm_tbe_training_backward::Optimizer;
-use serde::{Deserialize, Serialize};
 use source::{Compact, StoredRows};
 
 const NAME: &str = "StoredBags";
@@ -56,15 +56,9 @@ pub struct StoredBags {
     learning_rate: f32,
     counts: Counts,
     attachment: Vec<u8>,
+    /// The version of the rows that the attachment was made for.
+    attached_to: u64,
     own_clock: bool,
-}
-
-/// What a checkpoint keeps of the counts.
-#[derive(Serialize, Deserialize)]
-struct Progress {
-    step: i64,
-    /// The rounding counter.
-    updates: i64,
 }
 
 /// What [`StoredBags::backward`] needs of its forward call. It refers to no batch.
@@ -130,12 +124,11 @@ impl StoredBags {
     ///
     /// The attachment is yours, for what must match the tables: the position in the data, or a dense model.
     pub fn checkpoint(&mut self, attachment: &[u8]) -> Result<()> {
-        let [_, updates] = self.counts.rounding;
-        let progress = serde_json::json!(Progress { step: self.counts.step, updates }).to_string();
+        let progress = self.progress();
         validate::operator(NAME, || {
             self.rows.store.checkpoint(&[("progress", progress.as_bytes()), ("attachment", attachment)])
         })?;
-        self.attachment = attachment.to_vec();
+        self.attach(attachment);
         Ok(())
     }
 

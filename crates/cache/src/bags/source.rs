@@ -18,7 +18,7 @@ pub(super) struct StoredRows {
     pub layout: Layout,
     pub store: Store,
     /// Changes whenever a row does.
-    version: u64,
+    pub version: u64,
     identity: u64,
 }
 

@@ -8,7 +8,7 @@ use fbgemm_core::{Error, Result, Tensor, View};
 use fbgemm_tbe_training_backward::Slot;
 
 impl StoredBags {
-    fn check_table(&self, table: usize) -> Result<()> {
+    pub(super) fn check_table(&self, table: usize) -> Result<()> {
         let tables = self.rows.layout.plan.tables().len();
         if table < tables {
             Ok(())

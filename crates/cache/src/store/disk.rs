@@ -2,8 +2,11 @@
 //!
 //! All writes since the last checkpoint are one open transaction of a copy-on-write B-tree, whose pages go to the file
 //! as its cache fills. A checkpoint commits it. Whatever else ends the process leaves the last commit as it was.
+//!
+//! The database trusts the pages that it reads, so opening verifies the checksums of all of them.
 
 use fbgemm_core::{Error, ErrorKind, Result};
+use redb::backends::FileBackend;
 use redb::{Database, ReadableTable, Table, TableDefinition, WriteTransaction};
 use serde_json::{Value, json};
 use std::fmt::Display;
@@ -25,7 +28,7 @@ pub(super) struct Disk {
     /// None after a failure. The transaction must be dropped before its database.
     open: Option<(WriteTransaction, Database)>,
     process: u32,
-    _lock: File,
+    lock: File,
 }
 
 fn failure(kind: ErrorKind, folder: &Path, what: impl Display) -> Error {
@@ -98,13 +101,16 @@ impl Disk {
                 let what = format_args!("has no {ROWS}: restore it, or remove {DESCRIPTION} to start anew");
                 return Err(failure(ErrorKind::Format, folder, what));
             }
-            publish(folder, ROWS, |file| Ok(Database::builder().set_cache_size(0).create_file(file).map(drop)?))?;
+            publish(folder, ROWS, |file| {
+                Ok(Database::builder().set_cache_size(0).create_with_backend(FileBackend::new(file)).map(drop)?)
+            })?;
         }
         let open = guarded(folder, || {
-            let database = Database::builder().set_cache_size(cache).open(folder.join(ROWS))?;
+            let database =
+                Database::builder().set_cache_size(cache).set_check_integrity_on_open(true).open(folder.join(ROWS))?;
             Ok((database.begin_write()?, database))
         })?;
-        Ok(Self { folder: folder.to_owned(), open: Some(open), process: std::process::id(), _lock: lock })
+        Ok(Self { folder: folder.to_owned(), open: Some(open), process: std::process::id(), lock })
     }
 
     /// Whether the store can be used.
@@ -155,7 +161,7 @@ impl Disk {
             let stored = state.iter().try_for_each(|(name, value)| -> Result<(), redb::Error> {
                 Ok(transaction.open_table(STATE)?.insert(name, value).map(drop)?)
             });
-            // Without this, opening after a crash would read the whole file.
+            // This commits in two phases, so that a damaged checkpoint is an error and not a return to the one before.
             transaction.set_quick_repair(true);
             stored.and_then(|()| Ok(transaction.commit()?))?;
             *open = Some((database.begin_write()?, database));
@@ -173,7 +179,10 @@ impl Drop for Disk {
         // Closing writes to the file, which a forked child must leave to its parent.
         if self.process != std::process::id() {
             std::mem::forget(self.open.take());
+            return;
         }
         self.close();
+        // Forked children share the lock, so closing its file would not end it.
+        _ = self.lock.unlock();
     }
 }

@@ -64,6 +64,14 @@ pub struct Usage {
     pub count: f32,
 }
 
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl Usage {
+    pub fn new(time: u64, count: f32) -> Self {
+        Self { time, count }
+    }
+}
+
 impl Usage {
     pub(super) const BYTES: usize = 12;
 
@@ -147,6 +155,20 @@ impl Store {
         })?;
         rows.sort_unstable_by_key(|&(id, _)| id);
         Ok(rows)
+    }
+
+    /// Gives these rows of a table their histories, and drops the others, which does not count as eviction.
+    pub fn retain(&mut self, table: usize, mut rows: Vec<(i64, Usage)>) -> Result<()> {
+        rows.sort_unstable_by_key(|&(id, _)| id);
+        let evicted = self.statistics.evicted;
+        self.sweep(table, |id, _| rows.binary_search_by_key(&id, |&(own, _)| own).ok().map(|at| rows[at].1))?;
+        self.statistics.evicted = evicted;
+        Ok(())
+    }
+
+    /// The most rows of all tables together.
+    pub fn max_rows(&self) -> usize {
+        self.limits.rows
     }
 
     /// Returns the number of rows that have gone.

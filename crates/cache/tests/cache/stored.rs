@@ -133,7 +133,42 @@ fn folders() {
     }
 }
 
+/// Whatever bit is flipped, the folder gives its last checkpoint or is refused.
+fn flipped_bits() {
+    let (folder, context, all) = (tempfile::tempdir().unwrap(), Context::cpu(), (0..600).collect::<Vec<_>>());
+    let mut bags = growing().open(&context, &folder).unwrap();
+    for (ids, attachment) in [(&all[..300], b"one"), (&all[..500], b"two")] {
+        train(&mut bags, ids).unwrap();
+        bags.checkpoint(attachment).unwrap();
+    }
+    let contents = |bags: &mut StoredBags| (values(bags, &all), bags.rows(0).unwrap(), bags.attachment().to_vec());
+    let expected = contents(&mut bags);
+    drop(bags);
+
+    let (mut rng, mut refused) = (fastrand::Rng::with_seed(1), 0);
+    let files = ["store.json", "rows.redb"].map(|name| folder.path().join(name));
+    let whole = files.each_ref().map(|file| std::fs::read(file).unwrap());
+    let in_use: Vec<_> = (0..whole[1].len()).filter(|&at| whole[1][at] != 0).collect();
+    let mut positions: Vec<_> = (0..whole[0].len()).step_by(7).map(|at| (0, at)).collect();
+    positions.extend((0..320).step_by(3).map(|at| (1, at)));
+    positions.extend((0..100).map(|_| (1, in_use[rng.usize(..in_use.len())])));
+    for (file, at) in positions {
+        let mut bytes = whole.clone();
+        bytes[file][at] ^= 1 << rng.u8(..8);
+        files.iter().zip(bytes).for_each(|(file, bytes)| std::fs::write(file, bytes).unwrap());
+        match growing().open(&context, &folder) {
+            Ok(mut bags) => assert!(contents(&mut bags) == expected, "byte {at} of {:?}", files[file]),
+            Err(error) => {
+                assert_eq!(error.kind(), ErrorKind::Format, "{error}");
+                refused += 1;
+            }
+        }
+    }
+    assert!(refused > 50);
+}
+
 pub fn add(suite: &mut Suite) {
+    suite.once("a_flipped_bit_is_found", flipped_bits);
     suite.on_devices("stored_tables_equal_whole_ones", |context| {
         let spec = Spec { dims: vec![8, 16, 8], bags: 8, table_dtype: DType::F16, ..Spec::default() };
         equals_whole_tables(context, spec, Optimizer::new(Algorithm::RowwiseAdagrad));

@@ -1,6 +1,7 @@
 //! What a GPU runtime or an embedding framework supplies to a [`Context`].
 
 pub use crate::host::{check_room, prefer_huge_pages};
+pub use crate::limits::memory_limit;
 
 use crate::{Context, DType, Device, Result, View};
 use std::any::Any;
@@ -103,13 +104,19 @@ impl<T> Shared<T> {
 }
 
 /// Replaces a context's own allocator.
-pub trait Allocator: Send + Sync {
+///
+/// # Safety
+/// The memory must be on that device, aligned to [`ALIGNMENT`], large enough for the tensor, and used by nothing else.
+pub unsafe trait Allocator: Send + Sync {
     /// Uninitialised memory for a contiguous tensor.
     fn allocate(&self, device: Device, dtype: DType, shape: &[usize]) -> Result<Allocation>;
 }
 
 /// The threads that CPU kernels run on.
-pub trait Threads: Send + Sync {
+///
+/// # Safety
+/// `run` must do as it says, since workers fill memory that is read as initialised afterwards.
+pub unsafe trait Threads: Send + Sync {
     fn count(&self) -> usize;
 
     /// Calls `worker` at least once, on up to `workers` threads at a time, and returns when all calls have.
@@ -125,7 +132,10 @@ pub enum Direction {
 }
 
 /// One GPU. All work goes to the stream of the context that is passed in.
-pub trait Accelerator: Any + Send + Sync {
+///
+/// # Safety
+/// `allocate` must keep the promise of [`Allocator`], and the other methods must write all that they are asked to.
+pub unsafe trait Accelerator: Any + Send + Sync {
     fn device(&self) -> Device;
 
     fn allocate(&self, context: &Context, bytes: usize) -> Result<Allocation>;

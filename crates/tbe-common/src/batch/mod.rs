@@ -85,7 +85,10 @@ pub struct Segment {
 }
 
 /// A batch whose types and shapes fit a plan, without strides. Its values are still unchecked.
-pub struct Checked<'a> {
+pub struct Checked<'a>(CheckedParts<'a>);
+
+/// Unsafe code relies on these agreeing, so a [`Checked`] lends them only for reading.
+pub struct CheckedParts<'a> {
     pub plan: &'a Plan,
     pub indices: Dense<'a>,
     pub offsets: Dense<'a>,
@@ -98,6 +101,15 @@ pub struct Checked<'a> {
     /// By feature, then rank. Empty if all features have one batch size.
     pub segments: Vec<Segment>,
     pub output_shape: Vec<usize>,
+}
+
+impl<'a> std::ops::Deref for Checked<'a> {
+    type Target = CheckedParts<'a>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
 }
 
 impl<'a> Checked<'a> {
@@ -143,7 +155,18 @@ impl<'a> Checked<'a> {
         }
         let (indices, offsets) = (Dense::new(context, batch.indices)?, Dense::new(context, batch.offsets)?);
         let weights = batch.weights.map(|weights| Dense::new(context, weights)).transpose()?;
-        Ok(Self { plan, indices, offsets, weights, lookups, bags, ranks, batch_size, segments, output_shape })
+        Ok(Self(CheckedParts {
+            plan,
+            indices,
+            offsets,
+            weights,
+            lookups,
+            bags,
+            ranks,
+            batch_size,
+            segments,
+            output_shape,
+        }))
     }
 
     /// The bags of feature `segment / ranks` from rank `segment % ranks`.

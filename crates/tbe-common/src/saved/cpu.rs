@@ -24,6 +24,13 @@ impl Keys<'_> {
         }
     }
 
+    pub(super) fn is_sorted(self) -> bool {
+        match self {
+            Self::Narrow(keys) => keys.is_sorted(),
+            Self::Wide(keys) => keys.is_sorted(),
+        }
+    }
+
     /// The first place in `range` whose key is not `before`, or the range's end.
     pub fn partition_point(self, range: std::ops::Range<usize>, before: impl Fn(usize) -> bool) -> usize {
         range.start
@@ -73,6 +80,9 @@ impl Saved<'_> {
     /// work is done on the CPU, so this waits for a GPU.
     pub fn renumbered(&self, context: &Context, plan: &Plan, keys: &[u32]) -> Result<Saved<'static>> {
         let layout = Layout { no_row: plan.rows(), ..self.layout };
+        if !keys.is_sorted() || keys.last().is_some_and(|&key| key as usize > layout.no_row) {
+            return Err(Error::invalid("keys", "rising rows of the plan", "in another order, or beyond it"));
+        }
         if keys.len() != self.layout.no_row || self.layout.has_wide_keys() || layout.has_wide_keys() {
             return Err(Error::invalid("keys", "one for each of fewer than 2^32 rows", keys.len()));
         }

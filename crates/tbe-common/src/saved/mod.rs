@@ -26,7 +26,7 @@ use bytemuck::{Pod, Zeroable};
 use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
+use fbgemm_core::{Context, DType, Device, Error, Result, Tensor, View};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -142,7 +142,8 @@ impl<'a> Saved<'a> {
     }
 
     /// Takes back what `into_tensor` gave. Kernels check every key, pick and source, so other contents give wrong
-    /// numbers but touch nothing outside the tensors.
+    /// numbers but touch nothing outside the tensors. On the CPU, where two threads with one row would be undefined
+    /// behaviour, keys that are not sorted are refused.
     pub fn from_view(
         context: &Context,
         plan: &Plan,
@@ -164,7 +165,11 @@ impl<'a> Saved<'a> {
         };
         let in_place = data.is_contiguous() && data.as_ptr().addr().is_multiple_of(ALIGNMENT);
         let data = if in_place { Dense::Borrowed(data) } else { Dense::Copied(context.copy(data)?) };
-        Ok(Self { data, layout, plan: plan.fingerprint(), output_shape: output_shape.to_vec(), hold: None })
+        let saved = Self { data, layout, plan: plan.fingerprint(), output_shape: output_shape.to_vec(), hold: None };
+        if context.device() == Device::Cpu && !saved.on_host()?.keys.is_sorted() {
+            return Err(Error::invalid("saved", "what a forward call returned", "a list of rows that is not sorted"));
+        }
+        Ok(saved)
     }
 
     /// Checks that this came from `plan` on the context's device.

@@ -22,7 +22,8 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
     """Quantized tables in RAM, in which any 64-bit id can have a row.
 
     It is its base class until `initialize_kv_embedding_cache`. Then the tables are empty, and an id without a row reads
-    as fixed values within 0.01 of zero, or with `embedding_cache_mode` as zeros.
+    as fixed values within 0.01 of zero, or with `embedding_cache_mode` as zeros. If an update comes before that call,
+    the tables start to grow from the rows that they have.
     """
 
     def __init__(
@@ -68,6 +69,23 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
         for update in zip(update_table_indices, update_row_indices, update_weights, strict=True):
             self.embedding_inplace_update_per_table(*update)
 
+    def embedding_inplace_update_internal(
+        self, update_table_indices: list[int], update_row_indices: list[int], update_weights: Tensor
+    ) -> None:
+        if not self.kv_embedding_cache_initialized:
+            return super().embedding_inplace_update_internal(update_table_indices, update_row_indices, update_weights)
+        for table, ids, rows in self._by_table(update_table_indices, update_row_indices, update_weights):
+            self.embedding_inplace_update_per_table(table, ids, rows)
+
+    def _start_growing(self, now: int) -> None:
+        """The rows so far count as updated now."""
+        if self._remapping()[0].numel():
+            raise NotImplementedError("pruned tables cannot grow: call `initialize_kv_embedding_cache` to empty them")
+        tables = self.split_embedding_weights(False) if self.weight_initialized else []
+        self.initialize_kv_embedding_cache()
+        for table, (rows, _) in enumerate(tables):
+            torch.ops.fbgemm_rs.growing_update(self._growing.handle, table, [*range(len(rows))], rows.cpu(), now)
+
     def embedding_inplace_update_per_table(
         self,
         table_id: int,
@@ -77,9 +95,10 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
     ) -> None:
         """Give these ids the rows `[ids, row bytes]`, padding included. The time is now by default."""
         self._row_bytes(table_id)
-        self.initialize_kv_embedding_cache()
         ids = (torch.as_tensor(update_row_indices, dtype=torch.int64) - self.table_sharding_offset[table_id]).tolist()
         now = int(time.time()) if inplace_update_ts_sec is None else inplace_update_ts_sec
+        if not self.kv_embedding_cache_initialized:
+            self._start_growing(now)
         if ids:
             torch.ops.fbgemm_rs.growing_update(self._growing.handle, table_id, ids, update_weights, now)
 

@@ -5,6 +5,7 @@ import time
 
 from ... import _native
 from ...split_table_batched_embeddings_ops_common import EvictionPolicy
+from ._store import Store
 
 _NEVER, _BY_STEPS, _BY_MEMORY, _BY_HAND, _BY_ROWS, _BY_FREE_MEMORY = range(6)
 _AGE, _COUNT, _AGE_AND_COUNT = range(3)
@@ -20,8 +21,9 @@ def _free_memory() -> int:
         return next(int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvailable:"))
 
 
-def physical_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def own_memory() -> int:
+    """This rank's share of the RAM that its machine, or its container, allows."""
+    return _native.memory_limit() // max(1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 class Eviction:
@@ -33,7 +35,10 @@ class Eviction:
         for name in ("ttls_in_mins", "counter_thresholds", "counter_decay_rates", "training_id_eviction_trigger_count"):
             if self.enabled and len(values := getattr(policy, name) or [0] * tables) != tables:
                 raise ValueError(f"`{name}` must have a value for each of the {tables} tables, but is {values}")
-        self._tables, self._updates, self._not_before = tables, 0, 0.0
+        self._tables, self._not_before = tables, 0.0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Eviction, (self.policy, self._tables)
 
     @property
     def by_count(self) -> bool | None:
@@ -45,10 +50,11 @@ class Eviction:
         threshold = self.policy.eviction_mem_threshold_gb if self.policy.eviction_trigger_mode == _BY_MEMORY else None
         return int(threshold * 2**30) if threshold else None
 
-    def run(self, store: _native.StoredBags) -> int:
+    def run(self, store: Store) -> int:
         """A lifetime or a threshold of zero evicts nothing."""
         policy, evicted = self.policy, 0
-        store.set_time(now())
+        store.before_change()
+        store.native.set_time(now())
         for table in range(self._tables if self.enabled else 0):
             age, count, decay = None, None, 1.0
             if policy.eviction_strategy != _COUNT and policy.ttls_in_mins:
@@ -56,22 +62,21 @@ class Eviction:
             if policy.eviction_strategy != _AGE and policy.counter_thresholds and policy.counter_decay_rates:
                 count, decay = policy.counter_thresholds[table], policy.counter_decay_rates[table]
             if 0 not in (age, count):
-                evicted += store.evict(table, age, count, decay)
+                evicted += store.native.evict(table, age, count, decay)
         return evicted
 
-    def after_update(self, store: _native.StoredBags) -> None:
+    def after_update(self, store: Store) -> None:
         policy, mode = self.policy, self.policy.eviction_trigger_mode
-        self._updates += 1
-        if mode == _BY_STEPS and self._updates % (policy.eviction_step_intervals or 1) == 0:
+        if mode == _BY_STEPS and store.native.step() % (policy.eviction_step_intervals or 1) == 0:
             self.run(store)
         elif time.monotonic() >= self._not_before and self._is_crowded(store):
             self.run(store)
             enough, too_few = policy.interval_for_sufficient_eviction_s, policy.interval_for_insufficient_eviction_s
             self._not_before = time.monotonic() + (too_few if self._is_crowded(store) else enough)
 
-    def _is_crowded(self, store: _native.StoredBags) -> bool:
+    def _is_crowded(self, store: Store) -> bool:
         policy, mode = self.policy, self.policy.eviction_trigger_mode
-        if mode == _BY_FREE_MEMORY and self._updates % (policy.eviction_free_mem_check_interval_batch or 1) == 0:
+        if mode == _BY_FREE_MEMORY and store.native.step() % (policy.eviction_free_mem_check_interval_batch or 1) == 0:
             return _free_memory() < (policy.eviction_free_mem_threshold_gb or 0) * 2**30
         limits = policy.training_id_eviction_trigger_count if mode == _BY_ROWS else None
-        return any(0 < limit < store.row_count(table) for table, limit in enumerate(limits or ()))
+        return any(0 < limit < store.native.row_count(table) for table, limit in enumerate(limits or ()))

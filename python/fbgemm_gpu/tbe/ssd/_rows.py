@@ -2,24 +2,30 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ... import _native
+from ._store import Store
 
-_ops = torch.ops.fbgemm_rs
 #: The elements that pass through memory at a time.
 _STAGE = 1 << 20
+
+
+class Backing(Protocol):
+    """It gives and takes whole rows."""
+
+    def read(self, table: int, slot: str | None, ids: Tensor) -> Tensor: ...
+    def write(self, table: int, slot: str | None, ids: Tensor, values: Tensor) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
     """Some rows and columns of a table's weights, or of one slot of its optimizer's state."""
 
-    store: _native.StoredBags
-    #: The largest value that views have written to each slot. All views of a store share it.
-    written: dict[str, float]
+    store: Backing
     table: int
     slot: str | None
     dtype: torch.dtype
@@ -27,12 +33,11 @@ class Rows:
     #: None for a state with one value per row.
     columns: range | None
 
-    def _ids(self) -> Tensor:
+    def id_tensor(self) -> Tensor:
         ids = self.ids
-        return torch.arange(ids.start, ids.stop, device="cpu") if isinstance(ids, range) else ids.contiguous()
-
-    def _whole(self) -> Tensor:
-        return _ops.stored_read(self.store.handle, self.table, self.slot, self._ids())  # type: ignore[no-any-return]
+        return (
+            torch.arange(ids.start, ids.start + len(ids), device="cpu") if isinstance(ids, range) else ids.contiguous()
+        )
 
     def _chosen(self, whole: Tensor) -> Tensor:
         return whole[:, 0] if self.columns is None else whole[:, self.columns.start : self.columns.stop]
@@ -51,11 +56,70 @@ class Rows:
         return (slice(start, start + rows) for start in range(0, len(self.ids), rows))
 
     def read(self) -> Tensor:
-        return self._chosen(self._whole()).contiguous()
+        return self._chosen(self.store.read(self.table, self.slot, self.id_tensor())).contiguous()
 
     def write(self, values: Tensor) -> None:
-        whole = self._whole()
+        ids = self.id_tensor()
+        whole = self.store.read(self.table, self.slot, ids)
         self._chosen(whole).copy_(values)
-        _ops.stored_write(self.store.handle, self.table, self.slot, self._ids(), whole)
-        if self.slot is not None and whole.numel():
-            self.written[self.slot] = max(self.written.get(self.slot, 0.0), float(whole.amax()))
+        self.store.write(self.table, self.slot, ids, whole)
+
+    def copy(self) -> "Rows":
+        return dataclasses.replace(self, store=_Copy(self))
+
+
+class _Copy:
+    """A copy of some rows. It reads through to their store until one of the two is about to change."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._origin: Rows | None = rows
+        #: The ids, ascending, and their rows. Without the origin too, there was no room for them.
+        self._own: tuple[Tensor, Tensor] | None = None
+        if isinstance(rows.store, Store):
+            rows.store.dependents.add(self)
+        elif isinstance(rows.store, _Copy):
+            self.detach()
+
+    def detach(self) -> None:
+        origin, self._origin = self._origin, None
+        if origin is None:
+            return
+        try:
+            _native.check_room(8 * len(origin.ids))
+            ids = origin.id_tensor().sort().values
+            self._own = ids, origin.store.read(origin.table, origin.slot, ids)
+        except (RuntimeError, OverflowError):
+            # The training that is about to change the store goes on, and whoever uses this copy gets the error.
+            return
+
+    def _find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        if self._own is None:
+            raise RuntimeError("this copy of a stored table is lost: there was no room for it when the table changed")
+        own_ids, values = self._own
+        if not torch.isin(ids, own_ids).all():
+            raise IndexError("`ids` must be of rows that this copy of a stored table has")
+        return values, torch.searchsorted(own_ids, ids)
+
+    def read(self, table: int, slot: str | None, ids: Tensor) -> Tensor:
+        if self._origin is not None:
+            return self._origin.store.read(table, slot, ids)
+        values, positions = self._find(ids)
+        return values[positions]
+
+    def write(self, table: int, slot: str | None, ids: Tensor, values: Tensor) -> None:
+        self.detach()
+        own, positions = self._find(ids)
+        own[positions] = values
+
+
+class Unlisted:
+    """Backs the empty views that TorchRec must get while it shards a model, and may hand out afterwards."""
+
+    def read(self, table: int, slot: str | None, ids: Tensor) -> Tensor:
+        raise RuntimeError(
+            "TorchRec has listed this resumed table as empty, as it must while it shards a model: "
+            "look up one batch before you take its `state_dict`"
+        )
+
+    def write(self, table: int, slot: str | None, ids: Tensor, values: Tensor) -> None:
+        self.read(table, slot, ids)

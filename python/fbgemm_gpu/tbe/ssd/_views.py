@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ... import _native
+from ..._pickles import Versioned
 from ..._tbe.optimizer import Optimizer
 from ..._tbe.plan import Plan
 from ...split_table_batched_embeddings_ops_common import KVZCHParams
-from ._rows import Rows
+from ._eviction import now
+from ._rows import Backing, Rows, Unlisted
+from ._store import Store
 from .utils.partially_materialized_tensor import PartiallyMaterializedTensor
 
 Tensors = list[Tensor]
@@ -23,12 +25,13 @@ class _Staged:
     states: Tensors
     ids: Tensor
     buckets: Tensor
+    histories: Tensor
 
 
-class StoredViews(torch.nn.Module):
+class StoredViews(Versioned):
     """Growing tables show the rows that exist, by ascending id. In checkpoints, ids count across all ranks."""
 
-    _store: _native.StoredBags
+    _store: Store
 
     def __init__(
         self, plan: Plan, optimizer: Optimizer, shapes: list[tuple[int, int]], growing: KVZCHParams | None
@@ -38,7 +41,8 @@ class StoredViews(torch.nn.Module):
         self.embedding_specs, self.kv_zch_params = shapes, growing
         self.local_weight_counts = [0] * len(shapes)
         self._staged: list[_Staged] | None = None
-        self._written: dict[str, float] = {}
+        #: TorchRec can shard only growing tables that are empty. Resumed ones look so until the module is first used.
+        self._is_being_sharded = False
 
     def flush(self, force: bool = False) -> None:
         raise NotImplementedError
@@ -54,16 +58,21 @@ class StoredViews(torch.nn.Module):
     def _view(self, table: int, ids: range | Tensor, slot: str | None = None, rowwise: bool = False) -> Tensor:
         dtype = torch.float32 if slot else self._plan.table_dtype
         columns = None if rowwise else range(self.embedding_specs[table][1])
-        return PartiallyMaterializedTensor(
-            Rows(self._store, self._written, table, slot, dtype, ids, columns), bool(self.kv_zch_params)
-        )
+        backing: Backing = Unlisted() if self._is_unlisted(table) else self._store
+        return PartiallyMaterializedTensor(Rows(backing, table, slot, dtype, ids, columns), bool(self.kv_zch_params))
 
     def _states(self, table: int, ids: range | Tensor) -> Tensors:
         return [self._view(table, ids, slot, rowwise) for slot, _, rowwise in self._optimizer.states]
 
-    def _existing(self, table: int) -> Tensor:
+    def _is_unlisted(self, table: int) -> bool:
+        return self._is_being_sharded and self._store.native.row_count(table) > 0
+
+    def _existing(self, table: int) -> tuple[Tensor, Tensor, Tensor]:
         """The id, the time and the count of each row."""
-        return torch.ops.fbgemm_rs.stored_rows(self._store.handle, table, torch.empty(0, device="cpu"))  # type: ignore[no-any-return]
+        if self._is_unlisted(table):
+            nothing = torch.empty(0, dtype=torch.int64, device="cpu")
+            return nothing, nothing, nothing
+        return self._store.existing(table)
 
     def split_embedding_weights(
         self, no_snapshot: bool = True, should_flush: bool = False
@@ -78,14 +87,19 @@ class StoredViews(torch.nn.Module):
             return [self._view(t, range(rows)) for t, (rows, _) in enumerate(self.embedding_specs)], None, None, None
         if self._staged:
             staged = self._staged
-            return [s.weights for s in staged], [s.ids for s in staged], [s.buckets for s in staged], None
+            return (
+                [s.weights for s in staged],
+                [s.ids for s in staged],
+                [s.buckets for s in staged],
+                [s.histories for s in staged],
+            )
         weights, all_ids, buckets, histories = [], [], [], []
         for table in range(len(self.embedding_specs)):
-            (ids, times, counts), (first, count, size) = self._existing(table).unbind(1), self._buckets(table)
+            (ids, times, counts), (first, count, size) = self._existing(table), self._buckets(table)
             weights.append(self._view(table, ids.contiguous()))
             all_ids.append((ids + first)[:, None])
             buckets.append((ids // size).clamp(0, count - 1).bincount(minlength=count)[:, None])
-            histories.append((counts.clamp(max=2**31 - 1) << 32 | times // 1000)[:, None])
+            histories.append((counts.long().clamp(max=2**31 - 1) << 32 | times // 1000)[:, None])
         return weights, all_ids, buckets, histories
 
     def debug_split_embedding_weights(self) -> Tensors:
@@ -106,7 +120,7 @@ class StoredViews(torch.nn.Module):
             if self.kv_zch_params and sorted_id_tensor:
                 ids = sorted_id_tensor[table].reshape(-1).cpu() - self._buckets(table)[0]
             elif self.kv_zch_params:
-                ids = self._existing(table)[:, 0].contiguous()
+                ids = self._existing(table)[0]
             states.append(self._states(table, ids))
         return states
 
@@ -126,19 +140,26 @@ class StoredViews(torch.nn.Module):
         """Until `apply_state_dict`, growing tables show plain tensors of those sizes for a checkpoint to fill."""
         if self._staged or not self.kv_zch_params:
             return
-        self._staged = []
+        self._staged, self._is_being_sharded = [], False
         for table, rows in enumerate(self.local_weight_counts):
             views = [self._view(table, range(rows)), *self._states(table, range(rows))]
             weights, *states = (torch.zeros(view.shape, dtype=view.dtype, device="cpu") for view in views)
-            ids, buckets = (
-                torch.zeros((n, 1), dtype=torch.int64, device="cpu") for n in (rows, self._buckets(table)[1])
+            ids, buckets, histories = (
+                torch.zeros((n, 1), dtype=torch.int64, device="cpu") for n in (rows, self._buckets(table)[1], rows)
             )
-            self._staged.append(_Staged(weights, states, ids, buckets))
+            self._staged.append(_Staged(weights, states, ids, buckets, histories))
 
     def apply_state_dict(self) -> None:
+        """The tables become those of the checkpoint. A row without a history counts as updated once, now."""
+        tables, slots = [], [slot for slot, _, _ in self._optimizer.states]
         for table, staged in enumerate(self._staged or ()):
-            ids = staged.ids.reshape(-1) - self._buckets(table)[0]
-            views = [self._view(table, ids), *self._states(table, ids)]
-            for view, values in zip(views, [staged.weights, *staged.states], strict=True):
-                view.copy_(values)
+            histories = staged.histories.reshape(-1)
+            histories = torch.where(histories == 0, 1 << 32 | now() // 1000, histories)
+            rows = {
+                "ids": staged.ids.reshape(-1) - self._buckets(table)[0],
+                "times": (histories & 0xFFFF_FFFF) * 1000,
+                "counts": (histories >> 32).float(),
+            }
+            tables.append({**rows, "weights": staged.weights, **dict(zip(slots, staged.states, strict=True))})
+        self._store.replace_rows(tables)
         self._staged = None

@@ -1,8 +1,10 @@
 """Training on tables in a store: on an SSD, or growing in RAM."""
 
+import functools
 import os
-import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,7 +27,9 @@ from ...split_table_batched_embeddings_ops_common import (
     KVZCHParams,
     PoolingMode,
 )
-from ._eviction import Eviction, now, physical_memory
+from . import _folders
+from ._eviction import Eviction, now, own_memory
+from ._store import LiveContents, Store
 from ._views import StoredViews
 
 __all__ = ["ASSOC", "SSDTableBatchedEmbeddingBags"]
@@ -37,6 +41,28 @@ _ROW_OVERHEAD = 96
 _ops = torch.ops.fbgemm_rs
 
 
+@dataclass(frozen=True)
+class _Sizing:
+    """The arguments that size a store's RAM, and the range of its rows' first values."""
+
+    sets: int
+    gigabytes: float
+    first_values: tuple[float, float]
+
+
+def _refuse_pending(updates: Updates) -> None:
+    if updates.pending:
+        raise RuntimeError(
+            "a store's checkpoint has no place for pending gradients: call `apply_accumulated_gradients` first"
+        )
+
+
+def _contents(store: Store, updates: Updates, buckets: object) -> dict[str, Any]:
+    with updates.lock:
+        _refuse_pending(updates)
+        return store.contents(buckets)
+
+
 class SSDTableBatchedEmbeddingBags(StoredViews):
     """Embedding tables whose rows and optimizer state are in a folder, behind a bounded cache in RAM.
 
@@ -46,7 +72,12 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
 
     The arguments are FBGEMM's. Those that only tune its database and its transfers have no effect.
     `gradient_accumulation_steps` is as in `SplitTableBatchedEmbeddingBagsCodegen`.
+
+    A module with `table_names`, as TorchRec makes it, starts anew in a folder of its own, and with `resume=True`
+    continues the last job in the directory. Any other resumes from the directory, unless `resume` is False.
     """
+
+    _DERIVED = ("_store", "_step", "_handle")
 
     def __init__(
         self,
@@ -111,6 +142,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         pg: dist.ProcessGroup | None = None,
         *,
         gradient_accumulation_steps: int = 1,
+        resume: bool | None = None,
     ) -> None:
         require_defaults(
             ps_hosts=(ps_hosts, None),
@@ -166,63 +198,103 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         self._device = torch.device("cpu")
         self._eviction = Eviction(kv_zch_params.eviction_policy if kv_zch_params else EvictionPolicy(), len(shapes))
         zeros = kv_zch_params and kv_zch_params.embedding_cache_mode
-        self._open(
-            ssd_storage_directory,
-            cache_sets,
-            l2_cache_size,
-            (0, 0) if zeros else (ssd_uniform_init_lower, ssd_uniform_init_upper),
-        )
+        first_values = (0.0, 0.0) if zeros else (ssd_uniform_init_lower, ssd_uniform_init_upper)
+        self._sizing = _Sizing(cache_sets, l2_cache_size, first_values)
+        self.ssd_directory = self._directory = os.fspath(ssd_storage_directory)
+        on_disk = backend_type == BackendType.SSD
+        if resume and not on_disk:
+            raise ValueError("`resume` needs a folder, which `BackendType.DRAM` does not have")
+        self._open(_folders.choose(self._directory, table_names, resume, self._own_ids()) if on_disk else None)
+        # TorchRec passes these even where nothing is streamed.
+        self._is_being_sharded = bool(resume and kv_zch_params and table_names and res_params is not None)
         self.set_learning_rate(learning_rate)
         self.placeholder_autograd_tensor = torch.nn.Parameter(torch.zeros(0))
         # TorchRec empties these. The cache is in the store, where it is never out of date.
         self.register_buffer("lxu_cache_weights", torch.zeros((0, 0), dtype=plan.table_dtype), persistent=False)
         self.register_buffer("lxu_cache_state", torch.zeros((0, ASSOC), dtype=torch.int64), persistent=False)
 
-    def _open(self, folder: str, sets: int, gigabytes: float, first_values: tuple[float, float]) -> None:
-        """TorchRec gives all its modules and ranks one folder and one seed, so names and rank set them apart."""
-        plan, on_disk = self._plan, self.backend_type == BackendType.SSD
-        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-        names = zlib.crc32("\n".join(self.table_names or ()).encode())
-        self.ssd_directory = os.path.join(folder, f"tables-{names:08x}-rank-{rank}") if self.table_names else folder
+    def _own_ids(self) -> list[list[int]] | None:
+        """Which part of all ids each growing table has on this rank."""
+        return [list(self._buckets(t)) for t in range(len(self.embedding_specs))] if self.kv_zch_params else None
 
-        dim = max(dim for _, dim in plan.shapes)
-        state = sum(4 if rowwise else 4 * dim for _, _, rowwise in self._optimizer.states)
-        in_sets = min(sets * ASSOC * (dim * plan.table_dtype.itemsize + state + _ROW_OVERHEAD), physical_memory() // 4)
-        memory = in_sets + int(gigabytes * 2**30)
-        if not on_disk:
-            memory = self._eviction.memory or int(gigabytes * 2**30) or physical_memory()
+    def _open(self, folder: _folders.Folder | None) -> None:
+        plan, sizing = self._plan, self._sizing
+        parts: list[dict[str | None, tuple[torch.dtype, int]]] = [
+            {None: (plan.table_dtype, dim)}
+            | {slot: (torch.float32, 1 if rowwise else dim) for slot, _, rowwise in self._optimizer.states}
+            for _, dim in plan.shapes
+        ]
+        row_bytes = max(sum(dtype.itemsize * width for dtype, width in own.values()) for own in parts)
+        given = int(sizing.gigabytes * 2**30)
+        if folder is None:
+            memory = self._eviction.memory or given or own_memory()
+        else:
+            memory = min(sizing.sets * ASSOC * (row_bytes + _ROW_OVERHEAD), own_memory() // 4) + given
+            self.ssd_directory = str(folder.path)
+        # TorchRec gives all its modules and ranks one seed, so names and rank set them apart.
+        names, (rank, _) = _folders.names_hash(self.table_names), _folders.rank_and_ranks()
         self._step = _native.Step(plan.description, self._optimizer.description, [], False)
         self._handle = self._step.handle
-        self._store = _native.StoredBags(
+        native = _native.StoredBags(
             self._handle,
-            self.ssd_directory if on_disk else None,
-            memory,
+            None if folder is None else self.ssd_directory,
+            min(memory, _native.memory_limit()),
             (torch.initial_seed() ^ names << 20 ^ rank << 52) % 2**64,
             self._optimizer.first_counter(plan.fingerprint, plan.table_dtype) or 0,
-            first_values,
+            sizing.first_values,
             bool(self.kv_zch_params),
             self._eviction.by_count,
         )
-        self._store.set_time(now())
+        native.set_time(now())
+        self._store = Store(native, folder, parts)
+
+    def get_extra_state(self) -> LiveContents:
+        """The rows that exist, with their state and histories, the step and the attachment."""
+        faults._report(self._device)
+        return LiveContents(self._store, functools.partial(_contents, self._store, self._updates, self._own_ids()))
+
+    def set_extra_state(self, state: LiveContents | dict[str, Any]) -> None:
+        if isinstance(state, LiveContents) and state.store is self._store:
+            return
+        with self._updates.lock:
+            self._store.restore(state.take() if isinstance(state, LiveContents) else state, self._own_ids())
+            self._updates.replace(self, [])
+            self._is_being_sharded = False
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # A `state_dict` of 0.1.0 leaves the rows to their folder.
+        key = prefix + "_extra_state"
+        super()._load_from_state_dict(state if key in state else {**state, key: self.get_extra_state()}, prefix, *rest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_contents": self.get_extra_state(), "_device": torch.device("cpu")}
+
+    def _restore(self) -> None:
+        on_disk = self.backend_type == BackendType.SSD
+        self._open(_folders.for_copy(self._directory) if on_disk else None)
+        self.set_learning_rate(self._learning_rate)
+        self.set_extra_state(vars(self).pop("_contents"))
 
     def _rows(self) -> tuple[int | None, list[Tensor]]:
-        return self._store.handle, []
+        return self._store.native.handle, []
 
     def _check_step(self) -> None:
         """Find the step, or raise, if views have written the optimizer's state and nothing has written the step."""
-        if self._written and not self._is_step_given and self._store.step() == 0:
-            if self._written.get("momentum2") and self._optimizer.corrects_by_step:
+        written, native = self._store.written, self._store.native
+        if written and not self._is_step_given and native.step() == 0:
+            if written.get("momentum2") and self._optimizer.corrects_by_step:
                 raise missing_step_error()
-            self._store.set_step(int(self._written.get("prev_iter", 0)))
-        self._written.clear()
+            native.set_step(int(written.get("prev_iter", 0)))
+        written.clear()
 
     def _backward(self, saved: Tensor, lookups: int, gradient: Tensor, hold: _native.Hold | None) -> None:
         self._updates.add(self, saved, lookups, gradient, hold)
 
     def _update(self, operator: Callable[..., object], *batches: object) -> None:
         self._check_step()
-        self._store.set_time(now())
-        operator(self._handle, self._store.handle, [], None, None, *batches)
+        self._store.before_change()
+        self._store.native.set_time(now())
+        operator(self._handle, self._store.native.handle, [], None, None, *batches)
         self._eviction.after_update(self._store)
 
     def _mark_accumulating(self, is_accumulating: bool) -> None:
@@ -230,10 +302,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
 
     def _checkpoint(self, attachment: bytes | None) -> None:
         with self._updates.lock:
-            if self._updates.pending:
-                raise RuntimeError(
-                    "a store's checkpoint has no place for pending gradients: call `apply_accumulated_gradients` first"
-                )
+            _refuse_pending(self._updates)
             self._store.checkpoint(attachment)
 
     @torch.compiler.disable
@@ -254,7 +323,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         if self.training and anchor.requires_grad and torch.is_grad_enabled():
             self._check_step()
         output = look_up(self, anchor, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
-        self._device = output.device
+        self._device, self._is_being_sharded = output.device, False
         if vbe_output is vbe_output_offsets is None:
             return output
         return place(output, vbe_output, vbe_output_offsets, sizes, self._plan.feature_dims)
@@ -269,7 +338,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
     ) -> None:
         """Bring a later batch's rows from the disk into RAM. It waits only for the current stream."""
         sizes = self._plan.flat_batch_sizes(batch_size_per_feature_per_rank)
-        _ops.tbe_prefetch(self._handle, self._store.handle, indices, offsets, sizes)
+        _ops.tbe_prefetch(self._handle, self._store.native.handle, indices, offsets, sizes)
 
     def direct_write_embedding(self, indices: Tensor, offsets: Tensor, weights: Tensor) -> None:
         """Replace the row of each index of a batch by that row of `weights`."""
@@ -284,13 +353,15 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
             (len(borders) - 1) // len(features),
             weights.detach().reshape(len(indices), -1) if len(indices) else weights,
         )
-        self._store.set_time(now())
+        self._store.native.set_time(now())
+        self._is_being_sharded = False
         for feature, table in enumerate(features if len(indices) else ()):
             own = slice(borders[feature * bags], borders[(feature + 1) * bags])
             self._view(table, indices[own].to("cpu", torch.int64)).copy_(rows[own, : self.embedding_specs[table][1]])
 
     def flush(self, force: bool = False) -> None:
-        """Make a checkpoint in the folder, if there is one. It keeps the last one's attachment."""
+        """Make a checkpoint in the folder, if there is one. The last attachment stays only if no row has changed."""
+        self._is_being_sharded = False
         faults._report(self._device)
         if self.backend_type == BackendType.SSD:
             self._checkpoint(None)
@@ -309,10 +380,10 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
 
     def get_skipped_rows(self) -> int:
         """How often an update has left a row as it was, because its gradient was not finite. Not in FBGEMM."""
-        return self._store.skipped_rows()
+        return self._store.native.skipped_rows()
 
     def get_attachment(self) -> bytes:
-        return self._store.attachment()
+        return self._store.native.attachment()
 
     def evict_rows(self) -> int:
         """Apply the eviction policy now, and return the number of rows that have gone. FBGEMM has no such method."""
@@ -320,18 +391,18 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
 
     def get_store_stats(self) -> dict[str, int]:
         """Rows so far, once per batch: found in RAM or not, written to the disk, and evicted. Not in FBGEMM."""
-        return dict(zip(("hits", "misses", "written", "evicted"), self._store.statistics(), strict=True))
+        return dict(zip(("hits", "misses", "written", "evicted"), self._store.native.statistics(), strict=True))
 
     def clear_cache(self) -> None:
         """The cache is never out of date, so there is nothing to do."""
 
     def set_learning_rate(self, lr: float) -> None:
-        self._store.set_learning_rate(lr)
+        self._store.native.set_learning_rate(lr)
         self._learning_rate = lr
 
     def get_learning_rate(self) -> float:
         return float(torch.tensor(self._learning_rate, dtype=torch.float32, device="cpu"))
 
     def set_optimizer_step(self, step: int) -> None:
-        self._store.set_step(step)
+        self._store.native.set_step(step)
         self._is_step_given = True

@@ -8,9 +8,10 @@ use crate::ops::tbe_training::sources::{SOURCES, Source, with_stored};
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use crate::{runtime_error, value_error};
-use fbgemm::cache::{self, EvictBy, Expiry};
+use fbgemm::cache::{self, EvictBy, Expiry, Usage};
 use fbgemm::tbe::Slot;
-use fbgemm::{Context, Error, ErrorKind, Result, Tensor};
+use fbgemm::{Context, Element, Error, ErrorKind, Result, Tensor};
+use fbgemm_core::internal::validate;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use std::path::PathBuf;
@@ -79,11 +80,39 @@ impl StoredBags {
         self.0.number
     }
 
+    /// Without an attachment, the last one stays if it still belongs to the rows.
     fn checkpoint(&self, python: Python<'_>, attachment: Option<&[u8]>) -> PyResult<()> {
         self.with(python, |bags| {
-            let attachment = attachment.unwrap_or(bags.attachment()).to_vec();
+            let attachment = attachment.unwrap_or(bags.current_attachment()).to_vec();
             bags.checkpoint(&attachment)
         })
+    }
+
+    fn current_attachment(&self, python: Python<'_>) -> PyResult<Vec<u8>> {
+        self.with(python, |bags| Ok(bags.current_attachment().to_vec()))
+    }
+
+    fn attach(&self, python: Python<'_>, attachment: &[u8]) -> PyResult<()> {
+        self.with(python, |bags| {
+            bags.attach(attachment);
+            Ok(())
+        })
+    }
+
+    fn layout(&self, python: Python<'_>) -> PyResult<String> {
+        self.with(python, |bags| Ok(bags.layout()))
+    }
+
+    fn progress(&self, python: Python<'_>) -> PyResult<String> {
+        self.with(python, |bags| Ok(bags.progress()))
+    }
+
+    fn set_progress(&self, python: Python<'_>, progress: &str) -> PyResult<()> {
+        self.with(python, |bags| bags.set_progress(progress.as_bytes()))
+    }
+
+    fn max_rows(&self, python: Python<'_>) -> PyResult<usize> {
+        self.with(python, |bags| Ok(bags.max_rows()))
     }
 
     fn attachment(&self, python: Python<'_>) -> PyResult<Vec<u8>> {
@@ -143,6 +172,14 @@ fn run<T>(module: i64, call: &Call, body: impl FnOnce(&mut cache::StoredBags) ->
     with_stored(SOURCES.get("module", module)?.stored("module")?, call, body)
 }
 
+/// A one-dimensional argument's elements, which must be `len` if that is given.
+fn list<T: Element>(call: &Call, name: &'static str, tensor: &TorchTensor, len: Option<usize>) -> Result<Vec<T>> {
+    let view = call.view(name, tensor)?;
+    validate::vector(name, &view, &[T::DTYPE], &call.context)?;
+    validate::len(name, &view, len.unwrap_or(view.len()))?;
+    call.context.to_vec(view)
+}
+
 /// No name means the weights.
 fn slot(name: Option<String>) -> Result<Option<Slot>> {
     let find = |name: String| {
@@ -166,12 +203,25 @@ operators! {
         run(module, &call, |bags| bags.write(size("table", table)?, slot(name)?, ids, values))
     }
 
-    // Each row that exists, as its id, its time and its count, on the device of `like`.
-    fbgemm_rs "(int module, int table, Tensor like) -> Tensor"
-    fn stored_rows(module: i64, table: i64, like: TorchTensor) -> Result<Tensor> {
+    // The id, the time and the count of each row that exists, on the device of `like`.
+    fbgemm_rs "(int module, int table, Tensor like) -> (Tensor, Tensor, Tensor)"
+    fn stored_rows(module: i64, table: i64, like: TorchTensor) -> Result<(Tensor, Tensor, Tensor)> {
         let call = Call::on("like", &like)?;
         let rows = run(module, &call, |bags| bags.rows(size("table", table)?))?;
-        let numbers: Vec<_> = rows.iter().flat_map(|(id, usage)| [*id, usage.time as i64, usage.count as i64]).collect();
-        call.context.copy(fbgemm::View::from(&numbers).reshape(&[rows.len(), 3])?)
+        let ids: Vec<_> = rows.iter().map(|(id, _)| *id).collect();
+        let times: Vec<_> = rows.iter().map(|(_, usage)| usage.time as i64).collect();
+        let counts: Vec<_> = rows.iter().map(|(_, usage)| usage.count).collect();
+        Ok((call.context.copy(&ids)?, call.context.copy(&times)?, call.context.copy(&counts)?))
+    }
+
+    // Gives these rows what `stored_rows` gave for them, and drops the table's others.
+    fbgemm_rs "(int module, int table, Tensor ids, Tensor times, Tensor counts) -> ()"
+    fn stored_retain(module: i64, table: i64, ids: TorchTensor, times: TorchTensor, counts: TorchTensor) -> Result<()> {
+        let call = Call::on("ids", &ids)?;
+        let ids: Vec<i64> = list(&call, "ids", &ids, None)?;
+        let times: Vec<i64> = list(&call, "times", &times, Some(ids.len()))?;
+        let counts: Vec<f32> = list(&call, "counts", &counts, Some(ids.len()))?;
+        let histories = times.into_iter().zip(counts).map(|(time, count)| Usage::new(time as u64, count));
+        run(module, &call, |bags| bags.retain(size("table", table)?, ids.into_iter().zip(histories).collect()))
     }
 }

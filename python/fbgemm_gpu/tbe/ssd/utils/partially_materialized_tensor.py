@@ -1,13 +1,13 @@
 """A table in a store, seen as a tensor."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from .._read_only import ReadOnly, read_only_array, refuse_writes
 from .._rows import Rows
 
 __all__ = ["PartiallyMaterializedTensor"]
@@ -19,7 +19,7 @@ class PartiallyMaterializedTensor(Tensor):
     """A tensor on the CPU whose rows are read and written when they are needed, so it may be larger than RAM.
 
     Slices, `narrow` and `detach` are such views too, and `copy_` works piece by piece in both directions. Any other
-    operation reads all of the view first. Like any view, it shows the table as it is now.
+    operation reads all of the view first, and any other write raises. Like any view, it shows the table as it is now.
     """
 
     wrapped: Rows
@@ -48,7 +48,7 @@ class PartiallyMaterializedTensor(Tensor):
         self._at(ids).write(weights)
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.full_tensor().numpy()
+        return read_only_array(self.full_tensor())
 
     def tolist(self) -> list[Any]:
         return self.full_tensor().tolist()
@@ -57,8 +57,8 @@ class PartiallyMaterializedTensor(Tensor):
         return f"PartiallyMaterializedTensor({list(self.shape)}, {self.dtype})"
 
     def __deepcopy__(self, memo: object) -> "PartiallyMaterializedTensor":
-        """Another view of the same rows: TorchRec copies a table to describe it."""
-        return PartiallyMaterializedTensor(self.wrapped, self.is_virtual)
+        """A copy, which takes RAM only once the store or the copy changes: TorchRec copies a table to describe it."""
+        return PartiallyMaterializedTensor(self.wrapped.copy(), self.is_virtual)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.full_tensor().__reduce_ex__(protocol)
@@ -66,7 +66,7 @@ class PartiallyMaterializedTensor(Tensor):
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls,
-        function: Callable[..., Any],
+        function: Any,
         types: object,
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
@@ -74,7 +74,7 @@ class PartiallyMaterializedTensor(Tensor):
         first = args[0] if args else None
         if function is _aten.is_pinned.default:
             return False
-        if function is _aten.copy_.default:
+        if function is _aten.copy_.default and not isinstance(first, ReadOnly):
             return _copy(first, args[1])
         if isinstance(first, cls):
             same_shape = function is _aten.view.default and _meta(first).view(args[1]).shape == first.shape
@@ -84,16 +84,13 @@ class PartiallyMaterializedTensor(Tensor):
                 dim, start, stop, step = (*args[1:], *(0, None, None, 1)[len(args) - 1 :])  # type: ignore[misc]
                 if step == 1:
                     return cls(first.wrapped.sliced(dim % first.dim(), slice(start, stop)), first.is_virtual)
-        schema = function._schema  # type: ignore[attr-defined]
-        given = {
-            **{argument.name: value for argument, value in zip(schema.arguments, args, strict=False)},
-            **(kwargs or {}),
-        }
-        written = [given.get(a.name) for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
-        if any(isinstance(tensor, cls) for tensor in tree_leaves(written)):
-            raise NotImplementedError(f"a table in a store can be changed only with `copy_`, not with {function}")
+            if function is _aten.select.int and args[1] % first.dim() == 0 and -len(first) <= args[2] < len(first):
+                row = args[2] % len(first)
+                return ReadOnly(first.wrapped.sliced(0, slice(row, row + 1)).read()[0])
+        refuse_writes(cls, function, args, kwargs or {})
         args, kwargs = tree_map_only(cls, lambda tensor: tensor.full_tensor(), (args, kwargs or {}))
-        return function(*args, **kwargs)
+        results = function(*args, **kwargs)
+        return tree_map_only(Tensor, ReadOnly, results) if function.is_view else results
 
 
 def _meta(tensor: Tensor) -> Tensor:
@@ -109,7 +106,9 @@ def _copy(target: Any, source: Any) -> Tensor:
     to, rows = stored
     if to and rows and all(getattr(to, field.name) is getattr(rows, field.name) for field in dataclasses.fields(to)):
         return target  # type: ignore[no-any-return]
-    paced = to or rows
+    # Piece by piece, a copy within one table would read rows that it has already written.
+    is_within = to and rows and (to.store, to.table, to.slot) == (rows.store, rows.table, rows.slot)
+    paced = None if is_within or not target.numel() else to or rows
     for piece in paced.pieces() if paced else [slice(None)]:
         values = rows.sliced(0, piece).read() if rows else source[piece]
         if to:

@@ -1,0 +1,65 @@
+//! What a module holds beside its rows' values, for checkpoints in its folder and for those that a framework keeps.
+
+use super::layout::Start;
+use super::{NAME, StoredBags};
+use crate::store::Usage;
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+struct Progress {
+    step: i64,
+    /// The rounding counter.
+    updates: i64,
+    /// Without it, that of the folder's description holds.
+    start: Option<Start>,
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl StoredBags {
+    /// All that must be the same for rows to fit, as JSON.
+    pub fn layout(&self) -> String {
+        self.rows.layout.describe(self.optimizer.algorithm).to_string()
+    }
+
+    /// The counters, and what rows that have never been written start from, as JSON.
+    pub fn progress(&self) -> String {
+        let [_, updates] = self.counts.rounding;
+        serde_json::json!(Progress { step: self.counts.step, updates, start: Some(self.rows.layout.start) }).to_string()
+    }
+
+    pub fn set_progress(&mut self, progress: &[u8]) -> Result<()> {
+        let unreadable = |error| Error::new(ErrorKind::Format, format_args!("the progress is unreadable: {error}"));
+        let Progress { step, updates, start } = serde_json::from_slice(progress).map_err(unreadable)?;
+        self.rows.touch();
+        self.rows.layout.start = start.unwrap_or(self.rows.layout.start);
+        self.set_step(step);
+        self.counts.rounding = [self.rows.layout.start.rounding as i64, updates];
+        Ok(())
+    }
+
+    /// Makes this the attachment of the rows as they are.
+    pub fn attach(&mut self, attachment: &[u8]) {
+        self.attachment = attachment.to_vec();
+        self.attached_to = self.rows.version;
+    }
+
+    /// The attachment, or nothing if rows have changed since it was made.
+    pub fn current_attachment(&self) -> &[u8] {
+        if self.attached_to == self.rows.version { &self.attachment } else { &[] }
+    }
+
+    /// The most rows of all tables together.
+    pub fn max_rows(&self) -> usize {
+        self.rows.store.max_rows()
+    }
+
+    /// Gives these rows of a table their histories, and drops the others.
+    pub fn retain(&mut self, table: usize, rows: Vec<(i64, Usage)>) -> Result<()> {
+        self.check_table(table)?;
+        self.rows.touch();
+        validate::operator(NAME, || self.rows.store.retain(table, rows))
+    }
+}
