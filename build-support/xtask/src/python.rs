@@ -90,7 +90,8 @@ pub fn test(release: bool, newest: bool) -> Result<()> {
     let pytest = |on: &Path, torchrec: &str| {
         shell::run(&mut command(on, &["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", torchrec]))?;
         let mut pytest = command(on, &["-m", "pytest", "-ra", "--numprocesses=auto", "--maxprocesses=4"]);
-        pytest.env("FBGEMM_RS_TRANSFORMERS", &transformers);
+        // Many tests start a Python of their own, which would otherwise compile all of torch again.
+        pytest.env_remove("PYTHONDONTWRITEBYTECODE").env("FBGEMM_RS_TRANSFORMERS", &transformers);
         shell::run(pytest.env("PYTHONPATH", &ours).env("FBGEMM_RS_PEER", &peer).env("FBGEMM_RS_PEER_PYTHON", &python))
     };
     pytest(&python, TORCHREC)?;
