@@ -49,11 +49,14 @@ def load_as_torchrec_does(module, source):
 def test_moments_without_their_step_are_refused(device, optimizer, compiled):
     torch.compiler.reset()
     first = trained(split(device, optimizer=optimizer))
-    second = load_as_torchrec_does(split(device, optimizer=optimizer), first)
+    second = split(device, optimizer=optimizer)
+    call = torch.compile(second, backend="aot_eager", fullgraph=True) if compiled else second
+    call(**batch(second, 0))
+    load_as_torchrec_does(second, first)
     with torch.no_grad():
-        second(**batch(second, 0))
+        call(**batch(second, 0))
     with pytest.raises(RuntimeError, match="`set_optimizer_step`"):
-        step(second, 0, torch.compile(second, backend="aot_eager") if compiled else None)
+        step(second, 0, call)
     second.set_optimizer_step(3)
     go_on_alike(second, first)
 
@@ -92,9 +95,52 @@ def test_a_checkpoint_that_is_filled_in_between_the_passes_counts_for_the_update
 @pytest.mark.parametrize("given", [1, 50])
 def test_a_step_that_no_row_shows_is_carried(device, given):
     first, second = trained(split(device, **COW_CLIP)), split(device, **COW_CLIP)
+    early = first.state_dict()
     first.set_optimizer_step(given)
-    second.load_state_dict(first.state_dict())
+    second.load_state_dict(early)
     assert second.iter.item() == given
+
+
+def test_a_compiled_module_notices_a_checkpoint_that_is_filled_in(device):
+    torch.compiler.reset()
+    first, second = trained(split(device, **COW_CLIP), 5), split(device, **COW_CLIP)
+    call = torch.compile(second, fullgraph=True)
+    step(second, 0, call)
+    for name, own in second.state_dict().items():
+        own.copy_(first.state_dict()[name])
+    step(second, 0, call), step(first, 0)
+    same([second.iter, state(second)], [first.iter, state(first)])
+
+
+def test_a_broadcast_of_all_buffers_is_no_checkpoint(device):
+    module, empty = trained(split(device, **COW_CLIP)), {"length": 0}
+    for _ in range(3):
+        for buffer in module.buffers():
+            buffer.copy_(buffer.clone())
+        step(module, 0, **empty)
+    assert module.iter.item() == 6
+
+
+def test_hooks_see_a_checkpoint_first(device):
+    def rename(module, checkpoint, *rest):
+        checkpoint.update({name.removeprefix("old_"): checkpoint.pop(name) for name in list(checkpoint)})
+
+    first, second = trained(split(device, dtype="FP16")), split(device, dtype="FP16")
+    for module in (first, second):
+        module.register_buffer("cache_of_the_user", torch.zeros(1))
+    second.register_load_state_dict_pre_hook(rename)
+    second.load_state_dict({f"old_{name}": value for name, value in first.state_dict().items()})
+    go_on_alike(second, first)
+
+
+@pytest.mark.parametrize("make", [dense, lambda device: split(device, **COW_CLIP)])
+def test_tensors_of_inference_mode_can_be_looked_up(device, make):
+    module = trained(make(device))
+    arguments = batch(module, 0)
+    with torch.inference_mode():
+        twin, clones = copy.deepcopy(module), {name: value.clone() for name, value in module.state_dict().items()}
+        outputs = [twin(**arguments), torch.func.functional_call(module, clones, (), arguments)]
+    same([*outputs, twin(**arguments)], [module(**arguments)] * 3)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -106,6 +152,16 @@ def test_the_moving_average_is_done_once_for_its_step(device, compiled):
     call(**batch(first, 1)), call(**batch(first, 1))
     second.load_state_dict(first.state_dict())
     go_on_alike(second, plain)
+
+
+@pytest.mark.parametrize("options", [AVERAGE, {"optimizer": "ADAM"}])
+def test_two_compiled_forward_calls_can_precede_their_backward_calls(device, options):
+    torch.compiler.reset()
+    eager, module = trained(split(device, **options), 1), trained(split(device, **options), 1)
+    for call in (eager, torch.compile(module, fullgraph=True)):
+        for output in [call(**batch(eager, seed, length=2)) for seed in range(2)]:
+            output.sum().backward()
+    same(state(module), state(eager))
 
 
 def test_a_checkpoint_without_its_pending_gradients_is_refused(device):
@@ -254,6 +310,8 @@ def test_an_inference_module_moves_with_its_rows(device):
     assert_close(module.to(device).half()(*request).cpu(), expected)
     same(module.cpu()(*request), expected)
     empty = copy.deepcopy(module).to("meta").to_empty(device=torch_device(device))
+    with pytest.raises(RuntimeError, match="no rows yet"):
+        empty(*request)
     empty.set_index_remappings([inference_scenario.remapping(), None])
     empty.assign_embedding_weights(module.split_embedding_weights())
     assert_close(empty(*request).cpu(), expected)

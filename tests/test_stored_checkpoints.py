@@ -14,6 +14,7 @@ from fbgemm_gpu import _native
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BackendType, EvictionPolicy, KVZCHParams
 from fbgemm_gpu.tbe.ssd import _eviction, _folders
 from test_stored import contents, existing, growing, same, stored, train
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 TABLE = [(50, 4)]
 DECAYING = {
@@ -30,13 +31,16 @@ def through_torch_save(source, target, folder):
 
 
 def through_a_distributed_checkpoint(source, target, folder):
-    distributed_checkpoint.save({"model": source.state_dict()}, checkpoint_id=folder)
+    offloaded = get_model_state_dict(source, options=StateDictOptions(cpu_offload=True))
+    distributed_checkpoint.async_save({"model": offloaded}, checkpoint_id=folder).result()
     distributed_checkpoint.load(state := {"model": target.state_dict()}, checkpoint_id=folder)
+    with pytest.raises(RuntimeError, match="call `load_state_dict`"):
+        train(target, [1])
     target.load_state_dict(state["model"])
 
 
 def directly(source, target, folder):
-    target.load_state_dict(source.state_dict())
+    target.load_state_dict({name: value.detach().cpu().clone() for name, value in source.state_dict().items()})
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.distributed")
@@ -74,7 +78,7 @@ def test_a_state_that_does_not_fit_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match="holds other tables"):
         module.load_state_dict(source.state_dict())
     cut = copy.deepcopy(module.state_dict())
-    del cut["_extra_state"]["tables"][0]["momentum1"]
+    del cut["_extra_state"].take()["tables"][0]["momentum1"]
     with pytest.raises(ValueError, match="must have `momentum1`"):
         module.load_state_dict(cut)
     # So a `state_dict` of 0.1.0 looks.
@@ -109,6 +113,13 @@ def test_a_named_module_starts_anew_and_keeps_what_others_left(tmp_path):
     same([job(tmp_path, resume=True), contents(stored(kept, TABLE))[0][0]], [last, first])
     with pytest.raises(OSError, match="another sharding plan"):
         job(tmp_path, names=["t", "u"], resume=True)
+
+
+@pytest.mark.parametrize("first", [None, True])
+def test_the_modules_of_one_model_are_one_job(tmp_path, first):
+    for directory in (tmp_path / "run1", tmp_path / "run2"):
+        expected = [job(directory, [row], [name], resume=first) for row, name in enumerate("ab")]
+        same([job(directory, names=[name], resume=True) for name in "ab"], expected)
 
 
 def test_the_folders_of_the_first_release_resume(tmp_path):

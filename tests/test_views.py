@@ -60,6 +60,7 @@ READS = {
     "numpy": lambda view: view.numpy(force=True).copy(),
     "storage": from_storage,
     "text": lambda view: [ord(letter) for letter in repr(view)],
+    "compiled": lambda view: torch.compile(lambda own: own * 1, backend="aot_eager")(view),
     "deepcopy": lambda view: copy.deepcopy(view).clone(),
     "pickle": lambda view: pickle.loads(pickle.dumps(view)),
     "save": lambda view: torch.load(saved(view)),
@@ -71,6 +72,8 @@ WRITES = {
     "accumulating": lambda view: view.data.mul_(3),
     "out": lambda view: torch.add(view, 1, out=view),
     "foreach": lambda view: torch._foreach_add_([view[:5], view[9:]], 1.0),
+    "compiled": lambda view: torch.compile(lambda own: own.zero_(), backend="aot_eager")(view),
+    "shallow-copy": lambda view: copy.copy(view).fill_(3),
     "chunk": lambda view: view.chunk(2)[0].zero_(),
     "init": lambda view: torch.nn.init.constant_(torch.nn.Parameter(view), 4),
     "bytes": lambda view: view.view(torch.uint8)[:, 0].zero_(),
@@ -119,8 +122,11 @@ def test_a_view_outlives_its_module(any_gpu):
 
 
 def test_other_libraries_get_no_stale_memory(any_gpu):
+    tables = pair(any_gpu)[0].weights_uvm
     with pytest.raises(BufferError, match="clone"):
-        torch.from_dlpack(pair(any_gpu)[0].weights_uvm)
+        torch.from_dlpack(tables)
+    with pytest.raises(RuntimeError, match="a plain tensor would not see"):
+        torch.empty(0, device=tables.device).set_(tables)
 
 
 def test_the_cpus_view_of_the_memory_is_current(gpu):

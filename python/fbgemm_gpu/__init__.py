@@ -6,6 +6,7 @@ _checks.check_installation()
 
 from . import _native, _operators, amp, faults, sparse_ops  # noqa: E402, F401
 from ._tbe import fakes as _fakes  # noqa: E402, F401
+from ._tbe import watch as _watch  # noqa: E402, F401
 
 open_source: bool = True
 #: The release of FBGEMM_GPU whose interface this has, which is what programs that read it want to know.

@@ -54,8 +54,11 @@ class CachedTensor(Tensor):
         return cached
 
     @classmethod
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
         keywords = keywords or {}
+        if function.overloadpacket is torch.ops.aten.set_ and not isinstance(arguments[0], CachedTensor):
+            raise RuntimeError("a plain tensor would not see the rows that are in a table's cache: use `detach()`")
         tensors = _cached([arguments, keywords])
         caches = {_address(tensor): tensor._cache for tensor in tensors}
 
@@ -123,6 +126,9 @@ class CachedTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.current())
+
+    def __copy__(self) -> Tensor:
+        return self.detach()
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         """The copy is behind the cache of the module's copy, if the module is copied with it."""

@@ -144,6 +144,7 @@ class RowCache:
             self._bind(module, self._native.handle, on_device, in_host)
         return self._native.handle
 
+    @torch.compiler.disable
     def _bind(self, module: torch.nn.Module, handle: int, on_device: Tensor, in_host: Tensor) -> None:
         other = getattr(in_host, "_cache", self)
         if other is not self and other.is_open:
@@ -158,6 +159,8 @@ class RowCache:
             torch.ops.fbgemm_rs.cache_bind(handle, self._bound)
             module.weights_uvm = guarded
 
+    # A compiler would drop the operator, which seems to have no effect.
+    @torch.compiler.disable
     def _send_home(self, clear: bool, for_host: bool) -> None:
         native, bound = self._native, self._bound
         if native is not None and bound:

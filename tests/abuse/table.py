@@ -278,6 +278,7 @@ ENTRIES = [
     *made_by(training(**DECAY), "tbe_forward", label="decayed", opaque=1),
     *made_by(training(**COUNTER), "tbe_update", label="counted"),
     *made_by(training(**AVERAGE), "tbe_average"),
+    direct("fbgemm_rs::prepare_lookup", moved(lambda: (torch.zeros(1), True))),
     *made_by(training(**CACHED), "cache_bind cache_flush tbe_prefetch tbe_forward", label="cached", **ONLY_ONCE),
     *made_by(training(**CACHED), "tbe_sample_weights_gradient tbe_update", label="cached", **ONLY_ONCE),
     *made_by(stored, "tbe_prefetch tbe_forward tbe_sample_weights_gradient tbe_update", label="stored", stateful=True),

@@ -202,15 +202,14 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         self._describe_cache()
 
     def _move(self, device: torch.device, locations: list[EmbeddingLocation]) -> None:
-        """As `_lay_out`, with the rows. Without room for them, the module stays as it was."""
+        """As `_lay_out`, with the rows, if there are any. Without room for them, the module stays as it was."""
         before = {**vars(self), "_buffers": dict(self._buffers)}
         tables = [self._table(t) for t in range(len(locations) * self.weight_initialized)]
         try:
             self._lay_out(device, locations)
-            if tables:
+            if tables and not tables[0].is_meta:
                 self.initialize_weights()
-            for t, rows in enumerate(tables):
-                if not rows.is_meta:
+                for t, rows in enumerate(tables):
                     self._table(t).copy_(rows)
         except RuntimeError:
             vars(self).update(before)
@@ -253,6 +252,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
             if self._is_cached():
                 self._cache.handle(self)
 
+    @buffers.after_load_hooks
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         metadata, *_, errors = rest
         if refusals := buffers.check_tables(self._descriptions(), state, prefix):

@@ -203,6 +203,7 @@ class QuantizedTables(Versioned, CacheStatistics):
 
     def assign_embedding_weights(self, q_weight_list: Sequence[tuple[Tensor, Tensor | None]]) -> None:
         """Copy each table from the pair that `split_embedding_weights` would give for it."""
+        self.initialize_weights()
         tables = self.split_embedding_weights()
         if len(q_weight_list) != len(tables):
             raise ValueError(f"the weights must be {len(tables)} pairs, one per table, but are {len(q_weight_list)}")

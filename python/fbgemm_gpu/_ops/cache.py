@@ -19,8 +19,6 @@ from .register import composite, shapes
     "reset_weight_momentum",
     "copy_to_shared",
     "fbgemm_rs::lxu_cache_lookup",
-    "fbgemm_rs::cache_bind",
-    "fbgemm_rs::cache_flush",
 )
 def _nothing(*args: object, **kwargs: object) -> None:
     return None

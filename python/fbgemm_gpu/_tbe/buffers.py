@@ -1,6 +1,7 @@
 """A module's tensors by their description, from which they are made, moved and made again."""
 
 import enum
+import functools
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -129,6 +130,23 @@ def destination(convert: Callable[[Tensor], Tensor], device: torch.device) -> tu
     """Where the function that `Module._apply` gets takes a tensor from this device, and whether to shared memory."""
     probe = convert(torch.empty(1, device=device))
     return probe.device, probe.is_cpu and probe.is_shared()
+
+
+def after_load_hooks(load: Callable[..., None]) -> Callable[..., None]:
+    """For a `_load_from_state_dict` that judges the checkpoint before it calls torch's, which would run the hooks."""
+
+    @functools.wraps(load)
+    def run(module: Module, *arguments: object) -> None:
+        hooks = module._load_state_dict_pre_hooks
+        for hook in hooks.values():
+            hook(*arguments)
+        module._load_state_dict_pre_hooks = {}
+        try:
+            load(module, *arguments)
+        finally:
+            module._load_state_dict_pre_hooks = hooks
+
+    return run
 
 
 def check_tables(buffers: Iterable[Buffer], state: dict[str, Tensor], prefix: str) -> list[str]:

@@ -21,8 +21,18 @@ State = dict[str, Tensor]
 _WORD = "bounds_check_warning"
 #: The start of the keys of pending gradients, which are there only during an accumulation.
 _PENDING = "accumulated_"
-#: FBGEMM saves its cache under keys that start so.
-_CACHE = ("lxu_", "cache_", "uvm_cache_stats", "local_uvm_cache_stats", "total_cache_hash_size")
+#: The keys under which FBGEMM saves its cache.
+_CACHE = (
+    "cache_hash_size_cumsum",
+    "cache_index_table_map",
+    "cache_miss_counter",
+    "local_uvm_cache_stats",
+    "lxu_cache_locking_counter",
+    "lxu_cache_state",
+    "lxu_cache_weights",
+    "lxu_state",
+    "uvm_cache_stats",
+)
 
 
 class Refusal(RuntimeError):
@@ -89,7 +99,7 @@ def _tables_in(state: State, division: Division, features: list[int]) -> list[Te
 
 def _cached_rows(state: State, module: "Split") -> list[tuple[int, Tensor, Tensor]]:
     """The newest rows of a checkpoint of FBGEMM's are in its cache. Returns tables, each with such rows and values."""
-    taken = {key: state.pop(key) for key in list(state) if key.startswith(_CACHE)}
+    taken = {key: state.pop(key) for key in _CACHE if key in state}
     if not {"lxu_cache_state", "lxu_cache_weights", "cache_hash_size_cumsum"} <= taken.keys():
         return []
     keys, lines, found = taken["lxu_cache_state"].flatten(), taken["lxu_cache_weights"], []

@@ -106,6 +106,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
         faults._report(self.current_device)
         super()._save_to_state_dict(*arguments)
 
+    @buffers.after_load_hooks
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         metadata, *_, errors = rest
         if refusals := buffers.check_tables(self._descriptions(), state, prefix):

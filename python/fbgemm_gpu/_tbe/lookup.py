@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .. import _native, _operators
-from . import fakes  # noqa: F401
+from . import fakes, watch  # noqa: F401
 from .plan import Plan
 from .updates import Updates
 
@@ -63,7 +63,7 @@ class _Lookup(torch.autograd.Function):
         else:
             output, saved = _lookup(handle, source, tensors, indices, offsets, weights, sizes, warning), None
         # Saving the anchor would check this too, but hooks on saved tensors would then copy whole tables.
-        version = None if module._updates is not None or is_compiling() else (anchor, anchor._version)
+        version = None if module._updates is not None or is_compiling() else (anchor, watch.version(anchor))
         ctx.call = (module, hold, sizes, indices.numel(), trains, version)
         # The batch is kept only if it is needed, so that its buffers can be refilled before the backward call.
         if weights is not None and weights.requires_grad:
@@ -76,7 +76,7 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         module, hold, sizes, lookups, trains, version = ctx.call
         saved, *batch = ctx.saved_tensors
-        if version is not None and version[0]._version != version[1]:
+        if version is not None and watch.version(version[0]) != version[1]:
             raise RuntimeError(
                 "the tables have been modified by an inplace operation between a lookup and its backward pass: "
                 f"they are at version {version[0]._version}, and were at version {version[1]}"

@@ -23,6 +23,7 @@ from .. import _host_memory
 from .buffers import find
 from .optimizer import Optimizer, missing_step_error
 from .storage import Storage
+from .watch import version
 
 AVERAGED, ACCUMULATING = 1 << 32, 1 << 33
 _STEP_SHIFT = 34
@@ -73,8 +74,9 @@ class Progress:
         find(module, "learning_rate_tensor").fill_(check_learning_rate(rate))
         self.learning_rate = float(rate)
 
-    def set_step(self, module: Module, step: int) -> None:
+    def set_step(self, module: Module, storage: Storage, optimizer: Optimizer, step: int) -> None:
         find(module, "iter").fill_(step)
+        self.export(module, storage, optimizer)
         self.given_step = int(step)
 
     def mark(self, module: Module, bit: int, is_set: bool) -> None:
@@ -103,7 +105,7 @@ class Progress:
             find(module, "iter").copy_(offset + _last_step(module, storage))
 
     def _versions(self, module: Module, storage: Storage) -> list[int]:
-        return [find(module, name)._version for state in storage.states.values() for name in state.names]
+        return [version(find(module, name)) for state in storage.states.values() for name in state.names]
 
     def check_step(self, module: Module, storage: Storage, optimizer: Optimizer) -> None:
         """Find the step, or raise, if the optimizer's state has been written and the step has not.

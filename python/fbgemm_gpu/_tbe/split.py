@@ -23,7 +23,7 @@ from ..split_table_batched_embeddings_ops_common import (
     PoolingMode,
     RecordCacheMetrics,
 )
-from . import buffers, checkpoints, tiers
+from . import buffers, checkpoints, tiers, watch
 from .buffers import find, find_all
 from .definitions import (
     CounterBasedRegularizationDefinition,
@@ -47,6 +47,12 @@ from .updates import Gradient, Updates, check_steps, update_accumulated
 _ops = torch.ops.fbgemm_rs
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Called in a traced function itself, torch's is true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def _require_below(name: str, value: int, bound: int) -> None:
     if not 0 <= value < bound:
         raise ValueError(f"the elements of `{name}` must be at least 0 and below {bound}, but one is {value}")
@@ -67,10 +73,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
     iter: Tensor
     learning_rate_tensor: Tensor
     _rounding: Tensor
-    #: That of `hash_size_cumsum` when the module last took in a checkpoint.
-    _loaded_version: int
+    #: What `watch.loads` gave when the module last took in a checkpoint.
+    _loads: int
 
-    _DERIVED = ("_storage", "_step", "_handle", "_loaded_version")
+    _DERIVED = ("_storage", "_step", "_handle", "_loads")
 
     def __init__(
         self,
@@ -283,7 +289,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
     def set_optimizer_step(self, step: int) -> None:
         """Say how many updates there have been."""
         self._notice_loading()
-        self._progress.set_step(self, step)
+        self._progress.set_step(self, self._storage, self._optimizer, step)
 
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
         """Change `lr`, `eps`, `beta1`, `beta2`, `weight_decay` or global decay's `lower_bound`."""
@@ -365,44 +371,37 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         anchor, warning = self._parameters[self._storage.anchor], None
         assert anchor is not None
         trains = anchor.requires_grad and torch.is_grad_enabled()
-        if is_compiling():
-            self._check_state_once(trains)
-        else:
+        if not is_compiling():
             warning = self._buffers["bounds_check_warning"]
-            self._check_state(trains and self.training)
-        if self._optimizer.averages and trains and self.training:
-            settings = find_all(self, ["learning_rate_tensor", "_hyper_parameters"])
-            _ops.tbe_average(self._handle, find_all(self, self._storage.written), *settings)
+            self._prepare(trains and self.training)
+        elif self._optimizer.uses_step and not _is_exporting():
+            warning = watch.prepare_lookup(self._buffers["_unsaved"], trains and self.training)
         return look_up(self, anchor, indices, offsets, weights, feature_requires_grad, sizes, warning)
 
     _look_up_untraced = torch.compiler.disable(
         _look_up, reason="a cache, `gradient_accumulation_steps` above 1 and a loss scaler cannot be compiled"
     )
 
+    def _prepare(self, trains: bool) -> None:
+        self._check_state(trains)
+        if trains and self._optimizer.averages:
+            settings = find_all(self, ["learning_rate_tensor", "_hyper_parameters"])
+            _ops.tbe_average(self._handle, find_all(self, self._storage.written), *settings)
+
     def _check_state(self, needs_step: bool) -> None:
         """Notice what has been written to the module's tensors from outside."""
-        # A small step is bound by the host, so the usual case makes no call.
-        if self._buffers["hash_size_cumsum"]._version != self._loaded_version:  # type: ignore[union-attr]
+        if watch.loads(self._buffers) != self._loads:
             self._notice_loading()
         if self._optimizer.uses_step and self._progress.given_step is None:
             if needs_step or self._optimizer.decays_globally:
                 self._progress.check_step(self, self._storage, self._optimizer)
 
-    @torch.compiler.assume_constant_result
-    def _check_state_once(self, needs_step: bool) -> bool:
-        """It runs while the module is traced, and is no part of the graph."""
-        if not torch.compiler.is_exporting():
-            self._check_state(needs_step)
-        return True
-
     def _notice_loading(self) -> None:
-        """A loader that fills `state_dict` in place also writes the buffers that nothing else does."""
-        witness = self._buffers["hash_size_cumsum"]
-        assert witness is not None
-        if witness._version != self._loaded_version and not _host_memory.is_capturing(self.current_device):
-            if type(witness) is Tensor and not witness.is_meta:
-                checkpoints.check_filled(self)
-                self._loaded_version = witness._version
+        loads, like = watch.loads(self._buffers), find(self, "hash_size_cumsum")
+        has_values = type(like) is Tensor and not like.is_meta
+        if loads != self._loads and has_values and not _host_memory.is_capturing(self.current_device):
+            checkpoints.check_filled(self)
+            self._loads = loads
 
     def _source(self) -> int | None:
         cache = self._cache
@@ -451,7 +450,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         """Have the tensors on this device. Those that have no values yet start as in a new module."""
         fresh = buffers.settle(self, [own for own in self._storage.buffers() if own.name not in but], device)
         has_moved, self.current_device = device != vars(self).get("current_device"), device
-        self._loaded_version = find(self, "hash_size_cumsum")._version
+        self._loads = watch.loads(self._buffers)
+        if type(unsaved := find(self, "_unsaved")) is Tensor and not unsaved.is_meta:
+            watch.MODULES[unsaved.data_ptr()] = self
         self._progress.start(self, self._storage, self._optimizer, fresh)
         if self._updates is not None:
             self._updates.move(device)
@@ -470,6 +471,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
             self._settle(device)
         if is_shared:
             super()._apply(fn, False)
+            self._settle(device)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -497,6 +499,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
             super()._save_to_state_dict(destination, prefix, keep_vars)
             checkpoints.save(self, destination, prefix)
 
+    @buffers.after_load_hooks
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         metadata, *_, errors = rest
         assign = bool(metadata.get("assign_to_params_buffers"))
@@ -512,4 +515,4 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
             if assign:
                 self._settle(self.current_device)
             loading.finish()
-        self._loaded_version = find(self, "hash_size_cumsum")._version
+        self._loads = watch.loads(self._buffers)

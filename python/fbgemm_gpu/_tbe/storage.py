@@ -174,6 +174,7 @@ class Storage:
             Buffer("_hyper_parameters", [len(optimizer.hyper_parameters)], torch.float32, Role.UNSAVED),
             Buffer("_rounding", [1], torch.int64, Role.UNSAVED),
             Buffer("_skipped", [1], torch.int64, Role.UNSAVED),
+            Buffer("_unsaved", [1], torch.int64, Role.UNSAVED, values=[0]),
             # Those of FBGEMM's cache and embedding streaming, as they are when neither is on.
             Buffer("table_wise_cache_miss", [0], torch.int64),
             *[Buffer("lxu_cache_weights", [0, 0], dtype)] * (not self._placement.uses_host),

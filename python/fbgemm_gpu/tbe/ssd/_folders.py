@@ -8,36 +8,35 @@ import collections
 import contextlib
 import json
 import os
-import re
 import shutil
 import time
 import uuid
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
-#: It says which part of a model a folder holds. It is written after the first checkpoint.
+#: It says which part of a model a folder holds, and when its first checkpoint was, after which it is written.
 _SHARD = "shard.json"
 _STORE = "store.json"
-#: How many modules of this process have had each name and directory. All ranks count alike.
-_ROUNDS: collections.Counter[tuple[str, str]] = collections.Counter()
+#: How many modules of this process have been alike in some way. All ranks count the same.
+_ROUNDS: collections.Counter[tuple[object, ...]] = collections.Counter()
+_AGREED: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
 class Folder:
     path: Path
-    #: What `_SHARD` must say, for the folder of a job.
-    shard: str | None = None
-    #: Whether it is removed with its module, unless it has had a checkpoint.
-    is_new: bool = False
+    #: What `_SHARD` is to say of a folder that is new. Such a one is removed unless it has had a checkpoint.
+    shard: dict[str, Any] | None = None
 
     def mark_checkpoint(self) -> None:
         if self.shard is not None and not (self.path / _SHARD).exists():
             draft = self.path / f"{_SHARD}.new"
             with open(draft, "w") as file:
-                file.write(self.shard)
+                json.dump({"shard": self.shard, "made": time.time_ns()}, file)
                 file.flush()
                 os.fsync(file.fileno())
             draft.rename(self.path / _SHARD)
@@ -50,7 +49,7 @@ class Folder:
                     os.close(descriptor)
 
     def remove_if_unused(self, process: int) -> None:
-        if self.is_new and process == os.getpid() and not (self.path / _SHARD).exists():
+        if self.shard is not None and process == os.getpid() and not (self.path / _SHARD).exists():
             shutil.rmtree(self.path, ignore_errors=True)
             if self.path.parent.name.startswith("job-"):
                 # It stays if another module has a folder there.
@@ -74,31 +73,44 @@ def _disks(directory: str) -> list[Path]:
     return [Path(part.strip()) for part in directory.split(",") if part.strip()]
 
 
-def _stamp() -> str:
-    return f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"
+def _unique_name(kind: str) -> str:
+    return f"{kind}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
 
 
-def _checkpoints(disks: list[Path]) -> dict[str, dict[str, Path]]:
-    """The folders that have had a checkpoint, by job and name. The directory's own job has no name."""
+def _record(folder: Path) -> dict[str, Any]:
+    """What a folder with a checkpoint says of itself. One of 0.1.0 says nothing."""
+    return json.loads((folder / _SHARD).read_bytes()) if (folder / _SHARD).exists() else {"made": 0}
+
+
+def _newest_job(disks: list[Path]) -> tuple[str | None, dict[str, Path]]:
+    """Its name, and by theirs its folders that have had a checkpoint. The directory's own job has an empty name."""
     jobs: dict[str, dict[str, Path]] = collections.defaultdict(dict)
     for disk in disks:
         for file in disk.glob(f"tables-*/{_STORE}"):
             jobs[""][file.parent.name] = file.parent
         for file in disk.glob(f"job-*/tables-*/{_SHARD}"):
             jobs[file.parents[1].name][file.parent.name] = file.parent
-    return jobs
+    newest = max(jobs, key=lambda job: max(_record(folder)["made"] for folder in jobs[job].values()), default=None)
+    return newest, {} if newest is None else jobs[newest]
+
+
+def _next_round(*what: object) -> int:
+    _ROUNDS[what] += 1
+    return _ROUNDS[what]
 
 
 def _agree(key: str, own: str) -> str:
-    """What the first rank has proposed. This is no collective, since a rank without tables makes no module."""
+    """What was first proposed, by any module of any rank. It is no collective: a rank without tables has no module."""
     if rank_and_ranks()[1] == 1:
-        return own
-    return dist.distributed_c10d._get_default_store().compare_set(f"fbgemm_rs/{key}", "", own).decode()
+        return _AGREED.setdefault(f"{os.getpid()}/{key}", own)
+    # The ranks' store may outlast a restart.
+    key = f"fbgemm_rs/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{key}"
+    return dist.distributed_c10d._get_default_store().compare_set(key, "", own).decode()
 
 
 def for_copy(directory: str) -> Folder:
     """A folder that no job resumes from."""
-    return Folder(_disks(directory)[0] / f"copy-{_stamp()}", "{}", is_new=True)
+    return Folder(_disks(directory)[0] / _unique_name("copy"), {})
 
 
 def choose(directory: str, names: list[str] | None, resume: bool | None, buckets: object) -> Folder:
@@ -106,27 +118,24 @@ def choose(directory: str, names: list[str] | None, resume: bool | None, buckets
     disks, (rank, ranks) = _disks(directory), rank_and_ranks()
     disk = disks[(rank + names_hash(names)) % len(disks)]
     name = f"tables-{names_hash(names):08x}-rank-{rank}"
-    jobs = _checkpoints(disks) if resume else {}
-    if not names and resume is not False and not jobs:
+    newest, found = _newest_job(disks) if resume else (None, {})
+    if not names and resume is not False and newest is None:
         return Folder(next((own for own in disks if (own / _STORE).exists()), disk))
 
-    # TorchRec may put each rank's number in its directory.
-    pattern = re.sub(r"\d+", "", directory)
-    _ROUNDS[name, pattern] += 1
-    key, newest = f"{pattern}/{_ROUNDS[name, pattern]}/{bool(resume)}", max(jobs, default=None)
-    kind, _, job = _agree(key, f"new/job-{_stamp()}" if newest is None else f"old/{newest}").partition("/")
-    shard = json.dumps({"tables": names, "rank": rank, "ranks": ranks, "buckets": buckets})
-    if kind == "new" and newest in (None, job):
-        return Folder(disk / job / name, shard, is_new=True)
+    shard = {"tables": list(names or ()), "rank": rank, "ranks": ranks, "buckets": buckets}
+    # The modules of one model have other names, and so are of one round and one job.
+    new_job = _agree(f"new/{bool(resume)}/{_next_round(name, directory, bool(resume))}", _unique_name("job"))
+    job = new_job if newest is None else newest
+    # Ranks on other machines have other disks, where the newest job may be another.
+    own = "new" if job == new_job else f"old/{job}"
+    is_agreed = not resume or ranks == 1 or _agree(f"{names_hash(names)}/{_next_round(name)}", own) == own
+    if is_agreed and job == new_job and not (disk / job / name).exists():
+        return Folder(disk / job / name, shard)
 
-    found = jobs.get(job, {}) if newest == job else {}
-    if name in found and (found[name] / _SHARD).exists():
-        fits = (found[name] / _SHARD).read_text() == shard
-    else:
-        fits = name in found and all(int(other.rpartition("-")[2]) < ranks for other in found)
-    if not fits:
+    has_as_many_ranks = all(int(other.rpartition("-")[2]) < ranks for other in found)
+    if not (is_agreed and name in found and has_as_many_ranks and _record(found[name]).get("shard", shard) == shard):
         raise OSError(
-            f"`resume=True` cannot continue the tables {names} on rank {rank} of {ranks}: the last job in {directory} "
-            f"had another sharding plan, or ended before this rank's first checkpoint. It has left {sorted(found)}"
+            f"the tables {names} on rank {rank} of {ranks} cannot resume: the last job in {directory} had another "
+            f"sharding plan, or ended before this rank's first checkpoint. It has left {sorted(found)}"
         )
-    return Folder(found[name], shard)
+    return Folder(found[name])

@@ -114,14 +114,36 @@ class Store:
         self.written.clear()
 
 
-class LiveContents:
-    """A store's entry in a `state_dict`. It costs nothing until it is saved, copied or loaded, and is current then."""
+class Contents(str):
+    """A store's entry in a `state_dict`. It costs nothing until it is saved, copied or loaded, and is current then.
 
-    def __init__(self, store: Store, take: Callable[[], dict[str, Any]]) -> None:
-        self.store, self.take = store, take
+    Its size changes, so a distributed checkpoint must take it for one opaque value. Of those, torch's helpers for
+    `state_dict`s pass on only a few types, of which `str` is one.
+    """
+
+    take: Callable[[], dict[str, Any]]
+    #: None for a copy.
+    store: Store | None
+
+    def __new__(cls, take: Callable[[], dict[str, Any]], store: Store | None = None) -> "Contents":
+        contents = super().__new__(cls, "the rows of stored tables")
+        contents.take, contents.store = take, store
+        return contents
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return collections.OrderedDict, (), None, None, iter(self.take().items())
 
-    def __deepcopy__(self, memo: object) -> dict[str, Any]:
-        return self.take()
+    def __deepcopy__(self, memo: object) -> "Contents":
+        return self.clone()
+
+    # Programs call these on every value of a `state_dict`.
+
+    def clone(self) -> "Contents":
+        taken = self.take()
+        return Contents(lambda: taken)
+
+    def detach(self) -> "Contents":
+        return self
+
+    def cpu(self) -> "Contents":
+        return self

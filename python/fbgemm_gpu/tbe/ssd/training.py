@@ -17,6 +17,7 @@ from ..._tbe.optimizer import Optimizer, decay_settings, missing_step_error
 from ..._tbe.plan import Plan
 from ..._tbe.shared_output import place
 from ..._tbe.updates import Updates, check_steps
+from ..._tbe.watch import version
 from ..._unsupported import require_defaults
 from ...split_embedding_configs import EmbOptimType, SparseType
 from ...split_table_batched_embeddings_ops_common import (
@@ -29,7 +30,7 @@ from ...split_table_batched_embeddings_ops_common import (
 )
 from . import _folders
 from ._eviction import Eviction, now, own_memory
-from ._store import LiveContents, Store
+from ._store import Contents, Store
 from ._views import StoredViews
 
 __all__ = ["ASSOC", "SSDTableBatchedEmbeddingBags"]
@@ -77,7 +78,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
     continues the last job in the directory. Any other resumes from the directory, unless `resume` is False.
     """
 
-    _DERIVED = ("_store", "_step", "_handle")
+    _DERIVED = ("_store", "_step", "_handle", "_is_filled", "_fills")
 
     def __init__(
         self,
@@ -247,24 +248,38 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         )
         native.set_time(now())
         self._store = Store(native, folder, parts)
+        self._is_filled, self._fills = torch.zeros(1, device="cpu"), 0
 
-    def get_extra_state(self) -> LiveContents:
+    def get_extra_state(self) -> Contents:
         """The rows that exist, with their state and histories, the step and the attachment."""
         faults._report(self._device)
-        return LiveContents(self._store, functools.partial(_contents, self._store, self._updates, self._own_ids()))
+        return Contents(functools.partial(_contents, self._store, self._updates, self._own_ids()), self._store)
 
-    def set_extra_state(self, state: LiveContents | dict[str, Any]) -> None:
-        if isinstance(state, LiveContents) and state.store is self._store:
+    def set_extra_state(self, state: Contents | dict[str, Any]) -> None:
+        if isinstance(state, Contents) and state.store is self._store:
             return
         with self._updates.lock:
-            self._store.restore(state.take() if isinstance(state, LiveContents) else state, self._own_ids())
+            self._store.restore(state.take() if isinstance(state, Contents) else state, self._own_ids())
             self._updates.replace(self, [])
             self._is_being_sharded = False
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "_is_filled"] = self._is_filled
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         # A `state_dict` of 0.1.0 leaves the rows to their folder.
-        key = prefix + "_extra_state"
-        super()._load_from_state_dict(state if key in state else {**state, key: self.get_extra_state()}, prefix, *rest)
+        state = {prefix + "_extra_state": self.get_extra_state(), **state}
+        state.pop(prefix + "_is_filled", None)
+        super()._load_from_state_dict(state, prefix, *rest)
+        self._fills = version(self._is_filled)
+
+    def _refuse_lost_fill(self) -> None:
+        """A distributed checkpoint fills tensors in place, but only puts the rows in the dictionary."""
+        if version(self._is_filled) != self._fills:
+            raise RuntimeError(
+                "the stored tables lack the rows of the checkpoint that was loaded: call `load_state_dict`"
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_contents": self.get_extra_state(), "_device": torch.device("cpu")}
@@ -276,6 +291,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         self.set_extra_state(vars(self).pop("_contents"))
 
     def _rows(self) -> tuple[int | None, list[Tensor]]:
+        self._refuse_lost_fill()
         return self._store.native.handle, []
 
     def _check_step(self) -> None:
