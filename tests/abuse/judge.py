@@ -15,7 +15,7 @@ OF_TORCH = re.compile("Expected a value of type|There were no tensor arguments|w
 #: A GPU checks only the scales, sizes and offsets that it reads, and this test's memory there can be resized.
 ONLY_ON_THE_CPU = re.compile(
     r"_scale` must be at least|`(index_remappings_offsets|pruned_indices_offsets|m_sizes)\[[34]\]|and below 0, "
-    r"|bounds_check_indices: `tables|or resizable"
+    r"|bounds_check_indices: `tables|or resizable|a list of rows that is not sorted"
 )
 #: Larger results are not compared.
 LARGE = 2**22

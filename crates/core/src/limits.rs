@@ -11,8 +11,9 @@ fn installed() -> [u64; 2] {
     unsafe {
         let mut system: libc::sysinfo = std::mem::zeroed();
         if libc::sysinfo(&mut system) == 0 {
-            return [system.totalram, system.totalswap]
-                .map(|units| (units as u64).saturating_mul(system.mem_unit.into()));
+            let bytes =
+                |units: libc::c_ulong| (units as u128 * u128::from(system.mem_unit)).try_into().unwrap_or(u64::MAX);
+            return [bytes(system.totalram), bytes(system.totalswap)];
         }
     }
     [u64::MAX, 0]
