@@ -49,8 +49,11 @@ fn matrix(values: &[f32]) -> View<'_> {
 }
 
 fn tables(criterion: &mut Criterion) {
-    let ((indices, offsets), table, gradient) = (batch(), values(ROWS), values(BAGS));
-    let (batch, lookups) = (Batch::new(&indices, &offsets), indices.len());
+    let (indices, offsets) = batch();
+    let table = values(ROWS);
+    let gradient = values(BAGS);
+    let batch = Batch::new(&indices, &offsets);
+    let lookups = indices.len();
     for &level in SimdLevel::ALL.iter().filter(|level| level.is_available()) {
         let context = Context::cpu().with_simd(level).and_then(|context| context.with_threads(1)).unwrap();
         let mut bags = EmbeddingBags::builder(plan()).optimizer(Algorithm::RowwiseAdagrad).build(&context).unwrap();
@@ -69,7 +72,8 @@ fn tables(criterion: &mut Criterion) {
 }
 
 fn segments(criterion: &mut Criterion) {
-    let ((ids, offsets), best) = (batch(), &[SimdLevel::best()]);
+    let (ids, offsets) = batch();
+    let best = &[SimdLevel::best()];
     let (lengths, rows): (Vec<_>, _) = (offsets.windows(2).map(|pair| pair[1] - pair[0]).collect(), values(ids.len()));
     let (mut order, bags, count): (Vec<_>, _, _) = ((0..BAGS as i32).collect(), Bags::new(&lengths, &ids), ids.len());
     Rng::with_seed(2).shuffle(&mut order);

@@ -29,10 +29,13 @@ fn forget(folder: &Path) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let (context, folder, mut rng) = (Context::cpu(), tempfile::tempdir()?, Rng::with_seed(0));
+    let context = Context::cpu();
+    let folder = tempfile::tempdir()?;
+    let mut rng = Rng::with_seed(0);
     let plan = || Plan::builder().table(ROWS, DIM).build();
     let builder = StoredBags::builder(plan()?).optimizer(Algorithm::RowwiseAdagrad).memory(MEMORY);
-    let (mut bags, plan) = (builder.open(&context, &folder)?, plan()?);
+    let mut bags = builder.open(&context, &folder)?;
+    let plan = plan()?;
     let values = context.zeros(DType::F32, &[CHUNK, DIM])?;
     for ids in (0..ROWS as i64).collect::<Vec<_>>().chunks(CHUNK) {
         bags.write(0, None, ids, &values)?;
@@ -43,7 +46,9 @@ fn main() -> Result<()> {
         // Pages that have not reached the disk cannot leave the page cache.
         bags.checkpoint(b"")?;
         for skew in [1.05, 1.2] {
-            let (mut seconds, mut lookups, mut before) = (0.0, 0, bags.statistics());
+            let mut seconds = 0.0;
+            let mut lookups = 0;
+            let mut before = bags.statistics();
             for round in 0..WARM_UP + BATCHES {
                 let (indices, offsets) =
                     draw(&mut rng, &plan, &[Traffic { bags: 4096, pooling: 20.0, ragged: false, skew }]);
@@ -53,7 +58,8 @@ fn main() -> Result<()> {
                 if cold && round >= WARM_UP {
                     forget(folder.path())?;
                 }
-                let (batch, start) = (Batch::new(&indices, &offsets), Instant::now());
+                let batch = Batch::new(&indices, &offsets);
+                let start = Instant::now();
                 if train {
                     let (output, pending) = bags.forward(&batch)?;
                     bags.backward(pending, &output)?;
@@ -63,7 +69,8 @@ fn main() -> Result<()> {
                 (seconds, lookups) = (seconds + start.elapsed().as_secs_f64(), lookups + indices.len());
             }
             let after = bags.statistics();
-            let (hits, misses) = ((after.hits - before.hits) as f64, (after.misses - before.misses) as f64);
+            let hits = (after.hits - before.hits) as f64;
+            let misses = (after.misses - before.misses) as f64;
             println!(
                 "skew {skew}, {}, {} file: {:.2} M lookups/s, {:.0}% of distinct rows in RAM, {:.1} reads per 100 lookups",
                 if train { "training" } else { "lookup" },

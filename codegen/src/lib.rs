@@ -1,6 +1,6 @@
 //! Turns a GPU kernel variant into source, constants and a cache key. Internal to the fbgemm-rs crates.
 //!
-//! Kernels are real `.cu` files, specialised by named constants. A module describes each file as a [`Family`] and
+//! Kernels are real `.cu` files, specialised by named constants. A module describes each file as a [`Template`] and
 //! lists the families in its [`Catalog`]; nothing here knows any particular kernel.
 #![doc(hidden)]
 
@@ -43,7 +43,7 @@ impl Constant {
 }
 
 /// One `.cu` file and the constants that specialise it.
-pub struct Family {
+pub struct Template {
     pub source: Source,
     /// The kernels in the file.
     pub entries: &'static [&'static str],
@@ -65,7 +65,7 @@ pub struct Packed {
 /// A module's kernels.
 pub struct Catalog {
     pub module: &'static str,
-    pub families: &'static [&'static Family],
+    pub families: &'static [&'static Template],
     /// The specialised variants that most users need.
     pub common: fn() -> Vec<Kernel>,
 }
@@ -91,7 +91,7 @@ macro_rules! pack {
     };
 }
 
-impl Family {
+impl Template {
     /// A portable file without constants. `pack` is the crate's [`PACK`](pack!).
     pub const fn new(pack: &'static [Packed], source: Source, entries: &'static [&'static str]) -> Self {
         Self { source, entries, constants: &[], hopper_only: false, pack }
@@ -122,7 +122,7 @@ impl Family {
 /// One variant of a family.
 #[derive(Clone, Copy)]
 pub struct Kernel {
-    pub family: &'static Family,
+    pub family: &'static Template,
     values: [u32; MAX_CONSTANTS],
 }
 
@@ -132,7 +132,7 @@ impl Kernel {
     }
 
     /// Ever more general variants that serve for this one: the last constant gives way first.
-    pub fn stand_ins(mut self) -> impl Iterator<Item = Self> {
+    pub fn fallbacks(mut self) -> impl Iterator<Item = Self> {
         self.family.constants.iter().enumerate().rev().map(move |(i, constant)| {
             self.values[i] = constant.general;
             self
@@ -142,8 +142,10 @@ impl Kernel {
     /// One translation unit that includes nothing.
     pub fn source(&self) -> String {
         let mut text: String = self.constants().map(|(name, value)| format!("#define {name} {value}u\n")).collect();
+        // The namespace lets the prelude's `min` and `fma` hide those of the vendors' compilers.
+        text.push_str("namespace fbgemm {\n");
         self.family.source.flatten(&mut text, &mut Vec::new());
-        text
+        text + "}\n"
     }
 
     /// A file name for the compiled kernel that changes with its source, constants, target and compiler.

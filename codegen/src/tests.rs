@@ -3,7 +3,7 @@ use std::collections::HashSet;
 
 static BASE: Source = Source { name: "base.cuh", text: "int base;", includes: &[] };
 static MIDDLE: Source = Source { name: "middle.cuh", text: "#include \"base.cuh\"\nint middle;", includes: &[&BASE] };
-static FAMILY: Family = Family {
+static FAMILY: Template = Template {
     source: Source {
         name: "top.cu",
         text: "#include \"base.cuh\"\n#include \"middle.cuh\"\nint top;",
@@ -45,7 +45,8 @@ fn pairwise_list_is_short_and_covers_every_pair() {
     let pairs =
         |kernel: &Kernel| kernel.constants().flat_map(|a| kernel.constants().map(move |b| (a, b))).collect::<Vec<_>>();
     let covered = |kernels: &[Kernel]| kernels.iter().flat_map(pairs).collect::<HashSet<_>>();
-    let (all, few) = (FAMILY.variants(every_combination), FAMILY.variants(pairwise));
+    let all = FAMILY.variants(every_combination);
+    let few = FAMILY.variants(pairwise);
     assert_eq!(all.len(), 36);
     assert!(few.len() <= 11, "{few:?}");
     assert_eq!(covered(&few), covered(&all));

@@ -1,9 +1,9 @@
 //! The lists of variants that tests go through.
 
-use crate::{Family, Kernel};
+use crate::{Kernel, Template};
 use std::collections::HashSet;
 
-impl Family {
+impl Template {
     /// The variants that `combine` ([`pairwise`] or [`every_combination`]) makes of the constants' listed values.
     pub fn variants(&'static self, combine: fn(&[usize]) -> Vec<Vec<usize>>) -> Vec<Kernel> {
         let counts: Vec<_> = self.constants.iter().map(|constant| constant.values.len()).collect();

@@ -26,7 +26,8 @@ struct Options {
 thread_local!(static FLAGS: RefCell<Tables> = Options::parse_from(["bench"]).tables.into());
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (file, mut random) = (fbgemm_fuzz::file_of(bytes), fastrand::Rng::with_seed(0));
+    let file = fbgemm_fuzz::file_of(bytes);
+    let mut random = fastrand::Rng::with_seed(0);
     let config = FLAGS.with_borrow_mut(|flags| {
         flags.tbe_config = Some(file.path().into());
         Config::new(flags)

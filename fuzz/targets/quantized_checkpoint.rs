@@ -6,7 +6,8 @@ use fbgemm::inference::{Batch, Conversion, EmbeddingBags, RowType};
 use fbgemm_fuzz::{MOST, assert_format, checkpoint_of, one_sample};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (context, file) = (Context::cpu(), checkpoint_of(bytes));
+    let context = Context::cpu();
+    let file = checkpoint_of(bytes);
     // SAFETY: nothing changes the file.
     let mapped = unsafe { EmbeddingBags::map_with(&context, &file) };
     let modules = [EmbeddingBags::load_with(&context, &file), mapped].map(|module| module.map_err(assert_format));

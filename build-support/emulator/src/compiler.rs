@@ -47,7 +47,8 @@ impl Compiler for HostCompiler {
     fn compile(&self, kernel: &Kernel, target: &Target) -> Result<Vec<u8>> {
         let Target::Emulator(warp) = target else { return Err(failure(format_args!("cannot compile for {target}"))) };
         let folder = tempfile::tempdir().map_err(failure)?;
-        let (source, library) = (folder.path().join("kernel.cpp"), folder.path().join("kernel.so"));
+        let source = folder.path().join("kernel.cpp");
+        let library = folder.path().join("kernel.so");
         let text = format!("#define FBGEMM_EMULATOR {warp}\n{PLATFORM}{}", kernel.source());
         std::fs::write(&source, text).map_err(failure)?;
         let output =

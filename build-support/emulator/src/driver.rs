@@ -3,9 +3,9 @@
 use crate::compiler::failure;
 use crate::memory::{Buffer, LAZY, page};
 use fbgemm_codegen::Target;
-use fbgemm_core::internal::backend::{Direction, Stream};
+use fbgemm_core::internal::backend::{Direction, StreamHandle};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
-use fbgemm_gpu::driver::{Driver, Event, Function, Handle, Info};
+use fbgemm_gpu::driver::{Driver, EventHandle, Function, Handle, Info};
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
@@ -33,10 +33,12 @@ pub(crate) struct Emulator {
 
 impl Emulator {
     pub(crate) fn new(device: Device, warp: u32, together: bool) -> Self {
-        let (name, driver_version) = ("emulator".to_owned(), "none".to_owned());
-        // Few processors make small grids, so that kernels' loops over their work get exercised.
-        let (target, warp) = (Target::Emulator(warp), warp as usize);
-        let info = Info { device, name, target, warp, processors: 1, memory: MEMORY, driver_version };
+        let name = "emulator".to_owned();
+        let driver_version = "none".to_owned();
+        // Few num_sms make small grids, so that kernels' loops over their work get exercised.
+        let target = Target::Emulator(warp);
+        let warp = warp as usize;
+        let info = Info { device, name, target, warp, num_sms: 1, memory: MEMORY, driver_version };
         Self { info, own_turn: together.then(Mutex::default) }
     }
 }
@@ -58,11 +60,11 @@ unsafe impl Driver for Emulator {
     }
 
     /// One of the two widths says no, so that tests take both paths of a launcher that asks.
-    fn runs_in_turn(&self, _stream: Stream) -> bool {
+    fn runs_in_turn(&self, _stream: StreamHandle) -> bool {
         self.info().warp == 32
     }
 
-    fn allocate(&self, bytes: usize, _stream: Option<Stream>) -> Result<*mut u8> {
+    fn allocate(&self, bytes: usize, _stream: Option<StreamHandle>) -> Result<*mut u8> {
         let buffer = (bytes <= MEMORY).then(|| Buffer::new(bytes)).flatten();
         let buffer =
             buffer.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes")))?;
@@ -71,7 +73,7 @@ unsafe impl Driver for Emulator {
         Ok(data)
     }
 
-    unsafe fn free(&self, data: *mut u8, _stream: Option<Stream>) {
+    unsafe fn free(&self, data: *mut u8, _stream: Option<StreamHandle>) {
         buffers().get_or_insert_default().remove(&data.addr());
     }
 
@@ -91,19 +93,27 @@ unsafe impl Driver for Emulator {
         Ok(())
     }
 
-    unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, _way: Direction, _stream: Stream) -> Result<()> {
+    unsafe fn copy(
+        &self,
+        from: *const u8,
+        to: *mut u8,
+        bytes: usize,
+        _way: Direction,
+        _stream: StreamHandle,
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { to.copy_from(from, bytes) };
         Ok(())
     }
 
-    unsafe fn zero(&self, data: *mut u8, bytes: usize, _stream: Stream) -> Result<()> {
+    unsafe fn zero(&self, data: *mut u8, bytes: usize, _stream: StreamHandle) -> Result<()> {
         // SAFETY: the caller's promise. Dropped pages of a private mapping read as zeros.
         unsafe {
             if bytes < LAZY {
                 data.write_bytes(0, bytes);
             } else {
-                let (head, tail) = (data.align_offset(page()), (data.addr() + bytes) % page());
+                let head = data.align_offset(page());
+                let tail = (data.addr() + bytes) % page();
                 data.write_bytes(0, head);
                 libc::madvise(data.add(head).cast(), bytes - head - tail, libc::MADV_DONTNEED);
                 data.add(bytes - tail).write_bytes(0, tail);
@@ -112,23 +122,23 @@ unsafe impl Driver for Emulator {
         Ok(())
     }
 
-    fn synchronize(&self, _stream: Stream) -> Result<()> {
+    fn synchronize(&self, _stream: StreamHandle) -> Result<()> {
         Ok(())
     }
 
-    fn create_stream(&self) -> Result<Stream> {
-        Ok(Stream(1))
+    fn create_stream(&self) -> Result<StreamHandle> {
+        Ok(StreamHandle(1))
     }
 
-    fn create_event(&self) -> Result<Event> {
-        Ok(Event(0))
+    fn create_event(&self) -> Result<EventHandle> {
+        Ok(EventHandle(0))
     }
 
-    fn record(&self, _event: Event, _stream: Stream) -> Result<()> {
+    fn record(&self, _event: EventHandle, _stream: StreamHandle) -> Result<()> {
         Ok(())
     }
 
-    fn wait(&self, _stream: Stream, _event: Event) -> Result<()> {
+    fn wait(&self, _stream: StreamHandle, _event: EventHandle) -> Result<()> {
         Ok(())
     }
 
@@ -149,7 +159,7 @@ unsafe impl Driver for Emulator {
         threads: u32,
         params: *const c_void,
         size: usize,
-        _stream: Stream,
+        _stream: StreamHandle,
     ) -> Result<()> {
         let _alone = self.own_turn.is_none().then(|| LAUNCHES.write());
         let _together = self.own_turn.as_ref().map(|turn| (turn.lock(), LAUNCHES.read()));

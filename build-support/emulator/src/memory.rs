@@ -24,7 +24,8 @@ pub(crate) fn page() -> usize {
 
 impl Buffer {
     pub(crate) fn new(bytes: usize) -> Option<Self> {
-        let (page, padded) = (page(), bytes.checked_next_multiple_of(ALIGNMENT)?);
+        let page = page();
+        let padded = bytes.checked_next_multiple_of(ALIGNMENT)?;
         let usable = padded.checked_add(FRONT)?.checked_next_multiple_of(page)?;
         let mapped = usable.checked_add(2 * page)?;
         // SAFETY: a fresh private mapping is made, and every access lies in its usable middle.

@@ -9,7 +9,7 @@
 
 pub use anyhow::Result;
 pub use fbgemm_codegen::{
-    AT_RUN_TIME, Catalog, Constant, FLOAT_TYPES, Family, Kernel, OFF_AND_ON, Packed, Source, pack,
+    AT_RUN_TIME, Catalog, Constant, FLOAT_TYPES, Kernel, OFF_AND_ON, Packed, Source, Template, pack,
 };
 
 use anyhow::{Context, anyhow};
@@ -46,7 +46,8 @@ macro_rules! source {
 }
 
 pub fn build(catalog: &Catalog) -> Result<()> {
-    let (out, own) = (PathBuf::from(env::var("OUT_DIR")?), Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("src"));
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let own = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("src");
     println!("cargo::rerun-if-changed=src\ncargo::rerun-if-env-changed={TARGETS}\ncargo::rustc-cfg=fbgemm_pack");
     println!("cargo::metadata=kernels={}", own.display());
 

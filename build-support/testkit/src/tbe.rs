@@ -55,7 +55,8 @@ impl Spec {
     pub const CHOICES: [usize; 8] = [WIDTHS.len(), 3, 3, 3, 2, 2, 2, 2];
 
     pub fn pick(seed: usize, picks: &[usize]) -> Self {
-        let (widths, pooling) = (WIDTHS[picks[0]], POOLINGS[picks[3]]);
+        let widths = WIDTHS[picks[0]];
+        let pooling = POOLINGS[picks[3]];
         Self {
             seed: seed as u64,
             dims: if pooling == Pooling::None { vec![widths[seed % widths.len()]; 2] } else { widths.to_vec() },
@@ -132,8 +133,10 @@ impl Case {
 
     /// Replaces the batch: ragged and one-hot bags, empty ones, hot rows, and some indices of -1.
     pub fn draw_batch(&mut self) {
-        let (rng, bags) = (&mut self.rng, self.spec.bags);
-        let (ranks, fixed) = (if self.spec.variable { rng.usize(1..4) } else { 1 }, rng.usize(bags / 2..=bags * 3 / 2));
+        let rng = &mut self.rng;
+        let bags = self.spec.bags;
+        let ranks = if self.spec.variable { rng.usize(1..4) } else { 1 };
+        let fixed = rng.usize(bags / 2..=bags * 3 / 2);
         let mut size =
             || if self.spec.variable { rng.usize(..=2 * bags / ranks) * usize::from(rng.u8(..5) > 0) } else { fixed };
         self.sizes = (0..self.features.len() * ranks).map(|_| size()).collect();
@@ -153,7 +156,8 @@ impl Case {
 
     /// Plants bad indices, and offsets that are out of range and, if `disorder`, out of order.
     pub fn corrupt(&mut self, disorder: bool) {
-        let (rng, count) = (&mut self.rng, self.indices.len() as i64);
+        let rng = &mut self.rng;
+        let count = self.indices.len() as i64;
         let huge = |dtype| if dtype == DType::I32 { i32::MAX.into() } else { [i64::MAX, 1 << 32][count as usize % 2] };
         let [huge_index, huge_offset] = self.spec.index_dtypes.map(huge);
         for bad in [200, -2, huge_index, -huge_index] {
@@ -201,7 +205,9 @@ impl Case {
 
     /// The indices and offsets after repair, and the number of values that changed.
     pub fn repaired(&self) -> (Vec<i64>, Vec<i64>, usize) {
-        let (mut indices, mut offsets, count) = (self.indices.clone(), self.offsets.clone(), self.indices.len() as i64);
+        let mut indices = self.indices.clone();
+        let mut offsets = self.offsets.clone();
+        let count = self.indices.len() as i64;
         for bag in 0..offsets.len() {
             offsets[bag] = offsets[bag].max(if bag == 0 { 0 } else { offsets[bag - 1] }).min(count);
         }
@@ -233,10 +239,13 @@ impl Case {
     }
 
     pub fn uses(&self) -> Vec<Use> {
-        let ((indices, offsets, _), features, mut uses) = (self.repaired(), self.features.len(), Vec::new());
+        let (indices, offsets, _) = self.repaired();
+        let features = self.features.len();
+        let mut uses = Vec::new();
         let width: usize = (0..features).map(|f| self.dim(f)).sum();
         for (bag, (feature, rank, sample)) in self.bags().into_iter().enumerate() {
-            let (dim, earlier) = (self.dim(feature), &self.plan.tables()[..self.features[feature]]);
+            let dim = self.dim(feature);
+            let earlier = &self.plan.tables()[..self.features[feature]];
             let pooled = if self.spec.variable {
                 let before = (0..rank * features + feature).map(|i| (i % features, i / features));
                 before.map(|(f, r)| self.sizes[f * self.ranks() + r] * self.dim(f)).sum::<usize>() + sample * dim

@@ -4,7 +4,8 @@ use fbgemm::tbe::{Algorithm, Batch, EmbeddingBags, Plan};
 use fbgemm::{Context, Device, ErrorKind, Result};
 
 fn main() -> Result<()> {
-    let (context, plan) = (Context::cpu(), Plan::builder().table(1000, 16).table(50, 4).build()?);
+    let context = Context::cpu();
+    let plan = Plan::builder().table(1000, 16).table(50, 4).build()?;
     let mut bags = EmbeddingBags::builder(plan).optimizer(Algorithm::Sgd).build(&context)?;
     let batch = Batch::new(&[7i64, 8, 3, 3], &[0i64, 2, 2, 3, 4]);
     let mut losses = Vec::new();

@@ -20,7 +20,8 @@ pub fn lint() -> Result<()> {
     let clippy = ["clippy", "--workspace", "--all-targets", "--all-features", "--", "--deny", "warnings"];
     shell::run(cargo(&clippy).env("FBGEMM_RS_AOT_TARGETS", ""))?;
     // The fuzz targets are a workspace of their own, which starts from this one's versions and shares its builds.
-    let (fuzz, target) = (shell::root().join("fuzz"), shell::root().join("target"));
+    let fuzz = shell::root().join("fuzz");
+    let target = shell::root().join("target");
     std::fs::copy(shell::root().join("Cargo.lock"), fuzz.join("Cargo.lock"))?;
     shell::run(cargo(&["fmt", "--check"]).current_dir(&fuzz))?;
     let clippy = ["clippy", "--", "--deny", "warnings"];

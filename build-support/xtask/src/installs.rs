@@ -123,7 +123,8 @@ impl Outside {
     }
 
     fn run_project(&self, (name, dependency, features): (&str, &str, &str)) -> Result<()> {
-        let (folder, version) = (format!("crates/outside-{name}"), env!("CARGO_PKG_VERSION"));
+        let folder = format!("crates/outside-{name}");
+        let version = env!("CARGO_PKG_VERSION");
         fs::create_dir_all(self.path(&folder).join("src"))?;
         fs::write(self.path(&folder).join("src/main.rs"), fs::read(outside_file(&format!("{name}.rs")))?)?;
         let manifest = format!(
@@ -137,14 +138,16 @@ impl Outside {
 
     /// The file that `maturin build` or `maturin sdist` makes of the clone.
     fn build_with_maturin(&self, action: &str) -> Result<PathBuf> {
-        let (maturin, folder) = (python::main_environment()?.with_file_name("maturin"), self.path(action));
+        let maturin = python::main_environment()?.with_file_name("maturin");
+        let folder = self.path(action);
         shell::run(self.command("clone", maturin, &[action, "--out"]).arg(&folder))?;
         Ok(fs::read_dir(folder)?.next().context("maturin has made nothing")??.path())
     }
 
     /// Installs the package beside the tests' torch, and trains with it.
     fn pip_install(&self, source: impl AsRef<OsStr>) -> Result<()> {
-        let (python, site) = (python::main_environment()?, self.path("site"));
+        let python = python::main_environment()?;
+        let site = self.path("site");
         _ = fs::remove_dir_all(&site);
         let pip = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-cache-dir", "--target"];
         shell::run(self.command("", &python, &pip).arg(&site).arg(source))?;

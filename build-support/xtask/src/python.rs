@@ -21,7 +21,8 @@ const TRANSFORMERS: &str = "transformers==5.27.1";
 /// The Python of an environment with these packages, which is made if it is missing.
 fn environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
     let folder = tools::folder().join(name);
-    let (python, record) = (folder.join("bin/python"), folder.join("packages.txt"));
+    let python = folder.join("bin/python");
+    let record = folder.join("packages.txt");
     if !fs::read_to_string(&record).is_ok_and(|installed| installed == packages.join("\n")) {
         shell::run(command("python3", &["-m", "venv"]).arg(&folder))?;
         shell::run(command(&python, &["-m", "pip", "install", "--quiet", "--no-compile"]).args(packages))?;
@@ -51,7 +52,8 @@ pub fn lint() -> Result<()> {
 
 /// Builds the wheel for tests, which has the emulator, and returns its file.
 pub fn wheel(release: bool) -> Result<PathBuf> {
-    let (python, folder) = (main_environment()?, root().join("target/wheel"));
+    let python = main_environment()?;
+    let folder = root().join("target/wheel");
     _ = fs::remove_dir_all(&folder);
     let profile = if release { "release" } else { "dev" };
     let build = ["build", "--features", "emulator", "--profile", profile, "--out"];
@@ -75,7 +77,8 @@ pub fn run_script(script: &str) -> Result<()> {
 
 /// Tests one wheel on the oldest torch that it supports and, if `newest`, on the newest too.
 pub fn test(release: bool, newest: bool) -> Result<()> {
-    let (python, peer) = (main_environment()?, tools::folder().join(PEER.replace("==", "-")));
+    let python = main_environment()?;
+    let peer = tools::folder().join(PEER.replace("==", "-"));
     if !peer.join("fbgemm_gpu").is_dir() {
         install_into(&python, &peer, PEER)?;
     }

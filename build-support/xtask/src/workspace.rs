@@ -72,7 +72,8 @@ pub fn changed_files(revision: &str) -> Result<Vec<PathBuf>> {
 
 /// The crates whose code or tests are built from any of these files.
 pub fn affected(packages: &[Package], files: &[PathBuf]) -> BTreeSet<String> {
-    let (mut changed, mut only_tests) = (BTreeSet::new(), BTreeSet::new());
+    let mut changed = BTreeSet::new();
+    let mut only_tests = BTreeSet::new();
     for file in files {
         let owner = packages.iter().find_map(|package| Some((package, file.strip_prefix(&package.folder).ok()?)));
         let under = |path: &Path, folders: &[&str]| folders.iter().any(|folder| path.starts_with(folder));
@@ -112,7 +113,8 @@ mod tests {
 
     #[test]
     fn a_change_reaches_its_users_and_no_further() {
-        let (step, update) = ("fbgemm-tbe-training", "fbgemm-tbe-training-backward");
+        let step = "fbgemm-tbe-training";
+        let update = "fbgemm-tbe-training-backward";
         let users = ["fbgemm", "fbgemm-benches", "fbgemm-cache", "fbgemm-cli", step, update, TORCH];
         assert_eq!(affected_by("crates/tbe-training-backward/src/lib.rs"), users);
         assert_eq!(affected_by("crates/tbe-training-backward/tests/backward/main.rs"), [update]);

@@ -24,14 +24,16 @@ impl Distinct {
     /// With `any_id`, every index is a row. Otherwise the plan's bounds rules hold. This waits for a GPU.
     pub fn new(context: &Context, plan: &Plan, batch: &Batch<'_>, any_id: bool) -> Result<Self> {
         Checked::new(context, plan, batch)?;
-        let ((indices, offsets, _, sizes), host) = (batch.parts(), host_context(context));
-        let (indices, offsets) = (on_host(context, indices)?, on_host(context, offsets)?);
+        let (indices, offsets, _, sizes) = batch.parts();
+        let host = host_context(context);
+        let indices = on_host(context, indices)?;
+        let offsets = on_host(context, offsets)?;
         let checked = Checked::new(&host, plan, &Batch::from_parts(indices.view(), offsets.view(), None, sizes))?;
         let batch = HostBatch::new(&host, &checked)?;
 
         // Each table's lookups, as ids and positions.
-        let (lookups, tables) =
-            (plan.tables().iter().map(|_| Mutex::default()).collect::<Vec<_>>(), plan.feature_tables());
+        let lookups = plan.tables().iter().map(|_| Mutex::default()).collect::<Vec<_>>();
+        let tables = plan.feature_tables();
         batch.for_each_span(&host, &|span| {
             let mut found = lists::with_capacity(span.lookups.len())?;
             if any_id {

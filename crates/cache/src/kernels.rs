@@ -1,24 +1,24 @@
 // This crate's kernels.
 
-use fbgemm_codegen::{Catalog, Family, Source, source};
+use fbgemm_codegen::{Catalog, Source, Template, source};
 
 fbgemm_codegen::pack!();
 
 static LINES: Source = source!("lines/", "lines.cuh", [fbgemm_gpu::kernels::RANDOM, fbgemm_gpu::kernels::UNITS]);
 
-pub static POPULATE: Family = Family::new(
+pub static POPULATE: Template = Template::new(
     PACK,
     source!("lines/", "populate.cu", [source!("lines/", "sweep.cuh", [LINES]), fbgemm_gpu::kernels::SCAN]),
     &["cache_start", "cache_probe", "cache_choose", "cache_list", "cache_sweep"],
 );
 
-pub static LEASE: Family = Family::new(
+pub static LEASE: Template = Template::new(
     PACK,
     source!("lines/", "lease.cu", [LINES, fbgemm_tbe_common::internal::BOUNDS]),
     &["cache_keys", "cache_addresses", "cache_commit", "cache_refresh", "cache_release", "cache_flush", "cache_clear"],
 );
 
-pub static LXU: Family = Family::new(
+pub static LXU: Template = Template::new(
     PACK,
     source!("lxu/", "lxu.cu", [LINES, fbgemm_segments::kernels::CHECKS]),
     &[

@@ -35,7 +35,8 @@ mod gpu {
         compiler: fbgemm::Result<std::sync::Arc<dyn fbgemm_gpu::compiler::Compiler>>,
     ) -> Vec<(&'static str, String)> {
         let describe = |gpu: &fbgemm_gpu::driver::Info| {
-            let (gibibytes, driver) = (gpu.memory as f64 / f64::from(1 << 30), &gpu.driver_version);
+            let gibibytes = gpu.memory as f64 / f64::from(1 << 30);
+            let driver = &gpu.driver_version;
             (name, format!("{}: {}, {}, {gibibytes:.0} GiB, driver for {driver}", gpu.device, gpu.name, gpu.target))
         };
         let mut lines = match devices {

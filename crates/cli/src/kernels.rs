@@ -33,7 +33,8 @@ pub fn run(Command::Warm { arch, module }: &Command) -> Result<String> {
     for target in arch {
         let compiler = compiler::find(target)?;
         let kernels: Vec<_> = chosen.clone().flat_map(|catalog| catalog.ahead_of_time(target)).collect();
-        let (progress, outcomes) = (ProgressBar::new(kernels.len() as u64), Mutex::new(Vec::new()));
+        let progress = ProgressBar::new(kernels.len() as u64);
+        let outcomes = Mutex::new(Vec::new());
         fbgemm::Context::cpu().parallel_for(kernels.len(), &|i| {
             let outcome = cache::warm(&folder, &*compiler, &kernels[i], target);
             outcomes.lock().expect("no task panics").push(outcome);

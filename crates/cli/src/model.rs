@@ -17,7 +17,8 @@ const VERSION: u64 = 1;
 
 /// One sample's logit, and the sum of its pooled rows.
 pub fn logit(bias: f32, sample: &[f32]) -> (f32, [f32; DIM]) {
-    let (mut sum, mut squares) = ([0.0; DIM], 0.0);
+    let mut sum = [0.0; DIM];
+    let mut squares = 0.0;
     for row in sample.chunks(DIM) {
         sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
         squares += row[1..].iter().map(|factor| factor * factor).sum::<f32>();

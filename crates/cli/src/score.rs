@@ -27,7 +27,8 @@ struct Pending {
 
 /// Scores the pending rows, and forgets them.
 fn flush(bags: &EmbeddingBags, bias: f32, pending: &mut [Pending], output: &mut impl Write) -> Result<()> {
-    let (mut indices, mut offsets) = (Vec::new(), vec![0]);
+    let mut indices = Vec::new();
+    let mut offsets = vec![0];
     for feature in pending {
         offsets.extend(feature.ends.drain(..).map(|end| (indices.len() + end) as i64));
         indices.append(&mut feature.indices);
@@ -50,10 +51,12 @@ pub fn run(options: &Options, output: impl Write) -> Result<()> {
 fn score(bags: &EmbeddingBags, saved: &Saved<'_>, options: &Options, output: &mut impl Write) -> Result<()> {
     let rows = Rows::open(&options.file, Some(&saved.features[0]), saved.features.len().min(2))?;
     let columns = saved.features.iter().map(|name| rows.column(name)).collect::<Result<Vec<_>>>()?;
-    let (mut pending, mut tallies) = (vec![Pending::default(); columns.len()], vec![[0usize; 2]; columns.len()]);
+    let mut pending = vec![Pending::default(); columns.len()];
+    let mut tallies = vec![[0usize; 2]; columns.len()];
     // Where rows have labels, one with no cell filled is no data.
     let keep_empty = rows.column(&saved.label).is_err();
-    let (mut blind, mut first_blind) = (0, None);
+    let mut blind = 0;
+    let mut first_blind = None;
     rows.for_each(keep_empty, |row| {
         let mut has_known = false;
         for (f, (feature, [seen, unknown])) in pending.iter_mut().zip(&mut tallies).enumerate() {

@@ -44,7 +44,8 @@ fn figures(output: Output) -> [Value; 3] {
 fn ratings() -> String {
     let mut rng = fastrand::Rng::with_seed(3);
     let row = |_| {
-        let (user, tags) = (rng.usize(..20), ["", "a", "b|c", "a|c"][rng.usize(..4)]);
+        let user = rng.usize(..20);
+        let tags = ["", "a", "b|c", "a|c"][rng.usize(..4)];
         format!("u{user},{tags},{}.5\n", user / 8 + rng.usize(..3))
     };
     format!("user,tags,rating\n{}", (0..600).map(row).collect::<String>())
@@ -122,7 +123,8 @@ fn score(model: &Path, contents: &str) -> (Vec<f64>, String) {
 }
 
 fn quantizes_and_scores() {
-    let (folder, log) = (tempfile::tempdir().unwrap(), ratings());
+    let folder = tempfile::tempdir().unwrap();
+    let log = ratings();
     let [full, small] = ["full", "small"].map(|name| folder.path().join(name));
     stdout(train(&log, &[&RATING[..], &["--save", full.to_str().unwrap()]].concat()));
     let (scores, warnings) = score(&full, &log);
@@ -224,7 +226,8 @@ fn released_models() {
             fbgemm_testkit::assert_close(name, &scores, &expected, 0.0, 1e-5);
         }
     }
-    let (newer, from) = (tempfile::NamedTempFile::new().unwrap(), br#""version":1"#);
+    let newer = tempfile::NamedTempFile::new().unwrap();
+    let from = br#""version":1"#;
     let mut bytes = std::fs::read(releases.join("0.1.0/trained.safetensors")).unwrap();
     let at = bytes.windows(from.len()).rposition(|window| window == from).unwrap();
     bytes[at + from.len() - 1] = b'2';

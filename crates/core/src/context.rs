@@ -1,6 +1,6 @@
 //! The execution context.
 
-use crate::internal::backend::{Accelerator, Allocator, Stream, Threads};
+use crate::internal::backend::{Accelerator, Allocator, StreamHandle, Threads};
 use crate::shape::Shape;
 use crate::threads::Pool;
 use crate::{DType, Device, Error, ErrorKind, Result, SimdLevel, Tensor, host};
@@ -18,7 +18,7 @@ pub struct Context {
     accelerator: Option<Arc<dyn Accelerator>>,
     allocator: Option<Arc<dyn Allocator>>,
     threads: Arc<dyn Threads>,
-    stream: Stream,
+    stream: StreamHandle,
     simd: SimdLevel,
     strict: bool,
 }
@@ -30,7 +30,7 @@ impl Context {
             accelerator: None,
             allocator: None,
             threads: Pool::global(),
-            stream: Stream::default(),
+            stream: StreamHandle::default(),
             simd: SimdLevel::best(),
             strict: false,
         }
@@ -94,7 +94,8 @@ impl Context {
     }
 
     fn allocate(&self, dtype: DType, extents: &[usize], zeroed: bool) -> Result<Tensor> {
-        let (shape, device) = (Shape::new(extents, dtype)?, self.device());
+        let shape = Shape::new(extents, dtype)?;
+        let device = self.device();
         let bytes = shape.len() * dtype.size();
         // Our own zeros are untouched pages, of which a sparse table may have more than fit.
         if device == Device::Cpu && (!zeroed || self.allocator.is_some()) {
@@ -140,7 +141,7 @@ impl Context {
     /// # Safety
     /// `stream` must belong to this device and outlive the context and its tensors, and the caller must order its
     /// work against other streams that use the same memory.
-    pub unsafe fn with_stream(mut self, stream: Stream) -> Self {
+    pub unsafe fn with_stream(mut self, stream: StreamHandle) -> Self {
         self.stream = stream;
         self
     }
@@ -149,7 +150,7 @@ impl Context {
         self.accelerator.as_deref()
     }
 
-    pub fn stream(&self) -> Stream {
+    pub fn stream(&self) -> StreamHandle {
         self.stream
     }
 

@@ -65,13 +65,19 @@ impl Error {
         Self(Box::new(Details { kind, operator: None, deferred: false, argument: None, message: message.to_string() }))
     }
 
-    /// Reads "`argument` must be {expected}, but is {found}".
+    /// A bad argument, in a whole sentence that names it and says what arrived.
     #[cold]
-    pub fn invalid(argument: impl Display, expected: impl Display, found: impl Display) -> Self {
-        let message = format_args!("`{argument}` must be {expected}, but is {found}");
-        let mut error = Self::new(ErrorKind::InvalidArgument, message);
+    pub fn bad_argument(argument: impl Display, sentence: impl Display) -> Self {
+        let mut error = Self::new(ErrorKind::InvalidArgument, sentence);
         error.0.argument = Some(argument.to_string());
         error
+    }
+
+    /// Reads "`argument` must be {expected}, but is {found}". For a type, shape, device or number; what does not fit
+    /// that sentence takes [`Error::bad_argument`].
+    #[cold]
+    pub fn invalid(argument: impl Display, expected: impl Display, found: impl Display) -> Self {
+        Self::bad_argument(&argument, format_args!("`{argument}` must be {expected}, but is {found}"))
     }
 
     /// As [`Error::invalid`], for one element of a tensor of indices or offsets.

@@ -61,18 +61,23 @@ pub fn prefer_huge_pages(data: *mut u8, bytes: usize) {
 /// # Safety
 /// `from` must be on the CPU and not empty, and `to` must have room for it.
 pub(crate) unsafe fn pack(from: View<'_>, to: *mut u8) {
-    let (shape, strides, size) = (from.shape(), from.strides(), from.dtype().size());
+    let shape = from.shape();
+    let strides = from.strides();
+    let size = from.dtype().size();
     let outer = shape.len() - 1;
-    let (width, step) = (shape[outer], strides[outer]);
+    let width = shape[outer];
+    let step = strides[outer];
     for line in 0..from.len() / width {
-        let (mut rest, mut start) = (line, 0);
+        let mut rest = line;
+        let mut start = 0;
         for axis in (0..outer).rev() {
             start += rest % shape[axis] * strides[axis];
             rest /= shape[axis];
         }
         // SAFETY: `start` and `step` follow the view's own strides, and `line * width` stays below its length.
         unsafe {
-            let (from, to) = (from.as_ptr().add(start * size), to.add(line * width * size));
+            let from = from.as_ptr().add(start * size);
+            let to = to.add(line * width * size);
             match size {
                 _ if step == 1 => to.copy_from_nonoverlapping(from, width * size),
                 1 => gather::<u8>(from, step, to, width),

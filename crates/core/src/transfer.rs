@@ -45,7 +45,8 @@ impl Context {
             (_, Device::Cpu) => Some(Direction::Download),
             _ => Some(Direction::Within),
         };
-        let (target, bytes) = (to.as_mut_ptr(), from.byte_len());
+        let target = to.as_mut_ptr();
+        let bytes = from.byte_len();
         // SAFETY: the views have the same type and length, are on the devices matched above, and cannot overlap
         // because `to` is exclusive.
         unsafe {

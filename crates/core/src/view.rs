@@ -40,7 +40,8 @@ impl<'a> View<'a> {
         shape: &[usize],
         strides: &[usize],
     ) -> Result<Self> {
-        let (checked, borrow) = (Shape::new(shape, dtype)?, PhantomData);
+        let checked = Shape::new(shape, dtype)?;
+        let borrow = PhantomData;
         let mut view = Self { data, dtype, device, shape: checked, strides: padded(strides), borrow };
         if strides.len() != shape.len() {
             return Err(Error::invalid("strides", format_args!("{} long", shape.len()), format_args!("{strides:?}")));

@@ -22,7 +22,8 @@ fn from_fp8<V: Vector>(codes: V) -> V {
 /// `row` must be a row of the layout, and `apart` its headers if those are apart. `to` must have room for a head.
 #[inline(always)]
 pub(crate) unsafe fn decode_row<V: Vector>(layout: &Layout<'_>, row: *const u8, apart: *const u8, to: *mut f32) {
-    let (headers, len) = (if layout.apart { apart } else { row }, layout.width / layout.groups.max(1));
+    let headers = if layout.apart { apart } else { row };
+    let len = layout.width / layout.groups.max(1);
     // SAFETY: the caller's promise. Each access ends within its group of `len` elements.
     unsafe {
         for group in 0..layout.groups.max(1) {
@@ -30,7 +31,8 @@ pub(crate) unsafe fn decode_row<V: Vector>(layout: &Layout<'_>, row: *const u8, 
                 0 => [V::splat(1.0), V::splat(-0.0)],
                 _ => V::splat_f16_pair(headers.add(HEADER * group)),
             };
-            let (codes, first) = (row.add(layout.codes_at()), group * len);
+            let codes = row.add(layout.codes_at());
+            let first = group * len;
             for at in (0..len).step_by(V::LANES) {
                 let values: V = match layout.format {
                     CacheFormat::BF16 => load(DType::BF16, codes.add(2 * at), len - at),

@@ -1,6 +1,6 @@
 // This crate's kernels.
 
-use fbgemm_codegen::{Catalog, Constant, Family, OFF_AND_ON, Source, source};
+use fbgemm_codegen::{Catalog, Constant, OFF_AND_ON, Source, Template, source};
 
 fbgemm_codegen::pack!();
 
@@ -9,7 +9,7 @@ static LAYOUT: Source = source!("", "layout.cuh", [fbgemm_segments::kernels::CHE
 static TILES: Source =
     source!("attend/", "tiles.cuh", [LAYOUT, source!("attend/", "halves.cuh", [fbgemm_gpu::kernels::MATRICES])]);
 
-pub static ATTEND: Family = Family {
+pub static ATTEND: Template = Template {
     source: source!(
         "attend/",
         "attend.cu",
@@ -35,16 +35,16 @@ pub static ATTEND: Family = Family {
 static STORE: Source =
     source!("", "store.cuh", [fbgemm_genai_quantize::internal::FORMATS, source!("", "places.cuh", [LAYOUT])]);
 
-pub static APPEND: Family = Family::new(PACK, source!("append/", "append.cu", [STORE]), &["append_tokens"]);
+pub static APPEND: Template = Template::new(PACK, source!("append/", "append.cu", [STORE]), &["append_tokens"]);
 
-pub static DEQUANTIZE: Family = Family::new(
+pub static DEQUANTIZE: Template = Template::new(
     PACK,
     source!("dequantize/", "dequantize.cu", [fbgemm_genai_quantize::internal::FORMATS, LAYOUT]),
     &["dequantize_cache"],
 );
 
-pub static PER_HEAD: Family =
-    Family::new(PACK, source!("per_head/", "per_head.cu", [STORE]), &["find_scales", "encode_heads"]);
+pub static PER_HEAD: Template =
+    Template::new(PACK, source!("per_head/", "per_head.cu", [STORE]), &["find_scales", "encode_heads"]);
 
 /// This crate's families.
 pub static CATALOG: Catalog = Catalog {

@@ -74,8 +74,10 @@ impl<'a> Layout<'a> {
             CacheFormat::Int4(groups) => return Err(Error::invalid("num_groups", "from 1 to 32", groups)),
             _ => usize::from(format == CacheFormat::Fp8),
         };
-        let (apart, row_bytes) = (scales.is_some(), row.saturating_mul(keys.dtype().size()));
-        let (inside, step) = (if apart { 0 } else { HEADER * groups }, 8 * groups.max(1));
+        let apart = scales.is_some();
+        let row_bytes = row.saturating_mul(keys.dtype().size());
+        let inside = if apart { 0 } else { HEADER * groups };
+        let step = 8 * groups.max(1);
         let width = row_bytes.saturating_sub(inside).saturating_mul(8) / format.bits();
         if heads == 0 || !(1..=MAX_WIDTH).contains(&width) || !width.is_multiple_of(step) {
             let expected = format_args!(
@@ -85,10 +87,14 @@ impl<'a> Layout<'a> {
             );
             return Err(Error::invalid("cache_K", expected, format_args!("of shape {:?}", keys.shape())));
         }
-        let (mut sequences, mut capacity, mut pages, mut page_size, mut table) =
-            (outer, positions, outer, positions, None);
+        let mut sequences = outer;
+        let mut capacity = positions;
+        let mut pages = outer;
+        let mut page_size = positions;
+        let mut table = None;
         if let Some((entries, size)) = paging {
-            let ([count, each], pool) = (validate::axes("block_tables", &entries)?, outer * positions);
+            let [count, each] = validate::axes("block_tables", &entries)?;
+            let pool = outer * positions;
             if !(1..1 << 30).contains(&size) || !pool.is_multiple_of(size) {
                 let expected = format_args!("a divisor of the cache's {pool} positions, below 2^30");
                 return Err(Error::invalid("page_size", expected, size));

@@ -94,7 +94,8 @@ impl<'a> Lists<'a> {
 
     /// Every token's place, on the CPU. No two have the same slot, and without a layout none has one.
     pub(crate) fn resolve(&self, layout: Option<&Layout<'_>>) -> Result<Vec<Option<Place>>> {
-        let (positions, stored) = (self.positions.host()?, self.cache_positions.as_ref().unwrap_or(&self.positions));
+        let positions = self.positions.host()?;
+        let stored = self.cache_positions.as_ref().unwrap_or(&self.positions);
         let sequences = self.sequences.as_ref().map(Ints::host).transpose()?;
         let valid = self.valid_count.as_ref().map(Ints::host).transpose()?.map_or(i64::MAX, |count| count.get(0));
         let known = self.scales_known.as_ref().map(|flags| flags.view().as_bytes()).transpose()?;
@@ -120,11 +121,11 @@ impl<'a> Lists<'a> {
     }
 
     #[cfg(feature = "gpu")]
-    pub(crate) fn device(&self, op: &Operator<'_>, queue: &fbgemm_gpu::Queue<'_>) -> DevicePlaces {
+    pub(crate) fn device(&self, op: &Operator<'_>, stream: &fbgemm_gpu::Stream<'_>) -> DevicePlaces {
         use fbgemm_segments::DeviceInts;
         use fbgemm_segments::check::gpu::{checks, number};
         DevicePlaces {
-            checks: checks(op, queue),
+            checks: checks(op, stream),
             positions: self.positions.device(),
             sequences: DeviceInts { name: number("batch"), ..DeviceInts::or_none(self.sequences.as_ref()) },
             cache_positions: self.cache_positions.as_ref().unwrap_or(&self.positions).device(),

@@ -3,18 +3,27 @@
 #include "formats.cuh"
 #include "places.cuh"
 
-constexpr float FP8_MAX = 448, MIN_SCALE = 1 / (FP8_MAX * 512);
+constexpr float FP8_MAX = 448;
+constexpr float MIN_SCALE = 1 / (FP8_MAX * 512);
 
 // A tensor of bytes can start anywhere.
 DEVICE void store_word(u8* to, u32 word) {
-    if ((u64)to % 4 == 0) *(u32*)to = word;
-    else for (u32 i = 0; i < 4; ++i) to[i] = (u8)(word >> 8 * i);
+    if ((u64)to % 4 == 0) {
+        *(u32*)to = word;
+    } else {
+        for (u32 i = 0; i < 4; ++i) {
+            to[i] = (u8)(word >> 8 * i);
+        }
+    }
 }
 
 // Writes the E4M3 codes of `(value - shift) / scale`.
 DEVICE void store_fp8(u8* to, const Floats<8>& values, float scale, float shift) {
-    float inverse = 1 / scale, term = -shift * inverse;
-    auto pair = [&](u32 i) { return to_code_pair(E4M3, mul_add(values[i], inverse, term), mul_add(values[i + 1], inverse, term)); };
+    float inverse = 1 / scale;
+    float term = -shift * inverse;
+    auto pair = [&](u32 i) {
+        return to_code_pair(E4M3, fma(values[i], inverse, term), fma(values[i + 1], inverse, term));
+    };
     store_word(to, pair(0) | pair(2) << 16);
     store_word(to + 4, pair(4) | pair(6) << 16);
 }
@@ -25,52 +34,76 @@ DEVICE void store_int4(u8* to, const Floats<8>& values, float scale, float shift
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) {
         float code = (float)((values[i] - shift) * inverse) + 0x1p23f - 0x1p23f;
-        word |= (code > 0 ? (u32)lesser(code, 15.0f) : 0) << 4 * i;
+        word |= (code > 0 ? (u32)min(code, 15.0f) : 0) << 4 * i;
     }
     store_word(to, word);
 }
 
-// The largest `value` of each run of `lanes` lanes in a group, which all of it calls. Lanes from `used` on take no part.
+// The largest `value` of each run of `lanes` lanes in a group, which all of it calls. Lanes from `used` on take no
+// part.
 DEVICE float largest_of_run(const Group& group, u32 lanes, u32 used, float value) {
     u32 own = group.rank() % lanes;
     for (u32 distance = 1; distance < lanes; distance *= 2) {
         u32 other = own + distance < lanes ? lane_id() + distance : lane_id() + distance - lanes;
-        value = maximum(value, as_float(shuffle_among(group.among, as_bits(value), group.rank() < used ? other : lane_id())));
+        value = fmax(value, as_float(shfl_sync(group.among, as_bits(value), group.rank() < used ? other : lane_id())));
     }
     return value;
 }
 
 struct Store {
     Layout layout;
-    u8 *rows[2], *scales[2];
+    u8* rows[2];
+    u8* scales[2];
 
-    DEVICE float* head_scale(u32 part, u32 sequence, u32 head) const { return (float*)scales[part] + wide_product(sequence, layout.heads) + head; }
-    DEVICE u8* row(u32 part, const Place& place, u32 head) const { return rows[part] + (place.slot * layout.heads + head) * layout.row_bytes; }
+    DEVICE float* head_scale(u32 part, u32 sequence, u32 head) const {
+        return (float*)scales[part] + mul_wide(sequence, layout.heads) + head;
+    }
+    DEVICE u8* row(u32 part, const Place& place, u32 head) const {
+        return rows[part] + (place.slot * layout.heads + head) * layout.row_bytes;
+    }
 
     // The whole group calls this. Its lanes hold the row in their order, and those past its end write nothing.
     DEVICE void write(const Group& group, u32 part, const Place& place, u32 head, const Floats<8>& values) const {
-        u32 lane = group.rank(), used = layout.width / 8;
+        u32 lane = group.rank();
+        u32 used = layout.width / 8;
         u8* start = row(part, place, head);
         if (layout.groups == 0) {
-            if (lane >= used) return;
-            if (layout.format == CACHE_BF16) store_run<8>(start + 16 * lane, BF16, false, 8, values);
-            else store_fp8(start + 8 * lane, values, *head_scale(part, place.sequence, head), 0);
+            if (lane >= used) {
+                return;
+            }
+            if (layout.format == CACHE_BF16) {
+                store_vector<8>(start + 16 * lane, BF16, false, 8, values);
+            } else {
+                store_fp8(start + 8 * lane, values, *head_scale(part, place.sequence, head), 0);
+            }
             return;
         }
-        float high = values[0], low = -values[0];
+        float high = values[0];
+        float low = -values[0];
 #pragma unroll
-        for (u32 i = 1; i < 8; ++i) high = maximum(high, values[i]), low = maximum(low, -values[i]);
+        for (u32 i = 1; i < 8; ++i) {
+            high = fmax(high, values[i]);
+            low = fmax(low, -values[i]);
+        }
         u32 lanes = used / layout.groups;
-        high = largest_of_run(group, lanes, used, high), low = -largest_of_run(group, lanes, used, low);
-        if (lane >= used) return;
+        high = largest_of_run(group, lanes, used, high);
+        low = -largest_of_run(group, lanes, used, low);
+        if (lane >= used) {
+            return;
+        }
 
         bool is_fp8 = layout.format == CACHE_FP8;
-        float scale = is_fp8 ? maximum((high - low) / 2 / FP8_MAX, MIN_SCALE) : (high - low) / 15;
-        float shift = is_fp8 ? mul_add(FP8_MAX, scale, low) : low;
+        float scale = is_fp8 ? fmax((high - low) / 2 / FP8_MAX, MIN_SCALE) : (high - low) / 15;
+        float shift = is_fp8 ? fma(FP8_MAX, scale, low) : low;
         u8* headers = layout.apart ? scales[part] + (place.slot * layout.heads + head) * layout.groups * HEADER : start;
         u8* codes = start + (layout.apart ? 0 : layout.groups * HEADER);
-        if (lane % lanes == 0) store_word(headers + lane / lanes * HEADER, to_f16_pair(scale, shift));
-        if (is_fp8) store_fp8(codes + 8 * lane, values, scale, shift);
-        else store_int4(codes + 4 * lane, values, scale, shift);
+        if (lane % lanes == 0) {
+            store_word(headers + lane / lanes * HEADER, to_f16_pair(scale, shift));
+        }
+        if (is_fp8) {
+            store_fp8(codes + 8 * lane, values, scale, shift);
+        } else {
+            store_int4(codes + 4 * lane, values, scale, shift);
+        }
     }
 };

@@ -22,9 +22,11 @@ unsafe impl Sync for Store<'_> {}
 
 /// Writes the E4M3 codes of `(value - shift) / scale`.
 pub(crate) fn encode_fp8(values: &[f32], scale: f32, shift: f32, codes: &mut [u8]) {
-    let (encode, inverse) = (e4m3_encoder(), 1.0 / scale);
+    let encode = e4m3_encoder();
+    let inverse = 1.0 / scale;
     // In `f64` the product is exact, as in a GPU's fused one.
-    let (factor, term) = (f64::from(inverse), f64::from(-shift * inverse));
+    let factor = f64::from(inverse);
+    let term = f64::from(-shift * inverse);
     codes.iter_mut().zip(values).for_each(|(code, &value)| *code = encode((f64::from(value) * factor + term) as f32));
 }
 
@@ -68,7 +70,8 @@ impl<'a> Store<'a> {
         values: &[f32],
     ) {
         let Layout { format, heads, groups, apart, row_bytes, .. } = self.layout;
-        let (row, codes_at) = (slot * heads + head, self.layout.codes_at());
+        let row = slot * heads + head;
+        let codes_at = self.layout.codes_at();
         // SAFETY: the caller's promise, and the layout has checked the lengths of the scales.
         unsafe {
             let start = self.rows[part].add(row * row_bytes);

@@ -9,12 +9,18 @@ struct Bias {
 
     // Adds to the first `count` of `sums`, which are the elements from `at`.
     template <u32 N> DEVICE void add_to(Floats<N>& sums, u32 type, u64 at, i32 count) const {
-        if (len == 0 || count <= 0) return;
-        if (at >= len) at %= len;
+        if (len == 0 || count <= 0) {
+            return;
+        }
+        if (at >= len) {
+            at %= len;
+        }
         if (at + count <= len) {
             Floats<N> run = load_floats<N>(data + at * size_of(type), type, false, count);
 #pragma unroll
-            for (u32 i = 0; i < N; ++i) sums[i] += run[i];
+            for (u32 i = 0; i < N; ++i) {
+                sums[i] += run[i];
+            }
             return;
         }
 #pragma unroll

@@ -43,17 +43,18 @@ fn in_bulk(op: &Operator<'_>, values: View<'_>, indices: &Ints<'_>) -> Result<Op
     if op.device() == Device::Cpu || !values.is_contiguous() || pitch < 512 || !pitch.is_multiple_of(16) {
         return Ok(None);
     }
-    fbgemm_gpu::Queue::run(op, |queue| {
-        let (table, valid) = (values.as_ptr().cast_mut(), &Valid(None));
+    fbgemm_gpu::Stream::run(op, |stream| {
+        let table = values.as_ptr().cast_mut();
+        let valid = &Valid(None);
         let rows =
             Rows { indices, valid, sources: None, table, chosen: table, rows, width: pitch / 4, dtype: DType::F32 };
-        if !rows.suit_bulk(queue) {
+        if !rows.suit_bulk(stream) {
             return Ok(None);
         }
         // SAFETY: the result is aligned and has a row for each index, and the kernel writes them all.
         unsafe {
             let result = op.uninit(values.dtype(), &fbgemm_segments::with_rows(values.shape(), indices.len()))?;
-            Rows { chosen: result.data(), ..rows }.move_in_bulk(op, queue, false).map(|()| Some(result))
+            Rows { chosen: result.data(), ..rows }.move_in_bulk(op, stream, false).map(|()| Some(result))
         }
     })
 }

@@ -1,17 +1,17 @@
 // This crate's kernels.
 
-use fbgemm_codegen::{Catalog, Family, Source, source};
+use fbgemm_codegen::{Catalog, Source, Template, source};
 
 fbgemm_codegen::pack!();
 
 static ROWS: Source = source!("", "paired.cuh", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::VECTORS]);
 
-pub static BULK: Family = Family {
+pub static BULK: Template = Template {
     hopper_only: true,
-    ..Family::new(PACK, source!("", "bulk.cu", [fbgemm_gpu::kernels::HOPPER, ROWS]), &["move_rows"])
+    ..Template::new(PACK, source!("", "bulk.cu", [fbgemm_gpu::kernels::HOPPER, ROWS]), &["move_rows"])
 };
 
-pub static REGROUP: Family = Family::new(
+pub static REGROUP: Template = Template::new(
     PACK,
     source!(
         "regroup/",
@@ -21,13 +21,13 @@ pub static REGROUP: Family = Family::new(
     &["find_starts", "regroup_rows"],
 );
 
-pub static ROUTE: Family = Family::new(
+pub static ROUTE: Template = Template::new(
     PACK,
     source!("route/", "route.cu", [ROWS, fbgemm_gpu::kernels::SCAN]),
     &["pick_experts", "list_picks"],
 );
 
-pub static SCATTER: Family = Family::new(
+pub static SCATTER: Template = Template::new(
     PACK,
     source!("scatter/", "scatter.cu", [ROWS]),
     &["add_by_search", "key_indices", "add_sorted", "find_padded_sources"],

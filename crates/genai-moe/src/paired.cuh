@@ -4,14 +4,17 @@
 #include "vectors.cuh"
 
 // How many of `count` rows matter, by a list of one number or by none.
-DEVICE u64 valid_count(const Ints& valid, u64 count) { return valid ? clamped<i64>(valid[0], 0, count) : count; }
+DEVICE u64 valid_count(const Ints& valid, u64 count) { return valid ? clamp<i64>(valid[0], 0, count) : count; }
 
 struct Rows {
     Checks checks;
-    Ints indices, valid, sources;
+    Ints indices;
+    Ints valid;
+    Ints sources;
     u8* table;
     u8* chosen;
-    u64 rows, width;
+    u64 rows;
+    u64 width;
     u32 type;
 
     DEVICE u64 count() const { return valid_count(valid, indices.len); }

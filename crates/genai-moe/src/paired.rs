@@ -39,7 +39,7 @@ pub(crate) mod gpu {
     use crate::kernels::BULK;
     use fbgemm_core::Result;
     use fbgemm_gpu::hopper::Clusters;
-    use fbgemm_gpu::{FaultSink, Queue};
+    use fbgemm_gpu::{FaultSink, Stream};
     use fbgemm_segments::check::gpu::checks;
     use fbgemm_segments::{DeviceInts, Operator};
 
@@ -70,37 +70,38 @@ pub(crate) mod gpu {
     }
 
     impl super::Rows<'_> {
-        pub fn device(&self, op: &Operator<'_>, queue: &Queue<'_>) -> Rows {
+        pub fn device(&self, op: &Operator<'_>, stream: &Stream<'_>) -> Rows {
             let Self { table, chosen, rows, width, .. } = *self;
             let [valid, sources] = [self.valid.0.as_ref(), self.sources].map(DeviceInts::or_none);
-            let (checks, indices) = (checks(op, queue), self.indices.device());
+            let checks = checks(op, stream);
+            let indices = self.indices.device();
             Rows { checks, indices, valid, sources, table, chosen, rows, width, dtype: self.dtype as u32 }
         }
 
         /// Whether the copy engine can move these rows on this GPU.
-        pub fn suit_bulk(&self, queue: &Queue<'_>) -> bool {
+        pub fn suit_bulk(&self, stream: &Stream<'_>) -> bool {
             let pitch = self.width * self.dtype.size();
             let aligned = (pitch | self.table.addr() | self.chosen.addr()).is_multiple_of(16);
             aligned
                 && pitch > 0
                 && (1..1 << 40).contains(&(self.indices.len() * pitch))
-                && queue.can_run(BULK.general())
+                && stream.can_run(BULK.general())
         }
 
         /// Launches `bulk.cu`, to add the chosen rows to the table, or else to gather them.
         ///
         /// # Safety
         /// The rows must suit it and be live on this GPU, and nothing else may use those that are written.
-        pub unsafe fn move_in_bulk(&self, op: &Operator<'_>, queue: &Queue<'_>, adds: bool) -> Result<()> {
+        pub unsafe fn move_in_bulk(&self, op: &Operator<'_>, stream: &Stream<'_>, adds: bool) -> Result<()> {
             let pitch = self.width * self.dtype.size();
             let piece = pitch.div_ceil(pitch.div_ceil(PIECE)).next_multiple_of(128).min(pitch);
             let lanes = (BLOCK / piece).clamp(1, 32);
             let count = (self.indices.len().div_ceil(lanes) * pitch.div_ceil(piece)) as u32;
             let grid = Clusters { count, blocks: 1, threads: 32, shared: (lanes * piece + 8) as u32, early: true };
             let params =
-                Bulk { rows: self.device(op, queue), piece: piece as u32, lanes: lanes as u32, adds: adds.into() };
+                Bulk { rows: self.device(op, stream), piece: piece as u32, lanes: lanes as u32, adds: adds.into() };
             // SAFETY: the caller's promise, and the kernel checks each index.
-            unsafe { queue.launch_clusters(BULK.general(), "move_rows", grid, &params) }
+            unsafe { stream.launch_clusters_untyped(BULK.general(), "move_rows", grid, &params) }
         }
     }
 }

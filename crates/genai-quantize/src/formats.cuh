@@ -4,53 +4,89 @@
 #include "vectors.cuh"
 
 // The numbers of `DType`, and of the kinds of 4-bit integers.
-constexpr u32 I8 = 7, E4M3 = 10, E5M2 = 11, E8M0 = 12, E2M1 = 13, INT4 = 16, INT4_FOR_BF16 = 17, INT4_FOR_FP8 = 18;
+constexpr u32 I8 = 7;
+constexpr u32 E4M3 = 10;
+constexpr u32 E5M2 = 11;
+constexpr u32 E8M0 = 12;
+constexpr u32 E2M1 = 13;
+constexpr u32 INT4 = 16;
+constexpr u32 INT4_FOR_BF16 = 17;
+constexpr u32 INT4_FOR_FP8 = 18;
 
 DEVICE Minifloat minifloat(u32 type) {
-    if (type == E4M3) return {3, 121u << 23, 448.0f, 7};
-    if (type == E5M2) return {2, 113u << 23, 57344.0f, 7};
+    if (type == E4M3) {
+        return {3, 121u << 23, 448.0f, 7};
+    }
+    if (type == E5M2) {
+        return {2, 113u << 23, 57344.0f, 7};
+    }
     return {1, 127u << 23, 6.0f, 3};
 }
 
 // The value of a code of a byte or less.
 DEVICE float from_code(u32 type, u32 code) {
-    if (type == I8) return (float)(signed char)code;
-    if (type >= INT4) return (float)((i32)(code ^ 8) - 8);
-    if (type == E5M2) return from_f16((u16)(code << 8));
-    if (type == E8M0) return as_float(code == 255 ? 0x7FC00000 : code ? code << 23 : 1 << 22);
-    if (type == E2M1) return minifloat(E2M1).decode(code);
+    if (type == I8) {
+        return (float)(signed char)code;
+    }
+    if (type >= INT4) {
+        return (float)((i32)(code ^ 8) - 8);
+    }
+    if (type == E5M2) {
+        return from_f16((u16)(code << 8));
+    }
+    if (type == E8M0) {
+        return as_float(code == 255 ? 0x7FC00000 : code ? code << 23 : 1 << 22);
+    }
+    if (type == E2M1) {
+        return minifloat(E2M1).decode(code);
+    }
     return (code & 127) == 127 ? as_float(0x7FC00000) : minifloat(E4M3).decode(code);
 }
 
 // The nearest code, held to the finite ones. NaN stays so in FP8, and becomes zero elsewhere.
 DEVICE u32 to_code(u32 type, float value) {
-    if (value != value) return type == E4M3 || type == E5M2 ? 127 : 0;
-    if (type != I8 && type < INT4) return minifloat(type).encode(value);
+    if (value != value) {
+        return type == E4M3 || type == E5M2 ? 127 : 0;
+    }
+    if (type != I8 && type < INT4) {
+        return minifloat(type).encode(value);
+    }
     float limit = type == I8 ? 128 : 8;
     // The sum has the integer in its last bits.
-    return as_bits(clamped(value, -limit, limit - 1) + 0x1.8p23f) & (type == I8 ? 255 : 15);
+    return as_bits(clamp(value, -limit, limit - 1) + 0x1.8p23f) & (type == I8 ? 255 : 15);
 }
 
 // Two codes of a byte each, the first in the low one.
 DEVICE u32 to_code_pair(u32 type, float low, float high) {
 #if __CUDA_ARCH__ >= 890
     u16 pair;
-    if (type == E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    if (type == E5M2) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    if (type == E4M3 || type == E5M2) return pair;
+    if (type == E4M3) {
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    }
+    if (type == E5M2) {
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    }
+    if (type == E4M3 || type == E5M2) {
+        return pair;
+    }
 #endif
     return to_code(type, low) | to_code(type, high) << 8;
 }
 
 DEVICE float load_float(const u8* data, u32 type, u64 at) {
-    if (type == F32) return ((const float*)data)[at];
+    if (type == F32) {
+        return ((const float*)data)[at];
+    }
     u16 bits = ((const u16*)data)[at];
     return type == F16 ? from_f16(bits) : as_float((u32)bits << 16);
 }
 
 DEVICE void store_float(u8* data, u32 type, u64 at, float value) {
-    if (type == F32) ((float*)data)[at] = value;
-    else ((u16*)data)[at] = (u16)(type == F16 ? to_f16_pair(value, 0) : to_bf16_pair(value, 0));
+    if (type == F32) {
+        ((float*)data)[at] = value;
+    } else {
+        ((u16*)data)[at] = (u16)(type == F16 ? to_f16_pair(value, 0) : to_bf16_pair(value, 0));
+    }
 }
 
 // Where a micro scale lies among those of a matrix with `blocks` of them in a line.
@@ -60,14 +96,19 @@ DEVICE u64 micro_index(u64 line, u64 block, u64 blocks) {
 
 // Which half of a byte holds an element of a shuffled matrix.
 DEVICE u64 shuffled_index(u32 type, u64 lines, u64 line, u64 place) {
-    u64 run = type == INT4_FOR_BF16 ? 2 : 4, width = 8 * run, tile = place / width * (lines / 16) + line / 16;
-    u64 lane = line % 8 * 4 + place / run % 4, value = (place / (4 * run) % 2 * 2 + line / 8 % 2) * run + place % run;
+    u64 run = type == INT4_FOR_BF16 ? 2 : 4;
+    u64 width = 8 * run;
+    u64 tile = place / width * (lines / 16) + line / 16;
+    u64 lane = line % 8 * 4 + place / run % 4;
+    u64 value = (place / (4 * run) % 2 * 2 + line / 8 % 2) * run + place % run;
     return (tile * 32 + lane) * 4 * run + (run == 2 ? value / 2 + value % 2 * 4 : value);
 }
 
 // A table holds a scale's multiples by -8 to -1 in E4M3. Codes from 1 to 7 stand for 7 to 1 beside it.
 DEVICE float from_table(u64 table, u32 code) {
-    if (code == 0) return 0;
+    if (code == 0) {
+        return 0;
+    }
     float value = from_code(E4M3, (u32)(table >> code % 8 * 8) & 255);
     return code < 8 ? -value : value;
 }

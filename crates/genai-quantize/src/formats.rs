@@ -58,7 +58,8 @@ impl Kind {
     /// The value of each code of a byte or less.
     pub(crate) fn values(self) -> &'static [f32; 256] {
         static VALUES: LazyLock<[[f32; 256]; 6]> = LazyLock::new(|| {
-            let (e4m3, e2m1) = (Minifloat::with_bits(4, 3, 7), Minifloat::with_bits(2, 1, 1));
+            let e4m3 = Minifloat::with_bits(4, 3, 7);
+            let e2m1 = Minifloat::with_bits(2, 1, 1);
             let all = |value: &dyn Fn(u32) -> f32| std::array::from_fn(|code| value(code as u32));
             [
                 all(&|code| f32::from(code as i8)),
@@ -129,7 +130,8 @@ impl Kind {
     /// Which half of a byte holds an element of a shuffled matrix.
     pub(crate) fn shuffled_index(self, lines: usize, line: usize, place: usize) -> usize {
         let run = self.tile_width() / 8;
-        let (tile, lane) = (place / (8 * run) * (lines / 16) + line / 16, line % 8 * 4 + place / run % 4);
+        let tile = place / (8 * run) * (lines / 16) + line / 16;
+        let lane = line % 8 * 4 + place / run % 4;
         let value = (place / (4 * run) % 2 * 2 + line / 8 % 2) * run + place % run;
         (tile * 32 + lane) * 4 * run + if run == 2 { value / 2 + value % 2 * 4 } else { value }
     }
@@ -137,7 +139,9 @@ impl Kind {
     /// The line and the place of the element in that half.
     pub(crate) fn shuffled_place(self, lines: usize, at: usize) -> (usize, usize) {
         let run = self.tile_width() / 8;
-        let (tile, lane, half) = (at / (128 * run), at / (4 * run) % 32, at % (4 * run));
+        let tile = at / (128 * run);
+        let lane = at / (4 * run) % 32;
+        let half = at % (4 * run);
         let value = if run == 2 { half % 4 * 2 + half / 4 } else { half };
         let line = tile % (lines / 16) * 16 + value / run % 2 * 8 + lane / 4;
         (line, (tile / (lines / 16) * 8 + value / (2 * run) * 4 + lane % 4) * run + value % run)

@@ -1,6 +1,6 @@
 // This crate's kernels.
 
-use fbgemm_codegen::{Catalog, Constant, Family, Source, source};
+use fbgemm_codegen::{Catalog, Constant, Source, Template, source};
 
 fbgemm_codegen::pack!();
 
@@ -20,7 +20,7 @@ static SUMS: Source = source!(
     [source!("product/", "loads.cuh", [PIPELINE]), source!("product/", "unpack.cuh", [PIPELINE])]
 );
 
-pub static PRODUCT: Family = Family {
+pub static PRODUCT: Template = Template {
     source: source!("product/", "product.cu", [JOB, fbgemm_gpu::kernels::MATRICES]),
     entries: &["multiply"],
     constants: &[Constant::new("X_TYPE", &[2]), Constant::new("W_TYPE", &[16])],
@@ -29,7 +29,7 @@ pub static PRODUCT: Family = Family {
 };
 
 /// No variant serves for another: where the wanted one is missing, the portable kernel runs.
-pub static PRODUCT_HOPPER: Family = Family {
+pub static PRODUCT_HOPPER: Template = Template {
     source: source!("product/", "product_hopper.cu", [SUMS]),
     entries: &["multiply_on_hopper"],
     constants: &[
@@ -43,7 +43,7 @@ pub static PRODUCT_HOPPER: Family = Family {
     pack: PACK,
 };
 
-pub static QUANTIZE: Family = Family {
+pub static QUANTIZE: Template = Template {
     source: source!(
         "quantize/",
         "quantize.cu",
@@ -68,7 +68,7 @@ pub static QUANTIZE: Family = Family {
     pack: PACK,
 };
 
-pub static RESCALE: Family = Family {
+pub static RESCALE: Template = Template {
     source: source!("rescale/", "rescale.cu", [FORMATS]),
     entries: &["rescale"],
     constants: &[Constant::new("TYPE", &[10])],
@@ -76,7 +76,7 @@ pub static RESCALE: Family = Family {
     pack: PACK,
 };
 
-pub static SHUFFLE: Family = Family::new(PACK, source!("shuffle/", "shuffle.cu", [FORMATS]), &["rearrange"]);
+pub static SHUFFLE: Template = Template::new(PACK, source!("shuffle/", "shuffle.cu", [FORMATS]), &["rearrange"]);
 
 /// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog {

@@ -1,6 +1,6 @@
 //! Small tables that are uploaded once per device and then only read.
 
-use crate::{Queue, lock};
+use crate::{Stream, lock};
 use bytemuck::Pod;
 use fbgemm_core::internal::backend::Allocation;
 use fbgemm_core::{Device, Result};
@@ -22,11 +22,12 @@ impl Constants {
     /// The address of the table that `make` returns, valid while `self` lives, and what else `make` worked out.
     pub fn get<T: Pod, S: Any + Send + Sync>(
         &self,
-        queue: &Queue<'_>,
+        stream: &Stream<'_>,
         name: &'static str,
         make: impl FnOnce() -> (Vec<T>, S),
     ) -> Result<(*const T, Arc<S>)> {
-        let (mut uploads, device) = (lock(&self.0), queue.info().device);
+        let mut uploads = lock(&self.0);
+        let device = stream.info().device;
         let mut known = uploads.iter().filter(|upload| upload.device == device && upload.name == name);
         if let Some(found) =
             known.find_map(|u| Some((u.memory.data().cast_const().cast(), u.summary.clone().downcast().ok()?)))
@@ -34,7 +35,8 @@ impl Constants {
             return Ok(found);
         }
         let (table, summary) = make();
-        let (memory, summary) = (queue.gpu.runtime.upload_now(bytemuck::cast_slice(&table))?, Arc::new(summary));
+        let memory = stream.gpu.runtime.upload_now(bytemuck::cast_slice(&table))?;
+        let summary = Arc::new(summary);
         let address = memory.data().cast_const().cast();
         uploads.push(Upload { device, name, memory, summary: summary.clone() });
         Ok((address, summary))

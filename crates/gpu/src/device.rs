@@ -1,11 +1,11 @@
 //! An open GPU, and the contexts on it.
 
 use crate::compiler::CompilerSource;
-use crate::driver::{Binding, Driver, Event, Info, outside_capture};
+use crate::driver::{Binding, Driver, EventHandle, Info, outside_capture};
 use crate::faults::{Faults, Mailboxes};
 use crate::loader::Loader;
-use crate::{Queue, lock};
-use fbgemm_core::internal::backend::{Accelerator, Allocation, Direction, Shared, Stream};
+use crate::{Stream, lock};
+use fbgemm_core::internal::backend::{Accelerator, Allocation, Direction, Shared, StreamHandle};
 use fbgemm_core::{Context, Device, Result, View};
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -17,10 +17,10 @@ pub struct Runtime {
     pub(crate) loader: Loader,
     pub(crate) mailboxes: Mutex<Mailboxes>,
     /// The second stream of each caller's stream. They are not shared, since one may be part of a graph capture.
-    pub(crate) side_streams: Mutex<HashMap<Stream, (Stream, Event)>>,
-    pub(crate) kept: Mutex<HashMap<(Stream, &'static str), Allocation>>,
-    pub(crate) spare_events: Mutex<Vec<Event>>,
-    pub(crate) setup_stream: Stream,
+    pub(crate) side_streams: Mutex<HashMap<StreamHandle, (StreamHandle, EventHandle)>>,
+    pub(crate) kept: Mutex<HashMap<(StreamHandle, &'static str), Allocation>>,
+    pub(crate) spare_events: Mutex<Vec<EventHandle>>,
+    pub(crate) setup_stream: StreamHandle,
 }
 
 impl Runtime {
@@ -36,8 +36,11 @@ impl Runtime {
         }
         let (driver, compiler, cache) = open()?;
         let setup_stream = Binding::new(&*driver).and_then(|_bound| driver.create_stream())?;
-        let (loader, mailboxes, side_streams) = (Loader::new(compiler, cache), Mutex::default(), Mutex::default());
-        let (kept, spare_events) = (Mutex::default(), Mutex::default());
+        let loader = Loader::new(compiler, cache);
+        let mailboxes = Mutex::default();
+        let side_streams = Mutex::default();
+        let kept = Mutex::default();
+        let spare_events = Mutex::default();
         let runtime =
             Box::leak(Box::new(Self { driver, loader, mailboxes, side_streams, kept, spare_events, setup_stream }));
         runtimes.push(runtime);
@@ -63,7 +66,7 @@ impl Runtime {
         Ok(Context::on(Arc::new(Gpu { runtime: self, faults: Faults::new(self)?, general })))
     }
 
-    fn allocate(&'static self, bytes: usize, stream: Option<Stream>) -> Result<Allocation> {
+    fn allocate(&'static self, bytes: usize, stream: Option<StreamHandle>) -> Result<Allocation> {
         let data = self.driver.allocate(bytes.max(1), stream)?;
         // SAFETY: drivers align allocations to 16 bytes or more, and only `DeviceMemory` frees this one.
         Ok(unsafe { Allocation::new(data, DeviceMemory { runtime: self, data: Shared(data), stream }) })
@@ -86,7 +89,7 @@ impl Runtime {
 struct DeviceMemory {
     runtime: &'static Runtime,
     data: Shared<u8>,
-    stream: Option<Stream>,
+    stream: Option<StreamHandle>,
 }
 
 impl Drop for DeviceMemory {
@@ -128,15 +131,15 @@ unsafe impl Accelerator for Gpu {
 
     unsafe fn pack(&self, context: &Context, from: View<'_>, to: *mut u8) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { crate::copy::pack(&Queue::new(self, context)?, from, to) }
+        unsafe { crate::copy::pack(&Stream::new(self, context)?, from, to) }
     }
 
     unsafe fn zero(&self, context: &Context, data: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { Queue::new(self, context)?.zero(data, bytes) }
+        unsafe { Stream::new(self, context)?.zero(data, bytes) }
     }
 
     fn check(&self, context: &Context) -> Result<()> {
-        Queue::new(self, context)?.check()
+        Stream::new(self, context)?.check()
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::hopper::{self, Clusters, TensorMap, Tiling};
 use fbgemm_codegen::Target;
-use fbgemm_core::internal::backend::{Direction, Stream};
+use fbgemm_core::internal::backend::{Direction, StreamHandle};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
 use std::ffi::c_void;
 
@@ -13,7 +13,7 @@ pub struct Info {
     pub name: String,
     pub target: Target,
     pub warp: usize,
-    pub processors: usize,
+    pub num_sms: usize,
     pub memory: usize,
     pub driver_version: String,
 }
@@ -24,7 +24,7 @@ pub struct Function(pub usize);
 
 /// A point in a stream that another can wait for.
 #[derive(Clone, Copy, Debug)]
-pub struct Event(pub usize);
+pub struct EventHandle(pub usize);
 
 /// Memory that both the host and kernels can reach, at one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,20 +72,20 @@ pub unsafe trait Driver: Send + Sync {
 
     /// Whether work that is queued on this handle now is known to run once, after all earlier work on the same handle.
     /// That is not so while a graph is captured, nor for a handle that means another stream on each thread.
-    fn runs_in_turn(&self, _stream: Stream) -> bool {
+    fn runs_in_turn(&self, _stream: StreamHandle) -> bool {
         false
     }
 
-    fn is_capturing(&self, _stream: Stream) -> bool {
+    fn is_capturing(&self, _stream: StreamHandle) -> bool {
         false
     }
 
     /// Device memory that is usable in the order of `stream`, or at once if there is none.
-    fn allocate(&self, bytes: usize, stream: Option<Stream>) -> Result<*mut u8>;
+    fn allocate(&self, bytes: usize, stream: Option<StreamHandle>) -> Result<*mut u8>;
 
     /// # Safety
     /// `data` must come from `allocate` with the same `stream`, and no later work may use it.
-    unsafe fn free(&self, data: *mut u8, stream: Option<Stream>);
+    unsafe fn free(&self, data: *mut u8, stream: Option<StreamHandle>);
 
     /// Pinned host memory that kernels can reach at the same address.
     fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8>;
@@ -139,29 +139,36 @@ pub unsafe trait Driver: Send + Sync {
     }
 
     /// The hint is for this device, or else `for_host`. The driver refuses a range that is not managed memory.
-    fn hint(&self, _data: *const u8, _bytes: usize, _hint: Hint, _for_host: bool, _stream: Stream) -> Result<()> {
+    fn hint(&self, _data: *const u8, _bytes: usize, _hint: Hint, _for_host: bool, _stream: StreamHandle) -> Result<()> {
         Err(no_managed_memory(self.info()))
     }
 
     /// # Safety
     /// Both ranges must stay valid until the stream has passed the copy.
-    unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, way: Direction, stream: Stream) -> Result<()>;
+    unsafe fn copy(
+        &self,
+        from: *const u8,
+        to: *mut u8,
+        bytes: usize,
+        way: Direction,
+        stream: StreamHandle,
+    ) -> Result<()>;
 
     /// # Safety
     /// The range must be device memory that stays valid until the stream has passed the call.
-    unsafe fn zero(&self, data: *mut u8, bytes: usize, stream: Stream) -> Result<()>;
+    unsafe fn zero(&self, data: *mut u8, bytes: usize, stream: StreamHandle) -> Result<()>;
 
-    fn synchronize(&self, stream: Stream) -> Result<()>;
+    fn synchronize(&self, stream: StreamHandle) -> Result<()>;
 
     /// A stream of high priority that does not synchronize with the default stream. It is never destroyed.
-    fn create_stream(&self) -> Result<Stream>;
-    fn create_event(&self) -> Result<Event>;
+    fn create_stream(&self) -> Result<StreamHandle>;
+    fn create_event(&self) -> Result<EventHandle>;
 
     /// Makes the event stand for the work so far on `stream`.
-    fn record(&self, event: Event, stream: Stream) -> Result<()>;
+    fn record(&self, event: EventHandle, stream: StreamHandle) -> Result<()>;
 
     /// Makes later work on `stream` wait for what the event stands for now.
-    fn wait(&self, stream: Stream, event: Event) -> Result<()>;
+    fn wait(&self, stream: StreamHandle, event: EventHandle) -> Result<()>;
 
     /// Loads a compiled image, and returns the kernels named `entries`.
     fn load(&self, image: &[u8], entries: &[&str]) -> Result<Vec<Function>>;
@@ -175,12 +182,12 @@ pub unsafe trait Driver: Send + Sync {
         threads: u32,
         params: *const c_void,
         size: usize,
-        stream: Stream,
+        stream: StreamHandle,
     ) -> Result<()>;
 
     /// # Safety
     /// As for `launch`.
-    unsafe fn launch_clusters(&self, _: Function, _: Clusters, _params: *const c_void, _: Stream) -> Result<()> {
+    unsafe fn launch_clusters(&self, _: Function, _: Clusters, _params: *const c_void, _: StreamHandle) -> Result<()> {
         Err(hopper::missing(self.info()))
     }
 

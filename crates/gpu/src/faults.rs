@@ -6,7 +6,7 @@
 //! warnings hides an error.
 
 use crate::driver::outside_capture;
-use crate::{Queue, Runtime, lock};
+use crate::{Runtime, Stream, lock};
 use fbgemm_core::internal::backend::{Allocation, Shared};
 use fbgemm_core::{Error, Result};
 use std::sync::Mutex;
@@ -129,7 +129,7 @@ impl Faults {
     }
 
     /// Returns the first recorded error, and logs the warnings and the other errors, each once. Does not wait.
-    pub(crate) fn report(&self, queue: &Queue<'_>) -> Result<()> {
+    pub(crate) fn report(&self, stream: &Stream<'_>) -> Result<()> {
         let mut first = None;
         for fatal in [false, true] {
             for Fault { call, error } in self.mailboxes[usize::from(fatal)].take() {
@@ -141,7 +141,7 @@ impl Faults {
                 // A graph replays with the same number, and must be able to claim the slot again.
                 let claim = self.claims(fatal).wrapping_add(call as usize % SLOTS);
                 // SAFETY: the claim is one of the words of `claims`.
-                if let Err(error) = unsafe { queue.zero(claim.cast(), size_of::<u32>()) } {
+                if let Err(error) = unsafe { stream.zero(claim.cast(), size_of::<u32>()) } {
                     first.get_or_insert(error);
                 }
             }

@@ -1,6 +1,6 @@
 //! What only Hopper's kernels use: clusters, large shared memory and tensor maps. `hopper.cuh` is the other side.
 
-use crate::Queue;
+use crate::Stream;
 use crate::driver::Info;
 use fbgemm_codegen::Kernel;
 use fbgemm_core::{Error, ErrorKind, Result};
@@ -18,7 +18,7 @@ pub struct Clusters {
     pub threads: u32,
     /// Bytes for each block, beside those that the kernel declares.
     pub shared: u32,
-    /// Whether blocks may start while the stream's previous kernel ends. They must then call `await_earlier_kernels`
+    /// Whether blocks may start while the stream's previous kernel ends. They must then call `grid_dependency_wait`
     /// before they touch global memory.
     pub early: bool,
 }
@@ -60,7 +60,7 @@ pub(crate) fn missing(info: &Info) -> Error {
     Error::new(ErrorKind::Unavailable, format_args!("{} has neither clusters nor tensor maps", info.name))
 }
 
-impl Queue<'_> {
+impl Stream<'_> {
     /// Whether this very variant of a `hopper_only` family can run. No other stands in for it: its portable twin does.
     pub fn can_run(&self, kernel: Kernel) -> bool {
         let target = &self.info().target;
@@ -71,13 +71,19 @@ impl Queue<'_> {
         self.driver().tensor_map(tiling)
     }
 
-    /// Queues a kernel that [`Queue::can_run`].
+    /// Queues a kernel that [`Stream::can_run`].
     ///
     /// # Safety
-    /// As for [`Queue::launch`].
-    pub unsafe fn launch_clusters<P>(&self, kernel: Kernel, entry: &str, grid: Clusters, params: &P) -> Result<()> {
+    /// As for [`Stream::launch`].
+    pub unsafe fn launch_clusters_untyped<P>(
+        &self,
+        kernel: Kernel,
+        entry: &str,
+        grid: Clusters,
+        params: &P,
+    ) -> Result<()> {
         let function = self.gpu.runtime.loader.function(self.driver(), kernel, entry)?;
         // SAFETY: the caller's promise.
-        unsafe { self.driver().launch_clusters(function, grid, std::ptr::from_ref(params).cast(), self.stream) }
+        unsafe { self.driver().launch_clusters(function, grid, std::ptr::from_ref(params).cast(), self.handle) }
     }
 }

@@ -1,7 +1,7 @@
 //! Host memory that kernels reach at the host's own addresses.
 
 use crate::driver::{Binding, Hint, HostKind, outside_capture};
-use crate::{Queue, Runtime};
+use crate::{Runtime, Stream};
 use fbgemm_core::internal::backend::{Allocation, Allocator, Shared, check_room, prefer_huge_pages};
 use fbgemm_core::{Context, DType, Device, Result};
 use memmap2::MmapMut;
@@ -44,7 +44,9 @@ impl HostAllocator {
 // SAFETY: the driver gives whole pages of the tensor's size, which the device can reach.
 unsafe impl Allocator for HostAllocator {
     fn allocate(&self, _device: Device, dtype: DType, shape: &[usize]) -> Result<Allocation> {
-        let (runtime, kind, bytes) = (self.runtime, self.kind, shape.iter().product::<usize>() * dtype.size());
+        let runtime = self.runtime;
+        let kind = self.kind;
+        let bytes = shape.iter().product::<usize>() * dtype.size();
         check_room(bytes)?;
         let driver = &*runtime.driver;
         let _bound = Binding::new(driver)?;
@@ -71,8 +73,8 @@ impl Drop for HostMemory {
     }
 }
 
-impl Queue<'_> {
-    /// This queue's context, with tensors that count as the GPU's and lie in host memory. Dropping one waits for the GPU.
+impl Stream<'_> {
+    /// This stream's context, with tensors that count as the GPU's and lie in host memory. Dropping one waits for the GPU.
     pub fn in_host_memory(&self, kind: HostKind) -> Context {
         let allocator = HostAllocator { runtime: self.gpu.runtime, kind, threads: self.context().clone() };
         self.context().clone().with_allocator(Arc::new(allocator))
@@ -80,6 +82,6 @@ impl Queue<'_> {
 
     /// Tells the driver how a range of managed memory will be used. It changes no contents.
     pub fn hint(&self, data: *const u8, bytes: usize, hint: Hint, for_host: bool) -> Result<()> {
-        self.driver().hint(data, bytes, hint, for_host, self.stream)
+        self.driver().hint(data, bytes, hint, for_host, self.handle)
     }
 }

@@ -1,6 +1,6 @@
 // This crate's kernels, and the headers that all modules' kernels share.
 
-use fbgemm_codegen::{Catalog, Constant, Family, Source, source};
+use fbgemm_codegen::{Catalog, Constant, Source, Template, source};
 
 fbgemm_codegen::pack!();
 
@@ -9,7 +9,7 @@ pub static PRELUDE: Source = source!(
     "prelude.cuh",
     [source!("prelude/", "platform_cuda.cuh", []), source!("prelude/", "platform_hip.cuh", [])]
 );
-pub static EARLY: Source = source!("prelude/", "early.cuh", [PRELUDE]);
+pub static EARLY: Source = source!("prelude/", "pdl.cuh", [PRELUDE]);
 pub static FAULTS: Source = source!("prelude/", "faults.cuh", [PRELUDE]);
 pub static HOPPER: Source = source!("prelude/", "hopper.cuh", [EARLY]);
 pub static MATRICES: Source = source!("prelude/", "matrices.cuh", [VECTORS]);
@@ -18,9 +18,10 @@ pub static SCAN: Source = source!("prelude/", "scan.cuh", [PRELUDE]);
 pub static UNITS: Source = source!("prelude/", "units.cuh", [PRELUDE]);
 pub static VECTORS: Source = source!("prelude/", "vectors.cuh", [PRELUDE]);
 
-pub static COPY: Family = Family::new(PACK, source!("copy/", "copy.cu", [PRELUDE]), &["pack_strided", "write_words"]);
+pub static COPY: Template =
+    Template::new(PACK, source!("copy/", "copy.cu", [PRELUDE]), &["pack_strided", "write_words"]);
 
-pub static SORT: Family = Family {
+pub static SORT: Template = Template {
     source: source!("sort/", "sort.cu", [SCAN]),
     entries: &["sort_pairs"],
     constants: &[Constant { name: "WIDE_KEYS", values: &[0, 1], general: 1 }],

@@ -12,6 +12,7 @@ mod copy;
 pub mod cuda;
 mod device;
 pub mod driver;
+mod events;
 mod faults;
 #[cfg(feature = "rocm")]
 pub mod hip;
@@ -20,25 +21,19 @@ mod host;
 pub mod kernels;
 mod libraries;
 mod loader;
-mod marks;
-mod queue;
 #[cfg(any(feature = "cuda", feature = "rocm"))]
 mod rtc;
 mod sharing;
 mod sort;
+mod stream;
 
 pub use constants::Constants;
 pub use device::Runtime;
+pub use events::Event;
 pub use faults::{FaultSink, FaultSite};
 pub use libraries::library_paths;
-pub use marks::Mark;
-pub use queue::{Grid, Queue};
 pub use sharing::SharedMemory;
 pub use sort::{Pairs, Sort};
+pub use stream::{Grid, Stream};
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// No lock of this crate guards an invariant that a panic could break.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use fbgemm_core::internal::lock;

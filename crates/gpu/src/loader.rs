@@ -60,7 +60,7 @@ impl Loader {
         match self.compiler.get_or_init(&self.find_compiler) {
             Ok(compiler) => cache::image(self.cache.as_deref(), &**compiler, &kernel, target).map(Cow::Owned),
             Err(missing) => kernel
-                .stand_ins()
+                .fallbacks()
                 .find_map(|other| other.packed(target))
                 .map(Cow::Borrowed)
                 .ok_or_else(|| missing.clone()),

@@ -39,7 +39,8 @@ impl<P> Compiler for Rtc<P> {
             )
         };
         let text = |text: String| CString::new(text).map_err(|error| failed(&error.to_string()));
-        let (source, name) = (text(kernel.source())?, text(kernel.family.source.name.to_owned())?);
+        let source = text(kernel.source())?;
+        let name = text(kernel.family.source.name.to_owned())?;
         let options = self.options.iter().map(|option| option.to_string());
         let options =
             options.chain([format!("{}{target}", self.target_option)]).map(text).collect::<Result<Vec<_>>>()?;

@@ -1,7 +1,7 @@
 //! Device memory that the kernels of other GPUs and processes can reach.
 
 use crate::driver::{Binding, Handle, outside_capture};
-use crate::{Queue, Runtime, lock};
+use crate::{Runtime, Stream, lock};
 use fbgemm_core::Result;
 use fbgemm_core::internal::backend::Shared;
 use std::sync::{Arc, Mutex, Weak};
@@ -45,16 +45,18 @@ impl Drop for SharedMemory {
     }
 }
 
-impl Queue<'_> {
+impl Stream<'_> {
     /// Memory that holds zeros as soon as this returns.
     pub fn allocate_shared(&self, bytes: usize) -> Result<Arc<SharedMemory>> {
-        let (runtime, driver) = (self.gpu.runtime, self.driver());
+        let runtime = self.gpu.runtime;
+        let driver = self.driver();
         let data = Shared(outside_capture(driver, || driver.allocate(bytes, None))?);
         let mut memory = SharedMemory { runtime, data, bytes, handle: [0; 64], is_imported: false };
         // SAFETY: the range is the new allocation.
-        self.outside_graph(|queue| unsafe { queue.zero(memory.data(), bytes) })?;
+        self.outside_graph(|stream| unsafe { stream.zero(memory.data(), bytes) })?;
         memory.handle = outside_capture(driver, || driver.export(memory.data()))?;
-        let (memory, mut exported) = (Arc::new(memory), lock(&EXPORTED));
+        let memory = Arc::new(memory);
+        let mut exported = lock(&EXPORTED);
         exported.retain(|(_, memory)| memory.strong_count() > 0);
         exported.push((memory.handle, Arc::downgrade(&memory)));
         Ok(memory)
@@ -62,7 +64,8 @@ impl Queue<'_> {
 
     /// Lets this GPU's kernels reach the memory that has this handle, in this process or another.
     pub fn open_shared(&self, handle: &Handle) -> Result<Arc<SharedMemory>> {
-        let (runtime, driver) = (self.gpu.runtime, self.driver());
+        let runtime = self.gpu.runtime;
+        let driver = self.driver();
         let own = lock(&EXPORTED).iter().filter(|(known, _)| known == handle).find_map(|(_, memory)| memory.upgrade());
         outside_capture(driver, || match own {
             Some(memory) if std::ptr::eq(memory.runtime, runtime) => Ok(memory),

@@ -1,13 +1,13 @@
 // This crate's kernels.
 
-use fbgemm_codegen::{Catalog, Constant, FLOAT_TYPES, Family, Kernel, OFF_AND_ON, Source, source};
+use fbgemm_codegen::{Catalog, Constant, FLOAT_TYPES, Kernel, OFF_AND_ON, Source, Template, source};
 
 fbgemm_codegen::pack!();
 
 static OFFSETS: Source =
     source!("offsets/", "offsets.cuh", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::UNITS]);
 
-pub static PADDING: Family = Family {
+pub static PADDING: Template = Template {
     source: source!("padding/", "padding.cu", [OFFSETS]),
     entries: &["jagged_pad", "jagged_unpad"],
     constants: &[Constant::new("UNIT", &[16]), Constant::new("OPERATION", &[0, 1, 3]), Constant::new("TYPE", &[1])],
@@ -15,7 +15,7 @@ pub static PADDING: Family = Family {
     pack: PACK,
 };
 
-pub static SOFTMAX: Family = Family {
+pub static SOFTMAX: Template = Template {
     source: source!("softmax/", "softmax.cu", [OFFSETS, fbgemm_gpu::kernels::VECTORS]),
     entries: &["jagged_softmax"],
     constants: &[
@@ -29,12 +29,16 @@ pub static SOFTMAX: Family = Family {
 
 static OPERANDS: Source = source!("products/", "operands.cuh", [OFFSETS]);
 
-pub static SMALL_PRODUCTS: Family = Family {
+pub static SMALL_PRODUCTS: Template = Template {
     constants: &[Constant::new("TYPE", FLOAT_TYPES)],
-    ..Family::new(PACK, source!("products/", "small.cu", [OPERANDS, fbgemm_gpu::kernels::VECTORS]), &["small_product"])
+    ..Template::new(
+        PACK,
+        source!("products/", "small.cu", [OPERANDS, fbgemm_gpu::kernels::VECTORS]),
+        &["small_product"],
+    )
 };
 
-pub static PRODUCTS: Family = Family {
+pub static PRODUCTS: Template = Template {
     source: source!("products/", "products.cu", [fbgemm_gpu::kernels::MATRICES, OPERANDS]),
     entries: &["jagged_product"],
     constants: &[
@@ -46,13 +50,13 @@ pub static PRODUCTS: Family = Family {
     pack: PACK,
 };
 
-pub static LISTS: Family = Family::new(
+pub static LISTS: Template = Template::new(
     PACK,
     source!("lists/", "lists.cu", [fbgemm_segments::kernels::CHECKS]),
     &["picks_of_keys", "starts_of_ends", "slices", "flags_of_mask", "kept_rows", "source_mask", "weights_and_ones"],
 );
 
-pub static UNIQUE: Family = Family::new(
+pub static UNIQUE: Template = Template::new(
     PACK,
     source!("unique/", "unique.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::SCAN]),
     &["find_extremes", "hash_sizes", "make_keys", "mark_new", "spread_unique"],

@@ -49,12 +49,14 @@ pub fn source_mask<'a>(
     num_targets: impl Into<View<'a>>,
     output_size: usize,
 ) -> Result<Tensor> {
-    let (num_sources, num_targets) = (num_sources.into(), num_targets.into());
+    let num_sources = num_sources.into();
+    let num_targets = num_targets.into();
     Operator::run(context, "get_source_mask", |op| {
-        let (sources, targets) =
-            (Ints::vector(op, "num_sources", num_sources)?, Ints::vector(op, "num_targets", num_targets)?);
+        let sources = Ints::vector(op, "num_sources", num_sources)?;
+        let targets = Ints::vector(op, "num_targets", num_targets)?;
         targets.require_len(sources.len())?;
-        let (sources, targets) = (offsets_of(op, &sources, usize::MAX)?, offsets_of(op, &targets, usize::MAX)?);
+        let sources = offsets_of(op, &sources, usize::MAX)?;
+        let targets = offsets_of(op, &targets, usize::MAX)?;
         on_device!(source_mask(op, &sources, &targets, Size { name: "output_size", value: output_size }))
     })
 }

@@ -1,10 +1,10 @@
 // This crate's kernels.
 
-use fbgemm_codegen::{Catalog, Constant, Family, source};
+use fbgemm_codegen::{Catalog, Constant, Template, source};
 
 fbgemm_codegen::pack!();
 
-pub static COLUMNS: Family = Family {
+pub static COLUMNS: Template = Template {
     source: source!("columns/", "columns.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::UNITS]),
     entries: &["copy_columns"],
     constants: &[Constant::new("SIZE", &[2, 4]), Constant::new("UNIT", &[16])],
@@ -12,13 +12,13 @@ pub static COLUMNS: Family = Family {
     pack: PACK,
 };
 
-pub static RECAT: Family = Family::new(
+pub static RECAT: Template = Template::new(
     PACK,
     source!("recat/", "recat.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::UNITS]),
     &["recat_columns"],
 );
 
-pub static COMBINE: Family = Family::new(
+pub static COMBINE: Template = Template::new(
     PACK,
     source!("combine/", "combine.cu", [fbgemm_gpu::kernels::FAULTS, fbgemm_gpu::kernels::SCAN]),
     &["combine_lists"],

@@ -60,7 +60,7 @@ pub mod internal {
 fn upload<T: Element>(context: &Context, table: &[T], shape: &[usize]) -> Result<Tensor> {
     #[cfg(feature = "gpu")]
     if context.device() != fbgemm_core::Device::Cpu {
-        return fbgemm_gpu::Queue::run(context, |queue| queue.upload_as(table, T::DTYPE, shape));
+        return fbgemm_gpu::Stream::run(context, |stream| stream.upload_as(table, T::DTYPE, shape));
     }
     context.copy(View::from(table).reshape(shape)?)
 }

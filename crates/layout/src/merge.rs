@@ -30,7 +30,8 @@ pub fn concatenate(context: &Context, pooled_embeddings: &[View<'_>], cat_dim: u
     Operator::run(context, "merge_pooled_embeddings", |op| match cat_dim {
         0 => {
             let first = first(NAME, pooled_embeddings)?;
-            let ([_, width], mut rows) = (validate::axes(NAME, &first)?, 0usize);
+            let [_, width] = validate::axes(NAME, &first)?;
+            let mut rows = 0usize;
             for matrix in pooled_embeddings {
                 let [height, _] = validate::axes(NAME, matrix)?;
                 validate::device(NAME, matrix, op)?;
@@ -48,7 +49,8 @@ pub fn concatenate(context: &Context, pooled_embeddings: &[View<'_>], cat_dim: u
         }
         1 => {
             columns::common_rows(op, NAME, pooled_embeddings)?;
-            let (mut table, mut width) = (Vec::new(), 0);
+            let mut table = Vec::new();
+            let mut width = 0;
             for (input, matrix) in pooled_embeddings.iter().enumerate() {
                 table.push([input, 0, 0, width, matrix.shape()[1], 0].map(|number| number as i32));
                 width += matrix.shape()[1];

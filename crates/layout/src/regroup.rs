@@ -25,14 +25,16 @@ impl Regrouping {
         validate::operator("kt_regroup_arguments", || {
             columns::check_widths("lengths", features.iter().flatten().map(|(_, width)| *width))?;
             // A feature's input, first column and width, and its places in the table.
-            let (mut known, mut input_widths) = (HashMap::new(), vec![0; features.len()]);
+            let mut known = HashMap::new();
+            let mut input_widths = vec![0; features.len()];
             for (input, features) in features.iter().enumerate() {
                 for (name, width) in features {
                     known.entry(name.as_ref()).or_insert((input, input_widths[input], *width, Vec::new()));
                     input_widths[input] += width;
                 }
             }
-            let (mut table, mut output_widths) = (Vec::new(), vec![0; groups.len()]);
+            let mut table = Vec::new();
+            let mut output_widths = vec![0; groups.len()];
             for (output, names) in groups.iter().enumerate() {
                 for name in names.iter().map(S::as_ref) {
                     let unknown =

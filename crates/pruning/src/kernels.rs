@@ -1,16 +1,16 @@
 // This crate's kernels.
 
-use fbgemm_codegen::{Catalog, Family, source};
+use fbgemm_codegen::{Catalog, Template, source};
 
 fbgemm_codegen::pack!();
 
-pub static HASHING: Family = Family::new(
+pub static HASHING: Template = Template::new(
     PACK,
     source!("hashing/", "hashing.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::RANDOM]),
     &["hash_ids", "zch_find", "zch_bid", "zch_settle", "zch_last_rounds", "zch_finish"],
 );
 
-pub static PRUNING: Family = Family::new(
+pub static PRUNING: Template = Template::new(
     PACK,
     source!("in_training/", "pruning.cu", [fbgemm_segments::kernels::CHECKS]),
     &[

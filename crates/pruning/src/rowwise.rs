@@ -69,13 +69,15 @@ pub fn prune_rows<'a>(
     keep: Keep,
     dtype: DType,
 ) -> Result<Pruned> {
-    let (table, indicators) = (table.into(), indicators.into());
+    let table = table.into();
+    let indicators = indicators.into();
     Operator::run(context, "embedding_bag_rowwise_prune", |op| {
         let (rows, _) = rows_of(op, "weight", &table)?;
         validate::vector("indicator", &indicators, &[DType::F32], op)?;
         validate::len("indicator", &indicators, rows)?;
         validate::one_of("compressed_indices_dtype", dtype, if rows >> 31 == 0 { INDICES } else { &[DType::I64] })?;
-        let (indicators, mut places) = (Dense::new(op, indicators)?, op.zeros(dtype, &[rows])?);
+        let indicators = Dense::new(op, indicators)?;
+        let mut places = op.zeros(dtype, &[rows])?;
         let picks = on_device!(pick(op, indicators.view(), keep.with_min_rows(keep.least.min(rows)), &mut places))?;
         Ok(Pruned { rows: gather(op, "weight", table, &Ints::owned(op, "indicator", picks)?)?, places })
     })
@@ -85,7 +87,9 @@ mod cpu {
     use super::{DType, Keep, Operator, Result, Tensor, View};
 
     pub(super) fn pick(op: &Operator<'_>, indicators: View<'_>, keep: Keep, places: &mut Tensor) -> Result<Tensor> {
-        let (indicators, mut picks, mut found) = (indicators.as_slice::<f32>()?, Vec::new(), Vec::new());
+        let indicators = indicators.as_slice::<f32>()?;
+        let mut picks = Vec::new();
+        let mut found = Vec::new();
         for (row, &value) in indicators.iter().enumerate() {
             let passes = if keep.by_magnitude { value.abs() } else { value } > keep.threshold;
             let kept = passes || picks.len() + indicators.len() - row <= keep.least;
@@ -105,7 +109,7 @@ mod gpu {
     use super::{DType, Ints, Keep, Operator, Result, Tensor, View};
     use crate::grid;
     use crate::kernels::PRUNING;
-    use fbgemm_gpu::Queue;
+    use fbgemm_gpu::Stream;
     use fbgemm_segments::{Form, cumsum};
 
     #[repr(C)]
@@ -121,18 +125,22 @@ mod gpu {
     }
 
     pub(super) fn pick(op: &Operator<'_>, indicators: View<'_>, keep: Keep, places: &mut Tensor) -> Result<Tensor> {
-        let (rows, Keep { threshold, by_magnitude, least }) = (indicators.len(), keep);
-        let (marks, wide) = (op.zeros(DType::I64, &[rows])?, (places.dtype() == DType::I64).into());
-        let (indicators, lists, by_magnitude) = (indicators.as_ptr(), [marks.data(); 4], by_magnitude.into());
+        let rows = indicators.len();
+        let Keep { threshold, by_magnitude, least } = keep;
+        let marks = op.zeros(DType::I64, &[rows])?;
+        let wide = (places.dtype() == DType::I64).into();
+        let indicators = indicators.as_ptr();
+        let lists = [marks.data(); 4];
+        let by_magnitude = by_magnitude.into();
         let mut params = Params { indicators, lists, rows, least, threshold, by_magnitude, wide };
         // SAFETY: the first kernel writes only the marks, and the second a place per row and a pick per kept row.
-        Queue::run(op, |queue| unsafe {
-            queue.launch(PRUNING.general(), "mark_kept", grid(rows), &params)?;
+        Stream::run(op, |stream| unsafe {
+            stream.launch_untyped(PRUNING.general(), "mark_kept", grid(rows), &params)?;
             let ranks = cumsum(op, &Ints::new(op, "marks", marks.view())?, 1, Form::Complete, &[rows + 1])?;
             let kept = Ints::new(op, "ranks", ranks.view())?.read(op, rows)? as usize;
             let picks = op.zeros(DType::I64, &[kept.max(least)])?;
             params.lists = [marks.data(), ranks.data(), places.data(), picks.data()];
-            queue.launch(PRUNING.general(), "number_kept", grid(rows), &params).map(|()| picks)
+            stream.launch_untyped(PRUNING.general(), "number_kept", grid(rows), &params).map(|()| picks)
         })
     }
 }

@@ -107,7 +107,8 @@ impl Codec {
         match self.kind {
             Kind::Int8 if is_finite => {
                 let shrink = if (high - low).is_finite() { 1.0 } else { 0.5 };
-                let (origin, range) = (low * shrink, high * shrink - low * shrink);
+                let origin = low * shrink;
+                let range = high * shrink - low * shrink;
                 let parameters = pair(range / (255.0 * shrink), low);
                 Scaling { shrink, origin, factor: 255.0 / (range + self.epsilon), parameters, ..plain }
             }
@@ -146,7 +147,8 @@ impl Codec {
         match kind {
             Kind::Int8 => ((value * scaling.shrink - scaling.origin) * scaling.factor + INTEGERS).to_bits() & 255,
             Kind::Half8 | Kind::Half4 | Kind::Half2 => {
-                let (steps, top) = ((value - scaling.origin) * scaling.factor, ((1 << kind.bits()) - 1) as f32);
+                let steps = (value - scaling.origin) * scaling.factor;
+                let top = ((1 << kind.bits()) - 1) as f32;
                 let steps = if steps > 0.0 { steps } else { 0.0 };
                 (if steps < top { steps } else { top } + INTEGERS).to_bits() & 255
             }
@@ -164,7 +166,8 @@ impl Codec {
 
     #[inline(always)]
     fn encode_mx(&self, value: f32, key: u32) -> u32 {
-        let (element, held) = (&self.element, self.element.held(value));
+        let element = &self.element;
+        let held = self.element.held(value);
         let magnitude = if self.stochastic != 0 {
             let step = f32::from_bits(element.binade(held) - (element.mantissa_bits << 23));
             let noise = ((key ^ key >> 15).wrapping_mul(0x85EB_CA6B) >> 16) as f32 / 65536.0;
@@ -181,7 +184,8 @@ impl Codec {
     #[inline(always)]
     fn round_msfp(&self, magnitude: u32, shared: u32) -> u32 {
         let field = (magnitude >> 23).max(1);
-        let (base, below) = ((field - 1) << 23, (self.element.smallest >> 23).saturating_sub(field));
+        let base = (field - 1) << 23;
+        let below = (self.element.smallest >> 23).saturating_sub(field);
         let dropped = (23 - self.element.mantissa_bits + (shared - field) + below).min(25);
         // The mantissa gets one more bit, so that there is always a half to add.
         let doubled = (magnitude - base) << 1;

@@ -146,7 +146,8 @@ impl Format {
             return Err(Error::invalid("ebits", "2 or 3", exponent_bits));
         }
         let element = Minifloat::with_bits(exponent_bits, 3 - exponent_bits, (1 << (exponent_bits - 1)) - 1);
-        let (step, codec) = (1 << (23 - element.mantissa_bits), Codec { element, ..Codec::new(Kind::Mx4) });
+        let step = 1 << (23 - element.mantissa_bits);
+        let codec = Codec { element, ..Codec::new(Kind::Mx4) };
         let codec = match rounding {
             ExponentRounding::Nearest => Codec { nudge: (1 << 23) - (2f32.sqrt().to_bits() & 0x7F_FFFF) - 1, ..codec },
             ExponentRounding::Floor => codec,

@@ -5,7 +5,7 @@ use crate::kernels::QUANTIZE;
 use crate::layout::{Borders, Layout, bad_border};
 use crate::{decode, encode};
 use fbgemm_core::{DType, Error, Result, Tensor, View};
-use fbgemm_gpu::{FaultSink, FaultSite, Grid, Queue};
+use fbgemm_gpu::{FaultSink, FaultSite, Grid, Stream};
 use fbgemm_segments::Operator;
 use std::ptr::null;
 
@@ -66,7 +66,8 @@ impl Params {
     }
 
     fn is_aligned(&self) -> bool {
-        let (layout, kind) = (&self.layout, self.codec.kind);
+        let layout = &self.layout;
+        let kind = self.codec.kind;
         let run = if self.dtype == DType::F32 as u32 { 16 } else { 8 };
         let access = if kind == Kind::Mx4 { 1 } else { (kind.bits() / 2).max(kind.parameter_bytes() / 2) };
         self.borders.is_null()
@@ -79,7 +80,7 @@ impl Params {
 
     /// # Safety
     /// The tensors must have the layout's sizes, and the one that the entry writes must be exclusively borrowed.
-    unsafe fn launch(&self, queue: &Queue<'_>, entry: &str) -> Result<()> {
+    unsafe fn launch(&self, stream: &Stream<'_>, entry: &str) -> Result<()> {
         let kernel = if self.is_aligned() {
             QUANTIZE.with(&[self.codec.kind as u32, self.dtype, 1])
         } else {
@@ -88,13 +89,13 @@ impl Params {
         let teams = self.layout.rows * self.layout.groups * self.pieces;
         let grid = Grid::covering(teams, THREADS / self.team as usize, THREADS as u32);
         // SAFETY: the caller's promise; the kernels clamp the borders.
-        unsafe { queue.launch(kernel, entry, grid, self) }
+        unsafe { stream.launch_untyped(kernel, entry, grid, self) }
     }
 }
 
 pub(crate) fn encode(op: &Operator<'_>, job: &encode::Job<'_>) -> Result<()> {
-    Queue::run(op, |queue| {
-        let sink = queue.fault_sink(&ENCODING, true);
+    Stream::run(op, |stream| {
+        let sink = stream.fault_sink(&ENCODING, true);
         let mut params =
             Params::new(job.layout, job.codec, job.values, job.bytes.view(), sink).with_borders(job.borders);
         params.ranges = job.ranges.map_or(null(), |ranges| ranges.as_ptr());
@@ -102,17 +103,17 @@ pub(crate) fn encode(op: &Operator<'_>, job: &encode::Job<'_>) -> Result<()> {
             params.team = THREADS as u32;
         }
         // SAFETY: a job's tensors have been checked against its layout.
-        unsafe { params.launch(queue, "quantize_groups") }
+        unsafe { params.launch(stream, "quantize_groups") }
     })
 }
 
 pub(crate) fn decode(op: &Operator<'_>, job: &decode::Job<'_>) -> Result<()> {
-    Queue::run(op, |queue| {
-        let sink = queue.fault_sink(&DECODING, true);
+    Stream::run(op, |stream| {
+        let sink = stream.fault_sink(&DECODING, true);
         let params = Params::new(job.layout, job.codec, job.values.view(), job.bytes, sink).with_borders(job.borders);
         let params = Params { pieces: job.layout.group.div_ceil(32 * PER_LANE).max(1), ..params };
         // SAFETY: a job's tensors have been checked against its layout.
-        unsafe { params.launch(queue, "dequantize_groups") }
+        unsafe { params.launch(stream, "dequantize_groups") }
     })
 }
 
@@ -123,10 +124,10 @@ pub(crate) fn count_values(
     bytes: View<'_>,
     counts: &mut Tensor,
 ) -> Result<()> {
-    Queue::run(op, |queue| {
-        let params = Params::new(layout, codec, counts.view(), bytes, queue.fault_sink(&DECODING, true));
+    Stream::run(op, |stream| {
+        let params = Params::new(layout, codec, counts.view(), bytes, stream.fault_sink(&DECODING, true));
         let grid = Grid::covering(layout.groups, THREADS, THREADS as u32);
         // SAFETY: the kernel reads the first row, and writes a count for each of its groups.
-        unsafe { queue.launch(QUANTIZE.general(), "count_padded", grid, &params) }
+        unsafe { stream.launch_untyped(QUANTIZE.general(), "count_padded", grid, &params) }
     })
 }

@@ -1,6 +1,6 @@
 // This crate's kernels, and the header that inference's kernels include.
 
-use fbgemm_codegen::{Catalog, Constant, Family, Kernel, Source, source};
+use fbgemm_codegen::{Catalog, Constant, Kernel, Source, Template, source};
 
 fbgemm_codegen::pack!();
 
@@ -9,7 +9,7 @@ pub static MINIFLOAT: Source = source!("", "minifloat.cuh", [fbgemm_gpu::kernels
 static CODEC: Source = source!("", "codec.cuh", [MINIFLOAT, fbgemm_gpu::kernels::RANDOM]);
 static LAYOUT: Source = source!("", "layout.cuh", [CODEC, fbgemm_gpu::kernels::FAULTS, fbgemm_gpu::kernels::VECTORS]);
 
-pub static QUANTIZE: Family = Family {
+pub static QUANTIZE: Template = Template {
     source: source!(
         "",
         "quantize.cu",

@@ -54,7 +54,8 @@ pub(crate) fn with_width(shape: &[usize], width: usize) -> Vec<usize> {
 
 impl Layout {
     pub(crate) fn of_values(format: &Format, shape: &[usize]) -> Result<Self> {
-        let ((rows, width), kind) = (split(shape), format.codec.kind);
+        let (rows, width) = split(shape);
+        let kind = format.codec.kind;
         let wrong = |expected: &str| Error::invalid("input", expected, format_args!("of shape {shape:?}"));
         if width > 1 << 56 {
             return Err(wrong("at most 2^56 wide"));
@@ -82,8 +83,10 @@ impl Layout {
 
     /// With all padding counted as values.
     pub(crate) fn of_codes(format: &Format, shape: &[usize]) -> Result<Self> {
-        let ((rows, len), kind) = (split(shape), format.codec.kind);
-        let (bytes, parameters) = (len * format.dtype().size(), kind.parameter_bytes());
+        let (rows, len) = split(shape);
+        let kind = format.codec.kind;
+        let bytes = len * format.dtype().size();
+        let parameters = kind.parameter_bytes();
         let wrong = |expected| Error::invalid("input", expected, format_args!("of shape {shape:?}"));
         let width = match format.group {
             Some(group) if kind != Kind::Msfp => {
@@ -112,8 +115,10 @@ impl Layout {
         if !kind.is_elementwise() {
             return self;
         }
-        let (width, record) = (self.rows * self.width, PIECE * kind.bits() / 8);
-        let (row_bytes, groups) = (self.rows * self.row_bytes, width.div_ceil(PIECE));
+        let width = self.rows * self.width;
+        let record = PIECE * kind.bits() / 8;
+        let row_bytes = self.rows * self.row_bytes;
+        let groups = width.div_ceil(PIECE);
         Self { rows: 1, width, row_bytes, groups, group: PIECE, slots: 0, record, ..self }
     }
 
@@ -153,7 +158,8 @@ impl Layout {
 impl Borders<'_> {
     /// The borders on the CPU, if they rise from the first column to the last.
     pub(crate) fn checked(&self, width: usize) -> Result<(HostInts<'_>, usize)> {
-        let (list, mut floor) = (self.list.host()?, 0);
+        let list = self.list.host()?;
+        let mut floor = 0;
         for k in 0..list.len() {
             let skipped = (self.skew * k) as i64;
             let held = match k {

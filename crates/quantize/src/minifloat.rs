@@ -63,7 +63,8 @@ impl Minifloat {
     #[inline(always)]
     pub(crate) fn code(&self, magnitude: u32, value: f32) -> u32 {
         // Adding a number whose last place is the step leaves the count of steps in the low bits.
-        let (binade, dropped) = (self.binade(magnitude), 23 - self.mantissa_bits);
+        let binade = self.binade(magnitude);
+        let dropped = 23 - self.mantissa_bits;
         let anchor = binade + (dropped << 23);
         let steps = (f32::from_bits(magnitude) + f32::from_bits(anchor)).to_bits() - anchor;
         (((binade - self.smallest) >> dropped) + steps) | (value.to_bits() >> 31) << self.sign_bit

@@ -2,13 +2,13 @@
 #include "decode.cuh"
 #include "encode.cuh"
 
-constexpr u32 RESIDENT = ALIGNED ? 4 : 1;
+constexpr u32 BLOCKS_PER_SM = ALIGNED ? 4 : 1;
 
-KERNEL(quantize_groups, THREADS, RESIDENT, Job) {
+UNTYPED_KERNEL(quantize_groups, THREADS, BLOCKS_PER_SM, Job) {
     SHARED i32 of_warp[THREADS / 32][2];
     encode(p, of_warp);
 }
 
-KERNEL(dequantize_groups, THREADS, RESIDENT, Job) { decode(p); }
+UNTYPED_KERNEL(dequantize_groups, THREADS, BLOCKS_PER_SM, Job) { decode(p); }
 
-KERNEL(count_padded, THREADS, 1, Job) { count_values(p); }
+UNTYPED_KERNEL(count_padded, THREADS, 1, Job) { count_values(p); }

@@ -84,7 +84,8 @@ impl<'a> Ints<'a> {
     /// One element from any device. This waits for a GPU, and reports the bad data that its kernels have met.
     pub fn read(&self, op: &Operator<'_>, at: usize) -> Result<i64> {
         let element = self.view().reshape(&[self.len])?.narrow(0, at, 1)?;
-        let (mut wide, mut narrow) = ([0i64], [0i32]);
+        let mut wide = [0i64];
+        let mut narrow = [0i32];
         match element.dtype() {
             DType::I64 => op.copy_into(element, &mut wide[..])?,
             _ => op.copy_into(element, &mut narrow[..])?,
@@ -104,7 +105,8 @@ impl<'a> Ints<'a> {
     /// The list as a kernel's parameter.
     #[cfg(feature = "gpu")]
     pub fn device(&self) -> DeviceInts {
-        let (wide, name) = (u32::from(self.dtype() == DType::I64), crate::check::gpu::number(self.name));
+        let wide = u32::from(self.dtype() == DType::I64);
+        let name = crate::check::gpu::number(self.name);
         DeviceInts { data: self.view().as_ptr(), len: self.len, wide, name }
     }
 }

@@ -1,24 +1,24 @@
 // This crate's kernels, and the headers that other crates' kernels include.
 
-use fbgemm_codegen::{Catalog, Family, Source, source};
+use fbgemm_codegen::{Catalog, Source, Template, source};
 
 fbgemm_codegen::pack!();
 
 pub static CHECKS: Source = source!("check/", "checks.cuh", [fbgemm_gpu::kernels::FAULTS]);
 pub static TILES: Source = source!("copy/", "tiles.cuh", [CHECKS]);
 
-pub static CHECK: Family = Family::new(PACK, source!("check/", "check.cu", [CHECKS]), &["check_list"]);
+pub static CHECK: Template = Template::new(PACK, source!("check/", "check.cu", [CHECKS]), &["check_list"]);
 
-pub static SCAN: Family =
-    Family::new(PACK, source!("scan/", "scan.cu", [CHECKS, fbgemm_gpu::kernels::SCAN]), &["running_sums"]);
+pub static SCAN: Template =
+    Template::new(PACK, source!("scan/", "scan.cu", [CHECKS, fbgemm_gpu::kernels::SCAN]), &["running_sums"]);
 
-pub static SEGMENTS: Family = Family::new(
+pub static SEGMENTS: Template = Template::new(
     PACK,
     source!("copy/", "segments.cu", [TILES, fbgemm_gpu::kernels::VECTORS]),
     &["copy_segments_16", "copy_segments_8", "copy_segments_4", "copy_segments_narrow", "number_segments"],
 );
 
-pub static ROWS: Family = Family::new(
+pub static ROWS: Template = Template::new(
     PACK,
     source!("rows/", "rows.cu", [CHECKS, fbgemm_gpu::kernels::VECTORS]),
     &["gather_rows", "key_rows", "find_rows", "sum_chunks", "sum_rows"],

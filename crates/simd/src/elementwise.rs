@@ -37,7 +37,8 @@ impl Combine {
     #[inline(always)]
     fn floats<V: Vector>(&self, dtype: DType) {
         for at in (0..self.count).step_by(V::LANES) {
-            let (byte, rest) = (at * dtype.size(), self.count - at);
+            let byte = at * dtype.size();
+            let rest = self.count - at;
             // SAFETY: `rest` elements follow each address.
             unsafe {
                 let (a, b): (V, V) = (load(dtype, self.a.add(byte), rest), load(dtype, self.b.add(byte), rest));
@@ -51,7 +52,8 @@ impl Combine {
         for at in 0..self.count {
             // SAFETY: `at` is below the count, and `T` is the elements' type.
             unsafe {
-                let (a, b) = (self.a.cast::<T>().add(at).read(), self.b.cast::<T>().add(at).read());
+                let a = self.a.cast::<T>().add(at).read();
+                let b = self.b.cast::<T>().add(at).read();
                 self.to.cast::<T>().add(at).write(if self.multiply { multiply(a, b) } else { add(a, b) });
             }
         }

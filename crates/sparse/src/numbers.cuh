@@ -8,13 +8,18 @@ struct Singles {
     typedef u32 Bits;
 
     DEVICE static float load(const void* data, u32 type, u64 at) {
-        if (type == F32) return ((const float*)data)[at];
+        if (type == F32) {
+            return ((const float*)data)[at];
+        }
         u16 bits = ((const u16*)data)[at];
         return type == F16 ? from_f16(bits) : as_float((u32)bits << 16);
     }
     DEVICE static void store(void* data, u32 type, u64 at, float sum) {
-        if (type == F32) ((float*)data)[at] = sum;
-        else ((u16*)data)[at] = (u16)(type == F16 ? to_f16_pair(sum, 0) : to_bf16_pair(sum, 0));
+        if (type == F32) {
+            ((float*)data)[at] = sum;
+        } else {
+            ((u16*)data)[at] = (u16)(type == F16 ? to_f16_pair(sum, 0) : to_bf16_pair(sum, 0));
+        }
     }
 };
 
@@ -35,6 +40,9 @@ struct Integers {
 };
 
 template <class To, class From> DEVICE To same_bits(From from) {
-    union { From from; To to; } both = {from};
+    union {
+        From from;
+        To to;
+    } both = {from};
     return both.to;
 }

@@ -74,7 +74,8 @@ struct Part<'a> {
 impl<'a> Part<'a> {
     /// The result has `rows` rows, and the input one for each index. Without `rows`, it is the result that has those.
     fn new(op: &Operator<'_>, name: &str, input: View<'a>, indices: View<'a>, rows: Option<usize>) -> Result<Self> {
-        let (indices, input_rows) = (Ints::vector(op, "indices", indices)?, rows_of(op, name, &input)?.0);
+        let indices = Ints::vector(op, "indices", indices)?;
+        let input_rows = rows_of(op, name, &input)?.0;
         if rows.is_some() {
             indices.require_len(input_rows)?;
         }
@@ -180,7 +181,8 @@ fn packed(
 ) -> Result<Tensor> {
     // A size that saturates fits no tensor.
     let sum = |size: fn(&PackedTable) -> usize| tables.iter().map(size).fold(0, usize::saturating_add);
-    let (elements, chosen) = (sum(|t| t.rows.saturating_mul(t.width)), sum(|t| t.indices.saturating_mul(t.width)));
+    let elements = sum(|t| t.rows.saturating_mul(t.width));
+    let chosen = sum(|t| t.indices.saturating_mul(t.width));
     let (name, given, made) = if backward { ("gradient", chosen, elements) } else { ("inputs", elements, chosen) };
     validate::device(name, &input, op)?;
     validate::len(name, &input, given)?;
@@ -197,9 +199,12 @@ fn packed(
     }
     // SAFETY: the lookups below cover the whole result.
     let (dense, result) = (Dense::new(op, input)?, unsafe { op.uninit(input.dtype(), &[made])? });
-    let (from, dtype, all_widths) = (dense.view().as_ptr().cast_mut(), input.dtype(), sum(|table| table.width));
+    let from = dense.view().as_ptr().cast_mut();
+    let dtype = input.dtype();
+    let all_widths = sum(|table| table.width);
     let (mut table, mut chosen) = if backward { (result.data(), from) } else { (from, result.data()) };
-    let (mut lookups, mut first) = (Vec::with_capacity(tables.len()), 0);
+    let mut lookups = Vec::with_capacity(tables.len());
+    let mut first = 0;
     for &PackedTable { rows, width, indices: count } in tables {
         let (stride, step) = if order == RowOrder::ByIndex { (all_widths, width) } else { (width, count * width) };
         if count > 0 || (backward && rows > 0) {

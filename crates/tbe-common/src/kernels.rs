@@ -1,6 +1,6 @@
 // This crate's kernels, and the headers that the other TBE crates' kernels include.
 
-use fbgemm_codegen::{Catalog, Family, Source, source};
+use fbgemm_codegen::{Catalog, Source, Template, source};
 
 fbgemm_codegen::pack!();
 
@@ -11,14 +11,14 @@ pub static BOUNDS: Source =
 pub static STREAM: Source = source!("pool/", "stream.cuh", [BOUNDS]);
 pub static SAVED: Source = source!("saved/", "saved.cuh", [fbgemm_gpu::kernels::PRELUDE]);
 
-pub static BOUNDS_CHECK: Family = Family::new(
+pub static BOUNDS_CHECK: Template = Template::new(
     PACK,
     source!("bounds/", "bounds_check.cu", [BOUNDS]),
     &["inspect_offsets", "check_indices", "store_offsets"],
 );
 
-pub static KEYS: Family =
-    Family::new(PACK, source!("saved/", "keys.cu", [BOUNDS, SAVED]), &["start_keys", "make_keys", "append_keys"]);
+pub static KEYS: Template =
+    Template::new(PACK, source!("saved/", "keys.cu", [BOUNDS, SAVED]), &["start_keys", "make_keys", "append_keys"]);
 
 /// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog { module: "tbe-common", families: &[&BOUNDS_CHECK, &KEYS], common: Vec::new };

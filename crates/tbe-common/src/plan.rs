@@ -171,7 +171,9 @@ impl Plan {
             return Err(Error::invalid("tables", "one or more", "none"));
         };
 
-        let (mut tables, mut elements, mut total_rows) = (Vec::new(), 0usize, 0);
+        let mut tables = Vec::new();
+        let mut elements = 0usize;
+        let mut total_rows = 0;
         for (t, &Table { rows, dim }) in description.tables.iter().enumerate() {
             if !(1..=MAX_DIM).contains(&dim) {
                 return Err(Error::invalid(format_args!("tables[{t}].dim"), format_args!("from 1 to {MAX_DIM}"), dim));
@@ -188,7 +190,8 @@ impl Plan {
             (elements, total_rows) = (end, total_rows + rows);
         }
 
-        let (mut features, mut width) = (Vec::new(), 0);
+        let mut features = Vec::new();
+        let mut width = 0;
         for (f, &t) in description.features.clone().unwrap_or_else(|| (0..tables.len()).collect()).iter().enumerate() {
             let missing =
                 || Error::invalid(format_args!("features[{f}]"), format_args!("a table below {}", tables.len()), t);
@@ -319,9 +322,9 @@ impl Plan {
         &self.constants
     }
 
-    /// The address of [`Plan::table_layouts`] on the queue's device.
+    /// The address of [`Plan::table_layouts`] on the stream's device.
     #[cfg(feature = "gpu")]
-    pub fn device_layouts(&self, queue: &fbgemm_gpu::Queue<'_>) -> Result<*const TableLayout> {
-        Ok(self.constants.get(queue, "tables", || (self.tables.clone(), ()))?.0)
+    pub fn device_layouts(&self, stream: &fbgemm_gpu::Stream<'_>) -> Result<*const TableLayout> {
+        Ok(self.constants.get(stream, "tables", || (self.tables.clone(), ()))?.0)
     }
 }

@@ -97,8 +97,8 @@ impl Placement {
     fn homes(&self, context: &Context) -> Result<*const TableHome> {
         #[cfg(feature = "gpu")]
         if context.device() != Device::Cpu {
-            let queue = fbgemm_gpu::Queue::open(context)?;
-            return Ok(self.constants.get(&queue, "homes", || (self.homes.clone(), ()))?.0);
+            let stream = fbgemm_gpu::Stream::open(context)?;
+            return Ok(self.constants.get(&stream, "homes", || (self.homes.clone(), ()))?.0);
         }
         Ok(self.homes.as_ptr())
     }

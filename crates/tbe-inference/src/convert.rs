@@ -51,8 +51,10 @@ fn recast(tensor: &Tensor, dtype: DType, [rows, width]: [usize; 2]) -> Result<Vi
 /// ```
 pub fn quantize_rows<'a>(context: &Context, plan: &Plan, table: usize, values: impl Into<View<'a>>) -> Result<Tensor> {
     Operator::run(context, "quantize_rows", |op| {
-        let (Layout { row_bytes, table, .. }, values) = (plan.layout(table)?, values.into());
-        let (rows, used) = (rows_of(context, "values", &values, table.dim)?, table.row_type.used_bytes(table.dim));
+        let Layout { row_bytes, table, .. } = plan.layout(table)?;
+        let values = values.into();
+        let rows = rows_of(context, "values", &values, table.dim)?;
+        let used = table.row_type.used_bytes(table.dim);
         let packed = match table.row_type.dtype() {
             Some(dtype) => validate::dtype("values", &values, &[dtype]).and_then(|()| context.copy(values))?,
             None => quantize(context, values, &format(plan, table.row_type)?)?,
@@ -84,7 +86,8 @@ pub fn quantize_rows<'a>(context: &Context, plan: &Plan, table: usize, values: i
 /// ```
 pub fn dequantize_rows<'a>(context: &Context, plan: &Plan, table: usize, rows: impl Into<View<'a>>) -> Result<Tensor> {
     validate::operator("dequantize_rows", || {
-        let (Layout { row_bytes, table, .. }, rows) = (plan.layout(table)?, rows.into());
+        let Layout { row_bytes, table, .. } = plan.layout(table)?;
+        let rows = rows.into();
         validate::dtype("rows", &rows, &[DType::U8])?;
         let count = rows_of(context, "rows", &rows, row_bytes)?;
         let used = rows.narrow(1, 0, table.row_type.used_bytes(table.dim))?;

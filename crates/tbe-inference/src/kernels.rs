@@ -1,6 +1,6 @@
 // This crate's kernels.
 
-use fbgemm_codegen::{AT_RUN_TIME, Catalog, Constant, Family, Kernel, Source, source};
+use fbgemm_codegen::{AT_RUN_TIME, Catalog, Constant, Kernel, Source, Template, source};
 
 fbgemm_codegen::pack!();
 
@@ -30,17 +30,17 @@ const CONSTANTS: &[Constant] = &[
     Constant { name: "SHARING", values: &[0, 1], general: 1 },
 ];
 
-pub static POOL: Family = Family {
+pub static POOL: Template = Template {
     constants: CONSTANTS,
-    ..Family::new(PACK, source!("lookup/", "pool.cu", [POOL_BAGS]), &["quantized_pool"])
+    ..Template::new(PACK, source!("lookup/", "pool.cu", [POOL_BAGS]), &["quantized_pool"])
 };
-pub static GATHER: Family = Family {
+pub static GATHER: Template = Template {
     constants: CONSTANTS.split_at(5).0,
-    ..Family::new(PACK, source!("lookup/", "gather.cu", [GATHER_ROWS]), &["quantized_gather"])
+    ..Template::new(PACK, source!("lookup/", "gather.cu", [GATHER_ROWS]), &["quantized_gather"])
 };
-pub static RECHECK: Family =
-    Family::new(PACK, source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]), &["quantized_recheck"]);
-pub static REMAP: Family = Family::new(
+pub static RECHECK: Template =
+    Template::new(PACK, source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]), &["quantized_recheck"]);
+pub static REMAP: Template = Template::new(
     PACK,
     source!(
         "remap/",
@@ -49,7 +49,7 @@ pub static REMAP: Family = Family::new(
     ),
     &["remap_lookups", "remap_rows"],
 );
-pub static UPDATE: Family = Family::new(
+pub static UPDATE: Template = Template::new(
     PACK,
     source!("update/", "update.cu", [ROW_TYPE, fbgemm_segments::kernels::CHECKS]),
     &["place_rows", "update_described"],

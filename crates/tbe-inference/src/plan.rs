@@ -165,7 +165,9 @@ impl Plan {
         let shapes = shapes.bounds_check(description.bounds_check).build();
         let shapes = shapes.map_err(|error| error.called_as("tbe_inference_plan"))?;
 
-        let (mut layouts, mut end, limit) = (Vec::new(), 0, placed.as_ref().map_or(MAX_BYTES, |placed| placed.1));
+        let mut layouts = Vec::new();
+        let mut end = 0;
+        let limit = placed.as_ref().map_or(MAX_BYTES, |placed| placed.1);
         for (t, &table) in tables.iter().enumerate() {
             let Table { rows, dim, row_type } = table;
             if !(dim * row_type.bits()).is_multiple_of(8) {
@@ -185,8 +187,8 @@ impl Plan {
             }
             layouts.push(Layout { start, row_bytes, table });
         }
-        let (features, bytes) =
-            (features.iter().map(|&t| layouts[t]).collect(), placed.as_ref().map_or(end, |_| limit));
+        let features = features.iter().map(|&t| layouts[t]).collect();
+        let bytes = placed.as_ref().map_or(end, |_| limit);
         Ok(Self { fp8: Minifloat::new(*bits, *bias)?, description, shapes, layouts, features, bytes })
     }
 

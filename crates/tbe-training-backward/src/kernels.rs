@@ -1,6 +1,6 @@
 // This crate's kernels.
 
-use fbgemm_codegen::{Catalog, Constant, FLOAT_TYPES, Family, Kernel, OFF_AND_ON, Source, source};
+use fbgemm_codegen::{Catalog, Constant, FLOAT_TYPES, Kernel, OFF_AND_ON, Source, Template, source};
 
 fbgemm_codegen::pack!();
 
@@ -22,10 +22,10 @@ static SHARED: Source = source!(
     [GRADIENT, RULES, fbgemm_gpu::kernels::FAULTS, fbgemm_tbe_common::internal::SAVED]
 );
 
-pub static ORDER: Family =
-    Family::new(PACK, source!("update/", "order.cu", [fbgemm_tbe_common::internal::SAVED]), &["tbe_tile_keys"]);
+pub static ORDER: Template =
+    Template::new(PACK, source!("update/", "order.cu", [fbgemm_tbe_common::internal::SAVED]), &["tbe_tile_keys"]);
 
-pub static UPDATE: Family = Family {
+pub static UPDATE: Template = Template {
     source: source!(
         "update/",
         "update.cu",
@@ -46,7 +46,7 @@ pub static UPDATE: Family = Family {
     pack: PACK,
 };
 
-pub static SAMPLE_WEIGHTS: Family = Family {
+pub static SAMPLE_WEIGHTS: Template = Template {
     source: source!(
         "sample_weights/",
         "sample_weights.cu",
@@ -62,16 +62,16 @@ pub static SAMPLE_WEIGHTS: Family = Family {
     pack: PACK,
 };
 
-pub static CLIP: Family =
-    Family::new(PACK, source!("clip/", "clip.cu", [GRADIENT, fbgemm_gpu::kernels::VECTORS]), &["clip_gradient"]);
+pub static CLIP: Template =
+    Template::new(PACK, source!("clip/", "clip.cu", [GRADIENT, fbgemm_gpu::kernels::VECTORS]), &["clip_gradient"]);
 
-pub static DISTINCT: Family = Family::new(
+pub static DISTINCT: Template = Template::new(
     PACK,
     source!("sparse/", "distinct.cu", [fbgemm_gpu::kernels::SCAN, fbgemm_tbe_common::internal::SAVED]),
     &["count_rows", "number_rows"],
 );
 
-pub static SCHEDULE: Family = Family::new(
+pub static SCHEDULE: Template = Template::new(
     PACK,
     source!("schedule/", "schedule.cu", [ADAGRAD, fbgemm_tbe_common::internal::BOUNDS]),
     &["advance_step", "do_due_work", "mark_averaged", "decay_weights"],

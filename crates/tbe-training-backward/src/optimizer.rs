@@ -218,9 +218,11 @@ impl Optimizer {
     /// Checks that the settings are in range and go together. Every operator that takes an optimizer does this.
     pub fn check(&self) -> Result<()> {
         self.check_numbers()?;
-        let (rowwise, mode) = (self.algorithm == Algorithm::RowwiseAdagrad, self.weight_decay_mode);
-        let (counter, cow_clip, global) =
-            (self.counter.is_some(), self.cow_clip.is_some(), self.global_decay.is_some());
+        let rowwise = self.algorithm == Algorithm::RowwiseAdagrad;
+        let mode = self.weight_decay_mode;
+        let counter = self.counter.is_some();
+        let cow_clip = self.cow_clip.is_some();
+        let global = self.global_decay.is_some();
         let with_rowwise = "row-wise Adagrad";
         let needs = [
             ("weight_decay_mode", mode != WeightDecayMode::None, rowwise, with_rowwise),
@@ -247,7 +249,8 @@ impl Optimizer {
     }
 
     fn check_numbers(&self) -> Result<()> {
-        let (counter, cow_clip) = (self.counter.unwrap_or_default(), self.cow_clip.unwrap_or_default());
+        let counter = self.counter.unwrap_or_default();
+        let cow_clip = self.cow_clip.unwrap_or_default();
         let average = self.moving_average.unwrap_or_default();
         let not_negative = [
             ("eps", self.eps),

@@ -1,6 +1,6 @@
 // This crate's kernels.
 
-use fbgemm_codegen::{Catalog, Constant, FLOAT_TYPES, Family, Kernel, OFF_AND_ON, Source, source};
+use fbgemm_codegen::{Catalog, Constant, FLOAT_TYPES, Kernel, OFF_AND_ON, Source, Template, source};
 
 fbgemm_codegen::pack!();
 
@@ -23,7 +23,7 @@ const CONSTANTS: &[Constant] = &[
     Constant { name: "RUN_LENGTHS", values: &[4, 8, 4 | 8], general: 4 | 8 },
 ];
 
-pub static POOL: Family = Family {
+pub static POOL: Template = Template {
     source: source!("lookup/", "pool.cu", [POOL_BAGS]),
     entries: &["tbe_pool"],
     constants: CONSTANTS,
@@ -31,7 +31,7 @@ pub static POOL: Family = Family {
     pack: PACK,
 };
 
-pub static GATHER: Family = Family {
+pub static GATHER: Template = Template {
     source: source!("lookup/", "gather.cu", [GATHER_ROWS]),
     entries: &["tbe_gather"],
     constants: CONSTANTS.split_at(5).0,
@@ -39,8 +39,8 @@ pub static GATHER: Family = Family {
     pack: PACK,
 };
 
-pub static RECHECK: Family =
-    Family::new(PACK, source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]), &["tbe_recheck"]);
+pub static RECHECK: Template =
+    Template::new(PACK, source!("lookup/", "recheck.cu", [POOL_BAGS, GATHER_ROWS]), &["tbe_recheck"]);
 
 /// Every kernel of this crate.
 pub static CATALOG: Catalog = Catalog { module: "tbe-training-forward", families: &[&POOL, &GATHER, &RECHECK], common };

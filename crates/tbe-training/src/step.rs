@@ -103,7 +103,8 @@ impl Step<'_> {
                 }
             };
             rows.write(context, saved, |writing| {
-                let (plan, saved) = (writing.plan, writing.saved);
+                let plan = writing.plan;
+                let saved = writing.saved;
                 saved.check(context, plan, &grad_output)?;
                 let state = State::new(writing.rows, carried.learning_rate).with_slots(writing.slots);
                 let mut state = state.with_row_ids(writing.row_ids).with_progress(carried.progress);

@@ -3,7 +3,7 @@
 use crate::shim::{self, fetch, torch};
 use crate::tensor::TorchAllocator;
 use fbgemm::{Context, Device, Result};
-use fbgemm_core::internal::backend::{Stream, Threads};
+use fbgemm_core::internal::backend::{StreamHandle, Threads};
 use std::any::Any;
 use std::borrow::Cow;
 use std::ffi::c_void;
@@ -73,7 +73,7 @@ fn find(device: Device) -> Result<Cow<'static, Context>> {
         {
             return Err(shim::failure("aoti_torch_get_current_cuda_stream"));
         }
-        Ok(Cow::Owned(context.with_stream(Stream(stream as usize))))
+        Ok(Cow::Owned(context.with_stream(StreamHandle(stream as usize))))
     }
 }
 

@@ -7,14 +7,14 @@
 use crate::handles::lock;
 use crate::tensor::TorchTensor;
 use fbgemm::{Context, Device, Result};
-use fbgemm_core::internal::backend::Stream;
-use fbgemm_gpu::{Mark, Queue};
+use fbgemm_core::internal::backend::StreamHandle;
+use fbgemm_gpu::{Event, Stream};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 /// The one stream that is known to outlive its calls, so that its end can be marked later.
-const DEFAULT_STREAM: Stream = Stream(0);
+const DEFAULT_STREAM: StreamHandle = StreamHandle(0);
 /// After a stream has had to wait, so many calls mark their own end. Then the next one waits for no more than that.
 const MARKED_CALLS: u32 = 16;
 
@@ -46,10 +46,10 @@ struct Gate {
 
 /// A stream's last work on the tables.
 struct Work {
-    stream: Stream,
+    stream: StreamHandle,
     /// Without one, the work is a graph's or the default stream's. For the second, whoever must wait marks all that
     /// the stream has by then.
-    end: Option<Mark>,
+    end: Option<Event>,
 }
 
 #[derive(Default)]
@@ -65,16 +65,16 @@ impl StreamOrder {
     fn enter(&mut self, context: &Context, writes: bool) -> Result<()> {
         let reads = if writes { &mut self.reads[..] } else { &mut [] };
         for work in self.write.iter_mut().chain(reads).filter(|work| work.stream != context.stream()) {
-            let queue = Queue::open(context)?;
+            let stream = Stream::open(context)?;
             // Whoever replays a graph orders it against other streams.
-            if queue.is_capturing() {
+            if stream.is_capturing() {
                 break;
             }
             if work.end.is_none() && work.stream == DEFAULT_STREAM {
                 // SAFETY: the default stream always exists.
-                work.end = Queue::open(&unsafe { context.clone().with_stream(work.stream) })?.mark()?;
+                work.end = Stream::open(&unsafe { context.clone().with_stream(work.stream) })?.record_event()?;
             }
-            queue.wait_for(&work.end)?;
+            stream.wait_for(&work.end)?;
             self.marked_calls = MARKED_CALLS;
         }
         Ok(())
@@ -82,7 +82,7 @@ impl StreamOrder {
 
     fn leave(&mut self, context: &Context, writes: bool) -> Result<()> {
         let must_mark = self.marked_calls > 0 || context.stream() != DEFAULT_STREAM;
-        let end = if must_mark { Queue::open(context)?.mark()? } else { None };
+        let end = if must_mark { Stream::open(context)?.record_event()? } else { None };
         self.marked_calls = self.marked_calls.saturating_sub(1);
         let work = Work { stream: context.stream(), end };
         if writes {

@@ -8,7 +8,7 @@ use crate::handles::lock;
 use crate::value_error;
 use fbgemm::inference::{Plan, PlanBuilder};
 use fbgemm::{Context, Device, Error, Result};
-use fbgemm_gpu::Queue;
+use fbgemm_gpu::Stream;
 use pyo3::prelude::*;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -87,7 +87,7 @@ pub fn inference(context: &Context, description: &str) -> Result<Arc<KnownPlan>>
         Some(plan) => plan,
         None => KnownPlan::build(description).inspect(|plan| lock(&RECENT).add(plan.clone()))?,
     };
-    let is_capturing = context.device() != Device::Cpu && Queue::open(context)?.is_capturing();
+    let is_capturing = context.device() != Device::Cpu && Stream::open(context)?.is_capturing();
     if is_capturing && !plan.is_captured.swap(true, Ordering::Relaxed) {
         std::mem::forget(plan.clone());
     }

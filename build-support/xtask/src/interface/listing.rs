@@ -10,17 +10,17 @@ const UNLISTED: [&str; 7] =
 /// A type's traits share a line, without their methods, and paths leave out where an item is defined.
 pub fn condense(own_crate: &str, items: impl Iterator<Item = String>) -> Vec<String> {
     let pattern = |text| Regex::new(text).expect("the patterns are valid");
-    let (path, header) = (
-        pattern(r"\b([a-z]\w*)::((?:[a-z]\w*::)*)"),
-        pattern(r"^impl(?:<[^ ]*>|<.*?> )? ?(.+) for (.+?)(?: where .*)?$"),
-    );
+    let path = pattern(r"\b([a-z]\w*)::((?:[a-z]\w*::)*)");
+    let header = pattern(r"^impl(?:<[^ ]*>|<.*?> )? ?(.+) for (.+?)(?: where .*)?$");
     let shorten = |found: &Captures<'_>| match &found[1] {
         name if name == own_crate => found[2].to_owned(),
         "alloc" | "core" | "std" | "serde" | "serde_core" | "fbgemm_core" => String::new(),
         name if name.starts_with("fbgemm") => format!("{name}::"),
         _ => found[0].to_owned(),
     };
-    let (mut lines, mut traits, mut implementer) = (Vec::new(), BTreeMap::<_, BTreeSet<_>>::new(), None::<String>);
+    let mut lines = Vec::new();
+    let mut traits = BTreeMap::<_, BTreeSet<_>>::new();
+    let mut implementer = None::<String>;
     for item in items.map(|item| path.replace_all(&item, shorten).into_owned()) {
         if let Some(found) = header.captures(&item) {
             implementer = found[2].split('<').next().map(str::to_owned);

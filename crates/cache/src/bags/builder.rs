@@ -30,7 +30,8 @@ pub struct StoredBagsBuilder {
 impl StoredBags {
     /// Starts a module with these tables.
     pub fn builder(plan: Plan) -> StoredBagsBuilder {
-        let (start, limits) = (Start::default(), Limits { memory: 1 << 30, rows: usize::MAX, evict_by: None });
+        let start = Start::default();
+        let limits = Limits { memory: 1 << 30, rows: usize::MAX, evict_by: None };
         let builder = StoredBagsBuilder {
             plan,
             optimizer: Optimizer::default(),
@@ -97,10 +98,11 @@ impl StoredBagsBuilder {
     /// [`ErrorKind::Io`] if another module has the folder open. [`ErrorKind::Format`] if it holds other tables, is
     /// damaged, or is from a newer release. To find damage, opening reads the whole folder once.
     pub fn open(self, context: &Context, folder: impl AsRef<Path>) -> Result<StoredBags> {
-        let (folder, algorithm) = (folder.as_ref(), self.optimizer.algorithm);
+        let folder = folder.as_ref();
+        let algorithm = self.optimizer.algorithm;
         self.build(context, |layout, limits| {
-            let (own, row_bytes) =
-                (json!({"layout": layout.describe(algorithm), "start": layout.start}), layout.row_bytes());
+            let own = json!({"layout": layout.describe(algorithm), "start": layout.start});
+            let row_bytes = layout.row_bytes();
             let refuse =
                 |what: String| Error::new(ErrorKind::Format, format_args!("{} holds {what}", folder.display()));
             Store::open(folder, &row_bytes, limits, own.clone(), |found| {

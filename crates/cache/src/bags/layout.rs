@@ -75,7 +75,8 @@ impl Layout {
 
     /// Where each part lies in a row of this table.
     pub fn ranges(&self, table: usize) -> Vec<Range<usize>> {
-        let (dim, mut end) = (self.plan.tables()[table].dim, 0);
+        let dim = self.plan.tables()[table].dim;
+        let mut end = 0;
         let range = |part: &Part| {
             let start = end;
             end += part.width(dim) * part.dtype.size();
@@ -107,8 +108,9 @@ impl Layout {
 
     /// Writes a row that has never been updated. Tables of fixed size start as `EmbeddingBags` with the same seed does.
     pub fn fresh(&self, table: usize, id: i64, row: &mut [u8]) {
-        let (place, dtype, Start { values, low, high, .. }) =
-            (self.plan.table_layouts()[table], self.plan.table_dtype(), self.start);
+        let place = self.plan.table_layouts()[table];
+        let dtype = self.plan.table_dtype();
+        let Start { values, low, high, .. } = self.start;
         let (key, first) = match self.growing {
             true => (mix(values, self.name(table, id)), 0),
             false => (values, (place.start + id as usize * place.dim) as u64),

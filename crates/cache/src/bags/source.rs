@@ -110,7 +110,9 @@ impl StoredRows {
 
     /// The first `parts` parts of these rows.
     fn gather(&mut self, context: &Context, ids: &[Vec<i64>], parts: usize) -> Result<Block> {
-        let (host, layout, mut absent) = (host_context(context), &self.layout, 0);
+        let host = host_context(context);
+        let layout = &self.layout;
+        let mut absent = 0;
         let tensor = |part: &Part| {
             let lengths = ids.iter().zip(layout.plan.tables()).map(|(ids, table)| ids.len() * part.width(table.dim));
             host.zeros(part.dtype, &[lengths.sum()])

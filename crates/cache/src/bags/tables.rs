@@ -36,8 +36,11 @@ impl StoredBags {
     pub fn read(&mut self, table: usize, slot: Option<Slot>, ids: &[i64]) -> Result<Tensor> {
         validate::operator(NAME, || {
             let (part, distinct, places) = self.locate(table, slot, ids)?;
-            let (host, layout, counted) = (host_context(&self.context), &self.rows.layout, self.rows.store.statistics);
-            let (range, part) = (layout.ranges(table).swap_remove(part), layout.parts[part]);
+            let host = host_context(&self.context);
+            let layout = &self.rows.layout;
+            let counted = self.rows.store.statistics;
+            let range = layout.ranges(table).swap_remove(part);
+            let part = layout.parts[part];
             let mut rows = host.zeros(part.dtype, &[ids.len(), range.len() / part.dtype.size()])?;
             let bytes = rows.view_mut().into_bytes()?;
             self.rows.store.read(&host, (table, &distinct), &|t, id, row| layout.fresh(t, id, row), |i, row| {
@@ -62,8 +65,10 @@ impl StoredBags {
         validate::operator(NAME, || {
             let (part, distinct, places) = self.locate(table, slot, ids)?;
             self.rows.touch();
-            let (host, layout) = (host_context(&self.context), &self.rows.layout);
-            let (range, dtype) = (layout.ranges(table).swap_remove(part), layout.parts[part].dtype);
+            let host = host_context(&self.context);
+            let layout = &self.rows.layout;
+            let range = layout.ranges(table).swap_remove(part);
+            let dtype = layout.parts[part].dtype;
             validate::dtype("values", &values, &[dtype])?;
             validate::len("values", &values, ids.len() * (range.len() / dtype.size()))?;
             let values = on_host(&self.context, values)?;

@@ -5,7 +5,7 @@ use bytemuck::Zeroable;
 use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, View, ViewMut};
-use fbgemm_gpu::{Constants, Queue};
+use fbgemm_gpu::{Constants, Stream};
 use serde::{Deserialize, Serialize};
 
 /// The counters that every cache has: `lines.cuh` lists them. Each table's misses may follow.
@@ -146,7 +146,9 @@ impl Layout {
             let expected = format_args!("from 1 to {MAX_LINES} rows in all, in sets of up to {WAYS}");
             return Err(Error::invalid("cache_sets", expected, format_args!("{sets} sets of {ways}")));
         }
-        let (mut rows, mut widest, mut ends) = (0usize, 0, [0; 2]);
+        let mut rows = 0usize;
+        let mut widest = 0;
+        let mut ends = [0; 2];
         for (t, table) in tables.iter().enumerate() {
             let room = if table.location == Location::Cached { line_bytes } else { usize::MAX }.min(1 << 30);
             let end = table.rows.checked_mul(table.row_bytes).and_then(|bytes| bytes.checked_add(table.start));
@@ -189,8 +191,10 @@ impl Layout {
     }
 
     /// The results may be written through while `storage` is borrowed. The lines have no pins and no epoch yet.
-    pub fn check(&self, queue: &Queue<'_>, storage: &mut Storage<'_>) -> Result<(Cache, *mut u8, Counters)> {
-        let (context, lines, description) = (queue.context(), self.lines(), &self.description);
+    pub fn check(&self, stream: &Stream<'_>, storage: &mut Storage<'_>) -> Result<(Cache, *mut u8, Counters)> {
+        let context = stream.context();
+        let lines = self.lines();
+        let description = &self.description;
         at_least(context, "weights_dev", storage.device.view(), self.ends[0])?;
         at_least(context, "weights_uvm", storage.host.view(), self.ends[1])?;
         at_least(context, "lxu_cache_weights", storage.lines.view(), lines * description.line_bytes)?;
@@ -205,13 +209,14 @@ impl Layout {
         }
         let tables = || {
             let numbered = description.tables.iter().scan(0, |rows, table| {
-                let (first_key, row_bytes) = (std::mem::replace(rows, *rows + table.rows), table.row_bytes as u32);
+                let first_key = std::mem::replace(rows, *rows + table.rows);
+                let row_bytes = table.row_bytes as u32;
                 Some(HomeTable { first_key, start: table.start, row_bytes, location: table.location as u32 })
             });
             (numbered.collect(), ())
         };
         let homes = Homes {
-            tables: self.constants.get(queue, "homes", tables)?.0,
+            tables: self.constants.get(stream, "homes", tables)?.0,
             device: storage.device.as_mut_ptr(),
             host: storage.host.as_mut_ptr(),
             foreign: Zeroable::zeroed(),
@@ -230,7 +235,8 @@ impl Layout {
             by_count: (description.policy == Policy::Lfu).into(),
             ..Zeroable::zeroed()
         };
-        let (clock, count) = (storage.counters.as_mut_ptr(), (storage.counters.view().len() - 1).min(1 << 30) as u32);
+        let clock = storage.counters.as_mut_ptr();
+        let count = (storage.counters.view().len() - 1).min(1 << 30) as u32;
         Ok((Cache { homes, lines }, clock, Counters { data: clock.wrapping_add(8), count, wide: 1 }))
     }
 }

@@ -3,9 +3,9 @@
 use super::params::{Cache, Keys, LeaseMemory, LeaseParams, grid};
 use crate::kernels::LEASE;
 use bytemuck::Zeroable;
-use fbgemm_core::internal::backend::Stream;
+use fbgemm_core::internal::backend::StreamHandle;
 use fbgemm_core::{DType, Error, ErrorKind, Result, Tensor};
-use fbgemm_gpu::{Mark, Queue};
+use fbgemm_gpu::{Event, Stream};
 use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
 
@@ -40,9 +40,9 @@ struct Entry {
     holder: Weak<()>,
     memory: LeaseMemory,
     /// The stream that the memory was allocated on, in whose order it is freed.
-    stream: Stream,
+    stream: StreamHandle,
     /// The lease's own last work.
-    mark: Option<Mark>,
+    mark: Option<Event>,
 }
 
 impl Entry {
@@ -69,19 +69,19 @@ pub(super) struct Leases {
     /// Leases that have ended on another stream than their own.
     ended: Vec<Entry>,
     /// The last work that changed the cache.
-    changed: Option<Mark>,
+    changed: Option<Event>,
 }
 
 impl Leases {
-    pub fn new(queue: &Queue<'_>, lines: usize, eager: bool) -> Result<Self> {
+    pub fn new(stream: &Stream<'_>, lines: usize, eager: bool) -> Result<Self> {
         Ok(Self {
-            pins: queue.context().zeros(DType::I32, &[lines + 1])?,
+            pins: stream.context().zeros(DType::I32, &[lines + 1])?,
             live: Vec::new(),
             unwritten: None,
             eager,
             captured: false,
             ended: Vec::new(),
-            changed: queue.mark()?,
+            changed: stream.record_event()?,
         })
     }
 
@@ -105,12 +105,12 @@ impl Leases {
         held.chain(&self.unwritten).map(|entry| entry.memory.spilled_bytes()).sum()
     }
 
-    /// If the queue is capturing, brings the cache to rest outside the graph. Every call on a cache starts with this.
-    pub fn notice_capture(&mut self, queue: &Queue<'_>, cache: &Cache) -> Result<()> {
-        if !queue.is_capturing() || (self.captured && self.changed.is_none()) {
+    /// If the stream is capturing, brings the cache to rest outside the graph. Every call on a cache starts with this.
+    pub fn notice_capture(&mut self, stream: &Stream<'_>, cache: &Cache) -> Result<()> {
+        if !stream.is_capturing() || (self.captured && self.changed.is_none()) {
             return Ok(());
         }
-        queue.outside_graph(|now| {
+        stream.outside_graph(|now| {
             now.wait_for(&self.changed)?;
             self.write_back(now, cache)?;
             self.end_where(now, cache, |_| true)
@@ -121,52 +121,53 @@ impl Leases {
     }
 
     /// Runs work that changes the cache, or that must not see it change, after all such work so far.
-    pub fn in_turn<T>(&mut self, queue: &Queue<'_>, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        queue.wait_for(&self.changed)?;
+    pub fn in_turn<T>(&mut self, stream: &Stream<'_>, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        stream.wait_for(&self.changed)?;
         let result = work(self);
-        self.ended.retain(|entry| entry.stream != queue.stream());
-        self.changed = queue.mark()?;
+        self.ended.retain(|entry| entry.stream != stream.handle());
+        self.changed = stream.record_event()?;
         result
     }
 
     /// Ends a lease. The caller has the turn, as for the next two.
-    fn end(&mut self, queue: &Queue<'_>, cache: &Cache, entry: Entry) -> Result<()> {
-        let mut result = queue.wait_for(&entry.mark);
+    fn end(&mut self, stream: &Stream<'_>, cache: &Cache, entry: Entry) -> Result<()> {
+        let mut result = stream.wait_for(&entry.mark);
         if result.is_ok() && !self.captured {
             let params = Held { cache: *cache, lease: entry.memory.params() };
             // SAFETY: the places were made for these lines.
-            result = unsafe { queue.launch(LEASE.general(), "cache_release", grid(entry.memory.count), &params) };
+            result =
+                unsafe { stream.launch_untyped(LEASE.general(), "cache_release", grid(entry.memory.count), &params) };
         }
-        if entry.stream != queue.stream() {
+        if entry.stream != stream.handle() {
             self.ended.push(entry);
         }
         result
     }
 
-    fn end_where(&mut self, queue: &Queue<'_>, cache: &Cache, over: impl Fn(&Entry) -> bool) -> Result<()> {
+    fn end_where(&mut self, stream: &Stream<'_>, cache: &Cache, over: impl Fn(&Entry) -> bool) -> Result<()> {
         while let Some(entry) = self.live.iter().position(&over).map(|at| self.live.remove(at)) {
-            self.end(queue, cache, entry)?;
+            self.end(stream, cache, entry)?;
         }
         Ok(())
     }
 
     /// Writes the last update's misses home, if no sweep has yet.
-    pub fn write_back(&mut self, queue: &Queue<'_>, cache: &Cache) -> Result<()> {
+    pub fn write_back(&mut self, stream: &Stream<'_>, cache: &Cache) -> Result<()> {
         let Some(entry) = &self.unwritten else { return Ok(()) };
         // SAFETY: the lease was made for these lines.
-        unsafe { cache.sweep(queue, None, Some(&entry.memory))? };
-        self.unwritten.take().map_or(Ok(()), |entry| self.end(queue, cache, entry))
+        unsafe { cache.sweep(stream, None, Some(&entry.memory))? };
+        self.unwritten.take().map_or(Ok(()), |entry| self.end(stream, cache, entry))
     }
 
     /// `populate` gets the cache, with pins if the lease is to set them, and the lease whose misses it must write home.
     pub fn add(
         &mut self,
-        queue: &Queue<'_>,
+        stream: &Stream<'_>,
         cache: &Cache,
         populate: impl FnOnce(&Cache, Option<&LeaseMemory>) -> Result<LeaseMemory>,
     ) -> Result<Lease> {
-        self.in_turn(queue, |leases| {
-            leases.end_where(queue, cache, |entry| !entry.is_held())?;
+        self.in_turn(stream, |leases| {
+            leases.end_where(stream, cache, |entry| !entry.is_held())?;
             let mut populated = *cache;
             if leases.captured {
                 populated.lines.pins = null_mut();
@@ -174,9 +175,9 @@ impl Leases {
             let memory = populate(&populated, leases.unwritten.as_ref().map(|entry| &entry.memory))?;
             let lease = Lease(Arc::new(()));
             let holder = Arc::downgrade(&lease.0);
-            leases.live.push(Entry { holder, memory, stream: queue.stream(), mark: queue.mark()? });
+            leases.live.push(Entry { holder, memory, stream: stream.handle(), mark: stream.record_event()? });
             if let Some(written) = leases.unwritten.take() {
-                leases.end(queue, cache, written)?;
+                leases.end(stream, cache, written)?;
             }
             Ok(lease)
         })
@@ -191,17 +192,17 @@ impl Leases {
     /// for as long as it uses them. `places` is null, or has room for a place per key.
     pub fn addresses(
         &self,
-        queue: &Queue<'_>,
+        stream: &Stream<'_>,
         cache: &Cache,
         lease: &Lease,
         wanted: Keys,
         places: *mut u8,
     ) -> Result<Tensor> {
         let entry = &self.live[self.index(lease)?];
-        queue.wait_for(&entry.mark)?;
+        stream.wait_for(&entry.mark)?;
         // SAFETY: the kernel writes an address for each key, from places that it made itself.
         unsafe {
-            let addresses = queue.context().uninit(DType::I64, &[wanted.count as usize])?;
+            let addresses = stream.context().uninit(DType::I64, &[wanted.count as usize])?;
             let params = Addresses {
                 held: Held { cache: *cache, lease: entry.memory.params() },
                 unwritten: self.unwritten.as_ref().map_or(Zeroable::zeroed(), |entry| entry.memory.params()),
@@ -210,43 +211,43 @@ impl Leases {
                 places,
                 pinned: (!self.captured).into(),
             };
-            queue.launch(LEASE.general(), "cache_addresses", grid(wanted.count as usize), &params)?;
+            stream.launch_untyped(LEASE.general(), "cache_addresses", grid(wanted.count as usize), &params)?;
             Ok(addresses)
         }
     }
 
-    /// Notes that the lease must outlast the queue's work so far.
-    pub fn used(&mut self, queue: &Queue<'_>, lease: &Lease) -> Result<()> {
+    /// Notes that the lease must outlast the stream's work so far.
+    pub fn used(&mut self, stream: &Stream<'_>, lease: &Lease) -> Result<()> {
         let index = self.index(lease)?;
-        self.live[index].mark = queue.mark()?;
+        self.live[index].mark = stream.record_event()?;
         Ok(())
     }
 
-    pub fn release(&mut self, queue: &Queue<'_>, cache: &Cache, lease: &Lease) -> Result<()> {
-        self.in_turn(queue, |leases| leases.end_where(queue, cache, |entry| entry.is(lease)))
+    pub fn release(&mut self, stream: &Stream<'_>, cache: &Cache, lease: &Lease) -> Result<()> {
+        self.in_turn(stream, |leases| leases.end_where(stream, cache, |entry| entry.is(lease)))
     }
 
     /// Ends all leases. The caller has the turn.
-    pub fn end_all(&mut self, queue: &Queue<'_>, cache: &Cache) -> Result<()> {
-        self.end_where(queue, cache, |_| true)
+    pub fn end_all(&mut self, stream: &Stream<'_>, cache: &Cache) -> Result<()> {
+        self.end_where(stream, cache, |_| true)
     }
 
     /// Runs an update on the addresses of the sorted `keys`, makes it known everywhere, and ends the lease.
     pub fn update(
         &mut self,
-        queue: &Queue<'_>,
+        stream: &Stream<'_>,
         cache: &Cache,
         lease: &Lease,
         keys: Keys,
         update: impl FnOnce(&Tensor) -> Result<()>,
     ) -> Result<()> {
-        self.in_turn(queue, |leases| {
-            leases.write_back(queue, cache)?;
+        self.in_turn(stream, |leases| {
+            leases.write_back(stream, cache)?;
             // A lookup on another stream must not see half of the update.
-            leases.live.iter().try_for_each(|entry| queue.wait_for(&entry.mark))?;
+            leases.live.iter().try_for_each(|entry| stream.wait_for(&entry.mark))?;
             // SAFETY: only kernels see the places.
-            let places = unsafe { queue.scratch(4 * keys.count as usize)? };
-            let addresses = leases.addresses(queue, cache, lease, keys, places.data())?;
+            let places = unsafe { stream.scratch(4 * keys.count as usize)? };
+            let addresses = leases.addresses(stream, cache, lease, keys, places.data())?;
             // An error can come after the rows have changed, so they are committed either way.
             let result = update(&addresses);
 
@@ -257,14 +258,14 @@ impl Leases {
             leases.unwritten = Some(entry);
             // SAFETY: every lease's places were made for these lines and its own spill rows, as were `places`.
             unsafe {
-                queue.launch(LEASE.general(), "cache_commit", grid(keys.count as usize), &updated)?;
+                stream.launch_untyped(LEASE.general(), "cache_commit", grid(keys.count as usize), &updated)?;
                 for other in leases.live.iter().filter(|entry| entry.is_held() && !leases.captured) {
                     let params = Refresh { updated, other: other.memory.params() };
-                    queue.launch(LEASE.general(), "cache_refresh", grid(other.memory.count), &params)?;
+                    stream.launch_untyped(LEASE.general(), "cache_refresh", grid(other.memory.count), &params)?;
                 }
             }
             if leases.eager || leases.captured {
-                leases.write_back(queue, cache)?;
+                leases.write_back(stream, cache)?;
             }
             result
         })

@@ -31,10 +31,10 @@ pub use owned::{GpuCache, GpuCacheStatistics, Owned};
 pub use source::Cached;
 
 use crate::kernels::LEASE;
-use fbgemm_core::internal::backend::{ALIGNMENT, Stream};
+use fbgemm_core::internal::backend::{ALIGNMENT, StreamHandle};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor, View};
-use fbgemm_gpu::Queue;
+use fbgemm_gpu::Stream;
 use fbgemm_gpu::driver::HostKind;
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
 use fbgemm_tbe_common::{Batch, Plan, Saved};
@@ -69,7 +69,7 @@ pub struct RowCache {
     leases: Leases,
     hints: Hints,
     /// The stream of the last lookup.
-    lookup_stream: Option<Stream>,
+    lookup_stream: Option<StreamHandle>,
     contents: Contents,
     fixed_spill: Option<usize>,
 }
@@ -88,16 +88,17 @@ struct BatchKeys {
 
 impl RowCache {
     pub fn new(context: &Context, description: Description) -> Result<Self> {
-        let (layout, queue) = (Layout::new(description)?, Queue::open(context)?);
+        let layout = Layout::new(description)?;
+        let stream = Stream::open(context)?;
         // SAFETY: the word is in host memory, and is written here before anything reads it.
         let demand = unsafe {
-            let demand = queue.in_host_memory(HostKind::Mapped).uninit(DType::I32, &[1])?;
+            let demand = stream.in_host_memory(HostKind::Mapped).uninit(DType::I32, &[1])?;
             demand.data::<u32>().write(0);
             demand
         };
         let eager = layout.description.tables.iter().any(|table| table.location == Location::Mapped);
         Ok(Self {
-            leases: Leases::new(&queue, layout.lines(), eager)?,
+            leases: Leases::new(&stream, layout.lines(), eager)?,
             demand,
             layout,
             hints: Hints::default(),
@@ -122,11 +123,11 @@ impl RowCache {
         self.layout.description.tables.iter().map(|table| table.row_bytes)
     }
 
-    fn call(&mut self, queue: &Queue<'_>, storage: &mut Storage<'_>) -> Result<Call> {
-        validate::device("cache", &self.demand.view(), queue.context())?;
-        let (mut cache, clock, counters) = self.layout.check(queue, storage)?;
+    fn call(&mut self, stream: &Stream<'_>, storage: &mut Storage<'_>) -> Result<Call> {
+        validate::device("cache", &self.demand.view(), stream.context())?;
+        let (mut cache, clock, counters) = self.layout.check(stream, storage)?;
         self.leases.complete(&mut cache);
-        self.leases.notice_capture(queue, &cache)?;
+        self.leases.notice_capture(stream, &cache)?;
         if self.leases.is_captured() {
             self.hints.clear();
             self.contents = Contents::Dirty;
@@ -136,7 +137,8 @@ impl RowCache {
 
     /// The plan must number its rows as the cache does and, if `typed`, give them the same bytes.
     fn check_plan(&self, plan: &Plan, typed: bool) -> Result<()> {
-        let (homes, size) = (&self.layout.description.tables, plan.table_dtype().size());
+        let homes = &self.layout.description.tables;
+        let size = plan.table_dtype().size();
         let same = |(home, table): (&Home, &fbgemm_tbe_common::Table)| {
             home.rows == table.rows && (!typed || home.row_bytes == table.dim * size)
         };
@@ -147,15 +149,15 @@ impl RowCache {
     }
 
     /// The key of each lookup, and the memory that they are in.
-    fn keys(&self, queue: &Queue<'_>, batch: &Checked<'_>) -> Result<(Keys, Tensor)> {
-        let device = DeviceBatch::new(queue, batch)?;
-        device.inspect(queue)?;
+    fn keys(&self, stream: &Stream<'_>, batch: &Checked<'_>) -> Result<(Keys, Tensor)> {
+        let device = DeviceBatch::new(stream, batch)?;
+        device.inspect(stream)?;
         // SAFETY: the kernel clamps every offset and index, and writes a key per lookup, which only kernels see.
         unsafe {
-            let memory = queue.scratch(batch.lookups * Keys::size(self.layout.rows))?;
+            let memory = stream.scratch(batch.lookups * Keys::size(self.layout.rows))?;
             let params =
                 BatchKeys { batch: device.params, keys: Keys::at(memory.data(), batch.lookups, self.layout.rows) };
-            queue.launch(LEASE.general(), "cache_keys", device.lookups_grid(queue, 4), &params)?;
+            stream.launch_untyped(LEASE.general(), "cache_keys", device.lookups_grid(stream, 4), &params)?;
             Ok((params.keys, memory))
         }
     }
@@ -171,10 +173,11 @@ impl RowCache {
     }
 
     /// Spill rows only save time, so a GPU without room for them does without.
-    fn sort(&self, queue: &Queue<'_>, keys: Keys) -> Result<Sorted> {
-        let (sets, widest) = (self.layout.description.sets, self.layout.widest);
+    fn sort(&self, stream: &Stream<'_>, keys: Keys) -> Result<Sorted> {
+        let sets = self.layout.description.sets;
+        let widest = self.layout.widest;
         // SAFETY: the keys are a batch's or a `Saved`'s.
-        let sort = |spill_rows| unsafe { Sorted::new(queue, keys, sets, spill_rows, widest) };
+        let sort = |spill_rows| unsafe { Sorted::new(stream, keys, sets, spill_rows, widest) };
         let spill_rows = self.spill_rows();
         match sort(spill_rows) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory && spill_rows > 0 => sort(0),
@@ -182,10 +185,10 @@ impl RowCache {
         }
     }
 
-    fn acquire(&mut self, queue: &Queue<'_>, call: &Call, keys: Keys) -> Result<Lease> {
-        let sorted = self.sort(queue, keys)?;
+    fn acquire(&mut self, stream: &Stream<'_>, call: &Call, keys: Keys) -> Result<Lease> {
+        let sorted = self.sort(stream, keys)?;
         self.contents = self.contents.max(Contents::Clean);
-        call.populate(&mut self.leases, queue, sorted)
+        call.populate(&mut self.leases, stream, sorted)
     }
 
     /// Starts to bring a batch's rows to the GPU. It is only a hint, which a cache that a graph has captured ignores.
@@ -198,21 +201,22 @@ impl RowCache {
     ) -> Result<()> {
         validate::operator("prefetch", || {
             self.check_plan(plan, false)?;
-            let (batch, queue) = (Checked::new(context, plan, batch)?, Queue::open(context)?);
-            let call = self.call(&queue, &mut storage)?;
+            let batch = Checked::new(context, plan, batch)?;
+            let stream = Stream::open(context)?;
+            let call = self.call(&stream, &mut storage)?;
             if self.leases.is_captured() {
                 return Ok(());
             }
-            let sorted = match self.keys(&queue, &batch).and_then(|(keys, _memory)| self.sort(&queue, keys)) {
+            let sorted = match self.keys(&stream, &batch).and_then(|(keys, _memory)| self.sort(&stream, keys)) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(()),
                 result => result?,
             };
             self.contents = self.contents.max(Contents::Clean);
-            let is_beside_lookups = self.lookup_stream.is_some_and(|stream| stream != queue.stream());
+            let is_beside_lookups = self.lookup_stream.is_some_and(|lookups| lookups != stream.handle());
             let fetch = if is_beside_lookups && !self.hints.is_empty() {
                 Fetch::Postponed(context.clone(), Box::new(sorted))
             } else {
-                Fetch::Done(call.populate(&mut self.leases, &queue, sorted)?)
+                Fetch::Done(call.populate(&mut self.leases, &stream, sorted)?)
             };
             self.hints.push(Signature::of(&batch), fetch);
             Ok(())
@@ -230,33 +234,34 @@ impl RowCache {
         read: impl FnOnce(View<'_>, bool) -> Result<T>,
     ) -> Result<(T, Option<Hold>)> {
         self.check_plan(plan, false)?;
-        let (batch, queue) = (Checked::new(context, plan, batch)?, Queue::open(context)?);
-        let call = self.call(&queue, &mut storage)?;
-        let (keys, _memory) = self.keys(&queue, &batch)?;
+        let batch = Checked::new(context, plan, batch)?;
+        let stream = Stream::open(context)?;
+        let call = self.call(&stream, &mut storage)?;
+        let (keys, _memory) = self.keys(&stream, &batch)?;
         let known = match access {
             Access::Again(hold) => self.lease_of(hold),
             Access::Lookup | Access::Forward => {
-                self.lookup_stream = Some(queue.stream());
+                self.lookup_stream = Some(stream.handle());
                 let fetch = self.hints.take(Signature::of(&batch));
                 fetch.map(|fetch| call.finish(&mut self.leases, fetch)).transpose()?
             }
         };
         let is_own = known.is_none();
-        let lease = known.map_or_else(|| self.acquire(&queue, &call, keys), Ok)?;
+        let lease = known.map_or_else(|| self.acquire(&stream, &call, keys), Ok)?;
 
         let aligned = self.layout.is_aligned(&call.cache);
         let look_up = |leases: &mut Leases| {
-            let addresses = leases.addresses(&queue, &call.cache, &lease, keys, null_mut())?;
+            let addresses = leases.addresses(&stream, &call.cache, &lease, keys, null_mut())?;
             let result = read(addresses.view(), aligned);
-            leases.used(&queue, &lease).and(result)
+            leases.used(&stream, &lease).and(result)
         };
         let needs_turn = !is_own || self.leases.is_captured();
-        let result = if needs_turn { self.leases.in_turn(&queue, look_up) } else { look_up(&mut self.leases) }?;
+        let result = if needs_turn { self.leases.in_turn(&stream, look_up) } else { look_up(&mut self.leases) }?;
 
         let hold = match access {
             Access::Forward => Some(Arc::new(lease) as Hold),
             Access::Again(_) if !is_own => None,
-            Access::Again(_) | Access::Lookup => self.leases.release(&queue, &call.cache, &lease).map(|()| None)?,
+            Access::Again(_) | Access::Lookup => self.leases.release(&stream, &call.cache, &lease).map(|()| None)?,
         };
         for slot in self.hints.fetches() {
             let lease = slot.take().map(|fetch| call.finish(&mut self.leases, fetch)).transpose()?;
@@ -281,13 +286,13 @@ impl RowCache {
     ) -> Result<()> {
         self.check_plan(plan, true)?;
         saved.check_origin(context, plan)?;
-        let queue = Queue::open(context)?;
-        let call = self.call(&queue, &mut storage)?;
+        let stream = Stream::open(context)?;
+        let call = self.call(&stream, &mut storage)?;
         let keys = Keys::at(saved.on_device().pairs.keys, saved.layout().lookups, self.layout.rows);
-        let lease = self.lease_of(saved.hold()).map_or_else(|| self.acquire(&queue, &call, keys), Ok)?;
+        let lease = self.lease_of(saved.hold()).map_or_else(|| self.acquire(&stream, &call, keys), Ok)?;
         let aligned = self.layout.is_aligned(&call.cache);
         self.contents = Contents::Dirty;
-        self.leases.update(&queue, &call.cache, &lease, keys, |addresses| update(addresses.view(), aligned))
+        self.leases.update(&stream, &call.cache, &lease, keys, |addresses| update(addresses.view(), aligned))
     }
 
     /// Makes the tables in host memory current for later work on the context's stream.
@@ -302,22 +307,22 @@ impl RowCache {
     }
 
     fn settle(&mut self, context: &Context, storage: &mut Storage<'_>, goal: Contents) -> Result<()> {
-        let queue = Queue::open(context)?;
-        let Call { cache, .. } = self.call(&queue, storage)?;
+        let stream = Stream::open(context)?;
+        let Call { cache, .. } = self.call(&stream, storage)?;
         let contents = self.contents;
-        self.leases.in_turn(&queue, |leases| {
+        self.leases.in_turn(&stream, |leases| {
             if contents == Contents::Dirty {
-                leases.write_back(&queue, &cache)?;
+                leases.write_back(&stream, &cache)?;
                 // SAFETY: `call` has checked the storage.
-                unsafe { cache.flush(&queue)? };
+                unsafe { cache.flush(&stream)? };
             }
             if goal == Contents::Empty && contents != Contents::Empty {
                 self.hints.clear();
-                leases.end_all(&queue, &cache)?;
+                leases.end_all(&stream, &cache)?;
                 // SAFETY: as above, and the kernel writes a tag and a flag for each line.
                 unsafe {
-                    queue.zero(cache.lines.scores, 8 * storage.scores.view().len())?;
-                    queue.launch(LEASE.general(), "cache_clear", grid(self.layout.lines()), &cache.lines)?;
+                    stream.zero(cache.lines.scores, 8 * storage.scores.view().len())?;
+                    stream.launch_untyped(LEASE.general(), "cache_clear", grid(self.layout.lines()), &cache.lines)?;
                 }
             }
             Ok(())
@@ -329,17 +334,17 @@ impl RowCache {
 
 impl Call {
     /// Gives sorted keys their lease, on the stream that has sorted them.
-    fn populate(&self, leases: &mut Leases, queue: &Queue<'_>, sorted: Sorted) -> Result<Lease> {
-        leases.add(queue, &self.cache, |cache, unwritten| {
+    fn populate(&self, leases: &mut Leases, stream: &Stream<'_>, sorted: Sorted) -> Result<Lease> {
+        leases.add(stream, &self.cache, |cache, unwritten| {
             // SAFETY: the storage has been checked, and `RowCache::sort` has made `sorted` for it.
-            unsafe { cache.populate(queue, sorted, &self.request, unwritten) }
+            unsafe { cache.populate(stream, sorted, &self.request, unwritten) }
         })
     }
 
     fn finish(&self, leases: &mut Leases, fetch: Fetch) -> Result<Lease> {
         match fetch {
             Fetch::Done(lease) => Ok(lease),
-            Fetch::Postponed(context, sorted) => self.populate(leases, &Queue::open(&context)?, *sorted),
+            Fetch::Postponed(context, sorted) => self.populate(leases, &Stream::open(&context)?, *sorted),
         }
     }
 }

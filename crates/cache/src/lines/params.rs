@@ -4,7 +4,7 @@ use crate::kernels::{LEASE, POPULATE};
 use bytemuck::{Pod, Zeroable};
 use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::{Grid, Pairs, Queue, Sort};
+use fbgemm_gpu::{Grid, Pairs, Sort, Stream};
 
 pub(crate) const THREADS: u32 = 256;
 /// The most ways of a set, since a lane takes one.
@@ -174,8 +174,8 @@ struct Start {
     sort_words: usize,
 }
 
-fn resident_blocks(queue: &Queue<'_>) -> usize {
-    8 * queue.info().processors
+fn resident_blocks(stream: &Stream<'_>) -> usize {
+    8 * stream.info().num_sms
 }
 
 impl Sorted {
@@ -183,20 +183,21 @@ impl Sorted {
     ///
     /// # Safety
     /// The keys must point to as many as they state.
-    pub unsafe fn new(queue: &Queue<'_>, keys: Keys, sets: usize, spill_rows: usize, widest: usize) -> Result<Self> {
-        let (count, no_row) = (keys.count as usize, keys.no_row);
+    pub unsafe fn new(stream: &Stream<'_>, keys: Keys, sets: usize, spill_rows: usize, widest: usize) -> Result<Self> {
+        let count = keys.count as usize;
+        let no_row = keys.no_row;
         let spill_bytes = widest.next_multiple_of(ALIGNMENT);
         let spill_rows = spill_rows.min(count).min(MAX_LINES);
         let zeroed = ALIGNMENT + 8 * sets;
         let bytes = spill_rows * spill_bytes + MISS_BYTES + count * (MISS_BYTES + Keys::size(no_row) + 4);
         // SAFETY: only kernels see this memory.
-        let memory = LeaseMemory { memory: unsafe { queue.scratch(bytes)? }, count, no_row, spill_rows, spill_bytes };
+        let memory = LeaseMemory { memory: unsafe { stream.scratch(bytes)? }, count, no_row, spill_rows, spill_bytes };
         // SAFETY: as above.
-        let scratch = unsafe { queue.scratch(zeroed + 20 * count + 4 * resident_blocks(queue))? };
+        let scratch = unsafe { stream.scratch(zeroed + 20 * count + 4 * resident_blocks(stream))? };
         // The sort's values are not needed, and the places are written after it.
         let lease = memory.params();
         let sort =
-            Sort::new(queue, Pairs { keys: lease.keys.data, values: lease.places.cast() }, count, Keys::bits(no_row))?;
+            Sort::new(stream, Pairs { keys: lease.keys.data, values: lease.places.cast() }, count, Keys::bits(no_row))?;
         let (sort_zeros, sort_bytes) = sort.zeros();
         let params = Start {
             given: keys,
@@ -206,11 +207,11 @@ impl Sorted {
             sort_zeros,
             sort_words: sort_bytes / 8,
         };
-        let grid = grid(count.max(sets)).at_most(resident_blocks(queue));
+        let grid = grid(count.max(sets)).at_most(resident_blocks(stream));
         // SAFETY: the caller's promise, and the kernel fills the sort's input and clears what that needs.
         unsafe {
-            queue.launch(POPULATE.general(), "cache_start", grid, &params)?;
-            sort.run_zeroed(queue)?;
+            stream.launch_untyped(POPULATE.general(), "cache_start", grid, &params)?;
+            sort.run_zeroed(stream)?;
         }
         Ok(Self { memory, scratch, zeroed })
     }
@@ -254,17 +255,18 @@ impl Cache {
     ///
     /// # Safety
     /// The cache and the request must point to memory of the sizes that they state. `sorted` must have been made on
-    /// this queue's stream, for this cache's sets and rows.
+    /// this stream's stream, for this cache's sets and rows.
     pub unsafe fn populate(
         &self,
-        queue: &Queue<'_>,
+        stream: &Stream<'_>,
         sorted: Sorted,
         request: &Request,
         unwritten: Option<&LeaseMemory>,
     ) -> Result<LeaseMemory> {
         let Sorted { memory, scratch, zeroed } = sorted;
-        let (count, sets) = (memory.count, self.lines.sets as usize);
-        let resident = resident_blocks(queue);
+        let count = memory.count;
+        let sets = self.lines.sets as usize;
+        let resident = resident_blocks(stream);
         let part = |start: usize| scratch.data::<u8>().wrapping_add(start);
         let params = Populate {
             lease: memory.params(),
@@ -285,15 +287,15 @@ impl Cache {
         let kernel = POPULATE.general();
         // SAFETY: the caller's promise, and the scratch memory has a chain per set and the other lists per key.
         unsafe {
-            queue.launch(kernel, "cache_probe", grid(count).at_most(resident), &params)?;
-            queue.launch(
+            stream.launch_untyped(kernel, "cache_probe", grid(count).at_most(resident), &params)?;
+            stream.launch_untyped(
                 kernel,
                 "cache_choose",
-                grid(count.min(sets) * queue.info().warp).at_most(resident),
+                grid(count.min(sets) * stream.info().warp).at_most(resident),
                 &params,
             )?;
-            queue.launch(kernel, "cache_list", grid(count).at_most(resident), &params)?;
-            self.sweep(queue, Some(&memory), unwritten)?;
+            stream.launch_untyped(kernel, "cache_list", grid(count).at_most(resident), &params)?;
+            self.sweep(stream, Some(&memory), unwritten)?;
         }
         Ok(memory)
     }
@@ -304,25 +306,25 @@ impl Cache {
     /// As for [`Cache::populate`], which must have made the leases.
     pub unsafe fn sweep(
         &self,
-        queue: &Queue<'_>,
+        stream: &Stream<'_>,
         read: Option<&LeaseMemory>,
         written: Option<&LeaseMemory>,
     ) -> Result<()> {
         let leases = [read, written].map(|lease| lease.map_or(Zeroable::zeroed(), LeaseMemory::params));
         let lanes = (leases[0].spill_bytes.max(leases[1].spill_bytes) as usize / 16).next_power_of_two().min(32);
         let blocks = (SWEEP_ROWS * lanes).div_ceil(THREADS as usize);
-        let grid = Grid { blocks: blocks.min(2 * queue.info().processors), threads: THREADS };
+        let grid = Grid { blocks: blocks.min(2 * stream.info().num_sms), threads: THREADS };
         // SAFETY: the caller's promise.
-        unsafe { queue.launch(POPULATE.general(), "cache_sweep", grid, &Sweep { lines: self.lines, leases }) }
+        unsafe { stream.launch_untyped(POPULATE.general(), "cache_sweep", grid, &Sweep { lines: self.lines, leases }) }
     }
 
     /// Writes the dirty lines home.
     ///
     /// # Safety
     /// As for [`Cache::populate`].
-    pub unsafe fn flush(&self, queue: &Queue<'_>) -> Result<()> {
+    pub unsafe fn flush(&self, stream: &Stream<'_>) -> Result<()> {
         let lines = self.lines.sets as usize * self.lines.ways as usize;
         // SAFETY: the caller's promise.
-        unsafe { queue.launch(LEASE.general(), "cache_flush", grid(lines), self) }
+        unsafe { stream.launch_untyped(LEASE.general(), "cache_flush", grid(lines), self) }
     }
 }

@@ -5,7 +5,7 @@ use crate::lines::params::{Cache, Counters, Foreign, Homes, Keys, Lines, MAX_LIN
 use bytemuck::Zeroable;
 use fbgemm_core::internal::validate::{self, Dense, FLOATS};
 use fbgemm_core::{DType, Error, Result, View, ViewMut};
-use fbgemm_gpu::{Queue, Sort};
+use fbgemm_gpu::{Sort, Stream};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 use std::ptr::{null, null_mut};
 
@@ -45,7 +45,8 @@ pub(super) fn tagged(op: &Operator<'_>, tags: View<'_>) -> Result<Lines> {
 
 /// As [`tagged`], with their rows, which have the type of the tables.
 pub(super) fn with_rows(op: &Operator<'_>, tags: View<'_>, rows: &mut ViewMut<'_>, dtype: DType) -> Result<Lines> {
-    let (lines, [_, width]) = (tagged(op, tags)?, validate::axes("lxu_cache_weights", &rows.view())?);
+    let lines = tagged(op, tags)?;
+    let [_, width] = validate::axes("lxu_cache_weights", &rows.view())?;
     validate::storage("lxu_cache_weights", &rows.view(), dtype, tags.len().saturating_mul(width), op)?;
     let too_wide = |_| Error::invalid("lxu_cache_weights", "narrower than 2^31 bytes", format_args!("{width} wide"));
     let line_bytes = i32::try_from(width * dtype.size()).map_err(too_wide)? as u32;
@@ -64,9 +65,10 @@ impl Tables<'_> {
         mut self,
         op: &Operator<'_>,
         total: usize,
-        launch: impl FnOnce(&Queue<'_>, Cache) -> Result<()>,
+        launch: impl FnOnce(&Stream<'_>, Cache) -> Result<()>,
     ) -> Result<()> {
-        let (dtype, features) = (self.weights.view().dtype(), self.starts.len());
+        let dtype = self.weights.view().dtype();
+        let features = self.starts.len();
         validate::one_of("weights", dtype, if self.quantized.is_some() { &[DType::U8] } else { FLOATS })?;
         validate::device("weights", &self.weights.view(), op)?;
         let list = |name, view, dtype, len: usize| {
@@ -103,7 +105,7 @@ impl Tables<'_> {
             line_bytes: lines.line_bytes,
         };
         let lines = Lines { always_dirty: self.quantized.is_none().into(), ..lines };
-        Queue::run(op, |queue| launch(queue, Cache { homes, lines }))
+        Stream::run(op, |stream| launch(stream, Cache { homes, lines }))
     }
 }
 
@@ -116,10 +118,11 @@ pub fn populate(
     mut replacement: Replacement<'_>,
     stats: Option<ViewMut<'_>>,
 ) -> Result<()> {
-    let (keys, counters) = (Ints::new(op, "linear_cache_indices", keys)?, counters(op, stats)?);
+    let keys = Ints::new(op, "linear_cache_indices", keys)?;
+    let counters = counters(op, stats)?;
     let count = tables.tags.view().len();
     validate::len(keys.name(), &keys.view(), keys.len().min(Sort::MAX_COUNT))?;
-    tables.run(op, total, |queue, mut cache| {
+    tables.run(op, total, |stream, mut cache| {
         let mut now = 0;
         match &mut replacement {
             Replacement::Lru(times, time, pins) => {
@@ -142,8 +145,8 @@ pub fn populate(
         let request = Request { counters, clock: null_mut(), now, demand: null_mut() };
         // SAFETY: every size has been checked, and the kernels check what the tables' description holds.
         unsafe {
-            let sorted = Sorted::new(queue, given, cache.lines.sets as usize, 0, cache.lines.line_bytes as usize)?;
-            cache.populate(queue, sorted, &request, None).map(drop)
+            let sorted = Sorted::new(stream, given, cache.lines.sets as usize, 0, cache.lines.line_bytes as usize)?;
+            cache.populate(stream, sorted, &request, None).map(drop)
         }
     })
 }
@@ -152,7 +155,7 @@ pub fn populate(
 pub fn flush(op: &Operator<'_>, tables: Tables<'_>) -> Result<()> {
     let total = tables.feature_of_key.len();
     // SAFETY: as in `populate`.
-    tables.run(op, total, |queue, cache| unsafe { cache.flush(queue) })
+    tables.run(op, total, |stream, cache| unsafe { cache.flush(stream) })
 }
 
 #[repr(C)]
@@ -174,12 +177,14 @@ pub fn lookup(
     stats: Option<ViewMut<'_>>,
     mut output: ViewMut<'_>,
 ) -> Result<()> {
-    let (keys, count) = (Ints::new(op, "linear_cache_indices", keys)?, super::lists::count(op, count)?);
+    let keys = Ints::new(op, "linear_cache_indices", keys)?;
+    let count = super::lists::count(op, count)?;
     validate::storage("lxu_cache_locations_output", &output.view(), DType::I32, keys.len(), op)?;
     let locations = output.as_mut_ptr();
-    let (lines, counters) = (tagged(op, tags)?, counters(op, stats)?);
+    let lines = tagged(op, tags)?;
+    let counters = counters(op, stats)?;
     let params =
         Look { lines, keys: keys.device(), count: DeviceInts::or_none(count.as_ref()), counters, locations, invalid };
     // SAFETY: the kernel reads whole sets of tags, and writes at most a location per key.
-    Queue::run(op, |queue| unsafe { queue.launch(LXU.general(), "lxu_lookup", grid(keys.len()), &params) })
+    Stream::run(op, |stream| unsafe { stream.launch_untyped(LXU.general(), "lxu_lookup", grid(keys.len()), &params) })
 }

@@ -4,7 +4,7 @@ use crate::kernels::LXU;
 use crate::lines::params::grid;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{DType, Error, Result, Tensor, View, ViewMut};
-use fbgemm_gpu::{FaultSink, Queue};
+use fbgemm_gpu::{FaultSink, Stream};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
@@ -33,8 +33,8 @@ struct Linearize {
 
 /// Each index plus its feature's first key, or the last of `first_keys` if either is negative.
 pub fn linearize(op: &Operator<'_>, first_keys: View<'_>, indices: View<'_>, features: Features<'_>) -> Result<Tensor> {
-    let (first_keys, indices) =
-        (Ints::offsets(op, "cache_hash_size_cumsum", first_keys)?, Ints::vector(op, "indices", indices)?);
+    let first_keys = Ints::offsets(op, "cache_hash_size_cumsum", first_keys)?;
+    let indices = Ints::vector(op, "indices", indices)?;
     let count = first_keys.len() - 1;
     if !(1..=u32::MAX as usize).contains(&count) {
         return Err(Error::invalid(first_keys.name(), "of 1 to 2^32 features", format_args!("of {count}")));
@@ -50,11 +50,12 @@ pub fn linearize(op: &Operator<'_>, first_keys: View<'_>, indices: View<'_>, fea
     listed.iter().try_for_each(|listed| listed.require_len(indices.len()))?;
     let keys = op.zeros(if listed.is_some() { indices.dtype() } else { DType::I64 }, &[indices.len()])?;
     let lists = [Some(&first_keys), Some(&indices), offsets.as_ref(), first_bags.as_ref(), listed.as_ref()];
-    Queue::run(op, |queue| {
-        let (lists, wide) = (lists.map(DeviceInts::or_none), (keys.dtype() == DType::I64).into());
-        let params = Linearize { checks: checks(op, queue), lists, keys: keys.data(), base, wide };
+    Stream::run(op, |stream| {
+        let lists = lists.map(DeviceInts::or_none);
+        let wide = (keys.dtype() == DType::I64).into();
+        let params = Linearize { checks: checks(op, stream), lists, keys: keys.data(), base, wide };
         // SAFETY: the kernel checks each number that it follows, and writes a key per index.
-        unsafe { queue.launch(LXU.general(), "lxu_linearize", grid(indices.len()), &params) }
+        unsafe { stream.launch_untyped(LXU.general(), "lxu_linearize", grid(indices.len()), &params) }
     })?;
     Ok(keys)
 }
@@ -70,14 +71,16 @@ struct Unlock {
 
 /// Takes one from the pins of each line that is among the locations, however often it is.
 pub fn unlock(op: &Operator<'_>, mut pins: ViewMut<'_>, locations: View<'_>) -> Result<()> {
-    let (lines, locations) = (pins.view().len(), Ints::new(op, "lxu_cache_locations", locations)?);
+    let lines = pins.view().len();
+    let locations = Ints::new(op, "lxu_cache_locations", locations)?;
     validate::storage("lxu_cache_locking_counter", &pins.view(), DType::I32, lines, op)?;
     let seen = op.zeros(DType::I32, &[lines])?;
-    Queue::run(op, |queue| {
-        let (checks, pins) = (checks(op, queue), pins.as_mut_ptr());
+    Stream::run(op, |stream| {
+        let checks = checks(op, stream);
+        let pins = pins.as_mut_ptr();
         let params = Unlock { checks, locations: locations.device(), pins, seen: seen.data(), lines };
         // SAFETY: the kernel checks each location against the length of both lists.
-        unsafe { queue.launch(LXU.general(), "lxu_unlock", grid(locations.len()), &params) }
+        unsafe { stream.launch_untyped(LXU.general(), "lxu_unlock", grid(locations.len()), &params) }
     })
 }
 
@@ -95,12 +98,13 @@ pub fn merge_locations(
     newer: View<'_>,
     used: Option<View<'_>>,
 ) -> Result<()> {
-    let (newer, used) = (Ints::new(op, "lxu_cache_locations_new", newer)?, count(op, used)?);
+    let newer = Ints::new(op, "lxu_cache_locations_new", newer)?;
+    let used = count(op, used)?;
     validate::storage("lxu_cache_locations", &locations.view(), DType::I32, newer.len(), op)?;
     let params =
         Merge { newer: newer.device(), count: DeviceInts::or_none(used.as_ref()), locations: locations.as_mut_ptr() };
     // SAFETY: both lists have one length.
-    Queue::run(op, |queue| unsafe { queue.launch(LXU.general(), "lxu_merge", grid(newer.len()), &params) })
+    Stream::run(op, |stream| unsafe { stream.launch_untyped(LXU.general(), "lxu_merge", grid(newer.len()), &params) })
 }
 
 /// Repeats a tensor's bytes over much of every multiprocessor's shared memory, to show up kernels that read it unwritten.
@@ -108,9 +112,9 @@ pub fn fill_shared_memory(op: &Operator<'_>, pattern: View<'_>) -> Result<()> {
     validate::device("t", &pattern, op)?;
     let pattern = validate::Dense::new(op, pattern)?;
     let params = [pattern.view().as_ptr().expose_provenance(), pattern.view().len() * pattern.view().dtype().size()];
-    Queue::run(op, |queue| {
-        let grid = fbgemm_gpu::Grid { blocks: if params[1] > 0 { 8 * queue.info().processors } else { 0 }, ..grid(0) };
+    Stream::run(op, |stream| {
+        let grid = fbgemm_gpu::Grid { blocks: if params[1] > 0 { 8 * stream.info().num_sms } else { 0 }, ..grid(0) };
         // SAFETY: the kernel reads those bytes, and writes only shared memory.
-        unsafe { queue.launch(LXU.general(), "fill_shared", grid, &params) }
+        unsafe { stream.launch_untyped(LXU.general(), "fill_shared", grid, &params) }
     })
 }

@@ -54,7 +54,8 @@ pub fn reset_rows(op: &Operator<'_>, reset: Reset<'_>) -> Result<()> {
         (reset.weights, ["dev_weights", "uvm_weights", "weights_placements", "weights_offsets"], dtype),
         (reset.momentum, ["momentum1_dev", "momentum1_uvm", "momentum1_placements", "momentum1_offsets"], DType::F32),
     ] {
-        let (placements, starts) = (split.placements, split.starts);
+        let placements = split.placements;
+        let starts = split.starts;
         check(Split { buffers: split.buffers.each_mut().map(ViewMut::reborrow), placements, starts }, names, dtype)?;
         splits.push((split.buffers, Ints::new(op, names[2], placements)?, Ints::new(op, names[3], starts)?));
     }
@@ -82,10 +83,14 @@ mod cpu {
         check::indices(op, buffers, row_offsets.len() - 1)?;
         let [columns, row_offsets, features, buffers] =
             [columns, row_offsets, features, buffers].map(|list| list.host());
-        let (columns, row_offsets, features, buffers) = (columns?, row_offsets?, features?, buffers?);
+        let columns = columns?;
+        let row_offsets = row_offsets?;
+        let features = features?;
+        let buffers = buffers?;
         // The first pass only checks, so that an error leaves everything as it was.
         for (write, i) in [false, true].into_iter().flat_map(|write| (0..features.len()).map(move |i| (write, i))) {
-            let (feature, buffer) = (features.get(i) as usize, buffers.get(i) as usize);
+            let feature = features.get(i) as usize;
+            let buffer = buffers.get(i) as usize;
             let shapes = [((columns.get(feature + 1) - columns.get(feature)) as usize, checked.dtype.size()), (1, 4)];
             for ((sides, placements, starts), (width, size)) in checked.splits.iter_mut().zip(shapes) {
                 let bytes =
@@ -108,7 +113,7 @@ mod gpu {
     use crate::kernels::LXU;
     use crate::lines::params::{Lines, grid};
     use crate::lxu::lines::with_rows;
-    use fbgemm_gpu::{FaultSink, Queue};
+    use fbgemm_gpu::{FaultSink, Stream};
     use fbgemm_segments::DeviceInts;
     use fbgemm_segments::check::gpu::checks;
 
@@ -143,14 +148,14 @@ mod gpu {
             placements: placements.device(),
             starts: starts.device(),
         });
-        let (lists, first_keys) =
-            (checked.lists.each_ref().map(Ints::device), DeviceInts::or_none(first_keys.as_ref()));
-        Queue::run(op, |queue| {
+        let lists = checked.lists.each_ref().map(Ints::device);
+        let first_keys = DeviceInts::or_none(first_keys.as_ref());
+        Stream::run(op, |stream| {
             let element = checked.dtype.size() as u32;
-            let params = Params { checks: checks(op, queue), splits, lines, lists, first_keys, element };
-            let grid = grid(lists[1].len * queue.info().warp).at_most(8 * queue.info().processors);
+            let params = Params { checks: checks(op, stream), splits, lines, lists, first_keys, element };
+            let grid = grid(lists[1].len * stream.info().warp).at_most(8 * stream.info().num_sms);
             // SAFETY: the kernel checks each number that it follows against the lengths here.
-            unsafe { queue.launch(LXU.general(), "lxu_reset", grid, &params) }
+            unsafe { stream.launch_untyped(LXU.general(), "lxu_reset", grid, &params) }
         })
     }
 }

@@ -19,7 +19,8 @@ pub struct Unique {
 
 /// The keys must be from 0 to `largest`.
 pub fn unique(op: &Operator<'_>, keys: View<'_>, largest: usize) -> Result<Unique> {
-    let (keys, largest) = (Ints::vector(op, "linear_indices", keys)?, largest.min(i64::MAX as usize - 1));
+    let keys = Ints::vector(op, "linear_indices", keys)?;
+    let largest = largest.min(i64::MAX as usize - 1);
     if keys.len() > MAX_LOOKUPS {
         return Err(Error::invalid(keys.name(), format_args!("at most {MAX_LOOKUPS} long"), keys.len()));
     }
@@ -43,7 +44,8 @@ mod cpu {
         let mut pairs: Vec<_> = given.iter().copied().zip(0i32..).collect();
         pairs.sort_unstable();
         result.order.view_mut().into_slice()?.iter_mut().zip(&pairs).for_each(|(at, pair)| *at = pair.1);
-        let (keys, counts) = (result.keys.view_mut().into_slice::<T>()?, result.counts.view_mut().into_slice::<i32>()?);
+        let keys = result.keys.view_mut().into_slice::<T>()?;
+        let counts = result.counts.view_mut().into_slice::<i32>()?;
         let length = &mut result.length.view_mut().into_slice::<i32>()?[0];
         for (i, run) in pairs.chunk_by(|a, b| a.0 == b.0).enumerate() {
             (keys[i], counts[i], *length) = (run[0].0, run.len() as i32, i as i32 + 1);
@@ -57,7 +59,7 @@ mod gpu {
     use super::{DType, Ints, Operator, Result, Unique};
     use crate::kernels::LXU;
     use crate::lines::params::{Keys, grid};
-    use fbgemm_gpu::{FaultSink, Pairs, Queue, Sort};
+    use fbgemm_gpu::{FaultSink, Pairs, Sort, Stream};
     use fbgemm_segments::check::gpu::checks;
     use fbgemm_segments::{DeviceInts, Form, cumsum};
 
@@ -74,13 +76,15 @@ mod gpu {
     }
 
     pub(super) fn run(op: &Operator<'_>, keys: &Ints<'_>, largest: usize, result: &mut Unique) -> Result<()> {
-        let (count, no_row) = (keys.len(), largest + 1);
-        let (sorted, marks) = (op.zeros(DType::I64, &[count])?, op.zeros(DType::I32, &[count])?);
-        Queue::run(op, |queue| {
+        let count = keys.len();
+        let no_row = largest + 1;
+        let sorted = op.zeros(DType::I64, &[count])?;
+        let marks = op.zeros(DType::I32, &[count])?;
+        Stream::run(op, |stream| {
             let pairs = Pairs { keys: sorted.data(), values: result.order.data() };
-            let sort = Sort::new(queue, pairs, count, Keys::bits(no_row))?;
+            let sort = Sort::new(stream, pairs, count, Keys::bits(no_row))?;
             let mut params = Params {
-                checks: checks(op, queue),
+                checks: checks(op, stream),
                 given: keys.device(),
                 unsorted: Keys::at(sort.input().keys, count, no_row),
                 sorted: Keys::at(pairs.keys, count, no_row),
@@ -90,12 +94,12 @@ mod gpu {
             };
             // SAFETY: every list has an element per key, and there are no more distinct keys than that.
             unsafe {
-                queue.launch(LXU.general(), "unique_start", grid(count), &params)?;
-                sort.run(queue)?;
-                queue.launch(LXU.general(), "unique_mark", grid(count), &params)?;
+                stream.launch_untyped(LXU.general(), "unique_start", grid(count), &params)?;
+                sort.run(stream)?;
+                stream.launch_untyped(LXU.general(), "unique_mark", grid(count), &params)?;
                 let numbers = cumsum(op, &Ints::new(op, "marks", marks.view())?, 1, Form::Inclusive, &[count])?;
                 params.numbers = numbers.data();
-                queue.launch(LXU.general(), "unique_gather", grid(count), &params)
+                stream.launch_untyped(LXU.general(), "unique_gather", grid(count), &params)
             }
         })
     }

@@ -76,7 +76,8 @@ impl Usage {
     pub(super) const BYTES: usize = 12;
 
     pub(super) fn of(record: &[u8]) -> Self {
-        let (time, count) = (record[..8].try_into(), record[8..Self::BYTES].try_into());
+        let time = record[..8].try_into();
+        let count = record[8..Self::BYTES].try_into();
         Self { time: time.map_or(0, u64::from_le_bytes), count: count.map_or(0.0, f32::from_le_bytes) }
     }
 
@@ -87,7 +88,8 @@ impl Usage {
 
     /// Rows with the least go first. A hash breaks ties.
     fn worth(self, by: EvictBy, hash: u64) -> u128 {
-        let (time, count) = (u128::from(self.time), u128::from(self.count.to_bits()));
+        let time = u128::from(self.time);
+        let count = u128::from(self.count.to_bits());
         (if by == EvictBy::Age { time << 32 | count } else { count << 64 | time }) << 32 | u128::from(hash as u32)
     }
 }
@@ -103,7 +105,8 @@ fn scan(rows: &disk::Rows<'_>, last: Bound<i64>) -> Result<Vec<(i64, Usage)>, re
 impl Store {
     /// Calls `judge` on every row of a table. It gives the row's new history, or none to evict it.
     pub fn sweep(&mut self, table: usize, mut judge: impl FnMut(i64, Usage) -> Option<Usage>) -> Result<()> {
-        let (cached, mut evicted) = (self.ram.list(|slot| slot.key().0 as usize == table), 0);
+        let cached = self.ram.list(|slot| slot.key().0 as usize == table);
+        let mut evicted = 0;
         self.write_back(cached.clone())?;
         let mut follow = |ram: &mut super::Ram, slot: Option<usize>, verdict: Option<Usage>| {
             evicted += u64::from(verdict.is_none());
@@ -173,7 +176,9 @@ impl Store {
 
     /// Returns the number of rows that have gone.
     pub fn expire(&mut self, table: usize, expiry: Expiry) -> Result<u64> {
-        let (before, now, decay) = (self.counts[table], self.time, expiry.decay.unwrap_or(1.0));
+        let before = self.counts[table];
+        let now = self.time;
+        let decay = expiry.decay.unwrap_or(1.0);
         if !(0.0..=1.0).contains(&decay) || expiry.count.is_some_and(f32::is_nan) {
             return Err(Error::invalid("expiry", "of a count and a decay from 0 to 1", format_args!("{expiry:?}")));
         }
@@ -211,7 +216,8 @@ impl Store {
     pub(super) fn make_room(&mut self) -> Result<()> {
         self.check_room(1)?;
         while let Some(by) = self.limits.evict_by.filter(|_| self.room() == 0) {
-            let (rows, mut sample) = (self.counts.iter().sum::<u64>(), Vec::new());
+            let rows = self.counts.iter().sum::<u64>();
+            let mut sample = Vec::new();
             for table in 0..self.counts.len() {
                 let mut count = 0;
                 self.sweep(table, |id, usage| {

@@ -71,7 +71,8 @@ impl Store {
         if limits.rows == 0 {
             return Err(Error::invalid("max_rows", "at least 1", 0));
         }
-        let (limits, counts) = (Limits { rows: limits.rows.min(ram.capacity), ..limits }, vec![0; sizes.len()]);
+        let limits = Limits { rows: limits.rows.min(ram.capacity), ..limits };
+        let counts = vec![0; sizes.len()];
         Ok(Self { sizes, limits, ram, disk: None, counts, time: 0, statistics: Statistics::default() })
     }
 
@@ -154,7 +155,8 @@ impl Store {
         mut each: impl FnMut(&mut Self, usize, Found<'_>) -> Result<()>,
     ) -> Result<()> {
         self.disk.iter().try_for_each(Disk::check)?;
-        let (size, mut missed) = (self.sizes[table], lists::with_capacity(ids.len())?);
+        let size = self.sizes[table];
+        let mut missed = lists::with_capacity(ids.len())?;
         for (at, &id) in ids.iter().enumerate() {
             match self.ram.touch((table as u32, id)) {
                 Some(slot) => each(self, at, Found::Slot(slot))?,
@@ -269,8 +271,8 @@ fn load(
     fresh: Fresh<'_>,
     staged: &mut [u8],
 ) -> Result<(), redb::Error> {
-    let ((record, exists), stored) =
-        (staged.split_at_mut(staged.len() - 1), rows.map(|rows| rows.get(id)).transpose()?);
+    let (record, exists) = staged.split_at_mut(staged.len() - 1);
+    let stored = rows.map(|rows| rows.get(id)).transpose()?;
     exists[0] = 0;
     match stored.flatten() {
         Some(stored) if stored.value().len() == record.len() => {

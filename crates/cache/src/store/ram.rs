@@ -48,7 +48,8 @@ impl Ram {
         if capacity == 0 {
             return Err(Error::invalid("memory", format_args!("room for a row of {record_bytes} bytes"), bytes));
         }
-        let (page_rows, index) = ((PAGE_BYTES / record_bytes).clamp(1, capacity), HashTable::new());
+        let page_rows = (PAGE_BYTES / record_bytes).clamp(1, capacity);
+        let index = HashTable::new();
         Ok(Self { capacity, record_bytes, page_rows, pages: vec![], slots: vec![], index, free: vec![], hand: 0 })
     }
 
@@ -114,7 +115,8 @@ impl Ram {
 
     /// Up to `count` rows that have not been used since the hand last passed them. There is one if there is any row.
     pub fn victims(&mut self, count: usize) -> Vec<u32> {
-        let (mut victims, len) = (Vec::with_capacity(count), self.slots.len());
+        let mut victims = Vec::with_capacity(count);
+        let len = self.slots.len();
         // A second round is needed only if the first finds nothing, so no row is listed twice.
         for step in 0..2 * len {
             if victims.len() == count || (step == len && !victims.is_empty()) {

@@ -36,7 +36,8 @@ fn first_pass(limit: usize) -> u64 {
 }
 
 fn train(bags: &mut StoredBags, step: u64) -> Result<()> {
-    let (rows, mut rng) = (bags.plan().rows(), Rng::with_seed(step));
+    let rows = bags.plan().rows();
+    let mut rng = Rng::with_seed(step);
     let row =
         |at: usize| Some(step as usize * LOOKUPS + at).filter(|&row| row < rows).unwrap_or_else(|| rng.usize(..rows));
     let indices: Vec<_> = (0..LOOKUPS).map(row).map(|row| row as i64).collect();
@@ -52,7 +53,8 @@ fn steps_done(bags: &StoredBags) -> u64 {
 /// Trains without end, and prints the step and the peak of its memory after each checkpoint.
 pub fn run_if_child() {
     let Some(folder) = std::env::var_os(CHILD) else { return };
-    let (limit, file_bytes) = (setting("LIMIT", 0), setting("FILE_BYTES", 0));
+    let limit = setting("LIMIT", 0);
+    let file_bytes = setting("FILE_BYTES", 0);
     // SAFETY: the calls read only the limits that they are given.
     unsafe {
         let set = |which, bytes| libc::setrlimit(which, &libc::rlimit { rlim_cur: bytes as _, rlim_max: bytes as _ });
@@ -124,10 +126,15 @@ impl Twin {
 }
 
 fn survives_kills() {
-    let (kills, limit) = (setting("FBGEMM_RS_KILLS", 4), setting("FBGEMM_RS_KILL_LIMIT", 16) << 20);
-    let (folder, mut twin, mut rng, mut peak) = (tempfile::tempdir().unwrap(), Twin::new(limit), Rng::new(), 0);
+    let kills = setting("FBGEMM_RS_KILLS", 4);
+    let limit = setting("FBGEMM_RS_KILL_LIMIT", 16) << 20;
+    let folder = tempfile::tempdir().unwrap();
+    let mut twin = Twin::new(limit);
+    let mut rng = Rng::new();
+    let mut peak = 0;
     for kill in 0..kills {
-        let ((mut child, mut lines), mut reports) = (spawn(folder.path(), limit, 0), Vec::new());
+        let (mut child, mut lines) = spawn(folder.path(), limit, 0);
+        let mut reports = Vec::new();
         // The first kill may come while the folder is being made, and the second comes once it holds the whole table.
         while kill == 1 && reports.last().is_none_or(|&(step, _)| step < first_pass(limit) + 20) {
             reports.extend(report(&lines.next().expect("the child has died")));
@@ -149,10 +156,12 @@ pub fn add(suite: &mut Suite) {
         || Command::new(std::env::current_exe().unwrap()).arg("--help").output().is_ok_and(|out| out.status.success());
     suite.given("host", native, "survives_kills", survives_kills);
     suite.given("host", native, "a_full_disk_loses_no_checkpoint", || {
-        let (folder, limit) = (tempfile::tempdir().unwrap(), 16 << 20);
+        let folder = tempfile::tempdir().unwrap();
+        let limit = 16 << 20;
         let (mut child, lines) = spawn(folder.path(), limit, 20 << 20);
         let lines: Vec<_> = lines.collect();
-        let (error, reported) = (&lines[lines.len() - 1], report(&lines[lines.len() - 2]).unwrap().0);
+        let error = &lines[lines.len() - 1];
+        let reported = report(&lines[lines.len() - 2]).unwrap().0;
         assert!(child.wait().unwrap().success());
         assert!(error.contains("keeps its last checkpoint") && error.contains("has failed before"), "{error}");
         let mut twin = Twin::new(limit);

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use fbgemm_cache::internal::lines::{COUNTERS, Cached, Description, Home, Location, Policy, RowCache, Storage};
 use fbgemm_core::{Context, DType, Result, Tensor, View};
-use fbgemm_gpu::Queue;
+use fbgemm_gpu::Stream;
 use fbgemm_gpu::driver::HostKind;
 use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling, Saved};
 use fbgemm_tbe_training::{Counts, Slots, Step, Training};
@@ -33,19 +33,20 @@ impl Tiered {
         locations: &[Location],
         shape: (usize, usize, Policy),
     ) -> Self {
-        let ((sets, ways, policy), size) = (shape, plan.table_dtype().size());
+        let (sets, ways, policy) = shape;
+        let size = plan.table_dtype().size();
         let home = |(table, &location): (&fbgemm_tbe_common::internal::TableLayout, _)| Home {
             location,
             start: table.start * size,
             rows: table.rows,
             row_bytes: table.dim * size,
         };
-        let (tables, line_bytes) =
-            (plan.table_layouts().iter().zip(locations).map(home).collect(), plan.max_dim() * size);
+        let tables = plan.table_layouts().iter().zip(locations).map(home).collect();
+        let line_bytes = plan.max_dim() * size;
         let zeros = |dtype, len| context.zeros(dtype, &[len]).unwrap();
         let tensors = [
             context.copy(values).unwrap(),
-            Queue::open(context).unwrap().in_host_memory(HostKind::Mapped).copy(values).unwrap(),
+            Stream::open(context).unwrap().in_host_memory(HostKind::Mapped).copy(values).unwrap(),
             zeros(DType::U8, sets * ways * line_bytes),
             context.copy(&vec![-1i64; sets * ways]).unwrap(),
             zeros(DType::I64, if policy == Policy::Lfu { plan.rows() } else { sets * ways }),
@@ -120,7 +121,8 @@ impl Trainer {
 /// Prefetches, lookups, updates, dropped batches and flushes, in a random order. A prefetched batch may come late, or
 /// never, or be refilled where it lies.
 fn equals_uncached(context: &Context, spec: Spec, moves: usize) {
-    let (mut rng, mut case) = (Rng::with_seed(spec.seed), Case::new(spec));
+    let mut rng = Rng::with_seed(spec.seed);
+    let mut case = Case::new(spec);
     let plan = &case.plan.to_builder().build().unwrap();
     let mut plain = floats(context, plan.table_dtype(), &case.tables);
     let choices = [Location::Cached, Location::Cached, Location::Mapped, Location::Device];
@@ -132,8 +134,9 @@ fn equals_uncached(context: &Context, spec: Spec, moves: usize) {
         tiered.cache.fix_spill(rows);
     }
     let what = format!("{:?} in {locations:?} behind {shape:?}", case.spec);
-    let (mut trainers, mut waiting, mut open) =
-        ([(); 2].map(|()| Trainer::new(context, plan)), VecDeque::new(), Vec::new());
+    let mut trainers = [(); 2].map(|()| Trainer::new(context, plan));
+    let mut waiting = VecDeque::new();
+    let mut open = Vec::new();
     let mut draw = |rng: &mut Rng| -> Inputs {
         case.draw_batch();
         if rng.u8(..5) == 0 {
@@ -170,7 +173,8 @@ fn equals_uncached(context: &Context, spec: Spec, moves: usize) {
             _ if open.is_empty() => {}
             10 => drop(open.pop()),
             _ => {
-                let ((saved, own, output), [first, second]) = (open.remove(rng.usize(..open.len())), &mut trainers);
+                let (saved, own, output) = open.remove(rng.usize(..open.len()));
+                let [first, second] = &mut trainers;
                 first.update_plain(context, plan, &mut plain, &saved, output.view());
                 second.update_cached(context, plan, &mut tiered, &own, output.view());
             }
@@ -232,7 +236,8 @@ pub fn add(suite: &mut Suite) {
         }
     }
     suite.on_real_gpus("unpooled_halves_equal_uncached", |context| {
-        let (table_dtype, bounds_check) = (DType::F16, BoundsCheck::Ignore);
+        let table_dtype = DType::F16;
+        let bounds_check = BoundsCheck::Ignore;
         let spec = Spec { dims: vec![64; 3], table_dtype, pooling: Pooling::None, bounds_check, ..Spec::default() };
         (0..50).for_each(|seed| equals_uncached(context, Spec { seed, ..spec.clone() }, 60));
     });

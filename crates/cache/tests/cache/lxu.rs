@@ -41,7 +41,8 @@ impl Fixture {
 
 pub fn add(suite: &mut Suite) {
     suite.on_devices("unique_matches_a_sort", |context| {
-        let (op, mut rng) = (operator(context), fastrand::Rng::with_seed(0));
+        let op = operator(context);
+        let mut rng = fastrand::Rng::with_seed(0);
         for (dtype, count, largest) in [(DType::I32, 5000, 700), (DType::I64, 300, 1 << 40), (DType::I64, 0, 5)] {
             let keys: Vec<_> = (0..count).map(|_| largest - rng.i64(0..=largest.min(700))).collect();
             let found = lxu::unique(&op, integers(context, dtype, &keys).view(), largest as usize).unwrap();
@@ -61,7 +62,8 @@ pub fn add(suite: &mut Suite) {
     });
 
     suite.on_gpus("rows_are_cached_found_unlocked_and_flushed", |context| {
-        let (op, mut fixture) = (operator(context), Fixture::new(context));
+        let op = operator(context);
+        let mut fixture = Fixture::new(context);
         let [indices, offsets] = [&[3, -1, 3, 2][..], &[0, 3, 4]].map(|list| integers(context, DType::I32, list));
         let features = Features::Bags(offsets.view(), None, 0);
         let keys = lxu::linearize(&op, fixture.lists[0].view(), indices.view(), features).unwrap();
@@ -74,7 +76,8 @@ pub fn add(suite: &mut Suite) {
         assert_eq!(to_f64(context, &stats), [1.0, 4.0, 2.0, 2.0, 0.0, 0.0]);
         let mut found = context.zeros(DType::I32, &[4]).unwrap();
         lxu::lookup(&op, (keys.view(), None), fixture.state[1].view(), 9, None, found.view_mut()).unwrap();
-        let (lines, rows) = (context.to_vec::<i32>(&found).unwrap(), to_f64(context, &fixture.state[2]));
+        let lines = context.to_vec::<i32>(&found).unwrap();
+        let rows = to_f64(context, &fixture.state[2]);
         assert_eq!((lines[1], lines[2]), (-1, lines[0]));
         assert_eq!(lines[3] as u64 / 2, lxu::set_of(7, 2.try_into().unwrap()));
         assert_eq!(rows[lines[0] as usize * 3..][..2], [6.0, 7.0]);
@@ -95,9 +98,11 @@ pub fn add(suite: &mut Suite) {
     });
 
     suite.on_gpus("a_description_that_lies_touches_nothing_else", |context| {
-        let (op, keys) = (operator(context), integers(context, DType::I64, &[0, 4, 8, -7, 1 << 40]));
+        let op = operator(context);
+        let keys = integers(context, DType::I64, &[0, 4, 8, -7, 1 << 40]);
         for (list, values) in [(0, &[-9, 1 << 50, 9][..]), (1, &[7; 9]), (2, &[21, -4]), (3, &[0, 900, -5])] {
-            let (mut fixture, mut uses) = (Fixture::new(context), context.zeros(DType::I64, &[9]).unwrap());
+            let mut fixture = Fixture::new(context);
+            let mut uses = context.zeros(DType::I64, &[9]).unwrap();
             fixture.lists[list] = integers(context, fixture.lists[list].dtype(), values);
             lxu::populate(&op, fixture.tables(), 9, keys.view(), Replacement::Lfu(uses.view_mut()), None).unwrap();
             lxu::flush(&op, fixture.tables()).unwrap();

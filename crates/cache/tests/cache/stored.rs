@@ -12,8 +12,8 @@ use fbgemm_testkit::{Suite, assert_error, floats, to_f64};
 
 /// Trains through a store with room for a few rows, which is reopened halfway, and on whole tables.
 fn equals_whole_tables(context: &Context, spec: Spec, optimizer: Optimizer) {
-    let (mut case, folder) =
-        (Case::new(Spec { bounds_check: BoundsCheck::Ignore, ..spec }), tempfile::tempdir().unwrap());
+    let mut case = Case::new(Spec { bounds_check: BoundsCheck::Ignore, ..spec });
+    let folder = tempfile::tempdir().unwrap();
     let plan = &case.plan.to_builder().build().unwrap();
     let open = || {
         let builder = StoredBags::builder(plan.to_builder().build().unwrap()).optimizer(optimizer).learning_rate(0.1);
@@ -100,7 +100,8 @@ fn everywhere(builder: impl Fn() -> StoredBagsBuilder, test: impl Fn(&mut Stored
 }
 
 fn folders() {
-    let (folder, context) = (tempfile::tempdir().unwrap(), Context::cpu());
+    let folder = tempfile::tempdir().unwrap();
+    let context = Context::cpu();
     let mut bags = growing().seed(3).open(&context, &folder).unwrap();
     assert_error(growing().open(&context, &folder), ErrorKind::Io, &["has a writer already"]);
     train(&mut bags, &[1]).unwrap();
@@ -114,7 +115,8 @@ fn folders() {
 
     assert_error(growing().optimizer(Algorithm::Adam).open(&context, &folder), ErrorKind::Format, &["other tables"]);
     let [description, rows] = ["store.json", "rows.redb"].map(|name| folder.path().join(name));
-    let (text, bytes) = (std::fs::read_to_string(&description).unwrap(), std::fs::read(&rows).unwrap());
+    let text = std::fs::read_to_string(&description).unwrap();
+    let bytes = std::fs::read(&rows).unwrap();
     for (changed, message) in [(text.replace("\"version\": 1", "\"version\": 2"), "version 2"), ("{".into(), "damaged")]
     {
         std::fs::write(&description, changed).unwrap();
@@ -135,7 +137,9 @@ fn folders() {
 
 /// Whatever bit is flipped, the folder gives its last checkpoint or is refused.
 fn flipped_bits() {
-    let (folder, context, all) = (tempfile::tempdir().unwrap(), Context::cpu(), (0..600).collect::<Vec<_>>());
+    let folder = tempfile::tempdir().unwrap();
+    let context = Context::cpu();
+    let all = (0..600).collect::<Vec<_>>();
     let mut bags = growing().open(&context, &folder).unwrap();
     for (ids, attachment) in [(&all[..300], b"one"), (&all[..500], b"two")] {
         train(&mut bags, ids).unwrap();
@@ -145,7 +149,8 @@ fn flipped_bits() {
     let expected = contents(&mut bags);
     drop(bags);
 
-    let (mut rng, mut refused) = (fastrand::Rng::with_seed(1), 0);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut refused = 0;
     let files = ["store.json", "rows.redb"].map(|name| folder.path().join(name));
     let whole = files.each_ref().map(|file| std::fs::read(file).unwrap());
     let in_use: Vec<_> = (0..whole[1].len()).filter(|&at| whole[1][at] != 0).collect();
@@ -254,7 +259,8 @@ pub fn add(suite: &mut Suite) {
     });
     suite.once("bad_input_to_a_store_is_named", || {
         let plan = || Plan::builder().table(5, 4).bounds_check(BoundsCheck::Fatal).build().unwrap();
-        let (context, invalid) = (Context::cpu(), ErrorKind::InvalidArgument);
+        let context = Context::cpu();
+        let invalid = ErrorKind::InvalidArgument;
         let [mut bags, mut other] = [(); 2].map(|()| StoredBags::builder(plan()).in_memory(&context).unwrap());
         assert_error(train(&mut bags, &[1, 5]), ErrorKind::OutOfBounds, &["`indices[1]`", "is 5"]);
         assert_error(bags.read(0, None, &[-1]), ErrorKind::OutOfBounds, &["`ids[0]`"]);

@@ -52,7 +52,8 @@ pub fn run(options: &Options) -> Result<String> {
         .unzip();
     let largest = (0..all.len()).max_by_key(|&at| all[at].popularity.rows);
     let largest = largest.with_context(|| format!("{} has no category in any row", options.file.display()))?;
-    let (rows, means) = (all.iter().map(|own| own.popularity.rows), all.iter().map(|own| short(own.mean)));
+    let rows = all.iter().map(|own| own.popularity.rows);
+    let means = all.iter().map(|own| short(own.mean));
     // There is one deviation for all features, and a large one would lengthen the short bags.
     let deviation =
         Some(all.iter().map(|own| own.deviation).fold(f64::MAX, f64::min).round() as u64).filter(|&least| least > 0);
@@ -64,7 +65,8 @@ pub fn run(options: &Options) -> Result<String> {
         let laws = all.iter().map(law).map(|(hitters, q, s)| {
             json!({"heavy_hitters": hitters, "zipf_q": q, "zipf_s": s, "index_dtype": "torch.int64", "offset_dtype": "torch.int64"})
         });
-        let (laws, count) = (laws.collect::<Vec<_>>(), all.len());
+        let laws = laws.collect::<Vec<_>>();
+        let count = all.len();
         let config = json!({
             "T": count, "E": rows.clone().sum::<usize>() / count, "Es": rows.collect::<Vec<_>>(), "D": 128,
             "mixed_dim": false, "weighted": false, "batch_params": {"B": 512},

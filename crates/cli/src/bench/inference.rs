@@ -42,7 +42,8 @@ fn tables(context: &Context, spec: &Spec, plan: &Plan) -> Result<Tensor> {
     for (table, &(rows, dim)) in spec.tables.iter().enumerate() {
         let values = floats(context, DType::F32, rows.min(PERIOD) * dim, |at| value(table, at / dim, at % dim))?;
         let block = ops::quantize_rows(context, plan, table, values.view().reshape(&[rows.min(PERIOD), dim])?)?;
-        let (block, bytes) = (block.view().reshape(&[block.view().len()])?, plan.byte_range(table).unwrap_or_default());
+        let block = block.view().reshape(&[block.view().len()])?;
+        let bytes = plan.byte_range(table).unwrap_or_default();
         for start in bytes.clone().step_by(block.len()) {
             let len = block.len().min(bytes.end - start);
             context.copy_into(block.narrow(0, 0, len)?, all.view_mut().slice(start, len)?)?;
@@ -52,7 +53,9 @@ fn tables(context: &Context, spec: &Spec, plan: &Plan) -> Result<Tensor> {
 }
 
 pub fn run(options: &Options) -> Result<String> {
-    let (storage, common, mut rng) = (&options.storage, &options.common, Rng::with_seed(options.common.seed));
+    let storage = &options.storage;
+    let common = &options.common;
+    let mut rng = Rng::with_seed(options.common.seed);
     let spec = Spec::new(&Config::new(&options.tables)?, storage.pooling(), &mut rng)?;
     let precision = storage.emb_weights_dtype.unwrap_or(Precision::Int8);
     let (row_type, header) = match precision {
@@ -65,7 +68,8 @@ pub fn run(options: &Options) -> Result<String> {
         Precision::Int2 => (RowType::Int2, 4.0),
     };
     let output = storage.emb_output_dtype.unwrap_or(Precision::Fp16).float("--emb-output-dtype")?;
-    let (context, location) = (&storage.open(common.device)?, storage.emb_location);
+    let context = &storage.open(common.device)?;
+    let location = storage.emb_location;
     let on_cpu = context.device() == Device::Cpu;
     ensure!(
         on_cpu || location == Location::Device,
@@ -89,8 +93,8 @@ pub fn run(options: &Options) -> Result<String> {
         .build()?;
 
     let mut clock = Clock::new(context, common)?;
-    let (tables, (first, requests)) =
-        (tables(context, &spec, &plan)?, requests::draw(context, &spec, common.requests(), &mut rng)?);
+    let tables = tables(context, &spec, &plan)?;
+    let (first, requests) = requests::draw(context, &spec, common.requests(), &mut rng)?;
     let lookup = |number: usize| {
         Ok(ops::lookup(context, &plan, &tables, &requests[number % requests.len()].batch(&spec), ops::Options::new())?)
     };
@@ -98,8 +102,8 @@ pub fn run(options: &Options) -> Result<String> {
     check_lookup(context, (&spec, &first), lookup(0)?.view(), 2e-3, row)?;
     let [samples] = clock.repeat(|clock, number| Ok([clock.time(|| lookup(number))?.0]))?;
 
-    let (bytes, (summary, facts)) =
-        (first.bytes(&spec, &requests[0], output.size(), row_bytes), first.describe(&spec, &name(precision)));
+    let bytes = first.bytes(&spec, &requests[0], output.size(), row_bytes);
+    let (summary, facts) = first.describe(&spec, &name(precision));
     let phases =
         vec![Phase { name: "forward".into(), samples, counted_bytes: bytes.counted, least_bytes: bytes.least }];
     Report { kind: "inference".into(), summary, facts, phases }.finish(&clock)

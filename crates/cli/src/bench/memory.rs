@@ -27,7 +27,7 @@ fn free_on_host() -> Option<f64> {
 pub fn describe(context: &Context) -> (String, Option<f64>) {
     #[cfg(feature = "gpu")]
     if let Ok((name, bytes)) =
-        fbgemm_gpu::Queue::run(context, |queue| Ok((queue.info().name.clone(), queue.info().memory)))
+        fbgemm_gpu::Stream::run(context, |stream| Ok((stream.info().name.clone(), stream.info().memory)))
     {
         return (name, Some(bytes as f64));
     }
@@ -42,13 +42,15 @@ pub fn require(context: &Context, mut needs: Vec<Need>) -> Result<()> {
     needs.retain(|need| need.0 > 0.0);
     needs.sort_by(|a, b| b.0.total_cmp(&a.0));
     let parts: String = needs.iter().map(|Need(bytes, what)| format!("\n  {:>9}  {what}", amount(*bytes))).collect();
-    let (device, free) = (context.device(), if context.device() == Device::Cpu { " free" } else { "" });
+    let device = context.device();
+    let free = if context.device() == Device::Cpu { " free" } else { "" };
     ensure!(total <= room, "this needs about {}, but {device} has {}{free}:{parts}", amount(total), amount(room));
     Ok(())
 }
 
 pub fn of_tables(spec: &Spec, row_bytes: impl Fn(usize) -> f64) -> Need {
-    let (count, names) = (spec.tables.len(), &spec.size_names);
+    let count = spec.tables.len();
+    let names = &spec.size_names;
     let (rows, dim) =
         spec.tables.iter().copied().max_by_key(|&(rows, dim)| rows as u128 * dim as u128).unwrap_or_default();
     let bytes = spec.tables.iter().map(|&(rows, dim)| rows as f64 * row_bytes(dim)).sum();
@@ -58,7 +60,8 @@ pub fn of_tables(spec: &Spec, row_bytes: impl Fn(usize) -> f64) -> Need {
 /// The batches, and `outputs` tensors like the output with elements of `size` bytes.
 pub fn of_traffic(spec: &Spec, requests: usize, outputs: usize, size: usize) -> [Need; 2] {
     let [index, offset] = spec.bits.map(|bits| if matches!(bits, Bits::Wide) { 8.0 } else { 4.0 });
-    let (lookups, bags) = (spec.lookups.iter().sum::<f64>(), spec.bags());
+    let lookups = spec.lookups.iter().sum::<f64>();
+    let bags = spec.bags();
     let batch = lookups * (index + if spec.weighted { 4.0 } else { 0.0 }) + bags as f64 * offset;
     // A sort, or the copies on the host, take about this many bytes for each lookup.
     let working = 32.0 * lookups + (outputs * size) as f64 * spec.output_len(&spec.lookups);

@@ -52,7 +52,8 @@ fn time(clock: &mut Clock<'_>, name: String, case: &Case<'_>, rng: &mut Rng) -> 
 }
 
 pub fn run(options: &Options) -> Result<String> {
-    let (common, context) = (&options.common, &options.common.device.open()?);
+    let common = &options.common;
+    let context = &options.common.device.open()?;
     let filter = options.filter.as_deref().unwrap_or_default().to_lowercase();
     let groups =
         GROUPS.iter().filter(|group| group.module != COLLECTIVES || matches!(context.device(), Device::Cuda(_)));
@@ -73,7 +74,9 @@ pub fn run(options: &Options) -> Result<String> {
     let need =
         Need(sizes.samples as f64 * 5e5, format!("inputs and results for {} samples, by --samples", sizes.samples));
     memory::require(context, vec![need, Clock::need(common)])?;
-    let (mut clock, mut rng, mut phases) = (Clock::new(context, common)?, Rng::with_seed(common.seed), Vec::new());
+    let mut clock = Clock::new(context, common)?;
+    let mut rng = Rng::with_seed(common.seed);
+    let mut phases = Vec::new();
     for (group, names) in groups.zip(&names).filter(|(_, names)| names.iter().any(chosen)) {
         (group.cases)(context, sizes, &mut |cases| {
             for (name, case) in names.iter().zip(cases).filter(|(name, _)| chosen(name)) {

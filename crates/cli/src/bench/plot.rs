@@ -10,7 +10,8 @@ const TIME: RGBColor = RGBColor(158, 202, 225);
 const FLOOR: RGBColor = RGBColor(8, 81, 156);
 
 pub fn draw(path: &Path, report: &Report, machine: &str, bandwidth: f64) -> Result<()> {
-    let (phases, count) = (&report.phases, report.phases.len());
+    let phases = &report.phases;
+    let count = report.phases.len();
     let root = SVGBackend::new(path, (1000, 170 + 36 * count as u32)).into_drawing_area();
     let font = |size| TextStyle::from(("sans-serif", size).into_font());
     let beside = |side| font(16).pos(Pos::new(side, VPos::Center));
@@ -41,15 +42,17 @@ pub fn draw(path: &Path, report: &Report, machine: &str, bandwidth: f64) -> Resu
         .label_style(font(15))
         .x_desc(format!("time of a call, in {unit}"))
         .draw()?;
-    let (area, right) = (chart.plotting_area(), longest * scale * 1.02);
+    let area = chart.plotting_area();
+    let right = longest * scale * 1.02;
     for (row, phase) in phases.iter().enumerate() {
         let y = (count - row) as f64 - 0.5;
-        let ([low, median, high], floor) =
-            ([0.1, 0.5, 0.9].map(|share| phase.quantile(share) * scale), phase.floor(bandwidth) * scale);
+        let [low, median, high] = [0.1, 0.5, 0.9].map(|share| phase.quantile(share) * scale);
+        let floor = phase.floor(bandwidth) * scale;
         area.draw(&Rectangle::new([(0.0, y - 0.35), (median, y + 0.35)], TIME.filled()))?;
         area.draw(&Rectangle::new([(0.0, y - 0.18), (floor, y + 0.18)], FLOOR.filled()))?;
         area.draw(&PathElement::new([(low, y), (high, y)], BLACK.stroke_width(2)))?;
-        let ((start, middle), (end, _)) = (chart.backend_coord(&(0.0, y)), chart.backend_coord(&(right, y)));
+        let (start, middle) = chart.backend_coord(&(0.0, y));
+        let (end, _) = chart.backend_coord(&(right, y));
         root.draw_text(&phase.name, &beside(HPos::Right), (start - 8, middle))?;
         let label = format!("{median:.2} {unit}, {:.0}% of floor", 100.0 * floor / median);
         root.draw_text(&label, &beside(HPos::Left), (end + 8, middle))?;

@@ -80,7 +80,9 @@ pub fn check_lookup(
     for (feature, bag) in some_bags(spec, first) {
         let places =
             first.places(feature, bag..bag + 1).take(if spec.pooling == Pooling::None { 1 } else { usize::MAX });
-        let (mut start, mut sums, mut bulk) = (0, vec![0.0; spec.dim(feature)], 0.0);
+        let mut start = 0;
+        let mut sums = vec![0.0; spec.dim(feature)];
+        let mut bulk = 0.0;
         for at in places {
             let (values, factor);
             (values, (start, factor)) = (
@@ -110,7 +112,8 @@ pub struct Touched {
 /// A few such rows, for an output whose gradient has the element `gradient(place)`.
 pub fn touched_rows(spec: &Spec, first: &First, gradient: impl Fn(usize) -> f64) -> Vec<Touched> {
     let touch = |(feature, bag): (usize, usize)| {
-        let (table, row) = (spec.features[feature], first.indices[first.places(feature, bag..bag + 1).start]);
+        let table = spec.features[feature];
+        let row = first.indices[first.places(feature, bag..bag + 1).start];
         let mut sums = vec![0.0; spec.dim(feature)];
         for feature in (0..spec.features.len()).filter(|&feature| spec.features[feature] == table) {
             for bag in 0..spec.sources[feature].bags {
@@ -129,7 +132,8 @@ impl Touched {
     /// What an optimizer's first step, without weight decay, subtracts from the row `before`.
     pub fn first_step(&self, optimizer: &Optimizer, rate: f64, before: &[f64]) -> Vec<f64> {
         let norm = |values: &[f64]| values.iter().map(|value| value * value).sum::<f64>().sqrt();
-        let (eps, typical) = (f64::from(optimizer.eps), norm(&self.gradient) / (before.len() as f64).sqrt());
+        let eps = f64::from(optimizer.eps);
+        let typical = norm(&self.gradient) / (before.len() as f64).sqrt();
         let direction = |&g: &f64| match optimizer.algorithm {
             Algorithm::Adagrad | Algorithm::Adam | Algorithm::Lamb => g / (g.abs() + eps),
             Algorithm::RowwiseAdagrad | Algorithm::PartialRowwiseAdam | Algorithm::PartialRowwiseLamb => {

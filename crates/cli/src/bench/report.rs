@@ -43,7 +43,9 @@ pub struct Report {
 impl Report {
     /// Writes the plot and the traces that were asked for, and returns what to print.
     pub fn finish(&self, clock: &Clock<'_>) -> Result<String> {
-        let (options, bandwidth, machine) = (clock.options, clock.bandwidth, describe(clock.context).0);
+        let options = clock.options;
+        let bandwidth = clock.bandwidth;
+        let machine = describe(clock.context).0;
         let heading = format!("{machine}; a large copy moves {:.0} GB/s", bandwidth / 1e9);
         if let Some(path) = &options.plot {
             super::plot::draw(path, self, &heading, bandwidth).with_context(|| format!("--plot {}", path.display()))?;
@@ -77,8 +79,8 @@ impl Report {
         let mut lines =
             vec![line("", ["p50 us", "p10 us", "p90 us", "p99 us", "GB/s", "floor us", "of floor"].map(String::from))];
         for phase in &self.phases {
-            let ([median, p10, p90, p99], floor) =
-                ([0.5, 0.1, 0.9, 0.99].map(|share| phase.quantile(share)), phase.floor(bandwidth));
+            let [median, p10, p90, p99] = [0.5, 0.1, 0.9, 0.99].map(|share| phase.quantile(share));
+            let floor = phase.floor(bandwidth);
             let [a, b, c, d, e, f] =
                 [median, p10, p90, p99, phase.counted_bytes / median / 1e3, floor].map(|value| format!("{value:.1}"));
             lines.push(line(&phase.name, [a, b, c, d, e, f, format!("{:.0}%", 100.0 * floor / median)]));
@@ -88,7 +90,8 @@ impl Report {
 
     /// Writes Chrome's trace events, and returns the files' names.
     fn write_traces(&self, pattern: &str) -> Result<Vec<String>> {
-        let (process, mut files) = (std::process::id(), BTreeMap::<String, Vec<Value>>::new());
+        let process = std::process::id();
+        let mut files = BTreeMap::<String, Vec<Value>>::new();
         for phase in &self.phases {
             let path = pattern.replace("{emb_op_type}", &self.kind).replace("{ospid}", &process.to_string());
             let title = json!({"ph": "M", "name": "process_name", "pid": process, "args": {"name": "fbgemm bench"}});

@@ -107,9 +107,11 @@ impl First {
 
     /// The workload in one line, and as JSON.
     pub fn describe(&self, spec: &Spec, dtype: &str) -> (String, serde_json::Value) {
-        let (tables, rows) = (spec.tables.len(), spec.tables.iter().map(|table| table.0).sum::<usize>());
-        let (bags, lookups, distinct) =
-            (spec.bags(), self.indices.len(), self.distinct_rows(spec).iter().sum::<f64>() as u64);
+        let tables = spec.tables.len();
+        let rows = spec.tables.iter().map(|table| table.0).sum::<usize>();
+        let bags = spec.bags();
+        let lookups = self.indices.len();
+        let distinct = self.distinct_rows(spec).iter().sum::<f64>() as u64;
         let kind = if spec.variable { "variable batch" } else { "batch" };
         let line = format!(
             "{tables} {dtype} tables, {rows} rows; a {kind} of {bags} bags, {lookups} lookups, {distinct} distinct"
@@ -147,7 +149,8 @@ pub fn weight(spec: &Spec, at: usize) -> f64 {
 pub fn draw(context: &Context, spec: &Spec, count: usize, rng: &mut Rng) -> Result<(First, Vec<Request>)> {
     let upload = |(indices, offsets): &(Vec<i64>, Vec<i64>)| {
         let weights = spec.weighted.then(|| floats(context, DType::F32, indices.len(), |at| weight(spec, at)));
-        let (indices, offsets) = (integers(context, spec.bits[0], indices)?, integers(context, spec.bits[1], offsets)?);
+        let indices = integers(context, spec.bits[0], indices)?;
+        let offsets = integers(context, spec.bits[1], offsets)?;
         Ok::<_, anyhow::Error>(Request { indices, offsets, weights: weights.transpose()? })
     };
     let first = draw_from(context, rng, &spec.sources);

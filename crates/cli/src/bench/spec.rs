@@ -69,8 +69,8 @@ fn tables(config: &Config, rng: &mut Rng) -> Result<(Vec<(usize, usize)>, String
     let rows = each(&rows_name, &config.row_list, config.rows, things)?;
     let mut dims = each(&dim_name, &config.dim_list, config.dim, things)?;
     if let (Some(max), Some(_)) = (config.max_indices, &config.row_list) {
-        let (name, sum) =
-            (config.name("--tbe-max-indices", "max_indices"), rows.iter().map(|&rows| rows as u128).sum::<u128>());
+        let name = config.name("--tbe-max-indices", "max_indices");
+        let sum = rows.iter().map(|&rows| rows as u128).sum::<u128>();
         ensure!(max as u128 + 1 == sum, "{name} must be one less than the {sum} rows of {rows_name}, but is {max}");
     }
     if config.mixed_dim && config.dim_list.is_none() {
@@ -90,18 +90,22 @@ impl Spec {
     pub fn new(config: &Config, pooling: Pooling, rng: &mut Rng) -> Result<Self> {
         let (tables, size_names) = tables(config, rng)?;
         let features = config.feature_table_map.clone().unwrap_or_else(|| (0..tables.len()).collect());
-        let (name, highest) = (config.name("--tbe-feature-table-map", "feature_table_map"), features.iter().max());
+        let name = config.name("--tbe-feature-table-map", "feature_table_map");
+        let highest = features.iter().max();
         let highest = *highest.with_context(|| format!("{name} is empty"))?;
         ensure!(highest < tables.len(), "{name} has {highest}, but there are {} tables", tables.len());
-        let (things, samples, bags) = ((features.len(), "features"), &config.batch_params, &config.pooling_params);
+        let things = (features.len(), "features");
+        let samples = &config.batch_params;
+        let bags = &config.pooling_params;
 
         let means = each(&config.name("--tbe-batch-sizes-list", "Bs"), &samples.list, samples.size, things)?;
         let variable = samples.deviation.is_some() || means.iter().any(|size| *size != means[0]);
         let ranks = samples.vbe_num_ranks.filter(|_| variable).unwrap_or(1);
-        let (name, most) = (config.name("--tbe-batch-vbe-ranks", "vbe_num_ranks"), MAX_LISTS / features.len());
+        let name = config.name("--tbe-batch-vbe-ranks", "vbe_num_ranks");
+        let most = MAX_LISTS / features.len();
         ensure!((1..=most.max(1)).contains(&ranks), "{name} must be from 1 to {most}, but is {ranks}");
-        let (name, mut batch_sizes) =
-            (config.name("--tbe-batch-size, its list and its sigma", "batch_params"), Vec::new());
+        let name = config.name("--tbe-batch-size, its list and its sigma", "batch_params");
+        let mut batch_sizes = Vec::new();
         for mean in means {
             let sizes = lengths(&name, mean as f64, samples.deviation, samples.vbe_distribution)?;
             batch_sizes.extend((0..ranks).map(|_| sizes.draw(rng)));
@@ -121,7 +125,8 @@ impl Spec {
         };
         let sources = (0..features.len()).map(source).collect::<Result<Vec<_>>>()?;
         let lookups: Vec<_> = sources.iter().map(|source| source.bags as f64 * source.lengths.estimate()).collect();
-        let (all, bags) = (lookups.iter().sum::<f64>(), batch_sizes.iter().sum::<usize>());
+        let all = lookups.iter().sum::<f64>();
+        let bags = batch_sizes.iter().sum::<usize>();
         ensure!(
             all.max(bags as f64) <= MAX_LOOKUPS as f64,
             "a batch can have {MAX_LOOKUPS} bags and lookups, but {} give {bags} bags and about {all:.0} lookups",
@@ -130,8 +135,8 @@ impl Spec {
         );
         let bits =
             [config.indices_params.index_dtype, config.indices_params.offset_dtype].map(Option::unwrap_or_default);
-        let (name, most) =
-            (config.name("--tbe-indices-dtype", "index_dtype"), tables.iter().map(|table| table.0).max().unwrap_or(0));
+        let name = config.name("--tbe-indices-dtype", "index_dtype");
+        let most = tables.iter().map(|table| table.0).max().unwrap_or(0);
         ensure!(matches!(bits[0], Bits::Wide) || most <= 1 << 31, "{name} is too narrow for a table of {most} rows");
         Ok(Self {
             tables,
@@ -165,7 +170,8 @@ impl Spec {
 
     /// Where the output of one of a feature's bags starts, if there is pooling.
     pub fn output_start(&self, feature: usize, mut bag: usize) -> usize {
-        let (count, ranks) = (self.features.len(), self.batch_sizes.len() / self.features.len());
+        let count = self.features.len();
+        let ranks = self.batch_sizes.len() / self.features.len();
         if !self.variable {
             return (0..count).map(|other| self.dim(other) * (bag + usize::from(other < feature))).sum();
         }

@@ -21,7 +21,8 @@ struct Copy(Tensor, Tensor);
 impl Copy {
     fn new(context: &Context, bytes: usize) -> Result<Self> {
         let stage: Vec<_> = (0..1u32 << 18).map(|at| at.wrapping_mul(0x9E37_79B9) as i32).collect();
-        let (stage, len) = (context.copy(&stage)?, bytes.next_multiple_of(1 << 20) / 4);
+        let stage = context.copy(&stage)?;
+        let len = bytes.next_multiple_of(1 << 20) / 4;
         let mut from = context.zeros(DType::I32, &[len])?;
         (0..len)
             .step_by(1 << 18)
@@ -91,7 +92,8 @@ impl<'a> Clock<'a> {
         &mut self,
         mut iteration: impl FnMut(&Self, usize) -> Result<[Sample; N]>,
     ) -> Result<[Vec<Sample>; N]> {
-        let (warmup, mut all) = (self.options.bench_warmup_iterations as usize, [const { Vec::new() }; N]);
+        let warmup = self.options.bench_warmup_iterations as usize;
+        let mut all = [const { Vec::new() }; N];
         for number in 0..warmup + self.options.bench_iterations as usize {
             self.flush.as_mut().map_or(Ok(()), |copy| copy.run(self.context))?;
             let samples = iteration(self, number)?;

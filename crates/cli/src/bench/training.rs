@@ -130,7 +130,8 @@ impl Trainer {
     ) -> Result<()> {
         let touched = touched_rows(spec, first, |at| noise(GRADIENT_SEED, at));
         let before = touched.iter().map(|own| self.module.row(own.table, own.row)).collect::<Result<Vec<_>>>()?;
-        let (looked_up, forward) = (self.module.lookup(batch)?, self.module.forward(batch)?);
+        let looked_up = self.module.lookup(batch)?;
+        let forward = self.module.forward(batch)?;
         for output in [&looked_up, &forward.0] {
             check_lookup(context, (spec, first), output.view(), 1e-4, |table, row| self.module.row(table, row))?;
         }
@@ -155,16 +156,17 @@ impl Trainer {
 
 /// Where the tables go, once it is known that everything fits.
 fn home<'a>(context: &Context, options: &'a Options, spec: &Spec, [dtype, output]: [DType; 2]) -> Result<Home<'a>> {
-    let (storage, share, optimizer) = (&options.storage, options.cache_load_factor, options.optimizer());
+    let storage = &options.storage;
+    let share = options.cache_load_factor;
+    let optimizer = options.optimizer();
     let tables = memory::of_tables(spec, |dim| dim as f64 * dtype.size() as f64);
     let state = memory::of_tables(spec, |dim| state_bytes(&optimizer, dim)).0;
-    let (state, cache) = (
-        Need(state, "the optimizer's state, by --optimizer or --row-wise".into()),
-        "the cache, by --cache-load-factor",
-    );
+    let state = Need(state, "the optimizer's state, by --optimizer or --row-wise".into());
+    let cache = "the cache, by --cache-load-factor";
     let mut needs = Vec::from(memory::of_traffic(spec, options.common.requests(), 3, output.size()));
     needs.push(Clock::need(&options.common));
-    let (on_gpu, location) = (context.device() != Device::Cpu, storage.emb_location);
+    let on_gpu = context.device() != Device::Cpu;
+    let location = storage.emb_location;
     if options.emb_op_type == Kind::Ssd || (on_gpu && location == Location::ManagedCaching) {
         ensure!(share > 0.0 && share <= 1.0, "--cache-load-factor must be above 0 and at most 1, but is {share}");
         let given = storage.emb_cache_dtype.map(|given| given.float("--emb-cache-dtype")).transpose()?.unwrap_or(dtype);
@@ -195,7 +197,9 @@ fn home<'a>(context: &Context, options: &'a Options, spec: &Spec, [dtype, output
 }
 
 pub fn run(options: &Options) -> Result<String> {
-    let (storage, common, mut rng) = (&options.storage, &options.common, Rng::with_seed(options.common.seed));
+    let storage = &options.storage;
+    let common = &options.common;
+    let mut rng = Rng::with_seed(options.common.seed);
     let mut spec = Spec::new(&Config::new(&options.tables)?, storage.pooling(), &mut rng)?;
     if let Some(count) = options.weighted_num_requires_grad {
         let features = spec.features.len();
@@ -205,8 +209,9 @@ pub fn run(options: &Options) -> Result<String> {
     let precision = storage.emb_weights_dtype.unwrap_or(Precision::Fp32);
     let dtype = precision.float("--emb-weights-dtype")?;
     let output = storage.emb_output_dtype.unwrap_or(Precision::Fp32).float("--emb-output-dtype")?;
-    let (context, optimizer, dense) =
-        (&storage.open(common.device)?, options.optimizer(), options.emb_op_type == Kind::Dense);
+    let context = &storage.open(common.device)?;
+    let optimizer = options.optimizer();
+    let dense = options.emb_op_type == Kind::Dense;
     let home = home(context, options, &spec, [dtype, output])?;
     let plan = spec.tables.iter().fold(Plan::builder(), |plan, &(rows, dim)| plan.table(rows, dim));
     let plan = plan
@@ -254,8 +259,8 @@ pub fn run(options: &Options) -> Result<String> {
         counted_bytes: passes * bytes.counted,
         least_bytes: bytes.least + more,
     };
-    let (kind, rule) =
-        (name(options.emb_op_type), if dense { "no optimizer".to_owned() } else { name(options.rule()) });
+    let kind = name(options.emb_op_type);
+    let rule = if dense { "no optimizer".to_owned() } else { name(options.rule()) };
     let (summary, mut facts) = first.describe(&spec, &name(precision));
     (facts["kind"], facts["optimizer"]) = (kind.as_str().into(), (!dense).then_some(rule.as_str()).into());
     let phases = vec![

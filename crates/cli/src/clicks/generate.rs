@@ -11,7 +11,9 @@ pub fn generate() -> ClickLog {
     let mut rng = Rng::with_seed(1);
     let mut hidden =
         |count| (0..count).map(|_| std::array::from_fn(|_| rng.f32() * 2.0 - 1.0)).collect::<Vec<[f32; FACTORS + 1]>>();
-    let (users, items, tags) = (hidden(2000), hidden(1000), hidden(30));
+    let users = hidden(2000);
+    let items = hidden(1000);
+    let tags = hidden(30);
 
     let mut log = ClickLog {
         label_name: "click".into(),
@@ -20,7 +22,8 @@ pub fn generate() -> ClickLog {
     };
     for _ in 0..ROWS {
         let mut popular = |count: usize| (rng.f32().powi(2) * count as f32) as usize % count;
-        let (user, item) = (popular(users.len()), popular(items.len()));
+        let user = popular(users.len());
+        let item = popular(items.len());
         let own_tags: Vec<_> = (0..item % 4).map(|i| (item / 4 + 7 * i) % tags.len()).collect();
         let taste: f32 = (1..=FACTORS).map(|f| users[user][f] * items[item][f]).sum();
         let logit =

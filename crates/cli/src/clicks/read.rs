@@ -51,7 +51,8 @@ fn feature_columns(rows: &Rows, wanted: &[String]) -> Result<Vec<usize>> {
 }
 
 fn read_rows(rows: Rows, options: &Columns) -> Result<ClickLog> {
-    let (columns, label) = (feature_columns(&rows, &options.features)?, rows.layout.key);
+    let columns = feature_columns(&rows, &options.features)?;
+    let label = rows.layout.key;
     let features = columns.iter().map(|&column| Feature::new(&rows.layout.names[column])).collect();
     let mut log = ClickLog { label_name: rows.layout.names[label].clone(), labels: Vec::new(), features };
     rows.for_each(false, |row| {

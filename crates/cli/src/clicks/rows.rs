@@ -64,7 +64,8 @@ impl Rows {
         let width = 1 + names.iter().rposition(|name| !name.is_empty()).unwrap_or(0);
         // A last line break makes every record end in one, so that its line can be counted back from there.
         let mut reader = layout::records(self.input.chain(&b"\n"[..]), delimiter);
-        let (mut record, mut totals) = (ByteRecord::new(), None);
+        let mut record = ByteRecord::new();
+        let mut totals = None;
         while reader.read_byte_record(&mut record)? {
             let filled = record.iter().rposition(|cell| !bare(cell).is_empty()).map_or(0, |last| last + 1);
             if skip > 0 || (filled == 0 && !(keep_empty && record.len() >= width)) {
@@ -95,7 +96,8 @@ struct Lines<R> {
 impl<R: Read> Read for Lines<R> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         loop {
-            let (count, mut kept) = (self.inner.read(buffer)?, 0);
+            let count = self.inner.read(buffer)?;
+            let mut kept = 0;
             for at in 0..count {
                 let byte = buffer[at];
                 if !(std::mem::replace(&mut self.after_return, byte == b'\r') && byte == b'\n') {

@@ -29,7 +29,8 @@ impl Machine {
     }
 
     fn inputs(&self, log: &ClickLog, rows: &[usize]) -> Result<(Tensor, Tensor)> {
-        let (mut indices, mut offsets) = (Vec::new(), vec![0]);
+        let mut indices = Vec::new();
+        let mut offsets = vec![0];
         for bag in log.features.iter().flat_map(|feature| rows.iter().map(|&row| feature.bag(row))) {
             indices.extend_from_slice(bag);
             offsets.push(indices.len() as i64);

@@ -3,7 +3,8 @@
 /// The chance that a positive row scores above a negative one, where a tie counts half.
 pub fn auc(scored: &mut [(f32, bool)]) -> f64 {
     scored.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let (mut wins, mut negatives) = (0.0, 0.0);
+    let mut wins = 0.0;
+    let mut negatives = 0.0;
     for tied in scored.chunk_by(|a, b| a.0 == b.0) {
         let positives = tied.iter().filter(|(_, label)| *label).count() as f64;
         let others = tied.len() as f64 - positives;

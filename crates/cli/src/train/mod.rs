@@ -53,9 +53,11 @@ pub fn run(options: &Options) -> Result<String> {
     let positives = training.iter().filter(|&&row| log.labels[row]).count();
     let mut machine = Machine::new(&context, &log, positives as f32 / training.len() as f32)?;
 
-    let (epochs, batch) = ((TARGET_ROWS / training.len()).clamp(1, MAX_EPOCHS), (training.len() / 256).clamp(16, 4096));
+    let epochs = (TARGET_ROWS / training.len()).clamp(1, MAX_EPOCHS);
+    let batch = (training.len() / 256).clamp(16, 4096);
     let style = ProgressStyle::with_template("training {wide_bar} {percent:>3}%, {eta} left")?;
-    let (progress, start) = (ProgressBar::new((epochs * training.len()) as u64).with_style(style), Instant::now());
+    let progress = ProgressBar::new((epochs * training.len()) as u64).with_style(style);
+    let start = Instant::now();
     for _ in 0..epochs {
         rng.shuffle(&mut training);
         for rows in training.chunks(batch) {
@@ -71,12 +73,15 @@ pub fn run(options: &Options) -> Result<String> {
     for rows in held_out.chunks(4096) {
         scored.extend(machine.logits(&log, rows)?.into_iter().zip(rows.iter().map(|&row| log.labels[row])));
     }
-    let (log_loss, auc) = (metrics::log_loss(&scored), metrics::auc(&mut scored));
+    let log_loss = metrics::log_loss(&scored);
+    let auc = metrics::auc(&mut scored);
     if let Some(path) = &options.save {
         machine.save(path, &log, options.columns.positive_from)?;
     }
 
-    let (rows, held, device) = (log.labels.len(), held_out.len(), context.device().to_string());
+    let rows = log.labels.len();
+    let held = held_out.len();
+    let device = context.device().to_string();
     let kind = device.split(':').next().unwrap_or_default();
     let features: Vec<_> = log.features.iter().map(|feature| feature.name.as_str()).collect();
     if options.json {
@@ -96,11 +101,14 @@ pub fn run(options: &Options) -> Result<String> {
 
 /// The rows to train on and to hold out. Both have each label in the same proportion.
 fn split(log: &ClickLog, rng: &mut fastrand::Rng) -> Result<(Vec<usize>, Vec<usize>)> {
-    let (mut training, mut held_out) = (Vec::new(), Vec::new());
+    let mut training = Vec::new();
+    let mut held_out = Vec::new();
     ensure!(!log.labels.is_empty(), "the file has a header but no rows");
     for (label, name) in [(true, "positive"), (false, "negative")] {
         let mut rows: Vec<_> = (0..log.labels.len()).filter(|&row| log.labels[row] == label).collect();
-        let (count, total, column) = (rows.len(), log.labels.len(), &log.label_name);
+        let count = rows.len();
+        let total = log.labels.len();
+        let column = &log.label_name;
         ensure!(
             count >= 2,
             "{count} of the {total} rows have a {name} `{column}`, and training needs two: check --label and --positive-from"

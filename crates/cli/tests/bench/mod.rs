@@ -111,13 +111,17 @@ fn others(device: &str) {
 
 fn bytes_and_files() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, read) = (folder.path().display(), |name| std::fs::read_to_string(folder.path().join(name)).unwrap());
+    let path = folder.path().display();
+    let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
     let files =
         format!("--plot {path}/plot.svg --bench-export-trace --bench-trace-url {path}/{{emb_op_type}}-{{phase}}.json");
     // One row of each table gets all lookups.
     let found = report("cpu", &format!("device {SMALL} --tbe-indices-hitters 1 --emb-weights-dtype fp16 {files}"));
-    let (output, batch, rows) = (120.0 * 16.0 * 4.0, (2400.0 + 121.0) * 8.0, 3.0 * 32.0);
-    let (counted, least) = (output + 2400.0 * 32.0, output + batch + rows);
+    let output = 120.0 * 16.0 * 4.0;
+    let batch = (2400.0 + 121.0) * 8.0;
+    let rows = 3.0 * 32.0;
+    let counted = output + 2400.0 * 32.0;
+    let least = output + batch + rows;
     assert_eq!(of_phases(&found, "counted_bytes"), json!([counted, counted, 2.0 * counted]));
     assert_eq!(of_phases(&found, "least_bytes"), json!([least, least, least + rows + 2.0 * 3.0 * 4.0]));
     let trace: Value = serde_json::from_str(&read("split-backward.json")).unwrap();

@@ -33,7 +33,7 @@ pub const ALIGNMENT: usize = 16;
 
 /// A native stream handle. Zero is the default stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Stream(pub usize);
+pub struct StreamHandle(pub usize);
 
 /// Memory, and the handle whose release frees it.
 pub struct Allocation {

@@ -34,7 +34,8 @@ fn header(
 ) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
     let mut end = 0;
     let place = |entry: Entry| {
-        let (start, dtype) = (end, entry.stored_dtype());
+        let start = end;
+        let dtype = entry.stored_dtype();
         end += entry.len() * entry.dtype.size();
         (entry.name, TensorInfo { dtype, shape: entry.shape, data_offsets: (start, end) })
     };

@@ -52,10 +52,8 @@ pub struct TableReport {
 
 /// The rows of a table that are converted at a time.
 fn runs(plan: &Plan, table: usize) -> impl Iterator<Item = Range<usize>> {
-    let (rows, step) = (
-        plan.tables()[table].rows,
-        (STAGE / 4).div_ceil(plan.tables()[table].dim.max(plan.row_bytes(table).unwrap_or(0))),
-    );
+    let rows = plan.tables()[table].rows;
+    let step = (STAGE / 4).div_ceil(plan.tables()[table].dim.max(plan.row_bytes(table).unwrap_or(0)));
     (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
 }
 
@@ -95,8 +93,10 @@ impl Conversion {
     /// A quantized copy of a module's tables, on its device and with its features and modes.
     pub fn module(&self, trained: &tbe::EmbeddingBags) -> Result<EmbeddingBags> {
         validate::operator("convert", || {
-            let (context, plan) = (trained.context(), self.plan(trained.plan().into())?);
-            let (mut tables, mut at) = (context.zeros(DType::U8, &[plan.bytes()])?, 0);
+            let context = trained.context();
+            let plan = self.plan(trained.plan().into())?;
+            let mut tables = context.zeros(DType::U8, &[plan.bytes()])?;
+            let mut at = 0;
             for table in 0..plan.tables().len() {
                 for rows in runs(&plan, table) {
                     let encoded = quantized(
@@ -131,8 +131,10 @@ impl Conversion {
                 output.display(),
             ));
         }
-        let ((before, starts), attached) = (checkpoint::tables(&reader)?, reader.attached());
-        let (context, plan) = (Context::cpu(), self.plan(before.to_builder())?);
+        let (before, starts) = checkpoint::tables(&reader)?;
+        let attached = reader.attached();
+        let context = Context::cpu();
+        let plan = self.plan(before.to_builder())?;
         let attachments = attached.iter().map(|(name, bytes)| Entry::attachment(name, bytes.len()));
         let entries = entries(&plan).map(|(entry, _)| entry).chain(attachments).collect();
         let mut writer = Writer::create(output, &KIND, Description::of(&plan), entries)?;

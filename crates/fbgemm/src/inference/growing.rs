@@ -28,7 +28,7 @@ pub struct GrowingBags {
     row_bytes: Vec<usize>,
     store: Store,
     /// For each table, the rows that stand in for those that do not exist.
-    stand_ins: Vec<Vec<u8>>,
+    fallbacks: Vec<Vec<u8>>,
 }
 
 impl GrowingBags {
@@ -37,7 +37,7 @@ impl GrowingBags {
         let row_bytes: Vec<_> = (0..).map_while(|table| plan.row_bytes(table)).collect();
         let limits = Limits { memory, rows: usize::MAX, evict_by: None };
         let store = validate::operator(NAME, || Store::in_memory(&row_bytes, limits))?;
-        Ok(Self { stand_ins: row_bytes.iter().map(|&bytes| vec![0; bytes]).collect(), plan, row_bytes, store })
+        Ok(Self { fallbacks: row_bytes.iter().map(|&bytes| vec![0; bytes]).collect(), plan, row_bytes, store })
     }
 
     fn row_bytes(&self, table: usize) -> Result<usize> {
@@ -51,7 +51,7 @@ impl GrowingBags {
         if rows.is_empty() || !rows.len().is_multiple_of(size) {
             return Err(Error::invalid("rows", format_args!("some rows of {size} bytes"), rows.len()).during(NAME));
         }
-        self.stand_ins[table] = rows.to_vec();
+        self.fallbacks[table] = rows.to_vec();
         Ok(())
     }
 
@@ -67,11 +67,13 @@ impl GrowingBags {
         rows: impl Into<View<'a>>,
         time: u64,
     ) -> Result<()> {
-        let (size, rows) = (self.row_bytes(table)?, rows.into());
+        let size = self.row_bytes(table)?;
+        let rows = rows.into();
         validate::operator(NAME, || {
             validate::dtype("rows", &rows, &[DType::U8])?;
             validate::len("rows", &rows, ids.len().saturating_mul(size))?;
-            let (host, rows) = (host_context(context), on_host(context, rows)?);
+            let host = host_context(context);
+            let rows = on_host(context, rows)?;
             let last: std::collections::BTreeMap<_, _> = ids.iter().copied().zip(0..).collect();
             let ((ids, places), bytes): ((Vec<_>, Vec<usize>), _) = (last.into_iter().unzip(), rows.view().as_bytes()?);
             let new = self.store.read(&host, (table, &ids), &|_, _, _| {}, |_, _| {})?;
@@ -97,11 +99,14 @@ impl GrowingBags {
     /// As [`ops::lookup`], except that every index is an id. It waits for a GPU.
     pub fn lookup(&mut self, context: &Context, batch: &Batch<'_>) -> Result<Tensor> {
         validate::operator(NAME, || {
-            let (distinct, host) = (Distinct::new(context, self.plan.shapes(), batch, true)?, host_context(context));
+            let distinct = Distinct::new(context, self.plan.shapes(), batch, true)?;
+            let host = host_context(context);
             let plan = self.plan.to_builder().with_rows(distinct.ids.iter().map(|ids| ids.len().max(1))).build()?;
-            let (mut tables, stand_ins) = (filled(0, plan.bytes())?, &self.stand_ins);
+            let mut tables = filled(0, plan.bytes())?;
+            let fallbacks = &self.fallbacks;
             let missing = |table: usize, id: i64, row: &mut [u8]| {
-                let (rows, size) = (&stand_ins[table], row.len());
+                let rows = &fallbacks[table];
+                let size = row.len();
                 row.copy_from_slice(&rows[(id as u64 % (rows.len() / size) as u64) as usize * size..][..size]);
             };
             for (table, ids) in distinct.ids.iter().enumerate() {

@@ -71,7 +71,8 @@ impl EmbeddingBags {
     pub fn update<'a>(&self, table: usize, rows: &[usize], values: impl Into<View<'a>>) -> Result<()> {
         let values = values.into();
         validate::operator("update", || {
-            let (count, mut sorted) = (self.table(table)?.1, rows.to_vec());
+            let count = self.table(table)?.1;
+            let mut sorted = rows.to_vec();
             sorted.sort_unstable();
             if let Some(last) = sorted.last().filter(|&&last| last >= count) {
                 return Err(Error::invalid("rows", format_args!("below {count}"), last));
@@ -92,7 +93,8 @@ impl EmbeddingBags {
     /// The values of some rows of one table: see [`ops::dequantize_rows`].
     pub fn read(&self, table: usize, rows: Range<usize>) -> Result<Tensor> {
         validate::operator("read", || {
-            let ((bytes, count, row_bytes), storage) = (self.table(table)?, self.storage());
+            let (bytes, count, row_bytes) = self.table(table)?;
+            let storage = self.storage();
             if rows.start > rows.end || rows.end > count {
                 return Err(Error::invalid("rows", format_args!("within 0..{count}"), format_args!("{rows:?}")));
             }

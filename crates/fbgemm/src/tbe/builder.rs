@@ -68,7 +68,8 @@ impl EmbeddingBagsBuilder {
             bags.set_learning_rate(self.learning_rate)?;
             context.copy_into(&[mix(self.seed, 1) as i64, 0], &mut bags.training.rounding)?;
             let key = mix(self.seed, 2);
-            let (middle, reach) = (low.midpoint(high), high.midpoint(-low));
+            let middle = low.midpoint(high);
+            let reach = high.midpoint(-low);
             let draw =
                 |element: usize| middle + ((mix(key, element as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0) * reach;
             match bags.plan.table_dtype() {
@@ -89,7 +90,8 @@ fn fill<T: Element>(bags: &mut EmbeddingBags, value_of: impl Fn(usize) -> T + Sy
     }
     let mut stage = lists::filled(T::zeroed(), elements.min(STAGE))?;
     for first in (0..elements).step_by(STAGE) {
-        let (count, values) = (STAGE.min(elements - first), Shared(stage.as_mut_ptr()));
+        let count = STAGE.min(elements - first);
+        let values = Shared(stage.as_mut_ptr());
         bags.context.parallel_ranges(count, 1 << 16, &|range| {
             // SAFETY: the ranges are disjoint and inside the stage.
             range.for_each(|at| unsafe { values.at(at).write(value_of(first + at)) });

@@ -5,7 +5,7 @@ use super::{Attachments, Batch, EmbeddingBags, EmbeddingBagsBuilder, Optimizer, 
 use fbgemm_cache::internal::lines::{Cached, Owned, RowCache, Storage};
 use fbgemm_cache::{GpuCache, GpuCacheStatistics};
 use fbgemm_core::{Context, Error, Result, Tensor, View, ViewMut};
-use fbgemm_gpu::Queue;
+use fbgemm_gpu::Stream;
 use fbgemm_gpu::driver::HostKind;
 use fbgemm_tbe_training::Slots;
 use std::path::Path;
@@ -24,7 +24,7 @@ impl Cache {
 
     /// The context that allocates in host memory.
     pub fn host_context(context: &Context) -> Result<Context> {
-        Ok(Queue::open(context)?.in_host_memory(HostKind::Mapped))
+        Ok(Stream::open(context)?.in_host_memory(HostKind::Mapped))
     }
 
     fn lock(&self) -> MutexGuard<'_, Owned> {

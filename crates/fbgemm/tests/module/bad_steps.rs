@@ -13,7 +13,8 @@ fn adam(context: &Context, bounds_check: BoundsCheck) -> EmbeddingBags {
 
 /// Each bag has a row of the first table, and a gradient whose fourth column is the given value.
 fn train(bags: &mut EmbeddingBags, lookups: &[(i64, f64)]) -> Result<()> {
-    let (context, count) = (bags.context().clone(), lookups.len() as i64);
+    let context = bags.context().clone();
+    let count = lookups.len() as i64;
     let indices = context.copy(&lookups.iter().map(|&(row, _)| row).collect::<Vec<_>>())?;
     let offsets = context.copy(&(0..=3 * count).map(|bag| bag.min(count)).collect::<Vec<_>>())?;
     let row = |&(_, value): &(i64, f64)| (0..32).map(move |column| if column == 3 { value } else { 0.5 });

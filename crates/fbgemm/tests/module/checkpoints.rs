@@ -20,7 +20,8 @@ fn small() -> EmbeddingBags {
 pub fn add(suite: &mut Suite) {
     suite.on_devices("training_resumes_bit_for_bit", resumes);
     suite.once("checkpoints_are_plain_safetensors", || {
-        let (bags, file) = (small(), tempfile::NamedTempFile::new().unwrap());
+        let bags = small();
+        let file = tempfile::NamedTempFile::new().unwrap();
         bags.save(&file).unwrap();
         let bytes = fs::read(&file).unwrap();
         let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
@@ -38,7 +39,8 @@ pub fn add(suite: &mut Suite) {
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
     });
     suite.once("readers_only_see_whole_checkpoints", || {
-        let (bags, folder) = (small(), tempfile::tempdir().unwrap());
+        let bags = small();
+        let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("model");
         bags.save(&path).unwrap();
         std::thread::scope(|scope| {
@@ -55,8 +57,9 @@ fn resumes(context: &Context) {
     counting.counter = Some(Counter::default());
     for (table_dtype, optimizer) in [(DType::F16, Algorithm::Adam.into()), (DType::BF16, counting)] {
         let spec = Spec { table_dtype, ..Spec::default() };
-        let (mut case, mut same_case, folder) =
-            (Case::new(spec.clone()), Case::new(spec), tempfile::tempdir().unwrap());
+        let mut case = Case::new(spec.clone());
+        let mut same_case = Case::new(spec);
+        let folder = tempfile::tempdir().unwrap();
         let [middle, straight, resumed] = ["middle", "straight", "resumed"].map(|name| folder.path().join(name));
         let build = || {
             EmbeddingBags::builder(case.plan.to_builder().build().unwrap())
@@ -65,7 +68,8 @@ fn resumes(context: &Context) {
                 .learning_rate(0.3)
                 .build(context)
         };
-        let (mut first, mut second) = (build().unwrap(), build().unwrap());
+        let mut first = build().unwrap();
+        let mut second = build().unwrap();
         let attachments = Attachments::from([("words".to_owned(), b"abc".to_vec()), ("nothing".to_owned(), vec![])]);
 
         train(&mut first, &mut case);

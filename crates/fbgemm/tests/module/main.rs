@@ -29,7 +29,8 @@ fn main() {
     suite.on_devices("two_forward_calls_can_precede_their_backward_calls", two_forward_calls);
     suite.once("bad_settings_are_named", || {
         let builder = || EmbeddingBags::builder(Plan::builder().table(3, 5).build().unwrap());
-        let (context, invalid) = (Context::cpu(), ErrorKind::InvalidArgument);
+        let context = Context::cpu();
+        let invalid = ErrorKind::InvalidArgument;
         assert_error(builder().learning_rate(f32::NAN).build(&context), invalid, &["`learning_rate`", "NaN"]);
         assert_error(builder().init_uniform(1.0, -1.0).build(&context), invalid, &["`init_uniform`", "-1"]);
         assert_error(builder().build(&context).unwrap().table(1), invalid, &["`table`", "is 1"]);
@@ -58,7 +59,8 @@ fn two_forward_calls(context: &Context) {
             )
             .unwrap();
     }
-    let (mut calls, mut sums) = (Vec::new(), Default::default());
+    let mut calls = Vec::new();
+    let mut sums = Default::default();
     for _ in 0..2 {
         case.draw_batch();
         let inputs = case.inputs(context);
@@ -81,7 +83,8 @@ fn two_forward_calls(context: &Context) {
 fn in_host_memory(context: &Context) {
     let mut case = Case::new(Spec { weighted: true, ..Spec::default() });
     let builder = || EmbeddingBags::builder(case.plan.to_builder().build().unwrap()).learning_rate(0.5);
-    let (cache, folder) = (fbgemm::cache::GpuCache::from_sets(1), tempfile::tempdir().unwrap());
+    let cache = fbgemm::cache::GpuCache::from_sets(1);
+    let folder = tempfile::tempdir().unwrap();
     let mut modules = [builder(), builder().in_host_memory(cache)].map(|builder| builder.build(context).unwrap());
     for round in 0..4 {
         case.draw_batch();

@@ -28,7 +28,8 @@ pub fn add(suite: &mut Suite) {
         fs::read_dir(releases()).unwrap().for_each(|folder| check(&folder.unwrap().path()));
     });
     suite.once("a_newer_quantized_checkpoint_is_refused", || {
-        let (file, from) = (tempfile::NamedTempFile::new().unwrap(), br#"version\":1"#);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let from = br#"version\":1"#;
         let mut bytes = fs::read(releases().join("0.1.0/quantized.safetensors")).unwrap();
         let at = bytes.windows(from.len()).position(|window| window == from).unwrap();
         bytes[at + from.len() - 1] = b'2';
@@ -140,7 +141,8 @@ fn stored_values(name: &str, mut bags: StoredBags, values: &mut Values) {
 }
 
 fn record(folder: &Path) {
-    let (context, mut values) = (Context::cpu(), Values::new());
+    let context = Context::cpu();
+    let mut values = Values::new();
     for (name, dtype, optimizer) in trainings() {
         let builder = EmbeddingBags::builder(plan(dtype)).optimizer(optimizer).learning_rate(0.25);
         let mut bags = builder.init_uniform(-1.0, 1.0).seed(3).build(&context).unwrap();
@@ -173,7 +175,8 @@ fn record(folder: &Path) {
 }
 
 fn check(folder: &Path) {
-    let (context, mut values) = (Context::cpu(), Values::new());
+    let context = Context::cpu();
+    let mut values = Values::new();
     let expected: Values = serde_json::from_slice(&fs::read(folder.join("values.json")).unwrap()).unwrap();
     for (name, dtype, optimizer) in trainings() {
         let (bags, attached) = EmbeddingBags::load_with(&context, folder.join(format!("{name}.safetensors"))).unwrap();

@@ -102,7 +102,8 @@ impl Tier {
     }
 
     fn update(&mut self, calls: &[(&Kept, View<'_>)]) -> Result<()> {
-        let (mut saved, mut pending) = (Vec::new(), Vec::new());
+        let mut saved = Vec::new();
+        let mut pending = Vec::new();
         for &(kept, gradient) in calls {
             match kept {
                 Kept::Saved(own) => saved.push((own, gradient)),
@@ -158,8 +159,11 @@ impl Tier {
 }
 
 fn run(context: &Context, spec: Spec, optimizer: Optimizer, is_stored: bool) -> Result<()> {
-    let (mut rng, mut case, folder) = (Rng::with_seed(spec.seed), Case::new(spec), tempfile::tempdir().unwrap());
-    let (plan, folder) = (&case.plan.to_builder().build()?, folder.path());
+    let mut rng = Rng::with_seed(spec.seed);
+    let mut case = Case::new(spec);
+    let folder = tempfile::tempdir().unwrap();
+    let plan = &case.plan.to_builder().build()?;
+    let folder = folder.path();
     let mut plain = Plain::new(context, plan, &optimizer)?;
     let mut tier = if is_stored {
         open_store(context, plan, optimizer, folder)?
@@ -168,8 +172,10 @@ fn run(context: &Context, spec: Spec, optimizer: Optimizer, is_stored: bool) -> 
         let bags = Tier::Whole(Box::new(builder.seed(SEED).build(context)?));
         bags.reload(context, plan, optimizer, folder, &mut rng)?
     };
-    let (tables, dtype) = (plan.tables().len(), plan.table_dtype());
-    let (mut prefetched, mut open) = (Vec::<Inputs>::new(), Vec::<Call>::new());
+    let tables = plan.tables().len();
+    let dtype = plan.table_dtype();
+    let mut prefetched = Vec::<Inputs>::new();
+    let mut open = Vec::<Call>::new();
 
     // The first moves write every table, and the last read them.
     for number in 0..60 + 2 * tables {

@@ -17,7 +17,8 @@ pub fn add(suite: &mut Suite) {
     suite.on_hardware("checkpoints_serve_as_they_are_and_quantized", checkpoints);
     suite.on_hardware("a_bad_update_changes_nothing", |context| {
         let bags = EmbeddingBags::zeros(context, Plan::builder().table(3, 2, RowType::Int8).build().unwrap()).unwrap();
-        let (good, invalid) = (rows(context, &[1.0; 4], 2), ErrorKind::InvalidArgument);
+        let good = rows(context, &[1.0; 4], 2);
+        let invalid = ErrorKind::InvalidArgument;
         assert_error(bags.update(0, &[0, 3], &good), invalid, &["update", "`rows`", "below 3", "is 3"]);
         assert_error(bags.update(0, &[1, 1], &good), invalid, &["`rows`", "1 twice"]);
         assert_error(bags.update(1, &[0, 1], &good), invalid, &["`table`", "is 1"]);
@@ -28,7 +29,8 @@ pub fn add(suite: &mut Suite) {
     });
     suite.once("a_table_larger_than_memory_opens_at_once", huge_file);
     suite.once("a_failed_conversion_changes_no_file", || {
-        let (folder, context) = (tempfile::tempdir().unwrap(), Context::cpu());
+        let folder = tempfile::tempdir().unwrap();
+        let context = Context::cpu();
         let [input, output] = ["in", "out"].map(|name| folder.path().join(name));
         let mut bags = trained(&context, &Case::new(Spec { dims: vec![4, 2], ..Spec::default() }));
         context.copy_into(&[f32::NAN, 0.0, 0.0, 1e9, 1.0, 2.0], bags.table_mut(1).unwrap()).unwrap();
@@ -47,7 +49,8 @@ pub fn add(suite: &mut Suite) {
 fn whole_updates(context: &Context) {
     const DIM: usize = 2048;
     let bags = EmbeddingBags::zeros(context, Plan::builder().table(8, DIM, RowType::F32).build().unwrap()).unwrap();
-    let (indices, offsets) = (context.copy(&[0, 7]).unwrap(), context.copy(&[0, 1, 2]).unwrap());
+    let indices = context.copy(&[0, 7]).unwrap();
+    let offsets = context.copy(&[0, 1, 2]).unwrap();
     let seen_last = [(); 3].map(|()| AtomicBool::new(false));
     std::thread::scope(|scope| {
         for seen_last in &seen_last {
@@ -65,7 +68,9 @@ fn whole_updates(context: &Context) {
 
 fn checkpoints(context: &Context) {
     let case = Case::new(Spec { dims: vec![16, 4, 36], table_dtype: DType::F16, weighted: true, ..Spec::default() });
-    let (folder, bags, inputs) = (tempfile::tempdir().unwrap(), trained(context, &case), case.inputs(context));
+    let folder = tempfile::tempdir().unwrap();
+    let bags = trained(context, &case);
+    let inputs = case.inputs(context);
     let [full, small, again] = ["full", "small", "again"].map(|name| folder.path().join(name));
     let attachments = Attachments::from([("a".into(), vec![1, 2, 3]), ("b".into(), vec![])]);
     bags.save_with(&full, &attachments).unwrap();
@@ -78,7 +83,8 @@ fn checkpoints(context: &Context) {
     for (row_type, alignment, steps) in [(RowType::Int8, 1, 255.0), (RowType::Int4, 16, 15.0), (RowType::Int2, 1, 3.0)]
     {
         let conversion = Conversion::new(row_type).row_alignment(alignment);
-        let (reports, direct) = (conversion.file(&full, &small).unwrap(), conversion.module(&bags).unwrap());
+        let reports = conversion.file(&full, &small).unwrap();
+        let direct = conversion.module(&bags).unwrap();
         for (t, report) in reports.iter().enumerate() {
             let [before, after] = [bags.table(t).unwrap(), direct.read(t, 0..report.rows).unwrap().view()]
                 .map(|view| to_f64(context, view));
@@ -100,7 +106,8 @@ fn checkpoints(context: &Context) {
             assert_error(mapped, ErrorKind::InvalidArgument, &["`context`"]);
             continue;
         }
-        let (mapped, bytes) = (mapped.unwrap(), std::fs::read(&small).unwrap());
+        let mapped = mapped.unwrap();
+        let bytes = std::fs::read(&small).unwrap();
         mapped.save_with(&again, &attachments).unwrap();
         assert!(output(&mapped) == output(&direct) && std::fs::read(&again).unwrap() == bytes);
         mapped.update(1, &[2], &rows(context, &[5.0; 4], 4)).unwrap();

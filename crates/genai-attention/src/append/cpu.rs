@@ -46,12 +46,16 @@ unsafe fn append(
     turns: &Turns,
     largest: *mut f32,
 ) {
-    let (width, mut column, mut buffer) = (job.store.layout.width, 0, [0.0; MAX_WIDTH]);
+    let width = job.store.layout.width;
+    let mut column = 0;
+    let mut buffer = [0.0; MAX_WIDTH];
     let values = &mut buffer[..width];
     let stored = place.filter(|place| job.can_store(place));
     for (part, (input, output)) in job.inputs.iter().zip(job.outputs).enumerate() {
         let input = input.view();
-        let (heads, dtype, strides) = (input.shape()[1], input.dtype(), input.strides());
+        let heads = input.shape()[1];
+        let dtype = input.dtype();
+        let strides = input.strides();
         for head in 0..heads {
             // SAFETY: the caller's promise, and the shapes are checked.
             unsafe {
@@ -77,7 +81,8 @@ unsafe fn append(
 /// # Safety
 /// The job's pointers must be live on the CPU, and nothing else may use what it writes.
 pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
-    let (places, heads) = (job.places.resolve(job.stores().then_some(&job.store.layout))?, job.heads());
+    let places = job.places.resolve(job.stores().then_some(&job.store.layout))?;
+    let heads = job.heads();
     let by_token = (!job.largest.is_null()).then(|| op.zeros(DType::F32, &[places.len(), heads])).transpose()?;
     let largest = by_token.as_ref().map(|tensor| Shared(tensor.data::<f32>()));
     op.parallel_ranges(places.len(), SHARE.div_ceil(heads.max(1) * job.store.layout.width), &|tokens| {

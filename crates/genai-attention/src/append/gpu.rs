@@ -6,7 +6,7 @@ use crate::layout::MAX_WIDTH;
 use crate::places::DevicePlaces;
 use crate::store::DeviceStore;
 use fbgemm_core::Result;
-use fbgemm_gpu::{Grid, Queue};
+use fbgemm_gpu::{Grid, Stream};
 use fbgemm_segments::Operator;
 use std::f64::consts::TAU;
 
@@ -44,16 +44,18 @@ struct Params {
 /// # Safety
 /// The job's pointers must be live on the operator's GPU, and nothing else may use what it writes.
 pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
-    let (tokens, heads, lanes) = (job.places.tokens(), job.heads(), (job.store.layout.width / 8).next_power_of_two());
+    let tokens = job.places.tokens();
+    let heads = job.heads();
+    let lanes = (job.store.layout.width / 8).next_power_of_two();
     let share = (tokens * heads * lanes / FILL).clamp(1, 8);
     let part = |part: usize| {
         let input = job.inputs.get(part).unwrap_or(&job.inputs[0]).view();
         Part { from: input.as_ptr(), to: job.outputs[part], strides: [input.strides()[0], input.strides()[1]] }
     };
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         let mut params = Params {
             store: job.store.device(),
-            places: job.places.device(op, queue),
+            places: job.places.device(op, stream),
             parts: [0, 1, 2].map(part),
             largest: job.largest,
             turns: [0; _],
@@ -75,6 +77,6 @@ pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         }
         let grid = Grid::covering(tokens * heads.div_ceil(share) * lanes, THREADS as usize, THREADS);
         // SAFETY: the caller's promise, and the kernel checks each token's place.
-        unsafe { queue.launch(APPEND.general(), "append_tokens", grid, &params) }
+        unsafe { stream.launch_untyped(APPEND.general(), "append_tokens", grid, &params) }
     })
 }

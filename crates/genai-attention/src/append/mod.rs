@@ -105,7 +105,9 @@ impl Job<'_> {
 impl<'a> Append<'a> {
     /// Until the other methods say more, the queries come back as they are and nothing is stored.
     pub fn new(queries: impl Into<View<'a>>, places: Places<'a>) -> Self {
-        let (name, queries, keys_and_values) = ("append", queries.into(), None);
+        let name = "append";
+        let queries = queries.into();
+        let keys_and_values = None;
         Self {
             name,
             queries,
@@ -151,8 +153,11 @@ impl<'a> Append<'a> {
     pub fn run(mut self, context: &Context, cache: &mut KvCacheMut<'_>) -> Result<Appended> {
         Operator::run(context, self.name, |op| {
             let store = Store::new(op, cache)?;
-            let ([tokens, query_heads, _], dtype) = (validate::axes("XQ", &self.queries)?, self.queries.dtype());
-            let (heads, width, mut sequences) = (store.layout.heads, store.layout.width, store.layout.sequences);
+            let [tokens, query_heads, _] = validate::axes("XQ", &self.queries)?;
+            let dtype = self.queries.dtype();
+            let heads = store.layout.heads;
+            let width = store.layout.width;
+            let mut sequences = store.layout.sequences;
             validate::one_of("XQ", dtype, FLOATS)?;
             if query_heads >= 1 << 30 {
                 return Err(Error::invalid("XQ", "of fewer than 2^30 heads", query_heads));
@@ -178,7 +183,8 @@ impl<'a> Append<'a> {
             // SAFETY: both back ends write every head of every token.
             let output = |heads| unsafe { op.uninit(dtype, &[tokens, heads, width]) };
             let keys = (self.return_keys && inputs.len() > 1).then(|| output(heads)).transpose()?;
-            let (queries, none) = (output(query_heads)?, std::ptr::null_mut());
+            let queries = output(query_heads)?;
+            let none = std::ptr::null_mut();
             let outputs = [queries.data(), keys.as_ref().map_or(none, Tensor::data), none];
             let largest = self.largest.as_mut().map_or(none, ViewMut::as_mut_ptr).cast();
             let job = Job { store, places, inputs, outputs, pairs, normalize: self.normalize, largest };

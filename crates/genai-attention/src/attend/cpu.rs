@@ -36,8 +36,10 @@ impl Part<'_> {
     /// Decodes the keys or the values from position `first + from`, with zeros past the part's end.
     #[inline(always)]
     fn decode<V: Vector>(&self, which: usize, from: usize, rows: &mut [Row; ROWS]) -> Result<()> {
-        let (work, layout) = (self.work, &self.work.layout);
-        let (mut page, mut offset) = (0, layout.page_size);
+        let work = self.work;
+        let layout = &self.work.layout;
+        let mut page = 0;
+        let mut offset = layout.page_size;
         for (at, row) in (from..).zip(rows) {
             if at >= self.len {
                 row.fill(0.0);
@@ -63,7 +65,8 @@ impl Task for Part<'_> {
 
     #[inline(always)]
     fn run<V: Vector>(self) -> Self::Output {
-        let (mut rows, mut weights) = ([[0.0; MAX_WIDTH]; ROWS], [[0.0; PART]; BAND]);
+        let mut rows = [[0.0; MAX_WIDTH]; ROWS];
+        let mut weights = [[0.0; PART]; BAND];
         let columns = (0..self.work.layout.width).step_by(V::LANES);
         #[inline(always)]
         fn get<V: Vector>(row: &Row, at: usize) -> V {
@@ -84,8 +87,8 @@ impl Task for Part<'_> {
                 }
             }
         }
-        let (scale, mut tallies) =
-            (self.work.scale * self.work.head_scale(0, self.sequence, self.key_head), [[0.0; 2]; BAND]);
+        let scale = self.work.scale * self.work.head_scale(0, self.sequence, self.key_head);
+        let mut tallies = [[0.0; 2]; BAND];
         for (scores, tally) in weights.iter_mut().zip(&mut tallies).take(self.queries.len()) {
             let (scores, rest) = scores.split_at_mut(self.len);
             let highest = scores.iter().fold(f32::MIN, |highest, score| highest.max(score * scale));
@@ -122,13 +125,18 @@ impl Work<'_> {
 }
 
 pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, output: &Tensor, splits: Option<&Splits>) -> Result<()> {
-    let (layout, heads, positions) = (&work.layout, work.heads(), work.positions.host()?);
-    let (width, table, bands) = (layout.width, layout.host_table()?, work.sharing.div_ceil(BAND));
+    let layout = &work.layout;
+    let heads = work.heads();
+    let positions = work.positions.host()?;
+    let width = layout.width;
+    let table = layout.host_table()?;
+    let bands = work.sharing.div_ceil(BAND);
     // Each sequence's first part, and then the number of parts.
     let mut starts = op.zeros(DType::I64, &[layout.sequences + 1])?;
     let starts = starts.view_mut().into_slice::<i64>()?;
     for sequence in 0..layout.sequences {
-        let (position, last) = (positions.get(sequence), layout.capacity as i64 - 1);
+        let position = positions.get(sequence);
+        let last = layout.capacity as i64 - 1;
         if !(-1..=last).contains(&position) {
             let (rule, bound) = if position < 0 { (Rule::AtLeast, -1) } else { (Rule::AtMost, last) };
             return Err(rule.broken("seq_positions", sequence, position, bound));
@@ -139,18 +147,24 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, output: &Tensor, splits: O
 
     // For each part and query head: the weighted values, the highest score, and the sum of the weights.
     let partials = op.zeros(DType::F32, &[parts, heads, width + 2])?;
-    let (shared, streams) = (Shared(partials.data::<f32>()), layout.heads * bands);
+    let shared = Shared(partials.data::<f32>());
+    let streams = layout.heads * bands;
     op.try_ranges(parts * streams, 1, &|task| {
-        let (part, key_head, skipped) = (task.start / streams, task.start % streams / bands, task.start % bands * BAND);
+        let part = task.start / streams;
+        let key_head = task.start % streams / bands;
+        let skipped = task.start % bands * BAND;
         let sequence = starts.partition_point(|&start| start <= part as i64) - 1;
-        let (first, head) = ((part - starts[sequence] as usize) * PART, key_head * work.sharing + skipped);
-        let (len, count) = (PART.min(positions.get(sequence) as usize + 1 - first), BAND.min(work.sharing - skipped));
+        let first = (part - starts[sequence] as usize) * PART;
+        let head = key_head * work.sharing + skipped;
+        let len = PART.min(positions.get(sequence) as usize + 1 - first);
+        let count = BAND.min(work.sharing - skipped);
         let [mut queries, mut sums] = [[[0.0; MAX_WIDTH]; BAND]; 2];
         for (row, query) in (sequence * heads + head..).zip(&mut queries[..count]) {
             // SAFETY: the queries have this row.
             unsafe { widen(op, DType::BF16, work.queries.add(2 * row * width), &mut query[..width]) };
         }
-        let (queries, scale) = (&queries[..count], work.head_scale(1, sequence, key_head));
+        let queries = &queries[..count];
+        let scale = work.head_scale(1, sequence, key_head);
         let tallies =
             dispatch(op, Part { work, table, sequence, key_head, first, len, queries, sums: &mut sums[..count] })?;
         for (row, (sums, tally)) in (part * heads + head..).zip(sums.iter().zip(tallies)).take(count) {
@@ -163,12 +177,14 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, output: &Tensor, splits: O
         Ok(())
     })?;
 
-    let (partials, output) = (partials.view().as_slice::<f32>()?, Shared(output.data::<u8>()));
+    let partials = partials.view().as_slice::<f32>()?;
+    let output = Shared(output.data::<u8>());
     let splits =
         splits.map(|all| (Shared(all.sums.data::<f32>()), Shared(all.statistics.data::<f32>()), all.sums.shape()[1]));
     op.parallel_ranges(layout.sequences * heads, 64, &|rows| {
         for row in rows {
-            let (sequence, head) = (row / heads, row % heads);
+            let sequence = row / heads;
+            let head = row % heads;
             let parts = starts[sequence] as usize..starts[sequence + 1] as usize;
             let (mut sums, highest, total) =
                 join(parts.map(|part| &partials[(part * heads + head) * (width + 2)..][..width + 2]));
@@ -197,7 +213,8 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, output: &Tensor, splits: O
 fn join<'a>(parts: impl Iterator<Item = &'a [f32]> + Clone) -> (Row, f32, f32) {
     let parts = parts.filter_map(<[f32]>::split_last_chunk);
     let highest = parts.clone().fold(f32::MIN, |all, (_, &[highest, _])| all.max(highest));
-    let (mut sums, mut total) = ([0.0; MAX_WIDTH], 0.0);
+    let mut sums = [0.0; MAX_WIDTH];
+    let mut total = 0.0;
     for (part, [its_highest, its_total]) in parts {
         let kept = (its_highest - highest).exp();
         total += kept * its_total;

@@ -6,7 +6,7 @@ use crate::kernels::ATTEND;
 use crate::layout::DeviceLayout;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::hopper::MAX_SHARED;
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{DeviceInts, Operator};
 
@@ -18,7 +18,7 @@ const LEVELS: usize = 3;
 const PART_FLOATS: usize = 2080;
 
 /// The most blocks on a multiprocessor.
-const RESIDENT: usize = 3;
+const BLOCKS_PER_SM: usize = 3;
 /// The most parts that the levels can join.
 const MAX_RANGES: usize = 4096;
 
@@ -46,37 +46,40 @@ struct Params {
 }
 
 pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, output: &Tensor, splits: Option<&Splits>) -> Result<()> {
-    let (layout, heads) = (&work.layout, work.heads());
+    let layout = &work.layout;
+    let heads = work.heads();
     // The registers hold two bands of eight heads only if those are narrow.
     let bands = if work.sharing > 8 && layout.width <= 128 { 2 } else { 1 };
     let streams = layout.heads * work.sharing.div_ceil(8 * bands);
     // Two blocks keep memory busy, and leave fewer parts to join.
-    let resident = if layout.format == CacheFormat::BF16 && bands == 1 { 2 } else { RESIDENT };
-    let (format, paged) = (layout.format.number(), layout.table.is_some().into());
+    let resident = if layout.format == CacheFormat::BF16 && bands == 1 { 2 } else { BLOCKS_PER_SM };
+    let format = layout.format.number();
+    let paged = layout.table.is_some().into();
     let kernel =
         ATTEND.with(&[bands as u32, format, layout.width as u32, layout.groups as u32, layout.apart.into(), paged]);
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         if layout.sequences * heads == 0 {
             return Ok(());
         }
-        let (processors, page_tiles) = (queue.info().processors, layout.page_size.div_ceil(TILE));
+        let processors = stream.info().num_sms;
+        let page_tiles = layout.page_size.div_ceil(TILE);
         let most_tiles = layout.sequences * (layout.capacity / layout.page_size.max(1) * page_tiles + 1);
         let ranges = (processors * resident / streams).clamp(1, most_tiles.min(MAX_RANGES));
         // A single range needs no board, and several have no more blocks than this.
-        let [part_bytes, arrival_bytes] = [8 * PART_FLOATS, 4 * LEVELS].map(|bytes| processors * RESIDENT * bytes);
+        let [part_bytes, arrival_bytes] = [8 * PART_FLOATS, 4 * LEVELS].map(|bytes| processors * BLOCKS_PER_SM * bytes);
         // SAFETY: the board has room for every block, and its counts are zero, as each launch leaves them. The kernel
         // waits before it writes. It clamps positions and pages to the cache, whose rows `Rows` describes.
         unsafe {
             let own;
-            let board = if let Some(kept) = queue.kept("attention", part_bytes + arrival_bytes)? {
+            let board = if let Some(kept) = stream.kept("attention", part_bytes + arrival_bytes)? {
                 kept
             } else {
-                own = queue.scratch(part_bytes + arrival_bytes)?;
-                queue.zero(own.data::<u8>().add(part_bytes), arrival_bytes)?;
+                own = stream.scratch(part_bytes + arrival_bytes)?;
+                stream.zero(own.data::<u8>().add(part_bytes), arrival_bytes)?;
                 own.data()
             };
             let params = Params {
-                checks: checks(op, queue),
+                checks: checks(op, stream),
                 layout: layout.device(),
                 positions: work.positions.device(),
                 rows: work.rows,
@@ -96,9 +99,9 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, output: &Tensor, splits: O
                 ranges: ranges as u32,
                 page_tiles: page_tiles as u32,
             };
-            let (grid, spare) =
-                (Grid { blocks: ranges * streams, threads: THREADS }, MAX_SHARED / resident as u32 - SHARED);
-            queue.launch_early(kernel, "attend", grid, spare, &params)
+            let grid = Grid { blocks: ranges * streams, threads: THREADS };
+            let spare = MAX_SHARED / resident as u32 - SHARED;
+            stream.launch_pdl_untyped(kernel, "attend", grid, spare, &params)
         }
     })
 }

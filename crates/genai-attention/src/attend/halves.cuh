@@ -31,8 +31,8 @@ DEVICE u32 mul_add_halves(u32 a, u32 b, u32 c) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
 #else
-    return to_f16_pair(mul_add(half_of(F16, a, 0), half_of(F16, b, 0), half_of(F16, c, 0)),
-                       mul_add(half_of(F16, a, 1), half_of(F16, b, 1), half_of(F16, c, 1)));
+    return to_f16_pair(fma(half_of(F16, a, 0), half_of(F16, b, 0), half_of(F16, c, 0)),
+                       fma(half_of(F16, a, 1), half_of(F16, b, 1), half_of(F16, c, 1)));
 #endif
 }
 
@@ -46,7 +46,8 @@ DEVICE u32 from_fp8_pair(u32 codes, u32 which) {
     codes >>= 16 * which;
     pair = (codes & 0xFF) << 8 | (codes & 0xFF00) << 16;
     // A magnitude's bits, one place lower, are an F16 of 1/256 its value. Only NaN's carry into the next bit.
-    u32 magnitudes = (pair & 0x7F007F00) >> 1, nans = (magnitudes + 0x00800080) & 0x40004000;
+    u32 magnitudes = (pair & 0x7F007F00) >> 1;
+    u32 nans = (magnitudes + 0x00800080) & 0x40004000;
     return mul_add_halves((pair & 0x80008000) | magnitudes | nans, 0x5C005C00, 0x80008000);
 #endif
 }
@@ -55,7 +56,8 @@ DEVICE u32 int4_mask(u32 which) { return which % 2 ? 0x00F000F0 : 0x000F000F; }
 
 // The 4-bit codes number `which` and `which + 4` of a word, as F16. They are put in the mantissa of 1024.
 DEVICE u32 from_int4_pair(u32 codes, u32 which) {
-    u32 mask = int4_mask(which), pair = codes >> which / 2 * 8;
+    u32 mask = int4_mask(which);
+    u32 pair = codes >> which / 2 * 8;
 #ifdef TENSOR_CORES
     asm("lop3.b32 %0, %0, %1, 0x64006400, 0xEA;" : "+r"(pair) : "r"(mask));
 #else
@@ -70,18 +72,24 @@ DEVICE u32 from_int4_pair(u32 codes, u32 which) {
 // - of `sums`, columns 2t and 2t + 1 of row g, and then of row g + 8.
 DEVICE void add_tile_product(u32 type, float (&sums)[4], FourWords left, TwoWords right) {
 #ifdef TENSOR_CORES
-    multiply_on_tensor_cores(type, sums[0], sums[1], sums[2], sums[3], left, right);
+    mma_m16n8k16(type, sums[0], sums[1], sums[2], sums[3], left, right);
 #else
     Lanes team = Group::apart(32).among;
-    u32 first = lane_id() / 32 * 32, g = thread_id() / 4 % 8, t = thread_id() % 4;
+    u32 first = lane_id() / 32 * 32;
+    u32 g = thread_id() / 4 % 8;
+    u32 t = thread_id() % 4;
 #pragma unroll 1
     for (u32 step = 0; step < 8; ++step) {
-        u32 of_row = first + 4 * g + step % 4, of_column = first + 8 * t + step % 4, word = step < 4 ? right.a : right.b;
-        u32 rows[2] = {shuffle_among(team, step < 4 ? left.a : left.c, of_row), shuffle_among(team, step < 4 ? left.b : left.d, of_row)};
-        u32 columns[2] = {shuffle_among(team, word, of_column), shuffle_among(team, word, of_column + 4)};
+        u32 of_row = first + 4 * g + step % 4;
+        u32 of_column = first + 8 * t + step % 4;
+        u32 word = step < 4 ? right.a : right.b;
+        u32 rows[2] = {shfl_sync(team, step < 4 ? left.a : left.c, of_row),
+                       shfl_sync(team, step < 4 ? left.b : left.d, of_row)};
+        u32 columns[2] = {shfl_sync(team, word, of_column), shfl_sync(team, word, of_column + 4)};
 #pragma unroll
-        for (u32 i = 0; i < 8; ++i)
-            sums[i / 2] = mul_add(half_of(type, rows[i / 4], i % 2), half_of(type, columns[i / 2 % 2], i % 2), sums[i / 2]);
+        for (u32 i = 0; i < 8; ++i) {
+            sums[i / 2] = fma(half_of(type, rows[i / 4], i % 2), half_of(type, columns[i / 2 % 2], i % 2), sums[i / 2]);
+        }
     }
 #endif
 }

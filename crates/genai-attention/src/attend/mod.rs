@@ -125,7 +125,9 @@ impl<'a> Attention<'a> {
         let positions = Ints::vector(op, "seq_positions", self.positions)?;
         positions.require_len(sequences)?;
 
-        let (mut headers, mut head_scales, mut copies) = (Rows::NONE, [std::ptr::null(); 2], Vec::new());
+        let mut headers = Rows::NONE;
+        let mut head_scales = [std::ptr::null(); 2];
+        let mut copies = Vec::new();
         let rows = Rows::new(op, &layout, cache.rows, &mut copies)?;
         match cache.scales {
             Some([keys, values]) if layout.format == CacheFormat::Fp8PerHead => {
@@ -135,7 +137,8 @@ impl<'a> Attention<'a> {
             Some(scales) => headers = Rows::dense(op, &layout, scales, HEADER * layout.groups, &mut copies)?,
             None => {}
         }
-        let (queries, sharing) = (rows::dense(op, queries, 16, &mut copies)?, heads / key_heads);
+        let queries = rows::dense(op, queries, 16, &mut copies)?;
+        let sharing = heads / key_heads;
         Ok(Work { layout, positions, rows, headers, head_scales, queries, sharing, scale, _copies: copies })
     }
 }
@@ -153,7 +156,8 @@ impl Attention<'_> {
                 return Err(Error::invalid("num_split_ks", "from 1 to 65536", splits));
             }
             let work = self.check(op)?;
-            let (Layout { sequences, width, .. }, heads) = (&work.layout, work.heads());
+            let Layout { sequences, width, .. } = &work.layout;
+            let heads = work.heads();
             if sequences * heads * splits >= 1 << 31 {
                 return Err(Error::invalid(
                     "num_split_ks",

@@ -36,8 +36,10 @@ impl Rows {
     }
 
     fn with_gaps(layout: &Layout<'_>, [keys, values]: [View<'_>; 2]) -> Option<Self> {
-        let (shape, strides, bytes, data) =
-            (keys.shape(), keys.strides(), layout.row_bytes, [keys.as_ptr(), values.as_ptr()]);
+        let shape = keys.shape();
+        let strides = keys.strides();
+        let bytes = layout.row_bytes;
+        let data = [keys.as_ptr(), values.as_ptr()];
         if keys.is_contiguous() || strides != values.strides() || strides[3] != 1 {
             return None;
         }
@@ -65,7 +67,8 @@ impl Rows {
         bytes: usize,
         copies: &mut Vec<Tensor>,
     ) -> Result<Self> {
-        let (data, stride) = ([dense(op, keys, 16, copies)?, dense(op, values, 16, copies)?], layout.heads * bytes);
+        let data = [dense(op, keys, 16, copies)?, dense(op, values, 16, copies)?];
+        let stride = layout.heads * bytes;
         let page_stride = layout.page_size * stride;
         Ok(Self { data, size: layout.pages * page_stride, page_stride, head_stride: bytes, stride })
     }

@@ -30,11 +30,13 @@ impl Task for Run<'_> {
 
     #[inline(always)]
     fn run<V: Vector>(self) {
-        let (&Layout { heads, width, page_size, .. }, mut values) = (self.layout, [0.0f32; MAX_WIDTH]);
+        let &Layout { heads, width, page_size, .. } = self.layout;
+        let mut values = [0.0f32; MAX_WIDTH];
         for slot in self.slots {
             let (used, sequence) = self.pages[slot / page_size];
             for head in (0..heads).take_while(|_| slot % page_size < used) {
-                let (row, scales) = (slot * heads + head, self.scales.as_ptr());
+                let row = slot * heads + head;
+                let scales = self.scales.as_ptr();
                 // SAFETY: the layout has checked the tensors' lengths, and no other task has this row.
                 unsafe {
                     let headers = scales.wrapping_add(row * self.layout.groups * HEADER);
@@ -59,7 +61,8 @@ impl Task for Run<'_> {
 }
 
 pub(super) fn run(op: &Operator<'_>, layout: &Layout<'_>, lengths: &Ints<'_>, parts: &[Part<'_>; 2]) -> Result<()> {
-    let (table, size) = (layout.host_table()?, layout.page_size);
+    let table = layout.host_table()?;
+    let size = layout.page_size;
     let mut pages = vec![(0, 0); if size > 0 { layout.pages } else { 0 }];
     for sequence in 0..lengths.len() {
         let length = within(lengths.name(), sequence, lengths.host()?.get(sequence), 0, layout.capacity)?;
@@ -69,7 +72,8 @@ pub(super) fn run(op: &Operator<'_>, layout: &Layout<'_>, lengths: &Ints<'_>, pa
         }
     }
     for part in parts {
-        let (rows, result) = (part.rows.view().as_bytes()?, Shared(part.result.data()));
+        let rows = part.rows.view().as_bytes()?;
+        let result = Shared(part.result.data());
         let scales = part.scales.as_ref().map_or(Ok(&[][..]), |scales| scales.view().as_bytes())?;
         op.parallel_ranges(pages.len() * size, SHARE.div_ceil(layout.heads * layout.width), &|slots| {
             dispatch(op, Run { layout, pages: &pages, slots, rows, scales, result: result.at(0) });

@@ -4,7 +4,7 @@ use super::Part;
 use crate::kernels::DEQUANTIZE;
 use crate::layout::{DeviceLayout, Layout};
 use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
@@ -26,10 +26,11 @@ struct Params {
 
 pub(super) fn run(op: &Operator<'_>, layout: &Layout<'_>, lengths: &Ints<'_>, parts: &[Part<'_>; 2]) -> Result<()> {
     let most = (layout.capacity * layout.heads).div_ceil(THREADS as usize / (layout.width / 8) * IN_FLIGHT);
-    let (splits, parts) = (most.min(BLOCKS / layout.sequences.max(1)).max(1), parts.each_ref());
-    Queue::run(op, |queue| {
+    let splits = most.min(BLOCKS / layout.sequences.max(1)).max(1);
+    let parts = parts.each_ref();
+    Stream::run(op, |stream| {
         let params = Params {
-            checks: checks(op, queue),
+            checks: checks(op, stream),
             layout: layout.device(),
             lengths: lengths.device(),
             rows: parts.map(|part| part.rows.view().as_ptr()),
@@ -39,6 +40,6 @@ pub(super) fn run(op: &Operator<'_>, layout: &Layout<'_>, lengths: &Ints<'_>, pa
         };
         let grid = Grid::covering(layout.sequences * splits, 1, THREADS);
         // SAFETY: the tensors are contiguous and fit the layout, and the kernel checks each length and page.
-        unsafe { queue.launch(DEQUANTIZE.general(), "dequantize_cache", grid, &params) }
+        unsafe { stream.launch_untyped(DEQUANTIZE.general(), "dequantize_cache", grid, &params) }
     })
 }

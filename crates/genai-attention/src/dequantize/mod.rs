@@ -57,7 +57,8 @@ pub fn dequantize_as(
     lengths: View<'_>,
 ) -> Result<Dequantized> {
     Operator::run(context, name, |op| {
-        let (layout, lengths) = (Layout::new(op, cache)?, Ints::vector(op, "kv_seqlen", lengths)?);
+        let layout = Layout::new(op, cache)?;
+        let lengths = Ints::vector(op, "kv_seqlen", lengths)?;
         if lengths.len() > layout.sequences {
             let expected = format_args!("no longer than the cache's {} sequences", layout.sequences);
             return Err(Error::invalid("kv_seqlen", expected, format_args!("{} long", lengths.len())));

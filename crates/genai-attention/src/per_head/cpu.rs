@@ -20,8 +20,10 @@ fn scale(largest: f32) -> f32 {
 /// # Safety
 /// The job's pointers must be live on the CPU, and nothing else may use what it writes.
 pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
-    let ([query_heads, heads, width], dtype) = (job.shape, job.heads.dtype());
-    let (columns, largest) = (query_heads + 2 * heads, job.largest.as_slice::<f32>()?);
+    let [query_heads, heads, width] = job.shape;
+    let dtype = job.heads.dtype();
+    let columns = query_heads + 2 * heads;
+    let largest = job.largest.as_slice::<f32>()?;
     let places = job.places.resolve(job.store.as_ref().map(|store| &store.layout))?;
     for place in places.iter().flatten() {
         let (of_queries, others) = largest[place.sequence * columns..][..columns].split_at(query_heads);

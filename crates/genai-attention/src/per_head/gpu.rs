@@ -5,7 +5,7 @@ use crate::kernels::PER_HEAD;
 use crate::places::DevicePlaces;
 use crate::store::{DeviceStore, Store};
 use fbgemm_core::Result;
-use fbgemm_gpu::{Grid, Queue};
+use fbgemm_gpu::{Grid, Stream};
 use fbgemm_segments::Operator;
 
 const THREADS: u32 = 256;
@@ -26,10 +26,10 @@ struct Params {
 /// # Safety
 /// The job's pointers must be live on the operator's GPU, and nothing else may use what it writes.
 pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         let params = Params {
             store: job.store.as_ref().map_or(DeviceStore::NONE, Store::device),
-            places: job.places.device(op, queue),
+            places: job.places.device(op, stream),
             from: job.heads.as_ptr(),
             largest: job.largest.as_ptr(),
             codes: job.codes,
@@ -42,7 +42,12 @@ pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         launches.into_iter().try_for_each(|(entry, threads)| {
             // SAFETY: the caller's promise, and both kernels check each token's place.
             unsafe {
-                queue.launch(PER_HEAD.general(), entry, Grid::covering(threads, THREADS as usize, THREADS), &params)
+                stream.launch_untyped(
+                    PER_HEAD.general(),
+                    entry,
+                    Grid::covering(threads, THREADS as usize, THREADS),
+                    &params,
+                )
             }
         })
     })

@@ -114,10 +114,12 @@ impl<'a> QuantizePerHead<'a> {
 
             let sequences = self.sequences.unwrap_or(rows);
             let limit = sequences.min(rows).min(layout.map_or(1 << 30, |layout| layout.sequences));
-            let (places, scales) =
-                (Lists::new(op, &self.places, tokens, limit)?, op.zeros(DType::F32, &[sequences, heads])?);
-            let (values, largest) = (Dense::new(op, self.heads)?, Dense::new(op, self.largest)?);
-            let (shape, codes) = ([query_heads, heads, width], codes.as_mut_ptr());
+            let places = Lists::new(op, &self.places, tokens, limit)?;
+            let scales = op.zeros(DType::F32, &[sequences, heads])?;
+            let values = Dense::new(op, self.heads)?;
+            let largest = Dense::new(op, self.largest)?;
+            let shape = [query_heads, heads, width];
+            let codes = codes.as_mut_ptr();
             let job = Job {
                 store,
                 places,

@@ -39,7 +39,8 @@ struct Side {
 }
 
 fn e4m3(code: u8) -> f64 {
-    let (exponent, mantissa) = (i32::from(code >> 3 & 15), f64::from(code & 7) / 8.0);
+    let exponent = i32::from(code >> 3 & 15);
+    let mantissa = f64::from(code & 7) / 8.0;
     let magnitude = if exponent == 0 { mantissa / 64.0 } else { (1.0 + mantissa) * 2f64.powi(exponent - 7) };
     if code < 128 { magnitude } else { -magnitude }
 }
@@ -47,7 +48,8 @@ fn e4m3(code: u8) -> f64 {
 impl Side {
     /// Adds a row. One that is not in use is all ones, which is NaN in every format.
     fn push(&mut self, setup: Setup, random: &mut fastrand::Rng, used: bool) {
-        let (start, first_header) = (self.bytes.len(), self.headers.len());
+        let start = self.bytes.len();
+        let first_header = self.headers.len();
         let (groups, step, lowest) = match setup.format {
             Int4(groups) => (groups, 0.25, -2.0),
             format => (usize::from(format == Fp8), 0.01, 0.0),
@@ -99,14 +101,16 @@ struct Problem {
 impl Problem {
     fn new(setup: Setup, lengths: &[usize]) -> Self {
         let mut random = fastrand::Rng::with_seed(lengths.iter().sum::<usize>() as u64);
-        let (count, longest) = (lengths.len(), lengths.iter().copied().max().unwrap_or(0));
+        let count = lengths.len();
+        let longest = lengths.iter().copied().max().unwrap_or(0);
         let page_size = setup.page_size.unwrap_or(longest);
         let needs = |length: usize| setup.page_size.map_or(1, |size| length.div_ceil(size));
         let mut order: Vec<_> = (0..lengths.iter().map(|&length| needs(length)).sum()).collect();
         if setup.page_size.is_some() {
             random.shuffle(&mut order);
         }
-        let (mut free, mut used) = (order.iter().copied(), vec![false; order.len() * page_size]);
+        let mut free = order.iter().copied();
+        let mut used = vec![false; order.len() * page_size];
         let table: Vec<Vec<_>> = lengths.iter().map(|&length| free.by_ref().take(needs(length)).collect()).collect();
         for (pages, &length) in table.iter().zip(lengths) {
             (0..length).for_each(|at| used[pages[at / page_size] * page_size + at % page_size] = true);
@@ -118,7 +122,8 @@ impl Problem {
             let mut scale = || if setup.format == Fp8PerHead { 0.005 + 0.01 * random.f32() } else { 1.0 };
             Side { head_scales: (0..count * setup.key_heads).map(|_| scale()).collect(), ..side }
         });
-        let ((low, high), size) = (setup.queries, count * setup.key_heads * setup.sharing * setup.width);
+        let (low, high) = setup.queries;
+        let size = count * setup.key_heads * setup.sharing * setup.width;
         let queries = (0..size).map(|_| rounded(DType::BF16, low + (high - low) * random.f64())).collect();
         let [outer, positions] = if setup.page_size.is_some() { [1, used.len()] } else { [count, longest] };
         Self {
@@ -136,10 +141,12 @@ impl Problem {
     fn reference(&self) -> Vec<(Vec<f64>, f64)> {
         let Setup { width, key_heads, sharing, .. } = self.setup;
         let attend = |(row, query): (usize, &[f64])| {
-            let (sequence, head) = (row / sharing / key_heads, row / sharing % key_heads);
+            let sequence = row / sharing / key_heads;
+            let head = row / sharing % key_heads;
             let stored = |side: usize, at: usize| {
                 let position = self.table[sequence][at / self.page_size] * self.page_size + at % self.page_size;
-                let (side, start) = (&self.sides[side], (position * key_heads + head) * width);
+                let side = &self.sides[side];
+                let start = (position * key_heads + head) * width;
                 side.values[start..][..width]
                     .iter()
                     .map(move |value| f64::from(value * side.head_scales[row / sharing]))
@@ -147,8 +154,8 @@ impl Problem {
             let score = |at| stored(0, at).zip(query).map(|(k, q)| k * q).sum::<f64>() / (width as f64).sqrt();
             let scores: Vec<_> = (0..self.lengths[sequence]).map(score).collect();
             let highest = scores.iter().copied().fold(f64::MIN, f64::max);
-            let (total, mut output) =
-                (scores.iter().map(|score| (score - highest).exp()).sum::<f64>(), vec![0.0; width]);
+            let total = scores.iter().map(|score| (score - highest).exp()).sum::<f64>();
+            let mut output = vec![0.0; width];
             for (at, score) in scores.iter().enumerate() {
                 let weight = (score - highest).exp() / total;
                 output.iter_mut().zip(stored(1, at)).for_each(|(sum, value)| *sum += weight * value);
@@ -162,7 +169,8 @@ impl Problem {
         let shaped = |flat: View<'_>, shape: &[usize]| context.copy(flat.reshape(shape).unwrap()).unwrap();
         let Setup { format, width, key_heads, sharing, .. } = self.setup;
         let rows = self.sides.each_ref().map(|side| {
-            let (count, [a, b, c]) = (self.shape.iter().product::<usize>(), self.shape);
+            let count = self.shape.iter().product::<usize>();
+            let [a, b, c] = self.shape;
             if format == BF16 {
                 let halves: Vec<_> = side.bytes.chunks(2).map(|two| bf16::from_le_bytes([two[0], two[1]])).collect();
                 return shaped(View::from(&halves), &[a, b, c, width]);
@@ -175,7 +183,8 @@ impl Problem {
             _ => context.copy(&side.headers).unwrap(),
         });
         // Entries that no position needs are bad.
-        let (count, each) = (self.lengths.len(), self.table.iter().map(Vec::len).max().unwrap_or(0));
+        let count = self.lengths.len();
+        let each = self.table.iter().map(Vec::len).max().unwrap_or(0);
         let entry = |at: usize| self.table[at / each].get(at % each).map_or(-7, |&page| page as i32);
         let positions: Vec<_> = self.lengths.iter().map(|&length| length as i64 - 1).collect();
         Tensors {
@@ -192,16 +201,19 @@ impl Problem {
     fn check(&self, context: &Context) {
         let splits = self.on(context).attention().run_in_splits(context, 3).unwrap();
         let [found, sums, statistics] = [&splits.output, &splits.sums, &splits.statistics].map(|t| to_f64(context, t));
-        let (Setup { width, .. }, heads) = (self.setup, self.setup.key_heads * self.setup.sharing);
+        let Setup { width, .. } = self.setup;
+        let heads = self.setup.key_heads * self.setup.sharing;
         assert_eq!(splits.output.shape(), [self.lengths.len(), heads, width]);
         for (row, (expected, logarithm)) in self.reference().into_iter().enumerate() {
-            let (what, found) = (format!("row {row} of {:?}", self.setup), &found[row * width..][..width]);
+            let what = format!("row {row} of {:?}", self.setup);
+            let found = &found[row * width..][..width];
             let norm = |values: &mut dyn Iterator<Item = f64>| values.map(|value| value * value).sum::<f64>().sqrt();
-            let (error, size) =
-                (norm(&mut found.iter().zip(&expected).map(|(a, b)| a - b)), norm(&mut expected.iter().copied()));
+            let error = norm(&mut found.iter().zip(&expected).map(|(a, b)| a - b));
+            let size = norm(&mut expected.iter().copied());
             assert!(error <= 0.006 * size, "{what}: off by {error} of {size}");
 
-            let (sequence, head) = (row / heads, row % heads);
+            let sequence = row / heads;
+            let head = row % heads;
             let tally = |split: usize| [0, 1].map(|i| statistics[((2 * sequence + i) * 3 + split) * heads + head]);
             let sums = |split: usize| &sums[((sequence * 3 + split) * heads + head) * width..][..width];
             for split in usize::from(self.lengths[sequence] > 0)..3 {
@@ -321,7 +333,8 @@ pub fn attention_reads_caches_with_gaps(context: &Context) {
                 }
                 .unwrap()
             }
-            let (shape, dense) = ([b, t, h, row], [t * h * row, h * row, row, 1]);
+            let shape = [b, t, h, row];
+            let dense = [t * h * row, h * row, row, 1];
             let moved = tensors.rows.each_ref().map(|rows| {
                 context.copy(strided(rows, axes.map(|axis| shape[axis]), axes.map(|axis| dense[axis]))).unwrap()
             });

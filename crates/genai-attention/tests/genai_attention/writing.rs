@@ -31,7 +31,8 @@ fn shaped(context: &Context, tensor: Tensor, shape: &[usize]) -> Tensor {
 }
 
 fn draw(context: &Context, dtype: DType, shape: &[usize]) -> (Tensor, Vec<f64>) {
-    let (count, mut random) = (shape.iter().product(), fastrand::Rng::with_seed(shape[2] as u64));
+    let count = shape.iter().product();
+    let mut random = fastrand::Rng::with_seed(shape[2] as u64);
     let values: Vec<_> = (0..count).map(|_| rounded(dtype, 6.0 * random.f64() - 2.0)).collect();
     (shaped(context, floats(context, dtype, &values), shape), values)
 }
@@ -43,7 +44,8 @@ fn bytes(context: &Context, tensor: &Tensor) -> Vec<u8> {
 }
 
 fn from_e4m3(code: u8) -> f64 {
-    let (exponent, fraction) = (i32::from(code >> 3 & 15), f64::from(code & 7) / 8.0);
+    let exponent = i32::from(code >> 3 & 15);
+    let fraction = f64::from(code & 7) / 8.0;
     let magnitude = if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * 2f64.powi(exponent - 7) };
     if code < 128 { magnitude } else { -magnitude }
 }
@@ -116,7 +118,8 @@ impl Cache {
     fn read(&self, context: &Context, part: usize) -> Vec<(f64, f64)> {
         let rows = bytes(context, &self.rows[part]);
         let scales = self.scales.as_ref().map(|scales| bytes(context, &scales[part]));
-        let (count, capacity) = (self.slots() * self.heads, self.slots() / SEQUENCES);
+        let count = self.slots() * self.heads;
+        let capacity = self.slots() / SEQUENCES;
         let mut found = vec![(0.0, 0.0); count * self.width];
         for (sequence, position, head) in
             (0..count).map(|at| (at / self.heads / capacity, at / self.heads % capacity, at % self.heads))
@@ -188,7 +191,8 @@ fn rotated(kind: usize, head: &[f64], position: f64, is_key: bool) -> Vec<f64> {
             angle = (1.0 - kept) * angle / 8.0 + kept * angle;
         }
         let power = if kind > 2 { (position - 5e5) / if is_key { -2e6 } else { 2e6 } } else { 0.0 };
-        let ((sine, cosine), decay) = ((angle * position).sin_cos(), ((share + 0.4) / 1.4).powf(power));
+        let (sine, cosine) = (angle * position).sin_cos();
+        let decay = ((share + 0.4) / 1.4).powf(power);
         [decay * (pair[0] * cosine - pair[1] * sine), decay * (pair[1] * cosine + pair[0] * sine)]
     };
     head.chunks(2).enumerate().flat_map(pair).collect()
@@ -203,11 +207,14 @@ fn split(all: &Tensor, heads: usize) -> [View<'_>; 3] {
 
 /// Appends tokens, each a position, a sequence and a position in the cache. The last is beyond the valid count.
 fn check_append(context: &Context, cache: &mut Cache, tokens: &[[i64; 3]], dtype: DType, kind: usize, normalize: bool) {
-    let (heads, width, columns) = (cache.heads, cache.width, 3 + 2 * cache.heads);
+    let heads = cache.heads;
+    let width = cache.width;
+    let columns = 3 + 2 * cache.heads;
     let what = format!("{:?} of {heads} x {width}, {dtype}, rotation {kind}, {normalize}", cache.format);
     let (all, given) = draw(context, dtype, &[tokens.len(), columns, width]);
     let list = |i: usize, dtype| integers(context, dtype, &tokens.iter().map(|token| token[i]).collect::<Vec<_>>());
-    let (lists, valid) = ([list(0, DType::I32), list(1, DType::I64), list(2, DType::I32)], tokens.len() - 1);
+    let lists = [list(0, DType::I32), list(1, DType::I64), list(2, DType::I32)];
+    let valid = tokens.len() - 1;
     let count = integers(context, DType::I64, &[valid as i64]);
     let places =
         Places::new(&lists[0]).with_sequences(&lists[1]).with_cache_positions(&lists[2]).with_valid_count(&count);
@@ -222,12 +229,13 @@ fn check_append(context: &Context, cache: &mut Cache, tokens: &[[i64; 3]], dtype
     }
     let appended = append.return_keys(true).largest(&mut largest).run(context, &mut cache.borrow()).unwrap();
 
-    let (mut returned, mut stored) =
-        ([vec![], vec![], vec![]], [(); 2].map(|()| vec![0.0; cache.slots() * heads * width]));
+    let mut returned = [vec![], vec![], vec![]];
+    let mut stored = [(); 2].map(|()| vec![0.0; cache.slots() * heads * width]);
     for (at, head) in given.chunks(width).enumerate() {
-        let ([position, sequence, cache_position], column) = (tokens[at / columns], at % columns);
-        let (part, is_live) =
-            (column.checked_sub(3).map_or(0, |at| 1 + at / heads), position >= 0 && at / columns < valid);
+        let [position, sequence, cache_position] = tokens[at / columns];
+        let column = at % columns;
+        let part = column.checked_sub(3).map_or(0, |at| 1 + at / heads);
+        let is_live = position >= 0 && at / columns < valid;
         let mut head =
             if is_live && part < 2 { rotated(kind, head, position as f64, part == 1) } else { head.to_vec() };
         if is_live && part < 2 && normalize {
@@ -253,7 +261,8 @@ fn check_append(context: &Context, cache: &mut Cache, tokens: &[[i64; 3]], dtype
     let plain = dequantize(context, &cache.borrow().view(), &list).unwrap();
     for (part, plain) in [plain.keys, plain.values].iter().enumerate() {
         cache.assert_holds(context, part, &stored[part], &what);
-        let (read, mut expected) = (cache.read(context, part), vec![0.0; stored[part].len()]);
+        let read = cache.read(context, part);
+        let mut expected = vec![0.0; stored[part].len()];
         for slot in (0..SEQUENCES).flat_map(|b| (0..lengths[b]).map(move |t| (b, t))).map(|(b, t)| cache.slot(b, t)) {
             (slot * heads * width..(slot + 1) * heads * width).for_each(|at| expected[at] = read[at].0);
         }
@@ -281,20 +290,24 @@ fn long_prefill(context: &Context) {
 
 /// Sequence 2 goes on with the scales that it has, and sequence 0 gets new ones.
 fn scales_per_head(context: &Context) {
-    let (heads, width, columns) = (2, 64, 7);
+    let heads = 2;
+    let width = 64;
+    let columns = 7;
     let mut cache = Cache::new(context, CacheFormat::Fp8PerHead, [CAPACITY, heads, width], true, true);
     let (all, given) = draw(context, DType::BF16, &[4, columns, width]);
-    let (positions, sequences) = ([0, 1, -1, 4], [0, 0, 1, 2]);
+    let positions = [0, 1, -1, 4];
+    let sequences = [0, 0, 1, 2];
     let lists = [positions, sequences].map(|list| integers(context, DType::I32, &list));
     let known = context.copy(&[0u8, 0, 0, 1]).unwrap();
     let places = Places::new(&lists[0]).with_sequences(&lists[1]).with_scales_known(&known);
-    let (mut largest, [queries, keys, values]) =
-        (context.zeros(DType::F32, &[3, columns]).unwrap(), split(&all, heads));
+    let mut largest = context.zeros(DType::F32, &[3, columns]).unwrap();
+    let [queries, keys, values] = split(&all, heads);
     let stored = |cache: &Cache, part: usize, tokens: &[usize]| {
-        let (mut stored, len) = (vec![0.0; cache.slots() * heads * width], heads * width);
+        let mut stored = vec![0.0; cache.slots() * heads * width];
+        let len = heads * width;
         for &token in tokens {
-            let (slot, from) =
-                (cache.slot(sequences[token] as usize, positions[token] as usize), token * columns + 3 + part * heads);
+            let slot = cache.slot(sequences[token] as usize, positions[token] as usize);
+            let from = token * columns + 3 + part * heads;
             stored[slot * len..][..len].copy_from_slice(&given[from * width..][..len]);
         }
         stored
@@ -311,7 +324,8 @@ fn scales_per_head(context: &Context) {
         .unwrap();
     let scales =
         QuantizePerHead::new(&all, &largest, places).cache(cache.borrow()).run_into(context, &mut codes).unwrap();
-    let (largest, scales) = (to_f64(context, &largest), to_f64(context, &scales));
+    let largest = to_f64(context, &largest);
+    let scales = to_f64(context, &scales);
     let most = |column: usize| {
         let heads = [0, 1].map(|token| &given[(token * columns + column) * width..][..width]);
         heads.concat().iter().fold(0.0, |most, value| value.abs().max(most))
@@ -344,7 +358,8 @@ fn scales_per_head(context: &Context) {
 fn places_outside(context: &Context) {
     let (all, _) = draw(context, DType::BF16, &[1, 3, 64]);
     let [queries, keys, values] = split(&all, 1);
-    let (largest, unknown) = (context.zeros(DType::F32, &[3, 3]).unwrap(), context.copy(&[0u8]).unwrap());
+    let largest = context.zeros(DType::F32, &[3, 3]).unwrap();
+    let unknown = context.copy(&[0u8]).unwrap();
     let mut cache = Cache::new(context, CacheFormat::Fp8PerHead, [CAPACITY, 1, 64], true, true);
     cache.table = Some(shaped(context, integers(context, DType::I64, &[0, 1, 2, 3, 9, 5, -1, 7, 8]), &[3, 3]));
     let before = bytes(context, &cache.scales.as_ref().unwrap()[0]);
@@ -384,7 +399,8 @@ fn dequantize_at_any_address(context: &Context) {
     for format in FORMATS {
         let mut cache = Cache::new(context, format, [CAPACITY, 3, 192], false, false);
         check_append(context, &mut cache, &tokens, DType::BF16, 0, false);
-        let (shape, len) = (cache.rows[0].shape().to_vec(), cache.rows[0].view().len());
+        let shape = cache.rows[0].shape().to_vec();
+        let len = cache.rows[0].view().len();
         let longer = cache.rows.each_ref().map(|rows| {
             let mut longer = context.zeros(rows.dtype(), &[1 + len]).unwrap();
             context.copy_into(rows, longer.view_mut().slice(1, len).unwrap().reshape(&shape).unwrap()).unwrap();
@@ -409,11 +425,14 @@ fn dequantize_at_any_address(context: &Context) {
 
 fn bad_settings() {
     let context = Context::cpu();
-    let ((all, _), places) = (draw(&context, DType::BF16, &[2, 3, 64]), Places::new(&[0i32, 1]));
-    let ([queries, keys, values], plain) = (split(&all, 1), Rotation::new(1e4));
+    let (all, _) = draw(&context, DType::BF16, &[2, 3, 64]);
+    let places = Places::new(&[0i32, 1]);
+    let [queries, keys, values] = split(&all, 1);
+    let plain = Rotation::new(1e4);
     let mut cache = Cache::new(&context, CacheFormat::Int4(1), [CAPACITY, 1, 64], false, false);
     let mut run = |append: Append<'_>| -> Result<_> { append.run(&context, &mut cache.borrow()) };
-    let (new, mut narrow) = (|| Append::new(queries, places), context.zeros(DType::F32, &[3, 2]).unwrap());
+    let new = || Append::new(queries, places);
+    let mut narrow = context.zeros(DType::F32, &[3, 2]).unwrap();
     for (append, argument) in [
         (new().rotation(Rotation::new(0.0)), "`theta`"),
         (new().rotation(plain.with_stretch(8, f64::NAN, (1.0, 2.0))), "`scaling_factor`"),
@@ -430,8 +449,8 @@ fn bad_settings() {
 
     // Of two tokens with one place the later counts, and a head of zeros has no size to divide by.
     let (_, given) = draw(&context, DType::BF16, &[2, 3, 64]);
-    let (zeros, twice) =
-        (context.zeros(DType::BF16, &[2, 1, 64]).unwrap(), Places::new(&[0i32; 2]).with_sequences(&[0i32; 2]));
+    let zeros = context.zeros(DType::BF16, &[2, 1, 64]).unwrap();
+    let twice = Places::new(&[0i32; 2]).with_sequences(&[0i32; 2]);
     let appended = run(Append::new(&zeros, twice).keys_and_values(&zeros, values).normalize(true)).unwrap();
     assert_eq!(to_f64(&context, &appended.queries), [0.0; 128]);
     cache.assert_holds(&context, 1, &[&given[5 * 64..], &[0.0; 17 * 64]].concat(), "the later token");

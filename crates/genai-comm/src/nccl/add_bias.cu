@@ -10,12 +10,12 @@ struct AddBias {
     u32 type;
 };
 
-KERNEL(add_bias, THREADS, 1, AddBias) {
+UNTYPED_KERNEL(add_bias, THREADS, 1, AddBias) {
     for (u64 at = grid_thread(THREADS) * 8; at < p.len; at += grid_size(THREADS) * 8) {
         u8* run = p.sums + at * size_of(p.type);
-        i32 count = (i32)lesser<u64>(8, p.len - at);
+        i32 count = (i32)min<u64>(8, p.len - at);
         Floats<8> sums = load_floats<8>(run, p.type, false, count);
         p.bias.add_to(sums, p.type, at, count);
-        store_run(run, p.type, false, count, sums);
+        store_vector(run, p.type, false, count, sums);
     }
 }

@@ -47,16 +47,23 @@ impl Communicator {
     /// ```
     #[doc(alias = "nccl_allreduce")]
     pub fn all_reduce(&mut self, context: &Context, sum: AllReduce<'_>) -> Result<()> {
-        self.run(context, "all_reduce", |Self { nccl, raw, .. }, queue| {
+        self.run(context, "all_reduce", |Self { nccl, raw, .. }, stream| {
             let mut sum = sum.checked(context, &NUMBERS.map(|(dtype, _)| dtype))?;
-            let (sums, target) = (sum.target.as_mut_ptr(), sum.target.view());
-            let (len, number) = (target.len(), number(&target)?);
+            let sums = sum.target.as_mut_ptr();
+            let target = sum.target.view();
+            let len = target.len();
+            let number = number(&target)?;
             let params = AddBias { sums, len, bias: sum.bias(), dtype: target.dtype() as u32 };
             // SAFETY: source and target have `len` elements of this type, which is a float if there is a bias.
             unsafe {
-                nccl.check((nccl.all_reduce)(sum.source(), sums, len, number, SUM, *raw, queue.stream().0))?;
+                nccl.check((nccl.all_reduce)(sum.source(), sums, len, number, SUM, *raw, stream.handle().0))?;
                 if params.bias.len > 0 {
-                    queue.launch(ADD_BIAS.general(), "add_bias", Grid::covering(len, 8 * 256, 256), &params)?;
+                    stream.launch_untyped(
+                        ADD_BIAS.general(),
+                        "add_bias",
+                        Grid::covering(len, 8 * 256, 256),
+                        &params,
+                    )?;
                 }
             }
             Ok(())
@@ -84,15 +91,18 @@ impl Communicator {
         source: impl Into<View<'a>>,
         target: impl Into<ViewMut<'a>>,
     ) -> Result<()> {
-        let (source, mut target) = (source.into(), target.into());
-        self.run(context, "reduce_scatter", |Self { nccl, raw, ranks, .. }, queue| {
-            let (len, number) = (target.view().len(), number(&target.view())?);
+        let source = source.into();
+        let mut target = target.into();
+        self.run(context, "reduce_scatter", |Self { nccl, raw, ranks, .. }, stream| {
+            let len = target.view().len();
+            let number = number(&target.view())?;
             alike(context, &source, &target.view())?;
             validate::len("source", &source, len.saturating_mul(*ranks))?;
             let source = Dense::new(context, source)?;
-            let (from, to) = (source.view().as_ptr(), target.as_mut_ptr());
+            let from = source.view().as_ptr();
+            let to = target.as_mut_ptr();
             // SAFETY: the source has `len` elements for each rank, and the target has `len`.
-            nccl.check(unsafe { (nccl.reduce_scatter)(from, to, len, number, SUM, *raw, queue.stream().0) })
+            nccl.check(unsafe { (nccl.reduce_scatter)(from, to, len, number, SUM, *raw, stream.handle().0) })
         })
     }
 
@@ -117,14 +127,17 @@ impl Communicator {
         source: impl Into<View<'a>>,
         target: impl Into<ViewMut<'a>>,
     ) -> Result<()> {
-        let (source, mut target) = (source.into(), target.into());
-        self.run(context, "all_gather", |Self { nccl, raw, ranks, .. }, queue| {
+        let source = source.into();
+        let mut target = target.into();
+        self.run(context, "all_gather", |Self { nccl, raw, ranks, .. }, stream| {
             alike(context, &source, &target.view())?;
             validate::len("target", &target.view(), source.len().saturating_mul(*ranks))?;
-            let (bytes, source) = (bytes(&source), Dense::new(context, source)?);
-            let (from, to) = (source.view().as_ptr(), target.as_mut_ptr());
+            let bytes = bytes(&source);
+            let source = Dense::new(context, source)?;
+            let from = source.view().as_ptr();
+            let to = target.as_mut_ptr();
             // SAFETY: the source has `bytes`, and the target has as many for each rank.
-            nccl.check(unsafe { (nccl.all_gather)(from, to, bytes, BYTES, *raw, queue.stream().0) })
+            nccl.check(unsafe { (nccl.all_gather)(from, to, bytes, BYTES, *raw, stream.handle().0) })
         })
     }
 
@@ -150,16 +163,20 @@ impl Communicator {
         root: usize,
         target: impl Into<ViewMut<'a>>,
     ) -> Result<()> {
-        let (source, mut target) = (source.into(), target.into());
-        self.run(context, "broadcast", |Self { nccl, raw, rank, ranks, .. }, queue| {
-            let (is_root, root, to) = (root == *rank, rank_among("root", root, *ranks)?, target.as_mut_ptr());
+        let source = source.into();
+        let mut target = target.into();
+        self.run(context, "broadcast", |Self { nccl, raw, rank, ranks, .. }, stream| {
+            let is_root = root == *rank;
+            let root = rank_among("root", root, *ranks)?;
+            let to = target.as_mut_ptr();
             let source = if is_root { source } else { target.view() };
             alike(context, &source, &target.view())?;
             validate::len("source", &source, target.view().len())?;
-            let (bytes, source) = (bytes(&source), Dense::new(context, source)?);
+            let bytes = bytes(&source);
+            let source = Dense::new(context, source)?;
             // SAFETY: both have `bytes`.
             nccl.check(unsafe {
-                (nccl.broadcast)(source.view().as_ptr(), to, bytes, BYTES, root, *raw, queue.stream().0)
+                (nccl.broadcast)(source.view().as_ptr(), to, bytes, BYTES, root, *raw, stream.handle().0)
             })
         })
     }

@@ -18,7 +18,8 @@ impl UniqueId {
     #[doc(alias = "nccl_get_unique_id")]
     pub fn new() -> Result<Self> {
         validate::operator("UniqueId::new", || {
-            let (nccl, mut id) = (Nccl::get()?, Id([0; 128]));
+            let nccl = Nccl::get()?;
+            let mut id = Id([0; 128]);
             // SAFETY: the pointer is to a local.
             nccl.check(unsafe { (nccl.unique_id)(&mut id) }).map(|()| Self(id))
         })
@@ -44,7 +45,8 @@ impl UniqueId {
     /// # Errors
     /// As for [`UniqueId::new`], or if the file cannot be written, or holds no id within the time limit.
     pub fn through_file(path: impl AsRef<Path>, rank: usize, time_limit: Duration) -> Result<Self> {
-        let (path, start) = (path.as_ref(), Instant::now());
+        let path = path.as_ref();
+        let start = Instant::now();
         let failed = |why: String| Error::new(ErrorKind::Io, format_args!("{}: {why}", path.display()));
         validate::operator("UniqueId::through_file", || {
             if rank == 0 {

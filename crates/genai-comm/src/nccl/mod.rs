@@ -11,7 +11,7 @@ use crate::kernels::ADD_BIAS;
 use crate::peers::check_device;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Device, Error, Result};
-use fbgemm_gpu::Queue;
+use fbgemm_gpu::Stream;
 use library::Nccl;
 use std::fmt;
 
@@ -55,13 +55,16 @@ impl Communicator {
         validate::operator("Communicator::join", || {
             let count = i32::try_from(ranks).ok().filter(|&count| count > 0);
             let count = count.ok_or_else(|| Error::invalid("ranks", "from 1 to 2^31 - 1", ranks))?;
-            let (place, device) = (rank_among("rank", rank, ranks)?, context.device());
+            let place = rank_among("rank", rank, ranks)?;
+            let device = context.device();
             if !matches!(device, Device::Cuda(_)) {
                 return Err(Error::invalid("context", "on an NVIDIA GPU", format_args!("on {device}")));
             }
-            // NCCL takes the GPU that is current, which it is while the queue lives.
-            let (nccl, queue, mut raw) = (Nccl::get()?, Queue::open(context)?, 0);
-            queue.load(ADD_BIAS.general())?;
+            // NCCL takes the GPU that is current, which it is while the stream lives.
+            let nccl = Nccl::get()?;
+            let stream = Stream::open(context)?;
+            let mut raw = 0;
+            stream.load(ADD_BIAS.general())?;
             // SAFETY: the pointer is to a local.
             nccl.check(unsafe { (nccl.init_rank)(&mut raw, count, id.0, place) })?;
             Ok(Self { nccl, raw, rank, ranks, device, is_captured: false })
@@ -93,13 +96,13 @@ impl Communicator {
         &mut self,
         context: &Context,
         name: &'static str,
-        body: impl FnOnce(&Self, &Queue<'_>) -> Result<()>,
+        body: impl FnOnce(&Self, &Stream<'_>) -> Result<()>,
     ) -> Result<()> {
         validate::operator(name, || {
             check_device(context, self.device)?;
-            Queue::run(context, |queue| {
-                self.is_captured |= queue.is_capturing();
-                body(self, queue)
+            Stream::run(context, |stream| {
+                self.is_captured |= stream.is_capturing();
+                body(self, stream)
             })
         })
     }

@@ -6,7 +6,7 @@ use super::{Communicator, rank_among};
 use crate::sum::alike;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, Error, Result, View, ViewMut};
-use fbgemm_gpu::Queue;
+use fbgemm_gpu::Stream;
 
 impl Communicator {
     /// Cuts `source` into equal parts, and sends each to the rank of its number. `target` gets the parts for this
@@ -31,23 +31,27 @@ impl Communicator {
         source: impl Into<View<'a>>,
         target: impl Into<ViewMut<'a>>,
     ) -> Result<()> {
-        let (source, mut target) = (source.into(), target.into());
-        self.run(context, "all_to_all", |this, queue| {
-            let (len, part, ranks) = (source.len(), source.len() / this.ranks, this.ranks);
+        let source = source.into();
+        let mut target = target.into();
+        self.run(context, "all_to_all", |this, stream| {
+            let len = source.len();
+            let part = source.len() / this.ranks;
+            let ranks = this.ranks;
             alike(context, &source, &target.view())?;
             validate::len("target", &target.view(), len)?;
             if part * ranks != len {
                 let found = format_args!("of shape {:?}", source.shape());
                 return Err(Error::invalid("source", format_args!("divisible among {ranks} ranks"), found));
             }
-            let (step, source) = (bytes(&source) / ranks, Dense::new(context, source)?);
+            let step = bytes(&source) / ranks;
+            let source = Dense::new(context, source)?;
             let parts = |data: *mut u8| -> Vec<_> {
                 (0..ranks)
                     .map(|rank| Transfer { rank: rank as i32, data: data.wrapping_add(rank * step), bytes: step })
                     .collect()
             };
             // SAFETY: the parts tile the two tensors.
-            unsafe { this.transfer(queue, &parts(source.view().as_ptr().cast_mut()), &parts(target.as_mut_ptr())) }
+            unsafe { this.transfer(stream, &parts(source.view().as_ptr().cast_mut()), &parts(target.as_mut_ptr())) }
         })
     }
 
@@ -75,7 +79,7 @@ impl Communicator {
         sources: &[(usize, View<'_>)],
         targets: &mut [(usize, ViewMut<'_>)],
     ) -> Result<()> {
-        self.run(context, "exchange", |this, queue| {
+        self.run(context, "exchange", |this, stream| {
             let describe = |name, rank, view: View<'_>| {
                 validate::device(name, &view, context)?;
                 let rank = rank_among("rank", rank, this.ranks)?;
@@ -87,7 +91,8 @@ impl Communicator {
             let sources = sources.iter().copied().map(dense).collect::<Result<Vec<_>>>()?;
             let sent = sources.iter().map(|(rank, source)| describe("sources", *rank, source.view()));
             let received = targets.iter().map(|(rank, target)| describe("targets", *rank, target.view()));
-            let (sent, received) = (sent.collect::<Result<Vec<_>>>()?, received.collect::<Result<Vec<_>>>()?);
+            let sent = sent.collect::<Result<Vec<_>>>()?;
+            let received = received.collect::<Result<Vec<_>>>()?;
             let own = |list: &[Transfer]| -> Vec<_> {
                 list.iter()
                     .filter(|transfer| transfer.rank as usize == this.rank)
@@ -99,14 +104,16 @@ impl Communicator {
                 return Err(Error::invalid("targets", expected, format_args!("of {:?}", own(&received))));
             }
             // SAFETY: each range is a contiguous tensor, and the targets are borrowed for writing.
-            unsafe { this.transfer(queue, &sent, &received) }
+            unsafe { this.transfer(stream, &sent, &received) }
         })
     }
 
     /// # Safety
     /// The ranges must be memory on this rank's GPU, and nothing else may use those that are received.
-    unsafe fn transfer(&self, queue: &Queue<'_>, sent: &[Transfer], received: &[Transfer]) -> Result<()> {
-        let (nccl, raw, stream) = (self.nccl, self.raw, queue.stream().0);
+    unsafe fn transfer(&self, stream: &Stream<'_>, sent: &[Transfer], received: &[Transfer]) -> Result<()> {
+        let nccl = self.nccl;
+        let raw = self.raw;
+        let stream = stream.handle().0;
         // SAFETY: the caller's promise. The group is ended whatever happens in it.
         unsafe {
             nccl.check((nccl.group_start)())?;

@@ -6,7 +6,7 @@ use crate::kernels::REDUCE;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Device, Error, Result};
 use fbgemm_gpu::driver::Handle;
-use fbgemm_gpu::{Queue, SharedMemory};
+use fbgemm_gpu::{SharedMemory, Stream};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,10 +28,10 @@ impl PeerBuffer {
             if bytes < MIN_SLOTS_BYTES {
                 return Err(Error::invalid("bytes", format_args!("at least {MIN_SLOTS_BYTES}"), bytes));
             }
-            let queue = Queue::open(context)?;
-            let memory = queue.allocate_shared(bytes.saturating_add(SIGNAL_BYTES))?;
+            let stream = Stream::open(context)?;
+            let memory = stream.allocate_shared(bytes.saturating_add(SIGNAL_BYTES))?;
             // Before the handles go round, so that no rank waits in a kernel while another compiles it.
-            queue.load(REDUCE.general())?;
+            stream.load(REDUCE.general())?;
             Ok(Self { memory, device: context.device() })
         })
     }
@@ -53,19 +53,20 @@ impl PeerBuffer {
     pub fn join(&self, context: &Context, rank: usize, handles: &[BufferHandle]) -> Result<PeerGroup> {
         check_handles(self, rank, handles)?;
         check_device(context, self.device)?;
-        let (queue, bytes) = (Queue::open(context)?, self.memory.bytes());
+        let stream = Stream::open(context)?;
+        let bytes = self.memory.bytes();
         let open = |(other, handle): (usize, &BufferHandle)| {
             let invalid = |expected: &str, found: String| Error::invalid(format!("handles[{other}]"), expected, found);
             let refused = |why| invalid("of a buffer that this GPU reaches", format!("refused: {why}"));
-            let memory = queue.open_shared(&handle.0).map_err(refused)?;
+            let memory = stream.open_shared(&handle.0).map_err(refused)?;
             if memory.bytes() < bytes {
                 let found = format!("of one with {} bytes less", bytes - memory.bytes());
                 return Err(invalid("of a buffer as large as this rank's", found));
             }
             Ok(memory)
         };
-        let (buffers, time_limit) =
-            (handles.iter().enumerate().map(open).collect::<Result<_>>()?, Duration::from_secs(60));
+        let buffers = handles.iter().enumerate().map(open).collect::<Result<_>>()?;
+        let time_limit = Duration::from_secs(60);
         Ok(PeerGroup { buffers, rank, device: self.device, time_limit, latest: None, is_captured: false })
     }
 }

@@ -9,8 +9,11 @@
 #pragma once
 #include "faults.cuh"
 
-constexpr u32 MAX_RANKS = 8, CHANNELS = 96, SIGNAL_BYTES = 16384;
-constexpr u64 TOO_LATE = 1, OTHER_CALL = 2;
+constexpr u32 MAX_RANKS = 8;
+constexpr u32 CHANNELS = 96;
+constexpr u32 SIGNAL_BYTES = 16384;
+constexpr u64 TOO_LATE = 1;
+constexpr u64 OTHER_CALL = 2;
 
 struct Signals {
     // The sender's latest step in the upper half of the word, and the signature of its call in the lower.
@@ -25,7 +28,10 @@ struct Peers {
     u8* buffers[MAX_RANKS];
     u64 limit_nanoseconds;
     FaultSink faults;
-    u32 rank, ranks, slot_bytes, signature;
+    u32 rank;
+    u32 ranks;
+    u32 slot_bytes;
+    u32 signature;
 
     DEVICE Signals* signals(u32 owner) const { return (Signals*)in_global(buffers[owner]); }
 };
@@ -40,7 +46,9 @@ struct Channel {
 
     DEVICE static Channel open(const Peers& peers, u64* failure) {
         Signals* own = peers.signals(peers.rank);
-        if (thread_id() == 0) *failure = load_acquire(&own->failure);
+        if (thread_id() == 0) {
+            *failure = load_acquire(&own->failure);
+        }
         u32 step = (u32)own->steps[block_id()];
         sync_block();
         return {peers, failure, step, *failure == 0};
@@ -52,32 +60,44 @@ struct Channel {
     DEVICE const u8* inbox(u32 sender) const { return slot(peers.rank, step, sender); }
 
     DEVICE void exchange() {
-        if (!works) return;
+        if (!works) {
+            return;
+        }
         ++step;
         u32 other = thread_id();
         u64 word = (u64)step << 32 | peers.signature;
         sync_block();
-        if (other < peers.ranks) store_release(arrival(other, peers.rank), word);
+        if (other < peers.ranks) {
+            store_release(arrival(other, peers.rank), word);
+        }
         // No thread may start to wait while another still has to announce.
         sync_block();
         u64 failed = other < peers.ranks ? wait_for(other, word) : 0;
-        if (failed) atomic_compare_exchange(failure, (u64)0, failed);
+        if (failed) {
+            atomic_compare_exchange(failure, (u64)0, failed);
+        }
         sync_block();
         works = *failure == 0;
     }
 
     DEVICE void close() const {
-        if (thread_id() != 0) return;
+        if (thread_id() != 0) {
+            return;
+        }
         peers.signals(peers.rank)->steps[block_id()] = step;
-        if (!works) peers.faults.report(*failure & 255, *failure >> 8 & 255, *failure >> 16, peers.limit_nanoseconds);
+        if (!works) {
+            peers.faults.report(*failure & 255, *failure >> 8 & 255, *failure >> 16, peers.limit_nanoseconds);
+        }
     }
 
     DEVICE u8* slot(u32 owner, u32 of_step, u32 sender) const {
         u32 place = (block_id() * 2 + of_step % 2) * peers.ranks + sender;
-        return in_global(peers.buffers[owner]) + SIGNAL_BYTES + wide_product(place, peers.slot_bytes);
+        return in_global(peers.buffers[owner]) + SIGNAL_BYTES + mul_wide(place, peers.slot_bytes);
     }
 
-    DEVICE u64* arrival(u32 owner, u32 sender) const { return &peers.signals(owner)->arrivals[block_id()][step % 2][sender]; }
+    DEVICE u64* arrival(u32 owner, u32 sender) const {
+        return &peers.signals(owner)->arrivals[block_id()][step % 2][sender];
+    }
 
     // Zero, or the group's failure.
     DEVICE u64 wait_for(u32 sender, u64 word) const {
@@ -85,17 +105,27 @@ struct Channel {
             // The clock is read first, so that the time which this block spends preempted counts against nobody.
             bool late = (i64)(waiting_nanoseconds() - start) > (i64)peers.limit_nanoseconds;
             u64 seen = load_acquire(arrival(peers.rank, sender));
-            if (seen == word) return 0;
-            if (u64 known = load_acquire(&peers.signals(peers.rank)->failure)) return known;
-            if (seen >> 32 == word >> 32) return fail(OTHER_CALL, sender);
-            if (late) return fail(TOO_LATE, sender);
+            if (seen == word) {
+                return 0;
+            }
+            if (u64 known = load_acquire(&peers.signals(peers.rank)->failure)) {
+                return known;
+            }
+            if (seen >> 32 == word >> 32) {
+                return fail(OTHER_CALL, sender);
+            }
+            if (late) {
+                return fail(TOO_LATE, sender);
+            }
         }
     }
 
     // Tells every rank, so that none waits for its own limit, in this call or a later one.
     DEVICE u64 fail(u64 reason, u32 culprit) const {
         u64 failed = reason | culprit << 8 | peers.rank << 16;
-        for (u32 owner = 0; owner < peers.ranks; ++owner) store_release(&peers.signals(owner)->failure, failed);
+        for (u32 owner = 0; owner < peers.ranks; ++owner) {
+            store_release(&peers.signals(owner)->failure, failed);
+        }
         return failed;
     }
 };

@@ -4,7 +4,7 @@ use super::PeerGroup;
 use crate::kernels::REDUCE;
 use crate::sum::Bias;
 use fbgemm_core::{Context, Error, ErrorKind, Result, ViewMut};
-use fbgemm_gpu::{FaultSink, FaultSite, Grid, Queue};
+use fbgemm_gpu::{FaultSink, FaultSite, Grid, Stream};
 use std::time::Duration;
 
 // As in `channel.cuh` and `reduce.cu`.
@@ -87,14 +87,16 @@ impl PeerGroup {
     /// source's length, or a share of it for a scatter, whose `rows` times the ranks divide that length.
     pub(super) unsafe fn launch(&mut self, context: &Context, site: &'static FaultSite, work: Work<'_>) -> Result<()> {
         let Work { pattern, source, len, bias, mut target } = work;
-        let (ranks, dtype) = (self.ranks(), target.view().dtype());
+        let ranks = self.ranks();
+        let dtype = target.view().dtype();
         let per_unit = UNIT / dtype.size();
         let (rows, width) = match pattern {
             Pattern::OneShot => (1, len),
             Pattern::TwoShot => (1, len.div_ceil(ranks).next_multiple_of(per_unit)),
             Pattern::Scatter { rows } => (rows, len / rows / ranks),
         };
-        let (share_step, gathers) = (if pattern == Pattern::OneShot { 0 } else { width }, pattern == Pattern::TwoShot);
+        let share_step = if pattern == Pattern::OneShot { 0 } else { width };
+        let gathers = pattern == Pattern::TwoShot;
         let slots_bytes = self.buffers[self.rank].bytes() - SIGNAL_BYTES;
         let channels = CHANNELS.min(BLOCKS_OF_ALL_RANKS / ranks);
         let slot_units = (slots_bytes / (channels * 2 * ranks * UNIT)).min(MAX_SLOT_UNITS);
@@ -105,26 +107,28 @@ impl PeerGroup {
         let call = [len, rows, share_step, gathers.into(), dtype as usize, bias.len, slot_units, ranks];
         let signature = xxhash_rust::xxh3::xxh3_64(call.map(usize::to_le_bytes).as_flattened()) as u32;
 
-        Queue::run(context, |queue| {
+        Stream::run(context, |stream| {
             let peers = Peers {
                 buffers: std::array::from_fn(|rank| self.buffers[rank % ranks].data()),
                 limit_nanoseconds: self.time_limit.as_nanos() as u64,
-                faults: queue.fault_sink(site, true),
+                faults: stream.fault_sink(site, true),
                 rank: self.rank as u32,
                 ranks: ranks as u32,
                 slot_bytes: (slot_units * UNIT) as u32,
                 signature,
             };
-            let (target, piece_units, dtype, gathers) =
-                (target.as_mut_ptr(), piece_units as u32, dtype as u32, gathers.into());
+            let target = target.as_mut_ptr();
+            let piece_units = piece_units as u32;
+            let dtype = dtype as u32;
+            let gathers = gathers.into();
             let params =
                 Params { peers, source, target, bias, len, rows, width, share_step, piece_units, dtype, gathers };
-            self.is_captured |= queue.is_capturing();
-            queue.wait_for(&self.latest)?;
+            self.is_captured |= stream.is_capturing();
+            stream.wait_for(&self.latest)?;
             // SAFETY: the caller's promise. The slots fit this rank's buffer and so every rank's, and no address
             // depends on what those hold.
-            unsafe { queue.launch(REDUCE.general(), "reduce_over_peers", grid, &params)? };
-            self.latest = queue.mark()?.or(self.latest.take());
+            unsafe { stream.launch_untyped(REDUCE.general(), "reduce_over_peers", grid, &params)? };
+            self.latest = stream.record_event()?.or(self.latest.take());
             Ok(())
         })
     }

@@ -8,7 +8,7 @@ pub use buffer::{BufferHandle, PeerBuffer};
 use crate::sum::{AllReduce, Bias, alike};
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, Device, Error, Result, View, ViewMut};
-use fbgemm_gpu::{FaultSite, Mark, SharedMemory};
+use fbgemm_gpu::{Event, FaultSite, SharedMemory};
 use launch::{Pattern, Work};
 use std::fmt;
 use std::sync::Arc;
@@ -45,7 +45,7 @@ pub struct PeerGroup {
     device: Device,
     time_limit: Duration,
     /// The previous call, which one on another stream must wait for.
-    latest: Option<Mark>,
+    latest: Option<Event>,
     /// Whether a graph has the buffers' addresses.
     is_captured: bool,
 }
@@ -135,7 +135,9 @@ impl PeerGroup {
         validate::operator(site.operator, || {
             check_device(context, self.device)?;
             let mut sum = sum.checked(context, validate::FLOATS)?;
-            let (source, bias, len) = (sum.source(), sum.bias(), sum.target.view().len());
+            let source = sum.source();
+            let bias = sum.bias();
+            let len = sum.target.view().len();
             // SAFETY: `checked` has made the tensors contiguous and alike.
             unsafe { self.launch(context, site, Work { pattern, source, len, bias, target: sum.target.reborrow() }) }
         })
@@ -166,7 +168,9 @@ impl PeerGroup {
         target: impl Into<ViewMut<'a>>,
     ) -> Result<()> {
         static SITE: FaultSite = launch::site("reduce_scatter");
-        let (source, target, ranks) = (source.into(), target.into(), self.ranks());
+        let source = source.into();
+        let target = target.into();
+        let ranks = self.ranks();
         validate::operator(SITE.operator, || {
             check_device(context, self.device)?;
             alike(context, &source, &target.view())?;
@@ -180,7 +184,8 @@ impl PeerGroup {
             }
             validate::len("target", &target.view(), source.len() / ranks)?;
             let pattern = Pattern::Scatter { rows: if source.is_empty() { 1 } else { shape[..axis].iter().product() } };
-            let (len, source) = (source.len(), Dense::new(context, source)?);
+            let len = source.len();
+            let source = Dense::new(context, source)?;
             let work = Work { pattern, source: source.view().as_ptr(), len, bias: Bias::NONE, target };
             // SAFETY: the tensors are contiguous and alike, and the target has a share's elements.
             unsafe { self.launch(context, &SITE, work) }

@@ -62,9 +62,12 @@ pub fn bad_arguments(host: Host) {
     let mut ranks = host.group(2, 8192, PATIENCE);
     let Rank { context, group } = &mut ranks[0];
     let zeros = |dtype, shape: &[usize]| context.zeros(dtype, shape).unwrap();
-    let (source, mut target, mut half) =
-        (zeros(DType::F32, &[2, 3]), zeros(DType::F32, &[2, 3]), zeros(DType::F32, &[3]));
-    let (mut integers, short, narrow) = (zeros(DType::I32, &[6]), zeros(DType::F32, &[2]), zeros(DType::F16, &[3]));
+    let source = zeros(DType::F32, &[2, 3]);
+    let mut target = zeros(DType::F32, &[2, 3]);
+    let mut half = zeros(DType::F32, &[3]);
+    let mut integers = zeros(DType::I32, &[6]);
+    let short = zeros(DType::F32, &[2]);
+    let narrow = zeros(DType::F16, &[3]);
     let refused = |result, words: &[&str]| assert_error::<()>(result, ErrorKind::InvalidArgument, words);
     let mut sum = |sum: AllReduce<'_>| group.one_shot_all_reduce(context, sum);
     refused(sum(AllReduce::new(&short, &mut target)), &["one_shot_all_reduce", "`source`", "6 elements", "[2]"]);
@@ -83,8 +86,8 @@ pub fn bad_arguments(host: Host) {
 
     // Strides are no mistake.
     let Rank { context, group } = &mut host.group(1, 8192, PATIENCE)[0];
-    let (source, mut target) =
-        (floats(context, DType::F32, &[1.0, 2.0, 4.0, 8.0]), context.zeros(DType::F32, &[2]).unwrap());
+    let source = floats(context, DType::F32, &[1.0, 2.0, 4.0, 8.0]);
+    let mut target = context.zeros(DType::F32, &[2]).unwrap();
     let sum = AllReduce::new(spread(&source, 0, 2), &mut target).with_bias(spread(&source, 1, 2));
     group.one_shot_all_reduce(context, sum).unwrap();
     assert_eq!(to_f64(context, &target), [3.0, 12.0]);
@@ -95,8 +98,11 @@ pub fn bad_arguments(host: Host) {
 pub fn bad_handles(host: Host) {
     let context = &host.context(0);
     let buffer = |bytes| PeerBuffer::new(context, bytes).unwrap();
-    let (other, small) = (buffer(16384), buffer(8192));
-    let (other, small, blank) = (other.handle(), small.handle(), BufferHandle::from_bytes(&[0; 64]).unwrap());
+    let other = buffer(16384);
+    let small = buffer(8192);
+    let other = other.handle();
+    let small = small.handle();
+    let blank = BufferHandle::from_bytes(&[0; 64]).unwrap();
     let refused = |rank, handles: &dyn Fn(BufferHandle) -> Vec<BufferHandle>, words: &[&str]| {
         let own = buffer(16384);
         let handles = handles(own.handle());

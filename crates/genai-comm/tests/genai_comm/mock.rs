@@ -29,7 +29,8 @@ pub fn serve_if_asked() {
         return;
     }
     [nccl::one_rank, nccl::bias, nccl::bad_arguments].into_iter().for_each(|test| test(Host::emulated(32)));
-    let (host, id) = (Host::emulated(32), UniqueId::new().unwrap());
+    let host = Host::emulated(32);
+    let id = UniqueId::new().unwrap();
     std::thread::scope(|scope| {
         for (rank, context) in (0..RANKS).map(|rank| (rank, host.context(rank))) {
             scope.spawn(move || take_part(&context, Communicator::join(&context, &id, rank, RANKS).unwrap()));
@@ -42,7 +43,8 @@ pub fn serve_if_asked() {
 fn take_part(context: &Context, mut nccl: Communicator) {
     let rank = nccl.rank();
     let (value, sum) = (|rank: usize, at: usize| 10 * rank + at, |at: usize| 30 + RANKS * at);
-    let (next, previous) = ((rank + 1) % RANKS, (rank + RANKS - 1) % RANKS);
+    let next = (rank + 1) % RANKS;
+    let previous = (rank + RANKS - 1) % RANKS;
     let own: Vec<_> = (0..6).map(|at| value(rank, at) as i64).collect();
     let as_floats = floats(context, DType::F32, &own.iter().map(|&value| value as f64).collect::<Vec<_>>());
     for source in &[integers(context, DType::I32, &own), integers(context, DType::I64, &own), as_floats] {
@@ -64,7 +66,8 @@ fn take_part(context: &Context, mut nccl: Communicator) {
         check(6, &pass_on, &|at| value(previous, at));
     }
 
-    let (four, mut halves) = (context.zeros(DType::F16, &[4]).unwrap(), context.zeros(DType::F16, &[4]).unwrap());
+    let four = context.zeros(DType::F16, &[4]).unwrap();
+    let mut halves = context.zeros(DType::F16, &[4]).unwrap();
     assert_error(nccl.all_to_all(context, &four, &mut halves), ErrorKind::InvalidArgument, &["among 3 ranks", "[4]"]);
     // The mock does not add this type.
     let refused = nccl.all_reduce(context, AllReduce::in_place(&mut halves));

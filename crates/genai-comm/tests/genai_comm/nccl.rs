@@ -9,7 +9,8 @@ use fbgemm_testkit::{assert_error, spread};
 use std::time::Duration;
 
 fn alone(host: &Host) -> (Context, Communicator) {
-    let (context, folder) = (host.context(0).with_strict(true), tempfile::tempdir().unwrap());
+    let context = host.context(0).with_strict(true);
+    let folder = tempfile::tempdir().unwrap();
     let id = UniqueId::through_file(folder.path().join("id"), 0, Duration::ZERO).unwrap();
     assert_eq!(UniqueId::through_file(folder.path().join("id"), 1, Duration::ZERO).unwrap(), id);
     let communicator = Communicator::join(&context, &id, 0, 1).unwrap();
@@ -18,7 +19,8 @@ fn alone(host: &Host) -> (Context, Communicator) {
 
 pub fn one_rank(host: Host) {
     let (context, mut nccl) = alone(&host);
-    let (context, values) = (&context, (0..2000).collect::<Vec<i64>>());
+    let context = &context;
+    let values = (0..2000).collect::<Vec<i64>>();
     let source = context.copy(&values).unwrap();
     for (source, expected) in [(source.view(), values.clone()), (spread(&source, 1, 2), (1..2000).step_by(2).collect())]
     {
@@ -53,7 +55,9 @@ pub fn bias(host: Host) {
 pub fn bad_arguments(host: Host) {
     let (context, mut nccl) = alone(&host);
     let (context, zeros) = (&context, |dtype, len| context.zeros(dtype, &[len]).unwrap());
-    let (three, mut four, mut flags) = (zeros(DType::I32, 3), zeros(DType::I32, 4), zeros(DType::Bool, 3));
+    let three = zeros(DType::I32, 3);
+    let mut four = zeros(DType::I32, 4);
+    let mut flags = zeros(DType::Bool, 3);
     let refused = |result, words: &[&str]| assert_error::<()>(result, ErrorKind::InvalidArgument, words);
     refused(nccl.all_reduce(context, AllReduce::in_place(&mut flags)), &["all_reduce", "`target`", "bool"]);
     refused(nccl.all_reduce(context, AllReduce::in_place(&mut four).with_bias(&three)), &["`bias`", "i32"]);
@@ -74,7 +78,8 @@ pub fn bad_arguments(host: Host) {
 /// The id is never given to NCCL, so this needs none.
 pub fn ids_pass_through_files() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, bytes) = (folder.path().join("id"), [5; 128]);
+    let path = folder.path().join("id");
+    let bytes = [5; 128];
     let soon = Duration::from_millis(20);
     assert_error(UniqueId::through_file(&path, 1, soon), ErrorKind::Io, &["rank 0 has not written", "20ms"]);
     std::fs::write(&path, &bytes[..100]).unwrap();

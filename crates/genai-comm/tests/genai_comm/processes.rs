@@ -13,7 +13,8 @@ const ARGUMENT: &str = "--be-the-second-rank";
 
 /// Swaps handles over the pipes, and makes a call of each kind.
 fn take_part(host: &Host, number: usize, mut from: impl Read, mut to: impl Write) -> Rank {
-    let (context, mut bytes) = (host.context(0), [0; 64]);
+    let context = host.context(0);
+    let mut bytes = [0; 64];
     let buffer = PeerBuffer::new(&context, 1 << 20).unwrap();
     to.write_all(buffer.handle().as_bytes()).and_then(|()| to.flush()).unwrap();
     from.read_exact(&mut bytes).unwrap();

@@ -2,9 +2,9 @@
 
 use cudarc::driver::sys;
 use fbgemm_core::Context;
-use fbgemm_core::internal::backend::Stream;
+use fbgemm_core::internal::backend::StreamHandle;
 use fbgemm_genai_comm::{PeerBuffer, PeerGroup};
-use fbgemm_gpu::{Queue, cuda};
+use fbgemm_gpu::{Stream, cuda};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -38,17 +38,19 @@ impl Host {
 
     /// A context with its own record of errors, whose kernels run beside those of the other ranks.
     pub fn context(&self, rank: usize) -> Context {
-        static STREAMS: Mutex<Vec<Stream>> = Mutex::new(Vec::new());
+        static STREAMS: Mutex<Vec<StreamHandle>> = Mutex::new(Vec::new());
         if let Some(warp) = self.emulated_warp {
             return fbgemm_emulator::open_among_several(rank as u32, warp).unwrap().context().unwrap();
         }
-        let (context, mut streams) = (cuda::open(0).unwrap().context().unwrap(), STREAMS.lock().unwrap());
+        let context = cuda::open(0).unwrap().context().unwrap();
+        let mut streams = STREAMS.lock().unwrap();
         while streams.len() <= rank {
-            let (_current, mut stream) = (Queue::open(&context).unwrap(), std::ptr::null_mut());
+            let _current = Stream::open(&context).unwrap();
+            let mut stream = std::ptr::null_mut();
             let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
             // SAFETY: the pointer is to a local.
             unsafe { sys::cuStreamCreate(&mut stream, flags) }.result().unwrap();
-            streams.push(Stream(stream as usize));
+            streams.push(StreamHandle(stream as usize));
         }
         // SAFETY: the stream is never destroyed, and a rank's tensors are used on no other.
         unsafe { context.with_stream(streams[rank]) }

@@ -5,7 +5,7 @@ use cudarc::driver::sys;
 use fbgemm_core::internal::validate::FLOATS;
 use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_genai_comm::AllReduce;
-use fbgemm_gpu::Queue;
+use fbgemm_gpu::Stream;
 use fbgemm_testkit::{assert_close, combinations, floats, rounded, to_f64, unit};
 use std::ptr::null_mut;
 use std::time::Duration;
@@ -120,7 +120,8 @@ impl Call {
 
 impl Part {
     pub fn all_reduce(&mut self) -> Result<AllReduce<'_>> {
-        let (call, skipped) = (self.call, self.call.skipped);
+        let call = self.call;
+        let skipped = self.call.skipped;
         let target = self.target.view_mut().slice(skipped, call.len())?.reshape(&call.shape)?;
         let source = self.source.view().narrow(0, skipped, call.len())?;
         let sum = if call.in_place { AllReduce::in_place(target) } else { AllReduce::new(source, target) };
@@ -128,7 +129,7 @@ impl Part {
         Ok(if call.bias_axes.is_some() { sum.with_bias(bias.reshape(call.bias_shape())?) } else { sum })
     }
 
-    pub fn queue(&mut self, Rank { context, group }: &mut Rank) -> Result<()> {
+    pub fn stream(&mut self, Rank { context, group }: &mut Rank) -> Result<()> {
         let call = self.call;
         match call.kind {
             Kind::OneShot => group.one_shot_all_reduce(context, self.all_reduce()?),
@@ -142,7 +143,7 @@ impl Part {
     }
 
     pub fn run(&mut self, rank: &mut Rank) -> Result<()> {
-        self.queue(rank).and_then(|()| rank.context.check())
+        self.stream(rank).and_then(|()| rank.context.check())
     }
 
     pub fn result(&self, context: &Context) -> Vec<f64> {
@@ -169,7 +170,9 @@ pub fn match_the_reference(host: Host) {
         for (seed, choice) in combinations(&counts).into_iter().enumerate() {
             let kind = KINDS[choice[0]];
             let call = Call::plain(kind, FLOATS[choice[1]], fitting(kind, shapes[choice[2]], count), count);
-            let (bias_axes, in_place, skipped) = (choice[3].checked_sub(1), choice[4] == 1, choice[5]);
+            let bias_axes = choice[3].checked_sub(1);
+            let in_place = choice[4] == 1;
+            let skipped = choice[5];
             Call { bias_axes, in_place, skipped, seed: seed as u64, ..call }.run_and_check(&mut ranks);
         }
     }
@@ -187,7 +190,8 @@ pub fn large(host: Host) {
 
 /// Terms of very different sizes, whose sum in F32 tells the order.
 pub fn are_in_rank_order(host: Host) {
-    let (mut ranks, mut random) = (host.group(8, 1 << 18, PATIENCE), fastrand::Rng::with_seed(1));
+    let mut ranks = host.group(8, 1 << 18, PATIENCE);
+    let mut random = fastrand::Rng::with_seed(1);
     let mut term = || f64::from((random.f32() - 0.5) * 2f32.powi(random.i32(0..24)));
     let sources: Vec<Vec<f64>> = (0..8).map(|_| (0..512).map(|_| term()).collect()).collect();
     let sum = |order: [usize; 8]| -> Vec<f64> {
@@ -210,7 +214,8 @@ pub fn are_in_rank_order(host: Host) {
 fn mixed_calls(count: usize, ranks: usize, longest: usize) -> Vec<Call> {
     let mut random = fastrand::Rng::with_seed(ranks as u64);
     let call = |seed| {
-        let (kind, shape) = (KINDS[random.usize(..4)], [random.usize(1..9), random.usize(1..longest)]);
+        let kind = KINDS[random.usize(..4)];
+        let shape = [random.usize(1..9), random.usize(1..longest)];
         Call { seed, ..Call::plain(kind, FLOATS[random.usize(..3)], fitting(kind, shape, ranks), ranks) }
     };
     (0..count as u64).map(call).collect()
@@ -231,7 +236,7 @@ pub fn follow_each_other(host: Host) {
                 if turn % 11 == rank.group.rank() {
                     std::thread::sleep(Duration::from_millis(2));
                 }
-                part.queue(rank).unwrap();
+                part.stream(rank).unwrap();
             }
             rank.context.check().unwrap();
         });
@@ -247,14 +252,17 @@ pub fn graphs_replay(host: Host) {
         let mut ranks = host.group(count, 1 << 20, PATIENCE);
         let mut parts = parts_of_all(&calls, &ranks);
         let capture = |(rank, parts): (&mut Rank, &mut Vec<Part>)| {
-            let (context, mut graph, mut executable) = (rank.context.clone(), null_mut(), null_mut());
-            let (_current, stream) = (Queue::open(&context).unwrap(), context.stream().0 as _);
+            let context = rank.context.clone();
+            let mut graph = null_mut();
+            let mut executable = null_mut();
+            let _current = Stream::open(&context).unwrap();
+            let stream = context.stream().0 as _;
             // SAFETY: the pointers are to locals.
             unsafe {
                 sys::cuStreamBeginCapture_v2(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)
                     .result()
                     .unwrap();
-                parts.iter_mut().for_each(|part| part.queue(rank).unwrap());
+                parts.iter_mut().for_each(|part| part.stream(rank).unwrap());
                 sys::cuStreamEndCapture(stream, &mut graph).result().unwrap();
                 sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result().unwrap();
                 sys::cuGraphUpload(executable, stream).result().unwrap();
@@ -270,7 +278,7 @@ pub fn graphs_replay(host: Host) {
                     .for_each(|(own, new)| rank.context.copy_into(&new.source, &mut own.source).unwrap());
             }
             together(&mut ranks, &mut graphs, |rank, graph| {
-                let _current = Queue::open(&rank.context).unwrap();
+                let _current = Stream::open(&rank.context).unwrap();
                 // SAFETY: the graph's tensors and group are alive.
                 unsafe { sys::cuGraphLaunch(*graph as _, rank.context.stream().0 as _) }.result().unwrap();
                 rank.context.check().unwrap();

@@ -9,16 +9,21 @@ use fbgemm_segments::check::within;
 
 pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, result: &Tensor, totals: &Tensor) -> Result<()> {
     let Work { ranks, experts, ref kept, share, rows, pitch, .. } = *work;
-    let (counts, mut spans, mut next) = (work.counts.host()?, Vec::new(), 0);
+    let counts = work.counts.host()?;
+    let mut spans = Vec::new();
+    let mut next = 0;
     for at in 0..work.counts.len() {
-        let (rank, expert) = (at / experts, at % experts);
+        let rank = at / experts;
+        let expert = at % experts;
         let end = share.map_or(rows, |share| (rank + 1) * share);
         next = share.filter(|_| expert == 0).map_or(next, |share| rank * share);
         let count = within(work.counts.name(), at, counts.get(at), 0, end - next)?;
         spans.push(next..next + count);
         next += count;
     }
-    let (mut sources, mut sums, mut next) = (filled(None, rows)?, Vec::new(), 0);
+    let mut sources = filled(None, rows)?;
+    let mut sums = Vec::new();
+    let mut next = 0;
     for expert in kept.clone() {
         let start = next;
         for row in (0..ranks).flat_map(|rank| spans[rank * experts + expert].clone()) {
@@ -38,7 +43,8 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, result: &Tensor, totals: &
             }
         }
     }
-    let (from, to) = (work.tokens.as_bytes()?, Shared(result.data::<u8>()));
+    let from = work.tokens.as_bytes()?;
+    let to = Shared(result.data::<u8>());
     op.parallel_ranges(rows, (1usize << 18).div_ceil(pitch.max(1)), &|range| {
         // SAFETY: the result has these rows, and they are this task's.
         range.for_each(|row| unsafe {

@@ -3,7 +3,7 @@
 use super::Work;
 use crate::kernels::REGROUP;
 use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{DeviceInts, Operator, unit_of};
 
@@ -31,13 +31,15 @@ struct Params {
 }
 
 pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, result: &Tensor, totals: &Tensor) -> Result<()> {
-    let (from, to, pitch) = (work.tokens.as_ptr(), result.data::<u8>(), work.pitch);
+    let from = work.tokens.as_ptr();
+    let to = result.data::<u8>();
+    let pitch = work.pitch;
     let unit = unit_of(&[pitch, from.addr(), to.addr()]);
     // SAFETY: the scratch memory holds both lists of starts, and the second kernel checks each source against the rows.
-    Queue::run(op, |queue| unsafe {
-        let starts = queue.scratch(16 * (work.counts.len() + 1))?;
+    Stream::run(op, |stream| unsafe {
+        let starts = stream.scratch(16 * (work.counts.len() + 1))?;
         let params = Params {
-            checks: checks(op, queue),
+            checks: checks(op, stream),
             counts: work.counts.device(),
             from,
             to,
@@ -53,8 +55,13 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, result: &Tensor, totals: &
             by_expert: work.by_expert.into(),
             unit: unit as u32,
         };
-        queue.launch(REGROUP.general(), "find_starts", Grid { blocks: 1, threads: THREADS }, &params)?;
+        stream.launch_untyped(REGROUP.general(), "find_starts", Grid { blocks: 1, threads: THREADS }, &params)?;
         let tiles = work.rows * (pitch / unit).div_ceil(TILE);
-        queue.launch(REGROUP.general(), "regroup_rows", Grid::covering(tiles, THREADS as usize / 32, THREADS), &params)
+        stream.launch_untyped(
+            REGROUP.general(),
+            "regroup_rows",
+            Grid::covering(tiles, THREADS as usize / 32, THREADS),
+            &params,
+        )
     })
 }

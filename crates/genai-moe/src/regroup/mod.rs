@@ -93,18 +93,19 @@ impl<'a> Regrouping<'a> {
 
     fn run(&self, context: &Context, tokens: View<'_>, by_expert: bool) -> Result<(Tensor, Tensor)> {
         Operator::run(context, self.name, |op| {
-            let ([ranks, experts], (rows, width)) =
-                (validate::axes("token_counts", &self.counts)?, rows_of(op, "tokens", &tokens)?);
-            let (counts, kept) =
-                (Ints::new(op, "token_counts", self.counts)?, crate::experts::kept(self.experts.as_ref(), experts)?);
+            let [ranks, experts] = validate::axes("token_counts", &self.counts)?;
+            let (rows, width) = rows_of(op, "tokens", &tokens)?;
+            let counts = Ints::new(op, "token_counts", self.counts)?;
+            let kept = crate::experts::kept(self.experts.as_ref(), experts)?;
             if rows.max(counts.len()).max(experts) >= 1 << 30
                 || (self.padded && (ranks == 0 || !rows.is_multiple_of(ranks)))
             {
                 let expected = format_args!("below 2^30 rows, and if padded equally many for each of {ranks} ranks");
                 return Err(Error::invalid("tokens", expected, format_args!("of shape {:?}", tokens.shape())));
             }
-            let (dense, share, pitch) =
-                (Dense::new(op, tokens)?, self.padded.then(|| rows / ranks), width * tokens.dtype().size());
+            let dense = Dense::new(op, tokens)?;
+            let share = self.padded.then(|| rows / ranks);
+            let pitch = width * tokens.dtype().size();
             // SAFETY: both back ends write all of both results, or fail.
             let (result, totals) =
                 unsafe { (op.uninit(tokens.dtype(), tokens.shape())?, op.uninit(counts.dtype(), &[kept.len() + 1])?) };

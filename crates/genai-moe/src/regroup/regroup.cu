@@ -6,7 +6,8 @@
 #include "scan.cuh"
 #include "units.cuh"
 
-constexpr u32 THREADS = 256, TILE = 128;
+constexpr u32 THREADS = 256;
+constexpr u32 TILE = 128;
 
 struct Regroup {
     Checks checks;
@@ -16,7 +17,14 @@ struct Regroup {
     void* totals;
     u64* starts;
     u64 pitch;
-    u32 rows, ranks, experts, first, kept, padded, by_expert, unit;
+    u32 rows;
+    u32 ranks;
+    u32 experts;
+    u32 first;
+    u32 kept;
+    u32 padded;
+    u32 by_expert;
+    u32 unit;
 
     // The running sums of all counts, rank by rank; and of those that move, expert by expert.
     DEVICE u64* by_rank() const { return starts; }
@@ -30,16 +38,21 @@ template <class Term> DEVICE void write_sums(u64* sums, u32 count, u64 (&of_warp
     u64 total = 0;
     for (u32 at = thread_id(); at - thread_id() < count; at += THREADS) {
         Scanned<u64> scanned = sum_block<THREADS, u64>(at < count ? term(at) : 0, of_warp);
-        if (at < count) sums[at] = total + scanned.before;
+        if (at < count) {
+            sums[at] = total + scanned.before;
+        }
         total += scanned.all;
     }
-    if (thread_id() == 0) sums[count] = total;
+    if (thread_id() == 0) {
+        sums[count] = total;
+    }
     sync_block();
 }
 
-KERNEL(find_starts, THREADS, 1, Regroup) {
+UNTYPED_KERNEL(find_starts, THREADS, 1, Regroup) {
     SHARED u64 of_warp[THREADS / WARP];
-    u64 *by_rank = p.by_rank(), *of_experts = p.of_experts();
+    u64* by_rank = p.by_rank();
+    u64* of_experts = p.of_experts();
     write_sums(by_rank, (u32)p.counts.len, of_warp, [&](u32 at) { return p.checks.length(p.counts, at, p.room()); });
     write_sums(of_experts, p.kept * p.ranks, of_warp, [&](u32 turn) -> u64 {
         u32 at = turn % p.ranks * p.experts + p.first + turn / p.ranks;
@@ -47,40 +60,57 @@ KERNEL(find_starts, THREADS, 1, Regroup) {
     });
     for (u32 at = thread_id(); at < p.counts.len; at += THREADS) {
         u64 before = by_rank[at] - (p.padded ? by_rank[at / p.experts * p.experts] : 0);
-        if (before <= p.room()) p.checks.within(p.counts, at, by_rank[at + 1] - by_rank[at], 0, p.room() - before);
+        if (before <= p.room()) {
+            p.checks.within(p.counts, at, by_rank[at + 1] - by_rank[at], 0, p.room() - before);
+        }
     }
     for (u32 expert = thread_id(); expert <= p.kept; expert += THREADS) {
         u64 start = of_experts[expert * p.ranks];
-        store_key(p.totals, p.counts.wide, expert, expert < p.kept ? of_experts[(expert + 1) * p.ranks] - start : start);
+        store_key(p.totals, p.counts.wide, expert,
+                  expert < p.kept ? of_experts[(expert + 1) * p.ranks] - start : start);
     }
 }
 
 // The row that goes to `row`, or a number past the rows.
 DEVICE u64 source_of(const Regroup& p, u32 row) {
-    const u64 *by_rank = p.by_rank(), *of_experts = p.of_experts();
+    const u64* by_rank = p.by_rank();
+    const u64* of_experts = p.of_experts();
     if (p.by_expert) {
         u32 turn = last_where(0, p.kept * p.ranks, [&](u32 turn) { return of_experts[turn] <= row; });
-        if (turn == p.kept * p.ranks) return p.rows;
+        if (turn == p.kept * p.ranks) {
+            return p.rows;
+        }
         u32 rank = turn % p.ranks;
         return by_rank[rank * p.experts + p.first + turn / p.ranks] + p.shift(rank) + (row - of_experts[turn]);
     }
-    u32 rank = p.padded ? row / p.room() : 0, end = p.padded ? (rank + 1) * p.experts : (u32)p.counts.len;
+    u32 rank = p.padded ? row / p.room() : 0;
+    u32 end = p.padded ? (rank + 1) * p.experts : (u32)p.counts.len;
     u64 sum = row - p.shift(rank);
     u32 at = last_where(rank * p.experts, end, [&](u32 at) { return by_rank[at] <= sum; });
-    if (at == end || at % p.experts - p.first >= p.kept) return p.rows;
+    if (at == end || at % p.experts - p.first >= p.kept) {
+        return p.rows;
+    }
     return of_experts[(at % p.experts - p.first) * p.ranks + at / p.experts] + (sum - by_rank[at]);
 }
 
-KERNEL(regroup_rows, THREADS, 4, Regroup) {
+UNTYPED_KERNEL(regroup_rows, THREADS, 4, Regroup) {
     u64 across = (p.pitch / p.unit + TILE - 1) / TILE;
     for (u64 tile = grid_thread(THREADS) / 32; tile < p.rows * across; tile += grid_size(THREADS) / 32) {
-        u64 row = tile / across, source = source_of(p, (u32)row), at = (tile % across * TILE + thread_id() % 32) * p.unit;
+        u64 row = tile / across;
+        u64 source = source_of(p, (u32)row);
+        u64 at = (tile % across * TILE + thread_id() % 32) * p.unit;
         Unit units[TILE / 32] = {};
 #pragma unroll
-        for (u32 i = 0; i < TILE / 32; ++i)
-            if (source < p.rows && at + 32 * i * p.unit < p.pitch) units[i] = load_unit(p.from + source * p.pitch + at + 32 * i * p.unit, p.unit);
+        for (u32 i = 0; i < TILE / 32; ++i) {
+            if (source < p.rows && at + 32 * i * p.unit < p.pitch) {
+                units[i] = load_unit(p.from + source * p.pitch + at + 32 * i * p.unit, p.unit);
+            }
+        }
 #pragma unroll
-        for (u32 i = 0; i < TILE / 32; ++i)
-            if (at + 32 * i * p.unit < p.pitch) store_unit(p.to + row * p.pitch + at + 32 * i * p.unit, p.unit, units[i]);
+        for (u32 i = 0; i < TILE / 32; ++i) {
+            if (at + 32 * i * p.unit < p.pitch) {
+                store_unit(p.to + row * p.pitch + at + 32 * i * p.unit, p.unit, units[i]);
+            }
+        }
     }
 }

@@ -16,12 +16,17 @@ fn rank(score: f32) -> u32 {
 }
 
 pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, routes: &Routes) -> Result<()> {
-    let (tokens, experts, top) = (work.scores.shape()[0], work.scores.shape()[1], work.top);
-    let (dense, valid) = (Dense::new(op, work.scores)?, work.valid.count(tokens)?);
-    let (scores, mut picks) = (dense.view(), filled(0usize, valid * top)?);
+    let tokens = work.scores.shape()[0];
+    let experts = work.scores.shape()[1];
+    let top = work.top;
+    let dense = Dense::new(op, work.scores)?;
+    let valid = work.valid.count(tokens)?;
+    let scores = dense.view();
+    let mut picks = filled(0usize, valid * top)?;
     let shared = Shared(picks.as_mut_ptr());
     op.parallel_ranges(valid, (1usize << 14).div_ceil(experts), &|range| {
-        let (mut row, mut order) = (vec![0.0; experts], (0..experts).collect::<Vec<_>>());
+        let mut row = vec![0.0; experts];
+        let mut order = (0..experts).collect::<Vec<_>>();
         for token in range {
             // SAFETY: the scores have this row, and its picks are this task's.
             unsafe {
@@ -37,7 +42,8 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, routes: &Routes) -> Result
     let mut total = 0;
     let mut next = filled(0, experts)?;
     next.iter_mut().zip(&counts).for_each(|(next, count)| (*next, total) = (total as usize, total + count));
-    let (mut of_expert, mut of_token) = (filled(0i32, tokens * top)?, filled(0i32, tokens * top)?);
+    let mut of_expert = filled(0i32, tokens * top)?;
+    let mut of_token = filled(0i32, tokens * top)?;
     for (at, &expert) in kept() {
         (of_expert[next[expert]], of_token[next[expert]]) = ((expert - work.kept.start) as i32, (at / top) as i32);
         next[expert] += 1;

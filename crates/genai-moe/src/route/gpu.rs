@@ -3,7 +3,7 @@
 use super::{Routes, Work};
 use crate::kernels::ROUTE;
 use fbgemm_core::Result;
-use fbgemm_gpu::{Grid, Queue};
+use fbgemm_gpu::{Grid, Stream};
 use fbgemm_segments::{DeviceInts, Operator};
 
 // As in `route.cu`.
@@ -27,10 +27,11 @@ struct Params {
 
 pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, routes: &Routes) -> Result<()> {
     let Work { scores, top, ref kept, ref valid } = *work;
-    let (tokens, experts) = (scores.shape()[0], scores.shape()[1]);
+    let tokens = scores.shape()[0];
+    let experts = scores.shape()[1];
     // SAFETY: the scratch memory has room for the picks, which the first kernel writes and the second reads.
-    Queue::run(op, |queue| unsafe {
-        let picks = queue.scratch(4 * tokens * top)?;
+    Stream::run(op, |stream| unsafe {
+        let picks = stream.scratch(4 * tokens * top)?;
         let params = Params {
             valid: DeviceInts::or_none(valid.0.as_ref()),
             scores: scores.as_ptr(),
@@ -44,12 +45,12 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, routes: &Routes) -> Result
             end: kept.end as u32,
             dtype: scores.dtype() as u32,
         };
-        queue.launch(
+        stream.launch_untyped(
             ROUTE.general(),
             "pick_experts",
             Grid::covering(tokens * LANES, THREADS as usize, THREADS),
             &params,
         )?;
-        queue.launch(ROUTE.general(), "list_picks", Grid::covering(experts + 1, 1, THREADS), &params)
+        stream.launch_untyped(ROUTE.general(), "list_picks", Grid::covering(experts + 1, 1, THREADS), &params)
     })
 }

@@ -17,7 +17,8 @@ pub(super) fn padded_sources(
     ranks: usize,
     rows: usize,
 ) -> Result<(Tensor, Tensor)> {
-    let (mut sources, mut total) = (filled(0i64, rows)?, 0);
+    let mut sources = filled(0i64, rows)?;
+    let mut total = 0;
     for expert in 0..counts.len() {
         let count = within(counts.name(), expert, counts.host()?.get(expert), 0, rows - total)?;
         (total..total + count).for_each(|at| sources[at] = (expert / (counts.len() / ranks) * rows + at) as i64);
@@ -29,15 +30,18 @@ pub(super) fn padded_sources(
 /// # Safety
 /// The rows must be live on the CPU, and nothing else may use the table.
 pub(super) unsafe fn run(op: &Operator<'_>, rows: &Rows<'_>, _any_order: bool) -> Result<()> {
-    let (indices, sources) = (rows.indices.host()?, rows.sources.map(Ints::host).transpose()?);
+    let indices = rows.indices.host()?;
+    let sources = rows.sources.map(Ints::host).transpose()?;
     let pair = |at| {
         Ok((index(rows.indices.name(), at, indices.get(at), rows.rows)?, sources.map_or(at, |s| s.get(at) as usize)))
     };
     let mut pairs = (0..rows.valid.count(indices.len())?).map(pair).collect::<Result<Vec<_>>>()?;
     pairs.sort_unstable();
-    let (runs, pitch) = (pairs.chunk_by(|a, b| a.0 == b.0).collect::<Vec<_>>(), rows.width * rows.dtype.size());
+    let runs = pairs.chunk_by(|a, b| a.0 == b.0).collect::<Vec<_>>();
+    let pitch = rows.width * rows.dtype.size();
     op.parallel_ranges(runs.len(), SHARE.div_ceil(rows.width.max(1)), &|range| {
-        let (mut sums, mut terms) = (vec![0.0; rows.width], vec![0.0; rows.width]);
+        let mut sums = vec![0.0; rows.width];
+        let mut terms = vec![0.0; rows.width];
         for run in &runs[range] {
             // SAFETY: the indices are checked, and no other run has this row.
             unsafe {

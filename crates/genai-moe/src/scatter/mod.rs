@@ -38,7 +38,8 @@ pub struct ScatterAdd<'a> {
 impl<'a> ScatterAdd<'a> {
     /// `source` has a row for each index.
     pub fn new(source: impl Into<View<'a>>, indices: impl Into<View<'a>>) -> Self {
-        let (source, indices) = (source.into(), indices.into());
+        let source = source.into();
+        let indices = indices.into();
         Self { name: "scatter_add", source, indices, valid: None, counts: None, any_order: false }
     }
 
@@ -66,7 +67,8 @@ impl<'a> ScatterAdd<'a> {
     pub fn run<'b>(&self, context: &Context, target: impl Into<ViewMut<'b>>) -> Result<()> {
         let mut target = target.into();
         Operator::run(context, self.name, |op| {
-            let ((rows, width), dtype) = (rows_of(op, "target", &target.view())?, target.view().dtype());
+            let (rows, width) = rows_of(op, "target", &target.view())?;
+            let dtype = target.view().dtype();
             validate::one_of("target", dtype, FLOATS)?;
             validate::device("source", &self.source, op)?;
             validate::dtype("source", &self.source, &[dtype])?;
@@ -91,7 +93,8 @@ impl<'a> ScatterAdd<'a> {
                 None => (Valid::new(op, self.valid)?, None),
             };
             let source = Dense::new(op, self.source)?;
-            let (table, chosen) = (target.as_mut_ptr(), source.view().as_ptr().cast_mut());
+            let table = target.as_mut_ptr();
+            let chosen = source.view().as_ptr().cast_mut();
             let rows =
                 Rows { indices: &indices, valid: &valid, sources: sources.as_ref(), table, chosen, rows, width, dtype };
             // SAFETY: the rows are those of the exclusive target and of the dense source.

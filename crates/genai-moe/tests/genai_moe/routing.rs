@@ -40,12 +40,14 @@ pub fn regrouping(context: &Context) {
     for (ranks, experts, kept, padded, width) in
         [(3, 4, 0..4, false, 3), (3, 4, 1..3, false, 8), (3, 4, 1..3, true, 1100), (2, 150, 9..149, true, 1)]
     {
-        let (mut random, share) = (fastrand::Rng::with_seed(width as u64), 2 * experts);
+        let mut random = fastrand::Rng::with_seed(width as u64);
+        let share = 2 * experts;
         let numbers: Vec<_> = (0..ranks * experts).map(|_| random.i64(0..3)).collect();
         let counts = integers(context, if padded { DType::I32 } else { DType::I64 }, &numbers);
         let (tokens, values) = draw(context, DType::F16, &[ranks * share, width], false);
         // The expert of each row that moves.
-        let (mut moved, mut row) = (Vec::new(), 0);
+        let mut moved = Vec::new();
+        let mut row = 0;
         for (at, &count) in numbers.iter().enumerate() {
             row = if padded && at % experts == 0 { at / experts * share } else { row };
             moved.extend(

@@ -13,12 +13,13 @@ fn check(context: &Context, dtype: DType, [rows, count, width]: [usize; 3]) {
     let indices = integers(context, if count % 2 == 0 { I32 } else { I64 }, &picks);
     // Sums of small integers are exact in any order.
     for (any_order, valid) in [(false, count), (true, count), (false, count / 2), (true, count / 3)] {
-        let ((mut target, mut sums), (source, terms)) =
-            (draw(context, dtype, &[rows, width], any_order), draw(context, dtype, &[count, width], any_order));
+        let (mut target, mut sums) = draw(context, dtype, &[rows, width], any_order);
+        let (source, terms) = draw(context, dtype, &[count, width], any_order);
         let gathered: Vec<_> = picks.iter().flat_map(|&row| &sums[row as usize * width..][..width]).copied().collect();
         assert_eq!(to_f64(context, &gather(context, &target, &indices).unwrap()), gathered);
         (0..valid * width).for_each(|at| sums[picks[at / width] as usize * width + at % width] += terms[at]);
-        let (limit, mut again) = (integers(context, I32, &[valid as i64]), context.copy(&target).unwrap());
+        let limit = integers(context, I32, &[valid as i64]);
+        let mut again = context.copy(&target).unwrap();
         let sum = ScatterAdd::new(&source, &indices).any_order(any_order);
         let sum = if valid < count { sum.valid_count(&limit) } else { sum };
         [&mut target, &mut again].into_iter().for_each(|target| sum.run(context, target).unwrap());
@@ -45,9 +46,10 @@ pub fn large_gather_and_scatter(context: &Context) {
 }
 
 pub fn padded_scatter(context: &Context) {
-    let ((mut target, mut sums), (source, terms)) =
-        (draw(context, BF16, &[4, 8], true), draw(context, BF16, &[3, 8, 8], true));
-    let (picks, ranks) = ([3, 0, 1, 1, 2, 3, 99, 99], [0, 0, 0, 2, 2, 2]);
+    let (mut target, mut sums) = draw(context, BF16, &[4, 8], true);
+    let (source, terms) = draw(context, BF16, &[3, 8, 8], true);
+    let picks = [3, 0, 1, 1, 2, 3, 99, 99];
+    let ranks = [0, 0, 0, 2, 2, 2];
     (0..6 * 8).for_each(|at| sums[picks[at / 8] as usize * 8 + at % 8] += terms[ranks[at / 8] * 64 + at]);
     let indices = integers(context, I32, &picks);
     let mut run = |counts: &[i64]| {
@@ -61,8 +63,8 @@ pub fn padded_scatter(context: &Context) {
 
 pub fn bad_indices(context: &Context) {
     for (count, width, any_order, bad) in [(3, 256, false, 4), (1030, 8, false, -1), (1030, 8, true, 1 << 40)] {
-        let ((mut target, before), source) =
-            (draw(context, F32, &[4, width], true), context.zeros(F32, &[count, width]).unwrap());
+        let (mut target, before) = draw(context, F32, &[4, width], true);
+        let source = context.zeros(F32, &[count, width]).unwrap();
         let indices = integers(context, I64, &(0..count).map(|at| if at == 2 { bad } else { 1 }).collect::<Vec<_>>());
         let parts = ["`indices[2]`", "below 4", &bad.to_string()];
         assert_error(gather(context, &target, &indices), ErrorKind::OutOfBounds, &parts);
@@ -83,12 +85,12 @@ pub fn bad_indices(context: &Context) {
 
 pub fn tokens(context: &Context) {
     for (dtype, width) in [(BF16, 2056), (F16, 13), (F32, 64)] {
-        let ((both, values), (scores, weights)) =
-            (draw(context, dtype, &[5, 2 * width], false), draw(context, BF16, &[3, 5], false));
+        let (both, values) = draw(context, dtype, &[5, 2 * width], false);
+        let (scores, weights) = draw(context, BF16, &[3, 5], false);
         let [left, right]: [View<'_>; 2] = [0, width].map(|start| both.view().narrow(1, start, width).unwrap());
         let picks = [[4, 0, 4, 2, 9], [1, 0, 2, 2, 0]];
-        let ([tokens, experts], valid) =
-            (picks.map(|list| integers(context, I32, &list)), integers(context, I64, &[4]));
+        let [tokens, experts] = picks.map(|list| integers(context, I32, &list));
+        let valid = integers(context, I64, &[4]);
         let gated = |row: usize, column: usize| {
             let value = values[2 * row * width + column];
             value / (1.0 + (-value).exp()) * values[(2 * row + 1) * width + column]

@@ -62,7 +62,8 @@ impl Checker<'_> {
 
     /// A stack of matrices if `stack`. Otherwise all leading axes count lines. Also returns the depth.
     pub fn operand(&mut self, names: Names, matrix: &Matrix<'_>, stack: bool) -> Result<(Operand, usize)> {
-        let (name, view) = (names[0], matrix.view);
+        let name = names[0];
+        let view = matrix.view;
         validate::device(name, &view, self.context)?;
         validate::dtype(name, &view, if matches!(matrix.codes, Codes::Plain) { ELEMENTS } else { BYTES })?;
         let kind = match matrix.codes {
@@ -76,7 +77,8 @@ impl Checker<'_> {
         let (&width, leading) =
             view.shape().split_last().ok_or_else(|| Error::invalid(name, "a matrix", "a scalar"))?;
         let (matrices, first) = if stack { (validate::axes::<3>(name, &view)?[0], 1) } else { (1, 0) };
-        let (lines, depth) = (leading[first..].iter().product::<usize>(), width * kind.packing());
+        let lines = leading[first..].iter().product::<usize>();
+        let depth = width * kind.packing();
         if lines.max(depth) >= MAX_EXTENT {
             return Err(Error::invalid(name, "below 2^30 rows and columns", shape()));
         }
@@ -85,7 +87,8 @@ impl Checker<'_> {
             let expected = format_args!("made of tiles of 16 rows and {} bytes", kind.tile_width() / 2);
             return Err(Error::invalid(name, expected, shape()));
         }
-        let (strides, last) = (view.strides(), leading.len());
+        let strides = view.strides();
+        let last = leading.len();
         let group = |stride| if stack { stride } else { 0 };
         let codes = match merged(&leading[first..], &strides[first..last]) {
             Some(line) if !shuffled => Numbers::new(view, [group(strides[0]), line, strides[last]]),
@@ -131,7 +134,8 @@ impl Checker<'_> {
         zeros: Option<View<'_>>,
         [matrices, depth]: [usize; 2],
     ) -> Result<()> {
-        let (tables, lines) = (operand.codes.kind == Kind::Int4ForFp8, operand.lines);
+        let tables = operand.codes.kind == Kind::Int4ForFp8;
+        let lines = operand.lines;
         validate::device(name, &scales, self.context)?;
         validate::dtype(name, &scales, if tables { &[DType::F8E4M3] } else { FLOATS })?;
         let each = matrices * lines * if tables { 8 } else { 1 };
@@ -172,7 +176,8 @@ impl Checker<'_> {
             return Err(Error::invalid("block size", "at least 1", format_args!("{size:?}")));
         }
         [operand.block_lines, operand.block_places] = size.map(|extent| extent.min(MAX_EXTENT));
-        let (down, across) = (operand.lines.div_ceil(size[0]), depth.div_ceil(size[1]));
+        let down = operand.lines.div_ceil(size[0]);
+        let across = depth.div_ceil(size[1]);
         (operand.scaling, operand.scales) = match *scales.strides() {
             _ if by_group => {
                 validate::len(name, &scales, down * across)?;

@@ -24,9 +24,11 @@ struct Part {
 /// Every group's share, once all are known to lie inside the operands.
 fn parts(work: &Work<'_>) -> Result<Vec<Part>> {
     let Layout { x, w, grouping, depth, .. } = work.layout;
-    let (mut start, mut padded) = (0, 0);
+    let mut start = 0;
+    let mut padded = 0;
     let part = |group: usize| {
-        let (mut rows, mut places) = (0..x.lines, 0..depth);
+        let mut rows = 0..x.lines;
+        let mut places = 0..depth;
         if let Some(sizes) = &work.sizes {
             let cut = if grouping == Grouping::Deep { &mut places } else { &mut rows };
             let low = if work.layout.ends == 1 { start } else { 0 };
@@ -62,7 +64,9 @@ fn parts(work: &Work<'_>) -> Result<Vec<Part>> {
 /// # Safety
 /// The line and the places must be the part's.
 unsafe fn decode(context: &Context, of: &Operand, part: &Part, side: usize, line: usize, first: usize, to: &mut [f32]) {
-    let (codes, kind, group) = (of.codes, of.codes.kind, part.group);
+    let codes = of.codes;
+    let kind = of.codes.kind;
+    let group = part.group;
     // SAFETY: the caller's promise, and the operand's checks.
     unsafe {
         let start = codes.data.add(codes.index(group, line, 0) * kind.size());
@@ -76,16 +80,19 @@ unsafe fn decode(context: &Context, of: &Operand, part: &Part, side: usize, line
             };
             byte.read() >> (4 * half) & 15
         };
-        let (values, each) = (kind.values(), to.iter_mut().zip(first..));
+        let values = kind.values();
+        let each = to.iter_mut().zip(first..);
         match kind.float() {
             Some(dtype) if codes.place == 1 => widen(context, dtype, start.add(2 * first), to),
             Some(_) => each.for_each(|(to, place)| *to = kind.read(start, place * codes.place)),
             None if kind.packing() == 2 => each.for_each(|(to, place)| *to = values[usize::from(nibble(place))]),
             None => each.for_each(|(to, place)| *to = values[usize::from(start.add(place * codes.place).read())]),
         }
-        let (mut place, mut rest) = (first - part.places.start, to);
+        let mut place = first - part.places.start;
+        let mut rest = to;
         while of.scaling != Scaling::None && !rest.is_empty() {
-            let (block, scales) = (place / of.block_places, of.scales);
+            let block = place / of.block_places;
+            let scales = of.scales;
             let run;
             (run, rest) = rest.split_at_mut(rest.len().min((block + 1) * of.block_places - place));
             place += run.len();
@@ -101,7 +108,8 @@ unsafe fn decode(context: &Context, of: &Operand, part: &Part, side: usize, line
                 let table = scales.data.cast::<[u8; 8]>().add(at).read();
                 run.iter_mut().for_each(|value| *value = from_table(table, *value as i8 as u8 & 15));
             } else {
-                let (scale, zero) = (scales.kind.read(scales.data, at), of.zeros.get(group, line, block, 0.0));
+                let scale = scales.kind.read(scales.data, at);
+                let zero = of.zeros.get(group, line, block, 0.0);
                 run.iter_mut().for_each(|value| *value = *value * scale + zero);
             }
         }
@@ -117,7 +125,10 @@ fn output(p: &Layout, group: usize, row: usize, feature: usize) -> *mut u8 {
 /// # Safety
 /// The rows and features must be the part's, and nothing else may be using them in the result.
 unsafe fn multiply(context: &Context, p: &Layout, part: &Part, rows: Range<usize>, features: Range<usize>) {
-    let (height, width, group, slice) = (rows.len(), features.len(), part.group, SLICE.min(part.places.len()));
+    let height = rows.len();
+    let width = features.len();
+    let group = part.group;
+    let slice = SLICE.min(part.places.len());
     let [mut sums, mut x, mut w, mut before] =
         [height * width, height * slice, width * slice, width].map(|len| vec![0.0; len]);
     let dtype = p.out_kind.float().unwrap_or(DType::F32);
@@ -145,7 +156,8 @@ unsafe fn multiply(context: &Context, p: &Layout, part: &Part, rows: Range<usize
         let terms = |line| (p.w.outer.get(group, line, 0, 1.0) * overall * p.factor, p.bias.get(group, line, 0, 0.0));
         let terms: Vec<_> = features.clone().map(terms).collect();
         for (row, sums) in rows.zip(sums.chunks_mut(width)) {
-            let (of_row, to) = (p.x.outer.get(group, row, 0, 1.0), output(p, group, row, features.start));
+            let of_row = p.x.outer.get(group, row, 0, 1.0);
+            let to = output(p, group, row, features.start);
             if p.adds == 1 {
                 widen(context, dtype, to, &mut before);
             }
@@ -160,7 +172,8 @@ unsafe fn multiply(context: &Context, p: &Layout, part: &Part, rows: Range<usize
 /// # Safety
 /// The layout must describe live memory on the CPU, and a result that nothing else uses.
 pub(super) unsafe fn run(op: &Operator<'_>, work: &mut Work<'_>) -> Result<()> {
-    let (p, parts) = (&work.layout, parts(work)?);
+    let p = &work.layout;
+    let parts = parts(work)?;
     for matrix in (0..p.matrices()).filter(|_| p.adds == 0) {
         let last = if p.grouping == Grouping::Stacked { parts.last() } else { parts.get(matrix) };
         let used = last.map_or(0, |part| part.rows.end);
@@ -171,7 +184,8 @@ pub(super) unsafe fn run(op: &Operator<'_>, work: &mut Work<'_>) -> Result<()> {
         parts.iter().flat_map(|part| part.rows.clone().step_by(ROWS).map(move |row| (part, row))).collect();
     let across = p.w.lines.div_ceil(FEATURES);
     op.parallel_for(bands.len() * across, &|task| {
-        let ((part, row), feature) = (bands[task / across], task % across * FEATURES);
+        let (part, row) = bands[task / across];
+        let feature = task % across * FEATURES;
         // SAFETY: the parts are checked, and each task has its own tile.
         unsafe {
             multiply(op, p, part, row..part.rows.end.min(row + ROWS), feature..p.w.lines.min(feature + FEATURES))

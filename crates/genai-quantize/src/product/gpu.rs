@@ -4,7 +4,7 @@ use super::layout::{Layout, Scaling};
 use super::{W, Work, X, hopper};
 use crate::kernels::PRODUCT;
 use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::{checks, number};
 use fbgemm_segments::{DeviceInts, Operator};
 
@@ -29,19 +29,20 @@ pub(super) unsafe fn run(op: &Operator<'_>, work: &mut Work<'_>) -> Result<()> {
             operand.name = number(names[2]);
         }
     }
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         let [sizes, scale_rows] = [&work.sizes, &work.scale_rows].map(|list| DeviceInts::or_none(list.as_ref()));
-        let (p, job) = (&work.layout, Job { layout: work.layout, checks: checks(op, queue), sizes, scale_rows });
-        let processors = work.processors.min(queue.info().processors);
+        let p = &work.layout;
+        let job = Job { layout: work.layout, checks: checks(op, stream), sizes, scale_rows };
+        let processors = work.processors.min(stream.info().num_sms);
         // SAFETY: the caller's promise. Both kernels clamp the groups' sizes, and this one checks each micro scale.
         unsafe {
-            if hopper::run(queue, job, work.fast, processors)? {
+            if hopper::run(stream, job, work.fast, processors)? {
                 return Ok(());
             }
             let tiles = (p.matrices() * p.x.lines.div_ceil(SIDE) + p.groups - p.matrices().min(p.groups))
                 * p.w.lines.div_ceil(SIDE);
             let grid = Grid::covering(tiles, 1, THREADS).at_most(8 * processors);
-            queue.launch(PRODUCT.with(&[p.x.codes.kind as u32, p.w.codes.kind as u32]), "multiply", grid, &job)
+            stream.launch_untyped(PRODUCT.with(&[p.x.codes.kind as u32, p.w.codes.kind as u32]), "multiply", grid, &job)
         }
     })
 }

@@ -7,7 +7,7 @@ use crate::formats::Kind;
 use crate::kernels::PRODUCT_HOPPER;
 use crate::rescale::rescale;
 use fbgemm_core::{DType, Result, Tensor, View};
-use fbgemm_gpu::Queue;
+use fbgemm_gpu::Stream;
 use fbgemm_gpu::hopper::{TensorMap, Tiling};
 
 #[repr(C)]
@@ -22,7 +22,8 @@ struct Launch {
 }
 
 fn feed(p: &Layout, fast: bool) -> Option<Feed> {
-    let (x, w) = (&p.x, &p.w);
+    let x = &p.x;
+    let w = &p.w;
     let has_blocks = |of: &Operand| {
         let whole = of.block_places.is_multiple_of(128) || of.block_places >= p.depth;
         matches!(of.scaling, Scaling::Blocks | Scaling::BlocksByGroup) && of.scales.kind == Kind::F32 && whole
@@ -59,7 +60,7 @@ fn tiling(data: *const u8, element: usize, extents: [usize; 3], strides: [usize;
 
 /// # Safety
 /// The codes must have these extents, the places first, and stay live during `'a`.
-unsafe fn view_of<'a>(queue: &Queue<'_>, codes: Numbers, [width, lines, matrices]: [usize; 3]) -> Result<View<'a>> {
+unsafe fn view_of<'a>(stream: &Stream<'_>, codes: Numbers, [width, lines, matrices]: [usize; 3]) -> Result<View<'a>> {
     let dtype = match codes.kind {
         Kind::E4M3 => DType::F8E4M3,
         Kind::E5M2 => DType::F8E5M2,
@@ -67,12 +68,18 @@ unsafe fn view_of<'a>(queue: &Queue<'_>, codes: Numbers, [width, lines, matrices
     };
     let strides = [codes.group, codes.line, codes.place];
     // SAFETY: the caller's promise.
-    unsafe { View::from_raw_parts(codes.data, dtype, queue.info().device, &[matrices, lines, width], &strides) }
+    unsafe { View::from_raw_parts(codes.data, dtype, stream.info().device, &[matrices, lines, width], &strides) }
 }
 
 /// Tiles of codes, from a dense copy if the copy engine cannot follow their strides.
-fn codes(queue: &Queue<'_>, codes: Numbers, extents: [usize; 3], tile: [usize; 2]) -> Result<(Tiling, Option<Tensor>)> {
-    let (size, [width, lines, _]) = (codes.kind.size(), extents);
+fn codes(
+    stream: &Stream<'_>,
+    codes: Numbers,
+    extents: [usize; 3],
+    tile: [usize; 2],
+) -> Result<(Tiling, Option<Tensor>)> {
+    let size = codes.kind.size();
+    let [width, lines, _] = extents;
     let direct = tiling(codes.data, size, extents, [codes.line, codes.group], tile);
     if codes.place == 1 && direct.is_possible() {
         return Ok((direct, None));
@@ -82,7 +89,7 @@ fn codes(queue: &Queue<'_>, codes: Numbers, extents: [usize; 3], tile: [usize; 2
         return Ok((Tiling { extents: [0; 3], ..direct }, None));
     }
     // SAFETY: callers give the codes' own extents.
-    let copy = queue.context().copy(unsafe { view_of(queue, codes, extents)? })?;
+    let copy = stream.context().copy(unsafe { view_of(stream, codes, extents)? })?;
     Ok((dense(copy.data()), Some(copy)))
 }
 
@@ -90,12 +97,16 @@ fn codes(queue: &Queue<'_>, codes: Numbers, extents: [usize; 3], tile: [usize; 2
 type Tilings = [Option<Tiling>; 5];
 
 /// All tiles, and the copies that those may be of.
-fn tilings(queue: &Queue<'_>, p: &Layout, shape: &Shape, plan: Plan) -> Result<(Tilings, [Option<Tensor>; 2])> {
-    let (x, w, Shape { feed, depth, groups, features, .. }) = (&p.x, &p.w, *shape);
-    let (piece, slab, slabs) = (plan.tokens.min(64), shape.slab(), shape.slabs(plan.tokens));
+fn tilings(stream: &Stream<'_>, p: &Layout, shape: &Shape, plan: Plan) -> Result<(Tilings, [Option<Tensor>; 2])> {
+    let x = &p.x;
+    let w = &p.w;
+    let Shape { feed, depth, groups, features, .. } = *shape;
+    let piece = plan.tokens.min(64);
+    let slab = shape.slab();
+    let slabs = shape.slabs(plan.tokens);
     let across = |of: &Operand, matrices| {
         codes(
-            queue,
+            stream,
             Numbers { line: of.codes.place, place: of.codes.line, ..of.codes },
             [of.lines, depth, matrices],
             [64, slab],
@@ -103,23 +114,26 @@ fn tilings(queue: &Queue<'_>, p: &Layout, shape: &Shape, plan: Plan) -> Result<(
     };
     let of_x = match feed {
         Feed::Deep => across(x, 1)?,
-        _ => codes(queue, x.codes, [depth, x.lines, p.matrices()], [slab, piece])?,
+        _ => codes(stream, x.codes, [depth, x.lines, p.matrices()], [slab, piece])?,
     };
     let of_w = match feed {
         Feed::Across => across(w, groups)?,
         Feed::Deep => across(w, 1)?,
-        Feed::Packed => codes(queue, w.codes, [depth / 2, features, groups], [slabs * slab / 2, FEATURES])?,
+        Feed::Packed => codes(stream, w.codes, [depth / 2, features, groups], [slabs * slab / 2, FEATURES])?,
         Feed::Shuffled => {
             // An element is one thread's part of one product, and a row has those of all features.
-            let (width, words) = (w.codes.kind.tile_width(), 2 * features);
-            let (extents, strides) = ([words, depth / width, groups], [words, words * depth / width]);
+            let width = w.codes.kind.tile_width();
+            let words = 2 * features;
+            let extents = [words, depth / width, groups];
+            let strides = [words, words * depth / width];
             (Tiling { swizzled: false, ..tiling(w.codes.data, width / 4, extents, strides, [256, 4 * slabs]) }, None)
         }
-        _ => codes(queue, w.codes, [depth, features, groups], [slabs * slab, FEATURES])?,
+        _ => codes(stream, w.codes, [depth, features, groups], [slabs * slab, FEATURES])?,
     };
     let of_runs = |numbers: Numbers| {
         let size = if w.scaling == Scaling::Tables { 8 } else { numbers.kind.size() };
-        let (extents, strides) = ([features, depth / w.block_places, groups], [numbers.place, numbers.group]);
+        let extents = [features, depth / w.block_places, groups];
+        let strides = [numbers.place, numbers.group];
         let tiling = Tiling { swizzled: false, ..tiling(numbers.data, size, extents, strides, [FEATURES, slabs]) };
         (feed >= Feed::Packed && !numbers.data.is_null()).then_some(tiling)
     };
@@ -133,15 +147,19 @@ fn tilings(queue: &Queue<'_>, p: &Layout, shape: &Shape, plan: Plan) -> Result<(
 ///
 /// # Safety
 /// As for `gpu::run`.
-pub(super) unsafe fn run(queue: &Queue<'_>, mut job: Job, fast: bool, processors: usize) -> Result<bool> {
-    let (narrow, p) = (job.layout.x.codes, &mut job.layout);
+pub(super) unsafe fn run(stream: &Stream<'_>, mut job: Job, fast: bool, processors: usize) -> Result<bool> {
+    let narrow = job.layout.x.codes;
+    let p = &mut job.layout;
     // Weights with scales and zero points would lose bits as FP8, so `x` becomes BF16 instead.
     let widens = p.w.scaling == Scaling::Affine && matches!(narrow.kind, Kind::E4M3 | Kind::E5M2);
     if widens {
         p.x.codes = Numbers { group: p.x.lines * p.depth, line: p.depth, place: 1, kind: Kind::BF16, ..narrow };
     }
-    let Some(feed) = feed(p, fast).filter(|_| queue.info().target.is_hopper()) else { return Ok(false) };
-    let (depth, groups, features, stacked) = (p.depth, p.groups, p.w.lines, p.grouping == Grouping::Stacked);
+    let Some(feed) = feed(p, fast).filter(|_| stream.info().target.is_hopper()) else { return Ok(false) };
+    let depth = p.depth;
+    let groups = p.groups;
+    let features = p.w.lines;
+    let stacked = p.grouping == Grouping::Stacked;
     let rows = if stacked { p.x.lines.div_ceil(groups) } else { p.x.lines };
     let shape = Shape { x: p.x.codes.kind, feed, groups, rows, ragged: stacked, features, depth };
     let plan = shape.plan(processors);
@@ -150,30 +168,30 @@ pub(super) unsafe fn run(queue: &Queue<'_>, mut job: Job, fast: bool, processors
     let kernel =
         PRODUCT_HOPPER.with(&[form, plan.tokens as u32, plan.cluster as u32, plan.split.into(), scale_type as u32]);
     // The kernel counts a group's tiles in 32 bits.
-    if !queue.can_run(kernel) || p.x.lines.div_ceil(plan.tokens) * features.div_ceil(FEATURES) >= 1 << 30 {
+    if !stream.can_run(kernel) || p.x.lines.div_ceil(plan.tokens) * features.div_ceil(FEATURES) >= 1 << 30 {
         return Ok(false);
     }
     let widen = || {
         // SAFETY: these are the operand's codes.
-        let view = unsafe { view_of(queue, narrow, [depth, p.x.lines, p.matrices()])? };
-        rescale(queue.context(), view, [None; 2], [1; 2], DType::BF16)
+        let view = unsafe { view_of(stream, narrow, [depth, p.x.lines, p.matrices()])? };
+        rescale(stream.context(), view, [None; 2], [1; 2], DType::BF16)
     };
     let widened = widens.then(widen).transpose()?;
     p.x.codes.data = widened.as_ref().map_or(narrow.data, |tensor| tensor.data());
-    let (tilings, _copies) = tilings(queue, p, &shape, plan)?;
+    let (tilings, _copies) = tilings(stream, p, &shape, plan)?;
     if !tilings.iter().flatten().all(Tiling::is_possible) {
         return Ok(false);
     }
 
-    let (grid, streams_w) =
-        (shape.clusters(plan, processors), (rows <= plan.tokens / if stacked { 2 } else { 1 }).into());
+    let grid = shape.clusters(plan, processors);
+    let streams_w = (rows <= plan.tokens / if stacked { 2 } else { 1 }).into();
     let maps_out = tilings[2].is_some().into();
     let mut launch = Launch { maps: [TensorMap::UNUSED; 5], job, shared_bytes: grid.shared, maps_out, streams_w };
     for (map, tiling) in launch.maps.iter_mut().zip(tilings) {
         if let Some(tiling) = tiling {
-            *map = queue.tensor_map(&tiling)?;
+            *map = stream.tensor_map(&tiling)?;
         }
     }
     // SAFETY: the caller's promise, and the maps have the operands' extents and the variant's tiles.
-    unsafe { queue.launch_clusters(kernel, "multiply_on_hopper", grid, &launch) }.map(|()| true)
+    unsafe { stream.launch_clusters_untyped(kernel, "multiply_on_hopper", grid, &launch) }.map(|()| true)
 }

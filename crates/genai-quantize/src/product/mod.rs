@@ -184,7 +184,8 @@ impl<'a> Product<'a> {
         };
         let ends = matches!(self.groups, Some(Groups::RowEnds(_) | Groups::ColumnEnds(_)));
         let sizes = sizes.map(|sizes| Ints::new(op, if ends { "offsets" } else { "sizes" }, sizes)).transpose()?;
-        let (x_shape, w_shape) = (self.x.view.shape(), self.w.view.shape());
+        let x_shape = self.x.view.shape();
+        let w_shape = self.w.view.shape();
         let stack = grouping != Grouping::Deep && (sizes.is_some() || w_shape.len() > 2);
         if !stack {
             validate::axes::<2>("w", &self.w.view)?;

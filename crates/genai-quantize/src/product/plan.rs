@@ -81,8 +81,8 @@ impl Shape {
     }
 
     pub fn plan(&self, processors: usize) -> Plan {
-        let (narrowest, widest) =
-            (if self.feed == Feed::Deep { 64 } else { 16 }, if self.feed == Feed::Promoted { 128 } else { 256 });
+        let narrowest = if self.feed == Feed::Deep { 64 } else { 16 };
+        let widest = if self.feed == Feed::Promoted { 128 } else { 256 };
         // Ragged groups get room for more than their mean.
         let tokens = (self.rows * if self.ragged { 2 } else { 1 }).next_power_of_two().clamp(narrowest, widest);
         let whole = |tokens| Plan {

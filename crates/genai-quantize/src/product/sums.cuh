@@ -5,16 +5,23 @@
 
 // Gives a stage back to each block that fills it.
 DEVICE void release(Barrier empty) {
-    if (SHARES && lane_id() < CLUSTER) empty.arrive_in(lane_id());
-    if (!SHARES && lane_id() == 0) empty.arrive();
+    if (SHARES && lane_id() < CLUSTER) {
+        empty.arrive_in(lane_id());
+    }
+    if (!SHARES && lane_id() == 0) {
+        empty.arrive();
+    }
 }
 
 template <u32 COUNT> DEVICE void start_stage(u32 (&sums)[COUNT], u32 stage, u32 half, bool keep) {
-    u64 w = describe_tile(stage + half * W_BYTES / 2), x = describe_tile(stage + W_BYTES);
+    u64 w = describe_tile(stage + half * W_BYTES / 2);
+    u64 x = describe_tile(stage + W_BYTES);
     begin_products();
 #pragma unroll
-    for (u32 k = 0; k < 4; ++k)
-        add_product<X_TYPE, W_ACROSS, FEED == BOTH_ACROSS>(sums, w + k * (W_ACROSS ? 128 : 2), x + k * (FEED == BOTH_ACROSS ? 128 : 2), keep || k > 0);
+    for (u32 k = 0; k < 4; ++k) {
+        add_product<X_TYPE, W_ACROSS, FEED == BOTH_ACROSS>(sums, w + k * (W_ACROSS ? 128 : 2),
+                                                           x + k * (FEED == BOTH_ACROSS ? 128 : 2), keep || k > 0);
+    }
     end_products();
 }
 
@@ -24,9 +31,11 @@ DEVICE void clear_next_group(u8* stage, u32 half, u32 pieces, u32 places) {
 #pragma unroll 1
     for (u32 at = 128 * places + 16 * (thread_id() % 128); at < 128 * STEP; at += 16 * 128) {
         *(FourWords*)(stage + half * W_BYTES / 2 + at) = {};
-        for (u32 piece = 0; piece < pieces; ++piece) *(FourWords*)(stage + W_BYTES + piece * 128 * STEP + at) = {};
+        for (u32 piece = 0; piece < pieces; ++piece) {
+            *(FourWords*)(stage + W_BYTES + piece * 128 * STEP + at) = {};
+        }
     }
-    publish_shared();
+    fence_proxy_async();
     sync_named(1 + half, 128);
 }
 
@@ -35,7 +44,9 @@ template <u32 COUNT> DEVICE void sum_directly(u32 (&sums)[COUNT], Ring& ring, u3
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
         ring.full().await(ring.parity);
-        if (FEED == BOTH_ACROSS && step == places / STEP) clear_next_group(ring.data(), half, 2 * COUNT / PIECE, places % STEP);
+        if (FEED == BOTH_ACROSS && step == places / STEP) {
+            clear_next_group(ring.data(), half, 2 * COUNT / PIECE, places % STEP);
+        }
         start_stage(sums, ring.address(), half, step > 0);
         // The other warpgroup keeps the tensor cores busy meanwhile.
         await_products<0>();
@@ -46,7 +57,8 @@ template <u32 COUNT> DEVICE void sum_directly(u32 (&sums)[COUNT], Ring& ring, u3
 
 // The tensor cores keep few bits in sums of FP8 products. This adds each stage's sums in F32, with their scales.
 template <u32 COUNT> DEVICE void sum_promoted(const Launch& p, u32 (&totals)[COUNT], Ring& ring, u32 steps) {
-    u32 half = warpgroup(), sums[COUNT] = {};
+    u32 half = warpgroup();
+    u32 sums[COUNT] = {};
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
         ring.full().await(ring.parity);
@@ -59,47 +71,61 @@ template <u32 COUNT> DEVICE void sum_promoted(const Launch& p, u32 (&totals)[COU
 #pragma unroll
             for (u32 i = 0; i < COUNT; ++i) {
                 TwoWords of_x = ((const TwoWords*)(scales + FEATURES))[i / 4 * 4 + lane_id() % 4];
-                totals[i] = as_bits(mul_add(as_float(sums[i]), as_float(i % 2 ? of_x.b : of_x.a) * of_w[i / 2 % 2], as_float(totals[i])));
+                totals[i] = as_bits(
+                    fma(as_float(sums[i]), as_float(i % 2 ? of_x.b : of_x.a) * of_w[i / 2 % 2], as_float(totals[i])));
             }
-            sync_among(ALL_LANES);
+            sync_warp(ALL_LANES);
             release(ring.empty());
         } else {
             release(ring.empty());
 #pragma unroll
-            for (u32 i = 0; i < COUNT; ++i) totals[i] = as_bits(as_float(totals[i]) + as_float(sums[i]));
+            for (u32 i = 0; i < COUNT; ++i) {
+                totals[i] = as_bits(as_float(totals[i]) + as_float(sums[i]));
+            }
         }
     }
 }
 
 // Multiplies a slab while it unpacks the next. `steps` counts down the stages that are left.
-template <u32 COUNT> DEVICE void add_slab(u32 (&sums)[COUNT], Unpacker& unpacker, Ring& ring, u32& steps, u32 slab, const Fragments& now, Fragments& next) {
+template <u32 COUNT>
+DEVICE void add_slab(u32 (&sums)[COUNT], Unpacker& unpacker, Ring& ring, u32& steps, u32 slab, const Fragments& now,
+                     Fragments& next) {
     u64 x = describe_tile(ring.address() + W_BYTES + slab * X_SLAB);
     Barrier empty = ring.empty();
     if (slab + 1 == SLABS) {
         ring.advance();
-        if (--steps > 0) ring.full().await(ring.parity);
+        if (--steps > 0) {
+            ring.full().await(ring.parity);
+        }
     }
     begin_products();
 #pragma unroll
-    for (u32 k = 0; k < 4; ++k) add_product<X_TYPE>(sums, now.words + 4 * k, x + 2 * k, true);
+    for (u32 k = 0; k < 4; ++k) {
+        add_product<X_TYPE>(sums, now.words + 4 * k, x + 2 * k, true);
+    }
     end_products();
     // After the last step this unpacks whatever is there, and nothing uses it.
     next = unpacker.unpack(ring.data(), (slab + 1) % SLABS);
     pin(next.words);
     await_products<0>();
-    if (slab + 1 == SLABS) release(empty);
+    if (slab + 1 == SLABS) {
+        release(empty);
+    }
 }
 
 // The tensor cores read a slab's registers until they are done. The compiler respects that only if two sets take turns:
 // it would drop a copy from one to the other, and overwrite them.
 template <u32 COUNT> DEVICE void sum_unpacked(Unpacker unpacker, u32 (&sums)[COUNT], Ring& ring, u32 steps) {
     ring.full().await(ring.parity);
-    Fragments even = unpacker.unpack(ring.data(), 0), odd;
+    Fragments even = unpacker.unpack(ring.data(), 0);
+    Fragments odd;
     do {
 #pragma unroll
         for (u32 slab = 0; slab < SLABS; slab += 2) {
             add_slab(sums, unpacker, ring, steps, slab, even, odd);
-            if (SLABS > 1 || steps > 0) add_slab(sums, unpacker, ring, steps, (slab + 1) % SLABS, odd, even);
+            if (SLABS > 1 || steps > 0) {
+                add_slab(sums, unpacker, ring, steps, (slab + 1) % SLABS, odd, even);
+            }
         }
     } while (steps > 0);
     pin(sums);
@@ -109,15 +135,26 @@ template <u32 COUNT> DEVICE void sum_unpacked(Unpacker unpacker, u32 (&sums)[COU
 template <u32 COUNT> DEVICE void join_sums(u32 (&sums)[COUNT]) {
     FourWords* own = (FourWords*)shared_memory() + thread_id();
 #pragma unroll
-    for (u32 i = 0; i < COUNT; i += 4)
-        if (rank_in_cluster() > 0) own[64 * i] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    for (u32 i = 0; i < COUNT; i += 4) {
+        if (rank_in_cluster() > 0) {
+            own[64 * i] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+        }
+    }
     sync_cluster();
 #pragma unroll
     for (u32 i = 0; i < (CLUSTER - 1) * COUNT; i += 4) {
-        if (rank_in_cluster() > 0) break;
-        u32 from = in_block(shared_address(own + 64 * (i % COUNT)), 1 + i / COUNT), *to = sums + i % COUNT, terms[4];
-        asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(terms[0]), "=r"(terms[1]), "=r"(terms[2]), "=r"(terms[3]) : "r"(from));
+        if (rank_in_cluster() > 0) {
+            break;
+        }
+        u32 from = in_block(shared_address(own + 64 * (i % COUNT)), 1 + i / COUNT);
+        u32* to = sums + i % COUNT;
+        u32 terms[4];
+        asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(terms[0]), "=r"(terms[1]), "=r"(terms[2]), "=r"(terms[3])
+                     : "r"(from));
 #pragma unroll
-        for (u32 e = 0; e < 4; ++e) to[e] = X_TYPE == I8 ? to[e] + terms[e] : as_bits(as_float(to[e]) + as_float(terms[e]));
+        for (u32 e = 0; e < 4; ++e) {
+            to[e] = X_TYPE == I8 ? to[e] + terms[e] : as_bits(as_float(to[e]) + as_float(terms[e]));
+        }
     }
 }

@@ -70,20 +70,25 @@ unsafe fn store(context: &Context, to: &Layout, at: usize, values: &mut [f32]) {
 /// # Safety
 /// The input and the layout must describe live memory on the CPU, and results that nothing else uses.
 pub(super) unsafe fn run(op: &Operator<'_>, input: &Input<'_>, to: &Layout, sizes: Option<&Ints<'_>>) -> Result<()> {
-    let (rows, width, mut starts) = (input.rows.rows, input.rows.width, vec![0]);
+    let rows = input.rows.rows;
+    let width = input.rows.width;
+    let mut starts = vec![0];
     for (sizes, group) in sizes.into_iter().flat_map(|sizes| (0..sizes.len()).map(move |group| (sizes, group))) {
         starts.push(starts[group] + within(sizes.name(), group, sizes.host()?.get(group), 0, rows - starts[group])?);
     }
     starts.push(rows);
     // SAFETY: the caller's promise. A task writes its own rows' codes, and the scales of the blocks that begin there.
     op.try_ranges(rows, SHARE.div_ceil(width.max(1)), &|range| unsafe {
-        let (bound, given) = (*to.bound.as_ref().unwrap_or(&f32::INFINITY), *to.given.as_ref().unwrap_or(&1.0));
-        let (mut values, mut gate) = (vec![0.0; width], vec![0.0; width]);
+        let bound = *to.bound.as_ref().unwrap_or(&f32::INFINITY);
+        let given = *to.given.as_ref().unwrap_or(&1.0);
+        let mut values = vec![0.0; width];
+        let mut gate = vec![0.0; width];
         for row in range {
             read(op, input, row, &mut values, &mut gate)?;
             for column in (0..to.stretches).map(|stretch| stretch * to.length).filter(|_| to.code_kind > Kind::BF16) {
                 let stretch = &mut values[column..width.min(column + to.length)];
-                let (down, across) = (row / to.block[0], column / to.block[1]);
+                let down = row / to.block[0];
+                let across = column / to.block[1];
                 let most = || AtomicU32::from_ptr(to.maxima.add(down * to.across + across));
                 let (low, high) = match to.pass {
                     Pass::UseMaxima => (0.0, f32::from_bits(most().load(Ordering::Relaxed))),
@@ -98,7 +103,8 @@ pub(super) unsafe fn run(op: &Operator<'_>, input: &Input<'_>, to: &Layout, size
                 let scaler = Scaler::new(to, low, high, bound, given);
                 if !to.scales.is_null() && row == down * to.block[0] && column == across * to.block[1] {
                     let group = starts.partition_point(|&start| start <= row);
-                    let (first, size) = (starts[group - 1], starts[group] - starts[group - 1]);
+                    let first = starts[group - 1];
+                    let size = starts[group] - starts[group - 1];
                     let by_group = first * to.across + across * size + row - first;
                     let at = if to.order == Order::ByGroup { by_group } else { to.scale_index(down, across) };
                     to.scale_kind.write(to.scales, at, scaler.scale);
@@ -108,7 +114,8 @@ pub(super) unsafe fn run(op: &Operator<'_>, input: &Input<'_>, to: &Layout, size
                 }
                 stretch.iter_mut().for_each(|value| *value = scaler.apply(*value));
                 if to.stored_kind.float().is_some() {
-                    let (encode, decode) = (to.code_kind.encoder(), to.code_kind.values());
+                    let encode = to.code_kind.encoder();
+                    let decode = to.code_kind.values();
                     stretch.iter_mut().for_each(|value| *value = decode[usize::from(encode(*value))] * scaler.step());
                 }
             }

@@ -42,7 +42,8 @@ pub struct Quantized {
 impl Quantized {
     /// The codes and their scales, as an operand of a product. The global factor of NVFP4 is not among them.
     pub fn matrix(&self) -> Matrix<'_> {
-        let (codes, plain) = (self.codes.view(), Matrix::new(&self.codes));
+        let codes = self.codes.view();
+        let plain = Matrix::new(&self.codes);
         let Some(scales) = &self.scales else { return plain };
         match (self.rule, self.granularity) {
             (Rule::Int4 | Rule::Int4Zeros, _) => Matrix::int4(codes, scales, self.zeros.as_ref().map(Tensor::view)),
@@ -105,7 +106,8 @@ impl Quantizer<'_> {
 
     /// The size of a block, and the shape and strides of the scales.
     fn blocks(&self, input: &Input<'_>) -> Result<([usize; 2], Vec<usize>, [usize; 2])> {
-        let (rows, width) = (input.rows.rows, input.rows.width);
+        let rows = input.rows.rows;
+        let width = input.rows.width;
         Ok(match self.granularity {
             Granularity::Tensor => ([rows.max(1), width.max(1)], Vec::new(), [0, 0]),
             Granularity::Row => ([1, width.max(1)], input.shape[..input.shape.len() - 1].to_vec(), [1, 0]),
@@ -126,13 +128,14 @@ impl Quantizer<'_> {
     fn quantize(&self, context: &Context, source: &Source<'_>, with_codes: bool) -> Result<Quantized> {
         Operator::run(context, self.name, |op| {
             self.check_types()?;
-            let (mut input, sizes) =
-                (source.check(op)?, self.sizes.map(|sizes| Ints::new(op, "m_sizes", sizes)).transpose()?);
-            let ((block, mut scale_shape, scale_strides), rows, width) =
-                (self.blocks(&input)?, input.rows.rows, input.rows.width);
+            let mut input = source.check(op)?;
+            let sizes = self.sizes.map(|sizes| Ints::new(op, "m_sizes", sizes)).transpose()?;
+            let (block, mut scale_shape, scale_strides) = self.blocks(&input)?;
+            let rows = input.rows.rows;
+            let width = input.rows.width;
             let stored_kind = if FLOATS.contains(&self.dtype) { Kind::of(self.dtype) } else { self.kind };
-            let (packing, whole) =
-                (stored_kind.packing(), if stored_kind == Kind::Int4 { block[1] } else { stored_kind.packing() });
+            let packing = stored_kind.packing();
+            let whole = if stored_kind == Kind::Int4 { block[1] } else { stored_kind.packing() };
             if !block[1].is_multiple_of(packing) || !width.is_multiple_of(whole) || width >= 1 << 30 {
                 let expected =
                     format_args!("below 2^30 wide, and cut evenly into whole bytes by groups of {}", block[1]);

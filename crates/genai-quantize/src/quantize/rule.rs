@@ -24,7 +24,8 @@ fn largest(kind: Kind) -> f32 {
 impl Scaler {
     /// `bound` is infinite if there is none, and `given` is 1.
     pub fn new(p: &Layout, low: f32, high: f32, bound: f32, given: f32) -> Self {
-        let (most, top) = (high.max(-low).max(0.0).min(bound), largest(p.code_kind));
+        let most = high.max(-low).max(0.0).min(bound);
+        let top = largest(p.code_kind);
         let times = |scale, factor| Self { scale, zero: 0.0, low: 0.0, factor, divisor: 1.0, rule: p.rule };
         let over = |scale| Self { divisor: scale, ..times(scale, 1.0) };
         match p.rule {

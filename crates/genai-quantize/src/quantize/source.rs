@@ -83,9 +83,13 @@ impl<'a> Source<'a> {
                 _ => Ok::<_, Error>((op.copy(view).map(|copy| (copy.view().as_ptr(), copies.push(copy)))?.0, width)),
             }
         };
-        let ((values, pitch), mut shape) = (rows_of("input", self.values)?, self.values.shape().to_vec());
-        let (mut other, mut other_strides, mut other_kind) = (std::ptr::null(), [0, 1], Kind::of(self.values.dtype()));
-        let (mut picks, mut extents) = (None, [0; 2]);
+        let (values, pitch) = rows_of("input", self.values)?;
+        let mut shape = self.values.shape().to_vec();
+        let mut other = std::ptr::null();
+        let mut other_strides = [0, 1];
+        let mut other_kind = Kind::of(self.values.dtype());
+        let mut picks = None;
+        let mut extents = [0; 2];
         let step = match self.step {
             Step::None => PLAIN,
             Step::Gate(gate) => {
@@ -106,12 +110,14 @@ impl<'a> Source<'a> {
                 GATHERED
             }
         };
-        let (rows, width) = (shape[..shape.len() - 1].iter().product::<usize>(), shape[shape.len() - 1]);
+        let rows = shape[..shape.len() - 1].iter().product::<usize>();
+        let width = shape[shape.len() - 1];
         let valid = self.valid.map(|view| Ints::new(op, "valid counts", view)).transpose()?;
         let matrices: usize = shape[..shape.len().saturating_sub(2)].iter().product();
         valid.iter().filter(|valid| valid.len() != 1).try_for_each(|valid| valid.require_len(matrices))?;
         let rows_per_count = (rows / valid.as_ref().map_or(1, |valid| valid.len().max(1))).max(1);
-        let ([tokens, experts], kind) = (extents, Kind::of(self.values.dtype()));
+        let [tokens, experts] = extents;
+        let kind = Kind::of(self.values.dtype());
         let rows = Rows {
             values,
             other,

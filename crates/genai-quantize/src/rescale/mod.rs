@@ -124,14 +124,12 @@ mod cpu {
 #[cfg(feature = "gpu")]
 mod gpu {
     use super::*;
-    use fbgemm_gpu::{Grid, Queue};
+    use fbgemm_gpu::{Grid, Stream};
 
     pub(super) fn run(op: &Operator<'_>, work: &Work) -> Result<()> {
-        let (kernel, grid) = (
-            crate::kernels::RESCALE.with(&[work.kinds[0] as u32]),
-            Grid::covering(work.rows * work.width.div_ceil(8), 256, 256),
-        );
+        let kernel = crate::kernels::RESCALE.with(&[work.kinds[0] as u32]);
+        let grid = Grid::covering(work.rows * work.width.div_ceil(8), 256, 256);
         // SAFETY: `rescale` has checked that each tensor has the elements that the kernel reaches.
-        Queue::run(op, |queue| unsafe { queue.launch(kernel, "rescale", grid, work) })
+        Stream::run(op, |stream| unsafe { stream.launch_untyped(kernel, "rescale", grid, work) })
     }
 }

@@ -32,7 +32,8 @@ struct Work {
 }
 
 fn transform(op: &Operator<'_>, task: Task, from: View<'_>, shape: &[usize], kind: Kind) -> Result<Tensor> {
-    let (dense, &[lines, width]) = (Dense::new(op, from)?, shape.last_chunk().unwrap_or(&[0, 0]));
+    let dense = Dense::new(op, from)?;
+    let &[lines, width] = shape.last_chunk().unwrap_or(&[0, 0]);
     // SAFETY: both back ends write every byte.
     let result = unsafe { op.uninit(from.dtype(), shape)? };
     let work = Work {
@@ -111,7 +112,8 @@ pub fn shuffle_int4<'a>(
     codes: impl Into<View<'a>>,
     scales: impl Into<View<'a>>,
 ) -> Result<Shuffled> {
-    let (codes, scales) = (codes.into(), scales.into());
+    let codes = codes.into();
+    let scales = scales.into();
     Operator::run(context, "shuffle_int4", |op| {
         validate::device("codes", &codes, op)?;
         validate::device("scales", &scales, op)?;
@@ -147,7 +149,9 @@ mod cpu {
     /// # Safety
     /// The input and the result must be live on the CPU, with the sizes that the task needs.
     pub(super) unsafe fn run(op: &Operator<'_>, work: &Work) -> Result<()> {
-        let (from, to, Work { lines, depth, kind, task, .. }) = (Shared(work.from.cast_mut()), Shared(work.to), *work);
+        let from = Shared(work.from.cast_mut());
+        let to = Shared(work.to);
+        let Work { lines, depth, kind, task, .. } = *work;
         let encode = Kind::E4M3.encoder();
         // SAFETY: the caller's promise, and a task writes only its own bytes.
         op.parallel_ranges(work.bytes, 1 << 15, &|range| unsafe {
@@ -172,13 +176,14 @@ mod cpu {
 #[cfg(feature = "gpu")]
 mod gpu {
     use super::*;
-    use fbgemm_gpu::{Grid, Queue};
+    use fbgemm_gpu::{Grid, Stream};
 
     /// # Safety
     /// The input and the result must be live on the operator's GPU, with the sizes that the task needs.
     pub(super) unsafe fn run(op: &Operator<'_>, work: &Work) -> Result<()> {
-        let (kernel, grid) = (crate::kernels::SHUFFLE.general(), Grid::covering(work.bytes, 256, 256));
+        let kernel = crate::kernels::SHUFFLE.general();
+        let grid = Grid::covering(work.bytes, 256, 256);
         // SAFETY: the caller's promise.
-        Queue::run(op, |queue| unsafe { queue.launch(kernel, "rearrange", grid, work) })
+        Stream::run(op, |stream| unsafe { stream.launch_untyped(kernel, "rearrange", grid, work) })
     }
 }

@@ -52,7 +52,8 @@ impl Operand {
         transposed: bool,
     ) -> Self {
         let (stack, &[rows, depth]) = shape.split_last_chunk().unwrap();
-        let (matrices, len) = (stack.iter().product::<usize>(), shape.iter().product::<usize>());
+        let matrices = stack.iter().product::<usize>();
+        let len = shape.iter().product::<usize>();
         let with = |last: &[usize]| [stack, last].concat();
         let dtype = match format {
             Format::Plain(dtype) | Format::Rows(dtype) | Format::Micro(dtype, _) => dtype,
@@ -76,7 +77,8 @@ impl Operand {
             _ => of_bytes(context, dtype, &drawn, shape),
         };
         let place = |at: usize| (at / depth / rows, at / depth % rows, at % depth);
-        let (mut scales, mut zeros) = (None, None);
+        let mut scales = None;
+        let mut zeros = None;
         match format {
             Format::Plain(_) => {}
             Format::Rows(_) => {
@@ -85,7 +87,8 @@ impl Operand {
                 scales = Some(tensor);
             }
             Format::Blocks([height, width]) => {
-                let (down, across) = (rows.div_ceil(height), depth.div_ceil(width));
+                let down = rows.div_ceil(height);
+                let across = depth.div_ceil(width);
                 let (tensor, numbers) = floats(DType::F32, 0.5, &with(&[down, across]));
                 for (value, (matrix, row, column)) in values.iter_mut().zip((0..).map(place)) {
                     *value *= numbers[(matrix * down + row / height) * across + column / width];
@@ -93,7 +96,8 @@ impl Operand {
                 scales = Some(tensor);
             }
             Format::Micro(_, dtype) => {
-                let (size, mut all) = (if dtype == DType::F8E8M0 { 32 } else { 16 }, Vec::new());
+                let size = if dtype == DType::F8E8M0 { 32 } else { 16 };
+                let mut all = Vec::new();
                 for [rows, columns] in pieces {
                     let across = columns.len().div_ceil(size);
                     let own: Vec<_> = (0..rows.len() * across).map(|_| draw_code(random, dtype)).collect();
@@ -111,7 +115,8 @@ impl Operand {
             Format::Shuffled(DType::F8E4M3, size) => {
                 let own: Vec<_> = (0..len / size).map(|_| draw_code(random, DType::F8E4M3)).collect();
                 let product = |at: usize| {
-                    let (scale, code) = (value(DType::F8E4M3, (at / 16) as u8), int4(at as u8 % 16));
+                    let scale = value(DType::F8E4M3, (at / 16) as u8);
+                    let code = int4(at as u8 % 16);
                     if scale.is_nan() { 0.0 } else { value(DType::F8E4M3, nearest(DType::F8E4M3, scale * code)) }
                 };
                 static PRODUCTS: std::sync::OnceLock<Vec<f64>> = std::sync::OnceLock::new();
@@ -143,7 +148,8 @@ impl Operand {
 
     pub fn matrix(&self) -> Matrix<'_> {
         let codes: View<'_> = if self.transposed { self.codes.view().transpose().unwrap() } else { self.codes.view() };
-        let (scales, zeros) = (|| self.scales.as_ref().unwrap(), self.zeros.as_ref().map(Tensor::view));
+        let scales = || self.scales.as_ref().unwrap();
+        let zeros = self.zeros.as_ref().map(Tensor::view);
         match self.format {
             Format::Plain(_) => Matrix::new(codes),
             Format::Rows(_) => Matrix::new(codes).with_scale(scales()),

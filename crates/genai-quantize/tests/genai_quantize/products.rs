@@ -73,9 +73,10 @@ impl Case {
             | Cut::Columns(sizes)
             | Cut::ColumnEnds(sizes) => sizes.to_vec(),
         };
-        let (groups, deep) = (sizes.len(), matches!(self.cut, Cut::Columns(_) | Cut::ColumnEnds(_)));
-        let (stacked, x_stack) =
-            (matches!(self.cut, Cut::Rows(_) | Cut::RowEnds(_)), matches!(self.cut, Cut::Batch(_) | Cut::Padded(_)));
+        let groups = sizes.len();
+        let deep = matches!(self.cut, Cut::Columns(_) | Cut::ColumnEnds(_));
+        let stacked = matches!(self.cut, Cut::Rows(_) | Cut::RowEnds(_));
+        let x_stack = matches!(self.cut, Cut::Batch(_) | Cut::Padded(_));
         let start = |group: usize| sizes[..group].iter().sum::<usize>();
         let columns = |group| if deep { start(group)..start(group + 1) } else { 0..depth };
         let x_pieces: Vec<_> = (0..groups)
@@ -96,7 +97,8 @@ impl Case {
             .map(|g| [if deep { 0..features } else { g * features..(g + 1) * features }, columns(g)])
             .collect();
         let mut random = fastrand::Rng::with_seed((rows * features + depth) as u64);
-        let (x_shape, w_shape) = ([groups, rows, depth], [groups, features, depth]);
+        let x_shape = [groups, rows, depth];
+        let w_shape = [groups, features, depth];
         let x = Operand::draw(
             context,
             &mut random,
@@ -116,8 +118,8 @@ impl Case {
 
         let [bias, scale] = [groups * features, groups]
             .map(|len| (0..len).map(|_| f64::from(random.i8(1..9)) / 4.0).collect::<Vec<_>>());
-        let (biases, scales) =
-            (of_floats(context, BF16, &bias, &[groups, features]), of_floats(context, F32, &scale, &[groups]));
+        let biases = of_floats(context, BF16, &bias, &[groups, features]);
+        let scales = of_floats(context, F32, &scale, &[groups]);
         let ends = matches!(self.cut, Cut::RowEnds(_) | Cut::ColumnEnds(_));
         let list: Vec<_> = (0..groups).map(|group| if ends { start(group + 1) } else { sizes[group] } as i64).collect();
         let list = integers(context, if ends { DType::I32 } else { DType::I64 }, &list);
@@ -149,10 +151,8 @@ impl Case {
         let mut expected = vec![(if self.adds { 3.0 } else { 0.0 }, 0.0); result.view().len()];
         for (group, ([lines, columns], [of_w, _])) in x_pieces.iter().zip(&w_pieces).enumerate() {
             for (line, feature) in lines.clone().flat_map(|line| (0..features).map(move |feature| (line, feature))) {
-                let (a, b) = (
-                    &x.values[line * depth..][columns.clone()],
-                    &w.values[(of_w.start + feature) * depth..][columns.clone()],
-                );
+                let a = &x.values[line * depth..][columns.clone()];
+                let b = &w.values[(of_w.start + feature) * depth..][columns.clone()];
                 let (sum, squares) =
                     a.iter().zip(b).fold((0.0, 0.0), |(sum, squares), (a, b)| (sum + a * b, squares + a * b * a * b));
                 let cell = &mut expected[(line + if deep { group * rows } else { 0 }) * features + feature];
@@ -221,8 +221,11 @@ pub fn large_shapes(context: &Context, pair: (Format, Format)) {
 }
 
 pub fn bad_arguments(context: &Context) {
-    let (x, w) = (of_bytes(context, F8E4M3, &[0; 96], &[6, 16]), of_bytes(context, F8E4M3, &[0; 256], &[2, 8, 16]));
-    let (plain_x, plain_w, invalid) = (Matrix::new(&x), Matrix::new(&w), ErrorKind::InvalidArgument);
+    let x = of_bytes(context, F8E4M3, &[0; 96], &[6, 16]);
+    let w = of_bytes(context, F8E4M3, &[0; 256], &[2, 8, 16]);
+    let plain_x = Matrix::new(&x);
+    let plain_w = Matrix::new(&w);
+    let invalid = ErrorKind::InvalidArgument;
     let grouped = |x, w, sizes: &[i64]| {
         Product::new(x, w).groups(Groups::Rows(integers(context, DType::I64, sizes).view())).run(context)
     };
@@ -233,7 +236,8 @@ pub fn bad_arguments(context: &Context) {
     );
     assert_error(grouped(plain_x, plain_w, &[-1, 3]), ErrorKind::OutOfBounds, &["`sizes[0]`", "at least 0"]);
     assert_error(grouped(plain_x, plain_w, &[1]), invalid, &["`sizes`", "2 elements"]);
-    let (five, narrow) = (of_floats(context, F32, &[1.0; 5], &[5]), x.view().narrow(1, 0, 8).unwrap());
+    let five = of_floats(context, F32, &[1.0; 5], &[5]);
+    let narrow = x.view().narrow(1, 0, 8).unwrap();
     assert_error(grouped(plain_x.with_scale(&five), plain_w, &[1, 1]), invalid, &["`x_scale`", "6 elements"]);
     assert_error(grouped(Matrix::new(narrow), plain_w, &[1, 1]), invalid, &["`x`", "16 elements deep"]);
     assert_error(grouped(plain_x.with_block_scales(&five, [1, 0]), plain_w, &[1, 1]), invalid, &["block size"]);

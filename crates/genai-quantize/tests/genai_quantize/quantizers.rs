@@ -51,11 +51,12 @@ pub fn scaled_by_the_largest(context: &Context) {
     for (i, ([rows, width], granularity)) in
         shapes.into_iter().flat_map(|shape| granularities.map(|g| (shape, g))).enumerate()
     {
-        let (input, (dtype, top)) =
-            ([BF16, F32, BF16, F16][i % 4], [(F8E4M3, 448.0), (F8E5M2, 57344.0), (I8, 127.0)][i % 3]);
-        let ((tensor, values), limit) = (draw(context, input, [rows, width]), if i % 2 == 1 { 0.75 } else { f64::MAX });
-        let (bound, transposed) =
-            (of_floats(context, F32, &[limit], &[]), context.copy(tensor.view().transpose().unwrap()).unwrap());
+        let input = [BF16, F32, BF16, F16][i % 4];
+        let (dtype, top) = [(F8E4M3, 448.0), (F8E5M2, 57344.0), (I8, 127.0)][i % 3];
+        let (tensor, values) = draw(context, input, [rows, width]);
+        let limit = if i % 2 == 1 { 0.75 } else { f64::MAX };
+        let bound = of_floats(context, F32, &[limit], &[]);
+        let transposed = context.copy(tensor.view().transpose().unwrap()).unwrap();
         let quantizer = if dtype == I8 { Quantizer::int8(granularity) } else { Quantizer::fp8(dtype, granularity) };
         let quantizer = if i % 2 == 1 { quantizer.upper_bound(&bound) } else { quantizer };
         let found = quantizer
@@ -70,7 +71,8 @@ pub fn scaled_by_the_largest(context: &Context) {
         let floor = if dtype == I8 { 1e-30 } else { 1.0 / 512.0 };
         let due: Vec<_> =
             ranges(&values, width, block).iter().map(|(low, high)| high.max(-low).clamp(floor, limit) / top).collect();
-        let (scales, codes) = (found.scales.as_ref().unwrap(), bytes(context, &found.codes));
+        let scales = found.scales.as_ref().unwrap();
+        let codes = bytes(context, &found.codes);
         assert_eq!((found.codes.dtype(), found.codes.shape(), scales.shape()), (dtype, tensor.shape(), &shape[..]));
         assert_close(format!("{granularity:?}"), &to_f64(context, scales), &due, 2e-7, 0.0);
         let scale = |at| due[block_of(at, width, block)];
@@ -125,7 +127,8 @@ pub fn four_bit_integers(context: &Context) {
 }
 
 pub fn micro_scales(context: &Context) {
-    let ([rows, width], global) = ([131, 176], of_floats(context, F32, &[20.0], &[1]));
+    let [rows, width] = [131, 176];
+    let global = of_floats(context, F32, &[20.0], &[1]);
     let (tensor, values) = draw(context, F16, [rows, width]);
     let formats = [
         (Quantizer::nvfp4(&global), F4E2M1X2, 6.0),
@@ -153,7 +156,8 @@ pub fn micro_scales(context: &Context) {
 }
 
 pub fn stochastic_rounding_is_unbiased(context: &Context) {
-    let (wanted, one) = ([1.03125, -100.0, 0.0005, 2.0], of_floats(context, F32, &[1.0], &[]));
+    let wanted = [1.03125, -100.0, 0.0005, 2.0];
+    let one = of_floats(context, F32, &[1.0], &[]);
     let tensor = of_floats(context, F32, &wanted.repeat(4096), &[4096, 4]);
     let run = |seed| {
         let seed = integers(context, DType::I64, &[seed]);
@@ -170,7 +174,8 @@ pub fn stochastic_rounding_is_unbiased(context: &Context) {
 }
 
 pub fn unusual_values(context: &Context) {
-    let (rowwise, bound) = (Quantizer::fp8(F8E4M3, Granularity::Row), of_floats(context, F32, &[448.0], &[1]));
+    let rowwise = Quantizer::fp8(F8E4M3, Granularity::Row);
+    let bound = of_floats(context, F32, &[448.0], &[1]);
     let tensor = of_floats(context, F32, &[f64::NAN, 448.0, -1.0, f64::NEG_INFINITY, 3e38, 1e-40], &[2, 3]);
     let found = rowwise.upper_bound(&bound).run(context, &tensor).unwrap();
     assert_eq!(to_f64(context, &found.scales.unwrap()), [1.0, 1.0]);
@@ -211,7 +216,8 @@ pub fn shuffled_order_is_fixed(context: &Context) {
 }
 
 pub fn quantized_product_is_close(context: &Context) {
-    let ((x, a), (w, b)) = (draw(context, BF16, [5, 320]), draw(context, BF16, [70, 320]));
+    let (x, a) = draw(context, BF16, [5, 320]);
+    let (w, b) = draw(context, BF16, [70, 320]);
     let [x, w] = [x, w].map(|tensor| Quantizer::fp8(F8E4M3, Granularity::Row).run(context, &tensor).unwrap());
     let found = to_f64(context, &Product::new(x.matrix(), w.matrix()).run(context).unwrap());
     let norm = |row: &[f64]| row.iter().map(|value| value * value).sum::<f64>().sqrt();

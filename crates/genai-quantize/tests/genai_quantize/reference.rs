@@ -13,9 +13,10 @@ pub fn value(dtype: DType, code: u8) -> f64 {
         DType::F8E8M0 => return 2f64.powi(i32::from(code) - 127),
         _ => return f64::from(code as i8),
     };
-    let (code, steps) = (i32::from(code), 1 << mantissa_bits);
-    let (exponent, fraction) =
-        ((code >> mantissa_bits) % (1 << exponent_bits), f64::from(code % steps) / f64::from(steps));
+    let code = i32::from(code);
+    let steps = 1 << mantissa_bits;
+    let exponent = (code >> mantissa_bits) % (1 << exponent_bits);
+    let fraction = f64::from(code % steps) / f64::from(steps);
     let magnitude =
         if exponent == 0 { fraction * 2f64.powi(1 - bias) } else { (1.0 + fraction) * 2f64.powi(exponent - bias) };
     if code >> (exponent_bits + mantissa_bits) == 1 { -magnitude } else { magnitude }

@@ -1,7 +1,7 @@
 //! Strided copies and small uploads.
 
 use crate::kernels::COPY;
-use crate::{Grid, Queue};
+use crate::{Grid, Stream};
 use bytemuck::Pod;
 use fbgemm_core::internal::backend::MAX_RANK;
 use fbgemm_core::{DType, Result, Tensor, View};
@@ -29,8 +29,8 @@ struct Write {
 }
 
 /// # Safety
-/// `from` must be on the queue's device, and `to` must have room for it there.
-pub(crate) unsafe fn pack(queue: &Queue<'_>, from: View<'_>, to: *mut u8) -> Result<()> {
+/// `from` must be on the stream's device, and `to` must have room for it there.
+pub(crate) unsafe fn pack(stream: &Stream<'_>, from: View<'_>, to: *mut u8) -> Result<()> {
     let padded = |values: &[usize]| std::array::from_fn(|axis| values.get(axis).copied().unwrap_or(1));
     let params = Pack {
         from: from.as_ptr(),
@@ -43,16 +43,16 @@ pub(crate) unsafe fn pack(queue: &Queue<'_>, from: View<'_>, to: *mut u8) -> Res
     };
     let grid = Grid::covering(from.len(), 4 * THREADS as usize, THREADS);
     // SAFETY: the kernel reads by the view's own strides and writes `count` elements.
-    unsafe { queue.launch(COPY.general(), "pack_strided", grid, &params) }
+    unsafe { stream.launch_untyped(COPY.general(), "pack_strided", grid, &params) }
 }
 
-impl Queue<'_> {
+impl Stream<'_> {
     /// A device copy of a small table of whole words, made without waiting and safe under graph capture.
     pub fn upload<T: Pod>(&self, table: &[T]) -> Result<Tensor> {
         self.upload_as(table, DType::U8, &[size_of_val(table)])
     }
 
-    /// As [`Queue::upload`], with this type and shape, which must come to the table's bytes.
+    /// As [`Stream::upload`], with this type and shape, which must come to the table's bytes.
     pub fn upload_as<T: Pod>(&self, table: &[T], dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let words: &[u32] = bytemuck::cast_slice(table);
         // SAFETY: the launches below write every word.
@@ -63,7 +63,9 @@ impl Queue<'_> {
                 Write { to: copy.data::<u32>().wrapping_add(i * WORDS), count: chunk.len() as u32, words: [0; WORDS] };
             params.words[..chunk.len()].copy_from_slice(chunk);
             // SAFETY: the chunk's place lies inside `copy`.
-            unsafe { self.launch(COPY.general(), "write_words", Grid { blocks: 1, threads: THREADS }, &params)? };
+            unsafe {
+                self.launch_untyped(COPY.general(), "write_words", Grid { blocks: 1, threads: THREADS }, &params)?
+            };
         }
         Ok(copy)
     }

@@ -1,11 +1,11 @@
 //! The CUDA driver API, through cudarc's run-time loader.
 
-use crate::driver::{Driver, Event, Function, Handle, Hint, HostKind, Info, no_managed_memory};
+use crate::driver::{Driver, EventHandle, Function, Handle, Hint, HostKind, Info, no_managed_memory};
 use crate::hopper::{Clusters, TensorMap, Tiling};
 use crate::lock;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
 use fbgemm_codegen::Target;
-use fbgemm_core::internal::backend::{Direction, Stream};
+use fbgemm_core::internal::backend::{Direction, StreamHandle};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
@@ -56,14 +56,17 @@ pub(super) fn version() -> Result<i32> {
 
 /// Every NVIDIA GPU. No context is made.
 pub fn devices() -> Result<Vec<Info>> {
-    let (version, mut count) = (version()?, 0);
+    let version = version()?;
+    let mut count = 0;
     // SAFETY: the driver has started, and the pointer is to a local.
     unsafe { call!(cuDeviceGetCount(&mut count))? };
     (0..count).map(|ordinal| describe(ordinal, version)).collect()
 }
 
 fn describe(ordinal: i32, version: i32) -> Result<Info> {
-    let (mut device, mut name, mut memory) = (0, [0u8; 256], 0);
+    let mut device = 0;
+    let mut name = [0u8; 256];
+    let mut memory = 0;
     // SAFETY: the driver has started, and every pointer is to a local of the size that the call is told.
     unsafe {
         call!(cuDeviceGet(&mut device, ordinal))?;
@@ -79,7 +82,7 @@ fn describe(ordinal: i32, version: i32) -> Result<Info> {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
             target: Target::Cuda(10 * major + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?),
             warp: 32,
-            processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            num_sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             memory,
             driver_version: format!("CUDA {}.{}", version / 1000, version % 1000 / 10),
         })
@@ -105,7 +108,8 @@ impl Cuda {
             let message = format_args!("{} is {}, and the kernels need sm_80 or later", info.name, info.target);
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
-        let (mut device, mut context) = (0, null_mut());
+        let mut device = 0;
+        let mut context = null_mut();
         // SAFETY: the driver has started, and the pointers are to locals.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal as i32))?;
@@ -116,7 +120,8 @@ impl Cuda {
 
     /// By default the pool gives freed memory back at each wait, and every step would map it again.
     fn keep_freed_memory(&self) {
-        let (mut pool, mut threshold) = (null_mut(), u64::MAX);
+        let mut pool = null_mut();
+        let mut threshold = u64::MAX;
         let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
         // SAFETY: the pointers are to locals, and this attribute is a `u64`. A failure only costs speed.
         unsafe {
@@ -127,7 +132,7 @@ impl Cuda {
     }
 }
 
-fn raw(stream: Stream) -> sys::CUstream {
+fn raw(stream: StreamHandle) -> sys::CUstream {
     stream.0 as _
 }
 
@@ -166,19 +171,19 @@ unsafe impl Driver for Cuda {
         mode as u32
     }
 
-    fn runs_in_turn(&self, stream: Stream) -> bool {
-        const PER_THREAD: Stream = Stream(2);
+    fn runs_in_turn(&self, stream: StreamHandle) -> bool {
+        const PER_THREAD: StreamHandle = StreamHandle(2);
         stream != PER_THREAD && !self.is_capturing(stream)
     }
 
-    fn is_capturing(&self, stream: Stream) -> bool {
+    fn is_capturing(&self, stream: StreamHandle) -> bool {
         let mut capture = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
         // SAFETY: the pointer is to a local, which keeps its value if the call fails.
         unsafe { sys::cuStreamIsCapturing(raw(stream), &mut capture) };
         capture != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
     }
 
-    fn allocate(&self, bytes: usize, stream: Option<Stream>) -> Result<*mut u8> {
+    fn allocate(&self, bytes: usize, stream: Option<StreamHandle>) -> Result<*mut u8> {
         let mut data = 0;
         let result = match stream {
             // Asking the pool for the impossible takes it long to refuse.
@@ -198,7 +203,7 @@ unsafe impl Driver for Cuda {
         status("cuMemAlloc", result).map(|()| data as *mut u8)
     }
 
-    unsafe fn free(&self, data: *mut u8, stream: Option<Stream>) {
+    unsafe fn free(&self, data: *mut u8, stream: Option<StreamHandle>) {
         // SAFETY: the caller's promise. `cuMemFree` waits for the device.
         unsafe {
             match stream {
@@ -215,7 +220,8 @@ unsafe impl Driver for Cuda {
     }
 
     fn allocate_host(&self, bytes: usize, kind: HostKind) -> Result<*mut u8> {
-        let (mut data, global) = (0, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32);
+        let mut data = 0;
+        let global = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
         let made = match kind {
             HostKind::Mapped => self.allocate_mapped(bytes),
             // SAFETY: the pointer is to a local.
@@ -238,7 +244,8 @@ unsafe impl Driver for Cuda {
     }
 
     unsafe fn pin(&self, data: *mut u8, bytes: usize) -> bool {
-        let (mut same_address, flags) = (0, sys::CU_MEMHOSTREGISTER_DEVICEMAP | sys::CU_MEMHOSTREGISTER_PORTABLE);
+        let mut same_address = 0;
+        let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP | sys::CU_MEMHOSTREGISTER_PORTABLE;
         let attribute = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
         // SAFETY: the caller's promise, and the pointer is to a local.
         unsafe {
@@ -262,7 +269,9 @@ unsafe impl Driver for Cuda {
     }
 
     fn import(&self, handle: &Handle) -> Result<(*mut u8, usize)> {
-        let (handle, mut data, mut bytes) = (sys::CUipcMemHandle { reserved: bytemuck::cast(*handle) }, 0, 0);
+        let handle = sys::CUipcMemHandle { reserved: bytemuck::cast(*handle) };
+        let mut data = 0;
+        let mut bytes = 0;
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let mut start = 0;
         // SAFETY: the pointers are to locals, and the driver checks the handle.
@@ -290,7 +299,7 @@ unsafe impl Driver for Cuda {
         }
     }
 
-    fn hint(&self, data: *const u8, bytes: usize, hint: Hint, for_host: bool, stream: Stream) -> Result<()> {
+    fn hint(&self, data: *const u8, bytes: usize, hint: Hint, for_host: bool, stream: StreamHandle) -> Result<()> {
         use sys::CUmem_advise::*;
         use sys::CUmemLocationType::{CU_MEM_LOCATION_TYPE_DEVICE, CU_MEM_LOCATION_TYPE_HOST};
         if version()? < VERSION_WITH_HINTS {
@@ -315,7 +324,14 @@ unsafe impl Driver for Cuda {
         unsafe { call!(cuMemAdvise_v2(data as u64, bytes, advice, place)) }
     }
 
-    unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, way: Direction, stream: Stream) -> Result<()> {
+    unsafe fn copy(
+        &self,
+        from: *const u8,
+        to: *mut u8,
+        bytes: usize,
+        way: Direction,
+        stream: StreamHandle,
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             match way {
@@ -326,18 +342,20 @@ unsafe impl Driver for Cuda {
         }
     }
 
-    unsafe fn zero(&self, data: *mut u8, bytes: usize, stream: Stream) -> Result<()> {
+    unsafe fn zero(&self, data: *mut u8, bytes: usize, stream: StreamHandle) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { call!(cuMemsetD8Async(data as u64, 0, bytes, raw(stream))) }
     }
 
-    fn synchronize(&self, stream: Stream) -> Result<()> {
+    fn synchronize(&self, stream: StreamHandle) -> Result<()> {
         // SAFETY: a context's stream is valid.
         unsafe { call!(cuStreamSynchronize(raw(stream))) }
     }
 
-    fn create_stream(&self) -> Result<Stream> {
-        let (mut stream, mut least, mut greatest) = (null_mut(), 0, 0);
+    fn create_stream(&self) -> Result<StreamHandle> {
+        let mut stream = null_mut();
+        let mut least = 0;
+        let mut greatest = 0;
         // SAFETY: the pointers are to locals.
         unsafe {
             call!(cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
@@ -347,22 +365,22 @@ unsafe impl Driver for Cuda {
                 greatest
             ))?;
         }
-        Ok(Stream(stream as usize))
+        Ok(StreamHandle(stream as usize))
     }
 
-    fn create_event(&self) -> Result<Event> {
+    fn create_event(&self) -> Result<EventHandle> {
         let mut event = null_mut();
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))? };
-        Ok(Event(event as usize))
+        Ok(EventHandle(event as usize))
     }
 
-    fn record(&self, event: Event, stream: Stream) -> Result<()> {
+    fn record(&self, event: EventHandle, stream: StreamHandle) -> Result<()> {
         // SAFETY: streams and events are never destroyed while in use.
         unsafe { call!(cuEventRecord(event.0 as _, raw(stream))) }
     }
 
-    fn wait(&self, stream: Stream, event: Event) -> Result<()> {
+    fn wait(&self, stream: StreamHandle, event: EventHandle) -> Result<()> {
         // SAFETY: as in `record`.
         unsafe { call!(cuStreamWaitEvent(raw(stream), event.0 as _, 0)) }
     }
@@ -372,7 +390,8 @@ unsafe impl Driver for Cuda {
         // SAFETY: the image is a whole cubin, from the compiler, the pack or a cache entry whose hash is right.
         unsafe { call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))? };
         let find = |entry: &&str| {
-            let (name, mut function) = (CString::new(*entry).unwrap_or_default(), null_mut());
+            let name = CString::new(*entry).unwrap_or_default();
+            let mut function = null_mut();
             // SAFETY: the module is loaded, and the pointers are to locals.
             unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr()))? };
             Ok(Function(function as usize))
@@ -387,9 +406,10 @@ unsafe impl Driver for Cuda {
         threads: u32,
         params: *const c_void,
         _size: usize,
-        stream: Stream,
+        stream: StreamHandle,
     ) -> Result<()> {
-        let (function, mut params) = (function.0 as _, params.cast_mut());
+        let function = function.0 as _;
+        let mut params = params.cast_mut();
         // SAFETY: the caller's promise. The driver copies the parameter before it returns.
         unsafe { call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, raw(stream), &mut params, null_mut())) }
     }
@@ -399,7 +419,7 @@ unsafe impl Driver for Cuda {
         function: Function,
         grid: Clusters,
         params: *const c_void,
-        stream: Stream,
+        stream: StreamHandle,
     ) -> Result<()> {
         use sys::CUlaunchAttributeID::*;
         // SAFETY: the caller's promise. Attributes are plain numbers, and the driver copies them and the parameter.
@@ -448,7 +468,8 @@ unsafe impl Driver for Cuda {
             (true, 64) => CU_TENSOR_MAP_SWIZZLE_64B,
             (true, _) => CU_TENSOR_MAP_SWIZZLE_128B,
         };
-        let (mut map, tile) = (TensorMap::UNUSED, [tiling.tile[0], tiling.tile[1], 1]);
+        let mut map = TensorMap::UNUSED;
+        let tile = [tiling.tile[0], tiling.tile[1], 1];
         // SAFETY: the map has the driver's size and alignment, and each list has the length that three axes need.
         unsafe {
             call!(cuTensorMapEncodeTiled(

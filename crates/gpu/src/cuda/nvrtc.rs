@@ -32,7 +32,8 @@ fn load(path: PathBuf) -> Result<Rtc<c_void>, libloading::Error> {
     // libraries are never unloaded.
     unsafe {
         let library = Library::new(&path)?;
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         library.get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion")?(&mut major, &mut minor);
         // NVRTC opens its builtins by name alone, which outside the system's path works only if they are loaded.
         let builtins = path.parent().unwrap_or(Path::new("")).join(format!("libnvrtc-builtins.so.{major}.{minor}"));

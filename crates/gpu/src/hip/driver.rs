@@ -1,8 +1,8 @@
 //! The HIP runtime API, through generated bindings that are loaded at run time.
 
-use crate::driver::{Driver, Event, Function, Info};
+use crate::driver::{Driver, EventHandle, Function, Info};
 use fbgemm_codegen::Target;
-use fbgemm_core::internal::backend::{Direction, Stream};
+use fbgemm_core::internal::backend::{Direction, StreamHandle};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
 use fbgemm_hip_sys::runtime::{self as sys, Hip};
 use std::ffi::{CStr, CString, c_char, c_void};
@@ -46,7 +46,9 @@ fn library() -> Result<&'static Hip> {
 
 /// Every AMD GPU.
 pub fn devices() -> Result<Vec<Info>> {
-    let (hip, mut count, mut version) = (library()?, 0, 0);
+    let hip = library()?;
+    let mut count = 0;
+    let mut version = 0;
     // SAFETY: the pointers are to locals.
     unsafe {
         call!(hip, hipGetDeviceCount(&mut count)).map_err(unavailable)?;
@@ -67,7 +69,7 @@ pub fn devices() -> Result<Vec<Info>> {
             name: text(&properties.name),
             target: Target::Hip(architecture.split(':').next().unwrap_or_default().to_owned()),
             warp: properties.warpSize as usize,
-            processors: properties.multiProcessorCount as usize,
+            num_sms: properties.multiProcessorCount as usize,
             memory: properties.totalGlobalMem,
             driver_version: format!("HIP {}.{}", version / 10_000_000, version / 100_000 % 100),
         })
@@ -93,7 +95,8 @@ impl Rocm {
 
     /// By default the pool gives freed memory back at each wait, and every step would map it again.
     fn keep_freed_memory(&self) {
-        let (mut pool, mut threshold) = (null_mut(), u64::MAX);
+        let mut pool = null_mut();
+        let mut threshold = u64::MAX;
         // SAFETY: the pointers are to locals, and this attribute is a `u64`. A failure only costs speed.
         unsafe {
             if call!(self.hip, hipDeviceGetDefaultMemPool(&mut pool, self.ordinal)).is_ok() {
@@ -103,7 +106,7 @@ impl Rocm {
     }
 }
 
-fn raw(stream: Stream) -> sys::hipStream_t {
+fn raw(stream: StreamHandle) -> sys::hipStream_t {
     stream.0 as _
 }
 
@@ -138,7 +141,7 @@ unsafe impl Driver for Rocm {
         mode
     }
 
-    fn allocate(&self, bytes: usize, stream: Option<Stream>) -> Result<*mut u8> {
+    fn allocate(&self, bytes: usize, stream: Option<StreamHandle>) -> Result<*mut u8> {
         let mut data = null_mut();
         let result = match stream {
             Some(stream) => {
@@ -155,7 +158,7 @@ unsafe impl Driver for Rocm {
         result.map(|()| data.cast()).map_err(explain)
     }
 
-    unsafe fn free(&self, data: *mut u8, stream: Option<Stream>) {
+    unsafe fn free(&self, data: *mut u8, stream: Option<StreamHandle>) {
         // SAFETY: the caller's promise. `hipFree` waits for the device.
         unsafe {
             match stream {
@@ -166,7 +169,8 @@ unsafe impl Driver for Rocm {
     }
 
     fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8> {
-        let (mut host, mut device) = (null_mut(), null_mut());
+        let mut host = null_mut();
+        let mut device = null_mut();
         // SAFETY: the pointers are to locals. Only coherent memory shows a running kernel's writes to the host.
         unsafe {
             call!(self.hip, hipHostMalloc(&mut host, bytes, sys::hipHostMallocMapped | sys::hipHostMallocCoherent))?;
@@ -178,7 +182,14 @@ unsafe impl Driver for Rocm {
         Ok(host.cast())
     }
 
-    unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, way: Direction, stream: Stream) -> Result<()> {
+    unsafe fn copy(
+        &self,
+        from: *const u8,
+        to: *mut u8,
+        bytes: usize,
+        way: Direction,
+        stream: StreamHandle,
+    ) -> Result<()> {
         let kind = match way {
             Direction::Upload => sys::hipMemcpyHostToDevice,
             Direction::Download => sys::hipMemcpyDeviceToHost,
@@ -188,50 +199,54 @@ unsafe impl Driver for Rocm {
         unsafe { call!(self.hip, hipMemcpyAsync(to.cast(), from.cast(), bytes, kind, raw(stream))) }
     }
 
-    unsafe fn zero(&self, data: *mut u8, bytes: usize, stream: Stream) -> Result<()> {
+    unsafe fn zero(&self, data: *mut u8, bytes: usize, stream: StreamHandle) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { call!(self.hip, hipMemsetAsync(data.cast(), 0, bytes, raw(stream))) }
     }
 
-    fn synchronize(&self, stream: Stream) -> Result<()> {
+    fn synchronize(&self, stream: StreamHandle) -> Result<()> {
         // SAFETY: a context's stream is valid.
         unsafe { call!(self.hip, hipStreamSynchronize(raw(stream))) }
     }
 
-    fn create_stream(&self) -> Result<Stream> {
-        let (mut stream, mut least, mut greatest) = (null_mut(), 0, 0);
+    fn create_stream(&self) -> Result<StreamHandle> {
+        let mut stream = null_mut();
+        let mut least = 0;
+        let mut greatest = 0;
         // SAFETY: the pointers are to locals.
         unsafe {
             call!(self.hip, hipDeviceGetStreamPriorityRange(&mut least, &mut greatest))?;
             call!(self.hip, hipStreamCreateWithPriority(&mut stream, sys::hipStreamNonBlocking, greatest))?;
         }
-        Ok(Stream(stream as usize))
+        Ok(StreamHandle(stream as usize))
     }
 
-    fn create_event(&self) -> Result<Event> {
+    fn create_event(&self) -> Result<EventHandle> {
         let mut event = null_mut();
         // SAFETY: the pointer is to a local.
         unsafe { call!(self.hip, hipEventCreateWithFlags(&mut event, sys::hipEventDisableTiming))? };
-        Ok(Event(event as usize))
+        Ok(EventHandle(event as usize))
     }
 
-    fn record(&self, event: Event, stream: Stream) -> Result<()> {
+    fn record(&self, event: EventHandle, stream: StreamHandle) -> Result<()> {
         // SAFETY: streams and events are never destroyed while in use.
         unsafe { call!(self.hip, hipEventRecord(event.0 as _, raw(stream))) }
     }
 
-    fn wait(&self, stream: Stream, event: Event) -> Result<()> {
+    fn wait(&self, stream: StreamHandle, event: EventHandle) -> Result<()> {
         // SAFETY: as in `record`.
         unsafe { call!(self.hip, hipStreamWaitEvent(raw(stream), event.0 as _, 0)) }
     }
 
     fn load(&self, image: &[u8], entries: &[&str]) -> Result<Vec<Function>> {
         // HIP's documentation does not promise to copy the image, so it is kept as long as the module.
-        let (image, mut module) = (image.to_vec().leak(), null_mut());
+        let image = image.to_vec().leak();
+        let mut module = null_mut();
         // SAFETY: the image is a whole code object, from the compiler, the pack or a cache entry whose hash is right.
         unsafe { call!(self.hip, hipModuleLoadData(&mut module, image.as_ptr().cast()))? };
         let find = |entry: &&str| {
-            let (name, mut function) = (CString::new(*entry).unwrap_or_default(), null_mut());
+            let name = CString::new(*entry).unwrap_or_default();
+            let mut function = null_mut();
             // SAFETY: the module is loaded, and the pointers are to locals.
             unsafe { call!(self.hip, hipModuleGetFunction(&mut function, module, name.as_ptr()))? };
             Ok(Function(function as usize))
@@ -246,9 +261,11 @@ unsafe impl Driver for Rocm {
         threads: u32,
         params: *const c_void,
         _size: usize,
-        stream: Stream,
+        stream: StreamHandle,
     ) -> Result<()> {
-        let (hip, function, mut params) = (self.hip, function.0 as _, params.cast_mut());
+        let hip = self.hip;
+        let function = function.0 as _;
+        let mut params = params.cast_mut();
         // SAFETY: the caller's promise. HIP copies the parameter before it returns.
         unsafe {
             call!(

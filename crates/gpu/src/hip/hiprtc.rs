@@ -27,7 +27,8 @@ fn load(path: PathBuf) -> Result<Rtc<Program>, libloading::Error> {
     // add `const` to lists of strings that hipRTC does not write.
     unsafe {
         let library = Box::leak(Box::new(HipRtc::from_library(libloading::Library::new(&path)?)?));
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         library.hiprtcVersion(&mut major, &mut minor);
         // That version seldom changes, while the real file's name carries ROCm's release.
         let file = path.canonicalize().unwrap_or(path);

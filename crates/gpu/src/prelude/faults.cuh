@@ -6,7 +6,8 @@ constexpr u32 FAULT_SLOTS = 256;
 
 struct FaultRecord {
     i64 details[4];
-    u32 call, site;
+    u32 call;
+    u32 site;
 };
 
 struct FaultMailbox {
@@ -17,22 +18,27 @@ struct FaultMailbox {
 struct FaultSink {
     u32* claims;
     volatile FaultMailbox* mailbox;
-    u32 site, call;
+    u32 site;
+    u32 call;
 
     // Only a call's first report is kept. The operator's `FaultSite` words the numbers.
     DEVICE void report(i64 a, i64 b, i64 c, i64 d) const {
         u32* claim = claims + call % FAULT_SLOTS;
-        if (*(volatile u32*)claim == call || atomic_exchange(claim, call) == call) return;
+        if (*(volatile u32*)claim == call || atomic_exchange(claim, call) == call) {
+            return;
+        }
         volatile FaultRecord* record = mailbox->records + call % FAULT_SLOTS;
-        if (record->site) return;
+        if (record->site) {
+            return;
+        }
         record->details[0] = a;
         record->details[1] = b;
         record->details[2] = c;
         record->details[3] = d;
         record->call = call;
-        fence_for_host();
+        threadfence_system();
         record->site = site;
-        fence_for_host();
+        threadfence_system();
         mailbox->has_mail = 1;
     }
 };

@@ -10,47 +10,58 @@
 #endif
 
 // Starts to copy up to 16 bytes to shared memory, and fills up with zeros. Both addresses are multiples of 16.
-DEVICE void start_copy(u8* to, const u8* from, u32 bytes) {
+DEVICE void cp_async(u8* to, const u8* from, u32 bytes) {
 #ifdef TENSOR_CORES
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from), "r"(bytes) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from),
+                 "r"(bytes)
+                 : "memory");
 #else
     FourWords words = {};
-    if (bytes == 16) words = *(const FourWords*)from;
+    if (bytes == 16) {
+        words = *(const FourWords*)from;
+    }
     *(FourWords*)to = words;
-    for (u32 i = 0; i < bytes % 16; ++i) to[i] = from[i];
+    for (u32 i = 0; i < bytes % 16; ++i) {
+        to[i] = from[i];
+    }
 #endif
 }
 
-// The same for 16 bytes that are read once, as are their neighbours. `zero` is one that the compiler cannot see through:
-// ptxas 13.0 makes an illegal instruction of this one if it finds a term in `to` that all lanes share.
-DEVICE void start_streaming_copy(u8* to, const u8* from, u32 zero) {
+// The same for 16 bytes that are read once, as are their neighbours. `zero` is one that the compiler cannot see
+// through: ptxas 13.0 makes an illegal instruction of this one if it finds a term in `to` that all lanes share.
+DEVICE void cp_async_streaming(u8* to, const u8* from, u32 zero) {
 #ifdef TENSOR_CORES
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(to) ^ zero), "l"(from), "l"(policy) : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                     (u32)__cvta_generic_to_shared(to) ^ zero),
+                 "l"(from), "l"(policy)
+                 : "memory");
 #else
-    start_copy(to + zero, from, 16);
+    cp_async(to + zero, from, 16);
 #endif
 }
 
 // The same for one word, which is zero unless it is `wanted`.
-DEVICE void start_word_copy(u8* to, const u8* from, bool wanted) {
+DEVICE void cp_async_word(u8* to, const u8* from, bool wanted) {
 #ifdef TENSOR_CORES
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from), "r"(wanted ? 4 : 0) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from),
+                 "r"(wanted ? 4 : 0)
+                 : "memory");
 #else
     *(u32*)to = wanted ? *(const u32*)from : 0;
 #endif
 }
 
 // Makes one batch of the copies that this thread has started since the last batch.
-DEVICE void end_batch() {
+DEVICE void cp_async_commit_group() {
 #ifdef TENSOR_CORES
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
 // Waits for this thread's batches, except for the last `PENDING`.
-template <u32 PENDING> DEVICE void await_batches() {
+template <u32 PENDING> DEVICE void cp_async_wait_group() {
 #ifdef TENSOR_CORES
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
@@ -58,12 +69,17 @@ template <u32 PENDING> DEVICE void await_batches() {
 
 #ifdef TENSOR_CORES
 // Adds a warp's product of 16 by 16 and 16 by 8, in F16 or BF16, to the four sums of each lane.
-DEVICE void multiply_on_tensor_cores(u32 type, float& s0, float& s1, float& s2, float& s3, FourWords left, TwoWords right) {
-#define MULTIPLY(TYPE)                                                                                                    \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(s0), "+f"(s1), "+f"(s2), "+f"(s3) : "r"(left.a), "r"(left.b), "r"(left.c), "r"(left.d), "r"(right.a), "r"(right.b))
-    if (type == F16) MULTIPLY("f16");
-    else MULTIPLY("bf16");
+DEVICE void mma_m16n8k16(u32 type, float& s0, float& s1, float& s2, float& s3, FourWords left, TwoWords right) {
+#define MULTIPLY(TYPE)                                               \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE       \
+        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : "+f"(s0), "+f"(s1), "+f"(s2), "+f"(s3)                     \
+        : "r"(left.a), "r"(left.b), "r"(left.c), "r"(left.d), "r"(right.a), "r"(right.b))
+    if (type == F16) {
+        MULTIPLY("f16");
+    } else {
+        MULTIPLY("bf16");
+    }
 #undef MULTIPLY
 }
 #endif
@@ -82,7 +98,9 @@ struct Tile {
 
     DEVICE float get(u32 type, u32 line, u32 place) const {
         const u8* from = at(type, line, place);
-        return type == F32 ? *(const float*)from : type == F16 ? from_f16(*(const u16*)from) : as_float((u32)*(const u16*)from << 16);
+        return type == F32   ? *(const float*)from
+               : type == F16 ? from_f16(*(const u16*)from)
+                             : as_float((u32) * (const u16*)from << 16);
     }
 
 #ifdef TENSOR_CORES
@@ -90,8 +108,17 @@ struct Tile {
     DEVICE FourWords squares(u32 type, u32 line, u32 place) const {
         u32 address = (u32)__cvta_generic_to_shared(at(type, line, place) + thread_id() % 8 * pitch);
         FourWords w;
-        if (across) asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(w.a), "=r"(w.b), "=r"(w.c), "=r"(w.d) : "r"(address) : "memory");
-        else asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(w.a), "=r"(w.b), "=r"(w.c), "=r"(w.d) : "r"(address) : "memory");
+        if (across) {
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                         : "=r"(w.a), "=r"(w.b), "=r"(w.c), "=r"(w.d)
+                         : "r"(address)
+                         : "memory");
+        } else {
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                         : "=r"(w.a), "=r"(w.b), "=r"(w.c), "=r"(w.d)
+                         : "r"(address)
+                         : "memory");
+        }
         return w;
     }
 #endif
@@ -107,10 +134,15 @@ struct Sums {
     // Adds the product of the 16 places from `place`. Only the first `rows` rows matter. The whole group calls this.
     DEVICE void add_product(u32 type, const Tile& left, const Tile& right, u32 place, i32 rows) {
 #ifdef TENSOR_CORES
-        if (type != F32) return add_on_tensor_cores(type, left, right, place, rows);
+        if (type != F32) {
+            return add_on_tensor_cores(type, left, right, place, rows);
+        }
 #endif
-        if (rows <= 8) add_plainly<1>(type, left, right, place);
-        else add_plainly<4>(type, left, right, place);
+        if (rows <= 8) {
+            add_plainly<1>(type, left, right, place);
+        } else {
+            add_plainly<4>(type, left, right, place);
+        }
     }
 
     template <u32 BANDS> DEVICE void add_plainly(u32 type, const Tile& left, const Tile& right, u32 place) {
@@ -118,28 +150,35 @@ struct Sums {
         for (u32 k = 0; k < 16; ++k) {
             float of_row[BANDS];
 #pragma unroll
-            for (u32 i = 0; i < BANDS; ++i) of_row[i] = left.get(type, row(i), place + k);
+            for (u32 i = 0; i < BANDS; ++i) {
+                of_row[i] = left.get(type, row(i), place + k);
+            }
 #pragma unroll
             for (u32 j = 0; j < 8; ++j) {
                 float of_column = right.get(type, column(j / 2) + j % 2, place + k);
 #pragma unroll
-                for (u32 i = 0; i < BANDS; ++i) at[i][j / 2][j % 2] = mul_add(of_row[i], of_column, at[i][j / 2][j % 2]);
+                for (u32 i = 0; i < BANDS; ++i) {
+                    at[i][j / 2][j % 2] = fma(of_row[i], of_column, at[i][j / 2][j % 2]);
+                }
             }
         }
     }
 
 #ifdef TENSOR_CORES
     DEVICE void add_on_tensor_cores(u32 type, const Tile& left, const Tile& right, u32 place, i32 rows) {
-        u32 odd = thread_id() / 8 % 2 * 8, upper = thread_id() / 16 % 2 * 8;
+        u32 odd = thread_id() / 8 % 2 * 8;
+        u32 upper = thread_id() / 16 % 2 * 8;
         FourWords b[2] = {right.squares(type, upper, place + odd), right.squares(type, 16 + upper, place + odd)};
 #pragma unroll
         for (u32 i = 0; i < 4; i += 2) {
-            if ((i32)(8 * i) >= rows) break;
+            if ((i32)(8 * i) >= rows) {
+                break;
+            }
             FourWords a = left.squares(type, 8 * i + odd, place + upper);
 #pragma unroll
             for (u32 j = 0; j < 4; ++j) {
                 TwoWords right = j % 2 ? TwoWords{b[j / 2].c, b[j / 2].d} : TwoWords{b[j / 2].a, b[j / 2].b};
-                multiply_on_tensor_cores(type, at[i][j][0], at[i][j][1], at[i + 1][j][0], at[i + 1][j][1], a, right);
+                mma_m16n8k16(type, at[i][j][0], at[i][j][1], at[i + 1][j][0], at[i + 1][j][1], a, right);
             }
         }
     }

@@ -6,7 +6,7 @@
 #define CONSTEXPR __host__ __device__ constexpr
 #define SHARED __shared__
 // `resident` is how many blocks should fit on a multiprocessor, which caps the registers.
-#define KERNEL(name, threads, resident, Params) \
+#define UNTYPED_KERNEL(name, threads, resident, Params) \
     extern "C" __global__ void __launch_bounds__(threads, resident) name(const __grid_constant__ Params p)
 
 constexpr u32 WARP = 32;
@@ -17,11 +17,11 @@ DEVICE u32 block_id() { return blockIdx.x; }
 DEVICE u32 block_count() { return gridDim.x; }
 
 DEVICE void sync_block() { __syncthreads(); }
-DEVICE void sync_among(Lanes lanes) { __syncwarp(lanes); }
-DEVICE u32 shuffle_among(Lanes lanes, u32 value, u32 lane) { return __shfl_sync(lanes, value, lane); }
-DEVICE u32 shuffle_across(Lanes lanes, u32 value, u32 distance) { return __shfl_xor_sync(lanes, value, distance); }
+DEVICE void sync_warp(Lanes lanes) { __syncwarp(lanes); }
+DEVICE u32 shfl_sync(Lanes lanes, u32 value, u32 lane) { return __shfl_sync(lanes, value, lane); }
+DEVICE u32 shfl_xor(Lanes lanes, u32 value, u32 distance) { return __shfl_xor_sync(lanes, value, distance); }
 DEVICE Lanes warp_ballot(bool vote) { return __ballot_sync(~0u, vote); }
-DEVICE u32 count_lanes(Lanes lanes) { return __popc(lanes); }
+DEVICE u32 popc(Lanes lanes) { return __popc(lanes); }
 
 DEVICE u32 atomic_add(u32* at, u32 value) { return atomicAdd(at, value); }
 DEVICE u64 atomic_add(u64* at, u64 value) { return atomicAdd(at, value); }
@@ -40,10 +40,10 @@ DEVICE void store_relaxed(u64* at, u64 value) {
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
 }
 // Orders this thread's accesses, and those that it has waited for at a barrier, as other blocks see them.
-DEVICE void fence_for_blocks() { __threadfence(); }
+DEVICE void threadfence() { __threadfence(); }
 // Starts to fetch the cache line with this address, which must be inside a tensor.
 DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
-DEVICE void fence_for_host() { __threadfence_system(); }
+DEVICE void threadfence_system() { __threadfence_system(); }
 // A word that GPUs exchange while they run. Whoever loads a value also sees what was written before it was stored,
 // by that thread or by those that it had waited for at a barrier.
 DEVICE u64 load_acquire(const u64* at) {
@@ -73,7 +73,7 @@ template <class T> DEVICE T* kept_whole(T* pointer) {
 }
 
 // One instruction, where the compiler would widen a factor outside a loop and multiply in 64 bits.
-DEVICE u64 wide_product(u32 a, u32 b) {
+DEVICE u64 mul_wide(u32 a, u32 b) {
     u64 product;
     asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
     return product;
@@ -81,27 +81,27 @@ DEVICE u64 wide_product(u32 a, u32 b) {
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
-DEVICE float mul_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 // NaN only if both are.
-DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
-DEVICE float round_down(float value) { return floorf(value); }
+DEVICE float fmax(float a, float b) { return fmaxf(a, b); }
+DEVICE float floor(float value) { return floorf(value); }
 // Roots and quotients are within two units in the last place. A quotient takes subnormal numbers for zero, and a
 // divisor above 2^126 for infinity.
-DEVICE float square_root(float value) {
+DEVICE float fast_sqrt(float value) {
     asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
     return value;
 }
-DEVICE float quotient(float a, float b) {
+DEVICE float fast_div(float a, float b) {
     asm("div.approx.ftz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
-DEVICE float power_of_two(float exponent) { return exp2f(exponent); }
+DEVICE float exp2(float exponent) { return exp2f(exponent); }
 // One instruction. Results that would be subnormal may be zero.
-DEVICE float quick_power_of_two(float exponent) {
+DEVICE float fast_exp2(float exponent) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
     return exponent;
 }
-DEVICE float binary_log(float value) { return __log2f(value); }
+DEVICE float fast_log2(float value) { return __log2f(value); }
 
 DEVICE float from_f16(u16 bits) {
     float value;

@@ -23,7 +23,9 @@ typedef long long i64;
 #endif
 
 // The numbers of `DType`.
-constexpr u32 F32 = 0, F16 = 1, BF16 = 2;
+constexpr u32 F32 = 0;
+constexpr u32 F16 = 1;
+constexpr u32 BF16 = 2;
 
 // A variant's constant, unless it says to take the value from the parameters.
 constexpr u32 AT_RUN_TIME = 255;
@@ -31,9 +33,9 @@ DEVICE u32 chosen(u32 constant, u32 parameter) { return constant == AT_RUN_TIME 
 
 DEVICE u32 size_of(u32 type) { return type == F32 ? 4 : 2; }
 
-template <class T> DEVICE T lesser(T a, T b) { return b < a ? b : a; }
-template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
-template <class T> DEVICE T clamped(T value, T low, T high) { return lesser(greater(value, low), high); }
+template <class T> DEVICE T min(T a, T b) { return b < a ? b : a; }
+template <class T> DEVICE T max(T a, T b) { return a < b ? b : a; }
+template <class T> DEVICE T clamp(T value, T low, T high) { return min(max(value, low), high); }
 
 DEVICE bool is_finite(float value) { return (as_bits(value) & 0x7F800000) != 0x7F800000; }
 
@@ -44,7 +46,9 @@ DEVICE u64 grid_thread(u32 threads) { return (u64)block_id() * threads + thread_
 DEVICE u64 grid_size(u32 threads) { return (u64)block_count() * threads; }
 
 // Division in 64 bits takes about a hundred instructions.
-DEVICE u64 divided(u64 number, u64 divisor) { return divisor == 1 ? number : (number | divisor) >> 32 ? number / divisor : (u32)number / (u32)divisor; }
+DEVICE u64 div_u64(u64 number, u64 divisor) {
+    return divisor == 1 ? number : (number | divisor) >> 32 ? number / divisor : (u32)number / (u32)divisor;
+}
 
 DEVICE i64 load_index(const void* list, bool wide, u64 at) {
     return wide ? ((const i64*)list)[at] : ((const i32*)list)[at];
@@ -55,8 +59,11 @@ DEVICE u64 load_key(const void* list, bool wide, u64 at) {
 }
 
 DEVICE void store_key(void* list, bool wide, u64 at, u64 key) {
-    if (wide) ((u64*)list)[at] = key;
-    else ((u32*)list)[at] = (u32)key;
+    if (wide) {
+        ((u64*)list)[at] = key;
+    } else {
+        ((u32*)list)[at] = (u32)key;
+    }
 }
 
 // The last place in [low, high] where `holds` is true, if it is true up to some place and false after it.
@@ -64,8 +71,11 @@ DEVICE void store_key(void* list, bool wide, u64 at, u64 key) {
 template <class Predicate> DEVICE u32 last_where(u32 low, u32 high, Predicate holds) {
     while (low < high) {
         u32 middle = high - (high - low) / 2;
-        if (holds(middle)) low = middle;
-        else high = middle - 1;
+        if (holds(middle)) {
+            low = middle;
+        } else {
+            high = middle - 1;
+        }
     }
     return low;
 }
@@ -73,8 +83,10 @@ template <class Predicate> DEVICE u32 last_where(u32 low, u32 high, Predicate ho
 constexpr Lanes ALL_LANES = ~(Lanes)0 >> (8 * sizeof(Lanes) - WARP);
 
 // The value that `lane` holds. The whole warp calls this.
-DEVICE u32 shuffle(u32 value, u32 lane) { return shuffle_among(ALL_LANES, value, lane); }
-DEVICE u64 shuffle(u64 value, u32 lane) { return (u64)shuffle((u32)(value >> 32), lane) << 32 | shuffle((u32)value, lane); }
+DEVICE u32 shuffle(u32 value, u32 lane) { return shfl_sync(ALL_LANES, value, lane); }
+DEVICE u64 shuffle(u64 value, u32 lane) {
+    return (u64)shuffle((u32)(value >> 32), lane) << 32 | shuffle((u32)value, lane);
+}
 
 // An aligned group of 1, 2, 4, 8, 16 or 32 lanes.
 struct Group {
@@ -89,14 +101,16 @@ struct Group {
     DEVICE static Group together(u32 lanes) { return {lanes, ALL_LANES}; }
 
     DEVICE u32 rank() const { return thread_id() & (lanes - 1); }
-    DEVICE void sync() const { sync_among(among); }
+    DEVICE void sync() const { sync_warp(among); }
 
     // Every lane gets the same bits.
     DEVICE float sum(float value) const {
 #pragma unroll
         for (u32 distance = 1; distance < 32; distance *= 2) {
-            if (distance >= lanes) break;
-            value += as_float(shuffle_across(among, as_bits(value), distance));
+            if (distance >= lanes) {
+                break;
+            }
+            value += as_float(shfl_xor(among, as_bits(value), distance));
         }
         return value;
     }

@@ -11,22 +11,31 @@ template <class T> struct Scanned {
 // shared word per warp; the words are free again on return.
 template <u32 THREADS, class T, class Combine>
 DEVICE Scanned<T> scan_block(T value, T (&of_warp)[THREADS / WARP], Combine combine) {
-    u32 lane = lane_id(), warp = thread_id() / WARP;
+    u32 lane = lane_id();
+    u32 warp = thread_id() / WARP;
 #pragma unroll
     for (u32 distance = 1; distance < WARP; distance *= 2) {
         T below = shuffle(value, (lane - distance) % WARP);
-        if (lane >= distance) value = combine(below, value);
+        if (lane >= distance) {
+            value = combine(below, value);
+        }
     }
-    if (lane == WARP - 1) of_warp[warp] = value;
+    if (lane == WARP - 1) {
+        of_warp[warp] = value;
+    }
     T below = shuffle(value, (lane - 1) % WARP);
     sync_block();
     Scanned<T> result = {0, 0};
 #pragma unroll
     for (u32 w = 0; w < THREADS / WARP; ++w) {
-        if (w == warp) result.before = result.all;
+        if (w == warp) {
+            result.before = result.all;
+        }
         result.all = combine(result.all, of_warp[w]);
     }
-    if (lane > 0) result.before = combine(result.before, below);
+    if (lane > 0) {
+        result.before = combine(result.before, below);
+    }
     sync_block();
     return result;
 }

@@ -3,7 +3,9 @@
 #include "prelude.cuh"
 
 // The numbers of the other `DType`s that have arithmetic.
-constexpr u32 F64 = 3, I32 = 4, I64 = 5;
+constexpr u32 F64 = 3;
+constexpr u32 I32 = 4;
+constexpr u32 I64 = 5;
 
 struct alignas(16) Unit {
     u32 words[4];
@@ -11,24 +13,40 @@ struct alignas(16) Unit {
 
 // `bytes` is 1, 2, 4, 8 or 16, and the address is a multiple of it. The rest of the unit is zero.
 DEVICE Unit load_unit(const u8* from, u32 bytes) {
-    if (bytes == 16) return *(const Unit*)from;
+    if (bytes == 16) {
+        return *(const Unit*)from;
+    }
     u64 bits = bytes == 8 ? *(const u64*)from : bytes == 4 ? *(const u32*)from : bytes == 2 ? *(const u16*)from : *from;
     return {{(u32)bits, (u32)(bits >> 32), 0, 0}};
 }
 
 DEVICE void store_unit(u8* to, u32 bytes, const Unit& unit) {
-    if (bytes == 16) *(Unit*)to = unit;
-    else if (bytes == 8) *(u64*)to = (u64)unit.words[1] << 32 | unit.words[0];
-    else if (bytes == 4) *(u32*)to = unit.words[0];
-    else if (bytes == 2) *(u16*)to = (u16)unit.words[0];
-    else *to = (u8)unit.words[0];
+    if (bytes == 16) {
+        *(Unit*)to = unit;
+    } else if (bytes == 8) {
+        *(u64*)to = (u64)unit.words[1] << 32 | unit.words[0];
+    } else if (bytes == 4) {
+        *(u32*)to = unit.words[0];
+    } else if (bytes == 2) {
+        *(u16*)to = (u16)unit.words[0];
+    } else {
+        *to = (u8)unit.words[0];
+    }
 }
 
 DEVICE u32 combine_word(u32 type, bool multiply, u32 a, u32 b) {
     auto combine = [=](float x, float y) { return multiply ? x * y : x + y; };
-    if (type == F32) return as_bits(combine(as_float(a), as_float(b)));
-    if (type == F16) return to_f16_pair(combine(from_f16((u16)a), from_f16((u16)b)), combine(from_f16((u16)(a >> 16)), from_f16((u16)(b >> 16))));
-    if (type == BF16) return to_bf16_pair(combine(as_float(a << 16), as_float(b << 16)), combine(as_float(a & 0xFFFF0000), as_float(b & 0xFFFF0000)));
+    if (type == F32) {
+        return as_bits(combine(as_float(a), as_float(b)));
+    }
+    if (type == F16) {
+        return to_f16_pair(combine(from_f16((u16)a), from_f16((u16)b)),
+                           combine(from_f16((u16)(a >> 16)), from_f16((u16)(b >> 16))));
+    }
+    if (type == BF16) {
+        return to_bf16_pair(combine(as_float(a << 16), as_float(b << 16)),
+                            combine(as_float(a & 0xFFFF0000), as_float(b & 0xFFFF0000)));
+    }
     return multiply ? a * b : a + b;
 }
 
@@ -37,10 +55,17 @@ DEVICE Unit combine_units(u32 type, bool multiply, Unit a, const Unit& b) {
 #pragma unroll
     for (u32 i = 0; i < 4; i += 2) {
         if (type == F64 || type == I64) {
-            union { u64 bits; double value; } x = {(u64)a.words[i + 1] << 32 | a.words[i]}, y = {(u64)b.words[i + 1] << 32 | b.words[i]};
-            if (type == F64) x.value = multiply ? x.value * y.value : x.value + y.value;
-            else x.bits = multiply ? x.bits * y.bits : x.bits + y.bits;
-            a.words[i] = (u32)x.bits, a.words[i + 1] = (u32)(x.bits >> 32);
+            union {
+                u64 bits;
+                double value;
+            } x = {(u64)a.words[i + 1] << 32 | a.words[i]}, y = {(u64)b.words[i + 1] << 32 | b.words[i]};
+            if (type == F64) {
+                x.value = multiply ? x.value * y.value : x.value + y.value;
+            } else {
+                x.bits = multiply ? x.bits * y.bits : x.bits + y.bits;
+            }
+            a.words[i] = (u32)x.bits;
+            a.words[i + 1] = (u32)(x.bits >> 32);
         } else {
             a.words[i] = combine_word(type, multiply, a.words[i], b.words[i]);
             a.words[i + 1] = combine_word(type, multiply, a.words[i + 1], b.words[i + 1]);

@@ -1,7 +1,7 @@
 //! A stable radix sort of key-value pairs. `sort.cu` describes the method.
 
 use crate::kernels::SORT;
-use crate::{Grid, Queue};
+use crate::{Grid, Stream};
 use fbgemm_core::{Error, Result, Tensor};
 
 const THREADS: u32 = 256;
@@ -11,7 +11,7 @@ const DIGITS: usize = 1 << DIGIT_BITS;
 /// Room for the two counts of tasks.
 const TASK_BYTES: usize = 32;
 /// The blocks that fit on a multiprocessor.
-const RESIDENT: usize = 3;
+const BLOCKS_PER_SM: usize = 3;
 
 /// Device arrays of keys, which have 64 bits if more than 32 are sorted on and else 32, and of their values.
 #[repr(C)]
@@ -52,7 +52,7 @@ impl Sort {
     pub const MAX_COUNT: usize = (1 << 31) - 1 - TILE;
 
     /// Prepares to sort `count` pairs with keys below `2^bits` into `result`.
-    pub fn new(queue: &Queue<'_>, result: Pairs, count: usize, bits: u32) -> Result<Self> {
+    pub fn new(stream: &Stream<'_>, result: Pairs, count: usize, bits: u32) -> Result<Self> {
         if count > Self::MAX_COUNT || !(1..=64).contains(&bits) {
             let expected = format_args!("at most {} with keys of 1 to 64 bits", Self::MAX_COUNT);
             return Err(Error::invalid("pairs", expected, format_args!("{count} with {bits} bits")));
@@ -60,7 +60,7 @@ impl Sort {
         let passes = bits.div_ceil(DIGIT_BITS) as usize;
         let zeroed = TASK_BYTES + passes * (1 + count.div_ceil(TILE)) * DIGITS * 4;
         // SAFETY: only kernels see the scratch memory.
-        let scratch = unsafe { queue.scratch(zeroed + count * (key_size(bits) + 4))? };
+        let scratch = unsafe { stream.scratch(zeroed + count * (key_size(bits) + 4))? };
         Ok(Self { result, count, bits, passes, scratch, zeroed })
     }
 
@@ -78,11 +78,11 @@ impl Sort {
     }
 
     /// # Safety
-    /// The result must have room for the pairs, and the input must have been written in the queue's order.
-    pub unsafe fn run(&self, queue: &Queue<'_>) -> Result<()> {
+    /// The result must have room for the pairs, and the input must have been written in the stream's order.
+    pub unsafe fn run(&self, stream: &Stream<'_>) -> Result<()> {
         let (zeros, bytes) = self.zeros();
         // SAFETY: that range is inside the scratch memory, and the rest is the caller's promise.
-        unsafe { queue.zero(zeros, bytes).and_then(|()| self.run_zeroed(queue)) }
+        unsafe { stream.zero(zeros, bytes).and_then(|()| self.run_zeroed(stream)) }
     }
 
     /// What must be zero before [`Sort::run_zeroed`]. Both numbers are multiples of 16.
@@ -93,10 +93,11 @@ impl Sort {
     /// Saves a launch for a caller whose own kernel can clear [`Sort::zeros`].
     ///
     /// # Safety
-    /// As for [`Sort::run`], and that range must have been cleared in the queue's order.
-    pub unsafe fn run_zeroed(&self, queue: &Queue<'_>) -> Result<()> {
-        let (wide, tiles) = (u32::from(self.bits > 32), self.count.div_ceil(TILE));
-        let grid = Grid { blocks: tiles.min(RESIDENT * queue.info().processors), threads: THREADS };
+    /// As for [`Sort::run`], and that range must have been cleared in the stream's order.
+    pub unsafe fn run_zeroed(&self, stream: &Stream<'_>) -> Result<()> {
+        let wide = u32::from(self.bits > 32);
+        let tiles = self.count.div_ceil(TILE);
+        let grid = Grid { blocks: tiles.min(BLOCKS_PER_SM * stream.info().num_sms), threads: THREADS };
         let totals = self.scratch.data::<u8>().wrapping_add(TASK_BYTES);
         let params = Params {
             even: self.before_pass(0),
@@ -112,7 +113,7 @@ impl Sort {
             wide,
         };
         // SAFETY: `new` sized the scratch memory for these parts, and each pass permutes `count` pairs.
-        unsafe { queue.launch(SORT.with(&[wide]), "sort_pairs", grid, &params) }
+        unsafe { stream.launch_untyped(SORT.with(&[wide]), "sort_pairs", grid, &params) }
     }
 }
 

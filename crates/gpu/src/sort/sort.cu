@@ -10,8 +10,13 @@
 // WIDE_KEYS: whether keys may have 64 bits.
 #include "scan.cuh"
 
-constexpr u32 THREADS = 256, WARPS = THREADS / WARP, ITEMS = 16, TILE = THREADS * ITEMS;
-constexpr u32 DIGIT_BITS = 9, DIGITS = 1 << DIGIT_BITS, MAX_PASSES = WIDE_KEYS ? 8 : 4;
+constexpr u32 THREADS = 256;
+constexpr u32 WARPS = THREADS / WARP;
+constexpr u32 ITEMS = 16;
+constexpr u32 TILE = THREADS * ITEMS;
+constexpr u32 DIGIT_BITS = 9;
+constexpr u32 DIGITS = 1 << DIGIT_BITS;
+constexpr u32 MAX_PASSES = WIDE_KEYS ? 8 : 4;
 // Tiles that one step of the look-back reads at once.
 constexpr u32 WINDOW = 8;
 
@@ -27,12 +32,19 @@ struct Pairs {
 };
 
 struct Sort {
-    Pairs even, odd;  // what such passes read
+    // what such passes read
+    Pairs even;
+    Pairs odd;
     // These start as zeros.
     u64* tasks;     // how many were handed out, and how many are finished
     u32* totals;    // [pass][digit]
     u64* statuses;  // [pass][tile][thread]
-    u32 count, tiles, counters, passes, bits, wide;
+    u32 count;
+    u32 tiles;
+    u32 counters;
+    u32 passes;
+    u32 bits;
+    u32 wide;
 };
 
 struct Workspace {
@@ -47,28 +59,42 @@ struct Workspace {
 };
 
 // A thread looks after two digits. Their status is one word: two counts of 31 bits, and these flags.
-constexpr u64 PUBLISHED = 1ull << 31, INCLUSIVE = 1ull << 63, COUNTS = ~(PUBLISHED | INCLUSIVE);
+constexpr u64 PUBLISHED = 1ull << 31;
+constexpr u64 INCLUSIVE = 1ull << 63;
+constexpr u64 COUNTS = ~(PUBLISHED | INCLUSIVE);
 
 DEVICE u32 digit_of(const Sort& p, Key key, u32 pass) { return (u32)(key >> pass * p.bits) & ((1 << p.bits) - 1); }
-DEVICE Key key_at(const Sort& p, const void* keys, u32 at) { return at < p.count ? (Key)load_key(keys, WIDE_KEYS && p.wide, at) : ~(Key)0; }
+DEVICE Key key_at(const Sort& p, const void* keys, u32 at) {
+    return at < p.count ? (Key)load_key(keys, WIDE_KEYS && p.wide, at) : ~(Key)0;
+}
 
 DEVICE void count_digits(const Sort& p, Workspace& space, u32 counter) {
     auto& totals = space.totals;
-    for (u32 i = thread_id(); i < p.passes * DIGITS; i += THREADS) totals[i] = 0;
+    for (u32 i = thread_id(); i < p.passes * DIGITS; i += THREADS) {
+        totals[i] = 0;
+    }
     sync_block();
     for (u64 tile = (u64)counter * TILE; tile < p.count; tile += (u64)p.counters * TILE) {
         Key keys[ITEMS];
 #pragma unroll
-        for (u32 i = 0; i < ITEMS; ++i) keys[i] = key_at(p, p.even.keys, (u32)tile + i * THREADS + thread_id());
+        for (u32 i = 0; i < ITEMS; ++i) {
+            keys[i] = key_at(p, p.even.keys, (u32)tile + i * THREADS + thread_id());
+        }
         for (u32 pass = 0; pass < p.passes; ++pass) {
 #pragma unroll
-            for (u32 i = 0; i < ITEMS; ++i)
-                if ((u32)tile + i * THREADS + thread_id() < p.count) atomic_add(&totals[pass * DIGITS + digit_of(p, keys[i], pass)], 1);
+            for (u32 i = 0; i < ITEMS; ++i) {
+                if ((u32)tile + i * THREADS + thread_id() < p.count) {
+                    atomic_add(&totals[pass * DIGITS + digit_of(p, keys[i], pass)], 1);
+                }
+            }
         }
     }
     sync_block();
-    for (u32 i = thread_id(); i < p.passes * DIGITS; i += THREADS)
-        if (totals[i]) atomic_add(&p.totals[i], totals[i]);
+    for (u32 i = thread_id(); i < p.passes * DIGITS; i += THREADS) {
+        if (totals[i]) {
+            atomic_add(&p.totals[i], totals[i]);
+        }
+    }
 }
 
 // The lanes whose digit equals this lane's.
@@ -89,13 +115,18 @@ DEVICE u64 look_back(const u64* statuses, u32 tile) {
     for (u32 next = tile;;) {
         u64 window[WINDOW];
 #pragma unroll
-        for (u32 i = 0; i < WINDOW; ++i)
+        for (u32 i = 0; i < WINDOW; ++i) {
             window[i] = i < next ? load_relaxed(statuses + (u64)(next - 1 - i) * THREADS) : PUBLISHED | INCLUSIVE;
+        }
 #pragma unroll
         for (u32 i = 0; i < WINDOW; ++i) {
-            if (!(window[i] & PUBLISHED)) break;
+            if (!(window[i] & PUBLISHED)) {
+                break;
+            }
             earlier += window[i] & COUNTS;
-            if (window[i] & INCLUSIVE) return earlier;
+            if (window[i] & INCLUSIVE) {
+                return earlier;
+            }
             --next;
         }
     }
@@ -104,33 +135,48 @@ DEVICE u64 look_back(const u64* statuses, u32 tile) {
 DEVICE void scatter_tile(const Sort& p, Workspace& space, u32 pass, u32 tile) {
     auto& staged = space.staged;
     auto& places = space.places;
-    Pairs from = pass % 2 ? p.odd : p.even, to = pass % 2 ? p.even : p.odd;
-    u32 lane = lane_id(), warp = thread_id() / WARP, own = 2 * thread_id();
+    Pairs from = pass % 2 ? p.odd : p.even;
+    Pairs to = pass % 2 ? p.even : p.odd;
+    u32 lane = lane_id();
+    u32 warp = thread_id() / WARP;
+    u32 own = 2 * thread_id();
 #pragma unroll
-    for (u32 w = 0; w < WARPS; ++w) places[w][own] = places[w][own + 1] = 0;
+    for (u32 w = 0; w < WARPS; ++w) {
+        places[w][own] = places[w][own + 1] = 0;
+    }
     sync_block();
-    u32 first = tile * TILE + warp * ITEMS * WARP + lane, size = lesser(TILE, p.count - tile * TILE);
+    u32 first = tile * TILE + warp * ITEMS * WARP + lane;
+    u32 size = min(TILE, p.count - tile * TILE);
 
     // Padding has the highest digit and comes last, so it ranks after every real pair.
     Key keys[ITEMS];
     u32 ranks[ITEMS];
 #pragma unroll
-    for (u32 i = 0; i < ITEMS; ++i) keys[i] = key_at(p, from.keys, first + i * WARP);
+    for (u32 i = 0; i < ITEMS; ++i) {
+        keys[i] = key_at(p, from.keys, first + i * WARP);
+    }
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
         u32 digit = digit_of(p, keys[i], pass);
         Lanes same = lanes_with(digit);
-        u32 below = count_lanes(same & (((Lanes)1 << lane) - 1)), seen = places[warp][digit];
-        sync_among(ALL_LANES);
-        if (below == 0) places[warp][digit] = (u16)(seen + count_lanes(same));
-        sync_among(ALL_LANES);
+        u32 below = popc(same & (((Lanes)1 << lane) - 1));
+        u32 seen = places[warp][digit];
+        sync_warp(ALL_LANES);
+        if (below == 0) {
+            places[warp][digit] = (u16)(seen + popc(same));
+        }
+        sync_warp(ALL_LANES);
         ranks[i] = seen + below;
     }
     sync_block();
 
-    u32 low = 0, high = 0;
+    u32 low = 0;
+    u32 high = 0;
 #pragma unroll
-    for (u32 w = 0; w < WARPS; ++w) low += places[w][own], high += places[w][own + 1];
+    for (u32 w = 0; w < WARPS; ++w) {
+        low += places[w][own];
+        high += places[w][own + 1];
+    }
     u64 counts = (u64)high << 32 | low;
     u64* statuses = p.statuses + (u64)pass * p.tiles * THREADS + thread_id();
     store_relaxed(statuses + (u64)tile * THREADS, counts | PUBLISHED);
@@ -139,12 +185,18 @@ DEVICE void scatter_tile(const Sort& p, Workspace& space, u32 pass, u32 tile) {
     const u32* totals = p.totals + pass * DIGITS + own;
     u32 total = totals[0];
     u64 starts = sum_block<THREADS>((u64)(total + totals[1]) << 32 | (low + high), space.of_warp).before;
-    u32 in_tile = (u32)starts, in_result = (u32)(starts >> 32), next_low = in_tile, next_high = in_tile + low;
+    u32 in_tile = (u32)starts;
+    u32 in_result = (u32)(starts >> 32);
+    u32 next_low = in_tile;
+    u32 next_high = in_tile + low;
 #pragma unroll
     for (u32 w = 0; w < WARPS; ++w) {
-        u32 of_low = places[w][own], of_high = places[w][own + 1];
-        places[w][own] = (u16)next_low, places[w][own + 1] = (u16)next_high;
-        next_low += of_low, next_high += of_high;
+        u32 of_low = places[w][own];
+        u32 of_high = places[w][own + 1];
+        places[w][own] = (u16)next_low;
+        places[w][own + 1] = (u16)next_high;
+        next_low += of_low;
+        next_high += of_high;
     }
     sync_block();
 
@@ -167,40 +219,55 @@ DEVICE void scatter_tile(const Sort& p, Workspace& space, u32 pass, u32 tile) {
         u32 at = i * THREADS + thread_id();
         Key key = staged[at];
         targets[i] = space.shifts[digit_of(p, key, pass)] + at;
-        if (at < size) store_key(to.keys, WIDE_KEYS && p.wide, targets[i], key);
+        if (at < size) {
+            store_key(to.keys, WIDE_KEYS && p.wide, targets[i], key);
+        }
     }
     sync_block();
 #pragma unroll
-    for (u32 i = 0; i < ITEMS; ++i) staged[ranks[i]] = values[i];
+    for (u32 i = 0; i < ITEMS; ++i) {
+        staged[ranks[i]] = values[i];
+    }
     sync_block();
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
         u32 at = i * THREADS + thread_id();
-        if (at < size) to.values[targets[i]] = (u32)staged[at];
+        if (at < size) {
+            to.values[targets[i]] = (u32)staged[at];
+        }
     }
 }
 
-KERNEL(sort_pairs, THREADS, 3, Sort) {
+UNTYPED_KERNEL(sort_pairs, THREADS, 3, Sort) {
     SHARED Workspace space;
     u32 finished = 0;  // the tasks that this block knows to be finished
     for (bool first = true;; first = false) {
         if (thread_id() == 0) {
             // The next task is asked for first, so that the answer comes while the last one's writes are waited for.
             u32 task = (u32)atomic_add(p.tasks, 1ull);
-            if (!first) fence_for_blocks(), atomic_add(p.tasks + 1, 1ull);
+            if (!first) {
+                threadfence();
+                atomic_add(p.tasks + 1, 1ull);
+            }
             u32 earlier = task < p.counters ? 0 : task - (task - p.counters) % p.tiles;
             if (finished < earlier && task < p.counters + p.passes * p.tiles) {
-                while (load_relaxed(p.tasks + 1) < earlier) {}
-                fence_for_blocks();
+                while (load_relaxed(p.tasks + 1) < earlier) {
+                }
+                threadfence();
                 finished = earlier;
             }
             space.task = task;
         }
         sync_block();
         u32 task = space.task;
-        if (task >= p.counters + p.passes * p.tiles) return;
-        if (task < p.counters) count_digits(p, space, task);
-        else scatter_tile(p, space, (task - p.counters) / p.tiles, (task - p.counters) % p.tiles);
+        if (task >= p.counters + p.passes * p.tiles) {
+            return;
+        }
+        if (task < p.counters) {
+            count_digits(p, space, task);
+        } else {
+            scatter_tile(p, space, (task - p.counters) / p.tiles, (task - p.counters) % p.tiles);
+        }
         sync_block();
     }
 }

@@ -1,5 +1,5 @@
 use fbgemm_core::{Context, DType, Device, ErrorKind, View};
-use fbgemm_gpu::Queue;
+use fbgemm_gpu::Stream;
 use fbgemm_testkit::{Suite, assert_error, floats, to_f64};
 
 pub fn add(suite: &mut Suite) {
@@ -30,7 +30,7 @@ pub fn add(suite: &mut Suite) {
     });
     suite.on_gpus("uploads_span_several_launches", |context| {
         let words: Vec<i32> = (0..2500).collect();
-        let copy = Queue::run(context, |queue| queue.upload(&words)).unwrap();
+        let copy = Stream::run(context, |stream| stream.upload(&words)).unwrap();
         assert_eq!(context.to_vec::<u8>(&copy).unwrap(), View::from(&words).as_bytes().unwrap());
     });
     let missing = [

@@ -1,11 +1,11 @@
 //! The emulator must catch the mistakes that it is there to catch.
 
-use fbgemm_codegen::{Constant, Family, source};
+use fbgemm_codegen::{Constant, Template, source};
 use fbgemm_core::{DType, ErrorKind, Result};
-use fbgemm_gpu::{Grid, Queue};
+use fbgemm_gpu::{Grid, Stream};
 use fbgemm_testkit::{Suite, assert_error};
 
-static PLANTED: Family = Family {
+static PLANTED: Template = Template {
     source: source!("", "planted.cu", [fbgemm_gpu::kernels::VECTORS]),
     entries: &["reverse"],
     constants: &[Constant::new("MISTAKE", &[0])],
@@ -24,8 +24,9 @@ fn reverses(warp: u32, mistake: u32, count: usize) -> Result<bool> {
     // SAFETY: the emulator's memory starts as poison and its guards contain the planted mistakes.
     let to = unsafe {
         let to = context.uninit(DType::F32, &[count])?;
-        let (params, grid) = (Reverse(from.data(), to.data(), count as u32), Grid { blocks: 1, threads: 128 });
-        Queue::run(&context, |queue| queue.launch(PLANTED.with(&[mistake]), "reverse", grid, &params))?;
+        let params = Reverse(from.data(), to.data(), count as u32);
+        let grid = Grid { blocks: 1, threads: 128 };
+        Stream::run(&context, |stream| stream.launch_untyped(PLANTED.with(&[mistake]), "reverse", grid, &params))?;
         to
     };
     Ok(context.to_vec::<f32>(&to)?.into_iter().eq(values.into_iter().rev()))

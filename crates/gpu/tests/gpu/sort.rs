@@ -1,5 +1,5 @@
 use fbgemm_core::{Context, DType};
-use fbgemm_gpu::{Pairs, Queue, Sort};
+use fbgemm_gpu::{Pairs, Sort, Stream};
 use fbgemm_testkit::Suite;
 
 pub fn add(suite: &mut Suite) {
@@ -24,16 +24,16 @@ fn check(context: &Context, count: usize, bits: u32) {
     let key_size = if bits > 32 { 8 } else { 4 };
     let bytes =
         |keys: &[u64]| keys.iter().flat_map(|key| key.to_le_bytes().into_iter().take(key_size)).collect::<Vec<_>>();
-    let (sorted_keys, sorted_values) =
-        (context.zeros(DType::U8, &[count * key_size]).unwrap(), context.zeros(DType::I32, &[count]).unwrap());
-    Queue::run(context, |queue| {
-        let sort = Sort::new(queue, Pairs { keys: sorted_keys.data(), values: sorted_values.data() }, count, bits)?;
+    let sorted_keys = context.zeros(DType::U8, &[count * key_size]).unwrap();
+    let sorted_values = context.zeros(DType::I32, &[count]).unwrap();
+    Stream::run(context, |stream| {
+        let sort = Sort::new(stream, Pairs { keys: sorted_keys.data(), values: sorted_values.data() }, count, bits)?;
         // SAFETY: the input arrays have room for `count` pairs, and so has the result.
         unsafe {
             let input = |data, dtype, len| fbgemm_core::ViewMut::from_raw_parts(data, dtype, context.device(), &[len]);
             context.copy_into(&bytes(&keys), input(sort.input().keys, DType::U8, count * key_size)?)?;
             context.copy_into(&order, input(sort.input().values.cast(), DType::I32, count)?)?;
-            sort.run(queue)
+            sort.run(stream)
         }
     })
     .unwrap();

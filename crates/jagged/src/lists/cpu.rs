@@ -14,7 +14,8 @@ pub(crate) fn list(
 ) -> Result<Tensor> {
     // SAFETY: every element is written below, or the tensor is dropped unread.
     let list = unsafe { op.uninit(dtype, &[len])? };
-    let (narrow, wide) = (Shared(list.data::<i32>()), Shared(list.data::<i64>()));
+    let narrow = Shared(list.data::<i32>());
+    let wide = Shared(list.data::<i64>());
     op.try_ranges(len, 1 << 15, &|range| {
         for at in range {
             let value = value(at)?;
@@ -29,7 +30,8 @@ pub(crate) fn list(
 /// `indices`, which are below `batch`, for each of `keys` keys, as positions among the samples of all keys.
 pub(crate) fn picks_of_keys(op: &Operator<'_>, indices: &Ints<'_>, keys: usize, batch: usize) -> Result<Tensor> {
     check::indices(op, indices, batch)?;
-    let (values, len) = (indices.host()?, indices.len());
+    let values = indices.host()?;
+    let len = indices.len();
     list(op, DType::I64, keys.saturating_mul(len), |at| Ok((at / len * batch) as i64 + values.get(at % len)))
 }
 
@@ -40,7 +42,9 @@ pub(crate) fn starts_of_ends(
     [indices, ends, new_ends]: [&Ints<'_>; 3],
     rows: usize,
 ) -> Result<[Tensor; 2]> {
-    let (picks, old, new) = (indices.host()?, ends.host()?, new_ends.host()?);
+    let picks = indices.host()?;
+    let old = ends.host()?;
+    let new = new_ends.host()?;
     let before = |at: usize| if at == 0 { 0 } else { new.get(at - 1) };
     let starts = list(op, DType::I64, picks.len(), |at| {
         let pick = check::index(indices.name(), at, picks.get(at), old.len())?;
@@ -60,8 +64,8 @@ pub(crate) fn slices(
     longest: usize,
     dtype: DType,
 ) -> Result<[Tensor; 2]> {
-    let (offsets, skips) =
-        (offsets.host()?, start.map(|start| start.host().map(|list| (start.name(), list))).transpose()?);
+    let offsets = offsets.host()?;
+    let skips = start.map(|start| start.host().map(|list| (start.name(), list))).transpose()?;
     let length = |at: usize| (offsets.get(at + 1) - offsets.get(at)) as usize;
     let skipped = |at: usize| skips.map_or(Ok(0), |(name, list)| check::within(name, at, list.get(at), 0, length(at)));
     Ok([
@@ -79,7 +83,8 @@ pub(crate) fn flags_of_mask(op: &Operator<'_>, mask: View<'_>, dtype: DType) -> 
 /// From the closed running sums of a mask: a list that begins with the rows that it keeps, in their type, and how many
 /// it keeps of each segment, in this type. The rest of the first list is not to be read.
 pub(crate) fn kept_rows(op: &Operator<'_>, ranks: &Ints<'_>, offsets: &Ints<'_>, dtype: DType) -> Result<[Tensor; 2]> {
-    let (sums, offsets) = (ranks.host()?, offsets.host()?);
+    let sums = ranks.host()?;
+    let offsets = offsets.host()?;
     let mut rows = vec![0; sums.get(sums.len() - 1) as usize + 1];
     // Of the rows with one rank, the kept one comes last.
     (0..sums.len()).for_each(|row| rows[sums.get(row) as usize] = row as i64);

@@ -2,7 +2,7 @@
 
 use crate::kernels::LISTS;
 use fbgemm_core::{DType, Result, Tensor, View};
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::{checks, number};
 use fbgemm_segments::{DeviceInts, Ints, Operator, Size};
 
@@ -34,12 +34,12 @@ unsafe fn fill<const N: usize>(
         let row = list.shape()[1..].iter().product::<usize>() * list.dtype().size();
         [list.data::<u8>().expose_provenance(), (row == 8).into()]
     };
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         let inputs = std::array::from_fn(|at| inputs.get(at).copied().unwrap_or(DeviceInts::NONE));
         let outputs = std::array::from_fn(|at| made.get(at).map_or([0, 0], filled));
-        let params = Params { checks: checks(op, queue), inputs, outputs, count, numbers };
+        let params = Params { checks: checks(op, stream), inputs, outputs, count, numbers };
         // SAFETY: the caller's promise. The kernels check or clamp each value that they use as a position.
-        unsafe { queue.launch(LISTS.general(), entry, Grid::covering(count, 512, 256), &params) }
+        unsafe { stream.launch_untyped(LISTS.general(), entry, Grid::covering(count, 512, 256), &params) }
     })?;
     Ok(made.try_into().expect("there is a tensor for each output"))
 }
@@ -70,7 +70,8 @@ pub(crate) fn slices(
     longest: usize,
     dtype: DType,
 ) -> Result<[Tensor; 2]> {
-    let (inputs, shape) = ([offsets.device(), DeviceInts::or_none(start)], &[offsets.len() - 1][..]);
+    let inputs = [offsets.device(), DeviceInts::or_none(start)];
+    let shape = &[offsets.len() - 1][..];
     start.map_or(Ok(()), |start| start.require_len(shape[0]))?;
     // SAFETY: all lists have an element for each segment.
     unsafe { fill(op, "slices", &inputs, [(DType::I64, shape), (dtype, shape)], [longest, 0]) }
@@ -89,13 +90,15 @@ pub(crate) fn kept_rows(op: &Operator<'_>, ranks: &Ints<'_>, offsets: &Ints<'_>,
 
 pub(crate) fn source_mask(op: &Operator<'_>, sources: &Ints<'_>, targets: &Ints<'_>, size: Size) -> Result<Tensor> {
     targets.require_len(sources.len())?;
-    let (inputs, numbers) = ([sources.device(), targets.device()], [size.value, number(size.name) as usize]);
+    let inputs = [sources.device(), targets.device()];
+    let numbers = [size.value, number(size.name) as usize];
     // SAFETY: both lists are closed offsets of the same segments.
     unsafe { fill(op, "source_mask", &inputs, [(DType::Bool, &[size.value])], numbers) }.map(|[mask]| mask)
 }
 
 pub(crate) fn weights_and_ones(op: &Operator<'_>, weights: View<'_>) -> Result<Tensor> {
-    let (pairs, numbers) = ((DType::F32, &[weights.len(), 2][..]), [weights.dtype() as usize, 0]);
+    let pairs = (DType::F32, &[weights.len(), 2][..]);
+    let numbers = [weights.dtype() as usize, 0];
     // SAFETY: there is a pair for each weight.
     unsafe { fill(op, "weights_and_ones", &[raw(weights)], [pairs], numbers) }.map(|[pairs]| pairs)
 }

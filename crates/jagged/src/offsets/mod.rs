@@ -38,7 +38,8 @@ impl<'a> Offsets<'a> {
 
     #[cfg(feature = "gpu")]
     pub fn device(&self) -> DeviceOffsets {
-        let (hinted, rows_name) = (self.hint.is_some().into(), self.hint.map_or(0, check::gpu::number));
+        let hinted = self.hint.is_some().into();
+        let rows_name = self.hint.map_or(0, check::gpu::number);
         DeviceOffsets { list: self.list.device(), segments: self.segments(), rows: self.rows, hinted, rows_name }
     }
 }

@@ -8,33 +8,40 @@
 
 // Removes the lowest digit of a number in this base, and returns it.
 DEVICE u64 take(u64& number, u64 base) {
-    u64 rest = divided(number, base), digit = number - rest * base;
+    u64 rest = div_u64(number, base);
+    u64 digit = number - rest * base;
     number = rest;
     return digit;
 }
 
 struct Range {
-    u64 start, length;
+    u64 start;
+    u64 length;
 };
 
 // `Offsets::device()`.
 struct Offsets {
     Ints list;
-    u64 segments, rows;
+    u64 segments;
+    u64 rows;
     // Whether `rows` is the argument `rows_name`, which is then at fault if it is too small.
-    u32 hinted, rows_name;
+    u32 hinted;
+    u32 rows_name;
 
-    DEVICE u64 start(u64 segment) const { return clamped<i64>(list[segment], 0, (i64)rows); }
+    DEVICE u64 start(u64 segment) const { return clamp<i64>(list[segment], 0, (i64)rows); }
 
     DEVICE Range operator[](u64 segment) const {
-        u64 first = start(segment), end = start(segment + 1);
-        return {first, greater(first, end) - first};
+        u64 first = start(segment);
+        u64 end = start(segment + 1);
+        return {first, max(first, end) - first};
     }
 
     // The whole grid calls this.
     DEVICE void check(const Checks& checks, u32 threads) const {
         for (u64 at = grid_thread(threads); at <= segments; at += grid_size(threads)) {
-            if (hinted && list[segments] > (i64)rows) return checks.report(TOTAL, rows_name, 0, (i64)rows, list[segments]);
+            if (hinted && list[segments] > (i64)rows) {
+                return checks.report(TOTAL, rows_name, 0, (i64)rows, list[segments]);
+            }
             // A bad neighbour is reported by its own thread.
             checks.within(list, at, list[at], at > 0 && (u64)list[at - 1] <= rows ? list[at - 1] : 0, (i64)rows);
         }
@@ -43,8 +50,11 @@ struct Offsets {
     // Zeroes the rows before the first segment and after the last. The whole grid calls this.
     DEVICE void zero_outside(u8* to, u64 pitch, u32 size, u32 threads) const {
         u32 unit = pitch % 16 ? size : 16;
-        u64 before = start(0) * pitch, after = start(segments) * pitch;
-        for (u64 byte = grid_thread(threads) * unit; byte < before + (rows * pitch - after); byte += grid_size(threads) * unit)
+        u64 before = start(0) * pitch;
+        u64 after = start(segments) * pitch;
+        for (u64 byte = grid_thread(threads) * unit; byte < before + (rows * pitch - after);
+             byte += grid_size(threads) * unit) {
             store_unit(to + (byte < before ? byte : after + (byte - before)), unit, {});
+        }
     }
 };

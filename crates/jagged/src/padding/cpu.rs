@@ -40,7 +40,8 @@ impl<'a> Tree<'a> {
     }
 
     fn nested_slot_of(&self, above: usize, segment: usize) -> Option<usize> {
-        let (offsets, length) = (self.levels[above], self.max_lengths[above]);
+        let offsets = self.levels[above];
+        let length = self.max_lengths[above];
         let parent = offsets.span().contains(&segment).then(|| offsets.segment_at(segment))?;
         let place = Some(segment - offsets.start(parent)).filter(|place| *place < length)?;
         Some(self.slot_of(above, parent)? * length + place)
@@ -69,20 +70,32 @@ unsafe fn fill(to: *mut u8, bytes: usize, filler: u64) {
 }
 
 pub(super) fn pad(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
-    let (tree, last, width, dtype) = (Tree::new(op, job)?, job.levels.len() - 1, job.width, job.result.dtype());
+    let tree = Tree::new(op, job)?;
+    let last = job.levels.len() - 1;
+    let width = job.width;
+    let dtype = job.result.dtype();
     if job.result.view().is_empty() {
         return Ok(());
     }
-    let ([values, addend, _], result, length) = (inputs(job), Shared(job.result.data::<u8>()), job.max_lengths[last]);
-    let (has_values, add, filler) = (job.values.is_some(), job.operation == Operation::Add, job.filler);
+    let [values, addend, _] = inputs(job);
+    let result = Shared(job.result.data::<u8>());
+    let length = job.max_lengths[last];
+    let has_values = job.values.is_some();
+    let add = job.operation == Operation::Add;
+    let filler = job.filler;
     let rows = job.result.shape()[..last + 2].iter().product();
     op.parallel_ranges(rows, SHARE.div_ceil(width), &|share| {
         for slot in share.start / length..share.end.div_ceil(length) {
-            let (own, first) = (tree.rows_in(last, slot), slot * length);
-            let (start, end) = (share.start.max(first), share.end.min(first + length));
+            let own = tree.rows_in(last, slot);
+            let first = slot * length;
+            let start = share.start.max(first);
+            let end = share.end.min(first + length);
             let middle = (first + own.len().min(length)).clamp(start, end);
-            let (from, to) = (values.at((own.start + start - first) * width), result.at(start * width));
-            let (bytes, rest, other) = ((middle - start) * width, (end - middle) * width, addend.at(start * width));
+            let from = values.at((own.start + start - first) * width);
+            let to = result.at(start * width);
+            let bytes = (middle - start) * width;
+            let rest = (end - middle) * width;
+            let other = addend.at(start * width);
             // SAFETY: checked offsets lie inside the values, and shares are disjoint rows of the result, whose shape
             // and type the addend has. The operator has checked that the type has arithmetic.
             unsafe {
@@ -103,15 +116,22 @@ pub(super) fn pad(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
 }
 
 pub(super) fn unpad(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
-    let (tree, last, width, dtype) = (Tree::new(op, job)?, job.levels.len() - 1, job.width, job.result.dtype());
+    let tree = Tree::new(op, job)?;
+    let last = job.levels.len() - 1;
+    let width = job.width;
+    let dtype = job.result.dtype();
     if job.result.view().is_empty() {
         return Ok(());
     }
-    let ([values, dense, second], result) = (inputs(job), Shared(job.result.data::<u8>()));
-    let (offsets, length, operation) = (tree.levels[last], job.max_lengths[last], job.operation);
+    let [values, dense, second] = inputs(job);
+    let result = Shared(job.result.data::<u8>());
+    let offsets = tree.levels[last];
+    let length = job.max_lengths[last];
+    let operation = job.operation;
     // Writes rows that have no place in the padded form.
     let lacking = |rows: Range<usize>| {
-        let (at, bytes) = (rows.start * width, rows.len() * width);
+        let at = rows.start * width;
+        let bytes = rows.len() * width;
         // SAFETY: the rows are this task's, and the values have the result's shape.
         unsafe {
             match operation {
@@ -125,20 +145,24 @@ pub(super) fn unpad(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         let mut done = share.start;
         for segment in (offsets.segment_at(done)..offsets.segments()).take_while(|&at| offsets.start(at) < share.end) {
             let (own, Some(slot)) = (offsets.range(segment), tree.slot_of(last, segment)) else { continue };
-            let (start, end) = (own.start.max(share.start), (own.start + own.len().min(length)).min(share.end));
+            let start = own.start.max(share.start);
+            let end = (own.start + own.len().min(length)).min(share.end);
             if start >= end {
                 continue;
             }
             lacking(done..start);
-            let (source, at) = ((slot * length + start - own.start) * width, start * width);
-            let (to, bytes) = (result.at(at), (end - start) * width);
+            let source = (slot * length + start - own.start) * width;
+            let at = start * width;
+            let to = result.at(at);
+            let bytes = (end - start) * width;
             // SAFETY: the rows are this task's, and lie inside their slot. The operator has checked the operands'
             // shapes, and that their type has arithmetic.
             unsafe {
                 if operation == Operation::Copy {
                     to.copy_from_nonoverlapping(dense.at(source), bytes);
                 } else {
-                    let (multiply, count) = (operation == Operation::Multiply, bytes / dtype.size());
+                    let multiply = operation == Operation::Multiply;
+                    let count = bytes / dtype.size();
                     combine(op, dtype, multiply, [values.at(at), dense.at(source)], to, count);
                     if operation == Operation::AddTwo {
                         combine(op, dtype, false, [to, second.at(source)], to, count);

@@ -41,7 +41,8 @@ pub fn add_to_padded<'a>(
     x_offsets: &[View<'_>],
     y: impl Into<View<'a>>,
 ) -> Result<Tensor> {
-    let (x_values, y) = (x_values.into(), y.into());
+    let x_values = x_values.into();
+    let y = y.into();
     Operator::run(context, "jagged_dense_elementwise_add", |op| {
         let levels = operands(op, x_values, x_offsets, &[y])?;
         pad(op, &levels, &y.shape()[1..=levels.len()], Some(x_values), Some(y), Padding::ZERO)
@@ -105,7 +106,8 @@ pub fn multiply_padded<'a>(
     x_offsets: &[View<'_>],
     y: impl Into<View<'a>>,
 ) -> Result<Tensor> {
-    let (x_values, y) = (x_values.into(), y.into());
+    let x_values = x_values.into();
+    let y = y.into();
     Operator::run(context, "jagged_dense_elementwise_mul", |op| {
         unpad(op, "y", &operands(op, x_values, x_offsets, &[y])?, Some(x_values), &[y], Operation::Multiply)
     })

@@ -4,7 +4,7 @@ use super::{Job, MAX_LEVELS, Operation};
 use crate::kernels::PADDING;
 use crate::offsets::DeviceOffsets;
 use fbgemm_core::{Result, View};
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{Operator, unit_of};
 
@@ -39,16 +39,18 @@ fn launch(op: &Operator<'_>, job: &Job<'_>, entry: &str) -> Result<()> {
     let inputs = [job.values.as_ref(), job.dense.first(), job.dense.get(1)];
     let inputs = inputs.map(|view| view.map_or(std::ptr::null(), View::as_ptr));
     let unit = unit_of(&[job.width, inputs[0].addr(), inputs[1].addr(), inputs[2].addr()]);
-    let (depth, dtype, first) = (job.levels.len(), job.result.dtype(), job.levels[0].device());
+    let depth = job.levels.len();
+    let dtype = job.result.dtype();
+    let first = job.levels[0].device();
     let count = job.result.view().len() * dtype.size() / unit;
     let kernel = match (depth, job.operation, unit) {
         (1, Operation::Copy, 4..) => PADDING.with(&[unit as u32, Operation::Copy as u32, 0]),
         (1, operation, 16) => PADDING.with(&[16, operation as u32, dtype as u32]),
         _ => PADDING.general(),
     };
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         let params = Params {
-            checks: checks(op, queue),
+            checks: checks(op, stream),
             levels: std::array::from_fn(|at| {
                 job.levels.get(at).filter(|_| at > 0).map_or(first, |level| level.device())
             }),
@@ -67,6 +69,6 @@ fn launch(op: &Operator<'_>, job: &Job<'_>, entry: &str) -> Result<()> {
         let grid = Grid::covering(count, THREADS as usize * if matches!(unit, 4 | 8) { 8 } else { 4 }, THREADS);
         // SAFETY: the operands' shapes fit the levels, and all are aligned for the unit. The kernel writes `count`
         // units, and reads only rows that clamped offsets give it.
-        unsafe { queue.launch(kernel, entry, grid, &params) }
+        unsafe { stream.launch_untyped(kernel, entry, grid, &params) }
     })
 }

@@ -70,12 +70,15 @@ fn pad(
     padding: Padding,
 ) -> Result<Tensor> {
     let (dtype, row) = values.as_ref().map_or((DType::Bool, &[][..]), |values| (values.dtype(), &values.shape()[1..]));
-    let (filler, width) = (padding.bits(dtype)?, row.iter().product::<usize>() * dtype.size());
+    let filler = padding.bits(dtype)?;
+    let width = row.iter().product::<usize>() * dtype.size();
     let dense = |view: Option<_>| view.map(|view| Dense::new(op, view)).transpose();
-    let (values, addend) = (dense(values)?, dense(addend)?);
+    let values = dense(values)?;
+    let addend = dense(addend)?;
     // SAFETY: both back ends write every slot in full, or fail.
     let result = unsafe { op.uninit(dtype, &padded_shape(levels, max_lengths, row))? };
-    let (values, addend) = (values.as_ref().map(Dense::view), addend.as_ref().map(Dense::view));
+    let values = values.as_ref().map(Dense::view);
+    let addend = addend.as_ref().map(Dense::view);
     let operation = if addend.is_some() { Operation::Add } else { Operation::Copy };
     let job = Job { levels, max_lengths, values, dense: addend.as_slice(), operation, filler, width, result: &result };
     on_device!(pad(op, &job))?;
@@ -90,7 +93,8 @@ fn split_shape<'a>(
     levels: &[Offsets<'_>],
 ) -> Result<[&'a [usize]; 2]> {
     validate::device(name, dense, op)?;
-    let (shape, segments) = (dense.shape(), levels[0].segments());
+    let shape = dense.shape();
+    let segments = levels[0].segments();
     if shape.len() <= levels.len() || shape[0] != segments {
         let expected = format_args!("of {} axes or more, the first {segments} long", levels.len() + 1);
         return Err(Error::invalid(name, expected, format_args!("of shape {shape:?}")));
@@ -107,7 +111,8 @@ fn unpad(
     dense: &[View<'_>],
     operation: Operation,
 ) -> Result<Tensor> {
-    let ([max_lengths, row], dtype) = (split_shape(op, name, &dense[0], levels)?, dense[0].dtype());
+    let [max_lengths, row] = split_shape(op, name, &dense[0], levels)?;
+    let dtype = dense[0].dtype();
     let values = values.map(|values| Dense::new(op, values)).transpose()?;
     let dense = dense.iter().map(|&view| Dense::new(op, view)).collect::<Result<Vec<_>>>()?;
     // SAFETY: both back ends write every row, or fail.

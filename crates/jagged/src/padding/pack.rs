@@ -27,7 +27,8 @@ pub fn pack_segments<'a>(
     max_length: usize,
     padding_value: Padding,
 ) -> Result<Tensor> {
-    let (t_in, lengths) = (t_in.into(), lengths.into());
+    let t_in = t_in.into();
+    let lengths = lengths.into();
     Operator::run(context, "pack_segments", |op| {
         let offsets = Offsets::of_lengths(op, lengths, rows_of(op, "t_in", &t_in)?.0)?;
         pad(op, &[offsets], &[max_length], Some(t_in), None, padding_value)
@@ -75,7 +76,8 @@ pub fn unpack_segments<'a>(
     lengths: impl Into<View<'a>>,
     total_length: usize,
 ) -> Result<Tensor> {
-    let (packed, lengths) = (packed.into(), lengths.into());
+    let packed = packed.into();
+    let lengths = lengths.into();
     Operator::run(context, "unpack_segments", |op| {
         unpad(op, "packed", &[Offsets::of_lengths(op, lengths, total_length)?], None, &[packed], Operation::Copy)
     })
@@ -108,9 +110,11 @@ pub fn pack_keyed_segments<'a>(
     max_lengths_per_key: &[usize],
     padding_value: Padding,
 ) -> Result<Vec<Tensor>> {
-    let (values, lengths) = (values.into(), lengths.into());
+    let values = values.into();
+    let lengths = lengths.into();
     Operator::run(context, "stacked_jagged_to_dense", |op| {
-        let ((rows, _), [keys, batch]) = (rows_of(op, "values", &values)?, validate::axes("lengths", &lengths)?);
+        let (rows, _) = rows_of(op, "values", &values)?;
+        let [keys, batch] = validate::axes("lengths", &lengths)?;
         if max_lengths_per_key.len() != keys {
             let found = format_args!("{max_lengths_per_key:?}");
             return Err(Error::invalid("max_lengths_per_key", format_args!("{keys} long"), found));
@@ -122,7 +126,8 @@ pub fn pack_keyed_segments<'a>(
         validate::device("lengths", &lengths, op)?;
         let lengths = validate::Dense::new(op, lengths)?;
         let pad_key = |key: usize| {
-            let (start, len) = (offset_per_key[key], offset_per_key[key + 1] - offset_per_key[key]);
+            let start = offset_per_key[key];
+            let len = offset_per_key[key + 1] - offset_per_key[key];
             let offsets = Offsets::of_lengths(op, lengths.view().narrow(0, key, 1)?.reshape(&[batch])?, len)?;
             pad(
                 op,

@@ -5,9 +5,13 @@
 // that holds one segment of the last level.
 #include "offsets.cuh"
 
-constexpr u32 THREADS = 256, IN_FLIGHT = UNIT == 4 || UNIT == 8 ? 8 : 4, MAX_LEVELS = 7;
+constexpr u32 THREADS = 256;
+constexpr u32 IN_FLIGHT = UNIT == 4 || UNIT == 8 ? 8 : 4;
+constexpr u32 MAX_LEVELS = 7;
 // The numbers of `Operation`. What is none of these adds one tensor.
-constexpr u32 COPY = 0, ADD_TWO = 2, MULTIPLY = 3;
+constexpr u32 COPY = 0;
+constexpr u32 ADD_TWO = 2;
+constexpr u32 MULTIPLY = 3;
 constexpr u64 NOWHERE = ~0ull;
 
 struct Padding {
@@ -15,19 +19,27 @@ struct Padding {
     Offsets levels[MAX_LEVELS];
     u64 max_lengths[MAX_LEVELS];
     // Padding without `values` writes ones, as bytes.
-    const u8 *values, *dense[2];
+    const u8* values;
+    const u8* dense[2];
     u8* result;
     u64 filler;
     // In units: the result, a row, and a slot.
-    u64 count, width, slot;
-    u32 depth, unit, operation, type;
+    u64 count;
+    u64 width;
+    u64 slot;
+    u32 depth;
+    u32 unit;
+    u32 operation;
+    u32 type;
 };
 
 // Only the general variant takes nested offsets.
 DEVICE u32 depth_of(const Padding& p) { return UNIT == AT_RUN_TIME ? p.depth : 1; }
 
 DEVICE void check_levels(const Padding& p) {
-    for (u32 level = 0; level < depth_of(p); ++level) p.levels[level].check(p.checks, THREADS);
+    for (u32 level = 0; level < depth_of(p); ++level) {
+        p.levels[level].check(p.checks, THREADS);
+    }
 }
 
 // This thread's first unit, and the step to its next round.
@@ -37,43 +49,59 @@ DEVICE u64 round_step() { return grid_size(THREADS) * IN_FLIGHT; }
 // The rows that belong in a slot.
 DEVICE Range rows_in(const Padding& p, u64 slot) {
     u64 below = 1;
-    for (u32 level = 0; level + 1 < depth_of(p); ++level) below *= p.max_lengths[level];
+    for (u32 level = 0; level + 1 < depth_of(p); ++level) {
+        below *= p.max_lengths[level];
+    }
     u64 rest = depth_of(p) > 1 ? take(slot, below) : 0;
     Range range = p.levels[0][slot];
     for (u32 level = 1; level < depth_of(p); ++level) {
         u64 place = rest;
         below /= p.max_lengths[level - 1];
         rest = take(place, below);
-        if (place >= range.length) return {};
+        if (place >= range.length) {
+            return {};
+        }
         range = p.levels[level][range.start + place];
     }
     return range;
 }
 
-KERNEL(jagged_pad, THREADS, 4, Padding) {
+UNTYPED_KERNEL(jagged_pad, THREADS, 4, Padding) {
     check_levels(p);
-    u32 unit = chosen(UNIT, p.unit), type = chosen(TYPE, p.type);
+    u32 unit = chosen(UNIT, p.unit);
+    u32 type = chosen(TYPE, p.type);
     bool add = chosen(OPERATION, p.operation) != COPY;
     Unit filler = {{(u32)p.filler, (u32)(p.filler >> 32), (u32)p.filler, (u32)(p.filler >> 32)}};
     for (u64 first = first_unit(); first < p.count; first += round_step()) {
         u64 sources[IN_FLIGHT];
-        Unit values[IN_FLIGHT], others[IN_FLIGHT];
+        Unit values[IN_FLIGHT];
+        Unit others[IN_FLIGHT];
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
-            u64 at = lesser(first + i * WARP, p.count - 1), slot = at, inside = take(slot, p.slot);
-            if (add) others[i] = load_unit(p.dense[0] + at * unit, unit);
+            u64 at = min(first + i * WARP, p.count - 1);
+            u64 slot = at;
+            u64 inside = take(slot, p.slot);
+            if (add) {
+                others[i] = load_unit(p.dense[0] + at * unit, unit);
+            }
             Range range = rows_in(p, slot);
             sources[i] = inside < range.length * p.width ? range.start * p.width + inside : NOWHERE;
         }
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
             values[i] = filler;
-            if (sources[i] != NOWHERE) values[i] = unit == 1 && !p.values ? Unit{{1}} : load_unit(p.values + sources[i] * unit, unit);
+            if (sources[i] != NOWHERE) {
+                values[i] = unit == 1 && !p.values ? Unit{{1}} : load_unit(p.values + sources[i] * unit, unit);
+            }
         }
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
-            if (add) values[i] = combine_units(type, false, values[i], others[i]);
-            if (first + i * WARP < p.count) store_unit(p.result + (first + i * WARP) * unit, unit, values[i]);
+            if (add) {
+                values[i] = combine_units(type, false, values[i], others[i]);
+            }
+            if (first + i * WARP < p.count) {
+                store_unit(p.result + (first + i * WARP) * unit, unit, values[i]);
+            }
         }
     }
 }
@@ -82,7 +110,9 @@ KERNEL(jagged_pad, THREADS, 4, Padding) {
 DEVICE u64 segment_at(const Offsets& offsets, u64 low, u64 count, u64 scale, u64 at) {
     while (count > 1) {
         u64 half = count / 2;
-        if (offsets.list[low + half] * scale <= at) low += half;
+        if (offsets.list[low + half] * scale <= at) {
+            low += half;
+        }
         count -= half;
     }
     return low;
@@ -90,30 +120,47 @@ DEVICE u64 segment_at(const Offsets& offsets, u64 low, u64 count, u64 scale, u64
 
 // The slot of a segment of the last level, if it has one.
 DEVICE u64 slot_of(const Padding& p, u64 segment) {
-    u64 slot = 0, below = 1;
+    u64 slot = 0;
+    u64 below = 1;
     for (u32 level = depth_of(p) - 1; level-- > 0;) {
-        if (p.levels[level].segments == 0) return NOWHERE;
+        if (p.levels[level].segments == 0) {
+            return NOWHERE;
+        }
         u64 parent = segment_at(p.levels[level], 0, p.levels[level].segments, 1, segment);
         Range range = p.levels[level][parent];
-        if (segment - range.start >= lesser(range.length, p.max_lengths[level])) return NOWHERE;
+        if (segment - range.start >= min(range.length, p.max_lengths[level])) {
+            return NOWHERE;
+        }
         slot += (segment - range.start) * below;
-        below *= p.max_lengths[level], segment = parent;
+        below *= p.max_lengths[level];
+        segment = parent;
     }
     return slot + segment * below;
 }
 
-KERNEL(jagged_unpad, THREADS, 4, Padding) {
+UNTYPED_KERNEL(jagged_unpad, THREADS, 4, Padding) {
     check_levels(p);
-    u32 unit = chosen(UNIT, p.unit), type = chosen(TYPE, p.type), operation = chosen(OPERATION, p.operation);
+    u32 unit = chosen(UNIT, p.unit);
+    u32 type = chosen(TYPE, p.type);
+    u32 operation = chosen(OPERATION, p.operation);
     const Offsets& offsets = p.levels[depth_of(p) - 1];
     for (u64 first = first_unit(); first < p.count; first += round_step()) {
-        Unit values[IN_FLIGHT], others[2][IN_FLIGHT] = {};
+        Unit values[IN_FLIGHT];
+        Unit others[2][IN_FLIGHT] = {};
 #pragma unroll
-        for (u32 i = 0; i < IN_FLIGHT; ++i)
-            if (operation != COPY) values[i] = load_unit(p.values + lesser(first + i * WARP, p.count - 1) * unit, unit);
+        for (u32 i = 0; i < IN_FLIGHT; ++i) {
+            if (operation != COPY) {
+                values[i] = load_unit(p.values + min(first + i * WARP, p.count - 1) * unit, unit);
+            }
+        }
 
-        // The segment in hand: its units from `begin` to `end`, of which `kept` lie in the padded form from `source` on.
-        u64 segment = 0, begin = 0, end = 0, kept = 0, source = 0;
+        // The segment in hand: its units from `begin` to `end`, of which `kept` lie in the padded form from `source`
+        // on.
+        u64 segment = 0;
+        u64 begin = 0;
+        u64 end = 0;
+        u64 kept = 0;
+        u64 source = 0;
         u32 found = 0;
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
@@ -121,24 +168,40 @@ KERNEL(jagged_unpad, THREADS, 4, Padding) {
             if (at >= end && at < p.count && offsets.segments > 0) {
                 // After the first, the next segment is most likely near.
                 u64 reach = i == 0 ? offsets.segments : 2;
-                while (segment + reach < offsets.segments && offsets.list[segment + reach] * p.width <= at) segment += reach, reach *= 2;
-                segment = segment_at(offsets, segment, lesser(reach, offsets.segments - segment), p.width, at);
+                while (segment + reach < offsets.segments && offsets.list[segment + reach] * p.width <= at) {
+                    segment += reach;
+                    reach *= 2;
+                }
+                segment = segment_at(offsets, segment, min(reach, offsets.segments - segment), p.width, at);
                 Range range = offsets[segment];
                 u64 slot = slot_of(p, segment);
-                begin = range.start * p.width, end = begin + range.length * p.width;
-                kept = slot == NOWHERE ? 0 : lesser(end - begin, p.slot), source = slot * p.slot;
+                begin = range.start * p.width;
+                end = begin + range.length * p.width;
+                kept = slot == NOWHERE ? 0 : min(end - begin, p.slot);
+                source = slot * p.slot;
             }
-            if (at - begin >= kept) continue;
+            if (at - begin >= kept) {
+                continue;
+            }
             found |= 1 << i;
             others[0][i] = load_unit(p.dense[0] + (source + at - begin) * unit, unit);
-            if (operation == ADD_TWO) others[1][i] = load_unit(p.dense[1] + (source + at - begin) * unit, unit);
+            if (operation == ADD_TWO) {
+                others[1][i] = load_unit(p.dense[1] + (source + at - begin) * unit, unit);
+            }
         }
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
-            if (operation == COPY || (operation == MULTIPLY && !(found >> i & 1))) values[i] = others[0][i];
-            else if (found >> i & 1) values[i] = combine_units(type, operation == MULTIPLY, values[i], others[0][i]);
-            if (operation == ADD_TWO && found >> i & 1) values[i] = combine_units(type, false, values[i], others[1][i]);
-            if (first + i * WARP < p.count) store_unit(p.result + (first + i * WARP) * unit, unit, values[i]);
+            if (operation == COPY || (operation == MULTIPLY && !(found >> i & 1))) {
+                values[i] = others[0][i];
+            } else if (found >> i & 1) {
+                values[i] = combine_units(type, operation == MULTIPLY, values[i], others[0][i]);
+            }
+            if (operation == ADD_TWO && found >> i & 1) {
+                values[i] = combine_units(type, false, values[i], others[1][i]);
+            }
+            if (first + i * WARP < p.count) {
+                store_unit(p.result + (first + i * WARP) * unit, unit, values[i]);
+            }
         }
     }
 }

@@ -100,7 +100,8 @@ impl Band {
             if p.jagged_terms { (p.rows, p.terms.min(self.length)) } else { (p.rows.min(self.length), p.terms) };
         let live = if terms == 0 { 0 } else { rows.saturating_sub(self.first).min(self.height) };
         let result = self.block(p.dtype, p.result, [self.first, live], [0, p.columns]);
-        let (sums, size) = (result.as_floats(for_sums), p.dtype.size());
+        let sums = result.as_floats(for_sums);
+        let size = p.dtype.size();
         // The steps from line to line and from place to place.
         let steps =
             |block: Block, of: Operand| if of.across { (1, block.pitch as isize) } else { (block.pitch as isize, 1) };
@@ -110,10 +111,12 @@ impl Band {
                 let places = SLICE.min(terms - place);
                 let left = self.block(p.dtype, p.left, [self.first, live], [place, places]);
                 let right = self.block(p.dtype, p.right, [0, p.columns], [place, places]);
-                let (a, b) = (left.as_floats(for_left), right.as_floats(for_right));
+                let a = left.as_floats(for_left);
+                let b = right.as_floats(for_right);
                 left.convert(context, a);
                 right.convert(context, b);
-                let ((a_line, a_place), (b_line, b_place)) = (steps(a, p.left), steps(b, p.right));
+                let (a_line, a_place) = steps(a, p.left);
+                let (b_line, b_place) = steps(b, p.right);
                 // It is fastest on results that lie by columns, so it gets the transpose of everything.
                 #[rustfmt::skip]
                 gemm_f32::gemm::f32::get_gemm_fn()(
@@ -132,7 +135,8 @@ impl Band {
 }
 
 pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
-    let (offsets, jagged) = (product.offsets.checked(op)?, product.result.per_segment.is_none());
+    let offsets = product.offsets.checked(op)?;
+    let jagged = product.result.per_segment.is_none();
     if product.columns == 0 {
         return Ok(());
     }
@@ -141,11 +145,14 @@ pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
         unsafe { offsets.zero_outside(product.result.data, product.result.pitch * product.dtype.size()) };
     }
     // Bands in order, and where each task's begin.
-    let (mut bands, mut borders, mut work) = (Vec::new(), vec![0], 0usize);
+    let mut bands = Vec::new();
+    let mut borders = vec![0];
+    let mut work = 0usize;
     for segment in 0..offsets.segments() {
-        let (start, length) = (offsets.start(segment), offsets.range(segment).len());
-        let (rows, terms) =
-            (if jagged { length } else { product.rows }, if product.jagged_terms { length } else { product.terms });
+        let start = offsets.start(segment);
+        let length = offsets.range(segment).len();
+        let rows = if jagged { length } else { product.rows };
+        let terms = if product.jagged_terms { length } else { product.terms };
         for first in (0..rows).step_by(BAND) {
             let height = BAND.min(rows - first);
             bands.push(Band { segment, start, length, head: 0, first, height });

@@ -4,7 +4,7 @@ use super::Product;
 use crate::kernels::{PRODUCTS, SMALL_PRODUCTS};
 use crate::offsets::DeviceOffsets;
 use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{Operator, unit_of};
 
@@ -51,7 +51,8 @@ fn small(product: &Product<'_>, processors: usize) -> Option<[usize; 3]> {
         return None;
     }
     let segments = product.offsets.segments().max(1);
-    let (mean, each) = (product.offsets.rows.div_ceil(segments), columns.div_ceil(4));
+    let mean = product.offsets.rows.div_ceil(segments);
+    let each = columns.div_ceil(4);
     let (usual_rows, usual_terms) =
         if product.jagged_terms { (rows, terms.min(mean)) } else { (rows.min(mean), terms) };
     let span = (usual_rows * each).next_power_of_two().min(LANES);
@@ -84,26 +85,30 @@ pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
     let operands = [product.left, product.right, product.result].map(|operand| {
         let [pitch, per_segment, per_head] =
             [operand.pitch, operand.per_segment.unwrap_or(0), operand.per_head].map(|step| step.wrapping_mul(size));
-        let (data, jagged, across) = (operand.data, operand.per_segment.is_none().into(), operand.across.into());
+        let data = operand.data;
+        let jagged = operand.per_segment.is_none().into();
+        let across = operand.across.into();
         let aligned = (unit_of(&[data.addr(), pitch, per_segment, per_head]) == 16).into();
         Operand { data, pitch, per_segment, per_head, jagged, across, aligned }
     });
-    Queue::run(op, |queue| {
-        let (matrices, processors) = (product.offsets.segments() * product.heads, queue.info().processors);
+    Stream::run(op, |stream| {
+        let matrices = product.offsets.segments() * product.heads;
+        let processors = stream.info().num_sms;
         let (kernel, [shares, lanes, ways], grid) = if let Some(teams @ [shares, lanes, _]) = small(product, processors)
         {
             let grid = Grid::covering(matrices * shares, THREADS as usize / lanes, THREADS);
             (SMALL_PRODUCTS.with(&[product.dtype as u32]), teams, grid)
         } else {
             let teams = matrices * product.columns.div_ceil(SIDE);
-            let (shares, across) = (shares(product, teams, processors), operands.each_ref().map(|it| it.across));
+            let shares = shares(product, teams, processors);
+            let across = operands.each_ref().map(|it| it.across);
             let kernel = PRODUCTS.with(&[product.dtype as u32, across[0], across[1]]);
             (kernel, [shares, 0, 0], Grid::covering(teams * shares, 1, THREADS))
         };
         let params = Params {
             operands,
             offsets: product.offsets.device(),
-            checks: checks(op, queue),
+            checks: checks(op, stream),
             rows: product.rows,
             columns: product.columns,
             terms: product.terms,
@@ -116,6 +121,6 @@ pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
         };
         // SAFETY: the operands have room for the product's extents, and the kernel stays inside those and inside
         // clamped segments. It uses wide accesses only on operands that are aligned for them.
-        unsafe { queue.launch(kernel, kernel.family.entries[0], grid, &params) }
+        unsafe { stream.launch_untyped(kernel, kernel.family.entries[0], grid, &params) }
     })
 }

@@ -93,11 +93,14 @@ pub fn product<'a>(
     y: impl Into<View<'a>>,
     max_length: usize,
 ) -> Result<Tensor> {
-    let (x_values, x_offsets, y) = (x_values.into(), x_offsets.into(), y.into());
+    let x_values = x_values.into();
+    let x_offsets = x_offsets.into();
+    let y = y.into();
     Operator::run(context, "jagged_dense_bmm", |op| {
-        let ((x, [total, terms]), dtype) = (matrix(op, "x_values", x_values, None)?, x_values.dtype());
-        let (offsets, [.., columns]) =
-            (&Offsets::new(op, "x_offsets", x_offsets, total)?, validate::axes::<3>("y", &y)?);
+        let (x, [total, terms]) = matrix(op, "x_values", x_values, None)?;
+        let dtype = x_values.dtype();
+        let offsets = &Offsets::new(op, "x_offsets", x_offsets, total)?;
+        let [.., columns] = validate::axes::<3>("y", &y)?;
         validate::device("y", &y, op)?;
         validate::dtype("y", &y, &[dtype])?;
         validate::shape("y", &y, &[offsets.segments(), terms, columns])?;
@@ -112,7 +115,8 @@ pub fn product<'a>(
         };
         // SAFETY: a product writes all of its result, or fails.
         let output = unsafe { op.uninit(dtype, &[total, columns])? };
-        let (left, result) = (Operand::jagged(x.view(), false), Operand::jagged(output.view(), false));
+        let left = Operand::jagged(x.view(), false);
+        let result = Operand::jagged(output.view(), false);
         let rows = max_length.min(total);
         let product =
             Product { left, right, result, offsets, jagged_terms: false, rows, columns, terms, heads: 1, dtype };
@@ -148,15 +152,20 @@ pub fn transposed_product<'a>(
     x_offsets: impl Into<View<'a>>,
     max_length: usize,
 ) -> Result<Tensor> {
-    let (x_values, y_values, x_offsets) = (x_values.into(), y_values.into(), x_offsets.into());
+    let x_values = x_values.into();
+    let y_values = y_values.into();
+    let x_offsets = x_offsets.into();
     Operator::run(context, "jagged_jagged_bmm", |op| {
-        let ((x, [total, rows]), dtype) = (matrix(op, "x_values", x_values, None)?, x_values.dtype());
+        let (x, [total, rows]) = matrix(op, "x_values", x_values, None)?;
+        let dtype = x_values.dtype();
         let (y, [_, columns]) = matrix(op, "y_values", y_values, Some(dtype))?;
         validate::shape("y_values", &y_values, &[total, columns])?;
-        let (offsets, terms) = (&Offsets::new(op, "x_offsets", x_offsets, total)?, max_length.min(total));
+        let offsets = &Offsets::new(op, "x_offsets", x_offsets, total)?;
+        let terms = max_length.min(total);
         // SAFETY: a product writes all of its result, or fails.
         let output = unsafe { op.uninit(dtype, &[offsets.segments(), rows, columns])? };
-        let (left, right) = (Operand::jagged(x.view(), true), Operand::jagged(y.view(), true));
+        let left = Operand::jagged(x.view(), true);
+        let right = Operand::jagged(y.view(), true);
         let result = Operand::dense(output.view(), [rows, columns], false);
         let product =
             Product { left, right, result, offsets, jagged_terms: true, rows, columns, terms, heads: 1, dtype };

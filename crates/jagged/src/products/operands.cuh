@@ -5,21 +5,36 @@
 // Distances are in bytes.
 struct Operand {
     u8* data;
-    u64 pitch, per_segment, per_head;
+    u64 pitch;
+    u64 per_segment;
+    u64 per_head;
     // Whether a segment's matrix begins at its first row, whether it lies `across` as a Tile can, and whether all
     // its rows start on multiples of 16.
-    u32 jagged, across, aligned;
+    u32 jagged;
+    u32 across;
+    u32 aligned;
 
-    DEVICE u8* of(u64 segment, u64 start, u64 head) const { return data + (jagged ? start * pitch : segment * per_segment) + head * per_head; }
+    DEVICE u8* of(u64 segment, u64 start, u64 head) const {
+        return data + (jagged ? start * pitch : segment * per_segment) + head * per_head;
+    }
 };
 
 struct Product {
-    Operand left, right, result;
+    Operand left;
+    Operand right;
+    Operand result;
     Offsets offsets;
     Checks checks;
     // Of `rows` and `terms`, the jagged one is the most that count.
-    u64 rows, columns, terms;
-    // `shares` blocks or groups take turns at a segment's result. In `small.cu`, `ways` of a group's `lanes` share a sum.
-    u64 heads, shares;
-    u32 jagged_terms, type, lanes, ways;
+    u64 rows;
+    u64 columns;
+    u64 terms;
+    // `shares` blocks or groups take turns at a segment's result. In `small.cu`, `ways` of a group's `lanes` share a
+    // sum.
+    u64 heads;
+    u64 shares;
+    u32 jagged_terms;
+    u32 type;
+    u32 lanes;
+    u32 ways;
 };

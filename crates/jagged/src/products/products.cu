@@ -6,16 +6,25 @@
 #include "matrices.cuh"
 #include "operands.cuh"
 
-constexpr u32 THREADS = 128, SIDE = 64, SLICE = 128, TILE_BYTES = SIDE * (SLICE + 16);
+constexpr u32 THREADS = 128;
+constexpr u32 SIDE = 64;
+constexpr u32 SLICE = 128;
+constexpr u32 TILE_BYTES = SIDE * (SLICE + 16);
 
 // Rows are padded so that eight of them in a row lie in different banks.
 DEVICE u32 tile_pitch(u32 type, bool across) { return (across ? SIDE * size_of(type) : SLICE) + 16; }
 
 // Starts to fill a tile with `lines` by `places` elements from that line and place on, and with zeros around them.
-DEVICE void fill(u8* tile, const Operand& operand, const u8* matrix, u32 type, bool across, u64 line, u32 lines, u64 place, u32 places) {
-    u32 size = size_of(type), pitch = tile_pitch(type, across), chunks = pitch / 16 - 1;
-    u32 byte = thread_id() % chunks * 16, row = thread_id() / chunks, step = THREADS / chunks, height = across ? places : lines;
-    u32 bytes = clamped((i32)((across ? lines : places) * size - byte), 0, 16);
+DEVICE void fill(u8* tile, const Operand& operand, const u8* matrix, u32 type, bool across, u64 line, u32 lines,
+                 u64 place, u32 places) {
+    u32 size = size_of(type);
+    u32 pitch = tile_pitch(type, across);
+    u32 chunks = pitch / 16 - 1;
+    u32 byte = thread_id() % chunks * 16;
+    u32 row = thread_id() / chunks;
+    u32 step = THREADS / chunks;
+    u32 height = across ? places : lines;
+    u32 bytes = clamp((i32)((across ? lines : places) * size - byte), 0, 16);
     const u8* from = matrix + ((across ? place : line) + row) * operand.pitch + (across ? line : place) * size + byte;
     u8* to = tile + row * pitch + byte;
     constexpr u32 EACH = SIDE * SLICE / 16 / THREADS;
@@ -23,80 +32,108 @@ DEVICE void fill(u8* tile, const Operand& operand, const u8* matrix, u32 type, b
 #pragma unroll
         for (u32 i = 0; i < EACH; ++i) {
             bool inside = row + i * step < height && bytes;
-            start_copy(to + i * step * pitch, inside ? from + i * step * operand.pitch : matrix, inside ? bytes : 0);
+            cp_async(to + i * step * pitch, inside ? from + i * step * operand.pitch : matrix, inside ? bytes : 0);
         }
         return;
     }
 #pragma unroll
     for (u32 i = 0; i < EACH; ++i) {
-        Raw<8> raw = load_run<8>(from + i * step * operand.pitch, type, false, row + i * step < height ? bytes / size : 0);
+        Raw<8> raw =
+            load_vector<8>(from + i * step * operand.pitch, type, false, row + i * step < height ? bytes / size : 0);
         *(FourWords*)(to + i * step * pitch) = {raw.words[0], raw.words[1], raw.words[2], raw.words[3]};
     }
 }
 
-// Stores `height` by `width` elements by way of shared memory, so that rows go out whole. Those from `rows` on are zero.
-DEVICE void store(u8* staging, const Sums& sums, const Operand& result, u8* corner, u32 type, u32 rows, u32 height, u32 width) {
-    u32 size = size_of(type), pitch = (SIDE + 8) * size, group = thread_id() / 32;
+// Stores `height` by `width` elements by way of shared memory, so that rows go out whole. Those from `rows` on are
+// zero.
+DEVICE void store(u8* staging, const Sums& sums, const Operand& result, u8* corner, u32 type, u32 rows, u32 height,
+                  u32 width) {
+    u32 size = size_of(type);
+    u32 pitch = (SIDE + 8) * size;
+    u32 group = thread_id() / 32;
 #pragma unroll
     for (u32 i = 0; i < 16; ++i) {
         u32 row = group / 2 * 32 + Sums::row(i / 4);
-        float low = row < rows ? sums.at[i / 4][i % 4][0] : 0, high = row < rows ? sums.at[i / 4][i % 4][1] : 0;
+        float low = row < rows ? sums.at[i / 4][i % 4][0] : 0;
+        float high = row < rows ? sums.at[i / 4][i % 4][1] : 0;
         u8* to = staging + row * pitch + (group % 2 * 32 + Sums::column(i % 4)) * size;
-        if (type == F32) *(TwoWords*)to = {as_bits(low), as_bits(high)};
-        else *(u32*)to = type == F16 ? to_f16_pair(low, high) : to_bf16_pair(low, high);
+        if (type == F32) {
+            *(TwoWords*)to = {as_bits(low), as_bits(high)};
+        } else {
+            *(u32*)to = type == F16 ? to_f16_pair(low, high) : to_bf16_pair(low, high);
+        }
     }
     sync_block();
-    u32 unit = result.aligned && width * size % 16 == 0 ? 16 : size, units = SIDE * size / unit;
+    u32 unit = result.aligned && width * size % 16 == 0 ? 16 : size;
+    u32 units = SIDE * size / unit;
     u32 byte = thread_id() % units * unit;
-    for (u32 row = thread_id() / units; row < height && byte < width * size; row += THREADS / units)
+    for (u32 row = thread_id() / units; row < height && byte < width * size; row += THREADS / units) {
         store_unit(corner + row * result.pitch + byte, unit, load_unit(staging + row * pitch + byte, unit));
+    }
     sync_block();
 }
 
-KERNEL(jagged_product, THREADS, 4, Product) {
+UNTYPED_KERNEL(jagged_product, THREADS, 4, Product) {
     SHARED FourWords memory[4 * TILE_BYTES / 16];
     u8* tiles = (u8*)memory;
-    u32 type = chosen(TYPE, p.type), size = size_of(type), depth = SLICE / size, group = thread_id() / 32;
-    bool left_across = chosen(LEFT_ACROSS, p.left.across), right_across = chosen(RIGHT_ACROSS, p.right.across);
+    u32 type = chosen(TYPE, p.type);
+    u32 size = size_of(type);
+    u32 depth = SLICE / size;
+    u32 group = thread_id() / 32;
+    bool left_across = chosen(LEFT_ACROSS, p.left.across);
+    bool right_across = chosen(RIGHT_ACROSS, p.right.across);
 
     p.offsets.check(p.checks, THREADS);
-    if (p.result.jagged) p.offsets.zero_outside(p.result.data, p.result.pitch, size, THREADS);
+    if (p.result.jagged) {
+        p.offsets.zero_outside(p.result.data, p.result.pitch, size, THREADS);
+    }
 
     u64 strips = (p.columns + SIDE - 1) / SIDE;
     for (u64 item = block_id(); item < p.offsets.segments * p.heads * p.shares * strips; item += block_count()) {
-        u64 segment = item, column = take(segment, strips) * SIDE, share = take(segment, p.shares), head = take(segment, p.heads);
+        u64 segment = item;
+        u64 column = take(segment, strips) * SIDE;
+        u64 share = take(segment, p.shares);
+        u64 head = take(segment, p.heads);
         Range range = p.offsets[segment];
-        u64 rows = p.jagged_terms ? p.rows : lesser(range.length, p.rows), terms = p.jagged_terms ? lesser(range.length, p.terms) : p.terms;
+        u64 rows = p.jagged_terms ? p.rows : min(range.length, p.rows);
+        u64 terms = p.jagged_terms ? min(range.length, p.terms) : p.terms;
         u64 height = p.result.jagged ? range.length : p.rows;
-        const u8 *left = p.left.of(segment, range.start, head), *right = p.right.of(segment, range.start, head);
-        u32 width = (u32)lesser(p.columns - column, (u64)SIDE);
+        const u8* left = p.left.of(segment, range.start, head);
+        const u8* right = p.right.of(segment, range.start, head);
+        u32 width = (u32)min(p.columns - column, (u64)SIDE);
 
         for (u64 row = share * SIDE; row < height; row += p.shares * SIDE) {
-            u32 live = row < rows ? (u32)lesser(rows - row, (u64)SIDE) : 0;
+            u32 live = row < rows ? (u32)min(rows - row, (u64)SIDE) : 0;
             auto start_slice = [&](u64 place, u32 stage) {
                 if (place < terms) {
-                    u32 places = (u32)lesser(terms - place, (u64)depth);
+                    u32 places = (u32)min(terms - place, (u64)depth);
                     fill(tiles + 2 * stage * TILE_BYTES, p.left, left, type, left_across, row, live, place, places);
-                    fill(tiles + (2 * stage + 1) * TILE_BYTES, p.right, right, type, right_across, column, width, place, places);
+                    fill(tiles + (2 * stage + 1) * TILE_BYTES, p.right, right, type, right_across, column, width, place,
+                         places);
                 }
-                end_batch();
+                cp_async_commit_group();
             };
             Sums sums = {};
-            if (live) start_slice(0, 0);
+            if (live) {
+                start_slice(0, 0);
+            }
             u32 stage = 0;
             for (u64 place = 0; live && place < terms; place += depth, stage ^= 1) {
                 start_slice(place + depth, stage ^ 1);
-                await_batches<1>();
+                cp_async_wait_group<1>();
                 sync_block();
                 Tile a = {tiles + 2 * stage * TILE_BYTES, tile_pitch(type, left_across), left_across};
                 Tile b = {a.data + TILE_BYTES, tile_pitch(type, right_across), right_across};
-                a.data = a.at(type, group / 2 * 32, 0), b.data = b.at(type, group % 2 * 32, 0);
-                u32 places = group / 2 * 32 < live && group % 2 * 32 < width ? (u32)lesser(terms - place, (u64)depth) : 0;
-                for (u32 k = 0; k < places; k += 16) sums.add_product(type, a, b, k, live - group / 2 * 32);
+                a.data = a.at(type, group / 2 * 32, 0);
+                b.data = b.at(type, group % 2 * 32, 0);
+                u32 places = group / 2 * 32 < live && group % 2 * 32 < width ? (u32)min(terms - place, (u64)depth) : 0;
+                for (u32 k = 0; k < places; k += 16) {
+                    sums.add_product(type, a, b, k, live - group / 2 * 32);
+                }
                 sync_block();
             }
             u8* corner = p.result.of(segment, range.start, head) + row * p.result.pitch + column * size;
-            store(tiles, sums, p.result, corner, type, live, (u32)lesser(height - row, (u64)SIDE), width);
+            store(tiles, sums, p.result, corner, type, live, (u32)min(height - row, (u64)SIDE), width);
         }
     }
 }

@@ -50,8 +50,11 @@ impl<'a> Heads<'a> {
         extents: [usize; 3],
         jagged_terms: bool,
     ) -> Result<()> {
-        let ([left, right, result], [rows, columns, terms]) = (operands, extents);
-        let (offsets, heads, dtype) = (&self.offsets, self.heads, self.a.view().dtype());
+        let [left, right, result] = operands;
+        let [rows, columns, terms] = extents;
+        let offsets = &self.offsets;
+        let heads = self.heads;
+        let dtype = self.a.view().dtype();
         on_device!(run(op, &Product { left, right, result, offsets, jagged_terms, rows, columns, terms, heads, dtype }))
     }
 }
@@ -81,12 +84,15 @@ pub fn vector_product<'a>(
     a_values: impl Into<View<'a>>,
     a_offsets: impl Into<View<'a>>,
 ) -> Result<Tensor> {
-    let (v, a_values, a_offsets) = (v.into(), a_values.into(), a_offsets.into());
+    let v = v.into();
+    let a_values = a_values.into();
+    let a_offsets = a_offsets.into();
     Operator::run(context, "batched_dense_vec_jagged_2d_mul", |op| {
         let it = Heads::new(op, v, a_values, a_offsets)?;
         // SAFETY: a product writes all of its result, or fails.
         let output = unsafe { op.uninit(v.dtype(), &[v.shape()[0], it.width])? };
-        let (left, right) = (it.vectors(it.v.view(), it.length, false), it.segments(it.a.view(), true));
+        let left = it.vectors(it.v.view(), it.length, false);
+        let right = it.segments(it.a.view(), true);
         it.multiply(op, [left, right, it.vectors(output.view(), it.width, false)], [1, it.width, it.length], true)?;
         Ok(output)
     })
@@ -118,7 +124,10 @@ pub fn vector_product_backward<'a>(
     a_values: impl Into<View<'a>>,
     a_offsets: impl Into<View<'a>>,
 ) -> Result<(Tensor, Tensor)> {
-    let (gradient, v, a_values, a_offsets) = (gradient.into(), v.into(), a_values.into(), a_offsets.into());
+    let gradient = gradient.into();
+    let v = v.into();
+    let a_values = a_values.into();
+    let a_offsets = a_offsets.into();
     Operator::run(context, "batched_dense_vec_jagged_2d_mul_backward", |op| {
         let it = Heads::new(op, v, a_values, a_offsets)?;
         validate::shape("gradient", &gradient, &[v.shape()[0], it.width])?;
@@ -126,11 +135,13 @@ pub fn vector_product_backward<'a>(
         // SAFETY: a product writes all of its result, or fails.
         let (of_v, of_a) = unsafe { (op.uninit(v.dtype(), v.shape())?, op.uninit(v.dtype(), a_values.shape())?) };
 
-        let (left, right) = (it.segments(it.a.view(), false), it.vectors(gradient.view(), it.width, false));
+        let left = it.segments(it.a.view(), false);
+        let right = it.vectors(gradient.view(), it.width, false);
         let column = Operand { pitch: 1, ..it.vectors(of_v.view(), it.length, false) };
         it.multiply(op, [left, right, column], [it.length, 1, it.width], false)?;
 
-        let (left, right) = (it.vectors(it.v.view(), it.length, true), it.vectors(gradient.view(), it.width, true));
+        let left = it.vectors(it.v.view(), it.length, true);
+        let right = it.vectors(gradient.view(), it.width, true);
         it.multiply(op, [left, right, it.segments(of_a.view(), false)], [it.length, it.width, 1], false)?;
         Ok((of_v, of_a))
     })

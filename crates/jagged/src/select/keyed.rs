@@ -38,8 +38,8 @@ impl<'a> KeyedSelection<'a> {
         rows: usize,
         body: impl FnOnce(&Selection<'_>, Starts<'_>) -> Result<T>,
     ) -> Result<(T, Tensor)> {
-        let (lengths, offsets) =
-            (Ints::vector(op, "lengths", self.lengths)?, Ints::vector(op, "offsets", self.offsets)?);
+        let lengths = Ints::vector(op, "lengths", self.lengths)?;
+        let offsets = Ints::vector(op, "offsets", self.offsets)?;
         offsets.require_len(lengths.len() + 1)?;
         let mut picks = Ints::vector(op, "indices", self.indices)?;
         if !lengths.len().is_multiple_of(self.batch_size) {

@@ -52,9 +52,12 @@ pub fn select<'a>(
     indices: impl Into<View<'a>>,
     total_length: Option<usize>,
 ) -> Result<Selected> {
-    let (values, lengths, indices) = (values.into(), lengths.into(), indices.into());
+    let values = values.into();
+    let lengths = lengths.into();
+    let indices = indices.into();
     Operator::run(context, "jagged_index_select", |op| {
-        let (lengths, indices) = (Ints::vector(op, "lengths", lengths)?, Ints::vector(op, "indices", indices)?);
+        let lengths = Ints::vector(op, "lengths", lengths)?;
+        let indices = Ints::vector(op, "indices", indices)?;
         let selection = Selection::new(op, &lengths, &indices, rows_of(op, "values", &values)?.0)?;
         let rows = selection.rows(op, "num_dense_output_rows", total_length)?;
         let values = selection.segments(rows).copy(op, "values", values)?;
@@ -85,9 +88,12 @@ pub fn select_backward<'a>(
     indices: impl Into<View<'a>>,
     rows: usize,
 ) -> Result<Tensor> {
-    let (gradient, lengths, indices) = (gradient.into(), lengths.into(), indices.into());
+    let gradient = gradient.into();
+    let lengths = lengths.into();
+    let indices = indices.into();
     Operator::run(context, "jagged_index_select_backward", |op| {
-        let (lengths, indices) = (Ints::vector(op, "lengths", lengths)?, Ints::vector(op, "indices", indices)?);
+        let lengths = Ints::vector(op, "lengths", lengths)?;
+        let indices = Ints::vector(op, "indices", indices)?;
         let selection = Selection::new(op, &lengths, &indices, rows)?;
         selection.segments(gradient_rows(op, &gradient)?).add(op, "values", rows, gradient)
     })
@@ -108,16 +114,19 @@ pub fn select_by_ends<'a>(
     output_offsets: impl Into<View<'a>>,
     total_length: Option<usize>,
 ) -> Result<Tensor> {
-    let (values, indices, input_offsets, output_offsets) =
-        (values.into(), indices.into(), input_offsets.into(), output_offsets.into());
+    let values = values.into();
+    let indices = indices.into();
+    let input_offsets = input_offsets.into();
+    let output_offsets = output_offsets.into();
     Operator::run(context, "jagged_index_select_2d_forward_v2", |op| {
-        let (indices, ends) =
-            (Ints::vector(op, "indices", indices)?, Ints::vector(op, "input_offsets", input_offsets)?);
-        let (new_ends, (rows, _)) =
-            (Ints::vector(op, "output_offsets", output_offsets)?, rows_of(op, "values", &values)?);
+        let indices = Ints::vector(op, "indices", indices)?;
+        let ends = Ints::vector(op, "input_offsets", input_offsets)?;
+        let new_ends = Ints::vector(op, "output_offsets", output_offsets)?;
+        let (rows, _) = rows_of(op, "values", &values)?;
         new_ends.require_len(indices.len())?;
         let [starts, offsets] = on_device!(starts_of_ends(op, [&indices, &ends, &new_ends], rows))?;
-        let (starts, offsets) = (Ints::owned(op, ends.name(), starts)?, Ints::owned(op, new_ends.name(), offsets)?);
+        let starts = Ints::owned(op, ends.name(), starts)?;
+        let offsets = Ints::owned(op, new_ends.name(), offsets)?;
         let rows = check::total(op, &new_ends, "num_dense_output_rows", total_length)?;
         Segments::new(&offsets, rows, Starts::At(&starts)).copy(op, "values", values)
     })

@@ -57,7 +57,8 @@ pub fn slice<'a>(
     start: Option<View<'_>>,
     slice_length: usize,
 ) -> Result<Selected> {
-    let (x_values, x_lengths) = (x_values.into(), x_lengths.into());
+    let x_values = x_values.into();
+    let x_lengths = x_lengths.into();
     let [operator, name, _] = names(start);
     Operator::run(context, operator, |op| {
         let (starts, offsets, lengths) = bounds(op, x_lengths, start, slice_length, rows_of(op, name, &x_values)?.0)?;
@@ -89,7 +90,8 @@ pub fn slice_backward<'a>(
     slice_length: usize,
     rows: usize,
 ) -> Result<Tensor> {
-    let (gradient, x_lengths) = (gradient.into(), x_lengths.into());
+    let gradient = gradient.into();
+    let x_lengths = x_lengths.into();
     Operator::run(context, "jagged_slice_backward", |op| {
         let (starts, offsets, _) = bounds(op, x_lengths, start, slice_length, rows)?;
         Segments::new(&offsets, gradient_rows(op, &gradient)?, Starts::At(&starts)).add(op, "x_values", rows, gradient)
@@ -118,12 +120,16 @@ pub fn select_masked<'a>(
     lengths: impl Into<View<'a>>,
     mask: impl Into<View<'a>>,
 ) -> Result<Selected> {
-    let (values, lengths, mask) = (values.into(), lengths.into(), mask.into());
+    let values = values.into();
+    let lengths = lengths.into();
+    let mask = mask.into();
     Operator::run(context, "masked_select_jagged_1d", |op| {
-        let ((rows, _), lengths) = (rows_of(op, "values", &values)?, Ints::vector(op, "lengths", lengths)?);
+        let (rows, _) = rows_of(op, "values", &values)?;
+        let lengths = Ints::vector(op, "lengths", lengths)?;
         validate::vector("mask", &mask, &[DType::Bool, DType::U8], op)?;
         validate::len("mask", &mask, rows)?;
-        let (offsets, dtype) = (offsets_of(op, &lengths, rows)?, if rows < 1 << 31 { DType::I32 } else { DType::I64 });
+        let offsets = offsets_of(op, &lengths, rows)?;
+        let dtype = if rows < 1 << 31 { DType::I32 } else { DType::I64 };
         let flags = Ints::owned(op, "mask", on_device!(flags_of_mask(op, Dense::new(op, mask)?.view(), dtype))?)?;
         let ranks = Ints::owned(op, "mask", cumsum(op, &flags, 1, Form::Complete, &[rows + 1])?)?;
         let [kept, lengths] = on_device!(kept_rows(op, &ranks, &offsets, lengths.dtype()))?;

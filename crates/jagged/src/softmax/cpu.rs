@@ -12,14 +12,18 @@ const SHARE: usize = 1 << 15;
 const STRIP: usize = 32;
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
-    let (offsets, dtype, width) = (job.offsets.checked(op)?, job.values.dtype(), job.width);
-    let (result, pitch) = (Shared(job.result.data::<u8>()), width * dtype.size());
+    let offsets = job.offsets.checked(op)?;
+    let dtype = job.values.dtype();
+    let width = job.width;
+    let result = Shared(job.result.data::<u8>());
+    let pitch = width * dtype.size();
     // SAFETY: the result is new, and has the offsets' rows.
     unsafe { offsets.zero_outside(result.0, pitch) };
     op.parallel_ranges(if width == 0 { 0 } else { job.offsets.rows }, SHARE.div_ceil(width.max(1)), &|share| {
         let segments = (offsets.segment_at(share.start)..offsets.segments()).map(|segment| offsets.range(segment));
         for own in segments.take_while(|own| own.start < share.end).filter(|own| own.start >= share.start) {
-            let (at, rows) = (own.start * pitch, own.len().min(job.max_length));
+            let at = own.start * pitch;
+            let rows = own.len().min(job.max_length);
             let [values, gradient] =
                 [job.values, job.gradient.unwrap_or(job.values)].map(|v| v.as_ptr().wrapping_add(at));
             let backward = job.gradient.is_some();
@@ -97,7 +101,9 @@ impl Segment {
                     )
                 };
             }
-            let (x, g, mut sums) = (self.values, self.gradient, [V::splat(0.0); STRIP]);
+            let x = self.values;
+            let g = self.gradient;
+            let mut sums = [V::splat(0.0); STRIP];
             if self.backward {
                 sweep!(|v, at, n| sums[v] = read(x, at, n).mul_add(read(g, at, n), sums[v]));
                 sweep!(|v, at, n| write(read(x, at, n) * (read(g, at, n) - sums[v]), at, n));

@@ -4,7 +4,7 @@ use super::Job;
 use crate::kernels::SOFTMAX;
 use crate::offsets::DeviceOffsets;
 use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{Operator, unit_of};
 
@@ -40,19 +40,20 @@ fn team(runs: usize, wide: bool, job: &Job<'_>, processors: usize) -> (usize, us
 }
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
-    let (values, gradient, dtype) =
-        (job.values.as_ptr(), job.gradient.unwrap_or(job.values).as_ptr(), job.values.dtype());
+    let values = job.values.as_ptr();
+    let gradient = job.gradient.unwrap_or(job.values).as_ptr();
+    let dtype = job.values.dtype();
     let wide = unit_of(&[job.width * dtype.size(), values.addr(), gradient.addr()]) == 16;
-    let (runs, backward) =
-        (if wide { job.width * dtype.size() / 16 } else { job.width }, job.gradient.is_some().into());
-    Queue::run(op, |queue| {
-        let (across, team) = team(runs, wide, job, queue.info().processors);
+    let runs = if wide { job.width * dtype.size() / 16 } else { job.width };
+    let backward = job.gradient.is_some().into();
+    Stream::run(op, |stream| {
+        let (across, team) = team(runs, wide, job, stream.info().num_sms);
         let params = Params {
             values,
             gradient,
             result: job.result.data(),
             offsets: job.offsets.device(),
-            checks: checks(op, queue),
+            checks: checks(op, stream),
             width: job.width,
             max_length: job.max_length,
             across: across as u32,
@@ -64,6 +65,8 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         let kernel = SOFTMAX.with(&[dtype as u32, backward, wide.into()]);
         // SAFETY: all three tensors have the offsets' rows, and the kernel stays inside clamped segments. Only the
         // wide variant needs alignment.
-        unsafe { queue.launch(kernel, "jagged_softmax", Grid::covering(threads, THREADS as usize, THREADS), &params) }
+        unsafe {
+            stream.launch_untyped(kernel, "jagged_softmax", Grid::covering(threads, THREADS as usize, THREADS), &params)
+        }
     })
 }

@@ -44,7 +44,8 @@ pub fn softmax<'a>(
     x_offsets: impl Into<View<'a>>,
     max_length: usize,
 ) -> Result<Tensor> {
-    let (values, x_offsets) = (values.into(), x_offsets.into());
+    let values = values.into();
+    let x_offsets = x_offsets.into();
     Operator::run(context, "jagged_softmax", |op| run(op, "values", values, None, x_offsets, max_length))
 }
 
@@ -70,7 +71,9 @@ pub fn softmax_backward<'a>(
     x_offsets: impl Into<View<'a>>,
     max_length: usize,
 ) -> Result<Tensor> {
-    let (gradient, output, x_offsets) = (gradient.into(), output.into(), x_offsets.into());
+    let gradient = gradient.into();
+    let output = output.into();
+    let x_offsets = x_offsets.into();
     Operator::run(context, "jagged_softmax_backward", |op| {
         validate::device("gradient", &gradient, op)?;
         validate::dtype("gradient", &gradient, &[output.dtype()])?;
@@ -89,7 +92,8 @@ fn run(
 ) -> Result<Tensor> {
     let (rows, width) = rows_of(op, name, &values)?;
     validate::dtype(name, &values, FLOATS)?;
-    let (offsets, dense) = (Offsets::new(op, "x_offsets", offsets, rows)?, Dense::new(op, values)?);
+    let offsets = Offsets::new(op, "x_offsets", offsets, rows)?;
+    let dense = Dense::new(op, values)?;
     // SAFETY: both back ends write every row, inside a segment or not, or fail.
     let result = unsafe { op.uninit(values.dtype(), values.shape())? };
     // Without rows the width means nothing, and a GPU would walk all of it.

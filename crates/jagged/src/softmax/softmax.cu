@@ -6,39 +6,54 @@
 #include "offsets.cuh"
 #include "vectors.cuh"
 
-constexpr u32 THREADS = 128, IN_FLIGHT = 4;
+constexpr u32 THREADS = 128;
+constexpr u32 IN_FLIGHT = 4;
 // The columns of a thread. WIDE promises that rows start on multiples of 16 bytes.
-constexpr u32 RUN = !WIDE ? 1 : TYPE == F32 ? 4 : 8, LOADED = WIDE ? RUN : 4;
-constexpr float LOG2_E = 1.44269504f, LOWEST = -3.40282347e38f;
+constexpr u32 RUN = !WIDE ? 1 : TYPE == F32 ? 4 : 8;
+constexpr u32 LOADED = WIDE ? RUN : 4;
+constexpr float LOG2_E = 1.44269504f;
+constexpr float LOWEST = -3.40282347e38f;
 
 struct Softmax {
     // Backward, `values` is the forward result.
-    const u8 *values, *gradient;
+    const u8* values;
+    const u8* gradient;
     u8* result;
     Offsets offsets;
     Checks checks;
-    u64 width, max_length;
+    u64 width;
+    u64 max_length;
     // Powers of two. A team is the block or at most 32 lanes, and at least `across`.
-    u32 across, team;
-    u32 type, backward;
+    u32 across;
+    u32 team;
+    u32 type;
+    u32 backward;
 };
 
 // Combines the values of the team's threads that have the same columns. The whole block calls this.
 template <class Combine>
 DEVICE void reduce(const Softmax& p, float (&values)[RUN], float (&of_group)[THREADS / 32][RUN][32], Combine combine) {
-    for (u32 distance = p.across; distance < lesser(p.team, 32u); distance *= 2) {
+    for (u32 distance = p.across; distance < min(p.team, 32u); distance *= 2) {
 #pragma unroll
-        for (u32 i = 0; i < RUN; ++i) values[i] = combine(values[i], as_float(shuffle_across(ALL_LANES, as_bits(values[i]), distance)));
+        for (u32 i = 0; i < RUN; ++i) {
+            values[i] = combine(values[i], as_float(shfl_xor(ALL_LANES, as_bits(values[i]), distance)));
+        }
     }
-    if (p.team <= 32) return;
+    if (p.team <= 32) {
+        return;
+    }
 #pragma unroll
-    for (u32 i = 0; i < RUN; ++i) of_group[thread_id() / 32][i][thread_id() % 32] = values[i];
+    for (u32 i = 0; i < RUN; ++i) {
+        of_group[thread_id() / 32][i][thread_id() % 32] = values[i];
+    }
     sync_block();
 #pragma unroll
     for (u32 i = 0; i < RUN; ++i) {
         values[i] = of_group[0][i][thread_id() % 32];
 #pragma unroll
-        for (u32 group = 1; group < THREADS / 32; ++group) values[i] = combine(values[i], of_group[group][i][thread_id() % 32]);
+        for (u32 group = 1; group < THREADS / 32; ++group) {
+            values[i] = combine(values[i], of_group[group][i][thread_id() % 32]);
+        }
     }
     sync_block();
 }
@@ -48,78 +63,117 @@ DEVICE void load_rows(Raw<LOADED> (&rows)[IN_FLIGHT], const u8* from, i64 step, 
 #pragma unroll
     for (u32 r = 0; r < IN_FLIGHT; ++r) {
 #pragma unroll
-        for (u32 i = 0; i < LOADED; ++i) rows[r].words[i] = filler;
-        if (r < count) rows[r] = load_run<LOADED>(from + r * step, type, WIDE, RUN);
+        for (u32 i = 0; i < LOADED; ++i) {
+            rows[r].words[i] = filler;
+        }
+        if (r < count) {
+            rows[r] = load_vector<LOADED>(from + r * step, type, WIDE, RUN);
+        }
     }
 }
 
 // `top` is never minus infinity, so that such a value gives zero.
-DEVICE float weight(float value, float top) { return quick_power_of_two((value - top) * LOG2_E); }
+DEVICE float weight(float value, float top) { return fast_exp2((value - top) * LOG2_E); }
 
-KERNEL(jagged_softmax, THREADS, 6, Softmax) {
+UNTYPED_KERNEL(jagged_softmax, THREADS, 6, Softmax) {
     SHARED float of_group[THREADS / 32][RUN][32];
-    u32 type = chosen(TYPE, p.type), size = size_of(type);
+    u32 type = chosen(TYPE, p.type);
+    u32 size = size_of(type);
     bool backward = chosen(BACKWARD, p.backward);
     u32 minus_infinity = type == F32 ? 0xFF800000 : type == F16 ? 0xFC00FC00 : 0xFF80FF80;
-    u64 pitch = p.width * size, strips = (p.width + p.across * RUN - 1) / (p.across * RUN), items = p.offsets.segments * strips;
-    u32 teams = THREADS / p.team, down = p.team / p.across, shift = count_lanes(down - 1), first_row = thread_id() % p.team / p.across;
+    u64 pitch = p.width * size;
+    u64 strips = (p.width + p.across * RUN - 1) / (p.across * RUN);
+    u64 items = p.offsets.segments * strips;
+    u32 teams = THREADS / p.team;
+    u32 down = p.team / p.across;
+    u32 shift = popc(down - 1);
+    u32 first_row = thread_id() % p.team / p.across;
     i64 step = down * pitch;
 
     p.offsets.check(p.checks, THREADS);
     p.offsets.zero_outside(p.result, pitch, size, THREADS);
 
     for (u64 base = (u64)block_id() * teams; base < items; base += (u64)block_count() * teams) {
-        u64 segment = base + thread_id() / p.team, column = (take(segment, strips) * p.across + thread_id() % p.across) * RUN;
+        u64 segment = base + thread_id() / p.team;
+        u64 column = (take(segment, strips) * p.across + thread_id() % p.across) * RUN;
         Range range = segment < p.offsets.segments && column < p.width ? p.offsets[segment] : Range{};
         // This thread's rows of the segment, and those of them that count.
-        u64 rows = (range.length + down - 1 - first_row) >> shift, live = (lesser(range.length, p.max_length) + down - 1 - first_row) >> shift;
+        u64 rows = (range.length + down - 1 - first_row) >> shift;
+        u64 live = (min(range.length, p.max_length) + down - 1 - first_row) >> shift;
         u64 at = (range.start + first_row) * pitch + column * size;
 
-        Raw<LOADED> x[IN_FLIGHT], g[IN_FLIGHT];
-        float top[RUN], sum[RUN];
+        Raw<LOADED> x[IN_FLIGHT];
+        Raw<LOADED> g[IN_FLIGHT];
+        float top[RUN];
+        float sum[RUN];
 #pragma unroll
-        for (u32 i = 0; i < RUN; ++i) top[i] = LOWEST, sum[i] = 0;
+        for (u32 i = 0; i < RUN; ++i) {
+            top[i] = LOWEST;
+            sum[i] = 0;
+        }
         for (u64 row = 0; row < live; row += IN_FLIGHT) {
             load_rows(x, p.values + at + row * step, step, live - row, type, backward ? 0 : minus_infinity);
-            if (backward) load_rows(g, p.gradient + at + row * step, step, live - row, type, 0);
+            if (backward) {
+                load_rows(g, p.gradient + at + row * step, step, live - row, type, 0);
+            }
 #pragma unroll
             for (u32 i = 0; i < RUN; ++i) {
                 if (!backward) {
                     float before = top[i];
 #pragma unroll
-                    for (u32 r = 0; r < IN_FLIGHT; ++r) top[i] = maximum(top[i], x[r].get(type, i));
+                    for (u32 r = 0; r < IN_FLIGHT; ++r) {
+                        top[i] = fmax(top[i], x[r].get(type, i));
+                    }
                     sum[i] *= weight(before, top[i]);
                 }
 #pragma unroll
-                for (u32 r = 0; r < IN_FLIGHT; ++r) sum[i] = backward ? mul_add(x[r].get(type, i), g[r].get(type, i), sum[i]) : sum[i] + weight(x[r].get(type, i), top[i]);
+                for (u32 r = 0; r < IN_FLIGHT; ++r) {
+                    sum[i] = backward ? fma(x[r].get(type, i), g[r].get(type, i), sum[i])
+                                      : sum[i] + weight(x[r].get(type, i), top[i]);
+                }
             }
         }
 
         if (!backward) {
             float own[RUN];
 #pragma unroll
-            for (u32 i = 0; i < RUN; ++i) own[i] = top[i];
-            reduce(p, top, of_group, [](float a, float b) { return maximum(a, b); });
+            for (u32 i = 0; i < RUN; ++i) {
+                own[i] = top[i];
+            }
+            reduce(p, top, of_group, [](float a, float b) { return fmax(a, b); });
 #pragma unroll
-            for (u32 i = 0; i < RUN; ++i) sum[i] *= weight(own[i], top[i]);
+            for (u32 i = 0; i < RUN; ++i) {
+                sum[i] *= weight(own[i], top[i]);
+            }
         }
         reduce(p, sum, of_group, [](float a, float b) { return a + b; });
 #pragma unroll
-        for (u32 i = 0; i < RUN; ++i) sum[i] = backward ? sum[i] : quotient(1.0f, sum[i]);
+        for (u32 i = 0; i < RUN; ++i) {
+            sum[i] = backward ? sum[i] : fast_div(1.0f, sum[i]);
+        }
 
-        for (u64 left = live; left > 0; left -= lesser(left, (u64)IN_FLIGHT)) {
+        for (u64 left = live; left > 0; left -= min(left, (u64)IN_FLIGHT)) {
             u64 last = at + (left - 1) * step;
             load_rows(x, p.values + last, -step, left, type, 0);
-            if (backward) load_rows(g, p.gradient + last, -step, left, type, 0);
+            if (backward) {
+                load_rows(g, p.gradient + last, -step, left, type, 0);
+            }
 #pragma unroll
             for (u32 r = 0; r < IN_FLIGHT; ++r) {
-                if (r >= left) break;
+                if (r >= left) {
+                    break;
+                }
                 Floats<LOADED> result = {};
 #pragma unroll
-                for (u32 i = 0; i < RUN; ++i) result[i] = backward ? x[r].get(type, i) * (g[r].get(type, i) - sum[i]) : weight(x[r].get(type, i), top[i]) * sum[i];
-                store_run(p.result + last - r * step, type, WIDE, RUN, result);
+                for (u32 i = 0; i < RUN; ++i) {
+                    result[i] = backward ? x[r].get(type, i) * (g[r].get(type, i) - sum[i])
+                                         : weight(x[r].get(type, i), top[i]) * sum[i];
+                }
+                store_vector(p.result + last - r * step, type, WIDE, RUN, result);
             }
         }
-        for (u64 row = live; row < rows; ++row) store_run(p.result + at + row * step, type, WIDE, RUN, Floats<LOADED>{});
+        for (u64 row = live; row < rows; ++row) {
+            store_vector(p.result + at + row * step, type, WIDE, RUN, Floats<LOADED>{});
+        }
     }
 }

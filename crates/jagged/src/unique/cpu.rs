@@ -31,7 +31,8 @@ fn places(offsets: HostInts<'_>, batch: usize, features: Range<usize>) -> Range<
 
 /// The least and the greatest id of each feature. Without any, they are the other way round.
 pub(super) fn extremes(op: &Operator<'_>, features: &Features<'_>) -> Result<Vec<[i64; 2]>> {
-    let (offsets, ids) = (features.offsets.host()?, features.indices.host()?);
+    let offsets = features.offsets.host()?;
+    let ids = features.indices.host()?;
     Ok(map(op, features, features.count, |feature| {
         let ids = places(offsets, features.batch, feature..feature + 1).map(|at| ids.get(at));
         ids.fold([i64::MAX, i64::MIN], |[least, greatest], id| [least.min(id), greatest.max(id)])
@@ -40,14 +41,17 @@ pub(super) fn extremes(op: &Operator<'_>, features: &Features<'_>) -> Result<Vec
 
 /// One more than each feature's greatest id, and the numbers up to that of the features.
 pub(super) fn hash_sizes(op: &Operator<'_>, features: &Features<'_>) -> Result<[Tensor; 2]> {
-    let (extremes, dtype) = (extremes(op, features)?, features.indices.dtype());
+    let extremes = extremes(op, features)?;
+    let dtype = features.indices.dtype();
     let sizes = list(op, dtype, features.count, |at| Ok(extremes[at][1].max(-1).wrapping_add(1)))?;
     Ok([sizes, list(op, dtype, features.count + 1, |at| Ok(at as i64))?])
 }
 
 /// The lengths, the distinct ids and the reverse indices.
 pub(super) fn unique(op: &Operator<'_>, features: &Features<'_>, plans: &[Plan], _bits: u32) -> Result<[Tensor; 3]> {
-    let (offsets, ids, batch) = (features.offsets.host()?, features.indices.host()?, features.batch);
+    let offsets = features.offsets.host()?;
+    let ids = features.indices.host()?;
+    let batch = features.batch;
     // A table's keys and their places in order, under its first feature, and how many keys are distinct.
     let sorted = map(op, features, features.count, |first| {
         let mut pairs = Vec::new();
@@ -76,7 +80,8 @@ pub(super) fn unique(op: &Operator<'_>, features: &Features<'_>, plans: &[Plan],
     let distinct = distinct.concat();
     let lengths = list(op, features.offsets.dtype(), features.count * batch, |bag| {
         let Plan { first, end, .. } = plans[bag / batch];
-        let (count, bags) = (sorted[first].0, (end - first) * batch);
+        let count = sorted[first].0;
+        let bags = (end - first) * batch;
         Ok((count / bags + usize::from(bag - first * batch < count % bags)) as i64)
     })?;
     Ok([lengths, list(op, features.indices.dtype(), distinct.len(), |at| Ok(distinct[at]))?, reverse])

@@ -3,7 +3,7 @@
 use super::{Features, Plan};
 use crate::kernels::UNIQUE;
 use fbgemm_core::{DType, Result, Tensor};
-use fbgemm_gpu::{Grid, Pairs, Queue, Sort};
+use fbgemm_gpu::{Grid, Pairs, Sort, Stream};
 use fbgemm_segments::{DeviceInts, Form, Ints, Operator, cumsum};
 use std::ptr::null_mut;
 
@@ -19,7 +19,8 @@ struct DeviceFeatures {
 
 impl Features<'_> {
     fn device(&self) -> DeviceFeatures {
-        let (offsets, indices) = (self.offsets.device(), self.indices.device());
+        let offsets = self.offsets.device();
+        let indices = self.indices.device();
         DeviceFeatures { offsets, indices, count: self.count, batch: self.batch }
     }
 }
@@ -46,11 +47,11 @@ struct Unique {
 }
 
 /// The extremes of a few shares of each feature, and the parameters that refer to them.
-fn find_extremes(queue: &Queue<'_>, features: &Features<'_>) -> Result<(Tensor, Extremes)> {
+fn find_extremes(stream: &Stream<'_>, features: &Features<'_>) -> Result<(Tensor, Extremes)> {
     let shares = (features.indices.len().div_ceil(4096).min(1024) / features.count.max(1)).clamp(1, 128);
     // SAFETY: there is a pair for each block's turn, which it writes. The kernel clamps the offsets.
     unsafe {
-        let found = queue.context().uninit(DType::I64, &[features.count, shares, 2])?;
+        let found = stream.context().uninit(DType::I64, &[features.count, shares, 2])?;
         let params = Extremes {
             features: features.device(),
             extremes: found.data(),
@@ -58,7 +59,7 @@ fn find_extremes(queue: &Queue<'_>, features: &Features<'_>) -> Result<(Tensor, 
             sizes: null_mut(),
             numbers: null_mut(),
         };
-        queue.launch(
+        stream.launch_untyped(
             UNIQUE.general(),
             "find_extremes",
             Grid::covering(features.count * shares, 1, THREADS),
@@ -69,7 +70,7 @@ fn find_extremes(queue: &Queue<'_>, features: &Features<'_>) -> Result<(Tensor, 
 }
 
 pub(super) fn extremes(op: &Operator<'_>, features: &Features<'_>) -> Result<Vec<[i64; 2]>> {
-    let (found, params) = Queue::run(op, |queue| find_extremes(queue, features))?;
+    let (found, params) = Stream::run(op, |stream| find_extremes(stream, features))?;
     let join = |shares: &[i64]| {
         shares.chunks(2).fold([i64::MAX, i64::MIN], |all, own| [all[0].min(own[0]), all[1].max(own[1])])
     };
@@ -77,30 +78,40 @@ pub(super) fn extremes(op: &Operator<'_>, features: &Features<'_>) -> Result<Vec
 }
 
 pub(super) fn hash_sizes(op: &Operator<'_>, features: &Features<'_>) -> Result<[Tensor; 2]> {
-    Queue::run(op, |queue| {
-        let ((_found, params), dtype) = (find_extremes(queue, features)?, features.indices.dtype());
+    Stream::run(op, |stream| {
+        let (_found, params) = find_extremes(stream, features)?;
+        let dtype = features.indices.dtype();
         // SAFETY: the kernel writes a size for each feature, and one more number.
         unsafe {
-            let (sizes, numbers) = (op.uninit(dtype, &[features.count])?, op.uninit(dtype, &[features.count + 1])?);
+            let sizes = op.uninit(dtype, &[features.count])?;
+            let numbers = op.uninit(dtype, &[features.count + 1])?;
             let params = Extremes { sizes: sizes.data(), numbers: numbers.data(), ..params };
-            queue.launch(UNIQUE.general(), "hash_sizes", Grid::covering(features.count, 256, THREADS), &params)?;
+            stream.launch_untyped(
+                UNIQUE.general(),
+                "hash_sizes",
+                Grid::covering(features.count, 256, THREADS),
+                &params,
+            )?;
             Ok([sizes, numbers])
         }
     })
 }
 
 pub(super) fn unique(op: &Operator<'_>, features: &Features<'_>, plans: &[Plan], bits: u32) -> Result<[Tensor; 3]> {
-    let (ids, bags, key_size) =
-        (features.indices.len(), features.count * features.batch, if bits > 32 { 8 } else { 4 });
+    let ids = features.indices.len();
+    let bags = features.count * features.batch;
+    let key_size = if bits > 32 { 8 } else { 4 };
     let grid = Grid::covering(ids.max(bags), 512, THREADS);
     // SAFETY: the scratch memory has a key and a place for each id, and each kernel reads what an earlier one wrote.
     // There is a feature if there is an id, the places are a permutation, and no rank is above the last.
-    Queue::run(op, |queue| unsafe {
-        let (plans, scratch, flags) =
-            (queue.upload(plans)?, queue.scratch(ids * (key_size + 4))?, op.uninit(DType::I32, &[ids])?);
+    Stream::run(op, |stream| unsafe {
+        let plans = stream.upload(plans)?;
+        let scratch = stream.scratch(ids * (key_size + 4))?;
+        let flags = op.uninit(DType::I32, &[ids])?;
         let sorted = Pairs { keys: scratch.data(), values: scratch.data::<u8>().add(ids * key_size).cast() };
-        let (lengths, reverse) = (op.uninit(features.offsets.dtype(), &[bags])?, op.uninit(DType::I64, &[ids])?);
-        let sort = Sort::new(queue, sorted, ids, bits)?;
+        let lengths = op.uninit(features.offsets.dtype(), &[bags])?;
+        let reverse = op.uninit(DType::I64, &[ids])?;
+        let sort = Sort::new(stream, sorted, ids, bits)?;
         let mut params = Unique {
             features: features.device(),
             plans: plans.data(),
@@ -111,15 +122,15 @@ pub(super) fn unique(op: &Operator<'_>, features: &Features<'_>, plans: &[Plan],
             reverse: reverse.data(),
             wide_keys: (bits > 32).into(),
         };
-        queue.launch(UNIQUE.general(), "make_keys", grid, &params)?;
-        sort.run(queue)?;
+        stream.launch_untyped(UNIQUE.general(), "make_keys", grid, &params)?;
+        sort.run(stream)?;
         params.pairs = sorted;
-        queue.launch(UNIQUE.general(), "mark_new", grid, &params)?;
+        stream.launch_untyped(UNIQUE.general(), "mark_new", grid, &params)?;
         let ranks = cumsum(op, &Ints::owned(op, "indices", flags)?, 1, Form::Complete, &[ids + 1])?;
         let count = Ints::new(op, "indices", ranks.view())?.read(op, ids)? as usize;
         let unique = op.uninit(features.indices.dtype(), &[count])?;
         (params.ranks, params.unique) = (ranks.data(), unique.data());
-        queue.launch(UNIQUE.general(), "spread_unique", grid, &params)?;
+        stream.launch_untyped(UNIQUE.general(), "spread_unique", grid, &params)?;
         Ok([lengths, unique, reverse])
     })
 }

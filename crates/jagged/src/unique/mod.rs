@@ -27,7 +27,8 @@ impl<'a> Features<'a> {
         indices: View<'a>,
         split: impl FnOnce(usize) -> [usize; 2],
     ) -> Result<Self> {
-        let (offsets, indices) = (Ints::offsets(op, "offsets", offsets)?, Ints::vector(op, "indices", indices)?);
+        let offsets = Ints::offsets(op, "offsets", offsets)?;
+        let indices = Ints::vector(op, "indices", indices)?;
         let [count, batch] = split(offsets.len() - 1);
         if count * batch != offsets.len() - 1 || count > MAX_SORTED {
             let expected = format_args!("one longer than {count} features times {batch} bags");
@@ -51,12 +52,15 @@ struct Plan {
 
 /// A plan for each feature, and the bits of a key. Only the ids that occur take up keys, which shortens the sort.
 fn plan(tables: &[i64], bases: &[i64], extremes: &[[i64; 2]]) -> Result<(Vec<Plan>, u32)> {
-    let (mut plans, mut keys) = (Vec::with_capacity(extremes.len()), 0i128);
+    let mut plans = Vec::with_capacity(extremes.len());
+    let mut keys = 0i128;
     for table in tables.windows(2) {
-        let (first, end) = (table[0] as usize, table[1] as usize);
+        let first = table[0] as usize;
+        let end = table[1] as usize;
         let used = (first..end).filter(|&feature| extremes[feature][0] <= extremes[feature][1]);
         let ids = used.flat_map(|feature| extremes[feature].map(|id| i128::from(bases[feature]) + i128::from(id)));
-        let (low, high) = (ids.clone().min().unwrap_or(0), ids.max().unwrap_or(-1));
+        let low = ids.clone().min().unwrap_or(0);
+        let high = ids.max().unwrap_or(-1);
         plans.extend((first..end).map(|at| Plan { shift: (keys - low + i128::from(bases[at])) as u64, first, end }));
         keys += high - low + 1;
     }
@@ -106,16 +110,20 @@ pub fn unique_indices<'a>(
     offsets: impl Into<View<'a>>,
     indices: impl Into<View<'a>>,
 ) -> Result<Unique> {
-    let (hash_size_cumsum, hash_size_offsets, offsets, indices) =
-        (hash_size_cumsum.into(), hash_size_offsets.into(), offsets.into(), indices.into());
+    let hash_size_cumsum = hash_size_cumsum.into();
+    let hash_size_offsets = hash_size_offsets.into();
+    let offsets = offsets.into();
+    let indices = indices.into();
     Operator::run(context, "jagged_unique_indices", |op| {
         let bases = Ints::offsets(op, "hash_size_cumsum", hash_size_cumsum)?;
-        let (tables, count) = (Ints::offsets(op, "hash_size_offsets", hash_size_offsets)?, bases.len() - 1);
+        let tables = Ints::offsets(op, "hash_size_offsets", hash_size_offsets)?;
+        let count = bases.len() - 1;
         if indices.len() > MAX_SORTED {
             return Err(Error::invalid("indices", format_args!("at most {MAX_SORTED} long"), indices.len()));
         }
         let features = Features::new(op, offsets, indices, |bags| [count, bags / count.max(1)])?;
-        let (extremes, tables) = (on_device!(extremes(op, &features))?, tables.to_vec(op)?);
+        let extremes = on_device!(extremes(op, &features))?;
+        let tables = tables.to_vec(op)?;
         op.check()?;
         let host = Operator { context: &Context::cpu(), ..*op };
         check::partition(&host, &Ints::new(&host, "hash_size_offsets", View::from(&tables))?, count)?;
@@ -138,7 +146,8 @@ pub fn table_bounds<'a>(
     indices: impl Into<View<'a>>,
     batch_size: usize,
 ) -> Result<(Tensor, Tensor)> {
-    let (offsets, indices) = (offsets.into(), indices.into());
+    let offsets = offsets.into();
+    let indices = indices.into();
     Operator::run(context, "jagged_hash_size_cumsum", |op| {
         if batch_size == 0 {
             return Err(Error::invalid("batch_size", "at least 1", 0));
@@ -170,7 +179,8 @@ pub fn sum_and_count<'a>(
     reverse_indices: impl Into<View<'a>>,
     num_unique_indices: usize,
 ) -> Result<Tensor> {
-    let (weights, reverse_indices) = (weights.into(), reverse_indices.into());
+    let weights = weights.into();
+    let reverse_indices = reverse_indices.into();
     use lists::cpu;
     #[cfg(feature = "gpu")]
     use lists::gpu;

@@ -8,10 +8,12 @@ constexpr u64 SIGN = 1ull << 63;
 
 // The ids of some features: feature `f` has those from `offsets[f * batch]` on.
 struct Features {
-    Ints offsets, indices;
-    u64 count, batch;
+    Ints offsets;
+    Ints indices;
+    u64 count;
+    u64 batch;
 
-    DEVICE u64 start(u64 feature) const { return clamped<i64>(offsets[feature * batch], 0, indices.len); }
+    DEVICE u64 start(u64 feature) const { return clamp<i64>(offsets[feature * batch], 0, indices.len); }
 };
 
 struct Extremes {
@@ -20,37 +22,52 @@ struct Extremes {
     i64* extremes;
     u64 shares;
     // What `hash_sizes` writes, in the type of the ids.
-    void *sizes, *numbers;
+    void* sizes;
+    void* numbers;
 };
 
-KERNEL(find_extremes, THREADS, 1, Extremes) {
+UNTYPED_KERNEL(find_extremes, THREADS, 1, Extremes) {
     SHARED u64 of_warp[THREADS / WARP];
     for (u64 item = block_id(); item < p.features.count * p.shares; item += block_count()) {
         // Both are kept as maxima of unsigned numbers, for which zero is neutral.
-        u64 feature = item / p.shares, end = p.features.start(feature + 1), least = 0, greatest = 0;
-        for (u64 at = p.features.start(feature) + item % p.shares * THREADS + thread_id(); at < end; at += p.shares * THREADS) {
+        u64 feature = item / p.shares;
+        u64 end = p.features.start(feature + 1);
+        u64 least = 0;
+        u64 greatest = 0;
+        for (u64 at = p.features.start(feature) + item % p.shares * THREADS + thread_id(); at < end;
+             at += p.shares * THREADS) {
             u64 id = p.features.indices[at] ^ SIGN;
-            least = greater(least, ~id), greatest = greater(greatest, id);
+            least = max(least, ~id);
+            greatest = max(greatest, id);
         }
-        least = scan_block<THREADS>(least, of_warp, [](u64 a, u64 b) { return greater(a, b); }).all;
-        greatest = scan_block<THREADS>(greatest, of_warp, [](u64 a, u64 b) { return greater(a, b); }).all;
-        if (thread_id() == 0) p.extremes[2 * item] = ~least ^ SIGN, p.extremes[2 * item + 1] = greatest ^ SIGN;
+        least = scan_block<THREADS>(least, of_warp, [](u64 a, u64 b) { return max(a, b); }).all;
+        greatest = scan_block<THREADS>(greatest, of_warp, [](u64 a, u64 b) { return max(a, b); }).all;
+        if (thread_id() == 0) {
+            p.extremes[2 * item] = ~least ^ SIGN;
+            p.extremes[2 * item + 1] = greatest ^ SIGN;
+        }
     }
 }
 
-KERNEL(hash_sizes, THREADS, 1, Extremes) {
+UNTYPED_KERNEL(hash_sizes, THREADS, 1, Extremes) {
     for (u64 feature = grid_thread(THREADS); feature <= p.features.count; feature += grid_size(THREADS)) {
         store_key(p.numbers, p.features.indices.wide, feature, feature);
-        if (feature == p.features.count) continue;
+        if (feature == p.features.count) {
+            continue;
+        }
         i64 greatest = -1;
-        for (u64 share = 0; share < p.shares; ++share) greatest = greater(greatest, p.extremes[2 * (feature * p.shares + share) + 1]);
+        for (u64 share = 0; share < p.shares; ++share) {
+            greatest = max(greatest, p.extremes[2 * (feature * p.shares + share) + 1]);
+        }
         store_key(p.sizes, p.features.indices.wide, feature, (u64)greatest + 1);
     }
 }
 
 // `Plan` of mod.rs.
 struct Plan {
-    u64 shift, first, end;
+    u64 shift;
+    u64 first;
+    u64 end;
 };
 
 struct Unique {
@@ -60,12 +77,13 @@ struct Unique {
     u32* places;
     // First whether each sorted key is new, and then how many are new before each.
     i32* ranks;
-    void *unique, *lengths;
+    void* unique;
+    void* lengths;
     i64* reverse;
     u32 wide_keys;
 };
 
-KERNEL(make_keys, THREADS, 1, Unique) {
+UNTYPED_KERNEL(make_keys, THREADS, 1, Unique) {
     for (u64 at = grid_thread(THREADS); at < p.features.indices.len; at += grid_size(THREADS)) {
         u32 feature = last_where(0, (u32)p.features.count - 1, [&](u32 i) { return p.features.start(i) <= at; });
         store_key(p.keys, p.wide_keys, at, p.features.indices[at] + p.plans[feature].shift);
@@ -73,21 +91,25 @@ KERNEL(make_keys, THREADS, 1, Unique) {
     }
 }
 
-KERNEL(mark_new, THREADS, 1, Unique) {
-    for (u64 at = grid_thread(THREADS); at < p.features.indices.len; at += grid_size(THREADS))
+UNTYPED_KERNEL(mark_new, THREADS, 1, Unique) {
+    for (u64 at = grid_thread(THREADS); at < p.features.indices.len; at += grid_size(THREADS)) {
         p.ranks[at] = at == 0 || load_key(p.keys, p.wide_keys, at) != load_key(p.keys, p.wide_keys, at - 1);
+    }
 }
 
-KERNEL(spread_unique, THREADS, 1, Unique) {
+UNTYPED_KERNEL(spread_unique, THREADS, 1, Unique) {
     const Features& f = p.features;
     for (u64 at = grid_thread(THREADS); at < f.indices.len; at += grid_size(THREADS)) {
         p.reverse[p.places[at]] = p.ranks[at + 1] - 1;
-        if (p.ranks[at + 1] != p.ranks[at]) store_key(p.unique, f.indices.wide, p.ranks[at], f.indices[p.places[at]]);
+        if (p.ranks[at + 1] != p.ranks[at]) {
+            store_key(p.unique, f.indices.wide, p.ranks[at], f.indices[p.places[at]]);
+        }
     }
     // A table's keys are in the same places after the sort as before.
     for (u64 bag = grid_thread(THREADS); bag < f.count * f.batch; bag += grid_size(THREADS)) {
         const Plan& plan = p.plans[bag / f.batch];
-        u64 count = p.ranks[f.start(plan.end)] - p.ranks[f.start(plan.first)], bags = (plan.end - plan.first) * f.batch;
+        u64 count = p.ranks[f.start(plan.end)] - p.ranks[f.start(plan.first)];
+        u64 bags = (plan.end - plan.first) * f.batch;
         store_key(p.lengths, f.offsets.wide, bag, count / bags + (bag - plan.first * f.batch < count % bags));
     }
 }

@@ -14,7 +14,11 @@ fn ones(context: &Context, shape: &[usize]) -> Data {
 
 fn offsets(context: &Context) {
     let [x, y, v, w] = [&[4, 8][..], &[3, 2, 8], &[3, 2], &[3, 8, 8]].map(|shape| ones(context, shape));
-    let (x, y, v, w, outer) = (x.view(), y.view(), v.view(), w.view(), context.copy(&[0, 3]).unwrap());
+    let x = x.view();
+    let y = y.view();
+    let v = v.view();
+    let w = w.view();
+    let outer = context.copy(&[0, 3]).unwrap();
     let operators: [Operator<'_>; 10] = [
         ("jagged_to_padded_dense: `offsets", &|o| to_padded(context, x, &[o], &[2], Padding::ZERO)),
         ("jagged_to_padded_dense: `offsets", &|o| to_padded(context, x, &[outer.view(), o], &[3, 2], Padding::ZERO)),
@@ -47,7 +51,8 @@ fn offsets(context: &Context) {
         );
     }
 
-    let (falling, rising) = (context.copy(&[0, 3, 1, 4]).unwrap(), context.copy(&[0, 1, 3, 4]).unwrap());
+    let falling = context.copy(&[0, 3, 1, 4]).unwrap();
+    let rising = context.copy(&[0, 1, 3, 4]).unwrap();
     for hint in [None, Some(4)] {
         let unpadded = from_padded(context, y, &[falling.view()], hint);
         assert_error(
@@ -61,8 +66,12 @@ fn offsets(context: &Context) {
 }
 
 fn lengths(context: &Context) {
-    let (x, zeros, mask) = (ones(context, &[4]), context.copy(&[0, 0]).unwrap(), context.copy(&[1u8; 4]).unwrap());
-    let (x, zeros, offsets) = (x.view(), zeros.view(), context.copy(&[0, 2, 4]).unwrap());
+    let x = ones(context, &[4]);
+    let zeros = context.copy(&[0, 0]).unwrap();
+    let mask = context.copy(&[1u8; 4]).unwrap();
+    let x = x.view();
+    let zeros = zeros.view();
+    let offsets = context.copy(&[0, 2, 4]).unwrap();
     let operators: [Operator<'_>; 6] = [
         ("pack_segments: `lengths", &|l| pack_segments(context, x, l, 3, Padding::ZERO)),
         ("jagged_index_select: `lengths", &|l| Ok(select(context, x, l, zeros, None)?.values)),
@@ -74,7 +83,8 @@ fn lengths(context: &Context) {
             Ok(select_keyed(context, x, None, &selection, None)?.values)
         }),
     ];
-    let (long, negative) = (context.copy(&[2, 4]).unwrap(), context.copy(&[3, -1]).unwrap());
+    let long = context.copy(&[2, 4]).unwrap();
+    let negative = context.copy(&[3, -1]).unwrap();
     for (name, operator) in operators {
         assert_error(operator(long.view()), ErrorKind::InvalidArgument, &[name, "of sum 4 or less, but is of sum 6"]);
         assert_error(operator(negative.view()), ErrorKind::OutOfBounds, &[name, "[1]` must be at least 0, but is -1"]);
@@ -87,9 +97,11 @@ fn lengths(context: &Context) {
 fn indices(context: &Context) {
     let lists = [&[2, 2][..], &[0, 2, 4], &[1, 1 << 28], &[1, 0], &[2, 4], &[2, 5], &[0, 3], &[0, 1, 2]];
     let lists = lists.map(|list: &[i32]| context.copy(list).unwrap());
-    let ([lengths, offsets, far, swap, ends, late, start, tables], x) =
-        (lists.each_ref().map(Tensor::view), ones(context, &[4]));
-    let (x, beyond, argument) = (x.view(), ErrorKind::OutOfBounds, ErrorKind::InvalidArgument);
+    let [lengths, offsets, far, swap, ends, late, start, tables] = lists.each_ref().map(Tensor::view);
+    let x = ones(context, &[4]);
+    let x = x.view();
+    let beyond = ErrorKind::OutOfBounds;
+    let argument = ErrorKind::InvalidArgument;
 
     let message = "`indices[1]` must be at least 0 and below 2, but is 268435456";
     assert_error(select(context, x, lengths, far, Some(4)), beyond, &["jagged_index_select", message]);

@@ -34,7 +34,8 @@ impl Batch {
 
     /// The first `limit` rows of a segment.
     pub fn range(&self, segment: usize, limit: usize) -> Range<usize> {
-        let (start, end) = (self.offsets[segment] as usize, self.offsets[segment + 1] as usize);
+        let start = self.offsets[segment] as usize;
+        let end = self.offsets[segment + 1] as usize;
         start..end.min(start.saturating_add(limit))
     }
 

@@ -16,7 +16,9 @@ struct Nest {
 
 impl Nest {
     fn new(context: &Context, rng: &mut Rng, segments: usize, max_lengths: &[usize], width: usize) -> Self {
-        let (mut offsets, mut rows, mut sources) = (Vec::new(), segments, (0..segments).map(Some).collect::<Vec<_>>());
+        let mut offsets = Vec::new();
+        let mut rows = segments;
+        let mut sources = (0..segments).map(Some).collect::<Vec<_>>();
         for &length in max_lengths {
             let batch = Batch::new(rng, rows, length + 2);
             let rows_of = |segment: Option<usize>| segment.map_or(0..0, |segment| batch.range(segment, length));
@@ -37,7 +39,8 @@ impl Nest {
 
     /// `each` of an element of the values, and of its place in the padded form if it has one.
     fn jagged(&self, x: &[f64], each: impl Fn(f64, Option<usize>) -> f64) -> Vec<f64> {
-        let (width, mut places) = (self.shape[self.shape.len() - 1], vec![None; self.rows]);
+        let width = self.shape[self.shape.len() - 1];
+        let mut places = vec![None; self.rows];
         for (place, row) in self.sources.iter().enumerate() {
             row.inspect(|&row| places[row] = Some(place));
         }
@@ -46,7 +49,8 @@ impl Nest {
 }
 
 fn moves(context: &Context, dtype: DType, segments: usize, max_lengths: &[usize], width: usize, arithmetic: bool) {
-    let (rng, case) = (&mut Rng::with_seed(segments as u64), format!("{dtype} {segments} {max_lengths:?} {width}"));
+    let rng = &mut Rng::with_seed(segments as u64);
+    let case = format!("{dtype} {segments} {max_lengths:?} {width}");
     let nest = Nest::new(context, rng, segments, max_lengths, width);
     let offsets: Vec<_> = nest.offsets.iter().map(Tensor::view).collect();
     let [x, y, z] =
@@ -81,7 +85,8 @@ fn moves(context: &Context, dtype: DType, segments: usize, max_lengths: &[usize]
 fn packs(context: &Context) {
     let rng = &mut Rng::with_seed(3);
     let batch = Batch::flush(rng, 9, 6);
-    let (x, lengths) = (Data::whole(context, rng, DType::F32, &[batch.rows]), list(context, rng, &batch.lengths()));
+    let x = Data::whole(context, rng, DType::F32, &[batch.rows]);
+    let lengths = list(context, rng, &batch.lengths());
     let sources: Vec<_> = (0..9 * 4).map(|at| batch.range(at / 4, 4).nth(at % 4)).collect();
 
     let packed = pack_segments(context, x.view(), lengths.view(), 4, f64::NEG_INFINITY.into()).unwrap();
@@ -123,7 +128,8 @@ pub fn add(suite: &mut Suite) {
     });
     suite.on_devices("packing_matches_reference", packs);
     suite.on_devices("padding_is_exact", |context| {
-        let (values, offsets) = (context.copy(&[5i64]).unwrap(), context.copy(&[0, 1]).unwrap());
+        let values = context.copy(&[5i64]).unwrap();
+        let offsets = context.copy(&[0, 1]).unwrap();
         for padding in [i64::MAX, i64::MIN, (1 << 53) + 1] {
             let padded = to_padded(context, values.view(), &[offsets.view()], &[2], padding.into());
             assert_eq!(context.to_vec::<i64>(&padded.unwrap()).unwrap(), [5, padding]);

@@ -30,17 +30,23 @@ fn transposed<'a>(view: View<'a>) -> View<'a> {
 }
 
 fn matrices(context: &Context, case: Case) {
-    let ((dtype, segments, longest, m, n), rng) = (case, &mut Rng::with_seed(1));
-    let (batch, limit) = (Batch::new(rng, segments, longest), longest - longest / 8);
+    let (dtype, segments, longest, m, n) = case;
+    let rng = &mut Rng::with_seed(1);
+    let batch = Batch::new(rng, segments, longest);
+    let limit = longest - longest / 8;
     let offsets = list(context, rng, &batch.offsets);
     let [x, y, w] = [&[batch.rows, m][..], &[batch.rows, n], &[segments, m, n]]
         .map(|shape| Data::real(context, rng, dtype, shape, 1.0));
 
-    let (mut xw, mut yw, mut xy) = (vec![0.0; y.values.len()], vec![0.0; x.values.len()], vec![0.0; w.values.len()]);
+    let mut xw = vec![0.0; y.values.len()];
+    let mut yw = vec![0.0; x.values.len()];
+    let mut xy = vec![0.0; w.values.len()];
     for segment in 0..segments {
         for (row, i) in batch.range(segment, limit).flat_map(|row| (0..m).map(move |i| (row, i))) {
             for j in 0..n {
-                let (in_x, in_y, in_w) = (row * m + i, row * n + j, (segment * m + i) * n + j);
+                let in_x = row * m + i;
+                let in_y = row * n + j;
+                let in_w = (segment * m + i) * n + j;
                 xw[in_y] += x.values[in_x] * w.values[in_w];
                 yw[in_x] += y.values[in_y] * w.values[in_w];
                 xy[in_w] += x.values[in_x] * y.values[in_y];
@@ -60,8 +66,10 @@ fn matrices(context: &Context, case: Case) {
 }
 
 fn vectors(context: &Context, case: Case) {
-    let ((dtype, segments, longest, heads, width), rng) = (case, &mut Rng::with_seed(2));
-    let (batch, limit) = (Batch::new(rng, segments, longest), longest - longest / 8);
+    let (dtype, segments, longest, heads, width) = case;
+    let rng = &mut Rng::with_seed(2);
+    let batch = Batch::new(rng, segments, longest);
+    let limit = longest - longest / 8;
     let offsets = list(context, rng, &batch.offsets);
     let shapes = [[segments * heads, limit], [batch.rows, heads * width], [segments * heads, width]];
     let [v, a, g] = shapes.map(|shape| Data::real(context, rng, dtype, &shape, 1.0));
@@ -70,7 +78,8 @@ fn vectors(context: &Context, case: Case) {
     for vector in 0..segments * heads {
         for (place, row) in batch.range(vector / heads, limit).enumerate() {
             for column in 0..width {
-                let (in_v, in_g) = (vector * limit + place, vector * width + column);
+                let in_v = vector * limit + place;
+                let in_g = vector * width + column;
                 let in_a = (row * heads + vector % heads) * width + column;
                 product[in_g] += v.values[in_v] * a.values[in_a];
                 of_v[in_v] += g.values[in_g] * a.values[in_a];

@@ -19,8 +19,8 @@ struct Source<'a> {
 impl<'a> Source<'a> {
     fn new(context: &'a Context, rng: &mut Rng, segments: usize) -> Self {
         let batch = Batch::flush(rng, segments, 7);
-        let (x, lengths) =
-            (Data::whole(context, rng, DType::F32, &[batch.rows, WIDTH]), list(context, rng, &batch.lengths()));
+        let x = Data::whole(context, rng, DType::F32, &[batch.rows, WIDTH]);
+        let lengths = list(context, rng, &batch.lengths());
         Self { context, batch, x, lengths }
     }
 
@@ -53,7 +53,10 @@ fn segments(context: &Context, keys: usize, samples: usize, count: usize) {
     let rng = &mut Rng::with_seed(count as u64);
     let it = Source::new(context, rng, keys * samples);
     let picks: Vec<_> = (0..count).map(|_| rng.i64(0..samples as i64)).collect();
-    let (x, lengths, indices, total) = (it.x.view(), it.lengths.view(), list(context, rng, &picks), it.batch.rows);
+    let x = it.x.view();
+    let lengths = it.lengths.view();
+    let indices = list(context, rng, &picks);
+    let total = it.batch.rows;
 
     let rows = it.whole_segments(picks.iter().copied());
     let found = select(context, x, lengths, indices.view(), None).unwrap();
@@ -62,7 +65,8 @@ fn segments(context: &Context, keys: usize, samples: usize, count: usize) {
     it.expect_gradient(&gradient, &rows);
 
     let new_ends: Vec<_> = (1..=count).map(|end| rows[..end].concat().len() as i64).collect();
-    let (ends, new_ends) = (list(context, rng, &it.batch.offsets[1..]), list(context, rng, &new_ends));
+    let ends = list(context, rng, &it.batch.offsets[1..]);
+    let new_ends = list(context, rng, &new_ends);
     let values = select_by_ends(context, x, indices.view(), ends.view(), new_ends.view(), None).unwrap();
     assert_eq!(read(context, &values), read(context, &found.values));
 
@@ -79,10 +83,13 @@ fn segments(context: &Context, keys: usize, samples: usize, count: usize) {
 fn parts(context: &Context, count: usize) {
     let rng = &mut Rng::with_seed(5);
     let it = Source::new(context, rng, count);
-    let (x, lengths, all) = (it.x.view(), it.lengths.view(), it.whole_segments(0..count as i64));
+    let x = it.x.view();
+    let lengths = it.lengths.view();
+    let all = it.whole_segments(0..count as i64);
 
     let skips: Vec<_> = all.iter().map(|own| rng.i64(0..=own.len() as i64)).collect();
-    let (start, none) = (list(context, rng, &skips), vec![0; count]);
+    let start = list(context, rng, &skips);
+    let none = vec![0; count];
     for (start, skips) in [(Some(start.view()), &skips), (None, &none)] {
         let rows: Vec<Vec<_>> = all
             .iter()

@@ -14,10 +14,12 @@ fn columns(batch: &Batch, width: usize, limit: usize, mut each: impl FnMut(&[usi
 }
 
 fn compare(context: &Context, dtype: DType, segments: usize, longest: usize, width: usize) {
-    let (rng, limit) = (&mut Rng::with_seed(width as u64), longest - longest / 8);
+    let rng = &mut Rng::with_seed(width as u64);
+    let limit = longest - longest / 8;
     let batch = Batch::new(rng, segments, longest);
-    let (offsets, shape, case) =
-        (list(context, rng, &batch.offsets), [batch.rows, width], format!("{dtype} {segments} {longest} {width}"));
+    let offsets = list(context, rng, &batch.offsets);
+    let shape = [batch.rows, width];
+    let case = format!("{dtype} {segments} {longest} {width}");
     let [x, g] = [6.0, 1.0].map(|scale| Data::real(context, rng, dtype, &shape, scale));
 
     let mut expected = vec![0.0; x.values.len()];
@@ -26,7 +28,8 @@ fn compare(context: &Context, dtype: DType, segments: usize, longest: usize, wid
         places.iter().for_each(|&at| expected[at] = x.values[at].exp() / sum);
     });
     let output = softmax(context, x.view(), offsets.view(), limit).unwrap();
-    let (y, tolerance) = (read(context, &output), unit(dtype) / 2.0 + 1e-5);
+    let y = read(context, &output);
+    let tolerance = unit(dtype) / 2.0 + 1e-5;
     assert_close(&case, &y, &expected, tolerance, 3e-8);
 
     columns(&batch, width, limit, |places| {
@@ -54,10 +57,12 @@ pub fn add(suite: &mut Suite) {
         }
     });
     suite.on_devices("softmax_takes_extreme_values", |context| {
-        let (low, high, infinity) = (f64::from(f32::MIN), f64::from(f32::MAX), f64::INFINITY);
+        let low = f64::from(f32::MIN);
+        let high = f64::from(f32::MAX);
+        let infinity = f64::INFINITY;
         let values = vec![-infinity, 3.0, low, low, high, low, 1e9, 1e9, -infinity, -infinity, f64::NAN, 1.0];
-        let (x, offsets) =
-            (Data::of(context, DType::F32, &[12], values), context.copy(&[0, 2, 4, 6, 8, 10, 12]).unwrap());
+        let x = Data::of(context, DType::F32, &[12], values);
+        let offsets = context.copy(&[0, 2, 4, 6, 8, 10, 12]).unwrap();
         let found = read(context, &softmax(context, x.view(), offsets.view(), usize::MAX).unwrap());
         assert_close("weights", &found[..8], &[0.0, 1.0, 0.5, 0.5, 1.0, 0.0, 0.5, 0.5], 1e-6, 0.0);
         assert!(found[8..].iter().all(|weight| weight.is_nan()), "{found:?}");

@@ -10,15 +10,19 @@ use std::collections::BTreeSet;
 
 /// Five features in tables of two, none, one and two, with ids of 40 values that are `step` apart.
 fn unique(context: &Context, samples: usize, longest: usize, step: i64) {
-    let (rng, tables) = (&mut Rng::with_seed(7), [0, 2, 2, 3, 5]);
+    let rng = &mut Rng::with_seed(7);
+    let tables = [0, 2, 2, 3, 5];
     let bags = Batch::flush(rng, 5 * samples, longest).offsets;
     let ids: Vec<_> = (0..bags[5 * samples]).map(|_| rng.i64(-3..37) * step).collect();
     let of_features =
         |first: i64, end: i64| &ids[bags[first as usize * samples] as usize..bags[end as usize * samples] as usize];
 
-    let (mut lengths, mut distinct, mut reverse) = (Vec::new(), Vec::new(), Vec::new());
+    let mut lengths = Vec::new();
+    let mut distinct = Vec::new();
+    let mut reverse = Vec::new();
     for table in tables.windows(2) {
-        let (own, count) = (of_features(table[0], table[1]), (table[1] - table[0]) as usize * samples);
+        let own = of_features(table[0], table[1]);
+        let count = (table[1] - table[0]) as usize * samples;
         let sorted: Vec<_> = own.iter().copied().collect::<BTreeSet<_>>().into_iter().collect();
         reverse.extend(own.iter().map(|id| (distinct.len() + sorted.binary_search(id).unwrap()) as i64));
         lengths.extend((0..count).map(|bag| (bag..sorted.len()).step_by(count).len() as i64));
@@ -26,9 +30,10 @@ fn unique(context: &Context, samples: usize, longest: usize, step: i64) {
     }
 
     // Ids beyond these sizes must not meet those of other tables.
-    let (bases, tables) = (list(context, rng, &[0, 0, 20, 40, 40, 60]), list(context, rng, &tables));
-    let (offsets, indices) =
-        (list(context, rng, &bags), if step == 1 { list(context, rng, &ids) } else { context.copy(&ids).unwrap() });
+    let bases = list(context, rng, &[0, 0, 20, 40, 40, 60]);
+    let tables = list(context, rng, &tables);
+    let offsets = list(context, rng, &bags);
+    let indices = if step == 1 { list(context, rng, &ids) } else { context.copy(&ids).unwrap() };
     let found = unique_indices(context, bases.view(), tables.view(), offsets.view(), indices.view()).unwrap();
     assert_eq!(read_list(context, &found.indices), distinct);
     assert_eq!(read_list(context, &found.reverse_indices), reverse);
@@ -36,7 +41,8 @@ fn unique(context: &Context, samples: usize, longest: usize, step: i64) {
     assert_eq!(Batch { offsets: read_list(context, &found.offsets), rows: 0 }.lengths(), lengths);
 
     for dtype in [DType::F32, DType::F16, DType::BF16, DType::F64].into_iter().take(if step == 1 { 1 } else { 4 }) {
-        let (weights, mut sums) = (Data::whole(context, rng, dtype, &[ids.len()]), vec![[0.0; 2]; distinct.len()]);
+        let weights = Data::whole(context, rng, dtype, &[ids.len()]);
+        let mut sums = vec![[0.0; 2]; distinct.len()];
         for (&place, weight) in reverse.iter().zip(&weights.values) {
             sums[place as usize] = [sums[place as usize][0] + weight, sums[place as usize][1] + 1.0];
         }

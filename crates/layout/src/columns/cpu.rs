@@ -30,19 +30,23 @@ enum Action {
 fn read(pieces: &Pieces<'_>, inputs: &[Matrix], outputs: &[Matrix]) -> Result<Vec<Piece>> {
     match pieces {
         Pieces::Table(table) => {
-            let (name, values) = (table.name(), table.host()?);
+            let name = table.name();
+            let values = table.host()?;
             let read_row = |at: usize| {
                 let source = check::index(name, at, values.get(at), inputs.len())?;
                 let target = check::index(name, at + 1, values.get(at + 1), outputs.len())?;
                 let up_to = |column: usize, high| check::within(name, at + column, values.get(at + column), 0, high);
-                let (from, to) = (up_to(2, inputs[source].width)?, up_to(3, outputs[target].width)?);
+                let from = up_to(2, inputs[source].width)?;
+                let to = up_to(3, outputs[target].width)?;
                 let len = up_to(4, (inputs[source].width - from).min(outputs[target].width - to))?;
                 Ok(Piece { source, target, from, to, len })
             };
             (0..table.len()).step_by(6).map(read_row).collect()
         }
         Pieces::Permutation { offsets, order, permuted_offsets: permuted } => {
-            let (starts, features, places) = (offsets.host()?, order.host()?, permuted.host()?);
+            let starts = offsets.host()?;
+            let features = order.host()?;
+            let places = permuted.host()?;
             let start = |at: usize, low| check::within(offsets.name(), at, starts.get(at), low, inputs[0].width);
             let read_place = |i: usize| {
                 let feature = check::index(order.name(), i, features.get(i), offsets.len() - 1)?;
@@ -77,7 +81,8 @@ fn plan(job: &Job<'_>) -> Result<Vec<(Action, Piece)>> {
     pieces.extend(ends.map(|(target, matrix)| Piece { source: 0, target, from: 0, to: matrix.width, len: 0 }));
     pieces.sort_by_key(|piece| (piece.target, piece.to));
 
-    let (mut steps, mut written) = (Vec::<(Action, Piece)>::new(), vec![0usize; job.targets.len()]);
+    let mut steps = Vec::<(Action, Piece)>::new();
+    let mut written = vec![0usize; job.targets.len()];
     for piece in pieces {
         let written = &mut written[piece.target];
         let overlap = written.saturating_sub(piece.to).min(piece.len);
@@ -104,8 +109,11 @@ fn plan(job: &Job<'_>) -> Result<Vec<(Action, Piece)>> {
 }
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
-    let (steps, size, dtype) = (plan(job)?, job.dtype.size(), job.dtype);
-    let (sources, targets) = (&job.sources[..], &job.targets[..]);
+    let steps = plan(job)?;
+    let size = job.dtype.size();
+    let dtype = job.dtype;
+    let sources = &job.sources[..];
+    let targets = &job.targets[..];
     let row_bytes: usize = steps.iter().map(|(_, piece)| piece.len * size).sum();
     if row_bytes == 0 {
         return Ok(());
@@ -114,7 +122,8 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         for row in rows {
             let at = |matrix: &Matrix, column: usize| matrix.data.wrapping_add(row * matrix.pitch + column * size);
             for &(action, piece) in &steps {
-                let (from, to) = (at(&sources[piece.source], piece.from), at(&targets[piece.target], piece.to));
+                let from = at(&sources[piece.source], piece.from);
+                let to = at(&targets[piece.target], piece.to);
                 // Short pieces come in an order that the processor cannot predict.
                 if action != Action::Zero && piece.len * size <= SHORT {
                     fbgemm_simd::prefetch(from.wrapping_add(sources[piece.source].pitch), piece.len * size);

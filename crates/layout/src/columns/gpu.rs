@@ -3,7 +3,7 @@
 use super::{Job, Pieces, Way};
 use crate::kernels::COLUMNS;
 use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{DeviceInts, Operator, unit_of};
 
@@ -46,9 +46,11 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     let size = job.dtype.size();
     let unit = unit_of(&[job.targets.iter().fold(0, |bits, target| bits | (target.width * size))]);
     // `fill` has checked that widths, their sums and the number of pieces fit in 31 bits.
-    let (mut matrices, mut units) = (Vec::with_capacity(job.sources.len() + job.targets.len()), 0);
+    let mut matrices = Vec::with_capacity(job.sources.len() + job.targets.len());
+    let mut units = 0;
     for (i, matrix) in job.sources.iter().chain(&job.targets).enumerate() {
-        let (data, width) = (matrix.data.expose_provenance(), matrix.width as u32);
+        let data = matrix.data.expose_provenance();
+        let width = matrix.width as u32;
         matrices.push(Matrix { data, pitch: matrix.pitch, width, first_unit: units as u32 });
         units += if i < job.sources.len() { 0 } else { matrix.width * size / unit };
     }
@@ -58,18 +60,19 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             ([None, Some(offsets), Some(order), Some(permuted_offsets)], offsets.len() - 1)
         }
     };
-    Queue::run(op, |queue| {
-        let (warp, rows) = (queue.info().warp, if units == 0 { 0 } else { job.rows });
+    Stream::run(op, |stream| {
+        let warp = stream.info().warp;
+        let rows = if units == 0 { 0 } else { job.rows };
         let across = if units < warp { units.next_power_of_two() } else { units.next_multiple_of(warp) };
         // More rows for each thread spread the cost of finding its pieces, as long as the threads fill the GPU often.
-        let rounds = (rows * across / (IN_FLIGHT * 8192 * queue.info().processors)).clamp(1, 8);
+        let rounds = (rows * across / (IN_FLIGHT * 8192 * stream.info().num_sms)).clamp(1, 8);
         let rows_each = rounds * IN_FLIGHT;
-        let far = (matrices.len() > NEAR).then(|| queue.upload(&matrices)).transpose()?;
+        let far = (matrices.len() > NEAR).then(|| stream.upload(&matrices)).transpose()?;
         let params = Params {
             near: std::array::from_fn(|i| matrices.get(i).copied().unwrap_or_default()),
             far: far.as_ref().map_or(std::ptr::null_mut(), |far| far.data()),
             lists: lists.map(DeviceInts::or_none),
-            checks: checks(op, queue),
+            checks: checks(op, stream),
             rows,
             sources: job.sources.len() as u32,
             targets: job.targets.len() as u32,
@@ -87,6 +90,6 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         let grid = Grid::covering(rows.div_ceil(rows_each) * across, THREADS as usize, THREADS);
         // SAFETY: a thread writes its own unit of a target, whose rows are aligned for it, and reads only pieces that
         // it has found to lie inside their source. The lists have the lengths that `Pieces` describes.
-        unsafe { queue.launch(COLUMNS.with(&[size as u32, unit as u32]), "copy_columns", grid, &params) }
+        unsafe { stream.launch_untyped(COLUMNS.with(&[size as u32, unit as u32]), "copy_columns", grid, &params) }
     })
 }

@@ -102,7 +102,8 @@ pub(crate) fn fill(
     way: Way,
     widths: &[usize],
 ) -> Result<Vec<Tensor>> {
-    let (rows, dtype) = (common_rows(op, name, matrices)?, matrices[0].dtype());
+    let rows = common_rows(op, name, matrices)?;
+    let dtype = matrices[0].dtype();
     if way != Way::Copy {
         validate::one_of(name, dtype, fbgemm_simd::NUMBERS)?;
     }

@@ -4,15 +4,29 @@
 
 constexpr u32 THREADS = 256;
 // The numbers of the kinds of list, and of the rules that `describe` knows.
-constexpr u32 INDICES = 0, OFFSETS = 1, LENGTHS = 2, WEIGHTS = 3;
-constexpr u32 TOO_LOW = 0, TOO_HIGH = 1, WRONG_SUM = 2;
+constexpr u32 INDICES = 0;
+constexpr u32 OFFSETS = 1;
+constexpr u32 LENGTHS = 2;
+constexpr u32 WEIGHTS = 3;
+constexpr u32 TOO_LOW = 0;
+constexpr u32 TOO_HIGH = 1;
+constexpr u32 WRONG_SUM = 2;
 
 // `Part` of mod.rs.
 struct Part {
     const void* from;
     u32* to;
-    u64 stride, count, bags, first, limit;
-    u32 kind, wide, list, shift, filler, unused;
+    u64 stride;
+    u64 count;
+    u64 bags;
+    u64 first;
+    u64 limit;
+    u32 kind;
+    u32 wide;
+    u32 list;
+    u32 shift;
+    u32 filler;
+    u32 unused;
 
     DEVICE i64 operator[](u64 at) const { return load_index(from, wide, at * stride); }
 };
@@ -30,16 +44,20 @@ DEVICE void report(const Combine& p, const Part& part, u32 rule, u64 at, i64 fou
 
 // The rules of `copy` in cpu.rs.
 DEVICE i64 checked(const Combine& p, const Part& part, u64 at) {
-    i64 found = part[at], low = part.kind == LENGTHS ? 0 : -(1ll << 31), high = part.kind == LENGTHS ? part.limit : (1ll << 31) - 1;
+    i64 found = part[at];
+    i64 low = part.kind == LENGTHS ? 0 : -(1ll << 31);
+    i64 high = part.kind == LENGTHS ? part.limit : (1ll << 31) - 1;
     if (part.kind == OFFSETS) {
-        low = at == part.bags ? part.limit : at == 0 ? 0 : clamped<i64>(part[at - 1], 0, part.limit);
+        low = at == part.bags ? part.limit : at == 0 ? 0 : clamp<i64>(part[at - 1], 0, part.limit);
         high = at == 0 ? 0 : part.limit;
     }
-    if (found < low || found > high) report(p, part, found < low ? TOO_LOW : TOO_HIGH, at, found, found < low ? low : high);
-    return clamped(found, low, high);
+    if (found < low || found > high) {
+        report(p, part, found < low ? TOO_LOW : TOO_HIGH, at, found, found < low ? low : high);
+    }
+    return clamp(found, low, high);
 }
 
-KERNEL(combine_lists, THREADS, 1, Combine) {
+UNTYPED_KERNEL(combine_lists, THREADS, 1, Combine) {
     SHARED u64 of_warp[THREADS / WARP];
     for (u64 word = grid_thread(THREADS); word < p.words; word += grid_size(THREADS)) {
         const Part& part = p.parts[last_where(0, p.count - 1, [&](u32 i) { return p.parts[i].first <= word; })];
@@ -48,11 +66,19 @@ KERNEL(combine_lists, THREADS, 1, Combine) {
     }
     for (u32 i = block_id(); i < p.count; i += block_count()) {
         const Part& part = p.parts[i];
-        if (part.kind == OFFSETS && part.count > part.bags && thread_id() == 0) checked(p, part, part.bags);
-        if (part.kind != LENGTHS) continue;
+        if (part.kind == OFFSETS && part.count > part.bags && thread_id() == 0) {
+            checked(p, part, part.bags);
+        }
+        if (part.kind != LENGTHS) {
+            continue;
+        }
         u64 sum = 0;
-        for (u64 at = thread_id(); at < part.bags; at += THREADS) sum += checked(p, part, at);
+        for (u64 at = thread_id(); at < part.bags; at += THREADS) {
+            sum += checked(p, part, at);
+        }
         sum = sum_block<THREADS>(sum, of_warp).all;
-        if (sum != part.limit && thread_id() == 0) report(p, part, WRONG_SUM, 0, sum, part.limit);
+        if (sum != part.limit && thread_id() == 0) {
+            report(p, part, WRONG_SUM, 0, sum, part.limit);
+        }
     }
 }

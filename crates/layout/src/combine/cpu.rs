@@ -11,7 +11,8 @@ const SHARE: usize = 1 << 16;
 pub(super) fn run(op: &Operator<'_>, parts: &[Part], words: usize) -> Result<()> {
     op.try_ranges(parts.len(), parts.len().div_ceil(words / SHARE + 1), &|share| {
         share.into_iter().try_for_each(|i| {
-            let (part, end) = (&parts[i], parts.get(i + 1).map_or(words, |next| next.first));
+            let part = &parts[i];
+            let end = parts.get(i + 1).map_or(words, |next| next.first);
             // SAFETY: parts have disjoint words of the results, and describe lists of that type.
             unsafe {
                 let to =
@@ -42,7 +43,8 @@ unsafe fn copy<T: Int>(part: &Part, to: &mut [MaybeUninit<u32>]) -> Result<()> {
         return Ok(());
     }
 
-    let (limit, mut sum) = (part.limit as i64, 0i64);
+    let limit = part.limit as i64;
+    let mut sum = 0i64;
     for at in 0..part.count {
         let (low, high) = match part.kind {
             OFFSETS if at == 0 => (0, 0),

@@ -129,7 +129,8 @@ fn combine(
     closed: Option<&[bool]>,
     size: Option<usize>,
 ) -> Result<Combined> {
-    let (kinds, batches) = ([IDS, if closed.is_some() { OFFSETS } else { LENGTHS }, WEIGHTS], lists[0].len());
+    let kinds = [IDS, if closed.is_some() { OFFSETS } else { LENGTHS }, WEIGHTS];
+    let batches = lists[0].len();
     let counts = kinds.iter().zip(lists).map(|(&kind, list)| (NAMES[kind as usize], list.len()));
     for (name, count) in counts.chain(closed.map(|closed| ("include_last_offsets", closed.len()))) {
         if count != batches || batches == 0 {
@@ -141,13 +142,16 @@ fn combine(
     // For each result, its parts, whose `to` and `first` count from its start, and its length.
     let mut results: [(Vec<Part>, usize); 3] = Default::default();
     for batch in 0..batches {
-        let (before, limit) = (results[0].1, lists[0][batch].len());
+        let before = results[0].1;
+        let limit = lists[0][batch].len();
         if before.saturating_add(limit) > i32::MAX as usize {
             return Err(Error::invalid(NAMES[0], "at most 2^31 - 1 indices in all", before.saturating_add(limit)));
         }
         for ((kind, list), (parts, len)) in kinds.into_iter().zip(lists).zip(&mut results) {
-            let (view, name) = (list[batch], NAMES[kind as usize]);
-            let (count, end) = (view.len(), (before + limit) as u32);
+            let view = list[batch];
+            let name = NAMES[kind as usize];
+            let count = view.len();
+            let end = (before + limit) as u32;
             if kind != WEIGHTS || count > 0 {
                 validate::vector(name, &view, if kind == WEIGHTS { &[DType::F32] } else { INDICES }, op)?;
             }
@@ -165,8 +169,11 @@ fn combine(
                 OFFSETS => (size.unwrap_or(bags).saturating_add((batch + 1 == batches).into()), before as u32, end),
                 _ => (size.unwrap_or(bags), 0, 0),
             };
-            let (from, stride) = (view.as_ptr().expose_provenance(), view.strides().first().copied().unwrap_or(1));
-            let (wide, list, first) = ((view.dtype() == DType::I64).into(), batch as u32, *len);
+            let from = view.as_ptr().expose_provenance();
+            let stride = view.strides().first().copied().unwrap_or(1);
+            let wide = (view.dtype() == DType::I64).into();
+            let list = batch as u32;
+            let first = *len;
             parts.push(Part {
                 from,
                 to: 0,
@@ -186,7 +193,8 @@ fn combine(
         }
     }
 
-    let (mut all, mut words) = (Vec::with_capacity(3 * batches), 0);
+    let mut all = Vec::with_capacity(3 * batches);
+    let mut words = 0;
     let mut allocate = |dtype: DType, (parts, len): &(Vec<Part>, usize)| {
         // SAFETY: the parts cover the result, and both back ends write all their words, or fail.
         let result = unsafe { op.uninit(dtype, &[*len])? };
@@ -195,7 +203,8 @@ fn combine(
         words += len;
         Ok::<_, Error>(result)
     };
-    let (indices, bags) = (allocate(DType::I32, &results[0])?, allocate(DType::I32, &results[1])?);
+    let indices = allocate(DType::I32, &results[0])?;
+    let bags = allocate(DType::I32, &results[1])?;
     let weights = allocate(DType::F32, &results[2])?;
     on_device!(run(op, &all, words))?;
     Ok(Combined { indices, bags, weights })
@@ -206,7 +215,7 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu {
     use super::{Operator, Part, Result, describe};
-    use fbgemm_gpu::{FaultSink, FaultSite, Grid, Queue};
+    use fbgemm_gpu::{FaultSink, FaultSite, Grid, Stream};
 
     static WITH_OFFSETS: FaultSite = FaultSite { operator: "tbe_input_combine", describe };
     static WITH_LENGTHS: FaultSite = FaultSite { operator: "tbe_input_combine_with_length", describe };
@@ -220,13 +229,14 @@ mod gpu {
     }
 
     pub(super) fn run(op: &Operator<'_>, parts: &[Part], words: usize) -> Result<()> {
-        Queue::run(op, |queue| {
+        Stream::run(op, |stream| {
             let site = if op.name == WITH_OFFSETS.operator { &WITH_OFFSETS } else { &WITH_LENGTHS };
-            let (faults, table) = (queue.fault_sink(site, true), queue.upload(parts)?);
+            let faults = stream.fault_sink(site, true);
+            let table = stream.upload(parts)?;
             let params = Params { faults, parts: table.data(), words, count: parts.len() as u32 };
             let grid = Grid::covering(words, 512, 256);
             // SAFETY: each part describes a list of `count` elements, and its words of a result.
-            unsafe { queue.launch(crate::kernels::COMBINE.general(), "combine_lists", grid, &params) }
+            unsafe { stream.launch_untyped(crate::kernels::COMBINE.general(), "combine_lists", grid, &params) }
         })
     }
 }

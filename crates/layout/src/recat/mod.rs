@@ -33,7 +33,8 @@ pub fn split_columns<'a>(
 ) -> Result<Tensor> {
     let grad_output = grad_output.into();
     Operator::run(context, "recat_embedding_grad_output", |op| {
-        let ([_, width], ranks) = (validate::axes("grad_output", &grad_output)?, dim_sum_per_rank.len());
+        let [_, width] = validate::axes("grad_output", &grad_output)?;
+        let ranks = dim_sum_per_rank.len();
         if dim_sum_per_rank.iter().try_fold(0usize, |sum, &each| sum.checked_add(each)) != Some(width) {
             let found = format_args!("{dim_sum_per_rank:?}");
             return Err(Error::invalid("dim_sum_per_rank", format_args!("of sum {width}"), found));
@@ -55,8 +56,9 @@ pub fn split_columns_at<'a>(
     dim_sum_per_rank: impl Into<View<'a>>,
     cumsum_dim_sum_per_rank: impl Into<View<'a>>,
 ) -> Result<Tensor> {
-    let (grad_output, dim_sum_per_rank, cumsum_dim_sum_per_rank) =
-        (grad_output.into(), dim_sum_per_rank.into(), cumsum_dim_sum_per_rank.into());
+    let grad_output = grad_output.into();
+    let dim_sum_per_rank = dim_sum_per_rank.into();
+    let cumsum_dim_sum_per_rank = cumsum_dim_sum_per_rank.into();
     Operator::run(context, "recat_embedding_grad_output_mixed_D_batch", |op| {
         recat(op, grad_output, dim_sum_per_rank, cumsum_dim_sum_per_rank)
     })
@@ -93,12 +95,15 @@ mod cpu {
         starts: &Ints<'_>,
         to: &Tensor,
     ) -> Result<()> {
-        let (rows, width, size) = (matrix.shape()[0], matrix.shape()[1], matrix.dtype().size());
+        let rows = matrix.shape()[0];
+        let width = matrix.shape()[1];
+        let size = matrix.dtype().size();
         let equals = |list: &Ints<'_>, at: usize, due: usize| match list.host()?.get(at) {
             found if found == due as i64 => Ok(()),
             found => Err(Rule::Exactly.broken(list.name(), at, found, due as i64)),
         };
-        let (mut blocks, mut start) = (Vec::new(), 0);
+        let mut blocks = Vec::new();
+        let mut start = 0;
         for rank in 0..starts.len() {
             equals(starts, rank, start)?;
             if rank + 1 == widths.len() {
@@ -109,7 +114,9 @@ mod cpu {
             blocks.push((start * size, len * size));
             start += len;
         }
-        let (from, to, pitch) = (matrix.as_bytes()?, Shared(to.data::<u8>()), width * size);
+        let from = matrix.as_bytes()?;
+        let to = Shared(to.data::<u8>());
+        let pitch = width * size;
         op.parallel_ranges(if pitch == 0 { 0 } else { rows }, (1usize << 18).div_ceil(pitch.max(1)), &|share| {
             for (row, &(start, len)) in share.flat_map(|row| blocks.iter().map(move |block| (row, block))) {
                 let part = &from[row * pitch + start..][..len];
@@ -124,7 +131,7 @@ mod cpu {
 #[cfg(feature = "gpu")]
 mod gpu {
     use super::{Ints, Operator, Result, Tensor, View};
-    use fbgemm_gpu::{FaultSink, Grid, Queue};
+    use fbgemm_gpu::{FaultSink, Grid, Stream};
     use fbgemm_segments::{DeviceInts, check};
 
     #[repr(C)]
@@ -146,9 +153,9 @@ mod gpu {
         starts: &Ints<'_>,
         to: &Tensor,
     ) -> Result<()> {
-        Queue::run(op, |queue| {
+        Stream::run(op, |stream| {
             let params = Params {
-                checks: check::gpu::checks(op, queue),
+                checks: check::gpu::checks(op, stream),
                 widths: widths.device(),
                 starts: starts.device(),
                 from: matrix.as_ptr(),
@@ -160,7 +167,7 @@ mod gpu {
             let grid = Grid::covering(matrix.len() * matrix.dtype().size(), 256 * 16, 256);
             // SAFETY: the result has the matrix's elements, there is a block if there is an element, and the kernel
             // clamps each run into the matrix.
-            unsafe { queue.launch(crate::kernels::RECAT.general(), "recat_columns", grid, &params) }
+            unsafe { stream.launch_untyped(crate::kernels::RECAT.general(), "recat_columns", grid, &params) }
         })
     }
 }

@@ -7,40 +7,56 @@ constexpr u32 THREADS = 256;
 
 struct Recat {
     Checks checks;
-    Ints widths, starts;
+    Ints widths;
+    Ints starts;
     const u8* from;
     u8* to;
-    u64 rows, width;
+    u64 rows;
+    u64 width;
     u32 size;
 };
 
 // The place in the matrix of an element of the result, and how many follow it in both.
 struct Run {
-    u64 start, length;
+    u64 start;
+    u64 length;
 };
 
 DEVICE Run run_at(const Recat& p, u64 element) {
     u32 block = last_where(0, (u32)p.widths.len - 1, [&](u32 i) { return p.starts[i] * p.rows <= element; });
-    u64 start = clamped<i64>(p.starts[block], 0, p.width - 1), width = clamped<i64>(p.widths[block], 1, p.width - start);
-    u64 inside = element - start * p.rows, row = divided(inside, width), column = inside - row * width;
-    return {lesser(row, p.rows - 1) * p.width + start + column, width - column};
+    u64 start = clamp<i64>(p.starts[block], 0, p.width - 1);
+    u64 width = clamp<i64>(p.widths[block], 1, p.width - start);
+    u64 inside = element - start * p.rows;
+    u64 row = div_u64(inside, width);
+    u64 column = inside - row * width;
+    return {min(row, p.rows - 1) * p.width + start + column, width - column};
 }
 
-KERNEL(recat_columns, THREADS, 1, Recat) {
+UNTYPED_KERNEL(recat_columns, THREADS, 1, Recat) {
     for (u64 i = grid_thread(THREADS); i < p.widths.len; i += grid_size(THREADS)) {
-        if (i == 0) p.checks.equals(p.starts, 0, 0);
-        i64 start = p.checks.within(p.starts, i, p.starts[i], 0, p.width), end = start + p.checks.within(p.widths, i, p.widths[i], 0, p.width - start);
-        if (i + 1 == p.widths.len) p.checks.equals(p.widths, i, p.width - start);
-        if (i + 1 < p.starts.len) p.checks.equals(p.starts, i + 1, end);
+        if (i == 0) {
+            p.checks.equals(p.starts, 0, 0);
+        }
+        i64 start = p.checks.within(p.starts, i, p.starts[i], 0, p.width);
+        i64 end = start + p.checks.within(p.widths, i, p.widths[i], 0, p.width - start);
+        if (i + 1 == p.widths.len) {
+            p.checks.equals(p.widths, i, p.width - start);
+        }
+        if (i + 1 < p.starts.len) {
+            p.checks.equals(p.starts, i + 1, end);
+        }
     }
-    u64 each = 16 / p.size, count = p.rows * p.width;
+    u64 each = 16 / p.size;
+    u64 count = p.rows * p.width;
     for (u64 first = grid_thread(THREADS) * each; first < count; first += grid_size(THREADS) * each) {
-        for (u64 element = first; element < lesser(first + each, count);) {
+        for (u64 element = first; element < min(first + each, count);) {
             Run run = run_at(p, element);
             const u8* from = p.from + run.start * p.size;
-            u64 length = lesser(run.length, lesser(first + each, count) - element);
+            u64 length = min(run.length, min(first + each, count) - element);
             u32 unit = length == each && (u64)from % 16 == 0 ? 16 : p.size;
-            for (u32 byte = 0; byte < length * p.size; byte += unit) store_unit(p.to + element * p.size + byte, unit, load_unit(from + byte, unit));
+            for (u32 byte = 0; byte < length * p.size; byte += unit) {
+                store_unit(p.to + element * p.size + byte, unit, load_unit(from + byte, unit));
+            }
             element += length;
         }
     }

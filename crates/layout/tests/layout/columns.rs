@@ -71,12 +71,11 @@ type Case = (DType, usize, usize, usize);
 fn permutes(context: &Context, (dtype, rows, features, step): Case) {
     let rng = &mut Rng::with_seed(features as u64);
     let widths: Vec<_> = (0..features).map(|_| rng.usize(..5) * step).collect();
-    let (from, mut shuffled) = (offsets(widths.iter().copied()), (0..features).collect::<Vec<_>>());
+    let from = offsets(widths.iter().copied());
+    let mut shuffled = (0..features).collect::<Vec<_>>();
     rng.shuffle(&mut shuffled);
-    let (input, repeats) = (
-        [Matrix::new(context, rng, dtype, rows, from[features])],
-        (0..features).map(|_| rng.usize(..features)).collect(),
-    );
+    let input = [Matrix::new(context, rng, dtype, rows, from[features])];
+    let repeats = (0..features).map(|_| rng.usize(..features)).collect();
     for (order, operator) in [shuffled, repeats].into_iter().zip([permute_features, select_features]) {
         let to = offsets(order.iter().map(|&feature| widths[feature]));
         let pieces: Vec<_> =
@@ -107,11 +106,14 @@ fn regroups(context: &Context, (dtype, rows, count, step): Case) {
     }
     let groups: Vec<Vec<_>> = picks.iter().map(|picks| picks.iter().copied().map(name).collect()).collect();
     let plan = Regrouping::new(&features, &groups).unwrap();
-    let (ins, outs) = (plan.input_widths(), plan.output_widths());
+    let ins = plan.input_widths();
+    let outs = plan.output_widths();
     let mut matrices = |widths: &[usize]| {
         widths.iter().map(|&width| Matrix::new(context, rng, dtype, rows, width)).collect::<Vec<_>>()
     };
-    let (inputs, gradients, addends) = (matrices(ins), matrices(outs), matrices(&[3 * step; 5]));
+    let inputs = matrices(ins);
+    let gradients = matrices(outs);
+    let addends = matrices(&[3 * step; 5]);
     expect(context, &regroup(context, &views(&inputs), &plan).unwrap(), &inputs, &pieces, outs);
 
     // A table may be in any order, and leave columns out.
@@ -133,14 +135,17 @@ fn regroups(context: &Context, (dtype, rows, count, step): Case) {
     let end_to_end = |matrices: &[Matrix]| matrices.iter().flat_map(|matrix| matrix.rows.concat()).collect::<Vec<_>>();
     assert_eq!(to_f64(context, &concatenate(context, &views(&addends), 0).unwrap()), end_to_end(&addends));
     assert_eq!(to_f64(context, &split_columns(context, merged[0].view(), ins).unwrap()), end_to_end(&inputs));
-    let (widths, starts) = (list(context, rng, ins), list(context, rng, &starts));
+    let widths = list(context, rng, ins);
+    let starts = list(context, rng, &starts);
     let found = split_columns_at(context, merged[0].view(), widths.view(), starts.view()).unwrap();
     assert_eq!(to_f64(context, &found), end_to_end(&inputs));
 }
 
 fn refuses_bad_lists(context: &Context) {
-    let (matrix, beyond) = (context.zeros(DType::F32, &[2, 4]).unwrap(), ErrorKind::OutOfBounds);
-    let (matrix, upload) = (matrix.view(), |values: &[i64]| context.copy(values).unwrap());
+    let matrix = context.zeros(DType::F32, &[2, 4]).unwrap();
+    let beyond = ErrorKind::OutOfBounds;
+    let matrix = matrix.view();
+    let upload = |values: &[i64]| context.copy(values).unwrap();
     let faults: [([&[i64]; 3], &str); 5] = [
         ([&[0, 1, 4], &[1, 1 << 28], &[0, 3, 4]], "`permute_list[1]` must be at least 0 and below 2, but is 268435456"),
         ([&[0, 1, 9], &[1, 0], &[0, 3, 4]], "`offset_dim_list[2]` must be at most 4, but is 9"),
@@ -157,7 +162,8 @@ fn refuses_bad_lists(context: &Context) {
     for (at, value) in (0..5).flat_map(|at| [5, -1, i64::MIN, 1 << 32].map(|value| (at, value))) {
         let mut row = [0, 0, 0, 0, 4, 0];
         row[at] = value;
-        let (table, parts) = (upload(&row), [&format!("`permutes[{at}]`")[..], &format!("but is {value}")]);
+        let table = upload(&row);
+        let parts = [&format!("`permutes[{at}]`")[..], &format!("but is {value}")];
         let table = table.view().reshape(&[1, 6]).unwrap();
         assert_error(regroup_by_table(context, &[matrix], table, &[4]), beyond, &parts);
         assert_error(regroup_by_table_backward(context, &[matrix], table, &[4]), beyond, &parts);

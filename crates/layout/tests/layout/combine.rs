@@ -16,7 +16,10 @@ fn offsets_of(lengths: &[i64]) -> Vec<i64> {
 fn joins(context: &Context, batches: usize, most_bags: usize, weighted: bool, padded: bool) {
     let rng = &mut Rng::with_seed(batches as u64);
     let [mut indices, mut offsets, mut lengths, mut weights] = [(); 4].map(|()| Vec::new());
-    let (mut closed, mut all_ids, mut all_lengths, mut all_weights) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut closed = Vec::new();
+    let mut all_ids = Vec::new();
+    let mut all_lengths = Vec::new();
+    let mut all_weights = Vec::new();
     for batch in 0..batches {
         let own: Vec<_> = (0..if batch == 1 { 0 } else { rng.usize(1..=most_bags) }).map(|_| rng.i64(0..4)).collect();
         let ids: Vec<_> = (0..own.iter().sum()).map(|_| rng.i32(..)).collect();
@@ -31,7 +34,9 @@ fn joins(context: &Context, batches: usize, most_bags: usize, weighted: bool, pa
         all_lengths.extend((0..if padded { most_bags } else { own.len() }).map(|at| own.get(at).copied().unwrap_or(0)));
         all_ids.extend(ids);
     }
-    let (indices, weights, size) = (views(&indices), views(&weights), padded.then_some(most_bags));
+    let indices = views(&indices);
+    let weights = views(&weights);
+    let size = padded.then_some(most_bags);
     let results = [
         (combine_by_offsets(context, &indices, &views(&offsets), &weights, &closed, size), offsets_of(&all_lengths)),
         (combine_by_lengths(context, &indices, &views(&lengths), &weights, size), all_lengths),
@@ -46,7 +51,9 @@ fn joins(context: &Context, batches: usize, most_bags: usize, weighted: bool, pa
 
 fn refuses_bad_batches(context: &Context) {
     let upload = |values: &[i64]| [context.copy(&[0i64; 0]).unwrap(), context.copy(values).unwrap()];
-    let (ids, none, beyond) = (upload(&[7, 8, 9]), upload(&[]), ErrorKind::OutOfBounds);
+    let ids = upload(&[7, 8, 9]);
+    let none = upload(&[]);
+    let beyond = ErrorKind::OutOfBounds;
     let with_offsets = |ids: &[Tensor], offsets: &[i64], size| {
         combine_by_offsets(context, &views(ids), &views(&upload(offsets)), &views(&none), &[false, true], size)
     };

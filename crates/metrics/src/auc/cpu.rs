@@ -27,16 +27,22 @@ impl Curve {
 }
 
 pub(super) fn run(op: &Operator<'_>, ranked: &Ranked<'_>, areas: &Tensor) -> Result<()> {
-    let (order, labels, weights) = (ranked.order.host()?, Reals::new(ranked.labels)?, Reals::new(ranked.weights)?);
-    let (samples, per_task) = (ranked.samples, ranked.samples.div_ceil(PIECE));
+    let order = ranked.order.host()?;
+    let labels = Reals::new(ranked.labels)?;
+    let weights = Reals::new(ranked.weights)?;
+    let samples = ranked.samples;
+    let per_task = ranked.samples.div_ceil(PIECE);
     let pieces = vec![OnceLock::new(); ranked.tasks * per_task];
     op.try_ranges(pieces.len(), 1, &|piece| {
-        let (row, first) = (piece.start / per_task * samples, piece.start % per_task * PIECE);
+        let row = piece.start / per_task * samples;
+        let first = piece.start % per_task * PIECE;
         let mut curve = Curve::default();
         for rank in first..samples.min(first + PIECE) {
             let at = row + check::index("indices", row + rank, order.get(row + rank), samples)?;
-            let (label, weight) = (labels.get(at), weights.get(at));
-            let (right, up) = (weight * (1.0 - label), weight * label);
+            let label = labels.get(at);
+            let weight = weights.get(at);
+            let right = weight * (1.0 - label);
+            let up = weight * label;
             // The curve starts at the first sample's point.
             curve = curve.then(Curve { right, up, area: if rank == 0 { 0.0 } else { 0.5 * right * up } });
         }

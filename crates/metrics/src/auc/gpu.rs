@@ -3,7 +3,7 @@
 use super::Ranked;
 use crate::kernels::AUC;
 use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::{DeviceInts, Operator, check};
 
 const THREADS: u32 = 256;
@@ -26,10 +26,10 @@ pub(super) fn run(op: &Operator<'_>, ranked: &Ranked<'_>, areas: &Tensor) -> Res
     let count = tasks * samples.div_ceil(PIECE);
     // SAFETY: the first kernel checks `order` before it follows it, and writes the `count` pieces of three doubles that
     // the second reads. Only they see the scratch memory.
-    Queue::run(op, |queue| unsafe {
-        let pieces = queue.scratch(count * 24)?;
+    Stream::run(op, |stream| unsafe {
+        let pieces = stream.scratch(count * 24)?;
         let params = Params {
-            checks: check::gpu::checks(op, queue),
+            checks: check::gpu::checks(op, stream),
             order: order.device(),
             inputs: [labels.as_ptr(), weights.as_ptr()],
             pieces: pieces.data(),
@@ -38,7 +38,7 @@ pub(super) fn run(op: &Operator<'_>, ranked: &Ranked<'_>, areas: &Tensor) -> Res
             samples,
             types: [labels.dtype(), weights.dtype(), areas.dtype()].map(|dtype| dtype as u32),
         };
-        queue.launch(AUC.general(), "trace_curves", Grid::covering(count, 1, THREADS), &params)?;
-        queue.launch(AUC.general(), "join_curves", Grid::covering(tasks, 1, THREADS), &params)
+        stream.launch_untyped(AUC.general(), "trace_curves", Grid::covering(count, 1, THREADS), &params)?;
+        stream.launch_untyped(AUC.general(), "join_curves", Grid::covering(tasks, 1, THREADS), &params)
     })
 }

@@ -49,7 +49,9 @@ pub fn auc<'a>(
     weights: impl Into<View<'a>>,
 ) -> Result<Tensor> {
     Operator::run(context, "batch_auc", |op| {
-        let (order, labels, weights) = (order.into(), labels.into(), weights.into());
+        let order = order.into();
+        let labels = labels.into();
+        let weights = weights.into();
         let (tasks, samples) = match *order.shape() {
             [samples] => (1, samples),
             [tasks, samples] => (tasks, samples),
@@ -60,7 +62,8 @@ pub fn auc<'a>(
         validate::shape("labels", &labels, order.shape())?;
         validate::shape("weights", &weights, order.shape())?;
         let order = Ints::new(op, "indices", order)?;
-        let (labels, weights) = (input(op, "labels", labels, None)?, input(op, "weights", weights, Some(FLOATS))?);
+        let labels = input(op, "labels", labels, None)?;
+        let weights = input(op, "weights", weights, Some(FLOATS))?;
         let ranked = Ranked { order: &order, labels: labels.view(), weights: weights.view(), tasks, samples };
         let dtype = if ranked.weights.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         // SAFETY: both back ends write every task's area, or fail.

@@ -3,58 +3,87 @@
 #include "reals.cuh"
 
 struct Rule {
-    double shift, width, threshold, trust;
-    u64 bins, segments;
+    double shift;
+    double width;
+    double threshold;
+    double trust;
+    u64 bins;
+    u64 segments;
 };
 
 struct Calibration {
     Rule rule;
-    Ints values, offsets;
-    const void *logits, *examples, *positives, *borders;
+    Ints values;
+    Ints offsets;
+    const void* logits;
+    const void* examples;
+    const void* positives;
+    const void* borders;
     void* predictions;
     i64* bins;
     u64 count;
-    u32 logit_type, example_type, positive_type, border_type;
+    u32 logit_type;
+    u32 example_type;
+    u32 positive_type;
+    u32 border_type;
 };
 
 // Kernels link no mathematics library. This is a power of two times a Taylor series, good to about 1e-14.
 DEVICE double exponential(double x) {
-    if (x != x) return x;
-    x = clamped(x, -700.0, 700.0);
+    if (x != x) {
+        return x;
+    }
+    x = clamp(x, -700.0, 700.0);
     i64 power = (i64)(x * 1.4426950408889634 + (x < 0 ? -0.5 : 0.5));
-    double rest = x - power * 0.6931471805599453, sum = 1;
+    double rest = x - power * 0.6931471805599453;
+    double sum = 1;
 #pragma unroll
-    for (u32 term = 13; term > 0; --term) sum = 1 + sum * rest * (1.0 / term);
-    union { u64 bits; double value; } scale = {(u64)(power + 1023) << 52};
+    for (u32 term = 13; term > 0; --term) {
+        sum = 1 + sum * rest * (1.0 / term);
+    }
+    union {
+        u64 bits;
+        double value;
+    } scale = {(u64)(power + 1023) << 52};
     return sum * scale.value;
 }
 
 DEVICE u64 bin_of(const Calibration& p, double probability) {
-    u64 low = 0, high = p.rule.bins - 1;
+    u64 low = 0;
+    u64 high = p.rule.bins - 1;
     if (p.rule.width > 0) {
         double place = probability / p.rule.width;
-        if (!(place > 1)) return 0;
+        if (!(place > 1)) {
+            return 0;
+        }
         return place > (double)high ? high : (u64)place - ((double)(u64)place == place);
     }
     while (low < high) {
         u64 middle = (low + high) / 2;
-        if (load_real(p.borders, p.border_type, middle) < probability) low = middle + 1;
-        else high = middle;
+        if (load_real(p.borders, p.border_type, middle) < probability) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
     }
     return low;
 }
 
-KERNEL(calibrate, THREADS, 1, Calibration) {
+UNTYPED_KERNEL(calibrate, THREADS, 1, Calibration) {
     for (u64 at = grid_thread(THREADS); at < p.count; at += grid_size(THREADS)) {
         double prediction = 1 / (1 + exponential(-(load_real(p.logits, p.logit_type, at) + p.rule.shift)));
         u64 bin = bin_of(p, prediction);
-        if (p.offsets && (u64)p.offsets[at] < lesser((u64)p.offsets[at + 1], p.values.len)) {
+        if (p.offsets && (u64)p.offsets[at] < min((u64)p.offsets[at + 1], p.values.len)) {
             u64 value = p.values[p.offsets[at]];
-            if (value < p.rule.segments) bin += (value + 1) * p.rule.bins;
+            if (value < p.rule.segments) {
+                bin += (value + 1) * p.rule.bins;
+            }
         }
         double seen = load_real(p.examples, p.example_type, bin);
-        if (seen > p.rule.threshold)
-            prediction = load_real(p.positives, p.positive_type, bin) / seen * p.rule.trust + prediction * (1 - p.rule.trust);
+        if (seen > p.rule.threshold) {
+            prediction =
+                load_real(p.positives, p.positive_type, bin) / seen * p.rule.trust + prediction * (1 - p.rule.trust);
+        }
         store_real(p.predictions, p.logit_type, at, prediction);
         p.bins[at] = (i64)bin;
     }

@@ -7,7 +7,8 @@ use fbgemm_segments::Operator;
 
 /// How many of `count` rising borders are below `value`.
 fn borders_below(borders: Reals<'_>, count: usize, value: f64) -> usize {
-    let (mut low, mut high) = (0, count);
+    let mut low = 0;
+    let mut high = count;
     while low < high {
         let middle = low.midpoint(high);
         (low, high) = if borders.get(middle) < value { (middle + 1, high) } else { (low, middle) };
@@ -16,8 +17,10 @@ fn borders_below(borders: Reals<'_>, count: usize, value: f64) -> usize {
 }
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, result: &Calibrated) -> Result<()> {
-    let (rule, logits) = (job.rule, Reals::new(job.logits.view())?);
-    let (examples, positives) = (Reals::new(job.counts[0].view())?, Reals::new(job.counts[1].view())?);
+    let rule = job.rule;
+    let logits = Reals::new(job.logits.view())?;
+    let examples = Reals::new(job.counts[0].view())?;
+    let positives = Reals::new(job.counts[1].view())?;
     let borders = job.borders.as_ref().map(|borders| Reals::new(borders.view())).transpose()?;
     let feature = match &job.feature {
         Some((values, offsets)) => Some((values.host()?, offsets.host()?)),

@@ -3,7 +3,7 @@
 use super::{Calibrated, Job, Rule};
 use crate::kernels::CALIBRATION;
 use fbgemm_core::Result;
-use fbgemm_gpu::{Grid, Queue};
+use fbgemm_gpu::{Grid, Stream};
 use fbgemm_segments::{DeviceInts, Operator};
 
 const THREADS: u32 = 256;
@@ -34,5 +34,5 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, result: &Calibrated) -> Resu
     };
     let grid = Grid::covering(params.count, THREADS as usize, THREADS);
     // SAFETY: the kernel keeps bins inside the counts and offsets inside the values, and both results are new.
-    Queue::run(op, |queue| unsafe { queue.launch(CALIBRATION.general(), "calibrate", grid, &params) })
+    Stream::run(op, |stream| unsafe { stream.launch_untyped(CALIBRATION.general(), "calibrate", grid, &params) })
 }

@@ -41,7 +41,8 @@ pub struct Calibration<'a> {
 impl<'a> Calibration<'a> {
     /// Bins, with how many examples and how many positives each has seen, in floating-point types.
     pub fn new(bins: Bins<'a>, examples: impl Into<View<'a>>, positives: impl Into<View<'a>>) -> Self {
-        let (examples, positives) = (examples.into(), positives.into());
+        let examples = examples.into();
+        let positives = positives.into();
         Self { bins, examples, positives, segments: None, positive_weight: 1.0, threshold: 0.0, trust: 1.0 }
     }
 
@@ -156,8 +157,8 @@ impl<'a> Job<'a> {
         }
         validate::len("bin_num_positives", &how.positives, how.examples.len())?;
         let feature = how.segments.map(|(_, values, lengths)| {
-            let (values, lengths) =
-                (Ints::new(op, "segment_value", values)?, Ints::new(op, "segment_lengths", lengths)?);
+            let values = Ints::new(op, "segment_value", values)?;
+            let lengths = Ints::new(op, "segment_lengths", lengths)?;
             lengths.require_len(logits.len())?;
             let offsets = offsets_of(op, &lengths, values.len())?;
             Ok::<_, Error>((values, offsets))

@@ -20,7 +20,10 @@ fn areas(context: &Context, shapes: &[(usize, usize)]) {
     for (&(tasks, samples), (index, dtype)) in
         shapes.iter().flat_map(|shape| [(shape, (I32, F16)), (shape, (I64, F32))])
     {
-        let (mut order, mut labels, mut weights, mut expected) = (vec![], vec![], vec![], vec![]);
+        let mut order = vec![];
+        let mut labels = vec![];
+        let mut weights = vec![];
+        let mut expected = vec![];
         for task in 0..tasks {
             let mut own: Vec<_> = (0..samples).collect();
             random.shuffle(&mut own);
@@ -32,7 +35,8 @@ fn areas(context: &Context, shapes: &[(usize, usize)]) {
             let points: Vec<_> = own
                 .iter()
                 .scan((0.0, 0.0), |point, sample| {
-                    let (label, weight) = (labels[task * samples + sample], weights[task * samples + sample]);
+                    let label = labels[task * samples + sample];
+                    let weight = weights[task * samples + sample];
                     *point = (point.0 + weight * (1.0 - label), point.1 + weight * label);
                     Some(*point)
                 })
@@ -68,7 +72,9 @@ fn calibration(context: &Context) {
             how = how.with_feature(3, &feature.0, &feature.1);
         }
         let found = calibrate(context, &floats(context, dtype, &logits), &how).unwrap();
-        let (mut next, mut bins, mut predictions) = (0, vec![], vec![]);
+        let mut next = 0;
+        let mut bins = vec![];
+        let mut predictions = vec![];
         for (logit, &length) in logits.iter().zip(&lengths) {
             let plain = 1.0 / (1.0 + (-logit).exp() / 0.4);
             let mut bin = (0..4).filter(|&i| plain > if even { 0.16 * (i + 1) as f64 } else { borders[i] }).count();
@@ -89,8 +95,10 @@ fn calibration(context: &Context) {
 }
 
 fn bad_input(context: &Context) {
-    let (list, ones) = (|values: &[i64]| integers(context, I64, values), |len| floats(context, F32, &vec![1.0; len]));
-    let (three, invalid) = (ones(3), ErrorKind::InvalidArgument);
+    let list = |values: &[i64]| integers(context, I64, values);
+    let ones = |len| floats(context, F32, &vec![1.0; len]);
+    let three = ones(3);
+    let invalid = ErrorKind::InvalidArgument;
     let parts = ["batch_auc", "`indices[1]`", "but is 3"];
     assert_error(auc(context, &list(&[0, 3, 1]), &three, &three), ErrorKind::OutOfBounds, &parts);
     assert_error(auc(context, &list(&[0, 1]), &three, &three), invalid, &["`labels`", "[2]", "[3]"]);
@@ -102,7 +110,10 @@ fn bad_input(context: &Context) {
     fails(even(4, 1.0), invalid, "`bin_num_examples` must be at least 4 long, but is 3");
     fails(even(3, 1.0).with_positive_weight(-1.0), invalid, "`positive_weight`");
     fails(Calibration::new(Bins::Borders(View::from(&three)), &three, &three), invalid, "at least 4 long");
-    let (values, short, long, negative) = (list(&[0, 1]), list(&[1, 1]), list(&[1, 1, 1]), list(&[1, -1, 1]));
+    let values = list(&[0, 1]);
+    let short = list(&[1, 1]);
+    let long = list(&[1, 1, 1]);
+    let negative = list(&[1, -1, 1]);
     fails(even(1, 1.0).with_feature(3, &values, &long), invalid, "at least 4 long");
     fails(even(1, 1.0).with_feature(2, &values, &short), invalid, "`segment_lengths` must be 3 elements long");
     fails(even(1, 1.0).with_feature(2, &values, &long), invalid, "`segment_lengths` must be of sum 2 or less");

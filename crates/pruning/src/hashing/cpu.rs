@@ -24,7 +24,8 @@ fn murmur(words: [u64; 2], seed: u64) -> u64 {
 }
 
 pub(super) fn hash_all(_: &Operator<'_>, ids: &Ints<'_>, [y, seed]: [u64; 2], hashes: &mut Tensor) -> Result<()> {
-    let (ids, hashes) = (ids.host()?, hashes.view_mut().into_slice::<i64>()?);
+    let ids = ids.host()?;
+    let hashes = hashes.view_mut().into_slice::<i64>()?;
     hashes.iter_mut().enumerate().for_each(|(at, hash)| *hash = murmur([ids.get(at) as u64, y], seed) as i64);
     Ok(())
 }
@@ -56,7 +57,8 @@ impl Host<'_> {
     }
 
     fn seeker(&self, at: usize) -> Seeker {
-        let (id, [start, size]) = (self.ids.get(at), self.part(at));
+        let id = self.ids.get(at);
+        let [start, size] = self.part(at);
         let name = match self.table.naming {
             0 => id,
             1 => (murmur([id as u64, 0x17], 0) % i32::MAX as u64) as i64,
@@ -72,7 +74,8 @@ impl Host<'_> {
 
     /// The slots within a seeker's reach, and the id in each. All are inside the table, since `run` checks the parts.
     fn reach(&self, seeker: &Seeker) -> impl Iterator<Item = (usize, i64)> {
-        let (Table { identities, wide, reach, wraps, .. }, &Seeker { start, open, .. }) = (self.table, seeker);
+        let Table { identities, wide, reach, wraps, .. } = self.table;
+        let &Seeker { start, open, .. } = seeker;
         let first = (seeker.hash % open as u64) as usize;
         let slots =
             (first..open).chain(0..if wraps == 1 { first } else { 0 }).take(reach).map(move |slot| start + slot);
@@ -105,7 +108,9 @@ impl Host<'_> {
 
     /// The slot that an id without one bids for, and whether another id has it.
     fn wanted(&self, at: usize) -> Option<(usize, bool)> {
-        let (seeker, table, mut oldest) = (self.seeker(at), self.table, None);
+        let seeker = self.seeker(at);
+        let table = self.table;
+        let mut oldest = None;
         if seeker.name == EMPTY || !self.is_admitted(at) || self.find(&seeker).is_some() {
             return None;
         }
@@ -172,7 +177,9 @@ fn map<T: Copy + Default>(op: &Operator<'_>, count: usize, work: impl Fn(usize) 
 pub(super) fn run(op: &Operator<'_>, call: &Call<'_>) -> Result<(Tensor, Tensor)> {
     let [starts, sizes, stamps, draws] = call.lists.each_ref().map(|list| list.as_ref().map(Ints::host).transpose());
     let host = Host { table: call.table, ids: call.ids.host()?, lists: [starts?, sizes?, stamps?, draws?] };
-    let (table, count, mut evicted) = (call.table, call.ids.len(), Vec::new());
+    let table = call.table;
+    let count = call.ids.len();
+    let mut evicted = Vec::new();
     for at in 0..count {
         let size = check::within("local_sizes", at, host.part(at)[1], table.reserved + 1, table.len)?;
         check::within("offsets", at, host.part(at)[0], 0, table.len - size)?;
@@ -181,8 +188,8 @@ pub(super) fn run(op: &Operator<'_>, call: &Call<'_>) -> Result<(Tensor, Tensor)
     let mut found = search();
     if table.taking == 1 {
         let owned = |found: &[Option<usize>], at: usize| found[at].filter(|_| host.seeker(at).name != EMPTY);
-        let (mut waiting, mut met) =
-            ((0..count).filter(|&at| found[at].is_none()).collect::<Vec<_>>(), std::collections::HashSet::new());
+        let mut waiting = (0..count).filter(|&at| found[at].is_none()).collect::<Vec<_>>();
+        let mut met = std::collections::HashSet::new();
         // SAFETY: every slot here comes from `reach`, and the searches have ended before anything is written.
         unsafe {
             (0..count).for_each(|at| owned(&found, at).into_iter().for_each(|slot| host.stamp(slot, at)));

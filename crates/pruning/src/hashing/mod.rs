@@ -142,7 +142,8 @@ struct Table {
 
 impl<'a> Call<'a> {
     fn new(op: &Operator<'_>, identities: View<'_>, ids: View<'a>, probing: Probing<'a>) -> Result<Self> {
-        let (ids, len) = (Ints::vector(op, "input", ids)?, identities.len());
+        let ids = Ints::vector(op, "input", ids)?;
+        let len = identities.len();
         validate::dtype("identities", &identities, INDICES)?;
         validate::storage("identities", &identities, identities.dtype(), len, op)?;
         if ids.len() >= 1 << 30 {
@@ -248,7 +249,8 @@ pub fn take_slots<'a>(
 ) -> Result<Taken> {
     Operator::run(context, "zero_collision_hash", |op| {
         let mut call = Call::new(op, slots.identities.view(), ids.into(), probing)?;
-        let (table, count) = (&mut call.table, call.ids.len());
+        let table = &mut call.table;
+        let count = call.ids.len();
         table.taking = 1;
         if let Some((stamps, given, threshold, order)) = &mut slots.expiry {
             validate::storage("metadata", &stamps.view(), DType::I32, table.len, op)?;

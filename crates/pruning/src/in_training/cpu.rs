@@ -20,7 +20,8 @@ pub(super) fn reassign(
     [first, stride, count, rank]: [usize; 4],
     decay: f32,
 ) -> Result<Tensor> {
-    let (addresses, utilities) = (addresses.into_slice::<i64>()?, utilities.into_slice::<f32>()?);
+    let addresses = addresses.into_slice::<i64>()?;
+    let utilities = utilities.into_slice::<f32>()?;
     utilities.iter_mut().for_each(|utility| *utility *= decay);
     let mut sample: Vec<_> = (0..count).map(|i| utilities[first + i * stride].max(0.0).abs()).collect();
     let threshold = if count > 0 { *sample.select_nth_unstable_by(rank, f32::total_cmp).1 } else { 0.0 };
@@ -37,7 +38,10 @@ pub(super) fn reassign(
 
 /// The position of each index of these features, and its place among all `ids`.
 fn places(indices: &Ints<'_>, features: &[Feature], offsets: &Ints<'_>, ids: usize) -> Result<Vec<(usize, usize)>> {
-    let (name, indices, offsets, mut places) = (offsets.name(), indices.host()?, offsets.host()?, Vec::new());
+    let name = offsets.name();
+    let indices = indices.host()?;
+    let offsets = offsets.host()?;
+    let mut places = Vec::new();
     for Feature { table, indices: range } in features {
         let start = check::within(name, *table, offsets.get(*table), 0, ids)?;
         let end = check::within(name, table + 1, offsets.get(table + 1), start, ids)?;
@@ -55,7 +59,8 @@ pub(super) fn remap(
     [addresses, offsets]: [&Ints<'_>; 2],
     rows: &mut Tensor,
 ) -> Result<()> {
-    let (places, addresses) = (places(indices, features, offsets, addresses.len())?.into_iter(), addresses.host()?);
+    let places = places(indices, features, offsets, addresses.len())?.into_iter();
+    let addresses = addresses.host()?;
     if rows.dtype() == DType::I64 {
         let rows = rows.view_mut().into_slice::<i64>()?;
         places.for_each(|(at, id)| rows[at] = addresses.get(id));

@@ -4,7 +4,7 @@ use super::Feature;
 use crate::grid;
 use crate::kernels::PRUNING;
 use fbgemm_core::{DType, Result, Tensor, ViewMut};
-use fbgemm_gpu::{FaultSink, Pairs, Queue, Sort};
+use fbgemm_gpu::{FaultSink, Pairs, Sort, Stream};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{DeviceInts, Form, Ints, Operator, cumsum};
 use std::ptr::null_mut;
@@ -12,7 +12,9 @@ use std::ptr::null_mut;
 pub(super) fn init(op: &Operator<'_>, mut addresses: ViewMut<'_>, rows: usize) -> Result<()> {
     let params = [addresses.as_mut_ptr().expose_provenance(), addresses.view().len(), rows];
     // SAFETY: the kernel writes each address.
-    Queue::run(op, |queue| unsafe { queue.launch(PRUNING.general(), "init_addresses", grid(params[1]), &params) })
+    Stream::run(op, |stream| unsafe {
+        stream.launch_untyped(PRUNING.general(), "init_addresses", grid(params[1]), &params)
+    })
 }
 
 #[repr(C)]
@@ -37,11 +39,13 @@ pub(super) fn reassign(
     sampling: [usize; 4],
     decay: f32,
 ) -> Result<Tensor> {
-    let (ids, samples) = (addresses.view().len(), sampling[2]);
-    let (sample, marks) = (op.zeros(DType::I32, &[2 * samples])?, op.zeros(DType::I64, &[ids])?);
-    Queue::run(op, |queue| {
+    let ids = addresses.view().len();
+    let samples = sampling[2];
+    let sample = op.zeros(DType::I32, &[2 * samples])?;
+    let marks = op.zeros(DType::I64, &[ids])?;
+    Stream::run(op, |stream| {
         let sort = Sort::new(
-            queue,
+            stream,
             Pairs { keys: sample.data(), values: sample.data::<u32>().wrapping_add(samples) },
             samples,
             31,
@@ -61,15 +65,15 @@ pub(super) fn reassign(
         };
         // SAFETY: the lists have an element per id, the rank is below the number of samples, and only `moves` rows move.
         unsafe {
-            queue.launch(PRUNING.general(), "sample_utilities", grid(ids), &params)?;
-            sort.run(queue)?;
-            queue.launch(PRUNING.general(), "mark_rows", grid(ids), &params)?;
+            stream.launch_untyped(PRUNING.general(), "sample_utilities", grid(ids), &params)?;
+            sort.run(stream)?;
+            stream.launch_untyped(PRUNING.general(), "mark_rows", grid(ids), &params)?;
             let ranks = cumsum(op, &Ints::new(op, "marks", marks.view())?, 1, Form::Complete, &[ids + 1])?;
             let totals = Ints::new(op, "ranks", ranks.view())?.read(op, ids)? as usize;
             let moved = op.zeros(DType::I64, &[(totals as u32 as usize).min(totals >> 32)])?;
             (params.ranks, params.moved, params.moves) = (ranks.data(), moved.data(), moved.view().len());
-            queue.launch(PRUNING.general(), "free_rows", grid(ids), &params)?;
-            queue.launch(PRUNING.general(), "give_rows", grid(ids), &params).map(|()| moved)
+            stream.launch_untyped(PRUNING.general(), "free_rows", grid(ids), &params)?;
+            stream.launch_untyped(PRUNING.general(), "give_rows", grid(ids), &params).map(|()| moved)
         }
     })
 }
@@ -91,16 +95,18 @@ struct Remap {
 /// `results` must have room for the feature's indices, and the addresses be absent or `ids` long.
 unsafe fn launch(
     op: &Operator<'_>,
-    queue: &Queue<'_>,
+    stream: &Stream<'_>,
     lists: [DeviceInts; 3],
     ids: usize,
     feature: &Feature,
     (results, wide): (*mut u8, bool),
 ) -> Result<()> {
-    let (table, first, count) = (feature.table, feature.indices.start, feature.indices.len());
-    let params = Remap { checks: checks(op, queue), lists, results, table, first, count, ids, wide: wide.into() };
+    let table = feature.table;
+    let first = feature.indices.start;
+    let count = feature.indices.len();
+    let params = Remap { checks: checks(op, stream), lists, results, table, first, count, ids, wide: wide.into() };
     // SAFETY: the caller's promise. The feature has been checked, and the kernel checks the offsets and the indices.
-    unsafe { queue.launch(PRUNING.general(), "remap_feature", grid(count), &params) }
+    unsafe { stream.launch_untyped(PRUNING.general(), "remap_feature", grid(count), &params) }
 }
 
 pub(super) fn remap(
@@ -110,12 +116,13 @@ pub(super) fn remap(
     [addresses, offsets]: [&Ints<'_>; 2],
     rows: &mut Tensor,
 ) -> Result<()> {
-    let (lists, size) = ([indices, offsets, addresses].map(Ints::device), rows.dtype().size());
-    Queue::run(op, |queue| {
+    let lists = [indices, offsets, addresses].map(Ints::device);
+    let size = rows.dtype().size();
+    Stream::run(op, |stream| {
         features.iter().try_for_each(|feature| {
             let results = (rows.data::<u8>().wrapping_add(feature.indices.start * size), size == 8);
             // SAFETY: `rows` is as long as the indices.
-            unsafe { launch(op, queue, lists, addresses.len(), feature, results) }
+            unsafe { launch(op, stream, lists, addresses.len(), feature, results) }
         })
     })
 }
@@ -136,23 +143,25 @@ pub(super) fn count(
     offsets: &Ints<'_>,
     mut utilities: ViewMut<'_>,
 ) -> Result<()> {
-    let (count, ids) = (features.iter().map(|feature| feature.indices.len()).sum(), utilities.view().len());
-    let (bits, lists) = (ids.max(1).ilog2() + 1, [indices.device(), offsets.device(), DeviceInts::NONE]);
-    let (keys, values, wide) = (op.zeros(DType::I64, &[count])?, op.zeros(DType::I32, &[count])?, bits > 32);
-    Queue::run(op, |queue| {
-        let sort = Sort::new(queue, Pairs { keys: keys.data(), values: values.data() }, count, bits)?;
-        let (mut results, runs) = (
-            sort.input().keys,
-            Runs { keys: keys.data(), utilities: utilities.as_mut_ptr(), count, ids, wide: wide.into() },
-        );
+    let count = features.iter().map(|feature| feature.indices.len()).sum();
+    let ids = utilities.view().len();
+    let bits = ids.max(1).ilog2() + 1;
+    let lists = [indices.device(), offsets.device(), DeviceInts::NONE];
+    let keys = op.zeros(DType::I64, &[count])?;
+    let values = op.zeros(DType::I32, &[count])?;
+    let wide = bits > 32;
+    Stream::run(op, |stream| {
+        let sort = Sort::new(stream, Pairs { keys: keys.data(), values: values.data() }, count, bits)?;
+        let mut results = sort.input().keys;
+        let runs = Runs { keys: keys.data(), utilities: utilities.as_mut_ptr(), count, ids, wide: wide.into() };
         // SAFETY: the features' keys tile the sort's input, and the last kernel skips those that are not ids.
         unsafe {
             for feature in features {
-                launch(op, queue, lists, ids, feature, (results, wide))?;
+                launch(op, stream, lists, ids, feature, (results, wide))?;
                 results = results.wrapping_add(feature.indices.len() * if wide { 8 } else { 4 });
             }
-            sort.run(queue)?;
-            queue.launch(PRUNING.general(), "count_runs", grid(count), &runs)
+            sort.run(stream)?;
+            stream.launch_untyped(PRUNING.general(), "count_runs", grid(count), &runs)
         }
     })
 }

@@ -57,8 +57,10 @@ struct Table {
 impl Table {
     /// The first sampled id, the step to the next, their number, and the rank among them of the threshold.
     fn sampling(&self, step: u64) -> [usize; 4] {
-        let (ids, stride) = (self.ids.len(), if self.ids.len() < SAMPLE_STRIDE { 1 } else { SAMPLE_STRIDE });
-        let (count, pruned) = (ids / stride, 1.0 - self.rows as f32 / ids as f32);
+        let ids = self.ids.len();
+        let stride = if self.ids.len() < SAMPLE_STRIDE { 1 } else { SAMPLE_STRIDE };
+        let count = ids / stride;
+        let pruned = 1.0 - self.rows as f32 / ids as f32;
         [step as usize % stride, stride, count, ((pruned * count as f32) as usize).min(count.saturating_sub(1))]
     }
 }
@@ -66,9 +68,11 @@ impl Table {
 /// This waits for a GPU.
 fn tables(op: &Operator<'_>, addresses: View<'_>, offsets: View<'_>, rows: View<'_>) -> Result<Vec<Table>> {
     validate::storage("address_lookups", &addresses, DType::I64, addresses.len(), op)?;
-    let (offsets, rows) = (Ints::offsets(op, "buffer_offsets", offsets)?, Ints::vector(op, "emb_sizes", rows)?);
+    let offsets = Ints::offsets(op, "buffer_offsets", offsets)?;
+    let rows = Ints::vector(op, "emb_sizes", rows)?;
     rows.require_len(offsets.len() - 1)?;
-    let (offsets, rows) = (offsets.to_vec(op)?, rows.to_vec(op)?);
+    let offsets = offsets.to_vec(op)?;
+    let rows = rows.to_vec(op)?;
     let table = |t: usize| {
         let start = check::within("buffer_offsets", t, offsets[t], 0, addresses.len())?;
         let end = check::within("buffer_offsets", t + 1, offsets[t + 1], start, addresses.len().min(start + MAX_IDS))?;
@@ -140,12 +144,15 @@ pub fn reassign_rows<'a>(
     step: u64,
     decay: f32,
 ) -> Result<Reassigned> {
-    let (addresses, utilities) = (addresses.into(), utilities.into());
+    let addresses = addresses.into();
+    let utilities = utilities.into();
     Operator::run(context, "prune_embedding_tables", |op| {
-        let (tables, len) = (tables(op, addresses.view(), offsets.into(), rows.into())?, addresses.view().len());
+        let tables = tables(op, addresses.view(), offsets.into(), rows.into())?;
+        let len = addresses.view().len();
         validate::storage("row_utils", &utilities.view(), DType::F32, len, op)?;
-        let (mut lists, mut parts, mut offsets) =
-            ([addresses.reshape(&[len])?, utilities.reshape(&[len])?], Vec::new(), vec![0]);
+        let mut lists = [addresses.reshape(&[len])?, utilities.reshape(&[len])?];
+        let mut parts = Vec::new();
+        let mut offsets = vec![0];
         for table in &tables {
             let [addresses, utilities] =
                 lists.each_mut().map(|list| list.reborrow().slice(table.ids.start, table.ids.len()));
@@ -195,9 +202,10 @@ pub fn remap_indices<'a>(
     offsets: impl Into<View<'a>>,
 ) -> Result<Tensor> {
     Operator::run(context, "remap_indices_update_utils", |op| {
-        let (indices, addresses) =
-            (Ints::vector(op, "values", indices.into())?, Ints::new(op, "address_lookup", addresses.into())?);
-        let (offsets, mut rows) = (Ints::offsets(op, "buffer_offsets", offsets.into())?, op.copy(indices.view())?);
+        let indices = Ints::vector(op, "values", indices.into())?;
+        let addresses = Ints::new(op, "address_lookup", addresses.into())?;
+        let offsets = Ints::offsets(op, "buffer_offsets", offsets.into())?;
+        let mut rows = op.copy(indices.view())?;
         check_features(features, &indices, &offsets)?;
         on_device!(remap(op, &indices, features, [&addresses, &offsets], &mut rows)).map(|()| rows)
     })
@@ -227,8 +235,8 @@ pub fn count_uses<'a>(
     offsets: impl Into<View<'a>>,
 ) -> Result<()> {
     Operator::run(context, "remap_indices_update_utils", |op| {
-        let (indices, offsets) =
-            (Ints::vector(op, "values", indices.into())?, Ints::offsets(op, "buffer_offsets", offsets.into())?);
+        let indices = Ints::vector(op, "values", indices.into())?;
+        let offsets = Ints::offsets(op, "buffer_offsets", offsets.into())?;
         let utilities = utilities.into();
         validate::storage("row_util", &utilities.view(), DType::F32, utilities.view().len(), op)?;
         check_features(features, &indices, &offsets)?;

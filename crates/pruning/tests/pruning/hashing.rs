@@ -16,9 +16,11 @@ const PART: i64 = 150;
 
 /// Several batches into a table of two parts. It checks the rules after each, and returns all that it saw.
 fn history(context: &Context, seed: u64, count: usize) -> Vec<Vec<i64>> {
-    let (mut rng, mut seen) = (Rng::with_seed(seed), Vec::new());
-    let (reach, reserved, order) =
-        ([3, 200][rng.usize(..2)], 10 * rng.i64(0..2), [Eviction::FirstExpired, Eviction::Oldest][rng.usize(..2)]);
+    let mut rng = Rng::with_seed(seed);
+    let mut seen = Vec::new();
+    let reach = [3, 200][rng.usize(..2)];
+    let reserved = 10 * rng.i64(0..2);
+    let order = [Eviction::FirstExpired, Eviction::Oldest][rng.usize(..2)];
     let [mut identities, mut stamps, mut counts] =
         [DType::I64, DType::I32, DType::I64].map(|dtype| integers(context, dtype, &[-1; 2 * PART as usize]));
     for time in 1..6 {
@@ -29,8 +31,9 @@ fn history(context: &Context, seed: u64, count: usize) -> Vec<Vec<i64>> {
         let starts: Vec<_> = ids.iter().map(|id| (id & 1) * PART).collect();
         let draws: Vec<_> = ids.iter().map(|_| rng.i64(0..100) * i64::from(reserved > 0)).collect();
         let lists = [&ids, &starts, &vec![PART; ids.len()], &draws].map(|list| integers(context, DType::I64, list));
-        let (now, before, old) =
-            (integers(context, DType::I32, &[time]), read(context, &identities), read(context, &stamps));
+        let now = integers(context, DType::I32, &[time]);
+        let before = read(context, &identities);
+        let old = read(context, &stamps);
         let probing = Probing::new(reach)
             .with_reserved(reserved as usize)
             .with_parts(Some(lists[1].view()), Some(lists[2].view()));
@@ -49,7 +52,9 @@ fn history(context: &Context, seed: u64, count: usize) -> Vec<Vec<i64>> {
         assert_eq!(evicted, lost);
         assert!(lost.iter().all(|&slot| old[slot as usize] < time - 1 && !ids.contains(&before[slot as usize])));
         for (at, &id) in ids.iter().enumerate() {
-            let (hash, open, slot) = (hashes[at] as u64, (PART - reserved) as u64, taken[at] as usize);
+            let hash = hashes[at] as u64;
+            let open = (PART - reserved) as u64;
+            let slot = taken[at] as usize;
             let mut window =
                 (0..open.min(reach as u64)).map(|step| (starts[at] as u64 + (hash % open + step) % open) as usize);
             assert_eq!(after.iter().filter(|&&own| own == id).count(), usize::from(after[slot] == id));
@@ -76,8 +81,8 @@ pub fn add(suite: &mut Suite) {
     suite.on_hardware("a_large_batch_fills_a_table_alike_everywhere", |context| {
         let ids: Vec<_> = (0..200_000).map(|at| at % 150_001 * 7919).collect();
         let [found, expected] = [context, &Context::cpu()].map(|context| {
-            let (mut table, ids) =
-                (integers(context, DType::I32, &vec![-1; 160_000]), integers(context, DType::I64, &ids));
+            let mut table = integers(context, DType::I32, &vec![-1; 160_000]);
+            let ids = integers(context, DType::I64, &ids);
             let Taken { slots, .. } =
                 take_slots(context, Slots::new(&mut table), &ids, Probing::new(64).without_fallback()).unwrap();
             [read(context, &slots), read(context, &table)]

@@ -33,13 +33,17 @@ fn main() {
 }
 
 fn in_training(context: &Context) {
-    let (borders, sizes, mut rng) = ([0, 700, 700, 712], [100, 0, 4], Rng::with_seed(0));
+    let borders = [0, 700, 700, 712];
+    let sizes = [100, 0, 4];
+    let mut rng = Rng::with_seed(0);
     let [offsets, rows] = [&borders[..], &sizes].map(|list| integers(context, DType::I64, list));
-    let (mut addresses, mut utilities) =
-        (integers(context, DType::I64, &[7; 712]), context.zeros(DType::F32, &[712]).unwrap());
+    let mut addresses = integers(context, DType::I64, &[7; 712]);
+    let mut utilities = context.zeros(DType::F32, &[712]).unwrap();
     init_addresses(context, &mut addresses, &offsets, &rows).unwrap();
     let first_rows = |t: usize| (0..borders[t + 1] - borders[t]).map(move |id| if id < sizes[t] { id } else { 0 });
-    let (mut own, mut uses, mut moves) = ((0..3).flat_map(first_rows).collect::<Vec<_>>(), vec![0f32; 712], 0);
+    let mut own = (0..3).flat_map(first_rows).collect::<Vec<_>>();
+    let mut uses = vec![0f32; 712];
+    let mut moves = 0;
     let features = [Feature::new(0, 0..600), Feature::new(2, 610..640), Feature::new(0, 640..900)];
     for step in 0..4 {
         let mut indices = vec![99_999; 900];
@@ -47,7 +51,8 @@ fn in_training(context: &Context) {
             let ids = borders[feature.table + 1] - borders[feature.table];
             feature.indices.clone().for_each(|at| indices[at] = ids - 1 - (rng.f64().powi(3) * ids as f64) as i64);
         }
-        let (given, mut expected) = (integers(context, [DType::I32, DType::I64][step % 2], &indices), indices.clone());
+        let given = integers(context, [DType::I32, DType::I64][step % 2], &indices);
+        let mut expected = indices.clone();
         for (table, at) in features.iter().flat_map(|feature| feature.indices.clone().map(|at| (feature.table, at))) {
             let id = (borders[table] + indices[at]) as usize;
             (expected[at], uses[id]) = (own[id], uses[id] + 1.0);
@@ -60,7 +65,8 @@ fn in_training(context: &Context) {
             reassign_rows(context, addresses.view_mut(), utilities.view_mut(), &offsets, &rows, 22 * step as u64, 0.5)
                 .unwrap();
         uses.iter_mut().for_each(|uses| *uses *= 0.5);
-        let (mut moved, mut ends) = (Vec::new(), vec![0]);
+        let mut moved = Vec::new();
+        let mut ends = vec![0];
         for (ids, stride, rank) in [(0..700, 23, 25), (700..700, 1, 0), (700..712, 1, 7)] {
             let mut sample: Vec<_> =
                 (0..ids.len() / stride).map(|i| uses[ids.start + 22 * step % stride + i * stride]).collect();
@@ -79,7 +85,8 @@ fn in_training(context: &Context) {
         assert_eq!(context.to_vec::<f32>(&utilities).unwrap(), uses);
     }
     assert!(moves > 50 && own[699] != 0 && own[711] != 0);
-    let (beyond, feature) = (integers(context, DType::I64, &[3, 12]), [Feature::new(2, 0..2)]);
+    let beyond = integers(context, DType::I64, &[3, 12]);
+    let feature = [Feature::new(2, 0..2)];
     let parts = &["`values[1]`", "below 12"];
     assert_error(remap_indices(context, &beyond, &feature, &addresses, &offsets), ErrorKind::OutOfBounds, parts);
     assert_error(count_uses(context, &beyond, &feature, &mut utilities, &offsets), ErrorKind::OutOfBounds, parts);

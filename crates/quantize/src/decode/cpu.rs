@@ -11,7 +11,8 @@ use std::ops::Range;
 
 pub(super) fn decode(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     let borders = job.borders.map(|borders| borders.checked(job.layout.width)).transpose()?;
-    let (bytes, values) = (job.bytes.as_bytes()?, Shared(job.values.data()));
+    let bytes = job.bytes.as_bytes()?;
+    let values = Shared(job.values.data());
     job.layout.for_ranges(op, &|groups| {
         dispatch(op, Groups { job, borders, bytes, values: &values, groups });
         Ok(())
@@ -54,7 +55,9 @@ struct Groups<'a> {
 /// `kind` is a constant, and the values fill whole bytes.
 #[inline(always)]
 fn load_codes(kind: Kind, codec: Codec, parameters: [f32; 2], codes: &[u8], values: &mut [f32]) {
-    let (bits, size, per_byte) = (kind.bits(), kind.bits().div_ceil(8), (8 / kind.bits()).max(1));
+    let bits = kind.bits();
+    let size = kind.bits().div_ceil(8);
+    let per_byte = (8 / kind.bits()).max(1);
     for (run, from) in values.chunks_exact_mut(per_byte).zip(codes.chunks_exact(size)) {
         let packed = little_endian(from) as u32;
         for (i, value) in run.iter_mut().enumerate() {
@@ -76,8 +79,11 @@ impl Groups<'_> {
     /// `kind` is a constant.
     #[inline(always)]
     fn decode<V: Vector>(self, kind: Kind) {
-        let (layout, codec, dtype) = (self.job.layout, Codec { kind, ..self.job.codec }, self.job.values.dtype());
-        let (mut row, mut k) = (self.groups.start / layout.groups, self.groups.start % layout.groups);
+        let layout = self.job.layout;
+        let codec = Codec { kind, ..self.job.codec };
+        let dtype = self.job.values.dtype();
+        let mut row = self.groups.start / layout.groups;
+        let mut k = self.groups.start % layout.groups;
         let mut buffer = Vec::new();
         for _ in self.groups {
             let place = layout.place(kind, self.borders, row, k);

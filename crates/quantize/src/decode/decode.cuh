@@ -8,34 +8,49 @@
 DEVICE u64 load_parameters(const Job& p, const u8* from) {
     u32 half = p.half_parameters();
     u64 parameters = 0;
-    for (u32 at = 0; at < p.codec.parameter_bytes(); at += half) parameters |= p.load_bytes(from + at, half, half) << 8 * at;
+    for (u32 at = 0; at < p.codec.parameter_bytes(); at += half) {
+        parameters |= p.load_bytes(from + at, half, half) << 8 * at;
+    }
     return parameters;
 }
 
 DEVICE void decode(const Job& p) {
-    u32 shift = count_lanes(p.team - 1), step = 4 * p.team, bits = p.codec.bits();
-    if (p.codec.kind() == MSFP) return;
-    for (u64 unit = grid_thread(THREADS) >> shift; unit < p.rows * p.groups * p.pieces; unit += grid_size(THREADS) >> shift) {
+    u32 shift = popc(p.team - 1);
+    u32 step = 4 * p.team;
+    u32 bits = p.codec.bits();
+    if (p.codec.kind() == MSFP) {
+        return;
+    }
+    for (u64 unit = grid_thread(THREADS) >> shift; unit < p.rows * p.groups * p.pieces;
+         unit += grid_size(THREADS) >> shift) {
         u64 number = p.pieces == 1 ? unit : unit / p.pieces;
         Place place = p.place(number);
         u64 parameters = load_parameters(p, place.parameters);
-        for (i64 first = (unit - number * p.pieces) * RUNS * step + 4 * p.rank(); first < place.count; first += p.pieces * RUNS * step) {
+        for (i64 first = (unit - number * p.pieces) * RUNS * step + 4 * p.rank(); first < place.count;
+             first += p.pieces * RUNS * step) {
             u64 packed[RUNS];
 #pragma unroll
             for (u32 r = 0; r < RUNS; ++r) {
                 // Only after a bad border does a group have more values than codes.
-                i64 column = first + r * step, left = lesser(place.count, place.slots) - column;
-                packed[r] = left > 0 ? p.load_bytes(place.codes + (u64)column / 4 * (bits / 2), bits / 2, p.run_bytes(left)) : 0;
+                i64 column = first + r * step;
+                i64 left = min(place.count, place.slots) - column;
+                packed[r] = left > 0
+                                ? p.load_bytes(place.codes + (u64)column / 4 * (bits / 2), bits / 2, p.run_bytes(left))
+                                : 0;
             }
-            float scale, bias;
+            float scale;
+            float bias;
             p.codec.unpack(parameters, scale, bias);
 #pragma unroll
             for (u32 r = 0; r < RUNS; ++r) {
                 Floats<4> run;
 #pragma unroll
-                for (u32 i = 0; i < 4; ++i) run[i] = p.codec.decode(scale, bias, (u32)(packed[r] >> i * bits) & (~0u >> (32 - bits)));
+                for (u32 i = 0; i < 4; ++i) {
+                    run[i] = p.codec.decode(scale, bias, (u32)(packed[r] >> i * bits) & (~0u >> (32 - bits)));
+                }
                 i64 column = first + r * step;
-                store_run(place.values + column * size_of(p.type()), p.type(), ALIGNED, (i32)clamped<i64>(place.count - column, 0, 4), run);
+                store_vector(place.values + column * size_of(p.type()), p.type(), ALIGNED,
+                             (i32)clamp<i64>(place.count - column, 0, 4), run);
             }
         }
     }
@@ -45,7 +60,9 @@ DEVICE void decode(const Job& p) {
 DEVICE void count_values(const Job& p) {
     for (u64 k = grid_thread(THREADS); k < p.groups; k += grid_size(THREADS)) {
         i64 padding = (i32)(load_parameters(p, p.place(k).parameters) >> 32);
-        if (padding > (i64)p.group) p.sink.report(PADDING_FAULT, k, padding, p.group);
-        ((i32*)p.values)[k] = (i32)(p.group - clamped<i64>(padding, 0, p.group));
+        if (padding > (i64)p.group) {
+            p.sink.report(PADDING_FAULT, k, padding, p.group);
+        }
+        ((i32*)p.values)[k] = (i32)(p.group - clamp<i64>(padding, 0, p.group));
     }
 }

@@ -97,9 +97,11 @@ pub fn dequantize_mixed<'a, 'b>(
     dtype: DType,
 ) -> Result<Tensor> {
     Operator::run(context, NAME, |op| {
-        let (format, list) = (Format::int8(), Ints::offsets(op, "D_offsets", offsets.into())?);
+        let format = Format::int8();
+        let list = Ints::offsets(op, "D_offsets", offsets.into())?;
         let bytes = dense_bytes(op, input.into(), &format, dtype)?;
-        let ((rows, row_bytes), groups) = (split(bytes.view().shape()), list.len() - 1);
+        let (rows, row_bytes) = split(bytes.view().shape());
+        let groups = list.len() - 1;
         let Some(width) = row_bytes.checked_sub(8 * groups).filter(|&width| groups > 0 || width == 0) else {
             let expected = format_args!("rows of the {groups} records that `D_offsets` has");
             return Err(Error::invalid("input", expected, format_args!("of shape {:?}", bytes.view().shape())));
@@ -117,8 +119,10 @@ fn dense_bytes<'a>(op: &Operator<'_>, input: View<'a>, format: &Format, dtype: D
 }
 
 fn run(op: &Operator<'_>, input: View<'_>, format: &Format, dtype: DType, width: Option<usize>) -> Result<Tensor> {
-    let (bytes, codec) = (dense_bytes(op, input, format, dtype)?, format.codec);
-    let (bytes, layout) = (bytes.view(), Layout::of_codes(format, input.shape())?);
+    let bytes = dense_bytes(op, input, format, dtype)?;
+    let codec = format.codec;
+    let bytes = bytes.view();
+    let layout = Layout::of_codes(format, input.shape())?;
     if codec.records_padding != 0 && !bytes.is_empty() {
         let mut counts = op.zeros(DType::I32, &[layout.groups])?;
         on_device!(count_values(op, layout, codec, bytes, &mut counts))?;

@@ -28,7 +28,8 @@ struct Groups<'a> {
 #[inline(always)]
 fn widened<'a, V: Vector>(view: &View<'a>, first: usize, count: usize, buffer: &'a mut Vec<f32>) -> &'a [f32] {
     assert!(first + count <= view.len());
-    let (dtype, from) = (view.dtype(), view.as_ptr().wrapping_add(first * view.dtype().size()));
+    let dtype = view.dtype();
+    let from = view.as_ptr().wrapping_add(first * view.dtype().size());
     if count > 0 {
         prefetch(from.wrapping_add(AHEAD), (count * dtype.size()).min(AHEAD));
     }
@@ -47,7 +48,8 @@ fn widened<'a, V: Vector>(view: &View<'a>, first: usize, count: usize, buffer: &
 
 #[inline(always)]
 fn range_of(values: &[f32]) -> (f32, f32) {
-    let (mut low, mut high) = (i32::MAX, i32::MIN);
+    let mut low = i32::MAX;
+    let mut high = i32::MIN;
     for value in values {
         let key = ordered(value.to_bits() as i32);
         (low, high) = (low.min(key), high.max(key));
@@ -59,7 +61,9 @@ fn range_of(values: &[f32]) -> (f32, f32) {
 /// Writes the codes of `values`, and zeros after them. `kind` is a constant.
 #[inline(always)]
 fn store_codes(kind: Kind, codec: Codec, scaling: Scaling, values: &[f32], codes: &mut [u8]) {
-    let (bits, size, per_byte) = (kind.bits(), kind.bits().div_ceil(8), (8 / kind.bits()).max(1));
+    let bits = kind.bits();
+    let size = kind.bits().div_ceil(8);
+    let per_byte = (8 / kind.bits()).max(1);
     let (whole, padding) = codes.split_at_mut(values.len() / per_byte * size);
     let runs = values.chunks_exact(per_byte);
     if !padding.is_empty() {
@@ -91,9 +95,12 @@ impl Groups<'_> {
     /// `kind` is a constant: in narrow rows, branches on it would take as long as the values.
     #[inline(always)]
     fn encode<V: Vector>(self, kind: Kind) -> Result<()> {
-        let (layout, codec) = (self.job.layout, Codec { kind, ..self.job.codec });
-        let (mut buffer, mut range_buffer) = (Vec::new(), Vec::new());
-        let (mut row, mut k) = (self.groups.start / layout.groups, self.groups.start % layout.groups);
+        let layout = self.job.layout;
+        let codec = Codec { kind, ..self.job.codec };
+        let mut buffer = Vec::new();
+        let mut range_buffer = Vec::new();
+        let mut row = self.groups.start / layout.groups;
+        let mut k = self.groups.start % layout.groups;
         for number in self.groups {
             let place = layout.place(kind, self.borders, row, k);
             let values = widened::<V>(&self.job.values, place.value, place.count, &mut buffer);

@@ -129,8 +129,10 @@ pub fn quantize_mixed<'a, 'b>(
     offsets: impl Into<View<'b>>,
 ) -> Result<Tensor> {
     Operator::run(context, NAME, |op| {
-        let (values, list) = (dense_values(op, input.into())?, Ints::offsets(op, "D_offsets", offsets.into())?);
-        let (values, borders) = (values.view(), Borders { list: &list, skew: 8 });
+        let values = dense_values(op, input.into())?;
+        let list = Ints::offsets(op, "D_offsets", offsets.into())?;
+        let values = values.view();
+        let borders = Borders { list: &list, skew: 8 };
         let (rows, width) = split(values.shape());
         if list.len() == 1 && width > 0 {
             return Err(Error::invalid("D_offsets", "at least 2 long", "1 long"));
@@ -169,7 +171,9 @@ fn run(
     format: &Format,
     bytes: ViewMut<'_>,
 ) -> Result<()> {
-    let (layout, codec, output) = (Layout::of_values(format, input.shape())?, format.codec, bytes.view());
+    let layout = Layout::of_values(format, input.shape())?;
+    let codec = format.codec;
+    let output = bytes.view();
     validate::device("output", &output, op)?;
     validate::shape("output", &output, &with_width(input.shape(), layout.row_bytes / format.dtype().size()))?;
     if output.dtype().size() != format.dtype().size() {
@@ -183,10 +187,12 @@ fn run(
         validate::dtype("rowwise_min_max", ranges, &[input.dtype()])?;
         validate::shape("rowwise_min_max", ranges, &[layout.rows, 2])?;
     }
-    let (values, ranges) = (dense_values(op, input)?, ranges.map(|ranges| Dense::new(op, ranges)).transpose()?);
+    let values = dense_values(op, input)?;
+    let ranges = ranges.map(|ranges| Dense::new(op, ranges)).transpose()?;
     if output.is_empty() {
         return Ok(());
     }
-    let (layout, ranges) = (layout.simplified(codec.kind), ranges.as_ref().map(Dense::view));
+    let layout = layout.simplified(codec.kind);
+    let ranges = ranges.as_ref().map(Dense::view);
     on_device!(encode(op, &Job { layout, codec, values: values.view(), bytes, borders: None, ranges }))
 }

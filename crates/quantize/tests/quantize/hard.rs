@@ -29,7 +29,8 @@ fn extremes(context: &Context) {
             _ => assert!(back.iter().all(|value| value.is_nan()), "{kind:?} gives {back:?}"),
         }
     }
-    let (huge, tiny) = ([-3e38, 1e38, 0.0, 3e38], [1e-40, -1e-42, 0.0, 3e-39]);
+    let huge = [-3e38, 1e38, 0.0, 3e38];
+    let tiny = [1e-40, -1e-42, 0.0, 3e-39];
     for (format, step) in [
         (Format::int8(), 6e38 / 255.0),
         (Format::int8_padded(), 6e38 / 255.0),
@@ -60,8 +61,8 @@ fn shapes(context: &Context) {
             assert_eq!(dequantize(context, &quantized, &format, DType::F32).unwrap().shape(), shape);
         }
     }
-    let (rows, ranges) =
-        (stored.view().reshape(&[2, 16]).unwrap(), floats(context, DType::F32, &[1.0, 4.0, 0.0, 30.0]));
+    let rows = stored.view().reshape(&[2, 16]).unwrap();
+    let ranges = floats(context, DType::F32, &[1.0, 4.0, 0.0, 30.0]);
     let format = Format::nbit(2).unwrap();
     let quantized = quantize_with_ranges(context, rows, ranges.view().reshape(&[2, 2]).unwrap(), &format).unwrap();
     let back = to_f64(context, &dequantize(context, &quantized, &format, DType::F32).unwrap());
@@ -69,8 +70,8 @@ fn shapes(context: &Context) {
 }
 
 fn joined_streams(context: &Context) {
-    let (format, values) =
-        (Format::fp8_padded(Fp8::Forward, 4).unwrap(), [0.9375, 0.5, 0.25, 0.125, 0.9375, -0.9375, 0.5]);
+    let format = Format::fp8_padded(Fp8::Forward, 4).unwrap();
+    let values = [0.9375, 0.5, 0.25, 0.125, 0.9375, -0.9375, 0.5];
     let mut bytes =
         [&values[..5], &values[5..]].map(|part| bytes_of(context, &encode(context, &format, part).unwrap())).concat();
     assert_eq!(bytes[8..12], (-1i32).to_le_bytes());
@@ -89,7 +90,8 @@ fn joined_streams(context: &Context) {
 }
 
 fn bad_offsets(context: &Context) {
-    let (bytes, values) = (context.zeros(DType::U8, &[2, 30]).unwrap(), context.zeros(DType::F32, &[2, 14]).unwrap());
+    let bytes = context.zeros(DType::U8, &[2, 30]).unwrap();
+    let values = context.zeros(DType::F32, &[2, 14]).unwrap();
     for (offsets, place) in [
         ([1, 12, 30], "[0]"),
         ([0, 7, 30], "[1]"),

@@ -47,7 +47,8 @@ fn draw(dtype: DType, rows: usize, width: usize) -> Vec<f64> {
 }
 
 fn check(context: &Context, kind: Kind, dtype: DType, [rows, width]: [usize; 2], skipped: usize) {
-    let (values, what) = (draw(dtype, rows, width), format!("{kind:?} on {rows} x {width} of {dtype}"));
+    let values = draw(dtype, rows, width);
+    let what = format!("{kind:?} on {rows} x {width} of {dtype}");
     let stored = floats(context, dtype, &[&vec![9.0; skipped], &values[..]].concat());
     let input = stored.view().narrow(0, skipped, values.len()).unwrap().reshape(&[rows, width]).unwrap();
     let row = |row: &[f64]| kind.row(&row.iter().map(|&value| value as f32).collect::<Vec<_>>());
@@ -86,16 +87,18 @@ fn main() {
         [0, 2, 6].into_iter().for_each(|i| check(context, KINDS[i], DType::F32, [1500, 128], 0));
     });
     suite.on_devices("mixed_widths_are_rows_side_by_side", |context| {
-        let (widths, values) = ([5, 700, 1, 16], draw(DType::F32, 6, 722));
-        let (mut bytes, mut back) = (Vec::new(), Vec::new());
+        let widths = [5, 700, 1, 16];
+        let values = draw(DType::F32, 6, 722);
+        let mut bytes = Vec::new();
+        let mut back = Vec::new();
         let mut rest = values.iter().map(|&value| value as f32);
         for width in widths.repeat(6) {
             let (own, values) = KINDS[0].row(&rest.by_ref().take(width).collect::<Vec<_>>());
             bytes.extend(own);
             back.extend(values.into_iter().map(f64::from));
         }
-        let (input, offsets) =
-            (floats(context, DType::F32, &values), integers(context, DType::I32, &[0, 13, 721, 730, 754]));
+        let input = floats(context, DType::F32, &values);
+        let offsets = integers(context, DType::I32, &[0, 13, 721, 730, 754]);
         let quantized = quantize_mixed(context, input.view().reshape(&[6, 722]).unwrap(), &offsets).unwrap();
         assert!(bytes_of(context, &quantized) == bytes);
         assert!(to_f64(context, &dequantize_mixed(context, &quantized, &offsets, DType::F32).unwrap()) == back);

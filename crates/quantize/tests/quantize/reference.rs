@@ -17,8 +17,8 @@ pub enum Kind {
 /// The magnitudes of a float type, by code.
 fn magnitudes(exponent_bits: u32, mantissa_bits: u32, bias: i32) -> Vec<f64> {
     let value = |code: i32| {
-        let (exponent, fraction) =
-            (code >> mantissa_bits, f64::from(code % (1 << mantissa_bits)) / f64::from(1 << mantissa_bits));
+        let exponent = code >> mantissa_bits;
+        let fraction = f64::from(code % (1 << mantissa_bits)) / f64::from(1 << mantissa_bits);
         if exponent == 0 { fraction * 2f64.powi(1 - bias) } else { (1.0 + fraction) * 2f64.powi(exponent - bias) }
     };
     (0..1 << (exponent_bits + mantissa_bits)).map(value).collect()
@@ -72,7 +72,8 @@ impl Kind {
     fn group(self, values: &[f32], rest: usize) -> (Vec<u8>, Vec<f32>) {
         let low = values.iter().copied().min_by(f32::total_cmp).unwrap();
         let high = values.iter().copied().max_by(f32::total_cmp).unwrap();
-        let (largest, len) = (high.abs().max(low.abs()), values.len());
+        let largest = high.abs().max(low.abs());
+        let len = values.len();
         let each = |code: &dyn Fn(f32) -> (u32, f32)| values.iter().map(|&value| code(value)).collect::<Vec<_>>();
         let finish = |codes: Vec<(u32, f32)>, bits, slots, parameters: &[u8], padding: Option<f32>| {
             let mut back: Vec<_> = codes.iter().map(|code| code.1).collect();
@@ -82,13 +83,15 @@ impl Kind {
         let affine = |code: f32, scale: f32, bias| (code as u32, code.mul_add(scale, bias));
         match self {
             Self::Int8 { padded } => {
-                let (scale, factor) = ((high - low) / 255.0, 255.0 / (high - low + if padded { 1e-20 } else { 1e-8 }));
+                let scale = (high - low) / 255.0;
+                let factor = 255.0 / (high - low + if padded { 1e-20 } else { 1e-8 });
                 let codes = each(&|value| affine(((value - low) * factor).round_ties_even(), scale, low));
                 let slots = if padded { len.next_multiple_of(4) } else { len };
                 finish(codes, 8, slots, &[scale.to_le_bytes(), low.to_le_bytes()].concat(), Some(low))
             }
             Self::Nbit { bits, first } => {
-                let (bias, top) = (f16::from_f32(low).to_f32(), ((1 << bits) - 1) as f32);
+                let bias = f16::from_f32(low).to_f32();
+                let top = ((1 << bits) - 1) as f32;
                 let scale =
                     Some(f16::from_f32((high - bias) / top).to_f32()).filter(|&scale| scale != 0.0).unwrap_or(1.0);
                 let codes = each(&|value| {
@@ -127,7 +130,8 @@ impl Kind {
                 finish(each(&|value| (round(value).to_bits(), round(value))), 32, len, &[], None)
             }
             Self::Mx4 { group, exponent_bits, rounding } => {
-                let (mantissa_bits, log) = (3 - exponent_bits, f64::from(largest).log2());
+                let mantissa_bits = 3 - exponent_bits;
+                let log = f64::from(largest).log2();
                 let exponent = match rounding {
                     ExponentRounding::Nearest => log.round(),
                     ExponentRounding::Floor => log.floor(),

@@ -6,22 +6,34 @@
 struct Ints {
     const void* data;
     u64 len;
-    u32 wide, name;
+    u32 wide;
+    u32 name;
 
     DEVICE i64 operator[](u64 at) const { return load_index(data, wide, at); }
     // Starts to fetch those elements from `begin` to `end` that exist, as far as 64 bytes for each calling thread go.
     DEVICE void prefetch_part(u64 begin, u64 end, u32 thread) const {
         u64 at = begin + ((u64)thread << (wide ? 3 : 4));
-        if (at < lesser(end, len)) prefetch((const u8*)data + (at << (wide ? 3 : 2)));
+        if (at < min(end, len)) {
+            prefetch((const u8*)data + (at << (wide ? 3 : 2)));
+        }
     }
     DEVICE explicit operator bool() const { return data != nullptr; }
 };
 
 // The numbers of `Rule`.
-constexpr u32 AT_LEAST = 0, AT_MOST = 1, EXACTLY = 2, BELOW = 3, DISTINCT = 4, SUM_AT_MOST = 5, TOTAL = 6, ROWS = 7, MULTIPLE = 8;
+constexpr u32 AT_LEAST = 0;
+constexpr u32 AT_MOST = 1;
+constexpr u32 EXACTLY = 2;
+constexpr u32 BELOW = 3;
+constexpr u32 DISTINCT = 4;
+constexpr u32 SUM_AT_MOST = 5;
+constexpr u32 TOTAL = 6;
+constexpr u32 ROWS = 7;
+constexpr u32 MULTIPLE = 8;
 
 struct Span {
-    u64 begin, end;
+    u64 begin;
+    u64 end;
 
     DEVICE u64 size() const { return end - begin; }
 };
@@ -37,28 +49,38 @@ struct Checks {
 
     // Whether `found`, which is `list[at]`, is an index into `count` things.
     DEVICE bool is_index(const Ints& list, u64 at, i64 found, u64 count) const {
-        if ((u64)found < count) return true;
+        if ((u64)found < count) {
+            return true;
+        }
         report(BELOW, list.name, at, found, (i64)count);
         return false;
     }
 
     // `found`, which is `list[at]`, clamped to [low, high].
     DEVICE i64 within(const Ints& list, u64 at, i64 found, i64 low, i64 high) const {
-        if (found >= low && found <= high) return found;
+        if (found >= low && found <= high) {
+            return found;
+        }
         i64 bound = found < low ? low : high;
         report(found < low ? AT_LEAST : AT_MOST, list.name, at, found, bound);
         return bound;
     }
 
-    DEVICE u64 length(const Ints& lengths, u64 at, u64 longest) const { return within(lengths, at, lengths[at], 0, (i64)longest); }
+    DEVICE u64 length(const Ints& lengths, u64 at, u64 longest) const {
+        return within(lengths, at, lengths[at], 0, (i64)longest);
+    }
 
     // Segment `at`, which runs from `offsets[at]` to the next offset, inside `rows` rows.
     DEVICE Span span(const Ints& offsets, u64 at, u64 rows) const {
-        i64 first = offsets[at], second = offsets[at + 1], begin = within(offsets, at, first, 0, (i64)rows);
+        i64 first = offsets[at];
+        i64 second = offsets[at + 1];
+        i64 begin = within(offsets, at, first, 0, (i64)rows);
         return {(u64)begin, (u64)within(offsets, at + 1, second, begin, (i64)rows)};
     }
 
     DEVICE void equals(const Ints& list, u64 at, i64 due) const {
-        if (list[at] != due) report(EXACTLY, list.name, at, list[at], due);
+        if (list[at] != due) {
+            report(EXACTLY, list.name, at, list[at], due);
+        }
     }
 };

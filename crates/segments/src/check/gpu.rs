@@ -4,7 +4,7 @@ use super::{List, Rule};
 use crate::kernels::CHECK;
 use crate::{DeviceInts, Ints, Operator};
 use fbgemm_core::{Error, Result};
-use fbgemm_gpu::{FaultSink, FaultSite, Grid, Queue};
+use fbgemm_gpu::{FaultSink, FaultSite, Grid, Stream};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 const RULES: [Rule; 9] = [
@@ -43,14 +43,14 @@ fn describe([what, position, found, bound]: [i64; 4]) -> Error {
 }
 
 /// `Checks` of `checks.cuh`: where a kernel reports this operator's bad data.
-pub fn checks(op: &Operator<'_>, queue: &Queue<'_>) -> FaultSink {
+pub fn checks(op: &Operator<'_>, stream: &Stream<'_>) -> FaultSink {
     let mut sites = lock(&SITES);
     let site = sites.iter().copied().find(|site| site.operator == op.name).unwrap_or_else(|| {
         let site = Box::leak(Box::new(FaultSite { operator: op.name, describe }));
         sites.push(site);
         site
     });
-    queue.fault_sink(site, true)
+    stream.fault_sink(site, true)
 }
 
 #[repr(C)]
@@ -62,10 +62,10 @@ struct Params {
 }
 
 pub(super) fn run(op: &Operator<'_>, list: &Ints<'_>, kind: List, bound: usize) -> Result<()> {
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         let bound = i64::try_from(bound).unwrap_or(i64::MAX);
-        let params = Params { checks: checks(op, queue), list: list.device(), bound, kind: kind as u32 };
+        let params = Params { checks: checks(op, stream), list: list.device(), bound, kind: kind as u32 };
         // SAFETY: the kernel only reads the list.
-        unsafe { queue.launch(CHECK.general(), "check_list", Grid::covering(list.len(), 1024, 256), &params) }
+        unsafe { stream.launch_untyped(CHECK.general(), "check_list", Grid::covering(list.len(), 1024, 256), &params) }
     })
 }

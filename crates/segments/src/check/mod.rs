@@ -127,8 +127,8 @@ mod cpu {
     }
 
     fn run_as<T: Int>(op: &Operator<'_>, name: &str, values: &[T], kind: List, bound: i64) -> Result<()> {
-        let (ordered, high) =
-            (matches!(kind, List::Offsets | List::Partition), bound - i64::from(kind == List::Indices));
+        let ordered = matches!(kind, List::Offsets | List::Partition);
+        let high = bound - i64::from(kind == List::Indices);
         op.try_ranges(values.len(), 1 << 17, &|range| {
             // The loops without an early exit are vectorised. The one that finds the place runs only after a fault.
             let part = &values[range.start.saturating_sub(1)..range.end];
@@ -139,8 +139,8 @@ mod cpu {
                 high >= 0 && part.iter().fold(0, |signs, v| signs | v.wide() | high.wrapping_sub(v.wide())) >= 0
             };
             for at in range.take_while(|_| !fine) {
-                let (found, low) =
-                    (values[at].wide(), if ordered && at > 0 { values[at - 1].wide().max(0) } else { 0 });
+                let found = values[at].wide();
+                let low = if ordered && at > 0 { values[at - 1].wide().max(0) } else { 0 };
                 if kind == List::Indices {
                     super::index(name, at, found, bound as usize)?;
                 } else if found < low {

@@ -47,7 +47,8 @@ impl Plan<'_> {
 
     /// Reads and checks at most `BATCH` segments, in loops without a branch on the lists' types or on faults.
     fn read(&self, segments: Range<usize>, batch: &mut Batch) -> Result<()> {
-        let (len, Batch { offsets, starts, .. }) = (segments.len(), &mut *batch);
+        let len = segments.len();
+        let Batch { offsets, starts, .. } = &mut *batch;
         let widen = |list: HostInts<'_>, to: &mut [usize]| {
             each_int!(list, |list| to
                 .iter_mut()
@@ -94,7 +95,8 @@ impl Plan<'_> {
             }
             (Starts::Picked { offsets, picks }, Some(starts), Some(list)) => {
                 let pick = check::index(picks.name(), segment, list.get(segment), starts.len().saturating_sub(1))?;
-                let (start, next) = (starts.get(pick), starts.get(pick + 1));
+                let start = starts.get(pick);
+                let next = starts.get(pick + 1);
                 if start < 0 {
                     return Err(Rule::AtLeast.broken(offsets.name(), pick, start, 0));
                 } else if next < start.saturating_add(len as i64) {
@@ -112,7 +114,8 @@ impl Plan<'_> {
 
     /// The segment and the byte of the result at which `cost` has been spent.
     fn locate(&self, cost: usize, width: usize) -> (usize, usize) {
-        let (mut low, mut high) = (0, self.segments.count);
+        let mut low = 0;
+        let mut high = self.segments.count;
         while low < high {
             let middle = high - (high - low) / 2;
             if self.offset(middle) * width + middle * SEGMENT_COST <= cost { low = middle } else { high = middle - 1 }
@@ -130,7 +133,8 @@ impl Plan<'_> {
         prefetch: impl Fn(usize, usize),
         write: impl Fn(Piece, usize),
     ) -> Result<()> {
-        let ((first, begin), (last, end)) = (self.locate(share.start, width), self.locate(share.end, width));
+        let (first, begin) = self.locate(share.start, width);
+        let (last, end) = self.locate(share.end, width);
         let stop = self.segments.count.min(last + 1);
         let mut batches = [Batch { len: 0, offsets: [0; BATCH + 1], starts: [0; BATCH] }; 2];
         let [mut current, mut next] = batches.each_mut();
@@ -141,7 +145,8 @@ impl Plan<'_> {
                     prefetch(next.starts[at].wrapping_mul(width), (next.offsets[at + 1] - next.offsets[at]) * width);
                 }
                 if at < current.len {
-                    let (low, high) = (current.offsets[at] * width, current.offsets[at + 1] * width);
+                    let low = current.offsets[at] * width;
+                    let high = current.offsets[at + 1] * width;
                     let to = low.max(begin);
                     let from = current.starts[at].wrapping_mul(width).wrapping_add(to - low);
                     // Offsets rise, and the share begins and ends inside its first and last segment.
@@ -155,7 +160,9 @@ impl Plan<'_> {
 }
 
 pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, result: &Tensor) -> Result<()> {
-    let (offsets, total, list) = (segments.offsets.host()?, segments.rows.value, segments.offsets);
+    let offsets = segments.offsets.host()?;
+    let total = segments.rows.value;
+    let list = segments.offsets;
     let closed = offsets.len() > segments.count;
     check::offsets(op, list, if closed { usize::MAX } else { total })?;
     if offsets.get(0) != 0 {
@@ -169,7 +176,8 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
         Starts::Picked { offsets, picks } => (Some(offsets.host()?), Some(picks.host()?)),
     };
     let plan = Plan { segments, offsets, starts, picks, name: source.name, rows: source.rows };
-    let (width, cost) = (source.width, total * source.width + segments.count * SEGMENT_COST);
+    let width = source.width;
+    let cost = total * source.width + segments.count * SEGMENT_COST;
     // Most pieces are shorter than twice the mean.
     let class = (total * width / segments.count * 2).clamp(32, 128).next_power_of_two();
     let task = match (source.data.is_null(), width, class) {
@@ -195,7 +203,8 @@ fn copy<const SHORT: usize>(
     width: usize,
     result: &Tensor,
 ) -> Result<()> {
-    let (size, result) = (plan.rows * width, result.data::<u8>());
+    let size = plan.rows * width;
+    let result = result.data::<u8>();
     let prefetch = |from: usize, len: usize| {
         for at in (0..=SHORT).step_by(SHORT.min(64)) {
             prefetch_line(values.wrapping_add(from).wrapping_add(at.min(len)));
@@ -225,13 +234,16 @@ fn number<T: Int, const SHORT: usize>(
     _: usize,
     result: &Tensor,
 ) -> Result<()> {
-    let (to, size) = (result.data::<T>(), size_of::<T>());
+    let to = result.data::<T>();
+    let size = size_of::<T>();
     plan.walk(
         share,
         size,
         |_, _| {},
         |piece, end| {
-            let (first, at, len) = ((piece.from / size) as i64, piece.to / size, piece.len / size);
+            let first = (piece.from / size) as i64;
+            let at = piece.to / size;
+            let len = piece.len / size;
             // SAFETY: shares are disjoint parts of the result. Excess numbers stay inside the share, and later pieces
             // overwrite them.
             let write = |i: usize| unsafe { to.add(at + i).write(T::wrapped(first + i as i64)) };

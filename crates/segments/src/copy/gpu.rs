@@ -5,7 +5,7 @@ use crate::check::gpu::{checks, number};
 use crate::kernels::SEGMENTS;
 use crate::{DeviceInts, Ints, Operator, Size};
 use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 
 const THREADS: u32 = 256;
 /// Twice the blocks that fit on a multiprocessor, so that they do not all wait for memory at the same time.
@@ -34,7 +34,7 @@ impl Tiles {
     ///
     /// The kernel is to be launched with this grid, which has at most `share` blocks for each multiprocessor.
     pub fn new(
-        queue: &Queue<'_>,
+        stream: &Stream<'_>,
         offsets: &Ints<'_>,
         segments: usize,
         rows: Size,
@@ -43,9 +43,11 @@ impl Tiles {
     ) -> (Self, Grid) {
         let cost = rows.value * scale + segments * SEGMENT_COST;
         // Each block gets as many tiles as every other. Small inputs get small tiles, so that they still spread out.
-        let blocks = share * queue.info().processors;
+        let blocks = share * stream.info().num_sms;
         let size = cost.div_ceil(cost.div_ceil(LARGEST_TILE).next_multiple_of(blocks)).max(LARGEST_TILE / 4);
-        let (offsets, rows_name, count) = (offsets.device(), number(rows.name), cost.div_ceil(size));
+        let offsets = offsets.device();
+        let rows_name = number(rows.name);
+        let count = cost.div_ceil(size);
         let per_block = count.div_ceil(blocks);
         let tiles = Self {
             offsets,
@@ -90,11 +92,11 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
         Starts::Picked { offsets, picks } => (offsets.device(), picks.device()),
     };
     let unit = unit_of(&[source.width, source.data.addr()]);
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         let (tiles, grid) =
-            Tiles::new(queue, segments.offsets, segments.count, segments.rows, source.width / unit, SHARE);
+            Tiles::new(stream, segments.offsets, segments.count, segments.rows, source.width / unit, SHARE);
         let params = Params {
-            checks: checks(op, queue),
+            checks: checks(op, stream),
             tiles,
             starts,
             picks,
@@ -113,6 +115,6 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
         };
         // SAFETY: tiles stay inside the result, which has their rows; `fill` has checked the lengths of the lists; and
         // the kernel checks each pick and each read of the source. Both tensors are aligned for the unit.
-        unsafe { queue.launch(SEGMENTS.general(), entry, grid, &params) }
+        unsafe { stream.launch_untyped(SEGMENTS.general(), entry, grid, &params) }
     })
 }

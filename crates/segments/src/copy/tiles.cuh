@@ -11,12 +11,17 @@
 #pragma once
 #include "checks.cuh"
 
-constexpr u32 TILE_THREADS = 256, LARGEST_TILE = 4096, SEGMENT_COST = 4;
-constexpr u32 TILE_SEGMENTS = LARGEST_TILE / SEGMENT_COST + 2, TILE_GROUPS = LARGEST_TILE / 32 + 1, TILES_AT_ONCE = TILE_THREADS / WARP - 1;
+constexpr u32 TILE_THREADS = 256;
+constexpr u32 LARGEST_TILE = 4096;
+constexpr u32 SEGMENT_COST = 4;
+constexpr u32 TILE_SEGMENTS = LARGEST_TILE / SEGMENT_COST + 2;
+constexpr u32 TILE_GROUPS = LARGEST_TILE / 32 + 1;
+constexpr u32 TILES_AT_ONCE = TILE_THREADS / WARP - 1;
 
 // A kernel declares one as SHARED.
 struct TileMemory {
-    u64 segments[TILES_AT_ONCE + 1], units[TILES_AT_ONCE + 1];
+    u64 segments[TILES_AT_ONCE + 1];
+    u64 units[TILES_AT_ONCE + 1];
     u32 marks[TILE_GROUPS];
     u16 slots[TILE_GROUPS * 32];  // at marked units
 };
@@ -24,77 +29,124 @@ struct TileMemory {
 // The units from `base + begin` to `base + end`, where `base` is a multiple of 32. Slot 0 is segment `first`.
 struct SegmentTile {
     const TileMemory& memory;
-    u64 base, first;
-    u32 begin, end, slots;
+    u64 base;
+    u64 first;
+    u32 begin;
+    u32 end;
+    u32 slots;
 
     // The slot of the segment that holds unit `base + place`, for a place below `end`.
     DEVICE u32 slot(u32 place) const {
         u32 ahead = memory.marks[place / 32] >> place % 32;
-        return memory.slots[place + count_lanes(~ahead & (ahead - 1))];
+        return memory.slots[place + popc(~ahead & (ahead - 1))];
     }
 };
 
 struct Tiles {
     Ints offsets;
-    u64 segments, rows, scale, count;
-    u32 size, rows_name, per_block;
+    u64 segments;
+    u64 rows;
+    u64 scale;
+    u64 count;
+    u32 size;
+    u32 rows_name;
+    u32 per_block;
 
     // A block takes consecutive tiles.
     DEVICE u64 first_tile() const { return (u64)block_id() * per_block; }
-    DEVICE u64 end_tile() const { return lesser(first_tile() + per_block, count); }
+    DEVICE u64 end_tile() const { return min(first_tile() + per_block, count); }
 
     DEVICE u64 first_row(u64 segment) const {
-        return segment == 0 ? 0 : segment >= segments ? rows : clamped<i64>(offsets[segment], 0, (i64)rows);
+        return segment == 0 ? 0 : segment >= segments ? rows : clamp<i64>(offsets[segment], 0, (i64)rows);
     }
 
     // The last segment that starts within `cost`, or `segments` at the very end. A whole warp calls this.
     DEVICE u64 segment_at(u64 cost) const {
-        u64 low = 0, span = segments + 1;
+        u64 low = 0;
+        u64 span = segments + 1;
         while (span > 1) {
-            u64 step = (span + WARP - 1) / WARP, ahead = (lane_id() + 1) * step;
-            Lanes votes = warp_ballot(ahead < span && first_row(low + ahead) * scale + (low + ahead) * SEGMENT_COST <= cost);
-            u64 passed = count_lanes(votes & ~(votes + 1)) * step;
-            low += passed, span = lesser(step, span - passed);
+            u64 step = (span + WARP - 1) / WARP;
+            u64 ahead = (lane_id() + 1) * step;
+            Lanes votes =
+                warp_ballot(ahead < span && first_row(low + ahead) * scale + (low + ahead) * SEGMENT_COST <= cost);
+            u64 passed = popc(votes & ~(votes + 1)) * step;
+            low += passed;
+            span = min(step, span - passed);
         }
         return low;
     }
 
     // Opens tile `number`, and calls `each(slot, segment, first row, rows)` once for each segment that it touches. What
     // `each` puts in shared arrays of TILE_SEGMENTS is visible on return. The whole block calls this for each of its
-    // tiles in order, with a barrier after each. `ahead(first segment, last, first unit, end)` can prefetch for the next.
-    template <class Each, class Ahead> DEVICE SegmentTile open(u64 number, const Checks& checks, TileMemory& memory, Each each, Ahead ahead) const {
-        u32 warp = thread_id() / WARP, own = (u32)(number - first_tile()) % TILES_AT_ONCE;
+    // tiles in order, with a barrier after each. `ahead(first segment, last, first unit, end)` can prefetch for the
+    // next.
+    template <class Each, class Ahead>
+    DEVICE SegmentTile open(u64 number, const Checks& checks, TileMemory& memory, Each each, Ahead ahead) const {
+        u32 warp = thread_id() / WARP;
+        u32 own = (u32)(number - first_tile()) % TILES_AT_ONCE;
         if (own == 0 && number + warp <= end_tile()) {
-            u64 cost = (number + warp) * size, segment = segment_at(cost);
-            if (lane_id() == 0) memory.segments[warp] = segment, memory.units[warp] = lesser(cost - segment * SEGMENT_COST, first_row(segment + 1) * scale);
+            u64 cost = (number + warp) * size;
+            u64 segment = segment_at(cost);
+            if (lane_id() == 0) {
+                memory.segments[warp] = segment;
+                memory.units[warp] = min(cost - segment * SEGMENT_COST, first_row(segment + 1) * scale);
+            }
         }
         if (number == 0 && thread_id() == TILE_THREADS - 1) {
             checks.equals(offsets, 0, 0);
-            if (offsets.len == segments) checks.within(offsets, segments - 1, offsets[segments - 1], 0, (i64)rows);
-            else if (offsets[segments] != (i64)rows) checks.report(TOTAL, rows_name, 0, (i64)rows, offsets[segments]);
+            if (offsets.len == segments) {
+                checks.within(offsets, segments - 1, offsets[segments - 1], 0, (i64)rows);
+            } else if (offsets[segments] != (i64)rows) {
+                checks.report(TOTAL, rows_name, 0, (i64)rows, offsets[segments]);
+            }
         }
-        if (thread_id() < TILE_GROUPS) memory.marks[thread_id()] = 1u << 31, memory.slots[thread_id() * 32 + 31] = 0;
+        if (thread_id() < TILE_GROUPS) {
+            memory.marks[thread_id()] = 1u << 31;
+            memory.slots[thread_id() * 32 + 31] = 0;
+        }
         sync_block();
-        u64 first = lesser(memory.segments[own], segments - 1), last = lesser(memory.segments[own + 1], segments - 1);
-        u64 begin = memory.units[own], end = greater(begin, memory.units[own + 1]), base = begin & ~31ull;
+        u64 first = min(memory.segments[own], segments - 1);
+        u64 last = min(memory.segments[own + 1], segments - 1);
+        u64 begin = memory.units[own];
+        u64 end = max(begin, memory.units[own + 1]);
+        u64 base = begin & ~31ull;
         // A tile can have more segments than threads, so this one's offsets are fetched too.
         bool more = own + 1 < TILES_AT_ONCE && number + 1 < end_tile();
-        offsets.prefetch_part(first + TILE_THREADS < last ? first + TILE_THREADS : last, (more ? memory.segments[own + 2] : last) + 2, thread_id());
-        if (more) ahead(last, memory.segments[own + 2], end, memory.units[own + 2]);
+        offsets.prefetch_part(first + TILE_THREADS < last ? first + TILE_THREADS : last,
+                              (more ? memory.segments[own + 2] : last) + 2, thread_id());
+        if (more) {
+            ahead(last, memory.segments[own + 2], end, memory.units[own + 2]);
+        }
         for (u64 segment = first + thread_id(); segment <= last; segment += TILE_THREADS) {
-            i64 low = offsets[segment], high = segment + 1 < offsets.len ? offsets[segment + 1] : greater(low, (i64)rows);
-            if (high < low) checks.report(AT_LEAST, offsets.name, segment + 1, high, low);
-            if (segment - first >= TILE_SEGMENTS) continue;
+            i64 low = offsets[segment];
+            i64 high = segment + 1 < offsets.len ? offsets[segment + 1] : max(low, (i64)rows);
+            if (high < low) {
+                checks.report(AT_LEAST, offsets.name, segment + 1, high, low);
+            }
+            if (segment - first >= TILE_SEGMENTS) {
+                continue;
+            }
             u32 slot = (u32)(segment - first);
-            u64 row = clamped<i64>(low, 0, (i64)rows), next = clamped<i64>(high, (i64)row, (i64)rows);
-            u32 from = (u32)(clamped(row * scale, base, end) - base), to = (u32)(clamped(next * scale, base, end) - base);
+            u64 row = clamp<i64>(low, 0, (i64)rows);
+            u64 next = clamp<i64>(high, (i64)row, (i64)rows);
+            u32 from = (u32)(clamp(row * scale, base, end) - base);
+            u32 to = (u32)(clamp(next * scale, base, end) - base);
             each(slot, segment, row, next - row);
-            if (from == to) continue;
-            for (u32 place = from | 31; place < to; place += 32) memory.slots[place] = (u16)slot;
+            if (from == to) {
+                continue;
+            }
+            for (u32 place = from | 31; place < to; place += 32) {
+                memory.slots[place] = (u16)slot;
+            }
             memory.slots[to - 1] = (u16)slot;
             atomic_or(&memory.marks[(to - 1) / 32], 1u << (to - 1) % 32);
         }
         sync_block();
-        return {memory, base, first, (u32)(begin - base), (u32)(end - base), (u32)lesser<u64>(last - first, TILE_SEGMENTS - 1) + 1};
+        return {memory,
+                base,
+                first,
+                (u32)(begin - base),
+                (u32)(end - base),
+                (u32)min<u64>(last - first, TILE_SEGMENTS - 1) + 1};
     }
 };

@@ -20,9 +20,11 @@ fn share_out(
     len: impl Fn(&Lookup<'_>) -> usize,
     task: &(dyn Fn(usize, Range<usize>) -> Result<()> + Sync),
 ) -> Result<()> {
-    let (mut tasks, mut bytes) = (Vec::new(), 0usize);
+    let mut tasks = Vec::new();
+    let mut bytes = 0usize;
     for (number, lookup) in lookups.iter().enumerate() {
-        let (len, row) = (len(lookup), lookup.width * lookup.dtype.size() + 16);
+        let len = len(lookup);
+        let row = lookup.width * lookup.dtype.size() + 16;
         let grain = (SHARE / row).max(1);
         tasks.extend((0..len).step_by(grain).map(|start| (number, start..len.min(start + grain))));
         bytes = bytes.saturating_add(len.max(lookup.count).saturating_mul(row));
@@ -51,14 +53,16 @@ pub(super) unsafe fn gather(op: &Operator<'_>, lookups: &[Lookup<'_>]) -> Result
 
 #[inline(always)]
 unsafe fn gather_rows(lookup: &Lookup<'_>, range: Range<usize>, bytes: usize) -> Result<()> {
-    let (indices, stride) = (lookup.indices.host()?, lookup.stride * lookup.dtype.size());
+    let indices = lookup.indices.host()?;
+    let stride = lookup.stride * lookup.dtype.size();
     for at in range {
         if bytes > 8 && at + AHEAD < lookup.count {
             let ahead = (indices.get(lookup.first + at + AHEAD) as usize).wrapping_mul(bytes);
             prefetch(lookup.table.wrapping_add(ahead), bytes.min(PREFETCHED));
         }
         let row = check::index(lookup.indices.name(), lookup.first + at, indices.get(lookup.first + at), lookup.rows)?;
-        let (from, to) = (lookup.table.wrapping_add(row * bytes), lookup.chosen.wrapping_add(at * stride));
+        let from = lookup.table.wrapping_add(row * bytes);
+        let to = lookup.chosen.wrapping_add(at * stride);
         // SAFETY: the row is in the table, and callers pass a range of the chosen rows that is theirs alone.
         unsafe { to.copy_from_nonoverlapping(from, bytes) };
     }
@@ -73,7 +77,8 @@ struct Groups {
 }
 
 fn group(lookup: &Lookup<'_>) -> Result<Groups> {
-    let (indices, name) = (lookup.indices.host()?, lookup.indices.name());
+    let indices = lookup.indices.host()?;
+    let name = lookup.indices.name();
     let row = |at: usize| check::index(name, lookup.first + at, indices.get(lookup.first + at), lookup.rows);
     if lookup.width == 0 {
         return (0..lookup.count).try_for_each(|at| row(at).map(drop)).map(|()| Groups::default());
@@ -119,9 +124,11 @@ impl Task for Sums<'_> {
         /// Vectors that are summed side by side.
         const STRIP: usize = 4;
         let Lookup { dtype, width, table, chosen, stride, .. } = *self.lookup;
-        let (size, Groups { order, starts }) = (dtype.size(), self.groups);
+        let size = dtype.size();
+        let Groups { order, starts } = self.groups;
         for row in self.rows {
-            let (group, to) = (&order[starts[row]..starts[row + 1]], table.wrapping_add(row * width * size));
+            let group = &order[starts[row]..starts[row + 1]];
+            let to = table.wrapping_add(row * width * size);
             let from = |at: usize, column: usize| chosen.wrapping_add((at * stride + column) * size);
             for &at in order.iter().skip(starts[row] + AHEAD).take(group.len().min(AHEAD)) {
                 prefetch(from(at, 0), (width * size).min(PREFETCHED));

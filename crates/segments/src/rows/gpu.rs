@@ -6,7 +6,7 @@ use crate::copy::gpu::unit_of;
 use crate::kernels::ROWS;
 use crate::{DeviceInts, Operator};
 use fbgemm_core::{DType, Error, Result};
-use fbgemm_gpu::{FaultSink, Grid, Pairs, Queue, Sort};
+use fbgemm_gpu::{FaultSink, Grid, Pairs, Sort, Stream};
 
 // As in `rows.cu`.
 const THREADS: u32 = 256;
@@ -86,7 +86,7 @@ impl Params {
     /// Gives each job the tiles that `work` of it needs, and launches a block for each.
     unsafe fn launch(
         &mut self,
-        queue: &Queue<'_>,
+        stream: &Stream<'_>,
         entry: &str,
         tile: usize,
         work: impl Fn(&Job) -> usize,
@@ -98,23 +98,24 @@ impl Params {
         }
         self.tiles = tiles;
         // SAFETY: callers have set up what the entry uses.
-        unsafe { queue.launch(ROWS.general(), entry, Grid::covering(tiles, 1, THREADS).at_most(tiles), self) }
+        unsafe { stream.launch_untyped(ROWS.general(), entry, Grid::covering(tiles, 1, THREADS).at_most(tiles), self) }
     }
 }
 
 /// # Safety
 /// As for `gather_all`.
 pub(super) unsafe fn gather(op: &Operator<'_>, lookups: &[Lookup<'_>]) -> Result<()> {
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         lookups.chunks(JOBS).try_for_each(|lookups| {
-            let mut params = Params::new(checks(op, queue), lookups);
+            let mut params = Params::new(checks(op, stream), lookups);
             for (job, lookup) in params.jobs().iter_mut().zip(lookups) {
-                let (width, stride) = (job.width * lookup.dtype.size(), job.stride * lookup.dtype.size());
+                let width = job.width * lookup.dtype.size();
+                let stride = job.stride * lookup.dtype.size();
                 let unit = unit_of(&[width, stride, job.table.addr(), job.chosen.addr()]);
                 (job.width, job.stride, job.kind) = (width / unit, stride / unit, unit as u32);
             }
             // SAFETY: the caller's promise. The kernel checks each index, and rows are aligned for their unit.
-            unsafe { params.launch(queue, "gather_rows", TILE, |job| job.count * job.width.max(1)) }
+            unsafe { params.launch(stream, "gather_rows", TILE, |job| job.count * job.width.max(1)) }
         })
     })
 }
@@ -122,11 +123,13 @@ pub(super) unsafe fn gather(op: &Operator<'_>, lookups: &[Lookup<'_>]) -> Result
 /// # Safety
 /// As for `scatter_add_all`.
 pub(super) unsafe fn scatter_add(op: &Operator<'_>, lookups: &[Lookup<'_>]) -> Result<()> {
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         lookups.chunks(JOBS).try_for_each(|lookups| {
-            let mut params = Params::new(checks(op, queue), lookups);
+            let mut params = Params::new(checks(op, stream), lookups);
             // Each job has a key more than its rows, for bad indices.
-            let (mut pairs, mut keys, mut partial_bytes) = (0, 0, 0);
+            let mut pairs = 0;
+            let mut keys = 0;
+            let mut partial_bytes = 0;
             for (job, lookup) in params.jobs().iter_mut().zip(lookups) {
                 if pairs + job.count > Sort::MAX_COUNT {
                     let expected = format_args!("at most {} elements long", Sort::MAX_COUNT);
@@ -143,18 +146,18 @@ pub(super) unsafe fn scatter_add(op: &Operator<'_>, lookups: &[Lookup<'_>]) -> R
             // SAFETY: the scratch memory holds the partial sums, the sorted keys, their positions and the rows' starts.
             // Each kernel reads only what an earlier one wrote, and the caller vouches for the lookups.
             unsafe {
-                let scratch = queue.scratch(partial_bytes + key_bytes + 4 * (pairs + keys))?;
+                let scratch = stream.scratch(partial_bytes + key_bytes + 4 * (pairs + keys))?;
                 let sorted_keys = scratch.data::<u8>().add(partial_bytes);
                 let sorted = Pairs { keys: sorted_keys, values: sorted_keys.add(key_bytes).cast() };
-                let sort = Sort::new(queue, sorted, pairs, bits)?;
+                let sort = Sort::new(stream, sorted, pairs, bits)?;
                 (params.pairs, params.wide_keys) = (sort.input(), u32::from(bits > 32));
-                params.launch(queue, "key_rows", THREADS as usize, |job| job.count)?;
-                sort.run(queue)?;
+                params.launch(stream, "key_rows", THREADS as usize, |job| job.count)?;
+                sort.run(stream)?;
                 (params.pairs, params.starts, params.partials) = (sorted, sorted.values.add(pairs), scratch.data());
                 let threads = THREADS as usize;
-                params.launch(queue, "find_rows", threads, |job| if job.width == 0 { 0 } else { job.rows + 1 })?;
-                params.launch(queue, "sum_chunks", threads, |job| job.count / CHUNK * job.width.div_ceil(4))?;
-                params.launch(queue, "sum_rows", threads, |job| job.rows * job.width.div_ceil(4))
+                params.launch(stream, "find_rows", threads, |job| if job.width == 0 { 0 } else { job.rows + 1 })?;
+                params.launch(stream, "sum_chunks", threads, |job| job.count / CHUNK * job.width.div_ceil(4))?;
+                params.launch(stream, "sum_rows", threads, |job| job.rows * job.width.div_ceil(4))
             }
         })
     })

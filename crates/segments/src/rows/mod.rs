@@ -35,8 +35,11 @@ unsafe impl Sync for Lookup<'_> {}
 impl<'a> Lookup<'a> {
     /// All of `indices`, between two contiguous tensors whose rows lie along the first axis.
     pub fn whole(indices: &'a Ints<'a>, table: View<'_>, chosen: View<'_>) -> Self {
-        let (rows, width) = (table.shape().first().copied().unwrap_or(1), table.shape().iter().skip(1).product());
-        let (dtype, table, chosen) = (table.dtype(), table.as_ptr().cast_mut(), chosen.as_ptr().cast_mut());
+        let rows = table.shape().first().copied().unwrap_or(1);
+        let width = table.shape().iter().skip(1).product();
+        let dtype = table.dtype();
+        let table = table.as_ptr().cast_mut();
+        let chosen = chosen.as_ptr().cast_mut();
         Self { indices, first: 0, count: indices.len(), dtype, table, rows, width, chosen, stride: width }
     }
 }

@@ -8,15 +8,27 @@
 #include "checks.cuh"
 #include "vectors.cuh"
 
-constexpr u32 THREADS = 256, ITEMS = 4, TILE = THREADS * ITEMS, JOBS = 32, CHUNK = 64;
+constexpr u32 THREADS = 256;
+constexpr u32 ITEMS = 4;
+constexpr u32 TILE = THREADS * ITEMS;
+constexpr u32 JOBS = 32;
+constexpr u32 CHUNK = 64;
 constexpr u32 DOUBLE = 3;
 
 struct Job {
     Ints indices;
     u8* table;
     u8* chosen;
-    u64 first, count, rows, width, stride, first_tile, first_row, first_partial;
-    u32 first_pair, kind;
+    u64 first;
+    u64 count;
+    u64 rows;
+    u64 width;
+    u64 stride;
+    u64 first_tile;
+    u64 first_row;
+    u64 first_partial;
+    u32 first_pair;
+    u32 kind;
 };
 
 struct Rows {
@@ -26,7 +38,8 @@ struct Rows {
     u32* starts;  // of each row in its job's part of the order
     u8* partials;
     u64 tiles;
-    u32 count, wide_keys;
+    u32 count;
+    u32 wide_keys;
     Job jobs[JOBS];
 };
 
@@ -39,11 +52,12 @@ template <class Body> DEVICE void each_tile(const Rows& p, Body body) {
 }
 
 struct Cell {
-    u64 row, column;
+    u64 row;
+    u64 column;
 };
 
 DEVICE Cell cell_at(u64 at, u64 width) {
-    u64 row = divided(at, width);
+    u64 row = div_u64(at, width);
     return {row, at - row * width};
 }
 
@@ -54,34 +68,49 @@ template <class Unit> DEVICE void gather(const Rows& p, const Job& job, u64 tile
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
         // Rows without width still have their indices checked.
-        cells[i] = cell_at(tile * TILE + i * THREADS + thread_id(), greater(job.width, 1ull));
+        cells[i] = cell_at(tile * TILE + i * THREADS + thread_id(), max(job.width, 1ull));
         rows[i] = cells[i].row < job.count ? job.indices[job.first + cells[i].row] : -1;
     }
 #pragma unroll
-    for (u32 i = 0; i < ITEMS; ++i)
-        units[i] = (u64)rows[i] < job.rows && job.width ? ((const Unit*)job.table)[rows[i] * job.width + cells[i].column] : Unit{};
+    for (u32 i = 0; i < ITEMS; ++i) {
+        units[i] = (u64)rows[i] < job.rows && job.width
+                       ? ((const Unit*)job.table)[rows[i] * job.width + cells[i].column]
+                       : Unit{};
+    }
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
-        if (cells[i].row >= job.count) break;
+        if (cells[i].row >= job.count) {
+            break;
+        }
         p.checks.is_index(job.indices, job.first + cells[i].row, rows[i], job.rows);
-        if (job.width) ((Unit*)job.chosen)[cells[i].row * job.stride + cells[i].column] = units[i];
+        if (job.width) {
+            ((Unit*)job.chosen)[cells[i].row * job.stride + cells[i].column] = units[i];
+        }
     }
 }
 
-KERNEL(gather_rows, THREADS, 4, Rows) {
+UNTYPED_KERNEL(gather_rows, THREADS, 4, Rows) {
     each_tile(p, [&](const Job& job, u64 tile) {
-        if (job.kind == 16) gather<FourWords>(p, job, tile);
-        else if (job.kind == 8) gather<u64>(p, job, tile);
-        else if (job.kind == 4) gather<u32>(p, job, tile);
-        else if (job.kind == 2) gather<u16>(p, job, tile);
-        else gather<u8>(p, job, tile);
+        if (job.kind == 16) {
+            gather<FourWords>(p, job, tile);
+        } else if (job.kind == 8) {
+            gather<u64>(p, job, tile);
+        } else if (job.kind == 4) {
+            gather<u32>(p, job, tile);
+        } else if (job.kind == 2) {
+            gather<u16>(p, job, tile);
+        } else {
+            gather<u8>(p, job, tile);
+        }
     });
 }
 
-KERNEL(key_rows, THREADS, 1, Rows) {
+UNTYPED_KERNEL(key_rows, THREADS, 1, Rows) {
     each_tile(p, [&](const Job& job, u64 tile) {
         u64 at = tile * THREADS + thread_id();
-        if (at >= job.count) return;
+        if (at >= job.count) {
+            return;
+        }
         i64 index = job.indices[job.first + at];
         u64 row = p.checks.is_index(job.indices, job.first + at, index, job.rows) ? index : job.rows;
         store_key(p.keys, p.wide_keys, job.first_pair + at, job.first_row + (job.width ? row : 0));
@@ -91,10 +120,13 @@ KERNEL(key_rows, THREADS, 1, Rows) {
 
 DEVICE u64 key_at(const Rows& p, const Job& job, u64 at) { return load_key(p.keys, p.wide_keys, job.first_pair + at); }
 
-KERNEL(find_rows, THREADS, 1, Rows) {
+UNTYPED_KERNEL(find_rows, THREADS, 1, Rows) {
     each_tile(p, [&](const Job& job, u64 tile) {
-        u64 row = tile * THREADS + thread_id(), key = job.first_row + row;
-        if (row <= job.rows) p.starts[key] = last_where(0, (u32)job.count, [&](u32 start) { return key_at(p, job, start - 1) < key; });
+        u64 row = tile * THREADS + thread_id();
+        u64 key = job.first_row + row;
+        if (row <= job.rows) {
+            p.starts[key] = last_where(0, (u32)job.count, [&](u32 start) { return key_at(p, job, start - 1) < key; });
+        }
     });
 }
 
@@ -102,8 +134,12 @@ KERNEL(find_rows, THREADS, 1, Rows) {
 struct Singles {
     Floats<4> sums;
 
-    DEVICE static Singles load(const u8* data, u64 at, u32 type, i32 count) { return {load_floats<4>(data + at * size_of(type), type, false, count)}; }
-    DEVICE void store(u8* data, u64 at, u32 type, i32 count) const { store_run(data + at * size_of(type), type, false, count, sums); }
+    DEVICE static Singles load(const u8* data, u64 at, u32 type, i32 count) {
+        return {load_floats<4>(data + at * size_of(type), type, false, count)};
+    }
+    DEVICE void store(u8* data, u64 at, u32 type, i32 count) const {
+        store_vector(data + at * size_of(type), type, false, count, sums);
+    }
 };
 
 struct Doubles {
@@ -112,13 +148,18 @@ struct Doubles {
     DEVICE static Doubles load(const u8* data, u64 at, u32, i32 count) {
         Doubles run;
 #pragma unroll
-        for (i32 i = 0; i < 4; ++i) run.sums[i] = i < count ? ((const double*)data)[at + i] : 0;
+        for (i32 i = 0; i < 4; ++i) {
+            run.sums[i] = i < count ? ((const double*)data)[at + i] : 0;
+        }
         return run;
     }
     DEVICE void store(u8* data, u64 at, u32, i32 count) const {
 #pragma unroll
-        for (i32 i = 0; i < 4; ++i)
-            if (i < count) ((double*)data)[at + i] = sums[i];
+        for (i32 i = 0; i < 4; ++i) {
+            if (i < count) {
+                ((double*)data)[at + i] = sums[i];
+            }
+        }
     }
 };
 
@@ -127,22 +168,31 @@ template <class Sums, class Term> DEVICE void add_terms(Sums& total, u32 begin, 
     for (; begin < end; begin += 4) {
         Sums terms[4];
 #pragma unroll
-        for (u32 i = 0; i < 4; ++i) terms[i] = begin + i < end ? term(begin + i) : Sums{};
+        for (u32 i = 0; i < 4; ++i) {
+            terms[i] = begin + i < end ? term(begin + i) : Sums{};
+        }
 #pragma unroll
-        for (u32 i = 0; i < 16; ++i) total.sums[i % 4] += terms[i / 4].sums[i % 4];
+        for (u32 i = 0; i < 16; ++i) {
+            total.sums[i % 4] += terms[i / 4].sums[i % 4];
+        }
     }
 }
 
-DEVICE i32 columns_left(const Job& job, u64 run) { return (i32)lesser(job.width - 4 * run, 4ull); }
+DEVICE i32 columns_left(const Job& job, u64 run) { return (i32)min(job.width - 4 * run, 4ull); }
 
 template <class Sums> DEVICE void add_chosen(Sums& total, const Rows& p, const Job& job, u64 run, u32 begin, u32 end) {
-    add_terms(total, begin, end, [&](u32 at) { return Sums::load(job.chosen, p.order[job.first_pair + at] * job.stride + 4 * run, job.kind, columns_left(job, run)); });
+    add_terms(total, begin, end, [&](u32 at) {
+        return Sums::load(job.chosen, p.order[job.first_pair + at] * job.stride + 4 * run, job.kind,
+                          columns_left(job, run));
+    });
 }
 
 template <class Sums> DEVICE void sum_chunk(const Rows& p, const Job& job, u64 at) {
     Cell cell = cell_at(at, (job.width + 3) / 4);
     u32 begin = (u32)cell.row * CHUNK;
-    if (cell.row >= job.count / CHUNK || key_at(p, job, begin) != key_at(p, job, begin + CHUNK - 1)) return;
+    if (cell.row >= job.count / CHUNK || key_at(p, job, begin) != key_at(p, job, begin + CHUNK - 1)) {
+        return;
+    }
     Sums total = {};
     add_chosen(total, p, job, cell.column, begin, begin + CHUNK);
     ((Sums*)(p.partials + job.first_partial))[at] = total;
@@ -151,29 +201,41 @@ template <class Sums> DEVICE void sum_chunk(const Rows& p, const Job& job, u64 a
 template <class Sums> DEVICE void sum_row(const Rows& p, const Job& job, u64 at) {
     u64 runs = (job.width + 3) / 4;
     Cell cell = cell_at(at, runs);
-    if (cell.row >= job.rows) return;
-    u32 begin = p.starts[job.first_row + cell.row], end = p.starts[job.first_row + cell.row + 1];
-    u32 first_chunk = (begin + CHUNK - 1) / CHUNK, end_chunk = end / CHUNK;
+    if (cell.row >= job.rows) {
+        return;
+    }
+    u32 begin = p.starts[job.first_row + cell.row];
+    u32 end = p.starts[job.first_row + cell.row + 1];
+    u32 first_chunk = (begin + CHUNK - 1) / CHUNK;
+    u32 end_chunk = end / CHUNK;
     Sums total = {};
     if (first_chunk < end_chunk) {
         add_chosen(total, p, job, cell.column, begin, first_chunk * CHUNK);
-        add_terms(total, first_chunk, end_chunk, [&](u32 chunk) { return ((const Sums*)(p.partials + job.first_partial))[chunk * runs + cell.column]; });
+        add_terms(total, first_chunk, end_chunk, [&](u32 chunk) {
+            return ((const Sums*)(p.partials + job.first_partial))[chunk * runs + cell.column];
+        });
         begin = end_chunk * CHUNK;
     }
     add_chosen(total, p, job, cell.column, begin, end);
     total.store(job.table, cell.row * job.width + 4 * cell.column, job.kind, columns_left(job, cell.column));
 }
 
-KERNEL(sum_chunks, THREADS, 4, Rows) {
+UNTYPED_KERNEL(sum_chunks, THREADS, 4, Rows) {
     each_tile(p, [&](const Job& job, u64 tile) {
-        if (job.kind == DOUBLE) sum_chunk<Doubles>(p, job, tile * THREADS + thread_id());
-        else sum_chunk<Singles>(p, job, tile * THREADS + thread_id());
+        if (job.kind == DOUBLE) {
+            sum_chunk<Doubles>(p, job, tile * THREADS + thread_id());
+        } else {
+            sum_chunk<Singles>(p, job, tile * THREADS + thread_id());
+        }
     });
 }
 
-KERNEL(sum_rows, THREADS, 4, Rows) {
+UNTYPED_KERNEL(sum_rows, THREADS, 4, Rows) {
     each_tile(p, [&](const Job& job, u64 tile) {
-        if (job.kind == DOUBLE) sum_row<Doubles>(p, job, tile * THREADS + thread_id());
-        else sum_row<Singles>(p, job, tile * THREADS + thread_id());
+        if (job.kind == DOUBLE) {
+            sum_row<Doubles>(p, job, tile * THREADS + thread_id());
+        } else {
+            sum_row<Singles>(p, job, tile * THREADS + thread_id());
+        }
     });
 }

@@ -40,7 +40,8 @@ fn run_as<T: Int>(op: &Operator<'_>, scan: &Scan<'_>, values: &[T]) -> Result<()
 }
 
 fn pick<'a, T: Int>(op: &Operator<'_>, values: &[T], picks: &Ints<'_>, picked: &'a Tensor) -> Result<&'a [T]> {
-    let (list, to) = (picks.host()?, Shared(picked.data::<T>()));
+    let list = picks.host()?;
+    let to = Shared(picked.data::<T>());
     op.try_ranges(list.len(), PART / 2, &|range| {
         for at in range {
             let value = values[check::index(picks.name(), at, list.get(at), values.len())?];
@@ -53,10 +54,13 @@ fn pick<'a, T: Int>(op: &Operator<'_>, values: &[T], picks: &Ints<'_>, picked: &
 }
 
 fn sum_rows<T: Int, S: Int>(op: &Operator<'_>, scan: &Scan<'_>, terms: &[T]) {
-    let (len, sums, lead) = (scan.len, Shared(scan.sums.data::<S>()), usize::from(scan.form == Form::Complete));
+    let len = scan.len;
+    let sums = Shared(scan.sums.data::<S>());
+    let lead = usize::from(scan.form == Form::Complete);
     // Writes the sums of the terms from `start` in a row, given the sum of those before.
     let write = |row: usize, start: usize, terms: &[T], before: i64| {
-        let (first, mut sum) = (sums.at(row * (len + lead) + start), before);
+        let first = sums.at(row * (len + lead) + start);
+        let mut sum = before;
         // SAFETY: a row has `len + lead` sums, and each is written by the one call that has its term.
         unsafe {
             if start == 0 && lead == 1 {

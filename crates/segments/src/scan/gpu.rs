@@ -5,7 +5,7 @@ use crate::check::gpu::{checks, lock};
 use crate::kernels::SCAN;
 use crate::{DeviceInts, Operator};
 use fbgemm_core::{DType, Device, Result, Tensor};
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex};
 
@@ -70,13 +70,13 @@ pub(super) fn run(op: &Operator<'_>, scans: &[Scan<'_>]) -> Result<()> {
     if chunks == 0 {
         return Ok(());
     }
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         let shares = jobs.iter().any(|job| job.row_chunks > 1 && job.len > FEW_TILES * TILE);
-        let (board, tag, _scratch) = if shares { board(queue)? } else { (std::ptr::null_mut(), 0, None) };
-        let params = Params { checks: checks(op, queue), jobs, board, tag };
+        let (board, tag, _scratch) = if shares { board(stream)? } else { (std::ptr::null_mut(), 0, None) };
+        let params = Params { checks: checks(op, stream), jobs, board, tag };
         // SAFETY: the tensors have the sizes that `Scan` gives, and picks are checked before they are followed. If a
         // row has several chunks, a scan has at most `CHUNKS`: each has a block, and a place on the board.
-        unsafe { queue.launch(SCAN.general(), "running_sums", Grid::covering(chunks, 1, THREADS), &params) }
+        unsafe { stream.launch_untyped(SCAN.general(), "running_sums", Grid::covering(chunks, 1, THREADS), &params) }
     })
 }
 
@@ -84,18 +84,18 @@ pub(super) fn run(op: &Operator<'_>, scans: &[Scan<'_>]) -> Result<()> {
 ///
 /// Launches on a stream run in turn, so each stream keeps one board, which saves allocating and clearing it. A captured
 /// graph repeats its tag and can run on any stream, so it gets a board of its own and clears it.
-fn board(queue: &Queue<'_>) -> Result<(*mut u64, u32, Option<Tensor>)> {
+fn board(stream: &Stream<'_>) -> Result<(*mut u64, u32, Option<Tensor>)> {
     /// The last tag of each kept board, by its device and address.
     static TAGS: LazyLock<Mutex<HashMap<(Device, usize), u32>>> = LazyLock::new(Mutex::default);
-    let Some(board) = queue.kept("scan", BOARD_WORDS * 8)? else {
-        let board = queue.context().zeros(DType::I64, &[BOARD_WORDS])?;
+    let Some(board) = stream.kept("scan", BOARD_WORDS * 8)? else {
+        let board = stream.context().zeros(DType::I64, &[BOARD_WORDS])?;
         return Ok((board.data(), 1, Some(board)));
     };
     let mut tags = lock(&TAGS);
-    let tag = tags.entry((queue.context().device(), board.addr())).or_default();
+    let tag = tags.entry((stream.context().device(), board.addr())).or_default();
     if *tag == u32::MAX {
         // SAFETY: the board has this size, and lives until the process ends.
-        unsafe { queue.zero(board, BOARD_WORDS * 8)? };
+        unsafe { stream.zero(board, BOARD_WORDS * 8)? };
         *tag = 0;
     }
     *tag += 1;

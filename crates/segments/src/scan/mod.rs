@@ -88,7 +88,8 @@ impl<'a> Selection<'a> {
         };
         let chosen = Scan { picks: Some((picks, &picked)), len: picks.len(), ..Scan::offsets(lengths, rows, &to) };
         on_device!(run(op, &[Scan::offsets(lengths, rows, &from), chosen]))?;
-        let (from, to) = (Ints::owned(op, lengths.name(), from)?, Ints::owned(op, lengths.name(), to)?);
+        let from = Ints::owned(op, lengths.name(), from)?;
+        let to = Ints::owned(op, lengths.name(), to)?;
         Ok(Self { lengths: picked, from, to, picks })
     }
 

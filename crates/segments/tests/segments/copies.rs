@@ -29,13 +29,15 @@ pub fn add(suite: &mut Suite) {
 }
 
 fn selections_match(context: &Context, cases: &[Case]) {
-    let (op, mut random) = (&operator(context), fastrand::Rng::with_seed(2));
+    let op = &operator(context);
+    let mut random = fastrand::Rng::with_seed(2);
     for (turn, &(count, longest, long, width, skip)) in cases.iter().enumerate() {
         let mut lengths: Vec<_> = (0..count).map(|_| random.i64(0..=longest)).collect();
         let mut picks: Vec<_> = (0..count + 3).map(|_| random.i64(0..count as i64)).collect();
         lengths[count / 2] = long;
         picks[count / 3] = count as i64 / 2;
-        let (from, types) = (offsets(&lengths), [[I32, I64], [I64, I32]][turn % 2]);
+        let from = offsets(&lengths);
+        let types = [[I32, I64], [I64, I32]][turn % 2];
         let rows = from[count] as usize;
         let expected: Vec<_> = picks.iter().flat_map(|&pick| from[pick as usize]..from[pick as usize + 1]).collect();
         let mut bytes = vec![0; skip + rows * width];
@@ -57,19 +59,23 @@ fn selections_match(context: &Context, cases: &[Case]) {
 
 fn adds(context: &Context) {
     let op = &operator(context);
-    let (to, starts) = (list(op, "offsets", I32, &[0, 2, 5]), list(op, "starts", I64, &[4, 0, 4]));
+    let to = list(op, "offsets", I32, &[0, 2, 5]);
+    let starts = list(op, "starts", I64, &[4, 0, 4]);
     let segments = Segments::open(&to, Size { name: "total", value: 6 }, Starts::At(&starts));
     let gradient = floats(context, F32, &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
     assert_eq!(to_f64(context, &segments.add(op, "values", 6, gradient.view()).unwrap()), [3., 4., 5., 0., 7., 2.]);
 }
 
 fn bad_segments(context: &Context) {
-    let (op, values) = (&operator(context), context.zeros(F32, &[100_000]).unwrap());
+    let op = &operator(context);
+    let values = context.zeros(F32, &[100_000]).unwrap();
     let copy = |offsets: &[i64], value, starts: &[i64]| {
-        let (offsets, starts) = (list(op, "offsets", I64, offsets), list(op, "starts", I64, starts));
+        let offsets = list(op, "offsets", I64, offsets);
+        let starts = list(op, "starts", I64, starts);
         Segments::new(&offsets, Size { name: "total", value }, Starts::At(&starts)).copy(op, "values", values.view())
     };
-    let (element, argument) = (ErrorKind::OutOfBounds, ErrorKind::InvalidArgument);
+    let element = ErrorKind::OutOfBounds;
+    let argument = ErrorKind::InvalidArgument;
     assert_error(copy(&[0, 50_000, 100_000], 2, &[0, 0]), argument, &["`total` must be 100000", "but is 2"]);
     assert_error(copy(&[0, 1, 2], 5000, &[0, 0]), argument, &["`total` must be 2", "but is 5000"]);
     assert_error(copy(&[0], 1, &[]), argument, &["`total` must be 0"]);
@@ -82,11 +88,14 @@ fn bad_segments(context: &Context) {
 }
 
 fn random_offsets(context: &Context) {
-    let (op, mut random) = (&operator(context), fastrand::Rng::with_seed(3));
+    let op = &operator(context);
+    let mut random = fastrand::Rng::with_seed(3);
     let values = context.zeros(I64, &[500, 3]).unwrap();
     for high in [3, 2000, 1 << 62] {
         let mut draw = |name| list(op, name, I64, &(0..3000).map(|_| random.i64(-high / 3..high)).collect::<Vec<_>>());
-        let (to, offsets, picks) = (draw("to"), draw("from"), draw("picks"));
+        let to = draw("to");
+        let offsets = draw("from");
+        let picks = draw("picks");
         let starts = Starts::Picked { offsets: &offsets, picks: &picks };
         let error = Segments::new(&to, Size { name: "total", value: 1500 }, starts).copy(op, "values", values.view());
         assert_ne!(error.unwrap_err().kind(), ErrorKind::Device);

@@ -25,8 +25,8 @@ pub fn add(suite: &mut Suite) {
     suite.on_devices("bad_indices_are_named", |context| {
         let op = &operator(context);
         for (index, width) in [(-1, 2), (3, 0), (1 << 40, 2)] {
-            let (values, indices) =
-                (context.zeros(F32, &[3, width]).unwrap(), list(op, "indices", I64, &[0, 1, index]));
+            let values = context.zeros(F32, &[3, width]).unwrap();
+            let indices = list(op, "indices", I64, &[0, 1, index]);
             let parts = ["`indices[2]`", "below 3", &index.to_string()];
             assert_error(gather(op, "values", values.view(), &indices), ErrorKind::OutOfBounds, &parts);
             assert_error(scatter_add(op, "values", values.view(), &indices, 3), ErrorKind::OutOfBounds, &parts);
@@ -39,19 +39,23 @@ fn tensor(context: &Context, dtype: DType, values: &[f64]) -> Tensor {
 }
 
 fn rows_match(context: &Context, cases: &[Case]) {
-    let (op, mut random) = (&operator(context), fastrand::Rng::with_seed(4));
+    let op = &operator(context);
+    let mut random = fastrand::Rng::with_seed(4);
     for (turn, &(dtype, rows, width, count)) in cases.iter().enumerate() {
         // Half of the indices name one row. Small whole numbers are exact in every type, and so are their sums in f32.
         let picks: Vec<_> = (0..count).map(|_| if random.bool() { 2 } else { random.i64(0..rows as i64) }).collect();
         let mut draw = |rows: usize| (0..rows * width).map(|_| f64::from(random.i8(-9..10))).collect::<Vec<_>>();
-        let (table, terms, indices) = (draw(rows), draw(count), list(op, "indices", [I32, I64][turn % 2], &picks));
+        let table = draw(rows);
+        let terms = draw(count);
+        let indices = list(op, "indices", [I32, I64][turn % 2], &picks);
         let cells = || picks.iter().flat_map(|&row| row as usize * width..(row as usize + 1) * width);
 
         let values = tensor(context, dtype, &table);
         let chosen = gather(op, "values", values.view().reshape(&[rows, width]).unwrap(), &indices).unwrap();
         assert!(to_f64(context, &chosen).into_iter().eq(cells().map(|cell| table[cell])), "case {turn}");
 
-        let (mut expected, values) = (vec![0.0; rows * width], tensor(context, dtype, &terms));
+        let mut expected = vec![0.0; rows * width];
+        let values = tensor(context, dtype, &terms);
         cells().zip(&terms).for_each(|(cell, term)| expected[cell] += term);
         let sums = scatter_add(op, "values", values.view().reshape(&[count, width]).unwrap(), &indices, rows).unwrap();
         assert_close(turn, &to_f64(context, &sums), &expected, unit(dtype) / 2.0, 0.0);

@@ -12,7 +12,8 @@ pub fn add(suite: &mut Suite) {
     let large = [(1, 1 << 20), (1, 5_000_001), (2, 300_000), (700, 9000)];
     suite.on_hardware("long_running_sums_match_reference", move |context| sums_match(context, &large));
     suite.on_gpus("chunks_of_several_tiles_match_reference", |context| {
-        let (op, values) = (&operator(context), vec![1; 257 * 2049]);
+        let op = &operator(context);
+        let values = vec![1; 257 * 2049];
         let sums = cumsum(op, &list(op, "t", I32, &values), 257, Form::Inclusive, &[257, 2049]).unwrap();
         assert!(read(op, &sums).chunks(2049).all(|row| row.iter().copied().eq(1..=2049)));
     });
@@ -21,7 +22,8 @@ pub fn add(suite: &mut Suite) {
 }
 
 fn sums_match(context: &Context, shapes: &[(usize, usize)]) {
-    let (op, mut random) = (&operator(context), fastrand::Rng::with_seed(1));
+    let op = &operator(context);
+    let mut random = fastrand::Rng::with_seed(1);
     for (turn, &(rows, len)) in shapes.iter().enumerate() {
         for (form, skip, extra) in [(Form::Exclusive, 0, 0), (Form::Inclusive, 1, 0), (Form::Complete, 0, 1)] {
             let (dtype, high) = [(I32, 1 << 30), (I64, 1 << 40)][(turn + skip) % 2];
@@ -42,13 +44,15 @@ fn bad_lengths(context: &Context) {
     assert_error(offsets_of(op, &lengths(&[2, 4]), 4), ErrorKind::InvalidArgument, &["`lengths`", "sum 4", "sum 6"]);
     assert_error(offsets_of(op, &lengths(&[i64::MAX; 2]), usize::MAX), ErrorKind::InvalidArgument, &["`lengths`"]);
     for pick in [-1, 2, 1 << 28] {
-        let (picks, found) = (list(op, "picks", I32, &[1, pick]), pick.to_string());
+        let picks = list(op, "picks", I32, &[1, pick]);
+        let found = pick.to_string();
         assert_error(Selection::new(op, &lengths(&[1, 1]), &picks, 2), ErrorKind::OutOfBounds, &["`picks[1]`", &found]);
     }
 }
 
 fn bad_lists(context: &Context) {
-    let (op, kind) = (&operator(context), ErrorKind::OutOfBounds);
+    let op = &operator(context);
+    let kind = ErrorKind::OutOfBounds;
     let of = |values: &[i64]| list(op, "list", I64, values);
     check::partition(op, &of(&[0, 0, 3, 4]), 4).unwrap();
     check::offsets(op, &of(&[1, 3]), 4).unwrap();

@@ -151,9 +151,10 @@ fn reorder(
     given: usize,
     elements: Option<View<'_>>,
 ) -> Result<Tensor> {
-    let (offsets, ads) = (Ints::offsets(op, "batch_offsets", requests.offsets)?, requests.ads);
-    let (each, padded_ads) =
-        (if requests.broadcast { offsets.len() - 1 } else { ads }, requests.padded_ads.unwrap_or(ads));
+    let offsets = Ints::offsets(op, "batch_offsets", requests.offsets)?;
+    let ads = requests.ads;
+    let each = if requests.broadcast { offsets.len() - 1 } else { ads };
+    let padded_ads = requests.padded_ads.unwrap_or(ads);
     if padded_ads < ads {
         return Err(Error::invalid("max_batch_size", format_args!("at least the {ads} ads"), padded_ads));
     } else if offsets.len() >= 1 << 31 {
@@ -166,10 +167,12 @@ fn reorder(
         ));
     }
     check::partition(op, &offsets, ads)?;
-    let (features, dtype) = (given / each.max(1), elements.map_or(DType::I64, |elements| elements.dtype()));
+    let features = given / each.max(1);
+    let dtype = elements.map_or(DType::I64, |elements| elements.dtype());
     // SAFETY: both back ends write every element.
     let result = unsafe { op.uninit(dtype, &[features.saturating_mul(padded_ads)])? };
-    let (from, to) = (elements.map_or(std::ptr::null(), |elements| elements.as_ptr()), result.data());
+    let from = elements.map_or(std::ptr::null(), |elements| elements.as_ptr());
+    let to = result.data();
     let plan = Plan {
         from,
         to,
@@ -192,12 +195,14 @@ mod cpu {
         op.parallel_ranges(plan.features, (1usize << 16).div_ceil(plan.padded_ads + offsets.len()), &|features| {
             let &Plan { from, to, features: all_features, ads, padded_ads, broadcast, size, .. } = plan;
             for feature in features {
-                let (size, step) = (size as usize, usize::from(broadcast == 0));
+                let size = size as usize;
+                let step = usize::from(broadcast == 0);
                 let at = |ad: usize| to.wrapping_add((feature * padded_ads + ad) * size);
                 // SAFETY: the offsets are checked, so each bag is a given one and each place is this feature's.
                 unsafe {
                     for request in 0..offsets.len() - 1 {
-                        let (first, end) = (offsets.get(request) as usize, offsets.get(request + 1) as usize);
+                        let first = offsets.get(request) as usize;
+                        let end = offsets.get(request + 1) as usize;
                         let bag = if step == 0 {
                             all_features * request + feature
                         } else {

@@ -7,12 +7,18 @@
 #include "route.cuh"
 #include "tiles.cuh"
 
-constexpr u32 THREADS = TILE_THREADS, WARPS = THREADS / WARP, ITEMS = 6;
+constexpr u32 THREADS = TILE_THREADS;
+constexpr u32 WARPS = THREADS / WARP;
+constexpr u32 ITEMS = 6;
 // The buckets that have counters in shared memory, and the new lengths that do, two to a word.
-constexpr u32 SHARED_BUCKETS = 256, SHARED_LENGTHS = 8192;
+constexpr u32 SHARED_BUCKETS = 256;
+constexpr u32 SHARED_LENGTHS = 8192;
 
 struct Outputs {
-    void *ids, *positions, *permutation, *mapping;
+    void* ids;
+    void* positions;
+    void* permutation;
+    void* mapping;
     u8* weights;
     const u8* given_weights;
     u64 weight_bytes;
@@ -22,11 +28,13 @@ struct Deal {
     Checks checks;
     Tiles tiles;
     Features features;
-    Ints ids, expected;
+    Ints ids;
+    Ints expected;
     Outputs outputs;
     void* lengths;
     u64* counters;  // [bucket][tile][warp]
-    u32 wide_lengths, weight_unit;
+    u32 wide_lengths;
+    u32 weight_unit;
 };
 
 struct Memory {
@@ -36,89 +44,137 @@ struct Memory {
 
 DEVICE SegmentTile open(const Deal& p, u64 number, Memory& memory) {
     auto locate = [&](u32 slot, u64 bag, u64, u64) { memory.features[slot] = p.features.of_bag(bag); };
-    auto ahead = [&](u64, u64, u64 begin, u64 end) { p.ids.prefetch_part(begin, end, thread_id()), p.ids.prefetch_part(begin, end, thread_id() + THREADS); };
+    auto ahead = [&](u64, u64, u64 begin, u64 end) {
+        p.ids.prefetch_part(begin, end, thread_id());
+        p.ids.prefetch_part(begin, end, thread_id() + THREADS);
+    };
     return p.tiles.open(number, p.checks, memory.tile, locate, ahead);
 }
 
 // Replaces the ids at `first` and every WARP places on by their new values, whatever their routes. The loop is not
 // unrolled, since routes take much code: the lists turn instead.
-DEVICE void route_any(const Deal& p, const SegmentTile& tile, const Memory& memory, u32 first, u32 end, u64 (&ids)[ITEMS], u32 (&buckets)[ITEMS]) {
+DEVICE void route_any(const Deal& p, const SegmentTile& tile, const Memory& memory, u32 first, u32 end,
+                      u64 (&ids)[ITEMS], u32 (&buckets)[ITEMS]) {
 #pragma unroll 1
     for (u32 place = first; place < first + ITEMS * WARP; place += WARP) {
         Routed routed = {};
         if (place >= tile.begin && place < end) {
-            if (p.expected) p.checks.is_index(p.ids, tile.base + place, (i64)ids[0], p.features.buckets);
-            routed = p.features.route(memory.features[tile.slot(place)]).of((i64)ids[0], p.ids.wide ? ids[0] : (u32)ids[0], p.features.buckets);
+            if (p.expected) {
+                p.checks.is_index(p.ids, tile.base + place, (i64)ids[0], p.features.buckets);
+            }
+            routed = p.features.route(memory.features[tile.slot(place)])
+                         .of((i64)ids[0], p.ids.wide ? ids[0] : (u32)ids[0], p.features.buckets);
         }
 #pragma unroll
-        for (u32 i = 1; i < ITEMS; ++i) ids[i - 1] = ids[i], buckets[i - 1] = buckets[i];
-        ids[ITEMS - 1] = routed.id, buckets[ITEMS - 1] = routed.bucket;
+        for (u32 i = 1; i < ITEMS; ++i) {
+            ids[i - 1] = ids[i];
+            buckets[i - 1] = buckets[i];
+        }
+        ids[ITEMS - 1] = routed.id;
+        buckets[ITEMS - 1] = routed.bucket;
     }
 }
 
 // Calls `body(whether there is an id, its place in the tile, where it goes)` with the whole warp, in order.
 template <class Body> DEVICE void each_id(const Deal& p, const SegmentTile& tile, const Memory& memory, Body body) {
-    u32 part = (tile.end + THREADS - 1) / THREADS * WARP, begin = thread_id() / WARP * part, end = lesser(begin + part, tile.end);
+    u32 part = (tile.end + THREADS - 1) / THREADS * WARP;
+    u32 begin = thread_id() / WARP * part;
+    u32 end = min(begin + part, tile.end);
     bool one_feature = memory.features[0] == memory.features[tile.slots - 1];
-    Shortcut shortcut = one_feature && !p.expected ? p.features.route(memory.features[0]).shortcut(p.features.buckets) : Shortcut{};
+    Shortcut shortcut =
+        one_feature && !p.expected ? p.features.route(memory.features[0]).shortcut(p.features.buckets) : Shortcut{};
     for (u32 first = begin + lane_id(); first - lane_id() < end; first += ITEMS * WARP) {
         u64 ids[ITEMS];
         u32 buckets[ITEMS] = {};
         bool beyond = false;
 #pragma unroll
-        for (u32 i = 0; i < ITEMS; ++i) ids[i] = first + i * WARP >= tile.begin && first + i * WARP < end ? p.ids[tile.base + first + i * WARP] : 0;
+        for (u32 i = 0; i < ITEMS; ++i) {
+            ids[i] = first + i * WARP >= tile.begin && first + i * WARP < end ? p.ids[tile.base + first + i * WARP] : 0;
+        }
 #pragma unroll
-        for (u32 i = 0; i < ITEMS; ++i) beyond |= ids[i] >= shortcut.limit;
+        for (u32 i = 0; i < ITEMS; ++i) {
+            beyond |= ids[i] >= shortcut.limit;
+        }
         if (warp_ballot(beyond)) {
             route_any(p, tile, memory, first, end, ids, buckets);
         } else {
 #pragma unroll
             for (u32 i = 0; i < ITEMS; ++i) {
                 Routed routed = shortcut.of((u32)ids[i]);
-                ids[i] = routed.id, buckets[i] = routed.bucket;
+                ids[i] = routed.id;
+                buckets[i] = routed.bucket;
             }
         }
 #pragma unroll
-        for (u32 i = 0; i < ITEMS; ++i) body(first + i * WARP >= tile.begin && first + i * WARP < end, first + i * WARP, Routed{buckets[i], ids[i]});
+        for (u32 i = 0; i < ITEMS; ++i) {
+            body(first + i * WARP >= tile.begin && first + i * WARP < end, first + i * WARP,
+                 Routed{buckets[i], ids[i]});
+        }
     }
 }
 
 DEVICE void add_length(const Deal& p, u32 bucket, u64 bag, u32 count) {
-    if (p.wide_lengths) atomic_add((u64*)p.lengths + bucket * p.tiles.segments + bag, (u64)count);
-    else atomic_add((u32*)p.lengths + bucket * p.tiles.segments + bag, count);
+    if (p.wide_lengths) {
+        atomic_add((u64*)p.lengths + bucket * p.tiles.segments + bag, (u64)count);
+    } else {
+        atomic_add((u32*)p.lengths + bucket * p.tiles.segments + bag, count);
+    }
 }
 
-KERNEL(count_buckets, THREADS, 4, Deal) {
+UNTYPED_KERNEL(count_buckets, THREADS, 4, Deal) {
     SHARED Memory memory;
     SHARED u32 counts[WARPS][SHARED_BUCKETS];
     SHARED u32 lengths[SHARED_LENGTHS / 2];
 
-    u32 buckets = p.features.buckets, warp = thread_id() / WARP;
+    u32 buckets = p.features.buckets;
+    u32 warp = thread_id() / WARP;
     u64 parts = p.tiles.count * WARPS;
-    for (u64 feature = grid_thread(THREADS); feature < p.features.count; feature += grid_size(THREADS)) p.features.check(p.checks, (u32)feature, p.tiles.segments);
+    for (u64 feature = grid_thread(THREADS); feature < p.features.count; feature += grid_size(THREADS)) {
+        p.features.check(p.checks, (u32)feature, p.tiles.segments);
+    }
     for (u64 number = p.tiles.first_tile(); number < p.tiles.end_tile(); ++number) {
         SegmentTile tile = open(p, number, memory);
-        bool few_buckets = buckets <= SHARED_BUCKETS, few_lengths = (u64)buckets * tile.slots <= SHARED_LENGTHS;
-        for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) counts[warp][bucket] = 0;
-        for (u32 word = thread_id(); few_lengths && 2 * word < buckets * tile.slots; word += THREADS) lengths[word] = 0;
+        bool few_buckets = buckets <= SHARED_BUCKETS;
+        bool few_lengths = (u64)buckets * tile.slots <= SHARED_LENGTHS;
+        for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) {
+            counts[warp][bucket] = 0;
+        }
+        for (u32 word = thread_id(); few_lengths && 2 * word < buckets * tile.slots; word += THREADS) {
+            lengths[word] = 0;
+        }
         sync_block();
         u64* counters = p.counters + number * WARPS + warp;
         each_id(p, tile, memory, [&](bool real, u32 place, Routed routed) {
-            if (!real) return;
-            u32 slot = tile.slot(place), cell = routed.bucket * tile.slots + slot;
-            if (few_buckets) atomic_add(&counts[warp][routed.bucket], 1);
-            else atomic_add(counters + routed.bucket * parts, 1ull);
-            if (few_lengths) atomic_add(&lengths[cell / 2], 1u << cell % 2 * 16);
-            else add_length(p, routed.bucket, tile.first + slot, 1);
+            if (!real) {
+                return;
+            }
+            u32 slot = tile.slot(place);
+            u32 cell = routed.bucket * tile.slots + slot;
+            if (few_buckets) {
+                atomic_add(&counts[warp][routed.bucket], 1);
+            } else {
+                atomic_add(counters + routed.bucket * parts, 1ull);
+            }
+            if (few_lengths) {
+                atomic_add(&lengths[cell / 2], 1u << cell % 2 * 16);
+            } else {
+                add_length(p, routed.bucket, tile.first + slot, 1);
+            }
         });
         sync_block();
-        for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) counters[bucket * parts] = counts[warp][bucket];
+        for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) {
+            counters[bucket * parts] = counts[warp][bucket];
+        }
         for (u32 bucket = warp; few_lengths && bucket < buckets; bucket += WARPS) {
-            for (u32 slot = lane_id(), cell = bucket * tile.slots + slot; slot < tile.slots; slot += WARP, cell += WARP) {
+            for (u32 slot = lane_id(), cell = bucket * tile.slots + slot; slot < tile.slots;
+                 slot += WARP, cell += WARP) {
                 // Only the outer bags are shared with other tiles.
                 u32 count = lengths[cell / 2] >> cell % 2 * 16 & 0xFFFF;
-                if (slot == 0 || slot + 1 == tile.slots) add_length(p, bucket, tile.first + slot, count);
-                else store_key(p.lengths, p.wide_lengths, bucket * p.tiles.segments + tile.first + slot, count);
+                if (slot == 0 || slot + 1 == tile.slots) {
+                    add_length(p, bucket, tile.first + slot, count);
+                } else {
+                    store_key(p.lengths, p.wide_lengths, bucket * p.tiles.segments + tile.first + slot, count);
+                }
             }
         }
         sync_block();
@@ -139,39 +195,62 @@ DEVICE Lanes lanes_with(bool real, u32 bucket, u32 buckets) {
 DEVICE void write_extras(const Deal& p, const SegmentTile& tile, u32 place, u64 to, u32 bucket) {
     const Outputs& out = p.outputs;
     u64 at = tile.base + place;
-    if (out.positions) store_key(out.positions, p.ids.wide, to, at - p.tiles.first_row(tile.first + tile.slot(place)));
-    if (out.permutation) store_key(out.permutation, p.ids.wide, at, to);
-    if (out.mapping) store_key(out.mapping, p.ids.wide, at, bucket);
+    if (out.positions) {
+        store_key(out.positions, p.ids.wide, to, at - p.tiles.first_row(tile.first + tile.slot(place)));
+    }
+    if (out.permutation) {
+        store_key(out.permutation, p.ids.wide, at, to);
+    }
+    if (out.mapping) {
+        store_key(out.mapping, p.ids.wide, at, bucket);
+    }
 #pragma unroll 1
-    for (u64 byte = 0; byte < out.weight_bytes; byte += p.weight_unit)
-        store_unit(out.weights + to * out.weight_bytes + byte, p.weight_unit, load_unit(out.given_weights + at * out.weight_bytes + byte, p.weight_unit));
+    for (u64 byte = 0; byte < out.weight_bytes; byte += p.weight_unit) {
+        store_unit(out.weights + to * out.weight_bytes + byte, p.weight_unit,
+                   load_unit(out.given_weights + at * out.weight_bytes + byte, p.weight_unit));
+    }
 }
 
-KERNEL(fill_buckets, THREADS, 4, Deal) {
+UNTYPED_KERNEL(fill_buckets, THREADS, 4, Deal) {
     SHARED Memory memory;
     SHARED u64 nexts[WARPS][SHARED_BUCKETS];
 
-    u32 buckets = p.features.buckets, warp = thread_id() / WARP;
+    u32 buckets = p.features.buckets;
+    u32 warp = thread_id() / WARP;
     u64 parts = p.tiles.count * WARPS;
-    bool few_buckets = buckets <= SHARED_BUCKETS, extras = p.outputs.positions || p.outputs.permutation || p.outputs.mapping || p.outputs.weight_bytes;
-    for (u64 at = grid_thread(THREADS); at < p.expected.len; at += grid_size(THREADS)) p.checks.equals(p.expected, at, load_index(p.lengths, p.wide_lengths, at));
+    bool few_buckets = buckets <= SHARED_BUCKETS;
+    bool extras = p.outputs.positions || p.outputs.permutation || p.outputs.mapping || p.outputs.weight_bytes;
+    for (u64 at = grid_thread(THREADS); at < p.expected.len; at += grid_size(THREADS)) {
+        p.checks.equals(p.expected, at, load_index(p.lengths, p.wide_lengths, at));
+    }
     for (u64 number = p.tiles.first_tile(); number < p.tiles.end_tile(); ++number) {
         u64* counters = p.counters + number * WARPS + warp;
-        for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) nexts[warp][bucket] = counters[bucket * parts];
+        for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) {
+            nexts[warp][bucket] = counters[bucket * parts];
+        }
         SegmentTile tile = open(p, number, memory);
         each_id(p, tile, memory, [&](bool real, u32 place, Routed routed) {
             Lanes same = lanes_with(real, routed.bucket, buckets);
-            u32 below = count_lanes(same & (((Lanes)1 << lane_id()) - 1));
+            u32 below = popc(same & (((Lanes)1 << lane_id()) - 1));
             u64 to = (few_buckets ? nexts[warp][routed.bucket] : counters[routed.bucket * parts]) + below;
-            sync_among(ALL_LANES);
+            sync_warp(ALL_LANES);
             if (real && below == 0) {
-                if (few_buckets) nexts[warp][routed.bucket] = to + count_lanes(same);
-                else counters[routed.bucket * parts] = to + count_lanes(same);
+                if (few_buckets) {
+                    nexts[warp][routed.bucket] = to + popc(same);
+                } else {
+                    counters[routed.bucket * parts] = to + popc(same);
+                }
             }
-            sync_among(ALL_LANES);
-            if (!real || to >= p.ids.len) return;
-            if (p.outputs.ids) store_key(p.outputs.ids, p.ids.wide, to, routed.id);
-            if (extras) write_extras(p, tile, place, to, routed.bucket);
+            sync_warp(ALL_LANES);
+            if (!real || to >= p.ids.len) {
+                return;
+            }
+            if (p.outputs.ids) {
+                store_key(p.outputs.ids, p.ids.wide, to, routed.id);
+            }
+            if (extras) {
+                write_extras(p, tile, place, to, routed.bucket);
+            }
         });
         sync_block();
     }

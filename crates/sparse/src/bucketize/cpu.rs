@@ -21,7 +21,8 @@ struct Plan<'a> {
 }
 
 pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
-    let (features, offsets) = (deal.features, deal.offsets.view().as_slice::<i64>()?);
+    let features = deal.features;
+    let offsets = deal.offsets.view().as_slice::<i64>()?;
     if offsets[deal.bags] != deal.ids.len() as i64 {
         return Err(Rule::Total.broken(deal.size.name, 0, deal.ids.len() as i64, offsets[deal.bags]));
     }
@@ -40,7 +41,8 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
     each_int!(deal.ids.host()?, |ids| plan.run(op, ids))?;
 
     let Some(expected) = deal.expected else { return Ok(()) };
-    let (view, given) = (deal.lengths.view(), expected.host()?);
+    let view = deal.lengths.view();
+    let given = expected.host()?;
     let found = view.as_slice().map(HostInts::Wide).or_else(|_| view.as_slice().map(HostInts::Narrow))?;
     let wrong = (0..given.len()).find(|&at| given.get(at) != found.get(at));
     wrong.map_or(Ok(()), |at| Err(Rule::Exactly.broken(expected.name(), at, given.get(at), found.get(at))))
@@ -48,7 +50,8 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
 
 impl Plan<'_> {
     fn run<T: Int>(&self, op: &Operator<'_>, ids: &[T]) -> Result<()> {
-        let (bags, buckets) = (self.deal.bags, self.deal.features.buckets);
+        let bags = self.deal.bags;
+        let buckets = self.deal.features.buckets;
         // No more tasks than bags, so that their counters take no more room than the new lengths.
         let tasks = (ids.len() + bags).div_ceil(SHARE).min(bags);
         let first_bag = |task: usize| {
@@ -86,7 +89,8 @@ impl Plan<'_> {
 
     /// Writes the new lengths of these bags, and adds their sum for each bucket to `counts`.
     fn count<T: Int>(&self, ids: &[T], bags: Range<usize>, counts: &mut [usize]) {
-        let (lengths, wide) = (Shared(self.deal.lengths.data::<u8>()), self.deal.lengths.dtype() == DType::I64);
+        let lengths = Shared(self.deal.lengths.data::<u8>());
+        let wide = self.deal.lengths.dtype() == DType::I64;
         let all_bags = self.deal.bags;
         for (route, bags) in self.by_feature(bags) {
             for bag in bags {

@@ -4,13 +4,13 @@ use super::{Deal, Outputs};
 use crate::kernels::BUCKETIZE;
 use crate::launch::THREADS;
 use fbgemm_core::{DType, Result, Tensor};
-use fbgemm_gpu::{FaultSink, Queue};
+use fbgemm_gpu::{FaultSink, Stream};
 use fbgemm_segments::check::gpu::{checks, number};
 use fbgemm_segments::{DeviceInts, Form, Ints, Operator, Tiles, cumsum, unit_of};
 
 /// As in `bucketize.cu`.
 const SHARED_BUCKETS: usize = 256;
-const RESIDENT: usize = 4;
+const BLOCKS_PER_SM: usize = 4;
 
 #[repr(C)]
 struct Features {
@@ -41,15 +41,16 @@ struct Params {
 }
 
 pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
-    let (features, outputs) = (deal.features, deal.outputs);
-    Queue::run(op, |queue| {
+    let features = deal.features;
+    let outputs = deal.outputs;
+    Stream::run(op, |stream| {
         let words = |list: DeviceInts| {
             [list.data.addr() as u64, list.len as u64, u64::from(list.name) << 32 | u64::from(list.wide)]
         };
         let borders: Vec<_> = features.borders.iter().map(|list| words(list.device())).collect();
-        let borders = (!borders.is_empty()).then(|| queue.upload(&borders)).transpose()?;
-        let (tiles, grid) = Tiles::new(queue, deal.offsets, deal.bags, deal.size, 1, RESIDENT);
-        let shape = [features.buckets.saturating_mul(tiles.count() * (THREADS / queue.info().warp))];
+        let borders = (!borders.is_empty()).then(|| stream.upload(&borders)).transpose()?;
+        let (tiles, grid) = Tiles::new(stream, deal.offsets, deal.bags, deal.size, 1, BLOCKS_PER_SM);
+        let shape = [features.buckets.saturating_mul(tiles.count() * (THREADS / stream.info().warp))];
         let counts = if features.buckets > SHARED_BUCKETS {
             op.zeros(DType::I64, &shape)?
         } else {
@@ -57,7 +58,7 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
             unsafe { op.uninit(DType::I64, &shape)? }
         };
         let mut params = Params {
-            checks: checks(op, queue),
+            checks: checks(op, stream),
             tiles,
             features: Features {
                 block_sizes: DeviceInts::or_none(features.block_sizes.as_ref()),
@@ -82,10 +83,10 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
         // SAFETY: tiles give only ids and bags that exist, every route ends in a bucket, there is a counter for each
         // bucket and warp of a tile, and the second kernel checks each place that it writes.
         unsafe {
-            queue.launch(BUCKETIZE.general(), "count_buckets", grid, &params)?;
+            stream.launch_untyped(BUCKETIZE.general(), "count_buckets", grid, &params)?;
             let starts = cumsum(op, &Ints::owned(op, "counts", counts)?, 1, Form::Exclusive, &shape)?;
             params.counters = starts.data();
-            queue.launch(BUCKETIZE.general(), "fill_buckets", grid, &params)
+            stream.launch_untyped(BUCKETIZE.general(), "fill_buckets", grid, &params)
         }
     })
 }

@@ -52,8 +52,15 @@ pub struct Bucketing<'a> {
 impl<'a> Bucketing<'a> {
     /// Sends each id to bucket `id % buckets`, as `id / buckets`.
     pub fn cyclic(buckets: usize) -> Self {
-        let (block_sizes, blocks, batch_sizes, borders, keep_ids_of) = (None, None, None, None, None);
-        let (keep_ids, positions, permutation, mapping) = (false, false, false, false);
+        let block_sizes = None;
+        let blocks = None;
+        let batch_sizes = None;
+        let borders = None;
+        let keep_ids_of = None;
+        let keep_ids = false;
+        let positions = false;
+        let permutation = false;
+        let mapping = false;
         Self {
             buckets,
             block_sizes,
@@ -110,14 +117,16 @@ pub struct Bucketized {
 pub fn bucketize(context: &Context, bags: Bags<'_>, how: &Bucketing<'_>) -> Result<Bucketized> {
     let name = if how.block_sizes.is_some() { "block_bucketize_sparse_features" } else { "bucketize_sparse_features" };
     Operator::run(context, name, |op| {
-        let (lengths, ids) = (Ints::new(op, "lengths", bags.lengths)?, Ints::new(op, "indices", bags.values)?);
+        let lengths = Ints::new(op, "lengths", bags.lengths)?;
+        let ids = Ints::new(op, "indices", bags.values)?;
         let features = Features::new(op, how, lengths.len())?;
         bags.check_weights(op, ids.len())?;
         let weights = bags.weights.map(|weights| Dense::new(op, weights)).transpose()?;
         // SAFETY: `deal` writes every element of every output, or fails.
         let like = |view: View<'_>| unsafe { op.uninit(view.dtype(), view.shape()) };
         let flat = ids.view().reshape(&[ids.len()])?;
-        let (values, new_weights) = (like(ids.view())?, bags.weights.map(like).transpose()?);
+        let values = like(ids.view())?;
+        let new_weights = bags.weights.map(like).transpose()?;
         let positions = how.positions.then(|| like(ids.view())).transpose()?;
         let permutation = how.permutation.then(|| like(flat)).transpose()?;
         let mapping = how.mapping.then(|| like(flat)).transpose()?;
@@ -163,8 +172,8 @@ pub fn bucket_permutation<'a>(
     mapping: impl Into<View<'a>>,
 ) -> Result<Tensor> {
     Operator::run(context, "populate_bucketized_permute", |op| {
-        let (lengths, mapping) =
-            (Ints::new(op, "lengths", lengths.into())?, Ints::new(op, "bucket_mapping", mapping.into())?);
+        let lengths = Ints::new(op, "lengths", lengths.into())?;
+        let mapping = Ints::new(op, "bucket_mapping", mapping.into())?;
         let expected = Ints::new(op, "bucketized_lengths", bucketized_lengths.into())?;
         let buckets = (expected.len() / lengths.len().max(1)).max(1);
         expected.require_len(buckets * lengths.len())?;
@@ -271,8 +280,8 @@ fn deal(
     outputs: Outputs,
     expected: Option<&Ints<'_>>,
 ) -> Result<Tensor> {
-    let (bags, new_lengths) =
-        (lengths.len(), op.zeros(lengths.dtype(), &[lengths.len().saturating_mul(features.buckets)])?);
+    let bags = lengths.len();
+    let new_lengths = op.zeros(lengths.dtype(), &[lengths.len().saturating_mul(features.buckets)])?;
     if bags == 0 {
         return ids.require_len(0).map(|()| new_lengths);
     }

@@ -39,8 +39,8 @@ pub(super) struct Route<'a> {
 
 impl<'a> Route<'a> {
     pub(super) fn new(features: &'a Features<'_>, feature: usize) -> Result<Self> {
-        let (buckets, borders) =
-            (features.buckets as i64, features.borders.get(feature).map(|list| list.host()).transpose()?);
+        let buckets = features.buckets as i64;
+        let borders = features.borders.get(feature).map(|list| list.host()).transpose()?;
         let size =
             features.block_sizes.as_ref().map(|list| list.host()).transpose()?.map_or(0, |list| list.get(feature));
         let blocks =

@@ -28,12 +28,17 @@ fn run_as<T: Number<Sum = f32>>(
         DType::F32 => view.as_slice().map(Cow::Borrowed),
         _ => view.as_slice::<T>().map(|values| values.iter().map(|value| value.term()).collect()),
     });
-    let (input, weights, bias, to) = (input?, weights?, bias?, Shared(result.data::<T>()));
+    let input = input?;
+    let weights = weights?;
+    let bias = bias?;
+    let to = Shared(result.data::<T>());
     op.parallel_for(groups * samples.div_ceil(BAND), &|task| {
-        let (group, first) = (task % groups, task / groups * BAND);
+        let group = task % groups;
+        let first = task / groups * BAND;
         let height = BAND.min(samples - first);
         let mut sums = bias[group * columns..][..columns].repeat(height);
-        let (left, right) = (&input[(first * groups + group) * terms..], &weights[group * terms * columns..]);
+        let left = &input[(first * groups + group) * terms..];
+        let right = &weights[group * terms * columns..];
         // SAFETY: the factors have these extents at these strides, and the band's part of the result is this task's.
         unsafe {
             // It is fastest on results that lie by columns, so it gets the transpose of everything.

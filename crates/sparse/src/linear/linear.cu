@@ -4,71 +4,103 @@
 #include "matrices.cuh"
 #include "numbers.cuh"
 
-constexpr u32 THREADS = 256, HEIGHT = 128, WIDTH = 64, SLICE_BYTES = 64;
+constexpr u32 THREADS = 256;
+constexpr u32 HEIGHT = 128;
+constexpr u32 WIDTH = 64;
+constexpr u32 SLICE_BYTES = 64;
 // Padding spreads a column over the banks. The second size is that of F16, whose slices have the most rows.
-constexpr u32 LEFT_PITCH = SLICE_BYTES + 16, RIGHT_BYTES = SLICE_BYTES / 2 * (2 * WIDTH + 16);
+constexpr u32 LEFT_PITCH = SLICE_BYTES + 16;
+constexpr u32 RIGHT_BYTES = SLICE_BYTES / 2 * (2 * WIDTH + 16);
 
 struct Linear {
-    const u8 *input, *weights, *bias;
+    const u8* input;
+    const u8* weights;
+    const u8* bias;
     u8* result;
-    u64 samples, groups, terms, columns;
+    u64 samples;
+    u64 groups;
+    u64 terms;
+    u64 columns;
 };
 
 struct alignas(16) Slice {
-    u8 left[HEIGHT * LEFT_PITCH], right[RIGHT_BYTES];
+    u8 left[HEIGHT * LEFT_PITCH];
+    u8 right[RIGHT_BYTES];
 };
 
 // Starts to copy `ROWS` rows of `BYTES` bytes. Those beyond the matrix's `rows` and `bytes` are zeros.
 template <u32 ROWS, u32 BYTES> DEVICE void stage(u8* to, const u8* from, u64 pitch, u64 rows, u64 bytes) {
     for (u32 piece = thread_id(); piece < ROWS * BYTES / 16; piece += THREADS) {
-        u32 row = piece / (BYTES / 16), byte = piece % (BYTES / 16) * 16, size = row < rows && byte < bytes ? (u32)lesser(bytes - byte, 16ull) : 0;
+        u32 row = piece / (BYTES / 16);
+        u32 byte = piece % (BYTES / 16) * 16;
+        u32 size = row < rows && byte < bytes ? (u32)min(bytes - byte, 16ull) : 0;
         const u8* source = from + row * pitch + byte;
         u8* target = to + row * (BYTES + 16) + byte;
         // A shorter copy would do, but compute-sanitizer takes it for a read of 16 bytes.
-        if (size == 16 && (u64)source % 16 == 0) start_copy(target, source, size);
-        else for (u32 i = 0; i < 8; ++i) ((u16*)target)[i] = 2 * i < size ? ((const u16*)source)[i] : 0;
+        if (size == 16 && (u64)source % 16 == 0) {
+            cp_async(target, source, size);
+        } else {
+            for (u32 i = 0; i < 8; ++i) {
+                ((u16*)target)[i] = 2 * i < size ? ((const u16*)source)[i] : 0;
+            }
+        }
     }
 }
 
 template <u32 TYPE> DEVICE void multiply(const Linear& p, Slice (&slices)[2]) {
-    constexpr u32 SIZE = TYPE == F32 ? 4 : 2, DEPTH = SLICE_BYTES / SIZE;
-    u64 across = (p.columns + WIDTH - 1) / WIDTH, down = (p.samples + HEIGHT - 1) / HEIGHT;
-    u32 own_row = thread_id() / 64 * 32, own_column = thread_id() / 32 % 2 * 32;
+    constexpr u32 SIZE = TYPE == F32 ? 4 : 2;
+    constexpr u32 DEPTH = SLICE_BYTES / SIZE;
+    u64 across = (p.columns + WIDTH - 1) / WIDTH;
+    u64 down = (p.samples + HEIGHT - 1) / HEIGHT;
+    u32 own_row = thread_id() / 64 * 32;
+    u32 own_column = thread_id() / 32 % 2 * 32;
     for (u64 tile = block_id(); tile < across * down * p.groups; tile += block_count()) {
-        u64 left = tile % across * WIDTH, group = tile / across % p.groups, top = tile / across / p.groups * HEIGHT;
+        u64 left = tile % across * WIDTH;
+        u64 group = tile / across % p.groups;
+        u64 top = tile / across / p.groups * HEIGHT;
         auto load = [&](u64 term) {
             Slice& slice = slices[term / DEPTH % 2];
             if (term < p.terms) {
-                stage<HEIGHT, SLICE_BYTES>(slice.left, p.input + ((top * p.groups + group) * p.terms + term) * SIZE, p.groups * p.terms * SIZE, p.samples - top, (p.terms - term) * SIZE);
-                stage<DEPTH, WIDTH * SIZE>(slice.right, p.weights + ((group * p.terms + term) * p.columns + left) * SIZE, p.columns * SIZE, p.terms - term, (p.columns - left) * SIZE);
+                stage<HEIGHT, SLICE_BYTES>(slice.left, p.input + ((top * p.groups + group) * p.terms + term) * SIZE,
+                                           p.groups * p.terms * SIZE, p.samples - top, (p.terms - term) * SIZE);
+                stage<DEPTH, WIDTH * SIZE>(slice.right,
+                                           p.weights + ((group * p.terms + term) * p.columns + left) * SIZE,
+                                           p.columns * SIZE, p.terms - term, (p.columns - left) * SIZE);
             }
-            end_batch();
+            cp_async_commit_group();
         };
         Sums sums = {};
         load(0);
         for (u64 term = 0; term < p.terms; term += DEPTH) {
             load(term + DEPTH);
-            await_batches<1>();
+            cp_async_wait_group<1>();
             sync_block();
             const Slice& slice = slices[term / DEPTH % 2];
-            Tile rows = {slice.left + own_row * LEFT_PITCH, LEFT_PITCH, false}, columns = {slice.right + own_column * SIZE, WIDTH * SIZE + 16, true};
-            for (u32 place = 0; place < DEPTH && top + own_row < p.samples; place += 16) sums.add_product(TYPE, rows, columns, place, 32);
+            Tile rows = {slice.left + own_row * LEFT_PITCH, LEFT_PITCH, false};
+            Tile columns = {slice.right + own_column * SIZE, WIDTH * SIZE + 16, true};
+            for (u32 place = 0; place < DEPTH && top + own_row < p.samples; place += 16) {
+                sums.add_product(TYPE, rows, columns, place, 32);
+            }
             sync_block();
         }
 #pragma unroll
         for (u32 cell = 0; cell < 32; ++cell) {
-            u64 sample = top + own_row + Sums::row(cell / 8), column = left + own_column + Sums::column(cell / 2 % 4) + cell % 2;
-            if (sample >= p.samples || column >= p.columns) continue;
-            float sum = sums.at[cell / 8][cell / 2 % 4][cell % 2] + Singles::load(p.bias, TYPE, group * p.columns + column);
+            u64 sample = top + own_row + Sums::row(cell / 8);
+            u64 column = left + own_column + Sums::column(cell / 2 % 4) + cell % 2;
+            if (sample >= p.samples || column >= p.columns) {
+                continue;
+            }
+            float sum =
+                sums.at[cell / 8][cell / 2 % 4][cell % 2] + Singles::load(p.bias, TYPE, group * p.columns + column);
             Singles::store(p.result, TYPE, (sample * p.groups + group) * p.columns + column, sum);
         }
     }
 }
 
-#define LINEAR(name, TYPE)               \
-    KERNEL(name, THREADS, 2, Linear) {   \
-        SHARED Slice slices[2];          \
-        multiply<TYPE>(p, slices);       \
+#define LINEAR(name, TYPE)                     \
+    UNTYPED_KERNEL(name, THREADS, 2, Linear) { \
+        SHARED Slice slices[2];                \
+        multiply<TYPE>(p, slices);             \
     }
 
 LINEAR(linear_f32, F32)

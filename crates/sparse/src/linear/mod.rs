@@ -36,9 +36,11 @@ pub fn grouped_linear<'a>(
     bias: impl Into<View<'a>>,
 ) -> Result<Tensor> {
     Operator::run(context, "permute102_baddbmm_permute102", |op| {
-        let (input, weights, bias) = (input.into(), weights.into(), bias.into());
-        let ([samples, groups, terms], [.., columns]) =
-            (validate::axes("A", &input)?, validate::axes::<3>("B", &weights)?);
+        let input = input.into();
+        let weights = weights.into();
+        let bias = bias.into();
+        let [samples, groups, terms] = validate::axes("A", &input)?;
+        let [.., columns] = validate::axes::<3>("B", &weights)?;
         validate::dtype("A", &input, FLOATS)?;
         let dense = |name, view, shape: &[usize]| {
             validate::device(name, &view, op)?;

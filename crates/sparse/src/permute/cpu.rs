@@ -9,7 +9,8 @@ use fbgemm_segments::{Int, Ints, Lookup, Operator, each_int, gather_all};
 pub(super) fn total_runs(op: &Operator<'_>, runs: &Runs<'_>) -> Result<()> {
     let &Runs { lengths, order, count, run, rows, .. } = runs;
     check::lengths(op, lengths, rows)?;
-    let (list, totals) = (lengths.host()?, Shared(runs.totals.data::<i64>()));
+    let list = lengths.host()?;
+    let totals = Shared(runs.totals.data::<i64>());
     op.try_ranges(count, (1usize << 18).div_ceil(run + 1), &|range| {
         for at in range {
             let total = each_int!(list, |list| total_of(&list[at * run..][..run], rows));

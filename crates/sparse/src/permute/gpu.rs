@@ -27,8 +27,10 @@ pub(super) fn total_runs(op: &Operator<'_>, runs: &Runs<'_>) -> Result<()> {
     let lanes = if run > 512 { THREADS } else { (run / 4).next_power_of_two().min(32) };
     let total_blocks = count.div_ceil(THREADS / lanes);
     let blocks = total_blocks + (runs.order.len() * run).div_ceil(8 * THREADS);
-    let (lengths, order, totals, chosen) =
-        (runs.lengths.device(), runs.order.device(), runs.totals.data(), runs.chosen.data());
+    let lengths = runs.lengths.device();
+    let order = runs.order.device();
+    let totals = runs.totals.data();
+    let chosen = runs.chosen.data();
     let lanes = lanes as u32;
     let params =
         |checks| Totals { checks, lengths, order, totals, chosen, count, run, rows, total_blocks, blocks, lanes };

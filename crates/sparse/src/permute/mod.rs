@@ -44,7 +44,8 @@ pub fn permute<'a>(
 ) -> Result<OwnedBags> {
     let name = if run == 1 { "permute_1D_sparse_data" } else { "permute_2D_sparse_data" };
     Operator::run(context, name, |op| {
-        let (order, rows) = (Ints::vector(op, "permute", order.into())?, rows_of(op, "values", &bags.values)?.0);
+        let order = Ints::vector(op, "permute", order.into())?;
+        let rows = rows_of(op, "values", &bags.values)?.0;
         bags.check_weights(op, rows)?;
         let (selection, lengths) = select(op, bags.lengths, &order, run, rows)?;
         let segments = selection.segments(selection.rows(op, TOTAL, total)?);
@@ -79,7 +80,8 @@ pub fn permute_backward<'a>(
     rows: usize,
 ) -> Result<Tensor> {
     Operator::run(context, "permute_backward", |op| {
-        let (order, gradient) = (Ints::vector(op, "permute", order.into())?, gradient.into());
+        let order = Ints::vector(op, "permute", order.into())?;
+        let gradient = gradient.into();
         let size = Size { name: "gradient", value: rows_of(op, "gradient", &gradient)?.0 };
         select(op, lengths.into(), &order, run, rows)?.0.segments(size).add(op, "values", rows, gradient)
     })

@@ -28,13 +28,15 @@ fn draw(law: Zipf, key: u64) -> i64 {
 
 pub(super) fn first_of_rows(op: &Operator<'_>, firsts: &Firsts<'_>) -> Result<()> {
     let &Firsts { width, each, distinct, .. } = firsts;
-    let (rows, to) = (firsts.rows.as_slice::<i64>()?, Shared(firsts.result.data::<i64>()));
+    let rows = firsts.rows.as_slice::<i64>()?;
+    let to = Shared(firsts.result.data::<i64>());
     let offsets = firsts.offsets.map(|offsets| offsets.host()).transpose()?;
     let start = |row: usize| offsets.map_or(row * each, |offsets| offsets.get(row) as usize);
     op.try_ranges(firsts.count, (1usize << 14).div_ceil(width + 1), &|range| {
         let mut kept = Vec::new();
         for row in range {
-            let (wanted, mut rest) = (start(row + 1) - start(row), &rows[row * width..][..width]);
+            let wanted = start(row + 1) - start(row);
+            let mut rest = &rows[row * width..][..width];
             kept.clear();
             // As many as are missing can never be too many.
             while kept.len() < wanted && !rest.is_empty() {

@@ -29,7 +29,9 @@ struct Params {
 }
 
 pub(super) fn first_of_rows(op: &Operator<'_>, firsts: &Firsts<'_>) -> Result<()> {
-    let (offsets, rows, result) = (DeviceInts::or_none(firsts.offsets), firsts.rows.as_ptr(), firsts.result.data());
+    let offsets = DeviceInts::or_none(firsts.offsets);
+    let rows = firsts.rows.as_ptr();
+    let result = firsts.result.data();
     let sizes = [firsts.count, firsts.width, firsts.each, firsts.result.view().len()];
     let params = |checks| Params {
         checks,

@@ -98,7 +98,8 @@ pub fn first_of_rows<'a>(
                 (Some(offsets), 0, vec![total])
             }
         };
-        let (rows, result) = (Dense::new(op, rows)?, op.zeros(DType::I64, &shape)?);
+        let rows = Dense::new(op, rows)?;
+        let result = op.zeros(DType::I64, &shape)?;
         let firsts = Firsts {
             rows: rows.view(),
             count: outer * inner,

@@ -10,22 +10,32 @@ constexpr double LN_2 = 0.6931471805599453;
 // ln(1 + x), for x above -1.
 DEVICE double log_1p(double x) {
     i32 exponent = (i32)(same_bits<u64>((1 + x) * 1.4142135623730951) >> 52) - 1023;
-    if (exponent) x = (1 + x) * same_bits<double>((u64)(1023 - exponent) << 52) - 1;
-    double ratio = x / (2 + x), sum = 0;
-    for (i32 odd = 23; odd > 0; odd -= 2) sum = sum * ratio * ratio + 1.0 / odd;
+    if (exponent) {
+        x = (1 + x) * same_bits<double>((u64)(1023 - exponent) << 52) - 1;
+    }
+    double ratio = x / (2 + x);
+    double sum = 0;
+    for (i32 odd = 23; odd > 0; odd -= 2) {
+        sum = sum * ratio * ratio + 1.0 / odd;
+    }
     return exponent * LN_2 + 2 * ratio * sum;
 }
 
 // e^x - 1, for x from 0 to 700.
 DEVICE double exp_m1(double x) {
     i32 exponent = (i32)(x / LN_2 + 0.5);
-    double rest = x - exponent * LN_2, sum = 0;
-    for (i32 n = 14; n > 0; --n) sum = (1 + sum) * rest * (1.0 / n);
+    double rest = x - exponent * LN_2;
+    double sum = 0;
+    for (i32 n = 14; n > 0; --n) {
+        sum = (1 + sum) * rest * (1.0 / n);
+    }
     return exponent ? (1 + sum) * same_bits<double>((u64)(1023 + exponent) << 52) - 1 : sum;
 }
 
 struct Draw {
-    double tail, ratio, reach;
+    double tail;
+    double ratio;
+    double reach;
     u64 seed;
     i64* numbers;
     u64 count;
@@ -38,13 +48,17 @@ DEVICE i64 draw(const Draw& p, u64 key) {
     for (u64 counter = 1; counter < 128; counter += 2) {
         i64 number = 1 + (i64)exp_m1(-log_1p(-uniform(key, counter) * p.reach) / p.tail);
         double growth = exp_m1(p.tail * log_1p(1 / (double)number));
-        if (uniform(key, counter + 1) * (double)number * growth * p.ratio <= (1 + growth) * (p.ratio - 1)) return number;
+        if (uniform(key, counter + 1) * (double)number * growth * p.ratio <= (1 + growth) * (p.ratio - 1)) {
+            return number;
+        }
     }
     return 1;
 }
 
-KERNEL(draw_zipf, THREADS, 1, Draw) {
-    for (u64 at = grid_thread(THREADS); at < p.count; at += grid_size(THREADS)) p.numbers[at] = draw(p, mix_bits(mix_bits(p.seed, 1), at));
+UNTYPED_KERNEL(draw_zipf, THREADS, 1, Draw) {
+    for (u64 at = grid_thread(THREADS); at < p.count; at += grid_size(THREADS)) {
+        p.numbers[at] = draw(p, mix_bits(mix_bits(p.seed, 1), at));
+    }
 }
 
 struct Firsts {
@@ -52,12 +66,16 @@ struct Firsts {
     Ints offsets;
     const i64* rows;
     i64* result;
-    u64 count, width, each, total;
-    u32 distinct, name;
+    u64 count;
+    u64 width;
+    u64 each;
+    u64 total;
+    u32 distinct;
+    u32 name;
 };
 
 // Distinct elements are inserted in order, which suits the tens or hundreds of a bag.
-KERNEL(first_of_rows, THREADS, 1, Firsts) {
+UNTYPED_KERNEL(first_of_rows, THREADS, 1, Firsts) {
     for (u64 row = grid_thread(THREADS); row < p.count; row += grid_size(THREADS)) {
         Span part = p.offsets ? p.checks.span(p.offsets, row, p.total) : Span{row * p.each, (row + 1) * p.each};
         i64* kept = p.result + part.begin;
@@ -65,11 +83,19 @@ KERNEL(first_of_rows, THREADS, 1, Firsts) {
         for (u64 at = 0; at < p.width && count < part.size(); ++at) {
             i64 value = p.rows[row * p.width + at];
             u64 place = count;
-            while (p.distinct && place > 0 && kept[place - 1] > value) --place;
-            if (p.distinct && place > 0 && kept[place - 1] == value) continue;
-            for (u64 moved = count++; moved > place; --moved) kept[moved] = kept[moved - 1];
+            while (p.distinct && place > 0 && kept[place - 1] > value) {
+                --place;
+            }
+            if (p.distinct && place > 0 && kept[place - 1] == value) {
+                continue;
+            }
+            for (u64 moved = count++; moved > place; --moved) {
+                kept[moved] = kept[moved - 1];
+            }
             kept[place] = value;
         }
-        if (count < part.size()) p.checks.report(AT_LEAST, p.name, row, (i64)count, (i64)part.size());
+        if (count < part.size()) {
+            p.checks.report(AT_LEAST, p.name, row, (i64)count, (i64)part.size());
+        }
     }
 }

@@ -15,8 +15,10 @@ pub(super) fn float_cumsum(op: &Operator<'_>, values: View<'_>, rows: usize, for
 }
 
 fn cumsum_as<T: Number>(op: &Operator<'_>, values: View<'_>, rows: usize, form: Form, sums: &Tensor) -> Result<()> {
-    let (values, to) = (values.as_slice::<T>()?, Shared(sums.data::<T>()));
-    let (len, kept) = (values.len() / rows.max(1), sums.view().len() / rows.max(1));
+    let values = values.as_slice::<T>()?;
+    let to = Shared(sums.data::<T>());
+    let len = values.len() / rows.max(1);
+    let kept = sums.view().len() / rows.max(1);
     op.parallel_ranges(rows, SHARE.div_ceil(len + 1), &|rows| {
         for row in rows {
             let running = values[row * len..][..len].iter().scan(T::Sum::default(), |sum, value| {
@@ -52,11 +54,14 @@ fn segment_sum_as<T: Number>(
     scale: usize,
     sums: &Tensor,
 ) -> Result<()> {
-    let (values, offsets, to) = (values.as_slice::<T>()?, offsets.host()?, Shared(sums.data::<T>()));
+    let values = values.as_slice::<T>()?;
+    let offsets = offsets.host()?;
+    let to = Shared(sums.data::<T>());
     let count = offsets.len() - 1;
     op.parallel_ranges(count, SHARE.div_ceil(values.len() / count.max(1) + 4), &|segments| {
         for segment in segments {
-            let (begin, end) = (offsets.get(segment) as usize * scale, offsets.get(segment + 1) as usize * scale);
+            let begin = offsets.get(segment) as usize * scale;
+            let end = offsets.get(segment + 1) as usize * scale;
             // SAFETY: there is a sum for each segment, and the ranges are disjoint.
             unsafe { to.at(segment).write(T::rounded(sum_of(&values[begin..], end - begin))) };
         }
@@ -67,7 +72,8 @@ fn segment_sum_as<T: Number>(
 /// The sum of the first `len` values. Those after them are read and masked, which saves a loop of uncertain length.
 #[inline(always)]
 fn sum_of<T: Number>(values: &[T], len: usize) -> T::Sum {
-    let (zero, (whole, rest)) = (T::Sum::default(), values[..len].as_chunks::<LANES>());
+    let zero = T::Sum::default();
+    let (whole, rest) = values[..len].as_chunks::<LANES>();
     let mut sums = [zero; LANES];
     for chunk in whole {
         sums = std::array::from_fn(|lane| sums[lane] + chunk[lane].term());

@@ -17,7 +17,8 @@ struct Running {
 }
 
 pub(super) fn float_cumsum(op: &Operator<'_>, values: View<'_>, rows: usize, form: Form, sums: &Tensor) -> Result<()> {
-    let (len, dtype) = (values.len() / rows.max(1), values.dtype() as u32);
+    let len = values.len() / rows.max(1);
+    let dtype = values.dtype() as u32;
     let params = Running { values: values.as_ptr(), sums: sums.data(), rows, len, form: form as u32, dtype };
     // SAFETY: the tensors have these rows of terms and of sums.
     unsafe { launch(op, &SUMS, "running_floats", rows, |_| params) }
@@ -49,13 +50,17 @@ pub(super) fn segment_sum(
     sums: &Tensor,
 ) -> Result<()> {
     let count = offsets.len() - 1;
-    let (lanes, dtype) = (lanes_for(values.len() / count.max(1)), values.dtype());
+    let lanes = lanes_for(values.len() / count.max(1));
+    let dtype = values.dtype();
     let entry = match dtype {
         DType::F32 => "sum_singles",
         DType::I32 | DType::I64 => "sum_integers",
         _ => "sum_other_floats",
     };
-    let (offsets, values, sums, dtype) = (offsets.device(), values.as_ptr(), sums.data(), dtype as u32);
+    let offsets = offsets.device();
+    let values = values.as_ptr();
+    let sums = sums.data();
+    let dtype = dtype as u32;
     let params = |checks| Segmented { checks, offsets, values, sums, rows, scale, lanes: lanes as u32, dtype };
     // SAFETY: the kernel clamps each segment to `rows * scale` values, and there is a sum for each.
     unsafe { launch(op, &SUMS, entry, count.div_ceil(THREADS / lanes), params) }

@@ -124,7 +124,8 @@ pub fn segment_sum<'a>(
     scale: usize,
 ) -> Result<Tensor> {
     Operator::run(context, "segment_sum_csr", |op| {
-        let (values, offsets) = (numbers(op, values.into())?, Ints::offsets(op, "csr_seg", offsets.into())?);
+        let values = numbers(op, values.into())?;
+        let offsets = Ints::offsets(op, "csr_seg", offsets.into())?;
         let values = values.view();
         let rows = values.len().checked_div(scale).unwrap_or(i64::MAX as usize);
         // SAFETY: both back ends write every sum, or fail.

@@ -6,9 +6,13 @@ use fbgemm_segments::Operator;
 use fbgemm_segments::check::{self, Rule};
 
 pub(super) fn run(_: &Operator<'_>, lookups: &Lookups<'_>, result: &Transposed) -> Result<()> {
-    let (first_rows, indices, offsets) = (lookups.first_rows.host()?, lookups.indices.host()?, lookups.offsets.host()?);
-    let (map, features) = (lookups.map.as_ref().map(|map| map.host()).transpose()?, first_rows.len() - 1);
-    let (highest, mut pairs) = (i64::MAX >> (63 - lookups.bits), Vec::with_capacity(indices.len()));
+    let first_rows = lookups.first_rows.host()?;
+    let indices = lookups.indices.host()?;
+    let offsets = lookups.offsets.host()?;
+    let map = lookups.map.as_ref().map(|map| map.host()).transpose()?;
+    let features = first_rows.len() - 1;
+    let highest = i64::MAX >> (63 - lookups.bits);
+    let mut pairs = Vec::with_capacity(indices.len());
     for bag in 0..offsets.len() - 1 {
         let label = match map {
             Some(map) => map.get(bag) & 0xFFFF_FFFF,

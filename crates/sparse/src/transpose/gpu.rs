@@ -4,7 +4,7 @@ use super::{FEATURES, Lookups, RUNS, Transposed};
 use crate::kernels::TRANSPOSE;
 use crate::launch::THREADS;
 use fbgemm_core::{DType, Result, Tensor};
-use fbgemm_gpu::{FaultSink, Grid, Pairs, Queue, Sort};
+use fbgemm_gpu::{FaultSink, Grid, Pairs, Sort, Stream};
 use fbgemm_segments::check::gpu::{checks, number};
 use fbgemm_segments::{DeviceInts, Form, Ints, Operator, cumsum};
 
@@ -26,16 +26,18 @@ struct Params {
 }
 
 pub(super) fn run(op: &Operator<'_>, lookups: &Lookups<'_>, result: &Transposed) -> Result<()> {
-    let (count, room) = (lookups.indices.len(), result.run_lengths.shape()[0]);
+    let count = lookups.indices.len();
+    let room = result.run_lengths.shape()[0];
     let Transposed { rows, sorted_rows, origins, distinct_rows, run_lengths, runs, run_offsets } = result;
     // SAFETY: the scratch memory holds the origins, the sorted keys and their positions. Each kernel reads only what an
     // earlier one wrote, and stays inside the lists whatever the offsets are.
-    Queue::run(op, |queue| unsafe {
-        let (scratch, marks) = (queue.scratch(20 * count)?, op.uninit(DType::I32, &[count])?);
+    Stream::run(op, |stream| unsafe {
+        let scratch = stream.scratch(20 * count)?;
+        let marks = op.uninit(DType::I32, &[count])?;
         let sorted = Pairs { keys: scratch.data::<u8>().add(8 * count), values: scratch.data::<u32>().add(4 * count) };
-        let sort = Sort::new(queue, sorted, count, lookups.bits)?;
+        let sort = Sort::new(stream, sorted, count, lookups.bits)?;
         let mut params = Params {
-            checks: checks(op, queue),
+            checks: checks(op, stream),
             lists: [Some(&lookups.first_rows), Some(&lookups.indices), Some(&lookups.offsets), lookups.map.as_ref()]
                 .map(DeviceInts::or_none),
             pairs: sort.input(),
@@ -51,10 +53,10 @@ pub(super) fn run(op: &Operator<'_>, lookups: &Lookups<'_>, result: &Transposed)
             features_name: number(FEATURES),
         };
         let launch = |entry, work, params: &Params| {
-            queue.launch(TRANSPOSE.general(), entry, Grid::covering(work, THREADS, THREADS as u32), params)
+            stream.launch_untyped(TRANSPOSE.general(), entry, Grid::covering(work, THREADS, THREADS as u32), params)
         };
         launch("number_rows", count, &params)?;
-        sort.run(queue)?;
+        sort.run(stream)?;
         params.pairs = sorted;
         launch("mark_runs", count, &params)?;
         let ranks = cumsum(op, &Ints::owned(op, "marks", marks)?, 1, Form::Inclusive, &[count])?;

@@ -70,9 +70,11 @@ pub fn transpose_lookups<'a>(
 ) -> Result<Transposed> {
     Operator::run(context, "transpose_embedding_input", |op| {
         let first_rows = Ints::offsets(op, "hash_size_cumsum", first_rows.into())?;
-        let (indices, offsets) =
-            (Ints::vector(op, "indices", indices.into())?, Ints::offsets(op, "offsets", offsets.into())?);
-        let (features, bags, count) = (first_rows.len() - 1, offsets.len() - 1, indices.len());
+        let indices = Ints::vector(op, "indices", indices.into())?;
+        let offsets = Ints::offsets(op, "offsets", offsets.into())?;
+        let features = first_rows.len() - 1;
+        let bags = offsets.len() - 1;
+        let count = indices.len();
         if bits > 64 {
             return Err(Error::invalid("total_hash_size_bits", "at most 64", bits));
         } else if count.max(bags) >= fbgemm_core::internal::backend::MAX_SORTED {
@@ -107,7 +109,8 @@ pub fn transpose_lookups<'a>(
         }
         check::partition(op, &offsets, count)?;
 
-        let (dtype, room) = (indices.dtype(), room.unwrap_or(count));
+        let dtype = indices.dtype();
+        let room = room.unwrap_or(count);
         // SAFETY: both back ends write every element, or fail.
         let list = |dtype, len| unsafe { op.uninit(dtype, &[len]) };
         let result = Transposed {

@@ -9,12 +9,15 @@ use std::ops::Range;
 
 /// Calls `each` with every bag's place in a task's result, the places of its checked indices, and its table's first row.
 fn each_bag(op: &Operator<'_>, batch: &Batch<'_>, each: impl Fn(usize, Range<usize>, usize) + Sync) -> Result<()> {
-    let (tables, offsets, indices) = (batch.table_offsets.host()?, batch.offsets.host()?, batch.indices.host()?);
+    let tables = batch.table_offsets.host()?;
+    let offsets = batch.offsets.host()?;
+    let indices = batch.indices.host()?;
     op.try_ranges(offsets.len() - 1, 2048, &|bags| {
-        let (mut table, mut sample) = (bags.start / batch.samples, bags.start % batch.samples);
+        let mut table = bags.start / batch.samples;
+        let mut sample = bags.start % batch.samples;
         for bag in bags {
-            let (first, places) =
-                (tables.get(table) as usize, offsets.get(bag) as usize..offsets.get(bag + 1) as usize);
+            let first = tables.get(table) as usize;
+            let places = offsets.get(bag) as usize..offsets.get(bag + 1) as usize;
             let rows = tables.get(table + 1) as usize - first;
             places.clone().try_for_each(|at| check::index("indices", at, indices.get(at), rows).map(drop))?;
             each(sample * batch.tables + table, places, first);
@@ -29,7 +32,9 @@ pub(super) fn pool(op: &Operator<'_>, batch: &Batch<'_>, weights: View<'_>, sums
 }
 
 fn pool_as<T: Number>(op: &Operator<'_>, batch: &Batch<'_>, weights: View<'_>, sums: &Tensor) -> Result<()> {
-    let (tasks, indices, to) = (sums.shape()[0], batch.indices.host()?, Shared(sums.data::<T>()));
+    let tasks = sums.shape()[0];
+    let indices = batch.indices.host()?;
+    let to = Shared(sums.data::<T>());
     let weights = weights.as_slice::<T>()?;
     each_bag(op, batch, |place, places, first| {
         for task in 0..tasks {
@@ -42,7 +47,9 @@ fn pool_as<T: Number>(op: &Operator<'_>, batch: &Batch<'_>, weights: View<'_>, s
 }
 
 pub(super) fn locate(op: &Operator<'_>, batch: &Batch<'_>, bags: &Tensor, rows: &Tensor) -> Result<()> {
-    let (indices, bags, rows) = (batch.indices.host()?, Shared(bags.data::<i64>()), Shared(rows.data::<i64>()));
+    let indices = batch.indices.host()?;
+    let bags = Shared(bags.data::<i64>());
+    let rows = Shared(rows.data::<i64>());
     each_bag(op, batch, |place, places, first| {
         for at in places {
             // SAFETY: both lists are as long as the indices, and bags do not overlap.

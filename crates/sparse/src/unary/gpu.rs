@@ -21,8 +21,10 @@ struct Params {
 
 unsafe fn run(op: &Operator<'_>, entry: &str, batch: &Batch<'_>, tensors: [View<'_>; 2], tasks: usize) -> Result<()> {
     let lists = [&batch.table_offsets, &batch.offsets, &batch.indices].map(|list| list.device());
-    let (samples, rows, dtype, tensors) =
-        (batch.samples, batch.rows, tensors[0].dtype() as u32, tensors.map(|view| view.as_ptr()));
+    let samples = batch.samples;
+    let rows = batch.rows;
+    let dtype = tensors[0].dtype() as u32;
+    let tensors = tensors.map(|view| view.as_ptr());
     let blocks = (samples * batch.tables * tasks).div_ceil(THREADS);
     // SAFETY: the kernels clamp offsets and check indices, and callers pass the tensors that the entry takes.
     unsafe {

@@ -42,9 +42,10 @@ struct Batch<'a> {
 impl<'a> Batch<'a> {
     fn new(op: &Operator<'_>, lookups: &UnaryLookups<'a>, rows: usize) -> Result<Self> {
         let table_offsets = Ints::offsets(op, "table_offsets", lookups.table_offsets)?;
-        let (offsets, indices) =
-            (Ints::offsets(op, "offsets", lookups.offsets)?, Ints::vector(op, "indices", lookups.indices)?);
-        let (tables, bags) = (table_offsets.len() - 1, offsets.len() - 1);
+        let offsets = Ints::offsets(op, "offsets", lookups.offsets)?;
+        let indices = Ints::vector(op, "indices", lookups.indices)?;
+        let tables = table_offsets.len() - 1;
+        let bags = offsets.len() - 1;
         if !bags.is_multiple_of(tables) {
             return Err(Error::invalid(
                 "offsets",
@@ -88,7 +89,8 @@ pub fn unary_embeddings<'a>(
         let weights = weights.into();
         validate::dtype("weight", &weights, SUMMABLE)?;
         let (tasks, rows) = rows_of(op, "weight", &weights)?;
-        let (batch, weights) = (Batch::new(op, lookups, rows)?, Dense::new(op, weights)?);
+        let batch = Batch::new(op, lookups, rows)?;
+        let weights = Dense::new(op, weights)?;
         // SAFETY: both back ends write every sum, or fail.
         let sums = unsafe { op.uninit(weights.view().dtype(), &[tasks, batch.samples, batch.tables])? };
         on_device!(pool(op, &batch, weights.view(), &sums))?;
@@ -120,12 +122,14 @@ pub fn unary_embeddings_backward<'a>(
     rows: usize,
 ) -> Result<Tensor> {
     Operator::run(context, "batched_unary_embeddings_backward", |op| {
-        let (gradient, batch) = (gradient.into(), Batch::new(op, lookups, rows)?);
+        let gradient = gradient.into();
+        let batch = Batch::new(op, lookups, rows)?;
         let tasks = rows_of(op, "gradient", &gradient)?.0;
         validate::shape("gradient", &gradient, &[tasks, batch.samples, batch.tables])?;
         // Bad offsets on a GPU leave elements unwritten.
         let list = || op.zeros(DType::I64, &[batch.indices.len()]);
-        let (bags, targets) = (list()?, list()?);
+        let bags = list()?;
+        let targets = list()?;
         on_device!(locate(op, &batch, &bags, &targets))?;
         // With the tasks side by side, one sort of the indices serves them all.
         let gradient = Dense::new(op, gradient)?;
@@ -137,7 +141,8 @@ pub fn unary_embeddings_backward<'a>(
 }
 
 fn transposed(matrix: View<'_>) -> Result<View<'_>> {
-    let (shape, strides) = (matrix.shape(), matrix.strides());
+    let shape = matrix.shape();
+    let strides = matrix.strides();
     // SAFETY: these are the matrix's own elements.
     unsafe {
         View::from_raw_parts(

@@ -21,7 +21,8 @@ fn fails<T>(result: Result<T>, message: &str) {
 }
 
 fn sums_and_permutations(context: &Context) {
-    let (list, zeros) = (|values: &[i64]| tensor(context, I64, values), |len| context.zeros(F32, &[len]).unwrap());
+    let list = |values: &[i64]| tensor(context, I64, values);
+    let zeros = |len| context.zeros(F32, &[len]).unwrap();
     let sum = |offsets: &[i64], scale| sparse::segment_sum(context, &zeros(4), &list(offsets), scale);
     fails(sum(&[0, 2, 1 << 28], 1), "segment_sum_csr: `csr_seg[2]` must be at most 4, but is 268435456");
     fails(sum(&[0, 3, 1, 4], 1), "`csr_seg[2]` must be at least 3, but is 1");
@@ -37,7 +38,9 @@ fn sums_and_permutations(context: &Context) {
 
     for run in [1, 2] {
         let permute = |order: &[i64], lengths: &[i64], values, weights, total| {
-            let (lengths, values, weights) = (list(lengths), zeros(values), zeros(weights));
+            let lengths = list(lengths);
+            let values = zeros(values);
+            let weights = zeros(weights);
             sparse::permute(
                 context,
                 Bags::new(&lengths, &values).with_weights(weights.view()),
@@ -73,8 +76,12 @@ fn sums_and_permutations(context: &Context) {
 
 fn buckets(context: &Context) {
     let list = |values: &[i64]| tensor(context, I64, values);
-    let (ids, sizes, odd, negative) = (list(&[5, 4, 17, 1]), list(&[3, 4]), list(&[4, 3]), list(&[2, -2]));
-    let (how, short) = (Bucketing::in_blocks(2, &sizes), list(&[1, 0]));
+    let ids = list(&[5, 4, 17, 1]);
+    let sizes = list(&[3, 4]);
+    let odd = list(&[4, 3]);
+    let negative = list(&[2, -2]);
+    let how = Bucketing::in_blocks(2, &sizes);
+    let short = list(&[1, 0]);
     let split = |lengths: &[i64], how: Bucketing<'_>| sparse::bucketize(context, Bags::new(&list(lengths), &ids), &how);
     fails(
         split(&[2, 2], Bucketing::in_blocks(0, &sizes)),
@@ -85,7 +92,10 @@ fn buckets(context: &Context) {
     fails(split(&[2, 1], how), "`len(indices)` must be 3");
     fails(split(&[2, 1, 1], how), "`lengths` must be as many bags for each of the 2 features");
     fails(split(&[2, 2], Bucketing::in_blocks(2, &negative)), "`block_sizes[1]` must be at least 0, but is -2");
-    let (mut blocks, mut batches, mut borders, falling) = (how, how, how, [sizes.view(), odd.view()]);
+    let mut blocks = how;
+    let mut batches = how;
+    let mut borders = how;
+    let falling = [sizes.view(), odd.view()];
     (blocks.blocks, batches.batch_sizes, borders.borders) = (Some(odd.view()), Some(short.view()), Some(&falling[..]));
     fails(split(&[2, 2], blocks), "`total_num_blocks[1]` must be a multiple of 2, but is 3");
     fails(split(&[2, 2], batches), "`len(lengths)` must be 1");
@@ -97,7 +107,8 @@ fn buckets(context: &Context) {
 }
 
 fn lookups_and_requests(context: &Context) {
-    let (list, values) = (|values: &[i64]| tensor(context, I64, values), context.zeros(F32, &[1, 6]).unwrap());
+    let list = |values: &[i64]| tensor(context, I64, values);
+    let values = context.zeros(F32, &[1, 6]).unwrap();
     let packed = |indices: &[i64], rows| {
         let tables = [PackedTable::new(2, 2, 1), PackedTable::new(rows, 1, 1)];
         sparse::select_packed_rows(context, &values, &list(indices), &tables, RowOrder::ByTable)
@@ -123,7 +134,9 @@ fn lookups_and_requests(context: &Context) {
         |starts: &[i64], ads| sparse::reorder_ad_lengths(context, &values, &Requests::new(&list(starts), ads));
     fails(lengths(&[0, 1, 2], 3), "reorder_batched_ad_lengths: `batch_offsets[2]` must be 3, but is 2");
     fails(lengths(&[0, 4], 4), "`cat_ad_lengths` must be for 4 bags of each feature, but is for 6 bags");
-    let (starts, ids, bounds) = (list(&[0, 1]), list(&[1, 2]), list(&[0, 3]));
+    let starts = list(&[0, 1]);
+    let ids = list(&[1, 2]);
+    let bounds = list(&[0, 3]);
     let reordered =
         sparse::reorder_ad_values(context, &[ids.view()], &bounds, &bounds, &Requests::new(&starts, 1), Some(3));
     fails(reordered, "`cat_ad_indices` must be at least 3 rows long, but is 2 rows long");

@@ -57,8 +57,11 @@ impl Case {
     /// The bucket and the new id.
     fn route(&self, feature: usize, id: i64) -> (usize, i64) {
         let bits = if self.dtype == I32 { u128::from(id as u32) } else { u128::from(id as u64) };
-        let (buckets, size, each) = (self.buckets as u128, self.sizes[feature] as u128, self.blocks_each as u128);
-        let (blocks, borders) = (buckets * each, self.borders(feature));
+        let buckets = self.buckets as u128;
+        let size = self.sizes[feature] as u128;
+        let each = self.blocks_each as u128;
+        let blocks = buckets * each;
+        let borders = self.borders(feature);
         let between = |id: i64, bits: u128| match borders.windows(2).position(|pair| (pair[0]..pair[1]).contains(&id)) {
             Some(bucket) => (bucket as u128, (id - borders[bucket]) as u128),
             None => (bits % buckets, bits / buckets),
@@ -90,7 +93,8 @@ fn matches(context: &Context, case: &Case) {
     }
     let mapping: Vec<_> = dealt.iter().map(|id| id[0]).collect();
     dealt.sort();
-    let (mut new_lengths, mut permutation) = (vec![0; case.buckets * lengths.len()], vec![0; ids.len()]);
+    let mut new_lengths = vec![0; case.buckets * lengths.len()];
+    let mut permutation = vec![0; ids.len()];
     for (place, &[bucket, at, bag, ..]) in dealt.iter().enumerate() {
         new_lengths[bucket as usize * lengths.len() + bag as usize] += 1;
         permutation[at as usize] = place as i64;
@@ -100,9 +104,11 @@ fn matches(context: &Context, case: &Case) {
     let given =
         [tensor(context, if case.dtype == I32 { I64 } else { I32 }, &lengths), tensor(context, case.dtype, &ids)];
     let weights = tensor(context, F32, &(0..ids.len() as i64).collect::<Vec<_>>());
-    let (sizes, blocks) = (list(&case.sizes), list(&[case.blocks_each * case.buckets as i64; 3]));
-    let (batch_sizes, keep, borders) =
-        (list(&case.batch_sizes), context.copy(&case.keep).unwrap(), [0, 1, 2].map(|at| case.borders(at)));
+    let sizes = list(&case.sizes);
+    let blocks = list(&[case.blocks_each * case.buckets as i64; 3]);
+    let batch_sizes = list(&case.batch_sizes);
+    let keep = context.copy(&case.keep).unwrap();
+    let borders = [0, 1, 2].map(|at| case.borders(at));
     let borders = borders.each_ref().map(Into::into);
     let mut how = Bucketing::in_blocks(case.buckets, &sizes);
     how.blocks = (case.blocks_each > 1).then(|| blocks.view());

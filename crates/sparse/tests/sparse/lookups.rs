@@ -37,7 +37,9 @@ fn packed_rows(context: &Context) {
             .map(|table| PackedTable::new(1 + table % 3, [4, 1, 0, 8][table % 4], indices_of(table)))
             .collect();
         // Each chosen element's position among its table's indices, and its place in the values.
-        let (mut indices, mut cells, mut size) = (Vec::new(), Vec::new(), 0);
+        let mut indices = Vec::new();
+        let mut cells = Vec::new();
+        let mut size = 0;
         for table in &tables {
             for (position, row) in draw(&mut random, table.indices, 0..table.rows as i64).into_iter().enumerate() {
                 indices.push(row);
@@ -48,11 +50,13 @@ fn packed_rows(context: &Context) {
         if order == RowOrder::ByIndex {
             cells.sort_by_key(|cell| cell.0);
         }
-        let (values, indices) = (draw(&mut random, size, -9..10), tensor(context, I64, &indices));
+        let values = draw(&mut random, size, -9..10);
+        let indices = tensor(context, I64, &indices);
         let chosen =
             sparse::select_packed_rows(context, &tensor(context, dtype, &values), &indices, &tables, order).unwrap();
         assert!(read(context, &chosen).into_iter().eq(cells.iter().map(|cell| values[cell.1])));
-        let (terms, mut expected) = (draw(&mut random, cells.len(), -9..10), vec![0; size]);
+        let terms = draw(&mut random, cells.len(), -9..10);
+        let mut expected = vec![0; size];
         cells.iter().zip(&terms).for_each(|(cell, term)| expected[cell.1] += term);
         let sums =
             sparse::select_packed_rows_backward(context, &tensor(context, dtype, &terms), &indices, &tables, order);
@@ -61,19 +65,26 @@ fn packed_rows(context: &Context) {
 }
 
 fn unary(context: &Context) {
-    let (mut random, sizes, tasks, rows) = (fastrand::Rng::with_seed(8), [3, 1, 9], 2, 13);
+    let mut random = fastrand::Rng::with_seed(8);
+    let sizes = [3, 1, 9];
+    let tasks = 2;
+    let rows = 13;
     for (dtype, samples) in [(F32, 100), (F64, 7), (F16, 0)] {
-        let (lengths, starts) = (draw(&mut random, 3 * samples, 0..7), offsets(&sizes));
-        let (weights, terms) =
-            (draw(&mut random, tasks * rows, -9..10), draw(&mut random, tasks * samples * 3, -9..10));
-        let (mut indices, mut sums, mut gradient) = (Vec::new(), vec![0; terms.len()], vec![0; weights.len()]);
+        let lengths = draw(&mut random, 3 * samples, 0..7);
+        let starts = offsets(&sizes);
+        let weights = draw(&mut random, tasks * rows, -9..10);
+        let terms = draw(&mut random, tasks * samples * 3, -9..10);
+        let mut indices = Vec::new();
+        let mut sums = vec![0; terms.len()];
+        let mut gradient = vec![0; weights.len()];
         for (bag, span) in spans(&lengths).into_iter().enumerate() {
-            let (table, sample) = (bag / samples, bag % samples);
+            let table = bag / samples;
+            let sample = bag % samples;
             for index in draw(&mut random, span.len(), 0..sizes[table]) {
                 indices.push(index);
                 for task in 0..tasks {
-                    let (sum, weight) =
-                        ((task * samples + sample) * 3 + table, task * rows + (starts[table] + index) as usize);
+                    let sum = (task * samples + sample) * 3 + table;
+                    let weight = task * rows + (starts[table] + index) as usize;
                     sums[sum] += weights[weight];
                     gradient[weight] += terms[sum];
                 }
@@ -81,11 +92,9 @@ fn unary(context: &Context) {
         }
         let lists =
             [tensor(context, I32, &starts), tensor(context, I64, &offsets(&lengths)), tensor(context, I32, &indices)];
-        let (lookups, weights, terms) = (
-            UnaryLookups::new(&lists[0], &lists[1], &lists[2]),
-            tensor(context, dtype, &weights),
-            tensor(context, dtype, &terms),
-        );
+        let lookups = UnaryLookups::new(&lists[0], &lists[1], &lists[2]);
+        let weights = tensor(context, dtype, &weights);
+        let terms = tensor(context, dtype, &terms);
         let found =
             sparse::unary_embeddings(context, weights.view().reshape(&[tasks, rows, 1]).unwrap(), &lookups).unwrap();
         assert_eq!((found.shape(), read(context, &found)), (&[tasks, samples, 3][..], sums));
@@ -107,7 +116,8 @@ fn transposed(context: &Context) {
     for (origin, (dtype, bits, longest)) in
         origins.into_iter().cycle().zip([(I64, 34, 9), (I32, 8, 9), (I64, 8, 9), (I32, 8, 9), (I32, 8, 0)])
     {
-        let (lengths, first_rows) = (draw(&mut random, 60, 0..longest + 1), [1 << (bits - 1), 0, 0]);
+        let lengths = draw(&mut random, 60, 0..longest + 1);
+        let first_rows = [1 << (bits - 1), 0, 0];
         let indices = draw(&mut random, lengths.iter().sum::<i64>() as usize, 0..99);
         let mut pairs = Vec::new();
         for (bag, span) in (0..).zip(spans(&lengths)) {
@@ -151,7 +161,9 @@ fn layers(context: &Context) {
         let shapes = [&[samples, groups, terms][..], &[groups, terms, columns], &[groups, columns]];
         let [input, weights, bias] = shapes.map(|shape| draw(&mut random, shape.iter().product(), -3..4));
         let expected = (0..samples * groups * columns).map(|at| {
-            let (row, group, column) = (at / columns, at / columns % groups, at % columns);
+            let row = at / columns;
+            let group = at / columns % groups;
+            let column = at % columns;
             let products =
                 (0..terms).map(|term| input[row * terms + term] * weights[(group * terms + term) * columns + column]);
             bias[group * columns + column] + products.sum::<i64>()

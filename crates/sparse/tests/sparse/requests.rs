@@ -34,19 +34,23 @@ pub fn add(suite: &mut Suite) {
 }
 
 fn ads(context: &Context) {
-    let (mut random, features) = (fastrand::Rng::with_seed(9), 3);
+    let mut random = fastrand::Rng::with_seed(9);
+    let features = 3;
     for (sizes, broadcast, padding) in
         [(&[2, 0, 90, 1][..], false, 0), (&[2, 0, 90, 1], true, 0), (&[4, 1], false, 2), (&[], false, 0)]
     {
         // The given bags of each feature's ads.
-        let (mut bags, mut given) = (vec![Vec::new(); features], 0);
+        let mut bags = vec![Vec::new(); features];
+        let mut given = 0;
         for (&size, feature) in sizes.iter().flat_map(|size| (0..features).map(move |feature| (size, feature))) {
             bags[feature].extend((0..size as usize).map(|ad| Some(if broadcast { given } else { given + ad })));
             given += if broadcast { 1 } else { size as usize };
         }
-        let (ads, lengths) = (bags[0].len(), draw(&mut random, given, 0..5));
+        let ads = bags[0].len();
+        let lengths = draw(&mut random, given, 0..5);
         let bags: Vec<_> = bags.into_iter().flat_map(|bags| bags.into_iter().chain(vec![None; padding])).collect();
-        let (spans, values) = (spans(&lengths), draw(&mut random, lengths.iter().sum::<i64>() as usize, 0..999));
+        let spans = spans(&lengths);
+        let values = draw(&mut random, lengths.iter().sum::<i64>() as usize, 0..999);
         let new_lengths: Vec<_> = bags.iter().map(|bag| bag.map_or(0, |bag| lengths[bag])).collect();
 
         let starts = tensor(context, I32, &offsets(sizes));
@@ -57,7 +61,8 @@ fn ads(context: &Context) {
             new_lengths
         );
         let parts = [&values[..values.len() / 3], &values[values.len() / 3..]].map(|part| tensor(context, I64, part));
-        let (from, to) = (tensor(context, I32, &offsets(&lengths)), tensor(context, I64, &offsets(&new_lengths)));
+        let from = tensor(context, I32, &offsets(&lengths));
+        let to = tensor(context, I64, &offsets(&new_lengths));
         let found = reorder_ad_values(context, &parts.each_ref().map(Into::into), &from, &to, &requests, None).unwrap();
         assert!(read(context, &found).iter().eq(bags.iter().flatten().flat_map(|&bag| &values[spans[bag].clone()])));
     }
@@ -65,8 +70,10 @@ fn ads(context: &Context) {
 
 fn firsts(context: &Context) {
     let mut random = fastrand::Rng::with_seed(10);
-    let (values, counts) = (draw(&mut random, 300 * 40, -9..10), draw(&mut random, 300, 0..9));
-    let (list, bounds) = (tensor(context, I64, &values), tensor(context, I32, &offsets(&counts)));
+    let values = draw(&mut random, 300 * 40, -9..10);
+    let counts = draw(&mut random, 300, 0..9);
+    let list = tensor(context, I64, &values);
+    let bounds = tensor(context, I32, &offsets(&counts));
     for (take, counts) in [(Take::Each(6), vec![6; 300]), (Take::Between(bounds.view()), counts)] {
         for distinct in [false, true] {
             let of_row = |(row, &count): (&[i64], &i64)| {

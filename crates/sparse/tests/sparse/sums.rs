@@ -51,7 +51,8 @@ fn running_sums(context: &Context) {
         (BF16, 0, 4),
     ] {
         let values = draw(&mut fastrand::Rng::with_seed(2), rows * len, -4..5);
-        let (list, all) = (tensor(context, dtype, &values), offsets(&values));
+        let list = tensor(context, dtype, &values);
+        let all = offsets(&values);
         let matrix = list.view().reshape(&[rows, len]).unwrap();
         let complete = complete_cumsum(context, matrix).unwrap();
         assert_eq!((complete.dtype(), complete.shape()), (dtype, &[rows, len + 1][..]));
@@ -71,7 +72,8 @@ fn segment_sums(context: &Context, cases: &[Case]) {
         let values = draw(&mut random, lengths.iter().sum::<i64>() as usize * scale + 1, -4..5);
         // The first segment is left out, so that the offsets start above zero.
         let sum = |span: &std::ops::Range<usize>| values[span.start * scale..span.end * scale].iter().sum::<i64>();
-        let (list, bounds) = (tensor(context, dtype, &values), tensor(context, I32, &offsets(&lengths)[1..]));
+        let list = tensor(context, dtype, &values);
+        let bounds = tensor(context, I32, &offsets(&lengths)[1..]);
         let sums = segment_sum(context, &list, &bounds, scale).unwrap();
         assert!(read(context, &sums).into_iter().eq(spans(&lengths)[1..].iter().map(sum)), "{dtype}, {count} segments");
     }

@@ -96,7 +96,9 @@ pub struct HostBatch<'a> {
 
 impl<'a> HostBatch<'a> {
     pub fn new(context: &Context, checked: &'a Checked<'a>) -> Result<Self> {
-        let (offsets, bags, end) = (Integers::new(checked.offsets.view())?, checked.bags, checked.lookups as i64);
+        let offsets = Integers::new(checked.offsets.view())?;
+        let bags = checked.bags;
+        let end = checked.lookups as i64;
         let broken = AtomicBool::new(offsets.get(0) < 0 || offsets.get(bags) != end);
         context.parallel_ranges(bags, 1 << 16, &|range| {
             broken.fetch_or(!offsets.is_sorted(range.start..range.end + 1), Ordering::Relaxed);
@@ -104,7 +106,8 @@ impl<'a> HostBatch<'a> {
         let repairs = Repairs::default();
         let mut repaired_offsets = broken.into_inner().then(|| context.zeros(DType::I64, &[bags + 1])).transpose()?;
         if let Some(repaired) = &mut repaired_offsets {
-            let (repaired, mut floor) = (repaired.view_mut().into_slice::<i64>()?, 0);
+            let repaired = repaired.view_mut().into_slice::<i64>()?;
+            let mut floor = 0;
             offsets.for_each(0..bags + 1, |bag, given| {
                 floor = if bag == bags { end } else { given.clamp(floor, end) };
                 repaired[bag] = floor;
@@ -135,7 +138,8 @@ impl<'a> HostBatch<'a> {
 
     #[inline(always)]
     pub fn for_each_bag(&self, span: &Span<'_>, mut visit: impl FnMut(Bag)) {
-        let (offsets, mean) = (self.offsets(), self.checked.plan.pooling() == Pooling::Mean);
+        let offsets = self.offsets();
+        let mean = self.checked.plan.pooling() == Pooling::Mean;
         for (i, number) in span.bags.clone().enumerate() {
             let lookups = offsets.get(number) as usize..offsets.get(number + 1) as usize;
             let scale = if mean { 1.0 / lookups.len().max(1) as f32 } else { 1.0 };
@@ -166,7 +170,8 @@ impl<'a> HostBatch<'a> {
 
     /// Runs `task` in parallel on spans that together hold every bag once, and returns one of its errors.
     pub fn for_each_span(&self, context: &Context, task: &(dyn Fn(&Span<'_>) -> Result<()> + Sync)) -> Result<()> {
-        let (checked, offsets) = (self.checked, self.offsets());
+        let checked = self.checked;
+        let offsets = self.offsets();
         let offset = |bag: usize| offsets.get(bag) as usize;
         // An empty bag costs about as much as a lookup, since it is written too.
         let work_before = |bag: usize| offset(bag) + bag;
@@ -174,18 +179,23 @@ impl<'a> HostBatch<'a> {
 
         let mut spans = Vec::new();
         for s in 0..checked.plan.feature_count() * checked.ranks {
-            let (segment, feature_index) = (checked.segment(s), s / checked.ranks);
+            let segment = checked.segment(s);
+            let feature_index = s / checked.ranks;
             let feature = &checked.plan.features()[feature_index];
             let grain = share.min(SPAN_ELEMENTS / feature.table.dim).clamp(SPAN_LOOKUPS.start, SPAN_LOOKUPS.end);
-            let (first, output_stride) = (segment.first_bag as usize, checked.output_stride(feature.table.dim));
-            let (mut start, last) = (first, first + segment.bags as usize);
+            let first = segment.first_bag as usize;
+            let output_stride = checked.output_stride(feature.table.dim);
+            let mut start = first;
+            let last = first + segment.bags as usize;
             while start < last {
-                let (mut end, mut high) = (start + 1, last.min(start + grain));
+                let mut end = start + 1;
+                let mut high = last.min(start + grain);
                 while end < high {
                     let middle = end.midpoint(high);
                     if work_before(middle) < work_before(start) + grain { end = middle + 1 } else { high = middle }
                 }
-                let (lookups, output) = (offset(start)..offset(end), segment.output + (start - first) * output_stride);
+                let lookups = offset(start)..offset(end);
+                let output = segment.output + (start - first) * output_stride;
                 lists::reserve(&mut spans, 1)?;
                 spans.push(Span { feature, feature_index, bags: start..end, lookups, output, output_stride });
                 start = end;

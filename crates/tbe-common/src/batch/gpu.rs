@@ -3,7 +3,7 @@
 use super::{Checked, Segment};
 use crate::plan::Feature;
 use fbgemm_core::{DType, Result, Tensor};
-use fbgemm_gpu::{Grid, Queue};
+use fbgemm_gpu::{Grid, Stream};
 use std::ptr::null;
 
 /// The size of `Guard` in `batch.cuh`.
@@ -41,17 +41,17 @@ impl DeviceBatch {
     /// The block size of kernels that call `in_order` or `for_each_lookup`.
     pub const THREADS: u32 = 256;
 
-    pub fn new(queue: &Queue<'_>, batch: &Checked<'_>) -> Result<Self> {
-        let (features, _) = batch.plan.constants().get(queue, "features", || (batch.plan.features().to_vec(), ()))?;
-        Self::with_features(queue, batch, features)
+    pub fn new(stream: &Stream<'_>, batch: &Checked<'_>) -> Result<Self> {
+        let (features, _) = batch.plan.constants().get(stream, "features", || (batch.plan.features().to_vec(), ()))?;
+        Self::with_features(stream, batch, features)
     }
 
     /// With other features than the plan's, which must last as long as the batch.
-    pub fn with_features(queue: &Queue<'_>, batch: &Checked<'_>, features: *const Feature) -> Result<Self> {
+    pub fn with_features(stream: &Stream<'_>, batch: &Checked<'_>, features: *const Feature) -> Result<Self> {
         let plan = batch.plan;
-        let segments = (!batch.segments.is_empty()).then(|| queue.upload(&batch.segments)).transpose()?;
+        let segments = (!batch.segments.is_empty()).then(|| stream.upload(&batch.segments)).transpose()?;
         // SAFETY: only kernels see the two guards and the repaired offsets after them.
-        let guard = unsafe { queue.scratch(2 * GUARD_BYTES + 4 * (batch.bags + 1))? };
+        let guard = unsafe { stream.scratch(2 * GUARD_BYTES + 4 * (batch.bags + 1))? };
         let params = BatchParams {
             indices: batch.indices.view().as_ptr(),
             offsets: batch.offsets.view().as_ptr(),
@@ -79,20 +79,20 @@ impl DeviceBatch {
     }
 
     /// The grid of a kernel that takes a thread per offset.
-    pub fn offsets_grid(&self, queue: &Queue<'_>) -> Grid {
+    pub fn offsets_grid(&self, stream: &Stream<'_>) -> Grid {
         Grid::covering(self.params.bags as usize + 1, 4 * Self::THREADS as usize, Self::THREADS)
-            .at_most(8 * queue.info().processors)
+            .at_most(8 * stream.info().num_sms)
     }
 
     /// The grid of a kernel that calls `Audit::close`, and nearly always returns at once.
-    pub fn recheck_grid(&self, queue: &Queue<'_>) -> Grid {
-        self.lookups_grid(queue, 1).at_most(queue.info().processors)
+    pub fn recheck_grid(&self, stream: &Stream<'_>) -> Grid {
+        self.lookups_grid(stream, 1).at_most(stream.info().num_sms)
     }
 
     /// The grid of a kernel that walks the lookups, `per_thread` at a time, after `in_order`. It stays small enough
     /// to be resident at once, since each block repeats any repair.
-    pub fn lookups_grid(&self, queue: &Queue<'_>, per_thread: usize) -> Grid {
+    pub fn lookups_grid(&self, stream: &Stream<'_>, per_thread: usize) -> Grid {
         let work = self.params.lookups.max(self.params.bags) as usize;
-        Grid::covering(work, per_thread * Self::THREADS as usize, Self::THREADS).at_most(8 * queue.info().processors)
+        Grid::covering(work, per_thread * Self::THREADS as usize, Self::THREADS).at_most(8 * stream.info().num_sms)
     }
 }

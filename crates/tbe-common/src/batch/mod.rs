@@ -116,7 +116,9 @@ impl<'a> Checked<'a> {
     pub fn new(context: &Context, plan: &'a Plan, batch: &Batch<'a>) -> Result<Self> {
         validate::vector("indices", &batch.indices, validate::INDICES, context)?;
         validate::vector("offsets", &batch.offsets, validate::INDICES, context)?;
-        let (lookups, entries, features) = (batch.indices.len(), batch.offsets.len(), plan.feature_count());
+        let lookups = batch.indices.len();
+        let entries = batch.offsets.len();
+        let features = plan.feature_count();
         for (name, len) in [("indices", lookups), ("offsets", entries)] {
             if len > MAX_LOOKUPS {
                 return Err(Error::invalid(
@@ -153,7 +155,8 @@ impl<'a> Checked<'a> {
         if plan.pooling() == Pooling::None {
             output_shape = vec![lookups, plan.output_width()];
         }
-        let (indices, offsets) = (Dense::new(context, batch.indices)?, Dense::new(context, batch.offsets)?);
+        let indices = Dense::new(context, batch.indices)?;
+        let offsets = Dense::new(context, batch.offsets)?;
         let weights = batch.weights.map(|weights| Dense::new(context, weights)).transpose()?;
         Ok(Self(CheckedParts {
             plan,
@@ -192,7 +195,9 @@ pub fn check_weights(context: &Context, name: &str, weights: &View<'_>, lookups:
 
 /// The segments of a batch with variable sizes, and the length of its output.
 fn lay_out(plan: &Plan, sizes: &[usize]) -> (Vec<Segment>, usize) {
-    let (ranks, mut first_bag, mut elements) = (sizes.len() / plan.feature_count(), 0, 0);
+    let ranks = sizes.len() / plan.feature_count();
+    let mut first_bag = 0;
+    let mut elements = 0;
     let mut segments = Vec::with_capacity(sizes.len());
     for &size in sizes {
         segments.push(Segment { output: 0, first_bag, bags: size as u32 });

@@ -5,7 +5,7 @@ use crate::batch::{BatchParams, Checked, DeviceBatch};
 use crate::kernels::BOUNDS_CHECK;
 use crate::plan::Feature;
 use fbgemm_core::{Context, Result, View, ViewMut};
-use fbgemm_gpu::{FaultSink, FaultSite, Queue};
+use fbgemm_gpu::{FaultSink, FaultSite, Stream};
 use std::ptr::{null, null_mut};
 
 static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_fault };
@@ -21,10 +21,10 @@ pub struct Audit {
 
 impl Audit {
     /// `counter` comes from `repair_counter`, and `site` words its faults with `describe_fault`.
-    pub fn new(queue: &Queue<'_>, site: &'static FaultSite, mode: BoundsCheck, counter: Option<ViewMut<'_>>) -> Self {
+    pub fn new(stream: &Stream<'_>, site: &'static FaultSite, mode: BoundsCheck, counter: Option<ViewMut<'_>>) -> Self {
         Self {
             count: counter.map_or(null_mut(), |mut counter| counter.as_mut_ptr()),
-            sink: queue.fault_sink(site, mode == BoundsCheck::Fatal),
+            sink: stream.fault_sink(site, mode == BoundsCheck::Fatal),
             report: matches!(mode, BoundsCheck::Fatal | BoundsCheck::Warning).into(),
         }
     }
@@ -48,13 +48,14 @@ pub(super) unsafe fn repair(
     mode: BoundsCheck,
     warning: Option<ViewMut<'_>>,
 ) -> Result<()> {
-    Queue::run(context, |queue| {
+    Stream::run(context, |stream| {
         // SAFETY: the first kernel writes a feature for each of `rows` before the second reads them. The others
         // write only the two lists, at positions below their lengths.
         unsafe {
-            let features = queue.scratch(rows.len() * size_of::<Feature>())?;
-            let device = DeviceBatch::with_features(queue, batch, features.data())?;
-            let (audit, repair) = (Audit::new(queue, &SITE, mode, warning), mode != BoundsCheck::Fatal);
+            let features = stream.scratch(rows.len() * size_of::<Feature>())?;
+            let device = DeviceBatch::with_features(stream, batch, features.data())?;
+            let audit = Audit::new(stream, &SITE, mode, warning);
+            let repair = mode != BoundsCheck::Fatal;
             let params = Check {
                 batch: device.params,
                 audit,
@@ -62,10 +63,10 @@ pub(super) unsafe fn repair(
                 features: features.data(),
                 repair: repair.into(),
             };
-            queue.launch(BOUNDS_CHECK.general(), "inspect_offsets", device.offsets_grid(queue), &params)?;
-            queue.launch(BOUNDS_CHECK.general(), "check_indices", device.lookups_grid(queue, 4), &params)?;
+            stream.launch_untyped(BOUNDS_CHECK.general(), "inspect_offsets", device.offsets_grid(stream), &params)?;
+            stream.launch_untyped(BOUNDS_CHECK.general(), "check_indices", device.lookups_grid(stream, 4), &params)?;
             if repair {
-                queue.launch(BOUNDS_CHECK.general(), "store_offsets", device.offsets_grid(queue), &params)?;
+                stream.launch_untyped(BOUNDS_CHECK.general(), "store_offsets", device.offsets_grid(stream), &params)?;
             }
             Ok(())
         }
@@ -73,11 +74,11 @@ pub(super) unsafe fn repair(
 }
 
 impl DeviceBatch {
-    /// Looks at the offsets, so that the next kernel on the queue can call `take_findings` and `in_order`.
-    pub fn inspect(&self, queue: &Queue<'_>) -> Result<()> {
-        let audit = Audit::new(queue, &SITE, BoundsCheck::Ignore, None);
+    /// Looks at the offsets, so that the next kernel on the stream can call `take_findings` and `in_order`.
+    pub fn inspect(&self, stream: &Stream<'_>) -> Result<()> {
+        let audit = Audit::new(stream, &SITE, BoundsCheck::Ignore, None);
         let params = Check { batch: self.params, audit, rows: null(), features: null_mut(), repair: 0 };
         // SAFETY: without `rows` the kernel reads the offsets and writes only the guard.
-        unsafe { queue.launch(BOUNDS_CHECK.general(), "inspect_offsets", self.offsets_grid(queue), &params) }
+        unsafe { stream.launch_untyped(BOUNDS_CHECK.general(), "inspect_offsets", self.offsets_grid(stream), &params) }
     }
 }

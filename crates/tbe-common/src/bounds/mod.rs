@@ -67,13 +67,16 @@ pub fn bounds_check_indices<'a>(
     mode: BoundsCheck,
     warning: Option<ViewMut<'_>>,
 ) -> Result<()> {
-    let (rows, mut indices, mut offsets) = (rows.into(), indices.into(), offsets.into());
+    let rows = rows.into();
+    let mut indices = indices.into();
+    let mut offsets = offsets.into();
     validate::operator(NAME, || {
         validate::vector("rows_per_table", &rows, &[DType::I64], context)?;
         if rows.is_empty() {
             return Err(Error::invalid("rows_per_table", "one or more counts", "empty"));
         }
-        let (rows, warning) = (validate::Dense::new(context, rows)?, repair_counter(context, mode, warning)?);
+        let rows = validate::Dense::new(context, rows)?;
+        let warning = repair_counter(context, mode, warning)?;
         // A GPU's kernels take the rows from the device, so its plan says only how many features there are.
         let counts =
             if context.device() == Device::Cpu { context.to_vec(rows.view())? } else { vec![0i64; rows.view().len()] };

@@ -34,7 +34,9 @@ impl HostLookup<'_> {
         table: &(dyn Fn(usize) -> TableRows + Sync),
         compute: &(dyn Fn(usize, Sums<'_>) + Sync),
     ) -> Result<()> {
-        let (batch, plan, output_dtype) = (self.batch, self.batch.checked.plan, self.output.dtype());
+        let batch = self.batch;
+        let plan = self.batch.checked.plan;
+        let output_dtype = self.output.dtype();
         let output = |element: usize| self.output.data::<u8>().wrapping_add(element * output_dtype.size());
         if plan.pooling() == Pooling::None {
             // SAFETY: the output has a row for each lookup, and the stray ones come first.
@@ -42,7 +44,8 @@ impl HostLookup<'_> {
         }
         batch.for_each_span(context, &|span| {
             let terms = self.terms(span, table(span.feature_index))?;
-            let (dim, first) = (span.feature.table.dim, span.lookups.start);
+            let dim = span.feature.table.dim;
+            let first = span.lookups.start;
             let (borders, start, output_stride) = if plan.pooling() == Pooling::None {
                 (lists::collect(0..terms.len() as u32 + 1)?, first * dim, dim)
             } else {
@@ -53,7 +56,8 @@ impl HostLookup<'_> {
                     span.output_stride,
                 )
             };
-            let (mean, output) = (plan.pooling() == Pooling::Mean, output(start));
+            let mean = plan.pooling() == Pooling::Mean;
+            let output = output(start);
             compute(
                 span.feature_index,
                 Sums { dim, terms: &terms, borders: &borders, mean, output, output_dtype, output_stride },
@@ -63,7 +67,8 @@ impl HostLookup<'_> {
     }
 
     fn terms(&self, span: &Span<'_>, table: TableRows) -> Result<Vec<Term>> {
-        let (first, rows) = (span.lookups.start, span.feature.table.rows as u64);
+        let first = span.lookups.start;
+        let rows = span.feature.table.rows as u64;
         // Indices that are all rows of the table need no branch.
         let mut plain = !table.is_addressed();
         let mut terms = self.batch.indices.collect(span.lookups.clone(), |index| {

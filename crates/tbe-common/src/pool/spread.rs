@@ -31,7 +31,7 @@ pub struct Spread {
 impl Spread {
     pub fn new(slots: usize, batch: &Checked<'_>, gpu: &Info) -> Result<Self> {
         let warps = slots * (batch.bags / batch.plan.feature_count()) / gpu.warp;
-        let most_bags = 1 << (warps / (WARPS_PER_PROCESSOR * gpu.processors)).clamp(1, MAX_BAGS_PER_GROUP).ilog2();
+        let most_bags = 1 << (warps / (WARPS_PER_PROCESSOR * gpu.num_sms)).clamp(1, MAX_BAGS_PER_GROUP).ilog2();
         // One feature's bags may be far longer than the mean, and more of those would outlast the rest of the launch.
         let fewest_bags: u32 = (most_bags / 2).max(1);
         // Spare groups cost a little, and are of no use where most bags are long enough.

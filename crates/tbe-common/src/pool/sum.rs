@@ -93,7 +93,8 @@ impl<F: RowFormat> Task for Typed<'_, F> {
     #[inline(always)]
     fn run<V: Vector>(self) {
         let Self(all, format) = self;
-        let (mut first, count) = (0, all.borders.len().saturating_sub(1));
+        let mut first = 0;
+        let count = all.borders.len().saturating_sub(1);
         while first < count {
             // The blocks of a wide row follow each other soon, while its page is still open and translated.
             let mut end = count;
@@ -102,7 +103,8 @@ impl<F: RowFormat> Task for Typed<'_, F> {
                 end = (first + 1..count).find(|&sum| all.borders[sum] >= reach).unwrap_or(count);
             }
             let output = all.output.wrapping_add(first * all.output_stride * all.output_dtype.size());
-            let (round, mut column) = (Self(Sums { borders: &all.borders[first..=end], output, ..all }, format), 0);
+            let round = Self(Sums { borders: &all.borders[first..=end], output, ..all }, format);
+            let mut column = 0;
             while column < all.dim {
                 // Every block but the last is a multiple of four values, so each starts on a byte.
                 column += match all.dim - column {
@@ -133,16 +135,19 @@ impl<F: RowFormat> Typed<'_, F> {
         let count = if N >= 4 { N * V::LANES } else { (self.0.dim - column).min(N * V::LANES) };
         let output_size = output_dtype.size();
         let lanes = |v: usize| if v + 1 < N || N >= 4 { V::LANES } else { count - (N - 1) * V::LANES };
-        let (mut output, output_step) =
-            (self.0.output.wrapping_add(column * output_size), self.0.output_stride * output_size);
-        let (header, skipped) = (if F::SCALED { 4 } else { 0 }, column * F::BITS / 8);
-        let (most_bytes, bytes) =
-            (header + (N * V::LANES * F::BITS).div_ceil(8), header + (count * F::BITS).div_ceil(8));
+        let mut output = self.0.output.wrapping_add(column * output_size);
+        let output_step = self.0.output_stride * output_size;
+        let header = if F::SCALED { 4 } else { 0 };
+        let skipped = column * F::BITS / 8;
+        let most_bytes = header + (N * V::LANES * F::BITS).div_ceil(8);
+        let bytes = header + (count * F::BITS).div_ceil(8);
 
         for border in borders.windows(2) {
-            let (start, end) = (border[0] as usize, border[1] as usize);
+            let start = border[0] as usize;
+            let end = border[1] as usize;
             prefetch_lines(output.wrapping_add(OUTPUT_AHEAD * output_step), N * V::LANES * 4, count * output_size);
-            let (mut sums, mut biases) = ([V::splat(0.0); N], V::splat(0.0));
+            let mut sums = [V::splat(0.0); N];
+            let mut biases = V::splat(0.0);
             for (at, term) in (start..).zip(&terms[start..end]) {
                 if let Some(later) = terms.get(at + AHEAD) {
                     prefetch_lines(later.row.wrapping_add(skipped), most_bytes, bytes);

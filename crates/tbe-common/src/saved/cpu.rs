@@ -52,7 +52,8 @@ pub struct HostSaved<'a> {
 #[doc(hidden)]
 impl Saved<'_> {
     pub fn on_host(&self) -> Result<HostSaved<'_>> {
-        let (bytes, [sources, keys, picks, _]) = (self.data.view().as_bytes()?, self.layout.borders());
+        let bytes = self.data.view().as_bytes()?;
+        let [sources, keys, picks, _] = self.layout.borders();
         let key_bytes = &bytes[keys..picks];
         Ok(HostSaved {
             header: *bytemuck::from_bytes(&bytes[..sources]),
@@ -110,7 +111,8 @@ struct Writer<K> {
 impl<K: Key> Writer<K> {
     /// `fill` must write every source and every pair, or fail.
     fn run(context: &Context, saved: &Saved<'_>, header: Header, fill: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
-        let ([first, sources, keys, picks], sort) = (saved.parts(), Sort::<K>::new(context, saved.layout.lookups)?);
+        let [first, sources, keys, picks] = saved.parts();
+        let sort = Sort::<K>::new(context, saved.layout.lookups)?;
         fill(&Self { sources: Shared(sources.cast()), pairs: sort.input() })?;
         // SAFETY: the parts have the layout's sizes, and `fill` has written the pairs.
         unsafe {
@@ -156,8 +158,11 @@ fn sort_batch<K: Key>(context: &Context, batch: &HostBatch<'_>, saved: &Saved<'_
 }
 
 fn write_span<K: Key>(writer: &Writer<K>, batch: &HostBatch<'_>, span: &Span<'_>) {
-    let (plan, table) = (batch.checked.plan, span.feature.table);
-    let (by_lookup, pooled, no_row) = (by_lookup(batch.checked), plan.pooling() != Pooling::None, plan.rows());
+    let plan = batch.checked.plan;
+    let table = span.feature.table;
+    let by_lookup = by_lookup(batch.checked);
+    let pooled = plan.pooling() != Pooling::None;
+    let no_row = plan.rows();
     batch.for_each_bag(span, |bag| {
         if !by_lookup {
             // SAFETY: each bag is in one span.

@@ -5,7 +5,7 @@ use crate::BoundsCheck;
 use crate::batch::{BatchParams, Checked, DeviceBatch};
 use crate::kernels::KEYS;
 use fbgemm_core::{Context, Result, View};
-use fbgemm_gpu::{Grid, Pairs, Queue, Sort};
+use fbgemm_gpu::{Grid, Pairs, Sort, Stream};
 
 /// `Saved` in `saved.cuh`.
 #[repr(C)]
@@ -68,8 +68,8 @@ impl Saved<'_> {
     }
 
     /// The sort that ends in these keys and picks, and this with the sort's input in their place.
-    fn sort(&self, queue: &Queue<'_>) -> Result<(Sort, SavedParams)> {
-        let sort = Sort::new(queue, self.on_device().pairs, self.layout.lookups, self.layout.key_bits())?;
+    fn sort(&self, stream: &Stream<'_>) -> Result<(Sort, SavedParams)> {
+        let sort = Sort::new(stream, self.on_device().pairs, self.layout.lookups, self.layout.key_bits())?;
         let unsorted = SavedParams { pairs: sort.input(), ..self.on_device() };
         Ok((sort, unsorted))
     }
@@ -86,14 +86,14 @@ pub struct PendingSave<'a> {
 impl<'a> PendingSave<'a> {
     /// `step` has been checked to be one I64 on the device.
     pub fn new(
-        queue: &Queue<'_>,
+        stream: &Stream<'_>,
         checked: &Checked<'_>,
         batch: &'a DeviceBatch,
         step: Option<View<'_>>,
     ) -> Result<Self> {
         // SAFETY: the only way to the result is `finish`, whose caller promises that it has been filled.
-        let saved = unsafe { Saved::for_batch(queue.context(), checked)? };
-        let (sort, unsorted) = saved.sort(queue)?;
+        let saved = unsafe { Saved::for_batch(stream.context(), checked)? };
+        let (sort, unsorted) = saved.sort(stream)?;
         let (zeros, zero_bytes) = sort.zeros();
         let params = Keys {
             batch: batch.params,
@@ -118,50 +118,50 @@ impl<'a> PendingSave<'a> {
     ///
     /// # Safety
     /// That order must hold, and the batch and the step that `new` was given must still be borrowed.
-    pub unsafe fn follow(&self, queue: &Queue<'_>) -> Result<()> {
+    pub unsafe fn follow(&self, stream: &Stream<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.sort(queue, &self.params) }
+        unsafe { self.sort(stream, &self.params) }
     }
 
     /// Does the work with no help from another kernel.
     ///
     /// # Safety
     /// The batch and the step that `new` was given must still be borrowed.
-    pub unsafe fn launch(&self, queue: &Queue<'_>) -> Result<()> {
+    pub unsafe fn launch(&self, stream: &Stream<'_>) -> Result<()> {
         let params = Keys { batch: self.batch.second_params(), own_guard: 1, ..self.params };
         // SAFETY: the first kernel writes only the header and its guard, and does what `sort` needs.
         unsafe {
-            queue.launch(KEYS.general(), "start_keys", self.batch.offsets_grid(queue), &params)?;
-            self.sort(queue, &params)
+            stream.launch_untyped(KEYS.general(), "start_keys", self.batch.offsets_grid(stream), &params)?;
+            self.sort(stream, &params)
         }
     }
 
-    unsafe fn sort(&self, queue: &Queue<'_>, params: &Keys) -> Result<()> {
+    unsafe fn sort(&self, stream: &Stream<'_>, params: &Keys) -> Result<()> {
         // SAFETY: the kernel writes one pair per lookup and one source per bag or lookup, as the layout has them, and
         // clears what the sort needs. Callers have had the offsets looked at.
         unsafe {
-            queue.launch(KEYS.general(), "make_keys", self.batch.lookups_grid(queue, 8), params)?;
-            self.sort.run_zeroed(queue)
+            stream.launch_untyped(KEYS.general(), "make_keys", self.batch.lookups_grid(stream, 8), params)?;
+            self.sort.run_zeroed(stream)
         }
     }
 
     /// # Safety
-    /// `follow` or `launch` must have succeeded, and the context's stream must have joined its queue.
+    /// `follow` or `launch` must have succeeded, and the context's stream must have joined its stream.
     pub unsafe fn finish(self) -> Saved<'static> {
         self.saved
     }
 }
 
 pub(super) fn merge(context: &Context, merged: &Saved<'_>, parts: &[(&Saved<'_>, Place)]) -> Result<()> {
-    Queue::run(context, |queue| {
-        let (sort, unsorted) = merged.sort(queue)?;
+    Stream::run(context, |stream| {
+        let (sort, unsorted) = merged.sort(stream)?;
         for (i, &(part, place)) in parts.iter().enumerate() {
             let params = Append { part: part.on_device(), merged: unsorted, place, is_first: (i == 0).into() };
             let grid = Grid::covering(part.layout.lookups.max(part.layout.sources), 1024, DeviceBatch::THREADS);
             // SAFETY: the parts' places tile the merged lists.
-            unsafe { queue.launch(KEYS.general(), "append_keys", grid, &params)? };
+            unsafe { stream.launch_untyped(KEYS.general(), "append_keys", grid, &params)? };
         }
         // SAFETY: every pair has been written above.
-        unsafe { sort.run(queue) }
+        unsafe { sort.run(stream) }
     })
 }

@@ -194,7 +194,8 @@ impl<'a> Saved<'a> {
     /// Joins the lookups and gradients of several batches, as if they had been one. The step is the last one's.
     pub fn merge(context: &Context, plan: &Plan, parts: &[(&Saved<'_>, View<'_>)]) -> Result<(Saved<'static>, Tensor)> {
         let Some((_, first)) = parts.first() else { return Err(Error::invalid("batches", "one or more", "none")) };
-        let (mut places, mut end) = (Vec::new(), Place::default());
+        let mut places = Vec::new();
+        let mut end = Place::default();
         for (saved, gradient) in parts {
             saved.check(context, plan, gradient)?;
             validate::dtype("grad_output", gradient, &[first.dtype()])?;
@@ -221,7 +222,8 @@ impl<'a> Saved<'a> {
 
     /// The addresses of the header, the sources, the keys and the picks.
     fn parts(&self) -> [*mut u8; 4] {
-        let ([sources, keys, picks, _], data) = (self.layout.borders(), self.data.view().as_ptr().cast_mut());
+        let [sources, keys, picks, _] = self.layout.borders();
+        let data = self.data.view().as_ptr().cast_mut();
         [0, sources, keys, picks].map(|start| data.wrapping_add(start))
     }
 }

@@ -13,7 +13,9 @@ struct Opening {
     const i64* step;
 
     DEVICE void write() const {
-        if (header) *header = {step ? *step : 1, 0};
+        if (header) {
+            *header = {step ? *step : 1, 0};
+        }
     }
 };
 
@@ -29,8 +31,10 @@ struct Saved {
     void* keys;
     u32* picks;
     u64 no_row;  // the key of a lookup that means no row
-    u32 lookups, source_count, wide_keys;
+    u32 lookups;
+    u32 source_count;
+    u32 wide_keys;
 
     // Outside the list, `at` being -1 included, this is `no_row`.
-    DEVICE u64 key(u32 at) const { return at < lookups ? lesser(load_key(keys, wide_keys, at), no_row) : no_row; }
+    DEVICE u64 key(u32 at) const { return at < lookups ? min(load_key(keys, wide_keys, at), no_row) : no_row; }
 };

@@ -45,7 +45,8 @@ pub fn fit(mut indices: Vec<i64>) -> Result<Fit> {
 
     // Groups of ranks, each about a twentieth wider than the last, with their lookups.
     let reliable = counts.partition_point(|&count| count >= RELIABLE).max(first);
-    let (mut groups, mut start) = (Vec::new(), first);
+    let mut groups = Vec::new();
+    let mut start = first;
     while start < counts.len() {
         let end = if start < reliable { reliable.min(start + start / 20) } else { rows };
         groups.push((

@@ -60,7 +60,9 @@ pub struct Source {
 /// The indices and offsets of a batch. A table's popular rows lie far apart, as hashed ids do. The context lends its
 /// threads, whose number changes nothing.
 pub fn draw_from(context: &Context, rng: &mut Rng, sources: &[Source]) -> (Vec<i64>, Vec<i64>) {
-    let (mut offsets, mut chunks, mut end) = (vec![0], Vec::new(), 0);
+    let mut offsets = vec![0];
+    let mut chunks = Vec::new();
+    let mut end = 0;
     for source in sources {
         let start = end;
         for _ in 0..source.bags {
@@ -69,10 +71,12 @@ pub fn draw_from(context: &Context, rng: &mut Rng, sources: &[Source]) -> (Vec<i
         }
         chunks.extend((start..end).step_by(CHUNK).map(|first| (first..end.min(first + CHUNK), &source.popularity)));
     }
-    let (mut indices, seed) = (vec![0i64; end], rng.u64(..));
+    let mut indices = vec![0i64; end];
+    let seed = rng.u64(..);
     let to = Shared(indices.as_mut_ptr());
     context.parallel_for(chunks.len(), &|chunk| {
-        let (mut rng, (places, popularity)) = (Rng::with_seed(mix(seed, chunk as u64)), &chunks[chunk]);
+        let mut rng = Rng::with_seed(mix(seed, chunk as u64));
+        let (places, popularity) = &chunks[chunk];
         for at in places.clone() {
             let row = scattered(popularity.draw(&mut rng), popularity.rows());
             // SAFETY: the chunks are disjoint parts of the indices.
@@ -106,9 +110,11 @@ pub struct Traffic {
 
 /// The indices and offsets of a small batch with one [`Traffic`] for each feature of the plan.
 pub fn draw(rng: &mut Rng, plan: &Plan, traffic: &[Traffic]) -> (Vec<i64>, Vec<i64>) {
-    let (mut indices, mut offsets) = (Vec::new(), vec![0]);
+    let mut indices = Vec::new();
+    let mut offsets = vec![0];
     for (feature, &Traffic { bags, pooling, ragged, skew }) in plan.features().iter().zip(traffic) {
-        let (rows, curve) = (feature.table.rows, Curve { first: 0.0, q: 1.0, s: skew });
+        let rows = feature.table.rows;
+        let curve = Curve { first: 0.0, q: 1.0, s: skew };
         // A rank gets the area under the curve up to the next, which is near enough to its height.
         let row = |rng: &mut Rng| match skew {
             0.0 => rng.usize(..rows),

@@ -101,7 +101,8 @@ impl Popularity {
 
     /// A rank below the number of rows, which must not be zero.
     pub fn draw(&self, rng: &mut Rng) -> usize {
-        let (first, curve) = (self.hitters.len(), self.curve);
+        let first = self.hitters.len();
+        let curve = self.curve;
         if let Some(share) = self.hitters.last().and_then(|&all| Some(rng.f64()).filter(|share| *share < all)) {
             return self.hitters.partition_point(|&sum| sum <= share);
         } else if curve.s == 0.0 {

@@ -35,17 +35,21 @@ fn bad_plans() {
 fn repairs_in_place(context: &Context) {
     let modes = [BoundsCheck::Fatal, BoundsCheck::Warning, BoundsCheck::Ignore, BoundsCheck::None];
     for (seed, picks) in combinations(&[4, 3, 2, 2, 2]).into_iter().enumerate() {
-        let (mode, damage, index_dtypes) = (modes[picks[0]], picks[1], [INDICES[picks[3]], INDICES[picks[4]]]);
+        let mode = modes[picks[0]];
+        let damage = picks[1];
+        let index_dtypes = [INDICES[picks[3]], INDICES[picks[4]]];
         let mut case =
             Case::new(Spec { seed: seed as u64, variable: picks[2] == 1, index_dtypes, bags: 150, ..Spec::default() });
         if damage > 0 {
             case.corrupt(damage == 2);
         }
         let rows: Vec<_> = case.features.iter().map(|&t| case.plan.tables()[t].rows as i64).collect();
-        let (mut inputs, rows, mut warning) =
-            (case.inputs(context), integers(context, DType::I64, &rows), integers(context, DType::I64, &[77]));
-        let (indices, offsets, sizes) =
-            (inputs.indices.view_mut(), inputs.offsets.view_mut(), case.spec.variable.then_some(&case.sizes[..]));
+        let mut inputs = case.inputs(context);
+        let rows = integers(context, DType::I64, &rows);
+        let mut warning = integers(context, DType::I64, &[77]);
+        let indices = inputs.indices.view_mut();
+        let offsets = inputs.offsets.view_mut();
+        let sizes = case.spec.variable.then_some(&case.sizes[..]);
         let result =
             bounds_check_indices(context, rows.view(), indices, offsets, sizes, mode, Some(warning.view_mut()));
 

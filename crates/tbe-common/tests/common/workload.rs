@@ -26,7 +26,8 @@ fn ranks() {
         (5, &[], 1e6, 3.0),
     ];
     for (rows, hitters, q, s) in laws {
-        let (popularity, mut rng) = (Popularity::new(rows, hitters, q, s).unwrap(), Rng::with_seed(1));
+        let popularity = Popularity::new(rows, hitters, q, s).unwrap();
+        let mut rng = Rng::with_seed(1);
         let mut counts = vec![0.0; rows];
         (0..DRAWS).for_each(|_| counts[popularity.draw(&mut rng)] += 1.0);
         let tail: Vec<_> = (hitters.len()..rows).map(|rank| (rank as f64 + q).powf(-s)).collect();
@@ -72,7 +73,8 @@ fn batches() {
 fn fits() {
     for (rows, q, s) in [(5000, 2.75, 0.89), (1_000_000, 30.0, 1.2), (300_000, 5.0, 0.7)] {
         let hitters = [0.1, 0.05];
-        let (popularity, mut rng) = (Popularity::new(rows, &hitters, q, s).unwrap(), Rng::with_seed(4));
+        let popularity = Popularity::new(rows, &hitters, q, s).unwrap();
+        let mut rng = Rng::with_seed(4);
         let found = fit((0..500_000).map(|_| popularity.draw(&mut rng) as i64).collect()).unwrap();
         assert_close("hitters", &found.hitters[..2], &hitters, 0.03, 0.0);
         assert_close("s", &[found.s], &[s], 0.04, 0.0);

@@ -36,7 +36,8 @@ impl RowFormat for Fp8 {
     unsafe fn load<V: Vector>(self, values: *const u8, column: usize, count: usize) -> V {
         // SAFETY: the caller's promise.
         let (codes, Self((mantissa_bits, smallest))) = (unsafe { load_codes::<V>(8, values, column, count) }, self);
-        let (high, sign) = (codes.bits_mul(V::from_bits(1 << 24)), V::from_bits(1 << 31));
+        let high = codes.bits_mul(V::from_bits(1 << 24));
+        let sign = V::from_bits(1 << 31);
         let magnitude = high.bits_and(V::from_bits(!0 >> 1)).bits_shift_right(1 + mantissa_bits);
         let normal = magnitude.bits_add(V::from_bits((-smallest).to_bits() - (1 << 23)));
         let negative = normal.max(normal + normal + V::splat(smallest));
@@ -45,7 +46,8 @@ impl RowFormat for Fp8 {
 }
 
 pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<()> {
-    let (batch, plan) = (HostBatch::new(context, &call.batch)?, call.plan);
+    let batch = HostBatch::new(context, &call.batch)?;
+    let plan = call.plan;
     let table = |feature: usize| call.rows.flat_table(plan.features[feature].start, plan.features[feature].row_bytes);
     let lookup = HostLookup { batch: &batch, weights: batch.weights, output };
     // SAFETY: the rows and the output were checked against the plan and the batch.
@@ -73,14 +75,16 @@ pub fn stored_rows<'a>(
     options: Options<'a>,
 ) -> Result<Tensor> {
     validate::operator(NAME, || {
-        let (call, width) = (Call::new(context, plan, tables.into(), batch, options)?, 4 + plan.features[0].table.dim);
+        let call = Call::new(context, plan, tables.into(), batch, options)?;
+        let width = 4 + plan.features[0].table.dim;
         let alike = plan.features.iter().all(|own| own.table.row_type == RowType::Int8 && own.table.dim + 4 == width);
         if !alike || context.device() != Device::Cpu {
             return Err(Error::invalid("tables", "of type Int8 and of one width, on the cpu", "not so"));
         }
-        let (batch, output) =
-            (HostBatch::new(context, &call.batch)?, context.zeros(DType::U8, &[call.batch.lookups, width])?);
-        let (tables, to) = (tables.as_bytes()?, Shared(output.data::<u8>()));
+        let batch = HostBatch::new(context, &call.batch)?;
+        let output = context.zeros(DType::U8, &[call.batch.lookups, width])?;
+        let tables = tables.as_bytes()?;
+        let to = Shared(output.data::<u8>());
         batch.for_each_span(context, &|span| {
             let layout = plan.features[span.feature_index];
             batch.for_each_row(span, span.lookups.clone(), |at, row| {

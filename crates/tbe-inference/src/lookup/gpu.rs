@@ -6,7 +6,7 @@ use crate::kernels::{GATHER, POOL, RECHECK};
 use bytemuck::{Pod, Zeroable};
 use fbgemm_codegen::AT_RUN_TIME;
 use fbgemm_core::{Context, DType, Result, Tensor};
-use fbgemm_gpu::{FaultSite, Queue};
+use fbgemm_gpu::{FaultSite, Stream};
 use fbgemm_quantize::Minifloat;
 use fbgemm_tbe_common::Pooling;
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
@@ -49,10 +49,14 @@ struct Summary {
 }
 
 fn splits(plan: &Plan) -> (Vec<u32>, Summary) {
-    let (mut splits, mut slot_features, mut aligned) = (Vec::new(), Vec::new(), true);
+    let mut splits = Vec::new();
+    let mut slot_features = Vec::new();
+    let mut aligned = true;
     for (f, layout) in plan.features.iter().enumerate() {
-        let (row_type, dim) = (layout.table.row_type, layout.table.dim);
-        let (piece, codes) = ((2 * row_type.bits()).min(16), dim * row_type.bits() / 8);
+        let row_type = layout.table.row_type;
+        let dim = layout.table.dim;
+        let piece = (2 * row_type.bits()).min(16);
+        let codes = dim * row_type.bits() / 8;
         let [row_bytes, first_slot, lanes] =
             [layout.row_bytes, slot_features.len(), codes.div_ceil(piece)].map(|n| n as u32);
         splits.push(Split { start: layout.start, row_bytes, row_type: row_type as u32, first_slot, lanes });
@@ -74,28 +78,31 @@ fn shares_bags(slots: usize, batch: &Checked<'_>) -> bool {
 }
 
 pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<()> {
-    Queue::run(context, |queue| {
-        let (plan, batch, rows) = (call.plan, &call.batch, call.rows);
-        let device = DeviceBatch::new(queue, batch)?;
+    Stream::run(context, |stream| {
+        let plan = call.plan;
+        let batch = &call.batch;
+        let rows = call.rows;
+        let device = DeviceBatch::new(stream, batch)?;
         if rows.is_addressed() {
-            device.inspect(queue)?;
+            device.inspect(stream)?;
         }
-        let (table, summary) = plan.shapes.constants().get(queue, "quantized splits", || splits(plan))?;
+        let (table, summary) = plan.shapes.constants().get(stream, "quantized splits", || splits(plan))?;
         let aligned = if rows.tables.addr().is_multiple_of(16) { summary.aligned } else { 0 };
         let params = Params {
             batch: device.params,
             rows,
-            audit: Audit::new(queue, &SITE, plan.bounds_check(), call.warning),
+            audit: Audit::new(stream, &SITE, plan.bounds_check(), call.warning),
             output: output.data(),
             splits: table,
             slot_features: table.wrapping_add(plan.feature_count() * size_of::<Split>() / 4),
             fp8: plan.fp8,
-            spread: Spread::new(summary.slots, batch, queue.info())?,
+            spread: Spread::new(summary.slots, batch, stream.info())?,
             output_type: output.dtype() as u32,
             aligned,
             sharing: shares_bags(summary.slots, batch).into(),
         };
-        let (weighted, wide_indices) = (batch.weights.is_some(), batch.indices.view().dtype() == DType::I64);
+        let weighted = batch.weights.is_some();
+        let wide_indices = batch.indices.view().dtype() == DType::I64;
         let constants = [
             summary.row_type,
             params.output_type,
@@ -112,8 +119,8 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
         // SAFETY: the kernels wait first, and clamp every offset and index. The output has the shape that the batch was
         // checked for.
         unsafe {
-            queue.launch_early(kernel, entry, params.spread.grid(batch, queue.info()), 0, &params)?;
-            queue.launch_early(RECHECK.general(), "quantized_recheck", device.recheck_grid(queue), 0, &params)
+            stream.launch_pdl_untyped(kernel, entry, params.spread.grid(batch, stream.info()), 0, &params)?;
+            stream.launch_pdl_untyped(RECHECK.general(), "quantized_recheck", device.recheck_grid(stream), 0, &params)
         }
     })
 }

@@ -4,7 +4,7 @@
 // whole pieces that allow wide loads, and 3 if every eight columns of the output also allow a wide store.
 // ADDRESSED: how rows are reached. WEIGHTED: each lookup has a weight.
 #pragma once
-#include "early.cuh"
+#include "pdl.cuh"
 #include "minifloat.cuh"
 #include "row_type.cuh"
 #include "stream.cuh"
@@ -13,7 +13,10 @@
 // A feature's table, and how a row is spread over lanes: see `pool.cuh`.
 struct Split {
     u64 start;
-    u32 row_bytes, type, first_slot, lanes;
+    u32 row_bytes;
+    u32 type;
+    u32 first_slot;
+    u32 lanes;
 };
 
 struct Inference {
@@ -25,7 +28,9 @@ struct Inference {
     const u32* slot_features;
     Minifloat fp8;
     Spread spread;
-    u32 output_type, is_aligned, sharing;
+    u32 output_type;
+    u32 is_aligned;
+    u32 sharing;
 
     DEVICE u32 output_as() const { return chosen(OUTPUT, output_type); }
     DEVICE bool aligned() const { return chosen(ALIGNED, is_aligned) & 1; }
@@ -34,10 +39,14 @@ struct Inference {
 
     // The word at `from`, of which only `left` bytes may exist. The others are zero.
     DEVICE u32 load_word(const u8* from, i32 left) const {
-        if (aligned() || (left >= 4 && (u64)from % 4 == 0)) return *(const u32*)from;
+        if (aligned() || (left >= 4 && (u64)from % 4 == 0)) {
+            return *(const u32*)from;
+        }
         u32 word = 0;
 #pragma unroll 1
-        for (i32 i = 0; i < lesser(left, 4); ++i) word |= (u32)from[i] << 8 * i;
+        for (i32 i = 0; i < min(left, 4); ++i) {
+            word |= (u32)from[i] << 8 * i;
+        }
         return word;
     }
 
@@ -45,22 +54,33 @@ struct Inference {
     DEVICE void load_words(const u8* from, u32 count, i32 left, u32* words) const {
         if (aligned() && count == 4) {
             FourWords four = *(const FourWords*)from;
-            words[0] = four.a, words[1] = four.b, words[2] = four.c, words[3] = four.d;
+            words[0] = four.a;
+            words[1] = four.b;
+            words[2] = four.c;
+            words[3] = four.d;
         } else if (aligned() && count == 2) {
             TwoWords two = *(const TwoWords*)from;
-            words[0] = two.a, words[1] = two.b;
+            words[0] = two.a;
+            words[1] = two.b;
         } else {
 #pragma unroll
-            for (u32 w = 0; w < 4; ++w)
-                if (w < count) words[w] = load_word(from + 4 * w, left - 4 * (i32)w);
+            for (u32 w = 0; w < 4; ++w) {
+                if (w < count) {
+                    words[w] = load_word(from + 4 * w, left - 4 * (i32)w);
+                }
+            }
         }
     }
 };
 
 // Value `i` of a row of floats, whose first words these are.
 DEVICE float float_at(const Inference& p, u32 type, const u32* words, u32 i) {
-    if (type == F32) return as_float(words[i]);
-    if (type == FP8) return p.fp8.decode(words[i / 4] >> i % 4 * 8 & 255);
+    if (type == F32) {
+        return as_float(words[i]);
+    }
+    if (type == FP8) {
+        return p.fp8.decode(words[i / 4] >> i % 4 * 8 & 255);
+    }
     return Raw<2>{{words[i / 2], 0}}.get(type, i % 2);
 }
 

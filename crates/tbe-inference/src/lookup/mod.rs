@@ -117,7 +117,7 @@ fn to_codes(context: &Context, plan: &Plan, values: &Tensor) -> Result<Tensor> {
 fn upload(context: &Context, list: &[i64]) -> Result<Tensor> {
     #[cfg(feature = "gpu")]
     if context.device() != fbgemm_core::Device::Cpu {
-        return fbgemm_gpu::Queue::run(context, |queue| queue.upload_as(list, DType::I64, &[list.len()]));
+        return fbgemm_gpu::Stream::run(context, |stream| stream.upload_as(list, DType::I64, &[list.len()]));
     }
     context.copy(list)
 }

@@ -11,12 +11,15 @@
 
 constexpr u32 THREADS = 256;
 
-KERNEL(quantized_recheck, THREADS, 1, Inference) {
+UNTYPED_KERNEL(quantized_recheck, THREADS, 1, Inference) {
     SHARED u32 of_warp[THREADS / WARP];
-    admit_next_kernel();
-    await_earlier_kernels();
+    launch_dependents();
+    grid_dependency_wait();
     p.audit.close<THREADS>(p.batch, of_warp, [&](const Batch& ordered, Findings& unused) {
-        if (ordered.pooling == POOL_NONE) gather<THREADS, 1>(p, ordered, unused);
-        else pool<THREADS, 1>(p, ordered, unused);
+        if (ordered.pooling == POOL_NONE) {
+            gather<THREADS, 1>(p, ordered, unused);
+        } else {
+            pool<THREADS, 1>(p, ordered, unused);
+        }
     });
 }

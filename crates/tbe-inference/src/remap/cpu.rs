@@ -32,7 +32,9 @@ impl Part<'_> {
 
 fn parts<'a>(op: &Operator<'_>, map: &'a Map<'_>) -> Result<impl Fn(usize) -> Part<'a> + Sync> {
     check::offsets(op, &map.offsets, map.count)?;
-    let (hashed, entries, offsets) = (map.hashed, map.entries.host()?, map.offsets.host()?);
+    let hashed = map.hashed;
+    let entries = map.entries.host()?;
+    let offsets = map.offsets.host()?;
     Ok(move |table| Part { hashed, entries, own: offsets.get(table) as usize..offsets.get(table + 1) as usize })
 }
 
@@ -58,7 +60,9 @@ pub(super) fn lookups(
     limits: Option<&Ints<'_>>,
     rows: &Tensor,
 ) -> Result<()> {
-    let (part, limits, wide) = (parts(op, map)?, limits.map(Ints::host).transpose()?, rows.dtype() == DType::I64);
+    let part = parts(op, map)?;
+    let limits = limits.map(Ints::host).transpose()?;
+    let wide = rows.dtype() == DType::I64;
     let host = HostBatch::new(op, batch)?;
     // SAFETY: there is a row for each lookup.
     (0..host.stray_lookups()).for_each(|at| unsafe { store(rows, at, -1) });
@@ -86,10 +90,12 @@ pub(super) fn rows(
     indices: &Ints<'_>,
     rows: &Tensor,
 ) -> Result<()> {
-    let (part, [of_row, given]) = (parts(op, map)?, [tables.host()?, indices.host()?]);
+    let part = parts(op, map)?;
+    let [of_row, given] = [tables.host()?, indices.host()?];
     op.try_ranges(indices.len(), 1 << 14, &|range| {
         range.into_iter().try_for_each(|at| {
-            let (part, index) = (part(check::index(tables.name(), at, of_row.get(at), map.tables())?), given.get(at));
+            let part = part(check::index(tables.name(), at, of_row.get(at), map.tables())?);
+            let index = given.get(at);
             if index != -1 {
                 check::index(indices.name(), at, index, part.limit())?;
             }

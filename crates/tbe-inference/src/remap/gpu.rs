@@ -3,7 +3,7 @@
 use super::{Map, NAME};
 use crate::kernels::REMAP;
 use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::{FaultSink, FaultSite, Grid, Queue};
+use fbgemm_gpu::{FaultSink, FaultSite, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{DeviceInts, Ints, Operator, check};
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
@@ -22,8 +22,10 @@ struct MapParams {
 }
 
 impl MapParams {
-    fn new(op: &Operator<'_>, queue: &Queue<'_>, map: &Map<'_>, rows: &Tensor) -> Self {
-        let (checks, entries, offsets) = (checks(op, queue), map.entries.device(), map.offsets.device());
+    fn new(op: &Operator<'_>, stream: &Stream<'_>, map: &Map<'_>, rows: &Tensor) -> Self {
+        let checks = checks(op, stream);
+        let entries = map.entries.device();
+        let offsets = map.offsets.device();
         Self { checks, entries, offsets, rows: rows.data(), count: map.count, hashed: map.hashed.into() }
     }
 }
@@ -41,15 +43,15 @@ pub(super) fn lookups(
     limits: Option<&Ints<'_>>,
     rows: &Tensor,
 ) -> Result<()> {
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         // The plan lasts for this call only, so its features go in the order of the stream.
-        let features = queue.upload(batch.plan.features())?;
-        let device = DeviceBatch::with_features(queue, batch, features.data())?;
-        let audit = Audit::new(queue, &SITE, batch.plan.bounds_check(), None);
-        let params = Lookups(MapParams::new(op, queue, map, rows), device.params, audit, DeviceInts::or_none(limits));
-        device.inspect(queue)?;
+        let features = stream.upload(batch.plan.features())?;
+        let device = DeviceBatch::with_features(stream, batch, features.data())?;
+        let audit = Audit::new(stream, &SITE, batch.plan.bounds_check(), None);
+        let params = Lookups(MapParams::new(op, stream, map, rows), device.params, audit, DeviceInts::or_none(limits));
+        device.inspect(stream)?;
         // SAFETY: the kernel clamps all offsets and indices, and there is a row for each lookup.
-        unsafe { queue.launch(REMAP.general(), "remap_lookups", device.lookups_grid(queue, 4), &params) }
+        unsafe { stream.launch_untyped(REMAP.general(), "remap_lookups", device.lookups_grid(stream, 4), &params) }
     })
 }
 
@@ -62,9 +64,11 @@ pub(super) fn rows(
 ) -> Result<()> {
     // The kernel reads only the offsets of the tables that it meets.
     check::offsets(op, &map.offsets, map.count)?;
-    Queue::run(op, |queue| {
-        let params = Rows(MapParams::new(op, queue, map, rows), tables.device(), indices.device());
+    Stream::run(op, |stream| {
+        let params = Rows(MapParams::new(op, stream, map, rows), tables.device(), indices.device());
         // SAFETY: the kernel checks all tables, offsets and indices, and the three lists have one length.
-        unsafe { queue.launch(REMAP.general(), "remap_rows", Grid::covering(indices.len(), 256, 256), &params) }
+        unsafe {
+            stream.launch_untyped(REMAP.general(), "remap_rows", Grid::covering(indices.len(), 256, 256), &params)
+        }
     })
 }

@@ -61,7 +61,9 @@ pub fn hash_map_insert<'a, 'b, 'c>(
     batch: &Batch<'_>,
     rows: impl Into<View<'c>>,
 ) -> Result<()> {
-    let (entries, offsets, rows) = (entries.into(), offsets.into(), rows.into());
+    let entries = entries.into();
+    let offsets = offsets.into();
+    let rows = rows.into();
     Operator::run(context, NAME, |op| {
         if op.device() != Device::Cpu {
             return Err(Error::invalid("hash_table", "on the cpu to be filled", format_args!("on {}", op.device())));
@@ -89,7 +91,9 @@ fn filled(op: &Operator<'_>, map: &Map<'_>, batch: &Batch<'_>, rows: &Ints<'_>) 
     rows.require_len(checked.lookups)?;
     check::offsets(op, &map.offsets, map.count)?;
 
-    let (offsets, rows, mut entries) = (map.offsets.host()?, rows.host()?, map.entries.to_vec(op)?);
+    let offsets = map.offsets.host()?;
+    let rows = rows.host()?;
+    let mut entries = map.entries.to_vec(op)?;
     let largest = if map.entries.dtype() == DType::I64 { i64::MAX as usize } else { i32::MAX as usize };
     let wide = checked.indices.view().dtype() == DType::I64;
     for table in 0..map.tables() {

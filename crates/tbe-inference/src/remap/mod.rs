@@ -33,7 +33,8 @@ pub struct Remapping<'a> {
 impl<'a> Remapping<'a> {
     /// A table's entry `i` is the row of index `i`.
     pub fn array(entries: impl Into<View<'a>>, offsets: impl Into<View<'a>>) -> Self {
-        let (entries, offsets) = (entries.into(), offsets.into());
+        let entries = entries.into();
+        let offsets = offsets.into();
         Self { hashed: false, entries, offsets, features: None, original_rows: None, bounds_check: BoundsCheck::Fatal }
     }
 
@@ -78,7 +79,8 @@ impl<'a> Map<'a> {
         if !entries.is_empty() {
             validate::shape(names[0], &entries, &[count, 2][..1 + usize::from(hashed)])?;
         }
-        let (entries, offsets) = (Ints::new(op, names[0], entries)?, Ints::offsets(op, names[1], offsets)?);
+        let entries = Ints::new(op, names[0], entries)?;
+        let offsets = Ints::offsets(op, names[1], offsets)?;
         Ok(Self { hashed, entries, offsets, count })
     }
 
@@ -146,11 +148,12 @@ pub fn remap_rows<'a, 'b>(
     tables: impl Into<View<'a>>,
     indices: impl Into<View<'b>>,
 ) -> Result<Tensor> {
-    let (tables, indices) = (tables.into(), indices.into());
+    let tables = tables.into();
+    let indices = indices.into();
     Operator::run(context, "remap_rows", |op| {
         let map = Map::new(op, remapping.hashed, remapping.entries, remapping.offsets)?;
-        let (tables, indices) =
-            (Ints::vector(op, "update_table_indices", tables)?, Ints::vector(op, "update_row_indices", indices)?);
+        let tables = Ints::vector(op, "update_table_indices", tables)?;
+        let indices = Ints::vector(op, "update_row_indices", indices)?;
         tables.require_len(indices.len())?;
         // SAFETY: both back ends write every row, or the tensor is dropped unread.
         let rows = unsafe { op.uninit(indices.dtype(), &[indices.len()])? };

@@ -20,7 +20,9 @@ pub(super) fn place(
     to: ViewMut<'_>,
     row_bytes: usize,
 ) -> Result<()> {
-    let (to, used, given) = (to.into_bytes()?, from.shape()[1], indices.map(Ints::host).transpose()?);
+    let to = to.into_bytes()?;
+    let used = from.shape()[1];
+    let given = indices.map(Ints::host).transpose()?;
     let row = |at: usize| given.map_or(at as i64, |given| given.get(at));
     let kept = || (0..from.shape()[0]).filter(|&at| row(at) != -1);
     kept().try_for_each(|at| index("indices", at, row(at), to.len() / row_bytes).map(drop))?;
@@ -32,7 +34,9 @@ pub(super) fn place(
 pub(super) fn described(_: &Operator<'_>, updates: Updates<'_>) -> Result<()> {
     let Updates { buffers, placements, starts, types, columns, bytes, tables, rows, offsets, lines, .. } = updates;
     let [own, managed, cache] = buffers.map(|buffer| buffer.map_or(Ok(&mut [][..]), ViewMut::into_bytes));
-    let (mut buffers, types, from) = ([own?, managed?, cache?], types.view().as_bytes()?, bytes.view().as_bytes()?);
+    let mut buffers = [own?, managed?, cache?];
+    let types = types.view().as_bytes()?;
+    let from = bytes.view().as_bytes()?;
     let [placement, start, column, table, row, offset] =
         [placements.host()?, starts.host()?, columns.host()?, tables.host()?, rows.host()?, offsets.host()?];
     let line = lines.as_ref().map(Ints::host).transpose()?;
@@ -41,7 +45,8 @@ pub(super) fn described(_: &Operator<'_>, updates: Updates<'_>) -> Result<()> {
     let mut copies = Vec::new();
     for at in (0..rows.len()).filter(|&at| row.get(at) != -1) {
         let t = index(tables.name(), at, table.get(at), starts.len())?;
-        let (buffer, row_type) = (buffer_of(t), TYPES[index("weights_tys", t, types[t].into(), TYPES.len())?]);
+        let buffer = buffer_of(t);
+        let row_type = TYPES[index("weights_tys", t, types[t].into(), TYPES.len())?];
         let left = within(columns.name(), t, column.get(t), 0, i32::MAX as usize)?;
         let dim = within(columns.name(), t + 1, column.get(t + 1), left + 1, i32::MAX as usize)? - left;
         let size = row_type.used_bytes(dim).next_multiple_of(updates.row_alignment);

@@ -3,7 +3,7 @@
 use super::Updates;
 use crate::kernels::UPDATE;
 use fbgemm_core::{Result, View, ViewMut};
-use fbgemm_gpu::{FaultSink, Grid, Queue};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::{checks, number};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
@@ -48,29 +48,29 @@ pub(super) fn place(
     to: ViewMut<'_>,
     row_bytes: usize,
 ) -> Result<()> {
-    Queue::run(op, |queue| {
-        let (buffers, sizes) =
-            ([Some(from), Some(to.view())].map(Bytes::of), [from.shape()[0], from.shape()[1], row_bytes]);
-        let params = Place { checks: checks(op, queue), indices: DeviceInts::or_none(indices), buffers, sizes };
+    Stream::run(op, |stream| {
+        let buffers = [Some(from), Some(to.view())].map(Bytes::of);
+        let sizes = [from.shape()[0], from.shape()[1], row_bytes];
+        let params = Place { checks: checks(op, stream), indices: DeviceInts::or_none(indices), buffers, sizes };
         // SAFETY: `to` is exclusively borrowed, and the kernel checks each index against its size.
-        unsafe { queue.launch(UPDATE.general(), "place_rows", grid(sizes[0]), &params) }
+        unsafe { stream.launch_untyped(UPDATE.general(), "place_rows", grid(sizes[0]), &params) }
     })
 }
 
 pub(super) fn described(op: &Operator<'_>, updates: Updates<'_>) -> Result<()> {
-    Queue::run(op, |queue| {
+    Stream::run(op, |stream| {
         let Updates { placements, starts, columns, tables, rows, offsets, lines, cache_shape, .. } = &updates;
         let lists =
             [Some(placements), Some(starts), Some(columns), Some(tables), Some(rows), Some(offsets), lines.as_ref()];
         let [own, managed, cache] = updates.buffers.each_ref().map(|buffer| buffer.as_ref().map(ViewMut::view));
         let params = Described {
-            checks: checks(op, queue),
+            checks: checks(op, stream),
             lists: lists.map(DeviceInts::or_none),
             buffers: [own, managed, cache, Some(updates.types.view()), Some(updates.bytes.view())].map(Bytes::of),
             sizes: [cache_shape[0], cache_shape[1], updates.row_alignment],
             types_name: number("weights_tys"),
         };
         // SAFETY: the three buffers are exclusively borrowed, and the kernel checks every value against their sizes.
-        unsafe { queue.launch(UPDATE.general(), "update_described", grid(rows.len()), &params) }
+        unsafe { stream.launch_untyped(UPDATE.general(), "update_described", grid(rows.len()), &params) }
     })
 }

@@ -40,7 +40,9 @@ pub fn update_rows<'a, 'b, 'c>(
     indices: impl Into<View<'b>>,
     rows: impl Into<View<'c>>,
 ) -> Result<()> {
-    let (tables, indices, rows) = (tables.into(), indices.into(), rows.into());
+    let tables = tables.into();
+    let indices = indices.into();
+    let rows = rows.into();
     Operator::run(context, "update_rows", |op| {
         let layout = plan.layout(table)?;
         validate::storage("weights", &tables.view(), DType::U8, plan.bytes(), op)?;
@@ -147,7 +149,8 @@ pub fn update_described(context: &Context, given: Described<'_>) -> Result<()> {
             cache_shape,
             row_alignment: given.row_alignment,
         };
-        let (tables, count) = (updates.starts.len(), updates.rows.len());
+        let tables = updates.starts.len();
+        let count = updates.rows.len();
         updates.placements.require_len(tables)?;
         validate::len("weights_tys", &given.types, tables)?;
         updates.columns.require_len(tables + 1)?;

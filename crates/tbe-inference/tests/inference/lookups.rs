@@ -12,7 +12,8 @@ const WIDTHS: [&[usize]; 3] =
 const CHOICES: [usize; 9] = [8, 3, 3, 3, 3, 2, 2, 2, 2];
 
 fn picked(seed: usize, picks: &[usize]) -> Tables {
-    let (widths, pooling) = (WIDTHS[picks[2]], POOLINGS[picks[3]]);
+    let widths = WIDTHS[picks[2]];
+    let pooling = POOLINGS[picks[3]];
     let spec = Spec {
         seed: seed as u64,
         dims: if pooling == Pooling::None { vec![widths[seed % 7]; 7] } else { widths.to_vec() },
@@ -88,7 +89,8 @@ pub fn add(suite: &mut Suite) {
     suite.on_devices("lookup_reaches_rows_by_address", |context| {
         for pooling in [Pooling::Sum, Pooling::None] {
             let tables = Tables::new(Spec { pooling, dims: vec![32, 32], ..Spec::default() }, &[RowType::Int8], 16);
-            let (copy, mut addresses) = (context.copy(&tables.bytes).unwrap(), vec![0; tables.case.indices.len()]);
+            let copy = context.copy(&tables.bytes).unwrap();
+            let mut addresses = vec![0; tables.case.indices.len()];
             for used in tables.case.uses() {
                 addresses[used.position] = (copy.data::<u8>().expose_provenance() + 48 * used.key) as i64;
             }
@@ -102,7 +104,8 @@ pub fn add(suite: &mut Suite) {
     suite.on_devices("outputs_of_8_bits_are_within_half_a_step", codes_as_output);
     suite.on_devices("special_scales_stay_in_their_bags", special_scales);
     suite.on_devices("bad_arguments_are_named", |context| {
-        let (invalid, table) = (ErrorKind::InvalidArgument, |dim| Plan::builder().table(3, dim, RowType::Int2));
+        let invalid = ErrorKind::InvalidArgument;
+        let table = |dim| Plan::builder().table(3, dim, RowType::Int2);
         assert_error(table(6).build(), invalid, &["tbe_inference_plan", "`tables[0].dim`", "multiple of 4", "is 6"]);
         assert_error(table(0).build(), invalid, &["tbe_inference_plan", "`tables[0].dim`", "is 0"]);
         assert_error(table(4).row_alignment(0).build(), invalid, &["`row_alignment`", "is 0"]);
@@ -113,7 +116,8 @@ pub fn add(suite: &mut Suite) {
             invalid,
             &["`tables[1].rows`"],
         );
-        let (index, short) = (integers(context, DType::I32, &[0]), context.zeros(DType::U8, &[14]).unwrap());
+        let index = integers(context, DType::I32, &[0]);
+        let short = context.zeros(DType::U8, &[14]).unwrap();
         let output = lookup(context, &table(4).build().unwrap(), &short, &Batch::new(&index, &index), Options::new());
         assert_error(output, invalid, &["tbe_inference", "`weights`", "15 elements", "[14]"]);
     });
@@ -121,9 +125,11 @@ pub fn add(suite: &mut Suite) {
 
 fn repaired_values(context: &Context) {
     for (seed, picks) in combinations(&[2, 3, 2]).into_iter().enumerate() {
-        let (bounds_check, pooling) = ([BoundsCheck::Fatal, BoundsCheck::Warning][picks[0]], POOLINGS[picks[1]]);
+        let bounds_check = [BoundsCheck::Fatal, BoundsCheck::Warning][picks[0]];
+        let pooling = POOLINGS[picks[1]];
         let spec = Spec { seed: seed as u64, bounds_check, pooling, dims: vec![12, 12], bags: 100, ..Spec::default() };
-        let (mut tables, mut count) = (Tables::new(spec, &TYPES[4..], 1), integers(context, DType::I64, &[-1]));
+        let mut tables = Tables::new(spec, &TYPES[4..], 1);
+        let mut count = integers(context, DType::I64, &[-1]);
         tables.case.corrupt(picks[2] == 1);
         let output = tables.look_up(context, Options::new().with_warning(&mut count));
         if bounds_check == BoundsCheck::Fatal {
@@ -139,13 +145,16 @@ fn codes_as_output(context: &Context) {
     for (pooling, dims) in [(Pooling::Sum, vec![12, 20]), (Pooling::None, vec![12, 12])] {
         let mut tables = Tables::new(Spec { pooling, dims: dims.clone(), ..Spec::default() }, &TYPES[4..], 1);
         tables.replan(|plan| plan.output_dtype(DType::U8));
-        let (output, expected) = (tables.look_up(context, Options::new()).unwrap(), tables.case.output());
+        let output = tables.look_up(context, Options::new()).unwrap();
+        let expected = tables.case.output();
         let widths = if pooling == Pooling::None { vec![12] } else { vec![12, 20, 12] };
         assert_eq!(output.shape(), [tables.case.output_shape()[0], widths.iter().map(|dim| dim + 8).sum()]);
         let bytes = bytes_of(context, &output);
-        let (mut bytes, mut expected) = (&bytes[..], &expected[..]);
+        let mut bytes = &bytes[..];
+        let mut expected = &expected[..];
         for &dim in widths.iter().cycle().take(widths.len() * output.shape()[0]) {
-            let (record, values) = (bytes.split_off(..dim + 8).unwrap(), expected.split_off(..dim).unwrap());
+            let record = bytes.split_off(..dim + 8).unwrap();
+            let values = expected.split_off(..dim).unwrap();
             let [scale, bias] =
                 [dim, dim + 4].map(|at| f64::from(f32::from_le_bytes(record[at..][..4].try_into().unwrap())));
             let range = values.iter().fold(f64::MIN, |a, &b| a.max(b)) - values.iter().fold(f64::MAX, |a, &b| a.min(b));

@@ -6,7 +6,8 @@ use fbgemm_testkit::{Suite, assert_error, combinations, integers, to_f64};
 
 /// The entries of a hash map with these slots, in which table `t` has `maps[t]`.
 fn hashed(maps: &[Vec<i64>], slots: &[i64], index_dtype: DType) -> Vec<i64> {
-    let (cpu, mut entries) = (Context::cpu(), vec![-1i64; 2 * slots[maps.len()] as usize]);
+    let cpu = Context::cpu();
+    let mut entries = vec![-1i64; 2 * slots[maps.len()] as usize];
     let indices = integers(&cpu, index_dtype, &maps.iter().flat_map(|map| 0..map.len() as i64).collect::<Vec<_>>());
     let table = ViewMut::from(&mut entries).reshape(&[slots[maps.len()] as usize, 2]).unwrap();
     hash_map_insert(&cpu, table, slots, &Batch::new(&indices, &offsets_of(maps)), &maps.concat()).unwrap();
@@ -32,7 +33,8 @@ pub fn add(suite: &mut Suite) {
             // The second table is not pruned, and the first one's hash map is full.
             let maps = [40, 0, 200]
                 .map(|rows| (0..rows).map(|row| if row % 4 == 1 { -1 } else { 1000 - row }).collect::<Vec<_>>());
-            let (slots, long) = ([0, 30, 30, 330], |list: &[i64]| integers(context, DType::I64, list));
+            let slots = [0, 30, 30, 330];
+            let long = |list: &[i64]| integers(context, DType::I64, list);
             let (entries, offsets) = match picks[0] {
                 0 => (integers(context, INDICES[picks[3]], &maps.concat()), long(&offsets_of(&maps))),
                 _ => (matrix(context, &hashed(&maps, &slots, INDICES[picks[3]]), 2), long(&slots)),
@@ -43,7 +45,9 @@ pub fn add(suite: &mut Suite) {
                 plain.with_features(&case.features).with_original_rows(&rows).with_bounds_check(BoundsCheck::Ignore);
             let found = remap(context, &remapping, &case.inputs(context).batch()).unwrap();
 
-            let (mut expected, mut tables, mut indices) = (vec![-1; case.indices.len()], Vec::new(), Vec::new());
+            let mut expected = vec![-1; case.indices.len()];
+            let mut tables = Vec::new();
+            let mut indices = Vec::new();
             for used in case.uses() {
                 let table = usize::from(used.key >= 40) + usize::from(used.key >= 43);
                 let index = used.key - [0, 40, 43][table];
@@ -60,8 +64,11 @@ pub fn add(suite: &mut Suite) {
         }
     });
     suite.on_devices("bad_remappings_are_named", |context| {
-        let (list, bad) = (|list: &[i64]| integers(context, DType::I64, list), ErrorKind::OutOfBounds);
-        let (entries, starts, offsets) = (list(&[2, -1, 1 << 40]), list(&[0, 3]), list(&[0, 2]));
+        let list = |list: &[i64]| integers(context, DType::I64, list);
+        let bad = ErrorKind::OutOfBounds;
+        let entries = list(&[2, -1, 1 << 40]);
+        let starts = list(&[0, 3]);
+        let offsets = list(&[0, 2]);
         let run = |starts: &Tensor, indices: &[i64], offsets: &Tensor| {
             remap(
                 context,
@@ -88,7 +95,8 @@ pub fn add(suite: &mut Suite) {
     });
     suite.once("a_failed_insert_changes_nothing", || {
         let insert = |indices: &[i64], kind, parts: &[&str]| {
-            let (mut entries, offsets) = (vec![-1i32; 4], [0, indices.len() as i64]);
+            let mut entries = vec![-1i32; 4];
+            let offsets = [0, indices.len() as i64];
             let table = ViewMut::from(&mut entries).reshape(&[2, 2]).unwrap();
             let inserted = hash_map_insert(
                 &Context::cpu(),

@@ -25,7 +25,8 @@ pub fn decode(row_type: RowType, row: &[u8], dim: usize) -> Vec<f64> {
         RowType::F16 => half(code),
         RowType::BF16 => bf16::from_bits(code as u16).to_f64(),
         RowType::FP8 => {
-            let (exponent, fraction) = ((code >> 4 & 7) as i32, f64::from(code & 15) / 16.0);
+            let exponent = (code >> 4 & 7) as i32;
+            let fraction = f64::from(code & 15) / 16.0;
             let magnitude = (fraction + f64::from(exponent > 0)) * 2f64.powi(exponent.max(1) - FP8.1);
             if code >> 7 == 1 { -magnitude } else { magnitude }
         }
@@ -55,12 +56,14 @@ impl Tables {
         let plan =
             plan.output_dtype(case.spec.output_dtype).row_alignment(row_alignment).fp8(FP8.0, FP8.1).build().unwrap();
 
-        let (mut bytes, rng) = (Vec::new(), &mut case.rng);
+        let mut bytes = Vec::new();
+        let rng = &mut case.rng;
         case.tables.clear();
         for (t, table) in plan.tables().iter().enumerate() {
             for _ in 0..table.rows {
                 // A scale and a bias of one sign do not cancel, so the error bound of a plain sum holds.
-                let (mut row, sign) = (Vec::new(), rng.f32() - 0.5);
+                let mut row = Vec::new();
+                let sign = rng.f32() - 0.5;
                 if is_scaled(table.row_type) {
                     row.extend(
                         [0.01, 1.0].into_iter().flat_map(|size| f16::from_f32(sign * size * rng.f32()).to_le_bytes()),

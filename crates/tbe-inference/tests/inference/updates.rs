@@ -12,7 +12,8 @@ fn tables(row_alignment: usize) -> Tables {
 pub fn add(suite: &mut Suite) {
     suite.on_devices("rows_hold_their_values", |context| {
         for (mut tables, t) in [1, 16].into_iter().flat_map(|alignment| (0..7).map(move |t| (tables(alignment), t))) {
-            let (row_type, row_bytes) = (TYPES[t], tables.plan.row_bytes(t).unwrap());
+            let row_type = TYPES[t];
+            let row_bytes = tables.plan.row_bytes(t).unwrap();
             let dtype = row_type.dtype().unwrap_or(DType::F32);
             let values = tables.case.random(60, dtype);
             let given = floats(context, dtype, &values);
@@ -39,7 +40,8 @@ pub fn add(suite: &mut Suite) {
         let Tables { plan, mut bytes, .. } = tables(1);
         let mut buffer = context.copy(&bytes).unwrap();
         for t in 0..7 {
-            let (size, start) = (plan.row_bytes(t).unwrap(), plan.byte_range(t).unwrap().start);
+            let size = plan.row_bytes(t).unwrap();
+            let start = plan.byte_range(t).unwrap().start;
             let rows: Vec<_> = (0..3 * size).map(|i| (i + t) as u8).collect();
             update_rows(
                 context,
@@ -54,7 +56,8 @@ pub fn add(suite: &mut Suite) {
             bytes[start..][..size].copy_from_slice(&rows[2 * size..]);
         }
         assert!(bytes_of(context, &buffer) == bytes);
-        let (indices, rows) = (integers(context, DType::I64, &[1, 3]), matrix(context, &[7u8; 80], 40));
+        let indices = integers(context, DType::I64, &[1, 3]);
+        let rows = matrix(context, &[7u8; 80], 40);
         assert_error(
             update_rows(context, &plan, &mut buffer, 1, &indices, &rows),
             ErrorKind::OutOfBounds,
@@ -117,7 +120,8 @@ fn described(context: &Context, bad: Option<(usize, i64)>) -> fbgemm_core::Resul
     let [tables, rows, offsets, starts, columns, _, lines] = lists.map(|list| integers(context, DType::I64, &list));
     let [mut own, mut managed, mut cache] =
         [&[64][..], &[16], &[2, 10]].map(|shape| context.zeros(DType::U8, shape).unwrap());
-    let (placements, bytes) = (context.copy(&[0, 2, 0])?, context.copy(&(1..=20).collect::<Vec<u8>>())?);
+    let placements = context.copy(&[0, 2, 0])?;
+    let bytes = context.copy(&(1..=20).collect::<Vec<u8>>())?;
     let given = Described {
         buffers: [own.view_mut(), managed.view_mut()],
         placements: placements.view(),

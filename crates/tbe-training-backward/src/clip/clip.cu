@@ -9,20 +9,25 @@ struct Clip {
     u8* to;
     u64 count;
     float limit;
-    u32 type, keeps_infinities;
+    u32 type;
+    u32 keeps_infinities;
 };
 
 DEVICE float clip(float value, const Clip& p) {
-    if (p.keeps_infinities && !is_finite(value)) return value;
+    if (p.keeps_infinities && !is_finite(value)) {
+        return value;
+    }
     return value > p.limit ? p.limit : value < -p.limit ? -p.limit : value;
 }
 
-KERNEL(clip_gradient, THREADS, 1, Clip) {
+UNTYPED_KERNEL(clip_gradient, THREADS, 1, Clip) {
     for (u64 at = grid_thread(THREADS) * 4; at < p.count; at += grid_size(THREADS) * 4) {
-        i32 count = (i32)lesser(p.count - at, 4ull);
+        i32 count = (i32)min(p.count - at, 4ull);
         Floats<4> values = load_floats<4>(p.from + at * size_of(p.type), p.type, false, count);
 #pragma unroll
-        for (u32 i = 0; i < 4; ++i) values[i] = clip(values[i], p);
-        store_run(p.to + at * size_of(p.type), p.type, false, count, values);
+        for (u32 i = 0; i < 4; ++i) {
+            values[i] = clip(values[i], p);
+        }
+        store_vector(p.to + at * size_of(p.type), p.type, false, count, values);
     }
 }

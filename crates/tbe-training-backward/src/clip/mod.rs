@@ -51,7 +51,8 @@ mod cpu {
         to: &Tensor,
         [limit, largest]: [T; 2],
     ) -> Result<()> {
-        let (from, to) = (from.as_slice::<T>()?, Shared(to.data::<T>()));
+        let from = from.as_slice::<T>()?;
+        let to = Shared(to.data::<T>());
         context.parallel_ranges(from.len(), 1 << 16, &|range| {
             for (at, &value) in range.clone().zip(&from[range]) {
                 let clipped = if value > limit && value <= largest {
@@ -74,7 +75,7 @@ mod gpu {
     use super::Limit;
     use crate::kernels::CLIP;
     use fbgemm_core::{Context, Result, Tensor, View};
-    use fbgemm_gpu::{Grid, Queue};
+    use fbgemm_gpu::{Grid, Stream};
 
     #[repr(C)]
     struct Params {
@@ -97,6 +98,6 @@ mod gpu {
         };
         let grid = Grid::covering(from.len(), 4 * 256, 256);
         // SAFETY: both tensors have `count` elements of this type.
-        Queue::run(context, |queue| unsafe { queue.launch(CLIP.general(), "clip_gradient", grid, &params) })
+        Stream::run(context, |stream| unsafe { stream.launch_untyped(CLIP.general(), "clip_gradient", grid, &params) })
     }
 }

@@ -99,7 +99,9 @@ pub(super) fn counting<V: Vector>(step: &Step<'_>, row: Row<'_, V, 0>) {
 
 /// What a row with this count is multiplied by, and its rate.
 fn by_count(step: &Step<'_>, count: f32, gap: f32, root: f32) -> (f32, f32) {
-    let (settings, rate, bound) = (step.settings, step.rate / root, step.settings.adjustment_bound);
+    let settings = step.settings;
+    let rate = step.rate / root;
+    let bound = step.settings.adjustment_bound;
     if step.number <= settings.start_step {
         return (1.0, rate);
     }

@@ -6,7 +6,8 @@ use fbgemm_simd::Vector;
 #[inline(always)]
 pub(super) fn adam<V: Vector, const STATES: usize>(step: &Step<'_>, row: Row<'_, V, STATES>, lamb: bool) {
     let settings = step.settings;
-    let (beta1, beta2) = (settings.hyper.beta1, settings.hyper.beta2);
+    let beta1 = settings.hyper.beta1;
+    let beta2 = settings.hyper.beta2;
     let [first, second] = row.count.map_or(step.corrections, |count| {
         count.set(count.get() + 1.0);
         settings.corrections(count.get() as i64)
@@ -30,7 +31,8 @@ pub(super) fn adam<V: Vector, const STATES: usize>(step: &Step<'_>, row: Row<'_,
     });
     let mut rate = step.rate;
     if lamb {
-        let (weights, direction) = (row.norm(cells!(|cell| cell.w)), row.norm(cells!(|cell| advance(cell).g)));
+        let weights = row.norm(cells!(|cell| cell.w));
+        let direction = row.norm(cells!(|cell| advance(cell).g));
         if weights != 0.0 && direction != 0.0 {
             rate *= weights / direction;
         }

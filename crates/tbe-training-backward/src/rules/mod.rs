@@ -129,7 +129,8 @@ impl Settings {
     }
 
     pub(crate) fn new(optimizer: &Optimizer) -> Self {
-        let (counter, global) = (optimizer.counter.unwrap_or_default(), optimizer.global_decay.unwrap_or_default());
+        let counter = optimizer.counter.unwrap_or_default();
+        let global = optimizer.global_decay.unwrap_or_default();
         Self {
             start_step: optimizer.counter.map_or(global.start_step, |counter| counter.adjustment_step),
             hyper: Hyper::of(optimizer),

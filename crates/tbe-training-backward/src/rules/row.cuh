@@ -13,19 +13,34 @@
 #endif
 
 struct Hyper {
-    float eps, beta1, beta2, weight_decay, lower_bound;
+    float eps;
+    float beta1;
+    float beta2;
+    float weight_decay;
+    float lower_bound;
 };
 
 struct Settings {
     i64 start_step;
     Hyper hyper;
-    float momentum, eta, max_norm, half_life, adjustment_bound, tail_threshold, clip_coefficient;
-    u32 decay_mode, rate_mode, tail_is_ratio, cow_clip;
+    float momentum;
+    float eta;
+    float max_norm;
+    float half_life;
+    float adjustment_bound;
+    float tail_threshold;
+    float clip_coefficient;
+    u32 decay_mode;
+    u32 rate_mode;
+    u32 tail_is_ratio;
+    u32 cow_clip;
 
     // These with the hyper-parameters in device memory, if there are any.
     DEVICE Settings current(const Hyper* changed) const {
         Settings settings = *this;
-        if (changed) settings.hyper = *changed;
+        if (changed) {
+            settings.hyper = *changed;
+        }
         return settings;
     }
 };
@@ -34,7 +49,8 @@ struct Settings {
 constexpr u32 AVERAGED = 1;
 
 struct Counter {
-    u32 updates, marks;
+    u32 updates;
+    u32 marks;
 };
 
 // Any of these may be null.
@@ -47,11 +63,16 @@ struct Progress {
 };
 
 // The numbers of `Slot`.
-constexpr u32 MOMENTUM1 = 0, MOMENTUM2 = 1, PREV_ITER = 2, ROW_COUNTER = 3, ROW_SLOTS = 4;
+constexpr u32 MOMENTUM1 = 0;
+constexpr u32 MOMENTUM2 = 1;
+constexpr u32 PREV_ITER = 2;
+constexpr u32 ROW_COUNTER = 3;
+constexpr u32 ROW_SLOTS = 4;
 
 // What the optimizer does not use is null.
 struct State {
-    Rows rows, slots[ROW_SLOTS];
+    Rows rows;
+    Rows slots[ROW_SLOTS];
     float* max_counter;
     const float* learning_rate;
     const u64* row_ids;  // what rounding noise depends on, if not on the keys
@@ -62,23 +83,29 @@ struct State {
 // `base` to a whole power, where one below zero counts as zero. In double precision, since 1 - beta^n cancels.
 DEVICE double power(double base, i64 exponent) {
     double result = 1;
-    for (; exponent > 0; exponent /= 2, base *= base)
-        if (exponent % 2) result *= base;
+    for (; exponent > 0; exponent /= 2, base *= base) {
+        if (exponent % 2) {
+            result *= base;
+        }
+    }
     return result;
 }
 
 // What Adam multiplies a moment by after this many updates.
-DEVICE float correction(float beta, i64 updates) { return quotient(1, (float)(1 - power(beta, greater<i64>(updates, 1)))); }
+DEVICE float correction(float beta, i64 updates) { return fast_div(1, (float)(1 - power(beta, max<i64>(updates, 1)))); }
 
 // What is the same for all rows of an update.
 struct Step {
     const Settings& settings;
     const State& state;
-    u32 type, element_states;
-    bool has_row_state, aligned;
+    u32 type;
+    u32 element_states;
+    bool has_row_state;
+    bool aligned;
     bool plain;  // promises that the optimizer has none of its rule's options
     i64 number;
-    float rate, corrections[2];
+    float rate;
+    float corrections[2];
 };
 
 // Where a row and its state are. A group with nothing to update goes along with its warp on a place of no width.
@@ -87,7 +114,8 @@ struct alignas(16) Place {
 
     u8* weights;
     float* slots[SLOTS];
-    u32 dim, noise;
+    u32 dim;
+    u32 noise;
 
     // A plain variant never asks for the slots that it lacks.
     DEVICE float* slot(u32 number) const { return in_global(slots[number % SLOTS]); }
@@ -102,7 +130,9 @@ DEVICE i32 remaining(u32 dim, u32 column) {
 
 // One element's gradient, weight and moments.
 struct Cell {
-    float g, w, m[2];
+    float g;
+    float w;
+    float m[2];
 };
 
 // The weights and moments of one run.
@@ -112,10 +142,12 @@ struct Stored {
 
     DEVICE void load(const Step& step, const Place& place, u32 column) {
         i32 count = remaining(place.dim, column);
-        w = load_run<4>(in_global(place.weights) + column * size_of(step.type), step.type, step.aligned, count);
+        w = load_vector<4>(in_global(place.weights) + column * size_of(step.type), step.type, step.aligned, count);
 #pragma unroll
-        for (u32 i = 0; i < 2; ++i)
-            m[i] = i < step.element_states ? load_floats<4>(place.slot(i) + column, F32, step.aligned, count) : Floats<4>{};
+        for (u32 i = 0; i < 2; ++i) {
+            m[i] = i < step.element_states ? load_floats<4>(place.slot(i) + column, F32, step.aligned, count)
+                                           : Floats<4>{};
+        }
     }
 };
 
@@ -142,33 +174,41 @@ template <class Runs> struct Row {
 #pragma unroll
             for (u32 i = 0; i < 4; ++i) {
                 float value = value_of(cell(g, stored, i));
-                if (step.aligned || column + i < place.dim) sum = mul_add(value, value, sum);
+                if (step.aligned || column + i < place.dim)
+                    sum = fma(value, value, sum);
             }
         });
         return group.sum(sum);
     }
-    template <class Value> DEVICE float mean_square(Value value_of) const { return quotient(sum_squares(value_of), (float)place.dim); }
-    template <class Value> DEVICE float norm(Value value_of) const { return square_root(sum_squares(value_of)); }
+    template <class Value> DEVICE float mean_square(Value value_of) const {
+        return fast_div(sum_squares(value_of), (float)place.dim);
+    }
+    template <class Value> DEVICE float norm(Value value_of) const { return fast_sqrt(sum_squares(value_of)); }
 
     // Stores the weights and moments that `change` leaves in each cell.
     template <class Change> DEVICE void update(Change change) const {
         runs.each([&](u32 column, const Floats<4>& g, const Stored& stored) {
-            Floats<4> w, m[2];
+            Floats<4> w;
+            Floats<4> m[2];
 #pragma unroll
             for (u32 i = 0; i < 4; ++i) {
                 Cell changed = cell(g, stored, i);
                 change(changed);
-                w[i] = changed.w, m[0][i] = changed.m[0], m[1][i] = changed.m[1];
+                w[i] = changed.w;
+                m[0][i] = changed.m[0];
+                m[1][i] = changed.m[1];
             }
             if (step.type != F32 && step.state.rounds) {
 #pragma unroll
-                for (u32 i = 0; i < 4; ++i) w[i] = round_stochastically(w[i], step.type, place.noise, column + i);
+                for (u32 i = 0; i < 4; ++i)
+                    w[i] = round_stochastically(w[i], step.type, place.noise, column + i);
             }
             i32 count = step.aligned ? 4 : (i32)(place.dim - column);
-            store_run(in_global(place.weights) + column * size_of(step.type), step.type, step.aligned, count, w);
+            store_vector(in_global(place.weights) + column * size_of(step.type), step.type, step.aligned, count, w);
 #pragma unroll
             for (u32 i = 0; i < 2; ++i)
-                if (i < step.element_states) store_run(place.slot(i) + column, F32, step.aligned, count, m[i]);
+                if (i < step.element_states)
+                    store_vector(place.slot(i) + column, F32, step.aligned, count, m[i]);
         });
     }
 
@@ -176,7 +216,9 @@ template <class Runs> struct Row {
     DEVICE float get(u32 slot) const { return place.dim ? *place.slot(slot) : 0; }
     DEVICE void set(u32 slot, float value) const {
         group.sync();
-        if (group.rank() == 0 && place.dim) *place.slot(slot) = value;
+        if (group.rank() == 0 && place.dim) {
+            *place.slot(slot) = value;
+        }
     }
 };
 
@@ -185,7 +227,8 @@ template <class Runs> DEVICE bool is_finite(const Runs& runs, Group group) {
     u32 bad = 0;
     runs.each([&](u32, const Floats<4>& g, const Stored&) {
 #pragma unroll
-        for (u32 i = 0; i < 4; ++i) bad |= !is_finite(g[i]);
+        for (u32 i = 0; i < 4; ++i)
+            bad |= !is_finite(g[i]);
     });
     return group.sum((float)bad) == 0;
 }
@@ -201,7 +244,9 @@ template <u32 RUNS> struct Held {
 #pragma unroll
         for (u32 r = 0; r < RUNS; ++r) {
             u32 column = 4 * (r * group.lanes + group.rank());
-            if (remaining(dim, column) > 0) visit(column, gradient[r], stored[r]);
+            if (remaining(dim, column) > 0) {
+                visit(column, gradient[r], stored[r]);
+            }
         }
     }
 };

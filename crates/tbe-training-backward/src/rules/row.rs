@@ -142,7 +142,8 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
     #[inline(always)]
     pub(super) fn update(self, change: impl Fn(Cell<V>) -> Cell<V>) {
         let Place { weights, slots, key, .. } = *self.place;
-        let (dtype, ids) = (self.step.dtype, self.step.state.row_ids);
+        let dtype = self.step.dtype;
+        let ids = self.step.state.row_ids;
         // SAFETY: there are no ids, or one for each key.
         let id = || if ids.is_null() { key as u64 } else { unsafe { ids.add(key).read() } };
         let noise = self.step.noise.map(|noise| mix(noise, id()) as u32);
@@ -167,7 +168,8 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
     /// Calls `visit` with each vector's first column, its number of columns, and its values.
     #[inline(always)]
     fn for_each(&self, mut visit: impl FnMut(usize, usize, Cell<V>)) {
-        let (dim, mut column) = (self.place.dim, 0);
+        let dim = self.place.dim;
+        let mut column = 0;
         while column + V::LANES <= dim {
             visit(column, V::LANES, self.cell(column, V::LANES));
             column += V::LANES;
@@ -179,7 +181,9 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
 
     #[inline(always)]
     fn cell(&self, column: usize, count: usize) -> Cell<V> {
-        let (place, dtype, mut m) = (self.place, self.step.dtype, [V::splat(0.0); 2]);
+        let place = self.place;
+        let dtype = self.step.dtype;
+        let mut m = [V::splat(0.0); 2];
         // SAFETY: `for_each` passes columns inside the row, which `Place::row`'s caller vouches for.
         unsafe {
             for (moment, slot) in m.iter_mut().zip(place.slots).take(STATES) {

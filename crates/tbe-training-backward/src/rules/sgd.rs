@@ -15,7 +15,8 @@ pub(super) fn sgd<V: Vector>(step: &Step<'_>, row: Row<'_, V, 0>) {
 
 #[inline(always)]
 pub(super) fn lars<V: Vector>(step: &Step<'_>, row: Row<'_, V, 1>) {
-    let (settings, weights) = (step.settings, row.norm(cells!(|cell| cell.w)));
+    let settings = step.settings;
+    let weights = row.norm(cells!(|cell| cell.w));
     let divisor = row.norm(cells!(|cell| cell.g)) + settings.hyper.weight_decay * weights;
     let rate = if divisor == 0.0 { 0.0 } else { step.rate * settings.eta * weights / divisor };
     row.update(cells!(|cell| {

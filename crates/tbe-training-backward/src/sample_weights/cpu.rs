@@ -18,8 +18,11 @@ struct Product {
 }
 
 pub(super) fn run(context: &Context, call: &Call<'_>, result: &mut Tensor) -> Result<()> {
-    let (batch, plan, result) = (HostBatch::new(context, call.batch)?, call.batch.plan, Shared(result.data::<f32>()));
-    let (gradient, dtypes) = (call.gradient.params(), [plan.table_dtype(), call.gradient.dtype()]);
+    let batch = HostBatch::new(context, call.batch)?;
+    let plan = call.batch.plan;
+    let result = Shared(result.data::<f32>());
+    let gradient = call.gradient.params();
+    let dtypes = [plan.table_dtype(), call.gradient.dtype()];
     let wanted = call.features.map(Integers::new).transpose()?;
     batch.for_each_span(context, &|span| {
         if wanted.is_some_and(|wanted| wanted.get(span.feature_index) == 0) {
@@ -55,7 +58,8 @@ impl Task for Products<'_> {
 
     #[inline(always)]
     fn run<V: Vector>(self) {
-        let ([table, gradient], dim) = (self.dtypes, self.dim);
+        let [table, gradient] = self.dtypes;
+        let dim = self.dim;
         for (i, product) in self.products.iter().enumerate() {
             if let Some(later) = self.products.get(i + AHEAD) {
                 prefetch(later.row, dim.min(512) * table.size());

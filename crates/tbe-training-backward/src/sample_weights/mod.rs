@@ -66,7 +66,8 @@ pub fn sample_weights_gradient<'a, 'b>(
     grad_output: impl Into<View<'b>>,
     options: WeightsOptions<'_>,
 ) -> Result<Tensor> {
-    let (rows, grad_output) = (rows.into(), grad_output.into());
+    let rows = rows.into();
+    let grad_output = grad_output.into();
     validate::operator("tbe_sample_weights_gradient", || {
         let batch = Checked::new(context, plan, batch)?;
         let rows = rows.resolver(context, plan, batch.lookups)?;

@@ -32,7 +32,9 @@ pub(super) fn advance(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
         if let Some(marks) = marks {
             *marks |= AVERAGED;
         }
-        let (tables, dtype, coefficient) = (Shared(due.state.rows.tables), plan.table_dtype(), due.coefficient);
+        let tables = Shared(due.state.rows.tables);
+        let dtype = plan.table_dtype();
+        let coefficient = due.coefficient;
         for table in plan.table_layouts() {
             context.parallel_ranges(table.rows, (1usize << 16).div_ceil(table.dim), &|rows| {
                 let first = tables.at((table.start + rows.start * table.dim) * dtype.size());
@@ -57,7 +59,8 @@ impl Task for Average {
 
     #[inline(always)]
     fn run<V: Vector>(self) {
-        let (half, size) = (self.dim / 2, self.dtype.size());
+        let half = self.dim / 2;
+        let size = self.dtype.size();
         for row in 0..self.rows {
             for column in (0..half).step_by(V::LANES) {
                 // SAFETY: both halves lie in a row of this task's own range of an exclusively borrowed table.
@@ -79,7 +82,8 @@ impl Task for Average {
 }
 
 pub(super) fn decay(context: &Context, decay: &Decay<'_>, result: &mut Tensor) -> Result<()> {
-    let (batch, result) = (HostBatch::new(context, decay.batch)?, Shared(result.data::<f32>()));
+    let batch = HostBatch::new(context, decay.batch)?;
+    let result = Shared(result.data::<f32>());
     let last = decay.prev_iter.as_slice::<f32>()?;
     let rate = decay.learning_rate.as_slice()?[0];
     let step = decay.step.as_slice::<i64>()?[0].wrapping_add(decay.ahead as i64);

@@ -5,7 +5,7 @@ use crate::kernels::SCHEDULE;
 use crate::progress::Hyper;
 use crate::rules::Settings;
 use fbgemm_core::{Context, Result, Tensor};
-use fbgemm_gpu::{Grid, Queue};
+use fbgemm_gpu::{Grid, Stream};
 use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_common::internal::TableLayout;
 use fbgemm_tbe_common::internal::batch::{BatchParams, DeviceBatch};
@@ -32,22 +32,22 @@ struct DecayParams {
 }
 
 pub(super) fn advance(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
-    Queue::run(context, |queue| {
-        let tables = plan.device_layouts(queue)?;
+    Stream::run(context, |stream| {
+        let tables = plan.device_layouts(stream)?;
         let params = Periodic { due: *due, tables, table_count: plan.tables().len() as u32 };
         // SAFETY: the kernels stay inside the plan's tables and the slots that the intervals stand for.
         unsafe {
             let one_block = Grid { blocks: 1, threads: THREADS };
             if due.ahead == 0 || due.refresh_interval != 0 {
-                queue.launch(SCHEDULE.general(), "advance_step", one_block, &params)?;
+                stream.launch_untyped(SCHEDULE.general(), "advance_step", one_block, &params)?;
             }
             if due.refresh_interval != 0 || due.average_interval != 0 {
                 let grid =
-                    Grid::covering(plan.elements(), 4 * THREADS as usize, THREADS).at_most(8 * queue.info().processors);
-                queue.launch(SCHEDULE.general(), "do_due_work", grid, &params)?;
+                    Grid::covering(plan.elements(), 4 * THREADS as usize, THREADS).at_most(8 * stream.info().num_sms);
+                stream.launch_untyped(SCHEDULE.general(), "do_due_work", grid, &params)?;
             }
             if due.ahead != 0 && due.average_interval != 0 {
-                queue.launch(SCHEDULE.general(), "mark_averaged", one_block, &params)?;
+                stream.launch_untyped(SCHEDULE.general(), "mark_averaged", one_block, &params)?;
             }
             Ok(())
         }
@@ -55,8 +55,8 @@ pub(super) fn advance(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
 }
 
 pub(super) fn decay(context: &Context, decay: &Decay<'_>, result: &mut Tensor) -> Result<()> {
-    Queue::run(context, |queue| {
-        let device = DeviceBatch::new(queue, decay.batch)?;
+    Stream::run(context, |stream| {
+        let device = DeviceBatch::new(stream, decay.batch)?;
         let params = DecayParams {
             batch: device.params,
             settings: decay.settings,
@@ -67,8 +67,8 @@ pub(super) fn decay(context: &Context, decay: &Decay<'_>, result: &mut Tensor) -
             ahead: decay.ahead,
             result: result.data(),
         };
-        device.inspect(queue)?;
+        device.inspect(stream)?;
         // SAFETY: the kernel clamps every offset and index, and the result has an element per lookup.
-        unsafe { queue.launch(SCHEDULE.general(), "decay_weights", device.lookups_grid(queue, 4), &params) }
+        unsafe { stream.launch_untyped(SCHEDULE.general(), "decay_weights", device.lookups_grid(stream, 4), &params) }
     })
 }

@@ -75,8 +75,8 @@ struct Distinct {
 
 impl Distinct {
     fn zeros(context: &Context, plan: &Plan, saved: &Saved<'_>, count: usize) -> Result<Self> {
-        let (rows, values) =
-            (context.zeros(DType::I64, &[count])?, context.zeros(plan.table_dtype(), &[count, plan.max_dim()])?);
+        let rows = context.zeros(DType::I64, &[count])?;
+        let values = context.zeros(plan.table_dtype(), &[count, plan.max_dim()])?;
         Ok(Self { rows, values, addresses: context.zeros(DType::I64, &[saved.layout().lookups])? })
     }
 }
@@ -91,11 +91,12 @@ mod cpu {
     use fbgemm_tbe_common::{Plan, Saved};
 
     pub(super) fn distinct(context: &Context, plan: &Plan, saved: &Saved<'_>) -> Result<Distinct> {
-        let (keys, lookups) = (saved.on_host()?.keys, saved.layout().lookups);
+        let keys = saved.on_host()?.keys;
+        let lookups = saved.layout().lookups;
         let starts = |at: usize| keys.get(at) < plan.rows() && (at == 0 || keys.get(at - 1) != keys.get(at));
         let mut distinct = Distinct::zeros(context, plan, saved, (0..lookups).filter(|&at| starts(at)).count())?;
-        let (values, rows) =
-            (distinct.values.data::<u8>().expose_provenance(), distinct.rows.view_mut().into_slice::<i64>()?);
+        let values = distinct.values.data::<u8>().expose_provenance();
+        let rows = distinct.rows.view_mut().into_slice::<i64>()?;
         let mut seen = 0usize;
         for (at, address) in distinct.addresses.view_mut().into_slice::<i64>()?.iter_mut().enumerate() {
             if starts(at) {
@@ -113,7 +114,7 @@ mod gpu {
     use super::{Distinct, row_bytes};
     use crate::kernels::DISTINCT;
     use fbgemm_core::{Context, DType, Result};
-    use fbgemm_gpu::{Grid, Queue};
+    use fbgemm_gpu::{Grid, Stream};
     use fbgemm_tbe_common::internal::saved::SavedParams;
     use fbgemm_tbe_common::{Plan, Saved};
     use std::ptr::null_mut;
@@ -131,21 +132,21 @@ mod gpu {
     }
 
     pub(super) fn distinct(context: &Context, plan: &Plan, saved: &Saved<'_>) -> Result<Distinct> {
-        Queue::run(context, |queue| {
+        Stream::run(context, |stream| {
             // The second launch has a thread for each block's count.
             let grid = Grid::covering(saved.layout().lookups, 4 * THREADS as usize, THREADS).at_most(THREADS as usize);
-            let (counts, share) =
-                (context.zeros(DType::I32, &[grid.blocks])?, saved.layout().lookups.div_ceil(grid.blocks) as u32);
+            let counts = context.zeros(DType::I32, &[grid.blocks])?;
+            let share = saved.layout().lookups.div_ceil(grid.blocks) as u32;
             let row_bytes = row_bytes(plan) as u32;
             let mut params =
                 Params { saved: saved.on_device(), counts: counts.data(), results: [null_mut(); 3], row_bytes, share };
             // SAFETY: this launch reads the keys and writes a count per block.
-            unsafe { queue.launch(DISTINCT.general(), "count_rows", grid, &params)? };
+            unsafe { stream.launch_untyped(DISTINCT.general(), "count_rows", grid, &params)? };
             let count = context.to_vec::<i32>(&counts)?.into_iter().map(|count| count as usize).sum();
             let distinct = Distinct::zeros(context, plan, saved, count)?;
             params.results = [distinct.rows.data(), distinct.values.data(), distinct.addresses.data()];
             // SAFETY: this launch finds the same rows again, and writes an address per lookup.
-            unsafe { queue.launch(DISTINCT.general(), "number_rows", grid, &params)? };
+            unsafe { stream.launch_untyped(DISTINCT.general(), "number_rows", grid, &params)? };
             Ok(distinct)
         })
     }

@@ -38,14 +38,17 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
     // SAFETY: as above.
     let step = unsafe { Step::new(&update.state, &settings, update.plan.table_dtype(), number) };
 
-    let (keys, lookups, tables) = (saved.keys, saved.picks.len(), update.plan.table_layouts());
+    let keys = saved.keys;
+    let lookups = saved.picks.len();
+    let tables = update.plan.table_layouts();
     // The first position from `at` on whose key is at least `key`.
     let first_from = |at: usize, end: usize, key: usize| keys.partition_point(at..end, |other| other < key);
     let row_start = |at: usize| if at == 0 { 0 } else { first_from(at, lookups, keys.get(at - 1).saturating_add(1)) };
     let tally = Tally::default();
     let grain = (lookups / (4 * context.threads())).clamp(TASK_LOOKUPS.start, TASK_LOOKUPS.end);
     context.parallel_ranges(lookups, grain, &|range| {
-        let (mut start, end) = (row_start(range.start), row_start(range.end));
+        let mut start = row_start(range.start);
+        let end = row_start(range.end);
         while start < end && keys.get(start) < update.plan.rows() {
             let table = &tables[tables.partition_point(|table| table.first_row <= keys.get(start)) - 1];
             let stop = first_from(start + 1, end, table.first_row + table.rows);
@@ -107,7 +110,8 @@ impl<'a> TableUpdate<'a> {
         saved: &'a HostSaved<'a>,
         table: &'a TableLayout,
     ) -> Self {
-        let (plan, state) = (update.plan, &update.state);
+        let plan = update.plan;
+        let state = &update.state;
         // SAFETY: the weights and the slots were checked for this device and this plan.
         let weights = unsafe { state.rows.table(plan, table, step.dtype.size(), true) };
         let slots = std::array::from_fn(|slot| match state.slots[slot].exists() {
@@ -120,7 +124,8 @@ impl<'a> TableUpdate<'a> {
 
     /// Updates the rows of `lookups`, which hold all the lookups of those rows.
     fn run(&self, lookups: Range<usize>, tally: &Tally) {
-        let (keys, dim) = (self.saved.keys, self.table.dim);
+        let keys = self.saved.keys;
+        let dim = self.table.dim;
         let round = (ROUND_ELEMENTS / dim).clamp(ROUND_ROWS.start, ROUND_ROWS.end);
         // Vectors that straddle cache lines would make each load wait for the store before it.
         let mut sums = vec![0f32; round * dim + MAX_LANES];

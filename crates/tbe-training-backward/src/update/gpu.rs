@@ -10,7 +10,7 @@ use crate::rules::Settings;
 use crate::state::Pointers;
 use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::{Context, Result};
-use fbgemm_gpu::{FaultSink, FaultSite, Grid, Queue};
+use fbgemm_gpu::{FaultSink, FaultSite, Grid, Stream};
 use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_common::internal::TableLayout;
 use fbgemm_tbe_common::internal::saved::SavedParams;
@@ -52,22 +52,26 @@ fn tile_size(lookups: usize) -> usize {
 
 /// The constants `SHAPES` and `WIDTH`.
 fn shapes(plan: &Plan) -> [u32; 2] {
-    let (dims, widest) = (plan.tables().iter().map(|table| table.dim), plan.max_dim());
+    let dims = plan.tables().iter().map(|table| table.dim);
+    let widest = plan.max_dim();
     let shapes = dims.clone().fold(0, |shapes, dim| shapes | dim.div_ceil(512).next_power_of_two().min(4));
     [shapes as u32, if dims.min() == Some(widest) { widest as u32 } else { 0 }]
 }
 
 pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
-    Queue::run(context, |queue| {
-        let (plan, state, gradient) = (update.plan, update.state, update.gradient.params());
-        let (tables, shapes) = (plan.device_layouts(queue)?, shapes(plan));
+    Stream::run(context, |stream| {
+        let plan = update.plan;
+        let state = update.state;
+        let gradient = update.gradient.params();
+        let tables = plan.device_layouts(stream)?;
+        let shapes = shapes(plan);
         let tile = tile_size(update.saved.layout().lookups);
-        let (tiles, partial_stride) =
-            (update.saved.layout().lookups.div_ceil(tile).max(1), plan.max_dim().next_multiple_of(4));
+        let tiles = update.saved.layout().lookups.div_ceil(tile).max(1);
+        let partial_stride = plan.max_dim().next_multiple_of(4);
         // SAFETY: only kernels see the scratch memory.
-        let scratch = unsafe { queue.scratch(ALIGNMENT + 4 * tiles * (2 * partial_stride + 1))? };
+        let scratch = unsafe { stream.scratch(ALIGNMENT + 4 * tiles * (2 * partial_stride + 1))? };
         let heads = scratch.data::<f32>().wrapping_byte_add(ALIGNMENT);
-        let order = tile_order(queue, update, tile, tiles)?;
+        let order = tile_order(stream, update, tile, tiles)?;
 
         let aligned = state.rows.is_aligned(plan)
             && state.slots[..update.rule.element_states()].iter().all(|slot| slot.is_aligned(plan))
@@ -83,7 +87,7 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
             tails: heads.wrapping_add(tiles * partial_stride),
             skipped: heads.wrapping_add(2 * tiles * partial_stride).cast(),
             totals: scratch.data(),
-            sink: queue.fault_sink(&SITE, false),
+            sink: stream.fault_sink(&SITE, false),
             tile_order: order.as_ref().map_or(std::ptr::null(), |order| order.data()),
             table_count: plan.tables().len() as u32,
             tile: tile as u32,
@@ -112,8 +116,8 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
         // SAFETY: the kernels check each key, pick and source against the lengths here, the state has the plan's
         // sizes, and the scratch memory has two partial sums and a count per tile.
         unsafe {
-            queue.launch(kernel, "tbe_update", Grid { blocks: tiles, threads: THREADS }, &params)?;
-            queue.launch(
+            stream.launch_untyped(kernel, "tbe_update", Grid { blocks: tiles, threads: THREADS }, &params)?;
+            stream.launch_untyped(
                 kernel,
                 "tbe_join",
                 Grid { blocks: tiles.div_ceil(TEAMS), threads: 32 * TEAMS as u32 },

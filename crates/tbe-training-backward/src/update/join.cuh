@@ -6,7 +6,9 @@
 #pragma once
 #include "update.cuh"
 
-constexpr u32 TEAMS = 16, JOIN_THREADS = 32 * TEAMS, HEADS_IN_FLIGHT = 8;
+constexpr u32 TEAMS = 16;
+constexpr u32 JOIN_THREADS = 32 * TEAMS;
+constexpr u32 HEADS_IN_FLIGHT = 8;
 
 // Adds `count` heads, `step` tiles apart from `first` on, to the partial sum at `into`.
 DEVICE void add_partials(const Update& p, float* into, u32 first, u32 count, u32 step, u32 dim) {
@@ -15,25 +17,37 @@ DEVICE void add_partials(const Update& p, float* into, u32 first, u32 count, u32
         for (u32 done = 0; done < count; done += HEADS_IN_FLIGHT) {
             Floats<4> heads[HEADS_IN_FLIGHT];
 #pragma unroll
-            for (u32 i = 0; i < HEADS_IN_FLIGHT; ++i)
-                heads[i] = load_floats<4>(p.partial(p.heads, first + (done + i) * step, column), F32, true, done + i < count ? 4 : 0);
+            for (u32 i = 0; i < HEADS_IN_FLIGHT; ++i) {
+                heads[i] = load_floats<4>(p.partial(p.heads, first + (done + i) * step, column), F32, true,
+                                          done + i < count ? 4 : 0);
+            }
 #pragma unroll
-            for (u32 i = 0; i < HEADS_IN_FLIGHT; ++i) add(sum, heads[i]);
+            for (u32 i = 0; i < HEADS_IN_FLIGHT; ++i) {
+                add(sum, heads[i]);
+            }
         }
-        store_run(into + column, F32, true, 4, sum);
+        store_vector(into + column, F32, true, 4, sum);
     }
 }
 
 // The number of later tiles that start with the row which starts in this tile and ends it.
 DEVICE u32 span_of(const Update& p, u32 tile) {
-    if (tile + 1 >= p.tiles) return 0;
-    u32 next = (tile + 1) * p.tile, later = p.tiles - 1 - tile;
-    u64 key = p.saved.key(next - 1), before = p.saved.key(next - p.tile - 1);
+    if (tile + 1 >= p.tiles) {
+        return 0;
+    }
+    u32 next = (tile + 1) * p.tile;
+    u32 later = p.tiles - 1 - tile;
+    u64 key = p.saved.key(next - 1);
+    u64 before = p.saved.key(next - p.tile - 1);
     auto continues = [&](u32 span) { return p.saved.key((tile + span) * p.tile) == key; };
-    if (key == p.saved.no_row || key == before || !continues(1)) return 0;
+    if (key == p.saved.no_row || key == before || !continues(1)) {
+        return 0;
+    }
     u32 reach = 2;
-    while (reach <= later && continues(reach)) reach *= 2;
-    return last_where(reach / 2, lesser(reach - 1, later), continues);
+    while (reach <= later && continues(reach)) {
+        reach *= 2;
+    }
+    return last_where(reach / 2, min(reach - 1, later), continues);
 }
 
 DEVICE u32 share_of(u32 span) { return span > TEAMS ? (span + TEAMS - 1) / TEAMS : 1; }
@@ -41,44 +55,63 @@ DEVICE u32 share_of(u32 span) { return span > TEAMS ? (span + TEAMS - 1) / TEAMS
 struct Join {
     Settings settings;
     u32 spans[TEAMS];
-    u32 is_last, rows;
+    u32 is_last;
+    u32 rows;
 };
 
 DEVICE void count_skipped(const Update& p, u32 rows) {
-    if (!rows) return;
+    if (!rows) {
+        return;
+    }
     atomic_add(&p.totals->skipped_rows, rows);
-    fence_for_blocks();
+    threadfence();
 }
 
 // Reports the skipped rows, and counts the step unless every row was skipped. One whole block calls this, after all
 // the others have ended.
 DEVICE void finish_update(const Update& p, Join& join) {
     const Progress& progress = p.state.progress;
-    fence_for_blocks();
+    threadfence();
     u32 skipped = *(volatile u32*)&p.totals->skipped_rows;
     if (skipped) {
         u32 rows = 0;
-        for (u32 at = thread_id(); at < p.saved.lookups; at += JOIN_THREADS)
+        for (u32 at = thread_id(); at < p.saved.lookups; at += JOIN_THREADS) {
             rows += p.saved.key(at) != p.saved.no_row && p.saved.key(at) != p.saved.key(at - 1);
+        }
         atomic_add(&join.rows, rows);
         sync_block();
     }
-    if (thread_id() != 0) return;
+    if (thread_id() != 0) {
+        return;
+    }
     if (skipped) {
         p.sink.report(skipped, 0, 0, 0);
-        if (progress.skipped) *(u64*)progress.skipped += skipped;
-        if (skipped == join.rows) return;
+        if (progress.skipped) {
+            *(u64*)progress.skipped += skipped;
+        }
+        if (skipped == join.rows) {
+            return;
+        }
     }
-    if (progress.step) ++*(u64*)progress.step;
-    if (p.state.rounds) ++progress.counter->updates;
-    if (progress.step) progress.counter->marks &= ~AVERAGED;
+    if (progress.step) {
+        ++*(u64*)progress.step;
+    }
+    if (p.state.rounds) {
+        ++progress.counter->updates;
+    }
+    if (progress.step) {
+        progress.counter->marks &= ~AVERAGED;
+    }
 }
 
 DEVICE void join_tiles(const Update& p, Join& join) {
-    if (p.saved.header->refused) return;
+    if (p.saved.header->refused) {
+        return;
+    }
     auto last_lookup = [&](u32 tile) { return (tile + 1) * p.tile - 1; };
 
-    u32 team = thread_id() / 32, tile = block_id() * TEAMS + team;
+    u32 team = thread_id() / 32;
+    u32 tile = block_id() * TEAMS + team;
     bool leads = thread_id() % 32 == 0;
     u32 skipped = leads && tile < p.tiles ? p.skipped[tile] : 0;
     if (thread_id() == 0) {
@@ -86,13 +119,20 @@ DEVICE void join_tiles(const Update& p, Join& join) {
         join.rows = 0;
     }
     u32 span = span_of(p, tile);
-    if (leads) join.spans[team] = span;
+    if (leads) {
+        join.spans[team] = span;
+    }
     sync_block();
     for (u32 owner = 0; owner < TEAMS; ++owner) {
-        u32 share = share_of(join.spans[owner]), before = team * share, start = block_id() * TEAMS + owner;
-        if (share == 1 || before >= join.spans[owner]) continue;
-        u32 first = start + 1 + before, dim = (u32)p.tables[p.table_of(p.saved.key(last_lookup(start)))].dim;
-        add_partials(p, p.partial(p.heads, first, 0), first + 1, lesser(share, join.spans[owner] - before) - 1, 1, dim);
+        u32 share = share_of(join.spans[owner]);
+        u32 before = team * share;
+        u32 start = block_id() * TEAMS + owner;
+        if (share == 1 || before >= join.spans[owner]) {
+            continue;
+        }
+        u32 first = start + 1 + before;
+        u32 dim = (u32)p.tables[p.table_of(p.saved.key(last_lookup(start)))].dim;
+        add_partials(p, p.partial(p.heads, first, 0), first + 1, min(share, join.spans[owner] - before) - 1, 1, dim);
     }
     sync_block();
 
@@ -103,9 +143,15 @@ DEVICE void join_tiles(const Update& p, Join& join) {
         auto gradient_at = [&](u32 column) { return load_floats<4>(sum + column, F32, true, 4); };
         skipped += !apply_streamed(p, p.step(join.settings), place, Group::apart(32), gradient_at);
     }
-    if (leads) count_skipped(p, skipped);
+    if (leads) {
+        count_skipped(p, skipped);
+    }
     sync_block();
-    if (thread_id() == 0) join.is_last = atomic_add(&p.totals->finished_blocks, 1u) == block_count() - 1;
+    if (thread_id() == 0) {
+        join.is_last = atomic_add(&p.totals->finished_blocks, 1u) == block_count() - 1;
+    }
     sync_block();
-    if (join.is_last) finish_update(p, join);
+    if (join.is_last) {
+        finish_update(p, join);
+    }
 }

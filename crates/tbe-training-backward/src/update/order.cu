@@ -5,13 +5,18 @@ constexpr u32 THREADS = 256;
 
 struct Order {
     Saved saved;
-    u32 *keys, *numbers;
-    u32 tile, tiles, shift, largest;
+    u32* keys;
+    u32* numbers;
+    u32 tile;
+    u32 tiles;
+    u32 shift;
+    u32 largest;
 };
 
-KERNEL(tbe_tile_keys, THREADS, 1, Order) {
+UNTYPED_KERNEL(tbe_tile_keys, THREADS, 1, Order) {
     for (u64 number = grid_thread(THREADS); number < p.tiles; number += grid_size(THREADS)) {
-        u32 at = lesser((u32)number * p.tile + p.tile / 2, p.saved.lookups - 1);
-        p.keys[number] = lesser(p.saved.picks[at] >> p.shift, p.largest), p.numbers[number] = (u32)number;
+        u32 at = min((u32)number * p.tile + p.tile / 2, p.saved.lookups - 1);
+        p.keys[number] = min(p.saved.picks[at] >> p.shift, p.largest);
+        p.numbers[number] = (u32)number;
     }
 }

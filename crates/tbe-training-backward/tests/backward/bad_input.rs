@@ -10,7 +10,9 @@ pub fn add(suite: &mut Suite) {
     suite.on_devices("both_passes_repair_alike", |context| {
         let modes = [BoundsCheck::Warning, BoundsCheck::Ignore, BoundsCheck::None];
         for (seed, picks) in combinations(&[3, 3, 2, 2, 2, 2]).into_iter().enumerate() {
-            let (bounds_check, pooling, index_dtypes) = (modes[picks[0]], POOLINGS[picks[1]], [INDICES[picks[2]]; 2]);
+            let bounds_check = modes[picks[0]];
+            let pooling = POOLINGS[picks[1]];
+            let index_dtypes = [INDICES[picks[2]]; 2];
             let spec = Spec {
                 bounds_check,
                 pooling,
@@ -30,7 +32,8 @@ pub fn add(suite: &mut Suite) {
         let mut case = Case::new(Spec { dims: vec![8, 16], ..Spec::default() });
         let mut trainer = Trainer::for_case(context, &case, optimizer(Algorithm::Adam));
         let (output, saved) = trainer.forward(&case.plan, &case.inputs(context).batch()).unwrap();
-        let (saved, before) = (saved.into_tensor(context).unwrap(), trainer.values());
+        let saved = saved.into_tensor(context).unwrap();
+        let before = trainer.values();
         // One forgery can spoil every lookup, so that nothing is updated.
         for _ in 0..8 {
             let mut words = context.to_vec::<i32>(&saved).unwrap();
@@ -73,11 +76,13 @@ fn fatal_batches(strict: &Context) {
 }
 
 fn bad_arguments(context: &Context) {
-    let (case, other) = (Case::new(Spec { table_dtype: DType::F16, ..Spec::default() }), Case::new(Spec::default()));
+    let case = Case::new(Spec { table_dtype: DType::F16, ..Spec::default() });
+    let other = Case::new(Spec::default());
     let adam = optimizer(Algorithm::Adam);
     let mut trainer = Trainer::for_case(context, &case, adam);
     let (output, saved) = trainer.forward(&case.plan, &case.inputs(context).batch()).unwrap();
-    let (before, invalid) = (trainer.values(), ErrorKind::InvalidArgument);
+    let before = trainer.values();
+    let invalid = ErrorKind::InvalidArgument;
     let zeros = |dtype, shape: &[usize]| context.zeros(dtype, shape).unwrap();
 
     assert_error(

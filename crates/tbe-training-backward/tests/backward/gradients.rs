@@ -7,7 +7,8 @@ use fbgemm_testkit::{Suite, assert_close, combinations, floats, to_f64, unit};
 use std::collections::BTreeMap;
 
 fn gradient(context: &Context, case: &mut Case) -> (Vec<f64>, Tensor) {
-    let (shape, dtype) = (case.output_shape(), case.spec.output_dtype);
+    let shape = case.output_shape();
+    let dtype = case.spec.output_dtype;
     let values = case.random(shape.iter().product(), dtype);
     let tensor = context.copy(floats(context, dtype, &values).view().reshape(&shape).unwrap()).unwrap();
     (values, tensor)
@@ -17,7 +18,8 @@ fn gradient(context: &Context, case: &mut Case) -> (Vec<f64>, Tensor) {
 fn prepare(context: &Context, case: &mut Case) -> (Saved<'static>, Tensor, BTreeMap<(usize, usize), Vec<f64>>) {
     let tables = floats(context, case.spec.table_dtype, &case.tables);
     let (_, saved) = forward(context, &case.plan, &tables, &case.inputs(context).batch(), Options::new()).unwrap();
-    let ((values, tensor), mut sums) = (gradient(context, case), BTreeMap::new());
+    let (values, tensor) = gradient(context, case);
+    let mut sums = BTreeMap::new();
     case.add_row_gradients(&values, &mut sums);
     (saved, tensor, sums)
 }
@@ -29,8 +31,8 @@ pub fn add(suite: &mut Suite) {
             if seed % 3 == 0 && case.indices.len() > 8 && case.offsets.len() > 8 {
                 case.corrupt(true);
             }
-            let (tables, (values, tensor)) =
-                (floats(context, case.spec.table_dtype, &case.tables), gradient(context, &mut case));
+            let tables = floats(context, case.spec.table_dtype, &case.tables);
+            let (values, tensor) = gradient(context, &mut case);
             let limit = (seed % 4 == 0).then_some(0.5);
             let options = WeightsOptions::new().with_max_gradient(limit);
             let found =
@@ -49,9 +51,11 @@ pub fn add(suite: &mut Suite) {
     });
     suite.on_devices("unwanted_features_get_no_weight_gradient", |context| {
         let mut case = Case::new(Spec::default());
-        let (tables, (values, tensor)) = (floats(context, DType::F32, &case.tables), gradient(context, &mut case));
-        let (wanted, inputs, mut expected) =
-            (context.copy(&[1i32, 0, 1]).unwrap(), case.inputs(context), case.weight_gradients(&values));
+        let tables = floats(context, DType::F32, &case.tables);
+        let (values, tensor) = gradient(context, &mut case);
+        let wanted = context.copy(&[1i32, 0, 1]).unwrap();
+        let inputs = case.inputs(context);
+        let mut expected = case.weight_gradients(&values);
         let found = sample_weights_gradient(
             context,
             &case.plan,
@@ -65,10 +69,12 @@ pub fn add(suite: &mut Suite) {
     });
     suite.on_devices("clipping_matches_reference", |context| {
         // With one lookup per row, the rows' gradients are the clipped gradient itself.
-        let (plan, values) =
-            (Plan::builder().table(1, 7).build().unwrap(), [-3.0, -0.5, 0.25, 0.75, f64::INFINITY, f64::NAN, -1e4]);
-        let (indices, offsets) = (context.copy(&[0i32]).unwrap(), context.copy(&[0i32, 1]).unwrap());
-        let (table, batch) = (floats(context, DType::F32, &[0.0; 7]), Batch::new(&indices, &offsets));
+        let plan = Plan::builder().table(1, 7).build().unwrap();
+        let values = [-3.0, -0.5, 0.25, 0.75, f64::INFINITY, f64::NAN, -1e4];
+        let indices = context.copy(&[0i32]).unwrap();
+        let offsets = context.copy(&[0i32, 1]).unwrap();
+        let table = floats(context, DType::F32, &[0.0; 7]);
+        let batch = Batch::new(&indices, &offsets);
         let (_, saved) = forward(context, &plan, &table, &batch, Options::new()).unwrap();
         for dtype in FLOATS {
             let gradient = floats(context, dtype, &values);
@@ -84,7 +90,8 @@ pub fn add(suite: &mut Suite) {
     suite.on_devices("dense_gradients_match_reference", |context| {
         for (table_dtype, dims) in [(DType::F32, vec![8, 132]), (DType::F16, vec![3, 10])] {
             let mut case = Case::new(Spec { table_dtype, dims, weighted: true, ..Spec::default() });
-            let ((saved, tensor, sums), mut expected) = (prepare(context, &mut case), vec![0.0; case.tables.len()]);
+            let (saved, tensor, sums) = prepare(context, &mut case);
+            let mut expected = vec![0.0; case.tables.len()];
             sums.iter().for_each(|(&(_, element), sum)| expected[element..][..sum.len()].copy_from_slice(sum));
             let found = dense_gradient(context, &case.plan, &saved, &tensor).unwrap();
             assert_close("gradient", &to_f64(context, &found), &expected, unit(table_dtype), 2e-5);

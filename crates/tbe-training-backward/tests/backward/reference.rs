@@ -36,7 +36,8 @@ impl Values {
         {
             for (t, table) in plan.tables().iter().enumerate() {
                 for row in self.tables[plan.element_range(t).unwrap()].chunks_mut(table.dim) {
-                    let (half, second) = (table.dim / 2, table.dim - table.dim / 2);
+                    let half = table.dim / 2;
+                    let second = table.dim - table.dim / 2;
                     (0..half)
                         .for_each(|c| row[second + c] += f64::from(average.coefficient) * (row[c] - row[second + c]));
                 }
@@ -105,8 +106,10 @@ impl Values {
     }
 
     fn rowwise(&mut self, optimizer: &Optimizer, lr: f64, key: usize, w: &[f64], g: &[f64]) -> Vec<f64> {
-        let (eps, wd, mode, n) =
-            (f64::from(optimizer.eps), f64::from(optimizer.weight_decay), optimizer.weight_decay_mode, self.step);
+        let eps = f64::from(optimizer.eps);
+        let wd = f64::from(optimizer.weight_decay);
+        let mode = optimizer.weight_decay_mode;
+        let n = self.step;
         let h = combine(1.0, g, if mode == Mode::L2 { wd } else { 0.0 }, w);
         self.slots[0][key] += mean_square(&h);
         let root = self.slots[0][key].sqrt() + eps;
@@ -129,8 +132,8 @@ impl Values {
             let shrink = optimizer.max_norm.map_or(1.0, |limit| (f64::from(limit) / norm(&new)).min(1.0));
             return new.iter().map(|value| value * shrink).collect();
         };
-        let (d, half_life) =
-            (if self.slots[2][key] == 0.0 { 1.0 } else { n as f64 - self.slots[2][key] }, half_life as f64);
+        let d = if self.slots[2][key] == 0.0 { 1.0 } else { n as f64 - self.slots[2][key] };
+        let half_life = half_life as f64;
         let k = 1.0
             + self.slots[3][key] * if half_life > 0.0 { (-d / half_life).exp2() } else { f64::from(half_life < 0.0) };
         self.slots[3][key] = k;
@@ -143,7 +146,8 @@ impl Values {
             return combine(1.0 - decay(rate), w, -rate, g);
         }
         let counter = optimizer.counter.unwrap();
-        let (u, largest) = (f64::from(counter.adjustment_bound), self.slots[4][0].max(1.0));
+        let u = f64::from(counter.adjustment_bound);
+        let largest = self.slots[4][0].max(1.0);
         if n <= counter.adjustment_step {
             return combine(1.0, w, -a, g);
         }

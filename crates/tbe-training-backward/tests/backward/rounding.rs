@@ -18,10 +18,8 @@ fn nudge(context: &Context, dtype: DType, start: f64, change: f64, stochastic: b
     let mut trainer =
         Trainer::new(context, &plan, optimizer(Algorithm::Sgd), floats(context, dtype, &[start; ROWS * DIM]));
     trainer.optimizer.stochastic_rounding = stochastic;
-    let (indices, offsets) = (
-        integers(context, DType::I64, &Vec::from_iter(0..ROWS as i64)),
-        integers(context, DType::I64, &[0, ROWS as i64]),
-    );
+    let indices = integers(context, DType::I64, &Vec::from_iter(0..ROWS as i64));
+    let offsets = integers(context, DType::I64, &[0, ROWS as i64]);
     let gradient = floats(context, DType::F32, &[-change / RATE; DIM]);
     [(); 2].map(|()| {
         let (_, saved) = trainer.forward(&plan, &Batch::new(&indices, &offsets)).unwrap();

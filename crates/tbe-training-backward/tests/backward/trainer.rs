@@ -24,8 +24,10 @@ pub struct Trainer<'a> {
 impl<'a> Trainer<'a> {
     pub fn new(context: &'a Context, plan: &Plan, optimizer: Optimizer, tables: Tensor) -> Self {
         let slot = |&slot| context.zeros(DType::F32, &[optimizer.slot_len(slot, plan).unwrap_or(0)]).unwrap();
-        let (rounding, step) = (context.copy(&[7i64, 0]).unwrap(), context.copy(&[0i64]).unwrap());
-        let (slots, rate) = (Slot::ALL.iter().map(slot).collect(), floats(context, DType::F32, &[RATE]));
+        let rounding = context.copy(&[7i64, 0]).unwrap();
+        let step = context.copy(&[0i64]).unwrap();
+        let slots = Slot::ALL.iter().map(slot).collect();
+        let rate = floats(context, DType::F32, &[RATE]);
         Self { context, optimizer, tables, slots, rate, rounding, step }
     }
 
@@ -46,24 +48,28 @@ impl<'a> Trainer<'a> {
     }
 
     pub fn values(&self) -> Values {
-        let (tables, step) = (to_f64(self.context, &self.tables), to_f64(self.context, &self.step)[0] as i64);
+        let tables = to_f64(self.context, &self.tables);
+        let step = to_f64(self.context, &self.step)[0] as i64;
         Values { tables, slots: std::array::from_fn(|i| to_f64(self.context, &self.slots[i])), step }
     }
 
     pub fn forward(&mut self, plan: &Plan, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
-        let (context, optimizer) = (self.context, self.optimizer);
+        let context = self.context;
+        let optimizer = self.optimizer;
         let (state, step) = self.state_and_step();
         advance(context, plan, &optimizer, state, step, true)?;
         let decay = |_| {
             decayed_weights(context, plan, &optimizer, batch, self.slots[2].view(), self.rate.view(), self.step.view())
         };
-        let (decayed, options) = (optimizer.global_decay.map(decay).transpose()?, Options::new().with_step(&self.step));
+        let decayed = optimizer.global_decay.map(decay).transpose()?;
+        let options = Options::new().with_step(&self.step);
         let options = if let Some(weights) = &decayed { options.with_read_weights(weights) } else { options };
         forward(context, plan, &self.tables, batch, options)
     }
 
     pub fn backward(&mut self, plan: &Plan, saved: &Saved<'_>, gradient: View<'_>) -> Result<()> {
-        let (context, optimizer) = (self.context, self.optimizer);
+        let context = self.context;
+        let optimizer = self.optimizer;
         backward(context, plan, &optimizer, self.state(), saved, gradient)
     }
 
@@ -105,7 +111,8 @@ impl<'a> Trainer<'a> {
 
     #[track_caller]
     fn assert_values(&self, case: &Case, expected: &Values) -> Values {
-        let (found, what) = (self.values(), format!("{:?} {:?} step {}", case.spec, self.optimizer, expected.step));
+        let found = self.values();
+        let what = format!("{:?} {:?} step {}", case.spec, self.optimizer, expected.step);
         let steps = if self.optimizer.stochastic_rounding { 1.0 } else { 0.5 };
         assert_close(
             format_args!("{what}: tables"),

@@ -1,6 +1,6 @@
 use crate::trainer::{RATE, Trainer};
 use fbgemm_core::{Context, DType, View};
-use fbgemm_gpu::Queue;
+use fbgemm_gpu::Stream;
 use fbgemm_tbe_common::{Batch, Plan, Pooling};
 use fbgemm_tbe_training_backward::{Algorithm::*, *};
 use fbgemm_testkit::tbe::{Case, POOLINGS, Spec, WIDTHS};
@@ -66,11 +66,13 @@ pub fn add(suite: &mut Suite) {
     for algorithm in ALGORITHMS {
         suite.on_devices(&format!("{algorithm:?}_matches_reference"), move |context| {
             // Widths and types choose the kernel. The other options only change the sources, and rotate.
-            let (offset, all) = (algorithm as usize, fbgemm_testkit::is_full());
+            let offset = algorithm as usize;
+            let all = fbgemm_testkit::is_full();
             let kernels =
                 fbgemm_codegen::every_combination(&[WIDTHS.len(), if all { 3 } else { 1 }, if all { 3 } else { 1 }]);
             for (i, picks) in kernels.into_iter().enumerate() {
-                let (n, seed) = (picks[0] + offset, i + offset * 100);
+                let n = picks[0] + offset;
+                let seed = i + offset * 100;
                 let picks = [
                     picks[0],
                     (picks[1] + n) % 3,
@@ -132,7 +134,7 @@ pub fn add(suite: &mut Suite) {
         }
     });
     suite.on_gpus("gradients_beyond_the_cache_match_reference", |context| {
-        let bags = if Queue::run(context, |queue| Ok(queue.info().processors)).unwrap() > 1 { 80_000 } else { 600 };
+        let bags = if Stream::run(context, |stream| Ok(stream.info().num_sms)).unwrap() > 1 { 80_000 } else { 600 };
         train(context, Spec { dims: vec![128, 128], bags, ..Spec::default() }, optimizer(RowwiseAdagrad), 1);
     });
     suite.on_devices("every_width_is_updated", |context| {
@@ -170,9 +172,11 @@ fn strided_gradients(context: &Context) {
                 &strides,
             )
         };
-        let (gradient, mut trainer) = (gradient.unwrap(), Trainer::for_case(context, &case, optimizer(RowwiseAdagrad)));
+        let gradient = gradient.unwrap();
+        let mut trainer = Trainer::for_case(context, &case, optimizer(RowwiseAdagrad));
         let (_, saved) = trainer.forward(&case.plan, &case.inputs(context).batch()).unwrap();
-        let (before, mut sums) = (trainer.values(), BTreeMap::new());
+        let before = trainer.values();
+        let mut sums = BTreeMap::new();
         trainer.backward(&case.plan, &saved, gradient).unwrap();
         case.add_row_gradients(&to_f64(context, gradient), &mut sums);
         trainer.assert_update(&case, before, &sums);
@@ -182,7 +186,8 @@ fn strided_gradients(context: &Context) {
 fn accumulated_batches(context: &Context) {
     let mut case = Case::new(Spec { pooling: Pooling::Mean, ..Spec::default() });
     let mut trainer = Trainer::for_case(context, &case, optimizer(Adam));
-    let (mut kept, mut sums) = (Vec::new(), BTreeMap::new());
+    let mut kept = Vec::new();
+    let mut sums = BTreeMap::new();
     for (weighted, variable, bags) in [(false, false, 20), (true, false, 9), (false, false, 0), (false, true, 20)] {
         case.spec = Spec { weighted, variable, bags, ..case.spec };
         case.draw_batch();
@@ -210,10 +215,8 @@ fn huge_tables(context: &Context) {
         let mut trainer =
             Trainer::new(context, &plan, optimizer(Sgd), context.zeros(DType::F16, &[plan.elements()]).unwrap());
         // The last row, the row that a 32-bit position would confuse it with, and a row of the table after them.
-        let (indices, offsets) = (
-            integers(context, DType::I64, &[rows as i64 - 1, 8, 1, 1]),
-            integers(context, DType::I64, &[0, 1, 2, 3, 4]),
-        );
+        let indices = integers(context, DType::I64, &[rows as i64 - 1, 8, 1, 1]);
+        let offsets = integers(context, DType::I64, &[0, 1, 2, 3, 4]);
         let batch = Batch::new(&indices, &offsets);
         let (output, saved) = trainer.forward(&plan, &batch).unwrap();
         let order = if pooling == Pooling::None { [0, 1, 2, 3] } else { [0, 2, 1, 3] };

@@ -7,8 +7,10 @@ use fbgemm_tbe_common::internal::batch::HostBatch;
 use fbgemm_tbe_common::internal::pool::HostLookup;
 
 pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'static>>> {
-    let (batch, plan) = (HostBatch::new(context, call.batch)?, call.batch.plan);
-    let (weights, dtype) = (call.weights.map(|weights| weights.as_slice()).transpose()?, plan.table_dtype());
+    let batch = HostBatch::new(context, call.batch)?;
+    let plan = call.batch.plan;
+    let weights = call.weights.map(|weights| weights.as_slice()).transpose()?;
+    let dtype = plan.table_dtype();
     // SAFETY: the rows and the output were checked against the plan and the batch.
     unsafe {
         let table = |feature: usize| call.rows.table(plan, &plan.features()[feature].table, dtype.size(), true);

@@ -4,7 +4,7 @@ use super::tuning::Splits;
 use super::{Call, NAME};
 use crate::kernels::{GATHER, POOL, RECHECK};
 use fbgemm_core::{Context, DType, Result};
-use fbgemm_gpu::{FaultSite, Queue};
+use fbgemm_gpu::{FaultSite, Stream};
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
 use fbgemm_tbe_common::internal::pool::Spread;
 use fbgemm_tbe_common::internal::saved::{Opening, PendingSave};
@@ -35,23 +35,24 @@ struct Params {
 }
 
 pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'static>>> {
-    Queue::run(context, |queue| {
-        let (batch, plan) = (call.batch, call.batch.plan);
-        let device = DeviceBatch::new(queue, batch)?;
+    Stream::run(context, |stream| {
+        let batch = call.batch;
+        let plan = call.batch.plan;
+        let device = DeviceBatch::new(stream, batch)?;
         if call.rows.is_addressed() {
-            device.inspect(queue)?;
+            device.inspect(stream)?;
         }
-        let pending = call.save.then(|| PendingSave::new(queue, batch, &device, call.step)).transpose()?;
-        let (table, splits) = plan.constants().get(queue, "splits", || Splits::new(plan))?;
+        let pending = call.save.then(|| PendingSave::new(stream, batch, &device, call.step)).transpose()?;
+        let (table, splits) = plan.constants().get(stream, "splits", || Splits::new(plan))?;
         let mut params = Params {
             batch: device.params,
             rows: call.rows,
-            audit: Audit::new(queue, &SITE, plan.bounds_check(), call.warning),
+            audit: Audit::new(stream, &SITE, plan.bounds_check(), call.warning),
             opening: Opening::NONE,
             output: call.output.data(),
             splits: table,
             slot_features: table.wrapping_add(splits.slot_features_at),
-            spread: Spread::new(splits.slots, batch, queue.info())?,
+            spread: Spread::new(splits.slots, batch, stream.info())?,
             table_type: plan.table_dtype() as u32,
             output_type: plan.output_dtype() as u32,
             aligned: call.rows.is_aligned(plan).into(),
@@ -62,14 +63,14 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         // its streams.
         unsafe {
             match &pending {
-                None => launch(queue, batch, &device, &splits, &params, || Ok(()))?,
+                None => launch(stream, batch, &device, &splits, &params, || Ok(()))?,
                 Some(pending) if batch.lookups < OVERLAP_FROM => {
                     params.opening = pending.opening();
-                    launch(queue, batch, &device, &splits, &params, || pending.follow(queue))?
+                    launch(stream, batch, &device, &splits, &params, || pending.follow(stream))?
                 }
                 Some(pending) => {
-                    let look_up = || launch(queue, batch, &device, &splits, &params, || Ok(()));
-                    queue.overlap(SORT_SHARE, |side| pending.launch(side), look_up)?
+                    let look_up = || launch(stream, batch, &device, &splits, &params, || Ok(()));
+                    stream.overlap(SORT_SHARE, |side| pending.launch(side), look_up)?
                 }
             }
             Ok(pending.map(|pending| pending.finish()))
@@ -79,15 +80,18 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
 
 /// Launches the lookup, then `between`, and then the kernel that takes the lookup's findings.
 fn launch(
-    queue: &Queue<'_>,
+    stream: &Stream<'_>,
     batch: &Checked<'_>,
     device: &DeviceBatch,
     splits: &Splits,
     params: &Params,
     between: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let (table, output, aligned) = (params.table_type, params.output_type, params.aligned);
-    let (addressed, weighted) = (params.rows.is_addressed().into(), (!params.batch.weights.is_null()).into());
+    let table = params.table_type;
+    let output = params.output_type;
+    let aligned = params.aligned;
+    let addressed = params.rows.is_addressed().into();
+    let weighted = (!params.batch.weights.is_null()).into();
     let wide_indices = (batch.indices.view().dtype() == DType::I64).into();
     let constants = [table, output, aligned, addressed, weighted, wide_indices, splits.run_lengths];
     let (kernel, entry) = match batch.plan.pooling() {
@@ -96,8 +100,8 @@ fn launch(
     };
     // SAFETY: the kernels clamp every offset and index, and the output has the shape that the batch was checked for.
     unsafe {
-        queue.launch(kernel, entry, params.spread.grid(batch, queue.info()), params)?;
+        stream.launch_untyped(kernel, entry, params.spread.grid(batch, stream.info()), params)?;
         between()?;
-        queue.launch(RECHECK.general(), "tbe_recheck", device.recheck_grid(queue), params)
+        stream.launch_untyped(RECHECK.general(), "tbe_recheck", device.recheck_grid(stream), params)
     }
 }

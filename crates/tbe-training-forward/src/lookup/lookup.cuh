@@ -9,7 +9,10 @@
 
 // How one feature's rows are spread over lanes: see `pool.cuh`.
 struct Split {
-    u32 first_slot, lanes_log2, tiles, run_length;
+    u32 first_slot;
+    u32 lanes_log2;
+    u32 tiles;
+    u32 run_length;
 };
 
 struct Forward {
@@ -21,7 +24,9 @@ struct Forward {
     const Split* splits;
     const u32* slot_features;
     Spread spread;
-    u32 table_type, output_type, is_aligned;
+    u32 table_type;
+    u32 output_type;
+    u32 is_aligned;
 
     DEVICE u32 table() const { return chosen(TABLE, table_type); }
     DEVICE u32 output_as() const { return chosen(OUTPUT, output_type); }
@@ -30,7 +35,9 @@ struct Forward {
 
     // The first kernel on a batch starts with this.
     template <u32 THREADS> DEVICE Findings begin() const {
-        if (grid_thread(THREADS) == 0) opening.write();
+        if (grid_thread(THREADS) == 0) {
+            opening.write();
+        }
         return audit.open<THREADS>(batch);
     }
 };

@@ -2,10 +2,14 @@
 #include "pool.cuh"
 
 // Small blocks: a block holds its place until its longest bags are done.
-constexpr u32 THREADS = 64, RESIDENT = 16, IN_FLIGHT = 4;
+constexpr u32 THREADS = 64;
+constexpr u32 BLOCKS_PER_SM = 16;
+constexpr u32 IN_FLIGHT = 4;
 
-KERNEL(tbe_pool, THREADS, RESIDENT, Forward) {
+UNTYPED_KERNEL(tbe_pool, THREADS, BLOCKS_PER_SM, Forward) {
     Findings findings = p.begin<THREADS>();
-    if (!must_wait<ADDRESSED>(p.batch, p.rows)) pool<THREADS, IN_FLIGHT>(p, p.batch, findings);
+    if (!must_wait<ADDRESSED>(p.batch, p.rows)) {
+        pool<THREADS, IN_FLIGHT>(p, p.batch, findings);
+    }
     findings.raise(p.batch);
 }

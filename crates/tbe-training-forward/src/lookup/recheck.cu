@@ -11,10 +11,13 @@
 
 constexpr u32 THREADS = 256;
 
-KERNEL(tbe_recheck, THREADS, 1, Forward) {
+UNTYPED_KERNEL(tbe_recheck, THREADS, 1, Forward) {
     SHARED u32 of_warp[THREADS / WARP];
     p.audit.close<THREADS>(p.batch, of_warp, [&](const Batch& ordered, Findings& unused) {
-        if (ordered.pooling == POOL_NONE) gather<THREADS>(p, ordered, unused);
-        else pool<THREADS, 1>(p, ordered, unused);
+        if (ordered.pooling == POOL_NONE) {
+            gather<THREADS>(p, ordered, unused);
+        } else {
+            pool<THREADS, 1>(p, ordered, unused);
+        }
     });
 }

@@ -12,9 +12,12 @@ pub(super) struct Splits {
 
 impl Splits {
     pub(super) fn new(plan: &Plan) -> (Vec<u32>, Self) {
-        let (mut table, mut slot_features, mut run_lengths) = (Vec::new(), Vec::new(), 0);
+        let mut table = Vec::new();
+        let mut slot_features = Vec::new();
+        let mut run_lengths = 0;
         for (f, feature) in plan.features().iter().enumerate() {
-            let (dim, start) = (feature.table.dim, feature.table.start);
+            let dim = feature.table.dim;
+            let start = feature.table.start;
             // A run is one 16-byte load where the table allows that.
             let run_length = if plan.table_dtype().size() == 2 && (dim | start).is_multiple_of(8) { 8 } else { 4 };
             let runs = dim.div_ceil(run_length);

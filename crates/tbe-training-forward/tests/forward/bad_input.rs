@@ -11,7 +11,8 @@ pub fn add(suite: &mut Suite) {
         let plan = Plan::builder().table(6, 1).table(0, 1).bounds_check(BoundsCheck::Fatal).build().unwrap();
         let tables = floats(context, DType::F32, &[1.0; 6]);
         let run = |indices: &[i64], offsets: &[i64]| {
-            let (indices, offsets) = (integers(context, DType::I64, indices), integers(context, DType::I32, offsets));
+            let indices = integers(context, DType::I64, indices);
+            let offsets = integers(context, DType::I32, offsets);
             lookup(context, &plan, &tables, &Batch::new(&indices, &offsets), Options::new())
         };
         let fault = |indices, offsets, parts| assert_error(run(indices, offsets), ErrorKind::OutOfBounds, parts);
@@ -22,8 +23,10 @@ pub fn add(suite: &mut Suite) {
         assert_eq!(to_f64(context, &run(&[1, -1], &[0, 1, 2]).unwrap()), [1.0, 0.0]);
     });
     suite.on_gpus("faults_wait_for_a_later_call", |strict| {
-        let (context, mut case) = (&strict.clone().with_strict(false), Case::new(Spec::default()));
-        let (tables, good) = (floats(context, DType::F32, &case.tables), case.inputs(context));
+        let context = &strict.clone().with_strict(false);
+        let mut case = Case::new(Spec::default());
+        let tables = floats(context, DType::F32, &case.tables);
+        let good = case.inputs(context);
         case.corrupt(false);
         let run = |inputs: &fbgemm_testkit::tbe::Inputs| {
             lookup(context, &case.plan, &tables, &inputs.batch(), Options::new())
@@ -40,17 +43,19 @@ pub fn add(suite: &mut Suite) {
 fn repaired_values(context: &Context) {
     let modes = [BoundsCheck::Fatal, BoundsCheck::Warning, BoundsCheck::Ignore, BoundsCheck::None];
     for (seed, picks) in combinations(&[4, 3, 2, 2, 2, 2]).into_iter().enumerate() {
-        let (bounds_check, pooling, index_dtypes) =
-            (modes[picks[0]], POOLINGS[picks[1]], [INDICES[picks[3]], INDICES[picks[4]]]);
-        let (seed, dims, variable) = (seed as u64, vec![6, 6], picks[2] == 1);
+        let bounds_check = modes[picks[0]];
+        let pooling = POOLINGS[picks[1]];
+        let index_dtypes = [INDICES[picks[3]], INDICES[picks[4]]];
+        let seed = seed as u64;
+        let dims = vec![6, 6];
+        let variable = picks[2] == 1;
         let mut case =
             Case::new(Spec { seed, bounds_check, pooling, index_dtypes, variable, dims, bags: 150, ..Spec::default() });
         case.corrupt(picks[5] == 1);
-        let (tables, inputs) = (floats(context, DType::F32, &case.tables), case.inputs(context));
-        let (before, mut warning) = (
-            [to_f64(context, &inputs.indices), to_f64(context, &inputs.offsets)],
-            integers(context, DType::I64, &[77]),
-        );
+        let tables = floats(context, DType::F32, &case.tables);
+        let inputs = case.inputs(context);
+        let before = [to_f64(context, &inputs.indices), to_f64(context, &inputs.offsets)];
+        let mut warning = integers(context, DType::I64, &[77]);
         let result = lookup(context, &case.plan, &tables, &inputs.batch(), Options::new().with_warning(&mut warning));
         match bounds_check {
             BoundsCheck::Fatal => assert_error(result, ErrorKind::OutOfBounds, &["tbe_forward"]),
@@ -65,9 +70,13 @@ fn repaired_values(context: &Context) {
 fn bad_arguments(context: &Context) {
     let plan = Plan::builder().table(3, 2).features([0, 0]).build().unwrap();
     let zeros = |dtype, shape: &[usize]| context.zeros(dtype, shape).unwrap();
-    let (tables, indices, offsets) = (zeros(DType::F32, &[6]), zeros(DType::I64, &[4]), zeros(DType::I64, &[3]));
-    let (float, square, even, none) =
-        (zeros(DType::F32, &[3]), zeros(DType::I64, &[2, 2]), zeros(DType::I64, &[4]), zeros(DType::I64, &[0]));
+    let tables = zeros(DType::F32, &[6]);
+    let indices = zeros(DType::I64, &[4]);
+    let offsets = zeros(DType::I64, &[3]);
+    let float = zeros(DType::F32, &[3]);
+    let square = zeros(DType::I64, &[2, 2]);
+    let even = zeros(DType::I64, &[4]);
+    let none = zeros(DType::I64, &[0]);
     let good = Batch::new(&indices, &offsets);
     let refused = |tables, batch: Batch<'_>, parts: &[&str]| {
         assert_error(

@@ -62,8 +62,9 @@ pub fn add(suite: &mut Suite) {
             integers(context, DType::I64, &list.iter().flat_map(|&value| [-7, value]).collect::<Vec<_>>())
         };
         let weights: Vec<_> = case.weights.iter().flatten().flat_map(|&weight| [weight, 9.0, 9.0]).collect();
-        let (indices, offsets, weights) =
-            (twice(&case.indices), twice(&case.offsets), floats(context, DType::F32, &weights));
+        let indices = twice(&case.indices);
+        let offsets = twice(&case.offsets);
+        let weights = floats(context, DType::F32, &weights);
         let batch = Batch::new(spread(&indices, 1, 2), spread(&offsets, 1, 2)).with_weights(spread(&weights, 0, 3));
         let tables = floats(context, DType::F32, &[&[9.0], &case.tables[..]].concat());
         assert_output(
@@ -76,7 +77,8 @@ pub fn add(suite: &mut Suite) {
         for pooling in [Pooling::Sum, Pooling::None] {
             let case = Case::new(Spec { pooling, dims: vec![12, 12], ..Spec::default() });
             // A copy of each lookup's row, in reverse order.
-            let (count, mut copies) = (case.indices.len(), vec![f64::NAN; 12 * case.indices.len()]);
+            let count = case.indices.len();
+            let mut copies = vec![f64::NAN; 12 * case.indices.len()];
             for used in case.uses() {
                 copies[12 * (count - 1 - used.position)..][..12].copy_from_slice(&case.tables[used.element..][..12]);
             }
@@ -105,8 +107,9 @@ pub fn add(suite: &mut Suite) {
             f32::NAN,
             -3.3,
         ];
-        let (table, indices, offsets) =
-            (context.copy(&values).unwrap(), context.copy(&[0i64]).unwrap(), context.copy(&[0i64, 1]).unwrap());
+        let table = context.copy(&values).unwrap();
+        let indices = context.copy(&[0i64]).unwrap();
+        let offsets = context.copy(&[0i64, 1]).unwrap();
         for dtype in [DType::F16, DType::BF16] {
             let plan = Plan::builder().table(1, values.len()).output_dtype(dtype).build().unwrap();
             let output =

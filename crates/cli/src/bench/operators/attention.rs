@@ -31,9 +31,12 @@ fn stored(context: &Context, format: CacheFormat, rows: usize, seed: u64) -> Res
 
 /// A sequence for every 128 samples, of 8192 positions on a GPU.
 pub fn cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visitor<'_>) -> Result<()> {
-    let (sequences, length) = (samples.div_ceil(128), (8 * samples).min(8192));
-    let (rows, seeds) = (sequences * length, [seed, !seed]);
-    let ([key, value], query) = (seeds.map(|seed| move |at| STEP * level(seed, at)), |at| level(seed ^ 1, at));
+    let sequences = samples.div_ceil(128);
+    let length = (8 * samples).min(8192);
+    let rows = sequences * length;
+    let seeds = [seed, !seed];
+    let [key, value] = seeds.map(|seed| move |at| STEP * level(seed, at));
+    let query = |at| level(seed ^ 1, at);
     let formats = [CacheFormat::BF16, CacheFormat::Fp8, CacheFormat::Int4(1)];
     let tensors = formats.iter().flat_map(|&format| seeds.map(|seed| stored(context, format, rows, seed)));
     let tensors = tensors.collect::<Result<Vec<_>>>()?;
@@ -44,11 +47,12 @@ pub fn cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visit
 
     let all_queries = floats(context, DType::BF16, length * HEADS * DIM, query)?;
     let queries = |count: usize| all_queries.view().narrow(0, 0, count * HEADS * DIM)?.reshape(&[count, HEADS, DIM]);
-    let (last, lengths) =
-        (context.copy(&vec![length as i32 - 1; sequences])?, context.copy(&vec![length as i32; sequences])?);
+    let last = context.copy(&vec![length as i32 - 1; sequences])?;
+    let lengths = context.copy(&vec![length as i32; sequences])?;
     let attend = |kind: usize| Attention::new(queries(sequences)?, cache(kind)?, &last).run(context);
     let attended = |at: usize| {
-        let (head, first) = (at / DIM, at / DIM / HEADS * length);
+        let head = at / DIM;
+        let first = at / DIM / HEADS * length;
         let score = |row: usize| (0..DIM).map(|k| query(head * DIM + k) * key(row * DIM + k)).sum::<f64>();
         let weights: Vec<_> = (first..first + length).map(|row| (score(row) / (DIM as f64).sqrt()).exp()).collect();
         let terms = weights.iter().zip(first..).map(|(weight, row)| weight * value(row * DIM + at % DIM));
@@ -57,7 +61,8 @@ pub fn cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visit
 
     // The prefill of one sequence.
     let empty = || context.zeros(DType::BF16, &[1, length, 1, DIM]).map(RefCell::new);
-    let (positions, new_values) = (context.copy(&(0..length as i32).collect::<Vec<_>>())?, empty()?);
+    let positions = context.copy(&(0..length as i32).collect::<Vec<_>>())?;
+    let new_values = empty()?;
     let owners = context.zeros(DType::I32, &[length])?;
     let heads = |at: usize| tensors[at].view().narrow(0, 0, length * DIM)?.reshape(&[length, 1, DIM]);
     let rotated = |at: usize| {

@@ -8,11 +8,13 @@ use fbgemm::{Context, DType};
 use std::cell::RefCell;
 
 pub fn cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visitor<'_>) -> Result<()> {
-    let (buffer, len, value) = (PeerBuffer::new(context, 32 << 20)?, 16 * samples, |at| noise(seed, at));
+    let buffer = PeerBuffer::new(context, 32 << 20)?;
+    let len = 16 * samples;
+    let value = |at| noise(seed, at);
     let handles = [buffer.handle()];
     let group = RefCell::new(PeerGroup::join(context, buffer, 0, &handles)?);
-    let (source, target) =
-        (floats(context, DType::BF16, len, value)?, || context.zeros(DType::BF16, &[len]).map(RefCell::new));
+    let source = floats(context, DType::BF16, len, value)?;
+    let target = || context.zeros(DType::BF16, &[len]).map(RefCell::new);
     visit(&[
         in_place(
             2 * len,

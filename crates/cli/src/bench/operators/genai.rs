@@ -30,21 +30,21 @@ pub fn bytes(context: &Context, len: usize, byte: impl Fn(usize) -> u8) -> Resul
 pub fn product_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visitor<'_>) -> Result<()> {
     const FEW: usize = 16;
     const GROUP: usize = 128;
-    let (size, many) = ((4 * samples).next_multiple_of(GROUP).min(8192), (samples / 4).max(FEW));
-    let (x, w) = (|at| level(seed, at), |at| level(!seed, at));
+    let size = (4 * samples).next_multiple_of(GROUP).min(8192);
+    let many = (samples / 4).max(FEW);
+    let x = |at| level(seed, at);
+    let w = |at| level(!seed, at);
     // Each row starts with the value that makes its scale `STEP`.
     let rows =
         floats(context, DType::BF16, 2 * samples * size, |at| STEP * if at % size == 0 { 448.0 } else { x(at) })?;
-    let (rows, quantizer) =
-        (rows.view().reshape(&[2 * samples, size])?, Quantizer::fp8(DType::F8E4M3, Granularity::Row));
+    let rows = rows.view().reshape(&[2 * samples, size])?;
+    let quantizer = Quantizer::fp8(DType::F8E4M3, Granularity::Row);
 
-    let (x_codes, w_codes) =
-        (bytes(context, many * size, |at| fp8_code(x(at)))?, bytes(context, size * size, |at| fp8_code(w(at)))?);
+    let x_codes = bytes(context, many * size, |at| fp8_code(x(at)))?;
+    let w_codes = bytes(context, size * size, |at| fp8_code(w(at)))?;
     let nibbles = bytes(context, size * size / 2, |at| w(2 * at) as i8 as u8 & 15 | (w(2 * at + 1) as i8 as u8) << 4)?;
-    let (tokens, scales) = (
-        floats(context, DType::BF16, FEW * size, |at| STEP * x(at))?,
-        floats(context, DType::F32, size.max(many), |_| STEP)?,
-    );
+    let tokens = floats(context, DType::BF16, FEW * size, |at| STEP * x(at))?;
+    let scales = floats(context, DType::F32, size.max(many), |_| STEP)?;
     let group_scales = floats(context, DType::BF16, size / GROUP * size, |_| STEP)?;
     let fp8 = |of_tokens: bool, rows: usize| -> fbgemm::Result<_> {
         let codes = if of_tokens { &x_codes } else { &w_codes }.view().narrow(0, 0, rows * size)?;
@@ -55,8 +55,9 @@ pub fn product_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visi
         [FEW, many].map(|rows| Ok::<_, fbgemm::Error>(Product::new(fp8(true, rows)?, fp8(false, size)?)));
     let nibbles = nibbles.view().reinterpret(DType::I8)?.reshape(&[size, size / 2])?;
     let int4 = Matrix::int4(nibbles, group_scales.view().reshape(&[size / GROUP, size])?, None);
-    let (decode, prefill, int4) =
-        (decode?, prefill?, Product::new(Matrix::new(tokens.view().reshape(&[FEW, size])?), int4));
+    let decode = decode?;
+    let prefill = prefill?;
+    let int4 = Product::new(Matrix::new(tokens.view().reshape(&[FEW, size])?), int4);
 
     let product = |at: usize| (0..size).map(|k| STEP * x(at / size * size + k) * STEP * w(at % size * size + k)).sum();
     // Tensor cores keep fewer bits of a sum in FP8 than F32 has.
@@ -75,7 +76,8 @@ pub fn product_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visi
 pub fn expert_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visitor<'_>) -> Result<()> {
     const EXPERTS: usize = 128;
     const WIDTH: usize = 5120;
-    let (count, mut rng) = (2 * samples, Rng::with_seed(seed));
+    let count = 2 * samples;
+    let mut rng = Rng::with_seed(seed);
     let choices: Vec<_> = (0..count).map(|_| rng.usize(..EXPERTS)).collect();
     let score = |at: usize| if choices[at / EXPERTS] == at % EXPERTS { 1.0 } else { noise(seed, at) };
     let mut order: Vec<_> = (0..count as i32).collect();
@@ -83,12 +85,16 @@ pub fn expert_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit
     let mut places = vec![0; count];
     order.iter().enumerate().for_each(|(place, &token)| places[token as usize] = place);
 
-    let (x, y) = (|at| noise(seed, at), |at| noise(!seed, at));
-    let (values, gates) =
-        (floats(context, DType::BF16, count * WIDTH, x)?, floats(context, DType::BF16, count * WIDTH, y)?);
-    let (scores, picks) = (floats(context, DType::BF16, count * EXPERTS, score)?, context.copy(&order)?);
-    let (values, gates) = (values.view().reshape(&[count, WIDTH])?, gates.view().reshape(&[count, WIDTH])?);
-    let (router, bytes) = (Router::new(scores.view().reshape(&[count, EXPERTS])?), 2 * values.len());
+    let x = |at| noise(seed, at);
+    let y = |at| noise(!seed, at);
+    let values = floats(context, DType::BF16, count * WIDTH, x)?;
+    let gates = floats(context, DType::BF16, count * WIDTH, y)?;
+    let scores = floats(context, DType::BF16, count * EXPERTS, score)?;
+    let picks = context.copy(&order)?;
+    let values = values.view().reshape(&[count, WIDTH])?;
+    let gates = gates.view().reshape(&[count, WIDTH])?;
+    let router = Router::new(scores.view().reshape(&[count, EXPERTS])?);
+    let bytes = 2 * values.len();
     visit(&[
         case((2 * EXPERTS + 4) * count, 0.0, &|| Ok(router.run(context)?.tokens), &|at| order[at].into()),
         case(bytes, 0.0, &|| moe::gather(context, values, &picks), &|at| {

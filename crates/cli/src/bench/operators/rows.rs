@@ -15,8 +15,11 @@ pub fn quantize_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, vis
     let value =
         |at: usize| if at % DIM < 2 { 15.0 * (at % DIM) as f64 } else { (16.0 * noise(seed, at) + 8.0).floor() };
     let values = floats(context, DType::F32, 128 * samples * DIM, value)?;
-    let (rows, int8, int4) = (values.view().reshape(&[128 * samples, DIM])?, Format::int8(), Format::nbit(4)?);
-    let (bytes, nibbles) = (quantize(context, rows, &int8)?, quantize(context, rows, &int4)?);
+    let rows = values.view().reshape(&[128 * samples, DIM])?;
+    let int8 = Format::int8();
+    let int4 = Format::nbit(4)?;
+    let bytes = quantize(context, rows, &int8)?;
+    let nibbles = quantize(context, rows, &int4)?;
     // After its codes a row has its scale, and a bias of zero.
     let byte_of = |at: usize, codes: usize, scale: &[u8], code: &dyn Fn(usize) -> f64| match (
         at / (codes + 2 * scale.len()),
@@ -41,8 +44,8 @@ pub fn metrics_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visi
     let mut order: Vec<_> = (0..1024 * samples as i64).collect();
     Rng::with_seed(seed).shuffle(&mut order);
     let label = |at: usize| f64::from(noise(seed, at) > 0.3);
-    let (labels, weights) =
-        (floats(context, DType::F32, order.len(), label)?, floats(context, DType::F32, order.len(), |_| 1.0)?);
+    let labels = floats(context, DType::F32, order.len(), label)?;
+    let weights = floats(context, DType::F32, order.len(), |_| 1.0)?;
     let ranks = context.copy(&order)?;
     visit(&[case(16 * order.len(), 1e-6, &|| metrics::auc(context, &ranks, &labels, &weights), &|_| {
         let count = |(positives, pairs): (f64, f64), label: f64| (positives + label, pairs + positives * (1.0 - label));
@@ -52,7 +55,9 @@ pub fn metrics_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visi
 }
 
 pub fn pruning_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visitor<'_>) -> Result<()> {
-    let (mut rng, rows, probing) = (Rng::with_seed(seed), 128 * samples, Probing::new(128));
+    let mut rng = Rng::with_seed(seed);
+    let rows = 128 * samples;
+    let probing = Probing::new(128);
     let ids: Vec<_> = (0..rows).map(|_| rng.i64(0..1 << 50)).collect();
     let indices: Vec<_> = (0..rows).map(|_| rng.i64(0..rows as i64)).collect();
     let addresses: Vec<_> = (0..rows).map(|_| rng.i64(0..rows as i64 / 4)).collect();
@@ -60,7 +65,11 @@ pub fn pruning_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visi
     indices.iter().for_each(|&index| uses[index as usize] += 1.0);
     let lists = [&ids[..], &indices, &addresses, &[0, rows as i64]].map(|list| context.copy(list));
     let [batch, picks, lookup, offsets] = lists;
-    let (batch, picks, lookup, offsets, features) = (batch?, picks?, lookup?, offsets?, [Feature::new(0, 0..rows)]);
+    let batch = batch?;
+    let picks = picks?;
+    let lookup = lookup?;
+    let offsets = offsets?;
+    let features = [Feature::new(0, 0..rows)];
 
     // Every id has its slot before the timing, as in a long run, and the table is a quarter full.
     let table = RefCell::new(context.copy(&vec![-1i64; 4 * rows])?);
@@ -70,10 +79,10 @@ pub fn pruning_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visi
     let slots: HashMap<_, _> = owners.filter(|&(id, _)| id >= 0).collect();
     let slot = |at: usize| slots.get(&ids[at]).map_or(f64::NAN, |&slot| slot.into());
 
-    let (utilities, values) =
-        (context.zeros(DType::F32, &[rows])?, floats(context, DType::F32, rows * DIM, |at| noise(seed, at))?);
-    let (indicators, matrix) =
-        (floats(context, DType::F32, rows, |row| noise(!seed, row))?, values.view().reshape(&[rows, DIM])?);
+    let utilities = context.zeros(DType::F32, &[rows])?;
+    let values = floats(context, DType::F32, rows * DIM, |at| noise(seed, at))?;
+    let indicators = floats(context, DType::F32, rows, |row| noise(!seed, row))?;
+    let matrix = values.view().reshape(&[rows, DIM])?;
     let kept: Vec<_> = (0..rows).filter(|&row| noise(!seed, row) > 0.0).collect();
     visit(&[
         case(16 * rows, 0.0, &|| pruning::find_slots(context, &*table.borrow(), &batch, probing), &slot),

@@ -54,16 +54,18 @@ pub fn jagged_cases(context: &Context, Sizes { samples, dtype, seed }: Sizes, vi
     const HALF: usize = DIM / 2;
     let mut rng = Rng::with_seed(seed);
     let own = Segments::new((0..samples).map(|_| rng.usize(..=LONGEST)));
-    let ((order, source), rows) = (own.shuffled(1, &mut rng), own.total());
+    let (order, source) = own.shuffled(1, &mut rng);
+    let rows = own.total();
     let (x, other) = (|row: usize, column: usize| noise(seed, row * DIM + column), |at| noise(!seed, at));
     let values = floats(context, dtype, rows * DIM, |at| noise(seed, at))?;
     let others = floats(context, dtype, samples * LONGEST * DIM, other)?;
     let part = |shape: &[usize]| others.view().narrow(0, 0, shape.iter().product())?.reshape(shape);
-    let (dense, matrices, halves) =
-        (part(&[samples, LONGEST, DIM])?, part(&[samples, DIM, HALF])?, part(&[rows, HALF])?);
+    let dense = part(&[samples, LONGEST, DIM])?;
+    let matrices = part(&[samples, DIM, HALF])?;
+    let halves = part(&[rows, HALF])?;
     let lists = [context.copy(&own.offsets)?, context.copy(&own.lengths)?, context.copy(&order)?];
-    let ([offsets, lengths, picks], values) =
-        (lists.each_ref().map(Tensor::view), values.view().reshape(&[rows, DIM])?);
+    let [offsets, lengths, picks] = lists.each_ref().map(Tensor::view);
+    let values = values.view().reshape(&[rows, DIM])?;
     let padded = |at: usize| other((own.locate(at / DIM).0 * LONGEST + own.locate(at / DIM).1) * DIM + at % DIM);
     let bytes = values.len() * dtype.size();
     visit(&[
@@ -99,17 +101,24 @@ pub fn sparse_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit
     const BLOCK: i64 = 125_000;
     let mut rng = Rng::with_seed(seed);
     let own = Segments::new((0..FEATURES * samples).map(|_| rng.usize(..=20)));
-    let ((features, by_feature), (singles, by_bag)) = (own.shuffled(samples, &mut rng), own.shuffled(1, &mut rng));
-    let (count, total) = (own.lengths.len(), own.total());
+    let (features, by_feature) = own.shuffled(samples, &mut rng);
+    let (singles, by_bag) = own.shuffled(1, &mut rng);
+    let count = own.lengths.len();
+    let total = own.total();
     let ids: Vec<_> = (0..total).map(|_| rng.i64(..).rem_euclid(8 * BLOCK)).collect();
     let dealt: Vec<_> =
         (0..8).flat_map(|bucket| ids.iter().filter(move |&id| id / BLOCK == bucket)).map(|id| id % BLOCK).collect();
     let [lengths, features, singles] = [&own.lengths, &features, &singles].map(|list| integers(context, Narrow, list));
     let [values, offsets, blocks] =
         [&ids[..], &own.offsets, &[BLOCK; FEATURES]].map(|list| integers(context, Wide, list));
-    let (lengths, features, singles, values, offsets, blocks) =
-        (lengths?, features?, singles?, values?, offsets?, blocks?);
-    let (bags, terms) = (Bags::new(&lengths, &values), floats(context, DType::F32, total, |at| noise(seed, at))?);
+    let lengths = lengths?;
+    let features = features?;
+    let singles = singles?;
+    let values = values?;
+    let offsets = offsets?;
+    let blocks = blocks?;
+    let bags = Bags::new(&lengths, &values);
+    let terms = floats(context, DType::F32, total, |at| noise(seed, at))?;
     let (starts, permute) = (offsets.view().narrow(0, 0, count)?, |order, run| {
         Ok(sparse::permute(context, bags, order, run, Some(total))?.values)
     });
@@ -132,12 +141,13 @@ pub fn sparse_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit
 
 pub fn layout_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visit: Visitor<'_>) -> Result<()> {
     let own = Segments::new([16, 64, 128, 32].into_iter().cycle().take(128));
-    let ((order, source), width) = (own.shuffled(1, &mut Rng::with_seed(seed)), own.total());
+    let (order, source) = own.shuffled(1, &mut Rng::with_seed(seed));
+    let width = own.total();
     let moved = Segments::new(order.iter().map(|&feature| own.range(feature as usize).len()));
     let lists = [context.copy(&own.offsets)?, context.copy(&order)?, context.copy(&moved.offsets)?];
     let values = floats(context, DType::F32, samples * width, |at| noise(seed, at))?;
-    let (matrix, permutation) =
-        (values.view().reshape(&[samples, width])?, layout::Permutation::new(&lists[0], &lists[1], &lists[2]));
+    let matrix = values.view().reshape(&[samples, width])?;
+    let permutation = layout::Permutation::new(&lists[0], &lists[1], &lists[2]);
     visit(&[case(4 * matrix.len(), 0.0, &|| layout::permute_features(context, matrix, &permutation), &|at| {
         noise(seed, at - at % width + source(at % width))
     })])

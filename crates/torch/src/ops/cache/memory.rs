@@ -2,7 +2,7 @@
 
 use crate::{contexts, runtime_error, shim};
 use fbgemm::{DType, Tensor};
-use fbgemm_gpu::Queue;
+use fbgemm_gpu::Stream;
 use fbgemm_gpu::driver::{Hint, HostKind};
 use pyo3::prelude::*;
 
@@ -21,13 +21,13 @@ impl HostMemory {
     fn new(python: Python<'_>, ordinal: u32, bytes: usize, managed: bool, on_host: bool) -> PyResult<Self> {
         let allocate = || -> fbgemm::Result<Self> {
             let context = contexts::current(shim::gpu(ordinal))?;
-            let (queue, kind) = (Queue::open(&context)?, if managed { HostKind::Managed } else { HostKind::Mapped });
+            let (stream, kind) = (Stream::open(&context)?, if managed { HostKind::Managed } else { HostKind::Mapped });
             // SAFETY: the memory is the host's, and is cleared before anything can read it.
-            let memory = unsafe { queue.in_host_memory(kind).uninit(DType::U8, &[bytes])? };
+            let memory = unsafe { stream.in_host_memory(kind).uninit(DType::U8, &[bytes])? };
             if managed && on_host && bytes > 0 {
                 // The host is the preferred place, and the GPU has access.
-                queue.hint(memory.data(), bytes, Hint::Advice(3), true)?;
-                queue.hint(memory.data(), bytes, Hint::Advice(5), false)?;
+                stream.hint(memory.data(), bytes, Hint::Advice(3), true)?;
+                stream.hint(memory.data(), bytes, Hint::Advice(5), false)?;
             }
             // SAFETY: the ranges are disjoint and inside the memory.
             let clear = |range: std::ops::Range<usize>| unsafe {
@@ -54,7 +54,7 @@ impl HostMemory {
         let hint = || {
             let (context, range) =
                 (contexts::current(shim::gpu(ordinal))?, self.memory.view().narrow(0, start, bytes)?);
-            Queue::open(&context)?.hint(range.as_ptr(), bytes, advice.map_or(Hint::Prefetch, Hint::Advice), for_host)
+            Stream::open(&context)?.hint(range.as_ptr(), bytes, advice.map_or(Hint::Prefetch, Hint::Advice), for_host)
         };
         hint().map_err(runtime_error)
     }

@@ -24,10 +24,10 @@ pub struct GrowingBags(Handle<Mutex<inference::GrowingBags>>);
 #[pymethods]
 impl GrowingBags {
     #[new]
-    fn new(plan: &InferencePlan, stand_ins: Vec<Vec<u8>>) -> PyResult<Self> {
+    fn new(plan: &InferencePlan, fallbacks: Vec<Vec<u8>>) -> PyResult<Self> {
         let make = || {
             let mut bags = inference::GrowingBags::new(plan.0.to_builder().build()?, usize::MAX)?;
-            stand_ins.iter().enumerate().try_for_each(|(table, rows)| bags.set_stand_ins(table, rows)).map(|()| bags)
+            fallbacks.iter().enumerate().try_for_each(|(table, rows)| bags.set_stand_ins(table, rows)).map(|()| bags)
         };
         Ok(Self(MODULES.add(Mutex::new(make().map_err(python_error)?))))
     }

@@ -5,7 +5,7 @@ use crate::driver::{Binding, Driver, Info, outside_capture};
 use crate::hopper::Clusters;
 use crate::{FaultSink, FaultSite, lock};
 use fbgemm_codegen::Kernel;
-use fbgemm_core::internal::backend::Stream;
+use fbgemm_core::internal::backend::StreamHandle;
 use fbgemm_core::{Context, DType, Error, Result, Tensor};
 use std::any::Any;
 use std::collections::hash_map::Entry;
@@ -31,34 +31,34 @@ impl Grid {
 }
 
 /// A stream of a GPU that is current on this thread.
-pub struct Queue<'a> {
+pub struct Stream<'a> {
     pub(crate) gpu: &'a Gpu,
     context: &'a Context,
-    pub(crate) stream: Stream,
+    pub(crate) handle: StreamHandle,
     /// The most blocks of a launch.
     max_blocks: usize,
     _bound: Option<Binding<'a>>,
 }
 
-impl<'a> Queue<'a> {
+impl<'a> Stream<'a> {
     pub(crate) fn new(gpu: &'a Gpu, context: &'a Context) -> Result<Self> {
         let bound = Binding::new(&*gpu.runtime.driver)?;
-        Ok(Self { gpu, context, stream: context.stream(), max_blocks: usize::MAX, _bound: Some(bound) })
+        Ok(Self { gpu, context, handle: context.stream(), max_blocks: usize::MAX, _bound: Some(bound) })
     }
 
     /// Runs an operator's launches on the context's GPU. Bad data that an earlier operator has met is reported
     /// first, before anything changes; in strict mode this operator's own is reported too.
-    pub fn run<T>(context: &'a Context, body: impl FnOnce(&Queue<'a>) -> Result<T>) -> Result<T> {
-        let queue = Self::open(context)?;
-        queue.gpu.faults.report(&queue)?;
-        let result = body(&queue)?;
+    pub fn run<T>(context: &'a Context, body: impl FnOnce(&Stream<'a>) -> Result<T>) -> Result<T> {
+        let stream = Self::open(context)?;
+        stream.gpu.faults.report(&stream)?;
+        let result = body(&stream)?;
         if context.is_strict() {
-            queue.check()?;
+            stream.check()?;
         }
         Ok(result)
     }
 
-    /// A queue that reports nothing, for launches that must follow earlier ones whatever those have met.
+    /// A stream that reports nothing, for launches that must follow earlier ones whatever those have met.
     pub fn open(context: &'a Context) -> Result<Self> {
         let gpu = context.accelerator().and_then(|accelerator| (accelerator as &dyn Any).downcast_ref::<Gpu>());
         Self::new(gpu.ok_or_else(|| Error::invalid("context", "on a GPU", context.device()))?, context)
@@ -69,7 +69,7 @@ impl<'a> Queue<'a> {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        self.driver().synchronize(self.stream)?;
+        self.driver().synchronize(self.handle)?;
         self.gpu.faults.report(self)
     }
 
@@ -84,11 +84,11 @@ impl<'a> Queue<'a> {
     /// Memory of one size that is kept under this name for this stream, and is zero at first. There is none unless the
     /// stream [runs in turn](Driver::runs_in_turn). Other threads' launches may come between two of the caller's.
     pub fn kept(&self, name: &'static str, bytes: usize) -> Result<Option<*mut u8>> {
-        if !self.driver().runs_in_turn(self.stream) {
+        if !self.driver().runs_in_turn(self.handle) {
             return Ok(None);
         }
         let runtime = self.gpu.runtime;
-        Ok(Some(match lock(&runtime.kept).entry((self.stream, name)) {
+        Ok(Some(match lock(&runtime.kept).entry((self.handle, name)) {
             Entry::Occupied(entry) => entry.get().data(),
             Entry::Vacant(entry) => entry.insert(runtime.upload_now(&vec![0; bytes])?).data(),
         }))
@@ -112,7 +112,7 @@ impl<'a> Queue<'a> {
     /// The range must be writable memory on this device.
     pub unsafe fn zero(&self, data: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise; device memory is freed in stream order.
-        unsafe { self.driver().zero(data, bytes, self.stream) }
+        unsafe { self.driver().zero(data, bytes, self.handle) }
     }
 
     /// Compiles and loads a kernel now. Loading waits for running kernels, which may be waiting for this one.
@@ -125,18 +125,18 @@ impl<'a> Queue<'a> {
     /// # Safety
     /// `P` must have the layout of the entry's parameter, and with these values and this grid the kernel must touch
     /// only memory that it may.
-    pub unsafe fn launch<P>(&self, kernel: Kernel, entry: &str, grid: Grid, params: &P) -> Result<()> {
+    pub unsafe fn launch_untyped<P>(&self, kernel: Kernel, entry: &str, grid: Grid, params: &P) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.start(kernel, entry, grid, std::ptr::from_ref(params).cast(), size_of::<P>(), None) }
     }
 
-    /// As [`Queue::launch`], but on Hopper blocks may start while the stream's previous kernel ends: see `early.cuh`.
+    /// As [`Stream::launch`], but on Hopper blocks may start while the stream's previous kernel ends: see `pdl.cuh`.
     /// They take any room as it comes free, so a small grid is spread evenly only if each reserves `spare` bytes of
     /// shared memory.
     ///
     /// # Safety
-    /// As for that, and the kernel must call `await_earlier_kernels` before it relies on memory or writes it.
-    pub unsafe fn launch_early<P>(
+    /// As for that, and the kernel must call `grid_dependency_wait` before it relies on memory or writes it.
+    pub unsafe fn launch_pdl_untyped<P>(
         &self,
         kernel: Kernel,
         entry: &str,
@@ -169,25 +169,26 @@ impl<'a> Queue<'a> {
         }
         let kernel = if self.gpu.general { kernel.family.general() } else { kernel };
         let function = self.gpu.runtime.loader.function(self.driver(), kernel, entry)?;
-        let (count, threads) = (grid.at_most(self.max_blocks).blocks as u32, grid.threads);
+        let count = grid.at_most(self.max_blocks).blocks as u32;
+        let threads = grid.threads;
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(shared) = early {
                 let grid = Clusters { count, blocks: 1, threads, shared, early: true };
-                return self.driver().launch_clusters(function, grid, params, self.stream);
+                return self.driver().launch_clusters(function, grid, params, self.handle);
             }
-            self.driver().launch(function, count, threads, params, size, self.stream)
+            self.driver().launch(function, count, threads, params, size, self.handle)
         }
     }
 
-    pub fn stream(&self) -> Stream {
-        self.stream
+    pub fn handle(&self) -> StreamHandle {
+        self.handle
     }
 
     /// Runs `body` on a stream that no graph captures, and waits for it. It must not allocate.
-    pub fn outside_graph(&self, body: impl FnOnce(&Queue<'_>) -> Result<()>) -> Result<()> {
-        let now = Queue { stream: self.gpu.runtime.setup_stream, _bound: None, ..*self };
-        outside_capture(self.driver(), || body(&now).and_then(|()| self.driver().synchronize(now.stream)))
+    pub fn outside_graph(&self, body: impl FnOnce(&Stream<'_>) -> Result<()>) -> Result<()> {
+        let now = Stream { handle: self.gpu.runtime.setup_stream, _bound: None, ..*self };
+        outside_capture(self.driver(), || body(&now).and_then(|()| self.driver().synchronize(now.handle)))
     }
 
     /// Runs `side` on a second stream while `main` runs on this one, and joins them. Both see all earlier work.
@@ -197,11 +198,11 @@ impl<'a> Queue<'a> {
     pub fn overlap<T>(
         &self,
         share: usize,
-        side: impl FnOnce(&Queue<'_>) -> Result<()>,
+        side: impl FnOnce(&Stream<'_>) -> Result<()>,
         main: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let driver = self.driver();
-        let (stream, event) = match lock(&self.gpu.runtime.side_streams).entry(self.stream) {
+        let (stream, event) = match lock(&self.gpu.runtime.side_streams).entry(self.handle) {
             Entry::Occupied(entry) => *entry.get(),
             Entry::Vacant(entry) => *entry
                 .insert(outside_capture(driver, || Ok::<_, Error>((driver.create_stream()?, driver.create_event()?)))?),
@@ -211,10 +212,10 @@ impl<'a> Queue<'a> {
             let _event = lock(&self.gpu.runtime.side_streams);
             driver.record(event, source).and_then(|()| driver.wait(waiter, event))
         };
-        order(self.stream, stream)?;
-        let beside = Queue { stream, max_blocks: share * self.info().processors, _bound: None, ..*self };
+        order(self.handle, stream)?;
+        let beside = Stream { handle: stream, max_blocks: share * self.info().num_sms, _bound: None, ..*self };
         let result = side(&beside).and_then(|()| main());
-        order(stream, self.stream)?;
+        order(stream, self.handle)?;
         result
     }
 }
