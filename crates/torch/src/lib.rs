@@ -13,6 +13,7 @@ mod handles;
 mod ops;
 mod out_of_memory;
 mod plans;
+mod python;
 mod shim;
 mod slots;
 mod stack;
@@ -54,13 +55,11 @@ mod _native {
     use crate::plans::InferencePlan;
 
     #[pymodule_export]
-    use crate::ops::tbe_training::{
-        description::OptimizerFacts, description::Step, description::StepShapes, description::check_plan, sources::Hold,
-    };
+    use crate::python::training::{Hold, OptimizerFacts, Step, StepShapes, check_plan};
 
     #[pymodule_export]
-    use crate::ops::cache::{
-        memory::HostMemory, rows::RowCache, rows::cache_shapes, serving::GrowingBags, stored::StoredBags,
+    use crate::python::{
+        cache::GrowingBags, cache::RowCache, cache::cache_shapes, memory::HostMemory, stored::StoredBags,
     };
 
     #[cfg(feature = "emulator")]
@@ -68,7 +67,7 @@ mod _native {
     use crate::emulation::emulate;
 
     #[pymodule_export]
-    use crate::ops::genai::{nccl::nccl_join, nccl::nccl_unique_id, ranks::PeerMemory};
+    use crate::python::collectives::{PeerMemory, nccl_join, nccl_unique_id};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

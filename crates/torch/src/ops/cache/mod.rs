@@ -1,7 +1,6 @@
 //! Tables that are larger than the GPU.
 
 mod lxu;
-pub mod memory;
 pub mod rows;
 pub mod serving;
 pub mod stored;

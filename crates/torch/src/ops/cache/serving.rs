@@ -1,50 +1,19 @@
 //! Inference on tables behind a row cache, and on growing ones.
 
-use super::stored::python_error;
 use crate::call::Call;
-use crate::handles::{Handle, Handles, lock};
+use crate::handles::{Handles, lock};
 use crate::ops::size;
 use crate::ops::tbe_training::sources::SOURCES;
-use crate::plans::{self, InferencePlan};
+use crate::plans;
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use fbgemm::inference::ops::{self, Options, Rows};
 use fbgemm::inference::{self, Batch, Plan, Pooling};
 use fbgemm::{Error, Result, Tensor};
 use fbgemm_tbe_training::Access;
-use pyo3::prelude::*;
 use std::sync::Mutex;
 
-static MODULES: Handles<Mutex<inference::GrowingBags>> = Handles::new();
-
-/// A module's growing tables.
-#[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct GrowingBags(Handle<Mutex<inference::GrowingBags>>);
-
-#[pymethods]
-impl GrowingBags {
-    #[new]
-    fn new(plan: &InferencePlan, fallbacks: Vec<Vec<u8>>) -> PyResult<Self> {
-        let make = || {
-            let mut bags = inference::GrowingBags::new(plan.0.to_builder().build()?, usize::MAX)?;
-            fallbacks.iter().enumerate().try_for_each(|(table, rows)| bags.set_stand_ins(table, rows)).map(|()| bags)
-        };
-        Ok(Self(MODULES.add(Mutex::new(make().map_err(python_error)?))))
-    }
-
-    #[getter]
-    fn handle(&self) -> i64 {
-        self.0.number
-    }
-
-    fn evict_before(&self, python: Python<'_>, time: u64) -> PyResult<()> {
-        python.detach(|| lock(&self.0.object).evict_before(time)).map_err(python_error)
-    }
-
-    fn row_count(&self, python: Python<'_>, table: usize) -> PyResult<u64> {
-        python.detach(|| lock(&self.0.object).row_count(table)).map_err(python_error)
-    }
-}
+pub static MODULES: Handles<Mutex<inference::GrowingBags>> = Handles::new();
 
 /// As in FBGEMM, weights belong to pooling.
 fn batch<'a>(

@@ -1,58 +1,16 @@
 //! The collectives of NCCL. Those that start a communicator have no tensor on its GPU, so Python names that.
 
 use super::collectives::{all_reduce, apart, fill, on_gpu};
-use super::ranks::{Groups, time_limit};
+use super::ranks::Groups;
 use crate::call::Call;
 use crate::handles::lock;
 use crate::ops::size;
 use crate::stack::operators;
 use crate::tensor::TorchTensor as T;
-use crate::{contexts, runtime_error, shim};
-use fbgemm::genai::comm::{Communicator, UniqueId};
+use fbgemm::genai::comm::Communicator;
 use fbgemm::{Error, Result};
-use pyo3::prelude::*;
-use std::path::PathBuf;
 
-static COMMUNICATORS: Groups<Communicator> = Groups::new();
-
-#[pyfunction]
-pub fn nccl_unique_id(python: Python<'_>) -> PyResult<Vec<u8>> {
-    let id = python.detach(UniqueId::new).map_err(|error| runtime_error(error.called_as("nccl_get_unique_id")))?;
-    Ok(id.as_bytes().to_vec())
-}
-
-/// An id, or the file that rank 0 writes one to.
-#[derive(FromPyObject)]
-pub enum Meeting {
-    Id(Vec<u8>),
-    File(PathBuf),
-}
-
-#[pyfunction]
-pub fn nccl_join(
-    python: Python<'_>,
-    ordinal: u32,
-    number: i64,
-    meeting: Meeting,
-    rank: i64,
-    ranks: i64,
-) -> PyResult<()> {
-    let name = if matches!(meeting, Meeting::Id(_)) { "nccl_comm_init_rank" } else { "nccl_init" };
-    let join = || {
-        size("comm_idx", number)?;
-        if !(0..ranks).contains(&rank) {
-            return Err(Error::invalid("rank", format_args!("from 0 to below the `world_size` of {ranks}"), rank));
-        }
-        let (context, rank) = (contexts::current(shim::gpu(ordinal))?, rank as usize);
-        let id = match meeting {
-            Meeting::Id(bytes) => UniqueId::from_bytes(&bytes)?,
-            Meeting::File(path) => UniqueId::through_file(path, rank, time_limit()?)?,
-        };
-        COMMUNICATORS.set(context.device(), number, Communicator::join(&context, &id, rank, ranks as usize)?);
-        Ok(())
-    };
-    python.detach(join).map_err(|error| runtime_error(error.called_as(name)))
-}
+pub static COMMUNICATORS: Groups<Communicator> = Groups::new();
 
 fn with_nccl(
     name: &str,

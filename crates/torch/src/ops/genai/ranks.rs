@@ -1,11 +1,8 @@
 //! The groups that this process is a rank of. FBGEMM's collectives name them only by their tensors' GPU and a number.
 
 use crate::handles::lock;
-use crate::{contexts, runtime_error, shim};
 use fbgemm::genai::comm::{BufferHandle, PeerBuffer, PeerGroup};
 use fbgemm::{Context, Device, Error, Result, View};
-use fbgemm_gpu::SharedMemory;
-use pyo3::prelude::*;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -47,35 +44,7 @@ impl<T> Groups<T> {
 pub static PEERS: Groups<PeerGroup> = Groups::new();
 
 /// What `car_tensor` has made, by address. A buffer is taken out when it joins a group.
-static BUFFERS: Mutex<BTreeMap<usize, (BufferHandle, Option<PeerBuffer>)>> = Mutex::new(BTreeMap::new());
-
-/// The memory of a tensor from `car_tensor`.
-#[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct PeerMemory {
-    #[pyo3(get)]
-    address: usize,
-    #[pyo3(get)]
-    bytes: usize,
-    _memory: Arc<SharedMemory>,
-}
-
-#[pymethods]
-impl PeerMemory {
-    #[new]
-    fn new(python: Python<'_>, ordinal: u32, bytes: usize) -> PyResult<Self> {
-        let buffer = python.detach(|| PeerBuffer::new(&*contexts::current(shim::gpu(ordinal))?, bytes));
-        let buffer = buffer.map_err(|error| runtime_error(error.called_as("car_tensor")))?;
-        let (data, _memory) = buffer.slots();
-        lock(&BUFFERS).insert(data.addr(), (buffer.handle(), Some(buffer)));
-        Ok(Self { address: data.expose_provenance(), bytes, _memory })
-    }
-}
-
-impl Drop for PeerMemory {
-    fn drop(&mut self) {
-        lock(&BUFFERS).remove(&self.address);
-    }
-}
+pub static BUFFERS: Mutex<BTreeMap<usize, (BufferHandle, Option<PeerBuffer>)>> = Mutex::new(BTreeMap::new());
 
 pub fn handle(name: &str, tensor: View<'_>) -> Result<BufferHandle> {
     let known = lock(&BUFFERS).get(&tensor.as_ptr().addr()).map(|(handle, _)| *handle);

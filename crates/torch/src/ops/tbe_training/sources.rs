@@ -1,16 +1,15 @@
 //! The sources of rows that have state of their own, and their holds, as operator arguments.
 
 use crate::call::Call;
-use crate::handles::{Handle, Handles, lock};
+use crate::handles::{Handles, lock};
 use crate::tensor::TorchTensor;
 use fbgemm::cache::StoredBags;
 use fbgemm::cache::internal::lines::{RowCache, Storage};
 use fbgemm::{Error, Result};
-use pyo3::prelude::*;
 use std::sync::Mutex;
 
 pub static SOURCES: Handles<Source> = Handles::new();
-static HOLDS: Handles<Mutex<Option<fbgemm_tbe_training::Hold>>> = Handles::new();
+pub static HOLDS: Handles<Mutex<Option<fbgemm_tbe_training::Hold>>> = Handles::new();
 
 pub enum Source {
     Cached(Box<BoundCache>),
@@ -71,23 +70,6 @@ pub fn with_stored<T>(
     let mut bags = lock(bags);
     bags.set_context(&call.context);
     body(&mut bags)
-}
-
-/// Where a forward call leaves its source's hold on the rows.
-#[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct Hold(Handle<Mutex<Option<fbgemm_tbe_training::Hold>>>);
-
-#[pymethods]
-impl Hold {
-    #[new]
-    fn new() -> Self {
-        Self(HOLDS.add(Mutex::new(None)))
-    }
-
-    #[getter]
-    fn handle(&self) -> i64 {
-        self.0.number
-    }
 }
 
 /// What a forward call has left under this handle.

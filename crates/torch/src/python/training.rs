@@ -1,0 +1,134 @@
+//! What a training module keeps in the library.
+
+use crate::handles::Handle;
+use crate::ops::tbe_training::description::{Description, STEPS, find};
+use crate::ops::tbe_training::sources::HOLDS;
+use crate::value_error;
+use fbgemm::tbe::{Optimizer, Plan, PlanBuilder, Pooling};
+use fbgemm_core::internal::random::mix;
+use fbgemm_tbe_common::internal::Placement;
+use fbgemm_tbe_common::internal::saved::Layout;
+use fbgemm_tbe_training::{Extent, Hyper};
+use pyo3::prelude::*;
+use std::sync::Mutex;
+
+fn parse_plan(description: &str) -> PyResult<Plan> {
+    serde_json::from_str::<PlanBuilder>(description).map_err(value_error)?.build().map_err(value_error)
+}
+
+fn parse_optimizer(description: &str) -> PyResult<Optimizer> {
+    let optimizer: Optimizer = serde_json::from_str(description).map_err(value_error)?;
+    optimizer.check().map(|()| optimizer).map_err(value_error)
+}
+
+/// Raises `ValueError` unless the JSON describes a valid set of tables. Returns a hash of it.
+#[pyfunction]
+pub fn check_plan(description: &str) -> PyResult<u64> {
+    parse_plan(description).map(|plan| plan.fingerprint())
+}
+
+/// What follows from an optimizer's settings.
+#[pyclass(frozen, get_all, module = "fbgemm_gpu._native")]
+pub struct OptimizerFacts {
+    /// The slots with values for each row, and whether those are one per row and not one per element.
+    states: Vec<(&'static str, bool)>,
+    /// Whether it has the slot `max_counter`.
+    counts: bool,
+    uses_step: bool,
+    corrects_by_step: bool,
+    /// The contents of the tensor of hyper-parameters.
+    hyper_parameters: [f32; Hyper::LEN],
+    warning: Option<String>,
+}
+
+#[pymethods]
+impl OptimizerFacts {
+    /// Raises `ValueError` unless the JSON describes a valid optimizer.
+    #[new]
+    fn new(description: &str) -> PyResult<Self> {
+        let optimizer = parse_optimizer(description)?;
+        let of_rows = optimizer.slots().filter(|&(_, extent)| extent != Extent::Whole);
+        Ok(Self {
+            states: of_rows.map(|(slot, extent)| (slot.name(), extent == Extent::Row)).collect(),
+            counts: optimizer.slots().any(|(_, extent)| extent == Extent::Whole),
+            uses_step: optimizer.uses_step(),
+            corrects_by_step: optimizer.corrects_by_step(),
+            hyper_parameters: Hyper::of(&optimizer).to_array(),
+            warning: optimizer.unused_weight_decay(),
+        })
+    }
+}
+
+/// Keeps a description alive, so that operators can find it by its handle.
+#[pyclass(frozen, module = "fbgemm_gpu._native")]
+pub struct Step(Handle<Description>);
+
+#[pymethods]
+impl Step {
+    /// `in_second` says for each table whether the second buffer has it. It is empty if there is only one.
+    #[new]
+    fn new(plan: &str, optimizer: &str, in_second: Vec<bool>, splits_state: bool) -> PyResult<Self> {
+        let text = format!("{plan}{optimizer}{in_second:?}{splits_state}");
+        let number = (text.bytes().fold(1, |hash, byte| mix(hash, byte.into())) >> 2) as i64;
+        let plan = parse_plan(plan)?;
+        let placement = (!in_second.is_empty()).then(|| Placement::new(&plan, &in_second));
+        let placement = placement.transpose().map_err(value_error)?;
+        let optimizer = parse_optimizer(optimizer)?;
+        let handle = STEPS.share(number, Description { plan, optimizer, placement, splits_state, text: text.clone() });
+        if handle.object.text != text {
+            return Err(value_error("two different sets of tables have the same hash"));
+        }
+        Ok(Self(handle))
+    }
+
+    #[getter]
+    fn handle(&self) -> i64 {
+        self.0.number
+    }
+}
+
+/// What shape functions need to know of a description.
+#[pyclass(frozen, get_all, module = "fbgemm_gpu._native")]
+pub struct StepShapes {
+    feature_dims: Vec<usize>,
+    pooled: bool,
+    elements: usize,
+    table_dtype: String,
+    output_dtype: String,
+    /// The words of what a forward call saves: in any case, for each source of a gradient, and for each lookup.
+    saved_words: [usize; 3],
+}
+
+#[pymethods]
+impl StepShapes {
+    #[new]
+    fn new(handle: i64) -> PyResult<Self> {
+        let description = find(handle).map_err(crate::runtime_error)?;
+        let plan = &description.plan;
+        Ok(Self {
+            feature_dims: plan.features().iter().map(|feature| feature.table.dim).collect(),
+            pooled: plan.pooling() != Pooling::None,
+            elements: plan.elements(),
+            table_dtype: plan.table_dtype().to_string(),
+            output_dtype: plan.output_dtype().to_string(),
+            saved_words: Layout::words(plan),
+        })
+    }
+}
+
+/// Where a forward call leaves its source's hold on the rows.
+#[pyclass(frozen, module = "fbgemm_gpu._native")]
+pub struct Hold(Handle<Mutex<Option<fbgemm_tbe_training::Hold>>>);
+
+#[pymethods]
+impl Hold {
+    #[new]
+    fn new() -> Self {
+        Self(HOLDS.add(Mutex::new(None)))
+    }
+
+    #[getter]
+    fn handle(&self) -> i64 {
+        self.0.number
+    }
+}
