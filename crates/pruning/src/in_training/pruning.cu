@@ -94,8 +94,12 @@ UNTYPED_KERNEL(mark_rows, THREADS, 1, Reassign) {
 }
 
 UNTYPED_KERNEL(free_rows, THREADS, 1, Reassign) {
-    EACH(id, p.ids) if (p.marks[id] == 1 && (u32)p.ranks[id] < p.moves) p.moved[(u32)p.ranks[id]] = p.addresses[id];
-    p.addresses[id] = 0;
+    EACH(id, p.ids) {
+        if (p.marks[id] == 1 && (u32)p.ranks[id] < p.moves) {
+            p.moved[(u32)p.ranks[id]] = p.addresses[id];
+            p.addresses[id] = 0;
+        }
+    }
 }
 
 UNTYPED_KERNEL(give_rows, THREADS, 1, Reassign) {
