@@ -4,6 +4,7 @@ import torch
 
 from ._ops import (  # noqa: F401
     cache,
+    declared_fakes,
     genai,
     genai_attention,
     genai_cache,

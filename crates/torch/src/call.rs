@@ -47,7 +47,11 @@ impl Call {
     }
 
     pub fn optional<'a>(&self, name: &'static str, tensor: &'a Option<TorchTensor>) -> Result<Option<View<'a>>> {
-        tensor.as_ref().filter(|tensor| tensor.is_defined()).map(|tensor| self.view(name, tensor)).transpose()
+        tensor
+            .as_ref()
+            .filter(|tensor| !matches!(tensor.is_defined(), Ok(false)))
+            .map(|tensor| self.view(name, tensor))
+            .transpose()
     }
 
     pub fn views<'a>(&self, name: &'static str, tensors: &'a [TorchTensor]) -> Result<Vec<View<'a>>> {

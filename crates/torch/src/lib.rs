@@ -4,6 +4,8 @@
 //! arguments. Python defines the schemas listed here, because the shim cannot give them tags, and adds shape
 //! functions and gradients.
 
+mod arguments;
+mod borrows;
 mod call;
 mod contexts;
 #[cfg(feature = "emulator")]
@@ -14,6 +16,7 @@ mod ops;
 mod out_of_memory;
 mod plans;
 mod python;
+mod schema;
 mod shim;
 mod slots;
 mod stack;
@@ -78,8 +81,15 @@ mod _native {
 
     /// The namespace and schema of every operator.
     #[pyfunction]
-    fn schemas() -> Vec<(&'static str, &'static str)> {
-        ops::all().map(|operator| (operator.namespace, operator.schema)).collect()
+    fn schemas() -> Vec<(&'static str, String)> {
+        ops::all().map(|operator| (operator.namespace, operator.schema())).collect()
+    }
+
+    /// The qualified name of each operator that has a fake rule, and that rule as the source of a Python function.
+    #[pyfunction]
+    fn fakes() -> Vec<(String, &'static str)> {
+        let name = |operator: &stack::Operator| format!("{}::{}", operator.namespace, operator.name);
+        ops::all().filter_map(|operator| Some((name(operator), operator.fake?))).collect()
     }
 
     /// Gives the operators their kernels. torch must have been imported.

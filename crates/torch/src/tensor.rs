@@ -5,6 +5,7 @@ use fbgemm::{DType, Device, Error, ErrorKind, Result, View};
 use fbgemm_core::internal::backend::{Allocation, Allocator, MAX_RANK, Release};
 use fbgemm_torch_sys::shim::AtenTensorHandle;
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 
 /// An owned reference to a tensor.
 pub struct TorchTensor(pub AtenTensorHandle);
@@ -24,14 +25,21 @@ impl Drop for TorchTensor {
 impl TorchTensor {
     /// `None` passed for a tensor arrives as an undefined one.
     #[inline]
-    pub fn is_defined(&self) -> bool {
+    pub fn is_defined(&self) -> Result<bool> {
         // SAFETY: the handle is live.
-        unsafe { fetch!(aoti_torch_is_defined(self.0)) }.unwrap_or(false)
+        unsafe { fetch!(aoti_torch_is_defined(self.0)) }
+    }
+
+    /// Another reference to the same tensor.
+    #[allow(dead_code)]
+    pub fn try_clone(&self) -> Result<Self> {
+        // SAFETY: the handle is live, and the new one is this call's own.
+        unsafe { fetch!(aoti_torch_new_tensor_handle(self.0)) }.map(Self)
     }
 
     #[inline]
     pub fn device(&self, name: &str) -> Result<Device> {
-        if !self.is_defined() {
+        if !self.is_defined()? {
             return Err(Error::invalid(name, "a tensor", "None"));
         }
         // SAFETY: the handle is live and defined.
@@ -108,6 +116,18 @@ pub fn extent(view: &View<'_>) -> usize {
     }
     (1 + view.shape().iter().zip(view.strides()).map(|(size, stride)| (size - 1) * stride).sum::<usize>())
         * view.dtype().size()
+}
+
+/// The addresses from a view's first element to the end of its last.
+#[inline]
+pub fn byte_range(view: &View<'_>) -> Range<usize> {
+    let start = view.as_ptr().addr();
+    start..start + extent(view)
+}
+
+#[inline]
+pub fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
 }
 
 static OF_TORCH: Release = Release(|handle| drop(TorchTensor(handle.cast())));

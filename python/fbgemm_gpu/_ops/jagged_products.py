@@ -20,30 +20,10 @@ def jagged_dense_bmm(x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int)
     return _private.jagged_dense_bmm.default(x_values, x_offsets, y, max_L), x_offsets
 
 
-@shapes("fbgemm_rs::jagged_softmax", "fbgemm_rs::jagged_softmax_backward")
-def _like_first(first: Tensor, *others: object) -> Tensor:
-    return first.new_empty(first.shape)
-
-
-@shapes("fbgemm_rs::jagged_dense_bmm")
-def _jagged_product(x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int) -> Tensor:
-    return x_values.new_empty([x_values.shape[0], y.shape[2]])
-
-
-@shapes("jagged_jagged_bmm")
-def _dense_product(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int) -> Tensor:
-    return x_values.new_empty([x_offsets.shape[0] - 1, x_values.shape[1], y_values.shape[1]])
-
-
 @shapes("batched_dense_vec_jagged_2d_mul")
 def _vector_product(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
     heads = v.shape[0] // (a_offsets.shape[0] - 1) if v.shape[0] > 0 else 1
     return v.new_empty([v.shape[0], a_values.shape[1] // heads])
-
-
-@shapes("fbgemm_rs::batched_dense_vec_jagged_2d_mul_backward")
-def _like_factors(gradient: Tensor, v: Tensor, a_values: Tensor, a_offsets: Tensor) -> tuple[Tensor, Tensor]:
-    return v.new_empty(v.shape), a_values.new_empty(a_values.shape)
 
 
 def _save_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -13,6 +13,7 @@ mod tbe_inference;
 pub mod tbe_training;
 mod workload;
 
+use crate::arguments::size;
 use crate::stack::Operator;
 use fbgemm::{Error, Result};
 
@@ -30,11 +31,7 @@ pub fn all() -> impl Iterator<Item = &'static Operator> {
         sparse::GROUPS,
         tbe_inference::GROUPS,
     ];
-    modules.into_iter().flatten().copied().flatten()
-}
-
-fn size(name: &str, value: i64) -> Result<usize> {
-    usize::try_from(value).map_err(|_| Error::invalid(name, "zero or more", value))
+    modules.into_iter().flatten().copied().flatten().chain(crate::stack::OPERATORS)
 }
 
 /// An `int` as the narrower type that a function takes.

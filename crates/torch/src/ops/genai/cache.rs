@@ -22,7 +22,7 @@ pub fn change<R>(
     tensor: Option<&T>,
     body: impl FnOnce(Option<ViewMut<'_>>) -> Result<R>,
 ) -> Result<R> {
-    match tensor.filter(|tensor| tensor.is_defined()) {
+    match tensor.filter(|tensor| !matches!(tensor.is_defined(), Ok(false))) {
         Some(tensor) => call.change(name, tensor, |view| body(Some(view))),
         None => body(None),
     }

@@ -5,7 +5,7 @@ use crate::call::Call;
 use crate::ops::quantize::exponent_rounding;
 use crate::ops::size;
 use crate::shim::{self, ABI_VERSION, torch};
-use crate::slots::{Argument, Output, ScalarType};
+use crate::slots::{FromSlot, IntoSlot, ScalarType};
 use crate::stack::operators;
 use crate::tensor::TorchTensor as T;
 use fbgemm::genai::quantize::internal::{Source, Step};
@@ -16,14 +16,14 @@ use fbgemm::{DType, Error, Result, Tensor, View};
 fn seed(call: &Call) -> Result<T> {
     // SAFETY: the operator overwrites the tensor. It takes that and an optional generator, and returns the tensor.
     unsafe {
-        let mut stack = [call.context.uninit(DType::I64, &[1])?.into_slot(), None::<i64>.into_slot()];
+        let mut stack = [call.context.uninit(DType::I64, &[1])?.into_slot()?, None::<i64>.into_slot()?];
         match torch().shim.torch_call_dispatcher(
             c"aten::random_".as_ptr(),
             c"".as_ptr(),
             stack.as_mut_ptr(),
             ABI_VERSION,
         ) {
-            0 => Ok(T::take(stack[0])),
+            0 => T::take(stack[0]),
             _ => Err(shim::failure("random_")),
         }
     }

@@ -8,7 +8,7 @@ use super::size;
 use crate::stack::Operator;
 use fbgemm::Result;
 
-pub static GROUPS: &[&[Operator]] = &[padding::OPERATORS, products::OPERATORS, select::OPERATORS];
+pub static GROUPS: &[&[Operator]] = &[padding::OPERATORS, select::OPERATORS];
 
 fn hint(name: &str, value: Option<i64>) -> Result<Option<usize>> {
     value.map(|value| size(name, value)).transpose()

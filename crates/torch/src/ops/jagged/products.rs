@@ -1,54 +1,58 @@
-//! Softmax and matrix products.
+//! Softmax and matrix multiplication over segments.
 
-use super::size;
-use crate::call::Call;
-use crate::stack::operators;
-use crate::tensor::TorchTensor;
-use fbgemm::{Result, Tensor, jagged};
+use fbgemm::{Context, Result, Tensor, View, jagged};
+use fbgemm_torch_macros::operator;
 
-operators! {
-    fbgemm_rs "(Tensor values, Tensor x_offsets, SymInt max_L) -> Tensor"
-    fn jagged_softmax(values: TorchTensor, offsets: TorchTensor, length: i64) -> Result<Tensor> {
-        let call = Call::on("values", &values)?;
-        let (values, offsets) = (call.view("values", &values)?, call.view("x_offsets", &offsets)?);
-        jagged::softmax(&call.context, values, offsets, size("max_L", length)?)
-    }
+#[operator(fbgemm_rs, fake = like(values))]
+fn jagged_softmax(context: &Context, values: View, x_offsets: View, #[symbolic] max_L: usize) -> Result<Tensor> {
+    jagged::softmax(context, values, x_offsets, max_L)
+}
 
-    fbgemm_rs "(Tensor gradient, Tensor output, Tensor x_offsets, SymInt max_L) -> Tensor"
-    fn jagged_softmax_backward(gradient: TorchTensor, output: TorchTensor, offsets: TorchTensor, length: i64) -> Result<Tensor> {
-        let call = Call::on("output", &output)?;
-        let (gradient, output) = (call.view("gradient", &gradient)?, call.view("output", &output)?);
-        let (offsets, length) = (call.view("x_offsets", &offsets)?, size("max_L", length)?);
-        jagged::softmax_backward(&call.context, gradient, output, offsets, length)
-    }
+#[operator(fbgemm_rs, device = output, fake = like(gradient))]
+fn jagged_softmax_backward(
+    context: &Context,
+    gradient: View,
+    output: View,
+    x_offsets: View,
+    #[symbolic] max_L: usize,
+) -> Result<Tensor> {
+    jagged::softmax_backward(context, gradient, output, x_offsets, max_L)
+}
 
-    fbgemm_rs "(Tensor x_values, Tensor x_offsets, Tensor y, SymInt max_L) -> Tensor"
-    fn jagged_dense_bmm(x: TorchTensor, offsets: TorchTensor, y: TorchTensor, length: i64) -> Result<Tensor> {
-        let call = Call::on("x_values", &x)?;
-        let (x, offsets, y) = (call.view("x_values", &x)?, call.view("x_offsets", &offsets)?, call.view("y", &y)?);
-        jagged::product(&call.context, x, offsets, y, size("max_L", length)?)
-    }
+#[operator(fbgemm_rs, fake = empty(x_values, [x_values.shape[0], y.shape[2]]))]
+fn jagged_dense_bmm(
+    context: &Context,
+    x_values: View,
+    x_offsets: View,
+    y: View,
+    #[symbolic] max_L: usize,
+) -> Result<Tensor> {
+    jagged::product(context, x_values, x_offsets, y, max_L)
+}
 
-    fbgemm "(Tensor x_values, Tensor y_values, Tensor x_offsets, int max_L) -> Tensor"
-    fn jagged_jagged_bmm(x: TorchTensor, y: TorchTensor, offsets: TorchTensor, length: i64) -> Result<Tensor> {
-        let call = Call::on("x_values", &x)?;
-        let (x, y, offsets) = (call.view("x_values", &x)?, call.view("y_values", &y)?, call.view("x_offsets", &offsets)?);
-        jagged::transposed_product(&call.context, x, y, offsets, size("max_L", length)?)
-    }
+#[operator(fbgemm, fake = empty(x_values, [x_offsets.shape[0] - 1, x_values.shape[1], y_values.shape[1]]))]
+fn jagged_jagged_bmm(
+    context: &Context,
+    x_values: View,
+    y_values: View,
+    x_offsets: View,
+    max_L: usize,
+) -> Result<Tensor> {
+    jagged::transposed_product(context, x_values, y_values, x_offsets, max_L)
+}
 
-    fbgemm "(Tensor v, Tensor a_values, Tensor a_offsets) -> Tensor"
-    fn batched_dense_vec_jagged_2d_mul(v: TorchTensor, a: TorchTensor, offsets: TorchTensor) -> Result<Tensor> {
-        let call = Call::on("a_values", &a)?;
-        let (v, a, offsets) = (call.view("v", &v)?, call.view("a_values", &a)?, call.view("a_offsets", &offsets)?);
-        jagged::vector_product(&call.context, v, a, offsets)
-    }
+#[operator(fbgemm, device = a_values)]
+fn batched_dense_vec_jagged_2d_mul(context: &Context, v: View, a_values: View, a_offsets: View) -> Result<Tensor> {
+    jagged::vector_product(context, v, a_values, a_offsets)
+}
 
-    fbgemm_rs "(Tensor gradient, Tensor v, Tensor a_values, Tensor a_offsets) -> (Tensor, Tensor)"
-    fn batched_dense_vec_jagged_2d_mul_backward(
-        gradient: TorchTensor, v: TorchTensor, a: TorchTensor, offsets: TorchTensor,
-    ) -> Result<(Tensor, Tensor)> {
-        let call = Call::on("a_values", &a)?;
-        let (v, a, offsets) = (call.view("v", &v)?, call.view("a_values", &a)?, call.view("a_offsets", &offsets)?);
-        jagged::vector_product_backward(&call.context, call.view("gradient", &gradient)?, v, a, offsets)
-    }
+#[operator(fbgemm_rs, device = a_values, fake = (like(v), like(a_values)))]
+fn batched_dense_vec_jagged_2d_mul_backward(
+    context: &Context,
+    gradient: View,
+    v: View,
+    a_values: View,
+    a_offsets: View,
+) -> Result<(Tensor, Tensor)> {
+    jagged::vector_product_backward(context, gradient, v, a_values, a_offsets)
 }

@@ -4,7 +4,7 @@ use super::{numbers, with};
 use crate::call::Call;
 use crate::ops::size;
 use crate::shim::{ABI_VERSION, torch};
-use crate::slots::{Argument, Output};
+use crate::slots::{FromSlot, IntoSlot};
 use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use fbgemm::sparse::internal::Take;
@@ -40,7 +40,7 @@ fn reorder(
 
 /// A copy of a tensor on the CPU in memory that a GPU can read directly.
 fn pinned(tensor: Tensor) -> Result<TorchTensor> {
-    let mut stack = [tensor.into_slot(), None::<i64>.into_slot()];
+    let mut stack = [tensor.into_slot()?, None::<i64>.into_slot()?];
     // SAFETY: the operator takes a tensor and an optional device, which it owns from here on, and returns a tensor.
     unsafe {
         match torch().shim.torch_call_dispatcher(
@@ -49,7 +49,7 @@ fn pinned(tensor: Tensor) -> Result<TorchTensor> {
             stack.as_mut_ptr(),
             ABI_VERSION,
         ) {
-            0 => Ok(TorchTensor::take(stack[0])),
+            0 => TorchTensor::take(stack[0]),
             _ => Err(Error::invalid("pinned_memory", "false where torch cannot pin the result", "true")),
         }
     }

@@ -69,7 +69,7 @@ operators! {
         cache: Option<TorchTensor>, lines: Option<TorchTensor>,
     ) -> Result<()> {
         let call = Call::on("update_weights", &bytes)?;
-        let cache = cache.as_ref().filter(|cache| cache.is_defined()).map(|cache| call.view_mut("lxu_cache_weights", cache));
+        let cache = cache.as_ref().filter(|cache| !matches!(cache.is_defined(), Ok(false))).map(|cache| call.view_mut("lxu_cache_weights", cache));
         let described = Described {
             buffers: [call.view_mut("dev_weights", &own)?, call.view_mut("uvm_weights", &managed)?],
             placements: call.view("weights_placements", &placements)?,
