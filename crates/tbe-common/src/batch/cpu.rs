@@ -52,16 +52,24 @@ impl<'a> Integers<'a> {
         }
     }
 
-    fn is_sorted(self, range: Range<usize>) -> bool {
-        fn sorted<T: PartialOrd>(list: &[T]) -> bool {
-            // Without an early exit this vectorises.
-            list.iter().zip(&list[1..]).fold(true, |sorted, (a, b)| sorted & (a <= b))
-        }
+    fn is_sorted(self, context: &Context) -> bool {
         match self {
-            Self::I32(list) => sorted(&list[range]),
-            Self::I64(list) => sorted(&list[range]),
+            Self::I32(list) => is_sorted(context, list),
+            Self::I64(list) => is_sorted(context, list),
         }
     }
+}
+
+/// As the slice's method, on all of the context's threads.
+pub(crate) fn is_sorted<T: PartialOrd + Sync>(context: &Context, list: &[T]) -> bool {
+    let sorted = AtomicBool::new(true);
+    context.parallel_ranges(list.len().saturating_sub(1), 1 << 16, &|pairs| {
+        let later = &list[pairs.start + 1..];
+        // Without an early exit this vectorises.
+        let in_order = list[pairs].iter().zip(later).fold(true, |in_order, (a, b)| in_order & (a <= b));
+        sorted.fetch_and(in_order, Ordering::Relaxed);
+    });
+    sorted.into_inner()
 }
 
 /// Consecutive bags of one feature.
@@ -99,12 +107,9 @@ impl<'a> HostBatch<'a> {
         let offsets = Integers::new(checked.offsets.view())?;
         let bags = checked.bags;
         let end = checked.lookups as i64;
-        let broken = AtomicBool::new(offsets.get(0) < 0 || offsets.get(bags) != end);
-        context.parallel_ranges(bags, 1 << 16, &|range| {
-            broken.fetch_or(!offsets.is_sorted(range.start..range.end + 1), Ordering::Relaxed);
-        });
+        let broken = offsets.get(0) < 0 || offsets.get(bags) != end || !offsets.is_sorted(context);
         let repairs = Repairs::default();
-        let mut repaired_offsets = broken.into_inner().then(|| context.zeros(DType::I64, &[bags + 1])).transpose()?;
+        let mut repaired_offsets = broken.then(|| context.zeros(DType::I64, &[bags + 1])).transpose()?;
         if let Some(repaired) = &mut repaired_offsets {
             let repaired = repaired.view_mut().into_slice::<i64>()?;
             let mut floor = 0;

@@ -4,6 +4,7 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
+pub(crate) use cpu::is_sorted;
 pub use cpu::{HostBatch, Integers, Span};
 #[cfg(feature = "gpu")]
 pub use gpu::{BatchParams, DeviceBatch};

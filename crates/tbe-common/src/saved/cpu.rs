@@ -2,11 +2,12 @@
 
 use super::radix::{Key, Pair, Sort};
 use super::{Header, Layout, Place, Saved, Source, by_lookup};
-use crate::batch::{HostBatch, Span};
+use crate::batch::{HostBatch, Span, is_sorted};
 use crate::{Plan, Pooling};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, Error, Result};
+use std::ops::Range;
 
 /// The sorted keys, in either width.
 #[derive(Clone, Copy)]
@@ -24,15 +25,35 @@ impl Keys<'_> {
         }
     }
 
-    pub(super) fn is_sorted(self) -> bool {
+    pub(super) fn is_sorted(self, context: &Context) -> bool {
         match self {
-            Self::Narrow(keys) => keys.is_sorted(),
-            Self::Wide(keys) => keys.is_sorted(),
+            Self::Narrow(keys) => is_sorted(context, keys),
+            Self::Wide(keys) => is_sorted(context, keys),
+        }
+    }
+
+    /// Where each run of equal keys starts in `range`, counted from its start, and then the range's length.
+    pub fn run_offsets(self, range: Range<usize>) -> Vec<u32> {
+        fn offsets<K: PartialEq>(keys: &[K]) -> Vec<u32> {
+            let mut offsets = vec![0; keys.len() + 1];
+            let mut runs = keys.len().min(1);
+            // A branch on the end of a run would be mispredicted about once per run.
+            for (position, pair) in (1..).zip(keys.windows(2)) {
+                offsets[runs] = position;
+                runs += usize::from(pair[0] != pair[1]);
+            }
+            offsets[runs] = keys.len() as u32;
+            offsets.truncate(runs + 1);
+            offsets
+        }
+        match self {
+            Self::Narrow(keys) => offsets(&keys[range]),
+            Self::Wide(keys) => offsets(&keys[range]),
         }
     }
 
     /// The first place in `range` whose key is not `before`, or the range's end.
-    pub fn partition_point(self, range: std::ops::Range<usize>, before: impl Fn(usize) -> bool) -> usize {
+    pub fn partition_point(self, range: Range<usize>, before: impl Fn(usize) -> bool) -> usize {
         range.start
             + match self {
                 Self::Narrow(keys) => keys[range].partition_point(|&key| before(key as usize)),
@@ -190,6 +211,7 @@ pub(super) fn merge(context: &Context, merged: &Saved<'_>, parts: &[(&Saved<'_>,
 fn merge_as<K: Key>(context: &Context, merged: &Saved<'_>, parts: &[(HostSaved<'_>, Place)]) -> Result<()> {
     let step = parts.last().map_or(0, |(part, _)| part.header.step);
     let refused = parts.iter().all(|(part, _)| part.header.refused != 0).into();
+    let no_row = merged.layout.no_row;
     Writer::<K>::run(context, merged, Header { step, refused }, |writer| {
         context.parallel_for(parts.len(), &|i| {
             let (part, place) = &parts[i];
@@ -199,7 +221,8 @@ fn merge_as<K: Key>(context: &Context, merged: &Saved<'_>, parts: &[(HostSaved<'
                     writer.source(place.sources + at, place.gradient.wrapping_add(source.gradient), source.scale);
                 }
                 for (at, &pick) in part.picks.iter().enumerate() {
-                    let key = if part.header.refused == 0 { part.keys.get(at) } else { merged.layout.no_row };
+                    // The sort looks only at the bits of `no_row`, so it would leave a larger key out of order.
+                    let key = if part.header.refused == 0 { part.keys.get(at).min(no_row) } else { no_row };
                     writer.pair(place.lookups + at, key, place.sources + pick as usize);
                 }
             }

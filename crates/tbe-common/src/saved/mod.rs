@@ -166,7 +166,7 @@ impl<'a> Saved<'a> {
         let in_place = data.is_contiguous() && data.as_ptr().addr().is_multiple_of(ALIGNMENT);
         let data = if in_place { Dense::Borrowed(data) } else { Dense::Copied(context.copy(data)?) };
         let saved = Self { data, layout, plan: plan.fingerprint(), output_shape: output_shape.to_vec(), hold: None };
-        if context.device() == Device::Cpu && !saved.on_host()?.keys.is_sorted() {
+        if context.device() == Device::Cpu && !saved.on_host()?.keys.is_sorted(context) {
             return Err(Error::invalid("saved", "what a forward call returned", "a list of rows that is not sorted"));
         }
         Ok(saved)

@@ -25,6 +25,8 @@ const ROUND_ROWS: Range<usize> = 1..16;
 /// The most terms that are added one after another in F32. The error of such a chain grows with its length, so the
 /// chains of a hot row are added in F64.
 const CHAIN: usize = 1024;
+/// A hot row's terms are listed this many chains at a time. Prefetching starts afresh with each list.
+const CHAINS_PER_LIST: usize = 4;
 
 pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
     let saved = update.saved.on_host()?;
@@ -65,6 +67,13 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
 struct Tally {
     rows: AtomicUsize,
     skipped: AtomicUsize,
+}
+
+impl Tally {
+    fn add(&self, rows: usize, skipped: usize) {
+        self.rows.fetch_add(rows, Ordering::Relaxed);
+        self.skipped.fetch_add(skipped, Ordering::Relaxed);
+    }
 }
 
 /// Reports the skipped rows, and counts the step unless every row was skipped.
@@ -124,107 +133,125 @@ impl<'a> TableUpdate<'a> {
 
     /// Updates the rows of `lookups`, which hold all the lookups of those rows.
     fn run(&self, lookups: Range<usize>, tally: &Tally) {
-        let keys = self.saved.keys;
-        let dim = self.table.dim;
-        let round = (ROUND_ELEMENTS / dim).clamp(ROUND_ROWS.start, ROUND_ROWS.end);
         // Vectors that straddle cache lines would make each load wait for the store before it.
-        let mut sums = vec![0f32; round * dim + MAX_LANES];
+        let mut sums = vec![0f32; self.rows_per_round() * self.table.dim + MAX_LANES];
         let buffer = sums.as_mut_ptr().map_addr(|address| address.next_multiple_of(4 * MAX_LANES));
-
-        let room = lookups.len().min(TASK_LOOKUPS.end + CHAIN);
-        let mut terms = Vec::with_capacity(room);
-        let mut borders = Vec::with_capacity(room + 1);
-        let mut places = Vec::<Place>::with_capacity(room);
-        // The rows of more than a chain, by their index in `places`. They have no terms in the list.
-        let mut hot = Vec::new();
-        let mut at = lookups.start;
-        while at < lookups.end {
-            let key = keys.get(at);
-            let Some(row) = key.checked_sub(self.table.first_row).filter(|&row| row < self.table.rows) else {
-                at += 1;
-                continue;
-            };
-            if places.last().is_none_or(|place| place.key != key) {
-                borders.push(terms.len() as u32);
-                places.push(self.place(row, at, buffer));
-                if at + CHAIN < lookups.end && keys.get(at + CHAIN) == key {
-                    let end = keys.partition_point(at + CHAIN..lookups.end, |other| other == key);
-                    hot.push((places.len() - 1, at..end));
-                    at = end;
-                    continue;
-                }
+        let mut start = lookups.start;
+        // SAFETY: the buffer has room for a round, and belongs to this call.
+        unsafe {
+            while let Some(hot) = self.first_hot_row(start..lookups.end) {
+                self.update_rows(start..hot.start, buffer, tally);
+                start = hot.end;
+                self.update_hot_row(hot, buffer, tally);
             }
-            terms.extend(self.term(at));
-            at += 1;
+            self.update_rows(start..lookups.end, buffer, tally);
         }
-        borders.push(terms.len() as u32);
+    }
+
+    fn rows_per_round(&self) -> usize {
+        (ROUND_ELEMENTS / self.table.dim).clamp(ROUND_ROWS.start, ROUND_ROWS.end)
+    }
+
+    /// The lookups of the first row that has more than a chain. Such a row cannot lie between two probes.
+    fn first_hot_row(&self, lookups: Range<usize>) -> Option<Range<usize>> {
+        let keys = self.saved.keys;
+        (lookups.start + CHAIN..lookups.end).step_by(CHAIN).find_map(|probe| {
+            let key = keys.get(probe);
+            let start = keys.partition_point(probe - CHAIN..probe, |other| other < key);
+            let is_hot = start + CHAIN < lookups.end && keys.get(start + CHAIN) == key;
+            is_hot.then(|| start..keys.partition_point(probe..lookups.end, |other| other == key))
+        })
+    }
+
+    /// Updates rows that have at most a chain of lookups each.
+    ///
+    /// # Safety
+    /// `buffer` must have room for a round, and nothing else may use it.
+    unsafe fn update_rows(&self, lookups: Range<usize>, buffer: *mut f32, tally: &Tally) {
+        let terms = self.terms(lookups.clone());
+        let borders = self.saved.keys.run_offsets(lookups.clone());
+        let starts = &borders[..borders.len() - 1];
+        let places: Vec<_> = starts.iter().map(|&start| self.place(lookups.start + start as usize, buffer)).collect();
 
         let rule = self.update.rule;
-        let mut hot = hot.into_iter().peekable();
+        let round = self.rows_per_round();
         let mut skipped = 0;
         places.iter().take(round).for_each(|place| fetch(rule, self.step, place));
         for first in (0..places.len()).step_by(round) {
             let end = places.len().min(first + round);
             // SAFETY: the buffer has room for a round, which these rows are of.
-            unsafe {
-                self.sum(&terms, &borders[first..=end], buffer);
-                while let Some((index, lookups)) = hot.next_if(|(index, _)| *index < end) {
-                    self.sum_hot_row(lookups, buffer.add((index - first) * dim));
-                }
-            }
+            unsafe { self.sum(&terms, &borders[first..=end], buffer) };
             let round = Round { rule, step: self.step, places: &places[first..], count: end - first };
             skipped += dispatch(self.context, round);
         }
-        tally.rows.fetch_add(places.len(), Ordering::Relaxed);
-        tally.skipped.fetch_add(skipped, Ordering::Relaxed);
+        tally.add(places.len(), skipped);
+    }
+
+    /// Updates the one row of `lookups`.
+    ///
+    /// # Safety
+    /// `buffer` must have room for a row, and nothing else may use it.
+    unsafe fn update_hot_row(&self, lookups: Range<usize>, buffer: *mut f32, tally: &Tally) {
+        let rule = self.update.rule;
+        let place = self.place(lookups.start, buffer);
+        fetch(rule, self.step, &place);
+        let mut totals = vec![0f64; self.table.dim];
+        for first in lookups.clone().step_by(CHAINS_PER_LIST * CHAIN) {
+            let terms = self.terms(first..lookups.end.min(first + CHAINS_PER_LIST * CHAIN));
+            for start in (0..terms.len()).step_by(CHAIN) {
+                // SAFETY: the caller's promise, and the chain's sum is written before it is read.
+                let chain = unsafe {
+                    self.sum(&terms, &[start as u32, terms.len().min(start + CHAIN) as u32], buffer);
+                    std::slice::from_raw_parts(buffer, totals.len())
+                };
+                totals.iter_mut().zip(chain).for_each(|(total, &sum)| *total += f64::from(sum));
+            }
+        }
+        for (column, &total) in totals.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { buffer.add(column).write(total as f32) };
+        }
+        tally.add(1, dispatch(self.context, Round { rule, step: self.step, places: &[place], count: 1 }));
     }
 
     /// The row that the sorted lookup `at` has.
     #[inline(always)]
-    fn place(&self, row: usize, at: usize, gradient: *const f32) -> Place {
-        // SAFETY: the weights and the slots were checked for this device and this many lookups.
-        let (weights, slots) = unsafe { (self.weights.row(row, at), self.slots.map(|slot| slot.row(row, at).cast())) };
-        Place { gradient, weights, slots, dim: self.table.dim, key: self.table.first_row + row }
+    fn place(&self, at: usize, gradient: *const f32) -> Place {
+        let key = self.saved.keys.get(at);
+        let row = key - self.table.first_row;
+        // SAFETY: keys are sorted, and the first and last of this table's are its rows. The weights and the slots were
+        // checked for this device and this many lookups.
+        let weights = unsafe { self.weights.row(row, at) };
+        // SAFETY: as above.
+        let slots = self.slots.map(|slot| unsafe { slot.row(row, at) }.cast());
+        Place { gradient, weights, slots, dim: self.table.dim, key }
     }
 
-    /// The gradient of the sorted lookup `at`, if all of it exists.
-    #[inline(always)]
-    fn term(&self, at: usize) -> Option<Term> {
-        let gradient = &self.update.gradient;
-        let source = self.saved.sources.get(self.saved.picks[at] as usize)?;
-        let start = gradient.params().locate(source.gradient, self.table.dim)?;
-        Some(Term { row: gradient.params().data.wrapping_add(start * gradient.dtype().size()), scale: source.scale })
+    /// The gradient of each sorted lookup. One that does not lie inside the gradient is null.
+    fn terms(&self, lookups: Range<usize>) -> Vec<Term> {
+        let gradient = self.update.gradient.params();
+        let element_size = self.update.gradient.dtype().size();
+        let sources = self.saved.sources;
+        let dim = self.table.dim;
+        let term = move |pick: u32| {
+            let source = sources.get(pick as usize)?;
+            let start = gradient.locate(source.gradient, dim)?;
+            Some(Term { row: gradient.data.wrapping_add(start * element_size), scale: source.scale })
+        };
+        let absent = Term { row: std::ptr::null(), scale: 0.0 };
+        self.saved.picks[lookups].iter().map(move |&pick| term(pick).unwrap_or(absent)).collect()
     }
 
     /// Writes the sum of the terms between each two borders.
     ///
     /// # Safety
-    /// The terms must come from `term`, and `to` must have room for the sums.
+    /// The terms must come from `terms`, and `to` must have room for the sums.
     unsafe fn sum(&self, terms: &[Term], borders: &[u32], to: *mut f32) {
         let dim = self.table.dim;
         let sums =
             Sums { dim, terms, borders, mean: false, output: to.cast(), output_dtype: DType::F32, output_stride: dim };
-        // SAFETY: `term` has found each inside the gradient. The rest is the caller's promise.
+        // SAFETY: `terms` has found each inside the gradient. The rest is the caller's promise.
         unsafe { sums.of_floats(self.context, self.update.gradient.dtype()) }
-    }
-
-    /// Writes the sum of one row's lookups.
-    ///
-    /// # Safety
-    /// `to` must have room for a row, and nothing else may use it.
-    unsafe fn sum_hot_row(&self, lookups: Range<usize>, to: *mut f32) {
-        let mut totals = vec![0f64; self.table.dim];
-        let mut terms = Vec::with_capacity(CHAIN);
-        // SAFETY: the caller's promise, and each chain's sum is written before it is read.
-        unsafe {
-            for start in lookups.clone().step_by(CHAIN) {
-                terms.clear();
-                terms.extend((start..lookups.end.min(start + CHAIN)).filter_map(|at| self.term(at)));
-                self.sum(&terms, &[0, terms.len() as u32], to);
-                totals.iter_mut().enumerate().for_each(|(at, total)| *total += f64::from(to.add(at).read()));
-            }
-            totals.iter().enumerate().for_each(|(at, &total)| to.add(at).write(total as f32));
-        }
     }
 }
 

@@ -1,8 +1,10 @@
 use crate::trainer::Trainer;
 use crate::updates::optimizer;
-use fbgemm_core::{Context, DType, ErrorKind};
+use fbgemm_core::{Context, DType, Device, ErrorKind, View};
 use fbgemm_tbe_common::{BoundsCheck, Saved};
-use fbgemm_tbe_training_backward::{Algorithm, Optimizer, Slot, State, WeightDecayMode, backward, sparse_gradient};
+use fbgemm_tbe_training_backward::{
+    Algorithm, Optimizer, Slot, State, WeightDecayMode, backward, backward_accumulated, sparse_gradient,
+};
 use fbgemm_testkit::tbe::{Case, INDICES, POOLINGS, Spec};
 use fbgemm_testkit::{Suite, assert_error, combinations};
 
@@ -40,9 +42,18 @@ pub fn add(suite: &mut Suite) {
             for word in words.iter_mut().skip(4) {
                 *word = [*word, *word, case.rng.i32(..), case.rng.i32(0..60)][case.rng.usize(..4)];
             }
+            let lookups = case.indices.len();
+            if context.device() == Device::Cpu {
+                let unsorted = Saved::from_view(context, &case.plan, View::from(&words), lookups, output.shape());
+                assert_error(unsorted, ErrorKind::InvalidArgument, &["`saved`", "not sorted"]);
+                let keys = words.len() - 2 * lookups;
+                words[keys..][..lookups].sort_by_key(|&key| key as u32);
+            }
             let forged = context.copy(&words).unwrap();
-            let forged = Saved::from_view(context, &case.plan, forged.view(), case.indices.len(), output.shape());
-            trainer.backward(&case.plan, &forged.unwrap(), output.view()).unwrap();
+            let forged = Saved::from_view(context, &case.plan, forged.view(), lookups, output.shape()).unwrap();
+            trainer.backward(&case.plan, &forged, output.view()).unwrap();
+            let twice = [(&forged, output.view()); 2];
+            backward_accumulated(context, &case.plan, &optimizer(Algorithm::Adam), trainer.state(), &twice).unwrap();
         }
         assert!(trainer.values().slots != before.slots, "the kernels did not run");
         let short = Saved::from_view(context, &case.plan, saved.view(), case.indices.len() + 1, output.shape());
