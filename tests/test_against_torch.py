@@ -55,6 +55,22 @@ def test_weighted_means_train_as_torch_optimizers_do(device, name, options, thei
     assert_close(module.split_embedding_weights(), tables, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("scale", [1.0, 2.0**-30])
+@pytest.mark.parametrize(("name", "theirs"), [("EXACT_ADAGRAD", torch.optim.Adagrad), ("ADAM", torch.optim.Adam)])
+def test_the_default_eps_acts_as_in_torch_optimizers(device, name, theirs, scale):
+    # The smaller gradients add up to about eps. All are positive, so that no sum cancels, which eps would not damp.
+    module = split(device, [(5, 1), (4, 7), (6, 130)], name, eps=1e-8)
+    tables = copies(module)
+    optimizer = theirs(tables, lr=0.1, eps=1e-8)
+    for seed in range(4):
+        optimizer.zero_grad()
+        arguments = batch(module, seed, samples=40)
+        for output in plain(tables, module.feature_table_map, arguments), module(**arguments):
+            output.backward((noise(output.shape, seed).abs() * scale).to(output))
+        optimizer.step()
+    assert_close(module.split_embedding_weights(), tables, rtol=1e-5, atol=1e-5)
+
+
 def norm(rows):
     return rows.norm(dim=1, keepdim=True)
 

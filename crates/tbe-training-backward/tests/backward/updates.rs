@@ -150,9 +150,58 @@ pub fn add(suite: &mut Suite) {
             train(context, Spec { pooling, bags: 0, dims: vec![8, 8], ..Spec::default() }, optimizer(Adam), 1);
         }
     });
+    suite.on_devices("rows_of_any_count_get_each_gradient_once", rows_of_any_count);
+    suite.on_devices("the_default_eps_matches_reference", default_eps);
     suite.on_devices("gradients_may_be_strided_or_misaligned", strided_gradients);
     suite.on_devices("accumulated_batches_make_one_update", accumulated_batches);
     suite.on_devices("tables_pass_32_bits", huge_tables);
+}
+
+/// The counts lie around the lengths at which sums are cut. Whole numbers make every sum exact.
+fn rows_of_any_count(context: &Context) {
+    let counts = [1025, 1, 1024, 0, 1023, 2049, 1025, 3, 4097, 2048, 8193, 2, 1025];
+    let plan = Plan::builder().table(counts.len(), 1).pooling(Pooling::None).build().unwrap();
+    let mut rows = Vec::new();
+    let mut gradient = Vec::new();
+    let mut expected = vec![0.0; counts.len()];
+    for (row, &count) in counts.iter().enumerate() {
+        for _ in 0..count {
+            let value = (1 + rows.len() % 7) as f64;
+            rows.push(row as i64);
+            gradient.push(value);
+            expected[row] += value;
+        }
+    }
+    let indices = integers(context, DType::I64, &rows);
+    let offsets = integers(context, DType::I64, &[0, rows.len() as i64]);
+    let mut trainer = Trainer::new(context, &plan, optimizer(Sgd), context.zeros(DType::F32, &[counts.len()]).unwrap());
+    let (output, saved) = trainer.forward(&plan, &Batch::new(&indices, &offsets)).unwrap();
+    let gradient = floats(context, DType::F32, &gradient);
+    let found = dense_gradient(context, &plan, &saved, gradient.view().reshape(output.shape()).unwrap()).unwrap();
+    assert_eq!(to_f64(context, &found), expected);
+}
+
+/// Gradients far above 1e-8, about as large, and zero. They have one sign, so that no sum cancels, which a small eps
+/// would amplify without bound.
+fn default_eps(context: &Context) {
+    for algorithm in [Adagrad, RowwiseAdagrad, Adam, PartialRowwiseAdam, Lamb, PartialRowwiseLamb] {
+        for scale in [1.0, 2f64.powi(-28), 0.0] {
+            let mut case = Case::new(Spec { dims: vec![8, 16], bags: 12, ..Spec::default() });
+            let optimizer = with(optimizer(algorithm), |o| o.eps = Optimizer::default().eps);
+            let mut trainer = Trainer::for_case(context, &case, optimizer);
+            for _ in 0..2 {
+                let (output, saved) = trainer.forward(&case.plan, &case.inputs(context).batch()).unwrap();
+                let before = trainer.values();
+                let noise = case.random(output.view().len(), DType::BF16);
+                let gradient: Vec<_> = noise.iter().map(|value| value.abs() * scale).collect();
+                let on_device = floats(context, DType::F32, &gradient);
+                trainer.backward(&case.plan, &saved, on_device.view().reshape(output.shape()).unwrap()).unwrap();
+                let mut sums = BTreeMap::new();
+                case.add_row_gradients(&gradient, &mut sums);
+                trainer.assert_update(&case, before, &sums);
+            }
+        }
+    }
 }
 
 fn strided_gradients(context: &Context) {
