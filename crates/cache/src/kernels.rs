@@ -20,7 +20,7 @@ pub static LEASE: Template = Template::new(
 
 pub static LXU: Template = Template::new(
     PACK,
-    source!("lxu/", "lxu.cu", [LINES, fbgemm_segments::kernels::CHECKS]),
+    source!("lxu/", "lxu.cu", [LINES, fbgemm_segments::kernels::CHECKS, fbgemm_segments::kernels::RUNS]),
     &[
         "lxu_linearize",
         "lxu_lookup",
@@ -28,7 +28,6 @@ pub static LXU: Template = Template::new(
         "lxu_merge",
         "lxu_reset",
         "unique_start",
-        "unique_mark",
         "unique_gather",
         "fill_shared",
     ],

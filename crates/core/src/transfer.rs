@@ -1,7 +1,7 @@
 //! Copies within a device, and between it and the host.
 
 use crate::internal::backend::Direction;
-use crate::internal::{lists, validate};
+use crate::internal::{Operator, lists, validate};
 use crate::{Context, Device, Element, Result, Tensor, View, ViewMut, host};
 
 impl Context {
@@ -17,7 +17,7 @@ impl Context {
     /// Copies `from` over `to`, which has the same type and number of elements. Each may be on this context's
     /// device or on the CPU. A copy to or from the CPU waits for earlier work.
     pub fn copy_into<'a, 'b>(&self, from: impl Into<View<'a>>, to: impl Into<ViewMut<'b>>) -> Result<()> {
-        validate::operator("copy", || self.transfer(from.into(), to.into()))
+        Operator::run(self, "copy", |_| self.transfer(from.into(), to.into()))
     }
 
     /// The elements of a view on this context's device or on the CPU, in row-major order.

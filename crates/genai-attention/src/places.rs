@@ -123,11 +123,11 @@ impl<'a> Lists<'a> {
     #[cfg(feature = "gpu")]
     pub(crate) fn device(&self, op: &Operator<'_>, stream: &fbgemm_gpu::Stream<'_>) -> DevicePlaces {
         use fbgemm_segments::DeviceInts;
-        use fbgemm_segments::check::gpu::{checks, number};
+        use fbgemm_segments::check::gpu::{checks, name_id};
         DevicePlaces {
             checks: checks(op, stream),
             positions: self.positions.device(),
-            sequences: DeviceInts { name: number("batch"), ..DeviceInts::or_none(self.sequences.as_ref()) },
+            sequences: DeviceInts { name: name_id("batch"), ..DeviceInts::or_none(self.sequences.as_ref()) },
             cache_positions: self.cache_positions.as_ref().unwrap_or(&self.positions).device(),
             valid_count: DeviceInts::or_none(self.valid_count.as_ref()),
             scales_known: self.scales_known.as_ref().map_or(std::ptr::null(), |flags| flags.view().as_ptr()),

@@ -9,6 +9,7 @@ use crate::driver::outside_capture;
 use crate::{Runtime, Stream, lock};
 use fbgemm_core::internal::backend::{Allocation, Shared};
 use fbgemm_core::{Error, Result};
+use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
 
@@ -17,11 +18,14 @@ const SLOTS: usize = 256;
 /// Set in every call's number, since a free slot's claim is zero.
 const CALL_TAG: u32 = 1 << 31;
 
+/// Makes an error of the four numbers that a kernel passed to `report`.
+pub type Describe = fn([i64; 4]) -> Error;
+
 /// An operator that can meet bad data.
-pub struct FaultSite {
-    pub operator: &'static str,
-    /// Words the four numbers that the kernel passed to `report`.
-    pub describe: fn([i64; 4]) -> Error,
+#[derive(Clone, Copy)]
+struct FaultSite {
+    operator: &'static str,
+    describe: Describe,
 }
 
 /// A kernel parameter that says where to record bad data.
@@ -48,7 +52,8 @@ struct Mailbox {
     has_mail: AtomicU32,
 }
 
-static SITES: Mutex<Vec<&'static FaultSite>> = Mutex::new(Vec::new());
+/// Sites are told apart by the addresses of a literal and a function, so there are only so many.
+static SITES: Mutex<Vec<FaultSite>> = Mutex::new(Vec::new());
 
 /// A fault that has been taken from its mailbox.
 struct Fault {
@@ -114,10 +119,11 @@ impl Faults {
         claims.data().cast::<u32>().wrapping_add(usize::from(fatal) * SLOTS)
     }
 
-    pub(crate) fn sink(&self, site: &'static FaultSite, fatal: bool) -> FaultSink {
+    pub(crate) fn sink(&self, operator: &'static str, describe: Describe, fatal: bool) -> FaultSink {
         let mut sites = lock(&SITES);
-        let index = sites.iter().position(|known| std::ptr::eq(*known, site)).unwrap_or_else(|| {
-            sites.push(site);
+        let is_this = |site: &FaultSite| ptr::eq(site.operator, operator) && ptr::fn_addr_eq(site.describe, describe);
+        let index = sites.iter().position(is_this).unwrap_or_else(|| {
+            sites.push(FaultSite { operator, describe });
             sites.len() - 1
         });
         FaultSink {
@@ -157,6 +163,6 @@ impl Drop for Faults {
         let [warnings, errors] = self.mailboxes;
         warnings.take().iter().for_each(|fault| log::warn!("{}", fault.error));
         errors.take().iter().for_each(|fault| log::error!("{}", fault.error));
-        lock(&self.runtime.mailboxes).0.push(Shared(std::ptr::from_ref(self.mailboxes).cast_mut()));
+        lock(&self.runtime.mailboxes).0.push(Shared(ptr::from_ref(self.mailboxes).cast_mut()));
     }
 }

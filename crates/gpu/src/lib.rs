@@ -30,7 +30,7 @@ mod stream;
 pub use constants::Constants;
 pub use device::Runtime;
 pub use events::Event;
-pub use faults::{FaultSink, FaultSite};
+pub use faults::{Describe, FaultSink};
 pub use libraries::library_paths;
 pub use sharing::SharedMemory;
 pub use sort::{Pairs, Sort};

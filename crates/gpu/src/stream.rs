@@ -3,7 +3,7 @@
 use crate::device::Gpu;
 use crate::driver::{Binding, Driver, Info, outside_capture};
 use crate::hopper::Clusters;
-use crate::{FaultSink, FaultSite, lock};
+use crate::{Describe, FaultSink, lock};
 use fbgemm_codegen::Kernel;
 use fbgemm_core::internal::backend::StreamHandle;
 use fbgemm_core::{Context, DType, Error, Result, Tensor};
@@ -95,8 +95,8 @@ impl<'a> Stream<'a> {
     }
 
     /// Where a kernel records bad data: as an error if `fatal`, else as a logged warning.
-    pub fn fault_sink(&self, site: &'static FaultSite, fatal: bool) -> FaultSink {
-        self.gpu.faults.sink(site, fatal)
+    pub fn fault_sink(&self, operator: &'static str, describe: Describe, fatal: bool) -> FaultSink {
+        self.gpu.faults.sink(operator, describe, fatal)
     }
 
     /// Working memory for kernels, in the order of the context's stream.

@@ -59,7 +59,7 @@ pub static LISTS: Template = Template::new(
 pub static UNIQUE: Template = Template::new(
     PACK,
     source!("unique/", "unique.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::SCAN]),
-    &["find_extremes", "hash_sizes", "make_keys", "mark_new", "spread_unique"],
+    &["find_extremes", "hash_sizes", "make_keys", "spread_unique"],
 );
 
 /// Every kernel of this crate.

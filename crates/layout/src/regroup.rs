@@ -22,7 +22,7 @@ impl Regrouping {
     /// # Errors
     /// If a group names no feature, or the inputs or the outputs have over 2^31 - 1 columns in all.
     pub fn new<S: AsRef<str>>(features: &[Vec<(S, usize)>], groups: &[Vec<S>]) -> Result<Self> {
-        validate::operator("kt_regroup_arguments", || {
+        validate::named("kt_regroup_arguments", || {
             columns::check_widths("lengths", features.iter().flatten().map(|(_, width)| *width))?;
             // A feature's input, first column and width, and its places in the table.
             let mut known = HashMap::new();

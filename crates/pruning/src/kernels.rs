@@ -12,7 +12,7 @@ pub static HASHING: Template = Template::new(
 
 pub static PRUNING: Template = Template::new(
     PACK,
-    source!("in_training/", "pruning.cu", [fbgemm_segments::kernels::CHECKS]),
+    source!("in_training/", "pruning.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_segments::kernels::RUNS]),
     &[
         "init_addresses",
         "remap_feature",

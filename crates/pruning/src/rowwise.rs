@@ -110,7 +110,7 @@ mod gpu {
     use crate::grid;
     use crate::kernels::PRUNING;
     use fbgemm_gpu::Stream;
-    use fbgemm_segments::{Form, cumsum};
+    use fbgemm_segments::{ScanKind, cumsum};
 
     #[repr(C)]
     struct Params {
@@ -136,7 +136,7 @@ mod gpu {
         // SAFETY: the first kernel writes only the marks, and the second a place per row and a pick per kept row.
         Stream::run(op, |stream| unsafe {
             stream.launch_untyped(PRUNING.general(), "mark_kept", grid(rows), &params)?;
-            let ranks = cumsum(op, &Ints::new(op, "marks", marks.view())?, 1, Form::Complete, &[rows + 1])?;
+            let ranks = cumsum(op, &Ints::new(op, "marks", marks.view())?, 1, ScanKind::Complete, &[rows + 1])?;
             let kept = Ints::new(op, "ranks", ranks.view())?.read(op, rows)? as usize;
             let picks = op.zeros(DType::I64, &[kept.max(least)])?;
             params.lists = [marks.data(), ranks.data(), places.data(), picks.data()];

@@ -5,16 +5,13 @@ use crate::kernels::QUANTIZE;
 use crate::layout::{Borders, Layout, bad_border};
 use crate::{decode, encode};
 use fbgemm_core::{DType, Error, Result, Tensor, View};
-use fbgemm_gpu::{FaultSink, FaultSite, Grid, Stream};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::Operator;
 use std::ptr::null;
 
 const THREADS: usize = 256;
 /// The values that a lane holds.
 const PER_LANE: usize = 16;
-
-static ENCODING: FaultSite = FaultSite { operator: encode::NAME, describe };
-static DECODING: FaultSite = FaultSite { operator: decode::NAME, describe };
 
 fn describe(details: [i64; 4]) -> Error {
     match details {
@@ -95,7 +92,7 @@ impl Params {
 
 pub(crate) fn encode(op: &Operator<'_>, job: &encode::Job<'_>) -> Result<()> {
     Stream::run(op, |stream| {
-        let sink = stream.fault_sink(&ENCODING, true);
+        let sink = stream.fault_sink(encode::NAME, describe, true);
         let mut params =
             Params::new(job.layout, job.codec, job.values, job.bytes.view(), sink).with_borders(job.borders);
         params.ranges = job.ranges.map_or(null(), |ranges| ranges.as_ptr());
@@ -109,7 +106,7 @@ pub(crate) fn encode(op: &Operator<'_>, job: &encode::Job<'_>) -> Result<()> {
 
 pub(crate) fn decode(op: &Operator<'_>, job: &decode::Job<'_>) -> Result<()> {
     Stream::run(op, |stream| {
-        let sink = stream.fault_sink(&DECODING, true);
+        let sink = stream.fault_sink(decode::NAME, describe, true);
         let params = Params::new(job.layout, job.codec, job.values.view(), job.bytes, sink).with_borders(job.borders);
         let params = Params { pieces: job.layout.group.div_ceil(32 * PER_LANE).max(1), ..params };
         // SAFETY: a job's tensors have been checked against its layout.
@@ -125,7 +122,7 @@ pub(crate) fn count_values(
     counts: &mut Tensor,
 ) -> Result<()> {
     Stream::run(op, |stream| {
-        let params = Params::new(layout, codec, counts.view(), bytes, stream.fault_sink(&DECODING, true));
+        let params = Params::new(layout, codec, counts.view(), bytes, stream.fault_sink(decode::NAME, describe, true));
         let grid = Grid::covering(layout.groups, THREADS, THREADS as u32);
         // SAFETY: the kernel reads the first row, and writes a count for each of its groups.
         unsafe { stream.launch_untyped(QUANTIZE.general(), "count_padded", grid, &params) }

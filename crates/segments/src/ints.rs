@@ -1,8 +1,8 @@
 //! Lists of offsets, lengths or indices.
 
-use crate::Operator;
+use crate::{HostInts, Operator};
 use fbgemm_core::internal::validate::{self, Dense, INDICES};
-use fbgemm_core::{DType, Element, Error, Result, Tensor, View};
+use fbgemm_core::{DType, Error, Result, Tensor, View};
 
 /// A dense list of `i32` or `i64` on an operator's device, with the name that errors give it. Its values are unchecked.
 pub struct Ints<'a> {
@@ -73,12 +73,7 @@ impl<'a> Ints<'a> {
     /// The elements, if they are on the CPU.
     #[inline]
     pub fn host(&self) -> Result<HostInts<'_>> {
-        let view = self.view();
-        if view.dtype() == DType::I64 {
-            view.as_slice().map(HostInts::Wide)
-        } else {
-            view.as_slice().map(HostInts::Narrow)
-        }
+        HostInts::new(self.view())
     }
 
     /// One element from any device. This waits for a GPU, and reports the bad data that its kernels have met.
@@ -106,7 +101,7 @@ impl<'a> Ints<'a> {
     #[cfg(feature = "gpu")]
     pub fn device(&self) -> DeviceInts {
         let wide = u32::from(self.dtype() == DType::I64);
-        let name = crate::check::gpu::number(self.name);
+        let name = crate::check::gpu::name_id(self.name);
         DeviceInts { data: self.view().as_ptr(), len: self.len, wide, name }
     }
 }
@@ -129,70 +124,5 @@ impl DeviceInts {
 
     pub fn or_none(list: Option<&Ints<'_>>) -> Self {
         list.map_or(Self::NONE, Ints::device)
-    }
-}
-
-/// The elements of [`Ints`] on the CPU. [`HostInts::get`] costs a predictable branch, and `each_int!` avoids that.
-#[derive(Clone, Copy, Debug)]
-pub enum HostInts<'a> {
-    Narrow(&'a [i32]),
-    Wide(&'a [i64]),
-}
-
-/// Evaluates `$body` with `$slice` bound to the typed slice of a [`HostInts`].
-#[macro_export]
-macro_rules! each_int {
-    ($ints:expr, |$slice:ident| $body:expr) => {
-        match $ints {
-            $crate::HostInts::Narrow($slice) => $body,
-            $crate::HostInts::Wide($slice) => $body,
-        }
-    };
-}
-
-impl HostInts<'_> {
-    #[inline(always)]
-    pub fn get(self, at: usize) -> i64 {
-        each_int!(self, |slice| slice[at].wide())
-    }
-
-    #[inline(always)]
-    pub fn len(self) -> usize {
-        each_int!(self, |slice| slice.len())
-    }
-
-    pub fn is_empty(self) -> bool {
-        self.len() == 0
-    }
-}
-
-/// `i32` or `i64`.
-pub trait Int: Element + Ord {
-    fn wide(self) -> i64;
-    /// The low bits of `value`.
-    fn wrapped(value: i64) -> Self;
-}
-
-impl Int for i32 {
-    #[inline(always)]
-    fn wide(self) -> i64 {
-        self.into()
-    }
-
-    #[inline(always)]
-    fn wrapped(value: i64) -> Self {
-        value as Self
-    }
-}
-
-impl Int for i64 {
-    #[inline(always)]
-    fn wide(self) -> i64 {
-        self
-    }
-
-    #[inline(always)]
-    fn wrapped(value: i64) -> Self {
-        value
     }
 }

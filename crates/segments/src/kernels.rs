@@ -9,8 +9,12 @@ pub static TILES: Source = source!("copy/", "tiles.cuh", [CHECKS]);
 
 pub static CHECK: Template = Template::new(PACK, source!("check/", "check.cu", [CHECKS]), &["check_list"]);
 
-pub static SCAN: Template =
-    Template::new(PACK, source!("scan/", "scan.cu", [CHECKS, fbgemm_gpu::kernels::SCAN]), &["running_sums"]);
+static PREFIX_SUM: Source = source!("scan/", "prefix_sum.cuh", [CHECKS, fbgemm_gpu::kernels::SCAN]);
+pub static RUNS: Source = source!("runs/", "runs.cuh", [fbgemm_gpu::kernels::PRELUDE]);
+
+pub static SCAN: Template = Template::new(PACK, source!("scan/", "scan.cu", [PREFIX_SUM]), &["scan_lists"]);
+
+pub static RANK_RUNS: Template = Template::new(PACK, source!("runs/", "runs.cu", [PREFIX_SUM, RUNS]), &["rank_runs"]);
 
 pub static SEGMENTS: Template = Template::new(
     PACK,
@@ -25,4 +29,4 @@ pub static ROWS: Template = Template::new(
 );
 
 pub static CATALOG: Catalog =
-    Catalog { module: "segments", families: &[&CHECK, &SCAN, &SEGMENTS, &ROWS], common: Vec::new };
+    Catalog { module: "segments", families: &[&CHECK, &SCAN, &RANK_RUNS, &SEGMENTS, &ROWS], common: Vec::new };

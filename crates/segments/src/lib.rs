@@ -8,6 +8,7 @@
 //! | name an operator; take offsets, lengths or indices of either type | [`Operator::run`], [`Ints`] |
 //! | check data that no primitive below sees | [`check`]; in a kernel, `checks.cuh` |
 //! | running sums; offsets of lengths | [`cumsum`], [`offsets_of`] |
+//! | runs of sorted keys on a GPU: unique, run-length encoding | `rank_runs`; in a kernel, `runs.cuh` |
 //! | choose segments by index: their lengths, offsets and total | [`Selection`] |
 //! | copy segments, add them up again, or number their rows | [`Segments`] |
 //! | choose rows by index, and the gradient of that | [`gather`], [`scatter_add`], [`Lookup`] |
@@ -20,8 +21,8 @@
 //! let context = Context::cpu();
 //! let chosen = Operator::run(&context, "example", |op| {
 //!     let lengths = Ints::new(op, "lengths", View::from(&[2, 0, 1]))?;
-//!     let picks = Ints::new(op, "picks", View::from(&[2i64, 0]))?;
-//!     let selection = Selection::new(op, &lengths, &picks, 3)?;
+//!     let indices = Ints::new(op, "indices", View::from(&[2i64, 0]))?;
+//!     let selection = Selection::new(op, &lengths, &indices, 3)?;
 //!     let rows = selection.rows(op, "total", None)?;
 //!     selection.segments(rows).copy(op, "values", View::from(&[1.0f32, 2.0, 3.0]))
 //! })?;
@@ -35,16 +36,21 @@ mod copy;
 mod ints;
 #[cfg(feature = "gpu")]
 pub mod kernels;
-mod operator;
 mod rows;
+#[cfg(feature = "gpu")]
+mod runs;
 mod scan;
+mod shape;
 
 #[cfg(feature = "gpu")]
-pub use copy::gpu::{Tiles, unit_of};
+pub use copy::gpu::{Tiles, vector_bytes};
 pub use copy::{Segments, Starts};
+pub use fbgemm_core::internal::{HostInts, Int, Operator, each_int};
 #[cfg(feature = "gpu")]
 pub use ints::DeviceInts;
-pub use ints::{HostInts, Int, Ints};
-pub use operator::{Operator, Size, rows_of, with_rows};
+pub use ints::Ints;
 pub use rows::{Lookup, SUMMABLE, gather, gather_all, scatter_add, scatter_add_all};
-pub use scan::{Form, Selection, cumsum, offsets_of, short_offsets};
+#[cfg(feature = "gpu")]
+pub use runs::{SortedKeys, rank_runs};
+pub use scan::{ScanKind, Selection, cumsum, offsets_of, short_offsets};
+pub use shape::{Size, rows_of, with_rows};

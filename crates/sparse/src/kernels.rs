@@ -43,7 +43,7 @@ pub static SUMS: Template = Template::new(
 pub static TRANSPOSE: Template = Template::new(
     PACK,
     source!("transpose/", "transpose.cu", [fbgemm_segments::kernels::CHECKS]),
-    &["number_rows", "mark_runs", "list_runs"],
+    &["linearize", "write_results"],
 );
 
 pub static UNARY: Template = Template::new(

@@ -80,7 +80,7 @@ pub fn expand_permutation<'a>(
         let from = Ints::offsets(op, "input_offset", input_offsets.into())?;
         let to = Ints::offsets(op, "output_offset", output_offsets.into())?;
         to.require_len(picks.len() + 1)?;
-        let starts = Starts::Picked { offsets: &from, picks: &picks };
+        let starts = Starts::Indexed { offsets: &from, indices: &picks };
         Segments::new(&to, Size { name: "output_size", value: size }, starts).positions(op, picks.dtype())
     })
 }

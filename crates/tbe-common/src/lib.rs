@@ -31,7 +31,7 @@ pub use fbgemm_core;
 pub mod internal {
     #[cfg(feature = "gpu")]
     pub use crate::bounds::gpu::Audit;
-    pub use crate::bounds::{Repairs, describe_fault, repair_counter};
+    pub use crate::bounds::{Repairs, repair_counter};
     #[cfg(feature = "gpu")]
     pub use crate::kernels::{BOUNDS, CATALOG, ROWS, SAVED, STREAM};
     pub use crate::plan::{Feature, TableLayout};

@@ -89,7 +89,7 @@ impl PlanBuilder {
 
     /// Checks the description and lays the tables out.
     pub fn build(self) -> Result<Plan> {
-        validate::operator("tbe_plan", || Plan::new(self))
+        validate::named("tbe_plan", || Plan::new(self))
     }
 
     /// A hash that no compiler changes, as it would `DefaultHasher`'s.

@@ -85,7 +85,7 @@ pub fn quantize_rows<'a>(context: &Context, plan: &Plan, table: usize, values: i
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
 pub fn dequantize_rows<'a>(context: &Context, plan: &Plan, table: usize, rows: impl Into<View<'a>>) -> Result<Tensor> {
-    validate::operator("dequantize_rows", || {
+    Operator::run(context, "dequantize_rows", |_| {
         let Layout { row_bytes, table, .. } = plan.layout(table)?;
         let rows = rows.into();
         validate::dtype("rows", &rows, &[DType::U8])?;

@@ -81,7 +81,7 @@ impl PlanBuilder {
 
     /// Checks the description and lays the tables out.
     pub fn build(self) -> Result<Plan> {
-        validate::operator("tbe_inference_plan", || Plan::new(self))
+        validate::named("tbe_inference_plan", || Plan::new(self))
     }
 }
 

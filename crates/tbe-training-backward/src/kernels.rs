@@ -65,11 +65,8 @@ pub static SAMPLE_WEIGHTS: Template = Template {
 pub static CLIP: Template =
     Template::new(PACK, source!("clip/", "clip.cu", [GRADIENT, fbgemm_gpu::kernels::VECTORS]), &["clip_gradient"]);
 
-pub static DISTINCT: Template = Template::new(
-    PACK,
-    source!("sparse/", "distinct.cu", [fbgemm_gpu::kernels::SCAN, fbgemm_tbe_common::internal::SAVED]),
-    &["count_rows", "number_rows"],
-);
+pub static DISTINCT: Template =
+    Template::new(PACK, source!("sparse/", "distinct.cu", [fbgemm_segments::kernels::RUNS]), &["number_rows"]);
 
 pub static SCHEDULE: Template = Template::new(
     PACK,

@@ -5,7 +5,7 @@
 //! done, so that it happens once for each step, whoever comes first.
 
 use crate::{Access, Backward, Hold, Progress, ReadRows, Reading, ResidentMut, Upcoming, WriteRows};
-use fbgemm_core::internal::validate;
+use fbgemm_core::internal::Operator;
 use fbgemm_core::{Context, Error, Result, Tensor, View, ViewMut};
 use fbgemm_tbe_common::{Batch, Saved};
 use fbgemm_tbe_training_backward::internal::{average_if_due, decayed_weights_before, search_counts_if_due};
@@ -86,13 +86,15 @@ impl Step<'_> {
     pub fn average(self, rows: ResidentMut<'_>, carried: Carried<'_>) -> Result<()> {
         let state = State::new(rows.rows, carried.learning_rate).with_slots(rows.slots);
         let mut state = state.with_progress(carried.progress);
-        validate::operator("tbe_forward", || average_if_due(self.context, rows.plan, self.optimizer, &mut state))
+        Operator::run(self.context, "tbe_forward", |_| {
+            average_if_due(self.context, rows.plan, self.optimizer, &mut state)
+        })
     }
 
     /// Makes one step from these forward calls and their gradients. If it fails, later training is as without it.
     pub fn update(self, mut rows: impl WriteRows, carried: Carried<'_>, batches: &[Backward<'_>]) -> Result<()> {
         let Self { context, optimizer } = self;
-        validate::operator("tbe_backward", || {
+        Operator::run(context, "tbe_backward", |_| {
             let merged;
             let (saved, grad_output) = match batches {
                 [] => return Err(Error::invalid("batches", "one or more", "none")),

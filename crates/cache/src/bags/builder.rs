@@ -117,7 +117,7 @@ impl StoredBagsBuilder {
     }
 
     fn build(self, context: &Context, store: impl FnOnce(&mut Layout, Limits) -> Result<Store>) -> Result<StoredBags> {
-        validate::operator(super::NAME, || {
+        validate::named(super::NAME, || {
             Training::check_learning_rate(self.learning_rate)?;
             let mut layout = Layout::new(self.plan, &self.optimizer, self.growing, self.start)?;
             let mut store = store(&mut layout, self.limits)?;

@@ -60,6 +60,6 @@ impl StoredBags {
     pub fn retain(&mut self, table: usize, rows: Vec<(i64, Usage)>) -> Result<()> {
         self.check_table(table)?;
         self.rows.touch();
-        validate::operator(NAME, || self.rows.store.retain(table, rows))
+        validate::named(NAME, || self.rows.store.retain(table, rows))
     }
 }

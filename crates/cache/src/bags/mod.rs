@@ -76,12 +76,12 @@ impl StoredBags {
     /// Looks up a batch without training. No row appears.
     pub fn lookup(&mut self, batch: &Batch<'_>) -> Result<Tensor> {
         let step = Step { context: &self.context, optimizer: &self.optimizer };
-        validate::operator(NAME, || step.lookup(&mut self.rows, batch, None, None))
+        validate::named(NAME, || step.lookup(&mut self.rows, batch, None, None))
     }
 
     /// Brings a later batch's rows from the disk into RAM, as far as they fit.
     pub fn prefetch(&mut self, batch: &Batch<'_>) -> Result<()> {
-        validate::operator(NAME, || self.rows.prefetch(&self.context, batch))
+        validate::named(NAME, || self.rows.prefetch(&self.context, batch))
     }
 
     /// Looks up a batch for training, and returns the output with what [`StoredBags::backward`] needs.
@@ -125,7 +125,7 @@ impl StoredBags {
     /// The attachment is yours, for what must match the tables: the position in the data, or a dense model.
     pub fn checkpoint(&mut self, attachment: &[u8]) -> Result<()> {
         let progress = self.progress();
-        validate::operator(NAME, || {
+        validate::named(NAME, || {
             self.rows.store.checkpoint(&[("progress", progress.as_bytes()), ("attachment", attachment)])
         })?;
         self.attach(attachment);
@@ -139,7 +139,7 @@ impl StoredBags {
 
     /// Sets the learning rate of later updates. It is no part of a checkpoint.
     pub fn set_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
-        validate::operator(NAME, || Training::check_learning_rate(learning_rate))?;
+        validate::named(NAME, || Training::check_learning_rate(learning_rate))?;
         self.learning_rate = learning_rate;
         Ok(())
     }
@@ -182,7 +182,7 @@ impl StoredBags {
 
     /// As [`StoredBags::forward`], for a framework that keeps the result apart from its hold.
     pub fn forward_saved(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
-        validate::operator(NAME, || {
+        validate::named(NAME, || {
             let training = self.for_decay()?;
             let step = Step { context: &self.context, optimizer: &self.optimizer };
             step.forward(&mut self.rows, batch, training.as_ref().map(Training::upcoming), None)
@@ -196,7 +196,7 @@ impl StoredBags {
         gradient: View<'_>,
         features: Option<View<'_>>,
     ) -> Result<Tensor> {
-        validate::operator(NAME, || {
+        validate::named(NAME, || {
             let training = self.for_decay()?;
             let upcoming = training.as_ref().map(Training::upcoming);
             let batch = Compact::of(hold)?.batch(None)?;
@@ -207,7 +207,7 @@ impl StoredBags {
 
     /// One update from what [`StoredBags::forward_saved`] gave. The counts follow only once the store has the rows.
     pub fn update(&mut self, batches: &[Backward<'_>]) -> Result<()> {
-        let mut training = validate::operator(NAME, || Training::new(&self.context, self.learning_rate, self.counts))?;
+        let mut training = validate::named(NAME, || Training::new(&self.context, self.learning_rate, self.counts))?;
         let step = Step { context: &self.context, optimizer: &self.optimizer };
         let time = self.rows.store.time;
         self.rows.store.time += u64::from(self.own_clock);

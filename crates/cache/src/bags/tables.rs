@@ -34,7 +34,7 @@ impl StoredBags {
 
     /// Some rows of a table, or with a `slot` their optimizer state, as `[ids, width]` on the CPU. It creates none.
     pub fn read(&mut self, table: usize, slot: Option<Slot>, ids: &[i64]) -> Result<Tensor> {
-        validate::operator(NAME, || {
+        validate::named(NAME, || {
             let (part, distinct, places) = self.locate(table, slot, ids)?;
             let host = host_context(&self.context);
             let layout = &self.rows.layout;
@@ -62,7 +62,7 @@ impl StoredBags {
         values: impl Into<View<'a>>,
     ) -> Result<()> {
         let values = values.into();
-        validate::operator(NAME, || {
+        validate::named(NAME, || {
             let (part, distinct, places) = self.locate(table, slot, ids)?;
             self.rows.touch();
             let host = host_context(&self.context);
@@ -88,13 +88,13 @@ impl StoredBags {
     /// Those rows, by ascending id.
     pub fn rows(&mut self, table: usize) -> Result<Vec<(i64, Usage)>> {
         self.check_table(table)?;
-        validate::operator(NAME, || self.rows.store.list(table))
+        validate::named(NAME, || self.rows.store.list(table))
     }
 
     /// Evicts rows of a table, in one pass over it, and returns their number. An evicted row starts anew.
     pub fn evict(&mut self, table: usize, expiry: Expiry) -> Result<u64> {
         self.check_table(table)?;
         self.rows.touch();
-        validate::operator(NAME, || self.rows.store.expire(table, expiry))
+        validate::named(NAME, || self.rows.store.expire(table, expiry))
     }
 }

@@ -32,7 +32,7 @@ pub use source::Cached;
 
 use crate::kernels::LEASE;
 use fbgemm_core::internal::backend::{ALIGNMENT, StreamHandle};
-use fbgemm_core::internal::validate;
+use fbgemm_core::internal::{Operator, validate};
 use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor, View};
 use fbgemm_gpu::Stream;
 use fbgemm_gpu::driver::HostKind;
@@ -199,7 +199,7 @@ impl RowCache {
         plan: &Plan,
         batch: &Batch<'_>,
     ) -> Result<()> {
-        validate::operator("prefetch", || {
+        Operator::run(context, "prefetch", |_| {
             self.check_plan(plan, false)?;
             let batch = Checked::new(context, plan, batch)?;
             let stream = Stream::open(context)?;

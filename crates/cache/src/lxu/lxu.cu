@@ -1,6 +1,7 @@
 // The small kernels of FBGEMM's cache operators. A thread takes an element, and memory latency is the limit.
 #include "checks.cuh"
 #include "lines.cuh"
+#include "runs.cuh"
 
 // How many elements of a list are in use: all, or as many as a word on the device says.
 DEVICE u64 in_use(const Ints& count, u64 all) { return count ? (u64)clamp<i64>(count[0], 0, all) : all; }
@@ -164,10 +165,9 @@ struct Unique {
     Checks checks;
     Ints given;
     Keys unsorted;
-    Keys sorted;
-    // `numbers` first has a 1 for each new key, and then their running sums
+    SortedKeys sorted;
     u32* positions;
-    u32* numbers;
+    const u32* ranks;  // from `rank_runs`
     void* keys;
     i32* length;
     i32* counts;
@@ -176,27 +176,21 @@ struct Unique {
 UNTYPED_KERNEL(unique_start, THREADS, 1, Unique) {
     for (u64 at = grid_thread(THREADS); at < p.given.len; at += grid_size(THREADS)) {
         store_key(p.unsorted.data, p.unsorted.kind, at,
-                  p.checks.within(p.given, at, p.given[at], 0, p.sorted.no_row - 1));
+                  p.checks.within(p.given, at, p.given[at], 0, p.unsorted.no_row - 1));
         p.positions[at] = at;
-    }
-}
-
-UNTYPED_KERNEL(unique_mark, THREADS, 1, Unique) {
-    for (u64 at = grid_thread(THREADS); at < p.given.len; at += grid_size(THREADS)) {
-        p.numbers[at] = p.sorted.leads(at);
     }
 }
 
 UNTYPED_KERNEL(unique_gather, THREADS, 1, Unique) {
     for (u64 at = grid_thread(THREADS); at < p.given.len; at += grid_size(THREADS)) {
         if (at == p.given.len - 1) {
-            *p.length = p.numbers[at];
+            *p.length = p.ranks[at + 1];
         }
-        if (!p.sorted.leads(at)) {
+        if (!p.sorted.starts_run(at)) {
             continue;
         }
-        store_key(p.keys, p.given.wide, p.numbers[at] - 1, p.sorted[at]);
-        p.counts[p.numbers[at] - 1] = p.sorted.run(at);
+        store_key(p.keys, p.given.wide, p.ranks[at], p.sorted[at]);
+        p.counts[p.ranks[at]] = p.sorted.run_length(at);
     }
 }
 

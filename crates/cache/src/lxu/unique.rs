@@ -33,23 +33,25 @@ pub fn unique(op: &Operator<'_>, keys: View<'_>, largest: usize) -> Result<Uniqu
 
 mod cpu {
     use super::{Ints, Operator, Result, Unique};
-    use fbgemm_segments::{Int, check, each_int};
+    use fbgemm_core::internal::sort::sort_keys;
+    use fbgemm_segments::{check, each_int};
 
     pub(super) fn run(op: &Operator<'_>, keys: &Ints<'_>, largest: usize, result: &mut Unique) -> Result<()> {
         check::lengths(op, keys, largest)?;
-        each_int!(keys.host()?, |keys| run_as(keys, result))
-    }
-
-    fn run_as<T: Int>(given: &[T], result: &mut Unique) -> Result<()> {
-        let mut pairs: Vec<_> = given.iter().copied().zip(0i32..).collect();
-        pairs.sort_unstable();
-        result.order.view_mut().into_slice()?.iter_mut().zip(&pairs).for_each(|(at, pair)| *at = pair.1);
-        let keys = result.keys.view_mut().into_slice::<T>()?;
+        let sorted = sort_keys(op, keys.name(), &keys.host()?.collect(0..keys.len(), |key| key as u64)?)?;
+        for (to, &position) in result.order.view_mut().into_slice::<i32>()?.iter_mut().zip(&sorted.positions) {
+            *to = position as i32;
+        }
         let counts = result.counts.view_mut().into_slice::<i32>()?;
         let length = &mut result.length.view_mut().into_slice::<i32>()?[0];
-        for (i, run) in pairs.chunk_by(|a, b| a.0 == b.0).enumerate() {
-            (keys[i], counts[i], *length) = (run[0].0, run.len() as i32, i as i32 + 1);
-        }
+        each_int!(keys.host()?, |given| {
+            let distinct = result.keys.view_mut().into_slice()?;
+            for (rank, run) in sorted.runs(0..given.len()).enumerate() {
+                distinct[rank] = given[sorted.positions[run.start] as usize];
+                counts[rank] = run.len() as i32;
+                *length += 1;
+            }
+        });
         Ok(())
     }
 }
@@ -61,16 +63,16 @@ mod gpu {
     use crate::lines::params::{Keys, grid};
     use fbgemm_gpu::{FaultSink, Pairs, Sort, Stream};
     use fbgemm_segments::check::gpu::checks;
-    use fbgemm_segments::{DeviceInts, Form, cumsum};
+    use fbgemm_segments::{DeviceInts, SortedKeys, rank_runs};
 
     #[repr(C)]
     struct Params {
         checks: FaultSink,
         given: DeviceInts,
         unsorted: Keys,
-        sorted: Keys,
+        sorted: SortedKeys,
         positions: *mut u32,
-        numbers: *mut u8,
+        ranks: *const u32,
         /// The keys, their number and their counts.
         results: [*mut u8; 3],
     }
@@ -79,7 +81,6 @@ mod gpu {
         let count = keys.len();
         let no_row = largest + 1;
         let sorted = op.zeros(DType::I64, &[count])?;
-        let marks = op.zeros(DType::I32, &[count])?;
         Stream::run(op, |stream| {
             let pairs = Pairs { keys: sorted.data(), values: result.order.data() };
             let sort = Sort::new(stream, pairs, count, Keys::bits(no_row))?;
@@ -87,18 +88,17 @@ mod gpu {
                 checks: checks(op, stream),
                 given: keys.device(),
                 unsorted: Keys::at(sort.input().keys, count, no_row),
-                sorted: Keys::at(pairs.keys, count, no_row),
+                sorted: SortedKeys::new(pairs.keys, count, Keys::size(no_row) == 8),
                 positions: sort.input().values,
-                numbers: marks.data(),
+                ranks: std::ptr::null(),
                 results: [result.keys.data(), result.length.data(), result.counts.data()],
             };
             // SAFETY: every list has an element per key, and there are no more distinct keys than that.
             unsafe {
                 stream.launch_untyped(LXU.general(), "unique_start", grid(count), &params)?;
                 sort.run(stream)?;
-                stream.launch_untyped(LXU.general(), "unique_mark", grid(count), &params)?;
-                let numbers = cumsum(op, &Ints::new(op, "marks", marks.view())?, 1, Form::Inclusive, &[count])?;
-                params.numbers = numbers.data();
+                let ranks = rank_runs(op, stream, params.sorted)?;
+                params.ranks = ranks.data();
                 stream.launch_untyped(LXU.general(), "unique_gather", grid(count), &params)
             }
         })

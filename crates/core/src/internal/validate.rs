@@ -8,9 +8,9 @@ pub const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 /// The types of indices, offsets and lengths.
 pub const INDICES: &[DType] = &[DType::I32, DType::I64];
 
-/// Runs an operator's body, and puts its name on any error.
+/// Puts a name on any error of a constructor or a module's method. An operator uses [`super::Operator::run`].
 #[inline]
-pub fn operator<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn named<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T> {
     body().map_err(|error| error.during(name))
 }
 

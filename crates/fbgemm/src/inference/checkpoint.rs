@@ -53,7 +53,7 @@ impl EmbeddingBags {
 
     /// As [`EmbeddingBags::save`], with attachments.
     pub fn save_with(&self, path: impl AsRef<Path>, attachments: &Attachments) -> Result<()> {
-        validate::operator("save", || {
+        validate::named("save", || {
             let storage = self.storage();
             let own = |(entry, bytes): (Entry, Range<usize>)| {
                 Ok((entry, storage.view().narrow(0, bytes.start, bytes.len())?))
@@ -69,12 +69,12 @@ impl EmbeddingBags {
     /// [`ErrorKind::Format`](crate::ErrorKind::Format) if the file is cut short, is not such a checkpoint, or is from a
     /// newer release.
     pub fn load(context: &Context, path: impl AsRef<Path>) -> Result<Self> {
-        validate::operator("load", || Self::copied(context, &Reader::open(path.as_ref())?))
+        validate::named("load", || Self::copied(context, &Reader::open(path.as_ref())?))
     }
 
     /// As [`EmbeddingBags::load`], and also returns the attachments.
     pub fn load_with(context: &Context, path: impl AsRef<Path>) -> Result<(Self, Attachments)> {
-        validate::operator("load", || {
+        validate::named("load", || {
             let reader = Reader::open(path.as_ref())?;
             Ok((Self::copied(context, &reader)?, reader.attachments()?))
         })
@@ -88,7 +88,7 @@ impl EmbeddingBags {
     /// checkpoint to its path, which makes a new file.
     pub unsafe fn map(context: &Context, path: impl AsRef<Path>) -> Result<Self> {
         // SAFETY: the caller's promise.
-        validate::operator("map", || unsafe { Self::mapped(context, path.as_ref(), &Reader::open(path.as_ref())?) })
+        validate::named("map", || unsafe { Self::mapped(context, path.as_ref(), &Reader::open(path.as_ref())?) })
     }
 
     /// As [`EmbeddingBags::map`], and also returns the attachments, which are read into memory.
@@ -96,7 +96,7 @@ impl EmbeddingBags {
     /// # Safety
     /// As for [`EmbeddingBags::map`].
     pub unsafe fn map_with(context: &Context, path: impl AsRef<Path>) -> Result<(Self, Attachments)> {
-        validate::operator("map", || {
+        validate::named("map", || {
             let reader = Reader::open(path.as_ref())?;
             // SAFETY: the caller's promise.
             Ok((unsafe { Self::mapped(context, path.as_ref(), &reader)? }, reader.attachments()?))

@@ -92,7 +92,7 @@ impl Conversion {
 
     /// A quantized copy of a module's tables, on its device and with its features and modes.
     pub fn module(&self, trained: &tbe::EmbeddingBags) -> Result<EmbeddingBags> {
-        validate::operator("convert", || {
+        validate::named("convert", || {
             let context = trained.context();
             let plan = self.plan(trained.plan().into())?;
             let mut tables = context.zeros(DType::U8, &[plan.bytes()])?;
@@ -119,7 +119,7 @@ impl Conversion {
     /// # Errors
     /// If the input cannot be read, is the output too, or has a table that the type cannot hold. No file changes then.
     pub fn file(&self, input: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<Vec<TableReport>> {
-        validate::operator("convert", || self.convert_file(input.as_ref(), output.as_ref()))
+        validate::named("convert", || self.convert_file(input.as_ref(), output.as_ref()))
     }
 
     fn convert_file(&self, input: &Path, output: &Path) -> Result<Vec<TableReport>> {

@@ -36,7 +36,7 @@ impl GrowingBags {
     pub fn new(plan: Plan, memory: usize) -> Result<Self> {
         let row_bytes: Vec<_> = (0..).map_while(|table| plan.row_bytes(table)).collect();
         let limits = Limits { memory, rows: usize::MAX, evict_by: None };
-        let store = validate::operator(NAME, || Store::in_memory(&row_bytes, limits))?;
+        let store = validate::named(NAME, || Store::in_memory(&row_bytes, limits))?;
         Ok(Self { fallbacks: row_bytes.iter().map(|&bytes| vec![0; bytes]).collect(), plan, row_bytes, store })
     }
 
@@ -69,7 +69,7 @@ impl GrowingBags {
     ) -> Result<()> {
         let size = self.row_bytes(table)?;
         let rows = rows.into();
-        validate::operator(NAME, || {
+        validate::named(NAME, || {
             validate::dtype("rows", &rows, &[DType::U8])?;
             validate::len("rows", &rows, ids.len().saturating_mul(size))?;
             let host = host_context(context);
@@ -98,7 +98,7 @@ impl GrowingBags {
 
     /// As [`ops::lookup`], except that every index is an id. It waits for a GPU.
     pub fn lookup(&mut self, context: &Context, batch: &Batch<'_>) -> Result<Tensor> {
-        validate::operator(NAME, || {
+        validate::named(NAME, || {
             let distinct = Distinct::new(context, self.plan.shapes(), batch, true)?;
             let host = host_context(context);
             let plan = self.plan.to_builder().with_rows(distinct.ids.iter().map(|ids| ids.len().max(1))).build()?;

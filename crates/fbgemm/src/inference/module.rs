@@ -49,7 +49,7 @@ impl EmbeddingBags {
     /// Tables whose values are all zero.
     pub fn zeros(context: &Context, plan: Plan) -> Result<Self> {
         let plan = plan.to_builder().placed(None).build()?;
-        let tables = validate::operator("EmbeddingBags", || context.zeros(DType::U8, &[plan.bytes()]))?;
+        let tables = validate::named("EmbeddingBags", || context.zeros(DType::U8, &[plan.bytes()]))?;
         Ok(Self::new(context, plan, Storage::Owned(tables)))
     }
 
@@ -70,7 +70,7 @@ impl EmbeddingBags {
     /// If a row is outside the table or comes twice, or the values do not fit. Nothing changes then.
     pub fn update<'a>(&self, table: usize, rows: &[usize], values: impl Into<View<'a>>) -> Result<()> {
         let values = values.into();
-        validate::operator("update", || {
+        validate::named("update", || {
             let count = self.table(table)?.1;
             let mut sorted = rows.to_vec();
             sorted.sort_unstable();
@@ -92,7 +92,7 @@ impl EmbeddingBags {
 
     /// The values of some rows of one table: see [`ops::dequantize_rows`].
     pub fn read(&self, table: usize, rows: Range<usize>) -> Result<Tensor> {
-        validate::operator("read", || {
+        validate::named("read", || {
             let (bytes, count, row_bytes) = self.table(table)?;
             let storage = self.storage();
             if rows.start > rows.end || rows.end > count {

@@ -59,7 +59,7 @@ impl EmbeddingBagsBuilder {
 
     /// Allocates the tables and the optimizer's state on the context's device.
     pub fn build(self, context: &Context) -> Result<EmbeddingBags> {
-        validate::operator("EmbeddingBags", || {
+        validate::named("EmbeddingBags", || {
             let (low, high) = self.range;
             if !(low.is_finite() && high.is_finite() && low <= high) {
                 return Err(Error::invalid("init_uniform", "a finite range", format_args!("from {low} to {high}")));

@@ -99,7 +99,7 @@ impl EmbeddingBags {
 
     /// As [`EmbeddingBags::save`], with attachments.
     pub fn save_with(&self, path: impl AsRef<Path>, attachments: &Attachments) -> Result<()> {
-        validate::operator("save", || {
+        validate::named("save", || {
             self.flush()?;
             self.context.check()?;
             let own = |Part { entry, owner, start }| {
@@ -126,7 +126,7 @@ impl EmbeddingBags {
     }
 
     pub(super) fn read_from(context: &Context, path: &Path, location: Location) -> Result<(Self, Attachments)> {
-        validate::operator("load", || {
+        validate::named("load", || {
             let reader = Reader::open(path)?;
             let (plan, optimizer, parts) = contents(&reader)?;
             let mut bags = Self::zeros(context, plan, optimizer, location)?;

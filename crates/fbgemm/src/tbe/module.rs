@@ -151,7 +151,7 @@ impl EmbeddingBags {
 
     /// Sets the learning rate of later updates.
     pub fn set_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
-        validate::operator(NAME, || Training::check_learning_rate(learning_rate))?;
+        validate::named(NAME, || Training::check_learning_rate(learning_rate))?;
         self.context.copy_into(&[learning_rate], &mut self.training.learning_rate)
     }
 

@@ -7,7 +7,7 @@ use crate::layout::MAX_WIDTH;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_genai_quantize::internal::{narrow, widen};
-use fbgemm_segments::check::Rule;
+use fbgemm_segments::check::Violation;
 use fbgemm_segments::{HostInts, Operator};
 use fbgemm_simd::{Task, Vector, dispatch, prefetch};
 
@@ -138,8 +138,8 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, output: &Tensor, splits: O
         let position = positions.get(sequence);
         let last = layout.capacity as i64 - 1;
         if !(-1..=last).contains(&position) {
-            let (rule, bound) = if position < 0 { (Rule::AtLeast, -1) } else { (Rule::AtMost, last) };
-            return Err(rule.broken("seq_positions", sequence, position, bound));
+            let (rule, bound) = if position < 0 { (Violation::AtLeast, -1) } else { (Violation::AtMost, last) };
+            return Err(rule.error("seq_positions", sequence, position, bound));
         }
         starts[sequence + 1] = starts[sequence] + (position + PART as i64) / PART as i64;
     }

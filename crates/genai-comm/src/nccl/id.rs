@@ -17,7 +17,7 @@ impl UniqueId {
     /// If NCCL is missing, or cannot listen.
     #[doc(alias = "nccl_get_unique_id")]
     pub fn new() -> Result<Self> {
-        validate::operator("UniqueId::new", || {
+        validate::named("UniqueId::new", || {
             let nccl = Nccl::get()?;
             let mut id = Id([0; 128]);
             // SAFETY: the pointer is to a local.
@@ -48,7 +48,7 @@ impl UniqueId {
         let path = path.as_ref();
         let start = Instant::now();
         let failed = |why: String| Error::new(ErrorKind::Io, format_args!("{}: {why}", path.display()));
-        validate::operator("UniqueId::through_file", || {
+        validate::named("UniqueId::through_file", || {
             if rank == 0 {
                 let id = Self::new()?;
                 return std::fs::write(path, id.as_bytes()).map(|()| id).map_err(|error| failed(error.to_string()));

@@ -9,7 +9,7 @@ pub use id::UniqueId;
 
 use crate::kernels::ADD_BIAS;
 use crate::peers::check_device;
-use fbgemm_core::internal::validate;
+use fbgemm_core::internal::{Operator, validate};
 use fbgemm_core::{Context, Device, Error, Result};
 use fbgemm_gpu::Stream;
 use library::Nccl;
@@ -52,7 +52,7 @@ impl Communicator {
     /// If the context is not on an NVIDIA GPU, `rank` is not below `ranks`, or NCCL is missing or fails.
     #[doc(alias = "nccl_init", alias = "nccl_comm_init_rank")]
     pub fn join(context: &Context, id: &UniqueId, rank: usize, ranks: usize) -> Result<Self> {
-        validate::operator("Communicator::join", || {
+        validate::named("Communicator::join", || {
             let count = i32::try_from(ranks).ok().filter(|&count| count > 0);
             let count = count.ok_or_else(|| Error::invalid("ranks", "from 1 to 2^31 - 1", ranks))?;
             let place = rank_among("rank", rank, ranks)?;
@@ -88,7 +88,7 @@ impl Communicator {
     pub fn abort(self) -> Result<()> {
         let this = std::mem::ManuallyDrop::new(self);
         // SAFETY: this is the communicator's last use.
-        validate::operator("abort", || this.nccl.check(unsafe { (this.nccl.abort)(this.raw) }))
+        validate::named("abort", || this.nccl.check(unsafe { (this.nccl.abort)(this.raw) }))
     }
 
     /// Runs an operator's body with this rank's GPU current.
@@ -98,7 +98,7 @@ impl Communicator {
         name: &'static str,
         body: impl FnOnce(&Self, &Stream<'_>) -> Result<()>,
     ) -> Result<()> {
-        validate::operator(name, || {
+        Operator::run(context, name, |_| {
             check_device(context, self.device)?;
             Stream::run(context, |stream| {
                 self.is_captured |= stream.is_capturing();

@@ -24,7 +24,7 @@ impl PeerBuffer {
     /// # Errors
     /// If the context is not on an NVIDIA GPU, or that lacks the memory.
     pub fn new(context: &Context, bytes: usize) -> Result<Self> {
-        validate::operator("PeerBuffer::new", || {
+        validate::named("PeerBuffer::new", || {
             if bytes < MIN_SLOTS_BYTES {
                 return Err(Error::invalid("bytes", format_args!("at least {MIN_SLOTS_BYTES}"), bytes));
             }

@@ -3,8 +3,9 @@
 use super::PeerGroup;
 use crate::kernels::REDUCE;
 use crate::sum::Bias;
-use fbgemm_core::{Context, Error, ErrorKind, Result, ViewMut};
-use fbgemm_gpu::{FaultSink, FaultSite, Grid, Stream};
+use fbgemm_core::internal::Operator;
+use fbgemm_core::{Error, ErrorKind, Result, ViewMut};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use std::time::Duration;
 
 // As in `channel.cuh` and `reduce.cu`.
@@ -67,10 +68,6 @@ struct Params {
     gathers: u32,
 }
 
-pub(super) const fn site(operator: &'static str) -> FaultSite {
-    FaultSite { operator, describe }
-}
-
 fn describe([reason, culprit, witness, limit]: [i64; 4]) -> Error {
     let why = if reason == TOO_LATE {
         let limit = Duration::from_nanos(limit as u64);
@@ -85,7 +82,7 @@ impl PeerGroup {
     /// # Safety
     /// The source and the bias must be contiguous on this rank's GPU, with the target's type. The target must have the
     /// source's length, or a share of it for a scatter, whose `rows` times the ranks divide that length.
-    pub(super) unsafe fn launch(&mut self, context: &Context, site: &'static FaultSite, work: Work<'_>) -> Result<()> {
+    pub(super) unsafe fn launch(&mut self, op: &Operator<'_>, work: Work<'_>) -> Result<()> {
         let Work { pattern, source, len, bias, mut target } = work;
         let ranks = self.ranks();
         let dtype = target.view().dtype();
@@ -107,11 +104,11 @@ impl PeerGroup {
         let call = [len, rows, share_step, gathers.into(), dtype as usize, bias.len, slot_units, ranks];
         let signature = xxhash_rust::xxh3::xxh3_64(call.map(usize::to_le_bytes).as_flattened()) as u32;
 
-        Stream::run(context, |stream| {
+        Stream::run(op, |stream| {
             let peers = Peers {
                 buffers: std::array::from_fn(|rank| self.buffers[rank % ranks].data()),
                 limit_nanoseconds: self.time_limit.as_nanos() as u64,
-                faults: stream.fault_sink(site, true),
+                faults: stream.fault_sink(op.name, describe, true),
                 rank: self.rank as u32,
                 ranks: ranks as u32,
                 slot_bytes: (slot_units * UNIT) as u32,

@@ -6,9 +6,10 @@ mod launch;
 pub use buffer::{BufferHandle, PeerBuffer};
 
 use crate::sum::{AllReduce, Bias, alike};
+use fbgemm_core::internal::Operator;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, Device, Error, Result, View, ViewMut};
-use fbgemm_gpu::{Event, FaultSite, SharedMemory};
+use fbgemm_gpu::{Event, SharedMemory};
 use launch::{Pattern, Work};
 use std::fmt;
 use std::sync::Arc;
@@ -58,7 +59,7 @@ impl PeerGroup {
     /// If `handles[rank]` is not that of `buffer`, or another's buffer is smaller or cannot be reached from this GPU.
     #[doc(alias = "car_init")]
     pub fn join(context: &Context, buffer: PeerBuffer, rank: usize, handles: &[BufferHandle]) -> Result<Self> {
-        validate::operator("PeerGroup::join", || buffer.join(context, rank, handles))
+        validate::named("PeerGroup::join", || buffer.join(context, rank, handles))
     }
 
     /// How long a kernel waits for another rank. The default is a minute, and more than a day counts as a day.
@@ -96,8 +97,7 @@ impl PeerGroup {
     /// ```
     #[doc(alias = "one_shot_car_allreduce")]
     pub fn one_shot_all_reduce(&mut self, context: &Context, sum: AllReduce<'_>) -> Result<()> {
-        static SITE: FaultSite = launch::site("one_shot_all_reduce");
-        self.all_reduce(context, &SITE, Pattern::OneShot, sum)
+        self.all_reduce(context, "one_shot_all_reduce", Pattern::OneShot, sum)
     }
 
     /// Each rank sums a share and sends the others the result. That takes two waits and moves `2 / ranks` as much as
@@ -121,25 +121,24 @@ impl PeerGroup {
     /// ```
     #[doc(alias = "two_shot_car_allreduce")]
     pub fn two_shot_all_reduce(&mut self, context: &Context, sum: AllReduce<'_>) -> Result<()> {
-        static SITE: FaultSite = launch::site("two_shot_all_reduce");
-        self.all_reduce(context, &SITE, Pattern::TwoShot, sum)
+        self.all_reduce(context, "two_shot_all_reduce", Pattern::TwoShot, sum)
     }
 
     fn all_reduce(
         &mut self,
         context: &Context,
-        site: &'static FaultSite,
+        name: &'static str,
         pattern: Pattern,
         sum: AllReduce<'_>,
     ) -> Result<()> {
-        validate::operator(site.operator, || {
+        Operator::run(context, name, |op| {
             check_device(context, self.device)?;
             let mut sum = sum.checked(context, validate::FLOATS)?;
             let source = sum.source();
             let bias = sum.bias();
             let len = sum.target.view().len();
             // SAFETY: `checked` has made the tensors contiguous and alike.
-            unsafe { self.launch(context, site, Work { pattern, source, len, bias, target: sum.target.reborrow() }) }
+            unsafe { self.launch(op, Work { pattern, source, len, bias, target: sum.target.reborrow() }) }
         })
     }
 
@@ -167,11 +166,10 @@ impl PeerGroup {
         axis: usize,
         target: impl Into<ViewMut<'a>>,
     ) -> Result<()> {
-        static SITE: FaultSite = launch::site("reduce_scatter");
         let source = source.into();
         let target = target.into();
         let ranks = self.ranks();
-        validate::operator(SITE.operator, || {
+        Operator::run(context, "reduce_scatter", |op| {
             check_device(context, self.device)?;
             alike(context, &source, &target.view())?;
             validate::dtype("source", &source, validate::FLOATS)?;
@@ -188,7 +186,7 @@ impl PeerGroup {
             let source = Dense::new(context, source)?;
             let work = Work { pattern, source: source.view().as_ptr(), len, bias: Bias::NONE, target };
             // SAFETY: the tensors are contiguous and alike, and the target has a share's elements.
-            unsafe { self.launch(context, &SITE, work) }
+            unsafe { self.launch(op, work) }
         })
     }
 }

@@ -5,7 +5,7 @@ use crate::kernels::REGROUP;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
-use fbgemm_segments::{DeviceInts, Operator, unit_of};
+use fbgemm_segments::{DeviceInts, Operator, vector_bytes};
 
 // As in `regroup.cu`.
 const THREADS: u32 = 256;
@@ -34,7 +34,7 @@ pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, result: &Tensor, totals: &
     let from = work.tokens.as_ptr();
     let to = result.data::<u8>();
     let pitch = work.pitch;
-    let unit = unit_of(&[pitch, from.addr(), to.addr()]);
+    let unit = vector_bytes(&[pitch, from.addr(), to.addr()]);
     // SAFETY: the scratch memory holds both lists of starts, and the second kernel checks each source against the rows.
     Stream::run(op, |stream| unsafe {
         let starts = stream.scratch(16 * (work.counts.len() + 1))?;

@@ -1,7 +1,8 @@
 //! Sorts the indices, and gives each task whole runs of equal ones.
 
 use crate::paired::Rows;
-use fbgemm_core::internal::lists::filled;
+use fbgemm_core::internal::lists::{filled, with_capacity};
+use fbgemm_core::internal::sort::sort_keys;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_genai_quantize::internal::{narrow, widen};
 use fbgemm_segments::check::{index, within};
@@ -32,12 +33,12 @@ pub(super) fn padded_sources(
 pub(super) unsafe fn run(op: &Operator<'_>, rows: &Rows<'_>, _any_order: bool) -> Result<()> {
     let indices = rows.indices.host()?;
     let sources = rows.sources.map(Ints::host).transpose()?;
-    let pair = |at| {
-        Ok((index(rows.indices.name(), at, indices.get(at), rows.rows)?, sources.map_or(at, |s| s.get(at) as usize)))
-    };
-    let mut pairs = (0..rows.valid.count(indices.len())?).map(pair).collect::<Result<Vec<_>>>()?;
-    pairs.sort_unstable();
-    let runs = pairs.chunk_by(|a, b| a.0 == b.0).collect::<Vec<_>>();
+    let mut keys = with_capacity(indices.len())?;
+    for at in 0..rows.valid.count(indices.len())? {
+        keys.push(index(rows.indices.name(), at, indices.get(at), rows.rows)? as u64);
+    }
+    let sorted = sort_keys(op, rows.indices.name(), &keys)?;
+    let runs = sorted.runs(0..keys.len()).collect::<Vec<_>>();
     let pitch = rows.width * rows.dtype.size();
     op.parallel_ranges(runs.len(), SHARE.div_ceil(rows.width.max(1)), &|range| {
         let mut sums = vec![0.0; rows.width];
@@ -45,9 +46,10 @@ pub(super) unsafe fn run(op: &Operator<'_>, rows: &Rows<'_>, _any_order: bool) -
         for run in &runs[range] {
             // SAFETY: the indices are checked, and no other run has this row.
             unsafe {
-                let row = rows.table.add(run[0].0 * pitch);
+                let row = rows.table.add(sorted.keys[run.start] as usize * pitch);
                 widen(op, rows.dtype, row, &mut sums);
-                for (_, source) in *run {
+                for &at in &sorted.positions[run.clone()] {
+                    let source = sources.map_or(at as usize, |sources| sources.get(at as usize) as usize);
                     widen(op, rows.dtype, rows.chosen.add(source * pitch), &mut terms);
                     sums.iter_mut().zip(&terms).for_each(|(sum, term)| *sum += term);
                 }

@@ -5,7 +5,7 @@ use super::{W, Work, X};
 use crate::formats::{Kind, from_table, micro_index, narrow, widen};
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_segments::Operator;
-use fbgemm_segments::check::{Rule, within};
+use fbgemm_segments::check::{Violation, within};
 use std::ops::Range;
 
 /// The most rows and features of a tile, and places of a slice.
@@ -51,7 +51,7 @@ fn parts(work: &Work<'_>) -> Result<Vec<Part>> {
         for (name, of, first, lines) in [(X[2], x, micro[0], rows.len()), (W[2], w, micro[1], w.lines)] {
             let size = lines.next_multiple_of(128) * blocks(&of);
             if of.scaling == Scaling::Micro && size > 0 && first.saturating_add(size) > of.scale_count {
-                return Err(Rule::Rows.broken(name, 0, first.saturating_add(size) as i64, of.scale_count as i64));
+                return Err(Violation::Rows.error(name, 0, first.saturating_add(size) as i64, of.scale_count as i64));
             }
         }
         Ok(Part { group, rows, places, micro })

@@ -5,7 +5,7 @@ use super::{W, Work, X, hopper};
 use crate::kernels::PRODUCT;
 use fbgemm_core::Result;
 use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::{checks, number};
+use fbgemm_segments::check::gpu::{checks, name_id};
 use fbgemm_segments::{DeviceInts, Operator};
 
 // As in `product.cu`.
@@ -26,7 +26,7 @@ pub(super) struct Job {
 pub(super) unsafe fn run(op: &Operator<'_>, work: &mut Work<'_>) -> Result<()> {
     for (operand, names) in [(&mut work.layout.x, X), (&mut work.layout.w, W)] {
         if operand.scaling == Scaling::Micro {
-            operand.name = number(names[2]);
+            operand.name = name_id(names[2]);
         }
     }
     Stream::run(op, |stream| {

@@ -21,7 +21,7 @@ struct FaultSink {
     u32 site;
     u32 call;
 
-    // Only a call's first report is kept. The operator's `FaultSite` words the numbers.
+    // Only a call's first report is kept. The sink's `Describe` function makes an error of the numbers.
     DEVICE void report(i64 a, i64 b, i64 c, i64 d) const {
         u32* claim = claims + call % FAULT_SLOTS;
         if (*(volatile u32*)claim == call || atomic_exchange(claim, call) == call) {

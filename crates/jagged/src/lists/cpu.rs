@@ -2,7 +2,7 @@
 
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, Tensor, View, bf16, f16};
-use fbgemm_segments::check::{self, Rule};
+use fbgemm_segments::check::{self, Violation};
 use fbgemm_segments::{Ints, Operator, Size};
 
 /// A new list of `i32` or `i64` on the CPU.
@@ -101,7 +101,7 @@ pub(crate) fn source_mask(op: &Operator<'_>, sources: &Ints<'_>, targets: &Ints<
     let (sources, targets, segments) = (sources.host()?, targets.host()?, sources.len() - 1);
     let total = sources.get(segments).saturating_add(targets.get(segments));
     if total as usize > size.value {
-        return Err(Rule::Total.broken(size.name, 0, size.value as i64, total));
+        return Err(Violation::Total.error(size.name, 0, size.value as i64, total));
     }
     let mut mask = op.zeros(DType::Bool, &[size.value])?;
     let bytes = mask.view_mut().into_bytes()?;

@@ -3,7 +3,7 @@
 use crate::kernels::LISTS;
 use fbgemm_core::{DType, Result, Tensor, View};
 use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::{checks, number};
+use fbgemm_segments::check::gpu::{checks, name_id};
 use fbgemm_segments::{DeviceInts, Ints, Operator, Size};
 
 #[repr(C)]
@@ -91,7 +91,7 @@ pub(crate) fn kept_rows(op: &Operator<'_>, ranks: &Ints<'_>, offsets: &Ints<'_>,
 pub(crate) fn source_mask(op: &Operator<'_>, sources: &Ints<'_>, targets: &Ints<'_>, size: Size) -> Result<Tensor> {
     targets.require_len(sources.len())?;
     let inputs = [sources.device(), targets.device()];
-    let numbers = [size.value, number(size.name) as usize];
+    let numbers = [size.value, name_id(size.name) as usize];
     // SAFETY: both lists are closed offsets of the same segments.
     unsafe { fill(op, "source_mask", &inputs, [(DType::Bool, &[size.value])], numbers) }.map(|[mask]| mask)
 }

@@ -1,7 +1,7 @@
 //! The offsets of a jagged tensor. `offsets.cuh` is the GPU's side.
 
 use fbgemm_core::{Result, View};
-use fbgemm_segments::check::{self, Rule};
+use fbgemm_segments::check::{self, Violation};
 use fbgemm_segments::{HostInts, Ints, Operator, offsets_of};
 use std::ops::Range;
 
@@ -31,7 +31,9 @@ impl<'a> Offsets<'a> {
     pub fn checked(&self, op: &Operator<'_>) -> Result<Checked<'_>> {
         let list = self.list.host()?;
         match (self.hint, list.get(self.segments())) {
-            (Some(name), last) if last > self.rows as i64 => Err(Rule::Total.broken(name, 0, self.rows as i64, last)),
+            (Some(name), last) if last > self.rows as i64 => {
+                Err(Violation::Total.error(name, 0, self.rows as i64, last))
+            }
             _ => check::offsets(op, &self.list, self.rows).map(|()| Checked { list, rows: self.rows }),
         }
     }
@@ -39,7 +41,7 @@ impl<'a> Offsets<'a> {
     #[cfg(feature = "gpu")]
     pub fn device(&self) -> DeviceOffsets {
         let hinted = self.hint.is_some().into();
-        let rows_name = self.hint.map_or(0, check::gpu::number);
+        let rows_name = self.hint.map_or(0, check::gpu::name_id);
         DeviceOffsets { list: self.list.device(), segments: self.segments(), rows: self.rows, hinted, rows_name }
     }
 }
@@ -87,7 +89,7 @@ impl Checked<'_> {
     /// The first segment that ends after `row`, or the number of segments if none does.
     pub fn segment_at(self, row: usize) -> usize {
         fbgemm_segments::each_int!(self.list, |offsets| {
-            offsets[1..].partition_point(|&end| fbgemm_segments::Int::wide(end) as usize <= row)
+            offsets[1..].partition_point(|&end| fbgemm_segments::Int::to_i64(end) as usize <= row)
         })
     }
 

@@ -6,7 +6,7 @@ use crate::offsets::DeviceOffsets;
 use fbgemm_core::{Result, View};
 use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
-use fbgemm_segments::{Operator, unit_of};
+use fbgemm_segments::{Operator, vector_bytes};
 
 const THREADS: u32 = 256;
 
@@ -38,7 +38,7 @@ pub(super) fn unpad(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
 fn launch(op: &Operator<'_>, job: &Job<'_>, entry: &str) -> Result<()> {
     let inputs = [job.values.as_ref(), job.dense.first(), job.dense.get(1)];
     let inputs = inputs.map(|view| view.map_or(std::ptr::null(), View::as_ptr));
-    let unit = unit_of(&[job.width, inputs[0].addr(), inputs[1].addr(), inputs[2].addr()]);
+    let unit = vector_bytes(&[job.width, inputs[0].addr(), inputs[1].addr(), inputs[2].addr()]);
     let depth = job.levels.len();
     let dtype = job.result.dtype();
     let first = job.levels[0].device();

@@ -6,7 +6,7 @@ use crate::offsets::DeviceOffsets;
 use fbgemm_core::Result;
 use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
-use fbgemm_segments::{Operator, unit_of};
+use fbgemm_segments::{Operator, vector_bytes};
 
 // As in the kernels.
 const THREADS: u32 = 128;
@@ -88,7 +88,7 @@ pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
         let data = operand.data;
         let jagged = operand.per_segment.is_none().into();
         let across = operand.across.into();
-        let aligned = (unit_of(&[data.addr(), pitch, per_segment, per_head]) == 16).into();
+        let aligned = (vector_bytes(&[data.addr(), pitch, per_segment, per_head]) == 16).into();
         Operand { data, pitch, per_segment, per_head, jagged, across, aligned }
     });
     Stream::run(op, |stream| {

@@ -51,7 +51,7 @@ impl<'a> KeyedSelection<'a> {
             picks = Ints::owned(op, "indices", all)?;
         }
         let selection = Selection::new(op, &lengths, &picks, rows)?;
-        Ok((body(&selection, Starts::Picked { offsets: &offsets, picks: &picks })?, selection.lengths))
+        Ok((body(&selection, Starts::Indexed { offsets: &offsets, indices: &picks })?, selection.lengths))
     }
 }
 

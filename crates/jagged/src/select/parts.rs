@@ -5,7 +5,7 @@ use crate::lists::*;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Result, Tensor, View};
-use fbgemm_segments::{Form, Ints, Operator, Segments, Starts, check, cumsum, gather, offsets_of, rows_of};
+use fbgemm_segments::{Ints, Operator, ScanKind, Segments, Starts, check, cumsum, gather, offsets_of, rows_of};
 
 /// The names of the values and the lengths in `slice`, and in the operator that only truncates.
 fn names(start: Option<View<'_>>) -> [&'static str; 3] {
@@ -131,7 +131,7 @@ pub fn select_masked<'a>(
         let offsets = offsets_of(op, &lengths, rows)?;
         let dtype = if rows < 1 << 31 { DType::I32 } else { DType::I64 };
         let flags = Ints::owned(op, "mask", on_device!(flags_of_mask(op, Dense::new(op, mask)?.view(), dtype))?)?;
-        let ranks = Ints::owned(op, "mask", cumsum(op, &flags, 1, Form::Complete, &[rows + 1])?)?;
+        let ranks = Ints::owned(op, "mask", cumsum(op, &flags, 1, ScanKind::Complete, &[rows + 1])?)?;
         let [kept, lengths] = on_device!(kept_rows(op, &ranks, &offsets, lengths.dtype()))?;
         // Rows after the last segment are left out.
         let count = ranks.read(op, check::total(op, &offsets, "lengths", None)?.value)? as usize;

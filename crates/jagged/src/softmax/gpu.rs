@@ -6,7 +6,7 @@ use crate::offsets::DeviceOffsets;
 use fbgemm_core::Result;
 use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
-use fbgemm_segments::{Operator, unit_of};
+use fbgemm_segments::{Operator, vector_bytes};
 
 const THREADS: u32 = 128;
 
@@ -43,7 +43,7 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     let values = job.values.as_ptr();
     let gradient = job.gradient.unwrap_or(job.values).as_ptr();
     let dtype = job.values.dtype();
-    let wide = unit_of(&[job.width * dtype.size(), values.addr(), gradient.addr()]) == 16;
+    let wide = vector_bytes(&[job.width * dtype.size(), values.addr(), gradient.addr()]) == 16;
     let runs = if wide { job.width * dtype.size() / 16 } else { job.width };
     let backward = job.gradient.is_some().into();
     Stream::run(op, |stream| {

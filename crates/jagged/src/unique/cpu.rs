@@ -1,8 +1,10 @@
-//! A task takes a feature, or sorts a table.
+//! A task takes a feature, or numbers the distinct ids of a table.
 
 use super::{Features, Plan};
 use crate::lists::cpu::list;
 use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::lists;
+use fbgemm_core::internal::sort::sort_keys;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_segments::{HostInts, Operator};
 use std::ops::Range;
@@ -52,35 +54,38 @@ pub(super) fn unique(op: &Operator<'_>, features: &Features<'_>, plans: &[Plan],
     let offsets = features.offsets.host()?;
     let ids = features.indices.host()?;
     let batch = features.batch;
-    // A table's keys and their places in order, under its first feature, and how many keys are distinct.
-    let sorted = map(op, features, features.count, |first| {
-        let mut pairs = Vec::new();
-        for feature in (first..plans[first].end).filter(|_| plans[first].first == first) {
-            let key = |at: usize| (ids.get(at) as u64).wrapping_add(plans[feature].shift);
-            pairs.extend(places(offsets, batch, feature..feature + 1).map(|at| (key(at), at)));
-        }
-        pairs.sort_unstable_by_key(|pair| pair.0);
-        (pairs.chunk_by(|a, b| a.0 == b.0).count(), pairs)
-    });
+    let mut keys = lists::with_capacity(ids.len())?;
+    for (feature, plan) in plans.iter().enumerate() {
+        let key = |at: usize| (ids.get(at) as u64).wrapping_add(plan.shift);
+        keys.extend(places(offsets, batch, feature..feature + 1).map(key));
+    }
+    let sorted = sort_keys(op, "indices", &keys)?;
+    // A table's runs of equal keys, under its first feature. Its keys fill the same range after the sort as before.
+    let runs = |first: usize| {
+        let end = if plans[first].first == first { plans[first].end } else { first };
+        sorted.runs(places(offsets, batch, first..end))
+    };
+    let counts = map(op, features, features.count, |first| runs(first).count());
     let mut starts = vec![0];
-    sorted.iter().for_each(|(count, _)| starts.push(starts[starts.len() - 1] + count));
+    counts.iter().for_each(|count| starts.push(starts[starts.len() - 1] + count));
 
-    // SAFETY: the tables' pairs name every place once.
+    // SAFETY: the tables' runs name every position once.
     let reverse = unsafe { op.uninit(DType::I64, &[ids.len()])? };
     let to = Shared(reverse.data::<i64>());
     let distinct = map(op, features, features.count, |first| {
-        let runs = sorted[first].1.chunk_by(|a, b| a.0 == b.0).zip(starts[first]..);
-        let number = |(run, rank): (&[(u64, usize)], usize)| {
-            // SAFETY: each place is that of an id, and is in one run only.
-            run.iter().for_each(|&(_, at)| unsafe { to.at(at).write(rank as i64) });
-            ids.get(run.iter().map(|&(_, at)| at).min().unwrap_or(0))
-        };
-        runs.map(number).collect::<Vec<_>>()
+        let mut distinct = Vec::with_capacity(counts[first]);
+        for (run, rank) in runs(first).zip(starts[first]..) {
+            let positions = &sorted.positions[run];
+            // SAFETY: each position is that of an id, and is in one run only.
+            positions.iter().for_each(|&at| unsafe { to.at(at as usize).write(rank as i64) });
+            distinct.push(ids.get(positions[0] as usize));
+        }
+        distinct
     });
     let distinct = distinct.concat();
     let lengths = list(op, features.offsets.dtype(), features.count * batch, |bag| {
         let Plan { first, end, .. } = plans[bag / batch];
-        let count = sorted[first].0;
+        let count = counts[first];
         let bags = (end - first) * batch;
         Ok((count / bags + usize::from(bag - first * batch < count % bags)) as i64)
     })?;

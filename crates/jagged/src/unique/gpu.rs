@@ -4,7 +4,7 @@ use super::{Features, Plan};
 use crate::kernels::UNIQUE;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_gpu::{Grid, Pairs, Sort, Stream};
-use fbgemm_segments::{DeviceInts, Form, Ints, Operator, cumsum};
+use fbgemm_segments::{DeviceInts, Ints, Operator, SortedKeys, rank_runs};
 use std::ptr::null_mut;
 
 const THREADS: u32 = 256;
@@ -107,7 +107,6 @@ pub(super) fn unique(op: &Operator<'_>, features: &Features<'_>, plans: &[Plan],
     Stream::run(op, |stream| unsafe {
         let plans = stream.upload(plans)?;
         let scratch = stream.scratch(ids * (key_size + 4))?;
-        let flags = op.uninit(DType::I32, &[ids])?;
         let sorted = Pairs { keys: scratch.data(), values: scratch.data::<u8>().add(ids * key_size).cast() };
         let lengths = op.uninit(features.offsets.dtype(), &[bags])?;
         let reverse = op.uninit(DType::I64, &[ids])?;
@@ -116,7 +115,7 @@ pub(super) fn unique(op: &Operator<'_>, features: &Features<'_>, plans: &[Plan],
             features: features.device(),
             plans: plans.data(),
             pairs: sort.input(),
-            ranks: flags.data(),
+            ranks: null_mut(),
             unique: null_mut(),
             lengths: lengths.data(),
             reverse: reverse.data(),
@@ -125,8 +124,7 @@ pub(super) fn unique(op: &Operator<'_>, features: &Features<'_>, plans: &[Plan],
         stream.launch_untyped(UNIQUE.general(), "make_keys", grid, &params)?;
         sort.run(stream)?;
         params.pairs = sorted;
-        stream.launch_untyped(UNIQUE.general(), "mark_new", grid, &params)?;
-        let ranks = cumsum(op, &Ints::owned(op, "indices", flags)?, 1, Form::Complete, &[ids + 1])?;
+        let ranks = rank_runs(op, stream, SortedKeys::new(sorted.keys, ids, bits > 32))?;
         let count = Ints::new(op, "indices", ranks.view())?.read(op, ids)? as usize;
         let unique = op.uninit(features.indices.dtype(), &[count])?;
         (params.ranks, params.unique) = (ranks.data(), unique.data());

@@ -9,7 +9,7 @@ use fbgemm_core::internal::backend::MAX_SORTED;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, Error, Result, Tensor, View};
-use fbgemm_segments::{Form, Ints, Operator, SUMMABLE, check, cumsum, scatter_add};
+use fbgemm_segments::{Ints, Operator, SUMMABLE, ScanKind, check, cumsum, scatter_add};
 
 /// The ids of `count` features, with `batch` bags each. On the CPU the offsets rise from 0 to the number of ids.
 struct Features<'a> {
@@ -130,7 +130,7 @@ pub fn unique_indices<'a>(
 
         let (plans, bits) = plan(&tables, &bases.to_vec(op)?, &extremes)?;
         let [lengths, indices, reverse_indices] = on_device!(unique(op, &features, &plans, bits))?;
-        let offsets = cumsum(op, &Ints::new(op, "lengths", lengths.view())?, 1, Form::Complete, offsets.shape())?;
+        let offsets = cumsum(op, &Ints::new(op, "lengths", lengths.view())?, 1, ScanKind::Complete, offsets.shape())?;
         Ok(Unique { lengths, offsets, indices, reverse_indices })
     })
 }
@@ -154,7 +154,7 @@ pub fn table_bounds<'a>(
         }
         let features = Features::new(op, offsets, indices, |bags| [bags / batch_size, batch_size])?;
         let [sizes, numbers] = on_device!(hash_sizes(op, &features))?;
-        Ok((cumsum(op, &Ints::new(op, "indices", sizes.view())?, 1, Form::Complete, numbers.shape())?, numbers))
+        Ok((cumsum(op, &Ints::new(op, "indices", sizes.view())?, 1, ScanKind::Complete, numbers.shape())?, numbers))
     })
 }
 

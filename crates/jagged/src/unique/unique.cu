@@ -75,7 +75,7 @@ struct Unique {
     const Plan* plans;
     void* keys;
     u32* places;
-    // First whether each sorted key is new, and then how many are new before each.
+    // How many runs of equal keys start before each sorted key.
     i32* ranks;
     void* unique;
     void* lengths;
@@ -88,12 +88,6 @@ UNTYPED_KERNEL(make_keys, THREADS, 1, Unique) {
         u32 feature = last_where(0, (u32)p.features.count - 1, [&](u32 i) { return p.features.start(i) <= at; });
         store_key(p.keys, p.wide_keys, at, p.features.indices[at] + p.plans[feature].shift);
         p.places[at] = (u32)at;
-    }
-}
-
-UNTYPED_KERNEL(mark_new, THREADS, 1, Unique) {
-    for (u64 at = grid_thread(THREADS); at < p.features.indices.len; at += grid_size(THREADS)) {
-        p.ranks[at] = at == 0 || load_key(p.keys, p.wide_keys, at) != load_key(p.keys, p.wide_keys, at - 1);
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{Job, Matrix, Pieces, Way};
 use fbgemm_core::Result;
 use fbgemm_segments::Operator;
-use fbgemm_segments::check::{self, Rule};
+use fbgemm_segments::check::{self, Violation};
 
 /// The bytes that a task writes.
 const SHARE: usize = 1 << 18;
@@ -57,7 +57,7 @@ fn read(pieces: &Pieces<'_>, inputs: &[Matrix], outputs: &[Matrix]) -> Result<Ve
                 // The next piece checks that this one ends inside the output.
                 for due in [to + len, if i + 1 == order.len() { outputs[0].width } else { to + len }] {
                     if places.get(i + 1) != due as i64 {
-                        return Err(Rule::Exactly.broken(permuted.name(), i + 1, places.get(i + 1), due as i64));
+                        return Err(Violation::Exactly.error(permuted.name(), i + 1, places.get(i + 1), due as i64));
                     }
                 }
                 Ok(Piece { source: 0, target: 0, from, to, len })

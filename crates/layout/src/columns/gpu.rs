@@ -5,7 +5,7 @@ use crate::kernels::COLUMNS;
 use fbgemm_core::Result;
 use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
-use fbgemm_segments::{DeviceInts, Operator, unit_of};
+use fbgemm_segments::{DeviceInts, Operator, vector_bytes};
 
 // As in `columns.cu`.
 const THREADS: u32 = 256;
@@ -44,7 +44,7 @@ struct Params {
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     let size = job.dtype.size();
-    let unit = unit_of(&[job.targets.iter().fold(0, |bits, target| bits | (target.width * size))]);
+    let unit = vector_bytes(&[job.targets.iter().fold(0, |bits, target| bits | (target.width * size))]);
     // `fill` has checked that widths, their sums and the number of pieces fit in 31 bits.
     let mut matrices = Vec::with_capacity(job.sources.len() + job.targets.len());
     let mut units = 0;

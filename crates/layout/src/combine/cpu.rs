@@ -28,7 +28,7 @@ pub(super) fn run(op: &Operator<'_>, parts: &[Part], words: usize) -> Result<()>
 unsafe fn copy<T: Int>(part: &Part, to: &mut [MaybeUninit<u32>]) -> Result<()> {
     let from = std::ptr::with_exposed_provenance::<T>(part.from);
     // SAFETY: every `at` below is less than the list's count.
-    let element = |at: usize| unsafe { from.add(at * part.stride).read().wide() };
+    let element = |at: usize| unsafe { from.add(at * part.stride).read().to_i64() };
     let fault = |rule: i64, at: usize, found: i64, bound: i64| {
         Err(describe([(i64::from(part.list) << 8) | (i64::from(part.kind) << 4) | rule, at as i64, found, bound]))
     };

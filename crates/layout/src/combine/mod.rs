@@ -4,7 +4,7 @@ use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, INDICES};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::Operator;
-use fbgemm_segments::check::Rule;
+use fbgemm_segments::check::Violation;
 
 /// One batch, made of several.
 #[derive(Debug)]
@@ -117,8 +117,8 @@ struct Part {
 fn describe([what, position, found, bound]: [i64; 4]) -> Error {
     let name = format!("{}[{}]", NAMES[(what >> 4 & 3) as usize], what >> 8);
     match what & 15 {
-        0 => Rule::AtLeast.broken(&name, position as usize, found, bound),
-        1 => Rule::AtMost.broken(&name, position as usize, found, bound),
+        0 => Violation::AtLeast.error(&name, position as usize, found, bound),
+        1 => Violation::AtMost.error(&name, position as usize, found, bound),
         _ => Error::invalid(name, format_args!("of sum {bound}"), format_args!("of sum {found}")),
     }
 }
@@ -215,10 +215,7 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu {
     use super::{Operator, Part, Result, describe};
-    use fbgemm_gpu::{FaultSink, FaultSite, Grid, Stream};
-
-    static WITH_OFFSETS: FaultSite = FaultSite { operator: "tbe_input_combine", describe };
-    static WITH_LENGTHS: FaultSite = FaultSite { operator: "tbe_input_combine_with_length", describe };
+    use fbgemm_gpu::{FaultSink, Grid, Stream};
 
     #[repr(C)]
     struct Params {
@@ -230,8 +227,7 @@ mod gpu {
 
     pub(super) fn run(op: &Operator<'_>, parts: &[Part], words: usize) -> Result<()> {
         Stream::run(op, |stream| {
-            let site = if op.name == WITH_OFFSETS.operator { &WITH_OFFSETS } else { &WITH_LENGTHS };
-            let faults = stream.fault_sink(site, true);
+            let faults = stream.fault_sink(op.name, describe, true);
             let table = stream.upload(parts)?;
             let params = Params { faults, parts: table.data(), words, count: parts.len() as u32 };
             let grid = Grid::covering(words, 512, 256);

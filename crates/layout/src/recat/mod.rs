@@ -86,7 +86,7 @@ fn recat(op: &Operator<'_>, matrix: View<'_>, widths: View<'_>, starts: View<'_>
 mod cpu {
     use super::{Ints, Operator, Result, Tensor, View};
     use fbgemm_core::internal::backend::Shared;
-    use fbgemm_segments::check::{self, Rule};
+    use fbgemm_segments::check::{self, Violation};
 
     pub(super) fn run(
         op: &Operator<'_>,
@@ -100,7 +100,7 @@ mod cpu {
         let size = matrix.dtype().size();
         let equals = |list: &Ints<'_>, at: usize, due: usize| match list.host()?.get(at) {
             found if found == due as i64 => Ok(()),
-            found => Err(Rule::Exactly.broken(list.name(), at, found, due as i64)),
+            found => Err(Violation::Exactly.error(list.name(), at, found, due as i64)),
         };
         let mut blocks = Vec::new();
         let mut start = 0;

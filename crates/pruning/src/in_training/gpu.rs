@@ -6,7 +6,7 @@ use crate::kernels::PRUNING;
 use fbgemm_core::{DType, Result, Tensor, ViewMut};
 use fbgemm_gpu::{FaultSink, Pairs, Sort, Stream};
 use fbgemm_segments::check::gpu::checks;
-use fbgemm_segments::{DeviceInts, Form, Ints, Operator, cumsum};
+use fbgemm_segments::{DeviceInts, Ints, Operator, ScanKind, SortedKeys, cumsum};
 use std::ptr::null_mut;
 
 pub(super) fn init(op: &Operator<'_>, mut addresses: ViewMut<'_>, rows: usize) -> Result<()> {
@@ -68,7 +68,7 @@ pub(super) fn reassign(
             stream.launch_untyped(PRUNING.general(), "sample_utilities", grid(ids), &params)?;
             sort.run(stream)?;
             stream.launch_untyped(PRUNING.general(), "mark_rows", grid(ids), &params)?;
-            let ranks = cumsum(op, &Ints::new(op, "marks", marks.view())?, 1, Form::Complete, &[ids + 1])?;
+            let ranks = cumsum(op, &Ints::new(op, "marks", marks.view())?, 1, ScanKind::Complete, &[ids + 1])?;
             let totals = Ints::new(op, "ranks", ranks.view())?.read(op, ids)? as usize;
             let moved = op.zeros(DType::I64, &[(totals as u32 as usize).min(totals >> 32)])?;
             (params.ranks, params.moved, params.moves) = (ranks.data(), moved.data(), moved.view().len());
@@ -129,11 +129,8 @@ pub(super) fn remap(
 
 #[repr(C)]
 struct Runs {
-    keys: *mut u8,
+    keys: SortedKeys,
     utilities: *mut u8,
-    count: usize,
-    ids: usize,
-    wide: u32,
 }
 
 pub(super) fn count(
@@ -153,7 +150,8 @@ pub(super) fn count(
     Stream::run(op, |stream| {
         let sort = Sort::new(stream, Pairs { keys: keys.data(), values: values.data() }, count, bits)?;
         let mut results = sort.input().keys;
-        let runs = Runs { keys: keys.data(), utilities: utilities.as_mut_ptr(), count, ids, wide: wide.into() };
+        let sorted = SortedKeys::new(keys.data(), count, wide).below(ids as u64);
+        let runs = Runs { keys: sorted, utilities: utilities.as_mut_ptr() };
         // SAFETY: the features' keys tile the sort's input, and the last kernel skips those that are not ids.
         unsafe {
             for feature in features {

@@ -1,6 +1,7 @@
 // Pruning during training and after it. A thread takes an id, an index or a row; sorts and scans between these kernels
 // do the ordering, so that there are no floating-point atomics. Memory is the limit.
 #include "checks.cuh"
+#include "runs.cuh"
 
 constexpr u32 THREADS = 256;
 
@@ -41,21 +42,15 @@ UNTYPED_KERNEL(remap_feature, THREADS, 1, Remap) {
 }
 
 struct Runs {
-    const void* keys;  // sorted
+    SortedKeys keys;
     float* utilities;
-    u64 count;
-    u64 ids;
-    u32 wide;
 };
 
 UNTYPED_KERNEL(count_runs, THREADS, 1, Runs) {
-    EACH(at, p.count) {
-        u64 key = load_key(p.keys, p.wide, at);
-        if (key >= p.ids || (at && load_key(p.keys, p.wide, at - 1) == key)) {
-            continue;
+    EACH(at, p.keys.count) {
+        if (p.keys.starts_run(at)) {
+            p.utilities[p.keys[at]] += (float)p.keys.run_length(at);
         }
-        p.utilities[key] +=
-            (float)(last_where(at, p.count - 1, [&](u32 i) { return load_key(p.keys, p.wide, i) == key; }) - at + 1);
     }
 }
 

@@ -20,7 +20,7 @@ struct Ints {
     DEVICE explicit operator bool() const { return data != nullptr; }
 };
 
-// The numbers of `Rule`.
+// The numbers of `Violation`.
 constexpr u32 AT_LEAST = 0;
 constexpr u32 AT_MOST = 1;
 constexpr u32 EXACTLY = 2;
@@ -42,7 +42,7 @@ struct Span {
 struct Checks {
     FaultSink sink;
 
-    // `name` comes from a list, or from `check::gpu::number`.
+    // `name` comes from a list, or from `check::gpu::name_id`.
     DEVICE void report(u32 rule, u32 name, u64 position, i64 found, i64 bound) const {
         sink.report((i64)name << 8 | rule, (i64)position, found, bound);
     }

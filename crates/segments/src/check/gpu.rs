@@ -1,34 +1,30 @@
 //! How kernels name an operator and an argument when they report bad data.
 
-use super::{List, Rule};
+use super::{List, Violation};
 use crate::kernels::CHECK;
 use crate::{DeviceInts, Ints, Operator};
+use fbgemm_core::internal::lock;
 use fbgemm_core::{Error, Result};
-use fbgemm_gpu::{FaultSink, FaultSite, Grid, Stream};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
+use std::sync::Mutex;
 
-const RULES: [Rule; 9] = [
-    Rule::AtLeast,
-    Rule::AtMost,
-    Rule::Exactly,
-    Rule::Below,
-    Rule::Distinct,
-    Rule::SumAtMost,
-    Rule::Total,
-    Rule::Rows,
-    Rule::Multiple,
+const RULES: [Violation; 9] = [
+    Violation::AtLeast,
+    Violation::AtMost,
+    Violation::Exactly,
+    Violation::Below,
+    Violation::Distinct,
+    Violation::SumAtMost,
+    Violation::Total,
+    Violation::Rows,
+    Violation::Multiple,
 ];
 
-// Both lists only grow, by string literals, so they stay short.
+/// It grows only by string literals, so it stays short.
 static NAMES: Mutex<Vec<&'static str>> = Mutex::new(Vec::new());
-static SITES: Mutex<Vec<&'static FaultSite>> = Mutex::new(Vec::new());
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// The number by which a kernel names an argument.
-pub fn number(name: &'static str) -> u32 {
+pub fn name_id(name: &'static str) -> u32 {
     let mut names = lock(&NAMES);
     let place = names.iter().position(|known| *known == name).unwrap_or_else(|| {
         names.push(name);
@@ -39,18 +35,12 @@ pub fn number(name: &'static str) -> u32 {
 
 fn describe([what, position, found, bound]: [i64; 4]) -> Error {
     let name = lock(&NAMES).get(what as usize >> 8).copied().unwrap_or("an argument");
-    RULES[(what as usize & 0xFF) % RULES.len()].broken(name, position as usize, found, bound)
+    RULES[(what as usize & 0xFF) % RULES.len()].error(name, position as usize, found, bound)
 }
 
 /// `Checks` of `checks.cuh`: where a kernel reports this operator's bad data.
 pub fn checks(op: &Operator<'_>, stream: &Stream<'_>) -> FaultSink {
-    let mut sites = lock(&SITES);
-    let site = sites.iter().copied().find(|site| site.operator == op.name).unwrap_or_else(|| {
-        let site = Box::leak(Box::new(FaultSite { operator: op.name, describe }));
-        sites.push(site);
-        site
-    });
-    stream.fault_sink(site, true)
+    stream.fault_sink(op.name, describe, true)
 }
 
 #[repr(C)]

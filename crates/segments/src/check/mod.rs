@@ -12,7 +12,7 @@ use fbgemm_core::{Error, Result};
 
 /// The rule that a value has broken. `checks.cuh` knows these by number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rule {
+pub enum Violation {
     AtLeast,
     AtMost,
     Exactly,
@@ -29,10 +29,10 @@ pub enum Rule {
     Multiple,
 }
 
-impl Rule {
+impl Violation {
     /// The error for `name[position]`, which is `found`.
     #[cold]
-    pub fn broken(self, name: &str, position: usize, found: i64, bound: i64) -> Error {
+    pub fn error(self, name: &str, position: usize, found: i64, bound: i64) -> Error {
         let element = |expected| Error::out_of_bounds(name, position as i64, expected, found);
         match self {
             Self::AtLeast => element(format!("at least {bound}")),
@@ -64,7 +64,7 @@ pub fn total(op: &Operator<'_>, offsets: &Ints<'_>, name: &'static str, hint: Op
     }
     let Some(last) = offsets.len().checked_sub(1) else { return Ok(Size { name, value: 0 }) };
     let total = offsets.read(op, last)?;
-    size(name, total).map_err(|_| Rule::AtLeast.broken(offsets.name(), last, total, 0))
+    size(name, total).map_err(|_| Violation::AtLeast.error(offsets.name(), last, total, 0))
 }
 
 /// `found`, which is `name[position]`, as an index into `count` things.
@@ -73,7 +73,7 @@ pub fn index(name: &str, position: usize, found: i64, count: usize) -> Result<us
     if (found as u64) < count as u64 {
         Ok(found as usize)
     } else {
-        Err(Rule::Below.broken(name, position, found, count as i64))
+        Err(Violation::Below.error(name, position, found, count as i64))
     }
 }
 
@@ -81,9 +81,9 @@ pub fn index(name: &str, position: usize, found: i64, count: usize) -> Result<us
 #[inline(always)]
 pub fn within(name: &str, position: usize, found: i64, low: usize, high: usize) -> Result<usize> {
     if found < low as i64 {
-        Err(Rule::AtLeast.broken(name, position, found, low as i64))
+        Err(Violation::AtLeast.error(name, position, found, low as i64))
     } else if found as usize > high {
-        Err(Rule::AtMost.broken(name, position, found, high as i64))
+        Err(Violation::AtMost.error(name, position, found, high as i64))
     } else {
         Ok(found as usize)
     }
@@ -119,7 +119,7 @@ pub fn partition(op: &Operator<'_>, list: &Ints<'_>, rows: usize) -> Result<()> 
 }
 
 mod cpu {
-    use super::{Int, Ints, List, Operator, Result, Rule, each_int};
+    use super::{Int, Ints, List, Operator, Result, Violation, each_int};
 
     pub(super) fn run(op: &Operator<'_>, list: &Ints<'_>, kind: List, bound: usize) -> Result<()> {
         let bound = i64::try_from(bound).unwrap_or(i64::MAX);
@@ -134,27 +134,27 @@ mod cpu {
             let part = &values[range.start.saturating_sub(1)..range.end];
             let fine = if ordered {
                 let rising = part.iter().zip(&part[1..]).fold(true, |fine, (a, b)| fine & (a <= b));
-                rising && part[0].wide() >= 0 && part[part.len() - 1].wide() <= high
+                rising && part[0].to_i64() >= 0 && part[part.len() - 1].to_i64() <= high
             } else {
-                high >= 0 && part.iter().fold(0, |signs, v| signs | v.wide() | high.wrapping_sub(v.wide())) >= 0
+                high >= 0 && part.iter().fold(0, |signs, v| signs | v.to_i64() | high.wrapping_sub(v.to_i64())) >= 0
             };
             for at in range.take_while(|_| !fine) {
-                let found = values[at].wide();
-                let low = if ordered && at > 0 { values[at - 1].wide().max(0) } else { 0 };
+                let found = values[at].to_i64();
+                let low = if ordered && at > 0 { values[at - 1].to_i64().max(0) } else { 0 };
                 if kind == List::Indices {
                     super::index(name, at, found, bound as usize)?;
                 } else if found < low {
-                    return Err(Rule::AtLeast.broken(name, at, found, low));
+                    return Err(Violation::AtLeast.error(name, at, found, low));
                 } else if found > high {
-                    return Err(Rule::AtMost.broken(name, at, found, high));
+                    return Err(Violation::AtMost.error(name, at, found, high));
                 }
             }
             Ok(())
         })?;
         if kind == List::Partition && !values.is_empty() {
             for (at, due) in [(0, 0), (values.len() - 1, bound)] {
-                if values[at].wide() != due {
-                    return Err(Rule::Exactly.broken(name, at, values[at].wide(), due));
+                if values[at].to_i64() != due {
+                    return Err(Violation::Exactly.error(name, at, values[at].to_i64(), due));
                 }
             }
         }

@@ -2,7 +2,7 @@
 //! one before.
 
 use super::{Segments, Source, Starts};
-use crate::check::{self, Rule};
+use crate::check::{self, Violation};
 use crate::{HostInts, Int, Operator, each_int};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Result, Tensor};
@@ -34,7 +34,7 @@ struct Plan<'a> {
     segments: &'a Segments<'a>,
     offsets: HostInts<'a>,
     starts: Option<HostInts<'a>>,
-    picks: Option<HostInts<'a>>,
+    indices: Option<HostInts<'a>>,
     name: &'static str,
     rows: usize,
 }
@@ -53,21 +53,21 @@ impl Plan<'_> {
             each_int!(list, |list| to
                 .iter_mut()
                 .zip(&list[segments.clone()])
-                .for_each(|(to, n)| *to = n.wide() as usize))
+                .for_each(|(to, n)| *to = n.to_i64() as usize))
         };
         widen(self.offsets, offsets);
         offsets[len] = self.offset(segments.end);
         // A negative number has become a huge one.
         let mut is_bad = false;
-        match (self.starts, self.picks) {
-            (Some(list), Some(picks)) => {
-                widen(picks, starts);
-                for ahead in segments.end..picks.len().min(segments.end + BATCH) {
-                    prefetch_line(each_int!(list, |it| it.as_ptr().wrapping_add(picks.get(ahead) as usize).cast()));
+        match (self.starts, self.indices) {
+            (Some(list), Some(indices)) => {
+                widen(indices, starts);
+                for ahead in segments.end..indices.len().min(segments.end + BATCH) {
+                    prefetch_line(each_int!(list, |it| it.as_ptr().wrapping_add(indices.get(ahead) as usize).cast()));
                 }
                 each_int!(list, |list| for (start, ends) in starts[..len].iter_mut().zip(offsets.windows(2)) {
                     let pair =
-                        list.get(*start..start.wrapping_add(2)).map_or([-1; 2], |it| [it[0].wide(), it[1].wide()]);
+                        list.get(*start..start.wrapping_add(2)).map_or([-1; 2], |it| [it[0].to_i64(), it[1].to_i64()]);
                     is_bad |= pair[1] < pair[0].saturating_add((ends[1] - ends[0]) as i64);
                     *start = pair[0] as usize;
                 });
@@ -89,25 +89,30 @@ impl Plan<'_> {
     /// Checks that the `len` rows of a segment lie inside the source.
     #[cold]
     fn check(&self, segment: usize, len: usize) -> Result<()> {
-        let start = match (self.segments.starts, self.starts, self.picks) {
+        let start = match (self.segments.starts, self.starts, self.indices) {
             (Starts::At(list), Some(starts), _) if starts.get(segment) < 0 => {
-                return Err(Rule::AtLeast.broken(list.name(), segment, starts.get(segment), 0));
+                return Err(Violation::AtLeast.error(list.name(), segment, starts.get(segment), 0));
             }
-            (Starts::Picked { offsets, picks }, Some(starts), Some(list)) => {
-                let pick = check::index(picks.name(), segment, list.get(segment), starts.len().saturating_sub(1))?;
+            (Starts::Indexed { offsets, indices }, Some(starts), Some(list)) => {
+                let pick = check::index(indices.name(), segment, list.get(segment), starts.len().saturating_sub(1))?;
                 let start = starts.get(pick);
                 let next = starts.get(pick + 1);
                 if start < 0 {
-                    return Err(Rule::AtLeast.broken(offsets.name(), pick, start, 0));
+                    return Err(Violation::AtLeast.error(offsets.name(), pick, start, 0));
                 } else if next < start.saturating_add(len as i64) {
-                    return Err(Rule::AtLeast.broken(offsets.name(), pick + 1, next, start.saturating_add(len as i64)));
+                    return Err(Violation::AtLeast.error(
+                        offsets.name(),
+                        pick + 1,
+                        next,
+                        start.saturating_add(len as i64),
+                    ));
                 }
                 start
             }
             (_, starts, _) => starts.map_or(0, |starts| starts.get(segment)),
         };
         if len > 0 && start as usize + len > self.rows {
-            return Err(Rule::Rows.broken(self.name, 0, start.saturating_add(len as i64), self.rows as i64));
+            return Err(Violation::Rows.error(self.name, 0, start.saturating_add(len as i64), self.rows as i64));
         }
         Ok(())
     }
@@ -166,16 +171,16 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
     let closed = offsets.len() > segments.count;
     check::offsets(op, list, if closed { usize::MAX } else { total })?;
     if offsets.get(0) != 0 {
-        return Err(Rule::Exactly.broken(list.name(), 0, offsets.get(0), 0));
+        return Err(Violation::Exactly.error(list.name(), 0, offsets.get(0), 0));
     } else if closed && offsets.get(segments.count) != total as i64 {
-        return Err(Rule::Total.broken(segments.rows.name, 0, total as i64, offsets.get(segments.count)));
+        return Err(Violation::Total.error(segments.rows.name, 0, total as i64, offsets.get(segments.count)));
     }
-    let (starts, picks) = match segments.starts {
+    let (starts, indices) = match segments.starts {
         Starts::Zero => (None, None),
         Starts::At(starts) => (Some(starts.host()?), None),
-        Starts::Picked { offsets, picks } => (Some(offsets.host()?), Some(picks.host()?)),
+        Starts::Indexed { offsets, indices } => (Some(offsets.host()?), Some(indices.host()?)),
     };
-    let plan = Plan { segments, offsets, starts, picks, name: source.name, rows: source.rows };
+    let plan = Plan { segments, offsets, starts, indices, name: source.name, rows: source.rows };
     let width = source.width;
     let cost = total * source.width + segments.count * SEGMENT_COST;
     // Most pieces are shorter than twice the mean.

@@ -1,7 +1,7 @@
 //! Launches `segments.cu`.
 
 use super::{Segments, Source, Starts};
-use crate::check::gpu::{checks, number};
+use crate::check::gpu::{checks, name_id};
 use crate::kernels::SEGMENTS;
 use crate::{DeviceInts, Ints, Operator, Size};
 use fbgemm_core::{Result, Tensor};
@@ -46,7 +46,7 @@ impl Tiles {
         let blocks = share * stream.info().num_sms;
         let size = cost.div_ceil(cost.div_ceil(LARGEST_TILE).next_multiple_of(blocks)).max(LARGEST_TILE / 4);
         let offsets = offsets.device();
-        let rows_name = number(rows.name);
+        let rows_name = name_id(rows.name);
         let count = cost.div_ceil(size);
         let per_block = count.div_ceil(blocks);
         let tiles = Self {
@@ -72,7 +72,7 @@ struct Params {
     checks: FaultSink,
     tiles: Tiles,
     starts: DeviceInts,
-    picks: DeviceInts,
+    indices: DeviceInts,
     from: *const u8,
     to: *mut u8,
     source_rows: usize,
@@ -81,17 +81,17 @@ struct Params {
 }
 
 /// The widest access, up to 16 bytes, that divides all these addresses and sizes.
-pub fn unit_of(bytes: &[usize]) -> usize {
+pub fn vector_bytes(bytes: &[usize]) -> usize {
     1 << bytes.iter().fold(16, |bits, bytes| bits | bytes).trailing_zeros()
 }
 
 pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, result: &Tensor) -> Result<()> {
-    let (starts, picks) = match segments.starts {
+    let (starts, indices) = match segments.starts {
         Starts::Zero => (DeviceInts::NONE, DeviceInts::NONE),
         Starts::At(starts) => (starts.device(), DeviceInts::NONE),
-        Starts::Picked { offsets, picks } => (offsets.device(), picks.device()),
+        Starts::Indexed { offsets, indices } => (offsets.device(), indices.device()),
     };
-    let unit = unit_of(&[source.width, source.data.addr()]);
+    let unit = vector_bytes(&[source.width, source.data.addr()]);
     Stream::run(op, |stream| {
         let (tiles, grid) =
             Tiles::new(stream, segments.offsets, segments.count, segments.rows, source.width / unit, SHARE);
@@ -99,11 +99,11 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
             checks: checks(op, stream),
             tiles,
             starts,
-            picks,
+            indices,
             from: source.data,
             to: result.data(),
             source_rows: source.rows,
-            source_name: number(source.name),
+            source_name: name_id(source.name),
             unit: unit as u32,
         };
         let entry = match unit {

@@ -4,7 +4,7 @@ mod cpu;
 #[cfg(feature = "gpu")]
 pub(crate) mod gpu;
 
-use crate::check::Rule;
+use crate::check::Violation;
 use crate::{Ints, Operator, Size, rows_of, scatter_add, with_rows};
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense, INDICES};
@@ -17,8 +17,8 @@ pub enum Starts<'a> {
     Zero,
     /// Segment `s` at `starts[s]`.
     At(&'a Ints<'a>),
-    /// Segment `s` at `offsets[picks[s]]`. It must not reach beyond the offset after that one.
-    Picked { offsets: &'a Ints<'a>, picks: &'a Ints<'a> },
+    /// Segment `s` at `offsets[indices[s]]`. It must not reach beyond the offset after that one.
+    Indexed { offsets: &'a Ints<'a>, indices: &'a Ints<'a> },
 }
 
 /// The segments of a result, back to back, and where each comes from.
@@ -88,11 +88,11 @@ impl<'a> Segments<'a> {
     fn fill(&self, op: &Operator<'_>, source: Source, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         match self.starts {
             Starts::Zero => {}
-            Starts::At(list) | Starts::Picked { picks: list, .. } if list.len() >= self.count => {}
-            Starts::At(list) | Starts::Picked { picks: list, .. } => list.require_len(self.count)?,
+            Starts::At(list) | Starts::Indexed { indices: list, .. } if list.len() >= self.count => {}
+            Starts::At(list) | Starts::Indexed { indices: list, .. } => list.require_len(self.count)?,
         }
         if self.count == 0 && self.rows.value > 0 {
-            return Err(Rule::Total.broken(self.rows.name, 0, self.rows.value as i64, 0));
+            return Err(Violation::Total.error(self.rows.name, 0, self.rows.value as i64, 0));
         }
         if self.rows.value >= 1 << 56 {
             return Err(Error::invalid(self.rows.name, "below 2^56", self.rows.value));

@@ -10,7 +10,7 @@ struct Copy {
     Checks checks;
     Tiles tiles;
     Ints starts;
-    Ints picks;
+    Ints indices;
     const void* from;
     void* to;
     u64 source_rows;
@@ -24,13 +24,13 @@ DEVICE i64 capped_sum(i64 start, u64 rows) { return (i64)min<u64>(start + rows, 
 DEVICE u64 start_of(const Copy& p, u64 segment, u64 rows) {
     i64 start = 0;
     if (p.starts) {
-        u64 at = p.picks ? p.picks[segment] : segment;
-        if (p.picks && !p.checks.is_index(p.picks, segment, at, max(p.starts.len, 1ull) - 1)) {
+        u64 at = p.indices ? p.indices[segment] : segment;
+        if (p.indices && !p.checks.is_index(p.indices, segment, at, max(p.starts.len, 1ull) - 1)) {
             return 0;
         }
-        i64 next = p.picks ? p.starts[at + 1] : 0;
+        i64 next = p.indices ? p.starts[at + 1] : 0;
         start = p.checks.within(p.starts, at, p.starts[at], 0, ~0ull >> 1);
-        if (p.picks && next < capped_sum(start, rows)) {
+        if (p.indices && next < capped_sum(start, rows)) {
             p.checks.report(AT_LEAST, p.starts.name, at + 1, next, capped_sum(start, rows));
         }
     }
@@ -47,7 +47,7 @@ DEVICE void fill(const Copy& p, TileMemory& memory, u64 (&shifts)[TILE_SEGMENTS]
         shifts[slot] = (start_of(p, segment, rows) - row) * p.tiles.scale;
     };
     auto ahead = [&](u64 first, u64 last, u64, u64) {
-        (p.picks ? p.picks : p.starts).prefetch_part(first, last + 1, thread_id());
+        (p.indices ? p.indices : p.starts).prefetch_part(first, last + 1, thread_id());
     };
     for (u64 number = p.tiles.first_tile(); number < p.tiles.end_tile(); ++number) {
         SegmentTile tile = p.tiles.open(number, p.checks, memory, locate, ahead);

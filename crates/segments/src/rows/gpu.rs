@@ -2,7 +2,7 @@
 
 use super::Lookup;
 use crate::check::gpu::checks;
-use crate::copy::gpu::unit_of;
+use crate::copy::gpu::vector_bytes;
 use crate::kernels::ROWS;
 use crate::{DeviceInts, Operator};
 use fbgemm_core::{DType, Error, Result};
@@ -111,7 +111,7 @@ pub(super) unsafe fn gather(op: &Operator<'_>, lookups: &[Lookup<'_>]) -> Result
             for (job, lookup) in params.jobs().iter_mut().zip(lookups) {
                 let width = job.width * lookup.dtype.size();
                 let stride = job.stride * lookup.dtype.size();
-                let unit = unit_of(&[width, stride, job.table.addr(), job.chosen.addr()]);
+                let unit = vector_bytes(&[width, stride, job.table.addr(), job.chosen.addr()]);
                 (job.width, job.stride, job.kind) = (width / unit, stride / unit, unit as u32);
             }
             // SAFETY: the caller's promise. The kernel checks each index, and rows are aligned for their unit.

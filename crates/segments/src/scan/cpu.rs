@@ -1,7 +1,7 @@
 //! A short row is summed by one thread. A long one is cut into parts, whose totals are found first.
 
-use super::{Form, Scan};
-use crate::check::{self, Rule};
+use super::{Scan, ScanKind};
+use crate::check::{self, Violation};
 use crate::{Int, Ints, Operator, each_int};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Context, DType, Device, Result, Tensor, View};
@@ -15,11 +15,13 @@ pub(super) fn run(op: &Operator<'_>, scans: &[Scan<'_>]) -> Result<()> {
 }
 
 fn run_as<T: Int>(op: &Operator<'_>, scan: &Scan<'_>, values: &[T]) -> Result<()> {
-    let terms = match scan.picks {
-        Some((picks, picked)) => pick(op, values, picks, picked)?,
+    let terms = match scan.gather {
+        Some(gather) => gather_terms(op, values, gather.indices, gather.terms)?,
         None => values,
     };
-    if let (Some(limit), None) = (scan.limit, scan.picks) {
+    if let Some(limit) = scan.limit
+        && scan.gather.is_none()
+    {
         check::lengths(op, scan.values, limit as usize)?;
     }
     if scan.sums.dtype() == T::DTYPE {
@@ -33,30 +35,35 @@ fn run_as<T: Int>(op: &Operator<'_>, scan: &Scan<'_>, values: &[T]) -> Result<()
     // No term is negative, so the first sum that wraps is.
     let wraps = limit.checked_mul(terms.len() as i64).is_none() && sums.iter().any(|&sum| sum < 0);
     let total = if wraps { i64::MAX } else { sums[terms.len()] };
-    if wraps || (scan.picks.is_none() && total > limit) {
-        return Err(Rule::SumAtMost.broken(scan.values.name(), 0, total, limit.min(i64::MAX - 1)));
+    if wraps || (scan.gather.is_none() && total > limit) {
+        return Err(Violation::SumAtMost.error(scan.values.name(), 0, total, limit.min(i64::MAX - 1)));
     }
     Ok(())
 }
 
-fn pick<'a, T: Int>(op: &Operator<'_>, values: &[T], picks: &Ints<'_>, picked: &'a Tensor) -> Result<&'a [T]> {
-    let list = picks.host()?;
-    let to = Shared(picked.data::<T>());
+fn gather_terms<'a, T: Int>(
+    op: &Operator<'_>,
+    values: &[T],
+    indices: &Ints<'_>,
+    gathered: &'a Tensor,
+) -> Result<&'a [T]> {
+    let list = indices.host()?;
+    let to = Shared(gathered.data::<T>());
     op.try_ranges(list.len(), PART / 2, &|range| {
         for at in range {
-            let value = values[check::index(picks.name(), at, list.get(at), values.len())?];
-            // SAFETY: the tensor has an element for each pick, and the ranges are disjoint.
+            let value = values[check::index(indices.name(), at, list.get(at), values.len())?];
+            // SAFETY: the tensor has an element for each index, and the ranges are disjoint.
             unsafe { to.at(at).write(value) };
         }
         Ok(())
     })?;
-    picked.view().as_slice()
+    gathered.view().as_slice()
 }
 
 fn sum_rows<T: Int, S: Int>(op: &Operator<'_>, scan: &Scan<'_>, terms: &[T]) {
     let len = scan.len;
     let sums = Shared(scan.sums.data::<S>());
-    let lead = usize::from(scan.form == Form::Complete);
+    let lead = usize::from(scan.kind == ScanKind::Complete);
     // Writes the sums of the terms from `start` in a row, given the sum of those before.
     let write = |row: usize, start: usize, terms: &[T], before: i64| {
         let first = sums.at(row * (len + lead) + start);
@@ -66,10 +73,10 @@ fn sum_rows<T: Int, S: Int>(op: &Operator<'_>, scan: &Scan<'_>, terms: &[T]) {
             if start == 0 && lead == 1 {
                 first.write(S::wrapped(0));
             }
-            if scan.form == Form::Exclusive {
+            if scan.kind == ScanKind::Exclusive {
                 for (at, term) in terms.iter().enumerate() {
                     first.add(at).write(S::wrapped(sum));
-                    sum = sum.wrapping_add(term.wide());
+                    sum = sum.wrapping_add(term.to_i64());
                 }
             } else {
                 inclusive(terms, sum, first.add(lead));
@@ -84,7 +91,7 @@ fn sum_rows<T: Int, S: Int>(op: &Operator<'_>, scan: &Scan<'_>, terms: &[T]) {
     for at in 0..scan.rows {
         let totals: Vec<_> = (0..len.div_ceil(PART)).map(|_| AtomicI64::new(0)).collect();
         op.parallel_ranges(len, PART, &|part| {
-            let total = row(at)[part.clone()].iter().fold(0i64, |sum, term| sum.wrapping_add(term.wide()));
+            let total = row(at)[part.clone()].iter().fold(0i64, |sum, term| sum.wrapping_add(term.to_i64()));
             totals[part.start / PART].store(total, Relaxed);
         });
         totals.iter().fold(0i64, |before, total| before.wrapping_add(total.swap(before, Relaxed)));
@@ -150,7 +157,7 @@ unsafe fn inclusive<T: Int, S: Int>(terms: &[T], mut sum: i64, sums: *mut S) {
         }
     }
     for (term, at) in terms[done..].iter().zip(done..) {
-        sum = sum.wrapping_add(term.wide());
+        sum = sum.wrapping_add(term.to_i64());
         // SAFETY: the caller's promise.
         unsafe { sums.add(at).write(S::wrapped(sum)) };
     }

@@ -96,7 +96,7 @@ fn random_offsets(context: &Context) {
         let to = draw("to");
         let offsets = draw("from");
         let picks = draw("picks");
-        let starts = Starts::Picked { offsets: &offsets, picks: &picks };
+        let starts = Starts::Indexed { offsets: &offsets, indices: &picks };
         let error = Segments::new(&to, Size { name: "total", value: 1500 }, starts).copy(op, "values", values.view());
         assert_ne!(error.unwrap_err().kind(), ErrorKind::Device);
     }

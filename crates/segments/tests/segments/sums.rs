@@ -3,7 +3,7 @@
 use crate::{list, offsets, operator, read};
 use fbgemm_core::DType::{I32, I64};
 use fbgemm_core::{Context, ErrorKind};
-use fbgemm_segments::{Form, Selection, check, cumsum, offsets_of};
+use fbgemm_segments::{ScanKind, Selection, check, cumsum, offsets_of};
 use fbgemm_testkit::{Suite, assert_error};
 
 pub fn add(suite: &mut Suite) {
@@ -14,7 +14,7 @@ pub fn add(suite: &mut Suite) {
     suite.on_gpus("chunks_of_several_tiles_match_reference", |context| {
         let op = &operator(context);
         let values = vec![1; 257 * 2049];
-        let sums = cumsum(op, &list(op, "t", I32, &values), 257, Form::Inclusive, &[257, 2049]).unwrap();
+        let sums = cumsum(op, &list(op, "t", I32, &values), 257, ScanKind::Inclusive, &[257, 2049]).unwrap();
         assert!(read(op, &sums).chunks(2049).all(|row| row.iter().copied().eq(1..=2049)));
     });
     suite.on_devices("bad_lengths_and_picks_are_named", bad_lengths);
@@ -25,7 +25,9 @@ fn sums_match(context: &Context, shapes: &[(usize, usize)]) {
     let op = &operator(context);
     let mut random = fastrand::Rng::with_seed(1);
     for (turn, &(rows, len)) in shapes.iter().enumerate() {
-        for (form, skip, extra) in [(Form::Exclusive, 0, 0), (Form::Inclusive, 1, 0), (Form::Complete, 0, 1)] {
+        for (form, skip, extra) in
+            [(ScanKind::Exclusive, 0, 0), (ScanKind::Inclusive, 1, 0), (ScanKind::Complete, 0, 1)]
+        {
             let (dtype, high) = [(I32, 1 << 30), (I64, 1 << 40)][(turn + skip) % 2];
             let values: Vec<_> = (0..rows * len).map(|_| random.i64(-high..high)).collect();
             let of_row = |row: usize| offsets(&values[row * len..][..len]).into_iter().skip(skip).take(len + extra);

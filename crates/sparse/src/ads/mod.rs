@@ -94,7 +94,7 @@ pub fn reorder_ad_values<'a>(
         let picks = Ints::owned(op, "batch_offsets", reorder(op, requests, from.name(), from.len() - 1, None)?)?;
         to.require_len(picks.len() + 1)?;
         let rows = check::total(op, &to, "the number of reordered values", total)?;
-        Segments::new(&to, rows, Starts::Picked { offsets: &from, picks: &picks }).copy(
+        Segments::new(&to, rows, Starts::Indexed { offsets: &from, indices: &picks }).copy(
             op,
             VALUES,
             joined(op, values)?.view(),

@@ -5,7 +5,7 @@ use super::{Deal, Outputs};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::lists::filled;
 use fbgemm_core::{DType, Result};
-use fbgemm_segments::check::{self, Rule};
+use fbgemm_segments::check::{self, Violation};
 use fbgemm_segments::{HostInts, Int, Operator, each_int};
 use std::ops::Range;
 use std::sync::Mutex;
@@ -24,14 +24,14 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
     let features = deal.features;
     let offsets = deal.offsets.view().as_slice::<i64>()?;
     if offsets[deal.bags] != deal.ids.len() as i64 {
-        return Err(Rule::Total.broken(deal.size.name, 0, deal.ids.len() as i64, offsets[deal.bags]));
+        return Err(Violation::Total.error(deal.size.name, 0, deal.ids.len() as i64, offsets[deal.bags]));
     }
     let first_bags = match &features.first_bags {
         Some(list) => list.to_vec(op)?,
         None => (0..=features.count).map(|feature| (deal.bags / features.count * feature) as i64).collect(),
     };
     if first_bags[features.count] != deal.bags as i64 {
-        return Err(Rule::Total.broken("len(lengths)", 0, deal.bags as i64, first_bags[features.count]));
+        return Err(Violation::Total.error("len(lengths)", 0, deal.bags as i64, first_bags[features.count]));
     }
     if deal.expected.is_some() {
         check::indices(op, deal.ids, features.buckets)?;
@@ -43,9 +43,9 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
     let Some(expected) = deal.expected else { return Ok(()) };
     let view = deal.lengths.view();
     let given = expected.host()?;
-    let found = view.as_slice().map(HostInts::Wide).or_else(|_| view.as_slice().map(HostInts::Narrow))?;
+    let found = HostInts::new(view)?;
     let wrong = (0..given.len()).find(|&at| given.get(at) != found.get(at));
-    wrong.map_or(Ok(()), |at| Err(Rule::Exactly.broken(expected.name(), at, given.get(at), found.get(at))))
+    wrong.map_or(Ok(()), |at| Err(Violation::Exactly.error(expected.name(), at, given.get(at), found.get(at))))
 }
 
 impl Plan<'_> {

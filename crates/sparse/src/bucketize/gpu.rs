@@ -5,8 +5,8 @@ use crate::kernels::BUCKETIZE;
 use crate::launch::THREADS;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_gpu::{FaultSink, Stream};
-use fbgemm_segments::check::gpu::{checks, number};
-use fbgemm_segments::{DeviceInts, Form, Ints, Operator, Tiles, cumsum, unit_of};
+use fbgemm_segments::check::gpu::{checks, name_id};
+use fbgemm_segments::{DeviceInts, Ints, Operator, ScanKind, Tiles, cumsum, vector_bytes};
 
 /// As in `bucketize.cu`.
 const SHARED_BUCKETS: usize = 256;
@@ -70,7 +70,7 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
                 count: features.count as u32,
                 buckets: features.buckets as u32,
                 keep_ids: features.keep_ids.into(),
-                bags_name: number("len(lengths)"),
+                bags_name: name_id("len(lengths)"),
             },
             ids: deal.ids.device(),
             expected: DeviceInts::or_none(deal.expected),
@@ -78,13 +78,13 @@ pub(super) fn run(op: &Operator<'_>, deal: &Deal<'_>) -> Result<()> {
             lengths: deal.lengths.data(),
             counters: counts.data(),
             wide_lengths: u32::from(deal.lengths.dtype() == DType::I64),
-            weight_unit: unit_of(&[outputs.weight_bytes, outputs.given_weights.addr()]) as u32,
+            weight_unit: vector_bytes(&[outputs.weight_bytes, outputs.given_weights.addr()]) as u32,
         };
         // SAFETY: tiles give only ids and bags that exist, every route ends in a bucket, there is a counter for each
         // bucket and warp of a tile, and the second kernel checks each place that it writes.
         unsafe {
             stream.launch_untyped(BUCKETIZE.general(), "count_buckets", grid, &params)?;
-            let starts = cumsum(op, &Ints::owned(op, "counts", counts)?, 1, Form::Exclusive, &shape)?;
+            let starts = cumsum(op, &Ints::owned(op, "counts", counts)?, 1, ScanKind::Exclusive, &shape)?;
             params.counters = starts.data();
             stream.launch_untyped(BUCKETIZE.general(), "fill_buckets", grid, &params)
         }

@@ -2,7 +2,7 @@
 
 use super::Features;
 use fbgemm_core::Result;
-use fbgemm_segments::check::Rule;
+use fbgemm_segments::check::Violation;
 use fbgemm_segments::{HostInts, Int, each_int};
 
 /// Divides by one number many times. A 64-bit division takes ten times as long as this on many processors.
@@ -46,16 +46,16 @@ impl<'a> Route<'a> {
         let blocks =
             features.blocks.as_ref().map(|list| list.host()).transpose()?.map_or(buckets, |list| list.get(feature));
         if size < 0 {
-            return Err(Rule::AtLeast.broken("block_sizes", feature, size, 0));
+            return Err(Violation::AtLeast.error("block_sizes", feature, size, 0));
         } else if blocks < 1 {
-            return Err(Rule::AtLeast.broken("total_num_blocks", feature, blocks, 1));
+            return Err(Violation::AtLeast.error("total_num_blocks", feature, blocks, 1));
         } else if borders.is_none() && blocks % buckets != 0 {
-            return Err(Rule::Multiple.broken("total_num_blocks", feature, blocks, buckets));
+            return Err(Violation::Multiple.error("total_num_blocks", feature, blocks, buckets));
         }
         if let Some((list, at)) =
             borders.and_then(|list| Some((list, (1..list.len()).find(|&at| list.get(at) < list.get(at - 1))?)))
         {
-            return Err(Rule::AtLeast.broken("block_bucketize_pos", at, list.get(at), list.get(at - 1)));
+            return Err(Violation::AtLeast.error("block_bucketize_pos", at, list.get(at), list.get(at - 1)));
         }
         let keep = match &features.keep_ids_of {
             Some(flags) => flags.view().as_slice::<u8>()?[feature] != 0,
@@ -63,7 +63,7 @@ impl<'a> Route<'a> {
         };
         let each = if borders.is_some() { 1 } else { blocks / buckets };
         if size > i64::MAX / each {
-            return Err(Rule::AtMost.broken("block_sizes", feature, size, i64::MAX / each));
+            return Err(Violation::AtMost.error("block_sizes", feature, size, i64::MAX / each));
         }
         let [buckets, share, blocks, blocks_each] =
             [buckets, size * each, blocks, each].map(|value| Divisor::new(value as u64));
@@ -73,9 +73,9 @@ impl<'a> Route<'a> {
     /// The bucket, which is below their number, and the new id.
     #[inline(always)]
     pub(super) fn of<T: Int>(&self, id: T) -> (usize, T) {
-        let bits = id.wide() as u64 & u64::MAX >> (64 - 8 * size_of::<T>());
+        let bits = id.to_i64() as u64 & u64::MAX >> (64 - 8 * size_of::<T>());
         let (bucket, new) = match (self.borders, self.share.divide(bits)) {
-            (Some(borders), _) => self.between(borders, id.wide(), bits),
+            (Some(borders), _) => self.between(borders, id.to_i64(), bits),
             (None, (bucket, rest)) if bucket < self.buckets.value && self.share.value > 0 => (bucket, rest),
             (None, _) => {
                 let (new, block) = self.blocks.divide(bits);
@@ -94,7 +94,7 @@ impl<'a> Route<'a> {
             let scaled = block * step + self.blocks.divide(block.wrapping_mul(rest)).0;
             (scaled as i64, scaled)
         };
-        let lower = each_int!(borders, |list| list.partition_point(|border| border.wide() <= id)).wrapping_sub(1);
+        let lower = each_int!(borders, |list| list.partition_point(|border| border.to_i64() <= id)).wrapping_sub(1);
         let (bucket, new) = if (lower as u64) < self.buckets.value {
             (lower as u64, id.wrapping_sub(borders.get(lower)) as u64)
         } else {

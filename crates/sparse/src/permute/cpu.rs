@@ -3,7 +3,7 @@
 use super::Runs;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Result, Tensor};
-use fbgemm_segments::check::{self, Rule};
+use fbgemm_segments::check::{self, Violation};
 use fbgemm_segments::{Int, Ints, Lookup, Operator, each_int, gather_all};
 
 pub(super) fn total_runs(op: &Operator<'_>, runs: &Runs<'_>) -> Result<()> {
@@ -15,7 +15,7 @@ pub(super) fn total_runs(op: &Operator<'_>, runs: &Runs<'_>) -> Result<()> {
         for at in range {
             let total = each_int!(list, |list| total_of(&list[at * run..][..run], rows));
             if total > rows as i64 {
-                return Err(Rule::SumAtMost.broken(lengths.name(), 0, total, rows as i64));
+                return Err(Violation::SumAtMost.error(lengths.name(), 0, total, rows as i64));
             }
             // SAFETY: there is a total for each run, and the ranges are disjoint.
             unsafe { totals.at(at).write(total) };
@@ -29,7 +29,7 @@ pub(super) fn total_runs(op: &Operator<'_>, runs: &Runs<'_>) -> Result<()> {
 
 /// The sum of lengths from 0 to `longest`, or the largest number if it is more.
 fn total_of<T: Int>(lengths: &[T], longest: usize) -> i64 {
-    let terms = lengths.iter().map(|length| length.wide());
+    let terms = lengths.iter().map(|length| length.to_i64());
     if (longest as i64).checked_mul(lengths.len() as i64).is_some() {
         terms.sum()
     } else {
@@ -49,11 +49,11 @@ fn invert_as<T: Int>(name: &str, order: &[T], inverse: &Tensor) -> Result<()> {
     };
     // Without a repeat, every element is overwritten. Looking for one afterwards keeps loads out of this loop.
     for (at, place) in order.iter().enumerate() {
-        inverse[check::index(name, at, place.wide(), order.len())?] = T::wrapped(at as i64);
+        inverse[check::index(name, at, place.to_i64(), order.len())?] = T::wrapped(at as i64);
     }
-    if inverse.iter().fold(0, |signs, at| signs | at.wide()) >= 0 {
+    if inverse.iter().fold(0, |signs, at| signs | at.to_i64()) >= 0 {
         return Ok(());
     }
-    let repeat = (0..order.len()).find(|&at| inverse[order[at].wide() as usize].wide() != at as i64).unwrap_or(0);
-    Err(Rule::Distinct.broken(name, repeat, order[repeat].wide(), 0))
+    let repeat = (0..order.len()).find(|&at| inverse[order[at].to_i64() as usize].to_i64() != at as i64).unwrap_or(0);
+    Err(Violation::Distinct.error(name, repeat, order[repeat].to_i64(), 0))
 }

@@ -5,7 +5,7 @@ use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_segments::Operator;
-use fbgemm_segments::check::Rule;
+use fbgemm_segments::check::Violation;
 
 pub(super) fn zipf(op: &Operator<'_>, law: Zipf, numbers: &Tensor) -> Result<()> {
     let to = Shared(numbers.data::<i64>());
@@ -47,7 +47,7 @@ pub(super) fn first_of_rows(op: &Operator<'_>, firsts: &Firsts<'_>) -> Result<()
                 }
             }
             if kept.len() < wanted {
-                return Err(Rule::AtLeast.broken(CHOICES, row, kept.len() as i64, wanted as i64));
+                return Err(Violation::AtLeast.error(CHOICES, row, kept.len() as i64, wanted as i64));
             }
             // SAFETY: the offsets are checked, so rows have disjoint parts of the result.
             unsafe { to.at(start(row)).copy_from_nonoverlapping(kept.as_ptr(), wanted) };

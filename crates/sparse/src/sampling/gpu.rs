@@ -5,7 +5,7 @@ use crate::kernels::SAMPLING;
 use crate::launch::{THREADS, launch};
 use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::FaultSink;
-use fbgemm_segments::check::gpu::number;
+use fbgemm_segments::check::gpu::name_id;
 use fbgemm_segments::{DeviceInts, Operator};
 
 #[repr(C)]
@@ -40,7 +40,7 @@ pub(super) fn first_of_rows(op: &Operator<'_>, firsts: &Firsts<'_>) -> Result<()
         result,
         sizes,
         distinct: firsts.distinct.into(),
-        name: number(CHOICES),
+        name: name_id(CHOICES),
     };
     // SAFETY: the kernel reads `count` rows of `width`, and clamps each row's part of the result.
     unsafe { launch(op, &SAMPLING, "first_of_rows", firsts.count.div_ceil(THREADS), params) }

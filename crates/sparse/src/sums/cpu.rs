@@ -3,18 +3,24 @@
 use crate::numbers::{Number, instance};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Result, Tensor, View};
-use fbgemm_segments::{Form, Ints, Operator, check};
+use fbgemm_segments::{Ints, Operator, ScanKind, check};
 
 /// The terms that a task takes, on average.
 const SHARE: usize = 1 << 16;
 /// Sums that are kept side by side.
 const LANES: usize = 16;
 
-pub(super) fn float_cumsum(op: &Operator<'_>, values: View<'_>, rows: usize, form: Form, sums: &Tensor) -> Result<()> {
+pub(super) fn float_cumsum(
+    op: &Operator<'_>,
+    values: View<'_>,
+    rows: usize,
+    form: ScanKind,
+    sums: &Tensor,
+) -> Result<()> {
     instance!(cumsum_as, values.dtype())(op, values, rows, form, sums)
 }
 
-fn cumsum_as<T: Number>(op: &Operator<'_>, values: View<'_>, rows: usize, form: Form, sums: &Tensor) -> Result<()> {
+fn cumsum_as<T: Number>(op: &Operator<'_>, values: View<'_>, rows: usize, form: ScanKind, sums: &Tensor) -> Result<()> {
     let values = values.as_slice::<T>()?;
     let to = Shared(sums.data::<T>());
     let len = values.len() / rows.max(1);
@@ -26,7 +32,7 @@ fn cumsum_as<T: Number>(op: &Operator<'_>, values: View<'_>, rows: usize, form: 
                 Some(*sum)
             });
             let all = std::iter::once(T::Sum::default()).chain(running);
-            for (at, sum) in all.skip(usize::from(form == Form::Inclusive)).take(kept).enumerate() {
+            for (at, sum) in all.skip(usize::from(form == ScanKind::Inclusive)).take(kept).enumerate() {
                 // SAFETY: each row has `kept` sums, and is one task's.
                 unsafe { to.at(row * kept + at).write(T::rounded(sum)) };
             }

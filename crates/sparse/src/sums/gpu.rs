@@ -4,7 +4,7 @@ use crate::kernels::SUMS;
 use crate::launch::{THREADS, launch};
 use fbgemm_core::{DType, Result, Tensor, View};
 use fbgemm_gpu::FaultSink;
-use fbgemm_segments::{DeviceInts, Form, Ints, Operator};
+use fbgemm_segments::{DeviceInts, Ints, Operator, ScanKind};
 
 #[repr(C)]
 struct Running {
@@ -16,7 +16,13 @@ struct Running {
     dtype: u32,
 }
 
-pub(super) fn float_cumsum(op: &Operator<'_>, values: View<'_>, rows: usize, form: Form, sums: &Tensor) -> Result<()> {
+pub(super) fn float_cumsum(
+    op: &Operator<'_>,
+    values: View<'_>,
+    rows: usize,
+    form: ScanKind,
+    sums: &Tensor,
+) -> Result<()> {
     let len = values.len() / rows.max(1);
     let dtype = values.dtype() as u32;
     let params = Running { values: values.as_ptr(), sums: sums.data(), rows, len, form: form as u32, dtype };

@@ -8,7 +8,7 @@ use crate::numbers::NUMBERS;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense, INDICES};
 use fbgemm_core::{Context, Error, Result, Tensor, View};
-use fbgemm_segments::{Form, Ints, Operator, cumsum, short_offsets};
+use fbgemm_segments::{Ints, Operator, ScanKind, cumsum, short_offsets};
 
 /// The running sums along the last axis, after a leading zero: the offsets of segments with these lengths.
 ///
@@ -31,11 +31,10 @@ pub fn complete_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Re
     let values = values.into();
     Operator::run(context, "asynchronous_complete_cumsum", |op| match *values.shape() {
         [] => Err(Error::invalid("values", "at least one-dimensional", "a scalar")),
-        [len] => {
-            short_offsets(context, &values).unwrap_or_else(|| running_sums(op, values, 1, Form::Complete, &[len + 1]))
-        }
+        [len] => short_offsets(context, &values)
+            .unwrap_or_else(|| running_sums(op, values, 1, ScanKind::Complete, &[len + 1])),
         [ref rows @ .., len] => {
-            running_sums(op, values, rows.iter().product(), Form::Complete, &[rows, &[len + 1]].concat())
+            running_sums(op, values, rows.iter().product(), ScanKind::Complete, &[rows, &[len + 1]].concat())
         }
     })
 }
@@ -57,7 +56,7 @@ pub fn complete_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Re
 pub fn exclusive_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Result<Tensor> {
     let values = values.into();
     Operator::run(context, "asynchronous_exclusive_cumsum", |op| {
-        running_sums(op, values, 1, Form::Exclusive, values.shape())
+        running_sums(op, values, 1, ScanKind::Exclusive, values.shape())
     })
 }
 
@@ -78,12 +77,12 @@ pub fn exclusive_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> R
 pub fn inclusive_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Result<Tensor> {
     let values = values.into();
     Operator::run(context, "asynchronous_inclusive_cumsum", |op| {
-        running_sums(op, values, 1, Form::Inclusive, values.shape())
+        running_sums(op, values, 1, ScanKind::Inclusive, values.shape())
     })
 }
 
 #[inline]
-fn running_sums(op: &Operator<'_>, values: View<'_>, rows: usize, form: Form, shape: &[usize]) -> Result<Tensor> {
+fn running_sums(op: &Operator<'_>, values: View<'_>, rows: usize, form: ScanKind, shape: &[usize]) -> Result<Tensor> {
     if INDICES.contains(&values.dtype()) {
         return cumsum(op, &Ints::new(op, "values", values)?, rows, form, shape);
     }

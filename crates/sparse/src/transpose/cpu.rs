@@ -1,18 +1,21 @@
-//! One thread sorts the lookups by comparison.
+//! One thread linearizes the indices, and all sort them.
 
 use super::{FEATURES, Kind, Lookups, RUNS, Transposed};
+use fbgemm_core::internal::lists::with_capacity;
+use fbgemm_core::internal::sort::sort_keys;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_segments::Operator;
-use fbgemm_segments::check::{self, Rule};
+use fbgemm_segments::check::{self, Violation};
 
-pub(super) fn run(_: &Operator<'_>, lookups: &Lookups<'_>, result: &Transposed) -> Result<()> {
+pub(super) fn run(op: &Operator<'_>, lookups: &Lookups<'_>, result: &Transposed) -> Result<()> {
     let first_rows = lookups.first_rows.host()?;
     let indices = lookups.indices.host()?;
     let offsets = lookups.offsets.host()?;
     let map = lookups.map.as_ref().map(|map| map.host()).transpose()?;
     let features = first_rows.len() - 1;
     let highest = i64::MAX >> (63 - lookups.bits);
-    let mut pairs = Vec::with_capacity(indices.len());
+    let mut rows = with_capacity(indices.len())?;
+    let mut origins = with_capacity(indices.len())?;
     for bag in 0..offsets.len() - 1 {
         let label = match map {
             Some(map) => map.get(bag) & 0xFFFF_FFFF,
@@ -31,26 +34,23 @@ pub(super) fn run(_: &Operator<'_>, lookups: &Lookups<'_>, result: &Transposed) 
                 Kind::Position => at * features as i64 + label,
                 Kind::PositionInBag => (at - offsets.get(bag)) * features as i64 + label,
             };
-            pairs.push((first + index as i64, origin));
+            rows.push(first as u64 + index as u64);
+            origins.push(origin);
         }
     }
-    fill(&result.rows, pairs.iter().map(|pair| pair.0), 0);
-    pairs.sort_by_key(|pair| pair.0);
-    let runs: Vec<_> = pairs.chunk_by(|a, b| a.0 == b.0).map(|run| (run[0].0, run.len() as i64)).collect();
+    let sorted = sort_keys(op, "indices", &rows)?;
+    let runs: Vec<_> = sorted.runs(0..rows.len()).collect();
     let room = result.run_lengths.shape()[0];
     if runs.len() > room {
-        return Err(Rule::AtMost.broken(RUNS, 0, runs.len() as i64, room as i64));
+        return Err(Violation::AtMost.error(RUNS, 0, runs.len() as i64, room as i64));
     }
-    fill(&result.sorted_rows, pairs.iter().map(|pair| pair.0), 0);
-    fill(&result.origins, pairs.iter().map(|pair| pair.1), 0);
-    fill(&result.distinct_rows, runs.iter().map(|run| run.0), 0);
-    fill(&result.run_lengths, runs.iter().map(|run| run.1), 0);
+    fill(&result.rows, rows.iter().map(|&row| row as i64), 0);
+    fill(&result.sorted_rows, sorted.keys.iter().map(|&row| row as i64), 0);
+    fill(&result.origins, sorted.positions.iter().map(|&at| origins[at as usize]), 0);
+    fill(&result.distinct_rows, runs.iter().map(|run| sorted.keys[run.start] as i64), 0);
+    fill(&result.run_lengths, runs.iter().map(|run| run.len() as i64), 0);
     fill(&result.runs, std::iter::empty(), runs.len() as i64);
-    fill(
-        &result.run_offsets,
-        runs.iter().scan(0, |sum, run| Some(std::mem::replace(sum, *sum + run.1))),
-        pairs.len() as i64,
-    );
+    fill(&result.run_offsets, runs.iter().map(|run| run.start as i64), rows.len() as i64);
     Ok(())
 }
 

@@ -3,10 +3,10 @@
 use super::{FEATURES, Lookups, RUNS, Transposed};
 use crate::kernels::TRANSPOSE;
 use crate::launch::THREADS;
-use fbgemm_core::{DType, Result, Tensor};
+use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::{FaultSink, Grid, Pairs, Sort, Stream};
-use fbgemm_segments::check::gpu::{checks, number};
-use fbgemm_segments::{DeviceInts, Form, Ints, Operator, cumsum};
+use fbgemm_segments::check::gpu::{checks, name_id};
+use fbgemm_segments::{DeviceInts, Operator, SortedKeys, rank_runs};
 
 #[repr(C)]
 struct Params {
@@ -14,7 +14,7 @@ struct Params {
     lists: [DeviceInts; 4],
     pairs: Pairs,
     unsorted_origins: *mut u64,
-    marks: *mut u32,
+    ranks: *const u32,
     result: [*mut u8; 7],
     room: usize,
     samples: u32,
@@ -33,7 +33,6 @@ pub(super) fn run(op: &Operator<'_>, lookups: &Lookups<'_>, result: &Transposed)
     // earlier one wrote, and stays inside the lists whatever the offsets are.
     Stream::run(op, |stream| unsafe {
         let scratch = stream.scratch(20 * count)?;
-        let marks = op.uninit(DType::I32, &[count])?;
         let sorted = Pairs { keys: scratch.data::<u8>().add(8 * count), values: scratch.data::<u32>().add(4 * count) };
         let sort = Sort::new(stream, sorted, count, lookups.bits)?;
         let mut params = Params {
@@ -42,25 +41,24 @@ pub(super) fn run(op: &Operator<'_>, lookups: &Lookups<'_>, result: &Transposed)
                 .map(DeviceInts::or_none),
             pairs: sort.input(),
             unsorted_origins: scratch.data(),
-            marks: marks.data(),
+            ranks: std::ptr::null(),
             result: [rows, sorted_rows, origins, distinct_rows, run_lengths, runs, run_offsets].map(Tensor::data),
             room,
             samples: lookups.samples as u32,
             kind: lookups.kind as u32,
             sample_bits: lookups.sample_bits,
             bits: lookups.bits,
-            runs_name: number(RUNS),
-            features_name: number(FEATURES),
+            runs_name: name_id(RUNS),
+            features_name: name_id(FEATURES),
         };
         let launch = |entry, work, params: &Params| {
             stream.launch_untyped(TRANSPOSE.general(), entry, Grid::covering(work, THREADS, THREADS as u32), params)
         };
-        launch("number_rows", count, &params)?;
+        launch("linearize", count, &params)?;
         sort.run(stream)?;
         params.pairs = sorted;
-        launch("mark_runs", count, &params)?;
-        let ranks = cumsum(op, &Ints::owned(op, "marks", marks)?, 1, Form::Inclusive, &[count])?;
-        params.marks = ranks.data();
-        launch("list_runs", room + 1, &params)
+        let ranks = rank_runs(op, stream, SortedKeys::new(sorted.keys, count, lookups.bits > 32))?;
+        params.ranks = ranks.data();
+        launch("write_results", count.max(room + 1), &params)
     })
 }

@@ -15,7 +15,7 @@ struct Transpose {
     void* keys;
     u32* order;
     u64* unsorted_origins;
-    u32* marks;  // whether a run starts here, and after their scan, how many have
+    const u32* ranks;  // from `rank_runs`
     void* rows;
     void* sorted_rows;
     void* origins;
@@ -32,7 +32,7 @@ struct Transpose {
     u32 features_name;
 };
 
-UNTYPED_KERNEL(number_rows, THREADS, 1, Transpose) {
+UNTYPED_KERNEL(linearize, THREADS, 1, Transpose) {
     u64 features = p.first_rows.len - 1;
     i64 highest = ~0ull >> (64 - p.bits);
     for (u64 at = grid_thread(THREADS); at < p.indices.len; at += grid_size(THREADS)) {
@@ -60,23 +60,19 @@ UNTYPED_KERNEL(number_rows, THREADS, 1, Transpose) {
     }
 }
 
-UNTYPED_KERNEL(mark_runs, THREADS, 1, Transpose) {
+UNTYPED_KERNEL(write_results, THREADS, 1, Transpose) {
     for (u64 at = grid_thread(THREADS); at < p.indices.len; at += grid_size(THREADS)) {
-        u64 row = load_key(p.keys, p.bits > 32, at);
-        store_key(p.sorted_rows, p.indices.wide, at, row);
+        store_key(p.sorted_rows, p.indices.wide, at, load_key(p.keys, p.bits > 32, at));
         store_key(p.origins, p.kind != BAG, at, p.unsorted_origins[p.order[at]]);
-        p.marks[at] = at == 0 || load_key(p.keys, p.bits > 32, at - 1) != row;
     }
-}
-
-UNTYPED_KERNEL(list_runs, THREADS, 1, Transpose) {
     u32 count = (u32)p.indices.len;
-    u32 runs = count ? p.marks[count - 1] : 0;
+    u32 runs = p.ranks[count];
     auto start_of = [&](u64 run) {
-        return run >= runs ? count : last_where(0, count, [&](u32 start) { return p.marks[start - 1] <= run; });
+        return run >= runs ? count : last_where(0, count, [&](u32 start) { return p.ranks[start] <= run; });
     };
     for (u64 run = grid_thread(THREADS); run <= p.room; run += grid_size(THREADS)) {
-        u32 start = p.run_offsets[run] = start_of(run);
+        u32 start = start_of(run);
+        p.run_offsets[run] = start;
         if (run < p.room) {
             p.run_lengths[run] = start_of(run + 1) - start;
             store_key(p.distinct_rows, p.indices.wide, run, run < runs ? load_key(p.keys, p.bits > 32, start) : 0);

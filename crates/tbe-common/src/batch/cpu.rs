@@ -3,9 +3,9 @@
 use super::Checked;
 use crate::bounds::Repairs;
 use crate::plan::{Feature, Pooling};
-use fbgemm_core::internal::lists;
 use fbgemm_core::internal::validate::Dense;
-use fbgemm_core::{Context, DType, Result, Tensor, View};
+use fbgemm_core::internal::{HostInts, each_int, lists};
+use fbgemm_core::{Context, DType, Result, Tensor};
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,52 +13,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 /// A span's rows and output stay in L2 between its passes over the columns.
 const SPAN_ELEMENTS: usize = 1 << 17;
 const SPAN_LOOKUPS: Range<usize> = 64..4096;
-
-/// A list of either index type.
-#[derive(Clone, Copy)]
-pub enum Integers<'a> {
-    I32(&'a [i32]),
-    I64(&'a [i64]),
-}
-
-impl<'a> Integers<'a> {
-    pub fn new(view: View<'a>) -> Result<Self> {
-        if view.dtype() == DType::I32 { view.as_slice().map(Self::I32) } else { view.as_slice().map(Self::I64) }
-    }
-
-    #[inline(always)]
-    pub fn get(self, at: usize) -> i64 {
-        match self {
-            Self::I32(list) => list[at].into(),
-            Self::I64(list) => list[at],
-        }
-    }
-
-    /// Calls `visit` with each position of the range and its value.
-    #[inline(always)]
-    pub fn for_each(self, range: Range<usize>, mut visit: impl FnMut(usize, i64)) {
-        match self {
-            Self::I32(list) => list[range.clone()].iter().zip(range).for_each(|(&value, at)| visit(at, value.into())),
-            Self::I64(list) => list[range.clone()].iter().zip(range).for_each(|(&value, at)| visit(at, value)),
-        }
-    }
-
-    /// What `make` gives for each value of the range.
-    #[inline(always)]
-    pub fn collect<T>(self, range: Range<usize>, mut make: impl FnMut(i64) -> T) -> Result<Vec<T>> {
-        match self {
-            Self::I32(list) => lists::collect(list[range].iter().map(|&value| make(value.into()))),
-            Self::I64(list) => lists::collect(list[range].iter().map(|&value| make(value))),
-        }
-    }
-
-    fn is_sorted(self, context: &Context) -> bool {
-        match self {
-            Self::I32(list) => is_sorted(context, list),
-            Self::I64(list) => is_sorted(context, list),
-        }
-    }
-}
 
 /// As the slice's method, on all of the context's threads.
 pub(crate) fn is_sorted<T: PartialOrd + Sync>(context: &Context, list: &[T]) -> bool {
@@ -95,19 +49,20 @@ pub struct Bag {
 /// A checked batch on the CPU.
 pub struct HostBatch<'a> {
     pub checked: &'a Checked<'a>,
-    pub indices: Integers<'a>,
+    pub indices: HostInts<'a>,
     pub weights: Option<&'a [f32]>,
     pub repairs: Repairs,
-    given_offsets: Integers<'a>,
+    given_offsets: HostInts<'a>,
     repaired_offsets: Option<Tensor>,
 }
 
 impl<'a> HostBatch<'a> {
     pub fn new(context: &Context, checked: &'a Checked<'a>) -> Result<Self> {
-        let offsets = Integers::new(checked.offsets.view())?;
+        let offsets = HostInts::new(checked.offsets.view())?;
         let bags = checked.bags;
         let end = checked.lookups as i64;
-        let broken = offsets.get(0) < 0 || offsets.get(bags) != end || !offsets.is_sorted(context);
+        let broken =
+            offsets.get(0) < 0 || offsets.get(bags) != end || !each_int!(offsets, |list| is_sorted(context, list));
         let repairs = Repairs::default();
         let mut repaired_offsets = broken.then(|| context.zeros(DType::I64, &[bags + 1])).transpose()?;
         if let Some(repaired) = &mut repaired_offsets {
@@ -122,13 +77,13 @@ impl<'a> HostBatch<'a> {
             });
         }
         let weights = checked.weights.as_ref().map(Dense::view).map(|view| view.as_slice()).transpose()?;
-        let indices = Integers::new(checked.indices.view())?;
+        let indices = HostInts::new(checked.indices.view())?;
         Ok(Self { checked, indices, weights, repairs, given_offsets: offsets, repaired_offsets })
     }
 
     /// The offsets after repair: in order, and ending at the number of lookups.
-    pub fn offsets(&self) -> Integers<'_> {
-        let repaired = self.repaired_offsets.as_ref().and_then(|tensor| Integers::new(tensor.view()).ok());
+    pub fn offsets(&self) -> HostInts<'_> {
+        let repaired = self.repaired_offsets.as_ref().and_then(|tensor| HostInts::new(tensor.view()).ok());
         repaired.unwrap_or(self.given_offsets)
     }
 

@@ -5,7 +5,7 @@ mod cpu;
 mod gpu;
 
 pub(crate) use cpu::is_sorted;
-pub use cpu::{HostBatch, Integers, Span};
+pub use cpu::{HostBatch, Span};
 #[cfg(feature = "gpu")]
 pub use gpu::{BatchParams, DeviceBatch};
 

@@ -1,14 +1,13 @@
 //! The launchers of `bounds_check.cu`, and the host's side of `bounds.cuh`.
 
-use super::{BoundsCheck, NAME, describe_fault};
+use super::repairs::describe_fault;
+use super::{BoundsCheck, NAME};
 use crate::batch::{BatchParams, Checked, DeviceBatch};
 use crate::kernels::BOUNDS_CHECK;
 use crate::plan::Feature;
 use fbgemm_core::{Context, Result, View, ViewMut};
-use fbgemm_gpu::{FaultSink, FaultSite, Stream};
+use fbgemm_gpu::{FaultSink, Stream};
 use std::ptr::{null, null_mut};
-
-static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_fault };
 
 /// Where a kernel counts and reports repairs.
 #[repr(C)]
@@ -20,11 +19,11 @@ pub struct Audit {
 }
 
 impl Audit {
-    /// `counter` comes from `repair_counter`, and `site` words its faults with `describe_fault`.
-    pub fn new(stream: &Stream<'_>, site: &'static FaultSite, mode: BoundsCheck, counter: Option<ViewMut<'_>>) -> Self {
+    /// `counter` comes from `repair_counter`.
+    pub fn new(stream: &Stream<'_>, operator: &'static str, mode: BoundsCheck, counter: Option<ViewMut<'_>>) -> Self {
         Self {
             count: counter.map_or(null_mut(), |mut counter| counter.as_mut_ptr()),
-            sink: stream.fault_sink(site, mode == BoundsCheck::Fatal),
+            sink: stream.fault_sink(operator, describe_fault, mode == BoundsCheck::Fatal),
             report: matches!(mode, BoundsCheck::Fatal | BoundsCheck::Warning).into(),
         }
     }
@@ -54,7 +53,7 @@ pub(super) unsafe fn repair(
         unsafe {
             let features = stream.scratch(rows.len() * size_of::<Feature>())?;
             let device = DeviceBatch::with_features(stream, batch, features.data())?;
-            let audit = Audit::new(stream, &SITE, mode, warning);
+            let audit = Audit::new(stream, NAME, mode, warning);
             let repair = mode != BoundsCheck::Fatal;
             let params = Check {
                 batch: device.params,
@@ -76,7 +75,7 @@ pub(super) unsafe fn repair(
 impl DeviceBatch {
     /// Looks at the offsets, so that the next kernel on the stream can call `take_findings` and `in_order`.
     pub fn inspect(&self, stream: &Stream<'_>) -> Result<()> {
-        let audit = Audit::new(stream, &SITE, BoundsCheck::Ignore, None);
+        let audit = Audit::new(stream, NAME, BoundsCheck::Ignore, None);
         let params = Check { batch: self.params, audit, rows: null(), features: null_mut(), repair: 0 };
         // SAFETY: without `rows` the kernel reads the offsets and writes only the guard.
         unsafe { stream.launch_untyped(BOUNDS_CHECK.general(), "inspect_offsets", self.offsets_grid(stream), &params) }

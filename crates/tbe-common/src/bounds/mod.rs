@@ -4,12 +4,12 @@
 pub mod gpu;
 mod repairs;
 
-pub use repairs::{Repairs, describe_fault, repair_counter};
+pub use repairs::{Repairs, repair_counter};
 
 use crate::batch::{Checked, HostBatch};
 use crate::{Batch, Plan};
-use fbgemm_core::internal::lists;
 use fbgemm_core::internal::validate;
+use fbgemm_core::internal::{Operator, lists};
 use fbgemm_core::{Context, DType, Device, Error, Result, View, ViewMut};
 use serde::{Deserialize, Serialize};
 use std::sync::{Mutex, PoisonError};
@@ -70,7 +70,7 @@ pub fn bounds_check_indices<'a>(
     let rows = rows.into();
     let mut indices = indices.into();
     let mut offsets = offsets.into();
-    validate::operator(NAME, || {
+    Operator::run(context, NAME, |_| {
         validate::vector("rows_per_table", &rows, &[DType::I64], context)?;
         if rows.is_empty() {
             return Err(Error::invalid("rows_per_table", "one or more counts", "empty"));

@@ -53,7 +53,7 @@ pub fn repair_counter<'a>(
 }
 
 /// Words a feature (or -1 for an offset), a position, the value there, and the table's rows or the repaired offset.
-pub fn describe_fault([feature, position, value, limit]: [i64; 4]) -> Error {
+pub(super) fn describe_fault([feature, position, value, limit]: [i64; 4]) -> Error {
     if feature < 0 {
         let expected = format_args!("{limit}, for the offsets to rise from 0 to the length of `indices`");
         return Error::out_of_bounds("offsets", position, expected, value);

@@ -1,10 +1,10 @@
 //! Making and reading saved lookups on the CPU.
 
-use super::radix::{Key, Pair, Sort};
 use super::{Header, Layout, Place, Saved, Source, by_lookup};
 use crate::batch::{HostBatch, Span, is_sorted};
 use crate::{Plan, Pooling};
 use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::internal::sort::{Key, Pair, RadixSort};
 use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, Error, Result};
 use std::ops::Range;
@@ -133,12 +133,12 @@ impl<K: Key> Writer<K> {
     /// `fill` must write every source and every pair, or fail.
     fn run(context: &Context, saved: &Saved<'_>, header: Header, fill: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
         let [first, sources, keys, picks] = saved.parts();
-        let sort = Sort::<K>::new(context, saved.layout.lookups)?;
+        let sort = RadixSort::<K>::new(context, saved.layout.lookups)?;
         fill(&Self { sources: Shared(sources.cast()), pairs: sort.input() })?;
         // SAFETY: the parts have the layout's sizes, and `fill` has written the pairs.
         unsafe {
             first.cast::<Header>().write(header);
-            sort.run(context, saved.layout.key_bits(), Shared(keys.cast()), Shared(picks.cast()));
+            sort.run(context, saved.layout.key_bits(), Shared(keys.cast::<K>()), Shared(picks.cast()));
         }
         Ok(())
     }
@@ -156,7 +156,7 @@ impl<K: Key> Writer<K> {
     #[inline(always)]
     unsafe fn pair(&self, at: usize, key: usize, pick: usize) {
         // SAFETY: the caller's promise.
-        unsafe { self.pairs.at(at).write(Pair(K::new(key), pick as u32)) }
+        unsafe { self.pairs.at(at).write(Pair { key: K::new(key), value: pick as u32 }) }
     }
 }
 

@@ -14,7 +14,6 @@
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
-mod radix;
 
 pub use cpu::{HostSaved, Keys};
 #[cfg(feature = "gpu")]

@@ -2,8 +2,8 @@
 
 use super::{Call, NAME, Options};
 use crate::{Plan, RowType};
+use fbgemm_core::internal::Operator;
 use fbgemm_core::internal::backend::Shared;
-use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Device, Error, Result, Tensor, View};
 use fbgemm_simd::{Vector, load_codes};
 use fbgemm_tbe_common::Batch;
@@ -74,7 +74,7 @@ pub fn stored_rows<'a>(
     batch: &Batch<'a>,
     options: Options<'a>,
 ) -> Result<Tensor> {
-    validate::operator(NAME, || {
+    Operator::run(context, NAME, |_| {
         let call = Call::new(context, plan, tables.into(), batch, options)?;
         let width = 4 + plan.features[0].table.dim;
         let alike = plan.features.iter().all(|own| own.table.row_type == RowType::Int8 && own.table.dim + 4 == width);

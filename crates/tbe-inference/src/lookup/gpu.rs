@@ -6,14 +6,12 @@ use crate::kernels::{GATHER, POOL, RECHECK};
 use bytemuck::{Pod, Zeroable};
 use fbgemm_codegen::AT_RUN_TIME;
 use fbgemm_core::{Context, DType, Result, Tensor};
-use fbgemm_gpu::{FaultSite, Stream};
+use fbgemm_gpu::Stream;
 use fbgemm_quantize::Minifloat;
 use fbgemm_tbe_common::Pooling;
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
 use fbgemm_tbe_common::internal::pool::Spread;
-use fbgemm_tbe_common::internal::{Audit, Resolver, describe_fault};
-
-static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_fault };
+use fbgemm_tbe_common::internal::{Audit, Resolver};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -91,7 +89,7 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
         let params = Params {
             batch: device.params,
             rows,
-            audit: Audit::new(stream, &SITE, plan.bounds_check(), call.warning),
+            audit: Audit::new(stream, NAME, plan.bounds_check(), call.warning),
             output: output.data(),
             splits: table,
             slot_features: table.wrapping_add(plan.feature_count() * size_of::<Split>() / 4),

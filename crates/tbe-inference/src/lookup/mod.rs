@@ -7,7 +7,7 @@ mod gpu;
 pub use cpu::stored_rows;
 
 use crate::Plan;
-use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::internal::{Operator, on_device};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, ViewMut};
 use fbgemm_quantize::{Format, quantize, quantize_mixed};
 use fbgemm_tbe_common::internal::batch::Checked;
@@ -91,7 +91,7 @@ pub fn lookup<'a>(
 }
 
 fn run(context: &Context, plan: &Plan, rows: Rows<'_>, batch: &Batch<'_>, options: Options<'_>) -> Result<Tensor> {
-    validate::operator(NAME, || {
+    Operator::run(context, NAME, |_| {
         let options = Options { warning: options.warning };
         let call = Call::new(context, plan, rows, batch, options)?;
         if plan.output_dtype() == DType::U8 && call.batch.output_shape.len() == 1 {

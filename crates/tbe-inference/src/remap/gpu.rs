@@ -3,13 +3,11 @@
 use super::{Map, NAME};
 use crate::kernels::REMAP;
 use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::{FaultSink, FaultSite, Grid, Stream};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_segments::check::gpu::checks;
 use fbgemm_segments::{DeviceInts, Ints, Operator, check};
+use fbgemm_tbe_common::internal::Audit;
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
-use fbgemm_tbe_common::internal::{Audit, describe_fault};
-
-static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_fault };
 
 #[repr(C)]
 struct MapParams {
@@ -47,7 +45,7 @@ pub(super) fn lookups(
         // The plan lasts for this call only, so its features go in the order of the stream.
         let features = stream.upload(batch.plan.features())?;
         let device = DeviceBatch::with_features(stream, batch, features.data())?;
-        let audit = Audit::new(stream, &SITE, batch.plan.bounds_check(), None);
+        let audit = Audit::new(stream, NAME, batch.plan.bounds_check(), None);
         let params = Lookups(MapParams::new(op, stream, map, rows), device.params, audit, DeviceInts::or_none(limits));
         device.inspect(stream)?;
         // SAFETY: the kernel clamps all offsets and indices, and there is a row for each lookup.

@@ -102,7 +102,7 @@ fn filled(op: &Operator<'_>, map: &Map<'_>, batch: &Batch<'_>, rows: &Ints<'_>) 
         for at in (first..end).filter(|&at| !slots.is_empty() && rows.get(at) != -1) {
             let index = check::within("indices", at, batch.indices.get(at), 0, largest)? as i64;
             let row = check::within("dense_indices", at, rows.get(at), 0, largest)? as i64;
-            let known = HostInts::Wide(&entries);
+            let known = HostInts::I64(&entries);
             let slot =
                 find(known, &slots, index, wide).or_else(|| probe(known, &slots, index, wide)).ok_or_else(|| {
                     Error::invalid(

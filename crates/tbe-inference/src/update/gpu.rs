@@ -4,7 +4,7 @@ use super::Updates;
 use crate::kernels::UPDATE;
 use fbgemm_core::{Result, View, ViewMut};
 use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::{checks, number};
+use fbgemm_segments::check::gpu::{checks, name_id};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
 const THREADS: u32 = 256;
@@ -68,7 +68,7 @@ pub(super) fn described(op: &Operator<'_>, updates: Updates<'_>) -> Result<()> {
             lists: lists.map(DeviceInts::or_none),
             buffers: [own, managed, cache, Some(updates.types.view()), Some(updates.bytes.view())].map(Bytes::of),
             sizes: [cache_shape[0], cache_shape[1], updates.row_alignment],
-            types_name: number("weights_tys"),
+            types_name: name_id("weights_tys"),
         };
         // SAFETY: the three buffers are exclusively borrowed, and the kernel checks every value against their sizes.
         unsafe { stream.launch_untyped(UPDATE.general(), "update_described", grid(rows.len()), &params) }

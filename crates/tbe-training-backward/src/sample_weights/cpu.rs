@@ -1,12 +1,13 @@
 //! A dot product per lookup, with the rows prefetched.
 
 use super::Call;
+use fbgemm_core::internal::HostInts;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::lists;
 use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_simd::{Task, Vector, dispatch, load, prefetch};
 use fbgemm_tbe_common::Pooling;
-use fbgemm_tbe_common::internal::batch::{HostBatch, Integers};
+use fbgemm_tbe_common::internal::batch::HostBatch;
 
 const AHEAD: usize = 8;
 
@@ -23,7 +24,7 @@ pub(super) fn run(context: &Context, call: &Call<'_>, result: &mut Tensor) -> Re
     let result = Shared(result.data::<f32>());
     let gradient = call.gradient.params();
     let dtypes = [plan.table_dtype(), call.gradient.dtype()];
-    let wanted = call.features.map(Integers::new).transpose()?;
+    let wanted = call.features.map(HostInts::new).transpose()?;
     batch.for_each_span(context, &|span| {
         if wanted.is_some_and(|wanted| wanted.get(span.feature_index) == 0) {
             return Ok(());

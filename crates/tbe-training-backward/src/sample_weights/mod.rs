@@ -6,7 +6,7 @@ mod gpu;
 
 use crate::clip::Limit;
 use crate::gradient::Gradient;
-use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::internal::{Operator, on_device, validate};
 use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_tbe_common::internal::Resolver;
 use fbgemm_tbe_common::internal::batch::Checked;
@@ -68,7 +68,7 @@ pub fn sample_weights_gradient<'a, 'b>(
 ) -> Result<Tensor> {
     let rows = rows.into();
     let grad_output = grad_output.into();
-    validate::operator("tbe_sample_weights_gradient", || {
+    Operator::run(context, "tbe_sample_weights_gradient", |_| {
         let batch = Checked::new(context, plan, batch)?;
         let rows = rows.resolver(context, plan, batch.lookups)?;
         check_gradient(context, &grad_output, &batch.output_shape)?;

@@ -8,7 +8,7 @@ use crate::progress::Hyper;
 use crate::rules::Settings;
 use crate::state::Pointers;
 use crate::{Optimizer, Slot, State};
-use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::internal::{Operator, on_device, validate};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
 use fbgemm_tbe_common::internal::batch::Checked;
 use fbgemm_tbe_common::{Batch, Plan};
@@ -43,7 +43,7 @@ pub fn advance<'a>(
     training: bool,
 ) -> Result<()> {
     let mut step = step.into();
-    validate::operator("tbe_advance", || {
+    Operator::run(context, "tbe_advance", |_| {
         validate::storage("step", &step.view(), DType::I64, 1, context)?;
         let state = state.pointers(context, plan, optimizer, 0)?;
         let due = Due { step: step.as_mut_ptr().cast(), ahead: 0, ..Due::ahead(plan, state) };
@@ -205,7 +205,7 @@ fn decay_weights(
     Upcoming { learning_rate, hyper, step }: Upcoming<'_>,
     ahead: u64,
 ) -> Result<Tensor> {
-    validate::operator("tbe_decayed_weights", || {
+    Operator::run(context, "tbe_decayed_weights", |_| {
         optimizer.check()?;
         let batch = Checked::new(context, plan, batch)?;
         validate::storage("prev_iter", &prev_iter, DType::F32, plan.rows(), context)?;

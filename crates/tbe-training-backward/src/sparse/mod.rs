@@ -3,7 +3,7 @@
 use crate::clip::Limit;
 use crate::gradient::Gradient;
 use crate::update::store_gradients;
-use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::internal::{Operator, on_device};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_tbe_common::{Plan, RowsMut, Saved};
 
@@ -46,13 +46,13 @@ pub fn sparse_gradient<'a>(
     max_gradient: Option<f32>,
 ) -> Result<SparseGradient> {
     let grad_output = grad_output.into();
-    validate::operator("tbe_sparse_gradient", || {
+    Operator::run(context, "tbe_sparse_gradient", |op| {
         if let Some(t) = plan.tables().iter().position(|table| table.dim != plan.max_dim()) {
             let expected = format_args!("{}, as a sparse gradient has one width", plan.max_dim());
             return Err(Error::invalid(format_args!("tables[{t}].dim"), expected, plan.tables()[t].dim));
         }
         saved.check(context, plan, &grad_output)?;
-        let distinct = on_device!(distinct(context, plan, saved))?;
+        let distinct = on_device!(distinct(op, plan, saved))?;
         // SAFETY: each address is that of its row's own place in `values`, which outlives the call.
         let rows = unsafe { RowsMut::addressed(distinct.addresses.view(), false) };
         store_gradients(
@@ -113,39 +113,42 @@ mod cpu {
 mod gpu {
     use super::{Distinct, row_bytes};
     use crate::kernels::DISTINCT;
-    use fbgemm_core::{Context, DType, Result};
+    use fbgemm_core::Result;
     use fbgemm_gpu::{Grid, Stream};
-    use fbgemm_tbe_common::internal::saved::SavedParams;
+    use fbgemm_segments::{Operator, SortedKeys, rank_runs};
     use fbgemm_tbe_common::{Plan, Saved};
-    use std::ptr::null_mut;
 
     const THREADS: u32 = 256;
 
     #[repr(C)]
     struct Params {
-        saved: SavedParams,
-        counts: *mut u32,
-        /// The rows, their values and the addresses; null while only counting.
-        results: [*mut u8; 3],
+        keys: SortedKeys,
+        ranks: *const u32,
+        rows: *mut u64,
+        values: *mut u8,
+        addresses: *mut u64,
         row_bytes: u32,
-        share: u32,
     }
 
-    pub(super) fn distinct(context: &Context, plan: &Plan, saved: &Saved<'_>) -> Result<Distinct> {
-        Stream::run(context, |stream| {
-            // The second launch has a thread for each block's count.
-            let grid = Grid::covering(saved.layout().lookups, 4 * THREADS as usize, THREADS).at_most(THREADS as usize);
-            let counts = context.zeros(DType::I32, &[grid.blocks])?;
-            let share = saved.layout().lookups.div_ceil(grid.blocks) as u32;
-            let row_bytes = row_bytes(plan) as u32;
-            let mut params =
-                Params { saved: saved.on_device(), counts: counts.data(), results: [null_mut(); 3], row_bytes, share };
-            // SAFETY: this launch reads the keys and writes a count per block.
-            unsafe { stream.launch_untyped(DISTINCT.general(), "count_rows", grid, &params)? };
-            let count = context.to_vec::<i32>(&counts)?.into_iter().map(|count| count as usize).sum();
-            let distinct = Distinct::zeros(context, plan, saved, count)?;
-            params.results = [distinct.rows.data(), distinct.values.data(), distinct.addresses.data()];
-            // SAFETY: this launch finds the same rows again, and writes an address per lookup.
+    pub(super) fn distinct(op: &Operator<'_>, plan: &Plan, saved: &Saved<'_>) -> Result<Distinct> {
+        Stream::run(op, |stream| {
+            let layout = saved.layout();
+            let keys = SortedKeys::new(saved.on_device().pairs.keys, layout.lookups, layout.has_wide_keys());
+            let keys = keys.below(plan.rows() as u64);
+            // SAFETY: `saved` has a key of that width for each lookup.
+            let ranks = unsafe { rank_runs(op, stream, keys)? };
+            let count = op.to_vec::<i32>(ranks.view().narrow(0, layout.lookups, 1)?)?[0] as usize;
+            let distinct = Distinct::zeros(op, plan, saved, count)?;
+            let params = Params {
+                keys,
+                ranks: ranks.data(),
+                rows: distinct.rows.data(),
+                values: distinct.values.data(),
+                addresses: distinct.addresses.data(),
+                row_bytes: row_bytes(plan) as u32,
+            };
+            let grid = Grid::covering(layout.lookups, 4 * THREADS as usize, THREADS);
+            // SAFETY: no rank is above `count`, and there is an address per lookup.
             unsafe { stream.launch_untyped(DISTINCT.general(), "number_rows", grid, &params)? };
             Ok(distinct)
         })

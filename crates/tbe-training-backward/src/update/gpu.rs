@@ -10,15 +10,13 @@ use crate::rules::Settings;
 use crate::state::Pointers;
 use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::{Context, Result};
-use fbgemm_gpu::{FaultSink, FaultSite, Grid, Stream};
+use fbgemm_gpu::{FaultSink, Grid, Stream};
 use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_common::internal::TableLayout;
 use fbgemm_tbe_common::internal::saved::SavedParams;
 
 const THREADS: u32 = 128;
 const TEAMS: usize = 16;
-
-static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_skipped };
 
 /// `Update` in `update.cuh`.
 #[repr(C)]
@@ -87,7 +85,7 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
             tails: heads.wrapping_add(tiles * partial_stride),
             skipped: heads.wrapping_add(2 * tiles * partial_stride).cast(),
             totals: scratch.data(),
-            sink: stream.fault_sink(&SITE, false),
+            sink: stream.fault_sink(NAME, describe_skipped, false),
             tile_order: order.as_ref().map_or(std::ptr::null(), |order| order.data()),
             table_count: plan.tables().len() as u32,
             tile: tile as u32,

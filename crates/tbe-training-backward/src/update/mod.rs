@@ -11,7 +11,7 @@ use crate::gradient::Gradient;
 use crate::rules::{Rule, Settings};
 use crate::state::Pointers;
 use crate::{Optimizer, State};
-use fbgemm_core::internal::{on_device, validate};
+use fbgemm_core::internal::{Operator, on_device};
 use fbgemm_core::{Context, Result, Tensor, View};
 use fbgemm_tbe_common::internal::Plane;
 use fbgemm_tbe_common::{Plan, RowsMut, Saved};
@@ -51,7 +51,7 @@ pub fn backward<'a>(
     grad_output: impl Into<View<'a>>,
 ) -> Result<()> {
     let grad_output = grad_output.into();
-    validate::operator(NAME, || {
+    Operator::run(context, NAME, |_| {
         saved.check(context, plan, &grad_output)?;
         let state = state.pointers(context, plan, optimizer, saved.layout().lookups)?;
         let gradient = Gradient::new(context, grad_output, optimizer.max_gradient.map(Limit::of_finite))?;
@@ -92,7 +92,7 @@ pub fn backward_accumulated(
     state: State<'_>,
     batches: &[(&Saved<'_>, View<'_>)],
 ) -> Result<()> {
-    let (saved, gradient) = validate::operator(NAME, || Saved::merge(context, plan, batches))?;
+    let (saved, gradient) = Operator::run(context, NAME, |_| Saved::merge(context, plan, batches))?;
     backward(context, plan, optimizer, state, &saved, &gradient)
 }
 
@@ -121,7 +121,7 @@ pub fn dense_gradient<'a>(
     grad_output: impl Into<View<'a>>,
 ) -> Result<Tensor> {
     let grad_output = grad_output.into();
-    validate::operator("tbe_dense_gradient", || {
+    Operator::run(context, "tbe_dense_gradient", |_| {
         saved.check(context, plan, &grad_output)?;
         let mut gradient = context.zeros(plan.table_dtype(), &[plan.elements()])?;
         store_gradients(context, plan, (&mut gradient).into(), saved, Gradient::new(context, grad_output, None)?)?;

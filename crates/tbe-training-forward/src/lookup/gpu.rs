@@ -4,19 +4,17 @@ use super::tuning::Splits;
 use super::{Call, NAME};
 use crate::kernels::{GATHER, POOL, RECHECK};
 use fbgemm_core::{Context, DType, Result};
-use fbgemm_gpu::{FaultSite, Stream};
+use fbgemm_gpu::Stream;
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
 use fbgemm_tbe_common::internal::pool::Spread;
 use fbgemm_tbe_common::internal::saved::{Opening, PendingSave};
-use fbgemm_tbe_common::internal::{Audit, Resolver, describe_fault};
+use fbgemm_tbe_common::internal::{Audit, Resolver};
 use fbgemm_tbe_common::{Pooling, Saved};
 
 /// Below this many lookups the host is the limit, and a second stream only adds calls.
 const OVERLAP_FROM: usize = 1 << 21;
 /// The sort's blocks per multiprocessor while it runs beside the lookup.
 const SORT_SHARE: usize = 2;
-
-static SITE: FaultSite = FaultSite { operator: NAME, describe: describe_fault };
 
 /// `Forward` in `lookup.cuh`.
 #[repr(C)]
@@ -47,7 +45,7 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         let mut params = Params {
             batch: device.params,
             rows: call.rows,
-            audit: Audit::new(stream, &SITE, plan.bounds_check(), call.warning),
+            audit: Audit::new(stream, NAME, plan.bounds_check(), call.warning),
             opening: Opening::NONE,
             output: call.output.data(),
             splits: table,

@@ -6,8 +6,8 @@ mod gpu;
 #[cfg(feature = "gpu")]
 mod tuning;
 
-use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_core::internal::{Operator, on_device};
 use fbgemm_core::{Context, DType, Result, Tensor, View, ViewMut};
 use fbgemm_tbe_common::internal::batch::{Checked, check_weights};
 use fbgemm_tbe_common::internal::{Resolver, repair_counter};
@@ -130,7 +130,7 @@ fn run(
     options: Options<'_>,
     save: bool,
 ) -> Result<(Tensor, Option<Saved<'static>>)> {
-    validate::operator(NAME, || {
+    Operator::run(context, NAME, |_| {
         let batch = Checked::new(context, plan, batch)?;
         let rows = rows.resolver(context, plan, batch.lookups)?;
         let warning = repair_counter(context, plan.bounds_check(), options.warning)?;

@@ -1,0 +1,25 @@
+// Runs of equal keys in a sorted list, as in unique and run-length encoding. `rank_runs` numbers them.
+#pragma once
+#include "prelude.cuh"
+
+struct SortedKeys {
+    const void* data;
+    u64 limit;
+    u32 count;
+    u32 wide;
+    u32 has_limit;
+
+    DEVICE u64 operator[](u64 at) const { return load_key(data, wide, at); }
+
+    // Whether position `at`, which is below `count`, is the first of a run.
+    DEVICE bool starts_run(u64 at) const {
+        u64 key = (*this)[at];
+        return (!has_limit || key < limit) && (at == 0 || (*this)[at - 1] != key);
+    }
+
+    // How many keys from position `at` on equal the one there. It is a binary search.
+    DEVICE u32 run_length(u64 at) const {
+        u64 key = (*this)[at];
+        return last_where((u32)at, count - 1, [&](u32 last) { return (*this)[last] == key; }) - (u32)at + 1;
+    }
+};
