@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as distributed_checkpoint
 from fbgemm_gpu import _native
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BackendType, EvictionPolicy, KVZCHParams
-from fbgemm_gpu.tbe.ssd import _eviction, _folders
+from fbgemm_gpu.tbe.ssd import _directories, _eviction
 from test_stored import contents, existing, growing, same, stored, train
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
@@ -130,7 +130,7 @@ def test_the_folders_of_the_first_release_resume(tmp_path):
         expected = made.debug_split_embedding_weights()[0]
         del made
         directory.mkdir()
-        (tmp_path / "made").rename(directory / f"tables-{_folders.names_hash(['t']):08x}-rank-0")
+        (tmp_path / "made").rename(directory / f"tables-{_directories.names_hash(['t']):08x}-rank-0")
         same(job(directory, resume=True), expected)
 
 

@@ -7,11 +7,11 @@ _OLDEST_TORCH = (2, 11)
 
 
 def check_installation() -> None:
-    folder = Path(__file__).parent
-    foreign = sorted(file.name for file in folder.glob("fbgemm*.so"))
+    directory = Path(__file__).parent
+    foreign = sorted(file.name for file in directory.glob("fbgemm*.so"))
     if foreign:
         raise ImportError(
-            f"{folder} holds files of both fbgemm-rs and FBGEMM_GPU, such as {foreign[0]}, which cannot work. "
+            f"{directory} holds files of both fbgemm-rs and FBGEMM_GPU, such as {foreign[0]}, which cannot work. "
             "Run `pip uninstall fbgemm-gpu fbgemm-gpu-cpu fbgemm-gpu-genai fbgemm-rs`, then install one of them."
         )
     try:

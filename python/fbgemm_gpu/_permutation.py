@@ -9,7 +9,7 @@ def lists(embs_dims: list[int], permute: list[int], device: torch.device | None)
     """The four lists that `permute_pooled_embs` takes, under the names that FBGEMM_GPU's modules give them."""
     if sorted(permute) != list(range(len(embs_dims))):
         raise ValueError(f"`permute` must be an order of the {len(embs_dims)} features, but is {permute}")
-    if any(width < 0 for width in embs_dims):
+    if any(dim < 0 for dim in embs_dims):
         raise ValueError(f"`embs_dims` must be zero or more, but is {embs_dims}")
     values = {
         "_offset_dim_list": [0, *accumulate(embs_dims)],

@@ -23,7 +23,8 @@ class _Memory:
     """Pinned memory as a pickle has it: as the CPU's, so that loading takes no room on the GPU."""
 
     def __init__(self, memory: _native.HostMemory, device: torch.device) -> None:
-        self._memory, self._device = memory, device
+        self._memory = memory
+        self._device = device
 
     def __reduce__(self) -> tuple[Any, ...]:
         torch.cuda.current_stream(self._device).synchronize()
@@ -39,9 +40,9 @@ def _restore_memory(contents: Tensor, like: Tensor, witness: Tensor) -> Tensor:
 
 
 def _restore_view(
-    whole: Tensor, dtype: torch.dtype, place: tuple[Any, ...], cache: Cache | None, requires_grad: bool | None
+    whole: Tensor, dtype: torch.dtype, geometry: tuple[Any, ...], cache: Cache | None, requires_grad: bool | None
 ) -> Tensor:
-    view = torch.empty(0, dtype=dtype, device=whole.device).set_(whole.untyped_storage(), *place)
+    view = torch.empty(0, dtype=dtype, device=whole.device).set_(whole.untyped_storage(), *geometry)
     view = view if cache is None else CachedTensor.behind(cache, view)
     return view if requires_grad is None else torch.nn.Parameter(view, requires_grad)
 
@@ -62,9 +63,9 @@ class InHostMemory:
         if plain.is_cuda and (memory := _host_memory.find(plain)) is not None:
             # All views of a storage must give the pickler one object.
             whole = vars(plain.untyped_storage()).setdefault("_fbgemm_pickled", _Memory(memory, plain.device))
-        place = (plain.storage_offset(), tuple(plain.shape), plain.stride())
+        geometry = (plain.storage_offset(), tuple(plain.shape), plain.stride())
         requires_grad = tensor.requires_grad if isinstance(tensor, torch.nn.Parameter) else None
-        return _restore_view, (whole, plain.dtype, place, cache, requires_grad)
+        return _restore_view, (whole, plain.dtype, geometry, cache, requires_grad)
 
 
 def _wrapped(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +97,8 @@ class Versioned(torch.nn.Module):
         return {**_wrapped(state), "_buffers": _wrapped(self._buffers), _KEY: _VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        name, version = type(self).__name__, state.get(_KEY)
+        name = type(self).__name__
+        version = state.get(_KEY)
         if version is None:
             raise RuntimeError(f"this {name} was not pickled by fbgemm-rs: move its `state_dict` instead")
         if version > _VERSION:

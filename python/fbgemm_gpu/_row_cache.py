@@ -21,14 +21,14 @@ _LOCATIONS = {
     EmbeddingLocation.MANAGED: "mapped",
     EmbeddingLocation.MANAGED_CACHING: "cached",
 }
-#: The buffers of a module that hold its cache's rows and their order. A copy of the module starts without any.
+#: A module's buffers with its cache's rows, tags and replacement state. A copy of the module starts without any.
 CONTENTS = ("lxu_cache_weights", "lxu_cache_state", "lxu_state", "_cache_dirty")
 #: The clock comes first among the counters, then `UVMCacheStatsIndex`, the calls with misses, and each table's misses.
 _BY_TABLE = _native.CACHE_COUNTERS
 _CALLS_WITH_MISSES = _BY_TABLE - 1
 
 #: A table's location, its first byte in the buffer of that location, its rows, and the bytes of a row.
-Home = tuple[EmbeddingLocation, int, int, int]
+TablePlacement = tuple[EmbeddingLocation, int, int, int]
 
 
 class UVMCacheStatsIndex(enum.IntEnum):
@@ -50,7 +50,7 @@ class CacheOptions:
     ways: int = 32
 
     def sizing(self, device: torch.device) -> str:
-        """As the native cache takes them. The load factor gives way to the room that the GPU has."""
+        """As the native cache takes them. The load factor is capped by the GPU's free memory."""
         room = None
         if device.type == "cuda":
             total = torch.cuda.get_device_properties(device).total_memory
@@ -72,10 +72,10 @@ class RowCache:
     Its tensors are buffers of the module, which checkpoints leave out. Off the GPU it is closed, and does nothing.
     """
 
-    def __init__(self, homes: Sequence[Home], dtype: torch.dtype, options: CacheOptions) -> None:
+    def __init__(self, placements: Sequence[TablePlacement], dtype: torch.dtype, options: CacheOptions) -> None:
         tables = [
             {"location": _LOCATIONS[location], "start": start, "rows": rows, "row_bytes": size}
-            for location, start, rows, size in homes
+            for location, start, rows, size in placements
         ]
         self.__setstate__({"tables": json.dumps(tables), "dtype": dtype, "options": options})
 
@@ -94,7 +94,7 @@ class RowCache:
         #: It is held during a write to the tables, and by lookups that must not see half of one.
         self.lock = threading.RLock()
         self._native: _native.RowCache | None = None
-        self._own: list[Tensor] = []
+        self._tensors: list[Tensor] = []
         #: The tensors that the native cache has: the two with the tables, and then its own.
         self._bound: list[Tensor] = []
 
@@ -105,42 +105,51 @@ class RowCache:
     def open(self, module: torch.nn.Module, device: torch.device) -> None:
         """Give the module an empty cache on this device. Its counters go on."""
         self.close()
-        is_gpu, sizing = _host_memory.is_gpu(device), self.options.sizing(device)
+        is_gpu = _host_memory.is_gpu(device)
+        sizing = self.options.sizing(device)
         shapes = json.loads(_native.cache_shapes(self._tables, sizing))
         if not (is_gpu or device.type == "meta"):
             shapes.update(sets=0, scores=0)
-        sets, ways = shapes["sets"], shapes["ways"]
+        sets = shapes["sets"]
+        ways = shapes["ways"]
         scores = (sets, ways) if shapes["scores"] == sets * ways else (shapes["scores"],)
+        counters = torch.zeros(shapes["counters"], dtype=torch.int64, device=device)
         tensors = [
             torch.zeros((sets * ways, shapes["line_bytes"] // self._dtype.itemsize), dtype=self._dtype, device=device),
             torch.full((sets, ways), -1, dtype=torch.int64, device=device),
             torch.zeros(scores, dtype=torch.int64, device=device),
             torch.zeros(sets * ways, dtype=torch.uint8, device=device),
-            torch.zeros(shapes["counters"], dtype=torch.int64, device=device),
+            counters,
         ]
-        counters = module._buffers.get("_cache_counters")
-        if counters is not None and not counters.is_meta and counters.shape == tensors[-1].shape:
-            tensors[-1].copy_(counters)
+        before = module._buffers.get("_cache_counters")
+        if before is not None and not before.is_meta and before.shape == counters.shape:
+            counters.copy_(before)
         for name, tensor in zip((*CONTENTS, "_cache_counters"), tensors, strict=True):
             module.register_buffer(name, tensor, persistent=False)
         if is_gpu:
-            self._own = tensors
+            self._tensors = tensors
             self._native = _native.RowCache(_host_memory.ordinal(device), self._tables, sizing)
 
     def close(self) -> None:
-        """Send all rows home, for good."""
+        """Write all rows back, and drop the cache."""
         with self.lock:
             self.clear()
-            self._native, self._own, self._bound = None, [], []
+            self._native = None
+            self._tensors = []
+            self._bound = []
 
     def handle(self, module: torch.nn.Module) -> int:
         """The cache as an operator's argument, for the tables that the module has now: callers may replace those."""
         if self._native is None:
             raise RuntimeError(f"a cache must be on a GPU to be used, but is on {module.current_device}")
-        on_device, in_host, bound = module.weights_dev, module.weights_uvm, self._bound
+        on_device = module.weights_dev
+        in_host = module.weights_uvm
+        bound = self._bound
         assert isinstance(on_device, Tensor) and isinstance(in_host, Tensor)
-        is_guarded = isinstance(in_host, CachedTensor) and in_host._cache is self
-        if not (is_guarded and bound and bound[0] is on_device and bound[1].data_ptr() == Tensor.data_ptr(in_host)):
+        is_behind_cache = isinstance(in_host, CachedTensor) and in_host._cache is self
+        if not (
+            is_behind_cache and bound and bound[0] is on_device and bound[1].data_ptr() == Tensor.data_ptr(in_host)
+        ):
             self._bind(module, self._native.handle, on_device, in_host)
         return self._native.handle
 
@@ -154,33 +163,35 @@ class RowCache:
                 # The cached rows belong to the tables that the module had before.
                 torch.ops.fbgemm_rs.cache_bind(handle, [on_device, *self._bound[1:]])
                 self.clear()
-            guarded = CachedTensor.behind(self, in_host)
-            self._bound = [on_device, guarded.plain(), *self._own]
+            cached = CachedTensor.behind(self, in_host)
+            self._bound = [on_device, cached.plain(), *self._tensors]
             torch.ops.fbgemm_rs.cache_bind(handle, self._bound)
-            module.weights_uvm = guarded
+            module.weights_uvm = cached
 
     # A compiler would drop the operator, which seems to have no effect.
     @torch.compiler.disable
-    def _send_home(self, clear: bool, for_host: bool) -> None:
-        native, bound = self._native, self._bound
+    def _write_back(self, clear: bool, for_host: bool) -> None:
+        native = self._native
+        bound = self._bound
         if native is not None and bound:
-            torch.ops.fbgemm_rs.cache_flush(native.handle, bound[-1], clear)
-            if for_host and bound[-1].is_cuda:
-                torch.cuda.current_stream(bound[-1].device).synchronize()
+            counters = bound[-1]
+            torch.ops.fbgemm_rs.cache_flush(native.handle, counters, clear)
+            if for_host and counters.is_cuda:
+                torch.cuda.current_stream(counters.device).synchronize()
 
     def flush(self, for_host: bool = False) -> None:
         """Make the tables current for later work on the current stream or, with a wait, on the CPU."""
-        self._send_home(False, for_host)
+        self._write_back(clear=False, for_host=for_host)
 
     def clear(self) -> None:
         """As `flush`, and empty the cache."""
-        self._send_home(True, False)
+        self._write_back(clear=True, for_host=False)
 
     @contextlib.contextmanager
     def writing(self, for_host: bool = False) -> Iterator[None]:
         """The tables may be written meanwhile. Calls on other streams wait for that."""
         with self.lock:
-            self._send_home(True, for_host)
+            self._write_back(clear=True, for_host=for_host)
             try:
                 yield
             finally:

@@ -55,11 +55,13 @@ def _is_distributed(group: "dist.ProcessGroup | None") -> bool:
 
 
 class _Follower:
-    """Takes the place of three methods of a scaler. Each of its ways to look for overflow goes through the first."""
+    """Replaces three methods of a scaler. Each of its ways to look for overflow goes through the first."""
 
     def __init__(self, scaler: GradScaler) -> None:
         self._scaler = scaler
-        self._unscale_grads, self._step, self._update = scaler._unscale_grads_, scaler.step, scaler.update
+        self._unscale_grads = scaler._unscale_grads_
+        self._step = scaler.step
+        self._update = scaler.update
         self._start()
         vars(scaler).update(_unscale_grads_=self.unscale_grads, step=self.step, update=self.update)
         vars(scaler)["_fbgemm_rs_follower"] = self
@@ -78,7 +80,8 @@ class _Follower:
         self._start()
 
     def unscale(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        device, scale = gradient.device, self._scaler._scale
+        device = gradient.device
+        scale = self._scaler._scale
         scale = torch.ones((), device=device) if scale is None else scale.to(device)
         unscaled = gradient.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         overflow = self._overflows.setdefault(device, torch.zeros((), dtype=torch.float32, device=device))
@@ -97,15 +100,15 @@ class _Follower:
     def step(self, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
         result = self._step(optimizer, *arguments, **keywords)
         states = self._scaler._per_optimizer_states.values()
-        self._judge(not any(flag.item() for state in states for flag in state["found_inf_per_device"].values()))
+        self._finish_step(not any(flag.item() for state in states for flag in state["found_inf_per_device"].values()))
         return result
 
     def update(self, *arguments: Any, **keywords: Any) -> None:
         self._update(*arguments, **keywords)
-        self._judge(False)
+        self._finish_step(False)
         self._overflows.clear()
 
-    def _judge(self, are_finite: bool) -> None:
+    def _finish_step(self, are_finite: bool) -> None:
         for module, updates in list(self.modules.items()):
             if updates.scaling is self:
-                updates.judge(module, are_finite)
+                updates.finish_scaled(module, are_finite)

@@ -1,4 +1,4 @@
-"""Pooled embeddings of width one, with a set of tables for each of several tasks."""
+"""Pooled embeddings of dim 1, with a set of tables for each of several tasks."""
 
 import itertools
 

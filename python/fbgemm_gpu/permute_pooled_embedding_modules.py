@@ -8,7 +8,7 @@ __all__ = ["PermutePooledEmbeddings"]
 
 
 class PermutePooledEmbeddings:
-    """Takes a matrix whose features have the widths `embs_dims`, and returns one with feature `permute[i]` at place i.
+    """Takes a matrix whose features have the dims `embs_dims`, and returns one with feature `permute[i]` at index i.
 
     The result has a gradient. The order is kept on `device`, and copied on each call with a matrix elsewhere.
     """

@@ -8,7 +8,7 @@ __all__ = ["PermutePooledEmbeddingsSplit"]
 
 
 class PermutePooledEmbeddingsSplit(torch.nn.Module):
-    """Takes a matrix whose features have the widths `embs_dims`, and returns one with feature `permute[i]` at place i.
+    """Takes a matrix whose features have the dims `embs_dims`, and returns one with feature `permute[i]` at index i.
 
     The result has a gradient. The order is kept in buffers, which are part of the module's state.
     """

@@ -66,7 +66,9 @@ class QuantizedCommCodec:
             warnings.warn(f"`loss_scale` has no effect under {comm_precision.name}", stacklevel=2)
             loss_scale = None
         is_mx = comm_precision == SparseType.MX4
-        self._comm_precision, self._loss_scale, self._is_fwd = comm_precision, loss_scale, is_fwd
+        self._comm_precision = comm_precision
+        self._loss_scale = loss_scale
+        self._is_fwd = is_fwd
         self._row_dim = row_dim if row_dim is not None else MX_GROUP_SIZE_DEFAULT if is_mx else -1
         self._rounding_mode = RoundingMode.even if rounding_mode is None and is_mx else rounding_mode
         self._output_dtype = output_dtype

@@ -27,7 +27,8 @@ class SplitEmbInferenceConverter:
     ) -> None:
         if pruning_ratio is not None and not 0 <= pruning_ratio < 1:
             raise ValueError(f"`pruning_ratio` must be at least 0 and below 1, but is {pruning_ratio}")
-        self.quantize_type, self.pruning_ratio = quantize_type, pruning_ratio
+        self.quantize_type = quantize_type
+        self.pruning_ratio = pruning_ratio
         self.use_array_for_index_remapping = use_array_for_index_remapping
         self.quantization_config = quantization_config
 
@@ -35,14 +36,14 @@ class SplitEmbInferenceConverter:
         """Replace the training modules inside `model`, and return it. Given such a module itself, return its twin."""
         if isinstance(model, SplitTableBatchedEmbeddingBagsCodegen):
             return self._converted(model)
-        places = [(parent, name, child) for parent in model.modules() for name, child in parent._modules.items()]
+        children = [(parent, name, child) for parent in model.modules() for name, child in parent._modules.items()]
         # All are converted before any is replaced, and a shared module stays shared.
         twins = {
             own: self._converted(own)
             for own in model.modules()
             if isinstance(own, SplitTableBatchedEmbeddingBagsCodegen)
         }
-        for parent, name, child in places:
+        for parent, name, child in children:
             if child in twins:
                 setattr(parent, name, twins[child])
         return model
@@ -67,7 +68,9 @@ class SplitEmbInferenceConverter:
     def _converted(self, module: SplitTableBatchedEmbeddingBagsCodegen) -> IntNBitTableBatchedEmbeddingBagsCodegen:
         location = EmbeddingLocation.HOST if module.current_device.type == "cpu" else EmbeddingLocation.DEVICE
         config = self.quantization_config or self.quantize_type.default_config()
-        specs, weights, remappings = [], [], []
+        specs = []
+        weights = []
+        remappings = []
         for table in module.split_embedding_weights():
             rows, remapping = self._pruned(table)
             row_type = self._row_type(rows.shape[1])

@@ -128,7 +128,8 @@ class EvictionPolicy(NamedTuple):
     enable_eviction_for_feature_score_eviction_policy: list[bool] | None = None
 
     def validate(self) -> None:
-        mode, strategy = self.eviction_trigger_mode, self.eviction_strategy
+        mode = self.eviction_trigger_mode
+        strategy = self.eviction_strategy
         if mode not in range(6) or (mode and strategy not in range(6)):
             raise ValueError(
                 f"`eviction_trigger_mode` and `eviction_strategy` must be from 0 to 5, but are {mode} and {strategy}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import EmbeddingLocation, SplitState, round_up
 
-#: A table's name, rows, width, type and location.
+#: A table's name, rows, embedding dim, type and location.
 Spec = tuple[str, int, int, SparseType, EmbeddingLocation]
 
 DEFAULT_SCALE_BIAS_SIZE_IN_BYTES = 4
@@ -41,7 +41,9 @@ def nbit_construct_split_state(
     cacheline_alignment: bool = True,
 ) -> SplitState:
     """Gives each table its bytes in the buffer for its location."""
-    ends, placements, offsets = {"dev": 0, "host": 0, "uvm": 0}, [], []
+    ends = {"dev": 0, "host": 0, "uvm": 0}
+    placements = []
+    offsets = []
     for _, rows, dim, row_type, location in embedding_specs:
         size = rows * rounded_row_size_in_bytes(dim, row_type, row_alignment, scale_bias_size_in_bytes)
         managed = location in (EmbeddingLocation.MANAGED, EmbeddingLocation.MANAGED_CACHING)

@@ -27,9 +27,9 @@ from .pruning import PrunedTables
 _counting = torch.ops.fbgemm_rs.tbe_inference_counting.default
 
 
-def _numbered(device: str | torch.device | int) -> torch.device:
-    place = torch.device(device)
-    return torch.device("cuda", torch.cuda.current_device()) if place == torch.device("cuda") else place
+def _with_index(device: str | torch.device | int) -> torch.device:
+    device = torch.device(device)
+    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
 
 
 @torch.fx.wrap
@@ -54,8 +54,8 @@ def _look_up(
 class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
     """Looks up and pools rows of FP32, FP16, BF16, FP8, INT8, INT4 and INT2 tables, all in one call.
 
-    A spec is a table's name, rows, width, type and location. Any width works whose values fill whole bytes. The module
-    can be traced, scripted, compiled and exported. `docs/inference.md` describes the rows and the outputs.
+    A spec is a table's name, rows, embedding dim, type and location. Any dim works whose values fill whole bytes.
+    The module can be traced, scripted, compiled and exported. `docs/inference.md` describes rows and outputs.
     """
 
     bounds_check_warning: Tensor
@@ -99,7 +99,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         on_host = device is None and all(spec[4] == EmbeddingLocation.HOST for spec in embedding_specs)
         if device is None:
             device = buffers.default_device("cpu" if on_host else "cuda")
-        place = _numbered(device)
+        device = _with_index(device)
         fp8 = [
             4 if fp8_exponent_bits is None else fp8_exponent_bits,
             7 if fp8_exponent_bias is None else fp8_exponent_bias,
@@ -107,20 +107,24 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         bounds = BoundsCheckMode(bounds_check_mode).name.lower().removeprefix("v2_")
         modes = {"pooling": PoolingMode(pooling_mode).name.lower(), "bounds_check": bounds, "fp8": fp8}
         if row_alignment is None:
-            row_alignment = 1 if place.type == "cpu" or on_host else 16
+            row_alignment = 1 if device.type == "cpu" or on_host else 16
         if cache_assoc < 1:
             raise ValueError(f"`cache_assoc` must be at least 1, but is {cache_assoc}")
         by_table = record_cache_metrics is not None and record_cache_metrics.record_tablewise_cache_miss
-        sets, ways = cache_sets * -(-cache_assoc // 32), min(cache_assoc, 32)
+        sets = cache_sets * -(-cache_assoc // 32)
+        ways = min(cache_assoc, 32)
         cache = CacheOptions(cache_algorithm, cache_load_factor, sets, cache_reserved_memory, by_table, ways)
         super().__init__(
-            embedding_specs, feature_table_map, place, output_dtype, row_alignment, cacheline_alignment, modes, cache
+            embedding_specs, feature_table_map, device, output_dtype, row_alignment, cacheline_alignment, modes, cache
         )
 
-        self.uuid, self.feature_names_per_table = str(uuid.uuid4()), feature_names_per_table
-        self.pooling_mode, self.bounds_check_mode_int = pooling_mode, int(bounds_check_mode)
+        self.uuid = str(uuid.uuid4())
+        self.feature_names_per_table = feature_names_per_table
+        self.pooling_mode = pooling_mode
+        self.bounds_check_mode_int = int(bounds_check_mode)
         self.fp8_exponent_bits, self.fp8_exponent_bias = fp8
-        self.cache_load_factor, self._counts_repairs = cache_load_factor, bounds == "warning"
+        self.cache_load_factor = cache_load_factor
+        self._counts_repairs = bounds == "warning"
         self._gpu_locations = [int(EmbeddingLocation.DEVICE)] * len(embedding_specs)
         self._clear_remapping(indices_dtype)
         self._describe_cache()
@@ -133,7 +137,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """With T features and B samples, bag `t * B + b` has the indices from its offset to the next.
 
-        The result is `[B, sum of the features' widths]`, or `[indices, width]` without pooling.
+        The result is `[B, sum of the features' dims]`, or `[indices, dim]` without pooling.
         """
         return self._forward_impl(indices, offsets, per_sample_weights)
 
@@ -147,7 +151,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
             or type(offsets) is not Tensor
         ):
             return False
-        device, own = weights.device, cast(dict[str, Tensor], self._buffers)
+        device = weights.device
+        own = cast(dict[str, Tensor], self._buffers)
         if scales is not None and (scales.dtype, scales.device, scales.requires_grad) != (torch.float32, device, False):
             return False
         return indices.device == device == offsets.device and not own["original_rows_per_table"].numel()
@@ -156,7 +161,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         """A batch beside the tables, with the rows that its indices have after pruning."""
         weights = self._storage()
         entries, entry_offsets, hashed = self._remapping()
-        indices, offsets = _beside(indices, weights), _beside(offsets, weights)
+        indices = _beside(indices, weights)
+        offsets = _beside(offsets, weights)
         if entries.numel() > 0:
             rows = self.original_rows_per_table
             indices = torch.ops.fbgemm_rs.tbe_remap(indices, offsets, entries, entry_offsets, hashed, rows, self._plan)
@@ -184,14 +190,15 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
 
     def reset_weights_placements_and_offsets(self, device: torch.device, location: int) -> None:
         """Lay the tables out anew on a device. They have no rows until `initialize_weights` is called."""
-        self._lay_out(_numbered(device), [EmbeddingLocation(location)] * len(self.embedding_specs))
+        self._lay_out(_with_index(device), [EmbeddingLocation(location)] * len(self.embedding_specs))
 
     def _lay_out(self, device: torch.device, locations: list[EmbeddingLocation]) -> None:
-        remapping, original_rows = self._remapping(), self.original_rows_per_table
+        remapping = self._remapping()
+        original_rows = self.original_rows_per_table
         specs = self.embedding_specs
         self.embedding_specs = [(*spec[:4], location) for spec, location in zip(specs, locations, strict=True)]
         try:
-            self._place(device)
+            self._assign_storage(device)
         except NotImplementedError:
             self.embedding_specs = specs
             raise
@@ -204,7 +211,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
     def _move(self, device: torch.device, locations: list[EmbeddingLocation]) -> None:
         """As `_lay_out`, with the rows, if there are any. Without room for them, the module stays as it was."""
         before = {**vars(self), "_buffers": dict(self._buffers)}
-        tables = [self._table(t) for t in range(len(locations) * self.weight_initialized)]
+        tables = [self._table(t) for t in range(len(locations))] if self.weight_initialized else []
         try:
             self._lay_out(device, locations)
             if tables and not tables[0].is_meta:
@@ -274,7 +281,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
             raise ValueError(f"`cache_load_factor` must be from 0 to 1, but is {cache_load_factor}")
         self.cache_load_factor = cache_load_factor
         self._cache_options = dataclasses.replace(self._cache_options, load_factor=cache_load_factor, sets=0)
-        device = _numbered(device)
+        device = _with_index(device)
         on_host = device.type == "cpu" and not _host_memory.is_gpu(device)
         self._move(device, [EmbeddingLocation.HOST if on_host else location] * len(self.embedding_specs))
         self.initialize_weights()

@@ -10,7 +10,8 @@ from torch import Tensor
 from ..split_table_batched_embeddings_ops_common import round_up
 from .tables import QuantizedTables
 
-_LISTS = ("index_remappings_array", "index_remapping_hash_table")
+_ARRAY = "index_remappings_array"
+_HASH_TABLE = "index_remapping_hash_table"
 
 
 class PrunedTables(QuantizedTables):
@@ -24,11 +25,12 @@ class PrunedTables(QuantizedTables):
 
     def _clear_remapping(self, dtype: torch.dtype) -> None:
         self.indices_dtype = dtype
-        for name in _LISTS:
+        for name in (_ARRAY, _HASH_TABLE):
             self.register_buffer(f"{name}_offsets", self._list([]))
             self.register_buffer(name, self._list([], dtype))
         self.register_buffer("original_rows_per_table", self._list([]))
-        self._host_map, self._host_map_offsets = self._list([], dtype), self._list([])
+        self._host_map = self._list([], dtype)
+        self._host_map_offsets = self._list([])
 
     def _remapping(self) -> tuple[Tensor, Tensor, bool]:
         """The entries, which are empty without pruning, each table's part of them, and whether they are hashed."""
@@ -48,7 +50,8 @@ class PrunedTables(QuantizedTables):
         use_array_for_index_remapping: bool = True,
     ) -> None:
         """Each table gets `None`, or the row that each of its original indices has now, with -1 for a pruned one."""
-        specs, dtype = self.embedding_specs, self.indices_dtype
+        specs = self.embedding_specs
+        dtype = self.indices_dtype
         if len(index_remapping) not in (0, len(specs)):
             raise ValueError(f"`index_remapping` must be {len(specs)} long, but is {len(index_remapping)} long")
         if not 0 < pruning_hash_load_factor <= 1:
@@ -76,14 +79,17 @@ class PrunedTables(QuantizedTables):
             indices = torch.cat([torch.arange(len(own), dtype=dtype, device="cpu") for own in maps])
             table = torch.full((int(slots[-1]), 2), -1, dtype=dtype, device="cpu")
             torch.ops.fbgemm.pruned_hashmap_insert(indices, entries, offsets, table, slots)
-            entries, offsets = table, slots
+            entries = table
+            offsets = slots
 
         original_rows = self._list([len(maps[t]) or specs[t][1] for t in self.feature_table_map])
         self._store_remapping(entries, offsets, not use_array_for_index_remapping, original_rows)
 
     def _store_remapping(self, entries: Tensor, offsets: Tensor, hashed: bool, original_rows: Tensor) -> None:
         self._clear_remapping(self.indices_dtype)
-        name = _LISTS[0] if not hashed else "_host_map" if self.use_cpu else _LISTS[1]
+        name = _ARRAY
+        if hashed:
+            name = "_host_map" if self.use_cpu else _HASH_TABLE
         for own, value in ((name, entries), (f"{name}_offsets", offsets), ("original_rows_per_table", original_rows)):
             if not value.is_meta:
                 setattr(self, own, value.to(self.current_device))
@@ -91,7 +97,8 @@ class PrunedTables(QuantizedTables):
     def _update(self, updates: list[tuple[int, Sequence[int], Tensor]], remap: bool) -> None:
         """Each update is a table, its rows and their bytes. All are checked before any is made."""
         entries, offsets, hashed = self._remapping()
-        remap, ready = remap and entries.numel() > 0, []
+        remap = remap and entries.numel() > 0
+        ready = []
         original_rows = self.original_rows_per_table.tolist() if remap else []
         limits = dict(zip(self.feature_table_map, original_rows, strict=False))
         for table, rows, data in updates:
@@ -100,13 +107,14 @@ class PrunedTables(QuantizedTables):
                 raise ValueError(f"`update_weights` must be uint8 {shape}, but is {data.dtype} {tuple(data.shape)}")
             limit = limits.get(table, self.embedding_specs[table][1])
             # Of equal rows the last counts.
-            last = {int(row): place for place, row in enumerate(rows)}
+            last = {int(row): position for position, row in enumerate(rows)}
             if last and not 0 <= min(last) <= max(last) < limit:
                 raise ValueError(
                     f"`update_row_indices` must be from 0 to {limit - 1}, but are from {min(last)} to {max(last)}"
                 )
             if last:
-                indices, data = self._list(list(last)), data if len(last) == len(rows) else data[list(last.values())]
+                indices = self._list(list(last))
+                data = data if len(last) == len(rows) else data[list(last.values())]
                 if remap:
                     indices = torch.ops.fbgemm_rs.tbe_remap_rows(
                         indices, torch.full_like(indices, table), entries, offsets, hashed
@@ -131,7 +139,8 @@ class PrunedTables(QuantizedTables):
     def _by_table(
         self, update_table_indices: list[int], update_row_indices: list[int], update_weights: Tensor
     ) -> list[tuple[int, Sequence[int], Tensor]]:
-        starts, flat = [0, *accumulate(map(self._row_bytes, update_table_indices))], update_weights.flatten()
+        starts = [0, *accumulate(map(self._row_bytes, update_table_indices))]
+        flat = update_weights.flatten()
         if len(flat) < starts[-1]:
             raise ValueError(f"`update_weights` must have {starts[-1]} bytes, but has {len(flat)}")
         by_table: dict[int, dict[int, int]] = {}

@@ -50,8 +50,10 @@ class QuantizedTables(Versioned, CacheStatistics):
         self.embedding_specs = [(s[0], operator.index(s[1]), operator.index(s[2]), s[3], s[4]) for s in specs]
         self.feature_table_map = [operator.index(t) for t in (range(len(specs)) if features is None else features)]
         self.feature_names = [spec[0] for spec in specs]
-        self.output_dtype, self.row_alignment = output_dtype.as_int(), row_alignment
-        self.scale_bias_size_in_bytes, self._cacheline_alignment = 4, cacheline_alignment
+        self.output_dtype = output_dtype.as_int()
+        self.row_alignment = row_alignment
+        self.scale_bias_size_in_bytes = 4
+        self._cacheline_alignment = cacheline_alignment
         tables = [
             {"rows": rows, "dim": dim, "row_type": _named("embedding_specs", kind, _ROW_TYPES)}
             for _, rows, dim, kind, _ in self.embedding_specs
@@ -70,19 +72,23 @@ class QuantizedTables(Versioned, CacheStatistics):
         self._owned_plan = _native.InferencePlan(self._plan)
         self.total_D = sum(self.embedding_specs[t][2] for t in self.feature_table_map)
         self._cache_options = cache
-        self._place(device)
+        self._assign_storage(device)
 
-    def _place(self, device: torch.device) -> None:
+    def _assign_storage(self, device: torch.device) -> None:
         """Lay the tables out on a device, without their rows."""
         locations = {EmbeddingLocation(spec[4]) for spec in self.embedding_specs}
         on_host = EmbeddingLocation.HOST in locations if device.type == "meta" else not _host_memory.is_gpu(device)
         fitting = (EmbeddingLocation.HOST,) if on_host else _OF_A_GPU
         if not locations.issubset(fitting):
-            due, found = " or ".join(own.name for own in fitting), sorted(own.name for own in locations)
-            raise NotImplementedError(f"on {device}, the locations in `embedding_specs` must be {due}, not {found}")
+            expected = " or ".join(own.name for own in fitting)
+            found = sorted(own.name for own in locations)
+            raise NotImplementedError(
+                f"on {device}, the locations in `embedding_specs` must be {expected}, not {found}"
+            )
         # Each lookup then gets its row's address from the cache.
         self._addressed = len(locations) > 1 or EmbeddingLocation.MANAGED_CACHING in locations
-        self.current_device, self.use_cpu = device, device.type == "cpu"
+        self.current_device = device
+        self.use_cpu = device.type == "cpu"
         state = nbit_construct_split_state(self.embedding_specs, True, self.row_alignment, 4, self._cacheline_alignment)
         self.dev_size, self.host_size, self.uvm_size = state[:3]
         self.weights_physical_placements = [int(location) for location in state.placements]
@@ -93,7 +99,7 @@ class QuantizedTables(Versioned, CacheStatistics):
         self.weights_dev, self.weights_host, self.weights_uvm = (self._list([], torch.uint8) for _ in range(3))
 
         features = self.feature_table_map
-        buffers.settle(self, self._descriptions(), device)
+        buffers.materialize(self, self._descriptions(), device)
         self.weights_offsets = self._list([state.offsets[t] for t in features])
         self.weights_placements = self._list([self.weights_physical_placements[t] for t in features], torch.int32)
 
@@ -123,8 +129,10 @@ class QuantizedTables(Versioned, CacheStatistics):
         """`[rows, row bytes]`."""
         if self._is_cached():
             self._cache.handle(self)
-        (_, rows, _, _, location), size = self.embedding_specs[table], self._row_bytes(table)
-        storage, start = self._storage(), self.weights_physical_offsets[table]
+        _, rows, _, _, location = self.embedding_specs[table]
+        size = self._row_bytes(table)
+        storage = self._storage()
+        start = self.weights_physical_offsets[table]
         storage = self.weights_dev if location == EmbeddingLocation.DEVICE else storage
         return storage.detach()[start : start + rows * size].view(rows, size)
 
@@ -133,8 +141,8 @@ class QuantizedTables(Versioned, CacheStatistics):
         self.register_buffer("table_wise_cache_miss", self._list([]))
         self.register_buffer("lxu_cache_weights", self._list([], torch.uint8).view(0, 0))
         if self._addressed:
-            places = enumerate(zip(self.embedding_specs, self.weights_physical_offsets, strict=True))
-            tables = [(EmbeddingLocation(spec[4]), start, spec[1], self._row_bytes(t)) for t, (spec, start) in places]
+            laid_out = enumerate(zip(self.embedding_specs, self.weights_physical_offsets, strict=True))
+            tables = [(EmbeddingLocation(spec[4]), start, spec[1], self._row_bytes(t)) for t, (spec, start) in laid_out]
             self._cache = RowCache(tables, torch.uint8, self._cache_options)
             self._cache.open(self, self.current_device)
         if self._is_cached():
@@ -186,7 +194,8 @@ class QuantizedTables(Versioned, CacheStatistics):
             raise ValueError(f"`split_scale_bias_mode` must be 0, 1 or 2, but is {split_scale_bias_mode}")
         views: list[tuple[Tensor, Tensor | None, Tensor | None]] = []
         for t, (_, _, dim, kind, _) in enumerate(self.embedding_specs):
-            table, used = self._table(t), unpadded_row_size_in_bytes(dim, kind)
+            table = self._table(t)
+            used = unpadded_row_size_in_bytes(dim, kind)
             if split_scale_bias_mode == 0:
                 views.append((table, None, None))
             elif kind.is_float():
@@ -208,11 +217,13 @@ class QuantizedTables(Versioned, CacheStatistics):
         if len(q_weight_list) != len(tables):
             raise ValueError(f"the weights must be {len(tables)} pairs, one per table, but are {len(q_weight_list)}")
         for t, pairs in enumerate(zip(tables, q_weight_list, strict=True)):
-            due, found = (
+            expected, found = (
                 [part if part is None else (tuple(part.shape), part.element_size()) for part in pair] for pair in pairs
             )
-            if due != found:
-                raise ValueError(f"the shapes and element sizes of table {t}'s weights must be {due}, but are {found}")
+            if expected != found:
+                raise ValueError(
+                    f"the shapes and element sizes of table {t}'s weights must be {expected}, but are {found}"
+                )
         for own, given in zip(tables, q_weight_list, strict=True):
             for to, part in zip(own, given, strict=True):
                 if to is not None and part is not None:

@@ -1,4 +1,4 @@
-"""A module's tensors by their description, from which they are made, moved and made again."""
+"""A module's tensors by their description, from which they are allocated, moved and restored."""
 
 import enum
 import functools
@@ -83,23 +83,25 @@ def find(module: Module, name: str) -> Tensor:
 
 
 def find_all(module: Module, names: list[str]) -> list[Tensor]:
-    own, parameters = module._buffers, module._parameters
+    own = module._buffers
+    parameters = module._parameters
     return [own[name] if name in own else parameters[name] for name in names]  # type: ignore[misc]
 
 
-def settle(module: Module, buffers: Iterable[Buffer], device: torch.device) -> set[str]:
+def materialize(module: Module, buffers: Iterable[Buffer], device: torch.device) -> set[str]:
     """Give the module all these tensors on a device, or none. Returns the names of those that had no values to keep."""
-    fresh, settled = set(), []
+    fresh = set()
+    materialized = []
     # Version counters show writes from outside, and inference tensors have none.
     with torch.inference_mode(False), torch.no_grad():
         for buffer in buffers:
             old = getattr(module, buffer.name, None)
             if old is None or old.is_meta or buffer.values is not None:
                 fresh.add(buffer.name)
-                settled.append((buffer, old, buffer.new(device)))
+                materialized.append((buffer, old, buffer.new(device)))
             else:
-                settled.append((buffer, old, buffer.moved(old, device)))
-        for buffer, old, new in settled:
+                materialized.append((buffer, old, buffer.moved(old, device)))
+        for buffer, old, new in materialized:
             if buffer.role in (Role.BUFFER, Role.UNSAVED):
                 module.register_buffer(buffer.name, new, persistent=buffer.role == Role.BUFFER)
             elif new is not old:
@@ -113,7 +115,8 @@ def _parameter(old: Tensor | None, new: Tensor, requires_grad: bool) -> Paramete
         return Parameter(new, requires_grad)
     if old.is_meta or new.is_meta:
         return Parameter(new, old.requires_grad)
-    gradient, old.grad = old.grad, None
+    gradient = old.grad
+    old.grad = None
     old.data = new
     old.grad = None if gradient is None else gradient.to(new.device, new.dtype)
     return old
@@ -133,7 +136,7 @@ def destination(convert: Callable[[Tensor], Tensor], device: torch.device) -> tu
 
 
 def after_load_hooks(load: Callable[..., None]) -> Callable[..., None]:
-    """For a `_load_from_state_dict` that judges the checkpoint before it calls torch's, which would run the hooks."""
+    """For a `_load_from_state_dict` that checks the checkpoint before it calls torch's, which would run the hooks."""
 
     @functools.wraps(load)
     def run(module: Module, *arguments: object) -> None:

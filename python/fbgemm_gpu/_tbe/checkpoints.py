@@ -9,16 +9,16 @@ from torch import Tensor
 from ..split_table_batched_embeddings_ops_common import EmbeddingLocation
 from . import buffers
 from .progress import ACCUMULATING
-from .storage import SUFFIXES, Division
+from .storage import SUFFIXES, SplitTensor
 from .updates import Gradient
 
 if TYPE_CHECKING:
-    from .split import SplitTableBatchedEmbeddingBagsCodegen as Split
+    from .split import SplitTableBatchedEmbeddingBagsCodegen as Module
 
 State = dict[str, Tensor]
 
 #: The key of the word that `progress.py` describes.
-_WORD = "bounds_check_warning"
+_PROGRESS = "bounds_check_warning"
 #: The start of the keys of pending gradients, which are there only during an accumulation.
 _PENDING = "accumulated_"
 #: The keys under which FBGEMM saves its cache.
@@ -46,15 +46,15 @@ def _lost_gradients() -> Refusal:
     )
 
 
-def _saves_word(module: "Split") -> bool:
+def _saves_progress(module: "Module") -> bool:
     accumulates = module.gradient_accumulation_steps > 1 or bool(module._pending())
     return accumulates or module._progress.is_needed(module._optimizer)
 
 
-def save(module: "Split", state: State, prefix: str) -> None:
+def save(module: "Module", state: State, prefix: str) -> None:
     """Complete what torch has put in the dictionary."""
-    if _saves_word(module):
-        state[prefix + _WORD] = module._progress.export(module, module._storage, module._optimizer)
+    if _saves_progress(module):
+        state[prefix + _PROGRESS] = module._progress.export(module, module._storage, module._optimizer)
     if module._updates is not None and (pending := module._pending()):
         # The tables in the dictionary stay current, and these do not, so they are void once they are out of date.
         lookups = torch.tensor([gradient.lookups for gradient in pending], device="cpu")
@@ -78,31 +78,35 @@ def _take_pending(state: State, is_accumulating: bool) -> list[Gradient]:
     ]
 
 
-def _tables_in(state: State, division: Division, features: list[int]) -> list[Tensor] | None:
+def _tables_in(state: State, split: SplitTensor, features: list[int]) -> list[Tensor] | None:
     """Each table's part of a checkpoint, if that divides them otherwise than the module does."""
-    own = division.descriptions(features)
+    own = split.descriptions(features)
     found = [state.get(buffer.name) for buffer in own]
     if any(tensor is None or tensor.is_meta for tensor in found):
         return None
     starts, locations = (tensor.tolist() for tensor in found if tensor is not None)
-    homes = [f"{division.prefix}_{SUFFIXES.get(location)}" for location in locations]
-    if (starts, homes) == (own[0].values, [division.homes[t] for t in features]):
+    names = [f"{split.prefix}_{SUFFIXES.get(location)}" for location in locations]
+    if (starts, names) == (own[0].values, [split.buffer_of_table[t] for t in features]):
         return None
-    places, tables = dict(zip(features, zip(homes, starts, strict=False), strict=False)), []
-    for t, shape in enumerate(division.shapes):
-        (home, start), size = places.get(t, ("", -1)), torch.Size(shape).numel()
-        if home not in state or not 0 <= start <= state[home].numel() - size:
-            raise Refusal(f"the checkpoint places its tables otherwise, and lacks the `{division.prefix}` of table {t}")
-        tables.append(state[home].detach().reshape(-1)[start : start + size].view(shape))
+    by_table = dict(zip(features, zip(names, starts, strict=False), strict=False))
+    tables = []
+    for t, shape in enumerate(split.shapes):
+        name, start = by_table.get(t, ("", -1))
+        size = torch.Size(shape).numel()
+        if name not in state or not 0 <= start <= state[name].numel() - size:
+            raise Refusal(f"the checkpoint places its tables otherwise, and lacks the `{split.prefix}` of table {t}")
+        tables.append(state[name].detach().reshape(-1)[start : start + size].view(shape))
     return tables
 
 
-def _cached_rows(state: State, module: "Split") -> list[tuple[int, Tensor, Tensor]]:
+def _cached_rows(state: State, module: "Module") -> list[tuple[int, Tensor, Tensor]]:
     """The newest rows of a checkpoint of FBGEMM's are in its cache. Returns tables, each with such rows and values."""
     taken = {key: state.pop(key) for key in _CACHE if key in state}
     if not {"lxu_cache_state", "lxu_cache_weights", "cache_hash_size_cumsum"} <= taken.keys():
         return []
-    keys, lines, found = taken["lxu_cache_state"].flatten(), taken["lxu_cache_weights"], []
+    keys = taken["lxu_cache_state"].flatten()
+    lines = taken["lxu_cache_weights"]
+    found = []
     if keys.is_meta or not lines.numel():
         return []
     # The rows of the cached tables are numbered one after the other. Other tables have a negative first number.
@@ -117,35 +121,38 @@ def _cached_rows(state: State, module: "Split") -> list[tuple[int, Tensor, Tenso
 class Loading:
     """A checkpoint that has been checked. Torch loads what `prepare` leaves, and `finish` does the rest."""
 
-    def __init__(self, module: "Split", state: State) -> None:
+    def __init__(self, module: "Module", state: State) -> None:
         """`state` has the module's own keys, without their prefix."""
-        storage, features = module._storage, module._plan.features
+        storage = module._storage
+        features = module._plan.features
         if refusals := buffers.check_tables(storage.table_descriptions(), state, ""):
             raise Refusal(refusals[0])
-        self._module, self._state = module, state
-        word = state.get(_WORD)
+        self._module = module
+        self._state = state
+        word = state.get(_PROGRESS)
         self._word = None if word is None or word.is_meta or word.numel() != 1 else int(word)
         self._pending = _take_pending(state, bool((self._word or 0) & ACCUMULATING))
         if self._pending and module._updates is None:
             raise _lost_gradients()
         self._cached = _cached_rows(state, module)
         self._moved = {
-            division.prefix: tables
-            for division in storage.divisions()
-            if (tables := _tables_in(state, division, features)) is not None
+            split.prefix: tables
+            for split in storage.split_tensors()
+            if (tables := _tables_in(state, split, features)) is not None
         }
         self._has_step = "iter" in state
 
     def prepare(self, assign: bool) -> State:
         """What torch is to load."""
-        module, state = self._module, self._state
+        module = self._module
+        state = self._state
         if assign:
-            self._make_room()
-        for division in module._storage.divisions():
-            if (tables := self._moved.get(division.prefix)) is not None:
-                self._copy(division, tables)
-                state.update({name: buffers.find(module, name) for name in division.sizes})
-            for buffer in division.descriptions(module._plan.features):
+            self._move_to_checkpoint()
+        for split in module._storage.split_tensors():
+            if (tables := self._moved.get(split.prefix)) is not None:
+                self._copy(split, tables)
+                state.update({name: buffers.find(module, name) for name in split.sizes})
+            for buffer in split.descriptions(module._plan.features):
                 if buffer.name in state:
                     state[buffer.name] = buffer.new(module.current_device)
         if module._cache is None:
@@ -154,28 +161,29 @@ class Loading:
             for buffer in module._storage.buffers():
                 if buffer.in_host and buffer.name in state and state[buffer.name].shape == tuple(buffer.shape):
                     state[buffer.name] = buffers.find(module, buffer.name).copy_(state[buffer.name].detach())
-        if self._word is not None and (_saves_word(module) or self._pending):
-            state[_WORD] = buffers.find(module, _WORD)
+        if self._word is not None and (_saves_progress(module) or self._pending):
+            state[_PROGRESS] = buffers.find(module, _PROGRESS)
         return state
 
-    def _make_room(self) -> None:
+    def _move_to_checkpoint(self) -> None:
         """Bring the module to the checkpoint's device, but for the tensors that it takes from there as they are."""
-        module, state = self._module, self._state
+        module = self._module
+        state = self._state
         like = state.get("D_offsets", state.get("placeholder_autograd_tensor"))
-        copied = {name for own in module._storage.divisions() if own.prefix in self._moved for name in own.sizes}
+        copied = {name for own in module._storage.split_tensors() if own.prefix in self._moved for name in own.sizes}
         taken = {
             buffer.name
             for buffer in module._storage.buffers()
             if not buffer.in_host and buffer.name in state and buffer.name.endswith(("_dev", "_host"))
         }
-        module._settle(module.current_device if like is None else like.device, but=taken - copied)
+        module._materialize(module.current_device if like is None else like.device, skip=taken - copied)
 
-    def _copy(self, division: Division, tables: list[Tensor]) -> None:
+    def _copy(self, split: SplitTensor, tables: list[Tensor]) -> None:
         # A loader that fills `state_dict` in place leaves the tables in the module's own buffers.
-        own = {Tensor.untyped_storage(buffers.find(self._module, name)).data_ptr() for name in division.names}
+        own = {Tensor.untyped_storage(buffers.find(self._module, name)).data_ptr() for name in split.names}
         is_own = [Tensor.untyped_storage(table).data_ptr() in own and not table.is_meta for table in tables]
         tables = [table.to("cpu", copy=True) if copy else table for table, copy in zip(tables, is_own, strict=True)]
-        for view, table in zip(division.views(self._module), tables, strict=True):
+        for view, table in zip(split.views(self._module), tables, strict=True):
             view.copy_(table)
 
     def finish(self) -> None:
@@ -186,26 +194,27 @@ class Loading:
         if self._word is not None:
             if module._updates is not None:
                 module._updates.replace(module, [gradient.to(module.current_device) for gradient in self._pending])
-            if _saves_word(module):
+            if _saves_progress(module):
                 buffers.find(module, "_rounding").fill_(self._word)
             module._progress.resume(module, module._storage, module._optimizer)
         if self._has_step:
             module._progress.given_step = module._progress.given_step or 0
 
 
-def check_filled(module: "Split") -> None:
+def check_filled(module: "Module") -> None:
     """Take in a checkpoint that a loader has written to the tensors of `state_dict`, with no `load_state_dict`."""
-    storage, features = module._storage, module._plan.features
+    storage = module._storage
+    features = module._plan.features
     own = {name: tensor for name, tensor in module._buffers.items() if tensor is not None}
     if refusals := buffers.check_tables(storage.table_descriptions(), own, ""):
         raise Refusal(refusals[0])
-    for division in storage.divisions():
-        offsets, placements = division.descriptions(features)
-        homes = [SUFFIXES.get(location) for location in own[placements.name].tolist()]
-        is_own = homes == [SUFFIXES[EmbeddingLocation(location)] for location in placements.values or ()]
+    for split in storage.split_tensors():
+        offsets, placements = split.descriptions(features)
+        names = [SUFFIXES.get(location) for location in own[placements.name].tolist()]
+        is_own = names == [SUFFIXES[EmbeddingLocation(location)] for location in placements.values or ()]
         if not is_own or own[offsets.name].tolist() != offsets.values:
             raise Refusal("the checkpoint places its tables otherwise: pass the dictionary to `load_state_dict`")
-    if int(own["_rounding" if _saves_word(module) else _WORD]) & ACCUMULATING:
+    if int(own["_rounding" if _saves_progress(module) else _PROGRESS]) & ACCUMULATING:
         if not module._pending():
             raise _lost_gradients()
     elif module._updates is not None:

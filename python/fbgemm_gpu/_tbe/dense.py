@@ -21,7 +21,7 @@ _PRECISIONS = {kind.as_dtype(): kind for kind in (SparseType.FP32, SparseType.FP
 class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
     """Many embedding tables in one flat parameter, `weights`, which gets a dense gradient.
 
-    `embedding_specs` has the rows and the width of each table. A bad index or offset is an error.
+    `embedding_specs` has the rows and the embedding dim of each table. A bad index or offset is an error.
     """
 
     feature_table_map: list[int]
@@ -46,8 +46,11 @@ class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
         )
         buffers.describe_tables(self, plan)
         self.embedding_specs = embedding_specs
-        self.weights_precision, self.output_dtype = weights_precision, output_dtype.as_int()
-        self.pooling_mode, self.use_cpu, self.use_mtia = pooling_mode, use_cpu, use_mtia
+        self.weights_precision = weights_precision
+        self.output_dtype = output_dtype.as_int()
+        self.pooling_mode = pooling_mode
+        self.use_cpu = use_cpu
+        self.use_mtia = use_mtia
 
         device = buffers.default_device("cpu" if use_cpu else "cuda")
         weights = _host_memory.device_zeros(plan.element_starts[-1:], plan.table_dtype, device)
@@ -68,9 +71,10 @@ class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A `[rows, dim]` view of each table. Writing to it changes the table."""
-        flat, plan = self.weights.detach(), self._plan
-        places = zip(plan.element_starts, plan.shapes, strict=False)
-        return [flat[start : start + rows * dim].view(rows, dim) for start, (rows, dim) in places]
+        flat = self.weights.detach()
+        plan = self._plan
+        tables = zip(plan.element_starts, plan.shapes, strict=False)
+        return [flat[start : start + rows * dim].view(rows, dim) for start, (rows, dim) in tables]
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
         for table in self.split_embedding_weights():
@@ -91,11 +95,12 @@ class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
         """Follow the device and the type of `weights`."""
         precision = _PRECISIONS.get(self.weights.dtype, self.weights_precision)
         if precision != self.weights_precision:
-            self._plan, self.weights_precision = self._plan.with_table_dtype(precision), precision
+            self._plan = self._plan.with_table_dtype(precision)
+            self.weights_precision = precision
         self._step = _native.Step(self._plan.description, '{"algorithm": "sgd"}', [], False)
         self._handle = self._step.handle
         self.current_device = self.weights.device
-        buffers.settle(self, self._descriptions(), self.current_device)
+        buffers.materialize(self, self._descriptions(), self.current_device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)

@@ -45,7 +45,8 @@ def _forward(
     *rest: Any,
 ) -> tuple[Tensor, Tensor]:
     output = _lookup(step, source, tensors, indices, offsets, per_sample_weights, *rest)
-    plan, lookups = _native.StepShapes(step), indices.shape[0]
+    plan = _native.StepShapes(step)
+    lookups = indices.shape[0]
     fixed, per_source, per_lookup = plan.saved_words
     sources = offsets.shape[0] - 1 if plan.pooled and per_sample_weights is None else lookups
     return output, output.new_empty(fixed + per_source * sources + per_lookup * lookups, dtype=torch.int32)
@@ -76,6 +77,7 @@ def _dense_gradient(step: int, saved: Tensor, *rest: object) -> Tensor:
 
 @shapes("fbgemm_rs::tbe_sparse_gradient")
 def _sparse_gradient(step: int, saved: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    plan, rows = _native.StepShapes(step), torch.library.get_ctx().new_dynamic_size()
+    plan = _native.StepShapes(step)
+    rows = torch.library.get_ctx().new_dynamic_size()
     values = saved.new_empty((rows, plan.feature_dims[0]), dtype=_TYPES[plan.table_dtype])
     return saved.new_empty(rows, dtype=torch.int64), values

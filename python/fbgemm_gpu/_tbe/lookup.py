@@ -11,9 +11,11 @@ from . import fakes, watch  # noqa: F401
 from .plan import Plan
 from .updates import Updates
 
-_lookup, _forward = torch.ops.fbgemm_rs.tbe_lookup.default, torch.ops.fbgemm_rs.tbe_forward.default
+_lookup = torch.ops.fbgemm_rs.tbe_lookup.default
+_forward = torch.ops.fbgemm_rs.tbe_forward.default
 #: The same without their Python layer, which only tracing needs.
-_eager_lookup, _eager_forward = _lookup._op, _forward._op
+_eager_lookup = _lookup._op
+_eager_forward = _forward._op
 _weights_gradient = torch.ops.fbgemm_rs.tbe_sample_weights_gradient.default
 
 # Only this file's function differentiates these, so they need not pass through autograd's fallback, which takes time.
@@ -36,34 +38,36 @@ class Tables(Protocol):
         """The handle of a cache or a store, if the rows come from one, and the tensors that a lookup reads."""
 
     def _backward(self, saved: Tensor, lookups: int, gradient: Tensor, hold: _native.Hold | None) -> Tensor | None:
-        """Use the output's gradient, and return the anchor's."""
+        """Use the output's gradient, and return the placeholder's."""
 
 
-#: A module, a batch's indices, offsets, batch sizes and `feature_requires_grad`, and the count of repairs.
+#: A module, a batch's indices, offsets, batch sizes and `feature_requires_grad`, and the out-of-bounds counter.
 _Call = tuple[Tables, Tensor, Tensor, list[int] | None, Tensor | None, Tensor | None]
 
 
 class _Lookup(torch.autograd.Function):
-    """`anchor` is the tensor that requires a gradient on the tables' behalf.
+    """`placeholder` is the tensor that requires a gradient on the tables' behalf.
 
     A small step is bound by the host, and each argument here costs time twice, so the others come as one.
     """
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, weights: Tensor | None, call: _Call) -> Tensor:
+    def forward(ctx: Any, placeholder: Tensor, weights: Tensor | None, call: _Call) -> Tensor:
         module, indices, offsets, sizes, features, warning = call
         source, tensors = module._rows()
-        # It keeps the batch's rows at hand until their update, or until the graph is dropped.
+        # It keeps the batch's rows pinned until their update, or until the graph is dropped.
         hold = None if source is None else _native.Hold()
-        trains, handle = anchor.requires_grad, module._handle
+        trains = placeholder.requires_grad
+        handle = module._handle
         if trains or hold is not None:
             forward = _forward if is_compiling() else _eager_forward
             held = hold and hold.handle
             output, saved = forward(handle, source, tensors, indices, offsets, weights, sizes, warning, held)
         else:
-            output, saved = _lookup(handle, source, tensors, indices, offsets, weights, sizes, warning), None
-        # Saving the anchor would check this too, but hooks on saved tensors would then copy whole tables.
-        version = None if module._updates is not None or is_compiling() else (anchor, watch.version(anchor))
+            output = _lookup(handle, source, tensors, indices, offsets, weights, sizes, warning)
+            saved = None
+        # Saving the placeholder would check this too, but hooks on saved tensors would then copy whole tables.
+        version = None if module._updates is not None or is_compiling() else (placeholder, watch.version(placeholder))
         ctx.call = (module, hold, sizes, indices.numel(), trains, version)
         # The batch is kept only if it is needed, so that its buffers can be refilled before the backward call.
         if weights is not None and weights.requires_grad:
@@ -76,23 +80,27 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         module, hold, sizes, lookups, trains, version = ctx.call
         saved, *batch = ctx.saved_tensors
-        if version is not None and watch.version(version[0]) != version[1]:
-            raise RuntimeError(
-                "the tables have been modified by an inplace operation between a lookup and its backward pass: "
-                f"they are at version {version[0]._version}, and were at version {version[1]}"
-            )
+        if version is not None:
+            tables, at_lookup = version
+            if watch.version(tables) != at_lookup:
+                raise RuntimeError(
+                    "the tables have been modified by an inplace operation between a lookup and its backward pass: "
+                    f"they are at version {tables._version}, and were at version {at_lookup}"
+                )
         scale = None
         if module._updates is not None and module._updates.scaling is not None:
             gradient, scale = module._updates.scaling.unscale(gradient)
         # This comes first, because it needs the rows as they were.
-        of_weights = None
+        grad_weights = None
         if batch:
-            (indices, offsets, features), (source, tensors) = batch, module._rows()
-            of_weights = _weights_gradient(
+            indices, offsets, features = batch
+            source, tensors = module._rows()
+            grad_weights = _weights_gradient(
                 module._handle, source, hold and hold.handle, tensors, indices, offsets, sizes, gradient, features
             )
-            of_weights = of_weights if scale is None else of_weights * scale
-        return module._backward(saved, lookups, gradient, hold) if trains else None, of_weights, None
+            grad_weights = grad_weights if scale is None else grad_weights * scale
+        grad_placeholder = module._backward(saved, lookups, gradient, hold) if trains else None
+        return grad_placeholder, grad_weights, None
 
 
 #: What `_Lookup.apply` ends in. Its Python layer serves only tracing and functorch.
@@ -101,7 +109,7 @@ _apply = super(torch.autograd.Function, _Lookup).apply
 
 def look_up(
     module: Tables,
-    anchor: Tensor,
+    placeholder: Tensor,
     indices: Tensor,
     offsets: Tensor,
     weights: Tensor | None,
@@ -116,9 +124,9 @@ def look_up(
         # As in FBGEMM, weights belong to pooling.
         weights = weights.float() if module._plan.pooled else None
     output: Tensor
-    if torch.is_grad_enabled() and (anchor.requires_grad or (weights is not None and weights.requires_grad)):
+    if torch.is_grad_enabled() and (placeholder.requires_grad or (weights is not None and weights.requires_grad)):
         apply = _Lookup.apply if is_compiling() else _apply
-        output = apply(anchor, weights, (module, indices, offsets, sizes, feature_requires_grad, warning))
+        output = apply(placeholder, weights, (module, indices, offsets, sizes, feature_requires_grad, warning))
     else:
         source, tensors = module._rows()
         lookup = _lookup if is_compiling() else _eager_lookup

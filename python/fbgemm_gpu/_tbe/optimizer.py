@@ -116,9 +116,13 @@ class Optimizer:
         """Returns what to say of a setting without effect. Nothing changes if the settings are invalid."""
         description = json.dumps(settings, separators=(",", ":"), default=float)
         facts = _native.OptimizerFacts(description)
-        self.settings, self.description = settings, description
-        self.counts, self.uses_step, self.corrects_by_step = facts.counts, facts.uses_step, facts.corrects_by_step
-        self.decays_globally, self.averages = "global_decay" in settings, "moving_average" in settings
+        self.settings = settings
+        self.description = description
+        self.counts = facts.counts
+        self.uses_step = facts.uses_step
+        self.corrects_by_step = facts.corrects_by_step
+        self.decays_globally = "global_decay" in settings
+        self.averages = "moving_average" in settings
         #: The numbers that can change during training, as kernels read them.
         self.hyper_parameters = facts.hyper_parameters
         names = {"momentum1": _FIRST_MOMENTS.get(settings["algorithm"], "exp_avg"), "momentum2": "exp_avg_sq"}

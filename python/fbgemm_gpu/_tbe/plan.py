@@ -53,7 +53,8 @@ class Plan:
         self.description = json.dumps(description)
         #: A hash that is the same in every process and release.
         self.fingerprint = _native.check_plan(self.description)
-        self.table_dtype, self.output_dtype = weights_precision.as_dtype(), output_dtype.as_dtype()
+        self.table_dtype = weights_precision.as_dtype()
+        self.output_dtype = output_dtype.as_dtype()
         self.pooled = pooling_mode != PoolingMode.NONE
         self.feature_dims = [self.shapes[t][1] for t in self.features]
         #: Where each table starts among all rows and among all elements, and where the last one ends.

@@ -4,7 +4,7 @@ The numbers are tensors on the device, so that a captured graph replays with cur
 no keys for some of them, and its loader refuses other keys. So those share one word, the buffer `_rounding`, which a
 module that needs any of them saves in place of the count in `bounds_check_warning`:
 
-    bits 0-31   the counter of the rounding noise
+    bits 0-31   the counter of stochastic rounding
     bit 32      the moving average of the coming step has been done
     bit 33      gradients are being accumulated
     bits 34-63  with counts, the step less the largest `prev_iter`, which is nearly always zero
@@ -25,7 +25,8 @@ from .optimizer import Optimizer, missing_step_error
 from .storage import Storage
 from .watch import version
 
-AVERAGED, ACCUMULATING = 1 << 32, 1 << 33
+AVERAGED = 1 << 32
+ACCUMULATING = 1 << 33
 _STEP_SHIFT = 34
 
 
@@ -51,14 +52,14 @@ class Progress:
 
     def start(self, module: Module, storage: Storage, optimizer: Optimizer, fresh: set[str]) -> None:
         """Fill those of the module's tensors that are new."""
-        firsts = {
+        initial = {
             "learning_rate_tensor": self.learning_rate,
             "_rounding": self.first_counter or 0,
             "iter": self.given_step or 0,
             "max_counter": 1,
         }
-        for name in fresh & firsts.keys():
-            find(module, name).fill_(firsts[name])
+        for name in fresh & initial.keys():
+            find(module, name).fill_(initial[name])
         if "_hyper_parameters" in fresh:
             self.write_hyper_parameters(module, optimizer, None)
         is_new = all(name in fresh for state in storage.states.values() for name in state.names)
@@ -70,9 +71,9 @@ class Progress:
             if before is None or number != before[position]:
                 find(module, "_hyper_parameters")[position].fill_(number)
 
-    def set_learning_rate(self, module: Module, rate: float) -> None:
-        find(module, "learning_rate_tensor").fill_(check_learning_rate(rate))
-        self.learning_rate = float(rate)
+    def set_learning_rate(self, module: Module, lr: float) -> None:
+        find(module, "learning_rate_tensor").fill_(check_learning_rate(lr))
+        self.learning_rate = float(lr)
 
     def set_step(self, module: Module, storage: Storage, optimizer: Optimizer, step: int) -> None:
         find(module, "iter").fill_(step)
@@ -112,7 +113,8 @@ class Progress:
 
         That is what TorchRec's checkpoints do. It waits for a GPU only after such a write.
         """
-        versions, step = self._versions(module, storage), find(module, "iter")
+        versions = self._versions(module, storage)
+        step = find(module, "iter")
         if versions == self._state_versions or step.is_meta or _host_memory.is_capturing(step.device):
             return
         if (known := int(step)) != 0:
@@ -126,7 +128,7 @@ class Progress:
         self._state_versions = versions
 
 
-def check_learning_rate(rate: float) -> float:
-    if not math.isfinite(rate):
-        raise ValueError(f"the learning rate must be finite, but is {rate}")
-    return rate
+def check_learning_rate(lr: float) -> float:
+    if not math.isfinite(lr):
+        raise ValueError(f"the learning rate must be finite, but is {lr}")
+    return lr

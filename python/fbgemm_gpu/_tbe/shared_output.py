@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 
-class _Place(torch.autograd.Function):
-    """Copies consecutive pieces of `own` to these ranges of `shared`.
+class _WriteInto(torch.autograd.Function):
+    """Copies consecutive chunks of `own` to these ranges of `shared`.
 
     The modules before this one read only their own ranges of the gradient, so it passes to them whole.
     """
@@ -15,8 +15,8 @@ class _Place(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shared: Tensor, own: Tensor, ranges: list[tuple[int, int]]) -> Tensor:
         ctx.ranges = ranges
-        for (start, end), piece in zip(ranges, own.split([end - start for start, end in ranges]), strict=True):
-            shared.view(-1)[start:end] = piece
+        for (start, end), chunk in zip(ranges, own.split([end - start for start, end in ranges]), strict=True):
+            shared.view(-1)[start:end] = chunk
         ctx.mark_dirty(shared)
         return shared
 
@@ -40,11 +40,15 @@ def _ranges(shared: Tensor, offsets: Tensor, batch_sizes: list[list[int]], dims:
                     f"`vbe_output_offsets[{rank}][{feature}]` must leave room for {end - start} of the "
                     f"{shared.numel()} elements of `vbe_output`, but is {start}"
                 )
-            ranges.append((ranges.pop()[0] if ranges[-1][1] == start else start, end))
+            last_start, last_end = ranges[-1]
+            if last_end == start:
+                ranges[-1] = (last_start, end)
+            else:
+                ranges.append((start, end))
     return ranges
 
 
-def place(
+def write_into(
     own: Tensor, shared: Tensor | None, offsets: Tensor | None, batch_sizes: list[list[int]] | None, dims: list[int]
 ) -> Tensor:
     """Writes a flat output into `shared`, and returns that. `offsets` has where each rank's features start."""
@@ -52,4 +56,4 @@ def place(
         raise ValueError("`vbe_output`, `vbe_output_offsets` and `batch_size_per_feature_per_rank` must come together")
     if shared.device != own.device:
         raise ValueError(f"`vbe_output` must be on {own.device}, but is on {shared.device}")
-    return _Place.apply(shared, own, _ranges(shared, offsets, batch_sizes, dims))  # type: ignore[no-any-return]
+    return _WriteInto.apply(shared, own, _ranges(shared, offsets, batch_sizes, dims))  # type: ignore[no-any-return]

@@ -40,7 +40,7 @@ from .optimizer import Optimizer, decay_settings
 from .plan import Plan
 from .progress import ACCUMULATING, Progress, check_learning_rate
 from .reports import report_forward
-from .shared_output import place
+from .shared_output import write_into
 from .storage import Placement, Spec, Storage, choose_device
 from .updates import Gradient, Updates, check_steps, update_accumulated
 
@@ -61,7 +61,7 @@ def _require_below(name: str, value: int, bound: int) -> None:
 class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
     """Many embedding tables that are looked up in one call, and updated during its backward pass.
 
-    `embedding_specs` has the rows, the width, the location and the compute device of each table, and
+    `embedding_specs` has the rows, the embedding dim, the location and the compute device of each table, and
     `feature_table_map` the table of each feature. Tables start as zeros. The arguments are FBGEMM's, and one that is
     not implemented raises `NotImplementedError` unless it is at its default: see `docs/compatibility.md`.
 
@@ -170,11 +170,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
             ),
         }
         super().__init__()
-        is_fused, locations = optimizer != EmbOptimType.NONE, [EmbeddingLocation(spec[2]) for spec in embedding_specs]
+        is_fused = optimizer != EmbOptimType.NONE
+        locations = [EmbeddingLocation(spec[2]) for spec in embedding_specs]
         device = choose_device(embedding_specs, device)
         self.optimizer = optimizer
         self.gradient_accumulation_steps = check_steps(gradient_accumulation_steps, is_fused)
-        self._plan, self._optimizer = plan, Optimizer(optimizer, emainplace_mode, settings)
+        self._plan = plan
+        self._optimizer = Optimizer(optimizer, emainplace_mode, settings)
         self._placement = Placement(locations, enforce_hbm, uvm_non_rowwise_momentum)
         first_counter = self._optimizer.first_counter(plan.fingerprint, plan.table_dtype) if is_fused else None
         self._progress = Progress(float(check_learning_rate(learning_rate)), first_counter)
@@ -189,17 +191,23 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
                 raise NotImplementedError(f"`cache_precision` must be FP32, FP16 or BF16, but is {cache_precision!r}")
             by_table = bool(record_cache_metrics and record_cache_metrics.record_tablewise_cache_miss)
             options = CacheOptions(cache_algorithm, cache_load_factor, cache_sets, cache_reserved_memory, by_table)
-            self._cache = RowCache(self._storage.homes(), plan.table_dtype, options)
-        self._settle(device)
+            self._cache = RowCache(self._storage.table_placements(), plan.table_dtype, options)
+        self._materialize(device)
 
-        self.embedding_specs, self.dims = embedding_specs, [dim for _, dim in shapes]
-        self.table_names, self.embedding_shard_info = table_names, embedding_shard_info
-        self.weights_precision, self.output_dtype = weights_precision, output_dtype.as_int()
-        self.pooling_mode, self.bounds_check_mode_int = pooling_mode, int(bounds_check_mode)
-        self.stochastic_rounding, self.weight_decay_mode = stochastic_rounding, weight_decay_mode
+        self.embedding_specs = embedding_specs
+        self.dims = [dim for _, dim in shapes]
+        self.table_names = table_names
+        self.embedding_shard_info = embedding_shard_info
+        self.weights_precision = weights_precision
+        self.output_dtype = output_dtype.as_int()
+        self.pooling_mode = pooling_mode
+        self.bounds_check_mode_int = int(bounds_check_mode)
+        self.stochastic_rounding = stochastic_rounding
+        self.weight_decay_mode = weight_decay_mode
         self.embedding_table_index_type = embedding_table_index_type
         self.embedding_table_offset_type = embedding_table_offset_type
-        self.use_cpu, self.prefetch_pipeline = EmbeddingLocation.HOST in locations, prefetch_pipeline
+        self.use_cpu = EmbeddingLocation.HOST in locations
+        self.prefetch_pipeline = prefetch_pipeline
         self.int8_emb_row_dim_offset = 8
         self.stats_reporter = stats_reporter_config.create_reporter() if stats_reporter_config else None
         #: The forward calls so far, if there is a reporter.
@@ -220,7 +228,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
     ) -> Tensor:
         """Look up a batch. Feature `f` of sample `b` has the bag `indices[offsets[f*B + b] : offsets[f*B + b + 1]]`.
 
-        The result is `[B, sum of the features' widths]`, or `[len(indices), width]` without pooling. With
+        The result is `[B, sum of the features' dims]`, or `[len(indices), dim]` without pooling. With
         `batch_size_per_feature_per_rank`, bags are ordered by feature, rank and sample, and the result is flat and
         ordered by rank, feature and sample. `feature_requires_grad` has an integer for each feature, which is zero if
         its per-sample weights need no gradient. `total_unique_indices` is a size hint that is not needed here.
@@ -241,7 +249,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
             report_forward(self.stats_reporter, self.step, self, indices, output)
         if vbe_output is vbe_output_offsets is None:
             return output
-        return place(output, vbe_output, vbe_output_offsets, sizes, self._plan.feature_dims)
+        return write_into(output, vbe_output, vbe_output_offsets, sizes, self._plan.feature_dims)
 
     def prefetch(
         self,
@@ -293,12 +301,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
 
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
         """Change `lr`, `eps`, `beta1`, `beta2`, `weight_decay` or global decay's `lower_bound`."""
-        changes, before = dict(params_dict), self._optimizer.hyper_parameters
-        rate = check_learning_rate(changes.pop("lr")) if "lr" in changes else None
+        changes = dict(params_dict)
+        before = self._optimizer.hyper_parameters
+        lr = check_learning_rate(changes.pop("lr")) if "lr" in changes else None
         self._optimizer.change(changes)
         self._progress.write_hyper_parameters(self, self._optimizer, before)
-        if rate is not None:
-            self.set_learning_rate(rate)
+        if lr is not None:
+            self.set_learning_rate(lr)
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A `[rows, dim]` view of each table. It is always current, and writing to it changes the table."""
@@ -316,7 +325,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
         """As `split_optimizer_states`, by name."""
-        settings, names = self._optimizer.settings, [name for _, name, _ in self._optimizer.states]
+        settings = self._optimizer.settings
+        names = [name for _, name, _ in self._optimizer.states]
         with_step = "global_decay" in settings or (
             "counter" in settings and settings["weight_decay_mode"] == "adagrad_w"
         )
@@ -338,17 +348,22 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         `pruned_indices_offsets` cuts `pruned_indices` into lists. List `buffer_ids[i]` has rows of the table of feature
         `logical_table_ids[i]`.
         """
-        bounds, features, chosen = pruned_indices_offsets.tolist(), self._plan.features, []
+        bounds = pruned_indices_offsets.tolist()
+        features = self._plan.features
+        chosen = []
         for feature, buffer in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=False):
             _require_below("logical_table_ids", feature, len(features))
             _require_below("buffer_ids", buffer, len(bounds) - 1)
             for bound in bounds[buffer : buffer + 2]:
                 _require_below("pruned_indices_offsets", bound, len(pruned_indices) + 1)
             rows = pruned_indices[bounds[buffer] : bounds[buffer + 1]].long()
-            for row in rows.aminmax() if len(rows) else ():
-                _require_below("pruned_indices", int(row), self._plan.shapes[features[feature]][0])
+            if len(rows):
+                table_rows, _ = self._plan.shapes[features[feature]]
+                for row in rows.aminmax():
+                    _require_below("pruned_indices", int(row), table_rows)
             chosen.append((features[feature], rows))
-        tables, states = self.split_embedding_weights(), self.split_optimizer_states()
+        tables = self.split_embedding_weights()
+        states = self.split_optimizer_states()
         for table, rows in chosen:
             for tensor in (tables[table], *(states[table] if states else ())):
                 tensor.index_fill_(0, rows.to(tensor.device), 0)
@@ -368,15 +383,16 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         feature_requires_grad: Tensor | None,
         sizes: list[list[int]] | None,
     ) -> Tensor:
-        anchor, warning = self._parameters[self._storage.anchor], None
-        assert anchor is not None
-        trains = anchor.requires_grad and torch.is_grad_enabled()
+        placeholder = self._parameters[self._storage.placeholder]
+        warning = None
+        assert placeholder is not None
+        trains = placeholder.requires_grad and torch.is_grad_enabled()
         if not is_compiling():
             warning = self._buffers["bounds_check_warning"]
             self._prepare(trains and self.training)
         elif self._optimizer.uses_step and not _is_exporting():
             warning = watch.prepare_lookup(self._buffers["_unsaved"], trains and self.training)
-        return look_up(self, anchor, indices, offsets, weights, feature_requires_grad, sizes, warning)
+        return look_up(self, placeholder, indices, offsets, weights, feature_requires_grad, sizes, warning)
 
     _look_up_untraced = torch.compiler.disable(
         _look_up, reason="a cache, `gradient_accumulation_steps` above 1 and a loss scaler cannot be compiled"
@@ -397,7 +413,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
                 self._progress.check_step(self, self._storage, self._optimizer)
 
     def _notice_loading(self) -> None:
-        loads, like = watch.loads(self._buffers), find(self, "hash_size_cumsum")
+        loads = watch.loads(self._buffers)
+        like = find(self, "hash_size_cumsum")
         has_values = type(like) is Tensor and not like.is_meta
         if loads != self._loads and has_values and not _host_memory.is_capturing(self.current_device):
             checkpoints.check_filled(self)
@@ -408,14 +425,15 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         return None if cache is None or not cache.is_open else cache.handle(self)
 
     def _rows(self) -> tuple[int | None, list[Tensor]]:
-        source, storage = None if self._cache is None else self._source(), self._storage
+        source = None if self._cache is None else self._source()
+        storage = self._storage
         names = storage.weights.names if source is None else []
         return source, find_all(self, names + storage.decay if storage.decay and self.training else names)
 
     def _backward(self, saved: Tensor, lookups: int, gradient: Tensor, hold: _native.Hold | None) -> Tensor | None:
         if self._updates is None:
             rows, values = _ops.tbe_sparse_gradient(self._handle, saved, lookups, gradient)
-            shape = find(self, self._storage.anchor).shape
+            shape = find(self, self._storage.placeholder).shape
             return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False, is_coalesced=True)
         if is_compiling():
             # The placeholder's gradient is what keeps the update in a traced graph.
@@ -426,7 +444,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         return None
 
     def _update(self, operator: Callable[..., Any], *batches: object) -> Any:
-        source, own = None if self._cache is None else self._source(), self._buffers
+        source = None if self._cache is None else self._source()
+        own = self._buffers
         state = find_all(self, self._storage.written if source is None else self._storage.carried)
         return operator(self._handle, source, state, own["learning_rate_tensor"], own["_hyper_parameters"], *batches)
 
@@ -442,14 +461,15 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         self._storage = Storage(self._plan, self._placement, self._optimizer, self._updates is not None)
         self._step = self._storage.step()
         self._handle = self._step.handle
-        for division in self._storage.divisions():
-            setattr(self, f"{division.prefix}_physical_placements", division.locations)
-            setattr(self, f"{division.prefix}_physical_offsets", division.starts)
+        for split in self._storage.split_tensors():
+            setattr(self, f"{split.prefix}_physical_placements", split.locations)
+            setattr(self, f"{split.prefix}_physical_offsets", split.starts)
 
-    def _settle(self, device: torch.device, but: Collection[str] = ()) -> None:
+    def _materialize(self, device: torch.device, skip: Collection[str] = ()) -> None:
         """Have the tensors on this device. Those that have no values yet start as in a new module."""
-        fresh = buffers.settle(self, [own for own in self._storage.buffers() if own.name not in but], device)
-        has_moved, self.current_device = device != vars(self).get("current_device"), device
+        fresh = buffers.materialize(self, [own for own in self._storage.buffers() if own.name not in skip], device)
+        has_moved = device != vars(self).get("current_device")
+        self.current_device = device
         self._loads = watch.loads(self._buffers)
         if type(unsaved := find(self, "_unsaved")) is Tensor and not unsaved.is_meta:
             watch.MODULES[unsaved.data_ptr()] = self
@@ -458,7 +478,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
             self._updates.move(device)
         if self._cache is not None and (has_moved or not self._cache.is_open):
             self._cache.open(self, device)
-        if not but:
+        if not skip:
             self._source()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -468,10 +488,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         device, is_shared = buffers.destination(fn, self.current_device)
         if device != self.current_device:
             self._notice_loading()
-            self._settle(device)
+            self._materialize(device)
         if is_shared:
             super()._apply(fn, False)
-            self._settle(device)
+            self._materialize(device)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -487,7 +507,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
 
     def _restore(self) -> None:
         self._describe()
-        self._settle(find(self, "placeholder_autograd_tensor").device)
+        self._materialize(find(self, "placeholder_autograd_tensor").device)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         faults._report(self.current_device)
@@ -513,6 +533,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
             prepared = {prefix + key: value for key, value in loading.prepare(assign).items()}
             super()._load_from_state_dict(prepared, prefix, *rest)
             if assign:
-                self._settle(self.current_device)
+                self._materialize(self.current_device)
             loading.finish()
         self._loads = watch.loads(self._buffers)

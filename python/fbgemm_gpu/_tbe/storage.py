@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .. import _host_memory, _native
-from .._row_cache import Home
+from .._row_cache import TablePlacement
 from ..split_table_batched_embeddings_ops_common import ComputeDevice, EmbeddingLocation
 from .buffers import Buffer, Role, default_device, describe_features, description, find
 from .optimizer import Optimizer
@@ -37,26 +37,26 @@ class Placement:
         return any(SUFFIXES[location] == "uvm" for location in self.locations)
 
     def of_state(self, rowwise: bool) -> list[EmbeddingLocation]:
-        """State with a value per element lies beside its table, and that with one per row on the device."""
+        """Element-wise state is where its table is, and row-wise state on the device."""
 
-        def place(table: EmbeddingLocation) -> EmbeddingLocation:
+        def location_for(table: EmbeddingLocation) -> EmbeddingLocation:
             if table == EmbeddingLocation.HOST:
                 return table
             in_host = self.state_in_host or table != EmbeddingLocation.DEVICE
             return EmbeddingLocation.MANAGED if in_host and not rowwise else EmbeddingLocation.DEVICE
 
-        return [place(location) for location in self.locations]
+        return [location_for(location) for location in self.locations]
 
 
 def choose_device(specs: list[Spec], device: torch.device | str | int | None) -> torch.device:
     """The device of all tables."""
-    places = {(EmbeddingLocation(location), ComputeDevice(compute)) for _, _, location, compute in specs}
-    if places == {(EmbeddingLocation.HOST, ComputeDevice.CPU)}:
+    placements = {(EmbeddingLocation(location), ComputeDevice(compute)) for _, _, location, compute in specs}
+    if placements == {(EmbeddingLocation.HOST, ComputeDevice.CPU)}:
         kind = "cpu"
-    elif all(SUFFIXES.get(location) in ("dev", "uvm") and on == ComputeDevice.CUDA for location, on in places):
+    elif all(SUFFIXES.get(location) in ("dev", "uvm") and on == ComputeDevice.CUDA for location, on in placements):
         kind = "cuda"
     else:
-        found = sorted(f"{location.name} on {compute.name}" for location, compute in places)
+        found = sorted(f"{location.name} on {compute.name}" for location, compute in placements)
         raise NotImplementedError(
             f"`embedding_specs` must be all HOST on CPU, or on CUDA with no HOST, but has {found}"
         )
@@ -68,22 +68,24 @@ def choose_device(specs: list[Spec], device: torch.device | str | int | None) ->
     return chosen
 
 
-class Division:
+class SplitTensor:
     """The weights or one state: three flat buffers, `_dev`, `_host` and `_uvm`, among which the tables are divided."""
 
     def __init__(
         self, prefix: str, dtype: torch.dtype, shapes: list[tuple[int, ...]], locations: list[EmbeddingLocation]
     ) -> None:
-        self.prefix, self.dtype, self.shapes, self.locations = prefix, dtype, shapes, locations
+        self.prefix = prefix
+        self.dtype = dtype
+        self.shapes = shapes
+        self.locations = locations
         self.starts: list[int] = []
         self.sizes = {f"{prefix}_{suffix}": 0 for suffix in ("dev", "host", "uvm")}
-        #: The buffer of each table.
-        self.homes = [f"{prefix}_{SUFFIXES[location]}" for location in locations]
-        for home, shape in zip(self.homes, shapes, strict=True):
-            self.starts.append(self.sizes[home])
-            self.sizes[home] += torch.Size(shape).numel()
+        self.buffer_of_table = [f"{prefix}_{SUFFIXES[location]}" for location in locations]
+        for name, shape in zip(self.buffer_of_table, shapes, strict=True):
+            self.starts.append(self.sizes[name])
+            self.sizes[name] += torch.Size(shape).numel()
         #: The buffers that have tables.
-        self.names = sorted(set(self.homes))
+        self.names = sorted(set(self.buffer_of_table))
 
     def descriptions(self, features: list[int]) -> list[Buffer]:
         return [
@@ -94,8 +96,8 @@ class Division:
     def views(self, module: Module) -> list[Tensor]:
         flat = {name: find(module, name).detach().view(-1) for name in self.names}
         return [
-            flat[home][start : start + torch.Size(shape).numel()].view(shape)
-            for home, start, shape in zip(self.homes, self.starts, self.shapes, strict=True)
+            flat[name][start : start + torch.Size(shape).numel()].view(shape)
+            for name, start, shape in zip(self.buffer_of_table, self.starts, self.shapes, strict=True)
         ]
 
 
@@ -103,12 +105,15 @@ class Storage:
     """Says which tensors a split module has, and in which order the operators take them."""
 
     def __init__(self, plan: Plan, placement: Placement, optimizer: Optimizer, is_fused: bool) -> None:
-        self._plan, self._placement, self._optimizer, self._is_fused = plan, placement, optimizer, is_fused
+        self._plan = plan
+        self._placement = placement
+        self._optimizer = optimizer
+        self._is_fused = is_fused
         if not is_fused and len(dims := sorted({dim for _, dim in plan.shapes})) > 1:
-            raise ValueError(f"`embedding_specs` must have one width under EmbOptimType.NONE, but has {dims}")
-        self.weights = Division("weights", plan.table_dtype, list(plan.shapes), placement.locations)
+            raise ValueError(f"`embedding_specs` must have one embedding dim under EmbOptimType.NONE, but has {dims}")
+        self.weights = SplitTensor("weights", plan.table_dtype, list(plan.shapes), placement.locations)
         self.states = {
-            slot: Division(
+            slot: SplitTensor(
                 slot,
                 torch.float32,
                 [shape[: 1 if rowwise else 2] for shape in plan.shapes],
@@ -117,27 +122,29 @@ class Storage:
             for slot, _, rowwise in optimizer.states
         }
         #: The tensor that requires a gradient on the tables' behalf.
-        self.anchor = "placeholder_autograd_tensor" if is_fused else self.weights.names[0]
+        self.placeholder = "placeholder_autograd_tensor" if is_fused else self.weights.names[0]
         slots = [name for state in self.states.values() for name in state.names]
         #: What an update writes beside the weights, and with them.
-        self.carried = [*slots, *["max_counter"] * optimizer.counts, "iter", "_rounding", "_skipped"]
+        max_counter = ["max_counter"] if optimizer.counts else []
+        self.carried = [*slots, *max_counter, "iter", "_rounding", "_skipped"]
         self.written = [*self.weights.names, *self.carried]
         #: What a training lookup reads beside the weights.
         self.decay = []
         if optimizer.decays_globally:
             self.decay = [*self.states["prev_iter"].names, "iter", "learning_rate_tensor", "_hyper_parameters"]
 
-    def divisions(self) -> list[Division]:
+    def split_tensors(self) -> list[SplitTensor]:
         return [self.weights, *self.states.values()]
 
     def step(self) -> _native.Step:
         weights = self.weights
-        in_second = [home != weights.names[0] for home in weights.homes] if len(weights.names) > 1 else []
+        in_second = [name != weights.names[0] for name in weights.buffer_of_table] if len(weights.names) > 1 else []
         splits_state = not self._placement.state_in_host
         return _native.Step(self._plan.description, self._optimizer.description, in_second, splits_state)
 
-    def homes(self) -> list[Home]:
-        size, weights = self._plan.table_dtype.itemsize, self.weights
+    def table_placements(self) -> list[TablePlacement]:
+        size = self._plan.table_dtype.itemsize
+        weights = self.weights
         tables = zip(weights.locations, weights.starts, self._plan.shapes, strict=True)
         return [(location, start * size, rows, dim * size) for location, start, (rows, dim) in tables]
 
@@ -149,26 +156,29 @@ class Storage:
         rows = description("rows_per_table", [self._plan.shapes[t][0] for t in self._plan.features])
         return describe_features(self._plan, rows, Buffer("bounds_check_warning", [1], torch.int64))
 
-    def _of_division(self, division: Division) -> list[Buffer]:
-        found = division.descriptions(self._plan.features)
-        for name, size in division.sizes.items():
-            is_used, shape = name in division.names, [size]
+    def _buffers_of(self, split: SplitTensor) -> list[Buffer]:
+        found = split.descriptions(self._plan.features)
+        for name, size in split.sizes.items():
+            is_used = name in split.names
+            shape = [size]
             role = Role.FROZEN if is_used and name.endswith("_host") else Role.BUFFER
-            if name == self.anchor:
-                role, shape = Role.PARAMETER, [self._plan.row_starts[-1], self._plan.shapes[0][1]]
+            if name == self.placeholder:
+                role = Role.PARAMETER
+                shape = [self._plan.row_starts[-1], self._plan.shapes[0][1]]
             in_host = name.endswith("_uvm") and not self._placement.enforce_hbm
-            found.append(Buffer(name, shape, division.dtype, role, in_host=in_host))
+            found.append(Buffer(name, shape, split.dtype, role, in_host=in_host))
         return found
 
     def buffers(self) -> list[Buffer]:
         """All but those of a cache."""
-        optimizer, dtype = self._optimizer, self._plan.table_dtype
+        optimizer = self._optimizer
+        dtype = self._plan.table_dtype
         step_role = Role.BUFFER if optimizer.uses_step and not optimizer.counts else Role.UNSAVED
         return [
             Buffer("placeholder_autograd_tensor", [0], torch.float32, Role.PARAMETER),
             *self._features(),
-            *(buffer for division in self.divisions() for buffer in self._of_division(division)),
-            *[Buffer("max_counter", [1], torch.float32)] * optimizer.counts,
+            *(buffer for split in self.split_tensors() for buffer in self._buffers_of(split)),
+            *([Buffer("max_counter", [1], torch.float32)] if optimizer.counts else []),
             Buffer("iter", [1], torch.int64, step_role),
             Buffer("learning_rate_tensor", [], torch.float32, Role.UNSAVED),
             Buffer("_hyper_parameters", [len(optimizer.hyper_parameters)], torch.float32, Role.UNSAVED),
@@ -177,7 +187,7 @@ class Storage:
             Buffer("_unsaved", [1], torch.int64, Role.UNSAVED, values=[0]),
             # Those of FBGEMM's cache and embedding streaming, as they are when neither is on.
             Buffer("table_wise_cache_miss", [0], torch.int64),
-            *[Buffer("lxu_cache_weights", [0, 0], dtype)] * (not self._placement.uses_host),
+            *([] if self._placement.uses_host else [Buffer("lxu_cache_weights", [0, 0], dtype)]),
             Buffer("res_indices", [0], torch.int64),
             Buffer("res_weights", [0, 0], dtype),
             Buffer("res_identities", [0, 1], torch.int64),

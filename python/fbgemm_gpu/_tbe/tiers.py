@@ -33,9 +33,9 @@ def upgrade(module: "Split") -> None:
     module._placement = dataclasses.replace(placement, state_in_host=placement.state_in_host or placement.uses_host)
     if module._cache is not None:
         by_table = len(module.get_table_wise_cache_miss()) > 0
-        homes = Storage(module._plan, module._placement, module._optimizer, is_fused).homes()
+        placements = Storage(module._plan, module._placement, module._optimizer, is_fused).table_placements()
         options = dataclasses.replace(module._cache.options, by_table=by_table)
-        module._cache = RowCache(homes, module._plan.table_dtype, options)
+        module._cache = RowCache(placements, module._plan.table_dtype, options)
 
     # The buffer had a seed before the counter.
     module._rounding = module._rounding[1:]

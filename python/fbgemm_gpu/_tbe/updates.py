@@ -1,4 +1,4 @@
-"""The gradients that wait for their update: while they are accumulated, or until a loss scaler has judged them."""
+"""The gradients that wait for their update: while they are accumulated, or until a loss scaler has checked them."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -73,11 +73,11 @@ class Updates:
         self.pending = list(pending)
         self.scaling: Scaling | None = None
         self.lock = threading.RLock()
-        self._unjudged: list[Gradient] = []
+        self._unchecked: list[Gradient] = []
         self._on_change: list[Callable[[], object]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        """Like torch's own gradients, those that a scaler has yet to judge are left out."""
+        """Like torch's own gradients, those that a scaler has yet to check are left out."""
         with self.lock:
             return {"pending": [(g.saved, g.lookups, g.values) for g in map(Gradient.on_current_stream, self.pending)]}
 
@@ -100,18 +100,20 @@ class Updates:
             )
         with self.lock:
             if self.scaling is not None:
-                self._unjudged.append(Gradient(saved, lookups, values, hold, _current_stream(values.device)))
+                self._unchecked.append(Gradient(saved, lookups, values, hold, _current_stream(values.device)))
                 return
             # The caller may refill the gradient's buffer before the update.
             values = values.detach().clone()
             self._accumulate(module, Gradient(saved, lookups, values, hold, _current_stream(values.device)))
 
-    def judge(self, module: Trainer, are_finite: bool) -> None:
+    def finish_scaled(self, module: Trainer, are_finite: bool) -> None:
         """Take the gradients since the scaler's last step, or drop them."""
         with self.lock:
-            gradients, self._unjudged = self._unjudged, []
-            for gradient in gradients if are_finite else ():
-                self._accumulate(module, gradient)
+            gradients = self._unchecked
+            self._unchecked = []
+            if are_finite:
+                for gradient in gradients:
+                    self._accumulate(module, gradient)
 
     def _accumulate(self, module: Trainer, gradient: Gradient) -> None:
         gradients = [*self.pending, gradient]
@@ -141,7 +143,7 @@ class Updates:
     def move(self, device: torch.device) -> None:
         with self.lock:
             self.pending = [gradient.to(device) for gradient in self.pending if not gradient.saved.is_meta]
-            self._unjudged = [gradient.to(device) for gradient in self._unjudged]
+            self._unchecked = [gradient.to(device) for gradient in self._unchecked]
 
 
 def _update(module: Trainer, gradients: list[Gradient]) -> None:

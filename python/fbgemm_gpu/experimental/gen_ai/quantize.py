@@ -1,4 +1,4 @@
-"""Prepares weights for the INT4 and FP4 products."""
+"""Prepares weights for the INT4 and FP4 GEMMs."""
 
 from math import prod
 
@@ -45,14 +45,15 @@ def _widened(x: Tensor) -> Tensor:
 def quantize_int4_preshuffle(
     w: Tensor, group_size: int = 128, dtype: str = "fp8", use_zp: bool = True
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """A matrix of weights, or a stack of them, for the `*i4bf16_shuffled*` products.
+    """A matrix of weights, or a stack of them, for the `*i4bf16_shuffled*` GEMMs.
 
     `dtype` is that of the activations. With the codes come the groups' tables and the rows' scales for "fp8", or the
     groups' scales and zero points for "bf16".
     """
     if dtype not in ("fp8", "bf16"):
         raise NotImplementedError(f"quantize_int4_preshuffle: `dtype` must be 'fp8' or 'bf16', but is {dtype!r}")
-    for_fp8, stack = dtype == "fp8", w.shape[:-2]
+    for_fp8 = dtype == "fp8"
+    stack = w.shape[:-2]
     w, row_scales = quantize_fp8_row(w) if for_fp8 else (w, w)
     codes, *numbers = _ops.quantize_int4(_widened(w), group_size, use_zp and not for_fp8, True)
     kept = torch.float8_e4m3fn if for_fp8 else torch.bfloat16
@@ -65,7 +66,8 @@ def shuffle_slice(x: Tensor, dim: int, start: int, length: int, dtype: str = "fp
     """The shuffled codes of `length` rows or columns of the weights that `x` has, from `start` on."""
     if dtype not in ("fp8", "bf16") or dim % x.dim() < x.dim() - 2:
         raise ValueError(f"shuffle_slice: {dtype!r} must be 'fp8' or 'bf16', and axis {dim} one of the last two")
-    by_rows, width = dim % x.dim() == x.dim() - 2, 32 if dtype == "fp8" else 16
+    by_rows = dim % x.dim() == x.dim() - 2
+    width = 32 if dtype == "fp8" else 16
     step = 16 if by_rows else width
     if start % step or length % step:
         raise ValueError(f"shuffle_slice: `start` and `length` must be multiples of {step}, but are {start}, {length}")
@@ -77,7 +79,8 @@ def shuffle_slice(x: Tensor, dim: int, start: int, length: int, dtype: str = "fp
 
 def scale_nvfp4_quant(input: Tensor, input_global_scale: Tensor) -> tuple[Tensor, Tensor]:
     """Pairs of FP4 codes, and an E4M3 scale for every 16 columns, in tiles of 128 rows by 4 scales."""
-    rows, width = prod(input.shape[:-1]), input.shape[-1]
+    rows = prod(input.shape[:-1])
+    width = input.shape[-1]
     codes = input.new_empty(rows, width // 2, dtype=torch.uint8)
     scales = input.new_empty((rows + 127) // 128 * 128, (width + 63) // 64 * 4, dtype=torch.uint8)
     torch.ops.fbgemm.scaled_fp4_quant(codes, input, scales, input_global_scale)

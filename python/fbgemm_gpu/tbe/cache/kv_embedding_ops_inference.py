@@ -15,7 +15,7 @@ from ...split_table_batched_embeddings_ops_common import EmbeddingLocation
 
 __all__ = ["KVEmbeddingInference"]
 
-_STAND_INS = 251
+_FALLBACK_ROWS = 251
 
 
 class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
@@ -30,26 +30,29 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
         self, embedding_specs: Sequence[Spec], *args: Any, embedding_cache_mode: bool = False, **options: Any
     ) -> None:
         super().__init__(embedding_specs, *args, **options)
-        self.embedding_cache_mode, self.kv_embedding_cache_initialized = embedding_cache_mode, False
+        self.embedding_cache_mode = embedding_cache_mode
+        self.kv_embedding_cache_initialized = False
         self.table_sharding_offset = [0] * len(embedding_specs)
 
     def init_tbe_config(self, table_sharding_offset: Sequence[int]) -> None:
         """Give the id at which each table's shard starts. It is taken off the ids of updates, not of lookups."""
         if len(table_sharding_offset) != len(self.embedding_specs):
-            due, found = len(self.embedding_specs), len(table_sharding_offset)
-            raise ValueError(f"`table_sharding_offset` must be {due} long, but is {found} long")
+            expected = len(self.embedding_specs)
+            found = len(table_sharding_offset)
+            raise ValueError(f"`table_sharding_offset` must be {expected} long, but is {found} long")
         self.table_sharding_offset = list(table_sharding_offset)
 
     def initialize_kv_embedding_cache(self) -> None:
         if self.kv_embedding_cache_initialized:
             return
-        stand_ins = []
+        fallbacks = []
         if not self.embedding_cache_mode:
-            specs = [(s[0], _STAND_INS, s[2], s[3], EmbeddingLocation.HOST) for s in self.embedding_specs]
+            specs = [(s[0], _FALLBACK_ROWS, s[2], s[3], EmbeddingLocation.HOST) for s in self.embedding_specs]
             drawn = IntNBitTableBatchedEmbeddingBagsCodegen(specs, device="cpu", row_alignment=self.row_alignment)
             drawn._draw_weights(0.01)
-            stand_ins = [bytes(rows.flatten().tolist()) for rows, _ in drawn.split_embedding_weights(False)]
-        self._growing, self.kv_embedding_cache_initialized = _native.GrowingBags(self._owned_plan, stand_ins), True
+            fallbacks = [bytes(rows.flatten().tolist()) for rows, _ in drawn.split_embedding_weights(False)]
+        self._growing = _native.GrowingBags(self._owned_plan, fallbacks)
+        self.kv_embedding_cache_initialized = True
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         if self.kv_embedding_cache_initialized:

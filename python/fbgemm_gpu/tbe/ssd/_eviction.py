@@ -7,7 +7,7 @@ from ... import _native
 from ...split_table_batched_embeddings_ops_common import EvictionPolicy
 from ._store import Store
 
-_NEVER, _BY_STEPS, _BY_MEMORY, _BY_HAND, _BY_ROWS, _BY_FREE_MEMORY = range(6)
+_NEVER, _BY_STEPS, _BY_MEMORY, _MANUAL, _BY_ROWS, _BY_FREE_MEMORY = range(6)
 _AGE, _COUNT, _AGE_AND_COUNT = range(3)
 
 
@@ -29,13 +29,15 @@ def own_memory() -> int:
 class Eviction:
     def __init__(self, policy: EvictionPolicy, tables: int) -> None:
         policy.validate()
-        self.policy, self.enabled = policy, policy.eviction_trigger_mode != _NEVER
+        self.policy = policy
+        self.enabled = policy.eviction_trigger_mode != _NEVER
         if self.enabled and policy.eviction_strategy not in (_AGE, _COUNT, _AGE_AND_COUNT):
             raise NotImplementedError(f"`eviction_strategy` must be 0, 1 or 2, but is {policy.eviction_strategy}")
         for name in ("ttls_in_mins", "counter_thresholds", "counter_decay_rates", "training_id_eviction_trigger_count"):
             if self.enabled and len(values := getattr(policy, name) or [0] * tables) != tables:
                 raise ValueError(f"`{name}` must have a value for each of the {tables} tables, but is {values}")
-        self._tables, self._not_before = tables, 0.0
+        self._tables = tables
+        self._not_before = 0.0
 
     def __reduce__(self) -> tuple[object, ...]:
         return Eviction, (self.policy, self._tables)
@@ -52,30 +54,37 @@ class Eviction:
 
     def run(self, store: Store) -> int:
         """A lifetime or a threshold of zero evicts nothing."""
-        policy, evicted = self.policy, 0
+        policy = self.policy
+        evicted = 0
         store.before_change()
         store.native.set_time(now())
         for table in range(self._tables if self.enabled else 0):
-            age, count, decay = None, None, 1.0
+            age: int | None = None
+            count: float | None = None
+            decay = 1.0
             if policy.eviction_strategy != _COUNT and policy.ttls_in_mins:
                 age = int(policy.ttls_in_mins[table] * 60_000)
             if policy.eviction_strategy != _AGE and policy.counter_thresholds and policy.counter_decay_rates:
-                count, decay = policy.counter_thresholds[table], policy.counter_decay_rates[table]
+                count = policy.counter_thresholds[table]
+                decay = policy.counter_decay_rates[table]
             if 0 not in (age, count):
                 evicted += store.native.evict(table, age, count, decay)
         return evicted
 
     def after_update(self, store: Store) -> None:
-        policy, mode = self.policy, self.policy.eviction_trigger_mode
+        policy = self.policy
+        mode = self.policy.eviction_trigger_mode
         if mode == _BY_STEPS and store.native.step() % (policy.eviction_step_intervals or 1) == 0:
             self.run(store)
-        elif time.monotonic() >= self._not_before and self._is_crowded(store):
+        elif time.monotonic() >= self._not_before and self._is_over_limit(store):
             self.run(store)
-            enough, too_few = policy.interval_for_sufficient_eviction_s, policy.interval_for_insufficient_eviction_s
-            self._not_before = time.monotonic() + (too_few if self._is_crowded(store) else enough)
+            enough = policy.interval_for_sufficient_eviction_s
+            too_few = policy.interval_for_insufficient_eviction_s
+            self._not_before = time.monotonic() + (too_few if self._is_over_limit(store) else enough)
 
-    def _is_crowded(self, store: Store) -> bool:
-        policy, mode = self.policy, self.policy.eviction_trigger_mode
+    def _is_over_limit(self, store: Store) -> bool:
+        policy = self.policy
+        mode = self.policy.eviction_trigger_mode
         if mode == _BY_FREE_MEMORY and store.native.step() % (policy.eviction_free_mem_check_interval_batch or 1) == 0:
             return _free_memory() < (policy.eviction_free_mem_threshold_gb or 0) * 2**30
         limits = policy.training_id_eviction_trigger_count if mode == _BY_ROWS else None

@@ -11,7 +11,7 @@ from ... import _native
 from ._store import Store
 
 #: The elements that pass through memory at a time.
-_STAGE = 1 << 20
+_CHUNK_ELEMENTS = 1 << 20
 
 
 class Backing(Protocol):
@@ -51,8 +51,8 @@ class Rows:
             return dataclasses.replace(self, ids=self.ids[part])
         return dataclasses.replace(self, columns=self.columns[part])
 
-    def pieces(self) -> Iterator[slice]:
-        rows = max(1, _STAGE // max(1, len(self.columns or ())))
+    def chunks(self) -> Iterator[slice]:
+        rows = max(1, _CHUNK_ELEMENTS // max(1, len(self.columns or ())))
         return (slice(start, start + rows) for start in range(0, len(self.ids), rows))
 
     def read(self) -> Tensor:
@@ -81,7 +81,8 @@ class _Copy:
             self.detach()
 
     def detach(self) -> None:
-        origin, self._origin = self._origin, None
+        origin = self._origin
+        self._origin = None
         if origin is None:
             return
         try:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ... import _native
-from ._folders import Folder
+from ._directories import Directory
 
 _ops = torch.ops.fbgemm_rs
 #: That of `Store.contents`.
@@ -25,17 +25,22 @@ class Dependent(Protocol):
 
 
 class Store:
-    """`parts` has the type and width of the weights of each table, under the name None, and of each slot."""
+    """`parts` has the type and dim of the weights of each table, under the name None, and of each slot."""
 
     def __init__(
-        self, native: _native.StoredBags, folder: Folder | None, parts: list[dict[str | None, tuple[torch.dtype, int]]]
+        self,
+        native: _native.StoredBags,
+        directory: Directory | None,
+        parts: list[dict[str | None, tuple[torch.dtype, int]]],
     ) -> None:
-        self.native, self.folder, self.parts = native, folder, parts
+        self.native = native
+        self.directory = directory
+        self.parts = parts
         #: The largest value that has been written to each slot, apart from updates.
         self.written: dict[str, float] = {}
         self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
-        if folder is not None:
-            weakref.finalize(self, folder.remove_if_unused, os.getpid())
+        if directory is not None:
+            weakref.finalize(self, directory.remove_if_unused, os.getpid())
 
     def before_change(self) -> None:
         if self.dependents:
@@ -46,8 +51,8 @@ class Store:
 
     def checkpoint(self, attachment: bytes | None) -> None:
         self.native.checkpoint(attachment)
-        if self.folder is not None:
-            self.folder.mark_checkpoint()
+        if self.directory is not None:
+            self.directory.mark_checkpoint()
 
     def read(self, table: int, slot: str | None, ids: Tensor) -> Tensor:
         return _ops.stored_read(self.native.handle, table, slot, ids)  # type: ignore[no-any-return]
@@ -78,12 +83,12 @@ class Store:
 
     def _checked(self, number: int, table: dict[str, Tensor]) -> dict[str, Tensor]:
         rows = len(table["ids"])
-        due = {"ids": (torch.int64, 1), "times": (torch.int64, 1), "counts": (torch.float32, 1)}
-        due |= {slot or "weights": part for slot, part in self.parts[number].items()}
-        for name, (dtype, width) in due.items():
-            if name not in table or (table[name].dtype, table[name].numel()) != (dtype, rows * width):
-                raise ValueError(f"the checkpoint's table {number} must have `{name}` of {dtype} [{rows}, {width}]")
-        return {name: table[name].cpu().contiguous() for name in due}
+        expected = {"ids": (torch.int64, 1), "times": (torch.int64, 1), "counts": (torch.float32, 1)}
+        expected |= {slot or "weights": part for slot, part in self.parts[number].items()}
+        for name, (dtype, dim) in expected.items():
+            if name not in table or (table[name].dtype, table[name].numel()) != (dtype, rows * dim):
+                raise ValueError(f"the checkpoint's table {number} must have `{name}` of {dtype} [{rows}, {dim}]")
+        return {name: table[name].cpu().contiguous() for name in expected}
 
     def contents(self, buckets: object) -> dict[str, Any]:
         """A copy of all that the store holds, which `torch.load` takes with `weights_only`."""
@@ -127,7 +132,8 @@ class Contents(str):
 
     def __new__(cls, take: Callable[[], dict[str, Any]], store: Store | None = None) -> "Contents":
         contents = super().__new__(cls, "the rows of stored tables")
-        contents.take, contents.store = take, store
+        contents.take = take
+        contents.store = store
         return contents
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:

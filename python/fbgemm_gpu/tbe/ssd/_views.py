@@ -37,8 +37,10 @@ class StoredViews(Versioned):
         self, plan: Plan, optimizer: Optimizer, shapes: list[tuple[int, int]], growing: KVZCHParams | None
     ) -> None:
         super().__init__()
-        self._plan, self._optimizer = plan, optimizer
-        self.embedding_specs, self.kv_zch_params = shapes, growing
+        self._plan = plan
+        self._optimizer = optimizer
+        self.embedding_specs = shapes
+        self.kv_zch_params = growing
         self.local_weight_counts = [0] * len(shapes)
         self._staged: list[_Staged] | None = None
         #: TorchRec can shard only growing tables that are empty. Resumed ones look so until the module is first used.
@@ -52,7 +54,8 @@ class StoredViews(Versioned):
         growing = self.kv_zch_params
         if not (growing and growing.bucket_sizes):
             return 0, 1, 2**63 - 1
-        (first, end), size = growing.bucket_offsets[table], growing.bucket_sizes[table]
+        first, end = growing.bucket_offsets[table]
+        size = growing.bucket_sizes[table]
         return first * size, end - first, size
 
     def _view(self, table: int, ids: range | Tensor, slot: str | None = None, rowwise: bool = False) -> Tensor:
@@ -93,9 +96,13 @@ class StoredViews(Versioned):
                 [s.buckets for s in staged],
                 [s.histories for s in staged],
             )
-        weights, all_ids, buckets, histories = [], [], [], []
+        weights = []
+        all_ids = []
+        buckets = []
+        histories = []
         for table in range(len(self.embedding_specs)):
-            (ids, times, counts), (first, count, size) = self._existing(table), self._buckets(table)
+            ids, times, counts = self._existing(table)
+            first, count, size = self._buckets(table)
             weights.append(self._view(table, ids.contiguous()))
             all_ids.append((ids + first)[:, None])
             buckets.append((ids // size).clamp(0, count - 1).bincount(minlength=count)[:, None])
@@ -140,7 +147,8 @@ class StoredViews(Versioned):
         """Until `apply_state_dict`, growing tables show plain tensors of those sizes for a checkpoint to fill."""
         if self._staged or not self.kv_zch_params:
             return
-        self._staged, self._is_being_sharded = [], False
+        self._staged = []
+        self._is_being_sharded = False
         for table, rows in enumerate(self.local_weight_counts):
             views = [self._view(table, range(rows)), *self._states(table, range(rows))]
             weights, *states = (torch.zeros(view.shape, dtype=view.dtype, device="cpu") for view in views)
@@ -151,7 +159,8 @@ class StoredViews(Versioned):
 
     def apply_state_dict(self) -> None:
         """The tables become those of the checkpoint. A row without a history counts as updated once, now."""
-        tables, slots = [], [slot for slot, _, _ in self._optimizer.states]
+        tables = []
+        slots = [slot for slot, _, _ in self._optimizer.states]
         for table, staged in enumerate(self._staged or ()):
             histories = staged.histories.reshape(-1)
             histories = torch.where(histories == 0, 1 << 32 | now() // 1000, histories)

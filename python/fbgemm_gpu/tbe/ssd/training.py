@@ -15,7 +15,7 @@ from ..._tbe.definitions import CounterBasedRegularizationDefinition, CowClipDef
 from ..._tbe.lookup import look_up
 from ..._tbe.optimizer import Optimizer, decay_settings, missing_step_error
 from ..._tbe.plan import Plan
-from ..._tbe.shared_output import place
+from ..._tbe.shared_output import write_into
 from ..._tbe.updates import Updates, check_steps
 from ..._tbe.watch import version
 from ..._unsupported import require_defaults
@@ -28,7 +28,7 @@ from ...split_table_batched_embeddings_ops_common import (
     KVZCHParams,
     PoolingMode,
 )
-from . import _folders
+from . import _directories
 from ._eviction import Eviction, now, own_memory
 from ._store import Contents, Store
 from ._views import StoredViews
@@ -44,7 +44,7 @@ _ops = torch.ops.fbgemm_rs
 
 @dataclass(frozen=True)
 class _Sizing:
-    """The arguments that size a store's RAM, and the range of its rows' first values."""
+    """The arguments that size a store's RAM, and the range of its rows' initial values."""
 
     sets: int
     gigabytes: float
@@ -54,7 +54,7 @@ class _Sizing:
 def _refuse_pending(updates: Updates) -> None:
     if updates.pending:
         raise RuntimeError(
-            "a store's checkpoint has no place for pending gradients: call `apply_accumulated_gradients` first"
+            "a store's checkpoint cannot hold pending gradients: call `apply_accumulated_gradients` first"
         )
 
 
@@ -65,17 +65,17 @@ def _contents(store: Store, updates: Updates, buckets: object) -> dict[str, Any]
 
 
 class SSDTableBatchedEmbeddingBags(StoredViews):
-    """Embedding tables whose rows and optimizer state are in a folder, behind a bounded cache in RAM.
+    """Embedding tables whose rows and optimizer state are in a directory, behind a bounded cache in RAM.
 
     It runs on the device of its inputs, and gives the results of `SplitTableBatchedEmbeddingBagsCodegen` there. With
-    `kv_zch_params` every 64-bit index is a row, and `BackendType.DRAM` needs no folder. `flush` is a checkpoint: the
-    folder opens as it was at the last one, whatever has ended the process. `docs/large-tables.md` has the rest.
+    `kv_zch_params` every 64-bit index is a row, and `BackendType.DRAM` needs no directory. `flush` is a checkpoint: the
+    directory opens as it was at the last one, whatever has ended the process. `docs/large-tables.md` has the rest.
 
     The arguments are FBGEMM's. Those that only tune its database and its transfers have no effect.
     `gradient_accumulation_steps` is as in `SplitTableBatchedEmbeddingBagsCodegen`.
 
-    A module with `table_names`, as TorchRec makes it, starts anew in a folder of its own, and with `resume=True`
-    continues the last job in the directory. Any other resumes from the directory, unless `resume` is False.
+    A module with `table_names`, as TorchRec makes it, starts anew in a directory of its own, and with `resume=True`
+    continues the last job under `ssd_storage_directory`. Any other resumes from there, unless `resume` is False.
     """
 
     _DERIVED = ("_store", "_step", "_handle", "_is_filled", "_fills")
@@ -190,11 +190,17 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
             plan, Optimizer(optimizer, None, {**numbers, **limits, **flags, **decay}), embedding_specs, kv_zch_params
         )
 
-        self.feature_table_map, self.table_names, self.tbe_unique_id = plan.features, table_names, tbe_unique_id
-        self.weights_precision, self.pooling_mode, self.optimizer = weights_precision, pooling_mode, optimizer
-        self.prefetch_pipeline, self.backend_type = prefetch_pipeline, backend_type
+        self.feature_table_map = plan.features
+        self.table_names = table_names
+        self.tbe_unique_id = tbe_unique_id
+        self.weights_precision = weights_precision
+        self.pooling_mode = pooling_mode
+        self.optimizer = optimizer
+        self.prefetch_pipeline = prefetch_pipeline
+        self.backend_type = backend_type
         self.gradient_accumulation_steps = check_steps(gradient_accumulation_steps)
-        self._updates, self._is_step_given = Updates(), False
+        self._updates = Updates()
+        self._is_step_given = False
         #: That of the last lookup.
         self._device = torch.device("cpu")
         self._eviction = Eviction(kv_zch_params.eviction_policy if kv_zch_params else EvictionPolicy(), len(shapes))
@@ -204,8 +210,8 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         self.ssd_directory = self._directory = os.fspath(ssd_storage_directory)
         on_disk = backend_type == BackendType.SSD
         if resume and not on_disk:
-            raise ValueError("`resume` needs a folder, which `BackendType.DRAM` does not have")
-        self._open(_folders.choose(self._directory, table_names, resume, self._own_ids()) if on_disk else None)
+            raise ValueError("`resume` needs a directory, which `BackendType.DRAM` does not have")
+        self._open(_directories.choose(self._directory, table_names, resume, self._own_ids()) if on_disk else None)
         # TorchRec passes these even where nothing is streamed.
         self._is_being_sharded = bool(resume and kv_zch_params and table_names and res_params is not None)
         self.set_learning_rate(learning_rate)
@@ -218,27 +224,29 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         """Which part of all ids each growing table has on this rank."""
         return [list(self._buckets(t)) for t in range(len(self.embedding_specs))] if self.kv_zch_params else None
 
-    def _open(self, folder: _folders.Folder | None) -> None:
-        plan, sizing = self._plan, self._sizing
+    def _open(self, directory: _directories.Directory | None) -> None:
+        plan = self._plan
+        sizing = self._sizing
         parts: list[dict[str | None, tuple[torch.dtype, int]]] = [
             {None: (plan.table_dtype, dim)}
             | {slot: (torch.float32, 1 if rowwise else dim) for slot, _, rowwise in self._optimizer.states}
             for _, dim in plan.shapes
         ]
-        row_bytes = max(sum(dtype.itemsize * width for dtype, width in own.values()) for own in parts)
+        row_bytes = max(sum(dtype.itemsize * dim for dtype, dim in own.values()) for own in parts)
         given = int(sizing.gigabytes * 2**30)
-        if folder is None:
+        if directory is None:
             memory = self._eviction.memory or given or own_memory()
         else:
             memory = min(sizing.sets * ASSOC * (row_bytes + _ROW_OVERHEAD), own_memory() // 4) + given
-            self.ssd_directory = str(folder.path)
+            self.ssd_directory = str(directory.path)
         # TorchRec gives all its modules and ranks one seed, so names and rank set them apart.
-        names, (rank, _) = _folders.names_hash(self.table_names), _folders.rank_and_ranks()
+        names = _directories.names_hash(self.table_names)
+        rank, _ = _directories.rank_and_ranks()
         self._step = _native.Step(plan.description, self._optimizer.description, [], False)
         self._handle = self._step.handle
         native = _native.StoredBags(
             self._handle,
-            None if folder is None else self.ssd_directory,
+            None if directory is None else self.ssd_directory,
             min(memory, _native.memory_limit()),
             (torch.initial_seed() ^ names << 20 ^ rank << 52) % 2**64,
             self._optimizer.first_counter(plan.fingerprint, plan.table_dtype) or 0,
@@ -247,11 +255,12 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
             self._eviction.by_count,
         )
         native.set_time(now())
-        self._store = Store(native, folder, parts)
-        self._is_filled, self._fills = torch.zeros(1, device="cpu"), 0
+        self._store = Store(native, directory, parts)
+        self._is_filled = torch.zeros(1, device="cpu")
+        self._fills = 0
 
     def get_extra_state(self) -> Contents:
-        """The rows that exist, with their state and histories, the step and the attachment."""
+        """The rows that exist, with their state and usage, the step and the attachment."""
         faults._report(self._device)
         return Contents(functools.partial(_contents, self._store, self._updates, self._own_ids()), self._store)
 
@@ -268,7 +277,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         destination[prefix + "_is_filled"] = self._is_filled
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # A `state_dict` of 0.1.0 leaves the rows to their folder.
+        # A `state_dict` of 0.1.0 leaves the rows to their directory.
         state = {prefix + "_extra_state": self.get_extra_state(), **state}
         state.pop(prefix + "_is_filled", None)
         super()._load_from_state_dict(state, prefix, *rest)
@@ -286,7 +295,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
 
     def _restore(self) -> None:
         on_disk = self.backend_type == BackendType.SSD
-        self._open(_folders.for_copy(self._directory) if on_disk else None)
+        self._open(_directories.for_copy(self._directory) if on_disk else None)
         self.set_learning_rate(self._learning_rate)
         self.set_extra_state(vars(self).pop("_contents"))
 
@@ -296,7 +305,8 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
 
     def _check_step(self) -> None:
         """Find the step, or raise, if views have written the optimizer's state and nothing has written the step."""
-        written, native = self._store.written, self._store.native
+        written = self._store.written
+        native = self._store.native
         if written and not self._is_step_given and native.step() == 0:
             if written.get("momentum2") and self._optimizer.corrects_by_step:
                 raise missing_step_error()
@@ -335,14 +345,16 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
     ) -> Tensor:
         """As in `SplitTableBatchedEmbeddingBagsCodegen`. `weights`, FBGEMM's scores for eviction, are refused."""
         require_defaults(weights=(weights, None))
-        anchor, sizes = self.placeholder_autograd_tensor, batch_size_per_feature_per_rank
-        if self.training and anchor.requires_grad and torch.is_grad_enabled():
+        placeholder = self.placeholder_autograd_tensor
+        sizes = batch_size_per_feature_per_rank
+        if self.training and placeholder.requires_grad and torch.is_grad_enabled():
             self._check_step()
-        output = look_up(self, anchor, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
-        self._device, self._is_being_sharded = output.device, False
+        output = look_up(self, placeholder, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
+        self._device = output.device
+        self._is_being_sharded = False
         if vbe_output is vbe_output_offsets is None:
             return output
-        return place(output, vbe_output, vbe_output_offsets, sizes, self._plan.feature_dims)
+        return write_into(output, vbe_output, vbe_output_offsets, sizes, self._plan.feature_dims)
 
     def prefetch(
         self,
@@ -358,25 +370,24 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
 
     def direct_write_embedding(self, indices: Tensor, offsets: Tensor, weights: Tensor) -> None:
         """Replace the row of each index of a batch by that row of `weights`."""
-        features, borders = self._plan.features, offsets.tolist()
+        features = self._plan.features
+        boundaries = offsets.tolist()
         if (
-            (len(borders) - 1) % len(features)
-            or borders != sorted(borders)
-            or [borders[0], borders[-1]] != [0, len(indices)]
+            (len(boundaries) - 1) % len(features)
+            or boundaries != sorted(boundaries)
+            or [boundaries[0], boundaries[-1]] != [0, len(indices)]
         ):
             raise ValueError(f"`offsets` must cut the {len(indices)} indices into bags of {len(features)} features")
-        bags, rows = (
-            (len(borders) - 1) // len(features),
-            weights.detach().reshape(len(indices), -1) if len(indices) else weights,
-        )
+        bags = (len(boundaries) - 1) // len(features)
+        rows = weights.detach().reshape(len(indices), -1) if len(indices) else weights
         self._store.native.set_time(now())
         self._is_being_sharded = False
         for feature, table in enumerate(features if len(indices) else ()):
-            own = slice(borders[feature * bags], borders[(feature + 1) * bags])
+            own = slice(boundaries[feature * bags], boundaries[(feature + 1) * bags])
             self._view(table, indices[own].to("cpu", torch.int64)).copy_(rows[own, : self.embedding_specs[table][1]])
 
     def flush(self, force: bool = False) -> None:
-        """Make a checkpoint in the folder, if there is one. The last attachment stays only if no row has changed."""
+        """Make a checkpoint in the directory, if there is one. The last attachment stays only if no row has changed."""
         self._is_being_sharded = False
         faults._report(self._device)
         if self.backend_type == BackendType.SSD:

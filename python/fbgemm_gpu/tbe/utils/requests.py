@@ -49,9 +49,10 @@ def _draw_zipf(
     ranks = (ranks.long() - 1).clamp(0, rows - 1).sort().values
     # The lowest distinct draws are kept. A bag with too few is filled up with the ranks that follow its last.
     ranks[:, 1:] = ranks[:, 1:].masked_fill(ranks[:, 1:] == ranks[:, :-1], rows)
-    ranks, places = ranks.sort().values[:, :length], torch.arange(length)
-    ranks = (ranks.masked_fill(ranks == rows, 0) - places).cummax(1).values
-    return ranks.clamp(max=rows - length) + places
+    ranks = ranks.sort().values[:, :length]
+    positions = torch.arange(length)
+    ranks = (ranks.masked_fill(ranks == rows, 0) - positions).cummax(1).values
+    return ranks.clamp(max=rows - length) + positions
 
 
 def generate_requests(
@@ -115,9 +116,11 @@ def generate_requests(
             .tolist()
         )
 
-    all_lengths, all_indices = [], []
+    all_lengths = []
+    all_indices = []
     for t in range(T):
-        bags, rows = sum(sizes[t]) if sizes else B, Es[t] if Es else E
+        bags = sum(sizes[t]) if sizes else B
+        rows = Es[t] if Es else E
         if sigma_L is None:
             lengths = torch.full((bags,), Ls[t] if Ls else L)
         else:

@@ -1,4 +1,4 @@
-"""FP8 quantizers and products by rows and by blocks. Arguments that only choose among Triton kernels have no effect."""
+"""Row-wise and block-wise FP8 quantizers and GEMMs. Arguments that only choose among Triton kernels have no effect."""
 
 from typing import Any
 
@@ -171,7 +171,7 @@ def dequantize_fp8_block(xq: Tensor, x_scale: Tensor, block_m: int = 256, block_
 
 
 def scale_fp8_row(a: Tensor, x_scale: Tensor, w_scale: Tensor) -> Tensor:
-    """Multiplies each row and each column of a product by its scale."""
+    """Multiplies each row and each column of a GEMM's output by its scale."""
     values: Tensor = _ops.rescale(a, x_scale, w_scale, [], a.dtype)
     return values
 

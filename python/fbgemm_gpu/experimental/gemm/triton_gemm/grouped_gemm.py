@@ -1,4 +1,4 @@
-"""Products of consecutive groups of rows with one matrix each. The matrices' rows are stacked in `w`."""
+"""Grouped GEMMs: consecutive groups of rows, with one weight matrix each. The matrices are stacked along N in `w`."""
 
 from typing import Any
 

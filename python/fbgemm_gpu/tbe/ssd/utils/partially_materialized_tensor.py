@@ -18,7 +18,7 @@ _aten = torch.ops.aten
 class PartiallyMaterializedTensor(Tensor):
     """A tensor on the CPU whose rows are read and written when they are needed, so it may be larger than RAM.
 
-    Slices, `narrow` and `detach` are such views too, and `copy_` works piece by piece in both directions. Any other
+    Slices, `narrow` and `detach` are such views too, and `copy_` works in chunks in both directions. Any other
     operation reads all of the view first, and any other write raises. Like any view, it shows the table as it is now.
     """
 
@@ -28,7 +28,8 @@ class PartiallyMaterializedTensor(Tensor):
 
     def __new__(cls, wrapped: Rows, is_virtual: bool = False) -> "PartiallyMaterializedTensor":
         tensor = Tensor._make_wrapper_subclass(cls, wrapped.shape, dtype=wrapped.dtype, device=torch.device("cpu"))
-        tensor.wrapped, tensor.is_virtual = wrapped, is_virtual
+        tensor.wrapped = wrapped
+        tensor.is_virtual = is_virtual
         return tensor
 
     def __init__(self, wrapped: Rows, is_virtual: bool = False) -> None:
@@ -102,17 +103,18 @@ def _copy(target: Any, source: Any) -> Tensor:
         tensor.wrapped if isinstance(tensor, PartiallyMaterializedTensor) else None for tensor in (target, source)
     ]
     if source.shape != target.shape:
-        source, stored[1] = (stored[1].read() if stored[1] else source).expand(target.shape), None
+        source = (stored[1].read() if stored[1] else source).expand(target.shape)
+        stored[1] = None
     to, rows = stored
     if to and rows and all(getattr(to, field.name) is getattr(rows, field.name) for field in dataclasses.fields(to)):
         return target  # type: ignore[no-any-return]
-    # Piece by piece, a copy within one table would read rows that it has already written.
+    # Chunk by chunk, a copy within one table would read rows that it has already written.
     is_within = to and rows and (to.store, to.table, to.slot) == (rows.store, rows.table, rows.slot)
-    paced = None if is_within or not target.numel() else to or rows
-    for piece in paced.pieces() if paced else [slice(None)]:
-        values = rows.sliced(0, piece).read() if rows else source[piece]
+    chunked = None if is_within or not target.numel() else to or rows
+    for chunk in chunked.chunks() if chunked else [slice(None)]:
+        values = rows.sliced(0, chunk).read() if rows else source[chunk]
         if to:
-            to.sliced(0, piece).write(values)
+            to.sliced(0, chunk).write(values)
         else:
-            target[piece].copy_(values)
+            target[chunk].copy_(values)
     return target  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
-"""Which folder a stored module opens.
+"""Which directory a stored module opens.
 
-TorchRec names one directory for all its modules, ranks and runs. So each run gets a folder `job-*` there, with a folder
-for each module and rank. The directory itself counts as the oldest job, since 0.1.0 has put those folders there.
+TorchRec names one root directory for all its modules, ranks and runs. So each run gets a directory `job-*` there, with
+one inside it for each module and rank. The root itself counts as the oldest job, since 0.1.0 has put the latter there.
 """
 
 import collections
@@ -18,7 +18,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-#: It says which part of a model a folder holds, and when its first checkpoint was, after which it is written.
+#: It says which part of a model a directory holds, and when its first checkpoint was, after which it is written.
 _SHARD = "shard.json"
 _STORE = "store.json"
 #: How many modules of this process have been alike in some way. All ranks count the same.
@@ -27,22 +27,22 @@ _AGREED: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
-class Folder:
+class Directory:
     path: Path
-    #: What `_SHARD` is to say of a folder that is new. Such a one is removed unless it has had a checkpoint.
+    #: What `_SHARD` is to say of a directory that is new. Such a one is removed unless it has had a checkpoint.
     shard: dict[str, Any] | None = None
 
     def mark_checkpoint(self) -> None:
         if self.shard is not None and not (self.path / _SHARD).exists():
-            draft = self.path / f"{_SHARD}.new"
-            with open(draft, "w") as file:
+            temporary = self.path / f"{_SHARD}.new"
+            with open(temporary, "w") as file:
                 json.dump({"shard": self.shard, "made": time.time_ns()}, file)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.rename(self.path / _SHARD)
+            temporary.rename(self.path / _SHARD)
             # Each of these has a new entry, which a power loss must not take back.
-            for directory in (self.path, self.path.parent, self.path.parent.parent):
-                descriptor = os.open(directory, os.O_RDONLY)
+            for changed in (self.path, self.path.parent, self.path.parent.parent):
+                descriptor = os.open(changed, os.O_RDONLY)
                 try:
                     os.fsync(descriptor)
                 finally:
@@ -52,7 +52,7 @@ class Folder:
         if self.shard is not None and process == os.getpid() and not (self.path / _SHARD).exists():
             shutil.rmtree(self.path, ignore_errors=True)
             if self.path.parent.name.startswith("job-"):
-                # It stays if another module has a folder there.
+                # It stays if another module has a directory there.
                 with contextlib.suppress(OSError):
                     self.path.parent.rmdir()
 
@@ -65,32 +65,34 @@ def names_hash(names: list[str] | None) -> int:
     return zlib.crc32("\n".join(names or ()).encode())
 
 
-def _disks(directory: str) -> list[Path]:
-    """As in FBGEMM, commas part several disks. 0.1.0 has taken them for a part of one path, whose stores still open."""
-    whole = Path(directory)
-    if "," not in directory or (whole / _STORE).exists() or any(whole.glob(f"tables-*/{_STORE}")):
+def _disks(root: str) -> list[Path]:
+    """As in FBGEMM, commas separate several disks. 0.1.0 took them for a part of one path, whose stores still open."""
+    whole = Path(root)
+    if "," not in root or (whole / _STORE).exists() or any(whole.glob(f"tables-*/{_STORE}")):
         return [whole]
-    return [Path(part.strip()) for part in directory.split(",") if part.strip()]
+    return [Path(part.strip()) for part in root.split(",") if part.strip()]
 
 
 def _unique_name(kind: str) -> str:
     return f"{kind}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
 
 
-def _record(folder: Path) -> dict[str, Any]:
-    """What a folder with a checkpoint says of itself. One of 0.1.0 says nothing."""
-    return json.loads((folder / _SHARD).read_bytes()) if (folder / _SHARD).exists() else {"made": 0}
+def _record(directory: Path) -> dict[str, Any]:
+    """What a directory with a checkpoint says of itself. One of 0.1.0 says nothing."""
+    return json.loads((directory / _SHARD).read_bytes()) if (directory / _SHARD).exists() else {"made": 0}
 
 
 def _newest_job(disks: list[Path]) -> tuple[str | None, dict[str, Path]]:
-    """Its name, and by theirs its folders that have had a checkpoint. The directory's own job has an empty name."""
+    """Its name, and by theirs its directories that have had a checkpoint. The root's own job has an empty name."""
     jobs: dict[str, dict[str, Path]] = collections.defaultdict(dict)
     for disk in disks:
         for file in disk.glob(f"tables-*/{_STORE}"):
             jobs[""][file.parent.name] = file.parent
         for file in disk.glob(f"job-*/tables-*/{_SHARD}"):
             jobs[file.parents[1].name][file.parent.name] = file.parent
-    newest = max(jobs, key=lambda job: max(_record(folder)["made"] for folder in jobs[job].values()), default=None)
+    newest = max(
+        jobs, key=lambda job: max(_record(directory)["made"] for directory in jobs[job].values()), default=None
+    )
     return newest, {} if newest is None else jobs[newest]
 
 
@@ -108,34 +110,35 @@ def _agree(key: str, own: str) -> str:
     return dist.distributed_c10d._get_default_store().compare_set(key, "", own).decode()
 
 
-def for_copy(directory: str) -> Folder:
-    """A folder that no job resumes from."""
-    return Folder(_disks(directory)[0] / _unique_name("copy"), {})
+def for_copy(root: str) -> Directory:
+    """A directory that no job resumes from."""
+    return Directory(_disks(root)[0] / _unique_name("copy"), {})
 
 
-def choose(directory: str, names: list[str] | None, resume: bool | None, buckets: object) -> Folder:
+def choose(root: str, names: list[str] | None, resume: bool | None, buckets: object) -> Directory:
     """`buckets` says which ids a rank's growing tables have."""
-    disks, (rank, ranks) = _disks(directory), rank_and_ranks()
+    disks = _disks(root)
+    rank, ranks = rank_and_ranks()
     disk = disks[(rank + names_hash(names)) % len(disks)]
     name = f"tables-{names_hash(names):08x}-rank-{rank}"
     newest, found = _newest_job(disks) if resume else (None, {})
     if not names and resume is not False and newest is None:
-        return Folder(next((own for own in disks if (own / _STORE).exists()), disk))
+        return Directory(next((own for own in disks if (own / _STORE).exists()), disk))
 
     shard = {"tables": list(names or ()), "rank": rank, "ranks": ranks, "buckets": buckets}
     # The modules of one model have other names, and so are of one round and one job.
-    new_job = _agree(f"new/{bool(resume)}/{_next_round(name, directory, bool(resume))}", _unique_name("job"))
+    new_job = _agree(f"new/{bool(resume)}/{_next_round(name, root, bool(resume))}", _unique_name("job"))
     job = new_job if newest is None else newest
     # Ranks on other machines have other disks, where the newest job may be another.
     own = "new" if job == new_job else f"old/{job}"
     is_agreed = not resume or ranks == 1 or _agree(f"{names_hash(names)}/{_next_round(name)}", own) == own
     if is_agreed and job == new_job and not (disk / job / name).exists():
-        return Folder(disk / job / name, shard)
+        return Directory(disk / job / name, shard)
 
     has_as_many_ranks = all(int(other.rpartition("-")[2]) < ranks for other in found)
     if not (is_agreed and name in found and has_as_many_ranks and _record(found[name]).get("shard", shard) == shard):
         raise OSError(
-            f"the tables {names} on rank {rank} of {ranks} cannot resume: the last job in {directory} had another "
+            f"the tables {names} on rank {rank} of {ranks} cannot resume: the last job in {root} had another "
             f"sharding plan, or ended before this rank's first checkpoint. It has left {sorted(found)}"
         )
-    return Folder(found[name])
+    return Directory(found[name])
