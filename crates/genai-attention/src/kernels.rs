@@ -7,7 +7,7 @@ fbgemm_codegen::pack!();
 static LAYOUT: Source = source!("", "layout.cuh", [fbgemm_segments::kernels::CHECKS]);
 
 static TILES: Source =
-    source!("attend/", "tiles.cuh", [LAYOUT, source!("attend/", "halves.cuh", [fbgemm_gpu::kernels::MATRICES])]);
+    source!("attend/", "tiles.cuh", [LAYOUT, source!("attend/", "halves.cuh", [fbgemm_gpu::kernels::MMA])]);
 
 pub static ATTEND: Template = Template {
     source: source!(

@@ -2,8 +2,8 @@
 //
 // Each lane moves one piece of one row into shared memory and out again, and many small blocks overlap each other's
 // waits. Pieces are taken a column at a time, so that a row which is named again is still in L2. Memory limits it.
-#include "hopper.cuh"
 #include "paired.cuh"
+#include "tma.cuh"
 
 struct Bulk {
     Rows rows;
@@ -16,9 +16,9 @@ UNTYPED_KERNEL(move_rows, 32, 1, Bulk) {
     const Rows& rows = p.rows;
     u32 lane = thread_id();
     u32 buffer = shared_address(shared_memory()) + lane * p.piece;
-    Barrier loaded = {shared_address(shared_memory()) + p.lanes * p.piece};
+    Mbarrier loaded = {shared_address(shared_memory()) + p.lanes * p.piece};
     if (lane == 0) {
-        loaded.set_up(32);
+        loaded.init(32);
     }
     sync_warp(ALL_LANES);
     launch_dependents();
@@ -29,12 +29,12 @@ UNTYPED_KERNEL(move_rows, 32, 1, Bulk) {
     u64 pitch = rows.width * size_of(rows.type);
     i64 row = lane < p.lanes && at < rows.count() ? rows.row(at) : -1;
     u32 bytes = (u32)min<u64>(p.piece, pitch - column);
-    loaded.arrive_expecting(row < 0 ? 0 : bytes);
+    loaded.arrive_expect_tx(row < 0 ? 0 : bytes);
     if (row >= 0) {
         tma_load_1d(buffer, p.adds ? rows.chosen + rows.source(at) * pitch + column : rows.table + row * pitch + column,
                     bytes, loaded);
     }
-    loaded.await(0);
+    loaded.wait(0);
     if (row >= 0 && p.adds) {
         tma_reduce_add_1d(rows.table + row * pitch + column, buffer, bytes, rows.type);
     }

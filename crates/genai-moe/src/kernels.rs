@@ -8,7 +8,7 @@ static ROWS: Source = source!("", "paired.cuh", [fbgemm_segments::kernels::CHECK
 
 pub static BULK: Template = Template {
     hopper_only: true,
-    ..Template::new(PACK, source!("", "bulk.cu", [fbgemm_gpu::kernels::HOPPER, ROWS]), &["move_rows"])
+    ..Template::new(PACK, source!("", "bulk.cu", [fbgemm_gpu::kernels::TMA, ROWS]), &["move_rows"])
 };
 
 pub static REGROUP: Template = Template::new(

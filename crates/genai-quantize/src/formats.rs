@@ -1,8 +1,7 @@
-//! The narrow number formats, and runs of floats of any width. `formats.cuh` is the GPU's side.
+//! The narrow number formats. `formats.cuh` is the GPU's side.
 
-use fbgemm_core::{Context, DType, bf16, f16};
+use fbgemm_core::{DType, bf16, f16};
 use fbgemm_quantize::Minifloat;
-use fbgemm_simd::{Task, Vector, dispatch, load, store};
 use std::sync::LazyLock;
 
 /// The type of a number in memory. Kernels know these by number, which is that of `DType` where there is one.
@@ -171,43 +170,4 @@ pub(crate) fn from_table(table: [u8; 8], code: u8) -> f32 {
         1..8 => -entry(code),
         _ => entry(code - 8),
     }
-}
-
-/// Only [`widen`] and [`narrow`] make one, from addresses that their callers vouch for.
-struct Convert {
-    from: (*const u8, DType),
-    to: (*mut u8, DType),
-    count: usize,
-}
-
-impl Task for Convert {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<V: Vector>(self) {
-        let Self { from: (from, source), to: (to, target), count } = self;
-        for at in (0..count).step_by(V::LANES) {
-            // SAFETY: both runs have `count` elements.
-            unsafe {
-                let values: V = load(source, from.add(at * source.size()), count - at);
-                store(values, target, to.add(at * target.size()), count - at);
-            }
-        }
-    }
-}
-
-/// Fills `to` from F32, F16 or BF16 elements.
-///
-/// # Safety
-/// `from` must be valid for as many.
-pub unsafe fn widen(context: &Context, dtype: DType, from: *const u8, to: &mut [f32]) {
-    dispatch(context, Convert { from: (from, dtype), to: (to.as_mut_ptr().cast(), DType::F32), count: to.len() });
-}
-
-/// Writes `from` as F32, F16 or BF16 elements.
-///
-/// # Safety
-/// `to` must be valid for as many, and nothing else may be using them.
-pub unsafe fn narrow(context: &Context, from: &[f32], dtype: DType, to: *mut u8) {
-    dispatch(context, Convert { from: (from.as_ptr().cast(), DType::F32), to: (to, dtype), count: from.len() });
 }

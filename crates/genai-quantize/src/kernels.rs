@@ -8,11 +8,8 @@ fbgemm_codegen::pack!();
 pub static FORMATS: Source =
     source!("", "formats.cuh", [fbgemm_quantize::internal::MINIFLOAT, fbgemm_gpu::kernels::VECTORS]);
 static JOB: Source = source!("product/", "product.cuh", [fbgemm_segments::kernels::CHECKS, FORMATS]);
-static PIPELINE: Source = source!(
-    "product/",
-    "pipeline.cuh",
-    [JOB, source!("product/", "wgmma.cuh", [FORMATS, fbgemm_gpu::kernels::HOPPER])]
-);
+static PIPELINE: Source =
+    source!("product/", "pipeline.cuh", [JOB, fbgemm_gpu::kernels::TMA, fbgemm_gpu::kernels::WGMMA]);
 
 static SUMS: Source = source!(
     "product/",
@@ -21,7 +18,7 @@ static SUMS: Source = source!(
 );
 
 pub static PRODUCT: Template = Template {
-    source: source!("product/", "product.cu", [JOB, fbgemm_gpu::kernels::MATRICES]),
+    source: source!("product/", "product.cu", [JOB, fbgemm_gpu::kernels::MMA]),
     entries: &["multiply"],
     constants: &[Constant::new("X_TYPE", &[2]), Constant::new("W_TYPE", &[16])],
     hopper_only: false,

@@ -35,9 +35,10 @@ pub use fbgemm_core;
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::formats::{e4m3_encoder, e4m3_values, narrow, widen};
+    pub use crate::formats::{e4m3_encoder, e4m3_values};
     #[cfg(feature = "gpu")]
     pub use crate::kernels::{CATALOG, FORMATS};
     pub use crate::quantize::{Source, Step};
     pub use crate::rescale::rescale;
+    pub use fbgemm_simd::{narrow, widen};
 }

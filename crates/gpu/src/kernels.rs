@@ -11,12 +11,14 @@ pub static PRELUDE: Source = source!(
 );
 pub static EARLY: Source = source!("prelude/", "pdl.cuh", [PRELUDE]);
 pub static FAULTS: Source = source!("prelude/", "faults.cuh", [PRELUDE]);
-pub static HOPPER: Source = source!("prelude/", "hopper.cuh", [EARLY]);
-pub static MATRICES: Source = source!("prelude/", "matrices.cuh", [VECTORS]);
+static HOPPER: Source = source!("prelude/", "hopper.cuh", [EARLY, VECTORS]);
+pub static MMA: Source = source!("prelude/", "mma.cuh", [source!("prelude/", "cp_async.cuh", [VECTORS])]);
 pub static RANDOM: Source = source!("prelude/", "random.cuh", [PRELUDE]);
 pub static SCAN: Source = source!("prelude/", "scan.cuh", [PRELUDE]);
+pub static TMA: Source = source!("prelude/", "tma.cuh", [source!("prelude/", "mbarrier.cuh", [HOPPER])]);
 pub static UNITS: Source = source!("prelude/", "units.cuh", [PRELUDE]);
 pub static VECTORS: Source = source!("prelude/", "vectors.cuh", [PRELUDE]);
+pub static WGMMA: Source = source!("prelude/", "wgmma.cuh", [HOPPER]);
 
 pub static COPY: Template =
     Template::new(PACK, source!("copy/", "copy.cu", [PRELUDE]), &["pack_strided", "write_words"]);

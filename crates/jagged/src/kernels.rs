@@ -39,7 +39,7 @@ pub static SMALL_PRODUCTS: Template = Template {
 };
 
 pub static PRODUCTS: Template = Template {
-    source: source!("products/", "products.cu", [fbgemm_gpu::kernels::MATRICES, OPERANDS]),
+    source: source!("products/", "products.cu", [fbgemm_gpu::kernels::MMA, OPERANDS]),
     entries: &["jagged_product"],
     constants: &[
         Constant::new("TYPE", FLOAT_TYPES),

@@ -9,13 +9,17 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod convert;
 mod elementwise;
+#[cfg(feature = "gemm")]
+pub mod gemm;
 mod memory;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod rounding;
 mod scalar;
 
+pub use convert::{narrow, widen};
 pub use elementwise::{NUMBERS, combine};
 pub use memory::{load, load_codes, prefetch, prefetch_line, store};
 pub use rounding::round_stochastically;

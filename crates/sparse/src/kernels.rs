@@ -18,7 +18,7 @@ pub static BUCKETIZE: Template = Template::new(
 
 pub static LINEAR: Template = Template::new(
     PACK,
-    source!("linear/", "linear.cu", [fbgemm_gpu::kernels::MATRICES, NUMBERS]),
+    source!("linear/", "linear.cu", [fbgemm_gpu::kernels::MMA, NUMBERS]),
     &["linear_f32", "linear_f16", "linear_bf16"],
 );
 

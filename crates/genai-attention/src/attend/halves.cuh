@@ -1,6 +1,6 @@
 // Arithmetic on words that hold two 16-bit floats, the first in the low half.
 #pragma once
-#include "matrices.cuh"
+#include "mma.cuh"
 
 constexpr u32 ONES = 0x3C003C00;
 
@@ -64,32 +64,4 @@ DEVICE u32 from_int4_pair(u32 codes, u32 which) {
     pair = (pair & mask) | 0x64006400;
 #endif
     return which % 2 ? mul_add_halves(pair, 0x2C002C00, 0xD400D400) : mul_add_halves(pair, ONES, 0xE400E400);
-}
-
-// Adds a product of 16 by 16 and 16 by 8 in F16 or BF16. An aligned group of 32 lanes calls this. Lane `4 * g + t` has:
-// - of `left`, rows g and g + 8 at places 2t and 2t + 1, and then those rows 8 places on;
-// - of `right`, column g at places 2t and 2t + 1, and then 8 places on;
-// - of `sums`, columns 2t and 2t + 1 of row g, and then of row g + 8.
-DEVICE void add_tile_product(u32 type, float (&sums)[4], FourWords left, TwoWords right) {
-#ifdef TENSOR_CORES
-    mma_m16n8k16(type, sums[0], sums[1], sums[2], sums[3], left, right);
-#else
-    Lanes team = Group::apart(32).among;
-    u32 first = lane_id() / 32 * 32;
-    u32 g = thread_id() / 4 % 8;
-    u32 t = thread_id() % 4;
-#pragma unroll 1
-    for (u32 step = 0; step < 8; ++step) {
-        u32 of_row = first + 4 * g + step % 4;
-        u32 of_column = first + 8 * t + step % 4;
-        u32 word = step < 4 ? right.a : right.b;
-        u32 rows[2] = {shfl_sync(team, step < 4 ? left.a : left.c, of_row),
-                       shfl_sync(team, step < 4 ? left.b : left.d, of_row)};
-        u32 columns[2] = {shfl_sync(team, word, of_column), shfl_sync(team, word, of_column + 4)};
-#pragma unroll
-        for (u32 i = 0; i < 8; ++i) {
-            sums[i / 2] = fma(half_of(type, rows[i / 4], i % 2), half_of(type, columns[i / 2 % 2], i % 2), sums[i / 2]);
-        }
-    }
-#endif
 }

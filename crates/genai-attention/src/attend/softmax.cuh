@@ -100,8 +100,8 @@ template <u32 BLOCKS, u32 BANDS> struct Softmax {
 #pragma unroll
             for (u32 j = 0; j < 2 * BANDS; ++j) {
                 const u32(&q)[4] = queries[j / 2][i / 2].words;
-                add_tile_product(shape.type(), products[j / 2][i % 2][j % 2], {q[0], q[2], q[1], q[3]},
-                                 {key.words[j % 2 * 2], key.words[j % 2 * 2 + 1]});
+                mma_m16n8k16(shape.type(), products[j / 2][i % 2][j % 2], {q[0], q[2], q[1], q[3]},
+                             {key.words[j % 2 * 2], key.words[j % 2 * 2 + 1]});
             }
         }
 #pragma unroll
@@ -168,7 +168,7 @@ template <u32 BLOCKS, u32 BANDS> struct Softmax {
                                   high.words[2 * word + 1]};
 #pragma unroll
                 for (u32 band = 0; band < BANDS; ++band) {
-                    add_tile_product(shape.type(), sums[band][block][word], left, weights[band]);
+                    mma_m16n8k16(shape.type(), sums[band][block][word], left, weights[band]);
                 }
             }
         }

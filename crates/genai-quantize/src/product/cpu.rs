@@ -2,10 +2,12 @@
 
 use super::layout::{Grouping, Layout, Operand, Scaling};
 use super::{W, Work, X};
-use crate::formats::{Kind, from_table, micro_index, narrow, widen};
+use crate::formats::{Kind, from_table, micro_index};
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_segments::Operator;
 use fbgemm_segments::check::{Violation, within};
+use fbgemm_simd::gemm::{Gemm, Matrix};
+use fbgemm_simd::{narrow, widen};
 use std::ops::Range;
 
 /// The most rows and features of a tile, and places of a slice.
@@ -142,15 +144,10 @@ unsafe fn multiply(context: &Context, p: &Layout, part: &Part, rows: Range<usize
                 let each = lines.clone().zip(buffer.chunks_mut(count));
                 each.for_each(|(line, to)| decode(context, of, part, side, line, first, to));
             }
-            // It is fastest on results that lie by columns, so it gets the transpose of everything.
-            #[rustfmt::skip]
-            gemm_f32::gemm::f32::get_gemm_fn()(
-                width, height, count,
-                sums.as_mut_ptr(), width as isize, 1, true,
-                w.as_ptr(), 1, count as isize,
-                x.as_ptr(), count as isize, 1,
-                1.0, 1.0, false, false, false, gemm_common::Parallelism::None,
-            );
+            let a = Matrix::row_major(x.as_ptr().cast(), DType::F32, height, count, count);
+            let b = Matrix::row_major(w.as_ptr().cast(), DType::F32, width, count, count).transposed();
+            let c = Matrix::row_major(sums.as_mut_ptr().cast(), DType::F32, height, width, width);
+            Gemm::default().multiply(context, a, b, c, true);
         }
         let overall = p.overall.get(group, 0, 0, 1.0);
         let terms = |line| (p.w.outer.get(group, line, 0, 1.0) * overall * p.factor, p.bias.get(group, line, 0, 0.0));

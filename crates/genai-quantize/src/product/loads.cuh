@@ -17,9 +17,9 @@ DEVICE void load_tiles(const Launch& p) {
         for (u32 step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
             u32 to = ring.address();
             u32 place = step * STEP;
-            Barrier full = ring.full();
-            ring.empty().await(ring.parity ^ 1);
-            full.arrive_expecting(W_BYTES + SLABS * pieces * PIECE * 128 + (has_zeros ? 2 : 1) * scale_bytes);
+            Mbarrier full = ring.full();
+            ring.wait_until_empty();
+            full.arrive_expect_tx(W_BYTES + SLABS * pieces * PIECE * 128 + (has_zeros ? 2 : 1) * scale_bytes);
             if (FEED == BOTH_ACROSS) {
                 place += (u32)tile.part.place;
                 group = 0;
@@ -86,18 +86,15 @@ DEVICE void load_block_scales(const Launch& p) {
 #pragma unroll 1
         for (u32 step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
             u32 blocks[2] = {step * STEP / (u32)w.block_places, step * STEP / (u32)x.block_places};
-            ring.empty().await(ring.parity ^ 1);
+            ring.wait_until_empty();
 #pragma unroll
             for (u32 i = 0; i < EACH; ++i) {
                 const float* from =
                     (const float*)(i < 4 ? w : x).scales.data + firsts[i] + blocks[i >= 4] * steps[i >= 4];
-                asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(ring.address() + SCALES_AT + 128 * i +
-                                                                              4 * lane_id()),
-                             "l"(from)
-                             : "memory");
+                cp_async_word(ring.address() + SCALES_AT + 128 * i + 4 * lane_id(), from);
             }
-            asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.full().address) : "memory");
+            ring.full().arrive_after_cp_async();
         }
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    cp_async_wait_all();
 }

@@ -1,6 +1,7 @@
 // What the roles of `product_hopper.cu` share: the forms, the stages in shared memory, and the order of the tiles.
 #pragma once
 #include "product.cuh"
+#include "tma.cuh"
 #include "wgmma.cuh"
 
 struct Launch {
@@ -29,6 +30,11 @@ constexpr bool UNPACKS = FEED >= WIDENED;
 constexpr bool HAS_RUNS = FEED >= PACKED;
 constexpr bool W_ACROSS = FEED == ACROSS || FEED == BOTH_ACROSS;
 constexpr bool SHARES = CLUSTER > 1 && !SPLIT;
+constexpr WgmmaTypes WGMMA_TYPES = X_TYPE == F16    ? WgmmaTypes::F16
+                                   : X_TYPE == BF16 ? WgmmaTypes::BF16
+                                   : X_TYPE == E4M3 ? WgmmaTypes::E4M3
+                                   : X_TYPE == E5M2 ? WgmmaTypes::E4M3_BY_E5M2
+                                                    : WgmmaTypes::S8;
 constexpr u32 OUT_TYPE = X_TYPE == F16 ? F16 : BF16;
 
 // A slab is the places in 128 bytes of `x`. A piece is the rows of `x`, or of the result, in one copy.
@@ -49,26 +55,13 @@ constexpr u32 MOST_STAGES = 12;
 constexpr u32 TAIL = 2 * 4 * TOKENS + 16 * MOST_STAGES;
 
 // A role's place in the ring of stages.
-struct Ring {
-    u32 stages;
-    u32 barriers;
-    u32 stage = 0;
-    u32 parity = 0;
-
+struct Ring : Pipeline {
     DEVICE Ring(const Launch& p)
-        : stages(min((p.shared_bytes - STAGES_AT - TAIL) / STAGE, MOST_STAGES)),
-          barriers(shared_address(shared_memory()) + p.shared_bytes - 16 * MOST_STAGES) {}
+        : Pipeline(min((p.shared_bytes - STAGES_AT - TAIL) / STAGE, MOST_STAGES),
+                   shared_address(shared_memory()) + p.shared_bytes - 16 * MOST_STAGES) {}
 
     DEVICE u8* data() const { return shared_memory() + STAGES_AT + stage * STAGE; }
     DEVICE u32 address() const { return shared_address(data()); }
-    DEVICE Barrier full() const { return {barriers + 16 * stage}; }
-    DEVICE Barrier empty() const { return {barriers + 16 * stage + 8}; }
-    DEVICE void advance() {
-        if (++stage == stages) {
-            stage = 0;
-            parity ^= 1;
-        }
-    }
 };
 
 DEVICE u32 rank_in_cluster() { return block_id() % CLUSTER; }
@@ -112,7 +105,3 @@ struct Tiles {
         return true;
     }
 };
-
-// Which line of its warpgroup's 64 a thread has, besides the one 8 further.
-DEVICE u32 own_line() { return thread_id() % 128 / 32 * 16 + lane_id() / 4; }
-DEVICE u32 warpgroup() { return shuffle(thread_id() / 128, 0); }

@@ -2,7 +2,7 @@
 //
 // Both operands are decoded to 16-bit floats in shared memory, which loses nothing except under the scales of 4-bit
 // integers, and each group of 32 lanes multiplies a quarter of the tile. Decoding is what limits it.
-#include "matrices.cuh"
+#include "mma.cuh"
 #include "product.cuh"
 
 constexpr u32 THREADS = 128;
@@ -104,8 +104,8 @@ DEVICE FourWords decode_run(const Job& job, const Operand& of, u32 type, const P
 }
 
 // Fills a tile from `lines` lines and `places` places, and the rest with zeros.
-DEVICE Tile fill(u8* tile, const Job& job, const Operand& of, u32 type, const Part& part, bool is_x, u64 line,
-                 u32 lines, u32 place, u32 places) {
+DEVICE SharedTile fill(u8* tile, const Job& job, const Operand& of, u32 type, const Part& part, bool is_x, u64 line,
+                       u32 lines, u32 place, u32 places) {
     bool across = type <= BF16 && of.codes.line == 1 && of.codes.place != 1;
 #pragma unroll 1
     for (u32 run = thread_id(); run < SIDE * STEP / 8; run += THREADS) {
@@ -157,11 +157,11 @@ UNTYPED_KERNEL(multiply, THREADS, 2, Job) {
             u64 feature = tile / down * SIDE;
             u32 rows = (u32)min<u64>(part.row + part.rows - row, SIDE);
             u32 features = (u32)min<u64>(w.lines - feature, SIDE);
-            Sums total = {};
+            WarpTile total = {};
             for (u32 place = (u32)part.place, end = place + (u32)part.places, places; place < end; place += places) {
                 places = min(min(end - place, STEP), min(places_in_block(x, place), places_in_block(w, place)));
-                Tile a = fill((u8*)tiles[0], p, x, x_type, part, true, row, rows, place, places);
-                Tile b = fill((u8*)tiles[1], p, w, w_type, part, false, feature, features, place, places);
+                SharedTile a = fill((u8*)tiles[0], p, x, x_type, part, true, row, rows, place, places);
+                SharedTile b = fill((u8*)tiles[1], p, w, w_type, part, false, feature, features, place, places);
                 u32 line = thread_id() % SIDE;
                 if (thread_id() < SIDE) {
                     scales[0][line] = line < rows ? block_scale(x, part, row + line, place) : 0;
@@ -171,13 +171,14 @@ UNTYPED_KERNEL(multiply, THREADS, 2, Job) {
                 sync_block();
                 a.data = a.at(type, top, 0);
                 b.data = b.at(type, left, 0);
-                Sums sums = {};
+                WarpTile sums = {};
                 for (u32 k = 0; k < places && top < rows; k += 16) {
-                    sums.add_product(type, a, b, k, (i32)(rows - top));
+                    sums.multiply_add_k16(type, a, b, k, (i32)(rows - top));
                 }
 #pragma unroll
                 for (u32 i = 0; i < 32; ++i) {
-                    float scale = scales[0][top + Sums::row(i / 8)] * scales[1][left + Sums::column(i / 2 % 4) + i % 2];
+                    float scale =
+                        scales[0][top + WarpTile::row(i / 8)] * scales[1][left + WarpTile::column(i / 2 % 4) + i % 2];
                     total.at[i / 8][i / 2 % 4][i % 2] += sums.at[i / 8][i / 2 % 4][i % 2] * scale;
                 }
                 sync_block();
@@ -186,7 +187,7 @@ UNTYPED_KERNEL(multiply, THREADS, 2, Job) {
             float* sums = (float*)tiles;
 #pragma unroll
             for (u32 i = 0; i < 32; ++i) {
-                sums[(top + Sums::row(i / 8)) * (SIDE + 1) + left + Sums::column(i / 2 % 4) + i % 2] =
+                sums[(top + WarpTile::row(i / 8)) * (SIDE + 1) + left + WarpTile::column(i / 2 % 4) + i % 2] =
                     total.at[i / 8][i / 2 % 4][i % 2];
             }
             sync_block();

@@ -38,7 +38,7 @@ struct Finish {
     DEVICE Finish(const Product& p, const Tiles& tile) : overall(p.overall.get(tile.part.group, 0, 0, 1)) {
 #pragma unroll
         for (u32 h = 0; h < 2; ++h) {
-            u32 line = min(tile.feature + thread_id() / 128 * 64 + own_line() + 8 * h, (u32)p.w.lines - 1);
+            u32 line = min(tile.feature + thread_id() / 128 * 64 + wgmma_row() + 8 * h, (u32)p.w.lines - 1);
             of_row[h] =
                 p.x.outer.get(tile.part.group, tile.row + min(thread_id() % 128 + 128 * h, tile.rows - 1), 0, 1);
             of_feature[h] = p.w.outer.get(tile.part.group, line, 0, 1);
@@ -51,8 +51,8 @@ struct Finish {
 template <u32 COUNT>
 DEVICE void store_sums(const Product& p, const Tiles& tile, const Finish& finish, const float* row_scales,
                        const u32 (&sums)[COUNT]) {
-    u32 half = warpgroup();
-    u32 feature = tile.feature + 64 * half + own_line();
+    u32 half = warpgroup_id();
+    u32 feature = tile.feature + 64 * half + wgmma_row();
     u64 corner = (tile.part.group * p.x.lines + tile.row) * p.w.lines + feature;
     sync_named(1 + half, 128);
 #pragma unroll
@@ -88,7 +88,7 @@ DEVICE void multiply_tile(const Launch& p, const Tiles& tile, Finish finish, Rin
         }
     }
     const Product& product = p.job.product;
-    u32 half = warpgroup();
+    u32 half = warpgroup_id();
     u32 thread = thread_id() % 128;
     u32 feature = tile.feature + 64 * half;
     u32 sums[WIDTH / 2] = {};
@@ -143,10 +143,7 @@ DEVICE void multiply_tile(const Launch& p, const Tiles& tile, Finish finish, Rin
             // Transposing makes rows of the result out of the sums' columns.
             u32 at = (line + lane_id() / 16 * 8 + lane_id() % 8) * 128 +
                      ((thread / 32 * 2 + lane_id() / 8 % 2) ^ lane_id() % 8) * 16;
-            asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                             shared_address(piece) + at),
-                         "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                         : "memory");
+            stmatrix_x4_trans(shared_address(piece) + at, pairs);
         }
         fence_proxy_async();
         sync_named(1 + half, 128);
@@ -167,8 +164,7 @@ DEVICE void multiply_tile(const Launch& p, const Tiles& tile, Finish finish, Rin
 UNTYPED_KERNEL(multiply_on_hopper, THREADS, BLOCKS_PER_SM, Launch) {
     Ring ring(p);
     if (thread_id() < ring.stages) {
-        Barrier{ring.barriers + 16 * thread_id()}.set_up(has_blocks(p) ? 33 : 1);
-        Barrier{ring.barriers + 16 * thread_id() + 8}.set_up(SHARES ? 8 * CLUSTER : 8);
+        ring.init_stage(thread_id(), has_blocks(p) ? 33 : 1, SHARES ? 8 * CLUSTER : 8);
     }
     if (thread_id() == 256) {
         prefetch_tensor_map(p.w);
@@ -181,9 +177,9 @@ UNTYPED_KERNEL(multiply_on_hopper, THREADS, BLOCKS_PER_SM, Launch) {
     }
     launch_dependents();
     grid_dependency_wait();
-    if (warpgroup() == 2) {
+    if (warpgroup_id() == 2) {
         if (BLOCKS_PER_SM == 1) {
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+            setmaxnreg_dec<56>();
         }
         u32 warp = shuffle(thread_id() / 32, 0);
         if (warp == 8 && elect_one()) {
@@ -194,7 +190,7 @@ UNTYPED_KERNEL(multiply_on_hopper, THREADS, BLOCKS_PER_SM, Launch) {
         }
     } else {
         if (BLOCKS_PER_SM == 1) {
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+            setmaxnreg_inc<224>();
         }
         Tiles tile;
         for (u32 turn = 0; tile.advance(p.job);) {

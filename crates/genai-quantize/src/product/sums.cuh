@@ -4,25 +4,18 @@
 #include "unpack.cuh"
 
 // Gives a stage back to each block that fills it.
-DEVICE void release(Barrier empty) {
-    if (SHARES && lane_id() < CLUSTER) {
-        empty.arrive_in(lane_id());
-    }
-    if (!SHARES && lane_id() == 0) {
-        empty.arrive();
-    }
-}
+DEVICE void release(Mbarrier empty) { release_stage<SHARES ? CLUSTER : 1>(empty); }
 
 template <u32 COUNT> DEVICE void start_stage(u32 (&sums)[COUNT], u32 stage, u32 half, bool keep) {
-    u64 w = describe_tile(stage + half * W_BYTES / 2);
-    u64 x = describe_tile(stage + W_BYTES);
-    begin_products();
+    u64 w = wgmma_descriptor(stage + half * W_BYTES / 2);
+    u64 x = wgmma_descriptor(stage + W_BYTES);
+    wgmma_fence();
 #pragma unroll
     for (u32 k = 0; k < 4; ++k) {
-        add_product<X_TYPE, W_ACROSS, FEED == BOTH_ACROSS>(sums, w + k * (W_ACROSS ? 128 : 2),
-                                                           x + k * (FEED == BOTH_ACROSS ? 128 : 2), keep || k > 0);
+        wgmma_ss<WGMMA_TYPES, W_ACROSS, FEED == BOTH_ACROSS>(sums, w + k * wgmma_k_step(W_ACROSS),
+                                                             x + k * wgmma_k_step(FEED == BOTH_ACROSS), keep || k > 0);
     }
-    end_products();
+    wgmma_commit_group();
 }
 
 // A group's last stage goes on into the next group. This zeroes its rows from `places` on, in the warpgroup's half of
@@ -40,34 +33,34 @@ DEVICE void clear_next_group(u8* stage, u32 half, u32 pieces, u32 places) {
 }
 
 template <u32 COUNT> DEVICE void sum_directly(u32 (&sums)[COUNT], Ring& ring, u32 steps, u32 places) {
-    u32 half = warpgroup();
+    u32 half = warpgroup_id();
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
-        ring.full().await(ring.parity);
+        ring.wait_until_full();
         if (FEED == BOTH_ACROSS && step == places / STEP) {
             clear_next_group(ring.data(), half, 2 * COUNT / PIECE, places % STEP);
         }
         start_stage(sums, ring.address(), half, step > 0);
         // The other warpgroup keeps the tensor cores busy meanwhile.
-        await_products<0>();
+        wgmma_wait_group<0>();
         release(ring.empty());
     }
-    pin(sums);
+    pin_registers(sums);
 }
 
 // The tensor cores keep few bits in sums of FP8 products. This adds each stage's sums in F32, with their scales.
 template <u32 COUNT> DEVICE void sum_promoted(const Launch& p, u32 (&totals)[COUNT], Ring& ring, u32 steps) {
-    u32 half = warpgroup();
+    u32 half = warpgroup_id();
     u32 sums[COUNT] = {};
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
-        ring.full().await(ring.parity);
+        ring.wait_until_full();
         start_stage(sums, ring.address(), half, false);
-        await_products<0>();
-        pin(sums);
+        wgmma_wait_group<0>();
+        pin_registers(sums);
         if (has_blocks(p)) {
             const float* scales = (const float*)(ring.data() + SCALES_AT);
-            float of_w[2] = {scales[64 * half + own_line()], scales[64 * half + own_line() + 8]};
+            float of_w[2] = {scales[64 * half + wgmma_row()], scales[64 * half + wgmma_row() + 8]};
 #pragma unroll
             for (u32 i = 0; i < COUNT; ++i) {
                 TwoWords of_x = ((const TwoWords*)(scales + FEATURES))[i / 4 * 4 + lane_id() % 4];
@@ -90,24 +83,24 @@ template <u32 COUNT> DEVICE void sum_promoted(const Launch& p, u32 (&totals)[COU
 template <u32 COUNT>
 DEVICE void add_slab(u32 (&sums)[COUNT], Unpacker& unpacker, Ring& ring, u32& steps, u32 slab, const Fragments& now,
                      Fragments& next) {
-    u64 x = describe_tile(ring.address() + W_BYTES + slab * X_SLAB);
-    Barrier empty = ring.empty();
+    u64 x = wgmma_descriptor(ring.address() + W_BYTES + slab * X_SLAB);
+    Mbarrier empty = ring.empty();
     if (slab + 1 == SLABS) {
         ring.advance();
         if (--steps > 0) {
-            ring.full().await(ring.parity);
+            ring.wait_until_full();
         }
     }
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (u32 k = 0; k < 4; ++k) {
-        add_product<X_TYPE>(sums, now.words + 4 * k, x + 2 * k, true);
+        wgmma_rs<WGMMA_TYPES, false>(sums, now.words + 4 * k, x + k * wgmma_k_step(false), true);
     }
-    end_products();
+    wgmma_commit_group();
     // After the last step this unpacks whatever is there, and nothing uses it.
     next = unpacker.unpack(ring.data(), (slab + 1) % SLABS);
-    pin(next.words);
-    await_products<0>();
+    pin_registers(next.words);
+    wgmma_wait_group<0>();
     if (slab + 1 == SLABS) {
         release(empty);
     }
@@ -116,7 +109,7 @@ DEVICE void add_slab(u32 (&sums)[COUNT], Unpacker& unpacker, Ring& ring, u32& st
 // The tensor cores read a slab's registers until they are done. The compiler respects that only if two sets take turns:
 // it would drop a copy from one to the other, and overwrite them.
 template <u32 COUNT> DEVICE void sum_unpacked(Unpacker unpacker, u32 (&sums)[COUNT], Ring& ring, u32 steps) {
-    ring.full().await(ring.parity);
+    ring.wait_until_full();
     Fragments even = unpacker.unpack(ring.data(), 0);
     Fragments odd;
     do {
@@ -128,7 +121,7 @@ template <u32 COUNT> DEVICE void sum_unpacked(Unpacker unpacker, u32 (&sums)[COU
             }
         }
     } while (steps > 0);
-    pin(sums);
+    pin_registers(sums);
 }
 
 // Adds the other blocks' sums to those of the cluster's first, in the order of their ranks.
@@ -146,12 +139,10 @@ template <u32 COUNT> DEVICE void join_sums(u32 (&sums)[COUNT]) {
         if (rank_in_cluster() > 0) {
             break;
         }
-        u32 from = in_block(shared_address(own + 64 * (i % COUNT)), 1 + i / COUNT);
+        u32 from = cluster_address(shared_address(own + 64 * (i % COUNT)), 1 + i / COUNT);
         u32* to = sums + i % COUNT;
         u32 terms[4];
-        asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(terms[0]), "=r"(terms[1]), "=r"(terms[2]), "=r"(terms[3])
-                     : "r"(from));
+        load_from_cluster(terms, from);
 #pragma unroll
         for (u32 e = 0; e < 4; ++e) {
             to[e] = X_TYPE == I8 ? to[e] + terms[e] : as_bits(as_float(to[e]) + as_float(terms[e]));

@@ -38,7 +38,7 @@ struct Unpacker {
     u32 left;
     u32 zero_mask;
     u32 slot = 0;
-    u32 line = warpgroup() * 64 + own_line();
+    u32 line = warpgroup_id() * 64 + wgmma_row();
 
     DEVICE Unpacker(const Operand& w, u32 step)
         : per_group(HAS_RUNS ? (u32)w.block_places / SLAB : 1), left(per_group - step * SLABS % per_group),

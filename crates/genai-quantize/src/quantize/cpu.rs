@@ -3,11 +3,12 @@
 use super::layout::{Layout, Order, Pass};
 use super::rule::{Scaler, round_at_random};
 use super::source::{GATED, Input};
-use crate::formats::{Kind, narrow, widen};
+use crate::formats::Kind;
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_segments::check::{index, within};
 use fbgemm_segments::{Ints, Operator};
+use fbgemm_simd::{narrow, widen};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 /// The elements that a task should have.

@@ -1,10 +1,11 @@
 //! Multiplying codes by their scales.
 
-use crate::formats::{Kind, narrow};
+use crate::formats::Kind;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense, FLOATS};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::Operator;
+use fbgemm_simd::narrow;
 
 const CODES: &[DType] = &[DType::F8E4M3, DType::F8E5M2, DType::I8, DType::F32, DType::F16, DType::BF16];
 

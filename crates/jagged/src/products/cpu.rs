@@ -1,77 +1,15 @@
-//! A task takes bands of a few hundred rows, and hands each to `gemm` on its own thread. That works on `f32`, so
-//! narrower types pass through buffers, a slice of the sum at a time.
+//! A task takes bands of a few hundred rows, and multiplies each on its own thread, a K-tile at a time.
 
 use super::{Operand, Product};
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_segments::Operator;
-use fbgemm_simd::{Task, Vector, dispatch, load, store};
-use gemm_common::Parallelism;
+use fbgemm_simd::gemm::{Gemm, Matrix};
+use std::ops::Range;
 
 /// The most rows of a band and terms of a slice, and the multiplications that a task should have.
 const BAND: usize = 256;
 const SLICE: usize = 512;
 const SHARE: usize = 1 << 21;
-
-/// Rows of `width` elements, `pitch` elements apart.
-#[derive(Clone, Copy)]
-struct Block {
-    data: *mut u8,
-    dtype: DType,
-    pitch: usize,
-    height: usize,
-    width: usize,
-}
-
-impl Block {
-    /// Room for the same elements as `f32`: the block itself if it has that type, and else the buffer.
-    fn as_floats(self, buffer: &mut Vec<f32>) -> Self {
-        if self.dtype == DType::F32 {
-            return self;
-        }
-        buffer.resize(buffer.len().max(self.height * self.width), 0.0);
-        Self { data: buffer.as_mut_ptr().cast(), dtype: DType::F32, pitch: self.width, ..self }
-    }
-
-    /// # Safety
-    /// Both blocks must be valid and of one size, and nothing else may be using `to`.
-    unsafe fn convert(self, context: &Context, to: Self) {
-        if self.dtype != to.dtype {
-            dispatch(context, Convert(self, to));
-        }
-    }
-}
-
-/// Only [`Block::convert`] makes one.
-struct Convert(Block, Block);
-
-impl Convert {
-    #[inline(always)]
-    fn run_as<V: Vector>(&self, from: DType, to: DType) {
-        for row in 0..self.0.height {
-            for column in (0..self.0.width).step_by(V::LANES) {
-                let at =
-                    |block: Block, dtype: DType| block.data.wrapping_add((row * block.pitch + column) * dtype.size());
-                let rest = self.0.width - column;
-                // SAFETY: both blocks have this row, and `rest` elements from this column on.
-                unsafe { store(load::<V>(from, at(self.0, from), rest), to, at(self.1, to), rest) };
-            }
-        }
-    }
-}
-
-impl Task for Convert {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<V: Vector>(self) {
-        match (self.0.dtype, self.1.dtype) {
-            (DType::F16, _) => self.run_as::<V>(DType::F16, DType::F32),
-            (DType::BF16, _) => self.run_as::<V>(DType::BF16, DType::F32),
-            (_, DType::F16) => self.run_as::<V>(DType::F32, DType::F16),
-            _ => self.run_as::<V>(DType::F32, DType::BF16),
-        }
-    }
-}
 
 /// The rows from `first` on of the result for one segment and head.
 struct Band {
@@ -84,52 +22,37 @@ struct Band {
 }
 
 impl Band {
-    /// `lines` by `places` elements of an operand, from those on. The result's rows are lines.
-    fn block(&self, dtype: DType, of: Operand, [line, lines]: [usize; 2], [place, places]: [usize; 2]) -> Block {
-        let matrix = of.per_segment.map_or(self.start * of.pitch, |each| self.segment * each) + self.head * of.per_head;
-        let (row, height, column, width) =
-            if of.across { (place, places, line, lines) } else { (line, lines, place, places) };
-        let data = of.data.wrapping_add((matrix + row * of.pitch + column) * dtype.size());
-        Block { data, dtype, pitch: of.pitch, height, width }
+    /// These rows and columns of an operand. The columns of both factors run along K.
+    fn tile(&self, dtype: DType, of: Operand, rows: Range<usize>, columns: Range<usize>) -> Matrix {
+        let first = of.per_segment.map_or(self.start * of.pitch, |each| self.segment * each) + self.head * of.per_head;
+        let stored = |rows: Range<usize>, columns: Range<usize>| {
+            let data = of.data.wrapping_add((first + rows.start * of.pitch + columns.start) * dtype.size());
+            Matrix::row_major(data, dtype, rows.len(), columns.len(), of.pitch)
+        };
+        if of.across { stored(columns, rows).transposed() } else { stored(rows, columns) }
     }
 
     /// # Safety
     /// The band must be of a checked segment, and nothing else may be using its rows of the result.
-    unsafe fn multiply(&self, context: &Context, p: &Product<'_>, [for_left, for_right, for_sums]: &mut [Vec<f32>; 3]) {
+    unsafe fn multiply(&self, context: &Context, p: &Product<'_>, gemm: &mut Gemm, buffer: &mut Vec<f32>) {
         let (rows, terms) =
             if p.jagged_terms { (p.rows, p.terms.min(self.length)) } else { (p.rows.min(self.length), p.terms) };
         let live = if terms == 0 { 0 } else { rows.saturating_sub(self.first).min(self.height) };
-        let result = self.block(p.dtype, p.result, [self.first, live], [0, p.columns]);
-        let sums = result.as_floats(for_sums);
-        let size = p.dtype.size();
-        // The steps from line to line and from place to place.
-        let steps =
-            |block: Block, of: Operand| if of.across { (1, block.pitch as isize) } else { (block.pitch as isize, 1) };
+        let live_rows = self.first..self.first + live;
+        let result = self.tile(p.dtype, p.result, live_rows.clone(), 0..p.columns);
+        let accumulators = result.as_f32(buffer);
         // SAFETY: the caller's promise, and the operands have room for the product's extents.
         unsafe {
-            for place in (0..terms).step_by(SLICE).take_while(|_| live > 0) {
-                let places = SLICE.min(terms - place);
-                let left = self.block(p.dtype, p.left, [self.first, live], [place, places]);
-                let right = self.block(p.dtype, p.right, [0, p.columns], [place, places]);
-                let a = left.as_floats(for_left);
-                let b = right.as_floats(for_right);
-                left.convert(context, a);
-                right.convert(context, b);
-                let (a_line, a_place) = steps(a, p.left);
-                let (b_line, b_place) = steps(b, p.right);
-                // It is fastest on results that lie by columns, so it gets the transpose of everything.
-                #[rustfmt::skip]
-                gemm_f32::gemm::f32::get_gemm_fn()(
-                    p.columns, live, places,
-                    sums.data.cast(), sums.pitch as isize, 1, place > 0,
-                    b.data.cast(), b_place, b_line,
-                    a.data.cast(), a_line, a_place,
-                    1.0, 1.0, false, false, false, Parallelism::None,
-                );
+            for k in (0..terms).step_by(SLICE).take_while(|_| live > 0) {
+                let k_tile = k..terms.min(k + SLICE);
+                let a = self.tile(p.dtype, p.left, live_rows.clone(), k_tile.clone());
+                let b = self.tile(p.dtype, p.right, 0..p.columns, k_tile).transposed();
+                gemm.multiply(context, a, b, accumulators, k > 0);
             }
-            sums.convert(context, result);
-            (live..self.height)
-                .for_each(|row| result.data.add(row * result.pitch * size).write_bytes(0, p.columns * size));
+            accumulators.store(context, result);
+            for row in live..self.height {
+                result.row(row).write_bytes(0, p.columns * p.dtype.size());
+            }
         }
     }
 }
@@ -167,10 +90,12 @@ pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
     }
     borders.push(bands.len());
     op.parallel_for(borders.len() - 1, &|task| {
-        let mut buffers = Default::default();
+        let mut gemm = Gemm::default();
+        let mut buffer = Vec::new();
         for band in &bands[borders[task]..borders[task + 1]] {
             // SAFETY: the offsets are checked, and bands and heads are disjoint parts of the result.
-            (0..product.heads).for_each(|head| unsafe { Band { head, ..*band }.multiply(op, product, &mut buffers) });
+            (0..product.heads)
+                .for_each(|head| unsafe { Band { head, ..*band }.multiply(op, product, &mut gemm, &mut buffer) });
         }
     });
     Ok(())

@@ -8,7 +8,7 @@ struct Operand {
     u64 pitch;
     u64 per_segment;
     u64 per_head;
-    // Whether a segment's matrix begins at its first row, whether it lies `across` as a Tile can, and whether all
+    // Whether a segment's matrix begins at its first row, whether it lies `across` (is MN-major), and whether all
     // its rows start on multiples of 16.
     u32 jagged;
     u32 across;

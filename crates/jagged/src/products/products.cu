@@ -3,7 +3,7 @@
 // Four groups of 32 lanes make a tile of 64 by 64, from slices of 128 bytes along the sum, two of them in flight.
 // Segments are short, so memory bandwidth is the limit and not arithmetic: small tiles waste little on ragged ends,
 // and four blocks fit on a multiprocessor to cover each other's waits.
-#include "matrices.cuh"
+#include "mma.cuh"
 #include "operands.cuh"
 
 constexpr u32 THREADS = 128;
@@ -46,17 +46,17 @@ DEVICE void fill(u8* tile, const Operand& operand, const u8* matrix, u32 type, b
 
 // Stores `height` by `width` elements by way of shared memory, so that rows go out whole. Those from `rows` on are
 // zero.
-DEVICE void store(u8* staging, const Sums& sums, const Operand& result, u8* corner, u32 type, u32 rows, u32 height,
+DEVICE void store(u8* staging, const WarpTile& sums, const Operand& result, u8* corner, u32 type, u32 rows, u32 height,
                   u32 width) {
     u32 size = size_of(type);
     u32 pitch = (SIDE + 8) * size;
     u32 group = thread_id() / 32;
 #pragma unroll
     for (u32 i = 0; i < 16; ++i) {
-        u32 row = group / 2 * 32 + Sums::row(i / 4);
+        u32 row = group / 2 * 32 + WarpTile::row(i / 4);
         float low = row < rows ? sums.at[i / 4][i % 4][0] : 0;
         float high = row < rows ? sums.at[i / 4][i % 4][1] : 0;
-        u8* to = staging + row * pitch + (group % 2 * 32 + Sums::column(i % 4)) * size;
+        u8* to = staging + row * pitch + (group % 2 * 32 + WarpTile::column(i % 4)) * size;
         if (type == F32) {
             *(TwoWords*)to = {as_bits(low), as_bits(high)};
         } else {
@@ -104,33 +104,23 @@ UNTYPED_KERNEL(jagged_product, THREADS, 4, Product) {
 
         for (u64 row = share * SIDE; row < height; row += p.shares * SIDE) {
             u32 live = row < rows ? (u32)min(rows - row, (u64)SIDE) : 0;
-            auto start_slice = [&](u64 place, u32 stage) {
-                if (place < terms) {
-                    u32 places = (u32)min(terms - place, (u64)depth);
-                    fill(tiles + 2 * stage * TILE_BYTES, p.left, left, type, left_across, row, live, place, places);
-                    fill(tiles + (2 * stage + 1) * TILE_BYTES, p.right, right, type, right_across, column, width, place,
-                         places);
-                }
-                cp_async_commit_group();
+            auto load = [&](u64 k, u32 stage) {
+                u32 k_extent = (u32)min(terms - k, (u64)depth);
+                fill(tiles + 2 * stage * TILE_BYTES, p.left, left, type, left_across, row, live, k, k_extent);
+                fill(tiles + (2 * stage + 1) * TILE_BYTES, p.right, right, type, right_across, column, width, k,
+                     k_extent);
             };
-            Sums sums = {};
-            if (live) {
-                start_slice(0, 0);
-            }
-            u32 stage = 0;
-            for (u64 place = 0; live && place < terms; place += depth, stage ^= 1) {
-                start_slice(place + depth, stage ^ 1);
-                cp_async_wait_group<1>();
-                sync_block();
-                Tile a = {tiles + 2 * stage * TILE_BYTES, tile_pitch(type, left_across), left_across};
-                Tile b = {a.data + TILE_BYTES, tile_pitch(type, right_across), right_across};
+            WarpTile sums = {};
+            auto multiply = [&](u64 k, u32 stage) {
+                SharedTile a = {tiles + 2 * stage * TILE_BYTES, tile_pitch(type, left_across), left_across};
+                SharedTile b = {a.data + TILE_BYTES, tile_pitch(type, right_across), right_across};
                 a.data = a.at(type, group / 2 * 32, 0);
                 b.data = b.at(type, group % 2 * 32, 0);
-                u32 places = group / 2 * 32 < live && group % 2 * 32 < width ? (u32)min(terms - place, (u64)depth) : 0;
-                for (u32 k = 0; k < places; k += 16) {
-                    sums.add_product(type, a, b, k, live - group / 2 * 32);
-                }
-                sync_block();
+                u32 k_extent = group / 2 * 32 < live && group % 2 * 32 < width ? (u32)min(terms - k, (u64)depth) : 0;
+                sums.multiply_add(type, a, b, k_extent, live - group / 2 * 32);
+            };
+            if (live) {
+                double_buffered_mainloop(terms, depth, load, multiply);
             }
             u8* corner = p.result.of(segment, range.start, head) + row * p.result.pitch + column * size;
             store(tiles, sums, p.result, corner, type, live, (u32)min(height - row, (u64)SIDE), width);

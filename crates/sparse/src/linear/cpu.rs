@@ -1,59 +1,34 @@
-//! A task takes a band of samples of one group, and hands it to `gemm` as `f32`.
+//! A task multiplies a band of samples of one group, into accumulators that start from the bias.
 
 use super::Sizes;
-use crate::numbers::Number;
 use fbgemm_core::internal::backend::Shared;
-use fbgemm_core::{DType, Result, Tensor, View, bf16, f16};
+use fbgemm_core::{DType, Result, Tensor, View};
 use fbgemm_segments::Operator;
-use std::borrow::Cow;
+use fbgemm_simd::gemm::{Gemm, Matrix};
+use fbgemm_simd::widen;
 
 const BAND: usize = 256;
 
 pub(super) fn run(op: &Operator<'_>, tensors: [View<'_>; 3], sizes: Sizes, result: &Tensor) -> Result<()> {
-    match sizes.dtype {
-        DType::F16 => run_as::<f16>(op, tensors, sizes, result),
-        DType::BF16 => run_as::<bf16>(op, tensors, sizes, result),
-        _ => run_as::<f32>(op, tensors, sizes, result),
-    }
-}
-
-fn run_as<T: Number<Sum = f32>>(
-    op: &Operator<'_>,
-    tensors: [View<'_>; 3],
-    sizes: Sizes,
-    result: &Tensor,
-) -> Result<()> {
-    let Sizes { samples, groups, terms, columns, .. } = sizes;
-    let [input, weights, bias] = tensors.map(|view| match view.dtype() {
-        DType::F32 => view.as_slice().map(Cow::Borrowed),
-        _ => view.as_slice::<T>().map(|values| values.iter().map(|value| value.term()).collect()),
-    });
-    let input = input?;
-    let weights = weights?;
-    let bias = bias?;
-    let to = Shared(result.data::<T>());
+    let Sizes { samples, groups, terms, columns, dtype } = sizes;
+    let [input, weights, bias] = tensors;
+    let result = Shared(result.data::<u8>());
     op.parallel_for(groups * samples.div_ceil(BAND), &|task| {
         let group = task % groups;
         let first = task / groups * BAND;
-        let height = BAND.min(samples - first);
-        let mut sums = bias[group * columns..][..columns].repeat(height);
-        let left = &input[(first * groups + group) * terms..];
-        let right = &weights[group * terms * columns..];
-        // SAFETY: the factors have these extents at these strides, and the band's part of the result is this task's.
+        let rows = BAND.min(samples - first);
+        let at = |view: View<'_>, element: usize| view.as_ptr().wrapping_add(element * dtype.size());
+        let a = Matrix::row_major(at(input, (first * groups + group) * terms), dtype, rows, terms, groups * terms);
+        let b = Matrix::row_major(at(weights, group * terms * columns), dtype, terms, columns, columns);
+        let mut group_bias = vec![0.0; columns];
+        // SAFETY: the tensors are contiguous and have these sizes, and the band's part of the result is this task's.
         unsafe {
-            // It is fastest on results that lie by columns, so it gets the transpose of everything.
-            #[rustfmt::skip]
-            gemm_f32::gemm::f32::get_gemm_fn()(
-                columns, height, terms,
-                sums.as_mut_ptr(), columns as isize, 1, true,
-                right.as_ptr(), columns as isize, 1,
-                left.as_ptr(), (groups * terms) as isize, 1,
-                1.0, 1.0, false, false, false, gemm_common::Parallelism::None,
-            );
-            for (sample, sums) in (first..).zip(sums.chunks(columns)) {
-                let row = to.at((sample * groups + group) * columns);
-                sums.iter().enumerate().for_each(|(column, &sum)| row.add(column).write(T::rounded(sum)));
-            }
+            widen(op, dtype, at(bias, group * columns), &mut group_bias);
+            let mut accumulators = group_bias.repeat(rows);
+            let c = Matrix::row_major(accumulators.as_mut_ptr().cast(), DType::F32, rows, columns, columns);
+            Gemm::default().multiply(op, a, b, c, true);
+            let corner = result.at((first * groups + group) * columns * dtype.size());
+            c.store(op, Matrix::row_major(corner, dtype, rows, columns, groups * columns));
         }
     });
     Ok(())

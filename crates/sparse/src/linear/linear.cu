@@ -1,7 +1,7 @@
 // A linear layer for each group. A block takes 128 samples by 64 columns of one group, and each 32 lanes a square of
 // that. It loads a slice of the sum while it multiplies the one before. These layers are narrow, so reading the input
 // is the limit.
-#include "matrices.cuh"
+#include "mma.cuh"
 #include "numbers.cuh"
 
 constexpr u32 THREADS = 256;
@@ -58,35 +58,25 @@ template <u32 TYPE> DEVICE void multiply(const Linear& p, Slice (&slices)[2]) {
         u64 left = tile % across * WIDTH;
         u64 group = tile / across % p.groups;
         u64 top = tile / across / p.groups * HEIGHT;
-        auto load = [&](u64 term) {
-            Slice& slice = slices[term / DEPTH % 2];
-            if (term < p.terms) {
-                stage<HEIGHT, SLICE_BYTES>(slice.left, p.input + ((top * p.groups + group) * p.terms + term) * SIZE,
-                                           p.groups * p.terms * SIZE, p.samples - top, (p.terms - term) * SIZE);
-                stage<DEPTH, WIDTH * SIZE>(slice.right,
-                                           p.weights + ((group * p.terms + term) * p.columns + left) * SIZE,
-                                           p.columns * SIZE, p.terms - term, (p.columns - left) * SIZE);
-            }
-            cp_async_commit_group();
+        auto load = [&](u64 k, u32 buffer) {
+            stage<HEIGHT, SLICE_BYTES>(slices[buffer].left, p.input + ((top * p.groups + group) * p.terms + k) * SIZE,
+                                       p.groups * p.terms * SIZE, p.samples - top, (p.terms - k) * SIZE);
+            stage<DEPTH, WIDTH * SIZE>(slices[buffer].right,
+                                       p.weights + ((group * p.terms + k) * p.columns + left) * SIZE, p.columns * SIZE,
+                                       p.terms - k, (p.columns - left) * SIZE);
         };
-        Sums sums = {};
-        load(0);
-        for (u64 term = 0; term < p.terms; term += DEPTH) {
-            load(term + DEPTH);
-            cp_async_wait_group<1>();
-            sync_block();
-            const Slice& slice = slices[term / DEPTH % 2];
-            Tile rows = {slice.left + own_row * LEFT_PITCH, LEFT_PITCH, false};
-            Tile columns = {slice.right + own_column * SIZE, WIDTH * SIZE + 16, true};
-            for (u32 place = 0; place < DEPTH && top + own_row < p.samples; place += 16) {
-                sums.add_product(TYPE, rows, columns, place, 32);
+        WarpTile sums = {};
+        double_buffered_mainloop(p.terms, DEPTH, load, [&](u64, u32 buffer) {
+            SharedTile a = {slices[buffer].left + own_row * LEFT_PITCH, LEFT_PITCH, false};
+            SharedTile b = {slices[buffer].right + own_column * SIZE, WIDTH * SIZE + 16, true};
+            if (top + own_row < p.samples) {
+                sums.multiply_add(TYPE, a, b, DEPTH, 32);
             }
-            sync_block();
-        }
+        });
 #pragma unroll
         for (u32 cell = 0; cell < 32; ++cell) {
-            u64 sample = top + own_row + Sums::row(cell / 8);
-            u64 column = left + own_column + Sums::column(cell / 2 % 4) + cell % 2;
+            u64 sample = top + own_row + WarpTile::row(cell / 8);
+            u64 column = left + own_column + WarpTile::column(cell / 2 % 4) + cell % 2;
             if (sample >= p.samples || column >= p.columns) {
                 continue;
             }
