@@ -1,6 +1,6 @@
 //! Builds a kernel as a shared library for the host.
 
-use fbgemm_codegen::{Kernel, Target};
+use fbgemm_codegen::{Variant, Target};
 use fbgemm_core::{Error, ErrorKind, Result};
 use fbgemm_gpu::compiler::Compiler;
 
@@ -44,18 +44,18 @@ impl Compiler for HostCompiler {
         &self.identity
     }
 
-    fn compile(&self, kernel: &Kernel, target: &Target) -> Result<Vec<u8>> {
+    fn compile(&self, variant: &Variant, target: &Target) -> Result<Vec<u8>> {
         let Target::Emulator(warp) = target else { return Err(failure(format_args!("cannot compile for {target}"))) };
         let folder = tempfile::tempdir().map_err(failure)?;
         let source = folder.path().join("kernel.cpp");
         let library = folder.path().join("kernel.so");
-        let text = format!("#define FBGEMM_EMULATOR {warp}\n{PLATFORM}{}", kernel.source());
+        let text = format!("#define FBGEMM_EMULATOR {warp}\n{PLATFORM}{}", variant.source());
         std::fs::write(&source, text).map_err(failure)?;
         let output =
             self.tool.to_command().args(FLAGS).arg(&source).arg("-o").arg(&library).output().map_err(failure)?;
         if !output.status.success() {
             return Err(failure(format_args!(
-                "{kernel:?} does not compile:\n{}",
+                "{variant:?} does not compile:\n{}",
                 String::from_utf8_lossy(&output.stderr)
             )));
         }

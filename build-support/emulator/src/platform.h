@@ -3,7 +3,7 @@
 #define DEVICE inline
 #define CONSTEXPR constexpr
 #define SHARED static __attribute__((section("emulated_shared")))
-#define UNTYPED_KERNEL(name, THREADS_, resident, Params)                                                           \
+#define PLATFORM_KERNEL(name, THREADS_, blocks_per_sm, Params)                                                     \
     static void name##_thread(const Params& p);                                                                    \
     extern "C" __attribute__((visibility("default"))) const char* name(unsigned blocks, unsigned threads,          \
                                                                        const void* params, unsigned long size) {   \
@@ -116,4 +116,4 @@ inline unsigned to_bf16(float value) {
 inline unsigned to_f16_pair(float low, float high) { return to_f16(low) | to_f16(high) << 16; }
 inline unsigned to_bf16_pair(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
 
-} // namespace fbgemm
+}  // namespace fbgemm

@@ -1,14 +1,11 @@
-# Compiles the kernel variants of one fbgemm-rs module. The module's build script writes MODULE_FILE, which sets
-# MODULE and INCLUDES and has one add_kernel call per variant and architecture.
+# Compiles kernel variants. The build script writes KERNEL_LIST, with one add_kernel call per variant and architecture.
 cmake_minimum_required(VERSION 3.18)
 project(fbgemm_kernels LANGUAGES NONE)
 
 set(IMAGES "")
 
 # The floating-point options equal those of the run-time compilers, so that both give the same results.
-macro(add_kernel name architecture source)
-  set(image "${CMAKE_BINARY_DIR}/${name}.${architecture}")
-  list(TRANSFORM INCLUDES PREPEND "-I" OUTPUT_VARIABLE include_options)
+macro(add_kernel source architecture image)
   if("${architecture}" MATCHES "^sm_(.*)")
     set(capability "${CMAKE_MATCH_1}")
     find_program(NVCC NAMES $ENV{CUDACXX} nvcc PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
@@ -28,12 +25,11 @@ macro(add_kernel name architecture source)
   endif()
   add_custom_command(
     OUTPUT "${image}"
-    COMMAND ${compile} -std=c++17 -O3 ${include_options} ${ARGN} "${source}" -o "${image}"
-    DEPENDS ${SOURCES}
-    COMMENT "Compiling ${name} for ${architecture}"
+    COMMAND ${compile} -std=c++17 -O3 "${source}" -o "${image}"
+    DEPENDS "${source}"
     VERBATIM)
   list(APPEND IMAGES "${image}")
 endmacro()
 
-include("${MODULE_FILE}")
-add_custom_target("${MODULE}" DEPENDS ${IMAGES})
+include("${KERNEL_LIST}")
+add_custom_target(kernels DEPENDS ${IMAGES})

@@ -1,14 +1,13 @@
 //! Lists and runs a test program's tests.
 
-use fbgemm_codegen::{Catalog, Target};
+use fbgemm_codegen::{KernelTemplate, Target, Variant};
 use fbgemm_core::{Context, Result, SimdLevel};
 use fbgemm_gpu::{cache, compiler, cuda, hip};
 use libtest_mimic::{Arguments, Trial};
 use std::sync::{Arc, LazyLock};
 
-/// Each architecture, with its turn among those of its vendor and their number.
-const TARGETS: [(&str, usize, usize); 5] =
-    [("sm_80", 0, 3), ("sm_90a", 1, 3), ("sm_100", 2, 3), ("gfx90a", 0, 2), ("gfx942", 1, 2)];
+/// The architectures of each vendor.
+const TARGETS: [&[&str]; 2] = [&["sm_80", "sm_90a", "sm_100"], &["gfx90a", "gfx942"]];
 
 struct Device {
     name: String,
@@ -140,42 +139,53 @@ impl Suite {
         }
     }
 
-    /// Adds tests that compile a module's kernels for each supported architecture, with the real compilers. Those
-    /// of a vendor share the variants, unless the run is a full one, and one that gets none compiles the general one.
-    pub fn compiles(&mut self, catalog: &'static Catalog) {
-        for ((name, turn, turns), &family) in
-            TARGETS.into_iter().flat_map(|t| catalog.families.iter().map(move |f| (t, f)))
-        {
-            let target: Target = name.parse().unwrap();
-            if !family.runs_on(&target) {
-                continue;
+    /// Adds tests that compile the kernels of a module, such as "jagged", for each supported architecture with the real
+    /// compilers.
+    pub fn compiles(&mut self, module: impl fbgemm_codegen::Module) {
+        let templates = module.templates();
+        assert!(!templates.is_empty(), "the module has no kernels");
+        for vendor_targets in TARGETS {
+            for (position, &name) in vendor_targets.iter().enumerate() {
+                let target: Target = name.parse().unwrap();
+                for &template in templates.iter().filter(|template| template.runs_on(&target)) {
+                    let variants = share_of_variants(template, position, vendor_targets.len());
+                    let own_target = target.clone();
+                    let body = move || variants.iter().for_each(|variant| assert_compiles(variant, &own_target));
+                    self.given(
+                        name,
+                        || compiler::find(&target).is_ok(),
+                        &format!("compiles_{}", template.name()),
+                        body,
+                    );
+                }
             }
-            let wanted = target.clone();
-            self.given(
-                name,
-                || compiler::find(&wanted).is_ok(),
-                &format!("compiles_{}", family.name()),
-                move || {
-                    let compiler = compiler::find(&target).unwrap();
-                    let folder = fbgemm_emulator::cache_folder();
-                    let (turn, turns) = if crate::is_full() || family.hopper_only { (0, 1) } else { (turn, turns) };
-                    let all = family.variants(crate::combinations).into_iter().chain([family.general()]);
-                    let own: Vec<_> = all.skip(turn).step_by(turns).collect();
-                    for kernel in if own.is_empty() { vec![family.general()] } else { own } {
-                        let image = cache::image(folder.as_deref(), &*compiler, &kernel, &target)
-                            .unwrap_or_else(|e| panic!("{e}"));
-                        for entry in family.entries {
-                            let found = image.windows(entry.len()).any(|window| window == entry.as_bytes());
-                            assert!(found, "{kernel:?} has no {entry}");
-                        }
-                    }
-                },
-            );
         }
     }
 
     /// Runs the tests and exits.
     pub fn run(self) -> ! {
         libtest_mimic::run(&self.arguments, self.trials).exit()
+    }
+}
+
+/// A vendor's architectures share the tested variants, unless the run is a full one. One that gets none compiles the
+/// general variant.
+fn share_of_variants(template: &'static KernelTemplate, position: usize, architectures: usize) -> Vec<Variant> {
+    let mut all = template.tested(crate::combinations);
+    all.push(template.general());
+    if crate::is_full() || template.hopper_only {
+        return all;
+    }
+    let share: Vec<_> = all.into_iter().skip(position).step_by(architectures).collect();
+    if share.is_empty() { vec![template.general()] } else { share }
+}
+
+fn assert_compiles(variant: &Variant, target: &Target) {
+    let compiler = compiler::find(target).unwrap();
+    let folder = fbgemm_emulator::cache_folder();
+    let image = cache::image(folder.as_deref(), &*compiler, variant, target).unwrap_or_else(|error| panic!("{error}"));
+    for entry in variant.template.entries {
+        let found = image.windows(entry.len()).any(|window| window == entry.as_bytes());
+        assert!(found, "{variant:?} has no {entry}");
     }
 }

@@ -52,7 +52,7 @@ mod gpu {
     }
 
     pub fn pack() -> String {
-        let images: Vec<_> = fbgemm::internal::CATALOGS.iter().flat_map(|catalog| catalog.families[0].pack).collect();
+        let images = &fbgemm_codegen::AOT_IMAGES;
         let targets: Vec<_> = images.iter().map(|image| image.target).collect::<BTreeSet<_>>().into_iter().collect();
         match images.len() {
             0 => "none: build with `--features aot` to run without a compiler".to_owned(),

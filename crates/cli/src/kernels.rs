@@ -20,19 +20,19 @@ pub enum Command {
 }
 
 pub fn run(Command::Warm { arch, module }: &Command) -> Result<String> {
-    let known: Vec<_> = fbgemm::internal::CATALOGS.iter().map(|catalog| catalog.module).collect();
+    let mut templates = fbgemm_codegen::templates();
+    let mut known: Vec<_> = templates.iter().map(|template| template.module()).collect();
+    known.dedup();
     if let Some(name) = module.iter().find(|name| !known.contains(&name.as_str())) {
         bail!("--module must be among {}, but is `{name}`", known.join(", "));
     }
-    let chosen = fbgemm::internal::CATALOGS
-        .iter()
-        .filter(|catalog| module.is_empty() || module.iter().any(|name| name == catalog.module));
+    templates.retain(|template| module.is_empty() || module.iter().any(|name| name == template.module()));
     let folder =
         cache::default_folder().with_context(|| format!("there is no cache folder: set {}", cache::VARIABLE))?;
     let mut lines = Vec::new();
     for target in arch {
         let compiler = compiler::find(target)?;
-        let kernels: Vec<_> = chosen.clone().flat_map(|catalog| catalog.ahead_of_time(target)).collect();
+        let kernels: Vec<_> = templates.iter().flat_map(|template| template.ahead_of_time(target)).collect();
         let progress = ProgressBar::new(kernels.len() as u64);
         let outcomes = Mutex::new(Vec::new());
         fbgemm::Context::cpu().parallel_for(kernels.len(), &|i| {

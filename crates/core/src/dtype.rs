@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// The type of a tensor's elements.
-// Kernels know these by number: see `prelude.cuh` in fbgemm-gpu.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[repr(u32)]
 #[non_exhaustive]
 pub enum DType {
     /// IEEE single precision.

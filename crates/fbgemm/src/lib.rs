@@ -114,55 +114,13 @@ pub fn open(device: Device) -> Result<Context> {
     }
 }
 
+// Linking the crate registers its images.
+#[cfg(feature = "aot")]
+use fbgemm_pack as _;
+
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "tbe-inference")]
     pub use fbgemm_tbe_inference::internal::{Described, replace_rows, stored_rows, update_described};
-
-    /// The kernels of every module in this build.
-    #[cfg(feature = "gpu")]
-    pub static CATALOGS: &[&fbgemm_codegen::Catalog] = &[
-        &fbgemm_gpu::kernels::CATALOG,
-        #[cfg(feature = "tbe-training")]
-        &fbgemm_tbe_common::internal::CATALOG,
-        #[cfg(feature = "tbe-training")]
-        &fbgemm_tbe_training_forward::internal::CATALOG,
-        #[cfg(feature = "tbe-training")]
-        &fbgemm_tbe_training_backward::internal::CATALOG,
-        #[cfg(any(
-            feature = "cache",
-            feature = "jagged",
-            feature = "layout",
-            feature = "metrics",
-            feature = "pruning",
-            feature = "quantize",
-            feature = "sparse"
-        ))]
-        &fbgemm_segments::kernels::CATALOG,
-        #[cfg(feature = "genai-attention")]
-        &fbgemm_genai_attention::internal::CATALOG,
-        #[cfg(feature = "genai-comm")]
-        &fbgemm_genai_comm::internal::CATALOG,
-        #[cfg(feature = "genai-moe")]
-        &fbgemm_genai_moe::internal::CATALOG,
-        #[cfg(feature = "genai-quantize")]
-        &fbgemm_genai_quantize::internal::CATALOG,
-        #[cfg(feature = "cache")]
-        &fbgemm_cache::internal::CATALOG,
-        #[cfg(feature = "jagged")]
-        &fbgemm_jagged::internal::CATALOG,
-        #[cfg(feature = "layout")]
-        &fbgemm_layout::internal::CATALOG,
-        #[cfg(feature = "metrics")]
-        &fbgemm_metrics::internal::CATALOG,
-        #[cfg(feature = "pruning")]
-        &fbgemm_pruning::internal::CATALOG,
-        #[cfg(feature = "quantize")]
-        &fbgemm_quantize::internal::CATALOG,
-        #[cfg(feature = "sparse")]
-        &fbgemm_sparse::internal::CATALOG,
-        #[cfg(feature = "tbe-inference")]
-        &fbgemm_tbe_inference::internal::CATALOG,
-    ];
 }

@@ -4,7 +4,7 @@
 //! rename, so a damaged, read-only or contended cache costs a compilation and nothing else.
 
 use crate::compiler::Compiler;
-use fbgemm_codegen::{Kernel, Target};
+use fbgemm_codegen::{Target, Variant};
 use fbgemm_core::{Error, ErrorKind, Result};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -21,25 +21,25 @@ pub fn default_folder() -> Option<PathBuf> {
 }
 
 /// The kernel's image, from `folder` if it is there. A new one is stored if it can be.
-pub fn image(folder: Option<&Path>, compiler: &dyn Compiler, kernel: &Kernel, target: &Target) -> Result<Vec<u8>> {
-    let path = folder.map(|folder| folder.join(kernel.cache_key(target, compiler.identity())));
+pub fn image(folder: Option<&Path>, compiler: &dyn Compiler, variant: &Variant, target: &Target) -> Result<Vec<u8>> {
+    let path = folder.map(|folder| folder.join(variant.cache_key(target, compiler.identity())));
     if let Some(image) = path.as_deref().and_then(read) {
         return Ok(image);
     }
-    let image = compiler.compile(kernel, target)?;
+    let image = compiler.compile(variant, target)?;
     if let Some(Err(error)) = path.map(|path| write(&path, &image)) {
-        log::debug!("{kernel} was not cached: {error}");
+        log::debug!("{variant} was not cached: {error}");
     }
     Ok(image)
 }
 
 /// Makes sure that `folder` holds the kernel, and returns whether it had to be compiled.
-pub fn warm(folder: &Path, compiler: &dyn Compiler, kernel: &Kernel, target: &Target) -> Result<bool> {
-    let path = folder.join(kernel.cache_key(target, compiler.identity()));
+pub fn warm(folder: &Path, compiler: &dyn Compiler, variant: &Variant, target: &Target) -> Result<bool> {
+    let path = folder.join(variant.cache_key(target, compiler.identity()));
     if read(&path).is_some() {
         return Ok(false);
     }
-    write(&path, &compiler.compile(kernel, target)?)
+    write(&path, &compiler.compile(variant, target)?)
         .map_err(|error| Error::new(ErrorKind::Io, format_args!("cannot write to {}: {error}", folder.display())))?;
     Ok(true)
 }

@@ -1,6 +1,6 @@
 //! Run-time compilers.
 
-use fbgemm_codegen::{Kernel, Target};
+use fbgemm_codegen::{Target, Variant};
 use fbgemm_core::{Error, ErrorKind, Result};
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ pub trait Compiler: Send + Sync {
     /// The name, version and options: all that can change the image, apart from the source and the target.
     fn identity(&self) -> &str;
 
-    fn compile(&self, kernel: &Kernel, target: &Target) -> Result<Vec<u8>>;
+    fn compile(&self, variant: &Variant, target: &Target) -> Result<Vec<u8>>;
 }
 
 /// Finds a compiler when one is first needed, so that a host with a full pack loads none.

@@ -7,14 +7,16 @@
 
 use crate::driver::outside_capture;
 use crate::{Runtime, Stream, lock};
+use fbgemm_codegen::{DeviceType, header};
 use fbgemm_core::internal::backend::{Allocation, Shared};
 use fbgemm_core::{Error, Result};
 use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
 
-/// `FAULT_SLOTS` in `faults.cuh`.
-const SLOTS: usize = 256;
+header!("prelude/faults.cuh", types(FaultSink, FaultMailbox), constants(FAULT_SLOTS));
+
+const FAULT_SLOTS: usize = 256;
 /// Set in every call's number, since a free slot's claim is zero.
 const CALL_TAG: u32 = 1 << 31;
 
@@ -30,16 +32,18 @@ struct FaultSite {
 
 /// A kernel parameter that says where to record bad data.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, DeviceType)]
 pub struct FaultSink {
     claims: *mut u32,
-    mailbox: *const Mailbox,
+    #[device(as = "volatile FaultMailbox*")]
+    mailbox: *const FaultMailbox,
     site: u32,
     call: u32,
 }
 
 #[repr(C)]
-struct Record {
+#[derive(DeviceType)]
+struct FaultRecord {
     details: [AtomicI64; 4],
     call: AtomicU32,
     /// One more than the site's index in `SITES`, written last. Zero while there is nothing to report.
@@ -47,8 +51,9 @@ struct Record {
 }
 
 #[repr(C)]
-struct Mailbox {
-    records: [Record; SLOTS],
+#[derive(DeviceType)]
+struct FaultMailbox {
+    records: [FaultRecord; FAULT_SLOTS],
     has_mail: AtomicU32,
 }
 
@@ -61,7 +66,7 @@ struct Fault {
     error: Error,
 }
 
-impl Record {
+impl FaultRecord {
     fn take(&self) -> Option<Fault> {
         let site = self.site.load(Ordering::Acquire);
         let site = *lock(&SITES).get(site.checked_sub(1)? as usize)?;
@@ -73,13 +78,13 @@ impl Record {
     }
 }
 
-impl Mailbox {
+impl FaultMailbox {
     /// The recorded faults, in the order of their calls.
     fn take(&self) -> Vec<Fault> {
         if self.has_mail.load(Ordering::Relaxed) == 0 || self.has_mail.swap(0, Ordering::SeqCst) == 0 {
             return Vec::new();
         }
-        let mut faults: Vec<_> = self.records.iter().filter_map(Record::take).collect();
+        let mut faults: Vec<_> = self.records.iter().filter_map(FaultRecord::take).collect();
         faults.sort_by_key(|fault| fault.call);
         faults
     }
@@ -87,24 +92,24 @@ impl Mailbox {
 
 /// The mailboxes of dropped contexts. Mapped memory is costly to get and to give back, so it is used again.
 #[derive(Default)]
-pub(crate) struct Mailboxes(Vec<Shared<[Mailbox; 2]>>);
+pub(crate) struct Mailboxes(Vec<Shared<[FaultMailbox; 2]>>);
 
 pub(crate) struct Faults {
     runtime: &'static Runtime,
     /// A word for each slot of each mailbox. Only `drop` takes it.
     claims: Option<Allocation>,
     /// That of warnings, and that of errors.
-    mailboxes: &'static [Mailbox; 2],
+    mailboxes: &'static [FaultMailbox; 2],
     calls: AtomicU32,
 }
 
 impl Faults {
     pub(crate) fn new(runtime: &'static Runtime) -> Result<Self> {
-        let claims = runtime.upload_now(&[0; 2 * SLOTS * size_of::<u32>()])?;
+        let claims = runtime.upload_now(&[0; 2 * FAULT_SLOTS * size_of::<u32>()])?;
         let driver = &*runtime.driver;
         let mailboxes = match lock(&runtime.mailboxes).0.pop() {
             Some(mailboxes) => mailboxes.0,
-            None => outside_capture(driver, || driver.allocate_mapped(size_of::<[Mailbox; 2]>()))?.cast(),
+            None => outside_capture(driver, || driver.allocate_mapped(size_of::<[FaultMailbox; 2]>()))?.cast(),
         };
         // SAFETY: mapped memory is never freed, nothing else uses this piece, and zeros are valid atomics.
         let mailboxes = unsafe {
@@ -116,7 +121,7 @@ impl Faults {
 
     fn claims(&self, fatal: bool) -> *mut u32 {
         let claims = self.claims.as_ref().expect("only `drop` takes the claims");
-        claims.data().cast::<u32>().wrapping_add(usize::from(fatal) * SLOTS)
+        claims.data().cast::<u32>().wrapping_add(usize::from(fatal) * FAULT_SLOTS)
     }
 
     pub(crate) fn sink(&self, operator: &'static str, describe: Describe, fatal: bool) -> FaultSink {
@@ -145,7 +150,7 @@ impl Faults {
                     (true, Some(_)) => log::error!("{error}"),
                 }
                 // A graph replays with the same number, and must be able to claim the slot again.
-                let claim = self.claims(fatal).wrapping_add(call as usize % SLOTS);
+                let claim = self.claims(fatal).wrapping_add(call as usize % FAULT_SLOTS);
                 // SAFETY: the claim is one of the words of `claims`.
                 if let Err(error) = unsafe { stream.zero(claim.cast(), size_of::<u32>()) } {
                     first.get_or_insert(error);

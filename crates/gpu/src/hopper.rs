@@ -2,11 +2,23 @@
 
 use crate::Stream;
 use crate::driver::Info;
-use fbgemm_codegen::Kernel;
+use fbgemm_codegen::{DeviceType, Entry, Variant};
 use fbgemm_core::{Error, ErrorKind, Result};
 
 /// The most shared memory of a block, in bytes.
 pub const MAX_SHARED: u32 = 227 * 1024;
+
+/// The grid of a launch in clusters.
+#[derive(Clone, Copy, Debug)]
+pub struct ClusterGrid {
+    pub clusters: u32,
+    pub blocks_per_cluster: u32,
+    /// The dynamic shared memory of each block.
+    pub shared_bytes: u32,
+    /// Programmatic dependent launch: blocks may start while the stream's previous kernel ends. They must then call
+    /// `grid_dependency_wait` before they touch global memory.
+    pub pdl: bool,
+}
 
 /// The blocks of a launch.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +35,7 @@ pub struct Clusters {
     pub early: bool,
 }
 
-/// A tensor of three axes, the contiguous one first, and the tiles that the copy engine moves of it.
+/// A tensor of three axes, the contiguous one first, and the tiles that TMA moves of it.
 #[derive(Clone, Copy, Debug)]
 pub struct Tiling {
     pub data: *const u8,
@@ -39,7 +51,7 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    /// Whether the copy engine can address the tensor.
+    /// Whether TMA can address the tensor.
     pub fn is_possible(&self) -> bool {
         self.data.addr().is_multiple_of(16)
             && self.extents.iter().all(|extent| (1..1 << 30).contains(extent))
@@ -49,11 +61,13 @@ impl Tiling {
 
 /// A [`Tiling`] as a kernel's parameter.
 #[repr(C, align(128))]
-#[derive(Clone, Copy)]
-pub struct TensorMap([u64; 16]);
+#[derive(Clone, Copy, DeviceType)]
+pub struct TensorMap {
+    opaque: [u64; 16],
+}
 
 impl TensorMap {
-    pub const UNUSED: Self = Self([0; 16]);
+    pub const UNUSED: Self = Self { opaque: [0; 16] };
 }
 
 pub(crate) fn missing(info: &Info) -> Error {
@@ -61,10 +75,10 @@ pub(crate) fn missing(info: &Info) -> Error {
 }
 
 impl Stream<'_> {
-    /// Whether this very variant of a `hopper_only` family can run. No other stands in for it: its portable twin does.
-    pub fn can_run(&self, kernel: Kernel) -> bool {
+    /// Whether this very variant of a `hopper_only` template can run. Its only fallback is its portable twin.
+    pub fn can_run(&self, variant: Variant) -> bool {
         let target = &self.info().target;
-        !self.gpu.general && kernel.family.runs_on(target) && self.gpu.runtime.loader.has(kernel, target)
+        !self.gpu.general && variant.template.runs_on(target) && self.gpu.runtime.loader.has(variant, target)
     }
 
     pub fn tensor_map(&self, tiling: &Tiling) -> Result<TensorMap> {
@@ -75,14 +89,33 @@ impl Stream<'_> {
     ///
     /// # Safety
     /// As for [`Stream::launch`].
+    pub unsafe fn launch_clusters<P>(&self, entry: Entry<P>, grid: ClusterGrid, params: &P) -> Result<()> {
+        let function = self.gpu.runtime.loader.function(self.driver(), entry.variant, entry.index)?;
+        let grid = Clusters {
+            count: grid.clusters,
+            blocks: grid.blocks_per_cluster,
+            threads: entry.threads,
+            shared: grid.shared_bytes,
+            early: grid.pdl,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.driver().launch_clusters(function, grid, std::ptr::from_ref(params).cast(), self.handle) }
+    }
+
+    /// # Safety
+    /// As for [`Stream::launch`].
     pub unsafe fn launch_clusters_untyped<P>(
         &self,
-        kernel: Kernel,
+        kernel: Variant,
         entry: &str,
         grid: Clusters,
         params: &P,
     ) -> Result<()> {
-        let function = self.gpu.runtime.loader.function(self.driver(), kernel, entry)?;
+        let function = self.gpu.runtime.loader.function(
+            self.driver(),
+            kernel,
+            crate::stream::untyped::<P>(kernel, entry, 0).index,
+        )?;
         // SAFETY: the caller's promise.
         unsafe { self.driver().launch_clusters(function, grid, std::ptr::from_ref(params).cast(), self.handle) }
     }

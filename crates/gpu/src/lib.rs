@@ -18,9 +18,9 @@ mod faults;
 pub mod hip;
 pub mod hopper;
 mod host;
-pub mod kernels;
 mod libraries;
 mod loader;
+mod prelude;
 #[cfg(any(feature = "cuda", feature = "rocm"))]
 mod rtc;
 mod sharing;
@@ -34,6 +34,6 @@ pub use faults::{Describe, FaultSink};
 pub use libraries::library_paths;
 pub use sharing::SharedMemory;
 pub use sort::{Pairs, Sort};
-pub use stream::{Grid, Stream};
+pub use stream::{Grid, Stream, grid_stride_blocks};
 
 use fbgemm_core::internal::lock;

@@ -1,7 +1,7 @@
 //! NVRTC and hipRTC, whose interfaces differ only in their names.
 
 use crate::compiler::{Compiler, VARIABLE};
-use fbgemm_codegen::{Kernel, Target};
+use fbgemm_codegen::{Target, Variant};
 use fbgemm_core::{Error, ErrorKind, Result};
 use std::ffi::{CString, c_char, c_int, c_uint};
 use std::path::PathBuf;
@@ -31,16 +31,16 @@ impl<P> Compiler for Rtc<P> {
         &self.identity
     }
 
-    fn compile(&self, kernel: &Kernel, target: &Target) -> Result<Vec<u8>> {
+    fn compile(&self, variant: &Variant, target: &Target) -> Result<Vec<u8>> {
         let failed = |why: &str| {
             Error::new(
                 ErrorKind::Device,
-                format_args!("{} cannot compile {kernel:?} for {target}: {why}", self.identity),
+                format_args!("{} cannot compile {variant:?} for {target}: {why}", self.identity),
             )
         };
         let text = |text: String| CString::new(text).map_err(|error| failed(&error.to_string()));
-        let source = text(kernel.source())?;
-        let name = text(kernel.family.source.name.to_owned())?;
+        let source = text(variant.source())?;
+        let name = text(variant.template.file.name().to_owned())?;
         let options = self.options.iter().map(|option| option.to_string());
         let options =
             options.chain([format!("{}{target}", self.target_option)]).map(text).collect::<Result<Vec<_>>>()?;

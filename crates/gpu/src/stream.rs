@@ -4,12 +4,23 @@ use crate::device::Gpu;
 use crate::driver::{Binding, Driver, Info, outside_capture};
 use crate::hopper::Clusters;
 use crate::{Describe, FaultSink, lock};
-use fbgemm_codegen::Kernel;
+use fbgemm_codegen::{Entry, Variant};
 use fbgemm_core::internal::backend::StreamHandle;
 use fbgemm_core::{Context, DType, Error, Result, Tensor};
 use std::any::Any;
-use std::collections::hash_map::Entry;
-use std::ffi::c_void;
+use std::collections::hash_map::Entry as MapEntry;
+
+/// The most blocks that any block size allows: HIP needs blocks times threads to fit in 32 bits.
+const MAX_BLOCKS: usize = u32::MAX as usize / 1024;
+
+/// The blocks for a grid-stride kernel, which loops over `work` items, `per_block` at a time, on a grid of any size.
+pub fn grid_stride_blocks(work: usize, per_block: usize) -> usize {
+    work.div_ceil(per_block).clamp(1, MAX_BLOCKS)
+}
+
+pub(crate) fn untyped<P>(variant: Variant, entry: &str, threads: u32) -> Entry<P> {
+    Entry::new(variant, variant.template.entries.iter().position(|name| *name == entry).unwrap(), threads)
+}
 
 /// The blocks of a launch. Threads per block must equal the number in the kernel's `KERNEL` line.
 #[derive(Clone, Copy, Debug)]
@@ -89,8 +100,8 @@ impl<'a> Stream<'a> {
         }
         let runtime = self.gpu.runtime;
         Ok(Some(match lock(&runtime.kept).entry((self.handle, name)) {
-            Entry::Occupied(entry) => entry.get().data(),
-            Entry::Vacant(entry) => entry.insert(runtime.upload_now(&vec![0; bytes])?).data(),
+            MapEntry::Occupied(entry) => entry.get().data(),
+            MapEntry::Vacant(entry) => entry.insert(runtime.upload_now(&vec![0; bytes])?).data(),
         }))
     }
 
@@ -116,68 +127,73 @@ impl<'a> Stream<'a> {
     }
 
     /// Compiles and loads a kernel now. Loading waits for running kernels, which may be waiting for this one.
-    pub fn load(&self, kernel: Kernel) -> Result<()> {
-        self.gpu.runtime.loader.function(self.driver(), kernel, kernel.family.entries[0]).map(drop)
+    pub fn load(&self, variant: Variant) -> Result<()> {
+        self.gpu.runtime.loader.function(self.driver(), variant, 0).map(drop)
     }
 
-    /// Queues one kernel, compiling it first if need be.
+    /// Launches one kernel, compiling it first if need be.
     ///
     /// # Safety
-    /// `P` must have the layout of the entry's parameter, and with these values and this grid the kernel must touch
-    /// only memory that it may.
-    pub unsafe fn launch_untyped<P>(&self, kernel: Kernel, entry: &str, grid: Grid, params: &P) -> Result<()> {
+    /// With these parameters and this many blocks, the kernel must touch only memory that it may.
+    pub unsafe fn launch<P>(&self, entry: Entry<P>, blocks: usize, params: &P) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.start(kernel, entry, grid, std::ptr::from_ref(params).cast(), size_of::<P>(), None) }
+        unsafe { self.start(entry, blocks, params, None) }
     }
 
-    /// As [`Stream::launch`], but on Hopper blocks may start while the stream's previous kernel ends: see `pdl.cuh`.
-    /// They take any room as it comes free, so a small grid is spread evenly only if each reserves `spare` bytes of
-    /// shared memory.
+    /// A programmatic dependent launch: on Hopper, blocks may start while the stream's previous kernel ends. They take
+    /// any room as it comes free, so a small grid is spread evenly only if each reserves `spare_shared` bytes.
     ///
     /// # Safety
-    /// As for that, and the kernel must call `grid_dependency_wait` before it relies on memory or writes it.
+    /// As for [`Stream::launch`], and the kernel must call `grid_dependency_wait` before it relies on memory or writes it.
+    pub unsafe fn launch_pdl<P>(&self, entry: Entry<P>, blocks: usize, spare_shared: u32, params: &P) -> Result<()> {
+        let pdl_shared = self.info().target.is_hopper().then_some(spare_shared);
+        // SAFETY: the caller's promise.
+        unsafe { self.start(entry, blocks, params, pdl_shared) }
+    }
+
+    /// # Safety
+    /// As for [`Stream::launch`].
+    pub unsafe fn launch_untyped<P>(&self, kernel: Variant, entry: &str, grid: Grid, params: &P) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(untyped(kernel, entry, grid.threads), grid.blocks, params) }
+    }
+
+    /// # Safety
+    /// As for [`Stream::launch`].
     pub unsafe fn launch_pdl_untyped<P>(
         &self,
-        kernel: Kernel,
+        kernel: Variant,
         entry: &str,
         grid: Grid,
         spare: u32,
         params: &P,
     ) -> Result<()> {
-        let early = self.info().target.is_hopper().then_some(spare);
         // SAFETY: the caller's promise.
-        unsafe { self.start(kernel, entry, grid, std::ptr::from_ref(params).cast(), size_of::<P>(), early) }
+        unsafe { self.launch_pdl(untyped(kernel, entry, grid.threads), grid.blocks, spare, params) }
     }
 
     /// # Safety
-    /// As for the launches, with a parameter of `size` bytes.
-    unsafe fn start(
-        &self,
-        kernel: Kernel,
-        entry: &str,
-        grid: Grid,
-        params: *const c_void,
-        size: usize,
-        early: Option<u32>,
-    ) -> Result<()> {
-        let fits = grid.blocks.checked_mul(grid.threads as usize).is_some_and(|threads| threads <= u32::MAX as usize);
-        if !fits {
-            return Err(Error::invalid("grid", "below 2^32 threads", format_args!("{grid:?} for {entry}")));
+    /// As for the launches.
+    unsafe fn start<P>(&self, entry: Entry<P>, blocks: usize, params: &P, pdl_shared: Option<u32>) -> Result<()> {
+        let threads = entry.threads;
+        if blocks.checked_mul(threads as usize).is_none_or(|total| total > u32::MAX as usize) {
+            let found = format_args!("{blocks} blocks of {threads} for {}", entry.name());
+            return Err(Error::invalid("grid", "below 2^32 threads", found));
         }
-        if grid.blocks == 0 {
+        if blocks == 0 {
             return Ok(());
         }
-        let kernel = if self.gpu.general { kernel.family.general() } else { kernel };
-        let function = self.gpu.runtime.loader.function(self.driver(), kernel, entry)?;
-        let count = grid.at_most(self.max_blocks).blocks as u32;
-        let threads = grid.threads;
-        // SAFETY: the caller's promise.
+        let variant = if self.gpu.general { entry.variant.template.general() } else { entry.variant };
+        let function = self.gpu.runtime.loader.function(self.driver(), variant, entry.index)?;
+        let count = blocks.min(self.max_blocks) as u32;
+        let params = std::ptr::from_ref(params).cast();
+        // SAFETY: the caller's promise, and the entry's parameter is declared from `P`.
         unsafe {
-            if let Some(shared) = early {
+            if let Some(shared) = pdl_shared {
                 let grid = Clusters { count, blocks: 1, threads, shared, early: true };
                 return self.driver().launch_clusters(function, grid, params, self.handle);
             }
-            self.driver().launch(function, count, threads, params, size, self.handle)
+            self.driver().launch(function, count, threads, params, size_of::<P>(), self.handle)
         }
     }
 
@@ -203,8 +219,8 @@ impl<'a> Stream<'a> {
     ) -> Result<T> {
         let driver = self.driver();
         let (stream, event) = match lock(&self.gpu.runtime.side_streams).entry(self.handle) {
-            Entry::Occupied(entry) => *entry.get(),
-            Entry::Vacant(entry) => *entry
+            MapEntry::Occupied(entry) => *entry.get(),
+            MapEntry::Vacant(entry) => *entry
                 .insert(outside_capture(driver, || Ok::<_, Error>((driver.create_stream()?, driver.create_event()?)))?),
         };
         // Threads that share a stream share its event, so recording and waiting are one step.

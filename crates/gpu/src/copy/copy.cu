@@ -1,21 +1,10 @@
 // Copies that the driver has no call for. Neither is on a hot path for dense input.
 #include "prelude.cuh"
 
-constexpr u32 THREADS = 256;
-constexpr u32 MAX_RANK = 8;
-
-struct Pack {
-    const u8* from;
-    u8* to;
-    u64 count;
-    u64 shape[MAX_RANK];
-    u64 strides[MAX_RANK];
-    u32 rank;
-    u32 size;
-};
+STRUCT(Pack);
 
 // A thread per element of the dense result.
-UNTYPED_KERNEL(pack_strided, THREADS, 1, Pack) {
+KERNEL(pack_strided, 1) {
     for (u64 i = grid_thread(THREADS); i < p.count; i += grid_size(THREADS)) {
         u64 rest = i;
         u64 at = 0;
@@ -38,14 +27,10 @@ UNTYPED_KERNEL(pack_strided, THREADS, 1, Pack) {
     }
 }
 
-struct Write {
-    u32* to;
-    u32 count;
-    u32 words[1020];
-};
+STRUCT(Write);
 
 // Uploads through the parameters. Unlike a copy from host memory, this waits for nothing and a graph can replay it.
-UNTYPED_KERNEL(write_words, THREADS, 1, Write) {
+KERNEL(write_words, 1) {
     for (u32 i = thread_id(); i < p.count; i += THREADS) {
         p.to[i] = p.words[i];
     }

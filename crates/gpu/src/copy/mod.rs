@@ -1,8 +1,8 @@
 //! Strided copies and small uploads.
 
-use crate::kernels::COPY;
-use crate::{Grid, Stream};
+use crate::{Stream, grid_stride_blocks};
 use bytemuck::Pod;
+use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::internal::backend::MAX_RANK;
 use fbgemm_core::{DType, Result, Tensor, View};
 
@@ -10,7 +10,14 @@ const THREADS: u32 = 256;
 /// What fits in the 4 KiB that every GPU allows for parameters.
 const WORDS: usize = 1020;
 
+#[derive(Kernel)]
+#[kernel(file = "copy.cu", constants(THREADS, MAX_RANK))]
+#[entry(pack_strided(Pack), threads = THREADS)]
+#[entry(write_words(Write), threads = THREADS)]
+struct CopyKernel;
+
 #[repr(C)]
+#[derive(DeviceType)]
 struct Pack {
     from: *const u8,
     to: *mut u8,
@@ -22,6 +29,7 @@ struct Pack {
 }
 
 #[repr(C)]
+#[derive(DeviceType)]
 struct Write {
     to: *mut u32,
     count: u32,
@@ -41,9 +49,9 @@ pub(crate) unsafe fn pack(stream: &Stream<'_>, from: View<'_>, to: *mut u8) -> R
         rank: from.shape().len() as u32,
         size: from.dtype().size() as u32,
     };
-    let grid = Grid::covering(from.len(), 4 * THREADS as usize, THREADS);
+    let blocks = grid_stride_blocks(from.len(), 4 * THREADS as usize);
     // SAFETY: the kernel reads by the view's own strides and writes `count` elements.
-    unsafe { stream.launch_untyped(COPY.general(), "pack_strided", grid, &params) }
+    unsafe { stream.launch(CopyKernel.pack_strided(), blocks, &params) }
 }
 
 impl Stream<'_> {
@@ -62,10 +70,8 @@ impl Stream<'_> {
             let mut params =
                 Write { to: copy.data::<u32>().wrapping_add(i * WORDS), count: chunk.len() as u32, words: [0; WORDS] };
             params.words[..chunk.len()].copy_from_slice(chunk);
-            // SAFETY: the chunk's place lies inside `copy`.
-            unsafe {
-                self.launch_untyped(COPY.general(), "write_words", Grid { blocks: 1, threads: THREADS }, &params)?
-            };
+            // SAFETY: the chunk's destination lies inside `copy`.
+            unsafe { self.launch(CopyKernel.write_words(), 1, &params)? };
         }
         Ok(copy)
     }

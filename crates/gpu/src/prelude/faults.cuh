@@ -2,24 +2,11 @@
 #pragma once
 #include "prelude.cuh"
 
-constexpr u32 FAULT_SLOTS = 256;
-
-struct FaultRecord {
-    i64 details[4];
-    u32 call;
-    u32 site;
-};
-
-struct FaultMailbox {
-    FaultRecord records[FAULT_SLOTS];
-    u32 has_mail;
-};
+STRUCT(FaultRecord);
+STRUCT(FaultMailbox);
 
 struct FaultSink {
-    u32* claims;
-    volatile FaultMailbox* mailbox;
-    u32 site;
-    u32 call;
+    FIELDS(FaultSink);
 
     // Only a call's first report is kept. The sink's `Describe` function makes an error of the numbers.
     DEVICE void report(i64 a, i64 b, i64 c, i64 d) const {

@@ -5,9 +5,8 @@
 // For a function that also gives the values of constants.
 #define CONSTEXPR __host__ __device__ constexpr
 #define SHARED __shared__
-// `resident` is how many blocks should fit on a multiprocessor, which caps the registers.
-#define UNTYPED_KERNEL(name, threads, resident, Params) \
-    extern "C" __global__ void __launch_bounds__(threads, resident) name(const __grid_constant__ Params p)
+#define PLATFORM_KERNEL(name, threads, blocks_per_sm, Params) \
+    extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) name(const __grid_constant__ Params p)
 
 constexpr u32 WARP = 32;
 typedef u32 Lanes;

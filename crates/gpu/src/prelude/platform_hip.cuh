@@ -4,7 +4,7 @@
 #define DEVICE __attribute__((device, always_inline)) inline
 #define CONSTEXPR __attribute__((host, device)) constexpr
 #define SHARED __attribute__((shared))
-#define UNTYPED_KERNEL(name, threads, resident, Params) \
+#define PLATFORM_KERNEL(name, threads, blocks_per_sm, Params) \
     extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads))) void name(const Params p)
 
 // The gfx9 family, which has all data-centre cards, runs 64 lanes. Later families default to 32.

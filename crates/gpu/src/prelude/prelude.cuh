@@ -22,13 +22,23 @@ typedef long long i64;
 #include "platform_cuda.cuh"
 #endif
 
-// The numbers of `DType`.
-constexpr u32 F32 = 0;
-constexpr u32 F16 = 1;
-constexpr u32 BF16 = 2;
+// The definition of a struct that has `derive(DeviceType)` in Rust. To add methods, write the struct around FIELDS.
+#define STRUCT(Name)                           \
+    struct alignas(ALIGNMENT_OF_##Name) Name { \
+        FIELDS_OF_##Name                       \
+    }
+#define FIELDS(Name) FIELDS_OF_##Name static_assert(true, "")
+
+// Opens the body of an `#[entry]` of the file's `derive(Kernel)`, whose parameter is `p`. `blocks_per_sm` is the
+// occupancy to aim for, which caps the registers.
+#define KERNEL(name, blocks_per_sm) PLATFORM_KERNEL(name, THREADS_OF_##name, blocks_per_sm, PARAMS_OF_##name)
+#define UNTYPED_KERNEL PLATFORM_KERNEL
+
+using DType::BF16;
+using DType::F16;
+using DType::F32;
 
 // A variant's constant, unless it says to take the value from the parameters.
-constexpr u32 AT_RUN_TIME = 255;
 DEVICE u32 chosen(u32 constant, u32 parameter) { return constant == AT_RUN_TIME ? parameter : constant; }
 
 DEVICE u32 size_of(u32 type) { return type == F32 ? 4 : 2; }
@@ -66,7 +76,7 @@ DEVICE void store_key(void* list, bool wide, u64 at, u64 key) {
     }
 }
 
-// The last place in [low, high] where `holds` is true, if it is true up to some place and false after it.
+// The last index in [low, high] where `holds` is true, if it is true up to some index and false after it.
 // The result is in that range for any predicate, and `low` is not tested.
 template <class Predicate> DEVICE u32 last_where(u32 low, u32 high, Predicate holds) {
     while (low < high) {

@@ -3,9 +3,7 @@
 #include "mbarrier.cuh"
 
 // A `CUtensorMap`, from `Stream::tensor_map`.
-struct alignas(128) TensorMap {
-    u64 opaque[16];
-};
+STRUCT(TensorMap);
 
 // The L2 eviction policy of a copy.
 DEVICE u64 cache_policy(bool used_once) {

@@ -1,7 +1,7 @@
 //! A stable radix sort of key-value pairs. `sort.cu` describes the method.
 
-use crate::kernels::SORT;
-use crate::{Grid, Stream};
+use crate::Stream;
+use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::{Error, Result, Tensor};
 
 const THREADS: u32 = 256;
@@ -10,24 +10,41 @@ const DIGIT_BITS: u32 = 9;
 const DIGITS: usize = 1 << DIGIT_BITS;
 /// Room for the two counts of tasks.
 const TASK_BYTES: usize = 32;
-/// The blocks that fit on a multiprocessor.
 const BLOCKS_PER_SM: usize = 3;
+
+#[derive(Kernel)]
+#[kernel(file = "sort.cu", constants(THREADS, TILE, DIGIT_BITS, DIGITS, BLOCKS_PER_SM), common = common)]
+#[entry(sort_pairs(SortParams), threads = THREADS)]
+struct SortKernel {
+    /// Whether keys may have 64 bits.
+    #[constant(general = true)]
+    wide_keys: bool,
+}
+
+fn common() -> Vec<SortKernel> {
+    vec![SortKernel { wide_keys: false }]
+}
 
 /// Device arrays of keys, which have 64 bits if more than 32 are sorted on and else 32, and of their values.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, DeviceType)]
 pub struct Pairs {
     pub keys: *mut u8,
     pub values: *mut u32,
 }
 
 #[repr(C)]
-struct Params {
+#[derive(DeviceType)]
+struct SortParams {
+    /// What the even passes read.
     even: Pairs,
     odd: Pairs,
-    tasks: *mut u8,
-    totals: *mut u8,
-    statuses: *mut u8,
+    /// How many were handed out, and how many are finished. This and the next two start as zeros.
+    tasks: *mut u64,
+    /// `[pass][digit]`
+    totals: *mut u32,
+    /// `[pass][tile][thread]`
+    statuses: *mut u64,
     count: u32,
     tiles: u32,
     counters: u32,
@@ -95,25 +112,25 @@ impl Sort {
     /// # Safety
     /// As for [`Sort::run`], and that range must have been cleared in the stream's order.
     pub unsafe fn run_zeroed(&self, stream: &Stream<'_>) -> Result<()> {
-        let wide = u32::from(self.bits > 32);
+        let wide_keys = self.bits > 32;
         let tiles = self.count.div_ceil(TILE);
-        let grid = Grid { blocks: tiles.min(BLOCKS_PER_SM * stream.info().num_sms), threads: THREADS };
+        let blocks = tiles.min(BLOCKS_PER_SM * stream.info().num_sms);
         let totals = self.scratch.data::<u8>().wrapping_add(TASK_BYTES);
-        let params = Params {
+        let params = SortParams {
             even: self.before_pass(0),
             odd: self.before_pass(1),
             tasks: self.scratch.data(),
-            totals,
-            statuses: totals.wrapping_add(self.passes * DIGITS * 4),
+            totals: totals.cast(),
+            statuses: totals.wrapping_add(self.passes * DIGITS * 4).cast(),
             count: self.count as u32,
             tiles: tiles as u32,
-            counters: grid.blocks as u32,
+            counters: blocks as u32,
             passes: self.passes as u32,
             bits: self.bits.div_ceil(self.passes as u32),
-            wide,
+            wide: wide_keys.into(),
         };
         // SAFETY: `new` sized the scratch memory for these parts, and each pass permutes `count` pairs.
-        unsafe { stream.launch_untyped(SORT.with(&[wide]), "sort_pairs", grid, &params) }
+        unsafe { stream.launch(SortKernel { wide_keys }.sort_pairs(), blocks, &params) }
     }
 }
 

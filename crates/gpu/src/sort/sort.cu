@@ -6,16 +6,10 @@
 // of all phases are handed out in order of arrival, so a task only waits for running ones, whatever the grid is.
 // Lists of a few million stay in L2, where ranking and the look-back's latency are the limit. Nine bits sort the 27
 // bits of 134 million rows in three passes, and a tile of 4096 still writes a whole sector per digit.
-//
-// WIDE_KEYS: whether keys may have 64 bits.
 #include "scan.cuh"
 
-constexpr u32 THREADS = 256;
 constexpr u32 WARPS = THREADS / WARP;
-constexpr u32 ITEMS = 16;
-constexpr u32 TILE = THREADS * ITEMS;
-constexpr u32 DIGIT_BITS = 9;
-constexpr u32 DIGITS = 1 << DIGIT_BITS;
+constexpr u32 ITEMS = TILE / THREADS;
 constexpr u32 MAX_PASSES = WIDE_KEYS ? 8 : 4;
 // Tiles that one step of the look-back reads at once.
 constexpr u32 WINDOW = 8;
@@ -26,26 +20,8 @@ typedef u64 Key;
 typedef u32 Key;
 #endif
 
-struct Pairs {
-    void* keys;
-    u32* values;
-};
-
-struct Sort {
-    // what such passes read
-    Pairs even;
-    Pairs odd;
-    // These start as zeros.
-    u64* tasks;     // how many were handed out, and how many are finished
-    u32* totals;    // [pass][digit]
-    u64* statuses;  // [pass][tile][thread]
-    u32 count;
-    u32 tiles;
-    u32 counters;
-    u32 passes;
-    u32 bits;
-    u32 wide;
-};
+STRUCT(Pairs);
+STRUCT(SortParams);
 
 struct Workspace {
     union {
@@ -63,12 +39,14 @@ constexpr u64 PUBLISHED = 1ull << 31;
 constexpr u64 INCLUSIVE = 1ull << 63;
 constexpr u64 COUNTS = ~(PUBLISHED | INCLUSIVE);
 
-DEVICE u32 digit_of(const Sort& p, Key key, u32 pass) { return (u32)(key >> pass * p.bits) & ((1 << p.bits) - 1); }
-DEVICE Key key_at(const Sort& p, const void* keys, u32 at) {
+DEVICE u32 digit_of(const SortParams& p, Key key, u32 pass) {
+    return (u32)(key >> pass * p.bits) & ((1 << p.bits) - 1);
+}
+DEVICE Key key_at(const SortParams& p, const void* keys, u32 at) {
     return at < p.count ? (Key)load_key(keys, WIDE_KEYS && p.wide, at) : ~(Key)0;
 }
 
-DEVICE void count_digits(const Sort& p, Workspace& space, u32 counter) {
+DEVICE void count_digits(const SortParams& p, Workspace& space, u32 counter) {
     auto& totals = space.totals;
     for (u32 i = thread_id(); i < p.passes * DIGITS; i += THREADS) {
         totals[i] = 0;
@@ -132,7 +110,7 @@ DEVICE u64 look_back(const u64* statuses, u32 tile) {
     }
 }
 
-DEVICE void scatter_tile(const Sort& p, Workspace& space, u32 pass, u32 tile) {
+DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 tile) {
     auto& staged = space.staged;
     auto& places = space.places;
     Pairs from = pass % 2 ? p.odd : p.even;
@@ -238,7 +216,7 @@ DEVICE void scatter_tile(const Sort& p, Workspace& space, u32 pass, u32 tile) {
     }
 }
 
-UNTYPED_KERNEL(sort_pairs, THREADS, 3, Sort) {
+KERNEL(sort_pairs, BLOCKS_PER_SM) {
     SHARED Workspace space;
     u32 finished = 0;  // the tasks that this block knows to be finished
     for (bool first = true;; first = false) {

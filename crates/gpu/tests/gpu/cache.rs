@@ -1,7 +1,7 @@
-use fbgemm_codegen::{Kernel, Target};
+use fbgemm_codegen::{Target, Variant};
 use fbgemm_core::{ErrorKind, Result};
+use fbgemm_gpu::cache;
 use fbgemm_gpu::compiler::Compiler;
-use fbgemm_gpu::{cache, kernels::SORT};
 use fbgemm_testkit::{Suite, assert_error};
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -14,17 +14,21 @@ impl Compiler for Counting {
         "counting"
     }
 
-    fn compile(&self, kernel: &Kernel, _: &Target) -> Result<Vec<u8>> {
+    fn compile(&self, variant: &Variant, _: &Target) -> Result<Vec<u8>> {
         self.0.fetch_add(1, Ordering::Relaxed);
-        Ok(kernel.source().into_bytes())
+        Ok(variant.source().into_bytes())
     }
+}
+
+fn any_variant() -> Variant {
+    fbgemm_codegen::templates()[0].general()
 }
 
 /// Fetches an image, checks it, and returns how often that compiled.
 fn fetch(folder: &Path) -> usize {
     let compiler = Counting::default();
-    let image = cache::image(Some(folder), &compiler, &SORT.general(), &Target::Cuda(80)).unwrap();
-    assert!(image == SORT.general().source().into_bytes());
+    let image = cache::image(Some(folder), &compiler, &any_variant(), &Target::Cuda(80)).unwrap();
+    assert!(image == any_variant().source().into_bytes());
     compiler.0.into_inner()
 }
 
@@ -45,7 +49,7 @@ pub fn add(suite: &mut Suite) {
         let file = tempfile::NamedTempFile::new().unwrap();
         let folder = file.path().join("cache");
         assert_eq!([fetch(&folder), fetch(&folder)], [1, 1]);
-        let warmed = cache::warm(&folder, &Counting::default(), &SORT.general(), &Target::Cuda(80));
+        let warmed = cache::warm(&folder, &Counting::default(), &any_variant(), &Target::Cuda(80));
         assert_error(warmed, ErrorKind::Io, &["cannot write to"]);
     });
     suite.once("writers_at_once_leave_one_whole_entry", || {

@@ -7,7 +7,7 @@ mod sort;
 
 fn main() {
     let mut suite = fbgemm_testkit::Suite::from_arguments();
-    suite.compiles(&fbgemm_gpu::kernels::CATALOG);
+    suite.compiles("gpu");
     cache::add(&mut suite);
     copies::add(&mut suite);
     emulator::add(&mut suite);

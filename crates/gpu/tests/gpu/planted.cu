@@ -1,50 +1,33 @@
 // Reverses each block's values through shared memory. MISTAKE plants one bug.
 #include "vectors.cuh"
 
-constexpr u32 THREADS = 128;
-enum {
-    NONE,
-    WRITE_PAST_END,
-    READ_PAST_END,
-    WRITE_BEFORE_START,
-    NO_BARRIER,
-    SHARED_PAST_END,
-    MISALIGNED,
-    UNWRITTEN,
-    DIVERGENT_BARRIER
-};
+STRUCT(Reverse);
 
-struct Reverse {
-    const float* from;
-    float* to;
-    u32 count;
-};
-
-UNTYPED_KERNEL(reverse, THREADS, 1, Reverse) {
+KERNEL(reverse, 1) {
     SHARED float values[THREADS];
     u32 i = thread_id();
-    if (i < p.count + (MISTAKE == READ_PAST_END)) {
+    if (i < p.count + (MISTAKE == Mistake::ReadPastEnd)) {
         values[i] = p.from[i];
     }
-    if (MISTAKE == SHARED_PAST_END) {
+    if (MISTAKE == Mistake::SharedPastEnd) {
         values[i + 1] = 0;
     }
-    if (MISTAKE == MISALIGNED && i == 0) {
+    if (MISTAKE == Mistake::Misaligned && i == 0) {
         values[0] = load_floats<4>(p.from + 1, F32, true, 4)[0];
     }
-    if (MISTAKE == DIVERGENT_BARRIER && i == 77) {
+    if (MISTAKE == Mistake::DivergentBarrier && i == 77) {
         return;
     }
-    if (MISTAKE != NO_BARRIER) {
+    if (MISTAKE != Mistake::NoBarrier) {
         sync_block();
     }
-    if (i < p.count - (MISTAKE == UNWRITTEN)) {
+    if (i < p.count - (MISTAKE == Mistake::Unwritten)) {
         p.to[i] = values[p.count - 1 - i];
     }
-    if (MISTAKE == WRITE_PAST_END && i == p.count) {
+    if (MISTAKE == Mistake::WritePastEnd && i == p.count) {
         p.to[i] = 1;
     }
-    if (MISTAKE == WRITE_BEFORE_START && i == 0) {
+    if (MISTAKE == Mistake::WriteBeforeStart && i == 0) {
         p.to[-1] = 1;
     }
 }

@@ -121,6 +121,6 @@ pub(super) fn run(op: &Operator<'_>, product: &Product<'_>) -> Result<()> {
         };
         // SAFETY: the operands have room for the product's extents, and the kernel stays inside those and inside
         // clamped segments. It uses wide accesses only on operands that are aligned for them.
-        unsafe { stream.launch_untyped(kernel, kernel.family.entries[0], grid, &params) }
+        unsafe { stream.launch_untyped(kernel, kernel.template.entries[0], grid, &params) }
     })
 }

@@ -1,0 +1,3 @@
+#include "base.cuh"
+#include "codegen/middle.cuh"
+int top;
