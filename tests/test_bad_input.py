@@ -67,7 +67,7 @@ def test_tensors_on_two_devices_are_refused(gpu):
 def test_freed_or_overlapping_storage_is_refused(device):
     module = split(device)
     output = module(**batch(module, 0))
-    with pytest.raises(RuntimeError, match="`grad_output` must be apart from `weights`"):
+    with pytest.raises(RuntimeError, match="`grad_output` overlaps `weights` in memory"):
         output.backward(module.split_embedding_weights()[2].view(-1)[:384].view(12, 32))
     arguments = batch(module, 0)
     storage = module.split_embedding_weights()[0].untyped_storage()
@@ -134,5 +134,5 @@ def test_bounds_check_follows_strides_and_variable_batches(device, strict):
         check(tensor(6, 3), backing[::2], offsets, 0, warning, B_offsets=tensor(0, 2, 3).int())
     check(tensor(6, 3), backing[::2], offsets, 1, warning, B_offsets=tensor(0, 2, 3).int())
     assert (backing.tolist(), offsets.tolist(), warning.item()) == ([1, 77, 0, 77, 0, 77], [0, 1, 2, 3], 3)
-    with pytest.raises(RuntimeError, match="`offsets` must be apart from `indices`"):
+    with pytest.raises(RuntimeError, match="`offsets` overlaps `indices` in memory"):
         check(tensor(6), offsets, offsets, 1, warning)

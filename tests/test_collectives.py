@@ -139,7 +139,7 @@ def test_bad_arguments_get_messages(one_rank, tmp_path, monkeypatch):
         ("car_init", (0, 1, buffer, own, buffer, [own[0][1:]]), "`all_buffer_handles` must be 64 elements"),
         ("car_init", (1, 1, buffer, own, buffer, own), "`rank` must be below 1"),
         ("one_shot_car_allreduce", (x[::2], y[:4]), "`dst` must be contiguous"),
-        ("two_shot_car_allreduce", (x, y, x), "must be apart from `bias`"),
+        ("two_shot_car_allreduce", (x, y, x), "`bias` overlaps `dst` in memory"),
         ("car_reducescatter", (x, y.cpu()), "`src` must be on cuda"),
         ("nccl_init", (1, 1, path), "`rank` must be from 0 to below"),
         ("nccl_init", (1, 2, path), "rank 0 has not written an id here within 50ms"),
@@ -152,7 +152,7 @@ def test_bad_arguments_get_messages(one_rank, tmp_path, monkeypatch):
         with pytest.raises(RuntimeError, match=f"{name}: .*{message}"):
             getattr(ops, name)(*arguments)
     ops.car_init(0, 1, buffer, own, buffer, own)
-    with pytest.raises(RuntimeError, match="one that has joined a group"):
+    with pytest.raises(RuntimeError, match="`local_buffer` has joined a group"):
         ops.car_init(0, 1, buffer, own, buffer, own)
 
 

@@ -202,7 +202,7 @@ def test_errors_name_the_operator(device, strict):
         ops.bf16bf16bf16_grouped_stacked(x, w, bad)
     with pytest.raises(RuntimeError, match=r"scatter_add_along_first_dim: `indices\[1\]` .* below 8, but is 9"):
         ops.scatter_add_along_first_dim(x, x[:2].clone(), bad)
-    with pytest.raises(RuntimeError, match="overlapping"):
+    with pytest.raises(RuntimeError, match="`Src` overlaps `Dst` in memory"):
         ops.scatter_add_along_first_dim(x, x[:2], bad)
     with pytest.raises(RuntimeError, match="per_tensor_quantize_i8: `scale`"):
         ops.per_tensor_quantize_i8(x, 0.0)

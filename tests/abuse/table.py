@@ -106,9 +106,13 @@ def of_case(case):
     return Entry(f"fbgemm::{case.operator}", lambda device: (*case.call(device)[1:], None), writes=writes, **options)
 
 
+def cases_named(name):
+    return [case for case in CASES + genai.HELPERS if name in (case.name, case.operator.rpartition(".")[2])]
+
+
 def under(case_name, names):
     """The private operators that a case's call, or its gradient, ends in."""
-    case = next(case for case in CASES + genai.HELPERS if case_name in (case.name, case.operator.rpartition(".")[2]))
+    case = cases_named(case_name)[0]
 
     def program(device):
         name, arguments, keywords = case.call(device)
@@ -119,6 +123,15 @@ def under(case_name, names):
 
     options = {"needs_gpu": case.needs_gpu, "same_on_devices": case.same_on_devices}
     return made_by(program, names, tolerance=max(case.tolerance, 1e-5), **options)
+
+
+def by_name(listed):
+    """Entries for the other private operators: `x` and `x_backward` are found under the first case of `x`."""
+    private = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fbgemm_rs::")}
+    for operator in sorted(private - {entry.operator for entry in listed}):
+        public = operator.removeprefix("fbgemm_rs::").removesuffix("_backward")
+        if cases_named(public):
+            yield from under(public, operator)
 
 
 def training(make=tables.split, **options):
@@ -238,32 +251,16 @@ LEFT_OUT = {f"fbgemm::{name}" for name in ("car_init", "nccl_init", "nccl_comm_i
 
 ENTRIES = [
     *map(of_case, CASES),
-    *under("batched_unary_embeddings", "batched_unary_embeddings_backward"),
     *under("permute_2D_sparse_data-gradient", "permute_2D_backward"),
     *under("index_select_dim0", "index_select_backward"),
     *under("batch_index_select_dim0", "batch_index_select_backward"),
     *under("batch_index_select_dim0_tensor", "batch_index_select_tensor_backward"),
     *under("permute_pooled_embs_auto_grad", "permute_pooled_embs_backward"),
-    *under("permute_multi_embedding", "permute_multi_embedding_backward"),
-    *under("merge_pooled_embeddings", "merge_pooled_embeddings"),
-    *under("sum_reduce_to_one", "sum_reduce_to_one"),
-    *under("jagged_index_select", "jagged_index_select_backward"),
-    *under("keyed_jagged_index_select_dim1", "keyed_jagged_index_select_dim1_backward"),
-    *under("jagged_slice", "jagged_slice_backward"),
-    *under("jagged_softmax", "jagged_softmax jagged_softmax_backward"),
-    *under("jagged_dense_bmm", "jagged_dense_bmm"),
-    *under("batched_dense_vec_jagged_2d_mul", "batched_dense_vec_jagged_2d_mul_backward"),
     *under("pack_segments", "unpack_segments"),
-    *under("dense_to_jagged", "dense_to_jagged"),
-    *under("jagged_dense_elementwise_add", "jagged_dense_elementwise_add"),
-    *under("jagged_dense_elementwise_add_jagged_output", "jagged_dense_elementwise_add_jagged_output"),
-    *under("jagged_dense_elementwise_mul", "jagged_dense_elementwise_mul"),
     *under("zero_collision_hash-finding", "zch_find"),
-    *under("lxu_cache_lookup", "lxu_cache_lookup"),
     *under("quantize_fp8_group", "quantize_fp8"),
     *under("int4_row_quantize", "quantize_int4"),
     *under("triton_quantize_mx4_unpack", "quantize_mx"),
-    *under("pack_int4", "pack_int4"),
     *under("dequantize_fp8_block", "rescale"),
     *under("bf16bf16bf16_grouped_stacked", "product"),
     *under("f8f8bf16_rowwise_batched-out", "product_into"),
@@ -320,6 +317,7 @@ ENTRIES = [
     collective("car_ipc_handle", lambda target, source: (source,), refused=True),
     collective("car_tensor", lambda target, source: (), stateful=True),
 ]
+ENTRIES += list(by_name(ENTRIES))
 
 
 def chosen(device, patterns=()):

@@ -156,3 +156,53 @@ fn registration(options: &Options, name: &Ident, fake: &TokenStream) -> TokenStr
         };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The generated code or the error, for a function with these parameters after its context.
+    fn expand(options: TokenStream, parameters: TokenStream) -> std::result::Result<String, String> {
+        let function = syn::parse_quote!(fn f(context: &Context, #parameters) -> Result<Tensor> {});
+        let expanded = syn::parse2(options).and_then(|options| operator(&options, function));
+        expanded.map(|code| code.to_string()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_fake_rule_becomes_python_with_the_schemas_names_and_defaults() {
+        let options = quote!(
+            fbgemm,
+            fake = (
+                like(x),
+                if flag {
+                    empty(x, [*x.shape[..-1], (n - 1) / 2], int32)
+                }
+            )
+        );
+        let parameters = quote! {
+            #[name("X")] x: View,
+            #[default(-1)] _n: i64,
+            #[keyword_only] #[default(false)] flag: bool,
+        };
+        let python = "lambda X, n=-1, *, flag=False: (X.new_empty(X.shape), \
+            (X.new_empty([*X.shape[:-1], (n - 1) // 2], dtype=torch.int32) if flag else None))";
+        let code = expand(options, parameters).unwrap();
+        assert!(code.contains(python), "{code}");
+    }
+
+    #[test]
+    fn slips_stop_the_build() {
+        let refuses = |options, parameters, message: &str| {
+            let error = expand(options, parameters).unwrap_err();
+            assert!(error.contains(message), "{error}");
+        };
+        refuses(quote!(aten), quote!(x: View), "the namespace comes first");
+        refuses(quote!(fbgemm, shape = x), quote!(x: View), "expected `device =`");
+        refuses(quote!(fbgemm, device = y), quote!(x: View), "no parameter `y`");
+        refuses(quote!(fbgemm, fake = like(y)), quote!(x: View), "no parameter `y`");
+        refuses(quote!(fbgemm, fake = like(x, int33)), quote!(x: View), "expected a parameter, or one of");
+        refuses(quote!(fbgemm, fake = empty(x, [x.len()])), quote!(x: View), "cannot compute this");
+        refuses(quote!(fbgemm), quote!(#[default(1 + 1)] n: i64), "a default is");
+        refuses(quote!(fbgemm), quote!((x, y): (View, View)), "needs a name");
+    }
+}

@@ -36,7 +36,7 @@ use proc_macro::TokenStream;
 /// | `ViewMut` | `Tensor(a!)` | must be contiguous |
 /// | `TensorArg` | `Tensor` | unchecked until the function calls `view` |
 /// | `TensorArgMut` | `Tensor(a!)` | likewise; its `change` takes any strides |
-/// | `&TorchTensor`, `&[TorchTensor]` | `Tensor`, `Tensor[]` | torch's handles, to hand on or to borrow by other names |
+/// | `&TorchTensor`, `&[TorchTensor]` | `Tensor`, `Tensor[]` | torch's handles, to hand on or to borrow later |
 /// | `i64`, `usize`, `u32`, `i32` | `int` | a value out of range is an error |
 /// | `f64`, `bool`, `&str`, `DType` | `float`, `bool`, `str`, `ScalarType` | |
 /// | `Option<T>`, `Vec<T>` | `T?`, `T[]` | |
@@ -51,7 +51,7 @@ use proc_macro::TokenStream;
 /// - `#[symbolic]`: its integers are `SymInt`.
 /// - `#[keyword_only]`: this one and those after it.
 /// - `#[name("other")]`: its name in the schema. Errors keep the name in Rust.
-/// - `#[written]`: a `&TorchTensor` that the operator writes.
+/// - `#[written]`: the schema marks it as written although its type cannot say so, as for a `&[TorchTensor]`.
 /// - `#[alias(f)]`: the letter in `Tensor(f!)`. Without it, written tensors take the free letters in order.
 /// - `#[unmarked]`: it is written, but FBGEMM's schema does not say so.
 ///

@@ -3,7 +3,7 @@
 use crate::borrows::Borrows;
 use crate::slots::{FromSlot, ScalarType};
 use crate::tensor::TorchTensor;
-use fbgemm::{Context, DType, Device, Error, Result, View, ViewMut};
+use fbgemm::{Context, DType, Device, Error, Result, Tensor, View, ViewMut};
 
 /// A type of an operator's parameter.
 pub trait Argument<'a>: Sized {
@@ -239,8 +239,13 @@ impl<'a> TensorArgMut<'a> {
         }
         let mut copy = context.copy(view)?;
         let result = change(copy.view_mut())?;
-        self.tensor.assign(self.name, &copy.into())?;
+        self.assign(copy)?;
         Ok(result)
+    }
+
+    /// Has torch copy a tensor over this one, whatever its strides are.
+    pub fn assign(self, source: Tensor) -> Result<()> {
+        self.tensor.assign(self.name, &source.into())
     }
 }
 

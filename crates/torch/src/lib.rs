@@ -6,7 +6,6 @@
 
 mod arguments;
 mod borrows;
-mod call;
 mod contexts;
 #[cfg(feature = "emulator")]
 mod emulation;

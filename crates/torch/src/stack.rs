@@ -48,7 +48,7 @@ impl Dispatch {
 impl Operator {
     /// Without the namespace.
     pub fn schema(&self) -> String {
-        if self.name.contains('(') { self.name.into() } else { self.signature.schema(self.name) }
+        self.signature.schema(self.name)
     }
 
     pub fn register(&self) -> Result<()> {
@@ -135,43 +135,3 @@ unsafe fn raise(namespace: &str, name: &'static str, error: Error) {
     // SAFETY: the caller's promise.
     unsafe { torch().shim.aoti_torch_check(false, c"fbgemm_gpu".as_ptr(), c"fbgemm-rs".as_ptr(), 0, message.as_ptr()) }
 }
-
-/// # Safety
-/// The stack must have room for the results.
-pub unsafe fn run<R: Results>(namespace: &str, name: &'static str, stack: *mut u64, body: impl FnOnce() -> R) {
-    // SAFETY: the caller's promise.
-    let outcome = catch_unwind(AssertUnwindSafe(|| unsafe { body().store(stack) }));
-    if let Err(error) = outcome.unwrap_or_else(|_| Err(bug())) {
-        // SAFETY: `catch_unwind` has returned.
-        unsafe { raise(namespace, name, error) }
-    }
-}
-
-/// Defines `OPERATORS` from functions whose arguments and results follow their schemas, in order.
-macro_rules! operators {
-    ($($namespace:ident $schema:literal fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> $results:ty $body:block)*) => {
-        pub static OPERATORS: &[$crate::stack::Operator] = &[$({
-            unsafe extern "C-unwind" fn kernel(stack: *mut u64, _arguments: u64, _results: u64) {
-                let mut slots = (0..).map(|i| stack.wrapping_add(i));
-                // SAFETY: torch has filled the stack by the schema, which these types follow.
-                unsafe {
-                    $(let $argument = <$type as $crate::slots::FromSlot>::take(slots.next().unwrap_or(stack).read());)*
-                    $crate::stack::run(stringify!($namespace), stringify!($name), stack, move || $name($($argument?),*))
-                }
-            }
-            #[allow(clippy::too_many_arguments, clippy::type_complexity, non_snake_case)]
-            fn $name($($argument: $type),*) -> $results $body
-            $crate::stack::Operator {
-                namespace: stringify!($namespace),
-                name: concat!(stringify!($name), $schema),
-                signature: $crate::schema::Signature { parameters: &[], results: &[], result_names: &[], returned_argument: None },
-                dispatch: $crate::stack::Dispatch::ByDevice,
-                traceable: true,
-                fake: None,
-                kernel,
-            }
-        }),*];
-    };
-}
-
-pub(crate) use operators;

@@ -31,7 +31,6 @@ impl TorchTensor {
     }
 
     /// Another reference to the same tensor.
-    #[allow(dead_code)]
     pub fn try_clone(&self) -> Result<Self> {
         // SAFETY: the handle is live, and the new one is this call's own.
         unsafe { fetch!(aoti_torch_new_tensor_handle(self.0)) }.map(Self)
@@ -57,16 +56,16 @@ impl TorchTensor {
         let device = self.device(name)?;
         // SAFETY: the handle is live and defined, and its sizes and strides are `rank` numbers that are not negative.
         unsafe {
-            let (code, rank) = (fetch!(aoti_torch_get_dtype(self.0))?, fetch!(aoti_torch_get_dim(self.0))? as usize);
-            let dtype = shim::dtype(name, code)?;
+            let dtype = shim::dtype(name, fetch!(aoti_torch_get_dtype(self.0))?)?;
+            let rank = fetch!(aoti_torch_get_dim(self.0))? as usize;
             if fetch!(aoti_torch_get_layout(self.0))? != torch().strided {
                 return Err(Error::invalid(name, "a dense tensor", "a sparse one"));
             }
             let list = |numbers: *mut i64| {
                 if rank == 0 { &[] } else { std::slice::from_raw_parts(numbers.cast::<usize>(), rank) }
             };
-            let (shape, strides) =
-                (list(fetch!(aoti_torch_get_sizes(self.0))?), list(fetch!(aoti_torch_get_strides(self.0))?));
+            let shape = list(fetch!(aoti_torch_get_sizes(self.0))?);
+            let strides = list(fetch!(aoti_torch_get_strides(self.0))?);
             let view =
                 View::from_raw_parts(fetch!(aoti_torch_get_data_ptr(self.0))?.cast(), dtype, device, shape, strides);
             let view =
@@ -74,7 +73,8 @@ impl TorchTensor {
 
             // A storage can be shrunk under its tensors, as frameworks do to free it.
             let start = fetch!(aoti_torch_get_storage_offset(self.0))? as usize * dtype.size();
-            let (needed, stored) = (start + extent(&view), fetch!(aoti_torch_get_storage_size(self.0))? as usize);
+            let needed = start + extent(&view);
+            let stored = fetch!(aoti_torch_get_storage_size(self.0))? as usize;
             if !view.is_empty() && needed > stored {
                 return Err(Error::invalid(
                     name,
@@ -101,7 +101,9 @@ impl TorchTensor {
         // SAFETY: no element is read.
         let view = unsafe { self.view(name)? };
         if !view.is_empty() && view.shape().iter().zip(view.strides()).any(|(&extent, &step)| extent > 1 && step == 0) {
-            return Err(Error::invalid(name, "free of repeats", format_args!("strided by {:?}", view.strides())));
+            let strides = view.strides();
+            let sentence = format_args!("`{name}` is written, but its strides {strides:?} repeat elements");
+            return Err(Error::bad_argument(name, sentence));
         }
         // SAFETY: both handles are live.
         let failed = unsafe { torch().shim.aoti_torch_copy_(self.0, from.0, 0) } != 0;
@@ -110,7 +112,7 @@ impl TorchTensor {
 }
 
 /// The bytes from a view's first element to the end of its last.
-pub fn extent(view: &View<'_>) -> usize {
+fn extent(view: &View<'_>) -> usize {
     if view.is_empty() {
         return 0;
     }
@@ -145,8 +147,10 @@ pub struct TorchAllocator;
 impl TorchAllocator {
     #[cold]
     fn allocate_as_bytes(&self, device: Device, dtype: DType, shape: &[usize]) -> Result<Allocation> {
-        let (code, bytes) = (shim::code(dtype)?, self.allocate(device, DType::U8, shape)?);
-        let (data, handle) = (bytes.data(), bytes.into_handle(&OF_TORCH).expect("it was just made here"));
+        let code = shim::code(dtype)?;
+        let bytes = self.allocate(device, DType::U8, shape)?;
+        let data = bytes.data();
+        let handle = bytes.into_handle(&OF_TORCH).expect("it was just made here");
         let mut stack = [handle as u64, code as u64];
         // SAFETY: the operator takes a tensor, which it owns from here on, and a type. It returns the same memory.
         unsafe {

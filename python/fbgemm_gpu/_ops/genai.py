@@ -22,39 +22,6 @@ def _blocks(values: Tensor, rows: int, columns: int) -> tuple[int, int]:
     return (prod(values.shape[:-1]) + rows - 1) // rows, (values.shape[-1] + columns - 1) // columns
 
 
-@shapes("scatter_add_along_first_dim", "scatter_add_dense_tokens", "scatter_add_padded_tokens", "scaled_fp4_quant")
-def _in_place(*arguments: object) -> None:
-    return None
-
-
-@shapes("gather_along_first_dim", "gather_scale_dense_tokens")
-def _gather(values: Tensor, indices: Tensor, *rest: object) -> Tensor:
-    return values.new_empty(indices.shape[0], *values.shape[1:])
-
-
-@shapes("gather_scale_quant_dense_tokens")
-def _gather_quantized(values: Tensor, indices: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    return _quantized_rows(_gather(values, indices))
-
-
-@shapes("silu_mul", "split_shuffling")
-def _same(values: Tensor, *rest: object) -> Tensor:
-    return _like(values)
-
-
-@shapes("silu_mul_quant")
-def _quantized_rows(values: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    return _like(values, FP8), _scales(values, *values.shape[:-1])
-
-
-@shapes("index_shuffling")
-def _route(
-    scores: Tensor, start: object = None, end: object = None, valid: object = None, top: int = 1
-) -> tuple[Tensor, ...]:
-    tokens, experts = scores.shape
-    return tuple(scores.new_empty(size, dtype=torch.int32) for size in (experts + 2, tokens * top, tokens * top))
-
-
 @shapes("combine_shuffling")
 def _by_expert(
     tokens: Tensor, counts: Tensor, start: int | None = None, end: int | None = None, padded: object = False
@@ -67,36 +34,6 @@ def _per_row(
     values: Tensor, rows: object = None, bound: object = None, dtype: torch.dtype | None = None, random: bool = False
 ) -> list[Tensor]:
     return [_like(values, dtype or FP8), _scales(values, prod(values.shape[:-1]))]
-
-
-@shapes("quantize_fp8_per_col")
-def _per_column(values: Tensor, *rest: object) -> list[Tensor]:
-    return [_like(values, FP8), _scales(values, values.shape[-1])]
-
-
-@shapes("quantize_fp8_per_tensor")
-def _per_tensor(values: Tensor, *rest: object) -> list[Tensor]:
-    return [_like(values, FP8), _scales(values)]
-
-
-@shapes("get_fp8_per_tensor_scale")
-def _tensor_scale(values: Tensor, *rest: object) -> Tensor:
-    return _scales(values, 1)
-
-
-@shapes("quantize_fp8_per_tensor_fixed_scale")
-def _fixed(values: Tensor, *rest: object) -> Tensor:
-    return _like(values, FP8)
-
-
-@shapes("per_tensor_quantize_i8", "silu_mul_quantize_i8")
-def _int8(values: Tensor, *rest: object) -> Tensor:
-    return _like(values, torch.int8)
-
-
-@shapes("per_tensor_dynamic_quantize_i8")
-def _dynamic_int8(values: Tensor) -> tuple[Tensor, Tensor]:
-    return _int8(values), values.new_empty((), dtype=torch.bfloat16)
 
 
 @shapes("fake_quantize_nvfp4_per_tensor")
@@ -115,7 +52,7 @@ def _fp8(
     values: Tensor, block: list[int], bound: object, valid: object, sizes: object, transposed: bool
 ) -> tuple[Tensor, Tensor]:
     if not block:
-        return _quantized_rows(values)
+        return _like(values, FP8), _scales(values, *values.shape[:-1])
     return _like(values, FP8), _scales(values, *_blocks(values, *block)[:: -1 if transposed else 1])
 
 
@@ -125,7 +62,7 @@ def _paired(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 @shapes("fbgemm_rs::quantize_int4")
 def _int4(values: Tensor, group: int, with_zeros: bool, packed: bool) -> list[Tensor]:
-    codes = _paired(values, torch.int8) if packed else _int8(values)
+    codes = _paired(values, torch.int8) if packed else _like(values, torch.int8)
     return [codes, *(_scales(values, *_blocks(values, 1, group)[::-1]) for _ in range(1 + with_zeros))]
 
 
@@ -135,13 +72,3 @@ def _mx(values: Tensor, fp4: bool, group: int, rounding: int, tiled: bool) -> tu
     shape = ((rows + 127) // 128 * 128, (across + 3) // 4 * 4) if tiled else (rows, across)
     codes = _paired(values, torch.uint8) if fp4 else _like(values, FP8)
     return codes, values.new_empty(shape, dtype=torch.float8_e8m0fnu)
-
-
-@shapes("fbgemm_rs::pack_int4")
-def _pack(codes: Tensor) -> Tensor:
-    return _paired(codes, codes.dtype)
-
-
-@shapes("fbgemm_rs::rescale")
-def _rescale(codes: Tensor, scales: Tensor, column_scales: object, block: list[int], dtype: torch.dtype) -> Tensor:
-    return _like(codes, dtype)

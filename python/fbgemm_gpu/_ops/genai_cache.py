@@ -1,30 +1,9 @@
-"""The shape functions of the key-value cache's writers and dequantizers."""
+"""The shape functions of the key-value cache's dequantizers."""
 
 import torch
 from torch import Tensor
 
 from .register import shapes
-
-
-@shapes(*(f"{kind}_qkv_{phase}" for kind in ("rope", "nope", "xpos") for phase in ("varseq_prefill", "decoding")))
-def _append(queries: Tensor, *rest: object) -> Tensor:
-    return queries.new_empty(queries.shape)
-
-
-@shapes("quantize_qkv_per_head")
-def _per_head(
-    largest: Tensor,
-    heads: Tensor,
-    positions: Tensor,
-    sequences: object,
-    known: object,
-    keys: Tensor,
-    values: Tensor,
-    codes: Tensor,
-    count: int,
-    *rest: object,
-) -> Tensor:
-    return largest.new_empty(count, (largest.shape[1] - codes.shape[1]) // 2)
 
 
 def _plain(rows: Tensor, width: int) -> tuple[Tensor, Tensor]:

@@ -58,25 +58,7 @@ def _id() -> Tensor:
     return torch.empty(128, dtype=torch.int8, device="cpu")
 
 
-_WITHOUT_RESULTS = (
-    "car_init",
-    "car_reducescatter",
-    "nccl_allgather",
-    "nccl_allreduce",
-    "nccl_alltoall",
-    "nccl_alltoall_single",
-    "nccl_broadcast",
-    "nccl_comm_init_rank",
-    "nccl_init",
-    "nccl_many2one",
-    "nccl_one2many",
-    "nccl_reducescatter",
-    "one_shot_car_allreduce",
-    "two_shot_car_allreduce",
-)
-
-
-@shapes(*_WITHOUT_RESULTS)
+@shapes("nccl_comm_init_rank", "nccl_init")
 def _nothing(*arguments: object) -> None:
     return None
 

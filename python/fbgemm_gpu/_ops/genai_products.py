@@ -32,11 +32,6 @@ def _joined(x: list[Tensor], w: list[Tensor], *rest: object) -> Tensor:
     return results[0].new_empty(sum(result.shape[0] for result in results), *results[0].shape[1:])
 
 
-@shapes("f8f8bf16_rowwise_out", "fbgemm_rs::product_into")
-def _in_place(*arguments: object) -> None:
-    return None
-
-
 @shapes("fbgemm_rs::product")
 def _described(name: str, x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     # Arguments at the end that have their defaults are left out.

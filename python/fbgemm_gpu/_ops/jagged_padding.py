@@ -46,29 +46,6 @@ def jagged_dense_elementwise_mul(x_values: Tensor, x_offsets: list[Tensor], y: T
     return _private.jagged_dense_elementwise_mul.default(x_values, x_offsets, y), x_offsets
 
 
-@shapes("jagged_to_padded_dense")
-def _padded(values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding_value: float = 0.0) -> Tensor:
-    return values.new_empty([offsets[0].shape[0] - 1, *max_lengths, *values.shape[1:]])
-
-
-@shapes("jagged_1d_to_dense", "jagged_2d_to_dense")
-def _padded_once(values: Tensor, offsets: Tensor, max_sequence_length: int, padding_value: int = 0) -> Tensor:
-    return _padded(values, [offsets], [max_sequence_length])
-
-
-@shapes("pack_segments")
-def _packed(t_in: Tensor, lengths: Tensor, max_length: int) -> Tensor:
-    return t_in.new_empty([lengths.shape[0], max_length, *t_in.shape[1:]])
-
-
-@shapes("pack_segments_v2")
-def _packed_with_mask(
-    t_in: Tensor, lengths: Tensor, max_length: int, pad_minf: bool = False, return_presence_mask: bool = False
-) -> tuple[Tensor, Tensor | None]:
-    packed = _packed(t_in, lengths, max_length)
-    return packed, packed.new_empty(packed.shape[:2], dtype=torch.bool) if return_presence_mask else None
-
-
 @shapes("stacked_jagged_1d_to_dense", "stacked_jagged_2d_to_dense")
 def _stacked(
     values: Tensor, lengths: Tensor, offset_per_key: list[int], max_lengths_per_key: list[int], padding_value: int = 0
@@ -76,25 +53,10 @@ def _stacked(
     return [values.new_empty([lengths.shape[1], length, *values.shape[1:]]) for length in max_lengths_per_key]
 
 
-@shapes("fbgemm_rs::unpack_segments")
-def _unpacked(packed: Tensor, lengths: Tensor, total_length: int) -> Tensor:
-    return packed.new_empty([total_length, *packed.shape[2:]])
-
-
 @shapes("fbgemm_rs::dense_to_jagged")
 def _unpadded(dense: Tensor, x_offsets: list[Tensor], total_L: int | None) -> Tensor:
     rows = torch.library.get_ctx().new_dynamic_size() if total_L is None else total_L
     return dense.new_empty([rows, *dense.shape[1 + len(x_offsets) :]])
-
-
-@shapes("fbgemm_rs::jagged_dense_elementwise_add")
-def _like_y(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
-    return y.new_empty(y.shape)
-
-
-@shapes("fbgemm_rs::jagged_dense_elementwise_add_jagged_output", "fbgemm_rs::jagged_dense_elementwise_mul")
-def _like_x(x_values: Tensor, x_offsets: list[Tensor], y: object) -> Tensor:
-    return x_values.new_empty(x_values.shape)
 
 
 def _save_rows(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:

@@ -15,24 +15,6 @@ def _with_rows(values: Tensor, rows: int | None = None) -> Tensor:
     return values.new_empty([torch.library.get_ctx().new_dynamic_size() if rows is None else rows, *values.shape[1:]])
 
 
-@shapes("jagged_index_select")
-def _selected(
-    values: Tensor, lengths: Tensor, indices: Tensor, num_dense_output_rows: int | None = None
-) -> list[Tensor]:
-    return [_with_rows(values, num_dense_output_rows), lengths.new_empty(indices.shape)]
-
-
-@shapes("jagged_index_select_2d_forward_v2")
-def _selected_values(
-    values: Tensor,
-    indices: Tensor,
-    input_offsets: Tensor,
-    output_offsets: Tensor,
-    num_dense_output_rows: int | None = None,
-) -> Tensor:
-    return _with_rows(values, num_dense_output_rows)
-
-
 @shapes("keyed_jagged_index_select_dim1")
 def _selected_of_keys(
     values: Tensor,
@@ -46,49 +28,6 @@ def _selected_of_keys(
     keys = 1 if batch_size == 0 else lengths.shape[0] // batch_size
     results = [_with_rows(values, selected_lengths_sum), lengths.new_empty([keys * indices.shape[0]])]
     return results if weights is None else [*results, _with_rows(weights, results[0].shape[0])]
-
-
-@shapes("jagged_slice", "masked_select_jagged_1d")
-def _parts(values: Tensor, lengths: Tensor, *others: object) -> tuple[Tensor, Tensor]:
-    return _with_rows(values), lengths.new_empty(lengths.shape)
-
-
-@shapes("jagged_1d_to_truncated_values", "repeat_arange")
-def _like_first(first: Tensor, *others: object) -> Tensor:
-    return _with_rows(first)
-
-
-@shapes(
-    "fbgemm_rs::jagged_index_select_backward",
-    "fbgemm_rs::keyed_jagged_index_select_dim1_backward",
-    "fbgemm_rs::jagged_slice_backward",
-)
-def _added_up(gradient: Tensor, *others: Any) -> Tensor:
-    return _with_rows(gradient, others[-1])
-
-
-@shapes("get_source_mask")
-def _mask(num_sources: Tensor, num_targets: Tensor, output_size: int) -> Tensor:
-    return num_sources.new_empty([output_size], dtype=torch.bool)
-
-
-@shapes("jagged_unique_indices")
-def _unique(
-    hash_size_cumsum: Tensor, hash_size_offsets: Tensor, offsets: Tensor, indices: Tensor
-) -> tuple[Tensor, ...]:
-    lengths, reverse = offsets.new_empty([offsets.shape[0] - 1]), indices.new_empty(indices.shape, dtype=torch.int64)
-    return lengths, offsets.new_empty(offsets.shape), _with_rows(indices), reverse
-
-
-@shapes("jagged_hash_size_cumsum")
-def _hash_sizes(offsets: Tensor, indices: Tensor, batch_size: int) -> tuple[Tensor, Tensor]:
-    count = (offsets.shape[0] - 1) // batch_size + 1
-    return indices.new_empty([count]), indices.new_empty([count])
-
-
-@shapes("jagged_acc_weights_and_counts")
-def _weights_and_counts(weights: Tensor, reverse_indices: Tensor, num_unique_indices: int) -> Tensor:
-    return weights.new_empty([num_unique_indices, 2], dtype=torch.float32)
 
 
 def _save_choice(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:

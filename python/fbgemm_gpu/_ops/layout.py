@@ -10,9 +10,6 @@ from .register import composite, gradient, shapes
 
 Names = list[list[str]]
 _public, _private = torch.ops.fbgemm, torch.ops.fbgemm_rs
-_SUFFIXES = ("", "_split", "_auto_grad", "_auto_grad_split")
-_PERMUTATIONS = [f"permute_pooled_embs{suffix}" for suffix in _SUFFIXES]
-_WITH_DUPLICATES = [f"permute_duplicate_pooled_embs{suffix}" for suffix in _SUFFIXES]
 
 
 @composite("(Tensor[] input_tensors, Device target_device) -> Tensor[]")
@@ -53,32 +50,18 @@ def _merged(pooled_embeddings: list[Tensor], cat_dim: int) -> Tensor:
     return pooled_embeddings[0].new_empty(shape)
 
 
-@shapes("fbgemm_rs::sum_reduce_to_one")
-def _summed(input_tensors: list[Tensor]) -> Tensor:
-    return input_tensors[0].new_empty(input_tensors[0].shape)
-
-
-@shapes(*_PERMUTATIONS)
-def _permuted(pooled_embs: Tensor, *lists: Tensor) -> Tensor:
-    return pooled_embs.new_empty(pooled_embs.shape)
-
-
-@shapes(*_WITH_DUPLICATES)
-def _permuted_with_duplicates(pooled_embs: Tensor, *lists: Tensor) -> Tensor:
-    return pooled_embs.new_empty([pooled_embs.shape[0], torch.library.get_ctx().new_dynamic_size()])
-
-
-@shapes("fbgemm_rs::permute_pooled_embs_backward")
-def _unpermuted(gradient: Tensor, *others: Any) -> Tensor:
-    return gradient.new_empty([gradient.shape[0], others[-1]])
-
-
 def _save_permutation(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.width = inputs[0].shape[1]
     ctx.save_for_backward(*inputs[1:4])
 
 
-@gradient(*_PERMUTATIONS[2:], *_WITH_DUPLICATES[2:], save=_save_permutation)
+@gradient(
+    "permute_pooled_embs_auto_grad",
+    "permute_pooled_embs_auto_grad_split",
+    "permute_duplicate_pooled_embs_auto_grad",
+    "permute_duplicate_pooled_embs_auto_grad_split",
+    save=_save_permutation,
+)
 def _permute_backward(ctx: Any, grad: Tensor) -> Any:
     return (_private.permute_pooled_embs_backward.default(grad, *ctx.saved_tensors, ctx.width),)
 
@@ -124,11 +107,6 @@ def _save_names(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 def _regroup_backward(ctx: Any, grads: list[Tensor]) -> Any:
     permutes = _public.kt_regroup_arguments.default(grads[0], *ctx.names)[0]
     return (_private.permute_multi_embedding_backward.default(grads, permutes, ctx.widths),)
-
-
-@shapes(*(f"recat_embedding_grad_output{suffix}" for suffix in ("", "_mixed_D", "_mixed_D_batch")))
-def _flattened(grad_output: Tensor, *others: object) -> Tensor:
-    return grad_output.new_empty([grad_output.numel()])
 
 
 def _combined(indices: list[Tensor], weights: list[Tensor], bags: Any) -> tuple[Tensor, ...]:

@@ -9,12 +9,3 @@ from .register import shapes
 @shapes("batch_auc")
 def _batch_auc(num_tasks: int, indices: Tensor, laebls: Tensor, weights: Tensor) -> Tensor:
     return weights.new_empty(num_tasks, dtype=torch.promote_types(weights.dtype, torch.float32))
-
-
-@shapes(
-    "histogram_binning_calibration",
-    "histogram_binning_calibration_by_feature",
-    "generic_histogram_binning_calibration_by_feature",
-)
-def _calibration(logit: Tensor, *args: object) -> tuple[Tensor, Tensor]:
-    return logit.new_empty(logit.shape), logit.new_empty(logit.shape, dtype=torch.int64)

@@ -79,37 +79,13 @@ def zero_collision_hash(
     return slots.cpu() if to_host else slots, evicted if stamps is not None else None
 
 
-@shapes("fbgemm_rs::zch_find")
-def _find(ids: Tensor, *rest: object) -> Tensor:
-    return ids.new_empty(ids.shape, dtype=torch.int64)
-
-
 @shapes("fbgemm_rs::zch_take")
 def _take(ids: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
     evicts = rest[8] is not None and not ids.is_meta
-    return _find(ids), ids.new_empty(get_ctx().new_dynamic_size() if evicts else 0, dtype=torch.int64)
+    slots = ids.new_empty(ids.shape, dtype=torch.int64)
+    return slots, ids.new_empty(get_ctx().new_dynamic_size() if evicts else 0, dtype=torch.int64)
 
 
 @shapes("murmur_hash3")
 def _hash(ids: Tensor, y: int, seed: int) -> Tensor:
     return ids.new_empty(() if ids.numel() == 1 else ids.shape, dtype=torch.int64)
-
-
-@shapes("init_address_lookup")
-def _init(*arguments: object) -> None:
-    return None
-
-
-@shapes("remap_indices_update_utils")
-def _remap(
-    step: int, tables: Tensor, lengths: Tensor, starts: Tensor, indices: Tensor, *rest: object, **more: object
-) -> Tensor:
-    return indices.new_empty(indices.shape)
-
-
-@shapes("embedding_bag_rowwise_prune")
-def _prune(
-    table: Tensor, indicators: Tensor, threshold: float, dtype: torch.dtype, *rest: object
-) -> tuple[Tensor, Tensor]:
-    kept, places = (get_ctx().new_dynamic_size() for _ in range(2))
-    return table.new_empty((kept, *table.shape[1:])), table.new_empty(places, dtype=dtype)

@@ -77,15 +77,6 @@ def _from_padded_fp8(input: Tensor, forward: bool, row_dim: int, width: int = -1
     return _floats(input, torch.library.get_ctx().new_dynamic_size() if width < 0 else width, output_dtype)  # type: ignore[arg-type]
 
 
-shapes("FloatToHFP8Quantized")(lambda input, *settings: input.new_empty(input.shape, dtype=torch.uint8))
-shapes("FloatToBfloat16Quantized")(lambda input: input.new_empty(input.shape, dtype=torch.float16))
-
-
-@shapes("HFP8QuantizedToFloat", "Bfloat16QuantizedToFloat", "FloatToMSFPQuantized", "MSFPQuantizedToFloat")
-def _to_floats(input: Tensor, *settings: object) -> Tensor:
-    return input.new_empty(input.shape, dtype=torch.float32)
-
-
 @shapes("fbgemm_rs::quantize_mx4")
 def _to_mx4(input: Tensor, group_size: int, *settings: object) -> Tensor:
     return _bytes(input, _groups(input, group_size) * (group_size // 2 + 1))

@@ -18,26 +18,6 @@ def _size(known: int | None) -> Any:
     return torch.library.get_ctx().new_dynamic_size() if known is None else known
 
 
-@shapes("asynchronous_complete_cumsum", "asynchronous_batched_complete_cumsum")
-def _complete_cumsum(values: Tensor) -> Tensor:
-    return values.new_empty(*values.shape[:-1], values.shape[-1] + 1)
-
-
-@shapes("asynchronous_exclusive_cumsum", "asynchronous_inclusive_cumsum", "invert_permute")
-def _same_shape(values: Tensor) -> Tensor:
-    return values.new_empty(values.shape)
-
-
-@shapes("segment_sum_csr")
-def _segment_sum(batch_size: int, offsets: Tensor, values: Tensor) -> Tensor:
-    return values.new_empty(offsets.shape[0] - 1)
-
-
-@shapes("offsets_range")
-def _offsets_range(offsets: Tensor, size: int) -> Tensor:
-    return offsets.new_empty(size)
-
-
 @shapes("lengths_range")
 def _lengths_range(lengths: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     return lengths.new_empty(_size(None if shape is None else math.prod(shape)))
@@ -47,11 +27,6 @@ def _lengths_range(lengths: Tensor, shape: Sequence[int] | None = None) -> Tenso
 @composite("(Tensor output, Tensor t_in, SymInt[]? shape=None) -> Tensor", traceable=False)
 def lengths_range_out(output: Tensor, lengths: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     return store("lengths_range_out", output, torch.ops.fbgemm.lengths_range(lengths, shape))
-
-
-@shapes("expand_into_jagged_permute")
-def _expand_permutation(order: Tensor, input_offsets: Tensor, output_offsets: Tensor, size: int) -> Tensor:
-    return order.new_empty(size)
 
 
 def _permuted(lengths: Tensor, values: Tensor, weights: Tensor | None, total: int | None) -> Permuted:
@@ -79,16 +54,6 @@ def _permute_runs(
     order: Tensor, lengths: Tensor, values: Tensor, run: int, weights: Tensor | None = None, total: int | None = None
 ) -> Permuted:
     return _permuted(lengths.new_empty(order.shape[0] * run), values, weights, total)
-
-
-@shapes("permute_sequence_embeddings")
-def _permute_embeddings(order: Tensor, lengths: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    return _permute_2d(order, lengths, values)[:2]
-
-
-@shapes("fbgemm_rs::permute_2D_backward")
-def _permute_backward(grad: Tensor, order: Tensor, lengths: Tensor, rows: int) -> Tensor:
-    return grad.new_empty(rows, *grad.shape[1:])
 
 
 def _save_permutation(ctx: Any, inputs: tuple[Any, ...], output: Permuted) -> None:

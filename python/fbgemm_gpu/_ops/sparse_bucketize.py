@@ -36,8 +36,3 @@ def _with_rows_of_weights(*arguments: Any) -> Split:
 def _with_mapping(*arguments: Any) -> Split:
     ids, mapping = arguments[1], len(arguments) > 10 and arguments[10]
     return *_in_blocks(*arguments), ids.new_empty(ids.numel()) if mapping else None
-
-
-@shapes("populate_bucketized_permute")
-def _permutation(lengths: Tensor, bucketized_lengths: Tensor, mapping: Tensor) -> Tensor:
-    return mapping.new_empty(mapping.shape)

@@ -9,17 +9,6 @@ from torch import Tensor
 from .register import gradient, shapes
 
 
-@shapes("batched_unary_embeddings")
-def _unary(weight: Tensor, table_offsets: Tensor, offsets: Tensor, indices: Tensor) -> Tensor:
-    tables = table_offsets.shape[0] - 1
-    return weight.new_empty(weight.shape[0], (offsets.shape[0] - 1) // torch.sym_max(tables, 1), tables)
-
-
-@shapes("fbgemm_rs::batched_unary_embeddings_backward")
-def _unary_backward(grad: Tensor, table_offsets: Tensor, offsets: Tensor, indices: Tensor, rows: int) -> Tensor:
-    return grad.new_empty(grad.shape[0], rows)
-
-
 def _save_lookups(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[1:])
     ctx.shape = inputs[0].shape
@@ -29,11 +18,6 @@ def _save_lookups(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 def _unary_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     sums = torch.ops.fbgemm_rs.batched_unary_embeddings_backward(grad, *ctx.saved_tensors, math.prod(ctx.shape[1:]))
     return (sums.view(ctx.shape),)
-
-
-@shapes("permute102_baddbmm_permute102")
-def _grouped_linear(bias: Tensor, samples: Tensor, weights: Tensor) -> Tensor:
-    return samples.new_empty(*samples.shape[:2], weights.shape[2])
 
 
 @shapes("transpose_embedding_input")

@@ -22,7 +22,7 @@ def _values(parts: list[Tensor], broadcast: bool, total: Any) -> Tensor:
     return parts[0].new_empty(total, *parts[0].shape[1:])
 
 
-@shapes("reorder_batched_ad_indices", "reorder_batched_sequence_embeddings")
+@shapes("reorder_batched_ad_indices")
 def _reorder(
     offsets: Tensor, values: Tensor, new: Tensor, starts: Tensor, ads: int, broadcast: bool = False, total: int = -1
 ) -> Tensor:
@@ -40,11 +40,6 @@ def _join_and_reorder(
 def _first_of_rows(rows: Tensor, offsets: Tensor, distinct: bool) -> Tensor:
     count = torch.library.get_ctx().new_dynamic_size()
     return rows.new_empty((rows.shape[0], math.prod(rows.shape[1:-1]), count) if offsets.numel() == 2 else (count,))
-
-
-@shapes("fbgemm_rs::zipf")
-def _zipf(place: Tensor, exponent: float, count: int, seed: int) -> Tensor:
-    return place.new_empty(count, dtype=torch.int64)
 
 
 # Without a tensor among the arguments, torch cannot choose a device's kernel.

@@ -8,14 +8,9 @@ from torch import Tensor
 from .register import gradient, shapes
 
 
-@shapes("index_select_dim0")
-def _select(table: Tensor, indices: Tensor, *hints: object) -> Tensor:
-    return table.new_empty(indices.shape[0], *table.shape[1:])
-
-
 @shapes("group_index_select_dim0")
 def _select_group(tables: list[Tensor], indices: list[Tensor]) -> list[Tensor]:
-    return [_select(*pair) for pair in zip(tables, indices, strict=True)]
+    return [table.new_empty(rows.shape[0], *table.shape[1:]) for table, rows in zip(tables, indices, strict=True)]
 
 
 @shapes("fbgemm_rs::index_select_backward")
@@ -73,16 +68,6 @@ def _save_sizes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _packed_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     sums = torch.ops.fbgemm_rs.batch_index_select_backward(grad, *ctx.saved_tensors, *ctx.rest)
     return (sums.view(ctx.shape),)
-
-
-@shapes("batch_index_select_dim0_tensor")
-def _select_packed_by_tensors(values: Tensor, *rest: object) -> Tensor:
-    return values.new_empty(torch.library.get_ctx().new_dynamic_size())
-
-
-@shapes("fbgemm_rs::batch_index_select_tensor_backward")
-def _packed_by_tensors_backward(grad: Tensor, *rest: Any) -> Tensor:
-    return grad.new_empty(rest[-1])
 
 
 def _save_size_tensors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -20,19 +20,3 @@ def _lookup(plan: str, weights: Tensor, indices: Tensor, offsets: Tensor, *rest:
     if extra and weights.device.type == "cpu" and all(table["row_type"] == "int8" for table in tables):
         extra = 4
     return weights.new_empty((indices.shape[0], dims[0] + extra), dtype=dtype)
-
-
-@shapes(
-    "pruned_array_lookup",
-    "pruned_array_lookup_from_row_idx",
-    "pruned_hashmap_lookup",
-    "fbgemm_rs::tbe_remap",
-    "fbgemm_rs::tbe_remap_rows",
-)
-def _remap(indices: Tensor, *rest: object) -> Tensor:
-    return indices.new_empty(indices.shape)
-
-
-@shapes("emb_inplace_update", "pruned_hashmap_insert", "fbgemm_rs::tbe_update_rows")
-def _in_place(*arguments: object, **keywords: object) -> None:
-    return None

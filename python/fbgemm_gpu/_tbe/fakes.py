@@ -52,23 +52,6 @@ def _forward(
     return output, output.new_empty(fixed + per_source * sources + per_lookup * lookups, dtype=torch.int32)
 
 
-@shapes("fbgemm_rs::tbe_sample_weights_gradient")
-def _sample_weights_gradient(
-    step: int, source: int | None, hold: int | None, tensors: list[Tensor], indices: Tensor, *rest: object
-) -> Tensor:
-    return indices.new_empty(indices.shape[0], dtype=torch.float32)
-
-
-@shapes("fbgemm_rs::tbe_update_accumulated")
-def _update(step: int, source: int | None, state: list[Tensor], *rest: object) -> Tensor:
-    return state[0].new_empty(0, dtype=torch.float32)
-
-
-@shapes("fbgemm_rs::tbe_update", "fbgemm_rs::tbe_average", "fbgemm_rs::tbe_prefetch")
-def _nothing(*arguments: object) -> None:
-    return None
-
-
 @shapes("fbgemm_rs::tbe_dense_gradient")
 def _dense_gradient(step: int, saved: Tensor, *rest: object) -> Tensor:
     plan = _native.StepShapes(step)

@@ -1,147 +1,192 @@
 //! Zero-collision hashing, and pruning.
 
-use super::{number, size};
-use crate::call::Call;
-use crate::slots::ScalarType;
-use crate::stack::{Operator, operators};
-use crate::tensor::TorchTensor;
-use fbgemm::pruning::{self, Eviction, Feature, Keep, Probing, Pruned, Slots};
-use fbgemm::{Context, DType, Error, Result, Tensor};
+use super::check_len;
+use crate::arguments::{TensorArgMut, size};
+use fbgemm::pruning::{self, Eviction, Feature, Keep, Probing, Slots};
+use fbgemm::{Context, DType, Result, Tensor, View, ViewMut};
 use fbgemm_segments::Ints;
+use fbgemm_torch_macros::operator;
 
-pub static GROUPS: &[&[Operator]] = &[OPERATORS];
-
-type T = TorchTensor;
-
-/// `flags` say whether to wrap, to fall back, and to name ids by their remainder.
-fn probing<'a>(
-    call: &Call,
-    [reach, reserved]: [i64; 2],
-    flags: [bool; 3],
-    [starts, sizes]: &'a [Option<T>; 2],
-) -> Result<Probing<'a>> {
-    let probing = Probing::new(size("max_probe", reach)?)
-        .with_reserved(size("num_reserved_slots", reserved)?)
-        .by_remainder(flags[2]);
-    let probing = if flags[0] { probing } else { probing.without_wrapping() };
-    let probing = if flags[1] { probing } else { probing.without_fallback() };
-    Ok(probing.with_parts(call.optional("offsets", starts)?, call.optional("local_sizes", sizes)?))
+fn probing<'a>(max_probe: usize, reserved: usize, wraps: bool, fallback: bool, by_remainder: bool) -> Probing<'a> {
+    let mut probing = Probing::new(max_probe).with_reserved(reserved).by_remainder(by_remainder);
+    if !wraps {
+        probing = probing.without_wrapping();
+    }
+    if !fallback {
+        probing = probing.without_fallback();
+    }
+    probing
 }
 
 /// The sizes in a tensor on the CPU.
-fn listed(call: &Call, name: &'static str, tensor: &T) -> Result<Vec<usize>> {
+fn read_sizes(name: &'static str, sizes: View<'_>) -> Result<Vec<usize>> {
     let op = fbgemm_segments::Operator { context: &Context::cpu(), name };
-    Ints::vector(&op, name, call.view(name, tensor)?)?.to_vec(&op)?.into_iter().map(|value| size(name, value)).collect()
+    Ints::vector(&op, name, sizes)?.to_vec(&op)?.into_iter().map(|value| size(name, value)).collect()
 }
 
-operators! {
-    // Python's `zero_collision_hash` calls one of these two.
-    fbgemm_rs "(Tensor input, Tensor identities, int max_probe, int reserved, bool wraps, bool fallback, bool by_remainder, \
-        Tensor? offsets, Tensor? local_sizes) -> Tensor"
-    fn zch_find(
-        ids: T, identities: T, reach: i64, reserved: i64, wraps: bool, fallback: bool, by_remainder: bool, starts: Option<T>,
-        sizes: Option<T>,
-    ) -> Result<Tensor> {
-        let (call, parts) = (Call::on("input", &ids)?, [starts, sizes]);
-        let probing = probing(&call, [reach, reserved], [wraps, fallback, by_remainder], &parts)?;
-        pruning::find_slots(&call.context, call.view("identities", &identities)?, call.view("input", &ids)?, probing)
-    }
+/// `zero_collision_hash` under `readonly`.
+#[operator(fbgemm_rs, fake = like(input, int64))]
+fn zch_find(
+    context: &Context,
+    input: View,
+    identities: View,
+    max_probe: usize,
+    #[name("reserved")] num_reserved_slots: usize,
+    wraps: bool,
+    fallback: bool,
+    by_remainder: bool,
+    offsets: Option<View>,
+    local_sizes: Option<View>,
+) -> Result<Tensor> {
+    let probing =
+        probing(max_probe, num_reserved_slots, wraps, fallback, by_remainder).with_parts(offsets, local_sizes);
+    pruning::find_slots(context, identities, input, probing)
+}
 
-    fbgemm_rs "(Tensor input, Tensor(a!) identities, int max_probe, int reserved, bool wraps, bool fallback, bool by_remainder, \
-        Tensor? offsets, Tensor? local_sizes, Tensor(b!)? metadata, Tensor? input_metadata, int threshold, bool oldest, \
-        Tensor? draws, int bound, Tensor(c!)? counts) -> (Tensor, Tensor)"
-    fn zch_take(
-        ids: T, identities: T, reach: i64, reserved: i64, wraps: bool, fallback: bool, by_remainder: bool, starts: Option<T>,
-        sizes: Option<T>, stamps: Option<T>, given: Option<T>, threshold: i64, oldest: bool, draws: Option<T>, bound: i64,
-        counts: Option<T>,
-    ) -> Result<(Tensor, Tensor)> {
-        let (call, parts) = (Call::on("input", &ids)?, [starts, sizes]);
-        let mut slots = Slots::new(call.view_mut("identities", &identities)?);
-        if let Some((stamps, given)) = stamps.as_ref().zip(call.optional("input_metadata", &given)?) {
-            let order = if oldest { Eviction::Oldest } else { Eviction::FirstExpired };
-            slots = slots.with_expiry(call.view_mut("metadata", stamps)?, given, number("eviction_threshold", threshold)?, order);
-        }
-        if let Some(draws) = call.optional("opt_in_rands", &draws)? {
-            slots = slots.with_admission(draws, bound);
-        }
-        if let Some(counts) = &counts {
-            slots = slots.with_counts(call.view_mut("runtime_meta", counts)?);
-        }
-        let probing = probing(&call, [reach, reserved], [wraps, fallback, by_remainder], &parts)?;
-        pruning::take_slots(&call.context, slots, call.view("input", &ids)?, probing).map(|taken| (taken.slots, taken.evicted))
+/// `zero_collision_hash` otherwise.
+#[operator(fbgemm_rs)]
+fn zch_take(
+    context: &Context,
+    input: View,
+    identities: ViewMut,
+    max_probe: usize,
+    #[name("reserved")] num_reserved_slots: usize,
+    wraps: bool,
+    fallback: bool,
+    by_remainder: bool,
+    offsets: Option<View>,
+    local_sizes: Option<View>,
+    metadata: Option<TensorArgMut>,
+    input_metadata: Option<View>,
+    #[name("threshold")] eviction_threshold: i32,
+    oldest: bool,
+    #[name("draws")] opt_in_rands: Option<View>,
+    bound: i64,
+    #[name("counts")] runtime_meta: Option<ViewMut>,
+) -> Result<(Tensor, Tensor)> {
+    let mut slots = Slots::new(identities);
+    if let Some(metadata) = metadata
+        && let Some(input_metadata) = input_metadata
+    {
+        let eviction = if oldest { Eviction::Oldest } else { Eviction::FirstExpired };
+        slots = slots.with_expiry(metadata.view_mut()?, input_metadata, eviction_threshold, eviction);
     }
+    if let Some(opt_in_rands) = opt_in_rands {
+        slots = slots.with_admission(opt_in_rands, bound);
+    }
+    if let Some(runtime_meta) = runtime_meta {
+        slots = slots.with_counts(runtime_meta);
+    }
+    let probing =
+        probing(max_probe, num_reserved_slots, wraps, fallback, by_remainder).with_parts(offsets, local_sizes);
+    let taken = pruning::take_slots(context, slots, input, probing)?;
+    Ok((taken.slots, taken.evicted))
+}
 
-    // As in FBGEMM, one id gives a scalar.
-    fbgemm "(Tensor input, int y, int seed) -> Tensor"
-    fn murmur_hash3(ids: T, y: i64, seed: i64) -> Result<Tensor> {
-        let call = Call::on("input", &ids)?;
-        let ids = call.view("input", &ids)?;
-        pruning::murmur_hash3(&call.context, if ids.len() == 1 { ids.reshape(&[])? } else { ids }, y as u64, seed as u64)
-    }
+/// As in FBGEMM, one id gives a scalar.
+#[operator(fbgemm)]
+fn murmur_hash3(context: &Context, input: View, y: i64, seed: i64) -> Result<Tensor> {
+    let ids = if input.len() == 1 { input.reshape(&[])? } else { input };
+    pruning::murmur_hash3(context, ids, y as u64, seed as u64)
+}
 
-    fbgemm "(Tensor(a!) address_lookups, Tensor buffer_offsets, Tensor emb_sizes) -> ()"
-    fn init_address_lookup(addresses: T, offsets: T, rows: T) -> Result<()> {
-        let call = Call::on("address_lookups", &addresses)?;
-        let (offsets, rows) = (call.view("buffer_offsets", &offsets)?, call.view("emb_sizes", &rows)?);
-        pruning::init_addresses(&call.context, call.view_mut("address_lookups", &addresses)?, offsets, rows)
-    }
+#[operator(fbgemm, fake = ())]
+fn init_address_lookup(
+    context: &Context,
+    address_lookups: ViewMut,
+    buffer_offsets: View,
+    emb_sizes: View,
+) -> Result<()> {
+    pruning::init_addresses(context, address_lookups, buffer_offsets, emb_sizes)
+}
 
-    // As in FBGEMM, uses fade once the first interval is over, and no rows come as one zero.
-    fbgemm "(int iter, int pruning_interval, Tensor(a!) address_lookups, Tensor(b!) row_utils, Tensor buffer_offsets, \
-        Tensor emb_sizes) -> (Tensor, Tensor, int)"
-    fn prune_embedding_tables(step: i64, interval: i64, addresses: T, utilities: T, offsets: T, rows: T) -> Result<(Tensor, Tensor, i64)> {
-        let (call, decay) = (Call::on("address_lookups", &addresses)?, if step > interval { 0.98 } else { 1.0 });
-        let (addresses, utilities) = (call.view_mut("address_lookups", &addresses)?, call.view_mut("row_utils", &utilities)?);
-        let (offsets, rows) = (call.view("buffer_offsets", &offsets)?, call.view("emb_sizes", &rows)?);
-        let found = pruning::reassign_rows(&call.context, addresses, utilities, offsets, rows, number("iter", step)?, decay)?;
-        let count = found.rows.view().len();
-        Ok((if count == 0 { call.context.zeros(DType::I64, &[1])? } else { found.rows }, found.offsets, count as i64))
-    }
+/// As in FBGEMM, the utilities decay once the first interval is over, and no rows come as one zero.
+#[operator(fbgemm)]
+fn prune_embedding_tables(
+    context: &Context,
+    iter: usize,
+    pruning_interval: i64,
+    address_lookups: ViewMut,
+    row_utils: ViewMut,
+    buffer_offsets: View,
+    emb_sizes: View,
+) -> Result<(Tensor, Tensor, i64)> {
+    let decay = if iter as i64 > pruning_interval { 0.98 } else { 1.0 };
+    let reassigned =
+        pruning::reassign_rows(context, address_lookups, row_utils, buffer_offsets, emb_sizes, iter as u64, decay)?;
+    let count = reassigned.rows.view().len();
+    let rows = if count == 0 { context.zeros(DType::I64, &[1])? } else { reassigned.rows };
+    Ok((rows, reassigned.offsets, count as i64))
+}
 
-    fbgemm "(int iter, Tensor buffer_idx, Tensor feature_lengths, Tensor feature_offsets, Tensor values, Tensor address_lookup, \
-        Tensor(a!) row_util, Tensor buffer_offsets, Tensor[]? full_values_list=None, bool? update_util=None) -> Tensor"
-    fn remap_indices_update_utils(
-        step: i64, tables: T, lengths: T, starts: T, indices: T, addresses: T, utilities: T, offsets: T, full: Option<Vec<T>>,
-        update: Option<bool>,
-    ) -> Result<Tensor> {
-        let call = Call::on("values", &indices)?;
-        let tables = listed(&call, "buffer_idx", &tables)?;
-        let (lengths, starts) = (listed(&call, "feature_lengths", &lengths)?, listed(&call, "feature_offsets", &starts)?);
-        let counts = [lengths.len(), starts.len(), full.as_ref().map_or(tables.len(), Vec::len)];
-        if counts != [tables.len(); 3] {
-            let names = "feature_lengths, feature_offsets, full_values_list";
-            return Err(Error::invalid(names, format_args!("{} long", tables.len()), format_args!("{counts:?} long")));
+/// FBGEMM's schedule, which counts often at first.
+fn counts_uses_at(iter: i64) -> bool {
+    iter < 10 || (iter < 100 && iter % 19 == 18) || iter % 39 == 38
+}
+
+#[operator(fbgemm, device = values, fake = like(values))]
+fn remap_indices_update_utils(
+    context: &Context,
+    iter: i64,
+    buffer_idx: View,
+    feature_lengths: View,
+    feature_offsets: View,
+    values: View,
+    address_lookup: View,
+    mut row_util: ViewMut,
+    buffer_offsets: View,
+    #[default(None)] full_values_list: Option<Vec<View>>,
+    #[default(None)] update_util: Option<bool>,
+) -> Result<Tensor> {
+    let tables = read_sizes("buffer_idx", buffer_idx)?;
+    let lengths = read_sizes("feature_lengths", feature_lengths)?;
+    let starts = read_sizes("feature_offsets", feature_offsets)?;
+    check_len("feature_lengths", lengths.len(), tables.len())?;
+    check_len("feature_offsets", starts.len(), tables.len())?;
+    if let Some(full_values_list) = &full_values_list {
+        check_len("full_values_list", full_values_list.len(), tables.len())?;
+    }
+    let feature = |f: usize| Feature::new(tables[f], starts[f]..starts[f] + lengths[f]);
+    let features: Vec<_> = (0..tables.len()).map(feature).collect();
+    let rows = pruning::remap_indices(context, values, &features, address_lookup, buffer_offsets)?;
+    if !update_util.unwrap_or(counts_uses_at(iter)) {
+        return Ok(rows);
+    }
+    if let Some(full_values_list) = full_values_list {
+        for (values, table) in full_values_list.into_iter().zip(tables) {
+            let feature = Feature::new(table, 0..values.len());
+            pruning::count_uses(context, values, &[feature], row_util.reborrow(), buffer_offsets)?;
         }
-        let features: Vec<_> = (0..tables.len()).map(|f| Feature::new(tables[f], starts[f]..starts[f] + lengths[f])).collect();
-        let (context, indices, offsets) = (&call.context, call.view("values", &indices)?, call.view("buffer_offsets", &offsets)?);
-        let rows = pruning::remap_indices(context, indices, &features, call.view("address_lookup", &addresses)?, offsets)?;
-        let mut utilities = call.view_mut("row_util", &utilities)?;
-        // FBGEMM's schedule counts often at first.
-        match (update.unwrap_or(step < 10 || (step < 100 && step % 19 == 18) || step % 39 == 38), &full) {
-            (false, _) => {}
-            (true, None) => pruning::count_uses(context, indices, &features, utilities, offsets)?,
-            (true, Some(full)) => for (indices, table) in call.views("full_values_list", full)?.into_iter().zip(tables) {
-                pruning::count_uses(context, indices, &[Feature::new(table, 0..indices.len())], utilities.reborrow(), offsets)?;
-            },
-        }
-        Ok(rows)
+    } else {
+        pruning::count_uses(context, values, &features, row_util, buffer_offsets)?;
     }
+    Ok(rows)
+}
 
-    // As in FBGEMM, a table that would not shrink to `min_save_ratio` of its size stays whole, with the places `[0]`.
-    fbgemm "(Tensor weight, Tensor indicator, float threshold, ScalarType compressed_indices_dtype, bool abs=True, \
-        SymInt min_num_rows=0, float? min_save_ratio=1.0) -> (Tensor, Tensor)"
-    fn embedding_bag_rowwise_prune(
-        table: T, indicators: T, threshold: f64, dtype: ScalarType, by_magnitude: bool, least: i64, ratio: Option<f64>,
-    ) -> Result<(Tensor, Tensor)> {
-        let (call, dtype) = (Call::on("weight", &table)?, dtype.dtype("compressed_indices_dtype")?);
-        let keep = if by_magnitude { Keep::magnitude_above(threshold as f32) } else { Keep::above(threshold as f32) };
-        let (table, indicators) = (call.view("weight", &table)?, call.view("indicator", &indicators)?);
-        let keep = keep.with_min_rows(size("min_num_rows", least)?);
-        let Pruned { rows: kept, places, .. } = pruning::prune_rows(&call.context, table, indicators, keep, dtype)?;
-        let (before, after) = (table.len() * table.dtype().size(), kept.view().len() * table.dtype().size() + 4 * kept.shape()[0]);
-        if ratio.is_some_and(|ratio| after as f64 >= before as f64 * ratio) {
-            return Ok((call.context.copy(table)?, call.context.zeros(dtype, &[1])?));
-        }
-        Ok((kept, places))
+/// As in FBGEMM, a table that would not shrink to `min_save_ratio` of its size stays whole, with the remapping `[0]`.
+#[operator(fbgemm, fake = (
+    empty(weight, [dynamic(), *weight.shape[1..]]),
+    empty(weight, [dynamic()], compressed_indices_dtype),
+))]
+fn embedding_bag_rowwise_prune(
+    context: &Context,
+    weight: View,
+    indicator: View,
+    threshold: f64,
+    compressed_indices_dtype: DType,
+    #[default(true)] abs: bool,
+    #[symbolic]
+    #[default(0)]
+    min_num_rows: usize,
+    #[default(1.0)] min_save_ratio: Option<f64>,
+) -> Result<(Tensor, Tensor)> {
+    let keep = if abs { Keep::magnitude_above(threshold as f32) } else { Keep::above(threshold as f32) };
+    let pruned =
+        pruning::prune_rows(context, weight, indicator, keep.with_min_rows(min_num_rows), compressed_indices_dtype)?;
+    let bytes_before = weight.len() * weight.dtype().size();
+    let bytes_after = pruned.rows.view().len() * weight.dtype().size() + size_of::<i32>() * pruned.rows.shape()[0];
+    if min_save_ratio.is_some_and(|ratio| bytes_after as f64 >= bytes_before as f64 * ratio) {
+        return Ok((context.copy(weight)?, context.zeros(compressed_indices_dtype, &[1])?));
     }
+    Ok((pruned.rows, pruned.places))
 }

@@ -1,36 +1,34 @@
 //! The operators of fbgemm-quantize. Whatever its name says, a quantizer takes F32, F16 or BF16.
 
-use super::{number, size, sparse_type};
-use crate::call::Call;
-use crate::stack::{Operator, operators};
-use crate::tensor::TorchTensor;
-use fbgemm::quantize::{self, ExponentRounding, Format, Fp8, Minifloat};
-use fbgemm::{DType, Device, Error, Result, Tensor};
+use fbgemm::quantize::{self, ExponentRounding, Format, Fp8, Minifloat, dequantize, quantize};
+use fbgemm::{Context, DType, Device, Error, Result, Tensor, View};
 use fbgemm_core::internal::validate;
+use fbgemm_torch_macros::operator;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub static GROUPS: &[&[Operator]] = &[OPERATORS];
-
-fn encode(input: &TorchTensor, format: Format) -> Result<Tensor> {
-    let call = Call::on("input", input)?;
-    quantize::quantize(&call.context, call.view("input", input)?, &format)
+/// The floating-point type with this number in Python's `SparseType`.
+fn sparse_type(output_dtype: i64) -> Result<DType> {
+    match output_dtype {
+        0 => Ok(DType::F32),
+        1 => Ok(DType::F16),
+        5 => Ok(DType::BF16),
+        _ => Err(Error::invalid("output_dtype", "0, 1 or 5, for FP32, FP16 or BF16", output_dtype)),
+    }
 }
 
-fn decode(input: &TorchTensor, format: Format, dtype: DType) -> Result<Tensor> {
-    let call = Call::on("input", input)?;
-    quantize::dequantize(&call.context, call.view("input", input)?, &format, dtype)
+/// The rule with this number in Python's `RoundingMode`.
+pub(super) fn exponent_rounding(rounding_mode: i64, seed: u64) -> Result<ExponentRounding> {
+    Ok(match rounding_mode {
+        0 => ExponentRounding::Nearest,
+        1 => ExponentRounding::Floor,
+        2 => ExponentRounding::Even,
+        3 => ExponentRounding::Stochastic(seed),
+        4 => ExponentRounding::Ceil,
+        _ => return Err(Error::invalid("rounding_mode", "from 0 to 4", rounding_mode)),
+    })
 }
 
-/// FBGEMM's 8-bit rows differ between its devices.
-fn encode_int8(input: &TorchTensor) -> Result<Tensor> {
-    encode(input, if input.device("t")? == Device::Cpu { Format::int8() } else { Format::int8_padded() })
-}
-
-fn nbit(bits: i64) -> Result<Format> {
-    Format::nbit(number("bit_rate", bits)?)
-}
-
-fn placed(format: Format, last: bool) -> Format {
+fn with_scale_bias_last(format: Format, last: bool) -> Format {
     if last { format } else { format.with_parameters_first() }
 }
 
@@ -38,157 +36,240 @@ fn fp8(forward: bool) -> Fp8 {
     if forward { Fp8::Forward } else { Fp8::Backward }
 }
 
-fn minifloat(bits: i64, bias: i64) -> Result<Minifloat> {
-    Minifloat::new(number("ebits", bits)?, number("exponent_bias", bias)?)
+/// FBGEMM's 8-bit rows differ between its devices.
+#[operator(fbgemm, also = [FloatToFused8BitRowwiseQuantized, HalfToFused8BitRowwiseQuantized])]
+fn FloatOrHalfToFused8BitRowwiseQuantized(context: &Context, t: View) -> Result<Tensor> {
+    let format = if t.device() == Device::Cpu { Format::int8() } else { Format::int8_padded() };
+    quantize(context, t, &format)
 }
 
-/// The rule with this number in Python's `RoundingMode`.
-pub(super) fn exponent_rounding(rounding: i64, seed: u64) -> Result<ExponentRounding> {
-    Ok(match rounding {
-        0 => ExponentRounding::Nearest,
-        1 => ExponentRounding::Floor,
-        2 => ExponentRounding::Even,
-        3 => ExponentRounding::Stochastic(seed),
-        4 => ExponentRounding::Ceil,
-        _ => return Err(Error::invalid("rounding_mode", "from 0 to 4", rounding)),
-    })
+#[operator(fbgemm)]
+fn Fused8BitRowwiseQuantizedToFloat(context: &Context, input: View) -> Result<Tensor> {
+    dequantize(context, input, &Format::int8(), DType::F32)
 }
 
-fn mx4(group: i64, exponent_bits: i64, rounding: i64, seed: u64) -> Result<Format> {
-    let rounding = exponent_rounding(rounding, seed)?;
-    Format::mx4(size("mx_group_size", group)?, number("ebits", exponent_bits)?, rounding)
+#[operator(fbgemm)]
+fn Fused8BitRowwiseQuantizedToHalf(context: &Context, input: View) -> Result<Tensor> {
+    dequantize(context, input, &Format::int8(), DType::F16)
 }
 
-operators! {
-    fbgemm "(Tensor t) -> Tensor"
-    fn FloatToFused8BitRowwiseQuantized(input: TorchTensor) -> Result<Tensor> { encode_int8(&input) }
-    fbgemm "(Tensor t) -> Tensor"
-    fn HalfToFused8BitRowwiseQuantized(input: TorchTensor) -> Result<Tensor> { encode_int8(&input) }
-    fbgemm "(Tensor t) -> Tensor"
-    fn FloatOrHalfToFused8BitRowwiseQuantized(input: TorchTensor) -> Result<Tensor> { encode_int8(&input) }
+#[operator(fbgemm)]
+fn Fused8BitRowwiseQuantizedToBfloat16(context: &Context, input: View) -> Result<Tensor> {
+    dequantize(context, input, &Format::int8(), DType::BF16)
+}
 
-    fbgemm "(Tensor input) -> Tensor"
-    fn Fused8BitRowwiseQuantizedToFloat(input: TorchTensor) -> Result<Tensor> { decode(&input, Format::int8(), DType::F32) }
-    fbgemm "(Tensor input) -> Tensor"
-    fn Fused8BitRowwiseQuantizedToHalf(input: TorchTensor) -> Result<Tensor> { decode(&input, Format::int8(), DType::F16) }
-    fbgemm "(Tensor input) -> Tensor"
-    fn Fused8BitRowwiseQuantizedToBfloat16(input: TorchTensor) -> Result<Tensor> { decode(&input, Format::int8(), DType::BF16) }
-    fbgemm "(Tensor input, int output_dtype=0, bool scale_bias_last=True, bool quant_padding_float_type=True) -> Tensor"
-    fn Fused8BitRowwiseQuantizedToFloatOrHalf(input: TorchTensor, dtype: i64, last: bool, wide: bool) -> Result<Tensor> {
-        decode(&input, placed(if wide { Format::int8() } else { nbit(8)? }, last), sparse_type("output_dtype", dtype)?)
-    }
-    fbgemm "(Tensor input, Tensor D_offsets, int output_dtype) -> Tensor"
-    fn Fused8BitRowwiseQuantizedToFloatMixedDim(input: TorchTensor, offsets: TorchTensor, dtype: i64) -> Result<Tensor> {
-        let (call, dtype) = (Call::on("input", &input)?, sparse_type("output_dtype", dtype)?);
-        quantize::dequantize_mixed(&call.context, call.view("input", &input)?, call.view("D_offsets", &offsets)?, dtype)
-    }
+#[operator(fbgemm)]
+fn Fused8BitRowwiseQuantizedToFloatOrHalf(
+    context: &Context,
+    input: View,
+    #[default(0)] output_dtype: i64,
+    #[default(true)] scale_bias_last: bool,
+    #[default(true)] quant_padding_float_type: bool,
+) -> Result<Tensor> {
+    let format = if quant_padding_float_type { Format::int8() } else { Format::nbit(8)? };
+    dequantize(context, input, &with_scale_bias_last(format, scale_bias_last), sparse_type(output_dtype)?)
+}
 
-    fbgemm "(Tensor input, int bit_rate) -> Tensor"
-    fn FloatToFusedNBitRowwiseQuantizedSBHalf(input: TorchTensor, bits: i64) -> Result<Tensor> { encode(&input, nbit(bits)?) }
-    fbgemm "(Tensor input, int bit_rate) -> Tensor"
-    fn HalfToFusedNBitRowwiseQuantizedSBHalf(input: TorchTensor, bits: i64) -> Result<Tensor> { encode(&input, nbit(bits)?) }
-    fbgemm "(Tensor input, int bit_rate) -> Tensor"
-    fn FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(input: TorchTensor, bits: i64) -> Result<Tensor> { encode(&input, nbit(bits)?) }
-    fbgemm "(Tensor input, int bit_rate, Tensor rowwise_min_max) -> Tensor"
-    fn FloatOrHalfToFusedNBitRowwiseQuantizedSBHalfWithRowwiseMinMax(input: TorchTensor, bits: i64, ranges: TorchTensor) -> Result<Tensor> {
-        let call = Call::on("input", &input)?;
-        quantize::quantize_with_ranges(&call.context, call.view("input", &input)?, call.view("rowwise_min_max", &ranges)?, &nbit(bits)?)
-    }
+#[operator(fbgemm)]
+fn Fused8BitRowwiseQuantizedToFloatMixedDim(
+    context: &Context,
+    input: View,
+    D_offsets: View,
+    output_dtype: i64,
+) -> Result<Tensor> {
+    quantize::dequantize_mixed(context, input, D_offsets, sparse_type(output_dtype)?)
+}
 
-    fbgemm "(Tensor input, int bit_rate) -> Tensor"
-    fn FusedNBitRowwiseQuantizedSBHalfToFloat(input: TorchTensor, bits: i64) -> Result<Tensor> { decode(&input, nbit(bits)?, DType::F32) }
-    fbgemm "(Tensor input, int bit_rate) -> Tensor"
-    fn FusedNBitRowwiseQuantizedSBHalfToHalf(input: TorchTensor, bits: i64) -> Result<Tensor> { decode(&input, nbit(bits)?, DType::F16) }
-    fbgemm "(Tensor input, int bit_rate, int output_dtype=0, bool scale_bias_last=True) -> Tensor"
-    fn FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf(input: TorchTensor, bits: i64, dtype: i64, last: bool) -> Result<Tensor> {
-        decode(&input, placed(nbit(bits)?, last), sparse_type("output_dtype", dtype)?)
-    }
-    fbgemm "(Tensor input, int bit_rate, int output_dtype) -> Tensor"
-    fn FusedNBitRowwiseQuantizedSBHalfFrontToFloatOrHalf(input: TorchTensor, bits: i64, dtype: i64) -> Result<Tensor> {
-        decode(&input, placed(nbit(bits)?, false), sparse_type("output_dtype", dtype)?)
-    }
+#[operator(fbgemm, also = [FloatToFusedNBitRowwiseQuantizedSBHalf, HalfToFusedNBitRowwiseQuantizedSBHalf])]
+fn FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(context: &Context, input: View, bit_rate: u32) -> Result<Tensor> {
+    quantize(context, input, &Format::nbit(bit_rate)?)
+}
 
-    fbgemm "(Tensor t, bool forward) -> Tensor"
-    fn FloatToFP8RowwiseQuantized(input: TorchTensor, forward: bool) -> Result<Tensor> { encode(&input, Format::fp8_rowwise(fp8(forward))) }
-    fbgemm "(Tensor input, bool forward, int output_dtype=0) -> Tensor"
-    fn FP8RowwiseQuantizedToFloat(input: TorchTensor, forward: bool, dtype: i64) -> Result<Tensor> {
-        decode(&input, Format::fp8_rowwise(fp8(forward)), sparse_type("output_dtype", dtype)?)
-    }
-    fbgemm "(Tensor t, bool forward, int row_dim) -> Tensor"
-    fn FloatToPaddedFP8RowwiseQuantized(input: TorchTensor, forward: bool, group: i64) -> Result<Tensor> {
-        encode(&input, Format::fp8_padded(fp8(forward), size("row_dim", group)?)?)
-    }
-    fbgemm "(Tensor input, bool forward, int row_dim, int output_last_dim=-1, int output_dtype=0) -> Tensor"
-    fn PaddedFP8RowwiseQuantizedToFloat(input: TorchTensor, forward: bool, group: i64, width: i64, dtype: i64) -> Result<Tensor> {
-        let (format, dtype) = (Format::fp8_padded(fp8(forward), size("row_dim", group)?)?, sparse_type("output_dtype", dtype)?);
-        let Ok(width) = usize::try_from(width) else { return decode(&input, format, dtype) };
-        let call = Call::on("input", &input)?;
-        quantize::dequantize_to_width(&call.context, call.view("input", &input)?, &format, dtype, width)
-    }
+#[operator(fbgemm)]
+fn FloatOrHalfToFusedNBitRowwiseQuantizedSBHalfWithRowwiseMinMax(
+    context: &Context,
+    input: View,
+    bit_rate: u32,
+    rowwise_min_max: View,
+) -> Result<Tensor> {
+    quantize::quantize_with_ranges(context, input, rowwise_min_max, &Format::nbit(bit_rate)?)
+}
 
-    fbgemm "(Tensor input, int ebits, int exponent_bias, float max_pos) -> Tensor"
-    fn FloatToHFP8Quantized(input: TorchTensor, bits: i64, bias: i64, limit: f64) -> Result<Tensor> {
-        encode(&input, Format::hfp8(minifloat(bits, bias)?.with_limit(limit as f32)?))
-    }
-    fbgemm "(Tensor input, int ebits, int exponent_bias) -> Tensor"
-    fn HFP8QuantizedToFloat(input: TorchTensor, bits: i64, bias: i64) -> Result<Tensor> {
-        decode(&input, Format::hfp8(minifloat(bits, bias)?), DType::F32)
-    }
+#[operator(fbgemm)]
+fn FusedNBitRowwiseQuantizedSBHalfToFloat(context: &Context, input: View, bit_rate: u32) -> Result<Tensor> {
+    dequantize(context, input, &Format::nbit(bit_rate)?, DType::F32)
+}
 
-    // As in FBGEMM, `ebits` and `min_pos` are checked and change no result.
-    fbgemm "(Tensor input, int bounding_box_size, int ebits, int mbits, int bias, float min_pos, float max_pos) -> Tensor"
-    fn FloatToMSFPQuantized(input: TorchTensor, group: i64, ebits: i64, mbits: i64, bias: i64, least: f64, limit: f64) -> Result<Tensor> {
-        if !(1..=8).contains(&ebits) {
-            return Err(Error::invalid("ebits", "from 1 to 8", ebits));
-        }
-        if !(least > 0.0 && least < limit) {
-            return Err(Error::invalid("min_pos", format_args!("above 0 and below `max_pos`, {limit}"), least));
-        }
-        encode(&input, Format::msfp(size("bounding_box_size", group)?, number("mbits", mbits)?, number("bias", bias)?, limit as f32)?)
-    }
-    // The values are stored as F32, so their format does not matter.
-    fbgemm "(Tensor input, int ebits, int mbits, int bias) -> Tensor"
-    fn MSFPQuantizedToFloat(input: TorchTensor, _ebits: i64, _mbits: i64, _bias: i64) -> Result<Tensor> {
-        decode(&input, Format::msfp(1, 23, 127, f32::MAX)?, DType::F32)
-    }
+#[operator(fbgemm)]
+fn FusedNBitRowwiseQuantizedSBHalfToHalf(context: &Context, input: View, bit_rate: u32) -> Result<Tensor> {
+    dequantize(context, input, &Format::nbit(bit_rate)?, DType::F16)
+}
 
-    // FBGEMM keeps the bits in a tensor of type F16.
-    fbgemm "(Tensor input) -> Tensor"
-    fn FloatToBfloat16Quantized(input: TorchTensor) -> Result<Tensor> {
-        let call = Call::on("input", &input)?;
-        let input = call.view("input", &input)?;
-        // SAFETY: `quantize_into` writes every element, or the tensor is dropped unread.
-        let mut bits = unsafe { call.context.uninit(DType::F16, input.shape())? };
-        quantize::quantize_into(&call.context, input, &Format::bf16(), &mut bits).map(|()| bits)
-    }
-    fbgemm "(Tensor input) -> Tensor"
-    fn Bfloat16QuantizedToFloat(input: TorchTensor) -> Result<Tensor> {
-        let call = Call::on("input", &input)?;
-        let input = call.view("input", &input)?;
-        validate::dtype("input", &input, &[DType::F16, DType::BF16])?;
-        quantize::dequantize(&call.context, input.reinterpret(DType::BF16)?, &Format::bf16(), DType::F32)
-    }
+#[operator(fbgemm)]
+fn FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf(
+    context: &Context,
+    input: View,
+    bit_rate: u32,
+    #[default(0)] output_dtype: i64,
+    #[default(true)] scale_bias_last: bool,
+) -> Result<Tensor> {
+    let format = with_scale_bias_last(Format::nbit(bit_rate)?, scale_bias_last);
+    dequantize(context, input, &format, sparse_type(output_dtype)?)
+}
 
-    fbgemm "(Tensor input, int scale_bits, int elem_ebits, int elem_mbits, float elem_max_norm, int mx_group_size, \
-        int? rounding_mode=None) -> Tensor"
-    fn quantize_mx(input: TorchTensor, scale_bits: i64, ebits: i64, mbits: i64, largest: f64, group: i64, rounding: Option<i64>) -> Result<Tensor> {
-        static CALLS: AtomicU64 = AtomicU64::new(0);
-        let element = (scale_bits, ebits, mbits, largest);
-        if element != (8, 2, 3, 6.0) {
-            return Err(Error::invalid("scale_bits, elem_ebits, elem_mbits, elem_max_norm", "(8, 2, 3, 6.0)", format_args!("{element:?}")));
-        }
-        encode(&input, mx4(group, 2, rounding.unwrap_or(2), CALLS.fetch_add(1, Ordering::Relaxed))?)
-    }
-    fbgemm "(Tensor input, int mx_group_size) -> Tensor"
-    fn dequantize_mx(input: TorchTensor, group: i64) -> Result<Tensor> { decode(&input, mx4(group, 2, 2, 0)?, DType::F32) }
+#[operator(fbgemm)]
+fn FusedNBitRowwiseQuantizedSBHalfFrontToFloatOrHalf(
+    context: &Context,
+    input: View,
+    bit_rate: u32,
+    output_dtype: i64,
+) -> Result<Tensor> {
+    dequantize(context, input, &Format::nbit(bit_rate)?.with_parameters_first(), sparse_type(output_dtype)?)
+}
 
-    fbgemm_rs "(Tensor input, int group_size, int ebits, int rounding_mode, bool stochastic_casting, int seed) -> Tensor"
-    fn quantize_mx4(input: TorchTensor, group: i64, bits: i64, rounding: i64, stochastic: bool, seed: i64) -> Result<Tensor> {
-        let format = mx4(group, bits, rounding, seed as u64)?;
-        encode(&input, if stochastic { format.with_stochastic_codes(seed as u64)? } else { format })
+#[operator(fbgemm)]
+fn FloatToFP8RowwiseQuantized(context: &Context, t: View, forward: bool) -> Result<Tensor> {
+    quantize(context, t, &Format::fp8_rowwise(fp8(forward)))
+}
+
+#[operator(fbgemm)]
+fn FP8RowwiseQuantizedToFloat(
+    context: &Context,
+    input: View,
+    forward: bool,
+    #[default(0)] output_dtype: i64,
+) -> Result<Tensor> {
+    dequantize(context, input, &Format::fp8_rowwise(fp8(forward)), sparse_type(output_dtype)?)
+}
+
+#[operator(fbgemm)]
+fn FloatToPaddedFP8RowwiseQuantized(context: &Context, t: View, forward: bool, row_dim: usize) -> Result<Tensor> {
+    quantize(context, t, &Format::fp8_padded(fp8(forward), row_dim)?)
+}
+
+/// A negative `output_last_dim` is unknown.
+#[operator(fbgemm)]
+fn PaddedFP8RowwiseQuantizedToFloat(
+    context: &Context,
+    input: View,
+    forward: bool,
+    row_dim: usize,
+    #[default(-1)] output_last_dim: i64,
+    #[default(0)] output_dtype: i64,
+) -> Result<Tensor> {
+    let format = Format::fp8_padded(fp8(forward), row_dim)?;
+    let dtype = sparse_type(output_dtype)?;
+    match usize::try_from(output_last_dim) {
+        Ok(columns) => quantize::dequantize_to_width(context, input, &format, dtype, columns),
+        Err(_) => dequantize(context, input, &format, dtype),
     }
-    fbgemm_rs "(Tensor input, int group_size, int ebits, int output_dtype) -> Tensor"
-    fn dequantize_mx4(input: TorchTensor, group: i64, bits: i64, dtype: i64) -> Result<Tensor> {
-        decode(&input, mx4(group, bits, 2, 0)?, sparse_type("output_dtype", dtype)?)
+}
+
+#[operator(fbgemm, fake = like(input, uint8))]
+fn FloatToHFP8Quantized(
+    context: &Context,
+    input: View,
+    ebits: u32,
+    exponent_bias: i32,
+    max_pos: f64,
+) -> Result<Tensor> {
+    let element = Minifloat::new(ebits, exponent_bias)?.with_limit(max_pos as f32)?;
+    quantize(context, input, &Format::hfp8(element))
+}
+
+#[operator(fbgemm, fake = like(input, float32))]
+fn HFP8QuantizedToFloat(context: &Context, input: View, ebits: u32, exponent_bias: i32) -> Result<Tensor> {
+    dequantize(context, input, &Format::hfp8(Minifloat::new(ebits, exponent_bias)?), DType::F32)
+}
+
+/// As in FBGEMM, `ebits` and `min_pos` are checked and change no result.
+#[operator(fbgemm, fake = like(input, float32))]
+fn FloatToMSFPQuantized(
+    context: &Context,
+    input: View,
+    bounding_box_size: usize,
+    ebits: i64,
+    mbits: u32,
+    bias: i32,
+    min_pos: f64,
+    max_pos: f64,
+) -> Result<Tensor> {
+    if !(1..=8).contains(&ebits) {
+        return Err(Error::invalid("ebits", "from 1 to 8", ebits));
     }
+    if !(min_pos > 0.0 && min_pos < max_pos) {
+        return Err(Error::invalid("min_pos", format_args!("above 0 and below `max_pos`, {max_pos}"), min_pos));
+    }
+    quantize(context, input, &Format::msfp(bounding_box_size, mbits, bias, max_pos as f32)?)
+}
+
+/// The values are stored as F32, so their format does not matter.
+#[operator(fbgemm, fake = like(input, float32))]
+fn MSFPQuantizedToFloat(context: &Context, input: View, _ebits: i64, _mbits: i64, _bias: i64) -> Result<Tensor> {
+    dequantize(context, input, &Format::msfp(1, 23, 127, f32::MAX)?, DType::F32)
+}
+
+/// FBGEMM keeps the bits in a tensor of type F16.
+#[operator(fbgemm, fake = like(input, float16))]
+fn FloatToBfloat16Quantized(context: &Context, input: View) -> Result<Tensor> {
+    // SAFETY: `quantize_into` writes every element, or the tensor is dropped unread.
+    let mut bits = unsafe { context.uninit(DType::F16, input.shape())? };
+    quantize::quantize_into(context, input, &Format::bf16(), &mut bits)?;
+    Ok(bits)
+}
+
+#[operator(fbgemm, fake = like(input, float32))]
+fn Bfloat16QuantizedToFloat(context: &Context, input: View) -> Result<Tensor> {
+    validate::dtype("input", &input, &[DType::F16, DType::BF16])?;
+    dequantize(context, input.reinterpret(DType::BF16)?, &Format::bf16(), DType::F32)
+}
+
+#[operator(fbgemm)]
+fn quantize_mx(
+    context: &Context,
+    input: View,
+    scale_bits: i64,
+    elem_ebits: i64,
+    elem_mbits: i64,
+    elem_max_norm: f64,
+    mx_group_size: usize,
+    #[default(None)] rounding_mode: Option<i64>,
+) -> Result<Tensor> {
+    static CALLS: AtomicU64 = AtomicU64::new(0);
+    let given = (scale_bits, elem_ebits, elem_mbits, elem_max_norm);
+    if given != (8, 2, 3, 6.0) {
+        let names = "`scale_bits`, `elem_ebits`, `elem_mbits` and `elem_max_norm`";
+        let sentence = format_args!("the only format is MX4, so {names} must be (8, 2, 3, 6.0), but are {given:?}");
+        return Err(Error::bad_argument("scale_bits", sentence));
+    }
+    let seed = CALLS.fetch_add(1, Ordering::Relaxed);
+    let rounding = rounding_mode.map_or(Ok(ExponentRounding::Even), |mode| exponent_rounding(mode, seed))?;
+    quantize(context, input, &Format::mx4(mx_group_size, 2, rounding)?)
+}
+
+#[operator(fbgemm)]
+fn dequantize_mx(context: &Context, input: View, mx_group_size: usize) -> Result<Tensor> {
+    dequantize(context, input, &Format::mx4(mx_group_size, 2, ExponentRounding::Even)?, DType::F32)
+}
+
+#[operator(fbgemm_rs)]
+fn quantize_mx4(
+    context: &Context,
+    input: View,
+    group_size: usize,
+    ebits: u32,
+    rounding_mode: i64,
+    stochastic_casting: bool,
+    seed: i64,
+) -> Result<Tensor> {
+    let mut format = Format::mx4(group_size, ebits, exponent_rounding(rounding_mode, seed as u64)?)?;
+    if stochastic_casting {
+        format = format.with_stochastic_codes(seed as u64)?;
+    }
+    quantize(context, input, &format)
+}
+
+#[operator(fbgemm_rs)]
+fn dequantize_mx4(context: &Context, input: View, group_size: usize, ebits: u32, output_dtype: i64) -> Result<Tensor> {
+    dequantize(context, input, &Format::mx4(group_size, ebits, ExponentRounding::Even)?, sparse_type(output_dtype)?)
 }

@@ -1,69 +1,67 @@
 //! Tables in a store. They train through the operators of `tbe_training`.
 
-use crate::call::Call;
-use crate::ops::size;
+use crate::arguments::TensorArg;
 use crate::ops::tbe_training::sources::{SOURCES, with_stored};
-use crate::stack::operators;
-use crate::tensor::TorchTensor;
-use fbgemm::cache::{self, Usage};
+use fbgemm::cache::{StoredBags, Usage};
 use fbgemm::tbe::Slot;
-use fbgemm::{Element, Error, Result, Tensor};
+use fbgemm::{Context, Element, Error, Result, Tensor, View};
 use fbgemm_core::internal::validate;
+use fbgemm_torch_macros::operator;
 
-fn run<T>(module: i64, call: &Call, body: impl FnOnce(&mut cache::StoredBags) -> Result<T>) -> Result<T> {
-    with_stored(SOURCES.get("module", module)?.stored("module")?, call, body)
+fn with_module<T>(context: &Context, module: i64, body: impl FnOnce(&mut StoredBags) -> Result<T>) -> Result<T> {
+    with_stored(SOURCES.get("module", module)?.stored("module")?, context, body)
 }
 
-/// A one-dimensional argument's elements, which must be `len` if that is given.
-fn list<T: Element>(call: &Call, name: &'static str, tensor: &TorchTensor, len: Option<usize>) -> Result<Vec<T>> {
-    let view = call.view(name, tensor)?;
-    validate::vector(name, &view, &[T::DTYPE], &call.context)?;
-    validate::len(name, &view, len.unwrap_or(view.len()))?;
-    call.context.to_vec(view)
+/// The `len` elements of a one-dimensional argument.
+fn read_vector<T: Element>(context: &Context, name: &str, vector: View<'_>, len: usize) -> Result<Vec<T>> {
+    validate::vector(name, &vector, &[T::DTYPE], context)?;
+    validate::len(name, &vector, len)?;
+    context.to_vec(vector)
 }
 
 /// No name means the weights.
-fn slot(name: Option<String>) -> Result<Option<Slot>> {
-    let find = |name: String| {
-        Slot::ALL.iter().copied().find(|slot| slot.name() == name).ok_or_else(|| Error::invalid("slot", "known", name))
-    };
-    name.map(find).transpose()
+fn find_slot(name: Option<&str>) -> Result<Option<Slot>> {
+    let Some(name) = name else { return Ok(None) };
+    match Slot::ALL.iter().find(|slot| slot.name() == name) {
+        Some(&slot) => Ok(Some(slot)),
+        None => Err(Error::bad_argument("slot", format_args!("`slot` is {name:?}, which no optimizer has"))),
+    }
 }
 
-operators! {
-    // The ids are on the CPU, as are the results.
-    fbgemm_rs "(int module, int table, str? slot, Tensor ids) -> Tensor"
-    fn stored_read(module: i64, table: i64, name: Option<String>, ids: TorchTensor) -> Result<Tensor> {
-        let call = Call::on("ids", &ids)?;
-        run(module, &call, |bags| bags.read(size("table", table)?, slot(name)?, call.view("ids", &ids)?.as_slice()?))
-    }
+/// The ids are on the CPU, as are the results.
+#[operator(fbgemm_rs)]
+fn stored_read(context: &Context, module: i64, table: usize, slot: Option<&str>, ids: View) -> Result<Tensor> {
+    with_module(context, module, |bags| bags.read(table, find_slot(slot)?, ids.as_slice()?))
+}
 
-    fbgemm_rs "(int module, int table, str? slot, Tensor ids, Tensor values) -> ()"
-    fn stored_write(module: i64, table: i64, name: Option<String>, ids: TorchTensor, values: TorchTensor) -> Result<()> {
-        let call = Call::on("values", &values)?;
-        let (ids, values) = (call.view("ids", &ids)?.as_slice()?, call.view("values", &values)?);
-        run(module, &call, |bags| bags.write(size("table", table)?, slot(name)?, ids, values))
-    }
+#[operator(fbgemm_rs, device = values)]
+fn stored_write(
+    context: &Context,
+    module: i64,
+    table: usize,
+    slot: Option<&str>,
+    ids: View,
+    values: View,
+) -> Result<()> {
+    with_module(context, module, |bags| bags.write(table, find_slot(slot)?, ids.as_slice()?, values))
+}
 
-    // The id, the time and the count of each row that exists, on the device of `like`.
-    fbgemm_rs "(int module, int table, Tensor like) -> (Tensor, Tensor, Tensor)"
-    fn stored_rows(module: i64, table: i64, like: TorchTensor) -> Result<(Tensor, Tensor, Tensor)> {
-        let call = Call::on("like", &like)?;
-        let rows = run(module, &call, |bags| bags.rows(size("table", table)?))?;
-        let ids: Vec<_> = rows.iter().map(|(id, _)| *id).collect();
-        let times: Vec<_> = rows.iter().map(|(_, usage)| usage.time as i64).collect();
-        let counts: Vec<_> = rows.iter().map(|(_, usage)| usage.count).collect();
-        Ok((call.context.copy(&ids)?, call.context.copy(&times)?, call.context.copy(&counts)?))
-    }
+/// The id, the time and the count of each row that exists, on the device of `like`.
+#[operator(fbgemm_rs)]
+fn stored_rows(context: &Context, module: i64, table: usize, _like: TensorArg) -> Result<(Tensor, Tensor, Tensor)> {
+    let rows = with_module(context, module, |bags| bags.rows(table))?;
+    let ids: Vec<_> = rows.iter().map(|(id, _)| *id).collect();
+    let times: Vec<_> = rows.iter().map(|(_, usage)| usage.time as i64).collect();
+    let counts: Vec<_> = rows.iter().map(|(_, usage)| usage.count).collect();
+    Ok((context.copy(&ids)?, context.copy(&times)?, context.copy(&counts)?))
+}
 
-    // Gives these rows what `stored_rows` gave for them, and drops the table's others.
-    fbgemm_rs "(int module, int table, Tensor ids, Tensor times, Tensor counts) -> ()"
-    fn stored_retain(module: i64, table: i64, ids: TorchTensor, times: TorchTensor, counts: TorchTensor) -> Result<()> {
-        let call = Call::on("ids", &ids)?;
-        let ids: Vec<i64> = list(&call, "ids", &ids, None)?;
-        let times: Vec<i64> = list(&call, "times", &times, Some(ids.len()))?;
-        let counts: Vec<f32> = list(&call, "counts", &counts, Some(ids.len()))?;
-        let histories = times.into_iter().zip(counts).map(|(time, count)| Usage::new(time as u64, count));
-        run(module, &call, |bags| bags.retain(size("table", table)?, ids.into_iter().zip(histories).collect()))
-    }
+/// Gives these rows what `stored_rows` gave for them, and drops the table's others.
+#[operator(fbgemm_rs)]
+fn stored_retain(context: &Context, module: i64, table: usize, ids: View, times: View, counts: View) -> Result<()> {
+    let ids: Vec<i64> = read_vector(context, "ids", ids, ids.len())?;
+    let times: Vec<i64> = read_vector(context, "times", times, ids.len())?;
+    let counts: Vec<f32> = read_vector(context, "counts", counts, ids.len())?;
+    let usages = times.into_iter().zip(counts).map(|(time, count)| Usage::new(time as u64, count));
+    with_module(context, module, |bags| bags.retain(table, ids.into_iter().zip(usages).collect()))
 }

@@ -3,28 +3,18 @@
 mod attention;
 mod cache;
 mod collectives;
+mod gemm;
 mod moe;
 pub mod nccl;
-mod products;
 mod quantizers;
 pub mod ranks;
 mod writers;
 
-use crate::stack::Operator;
 use fbgemm::genai::quantize::Quantized;
-use fbgemm::{Error, Result, Tensor};
+use fbgemm::{Error, ErrorKind, Result, Tensor};
 
-pub static GROUPS: &[&[Operator]] = &[
-    attention::OPERATORS,
-    collectives::OPERATORS,
-    moe::OPERATORS,
-    nccl::OPERATORS,
-    products::OPERATORS,
-    quantizers::OPERATORS,
-    writers::OPERATORS,
-];
-
-/// The codes and the scales of a quantizer that works its scales out.
-fn pair(quantized: Quantized) -> Result<(Tensor, Tensor)> {
-    Ok((quantized.codes, quantized.scales.ok_or_else(|| Error::invalid("quantizer", "one with scales", "fixed"))?))
+/// For a quantizer that works its scales out.
+fn codes_and_scales(quantized: Quantized) -> Result<(Tensor, Tensor)> {
+    let fixed = || Error::new(ErrorKind::InvalidArgument, "a quantizer with a fixed scale returns none");
+    Ok((quantized.codes, quantized.scales.ok_or_else(fixed)?))
 }

@@ -1,132 +1,175 @@
 //! Routing, gathering and scattering for mixtures of experts.
 
-use super::pair;
-use crate::call::Call;
-use crate::ops::size;
+use super::codes_and_scales;
+use crate::arguments::{OperatorName, TensorArgMut};
 use crate::shim::is_deterministic;
-use crate::stack::operators;
-use crate::tensor::TorchTensor as T;
 use fbgemm::genai::moe::{self, Regrouping, Router, ScatterAdd, Tokens};
-use fbgemm::{Result, Tensor, View};
+use fbgemm::{Context, Result, Tensor, View};
+use fbgemm_torch_macros::operator;
 use std::ops::Range;
 
-/// Experts from `start` to `end`, among those along the last axis of `all`.
-fn experts(all: View<'_>, start: Option<i64>, end: Option<i64>) -> Result<Range<usize>> {
-    let count = all.shape().last().copied().unwrap_or(0);
-    Ok(size("expert_start", start.unwrap_or(0))?..end.map_or(Ok(count), |end| size("expert_end", end))?)
+/// Experts from `start` to `end`, among those along the last axis of `per_expert`.
+fn experts(per_expert: View<'_>, start: Option<usize>, end: Option<usize>) -> Range<usize> {
+    let count = per_expert.shape().last().copied().unwrap_or(0);
+    start.unwrap_or(0)..end.unwrap_or(count)
 }
 
-fn regrouping<'a>(
-    call: &Call,
-    counts: &'a T,
-    start: Option<i64>,
-    end: Option<i64>,
-    padded: Option<bool>,
-) -> Result<Regrouping<'a>> {
-    let counts = call.view("token_counts", counts)?;
-    Ok(Regrouping::new(counts).experts(experts(counts, start, end)?).padded(padded == Some(true)))
+fn with_valid_count<'a>(tokens: Tokens<'a>, valid_token_count: Option<View<'a>>) -> Tokens<'a> {
+    valid_token_count.map_or(tokens, |count| tokens.valid_count(count))
 }
 
-fn limited<'a>(call: &Call, tokens: Tokens<'a>, valid: &'a Option<T>) -> Result<Tokens<'a>> {
-    Ok(call.optional("valid_token_count", valid)?.map_or(tokens, |valid| tokens.valid_count(valid)))
+fn scatter_add(context: &Context, target: TensorArgMut<'_>, scatter: ScatterAdd<'_>) -> Result<()> {
+    target.change(context, |target| scatter.any_order(!is_deterministic()).run(context, target))
 }
 
-fn gathered<'a>(call: &Call, [x, tokens, experts, scores]: [&'a T; 4], valid: &'a Option<T>) -> Result<Tokens<'a>> {
-    let (tokens, experts) = (call.view("token_indices", tokens)?, call.view("expert_indices", experts)?);
-    limited(call, Tokens::gathered(call.view("x", x)?, tokens, experts, call.view("scores", scores)?), valid)
+#[operator(fbgemm, fake = empty(Data, [Index.shape[0], *Data.shape[1..]]))]
+fn gather_along_first_dim(context: &Context, name: OperatorName, Data: View, Index: View) -> Result<Tensor> {
+    moe::internal::gather_as(name, context, Data, Index)
 }
 
-fn gated<'a>(call: &Call, values: &'a T, gate: &'a T, valid: &'a Option<T>) -> Result<Tokens<'a>> {
-    limited(call, Tokens::gated(call.view("x0", values)?, call.view("x1", gate)?), valid)
+#[operator(fbgemm, fake = ())]
+fn scatter_add_along_first_dim(
+    context: &Context,
+    name: OperatorName,
+    Dst: TensorArgMut,
+    Src: View,
+    Index: View,
+) -> Result<()> {
+    scatter_add(context, Dst, ScatterAdd::new(Src, Index).named(name))
 }
 
-fn add(call: &Call, name: &'static str, target: &T, sum: ScatterAdd<'_>) -> Result<()> {
-    call.change("target", target, |target| sum.named(name).any_order(!is_deterministic()).run(&call.context, target))
+#[operator(fbgemm, fake = ())]
+fn scatter_add_dense_tokens(
+    context: &Context,
+    name: OperatorName,
+    out_tokens: TensorArgMut,
+    in_tokens: View,
+    token_indices: View,
+    #[default(None)] valid_token_count: Option<View>,
+) -> Result<()> {
+    let mut scatter = ScatterAdd::new(in_tokens, token_indices).named(name);
+    if let Some(count) = valid_token_count {
+        scatter = scatter.valid_count(count);
+    }
+    scatter_add(context, out_tokens, scatter)
 }
 
-operators! {
-    fbgemm "(Tensor Data, Tensor Index) -> Tensor"
-    fn gather_along_first_dim(values: T, indices: T) -> Result<Tensor> {
-        let call = Call::on("Data", &values)?;
-        moe::internal::gather_as("gather_along_first_dim", &call.context, call.view("Data", &values)?, call.view("Index", &indices)?)
-    }
+#[operator(fbgemm, device = out_tokens, fake = ())]
+fn scatter_add_padded_tokens(
+    context: &Context,
+    name: OperatorName,
+    in_tokens: View,
+    token_counts: View,
+    token_indices: View,
+    out_tokens: TensorArgMut,
+) -> Result<()> {
+    scatter_add(context, out_tokens, ScatterAdd::padded(in_tokens, token_indices, token_counts).named(name))
+}
 
-    fbgemm "(Tensor(a!) Dst, Tensor Src, Tensor Index) -> ()"
-    fn scatter_add_along_first_dim(target: T, source: T, indices: T) -> Result<()> {
-        let call = Call::on("Dst", &target)?;
-        let sum = ScatterAdd::new(call.view("Src", &source)?, call.view("Index", &indices)?);
-        add(&call, "scatter_add_along_first_dim", &target, sum)
-    }
+#[operator(fbgemm, fake = empty(x, [token_indices.shape[0], *x.shape[1..]]))]
+fn gather_scale_dense_tokens(
+    context: &Context,
+    name: OperatorName,
+    x: View,
+    token_indices: View,
+    expert_indices: View,
+    scores: View,
+    #[default(None)] valid_token_count: Option<View>,
+) -> Result<Tensor> {
+    let tokens = Tokens::gathered(x, token_indices, expert_indices, scores).named(name);
+    with_valid_count(tokens, valid_token_count).run(context)
+}
 
-    fbgemm "(Tensor(a!) out_tokens, Tensor in_tokens, Tensor token_indices, Tensor? valid_token_count=None) -> ()"
-    fn scatter_add_dense_tokens(target: T, source: T, indices: T, valid: Option<T>) -> Result<()> {
-        let call = Call::on("out_tokens", &target)?;
-        let sum = ScatterAdd::new(call.view("in_tokens", &source)?, call.view("token_indices", &indices)?);
-        let sum = call.optional("valid_token_count", &valid)?.map_or(sum, |valid| sum.valid_count(valid));
-        add(&call, "scatter_add_dense_tokens", &target, sum)
-    }
+#[operator(fbgemm, fake = (
+    empty(x, [token_indices.shape[0], *x.shape[1..]], float8_e4m3fn),
+    empty(x, [token_indices.shape[0], *x.shape[1..-1]], float32),
+))]
+fn gather_scale_quant_dense_tokens(
+    context: &Context,
+    name: OperatorName,
+    x: View,
+    token_indices: View,
+    expert_indices: View,
+    scores: View,
+    #[default(None)] scale_ub: Option<View>,
+    #[default(None)] valid_token_count: Option<View>,
+) -> Result<(Tensor, Tensor)> {
+    let tokens = Tokens::gathered(x, token_indices, expert_indices, scores).named(name);
+    codes_and_scales(with_valid_count(tokens, valid_token_count).quantize(context, scale_ub)?)
+}
 
-    fbgemm "(Tensor in_tokens, Tensor token_counts, Tensor token_indices, Tensor(a!) out_tokens) -> ()"
-    fn scatter_add_padded_tokens(source: T, counts: T, indices: T, target: T) -> Result<()> {
-        let call = Call::on("out_tokens", &target)?;
-        let (source, indices) = (call.view("in_tokens", &source)?, call.view("token_indices", &indices)?);
-        add(&call, "scatter_add_padded_tokens", &target, ScatterAdd::padded(source, indices, call.view("token_counts", &counts)?))
-    }
+#[operator(fbgemm, fake = like(x0))]
+fn silu_mul(context: &Context, x0: View, x1: View, #[default(None)] valid_token_count: Option<View>) -> Result<Tensor> {
+    with_valid_count(Tokens::gated(x0, x1), valid_token_count).run(context)
+}
 
-    fbgemm "(Tensor x, Tensor token_indices, Tensor expert_indices, Tensor scores, Tensor? valid_token_count=None) -> Tensor"
-    fn gather_scale_dense_tokens(x: T, tokens: T, experts: T, scores: T, valid: Option<T>) -> Result<Tensor> {
-        let call = Call::on("x", &x)?;
-        gathered(&call, [&x, &tokens, &experts, &scores], &valid)?.named("gather_scale_dense_tokens").run(&call.context)
-    }
+#[operator(fbgemm, fake = (like(x0, float8_e4m3fn), empty(x0, [*x0.shape[..-1]], float32)))]
+fn silu_mul_quant(
+    context: &Context,
+    x0: View,
+    x1: View,
+    #[default(None)] scale_ub: Option<View>,
+    #[default(None)] valid_token_count: Option<View>,
+) -> Result<(Tensor, Tensor)> {
+    codes_and_scales(with_valid_count(Tokens::gated(x0, x1), valid_token_count).quantize(context, scale_ub)?)
+}
 
-    fbgemm "(Tensor x, Tensor token_indices, Tensor expert_indices, Tensor scores, Tensor? scale_ub=None, \
-        Tensor? valid_token_count=None) -> (Tensor, Tensor)"
-    fn gather_scale_quant_dense_tokens(
-        x: T, tokens: T, experts: T, scores: T, bound: Option<T>, valid: Option<T>,
-    ) -> Result<(Tensor, Tensor)> {
-        let call = Call::on("x", &x)?;
-        let rows = gathered(&call, [&x, &tokens, &experts, &scores], &valid)?.named("gather_scale_quant_dense_tokens");
-        pair(rows.quantize(&call.context, call.optional("scale_ub", &bound)?)?)
+#[operator(fbgemm, fake = (
+    empty(routing_scores, [routing_scores.shape[1] + 2], int32),
+    empty(routing_scores, [routing_scores.shape[0] * top_k], int32),
+    empty(routing_scores, [routing_scores.shape[0] * top_k], int32),
+))]
+fn index_shuffling(
+    context: &Context,
+    routing_scores: View,
+    #[default(None)] expert_index_start: Option<usize>,
+    #[default(None)] expert_index_end: Option<usize>,
+    #[default(None)] valid_token_count: Option<View>,
+    #[default(1)] top_k: usize,
+) -> Result<(Tensor, Tensor, Tensor)> {
+    let experts = experts(routing_scores, expert_index_start, expert_index_end);
+    let mut router = Router::new(routing_scores).experts(experts).top(top_k);
+    if let Some(count) = valid_token_count {
+        router = router.valid_count(count);
     }
+    let routes = router.run(context)?;
+    Ok((routes.counts, routes.experts, routes.tokens))
+}
 
-    fbgemm "(Tensor x0, Tensor x1, Tensor? valid_token_count=None) -> Tensor"
-    fn silu_mul(values: T, gate: T, valid: Option<T>) -> Result<Tensor> {
-        let call = Call::on("x0", &values)?;
-        gated(&call, &values, &gate, &valid)?.run(&call.context)
-    }
+fn regrouping(
+    token_counts: View<'_>,
+    start: Option<usize>,
+    end: Option<usize>,
+    is_padded: Option<bool>,
+) -> Regrouping<'_> {
+    Regrouping::new(token_counts).experts(experts(token_counts, start, end)).padded(is_padded == Some(true))
+}
 
-    fbgemm "(Tensor x0, Tensor x1, Tensor? scale_ub=None, Tensor? valid_token_count=None) -> (Tensor, Tensor)"
-    fn silu_mul_quant(values: T, gate: T, bound: Option<T>, valid: Option<T>) -> Result<(Tensor, Tensor)> {
-        let call = Call::on("x0", &values)?;
-        pair(gated(&call, &values, &gate, &valid)?.quantize(&call.context, call.optional("scale_ub", &bound)?)?)
-    }
+#[operator(fbgemm)]
+fn combine_shuffling(
+    context: &Context,
+    name: OperatorName,
+    tokens: View,
+    token_counts: View,
+    #[default(None)] expert_start: Option<usize>,
+    #[default(None)] expert_end: Option<usize>,
+    #[default(false)] is_padded: Option<bool>,
+) -> Result<(Tensor, Tensor)> {
+    let combined =
+        regrouping(token_counts, expert_start, expert_end, is_padded).named(name).by_expert(context, tokens)?;
+    Ok((combined.tokens, combined.counts))
+}
 
-    fbgemm "(Tensor routing_scores, int? expert_index_start=None, int? expert_index_end=None, \
-        Tensor? valid_token_count=None, int top_k=1) -> (Tensor, Tensor, Tensor)"
-    fn index_shuffling(scores: T, start: Option<i64>, end: Option<i64>, valid: Option<T>, top: i64) -> Result<(Tensor, Tensor, Tensor)> {
-        let call = Call::on("routing_scores", &scores)?;
-        let scores = call.view("routing_scores", &scores)?;
-        let mut router = Router::new(scores).experts(experts(scores, start, end)?).top(size("top_k", top)?);
-        if let Some(valid) = call.optional("valid_token_count", &valid)? {
-            router = router.valid_count(valid);
-        }
-        router.run(&call.context).map(|routes| (routes.counts, routes.experts, routes.tokens))
-    }
-
-    fbgemm "(Tensor tokens, Tensor token_counts, int? expert_start=None, int? expert_end=None, bool? is_padded=False) \
-        -> (Tensor, Tensor)"
-    fn combine_shuffling(tokens: T, counts: T, start: Option<i64>, end: Option<i64>, padded: Option<bool>) -> Result<(Tensor, Tensor)> {
-        let call = Call::on("tokens", &tokens)?;
-        let regrouping = regrouping(&call, &counts, start, end, padded)?.named("combine_shuffling");
-        regrouping.by_expert(&call.context, call.view("tokens", &tokens)?).map(|found| (found.tokens, found.counts))
-    }
-
-    fbgemm "(Tensor tokens, Tensor token_counts, int? expert_start=None, int? expert_end=None, bool? is_padded=False, \
-        bool? init_with_zeros=False) -> Tensor"
-    fn split_shuffling(
-        tokens: T, counts: T, start: Option<i64>, end: Option<i64>, padded: Option<bool>, _zeroes: Option<bool>,
-    ) -> Result<Tensor> {
-        let call = Call::on("tokens", &tokens)?;
-        regrouping(&call, &counts, start, end, padded)?.named("split_shuffling").by_rank(&call.context, call.view("tokens", &tokens)?)
-    }
+#[operator(fbgemm, fake = like(tokens))]
+fn split_shuffling(
+    context: &Context,
+    name: OperatorName,
+    tokens: View,
+    token_counts: View,
+    #[default(None)] expert_start: Option<usize>,
+    #[default(None)] expert_end: Option<usize>,
+    #[default(false)] is_padded: Option<bool>,
+    #[default(false)] _init_with_zeros: Option<bool>,
+) -> Result<Tensor> {
+    regrouping(token_counts, expert_start, expert_end, is_padded).named(name).by_rank(context, tokens)
 }

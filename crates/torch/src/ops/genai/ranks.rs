@@ -20,7 +20,17 @@ pub fn time_limit() -> Result<Duration> {
 /// Groups of one kind, by GPU and number. Each has its own lock, since ranks in one process wait for each other.
 pub struct Groups<T>(Mutex<Vec<Entry<T>>>);
 
-type Entry<T> = ((Device, i64), Arc<Mutex<T>>);
+struct Entry<T> {
+    device: Device,
+    number: i64,
+    group: Arc<Mutex<T>>,
+}
+
+impl<T> Entry<T> {
+    fn is(&self, device: Device, number: i64) -> bool {
+        self.device == device && self.number == number
+    }
+}
 
 impl<T> Groups<T> {
     pub const fn new() -> Self {
@@ -29,15 +39,15 @@ impl<T> Groups<T> {
 
     pub fn set(&self, device: Device, number: i64, group: T) {
         let mut all = lock(&self.0);
-        let replaced = all.iter().position(|(key, _)| *key == (device, number)).map(|at| all.swap_remove(at));
-        all.push(((device, number), Arc::new(Mutex::new(group))));
+        let replaced = all.iter().position(|entry| entry.is(device, number)).map(|index| all.swap_remove(index));
+        all.push(Entry { device, number, group: Arc::new(Mutex::new(group)) });
         // Dropping a group waits for its work.
         drop(all);
         drop(replaced);
     }
 
     pub fn get(&self, device: Device, number: i64) -> Option<Arc<Mutex<T>>> {
-        lock(&self.0).iter().find(|(key, _)| *key == (device, number)).map(|(_, group)| group.clone())
+        lock(&self.0).iter().find(|entry| entry.is(device, number)).map(|entry| entry.group.clone())
     }
 }
 
@@ -54,11 +64,12 @@ pub fn handle(name: &str, tensor: View<'_>) -> Result<BufferHandle> {
 
 /// Makes the group of the context's GPU. A buffer that is refused here can still join another.
 pub fn join(context: &Context, tensor: View<'_>, rank: usize, handles: &[BufferHandle]) -> Result<()> {
-    let (limit, address) = (time_limit()?, tensor.as_ptr().addr());
+    let limit = time_limit()?;
     handle("local_buffer", tensor)?;
     let mut buffers = lock(&BUFFERS);
-    let used = || Error::invalid("local_buffer", "a new tensor from car_tensor", "one that has joined a group");
-    let unused = &mut buffers.get_mut(&address).ok_or_else(used)?.1;
+    let used =
+        || Error::bad_argument("local_buffer", "`local_buffer` has joined a group; make a new one with car_tensor");
+    let (_, unused) = buffers.get_mut(&tensor.as_ptr().addr()).ok_or_else(used)?;
     let group = unused.as_ref().ok_or_else(used)?.join(context, rank, handles)?;
     *unused = None;
     drop(buffers);

@@ -1,241 +1,450 @@
-//! The writers of the key-value cache, and its dequantizers.
-//!
-//! The schemas are FBGEMM's, but they mark every argument that may be written.
+//! The writers of the key-value cache. The schemas are FBGEMM's, but they mark every argument that may be written.
 
-use super::cache::{Cache, both, change};
-use crate::call::Call;
-use crate::ops::size;
-use crate::stack::operators;
-use crate::tensor::TorchTensor as T;
-use fbgemm::genai::attention::internal::dequantize_as;
+use super::cache::{Cache, LOGICAL_FP8, both_or_neither, change_optional};
+use crate::arguments::{OperatorName, TensorArgMut, size};
 use fbgemm::genai::attention::{Append, CacheFormat, KvCacheMut, Places, QuantizePerHead, Rotation};
-use fbgemm::{DType, Error, Result, Tensor, View};
-use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm::{Context, Error, Result, Tensor, View};
+use fbgemm_core::internal::validate::Dense;
+use fbgemm_torch_macros::operator;
 
-/// The arguments that say where tokens belong.
-struct Lists {
-    positions: T,
-    sequences: Option<T>,
-    stored: Option<T>,
-    valid: Option<T>,
-    known: Option<T>,
-}
-
-impl Lists {
-    fn places<'a>(&'a self, call: &Call) -> Result<Places<'a>> {
-        let mut places = Places::new(call.view("seqpos", &self.positions)?);
-        let options: [(_, _, fn(_, View<'a>) -> _); 4] = [
-            ("batch", &self.sequences, Places::with_sequences),
-            ("cache_seqpos", &self.stored, Places::with_cache_positions),
-            ("actual_batch_size", &self.valid, Places::with_valid_count),
-            ("scales_known", &self.known, Places::with_scales_known),
-        ];
-        for (name, tensor, with) in options {
-            places = call.optional(name, tensor)?.map_or(places, |view| with(places, view));
-        }
-        Ok(places)
+fn token_positions<'a>(
+    seqpos: View<'a>,
+    batch: Option<View<'a>>,
+    cache_seqpos: Option<View<'a>>,
+    actual_batch_size: Option<View<'a>>,
+) -> Places<'a> {
+    let mut tokens = Places::new(seqpos);
+    if let Some(batch) = batch {
+        tokens = tokens.with_sequences(batch);
     }
+    if let Some(cache_seqpos) = cache_seqpos {
+        tokens = tokens.with_cache_positions(cache_seqpos);
+    }
+    if let Some(actual_batch_size) = actual_batch_size {
+        tokens = tokens.with_valid_count(actual_batch_size);
+    }
+    tokens
 }
 
-/// The other arguments of a writer.
-#[derive(Default)]
-struct Options {
+fn rope(
+    theta: f64,
+    scaling: bool,
+    old_context_len: i64,
+    scaling_factor: f64,
+    lo_freq_factor: f64,
+    hi_freq_factor: f64,
+) -> Result<Rotation> {
+    let rotation = Rotation::new(theta);
+    if !scaling {
+        return Ok(rotation);
+    }
+    let old_context_len = size("old_context_len", old_context_len)?;
+    Ok(rotation.with_stretch(old_context_len, scaling_factor, (lo_freq_factor, hi_freq_factor)))
+}
+
+/// The arguments of a RoPE or NoPE writer, which may write its results back over the heads.
+struct Writer<'a> {
+    name: OperatorName,
+    queries: TensorArgMut<'a>,
+    keys: Option<TensorArgMut<'a>>,
+    values: Option<View<'a>>,
     rotation: Option<Rotation>,
-    normalize: bool,
-    queries_only: bool,
-    write_back: bool,
-    largest: Option<T>,
+    k_norm: bool,
+    update_kv: bool,
+    write_k_back: bool,
+    amax_qkv: Option<TensorArgMut<'a>>,
 }
 
-fn rotation(theta: f64, stretch: bool, context: i64, factor: f64, turns: (f64, f64)) -> Result<Rotation> {
-    let plain = Rotation::new(theta);
-    Ok(if stretch { plain.with_stretch(size("old_context_len", context)?, factor, turns) } else { plain })
-}
-
-fn append(
-    name: &'static str,
-    queries: T,
-    [keys, values]: [Option<T>; 2],
-    cache: Cache,
-    lists: Lists,
-    options: Options,
-) -> Result<Tensor> {
-    let call = Call::on("XQ", &queries)?;
-    let (own, places) = (call.view("XQ", &queries)?, lists.places(&call)?);
-    let stored = match both(["XK", "XV"], call.optional("XK", &keys)?, call.optional("XV", &values)?)? {
-        _ if options.queries_only => None,
-        None => return Err(Error::invalid("XK", "given unless `update_kv` is False", "None")),
-        stored => stored,
-    };
-    let (mut new_keys, mut in_place) = (None, false);
-    let result = cache.write(&call, &mut |mut cache, format| {
-        change(&call, "amax_qkv", options.largest.as_ref(), |largest| {
-            // `quantize_qkv_per_head` takes the heads from where they were given.
-            in_place = format == CacheFormat::Fp8PerHead && !name.starts_with("xpos");
-            let mut append = Append::new(own, places).named(name).normalize(options.normalize);
-            append = append.return_keys(in_place || options.write_back);
-            append = stored.into_iter().fold(append, |append, (keys, values)| append.keys_and_values(keys, values));
-            append = options.rotation.into_iter().fold(append, Append::rotation);
-            let appended = largest.into_iter().fold(append, Append::largest).run(&call.context, &mut cache)?;
-            new_keys = appended.keys;
-            Ok(appended.queries)
-        })
-    })?;
-    if let Some((keys, new)) = keys.zip(new_keys) {
-        keys.assign("XK", &new.into())?;
-    }
-    if in_place {
-        queries.assign("XQ", &call.context.copy(&result)?.into())?;
-    }
-    Ok(result)
-}
-
-fn dequantize(name: &'static str, cache: &Cache, lengths: &T) -> Result<(Tensor, Tensor)> {
-    let call = Call::on("cache_K", &cache.rows[0])?;
-    let rows = call.view("cache_K", &cache.rows[0])?;
-    validate::dtype("cache_K", &rows, if cache.logical == 1 { &[DType::U8, DType::F8E4M3] } else { &[DType::U8] })?;
-    let plain = dequantize_as(name, &call.context, &cache.read(&call)?, call.view("kv_seqlen", lengths)?)?;
-    Ok((plain.keys, plain.values))
-}
-
-operators! {
-    fbgemm "(Tensor(q!) XQ, Tensor(a!)? XK, Tensor? XV, Tensor(b!) cache_K, Tensor(c!) cache_V, Tensor varseq_batch, \
-        Tensor varseq_seqpos, float theta, int? num_groups=1, Tensor? block_tables=None, int page_size=64, \
-        Tensor? actual_batch_size=None, Tensor? varseq_cache_seqpos=None, int cache_logical_dtype_int=0, \
-        bool rope_scaling=False, int old_context_len=8192, float scaling_factor=16, float lo_freq_factor=1, \
-        float hi_freq_factor=32, Tensor(d!)? qparam_k=None, Tensor(e!)? qparam_v=None, bool write_k_back=False, \
-        bool k_norm=False, bool update_kv=True, Tensor(f!)? amax_qkv=None, Tensor? kv_quant_scale_precomputed=None) -> Tensor"
-    fn rope_qkv_varseq_prefill(
-        q: T, k: Option<T>, v: Option<T>, keys: T, values: T, sequences: T, positions: T, theta: f64, groups: Option<i64>,
-        table: Option<T>, page_size: i64, valid: Option<T>, stored: Option<T>, logical: i64, stretch: bool, context: i64,
-        factor: f64, few: f64, many: f64, of_keys: Option<T>, of_values: Option<T>, write_back: bool, normalize: bool,
-        update: bool, largest: Option<T>, known: Option<T>,
-    ) -> Result<Tensor> {
-        let cache = Cache { rows: [keys, values], scales: [of_keys, of_values], pages: (table, page_size), logical, groups };
-        let rotation = Some(rotation(theta, stretch, context, factor, (few, many))?);
-        let lists = Lists { positions, sequences: Some(sequences), stored, valid, known };
-        append("rope_qkv_varseq_prefill", q, [k, v], cache, lists, Options { rotation, normalize, queries_only: !update, write_back, largest })
-    }
-
-    fbgemm "(Tensor(q!) XQ, Tensor(k!)? XK, Tensor? XV, Tensor(a!) cache_K, Tensor(b!) cache_V, Tensor seqpos, float theta, \
-        int? num_groups=1, Tensor? block_tables=None, int page_size=64, Tensor? actual_batch_size=None, Tensor? batch=None, \
-        Tensor? cache_seqpos=None, int cache_logical_dtype_int=0, bool rope_scaling=False, int old_context_len=8192, \
-        float scaling_factor=16, float lo_freq_factor=1, float hi_freq_factor=32, Tensor(d!)? qparam_k=None, \
-        Tensor(e!)? qparam_v=None, bool k_norm=False, bool update_kv=True, Tensor(f!)? amax_qkv=None) -> Tensor"
-    fn rope_qkv_decoding(
-        q: T, k: Option<T>, v: Option<T>, keys: T, values: T, positions: T, theta: f64, groups: Option<i64>, table: Option<T>,
-        page_size: i64, valid: Option<T>, sequences: Option<T>, stored: Option<T>, logical: i64, stretch: bool, context: i64,
-        factor: f64, few: f64, many: f64, of_keys: Option<T>, of_values: Option<T>, normalize: bool, update: bool, largest: Option<T>,
-    ) -> Result<Tensor> {
-        let cache = Cache { rows: [keys, values], scales: [of_keys, of_values], pages: (table, page_size), logical, groups };
-        let rotation = Some(rotation(theta, stretch, context, factor, (few, many))?);
-        let options = Options { rotation, normalize, queries_only: !update, write_back: false, largest };
-        append("rope_qkv_decoding", q, [k, v], cache, Lists { positions, sequences, stored, valid, known: None }, options)
-    }
-
-    fbgemm "(Tensor(q!) XQ, Tensor(k!)? XK, Tensor? XV, Tensor(a!) cache_K, Tensor(b!) cache_V, Tensor varseq_batch, \
-        Tensor varseq_seqpos, Tensor? block_tables=None, int page_size=64, Tensor? actual_batch_size=None, \
-        Tensor? varseq_cache_seqpos=None, int cache_logical_dtype_int=0, int? num_groups=1, Tensor(d!)? qparam_k=None, \
-        Tensor(e!)? qparam_v=None, bool k_norm=False, bool update_kv=True, Tensor(f!)? amax_qkv=None, \
-        Tensor? kv_quant_scale_precomputed=None) -> Tensor"
-    fn nope_qkv_varseq_prefill(
-        q: T, k: Option<T>, v: Option<T>, keys: T, values: T, sequences: T, positions: T, table: Option<T>, page_size: i64,
-        valid: Option<T>, stored: Option<T>, logical: i64, groups: Option<i64>, of_keys: Option<T>, of_values: Option<T>,
-        normalize: bool, update: bool, largest: Option<T>, known: Option<T>,
-    ) -> Result<Tensor> {
-        let cache = Cache { rows: [keys, values], scales: [of_keys, of_values], pages: (table, page_size), logical, groups };
-        let options = Options { normalize, queries_only: !update, largest, ..Options::default() };
-        append("nope_qkv_varseq_prefill", q, [k, v], cache, Lists { positions, sequences: Some(sequences), stored, valid, known }, options)
-    }
-
-    fbgemm "(Tensor(q!) XQ, Tensor(k!)? XK, Tensor? XV, Tensor(a!) cache_K, Tensor(b!) cache_V, Tensor seqpos, \
-        Tensor? block_tables=None, int page_size=64, Tensor? actual_batch_size=None, Tensor? batch=None, \
-        Tensor? cache_seqpos=None, int cache_logical_dtype_int=0, int? num_groups=1, Tensor(d!)? qparam_k=None, \
-        Tensor(e!)? qparam_v=None, bool k_norm=False, bool update_kv=True, Tensor(f!)? amax_qkv=None) -> Tensor"
-    fn nope_qkv_decoding(
-        q: T, k: Option<T>, v: Option<T>, keys: T, values: T, positions: T, table: Option<T>, page_size: i64, valid: Option<T>,
-        sequences: Option<T>, stored: Option<T>, logical: i64, groups: Option<i64>, of_keys: Option<T>, of_values: Option<T>,
-        normalize: bool, update: bool, largest: Option<T>,
-    ) -> Result<Tensor> {
-        let cache = Cache { rows: [keys, values], scales: [of_keys, of_values], pages: (table, page_size), logical, groups };
-        let options = Options { normalize, queries_only: !update, largest, ..Options::default() };
-        append("nope_qkv_decoding", q, [k, v], cache, Lists { positions, sequences, stored, valid, known: None }, options)
-    }
-
-    fbgemm "(Tensor XQ, Tensor XK, Tensor XV, Tensor(a!) cache_K, Tensor(b!) cache_V, Tensor varseq_batch, Tensor varseq_seqpos, \
-        float theta, float gamma, float scale_base, float exponent_offset, int? num_groups=1, Tensor? block_tables=None, \
-        int page_size=64, Tensor? actual_batch_size=None, Tensor? varseq_cache_seqpos=None, int cache_logical_dtype_int=0, \
-        bool rope_scaling=False, int old_context_len=8192, float scaling_factor=16, float lo_freq_factor=1, \
-        float hi_freq_factor=32, Tensor(d!)? qparam_k=None, Tensor(e!)? qparam_v=None) -> Tensor"
-    fn xpos_qkv_varseq_prefill(
-        q: T, k: T, v: T, keys: T, values: T, sequences: T, positions: T, theta: f64, gamma: f64, base: f64, offset: f64,
-        groups: Option<i64>, table: Option<T>, page_size: i64, valid: Option<T>, stored: Option<T>, logical: i64, stretch: bool,
-        context: i64, factor: f64, few: f64, many: f64, of_keys: Option<T>, of_values: Option<T>,
-    ) -> Result<Tensor> {
-        let cache = Cache { rows: [keys, values], scales: [of_keys, of_values], pages: (table, page_size), logical, groups };
-        let rotation = Some(rotation(theta, stretch, context, factor, (few, many))?.with_decay(gamma, base, offset));
-        let lists = Lists { positions, sequences: Some(sequences), stored, valid, known: None };
-        append("xpos_qkv_varseq_prefill", q, [Some(k), Some(v)], cache, lists, Options { rotation, ..Options::default() })
-    }
-
-    fbgemm "(Tensor XQ, Tensor XK, Tensor XV, Tensor(a!) cache_K, Tensor(b!) cache_V, Tensor seqpos, float theta, float gamma, \
-        float scale_base, float exponent_offset, int? num_groups=1, Tensor? block_tables=None, int page_size=64, \
-        Tensor? actual_batch_size=None, Tensor? batch=None, Tensor? cache_seqpos=None, int cache_logical_dtype_int=0, \
-        bool rope_scaling=False, int old_context_len=8192, float scaling_factor=16, float lo_freq_factor=1, \
-        float hi_freq_factor=32, Tensor(d!)? qparam_k=None, Tensor(e!)? qparam_v=None) -> Tensor"
-    fn xpos_qkv_decoding(
-        q: T, k: T, v: T, keys: T, values: T, positions: T, theta: f64, gamma: f64, base: f64, offset: f64, groups: Option<i64>,
-        table: Option<T>, page_size: i64, valid: Option<T>, sequences: Option<T>, stored: Option<T>, logical: i64, stretch: bool,
-        context: i64, factor: f64, few: f64, many: f64, of_keys: Option<T>, of_values: Option<T>,
-    ) -> Result<Tensor> {
-        let cache = Cache { rows: [keys, values], scales: [of_keys, of_values], pages: (table, page_size), logical, groups };
-        let rotation = Some(rotation(theta, stretch, context, factor, (few, many))?.with_decay(gamma, base, offset));
-        let lists = Lists { positions, sequences, stored, valid, known: None };
-        append("xpos_qkv_decoding", q, [Some(k), Some(v)], cache, lists, Options { rotation, ..Options::default() })
-    }
-
-    fbgemm "(Tensor amax, Tensor XQKV, Tensor varseq_seqpos, Tensor? varseq_batch, Tensor? is_precalculated_qparam, \
-        Tensor(a!) cache_K, Tensor(b!) cache_V, Tensor(c!) XQ_O, int B, Tensor(d!)? qparam_k=None, Tensor(e!)? qparam_v=None) -> Tensor"
-    fn quantize_qkv_per_head(
-        largest: T, heads: T, positions: T, sequences: Option<T>, known: Option<T>, keys: T, values: T, codes: T, count: i64,
-        of_keys: Option<T>, of_values: Option<T>,
-    ) -> Result<Tensor> {
-        let (call, lists) = (Call::on("XQKV", &heads)?, Lists { positions, sequences, stored: None, valid: None, known });
-        let (largest, places) = (call.view("amax", &largest)?, lists.places(&call)?);
-        let (heads, count) = (Dense::new(&call.context, call.view("XQKV", &heads)?)?, size("B", count)?);
-        let run = |cache: Option<KvCacheMut<'_>>| {
-            call.change("XQ_O", &codes, |codes| {
-                // A token's heads may come as one row.
-                let heads = match (heads.view().shape(), codes.view().shape()) {
-                    (&[tokens, row], &[_, _, width]) if width > 0 && row % width == 0 => heads.view().reshape(&[tokens, row / width, width])?,
-                    _ => heads.view(),
-                };
-                let quantize = QuantizePerHead::new(heads, largest, places).sequences(count);
-                cache.into_iter().fold(quantize, QuantizePerHead::cache).run_into(&call.context, codes)
-            })
-        };
-        if of_keys.is_none() && of_values.is_none() {
-            return run(None);
+impl Writer<'_> {
+    fn run(self, context: &Context, tokens: Places<'_>, cache: &Cache<'_, TensorArgMut<'_>>) -> Result<Tensor> {
+        let queries = self.queries.read_only().view()?;
+        let keys = self.keys.map(|keys| keys.read_only().view()).transpose()?;
+        let keys_and_values = both_or_neither("XK", keys, "XV", self.values)?.filter(|_| self.update_kv);
+        if self.update_kv && keys_and_values.is_none() {
+            return Err(Error::bad_argument("XK", "`XK` must be given unless `update_kv` is False"));
         }
-        let cache = Cache { rows: [keys, values], scales: [of_keys, of_values], pages: (None, 0), logical: 1, groups: None };
-        cache.write(&call, &mut |cache, _| run(Some(cache)))
+        let mut in_place = false;
+        let appended = cache.write(context, &mut |mut cache, format| {
+            change_optional(context, self.amax_qkv, |amax_qkv| {
+                // `quantize_qkv_per_head` takes the heads from where they were given.
+                in_place = format == CacheFormat::Fp8PerHead;
+                let mut append = Append::new(queries, tokens)
+                    .named(self.name)
+                    .normalize(self.k_norm)
+                    .return_keys(in_place || self.write_k_back);
+                if let Some((keys, values)) = keys_and_values {
+                    append = append.keys_and_values(keys, values);
+                }
+                if let Some(rotation) = self.rotation {
+                    append = append.rotation(rotation);
+                }
+                if let Some(amax_qkv) = amax_qkv {
+                    append = append.largest(amax_qkv);
+                }
+                append.run(context, &mut cache)
+            })
+        })?;
+        if let Some(keys) = self.keys
+            && let Some(new_keys) = appended.keys
+        {
+            keys.assign(new_keys)?;
+        }
+        if in_place {
+            self.queries.assign(context.copy(&appended.queries)?)?;
+        }
+        Ok(appended.queries)
     }
+}
 
-    fbgemm "(Tensor cache_K, Tensor cache_V, Tensor kv_seqlen, int? num_groups=1, Tensor? qparam_k=None, Tensor? qparam_v=None) \
-        -> (Tensor, Tensor)"
-    fn dequantize_int4_cache(
-        keys: T, values: T, lengths: T, groups: Option<i64>, of_keys: Option<T>, of_values: Option<T>,
-    ) -> Result<(Tensor, Tensor)> {
-        let cache = Cache { rows: [keys, values], scales: [of_keys, of_values], pages: (None, 0), logical: 2, groups };
-        dequantize("dequantize_int4_cache", &cache, &lengths)
+#[operator(fbgemm, fake = like(XQ))]
+fn rope_qkv_varseq_prefill(
+    context: &Context,
+    name: OperatorName,
+    #[alias(q)] XQ: TensorArgMut,
+    XK: Option<TensorArgMut>,
+    XV: Option<View>,
+    cache_K: TensorArgMut,
+    cache_V: TensorArgMut,
+    varseq_batch: View,
+    varseq_seqpos: View,
+    theta: f64,
+    #[default(1)] num_groups: Option<i64>,
+    #[default(None)] block_tables: Option<View>,
+    #[default(64)] page_size: i64,
+    #[default(None)] actual_batch_size: Option<View>,
+    #[default(None)] varseq_cache_seqpos: Option<View>,
+    #[default(0)] cache_logical_dtype_int: i64,
+    #[default(false)] rope_scaling: bool,
+    #[default(8192)] old_context_len: i64,
+    #[default(16)] scaling_factor: f64,
+    #[default(1)] lo_freq_factor: f64,
+    #[default(32)] hi_freq_factor: f64,
+    #[default(None)] qparam_k: Option<TensorArgMut>,
+    #[default(None)] qparam_v: Option<TensorArgMut>,
+    #[default(false)] write_k_back: bool,
+    #[default(false)] k_norm: bool,
+    #[default(true)] update_kv: bool,
+    #[default(None)] amax_qkv: Option<TensorArgMut>,
+    #[default(None)] kv_quant_scale_precomputed: Option<View>,
+) -> Result<Tensor> {
+    let plain = Cache::new(cache_K, cache_V, cache_logical_dtype_int);
+    let cache = Cache { qparam_k, qparam_v, block_tables, page_size, num_groups, ..plain };
+    let mut tokens = token_positions(varseq_seqpos, Some(varseq_batch), varseq_cache_seqpos, actual_batch_size);
+    if let Some(precomputed) = kv_quant_scale_precomputed {
+        tokens = tokens.with_scales_known(precomputed);
     }
+    let rotation = rope(theta, rope_scaling, old_context_len, scaling_factor, lo_freq_factor, hi_freq_factor)?;
+    let writer = Writer {
+        name,
+        queries: XQ,
+        keys: XK,
+        values: XV,
+        rotation: Some(rotation),
+        k_norm,
+        update_kv,
+        write_k_back,
+        amax_qkv,
+    };
+    writer.run(context, tokens, &cache)
+}
 
-    fbgemm "(Tensor cache_K, Tensor cache_V, Tensor kv_seqlen, Tensor? qparam_k=None, Tensor? qparam_v=None, \
-        Tensor? block_tables=None, int page_size=64) -> (Tensor, Tensor)"
-    fn dequantize_fp8_cache(
-        keys: T, values: T, lengths: T, of_keys: Option<T>, of_values: Option<T>, table: Option<T>, page_size: i64,
-    ) -> Result<(Tensor, Tensor)> {
-        let cache = Cache { rows: [keys, values], scales: [of_keys, of_values], pages: (table, page_size), logical: 1, groups: None };
-        dequantize("dequantize_fp8_cache", &cache, &lengths)
+#[operator(fbgemm, fake = like(XQ))]
+fn rope_qkv_decoding(
+    context: &Context,
+    name: OperatorName,
+    #[alias(q)] XQ: TensorArgMut,
+    #[alias(k)] XK: Option<TensorArgMut>,
+    XV: Option<View>,
+    cache_K: TensorArgMut,
+    cache_V: TensorArgMut,
+    seqpos: View,
+    theta: f64,
+    #[default(1)] num_groups: Option<i64>,
+    #[default(None)] block_tables: Option<View>,
+    #[default(64)] page_size: i64,
+    #[default(None)] actual_batch_size: Option<View>,
+    #[default(None)] batch: Option<View>,
+    #[default(None)] cache_seqpos: Option<View>,
+    #[default(0)] cache_logical_dtype_int: i64,
+    #[default(false)] rope_scaling: bool,
+    #[default(8192)] old_context_len: i64,
+    #[default(16)] scaling_factor: f64,
+    #[default(1)] lo_freq_factor: f64,
+    #[default(32)] hi_freq_factor: f64,
+    #[alias(d)]
+    #[default(None)]
+    qparam_k: Option<TensorArgMut>,
+    #[alias(e)]
+    #[default(None)]
+    qparam_v: Option<TensorArgMut>,
+    #[default(false)] k_norm: bool,
+    #[default(true)] update_kv: bool,
+    #[alias(f)]
+    #[default(None)]
+    amax_qkv: Option<TensorArgMut>,
+) -> Result<Tensor> {
+    let plain = Cache::new(cache_K, cache_V, cache_logical_dtype_int);
+    let cache = Cache { qparam_k, qparam_v, block_tables, page_size, num_groups, ..plain };
+    let tokens = token_positions(seqpos, batch, cache_seqpos, actual_batch_size);
+    let rotation = rope(theta, rope_scaling, old_context_len, scaling_factor, lo_freq_factor, hi_freq_factor)?;
+    let writer = Writer {
+        name,
+        queries: XQ,
+        keys: XK,
+        values: XV,
+        rotation: Some(rotation),
+        k_norm,
+        update_kv,
+        write_k_back: false,
+        amax_qkv,
+    };
+    writer.run(context, tokens, &cache)
+}
+
+#[operator(fbgemm, fake = like(XQ))]
+fn nope_qkv_varseq_prefill(
+    context: &Context,
+    name: OperatorName,
+    #[alias(q)] XQ: TensorArgMut,
+    #[alias(k)] XK: Option<TensorArgMut>,
+    XV: Option<View>,
+    cache_K: TensorArgMut,
+    cache_V: TensorArgMut,
+    varseq_batch: View,
+    varseq_seqpos: View,
+    #[default(None)] block_tables: Option<View>,
+    #[default(64)] page_size: i64,
+    #[default(None)] actual_batch_size: Option<View>,
+    #[default(None)] varseq_cache_seqpos: Option<View>,
+    #[default(0)] cache_logical_dtype_int: i64,
+    #[default(1)] num_groups: Option<i64>,
+    #[alias(d)]
+    #[default(None)]
+    qparam_k: Option<TensorArgMut>,
+    #[alias(e)]
+    #[default(None)]
+    qparam_v: Option<TensorArgMut>,
+    #[default(false)] k_norm: bool,
+    #[default(true)] update_kv: bool,
+    #[alias(f)]
+    #[default(None)]
+    amax_qkv: Option<TensorArgMut>,
+    #[default(None)] kv_quant_scale_precomputed: Option<View>,
+) -> Result<Tensor> {
+    let plain = Cache::new(cache_K, cache_V, cache_logical_dtype_int);
+    let cache = Cache { qparam_k, qparam_v, block_tables, page_size, num_groups, ..plain };
+    let mut tokens = token_positions(varseq_seqpos, Some(varseq_batch), varseq_cache_seqpos, actual_batch_size);
+    if let Some(precomputed) = kv_quant_scale_precomputed {
+        tokens = tokens.with_scales_known(precomputed);
     }
+    let writer = Writer {
+        name,
+        queries: XQ,
+        keys: XK,
+        values: XV,
+        rotation: None,
+        k_norm,
+        update_kv,
+        write_k_back: false,
+        amax_qkv,
+    };
+    writer.run(context, tokens, &cache)
+}
+
+#[operator(fbgemm, fake = like(XQ))]
+fn nope_qkv_decoding(
+    context: &Context,
+    name: OperatorName,
+    #[alias(q)] XQ: TensorArgMut,
+    #[alias(k)] XK: Option<TensorArgMut>,
+    XV: Option<View>,
+    cache_K: TensorArgMut,
+    cache_V: TensorArgMut,
+    seqpos: View,
+    #[default(None)] block_tables: Option<View>,
+    #[default(64)] page_size: i64,
+    #[default(None)] actual_batch_size: Option<View>,
+    #[default(None)] batch: Option<View>,
+    #[default(None)] cache_seqpos: Option<View>,
+    #[default(0)] cache_logical_dtype_int: i64,
+    #[default(1)] num_groups: Option<i64>,
+    #[alias(d)]
+    #[default(None)]
+    qparam_k: Option<TensorArgMut>,
+    #[alias(e)]
+    #[default(None)]
+    qparam_v: Option<TensorArgMut>,
+    #[default(false)] k_norm: bool,
+    #[default(true)] update_kv: bool,
+    #[alias(f)]
+    #[default(None)]
+    amax_qkv: Option<TensorArgMut>,
+) -> Result<Tensor> {
+    let plain = Cache::new(cache_K, cache_V, cache_logical_dtype_int);
+    let cache = Cache { qparam_k, qparam_v, block_tables, page_size, num_groups, ..plain };
+    let tokens = token_positions(seqpos, batch, cache_seqpos, actual_batch_size);
+    let writer = Writer {
+        name,
+        queries: XQ,
+        keys: XK,
+        values: XV,
+        rotation: None,
+        k_norm,
+        update_kv,
+        write_k_back: false,
+        amax_qkv,
+    };
+    writer.run(context, tokens, &cache)
+}
+
+#[operator(fbgemm, fake = like(XQ))]
+fn xpos_qkv_varseq_prefill(
+    context: &Context,
+    name: OperatorName,
+    XQ: View,
+    XK: View,
+    XV: View,
+    cache_K: TensorArgMut,
+    cache_V: TensorArgMut,
+    varseq_batch: View,
+    varseq_seqpos: View,
+    theta: f64,
+    gamma: f64,
+    scale_base: f64,
+    exponent_offset: f64,
+    #[default(1)] num_groups: Option<i64>,
+    #[default(None)] block_tables: Option<View>,
+    #[default(64)] page_size: i64,
+    #[default(None)] actual_batch_size: Option<View>,
+    #[default(None)] varseq_cache_seqpos: Option<View>,
+    #[default(0)] cache_logical_dtype_int: i64,
+    #[default(false)] rope_scaling: bool,
+    #[default(8192)] old_context_len: i64,
+    #[default(16)] scaling_factor: f64,
+    #[default(1)] lo_freq_factor: f64,
+    #[default(32)] hi_freq_factor: f64,
+    #[alias(d)]
+    #[default(None)]
+    qparam_k: Option<TensorArgMut>,
+    #[alias(e)]
+    #[default(None)]
+    qparam_v: Option<TensorArgMut>,
+) -> Result<Tensor> {
+    xpos_qkv_decoding(
+        context,
+        name,
+        XQ,
+        XK,
+        XV,
+        cache_K,
+        cache_V,
+        varseq_seqpos,
+        theta,
+        gamma,
+        scale_base,
+        exponent_offset,
+        num_groups,
+        block_tables,
+        page_size,
+        actual_batch_size,
+        Some(varseq_batch),
+        varseq_cache_seqpos,
+        cache_logical_dtype_int,
+        rope_scaling,
+        old_context_len,
+        scaling_factor,
+        lo_freq_factor,
+        hi_freq_factor,
+        qparam_k,
+        qparam_v,
+    )
+}
+
+#[operator(fbgemm, fake = like(XQ))]
+fn xpos_qkv_decoding(
+    context: &Context,
+    name: OperatorName,
+    XQ: View,
+    XK: View,
+    XV: View,
+    cache_K: TensorArgMut,
+    cache_V: TensorArgMut,
+    seqpos: View,
+    theta: f64,
+    gamma: f64,
+    scale_base: f64,
+    exponent_offset: f64,
+    #[default(1)] num_groups: Option<i64>,
+    #[default(None)] block_tables: Option<View>,
+    #[default(64)] page_size: i64,
+    #[default(None)] actual_batch_size: Option<View>,
+    #[default(None)] batch: Option<View>,
+    #[default(None)] cache_seqpos: Option<View>,
+    #[default(0)] cache_logical_dtype_int: i64,
+    #[default(false)] rope_scaling: bool,
+    #[default(8192)] old_context_len: i64,
+    #[default(16)] scaling_factor: f64,
+    #[default(1)] lo_freq_factor: f64,
+    #[default(32)] hi_freq_factor: f64,
+    #[alias(d)]
+    #[default(None)]
+    qparam_k: Option<TensorArgMut>,
+    #[alias(e)]
+    #[default(None)]
+    qparam_v: Option<TensorArgMut>,
+) -> Result<Tensor> {
+    let plain = Cache::new(cache_K, cache_V, cache_logical_dtype_int);
+    let cache = Cache { qparam_k, qparam_v, block_tables, page_size, num_groups, ..plain };
+    let tokens = token_positions(seqpos, batch, cache_seqpos, actual_batch_size);
+    let rotation = rope(theta, rope_scaling, old_context_len, scaling_factor, lo_freq_factor, hi_freq_factor)?;
+    let rotation = rotation.with_decay(gamma, scale_base, exponent_offset);
+    cache.write(context, &mut |mut cache, _| {
+        let append = Append::new(XQ, tokens).named(name).keys_and_values(XK, XV).rotation(rotation);
+        Ok(append.run(context, &mut cache)?.queries)
+    })
+}
+
+#[operator(fbgemm, device = XQKV, fake = empty(amax, [B, (amax.shape[1] - XQ_O.shape[1]) / 2]))]
+fn quantize_qkv_per_head(
+    context: &Context,
+    amax: View,
+    XQKV: View,
+    varseq_seqpos: View,
+    varseq_batch: Option<View>,
+    is_precalculated_qparam: Option<View>,
+    cache_K: TensorArgMut,
+    cache_V: TensorArgMut,
+    XQ_O: TensorArgMut,
+    B: usize,
+    #[default(None)] qparam_k: Option<TensorArgMut>,
+    #[default(None)] qparam_v: Option<TensorArgMut>,
+) -> Result<Tensor> {
+    let mut tokens = token_positions(varseq_seqpos, varseq_batch, None, None);
+    if let Some(precalculated) = is_precalculated_qparam {
+        tokens = tokens.with_scales_known(precalculated);
+    }
+    let heads = Dense::new(context, XQKV)?;
+    let run = |cache: Option<KvCacheMut<'_>>| {
+        XQ_O.change(context, |codes| {
+            let mut heads = heads.view();
+            // A token's heads may come as one row.
+            if let &[rows, columns] = heads.shape()
+                && let &[_, _, head_dim] = codes.view().shape()
+                && head_dim > 0
+                && columns % head_dim == 0
+            {
+                heads = heads.reshape(&[rows, columns / head_dim, head_dim])?;
+            }
+            let mut quantize = QuantizePerHead::new(heads, amax, tokens).sequences(B);
+            if let Some(cache) = cache {
+                quantize = quantize.cache(cache);
+            }
+            quantize.run_into(context, codes)
+        })
+    };
+    if qparam_k.is_none() && qparam_v.is_none() {
+        return run(None);
+    }
+    let cache = Cache { qparam_k, qparam_v, ..Cache::new(cache_K, cache_V, LOGICAL_FP8) };
+    cache.write(context, &mut |cache, _| run(Some(cache)))
 }

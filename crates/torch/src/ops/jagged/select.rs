@@ -1,142 +1,181 @@
 //! Choosing segments, rows and distinct ids.
 
-use super::{hint, size};
-use crate::call::Call;
-use crate::stack::operators;
-use crate::tensor::TorchTensor;
 use fbgemm::jagged::{self, KeyedSelection, Selected};
-use fbgemm::{Result, Tensor};
+use fbgemm::{Context, Result, Tensor, View};
+use fbgemm_torch_macros::operator;
 
-fn listed(chosen: Selected) -> Vec<Tensor> {
-    [chosen.values, chosen.lengths].into_iter().chain(chosen.weights).collect()
+fn into_list(selected: Selected) -> Vec<Tensor> {
+    let mut list = vec![selected.values, selected.lengths];
+    list.extend(selected.weights);
+    list
 }
 
-fn keyed<'a>(call: &Call, [lengths, offsets, indices]: [&'a TorchTensor; 3], batch: i64) -> Result<KeyedSelection<'a>> {
-    let (lengths, offsets) = (call.view("lengths", lengths)?, call.view("offsets", offsets)?);
-    Ok(KeyedSelection::new(lengths, offsets, call.view("indices", indices)?, size("batch_size", batch)?))
+#[operator(fbgemm, fake = [
+    empty(values, [dynamic_unless(num_dense_output_rows), *values.shape[1..]]),
+    empty(lengths, [*indices.shape]),
+])]
+fn jagged_index_select(
+    context: &Context,
+    values: View,
+    lengths: View,
+    indices: View,
+    #[default(None)] num_dense_output_rows: Option<usize>,
+) -> Result<Vec<Tensor>> {
+    jagged::select(context, values, lengths, indices, num_dense_output_rows).map(into_list)
 }
 
-operators! {
-    fbgemm "(Tensor values, Tensor lengths, Tensor indices, int? num_dense_output_rows=None) -> Tensor[]"
-    fn jagged_index_select(
-        values: TorchTensor, lengths: TorchTensor, indices: TorchTensor, rows: Option<i64>,
-    ) -> Result<Vec<Tensor>> {
-        let call = Call::on("values", &values)?;
-        let (values, lengths) = (call.view("values", &values)?, call.view("lengths", &lengths)?);
-        let (indices, rows) = (call.view("indices", &indices)?, hint("num_dense_output_rows", rows)?);
-        jagged::select(&call.context, values, lengths, indices, rows).map(listed)
-    }
+#[operator(fbgemm_rs, fake = empty(gradient, [rows, *gradient.shape[1..]]))]
+fn jagged_index_select_backward(
+    context: &Context,
+    gradient: View,
+    lengths: View,
+    indices: View,
+    #[symbolic] rows: usize,
+) -> Result<Tensor> {
+    jagged::select_backward(context, gradient, lengths, indices, rows)
+}
 
-    fbgemm_rs "(Tensor gradient, Tensor lengths, Tensor indices, SymInt rows) -> Tensor"
-    fn jagged_index_select_backward(gradient: TorchTensor, lengths: TorchTensor, indices: TorchTensor, rows: i64) -> Result<Tensor> {
-        let call = Call::on("gradient", &gradient)?;
-        let (gradient, lengths) = (call.view("gradient", &gradient)?, call.view("lengths", &lengths)?);
-        let (indices, rows) = (call.view("indices", &indices)?, size("rows", rows)?);
-        jagged::select_backward(&call.context, gradient, lengths, indices, rows)
-    }
+#[operator(fbgemm, fake = empty(values, [dynamic_unless(num_dense_output_rows), *values.shape[1..]]))]
+fn jagged_index_select_2d_forward_v2(
+    context: &Context,
+    values: View,
+    indices: View,
+    input_offsets: View,
+    output_offsets: View,
+    #[default(None)] num_dense_output_rows: Option<usize>,
+) -> Result<Tensor> {
+    jagged::internal::select_by_ends(context, values, indices, input_offsets, output_offsets, num_dense_output_rows)
+}
 
-    fbgemm "(Tensor values, Tensor indices, Tensor input_offsets, Tensor output_offsets, int? num_dense_output_rows=None) -> Tensor"
-    fn jagged_index_select_2d_forward_v2(
-        values: TorchTensor, indices: TorchTensor, ends: TorchTensor, new_ends: TorchTensor, rows: Option<i64>,
-    ) -> Result<Tensor> {
-        let call = Call::on("values", &values)?;
-        let (values, indices) = (call.view("values", &values)?, call.view("indices", &indices)?);
-        let (ends, new_ends) = (call.view("input_offsets", &ends)?, call.view("output_offsets", &new_ends)?);
-        jagged::internal::select_by_ends(&call.context, values, indices, ends, new_ends, hint("num_dense_output_rows", rows)?)
-    }
+#[operator(fbgemm)]
+fn keyed_jagged_index_select_dim1(
+    context: &Context,
+    values: View,
+    lengths: View,
+    offsets: View,
+    indices: View,
+    #[symbolic] batch_size: usize,
+    #[default(None)] weights: Option<View>,
+    #[symbolic]
+    #[default(None)]
+    selected_lengths_sum: Option<usize>,
+) -> Result<Vec<Tensor>> {
+    let selection = KeyedSelection::new(lengths, offsets, indices, batch_size);
+    jagged::select_keyed(context, values, weights, &selection, selected_lengths_sum).map(into_list)
+}
 
-    fbgemm "(Tensor values, Tensor lengths, Tensor offsets, Tensor indices, SymInt batch_size, Tensor? weights=None, \
-        SymInt? selected_lengths_sum=None) -> Tensor[]"
-    fn keyed_jagged_index_select_dim1(
-        values: TorchTensor, lengths: TorchTensor, offsets: TorchTensor, indices: TorchTensor, batch: i64,
-        weights: Option<TorchTensor>, rows: Option<i64>,
-    ) -> Result<Vec<Tensor>> {
-        let call = Call::on("values", &values)?;
-        let (values, weights) = (call.view("values", &values)?, call.optional("weights", &weights)?);
-        let (selection, rows) = (keyed(&call, [&lengths, &offsets, &indices], batch)?, hint("selected_lengths_sum", rows)?);
-        jagged::select_keyed(&call.context, values, weights, &selection, rows).map(listed)
-    }
+#[operator(fbgemm_rs, fake = empty(gradient, [rows, *gradient.shape[1..]]))]
+fn keyed_jagged_index_select_dim1_backward(
+    context: &Context,
+    gradient: View,
+    lengths: View,
+    offsets: View,
+    indices: View,
+    #[symbolic] batch_size: usize,
+    #[symbolic] rows: usize,
+) -> Result<Tensor> {
+    let selection = KeyedSelection::new(lengths, offsets, indices, batch_size);
+    jagged::select_keyed_backward(context, gradient, &selection, rows)
+}
 
-    fbgemm_rs "(Tensor gradient, Tensor lengths, Tensor offsets, Tensor indices, SymInt batch_size, SymInt rows) -> Tensor"
-    fn keyed_jagged_index_select_dim1_backward(
-        gradient: TorchTensor, lengths: TorchTensor, offsets: TorchTensor, indices: TorchTensor, batch: i64, rows: i64,
-    ) -> Result<Tensor> {
-        let call = Call::on("gradient", &gradient)?;
-        let (gradient, selection) = (call.view("gradient", &gradient)?, keyed(&call, [&lengths, &offsets, &indices], batch)?);
-        jagged::select_keyed_backward(&call.context, gradient, &selection, size("rows", rows)?)
-    }
+#[operator(fbgemm, fake = (empty(x_values, [dynamic(), *x_values.shape[1..]]), like(x_lengths)))]
+fn jagged_slice(
+    context: &Context,
+    x_values: View,
+    x_lengths: View,
+    start: View,
+    slice_length: usize,
+) -> Result<(Tensor, Tensor)> {
+    let slices = jagged::slice(context, x_values, x_lengths, Some(start), slice_length)?;
+    Ok((slices.values, slices.lengths))
+}
 
-    fbgemm "(Tensor x_values, Tensor x_lengths, Tensor start, int slice_length) -> (Tensor, Tensor)"
-    fn jagged_slice(values: TorchTensor, lengths: TorchTensor, start: TorchTensor, length: i64) -> Result<(Tensor, Tensor)> {
-        let call = Call::on("x_values", &values)?;
-        let (values, lengths) = (call.view("x_values", &values)?, call.view("x_lengths", &lengths)?);
-        let (start, length) = (call.view("start", &start)?, size("slice_length", length)?);
-        jagged::slice(&call.context, values, lengths, Some(start), length).map(|slices| (slices.values, slices.lengths))
-    }
+#[operator(fbgemm_rs, fake = empty(gradient, [rows, *gradient.shape[1..]]))]
+fn jagged_slice_backward(
+    context: &Context,
+    gradient: View,
+    x_lengths: View,
+    start: View,
+    slice_length: usize,
+    #[symbolic] rows: usize,
+) -> Result<Tensor> {
+    jagged::slice_backward(context, gradient, x_lengths, Some(start), slice_length, rows)
+}
 
-    fbgemm_rs "(Tensor gradient, Tensor x_lengths, Tensor start, int slice_length, SymInt rows) -> Tensor"
-    fn jagged_slice_backward(
-        gradient: TorchTensor, lengths: TorchTensor, start: TorchTensor, length: i64, rows: i64,
-    ) -> Result<Tensor> {
-        let call = Call::on("gradient", &gradient)?;
-        let (gradient, lengths) = (call.view("gradient", &gradient)?, call.view("x_lengths", &lengths)?);
-        let (start, length) = (call.view("start", &start)?, size("slice_length", length)?);
-        jagged::slice_backward(&call.context, gradient, lengths, Some(start), length, size("rows", rows)?)
-    }
+#[operator(fbgemm, fake = empty(values, [dynamic(), *values.shape[1..]]))]
+fn jagged_1d_to_truncated_values(
+    context: &Context,
+    values: View,
+    lengths: View,
+    max_truncated_length: usize,
+) -> Result<Tensor> {
+    Ok(jagged::slice(context, values, lengths, None, max_truncated_length)?.values)
+}
 
-    fbgemm "(Tensor values, Tensor lengths, int max_truncated_length) -> Tensor"
-    fn jagged_1d_to_truncated_values(values: TorchTensor, lengths: TorchTensor, length: i64) -> Result<Tensor> {
-        let call = Call::on("values", &values)?;
-        let (values, lengths) = (call.view("values", &values)?, call.view("lengths", &lengths)?);
-        Ok(jagged::slice(&call.context, values, lengths, None, size("max_truncated_length", length)?)?.values)
-    }
+/// The mask's length is always checked.
+#[operator(fbgemm, fake = (empty(values, [dynamic(), *values.shape[1..]]), like(lengths)))]
+fn masked_select_jagged_1d(
+    context: &Context,
+    values: View,
+    lengths: View,
+    mask: View,
+    #[default(false)] _check_length: Option<bool>,
+) -> Result<(Tensor, Tensor)> {
+    let selected = jagged::select_masked(context, values, lengths, mask)?;
+    Ok((selected.values, selected.lengths))
+}
 
-    // The mask's length is always checked.
-    fbgemm "(Tensor values, Tensor lengths, Tensor mask, bool? check_length=False) -> (Tensor, Tensor)"
-    fn masked_select_jagged_1d(
-        values: TorchTensor, lengths: TorchTensor, mask: TorchTensor, _check: Option<bool>,
-    ) -> Result<(Tensor, Tensor)> {
-        let call = Call::on("values", &values)?;
-        let (values, lengths) = (call.view("values", &values)?, call.view("lengths", &lengths)?);
-        let kept = jagged::select_masked(&call.context, values, lengths, call.view("mask", &mask)?)?;
-        Ok((kept.values, kept.lengths))
-    }
+#[operator(fbgemm, fake = empty(lengths, [dynamic()]))]
+fn repeat_arange(context: &Context, lengths: View) -> Result<Tensor> {
+    jagged::positions(context, lengths)
+}
 
-    fbgemm "(Tensor lengths) -> Tensor"
-    fn repeat_arange(lengths: TorchTensor) -> Result<Tensor> {
-        let call = Call::on("lengths", &lengths)?;
-        jagged::positions(&call.context, call.view("lengths", &lengths)?)
-    }
+#[operator(fbgemm, fake = empty(num_sources, [output_size], bool))]
+fn get_source_mask(
+    context: &Context,
+    num_sources: View,
+    num_targets: View,
+    #[symbolic] output_size: usize,
+) -> Result<Tensor> {
+    jagged::source_mask(context, num_sources, num_targets, output_size)
+}
 
-    fbgemm "(Tensor num_sources, Tensor num_targets, SymInt output_size) -> Tensor"
-    fn get_source_mask(sources: TorchTensor, targets: TorchTensor, len: i64) -> Result<Tensor> {
-        let call = Call::on("num_sources", &sources)?;
-        let (sources, targets) = (call.view("num_sources", &sources)?, call.view("num_targets", &targets)?);
-        jagged::source_mask(&call.context, sources, targets, size("output_size", len)?)
-    }
+#[operator(fbgemm, device = indices, fake = (
+    empty(offsets, [offsets.shape[0] - 1]),
+    like(offsets),
+    empty(indices, [dynamic()]),
+    like(indices, int64),
+))]
+fn jagged_unique_indices(
+    context: &Context,
+    hash_size_cumsum: View,
+    hash_size_offsets: View,
+    offsets: View,
+    indices: View,
+) -> Result<(Tensor, Tensor, Tensor, Tensor)> {
+    let unique = jagged::unique_indices(context, hash_size_cumsum, hash_size_offsets, offsets, indices)?;
+    Ok((unique.lengths, unique.offsets, unique.indices, unique.reverse_indices))
+}
 
-    fbgemm "(Tensor hash_size_cumsum, Tensor hash_size_offsets, Tensor offsets, Tensor indices) -> (Tensor, Tensor, Tensor, Tensor)"
-    fn jagged_unique_indices(
-        bases: TorchTensor, tables: TorchTensor, offsets: TorchTensor, indices: TorchTensor,
-    ) -> Result<(Tensor, Tensor, Tensor, Tensor)> {
-        let call = Call::on("indices", &indices)?;
-        let (bases, tables) = (call.view("hash_size_cumsum", &bases)?, call.view("hash_size_offsets", &tables)?);
-        let (offsets, indices) = (call.view("offsets", &offsets)?, call.view("indices", &indices)?);
-        let unique = jagged::unique_indices(&call.context, bases, tables, offsets, indices)?;
-        Ok((unique.lengths, unique.offsets, unique.indices, unique.reverse_indices))
-    }
+#[operator(fbgemm, device = indices, fake = (
+    empty(indices, [(offsets.shape[0] - 1) / batch_size + 1]),
+    empty(indices, [(offsets.shape[0] - 1) / batch_size + 1]),
+))]
+fn jagged_hash_size_cumsum(
+    context: &Context,
+    offsets: View,
+    indices: View,
+    batch_size: usize,
+) -> Result<(Tensor, Tensor)> {
+    jagged::internal::table_bounds(context, offsets, indices, batch_size)
+}
 
-    fbgemm "(Tensor offsets, Tensor indices, int batch_size) -> (Tensor, Tensor)"
-    fn jagged_hash_size_cumsum(offsets: TorchTensor, indices: TorchTensor, batch: i64) -> Result<(Tensor, Tensor)> {
-        let call = Call::on("indices", &indices)?;
-        let (offsets, indices) = (call.view("offsets", &offsets)?, call.view("indices", &indices)?);
-        jagged::internal::table_bounds(&call.context, offsets, indices, size("batch_size", batch)?)
-    }
-
-    fbgemm "(Tensor weights, Tensor reverse_indices, int num_unique_indices) -> Tensor"
-    fn jagged_acc_weights_and_counts(weights: TorchTensor, indices: TorchTensor, count: i64) -> Result<Tensor> {
-        let call = Call::on("weights", &weights)?;
-        let (weights, indices) = (call.view("weights", &weights)?, call.view("reverse_indices", &indices)?);
-        jagged::sum_and_count(&call.context, weights, indices, size("num_unique_indices", count)?)
-    }
+#[operator(fbgemm, fake = empty(weights, [num_unique_indices, 2], float32))]
+fn jagged_acc_weights_and_counts(
+    context: &Context,
+    weights: View,
+    reverse_indices: View,
+    num_unique_indices: usize,
+) -> Result<Tensor> {
+    jagged::sum_and_count(context, weights, reverse_indices, num_unique_indices)
 }

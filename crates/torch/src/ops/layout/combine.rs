@@ -1,62 +1,71 @@
-//! Joining the batches of several features.
+//! Joining the batches of several features. The results are the indices, the offsets or lengths, and the weights.
 
-use super::call_on_first;
-use crate::ops::size;
-use crate::stack::operators;
-use crate::tensor::TorchTensor;
-use fbgemm::{DType, Result, Tensor, layout};
+use fbgemm::{Context, DType, Result, Tensor, View, layout};
 use fbgemm_core::internal::validate;
+use fbgemm_torch_macros::operator;
 
-type Tensors = Vec<TorchTensor>;
-type Batch = (Tensor, Tensor, Tensor);
+/// On a GPU this waits.
+fn read_flags(context: &Context, include_last_offsets: View<'_>) -> Result<Vec<bool>> {
+    validate::dtype("include_last_offsets", &include_last_offsets, &[DType::Bool])?;
+    let bytes = context.to_vec::<u8>(include_last_offsets.reinterpret(DType::U8)?)?;
+    Ok(bytes.into_iter().map(|byte| byte != 0).collect())
+}
 
-/// The bags are offsets if `closed` says which have a closing one, and else lengths.
-fn combine([indices, bags, weights]: [Tensors; 3], closed: Option<TorchTensor>, batch: Option<i64>) -> Result<Batch> {
-    let (call, batch) =
-        (call_on_first("indices_list", &indices)?, batch.map(|batch| size("batch_size", batch)).transpose()?);
-    let (indices, weights) = (call.views("indices_list", &indices)?, call.views("per_sample_weights", &weights)?);
-    let combined = if let Some(closed) = &closed {
-        let closed = call.view("include_last_offsets", closed)?;
-        validate::dtype("include_last_offsets", &closed, &[DType::Bool])?;
-        let closed: Vec<_> =
-            call.context.to_vec::<u8>(closed.reinterpret(DType::U8)?)?.iter().map(|&flag| flag != 0).collect();
-        layout::combine_by_offsets(
-            &call.context,
-            &indices,
-            &call.views("offsets_list", &bags)?,
-            &weights,
-            &closed,
-            batch,
-        )?
-    } else {
-        layout::combine_by_lengths(&call.context, &indices, &call.views("lengths_list", &bags)?, &weights, batch)?
-    };
+#[operator(fbgemm)]
+fn tbe_input_combine(
+    context: &Context,
+    indices_list: Vec<View>,
+    offsets_list: Vec<View>,
+    per_sample_weights: Vec<View>,
+    include_last_offsets: View,
+) -> Result<(Tensor, Tensor, Tensor)> {
+    let has_last = read_flags(context, include_last_offsets)?;
+    let combined =
+        layout::combine_by_offsets(context, &indices_list, &offsets_list, &per_sample_weights, &has_last, None)?;
     Ok((combined.indices, combined.bags, combined.weights))
 }
 
-operators! {
-    fbgemm "(Tensor[] indices_list, Tensor[] offsets_list, Tensor[] per_sample_weights, Tensor include_last_offsets) \
-        -> (Tensor, Tensor, Tensor)"
-    fn tbe_input_combine(indices: Tensors, offsets: Tensors, weights: Tensors, closed: TorchTensor) -> Result<Batch> {
-        combine([indices, offsets, weights], Some(closed), None)
-    }
+#[operator(fbgemm)]
+fn padding_fused_tbe_input_combine(
+    context: &Context,
+    indices_list: Vec<View>,
+    offsets_list: Vec<View>,
+    per_sample_weights: Vec<View>,
+    include_last_offsets: View,
+    batch_size: usize,
+) -> Result<(Tensor, Tensor, Tensor)> {
+    let has_last = read_flags(context, include_last_offsets)?;
+    let combined = layout::combine_by_offsets(
+        context,
+        &indices_list,
+        &offsets_list,
+        &per_sample_weights,
+        &has_last,
+        Some(batch_size),
+    )?;
+    Ok((combined.indices, combined.bags, combined.weights))
+}
 
-    fbgemm "(Tensor[] indices_list, Tensor[] offsets_list, Tensor[] per_sample_weights, Tensor include_last_offsets, \
-        int batch_size) -> (Tensor, Tensor, Tensor)"
-    fn padding_fused_tbe_input_combine(
-        indices: Tensors, offsets: Tensors, weights: Tensors, closed: TorchTensor, batch: i64,
-    ) -> Result<Batch> {
-        combine([indices, offsets, weights], Some(closed), Some(batch))
-    }
+#[operator(fbgemm)]
+fn tbe_input_combine_with_length(
+    context: &Context,
+    indices_list: Vec<View>,
+    lengths_list: Vec<View>,
+    per_sample_weights: Vec<View>,
+) -> Result<(Tensor, Tensor, Tensor)> {
+    let combined = layout::combine_by_lengths(context, &indices_list, &lengths_list, &per_sample_weights, None)?;
+    Ok((combined.indices, combined.bags, combined.weights))
+}
 
-    fbgemm "(Tensor[] indices_list, Tensor[] lengths_list, Tensor[] per_sample_weights) -> (Tensor, Tensor, Tensor)"
-    fn tbe_input_combine_with_length(indices: Tensors, lengths: Tensors, weights: Tensors) -> Result<Batch> {
-        combine([indices, lengths, weights], None, None)
-    }
-
-    fbgemm "(Tensor[] indices_list, Tensor[] lengths_list, Tensor[] per_sample_weights, int batch_size) \
-        -> (Tensor, Tensor, Tensor)"
-    fn padding_fused_tbe_input_combine_with_length(indices: Tensors, lengths: Tensors, weights: Tensors, batch: i64) -> Result<Batch> {
-        combine([indices, lengths, weights], None, Some(batch))
-    }
+#[operator(fbgemm)]
+fn padding_fused_tbe_input_combine_with_length(
+    context: &Context,
+    indices_list: Vec<View>,
+    lengths_list: Vec<View>,
+    per_sample_weights: Vec<View>,
+    batch_size: usize,
+) -> Result<(Tensor, Tensor, Tensor)> {
+    let combined =
+        layout::combine_by_lengths(context, &indices_list, &lengths_list, &per_sample_weights, Some(batch_size))?;
+    Ok((combined.indices, combined.bags, combined.weights))
 }

@@ -1,81 +1,95 @@
 //! Rearranging the columns of one matrix.
 
-use super::sizes;
-use crate::call::Call;
-use crate::ops::size;
-use crate::stack::operators;
-use crate::tensor::TorchTensor;
+use crate::arguments::TensorArg;
 use fbgemm::layout::{self, Permutation};
 use fbgemm::{Context, Error, Result, Tensor, View};
 use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_torch_macros::operator;
 
-fn permute(
-    [matrix, offsets, order, permuted_offsets]: [TorchTensor; 4],
-    operator: impl FnOnce(&Context, View<'_>, &Permutation<'_>) -> Result<Tensor>,
+/// The gradient follows `permute_list` backwards, so nothing needs its inverse.
+#[operator(
+    fbgemm,
+    also = [permute_pooled_embs_split, permute_pooled_embs_auto_grad, permute_pooled_embs_auto_grad_split],
+    fake = like(pooled_embs),
+)]
+fn permute_pooled_embs(
+    context: &Context,
+    pooled_embs: View,
+    offset_dim_list: View,
+    permute_list: View,
+    inv_offset_dim_list: View,
+    _inv_permute_list: TensorArg,
 ) -> Result<Tensor> {
-    let call = Call::on("pooled_embs", &matrix)?;
-    let (offsets, order) = (call.view("offset_dim_list", &offsets)?, call.view("permute_list", &order)?);
-    let permutation = Permutation::new(offsets, order, call.view("inv_offset_dim_list", &permuted_offsets)?);
-    operator(&call.context, call.view("pooled_embs", &matrix)?, &permutation)
+    let permutation = Permutation::new(offset_dim_list, permute_list, inv_offset_dim_list);
+    layout::permute_features(context, pooled_embs, &permutation)
 }
 
-/// The permutations have several names each, and `others` are this file's other operators. The gradient follows
-/// `permute_list` backwards, so nothing needs its inverse.
-macro_rules! permutations {
-    ($($function:path: $($name:ident)*;)* => $($others:tt)*) => {
-        operators! {
-            $($(
-                fbgemm "(Tensor pooled_embs, Tensor offset_dim_list, Tensor permute_list, Tensor inv_offset_dim_list, \
-                    Tensor inv_permute_list) -> Tensor"
-                fn $name(
-                    matrix: TorchTensor, offsets: TorchTensor, order: TorchTensor, permuted: TorchTensor, _inverse: TorchTensor,
-                ) -> Result<Tensor> {
-                    permute([matrix, offsets, order, permuted], |context, matrix, order| $function(context, matrix, order))
-                }
-            )*)*
-            $($others)*
-        }
-    };
+#[operator(
+    fbgemm,
+    also = [
+        permute_duplicate_pooled_embs_split,
+        permute_duplicate_pooled_embs_auto_grad,
+        permute_duplicate_pooled_embs_auto_grad_split,
+    ],
+    fake = empty(pooled_embs, [pooled_embs.shape[0], dynamic()]),
+)]
+fn permute_duplicate_pooled_embs(
+    context: &Context,
+    pooled_embs: View,
+    offset_dim_list: View,
+    permute_list: View,
+    inv_offset_dim_list: View,
+    _inv_permute_list: TensorArg,
+) -> Result<Tensor> {
+    let permutation = Permutation::new(offset_dim_list, permute_list, inv_offset_dim_list);
+    layout::select_features(context, pooled_embs, &permutation)
 }
 
-permutations! {
-    layout::permute_features:
-        permute_pooled_embs permute_pooled_embs_split permute_pooled_embs_auto_grad permute_pooled_embs_auto_grad_split;
-    layout::select_features:
-        permute_duplicate_pooled_embs permute_duplicate_pooled_embs_split permute_duplicate_pooled_embs_auto_grad
-        permute_duplicate_pooled_embs_auto_grad_split;
-    =>
-    fbgemm_rs "(Tensor gradient, Tensor offset_dim_list, Tensor permute_list, Tensor inv_offset_dim_list, SymInt width) -> Tensor"
-    fn permute_pooled_embs_backward(
-        gradient: TorchTensor, offsets: TorchTensor, order: TorchTensor, permuted: TorchTensor, width: i64,
-    ) -> Result<Tensor> {
-        permute([gradient, offsets, order, permuted], |context, gradient, permutation| {
-            layout::permute_features_backward(context, gradient, permutation, size("width", width)?)
-        })
-    }
+#[operator(fbgemm_rs, fake = empty(gradient, [gradient.shape[0], width]))]
+fn permute_pooled_embs_backward(
+    context: &Context,
+    gradient: View,
+    offset_dim_list: View,
+    permute_list: View,
+    inv_offset_dim_list: View,
+    #[symbolic] width: usize,
+) -> Result<Tensor> {
+    let permutation = Permutation::new(offset_dim_list, permute_list, inv_offset_dim_list);
+    layout::permute_features_backward(context, gradient, &permutation, width)
+}
 
-    fbgemm "(Tensor grad_output, int[] num_features_per_rank) -> Tensor"
-    fn recat_embedding_grad_output(gradient: TorchTensor, counts: Vec<i64>) -> Result<Tensor> {
-        let call = Call::on("grad_output", &gradient)?;
-        let (gradient, counts) = (call.view("grad_output", &gradient)?, sizes("num_features_per_rank", &counts)?);
-        let [rows, features, width] = validate::axes("grad_output", &gradient)?;
-        if counts.iter().try_fold(0usize, |sum, &count| sum.checked_add(count)) != Some(features) {
-            return Err(Error::invalid("num_features_per_rank", format_args!("of sum {features}"), format_args!("{counts:?}")));
-        }
-        let (gradient, widths): (_, Vec<_>) = (Dense::new(&call.context, gradient)?, counts.iter().map(|count| count * width).collect());
-        layout::split_columns(&call.context, gradient.view().reshape(&[rows, features * width])?, &widths)
+#[operator(fbgemm, fake = empty(grad_output, [grad_output.numel()]))]
+fn recat_embedding_grad_output(
+    context: &Context,
+    grad_output: View,
+    num_features_per_rank: Vec<usize>,
+) -> Result<Tensor> {
+    let [rows, features, dim] = validate::axes("grad_output", &grad_output)?;
+    let total = num_features_per_rank.iter().try_fold(0usize, |sum, &count| sum.checked_add(count));
+    if total != Some(features) {
+        let found = format_args!("{num_features_per_rank:?}");
+        return Err(Error::invalid("num_features_per_rank", format_args!("of sum {features}"), found));
     }
+    let gradient = Dense::new(context, grad_output)?;
+    let dim_sums: Vec<_> = num_features_per_rank.iter().map(|count| count * dim).collect();
+    layout::split_columns(context, gradient.view().reshape(&[rows, features * dim])?, &dim_sums)
+}
 
-    fbgemm "(Tensor grad_output, int[] dim_sum_per_rank) -> Tensor"
-    fn recat_embedding_grad_output_mixed_D(gradient: TorchTensor, widths: Vec<i64>) -> Result<Tensor> {
-        let call = Call::on("grad_output", &gradient)?;
-        layout::split_columns(&call.context, call.view("grad_output", &gradient)?, &sizes("dim_sum_per_rank", &widths)?)
-    }
+#[operator(fbgemm, fake = empty(grad_output, [grad_output.numel()]))]
+fn recat_embedding_grad_output_mixed_D(
+    context: &Context,
+    grad_output: View,
+    dim_sum_per_rank: Vec<usize>,
+) -> Result<Tensor> {
+    layout::split_columns(context, grad_output, &dim_sum_per_rank)
+}
 
-    fbgemm "(Tensor grad_output, Tensor dim_sum_per_rank, Tensor cumsum_dim_sum_per_rank) -> Tensor"
-    fn recat_embedding_grad_output_mixed_D_batch(gradient: TorchTensor, widths: TorchTensor, starts: TorchTensor) -> Result<Tensor> {
-        let call = Call::on("grad_output", &gradient)?;
-        let (widths, starts) = (call.view("dim_sum_per_rank", &widths)?, call.view("cumsum_dim_sum_per_rank", &starts)?);
-        layout::internal::split_columns_at(&call.context, call.view("grad_output", &gradient)?, widths, starts)
-    }
+#[operator(fbgemm, fake = empty(grad_output, [grad_output.numel()]))]
+fn recat_embedding_grad_output_mixed_D_batch(
+    context: &Context,
+    grad_output: View,
+    dim_sum_per_rank: View,
+    cumsum_dim_sum_per_rank: View,
+) -> Result<Tensor> {
+    layout::internal::split_columns_at(context, grad_output, dim_sum_per_rank, cumsum_dim_sum_per_rank)
 }

@@ -1,99 +1,115 @@
 //! Permutations of bags and features.
 
-use super::with;
-use crate::call::Call;
-use crate::ops::size;
-use crate::stack::operators;
-use crate::tensor::TorchTensor;
-use fbgemm::sparse::{self, Bags};
-use fbgemm::{Result, Tensor};
+use super::bags;
+use fbgemm::{Context, Result, Tensor, View, sparse};
 use fbgemm_core::internal::validate::{self, Dense};
+use fbgemm_torch_macros::operator;
 
+/// The lengths, the values and the weights.
 type Permuted = (Tensor, Tensor, Option<Tensor>);
 
-/// Permutes the rows of the lengths, or if there is a `run`, such runs of them as one list.
-fn permute(
-    [order, lengths, values]: [TorchTensor; 3],
-    weights: Option<TorchTensor>,
-    run: Option<usize>,
-    total: Option<i64>,
+/// Permutes the rows of `lengths`.
+#[operator(fbgemm, also = [permute_sparse_data], device = values)]
+fn permute_2D_sparse_data(
+    context: &Context,
+    permute: View,
+    lengths: View,
+    values: View,
+    #[default(None)] weights: Option<View>,
+    #[symbolic]
+    #[default(None)]
+    permuted_lengths_sum: Option<usize>,
 ) -> Result<Permuted> {
-    let call = Call::on("values", &values)?;
-    let (order, lengths) = (call.view("permute", &order)?, Dense::new(&call.context, call.view("lengths", &lengths)?)?);
-    let (lengths, run) = match (lengths.view(), run) {
-        (lengths, Some(run)) => (lengths.reshape(&[lengths.len()])?, run),
-        (lengths, None) => (lengths, validate::axes::<2>("lengths", &lengths)?[1]),
-    };
-    let bags = Bags::new(lengths, call.view("values", &values)?);
-    let bags = call.optional("weights", &weights)?.into_iter().fold(bags, Bags::with_weights);
-    let total = total.map(|total| size("permuted_lengths_sum", total)).transpose()?;
-    let result = sparse::permute(&call.context, bags, order, run, total)?;
-    Ok((result.lengths, result.values, result.weights))
+    let [_, batch_size] = validate::axes("lengths", &lengths)?;
+    let lengths = Dense::new(context, lengths)?;
+    let bags = bags(lengths.view(), values, weights);
+    let permuted = sparse::permute(context, bags, permute, batch_size, permuted_lengths_sum)?;
+    Ok((permuted.lengths, permuted.values, permuted.weights))
 }
 
-operators! {
-    fbgemm "(Tensor permute, Tensor lengths, Tensor values, Tensor? weights=None, SymInt? permuted_lengths_sum=None) \
-        -> (Tensor, Tensor, Tensor?)"
-    fn permute_1D_sparse_data(
-        order: TorchTensor, lengths: TorchTensor, values: TorchTensor, weights: Option<TorchTensor>, total: Option<i64>,
-    ) -> Result<Permuted> {
-        permute([order, lengths, values], weights, Some(1), total)
-    }
+/// Permutes groups of `stride` lengths, in one flat list.
+#[operator(fbgemm, device = values)]
+fn permute_2D_sparse_data_input1D(
+    context: &Context,
+    permute: View,
+    lengths: View,
+    values: View,
+    #[symbolic] stride: usize,
+    #[default(None)] weights: Option<View>,
+    #[symbolic]
+    #[default(None)]
+    permuted_lengths_sum: Option<usize>,
+) -> Result<Permuted> {
+    let count = lengths.len();
+    let lengths = Dense::new(context, lengths)?;
+    let bags = bags(lengths.view().reshape(&[count])?, values, weights);
+    let permuted = sparse::permute(context, bags, permute, stride, permuted_lengths_sum)?;
+    Ok((permuted.lengths, permuted.values, permuted.weights))
+}
 
-    fbgemm "(Tensor permute, Tensor lengths, Tensor values, Tensor? weights=None, SymInt? permuted_lengths_sum=None) \
-        -> (Tensor, Tensor, Tensor?)"
-    fn permute_2D_sparse_data(
-        order: TorchTensor, lengths: TorchTensor, values: TorchTensor, weights: Option<TorchTensor>, total: Option<i64>,
-    ) -> Result<Permuted> {
-        permute([order, lengths, values], weights, None, total)
-    }
+#[operator(fbgemm, device = values)]
+fn permute_1D_sparse_data(
+    context: &Context,
+    permute: View,
+    lengths: View,
+    values: View,
+    #[default(None)] weights: Option<View>,
+    #[symbolic]
+    #[default(None)]
+    permuted_lengths_sum: Option<usize>,
+) -> Result<Permuted> {
+    permute_2D_sparse_data_input1D(context, permute, lengths, values, 1, weights, permuted_lengths_sum)
+}
 
-    fbgemm "(Tensor permute, Tensor lengths, Tensor values, Tensor? weights=None, SymInt? permuted_lengths_sum=None) \
-        -> (Tensor, Tensor, Tensor?)"
-    fn permute_sparse_data(
-        order: TorchTensor, lengths: TorchTensor, values: TorchTensor, weights: Option<TorchTensor>, total: Option<i64>,
-    ) -> Result<Permuted> {
-        permute([order, lengths, values], weights, None, total)
-    }
+#[operator(fbgemm, device = indices)]
+fn permute_sparse_features(
+    context: &Context,
+    permute: View,
+    lengths: View,
+    indices: View,
+    #[default(None)] weights: Option<View>,
+) -> Result<Permuted> {
+    permute_2D_sparse_data(context, permute, lengths, indices, weights, None)
+}
 
-    fbgemm "(Tensor permute, Tensor lengths, Tensor values, SymInt stride, Tensor? weights=None, \
-        SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"
-    fn permute_2D_sparse_data_input1D(
-        order: TorchTensor, lengths: TorchTensor, values: TorchTensor, stride: i64, weights: Option<TorchTensor>,
-        total: Option<i64>,
-    ) -> Result<Permuted> {
-        permute([order, lengths, values], weights, Some(size("stride", stride)?), total)
-    }
+#[operator(fbgemm, device = embeddings, fake = (
+    empty(lengths, [permute.shape[0], lengths.shape[1]]),
+    empty(embeddings, [dynamic(), *embeddings.shape[1..]]),
+))]
+fn permute_sequence_embeddings(
+    context: &Context,
+    permute: View,
+    lengths: View,
+    embeddings: View,
+) -> Result<(Tensor, Tensor)> {
+    let (lengths, embeddings, _) = permute_2D_sparse_data(context, permute, lengths, embeddings, None, None)?;
+    Ok((lengths, embeddings))
+}
 
-    fbgemm "(Tensor permute, Tensor lengths, Tensor indices, Tensor? weights=None) -> (Tensor, Tensor, Tensor?)"
-    fn permute_sparse_features(
-        order: TorchTensor, lengths: TorchTensor, values: TorchTensor, weights: Option<TorchTensor>,
-    ) -> Result<Permuted> {
-        permute([order, lengths, values], weights, None, None)
-    }
+#[operator(fbgemm_rs, fake = empty(gradient, [rows, *gradient.shape[1..]]))]
+fn permute_2D_backward(
+    context: &Context,
+    gradient: View,
+    permute: View,
+    lengths: View,
+    #[symbolic] rows: usize,
+) -> Result<Tensor> {
+    let [_, batch_size] = validate::axes("lengths", &lengths)?;
+    sparse::permute_backward(context, gradient, lengths, permute, batch_size, rows)
+}
 
-    fbgemm "(Tensor permute, Tensor lengths, Tensor embeddings) -> (Tensor, Tensor)"
-    fn permute_sequence_embeddings(order: TorchTensor, lengths: TorchTensor, values: TorchTensor) -> Result<(Tensor, Tensor)> {
-        permute([order, lengths, values], None, None, None).map(|(lengths, values, _)| (lengths, values))
-    }
+#[operator(fbgemm, fake = like(permute))]
+fn invert_permute(context: &Context, permute: View) -> Result<Tensor> {
+    sparse::invert_permutation(context, permute)
+}
 
-    fbgemm_rs "(Tensor gradient, Tensor permute, Tensor lengths, SymInt rows) -> Tensor"
-    fn permute_2D_backward(gradient: TorchTensor, order: TorchTensor, lengths: TorchTensor, rows: i64) -> Result<Tensor> {
-        with([("gradient", &gradient), ("permute", &order), ("lengths", &lengths)], |context, [gradient, order, lengths]| {
-            let [_, run] = validate::axes("lengths", &lengths)?;
-            sparse::permute_backward(context, gradient, lengths, order, run, size("rows", rows)?)
-        })
-    }
-
-    fbgemm "(Tensor permute) -> Tensor"
-    fn invert_permute(order: TorchTensor) -> Result<Tensor> {
-        with([("permute", &order)], |context, [order]| sparse::invert_permutation(context, order))
-    }
-
-    fbgemm "(Tensor permute, Tensor input_offset, Tensor output_offset, SymInt output_size) -> Tensor"
-    fn expand_into_jagged_permute(order: TorchTensor, from: TorchTensor, to: TorchTensor, rows: i64) -> Result<Tensor> {
-        with([("permute", &order), ("input_offset", &from), ("output_offset", &to)], |context, [order, from, to]| {
-            sparse::expand_permutation(context, order, from, to, size("output_size", rows)?)
-        })
-    }
+#[operator(fbgemm, fake = empty(permute, [output_size]))]
+fn expand_into_jagged_permute(
+    context: &Context,
+    permute: View,
+    input_offset: View,
+    output_offset: View,
+    #[symbolic] output_size: usize,
+) -> Result<Tensor> {
+    sparse::expand_permutation(context, permute, input_offset, output_offset, output_size)
 }

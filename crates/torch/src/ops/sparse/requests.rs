@@ -1,41 +1,35 @@
 //! Merging requests, and making them up.
 
-use super::{numbers, with};
-use crate::call::Call;
-use crate::ops::size;
+use crate::arguments::TensorArg;
+use crate::ops::read_integers;
 use crate::shim::{ABI_VERSION, torch};
 use crate::slots::{FromSlot, IntoSlot};
-use crate::stack::operators;
 use crate::tensor::TorchTensor;
 use fbgemm::sparse::internal::Take;
 use fbgemm::sparse::{self, Requests};
-use fbgemm::{Device, Error, Result, Tensor, View};
+use fbgemm::{Context, Device, Error, Result, Tensor, View};
+use fbgemm_torch_macros::operator;
 
 /// A `max_batch_size` of zero or less asks for no padding.
-fn requests(offsets: View<'_>, ads: i64, broadcast: bool, padded_ads: i64) -> Result<Requests<'_>> {
-    let mut requests = Requests::new(offsets, size("num_ads_in_batch", ads)?);
-    (requests.broadcast, requests.padded_ads) = (broadcast, usize::try_from(padded_ads).ok().filter(|&ads| ads > 0));
-    Ok(requests)
+fn requests(batch_offsets: View<'_>, ads: usize, broadcast: bool, max_batch_size: i64) -> Requests<'_> {
+    let mut requests = Requests::new(batch_offsets, ads);
+    requests.broadcast = broadcast;
+    requests.padded_ads = usize::try_from(max_batch_size).ok().filter(|&ads| ads > 0);
+    requests
 }
 
-/// A negative `total` is unknown. Without broadcasting, there are as many values as before.
+/// Without broadcasting there are as many values as before, so that their number needs no wait for the GPU.
 fn reorder(
-    values: &[TorchTensor],
-    [from, to, starts]: [TorchTensor; 3],
-    ads: i64,
-    broadcast: bool,
-    padded_ads: i64,
-    total: i64,
+    context: &Context,
+    values: &[View<'_>],
+    offsets: View<'_>,
+    reordered_offsets: View<'_>,
+    requests: &Requests<'_>,
+    total: Option<usize>,
 ) -> Result<Tensor> {
-    let call = Call::on("cat_ad_offsets", &from)?;
-    let (from, to) = (call.view("cat_ad_offsets", &from)?, call.view("reordered_cat_ad_offsets", &to)?);
-    let (values, requests) = (
-        call.views("cat_ad_indices", values)?,
-        requests(call.view("batch_offsets", &starts)?, ads, broadcast, padded_ads)?,
-    );
     let given = || values.iter().filter_map(|part| part.shape().first().copied()).fold(0, usize::saturating_add);
-    let total = usize::try_from(total).ok().or((!broadcast).then(given));
-    sparse::reorder_ad_values(&call.context, &values, from, to, &requests, total)
+    let total = total.or((!requests.broadcast).then(given));
+    sparse::reorder_ad_values(context, values, offsets, reordered_offsets, requests, total)
 }
 
 /// A copy of a tensor on the CPU in memory that a GPU can read directly.
@@ -50,66 +44,102 @@ fn pinned(tensor: Tensor) -> Result<TorchTensor> {
             ABI_VERSION,
         ) {
             0 => TorchTensor::take(stack[0]),
-            _ => Err(Error::invalid("pinned_memory", "false where torch cannot pin the result", "true")),
+            _ => Err(Error::bad_argument("pinned_memory", "`pinned_memory` is set, but torch cannot pin the result")),
         }
     }
 }
 
-operators! {
-    fbgemm "(Tensor cat_ad_lengths, Tensor batch_offsets, SymInt num_ads_in_batch, bool broadcast_lengths=False, \
-        SymInt max_batch_size=0) -> Tensor"
-    fn reorder_batched_ad_lengths(
-        lengths: TorchTensor, starts: TorchTensor, ads: i64, broadcast: bool, padded_ads: i64,
-    ) -> Result<Tensor> {
-        with([("cat_ad_lengths", &lengths), ("batch_offsets", &starts)], |context, [lengths, starts]| {
-            sparse::reorder_ad_lengths(context, lengths, &requests(starts, ads, broadcast, padded_ads)?)
-        })
-    }
+#[operator(fbgemm)]
+fn reorder_batched_ad_lengths(
+    context: &Context,
+    cat_ad_lengths: View,
+    batch_offsets: View,
+    #[symbolic] num_ads_in_batch: usize,
+    #[default(false)] broadcast_lengths: bool,
+    #[symbolic]
+    #[default(0)]
+    max_batch_size: i64,
+) -> Result<Tensor> {
+    let requests = requests(batch_offsets, num_ads_in_batch, broadcast_lengths, max_batch_size);
+    sparse::reorder_ad_lengths(context, cat_ad_lengths, &requests)
+}
 
-    fbgemm "(Tensor cat_ad_offsets, Tensor cat_ad_indices, Tensor reordered_cat_ad_offsets, Tensor batch_offsets, \
-        SymInt num_ads_in_batch, bool broadcast_indices=False, SymInt num_indices_after_broadcast=-1) -> Tensor"
-    fn reorder_batched_ad_indices(
-        from: TorchTensor, values: TorchTensor, to: TorchTensor, starts: TorchTensor, ads: i64, broadcast: bool, total: i64,
-    ) -> Result<Tensor> {
-        reorder(&[values], [from, to, starts], ads, broadcast, 0, if broadcast { total } else { -1 })
-    }
+/// A negative `num_indices_after_broadcast` is unknown.
+#[operator(fbgemm)]
+fn reorder_batched_ad_indices(
+    context: &Context,
+    cat_ad_offsets: View,
+    cat_ad_indices: View,
+    reordered_cat_ad_offsets: View,
+    batch_offsets: View,
+    #[symbolic] num_ads_in_batch: usize,
+    #[default(false)] broadcast_indices: bool,
+    #[symbolic]
+    #[default(-1)]
+    num_indices_after_broadcast: i64,
+) -> Result<Tensor> {
+    let requests = requests(batch_offsets, num_ads_in_batch, broadcast_indices, 0);
+    let total = usize::try_from(num_indices_after_broadcast).ok().filter(|_| broadcast_indices);
+    reorder(context, &[cat_ad_indices], cat_ad_offsets, reordered_cat_ad_offsets, &requests, total)
+}
 
-    fbgemm "(Tensor cat_sequence_embeddings_offsets, Tensor cat_sequence_embeddings, \
-        Tensor reordered_cat_sequence_embeddings_offsets, Tensor batch_offsets, SymInt num_items_in_batch) -> Tensor"
-    fn reorder_batched_sequence_embeddings(
-        from: TorchTensor, values: TorchTensor, to: TorchTensor, starts: TorchTensor, ads: i64,
-    ) -> Result<Tensor> {
-        reorder(&[values], [from, to, starts], ads, false, 0, -1)
-    }
+#[operator(fbgemm, fake = like(cat_sequence_embeddings))]
+fn reorder_batched_sequence_embeddings(
+    context: &Context,
+    cat_sequence_embeddings_offsets: View,
+    cat_sequence_embeddings: View,
+    reordered_cat_sequence_embeddings_offsets: View,
+    batch_offsets: View,
+    #[symbolic] num_items_in_batch: usize,
+) -> Result<Tensor> {
+    let requests = requests(batch_offsets, num_items_in_batch, false, 0);
+    reorder(
+        context,
+        &[cat_sequence_embeddings],
+        cat_sequence_embeddings_offsets,
+        reordered_cat_sequence_embeddings_offsets,
+        &requests,
+        None,
+    )
+}
 
-    fbgemm "(Tensor cat_ad_offsets, Tensor[] cat_ad_indices, Tensor reordered_cat_ad_offsets, Tensor batch_offsets, \
-        SymInt num_ads_in_batch, bool broadcast_indices, SymInt total_num_indices, bool pinned_memory=False, \
-        SymInt max_batch_size=0) -> Tensor"
-    fn cat_reorder_batched_ad_indices(
-        from: TorchTensor, values: Vec<TorchTensor>, to: TorchTensor, starts: TorchTensor, ads: i64, broadcast: bool,
-        total: i64, pin: bool, padded_ads: i64,
-    ) -> Result<TorchTensor> {
-        let result = reorder(&values, [from, to, starts], ads, broadcast, padded_ads, total)?;
-        if pin && result.device() == Device::Cpu { pinned(result) } else { Ok(result.into()) }
-    }
+/// A negative `total_num_indices` is unknown.
+#[operator(fbgemm)]
+fn cat_reorder_batched_ad_indices(
+    context: &Context,
+    cat_ad_offsets: View,
+    cat_ad_indices: Vec<View>,
+    reordered_cat_ad_offsets: View,
+    batch_offsets: View,
+    #[symbolic] num_ads_in_batch: usize,
+    broadcast_indices: bool,
+    #[symbolic] total_num_indices: i64,
+    #[default(false)] pinned_memory: bool,
+    #[symbolic]
+    #[default(0)]
+    max_batch_size: i64,
+) -> Result<TorchTensor> {
+    let requests = requests(batch_offsets, num_ads_in_batch, broadcast_indices, max_batch_size);
+    let total = usize::try_from(total_num_indices).ok();
+    let result = reorder(context, &cat_ad_indices, cat_ad_offsets, reordered_cat_ad_offsets, &requests, total)?;
+    if pinned_memory && result.device() == Device::Cpu { pinned(result) } else { Ok(result.into()) }
+}
 
-    // Two offsets give one count for all rows. They may be on the CPU, which saves waiting for a GPU.
-    fbgemm "(Tensor input, Tensor k_offsets, bool requires_unique) -> Tensor"
-    fn bottom_k_per_row(input: TorchTensor, offsets: TorchTensor, distinct: bool) -> Result<Tensor> {
-        with([("input", &input), ("k_offsets", &offsets)], |context, [input, offsets]| {
-            if offsets.len() != 2 {
-                return sparse::internal::first_of_rows(context, input, Take::Between(context.copy(offsets)?.view()), distinct);
-            }
-            let ends = numbers(context, "k_offsets", offsets)?;
-            let count = usize::try_from(ends[1].saturating_sub(ends[0]));
-            let count = count.map_err(|_| Error::invalid("k_offsets", "in rising order", format_args!("{ends:?}")))?;
-            sparse::internal::first_of_rows(context, input, Take::Each(count), distinct)
-        })
+/// Two offsets give one count for all rows. They may be on the CPU, which saves waiting for a GPU.
+#[operator(fbgemm)]
+fn bottom_k_per_row(context: &Context, input: View, k_offsets: View, requires_unique: bool) -> Result<Tensor> {
+    if k_offsets.len() != 2 {
+        let offsets = context.copy(k_offsets)?;
+        return sparse::internal::first_of_rows(context, input, Take::Between(offsets.view()), requires_unique);
     }
+    let offsets = read_integers(context, "k_offsets", k_offsets)?;
+    let falling = |_| Error::invalid("k_offsets", "in rising order", format_args!("{offsets:?}"));
+    let count = usize::try_from(offsets[1].saturating_sub(offsets[0])).map_err(falling)?;
+    sparse::internal::first_of_rows(context, input, Take::Each(count), requires_unique)
+}
 
-    // `place` is any tensor on the result's device.
-    fbgemm_rs "(Tensor place, float a, SymInt n, int seed) -> Tensor"
-    fn zipf(place: TorchTensor, exponent: f64, count: i64, seed: i64) -> Result<Tensor> {
-        sparse::zipf(&Call::on("place", &place)?.context, exponent, size("n", count)?, seed as u64)
-    }
+/// `place` is any tensor on the result's device.
+#[operator(fbgemm_rs, fake = empty(place, [n], int64))]
+fn zipf(context: &Context, _place: TensorArg, a: f64, #[symbolic] n: usize, seed: i64) -> Result<Tensor> {
+    sparse::zipf(context, a, n, seed as u64)
 }

@@ -1,101 +1,129 @@
 //! Choosing rows by index, and the gradients of that.
 
-use super::{numbers, with};
-use crate::call::Call;
-use crate::ops::size;
-use crate::stack::operators;
-use crate::tensor::TorchTensor;
+use crate::arguments::size;
+use crate::contexts;
+use crate::ops::{check_len, read_integers};
 use fbgemm::sparse::{self, PackedTable, RowOrder};
-use fbgemm::{Error, Result, Tensor};
+use fbgemm::{Context, Result, Tensor, View};
+use fbgemm_torch_macros::operator;
 
-/// The numbers of indices, rows and columns of each table.
-type Sizes = [Vec<i64>; 3];
-const SIZES: [&str; 3] = ["input_num_indices", "input_rows", "input_columns"];
-
-fn same_len(name: &str, len: usize, due: usize) -> Result<()> {
-    if len == due { Ok(()) } else { Err(Error::invalid(name, format_args!("{due} long"), format_args!("{len} long"))) }
+/// The last three arguments tune FBGEMM's kernels.
+#[operator(fbgemm, fake = empty(input, [indices.shape[0], *input.shape[1..]]))]
+fn index_select_dim0(
+    context: &Context,
+    input: View,
+    indices: View,
+    #[symbolic]
+    #[default(0)]
+    _consecutive_range_start: Option<i64>,
+    #[symbolic]
+    #[default(0)]
+    _consecutive_range_length: Option<i64>,
+    #[default(None)] _skip_indices_sorting_fwd: Option<bool>,
+) -> Result<Tensor> {
+    Ok(sparse::select_rows(context, &[(input, indices)])?.remove(0))
 }
 
-fn packed(input: TorchTensor, indices: TorchTensor, sizes: Sizes, by_index: bool, backward: bool) -> Result<Tensor> {
-    SIZES.iter().zip(&sizes).try_for_each(|(name, list)| same_len(name, list.len(), sizes[0].len()))?;
-    let get = |list: usize, table: usize| size(SIZES[list], sizes[list][table]);
-    let tables = (0..sizes[0].len()).map(|at| Ok(PackedTable::new(get(1, at)?, get(2, at)?, get(0, at)?)));
-    let (tables, order) =
-        (tables.collect::<Result<Vec<_>>>()?, if by_index { RowOrder::ByIndex } else { RowOrder::ByTable });
-    with([("inputs", &input), ("indices", &indices)], |context, [input, indices]| {
-        if backward {
-            return sparse::select_packed_rows_backward(context, input, indices, &tables, order);
-        }
-        sparse::select_packed_rows(context, input, indices, &tables, order)
-    })
+#[operator(fbgemm)]
+fn group_index_select_dim0(input_group: Vec<View>, indices_group: Vec<View>) -> Result<Vec<Tensor>> {
+    check_len("indices_group", indices_group.len(), input_group.len())?;
+    let Some(first) = input_group.first() else { return Ok(Vec::new()) };
+    let context = contexts::current(first.device())?;
+    let groups: Vec<_> = input_group.into_iter().zip(indices_group).collect();
+    sparse::select_rows(&context, &groups)
 }
 
-/// Sizes that came as tensors. Those on a GPU are waited for.
-fn read(tensors: [TorchTensor; 3]) -> Result<Sizes> {
-    let list = |at: usize| with([(SIZES[at], &tensors[at])], |context, [list]| numbers(context, SIZES[at], list));
-    Ok([list(0)?, list(1)?, list(2)?])
+#[operator(fbgemm_rs)]
+fn index_select_backward(
+    gradients: Vec<View>,
+    indices: Vec<View>,
+    #[symbolic] rows: Vec<usize>,
+) -> Result<Vec<Tensor>> {
+    check_len("indices", indices.len(), gradients.len())?;
+    check_len("rows", rows.len(), gradients.len())?;
+    let Some(first) = gradients.first() else { return Ok(Vec::new()) };
+    let context = contexts::current(first.device())?;
+    let groups: Vec<_> = (0..rows.len()).map(|group| (gradients[group], indices[group], rows[group])).collect();
+    sparse::select_rows_backward(&context, &groups)
 }
 
-operators! {
-    // The last three arguments tune FBGEMM's kernels.
-    fbgemm "(Tensor input, Tensor indices, SymInt? consecutive_range_start=0, SymInt? consecutive_range_length=0, \
-        bool? skip_indices_sorting_fwd=None) -> Tensor"
-    fn index_select_dim0(
-        input: TorchTensor, indices: TorchTensor, _start: Option<i64>, _len: Option<i64>, _skip: Option<bool>,
-    ) -> Result<Tensor> {
-        with([("input", &input), ("indices", &indices)], |context, [input, indices]| {
-            Ok(sparse::select_rows(context, &[(input, indices)])?.remove(0))
-        })
-    }
+fn packed_tables(num_indices: &[usize], rows: &[usize], columns: &[usize]) -> Result<Vec<PackedTable>> {
+    check_len("input_rows", rows.len(), num_indices.len())?;
+    check_len("input_columns", columns.len(), num_indices.len())?;
+    Ok((0..rows.len()).map(|table| PackedTable::new(rows[table], columns[table], num_indices[table])).collect())
+}
 
-    fbgemm "(Tensor[] input_group, Tensor[] indices_group) -> Tensor[]"
-    fn group_index_select_dim0(inputs: Vec<TorchTensor>, indices: Vec<TorchTensor>) -> Result<Vec<Tensor>> {
-        same_len("indices_group", indices.len(), inputs.len())?;
-        let Some(first) = inputs.first() else { return Ok(Vec::new()) };
-        let call = Call::on("input_group", first)?;
-        let pairs = call.views("input_group", &inputs)?.into_iter().zip(call.views("indices_group", &indices)?);
-        sparse::select_rows(&call.context, &pairs.collect::<Vec<_>>())
-    }
+/// As [`packed_tables`], for sizes that came as tensors. Those on a GPU are waited for.
+fn read_packed_tables(num_indices: View<'_>, rows: View<'_>, columns: View<'_>) -> Result<Vec<PackedTable>> {
+    let read = |name: &str, list: View<'_>| -> Result<Vec<usize>> {
+        let context = contexts::current(list.device())?;
+        read_integers(&context, name, list)?.into_iter().map(|value| size(name, value)).collect()
+    };
+    packed_tables(
+        &read("input_num_indices", num_indices)?,
+        &read("input_rows", rows)?,
+        &read("input_columns", columns)?,
+    )
+}
 
-    fbgemm_rs "(Tensor[] gradients, Tensor[] indices, SymInt[] rows) -> Tensor[]"
-    fn index_select_backward(gradients: Vec<TorchTensor>, indices: Vec<TorchTensor>, rows: Vec<i64>) -> Result<Vec<Tensor>> {
-        same_len("indices", indices.len(), gradients.len())?;
-        same_len("rows", rows.len(), gradients.len())?;
-        let Some(first) = gradients.first() else { return Ok(Vec::new()) };
-        let call = Call::on("gradients", first)?;
-        let part = |at: usize| Ok((call.view("gradients", &gradients[at])?, call.view("indices", &indices[at])?, size("rows", rows[at])?));
-        sparse::select_rows_backward(&call.context, &(0..rows.len()).map(part).collect::<Result<Vec<_>>>()?)
-    }
+fn row_order(by_index: bool) -> RowOrder {
+    if by_index { RowOrder::ByIndex } else { RowOrder::ByTable }
+}
 
-    fbgemm "(Tensor inputs, Tensor indices, SymInt[] input_num_indices, SymInt[] input_rows, SymInt[] input_columns, \
-        bool permute_output_dim_0_1=False) -> Tensor"
-    fn batch_index_select_dim0(
-        inputs: TorchTensor, indices: TorchTensor, counts: Vec<i64>, rows: Vec<i64>, widths: Vec<i64>, by_index: bool,
-    ) -> Result<Tensor> {
-        packed(inputs, indices, [counts, rows, widths], by_index, false)
-    }
+#[operator(fbgemm)]
+fn batch_index_select_dim0(
+    context: &Context,
+    inputs: View,
+    indices: View,
+    #[symbolic] input_num_indices: Vec<usize>,
+    #[symbolic] input_rows: Vec<usize>,
+    #[symbolic] input_columns: Vec<usize>,
+    #[default(false)] permute_output_dim_0_1: bool,
+) -> Result<Tensor> {
+    let tables = packed_tables(&input_num_indices, &input_rows, &input_columns)?;
+    sparse::select_packed_rows(context, inputs, indices, &tables, row_order(permute_output_dim_0_1))
+}
 
-    fbgemm_rs "(Tensor gradient, Tensor indices, SymInt[] counts, SymInt[] rows, SymInt[] widths, bool by_index) -> Tensor"
-    fn batch_index_select_backward(
-        gradient: TorchTensor, indices: TorchTensor, counts: Vec<i64>, rows: Vec<i64>, widths: Vec<i64>, by_index: bool,
-    ) -> Result<Tensor> {
-        packed(gradient, indices, [counts, rows, widths], by_index, true)
-    }
+#[operator(fbgemm_rs)]
+fn batch_index_select_backward(
+    context: &Context,
+    gradient: View,
+    indices: View,
+    #[symbolic] counts: Vec<usize>,
+    #[symbolic] rows: Vec<usize>,
+    #[symbolic] widths: Vec<usize>,
+    by_index: bool,
+) -> Result<Tensor> {
+    let tables = packed_tables(&counts, &rows, &widths)?;
+    sparse::select_packed_rows_backward(context, gradient, indices, &tables, row_order(by_index))
+}
 
-    fbgemm "(Tensor inputs, Tensor indices, Tensor input_num_indices, Tensor input_rows, Tensor input_columns, \
-        bool permute_output_dim_0_1=False) -> Tensor"
-    fn batch_index_select_dim0_tensor(
-        inputs: TorchTensor, indices: TorchTensor, counts: TorchTensor, rows: TorchTensor, widths: TorchTensor, by_index: bool,
-    ) -> Result<Tensor> {
-        packed(inputs, indices, read([counts, rows, widths])?, by_index, false)
-    }
+#[operator(fbgemm, fake = empty(inputs, [dynamic()]))]
+fn batch_index_select_dim0_tensor(
+    context: &Context,
+    inputs: View,
+    indices: View,
+    input_num_indices: View,
+    input_rows: View,
+    input_columns: View,
+    #[default(false)] permute_output_dim_0_1: bool,
+) -> Result<Tensor> {
+    let tables = read_packed_tables(input_num_indices, input_rows, input_columns)?;
+    sparse::select_packed_rows(context, inputs, indices, &tables, row_order(permute_output_dim_0_1))
+}
 
-    // The size of the result is there for tracing.
-    fbgemm_rs "(Tensor gradient, Tensor indices, Tensor counts, Tensor rows, Tensor widths, bool by_index, SymInt size) -> Tensor"
-    fn batch_index_select_tensor_backward(
-        gradient: TorchTensor, indices: TorchTensor, counts: TorchTensor, rows: TorchTensor, widths: TorchTensor,
-        by_index: bool, _size: i64,
-    ) -> Result<Tensor> {
-        packed(gradient, indices, read([counts, rows, widths])?, by_index, true)
-    }
+/// The size of the result is there for tracing.
+#[operator(fbgemm_rs, fake = empty(gradient, [size]))]
+fn batch_index_select_tensor_backward(
+    context: &Context,
+    gradient: View,
+    indices: View,
+    counts: View,
+    rows: View,
+    widths: View,
+    by_index: bool,
+    #[symbolic] _size: i64,
+) -> Result<Tensor> {
+    let tables = read_packed_tables(counts, rows, widths)?;
+    sparse::select_packed_rows_backward(context, gradient, indices, &tables, row_order(by_index))
 }

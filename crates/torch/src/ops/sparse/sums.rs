@@ -1,47 +1,46 @@
-//! Running sums, sums of segments, and ranges.
+//! Prefix sums, sums of segments, and ranges.
 
-use super::with;
-use crate::ops::size;
-use crate::stack::operators;
-use crate::tensor::TorchTensor;
-use fbgemm::{Result, Tensor, sparse};
+use fbgemm::{Context, Result, Tensor, View, sparse};
+use fbgemm_torch_macros::operator;
 
-operators! {
-    fbgemm "(Tensor t_in) -> Tensor"
-    fn asynchronous_complete_cumsum(values: TorchTensor) -> Result<Tensor> {
-        with([("t_in", &values)], |context, [values]| sparse::complete_cumsum(context, values))
-    }
+#[operator(fbgemm, fake = empty(t_in, [*t_in.shape[..-1], t_in.shape[-1] + 1]))]
+fn asynchronous_complete_cumsum(context: &Context, t_in: View) -> Result<Tensor> {
+    sparse::complete_cumsum(context, t_in)
+}
 
-    fbgemm "(Tensor values) -> Tensor"
-    fn asynchronous_batched_complete_cumsum(values: TorchTensor) -> Result<Tensor> {
-        with([("values", &values)], |context, [values]| sparse::complete_cumsum(context, values))
-    }
+#[operator(fbgemm, fake = empty(values, [*values.shape[..-1], values.shape[-1] + 1]))]
+fn asynchronous_batched_complete_cumsum(context: &Context, values: View) -> Result<Tensor> {
+    sparse::complete_cumsum(context, values)
+}
 
-    fbgemm "(Tensor t_in) -> Tensor"
-    fn asynchronous_exclusive_cumsum(values: TorchTensor) -> Result<Tensor> {
-        with([("t_in", &values)], |context, [values]| sparse::exclusive_cumsum(context, values))
-    }
+#[operator(fbgemm, fake = like(t_in))]
+fn asynchronous_exclusive_cumsum(context: &Context, t_in: View) -> Result<Tensor> {
+    sparse::exclusive_cumsum(context, t_in)
+}
 
-    fbgemm "(Tensor t_in) -> Tensor"
-    fn asynchronous_inclusive_cumsum(values: TorchTensor) -> Result<Tensor> {
-        with([("t_in", &values)], |context, [values]| sparse::inclusive_cumsum(context, values))
-    }
+#[operator(fbgemm, fake = like(t_in))]
+fn asynchronous_inclusive_cumsum(context: &Context, t_in: View) -> Result<Tensor> {
+    sparse::inclusive_cumsum(context, t_in)
+}
 
-    fbgemm "(SymInt batch_size, Tensor csr_seg, Tensor values) -> Tensor"
-    fn segment_sum_csr(scale: i64, offsets: TorchTensor, values: TorchTensor) -> Result<Tensor> {
-        with([("values", &values), ("csr_seg", &offsets)], |context, [values, offsets]| {
-            sparse::segment_sum(context, values, offsets, size("batch_size", scale)?)
-        })
-    }
+#[operator(fbgemm, device = values, fake = empty(values, [csr_seg.shape[0] - 1]))]
+fn segment_sum_csr(context: &Context, #[symbolic] batch_size: usize, csr_seg: View, values: View) -> Result<Tensor> {
+    sparse::segment_sum(context, values, csr_seg, batch_size)
+}
 
-    fbgemm "(Tensor offsets, SymInt range_size) -> Tensor"
-    fn offsets_range(offsets: TorchTensor, rows: i64) -> Result<Tensor> {
-        with([("offsets", &offsets)], |context, [offsets]| sparse::offsets_range(context, offsets, size("range_size", rows)?))
-    }
+#[operator(fbgemm, fake = empty(offsets, [range_size]))]
+fn offsets_range(context: &Context, offsets: View, #[symbolic] range_size: usize) -> Result<Tensor> {
+    sparse::offsets_range(context, offsets, range_size)
+}
 
-    fbgemm "(Tensor t_in, SymInt[]? shape=None) -> Tensor"
-    fn lengths_range(lengths: TorchTensor, shape: Option<Vec<i64>>) -> Result<Tensor> {
-        let product = |shape: Vec<i64>| shape.into_iter().try_fold(1usize, |all, extent| Ok(all.saturating_mul(size("shape", extent)?)));
-        with([("t_in", &lengths)], |context, [lengths]| sparse::lengths_range(context, lengths, shape.map(product).transpose()?))
-    }
+#[operator(fbgemm)]
+fn lengths_range(
+    context: &Context,
+    t_in: View,
+    #[symbolic]
+    #[default(None)]
+    shape: Option<Vec<usize>>,
+) -> Result<Tensor> {
+    let total = shape.map(|shape| shape.into_iter().fold(1, usize::saturating_mul));
+    sparse::lengths_range(context, t_in, total)
 }

@@ -2,7 +2,3 @@
 
 mod lookup;
 mod pruned;
-
-use crate::stack::Operator;
-
-pub static GROUPS: &[&[Operator]] = &[lookup::OPERATORS, pruned::OPERATORS];

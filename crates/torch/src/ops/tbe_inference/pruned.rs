@@ -1,79 +1,92 @@
 //! The operators on the indices of pruned tables.
 
-use crate::call::Call;
+use crate::arguments::TensorArgMut;
 use crate::plans;
-use crate::stack::operators;
-use crate::tensor::TorchTensor;
 use fbgemm::inference::Batch;
 use fbgemm::inference::ops::{self, Remapping};
-use fbgemm::{Result, Tensor};
+use fbgemm::{Context, Result, Tensor, View};
+use fbgemm_torch_macros::operator;
 
-fn remapping<'a>(
-    call: &Call,
+#[operator(fbgemm, fake = like(indices))]
+fn pruned_array_lookup(
+    context: &Context,
+    indices: View,
+    offsets: View,
+    index_remappings: View,
+    index_remappings_offsets: View,
+) -> Result<Tensor> {
+    ops::remap(context, &Remapping::array(index_remappings, index_remappings_offsets), &Batch::new(indices, offsets))
+}
+
+#[operator(fbgemm, fake = like(indices))]
+fn pruned_hashmap_lookup(
+    context: &Context,
+    indices: View,
+    offsets: View,
+    hash_table: View,
+    hash_table_offsets: View,
+) -> Result<Tensor> {
+    ops::remap(context, &Remapping::hash_map(hash_table, hash_table_offsets), &Batch::new(indices, offsets))
+}
+
+#[operator(fbgemm, device = hash_table, fake = ())]
+fn pruned_hashmap_insert(
+    context: &Context,
+    indices: View,
+    dense_indices: View,
+    offsets: View,
+    hash_table: TensorArgMut,
+    hash_table_offsets: View,
+) -> Result<()> {
+    let batch = Batch::new(indices, offsets);
+    hash_table.change(context, |table| ops::hash_map_insert(context, table, hash_table_offsets, &batch, dense_indices))
+}
+
+#[operator(fbgemm, fake = like(update_row_indices))]
+fn pruned_array_lookup_from_row_idx(
+    context: &Context,
+    update_row_indices: View,
+    update_table_indices: View,
+    index_remappings: View,
+    index_remappings_offsets: View,
+) -> Result<Tensor> {
+    let remapping = Remapping::array(index_remappings, index_remappings_offsets);
+    ops::remap_rows(context, &remapping, update_table_indices, update_row_indices)
+}
+
+fn remapping<'a>(entries: View<'a>, entry_offsets: View<'a>, hashed: bool) -> Remapping<'a> {
+    if hashed { Remapping::hash_map(entries, entry_offsets) } else { Remapping::array(entries, entry_offsets) }
+}
+
+#[operator(fbgemm_rs, fake = like(update_row_indices))]
+fn tbe_remap_rows(
+    context: &Context,
+    update_row_indices: View,
+    update_table_indices: View,
+    entries: View,
+    entry_offsets: View,
     hashed: bool,
-    entries: &'a TorchTensor,
-    starts: &'a TorchTensor,
-) -> Result<Remapping<'a>> {
-    Ok(if hashed {
-        Remapping::hash_map(call.view("hash_table", entries)?, call.view("hash_table_offsets", starts)?)
-    } else {
-        Remapping::array(call.view("index_remappings", entries)?, call.view("index_remappings_offsets", starts)?)
-    })
+) -> Result<Tensor> {
+    ops::remap_rows(context, &remapping(entries, entry_offsets, hashed), update_table_indices, update_row_indices)
 }
 
-fn batch<'a>(call: &Call, indices: &'a TorchTensor, offsets: &'a TorchTensor) -> Result<Batch<'a>> {
-    Ok(Batch::new(call.view("indices", indices)?, call.view("offsets", offsets)?))
-}
-
-fn remap(hashed: bool, [indices, offsets, entries, starts]: [TorchTensor; 4]) -> Result<Tensor> {
-    let call = Call::on("indices", &indices)?;
-    ops::remap(&call.context, &remapping(&call, hashed, &entries, &starts)?, &batch(&call, &indices, &offsets)?)
-}
-
-fn remap_rows(hashed: bool, [rows, tables, entries, starts]: [TorchTensor; 4]) -> Result<Tensor> {
-    let call = Call::on("update_row_indices", &rows)?;
-    let (tables, rows) = (call.view("update_table_indices", &tables)?, call.view("update_row_indices", &rows)?);
-    ops::remap_rows(&call.context, &remapping(&call, hashed, &entries, &starts)?, tables, rows)
-}
-
-operators! {
-    fbgemm "(Tensor indices, Tensor offsets, Tensor index_remappings, Tensor index_remappings_offsets) -> Tensor"
-    fn pruned_array_lookup(indices: TorchTensor, offsets: TorchTensor, entries: TorchTensor, starts: TorchTensor) -> Result<Tensor> {
-        remap(false, [indices, offsets, entries, starts])
-    }
-
-    fbgemm "(Tensor indices, Tensor offsets, Tensor hash_table, Tensor hash_table_offsets) -> Tensor"
-    fn pruned_hashmap_lookup(indices: TorchTensor, offsets: TorchTensor, entries: TorchTensor, starts: TorchTensor) -> Result<Tensor> {
-        remap(true, [indices, offsets, entries, starts])
-    }
-
-    fbgemm "(Tensor indices, Tensor dense_indices, Tensor offsets, Tensor(a!) hash_table, Tensor hash_table_offsets) -> ()"
-    fn pruned_hashmap_insert(indices: TorchTensor, rows: TorchTensor, offsets: TorchTensor, entries: TorchTensor, starts: TorchTensor) -> Result<()> {
-        let call = Call::on("hash_table", &entries)?;
-        let (batch, rows) = (batch(&call, &indices, &offsets)?, call.view("dense_indices", &rows)?);
-        let starts = call.view("hash_table_offsets", &starts)?;
-        call.change("hash_table", &entries, |entries| ops::hash_map_insert(&call.context, entries, starts, &batch, rows))
-    }
-
-    fbgemm "(Tensor update_row_indices, Tensor update_table_indices, Tensor index_remappings, Tensor index_remappings_offsets) -> Tensor"
-    fn pruned_array_lookup_from_row_idx(rows: TorchTensor, tables: TorchTensor, entries: TorchTensor, starts: TorchTensor) -> Result<Tensor> {
-        remap_rows(false, [rows, tables, entries, starts])
-    }
-
-    fbgemm_rs "(Tensor update_row_indices, Tensor update_table_indices, Tensor entries, Tensor entry_offsets, bool hashed) -> Tensor"
-    fn tbe_remap_rows(rows: TorchTensor, tables: TorchTensor, entries: TorchTensor, starts: TorchTensor, hashed: bool) -> Result<Tensor> {
-        remap_rows(hashed, [rows, tables, entries, starts])
-    }
-
-    // With a module's features and bounds rules.
-    fbgemm_rs "(Tensor indices, Tensor offsets, Tensor entries, Tensor entry_offsets, bool hashed, Tensor original_rows, str plan) -> Tensor"
-    fn tbe_remap(
-        indices: TorchTensor, offsets: TorchTensor, entries: TorchTensor, starts: TorchTensor, hashed: bool, rows: TorchTensor, plan: String,
-    ) -> Result<Tensor> {
-        let call = Call::on("indices", &indices)?;
-        let plan = plans::inference(&call.context, &plan)?;
-        let (features, remapping) = (plan.shapes().feature_tables(), remapping(&call, hashed, &entries, &starts)?);
-        let remapping = remapping.with_features(&features).with_original_rows(call.view("original_rows_per_table", &rows)?);
-        ops::remap(&call.context, &remapping.with_bounds_check(plan.bounds_check()), &batch(&call, &indices, &offsets)?)
-    }
+/// With a module's features and bounds check.
+#[operator(fbgemm_rs, fake = like(indices))]
+fn tbe_remap(
+    context: &Context,
+    indices: View,
+    offsets: View,
+    entries: View,
+    entry_offsets: View,
+    hashed: bool,
+    #[name("original_rows")] original_rows_per_table: View,
+    plan: &str,
+) -> Result<Tensor> {
+    let plan = plans::inference(context, plan)?;
+    let features = plan.shapes().feature_tables();
+    let remapping = remapping(entries, entry_offsets, hashed)
+        .with_features(&features)
+        .with_original_rows(original_rows_per_table)
+        .with_bounds_check(plan.bounds_check());
+    ops::remap(context, &remapping, &Batch::new(indices, offsets))
 }

@@ -1,12 +1,13 @@
 //! The sources of rows that have state of their own, and their holds, as operator arguments.
 
-use crate::call::Call;
+use crate::borrows::Borrows;
+use crate::contexts;
 use crate::handles::{Handles, lock};
 use crate::tensor::TorchTensor;
 use fbgemm::cache::StoredBags;
 use fbgemm::cache::internal::lines::{RowCache, Storage};
-use fbgemm::{Error, Result};
-use std::sync::Mutex;
+use fbgemm::{Context, Error, Result};
+use std::sync::{Arc, Mutex};
 
 pub static SOURCES: Handles<Source> = Handles::new();
 pub static HOLDS: Handles<Mutex<Option<fbgemm_tbe_training::Hold>>> = Handles::new();
@@ -20,14 +21,18 @@ impl Source {
     pub fn cached(&self, name: &str) -> Result<&BoundCache> {
         match self {
             Self::Cached(cache) => Ok(cache),
-            Self::Stored(_) => Err(Error::invalid(name, "the handle of a cache", "that of a store")),
+            Self::Stored(_) => {
+                Err(Error::bad_argument(name, format_args!("`{name}` is the handle of a store, not of a cache")))
+            }
         }
     }
 
     pub fn stored(&self, name: &str) -> Result<&Mutex<StoredBags>> {
         match self {
             Self::Stored(bags) => Ok(bags),
-            Self::Cached(_) => Err(Error::invalid(name, "the handle of a store", "that of a cache")),
+            Self::Cached(_) => {
+                Err(Error::bad_argument(name, format_args!("`{name}` is the handle of a cache, not of a store")))
+            }
         }
     }
 }
@@ -36,39 +41,74 @@ impl Source {
 pub struct BoundCache {
     /// It comes first, because dropping it waits for the GPU.
     pub cache: Mutex<RowCache>,
-    /// In the order of `Storage`.
-    pub tensors: Mutex<Option<std::sync::Arc<[TorchTensor; 7]>>>,
+    pub tensors: Mutex<Option<Arc<CacheTensors>>>,
+}
+
+/// The tensors under a [`Storage`].
+pub struct CacheTensors {
+    weights_dev: TorchTensor,
+    weights_uvm: TorchTensor,
+    lxu_cache_weights: TorchTensor,
+    lxu_cache_state: TorchTensor,
+    lxu_state: TorchTensor,
+    dirty: TorchTensor,
+    counters: TorchTensor,
+}
+
+impl CacheTensors {
+    /// `storage` is in the order of the fields.
+    pub fn new(storage: &[TorchTensor]) -> Result<Self> {
+        let [weights_dev, weights_uvm, lxu_cache_weights, lxu_cache_state, lxu_state, dirty, counters] = storage else {
+            return Err(Error::invalid("storage", "7 tensors", storage.len()));
+        };
+        Ok(Self {
+            weights_dev: weights_dev.try_clone()?,
+            weights_uvm: weights_uvm.try_clone()?,
+            lxu_cache_weights: lxu_cache_weights.try_clone()?,
+            lxu_cache_state: lxu_cache_state.try_clone()?,
+            lxu_state: lxu_state.try_clone()?,
+            dirty: dirty.try_clone()?,
+            counters: counters.try_clone()?,
+        })
+    }
+
+    fn borrow(&self, borrows: &Borrows) -> Result<Storage<'_>> {
+        Ok(Storage {
+            device: borrows.view_mut("weights_dev", &self.weights_dev)?,
+            host: borrows.view_mut("weights_uvm", &self.weights_uvm)?,
+            lines: borrows.view_mut("lxu_cache_weights", &self.lxu_cache_weights)?,
+            tags: borrows.view_mut("lxu_cache_state", &self.lxu_cache_state)?,
+            scores: borrows.view_mut("lxu_state", &self.lxu_state)?,
+            dirty: borrows.view_mut("dirty", &self.dirty)?,
+            counters: borrows.view_mut("counters", &self.counters)?,
+        })
+    }
 }
 
 impl BoundCache {
     /// Runs `body` on the cache's device, with no other call on the cache.
-    pub fn with<T>(&self, body: impl FnOnce(&Call, &mut RowCache, Storage<'_>) -> Result<T>) -> Result<T> {
+    pub fn with<T>(
+        &self,
+        borrows: &Borrows,
+        body: impl FnOnce(&Context, &mut RowCache, Storage<'_>) -> Result<T>,
+    ) -> Result<T> {
         let tensors = lock(&self.tensors).clone();
-        let tensors = tensors.ok_or_else(|| Error::invalid("cache", "bound to its tensors", "without any"))?;
-        let [device, host, lines, tags, scores, dirty, counters] = &*tensors;
+        let tensors =
+            tensors.ok_or_else(|| Error::bad_argument("cache", "`cache` has no tensors before `cache_bind`"))?;
         let mut cache = lock(&self.cache);
-        let call = Call::on("lxu_cache_state", tags)?;
-        let storage = Storage {
-            device: call.view_mut("weights_dev", device)?,
-            host: call.view_mut("weights_uvm", host)?,
-            lines: call.view_mut("lxu_cache_weights", lines)?,
-            tags: call.view_mut("lxu_cache_state", tags)?,
-            scores: call.view_mut("lxu_state", scores)?,
-            dirty: call.view_mut("dirty", dirty)?,
-            counters: call.view_mut("counters", counters)?,
-        };
-        body(&call, &mut cache, storage)
+        let context = contexts::current(tensors.lxu_cache_state.device("lxu_cache_state")?)?;
+        body(&context, &mut cache, tensors.borrow(borrows)?)
     }
 }
 
-/// Runs `body` on stored tables, on the call's device.
+/// Runs `body` on stored tables, on the context's device.
 pub fn with_stored<T>(
     bags: &Mutex<StoredBags>,
-    call: &Call,
+    context: &Context,
     body: impl FnOnce(&mut StoredBags) -> Result<T>,
 ) -> Result<T> {
     let mut bags = lock(bags);
-    bags.set_context(&call.context);
+    bags.set_context(context);
     body(&mut bags)
 }
 

@@ -1,0 +1,138 @@
+//! A GEMM with every option, under the public operators that may write into an argument and under Python's functions.
+
+use super::with_bias;
+use crate::arguments::TensorArgMut;
+use fbgemm::genai::quantize::{Groups, Matrix, Product};
+use fbgemm::{Context, DType, Result, Tensor, View};
+use fbgemm_torch_macros::operator;
+
+/// The callers that errors can name.
+const CALLERS: [&str; 13] = [
+    "bf16bf16bf16_grouped_grad",
+    "bf16bf16bf16_grouped_stacked",
+    "bf16bf16bf16_grouped_wgrad",
+    "f4f4bf16",
+    "f4f4bf16_grouped_mm",
+    "f4f4bf16_grouped_stacked",
+    "f8f8bf16_cublas",
+    "f8f8bf16_rowwise_batched",
+    "grouped_gemm",
+    "grouped_gemm_fp8_rowwise",
+    "matmul_fp8_block",
+    "matmul_fp8_row",
+    "mx8mx8bf16_grouped_mm",
+];
+
+struct Description<'a> {
+    name: &'a str,
+    x: View<'a>,
+    w: View<'a>,
+    x_scale: Option<View<'a>>,
+    w_scale: Option<View<'a>>,
+    bias: Option<View<'a>>,
+    /// Of the whole result.
+    scale: Option<View<'a>>,
+    /// Of the groups, in the form that `grouping` names.
+    sizes: Option<View<'a>>,
+    /// The first row of each group among padded micro scales.
+    starts: Option<View<'a>>,
+    grouping: &'a str,
+    /// The extents along M, N and K of a scale's block, or none.
+    blocks: Vec<usize>,
+    /// Whether to use fast accumulation.
+    fast: bool,
+    num_sms: Option<usize>,
+}
+
+impl<'a> Description<'a> {
+    /// Bytes are FP4, and scales of one byte are micro scales.
+    fn operand(&self, codes: View<'a>, scales: Option<View<'a>>, block: Option<[usize; 2]>) -> Matrix<'a> {
+        let is_fp4 = matches!(codes.dtype(), DType::U8 | DType::F4E2M1X2);
+        let matrix = if is_fp4 { Matrix::fp4(codes) } else { Matrix::new(codes) };
+        let Some(scales) = scales else { return matrix };
+        match block {
+            Some(block) => matrix.with_block_scales(scales, block),
+            None if scales.dtype().size() == 1 => matrix.micro_scales_from(scales, self.starts),
+            None => matrix.with_scale(scales),
+        }
+    }
+
+    fn gemm(&self) -> Product<'a> {
+        let blocks = <[usize; 3]>::try_from(&self.blocks[..]).ok();
+        let x = self.operand(self.x, self.x_scale, blocks.map(|[m, _, k]| [m, k]));
+        let w = self.operand(self.w, self.w_scale, blocks.map(|[_, n, k]| [n, k]));
+        let name = CALLERS.into_iter().find(|caller| *caller == self.name).unwrap_or("product");
+        let mut gemm = with_bias(Product::new(x, w), self.bias).named(name).fast_sums(self.fast);
+        if let Some(scale) = self.scale {
+            gemm = gemm.scale(scale);
+        }
+        if let Some(num_sms) = self.num_sms {
+            gemm = gemm.processors(num_sms);
+        }
+        if let Some(sizes) = self.sizes {
+            gemm = gemm.groups(match self.grouping {
+                "row ends" => Groups::RowEnds(sizes),
+                "columns" => Groups::Columns(sizes),
+                "column ends" => Groups::ColumnEnds(sizes),
+                _ => Groups::Rows(sizes),
+            });
+        }
+        gemm
+    }
+}
+
+#[operator(fbgemm_rs)]
+fn product(
+    context: &Context,
+    name: &str,
+    x: View,
+    w: View,
+    #[default(None)] x_scale: Option<View>,
+    #[default(None)] w_scale: Option<View>,
+    #[default(None)] bias: Option<View>,
+    #[default(None)] scale: Option<View>,
+    #[default(None)] sizes: Option<View>,
+    #[default(None)] starts: Option<View>,
+    #[default("rows")] grouping: &str,
+    #[default([])] blocks: Vec<usize>,
+    #[default(true)] fast: bool,
+    #[name("processors")]
+    #[default(None)]
+    num_sms: Option<usize>,
+    #[default(None)] dtype: Option<DType>,
+) -> Result<Tensor> {
+    let description =
+        Description { name, x, w, x_scale, w_scale, bias, scale, sizes, starts, grouping, blocks, fast, num_sms };
+    let gemm = description.gemm();
+    match dtype {
+        Some(dtype) => gemm.run_as(context, dtype),
+        None => gemm.run(context),
+    }
+}
+
+#[operator(fbgemm_rs, device = x, fake = ())]
+fn product_into(
+    context: &Context,
+    output: TensorArgMut,
+    name: &str,
+    x: View,
+    w: View,
+    #[default(None)] x_scale: Option<View>,
+    #[default(None)] w_scale: Option<View>,
+    #[default(None)] bias: Option<View>,
+    #[default(None)] scale: Option<View>,
+    #[default(None)] sizes: Option<View>,
+    #[default(None)] starts: Option<View>,
+    #[default("rows")] grouping: &str,
+    #[default([])] blocks: Vec<usize>,
+    #[default(true)] fast: bool,
+    #[name("processors")]
+    #[default(None)]
+    num_sms: Option<usize>,
+    #[default(false)] adds: bool,
+) -> Result<()> {
+    let description =
+        Description { name, x, w, x_scale, w_scale, bias, scale, sizes, starts, grouping, blocks, fast, num_sms };
+    let gemm = description.gemm();
+    output.change(context, |output| if adds { gemm.add_to(context, output) } else { gemm.run_into(context, output) })
+}
