@@ -28,7 +28,7 @@ def emulator(monkeypatch):
     """Meanwhile torch's CPU counts as a GPU, whose kernels run on the emulator."""
     from fbgemm_gpu import _host_memory, _native
 
-    if not hasattr(_native, "emulate"):
+    if not _native.HAS_EMULATOR:
         assert "emulator" not in os.environ.get("FBGEMM_RS_REQUIRE", "").split(",")
         pytest.skip("the package was built without the feature `emulator`")
     monkeypatch.setattr(_host_memory, "is_gpu", lambda device: device.type == "cpu")

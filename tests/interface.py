@@ -19,7 +19,9 @@ SCRIPTED = ("tbe_inference", "tbe_inference_counting", "tbe_remap")
 
 
 def modules():
-    found = [module.name for module in pkgutil.walk_packages(fbgemm_gpu.__path__, "fbgemm_gpu.")]
+    found = {module.name for module in pkgutil.walk_packages(fbgemm_gpu.__path__, "fbgemm_gpu.")}
+    # The shared library is named like a module.
+    found.remove("fbgemm_gpu.libfbgemm_rs")
     return [importlib.import_module(name) for name in sorted(["fbgemm_gpu", *found]) if "._" not in name]
 
 

@@ -4,7 +4,7 @@ from . import _checks
 
 _checks.check_installation()
 
-from . import _native, _operators, amp, faults, sparse_ops  # noqa: E402, F401
+from . import _library, _native, _operators, amp, faults, sparse_ops  # noqa: E402, F401
 from ._tbe import fakes as _fakes  # noqa: E402, F401
 from ._tbe import watch as _watch  # noqa: E402, F401
 
@@ -12,5 +12,7 @@ open_source: bool = True
 #: The release of FBGEMM_GPU whose interface this has, which is what programs that read it want to know.
 __version__: str = "1.6.0"
 fbgemm_rs_version: str = _native.VERSION
+#: The shared library with the operators, which a C++ program can load without Python.
+library_path: str = _library.PATH
 
-__all__ = ["amp", "faults", "fbgemm_rs_version", "open_source", "sparse_ops"]
+__all__ = ["amp", "faults", "fbgemm_rs_version", "library_path", "open_source", "sparse_ops"]

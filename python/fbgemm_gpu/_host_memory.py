@@ -2,15 +2,12 @@
 
 import functools
 import math
-import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from . import _native
-
-_LIVE: "weakref.WeakValueDictionary[int, _native.HostMemory]" = weakref.WeakValueDictionary()
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -48,8 +45,7 @@ def zeros(
     if device.type != "cuda" or not math.prod(shape):
         return torch.zeros(shape, dtype=dtype, device=device)
     torch.cuda.init()
-    memory = _native.HostMemory(ordinal(device), math.prod(shape) * dtype.itemsize, managed, on_host)
-    _LIVE[memory.address] = memory
+    memory = _native.HostMemory.allocate(ordinal(device), math.prod(shape) * dtype.itemsize, managed, on_host)
     tensor = tensor_on(memory, dtype, torch.device("cuda", ordinal(device)))
     copy = functools.partial(_copy_storage, memory, tensor.device, on_host)
     tensor.untyped_storage().__deepcopy__ = copy  # type: ignore[method-assign]
@@ -78,7 +74,7 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage:
 
 
 def find(tensor: Tensor) -> _native.HostMemory | None:
-    return _LIVE.get(storage_of(tensor).data_ptr())
+    return _native.HostMemory.find(storage_of(tensor).data_ptr())
 
 
 def require(operator: str, tensor: Tensor) -> _native.HostMemory:

@@ -1,4 +1,4 @@
-"""Defines the operators' schemas and gives them their native kernels."""
+"""The operators that the shared library has defined, and what Python adds its kernels through."""
 
 import torch
 
@@ -20,5 +20,5 @@ def define(namespace: str, schema: str, traceable: bool = True) -> None:
 
 
 for _namespace, _schema in _native.schemas():
-    define(_namespace, _schema)
-_native.register()
+    SCHEMAS.append(f"{_namespace}::{_schema}")
+    NAMES[_namespace].append(_schema.partition("(")[0])

@@ -30,18 +30,22 @@ pub fn run(options: Options) -> Result<()> {
         Event(CreateWithFlags|Record)|Module(LoadData|GetFunction|LaunchKernel)|ThreadExchangeStreamCaptureMode)";
     const HIP_FLAGS: &str = "hip(HostMalloc(Mapped|Coherent)|StreamNonBlocking|EventDisableTiming)";
     const HIPRTC: &str = "hiprtc(Version|(Create|Compile|Destroy)Program|Get(ProgramLog|Code)(Size)?)";
-    const TORCH: &str = "aoti_torch_(check|copy_|library_init_impl|delete_tensor_object|is_defined|empty_strided|new_tensor_handle|\
+    const TORCH: &str = "aoti_torch_(abi_version|check|copy_|library_(init_(impl|fragment)|def)|delete_tensor_object|is_defined|\
+        empty_strided|new_(tensor_handle|uninitialized_tensor)|_reinterpret_tensor|get_current_device_index|\
         get_(data_ptr|dim|sizes|strides|dtype|device_type|device_index|layout|storage_(offset|size))|layout_strided|device_type_(cpu|cuda)|\
-        dtype_(float(8_e4m3fn|8_e5m2|16|32|64)|bfloat16|int(8|16|32|64)|uint8|bool))|\
+        dtype_(float(8_e4m3fn|8_e5m2|16|32|64)|bfloat16|int(8|16|32|64)|uint8|bool|element_size))|\
         torch_(dtype_float(8_e8m0fnu|4_e2m1fn_x2)|library_impl|parallel_for|get_num_threads|call_dispatcher|new_list_reserve_size|\
-        list_(size|get_item|push_back)|delete_(list|string)|string_(c_str|length))";
+        from_blob|list_(size|get_item|push_back)|delete_(list|string)|string_(c_str|length))";
+    const TORCH_ATEN: &str = "aoti_torch_aten_fill__Scalar";
     const TORCH_CUDA: &str = "aoti_torch_get_current_cuda_stream";
 
     let torch_shim = "torch/csrc/stable/c/shim.h";
+    let aten_shim = "torch/csrc/inductor/aoti_torch/generated/c_shim_aten.h";
     let modules = [
         (&options.hip, "hip/hip_runtime_api.h", "Hip", HIP, "hip-sys/src/runtime.rs"),
         (&options.hiprtc, "hip/hiprtc.h", "HipRtc", HIPRTC, "hip-sys/src/rtc.rs"),
         (&options.torch, torch_shim, "Shim", TORCH, "torch-sys/src/shim.rs"),
+        (&options.torch, aten_shim, "AtenShim", TORCH_ATEN, "torch-sys/src/aten.rs"),
         (&options.torch, torch_shim, "CudaShim", TORCH_CUDA, "torch-sys/src/cuda.rs"),
     ];
     for (folder, header, library, functions, file) in modules {

@@ -1,14 +1,12 @@
 //! For tests without a GPU: while it is on, torch's CPU tensors count as those of the emulated GPU.
 
 use fbgemm::{Context, Device, Result};
-use pyo3::prelude::*;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 const WARP: u32 = 32;
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
 
-#[pyfunction]
 pub fn emulate(on: bool) {
     IS_ON.store(on, Ordering::Relaxed);
 }

@@ -5,11 +5,9 @@
 //! captured stays for good, since the graph uses its tables on the device.
 
 use crate::handles::lock;
-use crate::value_error;
 use fbgemm::inference::{Plan, PlanBuilder};
 use fbgemm::{Context, Device, Error, Result};
 use fbgemm_gpu::Stream;
-use pyo3::prelude::*;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
@@ -47,6 +45,11 @@ impl KnownPlan {
             Arc::new(Self { plan: builder.build()?, description: description.into(), is_captured: false.into() });
         KNOWN.write().unwrap_or_else(PoisonError::into_inner).insert(known.description.clone(), Arc::downgrade(&known));
         Ok(known)
+    }
+
+    /// The plan for a module, which keeps it alive.
+    pub fn of_module(description: &str) -> Result<Arc<Self>> {
+        Self::find(description).map_or_else(|| Self::build(description), Ok)
     }
 
     fn cost(&self) -> usize {
@@ -92,17 +95,4 @@ pub fn inference(context: &Context, description: &str) -> Result<Arc<KnownPlan>>
         std::mem::forget(plan.clone());
     }
     Ok(plan)
-}
-
-/// A module's ownership of its plan.
-#[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct InferencePlan(pub Arc<KnownPlan>);
-
-#[pymethods]
-impl InferencePlan {
-    /// Raises `ValueError` unless the JSON describes a valid set of inference tables.
-    #[new]
-    fn new(description: &str) -> PyResult<Self> {
-        KnownPlan::find(description).map_or_else(|| KnownPlan::build(description), Ok).map(Self).map_err(value_error)
-    }
 }

@@ -1,6 +1,7 @@
 //! The functions of the torch that is loaded in this process.
 
 use fbgemm::{DType, Device, Error, ErrorKind, Result};
+use fbgemm_torch_sys::aten::AtenShim;
 use fbgemm_torch_sys::cuda::CudaShim;
 use fbgemm_torch_sys::shim::Shim;
 use libloading::os::unix::Library;
@@ -11,6 +12,9 @@ pub const ABI_VERSION: u64 = 2 << 56 | 11 << 48;
 
 pub struct Torch {
     pub shim: Shim,
+    pub aten: AtenShim,
+    /// libtorch_cpu, for functions that the shim of 2.11 lacks.
+    library: Library,
     /// In a GPU build of torch. Under ROCm, torch calls its devices CUDA too.
     pub gpu: Option<CudaShim>,
     is_rocm: bool,
@@ -32,13 +36,17 @@ pub fn load() -> Result<()> {
     // SAFETY: only libraries that are loaded already are opened, and by their names they have these functions.
     let torch = unsafe {
         let open = |name: &str| Library::open(Some(name), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        let open_torch = || {
+            open("libtorch_cpu.so")
+                .map_err(|_| Error::new(ErrorKind::Unavailable, "libtorch must be loaded before this library"))
+        };
         let missing = |error: libloading::Error| {
             Error::new(
                 ErrorKind::Unavailable,
                 format_args!("fbgemm-rs needs the C interface of torch 2.11 or later: {error:?}"),
             )
         };
-        let library = open("libtorch_cpu.so").map_err(missing)?;
+        let library = open_torch()?;
         // A replacement of the allocator, if there is one, comes first in the global scope.
         let delete =
             Library::this().get("_ZdlPv").or_else(|_| library.get("_ZdlPv")).map(|symbol| *symbol).map_err(missing)?;
@@ -47,7 +55,8 @@ pub fn load() -> Result<()> {
         let determinism = library.get("_ZN2at13globalContextEv").ok().map(|symbol| *symbol);
         let determinism =
             determinism.zip(library.get("_ZNK2at7Context23deterministicAlgorithmsEv").ok().map(|symbol| *symbol));
-        let shim = Shim::from_library(library).map_err(missing)?;
+        let shim = Shim::from_library(open_torch()?).map_err(missing)?;
+        let aten = AtenShim::from_library(open_torch()?).map_err(missing)?;
         let [cuda, rocm] =
             ["libtorch_cuda.so", "libtorch_hip.so"].map(|name| CudaShim::from_library(open(name).ok()?).ok());
         Torch {
@@ -76,6 +85,8 @@ pub fn load() -> Result<()> {
             delete,
             determinism,
             shim,
+            aten,
+            library,
         }
     };
     TORCH.get_or_init(|| torch);
@@ -84,7 +95,18 @@ pub fn load() -> Result<()> {
 
 #[inline]
 pub fn torch() -> &'static Torch {
-    TORCH.get().expect("importing fbgemm_gpu loads the shim before anything can call it")
+    TORCH.get().expect("the shim is found before any operator is registered")
+}
+
+/// A function of libtorch that the shim of 2.11 lacks.
+///
+/// # Safety
+/// `F` must be the function's type.
+pub unsafe fn function<F: Copy>(name: &str) -> Result<F> {
+    // SAFETY: the caller's promise. libtorch is never unloaded.
+    let symbol = unsafe { torch().library.get::<F>(name) };
+    let missing = |_| Error::new(ErrorKind::Unavailable, format_args!("this torch lacks the function {name}"));
+    symbol.map(|symbol| *symbol).map_err(missing)
 }
 
 /// Whether results must be reproducible. They must where torch cannot be asked.

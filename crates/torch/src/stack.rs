@@ -1,7 +1,7 @@
 //! torch's calling convention: arguments and results are 64-bit slots of one stack.
 
 use crate::schema::Signature;
-use crate::shim::{self, ABI_VERSION, fetch, torch};
+use crate::shim::torch;
 use crate::slots::Results;
 use fbgemm::{Error, ErrorKind, Result};
 use std::ffi::{CStr, CString};
@@ -49,27 +49,6 @@ impl Operator {
     /// Without the namespace.
     pub fn schema(&self) -> String {
         self.signature.schema(self.name)
-    }
-
-    pub fn register(&self) -> Result<()> {
-        let text = |text: &str| CString::new(text).unwrap_or_default();
-        let (namespace, name) = (text(self.namespace), text(self.name.split('(').next().unwrap_or_default()));
-        for key in self.dispatch.keys() {
-            // SAFETY: torch keeps the strings' addresses, so they are leaked, as is the library, which must stay.
-            let failed = unsafe {
-                let library = fetch!(aoti_torch_library_init_impl(
-                    namespace.clone().into_raw(),
-                    key.as_ptr(),
-                    c"fbgemm-rs".as_ptr(),
-                    0
-                ))?;
-                torch().shim.torch_library_impl(library, name.clone().into_raw(), Some(self.kernel), ABI_VERSION) != 0
-            };
-            if failed {
-                return Err(shim::failure("torch_library_impl"));
-            }
-        }
-        Ok(())
     }
 
     /// Runs `body`, which takes the arguments off the stack, and either stores its results or raises its error.

@@ -1,7 +1,8 @@
 """The dispatcher's autograd kernel for an operator with a gradient.
 
 `torch.library.register_autograd` does the same, but walks every argument as a tree at each call. That takes several
-times as long as a small operator does.
+times as long as a small operator does. So whatever the schema settles is worked out here once, and a call passes
+through as few of torch's Python layers as it can.
 """
 
 from collections.abc import Callable
@@ -9,54 +10,93 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 #: Takes the context, all arguments with their defaults, and the result.
-Save = Callable[[Any, tuple[Any, ...], Any], None]
+SetupContext = Callable[[Any, tuple[Any, ...], Any], None]
+#: For the position of each argument that requires a gradient: None, or those of its items if it is a list.
+Needed = dict[int, list[int] | None]
 
-_below_autograd, _AFTER_AUTOGRAD = torch._C._AutoDispatchBelowAutograd, torch._C._after_autograd_keyset
-_TENSORS = torch.ListType.ofTensors()
+_AFTER_AUTOGRAD = torch._C._after_autograd_keyset
+_below_autograd = torch._C._AutoDispatchBelowAutograd
+_any_requires_grad = torch._C._any_requires_grad
+_is_under_functorch = torch._C._are_functorch_transforms_active
+_is_grad_enabled = torch.is_grad_enabled
+_TENSOR_LIST = torch.ListType.ofTensors()
+_OPTIONAL_TENSOR = torch.OptionalType.ofTensor()
 
 
-def kernel(operator: Any, save: Save, backward: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(
+    operator: Any, setup_context: SetupContext, backward: Callable[..., Any], returns_offsets: bool
+) -> Callable[..., Any]:
     """`backward` takes the context and the results' gradients, and returns a tuple of those of the first arguments.
 
     The gradient of a list is a list. `ctx.needed` has the positions of the arguments that require a gradient.
+    With `returns_offsets`, the second result is the second argument, and both functions see only the first result.
     """
     schema = operator._schema
+    redispatch = operator._handle.redispatch_boxed
     defaults = tuple(argument.default_value for argument in schema.arguments)
-    lists = {at for at, argument in enumerate(schema.arguments) if argument.type == _TENSORS}
-    returns_list = [result.type for result in schema.returns] == [_TENSORS]
+    returns_list = [result.type for result in schema.returns] == [_TENSOR_LIST]
+    #: The position of each argument with tensors, and whether it is a list.
+    candidates = [
+        (position, argument.type == _TENSOR_LIST)
+        for position, argument in enumerate(schema.arguments)
+        if argument.type == _TENSOR_LIST or argument.type.isSubtypeOf(_OPTIONAL_TENSOR)
+    ]
 
-    def forward(ctx: Any, call: tuple[Any, ...], *leaves: Tensor) -> Any:
-        keys, arguments, ctx.places = call
-        with _below_autograd():
-            result = operator.redispatch(keys & _AFTER_AUTOGRAD, *arguments)
-        ctx.needed = {at for at, _ in ctx.places}
+    def forward(ctx: Any, call: tuple[Any, tuple[Any, ...], Needed], *leaves: Tensor) -> Any:
+        keys, arguments, ctx.needed = call
+        result = redispatch(keys, *arguments)
+        if returns_offsets:
+            result = result[0]
         # The dispatcher drops the last arguments if they have their defaults.
-        save(ctx, arguments + defaults[len(arguments) :], result)
+        setup_context(ctx, arguments + defaults[len(arguments) :], result)
         return tuple(result) if returns_list else result
 
-    def of_leaves(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        found = backward(ctx, list(gradients)) if returns_list else backward(ctx, *gradients)
-        padded = (*found, *[None] * len(defaults))
-        return None, *(
-            padded[at] if item is None or padded[at] is None else padded[at][item] for at, item in ctx.places
-        )
+    def of_leaves(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        if returns_list:
+            gradients = (list(gradients),)
+        if _is_grad_enabled() or is_dynamo_compiling():
+            found = backward(ctx, *gradients)
+        else:
+            # The operators that it calls then skip their own kernels of this kind.
+            with _below_autograd():
+                found = backward(ctx, *gradients)
+        results: list[Tensor | None] = [None]
+        for position, items in ctx.needed.items():
+            gradient = found[position] if position < len(found) else None
+            if items is None:
+                results.append(gradient)
+            else:
+                results += [None if gradient is None else gradient[item] for item in items]
+        return tuple(results)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(of_leaves)}
     function: Any = type(schema.name.rpartition("::")[2], (torch.autograd.Function,), methods)
+    # What `function.apply` ends in. Its Python layer serves only functorch.
+    apply = super(torch.autograd.Function, function).apply
 
     def dispatch(keys: Any, *arguments: Any) -> Any:
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
-            return operator.redispatch(keys & _AFTER_AUTOGRAD, *arguments)
-        places: list[tuple[int, int | None]] = []
-        for at, argument in enumerate(arguments):
-            if at in lists:
-                places += [(at, item) for item, tensor in enumerate(argument) if tensor.requires_grad]
-            elif isinstance(argument, Tensor) and argument.requires_grad:
-                places.append((at, None))
-        leaves = [arguments[at] if item is None else arguments[at][item] for at, item in places]
-        result = function.apply((keys, arguments, places), *leaves)
+        keys = keys & _AFTER_AUTOGRAD
+        if not (_is_grad_enabled() and _any_requires_grad(*arguments)):
+            return redispatch(keys, *arguments)
+        needed: Needed = {}
+        leaves = []
+        for position, is_list in candidates:
+            argument = arguments[position] if position < len(arguments) else None
+            if argument is None:
+                continue
+            if is_list:
+                if _any_requires_grad(argument):
+                    needed[position] = items = [item for item, tensor in enumerate(argument) if tensor.requires_grad]
+                    leaves += [argument[item] for item in items]
+            elif argument.requires_grad:
+                needed[position] = None
+                leaves.append(argument)
+        result = (function.apply if _is_under_functorch() else apply)((keys, arguments, needed), *leaves)
+        if returns_offsets:
+            return result, arguments[1]
         return list(result) if returns_list else result
 
     return dispatch

@@ -65,13 +65,13 @@ def shapes(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-def gradient(*names: str, save: autograd.Save) -> Callable[[Function], Function]:
+def gradient(*names: str, save: autograd.SetupContext) -> Callable[[Function], Function]:
     """The function is these operators' backward pass, and `save` keeps what it needs: see `autograd.kernel`."""
 
     def register(function: Function) -> Function:
         for name in names:
             namespace, own = _qualified(name).split("::")
-            kernel = autograd.kernel(getattr(getattr(torch.ops, namespace), own).default, save, function)
+            kernel = autograd.kernel(getattr(getattr(torch.ops, namespace), own).default, save, function, False)
             _operators.LIBRARIES[namespace].impl(own, kernel, "Autograd", with_keyset=True)
         return function
 

@@ -1,74 +1,60 @@
-//! Row caches, and growing tables for inference.
+//! Row caches, and the plans and growing tables of inference.
 
-use super::stored::python_error;
-use crate::handles::{Handle, lock};
+use super::json::{Reply, runtime_error, value_error};
+use super::owners::{Kept, keep};
 use crate::ops::cache::serving::MODULES;
 use crate::ops::tbe_training::sources::{BoundCache, SOURCES, Source};
-use crate::plans::InferencePlan;
-use crate::{contexts, runtime_error, shim, value_error};
-use fbgemm::cache::internal::lines::{self, Description};
-use fbgemm::inference;
-use pyo3::prelude::*;
+use crate::plans::KnownPlan;
+use crate::{contexts, shim};
+use fbgemm::cache::internal::lines::{Description, RowCache};
+use fbgemm::inference::GrowingBags;
+use fbgemm_core::internal::lock;
 use std::sync::Mutex;
 
 /// `tables` is a list of `Home` and `sizing` a `Sizing`, both as JSON.
-fn describe(tables: &str, sizing: &str) -> PyResult<Description> {
+fn describe(tables: &str, sizing: &str) -> Reply<Description> {
     let tables = serde_json::from_str(tables).map_err(value_error)?;
     Description::new(tables, serde_json::from_str(sizing).map_err(value_error)?).map_err(value_error)
 }
 
 /// The `Shapes` of a cache's tensors, as JSON.
-#[pyfunction]
-pub fn cache_shapes(tables: &str, sizing: &str) -> PyResult<String> {
-    serde_json::to_string(&describe(tables, sizing)?.shapes().map_err(value_error)?).map_err(value_error)
+pub fn shapes(tables: String, sizing: String) -> Reply<String> {
+    serde_json::to_string(&describe(&tables, &sizing)?.shapes().map_err(value_error)?).map_err(value_error)
 }
 
-/// The leases on a cache. `cache_bind` gives it its tensors.
-#[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct RowCache(Handle<Source>);
-
-#[pymethods]
-impl RowCache {
-    #[new]
-    fn new(ordinal: u32, tables: &str, sizing: &str) -> PyResult<Self> {
-        let description = describe(tables, sizing)?;
-        let context = contexts::current(shim::gpu(ordinal)).map_err(runtime_error)?;
-        let cache = lines::RowCache::new(&context, description).map_err(runtime_error)?;
-        let bound = BoundCache { cache: Mutex::new(cache), tensors: Mutex::new(None) };
-        Ok(Self(SOURCES.add(Source::Cached(Box::new(bound)))))
-    }
-
-    #[getter]
-    fn handle(&self) -> i64 {
-        self.0.number
-    }
+/// `cache_bind` gives the cache its tensors.
+pub fn new_row_cache(ordinal: u32, tables: String, sizing: String) -> Reply<Kept> {
+    let description = describe(&tables, &sizing)?;
+    let context = contexts::current(shim::gpu(ordinal)).map_err(runtime_error)?;
+    let cache = RowCache::new(&context, description).map_err(runtime_error)?;
+    let bound = BoundCache { cache: Mutex::new(cache), tensors: Mutex::new(None) };
+    Ok(Kept::new(SOURCES.add(Source::Cached(Box::new(bound)))))
 }
 
-/// A module's growing tables.
-#[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct GrowingBags(Handle<Mutex<inference::GrowingBags>>);
+/// The set of a row cache that a key belongs to.
+pub fn set_of(key: i64, sets: std::num::NonZeroU64) -> Reply<u64> {
+    Ok(fbgemm::cache::internal::lxu::set_of(key, sets))
+}
 
-#[pymethods]
-impl GrowingBags {
-    #[new]
-    fn new(plan: &InferencePlan, fallbacks: Vec<Vec<u8>>) -> PyResult<Self> {
-        let make = || {
-            let mut bags = inference::GrowingBags::new(plan.0.to_builder().build()?, usize::MAX)?;
-            fallbacks.iter().enumerate().try_for_each(|(table, rows)| bags.set_stand_ins(table, rows)).map(|()| bags)
-        };
-        Ok(Self(MODULES.add(Mutex::new(make().map_err(python_error)?))))
-    }
+/// Returns the plan's owner. Raises `ValueError` unless the JSON describes a valid set of inference tables.
+pub fn new_inference_plan(description: String) -> Reply<i64> {
+    KnownPlan::of_module(&description).map(keep).map_err(value_error)
+}
 
-    #[getter]
-    fn handle(&self) -> i64 {
-        self.0.number
+/// `fallbacks` has, for each table, the rows that stand for missing ones.
+pub fn new_growing_bags(plan: String, fallbacks: Vec<Vec<u8>>) -> Reply<Kept> {
+    let plan = KnownPlan::of_module(&plan)?.to_builder().build()?;
+    let mut bags = GrowingBags::new(plan, usize::MAX)?;
+    for (table, rows) in fallbacks.iter().enumerate() {
+        bags.set_stand_ins(table, rows)?;
     }
+    Ok(Kept::new(MODULES.add(Mutex::new(bags))))
+}
 
-    fn evict_before(&self, python: Python<'_>, time: u64) -> PyResult<()> {
-        python.detach(|| lock(&self.0.object).evict_before(time)).map_err(python_error)
-    }
+pub fn evict_before(module: i64, time: u64) -> Reply<()> {
+    Ok(lock(&*MODULES.get("module", module)?).evict_before(time)?)
+}
 
-    fn row_count(&self, python: Python<'_>, table: usize) -> PyResult<u64> {
-        python.detach(|| lock(&self.0.object).row_count(table)).map_err(python_error)
-    }
+pub fn row_count(module: i64, table: usize) -> Reply<u64> {
+    Ok(lock(&*MODULES.get("module", module)?).row_count(table)?)
 }

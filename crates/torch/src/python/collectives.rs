@@ -1,36 +1,22 @@
 //! Sets up the collectives.
 
-use crate::handles::lock;
+use super::json::{Reply, runtime_error};
+use super::owners::keep;
 use crate::ops::genai::nccl::COMMUNICATORS;
 use crate::ops::genai::ranks::{BUFFERS, time_limit};
-use crate::{contexts, runtime_error, shim};
+use crate::{contexts, shim};
 use fbgemm::Error;
 use fbgemm::genai::comm::{Communicator, PeerBuffer, UniqueId};
+use fbgemm_core::internal::lock;
 use fbgemm_gpu::SharedMemory;
-use pyo3::prelude::*;
+use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 /// The memory of a tensor from `car_tensor`.
-#[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct PeerMemory {
-    #[pyo3(get)]
+struct PeerMemory {
     address: usize,
-    #[pyo3(get)]
-    bytes: usize,
     _memory: Arc<SharedMemory>,
-}
-
-#[pymethods]
-impl PeerMemory {
-    #[new]
-    fn new(python: Python<'_>, ordinal: u32, bytes: usize) -> PyResult<Self> {
-        let buffer = python.detach(|| PeerBuffer::new(&*contexts::current(shim::gpu(ordinal))?, bytes));
-        let buffer = buffer.map_err(|error| runtime_error(error.called_as("car_tensor")))?;
-        let (data, _memory) = buffer.slots();
-        lock(&BUFFERS).insert(data.addr(), (buffer.handle(), Some(buffer)));
-        Ok(Self { address: data.expose_provenance(), bytes, _memory })
-    }
 }
 
 impl Drop for PeerMemory {
@@ -39,28 +25,36 @@ impl Drop for PeerMemory {
     }
 }
 
-#[pyfunction]
-pub fn nccl_unique_id(python: Python<'_>) -> PyResult<Vec<u8>> {
-    let id = python.detach(UniqueId::new).map_err(|error| runtime_error(error.called_as("nccl_get_unique_id")))?;
+#[derive(Serialize)]
+pub struct KeptMemory {
+    owner: i64,
+    address: usize,
+    bytes: usize,
+}
+
+pub fn new_peer_memory(ordinal: u32, bytes: usize) -> Reply<KeptMemory> {
+    let buffer = contexts::current(shim::gpu(ordinal)).and_then(|context| PeerBuffer::new(&context, bytes));
+    let buffer = buffer.map_err(|error| runtime_error(error.called_as("car_tensor")))?;
+    let (data, _memory) = buffer.slots();
+    let address = data.expose_provenance();
+    lock(&BUFFERS).insert(address, (buffer.handle(), Some(buffer)));
+    Ok(KeptMemory { owner: keep(PeerMemory { address, _memory }), address, bytes })
+}
+
+pub fn nccl_unique_id() -> Reply<Vec<u8>> {
+    let id = UniqueId::new().map_err(|error| runtime_error(error.called_as("nccl_get_unique_id")))?;
     Ok(id.as_bytes().to_vec())
 }
 
 /// An id, or the file that rank 0 writes one to.
-#[derive(FromPyObject)]
+#[derive(Deserialize)]
+#[serde(untagged)]
 pub enum Meeting {
     Id(Vec<u8>),
     File(PathBuf),
 }
 
-#[pyfunction]
-pub fn nccl_join(
-    python: Python<'_>,
-    ordinal: u32,
-    number: i64,
-    meeting: Meeting,
-    rank: i64,
-    ranks: i64,
-) -> PyResult<()> {
+pub fn nccl_join(ordinal: u32, number: i64, meeting: Meeting, rank: i64, ranks: i64) -> Reply<()> {
     let name = if matches!(meeting, Meeting::Id(_)) { "nccl_comm_init_rank" } else { "nccl_init" };
     let join = || {
         if number < 0 {
@@ -77,5 +71,5 @@ pub fn nccl_join(
         COMMUNICATORS.set(context.device(), number, Communicator::join(&context, &id, rank, ranks as usize)?);
         Ok(())
     };
-    python.detach(join).map_err(|error| runtime_error(error.called_as(name)))
+    join().map_err(|error| runtime_error(error.called_as(name)))
 }

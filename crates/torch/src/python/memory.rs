@@ -1,72 +1,72 @@
-//! Host memory for Python to make tensors of.
+//! The host's memory.
 
-use crate::{contexts, runtime_error, shim};
-use fbgemm::{DType, Tensor};
-use fbgemm_gpu::Stream;
-use fbgemm_gpu::driver::{Hint, HostKind};
-use pyo3::prelude::*;
+use super::json::{Reply, runtime_error};
+use super::owners::keep;
+use crate::host_memory::{HostMemory, Kind};
+use fbgemm_core::internal::backend;
+use fbgemm_gpu::driver::Hint;
+use serde::Serialize;
+use std::sync::Arc;
 
-/// Zeroed memory that a GPU and the host reach at one address.
-#[pyclass(frozen, weakref, module = "fbgemm_gpu._native")]
-pub struct HostMemory {
-    #[pyo3(get)]
+#[derive(Serialize)]
+pub struct KeptMemory {
+    owner: i64,
+    address: usize,
+    bytes: usize,
     managed: bool,
-    memory: Tensor,
 }
 
-#[pymethods]
-impl HostMemory {
-    /// `on_host` keeps managed pages in the host, where the GPU reaches them without moving them.
-    #[new]
-    fn new(python: Python<'_>, ordinal: u32, bytes: usize, managed: bool, on_host: bool) -> PyResult<Self> {
-        let allocate = || -> fbgemm::Result<Self> {
-            let context = contexts::current(shim::gpu(ordinal))?;
-            let (stream, kind) = (Stream::open(&context)?, if managed { HostKind::Managed } else { HostKind::Mapped });
-            // SAFETY: the memory is the host's, and is cleared before anything can read it.
-            let memory = unsafe { stream.in_host_memory(kind).uninit(DType::U8, &[bytes])? };
-            if managed && on_host && bytes > 0 {
-                // The host is the preferred place, and the GPU has access.
-                stream.hint(memory.data(), bytes, Hint::Advice(3), true)?;
-                stream.hint(memory.data(), bytes, Hint::Advice(5), false)?;
-            }
-            // SAFETY: the ranges are disjoint and inside the memory.
-            let clear = |range: std::ops::Range<usize>| unsafe {
-                memory.data::<u8>().add(range.start).write_bytes(0, range.len())
-            };
-            context.parallel_ranges(bytes, 1 << 24, &clear);
-            Ok(Self { managed, memory })
-        };
-        python.detach(allocate).map_err(runtime_error)
+fn kept(memory: Arc<HostMemory>) -> KeptMemory {
+    KeptMemory {
+        address: memory.data().expose_provenance(),
+        bytes: memory.bytes(),
+        managed: memory.kind != Kind::Mapped,
+        owner: keep(memory),
     }
+}
 
-    #[getter]
-    fn address(&self) -> usize {
-        self.memory.data::<u8>().expose_provenance()
-    }
+/// `on_host` keeps managed pages in the host.
+pub fn allocate(ordinal: u32, bytes: usize, managed: bool, on_host: bool) -> Reply<KeptMemory> {
+    let managed_kind = if on_host { Kind::ManagedOnHost } else { Kind::Managed };
+    let kind = if managed { managed_kind } else { Kind::Mapped };
+    HostMemory::new(ordinal, bytes, kind).map(kept).map_err(runtime_error)
+}
 
-    #[getter]
-    fn bytes(&self) -> usize {
-        self.memory.view().len()
-    }
+/// The managed or mapped memory that starts at this address.
+pub fn find(address: usize) -> Reply<Option<KeptMemory>> {
+    Ok(HostMemory::find(address).map(kept))
+}
 
-    /// Gives advice about a range of managed memory or, without any, moves it: to the GPU, or else `for_host`.
-    fn hint(&self, start: usize, bytes: usize, advice: Option<u32>, ordinal: u32, for_host: bool) -> PyResult<()> {
-        let hint = || {
-            let (context, range) =
-                (contexts::current(shim::gpu(ordinal))?, self.memory.view().narrow(0, start, bytes)?);
-            Stream::open(&context)?.hint(range.as_ptr(), bytes, advice.map_or(Hint::Prefetch, Hint::Advice), for_host)
-        };
-        hint().map_err(runtime_error)
-    }
+pub fn hint(
+    address: usize,
+    start: usize,
+    bytes: usize,
+    advice: Option<u32>,
+    ordinal: u32,
+    for_host: bool,
+) -> Reply<()> {
+    let memory = HostMemory::find(address).ok_or_else(|| runtime_error("the memory has been freed"))?;
+    let hint = advice.map_or(Hint::Prefetch, Hint::Advice);
+    memory.hint(start..start + bytes, hint, ordinal, for_host).map_err(runtime_error)
+}
 
-    /// Keeps the memory's whole pages out of forked children.
-    fn keep_from_children(&self) {
-        // SAFETY: the pages are this memory's alone, and the advice changes no contents.
-        unsafe {
-            let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-            let skipped = self.memory.data::<u8>().align_offset(page).min(self.bytes());
-            let bytes = (self.bytes() - skipped) / page * page;
-            libc::madvise(self.memory.data::<u8>().add(skipped).cast(), bytes, libc::MADV_DONTFORK);
-        }
-    }
+pub fn keep_from_children(address: usize) -> Reply<()> {
+    HostMemory::find(address).ok_or_else(|| runtime_error("the memory has been freed"))?.keep_from_children();
+    Ok(())
+}
+
+/// Asks for huge pages under a range of host memory. It changes no contents.
+pub fn prefer_huge_pages(address: usize, bytes: usize) -> Reply<()> {
+    backend::prefer_huge_pages(std::ptr::without_provenance_mut(address), bytes);
+    Ok(())
+}
+
+/// Raises `RuntimeError` if the host has less memory than this.
+pub fn check_room(bytes: u128) -> Reply<()> {
+    backend::check_room(bytes.try_into().unwrap_or(usize::MAX)).map_err(runtime_error)
+}
+
+/// The bytes of RAM that this process may use.
+pub fn limit() -> Reply<u64> {
+    Ok(backend::memory_limit())
 }

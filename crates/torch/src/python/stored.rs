@@ -1,163 +1,147 @@
-//! Tables in a store.
+//! A module's tables in a store. It owns no tensor, so it takes the device of each call.
 
-use crate::handles::{Handle, lock};
+use super::json::{Float, Reply};
+use super::owners::Kept;
 use crate::ops::tbe_training::description;
 use crate::ops::tbe_training::sources::{SOURCES, Source};
-use crate::{runtime_error, value_error};
-use fbgemm::cache::{self, EvictBy, Expiry};
-use fbgemm::{Context, Error, ErrorKind, Result};
-use pyo3::exceptions::PyOSError;
-use pyo3::prelude::*;
-use std::path::PathBuf;
+use fbgemm::cache::{EvictBy, Expiry, StoredBags};
+use fbgemm::{Context, Result};
+use fbgemm_core::internal::lock;
+use serde::Deserialize;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Mutex;
 
-pub fn python_error(error: Error) -> PyErr {
-    match error.kind() {
-        ErrorKind::Io | ErrorKind::Format => PyOSError::new_err(error.to_string()),
-        ErrorKind::InvalidArgument => value_error(error),
-        _ => runtime_error(error),
-    }
+#[derive(Deserialize)]
+pub struct Options {
+    /// The bytes of its path. Without one, all rows stay in memory.
+    directory: Option<Vec<u8>>,
+    memory: usize,
+    /// That of the rows' first values.
+    seed: u64,
+    rounding_counter: u32,
+    /// The range of the rows' first values.
+    range: [Float; 2],
+    growing: bool,
+    /// Lets the limit on memory evict rows: by count, or else by age.
+    by_count: Option<bool>,
 }
 
-/// A module's tables. It is no tensor's owner, so it takes the device of each call.
-#[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct StoredBags(Handle<Source>);
-
-impl StoredBags {
-    fn with<T: Send>(
-        &self,
-        python: Python<'_>,
-        call: impl FnOnce(&mut cache::StoredBags) -> Result<T> + Send,
-    ) -> PyResult<T> {
-        python.detach(|| call(&mut lock(self.0.object.stored("module")?))).map_err(python_error)
+pub fn open(step: i64, options: Options) -> Reply<Kept> {
+    let description = description::find(step)?;
+    // Python has warned of a decay without effect.
+    let mut optimizer = description.optimizer;
+    if optimizer.unused_weight_decay().is_some() {
+        optimizer.weight_decay = 0.0;
     }
+    let [low, high] = options.range;
+    let mut builder = StoredBags::builder(description.plan.to_builder().build()?)
+        .memory(options.memory)
+        .optimizer(optimizer)
+        .seed(options.seed)
+        .rounding_counter(options.rounding_counter)
+        .init_uniform(low.0, high.0);
+    if options.growing {
+        builder = builder.growing();
+    }
+    if let Some(by_count) = options.by_count {
+        builder = builder.evict_by(if by_count { EvictBy::Count } else { EvictBy::Age });
+    }
+    let bags = match options.directory {
+        Some(path) => builder.open(&Context::cpu(), Path::new(OsStr::from_bytes(&path)))?,
+        None => builder.in_memory(&Context::cpu())?,
+    };
+    Ok(Kept::new(SOURCES.add(Source::Stored(Box::new(Mutex::new(bags))))))
 }
 
-#[pymethods]
-impl StoredBags {
-    /// `seed` is that of the first values, and the rounding counter starts at `counter`. `by_count` lets the limit
-    /// evict rows.
-    #[new]
-    #[allow(clippy::too_many_arguments)]
-    fn new(
-        step: i64,
-        folder: Option<PathBuf>,
-        memory: usize,
-        seed: u64,
-        counter: u32,
-        range: (f32, f32),
-        growing: bool,
-        by_count: Option<bool>,
-    ) -> PyResult<Self> {
-        let open = || {
-            let description = description::find(step)?;
-            // Python has warned of a decay without effect.
-            let mut optimizer = description.optimizer;
-            if optimizer.unused_weight_decay().is_some() {
-                optimizer.weight_decay = 0.0;
-            }
-            let builder = cache::StoredBags::builder(description.plan.to_builder().build()?).memory(memory);
-            let builder = builder.optimizer(optimizer).seed(seed).rounding_counter(counter);
-            let builder = if growing { builder.growing() } else { builder }.init_uniform(range.0, range.1);
-            let order = by_count.map(|by_count| if by_count { EvictBy::Count } else { EvictBy::Age });
-            let builder = order.into_iter().fold(builder, cache::StoredBagsBuilder::evict_by);
-            match folder {
-                Some(folder) => builder.open(&Context::cpu(), folder),
-                None => builder.in_memory(&Context::cpu()),
-            }
-        };
-        Ok(Self(SOURCES.add(Source::Stored(Box::new(Mutex::new(open().map_err(python_error)?))))))
-    }
+fn with<T>(module: i64, call: impl FnOnce(&mut StoredBags) -> Result<T>) -> Reply<T> {
+    let source = SOURCES.get("module", module)?;
+    Ok(call(&mut lock(source.stored("module")?))?)
+}
 
-    #[getter]
-    fn handle(&self) -> i64 {
-        self.0.number
-    }
+/// Without an attachment, the last one stays if it still belongs to the rows.
+pub fn checkpoint(module: i64, attachment: Option<Vec<u8>>) -> Reply<()> {
+    with(module, |bags| {
+        let attachment = attachment.unwrap_or_else(|| bags.current_attachment().to_vec());
+        bags.checkpoint(&attachment)
+    })
+}
 
-    /// Without an attachment, the last one stays if it still belongs to the rows.
-    fn checkpoint(&self, python: Python<'_>, attachment: Option<&[u8]>) -> PyResult<()> {
-        self.with(python, |bags| {
-            let attachment = attachment.unwrap_or(bags.current_attachment()).to_vec();
-            bags.checkpoint(&attachment)
-        })
-    }
+pub fn current_attachment(module: i64) -> Reply<Vec<u8>> {
+    with(module, |bags| Ok(bags.current_attachment().to_vec()))
+}
 
-    fn current_attachment(&self, python: Python<'_>) -> PyResult<Vec<u8>> {
-        self.with(python, |bags| Ok(bags.current_attachment().to_vec()))
-    }
+pub fn attach(module: i64, attachment: Vec<u8>) -> Reply<()> {
+    with(module, |bags| {
+        bags.attach(&attachment);
+        Ok(())
+    })
+}
 
-    fn attach(&self, python: Python<'_>, attachment: &[u8]) -> PyResult<()> {
-        self.with(python, |bags| {
-            bags.attach(attachment);
-            Ok(())
-        })
-    }
+pub fn attachment(module: i64) -> Reply<Vec<u8>> {
+    with(module, |bags| Ok(bags.attachment().to_vec()))
+}
 
-    fn layout(&self, python: Python<'_>) -> PyResult<String> {
-        self.with(python, |bags| Ok(bags.layout()))
-    }
+pub fn layout(module: i64) -> Reply<String> {
+    with(module, |bags| Ok(bags.layout()))
+}
 
-    fn progress(&self, python: Python<'_>) -> PyResult<String> {
-        self.with(python, |bags| Ok(bags.progress()))
-    }
+pub fn progress(module: i64) -> Reply<String> {
+    with(module, |bags| Ok(bags.progress()))
+}
 
-    fn set_progress(&self, python: Python<'_>, progress: &str) -> PyResult<()> {
-        self.with(python, |bags| bags.set_progress(progress.as_bytes()))
-    }
+pub fn set_progress(module: i64, progress: String) -> Reply<()> {
+    with(module, |bags| bags.set_progress(progress.as_bytes()))
+}
 
-    fn max_rows(&self, python: Python<'_>) -> PyResult<usize> {
-        self.with(python, |bags| Ok(bags.max_rows()))
-    }
+pub fn max_rows(module: i64) -> Reply<usize> {
+    with(module, |bags| Ok(bags.max_rows()))
+}
 
-    fn attachment(&self, python: Python<'_>) -> PyResult<Vec<u8>> {
-        self.with(python, |bags| Ok(bags.attachment().to_vec()))
-    }
+pub fn set_learning_rate(module: i64, lr: Float) -> Reply<()> {
+    with(module, |bags| bags.set_learning_rate(lr.0))
+}
 
-    fn set_learning_rate(&self, python: Python<'_>, rate: f32) -> PyResult<()> {
-        self.with(python, |bags| bags.set_learning_rate(rate))
-    }
+pub fn step(module: i64) -> Reply<i64> {
+    with(module, |bags| Ok(bags.step()))
+}
 
-    fn step(&self, python: Python<'_>) -> PyResult<i64> {
-        self.with(python, |bags| Ok(bags.step()))
-    }
+pub fn set_step(module: i64, step: i64) -> Reply<()> {
+    with(module, |bags| {
+        bags.set_step(step);
+        Ok(())
+    })
+}
 
-    fn set_step(&self, python: Python<'_>, step: i64) -> PyResult<()> {
-        self.with(python, |bags| {
-            bags.set_step(step);
-            Ok(())
-        })
-    }
+pub fn set_time(module: i64, time: u64) -> Reply<()> {
+    with(module, |bags| {
+        bags.set_time(time);
+        Ok(())
+    })
+}
 
-    fn set_time(&self, python: Python<'_>, time: u64) -> PyResult<()> {
-        self.with(python, |bags| {
-            bags.set_time(time);
-            Ok(())
-        })
-    }
+pub fn skipped_rows(module: i64) -> Reply<u64> {
+    with(module, |bags| Ok(bags.skipped_rows()))
+}
 
-    fn skipped_rows(&self, python: Python<'_>) -> PyResult<u64> {
-        self.with(python, |bags| Ok(bags.skipped_rows()))
-    }
+pub fn row_count(module: i64, table: usize) -> Reply<u64> {
+    with(module, |bags| bags.row_count(table))
+}
 
-    fn row_count(&self, python: Python<'_>, table: usize) -> PyResult<u64> {
-        self.with(python, |bags| bags.row_count(table))
+pub fn evict(module: i64, table: usize, max_age: Option<u64>, min_count: Option<Float>, decay: Float) -> Reply<u64> {
+    let mut expiry = Expiry::new().with_decay(decay.0);
+    if let Some(age) = max_age {
+        expiry = expiry.with_max_age(age);
     }
+    if let Some(count) = min_count {
+        expiry = expiry.with_min_count(count.0);
+    }
+    with(module, |bags| bags.evict(table, expiry))
+}
 
-    fn evict(
-        &self,
-        python: Python<'_>,
-        table: usize,
-        age: Option<u64>,
-        count: Option<f32>,
-        decay: f32,
-    ) -> PyResult<u64> {
-        let expiry = age.into_iter().fold(Expiry::new().with_decay(decay), Expiry::with_max_age);
-        self.with(python, |bags| bags.evict(table, count.into_iter().fold(expiry, Expiry::with_min_count)))
-    }
-
-    /// The hits, the misses, and the rows that were written and that were evicted.
-    fn statistics(&self, python: Python<'_>) -> PyResult<[u64; 4]> {
-        let counted = self.with(python, |bags| Ok(bags.statistics()))?;
-        Ok([counted.hits, counted.misses, counted.written, counted.evicted])
-    }
+/// The hits, the misses, and the rows that were written and that were evicted.
+pub fn statistics(module: i64) -> Reply<[u64; 4]> {
+    let counted = with(module, |bags| Ok(bags.statistics()))?;
+    Ok([counted.hits, counted.misses, counted.written, counted.evicted])
 }

@@ -1,34 +1,31 @@
 //! What a training module keeps in the library.
 
-use crate::handles::Handle;
+use super::json::{Float, Reply, runtime_error, value_error};
+use super::owners::Kept;
 use crate::ops::tbe_training::description::{Description, STEPS, find};
-use crate::ops::tbe_training::sources::HOLDS;
-use crate::value_error;
 use fbgemm::tbe::{Optimizer, Plan, PlanBuilder, Pooling};
 use fbgemm_core::internal::random::mix;
 use fbgemm_tbe_common::internal::Placement;
 use fbgemm_tbe_common::internal::saved::Layout;
 use fbgemm_tbe_training::{Extent, Hyper};
-use pyo3::prelude::*;
-use std::sync::Mutex;
+use serde::Serialize;
 
-fn parse_plan(description: &str) -> PyResult<Plan> {
+fn parse_plan(description: &str) -> Reply<Plan> {
     serde_json::from_str::<PlanBuilder>(description).map_err(value_error)?.build().map_err(value_error)
 }
 
-fn parse_optimizer(description: &str) -> PyResult<Optimizer> {
+fn parse_optimizer(description: &str) -> Reply<Optimizer> {
     let optimizer: Optimizer = serde_json::from_str(description).map_err(value_error)?;
     optimizer.check().map(|()| optimizer).map_err(value_error)
 }
 
 /// Raises `ValueError` unless the JSON describes a valid set of tables. Returns a hash of it.
-#[pyfunction]
-pub fn check_plan(description: &str) -> PyResult<u64> {
-    parse_plan(description).map(|plan| plan.fingerprint())
+pub fn check_plan(description: String) -> Reply<u64> {
+    parse_plan(&description).map(|plan| plan.fingerprint())
 }
 
 /// What follows from an optimizer's settings.
-#[pyclass(frozen, get_all, module = "fbgemm_gpu._native")]
+#[derive(Serialize)]
 pub struct OptimizerFacts {
     /// The slots with values for each row, and whether those are one per row and not one per element.
     states: Vec<(&'static str, bool)>,
@@ -37,58 +34,41 @@ pub struct OptimizerFacts {
     uses_step: bool,
     corrects_by_step: bool,
     /// The contents of the tensor of hyper-parameters.
-    hyper_parameters: [f32; Hyper::LEN],
+    hyper_parameters: Vec<Float>,
     warning: Option<String>,
 }
 
-#[pymethods]
-impl OptimizerFacts {
-    /// Raises `ValueError` unless the JSON describes a valid optimizer.
-    #[new]
-    fn new(description: &str) -> PyResult<Self> {
-        let optimizer = parse_optimizer(description)?;
-        let of_rows = optimizer.slots().filter(|&(_, extent)| extent != Extent::Whole);
-        Ok(Self {
-            states: of_rows.map(|(slot, extent)| (slot.name(), extent == Extent::Row)).collect(),
-            counts: optimizer.slots().any(|(_, extent)| extent == Extent::Whole),
-            uses_step: optimizer.uses_step(),
-            corrects_by_step: optimizer.corrects_by_step(),
-            hyper_parameters: Hyper::of(&optimizer).to_array(),
-            warning: optimizer.unused_weight_decay(),
-        })
-    }
+/// Raises `ValueError` unless the JSON describes a valid optimizer.
+pub fn optimizer_facts(description: String) -> Reply<OptimizerFacts> {
+    let optimizer = parse_optimizer(&description)?;
+    let of_rows = optimizer.slots().filter(|&(_, extent)| extent != Extent::Whole);
+    Ok(OptimizerFacts {
+        states: of_rows.map(|(slot, extent)| (slot.name(), extent == Extent::Row)).collect(),
+        counts: optimizer.slots().any(|(_, extent)| extent == Extent::Whole),
+        uses_step: optimizer.uses_step(),
+        corrects_by_step: optimizer.corrects_by_step(),
+        hyper_parameters: Hyper::of(&optimizer).to_array().map(Float).into(),
+        warning: optimizer.unused_weight_decay(),
+    })
 }
 
-/// Keeps a description alive, so that operators can find it by its handle.
-#[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct Step(Handle<Description>);
-
-#[pymethods]
-impl Step {
-    /// `in_second` says for each table whether the second buffer has it. It is empty if there is only one.
-    #[new]
-    fn new(plan: &str, optimizer: &str, in_second: Vec<bool>, splits_state: bool) -> PyResult<Self> {
-        let text = format!("{plan}{optimizer}{in_second:?}{splits_state}");
-        let number = (text.bytes().fold(1, |hash, byte| mix(hash, byte.into())) >> 2) as i64;
-        let plan = parse_plan(plan)?;
-        let placement = (!in_second.is_empty()).then(|| Placement::new(&plan, &in_second));
-        let placement = placement.transpose().map_err(value_error)?;
-        let optimizer = parse_optimizer(optimizer)?;
-        let handle = STEPS.share(number, Description { plan, optimizer, placement, splits_state, text: text.clone() });
-        if handle.object.text != text {
-            return Err(value_error("two different sets of tables have the same hash"));
-        }
-        Ok(Self(handle))
+/// `in_second` says for each table whether the second buffer has it. It is empty if there is only one.
+pub fn new_step(plan: String, optimizer: String, in_second: Vec<bool>, splits_state: bool) -> Reply<Kept> {
+    let text = format!("{plan}{optimizer}{in_second:?}{splits_state}");
+    let number = (text.bytes().fold(1, |hash, byte| mix(hash, byte.into())) >> 2) as i64;
+    let plan = parse_plan(&plan)?;
+    let placement = (!in_second.is_empty()).then(|| Placement::new(&plan, &in_second));
+    let placement = placement.transpose().map_err(value_error)?;
+    let optimizer = parse_optimizer(&optimizer)?;
+    let handle = STEPS.share(number, Description { plan, optimizer, placement, splits_state, text: text.clone() });
+    if handle.object.text != text {
+        return Err(value_error("two different sets of tables have the same hash"));
     }
-
-    #[getter]
-    fn handle(&self) -> i64 {
-        self.0.number
-    }
+    Ok(Kept::new(handle))
 }
 
-/// What shape functions need to know of a description.
-#[pyclass(frozen, get_all, module = "fbgemm_gpu._native")]
+/// What fake kernels need to know of a description.
+#[derive(Serialize)]
 pub struct StepShapes {
     feature_dims: Vec<usize>,
     pooled: bool,
@@ -99,36 +79,15 @@ pub struct StepShapes {
     saved_words: [usize; 3],
 }
 
-#[pymethods]
-impl StepShapes {
-    #[new]
-    fn new(handle: i64) -> PyResult<Self> {
-        let description = find(handle).map_err(crate::runtime_error)?;
-        let plan = &description.plan;
-        Ok(Self {
-            feature_dims: plan.features().iter().map(|feature| feature.table.dim).collect(),
-            pooled: plan.pooling() != Pooling::None,
-            elements: plan.elements(),
-            table_dtype: plan.table_dtype().to_string(),
-            output_dtype: plan.output_dtype().to_string(),
-            saved_words: Layout::words(plan),
-        })
-    }
-}
-
-/// Where a forward call leaves its source's hold on the rows.
-#[pyclass(frozen, module = "fbgemm_gpu._native")]
-pub struct Hold(Handle<Mutex<Option<fbgemm_tbe_training::Hold>>>);
-
-#[pymethods]
-impl Hold {
-    #[new]
-    fn new() -> Self {
-        Self(HOLDS.add(Mutex::new(None)))
-    }
-
-    #[getter]
-    fn handle(&self) -> i64 {
-        self.0.number
-    }
+pub fn step_shapes(step: i64) -> Reply<StepShapes> {
+    let description = find(step).map_err(runtime_error)?;
+    let plan = &description.plan;
+    Ok(StepShapes {
+        feature_dims: plan.features().iter().map(|feature| feature.table.dim).collect(),
+        pooled: plan.pooling() != Pooling::None,
+        elements: plan.elements(),
+        table_dtype: plan.table_dtype().to_string(),
+        output_dtype: plan.output_dtype().to_string(),
+        saved_words: Layout::words(plan),
+    })
 }

@@ -1,0 +1,246 @@
+"""What the shared library has besides its operators. crates/torch/src/python describes each function."""
+
+import os
+from typing import Any
+
+from ._library import Owner, as_float, call, new_hold
+
+_build = call("process::describe")
+VERSION: str = _build["version"]
+HAS_EMULATOR: bool = _build["has_emulator"]
+CACHE_COUNTERS: int = _build["cache_counters"]
+
+
+class OptimizerFacts:
+    states: list[tuple[str, bool]]
+    counts: bool
+    uses_step: bool
+    corrects_by_step: bool
+    warning: str | None
+
+    def __init__(self, description: str) -> None:
+        facts = call("training::optimizer_facts", description)
+        self.hyper_parameters = [float(number) for number in facts.pop("hyper_parameters")]
+        vars(self).update(facts)
+
+
+class Step(Owner):
+    """A training module's tables and optimizer, which operators find by the handle."""
+
+    handle: int
+
+    def __init__(self, plan: str, optimizer: str, in_second: list[bool], splits_state: bool) -> None:
+        super().__init__(call("training::new_step", plan, optimizer, in_second, splits_state))
+
+
+class StepShapes:
+    feature_dims: list[int]
+    pooled: bool
+    elements: int
+    table_dtype: str
+    output_dtype: str
+    saved_words: list[int]
+
+    def __init__(self, handle: int) -> None:
+        vars(self).update(call("training::step_shapes", handle))
+
+
+class Hold(Owner):
+    """Where a forward call leaves its source's hold on the rows."""
+
+    def __init__(self) -> None:
+        self.owner = self.handle = new_hold()
+
+
+class InferencePlan(Owner):
+    def __init__(self, description: str) -> None:
+        self.owner = call("cache::new_inference_plan", description)
+        self.description = description
+
+
+class HostMemory(Owner):
+    """Zeroed memory that a GPU and the host reach at one address."""
+
+    address: int
+    bytes: int
+    managed: bool
+
+    @classmethod
+    def allocate(cls, ordinal: int, size: int, managed: bool, on_host: bool) -> "HostMemory":
+        return cls(call("memory::allocate", ordinal, size, managed, on_host))
+
+    @classmethod
+    def find(cls, address: int) -> "HostMemory | None":
+        found = call("memory::find", address)
+        return None if found is None else cls(found)
+
+    def hint(self, start: int, size: int, advice: int | None, ordinal: int, for_host: bool) -> None:
+        call("memory::hint", self.address, start, size, advice, ordinal, for_host)
+
+    def keep_from_children(self) -> None:
+        call("memory::keep_from_children", self.address)
+
+
+class RowCache(Owner):
+    handle: int
+
+    def __init__(self, ordinal: int, tables: str, sizing: str) -> None:
+        super().__init__(call("cache::new_row_cache", ordinal, tables, sizing))
+
+
+class GrowingBags(Owner):
+    handle: int
+
+    def __init__(self, plan: InferencePlan, fallbacks: list[bytes]) -> None:
+        super().__init__(call("cache::new_growing_bags", plan.description, fallbacks))
+
+    def evict_before(self, time: int) -> None:
+        call("cache::evict_before", self.handle, time)
+
+    def row_count(self, table: int) -> int:
+        return int(call("cache::row_count", self.handle, table))
+
+
+class StoredBags(Owner):
+    handle: int
+
+    def __init__(
+        self,
+        step: int,
+        directory: str | None,
+        memory: int,
+        seed: int,
+        rounding_counter: int,
+        first_values: tuple[float, float],
+        growing: bool,
+        by_count: bool | None,
+    ) -> None:
+        options = {
+            "directory": None if directory is None else os.fsencode(directory),
+            "memory": memory,
+            "seed": seed,
+            "rounding_counter": rounding_counter,
+            "range": [as_float(end) for end in first_values],
+            "growing": growing,
+            "by_count": by_count,
+        }
+        super().__init__(call("stored::open", step, options))
+
+    def _call(self, function: str, *arguments: object) -> Any:
+        return call(f"stored::{function}", self.handle, *arguments)
+
+    def checkpoint(self, attachment: bytes | None) -> None:
+        self._call("checkpoint", attachment)
+
+    def attachment(self) -> bytes:
+        return bytes(self._call("attachment"))
+
+    def current_attachment(self) -> bytes:
+        return bytes(self._call("current_attachment"))
+
+    def attach(self, attachment: bytes) -> None:
+        self._call("attach", attachment)
+
+    def layout(self) -> str:
+        return str(self._call("layout"))
+
+    def progress(self) -> str:
+        return str(self._call("progress"))
+
+    def set_progress(self, progress: str) -> None:
+        self._call("set_progress", progress)
+
+    def max_rows(self) -> int:
+        return int(self._call("max_rows"))
+
+    def set_learning_rate(self, lr: float) -> None:
+        self._call("set_learning_rate", as_float(lr))
+
+    def step(self) -> int:
+        return int(self._call("step"))
+
+    def skipped_rows(self) -> int:
+        return int(self._call("skipped_rows"))
+
+    def set_step(self, step: int) -> None:
+        self._call("set_step", step)
+
+    def set_time(self, time: int) -> None:
+        self._call("set_time", time)
+
+    def row_count(self, table: int) -> int:
+        return int(self._call("row_count", table))
+
+    def evict(self, table: int, age: int | None, count: float | None, decay: float) -> int:
+        return int(self._call("evict", table, age, None if count is None else as_float(count), as_float(decay)))
+
+    def statistics(self) -> list[int]:
+        return list(self._call("statistics"))
+
+
+class PeerMemory(Owner):
+    address: int
+    bytes: int
+
+    def __init__(self, ordinal: int, size: int) -> None:
+        super().__init__(call("collectives::new_peer_memory", ordinal, size))
+
+
+def nccl_unique_id() -> bytes:
+    return bytes(call("collectives::nccl_unique_id"))
+
+
+def nccl_join(ordinal: int, number: int, meeting: bytes | str, rank: int, ranks: int) -> None:
+    call("collectives::nccl_join", ordinal, number, meeting, rank, ranks)
+
+
+def cache_set(key: int, sets: int) -> int:
+    return int(call("cache::set_of", key, sets))
+
+
+def schemas() -> list[tuple[str, str]]:
+    return [(namespace, schema) for namespace, schema in call("process::schemas")]
+
+
+def fakes() -> list[tuple[str, str]]:
+    return [(name, source) for name, source in call("process::fakes")]
+
+
+def cache_shapes(tables: str, sizing: str) -> str:
+    return str(call("cache::shapes", tables, sizing))
+
+
+def check_plan(description: str) -> int:
+    return int(call("training::check_plan", description))
+
+
+def memory_limit() -> int:
+    return int(call("memory::limit"))
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    call("memory::prefer_huge_pages", address, size)
+
+
+def check_room(size: int) -> None:
+    call("memory::check_room", size)
+
+
+def open_gpus() -> list[int]:
+    return list(call("process::open_gpus"))
+
+
+def fail_at_exit() -> None:
+    call("process::fail_at_exit")
+
+
+def set_strict(strict: bool) -> None:
+    call("process::set_strict", bool(strict))
+
+
+def check(ordinal: int) -> None:
+    call("process::check", ordinal)
+
+
+def emulate(on: bool) -> None:
+    call("process::emulate", on)
