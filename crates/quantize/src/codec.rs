@@ -7,11 +7,12 @@ use fbgemm_core::f16;
 use fbgemm_core::internal::random::mix;
 
 /// Adding this rounds a small number to an integer, ties to even, which the low bits then hold.
-const INTEGERS: f32 = 12_582_912.0;
+pub(crate) const ROUNDING_MAGIC: f32 = 12_582_912.0;
 
-/// `codec.cuh` knows these by number.
+/// `codec.cuh` compares ranges of these, so their order matters.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub(crate) enum Kind {
     Int8,
     Half8,
@@ -55,16 +56,20 @@ impl Kind {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub(crate) struct Codec {
     pub(crate) seed: u64,
     pub(crate) element: Minifloat,
     pub(crate) kind: Kind,
     /// Added to a range before dividing by it.
     pub(crate) epsilon: f32,
-    /// Added to the bits of an MX group's largest magnitude before its exponent is taken, and a mask of random ones.
-    pub(crate) nudge: u32,
-    pub(crate) random_nudge: u32,
+    /// Added to the bits of an MX group's largest magnitude before its exponent is taken.
+    pub(crate) round_up: u32,
+    /// The mask of the random bits that are added as well.
+    pub(crate) random_round_up: u32,
+    /// Whether MX elements are rounded stochastically.
     pub(crate) stochastic: u32,
+    /// Whether an FP8 record holds its group's padding after the scale.
     pub(crate) records_padding: u32,
 }
 
@@ -72,6 +77,13 @@ pub(crate) struct Codec {
 #[inline(always)]
 pub(crate) fn ordered(bits: i32) -> i32 {
     bits ^ ((bits >> 31) as u32 >> 1) as i32
+}
+
+/// The scale and the bias of a group, as read from its parameters.
+#[derive(Clone, Copy)]
+pub(crate) struct ScaleBias {
+    scale: f32,
+    bias: f32,
 }
 
 /// What a group's codes are made with.
@@ -93,7 +105,16 @@ pub(crate) struct Scaling {
 impl Codec {
     pub(crate) fn new(kind: Kind) -> Self {
         let element = Minifloat::with_bits(4, 3, 7);
-        Self { seed: 0, element, kind, epsilon: 0.0, nudge: 0, random_nudge: 0, stochastic: 0, records_padding: 0 }
+        Self {
+            seed: 0,
+            element,
+            kind,
+            epsilon: 0.0,
+            round_up: 0,
+            random_round_up: 0,
+            stochastic: 0,
+            records_padding: 0,
+        }
     }
 
     /// For group number `group`, whose values are from `low` to `high`.
@@ -130,7 +151,7 @@ impl Codec {
             Kind::ScaledFp8 => nan(0x7FC0_0000),
             Kind::Mx4 if is_finite => {
                 let noise = mix(self.seed, group as u64);
-                let field = (largest + self.nudge + (noise as u32 & self.random_nudge)) >> 23;
+                let field = (largest + self.round_up + (noise as u32 & self.random_round_up)) >> 23;
                 let exponent = field.saturating_sub(3 - self.element.mantissa_bits).min(252);
                 let factor = f32::from_bits((254 - exponent) << 23);
                 Scaling { factor, extra: (noise >> 32) as u32, parameters: exponent.into(), ..plain }
@@ -145,12 +166,12 @@ impl Codec {
     pub(crate) fn encode(&self, kind: Kind, scaling: &Scaling, value: f32, column: u32) -> u32 {
         let bits = value.to_bits();
         match kind {
-            Kind::Int8 => ((value * scaling.shrink - scaling.origin) * scaling.factor + INTEGERS).to_bits() & 255,
+            Kind::Int8 => ((value * scaling.shrink - scaling.origin) * scaling.factor + ROUNDING_MAGIC).to_bits() & 255,
             Kind::Half8 | Kind::Half4 | Kind::Half2 => {
                 let steps = (value - scaling.origin) * scaling.factor;
                 let top = ((1 << kind.bits()) - 1) as f32;
                 let steps = if steps > 0.0 { steps } else { 0.0 };
-                (if steps < top { steps } else { top } + INTEGERS).to_bits() & 255
+                (if steps < top { steps } else { top } + ROUNDING_MAGIC).to_bits() & 255
             }
             Kind::ScaledFp8 => self.element.encode(value * scaling.factor),
             Kind::Hfp8 => self.element.encode(value),
@@ -167,16 +188,16 @@ impl Codec {
     #[inline(always)]
     fn encode_mx(&self, value: f32, key: u32) -> u32 {
         let element = &self.element;
-        let held = self.element.held(value);
+        let saturated = self.element.saturated(value);
         let magnitude = if self.stochastic != 0 {
-            let step = f32::from_bits(element.binade(held) - (element.mantissa_bits << 23));
+            let step = f32::from_bits(element.binade(saturated) - (element.mantissa_bits << 23));
             let noise = ((key ^ key >> 15).wrapping_mul(0x85EB_CA6B) >> 16) as f32 / 65536.0;
-            ((f32::from_bits(held) / step + noise).floor() * step).to_bits()
-        } else if element.mantissa_bits == 0 && held < element.smallest {
+            ((f32::from_bits(saturated) / step + noise).floor() * step).to_bits()
+        } else if element.mantissa_bits == 0 && saturated < element.smallest {
             0
         } else {
             // No tie has this bit, so setting it sends ties up and changes nothing else.
-            held | 1
+            saturated | 1
         };
         element.code(magnitude, value)
     }
@@ -193,19 +214,19 @@ impl Codec {
         (if rounded == 0 { 0 } else { rounded + base }).min(self.element.largest.to_bits())
     }
 
-    /// The scale and the bias that a group's parameters hold.
     #[inline(always)]
-    pub(crate) fn unpack(&self, parameters: u64) -> [f32; 2] {
-        match self.kind {
+    pub(crate) fn unpack(&self, parameters: u64) -> ScaleBias {
+        let [scale, bias] = match self.kind {
             Kind::Int8 | Kind::ScaledFp8 => [parameters as u32, (parameters >> 32) as u32].map(f32::from_bits),
             Kind::Mx4 if parameters == 255 => [f32::NAN, 0.0],
             Kind::Mx4 => [f32::from_bits(((parameters as u32) << 23).max(1 << 22)), 0.0],
             _ => [parameters as u16, (parameters >> 16) as u16].map(|bits| f16::from_bits(bits).to_f32()),
-        }
+        };
+        ScaleBias { scale, bias }
     }
 
     #[inline(always)]
-    pub(crate) fn decode(&self, kind: Kind, [scale, bias]: [f32; 2], code: u32) -> f32 {
+    pub(crate) fn decode(&self, kind: Kind, ScaleBias { scale, bias }: ScaleBias, code: u32) -> f32 {
         match kind {
             Kind::Int8 | Kind::Half8 | Kind::Half4 | Kind::Half2 => (code as i32 as f32).mul_add(scale, bias),
             Kind::ScaledFp8 => self.element.decode(code) / scale,

@@ -28,7 +28,7 @@ pub enum ExponentRounding {
     /// Down, after rounding to the elements' precision.
     #[default]
     Even,
-    /// As `Even`, with that rounding at random. The number is the seed.
+    /// As `Even`, with that rounding stochastic. The number is the seed.
     Stochastic(u64),
     /// Up.
     Ceil,
@@ -43,13 +43,13 @@ pub enum ExponentRounding {
 pub struct Format {
     pub(crate) codec: Codec,
     /// The values that share parameters. `None` means a whole row.
-    pub(crate) group: Option<usize>,
+    pub(crate) group_size: Option<usize>,
     /// A row's codes are padded to a multiple of this.
     pub(crate) multiple: usize,
     pub(crate) parameters_first: bool,
 }
 
-fn group(name: &str, size: usize, multiple: usize) -> Result<Option<usize>> {
+fn checked_group_size(name: &str, size: usize, multiple: usize) -> Result<Option<usize>> {
     if size == 0 || size > MAX_GROUP || !size.is_multiple_of(multiple) {
         let which = if multiple == 2 { "even and " } else { "" };
         return Err(Error::invalid(name, format_args!("{which}from {multiple} to {MAX_GROUP}"), size));
@@ -59,12 +59,13 @@ fn group(name: &str, size: usize, multiple: usize) -> Result<Option<usize>> {
 
 impl Format {
     fn of(codec: Codec) -> Self {
-        Self { codec, group: None, multiple: 1, parameters_first: false }
+        Self { codec, group_size: None, multiple: 1, parameters_first: false }
     }
 
     /// A row is `[a byte per value | f32 scale | f32 bias]`, and a value is `code * scale + bias`.
     ///
     /// The bias is the row's minimum, and the scale a 255th of its range. These are the bytes of FBGEMM on a CPU.
+    #[doc(alias = "Fused8BitRowwise")]
     pub fn int8() -> Self {
         Self::of(Codec { epsilon: 1e-8, ..Codec::new(Kind::Int8) })
     }
@@ -79,6 +80,7 @@ impl Format {
     ///
     /// The codes must fill whole bytes. A constant row has scale 1. A row whose scale or bias no `f16` can hold is an
     /// error.
+    #[doc(alias = "FusedNBitRowwise")]
     pub fn nbit(bits: u32) -> Result<Self> {
         let kind = match bits {
             8 => Kind::Half8,
@@ -90,6 +92,7 @@ impl Format {
     }
 
     /// Puts the parameters before the codes. With [`Format::nbit`], that is a row of an inference table.
+    #[doc(alias = "scale_bias_first", alias = "qparams")]
     pub fn with_parameters_first(self) -> Self {
         Self { parameters_first: true, ..self }
     }
@@ -107,10 +110,10 @@ impl Format {
     /// As [`Format::fp8_rowwise`], for each `group_size` values: `[group_size bytes | f32 scale | i32 padding]`.
     ///
     /// A row's last group is padded, and the others hold a negative number for their padding. The padding does not come
-    /// back. Rows may be joined end to end before they are dequantized, if all rows have their padding in the same places.
+    /// back. Rows may be joined end to end before they are dequantized, if all rows have their padding at the same positions.
     pub fn fp8_padded(kind: Fp8, group_size: usize) -> Result<Self> {
         let codec = Codec { records_padding: 1, ..Self::fp8_rowwise(kind).codec };
-        Ok(Self { group: group("row_dim", group_size, 1)?, ..Self::of(codec) })
+        Ok(Self { group_size: checked_group_size("row_dim", group_size, 1)?, ..Self::of(codec) })
     }
 
     /// A byte per value, rounded to nearest with ties to even, and no parameters.
@@ -123,7 +126,7 @@ impl Format {
         Self::of(Codec::new(Kind::Bf16))
     }
 
-    /// An F32 per value, rounded to `mantissa_bits` below the largest exponent of its group and then held to `limit`.
+    /// An F32 per value, rounded to `mantissa_bits` below the largest exponent of its group and then clamped to `limit`.
     /// Each step that its own exponent is below `1 - exponent_bias` costs a value one more bit. NaN stays NaN.
     pub fn msfp(group_size: usize, mantissa_bits: u32, exponent_bias: i32, limit: f32) -> Result<Self> {
         if !(1..=23).contains(&mantissa_bits) {
@@ -132,7 +135,7 @@ impl Format {
         let smallest = ((128 - exponent_bias.clamp(-126, 128)) as u32) << 23;
         let element = Minifloat { mantissa_bits, smallest, largest: f32::INFINITY, sign_bit: 31 }.with_limit(limit)?;
         Ok(Self {
-            group: group("bounding_box_size", group_size, 1)?,
+            group_size: checked_group_size("bounding_box_size", group_size, 1)?,
             ..Self::of(Codec { element, ..Codec::new(Kind::Msfp) })
         })
     }
@@ -149,19 +152,26 @@ impl Format {
         let step = 1 << (23 - element.mantissa_bits);
         let codec = Codec { element, ..Codec::new(Kind::Mx4) };
         let codec = match rounding {
-            ExponentRounding::Nearest => Codec { nudge: (1 << 23) - (2f32.sqrt().to_bits() & 0x7F_FFFF) - 1, ..codec },
+            ExponentRounding::Nearest => {
+                Codec { round_up: (1 << 23) - (2f32.sqrt().to_bits() & 0x7F_FFFF) - 1, ..codec }
+            }
             ExponentRounding::Floor => codec,
-            ExponentRounding::Even => Codec { nudge: step / 2 - 1, ..codec },
-            ExponentRounding::Stochastic(seed) => Codec { random_nudge: step - 1, seed, ..codec },
-            ExponentRounding::Ceil => Codec { nudge: (1 << 23) - 1, ..codec },
+            ExponentRounding::Even => Codec { round_up: step / 2 - 1, ..codec },
+            ExponentRounding::Stochastic(seed) => Codec { random_round_up: step - 1, seed, ..codec },
+            ExponentRounding::Ceil => Codec { round_up: (1 << 23) - 1, ..codec },
         };
-        Ok(Self { group: group("mx_group_size", group_size, 2)?, ..Self::of(codec) })
+        Ok(Self { group_size: checked_group_size("mx_group_size", group_size, 2)?, ..Self::of(codec) })
     }
 
-    /// Makes [`Format::mx4`] round each value at random, so that it is right on average.
+    /// Makes [`Format::mx4`] round each value stochastically, so that it is unbiased.
+    #[doc(alias = "stochastic_rounding")]
     pub fn with_stochastic_codes(self, seed: u64) -> Result<Self> {
         if self.codec.kind != Kind::Mx4 {
-            return Err(Error::invalid("format", "MX4 to round at random", format_args!("{:?}", self.codec.kind)));
+            let kind = self.codec.kind;
+            return Err(Error::bad_argument(
+                "format",
+                format_args!("stochastic rounding needs an MX4 `format`, not {kind:?}"),
+            ));
         }
         Ok(Self { codec: Codec { stochastic: 1, seed: self.codec.seed ^ seed.rotate_left(32), ..self.codec }, ..self })
     }

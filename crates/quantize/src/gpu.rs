@@ -1,92 +1,134 @@
 //! The launchers of `quantize.cu`.
 
-use crate::codec::{Codec, Kind};
-use crate::kernels::QUANTIZE;
-use crate::layout::{Borders, Layout, bad_border};
-use crate::{decode, encode};
+use crate::codec::{Codec, Kind, ROUNDING_MAGIC};
+use crate::layout::{GroupOffsets, Layout, bad_offset, bad_width};
+use crate::{Minifloat, decode, encode};
+use fbgemm_codegen::{DeviceType, Kernel, header};
 use fbgemm_core::{DType, Error, Result, Tensor, View};
-use fbgemm_gpu::{FaultSink, Grid, Stream};
+use fbgemm_gpu::{FaultSink, Stream, grid_stride_blocks};
 use fbgemm_segments::Operator;
+use std::ffi::c_void;
 use std::ptr::null;
 
 const THREADS: usize = 256;
-/// The values that a lane holds.
-const PER_LANE: usize = 16;
+/// The vectors of four values that a lane holds in registers.
+const VECTORS_PER_LANE: usize = 4;
+const VALUES_PER_LANE: usize = 4 * VECTORS_PER_LANE;
+
+// What a fault report starts with. One about an offset starts with its skew instead.
+const OVERFLOW_FAULT: i64 = -1;
+const PADDING_FAULT: i64 = -2;
+
+header!("minifloat.cuh", types(Minifloat));
+header!("codec.cuh", types(Codec), constants(ROUNDING_MAGIC));
+header!("layout.cuh", types(QuantizeParams));
+header!("encode/encode.cuh", constants(OVERFLOW_FAULT));
+header!("decode/decode.cuh", constants(PADDING_FAULT));
+
+#[derive(Kernel)]
+#[kernel(file = "quantize.cu", constants(THREADS, VECTORS_PER_LANE), common = common)]
+#[entry(quantize_groups(QuantizeParams), threads = THREADS)]
+#[entry(dequantize_groups(QuantizeParams), threads = THREADS)]
+#[entry(count_padded(QuantizeParams), threads = THREADS)]
+struct QuantizeKernel {
+    kind: Option<Kind>,
+    /// The type of the values.
+    #[constant(tested = [DType::F16])]
+    dtype: Option<DType>,
+    /// All vectors of four values are whole, and they, their codes and the parameters allow vectorized accesses. A group
+    /// then has fewer than 2^30 values.
+    #[constant(tested = [true], general = false)]
+    aligned: bool,
+}
+
+const GENERAL: QuantizeKernel = QuantizeKernel { kind: None, dtype: None, aligned: false };
+
+/// F32 values in the row-wise formats.
+fn common() -> Vec<QuantizeKernel> {
+    let kinds = [Kind::Int8, Kind::Half8, Kind::Half4, Kind::ScaledFp8];
+    kinds.map(|kind| QuantizeKernel { kind: Some(kind), dtype: Some(DType::F32), aligned: true }).into()
+}
 
 fn describe(details: [i64; 4]) -> Error {
     match details {
-        [-1, row, low, high] => encode::overflow(row as usize, f32::from_bits(low as u32), f32::from_bits(high as u32)),
-        [-2, k, padding, group] => decode::bad_padding(k as usize, padding, group as usize),
-        border => bad_border(border),
+        [OVERFLOW_FAULT, row, low, high] => {
+            encode::overflow(row as usize, f32::from_bits(low as u32), f32::from_bits(high as u32))
+        }
+        [PADDING_FAULT, k, padding, group_size] => decode::bad_padding(k as usize, padding, group_size as usize),
+        [0, _, total, width] => bad_width(total, width),
+        [_, position, found, nearest] => bad_offset(position, found, nearest),
     }
 }
 
-/// `Job` in `layout.cuh`.
 #[repr(C)]
-struct Params {
+#[derive(DeviceType)]
+struct QuantizeParams {
     layout: Layout,
     codec: Codec,
-    values: *const u8,
-    bytes: *const u8,
-    borders: *const u8,
-    ranges: *const u8,
+    values: *mut u8,
+    bytes: *mut u8,
+    /// The list of [`GroupOffsets`], or null.
+    offsets: *const c_void,
+    /// Each row's given minimum and maximum, or null.
+    ranges: *const c_void,
     sink: FaultSink,
-    pieces: usize,
-    wide_borders: u32,
+    /// The teams that share a group, when dequantizing.
+    chunks: usize,
+    wide_offsets: u32,
     skew: u32,
-    dtype: u32,
+    dtype: DType,
+    /// The lanes of a team: a power of two up to 32, or the block.
     team: u32,
 }
 
-impl Params {
+impl QuantizeParams {
     fn new(layout: Layout, codec: Codec, values: View<'_>, bytes: View<'_>, sink: FaultSink) -> Self {
         Self {
             layout,
             codec,
-            values: values.as_ptr(),
-            bytes: bytes.as_ptr(),
-            borders: null(),
+            values: values.as_ptr().cast_mut(),
+            bytes: bytes.as_ptr().cast_mut(),
+            offsets: null(),
             ranges: null(),
             sink,
-            pieces: 1,
-            wide_borders: 0,
+            chunks: 1,
+            wide_offsets: 0,
             skew: 0,
-            dtype: values.dtype() as u32,
-            team: layout.group.div_ceil(PER_LANE).min(32).next_power_of_two() as u32,
+            dtype: values.dtype(),
+            team: layout.group_size.div_ceil(VALUES_PER_LANE).min(32).next_power_of_two() as u32,
         }
     }
 
-    fn with_borders(self, borders: Option<&Borders<'_>>) -> Self {
-        let Some(Borders { list, skew }) = borders else { return self };
-        let wide_borders = (list.dtype() == DType::I64).into();
-        Self { borders: list.view().as_ptr(), wide_borders, skew: *skew as u32, ..self }
+    fn with_offsets(self, offsets: Option<&GroupOffsets<'_>>) -> Self {
+        let Some(GroupOffsets { list, skew }) = offsets else { return self };
+        let wide_offsets = (list.dtype() == DType::I64).into();
+        Self { offsets: list.view().as_ptr().cast(), wide_offsets, skew: *skew as u32, ..self }
     }
 
     fn is_aligned(&self) -> bool {
         let layout = &self.layout;
         let kind = self.codec.kind;
-        let run = if self.dtype == DType::F32 as u32 { 16 } else { 8 };
+        let vector_bytes = if self.dtype == DType::F32 { 16 } else { 8 };
         let access = if kind == Kind::Mx4 { 1 } else { (kind.bits() / 2).max(kind.parameter_bytes() / 2) };
-        self.borders.is_null()
+        self.offsets.is_null()
             && self.ranges.is_null()
-            && layout.group < 1 << 30
-            && (layout.width | layout.group).is_multiple_of(4)
-            && self.values.addr().is_multiple_of(run)
+            && layout.group_size < 1 << 30
+            && (layout.width | layout.group_size).is_multiple_of(4)
+            && self.values.addr().is_multiple_of(vector_bytes)
             && (self.bytes.addr() | layout.record | layout.row_bytes).is_multiple_of(access)
     }
 
-    /// # Safety
-    /// The tensors must have the layout's sizes, and the one that the entry writes must be exclusively borrowed.
-    unsafe fn launch(&self, stream: &Stream<'_>, entry: &str) -> Result<()> {
-        let kernel = if self.is_aligned() {
-            QUANTIZE.with(&[self.codec.kind as u32, self.dtype, 1])
+    fn kernel(&self) -> QuantizeKernel {
+        if self.is_aligned() {
+            QuantizeKernel { kind: Some(self.codec.kind), dtype: Some(self.dtype), aligned: true }
         } else {
-            QUANTIZE.general()
-        };
-        let teams = self.layout.rows * self.layout.groups * self.pieces;
-        let grid = Grid::covering(teams, THREADS / self.team as usize, THREADS as u32);
-        // SAFETY: the caller's promise; the kernels clamp the borders.
-        unsafe { stream.launch_untyped(kernel, entry, grid, self) }
+            GENERAL
+        }
+    }
+
+    fn blocks(&self) -> usize {
+        let teams = self.layout.rows * self.layout.groups * self.chunks;
+        grid_stride_blocks(teams, THREADS / self.team as usize)
     }
 }
 
@@ -94,23 +136,24 @@ pub(crate) fn encode(op: &Operator<'_>, job: &encode::Job<'_>) -> Result<()> {
     Stream::run(op, |stream| {
         let sink = stream.fault_sink(encode::NAME, describe, true);
         let mut params =
-            Params::new(job.layout, job.codec, job.values, job.bytes.view(), sink).with_borders(job.borders);
-        params.ranges = job.ranges.map_or(null(), |ranges| ranges.as_ptr());
-        if job.layout.group > 32 * PER_LANE {
+            QuantizeParams::new(job.layout, job.codec, job.values, job.bytes.view(), sink).with_offsets(job.offsets);
+        params.ranges = job.ranges.map_or(null(), |ranges| ranges.as_ptr().cast());
+        if job.layout.group_size > 32 * VALUES_PER_LANE {
             params.team = THREADS as u32;
         }
-        // SAFETY: a job's tensors have been checked against its layout.
-        unsafe { params.launch(stream, "quantize_groups") }
+        // SAFETY: a job's tensors have been checked against its layout, and the kernel clamps the offsets.
+        unsafe { stream.launch(params.kernel().quantize_groups(), params.blocks(), &params) }
     })
 }
 
 pub(crate) fn decode(op: &Operator<'_>, job: &decode::Job<'_>) -> Result<()> {
     Stream::run(op, |stream| {
         let sink = stream.fault_sink(decode::NAME, describe, true);
-        let params = Params::new(job.layout, job.codec, job.values.view(), job.bytes, sink).with_borders(job.borders);
-        let params = Params { pieces: job.layout.group.div_ceil(32 * PER_LANE).max(1), ..params };
-        // SAFETY: a job's tensors have been checked against its layout.
-        unsafe { params.launch(stream, "dequantize_groups") }
+        let params =
+            QuantizeParams::new(job.layout, job.codec, job.values.view(), job.bytes, sink).with_offsets(job.offsets);
+        let params = QuantizeParams { chunks: job.layout.group_size.div_ceil(32 * VALUES_PER_LANE).max(1), ..params };
+        // SAFETY: a job's tensors have been checked against its layout, and the kernel clamps the offsets.
+        unsafe { stream.launch(params.kernel().dequantize_groups(), params.blocks(), &params) }
     })
 }
 
@@ -122,9 +165,10 @@ pub(crate) fn count_values(
     counts: &mut Tensor,
 ) -> Result<()> {
     Stream::run(op, |stream| {
-        let params = Params::new(layout, codec, counts.view(), bytes, stream.fault_sink(decode::NAME, describe, true));
-        let grid = Grid::covering(layout.groups, THREADS, THREADS as u32);
+        let params =
+            QuantizeParams::new(layout, codec, counts.view(), bytes, stream.fault_sink(decode::NAME, describe, true));
+        let blocks = grid_stride_blocks(layout.groups, THREADS);
         // SAFETY: the kernel reads the first row, and writes a count for each of its groups.
-        unsafe { stream.launch_untyped(QUANTIZE.general(), "count_padded", grid, &params) }
+        unsafe { stream.launch(GENERAL.count_padded(), blocks, &params) }
     })
 }

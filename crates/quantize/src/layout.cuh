@@ -1,17 +1,10 @@
 // The parameter of both directions, and where each group lies. `layout.rs` and `gpu.rs` are the host's side.
-//
-// KIND: the format. TYPE: that of the values. ALIGNED: all runs of four values are whole, and they, their codes and the
-// parameters allow wide accesses. A group then has fewer than 2^30 values.
 #pragma once
 #include "codec.cuh"
 #include "faults.cuh"
 #include "vectors.cuh"
 
-constexpr u32 THREADS = 256;
-constexpr u32 RUNS = 4;
-// What a report starts with, unless it is about a border.
-constexpr i64 OVERFLOW_FAULT = -1;
-constexpr i64 PADDING_FAULT = -2;
+STRUCT(Layout);
 
 // Counts the values of a group.
 #if ALIGNED
@@ -20,7 +13,8 @@ typedef i32 Count;
 typedef i64 Count;
 #endif
 
-struct Place {
+// Where group `k` of a row lies. It has `count` values, and room for `slots` codes.
+struct GroupSpan {
     u64 row;
     u64 k;
     u8* values;
@@ -30,68 +24,53 @@ struct Place {
     Count slots;
 };
 
-struct Job {
-    u64 rows;
-    u64 width;
-    u64 row_bytes;
-    u64 groups;
-    u64 group;
-    u64 slots;
-    u64 record;
-    u64 parameters_first;
-    Codec codec;
-    u8* values;
-    u8* bytes;
-    // may be null
-    const void* borders;
-    const void* ranges;
-    FaultSink sink;
-    u64 pieces;
-    u32 wide_borders;
-    u32 skew;
-    u32 given_type;
-    u32 team;
+struct QuantizeParams {
+    FIELDS(QuantizeParams);
 
-    DEVICE u32 type() const { return chosen(TYPE, given_type); }
+    DEVICE u32 chosen_dtype() const { return chosen(DTYPE, dtype); }
     DEVICE u32 rank() const { return thread_id() & (team - 1); }
 
-    // Where group `k` starts, held from `lowest` to the width.
-    DEVICE u64 border(u64 k, u64 lowest) const {
-        i64 given = load_index(borders, wide_borders, k);
+    // Where group `k` starts, clamped to [lowest, width].
+    DEVICE u64 group_start(u64 k, u64 lowest) const {
+        i64 given = load_index(offsets, wide_offsets, k);
         i64 skipped = skew * k;
-        i64 held = k == groups ? width : k == 0 ? 0 : clamp<i64>(given, lowest + skipped, width + skipped) - skipped;
-        if (given != held + skipped) {
-            sink.report(skew, k, given, held + skipped);
+        i64 clamped = k == layout.groups ? layout.width
+                      : k == 0           ? 0
+                                         : clamp<i64>(given, lowest + skipped, layout.width + skipped) - skipped;
+        if (given != clamped + skipped) {
+            sink.report(skew, k, given, clamped + skipped);
         }
-        return held;
+        return clamped;
     }
 
     // Group `number`, counted through all rows.
-    DEVICE Place place(u64 number) const {
-        u64 row = groups == 1 ? number : rows == 1 ? 0 : number / groups;
-        u64 k = number - row * groups;
-        u64 start = k * group;
-        u64 end = min(width, start + group);
-        if (!ALIGNED && borders) {
-            start = border(k, 0);
-            end = border(k + 1, start);
+    DEVICE GroupSpan locate(u64 number) const {
+        u64 row = layout.groups == 1 ? number : layout.rows == 1 ? 0 : number / layout.groups;
+        u64 k = number - row * layout.groups;
+        u64 start = k * layout.group_size;
+        u64 end = min(layout.width, start + layout.group_size);
+        if (!ALIGNED && offsets) {
+            start = group_start(k, 0);
+            end = group_start(k + 1, start);
         }
-        u64 own_slots = slots ? slots : end - start;
-        u8* first = bytes + row * row_bytes + (ALIGNED || record ? k * record : start + 8 * k);
-        u8* codes = first + (parameters_first ? codec.parameter_bytes() : 0);
-        u8* parameters = parameters_first ? first : first + own_slots * codec.bits() / 8;
-        return {row,
-                k,
-                values + (row * width + start) * size_of(type()),
-                codes,
-                parameters,
-                (Count)(end - start),
-                (Count)own_slots};
+        u64 own_slots = layout.slots ? layout.slots : end - start;
+        u8* first = bytes + row * layout.row_bytes + (ALIGNED || layout.record ? k * layout.record : start + 8 * k);
+        u8* codes = first + (layout.parameters_first ? codec.parameter_bytes() : 0);
+        u8* parameters = layout.parameters_first ? first : first + own_slots * codec.bits() / 8;
+        GroupSpan span;
+        span.row = row;
+        span.k = k;
+        span.values = values + (row * layout.width + start) * size_of(chosen_dtype());
+        span.codes = codes;
+        span.parameters = parameters;
+        span.count = (Count)(end - start);
+        span.slots = (Count)own_slots;
+        return span;
     }
 
     // An MX record has an odd size.
     DEVICE bool is_aligned(const u8* at, u32 size) const {
-        return codec.kind() != MX4 && (ALIGNED || (u64)at % size == 0);
+        return codec.chosen_kind() != Kind::Mx4 && (ALIGNED || (u64)at % size == 0);
     }
 
     // The first `count` of `size` bytes, which is 1, 2, 4 or 8.
@@ -125,6 +104,6 @@ struct Job {
 
     // Parameters move in two halves, which is all the alignment that they have.
     DEVICE u32 half_parameters() const { return (codec.parameter_bytes() + 1) / 2; }
-    // The bytes of those codes of a run that are among the `left` ones.
-    DEVICE u32 run_bytes(i64 left) const { return (u32)min<i64>(left, 4) * codec.bits() / 8; }
+    // The bytes of those codes of a vector that are among the `left` ones.
+    DEVICE u32 vector_code_bytes(i64 left) const { return (u32)min<i64>(left, 4) * codec.bits() / 8; }
 };

@@ -4,39 +4,51 @@ use crate::Format;
 use crate::codec::Kind;
 use fbgemm_core::{Error, Result};
 use fbgemm_segments::{HostInts, Ints};
+use std::fmt::Display;
 
-/// Formats without groups are worked on in pieces of this many values.
-const PIECE: usize = 512;
+/// Formats without groups are worked on in chunks of this many values.
+const CHUNK: usize = 512;
 
 /// A quantized row is one record per group, and a record is the group's codes and its parameters.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub(crate) struct Layout {
     pub(crate) rows: usize,
     /// The values in a row.
     pub(crate) width: usize,
     pub(crate) row_bytes: usize,
-    /// The groups in a row, and the values in each but the last.
+    /// The groups in a row.
     pub(crate) groups: usize,
-    pub(crate) group: usize,
+    /// The values in each group but the last.
+    pub(crate) group_size: usize,
     /// The codes that a record has room for, or zero if that is as many as its group has values.
     pub(crate) slots: usize,
-    /// The bytes from one record to the next, or zero if [`Borders`] say.
+    /// The bytes from one record to the next, or zero if [`GroupOffsets`] say.
     pub(crate) record: usize,
     pub(crate) parameters_first: usize,
 }
 
 /// Groups of uneven size. Group `k` starts at column `list[k] - skew * k`, and the list has a closing entry.
-pub(crate) struct Borders<'a> {
+pub(crate) struct GroupOffsets<'a> {
     pub(crate) list: &'a Ints<'a>,
     pub(crate) skew: usize,
 }
 
-/// One group.
-pub(crate) struct Place {
-    /// Its first value, and their number.
+/// [`GroupOffsets`] on the CPU that rise from the first column to the last.
+#[derive(Clone, Copy)]
+pub(crate) struct CheckedOffsets<'a> {
+    list: HostInts<'a>,
+    skew: usize,
+}
+
+/// Where one group lies in the two tensors.
+pub(crate) struct GroupSpan {
+    /// The index of its first value.
     pub(crate) value: usize,
+    /// The number of its values.
     pub(crate) count: usize,
+    /// The codes that it has room for.
     pub(crate) slots: usize,
     /// The bytes at which its codes and its parameters start.
     pub(crate) codes: usize,
@@ -44,37 +56,48 @@ pub(crate) struct Place {
 }
 
 /// The rows of a shape, and the extent of its last axis. A scalar is a row of one.
-pub(crate) fn split(shape: &[usize]) -> (usize, usize) {
-    shape.split_last().map_or((1, 1), |(&width, rest)| (rest.iter().fold(1, |rows, &n| n.saturating_mul(rows)), width))
+pub(crate) fn rows_and_width(shape: &[usize]) -> (usize, usize) {
+    let Some((&width, outer)) = shape.split_last() else { return (1, 1) };
+    (outer.iter().fold(1, |rows, &extent| extent.saturating_mul(rows)), width)
 }
 
 pub(crate) fn with_width(shape: &[usize], width: usize) -> Vec<usize> {
     if shape.is_empty() && width == 1 { Vec::new() } else { [&shape[..shape.len().max(1) - 1], &[width]].concat() }
 }
 
+fn bad_shape(shape: &[usize], rule: impl Display) -> Error {
+    Error::bad_argument("input", format_args!("`input` has shape {shape:?}, but {rule}"))
+}
+
 impl Layout {
     pub(crate) fn of_values(format: &Format, shape: &[usize]) -> Result<Self> {
-        let (rows, width) = split(shape);
+        let (rows, width) = rows_and_width(shape);
         let kind = format.codec.kind;
-        let wrong = |expected: &str| Error::invalid("input", expected, format_args!("of shape {shape:?}"));
         if width > 1 << 56 {
-            return Err(wrong("at most 2^56 wide"));
+            return Err(bad_shape(shape, "a row may have at most 2^56 values"));
         }
-        let (groups, group, slots) = match format.group {
-            Some(group) => (width.div_ceil(group), group, if kind == Kind::Msfp { 0 } else { group }),
-            None => (1, width, width.next_multiple_of(format.multiple)),
+        let group_size = format.group_size.unwrap_or(width);
+        let groups = format.group_size.map_or(1, |size| width.div_ceil(size));
+        let slots = match format.group_size {
+            Some(_) if kind == Kind::Msfp => 0,
+            Some(size) => size,
+            None => width.next_multiple_of(format.multiple),
         };
         if !(slots * kind.bits()).is_multiple_of(8) {
-            return Err(wrong(&format!("a multiple of {} wide, to fill whole bytes", 8 / kind.bits())));
+            let per_byte = 8 / kind.bits();
+            return Err(bad_shape(
+                shape,
+                format_args!("a row needs a multiple of {per_byte} values to fill whole bytes"),
+            ));
         }
-        let record = slots.max(group) * kind.bits() / 8 + kind.parameter_bytes();
+        let record = slots.max(group_size) * kind.bits() / 8 + kind.parameter_bytes();
         let row_bytes = if kind == Kind::Msfp { 4 * width } else { groups * record };
         Ok(Self {
             rows,
             width,
             row_bytes,
             groups,
-            group,
+            group_size,
             slots,
             record,
             parameters_first: format.parameters_first.into(),
@@ -83,66 +106,75 @@ impl Layout {
 
     /// With all padding counted as values.
     pub(crate) fn of_codes(format: &Format, shape: &[usize]) -> Result<Self> {
-        let (rows, len) = split(shape);
+        let (rows, len) = rows_and_width(shape);
         let kind = format.codec.kind;
         let bytes = len * format.dtype().size();
         let parameters = kind.parameter_bytes();
-        let wrong = |expected| Error::invalid("input", expected, format_args!("of shape {shape:?}"));
-        let width = match format.group {
+        let width = match format.group_size {
             Some(group) if kind != Kind::Msfp => {
                 let record = group * kind.bits() / 8 + parameters;
                 if !bytes.is_multiple_of(record) {
-                    return Err(wrong(format!("rows of whole groups, which have {record} bytes")));
+                    return Err(bad_shape(shape, format_args!("a row must hold whole groups of {record} bytes")));
                 }
                 (bytes / record).saturating_mul(group)
             }
             _ => {
-                let short = || wrong(format!("rows with at least the {parameters} bytes of a scale and a bias"));
+                let short = || {
+                    bad_shape(shape, format_args!("a row needs at least the {parameters} bytes of a scale and a bias"))
+                };
                 bytes.checked_sub(parameters).ok_or_else(short)?.saturating_mul(8) / kind.bits()
             }
         };
         Self::of_values(&Format { multiple: 1, ..*format }, &[rows, width])
     }
 
-    /// For 8-bit rows with `groups` groups of uneven size, which [`Borders`] give.
+    /// For 8-bit rows with `groups` groups of uneven size, which [`GroupOffsets`] give.
     pub(crate) fn mixed(rows: usize, width: usize, groups: usize) -> Self {
-        let group = width.div_ceil(groups.max(1));
-        Self { rows, width, row_bytes: width + 8 * groups, groups, group, slots: 0, record: 0, parameters_first: 0 }
+        let group_size = width.div_ceil(groups.max(1));
+        Self {
+            rows,
+            width,
+            row_bytes: width + 8 * groups,
+            groups,
+            group_size,
+            slots: 0,
+            record: 0,
+            parameters_first: 0,
+        }
     }
 
-    /// The same bytes as the kernels go through them best.
+    /// For an elementwise format, the same bytes as one row of equal chunks, which balances the work.
     pub(crate) fn simplified(self, kind: Kind) -> Self {
         if !kind.is_elementwise() {
             return self;
         }
         let width = self.rows * self.width;
-        let record = PIECE * kind.bits() / 8;
+        let record = CHUNK * kind.bits() / 8;
         let row_bytes = self.rows * self.row_bytes;
-        let groups = width.div_ceil(PIECE);
-        Self { rows: 1, width, row_bytes, groups, group: PIECE, slots: 0, record, ..self }
+        let groups = width.div_ceil(CHUNK);
+        Self { rows: 1, width, row_bytes, groups, group_size: CHUNK, slots: 0, record, ..self }
     }
 
-    /// Group `k` of a row. The borders have been checked.
+    /// Group `k` of a row.
     #[inline(always)]
-    pub(crate) fn place(&self, kind: Kind, borders: Option<(HostInts<'_>, usize)>, row: usize, k: usize) -> Place {
-        let [start, end] = match borders {
-            Some((list, skew)) => [k, k + 1].map(|k| list.get(k) as usize - skew * k),
-            None => [k * self.group, self.width.min((k + 1) * self.group)],
+    pub(crate) fn locate(&self, kind: Kind, offsets: Option<CheckedOffsets<'_>>, row: usize, k: usize) -> GroupSpan {
+        let [start, end] = match offsets {
+            Some(CheckedOffsets { list, skew }) => [k, k + 1].map(|k| list.get(k) as usize - skew * k),
+            None => [k * self.group_size, self.width.min((k + 1) * self.group_size)],
         };
         let slots = if self.slots == 0 { end - start } else { self.slots };
         let record = row * self.row_bytes + if self.record == 0 { start + 8 * k } else { k * self.record };
-        let (codes, parameters) = match self.parameters_first {
-            0 => (record, record + slots * kind.bits() / 8),
-            _ => (record + kind.parameter_bytes(), record),
-        };
-        Place { value: row * self.width + start, count: end - start, slots, codes, parameters }
+        let parameters_first = self.parameters_first != 0;
+        let codes = if parameters_first { record + kind.parameter_bytes() } else { record };
+        let parameters = if parameters_first { record } else { record + slots * kind.bits() / 8 };
+        GroupSpan { value: row * self.width + start, count: end - start, slots, codes, parameters }
     }
 
     /// What group `k` records as its padding. Before the last group that is about minus the groups that follow.
     pub(crate) fn padding(&self, k: usize) -> i32 {
-        let rest = self.width - k * self.group;
-        let ahead = if self.rows == 1 { self.groups - 1 - k } else { rest / self.group };
-        if rest <= self.group { (self.group - rest) as i32 } else { -(ahead.min(i32::MAX as usize) as i32) }
+        let rest = self.width - k * self.group_size;
+        let ahead = if self.rows == 1 { self.groups - 1 - k } else { rest / self.group_size };
+        if rest <= self.group_size { (self.group_size - rest) as i32 } else { -(ahead.min(i32::MAX as usize) as i32) }
     }
 
     /// Runs `task` in parallel on ranges of groups, numbered through all rows.
@@ -151,37 +183,42 @@ impl Layout {
         op: &fbgemm_segments::Operator<'_>,
         task: &(dyn Fn(std::ops::Range<usize>) -> Result<()> + Sync),
     ) -> Result<()> {
-        op.try_ranges(self.rows * self.groups, (1usize << 16).div_ceil(self.group + 16), task)
+        op.try_ranges(self.rows * self.groups, (1usize << 16).div_ceil(self.group_size + 16), task)
     }
 }
 
-impl Borders<'_> {
-    /// The borders on the CPU, if they rise from the first column to the last.
-    pub(crate) fn checked(&self, width: usize) -> Result<(HostInts<'_>, usize)> {
+impl GroupOffsets<'_> {
+    /// The offsets on the CPU, if they rise from the first column to the last.
+    pub(crate) fn checked(&self, width: usize) -> Result<CheckedOffsets<'_>> {
         let list = self.list.host()?;
         let mut floor = 0;
         for k in 0..list.len() {
             let skipped = (self.skew * k) as i64;
-            let held = match k {
+            let clamped = match k {
                 _ if k == list.len() - 1 => width as i64,
                 0 => 0,
                 _ => list.get(k).saturating_sub(skipped).clamp(floor, width as i64),
             };
-            if list.get(k) != held + skipped {
-                return Err(bad_border([self.skew as i64, k as i64, list.get(k), held + skipped]));
+            if list.get(k) != clamped + skipped {
+                return Err(self.bad_offset(k, list.get(k), clamped + skipped));
             }
-            floor = held;
+            floor = clamped;
         }
-        Ok((list, self.skew))
+        Ok(CheckedOffsets { list, skew: self.skew })
+    }
+
+    fn bad_offset(&self, position: usize, found: i64, nearest: i64) -> Error {
+        // Without a skew, the offsets are a prefix sum that the operator made, and only the total can be wrong.
+        if self.skew == 0 { bad_width(found, nearest) } else { bad_offset(position as i64, found, nearest) }
     }
 }
 
-/// Words the skew, a position, the border there and the nearest good one. Without a skew, the borders are sums that
-/// the operator made, and only the last can be wrong.
-pub(crate) fn bad_border([skew, position, found, nearest]: [i64; 4]) -> Error {
-    if skew == 0 {
-        return Error::invalid("output_last_dim", format_args!("{found}, the values in a row"), nearest);
-    }
+pub(crate) fn bad_width(actual: i64, given: i64) -> Error {
+    Error::invalid("output_last_dim", format_args!("{actual}, the values in a row"), given)
+}
+
+/// `nearest` is the good offset that is closest to the one that was found.
+pub(crate) fn bad_offset(position: i64, found: i64, nearest: i64) -> Error {
     let expected = format_args!("{nearest}, for the offsets to rise by 8 or more from 0 to the bytes of a row");
     Error::out_of_bounds("D_offsets", position, expected, found)
 }

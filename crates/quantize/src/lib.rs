@@ -21,8 +21,6 @@ mod encode;
 mod format;
 #[cfg(feature = "gpu")]
 mod gpu;
-#[cfg(feature = "gpu")]
-mod kernels;
 mod layout;
 mod minifloat;
 
@@ -33,10 +31,3 @@ pub use minifloat::Minifloat;
 
 /// Contexts, views, tensors and errors, for those who depend on this crate alone.
 pub use fbgemm_core;
-
-/// For the other fbgemm-rs crates only: any release may change it.
-#[doc(hidden)]
-pub mod internal {
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::{CATALOG, MINIFLOAT};
-}

@@ -12,6 +12,7 @@ use fbgemm_core::{Error, Result};
 /// ```
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub struct Minifloat {
     pub(crate) mantissa_bits: u32,
     /// The bits of the smallest normal number, as an `f32`.
@@ -34,7 +35,7 @@ impl Minifloat {
         Ok(Self::with_bits(exponent_bits, 7 - exponent_bits, exponent_bias))
     }
 
-    /// Holds magnitudes to `limit` before they are rounded, if that is below the largest that the type has.
+    /// Clamps magnitudes to `limit` before they are rounded, if that is below the largest that the type has.
     pub fn with_limit(self, limit: f32) -> Result<Self> {
         if limit.is_nan() || limit <= 0.0 {
             return Err(Error::invalid("limit", "above 0", limit));
@@ -47,9 +48,9 @@ impl Minifloat {
         self.largest
     }
 
-    /// The magnitude that is rounded, as bits. They order as the magnitudes do, with NaN last.
+    /// The magnitude, clamped to the largest, as bits. They order as the magnitudes do, with NaN last.
     #[inline(always)]
-    pub(crate) fn held(&self, value: f32) -> u32 {
+    pub(crate) fn saturated(&self, value: f32) -> u32 {
         (value.to_bits() & 0x7FFF_FFFF).min(self.largest.to_bits())
     }
 
@@ -62,11 +63,11 @@ impl Minifloat {
     /// The code nearest to `magnitude`, ties to even, with the sign of `value`.
     #[inline(always)]
     pub(crate) fn code(&self, magnitude: u32, value: f32) -> u32 {
-        // Adding a number whose last place is the step leaves the count of steps in the low bits.
+        // Adding a number whose ulp is the step leaves the count of steps in the low bits.
         let binade = self.binade(magnitude);
         let dropped = 23 - self.mantissa_bits;
-        let anchor = binade + (dropped << 23);
-        let steps = (f32::from_bits(magnitude) + f32::from_bits(anchor)).to_bits() - anchor;
+        let magic = binade + (dropped << 23);
+        let steps = (f32::from_bits(magnitude) + f32::from_bits(magic)).to_bits() - magic;
         (((binade - self.smallest) >> dropped) + steps) | (value.to_bits() >> 31) << self.sign_bit
     }
 }
@@ -82,7 +83,7 @@ impl Minifloat {
 
     #[inline(always)]
     pub fn encode(&self, value: f32) -> u32 {
-        self.code(self.held(value), value)
+        self.code(self.saturated(value), value)
     }
 
     /// The value of a code.

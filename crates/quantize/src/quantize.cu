@@ -1,14 +1,15 @@
-// Both directions of every format. `encode.cuh` and `decode.cuh` describe them.
+// Both directions of every format. `encode.cuh` and `decode.cuh` give the work split of each, and memory
+// bandwidth limits both.
 #include "decode.cuh"
 #include "encode.cuh"
 
 constexpr u32 BLOCKS_PER_SM = ALIGNED ? 4 : 1;
 
-UNTYPED_KERNEL(quantize_groups, THREADS, BLOCKS_PER_SM, Job) {
-    SHARED i32 of_warp[THREADS / 32][2];
-    encode(p, of_warp);
+KERNEL(quantize_groups, BLOCKS_PER_SM) {
+    SHARED i32 warp_ranges[THREADS / 32][2];
+    encode(p, warp_ranges);
 }
 
-UNTYPED_KERNEL(dequantize_groups, THREADS, BLOCKS_PER_SM, Job) { decode(p); }
+KERNEL(dequantize_groups, BLOCKS_PER_SM) { decode(p); }
 
-UNTYPED_KERNEL(count_padded, THREADS, 1, Job) { count_values(p); }
+KERNEL(count_padded, 1) { count_values(p); }

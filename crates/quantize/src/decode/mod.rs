@@ -6,7 +6,7 @@ use crate::Format;
 use crate::codec::{Codec, Kind};
 #[cfg(feature = "gpu")]
 use crate::gpu;
-use crate::layout::{Borders, Layout, split, with_width};
+use crate::layout::{GroupOffsets, Layout, bad_width, rows_and_width, with_width};
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense, FLOATS};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
@@ -21,12 +21,13 @@ pub(crate) struct Job<'a> {
     pub(crate) bytes: View<'a>,
     /// Uninitialised.
     pub(crate) values: &'a Tensor,
-    pub(crate) borders: Option<&'a Borders<'a>>,
+    pub(crate) offsets: Option<&'a GroupOffsets<'a>>,
 }
 
-pub(crate) fn bad_padding(record: usize, padding: i64, group: usize) -> Error {
-    let found = format_args!("padded by {padding} in its record {record}");
-    Error::invalid("input", format_args!("padded by at most the {group} values of a group"), found)
+pub(crate) fn bad_padding(record: usize, padding: i64, group_size: usize) -> Error {
+    let sentence =
+        format_args!("`input` has a padding of {padding} in its record {record}, but a group has {group_size} values");
+    Error::bad_argument("input", sentence)
 }
 
 /// The values of a quantized tensor, which may have any strides, as F32, F16 or BF16. [`Format::msfp`] gives only F32.
@@ -100,14 +101,16 @@ pub fn dequantize_mixed<'a, 'b>(
         let format = Format::int8();
         let list = Ints::offsets(op, "D_offsets", offsets.into())?;
         let bytes = dense_bytes(op, input.into(), &format, dtype)?;
-        let (rows, row_bytes) = split(bytes.view().shape());
+        let (rows, row_bytes) = rows_and_width(bytes.view().shape());
         let groups = list.len() - 1;
         let Some(width) = row_bytes.checked_sub(8 * groups).filter(|&width| groups > 0 || width == 0) else {
-            let expected = format_args!("rows of the {groups} records that `D_offsets` has");
-            return Err(Error::invalid("input", expected, format_args!("of shape {:?}", bytes.view().shape())));
+            let sentence = format_args!(
+                "`input` has rows of {row_bytes} bytes, which do not fit the {groups} records of `D_offsets`"
+            );
+            return Err(Error::bad_argument("input", sentence));
         };
-        let borders = Borders { list: &list, skew: 8 };
-        finish(op, Layout::mixed(rows, width, groups), format.codec, bytes.view(), dtype, Some(&borders))
+        let offsets = GroupOffsets { list: &list, skew: 8 };
+        allocate_and_decode(op, Layout::mixed(rows, width, groups), format.codec, bytes.view(), dtype, Some(&offsets))
     })
 }
 
@@ -128,33 +131,38 @@ fn run(op: &Operator<'_>, input: View<'_>, format: &Format, dtype: DType, width:
         on_device!(count_values(op, layout, codec, bytes, &mut counts))?;
         let list = offsets_of(op, &Ints::owned(op, "input", counts)?, usize::MAX)?;
         let width = check::total(op, &list, "output_last_dim", width)?.value;
-        return finish(op, Layout { width, ..layout }, codec, bytes, dtype, Some(&Borders { list: &list, skew: 0 }));
+        return allocate_and_decode(
+            op,
+            Layout { width, ..layout },
+            codec,
+            bytes,
+            dtype,
+            Some(&GroupOffsets { list: &list, skew: 0 }),
+        );
     }
     match width {
         // Without a row, nothing says what the padding is.
         Some(width) if codec.records_padding != 0 && layout.rows == 0 => {
             op.zeros(dtype, &with_width(input.shape(), width))
         }
-        Some(width) if width != layout.width => {
-            Err(crate::layout::bad_border([0, 0, layout.width as i64, width as i64]))
-        }
+        Some(width) if width != layout.width => Err(bad_width(layout.width as i64, width as i64)),
         _ if codec.kind == Kind::Msfp => op.copy(bytes),
-        _ => finish(op, layout, codec, bytes, dtype, None),
+        _ => allocate_and_decode(op, layout, codec, bytes, dtype, None),
     }
 }
 
-fn finish(
+fn allocate_and_decode(
     op: &Operator<'_>,
     layout: Layout,
     codec: Codec,
     bytes: View<'_>,
     dtype: DType,
-    borders: Option<&Borders<'_>>,
+    offsets: Option<&GroupOffsets<'_>>,
 ) -> Result<Tensor> {
-    // SAFETY: the groups cover every row, also after bad borders, and both back ends write all their values or fail.
+    // SAFETY: the groups cover every row, also after bad offsets, and both back ends write all their values or fail.
     let values = unsafe { op.uninit(dtype, &with_width(bytes.shape(), layout.width))? };
     if !bytes.is_empty() {
-        on_device!(decode(op, &Job { layout: layout.simplified(codec.kind), codec, bytes, values: &values, borders }))?;
+        on_device!(decode(op, &Job { layout: layout.simplified(codec.kind), codec, bytes, values: &values, offsets }))?;
     }
     Ok(values)
 }

@@ -2,36 +2,38 @@
 
 use super::{Job, overflow};
 use crate::codec::{Codec, Kind, Scaling, each_kind, ordered};
+use crate::layout::CheckedOffsets;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, View};
-use fbgemm_segments::{HostInts, Operator};
+use fbgemm_segments::Operator;
 use fbgemm_simd::{MAX_LANES, Task, Vector, dispatch, load, prefetch};
 use std::ops::Range;
+use std::slice::from_raw_parts_mut;
 
 /// How many bytes ahead to prefetch the values, since a group's division holds up the loads after it.
-const AHEAD: usize = 4096;
+const PREFETCH_BYTES: usize = 4096;
 
 pub(super) fn encode(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
-    let borders = job.borders.map(|borders| borders.checked(job.layout.width)).transpose()?;
+    let offsets = job.offsets.map(|offsets| offsets.checked(job.layout.width)).transpose()?;
     let bytes = Shared(job.bytes.view().as_ptr().cast_mut());
-    job.layout.for_ranges(op, &|groups| dispatch(op, Groups { job, borders, bytes: &bytes, groups }))
+    job.layout.for_ranges(op, &|groups| dispatch(op, Groups { job, offsets, bytes: &bytes, groups }))
 }
 
 struct Groups<'a> {
     job: &'a Job<'a>,
-    borders: Option<(HostInts<'a>, usize)>,
+    offsets: Option<CheckedOffsets<'a>>,
     bytes: &'a Shared<u8>,
     groups: Range<usize>,
 }
 
 /// Elements of a contiguous view as F32: its own if it has that type, and else a copy in `buffer`.
 #[inline(always)]
-fn widened<'a, V: Vector>(view: &View<'a>, first: usize, count: usize, buffer: &'a mut Vec<f32>) -> &'a [f32] {
+fn to_f32<'a, V: Vector>(view: &View<'a>, first: usize, count: usize, buffer: &'a mut Vec<f32>) -> &'a [f32] {
     assert!(first + count <= view.len());
     let dtype = view.dtype();
     let from = view.as_ptr().wrapping_add(first * view.dtype().size());
     if count > 0 {
-        prefetch(from.wrapping_add(AHEAD), (count * dtype.size()).min(AHEAD));
+        prefetch(from.wrapping_add(PREFETCH_BYTES), (count * dtype.size()).min(PREFETCH_BYTES));
     }
     // SAFETY: the elements are inside the view, which is on the CPU, and the buffer has room for a last whole vector.
     unsafe {
@@ -47,12 +49,13 @@ fn widened<'a, V: Vector>(view: &View<'a>, first: usize, count: usize, buffer: &
 }
 
 #[inline(always)]
-fn range_of(values: &[f32]) -> (f32, f32) {
+fn min_max(values: &[f32]) -> (f32, f32) {
     let mut low = i32::MAX;
     let mut high = i32::MIN;
     for value in values {
         let key = ordered(value.to_bits() as i32);
-        (low, high) = (low.min(key), high.max(key));
+        low = low.min(key);
+        high = high.max(key);
     }
     let float = |key| if values.is_empty() { 0.0 } else { f32::from_bits(ordered(key) as u32) };
     (float(low), float(high))
@@ -65,17 +68,17 @@ fn store_codes(kind: Kind, codec: Codec, scaling: Scaling, values: &[f32], codes
     let size = kind.bits().div_ceil(8);
     let per_byte = (8 / kind.bits()).max(1);
     let (whole, padding) = codes.split_at_mut(values.len() / per_byte * size);
-    let runs = values.chunks_exact(per_byte);
+    let by_byte = values.chunks_exact(per_byte);
     if !padding.is_empty() {
         padding.fill(0);
         // Only MX groups can end within a byte.
-        if let [last] = runs.remainder() {
+        if let [last] = by_byte.remainder() {
             padding[0] = codec.encode(kind, &scaling, *last, values.len() as u32 - 1) as u8;
         }
     }
-    for (at, (to, run)) in whole.chunks_exact_mut(size).zip(runs).enumerate() {
+    for (at, (to, values_of_byte)) in whole.chunks_exact_mut(size).zip(by_byte).enumerate() {
         let mut packed = 0;
-        for (i, &value) in run.iter().enumerate() {
+        for (i, &value) in values_of_byte.iter().enumerate() {
             packed |= codec.encode(kind, &scaling, value, (at * per_byte + i) as u32) << (i * bits);
         }
         to.copy_from_slice(&packed.to_le_bytes()[..size]);
@@ -102,12 +105,16 @@ impl Groups<'_> {
         let mut row = self.groups.start / layout.groups;
         let mut k = self.groups.start % layout.groups;
         for number in self.groups {
-            let place = layout.place(kind, self.borders, row, k);
-            let values = widened::<V>(&self.job.values, place.value, place.count, &mut buffer);
-            let (mut low, mut high) = if kind.is_elementwise() { (0.0, 0.0) } else { range_of(values) };
-            if let Some(ranges) = self.job.ranges.filter(|_| low.is_finite() && high.is_finite()) {
-                let given = widened::<V>(&ranges, 2 * row, 2, &mut range_buffer);
-                (low, high) = (given[0], given[1]);
+            let span = layout.locate(kind, self.offsets, row, k);
+            let values = to_f32::<V>(&self.job.values, span.value, span.count, &mut buffer);
+            let (mut low, mut high) = if kind.is_elementwise() { (0.0, 0.0) } else { min_max(values) };
+            if let Some(ranges) = self.job.ranges
+                && low.is_finite()
+                && high.is_finite()
+            {
+                let given = to_f32::<V>(&ranges, 2 * row, 2, &mut range_buffer);
+                low = given[0];
+                high = given[1];
             }
             let mut scaling = codec.scaling(low, high, number);
             if scaling.overflows {
@@ -117,14 +124,17 @@ impl Groups<'_> {
                 scaling.parameters |= (layout.padding(k) as u64) << 32;
             }
             // SAFETY: the record is inside the output, which is exclusively borrowed, and no other task has this group.
-            let [codes, parameters] = unsafe {
-                [(place.codes, place.slots * kind.bits() / 8), (place.parameters, kind.parameter_bytes())]
-                    .map(|(at, len)| std::slice::from_raw_parts_mut(self.bytes.at(at), len))
-            };
+            let codes = unsafe { from_raw_parts_mut(self.bytes.at(span.codes), span.slots * kind.bits() / 8) };
+            // SAFETY: as above, and a record's parameters lie apart from its codes.
+            let parameters = unsafe { from_raw_parts_mut(self.bytes.at(span.parameters), kind.parameter_bytes()) };
             let values = if scaling.is_nan { &[] } else { values };
             store_codes(kind, codec, scaling, values, codes);
             parameters.copy_from_slice(&scaling.parameters.to_le_bytes()[..kind.parameter_bytes()]);
-            (row, k) = if k + 1 == layout.groups { (row + 1, 0) } else { (row, k + 1) };
+            k += 1;
+            if k == layout.groups {
+                k = 0;
+                row += 1;
+            }
         }
         Ok(())
     }

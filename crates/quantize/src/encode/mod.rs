@@ -6,7 +6,7 @@ use crate::Format;
 use crate::codec::Codec;
 #[cfg(feature = "gpu")]
 use crate::gpu;
-use crate::layout::{Borders, Layout, split, with_width};
+use crate::layout::{GroupOffsets, Layout, rows_and_width, with_width};
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense, FLOATS};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
@@ -21,13 +21,14 @@ pub(crate) struct Job<'a> {
     pub(crate) values: View<'a>,
     /// Perhaps uninitialised.
     pub(crate) bytes: ViewMut<'a>,
-    pub(crate) borders: Option<&'a Borders<'a>>,
+    pub(crate) offsets: Option<&'a GroupOffsets<'a>>,
     pub(crate) ranges: Option<View<'a>>,
 }
 
 pub(crate) fn overflow(row: usize, low: f32, high: f32) -> Error {
-    let expected = "within the range that a scale and a bias of type f16 can describe";
-    Error::invalid("input", expected, format_args!("from {low:e} to {high:e} in row {row}"))
+    let sentence =
+        format_args!("`input` has values from {low:e} to {high:e} in row {row}, whose scale or bias overflows f16");
+    Error::bad_argument("input", sentence)
 }
 
 /// Quantizes the last axis of an F32, F16 or BF16 tensor, which may have any strides. Every device gives the same bytes.
@@ -100,7 +101,7 @@ pub fn quantize_into<'a, 'b>(
     Operator::run(context, NAME, |op| run(op, input.into(), None, format, output.into()))
 }
 
-/// Quantizes runs of columns apart, as [`Format::int8`] would, and lays their records side by side.
+/// Quantizes ranges of columns separately, as [`Format::int8`] would, and lays their records side by side.
 ///
 /// ```text
 /// input    [ a a a a | b b ]
@@ -132,10 +133,13 @@ pub fn quantize_mixed<'a, 'b>(
         let values = dense_values(op, input.into())?;
         let list = Ints::offsets(op, "D_offsets", offsets.into())?;
         let values = values.view();
-        let borders = Borders { list: &list, skew: 8 };
-        let (rows, width) = split(values.shape());
+        let offsets = GroupOffsets { list: &list, skew: 8 };
+        let (rows, width) = rows_and_width(values.shape());
         if list.len() == 1 && width > 0 {
-            return Err(Error::invalid("D_offsets", "at least 2 long", "1 long"));
+            return Err(Error::bad_argument(
+                "D_offsets",
+                format_args!("`D_offsets` has no range for the {width} columns of `input`"),
+            ));
         }
         let layout = Layout::mixed(rows, width, list.len() - 1);
         // Bad offsets on a GPU can leave bytes out.
@@ -143,7 +147,7 @@ pub fn quantize_mixed<'a, 'b>(
         let codec = Format::int8().codec;
         on_device!(encode(
             op,
-            &Job { layout, codec, values, bytes: bytes.view_mut(), borders: Some(&borders), ranges: None }
+            &Job { layout, codec, values, bytes: bytes.view_mut(), offsets: Some(&offsets), ranges: None }
         ))?;
         Ok(bytes)
     })
@@ -181,7 +185,8 @@ fn run(
     }
     if let Some(ranges) = &ranges {
         if !codec.kind.is_half() {
-            return Err(Error::invalid("format", "an n-bit one to take ranges", format_args!("{:?}", codec.kind)));
+            let sentence = format_args!("`rowwise_min_max` needs an n-bit `format`, not {:?}", codec.kind);
+            return Err(Error::bad_argument("format", sentence));
         }
         validate::device("rowwise_min_max", ranges, op)?;
         validate::dtype("rowwise_min_max", ranges, &[input.dtype()])?;
@@ -194,5 +199,5 @@ fn run(
     }
     let layout = layout.simplified(codec.kind);
     let ranges = ranges.as_ref().map(Dense::view);
-    on_device!(encode(op, &Job { layout, codec, values: values.view(), bytes, borders: None, ranges }))
+    on_device!(encode(op, &Job { layout, codec, values: values.view(), bytes, offsets: None, ranges }))
 }

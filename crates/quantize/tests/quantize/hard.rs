@@ -30,21 +30,55 @@ fn extremes(context: &Context) {
         }
     }
     let huge = [-3e38, 1e38, 0.0, 3e38];
-    let tiny = [1e-40, -1e-42, 0.0, 3e-39];
-    for (format, step) in [
-        (Format::int8(), 6e38 / 255.0),
-        (Format::int8_padded(), 6e38 / 255.0),
-        (Format::fp8_rowwise(Fp8::Forward), 2e37),
-    ] {
-        assert_close("a huge range", &round_trip(context, &format, &huge), &huge, 0.0, step);
-        assert_close("subnormal numbers", &round_trip(context, &format, &tiny), &tiny, 0.0, 1e-8);
+    // Rounding to nearest errs by half a step. FP8 with three mantissa bits has a relative step of at most 1/8.
+    for format in [Format::int8(), Format::int8_padded()] {
+        assert_close("a huge range", &round_trip(context, &format, &huge), &huge, 0.0, 6e38 / 255.0 / 2.0 * 1.001);
     }
+    assert_close(
+        "a huge range",
+        &round_trip(context, &Format::fp8_rowwise(Fp8::Forward), &huge),
+        &huge,
+        1.0 / 16.0,
+        0.0,
+    );
     assert_close("MX", &round_trip(context, &KINDS[6].format(), &huge)[..4], &huge, 0.25, 0.0);
     assert_error(
         encode(context, &KINDS[2].format(), &huge),
         InvalidArgument,
         &["quantize", "`input`", "-3e38 to 3e38 in row 0"],
     );
+}
+
+/// The scaled formats add an epsilon to a range before they divide by it, so a range far below that has only code 0.
+fn subnormals(context: &Context) {
+    let tiny = [1e-40f32, -1e-42, 0.0, 3e-39];
+    let row = tiny.map(f64::from);
+    let scale = (tiny[3] - tiny[1]) / 255.0;
+    for format in [Format::int8(), Format::int8_padded()] {
+        let bytes = bytes_of(context, &encode(context, &format, &row).unwrap());
+        assert_eq!(bytes, [[0; 4], scale.to_le_bytes(), tiny[1].to_le_bytes()].concat());
+        assert_eq!(round_trip(context, &format, &row), [row[1]; 4]);
+    }
+    let fp8 = Format::fp8_rowwise(Fp8::Forward);
+    let bytes = bytes_of(context, &encode(context, &fp8, &row).unwrap());
+    assert_eq!(bytes, [[0, 0x80, 0, 0], (0.9375f32 / 1e-20).to_le_bytes(), [0; 4]].concat());
+
+    // These two have no epsilon. BF16's subnormal step is 2^-133, and MX's smallest scale is 2^-127.
+    assert_close("BF16", &round_trip(context, &Format::bf16(), &row), &row, 0.0, 2f64.powi(-134));
+    let mx = Format::mx4(4, 2, ExponentRounding::Even).unwrap();
+    assert_eq!(round_trip(context, &mx, &row), [0.0, 0.0, 0.0, 0.5 * 2f64.powi(-127)]);
+}
+
+/// The smallest ranges that each epsilon leaves their full precision.
+fn small_ranges(context: &Context) {
+    let scaled = |size: f64| [1.0, -0.01, 0.0, 30.0].map(|value| value * size);
+    for (format, size) in [(Format::int8(), 1e-6), (Format::int8_padded(), 1e-18)] {
+        // Half a step from rounding, and 255 * epsilon / range, under a tenth of a step, from the epsilon.
+        let step = 30.01 * size / 255.0;
+        assert_close("8 bits", &round_trip(context, &format, &scaled(size)), &scaled(size), 0.0, 0.6 * step);
+    }
+    let row = scaled(1e-18);
+    assert_close("FP8", &round_trip(context, &Format::fp8_rowwise(Fp8::Forward), &row), &row, 1.0 / 16.0, 0.0);
 }
 
 fn shapes(context: &Context) {
@@ -92,7 +126,7 @@ fn joined_streams(context: &Context) {
 fn bad_offsets(context: &Context) {
     let bytes = context.zeros(DType::U8, &[2, 30]).unwrap();
     let values = context.zeros(DType::F32, &[2, 14]).unwrap();
-    for (offsets, place) in [
+    for (offsets, position) in [
         ([1, 12, 30], "[0]"),
         ([0, 7, 30], "[1]"),
         ([0, i64::MAX, 30], "[1]"),
@@ -100,8 +134,8 @@ fn bad_offsets(context: &Context) {
         ([0, 12, 1 << 28], "[2]"),
     ] {
         let offsets = integers(context, DType::I64, &offsets);
-        assert_error(dequantize_mixed(context, &bytes, &offsets, DType::F32), OutOfBounds, &["D_offsets", place]);
-        assert_error(quantize_mixed(context, &values, &offsets), OutOfBounds, &["D_offsets", place]);
+        assert_error(dequantize_mixed(context, &bytes, &offsets, DType::F32), OutOfBounds, &["D_offsets", position]);
+        assert_error(quantize_mixed(context, &values, &offsets), OutOfBounds, &["D_offsets", position]);
     }
     let offsets = integers(context, DType::I32, &[0; 6]);
     assert_error(dequantize_mixed(context, &bytes, &offsets, DType::F32), InvalidArgument, &["5 records"]);
@@ -116,7 +150,7 @@ fn random_rounding(context: &Context) {
     let on_cpu = bytes_of(&Context::cpu(), &encode(&Context::cpu(), &codes, &row).unwrap());
     assert!(bytes_of(context, &encode(context, &codes, &row).unwrap()) == on_cpu);
 
-    // 7.5 lies three quarters of the way from 6 to 8.
+    // 7.5 lies three quarters of the way from 6 to 8: 375 of 500 round up, with a standard deviation of 9.7.
     let exponents = Format::mx4(2, 2, ExponentRounding::Stochastic(1)).unwrap();
     let bytes = bytes_of(context, &encode(context, &exponents, &[7.5; 1000]).unwrap());
     assert!((340..410).contains(&bytes.chunks(2).filter(|record| record[1] == 128).count()));
@@ -124,6 +158,8 @@ fn random_rounding(context: &Context) {
 
 pub fn add(suite: &mut Suite) {
     suite.on_devices("extreme_values_have_their_outcomes", extremes);
+    suite.on_devices("subnormal_rows_have_their_exact_bytes", subnormals);
+    suite.on_devices("small_ranges_keep_their_precision", small_ranges);
     suite.on_devices("strided_empty_and_ranged_rows_work", shapes);
     suite.on_devices("padded_streams_can_be_joined", joined_streams);
     suite.on_devices("bad_offsets_are_named", bad_offsets);

@@ -67,7 +67,7 @@ const TYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 fn main() {
     let mut suite = Suite::from_arguments();
-    suite.compiles(&fbgemm_quantize::internal::CATALOG);
+    suite.compiles("quantize");
     suite.on_devices("formats_match_reference", |context| {
         for (i, kind) in KINDS.into_iter().enumerate() {
             // One type per format has aligned rows, which keeps the emulator's variants few.
