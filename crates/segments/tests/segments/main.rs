@@ -2,6 +2,7 @@
 
 mod copies;
 mod rows;
+mod runs;
 mod sums;
 
 use fbgemm_core::{Context, DType, Tensor};
@@ -14,6 +15,7 @@ fn main() {
     sums::add(&mut suite);
     copies::add(&mut suite);
     rows::add(&mut suite);
+    runs::add(&mut suite);
     suite.run()
 }
 
