@@ -27,7 +27,7 @@ def test_wrong_input_is_named(device, tensor, strict):
         r"dense_to_jagged: `x_offsets\[2\]` must be at least 3, but is 1": (padded, [tensor([0, 3, 1, 4])]),
         "dense_to_jagged: `total_L` must be 4, .* but is 3": (padded, [offsets], 3),
         "dense_to_jagged: `dense` must be of 2 axes or more, the first 3 long": (padded[:2], [offsets]),
-        "pack_segments: `lengths` must be of sum 4 or less, but is of sum 6": (rows, tensor([2, 4]), 4),
+        "pack_segments: the sum of `lengths` must be at most 4, but is 6": (rows, tensor([2, 4]), 4),
         "pack_segments_v2: `padding_value` must be within .* but is -inf": (rows.long(), tensor([4]), 4, True),
         "stacked_jagged_2d_to_dense: `offset_per_key`": (rows, tensor([[4]]), [0, 5], [4]),
         r"jagged_dense_elementwise_mul: `y` must be of shape \[3, 3, 2\]": (rows, [offsets], padded[..., :1]),

@@ -26,7 +26,7 @@ BAD = [
     ("permute_2D_sparse_data", (tensor([1, 2**28]), SQUARE, FOUR), r"`permute\[1\]` .* below 2, but is 268435456"),
     ("permute_2D_sparse_data", (ORDER, SQUARE, FOUR, torch.ones(1)), "`weights` must be 4 rows long"),
     ("permute_2D_sparse_data", (ORDER, FOUR, FOUR), "`lengths` must be 2-dimensional"),
-    ("permute_1D_sparse_data", (ORDER, tensor([3, 3]), FOUR), "`lengths` must be of sum 4 or less, but is of sum 6"),
+    ("permute_1D_sparse_data", (ORDER, tensor([3, 3]), FOUR), "the sum of `lengths` must be at most 4, but is 6"),
     ("invert_permute", (tensor([3, 0, 1]),), r"`permute\[0\]` .* below 3, but is 3"),
     ("block_bucketize_sparse_features", (tensor([4]), FOUR, False, False, tensor([2]), 0), "`my_size` .* but is 0"),
     ("block_bucketize_sparse_features", (tensor([4]), FOUR, False, False, tensor([2]), -1), "`my_size` .* but is -1"),

@@ -140,7 +140,7 @@ impl<'a> Lists<'a> {
 #[cfg(feature = "gpu")]
 #[repr(C)]
 pub(crate) struct DevicePlaces {
-    checks: fbgemm_gpu::FaultSink,
+    checks: fbgemm_segments::check::gpu::Checks,
     positions: fbgemm_segments::DeviceInts,
     sequences: fbgemm_segments::DeviceInts,
     cache_positions: fbgemm_segments::DeviceInts,

@@ -38,9 +38,9 @@ unsafe impl Sync for Rows<'_> {}
 pub(crate) mod gpu {
     use crate::kernels::BULK;
     use fbgemm_core::Result;
+    use fbgemm_gpu::Stream;
     use fbgemm_gpu::hopper::Clusters;
-    use fbgemm_gpu::{FaultSink, Stream};
-    use fbgemm_segments::check::gpu::checks;
+    use fbgemm_segments::check::gpu::{Checks, checks};
     use fbgemm_segments::{DeviceInts, Operator};
 
     /// The most bytes of a piece of a row, and of all pieces of a block.
@@ -50,7 +50,7 @@ pub(crate) mod gpu {
     #[repr(C)]
     #[derive(Clone, Copy)]
     pub(crate) struct Rows {
-        checks: FaultSink,
+        checks: Checks,
         indices: DeviceInts,
         valid: DeviceInts,
         sources: DeviceInts,

@@ -1,6 +1,6 @@
 //! Lists of offsets, lengths or indices.
 
-use crate::{HostInts, Operator};
+use crate::{HostInts, Int, Operator};
 use fbgemm_core::internal::validate::{self, Dense, INDICES};
 use fbgemm_core::{DType, Error, Result, Tensor, View};
 
@@ -79,14 +79,10 @@ impl<'a> Ints<'a> {
     /// One element from any device. This waits for a GPU, and reports the bad data that its kernels have met.
     pub fn read(&self, op: &Operator<'_>, at: usize) -> Result<i64> {
         let element = self.view().reshape(&[self.len])?.narrow(0, at, 1)?;
-        let mut wide = [0i64];
-        let mut narrow = [0i32];
-        match element.dtype() {
-            DType::I64 => op.copy_into(element, &mut wide[..])?,
-            _ => op.copy_into(element, &mut narrow[..])?,
-        }
+        let value =
+            if element.dtype() == DType::I64 { read_as::<i64>(op, element)? } else { read_as::<i32>(op, element)? };
         op.check()?;
-        Ok(wide[0] + i64::from(narrow[0]))
+        Ok(value)
     }
 
     /// All elements from any device. This waits for a GPU.
@@ -106,14 +102,23 @@ impl<'a> Ints<'a> {
     }
 }
 
-/// `Ints` of `checks.cuh`.
+fn read_as<T: Int>(op: &Operator<'_>, element: View<'_>) -> Result<i64> {
+    let mut value = [T::wrapped(0)];
+    op.copy_into(element, &mut value[..])?;
+    Ok(value[0].to_i64())
+}
+
+/// [`Ints`] as a kernel sees them. `checks.cuh` has their methods.
 #[cfg(feature = "gpu")]
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, fbgemm_codegen::DeviceType)]
 pub struct DeviceInts {
+    #[device(as = "const void*")]
     pub data: *const u8,
     pub len: usize,
+    /// Whether the elements have 64 bits.
     pub wide: u32,
+    /// From `name_id`.
     pub name: u32,
 }
 

@@ -1,4 +1,4 @@
-//! The primitives that the jagged, sparse and layout operators share. Internal to the fbgemm-rs crates.
+//! The primitives that the operators of most modules share. Internal to the fbgemm-rs crates.
 //!
 //! Each runs on the CPU's threads or on a GPU, and checks the data that it follows. On the CPU bad data is an error at
 //! once. A GPU kernel clamps it, stays inside its tensors, and reports the same error through the fault sink.
@@ -6,27 +6,27 @@
 //! | Need | Call |
 //! |---|---|
 //! | name an operator; take offsets, lengths or indices of either type | [`Operator::run`], [`Ints`] |
-//! | check data that no primitive below sees | [`check`]; in a kernel, `checks.cuh` |
-//! | running sums; offsets of lengths | [`cumsum`], [`offsets_of`] |
-//! | runs of sorted keys on a GPU: unique, run-length encoding | `rank_runs`; in a kernel, `runs.cuh` |
-//! | choose segments by index: their lengths, offsets and total | [`Selection`] |
+//! | check data that no primitive below sees | [`check`]; in a kernel, `segments/checks.cuh` |
+//! | prefix sums; offsets of lengths | [`cumsum`], [`offsets_of`] |
+//! | runs of sorted keys on a GPU: unique, run-length encoding | `rank_runs`; in a kernel, `segments/runs.cuh` |
+//! | select segments by index: their lengths, offsets and total | [`Selection`] |
 //! | copy segments, add them up again, or number their rows | [`Segments`] |
-//! | choose rows by index, and the gradient of that | [`gather`], [`scatter_add`], [`Lookup`] |
-//! | a kernel with even work per thread over segments | `tiles.cuh`, with `Tiles` |
+//! | gather rows by index, and the gradient of that | [`gather`], [`scatter_add`], [`Lookup`] |
+//! | a kernel with even work per thread over segments | `segments/tiles.cuh`, with `Tiles` |
 //!
 //! ```
 //! use fbgemm_core::{Context, View};
 //! use fbgemm_segments::{Ints, Operator, Selection};
 //!
 //! let context = Context::cpu();
-//! let chosen = Operator::run(&context, "example", |op| {
+//! let selected = Operator::run(&context, "example", |op| {
 //!     let lengths = Ints::new(op, "lengths", View::from(&[2, 0, 1]))?;
 //!     let indices = Ints::new(op, "indices", View::from(&[2i64, 0]))?;
 //!     let selection = Selection::new(op, &lengths, &indices, 3)?;
 //!     let rows = selection.rows(op, "total", None)?;
 //!     selection.segments(rows).copy(op, "values", View::from(&[1.0f32, 2.0, 3.0]))
 //! })?;
-//! assert_eq!(context.to_vec::<f32>(&chosen)?, [3.0, 1.0, 2.0]);
+//! assert_eq!(context.to_vec::<f32>(&selected)?, [3.0, 1.0, 2.0]);
 //! # Ok::<(), fbgemm_core::Error>(())
 //! ```
 #![doc(hidden)]
@@ -34,8 +34,6 @@
 pub mod check;
 mod copy;
 mod ints;
-#[cfg(feature = "gpu")]
-pub mod kernels;
 mod rows;
 #[cfg(feature = "gpu")]
 mod runs;
@@ -43,7 +41,7 @@ mod scan;
 mod shape;
 
 #[cfg(feature = "gpu")]
-pub use copy::gpu::{Tiles, vector_bytes};
+pub use copy::gpu::{TILE_THREADS, Tiles, vector_bytes};
 pub use copy::{Segments, Starts};
 pub use fbgemm_core::internal::{HostInts, Int, Operator, each_int};
 #[cfg(feature = "gpu")]

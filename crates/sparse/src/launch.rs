@@ -1,27 +1,26 @@
 //! What every launcher of this crate does.
 
-use fbgemm_codegen::Template;
+use fbgemm_codegen::Entry;
 use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::{Operator, check};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
+use fbgemm_segments::Operator;
+use fbgemm_segments::check::gpu::{Checks, checks};
 
-/// The threads of a block, in all of this crate's kernels.
+/// The block size of this crate's kernels.
 pub(crate) const THREADS: usize = 256;
 
-/// Launches a kernel that loops over `blocks` shares of work, with the parameter that `params` makes of its `Checks`.
+/// Launches a grid-stride kernel over `blocks` blocks' worth of work, with the parameter that `params` builds.
 ///
 /// # Safety
 /// As for `Stream::launch`.
 pub(crate) unsafe fn launch<P>(
     op: &Operator<'_>,
-    family: &'static Template,
-    entry: &str,
+    entry: Entry<P>,
     blocks: usize,
-    params: impl FnOnce(FaultSink) -> P,
+    params: impl FnOnce(Checks) -> P,
 ) -> Result<()> {
-    let grid = Grid::covering(blocks, 1, THREADS as u32);
     // SAFETY: the caller's promise.
     Stream::run(op, |stream| unsafe {
-        stream.launch_untyped(family.general(), entry, grid, &params(check::gpu::checks(op, stream)))
+        stream.launch(entry, grid_stride_blocks(blocks, 1), &params(checks(op, stream)))
     })
 }

@@ -2,15 +2,15 @@
 //!
 //! | Job | Functions |
 //! |---|---|
-//! | lengths to offsets, and other running sums | [`complete_cumsum`], [`exclusive_cumsum`], [`inclusive_cumsum`] |
+//! | lengths to offsets, and other prefix sums | [`complete_cumsum`], [`exclusive_cumsum`], [`inclusive_cumsum`] |
 //! | sum or number the rows of segments | [`segment_sum`], [`offsets_range`], [`lengths_range`] |
 //! | reorder bags or features | [`permute`], [`invert_permutation`], [`expand_permutation`] |
 //! | shard ids by row | [`bucketize`], [`bucket_permutation`] |
-//! | choose rows by index | [`select_rows`], [`select_packed_rows`] |
+//! | gather rows by index | [`select_rows`], [`select_packed_rows`] |
 //! | merge requests for ranking | [`reorder_ad_lengths`], [`reorder_ad_values`] |
 //! | pool embeddings of width one | [`unary_embeddings`] |
 //! | a linear layer for each group of features | [`grouped_linear`] |
-//! | make up ids | [`zipf`] |
+//! | generate ids | [`zipf`] |
 //!
 //! Lengths, offsets and indices are `i32` or `i64` in any mix, and inputs may have any strides. Bad data is an error at
 //! once on the CPU. A GPU clamps it, and reports it at a later call or at [`Context::check`](fbgemm_core::Context::check).
@@ -19,8 +19,6 @@
 mod ads;
 mod bucketize;
 mod data;
-#[cfg(feature = "gpu")]
-mod kernels;
 #[cfg(feature = "gpu")]
 mod launch;
 mod linear;
@@ -52,8 +50,6 @@ pub use fbgemm_core;
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::CATALOG;
     pub use crate::sampling::{Take, first_of_rows};
     pub use crate::transpose::{Origin, Transposed, transpose_lookups};
 }

@@ -2,7 +2,7 @@
 #pragma once
 #include "units.cuh"
 
-// Each kind of sum has its type, its elements' loads and stores, and its bits, which shuffles and block scans move.
+// Each accumulator has its type, its elements' loads and stores, and its bits, which shuffles and block scans move.
 struct Singles {
     typedef float Sum;
     typedef u32 Bits;
@@ -39,7 +39,7 @@ struct Integers {
     DEVICE static void store(void* data, u32 type, u64 at, u64 sum) { store_key(data, type == I64, at, sum); }
 };
 
-template <class To, class From> DEVICE To same_bits(From from) {
+template <class To, class From> DEVICE To bit_cast(From from) {
     union {
         From from;
         To to;

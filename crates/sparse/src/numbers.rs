@@ -4,9 +4,12 @@ use fbgemm_core::{DType, Element, bf16, f16};
 use std::num::Wrapping;
 use std::ops::Add;
 
+#[cfg(feature = "gpu")]
+fbgemm_codegen::header!("numbers.cuh");
+
 pub(crate) const NUMBERS: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::F64, DType::I32, DType::I64];
 
-/// An element, and the type in which its sums are kept.
+/// An element, and the type of its accumulator.
 pub(crate) trait Number: Element {
     type Sum: Copy + Default + Add<Output = Self::Sum>;
 

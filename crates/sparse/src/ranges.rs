@@ -17,7 +17,7 @@ use fbgemm_segments::{Ints, Operator, Segments, Size, Starts, check, offsets_of}
 /// ```
 ///
 /// # Errors
-/// If the offsets do not start at 0, fall, or exceed `size`.
+/// If the offsets do not start at 0, decrease, or exceed `size`.
 pub fn offsets_range<'a>(context: &Context, offsets: impl Into<View<'a>>, size: usize) -> Result<Tensor> {
     Operator::run(context, "offsets_range", |op| {
         let offsets = Ints::vector(op, "offsets", offsets.into())?;
@@ -56,7 +56,7 @@ pub fn lengths_range<'a>(context: &Context, lengths: impl Into<View<'a>>, total:
 /// ```
 ///
 /// # Errors
-/// If `permute` names no segment, `output_offsets` do not rise from 0 to `size`, or a segment outgrows its source.
+/// If `permute` names no segment, `output_offsets` do not ascend from 0 to `size`, or a segment outgrows its source.
 ///
 /// ```
 /// use fbgemm_core::Context;
@@ -76,11 +76,11 @@ pub fn expand_permutation<'a>(
     size: usize,
 ) -> Result<Tensor> {
     Operator::run(context, "expand_into_jagged_permute", |op| {
-        let picks = Ints::vector(op, "permute", permute.into())?;
+        let indices = Ints::vector(op, "permute", permute.into())?;
         let from = Ints::offsets(op, "input_offset", input_offsets.into())?;
         let to = Ints::offsets(op, "output_offset", output_offsets.into())?;
-        to.require_len(picks.len() + 1)?;
-        let starts = Starts::Indexed { offsets: &from, indices: &picks };
-        Segments::new(&to, Size { name: "output_size", value: size }, starts).positions(op, picks.dtype())
+        to.require_len(indices.len() + 1)?;
+        let starts = Starts::Indexed { offsets: &from, indices: &indices };
+        Segments::new(&to, Size { name: "output_size", value: size }, starts).positions(op, indices.dtype())
     })
 }

@@ -1,4 +1,4 @@
-//! Choosing rows by index, from one table or from many at once.
+//! Gathering rows by index, from one table or from many at once.
 
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, Error, Result, Tensor, View};
@@ -13,8 +13,8 @@ use fbgemm_segments::{Ints, Lookup, Operator, gather_all, rows_of, scatter_add_a
 ///
 /// let context = Context::cpu();
 /// let table = View::from(&[1.0f32, 2.0, 3.0, 4.0]).reshape(&[2, 2])?;
-/// let chosen = fbgemm_sparse::select_rows(&context, &[(table, View::from(&[1, 1, 0]))])?;
-/// assert_eq!(context.to_vec::<f32>(&chosen[0])?, [3.0, 4.0, 3.0, 4.0, 1.0, 2.0]);
+/// let gathered = fbgemm_sparse::select_rows(&context, &[(table, View::from(&[1, 1, 0]))])?;
+/// assert_eq!(context.to_vec::<f32>(&gathered[0])?, [3.0, 4.0, 3.0, 4.0, 1.0, 2.0]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
 ///
@@ -75,7 +75,7 @@ impl<'a> Part<'a> {
     /// The result has `rows` rows, and the input one for each index. Without `rows`, it is the result that has those.
     fn new(op: &Operator<'_>, name: &str, input: View<'a>, indices: View<'a>, rows: Option<usize>) -> Result<Self> {
         let indices = Ints::vector(op, "indices", indices)?;
-        let input_rows = rows_of(op, name, &input)?.0;
+        let (input_rows, _) = rows_of(op, name, &input)?;
         if rows.is_some() {
             indices.require_len(input_rows)?;
         }
@@ -98,7 +98,7 @@ pub struct PackedTable {
 }
 
 impl PackedTable {
-    /// A table of `rows` by `width` elements, from which `indices` rows are chosen.
+    /// A table of `rows` by `width` elements, from which `indices` rows are gathered.
     pub fn new(rows: usize, width: usize, indices: usize) -> Self {
         Self { rows, width, indices }
     }
@@ -127,8 +127,8 @@ pub enum RowOrder {
 /// let context = Context::cpu();
 /// let tables = [PackedTable::new(2, 2, 1), PackedTable::new(2, 1, 1)];
 /// let values = [1.0f32, 2.0, 3.0, 4.0, /* second table */ 5.0, 6.0];
-/// let chosen = select_packed_rows(&context, &values, &[1, 0], &tables, RowOrder::ByTable)?;
-/// assert_eq!(context.to_vec::<f32>(&chosen)?, [3.0, 4.0, 5.0]);
+/// let gathered = select_packed_rows(&context, &values, &[1, 0], &tables, RowOrder::ByTable)?;
+/// assert_eq!(context.to_vec::<f32>(&gathered)?, [3.0, 4.0, 5.0]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
 #[doc(alias = "batch_index_select_dim0")]
@@ -182,38 +182,39 @@ fn packed(
     // A size that saturates fits no tensor.
     let sum = |size: fn(&PackedTable) -> usize| tables.iter().map(size).fold(0, usize::saturating_add);
     let elements = sum(|t| t.rows.saturating_mul(t.width));
-    let chosen = sum(|t| t.indices.saturating_mul(t.width));
-    let (name, given, made) = if backward { ("gradient", chosen, elements) } else { ("inputs", elements, chosen) };
+    let gathered = sum(|t| t.indices.saturating_mul(t.width));
+    let name = if backward { "gradient" } else { "inputs" };
     validate::device(name, &input, op)?;
-    validate::len(name, &input, given)?;
+    validate::len(name, &input, if backward { gathered } else { elements })?;
     let indices = Ints::new(op, "indices", indices)?;
     indices.require_len(sum(|table| table.indices))?;
     if let Some(pair) = tables.windows(2).find(|pair| order == RowOrder::ByIndex && pair[0].indices != pair[1].indices)
     {
-        let found = format_args!("{} for one and {} for the next", pair[0].indices, pair[1].indices);
-        return Err(Error::invalid(
-            "input_num_indices",
-            "the same for all tables if the result is ordered by index",
-            found,
-        ));
+        let sentence = format_args!(
+            "`input_num_indices` must be the same for all tables if the result is ordered by index, but has {} and {}",
+            pair[0].indices, pair[1].indices
+        );
+        return Err(Error::bad_argument("input_num_indices", sentence));
     }
+    let dense = Dense::new(op, input)?;
     // SAFETY: the lookups below cover the whole result.
-    let (dense, result) = (Dense::new(op, input)?, unsafe { op.uninit(input.dtype(), &[made])? });
+    let result = unsafe { op.uninit(input.dtype(), &[if backward { elements } else { gathered }])? };
     let from = dense.view().as_ptr().cast_mut();
     let dtype = input.dtype();
     let all_widths = sum(|table| table.width);
-    let (mut table, mut chosen) = if backward { (result.data(), from) } else { (from, result.data()) };
+    let mut table = if backward { result.data() } else { from };
+    let mut gathered = if backward { from } else { result.data() };
     let mut lookups = Vec::with_capacity(tables.len());
     let mut first = 0;
     for &PackedTable { rows, width, indices: count } in tables {
-        let (stride, step) = if order == RowOrder::ByIndex { (all_widths, width) } else { (width, count * width) };
+        let step = if order == RowOrder::ByIndex { width } else { count * width };
         if count > 0 || (backward && rows > 0) {
-            let stride = if count > 1 { stride } else { width };
-            lookups.push(Lookup { indices: &indices, first, count, dtype, table, rows, width, chosen, stride });
+            let stride = if count > 1 && order == RowOrder::ByIndex { all_widths } else { width };
+            lookups.push(Lookup { indices: &indices, first, count, dtype, table, rows, width, gathered, stride });
         }
         first += count;
         table = table.wrapping_add(rows * width * dtype.size());
-        chosen = chosen.wrapping_add(step.wrapping_mul(dtype.size()));
+        gathered = gathered.wrapping_add(step.wrapping_mul(dtype.size()));
     }
     // SAFETY: the sizes add up to those of the three tensors, and the parts of the new one are disjoint.
     unsafe { if backward { scatter_add_all(op, &lookups) } else { gather_all(op, &lookups) } }?;

@@ -4,8 +4,8 @@ use crate::kernels::LXU;
 use crate::lines::params::grid;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{DType, Error, Result, Tensor, View, ViewMut};
-use fbgemm_gpu::{FaultSink, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::Stream;
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
 /// One number on the device, which says how much of a list is in use.
@@ -23,7 +23,7 @@ pub enum Features<'a> {
 
 #[repr(C)]
 struct Linearize {
-    checks: FaultSink,
+    checks: Checks,
     /// The first keys, the indices, the offsets, the first bags and the listed features.
     lists: [DeviceInts; 5],
     keys: *mut u8,
@@ -62,7 +62,7 @@ pub fn linearize(op: &Operator<'_>, first_keys: View<'_>, indices: View<'_>, fea
 
 #[repr(C)]
 struct Unlock {
-    checks: FaultSink,
+    checks: Checks,
     locations: DeviceInts,
     pins: *mut u8,
     seen: *mut u8,

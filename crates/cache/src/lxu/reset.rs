@@ -113,9 +113,9 @@ mod gpu {
     use crate::kernels::LXU;
     use crate::lines::params::{Lines, grid};
     use crate::lxu::lines::with_rows;
-    use fbgemm_gpu::{FaultSink, Stream};
+    use fbgemm_gpu::Stream;
     use fbgemm_segments::DeviceInts;
-    use fbgemm_segments::check::gpu::checks;
+    use fbgemm_segments::check::gpu::{Checks, checks};
 
     #[repr(C)]
     struct Split {
@@ -127,7 +127,7 @@ mod gpu {
 
     #[repr(C)]
     struct Params {
-        checks: FaultSink,
+        checks: Checks,
         splits: [Split; 2],
         lines: Lines,
         lists: [DeviceInts; 5],

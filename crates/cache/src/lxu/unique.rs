@@ -61,13 +61,13 @@ mod gpu {
     use super::{DType, Ints, Operator, Result, Unique};
     use crate::kernels::LXU;
     use crate::lines::params::{Keys, grid};
-    use fbgemm_gpu::{FaultSink, Pairs, Sort, Stream};
-    use fbgemm_segments::check::gpu::checks;
+    use fbgemm_gpu::{Pairs, Sort, Stream};
+    use fbgemm_segments::check::gpu::{Checks, checks};
     use fbgemm_segments::{DeviceInts, SortedKeys, rank_runs};
 
     #[repr(C)]
     struct Params {
-        checks: FaultSink,
+        checks: Checks,
         given: DeviceInts,
         unsorted: Keys,
         sorted: SortedKeys,

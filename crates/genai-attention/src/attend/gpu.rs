@@ -6,8 +6,8 @@ use crate::kernels::ATTEND;
 use crate::layout::DeviceLayout;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::hopper::MAX_SHARED;
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::{Grid, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Operator};
 
 // As in the kernel. Its shared memory includes what the driver adds.
@@ -24,7 +24,7 @@ const MAX_RANGES: usize = 4096;
 
 #[repr(C)]
 struct Params {
-    checks: FaultSink,
+    checks: Checks,
     layout: DeviceLayout,
     positions: DeviceInts,
     rows: Rows,

@@ -4,8 +4,8 @@ use super::Part;
 use crate::kernels::DEQUANTIZE;
 use crate::layout::{DeviceLayout, Layout};
 use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::{Grid, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
 const THREADS: u32 = 256;
@@ -15,7 +15,7 @@ const BLOCKS: usize = 1 << 13;
 
 #[repr(C)]
 struct Params {
-    checks: FaultSink,
+    checks: Checks,
     layout: DeviceLayout,
     lengths: DeviceInts,
     rows: [*const u8; 2],

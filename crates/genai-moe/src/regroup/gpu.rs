@@ -3,8 +3,8 @@
 use super::Work;
 use crate::kernels::REGROUP;
 use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::{Grid, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Operator, vector_bytes};
 
 // As in `regroup.cu`.
@@ -13,7 +13,7 @@ const TILE: usize = 128;
 
 #[repr(C)]
 struct Params {
-    checks: FaultSink,
+    checks: Checks,
     counts: DeviceInts,
     from: *const u8,
     to: *mut u8,

@@ -3,8 +3,8 @@
 use crate::kernels::SCATTER;
 use crate::paired::{self, Rows};
 use fbgemm_core::{DType, Result, Tensor};
-use fbgemm_gpu::{FaultSink, Grid, Pairs, Sort, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::{Grid, Pairs, Sort, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
 const THREADS: u32 = 128;
@@ -22,7 +22,7 @@ struct Params {
 
 #[repr(C)]
 struct Padded {
-    checks: FaultSink,
+    checks: Checks,
     counts: DeviceInts,
     total: *mut i64,
     sources: *mut i64,

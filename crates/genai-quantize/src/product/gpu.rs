@@ -4,8 +4,8 @@ use super::layout::{Layout, Scaling};
 use super::{W, Work, X, hopper};
 use crate::kernels::PRODUCT;
 use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::{checks, name_id};
+use fbgemm_gpu::{Grid, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks, name_id};
 use fbgemm_segments::{DeviceInts, Operator};
 
 // As in `product.cu`.
@@ -16,7 +16,7 @@ const SIDE: usize = 64;
 #[derive(Clone, Copy)]
 pub(super) struct Job {
     pub layout: Layout,
-    checks: FaultSink,
+    checks: Checks,
     sizes: DeviceInts,
     scale_rows: DeviceInts,
 }

@@ -43,7 +43,7 @@ DEVICE float micro_scale(const Job& job, const Operand& of, const Part& part, bo
     if (at < of.scale_count) {
         return from_code(of.scales.type, of.scales.data[at]);
     }
-    job.checks.report(ROWS, of.name, 0, at + 1, of.scale_count);
+    job.checks.report(Violation::Rows, of.name, 0, at + 1, of.scale_count);
     return 0;
 }
 

@@ -4,8 +4,8 @@ use super::layout::{Layout, Pass};
 use super::source::{Input, Rows};
 use crate::kernels::QUANTIZE;
 use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::{Grid, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
 // As in `quantize.cu`.
@@ -14,7 +14,7 @@ const THREADS: usize = 256;
 #[repr(C)]
 struct Params {
     rows: Rows,
-    checks: FaultSink,
+    checks: Checks,
     /// The valid counts, the tokens and the experts.
     lists: [DeviceInts; 3],
     layout: Layout,

@@ -2,13 +2,13 @@
 
 use crate::kernels::LISTS;
 use fbgemm_core::{DType, Result, Tensor, View};
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::{checks, name_id};
+use fbgemm_gpu::{Grid, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks, name_id};
 use fbgemm_segments::{DeviceInts, Ints, Operator, Size};
 
 #[repr(C)]
 struct Params {
-    checks: FaultSink,
+    checks: Checks,
     inputs: [DeviceInts; 3],
     outputs: [[usize; 2]; 2],
     count: usize,

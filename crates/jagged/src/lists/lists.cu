@@ -95,7 +95,7 @@ UNTYPED_KERNEL(source_mask, THREADS, 1, Lists) {
     u64 segments = sources.len - 1;
     auto start = [&](u64 segment) { return (u64)sources[segment] + targets[segment]; };
     if (grid_thread(THREADS) == 0 && start(segments) > size) {
-        p.checks.report(TOTAL, (u32)p.numbers[1], 0, size, start(segments));
+        p.checks.report(Violation::Total, (u32)p.numbers[1], 0, size, start(segments));
     }
     FOR_EACH(at) {
         u64 segment = 0;

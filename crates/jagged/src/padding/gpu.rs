@@ -4,15 +4,15 @@ use super::{Job, MAX_LEVELS, Operation};
 use crate::kernels::PADDING;
 use crate::offsets::DeviceOffsets;
 use fbgemm_core::{Result, View};
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::{Grid, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{Operator, vector_bytes};
 
 const THREADS: u32 = 256;
 
 #[repr(C)]
 struct Params {
-    checks: FaultSink,
+    checks: Checks,
     levels: [DeviceOffsets; MAX_LEVELS],
     max_lengths: [usize; MAX_LEVELS],
     inputs: [*const u8; 3],

@@ -4,8 +4,8 @@ use super::Product;
 use crate::kernels::{PRODUCTS, SMALL_PRODUCTS};
 use crate::offsets::DeviceOffsets;
 use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::{Grid, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{Operator, vector_bytes};
 
 // As in the kernels.
@@ -32,7 +32,7 @@ struct Operand {
 struct Params {
     operands: [Operand; 3],
     offsets: DeviceOffsets,
-    checks: FaultSink,
+    checks: Checks,
     rows: usize,
     columns: usize,
     terms: usize,

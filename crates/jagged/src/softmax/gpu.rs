@@ -4,8 +4,8 @@ use super::Job;
 use crate::kernels::SOFTMAX;
 use crate::offsets::DeviceOffsets;
 use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::{Grid, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{Operator, vector_bytes};
 
 const THREADS: u32 = 128;
@@ -16,7 +16,7 @@ struct Params {
     gradient: *const u8,
     result: *mut u8,
     offsets: DeviceOffsets,
-    checks: FaultSink,
+    checks: Checks,
     width: usize,
     max_length: usize,
     across: u32,

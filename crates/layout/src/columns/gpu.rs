@@ -3,8 +3,8 @@
 use super::{Job, Pieces, Way};
 use crate::kernels::COLUMNS;
 use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::{Grid, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Operator, vector_bytes};
 
 // As in `columns.cu`.
@@ -26,7 +26,7 @@ struct Params {
     near: [Matrix; NEAR],
     far: *const Matrix,
     lists: [DeviceInts; 4],
-    checks: FaultSink,
+    checks: Checks,
     rows: usize,
     sources: u32,
     targets: u32,

@@ -131,12 +131,12 @@ mod cpu {
 #[cfg(feature = "gpu")]
 mod gpu {
     use super::{Ints, Operator, Result, Tensor, View};
-    use fbgemm_gpu::{FaultSink, Grid, Stream};
+    use fbgemm_gpu::{Grid, Stream};
     use fbgemm_segments::{DeviceInts, check};
 
     #[repr(C)]
     struct Params {
-        checks: FaultSink,
+        checks: fbgemm_segments::check::gpu::Checks,
         widths: DeviceInts,
         starts: DeviceInts,
         from: *const u8,

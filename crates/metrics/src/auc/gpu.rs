@@ -3,7 +3,7 @@
 use super::Ranked;
 use crate::kernels::AUC;
 use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::{FaultSink, Grid, Stream};
+use fbgemm_gpu::{Grid, Stream};
 use fbgemm_segments::{DeviceInts, Operator, check};
 
 const THREADS: u32 = 256;
@@ -11,7 +11,7 @@ const PIECE: usize = 2048;
 
 #[repr(C)]
 struct Params {
-    checks: FaultSink,
+    checks: fbgemm_segments::check::gpu::Checks,
     order: DeviceInts,
     inputs: [*const u8; 2],
     pieces: *mut u8,

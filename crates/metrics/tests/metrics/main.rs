@@ -116,6 +116,6 @@ fn bad_input(context: &Context) {
     let negative = list(&[1, -1, 1]);
     fails(even(1, 1.0).with_feature(3, &values, &long), invalid, "at least 4 long");
     fails(even(1, 1.0).with_feature(2, &values, &short), invalid, "`segment_lengths` must be 3 elements long");
-    fails(even(1, 1.0).with_feature(2, &values, &long), invalid, "`segment_lengths` must be of sum 2 or less");
+    fails(even(1, 1.0).with_feature(2, &values, &long), invalid, "the sum of `segment_lengths` must be at most 2");
     fails(even(1, 1.0).with_feature(2, &values, &negative), ErrorKind::OutOfBounds, "`segment_lengths[1]`");
 }

@@ -5,8 +5,8 @@ use crate::grid;
 use crate::kernels::HASHING;
 use fbgemm_core::internal::backend::Direction;
 use fbgemm_core::{DType, Result, Tensor};
-use fbgemm_gpu::{FaultSink, Pairs, Sort, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::{Pairs, Sort, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
 /// The rounds that the whole GPU does.
@@ -27,7 +27,7 @@ pub(super) fn hash_all(op: &Operator<'_>, ids: &Ints<'_>, y_and_seed: [u64; 2], 
 
 #[repr(C)]
 struct Params {
-    checks: FaultSink,
+    checks: Checks,
     ids: DeviceInts,
     lists: [DeviceInts; 4],
     table: Table,

@@ -4,8 +4,8 @@ use super::Feature;
 use crate::grid;
 use crate::kernels::PRUNING;
 use fbgemm_core::{DType, Result, Tensor, ViewMut};
-use fbgemm_gpu::{FaultSink, Pairs, Sort, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::{Pairs, Sort, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Ints, Operator, ScanKind, SortedKeys, cumsum};
 use std::ptr::null_mut;
 
@@ -80,7 +80,7 @@ pub(super) fn reassign(
 
 #[repr(C)]
 struct Remap {
-    checks: FaultSink,
+    checks: Checks,
     /// The indices, the offsets and the addresses.
     lists: [DeviceInts; 3],
     results: *mut u8,

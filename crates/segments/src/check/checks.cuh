@@ -1,17 +1,14 @@
-// Reading offsets, lengths and indices that may be bad. `check/mod.rs` words the reports.
+// Reading offsets, lengths and indices that may be bad. `Violation::error` turns the reports into errors.
 #pragma once
 #include "faults.cuh"
 
 // A list of i32 or i64: `Ints::device()`.
-struct Ints {
-    const void* data;
-    u64 len;
-    u32 wide;
-    u32 name;
+struct DeviceInts {
+    FIELDS(DeviceInts);
 
     DEVICE i64 operator[](u64 at) const { return load_index(data, wide, at); }
-    // Starts to fetch those elements from `begin` to `end` that exist, as far as 64 bytes for each calling thread go.
-    DEVICE void prefetch_part(u64 begin, u64 end, u32 thread) const {
+    // Prefetches those elements from `begin` to `end` that exist, as far as 64 bytes for each calling thread go.
+    DEVICE void prefetch_range(u64 begin, u64 end, u32 thread) const {
         u64 at = begin + ((u64)thread << (wide ? 3 : 4));
         if (at < min(end, len)) {
             prefetch((const u8*)data + (at << (wide ? 3 : 2)));
@@ -19,17 +16,7 @@ struct Ints {
     }
     DEVICE explicit operator bool() const { return data != nullptr; }
 };
-
-// The numbers of `Violation`.
-constexpr u32 AT_LEAST = 0;
-constexpr u32 AT_MOST = 1;
-constexpr u32 EXACTLY = 2;
-constexpr u32 BELOW = 3;
-constexpr u32 DISTINCT = 4;
-constexpr u32 SUM_AT_MOST = 5;
-constexpr u32 TOTAL = 6;
-constexpr u32 ROWS = 7;
-constexpr u32 MULTIPLE = 8;
+typedef DeviceInts Ints;
 
 struct Span {
     u64 begin;
@@ -40,11 +27,11 @@ struct Span {
 
 // What `check::gpu::checks` returns. Each method reports a bad value, and returns one that is safe to use.
 struct Checks {
-    FaultSink sink;
+    FIELDS(Checks);
 
     // `name` comes from a list, or from `check::gpu::name_id`.
-    DEVICE void report(u32 rule, u32 name, u64 position, i64 found, i64 bound) const {
-        sink.report((i64)name << 8 | rule, (i64)position, found, bound);
+    DEVICE void report(u32 violation, u32 name, u64 position, i64 found, i64 bound) const {
+        sink.report((i64)name << 8 | violation, (i64)position, found, bound);
     }
 
     // Whether `found`, which is `list[at]`, is an index into `count` things.
@@ -52,7 +39,7 @@ struct Checks {
         if ((u64)found < count) {
             return true;
         }
-        report(BELOW, list.name, at, found, (i64)count);
+        report(Violation::Below, list.name, at, found, (i64)count);
         return false;
     }
 
@@ -62,7 +49,7 @@ struct Checks {
             return found;
         }
         i64 bound = found < low ? low : high;
-        report(found < low ? AT_LEAST : AT_MOST, list.name, at, found, bound);
+        report(found < low ? Violation::AtLeast : Violation::AtMost, list.name, at, found, bound);
         return bound;
     }
 
@@ -78,9 +65,9 @@ struct Checks {
         return {(u64)begin, (u64)within(offsets, at + 1, second, begin, (i64)rows)};
     }
 
-    DEVICE void equals(const Ints& list, u64 at, i64 due) const {
-        if (list[at] != due) {
-            report(EXACTLY, list.name, at, list[at], due);
+    DEVICE void equals(const Ints& list, u64 at, i64 expected) const {
+        if (list[at] != expected) {
+            report(Violation::Exactly, list.name, at, list[at], expected);
         }
     }
 };

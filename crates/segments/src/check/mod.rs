@@ -1,6 +1,6 @@
-//! The checks of offsets, lengths, indices and size hints, and the words for what they find.
+//! The checks of offsets, lengths, indices and size hints, and the errors for what they find.
 //!
-//! On the CPU a check that returns `Ok` proves its rule, and later loops may rely on it. On a GPU it is a launch that
+//! On the CPU a check that returns `Ok` proves its condition, and later loops may rely on it. On a GPU it is a launch that
 //! only reports, so a kernel must still clamp what it reads. `checks.cuh` does both, and saves the launch.
 
 #[cfg(feature = "gpu")]
@@ -10,8 +10,10 @@ use crate::{Int, Ints, Operator, Size, each_int};
 use fbgemm_core::internal::on_device;
 use fbgemm_core::{Error, Result};
 
-/// The rule that a value has broken. `checks.cuh` knows these by number.
+/// The condition that a value has failed to meet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+#[repr(u32)]
 pub enum Violation {
     AtLeast,
     AtMost,
@@ -40,9 +42,9 @@ impl Violation {
             Self::Exactly => element(bound.to_string()),
             Self::Below => element(format!("at least 0 and below {bound}")),
             Self::Multiple => element(format!("a multiple of {bound}")),
-            Self::Distinct => element("unlike every other element".into()),
+            Self::Distinct => element("distinct from every other element".into()),
             Self::SumAtMost => {
-                Error::invalid(name, format_args!("of sum {bound} or less"), format_args!("of sum {found}"))
+                Error::bad_argument(name, format_args!("the sum of `{name}` must be at most {bound}, but is {found}"))
             }
             Self::Total => Error::invalid(name, format_args!("{bound}, the total length of the segments"), found),
             Self::Rows => {
@@ -89,9 +91,11 @@ pub fn within(name: &str, position: usize, found: i64, low: usize, high: usize) 
     }
 }
 
-/// What a whole list must be. `check.cu` knows the kinds by number.
+/// What a whole list must be.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum List {
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+#[repr(u32)]
+enum ListKind {
     Indices,
     Lengths,
     Offsets,
@@ -100,48 +104,51 @@ enum List {
 
 /// Every element is at least 0 and below `count`.
 pub fn indices(op: &Operator<'_>, list: &Ints<'_>, count: usize) -> Result<()> {
-    on_device!(run(op, list, List::Indices, count))
+    on_device!(run(op, list, ListKind::Indices, count))
 }
 
 /// Every element is from 0 to `longest`.
 pub fn lengths(op: &Operator<'_>, list: &Ints<'_>, longest: usize) -> Result<()> {
-    on_device!(run(op, list, List::Lengths, longest))
+    on_device!(run(op, list, ListKind::Lengths, longest))
 }
 
-/// The elements never fall, and are from 0 to `rows`.
+/// The elements never decrease, and are from 0 to `rows`.
 pub fn offsets(op: &Operator<'_>, list: &Ints<'_>, rows: usize) -> Result<()> {
-    on_device!(run(op, list, List::Offsets, rows))
+    on_device!(run(op, list, ListKind::Offsets, rows))
 }
 
 /// As [`offsets`], and the first is 0 and the last is `rows`.
 pub fn partition(op: &Operator<'_>, list: &Ints<'_>, rows: usize) -> Result<()> {
-    on_device!(run(op, list, List::Partition, rows))
+    on_device!(run(op, list, ListKind::Partition, rows))
 }
 
 mod cpu {
-    use super::{Int, Ints, List, Operator, Result, Violation, each_int};
+    use super::{Int, Ints, ListKind, Operator, Result, Violation, each_int};
 
-    pub(super) fn run(op: &Operator<'_>, list: &Ints<'_>, kind: List, bound: usize) -> Result<()> {
+    pub(super) fn run(op: &Operator<'_>, list: &Ints<'_>, kind: ListKind, bound: usize) -> Result<()> {
         let bound = i64::try_from(bound).unwrap_or(i64::MAX);
         each_int!(list.host()?, |values| run_as(op, list.name(), values, kind, bound))
     }
 
-    fn run_as<T: Int>(op: &Operator<'_>, name: &str, values: &[T], kind: List, bound: i64) -> Result<()> {
-        let ordered = matches!(kind, List::Offsets | List::Partition);
-        let high = bound - i64::from(kind == List::Indices);
+    fn run_as<T: Int>(op: &Operator<'_>, name: &str, values: &[T], kind: ListKind, bound: i64) -> Result<()> {
+        let ordered = matches!(kind, ListKind::Offsets | ListKind::Partition);
+        let high = bound - i64::from(kind == ListKind::Indices);
         op.try_ranges(values.len(), 1 << 17, &|range| {
-            // The loops without an early exit are vectorised. The one that finds the place runs only after a fault.
+            // The loops without an early exit are vectorised. The one that finds the position runs only after a fault.
             let part = &values[range.start.saturating_sub(1)..range.end];
-            let fine = if ordered {
-                let rising = part.iter().zip(&part[1..]).fold(true, |fine, (a, b)| fine & (a <= b));
-                rising && part[0].to_i64() >= 0 && part[part.len() - 1].to_i64() <= high
+            let valid = if ordered {
+                let ascending = part.iter().zip(&part[1..]).fold(true, |valid, (a, b)| valid & (a <= b));
+                ascending && part[0].to_i64() >= 0 && part[part.len() - 1].to_i64() <= high
             } else {
                 high >= 0 && part.iter().fold(0, |signs, v| signs | v.to_i64() | high.wrapping_sub(v.to_i64())) >= 0
             };
-            for at in range.take_while(|_| !fine) {
+            if valid {
+                return Ok(());
+            }
+            for at in range {
                 let found = values[at].to_i64();
                 let low = if ordered && at > 0 { values[at - 1].to_i64().max(0) } else { 0 };
-                if kind == List::Indices {
+                if kind == ListKind::Indices {
                     super::index(name, at, found, bound as usize)?;
                 } else if found < low {
                     return Err(Violation::AtLeast.error(name, at, found, low));
@@ -151,10 +158,10 @@ mod cpu {
             }
             Ok(())
         })?;
-        if kind == List::Partition && !values.is_empty() {
-            for (at, due) in [(0, 0), (values.len() - 1, bound)] {
-                if values[at].to_i64() != due {
-                    return Err(Violation::Exactly.error(name, at, values[at].to_i64(), due));
+        if kind == ListKind::Partition && !values.is_empty() {
+            for (at, expected) in [(0, 0), (values.len() - 1, bound)] {
+                if values[at].to_i64() != expected {
+                    return Err(Violation::Exactly.error(name, at, values[at].to_i64(), expected));
                 }
             }
         }

@@ -3,18 +3,18 @@
 
 use super::{Segments, Source, Starts};
 use crate::check::{self, Violation};
-use crate::{HostInts, Int, Operator, each_int};
+use crate::{HostInts, Int, Ints, Operator, each_int};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_simd::prefetch_line;
 use std::ops::Range;
 
 /// A task's share, in bytes, and what a segment costs beside its bytes.
-const SHARE: usize = 1 << 18;
+const TASK_BYTES: usize = 1 << 18;
 const SEGMENT_COST: usize = 64;
 const BATCH: usize = 32;
 
-/// Where some segments in a row start in the result, with the end of the last, and in the source.
+/// Where consecutive segments start in the result, with the end of the last, and in the source.
 #[derive(Clone, Copy)]
 struct Batch {
     len: usize,
@@ -23,14 +23,20 @@ struct Batch {
 }
 
 /// What a share has of a segment, in bytes. A range would branch on being empty, as half of all one-hot bags may be.
-struct Piece {
+struct Slice {
     from: usize,
     to: usize,
     len: usize,
 }
 
+/// A boundary between two shares.
+struct Cut {
+    segment: usize,
+    byte: usize,
+}
+
 /// `Segments` with their lists on the host.
-struct Plan<'a> {
+struct HostSegments<'a> {
     segments: &'a Segments<'a>,
     offsets: HostInts<'a>,
     starts: Option<HostInts<'a>>,
@@ -39,7 +45,7 @@ struct Plan<'a> {
     rows: usize,
 }
 
-impl Plan<'_> {
+impl HostSegments<'_> {
     #[inline(always)]
     fn offset(&self, segment: usize) -> usize {
         if segment < self.segments.count { self.offsets.get(segment) as usize } else { self.segments.rows.value }
@@ -79,8 +85,10 @@ impl Plan<'_> {
             is_bad |= start.saturating_add(ends[1] - ends[0]) > self.rows;
         }
         // An empty segment may start beyond the source, so not all of these are faults.
-        for (at, segment) in segments.enumerate().take_while(|_| is_bad) {
-            self.check(segment, offsets[at + 1] - offsets[at])?;
+        if is_bad {
+            for (at, segment) in segments.enumerate() {
+                self.check(segment, offsets[at + 1] - offsets[at])?;
+            }
         }
         batch.len = len;
         Ok(())
@@ -94,15 +102,15 @@ impl Plan<'_> {
                 return Err(Violation::AtLeast.error(list.name(), segment, starts.get(segment), 0));
             }
             (Starts::Indexed { offsets, indices }, Some(starts), Some(list)) => {
-                let pick = check::index(indices.name(), segment, list.get(segment), starts.len().saturating_sub(1))?;
-                let start = starts.get(pick);
-                let next = starts.get(pick + 1);
+                let index = check::index(indices.name(), segment, list.get(segment), starts.len().saturating_sub(1))?;
+                let start = starts.get(index);
+                let next = starts.get(index + 1);
                 if start < 0 {
-                    return Err(Violation::AtLeast.error(offsets.name(), pick, start, 0));
+                    return Err(Violation::AtLeast.error(offsets.name(), index, start, 0));
                 } else if next < start.saturating_add(len as i64) {
                     return Err(Violation::AtLeast.error(
                         offsets.name(),
-                        pick + 1,
+                        index + 1,
                         next,
                         start.saturating_add(len as i64),
                     ));
@@ -117,29 +125,33 @@ impl Plan<'_> {
         Ok(())
     }
 
-    /// The segment and the byte of the result at which `cost` has been spent.
-    fn locate(&self, cost: usize, width: usize) -> (usize, usize) {
+    /// Where in the result `cost` has been spent.
+    fn locate(&self, cost: usize, row_bytes: usize) -> Cut {
         let mut low = 0;
         let mut high = self.segments.count;
         while low < high {
             let middle = high - (high - low) / 2;
-            if self.offset(middle) * width + middle * SEGMENT_COST <= cost { low = middle } else { high = middle - 1 }
+            if self.offset(middle) * row_bytes + middle * SEGMENT_COST <= cost {
+                low = middle
+            } else {
+                high = middle - 1
+            }
         }
-        // Borders lie on rows or on multiples of 64 bytes, so they never split a number.
-        (low, (cost - low * SEGMENT_COST).min(self.offset(low + 1) * width))
+        // Cuts lie on rows or on multiples of 64 bytes, so they never split a number.
+        Cut { segment: low, byte: (cost - low * SEGMENT_COST).min(self.offset(low + 1) * row_bytes) }
     }
 
-    /// Calls `write` for each piece of a share, and with the end of the share.
+    /// Calls `write` for each slice of a share, and with the end of the share.
     #[inline(always)]
     fn walk(
         &self,
         share: Range<usize>,
-        width: usize,
+        row_bytes: usize,
         prefetch: impl Fn(usize, usize),
-        write: impl Fn(Piece, usize),
+        write: impl Fn(Slice, usize),
     ) -> Result<()> {
-        let (first, begin) = self.locate(share.start, width);
-        let (last, end) = self.locate(share.end, width);
+        let Cut { segment: first, byte: begin } = self.locate(share.start, row_bytes);
+        let Cut { segment: last, byte: end } = self.locate(share.end, row_bytes);
         let stop = self.segments.count.min(last + 1);
         let mut batches = [Batch { len: 0, offsets: [0; BATCH + 1], starts: [0; BATCH] }; 2];
         let [mut current, mut next] = batches.each_mut();
@@ -147,18 +159,21 @@ impl Plan<'_> {
             self.read(segment.min(stop)..stop.min(segment + BATCH), next)?;
             for at in 0..current.len.max(next.len).min(BATCH) {
                 if at < next.len {
-                    prefetch(next.starts[at].wrapping_mul(width), (next.offsets[at + 1] - next.offsets[at]) * width);
+                    prefetch(
+                        next.starts[at].wrapping_mul(row_bytes),
+                        (next.offsets[at + 1] - next.offsets[at]) * row_bytes,
+                    );
                 }
                 if at < current.len {
-                    let low = current.offsets[at] * width;
-                    let high = current.offsets[at + 1] * width;
+                    let low = current.offsets[at] * row_bytes;
+                    let high = current.offsets[at + 1] * row_bytes;
                     let to = low.max(begin);
-                    let from = current.starts[at].wrapping_mul(width).wrapping_add(to - low);
-                    // Offsets rise, and the share begins and ends inside its first and last segment.
-                    write(Piece { from, to, len: high.min(end) - to }, end);
+                    let from = current.starts[at].wrapping_mul(row_bytes).wrapping_add(to - low);
+                    // Offsets ascend, and the share begins and ends inside its first and last segment.
+                    write(Slice { from, to, len: high.min(end) - to }, end);
                 }
             }
-            (current, next) = (next, current);
+            std::mem::swap(&mut current, &mut next);
         }
         Ok(())
     }
@@ -175,49 +190,50 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
     } else if closed && offsets.get(segments.count) != total as i64 {
         return Err(Violation::Total.error(segments.rows.name, 0, total as i64, offsets.get(segments.count)));
     }
-    let (starts, indices) = match segments.starts {
-        Starts::Zero => (None, None),
-        Starts::At(starts) => (Some(starts.host()?), None),
-        Starts::Indexed { offsets, indices } => (Some(offsets.host()?), Some(indices.host()?)),
-    };
-    let plan = Plan { segments, offsets, starts, indices, name: source.name, rows: source.rows };
-    let width = source.width;
-    let cost = total * source.width + segments.count * SEGMENT_COST;
-    // Most pieces are shorter than twice the mean.
-    let class = (total * width / segments.count * 2).clamp(32, 128).next_power_of_two();
-    let task = match (source.data.is_null(), width, class) {
-        (true, 4, 32) => number::<i32, 8>,
-        (true, 4, _) => number::<i32, 24>,
-        (true, _, 32) => number::<i64, 4>,
-        (true, ..) => number::<i64, 20>,
-        (.., 32) => copy::<32>,
-        (.., 64) => copy::<64>,
-        _ => copy::<128>,
+    let starts = segments.starts.list().map(Ints::host).transpose()?;
+    let indices = segments.starts.indices().map(Ints::host).transpose()?;
+    let host = HostSegments { segments, offsets, starts, indices, name: source.name, rows: source.rows };
+    let row_bytes = source.row_bytes;
+    let cost = total * row_bytes + segments.count * SEGMENT_COST;
+    // Most slices are shorter than twice the mean.
+    let short_bytes = (total * row_bytes / segments.count * 2).clamp(32, 128).next_power_of_two();
+    let task = if !source.data.is_null() {
+        match short_bytes {
+            32 => copy::<32>,
+            64 => copy::<64>,
+            _ => copy::<128>,
+        }
+    } else if row_bytes == size_of::<i32>() {
+        if short_bytes == 32 { number::<i32, 8> } else { number::<i32, 24> }
+    } else if short_bytes == 32 {
+        number::<i64, 4>
+    } else {
+        number::<i64, 20>
     };
     let from = Shared(source.data.cast_mut());
     // Another thread would first have to fetch the lists from this one's cache.
-    let grain = if cost < 4 * SHARE { cost } else { SHARE };
-    op.try_ranges(cost, grain, &|share| task(&plan, share, from.at(0), width, result))
+    let grain = if cost < 4 * TASK_BYTES { cost } else { TASK_BYTES };
+    op.try_ranges(cost, grain, &|share| task(&host, share, from.at(0), row_bytes, result))
 }
 
-/// A piece of up to `SHORT` bytes is written as if it had them all, which saves a branch that is hard to predict.
+/// A slice of up to `SHORT` bytes is written as if it had them all, which saves a branch that is hard to predict.
 fn copy<const SHORT: usize>(
-    plan: &Plan<'_>,
+    host: &HostSegments<'_>,
     share: Range<usize>,
     values: *const u8,
-    width: usize,
+    row_bytes: usize,
     result: &Tensor,
 ) -> Result<()> {
-    let size = plan.rows * width;
+    let size = host.rows * row_bytes;
     let result = result.data::<u8>();
     let prefetch = |from: usize, len: usize| {
         for at in (0..=SHORT).step_by(SHORT.min(64)) {
             prefetch_line(values.wrapping_add(from).wrapping_add(at.min(len)));
         }
     };
-    plan.walk(share, width, prefetch, |Piece { from, to, len }, end| {
-        // SAFETY: `read` has checked that a piece with any bytes lies inside the source, and shares are disjoint
-        // parts of the result. Excess bytes stay inside the source and the share, and later pieces overwrite them.
+    host.walk(share, row_bytes, prefetch, |Slice { from, to, len }, end| {
+        // SAFETY: `read` has checked that a slice with any bytes lies inside the source, and shares are disjoint
+        // parts of the result. Excess bytes stay inside the source and the share, and later slices overwrite them.
         unsafe {
             if len <= 2 * SHORT && to + 2 * SHORT <= end && from.saturating_add(2 * SHORT) <= size {
                 result.add(to).copy_from_nonoverlapping(values.add(from), SHORT);
@@ -233,7 +249,7 @@ fn copy<const SHORT: usize>(
 
 /// As `copy`, from a source whose rows are their own numbers.
 fn number<T: Int, const SHORT: usize>(
-    plan: &Plan<'_>,
+    host: &HostSegments<'_>,
     share: Range<usize>,
     _: *const u8,
     _: usize,
@@ -241,15 +257,15 @@ fn number<T: Int, const SHORT: usize>(
 ) -> Result<()> {
     let to = result.data::<T>();
     let size = size_of::<T>();
-    plan.walk(
+    host.walk(
         share,
         size,
         |_, _| {},
-        |piece, end| {
-            let first = (piece.from / size) as i64;
-            let at = piece.to / size;
-            let len = piece.len / size;
-            // SAFETY: shares are disjoint parts of the result. Excess numbers stay inside the share, and later pieces
+        |slice, end| {
+            let first = (slice.from / size) as i64;
+            let at = slice.to / size;
+            let len = slice.len / size;
+            // SAFETY: shares are disjoint parts of the result. Excess numbers stay inside the share, and later slices
             // overwrite them.
             let write = |i: usize| unsafe { to.add(at + i).write(T::wrapped(first + i as i64)) };
             if len <= SHORT && at + SHORT <= end / size { (0..SHORT).for_each(write) } else { (0..len).for_each(write) }

@@ -21,6 +21,20 @@ pub enum Starts<'a> {
     Indexed { offsets: &'a Ints<'a>, indices: &'a Ints<'a> },
 }
 
+impl<'a> Starts<'a> {
+    /// The list that holds the starts.
+    fn list(self) -> Option<&'a Ints<'a>> {
+        match self {
+            Self::Zero => None,
+            Self::At(list) | Self::Indexed { offsets: list, .. } => Some(list),
+        }
+    }
+
+    fn indices(self) -> Option<&'a Ints<'a>> {
+        if let Self::Indexed { indices, .. } = self { Some(indices) } else { None }
+    }
+}
+
 /// The segments of a result, back to back, and where each comes from.
 ///
 /// ```text
@@ -28,7 +42,7 @@ pub enum Starts<'a> {
 /// result   e f a b c e      offsets  0   2     5 6
 /// ```
 ///
-/// Every use checks that the offsets rise from 0 to exactly `rows`, and that each segment lies inside the source.
+/// Every use checks that the offsets ascend from 0 to exactly `rows`, and that each segment lies inside the source.
 #[derive(Clone, Copy)]
 pub struct Segments<'a> {
     offsets: &'a Ints<'a>,
@@ -41,10 +55,10 @@ pub struct Segments<'a> {
 #[derive(Clone, Copy)]
 struct Source {
     name: &'static str,
-    /// Rows of `width` bytes. Null stands for the rows' own numbers, as integers of that width.
+    /// Null stands for the rows' own numbers, as integers of `row_bytes`.
     data: *const u8,
     rows: usize,
-    width: usize,
+    row_bytes: usize,
 }
 
 impl<'a> Segments<'a> {
@@ -62,7 +76,7 @@ impl<'a> Segments<'a> {
     pub fn copy(&self, op: &Operator<'_>, name: &'static str, values: View<'_>) -> Result<Tensor> {
         let (rows, width) = rows_of(op, name, &values)?;
         let dense = Dense::new(op, values)?;
-        let source = Source { name, data: dense.view().as_ptr(), rows, width: width * values.dtype().size() };
+        let source = Source { name, data: dense.view().as_ptr(), rows, row_bytes: width * values.dtype().size() };
         self.fill(op, source, values.dtype(), &with_rows(values.shape(), self.rows.value))
     }
 
@@ -82,14 +96,14 @@ impl<'a> Segments<'a> {
     }
 
     fn numbers(&self, op: &Operator<'_>, name: &'static str, rows: usize, dtype: DType) -> Result<Tensor> {
-        self.fill(op, Source { name, data: std::ptr::null(), rows, width: dtype.size() }, dtype, &[self.rows.value])
+        self.fill(op, Source { name, data: std::ptr::null(), rows, row_bytes: dtype.size() }, dtype, &[self.rows.value])
     }
 
     fn fill(&self, op: &Operator<'_>, source: Source, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        match self.starts {
-            Starts::Zero => {}
-            Starts::At(list) | Starts::Indexed { indices: list, .. } if list.len() >= self.count => {}
-            Starts::At(list) | Starts::Indexed { indices: list, .. } => list.require_len(self.count)?,
+        if let Some(per_segment) = self.starts.indices().or(self.starts.list())
+            && per_segment.len() < self.count
+        {
+            per_segment.require_len(self.count)?;
         }
         if self.count == 0 && self.rows.value > 0 {
             return Err(Violation::Total.error(self.rows.name, 0, self.rows.value as i64, 0));

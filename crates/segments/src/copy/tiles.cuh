@@ -1,9 +1,9 @@
-// Even work per block over segments of any lengths.
+// Load balancing over segments of any lengths, in the manner of merge path.
 //
-// Rows are cut into units of work, and a segment costs four units beside its own. A tile is an equal share of that
+// Rows are cut into units of work, and a segment costs four units beside its in_batch. A tile is an equal share of that
 // cost, so it has a bounded number of units and of segments, be they huge or empty. A warp finds an end of a tile by a
 // search as wide as itself, and a block's warps do that for several of its tiles at once, since the search is all
-// latency. Each segment then marks its last unit in shared memory, and the last unit of every group of 32 that it
+// latency. Visit segment then marks its last unit in shared memory, and the last unit of every group of 32 that it
 // covers. A unit finds its segment at the next mark, with two loads and no loop.
 //
 // Bad offsets are reported. Whatever they are, tiles cover every unit and no other, and give segments that exist.
@@ -11,9 +11,6 @@
 #pragma once
 #include "checks.cuh"
 
-constexpr u32 TILE_THREADS = 256;
-constexpr u32 LARGEST_TILE = 4096;
-constexpr u32 SEGMENT_COST = 4;
 constexpr u32 TILE_SEGMENTS = LARGEST_TILE / SEGMENT_COST + 2;
 constexpr u32 TILE_GROUPS = LARGEST_TILE / 32 + 1;
 constexpr u32 TILES_AT_ONCE = TILE_THREADS / WARP - 1;
@@ -22,7 +19,7 @@ constexpr u32 TILES_AT_ONCE = TILE_THREADS / WARP - 1;
 struct TileMemory {
     u64 segments[TILES_AT_ONCE + 1];
     u64 units[TILES_AT_ONCE + 1];
-    u32 marks[TILE_GROUPS];
+    u32 end_bits[TILE_GROUPS];
     u16 slots[TILE_GROUPS * 32];  // at marked units
 };
 
@@ -35,22 +32,15 @@ struct SegmentTile {
     u32 end;
     u32 slots;
 
-    // The slot of the segment that holds unit `base + place`, for a place below `end`.
-    DEVICE u32 slot(u32 place) const {
-        u32 ahead = memory.marks[place / 32] >> place % 32;
-        return memory.slots[place + popc(~ahead & (ahead - 1))];
+    // The slot of the segment that holds unit `base + position`, for a position below `end`.
+    DEVICE u32 slot(u32 position) const {
+        u32 ahead = memory.end_bits[position / 32] >> position % 32;
+        return memory.slots[position + popc(~ahead & (ahead - 1))];
     }
 };
 
 struct Tiles {
-    Ints offsets;
-    u64 segments;
-    u64 rows;
-    u64 scale;
-    u64 count;
-    u32 size;
-    u32 rows_name;
-    u32 per_block;
+    FIELDS(Tiles);
 
     // A block takes consecutive tiles.
     DEVICE u64 first_tile() const { return (u64)block_id() * per_block; }
@@ -67,8 +57,8 @@ struct Tiles {
         while (span > 1) {
             u64 step = (span + WARP - 1) / WARP;
             u64 ahead = (lane_id() + 1) * step;
-            Lanes votes =
-                warp_ballot(ahead < span && first_row(low + ahead) * scale + (low + ahead) * SEGMENT_COST <= cost);
+            Lanes votes = warp_ballot(ahead < span &&
+                                      first_row(low + ahead) * units_per_row + (low + ahead) * SEGMENT_COST <= cost);
             u64 passed = popc(votes & ~(votes + 1)) * step;
             low += passed;
             span = min(step, span - passed);
@@ -76,52 +66,53 @@ struct Tiles {
         return low;
     }
 
-    // Opens tile `number`, and calls `each(slot, segment, first row, rows)` once for each segment that it touches. What
-    // `each` puts in shared arrays of TILE_SEGMENTS is visible on return. The whole block calls this for each of its
-    // tiles in order, with a barrier after each. `ahead(first segment, last, first unit, end)` can prefetch for the
-    // next.
-    template <class Each, class Ahead>
-    DEVICE SegmentTile open(u64 number, const Checks& checks, TileMemory& memory, Each each, Ahead ahead) const {
+    // Opens tile `index`, and calls `visit(slot, segment, first row, rows)` once for each segment that it touches. What
+    // `visit` puts in shared arrays of TILE_SEGMENTS is visible on return. The whole block calls this for each of its
+    // tiles in order, with a barrier after each. `prefetch_next(first segment, last, first unit, end)` can prefetch for
+    // the next.
+    template <class Visit, class Prefetch>
+    DEVICE SegmentTile open(u64 index, const Checks& checks, TileMemory& memory, Visit visit,
+                            Prefetch prefetch_next) const {
         u32 warp = thread_id() / WARP;
-        u32 own = (u32)(number - first_tile()) % TILES_AT_ONCE;
-        if (own == 0 && number + warp <= end_tile()) {
-            u64 cost = (number + warp) * size;
+        u32 in_batch = (u32)(index - first_tile()) % TILES_AT_ONCE;
+        if (in_batch == 0 && index + warp <= end_tile()) {
+            u64 cost = (index + warp) * size;
             u64 segment = segment_at(cost);
             if (lane_id() == 0) {
                 memory.segments[warp] = segment;
-                memory.units[warp] = min(cost - segment * SEGMENT_COST, first_row(segment + 1) * scale);
+                memory.units[warp] = min(cost - segment * SEGMENT_COST, first_row(segment + 1) * units_per_row);
             }
         }
-        if (number == 0 && thread_id() == TILE_THREADS - 1) {
+        if (index == 0 && thread_id() == TILE_THREADS - 1) {
             checks.equals(offsets, 0, 0);
             if (offsets.len == segments) {
                 checks.within(offsets, segments - 1, offsets[segments - 1], 0, (i64)rows);
             } else if (offsets[segments] != (i64)rows) {
-                checks.report(TOTAL, rows_name, 0, (i64)rows, offsets[segments]);
+                checks.report(Violation::Total, rows_name, 0, (i64)rows, offsets[segments]);
             }
         }
         if (thread_id() < TILE_GROUPS) {
-            memory.marks[thread_id()] = 1u << 31;
+            memory.end_bits[thread_id()] = 1u << 31;
             memory.slots[thread_id() * 32 + 31] = 0;
         }
         sync_block();
-        u64 first = min(memory.segments[own], segments - 1);
-        u64 last = min(memory.segments[own + 1], segments - 1);
-        u64 begin = memory.units[own];
-        u64 end = max(begin, memory.units[own + 1]);
+        u64 first = min(memory.segments[in_batch], segments - 1);
+        u64 last = min(memory.segments[in_batch + 1], segments - 1);
+        u64 begin = memory.units[in_batch];
+        u64 end = max(begin, memory.units[in_batch + 1]);
         u64 base = begin & ~31ull;
-        // A tile can have more segments than threads, so this one's offsets are fetched too.
-        bool more = own + 1 < TILES_AT_ONCE && number + 1 < end_tile();
-        offsets.prefetch_part(first + TILE_THREADS < last ? first + TILE_THREADS : last,
-                              (more ? memory.segments[own + 2] : last) + 2, thread_id());
-        if (more) {
-            ahead(last, memory.segments[own + 2], end, memory.units[own + 2]);
+        // A tile can have has_next segments than threads, so this one's offsets are fetched too.
+        bool has_next = in_batch + 1 < TILES_AT_ONCE && index + 1 < end_tile();
+        offsets.prefetch_range(first + TILE_THREADS < last ? first + TILE_THREADS : last,
+                               (has_next ? memory.segments[in_batch + 2] : last) + 2, thread_id());
+        if (has_next) {
+            prefetch_next(last, memory.segments[in_batch + 2], end, memory.units[in_batch + 2]);
         }
         for (u64 segment = first + thread_id(); segment <= last; segment += TILE_THREADS) {
             i64 low = offsets[segment];
             i64 high = segment + 1 < offsets.len ? offsets[segment + 1] : max(low, (i64)rows);
             if (high < low) {
-                checks.report(AT_LEAST, offsets.name, segment + 1, high, low);
+                checks.report(Violation::AtLeast, offsets.name, segment + 1, high, low);
             }
             if (segment - first >= TILE_SEGMENTS) {
                 continue;
@@ -129,24 +120,25 @@ struct Tiles {
             u32 slot = (u32)(segment - first);
             u64 row = clamp<i64>(low, 0, (i64)rows);
             u64 next = clamp<i64>(high, (i64)row, (i64)rows);
-            u32 from = (u32)(clamp(row * scale, base, end) - base);
-            u32 to = (u32)(clamp(next * scale, base, end) - base);
-            each(slot, segment, row, next - row);
+            u32 from = (u32)(clamp(row * units_per_row, base, end) - base);
+            u32 to = (u32)(clamp(next * units_per_row, base, end) - base);
+            visit(slot, segment, row, next - row);
             if (from == to) {
                 continue;
             }
-            for (u32 place = from | 31; place < to; place += 32) {
-                memory.slots[place] = (u16)slot;
+            for (u32 position = from | 31; position < to; position += 32) {
+                memory.slots[position] = (u16)slot;
             }
             memory.slots[to - 1] = (u16)slot;
-            atomic_or(&memory.marks[(to - 1) / 32], 1u << (to - 1) % 32);
+            atomic_or(&memory.end_bits[(to - 1) / 32], 1u << (to - 1) % 32);
         }
         sync_block();
-        return {memory,
-                base,
-                first,
-                (u32)(begin - base),
-                (u32)(end - base),
-                (u32)min<u64>(last - first, TILE_SEGMENTS - 1) + 1};
+        SegmentTile tile = {memory};
+        tile.base = base;
+        tile.first = first;
+        tile.begin = (u32)(begin - base);
+        tile.end = (u32)(end - base);
+        tile.slots = (u32)min<u64>(last - first, TILE_SEGMENTS - 1) + 1;
+        return tile;
     }
 };

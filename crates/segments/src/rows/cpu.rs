@@ -1,4 +1,4 @@
-//! Gathering splits the indices among tasks. Adding sorts them by row, and splits the rows.
+//! Gathering splits the indices among tasks. Adding groups them by row with a counting sort, and splits the rows.
 
 use super::Lookup;
 use crate::{Operator, check};
@@ -8,13 +8,13 @@ use fbgemm_simd::{Task, Vector, dispatch, load, prefetch, store};
 use std::ops::Range;
 
 /// The bytes that a task moves.
-const SHARE: usize = 1 << 17;
+const TASK_BYTES: usize = 1 << 17;
 /// How many rows ahead to prefetch, and at most how much of each.
-const AHEAD: usize = 8;
-const PREFETCHED: usize = 256;
+const PREFETCH_DISTANCE: usize = 8;
+const PREFETCH_BYTES: usize = 256;
 
 /// Cuts `len` rows of each lookup into tasks, and runs all of those side by side.
-fn share_out(
+fn run_tasks(
     op: &Operator<'_>,
     lookups: &[Lookup<'_>],
     len: impl Fn(&Lookup<'_>) -> usize,
@@ -22,24 +22,24 @@ fn share_out(
 ) -> Result<()> {
     let mut tasks = Vec::new();
     let mut bytes = 0usize;
-    for (number, lookup) in lookups.iter().enumerate() {
+    for (table_index, lookup) in lookups.iter().enumerate() {
         let len = len(lookup);
         let row = lookup.width * lookup.dtype.size() + 16;
-        let grain = (SHARE / row).max(1);
-        tasks.extend((0..len).step_by(grain).map(|start| (number, start..len.min(start + grain))));
+        let grain = (TASK_BYTES / row).max(1);
+        tasks.extend((0..len).step_by(grain).map(|start| (table_index, start..len.min(start + grain))));
         bytes = bytes.saturating_add(len.max(lookup.count).saturating_mul(row));
     }
-    let grain = if bytes < SHARE { tasks.len().max(1) } else { 1 };
+    let grain = if bytes < TASK_BYTES { tasks.len().max(1) } else { 1 };
     op.try_ranges(tasks.len(), grain, &|range| {
-        tasks[range].iter().try_for_each(|(number, rows)| task(*number, rows.clone()))
+        tasks[range].iter().try_for_each(|(table_index, rows)| task(*table_index, rows.clone()))
     })
 }
 
 /// # Safety
 /// As for `gather_all`.
 pub(super) unsafe fn gather(op: &Operator<'_>, lookups: &[Lookup<'_>]) -> Result<()> {
-    share_out(op, lookups, |lookup| lookup.count, &|number, range| {
-        let lookup = &lookups[number];
+    run_tasks(op, lookups, |lookup| lookup.count, &|table_index, range| {
+        let lookup = &lookups[table_index];
         // SAFETY: the caller's promise, and tasks have disjoint ranges.
         unsafe {
             match lookup.width * lookup.dtype.size() {
@@ -56,14 +56,14 @@ unsafe fn gather_rows(lookup: &Lookup<'_>, range: Range<usize>, bytes: usize) ->
     let indices = lookup.indices.host()?;
     let stride = lookup.stride * lookup.dtype.size();
     for at in range {
-        if bytes > 8 && at + AHEAD < lookup.count {
-            let ahead = (indices.get(lookup.first + at + AHEAD) as usize).wrapping_mul(bytes);
-            prefetch(lookup.table.wrapping_add(ahead), bytes.min(PREFETCHED));
+        if bytes > 8 && at + PREFETCH_DISTANCE < lookup.count {
+            let ahead = (indices.get(lookup.first + at + PREFETCH_DISTANCE) as usize).wrapping_mul(bytes);
+            prefetch(lookup.table.wrapping_add(ahead), bytes.min(PREFETCH_BYTES));
         }
         let row = check::index(lookup.indices.name(), lookup.first + at, indices.get(lookup.first + at), lookup.rows)?;
         let from = lookup.table.wrapping_add(row * bytes);
-        let to = lookup.chosen.wrapping_add(at * stride);
-        // SAFETY: the row is in the table, and callers pass a range of the chosen rows that is theirs alone.
+        let to = lookup.gathered.wrapping_add(at * stride);
+        // SAFETY: the row is in the table, and callers pass a range of the gathered rows that is theirs alone.
         unsafe { to.copy_from_nonoverlapping(from, bytes) };
     }
     Ok(())
@@ -72,7 +72,7 @@ unsafe fn gather_rows(lookup: &Lookup<'_>, range: Range<usize>, bytes: usize) ->
 /// The positions of a lookup's indices, in order of row, and where each row's start.
 #[derive(Default)]
 struct Groups {
-    order: Vec<usize>,
+    positions: Vec<usize>,
     starts: Vec<usize>,
 }
 
@@ -81,10 +81,13 @@ fn group(lookup: &Lookup<'_>) -> Result<Groups> {
     let name = lookup.indices.name();
     let row = |at: usize| check::index(name, lookup.first + at, indices.get(lookup.first + at), lookup.rows);
     if lookup.width == 0 {
-        return (0..lookup.count).try_for_each(|at| row(at).map(drop)).map(|()| Groups::default());
+        for at in 0..lookup.count {
+            row(at)?;
+        }
+        return Ok(Groups::default());
     }
     // Shifted by two while counting and by one while placing, each entry ends as its row's start.
-    let mut groups = Groups { order: filled(0, lookup.count)?, starts: filled(0, lookup.rows + 2)? };
+    let mut groups = Groups { positions: filled(0, lookup.count)?, starts: filled(0, lookup.rows + 2)? };
     for at in 0..lookup.count {
         groups.starts[row(at)? + 2] += 1;
     }
@@ -93,7 +96,7 @@ fn group(lookup: &Lookup<'_>) -> Result<Groups> {
     }
     for at in 0..lookup.count {
         let next = &mut groups.starts[row(at)? + 1];
-        groups.order[*next] = at;
+        groups.positions[*next] = at;
         *next += 1;
     }
     Ok(groups)
@@ -103,8 +106,8 @@ fn group(lookup: &Lookup<'_>) -> Result<Groups> {
 /// As for `scatter_add_all`.
 pub(super) unsafe fn scatter_add(op: &Operator<'_>, lookups: &[Lookup<'_>]) -> Result<()> {
     let groups = lookups.iter().map(group).collect::<Result<Vec<_>>>()?;
-    share_out(op, lookups, |lookup| if lookup.width == 0 { 0 } else { lookup.rows }, &|number, rows| {
-        dispatch(op, Sums { lookup: &lookups[number], groups: &groups[number], rows });
+    run_tasks(op, lookups, |lookup| if lookup.width == 0 { 0 } else { lookup.rows }, &|table_index, rows| {
+        dispatch(op, Sums { lookup: &lookups[table_index], groups: &groups[table_index], rows });
         Ok(())
     })
 }
@@ -123,17 +126,17 @@ impl Task for Sums<'_> {
     fn run<V: Vector>(self) {
         /// Vectors that are summed side by side.
         const STRIP: usize = 4;
-        let Lookup { dtype, width, table, chosen, stride, .. } = *self.lookup;
+        let Lookup { dtype, width, table, gathered, stride, .. } = *self.lookup;
         let size = dtype.size();
-        let Groups { order, starts } = self.groups;
+        let Groups { positions, starts } = self.groups;
         for row in self.rows {
-            let group = &order[starts[row]..starts[row + 1]];
+            let group = &positions[starts[row]..starts[row + 1]];
             let to = table.wrapping_add(row * width * size);
-            let from = |at: usize, column: usize| chosen.wrapping_add((at * stride + column) * size);
-            for &at in order.iter().skip(starts[row] + AHEAD).take(group.len().min(AHEAD)) {
-                prefetch(from(at, 0), (width * size).min(PREFETCHED));
+            let from = |at: usize, column: usize| gathered.wrapping_add((at * stride + column) * size);
+            for &at in positions.iter().skip(starts[row] + PREFETCH_DISTANCE).take(group.len().min(PREFETCH_DISTANCE)) {
+                prefetch(from(at, 0), (width * size).min(PREFETCH_BYTES));
             }
-            // SAFETY: `group` holds numbers of chosen rows, and no access goes beyond column `width`.
+            // SAFETY: `group` holds numbers of gathered rows, and no access goes beyond column `width`.
             unsafe {
                 if group.is_empty() {
                     to.write_bytes(0, width * size);

@@ -1,4 +1,4 @@
-//! Choosing rows by index, and adding them up again.
+//! Gathering rows by index, and the scatter-add that is its gradient.
 
 mod cpu;
 #[cfg(feature = "gpu")]
@@ -12,7 +12,7 @@ use fbgemm_core::{DType, Error, Result, Tensor, View};
 /// The types that [`scatter_add`] takes. Sums are kept in `f32`, or in `f64` for that type.
 pub const SUMMABLE: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::F64];
 
-/// One table of a batch, and the rows that some indices choose from it.
+/// One table of a batch, and the rows that some indices gather from it.
 #[derive(Clone, Copy)]
 pub struct Lookup<'a> {
     /// The `count` indices from `first` on are this table's.
@@ -25,7 +25,7 @@ pub struct Lookup<'a> {
     pub rows: usize,
     pub width: usize,
     /// `count` rows of `width` elements, which start `stride` elements apart.
-    pub chosen: *mut u8,
+    pub gathered: *mut u8,
     pub stride: usize,
 }
 
@@ -34,13 +34,13 @@ unsafe impl Sync for Lookup<'_> {}
 
 impl<'a> Lookup<'a> {
     /// All of `indices`, between two contiguous tensors whose rows lie along the first axis.
-    pub fn whole(indices: &'a Ints<'a>, table: View<'_>, chosen: View<'_>) -> Self {
+    pub fn whole(indices: &'a Ints<'a>, table: View<'_>, gathered: View<'_>) -> Self {
         let rows = table.shape().first().copied().unwrap_or(1);
         let width = table.shape().iter().skip(1).product();
         let dtype = table.dtype();
         let table = table.as_ptr().cast_mut();
-        let chosen = chosen.as_ptr().cast_mut();
-        Self { indices, first: 0, count: indices.len(), dtype, table, rows, width, chosen, stride: width }
+        let gathered = gathered.as_ptr().cast_mut();
+        Self { indices, first: 0, count: indices.len(), dtype, table, rows, width, gathered, stride: width }
     }
 }
 
@@ -74,17 +74,17 @@ pub fn scatter_add(op: &Operator<'_>, name: &str, values: View<'_>, indices: &In
     }
 }
 
-/// Writes the chosen rows of each table. A GPU takes one launch for 32 tables, and writes zeros for a bad index.
+/// Writes the gathered rows of each table. A GPU takes one launch for 32 tables, and writes zeros for a bad index.
 ///
 /// # Safety
 /// Each lookup must describe memory on the operator's device, aligned for its type, and indices that its list has. The
-/// chosen rows must be writable, and overlap nothing else.
+/// gathered rows must be writable, and overlap nothing else.
 pub unsafe fn gather_all(op: &Operator<'_>, lookups: &[Lookup<'_>]) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe { on_device!(gather(op, lookups)) }
 }
 
-/// Overwrites every row of each table with the sum of the chosen rows whose index names it.
+/// Overwrites every row of each table with the sum of the gathered rows whose index names it.
 ///
 /// # Safety
 /// As for [`gather_all`], but it is the tables that are written.

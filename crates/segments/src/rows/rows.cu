@@ -1,50 +1,18 @@
 // Gathers rows from up to 32 tables, and adds rows up by index. A block takes a tile of one table's work.
 //
-// Gathering moves the widest unit that a table's rows allow, four to a thread, and is bound by memory bandwidth.
+// Gathering moves the widest vector that a table's rows allow, four to a thread, and is bound by memory bandwidth.
 //
 // Adding sorts the indices, and a thread sums four columns of one row in that order, so there are no atomics. A row
-// that is named very often would hold up the launch: first, each chunk of 64 sorted indices that are all equal is
+// that is hit very often would hold up the launch: first, each chunk of 64 sorted indices that are all equal is
 // summed on its own, and the row's thread takes that sum for the whole chunk.
 #include "checks.cuh"
 #include "vectors.cuh"
 
-constexpr u32 THREADS = 256;
-constexpr u32 ITEMS = 4;
-constexpr u32 TILE = THREADS * ITEMS;
-constexpr u32 JOBS = 32;
-constexpr u32 CHUNK = 64;
-constexpr u32 DOUBLE = 3;
-
-struct Job {
-    Ints indices;
-    u8* table;
-    u8* chosen;
-    u64 first;
-    u64 count;
-    u64 rows;
-    u64 width;
-    u64 stride;
-    u64 first_tile;
-    u64 first_row;
-    u64 first_partial;
-    u32 first_pair;
-    u32 kind;
-};
-
-struct Rows {
-    Checks checks;
-    void* keys;
-    u32* order;   // positions within a job
-    u32* starts;  // of each row in its job's part of the order
-    u8* partials;
-    u64 tiles;
-    u32 count;
-    u32 wide_keys;
-    Job jobs[JOBS];
-};
+STRUCT(Job);
+STRUCT(RowsParams);
 
 // Calls `body(job, tile within the job)` for each tile of this block.
-template <class Body> DEVICE void each_tile(const Rows& p, Body body) {
+template <class Body> DEVICE void each_tile(const RowsParams& p, Body body) {
     for (u64 tile = block_id(); tile < p.tiles; tile += block_count()) {
         const Job& job = p.jobs[last_where(0, p.count - 1, [&](u32 job) { return p.jobs[job].first_tile <= tile; })];
         body(job, tile - job.first_tile);
@@ -61,21 +29,21 @@ DEVICE Cell cell_at(u64 at, u64 width) {
     return {row, at - row * width};
 }
 
-template <class Unit> DEVICE void gather(const Rows& p, const Job& job, u64 tile) {
+template <class Vector> DEVICE void gather(const RowsParams& p, const Job& job, u64 tile) {
     Cell cells[ITEMS];
     i64 rows[ITEMS];
-    Unit units[ITEMS];
+    Vector vectors[ITEMS];
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
-        // Rows without width still have their indices checked.
+        // RowsParams without width still have their indices checked.
         cells[i] = cell_at(tile * TILE + i * THREADS + thread_id(), max(job.width, 1ull));
         rows[i] = cells[i].row < job.count ? job.indices[job.first + cells[i].row] : -1;
     }
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
-        units[i] = (u64)rows[i] < job.rows && job.width
-                       ? ((const Unit*)job.table)[rows[i] * job.width + cells[i].column]
-                       : Unit{};
+        vectors[i] = (u64)rows[i] < job.rows && job.width
+                         ? ((const Vector*)job.table)[rows[i] * job.width + cells[i].column]
+                         : Vector{};
     }
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
@@ -84,20 +52,20 @@ template <class Unit> DEVICE void gather(const Rows& p, const Job& job, u64 tile
         }
         p.checks.is_index(job.indices, job.first + cells[i].row, rows[i], job.rows);
         if (job.width) {
-            ((Unit*)job.chosen)[cells[i].row * job.stride + cells[i].column] = units[i];
+            ((Vector*)job.gathered)[cells[i].row * job.stride + cells[i].column] = vectors[i];
         }
     }
 }
 
-UNTYPED_KERNEL(gather_rows, THREADS, 4, Rows) {
+KERNEL(gather_rows, 4) {
     each_tile(p, [&](const Job& job, u64 tile) {
-        if (job.kind == 16) {
+        if (job.vector_bytes == 16) {
             gather<FourWords>(p, job, tile);
-        } else if (job.kind == 8) {
+        } else if (job.vector_bytes == 8) {
             gather<u64>(p, job, tile);
-        } else if (job.kind == 4) {
+        } else if (job.vector_bytes == 4) {
             gather<u32>(p, job, tile);
-        } else if (job.kind == 2) {
+        } else if (job.vector_bytes == 2) {
             gather<u16>(p, job, tile);
         } else {
             gather<u8>(p, job, tile);
@@ -105,7 +73,7 @@ UNTYPED_KERNEL(gather_rows, THREADS, 4, Rows) {
     });
 }
 
-UNTYPED_KERNEL(key_rows, THREADS, 1, Rows) {
+KERNEL(make_keys, 1) {
     each_tile(p, [&](const Job& job, u64 tile) {
         u64 at = tile * THREADS + thread_id();
         if (at >= job.count) {
@@ -114,13 +82,15 @@ UNTYPED_KERNEL(key_rows, THREADS, 1, Rows) {
         i64 index = job.indices[job.first + at];
         u64 row = p.checks.is_index(job.indices, job.first + at, index, job.rows) ? index : job.rows;
         store_key(p.keys, p.wide_keys, job.first_pair + at, job.first_row + (job.width ? row : 0));
-        p.order[job.first_pair + at] = (u32)at;
+        p.positions[job.first_pair + at] = (u32)at;
     });
 }
 
-DEVICE u64 key_at(const Rows& p, const Job& job, u64 at) { return load_key(p.keys, p.wide_keys, job.first_pair + at); }
+DEVICE u64 key_at(const RowsParams& p, const Job& job, u64 at) {
+    return load_key(p.keys, p.wide_keys, job.first_pair + at);
+}
 
-UNTYPED_KERNEL(find_rows, THREADS, 1, Rows) {
+KERNEL(find_row_starts, 1) {
     each_tile(p, [&](const Job& job, u64 tile) {
         u64 row = tile * THREADS + thread_id();
         u64 key = job.first_row + row;
@@ -131,10 +101,10 @@ UNTYPED_KERNEL(find_rows, THREADS, 1, Rows) {
 }
 
 // Four columns of sums, and how to load and store them. `count` columns remain in the row.
-struct Singles {
+struct FloatSums {
     Floats<4> sums;
 
-    DEVICE static Singles load(const u8* data, u64 at, u32 type, i32 count) {
+    DEVICE static FloatSums load(const u8* data, u64 at, u32 type, i32 count) {
         return {load_floats<4>(data + at * size_of(type), type, false, count)};
     }
     DEVICE void store(u8* data, u64 at, u32 type, i32 count) const {
@@ -142,16 +112,16 @@ struct Singles {
     }
 };
 
-struct Doubles {
+struct DoubleSums {
     double sums[4];
 
-    DEVICE static Doubles load(const u8* data, u64 at, u32, i32 count) {
-        Doubles run;
+    DEVICE static DoubleSums load(const u8* data, u64 at, u32, i32 count) {
+        DoubleSums loaded;
 #pragma unroll
         for (i32 i = 0; i < 4; ++i) {
-            run.sums[i] = i < count ? ((const double*)data)[at + i] : 0;
+            loaded.sums[i] = i < count ? ((const double*)data)[at + i] : 0;
         }
-        return run;
+        return loaded;
     }
     DEVICE void store(u8* data, u64 at, u32, i32 count) const {
 #pragma unroll
@@ -178,29 +148,30 @@ template <class Sums, class Term> DEVICE void add_terms(Sums& total, u32 begin, 
     }
 }
 
-DEVICE i32 columns_left(const Job& job, u64 run) { return (i32)min(job.width - 4 * run, 4ull); }
+DEVICE i32 columns_left(const Job& job, u64 vector) { return (i32)min(job.width - 4 * vector, 4ull); }
 
-template <class Sums> DEVICE void add_chosen(Sums& total, const Rows& p, const Job& job, u64 run, u32 begin, u32 end) {
+template <class Sums>
+DEVICE void add_gathered(Sums& total, const RowsParams& p, const Job& job, u64 vector, u32 begin, u32 end) {
     add_terms(total, begin, end, [&](u32 at) {
-        return Sums::load(job.chosen, p.order[job.first_pair + at] * job.stride + 4 * run, job.kind,
-                          columns_left(job, run));
+        return Sums::load(job.gathered, p.positions[job.first_pair + at] * job.stride + 4 * vector, job.dtype,
+                          columns_left(job, vector));
     });
 }
 
-template <class Sums> DEVICE void sum_chunk(const Rows& p, const Job& job, u64 at) {
+template <class Sums> DEVICE void sum_chunk(const RowsParams& p, const Job& job, u64 at) {
     Cell cell = cell_at(at, (job.width + 3) / 4);
     u32 begin = (u32)cell.row * CHUNK;
     if (cell.row >= job.count / CHUNK || key_at(p, job, begin) != key_at(p, job, begin + CHUNK - 1)) {
         return;
     }
     Sums total = {};
-    add_chosen(total, p, job, cell.column, begin, begin + CHUNK);
+    add_gathered(total, p, job, cell.column, begin, begin + CHUNK);
     ((Sums*)(p.partials + job.first_partial))[at] = total;
 }
 
-template <class Sums> DEVICE void sum_row(const Rows& p, const Job& job, u64 at) {
-    u64 runs = (job.width + 3) / 4;
-    Cell cell = cell_at(at, runs);
+template <class Sums> DEVICE void sum_row(const RowsParams& p, const Job& job, u64 at) {
+    u64 row_vectors = (job.width + 3) / 4;
+    Cell cell = cell_at(at, row_vectors);
     if (cell.row >= job.rows) {
         return;
     }
@@ -210,32 +181,32 @@ template <class Sums> DEVICE void sum_row(const Rows& p, const Job& job, u64 at)
     u32 end_chunk = end / CHUNK;
     Sums total = {};
     if (first_chunk < end_chunk) {
-        add_chosen(total, p, job, cell.column, begin, first_chunk * CHUNK);
+        add_gathered(total, p, job, cell.column, begin, first_chunk * CHUNK);
         add_terms(total, first_chunk, end_chunk, [&](u32 chunk) {
-            return ((const Sums*)(p.partials + job.first_partial))[chunk * runs + cell.column];
+            return ((const Sums*)(p.partials + job.first_partial))[chunk * row_vectors + cell.column];
         });
         begin = end_chunk * CHUNK;
     }
-    add_chosen(total, p, job, cell.column, begin, end);
-    total.store(job.table, cell.row * job.width + 4 * cell.column, job.kind, columns_left(job, cell.column));
+    add_gathered(total, p, job, cell.column, begin, end);
+    total.store(job.table, cell.row * job.width + 4 * cell.column, job.dtype, columns_left(job, cell.column));
 }
 
-UNTYPED_KERNEL(sum_chunks, THREADS, 4, Rows) {
+KERNEL(sum_chunks, 4) {
     each_tile(p, [&](const Job& job, u64 tile) {
-        if (job.kind == DOUBLE) {
-            sum_chunk<Doubles>(p, job, tile * THREADS + thread_id());
+        if (job.dtype == DType::F64) {
+            sum_chunk<DoubleSums>(p, job, tile * THREADS + thread_id());
         } else {
-            sum_chunk<Singles>(p, job, tile * THREADS + thread_id());
+            sum_chunk<FloatSums>(p, job, tile * THREADS + thread_id());
         }
     });
 }
 
-UNTYPED_KERNEL(sum_rows, THREADS, 4, Rows) {
+KERNEL(sum_rows, 4) {
     each_tile(p, [&](const Job& job, u64 tile) {
-        if (job.kind == DOUBLE) {
-            sum_row<Doubles>(p, job, tile * THREADS + thread_id());
+        if (job.dtype == DType::F64) {
+            sum_row<DoubleSums>(p, job, tile * THREADS + thread_id());
         } else {
-            sum_row<Singles>(p, job, tile * THREADS + thread_id());
+            sum_row<FloatSums>(p, job, tile * THREADS + thread_id());
         }
     });
 }

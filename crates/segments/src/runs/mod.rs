@@ -6,14 +6,16 @@
 //! ```
 
 use crate::Operator;
-use crate::kernels::RANK_RUNS;
-use crate::scan::gpu::{DeviceScan, ScanJob};
+use crate::scan::gpu::{DeviceScan, ScanJob, THREADS};
+use fbgemm_codegen::{DeviceType, Kernel, header};
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_gpu::Stream;
 
+header!("runs.cuh", types(SortedKeys));
+
 /// Unsigned keys in ascending order on a GPU. `runs.cuh` has its methods.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, DeviceType)]
 pub struct SortedKeys {
     data: *const u8,
     limit: u64,
@@ -34,7 +36,13 @@ impl SortedKeys {
     }
 }
 
+#[derive(Kernel)]
+#[kernel(file = "runs.cu")]
+#[entry(rank_runs(RankRuns), threads = THREADS)]
+struct RunsKernel;
+
 #[repr(C)]
+#[derive(DeviceType)]
 struct RankRuns {
     scan: DeviceScan,
     keys: SortedKeys,
@@ -51,6 +59,6 @@ pub unsafe fn rank_runs(op: &Operator<'_>, stream: &Stream<'_>, keys: SortedKeys
     let launch = DeviceScan::prepare(op, stream, ScanJob::complete(count, &ranks), None)?;
     let params = RankRuns { scan: launch.scan, keys };
     // SAFETY: the caller vouches for the keys, and `prepare` has sized the grid and the look-back buffer.
-    unsafe { stream.launch_untyped(RANK_RUNS.general(), "rank_runs", launch.grid, &params)? };
+    unsafe { stream.launch(RunsKernel.rank_runs(), launch.blocks, &params)? };
     Ok(ranks)
 }

@@ -3,12 +3,9 @@
 #include "prefix_sum.cuh"
 #include "runs.cuh"
 
-struct RankRuns {
-    Scan scan;
-    SortedKeys keys;
-};
+STRUCT(RankRuns);
 
-UNTYPED_KERNEL(rank_runs, SCAN_THREADS, 4, RankRuns) {
+KERNEL(rank_runs, 4) {
     SHARED ScanMemory memory;
     prefix_sums(p.scan, memory, [&](const ScanJob&, u64, u64 first, u64 end, i64(&terms)[SCAN_ITEMS]) {
 #pragma unroll

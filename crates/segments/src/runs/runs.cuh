@@ -3,11 +3,7 @@
 #include "prelude.cuh"
 
 struct SortedKeys {
-    const void* data;
-    u64 limit;
-    u32 count;
-    u32 wide;
-    u32 has_limit;
+    FIELDS(SortedKeys);
 
     DEVICE u64 operator[](u64 at) const { return load_key(data, wide, at); }
 

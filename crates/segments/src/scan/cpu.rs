@@ -94,7 +94,10 @@ fn sum_rows<T: Int, S: Int>(op: &Operator<'_>, scan: &Scan<'_>, terms: &[T]) {
             let total = row(at)[part.clone()].iter().fold(0i64, |sum, term| sum.wrapping_add(term.to_i64()));
             totals[part.start / PART].store(total, Relaxed);
         });
-        totals.iter().fold(0i64, |before, total| before.wrapping_add(total.swap(before, Relaxed)));
+        let mut before = 0i64;
+        for total in &totals {
+            before = before.wrapping_add(total.swap(before, Relaxed));
+        }
         op.parallel_ranges(len, PART, &|part| {
             write(at, part.start, &row(at)[part.clone()], totals[part.start / PART].load(Relaxed));
         });
@@ -112,11 +115,11 @@ pub fn short_offsets(context: &Context, lengths: &View<'_>) -> Option<Result<Ten
     unsafe fn of<T: Int>(context: &Context, lengths: &View<'_>) -> Result<Tensor> {
         // SAFETY: the caller's promise. There is room for a zero and a sum of each term, and all are written.
         unsafe {
-            context.uninit(T::DTYPE, &[lengths.len() + 1]).inspect(|sums| {
-                sums.data::<T>().write(T::wrapped(0));
-                let terms = std::slice::from_raw_parts(lengths.as_ptr().cast::<T>(), lengths.len());
-                inclusive(terms, 0, sums.data::<T>().add(1));
-            })
+            let sums = context.uninit(T::DTYPE, &[lengths.len() + 1])?;
+            sums.data::<T>().write(T::wrapped(0));
+            let terms = std::slice::from_raw_parts(lengths.as_ptr().cast::<T>(), lengths.len());
+            inclusive(terms, 0, sums.data::<T>().add(1));
+            Ok(sums)
         }
     }
     let is_short = lengths.strides() == [1] && lengths.len() <= PART;
@@ -138,19 +141,19 @@ unsafe fn inclusive<T: Int, S: Int>(terms: &[T], mut sum: i64, sums: *mut S) {
     let mut done = 0;
     // One term at a time takes a store for each, and four 32-bit sums take two shifts and one store.
     #[cfg(target_arch = "x86_64")]
-    if (T::DTYPE, S::DTYPE) == (DType::I32, DType::I32) {
+    if T::DTYPE == DType::I32 && S::DTYPE == DType::I32 {
         use std::arch::x86_64::*;
         done = terms.len() / 16 * 16;
         // SAFETY: every x86-64 has SSE2, both lists are of `i32`, and the caller has promised the room.
         unsafe {
             let mut before = _mm_set1_epi32(sum as i32);
-            for sixteen in 0..done / 16 {
-                for at in [0, 4, 8, 12].map(|at| 16 * sixteen + at) {
-                    let own = _mm_loadu_si128(terms.as_ptr().add(at).cast());
-                    let own = _mm_add_epi32(own, _mm_slli_si128::<4>(own));
-                    let own = _mm_add_epi32(_mm_add_epi32(own, _mm_slli_si128::<8>(own)), before);
-                    _mm_storeu_si128(sums.add(at).cast(), own);
-                    before = _mm_shuffle_epi32::<0xff>(own);
+            for block in 0..done / 16 {
+                for at in [0, 4, 8, 12].map(|at| 16 * block + at) {
+                    let vector = _mm_loadu_si128(terms.as_ptr().add(at).cast());
+                    let vector = _mm_add_epi32(vector, _mm_slli_si128::<4>(vector));
+                    let vector = _mm_add_epi32(_mm_add_epi32(vector, _mm_slli_si128::<8>(vector)), before);
+                    _mm_storeu_si128(sums.add(at).cast(), vector);
+                    before = _mm_shuffle_epi32::<0xff>(vector);
                 }
             }
             sum = _mm_cvtsi128_si32(before).into();

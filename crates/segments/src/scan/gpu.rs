@@ -1,18 +1,19 @@
 //! Launches `scan.cu`.
 
 use super::{Scan, ScanKind};
-use crate::check::gpu::checks;
-use crate::kernels::SCAN;
+use crate::check::gpu::{Checks, checks};
 use crate::{DeviceInts, Operator};
+use fbgemm_codegen::{DeviceType, Kernel, header};
 use fbgemm_core::internal::lock;
 use fbgemm_core::{DType, Device, Result, Tensor};
-use fbgemm_gpu::{FaultSink, Grid, Stream};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
 use std::collections::HashMap;
 use std::ptr::null_mut;
 use std::sync::{LazyLock, Mutex};
 
-const THREADS: u32 = 256;
-const TILE: usize = 2048;
+pub(crate) const THREADS: usize = 256;
+const ITEMS: usize = 8;
+const TILE: usize = THREADS * ITEMS;
 /// Up to this many tiles, a block adds up the terms before its own sooner than it could ask other blocks.
 const FEW_TILES: usize = 4;
 /// The most chunks of one scan that publish their totals. A block reads those before it in one or two steps.
@@ -20,9 +21,16 @@ const CHUNKS: usize = 512;
 /// The ticket and a gap, and two words for each chunk of two scans.
 const LOOK_BACK_WORDS: usize = 2 + 2 * 2 * CHUNKS;
 
+header!("prefix_sum.cuh", types(DeviceScan), constants(SCAN_THREADS = THREADS, SCAN_ITEMS = ITEMS, SCAN_TILE = TILE));
+
+#[derive(Kernel)]
+#[kernel(file = "scan.cu")]
+#[entry(scan_lists(DeviceScan), threads = THREADS)]
+struct ScanKernel;
+
 /// A [`Scan`], cut into chunks.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, DeviceType)]
 pub(crate) struct ScanJob {
     values: DeviceInts,
     indices: DeviceInts,
@@ -35,7 +43,7 @@ pub(crate) struct ScanJob {
     chunk_len: usize,
     /// Negative unless the terms are lengths.
     limit: i64,
-    kind: u32,
+    kind: ScanKind,
     wide_sums: u32,
 }
 
@@ -59,7 +67,7 @@ impl ScanJob {
             row_chunks,
             chunk_len,
             limit: -1,
-            kind: kind as u32,
+            kind,
             wide_sums: u32::from(sums.dtype() == DType::I64),
         }
     }
@@ -77,9 +85,9 @@ impl ScanJob {
 
 /// What `prefix_sums` takes.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, DeviceType)]
 pub(crate) struct DeviceScan {
-    checks: FaultSink,
+    checks: Checks,
     jobs: [ScanJob; 2],
     /// A ticket, a gap, and for each chunk the halves of its total, each under the tag. It may be null.
     look_back: *mut u64,
@@ -89,7 +97,7 @@ pub(crate) struct DeviceScan {
 /// A scan that is ready to launch. It must live until then.
 pub(crate) struct ScanLaunch {
     pub scan: DeviceScan,
-    pub grid: Grid,
+    pub blocks: usize,
     _look_back: LookBack,
 }
 
@@ -105,8 +113,8 @@ impl DeviceScan {
         let looks_back = jobs.iter().any(|job| job.row_chunks > 1 && job.len > FEW_TILES * TILE);
         let look_back = if looks_back { LookBack::new(stream)? } else { LookBack::NONE };
         let scan = Self { checks: checks(op, stream), jobs, look_back: look_back.words, tag: look_back.tag };
-        let grid = Grid::covering(jobs[0].chunks + jobs[1].chunks, 1, THREADS);
-        Ok(ScanLaunch { scan, grid, _look_back: look_back })
+        let blocks = grid_stride_blocks(jobs[0].chunks + jobs[1].chunks, 1);
+        Ok(ScanLaunch { scan, blocks, _look_back: look_back })
     }
 }
 
@@ -119,7 +127,7 @@ pub(super) fn run(op: &Operator<'_>, scans: &[Scan<'_>]) -> Result<()> {
         let launch = DeviceScan::prepare(op, stream, ScanJob::new(&scans[0]), scans.get(1).map(ScanJob::new))?;
         // SAFETY: the tensors have the sizes that `Scan` gives, and indices are checked before they are followed. If a
         // row has several chunks, a scan has at most `CHUNKS`: each has a block, and a slot in the look-back buffer.
-        unsafe { stream.launch_untyped(SCAN.general(), "scan_lists", launch.grid, &launch.scan) }
+        unsafe { stream.launch(ScanKernel.scan_lists(), launch.blocks, &launch.scan) }
     })
 }
 

@@ -10,8 +10,10 @@ use crate::{Ints, Operator, Segments, Size, Starts, check};
 use fbgemm_core::internal::on_device;
 use fbgemm_core::{DType, Error, Result, Tensor};
 
-/// Which prefix sums of `[a, b]` to keep. `scan.cu` knows these by number.
+/// Which prefix sums of `[a, b]` to keep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+#[repr(u32)]
 pub enum ScanKind {
     /// `[0, a]`
     Exclusive,

@@ -9,32 +9,8 @@
 #include "checks.cuh"
 #include "scan.cuh"
 
-constexpr u32 SCAN_THREADS = 256;
-constexpr u32 SCAN_ITEMS = 8;
-constexpr u32 SCAN_TILE = SCAN_THREADS * SCAN_ITEMS;
-constexpr u32 EXCLUSIVE = 0;
-constexpr u32 COMPLETE = 2;
-
-struct ScanJob {
-    Ints values;
-    Ints indices;
-    void* gathered;
-    void* sums;
-    u64 len;
-    u64 chunks;
-    u64 row_chunks;
-    u64 chunk_len;
-    i64 limit;
-    u32 kind;
-    u32 wide_sums;
-};
-
-struct Scan {
-    Checks checks;
-    ScanJob jobs[2];
-    u64* look_back;
-    u32 tag;
-};
+STRUCT(ScanJob);
+STRUCT(DeviceScan);
 
 // A kernel declares one as SHARED.
 struct ScanMemory {
@@ -74,7 +50,7 @@ DEVICE u32 staged_at(u32 position) { return position + position / SCAN_ITEMS; }
 
 // `load_terms(job, row, first, end, terms)` gives this thread's terms, in striped order, of the tile at `first` in the
 // row that starts at `row`. Those from `end` on are zero.
-template <class LoadTerms> DEVICE void prefix_sums(const Scan& p, ScanMemory& memory, LoadTerms load_terms) {
+template <class LoadTerms> DEVICE void prefix_sums(const DeviceScan& p, ScanMemory& memory, LoadTerms load_terms) {
     u64 chunk = block_id();
     if (p.look_back) {
         if (thread_id() == 0) {
@@ -122,8 +98,8 @@ template <class LoadTerms> DEVICE void prefix_sums(const Scan& p, ScanMemory& me
             before = sum_block<SCAN_THREADS>(before, memory.of_warp).all;
         }
 
-        u64 sums = job.kind == COMPLETE ? row + row_number + 1 : row;
-        if (job.kind == COMPLETE && earlier == 0 && thread_id() == 0) {
+        u64 sums = job.kind == ScanKind::Complete ? row + row_number + 1 : row;
+        if (job.kind == ScanKind::Complete && earlier == 0 && thread_id() == 0) {
             store_key(job.sums, job.wide_sums, sums - 1, 0);
         }
         for (u64 tile = begin; tile < end; tile += SCAN_TILE) {
@@ -158,14 +134,14 @@ template <class LoadTerms> DEVICE void prefix_sums(const Scan& p, ScanMemory& me
                 }
                 store_key(job.sums, job.wide_sums, sums + at,
                           memory.staged[staged_at(i * SCAN_THREADS + thread_id())] -
-                              (job.kind == EXCLUSIVE ? terms[i] : 0));
+                              (job.kind == ScanKind::Exclusive ? terms[i] : 0));
                 if (job.indices) {
                     store_key(job.gathered, job.values.wide, at, terms[i]);
                 }
             }
         }
         if (job.limit >= 0 && !job.indices && end == job.len && before > (u64)job.limit && thread_id() == 0) {
-            p.checks.report(SUM_AT_MOST, job.values.name, 0, (i64)before, job.limit);
+            p.checks.report(Violation::SumAtMost, job.values.name, 0, (i64)before, job.limit);
         }
     }
 }

@@ -2,7 +2,7 @@
 // the limit.
 #include "prefix_sum.cuh"
 
-DEVICE void load_terms(const Scan& p, const ScanJob& job, u64 row, u64 first, u64 end, i64 (&terms)[SCAN_ITEMS]) {
+DEVICE void load_terms(const DeviceScan& p, const ScanJob& job, u64 row, u64 first, u64 end, i64 (&terms)[SCAN_ITEMS]) {
     const Ints& list = job.indices ? job.indices : job.values;
     first += thread_id();
 #pragma unroll
@@ -28,7 +28,7 @@ DEVICE void load_terms(const Scan& p, const ScanJob& job, u64 row, u64 first, u6
     }
 }
 
-UNTYPED_KERNEL(scan_lists, SCAN_THREADS, 4, Scan) {
+KERNEL(scan_lists, 4) {
     SHARED ScanMemory memory;
     prefix_sums(p, memory, [&](const ScanJob& job, u64 row, u64 first, u64 end, i64(&terms)[SCAN_ITEMS]) {
         load_terms(p, job, row, first, end, terms);

@@ -11,7 +11,7 @@ use fbgemm_testkit::{Suite, integers};
 
 fn main() {
     let mut suite = Suite::from_arguments();
-    suite.compiles(&fbgemm_segments::kernels::CATALOG);
+    suite.compiles("segments");
     sums::add(&mut suite);
     copies::add(&mut suite);
     rows::add(&mut suite);

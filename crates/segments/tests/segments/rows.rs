@@ -43,16 +43,16 @@ fn rows_match(context: &Context, cases: &[Case]) {
     let mut random = fastrand::Rng::with_seed(4);
     for (turn, &(dtype, rows, width, count)) in cases.iter().enumerate() {
         // Half of the indices name one row. Small whole numbers are exact in every type, and so are their sums in f32.
-        let picks: Vec<_> = (0..count).map(|_| if random.bool() { 2 } else { random.i64(0..rows as i64) }).collect();
+        let ids: Vec<_> = (0..count).map(|_| if random.bool() { 2 } else { random.i64(0..rows as i64) }).collect();
         let mut draw = |rows: usize| (0..rows * width).map(|_| f64::from(random.i8(-9..10))).collect::<Vec<_>>();
         let table = draw(rows);
         let terms = draw(count);
-        let indices = list(op, "indices", [I32, I64][turn % 2], &picks);
-        let cells = || picks.iter().flat_map(|&row| row as usize * width..(row as usize + 1) * width);
+        let indices = list(op, "indices", [I32, I64][turn % 2], &ids);
+        let cells = || ids.iter().flat_map(|&row| row as usize * width..(row as usize + 1) * width);
 
         let values = tensor(context, dtype, &table);
-        let chosen = gather(op, "values", values.view().reshape(&[rows, width]).unwrap(), &indices).unwrap();
-        assert!(to_f64(context, &chosen).into_iter().eq(cells().map(|cell| table[cell])), "case {turn}");
+        let gathered = gather(op, "values", values.view().reshape(&[rows, width]).unwrap(), &indices).unwrap();
+        assert!(to_f64(context, &gathered).into_iter().eq(cells().map(|cell| table[cell])), "case {turn}");
 
         let mut expected = vec![0.0; rows * width];
         let values = tensor(context, dtype, &terms);

@@ -17,7 +17,8 @@ pub fn add(suite: &mut Suite) {
 fn sort_is_stable() {
     let context = Context::cpu();
     let mut random = fastrand::Rng::with_seed(2);
-    for (count, largest) in [(0, 0), (5, 0), (300, 255), (300, 256), (40_000, 1 << 20), (999, 1 << 32), (999, u64::MAX)] {
+    for (count, largest) in [(0, 0), (5, 0), (300, 255), (300, 256), (40_000, 1 << 20), (999, 1 << 32), (999, u64::MAX)]
+    {
         let choices: Vec<_> = (0..count / 3).map(|_| random.u64(0..=largest)).chain([largest]).collect();
         let keys: Vec<_> = (0..count).map(|_| choices[random.usize(..choices.len())]).collect();
         let mut expected: Vec<_> = keys.iter().copied().zip(0u32..).collect();

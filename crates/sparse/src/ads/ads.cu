@@ -1,37 +1,30 @@
-// Finds the given bag of each reordered one. A thread takes a bag and searches the requests, which stay in cache.
-#include "checks.cuh"
+// Finds the input bag of each reordered one. A thread takes a bag and searches the requests, which stay in cache. The
+// latency of that search is the limit.
+#include "segments/checks.cuh"
 #include "numbers.cuh"
 
-constexpr u32 THREADS = 256;
+STRUCT(Plan);
+STRUCT(AdsParams);
 
-struct Reorder {
-    Ints offsets;
-    const u8* from;
-    u8* to;
-    u64 given;
-    u64 features;
-    u64 ads;
-    u64 padded_ads;
-    u32 broadcast;
-    u32 size;
-};
-
-UNTYPED_KERNEL(reorder_ads, THREADS, 1, Reorder) {
-    for (u64 at = grid_thread(THREADS); at < p.features * p.padded_ads; at += grid_size(THREADS)) {
-        u64 feature = div_u64(at, p.padded_ads);
-        u64 ad = at - feature * p.padded_ads;
-        u64 bag = p.given;
-        if (ad < p.ads && p.offsets.len > 1) {
+KERNEL(reorder_ads, 1) {
+    const Plan& plan = p.plan;
+    for (u64 at = grid_thread(THREADS); at < plan.features * plan.padded_ads; at += grid_size(THREADS)) {
+        u64 feature = div_u64(at, plan.padded_ads);
+        u64 ad = at - feature * plan.padded_ads;
+        u64 bag = plan.given;
+        if (ad < plan.ads && p.offsets.len > 1) {
             u32 request =
                 last_where(0, (u32)p.offsets.len - 2, [&](u32 request) { return (u64)p.offsets[request] <= ad; });
             u64 first = p.offsets[request];
             u64 ads = p.offsets[request + 1] - first;
-            bag = p.broadcast ? p.features * request + feature : p.features * first + feature * ads + ad - first;
+            bag =
+                plan.broadcast ? plan.features * request + feature : plan.features * first + feature * ads + ad - first;
         }
-        if (p.from) {
-            store_unit(p.to + at * p.size, p.size, bag < p.given ? load_unit(p.from + bag * p.size, p.size) : Unit{});
+        if (plan.from) {
+            store_unit(plan.to + at * plan.size, plan.size,
+                       bag < plan.given ? load_unit(plan.from + bag * plan.size, plan.size) : Unit{});
         } else {
-            ((u64*)p.to)[at] = bag < p.given ? bag : 0;
+            ((u64*)plan.to)[at] = bag < plan.given ? bag : 0;
         }
     }
 }

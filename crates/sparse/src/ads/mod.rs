@@ -35,7 +35,7 @@ impl<'a> Requests<'a> {
 /// The lengths of the reordered bags. `lengths` is a list of any type, with an element for each given bag.
 ///
 /// # Errors
-/// If the requests' offsets do not rise from 0 to their ads, or the bags cannot be shared among features.
+/// If the requests' offsets do not ascend from 0 to their ads, or the bags cannot be shared among features.
 ///
 /// ```
 /// use fbgemm_core::Context;
@@ -63,7 +63,7 @@ pub fn reorder_ad_lengths<'a>(
 /// The values of the reordered bags.
 ///
 /// The given values are those of `values` joined along their first axis, and `offsets` bound their bags. `new_offsets`
-/// are the running sums of [`reorder_ad_lengths`]. `total` is the last of those; without it, this waits for a GPU.
+/// are the prefix sums of [`reorder_ad_lengths`]. `total` is the last of those; without it, this waits for a GPU.
 ///
 /// # Errors
 /// As for [`reorder_ad_lengths`], and if the offsets, the total and the values do not belong together.
@@ -91,47 +91,48 @@ pub fn reorder_ad_values<'a>(
     Operator::run(context, "reorder_batched_ad_indices", |op| {
         let from = Ints::offsets(op, "cat_ad_offsets", offsets.into())?;
         let to = Ints::offsets(op, "reordered_cat_ad_offsets", new_offsets.into())?;
-        let picks = Ints::owned(op, "batch_offsets", reorder(op, requests, from.name(), from.len() - 1, None)?)?;
-        to.require_len(picks.len() + 1)?;
+        let indices = Ints::owned(op, "batch_offsets", reorder(op, requests, from.name(), from.len() - 1, None)?)?;
+        to.require_len(indices.len() + 1)?;
         let rows = check::total(op, &to, "the number of reordered values", total)?;
-        Segments::new(&to, rows, Starts::Indexed { offsets: &from, indices: &picks }).copy(
-            op,
-            VALUES,
-            joined(op, values)?.view(),
-        )
+        let segments = Segments::new(&to, rows, Starts::Indexed { offsets: &from, indices: &indices });
+        segments.copy(op, VALUES, concatenate(op, values)?.view())
     })
 }
 
 const VALUES: &str = "cat_ad_indices";
 
-fn joined<'a>(op: &Operator<'_>, parts: &[View<'a>]) -> Result<Dense<'a>> {
+fn concatenate<'a>(op: &Operator<'_>, parts: &[View<'a>]) -> Result<Dense<'a>> {
     let first = match parts {
-        [] => return Err(Error::invalid(VALUES, "at least one tensor", "empty")),
+        [] => return Err(Error::bad_argument(VALUES, format_args!("`{VALUES}` must hold at least one tensor"))),
         [only] => return validate::device(VALUES, only, op).and_then(|()| Dense::new(op, *only)),
         [first, ..] => first,
     };
     let mut rows = 0usize;
     for part in parts {
-        let own = rows_of(op, VALUES, part)?.0;
+        let (part_rows, _) = rows_of(op, VALUES, part)?;
         validate::dtype(VALUES, part, &[first.dtype()])?;
-        validate::shape(VALUES, part, &with_rows(first.shape(), own))?;
-        rows = rows.saturating_add(own);
+        validate::shape(VALUES, part, &with_rows(first.shape(), part_rows))?;
+        rows = rows.saturating_add(part_rows);
     }
     // SAFETY: the parts are copied over all the rows.
     let mut all = unsafe { op.uninit(first.dtype(), &with_rows(first.shape(), rows))? };
-    parts.iter().try_fold(0, |start, part| {
-        op.copy_into(*part, all.view_mut().slice(start, part.shape()[0])?).map(|()| start + part.shape()[0])
-    })?;
+    let mut start = 0;
+    for part in parts {
+        op.copy_into(*part, all.view_mut().slice(start, part.shape()[0])?)?;
+        start += part.shape()[0];
+    }
     Ok(Dense::Copied(all))
 }
 
-/// `Reorder` of `ads.cu`, without its list.
+/// One reordering, without the requests' offsets.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 struct Plan {
     /// Elements of `size` bytes, one for each given bag. Null stands for the bags' numbers, as `i64`.
     from: *const u8,
     to: *mut u8,
+    /// The bags of the input.
     given: usize,
     features: usize,
     ads: usize,
@@ -153,21 +154,19 @@ fn reorder(
 ) -> Result<Tensor> {
     let offsets = Ints::offsets(op, "batch_offsets", requests.offsets)?;
     let ads = requests.ads;
-    let each = if requests.broadcast { offsets.len() - 1 } else { ads };
+    let bags_per_feature = if requests.broadcast { offsets.len() - 1 } else { ads };
     let padded_ads = requests.padded_ads.unwrap_or(ads);
     if padded_ads < ads {
         return Err(Error::invalid("max_batch_size", format_args!("at least the {ads} ads"), padded_ads));
     } else if offsets.len() >= 1 << 31 {
         return Err(Error::invalid("batch_offsets", "fewer than 2^31 elements long", offsets.len()));
-    } else if !given.is_multiple_of(each) {
-        return Err(Error::invalid(
-            name,
-            format_args!("for {each} bags of each feature"),
-            format_args!("for {given} bags"),
-        ));
+    } else if !given.is_multiple_of(bags_per_feature) {
+        let sentence =
+            format_args!("`{name}` describes {given} bags, which is no multiple of {bags_per_feature} per feature");
+        return Err(Error::bad_argument(name, sentence));
     }
     check::partition(op, &offsets, ads)?;
-    let features = given / each.max(1);
+    let features = given / bags_per_feature.max(1);
     let dtype = elements.map_or(DType::I64, |elements| elements.dtype());
     // SAFETY: both back ends write every element.
     let result = unsafe { op.uninit(dtype, &[features.saturating_mul(padded_ads)])? };
@@ -198,7 +197,7 @@ mod cpu {
                 let size = size as usize;
                 let step = usize::from(broadcast == 0);
                 let at = |ad: usize| to.wrapping_add((feature * padded_ads + ad) * size);
-                // SAFETY: the offsets are checked, so each bag is a given one and each place is this feature's.
+                // SAFETY: the offsets are checked, so each bag is a given one and each element is this feature's.
                 unsafe {
                     for request in 0..offsets.len() - 1 {
                         let first = offsets.get(request) as usize;
@@ -228,14 +227,25 @@ mod cpu {
 mod gpu {
     use super::{Ints, Operator, Plan, Result};
     use crate::launch::{THREADS, launch};
+    use fbgemm_codegen::{DeviceType, Kernel};
     use fbgemm_segments::DeviceInts;
 
+    #[derive(Kernel)]
+    #[kernel(file = "ads.cu", constants(THREADS))]
+    #[entry(reorder_ads(AdsParams), threads = THREADS)]
+    struct AdsKernel;
+
     #[repr(C)]
-    struct Params(DeviceInts, Plan);
+    #[derive(DeviceType)]
+    struct AdsParams {
+        offsets: DeviceInts,
+        plan: Plan,
+    }
 
     pub(super) fn run(op: &Operator<'_>, offsets: &Ints<'_>, plan: &Plan) -> Result<()> {
         let blocks = (plan.features * plan.padded_ads).div_ceil(THREADS);
+        let params = AdsParams { offsets: offsets.device(), plan: *plan };
         // SAFETY: the result has an element for each feature and padded ad, and the kernel checks each bag that it reads.
-        unsafe { launch(op, &crate::kernels::ADS, "reorder_ads", blocks, |_| Params(offsets.device(), *plan)) }
+        unsafe { launch(op, AdsKernel.reorder_ads(), blocks, |_| params) }
     }
 }

@@ -1,68 +1,47 @@
-// Deals ids out to buckets. The new order is a stable partition of all ids by bucket, whatever their bags, so it needs
+// Bucketizes ids. The new order is a stable partition of all ids by bucket, whatever their bags, so it needs
 // no scan over the new lengths, which are as large as the ids.
 //
 // A block takes a tile of `tiles.cuh`, and each warp a contiguous part of it. The first kernel counts each part's ids
 // by bucket, and each bag's. After a scan of the parts' counts, the second ranks 32 ids at a time by ballots and writes
 // them. Both read the ids once. Counters live in shared memory if they fit there, and else in global memory.
+// The instructions per id, for its route and its ballots, are the limit before memory bandwidth is.
 #include "route.cuh"
-#include "tiles.cuh"
+#include "segments/tiles.cuh"
 
-constexpr u32 THREADS = TILE_THREADS;
 constexpr u32 WARPS = THREADS / WARP;
 constexpr u32 ITEMS = 6;
-// The buckets that have counters in shared memory, and the new lengths that do, two to a word.
-constexpr u32 SHARED_BUCKETS = 256;
+// The new lengths that have counters in shared memory, two to a word.
 constexpr u32 SHARED_LENGTHS = 8192;
 
-struct Outputs {
-    void* ids;
-    void* positions;
-    void* permutation;
-    void* mapping;
-    u8* weights;
-    const u8* given_weights;
-    u64 weight_bytes;
-};
-
-struct Deal {
-    Checks checks;
-    Tiles tiles;
-    Features features;
-    Ints ids;
-    Ints expected;
-    Outputs outputs;
-    void* lengths;
-    u64* counters;  // [bucket][tile][warp]
-    u32 wide_lengths;
-    u32 weight_unit;
-};
+STRUCT(Outputs);
+STRUCT(BucketizeParams);
 
 struct Memory {
     TileMemory tile;
     u32 features[TILE_SEGMENTS];
 };
 
-DEVICE SegmentTile open(const Deal& p, u64 number, Memory& memory) {
+DEVICE SegmentTile open(const BucketizeParams& p, u64 index, Memory& memory) {
     auto locate = [&](u32 slot, u64 bag, u64, u64) { memory.features[slot] = p.features.of_bag(bag); };
-    auto ahead = [&](u64, u64, u64 begin, u64 end) {
-        p.ids.prefetch_part(begin, end, thread_id());
-        p.ids.prefetch_part(begin, end, thread_id() + THREADS);
+    auto prefetch_next = [&](u64, u64, u64 begin, u64 end) {
+        p.ids.prefetch_range(begin, end, thread_id());
+        p.ids.prefetch_range(begin, end, thread_id() + THREADS);
     };
-    return p.tiles.open(number, p.checks, memory.tile, locate, ahead);
+    return p.tiles.open(index, p.checks, memory.tile, locate, prefetch_next);
 }
 
-// Replaces the ids at `first` and every WARP places on by their new values, whatever their routes. The loop is not
-// unrolled, since routes take much code: the lists turn instead.
-DEVICE void route_any(const Deal& p, const SegmentTile& tile, const Memory& memory, u32 first, u32 end,
+// Replaces the ids at `first` and every WARP positions on by their new values, whatever their routes. The loop is not
+// unrolled, since routes take much code: the arrays rotate instead.
+DEVICE void route_any(const BucketizeParams& p, const SegmentTile& tile, const Memory& memory, u32 first, u32 end,
                       u64 (&ids)[ITEMS], u32 (&buckets)[ITEMS]) {
 #pragma unroll 1
-    for (u32 place = first; place < first + ITEMS * WARP; place += WARP) {
+    for (u32 position = first; position < first + ITEMS * WARP; position += WARP) {
         Routed routed = {};
-        if (place >= tile.begin && place < end) {
+        if (position >= tile.begin && position < end) {
             if (p.expected) {
-                p.checks.is_index(p.ids, tile.base + place, (i64)ids[0], p.features.buckets);
+                p.checks.is_index(p.ids, tile.base + position, (i64)ids[0], p.features.buckets);
             }
-            routed = p.features.route(memory.features[tile.slot(place)])
+            routed = p.features.route(memory.features[tile.slot(position)])
                          .of((i64)ids[0], p.ids.wide ? ids[0] : (u32)ids[0], p.features.buckets);
         }
 #pragma unroll
@@ -75,14 +54,15 @@ DEVICE void route_any(const Deal& p, const SegmentTile& tile, const Memory& memo
     }
 }
 
-// Calls `body(whether there is an id, its place in the tile, where it goes)` with the whole warp, in order.
-template <class Body> DEVICE void each_id(const Deal& p, const SegmentTile& tile, const Memory& memory, Body body) {
+// Calls `body(whether there is an id, its position in the tile, where it goes)` with the whole warp, in order.
+template <class Body>
+DEVICE void each_id(const BucketizeParams& p, const SegmentTile& tile, const Memory& memory, Body body) {
     u32 part = (tile.end + THREADS - 1) / THREADS * WARP;
     u32 begin = thread_id() / WARP * part;
     u32 end = min(begin + part, tile.end);
     bool one_feature = memory.features[0] == memory.features[tile.slots - 1];
-    Shortcut shortcut =
-        one_feature && !p.expected ? p.features.route(memory.features[0]).shortcut(p.features.buckets) : Shortcut{};
+    FastRoute fast_route =
+        one_feature && !p.expected ? p.features.route(memory.features[0]).fast_route(p.features.buckets) : FastRoute{};
     for (u32 first = begin + lane_id(); first - lane_id() < end; first += ITEMS * WARP) {
         u64 ids[ITEMS];
         u32 buckets[ITEMS] = {};
@@ -93,14 +73,14 @@ template <class Body> DEVICE void each_id(const Deal& p, const SegmentTile& tile
         }
 #pragma unroll
         for (u32 i = 0; i < ITEMS; ++i) {
-            beyond |= ids[i] >= shortcut.limit;
+            beyond |= ids[i] >= fast_route.limit;
         }
         if (warp_ballot(beyond)) {
             route_any(p, tile, memory, first, end, ids, buckets);
         } else {
 #pragma unroll
             for (u32 i = 0; i < ITEMS; ++i) {
-                Routed routed = shortcut.of((u32)ids[i]);
+                Routed routed = fast_route.of((u32)ids[i]);
                 ids[i] = routed.id;
                 buckets[i] = routed.bucket;
             }
@@ -113,7 +93,7 @@ template <class Body> DEVICE void each_id(const Deal& p, const SegmentTile& tile
     }
 }
 
-DEVICE void add_length(const Deal& p, u32 bucket, u64 bag, u32 count) {
+DEVICE void add_length(const BucketizeParams& p, u32 bucket, u64 bag, u32 count) {
     if (p.wide_lengths) {
         atomic_add((u64*)p.lengths + bucket * p.tiles.segments + bag, (u64)count);
     } else {
@@ -121,7 +101,7 @@ DEVICE void add_length(const Deal& p, u32 bucket, u64 bag, u32 count) {
     }
 }
 
-UNTYPED_KERNEL(count_buckets, THREADS, 4, Deal) {
+KERNEL(count_buckets, BLOCKS_PER_SM) {
     SHARED Memory memory;
     SHARED u32 counts[WARPS][SHARED_BUCKETS];
     SHARED u32 lengths[SHARED_LENGTHS / 2];
@@ -132,8 +112,8 @@ UNTYPED_KERNEL(count_buckets, THREADS, 4, Deal) {
     for (u64 feature = grid_thread(THREADS); feature < p.features.count; feature += grid_size(THREADS)) {
         p.features.check(p.checks, (u32)feature, p.tiles.segments);
     }
-    for (u64 number = p.tiles.first_tile(); number < p.tiles.end_tile(); ++number) {
-        SegmentTile tile = open(p, number, memory);
+    for (u64 index = p.tiles.first_tile(); index < p.tiles.end_tile(); ++index) {
+        SegmentTile tile = open(p, index, memory);
         bool few_buckets = buckets <= SHARED_BUCKETS;
         bool few_lengths = (u64)buckets * tile.slots <= SHARED_LENGTHS;
         for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) {
@@ -143,12 +123,12 @@ UNTYPED_KERNEL(count_buckets, THREADS, 4, Deal) {
             lengths[word] = 0;
         }
         sync_block();
-        u64* counters = p.counters + number * WARPS + warp;
-        each_id(p, tile, memory, [&](bool real, u32 place, Routed routed) {
-            if (!real) {
+        u64* counters = p.counters + index * WARPS + warp;
+        each_id(p, tile, memory, [&](bool valid, u32 position, Routed routed) {
+            if (!valid) {
                 return;
             }
-            u32 slot = tile.slot(place);
+            u32 slot = tile.slot(position);
             u32 cell = routed.bucket * tile.slots + slot;
             if (few_buckets) {
                 atomic_add(&counts[warp][routed.bucket], 1);
@@ -166,8 +146,8 @@ UNTYPED_KERNEL(count_buckets, THREADS, 4, Deal) {
             counters[bucket * parts] = counts[warp][bucket];
         }
         for (u32 bucket = warp; few_lengths && bucket < buckets; bucket += WARPS) {
-            for (u32 slot = lane_id(), cell = bucket * tile.slots + slot; slot < tile.slots;
-                 slot += WARP, cell += WARP) {
+            for (u32 slot = lane_id(); slot < tile.slots; slot += WARP) {
+                u32 cell = bucket * tile.slots + slot;
                 // Only the outer bags are shared with other tiles.
                 u32 count = lengths[cell / 2] >> cell % 2 * 16 & 0xFFFF;
                 if (slot == 0 || slot + 1 == tile.slots) {
@@ -182,8 +162,8 @@ UNTYPED_KERNEL(count_buckets, THREADS, 4, Deal) {
 }
 
 // The lanes with an id whose bucket equals this lane's.
-DEVICE Lanes lanes_with(bool real, u32 bucket, u32 buckets) {
-    Lanes same = warp_ballot(real);
+DEVICE Lanes match_bucket(bool valid, u32 bucket, u32 buckets) {
+    Lanes same = warp_ballot(valid);
 #pragma unroll 1
     for (u32 bit = 1; bit < buckets; bit *= 2) {
         Lanes votes = warp_ballot(bucket & bit);
@@ -192,11 +172,11 @@ DEVICE Lanes lanes_with(bool real, u32 bucket, u32 buckets) {
     return same;
 }
 
-DEVICE void write_extras(const Deal& p, const SegmentTile& tile, u32 place, u64 to, u32 bucket) {
+DEVICE void write_extras(const BucketizeParams& p, const SegmentTile& tile, u32 position, u64 to, u32 bucket) {
     const Outputs& out = p.outputs;
-    u64 at = tile.base + place;
+    u64 at = tile.base + position;
     if (out.positions) {
-        store_key(out.positions, p.ids.wide, to, at - p.tiles.first_row(tile.first + tile.slot(place)));
+        store_key(out.positions, p.ids.wide, to, at - p.tiles.first_row(tile.first + tile.slot(position)));
     }
     if (out.permutation) {
         store_key(out.permutation, p.ids.wide, at, to);
@@ -205,15 +185,15 @@ DEVICE void write_extras(const Deal& p, const SegmentTile& tile, u32 place, u64 
         store_key(out.mapping, p.ids.wide, at, bucket);
     }
 #pragma unroll 1
-    for (u64 byte = 0; byte < out.weight_bytes; byte += p.weight_unit) {
-        store_unit(out.weights + to * out.weight_bytes + byte, p.weight_unit,
-                   load_unit(out.given_weights + at * out.weight_bytes + byte, p.weight_unit));
+    for (u64 byte = 0; byte < out.weight_bytes; byte += p.weight_vector_bytes) {
+        store_unit(out.weights + to * out.weight_bytes + byte, p.weight_vector_bytes,
+                   load_unit(out.input_weights + at * out.weight_bytes + byte, p.weight_vector_bytes));
     }
 }
 
-UNTYPED_KERNEL(fill_buckets, THREADS, 4, Deal) {
+KERNEL(fill_buckets, BLOCKS_PER_SM) {
     SHARED Memory memory;
-    SHARED u64 nexts[WARPS][SHARED_BUCKETS];
+    SHARED u64 cursors[WARPS][SHARED_BUCKETS];
 
     u32 buckets = p.features.buckets;
     u32 warp = thread_id() / WARP;
@@ -223,33 +203,33 @@ UNTYPED_KERNEL(fill_buckets, THREADS, 4, Deal) {
     for (u64 at = grid_thread(THREADS); at < p.expected.len; at += grid_size(THREADS)) {
         p.checks.equals(p.expected, at, load_index(p.lengths, p.wide_lengths, at));
     }
-    for (u64 number = p.tiles.first_tile(); number < p.tiles.end_tile(); ++number) {
-        u64* counters = p.counters + number * WARPS + warp;
+    for (u64 index = p.tiles.first_tile(); index < p.tiles.end_tile(); ++index) {
+        u64* counters = p.counters + index * WARPS + warp;
         for (u32 bucket = lane_id(); few_buckets && bucket < buckets; bucket += WARP) {
-            nexts[warp][bucket] = counters[bucket * parts];
+            cursors[warp][bucket] = counters[bucket * parts];
         }
-        SegmentTile tile = open(p, number, memory);
-        each_id(p, tile, memory, [&](bool real, u32 place, Routed routed) {
-            Lanes same = lanes_with(real, routed.bucket, buckets);
+        SegmentTile tile = open(p, index, memory);
+        each_id(p, tile, memory, [&](bool valid, u32 position, Routed routed) {
+            Lanes same = match_bucket(valid, routed.bucket, buckets);
             u32 below = popc(same & (((Lanes)1 << lane_id()) - 1));
-            u64 to = (few_buckets ? nexts[warp][routed.bucket] : counters[routed.bucket * parts]) + below;
+            u64 to = (few_buckets ? cursors[warp][routed.bucket] : counters[routed.bucket * parts]) + below;
             sync_warp(ALL_LANES);
-            if (real && below == 0) {
+            if (valid && below == 0) {
                 if (few_buckets) {
-                    nexts[warp][routed.bucket] = to + popc(same);
+                    cursors[warp][routed.bucket] = to + popc(same);
                 } else {
                     counters[routed.bucket * parts] = to + popc(same);
                 }
             }
             sync_warp(ALL_LANES);
-            if (!real || to >= p.ids.len) {
+            if (!valid || to >= p.ids.len) {
                 return;
             }
             if (p.outputs.ids) {
                 store_key(p.outputs.ids, p.ids.wide, to, routed.id);
             }
             if (extras) {
-                write_extras(p, tile, place, to, routed.bucket);
+                write_extras(p, tile, position, to, routed.bucket);
             }
         });
         sync_block();

@@ -1,4 +1,4 @@
-//! Dealing the ids of each bag out to buckets, as row-wise sharding does.
+//! Splitting the ids of each bag among buckets, as row-wise sharding does.
 
 mod cpu;
 #[cfg(feature = "gpu")]
@@ -11,7 +11,9 @@ use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, Size, offsets_of, rows_of};
 
-/// How [`bucketize`] deals ids out, and what it returns. Each list has an element per feature.
+const BORDERS: &str = "block_bucketize_pos";
+
+/// How [`bucketize`] assigns ids to buckets, and what it returns. Each list has an element per feature.
 ///
 /// With `W` buckets, a feature's block size `S`, and `N` blocks (`W` unless [`blocks`](Self::blocks) is set), of which
 /// each bucket has `n = N / W`:
@@ -24,6 +26,7 @@ use fbgemm_segments::{Ints, Operator, Size, offsets_of, rows_of};
 /// A negative id counts as the unsigned number with its bits.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[doc(alias = "row-wise sharding")]
 pub struct Bucketing<'a> {
     /// The number of buckets.
     pub buckets: usize,
@@ -33,13 +36,13 @@ pub struct Bucketing<'a> {
     pub blocks: Option<View<'a>>,
     /// The number of bags. Without it, all features have as many.
     pub batch_sizes: Option<View<'a>>,
-    /// For buckets of unequal size: the first id of each bucket, in rising order, and the end of the last. An id between
+    /// For buckets of unequal size: the first id of each bucket, in ascending order, and the end of the last. An id between
     /// two borders loses the lower one, and any other goes to bucket `id % W` as `id / W`. With block size 0, the
     /// bucket is that of `id % N * last / N`, and the new id is `id / N`. These lists may also be on the CPU.
     pub borders: Option<&'a [View<'a>]>,
     /// Whether ids keep their values.
     pub keep_ids: bool,
-    /// The same as a `Bool` for each feature, which takes the place of `keep_ids`.
+    /// The same as a `Bool` for each feature, which overrides `keep_ids`.
     pub keep_ids_of: Option<View<'a>>,
     /// Whether to return [`Bucketized::positions`].
     pub positions: bool,
@@ -52,26 +55,17 @@ pub struct Bucketing<'a> {
 impl<'a> Bucketing<'a> {
     /// Sends each id to bucket `id % buckets`, as `id / buckets`.
     pub fn cyclic(buckets: usize) -> Self {
-        let block_sizes = None;
-        let blocks = None;
-        let batch_sizes = None;
-        let borders = None;
-        let keep_ids_of = None;
-        let keep_ids = false;
-        let positions = false;
-        let permutation = false;
-        let mapping = false;
         Self {
             buckets,
-            block_sizes,
-            blocks,
-            batch_sizes,
-            borders,
-            keep_ids,
-            keep_ids_of,
-            positions,
-            permutation,
-            mapping,
+            block_sizes: None,
+            blocks: None,
+            batch_sizes: None,
+            borders: None,
+            keep_ids: false,
+            keep_ids_of: None,
+            positions: false,
+            permutation: false,
+            mapping: false,
         }
     }
 
@@ -122,7 +116,7 @@ pub fn bucketize(context: &Context, bags: Bags<'_>, how: &Bucketing<'_>) -> Resu
         let features = Features::new(op, how, lengths.len())?;
         bags.check_weights(op, ids.len())?;
         let weights = bags.weights.map(|weights| Dense::new(op, weights)).transpose()?;
-        // SAFETY: `deal` writes every element of every output, or fails.
+        // SAFETY: `partition` writes every element of every output, or fails.
         let like = |view: View<'_>| unsafe { op.uninit(view.dtype(), view.shape()) };
         let flat = ids.view().reshape(&[ids.len()])?;
         let values = like(ids.view())?;
@@ -139,10 +133,10 @@ pub fn bucketize(context: &Context, bags: Bags<'_>, how: &Bucketing<'_>) -> Resu
             permutation: data(&permutation),
             mapping: data(&mapping),
             weights: data(&new_weights),
-            given_weights: weights.as_ref().map_or(std::ptr::null(), |weights| weights.view().as_ptr()),
+            input_weights: weights.as_ref().map_or(std::ptr::null(), |weights| weights.view().as_ptr()),
             weight_bytes: weight_bytes.transpose()?.unwrap_or(0),
         };
-        let lengths = deal(op, &lengths, &ids, &features, outputs, None)?;
+        let lengths = partition(op, &lengths, &ids, &features, outputs, None)?;
         Ok(Bucketized { bags: OwnedBags { lengths, values, weights: new_weights }, positions, permutation, mapping })
     })
 }
@@ -160,8 +154,8 @@ pub fn bucketize(context: &Context, bags: Bags<'_>, how: &Bucketing<'_>) -> Resu
 ///
 /// let context = Context::cpu();
 /// // One bag, whose three ids went to the buckets 1, 0 and 1.
-/// let places = bucket_permutation(&context, &[3], &[1, 2], &[1, 0, 1])?;
-/// assert_eq!(context.to_vec::<i32>(&places)?, [1, 0, 2]);
+/// let positions = bucket_permutation(&context, &[3], &[1, 2], &[1, 0, 1])?;
+/// assert_eq!(context.to_vec::<i32>(&positions)?, [1, 0, 2]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
 #[doc(alias = "populate_bucketized_permute")]
@@ -177,12 +171,12 @@ pub fn bucket_permutation<'a>(
         let expected = Ints::new(op, "bucketized_lengths", bucketized_lengths.into())?;
         let buckets = (expected.len() / lengths.len().max(1)).max(1);
         expected.require_len(buckets * lengths.len())?;
-        // SAFETY: `deal` writes every element, or fails.
+        // SAFETY: `partition` writes every element, or fails.
         let permutation = unsafe { op.uninit(mapping.dtype(), mapping.view().shape())? };
         // SAFETY: the struct has only raw pointers and a number.
         let outputs = Outputs { permutation: permutation.data(), ..unsafe { std::mem::zeroed() } };
         let features = Features::new(op, &Bucketing::cyclic(buckets), lengths.len())?;
-        deal(op, &lengths, &mapping, &features, outputs, Some(&expected))?;
+        partition(op, &lengths, &mapping, &features, outputs, Some(&expected))?;
         Ok(permutation)
     })
 }
@@ -208,20 +202,29 @@ impl<'a> Features<'a> {
         } else if count >= 1 << 31 {
             return Err(Error::invalid("block_sizes", "fewer than 2^31 elements long", count));
         } else if (how.batch_sizes.is_none() || count == 0) && !bags.is_multiple_of(count) {
-            let expected = format_args!("as many bags for each of the {count} features of `block_sizes`");
-            return Err(Error::invalid("lengths", expected, format_args!("{bags} long")));
+            let sentence =
+                format_args!("the {bags} bags of `lengths` do not divide among the {count} features of `block_sizes`");
+            return Err(Error::bad_argument("lengths", sentence));
         }
         let list = |name, view: Option<View<'a>>| {
             view.map(|view| validate::len(name, &view, count).and_then(|()| Ints::new(op, name, view))).transpose()
         };
         let first_bags = list("batch_size_per_feature", how.batch_sizes)?.map(|sizes| offsets_of(op, &sizes, bags));
         if let Some(borders) = how.borders.filter(|borders| borders.len() != count) {
-            return Err(Error::invalid("block_bucketize_pos", format_args!("{count} lists"), borders.len()));
+            let sentence =
+                format_args!("`{BORDERS}` must have {count} lists, one per feature, but has {}", borders.len());
+            return Err(Error::bad_argument(BORDERS, sentence));
         }
         let borders = how.borders.unwrap_or_default().iter().map(|&view| match view.len() {
-            0 | 0x8000_0000.. => Err(Error::invalid("block_bucketize_pos", "lists of 1 to 2^31 borders", view.len())),
-            _ if view.device() == op.device() => Ints::new(op, "block_bucketize_pos", view),
-            _ => Ints::owned(op, "block_bucketize_pos", op.copy(view)?),
+            0 | 0x8000_0000.. => {
+                let sentence = format_args!(
+                    "each list of `{BORDERS}` must have 1 to 2^31 - 1 borders, but one has {}",
+                    view.len()
+                );
+                Err(Error::bad_argument(BORDERS, sentence))
+            }
+            _ if view.device() == op.device() => Ints::new(op, BORDERS, view),
+            _ => Ints::owned(op, BORDERS, op.copy(view)?),
         });
         let keep_ids_of = how.keep_ids_of.map(|view| {
             validate::vector("keep_orig_idx_per_feature", &view, &[DType::Bool], op)?;
@@ -244,13 +247,14 @@ impl<'a> Features<'a> {
 /// Where each id's results go, unless null. All but the weights have the type and length of the ids.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 struct Outputs {
     ids: *mut u8,
     positions: *mut u8,
     permutation: *mut u8,
     mapping: *mut u8,
     weights: *mut u8,
-    given_weights: *const u8,
+    input_weights: *const u8,
     weight_bytes: usize,
 }
 
@@ -258,7 +262,7 @@ struct Outputs {
 unsafe impl Sync for Outputs {}
 
 /// One call, with at least one bag.
-struct Deal<'a> {
+struct Job<'a> {
     offsets: &'a Ints<'a>,
     bags: usize,
     ids: &'a Ints<'a>,
@@ -272,7 +276,7 @@ struct Deal<'a> {
 }
 
 /// Writes the outputs, and returns the new lengths.
-fn deal(
+fn partition(
     op: &Operator<'_>,
     lengths: &Ints<'_>,
     ids: &Ints<'_>,
@@ -287,6 +291,6 @@ fn deal(
     }
     let size = Size { name: if expected.is_some() { "len(bucket_mapping)" } else { "len(indices)" }, value: ids.len() };
     let offsets = &offsets_of(op, lengths, ids.len())?;
-    on_device!(run(op, &Deal { offsets, bags, ids, size, features, lengths: &new_lengths, outputs, expected }))?;
+    on_device!(run(op, &Job { offsets, bags, ids, size, features, lengths: &new_lengths, outputs, expected }))?;
     Ok(new_lengths)
 }

@@ -1,6 +1,6 @@
 //! Where one feature's ids go, on the CPU. `route.cuh` is the same for GPUs.
 
-use super::Features;
+use super::{BORDERS, Features};
 use fbgemm_core::Result;
 use fbgemm_segments::check::Violation;
 use fbgemm_segments::{HostInts, Int, each_int};
@@ -19,20 +19,37 @@ impl Divisor {
     }
 
     #[inline(always)]
-    fn divide(self, number: u64) -> (u64, u64) {
+    fn divide(self, number: u64) -> Division {
         let quotient = ((u128::from(number) * u128::from(self.inverse)) >> 64) as u64;
-        let rest = number - quotient * self.value;
-        if rest >= self.value { (quotient + 1, rest - self.value) } else { (quotient, rest) }
+        let remainder = number - quotient * self.value;
+        if remainder >= self.value {
+            Division { quotient: quotient + 1, remainder: remainder - self.value }
+        } else {
+            Division { quotient, remainder }
+        }
     }
+}
+
+struct Division {
+    quotient: u64,
+    remainder: u64,
+}
+
+/// Where an id goes.
+pub(super) struct Routed {
+    /// It is below the number of buckets.
+    pub bucket: u64,
+    /// The bits of the new id.
+    pub id: u64,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Route<'a> {
     buckets: Divisor,
     /// The ids that a bucket has in blocks, which may be none.
-    share: Divisor,
+    bucket_ids: Divisor,
     blocks: Divisor,
-    blocks_each: Divisor,
+    blocks_per_bucket: Divisor,
     borders: Option<HostInts<'a>>,
     keep: bool,
 }
@@ -52,55 +69,65 @@ impl<'a> Route<'a> {
         } else if borders.is_none() && blocks % buckets != 0 {
             return Err(Violation::Multiple.error("total_num_blocks", feature, blocks, buckets));
         }
-        if let Some((list, at)) =
-            borders.and_then(|list| Some((list, (1..list.len()).find(|&at| list.get(at) < list.get(at - 1))?)))
+        if let Some(list) = borders
+            && let Some(at) = (1..list.len()).find(|&at| list.get(at) < list.get(at - 1))
         {
-            return Err(Violation::AtLeast.error("block_bucketize_pos", at, list.get(at), list.get(at - 1)));
+            return Err(Violation::AtLeast.error(BORDERS, at, list.get(at), list.get(at - 1)));
         }
         let keep = match &features.keep_ids_of {
             Some(flags) => flags.view().as_slice::<u8>()?[feature] != 0,
             None => features.keep_ids,
         };
-        let each = if borders.is_some() { 1 } else { blocks / buckets };
-        if size > i64::MAX / each {
-            return Err(Violation::AtMost.error("block_sizes", feature, size, i64::MAX / each));
+        let per_bucket = if borders.is_some() { 1 } else { blocks / buckets };
+        if size > i64::MAX / per_bucket {
+            return Err(Violation::AtMost.error("block_sizes", feature, size, i64::MAX / per_bucket));
         }
-        let [buckets, share, blocks, blocks_each] =
-            [buckets, size * each, blocks, each].map(|value| Divisor::new(value as u64));
-        Ok(Self { buckets, share, blocks, blocks_each, borders, keep })
+        Ok(Self {
+            buckets: Divisor::new(buckets as u64),
+            bucket_ids: Divisor::new((size * per_bucket) as u64),
+            blocks: Divisor::new(blocks as u64),
+            blocks_per_bucket: Divisor::new(per_bucket as u64),
+            borders,
+            keep,
+        })
     }
 
-    /// The bucket, which is below their number, and the new id.
     #[inline(always)]
-    pub(super) fn of<T: Int>(&self, id: T) -> (usize, T) {
+    pub(super) fn of<T: Int>(&self, id: T) -> Routed {
         let bits = id.to_i64() as u64 & u64::MAX >> (64 - 8 * size_of::<T>());
-        let (bucket, new) = match (self.borders, self.share.divide(bits)) {
-            (Some(borders), _) => self.between(borders, id.to_i64(), bits),
-            (None, (bucket, rest)) if bucket < self.buckets.value && self.share.value > 0 => (bucket, rest),
-            (None, _) => {
-                let (new, block) = self.blocks.divide(bits);
-                (self.blocks_each.divide(block).0, new)
-            }
+        let routed = match self.borders {
+            Some(borders) => self.by_borders(borders, id.to_i64(), bits),
+            None => self.in_blocks(bits),
         };
-        (bucket as usize, if self.keep { id } else { T::wrapped(new as i64) })
+        if self.keep { Routed { id: bits, ..routed } } else { routed }
     }
 
-    fn between(&self, borders: HostInts<'_>, id: i64, bits: u64) -> (u64, u64) {
-        let (turn, block) = self.blocks.divide(bits);
-        let (id, bits) = if self.share.value > 0 {
-            (id, bits)
-        } else {
-            let (step, rest) = self.blocks.divide(borders.get(borders.len() - 1) as u64);
-            let scaled = block * step + self.blocks.divide(block.wrapping_mul(rest)).0;
-            (scaled as i64, scaled)
-        };
+    #[inline(always)]
+    fn in_blocks(&self, bits: u64) -> Routed {
+        let by_bucket = self.bucket_ids.divide(bits);
+        if by_bucket.quotient < self.buckets.value && self.bucket_ids.value > 0 {
+            return Routed { bucket: by_bucket.quotient, id: by_bucket.remainder };
+        }
+        let by_block = self.blocks.divide(bits);
+        Routed { bucket: self.blocks_per_bucket.divide(by_block.remainder).quotient, id: by_block.quotient }
+    }
+
+    fn by_borders(&self, borders: HostInts<'_>, id: i64, bits: u64) -> Routed {
+        if self.bucket_ids.value > 0 {
+            return self.search(borders, id, bits);
+        }
+        let Division { quotient: cycle, remainder: block } = self.blocks.divide(bits);
+        let step = self.blocks.divide(borders.get(borders.len() - 1) as u64);
+        let scaled = block * step.quotient + self.blocks.divide(block.wrapping_mul(step.remainder)).quotient;
+        Routed { id: cycle, ..self.search(borders, scaled as i64, scaled) }
+    }
+
+    fn search(&self, borders: HostInts<'_>, id: i64, bits: u64) -> Routed {
         let lower = each_int!(borders, |list| list.partition_point(|border| border.to_i64() <= id)).wrapping_sub(1);
-        let (bucket, new) = if (lower as u64) < self.buckets.value {
-            (lower as u64, id.wrapping_sub(borders.get(lower)) as u64)
-        } else {
-            let (new, bucket) = self.buckets.divide(bits);
-            (bucket, new)
-        };
-        (bucket, if self.share.value > 0 { new } else { turn })
+        if (lower as u64) < self.buckets.value {
+            return Routed { bucket: lower as u64, id: id.wrapping_sub(borders.get(lower)) as u64 };
+        }
+        let by_bucket = self.buckets.divide(bits);
+        Routed { bucket: by_bucket.remainder, id: by_bucket.quotient }
     }
 }

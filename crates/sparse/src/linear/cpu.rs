@@ -1,6 +1,6 @@
 //! A task multiplies a band of samples of one group, into accumulators that start from the bias.
 
-use super::Sizes;
+use super::{Operands, Sizes};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, Tensor, View};
 use fbgemm_segments::Operator;
@@ -9,9 +9,9 @@ use fbgemm_simd::widen;
 
 const BAND: usize = 256;
 
-pub(super) fn run(op: &Operator<'_>, tensors: [View<'_>; 3], sizes: Sizes, result: &Tensor) -> Result<()> {
+pub(super) fn run(op: &Operator<'_>, operands: Operands<'_>, sizes: Sizes, result: &Tensor) -> Result<()> {
     let Sizes { samples, groups, terms, columns, dtype } = sizes;
-    let [input, weights, bias] = tensors;
+    let Operands { input, weights, bias } = operands;
     let result = Shared(result.data::<u8>());
     op.parallel_for(groups * samples.div_ceil(BAND), &|task| {
         let group = task % groups;

@@ -1,34 +1,52 @@
 //! Launches `linear.cu`.
 
-use super::Sizes;
-use crate::kernels::LINEAR;
-use crate::launch::launch;
-use fbgemm_core::{DType, Result, Tensor, View};
+use super::{Operands, Sizes};
+use crate::launch::{THREADS, launch};
+use fbgemm_codegen::{DeviceType, Kernel};
+use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_segments::Operator;
 
-/// A block's tile, as in `linear.cu`.
-const HEIGHT: usize = 128;
-const WIDTH: usize = 64;
+const TILE_M: usize = 128;
+const TILE_N: usize = 64;
+
+#[derive(Kernel)]
+#[kernel(file = "linear.cu", constants(THREADS, TILE_M, TILE_N))]
+#[entry(linear_f32(LinearParams), threads = THREADS)]
+#[entry(linear_f16(LinearParams), threads = THREADS)]
+#[entry(linear_bf16(LinearParams), threads = THREADS)]
+struct LinearKernel;
 
 #[repr(C)]
-struct Params {
-    inputs: [*const u8; 3],
+#[derive(DeviceType)]
+struct LinearParams {
+    input: *const u8,
+    weights: *const u8,
+    bias: *const u8,
     result: *mut u8,
-    sizes: [usize; 4],
+    samples: usize,
+    groups: usize,
+    terms: usize,
+    columns: usize,
 }
 
-pub(super) fn run(op: &Operator<'_>, tensors: [View<'_>; 3], sizes: Sizes, result: &Tensor) -> Result<()> {
+pub(super) fn run(op: &Operator<'_>, operands: Operands<'_>, sizes: Sizes, result: &Tensor) -> Result<()> {
     let Sizes { samples, groups, terms, columns, dtype } = sizes;
     let entry = match dtype {
-        DType::F16 => "linear_f16",
-        DType::BF16 => "linear_bf16",
-        _ => "linear_f32",
+        DType::F16 => LinearKernel.linear_f16(),
+        DType::BF16 => LinearKernel.linear_bf16(),
+        _ => LinearKernel.linear_f32(),
     };
-    let params = Params {
-        inputs: tensors.map(|view| view.as_ptr()),
+    let params = LinearParams {
+        input: operands.input.as_ptr(),
+        weights: operands.weights.as_ptr(),
+        bias: operands.bias.as_ptr(),
         result: result.data(),
-        sizes: [samples, groups, terms, columns],
+        samples,
+        groups,
+        terms,
+        columns,
     };
+    let tiles = groups * samples.div_ceil(TILE_M) * columns.div_ceil(TILE_N);
     // SAFETY: the tensors have these sizes and the entry's type.
-    unsafe { launch(op, &LINEAR, entry, groups * samples.div_ceil(HEIGHT) * columns.div_ceil(WIDTH), |_| params) }
+    unsafe { launch(op, entry, tiles, |_| params) }
 }

@@ -29,6 +29,7 @@ use fbgemm_segments::Operator;
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
 #[doc(alias = "permute102_baddbmm_permute102")]
+#[doc(alias = "baddbmm")]
 pub fn grouped_linear<'a>(
     context: &Context,
     input: impl Into<View<'a>>,
@@ -48,21 +49,29 @@ pub fn grouped_linear<'a>(
             validate::shape(name, &view, shape)?;
             Dense::new(op, view)
         };
-        let tensors = [
-            dense("A", input, input.shape())?,
-            dense("B", weights, &[groups, terms, columns])?,
-            dense("bias", bias, &[groups, columns])?,
-        ];
+        let dense_input = dense("A", input, input.shape())?;
+        let weights = dense("B", weights, &[groups, terms, columns])?;
+        let bias = dense("bias", bias, &[groups, columns])?;
         // SAFETY: both back ends write every element.
         let result = unsafe { op.uninit(input.dtype(), &[samples, groups, columns])? };
         if !result.view().is_empty() {
             let sizes = Sizes { samples, groups, terms, columns, dtype: input.dtype() };
-            on_device!(run(op, tensors.each_ref().map(Dense::view), sizes, &result))?;
+            let operands = Operands { input: dense_input.view(), weights: weights.view(), bias: bias.view() };
+            on_device!(run(op, operands, sizes, &result))?;
         }
         Ok(result)
     })
 }
 
+/// All are contiguous.
+#[derive(Clone, Copy)]
+struct Operands<'a> {
+    input: View<'a>,
+    weights: View<'a>,
+    bias: View<'a>,
+}
+
+/// A GEMM per group, with M `samples`, K `terms` and N `columns`.
 #[derive(Clone, Copy)]
 struct Sizes {
     samples: usize,

@@ -1,30 +1,30 @@
 //! The passes over lengths and permutations. The values move in `fbgemm_segments`.
 
-use super::Runs;
+use super::Groups;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_segments::check::{self, Violation};
 use fbgemm_segments::{Int, Ints, Lookup, Operator, each_int, gather_all};
 
-pub(super) fn total_runs(op: &Operator<'_>, runs: &Runs<'_>) -> Result<()> {
-    let &Runs { lengths, order, count, run, rows, .. } = runs;
+pub(super) fn sum_groups(op: &Operator<'_>, groups: &Groups<'_>) -> Result<()> {
+    let &Groups { lengths, order, count, group_len, rows, .. } = groups;
     check::lengths(op, lengths, rows)?;
     let list = lengths.host()?;
-    let totals = Shared(runs.totals.data::<i64>());
-    op.try_ranges(count, (1usize << 18).div_ceil(run + 1), &|range| {
+    let totals = Shared(groups.totals.data::<i64>());
+    op.try_ranges(count, (1usize << 18).div_ceil(group_len + 1), &|range| {
         for at in range {
-            let total = each_int!(list, |list| total_of(&list[at * run..][..run], rows));
+            let total = each_int!(list, |list| total_of(&list[at * group_len..][..group_len], rows));
             if total > rows as i64 {
                 return Err(Violation::SumAtMost.error(lengths.name(), 0, total, rows as i64));
             }
-            // SAFETY: there is a total for each run, and the ranges are disjoint.
+            // SAFETY: there is a total for each group, and the ranges are disjoint.
             unsafe { totals.at(at).write(total) };
         }
         Ok(())
     })?;
-    let whole = Lookup::whole(order, lengths.view(), runs.chosen.view());
-    // SAFETY: the lengths are `count` runs, and the new tensor has one for each index.
-    unsafe { gather_all(op, &[Lookup { rows: count, width: run, stride: run, ..whole }]) }
+    let whole = Lookup::whole(order, lengths.view(), groups.gathered.view());
+    // SAFETY: the lengths are `count` groups, and the new tensor has one for each index.
+    unsafe { gather_all(op, &[Lookup { rows: count, width: group_len, stride: group_len, ..whole }]) }
 }
 
 /// The sum of lengths from 0 to `longest`, or the largest number if it is more.
@@ -48,8 +48,8 @@ fn invert_as<T: Int>(name: &str, order: &[T], inverse: &Tensor) -> Result<()> {
         std::slice::from_raw_parts_mut(inverse.data::<T>(), order.len())
     };
     // Without a repeat, every element is overwritten. Looking for one afterwards keeps loads out of this loop.
-    for (at, place) in order.iter().enumerate() {
-        inverse[check::index(name, at, place.to_i64(), order.len())?] = T::wrapped(at as i64);
+    for (at, target) in order.iter().enumerate() {
+        inverse[check::index(name, at, target.to_i64(), order.len())?] = T::wrapped(at as i64);
     }
     if inverse.iter().fold(0, |signs, at| signs | at.to_i64()) >= 0 {
         return Ok(());

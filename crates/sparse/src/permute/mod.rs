@@ -23,7 +23,7 @@ const TOTAL: &str = "permuted_lengths_sum";
 /// use fbgemm_core::Context;
 /// use fbgemm_sparse::{Bags, permute};
 ///
-/// // Two features of two samples each, which change places.
+/// // Two features of two samples each, which are swapped.
 /// let context = Context::cpu();
 /// let swapped = permute(&context, Bags::new(&[1, 0, 2, 1], &[10i64, 20, 21, 22]), &[1, 0], 2, None)?;
 /// assert_eq!(context.to_vec::<i32>(&swapped.lengths)?, [2, 1, 1, 0]);
@@ -45,13 +45,13 @@ pub fn permute<'a>(
     let name = if run == 1 { "permute_1D_sparse_data" } else { "permute_2D_sparse_data" };
     Operator::run(context, name, |op| {
         let order = Ints::vector(op, "permute", order.into())?;
-        let rows = rows_of(op, "values", &bags.values)?.0;
+        let (rows, _) = rows_of(op, "values", &bags.values)?;
         bags.check_weights(op, rows)?;
-        let (selection, lengths) = select(op, bags.lengths, &order, run, rows)?;
+        let selection = select(op, bags.lengths, &order, run, rows)?;
         let segments = selection.segments(selection.rows(op, TOTAL, total)?);
         let values = segments.copy(op, "values", bags.values)?;
         let weights = bags.weights.map(|weights| segments.copy(op, "weights", weights)).transpose()?;
-        Ok(OwnedBags { lengths: lengths.unwrap_or(selection.lengths), values, weights })
+        Ok(OwnedBags { lengths: selection.lengths, values, weights })
     })
 }
 
@@ -82,47 +82,59 @@ pub fn permute_backward<'a>(
     Operator::run(context, "permute_backward", |op| {
         let order = Ints::vector(op, "permute", order.into())?;
         let gradient = gradient.into();
-        let size = Size { name: "gradient", value: rows_of(op, "gradient", &gradient)?.0 };
-        select(op, lengths.into(), &order, run, rows)?.0.segments(size).add(op, "values", rows, gradient)
+        let (gradient_rows, _) = rows_of(op, "gradient", &gradient)?;
+        let size = Size { name: "gradient", value: gradient_rows };
+        select(op, lengths.into(), &order, run, rows)?.segments(size).add(op, "values", rows, gradient)
     })
 }
 
-/// Runs of lengths, and where their totals and the chosen runs go.
-struct Runs<'a> {
+/// Groups of `group_len` lengths that move together, and where their totals and the gathered groups go.
+struct Groups<'a> {
     lengths: &'a Ints<'a>,
     order: &'a Ints<'a>,
     count: usize,
-    run: usize,
+    group_len: usize,
     /// The values that the lengths may add up to.
     rows: usize,
     totals: &'a Tensor,
-    chosen: &'a Tensor,
+    gathered: &'a Tensor,
 }
 
-/// Selects whole runs as segments. Also gives the lengths of their bags, unless those are the selection's own.
+/// Selects whole groups as segments. The selection's `lengths` are those of their bags.
 fn select<'a>(
     op: &Operator<'_>,
     view: View<'_>,
     order: &'a Ints<'a>,
-    run: usize,
+    group_len: usize,
     rows: usize,
-) -> Result<(Selection<'a>, Option<Tensor>)> {
+) -> Result<Selection<'a>> {
     let lengths = Ints::new(op, "lengths", view)?;
-    let (count, shape) = match *view.shape() {
-        [_] if run == 1 => return Ok((Selection::new(op, &lengths, order, rows)?, None)),
-        // Nothing tells how many empty runs there are.
-        [0] if run == 0 => return Ok((Selection::empty(op, order)?, Some(op.zeros(view.dtype(), &[0])?))),
-        [len] if len.is_multiple_of(run) => (len / run, vec![order.len().saturating_mul(run)]),
-        [count, len] if len == run => (count, vec![order.len(), run]),
-        _ => {
-            let found = format_args!("of shape {:?}", view.shape());
-            return Err(Error::invalid("lengths", format_args!("a list or the rows of runs of {run}"), found));
+    let count = match *view.shape() {
+        [_] if group_len == 1 => return Selection::new(op, &lengths, order, rows),
+        // Nothing tells how many empty groups there are.
+        [0] if group_len == 0 => {
+            let mut selection = Selection::empty(op, order)?;
+            selection.lengths = op.zeros(view.dtype(), &[0])?;
+            return Ok(selection);
+        }
+        [len] if len.is_multiple_of(group_len) => len / group_len,
+        [count, len] if len == group_len => count,
+        ref shape => {
+            let sentence = format_args!("`lengths` of shape {shape:?} cannot be cut into runs of {group_len} bags");
+            return Err(Error::bad_argument("lengths", sentence));
         }
     };
-    // SAFETY: both back ends write both tensors, or fail.
-    let (totals, chosen) = unsafe { (op.uninit(DType::I64, &[count])?, op.uninit(view.dtype(), &shape)?) };
-    on_device!(total_runs(op, &Runs { lengths: &lengths, order, count, run, rows, totals: &totals, chosen: &chosen }))?;
-    Ok((Selection::new(op, &Ints::owned(op, "lengths", totals)?, order, rows)?, Some(chosen)))
+    let shape: &[usize] =
+        if view.shape().len() == 1 { &[order.len().saturating_mul(group_len)] } else { &[order.len(), group_len] };
+    // SAFETY: both back ends write every total, or fail.
+    let totals = unsafe { op.uninit(DType::I64, &[count])? };
+    // SAFETY: they also write every gathered length.
+    let gathered = unsafe { op.uninit(view.dtype(), shape)? };
+    let groups = Groups { lengths: &lengths, order, count, group_len, rows, totals: &totals, gathered: &gathered };
+    on_device!(sum_groups(op, &groups))?;
+    let mut selection = Selection::new(op, &Ints::owned(op, "lengths", totals)?, order, rows)?;
+    selection.lengths = gathered;
+    Ok(selection)
 }
 
 /// The permutation that undoes `order`, in its type: element `order[i]` of the result is `i`.

@@ -18,12 +18,14 @@ pub(super) fn zipf(op: &Operator<'_>, law: Zipf, numbers: &Tensor) -> Result<()>
 
 fn draw(law: Zipf, key: u64) -> i64 {
     let uniform = |counter: u64| (mix(key, counter) >> 11) as f64 / (1u64 << 53) as f64;
-    let tries = (1..).step_by(2).map(|counter| {
+    for counter in (1..128).step_by(2) {
         let number = (-(-uniform(counter) * law.reach).ln_1p() / law.tail).exp().floor();
         let growth = (law.tail * number.recip().ln_1p()).exp_m1();
-        (number as i64, uniform(counter + 1) * number * growth * law.ratio <= (1.0 + growth) * (law.ratio - 1.0))
-    });
-    tries.take(64).find(|&(_, kept)| kept).map_or(1, |(number, _)| number)
+        if uniform(counter + 1) * number * growth * law.ratio <= (1.0 + growth) * (law.ratio - 1.0) {
+            return number as i64;
+        }
+    }
+    1
 }
 
 pub(super) fn first_of_rows(op: &Operator<'_>, firsts: &Firsts<'_>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Making up requests: skewed ids, and bags without repeats.
+//! Generating requests: skewed ids, and bags without repeats.
 
 mod cpu;
 #[cfg(feature = "gpu")]
@@ -44,6 +44,7 @@ pub fn zipf(context: &Context, exponent: f64, count: usize, seed: u64) -> Result
 /// Draws by rejection from a Pareto law, rounded down (Devroye, Non-Uniform Random Variate Generation, X.6).
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 struct Zipf {
     /// The exponent less one, and two to that power.
     tail: f64,
@@ -63,7 +64,7 @@ pub enum Take<'a> {
     Between(View<'a>),
 }
 
-/// The first elements of each row of `i64` along the last axis, or if `distinct`, its first distinct ones in rising order.
+/// The first elements of each row of `i64` along the last axis, or if `distinct`, its first distinct ones in ascending order.
 ///
 /// # Errors
 /// If `rows` has fewer than two axes, the offsets are bad, or a row has too few such elements.
@@ -85,17 +86,23 @@ pub fn first_of_rows<'a>(
             ));
         };
         let inner: usize = inner.iter().product();
-        let (offsets, each, shape) = match take {
+        let mut row_offsets = None;
+        let mut each = 0;
+        let shape = match take {
             Take::Each(count) if count > width => {
                 return Err(Error::invalid("k", format_args!("at most the {width} of a row"), count));
             }
-            Take::Each(count) => (None, count, vec![outer, inner, count]),
+            Take::Each(count) => {
+                each = count;
+                vec![outer, inner, count]
+            }
             Take::Between(offsets) => {
                 let offsets = Ints::offsets(op, "k_offsets", offsets)?;
                 offsets.require_len(outer * inner + 1)?;
                 let total = check::total(op, &offsets, "k_offsets", None)?.value;
                 check::partition(op, &offsets, total)?;
-                (Some(offsets), 0, vec![total])
+                row_offsets = Some(offsets);
+                vec![total]
             }
         };
         let rows = Dense::new(op, rows)?;
@@ -104,7 +111,7 @@ pub fn first_of_rows<'a>(
             rows: rows.view(),
             count: outer * inner,
             width,
-            offsets: offsets.as_ref(),
+            offsets: row_offsets.as_ref(),
             each,
             distinct,
             result: &result,

@@ -1,17 +1,17 @@
-// Kernels that make up requests, for benchmarks and tests. A thread draws one number, or goes through one row.
-#include "checks.cuh"
+// Kernels that generate requests, for benchmarks and tests. A thread draws one number, or goes through one row.
+// Double-precision arithmetic limits the first, and the latency of its loads the second.
+#include "segments/checks.cuh"
 #include "numbers.cuh"
 #include "random.cuh"
 
-constexpr u32 THREADS = 256;
 constexpr double LN_2 = 0.6931471805599453;
 
-// Kernels have no library of double-precision functions. These series are good to a few units in the last place.
+// Kernels have no library of double-precision functions. These series are good to a few units in the last slot.
 // ln(1 + x), for x above -1.
 DEVICE double log_1p(double x) {
-    i32 exponent = (i32)(same_bits<u64>((1 + x) * 1.4142135623730951) >> 52) - 1023;
+    i32 exponent = (i32)(bit_cast<u64>((1 + x) * 1.4142135623730951) >> 52) - 1023;
     if (exponent) {
-        x = (1 + x) * same_bits<double>((u64)(1023 - exponent) << 52) - 1;
+        x = (1 + x) * bit_cast<double>((u64)(1023 - exponent) << 52) - 1;
     }
     double ratio = x / (2 + x);
     double sum = 0;
@@ -29,73 +29,57 @@ DEVICE double exp_m1(double x) {
     for (i32 n = 14; n > 0; --n) {
         sum = (1 + sum) * rest * (1.0 / n);
     }
-    return exponent ? (1 + sum) * same_bits<double>((u64)(1023 + exponent) << 52) - 1 : sum;
+    return exponent ? (1 + sum) * bit_cast<double>((u64)(1023 + exponent) << 52) - 1 : sum;
 }
 
-struct Draw {
-    double tail;
-    double ratio;
-    double reach;
-    u64 seed;
-    i64* numbers;
-    u64 count;
-};
+STRUCT(Zipf);
+STRUCT(ZipfParams);
 
 DEVICE double uniform(u64 key, u64 counter) { return (double)(mix_bits(key, counter) >> 11) * 0x1p-53; }
 
-// Over two in three tries are kept.
-DEVICE i64 draw(const Draw& p, u64 key) {
+// Over two in three tries are accepted.
+DEVICE i64 draw(const Zipf& law, u64 key) {
     for (u64 counter = 1; counter < 128; counter += 2) {
-        i64 number = 1 + (i64)exp_m1(-log_1p(-uniform(key, counter) * p.reach) / p.tail);
-        double growth = exp_m1(p.tail * log_1p(1 / (double)number));
-        if (uniform(key, counter + 1) * (double)number * growth * p.ratio <= (1 + growth) * (p.ratio - 1)) {
+        i64 number = 1 + (i64)exp_m1(-log_1p(-uniform(key, counter) * law.reach) / law.tail);
+        double growth = exp_m1(law.tail * log_1p(1 / (double)number));
+        if (uniform(key, counter + 1) * (double)number * growth * law.ratio <= (1 + growth) * (law.ratio - 1)) {
             return number;
         }
     }
     return 1;
 }
 
-UNTYPED_KERNEL(draw_zipf, THREADS, 1, Draw) {
+KERNEL(draw_zipf, 1) {
     for (u64 at = grid_thread(THREADS); at < p.count; at += grid_size(THREADS)) {
-        p.numbers[at] = draw(p, mix_bits(mix_bits(p.seed, 1), at));
+        p.numbers[at] = draw(p.law, mix_bits(mix_bits(p.law.seed, 1), at));
     }
 }
 
-struct Firsts {
-    Checks checks;
-    Ints offsets;
-    const i64* rows;
-    i64* result;
-    u64 count;
-    u64 width;
-    u64 each;
-    u64 total;
-    u32 distinct;
-    u32 name;
-};
+STRUCT(FirstsParams);
 
 // Distinct elements are inserted in order, which suits the tens or hundreds of a bag.
-UNTYPED_KERNEL(first_of_rows, THREADS, 1, Firsts) {
+KERNEL(first_of_rows, 1) {
     for (u64 row = grid_thread(THREADS); row < p.count; row += grid_size(THREADS)) {
         Span part = p.offsets ? p.checks.span(p.offsets, row, p.total) : Span{row * p.each, (row + 1) * p.each};
         i64* kept = p.result + part.begin;
         u64 count = 0;
         for (u64 at = 0; at < p.width && count < part.size(); ++at) {
             i64 value = p.rows[row * p.width + at];
-            u64 place = count;
-            while (p.distinct && place > 0 && kept[place - 1] > value) {
-                --place;
+            u64 slot = count;
+            while (p.distinct && slot > 0 && kept[slot - 1] > value) {
+                --slot;
             }
-            if (p.distinct && place > 0 && kept[place - 1] == value) {
+            if (p.distinct && slot > 0 && kept[slot - 1] == value) {
                 continue;
             }
-            for (u64 moved = count++; moved > place; --moved) {
+            for (u64 moved = count; moved > slot; --moved) {
                 kept[moved] = kept[moved - 1];
             }
-            kept[place] = value;
+            kept[slot] = value;
+            ++count;
         }
         if (count < part.size()) {
-            p.checks.report(AT_LEAST, p.name, row, (i64)count, (i64)part.size());
+            p.checks.report(Violation::AtLeast, p.name, row, (i64)count, (i64)part.size());
         }
     }
 }

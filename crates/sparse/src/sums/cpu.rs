@@ -6,7 +6,7 @@ use fbgemm_core::{Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, ScanKind, check};
 
 /// The terms that a task takes, on average.
-const SHARE: usize = 1 << 16;
+const TASK_TERMS: usize = 1 << 16;
 /// Sums that are kept side by side.
 const LANES: usize = 16;
 
@@ -14,27 +14,27 @@ pub(super) fn float_cumsum(
     op: &Operator<'_>,
     values: View<'_>,
     rows: usize,
-    form: ScanKind,
+    kind: ScanKind,
     sums: &Tensor,
 ) -> Result<()> {
-    instance!(cumsum_as, values.dtype())(op, values, rows, form, sums)
+    instance!(cumsum_as, values.dtype())(op, values, rows, kind, sums)
 }
 
-fn cumsum_as<T: Number>(op: &Operator<'_>, values: View<'_>, rows: usize, form: ScanKind, sums: &Tensor) -> Result<()> {
+fn cumsum_as<T: Number>(op: &Operator<'_>, values: View<'_>, rows: usize, kind: ScanKind, sums: &Tensor) -> Result<()> {
     let values = values.as_slice::<T>()?;
     let to = Shared(sums.data::<T>());
     let len = values.len() / rows.max(1);
-    let kept = sums.view().len() / rows.max(1);
-    op.parallel_ranges(rows, SHARE.div_ceil(len + 1), &|rows| {
+    let row_sums = sums.view().len() / rows.max(1);
+    op.parallel_ranges(rows, TASK_TERMS.div_ceil(len + 1), &|rows| {
         for row in rows {
             let running = values[row * len..][..len].iter().scan(T::Sum::default(), |sum, value| {
                 *sum = *sum + value.term();
                 Some(*sum)
             });
             let all = std::iter::once(T::Sum::default()).chain(running);
-            for (at, sum) in all.skip(usize::from(form == ScanKind::Inclusive)).take(kept).enumerate() {
-                // SAFETY: each row has `kept` sums, and is one task's.
-                unsafe { to.at(row * kept + at).write(T::rounded(sum)) };
+            for (at, sum) in all.skip(usize::from(kind == ScanKind::Inclusive)).take(row_sums).enumerate() {
+                // SAFETY: each row has `row_sums` sums, and is one task's.
+                unsafe { to.at(row * row_sums + at).write(T::rounded(sum)) };
             }
         }
     });
@@ -64,7 +64,7 @@ fn segment_sum_as<T: Number>(
     let offsets = offsets.host()?;
     let to = Shared(sums.data::<T>());
     let count = offsets.len() - 1;
-    op.parallel_ranges(count, SHARE.div_ceil(values.len() / count.max(1) + 4), &|segments| {
+    op.parallel_ranges(count, TASK_TERMS.div_ceil(values.len() / count.max(1) + 4), &|segments| {
         for segment in segments {
             let begin = offsets.get(segment) as usize * scale;
             let end = offsets.get(segment + 1) as usize * scale;

@@ -1,4 +1,4 @@
-//! Running sums, and the sums of segments.
+//! Prefix sums, and the sums of segments.
 
 mod cpu;
 #[cfg(feature = "gpu")]
@@ -10,7 +10,7 @@ use fbgemm_core::internal::validate::{self, Dense, INDICES};
 use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, ScanKind, cumsum, short_offsets};
 
-/// The running sums along the last axis, after a leading zero: the offsets of segments with these lengths.
+/// The prefix sums along the last axis, after a leading zero: the offsets of segments with these lengths.
 ///
 /// The result has the type of `values`, and one more element on the last axis. Integer sums wrap. Floating-point sums
 /// are kept in `f32`, or in `f64` for that type, and rounded when they are stored.
@@ -27,14 +27,15 @@ use fbgemm_segments::{Ints, Operator, ScanKind, cumsum, short_offsets};
 /// # Errors
 /// If `values` has no axis, or is not of a floating-point type, `i32` or `i64`.
 #[doc(alias = "asynchronous_complete_cumsum")]
+#[doc(alias = "prefix sum")]
 pub fn complete_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Result<Tensor> {
     let values = values.into();
     Operator::run(context, "asynchronous_complete_cumsum", |op| match *values.shape() {
         [] => Err(Error::invalid("values", "at least one-dimensional", "a scalar")),
         [len] => short_offsets(context, &values)
-            .unwrap_or_else(|| running_sums(op, values, 1, ScanKind::Complete, &[len + 1])),
+            .unwrap_or_else(|| prefix_sums(op, values, 1, ScanKind::Complete, &[len + 1])),
         [ref rows @ .., len] => {
-            running_sums(op, values, rows.iter().product(), ScanKind::Complete, &[rows, &[len + 1]].concat())
+            prefix_sums(op, values, rows.iter().product(), ScanKind::Complete, &[rows, &[len + 1]].concat())
         }
     })
 }
@@ -56,7 +57,7 @@ pub fn complete_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Re
 pub fn exclusive_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Result<Tensor> {
     let values = values.into();
     Operator::run(context, "asynchronous_exclusive_cumsum", |op| {
-        running_sums(op, values, 1, ScanKind::Exclusive, values.shape())
+        prefix_sums(op, values, 1, ScanKind::Exclusive, values.shape())
     })
 }
 
@@ -77,19 +78,19 @@ pub fn exclusive_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> R
 pub fn inclusive_cumsum<'a>(context: &Context, values: impl Into<View<'a>>) -> Result<Tensor> {
     let values = values.into();
     Operator::run(context, "asynchronous_inclusive_cumsum", |op| {
-        running_sums(op, values, 1, ScanKind::Inclusive, values.shape())
+        prefix_sums(op, values, 1, ScanKind::Inclusive, values.shape())
     })
 }
 
 #[inline]
-fn running_sums(op: &Operator<'_>, values: View<'_>, rows: usize, form: ScanKind, shape: &[usize]) -> Result<Tensor> {
+fn prefix_sums(op: &Operator<'_>, values: View<'_>, rows: usize, kind: ScanKind, shape: &[usize]) -> Result<Tensor> {
     if INDICES.contains(&values.dtype()) {
-        return cumsum(op, &Ints::new(op, "values", values)?, rows, form, shape);
+        return cumsum(op, &Ints::new(op, "values", values)?, rows, kind, shape);
     }
     let values = numbers(op, values)?;
     // SAFETY: both back ends write every sum.
     let sums = unsafe { op.uninit(values.view().dtype(), shape)? };
-    on_device!(float_cumsum(op, values.view(), rows, form, &sums))?;
+    on_device!(float_cumsum(op, values.view(), rows, kind, &sums))?;
     Ok(sums)
 }
 
@@ -114,7 +115,7 @@ fn numbers<'a>(op: &Operator<'_>, values: View<'a>) -> Result<Dense<'a>> {
 /// ```
 ///
 /// # Errors
-/// If the offsets are empty, negative, fall, or reach beyond the values.
+/// If the offsets are empty, negative, decrease, or reach beyond the values.
 #[doc(alias = "segment_sum_csr")]
 pub fn segment_sum<'a>(
     context: &Context,

@@ -1,6 +1,6 @@
 //! One thread linearizes the indices, and all sort them.
 
-use super::{FEATURES, Kind, Lookups, RUNS, Transposed};
+use super::{FEATURES, Lookups, OriginKind, RUNS, Transposed};
 use fbgemm_core::internal::lists::with_capacity;
 use fbgemm_core::internal::sort::sort_keys;
 use fbgemm_core::{DType, Result, Tensor};
@@ -19,7 +19,7 @@ pub(super) fn run(op: &Operator<'_>, lookups: &Lookups<'_>, result: &Transposed)
     for bag in 0..offsets.len() - 1 {
         let label = match map {
             Some(map) => map.get(bag) & 0xFFFF_FFFF,
-            None if lookups.kind == Kind::Bag => {
+            None if lookups.kind == OriginKind::Bag => {
                 (((bag / lookups.samples) << lookups.sample_bits) | (bag % lookups.samples)) as i64
             }
             None => (bag / lookups.samples) as i64,
@@ -30,9 +30,9 @@ pub(super) fn run(op: &Operator<'_>, lookups: &Lookups<'_>, result: &Transposed)
                 check::within("hash_size_cumsum", feature, first_rows.get(feature), 0, highest as usize)? as i64;
             let index = check::within("indices", at as usize, indices.get(at as usize), 0, (highest - first) as usize)?;
             let origin = match lookups.kind {
-                Kind::Bag => label,
-                Kind::Position => at * features as i64 + label,
-                Kind::PositionInBag => (at - offsets.get(bag)) * features as i64 + label,
+                OriginKind::Bag => label,
+                OriginKind::Position => at * features as i64 + label,
+                OriginKind::PositionInBag => (at - offsets.get(bag)) * features as i64 + label,
             };
             rows.push(first as u64 + index as u64);
             origins.push(origin);

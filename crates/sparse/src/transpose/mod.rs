@@ -4,6 +4,7 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
+use fbgemm_core::internal::backend::MAX_SORTED;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
@@ -37,7 +38,7 @@ pub enum Origin<'a> {
 pub struct Transposed {
     /// The row of each lookup.
     pub rows: Tensor,
-    /// The same in rising order. Equal rows keep their order.
+    /// The same in ascending order. Equal rows keep their order.
     pub sorted_rows: Tensor,
     /// The [`Origin`] of each sorted lookup.
     pub origins: Tensor,
@@ -47,7 +48,7 @@ pub struct Transposed {
     pub run_lengths: Tensor,
     /// The number of distinct rows, as one `i32`.
     pub runs: Tensor,
-    /// The running sums of `run_lengths`, after a leading zero.
+    /// The prefix sums of `run_lengths`, after a leading zero.
     pub run_offsets: Tensor,
 }
 
@@ -57,7 +58,7 @@ pub struct Transposed {
 /// feature by feature. Rows are below `2^bits`. The lists of runs have `room` elements, or else one for each lookup.
 ///
 /// # Errors
-/// If the offsets do not rise from 0 to the number of indices, a row or an origin does not fit its bits, the runs need
+/// If the offsets do not ascend from 0 to the number of indices, a row or an origin does not fit its bits, the runs need
 /// more room, or there are 2^31 - 2^13 lookups or bags.
 pub fn transpose_lookups<'a>(
     context: &Context,
@@ -77,35 +78,36 @@ pub fn transpose_lookups<'a>(
         let count = indices.len();
         if bits > 64 {
             return Err(Error::invalid("total_hash_size_bits", "at most 64", bits));
-        } else if count.max(bags) >= fbgemm_core::internal::backend::MAX_SORTED {
-            return Err(Error::invalid(
-                "indices",
-                "fewer than 2^31 - 2^13, in as few bags",
-                format_args!("{count} in {bags}"),
-            ));
+        } else if count.max(bags) >= MAX_SORTED {
+            let sentence = format_args!(
+                "there must be fewer than 2^31 - 2^13 `indices` and bags, but there are {count} and {bags}"
+            );
+            return Err(Error::bad_argument("indices", sentence));
         }
-        let (kind, sample_bits, map) = match origin {
-            Origin::Bag { bits } => (Kind::Bag, bits, None),
-            Origin::MappedBag { bits, map } => {
-                validate::dtype("vbe_b_t_map", &map, &[DType::I32])?;
-                validate::len("vbe_b_t_map", &map, bags)?;
-                (Kind::Bag, bits, Some(Ints::new(op, "vbe_b_t_map", map)?))
-            }
-            Origin::Position => (Kind::Position, 0, None),
-            Origin::PositionInBag => (Kind::PositionInBag, 0, None),
+        let kind = match origin {
+            Origin::Bag { .. } | Origin::MappedBag { .. } => OriginKind::Bag,
+            Origin::Position => OriginKind::Position,
+            Origin::PositionInBag => OriginKind::PositionInBag,
+        };
+        let sample_bits = if let Origin::Bag { bits } | Origin::MappedBag { bits, .. } = origin { bits } else { 0 };
+        let map = if let Origin::MappedBag { map, .. } = origin {
+            validate::dtype("vbe_b_t_map", &map, &[DType::I32])?;
+            validate::len("vbe_b_t_map", &map, bags)?;
+            Some(Ints::new(op, "vbe_b_t_map", map)?)
+        } else {
+            None
         };
         let samples = if map.is_some() { 0 } else { bags / features.max(1) };
         if map.is_none() && samples * features != bags {
-            return Err(Error::invalid(
-                "offsets",
-                format_args!("for as many bags of each of {features} features"),
-                format_args!("for {bags}"),
-            ));
-        } else if kind == Kind::Bag
+            let sentence = format_args!("the {bags} bags of `offsets` do not divide among {features} features");
+            return Err(Error::bad_argument("offsets", sentence));
+        } else if kind == OriginKind::Bag
             && (sample_bits > 32 || samples > 1 << sample_bits || features > 1 << (32 - sample_bits))
         {
-            let expected = format_args!("such that 32 bits hold {features} features and {samples} samples");
-            return Err(Error::invalid("info_B_num_bits", expected, sample_bits));
+            let sentence = format_args!(
+                "with `info_B_num_bits` of {sample_bits}, 32 bits cannot hold {features} features and {samples} samples"
+            );
+            return Err(Error::bad_argument("info_B_num_bits", sentence));
         }
         check::partition(op, &offsets, count)?;
 
@@ -116,7 +118,7 @@ pub fn transpose_lookups<'a>(
         let result = Transposed {
             rows: list(dtype, count)?,
             sorted_rows: list(dtype, count)?,
-            origins: list(if kind == Kind::Bag { DType::I32 } else { DType::I64 }, count)?,
+            origins: list(if kind == OriginKind::Bag { DType::I32 } else { DType::I64 }, count)?,
             distinct_rows: list(dtype, room)?,
             run_lengths: list(DType::I32, room)?,
             runs: list(DType::I32, 1)?,
@@ -128,9 +130,11 @@ pub fn transpose_lookups<'a>(
     })
 }
 
-/// `transpose.cu` knows these by number.
+/// An [`Origin`] without its fields.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+#[repr(u32)]
+enum OriginKind {
     Bag,
     Position,
     PositionInBag,
@@ -142,7 +146,7 @@ struct Lookups<'a> {
     offsets: Ints<'a>,
     map: Option<Ints<'a>>,
     samples: usize,
-    kind: Kind,
+    kind: OriginKind,
     sample_bits: u32,
     /// Of a row, from 1 to 63.
     bits: u32,

@@ -1,43 +1,76 @@
 //! Launches `unary.cu`.
 
 use super::Batch;
-use crate::kernels::UNARY;
 use crate::launch::{THREADS, launch};
-use fbgemm_core::{Result, Tensor, View};
-use fbgemm_gpu::FaultSink;
+use fbgemm_codegen::{DeviceType, Kernel};
+use fbgemm_core::{DType, Result, Tensor, View};
+use fbgemm_segments::check::gpu::Checks;
 use fbgemm_segments::{DeviceInts, Operator};
+use std::ptr::{null, null_mut};
+
+#[derive(Kernel)]
+#[kernel(file = "unary.cu", constants(THREADS))]
+#[entry(pool_unary(UnaryParams), threads = THREADS)]
+#[entry(locate_unary(UnaryParams), threads = THREADS)]
+struct UnaryKernel;
 
 #[repr(C)]
-struct Params {
-    checks: FaultSink,
-    lists: [DeviceInts; 3],
-    /// The weights and the sums, or each index's bag and row.
-    tensors: [*const u8; 2],
+#[derive(DeviceType)]
+struct UnaryParams {
+    checks: Checks,
+    tables: DeviceInts,
+    offsets: DeviceInts,
+    indices: DeviceInts,
+    /// This and the sums are for `pool_unary`.
+    weights: *const u8,
+    sums: *mut u8,
+    /// This and the rows are what `locate_unary` writes.
+    bag_of_index: *mut u64,
+    row_of_index: *mut i64,
     samples: usize,
     rows: usize,
     tasks: usize,
-    dtype: u32,
+    dtype: DType,
 }
 
-unsafe fn run(op: &Operator<'_>, entry: &str, batch: &Batch<'_>, tensors: [View<'_>; 2], tasks: usize) -> Result<()> {
-    let lists = [&batch.table_offsets, &batch.offsets, &batch.indices].map(|list| list.device());
-    let samples = batch.samples;
-    let rows = batch.rows;
-    let dtype = tensors[0].dtype() as u32;
-    let tensors = tensors.map(|view| view.as_ptr());
-    let blocks = (samples * batch.tables * tasks).div_ceil(THREADS);
-    // SAFETY: the kernels clamp offsets and check indices, and callers pass the tensors that the entry takes.
-    unsafe {
-        launch(op, &UNARY, entry, blocks, |checks| Params { checks, lists, tensors, samples, rows, tasks, dtype })
+impl UnaryParams {
+    /// For one task, and without the tensors of either kernel.
+    fn new(checks: Checks, batch: &Batch<'_>) -> Self {
+        Self {
+            checks,
+            tables: batch.table_offsets.device(),
+            offsets: batch.offsets.device(),
+            indices: batch.indices.device(),
+            weights: null(),
+            sums: null_mut(),
+            bag_of_index: null_mut(),
+            row_of_index: null_mut(),
+            samples: batch.samples,
+            rows: batch.rows,
+            tasks: 1,
+            dtype: DType::F32,
+        }
     }
 }
 
 pub(super) fn pool(op: &Operator<'_>, batch: &Batch<'_>, weights: View<'_>, sums: &Tensor) -> Result<()> {
-    // SAFETY: each task has `rows` weights, and a new sum for each bag.
-    unsafe { run(op, "pool_unary", batch, [weights, sums.view()], sums.shape()[0]) }
+    let params = |checks| UnaryParams {
+        weights: weights.as_ptr(),
+        sums: sums.data(),
+        tasks: sums.shape()[0],
+        dtype: weights.dtype(),
+        ..UnaryParams::new(checks, batch)
+    };
+    // SAFETY: the kernel clamps offsets and checks indices. Each task has `rows` weights, and a new sum for each bag.
+    unsafe { launch(op, UnaryKernel.pool_unary(), sums.view().len().div_ceil(THREADS), params) }
 }
 
 pub(super) fn locate(op: &Operator<'_>, batch: &Batch<'_>, bags: &Tensor, rows: &Tensor) -> Result<()> {
-    // SAFETY: both lists are new, and as long as the indices.
-    unsafe { run(op, "locate_unary", batch, [bags.view(), rows.view()], 1) }
+    let params = |checks| UnaryParams {
+        bag_of_index: bags.data(),
+        row_of_index: rows.data(),
+        ..UnaryParams::new(checks, batch)
+    };
+    // SAFETY: the kernel clamps offsets. Both lists are new, and as long as the indices.
+    unsafe { launch(op, UnaryKernel.locate_unary(), (batch.samples * batch.tables).div_ceil(THREADS), params) }
 }

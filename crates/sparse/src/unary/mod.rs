@@ -47,11 +47,8 @@ impl<'a> Batch<'a> {
         let tables = table_offsets.len() - 1;
         let bags = offsets.len() - 1;
         if !bags.is_multiple_of(tables) {
-            return Err(Error::invalid(
-                "offsets",
-                format_args!("for as many bags of each of {tables} tables"),
-                format_args!("for {bags}"),
-            ));
+            let sentence = format_args!("the {bags} bags of `offsets` do not divide among {tables} tables");
+            return Err(Error::bad_argument("offsets", sentence));
         }
         if op.device() == fbgemm_core::Device::Cpu {
             check::offsets(op, &table_offsets, rows)?;
@@ -66,7 +63,7 @@ impl<'a> Batch<'a> {
 /// `weights` has a row for each task, with an element for each row of every table, of a floating-point type.
 ///
 /// # Errors
-/// If offsets fall or leave their list, or an index is outside its table.
+/// If offsets decrease or leave their list, or an index is outside its table.
 ///
 /// ```
 /// use fbgemm_core::{Context, View};
@@ -124,7 +121,7 @@ pub fn unary_embeddings_backward<'a>(
     Operator::run(context, "batched_unary_embeddings_backward", |op| {
         let gradient = gradient.into();
         let batch = Batch::new(op, lookups, rows)?;
-        let tasks = rows_of(op, "gradient", &gradient)?.0;
+        let (tasks, _) = rows_of(op, "gradient", &gradient)?;
         validate::shape("gradient", &gradient, &[tasks, batch.samples, batch.tables])?;
         // Bad offsets on a GPU leave elements unwritten.
         let list = || op.zeros(DType::I64, &[batch.indices.len()]);

@@ -59,15 +59,18 @@ fn sums_and_permutations(context: &Context) {
         );
         fails(permute(&[1, 1 << 28], &[1; 4], 4, 4, None), "`permute[1]` must be at least 0 and below");
         fails(permute(&[1, 0], &[1; 4], 4, 1, None), "`weights` must be 4 rows long");
-        fails(permute(&[1, 0], &[2; 4], 4, 4, None), "`lengths` must be of sum 4 or less, but is of sum 8");
+        fails(permute(&[1, 0], &[2; 4], 4, 4, None), "the sum of `lengths` must be at most 4, but is 8");
     }
     fails(
         sparse::invert_permutation(context, &list(&[3, 0, 1])),
         "invert_permute: `permute[0]` must be at least 0 and below 3, but is 3",
     );
-    fails(sparse::invert_permutation(context, &list(&[1, 0, 1])), "must be unlike every other element, but is 1");
+    fails(
+        sparse::invert_permutation(context, &list(&[1, 0, 1])),
+        "must be distinct from every other element, but is 1",
+    );
     let repeated: Vec<_> = (1..3000).chain([7]).collect();
-    fails(sparse::invert_permutation(context, &list(&repeated)), "must be unlike every other element, but is 7");
+    fails(sparse::invert_permutation(context, &list(&repeated)), "must be distinct from every other element, but is 7");
     fails(
         sparse::expand_permutation(context, &list(&[0]), &list(&[0, 2]), &list(&[0, 3]), 3),
         "`input_offset[1]` must be at least 3",
@@ -88,9 +91,9 @@ fn buckets(context: &Context) {
         "block_bucketize_sparse_features: `my_size` must be at least 1",
     );
     fails(split(&[2, -1], how), "`lengths[1]` must be at least 0, but is -1");
-    fails(split(&[2, 3], how), "`lengths` must be of sum 4 or less, but is of sum 5");
+    fails(split(&[2, 3], how), "the sum of `lengths` must be at most 4, but is 5");
     fails(split(&[2, 1], how), "`len(indices)` must be 3");
-    fails(split(&[2, 1, 1], how), "`lengths` must be as many bags for each of the 2 features");
+    fails(split(&[2, 1, 1], how), "bags of `lengths` do not divide among the 2 features");
     fails(split(&[2, 2], Bucketing::in_blocks(2, &negative)), "`block_sizes[1]` must be at least 0, but is -2");
     let mut blocks = how;
     let mut batches = how;
@@ -133,7 +136,7 @@ fn lookups_and_requests(context: &Context) {
     let lengths =
         |starts: &[i64], ads| sparse::reorder_ad_lengths(context, &values, &Requests::new(&list(starts), ads));
     fails(lengths(&[0, 1, 2], 3), "reorder_batched_ad_lengths: `batch_offsets[2]` must be 3, but is 2");
-    fails(lengths(&[0, 4], 4), "`cat_ad_lengths` must be for 4 bags of each feature, but is for 6 bags");
+    fails(lengths(&[0, 4], 4), "`cat_ad_lengths` describes 6 bags, which is no multiple of 4 per feature");
     let starts = list(&[0, 1]);
     let ids = list(&[1, 2]);
     let bounds = list(&[0, 3]);

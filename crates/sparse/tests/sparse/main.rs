@@ -12,7 +12,7 @@ use fbgemm_testkit::{Suite, floats, integers};
 
 fn main() {
     let mut suite = Suite::from_arguments();
-    suite.compiles(&fbgemm_sparse::internal::CATALOG);
+    suite.compiles("sparse");
     for add in [sums::add, orders::add, buckets::add, lookups::add, requests::add, bad_input::add] {
         add(&mut suite);
     }

@@ -3,15 +3,15 @@
 use super::{Map, NAME};
 use crate::kernels::REMAP;
 use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_gpu::{Grid, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Ints, Operator, check};
 use fbgemm_tbe_common::internal::Audit;
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
 
 #[repr(C)]
 struct MapParams {
-    checks: FaultSink,
+    checks: Checks,
     entries: DeviceInts,
     offsets: DeviceInts,
     rows: *mut u8,

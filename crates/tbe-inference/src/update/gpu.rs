@@ -3,8 +3,8 @@
 use super::Updates;
 use crate::kernels::UPDATE;
 use fbgemm_core::{Result, View, ViewMut};
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::{checks, name_id};
+use fbgemm_gpu::{Grid, Stream};
+use fbgemm_segments::check::gpu::{Checks, checks, name_id};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
 const THREADS: u32 = 256;
@@ -22,7 +22,7 @@ impl Bytes {
 
 #[repr(C)]
 struct Place {
-    checks: FaultSink,
+    checks: Checks,
     indices: DeviceInts,
     buffers: [Bytes; 2],
     sizes: [usize; 3],
@@ -30,7 +30,7 @@ struct Place {
 
 #[repr(C)]
 struct Described {
-    checks: FaultSink,
+    checks: Checks,
     lists: [DeviceInts; 7],
     buffers: [Bytes; 5],
     sizes: [usize; 3],

@@ -79,7 +79,7 @@ UNTYPED_KERNEL(update_described, THREADS, 1, Described) {
         Bytes buffer = p.is_managed(t) ? p.managed : p.own;
         u32 given = p.types.data[t];
         if (given > 6) {
-            p.checks.report(BELOW, p.types_name, t, given, 7);
+            p.checks.report(Violation::Below, p.types_name, t, given, 7);
         }
         if (given > 6 || !p.is_within(p.columns, t, 0, 0x7FFFFFFE) ||
             !p.is_within(p.columns, t + 1, p.columns[t] + 1, 0x7FFFFFFF) || !p.is_within(p.starts, t, 0, buffer.len)) {
