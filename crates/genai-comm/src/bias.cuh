@@ -1,14 +1,14 @@
-// What is added to the sum of an all-reduce. `sum.rs` is the other side.
+// The epilogue of an all-reduce: a bias that is broadcast over the leading axes.
 #pragma once
 #include "vectors.cuh"
 
-// Elements that repeat along the sum. There are none if `len` is zero.
+// There is no bias if `len` is zero.
 struct Bias {
     const u8* data;
     u64 len;
 
     // Adds to the first `count` of `sums`, which are the elements from `at`.
-    template <u32 N> DEVICE void add_to(Floats<N>& sums, u32 type, u64 at, i32 count) const {
+    template <u32 N> DEVICE void add_to(Floats<N>& sums, u32 dtype, u64 at, i32 count) const {
         if (len == 0 || count <= 0) {
             return;
         }
@@ -16,16 +16,16 @@ struct Bias {
             at %= len;
         }
         if (at + count <= len) {
-            Floats<N> run = load_floats<N>(data + at * size_of(type), type, false, count);
+            Floats<N> values = load_floats<N>(data + at * size_of(dtype), dtype, false, count);
 #pragma unroll
             for (u32 i = 0; i < N; ++i) {
-                sums[i] += run[i];
+                sums[i] += values[i];
             }
             return;
         }
 #pragma unroll
         for (u32 i = 0; i < N; ++i) {
-            sums[i] += load_floats<4>(data + at * size_of(type), type, false, 1)[0];
+            sums[i] += load_floats<4>(data + at * size_of(dtype), dtype, false, 1)[0];
             at = at + 1 == len ? 0 : at + 1;
         }
     }

@@ -1,9 +1,9 @@
-//! The calls that NCCL has for all ranks together.
+//! NCCL's own collectives.
 
-use super::library::{BYTES, NUMBERS, SUM};
-use super::{Communicator, rank_among};
+use super::library::{BYTES, DATA_TYPES, SUM};
+use super::{Communicator, check_rank};
+use crate::arguments::{AllReduce, Bias, check_same_device_and_dtype};
 use crate::kernels::ADD_BIAS;
-use crate::sum::{AllReduce, Bias, alike};
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, Result, View, ViewMut};
 use fbgemm_gpu::Grid;
@@ -17,10 +17,10 @@ struct AddBias {
     dtype: u32,
 }
 
-/// NCCL's number for the type of `target`, if it adds that.
-fn number(target: &View<'_>) -> Result<c_int> {
-    validate::dtype("target", target, &NUMBERS.map(|(dtype, _)| dtype))?;
-    Ok(NUMBERS.iter().find(|(dtype, _)| *dtype == target.dtype()).map_or(BYTES, |&(_, number)| number))
+/// The `ncclDataType_t` of `target`, if NCCL reduces that type.
+fn data_type(target: &View<'_>) -> Result<c_int> {
+    validate::dtype("target", target, &DATA_TYPES.map(|(dtype, _)| dtype))?;
+    Ok(DATA_TYPES.iter().find(|(dtype, _)| *dtype == target.dtype()).map_or(BYTES, |&(_, data_type)| data_type))
 }
 
 pub(super) fn bytes(view: &View<'_>) -> usize {
@@ -47,16 +47,16 @@ impl Communicator {
     /// ```
     #[doc(alias = "nccl_allreduce")]
     pub fn all_reduce(&mut self, context: &Context, sum: AllReduce<'_>) -> Result<()> {
-        self.run(context, "all_reduce", |Self { nccl, raw, .. }, stream| {
-            let mut sum = sum.checked(context, &NUMBERS.map(|(dtype, _)| dtype))?;
+        self.run(context, "all_reduce", |Self { nccl, comm, .. }, stream| {
+            let mut sum = sum.checked(context, &DATA_TYPES.map(|(dtype, _)| dtype))?;
             let sums = sum.target.as_mut_ptr();
             let target = sum.target.view();
             let len = target.len();
-            let number = number(&target)?;
+            let data_type = data_type(&target)?;
             let params = AddBias { sums, len, bias: sum.bias(), dtype: target.dtype() as u32 };
             // SAFETY: source and target have `len` elements of this type, which is a float if there is a bias.
             unsafe {
-                nccl.check((nccl.all_reduce)(sum.source(), sums, len, number, SUM, *raw, stream.handle().0))?;
+                nccl.check((nccl.all_reduce)(sum.source(), sums, len, data_type, SUM, *comm, stream.handle().0))?;
                 if params.bias.len > 0 {
                     stream.launch_untyped(
                         ADD_BIAS.general(),
@@ -70,7 +70,7 @@ impl Communicator {
         })
     }
 
-    /// Cuts the sum of the ranks' sources into equal parts, and gives each rank the part of its number.
+    /// Cuts the sum of the ranks' sources into equal shards, and gives rank `r` shard `r`.
     ///
     /// # Errors
     /// As for [`Communicator::all_reduce`].
@@ -79,9 +79,10 @@ impl Communicator {
     /// # mod two { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/genai_comm/two_ranks.rs")); }
     /// # two::on_nccl(|context, communicator| {
     /// // On each of two ranks:
-    /// let (own, mut part) = (context.copy(&[[1, 2], [10, 20]][communicator.rank()])?, context.copy(&[0])?);
-    /// communicator.reduce_scatter(context, &own, &mut part)?;
-    /// assert_eq!(context.to_vec::<i32>(&part)?, [[11], [22]][communicator.rank()]);
+    /// let own = context.copy(&[[1, 2], [10, 20]][communicator.rank()])?;
+    /// let mut shard = context.copy(&[0])?;
+    /// communicator.reduce_scatter(context, &own, &mut shard)?;
+    /// assert_eq!(context.to_vec::<i32>(&shard)?, [[11], [22]][communicator.rank()]);
     /// # Ok(()) });
     /// ```
     #[doc(alias = "nccl_reducescatter")]
@@ -93,16 +94,16 @@ impl Communicator {
     ) -> Result<()> {
         let source = source.into();
         let mut target = target.into();
-        self.run(context, "reduce_scatter", |Self { nccl, raw, ranks, .. }, stream| {
+        self.run(context, "reduce_scatter", |Self { nccl, comm, ranks, .. }, stream| {
             let len = target.view().len();
-            let number = number(&target.view())?;
-            alike(context, &source, &target.view())?;
+            let data_type = data_type(&target.view())?;
+            check_same_device_and_dtype(context, &source, &target.view())?;
             validate::len("source", &source, len.saturating_mul(*ranks))?;
             let source = Dense::new(context, source)?;
             let from = source.view().as_ptr();
             let to = target.as_mut_ptr();
             // SAFETY: the source has `len` elements for each rank, and the target has `len`.
-            nccl.check(unsafe { (nccl.reduce_scatter)(from, to, len, number, SUM, *raw, stream.handle().0) })
+            nccl.check(unsafe { (nccl.reduce_scatter)(from, to, len, data_type, SUM, *comm, stream.handle().0) })
         })
     }
 
@@ -115,7 +116,8 @@ impl Communicator {
     /// # mod two { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/genai_comm/two_ranks.rs")); }
     /// # two::on_nccl(|context, communicator| {
     /// // On each of two ranks:
-    /// let (own, mut all) = (context.copy(&[[1, 2], [10, 20]][communicator.rank()])?, context.copy(&[0; 4])?);
+    /// let own = context.copy(&[[1, 2], [10, 20]][communicator.rank()])?;
+    /// let mut all = context.copy(&[0; 4])?;
     /// communicator.all_gather(context, &own, &mut all)?;
     /// assert_eq!(context.to_vec::<i32>(&all)?, [1, 2, 10, 20]);
     /// # Ok(()) });
@@ -129,15 +131,15 @@ impl Communicator {
     ) -> Result<()> {
         let source = source.into();
         let mut target = target.into();
-        self.run(context, "all_gather", |Self { nccl, raw, ranks, .. }, stream| {
-            alike(context, &source, &target.view())?;
+        self.run(context, "all_gather", |Self { nccl, comm, ranks, .. }, stream| {
+            check_same_device_and_dtype(context, &source, &target.view())?;
             validate::len("target", &target.view(), source.len().saturating_mul(*ranks))?;
             let bytes = bytes(&source);
             let source = Dense::new(context, source)?;
             let from = source.view().as_ptr();
             let to = target.as_mut_ptr();
             // SAFETY: the source has `bytes`, and the target has as many for each rank.
-            nccl.check(unsafe { (nccl.all_gather)(from, to, bytes, BYTES, *raw, stream.handle().0) })
+            nccl.check(unsafe { (nccl.all_gather)(from, to, bytes, BYTES, *comm, stream.handle().0) })
         })
     }
 
@@ -150,7 +152,8 @@ impl Communicator {
     /// # mod two { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/genai_comm/two_ranks.rs")); }
     /// # two::on_nccl(|context, communicator| {
     /// // On each of two ranks:
-    /// let (own, mut copy) = (context.copy(&[[1, 2], [10, 20]][communicator.rank()])?, context.copy(&[0; 2])?);
+    /// let own = context.copy(&[[1, 2], [10, 20]][communicator.rank()])?;
+    /// let mut copy = context.copy(&[0; 2])?;
     /// communicator.broadcast(context, &own, 1, &mut copy)?;
     /// assert_eq!(context.to_vec::<i32>(&copy)?, [10, 20]);
     /// # Ok(()) });
@@ -165,18 +168,18 @@ impl Communicator {
     ) -> Result<()> {
         let source = source.into();
         let mut target = target.into();
-        self.run(context, "broadcast", |Self { nccl, raw, rank, ranks, .. }, stream| {
+        self.run(context, "broadcast", |Self { nccl, comm, rank, ranks, .. }, stream| {
             let is_root = root == *rank;
-            let root = rank_among("root", root, *ranks)?;
+            let root = check_rank("root", root, *ranks)?;
             let to = target.as_mut_ptr();
             let source = if is_root { source } else { target.view() };
-            alike(context, &source, &target.view())?;
+            check_same_device_and_dtype(context, &source, &target.view())?;
             validate::len("source", &source, target.view().len())?;
             let bytes = bytes(&source);
             let source = Dense::new(context, source)?;
             // SAFETY: both have `bytes`.
             nccl.check(unsafe {
-                (nccl.broadcast)(source.view().as_ptr(), to, bytes, BYTES, root, *raw, stream.handle().0)
+                (nccl.broadcast)(source.view().as_ptr(), to, bytes, BYTES, root, *comm, stream.handle().0)
             })
         })
     }

@@ -21,7 +21,8 @@ impl UniqueId {
             let nccl = Nccl::get()?;
             let mut id = Id([0; 128]);
             // SAFETY: the pointer is to a local.
-            nccl.check(unsafe { (nccl.unique_id)(&mut id) }).map(|()| Self(id))
+            nccl.check(unsafe { (nccl.unique_id)(&mut id) })?;
+            Ok(Self(id))
         })
     }
 
@@ -35,7 +36,8 @@ impl UniqueId {
     /// # Errors
     /// If the length is wrong.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let wrong = |_| Error::invalid("id", "128 bytes long", format_args!("{} bytes long", bytes.len()));
+        let wrong =
+            |_| Error::bad_argument("id", format_args!("`id` has {} bytes, but an NCCL id has 128", bytes.len()));
         bytes.try_into().map(|bytes| Self(Id(bytes))).map_err(wrong)
     }
 
@@ -44,6 +46,7 @@ impl UniqueId {
     ///
     /// # Errors
     /// As for [`UniqueId::new`], or if the file cannot be written, or holds no id within the time limit.
+    #[doc(alias = "rendezvous")]
     pub fn through_file(path: impl AsRef<Path>, rank: usize, time_limit: Duration) -> Result<Self> {
         let path = path.as_ref();
         let start = Instant::now();
@@ -51,7 +54,8 @@ impl UniqueId {
         validate::named("UniqueId::through_file", || {
             if rank == 0 {
                 let id = Self::new()?;
-                return std::fs::write(path, id.as_bytes()).map(|()| id).map_err(|error| failed(error.to_string()));
+                std::fs::write(path, id.as_bytes()).map_err(|error| failed(error.to_string()))?;
+                return Ok(id);
             }
             while !path.metadata().is_ok_and(|file| file.is_file() && file.len() == size_of::<Id>() as u64) {
                 if start.elapsed() >= time_limit {

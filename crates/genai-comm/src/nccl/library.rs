@@ -12,10 +12,12 @@ use std::sync::OnceLock;
 const VARIABLE: &str = "FBGEMM_RS_NCCL";
 
 pub(super) type Status = c_int;
+/// `ncclSum`.
 pub(super) const SUM: c_int = 0;
+/// `ncclUint8`, as which tensors of any type are moved.
 pub(super) const BYTES: c_int = 1;
-/// The types that NCCL adds, with its numbers for them.
-pub(super) const NUMBERS: [(DType, c_int); 8] = [
+/// The types that NCCL reduces, each with its `ncclDataType_t`.
+pub(super) const DATA_TYPES: [(DType, c_int); 8] = [
     (DType::F32, 7),
     (DType::F16, 6),
     (DType::BF16, 9),
@@ -83,10 +85,10 @@ impl Nccl {
         if status == 0 {
             return Ok(());
         }
-        // SAFETY: both return strings that stay allocated, and the second ignores its argument.
-        let [what, why] = unsafe {
-            [(self.error_string)(status), (self.last_error)(0)].map(|text| CStr::from_ptr(text).to_string_lossy())
-        };
+        // SAFETY: the string is static.
+        let what = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
+        // SAFETY: the string stays allocated, and the call ignores its argument.
+        let why = unsafe { CStr::from_ptr((self.last_error)(0)) }.to_string_lossy();
         Err(Error::new(ErrorKind::Device, format_args!("NCCL failed with {what}: {}", why.trim())))
     }
 }

@@ -18,7 +18,7 @@ use std::fmt;
 /// One rank of an NCCL communicator. NCCL is loaded when it is first needed: the one that `FBGEMM_RS_NCCL` names, or
 /// one on the system's path, in a CUDA toolkit or among Python's packages.
 ///
-/// NCCL has no time limit: a rank that is missing makes the others wait, in [`Communicator::join`] or on their streams.
+/// NCCL has no timeout: a rank that is missing makes the others wait, in [`Communicator::join`] or on their streams.
 /// [`Communicator::abort`] ends the second kind of wait.
 ///
 /// ```no_run
@@ -37,7 +37,7 @@ use std::fmt;
 pub struct Communicator {
     nccl: &'static Nccl,
     /// An `ncclComm_t`, which `&mut self` keeps to one thread at a time.
-    raw: usize,
+    comm: usize,
     rank: usize,
     ranks: usize,
     device: Device,
@@ -53,9 +53,9 @@ impl Communicator {
     #[doc(alias = "nccl_init", alias = "nccl_comm_init_rank")]
     pub fn join(context: &Context, id: &UniqueId, rank: usize, ranks: usize) -> Result<Self> {
         validate::named("Communicator::join", || {
-            let count = i32::try_from(ranks).ok().filter(|&count| count > 0);
-            let count = count.ok_or_else(|| Error::invalid("ranks", "from 1 to 2^31 - 1", ranks))?;
-            let place = rank_among("rank", rank, ranks)?;
+            let nccl_ranks = i32::try_from(ranks).ok().filter(|&count| count > 0);
+            let nccl_ranks = nccl_ranks.ok_or_else(|| Error::invalid("ranks", "from 1 to 2^31 - 1", ranks))?;
+            let nccl_rank = check_rank("rank", rank, ranks)?;
             let device = context.device();
             if !matches!(device, Device::Cuda(_)) {
                 return Err(Error::invalid("context", "on an NVIDIA GPU", format_args!("on {device}")));
@@ -63,11 +63,11 @@ impl Communicator {
             // NCCL takes the GPU that is current, which it is while the stream lives.
             let nccl = Nccl::get()?;
             let stream = Stream::open(context)?;
-            let mut raw = 0;
+            let mut comm = 0;
             stream.load(ADD_BIAS.general())?;
             // SAFETY: the pointer is to a local.
-            nccl.check(unsafe { (nccl.init_rank)(&mut raw, count, id.0, place) })?;
-            Ok(Self { nccl, raw, rank, ranks, device, is_captured: false })
+            nccl.check(unsafe { (nccl.init_rank)(&mut comm, nccl_ranks, id.0, nccl_rank) })?;
+            Ok(Self { nccl, comm, rank, ranks, device, is_captured: false })
         })
     }
 
@@ -77,6 +77,7 @@ impl Communicator {
     }
 
     /// The number of ranks.
+    #[doc(alias = "world_size")]
     pub fn ranks(&self) -> usize {
         self.ranks
     }
@@ -88,7 +89,7 @@ impl Communicator {
     pub fn abort(self) -> Result<()> {
         let this = std::mem::ManuallyDrop::new(self);
         // SAFETY: this is the communicator's last use.
-        validate::named("abort", || this.nccl.check(unsafe { (this.nccl.abort)(this.raw) }))
+        validate::named("abort", || this.nccl.check(unsafe { (this.nccl.abort)(this.comm) }))
     }
 
     /// Runs an operator's body with this rank's GPU current.
@@ -108,7 +109,8 @@ impl Communicator {
     }
 }
 
-fn rank_among(name: &str, rank: usize, ranks: usize) -> Result<i32> {
+/// `rank` as NCCL takes it.
+fn check_rank(name: &str, rank: usize, ranks: usize) -> Result<i32> {
     if rank < ranks { Ok(rank as i32) } else { Err(Error::invalid(name, format_args!("below {ranks}"), rank)) }
 }
 
@@ -116,7 +118,7 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         if !self.is_captured {
             // SAFETY: this is the communicator's last use, and NCCL waits for its queued work.
-            unsafe { (self.nccl.destroy)(self.raw) };
+            unsafe { (self.nccl.destroy)(self.comm) };
         }
     }
 }

@@ -55,33 +55,37 @@ impl PeerBuffer {
         check_device(context, self.device)?;
         let stream = Stream::open(context)?;
         let bytes = self.memory.bytes();
-        let open = |(other, handle): (usize, &BufferHandle)| {
-            let invalid = |expected: &str, found: String| Error::invalid(format!("handles[{other}]"), expected, found);
-            let refused = |why| invalid("of a buffer that this GPU reaches", format!("refused: {why}"));
+        let mut buffers = Vec::with_capacity(handles.len());
+        for (peer, handle) in handles.iter().enumerate() {
+            let refused = |why| bad_handle(peer, format_args!("was refused by this GPU: {why}"));
             let memory = stream.open_shared(&handle.0).map_err(refused)?;
             if memory.bytes() < bytes {
-                let found = format!("of one with {} bytes less", bytes - memory.bytes());
-                return Err(invalid("of a buffer as large as this rank's", found));
+                let missing = bytes - memory.bytes();
+                return Err(bad_handle(peer, format_args!("names a buffer of {missing} bytes less than this rank's")));
             }
-            Ok(memory)
-        };
-        let buffers = handles.iter().enumerate().map(open).collect::<Result<_>>()?;
+            buffers.push(memory);
+        }
         let time_limit = Duration::from_secs(60);
-        Ok(PeerGroup { buffers, rank, device: self.device, time_limit, latest: None, is_captured: false })
+        Ok(PeerGroup { buffers, rank, device: self.device, time_limit, previous_call: None, is_captured: false })
     }
+}
+
+fn bad_handle(rank: usize, predicate: impl fmt::Display) -> Error {
+    Error::bad_argument(format_args!("handles[{rank}]"), format_args!("`handles[{rank}]` {predicate}"))
 }
 
 fn check_handles(buffer: &PeerBuffer, rank: usize, handles: &[BufferHandle]) -> Result<()> {
     let count = handles.len();
     if !(1..=MAX_RANKS).contains(&count) {
-        return Err(Error::invalid("handles", format_args!("of 1 to {MAX_RANKS} ranks"), format_args!("of {count}")));
+        let sentence = format_args!("`handles` has a length of {count}, but a group has 1 to {MAX_RANKS} ranks");
+        return Err(Error::bad_argument("handles", sentence));
     }
     let own = handles.get(rank).ok_or_else(|| Error::invalid("rank", format_args!("below {count}"), rank))?;
     if *own != buffer.handle() {
-        return Err(Error::invalid(format_args!("handles[{rank}]"), "that of this rank's buffer", "another"));
+        return Err(bad_handle(rank, "is not the handle of this rank's buffer"));
     }
     match (1..count).find(|&other| handles[..other].contains(&handles[other])) {
-        Some(other) => Err(Error::invalid(format_args!("handles[{other}]"), "distinct", "that of an earlier rank")),
+        Some(other) => Err(bad_handle(other, "repeats the handle of an earlier rank")),
         None => Ok(()),
     }
 }
@@ -92,8 +96,9 @@ impl fmt::Debug for PeerBuffer {
     }
 }
 
-/// Names a [`PeerBuffer`] to any process of the same host.
+/// An IPC handle, which names a [`PeerBuffer`] to any process of the same host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "cudaIpcMemHandle_t")]
 pub struct BufferHandle(Handle);
 
 impl BufferHandle {
@@ -107,7 +112,7 @@ impl BufferHandle {
     /// # Errors
     /// If the length is wrong.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let wrong = |_| Error::invalid("handle", "64 bytes long", format_args!("{} bytes long", bytes.len()));
+        let wrong = |_| Error::bad_argument("handle", format_args!("`handle` has {} bytes instead of 64", bytes.len()));
         bytes.try_into().map(Self).map_err(wrong)
     }
 }

@@ -1,32 +1,32 @@
-// How the blocks of the same number on all ranks pass data to each other. `launch.rs` is the other side.
+// A channel joins the blocks of the same index on all ranks: double-buffered slots, and a barrier with a timeout.
 //
-// Each rank has one buffer, which all can write. After its `Signals`, it holds `[channel][half][sender]` slots. In a
-// step, a block writes its slot in every rank's buffer, announces that, waits for the others, and reads its own
-// buffer. So data crosses a link only by stores, which do not wait for it.
+// Each rank has one buffer, which all can write. After its `Signals`, it holds `[channel][step % 2][sender]` slots. In
+// a step, a block writes its slot in every rank's buffer, passes the barrier, and reads its own buffer. So data crosses
+// a link only by stores, which do not wait for it.
 //
-// Steps alternate between the halves. Whoever has announced a step has read the one before, so a half is free again
-// two steps later without a second wait. The count of steps lives in the buffer, where a graph's replay advances it.
+// Whoever has arrived at a step's barrier has read the step before, so a slot is free again two steps later without a
+// second barrier. The step counter lives in the buffer, where a graph's replay advances it.
 #pragma once
 #include "faults.cuh"
 
 constexpr u32 MAX_RANKS = 8;
 constexpr u32 CHANNELS = 96;
 constexpr u32 SIGNAL_BYTES = 16384;
-constexpr u64 TOO_LATE = 1;
-constexpr u64 OTHER_CALL = 2;
+constexpr u64 TIMED_OUT = 1;
+constexpr u64 MISMATCHED_CALL = 2;
 
 struct Signals {
     // The sender's latest step in the upper half of the word, and the signature of its call in the lower.
     u64 arrivals[CHANNELS][2][MAX_RANKS];
     u64 steps[CHANNELS];
-    // Zero while the group works. Else a byte each for the reason, the rank at fault and the rank that saw it.
+    // Zero while the group is_healthy. Else a byte each for the reason, the rank at fault and the rank that saw it.
     u64 failure;
 };
 static_assert(sizeof(Signals) <= SIGNAL_BYTES, "the slots follow the signals");
 
 struct Peers {
     u8* buffers[MAX_RANKS];
-    u64 limit_nanoseconds;
+    u64 timeout_nanoseconds;
     FaultSink faults;
     u32 rank;
     u32 ranks;
@@ -42,7 +42,7 @@ struct Channel {
     // In shared memory.
     u64* failure;
     u32 step;
-    bool works;
+    bool is_healthy;
 
     DEVICE static Channel open(const Peers& peers, u64* failure) {
         Signals* own = peers.signals(peers.rank);
@@ -56,11 +56,12 @@ struct Channel {
 
     // Where this step's data for `receiver` goes.
     DEVICE u8* outbox(u32 receiver) const { return slot(receiver, step + 1, peers.rank); }
-    // Where the data from `sender` is, after `exchange`.
+    // Where the data from `sender` is, after `barrier`.
     DEVICE const u8* inbox(u32 sender) const { return slot(peers.rank, step, sender); }
 
-    DEVICE void exchange() {
-        if (!works) {
+    // Ends the step: signals this rank's arrival to all ranks, and waits for theirs.
+    DEVICE void barrier() {
+        if (!is_healthy) {
             return;
         }
         ++step;
@@ -70,14 +71,14 @@ struct Channel {
         if (other < peers.ranks) {
             store_release(arrival(other, peers.rank), word);
         }
-        // No thread may start to wait while another still has to announce.
+        // No thread may start to wait while another still has to signal its arrival.
         sync_block();
         u64 failed = other < peers.ranks ? wait_for(other, word) : 0;
         if (failed) {
             atomic_compare_exchange(failure, (u64)0, failed);
         }
         sync_block();
-        works = *failure == 0;
+        is_healthy = *failure == 0;
     }
 
     DEVICE void close() const {
@@ -85,14 +86,14 @@ struct Channel {
             return;
         }
         peers.signals(peers.rank)->steps[block_id()] = step;
-        if (!works) {
-            peers.faults.report(*failure & 255, *failure >> 8 & 255, *failure >> 16, peers.limit_nanoseconds);
+        if (!is_healthy) {
+            peers.faults.report(*failure & 255, *failure >> 8 & 255, *failure >> 16, peers.timeout_nanoseconds);
         }
     }
 
     DEVICE u8* slot(u32 owner, u32 of_step, u32 sender) const {
-        u32 place = (block_id() * 2 + of_step % 2) * peers.ranks + sender;
-        return in_global(peers.buffers[owner]) + SIGNAL_BYTES + mul_wide(place, peers.slot_bytes);
+        u32 index = (block_id() * 2 + of_step % 2) * peers.ranks + sender;
+        return in_global(peers.buffers[owner]) + SIGNAL_BYTES + mul_wide(index, peers.slot_bytes);
     }
 
     DEVICE u64* arrival(u32 owner, u32 sender) const {
@@ -101,9 +102,10 @@ struct Channel {
 
     // Zero, or the group's failure.
     DEVICE u64 wait_for(u32 sender, u64 word) const {
-        for (u64 start = waiting_nanoseconds();;) {
+        u64 start = waiting_nanoseconds();
+        while (true) {
             // The clock is read first, so that the time which this block spends preempted counts against nobody.
-            bool late = (i64)(waiting_nanoseconds() - start) > (i64)peers.limit_nanoseconds;
+            bool timed_out = (i64)(waiting_nanoseconds() - start) > (i64)peers.timeout_nanoseconds;
             u64 seen = load_acquire(arrival(peers.rank, sender));
             if (seen == word) {
                 return 0;
@@ -112,15 +114,15 @@ struct Channel {
                 return known;
             }
             if (seen >> 32 == word >> 32) {
-                return fail(OTHER_CALL, sender);
+                return fail(MISMATCHED_CALL, sender);
             }
-            if (late) {
-                return fail(TOO_LATE, sender);
+            if (timed_out) {
+                return fail(TIMED_OUT, sender);
             }
         }
     }
 
-    // Tells every rank, so that none waits for its own limit, in this call or a later one.
+    // Tells every rank, so that none waits for its own timeout, in this call or a later one.
     DEVICE u64 fail(u64 reason, u32 culprit) const {
         u64 failed = reason | culprit << 8 | peers.rank << 16;
         for (u32 owner = 0; owner < peers.ranks; ++owner) {

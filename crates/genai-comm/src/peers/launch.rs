@@ -1,8 +1,8 @@
 //! Launches `reduce.cu`.
 
 use super::PeerGroup;
+use crate::arguments::Bias;
 use crate::kernels::REDUCE;
-use crate::sum::Bias;
 use fbgemm_core::internal::Operator;
 use fbgemm_core::{Error, ErrorKind, Result, ViewMut};
 use fbgemm_gpu::{FaultSink, Grid, Stream};
@@ -12,28 +12,28 @@ use std::time::Duration;
 pub(super) const MAX_RANKS: usize = 8;
 pub(super) const SIGNAL_BYTES: usize = 16384;
 const CHANNELS: usize = 96;
-const TOO_LATE: i64 = 1;
+const TIMED_OUT: i64 = 1;
 const THREADS: usize = 256;
-const UNIT: usize = 16;
+const VECTOR_BYTES: usize = 16;
 
 /// A thread has a load in flight for each rank, so fewer ranks need more blocks each. This many fit on an A100.
 const BLOCKS_OF_ALL_RANKS: usize = 192;
 pub(super) const MIN_SLOTS_BYTES: usize = 8192;
-const _: () = assert!(MIN_SLOTS_BYTES >= BLOCKS_OF_ALL_RANKS * 2 * UNIT);
+const _: () = assert!(MIN_SLOTS_BYTES >= BLOCKS_OF_ALL_RANKS * 2 * VECTOR_BYTES);
 /// Larger slots would save no time worth having, and this keeps their offsets in 32 bits.
-const MAX_SLOT_UNITS: usize = 1 << 16;
+const MAX_SLOT_VECTORS: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Pattern {
     OneShot,
     TwoShot,
-    /// Each of the source's rows has a share for every rank.
-    Scatter {
+    /// Each of the source's rows has a shard for every rank.
+    ReduceScatter {
         rows: usize,
     },
 }
 
-pub(super) struct Work<'a> {
+pub(super) struct Reduction<'a> {
     pub(super) pattern: Pattern,
     pub(super) source: *const u8,
     /// Of the source.
@@ -45,7 +45,7 @@ pub(super) struct Work<'a> {
 #[repr(C)]
 struct Peers {
     buffers: [*mut u8; MAX_RANKS],
-    limit_nanoseconds: u64,
+    timeout_nanoseconds: u64,
     faults: FaultSink,
     rank: u32,
     ranks: u32,
@@ -61,15 +61,15 @@ struct Params {
     bias: Bias,
     len: usize,
     rows: usize,
-    width: usize,
-    share_step: usize,
-    piece_units: u32,
+    shard_len: usize,
+    shard_stride: usize,
+    chunk_vectors: u32,
     dtype: u32,
-    gathers: u32,
+    all_gather: u32,
 }
 
 fn describe([reason, culprit, witness, limit]: [i64; 4]) -> Error {
-    let why = if reason == TOO_LATE {
+    let why = if reason == TIMED_OUT {
         let limit = Duration::from_nanos(limit as u64);
         format!("rank {witness} gave up waiting for rank {culprit} (this rank's time limit is {limit:?})")
     } else {
@@ -81,51 +81,66 @@ fn describe([reason, culprit, witness, limit]: [i64; 4]) -> Error {
 impl PeerGroup {
     /// # Safety
     /// The source and the bias must be contiguous on this rank's GPU, with the target's type. The target must have the
-    /// source's length, or a share of it for a scatter, whose `rows` times the ranks divide that length.
-    pub(super) unsafe fn launch(&mut self, op: &Operator<'_>, work: Work<'_>) -> Result<()> {
-        let Work { pattern, source, len, bias, mut target } = work;
+    /// source's length, or a shard of it for a reduce-scatter, whose `rows` times the ranks divide that length.
+    pub(super) unsafe fn launch(&mut self, op: &Operator<'_>, reduction: Reduction<'_>) -> Result<()> {
+        let Reduction { pattern, source, len, bias, mut target } = reduction;
         let ranks = self.ranks();
         let dtype = target.view().dtype();
-        let per_unit = UNIT / dtype.size();
-        let (rows, width) = match pattern {
-            Pattern::OneShot => (1, len),
-            Pattern::TwoShot => (1, len.div_ceil(ranks).next_multiple_of(per_unit)),
-            Pattern::Scatter { rows } => (rows, len / rows / ranks),
+        let vector_len = VECTOR_BYTES / dtype.size();
+        let rows = if let Pattern::ReduceScatter { rows } = pattern { rows } else { 1 };
+        let shard_len = match pattern {
+            Pattern::OneShot => len,
+            Pattern::TwoShot => len.div_ceil(ranks).next_multiple_of(vector_len),
+            Pattern::ReduceScatter { .. } => len / rows / ranks,
         };
-        let share_step = if pattern == Pattern::OneShot { 0 } else { width };
-        let gathers = pattern == Pattern::TwoShot;
+        let shard_stride = if pattern == Pattern::OneShot { 0 } else { shard_len };
+        let all_gather = pattern == Pattern::TwoShot;
         let slots_bytes = self.buffers[self.rank].bytes() - SIGNAL_BYTES;
         let channels = CHANNELS.min(BLOCKS_OF_ALL_RANKS / ranks);
-        let slot_units = (slots_bytes / (channels * 2 * ranks * UNIT)).min(MAX_SLOT_UNITS);
-        let units = rows * width.div_ceil(per_unit);
-        let piece_units = units.div_ceil(channels).max(1).next_multiple_of(THREADS).min(slot_units);
+        let slot_vectors = (slots_bytes / (channels * 2 * ranks * VECTOR_BYTES)).min(MAX_SLOT_VECTORS);
+        let vectors = rows * shard_len.div_ceil(vector_len);
+        let chunk_vectors = vectors.div_ceil(channels).max(1).next_multiple_of(THREADS).min(slot_vectors);
         // The grid depends on nothing that ranks may differ in, such as their GPUs.
-        let grid = Grid::covering(units, piece_units, THREADS as u32).at_most(channels);
-        let call = [len, rows, share_step, gathers.into(), dtype as usize, bias.len, slot_units, ranks];
+        let grid = Grid::covering(vectors, chunk_vectors, THREADS as u32).at_most(channels);
+        // The ranks compare this hash at each barrier, and so notice calls that differ.
+        let call = [len, rows, shard_stride, all_gather.into(), dtype as usize, bias.len, slot_vectors, ranks];
         let signature = xxhash_rust::xxh3::xxh3_64(call.map(usize::to_le_bytes).as_flattened()) as u32;
 
         Stream::run(op, |stream| {
             let peers = Peers {
                 buffers: std::array::from_fn(|rank| self.buffers[rank % ranks].data()),
-                limit_nanoseconds: self.time_limit.as_nanos() as u64,
+                timeout_nanoseconds: self.time_limit.as_nanos() as u64,
                 faults: stream.fault_sink(op.name, describe, true),
                 rank: self.rank as u32,
                 ranks: ranks as u32,
-                slot_bytes: (slot_units * UNIT) as u32,
+                slot_bytes: (slot_vectors * VECTOR_BYTES) as u32,
                 signature,
             };
             let target = target.as_mut_ptr();
-            let piece_units = piece_units as u32;
+            let chunk_vectors = chunk_vectors as u32;
             let dtype = dtype as u32;
-            let gathers = gathers.into();
-            let params =
-                Params { peers, source, target, bias, len, rows, width, share_step, piece_units, dtype, gathers };
+            let all_gather = all_gather.into();
+            let params = Params {
+                peers,
+                source,
+                target,
+                bias,
+                len,
+                rows,
+                shard_len,
+                shard_stride,
+                chunk_vectors,
+                dtype,
+                all_gather,
+            };
             self.is_captured |= stream.is_capturing();
-            stream.wait_for(&self.latest)?;
+            stream.wait_for(&self.previous_call)?;
             // SAFETY: the caller's promise. The slots fit this rank's buffer and so every rank's, and no address
             // depends on what those hold.
             unsafe { stream.launch_untyped(REDUCE.general(), "reduce_over_peers", grid, &params)? };
-            self.latest = stream.record_event()?.or(self.latest.take());
+            if let Some(event) = stream.record_event()? {
+                self.previous_call = Some(event);
+            }
             Ok(())
         })
     }

@@ -5,12 +5,12 @@ mod launch;
 
 pub use buffer::{BufferHandle, PeerBuffer};
 
-use crate::sum::{AllReduce, Bias, alike};
+use crate::arguments::{AllReduce, Bias, check_same_device_and_dtype};
 use fbgemm_core::internal::Operator;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, Device, Error, Result, View, ViewMut};
 use fbgemm_gpu::{Event, SharedMemory};
-use launch::{Pattern, Work};
+use launch::{Pattern, Reduction};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +18,7 @@ use std::time::Duration;
 /// One rank of a group whose GPUs write each other's memory. It sums F32, F16 or BF16 in F32 and in the order of the
 /// ranks, so every rank gets the same bits, from either kind of all-reduce.
 ///
-/// If a rank does not arrive within the time limit, or makes another call than the rest, the group has failed for
+/// If a rank does not arrive within the time limit, or makes a different call from the rest, the group has failed for
 /// good. From then on its kernels write NaN without waiting. The error comes as that of bad data on a GPU does: at once
 /// in strict mode, else from a later call or [`Context::check`].
 ///
@@ -45,8 +45,8 @@ pub struct PeerGroup {
     rank: usize,
     device: Device,
     time_limit: Duration,
-    /// The previous call, which one on another stream must wait for.
-    latest: Option<Event>,
+    /// A call on another stream must wait for this.
+    previous_call: Option<Event>,
     /// Whether a graph has the buffers' addresses.
     is_captured: bool,
 }
@@ -63,6 +63,7 @@ impl PeerGroup {
     }
 
     /// How long a kernel waits for another rank. The default is a minute, and more than a day counts as a day.
+    #[doc(alias = "timeout")]
     #[must_use]
     pub fn with_time_limit(mut self, limit: Duration) -> Self {
         self.time_limit = limit.min(Duration::from_secs(24 * 3600));
@@ -75,11 +76,12 @@ impl PeerGroup {
     }
 
     /// The number of ranks.
+    #[doc(alias = "world_size")]
     pub fn ranks(&self) -> usize {
         self.buffers.len()
     }
 
-    /// Every rank sends every other its whole source. That takes one wait, which suits small tensors.
+    /// Every rank sends every other its whole source. That takes one barrier, which suits small tensors.
     ///
     /// # Errors
     /// If the tensors do not fit each other or this rank's GPU, or the group has failed.
@@ -100,7 +102,7 @@ impl PeerGroup {
         self.all_reduce(context, "one_shot_all_reduce", Pattern::OneShot, sum)
     }
 
-    /// Each rank sums a share and sends the others the result. That takes two waits and moves `2 / ranks` as much as
+    /// A reduce-scatter and then an all-gather. That takes two barriers and moves `2 / ranks` as much as
     /// one shot, which suits large tensors.
     ///
     /// # Errors
@@ -113,7 +115,8 @@ impl PeerGroup {
     ///
     /// # two::as_peers(|context, group| {
     /// // On each of two ranks:
-    /// let (own, bias) = (context.copy(&[[1f32, 2.0], [10.0, 20.0]][group.rank()])?, context.copy(&[0.5f32; 2])?);
+    /// let own = context.copy(&[[1f32, 2.0], [10.0, 20.0]][group.rank()])?;
+    /// let bias = context.copy(&[0.5f32; 2])?;
     /// let mut sums = context.zeros(DType::F32, &[2])?;
     /// group.two_shot_all_reduce(context, AllReduce::new(&own, &mut sums).with_bias(&bias))?;
     /// assert_eq!(context.to_vec::<f32>(&sums)?, [11.5, 22.5]);
@@ -137,12 +140,12 @@ impl PeerGroup {
             let source = sum.source();
             let bias = sum.bias();
             let len = sum.target.view().len();
-            // SAFETY: `checked` has made the tensors contiguous and alike.
-            unsafe { self.launch(op, Work { pattern, source, len, bias, target: sum.target.reborrow() }) }
+            // SAFETY: `checked` has made the tensors contiguous and of one type.
+            unsafe { self.launch(op, Reduction { pattern, source, len, bias, target: sum.target.reborrow() }) }
         })
     }
 
-    /// Cuts the sum of the ranks' sources into equal parts along `axis`, and gives each rank the part of its number.
+    /// Cuts the sum of the ranks' sources into equal shards along `axis`, and gives rank `r` shard `r`.
     /// `target` has that many elements, in any shape.
     ///
     /// # Errors
@@ -153,9 +156,9 @@ impl PeerGroup {
     /// # two::as_peers(|context, group| {
     /// // On each of two ranks:
     /// let own = context.copy(&[[1f32, 2.0], [10.0, 20.0]][group.rank()])?;
-    /// let mut part = context.copy(&[0f32])?;
-    /// group.reduce_scatter(context, &own, 0, &mut part)?;
-    /// assert_eq!(context.to_vec::<f32>(&part)?, [[11.0], [22.0]][group.rank()]);
+    /// let mut shard = context.copy(&[0f32])?;
+    /// group.reduce_scatter(context, &own, 0, &mut shard)?;
+    /// assert_eq!(context.to_vec::<f32>(&shard)?, [[11.0], [22.0]][group.rank()]);
     /// # Ok(()) });
     /// ```
     #[doc(alias = "car_reducescatter")]
@@ -171,22 +174,25 @@ impl PeerGroup {
         let ranks = self.ranks();
         Operator::run(context, "reduce_scatter", |op| {
             check_device(context, self.device)?;
-            alike(context, &source, &target.view())?;
+            check_same_device_and_dtype(context, &source, &target.view())?;
             validate::dtype("source", &source, validate::FLOATS)?;
             let shape = source.shape();
             let extent =
                 shape.get(axis).ok_or_else(|| Error::invalid("axis", format_args!("below {}", shape.len()), axis))?;
             if extent % ranks != 0 {
-                let expected = format_args!("divisible among {ranks} ranks along axis {axis}");
-                return Err(Error::invalid("source", expected, format_args!("of shape {shape:?}")));
+                let sentence = format_args!(
+                    "`source` has shape {shape:?}, whose axis {axis} cannot be split evenly among {ranks} ranks"
+                );
+                return Err(Error::bad_argument("source", sentence));
             }
             validate::len("target", &target.view(), source.len() / ranks)?;
-            let pattern = Pattern::Scatter { rows: if source.is_empty() { 1 } else { shape[..axis].iter().product() } };
+            let rows = if source.is_empty() { 1 } else { shape[..axis].iter().product() };
+            let pattern = Pattern::ReduceScatter { rows };
             let len = source.len();
             let source = Dense::new(context, source)?;
-            let work = Work { pattern, source: source.view().as_ptr(), len, bias: Bias::NONE, target };
-            // SAFETY: the tensors are contiguous and alike, and the target has a share's elements.
-            unsafe { self.launch(op, work) }
+            let reduction = Reduction { pattern, source: source.view().as_ptr(), len, bias: Bias::NONE, target };
+            // SAFETY: the tensors are contiguous and of one type, and the target has a shard's elements.
+            unsafe { self.launch(op, reduction) }
         })
     }
 }

@@ -1,10 +1,12 @@
-// All-reduce and reduce-scatter over peer-mapped buffers.
+// All-reduce and reduce-scatter over peer-mapped buffers. The links between the GPUs limit it, so a few small blocks
+// suffice, and those of all ranks fit on one GPU together.
 //
-// The source is `[rows][ranks][width]`, of which each rank sums its share, or for a one-shot all-reduce one share that
-// all sum. A share is cut into units of 16 bytes, and those into pieces that fit a slot. A block takes every
-// `block_count()`th piece, and for each it sends the ranks their shares, and adds up what it got in rank order, in
-// F32. A two-shot all-reduce then sends all ranks the sums. The links limit it, so a few small blocks suffice, and
-// those of all ranks fit on one GPU together.
+// The source is `[rows][ranks][shard_len]`, and each rank reduces its shard. A one-shot all-reduce has a single shard,
+// which every rank reduces. A shard is cut into 16-byte vectors, and those into chunks that fit a slot of the buffer.
+// Blocks take the chunks in a grid-stride loop, a vector to a thread:
+//   1. scatter: store each rank's shard of the chunk into that rank's buffer;
+//   2. reduce: add up what has arrived, in F32 and in rank order;
+//   3. all-gather, for two shots only: store the sums into every rank's buffer, and copy out what has arrived.
 //
 // An element is read and written by the same thread, so the target may be the source. Once the group has failed,
 // nothing is sent and the sums are NaN.
@@ -12,42 +14,44 @@
 #include "channel.cuh"
 
 constexpr u32 THREADS = 256;
-constexpr u32 UNIT = 16;
+constexpr u32 VECTOR_BYTES = 16;
 
 struct Reduce {
     Peers peers;
     const u8* source;
     u8* target;
     Bias bias;
-    // Of the source. It may end before its last shares do.
+    // Of the source. It may end before its last shards do.
     u64 len;
     u64 rows;
-    u64 width;
-    // From a rank's share to the next one's: `width`, or zero.
-    u64 share_step;
-    u32 piece_units;
-    u32 type;
-    u32 gathers;
+    u64 shard_len;
+    // From a rank's shard to the next one's: `shard_len`, or zero.
+    u64 shard_stride;
+    u32 chunk_vectors;
+    u32 dtype;
+    u32 all_gather;
 };
 
-// A unit of N elements.
-template <u32 N> struct Unit {
+// The coordinates within a shard of a vector of N elements.
+template <u32 N> struct ShardVector {
     const Reduce& p;
     u64 row;
     u64 column;
 
-    DEVICE static Unit at(const Reduce& p, u64 unit) {
-        u64 per_row = (p.width + N - 1) / N;
-        u64 row = p.rows == 1 ? 0 : unit / per_row;
-        return {p, row, (unit - row * per_row) * N};
+    DEVICE static ShardVector at(const Reduce& p, u64 index) {
+        u64 per_row = (p.shard_len + N - 1) / N;
+        u64 row = p.rows == 1 ? 0 : index / per_row;
+        return {p, row, (index - row * per_row) * N};
     }
 
-    // Where it is in the source, in the share of `rank`.
-    DEVICE u64 start(u32 rank) const { return (row * p.peers.ranks + rank) * p.share_step + column; }
-    DEVICE i32 count(u32 rank) const { return (i32)clamp<i64>(min<i64>(p.width - column, p.len - start(rank)), 0, N); }
+    // Its first element in the source, in the shard of `rank`, and how many of its elements exist there.
+    DEVICE u64 start(u32 rank) const { return (row * p.peers.ranks + rank) * p.shard_stride + column; }
+    DEVICE i32 count(u32 rank) const {
+        return (i32)clamp<i64>(min<i64>(p.shard_len - column, p.len - start(rank)), 0, N);
+    }
 };
 
-template <u32 N> DEVICE Floats<N> all_of(float value) {
+template <u32 N> DEVICE Floats<N> splat(float value) {
     Floats<N> values;
 #pragma unroll
     for (u32 i = 0; i < N; ++i) {
@@ -56,41 +60,44 @@ template <u32 N> DEVICE Floats<N> all_of(float value) {
     return values;
 }
 
-// Each rank starts with another receiver, so that all links are in use.
-DEVICE u32 receiver_of(const Peers& peers, u32 turn) {
-    return peers.rank + turn - (peers.rank + turn >= peers.ranks ? peers.ranks : 0);
+// `(rank + hop) % ranks`. Each rank starts with another receiver, so that all links are in use.
+DEVICE u32 receiver_of(const Peers& peers, u32 hop) {
+    return peers.rank + hop - (peers.rank + hop >= peers.ranks ? peers.ranks : 0);
 }
 
-template <u32 N> DEVICE void send_shares(const Reduce& p, const Channel& channel, u32 type, Unit<N> unit, u32 offset) {
-    FourWords shares[MAX_RANKS];
+// All loads are issued before the first store, so that they are in flight together.
+template <u32 N>
+DEVICE void scatter_vector(const Reduce& p, const Channel& channel, u32 dtype, ShardVector<N> vector, u32 offset) {
+    FourWords outgoing[MAX_RANKS];
 #pragma unroll
-    for (u32 turn = 0; turn < MAX_RANKS; ++turn) {
-        if (turn >= p.peers.ranks) {
+    for (u32 hop = 0; hop < MAX_RANKS; ++hop) {
+        if (hop >= p.peers.ranks) {
             break;
         }
-        if (turn > 0 && p.share_step == 0) {
-            shares[turn] = shares[0];
+        if (hop > 0 && p.shard_stride == 0) {
+            outgoing[hop] = outgoing[0];
             continue;
         }
-        u32 receiver = receiver_of(p.peers, turn);
-        Raw<N> run = load_vector<N>(p.source + unit.start(receiver) * size_of(type), type, false, unit.count(receiver));
-        shares[turn] = {run.words[0], run.words[1], run.words[2], run.words[3]};
+        u32 receiver = receiver_of(p.peers, hop);
+        const u8* from = p.source + vector.start(receiver) * size_of(dtype);
+        Raw<N> raw = load_vector<N>(from, dtype, false, vector.count(receiver));
+        outgoing[hop] = {raw.words[0], raw.words[1], raw.words[2], raw.words[3]};
     }
 #pragma unroll
-    for (u32 turn = 0; turn < MAX_RANKS; ++turn) {
-        if (turn < p.peers.ranks) {
-            *(FourWords*)(channel.outbox(receiver_of(p.peers, turn)) + offset) = shares[turn];
+    for (u32 hop = 0; hop < MAX_RANKS; ++hop) {
+        if (hop < p.peers.ranks) {
+            *(FourWords*)(channel.outbox(receiver_of(p.peers, hop)) + offset) = outgoing[hop];
         }
     }
 }
 
-template <u32 N> DEVICE Floats<N> sum_of_inbox(const Reduce& p, const Channel& channel, u32 type, u32 offset) {
-    Raw<N> runs[MAX_RANKS];
+template <u32 N> DEVICE Floats<N> reduce_vector(const Reduce& p, const Channel& channel, u32 dtype, u32 offset) {
+    Raw<N> incoming[MAX_RANKS];
 #pragma unroll
     for (u32 sender = 0; sender < MAX_RANKS; ++sender) {
-        runs[sender] = load_vector<N>(channel.inbox(sender) + offset, type, true, sender < p.peers.ranks ? N : 0);
+        incoming[sender] = load_vector<N>(channel.inbox(sender) + offset, dtype, true, sender < p.peers.ranks ? N : 0);
     }
-    Floats<N> sums = all_of<N>(-0.0f);
+    Floats<N> sums = splat<N>(-0.0f);
 #pragma unroll
     for (u32 sender = 0; sender < MAX_RANKS; ++sender) {
         if (sender >= p.peers.ranks) {
@@ -98,44 +105,44 @@ template <u32 N> DEVICE Floats<N> sum_of_inbox(const Reduce& p, const Channel& c
         }
 #pragma unroll
         for (u32 i = 0; i < N; ++i) {
-            sums[i] += runs[sender].get(type, i);
+            sums[i] += incoming[sender].get(dtype, i);
         }
     }
     return sums;
 }
 
-template <u32 N> DEVICE void reduce_piece(const Reduce& p, Channel& channel, u32 type, u64 first, u32 units) {
-    const Floats<N> no_numbers = all_of<N>(as_float(0x7FFFFFFF));
+template <u32 N> DEVICE void reduce_chunk(const Reduce& p, Channel& channel, u32 dtype, u64 first, u32 vectors) {
+    const Floats<N> nans = splat<N>(as_float(0x7FFFFFFF));
     u32 rank = p.peers.rank;
     u32 ranks = p.peers.ranks;
-    for (u32 i = thread_id(); i < units && channel.works; i += THREADS) {
-        send_shares<N>(p, channel, type, Unit<N>::at(p, first + i), i * UNIT);
+    for (u32 i = thread_id(); i < vectors && channel.is_healthy; i += THREADS) {
+        scatter_vector<N>(p, channel, dtype, ShardVector<N>::at(p, first + i), i * VECTOR_BYTES);
     }
-    channel.exchange();
+    channel.barrier();
 
-    for (u32 i = thread_id(); i < units; i += THREADS) {
-        Unit<N> unit = Unit<N>::at(p, first + i);
-        Floats<N> sums = channel.works ? sum_of_inbox<N>(p, channel, type, i * UNIT) : no_numbers;
-        p.bias.add_to(sums, type, unit.start(rank), unit.count(rank));
-        if (!p.gathers) {
-            store_vector(p.target + (unit.row * p.width + unit.column) * size_of(type), type, false, unit.count(rank),
-                         sums);
+    for (u32 i = thread_id(); i < vectors; i += THREADS) {
+        ShardVector<N> vector = ShardVector<N>::at(p, first + i);
+        Floats<N> sums = channel.is_healthy ? reduce_vector<N>(p, channel, dtype, i * VECTOR_BYTES) : nans;
+        p.bias.add_to(sums, dtype, vector.start(rank), vector.count(rank));
+        if (!p.all_gather) {
+            u8* to = p.target + (vector.row * p.shard_len + vector.column) * size_of(dtype);
+            store_vector(to, dtype, false, vector.count(rank), sums);
         }
-        for (u32 turn = 0; turn < ranks && p.gathers && channel.works; ++turn) {
-            store_vector(channel.outbox(receiver_of(p.peers, turn)) + i * UNIT, type, true, N, sums);
+        for (u32 hop = 0; hop < ranks && p.all_gather && channel.is_healthy; ++hop) {
+            store_vector(channel.outbox(receiver_of(p.peers, hop)) + i * VECTOR_BYTES, dtype, true, N, sums);
         }
     }
-    if (!p.gathers) {
+    if (!p.all_gather) {
         return;
     }
-    channel.exchange();
+    channel.barrier();
 
-    for (u32 i = thread_id(); i < units; i += THREADS) {
-        Unit<N> unit = Unit<N>::at(p, first + i);
+    for (u32 i = thread_id(); i < vectors; i += THREADS) {
+        ShardVector<N> vector = ShardVector<N>::at(p, first + i);
         for (u32 sender = 0; sender < ranks; ++sender) {
             Floats<N> sums =
-                channel.works ? load_floats<N>(channel.inbox(sender) + i * UNIT, type, true, N) : no_numbers;
-            store_vector(p.target + unit.start(sender) * size_of(type), type, false, unit.count(sender), sums);
+                channel.is_healthy ? load_floats<N>(channel.inbox(sender) + i * VECTOR_BYTES, dtype, true, N) : nans;
+            store_vector(p.target + vector.start(sender) * size_of(dtype), dtype, false, vector.count(sender), sums);
         }
     }
 }
@@ -143,18 +150,19 @@ template <u32 N> DEVICE void reduce_piece(const Reduce& p, Channel& channel, u32
 UNTYPED_KERNEL(reduce_over_peers, THREADS, 2, Reduce) {
     SHARED u64 failure;
     Channel channel = Channel::open(p.peers, &failure);
-    u32 per_unit = UNIT / size_of(p.type);
-    u64 units = p.rows * ((p.width + per_unit - 1) / per_unit);
-    // A rank with nothing to sum still takes a step, and so learns whether the others agree.
-    if (units == 0) {
-        channel.exchange();
+    u32 vector_len = VECTOR_BYTES / size_of(p.dtype);
+    u64 vectors = p.rows * ((p.shard_len + vector_len - 1) / vector_len);
+    // A rank with nothing to reduce still takes a step, and so learns whether the others agree.
+    if (vectors == 0) {
+        channel.barrier();
     }
-    for (u64 first = (u64)block_id() * p.piece_units; first < units; first += (u64)block_count() * p.piece_units) {
-        u32 count = (u32)min<u64>(p.piece_units, units - first);
-        if (p.type == F32) {
-            reduce_piece<4>(p, channel, F32, first, count);
+    for (u64 first = (u64)block_id() * p.chunk_vectors; first < vectors;
+         first += (u64)block_count() * p.chunk_vectors) {
+        u32 count = (u32)min<u64>(p.chunk_vectors, vectors - first);
+        if (p.dtype == F32) {
+            reduce_chunk<4>(p, channel, F32, first, count);
         } else {
-            reduce_piece<8>(p, channel, p.type == F16 ? F16 : BF16, first, count);
+            reduce_chunk<8>(p, channel, p.dtype == F16 ? F16 : BF16, first, count);
         }
     }
     channel.close();

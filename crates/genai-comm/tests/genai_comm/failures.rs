@@ -1,6 +1,6 @@
 //! Ranks that are missing or disagree, and bad arguments.
 
-use crate::ranks::{Host, PATIENCE, Rank, together};
+use crate::ranks::{Host, Rank, TIMEOUT, together};
 use crate::sums::{Call, KINDS, Kind, Part};
 use fbgemm_core::{Context, DType, ErrorKind, Result};
 use fbgemm_genai_comm::{AllReduce, BufferHandle, PeerBuffer, PeerGroup};
@@ -15,7 +15,7 @@ pub fn assert_failed(rank: &Rank, part: &Part, result: Result<()>, words: &[&str
 pub fn dead_rank(host: Host) {
     for (count, kind) in [2, 4, 8, 2].into_iter().zip(KINDS) {
         let call = Call::plain(kind, DType::BF16, [8, 128], count);
-        let mut ranks = host.group(count, 8192, PATIENCE);
+        let mut ranks = host.group(count, 8192, TIMEOUT);
         call.run_and_check(&mut ranks);
 
         // Only the first rank is impatient, so the others must learn of the failure from it. It starts last.
@@ -49,7 +49,7 @@ pub fn different_calls(host: Host) {
         Call { shape: [0, 64], ..usual },
         Call { bias_axes: Some(1), ..usual },
     ] {
-        let mut ranks = host.group(2, 1 << 20, PATIENCE);
+        let mut ranks = host.group(2, 1 << 20, TIMEOUT);
         let mut parts = [usual.part(&ranks[0].context, 0), other.part(&ranks[1].context, 1)];
         let results = together(&mut ranks, &mut parts, |rank, part| part.run(rank));
         for ((rank, part), result) in ranks.iter().zip(&parts).zip(results) {
@@ -59,7 +59,7 @@ pub fn different_calls(host: Host) {
 }
 
 pub fn bad_arguments(host: Host) {
-    let mut ranks = host.group(2, 8192, PATIENCE);
+    let mut ranks = host.group(2, 8192, TIMEOUT);
     let Rank { context, group } = &mut ranks[0];
     let zeros = |dtype, shape: &[usize]| context.zeros(dtype, shape).unwrap();
     let source = zeros(DType::F32, &[2, 3]);
@@ -85,7 +85,7 @@ pub fn bad_arguments(host: Host) {
     Call::plain(Kind::TwoShot, DType::F32, [2, 3], 2).run_and_check(&mut ranks);
 
     // Strides are no mistake.
-    let Rank { context, group } = &mut host.group(1, 8192, PATIENCE)[0];
+    let Rank { context, group } = &mut host.group(1, 8192, TIMEOUT)[0];
     let source = floats(context, DType::F32, &[1.0, 2.0, 4.0, 8.0]);
     let mut target = context.zeros(DType::F32, &[2]).unwrap();
     let sum = AllReduce::new(spread(&source, 0, 2), &mut target).with_bias(spread(&source, 1, 2));
@@ -112,11 +112,11 @@ pub fn bad_handles(host: Host) {
     refused(0, &|own| vec![own; 9], &["`handles`", "of 9"]);
     refused(2, &|own| vec![own, other], &["`rank`", "below 2"]);
     refused(1, &|own| vec![own, other], &["`handles[1]`", "this rank's buffer"]);
-    refused(0, &|own| vec![own, other, other], &["`handles[2]`", "distinct"]);
+    refused(0, &|own| vec![own, other, other], &["`handles[2]`", "repeats the handle"]);
     refused(0, &|own| vec![own, small], &["`handles[1]`", "8192 bytes less"]);
     refused(0, &|own| vec![own, blank], &["`handles[1]`", "refused"]);
     assert_eq!(BufferHandle::from_bytes(other.as_bytes()).unwrap(), other);
-    assert_error(BufferHandle::from_bytes(&[0; 63]), ErrorKind::InvalidArgument, &["64 bytes", "63"]);
+    assert_error(BufferHandle::from_bytes(&[0; 63]), ErrorKind::InvalidArgument, &["63 bytes instead of 64"]);
     assert_error(PeerBuffer::new(context, 100), ErrorKind::InvalidArgument, &["`bytes`", "8192", "100"]);
     assert_error(PeerBuffer::new(context, usize::MAX), ErrorKind::OutOfMemory, &["cannot allocate"]);
     assert_error(PeerBuffer::new(&Context::cpu(), 8192), ErrorKind::InvalidArgument, &["`context`", "on a GPU"]);

@@ -56,7 +56,7 @@ fn main() {
         suite.given("cuda", has_cuda, name, move || body(Host::real()));
     }
     suite.once("nccl_ids_pass_through_files", nccl::ids_pass_through_files);
-    suite.given("emulator32", || true, "nccl_calls_on_a_mock", mock::stands_in);
+    suite.given("emulator32", || true, "nccl_calls_on_a_mock", mock::run_in_subprocess);
     suite.compiles(&fbgemm_genai_comm::internal::CATALOG);
     suite.run()
 }

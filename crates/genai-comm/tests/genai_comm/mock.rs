@@ -1,4 +1,4 @@
-//! The calls to NCCL on emulated GPUs, with a stand-in for the library. That allows several ranks, and needs no GPU.
+//! The calls to NCCL on emulated GPUs, with a mock of the library. That allows several ranks, and needs no GPU.
 
 use crate::nccl;
 use crate::ranks::Host;
@@ -12,9 +12,9 @@ const ARGUMENT: &str = "--use-the-mock";
 const RANKS: usize = 3;
 
 /// A process loads one NCCL, so the checks run in another.
-pub fn stands_in() {
-    let folder = tempfile::tempdir().unwrap();
-    let library = folder.path().join("mock.so");
+pub fn run_in_subprocess() {
+    let directory = tempfile::tempdir().unwrap();
+    let library = directory.path().join("mock.so");
     let run = || Command::new(std::env::current_exe().unwrap()).arg(ARGUMENT).env("FBGEMM_RS_NCCL", &library).output();
     let complaint = String::from_utf8(run().unwrap().stderr).unwrap();
     assert!(complaint.contains("mock.so is not a usable NCCL"), "{complaint}");
@@ -32,7 +32,8 @@ pub fn serve_if_asked() {
     let host = Host::emulated(32);
     let id = UniqueId::new().unwrap();
     std::thread::scope(|scope| {
-        for (rank, context) in (0..RANKS).map(|rank| (rank, host.context(rank))) {
+        for rank in 0..RANKS {
+            let context = host.context(rank);
             scope.spawn(move || take_part(&context, Communicator::join(&context, &id, rank, RANKS).unwrap()));
         }
     });
@@ -42,7 +43,8 @@ pub fn serve_if_asked() {
 /// Element `at` of rank `r` is `10 r + at`.
 fn take_part(context: &Context, mut nccl: Communicator) {
     let rank = nccl.rank();
-    let (value, sum) = (|rank: usize, at: usize| 10 * rank + at, |at: usize| 30 + RANKS * at);
+    let value = |rank: usize, at: usize| 10 * rank + at;
+    let sum = |at: usize| 30 + RANKS * at;
     let next = (rank + 1) % RANKS;
     let previous = (rank + RANKS - 1) % RANKS;
     let own: Vec<_> = (0..6).map(|at| value(rank, at) as i64).collect();

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 fn alone(host: &Host) -> (Context, Communicator) {
     let context = host.context(0).with_strict(true);
-    let folder = tempfile::tempdir().unwrap();
-    let id = UniqueId::through_file(folder.path().join("id"), 0, Duration::ZERO).unwrap();
-    assert_eq!(UniqueId::through_file(folder.path().join("id"), 1, Duration::ZERO).unwrap(), id);
+    let directory = tempfile::tempdir().unwrap();
+    let id = UniqueId::through_file(directory.path().join("id"), 0, Duration::ZERO).unwrap();
+    assert_eq!(UniqueId::through_file(directory.path().join("id"), 1, Duration::ZERO).unwrap(), id);
     let communicator = Communicator::join(&context, &id, 0, 1).unwrap();
     (context, communicator)
 }
@@ -44,7 +44,7 @@ pub fn bias(host: Host) {
     for (&dtype, shape) in FLOATS.iter().flat_map(|dtype| [[0, 3], [5, 3], [33, 4096]].map(|shape| (dtype, shape))) {
         for axes in 0..3 {
             let call = Call::plain(Kind::OneShot, dtype, shape, 1);
-            let call = Call { bias_axes: Some(axes), in_place: axes == 1, skipped: axes % 2, ..call };
+            let call = Call { bias_axes: Some(axes), in_place: axes == 1, offset: axes % 2, ..call };
             let mut part = call.part(&context, 0);
             nccl.all_reduce(&context, part.all_reduce().unwrap()).unwrap();
             call.assert_near(&part.result(&context), &call.expected()[0]);
@@ -54,7 +54,8 @@ pub fn bias(host: Host) {
 
 pub fn bad_arguments(host: Host) {
     let (context, mut nccl) = alone(&host);
-    let (context, zeros) = (&context, |dtype, len| context.zeros(dtype, &[len]).unwrap());
+    let context = &context;
+    let zeros = |dtype, len| context.zeros(dtype, &[len]).unwrap();
     let three = zeros(DType::I32, 3);
     let mut four = zeros(DType::I32, 4);
     let mut flags = zeros(DType::Bool, 3);
@@ -77,8 +78,8 @@ pub fn bad_arguments(host: Host) {
 
 /// The id is never given to NCCL, so this needs none.
 pub fn ids_pass_through_files() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("id");
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("id");
     let bytes = [5; 128];
     let soon = Duration::from_millis(20);
     assert_error(UniqueId::through_file(&path, 1, soon), ErrorKind::Io, &["rank 0 has not written", "20ms"]);

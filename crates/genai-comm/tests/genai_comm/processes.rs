@@ -1,7 +1,7 @@
 //! Two processes that map each other's buffers, and take turns on the GPU.
 
 use crate::failures::assert_failed;
-use crate::ranks::{Host, PATIENCE, Rank};
+use crate::ranks::{Host, Rank, TIMEOUT};
 use crate::sums::{Call, KINDS};
 use fbgemm_core::DType;
 use fbgemm_genai_comm::{BufferHandle, PeerBuffer, PeerGroup};
@@ -20,7 +20,7 @@ fn take_part(host: &Host, number: usize, mut from: impl Read, mut to: impl Write
     from.read_exact(&mut bytes).unwrap();
     let mut handles = [BufferHandle::from_bytes(&bytes).unwrap(); 2];
     handles[number] = buffer.handle();
-    let group = PeerGroup::join(&context, buffer, number, &handles).unwrap().with_time_limit(PATIENCE);
+    let group = PeerGroup::join(&context, buffer, number, &handles).unwrap().with_time_limit(TIMEOUT);
     let mut rank = Rank { context, group };
     for kind in KINDS {
         let call = Call { bias_axes: Some(1), ..Call::plain(kind, DType::BF16, [70, 4098], 2) };

@@ -9,12 +9,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 /// Long enough for a rank on a busy machine, and short enough for a test that goes wrong.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What the ranks run on. One test has it at a time: whatever waits for the whole GPU would wait for its ranks.
 pub struct Host {
     emulated_warp: Option<u32>,
-    _turn: MutexGuard<'static, ()>,
+    _lock: MutexGuard<'static, ()>,
 }
 
 pub struct Rank {
@@ -24,8 +24,8 @@ pub struct Rank {
 
 impl Host {
     pub fn emulated(warp: u32) -> Self {
-        static TURN: Mutex<()> = Mutex::new(());
-        Self { emulated_warp: Some(warp), _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner) }
+        static LOCK: Mutex<()> = Mutex::new(());
+        Self { emulated_warp: Some(warp), _lock: LOCK.lock().unwrap_or_else(PoisonError::into_inner) }
     }
 
     pub fn real() -> Self {

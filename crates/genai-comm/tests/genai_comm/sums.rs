@@ -1,6 +1,6 @@
 //! What a group that works computes.
 
-use crate::ranks::{Host, PATIENCE, Rank, together};
+use crate::ranks::{Host, Rank, TIMEOUT, together};
 use cudarc::driver::sys;
 use fbgemm_core::internal::validate::FLOATS;
 use fbgemm_core::{Context, DType, Result, Tensor};
@@ -31,7 +31,7 @@ pub struct Call {
     pub bias_axes: Option<usize>,
     pub in_place: bool,
     /// Unused elements in front of each tensor, which misalign it.
-    pub skipped: usize,
+    pub offset: usize,
     pub seed: u64,
 }
 
@@ -45,15 +45,15 @@ pub struct Part {
 
 impl Call {
     pub fn plain(kind: Kind, dtype: DType, shape: [usize; 2], ranks: usize) -> Self {
-        Self { kind, dtype, shape, ranks, bias_axes: None, in_place: false, skipped: 0, seed: 0 }
+        Self { kind, dtype, shape, ranks, bias_axes: None, in_place: false, offset: 0, seed: 0 }
     }
 
     fn len(&self) -> usize {
         self.shape[0] * self.shape[1]
     }
 
-    fn draw(&self, stream: usize, len: usize) -> Vec<f64> {
-        let mut random = fastrand::Rng::with_seed(self.seed << 8 | stream as u64);
+    fn draw(&self, salt: usize, len: usize) -> Vec<f64> {
+        let mut random = fastrand::Rng::with_seed(self.seed << 8 | salt as u64);
         (0..len).map(|_| rounded(self.dtype, 8.0 * random.f64() - 4.0)).collect()
     }
 
@@ -70,7 +70,7 @@ impl Call {
     }
 
     fn part_with(&self, context: &Context, source: Vec<f64>) -> Part {
-        let tensor = |values: &[f64]| floats(context, self.dtype, &[&vec![7.0; self.skipped], values].concat());
+        let tensor = |values: &[f64]| floats(context, self.dtype, &[&vec![7.0; self.offset], values].concat());
         let target = match self.kind {
             Kind::Scatter(_) => vec![9.0; self.len() / self.ranks],
             _ if self.in_place => source.clone(),
@@ -95,8 +95,8 @@ impl Call {
             return vec![sums; self.ranks];
         };
         let owner = |at: usize| [at / self.shape[1], at % self.shape[1]][axis] / (self.shape[axis] / self.ranks);
-        let share = |rank| (0..self.len()).filter(|&at| owner(at) == rank).map(|at| sums[at]).collect();
-        (0..self.ranks).map(share).collect()
+        let shard = |rank| (0..self.len()).filter(|&at| owner(at) == rank).map(|at| sums[at]).collect();
+        (0..self.ranks).map(shard).collect()
     }
 
     /// One rounding to the type, after at most 8 in F32 of sums below 64.
@@ -121,40 +121,40 @@ impl Call {
 impl Part {
     pub fn all_reduce(&mut self) -> Result<AllReduce<'_>> {
         let call = self.call;
-        let skipped = self.call.skipped;
-        let target = self.target.view_mut().slice(skipped, call.len())?.reshape(&call.shape)?;
-        let source = self.source.view().narrow(0, skipped, call.len())?;
+        let offset = self.call.offset;
+        let target = self.target.view_mut().slice(offset, call.len())?.reshape(&call.shape)?;
+        let source = self.source.view().narrow(0, offset, call.len())?;
         let sum = if call.in_place { AllReduce::in_place(target) } else { AllReduce::new(source, target) };
-        let bias = self.bias.view().narrow(0, skipped, call.bias_shape().iter().product())?;
+        let bias = self.bias.view().narrow(0, offset, call.bias_shape().iter().product())?;
         Ok(if call.bias_axes.is_some() { sum.with_bias(bias.reshape(call.bias_shape())?) } else { sum })
     }
 
-    pub fn stream(&mut self, Rank { context, group }: &mut Rank) -> Result<()> {
+    pub fn enqueue(&mut self, Rank { context, group }: &mut Rank) -> Result<()> {
         let call = self.call;
         match call.kind {
             Kind::OneShot => group.one_shot_all_reduce(context, self.all_reduce()?),
             Kind::TwoShot => group.two_shot_all_reduce(context, self.all_reduce()?),
             Kind::Scatter(axis) => {
-                let source = self.source.view().narrow(0, call.skipped, call.len())?.reshape(&call.shape)?;
-                let target = self.target.view_mut().slice(call.skipped, call.len() / call.ranks)?;
+                let source = self.source.view().narrow(0, call.offset, call.len())?.reshape(&call.shape)?;
+                let target = self.target.view_mut().slice(call.offset, call.len() / call.ranks)?;
                 group.reduce_scatter(context, source, axis, target)
             }
         }
     }
 
     pub fn run(&mut self, rank: &mut Rank) -> Result<()> {
-        self.stream(rank).and_then(|()| rank.context.check())
+        self.enqueue(rank).and_then(|()| rank.context.check())
     }
 
     pub fn result(&self, context: &Context) -> Vec<f64> {
         let mut values = to_f64(context, &self.target);
-        assert!(values.drain(..self.call.skipped).all(|value| value == 7.0), "a write in front of the target");
+        assert!(values.drain(..self.call.offset).all(|value| value == 7.0), "a write in front of the target");
         values
     }
 }
 
 /// `shape`, with the axis of a scatter made divisible.
-fn fitting(kind: Kind, mut shape: [usize; 2], ranks: usize) -> [usize; 2] {
+fn divisible_shape(kind: Kind, mut shape: [usize; 2], ranks: usize) -> [usize; 2] {
     if let Kind::Scatter(axis) = kind {
         shape[axis] = shape[axis].next_multiple_of(ranks);
     }
@@ -166,21 +166,21 @@ pub fn match_the_reference(host: Host) {
     let counts = [KINDS.len(), FLOATS.len(), shapes.len(), 4, 2, 2];
     // The smallest buffer makes many rounds of small tensors.
     for (count, bytes) in [(1, 8192), (2, 1 << 20), (3, 20_000), (4, 8192), (8, 1 << 18)] {
-        let mut ranks = host.group(count, bytes, PATIENCE);
+        let mut ranks = host.group(count, bytes, TIMEOUT);
         for (seed, choice) in combinations(&counts).into_iter().enumerate() {
             let kind = KINDS[choice[0]];
-            let call = Call::plain(kind, FLOATS[choice[1]], fitting(kind, shapes[choice[2]], count), count);
+            let call = Call::plain(kind, FLOATS[choice[1]], divisible_shape(kind, shapes[choice[2]], count), count);
             let bias_axes = choice[3].checked_sub(1);
             let in_place = choice[4] == 1;
-            let skipped = choice[5];
-            Call { bias_axes, in_place, skipped, seed: seed as u64, ..call }.run_and_check(&mut ranks);
+            let offset = choice[5];
+            Call { bias_axes, in_place, offset, seed: seed as u64, ..call }.run_and_check(&mut ranks);
         }
     }
 }
 
 pub fn large(host: Host) {
     for (count, bytes, dtype) in [(2, 64 << 20, DType::F32), (4, 1 << 20, DType::F16), (8, 16 << 20, DType::BF16)] {
-        let mut ranks = host.group(count, bytes, PATIENCE);
+        let mut ranks = host.group(count, bytes, TIMEOUT);
         for kind in KINDS {
             let call = Call::plain(kind, dtype, [248, 8192], count);
             Call { bias_axes: Some(1), in_place: count == 4, ..call }.run_and_check(&mut ranks);
@@ -190,7 +190,7 @@ pub fn large(host: Host) {
 
 /// Terms of very different sizes, whose sum in F32 tells the order.
 pub fn are_in_rank_order(host: Host) {
-    let mut ranks = host.group(8, 1 << 18, PATIENCE);
+    let mut ranks = host.group(8, 1 << 18, TIMEOUT);
     let mut random = fastrand::Rng::with_seed(1);
     let mut term = || f64::from((random.f32() - 0.5) * 2f32.powi(random.i32(0..24)));
     let sources: Vec<Vec<f64>> = (0..8).map(|_| (0..512).map(|_| term()).collect()).collect();
@@ -205,8 +205,8 @@ pub fn are_in_rank_order(host: Host) {
         let mut parts: Vec<_> = ranks.iter().zip(&sources).map(part).collect();
         together(&mut ranks, &mut parts, |rank, part| part.run(rank).unwrap());
         for (number, (rank, part)) in ranks.iter().zip(&parts).enumerate() {
-            let share = if kind == Kind::Scatter(1) { &expected[64 * number..][..64] } else { &expected };
-            assert_eq!(part.result(&rank.context), share, "{kind:?}");
+            let shard = if kind == Kind::Scatter(1) { &expected[64 * number..][..64] } else { &expected };
+            assert_eq!(part.result(&rank.context), shard, "{kind:?}");
         }
     }
 }
@@ -216,7 +216,7 @@ fn mixed_calls(count: usize, ranks: usize, longest: usize) -> Vec<Call> {
     let call = |seed| {
         let kind = KINDS[random.usize(..4)];
         let shape = [random.usize(1..9), random.usize(1..longest)];
-        Call { seed, ..Call::plain(kind, FLOATS[random.usize(..3)], fitting(kind, shape, ranks), ranks) }
+        Call { seed, ..Call::plain(kind, FLOATS[random.usize(..3)], divisible_shape(kind, shape, ranks), ranks) }
     };
     (0..count as u64).map(call).collect()
 }
@@ -229,18 +229,21 @@ fn parts_of_all(calls: &[Call], ranks: &[Rank]) -> Vec<Vec<Part>> {
 pub fn follow_each_other(host: Host) {
     for count in [2, 4, 8] {
         let calls = if host.is_real() { mixed_calls(150, count, 6000) } else { mixed_calls(12, count, 200) };
-        let mut ranks = host.group(count, 1 << 17, PATIENCE);
+        let mut ranks = host.group(count, 1 << 17, TIMEOUT);
         let mut parts = parts_of_all(&calls, &ranks);
         together(&mut ranks, &mut parts, |rank, parts| {
-            for (turn, part) in parts.iter_mut().enumerate() {
-                if turn % 11 == rank.group.rank() {
+            for (index, part) in parts.iter_mut().enumerate() {
+                if index % 11 == rank.group.rank() {
                     std::thread::sleep(Duration::from_millis(2));
                 }
-                part.stream(rank).unwrap();
+                part.enqueue(rank).unwrap();
             }
             rank.context.check().unwrap();
         });
-        calls.iter().enumerate().for_each(|(turn, call)| call.assert_right(&ranks, parts.iter().map(|own| &own[turn])));
+        calls
+            .iter()
+            .enumerate()
+            .for_each(|(index, call)| call.assert_right(&ranks, parts.iter().map(|own| &own[index])));
     }
 }
 
@@ -249,7 +252,7 @@ pub fn graphs_replay(host: Host) {
     for count in [2, 4, 8] {
         let mut calls: Vec<_> =
             KINDS[..3].iter().map(|&kind| Call::plain(kind, DType::BF16, [8, 9000], count)).collect();
-        let mut ranks = host.group(count, 1 << 20, PATIENCE);
+        let mut ranks = host.group(count, 1 << 20, TIMEOUT);
         let mut parts = parts_of_all(&calls, &ranks);
         let capture = |(rank, parts): (&mut Rank, &mut Vec<Part>)| {
             let context = rank.context.clone();
@@ -262,7 +265,7 @@ pub fn graphs_replay(host: Host) {
                 sys::cuStreamBeginCapture_v2(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)
                     .result()
                     .unwrap();
-                parts.iter_mut().for_each(|part| part.stream(rank).unwrap());
+                parts.iter_mut().for_each(|part| part.enqueue(rank).unwrap());
                 sys::cuStreamEndCapture(stream, &mut graph).result().unwrap();
                 sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result().unwrap();
                 sys::cuGraphUpload(executable, stream).result().unwrap();
@@ -286,7 +289,7 @@ pub fn graphs_replay(host: Host) {
             calls
                 .iter()
                 .enumerate()
-                .for_each(|(turn, call)| call.assert_right(&ranks, parts.iter().map(|own| &own[turn])));
+                .for_each(|(index, call)| call.assert_right(&ranks, parts.iter().map(|own| &own[index])));
             between.run_and_check(&mut ranks);
         }
     }

@@ -16,10 +16,10 @@ pub fn as_peers(body: fn(&Context, &mut PeerGroup) -> Result<()>) {
     });
 }
 
-/// Runs `body` for both ranks of a communicator, on the stand-in for NCCL. The process must have no other thread.
+/// Runs `body` for both ranks of a communicator, on the mock of NCCL. The process must have no other thread.
 pub fn on_nccl(body: fn(&Context, &mut Communicator) -> Result<()>) {
-    let folder = tempfile::tempdir().unwrap();
-    let library = folder.path().join("mock.so");
+    let directory = tempfile::tempdir().unwrap();
+    let library = directory.path().join("mock.so");
     build_mock(&library);
     // SAFETY: each example is a process, and this is its first call.
     unsafe { std::env::set_var("FBGEMM_RS_NCCL", library) };
@@ -31,7 +31,7 @@ pub fn on_nccl(body: fn(&Context, &mut Communicator) -> Result<()>) {
     });
 }
 
-/// Compiles the stand-in for NCCL.
+/// Compiles the mock of NCCL.
 pub fn build_mock(library: &Path) {
     let source = library.with_extension("cpp");
     std::fs::write(&source, include_str!("mock_nccl.cpp")).unwrap();

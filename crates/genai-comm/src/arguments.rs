@@ -34,17 +34,21 @@ impl<'a> AllReduce<'a> {
         validate::device("target", &target, context)?;
         validate::dtype("target", &target, dtypes)?;
         if let Some(source) = &self.source {
-            alike(context, source, &target)?;
+            check_same_device_and_dtype(context, source, &target)?;
             validate::len("source", source, target.len())?;
         }
         if let Some(bias) = &self.bias {
             validate::device("bias", bias, context)?;
             validate::dtype("bias", bias, validate::FLOATS)?;
             validate::dtype("bias", bias, &[target.dtype()])?;
-            let ones = bias.shape().iter().take_while(|&&extent| extent == 1).count();
-            if bias.len() != target.len() && !target.shape().ends_with(&bias.shape()[ones..]) {
-                let expected = format_args!("of the shape {:?} or of its last axes", target.shape());
-                return Err(Error::invalid("bias", expected, format_args!("of shape {:?}", bias.shape())));
+            let leading_ones = bias.shape().iter().take_while(|&&extent| extent == 1).count();
+            if bias.len() != target.len() && !target.shape().ends_with(&bias.shape()[leading_ones..]) {
+                let sentence = format_args!(
+                    "`bias` has shape {:?}, which is neither the target's {:?} nor its last axes",
+                    bias.shape(),
+                    target.shape()
+                );
+                return Err(Error::bad_argument("bias", sentence));
             }
         }
         let dense = |view: Option<View<'a>>| view.map(|view| Dense::new(context, view)).transpose();
@@ -52,8 +56,8 @@ impl<'a> AllReduce<'a> {
     }
 }
 
-/// Both must be on the context's device, and of one type.
-pub(crate) fn alike(context: &Context, source: &View<'_>, target: &View<'_>) -> Result<()> {
+/// Both must be on the context's device.
+pub(crate) fn check_same_device_and_dtype(context: &Context, source: &View<'_>, target: &View<'_>) -> Result<()> {
     validate::device("source", source, context)?;
     validate::device("target", target, context)?;
     validate::dtype("source", source, &[target.dtype()])
