@@ -7,7 +7,7 @@ fbgemm_codegen::pack!();
 static LAYOUT: Source = source!("", "layout.cuh", [fbgemm_segments::kernels::CHECKS]);
 
 static TILES: Source =
-    source!("attend/", "tiles.cuh", [LAYOUT, source!("attend/", "halves.cuh", [fbgemm_gpu::kernels::MMA])]);
+    source!("attend/", "tiles.cuh", [LAYOUT, source!("attend/", "half2.cuh", [fbgemm_gpu::kernels::MMA])]);
 
 pub static ATTEND: Template = Template {
     source: source!(
@@ -16,16 +16,16 @@ pub static ATTEND: Template = Template {
         [
             fbgemm_gpu::kernels::EARLY,
             fbgemm_gpu::kernels::SCAN,
-            source!("attend/", "softmax.cuh", [source!("attend/", "join.cuh", [TILES])])
+            source!("attend/", "softmax.cuh", [source!("attend/", "merge.cuh", [TILES])])
         ]
     ),
     entries: &["attend"],
     constants: &[
-        Constant { name: "HEAD_BANDS", values: &[1], general: 2 },
+        Constant { name: "HEAD_TILES", values: &[1], general: 2 },
         Constant::new("FORMAT", &[0, 1, 2]),
-        Constant::new("WIDTH", &[128]),
+        Constant::new("HEAD_DIM", &[128]),
         Constant::new("GROUPS", &[1]),
-        Constant::new("APART", OFF_AND_ON),
+        Constant::new("SEPARATE_SCALES", OFF_AND_ON),
         Constant::new("PAGED", OFF_AND_ON),
     ],
     hopper_only: false,
@@ -33,7 +33,7 @@ pub static ATTEND: Template = Template {
 };
 
 static STORE: Source =
-    source!("", "store.cuh", [fbgemm_genai_quantize::internal::FORMATS, source!("", "places.cuh", [LAYOUT])]);
+    source!("", "writer.cuh", [fbgemm_genai_quantize::internal::FORMATS, source!("", "places.cuh", [LAYOUT])]);
 
 pub static APPEND: Template = Template::new(PACK, source!("append/", "append.cu", [STORE]), &["append_tokens"]);
 

@@ -1,26 +1,25 @@
 //! A cache whose shapes are checked, and where its rows lie. `layout.cuh` is the GPU's side.
 
+use crate::cache::Paging;
 use crate::{CacheFormat, KvCache};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{DType, Error, Result};
 use fbgemm_segments::{HostInts, Ints, Operator, check};
 
-/// The most elements of a head.
-pub(crate) const MAX_WIDTH: usize = 256;
+pub(crate) const MAX_HEAD_DIM: usize = 256;
 
-/// The bytes of a scale and a shift.
-pub(crate) const HEADER: usize = 4;
+/// An F16 scale and an F16 shift.
+pub(crate) const HEADER_BYTES: usize = 4;
 
-/// A plain cache is taken for a paged one in which sequence `b` has page `b`, and no other.
+/// An unpaged cache is treated as a paged one in which sequence `b` has page `b`, and no other.
 pub(crate) struct Layout<'a> {
     pub format: CacheFormat,
-    /// The elements of a head.
-    pub width: usize,
-    pub heads: usize,
-    /// The headers that a row has, in it or apart.
+    pub head_dim: usize,
+    pub kv_heads: usize,
+    /// The quantization groups of a row, each with a header. Zero for a format without headers.
     pub groups: usize,
     /// Whether the scales are tensors of their own.
-    pub apart: bool,
+    pub separate_scales: bool,
     pub row_bytes: usize,
     pub sequences: usize,
     /// The most positions of a sequence.
@@ -28,7 +27,7 @@ pub(crate) struct Layout<'a> {
     pub pages: usize,
     pub page_size: usize,
     /// `[sequences, capacity / page_size]`.
-    pub table: Option<Ints<'a>>,
+    pub block_table: Option<Ints<'a>>,
 }
 
 impl CacheFormat {
@@ -62,8 +61,8 @@ impl CacheFormat {
 
 impl<'a> Layout<'a> {
     pub(crate) fn new(op: &Operator<'_>, cache: &KvCache<'a>) -> Result<Self> {
-        let KvCache { rows: [keys, values], format, scales, pages: paging } = *cache;
-        let [outer, positions, heads, row] = validate::axes("cache_K", &keys)?;
+        let KvCache { rows: [keys, values], format, scales, paging } = *cache;
+        let [sequences, positions, kv_heads, row_len] = validate::axes("cache_K", &keys)?;
         for (name, rows) in [("cache_K", keys), ("cache_V", values)] {
             validate::device(name, &rows, op)?;
             validate::dtype(name, &rows, &[format.dtype()])?;
@@ -72,91 +71,121 @@ impl<'a> Layout<'a> {
         let groups = match format {
             CacheFormat::Int4(groups @ 1..=32) => groups,
             CacheFormat::Int4(groups) => return Err(Error::invalid("num_groups", "from 1 to 32", groups)),
-            _ => usize::from(format == CacheFormat::Fp8),
+            CacheFormat::Fp8 => 1,
+            CacheFormat::BF16 | CacheFormat::Fp8PerHead => 0,
         };
-        let apart = scales.is_some();
-        let row_bytes = row.saturating_mul(keys.dtype().size());
-        let inside = if apart { 0 } else { HEADER * groups };
-        let step = 8 * groups.max(1);
-        let width = row_bytes.saturating_sub(inside).saturating_mul(8) / format.bits();
-        if heads == 0 || !(1..=MAX_WIDTH).contains(&width) || !width.is_multiple_of(step) {
-            let expected = format_args!(
-                "of one head or more, in rows of {inside} bytes of headers and up to {MAX_WIDTH} elements of {} bits, \
-                 a multiple of {step}",
+        let separate_scales = scales.is_some();
+        let row_bytes = row_len.saturating_mul(keys.dtype().size());
+        let header_bytes = if separate_scales { 0 } else { HEADER_BYTES * groups };
+        let head_dim = row_bytes.saturating_sub(header_bytes).saturating_mul(8) / format.bits();
+        let multiple = 8 * groups.max(1);
+        if kv_heads == 0 || !(1..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(multiple) {
+            let sentence = format_args!(
+                "`cache_K` has shape {:?}, but needs one head or more, and rows with {header_bytes} bytes of headers \
+                 and then {}-bit elements: a multiple of {multiple}, up to {MAX_HEAD_DIM}",
+                keys.shape(),
                 format.bits()
             );
-            return Err(Error::invalid("cache_K", expected, format_args!("of shape {:?}", keys.shape())));
+            return Err(Error::bad_argument("cache_K", sentence));
         }
-        let mut sequences = outer;
-        let mut capacity = positions;
-        let mut pages = outer;
-        let mut page_size = positions;
-        let mut table = None;
-        if let Some((entries, size)) = paging {
-            let [count, each] = validate::axes("block_tables", &entries)?;
-            let pool = outer * positions;
-            if !(1..1 << 30).contains(&size) || !pool.is_multiple_of(size) {
-                let expected = format_args!("a divisor of the cache's {pool} positions, below 2^30");
-                return Err(Error::invalid("page_size", expected, size));
-            }
-            (sequences, capacity, pages, page_size) = (count, each.saturating_mul(size), pool / size, size);
-            table = Some(Ints::new(op, "block_tables", entries)?);
+        let mut layout = Self {
+            format,
+            head_dim,
+            kv_heads,
+            groups,
+            separate_scales,
+            row_bytes,
+            sequences,
+            capacity: positions,
+            pages: sequences,
+            page_size: positions,
+            block_table: None,
+        };
+        if let Some(paging) = paging {
+            layout.split_into_pages(op, paging)?;
         }
-        if capacity.max(sequences).max(pages).max(heads) >= 1 << 30 {
-            return Err(Error::invalid(
-                "cache_K",
-                "for fewer than 2^30 sequences, positions, pages and heads",
-                format_args!("for {sequences}, {capacity}, {pages} and {heads}"),
-            ));
+        layout.check_index_widths()?;
+        layout.check_scales(op, cache)?;
+        Ok(layout)
+    }
+
+    /// Makes a pool of pages of all positions of an unpaged layout.
+    fn split_into_pages(&mut self, op: &Operator<'_>, Paging { block_table, page_size }: Paging<'a>) -> Result<()> {
+        let [sequences, pages_per_sequence] = validate::axes("block_tables", &block_table)?;
+        let slots = self.pages * self.page_size;
+        if !(1..1 << 30).contains(&page_size) || !slots.is_multiple_of(page_size) {
+            let expected = format_args!("a divisor of the cache's {slots} positions, below 2^30");
+            return Err(Error::invalid("page_size", expected, page_size));
         }
-        let layout =
-            Self { format, width, heads, groups, apart, row_bytes, sequences, capacity, pages, page_size, table };
-        layout.check_scales(op, cache).map(|()| layout)
+        self.sequences = sequences;
+        self.capacity = pages_per_sequence.saturating_mul(page_size);
+        self.pages = slots / page_size;
+        self.page_size = page_size;
+        self.block_table = Some(Ints::new(op, "block_tables", block_table)?);
+        Ok(())
+    }
+
+    /// The kernels index in 32 bits.
+    fn check_index_widths(&self) -> Result<()> {
+        let Self { sequences, capacity, pages, kv_heads, .. } = *self;
+        if sequences.max(capacity).max(pages).max(kv_heads) < 1 << 30 {
+            return Ok(());
+        }
+        let sentence = format_args!(
+            "`cache_K` holds {sequences} sequences of {capacity} positions, in {pages} pages with {kv_heads} heads, \
+             but each of these must be below 2^30"
+        );
+        Err(Error::bad_argument("cache_K", sentence))
     }
 
     fn check_scales(&self, op: &Operator<'_>, cache: &KvCache<'_>) -> Result<()> {
-        let (dtype, count) = match (self.format, self.apart) {
-            (CacheFormat::BF16, true) => return Err(Error::invalid("qparam_k", "absent for a BF16 cache", "given")),
-            (CacheFormat::Fp8PerHead, false) => {
-                return Err(Error::invalid("qparam_k", "given for a cache of type f8e4m3", "absent"));
+        let per_head = self.format == CacheFormat::Fp8PerHead;
+        let Some([key_scales, value_scales]) = cache.scales else {
+            if per_head {
+                return Err(Error::bad_argument("qparam_k", "a cache of type f8e4m3 needs its scales in `qparam_k`"));
             }
-            (CacheFormat::Fp8PerHead, true) => (DType::F32, self.sequences * self.heads),
-            _ => (DType::I32, self.pages * self.page_size * self.heads * self.groups),
+            return Ok(());
         };
-        ["qparam_k", "qparam_v"].into_iter().zip(cache.scales.iter().flatten()).try_for_each(|(name, scales)| {
-            validate::device(name, scales, op)?;
-            validate::dtype(name, scales, &[dtype])?;
-            validate::len(name, scales, count)
-        })
+        if self.format == CacheFormat::BF16 {
+            return Err(Error::bad_argument("qparam_k", "`qparam_k` is given, but a BF16 cache has no scales"));
+        }
+        let dtype = if per_head { DType::F32 } else { DType::I32 };
+        let per_kv_head = if per_head { self.sequences } else { self.pages * self.page_size * self.groups };
+        for (name, scales) in [("qparam_k", key_scales), ("qparam_v", value_scales)] {
+            validate::device(name, &scales, op)?;
+            validate::dtype(name, &scales, &[dtype])?;
+            validate::len(name, &scales, per_kv_head * self.kv_heads)?;
+        }
+        Ok(())
     }
 
     /// The bytes of a row before its codes.
-    pub(crate) fn codes_at(&self) -> usize {
-        if self.apart { 0 } else { HEADER * self.groups }
+    pub(crate) fn codes_offset(&self) -> usize {
+        if self.separate_scales { 0 } else { HEADER_BYTES * self.groups }
     }
 
-    /// The table, if it is on the CPU.
-    pub(crate) fn host_table(&self) -> Result<Option<HostInts<'_>>> {
-        self.table.as_ref().map(Ints::host).transpose()
+    /// The block table, if it is on the CPU.
+    pub(crate) fn host_block_table(&self) -> Result<Option<HostInts<'_>>> {
+        self.block_table.as_ref().map(Ints::host).transpose()
     }
 
-    /// The page that holds a position below the capacity. `table` comes from [`Layout::host_table`].
+    /// The page that holds a position below the capacity. `block_table` comes from [`Layout::host_block_table`].
     #[inline]
-    pub(crate) fn page(&self, table: Option<HostInts<'_>>, sequence: usize, position: usize) -> Result<usize> {
-        let Some(table) = table else { return Ok(sequence) };
-        let at = (sequence * self.capacity + position) / self.page_size;
-        check::index("block_tables", at, table.get(at), self.pages)
+    pub(crate) fn page(&self, block_table: Option<HostInts<'_>>, sequence: usize, position: usize) -> Result<usize> {
+        let Some(block_table) = block_table else { return Ok(sequence) };
+        let entry = (sequence * self.capacity + position) / self.page_size;
+        check::index("block_tables", entry, block_table.get(entry), self.pages)
     }
 
     #[cfg(feature = "gpu")]
     pub(crate) fn device(&self) -> DeviceLayout {
         DeviceLayout {
-            table: fbgemm_segments::DeviceInts::or_none(self.table.as_ref()),
+            block_table: fbgemm_segments::DeviceInts::or_none(self.block_table.as_ref()),
             format: self.format.number(),
-            width: self.width as u32,
-            heads: self.heads as u32,
+            head_dim: self.head_dim as u32,
+            kv_heads: self.kv_heads as u32,
             groups: self.groups as u32,
-            apart: self.apart.into(),
+            separate_scales: self.separate_scales.into(),
             row_bytes: self.row_bytes as u32,
             sequences: self.sequences as u32,
             capacity: self.capacity as u32,
@@ -171,12 +200,12 @@ impl<'a> Layout<'a> {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct DeviceLayout {
-    table: fbgemm_segments::DeviceInts,
+    block_table: fbgemm_segments::DeviceInts,
     format: u32,
-    width: u32,
-    heads: u32,
+    head_dim: u32,
+    kv_heads: u32,
     groups: u32,
-    apart: u32,
+    separate_scales: u32,
     row_bytes: u32,
     sequences: u32,
     capacity: u32,

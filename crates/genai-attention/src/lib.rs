@@ -11,14 +11,14 @@
 mod append;
 mod attend;
 mod cache;
-mod decode;
 mod dequantize;
 #[cfg(feature = "gpu")]
 mod kernels;
 mod layout;
 mod per_head;
 mod places;
-mod store;
+mod reader;
+mod writer;
 
 pub use append::{Append, Appended, Rotation};
 pub use attend::Attention;

@@ -1,12 +1,12 @@
-// Where a call's tokens belong. `places.rs` is the other side.
+// The slot mapping: each token's sequence, position and slot in the cache. `places.rs` is the other side.
 #pragma once
 #include "layout.cuh"
 
-struct Place {
+struct Token {
     u64 position;
     u64 slot;
     u32 sequence;
-    // False for padding, and for a token whose place is bad.
+    // False for padding, and for a token whose sequence, position or page is out of bounds.
     bool is_live;
     bool has_scales;
 };
@@ -18,34 +18,38 @@ struct Places {
     Ints cache_positions;
     Ints valid_count;
     const u8* scales_known;
-    u64 limit;
+    u64 max_sequences;
 
     // The layout is read, and the slot found, only for a call that `stores`.
-    DEVICE Place find(u64 token, bool stores, const Layout& layout) const {
-        i64 position = positions[token];
-        i64 sequence = sequences ? sequences[token] : (i64)token;
-        if (position == -1 || (valid_count && (i64)token >= valid_count[0])) {
+    DEVICE Token find(u64 index, bool stores, const Layout& layout) const {
+        i64 position = positions[index];
+        i64 sequence = sequences ? sequences[index] : (i64)index;
+        if (position == -1 || (valid_count && (i64)index >= valid_count[0])) {
             return {};
         }
-        if (checks.within(positions, token, position, 0, ~0ull >> 1) != position) {
+        if (checks.within(positions, index, position, 0, ~0ull >> 1) != position) {
             return {};
         }
-        if (!checks.is_index(sequences, token, sequence, limit)) {
+        if (!checks.is_index(sequences, index, sequence, max_sequences)) {
             return {};
         }
-        Place place = {(u64)position, 0, (u32)sequence, true, !scales_known || scales_known[token]};
+        Token token = {};
+        token.position = (u64)position;
+        token.sequence = (u32)sequence;
+        token.is_live = true;
+        token.has_scales = !scales_known || scales_known[index];
         if (!stores) {
-            return place;
+            return token;
         }
-        i64 at = cache_positions[token];
-        if (!checks.is_index(cache_positions, token, at, layout.capacity)) {
+        i64 cache_position = cache_positions[index];
+        if (!checks.is_index(cache_positions, index, cache_position, layout.capacity)) {
             return {};
         }
-        u32 page = layout.page(checks, place.sequence, (u32)at / layout.page_size);
+        u32 page = layout.page(checks, token.sequence, (u32)cache_position / layout.page_size);
         if (page == NO_PAGE) {
             return {};
         }
-        place.slot = mul_wide(page, layout.page_size) + (u32)at % layout.page_size;
-        return place;
+        token.slot = mul_wide(page, layout.page_size) + (u32)cache_position % layout.page_size;
+        return token;
     }
 };

@@ -1,16 +1,18 @@
-//! Where a call's tokens belong. `places.cuh` is the GPU's side.
+//! The slot mapping: each token's sequence, position and slot in the cache. `places.cuh` is the GPU's side.
 
 use crate::layout::Layout;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{DType, Result, View};
 use fbgemm_segments::check::{index, within};
 use fbgemm_segments::{Ints, Operator};
+use std::collections::HashSet;
 
 /// Where each token of a call belongs. The lists are `I32` or `I64`, and are read on the device.
 ///
 /// A token at position -1 is padding, and is left out. No two tokens should share a row of the cache: the CPU keeps
 /// the later one, and a GPU may mix them.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "slot_mapping", alias = "seqpos")]
 #[must_use]
 pub struct Places<'a> {
     positions: View<'a>,
@@ -38,6 +40,7 @@ impl<'a> Places<'a> {
     }
 
     /// Makes the tokens from `count[0]` on padding, so that one captured graph serves smaller batches.
+    #[doc(alias = "actual_batch_size")]
     pub fn with_valid_count(self, count: impl Into<View<'a>>) -> Self {
         Self { valid_count: Some(count.into()), ..self }
     }
@@ -50,33 +53,38 @@ impl<'a> Places<'a> {
 }
 
 /// [`Places`] with checked shapes.
-pub(crate) struct Lists<'a> {
+pub(crate) struct CheckedPlaces<'a> {
     positions: Ints<'a>,
     sequences: Option<Ints<'a>>,
     cache_positions: Option<Ints<'a>>,
     valid_count: Option<Ints<'a>>,
     scales_known: Option<Dense<'a>>,
     /// The number of sequences that every tensor of the call has room for.
-    limit: usize,
+    max_sequences: usize,
 }
 
 /// A token that is not padding.
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct Token {
     pub position: usize,
     pub sequence: usize,
-    /// Among the positions of all pages, if the token is to be stored.
+    /// `page * page_size + position % page_size`, if the token is to be stored.
     pub slot: Option<usize>,
     pub has_scales: bool,
 }
 
-impl<'a> Lists<'a> {
-    pub(crate) fn new(op: &Operator<'_>, places: &Places<'a>, tokens: usize, limit: usize) -> Result<Self> {
-        let list = |name, view, len| Ints::new(op, name, view).and_then(|list| list.require_len(len).map(|()| list));
+impl<'a> CheckedPlaces<'a> {
+    pub(crate) fn new(op: &Operator<'_>, places: &Places<'a>, tokens: usize, max_sequences: usize) -> Result<Self> {
+        let list = |name, view, len| -> Result<_> {
+            let list = Ints::new(op, name, view)?;
+            list.require_len(len)?;
+            Ok(list)
+        };
         let optional = |name, view: Option<View<'a>>, len| view.map(|view| list(name, view, len)).transpose();
         let flags = |view| {
             validate::vector("scales_known", &view, &[DType::Bool, DType::U8], op)?;
-            validate::len("scales_known", &view, tokens).and_then(|()| Dense::new(op, view))
+            validate::len("scales_known", &view, tokens)?;
+            Dense::new(op, view)
         };
         Ok(Self {
             positions: list("seqpos", places.positions, tokens)?,
@@ -84,7 +92,7 @@ impl<'a> Lists<'a> {
             cache_positions: optional("cache_seqpos", places.cache_positions, tokens)?,
             valid_count: optional("actual_batch_size", places.valid_count, 1)?,
             scales_known: places.scales_known.map(flags).transpose()?,
-            limit,
+            max_sequences,
         })
     }
 
@@ -92,32 +100,38 @@ impl<'a> Lists<'a> {
         self.positions.len()
     }
 
-    /// Every token's place, on the CPU. No two have the same slot, and without a layout none has one.
-    pub(crate) fn resolve(&self, layout: Option<&Layout<'_>>) -> Result<Vec<Option<Place>>> {
+    /// Every token, or `None` for padding, on the CPU. No two have the same slot, and without a layout none has one.
+    pub(crate) fn resolve(&self, layout: Option<&Layout<'_>>) -> Result<Vec<Option<Token>>> {
         let positions = self.positions.host()?;
-        let stored = self.cache_positions.as_ref().unwrap_or(&self.positions);
         let sequences = self.sequences.as_ref().map(Ints::host).transpose()?;
-        let valid = self.valid_count.as_ref().map(Ints::host).transpose()?.map_or(i64::MAX, |count| count.get(0));
-        let known = self.scales_known.as_ref().map(|flags| flags.view().as_bytes()).transpose()?;
-        let place = |token: usize| {
-            if token as i64 >= valid || positions.get(token) == -1 {
+        let valid_count = self.valid_count.as_ref().map(Ints::host).transpose()?.map_or(i64::MAX, |count| count.get(0));
+        let scales_known = self.scales_known.as_ref().map(|flags| flags.view().as_bytes()).transpose()?;
+        let resolve_one = |at: usize| {
+            if at as i64 >= valid_count || positions.get(at) == -1 {
                 return Ok(None);
             }
-            let position = within("seqpos", token, positions.get(token), 0, i64::MAX as usize)?;
-            let sequence = index("batch", token, sequences.map_or(token as i64, |list| list.get(token)), self.limit)?;
-            let slot = |layout: &Layout<'_>| {
-                let at = index(stored.name(), token, stored.host()?.get(token), layout.capacity)?;
-                layout
-                    .page(layout.host_table()?, sequence, at)
-                    .map(|page| page * layout.page_size + at % layout.page_size)
-            };
-            let has_scales = known.is_none_or(|flags| flags[token] != 0);
-            Ok(Some(Place { position, sequence, slot: layout.map(slot).transpose()?, has_scales }))
+            let position = within("seqpos", at, positions.get(at), 0, i64::MAX as usize)?;
+            let sequence = sequences.map_or(at as i64, |list| list.get(at));
+            let sequence = index("batch", at, sequence, self.max_sequences)?;
+            let slot = layout.map(|layout| self.slot(layout, at, sequence)).transpose()?;
+            let has_scales = scales_known.is_none_or(|flags| flags[at] != 0);
+            Ok(Some(Token { position, sequence, slot, has_scales }))
         };
-        let mut places = (0..self.tokens()).map(place).collect::<Result<Vec<_>>>()?;
-        let mut taken = std::collections::HashSet::new();
-        places.iter_mut().flatten().rev().for_each(|place| place.slot = place.slot.filter(|&slot| taken.insert(slot)));
-        Ok(places)
+        let mut tokens = (0..self.tokens()).map(resolve_one).collect::<Result<Vec<_>>>()?;
+        // Of the tokens that share a slot, the last keeps it.
+        let mut taken = HashSet::new();
+        for token in tokens.iter_mut().flatten().rev() {
+            token.slot = token.slot.filter(|&slot| taken.insert(slot));
+        }
+        Ok(tokens)
+    }
+
+    /// The slot of the token at index `at`, on the CPU.
+    fn slot(&self, layout: &Layout<'_>, at: usize, sequence: usize) -> Result<usize> {
+        let positions = self.cache_positions.as_ref().unwrap_or(&self.positions);
+        let position = index(positions.name(), at, positions.host()?.get(at), layout.capacity)?;
+        let page = layout.page(layout.host_block_table()?, sequence, position)?;
+        Ok(page * layout.page_size + position % layout.page_size)
     }
 
     #[cfg(feature = "gpu")]
@@ -131,7 +145,7 @@ impl<'a> Lists<'a> {
             cache_positions: self.cache_positions.as_ref().unwrap_or(&self.positions).device(),
             valid_count: DeviceInts::or_none(self.valid_count.as_ref()),
             scales_known: self.scales_known.as_ref().map_or(std::ptr::null(), |flags| flags.view().as_ptr()),
-            limit: self.limit,
+            max_sequences: self.max_sequences,
         }
     }
 }
@@ -146,5 +160,5 @@ pub(crate) struct DevicePlaces {
     cache_positions: fbgemm_segments::DeviceInts,
     valid_count: fbgemm_segments::DeviceInts,
     scales_known: *const u8,
-    limit: usize,
+    max_sequences: usize,
 }

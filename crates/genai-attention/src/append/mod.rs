@@ -7,17 +7,21 @@ mod rotation;
 
 pub use rotation::Rotation;
 
-use crate::places::{Lists, Place};
-use crate::store::Store;
+use crate::layout::Layout;
+use crate::places::{CheckedPlaces, Token};
+use crate::writer::CacheWriter;
 use crate::{CacheFormat, KvCacheMut, Places};
+use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense, FLOATS};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
 use fbgemm_segments::Operator;
+use rotation::RopeTable;
+use std::ptr::null_mut;
 
 /// Rotates the queries and keys of new tokens, and writes their keys and values into a cache, in its format.
 ///
-/// Queries, keys and values are `[tokens, heads, width]`, all `BF16`, `F16` or `F32`. They may be slices of one tensor.
+/// Queries, keys and values are `[tokens, heads, head_dim]`, all `BF16`, `F16` or `F32`. They may be slices of one tensor.
 ///
 /// ```
 /// use fbgemm_core::{Context, DType, View};
@@ -25,7 +29,8 @@ use fbgemm_segments::Operator;
 ///
 /// // One sequence of up to four positions, with one head of 8 elements: a header and 8 codes.
 /// let context = Context::cpu();
-/// let (mut keys, mut values) = (context.zeros(DType::U8, &[1, 4, 1, 12])?, context.zeros(DType::U8, &[1, 4, 1, 12])?);
+/// let mut keys = context.zeros(DType::U8, &[1, 4, 1, 12])?;
+/// let mut values = context.zeros(DType::U8, &[1, 4, 1, 12])?;
 /// let mut cache = KvCache::new_mut(&mut keys, &mut values, CacheFormat::Fp8);
 ///
 /// let head = View::from(&[1.0f32, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1.0]).reshape(&[1, 1, 8])?;
@@ -49,7 +54,7 @@ pub struct Append<'a> {
     rotation: Option<Rotation>,
     normalize: bool,
     return_keys: bool,
-    largest: Option<ViewMut<'a>>,
+    amax: Option<ViewMut<'a>>,
 }
 
 /// The heads of new tokens after [`Append`], in the type that they came in. Those of padding are as they were.
@@ -62,61 +67,59 @@ pub struct Appended {
     pub keys: Option<Tensor>,
 }
 
+/// Indices into a job's inputs and outputs. The values follow the keys.
+const Q: usize = 0;
+const K: usize = 1;
+
 /// One checked call.
 struct Job<'a> {
-    store: Store<'a>,
-    places: Lists<'a>,
+    writer: CacheWriter<'a>,
+    places: CheckedPlaces<'a>,
     /// The queries, and perhaps the keys and the values. Each head is contiguous.
     inputs: Vec<Dense<'a>>,
-    /// For the queries, for the keys or null, and null.
-    outputs: [*mut u8; 3],
-    pairs: Option<rotation::Pairs>,
+    /// Null for the values, and for the keys unless they are returned.
+    outputs: [Shared<u8>; 3],
+    rope: Option<RopeTable>,
     normalize: bool,
-    /// Null, or a row of `Job::columns` for each sequence.
-    largest: *mut f32,
+    /// Null, or a row of `Job::qkv_heads` for each sequence.
+    amax: Shared<f32>,
 }
-
-// SAFETY: only `unsafe` functions follow the pointers, and their tasks write apart.
-unsafe impl Sync for Job<'_> {}
 
 impl Job<'_> {
     fn query_heads(&self) -> usize {
-        self.inputs[0].view().shape()[1]
+        self.inputs[Q].view().shape()[1]
     }
 
-    fn stores(&self) -> bool {
-        self.inputs.len() > 1
+    fn has_kv(&self) -> bool {
+        self.inputs.len() > K
     }
 
-    fn columns(&self) -> usize {
-        self.query_heads() + 2 * self.store.layout.heads
+    fn qkv_heads(&self) -> usize {
+        self.query_heads() + 2 * self.writer.layout.kv_heads
     }
 
     /// The heads that a token has in this call.
     fn heads(&self) -> usize {
-        if self.stores() { self.columns() } else { self.query_heads() }
+        if self.has_kv() { self.qkv_heads() } else { self.query_heads() }
     }
 
-    fn can_store(&self, place: &Place) -> bool {
-        place.has_scales || self.store.layout.format != CacheFormat::Fp8PerHead
+    fn can_store(&self, token: &Token) -> bool {
+        token.has_scales || self.writer.layout.format != CacheFormat::Fp8PerHead
     }
 }
 
 impl<'a> Append<'a> {
     /// Until the other methods say more, the queries come back as they are and nothing is stored.
     pub fn new(queries: impl Into<View<'a>>, places: Places<'a>) -> Self {
-        let name = "append";
-        let queries = queries.into();
-        let keys_and_values = None;
         Self {
-            name,
-            queries,
-            keys_and_values,
+            name: "append",
+            queries: queries.into(),
+            keys_and_values: None,
             places,
             rotation: None,
             normalize: false,
             return_keys: false,
-            largest: None,
+            amax: None,
         }
     }
 
@@ -131,6 +134,7 @@ impl<'a> Append<'a> {
     }
 
     /// Then divides each query and key by its root mean square. One of zeros stays so.
+    #[doc(alias = "k_norm", alias = "qk_norm", alias = "rms_norm")]
     pub fn normalize(self, normalize: bool) -> Self {
         Self { normalize, ..self }
     }
@@ -143,53 +147,57 @@ impl<'a> Append<'a> {
     /// Raises each element of `largest` to the largest magnitude in its head, for [`QuantizePerHead`](crate::QuantizePerHead).
     /// It is `F32`, with a row for each sequence: the heads of the queries, the keys and the values. Those that this
     /// call stores are left out.
+    #[doc(alias = "amax", alias = "amax_qkv")]
     pub fn largest(self, largest: impl Into<ViewMut<'a>>) -> Self {
-        Self { largest: Some(largest.into()), ..self }
+        Self { amax: Some(largest.into()), ..self }
     }
 
     /// # Errors
-    /// If a token's sequence, position or page is outside the cache. The CPU then changes nothing, and a GPU takes that
-    /// token for padding.
+    /// If a token's sequence, position or page is outside the cache. The CPU then changes nothing, and a GPU treats that
+    /// token as padding.
     pub fn run(mut self, context: &Context, cache: &mut KvCacheMut<'_>) -> Result<Appended> {
         Operator::run(context, self.name, |op| {
-            let store = Store::new(op, cache)?;
+            let writer = CacheWriter::new(op, cache)?;
+            let Layout { kv_heads, head_dim, .. } = writer.layout;
             let [tokens, query_heads, _] = validate::axes("XQ", &self.queries)?;
             let dtype = self.queries.dtype();
-            let heads = store.layout.heads;
-            let width = store.layout.width;
-            let mut sequences = store.layout.sequences;
             validate::one_of("XQ", dtype, FLOATS)?;
             if query_heads >= 1 << 30 {
-                return Err(Error::invalid("XQ", "of fewer than 2^30 heads", query_heads));
+                let sentence = format_args!("`XQ` has {query_heads} heads, but must have fewer than 2^30");
+                return Err(Error::bad_argument("XQ", sentence));
             }
-            let input = |((name, heads), view): ((&str, usize), View<'a>)| {
+            let input = |name: &str, view: View<'a>, heads: usize| {
                 validate::device(name, &view, op)?;
                 validate::dtype(name, &view, &[dtype])?;
-                validate::shape(name, &view, &[tokens, heads, width])?;
+                validate::shape(name, &view, &[tokens, heads, head_dim])?;
                 if view.strides()[2] == 1 { Ok(Dense::Borrowed(view)) } else { Dense::new(op, view) }
             };
-            let views = [self.queries].into_iter().chain(self.keys_and_values.into_iter().flatten());
-            let inputs = [("XQ", query_heads), ("XK", heads), ("XV", heads)].into_iter().zip(views).map(input);
-            let inputs = inputs.collect::<Result<Vec<_>>>()?;
-            if let Some(largest) = self.largest.as_ref().map(ViewMut::view) {
-                let [rows, _] = validate::axes("amax_qkv", &largest)?;
-                validate::shape("amax_qkv", &largest, &[rows, query_heads + 2 * heads])?;
-                validate::storage("amax_qkv", &largest, DType::F32, largest.len(), op)?;
-                sequences = sequences.min(rows);
+            let mut inputs = Vec::with_capacity(3);
+            inputs.push(input("XQ", self.queries, query_heads)?);
+            if let Some([keys, values]) = self.keys_and_values {
+                inputs.push(input("XK", keys, kv_heads)?);
+                inputs.push(input("XV", values, kv_heads)?);
             }
-            let places = Lists::new(op, &self.places, tokens, sequences)?;
-            let pairs = self.rotation.map(|rotation| rotation.pairs(width)).transpose()?;
+            let mut max_sequences = writer.layout.sequences;
+            if let Some(amax) = self.amax.as_ref().map(ViewMut::view) {
+                let [rows, _] = validate::axes("amax_qkv", &amax)?;
+                validate::shape("amax_qkv", &amax, &[rows, query_heads + 2 * kv_heads])?;
+                validate::storage("amax_qkv", &amax, DType::F32, amax.len(), op)?;
+                max_sequences = max_sequences.min(rows);
+            }
+            let places = CheckedPlaces::new(op, &self.places, tokens, max_sequences)?;
+            let rope = self.rotation.map(|rotation| rotation.table(head_dim)).transpose()?;
 
             // SAFETY: both back ends write every head of every token.
-            let output = |heads| unsafe { op.uninit(dtype, &[tokens, heads, width]) };
-            let keys = (self.return_keys && inputs.len() > 1).then(|| output(heads)).transpose()?;
+            let output = |heads| unsafe { op.uninit(dtype, &[tokens, heads, head_dim]) };
+            let keys = (self.return_keys && self.keys_and_values.is_some()).then(|| output(kv_heads)).transpose()?;
             let queries = output(query_heads)?;
-            let none = std::ptr::null_mut();
-            let outputs = [queries.data(), keys.as_ref().map_or(none, Tensor::data), none];
-            let largest = self.largest.as_mut().map_or(none, ViewMut::as_mut_ptr).cast();
-            let job = Job { store, places, inputs, outputs, pairs, normalize: self.normalize, largest };
+            let outputs = [queries.data(), keys.as_ref().map_or(null_mut(), Tensor::data), null_mut()].map(Shared);
+            let amax = Shared(self.amax.as_mut().map_or(null_mut(), ViewMut::as_mut_ptr).cast());
+            let job = Job { writer, places, inputs, outputs, rope, normalize: self.normalize, amax };
             // SAFETY: the job's pointers are those of the tensors that were just checked or made.
-            unsafe { on_device!(run(op, &job)) }.map(|()| Appended { queries, keys })
+            unsafe { on_device!(run(op, &job)) }?;
+            Ok(Appended { queries, keys })
         })
     }
 }

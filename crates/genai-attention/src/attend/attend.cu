@@ -1,10 +1,15 @@
-// Attention of one query token per sequence, in one launch. Reading a BF16 cache limits it, and issuing
-// instructions a quantized one.
+// Decode attention: one query token per sequence, in one launch. Memory bandwidth limits it for a BF16 cache, and
+// instruction issue for a quantized one.
 //
-// The tiles of all sequences form one line, which is cut into equal ranges on the device, so any mix of lengths keeps
-// every block busy. A block takes one range for one stream: some query heads that share a key head. The streams of a
-// range are neighbours in the grid, so what they share of the cache comes from memory once. A block's teams take turns
-// with the tiles, each through its own ring in shared memory, and meet only at the end of a sequence or of the range.
+// The work is split as in stream-K. The 16-position tiles of all sequences form one line, which is cut into equal
+// ranges on the device, so any mix of lengths keeps every block busy:
+//
+//     sequences  | 0         | 1 | 2                     |
+//     ranges     | 0       | 1       | 2       | 3       |      sequence 2 has three splits, which `merge.cuh` reduces
+//
+// A block takes one range for one head group: some query heads that share a KV head. The blocks of a range are
+// neighbours in the grid, so what they share of the cache comes from memory once. A block's warps take the tiles round
+// robin, each through its own `cp.async` ring in shared memory, and meet only at the end of a sequence or of the range.
 #include "pdl.cuh"
 #include "scan.cuh"
 #include "softmax.cuh"
@@ -18,240 +23,266 @@ struct Attend {
     const float* head_scales[2];
     const u16* queries;
     Results results;
-    Board board;
+    Workspace workspace;
     float scale;
-    // Query heads for each key head, and for each stream.
-    u32 sharing;
-    u32 stream_heads;
-    u32 streams;
+    u32 heads_per_kv;
+    u32 heads_per_group;
+    u32 head_groups;
     u32 ranges;
-    u32 page_tiles;
+    u32 tiles_per_page;
 };
 
+constexpr u32 KEYS = 0;
+constexpr u32 VALUES = 1;
+
 // In tiles: what starting a sequence costs, and the least that is worth a block.
-constexpr u32 OVERHEAD = 4;
-constexpr u32 LEAST = 16;
-// The bytes of keys, and of values, that a block fetches while the previous kernel ends.
-constexpr u32 AHEAD = 32 * 1024;
+constexpr u32 SEQUENCE_OVERHEAD = 4;
+constexpr u32 MIN_RANGE = 16;
+// Of keys, and of values, that a block prefetches while the previous kernel ends.
+constexpr u32 PREFETCH_BYTES = 32 * 1024;
 
 constexpr bool SPECIALISED =
-    FORMAT != AT_RUN_TIME && WIDTH != AT_RUN_TIME && GROUPS != AT_RUN_TIME && APART != AT_RUN_TIME;
-constexpr u32 BLOCKS = ((WIDTH == AT_RUN_TIME ? MAX_WIDTH : WIDTH) + 63) / 64;
-constexpr u32 STAGES = !SPECIALISED                                       ? 1
-                       : Shape{FORMAT, WIDTH, GROUPS, APART}.stages() < 4 ? Shape{FORMAT, WIDTH, GROUPS, APART}.stages()
-                                                                          : 4;
+    FORMAT != AT_RUN_TIME && HEAD_DIM != AT_RUN_TIME && GROUPS != AT_RUN_TIME && SEPARATE_SCALES != AT_RUN_TIME;
+constexpr u32 DIM_TILES = ((HEAD_DIM == AT_RUN_TIME ? MAX_HEAD_DIM : HEAD_DIM) + 63) / 64;
+constexpr u32 STAGES_THAT_FIT = SPECIALISED ? RowFormat{FORMAT, HEAD_DIM, GROUPS, SEPARATE_SCALES}.stages() : 1;
+constexpr u32 STAGES = STAGES_THAT_FIT < 4 ? STAGES_THAT_FIT : 4;
 
-DEVICE Shape shape_of(const Layout& layout) {
-    return {chosen(FORMAT, layout.format), chosen(WIDTH, layout.width), chosen(GROUPS, layout.groups),
-            chosen(APART, layout.apart)};
+using Softmax = OnlineSoftmax<DIM_TILES>;
+
+DEVICE RowFormat row_format_of(const Layout& layout) {
+    return {chosen(FORMAT, layout.format), chosen(HEAD_DIM, layout.head_dim), chosen(GROUPS, layout.groups),
+            chosen(SEPARATE_SCALES, layout.separate_scales)};
 }
-DEVICE bool is_paged(const Layout& layout) { return chosen(PAGED, (bool)layout.table); }
+DEVICE bool is_paged(const Layout& layout) { return chosen(PAGED, (bool)layout.block_table); }
 
 // A tile lies within one page.
 struct Sequence {
-    u32 number;
+    u32 index;
     u32 length;
     u32 tiles;
 
-    DEVICE static Sequence of(const Attend& p, u32 number) {
-        return with_length(
-            p, number, p.checks.within(p.positions, number, p.positions[number], -1, (i64)p.layout.capacity - 1) + 1);
+    DEVICE static Sequence load(const Attend& p, u32 index) {
+        i64 last_position = p.checks.within(p.positions, index, p.positions[index], -1, (i64)p.layout.capacity - 1);
+        return with_length(p, index, last_position + 1);
     }
 
-    DEVICE static Sequence with_length(const Attend& p, u32 number, u32 length) {
-        u32 pages = is_paged(p.layout) ? length / p.layout.page_size : 0;
-        return {number, length, pages * p.page_tiles + (length - pages * p.layout.page_size + TILE - 1) / TILE};
+    // While earlier kernels may still write the position. The result is only a guess.
+    DEVICE static Sequence load_speculatively(const Attend& p, u32 index) {
+        u32 last_position = load_past_l1((const u32*)p.positions.data + (index << p.positions.wide));
+        return with_length(p, index, min(last_position + 1, p.layout.capacity));
+    }
+
+    DEVICE static Sequence with_length(const Attend& p, u32 index, u32 length) {
+        u32 full_pages = is_paged(p.layout) ? length / p.layout.page_size : 0;
+        return {index, length,
+                full_pages * p.tiles_per_page + (length - full_pages * p.layout.page_size + TILE - 1) / TILE};
     }
 
     // The page is counted within the sequence.
-    DEVICE Place logical(const Attend& p, u32 tile) const {
+    DEVICE TileCoord logical(const Attend& p, u32 tile) const {
         if (!is_paged(p.layout)) {
             return {0, tile * TILE, min(length - tile * TILE, TILE)};
         }
-        u32 page = tile / p.page_tiles;
-        u32 offset = (tile - page * p.page_tiles) * TILE;
+        u32 page = tile / p.tiles_per_page;
+        u32 offset = (tile - page * p.tiles_per_page) * TILE;
         return {page, offset, min(min(length - page * p.layout.page_size, p.layout.page_size) - offset, TILE)};
     }
 
-    DEVICE Place place(const Attend& p, u32 tile) const {
-        Place place = logical(p, tile);
-        place.page = is_paged(p.layout) ? p.layout.page(p.checks, number, place.page) : number;
-        return is_paged(p.layout) && place.page == NO_PAGE ? Place{} : place;
+    // The page is one of the pool. A tile of a bad page is empty.
+    DEVICE TileCoord physical(const Attend& p, u32 tile) const {
+        TileCoord coord = logical(p, tile);
+        coord.page = is_paged(p.layout) ? p.layout.page(p.checks, index, coord.page) : index;
+        return is_paged(p.layout) && coord.page == NO_PAGE ? TileCoord{} : coord;
     }
 };
 
-// One team's share of the tiles from `begin` to `end`.
-DEVICE void walk(const Attend& p, Softmax<BLOCKS, HEAD_BANDS>& softmax, u8* ring, Sequence sequence, u32 key_head,
-                 u32 begin, u32 end, const u16* queries, u32 heads, float scale) {
-    Shape shape = softmax.shape;
-    Group team = Group::apart(TEAM);
-    u32 step = shape.teams();
+// One warp's share of the tiles from `begin` to `end`. Keys and values are commit groups of their own, so the scores
+// need not wait for the values.
+DEVICE void mainloop(const Attend& p, Softmax& softmax, u8* ring, Sequence sequence, u32 kv_head, u32 begin, u32 end,
+                     const u16* queries, u32 heads, float scale) {
+    RowFormat row_format = softmax.row_format;
+    Group warp = Group::apart(MMA_WARP);
+    u32 step = row_format.warps();
     u32 stage = 0;
-    u32 page = is_paged(p.layout) ? 0 : sequence.number;
-    Source rows = Source::of(shape.rows(), p.rows, key_head, page);
-    Source headers = Source::of(shape.headers(), p.headers, key_head, page);
-    auto slot = [&](u32 stage, u32 which) {
-        return Slot{shape, ring + (2 * stage + which) * shape.slot_bytes(), rows, headers};
+    u32 page = is_paged(p.layout) ? 0 : sequence.index;
+    TileLoader rows = TileLoader::of(row_format.rows(), p.rows, kv_head, page);
+    TileLoader headers = TileLoader::of(row_format.headers(), p.headers, kv_head, page);
+    auto staged = [&](u32 stage, u32 kv) {
+        return StagedTile{row_format, ring + (2 * stage + kv) * row_format.tile_bytes(), rows, headers};
     };
 #pragma unroll 1
-    for (u32 i = 0, tile = begin; i < 2 * STAGES; tile += i % 2 * step, ++i) {
+    for (u32 i = 0, tile = begin; i < 2 * STAGES; ++i) {
         if (tile < end) {
-            slot(i / 2, i % 2).fetch(i % 2, sequence.place(p, tile));
+            staged(i / 2, i % 2).load_async(i % 2, sequence.physical(p, tile));
         }
         cp_async_commit_group();
+        tile += i % 2 * step;
     }
     softmax.begin(queries, heads, scale);
-    for (u32 tile = begin; tile < end; tile += step, stage = stage + 1 == STAGES ? 0 : stage + 1) {
-        bool more = tile + STAGES * step < end;
-        Place next = sequence.place(p, more || !is_paged(p.layout) ? tile + STAGES * step : tile);
+    for (u32 tile = begin; tile < end; tile += step) {
+        bool has_next = tile + STAGES * step < end;
+        TileCoord next = sequence.physical(p, has_next || !is_paged(p.layout) ? tile + STAGES * step : tile);
 #pragma unroll
-        for (u32 which = 0; which < 2; ++which) {
+        for (u32 kv = KEYS; kv <= VALUES; ++kv) {
             cp_async_wait_group<2 * STAGES - 1>();
-            team.sync();
-            if (which == 0) {
-                softmax.weigh(slot(stage, which), sequence.logical(p, tile).count);
+            warp.sync();
+            if (kv == KEYS) {
+                softmax.score_keys(staged(stage, kv), sequence.logical(p, tile).count);
             } else {
-                softmax.add(slot(stage, which));
+                softmax.accumulate_values(staged(stage, kv));
             }
-            team.sync();
-            if (more) {
-                slot(stage, which).fetch(which, next);
+            warp.sync();
+            if (has_next) {
+                staged(stage, kv).load_async(kv, next);
             }
             cp_async_commit_group();
         }
+        stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
 }
 
-// The whole block calls this.
-DEVICE void attend_part(const Attend& p, u8* shared, u32& flag, Sequence sequence, u32 stream, u32 begin, u32 end,
-                        u32 own, u32 parts) {
+// One split of a sequence: its tiles from `begin` to `end`. The whole block calls this.
+DEVICE void attend_split(const Attend& p, u8* shared, u32& is_last, Sequence sequence, u32 head_group, u32 begin,
+                         u32 end, u32 own_split, u32 splits) {
     const Layout& layout = p.layout;
-    Softmax<BLOCKS, HEAD_BANDS> softmax;
-    Shape shape = softmax.shape = shape_of(layout);
-    u32 of_head = p.streams / layout.heads;
-    u32 key_head = stream / of_head;
-    u32 skipped = stream % of_head * p.stream_heads;
-    u32 heads = min(p.sharing - skipped, p.stream_heads);
-    u32 first = key_head * p.sharing + skipped;
-    auto head_scale = [&](u32 which) {
-        return shape.format == CACHE_FP8_PER_HEAD ? p.head_scales[which][sequence.number * layout.heads + key_head]
-                                                  : 1.0f;
+    Softmax softmax;
+    RowFormat row_format = row_format_of(layout);
+    softmax.row_format = row_format;
+    u32 groups_per_kv = p.head_groups / layout.kv_heads;
+    u32 kv_head = head_group / groups_per_kv;
+    u32 head_offset = head_group % groups_per_kv * p.heads_per_group;
+    u32 heads = min(p.heads_per_kv - head_offset, p.heads_per_group);
+    u32 first_head = kv_head * p.heads_per_kv + head_offset;
+    auto head_scale = [&](u32 kv) {
+        return row_format.format == CACHE_FP8_PER_HEAD ? p.head_scales[kv][sequence.index * layout.kv_heads + kv_head]
+                                                       : 1.0f;
     };
     // The shuffle tells the compiler that a warp's lanes agree.
-    u32 team = WARP == TEAM ? shuffle(thread_id() / TEAM, 0) : thread_id() / TEAM;
-    u32 room = heads * softmax.pitch();
-    if (team < shape.teams()) {
-        const u16* queries = p.queries + mul_wide(sequence.number * p.results.heads + first, shape.width);
-        walk(p, softmax, shared + team * 2 * STAGES * shape.slot_bytes(), sequence, key_head, begin + team, end,
-             queries, heads, p.scale * head_scale(0));
+    u32 warp = WARP == MMA_WARP ? shuffle(thread_id() / MMA_WARP, 0) : thread_id() / MMA_WARP;
+    u32 warp_floats = heads * softmax.pitch();
+    if (warp < row_format.warps()) {
+        const u16* queries = p.queries + mul_wide(sequence.index * p.results.heads + first_head, row_format.head_dim);
+        u8* ring = shared + warp * 2 * STAGES * row_format.tile_bytes();
+        mainloop(p, softmax, ring, sequence, kv_head, begin + warp, end, queries, heads, p.scale * head_scale(KEYS));
+    }
+
+    // The epilogue merges the warps' results, in the shared memory of their rings.
+    sync_block();
+    float* warp_results = (float*)shared;
+    if (warp < row_format.warps()) {
+        softmax.store(warp_results + warp * warp_floats, heads);
     }
     sync_block();
-    float* stored = (float*)shared;
-    if (team < shape.teams()) {
-        softmax.store(stored + team * room, heads);
-    }
-    sync_block();
-    Share share = {sequence.number, first, heads, shape.width, block_id() - own * p.streams, p.streams, parts, own};
-    share.finish(p.results, p.board, flag, [&](u32 head, u32 column) {
-        Joined joined = Joined::of<THREADS / TEAM>(shape.teams(), [&](u32 i) {
-            const float* from = stored + i * room + head * softmax.pitch();
-            Joined one = {{from[shape.width], from[shape.width + 1]}};
+    SplitSequence split;
+    split.sequence = sequence.index;
+    split.first_head = first_head;
+    split.heads = heads;
+    split.head_dim = row_format.head_dim;
+    split.first_block = block_id() - own_split * p.head_groups;
+    split.block_stride = p.head_groups;
+    split.splits = splits;
+    split.own_split = own_split;
+    split.finish(p.results, p.workspace, is_last, [&](u32 head, u32 column) {
+        Partial merged = Partial::merge<THREADS / MMA_WARP>(row_format.warps(), [&](u32 i) {
+            const float* from = warp_results + i * warp_floats + head * softmax.pitch();
+            Partial one = {{from[row_format.head_dim], from[row_format.head_dim + 1]}};
 #pragma unroll
-            for (u32 j = 0; j < 8; ++j)
-                one.sums[j] = from[column + j];
+            for (u32 j = 0; j < 8; ++j) {
+                one.acc[j] = from[column + j];
+            }
             return one;
         });
-        joined.tally.total *= 1 / WEIGHT_UNIT;
+        merged.stats.sum *= 1 / PROB_SCALE;
 #pragma unroll
-        for (u32 i = 0; i < 8; ++i)
-            joined.sums[i] *= head_scale(1) * (1 / WEIGHT_UNIT);
-        return joined;
+        for (u32 i = 0; i < 8; ++i) {
+            merged.acc[i] *= head_scale(VALUES) * (1 / PROB_SCALE);
+        }
+        return merged;
     });
     sync_block();
 }
 
-// This block's range of the line, and a sequence that starts at or before it.
+// This block's range of the line of tiles, and a sequence that starts at or before it.
 struct Range {
     u32 size;
     u32 begin;
     u32 sequence;
-    u32 start;
+    u32 sequence_start;
 };
 
-// A sequence as it stands while earlier kernels may still write its position. It is only a guess.
-DEVICE Sequence guess(const Attend& p, u32 number) {
-    u32 position = load_past_l1((const u32*)p.positions.data + (number << p.positions.wide));
-    return Sequence::with_length(p, number, min(position + 1, p.layout.capacity));
-}
-
-// Brings this stream's share of the range's first rows into L2, if the heads of a position lie together.
-DEVICE void fetch_ahead(const Attend& p, Range range, u32 stream) {
-    if (is_paged(p.layout) || p.rows.stride != p.layout.heads * p.layout.row_bytes) {
+// Brings this head group's share of the range's first rows into L2, if the heads of a position lie together.
+DEVICE void prefetch_range(const Attend& p, Range range, u32 head_group) {
+    if (is_paged(p.layout) || p.rows.stride != p.layout.kv_heads * p.layout.row_bytes) {
         return;
     }
-    Sequence sequence = guess(p, range.sequence);
-    u32 tile = max(range.begin - range.start, OVERHEAD) - OVERHEAD;
+    Sequence sequence = Sequence::load_speculatively(p, range.sequence);
+    u32 tile = max(range.begin - range.sequence_start, SEQUENCE_OVERHEAD) - SEQUENCE_OVERHEAD;
     if (tile >= sequence.tiles) {
         return;
     }
-    u32 rows = min(min(range.size * TILE, sequence.length - tile * TILE), AHEAD / p.layout.row_bytes);
-    u32 bytes = rows * p.layout.row_bytes / (p.streams / p.layout.heads) / 16 * 16;
+    u32 rows = min(min(range.size * TILE, sequence.length - tile * TILE), PREFETCH_BYTES / p.layout.row_bytes);
+    u32 bytes = rows * p.layout.row_bytes / (p.head_groups / p.layout.kv_heads) / 16 * 16;
     u64 first =
-        (sequence.number * p.rows.page_stride + tile * TILE * p.rows.stride) / 16 * 16 + mul_wide(stream, bytes);
+        (sequence.index * p.rows.page_stride + tile * TILE * p.rows.stride) / 16 * 16 + mul_wide(head_group, bytes);
     if (bytes && thread_id() == 0) {
-        prefetch_once(p.rows.data[0] + first, bytes);
-        prefetch_once(p.rows.data[1] + first, bytes);
+        prefetch_once(p.rows.data[KEYS] + first, bytes);
+        prefetch_once(p.rows.data[VALUES] + first, bytes);
     }
 }
 
 UNTYPED_KERNEL(attend, THREADS, SPECIALISED ? 3 : 2, Attend) {
     SHARED FourWords shared[RING_BYTES / 16];
-    SHARED u32 of_warp[THREADS / WARP];
+    SHARED u32 warp_sums[THREADS / WARP];
+    // `sequence` and `sequence_start` of the range, from the thread that finds them.
     SHARED u32 found[2];
-    SHARED u32 flag;
-    u32 count = p.layout.sequences;
-    u32 each = (count + THREADS - 1) / THREADS;
-    u32 number = block_id() / p.streams;
-    u32 stream = block_id() % p.streams;
+    SHARED u32 is_last;
+    u32 sequences = p.layout.sequences;
+    u32 per_thread = (sequences + THREADS - 1) / THREADS;
+    u32 range_index = block_id() / p.head_groups;
+    u32 head_group = block_id() % p.head_groups;
     Range range;
-    // On Hopper the launch may start while the stream's previous kernel ends, and uses that time for a rehearsal.
+    // Each block finds its range by a prefix sum of the sequences' tiles. With programmatic dependent launch it does so
+    // twice: first speculatively, while the stream's previous kernel ends, in order to prefetch.
 #pragma unroll 1
-    for (bool rehearsal = HAS_PDL;; rehearsal = false) {
-        u32 mine = 0;
+    for (bool speculative = HAS_PDL;; speculative = false) {
+        u32 own_tiles = 0;
 #pragma unroll 1
-        for (u32 b = thread_id() * each; b < min((thread_id() + 1) * each, count); ++b) {
-            mine += OVERHEAD + (rehearsal ? guess(p, b) : Sequence::of(p, b)).tiles;
+        for (u32 b = thread_id() * per_thread; b < min((thread_id() + 1) * per_thread, sequences); ++b) {
+            own_tiles +=
+                SEQUENCE_OVERHEAD + (speculative ? Sequence::load_speculatively(p, b) : Sequence::load(p, b)).tiles;
         }
-        Scanned<u32> line = sum_block<THREADS>(mine, of_warp);
-        u32 size = max((line.all + p.ranges - 1) / p.ranges, LEAST);
-        u32 begin = number * size;
-        if (begin - line.before < mine) {
-            found[0] = thread_id() * each;
-            found[1] = line.before;
+        Scanned<u32> tiles = sum_block<THREADS>(own_tiles, warp_sums);
+        u32 size = max((tiles.all + p.ranges - 1) / p.ranges, MIN_RANGE);
+        u32 begin = range_index * size;
+        if (begin - tiles.before < own_tiles) {
+            found[0] = thread_id() * per_thread;
+            found[1] = tiles.before;
         }
         sync_block();
-        range = begin < line.all ? Range{size, begin, found[0], found[1]} : Range{size, begin, count, 0};
-        if (!rehearsal) {
+        range = begin < tiles.all ? Range{size, begin, found[0], found[1]} : Range{size, begin, sequences, 0};
+        if (!speculative) {
             break;
         }
-        if (range.sequence < count) {
-            fetch_ahead(p, range, stream);
+        if (range.sequence < sequences) {
+            prefetch_range(p, range, head_group);
         }
         grid_dependency_wait();
         launch_dependents();
     }
-    p.results.clear_later_splits(count, shape_of(p.layout).width);
-    for (u32 b = range.sequence, start = range.start, end = range.begin + range.size; b < count && start < end; ++b) {
-        Sequence sequence = Sequence::of(p, b);
-        // An empty sequence has one part all the same.
-        u32 first = start + OVERHEAD - !sequence.tiles;
-        u32 last = start + OVERHEAD + sequence.tiles - 1;
-        if (first < end && last >= range.begin) {
-            u32 low = max(first, range.begin) - first;
-            u32 high = min(end - first, sequence.tiles);
-            u32 skipped = first / range.size;
-            attend_part(p, (u8*)shared, flag, sequence, stream, low, high, number - skipped,
-                        last / range.size - skipped + 1);
+    p.results.clear_later_splits(sequences, row_format_of(p.layout).head_dim);
+    u32 range_end = range.begin + range.size;
+    for (u32 b = range.sequence, start = range.sequence_start; b < sequences && start < range_end; ++b) {
+        Sequence sequence = Sequence::load(p, b);
+        // Its first and last tile on the line. An empty sequence has one split all the same.
+        u32 first = start + SEQUENCE_OVERHEAD - !sequence.tiles;
+        u32 last = start + SEQUENCE_OVERHEAD + sequence.tiles - 1;
+        if (first < range_end && last >= range.begin) {
+            u32 begin = max(first, range.begin) - first;
+            u32 end = min(range_end - first, sequence.tiles);
+            u32 first_range = first / range.size;
+            u32 own_split = range_index - first_range;
+            u32 splits = last / range.size - first_range + 1;
+            attend_split(p, (u8*)shared, is_last, sequence, head_group, begin, end, own_split, splits);
         }
         start = last + 1;
     }

@@ -1,9 +1,11 @@
-//! Threads take parts of sequences, of a fixed length so that no sum depends on their number, and then join them.
+//! Split-K attention: tasks take splits of sequences, and then merge them. A split has a fixed length, so that no sum
+//! depends on the number of threads.
 
-use super::{Splits, Work};
+use super::{Job, Splits};
 use crate::CacheFormat;
-use crate::decode::decode_row;
-use crate::layout::MAX_WIDTH;
+use crate::cache::{KEYS, VALUES};
+use crate::layout::MAX_HEAD_DIM;
+use crate::reader::read_row;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_genai_quantize::internal::{narrow, widen};
@@ -12,213 +14,274 @@ use fbgemm_segments::{HostInts, Operator};
 use fbgemm_simd::{Task, Vector, dispatch, prefetch};
 
 /// The most positions, and the most query heads, of a task.
-const PART: usize = 512;
-const BAND: usize = 8;
-/// The rows that are decoded and used together.
-const ROWS: usize = 8;
+const SPLIT_LEN: usize = 512;
+const HEAD_GROUP: usize = 8;
+/// The rows that are dequantized and used together.
+const TILE: usize = 8;
+/// In a partial result, the floats of a [`SoftmaxStats`] that follow the unnormalized output.
+const STATS_LEN: usize = 2;
 
-/// Elements past a head's width stay zero.
-type Row = [f32; MAX_WIDTH];
+/// Elements past the head dim stay zero.
+type Row = [f32; MAX_HEAD_DIM];
 
-/// Some query heads of one key head, over the positions `first..first + len` of a sequence.
-struct Part<'a> {
-    work: &'a Work<'a>,
-    table: Option<HostInts<'a>>,
+/// The maximum score, and the sum of `exp(score - max)`.
+#[derive(Clone, Copy)]
+struct SoftmaxStats {
+    max: f32,
+    sum: f32,
+}
+
+impl SoftmaxStats {
+    const EMPTY: Self = Self { max: f32::MIN, sum: 0.0 };
+}
+
+/// Some query heads of one KV head, over the positions `first..first + len` of a sequence.
+struct Split<'a> {
+    job: &'a Job<'a>,
+    block_table: Option<HostInts<'a>>,
     sequence: usize,
-    key_head: usize,
+    kv_head: usize,
     first: usize,
     len: usize,
     queries: &'a [Row],
-    sums: &'a mut [Row],
+    /// Unnormalized, and zero at first.
+    outputs: &'a mut [Row],
 }
 
-impl Part<'_> {
-    /// Decodes the keys or the values from position `first + from`, with zeros past the part's end.
+impl Split<'_> {
+    /// Dequantizes the keys or the values from position `first + from`, with zeros past the split's end.
     #[inline(always)]
-    fn decode<V: Vector>(&self, which: usize, from: usize, rows: &mut [Row; ROWS]) -> Result<()> {
-        let work = self.work;
-        let layout = &self.work.layout;
+    fn load_tile<V: Vector>(&self, kv: usize, from: usize, tile: &mut [Row; TILE]) -> Result<()> {
+        let job = self.job;
+        let layout = &job.layout;
         let mut page = 0;
         let mut offset = layout.page_size;
-        for (at, row) in (from..).zip(rows) {
+        for (at, row) in (from..).zip(tile) {
             if at >= self.len {
                 row.fill(0.0);
                 continue;
             }
             if offset == layout.page_size {
                 let position = self.first + at;
-                (page, offset) = (layout.page(self.table, self.sequence, position)?, position % layout.page_size);
+                page = layout.page(self.block_table, self.sequence, position)?;
+                offset = position % layout.page_size;
             }
-            let [stored, headers] = [work.rows, work.headers].map(|rows| rows.at(which, page, offset, self.key_head));
-            prefetch(stored.wrapping_add(ROWS * work.rows.stride), layout.row_bytes);
+            let stored = job.rows.at(kv, page, offset, self.kv_head);
+            let headers = job.headers.at(kv, page, offset, self.kv_head);
+            prefetch(stored.wrapping_add(TILE * job.rows.stride), layout.row_bytes);
             // SAFETY: the page, the offset and the head are within the cache, and a row has room for any head.
-            unsafe { decode_row::<V>(layout, stored, headers, row.as_mut_ptr()) };
+            unsafe { read_row::<V>(layout, stored, headers, row.as_mut_ptr()) };
             offset += 1;
         }
         Ok(())
     }
 }
 
-impl Task for Part<'_> {
-    /// Each head's highest score, and the sum of its weights.
-    type Output = Result<[[f32; 2]; BAND]>;
+#[inline(always)]
+fn vector_at<V: Vector>(row: &Row, at: usize) -> V {
+    // SAFETY: the slice has a whole vector.
+    unsafe { V::load_f32(row[at..at + V::LANES].as_ptr()) }
+}
+
+impl Task for Split<'_> {
+    /// One for each head.
+    type Output = Result<[SoftmaxStats; HEAD_GROUP]>;
 
     #[inline(always)]
     fn run<V: Vector>(self) -> Self::Output {
-        let mut rows = [[0.0; MAX_WIDTH]; ROWS];
-        let mut weights = [[0.0; PART]; BAND];
-        let columns = (0..self.work.layout.width).step_by(V::LANES);
-        #[inline(always)]
-        fn get<V: Vector>(row: &Row, at: usize) -> V {
-            // SAFETY: the slice has a whole vector.
-            unsafe { V::load_f32(row[at..at + V::LANES].as_ptr()) }
-        }
-        for from in (0..self.len).step_by(ROWS) {
-            self.decode::<V>(0, from, &mut rows)?;
+        let mut tile = [[0.0; MAX_HEAD_DIM]; TILE];
+        // The scores at first, and then their exponentials.
+        let mut weights = [[0.0; SPLIT_LEN]; HEAD_GROUP];
+        let columns = (0..self.job.layout.head_dim).step_by(V::LANES);
+        for from in (0..self.len).step_by(TILE) {
+            self.load_tile::<V>(KEYS, from, &mut tile)?;
             for (query, scores) in self.queries.iter().zip(&mut weights) {
-                let mut products = [V::splat(0.0); ROWS];
+                let mut dots = [V::splat(0.0); TILE];
                 for at in columns.clone() {
-                    for (product, key) in products.iter_mut().zip(&rows) {
-                        *product = get::<V>(query, at).mul_add(get(key, at), *product);
+                    for (dot, key) in dots.iter_mut().zip(&tile) {
+                        *dot = vector_at::<V>(query, at).mul_add(vector_at(key, at), *dot);
                     }
                 }
-                for (score, product) in scores[from..from + ROWS].iter_mut().zip(products) {
-                    *score = product.sum();
+                for (score, dot) in scores[from..from + TILE].iter_mut().zip(dots) {
+                    *score = dot.sum();
                 }
             }
         }
-        let scale = self.work.scale * self.work.head_scale(0, self.sequence, self.key_head);
-        let mut tallies = [[0.0; 2]; BAND];
-        for (scores, tally) in weights.iter_mut().zip(&mut tallies).take(self.queries.len()) {
-            let (scores, rest) = scores.split_at_mut(self.len);
-            let highest = scores.iter().fold(f32::MIN, |highest, score| highest.max(score * scale));
-            scores.iter_mut().for_each(|score| *score = (*score * scale - highest).exp());
-            rest.fill(0.0);
-            *tally = [highest, scores.iter().sum()];
+        let scale = self.job.scale * self.job.head_scale(KEYS, self.sequence, self.kv_head);
+        let mut all_stats = [SoftmaxStats::EMPTY; HEAD_GROUP];
+        for (scores, stats) in weights.iter_mut().zip(&mut all_stats).take(self.queries.len()) {
+            let (scores, padding) = scores.split_at_mut(self.len);
+            let max = scores.iter().fold(f32::MIN, |max, score| max.max(score * scale));
+            scores.iter_mut().for_each(|score| *score = (*score * scale - max).exp());
+            padding.fill(0.0);
+            *stats = SoftmaxStats { max, sum: scores.iter().sum() };
         }
-        for from in (0..self.len).step_by(ROWS) {
-            self.decode::<V>(1, from, &mut rows)?;
-            for (sums, weights) in self.sums.iter_mut().zip(&weights) {
-                let weights = &weights[from..from + ROWS];
+        for from in (0..self.len).step_by(TILE) {
+            self.load_tile::<V>(VALUES, from, &mut tile)?;
+            for (output, weights) in self.outputs.iter_mut().zip(&weights) {
+                let weights = &weights[from..from + TILE];
                 for at in columns.clone() {
-                    let mut sum = get::<V>(sums, at);
-                    for (&weight, value) in weights.iter().zip(&rows) {
-                        sum = V::splat(weight).mul_add(get(value, at), sum);
+                    let mut sum = vector_at::<V>(output, at);
+                    for (&weight, value) in weights.iter().zip(&tile) {
+                        sum = V::splat(weight).mul_add(vector_at(value, at), sum);
                     }
                     // SAFETY: the slice has a whole vector.
-                    unsafe { sum.store_f32(sums[at..at + V::LANES].as_mut_ptr()) };
+                    unsafe { sum.store_f32(output[at..at + V::LANES].as_mut_ptr()) };
                 }
             }
         }
-        Ok(tallies)
+        Ok(all_stats)
     }
 }
 
-impl Work<'_> {
-    fn head_scale(&self, which: usize, sequence: usize, key_head: usize) -> f32 {
+impl Job<'_> {
+    fn head_scale(&self, kv: usize, sequence: usize, kv_head: usize) -> f32 {
         if self.layout.format != CacheFormat::Fp8PerHead {
             return 1.0;
         }
-        // SAFETY: there is a scale for each sequence and key head.
-        unsafe { self.head_scales[which].add(sequence * self.layout.heads + key_head).read() }
+        // SAFETY: there is a scale for each sequence and KV head.
+        unsafe { self.head_scales[kv].add(sequence * self.layout.kv_heads + kv_head).read() }
     }
 }
 
-pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, output: &Tensor, splits: Option<&Splits>) -> Result<()> {
-    let layout = &work.layout;
-    let heads = work.heads();
-    let positions = work.positions.host()?;
-    let width = layout.width;
-    let table = layout.host_table()?;
-    let bands = work.sharing.div_ceil(BAND);
-    // Each sequence's first part, and then the number of parts.
-    let mut starts = op.zeros(DType::I64, &[layout.sequences + 1])?;
-    let starts = starts.view_mut().into_slice::<i64>()?;
-    for sequence in 0..layout.sequences {
-        let position = positions.get(sequence);
-        let last = layout.capacity as i64 - 1;
-        if !(-1..=last).contains(&position) {
-            let (rule, bound) = if position < 0 { (Violation::AtLeast, -1) } else { (Violation::AtMost, last) };
-            return Err(rule.error("seq_positions", sequence, position, bound));
-        }
-        starts[sequence + 1] = starts[sequence] + (position + PART as i64) / PART as i64;
-    }
-    let (starts, parts) = (&*starts, starts[layout.sequences] as usize);
-
-    // For each part and query head: the weighted values, the highest score, and the sum of the weights.
-    let partials = op.zeros(DType::F32, &[parts, heads, width + 2])?;
-    let shared = Shared(partials.data::<f32>());
-    let streams = layout.heads * bands;
-    op.try_ranges(parts * streams, 1, &|task| {
-        let part = task.start / streams;
-        let key_head = task.start % streams / bands;
-        let skipped = task.start % bands * BAND;
-        let sequence = starts.partition_point(|&start| start <= part as i64) - 1;
-        let first = (part - starts[sequence] as usize) * PART;
-        let head = key_head * work.sharing + skipped;
-        let len = PART.min(positions.get(sequence) as usize + 1 - first);
-        let count = BAND.min(work.sharing - skipped);
-        let [mut queries, mut sums] = [[[0.0; MAX_WIDTH]; BAND]; 2];
-        for (row, query) in (sequence * heads + head..).zip(&mut queries[..count]) {
-            // SAFETY: the queries have this row.
-            unsafe { widen(op, DType::BF16, work.queries.add(2 * row * width), &mut query[..width]) };
-        }
-        let queries = &queries[..count];
-        let scale = work.head_scale(1, sequence, key_head);
-        let tallies =
-            dispatch(op, Part { work, table, sequence, key_head, first, len, queries, sums: &mut sums[..count] })?;
-        for (row, (sums, tally)) in (part * heads + head..).zip(sums.iter().zip(tallies)).take(count) {
-            // SAFETY: this row of the partials is this task's.
-            let to = unsafe { std::slice::from_raw_parts_mut(shared.at(row * (width + 2)), width + 2) };
-            to.iter_mut()
-                .zip(sums[..width].iter().map(|sum| sum * scale).chain(tally))
-                .for_each(|(to, from)| *to = from);
-        }
-        Ok(())
-    })?;
-
-    let partials = partials.view().as_slice::<f32>()?;
-    let output = Shared(output.data::<u8>());
-    let splits =
-        splits.map(|all| (Shared(all.sums.data::<f32>()), Shared(all.statistics.data::<f32>()), all.sums.shape()[1]));
-    op.parallel_ranges(layout.sequences * heads, 64, &|rows| {
-        for row in rows {
-            let sequence = row / heads;
-            let head = row % heads;
-            let parts = starts[sequence] as usize..starts[sequence + 1] as usize;
-            let (mut sums, highest, total) =
-                join(parts.map(|part| &partials[(part * heads + head) * (width + 2)..][..width + 2]));
-            // SAFETY: the results are new and have these rows, which are this task's.
-            unsafe {
-                for (to, statistics, count) in splits.iter() {
-                    for split in 0..*count {
-                        let (sums, tally) =
-                            if split == 0 { (&sums, [highest, total]) } else { (&[0.0; MAX_WIDTH], [f32::MIN, 0.0]) };
-                        to.at(((sequence * count + split) * heads + head) * width)
-                            .copy_from_nonoverlapping(sums.as_ptr(), width);
-                        (0..2).for_each(|i| {
-                            statistics.at(((2 * sequence + i) * count + split) * heads + head).write(tally[i])
-                        });
-                    }
-                }
-                sums.iter_mut().for_each(|sum| *sum = if total == 0.0 { 0.0 } else { *sum / total });
-                narrow(op, &sums[..width], DType::BF16, output.at(2 * row * width));
-            }
-        }
-    });
+pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, output: &Tensor, splits: Option<&Splits>) -> Result<()> {
+    let offsets = split_offsets(op, job)?;
+    let offsets = offsets.view().as_slice::<i64>()?;
+    let partials = attend_splits(op, job, offsets)?;
+    write_results(op, job, offsets, partials.view().as_slice()?, output, splits);
     Ok(())
 }
 
-/// The weighted values, the highest score and the sum of the weights of all these parts together.
-fn join<'a>(parts: impl Iterator<Item = &'a [f32]> + Clone) -> (Row, f32, f32) {
-    let parts = parts.filter_map(<[f32]>::split_last_chunk);
-    let highest = parts.clone().fold(f32::MIN, |all, (_, &[highest, _])| all.max(highest));
-    let mut sums = [0.0; MAX_WIDTH];
-    let mut total = 0.0;
-    for (part, [its_highest, its_total]) in parts {
-        let kept = (its_highest - highest).exp();
-        total += kept * its_total;
-        sums.iter_mut().zip(part).for_each(|(sum, value)| *sum += kept * value);
+/// Checks the positions, and returns the prefix sum of the sequences' numbers of splits.
+fn split_offsets(op: &Operator<'_>, job: &Job<'_>) -> Result<Tensor> {
+    let positions = job.positions.host()?;
+    let last = job.layout.capacity as i64 - 1;
+    let mut tensor = op.zeros(DType::I64, &[job.layout.sequences + 1])?;
+    let offsets = tensor.view_mut().into_slice::<i64>()?;
+    for sequence in 0..job.layout.sequences {
+        let position = positions.get(sequence);
+        if position < -1 {
+            return Err(Violation::AtLeast.error("seq_positions", sequence, position, -1));
+        }
+        if position > last {
+            return Err(Violation::AtMost.error("seq_positions", sequence, position, last));
+        }
+        offsets[sequence + 1] = offsets[sequence] + (position + SPLIT_LEN as i64) / SPLIT_LEN as i64;
     }
-    (sums, highest, total)
+    Ok(tensor)
+}
+
+/// The partial results, as `[splits, heads, head_dim + STATS_LEN]`.
+fn attend_splits(op: &Operator<'_>, job: &Job<'_>, offsets: &[i64]) -> Result<Tensor> {
+    let layout = &job.layout;
+    let heads = job.heads();
+    let head_dim = layout.head_dim;
+    let positions = job.positions.host()?;
+    let block_table = layout.host_block_table()?;
+    let splits = offsets[layout.sequences] as usize;
+    let groups_per_kv = job.heads_per_kv.div_ceil(HEAD_GROUP);
+    let head_groups = layout.kv_heads * groups_per_kv;
+    let pitch = head_dim + STATS_LEN;
+    let partials = op.zeros(DType::F32, &[splits, heads, pitch])?;
+    let shared = Shared(partials.data::<f32>());
+    op.try_ranges(splits * head_groups, 1, &|task| {
+        let split = task.start / head_groups;
+        let kv_head = task.start % head_groups / groups_per_kv;
+        let head_offset = task.start % groups_per_kv * HEAD_GROUP;
+        let first_head = kv_head * job.heads_per_kv + head_offset;
+        let group_len = HEAD_GROUP.min(job.heads_per_kv - head_offset);
+        let sequence = offsets.partition_point(|&offset| offset <= split as i64) - 1;
+        let first = (split - offsets[sequence] as usize) * SPLIT_LEN;
+        let len = SPLIT_LEN.min(positions.get(sequence) as usize + 1 - first);
+
+        let queries = &mut [[0.0; MAX_HEAD_DIM]; HEAD_GROUP][..group_len];
+        for (row, query) in (sequence * heads + first_head..).zip(&mut *queries) {
+            // SAFETY: the queries have this row.
+            unsafe { widen(op, DType::BF16, job.queries.add(2 * row * head_dim), &mut query[..head_dim]) };
+        }
+        let outputs = &mut [[0.0; MAX_HEAD_DIM]; HEAD_GROUP][..group_len];
+        let all_stats = dispatch(op, Split { job, block_table, sequence, kv_head, first, len, queries, outputs })?;
+
+        let value_scale = job.head_scale(VALUES, sequence, kv_head);
+        for (row, (output, stats)) in (split * heads + first_head..).zip(outputs.iter().zip(all_stats)) {
+            // SAFETY: this row of the partials is this task's.
+            let partial = unsafe { std::slice::from_raw_parts_mut(shared.at(row * pitch), pitch) };
+            for (to, from) in partial.iter_mut().zip(&output[..head_dim]) {
+                *to = from * value_scale;
+            }
+            partial[head_dim..].copy_from_slice(&[stats.max, stats.sum]);
+        }
+        Ok(())
+    })?;
+    Ok(partials)
+}
+
+/// Merges each sequence's partial results, and normalizes them.
+fn write_results(
+    op: &Operator<'_>,
+    job: &Job<'_>,
+    offsets: &[i64],
+    partials: &[f32],
+    output: &Tensor,
+    splits: Option<&Splits>,
+) {
+    let heads = job.heads();
+    let head_dim = job.layout.head_dim;
+    let pitch = head_dim + STATS_LEN;
+    let output = Shared(output.data::<u8>());
+    op.parallel_ranges(job.layout.sequences * heads, 64, &|rows| {
+        for row in rows {
+            let sequence = row / heads;
+            let head = row % heads;
+            let own_splits = offsets[sequence] as usize..offsets[sequence + 1] as usize;
+            let (mut merged, stats) =
+                merge(own_splits.map(|split| &partials[(split * heads + head) * pitch..][..pitch]));
+            let merged = &mut merged[..head_dim];
+            if let Some(splits) = splits {
+                // SAFETY: the tensors are new, and this head of this sequence is this task's.
+                unsafe { write_splits(splits, sequence, head, merged, stats) };
+            }
+            merged.iter_mut().for_each(|value| *value = if stats.sum == 0.0 { 0.0 } else { *value / stats.sum });
+            // SAFETY: the output is new and has this row, which is this task's.
+            unsafe { narrow(op, merged, DType::BF16, output.at(2 * row * head_dim)) };
+        }
+    });
+}
+
+/// Gives the first split a head's whole result, and leaves the others empty.
+///
+/// # Safety
+/// The tensors must be on the CPU, with this sequence and head and the head dim of `merged`. Nothing else may use those
+/// elements.
+unsafe fn write_splits(splits: &Splits, sequence: usize, head: usize, merged: &[f32], stats: SoftmaxStats) {
+    let count = splits.sums.shape()[1];
+    let heads = splits.sums.shape()[2];
+    for split in 0..count {
+        let output = if split == 0 { merged } else { &[0.0; MAX_HEAD_DIM][..merged.len()] };
+        let stats = if split == 0 { stats } else { SoftmaxStats::EMPTY };
+        // SAFETY: the caller's promise.
+        unsafe {
+            let sums = splits.sums.data::<f32>().add(((sequence * count + split) * heads + head) * output.len());
+            sums.copy_from_nonoverlapping(output.as_ptr(), output.len());
+            let max = splits.statistics.data::<f32>().add((2 * sequence * count + split) * heads + head);
+            max.write(stats.max);
+            max.add(count * heads).write(stats.sum);
+        }
+    }
+}
+
+/// The unnormalized output of all these partial results together, and its statistics.
+fn merge<'a>(partials: impl Iterator<Item = &'a [f32]> + Clone) -> (Row, SoftmaxStats) {
+    let partials = partials.filter_map(<[f32]>::split_last_chunk::<STATS_LEN>);
+    let max = partials.clone().fold(f32::MIN, |max, (_, &[split_max, _])| max.max(split_max));
+    let mut merged = [0.0; MAX_HEAD_DIM];
+    let mut sum = 0.0;
+    for (output, [split_max, split_sum]) in partials {
+        let correction = (split_max - max).exp();
+        sum += correction * split_sum;
+        for (to, from) in merged.iter_mut().zip(output) {
+            *to += correction * from;
+        }
+    }
+    (merged, SoftmaxStats { max, sum })
 }

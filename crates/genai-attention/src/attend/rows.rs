@@ -29,13 +29,13 @@ impl Rows {
         views: [View<'_>; 2],
         copies: &mut Vec<Tensor>,
     ) -> Result<Self> {
-        match Self::with_gaps(layout, views) {
+        match Self::strided(layout, views) {
             Some(rows) => Ok(rows),
             None => Self::dense(op, layout, views, layout.row_bytes, copies),
         }
     }
 
-    fn with_gaps(layout: &Layout<'_>, [keys, values]: [View<'_>; 2]) -> Option<Self> {
+    fn strided(layout: &Layout<'_>, [keys, values]: [View<'_>; 2]) -> Option<Self> {
         let shape = keys.shape();
         let strides = keys.strides();
         let bytes = layout.row_bytes;
@@ -45,21 +45,17 @@ impl Rows {
         }
         let [outer, stride, head_stride] =
             [0, 1, 2].map(|axis| if shape[axis] > 1 { strides[axis] * keys.dtype().size() } else { 0 });
-        let is_aligned = (outer | stride | head_stride).is_multiple_of(if bytes.is_multiple_of(16) { 16 } else { 4 })
+        let alignment = if bytes.is_multiple_of(16) { 16 } else { 4 };
+        let is_aligned = (outer | stride | head_stride).is_multiple_of(alignment)
             && data.iter().all(|data| data.addr().is_multiple_of(16));
         let page_stride = if shape[1] == layout.page_size { outer } else { layout.page_size.checked_mul(stride)? };
         let is_one_pool = shape[0] == 1 || outer == shape[1] * stride || shape[1] == layout.page_size;
         let size = (shape[0] - 1) * outer + (shape[1] - 1) * stride + (shape[2] - 1) * head_stride + bytes;
-        (is_aligned && is_one_pool && (bytes..1 << 26).contains(&stride)).then_some(Self {
-            data,
-            size,
-            page_stride,
-            head_stride,
-            stride,
-        })
+        let is_usable = is_aligned && is_one_pool && (bytes..1 << 26).contains(&stride);
+        is_usable.then_some(Self { data, size, page_stride, head_stride, stride })
     }
 
-    /// Rows of this length without gaps, in copies if need be.
+    /// Contiguous rows of this length, in copies if need be.
     pub(super) fn dense(
         op: &Operator<'_>,
         layout: &Layout<'_>,
@@ -68,18 +64,19 @@ impl Rows {
         copies: &mut Vec<Tensor>,
     ) -> Result<Self> {
         let data = [dense(op, keys, 16, copies)?, dense(op, values, 16, copies)?];
-        let stride = layout.heads * bytes;
+        let stride = layout.kv_heads * bytes;
         let page_stride = layout.page_size * stride;
         Ok(Self { data, size: layout.pages * page_stride, page_stride, head_stride: bytes, stride })
     }
 
     #[inline(always)]
-    pub(super) fn at(&self, which: usize, page: usize, offset: usize, head: usize) -> *const u8 {
-        self.data[which].wrapping_add(page * self.page_stride + offset * self.stride + head * self.head_stride)
+    pub(super) fn at(&self, kv: usize, page: usize, offset: usize, head: usize) -> *const u8 {
+        self.data[kv].wrapping_add(page * self.page_stride + offset * self.stride + head * self.head_stride)
     }
 }
 
-/// Where the elements lie without gaps from a multiple of `alignment`: in place, or in a copy that is added to `copies`.
+/// The address of contiguous elements that start on a multiple of `alignment`: in place, or in a copy that is added to
+/// `copies`.
 pub(super) fn dense(
     op: &Operator<'_>,
     view: View<'_>,

@@ -1,13 +1,14 @@
-// Brings tiles of 16 keys or values into shared memory as they are stored, and decodes them from there.
+// Copies tiles of 16 keys or values into shared memory as they are stored, and dequantizes fragments from there.
 //
 // A quantized row starts on any multiple of 4 bytes. It is copied with the whole 16-byte chunks that it touches, so in
 // shared memory it keeps its phase: its distance from a multiple of 16.
 #pragma once
-#include "halves.cuh"
+#include "half2.cuh"
 #include "layout.cuh"
 
 constexpr u32 TILE = 16;
-constexpr u32 TEAM = 32;
+// The lanes of one MMA. They are called a warp here, also where WARP is 64.
+constexpr u32 MMA_WARP = 32;
 constexpr u32 THREADS = 128;
 constexpr u32 RING_BYTES = 40 * 1024;
 
@@ -21,14 +22,14 @@ struct Rows {
 };
 
 // Up to 16 neighbouring positions of a page.
-struct Place {
+struct TileCoord {
     u32 page;
     u32 offset;
     u32 count;
 };
 
-// Rows of one length.
-struct Band {
+// How rows of one length lie in shared memory, in 16-byte chunks.
+struct SharedRows {
     u32 bytes;
 
     CONSTEXPR u32 chunks() const { return bytes % 16 ? (bytes + 27) / 16 : bytes / 16; }
@@ -36,167 +37,175 @@ struct Band {
     CONSTEXPR u32 pitch() const { return bytes ? (chunks() | 1) * 16 : 0; }
 };
 
-// One head's rows or headers, of keys and of values.
-struct Source {
-    Band band;
+// Copies one head's rows or headers, of keys and of values.
+struct TileLoader {
+    SharedRows shared;
     const Rows& rows;
     u64 start;
     u32 phase;
 
     // Tiles of page `page` keep their phase, and so do those of most others.
-    DEVICE static Source of(Band band, const Rows& rows, u32 head, u32 page) {
+    DEVICE static TileLoader of(SharedRows shared, const Rows& rows, u32 head, u32 page) {
         u64 start = head * rows.head_stride;
-        return {band, rows, start, band.bytes % 16 ? (u32)(start + page * rows.page_stride) % 16 : 0};
+        return {shared, rows, start, shared.bytes % 16 ? (u32)(start + page * rows.page_stride) % 16 : 0};
     }
 
     // Where a row is in shared memory.
     DEVICE u32 at(u32 row) const {
-        return row * band.pitch() + (band.bytes % 16 ? (phase + row % 4 * (u32)rows.stride) % 16 : 0);
+        return row * shared.pitch() + (shared.bytes % 16 ? (phase + row % 4 * (u32)rows.stride) % 16 : 0);
     }
 
-    // Starts to copy a tile, with zeros for the rows that it lacks. The whole team calls this.
-    DEVICE void fetch(u8* to, u32 which, Place place) const {
+    // Starts to copy a tile, with zeros for the rows that it lacks. The whole warp calls this.
+    DEVICE void load_async(u8* to, u32 kv, TileCoord tile) const {
         u32 stride = (u32)rows.stride;
-        u32 lane = thread_id() % TEAM;
-        u64 first = start + place.page * rows.page_stride + mul_wide(place.offset, stride);
-        const u8* from = rows.data[which] + first;
-        bool fits = band.bytes % 16 == 0 || ((u32)first % 16 == phase && first + TILE * stride + 32 <= rows.size);
-        if (place.count == TILE && fits) {
+        u32 lane = thread_id() % MMA_WARP;
+        u64 first = start + tile.page * rows.page_stride + mul_wide(tile.offset, stride);
+        const u8* from = rows.data[kv] + first;
+        bool whole_chunks =
+            shared.bytes % 16 == 0 || ((u32)first % 16 == phase && first + TILE * stride + 32 <= rows.size);
+        // The fast path, for a full tile: 16-byte copies, of which some reach past the rows.
+        if (tile.count == TILE && whole_chunks) {
 #pragma unroll
-            for (u32 i = 0; i < TILE * MAX_WIDTH / 8; i += TEAM) {
-                if (i >= TILE * band.chunks()) {
+            for (u32 i = 0; i < TILE * MAX_HEAD_DIM / 8; i += MMA_WARP) {
+                if (i >= TILE * shared.chunks()) {
                     break;
                 }
                 u32 item = i + lane;
-                u32 row = item / band.chunks();
-                u32 chunk = item % band.chunks() * 16;
+                u32 row = item / shared.chunks();
+                u32 chunk = item % shared.chunks() * 16;
                 u32 offset = (phase + row * stride) & ~15u;
-                if (i + TEAM <= TILE * band.chunks() || item < TILE * band.chunks()) {
-                    cp_async_streaming(to + (band.chunks() % 2 ? 16 * item : row * band.pitch() + chunk),
+                if (i + MMA_WARP <= TILE * shared.chunks() || item < TILE * shared.chunks()) {
+                    cp_async_streaming(to + (shared.chunks() % 2 ? 16 * item : row * shared.pitch() + chunk),
                                        from - phase + (offset + chunk), rows.stride >> 32);
                 }
             }
             return;
         }
-        u32 unit = band.bytes % 16 ? 4 : 16;
-        u32 units = band.bytes / unit;
+        u32 copy_bytes = shared.bytes % 16 ? 4 : 16;
+        u32 row_copies = shared.bytes / copy_bytes;
 #pragma unroll 1
-        for (u32 item = lane; item < TILE * units; item += TEAM) {
-            u32 row = item / units;
-            u32 place_in_row = item % units * unit;
-            const u8* source = row < place.count ? from + (row * stride + place_in_row) : rows.data[which];
-            if (unit == 4) {
-                cp_async_word(to + at(row) + place_in_row, source, row < place.count);
+        for (u32 item = lane; item < TILE * row_copies; item += MMA_WARP) {
+            u32 row = item / row_copies;
+            u32 byte = item % row_copies * copy_bytes;
+            const u8* source = row < tile.count ? from + (row * stride + byte) : rows.data[kv];
+            if (copy_bytes == 4) {
+                cp_async_word(to + at(row) + byte, source, row < tile.count);
             } else {
-                cp_async(to + at(row) + place_in_row, source, row < place.count ? 16 : 0);
+                cp_async(to + at(row) + byte, source, row < tile.count ? 16 : 0);
             }
         }
     }
 };
 
 // How rows are stored. In a specialised variant all this is constant.
-struct Shape {
+struct RowFormat {
     u32 format;
-    u32 width;
+    u32 head_dim;
     u32 groups;
-    u32 apart;
+    u32 separate_scales;
 
-    CONSTEXPR u32 codes_at() const { return apart ? 0 : HEADER * groups; }
-    CONSTEXPR Band rows() const {
-        return {codes_at() + (format == CACHE_BF16 ? 2 * width : format == CACHE_INT4 ? width / 2 : width)};
+    CONSTEXPR u32 codes_offset() const { return separate_scales ? 0 : HEADER_BYTES * groups; }
+    CONSTEXPR u32 code_bytes() const {
+        return format == CACHE_BF16 ? 2 * head_dim : format == CACHE_INT4 ? head_dim / 2 : head_dim;
     }
-    CONSTEXPR Band headers() const { return {apart ? HEADER * groups : 0}; }
-    CONSTEXPR u32 slot_bytes() const { return TILE * (rows().pitch() + headers().pitch()); }
-    // The teams of a block that have room for a tile of keys and one of values, and how often they have.
-    CONSTEXPR u32 teams() const {
-        return RING_BYTES / (2 * slot_bytes()) < THREADS / TEAM ? RING_BYTES / (2 * slot_bytes()) : THREADS / TEAM;
+    CONSTEXPR SharedRows rows() const { return {codes_offset() + code_bytes()}; }
+    CONSTEXPR SharedRows headers() const { return {separate_scales ? HEADER_BYTES * groups : 0}; }
+    CONSTEXPR u32 tile_bytes() const { return TILE * (rows().pitch() + headers().pitch()); }
+    // The warps of a block that have room for a tile of keys and one of values, and the pipeline stages that fit then.
+    CONSTEXPR u32 warps() const {
+        return RING_BYTES / (2 * tile_bytes()) < THREADS / MMA_WARP ? RING_BYTES / (2 * tile_bytes())
+                                                                    : THREADS / MMA_WARP;
     }
-    CONSTEXPR u32 stages() const { return RING_BYTES / (2 * slot_bytes() * teams()); }
+    CONSTEXPR u32 stages() const { return RING_BYTES / (2 * tile_bytes() * warps()); }
 
-    // Whether keys are multiplied as bare codes, and the products are scaled and shifted.
-    DEVICE bool scales_products() const { return format != CACHE_BF16 && groups == 1; }
-    // What rows are decoded to.
-    DEVICE u32 type() const { return format == CACHE_BF16 ? BF16 : F16; }
+    // Whether keys enter the MMA as bare codes, and the scale and shift are applied to the scores.
+    DEVICE bool scales_scores() const { return format != CACHE_BF16 && groups == 1; }
+    // What rows are dequantized to.
+    DEVICE u32 mma_type() const { return format == CACHE_BF16 ? BF16 : F16; }
 };
 
-struct Piece {
+// Eight elements of a row, in one lane's registers.
+struct Fragment {
     u32 words[4];
 };
 
-// One tile's room in shared memory.
-struct Slot {
-    Shape shape;
+// A tile of keys or values in one stage of a warp's ring.
+struct StagedTile {
+    RowFormat row_format;
     u8* data;
-    const Source& rows;
-    const Source& headers;
+    const TileLoader& rows;
+    const TileLoader& headers;
 
-    DEVICE u8* header_data() const { return data + TILE * shape.rows().pitch(); }
+    DEVICE u8* header_data() const { return data + TILE * row_format.rows().pitch(); }
 
-    DEVICE void fetch(u32 which, Place place) const {
-        rows.fetch(data, which, place);
-        if (shape.headers().bytes) {
-            headers.fetch(header_data(), which, place);
+    DEVICE void load_async(u32 kv, TileCoord tile) const {
+        rows.load_async(data, kv, tile);
+        if (row_format.headers().bytes) {
+            headers.load_async(header_data(), kv, tile);
         }
     }
 
-    // Piece `piece` is elements `8 * piece` to `8 * piece + 7`. Those beyond a row's width are read as the first.
-    DEVICE u32 within(u32 piece) const { return shape.width % 64 && 8 * piece >= shape.width ? 0 : piece; }
-
-    DEVICE u32 header(u32 row, u32 piece) const {
-        const u8* start = shape.apart ? header_data() + headers.at(row) : data + rows.at(row);
-        return ((const u32*)start)[shape.groups == 1 ? 0 : within(piece) / (shape.width / 8 / shape.groups)];
+    // Fragment `f` is elements `8 * f` to `8 * f + 7`. Those beyond the head dim are read as the first.
+    DEVICE u32 clamped(u32 fragment) const {
+        return row_format.head_dim % 64 && 8 * fragment >= row_format.head_dim ? 0 : fragment;
     }
 
-    // A piece as it is stored, in four, two or one words.
-    DEVICE Piece stored(u32 row, u32 piece) const {
-        const u8* start = data + rows.at(row) + shape.codes_at();
-        if (shape.format == CACHE_INT4) {
-            return {{((const u32*)start)[within(piece)]}};
+    DEVICE u32 header(u32 row, u32 fragment) const {
+        const u8* start = row_format.separate_scales ? header_data() + headers.at(row) : data + rows.at(row);
+        const u32* words = (const u32*)start;
+        return words[row_format.groups == 1 ? 0 : clamped(fragment) / (row_format.head_dim / 8 / row_format.groups)];
+    }
+
+    // A fragment as it is stored, in four, two or one words.
+    DEVICE Fragment load_codes(u32 row, u32 fragment) const {
+        const u8* start = data + rows.at(row) + row_format.codes_offset();
+        if (row_format.format == CACHE_INT4) {
+            return {{((const u32*)start)[clamped(fragment)]}};
         }
-        if (shape.format != CACHE_BF16) {
-            return {{((const u32*)start)[2 * within(piece)], ((const u32*)start)[2 * within(piece) + 1]}};
+        if (row_format.format != CACHE_BF16) {
+            return {{((const u32*)start)[2 * clamped(fragment)], ((const u32*)start)[2 * clamped(fragment) + 1]}};
         }
-        FourWords four = ((const FourWords*)start)[within(piece)];
+        FourWords four = ((const FourWords*)start)[clamped(fragment)];
         return {{four.a, four.b, four.c, four.d}};
     }
 
-    // A piece of a key, in order. But for INT4, word `i` has elements `i` and `i + 4`, and its bare codes are left
-    // where they are, as subnormal numbers: code * 2^-24 in even words, and 16 times that in odd ones.
-    DEVICE Piece along(u32 row, u32 piece) const {
-        Piece codes = stored(row, piece);
-        Piece found;
-        if (shape.format == CACHE_BF16) {
+    // A fragment of a key, in order. For INT4, however, word `i` has elements `i` and `i + 4`, and its bare codes are
+    // left where they are, as subnormal numbers: code * 2^-24 in even words, and 16 times that in odd ones.
+    DEVICE Fragment key_fragment(u32 row, u32 fragment) const {
+        Fragment codes = load_codes(row, fragment);
+        Fragment result;
+        if (row_format.format == CACHE_BF16) {
             return codes;
         }
-        u32 both = shape.groups > 1 ? header(row, piece) : 0;
+        u32 scale_shift = row_format.groups > 1 ? header(row, fragment) : 0;
 #pragma unroll
         for (u32 i = 0; i < 4; ++i) {
-            u32 pair = shape.format != CACHE_INT4 ? from_fp8_pair(codes.words[i / 2], i % 2)
-                       : shape.groups > 1         ? from_int4_pair(codes.words[0], i)
-                                                  : codes.words[0] >> i / 2 * 8 & int4_mask(i);
-            found.words[i] =
-                shape.groups > 1 ? mul_add_halves(pair, halves_of(both, both, 0), halves_of(both, both, 1)) : pair;
+            u32 pair = row_format.format != CACHE_INT4 ? from_fp8_pair(codes.words[i / 2], i % 2)
+                       : row_format.groups > 1         ? from_int4_pair(codes.words[0], i)
+                                                       : codes.words[0] >> i / 2 * 8 & int4_mask(i);
+            result.words[i] = row_format.groups > 1 ? hfma2(pair, pick_halves(scale_shift, scale_shift, 0),
+                                                            pick_halves(scale_shift, scale_shift, 1))
+                                                    : pair;
         }
-        return found;
+        return result;
     }
 
-    // A piece of two rows. Each word has one element of `row`, and the same of the next row.
-    DEVICE Raw<8> across(u32 row, u32 piece) const {
-        Piece a = stored(row, piece);
-        Piece b = stored(row + 1, piece);
-        u32 first = shape.groups ? header(row, piece) : 0;
-        u32 second = shape.groups ? header(row + 1, piece) : 0;
-        Raw<8> found;
+    // A fragment of two rows of values, transposed. Each word has one element of `row`, and the same of the next row.
+    DEVICE Raw<8> value_fragment(u32 row, u32 fragment) const {
+        Fragment a = load_codes(row, fragment);
+        Fragment b = load_codes(row + 1, fragment);
+        u32 first = row_format.groups ? header(row, fragment) : 0;
+        u32 second = row_format.groups ? header(row + 1, fragment) : 0;
+        Raw<8> result;
 #pragma unroll
         for (u32 i = 0; i < 8; ++i) {
-            u32 pair = shape.format == CACHE_BF16 ? halves_of(a.words[i / 2], b.words[i / 2], i % 2)
-                       : shape.format == CACHE_INT4
-                           ? from_int4_pair(halves_of(a.words[0], b.words[0], i / 4), i % 4)
-                           : from_fp8_pair(interleaved(a.words[i / 4], b.words[i / 4], i / 2 % 2), i % 2);
-            bool scaled = shape.format != CACHE_BF16 && shape.groups;
-            found.words[i] =
-                scaled ? mul_add_halves(pair, halves_of(first, second, 0), halves_of(first, second, 1)) : pair;
+            u32 pair = row_format.format == CACHE_BF16 ? pick_halves(a.words[i / 2], b.words[i / 2], i % 2)
+                       : row_format.format == CACHE_INT4
+                           ? from_int4_pair(pick_halves(a.words[0], b.words[0], i / 4), i % 4)
+                           : from_fp8_pair(interleave_bytes(a.words[i / 4], b.words[i / 4], i / 2 % 2), i % 2);
+            bool scaled = row_format.format != CACHE_BF16 && row_format.groups;
+            result.words[i] = scaled ? hfma2(pair, pick_halves(first, second, 0), pick_halves(first, second, 1)) : pair;
         }
-        return found;
+        return result;
     }
 };

@@ -1,6 +1,6 @@
 //! Launches `dequantize.cu`.
 
-use super::Part;
+use super::Operand;
 use crate::kernels::DEQUANTIZE;
 use crate::layout::{DeviceLayout, Layout};
 use fbgemm_core::Result;
@@ -9,7 +9,7 @@ use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
 const THREADS: u32 = 256;
-const IN_FLIGHT: usize = 2;
+const ROWS_IN_FLIGHT: usize = 2;
 /// The lengths are not known here, so there are about this many blocks, some of which find nothing to do.
 const BLOCKS: usize = 1 << 13;
 
@@ -21,24 +21,31 @@ struct Params {
     rows: [*const u8; 2],
     scales: [*const u8; 2],
     results: [*mut u8; 2],
-    splits: u32,
+    blocks_per_sequence: u32,
 }
 
-pub(super) fn run(op: &Operator<'_>, layout: &Layout<'_>, lengths: &Ints<'_>, parts: &[Part<'_>; 2]) -> Result<()> {
-    let most = (layout.capacity * layout.heads).div_ceil(THREADS as usize / (layout.width / 8) * IN_FLIGHT);
-    let splits = most.min(BLOCKS / layout.sequences.max(1)).max(1);
-    let parts = parts.each_ref();
+pub(super) fn run(
+    op: &Operator<'_>,
+    layout: &Layout<'_>,
+    lengths: &Ints<'_>,
+    operands: &[Operand<'_>; 2],
+) -> Result<()> {
+    let rows_per_pass = THREADS as usize / (layout.head_dim / 8) * ROWS_IN_FLIGHT;
+    let blocks_for_capacity = (layout.capacity * layout.kv_heads).div_ceil(rows_per_pass);
+    let blocks_per_sequence = blocks_for_capacity.min(BLOCKS / layout.sequences.max(1)).max(1);
+    let operands = operands.each_ref();
     Stream::run(op, |stream| {
         let params = Params {
             checks: checks(op, stream),
             layout: layout.device(),
             lengths: lengths.device(),
-            rows: parts.map(|part| part.rows.view().as_ptr()),
-            scales: parts.map(|part| part.scales.as_ref().map_or(std::ptr::null(), |scales| scales.view().as_ptr())),
-            results: parts.map(|part| part.result.data()),
-            splits: splits as u32,
+            rows: operands.map(|operand| operand.rows.view().as_ptr()),
+            scales: operands
+                .map(|operand| operand.scales.as_ref().map_or(std::ptr::null(), |scales| scales.view().as_ptr())),
+            results: operands.map(|operand| operand.result.data()),
+            blocks_per_sequence: blocks_per_sequence as u32,
         };
-        let grid = Grid::covering(layout.sequences * splits, 1, THREADS);
+        let grid = Grid::covering(layout.sequences * blocks_per_sequence, 1, THREADS);
         // SAFETY: the tensors are contiguous and fit the layout, and the kernel checks each length and page.
         unsafe { stream.launch_untyped(DEQUANTIZE.general(), "dequantize_cache", grid, &params) }
     })

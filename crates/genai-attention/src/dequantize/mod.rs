@@ -5,6 +5,7 @@ mod cpu;
 mod gpu;
 
 use crate::KvCache;
+use crate::cache::{KEYS, VALUES};
 use crate::layout::Layout;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::Dense;
@@ -15,14 +16,14 @@ use fbgemm_segments::{Ints, Operator};
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Dequantized {
-    /// `[sequences, positions, heads, width]`.
+    /// `[sequences, positions, heads, head_dim]`.
     pub keys: Tensor,
     /// As the keys.
     pub values: Tensor,
 }
 
 /// The keys or the values.
-struct Part<'a> {
+struct Operand<'a> {
     rows: Dense<'a>,
     scales: Option<Dense<'a>>,
     result: Tensor,
@@ -60,24 +61,28 @@ pub fn dequantize_as(
         let layout = Layout::new(op, cache)?;
         let lengths = Ints::vector(op, "kv_seqlen", lengths)?;
         if lengths.len() > layout.sequences {
-            let expected = format_args!("no longer than the cache's {} sequences", layout.sequences);
-            return Err(Error::invalid("kv_seqlen", expected, format_args!("{} long", lengths.len())));
+            let sentence = format_args!(
+                "`kv_seqlen` has {} lengths, but the cache has only {} sequences",
+                lengths.len(),
+                layout.sequences
+            );
+            return Err(Error::bad_argument("kv_seqlen", sentence));
         }
-        let part = |part: usize| -> Result<_> {
-            let rows = cache.rows[part];
-            let shape = [rows.shape()[0], rows.shape()[1], layout.heads, layout.width];
-            let result = if op.device() == Device::Cpu || layout.table.is_some() {
+        let operand = |kv: usize| -> Result<_> {
+            let rows = cache.rows[kv];
+            let shape = [rows.shape()[0], rows.shape()[1], layout.kv_heads, layout.head_dim];
+            let result = if op.device() == Device::Cpu || layout.block_table.is_some() {
                 op.zeros(DType::BF16, &shape)?
             } else {
                 // SAFETY: without pages the GPU's kernel writes every element, and an error drops the tensor.
                 unsafe { op.uninit(DType::BF16, &shape)? }
             };
-            let scales = cache.scales.map(|scales| Dense::new(op, scales[part])).transpose()?;
-            Ok(Part { rows: Dense::new(op, rows)?, scales, result })
+            let scales = cache.scales.map(|scales| Dense::new(op, scales[kv])).transpose()?;
+            Ok(Operand { rows: Dense::new(op, rows)?, scales, result })
         };
-        let parts = [part(0)?, part(1)?];
-        on_device!(run(op, &layout, &lengths, &parts))?;
-        let [keys, values] = parts.map(|part| part.result);
+        let operands = [operand(KEYS)?, operand(VALUES)?];
+        on_device!(run(op, &layout, &lengths, &operands))?;
+        let [keys, values] = operands.map(|operand| operand.result);
         Ok(Dequantized { keys, values })
     })
 }

@@ -3,7 +3,7 @@
 use super::Job;
 use crate::kernels::PER_HEAD;
 use crate::places::DevicePlaces;
-use crate::store::{DeviceStore, Store};
+use crate::writer::{CacheWriter, DeviceWriter};
 use fbgemm_core::Result;
 use fbgemm_gpu::{Grid, Stream};
 use fbgemm_segments::Operator;
@@ -12,13 +12,15 @@ const THREADS: u32 = 256;
 
 #[repr(C)]
 struct Params {
-    store: DeviceStore,
+    writer: DeviceWriter,
     places: DevicePlaces,
-    from: *const u8,
-    largest: *const u8,
-    codes: *mut u8,
-    scales: *mut f32,
-    shape: [u32; 3],
+    qkv: *const u8,
+    amax: *const f32,
+    query_codes: *mut u8,
+    query_scales: *mut f32,
+    query_heads: u32,
+    kv_heads: u32,
+    head_dim: u32,
     dtype: u32,
     stores: u32,
 }
@@ -28,17 +30,19 @@ struct Params {
 pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     Stream::run(op, |stream| {
         let params = Params {
-            store: job.store.as_ref().map_or(DeviceStore::NONE, Store::device),
+            writer: job.writer.as_ref().map_or(DeviceWriter::NONE, CacheWriter::device),
             places: job.places.device(op, stream),
-            from: job.heads.as_ptr(),
-            largest: job.largest.as_ptr(),
-            codes: job.codes,
-            scales: job.scales,
-            shape: job.shape.map(|extent| extent as u32),
-            dtype: job.heads.dtype() as u32,
-            stores: job.store.is_some().into(),
+            qkv: job.qkv.as_ptr(),
+            amax: job.amax.as_ptr().cast(),
+            query_codes: job.query_codes.at(0),
+            query_scales: job.query_scales.at(0),
+            query_heads: job.query_heads as u32,
+            kv_heads: job.kv_heads as u32,
+            head_dim: job.head_dim as u32,
+            dtype: job.qkv.dtype() as u32,
+            stores: job.writer.is_some().into(),
         };
-        let launches = [("find_scales", job.places.tokens() * job.shape[1]), ("encode_heads", job.heads.len() / 8)];
+        let launches = [("find_scales", job.places.tokens() * job.kv_heads), ("encode_heads", job.qkv.len() / 8)];
         launches.into_iter().try_for_each(|(entry, threads)| {
             // SAFETY: the caller's promise, and both kernels check each token's place.
             unsafe {

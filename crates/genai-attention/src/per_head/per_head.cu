@@ -1,68 +1,70 @@
-// Quantizes tokens with a scale for each sequence and head. Memory limits the second kernel, and the first is tiny.
-#include "store.cuh"
+// Quantizes tokens to FP8 with a scale for each sequence and head, in two grid-stride kernels. The first writes the
+// scales, and launch latency limits it. The second quantizes, and memory bandwidth limits it.
+#include "writer.cuh"
 
 constexpr u32 THREADS = 256;
 constexpr float HEADROOM = 64;
-constexpr float REACH = 12000;
+constexpr float MAX_AMAX = 12000;
 
 struct PerHead {
-    Store store;
+    CacheWriter writer;
     Places places;
-    const u8* from;
-    const float* largest;
-    u8* codes;
-    float* scales;
+    const u8* qkv;
+    const float* amax;
+    u8* query_codes;
+    float* query_scales;
     u32 query_heads;
-    u32 heads;
-    u32 width;
-    u32 type;
+    u32 kv_heads;
+    u32 head_dim;
+    u32 dtype;
     u32 stores;
 };
 
-DEVICE float scale_for(float largest) { return fmax((largest < REACH ? largest : REACH) / FP8_MAX, MIN_SCALE); }
+DEVICE float scale_for(float amax) { return fmax((amax < MAX_AMAX ? amax : MAX_AMAX) / FP8_MAX, MIN_SCALE); }
 
-// A thread for each token and head of keys. All tokens of a sequence write the same scales.
+// A thread for each token and KV head. All tokens of a sequence write the same scales.
 UNTYPED_KERNEL(find_scales, THREADS, 1, PerHead) {
-    for (u64 at = grid_thread(THREADS); at < p.places.positions.len * p.heads; at += grid_size(THREADS)) {
-        Place place = p.places.find(at / p.heads, p.stores, p.store.layout);
-        if (!place.is_live) {
+    for (u64 at = grid_thread(THREADS); at < p.places.positions.len * p.kv_heads; at += grid_size(THREADS)) {
+        Token token = p.places.find(at / p.kv_heads, p.stores, p.writer.layout);
+        if (!token.is_live) {
             continue;
         }
-        const float* largest = p.largest + mul_wide(place.sequence, p.query_heads + 2 * p.heads);
-        u32 head = at % p.heads;
-        float most = 0;
+        const float* amax = p.amax + mul_wide(token.sequence, p.query_heads + 2 * p.kv_heads);
+        u32 head = at % p.kv_heads;
+        float query_amax = 0;
         for (u32 query = 0; query < p.query_heads; ++query) {
-            most = fmax(most, largest[query]);
+            query_amax = fmax(query_amax, amax[query]);
         }
-        p.scales[mul_wide(place.sequence, p.heads) + head] = scale_for(most);
-        for (u32 part = 0; part < 2 && p.stores && !place.has_scales; ++part) {
-            *p.store.head_scale(part, place.sequence, head) =
-                scale_for(HEADROOM * largest[p.query_heads + part * p.heads + head]);
+        p.query_scales[mul_wide(token.sequence, p.kv_heads) + head] = scale_for(query_amax);
+        for (u32 kv = 0; kv < 2 && p.stores && !token.has_scales; ++kv) {
+            *p.writer.head_scale(kv, token.sequence, head) =
+                scale_for(HEADROOM * amax[p.query_heads + kv * p.kv_heads + head]);
         }
     }
 }
 
-// A thread for every eight elements.
+// A thread for every vector of 8 elements.
 UNTYPED_KERNEL(encode_heads, THREADS, 1, PerHead) {
-    u32 columns = p.query_heads + 2 * p.heads;
-    u32 lanes = p.width / 8;
-    for (u64 at = grid_thread(THREADS); at < p.places.positions.len * columns * lanes; at += grid_size(THREADS)) {
-        u64 row = div_u64(at, lanes);
-        u64 token = div_u64(row, columns);
-        u32 column = (u32)(row - token * columns);
-        u32 element = 8 * (u32)(at - row * lanes);
-        Place place = p.places.find(token, p.stores, p.store.layout);
-        if (column >= p.query_heads && (!p.stores || !place.is_live || place.has_scales)) {
+    u32 qkv_heads = p.query_heads + 2 * p.kv_heads;
+    u32 vectors_per_head = p.head_dim / 8;
+    for (u64 at = grid_thread(THREADS); at < p.places.positions.len * qkv_heads * vectors_per_head;
+         at += grid_size(THREADS)) {
+        u64 row = div_u64(at, vectors_per_head);
+        u64 index = div_u64(row, qkv_heads);
+        u32 qkv_head = (u32)(row - index * qkv_heads);
+        u32 element = 8 * (u32)(at - row * vectors_per_head);
+        Token token = p.places.find(index, p.stores, p.writer.layout);
+        if (qkv_head >= p.query_heads && (!p.stores || !token.is_live || token.has_scales)) {
             continue;
         }
-        Floats<8> values = load_floats<8>(p.from + 8 * at * size_of(p.type), p.type, false, place.is_live ? 8 : 0);
-        if (column < p.query_heads) {
-            float scale = place.is_live ? p.scales[mul_wide(place.sequence, p.heads)] : 1;
-            store_fp8(p.codes + (token * p.query_heads + column) * p.width + element, values, scale, 0);
+        Floats<8> values = load_floats<8>(p.qkv + 8 * at * size_of(p.dtype), p.dtype, false, token.is_live ? 8 : 0);
+        if (qkv_head < p.query_heads) {
+            float scale = token.is_live ? p.query_scales[mul_wide(token.sequence, p.kv_heads)] : 1;
+            store_fp8(p.query_codes + (index * p.query_heads + qkv_head) * p.head_dim + element, values, scale, 0);
             continue;
         }
-        u32 part = column - p.query_heads >= p.heads;
-        u32 head = column - p.query_heads - part * p.heads;
-        store_fp8(p.store.row(part, place, head) + element, values, *p.store.head_scale(part, place.sequence, head), 0);
+        u32 kv = qkv_head - p.query_heads >= p.kv_heads;
+        u32 head = qkv_head - p.query_heads - kv * p.kv_heads;
+        store_fp8(p.writer.row(kv, token, head) + element, values, *p.writer.head_scale(kv, token.sequence, head), 0);
     }
 }

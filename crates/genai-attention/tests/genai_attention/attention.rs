@@ -1,17 +1,18 @@
 //! Attention, against a plain softmax in `f64` over caches of random codes.
 
-use fbgemm_core::{Context, DType, ErrorKind, Result, Tensor, View, bf16, f16};
+use crate::cache::from_e4m3;
+use fbgemm_core::{Context, DType, Device, ErrorKind, Result, Tensor, View, bf16, f16};
 use fbgemm_genai_attention::CacheFormat::{self, BF16, Fp8, Fp8PerHead, Int4};
 use fbgemm_genai_attention::{Attention, KvCache};
-use fbgemm_testkit::{assert_close, assert_error, floats, integers, rounded, to_f64};
+use fbgemm_testkit::{assert_close, assert_error, floats, integers, rounded, to_f64, unit};
 
 #[derive(Clone, Copy, Debug)]
 struct Setup {
     format: CacheFormat,
-    apart: bool,
-    width: usize,
-    key_heads: usize,
-    sharing: usize,
+    separate_scales: bool,
+    head_dim: usize,
+    kv_heads: usize,
+    heads_per_kv: usize,
     page_size: Option<usize>,
     /// The range of the queries' elements. Those of keys and values are from about -2 to 2, plus `offset`.
     queries: (f64, f64),
@@ -20,49 +21,41 @@ struct Setup {
 
 const PLAIN: Setup = Setup {
     format: BF16,
-    apart: false,
-    width: 128,
-    key_heads: 1,
-    sharing: 8,
+    separate_scales: false,
+    head_dim: 128,
+    kv_heads: 1,
+    heads_per_kv: 8,
     page_size: None,
     queries: (-3.0, 3.0),
     offset: 0.0,
 };
 
-/// Keys or values: their bytes, their headers if those are apart, and what they stand for.
+/// Keys or values: their bytes, their headers if those are separate, and what they stand for.
 #[derive(Default)]
-struct Side {
+struct KvData {
     bytes: Vec<u8>,
     headers: Vec<i32>,
     head_scales: Vec<f32>,
     values: Vec<f32>,
 }
 
-fn e4m3(code: u8) -> f64 {
-    let exponent = i32::from(code >> 3 & 15);
-    let mantissa = f64::from(code & 7) / 8.0;
-    let magnitude = if exponent == 0 { mantissa / 64.0 } else { (1.0 + mantissa) * 2f64.powi(exponent - 7) };
-    if code < 128 { magnitude } else { -magnitude }
-}
-
-impl Side {
+impl KvData {
     /// Adds a row. One that is not in use is all ones, which is NaN in every format.
     fn push(&mut self, setup: Setup, random: &mut fastrand::Rng, used: bool) {
         let start = self.bytes.len();
         let first_header = self.headers.len();
-        let (groups, step, lowest) = match setup.format {
-            Int4(groups) => (groups, 0.25, -2.0),
-            format => (usize::from(format == Fp8), 0.01, 0.0),
-        };
+        let groups = if let Int4(groups) = setup.format { groups } else { usize::from(setup.format == Fp8) };
+        let [step, lowest] = if let Int4(_) = setup.format { [0.25, -2.0] } else { [0.01, 0.0] };
         let mut header =
             || [step * (0.5 + random.f64()), setup.offset + lowest + 0.3 * random.f64()].map(f16::from_f64);
         let headers: Vec<_> = (0..groups).map(|_| header()).collect();
         for [scale, shift] in &headers {
             let word = i32::from(scale.to_bits()) | i32::from(shift.to_bits()) << 16;
-            if setup.apart { self.headers.push(word) } else { self.bytes.extend(word.to_le_bytes()) }
+            if setup.separate_scales { self.headers.push(word) } else { self.bytes.extend(word.to_le_bytes()) }
         }
-        for at in 0..setup.width {
-            let [scale, shift] = headers.get(at * groups / setup.width).map_or([1.0, 0.0], |pair| pair.map(f64::from));
+        for at in 0..setup.head_dim {
+            let [scale, shift] =
+                headers.get(at * groups / setup.head_dim).map_or([1.0, 0.0], |pair| pair.map(f64::from));
             let code = match setup.format {
                 BF16 => {
                     let value = bf16::from_f64(setup.offset + 4.0 * random.f64() - 2.0);
@@ -75,7 +68,7 @@ impl Side {
                 }
                 _ => {
                     self.bytes.push(random.u8(..127) | random.u8(..2) << 7);
-                    e4m3(*self.bytes.last().unwrap())
+                    from_e4m3(*self.bytes.last().unwrap())
                 }
             };
             self.values.push((code * scale + shift) as f32);
@@ -93,8 +86,8 @@ struct Problem {
     /// Of the cache, but for the rows.
     shape: [usize; 3],
     page_size: usize,
-    table: Vec<Vec<usize>>,
-    sides: [Side; 2],
+    block_table: Vec<Vec<usize>>,
+    kv: [KvData; 2],
     queries: Vec<f64>,
 }
 
@@ -111,117 +104,130 @@ impl Problem {
         }
         let mut free = order.iter().copied();
         let mut used = vec![false; order.len() * page_size];
-        let table: Vec<Vec<_>> = lengths.iter().map(|&length| free.by_ref().take(needs(length)).collect()).collect();
-        for (pages, &length) in table.iter().zip(lengths) {
+        let block_table: Vec<Vec<_>> =
+            lengths.iter().map(|&length| free.by_ref().take(needs(length)).collect()).collect();
+        for (pages, &length) in block_table.iter().zip(lengths) {
             (0..length).for_each(|at| used[pages[at / page_size] * page_size + at % page_size] = true);
         }
-        let sides = [(); 2].map(|()| {
-            let mut side = Side::default();
-            (0..used.len() * setup.key_heads)
-                .for_each(|row| side.push(setup, &mut random, used[row / setup.key_heads]));
+        let kv = [(); 2].map(|()| {
+            let mut data = KvData::default();
+            (0..used.len() * setup.kv_heads).for_each(|row| data.push(setup, &mut random, used[row / setup.kv_heads]));
             let mut scale = || if setup.format == Fp8PerHead { 0.005 + 0.01 * random.f32() } else { 1.0 };
-            Side { head_scales: (0..count * setup.key_heads).map(|_| scale()).collect(), ..side }
+            KvData { head_scales: (0..count * setup.kv_heads).map(|_| scale()).collect(), ..data }
         });
         let (low, high) = setup.queries;
-        let size = count * setup.key_heads * setup.sharing * setup.width;
+        let size = count * setup.kv_heads * setup.heads_per_kv * setup.head_dim;
         let queries = (0..size).map(|_| rounded(DType::BF16, low + (high - low) * random.f64())).collect();
         let [outer, positions] = if setup.page_size.is_some() { [1, used.len()] } else { [count, longest] };
         Self {
             setup,
             lengths: lengths.to_vec(),
-            shape: [outer, positions, setup.key_heads],
+            shape: [outer, positions, setup.kv_heads],
             page_size,
-            table,
-            sides,
+            block_table,
+            kv,
             queries,
         }
     }
 
-    /// For each sequence and query head: the output, and the logarithm of the sum of the scores' exponentials.
+    /// For each sequence and query head: the output, and the log_sum_exp of the sum of the scores' exponentials.
     fn reference(&self) -> Vec<(Vec<f64>, f64)> {
-        let Setup { width, key_heads, sharing, .. } = self.setup;
+        let Setup { head_dim, kv_heads, heads_per_kv, .. } = self.setup;
         let attend = |(row, query): (usize, &[f64])| {
-            let sequence = row / sharing / key_heads;
-            let head = row / sharing % key_heads;
-            let stored = |side: usize, at: usize| {
-                let position = self.table[sequence][at / self.page_size] * self.page_size + at % self.page_size;
-                let side = &self.sides[side];
-                let start = (position * key_heads + head) * width;
-                side.values[start..][..width]
+            let sequence = row / heads_per_kv / kv_heads;
+            let head = row / heads_per_kv % kv_heads;
+            let stored = |kv: usize, at: usize| {
+                let position = self.block_table[sequence][at / self.page_size] * self.page_size + at % self.page_size;
+                let data = &self.kv[kv];
+                let start = (position * kv_heads + head) * head_dim;
+                data.values[start..][..head_dim]
                     .iter()
-                    .map(move |value| f64::from(value * side.head_scales[row / sharing]))
+                    .map(move |value| f64::from(value * data.head_scales[row / heads_per_kv]))
             };
-            let score = |at| stored(0, at).zip(query).map(|(k, q)| k * q).sum::<f64>() / (width as f64).sqrt();
+            let score = |at| stored(0, at).zip(query).map(|(k, q)| k * q).sum::<f64>() / (head_dim as f64).sqrt();
             let scores: Vec<_> = (0..self.lengths[sequence]).map(score).collect();
-            let highest = scores.iter().copied().fold(f64::MIN, f64::max);
-            let total = scores.iter().map(|score| (score - highest).exp()).sum::<f64>();
-            let mut output = vec![0.0; width];
+            let max = scores.iter().copied().fold(f64::MIN, f64::max);
+            let sum = scores.iter().map(|score| (score - max).exp()).sum::<f64>();
+            let mut output = vec![0.0; head_dim];
             for (at, score) in scores.iter().enumerate() {
-                let weight = (score - highest).exp() / total;
-                output.iter_mut().zip(stored(1, at)).for_each(|(sum, value)| *sum += weight * value);
+                let weight = (score - max).exp() / sum;
+                output.iter_mut().zip(stored(1, at)).for_each(|(to, value)| *to += weight * value);
             }
-            (output, highest + total.ln())
+            (output, max + sum.ln())
         };
-        self.queries.chunks(width).enumerate().map(attend).collect()
+        self.queries.chunks(head_dim).enumerate().map(attend).collect()
     }
 
     fn on(&self, context: &Context) -> Tensors {
         let shaped = |flat: View<'_>, shape: &[usize]| context.copy(flat.reshape(shape).unwrap()).unwrap();
-        let Setup { format, width, key_heads, sharing, .. } = self.setup;
-        let rows = self.sides.each_ref().map(|side| {
+        let Setup { format, head_dim, kv_heads, heads_per_kv, .. } = self.setup;
+        let rows = self.kv.each_ref().map(|data| {
             let count = self.shape.iter().product::<usize>();
             let [a, b, c] = self.shape;
             if format == BF16 {
-                let halves: Vec<_> = side.bytes.chunks(2).map(|two| bf16::from_le_bytes([two[0], two[1]])).collect();
-                return shaped(View::from(&halves), &[a, b, c, width]);
+                let halves: Vec<_> = data.bytes.chunks(2).map(|two| bf16::from_le_bytes([two[0], two[1]])).collect();
+                return shaped(View::from(&halves), &[a, b, c, head_dim]);
             }
             let dtype = if format == Fp8PerHead { DType::F8E4M3 } else { DType::U8 };
-            shaped(View::from(&side.bytes).reinterpret(dtype).unwrap(), &[a, b, c, side.bytes.len() / count])
+            shaped(View::from(&data.bytes).reinterpret(dtype).unwrap(), &[a, b, c, data.bytes.len() / count])
         });
-        let scales = self.sides.each_ref().map(|side| match format {
-            Fp8PerHead => context.copy(&side.head_scales).unwrap(),
-            _ => context.copy(&side.headers).unwrap(),
+        let scales = self.kv.each_ref().map(|data| match format {
+            Fp8PerHead => context.copy(&data.head_scales).unwrap(),
+            _ => context.copy(&data.headers).unwrap(),
         });
         // Entries that no position needs are bad.
         let count = self.lengths.len();
-        let each = self.table.iter().map(Vec::len).max().unwrap_or(0);
-        let entry = |at: usize| self.table[at / each].get(at % each).map_or(-7, |&page| page as i32);
+        let each = self.block_table.iter().map(Vec::len).max().unwrap_or(0);
+        let entry = |at: usize| self.block_table[at / each].get(at % each).map_or(-7, |&page| page as i32);
         let positions: Vec<_> = self.lengths.iter().map(|&length| length as i64 - 1).collect();
         Tensors {
             setup: self.setup,
             rows,
             scales,
-            table: shaped(View::from(&(0..count * each).map(entry).collect::<Vec<_>>()), &[count, each]),
-            queries: shaped(floats(context, DType::BF16, &self.queries).view(), &[count, key_heads * sharing, width]),
+            block_table: shaped(View::from(&(0..count * each).map(entry).collect::<Vec<_>>()), &[count, each]),
+            queries: shaped(
+                floats(context, DType::BF16, &self.queries).view(),
+                &[count, kv_heads * heads_per_kv, head_dim],
+            ),
             positions: integers(context, if count % 2 == 0 { DType::I32 } else { DType::I64 }, &positions),
         }
     }
 
-    /// Each head must be within 0.6% by its norm: the output and the weights are each rounded to BF16, by 0.4% at most.
+    /// Compares each head by its norm.
     fn check(&self, context: &Context) {
         let splits = self.on(context).attention().run_in_splits(context, 3).unwrap();
         let [found, sums, statistics] = [&splits.output, &splits.sums, &splits.statistics].map(|t| to_f64(context, t));
-        let Setup { width, .. } = self.setup;
-        let heads = self.setup.key_heads * self.setup.sharing;
-        assert_eq!(splits.output.shape(), [self.lengths.len(), heads, width]);
-        for (row, (expected, logarithm)) in self.reference().into_iter().enumerate() {
+        let Setup { head_dim, .. } = self.setup;
+        // Rounding to BF16 moves an element by 2^-8 of it at most. The CPU rounds only the output. A GPU also rounds the
+        // weights, and the two independent errors add in quadrature: sqrt(2) times that, and a little for F16 rows.
+        let rounding = unit(DType::BF16) / 2.0;
+        let tolerance = if context.device() == Device::Cpu { rounding } else { 1.5 * rounding };
+        let heads = self.setup.kv_heads * self.setup.heads_per_kv;
+        assert_eq!(splits.output.shape(), [self.lengths.len(), heads, head_dim]);
+        for (row, (expected, log_sum_exp)) in self.reference().into_iter().enumerate() {
             let what = format!("row {row} of {:?}", self.setup);
-            let found = &found[row * width..][..width];
+            let found = &found[row * head_dim..][..head_dim];
             let norm = |values: &mut dyn Iterator<Item = f64>| values.map(|value| value * value).sum::<f64>().sqrt();
             let error = norm(&mut found.iter().zip(&expected).map(|(a, b)| a - b));
             let size = norm(&mut expected.iter().copied());
-            assert!(error <= 0.006 * size, "{what}: off by {error} of {size}");
+            assert!(error <= tolerance * size, "{what}: off by {error} of {size}");
 
             let sequence = row / heads;
             let head = row % heads;
-            let tally = |split: usize| [0, 1].map(|i| statistics[((2 * sequence + i) * 3 + split) * heads + head]);
-            let sums = |split: usize| &sums[((sequence * 3 + split) * heads + head) * width..][..width];
+            let stats = |split: usize| [0, 1].map(|i| statistics[((2 * sequence + i) * 3 + split) * heads + head]);
+            let sums = |split: usize| &sums[((sequence * 3 + split) * heads + head) * head_dim..][..head_dim];
             for split in usize::from(self.lengths[sequence] > 0)..3 {
-                assert_eq!((tally(split), sums(split)), ([f32::MIN.into(), 0.0], &vec![0.0; width][..]), "{what}");
+                assert_eq!((stats(split), sums(split)), ([f32::MIN.into(), 0.0], &vec![0.0; head_dim][..]), "{what}");
             }
-            if let [highest, total @ (0.5..)] = tally(0) {
-                assert_close(&what, &[highest + total.ln()], &[logarithm], 1e-3, 5e-3);
-                assert_close(&what, &sums(0).iter().map(|sum| sum / total).collect::<Vec<_>>(), found, 0.004, 1e-30);
+            if let [max, sum @ (0.5..)] = stats(0) {
+                assert_close(&what, &[max + sum.ln()], &[log_sum_exp], 1e-3, 5e-3);
+                assert_close(
+                    &what,
+                    &sums(0).iter().map(|value| value / sum).collect::<Vec<_>>(),
+                    found,
+                    rounding + 4.0 * unit(DType::F32),
+                    1e-30,
+                );
             } else {
                 assert_eq!(self.lengths[sequence], 0, "{what}");
             }
@@ -233,7 +239,7 @@ struct Tensors {
     setup: Setup,
     rows: [Tensor; 2],
     scales: [Tensor; 2],
-    table: Tensor,
+    block_table: Tensor,
     queries: Tensor,
     positions: Tensor,
 }
@@ -241,10 +247,10 @@ struct Tensors {
 impl Tensors {
     fn over<'a>(&'a self, [keys, values]: [View<'a>; 2]) -> Attention<'a> {
         let mut cache = KvCache::new(keys, values, self.setup.format);
-        if self.setup.apart || self.setup.format == Fp8PerHead {
+        if self.setup.separate_scales || self.setup.format == Fp8PerHead {
             cache = cache.with_scales(&self.scales[0], &self.scales[1]);
         }
-        let cache = self.setup.page_size.map_or(cache, |size| cache.with_pages(&self.table, size));
+        let cache = self.setup.page_size.map_or(cache, |size| cache.with_pages(&self.block_table, size));
         Attention::new(&self.queries, cache, &self.positions)
     }
 
@@ -255,11 +261,11 @@ impl Tensors {
 
 const SETUPS: [Setup; 6] = [
     PLAIN,
-    Setup { format: Fp8, width: 64, key_heads: 3, sharing: 1, page_size: Some(16), ..PLAIN },
-    Setup { format: Int4(4), sharing: 19, page_size: Some(21), ..PLAIN },
-    Setup { format: Fp8, apart: true, width: 40, key_heads: 2, sharing: 5, ..PLAIN },
-    Setup { format: Fp8PerHead, width: 64, key_heads: 2, sharing: 2, page_size: Some(8), ..PLAIN },
-    Setup { width: 256, sharing: 3, ..PLAIN },
+    Setup { format: Fp8, head_dim: 64, kv_heads: 3, heads_per_kv: 1, page_size: Some(16), ..PLAIN },
+    Setup { format: Int4(4), heads_per_kv: 19, page_size: Some(21), ..PLAIN },
+    Setup { format: Fp8, separate_scales: true, head_dim: 40, kv_heads: 2, heads_per_kv: 5, ..PLAIN },
+    Setup { format: Fp8PerHead, head_dim: 64, kv_heads: 2, heads_per_kv: 2, page_size: Some(8), ..PLAIN },
+    Setup { head_dim: 256, heads_per_kv: 3, ..PLAIN },
 ];
 
 pub fn attention_matches_reference(context: &Context) {
@@ -278,11 +284,11 @@ pub fn attention_in_every_format(context: &Context) {
         (Int4(8), false),
         (Int4(2), true),
     ];
-    for (i, (format, apart)) in formats.into_iter().enumerate() {
-        for (j, width) in [64, 128, 256].into_iter().enumerate() {
-            let (key_heads, sharing) = [(1, 8), (2, 12), (5, 1), (1, 33)][(i + j) % 4];
+    for (i, (format, separate_scales)) in formats.into_iter().enumerate() {
+        for (j, head_dim) in [64, 128, 256].into_iter().enumerate() {
+            let (kv_heads, heads_per_kv) = [(1, 8), (2, 12), (5, 1), (1, 33)][(i + j) % 4];
             for page_size in [None, Some([64, 1, 24][(i + j) % 3])] {
-                let setup = Setup { format, apart, width, key_heads, sharing, page_size, ..PLAIN };
+                let setup = Setup { format, separate_scales, head_dim, kv_heads, heads_per_kv, page_size, ..PLAIN };
                 Problem::new(setup, &[700, 3, 0, 513, 64]).check(context);
             }
         }
@@ -292,9 +298,9 @@ pub fn attention_in_every_format(context: &Context) {
 pub fn attention_over_long_and_many_sequences(context: &Context) {
     let mut random = fastrand::Rng::with_seed(1);
     let many: Vec<_> = (0..700).map(|i| if i == 345 { 5000 } else { random.usize(..40) }).collect();
-    Problem::new(Setup { width: 64, sharing: 2, page_size: Some(16), ..PLAIN }, &many).check(context);
+    Problem::new(Setup { head_dim: 64, heads_per_kv: 2, page_size: Some(16), ..PLAIN }, &many).check(context);
     for format in [BF16, Int4(1)] {
-        Problem::new(Setup { format, width: 64, sharing: 2, page_size: Some(64), ..PLAIN }, &[5, 1 << 17])
+        Problem::new(Setup { format, head_dim: 64, heads_per_kv: 2, page_size: Some(64), ..PLAIN }, &[5, 1 << 17])
             .check(context);
     }
 }
@@ -310,9 +316,9 @@ pub fn softmax_is_stable(context: &Context) {
 }
 
 pub fn attention_keeps_nan(context: &Context) {
-    for (setup, side) in [(PLAIN, 0), (SETUPS[1], 0), (SETUPS[1], 1)] {
+    for (setup, kv) in [(PLAIN, 0), (SETUPS[1], 0), (SETUPS[1], 1)] {
         let mut problem = Problem::new(setup, &[16]);
-        problem.sides[side].bytes[8..10].fill(255);
+        problem.kv[kv].bytes[8..10].fill(255);
         assert!(to_f64(context, &problem.on(context).attention().run(context).unwrap())[4].is_nan());
     }
 }

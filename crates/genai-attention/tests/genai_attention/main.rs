@@ -1,6 +1,7 @@
 //! The tests of this crate, against plain loops in `f64`.
 
 mod attention;
+mod cache;
 mod writing;
 
 use fbgemm_testkit::Suite;

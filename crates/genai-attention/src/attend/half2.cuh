@@ -1,13 +1,13 @@
-// Arithmetic on words that hold two 16-bit floats, the first in the low half.
+// Packed arithmetic and conversions, on words that hold two 16-bit floats, the first in the low half.
 #pragma once
 #include "mma.cuh"
 
-constexpr u32 ONES = 0x3C003C00;
+constexpr u32 HALF2_ONE = 0x3C003C00;
 
 DEVICE float half_of(u32 type, u32 pair, u32 which) { return Raw<4>{{pair}}.get(type, which); }
 
 // The same half of two words.
-DEVICE u32 halves_of(u32 first, u32 second, u32 which) {
+DEVICE u32 pick_halves(u32 first, u32 second, u32 which) {
 #ifdef TENSOR_CORES
     return __byte_perm(first, second, which ? 0x7632 : 0x5410);
 #else
@@ -16,17 +16,17 @@ DEVICE u32 halves_of(u32 first, u32 second, u32 which) {
 }
 
 // The two bytes in one half of two words, taken from each in turn.
-DEVICE u32 interleaved(u32 first, u32 second, u32 which) {
+DEVICE u32 interleave_bytes(u32 first, u32 second, u32 which) {
 #ifdef TENSOR_CORES
     return __byte_perm(first, second, which ? 0x7362 : 0x5140);
 #else
-    u32 both = halves_of(first, second, which);
+    u32 both = pick_halves(first, second, which);
     return (both & 0xFF0000FF) | (both >> 8 & 0xFF00) | (both << 8 & 0xFF0000);
 #endif
 }
 
 // `a * b + c` in F16.
-DEVICE u32 mul_add_halves(u32 a, u32 b, u32 c) {
+DEVICE u32 hfma2(u32 a, u32 b, u32 c) {
 #ifdef TENSOR_CORES
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
@@ -45,16 +45,19 @@ DEVICE u32 from_fp8_pair(u32 codes, u32 which) {
 #else
     codes >>= 16 * which;
     pair = (codes & 0xFF) << 8 | (codes & 0xFF00) << 16;
-    // A magnitude's bits, one place lower, are an F16 of 1/256 its value. Only NaN's carry into the next bit.
+    // A magnitude's bits, shifted right by one, are an F16 of 1/256 its value. Only NaN's carry into the next bit.
     u32 magnitudes = (pair & 0x7F007F00) >> 1;
     u32 nans = (magnitudes + 0x00800080) & 0x40004000;
-    return mul_add_halves((pair & 0x80008000) | magnitudes | nans, 0x5C005C00, 0x80008000);
+    constexpr u32 HALF2_256 = 0x5C005C00;
+    constexpr u32 SIGNS = 0x80008000;
+    return hfma2((pair & SIGNS) | magnitudes | nans, HALF2_256, SIGNS);
 #endif
 }
 
 DEVICE u32 int4_mask(u32 which) { return which % 2 ? 0x00F000F0 : 0x000F000F; }
 
-// The 4-bit codes number `which` and `which + 4` of a word, as F16. They are put in the mantissa of 1024.
+// The 4-bit codes number `which` and `which + 4` of a word, as F16. They are put in the mantissa of 1024, which an FMA
+// then takes away: `x - 1024` for a low nibble, and `x / 16 - 64` for a high one.
 DEVICE u32 from_int4_pair(u32 codes, u32 which) {
     u32 mask = int4_mask(which);
     u32 pair = codes >> which / 2 * 8;
@@ -63,5 +66,5 @@ DEVICE u32 from_int4_pair(u32 codes, u32 which) {
 #else
     pair = (pair & mask) | 0x64006400;
 #endif
-    return which % 2 ? mul_add_halves(pair, 0x2C002C00, 0xD400D400) : mul_add_halves(pair, ONES, 0xE400E400);
+    return which % 2 ? hfma2(pair, 0x2C002C00, 0xD400D400) : hfma2(pair, HALF2_ONE, 0xE400E400);
 }

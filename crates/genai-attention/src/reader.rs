@@ -1,7 +1,7 @@
-//! A row of a cache as `f32`, on the CPU.
+//! Dequantizes a row of a cache to `f32`, on the CPU.
 
 use crate::CacheFormat;
-use crate::layout::{HEADER, Layout};
+use crate::layout::{HEADER_BYTES, Layout};
 use fbgemm_core::DType;
 use fbgemm_simd::{Vector, load, load_codes, store};
 
@@ -19,19 +19,20 @@ fn from_fp8<V: Vector>(codes: V) -> V {
 /// Writes a row's elements, without the scale of its head if the format has one.
 ///
 /// # Safety
-/// `row` must be a row of the layout, and `apart` its headers if those are apart. `to` must have room for a head.
+/// `row` must be a row of the layout, and `separate` its headers if those are separate. `to` must have room for a
+/// head.
 #[inline(always)]
-pub(crate) unsafe fn decode_row<V: Vector>(layout: &Layout<'_>, row: *const u8, apart: *const u8, to: *mut f32) {
-    let headers = if layout.apart { apart } else { row };
-    let len = layout.width / layout.groups.max(1);
+pub(crate) unsafe fn read_row<V: Vector>(layout: &Layout<'_>, row: *const u8, separate: *const u8, to: *mut f32) {
+    let headers = if layout.separate_scales { separate } else { row };
+    let len = layout.head_dim / layout.groups.max(1);
     // SAFETY: the caller's promise. Each access ends within its group of `len` elements.
     unsafe {
         for group in 0..layout.groups.max(1) {
             let [scale, shift] = match layout.groups {
                 0 => [V::splat(1.0), V::splat(-0.0)],
-                _ => V::splat_f16_pair(headers.add(HEADER * group)),
+                _ => V::splat_f16_pair(headers.add(HEADER_BYTES * group)),
             };
-            let codes = row.add(layout.codes_at());
+            let codes = row.add(layout.codes_offset());
             let first = group * len;
             for at in (0..len).step_by(V::LANES) {
                 let values: V = match layout.format {

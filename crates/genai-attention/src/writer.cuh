@@ -1,4 +1,4 @@
-// Writing a cache's rows in its format, eight elements to a lane. `store.rs` is the CPU's side.
+// Writing a cache's rows in its format, eight elements to a lane. `writer.rs` is the CPU's side.
 #pragma once
 #include "formats.cuh"
 #include "places.cuh"
@@ -33,15 +33,16 @@ DEVICE void store_int4(u8* to, const Floats<8>& values, float scale, float shift
     u32 word = 0;
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) {
+        // Adding and subtracting 2^23 rounds to the nearest integer.
         float code = (float)((values[i] - shift) * inverse) + 0x1p23f - 0x1p23f;
         word |= (code > 0 ? (u32)min(code, 15.0f) : 0) << 4 * i;
     }
     store_word(to, word);
 }
 
-// The largest `value` of each run of `lanes` lanes in a group, which all of it calls. Lanes from `used` on take no
-// part.
-DEVICE float largest_of_run(const Group& group, u32 lanes, u32 used, float value) {
+// The maximum of `value` over each segment of `lanes` lanes, which need not be a power of two. The whole group calls
+// this. Lanes from `used` on take no part.
+DEVICE float segmented_max(const Group& group, u32 lanes, u32 used, float value) {
     u32 own = group.rank() % lanes;
     for (u32 distance = 1; distance < lanes; distance *= 2) {
         u32 other = own + distance < lanes ? lane_id() + distance : lane_id() + distance - lanes;
@@ -50,23 +51,24 @@ DEVICE float largest_of_run(const Group& group, u32 lanes, u32 used, float value
     return value;
 }
 
-struct Store {
+struct CacheWriter {
     Layout layout;
     u8* rows[2];
     u8* scales[2];
 
-    DEVICE float* head_scale(u32 part, u32 sequence, u32 head) const {
-        return (float*)scales[part] + mul_wide(sequence, layout.heads) + head;
+    // `kv` is 0 for the keys, and 1 for the values.
+    DEVICE float* head_scale(u32 kv, u32 sequence, u32 head) const {
+        return (float*)scales[kv] + mul_wide(sequence, layout.kv_heads) + head;
     }
-    DEVICE u8* row(u32 part, const Place& place, u32 head) const {
-        return rows[part] + (place.slot * layout.heads + head) * layout.row_bytes;
+    DEVICE u8* row(u32 kv, const Token& token, u32 head) const {
+        return rows[kv] + (token.slot * layout.kv_heads + head) * layout.row_bytes;
     }
 
     // The whole group calls this. Its lanes hold the row in their order, and those past its end write nothing.
-    DEVICE void write(const Group& group, u32 part, const Place& place, u32 head, const Floats<8>& values) const {
+    DEVICE void write(const Group& group, u32 kv, const Token& token, u32 head, const Floats<8>& values) const {
         u32 lane = group.rank();
-        u32 used = layout.width / 8;
-        u8* start = row(part, place, head);
+        u32 used = layout.head_dim / 8;
+        u8* start = row(kv, token, head);
         if (layout.groups == 0) {
             if (lane >= used) {
                 return;
@@ -74,10 +76,11 @@ struct Store {
             if (layout.format == CACHE_BF16) {
                 store_vector<8>(start + 16 * lane, BF16, false, 8, values);
             } else {
-                store_fp8(start + 8 * lane, values, *head_scale(part, place.sequence, head), 0);
+                store_fp8(start + 8 * lane, values, *head_scale(kv, token.sequence, head), 0);
             }
             return;
         }
+        // `low` is negated until the lanes have reduced it, so that it too is a maximum.
         float high = values[0];
         float low = -values[0];
 #pragma unroll
@@ -85,9 +88,9 @@ struct Store {
             high = fmax(high, values[i]);
             low = fmax(low, -values[i]);
         }
-        u32 lanes = used / layout.groups;
-        high = largest_of_run(group, lanes, used, high);
-        low = -largest_of_run(group, lanes, used, low);
+        u32 header_lanes = used / layout.groups;
+        high = segmented_max(group, header_lanes, used, high);
+        low = -segmented_max(group, header_lanes, used, low);
         if (lane >= used) {
             return;
         }
@@ -95,10 +98,12 @@ struct Store {
         bool is_fp8 = layout.format == CACHE_FP8;
         float scale = is_fp8 ? fmax((high - low) / 2 / FP8_MAX, MIN_SCALE) : (high - low) / 15;
         float shift = is_fp8 ? fma(FP8_MAX, scale, low) : low;
-        u8* headers = layout.apart ? scales[part] + (place.slot * layout.heads + head) * layout.groups * HEADER : start;
-        u8* codes = start + (layout.apart ? 0 : layout.groups * HEADER);
-        if (lane % lanes == 0) {
-            store_word(headers + lane / lanes * HEADER, to_f16_pair(scale, shift));
+        u8* headers = layout.separate_scales
+                          ? scales[kv] + (token.slot * layout.kv_heads + head) * layout.groups * HEADER_BYTES
+                          : start;
+        u8* codes = start + (layout.separate_scales ? 0 : layout.groups * HEADER_BYTES);
+        if (lane % header_lanes == 0) {
+            store_word(headers + lane / header_lanes * HEADER_BYTES, to_f16_pair(scale, shift));
         }
         if (is_fp8) {
             store_fp8(codes + 8 * lane, values, scale, shift);
