@@ -46,17 +46,6 @@ impl CacheFormat {
             Self::Int4(_) => 4,
         }
     }
-
-    /// As in `layout.cuh`.
-    #[cfg(feature = "gpu")]
-    pub(crate) fn number(self) -> u32 {
-        match self {
-            Self::BF16 => 0,
-            Self::Fp8 => 1,
-            Self::Int4(_) => 2,
-            Self::Fp8PerHead => 3,
-        }
-    }
 }
 
 impl<'a> Layout<'a> {
@@ -176,39 +165,4 @@ impl<'a> Layout<'a> {
         let entry = (sequence * self.capacity + position) / self.page_size;
         check::index("block_tables", entry, block_table.get(entry), self.pages)
     }
-
-    #[cfg(feature = "gpu")]
-    pub(crate) fn device(&self) -> DeviceLayout {
-        DeviceLayout {
-            block_table: fbgemm_segments::DeviceInts::or_none(self.block_table.as_ref()),
-            format: self.format.number(),
-            head_dim: self.head_dim as u32,
-            kv_heads: self.kv_heads as u32,
-            groups: self.groups as u32,
-            separate_scales: self.separate_scales.into(),
-            row_bytes: self.row_bytes as u32,
-            sequences: self.sequences as u32,
-            capacity: self.capacity as u32,
-            pages: self.pages as u32,
-            page_size: self.page_size as u32,
-        }
-    }
-}
-
-/// `Layout` of `layout.cuh`.
-#[cfg(feature = "gpu")]
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(crate) struct DeviceLayout {
-    block_table: fbgemm_segments::DeviceInts,
-    format: u32,
-    head_dim: u32,
-    kv_heads: u32,
-    groups: u32,
-    separate_scales: u32,
-    row_bytes: u32,
-    sequences: u32,
-    capacity: u32,
-    pages: u32,
-    page_size: u32,
 }

@@ -13,7 +13,7 @@ mod attend;
 mod cache;
 mod dequantize;
 #[cfg(feature = "gpu")]
-mod kernels;
+mod device;
 mod layout;
 mod per_head;
 mod places;
@@ -33,6 +33,4 @@ pub use places::Places;
 pub mod internal {
     pub use crate::attend::Splits;
     pub use crate::dequantize::dequantize_as;
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::CATALOG;
 }

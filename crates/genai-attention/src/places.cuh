@@ -1,4 +1,4 @@
-// The slot mapping: each token's sequence, position and slot in the cache. `places.rs` is the other side.
+// The slot mapping: each token's sequence, position and slot in the cache. `places.rs` is the CPU's side.
 #pragma once
 #include "layout.cuh"
 
@@ -11,17 +11,11 @@ struct Token {
     bool has_scales;
 };
 
-struct Places {
-    Checks checks;
-    Ints positions;
-    Ints sequences;
-    Ints cache_positions;
-    Ints valid_count;
-    const u8* scales_known;
-    u64 max_sequences;
+struct DevicePlaces {
+    FIELDS(DevicePlaces);
 
     // The layout is read, and the slot found, only for a call that `stores`.
-    DEVICE Token find(u64 index, bool stores, const Layout& layout) const {
+    DEVICE Token find(u64 index, bool stores, const DeviceLayout& layout) const {
         i64 position = positions[index];
         i64 sequence = sequences ? sequences[index] : (i64)index;
         if (position == -1 || (valid_count && (i64)index >= valid_count[0])) {

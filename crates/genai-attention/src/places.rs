@@ -54,13 +54,13 @@ impl<'a> Places<'a> {
 
 /// [`Places`] with checked shapes.
 pub(crate) struct CheckedPlaces<'a> {
-    positions: Ints<'a>,
-    sequences: Option<Ints<'a>>,
-    cache_positions: Option<Ints<'a>>,
-    valid_count: Option<Ints<'a>>,
-    scales_known: Option<Dense<'a>>,
+    pub positions: Ints<'a>,
+    pub sequences: Option<Ints<'a>>,
+    pub cache_positions: Option<Ints<'a>>,
+    pub valid_count: Option<Ints<'a>>,
+    pub scales_known: Option<Dense<'a>>,
     /// The number of sequences that every tensor of the call has room for.
-    max_sequences: usize,
+    pub max_sequences: usize,
 }
 
 /// A token that is not padding.
@@ -133,32 +133,4 @@ impl<'a> CheckedPlaces<'a> {
         let page = layout.page(layout.host_block_table()?, sequence, position)?;
         Ok(page * layout.page_size + position % layout.page_size)
     }
-
-    #[cfg(feature = "gpu")]
-    pub(crate) fn device(&self, op: &Operator<'_>, stream: &fbgemm_gpu::Stream<'_>) -> DevicePlaces {
-        use fbgemm_segments::DeviceInts;
-        use fbgemm_segments::check::gpu::{checks, name_id};
-        DevicePlaces {
-            checks: checks(op, stream),
-            positions: self.positions.device(),
-            sequences: DeviceInts { name: name_id("batch"), ..DeviceInts::or_none(self.sequences.as_ref()) },
-            cache_positions: self.cache_positions.as_ref().unwrap_or(&self.positions).device(),
-            valid_count: DeviceInts::or_none(self.valid_count.as_ref()),
-            scales_known: self.scales_known.as_ref().map_or(std::ptr::null(), |flags| flags.view().as_ptr()),
-            max_sequences: self.max_sequences,
-        }
-    }
-}
-
-/// `Places` of `places.cuh`.
-#[cfg(feature = "gpu")]
-#[repr(C)]
-pub(crate) struct DevicePlaces {
-    checks: fbgemm_segments::check::gpu::Checks,
-    positions: fbgemm_segments::DeviceInts,
-    sequences: fbgemm_segments::DeviceInts,
-    cache_positions: fbgemm_segments::DeviceInts,
-    valid_count: fbgemm_segments::DeviceInts,
-    scales_known: *const u8,
-    max_sequences: usize,
 }

@@ -1,10 +1,7 @@
 // Writing a cache's rows in its format, eight elements to a lane. `writer.rs` is the CPU's side.
 #pragma once
-#include "formats.cuh"
+#include "genai-quantize/formats.cuh"
 #include "places.cuh"
-
-constexpr float FP8_MAX = 448;
-constexpr float MIN_SCALE = 1 / (FP8_MAX * 512);
 
 // A tensor of bytes can start anywhere.
 DEVICE void store_word(u8* to, u32 word) {
@@ -51,10 +48,8 @@ DEVICE float segmented_max(const Group& group, u32 lanes, u32 used, float value)
     return value;
 }
 
-struct CacheWriter {
-    Layout layout;
-    u8* rows[2];
-    u8* scales[2];
+struct DeviceWriter {
+    FIELDS(DeviceWriter);
 
     // `kv` is 0 for the keys, and 1 for the values.
     DEVICE float* head_scale(u32 kv, u32 sequence, u32 head) const {
@@ -73,7 +68,7 @@ struct CacheWriter {
             if (lane >= used) {
                 return;
             }
-            if (layout.format == CACHE_BF16) {
+            if (layout.format == FormatKind::BF16) {
                 store_vector<8>(start + 16 * lane, BF16, false, 8, values);
             } else {
                 store_fp8(start + 8 * lane, values, *head_scale(kv, token.sequence, head), 0);
@@ -95,7 +90,7 @@ struct CacheWriter {
             return;
         }
 
-        bool is_fp8 = layout.format == CACHE_FP8;
+        bool is_fp8 = layout.format == FormatKind::Fp8;
         float scale = is_fp8 ? fmax((high - low) / 2 / FP8_MAX, MIN_SCALE) : (high - low) / 15;
         float shift = is_fp8 ? fma(FP8_MAX, scale, low) : low;
         u8* headers = layout.separate_scales

@@ -14,8 +14,9 @@ pub(crate) const MIN_SCALE: f32 = 1.0 / (FP8_MAX * 512.0);
 /// A checked cache, which is borrowed exclusively. The arrays are indexed by `KEYS` and `VALUES`.
 pub(crate) struct CacheWriter<'a> {
     pub layout: Layout<'a>,
-    rows: [Shared<u8>; 2],
-    scales: [Shared<u8>; 2],
+    pub rows: [Shared<u8>; 2],
+    /// Null unless they are separate.
+    pub scales: [Shared<u8>; 2],
 }
 
 /// One row of a cache.
@@ -99,26 +100,4 @@ impl<'a> CacheWriter<'a> {
             }
         }
     }
-
-    #[cfg(feature = "gpu")]
-    pub(crate) fn device(&self) -> DeviceWriter {
-        let addresses = |pointers: &[Shared<u8>; 2]| pointers.each_ref().map(|pointer| pointer.at(0));
-        DeviceWriter { layout: self.layout.device(), rows: addresses(&self.rows), scales: addresses(&self.scales) }
-    }
-}
-
-/// `CacheWriter` of `writer.cuh`.
-#[cfg(feature = "gpu")]
-#[repr(C)]
-pub(crate) struct DeviceWriter {
-    layout: crate::layout::DeviceLayout,
-    rows: [*mut u8; 2],
-    scales: [*mut u8; 2],
-}
-
-#[cfg(feature = "gpu")]
-impl DeviceWriter {
-    /// For a kernel that is told to store nothing.
-    // SAFETY: all fields are numbers or pointers.
-    pub(crate) const NONE: Self = unsafe { std::mem::zeroed() };
 }

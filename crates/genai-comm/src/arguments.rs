@@ -1,5 +1,6 @@
 //! The arguments of an all-reduce.
 
+use fbgemm_codegen::{DeviceType, header};
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Error, Result, View, ViewMut};
 
@@ -70,8 +71,11 @@ pub(crate) struct Checked<'a> {
     pub(crate) target: ViewMut<'a>,
 }
 
-/// As in `bias.cuh`.
+header!("bias.cuh", types(Bias));
+
+/// There is no bias if `len` is zero.
 #[repr(C)]
+#[derive(DeviceType)]
 pub(crate) struct Bias {
     data: *const u8,
     pub(crate) len: usize,

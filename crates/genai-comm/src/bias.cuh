@@ -2,10 +2,8 @@
 #pragma once
 #include "vectors.cuh"
 
-// There is no bias if `len` is zero.
 struct Bias {
-    const u8* data;
-    u64 len;
+    FIELDS(Bias);
 
     // Adds to the first `count` of `sums`, which are the elements from `at`.
     template <u32 N> DEVICE void add_to(Floats<N>& sums, u32 dtype, u64 at, i32 count) const {

@@ -10,7 +10,6 @@
 #![cfg(feature = "gpu")]
 
 mod arguments;
-mod kernels;
 mod nccl;
 mod peers;
 
@@ -20,9 +19,3 @@ pub use peers::{BufferHandle, PeerBuffer, PeerGroup};
 
 /// Contexts, views, tensors and errors, for those who depend on this crate alone.
 pub use fbgemm_core;
-
-/// For the other fbgemm-rs crates only: any release may change it.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::kernels::CATALOG;
-}

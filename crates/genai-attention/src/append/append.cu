@@ -5,37 +5,8 @@
 // So `float` is enough for the rest, at any position.
 #include "writer.cuh"
 
-constexpr u32 THREADS = 128;
-
-// Indices into `Append::qkv`.
-constexpr u32 Q = 0;
-constexpr u32 K = 1;
-constexpr u32 V = 2;
-
-// The queries, the keys or the values.
-struct Operand {
-    const u8* from;
-    u8* to;
-    u64 token_stride;
-    u64 head_stride;
-};
-
-struct Append {
-    CacheWriter writer;
-    Places places;
-    Operand qkv[3];
-    u32* amax;
-    u64 frequencies[MAX_HEAD_DIM / 2];
-    float decays[MAX_HEAD_DIM / 2];
-    double offset;
-    u32 query_heads;
-    u32 heads;
-    u32 heads_per_group;
-    u32 group_lanes;
-    u32 dtype;
-    u32 rotates;
-    u32 normalizes;
-};
+STRUCT(Operand);
+STRUCT(AppendParams);
 
 struct PairRotation {
     float cos;
@@ -45,7 +16,7 @@ struct PairRotation {
 };
 
 // By a Taylor series around the nearest quarter turn.
-DEVICE PairRotation pair_rotation(const Append& p, u32 pair, u64 position) {
+DEVICE PairRotation pair_rotation(const AppendParams& p, u32 pair, u64 position) {
     u32 phase = (u32)(p.frequencies[pair] * position >> 32);
     u32 quarter = (phase + (1 << 29)) >> 30;
     float x = (float)(i32)(phase - (quarter << 30)) * (6.283185307f * 0x1p-32f);
@@ -107,8 +78,8 @@ DEVICE void update_amax(const Group& group, const Floats<8>& values, u32* at) {
     }
 }
 
-UNTYPED_KERNEL(append_tokens, THREADS, 1, Append) {
-    const Layout& layout = p.writer.layout;
+KERNEL(append_tokens, 1) {
+    const DeviceLayout& layout = p.writer.layout;
     Group group = Group::apart(p.group_lanes);
     u32 column = 8 * group.rank();
     u32 groups_per_token = (p.heads + p.heads_per_group - 1) / p.heads_per_group;
@@ -134,10 +105,10 @@ UNTYPED_KERNEL(append_tokens, THREADS, 1, Append) {
             const Operand& operand = p.qkv[qkv];
             u64 element = index * operand.token_stride + head * operand.head_stride + column;
             Floats<8> values = load_floats<8>(operand.from + element * element_bytes, p.dtype, false, count);
-            if (token.is_live && qkv < V && p.rotates && count > 0) {
+            if (token.is_live && qkv <= K && p.rotates && count > 0) {
                 rotate(rotations, qkv == K, values);
             }
-            if (token.is_live && qkv < V && p.normalizes) {
+            if (token.is_live && qkv <= K && p.normalizes) {
                 rms_normalize(group, layout.head_dim, values);
             }
             u64 row = index * (qkv == Q ? p.query_heads : layout.kv_heads) + head;
@@ -148,7 +119,7 @@ UNTYPED_KERNEL(append_tokens, THREADS, 1, Append) {
             if (!token.is_live) {
                 continue;
             }
-            bool is_stored = qkv > Q && (token.has_scales || layout.format != CACHE_FP8_PER_HEAD);
+            bool is_stored = qkv > Q && (token.has_scales || layout.format != FormatKind::Fp8PerHead);
             if (is_stored) {
                 p.writer.write(group, qkv - K, token, head, values);
             } else if (p.amax) {

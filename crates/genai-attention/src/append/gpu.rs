@@ -1,21 +1,26 @@
 //! Launches `append.cu`.
 
-use super::{Job, Q};
-use crate::kernels::APPEND;
+use super::{Job, K, Q};
+use crate::device::{DevicePlaces, DeviceWriter};
 use crate::layout::MAX_HEAD_DIM;
-use crate::places::DevicePlaces;
-use crate::writer::DeviceWriter;
-use fbgemm_core::Result;
-use fbgemm_gpu::{Grid, Stream};
+use fbgemm_codegen::{DeviceType, Kernel};
+use fbgemm_core::{DType, Result};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
 use fbgemm_segments::Operator;
 use std::f64::consts::TAU;
 
-const THREADS: u32 = 128;
+const THREADS: usize = 128;
 /// The threads that fill a large GPU. Only beyond these does a group of lanes take several heads.
 const THREADS_TO_FILL: usize = 1 << 18;
 
+#[derive(Kernel)]
+#[kernel(file = "append.cu", constants(THREADS, Q, K))]
+#[entry(append_tokens(AppendParams), threads = THREADS)]
+struct AppendKernel;
+
+/// The queries, the keys or the values. Strides count elements.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(DeviceType)]
 struct Operand {
     from: *const u8,
     to: *mut u8,
@@ -24,20 +29,23 @@ struct Operand {
 }
 
 #[repr(C)]
-struct Params {
+#[derive(DeviceType)]
+struct AppendParams {
     writer: DeviceWriter,
     places: DevicePlaces,
     qkv: [Operand; 3],
-    amax: *mut f32,
+    /// Floats, which the kernel updates by compare-and-swap.
+    amax: *mut u32,
     /// In 2^-64 turns per position.
     frequencies: [u64; MAX_HEAD_DIM / 2],
     decays: [f32; MAX_HEAD_DIM / 2],
     offset: f64,
     query_heads: u32,
+    /// Of a token in this call: its queries, and perhaps its keys and values.
     heads: u32,
     heads_per_group: u32,
     group_lanes: u32,
-    dtype: u32,
+    dtype: DType,
     rotates: u32,
     normalizes: u32,
 }
@@ -55,11 +63,11 @@ pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         Operand { from: input.as_ptr(), to: job.outputs[qkv].at(0), token_stride: strides[0], head_stride: strides[1] }
     };
     Stream::run(op, |stream| {
-        let mut params = Params {
+        let mut params = AppendParams {
             writer: job.writer.device(),
             places: job.places.device(op, stream),
             qkv: std::array::from_fn(operand),
-            amax: job.amax.at(0),
+            amax: job.amax.at(0).cast(),
             frequencies: [0; _],
             decays: [0.0; _],
             offset: 0.0,
@@ -67,7 +75,7 @@ pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             heads: heads as u32,
             heads_per_group: heads_per_group as u32,
             group_lanes: group_lanes as u32,
-            dtype: job.inputs[Q].view().dtype() as u32,
+            dtype: job.inputs[Q].view().dtype(),
             rotates: job.rope.is_some().into(),
             normalizes: job.normalize.into(),
         };
@@ -80,8 +88,8 @@ pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             }
             params.offset = rope.offset;
         }
-        let grid = Grid::covering(tokens * heads.div_ceil(heads_per_group) * group_lanes, THREADS as usize, THREADS);
+        let blocks = grid_stride_blocks(tokens * heads.div_ceil(heads_per_group) * group_lanes, THREADS);
         // SAFETY: the caller's promise, and the kernel checks each token's sequence, position and page.
-        unsafe { stream.launch_untyped(APPEND.general(), "append_tokens", grid, &params) }
+        unsafe { stream.launch(AppendKernel.append_tokens(), blocks, &params) }
     })
 }

@@ -14,26 +14,7 @@
 #include "scan.cuh"
 #include "softmax.cuh"
 
-struct Attend {
-    Checks checks;
-    Layout layout;
-    Ints positions;
-    Rows rows;
-    Rows headers;
-    const float* head_scales[2];
-    const u16* queries;
-    Results results;
-    Workspace workspace;
-    float scale;
-    u32 heads_per_kv;
-    u32 heads_per_group;
-    u32 head_groups;
-    u32 ranges;
-    u32 tiles_per_page;
-};
-
-constexpr u32 KEYS = 0;
-constexpr u32 VALUES = 1;
+STRUCT(AttendParams);
 
 // In tiles: what starting a sequence costs, and the least that is worth a block.
 constexpr u32 SEQUENCE_OVERHEAD = 4;
@@ -49,11 +30,11 @@ constexpr u32 STAGES = STAGES_THAT_FIT < 4 ? STAGES_THAT_FIT : 4;
 
 using Softmax = OnlineSoftmax<DIM_TILES>;
 
-DEVICE RowFormat row_format_of(const Layout& layout) {
+DEVICE RowFormat row_format_of(const DeviceLayout& layout) {
     return {chosen(FORMAT, layout.format), chosen(HEAD_DIM, layout.head_dim), chosen(GROUPS, layout.groups),
             chosen(SEPARATE_SCALES, layout.separate_scales)};
 }
-DEVICE bool is_paged(const Layout& layout) { return chosen(PAGED, (bool)layout.block_table); }
+DEVICE bool is_paged(const DeviceLayout& layout) { return chosen(PAGED, (bool)layout.block_table); }
 
 // A tile lies within one page.
 struct Sequence {
@@ -61,25 +42,25 @@ struct Sequence {
     u32 length;
     u32 tiles;
 
-    DEVICE static Sequence load(const Attend& p, u32 index) {
+    DEVICE static Sequence load(const AttendParams& p, u32 index) {
         i64 last_position = p.checks.within(p.positions, index, p.positions[index], -1, (i64)p.layout.capacity - 1);
         return with_length(p, index, last_position + 1);
     }
 
     // While earlier kernels may still write the position. The result is only a guess.
-    DEVICE static Sequence load_speculatively(const Attend& p, u32 index) {
+    DEVICE static Sequence load_speculatively(const AttendParams& p, u32 index) {
         u32 last_position = load_past_l1((const u32*)p.positions.data + (index << p.positions.wide));
         return with_length(p, index, min(last_position + 1, p.layout.capacity));
     }
 
-    DEVICE static Sequence with_length(const Attend& p, u32 index, u32 length) {
+    DEVICE static Sequence with_length(const AttendParams& p, u32 index, u32 length) {
         u32 full_pages = is_paged(p.layout) ? length / p.layout.page_size : 0;
         return {index, length,
                 full_pages * p.tiles_per_page + (length - full_pages * p.layout.page_size + TILE - 1) / TILE};
     }
 
     // The page is counted within the sequence.
-    DEVICE TileCoord logical(const Attend& p, u32 tile) const {
+    DEVICE TileCoord logical(const AttendParams& p, u32 tile) const {
         if (!is_paged(p.layout)) {
             return {0, tile * TILE, min(length - tile * TILE, TILE)};
         }
@@ -89,7 +70,7 @@ struct Sequence {
     }
 
     // The page is one of the pool. A tile of a bad page is empty.
-    DEVICE TileCoord physical(const Attend& p, u32 tile) const {
+    DEVICE TileCoord physical(const AttendParams& p, u32 tile) const {
         TileCoord coord = logical(p, tile);
         coord.page = is_paged(p.layout) ? p.layout.page(p.checks, index, coord.page) : index;
         return is_paged(p.layout) && coord.page == NO_PAGE ? TileCoord{} : coord;
@@ -98,8 +79,8 @@ struct Sequence {
 
 // One warp's share of the tiles from `begin` to `end`. Keys and values are commit groups of their own, so the scores
 // need not wait for the values.
-DEVICE void mainloop(const Attend& p, Softmax& softmax, u8* ring, Sequence sequence, u32 kv_head, u32 begin, u32 end,
-                     const u16* queries, u32 heads, float scale) {
+DEVICE void mainloop(const AttendParams& p, Softmax& softmax, u8* ring, Sequence sequence, u32 kv_head, u32 begin,
+                     u32 end, const u16* queries, u32 heads, float scale) {
     RowFormat row_format = softmax.row_format;
     Group warp = Group::apart(MMA_WARP);
     u32 step = row_format.warps();
@@ -142,9 +123,9 @@ DEVICE void mainloop(const Attend& p, Softmax& softmax, u8* ring, Sequence seque
 }
 
 // One split of a sequence: its tiles from `begin` to `end`. The whole block calls this.
-DEVICE void attend_split(const Attend& p, u8* shared, u32& is_last, Sequence sequence, u32 head_group, u32 begin,
+DEVICE void attend_split(const AttendParams& p, u8* shared, u32& is_last, Sequence sequence, u32 head_group, u32 begin,
                          u32 end, u32 own_split, u32 splits) {
-    const Layout& layout = p.layout;
+    const DeviceLayout& layout = p.layout;
     Softmax softmax;
     RowFormat row_format = row_format_of(layout);
     softmax.row_format = row_format;
@@ -154,8 +135,9 @@ DEVICE void attend_split(const Attend& p, u8* shared, u32& is_last, Sequence seq
     u32 heads = min(p.heads_per_kv - head_offset, p.heads_per_group);
     u32 first_head = kv_head * p.heads_per_kv + head_offset;
     auto head_scale = [&](u32 kv) {
-        return row_format.format == CACHE_FP8_PER_HEAD ? p.head_scales[kv][sequence.index * layout.kv_heads + kv_head]
-                                                       : 1.0f;
+        return row_format.format == FormatKind::Fp8PerHead
+                   ? p.head_scales[kv][sequence.index * layout.kv_heads + kv_head]
+                   : 1.0f;
     };
     // The shuffle tells the compiler that a warp's lanes agree.
     u32 warp = WARP == MMA_WARP ? shuffle(thread_id() / MMA_WARP, 0) : thread_id() / MMA_WARP;
@@ -211,7 +193,7 @@ struct Range {
 };
 
 // Brings this head group's share of the range's first rows into L2, if the heads of a position lie together.
-DEVICE void prefetch_range(const Attend& p, Range range, u32 head_group) {
+DEVICE void prefetch_range(const AttendParams& p, Range range, u32 head_group) {
     if (is_paged(p.layout) || p.rows.stride != p.layout.kv_heads * p.layout.row_bytes) {
         return;
     }
@@ -230,7 +212,7 @@ DEVICE void prefetch_range(const Attend& p, Range range, u32 head_group) {
     }
 }
 
-UNTYPED_KERNEL(attend, THREADS, SPECIALISED ? 3 : 2, Attend) {
+KERNEL(attend, SPECIALISED ? MAX_BLOCKS_PER_SM : 2) {
     SHARED FourWords shared[RING_BYTES / 16];
     SHARED u32 warp_sums[THREADS / WARP];
     // `sequence` and `sequence_start` of the range, from the thread that finds them.

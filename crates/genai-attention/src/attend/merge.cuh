@@ -7,10 +7,6 @@
 
 constexpr float LOWEST = -0x1.FFFFFEp127f;
 constexpr float LN_2 = 0.69314718f;
-// `gpu.rs` has the last two.
-constexpr u32 FAN_IN = 16;
-constexpr u32 MERGE_LEVELS = 3;
-constexpr u32 PARTIAL_FLOATS = 2080;
 
 // The maximum score in log2 units, and the sum of `exp2(score - max)`.
 struct alignas(8) SoftmaxStats {
@@ -56,12 +52,7 @@ struct Partial {
 };
 
 struct Results {
-    u16* output;
-    // Those of `Splits`, if there are any splits.
-    float* sums;
-    float* statistics;
-    u32 splits;
-    u32 heads;
+    FIELDS(Results);
 
     DEVICE void store_split(u32 sequence, u32 split, u32 head, u32 head_dim, u32 column, const Partial& partial) const {
         store_vector<8>(sums + ((mul_wide(sequence, splits) + split) * heads + head) * head_dim + column, F32, true, 8,
@@ -98,13 +89,7 @@ struct Results {
     }
 };
 
-// Each block has room for two partials: that of a sequence which began before its range, and that of one which goes on
-// after it. A partial is its outputs and then its statistics. A block also has an arrival counter for each level of the
-// tree, which is zero between launches.
-struct Workspace {
-    float* partials;
-    u32* arrivals;
-};
+STRUCT(Workspace);
 
 // Whether this block is the last of `members`, which then sees what they all wrote before, and leaves the count at
 // zero.

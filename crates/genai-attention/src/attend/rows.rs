@@ -8,6 +8,7 @@ use fbgemm_segments::Operator;
 /// multiples of 4. `stride`, from one position to the next, is at least that length and below 2^26.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub(super) struct Rows {
     /// Of keys, and of values.
     data: [*const u8; 2],

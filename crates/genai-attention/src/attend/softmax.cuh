@@ -69,12 +69,12 @@ template <u32 DIM_TILES> struct OnlineSoftmax {
             // `query_scale` is 2^(141 - exponent), which brings the amax to below 2^15. `score_scale` undoes it.
             u32 exponent = row_format.mma_type() == BF16 ? 141 : clamp(as_bits(quad_max(amax)) >> 23, 64u, 254u);
             float query_scale = as_float((268 - exponent) << 23);
-            bool subnormal = row_format.format == CACHE_INT4 && row_format.scales_scores();
+            bool subnormal = row_format.format == FormatKind::Int4 && row_format.scales_scores();
 #pragma unroll
             for (u32 i = 0; i < 8 * DIM_TILES; ++i) {
                 auto scaled = [&](u32 half) {
-                    float value = row_format.format == CACHE_INT4 ? raw[i / 4].get(BF16, i % 4 + 4 * half)
-                                                                  : raw[i / 4].get(BF16, i % 4 * 2 + half);
+                    float value = row_format.format == FormatKind::Int4 ? raw[i / 4].get(BF16, i % 4 + 4 * half)
+                                                                        : raw[i / 4].get(BF16, i % 4 * 2 + half);
                     return value * (subnormal && i % 2 ? query_scale * 0.0625f : query_scale);
                 };
                 queries[head_tile][i / 4].words[i % 4] =

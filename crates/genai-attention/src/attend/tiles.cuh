@@ -6,20 +6,11 @@
 #include "half2.cuh"
 #include "layout.cuh"
 
-constexpr u32 TILE = 16;
 // The lanes of one MMA. They are called a warp here, also where WARP is 64.
 constexpr u32 MMA_WARP = 32;
-constexpr u32 THREADS = 128;
-constexpr u32 RING_BYTES = 40 * 1024;
 
 // `rows.rs` says what holds of these.
-struct Rows {
-    const u8* data[2];
-    u64 size;
-    u64 page_stride;
-    u64 head_stride;
-    u64 stride;
-};
+STRUCT(Rows);
 
 // Up to 16 neighbouring positions of a page.
 struct TileCoord {
@@ -106,7 +97,7 @@ struct RowFormat {
 
     CONSTEXPR u32 codes_offset() const { return separate_scales ? 0 : HEADER_BYTES * groups; }
     CONSTEXPR u32 code_bytes() const {
-        return format == CACHE_BF16 ? 2 * head_dim : format == CACHE_INT4 ? head_dim / 2 : head_dim;
+        return format == FormatKind::BF16 ? 2 * head_dim : format == FormatKind::Int4 ? head_dim / 2 : head_dim;
     }
     CONSTEXPR SharedRows rows() const { return {codes_offset() + code_bytes()}; }
     CONSTEXPR SharedRows headers() const { return {separate_scales ? HEADER_BYTES * groups : 0}; }
@@ -119,9 +110,9 @@ struct RowFormat {
     CONSTEXPR u32 stages() const { return RING_BYTES / (2 * tile_bytes() * warps()); }
 
     // Whether keys enter the MMA as bare codes, and the scale and shift are applied to the scores.
-    DEVICE bool scales_scores() const { return format != CACHE_BF16 && groups == 1; }
+    DEVICE bool scales_scores() const { return format != FormatKind::BF16 && groups == 1; }
     // What rows are dequantized to.
-    DEVICE u32 mma_type() const { return format == CACHE_BF16 ? BF16 : F16; }
+    DEVICE u32 mma_type() const { return format == FormatKind::BF16 ? BF16 : F16; }
 };
 
 // Eight elements of a row, in one lane's registers.
@@ -159,10 +150,10 @@ struct StagedTile {
     // A fragment as it is stored, in four, two or one words.
     DEVICE Fragment load_codes(u32 row, u32 fragment) const {
         const u8* start = data + rows.at(row) + row_format.codes_offset();
-        if (row_format.format == CACHE_INT4) {
+        if (row_format.format == FormatKind::Int4) {
             return {{((const u32*)start)[clamped(fragment)]}};
         }
-        if (row_format.format != CACHE_BF16) {
+        if (row_format.format != FormatKind::BF16) {
             return {{((const u32*)start)[2 * clamped(fragment)], ((const u32*)start)[2 * clamped(fragment) + 1]}};
         }
         FourWords four = ((const FourWords*)start)[clamped(fragment)];
@@ -174,15 +165,15 @@ struct StagedTile {
     DEVICE Fragment key_fragment(u32 row, u32 fragment) const {
         Fragment codes = load_codes(row, fragment);
         Fragment result;
-        if (row_format.format == CACHE_BF16) {
+        if (row_format.format == FormatKind::BF16) {
             return codes;
         }
         u32 scale_shift = row_format.groups > 1 ? header(row, fragment) : 0;
 #pragma unroll
         for (u32 i = 0; i < 4; ++i) {
-            u32 pair = row_format.format != CACHE_INT4 ? from_fp8_pair(codes.words[i / 2], i % 2)
-                       : row_format.groups > 1         ? from_int4_pair(codes.words[0], i)
-                                                       : codes.words[0] >> i / 2 * 8 & int4_mask(i);
+            u32 pair = row_format.format != FormatKind::Int4 ? from_fp8_pair(codes.words[i / 2], i % 2)
+                       : row_format.groups > 1               ? from_int4_pair(codes.words[0], i)
+                                                             : codes.words[0] >> i / 2 * 8 & int4_mask(i);
             result.words[i] = row_format.groups > 1 ? hfma2(pair, pick_halves(scale_shift, scale_shift, 0),
                                                             pick_halves(scale_shift, scale_shift, 1))
                                                     : pair;
@@ -199,11 +190,11 @@ struct StagedTile {
         Raw<8> result;
 #pragma unroll
         for (u32 i = 0; i < 8; ++i) {
-            u32 pair = row_format.format == CACHE_BF16 ? pick_halves(a.words[i / 2], b.words[i / 2], i % 2)
-                       : row_format.format == CACHE_INT4
+            u32 pair = row_format.format == FormatKind::BF16 ? pick_halves(a.words[i / 2], b.words[i / 2], i % 2)
+                       : row_format.format == FormatKind::Int4
                            ? from_int4_pair(pick_halves(a.words[0], b.words[0], i / 4), i % 4)
                            : from_fp8_pair(interleave_bytes(a.words[i / 4], b.words[i / 4], i / 2 % 2), i % 2);
-            bool scaled = row_format.format != CACHE_BF16 && row_format.groups;
+            bool scaled = row_format.format != FormatKind::BF16 && row_format.groups;
             result.words[i] = scaled ? hfma2(pair, pick_halves(first, second, 0), pick_halves(first, second, 1)) : pair;
         }
         return result;

@@ -82,17 +82,14 @@ pub(super) fn run(
             *page = PageUse { len: length - position, sequence }.max(*page);
         }
     }
+    let slots_per_task = ELEMENTS_PER_TASK.div_ceil(layout.kv_heads * layout.head_dim);
     for operand in operands {
         let rows = operand.rows.view().as_bytes()?;
         let result = Shared(operand.result.data());
         let scales = operand.scales.as_ref().map_or(Ok(&[][..]), |scales| scales.view().as_bytes())?;
-        op.parallel_ranges(
-            pages.len() * page_size,
-            ELEMENTS_PER_TASK.div_ceil(layout.kv_heads * layout.head_dim),
-            &|slots| {
-                dispatch(op, DequantizeSlots { layout, pages: &pages, slots, rows, scales, result: result.at(0) });
-            },
-        );
+        op.parallel_ranges(pages.len() * page_size, slots_per_task, &|slots| {
+            dispatch(op, DequantizeSlots { layout, pages: &pages, slots, rows, scales, result: result.at(0) });
+        });
     }
     Ok(())
 }

@@ -2,22 +2,12 @@
 //
 // Several blocks share each sequence. A thread keeps to one vector of 8 columns, so that it divides only to find a
 // page, and has several rows in flight. Without pages the kernel also writes the zeros past each sequence's end.
-#include "formats.cuh"
+#include "genai-quantize/formats.cuh"
 #include "layout.cuh"
 
-constexpr u32 THREADS = 256;
-constexpr u32 ROWS_IN_FLIGHT = 2;
 constexpr u64 NO_ROW = ~0ull;
 
-struct Dequantize {
-    Checks checks;
-    Layout layout;
-    Ints lengths;
-    const u8* rows[2];
-    const u8* scales[2];
-    u8* results[2];
-    u32 blocks_per_sequence;
-};
+STRUCT(DequantizeParams);
 
 template <bool ALIGNED> DEVICE u32 load_word(const u8* from) {
     return ALIGNED ? *(const u32*)from : from[0] | from[1] << 8 | from[2] << 16 | (u32)from[3] << 24;
@@ -25,21 +15,22 @@ template <bool ALIGNED> DEVICE u32 load_word(const u8* from) {
 
 // A vector of 8 elements as it is stored, with its header or its head's scale.
 template <u32 FORMAT> struct Codes {
-    static constexpr u32 WORDS = FORMAT == CACHE_BF16 ? 4 : FORMAT == CACHE_INT4 ? 1 : 2;
+    static constexpr u32 WORDS = FORMAT == FormatKind::BF16 ? 4 : FORMAT == FormatKind::Int4 ? 1 : 2;
     u32 header;
     u32 words[WORDS];
 
     DEVICE Floats<8> decode() const {
-        float scale = FORMAT == CACHE_FP8_PER_HEAD ? as_float(header) : from_f16((u16)header);
-        float shift = FORMAT == CACHE_FP8_PER_HEAD ? 0 : from_f16((u16)(header >> 16));
+        float scale = FORMAT == FormatKind::Fp8PerHead ? as_float(header) : from_f16((u16)header);
+        float shift = FORMAT == FormatKind::Fp8PerHead ? 0 : from_f16((u16)(header >> 16));
         Floats<8> values;
 #pragma unroll
         for (u32 i = 0; i < 8; ++i) {
             u32 code = words[i * WORDS / 8] >> i * WORDS * 4 % 32;
-            if (FORMAT == CACHE_BF16) {
+            if (FORMAT == FormatKind::BF16) {
                 values[i] = as_float(code << 16);
             } else {
-                values[i] = fma(FORMAT == CACHE_INT4 ? (float)(code & 15) : from_code(E4M3, code & 255), scale, shift);
+                values[i] =
+                    fma(FORMAT == FormatKind::Int4 ? (float)(code & 15) : from_code(E4M3, code & 255), scale, shift);
             }
         }
         return values;
@@ -47,15 +38,15 @@ template <u32 FORMAT> struct Codes {
 };
 
 // The physical row of a sequence's `logical_row`. Rows count the heads of all positions.
-DEVICE u64 find_row(const Dequantize& p, u32 sequence, u64 logical_row) {
+DEVICE u64 find_row(const DequantizeParams& p, u32 sequence, u64 logical_row) {
     u64 page_rows = mul_wide(p.layout.page_size, p.layout.kv_heads);
     u64 logical_page = p.layout.block_table ? div_u64(logical_row, page_rows) : 0;
     u32 page = p.layout.page(p.checks, sequence, (u32)logical_page);
     return page == NO_PAGE ? NO_ROW : logical_row + (page - logical_page) * page_rows;
 }
 
-template <u32 FORMAT, bool ALIGNED> DEVICE void dequantize(const Dequantize& p) {
-    const Layout& layout = p.layout;
+template <u32 FORMAT, bool ALIGNED> DEVICE void dequantize(const DequantizeParams& p) {
+    const DeviceLayout& layout = p.layout;
     u32 row_lanes = layout.head_dim / 8;
     u32 lane = thread_id() % row_lanes;
     u32 rows_per_block = THREADS / row_lanes;
@@ -90,13 +81,14 @@ template <u32 FORMAT, bool ALIGNED> DEVICE void dequantize(const Dequantize& p) 
                 for (u32 kv = 0; kv < 2; ++kv) {
                     const u8* row = p.rows[kv] + rows[i] * layout.row_bytes;
                     const u8* header = row + header_offset;
-                    if (FORMAT == CACHE_FP8_PER_HEAD) {
+                    if (FORMAT == FormatKind::Fp8PerHead) {
+                        // The index is `sequence * kv_heads + logical_row % kv_heads`.
                         header = p.scales[kv] + 4 * (logical_row + (sequence - div_u64(logical_row, layout.kv_heads)) *
                                                                        layout.kv_heads);
                     } else if (layout.separate_scales) {
                         header = p.scales[kv] + rows[i] * header_bytes + header_offset;
                     }
-                    if (FORMAT != CACHE_BF16) {
+                    if (FORMAT != FormatKind::BF16) {
                         codes[i][kv].header = load_word<ALIGNED>(header);
                     }
 #pragma unroll
@@ -117,7 +109,7 @@ template <u32 FORMAT, bool ALIGNED> DEVICE void dequantize(const Dequantize& p) 
 }
 
 // A tensor of bytes can start anywhere.
-template <u32 FORMAT> DEVICE void dequantize_at_any_address(const Dequantize& p) {
+template <u32 FORMAT> DEVICE void dequantize_at_any_address(const DequantizeParams& p) {
     if (((u64)p.rows[0] | (u64)p.rows[1]) % 4 == 0) {
         dequantize<FORMAT, true>(p);
     } else {
@@ -125,14 +117,14 @@ template <u32 FORMAT> DEVICE void dequantize_at_any_address(const Dequantize& p)
     }
 }
 
-UNTYPED_KERNEL(dequantize_cache, THREADS, 4, Dequantize) {
-    if (p.layout.format == CACHE_BF16) {
-        dequantize_at_any_address<CACHE_BF16>(p);
-    } else if (p.layout.format == CACHE_FP8) {
-        dequantize_at_any_address<CACHE_FP8>(p);
-    } else if (p.layout.format == CACHE_INT4) {
-        dequantize_at_any_address<CACHE_INT4>(p);
+KERNEL(dequantize_cache, 4) {
+    if (p.layout.format == FormatKind::BF16) {
+        dequantize_at_any_address<FormatKind::BF16>(p);
+    } else if (p.layout.format == FormatKind::Fp8) {
+        dequantize_at_any_address<FormatKind::Fp8>(p);
+    } else if (p.layout.format == FormatKind::Int4) {
+        dequantize_at_any_address<FormatKind::Int4>(p);
     } else {
-        dequantize_at_any_address<CACHE_FP8_PER_HEAD>(p);
+        dequantize_at_any_address<FormatKind::Fp8PerHead>(p);
     }
 }

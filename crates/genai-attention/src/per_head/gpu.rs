@@ -1,17 +1,24 @@
 //! Launches `per_head.cu`.
 
-use super::Job;
-use crate::kernels::PER_HEAD;
-use crate::places::DevicePlaces;
-use crate::writer::{CacheWriter, DeviceWriter};
-use fbgemm_core::Result;
-use fbgemm_gpu::{Grid, Stream};
+use super::{HEADROOM, Job, MAX_AMAX};
+use crate::device::{DevicePlaces, DeviceWriter};
+use crate::writer::CacheWriter;
+use fbgemm_codegen::{DeviceType, Kernel};
+use fbgemm_core::{DType, Result};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
 use fbgemm_segments::Operator;
 
-const THREADS: u32 = 256;
+const THREADS: usize = 256;
+
+#[derive(Kernel)]
+#[kernel(file = "per_head.cu", constants(THREADS, HEADROOM, MAX_AMAX))]
+#[entry(find_scales(PerHeadParams), threads = THREADS)]
+#[entry(encode_heads(PerHeadParams), threads = THREADS)]
+struct PerHeadKernel;
 
 #[repr(C)]
-struct Params {
+#[derive(DeviceType)]
+struct PerHeadParams {
     writer: DeviceWriter,
     places: DevicePlaces,
     qkv: *const u8,
@@ -21,7 +28,7 @@ struct Params {
     query_heads: u32,
     kv_heads: u32,
     head_dim: u32,
-    dtype: u32,
+    dtype: DType,
     stores: u32,
 }
 
@@ -29,7 +36,7 @@ struct Params {
 /// The job's pointers must be live on the operator's GPU, and nothing else may use what it writes.
 pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     Stream::run(op, |stream| {
-        let params = Params {
+        let params = PerHeadParams {
             writer: job.writer.as_ref().map_or(DeviceWriter::NONE, CacheWriter::device),
             places: job.places.device(op, stream),
             qkv: job.qkv.as_ptr(),
@@ -39,20 +46,15 @@ pub(super) unsafe fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             query_heads: job.query_heads as u32,
             kv_heads: job.kv_heads as u32,
             head_dim: job.head_dim as u32,
-            dtype: job.qkv.dtype() as u32,
+            dtype: job.qkv.dtype(),
             stores: job.writer.is_some().into(),
         };
-        let launches = [("find_scales", job.places.tokens() * job.kv_heads), ("encode_heads", job.qkv.len() / 8)];
-        launches.into_iter().try_for_each(|(entry, threads)| {
-            // SAFETY: the caller's promise, and both kernels check each token's place.
-            unsafe {
-                stream.launch_untyped(
-                    PER_HEAD.general(),
-                    entry,
-                    Grid::covering(threads, THREADS as usize, THREADS),
-                    &params,
-                )
-            }
-        })
+        let scale_blocks = grid_stride_blocks(job.places.tokens() * job.kv_heads, THREADS);
+        let encode_blocks = grid_stride_blocks(job.qkv.len() / 8, THREADS);
+        // SAFETY: the caller's promise, and both kernels check each token's sequence, position and page.
+        unsafe {
+            stream.launch(PerHeadKernel.find_scales(), scale_blocks, &params)?;
+            stream.launch(PerHeadKernel.encode_heads(), encode_blocks, &params)
+        }
     })
 }

@@ -2,28 +2,12 @@
 // scales, and launch latency limits it. The second quantizes, and memory bandwidth limits it.
 #include "writer.cuh"
 
-constexpr u32 THREADS = 256;
-constexpr float HEADROOM = 64;
-constexpr float MAX_AMAX = 12000;
-
-struct PerHead {
-    CacheWriter writer;
-    Places places;
-    const u8* qkv;
-    const float* amax;
-    u8* query_codes;
-    float* query_scales;
-    u32 query_heads;
-    u32 kv_heads;
-    u32 head_dim;
-    u32 dtype;
-    u32 stores;
-};
+STRUCT(PerHeadParams);
 
 DEVICE float scale_for(float amax) { return fmax((amax < MAX_AMAX ? amax : MAX_AMAX) / FP8_MAX, MIN_SCALE); }
 
 // A thread for each token and KV head. All tokens of a sequence write the same scales.
-UNTYPED_KERNEL(find_scales, THREADS, 1, PerHead) {
+KERNEL(find_scales, 1) {
     for (u64 at = grid_thread(THREADS); at < p.places.positions.len * p.kv_heads; at += grid_size(THREADS)) {
         Token token = p.places.find(at / p.kv_heads, p.stores, p.writer.layout);
         if (!token.is_live) {
@@ -44,7 +28,7 @@ UNTYPED_KERNEL(find_scales, THREADS, 1, PerHead) {
 }
 
 // A thread for every vector of 8 elements.
-UNTYPED_KERNEL(encode_heads, THREADS, 1, PerHead) {
+KERNEL(encode_heads, 1) {
     u32 qkv_heads = p.query_heads + 2 * p.kv_heads;
     u32 vectors_per_head = p.head_dim / 8;
     for (u64 at = grid_thread(THREADS); at < p.places.positions.len * qkv_heads * vectors_per_head;

@@ -130,7 +130,7 @@ impl Problem {
         }
     }
 
-    /// For each sequence and query head: the output, and the log_sum_exp of the sum of the scores' exponentials.
+    /// For each sequence and query head: the output, and the log-sum-exp of the scores.
     fn reference(&self) -> Vec<(Vec<f64>, f64)> {
         let Setup { head_dim, kv_heads, heads_per_kv, .. } = self.setup;
         let attend = |(row, query): (usize, &[f64])| {

@@ -16,6 +16,6 @@ fn main() {
     suite.on_devices("attention_reads_caches_with_gaps", attention::attention_reads_caches_with_gaps);
     suite.on_devices("attention_refuses_bad_input", attention::attention_refuses_bad_input);
     writing::add(&mut suite);
-    suite.compiles(&fbgemm_genai_attention::internal::CATALOG);
+    suite.compiles("genai-attention");
     suite.run()
 }

@@ -1,21 +1,12 @@
 //! NCCL's own collectives.
 
+use super::add_bias::add_bias;
 use super::library::{BYTES, DATA_TYPES, SUM};
 use super::{Communicator, check_rank};
-use crate::arguments::{AllReduce, Bias, check_same_device_and_dtype};
-use crate::kernels::ADD_BIAS;
+use crate::arguments::{AllReduce, check_same_device_and_dtype};
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, Result, View, ViewMut};
-use fbgemm_gpu::Grid;
 use std::ffi::c_int;
-
-#[repr(C)]
-struct AddBias {
-    sums: *mut u8,
-    len: usize,
-    bias: Bias,
-    dtype: u32,
-}
 
 /// The `ncclDataType_t` of `target`, if NCCL reduces that type.
 fn data_type(target: &View<'_>) -> Result<c_int> {
@@ -53,17 +44,12 @@ impl Communicator {
             let target = sum.target.view();
             let len = target.len();
             let data_type = data_type(&target)?;
-            let params = AddBias { sums, len, bias: sum.bias(), dtype: target.dtype() as u32 };
+            let bias = sum.bias();
             // SAFETY: source and target have `len` elements of this type, which is a float if there is a bias.
             unsafe {
                 nccl.check((nccl.all_reduce)(sum.source(), sums, len, data_type, SUM, *comm, stream.handle().0))?;
-                if params.bias.len > 0 {
-                    stream.launch_untyped(
-                        ADD_BIAS.general(),
-                        "add_bias",
-                        Grid::covering(len, 8 * 256, 256),
-                        &params,
-                    )?;
+                if bias.len > 0 {
+                    add_bias(stream, &mut sum.target, bias)?;
                 }
             }
             Ok(())

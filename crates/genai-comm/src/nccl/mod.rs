@@ -1,5 +1,6 @@
 //! Collectives on NCCL.
 
+mod add_bias;
 mod collectives;
 mod id;
 mod library;
@@ -7,8 +8,8 @@ mod transfers;
 
 pub use id::UniqueId;
 
-use crate::kernels::ADD_BIAS;
 use crate::peers::check_device;
+use add_bias::AddBiasKernel;
 use fbgemm_core::internal::{Operator, validate};
 use fbgemm_core::{Context, Device, Error, Result};
 use fbgemm_gpu::Stream;
@@ -64,7 +65,7 @@ impl Communicator {
             let nccl = Nccl::get()?;
             let stream = Stream::open(context)?;
             let mut comm = 0;
-            stream.load(ADD_BIAS.general())?;
+            stream.load(AddBiasKernel.variant())?;
             // SAFETY: the pointer is to a local.
             nccl.check(unsafe { (nccl.init_rank)(&mut comm, nccl_ranks, id.0, nccl_rank) })?;
             Ok(Self { nccl, comm, rank, ranks, device, is_captured: false })

@@ -1,8 +1,7 @@
 //! The memory that ranks write to each other.
 
-use super::launch::{MAX_RANKS, MIN_SLOTS_BYTES, SIGNAL_BYTES};
+use super::launch::{MAX_RANKS, MIN_SLOTS_BYTES, ReduceKernel, SIGNAL_BYTES};
 use super::{PeerGroup, check_device};
-use crate::kernels::REDUCE;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Device, Error, Result};
 use fbgemm_gpu::driver::Handle;
@@ -31,7 +30,7 @@ impl PeerBuffer {
             let stream = Stream::open(context)?;
             let memory = stream.allocate_shared(bytes.saturating_add(SIGNAL_BYTES))?;
             // Before the handles go round, so that no rank waits in a kernel while another compiles it.
-            stream.load(REDUCE.general())?;
+            stream.load(ReduceKernel.variant())?;
             Ok(Self { memory, device: context.device() })
         })
     }

@@ -9,29 +9,17 @@
 #pragma once
 #include "faults.cuh"
 
-constexpr u32 MAX_RANKS = 8;
-constexpr u32 CHANNELS = 96;
-constexpr u32 SIGNAL_BYTES = 16384;
-constexpr u64 TIMED_OUT = 1;
-constexpr u64 MISMATCHED_CALL = 2;
-
 struct Signals {
     // The sender's latest step in the upper half of the word, and the signature of its call in the lower.
     u64 arrivals[CHANNELS][2][MAX_RANKS];
     u64 steps[CHANNELS];
-    // Zero while the group is_healthy. Else a byte each for the reason, the rank at fault and the rank that saw it.
+    // Zero while the group is healthy. Else a byte each for the reason, the rank at fault and the rank that saw it.
     u64 failure;
 };
 static_assert(sizeof(Signals) <= SIGNAL_BYTES, "the slots follow the signals");
 
 struct Peers {
-    u8* buffers[MAX_RANKS];
-    u64 timeout_nanoseconds;
-    FaultSink faults;
-    u32 rank;
-    u32 ranks;
-    u32 slot_bytes;
-    u32 signature;
+    FIELDS(Peers);
 
     DEVICE Signals* signals(u32 owner) const { return (Signals*)in_global(buffers[owner]); }
 };
@@ -114,10 +102,10 @@ struct Channel {
                 return known;
             }
             if (seen >> 32 == word >> 32) {
-                return fail(MISMATCHED_CALL, sender);
+                return fail(FailureReason::MismatchedCall, sender);
             }
             if (timed_out) {
-                return fail(TIMED_OUT, sender);
+                return fail(FailureReason::TimedOut, sender);
             }
         }
     }

@@ -2,17 +2,17 @@
 
 use super::PeerGroup;
 use crate::arguments::Bias;
-use crate::kernels::REDUCE;
+use fbgemm_codegen::{DeviceType, Kernel, header};
 use fbgemm_core::internal::Operator;
-use fbgemm_core::{Error, ErrorKind, Result, ViewMut};
-use fbgemm_gpu::{FaultSink, Grid, Stream};
+use fbgemm_core::{DType, Error, ErrorKind, Result, ViewMut};
+use fbgemm_gpu::{FaultSink, Stream};
 use std::time::Duration;
 
-// As in `channel.cuh` and `reduce.cu`.
 pub(super) const MAX_RANKS: usize = 8;
+/// The start of a buffer, which holds the `Signals` of `channel.cuh`.
 pub(super) const SIGNAL_BYTES: usize = 16384;
+/// The most blocks of a rank.
 const CHANNELS: usize = 96;
-const TIMED_OUT: i64 = 1;
 const THREADS: usize = 256;
 const VECTOR_BYTES: usize = 16;
 
@@ -22,6 +22,21 @@ pub(super) const MIN_SLOTS_BYTES: usize = 8192;
 const _: () = assert!(MIN_SLOTS_BYTES >= BLOCKS_OF_ALL_RANKS * 2 * VECTOR_BYTES);
 /// Larger slots would save no time worth having, and this keeps their offsets in 32 bits.
 const MAX_SLOT_VECTORS: usize = 1 << 16;
+
+header!("channel.cuh", types(Peers, FailureReason), constants(MAX_RANKS, CHANNELS, SIGNAL_BYTES));
+
+/// It has no variants, so that a group can load it before its ranks start to wait for each other.
+#[derive(Kernel)]
+#[kernel(file = "reduce.cu", constants(THREADS, VECTOR_BYTES))]
+#[entry(reduce_over_peers(ReduceParams), threads = THREADS)]
+pub(super) struct ReduceKernel;
+
+/// Zero means that the group has not failed.
+#[derive(Clone, Copy, DeviceType)]
+enum FailureReason {
+    TimedOut = 1,
+    MismatchedCall = 2,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Pattern {
@@ -43,6 +58,7 @@ pub(super) struct Reduction<'a> {
 }
 
 #[repr(C)]
+#[derive(DeviceType)]
 struct Peers {
     buffers: [*mut u8; MAX_RANKS],
     timeout_nanoseconds: u64,
@@ -50,26 +66,30 @@ struct Peers {
     rank: u32,
     ranks: u32,
     slot_bytes: u32,
+    /// A hash of the call, which must be the same on all ranks.
     signature: u32,
 }
 
 #[repr(C)]
-struct Params {
+#[derive(DeviceType)]
+struct ReduceParams {
     peers: Peers,
     source: *const u8,
     target: *mut u8,
     bias: Bias,
+    /// Of the source. It may end before its last shards do.
     len: usize,
     rows: usize,
     shard_len: usize,
+    /// From a rank's shard to the next one's: `shard_len`, or zero.
     shard_stride: usize,
     chunk_vectors: u32,
-    dtype: u32,
+    dtype: DType,
     all_gather: u32,
 }
 
 fn describe([reason, culprit, witness, limit]: [i64; 4]) -> Error {
-    let why = if reason == TIMED_OUT {
+    let why = if reason == FailureReason::TimedOut as i64 {
         let limit = Duration::from_nanos(limit as u64);
         format!("rank {witness} gave up waiting for rank {culprit} (this rank's time limit is {limit:?})")
     } else {
@@ -101,7 +121,7 @@ impl PeerGroup {
         let vectors = rows * shard_len.div_ceil(vector_len);
         let chunk_vectors = vectors.div_ceil(channels).max(1).next_multiple_of(THREADS).min(slot_vectors);
         // The grid depends on nothing that ranks may differ in, such as their GPUs.
-        let grid = Grid::covering(vectors, chunk_vectors, THREADS as u32).at_most(channels);
+        let blocks = vectors.div_ceil(chunk_vectors).clamp(1, channels);
         // The ranks compare this hash at each barrier, and so notice calls that differ.
         let call = [len, rows, shard_stride, all_gather.into(), dtype as usize, bias.len, slot_vectors, ranks];
         let signature = xxhash_rust::xxh3::xxh3_64(call.map(usize::to_le_bytes).as_flattened()) as u32;
@@ -116,28 +136,24 @@ impl PeerGroup {
                 slot_bytes: (slot_vectors * VECTOR_BYTES) as u32,
                 signature,
             };
-            let target = target.as_mut_ptr();
-            let chunk_vectors = chunk_vectors as u32;
-            let dtype = dtype as u32;
-            let all_gather = all_gather.into();
-            let params = Params {
+            let params = ReduceParams {
                 peers,
                 source,
-                target,
+                target: target.as_mut_ptr(),
                 bias,
                 len,
                 rows,
                 shard_len,
                 shard_stride,
-                chunk_vectors,
+                chunk_vectors: chunk_vectors as u32,
                 dtype,
-                all_gather,
+                all_gather: all_gather.into(),
             };
             self.is_captured |= stream.is_capturing();
             stream.wait_for(&self.previous_call)?;
             // SAFETY: the caller's promise. The slots fit this rank's buffer and so every rank's, and no address
             // depends on what those hold.
-            unsafe { stream.launch_untyped(REDUCE.general(), "reduce_over_peers", grid, &params)? };
+            unsafe { stream.launch(ReduceKernel.reduce_over_peers(), blocks, &params)? };
             if let Some(event) = stream.record_event()? {
                 self.previous_call = Some(event);
             }

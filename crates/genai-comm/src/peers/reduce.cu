@@ -13,32 +13,15 @@
 #include "bias.cuh"
 #include "channel.cuh"
 
-constexpr u32 THREADS = 256;
-constexpr u32 VECTOR_BYTES = 16;
-
-struct Reduce {
-    Peers peers;
-    const u8* source;
-    u8* target;
-    Bias bias;
-    // Of the source. It may end before its last shards do.
-    u64 len;
-    u64 rows;
-    u64 shard_len;
-    // From a rank's shard to the next one's: `shard_len`, or zero.
-    u64 shard_stride;
-    u32 chunk_vectors;
-    u32 dtype;
-    u32 all_gather;
-};
+STRUCT(ReduceParams);
 
 // The coordinates within a shard of a vector of N elements.
 template <u32 N> struct ShardVector {
-    const Reduce& p;
+    const ReduceParams& p;
     u64 row;
     u64 column;
 
-    DEVICE static ShardVector at(const Reduce& p, u64 index) {
+    DEVICE static ShardVector at(const ReduceParams& p, u64 index) {
         u64 per_row = (p.shard_len + N - 1) / N;
         u64 row = p.rows == 1 ? 0 : index / per_row;
         return {p, row, (index - row * per_row) * N};
@@ -67,7 +50,8 @@ DEVICE u32 receiver_of(const Peers& peers, u32 hop) {
 
 // All loads are issued before the first store, so that they are in flight together.
 template <u32 N>
-DEVICE void scatter_vector(const Reduce& p, const Channel& channel, u32 dtype, ShardVector<N> vector, u32 offset) {
+DEVICE void scatter_vector(const ReduceParams& p, const Channel& channel, u32 dtype, ShardVector<N> vector,
+                           u32 offset) {
     FourWords outgoing[MAX_RANKS];
 #pragma unroll
     for (u32 hop = 0; hop < MAX_RANKS; ++hop) {
@@ -91,7 +75,7 @@ DEVICE void scatter_vector(const Reduce& p, const Channel& channel, u32 dtype, S
     }
 }
 
-template <u32 N> DEVICE Floats<N> reduce_vector(const Reduce& p, const Channel& channel, u32 dtype, u32 offset) {
+template <u32 N> DEVICE Floats<N> reduce_vector(const ReduceParams& p, const Channel& channel, u32 dtype, u32 offset) {
     Raw<N> incoming[MAX_RANKS];
 #pragma unroll
     for (u32 sender = 0; sender < MAX_RANKS; ++sender) {
@@ -111,7 +95,7 @@ template <u32 N> DEVICE Floats<N> reduce_vector(const Reduce& p, const Channel& 
     return sums;
 }
 
-template <u32 N> DEVICE void reduce_chunk(const Reduce& p, Channel& channel, u32 dtype, u64 first, u32 vectors) {
+template <u32 N> DEVICE void reduce_chunk(const ReduceParams& p, Channel& channel, u32 dtype, u64 first, u32 vectors) {
     const Floats<N> nans = splat<N>(as_float(0x7FFFFFFF));
     u32 rank = p.peers.rank;
     u32 ranks = p.peers.ranks;
@@ -147,7 +131,7 @@ template <u32 N> DEVICE void reduce_chunk(const Reduce& p, Channel& channel, u32
     }
 }
 
-UNTYPED_KERNEL(reduce_over_peers, THREADS, 2, Reduce) {
+KERNEL(reduce_over_peers, 2) {
     SHARED u64 failure;
     Channel channel = Channel::open(p.peers, &failure);
     u32 vector_len = VECTOR_BYTES / size_of(p.dtype);

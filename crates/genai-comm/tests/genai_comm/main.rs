@@ -57,6 +57,6 @@ fn main() {
     }
     suite.once("nccl_ids_pass_through_files", nccl::ids_pass_through_files);
     suite.given("emulator32", || true, "nccl_calls_on_a_mock", mock::run_in_subprocess);
-    suite.compiles(&fbgemm_genai_comm::internal::CATALOG);
+    suite.compiles("genai-comm");
     suite.run()
 }
