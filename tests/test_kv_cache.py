@@ -108,4 +108,8 @@ def test_the_example_follows_distilgpt2():
     done = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     errors = re.findall(r"cache: largest error (\S+) of (\S+), spread (\S+) of (\S+)", done.stdout)
-    assert len(errors) == 3 and all(0 < float(e[at]) <= float(e[at + 1]) for e in errors for at in (0, 2))
+    assert len(errors) == 3
+    # The example allows twice the format's own error. The CPU rounds nothing that the format does not, so it gets 1.5.
+    for largest, largest_allowed, spread, spread_allowed in errors:
+        assert 0 < float(largest) <= 1.5 / 2 * float(largest_allowed)
+        assert 0 < float(spread) <= 1.5 / 2 * float(spread_allowed)
