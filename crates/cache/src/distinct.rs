@@ -24,7 +24,9 @@ impl Distinct {
     /// With `any_id`, every index is a row. Otherwise the plan's bounds rules hold. This waits for a GPU.
     pub fn new(context: &Context, plan: &Plan, batch: &Batch<'_>, any_id: bool) -> Result<Self> {
         Checked::new(context, plan, batch)?;
-        let (indices, offsets, _, sizes) = batch.parts();
+        let indices = batch.indices();
+        let offsets = batch.offsets();
+        let sizes = batch.batch_sizes();
         let host = host_context(context);
         let indices = on_host(context, indices)?;
         let offsets = on_host(context, offsets)?;
@@ -46,7 +48,7 @@ impl Distinct {
             let mut of_table = lock::<Vec<(i64, u32)>>(&lookups[tables[span.feature_index]]);
             lists::reserve(&mut of_table, found.len()).map(|()| of_table.append(&mut found))
         })?;
-        batch.repairs.finish("tbe_forward", plan.bounds_check(), None)?;
+        batch.bounds_errors.finish("tbe_forward", plan.bounds_check(), None)?;
         host.parallel_for(lookups.len(), &|table| lock(&lookups[table]).sort_unstable_by_key(|&(id, _)| id));
 
         let mut places = lists::filled(-1i32, checked.lookups)?;

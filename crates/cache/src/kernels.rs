@@ -14,7 +14,7 @@ pub static POPULATE: Template = Template::new(
 
 pub static LEASE: Template = Template::new(
     PACK,
-    source!("lines/", "lease.cu", [LINES, fbgemm_tbe_common::internal::BOUNDS]),
+    source!("lines/", "lease.cu", [LINES]),
     &["cache_keys", "cache_addresses", "cache_commit", "cache_refresh", "cache_release", "cache_flush", "cache_clear"],
 );
 

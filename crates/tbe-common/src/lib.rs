@@ -4,9 +4,6 @@
 #[allow(missing_docs)]
 mod batch;
 mod bounds;
-#[cfg(feature = "gpu")]
-#[allow(missing_docs)]
-mod kernels;
 mod plan;
 #[allow(missing_docs)]
 mod pool;
@@ -30,10 +27,8 @@ pub use fbgemm_core;
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "gpu")]
-    pub use crate::bounds::gpu::Audit;
-    pub use crate::bounds::{Repairs, repair_counter};
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::{BOUNDS, CATALOG, ROWS, SAVED, STREAM};
+    pub use crate::bounds::gpu::BoundsReport;
+    pub use crate::bounds::{BoundsErrors, warning_counter};
     pub use crate::plan::{Feature, TableLayout};
     pub use crate::rows::{Placement, Plane, Resolver, TableRows};
 

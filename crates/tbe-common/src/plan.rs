@@ -19,13 +19,15 @@ const MAX_ELEMENTS: usize = 1 << 58;
 pub struct Table {
     /// The number of rows.
     pub rows: usize,
-    /// The width of a row.
+    /// The embedding dim: the elements in a row.
     pub dim: usize,
 }
 
 /// How the rows of a bag become output.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 #[serde(rename_all = "snake_case")]
+#[repr(u32)]
 #[non_exhaustive]
 pub enum Pooling {
     /// Their sum. An empty bag gives zeros.
@@ -33,7 +35,7 @@ pub enum Pooling {
     Sum = 0,
     /// Their sum divided by the bag's length, whatever the per-sample weights are. An empty bag gives zeros.
     Mean = 1,
-    /// One output row per index. All tables must have one width.
+    /// One output row per index. All tables must have one embedding dim.
     None = 2,
 }
 
@@ -51,7 +53,7 @@ pub struct PlanBuilder {
 }
 
 impl PlanBuilder {
-    /// Adds a table. Any width from 1 works, and a table may have no rows.
+    /// Adds a table. Any embedding dim from 1 works, and a table may have no rows.
     pub fn table(mut self, rows: usize, dim: usize) -> Self {
         self.tables.push(Table { rows, dim });
         self
@@ -102,9 +104,11 @@ impl PlanBuilder {
     }
 }
 
-/// A table as kernels see it. `first_row` numbers the rows of all tables in one sequence, which is the sort key.
+/// A table as kernels see it. `first_row` numbers the rows of all tables in one sequence, which gives the linear
+/// indices that lookups are sorted by.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 #[allow(missing_docs)]
 pub struct TableLayout {
     /// Where the table starts in the buffer of all tables, in elements.
@@ -117,6 +121,7 @@ pub struct TableLayout {
 /// A feature as kernels see it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 #[allow(missing_docs)]
 pub struct Feature {
     pub table: TableLayout,
@@ -145,7 +150,7 @@ pub struct Plan {
     rows: usize,
     output_width: usize,
     max_dim: usize,
-    quads: bool,
+    dims_are_multiples_of_four: bool,
     fingerprint: u64,
     #[cfg(feature = "gpu")]
     constants: fbgemm_gpu::Constants,
@@ -168,7 +173,7 @@ impl Plan {
         validate::one_of("table_dtype", description.table_dtype, validate::FLOATS)?;
         validate::one_of("output_dtype", description.output_dtype, validate::FLOATS)?;
         let Some(first) = description.tables.first() else {
-            return Err(Error::invalid("tables", "one or more", "none"));
+            return Err(Error::bad_argument("tables", "`tables` is empty, and a plan needs at least one"));
         };
 
         let mut tables = Vec::new();
@@ -179,15 +184,17 @@ impl Plan {
                 return Err(Error::invalid(format_args!("tables[{t}].dim"), format_args!("from 1 to {MAX_DIM}"), dim));
             }
             if description.pooling == Pooling::None && dim != first.dim {
-                let expected = format_args!("{}, as unpooled tables have one width", first.dim);
+                let expected = format_args!("{}, as unpooled tables have one embedding dim", first.dim);
                 return Err(Error::invalid(format_args!("tables[{t}].dim"), expected, dim));
             }
-            let end =
-                rows.checked_mul(dim).and_then(|size| size.checked_add(elements)).filter(|&end| end <= MAX_ELEMENTS);
-            let end = end
-                .ok_or_else(|| Error::invalid(format_args!("tables[{t}].rows"), "within 2^58 elements in all", rows))?;
+            let end = rows.saturating_mul(dim).saturating_add(elements);
+            if end > MAX_ELEMENTS {
+                let sentence = format_args!("`tables[{t}].rows` is {rows}, which makes more than 2^58 elements in all");
+                return Err(Error::bad_argument(format_args!("tables[{t}].rows"), sentence));
+            }
             tables.push(TableLayout { start: elements, rows, first_row: total_rows, dim });
-            (elements, total_rows) = (end, total_rows + rows);
+            elements = end;
+            total_rows += rows;
         }
 
         let mut features = Vec::new();
@@ -199,15 +206,18 @@ impl Plan {
             features.push(Feature { table, column: width });
             width += table.dim;
         }
-        if features.is_empty() || width > i32::MAX as usize {
-            let found = format_args!("{} with {width} columns", features.len());
-            return Err(Error::invalid("features", "one or more, with fewer than 2^31 columns in all", found));
+        if features.is_empty() {
+            return Err(Error::bad_argument("features", "`features` is empty, and a plan needs at least one"));
+        }
+        if width > i32::MAX as usize {
+            let sentence = format_args!("`features` have {width} columns in all, and the limit is 2^31 - 1");
+            return Err(Error::bad_argument("features", sentence));
         }
 
         Ok(Self {
             output_width: if description.pooling == Pooling::None { first.dim } else { width },
             max_dim: tables.iter().map(|table| table.dim).max().unwrap_or(1),
-            quads: tables.iter().all(|table| table.dim.is_multiple_of(4)),
+            dims_are_multiples_of_four: tables.iter().all(|table| table.dim.is_multiple_of(4)),
             fingerprint: description.fingerprint(),
             rows: total_rows,
             description,
@@ -308,8 +318,8 @@ impl Plan {
     }
 
     /// Whether every row of every table, output and gradient starts on a multiple of four elements.
-    pub fn has_whole_quads(&self) -> bool {
-        self.quads
+    pub fn dims_are_multiples_of_four(&self) -> bool {
+        self.dims_are_multiples_of_four
     }
 
     /// Equal for equal descriptions. It tells plans apart within a release, and is never stored.
@@ -325,6 +335,7 @@ impl Plan {
     /// The address of [`Plan::table_layouts`] on the stream's device.
     #[cfg(feature = "gpu")]
     pub fn device_layouts(&self, stream: &fbgemm_gpu::Stream<'_>) -> Result<*const TableLayout> {
-        Ok(self.constants.get(stream, "tables", || (self.tables.clone(), ()))?.0)
+        let (layouts, _) = self.constants.get(stream, "tables", || (self.tables.clone(), ()))?;
+        Ok(layouts)
     }
 }

@@ -2,51 +2,41 @@
 #pragma once
 #include "prelude.cuh"
 
-struct Table {
-    u64 start;
-    u64 rows;
-    u64 first_row;
-    u64 dim;
-};
+STRUCT(TableLayout);
+STRUCT(TableLocation);
 
-struct TableHome {
-    u64 buffer;
-    u64 start;
-};
-
-// `Resolver`. All of it is null for a slot that the optimizer does not have.
-struct Rows {
-    u8* tables;
-    const u64* addresses;
-    u8* second;  // with `homes`, which says where each table is; lookups never get such rows
-    const TableHome* homes;
+// ADDRESSING is a variant's constant: 0 promises that all rows are in the one buffer `tables`.
+struct Resolver {
+    FIELDS(Resolver);
 
     DEVICE bool exists() const { return tables || addresses; }
 
-    // For an update: the row that starts `offset` elements into table `t`, which would start at element `start` of one
-    // buffer. With ADDRESSING at 0, a variant knows that it does.
-    template <u32 ADDRESSING> DEVICE u8* locate(u32 t, u64 start, u64 offset, u32 size, u32 lookup) const {
+    // For an update: the row that starts `offset` elements into `table`, which would start at element `start` of one
+    // buffer.
+    template <u32 ADDRESSING>
+    DEVICE u8* locate(u32 table, u64 start, u64 offset, u32 element_size, u32 position) const {
         if (ADDRESSING && addresses) {
-            return (u8*)addresses[lookup];
+            return (u8*)addresses[position];
         }
-        if (ADDRESSING && homes) {
-            return (homes[t].buffer ? second : tables) + (homes[t].start + offset) * size;
+        if (ADDRESSING && locations) {
+            return (locations[table].buffer ? second : tables) + (locations[table].start + offset) * element_size;
         }
-        return tables + (start + offset) * size;
+        return tables + (start + offset) * element_size;
     }
 
-    // The row that lies `byte` bytes into the buffer of all tables, as lookup number `lookup` reaches it.
-    // A variant's ADDRESSING constant decides between the two ways when it is compiled.
-    template <u32 ADDRESSING> DEVICE u8* row(u64 byte, u32 lookup) const {
-        return from<ADDRESSING>(0, 0)(byte, lookup);
+    // For a lookup, whose rows are never in two buffers: the row of the lookup at `position`, which would lie
+    // `byte_offset` into the buffer of all tables.
+    template <u32 ADDRESSING> DEVICE u8* row(u64 byte_offset, u32 position) const {
+        return row_addresser<ADDRESSING>(0, 0)(byte_offset, position);
     }
 
-    // The same for a loop: `byte` then counts from `start`, and the result is `skipped` bytes into the row.
-    template <u32 ADDRESSING> DEVICE auto from(u64 start, u32 skipped) const {
+    // `row` as a function for a loop. Its `byte_offset` counts from `table_start`, and its result is `byte_in_row` into
+    // the row.
+    template <u32 ADDRESSING> DEVICE auto row_addresser(u64 table_start, u32 byte_in_row) const {
         bool addressed = chosen(ADDRESSING, addresses != nullptr);
-        u8* first = addressed ? nullptr : kept_whole(tables + start + skipped);
-        return [=, list = addresses](u64 byte, u32 lookup) {
-            return addressed ? (u8*)list[lookup] + skipped : first + byte;
+        u8* base = addressed ? nullptr : kept_whole(tables + table_start + byte_in_row);
+        return [=, list = addresses](u64 byte_offset, u32 position) {
+            return addressed ? (u8*)list[position] + byte_in_row : base + byte_offset;
         };
     }
 };

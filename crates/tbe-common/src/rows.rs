@@ -8,6 +8,9 @@ use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Device, Error, Result, View, ViewMut};
 use std::ptr::{null, null_mut};
 
+#[cfg(feature = "gpu")]
+fbgemm_codegen::header!("rows.cuh", types(TableLayout, Resolver));
+
 /// The rows that a lookup reads: the buffer of all tables, which converts into this.
 #[derive(Clone, Copy, Debug)]
 pub struct Rows<'a>(Form<'a>);
@@ -54,7 +57,7 @@ impl Plane {
 /// Divides a plan's tables between two buffers. Each has its own tables one after another, in the plan's order.
 #[derive(Debug)]
 pub struct Placement {
-    homes: Vec<TableHome>,
+    locations: Vec<TableLocation>,
     elements: [usize; 2],
     plan: u64,
     #[cfg(feature = "gpu")]
@@ -64,7 +67,8 @@ pub struct Placement {
 /// A table's buffer, and where it starts there, in elements.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct TableHome {
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+pub struct TableLocation {
     buffer: usize,
     start: usize,
 }
@@ -73,18 +77,18 @@ impl Placement {
     /// `in_second` says for each table whether the second buffer has it.
     pub fn new(plan: &Plan, in_second: &[bool]) -> Result<Self> {
         if in_second.len() != plan.tables().len() {
-            let expected = format_args!("one for each of the {} tables", plan.tables().len());
-            return Err(Error::invalid("locations", expected, in_second.len()));
+            let sentence = format_args!("there are {} `locations` for {} tables", in_second.len(), plan.tables().len());
+            return Err(Error::bad_argument("locations", sentence));
         }
         let mut elements = [0; 2];
-        let mut homes = Vec::new();
+        let mut locations = Vec::new();
         for (table, &second) in plan.tables().iter().zip(in_second) {
             let buffer = usize::from(second);
-            homes.push(TableHome { buffer, start: elements[buffer] });
+            locations.push(TableLocation { buffer, start: elements[buffer] });
             elements[buffer] += table.rows * table.dim;
         }
         Ok(Self {
-            homes,
+            locations,
             elements,
             plan: plan.fingerprint(),
             #[cfg(feature = "gpu")]
@@ -92,15 +96,16 @@ impl Placement {
         })
     }
 
-    /// The list of homes, where the context's device can read it.
+    /// The list of locations, where the context's device can read it.
     #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
-    fn homes(&self, context: &Context) -> Result<*const TableHome> {
+    fn locations(&self, context: &Context) -> Result<*const TableLocation> {
         #[cfg(feature = "gpu")]
         if context.device() != Device::Cpu {
             let stream = fbgemm_gpu::Stream::open(context)?;
-            return Ok(self.constants.get(&stream, "homes", || (self.homes.clone(), ()))?.0);
+            let (locations, _) = self.constants.get(&stream, "locations", || (self.locations.clone(), ()))?;
+            return Ok(locations);
         }
-        Ok(self.homes.as_ptr())
+        Ok(self.locations.as_ptr())
     }
 }
 
@@ -121,10 +126,21 @@ impl<'a> Rows<'a> {
         Self(Form::Addressed { addresses, aligned })
     }
 
+    /// Whether the buffers start on a multiple of 16 bytes, or the addresses are promised to be aligned.
+    pub fn is_aligned(&self) -> bool {
+        let is_aligned = |buffer: &View<'_>| buffer.as_ptr().addr().is_multiple_of(ALIGNMENT);
+        match &self.0 {
+            Form::Flat(tables) => is_aligned(tables),
+            Form::Split { buffers, .. } => buffers.iter().all(is_aligned),
+            Form::Addressed { aligned, .. } => *aligned,
+        }
+    }
+
     /// For a lookup in the plan's weights.
     pub fn resolver(&self, context: &Context, plan: &Plan, lookups: usize) -> Result<Resolver> {
         if matches!(self.0, Form::Split { .. }) && context.device() != Device::Cpu {
-            return Err(Error::invalid("weights", "in one buffer on a GPU, or behind a cache", "in two buffers"));
+            let sentence = "`weights` are in two buffers, which a GPU can look up only through a cache";
+            return Err(Error::bad_argument("weights", sentence));
         }
         self.resolver_of(context, Some(plan), Plane::weights(plan), lookups)
     }
@@ -144,22 +160,18 @@ impl<'a> Rows<'a> {
             }
             Form::Split { buffers, placement } => {
                 if plan.is_none_or(|plan| plan.fingerprint() != placement.plan || plan.elements() != plane.len) {
-                    return Err(Error::invalid(
-                        plane.name,
-                        "in one buffer",
-                        "in two that were laid out for other rows",
-                    ));
+                    let sentence = format_args!("the two buffers of `{}` were laid out for other tables", plane.name);
+                    return Err(Error::bad_argument(plane.name, sentence));
                 }
                 for (buffer, len) in buffers.iter().zip(placement.elements) {
                     validate::storage(plane.name, buffer, plane.dtype, len, context)?;
                 }
                 let [tables, second] = buffers.map(|buffer| buffer.as_ptr().cast_mut());
-                Ok(Resolver { tables, second, homes: placement.homes(context)?, addresses: null() })
+                Ok(Resolver { tables, second, locations: placement.locations(context)?, addresses: null() })
             }
-            Form::Addressed { addresses, aligned } => {
+            Form::Addressed { addresses, .. } => {
                 validate::storage("addresses", &addresses, DType::I64, lookups, context)?;
-                let tables = std::ptr::without_provenance_mut(usize::from(!aligned));
-                Ok(Resolver { tables, addresses: addresses.as_ptr().cast(), ..Resolver::NONE })
+                Ok(Resolver { addresses: addresses.as_ptr().cast(), ..Resolver::NONE })
             }
         }
     }
@@ -180,22 +192,28 @@ impl<'a> RowsMut<'a> {
         Self(Rows(Form::Addressed { addresses, aligned }))
     }
 
+    /// As [`Rows::is_aligned`].
+    pub fn is_aligned(&self) -> bool {
+        self.0.is_aligned()
+    }
+
     /// The result may be written through while `self` is borrowed.
     pub fn resolver(&mut self, context: &Context, plan: &Plan, plane: Plane, lookups: usize) -> Result<Resolver> {
         self.0.resolver_of(context, Some(plan), plane, lookups)
     }
 }
 
-/// Checked rows: in the buffer `tables`, or divided between that and `second` by `homes`, or at `addresses`. In the
-/// last case `tables` only stands for their alignment.
+/// Checked rows: in the buffer `tables`, or divided between that and `second` by `locations`, or at `addresses`,
+/// which has one for each lookup. What is not in use is null.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 #[allow(missing_docs)]
 pub struct Resolver {
     pub tables: *mut u8,
     addresses: *const usize,
     second: *mut u8,
-    homes: *const TableHome,
+    locations: *const TableLocation,
 }
 
 // SAFETY: holding addresses is harmless on any thread; using them takes an `unsafe` block.
@@ -203,7 +221,7 @@ unsafe impl Sync for Resolver {}
 
 impl Resolver {
     /// Stands for a slot that the optimizer does not have.
-    pub const NONE: Self = Self { tables: null_mut(), addresses: null(), second: null_mut(), homes: null() };
+    pub const NONE: Self = Self { tables: null_mut(), addresses: null(), second: null_mut(), locations: null() };
 
     /// Whether this is other than [`Resolver::NONE`].
     pub fn exists(&self) -> bool {
@@ -217,12 +235,7 @@ impl Resolver {
 
     /// Whether all rows are in one buffer, in the plan's order.
     pub fn is_flat(&self) -> bool {
-        self.addresses.is_null() && self.homes.is_null()
-    }
-
-    /// Whether every four elements of every row can be moved with one access.
-    pub fn is_aligned(&self, plan: &Plan) -> bool {
-        plan.has_whole_quads() && (self.tables.addr() | self.second.addr()).is_multiple_of(ALIGNMENT)
+        self.addresses.is_null() && self.locations.is_null()
     }
 
     /// One table's rows, which have an element of `size` bytes for each column, or else just one.
@@ -234,14 +247,14 @@ impl Resolver {
             return self.flat_table(table.first_row * size, size);
         }
         let rows = self.flat_table(table.start * size, table.dim * size);
-        if self.homes.is_null() {
+        if self.locations.is_null() {
             return rows;
         }
         // Tables without rows share their first row with the next, and nothing is read from them.
         let index = plan.table_layouts().partition_point(|other| other.first_row <= table.first_row) - 1;
-        // SAFETY: the placement has a home for each of the plan's tables.
-        let home = unsafe { self.homes.add(index).read() };
-        TableRows { first: [self.tables, self.second][home.buffer].wrapping_add(home.start * size), ..rows }
+        // SAFETY: the placement has a location for each of the plan's tables.
+        let location = unsafe { self.locations.add(index).read() };
+        TableRows { first: [self.tables, self.second][location.buffer].wrapping_add(location.start * size), ..rows }
     }
 
     /// The rows of a table that starts `start` bytes into the buffer of all tables.
@@ -273,15 +286,15 @@ impl TableRows {
         self.first.wrapping_add(row.wrapping_mul(self.row_bytes))
     }
 
-    /// A row, as lookup number `lookup` reaches it.
+    /// A row, as the lookup at `position` reaches it.
     ///
     /// # Safety
-    /// The rows must be on the CPU, and `lookup` below the count that they were checked for.
+    /// The rows must be on the CPU, and `position` below the count that they were checked for.
     #[inline(always)]
-    pub unsafe fn row(&self, row: usize, lookup: usize) -> *mut u8 {
+    pub unsafe fn row(&self, row: usize, position: usize) -> *mut u8 {
         if self.is_addressed() {
             // SAFETY: the caller's promise.
-            return std::ptr::with_exposed_provenance_mut(unsafe { self.addresses.add(lookup).read() });
+            return std::ptr::with_exposed_provenance_mut(unsafe { self.addresses.add(position).read() });
         }
         self.in_buffer(row)
     }

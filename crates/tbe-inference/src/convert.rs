@@ -1,7 +1,7 @@
 //! Between values and the rows of a table.
 
 use crate::plan::Layout;
-use crate::update::place_rows;
+use crate::update::scatter_rows;
 use crate::{Plan, RowType};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Result, Tensor, View};
@@ -23,7 +23,7 @@ fn rows_of(context: &Context, name: &str, view: &View<'_>, width: usize) -> Resu
 }
 
 /// The elements of a tensor as `[rows, width]` of another type.
-fn recast(tensor: &Tensor, dtype: DType, [rows, width]: [usize; 2]) -> Result<View<'_>> {
+fn recast(tensor: &Tensor, dtype: DType, rows: usize, width: usize) -> Result<View<'_>> {
     let view = tensor.view();
     assert_eq!(rows * width * dtype.size(), view.len() * view.dtype().size());
     // SAFETY: these are the bytes of the borrowed tensor, and any bits are elements.
@@ -63,7 +63,7 @@ pub fn quantize_rows<'a>(context: &Context, plan: &Plan, table: usize, values: i
             return Ok(packed);
         }
         let mut padded = context.zeros(DType::U8, &[rows, row_bytes])?;
-        place_rows(op, recast(&packed, DType::U8, [rows, used])?, None, padded.view_mut(), row_bytes)?;
+        scatter_rows(op, recast(&packed, DType::U8, rows, used)?, None, padded.view_mut(), row_bytes)?;
         Ok(padded)
     })
 }
@@ -92,7 +92,7 @@ pub fn dequantize_rows<'a>(context: &Context, plan: &Plan, table: usize, rows: i
         let count = rows_of(context, "rows", &rows, row_bytes)?;
         let used = rows.narrow(1, 0, table.row_type.used_bytes(table.dim))?;
         match table.row_type.dtype() {
-            Some(dtype) => context.copy(recast(&context.copy(used)?, dtype, [count, table.dim])?),
+            Some(dtype) => context.copy(recast(&context.copy(used)?, dtype, count, table.dim)?),
             None => dequantize(context, used, &format(plan, table.row_type)?, DType::F32),
         }
     })

@@ -14,8 +14,6 @@
 //! ```
 
 mod convert;
-#[cfg(feature = "gpu")]
-mod kernels;
 mod lookup;
 mod plan;
 mod remap;
@@ -36,8 +34,6 @@ pub use fbgemm_core;
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::CATALOG;
     pub use crate::lookup::stored_rows;
     pub use crate::update::{Described, replace_rows, update_described};
 }

@@ -19,7 +19,7 @@ const MAX_BYTES: usize = 1 << 62;
 pub struct Table {
     /// The number of rows.
     pub rows: usize,
-    /// The values in a row.
+    /// The embedding dim: the values in a row.
     pub dim: usize,
     /// How they are stored.
     pub row_type: RowType,
@@ -36,6 +36,7 @@ pub struct PlanBuilder {
     pooling: Pooling,
     bounds_check: BoundsCheck,
     row_alignment: usize,
+    /// The exponent's bits and bias.
     fp8: (u32, i32),
     /// Where each table starts, and the size of the buffer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -43,7 +44,7 @@ pub struct PlanBuilder {
 }
 
 impl PlanBuilder {
-    /// Adds a table. Any width works whose values fill whole bytes.
+    /// Adds a table. Any embedding dim works whose values fill whole bytes.
     pub fn table(mut self, rows: usize, dim: usize, row_type: RowType) -> Self {
         self.tables.push(Table { rows, dim, row_type });
         self
@@ -167,7 +168,7 @@ impl Plan {
 
         let mut layouts = Vec::new();
         let mut end = 0;
-        let limit = placed.as_ref().map_or(MAX_BYTES, |placed| placed.1);
+        let limit = placed.as_ref().map_or(MAX_BYTES, |&(_, bytes)| bytes);
         for (t, &table) in tables.iter().enumerate() {
             let Table { rows, dim, row_type } = table;
             if !(dim * row_type.bits()).is_multiple_of(8) {
@@ -179,11 +180,8 @@ impl Plan {
             let start = placed.as_ref().map_or(end, |(starts, _)| starts.get(t).copied().unwrap_or(usize::MAX));
             end = rows.saturating_mul(row_bytes).saturating_add(start);
             if end > limit.min(MAX_BYTES) {
-                return Err(Error::invalid(
-                    format_args!("tables[{t}].rows"),
-                    format_args!("within {limit} bytes in all"),
-                    rows,
-                ));
+                let sentence = format_args!("`tables[{t}].rows` is {rows}, which makes more than {limit} bytes in all");
+                return Err(Error::bad_argument(format_args!("tables[{t}].rows"), sentence));
             }
             layouts.push(Layout { start, row_bytes, table });
         }

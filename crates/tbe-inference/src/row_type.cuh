@@ -2,12 +2,15 @@
 #pragma once
 #include "prelude.cuh"
 
-// These follow F32, F16 and BF16.
-constexpr u32 FP8 = 3;
-constexpr u32 INT8 = 4;
-constexpr u32 INT4 = 5;
-constexpr u32 INT2 = 6;
+using RowType::FP8;
+using RowType::Int2;
+using RowType::Int4;
+using RowType::Int8;
 
-DEVICE u32 bits_of(u32 type) { return type == F32 ? 32 : type <= BF16 ? 16 : type <= INT8 ? 8 : type == INT4 ? 4 : 2; }
-DEVICE bool is_scaled(u32 type) { return type >= INT8; }
-DEVICE u32 header_of(u32 type) { return is_scaled(type) ? 4 : 0; }
+static_assert(RowType::F32 == F32 && RowType::F16 == F16 && RowType::BF16 == BF16, "such row types are also dtypes");
+
+DEVICE u32 bits_of(u32 type) { return type == F32 ? 32 : type <= BF16 ? 16 : type <= Int8 ? 8 : type == Int4 ? 4 : 2; }
+
+// Whether a row starts with a header: an F16 scale and an F16 bias.
+DEVICE bool is_scaled(u32 type) { return type >= Int8; }
+DEVICE u32 header_bytes(u32 type) { return is_scaled(type) ? 4 : 0; }

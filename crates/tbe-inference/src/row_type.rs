@@ -3,6 +3,9 @@
 use fbgemm_core::DType;
 use serde::{Deserialize, Serialize};
 
+#[cfg(feature = "gpu")]
+fbgemm_codegen::header!("row_type.cuh", types(RowType));
+
 /// How a row of an inference table holds its values. Numbers are little-endian.
 ///
 /// ```text
@@ -11,9 +14,12 @@ use serde::{Deserialize, Serialize};
 /// ```
 ///
 /// Within a byte the first code has the lowest bits.
-// `row_type.cuh` knows these by number.
+// Kernels rely on this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 #[serde(rename_all = "lowercase")]
+#[doc(alias = "SparseType")]
+#[repr(u32)]
 #[non_exhaustive]
 pub enum RowType {
     /// IEEE single precision.
@@ -45,13 +51,13 @@ impl RowType {
     }
 
     /// The bytes of a row's scale and bias.
-    pub(crate) const fn header(self) -> usize {
+    pub(crate) const fn header_bytes(self) -> usize {
         if matches!(self, Self::Int8 | Self::Int4 | Self::Int2) { 4 } else { 0 }
     }
 
     /// The bytes of a row without its padding.
     pub(crate) const fn used_bytes(self, dim: usize) -> usize {
-        self.header() + dim * self.bits() / 8
+        self.header_bytes() + dim * self.bits() / 8
     }
 
     /// The type of the values, if tensors can have it.

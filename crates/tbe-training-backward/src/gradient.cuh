@@ -2,15 +2,12 @@
 #pragma once
 #include "prelude.cuh"
 
-struct Gradient {
-    const u8* data;
-    u64 length;
-    u64 width;
-    u64 stride;
+struct GradientParams {
+    FIELDS(GradientParams);
 
     // Turns the start of `dim` elements in a contiguous gradient into their real start. False unless all of them exist.
     DEVICE bool locate(u64& start, u32 dim) const {
-        if (length < dim || start > length - dim) {
+        if (len < dim || start > len - dim) {
             return false;
         }
         if (width == 0) {

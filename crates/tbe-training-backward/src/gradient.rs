@@ -4,6 +4,9 @@ use crate::clip::Limit;
 use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, DType, Result, View};
 
+#[cfg(feature = "gpu")]
+fbgemm_codegen::header!("gradient.cuh", types(GradientParams));
+
 /// A gradient whose rows are contiguous, though there may be gaps between them, as in a slice of a wider tensor.
 pub(crate) struct Gradient<'a> {
     values: Dense<'a>,
@@ -11,9 +14,10 @@ pub(crate) struct Gradient<'a> {
     dtype: DType,
 }
 
-/// `Gradient` in `gradient.cuh`.
+/// Where its elements are.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub(crate) struct GradientParams {
     pub(crate) data: *const u8,
     len: usize,
@@ -34,8 +38,11 @@ impl<'a> Gradient<'a> {
             None => Dense::new(context, view)?,
         };
         let view = values.view();
-        let (width, stride) = if view.is_contiguous() { (0, 0) } else { (view.shape()[1], view.strides()[0]) };
-        let params = GradientParams { data: view.as_ptr(), len: view.len(), width, stride };
+        let mut params = GradientParams { data: view.as_ptr(), len: view.len(), width: 0, stride: 0 };
+        if !view.is_contiguous() {
+            params.width = view.shape()[1];
+            params.stride = view.strides()[0];
+        }
         Ok(Self { dtype: view.dtype(), params, values })
     }
 

@@ -21,12 +21,10 @@
 
 mod clip;
 mod gradient;
-#[cfg(feature = "gpu")]
-mod kernels;
 mod optimizer;
+mod optimizers;
 #[allow(missing_docs)]
 mod progress;
-mod rules;
 mod sample_weights;
 mod schedule;
 mod sparse;
@@ -46,8 +44,6 @@ pub use fbgemm_core;
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::CATALOG;
     pub use crate::progress::{Hyper, Progress};
     pub use crate::schedule::{Upcoming, average_if_due, decayed_weights_before, search_counts_if_due};
     pub use crate::state::{Extent, Slots};

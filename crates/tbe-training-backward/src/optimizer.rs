@@ -3,10 +3,11 @@
 use fbgemm_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-/// An update rule.
+/// An optimizer's formula.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
+#[doc(alias = "OptimType")]
 pub enum Algorithm {
     /// Plain gradient descent, without momentum or weight decay.
     #[default]
@@ -29,7 +30,9 @@ pub enum Algorithm {
 
 /// How row-wise Adagrad applies its weight decay.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 #[serde(rename_all = "snake_case")]
+#[repr(u32)]
 #[non_exhaustive]
 pub enum WeightDecayMode {
     /// Not at all.
@@ -39,14 +42,17 @@ pub enum WeightDecayMode {
     L2 = 1,
     /// Apart from the gradient and its sum of squares.
     Decoupled = 2,
-    /// Decoupled, with a rate that grows with the row's count. It needs a [`Counter`].
+    /// Decoupled, with a learning rate that grows with the row's count. It needs a [`Counter`].
     AdagradW = 3,
 }
 
-/// How a [`Counter`] changes the rate of rows whose count is above its tail threshold.
+/// How a [`Counter`] changes the learning rate of rows whose count is above its tail threshold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 #[serde(rename_all = "snake_case")]
+#[repr(u32)]
 #[non_exhaustive]
+#[doc(alias = "LearningRateMode")]
 pub enum RateMode {
     /// Not at all.
     #[default]
@@ -59,18 +65,19 @@ pub enum RateMode {
     CountOnly = 3,
 }
 
-/// Row-wise Adagrad whose decay and rate depend on how often each row is updated.
+/// Row-wise Adagrad whose decay and learning rate depend on how often each row is updated.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
+#[doc(alias = "CounterBasedRegularizationDefinition")]
 pub struct Counter {
     /// The steps in which a count halves. At 0 the count is always 1, and below 0 it never falls.
     pub half_life: i64,
     /// Counts have no effect up to and including this step.
     pub adjustment_step: i64,
-    /// The exponent, or bound, in the formulas of the rate.
+    /// The exponent, or bound, in the formulas of the learning rate.
     pub adjustment_bound: f32,
-    /// How counts change the rate.
+    /// How counts change the learning rate.
     pub rate_mode: RateMode,
     /// The count above which the rate mode applies.
     pub tail_threshold: f32,
@@ -111,6 +118,7 @@ pub struct CowClip {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
+#[doc(alias = "GlobalWeightDecayDefinition")]
 pub struct GlobalDecay {
     /// The first step at which it applies.
     pub start_step: i64,
@@ -122,6 +130,7 @@ pub struct GlobalDecay {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
+#[doc(alias = "ema")]
 pub struct MovingAverage {
     /// The steps between two moves.
     pub interval: u64,
@@ -146,9 +155,9 @@ impl Default for MovingAverage {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Optimizer {
-    /// The update rule.
+    /// The formula.
     pub algorithm: Algorithm,
-    /// Added to roots of squares before dividing by them. The default is 1e-8.
+    /// Added to the square root in the denominator. The default is 1e-8.
     pub eps: f32,
     /// The decay of Adam's and LAMB's first moment. The default is 0.9.
     pub beta1: f32,
@@ -223,29 +232,26 @@ impl Optimizer {
         let counter = self.counter.is_some();
         let cow_clip = self.cow_clip.is_some();
         let global = self.global_decay.is_some();
-        let with_rowwise = "row-wise Adagrad";
-        let needs = [
-            ("weight_decay_mode", mode != WeightDecayMode::None, rowwise, with_rowwise),
-            ("weight_decay_mode", mode == WeightDecayMode::AdagradW, counter, "a counter"),
-            ("max_norm", self.max_norm.is_some(), rowwise && !counter && !cow_clip, "row-wise Adagrad without counts"),
-            ("counter", counter, rowwise, with_rowwise),
-            ("cow_clip", cow_clip, rowwise && !counter, "row-wise Adagrad without a counter"),
-            (
-                "global_decay",
-                global,
-                mode == WeightDecayMode::Decoupled && !counter && !cow_clip,
-                "decoupled decay without counts",
-            ),
-            ("moving_average", self.moving_average.is_some(), rowwise, with_rowwise),
-            ("rowwise_bias_correction", self.rowwise_bias_correction, self.algorithm == Algorithm::Adam, "Adam"),
-        ];
-        match needs.into_iter().find(|(_, set, allowed, _)| *set && !allowed) {
-            Some((name, .., need)) => {
-                let found = format_args!("set with {:?} and weight decay mode {mode:?}", self.algorithm);
-                Err(Error::invalid(name, format_args!("set only with {need}"), found))
+        let counts = counter || cow_clip;
+        let require = |setting: &str, holds: bool, need: &str| {
+            if holds {
+                return Ok(());
             }
-            None => Ok(()),
-        }
+            let algorithm = self.algorithm;
+            let sentence = format_args!(
+                "`{setting}` needs {need}, but the optimizer is {algorithm:?} with weight decay mode {mode:?}"
+            );
+            Err(Error::bad_argument(setting, sentence))
+        };
+        require("weight_decay_mode", mode == WeightDecayMode::None || rowwise, "row-wise Adagrad")?;
+        require("weight_decay_mode", mode != WeightDecayMode::AdagradW || counter, "a counter")?;
+        require("max_norm", self.max_norm.is_none() || (rowwise && !counts), "row-wise Adagrad without counts")?;
+        require("counter", !counter || rowwise, "row-wise Adagrad")?;
+        require("cow_clip", !cow_clip || (rowwise && !counter), "row-wise Adagrad without a counter")?;
+        let decoupled = mode == WeightDecayMode::Decoupled;
+        require("global_decay", !global || (decoupled && !counts), "decoupled decay without counts")?;
+        require("moving_average", self.moving_average.is_none() || rowwise, "row-wise Adagrad")?;
+        require("rowwise_bias_correction", !self.rowwise_bias_correction || self.algorithm == Algorithm::Adam, "Adam")
     }
 
     fn check_numbers(&self) -> Result<()> {

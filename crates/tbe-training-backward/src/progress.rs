@@ -8,15 +8,16 @@ use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, ErrorKind, Result, View, ViewMut};
 use std::ptr::{null, null_mut};
 
-/// The low half of the counter's I64 counts updates, for the rounding noise. The high half holds marks.
+/// The low half of the counter's I64 counts updates, for the rounding noise. The high half holds flags.
 ///
-/// This mark says that the moving average of the coming step has been done. An update clears it. The others are the
+/// This flag says that the moving average of the coming step has been done. An update clears it. The others are the
 /// caller's.
 pub(crate) const AVERAGED: u32 = 1;
 
-/// The hyper-parameters that can change during training, as kernels read them: `Hyper` in `row.cuh`.
+/// The hyper-parameters that can change during training, as kernels read them.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub struct Hyper {
     pub eps: f32,
     pub beta1: f32,
@@ -60,25 +61,27 @@ pub struct Progress<'a> {
     pub counter: ViewMut<'a>,
     /// How often a row was left as it was, because its gradient was not finite.
     pub skipped: ViewMut<'a>,
-    /// F32 that take the place of the optimizer's own numbers: see [`Hyper`].
+    /// F32 that replace the optimizer's own numbers: see [`Hyper`].
     pub hyper: Option<View<'a>>,
 }
 
 /// The two halves of the counter.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(crate) struct Counter {
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+pub(crate) struct UpdateCounter {
     pub updates: u32,
-    pub marks: u32,
+    pub flags: u32,
 }
 
-/// Checked progress: `Progress` in `row.cuh`. Any of it may be null.
+/// Checked progress. Any of it may be null.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub(crate) struct ProgressPointers {
     pub step: *mut i64,
     pub seed: *const u64,
-    pub counter: *mut Counter,
+    pub counter: *mut UpdateCounter,
     pub skipped: *mut i64,
     pub hyper: *const Hyper,
 }

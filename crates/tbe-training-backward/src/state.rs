@@ -1,8 +1,8 @@
 //! The tensors that an optimizer reads and writes.
 
 use crate::Optimizer;
+use crate::optimizers::OptimizerKind;
 use crate::progress::{Progress, ProgressPointers};
-use crate::rules::Rule;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, View, ViewMut};
 use fbgemm_tbe_common::internal::{Plane, Resolver};
@@ -11,6 +11,7 @@ use std::ptr::{null, null_mut};
 
 /// One F32 tensor of optimizer state. It starts as zeros, and covers all tables in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 #[non_exhaustive]
 pub enum Slot {
     /// Adagrad's sum of squares, or the first moment.
@@ -65,12 +66,12 @@ impl Optimizer {
 impl Optimizer {
     /// What a slot has values for, if this optimizer uses it.
     pub fn extent(&self, slot: Slot) -> Option<Extent> {
-        let rule = Rule::of(self);
+        let kind = OptimizerKind::of(self);
         let counts = self.counter.is_some() || self.cow_clip.is_some();
         match slot {
-            Slot::Momentum1 | Slot::Momentum2 if (slot as usize) < rule.element_states() => Some(Extent::Element),
+            Slot::Momentum1 | Slot::Momentum2 if (slot as usize) < kind.element_states() => Some(Extent::Element),
             Slot::Momentum1 | Slot::Momentum2 => {
-                (rule.has_row_state() && slot as usize == rule.element_states()).then_some(Extent::Row)
+                (kind.has_row_state() && slot as usize == kind.element_states()).then_some(Extent::Row)
             }
             Slot::PrevIter => (counts || self.global_decay.is_some()).then_some(Extent::Row),
             Slot::RowCounter => (counts || self.rowwise_bias_correction).then_some(Extent::Row),
@@ -141,53 +142,65 @@ impl<'a> State<'a> {
         plan: &Plan,
         optimizer: &Optimizer,
         lookups: usize,
-    ) -> Result<Pointers> {
+    ) -> Result<StatePointers> {
         optimizer.check()?;
         validate::storage("learning_rate", &self.learning_rate, DType::F32, 1, context)?;
         let mut slots = [Resolver::NONE; ROW_SLOTS + 1];
         for &slot in Slot::ALL {
             let Some(len) = optimizer.slot_len(slot, plan) else { continue };
-            let missing = || Error::invalid(slot.name(), format_args!("{len} elements of f32"), "missing");
-            let values = self.slots.0[slot as usize].as_mut().ok_or_else(missing)?;
+            let values = self.slots.0[slot as usize].as_mut().ok_or_else(|| missing(slot.name(), len, DType::F32))?;
             let resolver =
                 values.resolver(context, plan, Plane { name: slot.name(), dtype: DType::F32, len }, lookups)?;
             if optimizer.extent(slot) != Some(Extent::Element) && !resolver.is_flat() && !resolver.is_addressed() {
-                return Err(Error::invalid(slot.name(), "in one buffer", "in two"));
+                let sentence =
+                    format_args!("`{}` is in two buffers, but state with a value per row needs one", slot.name());
+                return Err(Error::bad_argument(slot.name(), sentence));
             }
             slots[slot as usize] = resolver;
         }
         let [row_slots @ .., max_counter] = slots;
         if !max_counter.is_flat() {
-            return Err(Error::invalid(Slot::MaxCounter.name(), "one element", "a list of addresses"));
+            return Err(Error::bad_argument(
+                "max_counter",
+                "`max_counter` is a list of addresses instead of one element",
+            ));
         }
         if let Some(ids) = &self.row_ids {
             validate::storage("row_ids", ids, DType::I64, plan.rows(), context)?;
         }
-        let rounds = optimizer.stochastic_rounding && plan.table_dtype() != DType::F32;
-        Ok(Pointers {
+        let stochastic_rounding = optimizer.stochastic_rounding && plan.table_dtype() != DType::F32;
+        Ok(StatePointers {
             rows: self.rows.resolver(context, plan, Plane::weights(plan), lookups)?,
             slots: row_slots,
             max_counter: max_counter.tables.cast(),
             learning_rate: self.learning_rate.as_ptr().cast(),
             row_ids: self.row_ids.map_or(null(), |ids| ids.as_ptr().cast()),
-            progress: self.progress_pointers(context, rounds)?,
-            rounds: rounds.into(),
+            progress: self.progress_pointers(context, stochastic_rounding)?,
+            stochastic_rounding: stochastic_rounding.into(),
         })
     }
 
-    fn progress_pointers(&mut self, context: &Context, rounds: bool) -> Result<ProgressPointers> {
+    /// Whether the weights, and the slots that have a value per element, start where vector accesses can.
+    pub(crate) fn is_aligned(&self, kind: OptimizerKind) -> bool {
+        self.rows.is_aligned() && self.slots.0[..kind.element_states()].iter().flatten().all(RowsMut::is_aligned)
+    }
+
+    fn progress_pointers(&mut self, context: &Context, stochastic_rounding: bool) -> Result<ProgressPointers> {
         if let Some(progress) = &mut self.progress {
             return progress.pointers(context);
         }
-        if !rounds {
+        if !stochastic_rounding {
             return Ok(ProgressPointers::NONE);
         }
-        let rounding =
-            self.rounding.as_mut().ok_or_else(|| Error::invalid("rounding", "2 elements of i64", "missing"))?;
+        let rounding = self.rounding.as_mut().ok_or_else(|| missing("rounding", 2, DType::I64))?;
         validate::storage("rounding", &rounding.view(), DType::I64, 2, context)?;
         let seed = rounding.as_mut_ptr().cast::<u64>();
         Ok(ProgressPointers { seed, counter: seed.wrapping_add(1).cast(), ..ProgressPointers::NONE })
     }
+}
+
+pub(crate) fn missing(name: &str, len: usize, dtype: DType) -> Error {
+    Error::bad_argument(name, format_args!("`{name}` is missing, and the optimizer needs {len} of {dtype} there"))
 }
 
 /// For the other fbgemm-rs crates.
@@ -209,26 +222,28 @@ impl<'a> State<'a> {
     }
 }
 
-/// Checked state: `State` in `row.cuh`. What the optimizer does not use is null.
+/// Checked state. What the optimizer does not use is null.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(crate) struct Pointers {
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+pub(crate) struct StatePointers {
     pub(crate) rows: Resolver,
-    /// By the numbers of `Slot`.
+    /// Indexed by `Slot`.
     pub(crate) slots: [Resolver; ROW_SLOTS],
     pub(crate) max_counter: *mut f32,
     pub(crate) learning_rate: *const f32,
+    /// What rounding noise depends on, if not on the keys.
     pub(crate) row_ids: *const u64,
     pub(crate) progress: ProgressPointers,
     /// Whether rows are rounded stochastically. There is a counter then.
-    pub(crate) rounds: u32,
+    pub(crate) stochastic_rounding: u32,
 }
 
 // SAFETY: holding addresses is harmless on any thread; using them takes an `unsafe` block.
-unsafe impl Sync for Pointers {}
+unsafe impl Sync for StatePointers {}
 
-impl Pointers {
-    /// For a rule that has no state.
+impl StatePointers {
+    /// For an update that has no state.
     pub(crate) fn only(rows: Resolver) -> Self {
         Self {
             rows,
@@ -237,7 +252,7 @@ impl Pointers {
             learning_rate: null(),
             row_ids: null(),
             progress: ProgressPointers::NONE,
-            rounds: 0,
+            stochastic_rounding: 0,
         }
     }
 

@@ -15,18 +15,9 @@
 //! # Ok::<(), fbgemm_core::Error>(())
 //! ```
 
-#[cfg(feature = "gpu")]
-mod kernels;
 mod lookup;
 
 pub use lookup::{Options, forward, lookup};
 
 /// Contexts, views, tensors and errors, for those who depend on this crate alone.
 pub use fbgemm_core;
-
-/// For the other fbgemm-rs crates only: any release may change it.
-#[doc(hidden)]
-pub mod internal {
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::CATALOG;
-}

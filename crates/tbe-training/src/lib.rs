@@ -1,4 +1,4 @@
-//! The training step, written once for every place that rows live. Internal to the fbgemm-rs crates.
+//! The training step, written once, wherever the rows live. Internal to the fbgemm-rs crates.
 //!
 //! ```text
 //! EmbeddingBags     StoredBags     the PyTorch modules      own the tensors

@@ -47,7 +47,7 @@ impl<'a> Writing<'a> {
         Self { plan, saved, rows, slots, row_ids: None }
     }
 
-    /// For copies of some rows: an I64 for each, which its rounding noise depends on in place of its number.
+    /// For copies of some rows: an I64 for each, which its rounding noise depends on instead of its number.
     pub fn with_row_ids(self, row_ids: Option<View<'a>>) -> Self {
         Self { row_ids, ..self }
     }

@@ -33,11 +33,11 @@ impl Step<'_> {
         rows: impl ReadRows,
         batch: &Batch<'_>,
         upcoming: Option<Upcoming<'_>>,
-        repairs: Option<ViewMut<'_>>,
+        warning: Option<ViewMut<'_>>,
     ) -> Result<Tensor> {
         let (output, _) = rows.read(self.context, batch, Access::Lookup, |reading| {
             let decayed = self.decayed(&reading, &reading.batch, upcoming)?;
-            lookup(self.context, reading.plan, reading.rows, &reading.batch, options(&decayed, repairs))
+            lookup(self.context, reading.plan, reading.rows, &reading.batch, options(&decayed, warning))
         })?;
         Ok(output)
     }
@@ -48,11 +48,11 @@ impl Step<'_> {
         rows: impl ReadRows,
         batch: &Batch<'_>,
         upcoming: Option<Upcoming<'_>>,
-        repairs: Option<ViewMut<'_>>,
+        warning: Option<ViewMut<'_>>,
     ) -> Result<(Tensor, Saved<'static>)> {
         let ((output, saved), hold) = rows.read(self.context, batch, Access::Forward, |reading| {
             let decayed = self.decayed(&reading, &reading.batch, upcoming)?;
-            forward(self.context, reading.plan, reading.rows, &reading.batch, options(&decayed, repairs))
+            forward(self.context, reading.plan, reading.rows, &reading.batch, options(&decayed, warning))
         })?;
         Ok((output, saved.with_hold(hold)))
     }
@@ -95,13 +95,14 @@ impl Step<'_> {
     pub fn update(self, mut rows: impl WriteRows, carried: Carried<'_>, batches: &[Backward<'_>]) -> Result<()> {
         let Self { context, optimizer } = self;
         Operator::run(context, "tbe_backward", |_| {
-            let merged;
+            let merged_saved;
+            let merged_gradient;
             let (saved, grad_output) = match batches {
-                [] => return Err(Error::invalid("batches", "one or more", "none")),
+                [] => return Err(Error::bad_argument("batches", "`batches` is empty")),
                 [only] => *only,
                 _ => {
-                    merged = rows.merge(context, batches)?;
-                    (&merged.0, merged.1.view())
+                    (merged_saved, merged_gradient) = rows.merge(context, batches)?;
+                    (&merged_saved, merged_gradient.view())
                 }
             };
             rows.write(context, saved, |writing| {
@@ -125,18 +126,19 @@ impl Step<'_> {
         upcoming: Option<Upcoming<'_>>,
     ) -> Result<Option<Tensor>> {
         let Some(upcoming) = self.optimizer.global_decay.and(upcoming) else { return Ok(None) };
-        let prev_iter =
-            reading.prev_iter.ok_or_else(|| Error::invalid("prev_iter", "given for global decay", "missing"))?;
+        let prev_iter = reading
+            .prev_iter
+            .ok_or_else(|| Error::bad_argument("prev_iter", "`prev_iter` is missing, and global decay needs it"))?;
         decayed_weights_before(self.context, reading.plan, self.optimizer, batch, prev_iter, upcoming).map(Some)
     }
 }
 
-fn options<'a>(decayed: &'a Option<Tensor>, repairs: Option<ViewMut<'a>>) -> Options<'a> {
+fn options<'a>(decayed: &'a Option<Tensor>, warning: Option<ViewMut<'a>>) -> Options<'a> {
     let mut options = Options::new();
     if let Some(weights) = decayed {
         options = options.with_read_weights(weights);
     }
-    if let Some(count) = repairs {
+    if let Some(count) = warning {
         options = options.with_warning(count);
     }
     options

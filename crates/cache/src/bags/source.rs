@@ -174,7 +174,8 @@ impl ReadRows for &mut StoredRows {
         access: Access<'_>,
         read: impl FnOnce(Reading<'_>) -> Result<T>,
     ) -> Result<(T, Option<Hold>)> {
-        let (_, _, weights, sizes) = batch.parts();
+        let weights = batch.weights();
+        let sizes = batch.batch_sizes();
         let hold: Hold = match access {
             Access::Again(hold) => hold.cloned().ok_or_else(foreign)?,
             Access::Lookup | Access::Forward => {

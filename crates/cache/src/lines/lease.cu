@@ -1,16 +1,16 @@
 // What is done with a lease once its rows are on the GPU. A thread takes a lookup, a distinct row or a line. Searches
 // in the sorted keys are limited by latency, and copies to the host by its link.
-#include "bounds.cuh"
+#include "tbe-common/bounds.cuh"
 #include "lines.cuh"
 
 struct BatchKeys {
-    Batch batch;
+    BatchParams batch;
     Keys keys;
 };
 
 UNTYPED_KERNEL(cache_keys, THREADS, 1, BatchKeys) {
     SHARED u32 of_warp[THREADS / WARP];
-    Batch batch = in_order<THREADS>(p.batch, take_findings(p.batch), of_warp);
+    BatchParams batch = repair_offsets<THREADS>(p.batch, take_flags(p.batch), of_warp);
     for_each_lookup<THREADS, 4, false>(batch, [&](const Lookup& lookup) {
         if (!lookup.exists) {
             return;

@@ -157,7 +157,8 @@ impl RowCache {
             let memory = stream.scratch(batch.lookups * Keys::size(self.layout.rows))?;
             let params =
                 BatchKeys { batch: device.params, keys: Keys::at(memory.data(), batch.lookups, self.layout.rows) };
-            stream.launch_untyped(LEASE.general(), "cache_keys", device.lookups_grid(stream, 4), &params)?;
+            let grid = fbgemm_gpu::Grid { blocks: device.lookup_blocks(stream, 4), threads: DeviceBatch::THREADS };
+            stream.launch_untyped(LEASE.general(), "cache_keys", grid, &params)?;
             Ok((params.keys, memory))
         }
     }
@@ -288,7 +289,7 @@ impl RowCache {
         saved.check_origin(context, plan)?;
         let stream = Stream::open(context)?;
         let call = self.call(&stream, &mut storage)?;
-        let keys = Keys::at(saved.on_device().pairs.keys, saved.layout().lookups, self.layout.rows);
+        let keys = Keys::at(saved.on_device().keys, saved.layout().lookups, self.layout.rows);
         let lease = self.lease_of(saved.hold()).map_or_else(|| self.acquire(&stream, &call, keys), Ok)?;
         let aligned = self.layout.is_aligned(&call.cache);
         self.contents = Contents::Dirty;

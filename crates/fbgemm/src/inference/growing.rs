@@ -115,7 +115,8 @@ impl GrowingBags {
                     own[at * row.len()..][..row.len()].copy_from_slice(row);
                 })?;
             }
-            let (_, _, weights, sizes) = batch.parts();
+            let weights = batch.weights();
+            let sizes = batch.batch_sizes();
             let compact = Batch::from_parts(distinct.indices.view(), distinct.offsets.view(), weights, sizes);
             ops::lookup(context, &plan, &context.copy(&tables)?, &compact, Options::new())
         })

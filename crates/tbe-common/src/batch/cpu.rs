@@ -1,7 +1,7 @@
-//! A batch as CPU kernels walk it: offsets in order, and the bags cut into spans of even work.
+//! A batch as CPU kernels walk it: offsets sorted, and the bags cut into spans of even work.
 
 use super::Checked;
-use crate::bounds::Repairs;
+use crate::bounds::BoundsErrors;
 use crate::plan::{Feature, Pooling};
 use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::internal::{HostInts, each_int, lists};
@@ -39,7 +39,7 @@ pub struct Span<'a> {
 
 /// One bag of a span.
 pub struct Bag {
-    pub number: usize,
+    pub index: usize,
     pub lookups: Range<usize>,
     /// Where its pooled output starts, and what pooling multiplies its sum by.
     pub output: usize,
@@ -51,7 +51,7 @@ pub struct HostBatch<'a> {
     pub checked: &'a Checked<'a>,
     pub indices: HostInts<'a>,
     pub weights: Option<&'a [f32]>,
-    pub repairs: Repairs,
+    pub bounds_errors: BoundsErrors,
     given_offsets: HostInts<'a>,
     repaired_offsets: Option<Tensor>,
 }
@@ -61,27 +61,27 @@ impl<'a> HostBatch<'a> {
         let offsets = HostInts::new(checked.offsets.view())?;
         let bags = checked.bags;
         let end = checked.lookups as i64;
-        let broken =
+        let needs_repair =
             offsets.get(0) < 0 || offsets.get(bags) != end || !each_int!(offsets, |list| is_sorted(context, list));
-        let repairs = Repairs::default();
-        let mut repaired_offsets = broken.then(|| context.zeros(DType::I64, &[bags + 1])).transpose()?;
+        let bounds_errors = BoundsErrors::default();
+        let mut repaired_offsets = needs_repair.then(|| context.zeros(DType::I64, &[bags + 1])).transpose()?;
         if let Some(repaired) = &mut repaired_offsets {
             let repaired = repaired.view_mut().into_slice::<i64>()?;
-            let mut floor = 0;
+            let mut prefix_max = 0;
             offsets.for_each(0..bags + 1, |bag, given| {
-                floor = if bag == bags { end } else { given.clamp(floor, end) };
-                repaired[bag] = floor;
-                if floor != given {
-                    repairs.offset(bag, given, floor);
+                prefix_max = if bag == bags { end } else { given.clamp(prefix_max, end) };
+                repaired[bag] = prefix_max;
+                if prefix_max != given {
+                    bounds_errors.offset(bag, given, prefix_max);
                 }
             });
         }
         let weights = checked.weights.as_ref().map(Dense::view).map(|view| view.as_slice()).transpose()?;
         let indices = HostInts::new(checked.indices.view())?;
-        Ok(Self { checked, indices, weights, repairs, given_offsets: offsets, repaired_offsets })
+        Ok(Self { checked, indices, weights, bounds_errors, given_offsets: offsets, repaired_offsets })
     }
 
-    /// The offsets after repair: in order, and ending at the number of lookups.
+    /// The offsets after repair: sorted, and ending at the number of lookups.
     pub fn offsets(&self) -> HostInts<'_> {
         let repaired = self.repaired_offsets.as_ref().and_then(|tensor| HostInts::new(tensor.view()).ok());
         repaired.unwrap_or(self.given_offsets)
@@ -100,10 +100,10 @@ impl<'a> HostBatch<'a> {
     pub fn for_each_bag(&self, span: &Span<'_>, mut visit: impl FnMut(Bag)) {
         let offsets = self.offsets();
         let mean = self.checked.plan.pooling() == Pooling::Mean;
-        for (i, number) in span.bags.clone().enumerate() {
-            let lookups = offsets.get(number) as usize..offsets.get(number + 1) as usize;
+        for (i, index) in span.bags.clone().enumerate() {
+            let lookups = offsets.get(index) as usize..offsets.get(index + 1) as usize;
             let scale = if mean { 1.0 / lookups.len().max(1) as f32 } else { 1.0 };
-            visit(Bag { number, lookups, output: span.output + i * span.output_stride, scale });
+            visit(Bag { index, lookups, output: span.output + i * span.output_stride, scale });
         }
     }
 
@@ -120,7 +120,7 @@ impl<'a> HostBatch<'a> {
                 } else if index == -1 {
                     None
                 } else {
-                    self.repairs.index(span.feature_index, at, index, rows);
+                    self.bounds_errors.index(span.feature_index, at, index, rows);
                     (rows > 0).then_some(0)
                 };
                 visit(at, row);
@@ -138,9 +138,9 @@ impl<'a> HostBatch<'a> {
         let share = work_before(checked.bags) / (4 * context.threads());
 
         let mut spans = Vec::new();
-        for s in 0..checked.plan.feature_count() * checked.ranks {
-            let segment = checked.segment(s);
-            let feature_index = s / checked.ranks;
+        for segment_index in 0..checked.plan.feature_count() * checked.ranks {
+            let segment = checked.segment(segment_index);
+            let feature_index = segment_index / checked.ranks;
             let feature = &checked.plan.features()[feature_index];
             let grain = share.min(SPAN_ELEMENTS / feature.table.dim).clamp(SPAN_LOOKUPS.start, SPAN_LOOKUPS.end);
             let first = segment.first_bag as usize;

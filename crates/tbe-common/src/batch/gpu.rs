@@ -1,24 +1,43 @@
 //! A batch as GPU kernels get it. `batch.cuh` is the other side.
 
 use super::{Checked, Segment};
+use crate::Pooling;
 use crate::plan::Feature;
+use fbgemm_codegen::{DeviceType, header};
 use fbgemm_core::{DType, Result, Tensor};
-use fbgemm_gpu::{Grid, Stream};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
+use std::ffi::c_void;
 use std::ptr::null;
 
-/// The size of `Guard` in `batch.cuh`.
-const GUARD_BYTES: usize = 32;
+header!("batch.cuh", types(BatchParams));
+
+/// The most blocks of the kernels that repair offsets. Each block repeats any repair, so all are resident at once.
+const MAX_BLOCKS_PER_SM: usize = 8;
+
+/// What one kernel tells the next about the batch's values: see `bounds.cuh`.
+#[repr(C)]
+#[derive(DeviceType)]
+struct FlagBuffer {
+    out_of_bounds: u64,
+    unsorted: u64,
+    arrived_blocks: u32,
+    use_repaired: u32,
+    padding: [u32; 2],
+}
 
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, DeviceType)]
 pub struct BatchParams {
-    indices: *const u8,
-    offsets: *const u8,
-    pub weights: *const u8,
+    indices: *const c_void,
+    offsets: *const c_void,
+    /// May be null.
+    pub weights: *const f32,
     features: *const Feature,
+    /// Null if all features have one batch size.
     segments: *const Segment,
-    guard: *mut u8,
-    repaired: *mut u8,
+    flag_buffer: *mut FlagBuffer,
+    /// Room for all offsets.
+    repaired_offsets: *mut u32,
     lookups: u32,
     bags: u32,
     feature_count: u32,
@@ -27,18 +46,18 @@ pub struct BatchParams {
     output_width: u32,
     wide_indices: u32,
     wide_offsets: u32,
-    pooling: u32,
+    pooling: Pooling,
 }
 
 /// A checked batch with what kernels need beside it.
 pub struct DeviceBatch {
     pub params: BatchParams,
-    _guard: Tensor,
+    _scratch: Tensor,
     _segments: Option<Tensor>,
 }
 
 impl DeviceBatch {
-    /// The block size of kernels that call `in_order` or `for_each_lookup`.
+    /// The block size that the numbers of blocks below are for.
     pub const THREADS: u32 = 256;
 
     pub fn new(stream: &Stream<'_>, batch: &Checked<'_>) -> Result<Self> {
@@ -50,16 +69,17 @@ impl DeviceBatch {
     pub fn with_features(stream: &Stream<'_>, batch: &Checked<'_>, features: *const Feature) -> Result<Self> {
         let plan = batch.plan;
         let segments = (!batch.segments.is_empty()).then(|| stream.upload(&batch.segments)).transpose()?;
-        // SAFETY: only kernels see the two guards and the repaired offsets after them.
-        let guard = unsafe { stream.scratch(2 * GUARD_BYTES + 4 * (batch.bags + 1))? };
+        // SAFETY: only kernels see the two flag buffers and the repaired offsets after them.
+        let scratch = unsafe { stream.scratch(2 * size_of::<FlagBuffer>() + 4 * (batch.bags + 1))? };
+        let flag_buffer = scratch.data::<FlagBuffer>();
         let params = BatchParams {
-            indices: batch.indices.view().as_ptr(),
-            offsets: batch.offsets.view().as_ptr(),
-            weights: batch.weights.as_ref().map_or(null(), |weights| weights.view().as_ptr()),
+            indices: batch.indices.view().as_ptr().cast(),
+            offsets: batch.offsets.view().as_ptr().cast(),
+            weights: batch.weights.as_ref().map_or(null(), |weights| weights.view().as_ptr().cast()),
             features,
             segments: segments.as_ref().map_or(null(), |segments| segments.data()),
-            guard: guard.data(),
-            repaired: guard.data::<u8>().wrapping_add(2 * GUARD_BYTES),
+            flag_buffer,
+            repaired_offsets: flag_buffer.wrapping_add(2).cast(),
             lookups: batch.lookups as u32,
             bags: batch.bags as u32,
             feature_count: plan.feature_count() as u32,
@@ -68,31 +88,30 @@ impl DeviceBatch {
             output_width: plan.output_width() as u32,
             wide_indices: (batch.indices.view().dtype() == DType::I64).into(),
             wide_offsets: (batch.offsets.view().dtype() == DType::I64).into(),
-            pooling: plan.pooling() as u32,
+            pooling: plan.pooling(),
         };
-        Ok(Self { params, _guard: guard, _segments: segments })
+        Ok(Self { params, _scratch: scratch, _segments: segments })
     }
 
-    /// For kernels that run beside those with `params`. They have their own guard, and would write the same repairs.
-    pub(crate) fn second_params(&self) -> BatchParams {
-        BatchParams { guard: self.params.guard.wrapping_add(GUARD_BYTES), ..self.params }
+    /// For kernels on a second stream. They have their own flag buffer, and would write the same repaired offsets.
+    pub(crate) fn side_stream_params(&self) -> BatchParams {
+        BatchParams { flag_buffer: self.params.flag_buffer.wrapping_add(1), ..self.params }
     }
 
-    /// The grid of a kernel that takes a thread per offset.
-    pub fn offsets_grid(&self, stream: &Stream<'_>) -> Grid {
-        Grid::covering(self.params.bags as usize + 1, 4 * Self::THREADS as usize, Self::THREADS)
-            .at_most(8 * stream.info().num_sms)
+    /// The blocks of a grid-stride kernel over the offsets.
+    pub fn offset_blocks(&self, stream: &Stream<'_>) -> usize {
+        let blocks = grid_stride_blocks(self.params.bags as usize + 1, 4 * Self::THREADS as usize);
+        blocks.min(MAX_BLOCKS_PER_SM * stream.info().num_sms)
     }
 
-    /// The grid of a kernel that calls `Audit::close`, and nearly always returns at once.
-    pub fn recheck_grid(&self, stream: &Stream<'_>) -> Grid {
-        self.lookups_grid(stream, 1).at_most(stream.info().num_sms)
-    }
-
-    /// The grid of a kernel that walks the lookups, `per_thread` at a time, after `in_order`. It stays small enough
-    /// to be resident at once, since each block repeats any repair.
-    pub fn lookups_grid(&self, stream: &Stream<'_>, per_thread: usize) -> Grid {
+    /// The blocks of a kernel that calls `repair_offsets` and then `for_each_lookup`, with `per_thread` at a time.
+    pub fn lookup_blocks(&self, stream: &Stream<'_>, per_thread: usize) -> usize {
         let work = self.params.lookups.max(self.params.bags) as usize;
-        Grid::covering(work, per_thread * Self::THREADS as usize, Self::THREADS).at_most(8 * stream.info().num_sms)
+        grid_stride_blocks(work, per_thread * Self::THREADS as usize).min(MAX_BLOCKS_PER_SM * stream.info().num_sms)
+    }
+
+    /// The blocks of a kernel that calls `BoundsReport::recheck`, and nearly always returns at once.
+    pub fn recheck_blocks(&self, stream: &Stream<'_>) -> usize {
+        self.lookup_blocks(stream, 1).min(stream.info().num_sms)
     }
 }

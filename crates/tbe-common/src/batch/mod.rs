@@ -44,6 +44,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Multiplies each looked-up row by its own F32 weight.
+    #[doc(alias = "per_sample_weights")]
     pub fn with_weights(self, per_sample_weights: impl Into<View<'a>>) -> Self {
         Self { weights: Some(per_sample_weights.into()), ..self }
     }
@@ -52,6 +53,7 @@ impl<'a> Batch<'a> {
     ///
     /// Bags are then ordered by feature, rank and sample. Pooled output is one-dimensional, and ordered by rank,
     /// feature, sample and column.
+    #[doc(alias = "vbe", alias = "batch_size_per_feature_per_rank")]
     pub fn with_batch_sizes(self, sizes: &'a [usize]) -> Self {
         Self { batch_sizes: Some(sizes), ..self }
     }
@@ -69,15 +71,27 @@ impl<'a> Batch<'a> {
         Self { indices, offsets, weights, batch_sizes }
     }
 
-    /// The indices, the offsets, the weights and the batch sizes.
-    pub fn parts(&self) -> (View<'a>, View<'a>, Option<View<'a>>, Option<&'a [usize]>) {
-        (self.indices, self.offsets, self.weights, self.batch_sizes)
+    pub fn indices(&self) -> View<'a> {
+        self.indices
+    }
+
+    pub fn offsets(&self) -> View<'a> {
+        self.offsets
+    }
+
+    pub fn weights(&self) -> Option<View<'a>> {
+        self.weights
+    }
+
+    pub fn batch_sizes(&self) -> Option<&'a [usize]> {
+        self.batch_sizes
     }
 }
 
 /// The bags of one feature from one rank.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub struct Segment {
     /// Where the first bag's pooled output starts, in elements.
     pub output: usize,
@@ -135,27 +149,32 @@ impl<'a> Checked<'a> {
         let wrong_length = |expected: &str| Error::invalid("offsets", expected, format_args!("{entries} long"));
         let bags = entries.checked_sub(1).ok_or_else(|| wrong_length("one longer than the number of bags"))?;
 
-        let (segments, ranks, batch_size, mut output_shape) = match batch.batch_sizes {
-            None if bags.is_multiple_of(features) => {
-                (Vec::new(), 1, bags / features, vec![bags / features, plan.output_width()])
+        let mut ranks = 1;
+        let mut batch_size = bags / features;
+        let mut segments = Vec::new();
+        if let Some(sizes) = batch.batch_sizes {
+            if sizes.is_empty() || !sizes.len().is_multiple_of(features) {
+                let count = sizes.len();
+                let sentence = format_args!(
+                    "`batch_sizes` has {count} sizes, but each of the {features} features needs one per rank"
+                );
+                return Err(Error::bad_argument("batch_sizes", sentence));
             }
-            None => return Err(wrong_length(&format!("one longer than a multiple of the {features} features"))),
-            Some(sizes) => {
-                if sizes.is_empty() || !sizes.len().is_multiple_of(features) {
-                    let expected = format_args!("one size per rank for each of the {features} features");
-                    return Err(Error::invalid("batch_sizes", expected, format_args!("{} sizes", sizes.len())));
-                }
-                let total = sizes.iter().fold(0usize, |total, &size| total.saturating_add(size));
-                if total != bags {
-                    return Err(wrong_length(&format!("one longer than the sum of the batch sizes, {total}")));
-                }
-                let (segments, elements) = lay_out(plan, sizes);
-                (segments, sizes.len() / features, sizes.iter().copied().max().unwrap_or(0), vec![elements])
+            let total = sizes.iter().fold(0usize, |total, &size| total.saturating_add(size));
+            if total != bags {
+                return Err(wrong_length(&format!("one longer than the sum of the batch sizes, {total}")));
             }
-        };
-        if plan.pooling() == Pooling::None {
-            output_shape = vec![lookups, plan.output_width()];
+            ranks = sizes.len() / features;
+            batch_size = sizes.iter().copied().max().unwrap_or(0);
+            segments = lay_out(plan, sizes);
+        } else if !bags.is_multiple_of(features) {
+            return Err(wrong_length(&format!("one longer than a multiple of the {features} features")));
         }
+        let output_shape = match segments.last() {
+            _ if plan.pooling() == Pooling::None => vec![lookups, plan.output_width()],
+            Some(last) => vec![last.output + last.bags as usize * plan.features()[features - 1].table.dim],
+            None => vec![batch_size, plan.output_width()],
+        };
         let indices = Dense::new(context, batch.indices)?;
         let offsets = Dense::new(context, batch.offsets)?;
         let weights = batch.weights.map(|weights| Dense::new(context, weights)).transpose()?;
@@ -182,7 +201,7 @@ impl<'a> Checked<'a> {
         })
     }
 
-    /// The distance between the pooled outputs of two neighbouring bags of a feature with this width.
+    /// The distance between the pooled outputs of two neighbouring bags of a feature with this embedding dim.
     pub fn output_stride(&self, dim: usize) -> usize {
         if self.segments.is_empty() { self.plan.output_width() } else { dim }
     }
@@ -194,8 +213,8 @@ pub fn check_weights(context: &Context, name: &str, weights: &View<'_>, lookups:
     validate::len(name, weights, lookups)
 }
 
-/// The segments of a batch with variable sizes, and the length of its output.
-fn lay_out(plan: &Plan, sizes: &[usize]) -> (Vec<Segment>, usize) {
+/// The segments of a batch with variable sizes. The last one's output is the last too.
+fn lay_out(plan: &Plan, sizes: &[usize]) -> Vec<Segment> {
     let ranks = sizes.len() / plan.feature_count();
     let mut first_bag = 0;
     let mut elements = 0;
@@ -210,5 +229,5 @@ fn lay_out(plan: &Plan, sizes: &[usize]) -> (Vec<Segment>, usize) {
             elements += sizes[f * ranks + rank] * feature.table.dim;
         }
     }
-    (segments, elements)
+    segments
 }

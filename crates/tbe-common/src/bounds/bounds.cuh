@@ -1,8 +1,8 @@
 // Bad indices and offsets on the GPU.
 //
-// Putting offsets in order is a running maximum, which no thread can work out alone. So the first kernel on a batch
-// only clamps, and raises a flag in the batch's guard if it has seen anything wrong; the next one looks at the flags
-// and repairs, counts and reports only if they are up. A flag is up when it holds RAISED, so the guard needs no
+// Repairing offsets is a prefix maximum, which no thread can work out alone. So the first kernel on a batch only
+// clamps, and raises a flag in the batch's flag buffer if it has seen anything wrong; the next one looks at the flags
+// and repairs, counts and reports only if they are up. A flag is up when it holds RAISED, so the buffer needs no
 // clearing beforehand: a flag that is up by chance costs time and changes no result.
 #pragma once
 #include "batch.cuh"
@@ -11,160 +11,161 @@
 
 constexpr u64 RAISED = 0xB7E151628AED2A6Bull;
 
-struct Findings {
-    bool faulty = false;
-    bool disordered = false;
+// What one thread has seen, or has read from the flag buffer.
+struct BoundsFlags {
+    bool out_of_bounds = false;  // an index or an offset needs a repair
+    bool unsorted = false;       // an offset is below an earlier one
 
-    // The bag's offset, held between those that the caller has read before and after it.
-    DEVICE u32 offset(const Batch& batch, u32 bag, u32 low, u32 high) {
+    // The bag's offset, clamped between those that the caller has read before and after it.
+    DEVICE u32 checked_offset(const BatchParams& batch, u32 bag, u32 low, u32 high) {
         i64 given = batch.given_offset(bag);
         if (given >= low && given <= high && bag < batch.bags) {
             return (u32)given;
         }
-        u32 in_range = batch.in_range(bag, given);
-        u32 held = clamp(in_range, low, high);
-        faulty |= held != given;
-        disordered |= held != in_range;
-        return held;
+        u32 in_range = batch.clamp_offset(bag, given);
+        u32 clamped = clamp(in_range, low, high);
+        out_of_bounds |= clamped != given;
+        unsorted |= clamped != in_range;
+        return clamped;
     }
 
-    DEVICE void raise(const Batch& batch) const {
-        if (faulty) {
-            batch.guard->faulty = RAISED;
+    DEVICE void publish(const BatchParams& batch) const {
+        if (out_of_bounds) {
+            batch.flag_buffer->out_of_bounds = RAISED;
         }
-        if (disordered) {
-            batch.guard->disordered = RAISED;
+        if (unsorted) {
+            batch.flag_buffer->unsorted = RAISED;
         }
     }
 };
 
 // One thread of the first kernel calls this.
-DEVICE void open_guard(const Batch& batch) { batch.guard->arrived = 0; }
+DEVICE void init_flag_buffer(const BatchParams& batch) { batch.flag_buffer->arrived_blocks = 0; }
 
 // Looks at every offset, for a first kernel that would not otherwise.
-template <u32 THREADS> DEVICE void inspect(const Batch& batch) {
-    Findings findings;
+template <u32 THREADS> DEVICE void check_offsets(const BatchParams& batch) {
+    BoundsFlags flags;
     for (u64 bag = grid_thread(THREADS); bag <= batch.bags; bag += grid_size(THREADS)) {
-        findings.offset(batch, (u32)bag, bag ? batch.offset((u32)bag - 1) : 0, batch.lookups);
+        flags.checked_offset(batch, (u32)bag, bag ? batch.offset((u32)bag - 1) : 0, batch.lookups);
     }
-    findings.raise(batch);
+    flags.publish(batch);
 }
 
 // Reads the flags, and leaves them for a later kernel.
-DEVICE Findings see_findings(const Batch& batch) {
-    bool disordered = batch.guard->disordered == RAISED;
-    return {batch.guard->faulty == RAISED || disordered, disordered};
+DEVICE BoundsFlags peek_flags(const BatchParams& batch) {
+    bool unsorted = batch.flag_buffer->unsorted == RAISED;
+    return {batch.flag_buffer->out_of_bounds == RAISED || unsorted, unsorted};
 }
 
-// Addresses fit only the features that offsets in order give. A lookup's launcher then has the offsets inspected first,
-// and a batch out of order is left to the kernel after the lookup.
-template <u32 ADDRESSING> DEVICE bool must_wait(const Batch& batch, const Rows& rows) {
-    return chosen(ADDRESSING, rows.addresses != nullptr) && see_findings(batch).disordered;
+// Row addresses fit only the features that sorted offsets give. So with addresses a lookup's launcher has the offsets
+// checked first, and leaves an unsorted batch to the kernel after the lookup.
+template <u32 ADDRESSING> DEVICE bool is_left_to_recheck(const BatchParams& batch, const Resolver& rows) {
+    return chosen(ADDRESSING, rows.addresses != nullptr) && peek_flags(batch).unsorted;
 }
 
 // Reads the flags in the last kernel. The whole grid calls this, and its last block lowers them for a graph's replay.
-DEVICE Findings take_findings(const Batch& batch) {
-    Guard* guard = batch.guard;
-    Findings findings = see_findings(batch);
-    if (findings.faulty) {
+DEVICE BoundsFlags take_flags(const BatchParams& batch) {
+    FlagBuffer* buffer = batch.flag_buffer;
+    BoundsFlags flags = peek_flags(batch);
+    if (flags.out_of_bounds) {
         sync_block();
-        if (thread_id() == 0 && atomic_add(&guard->arrived, 1) == block_count() - 1) {
-            guard->faulty = guard->disordered = 0;
+        if (thread_id() == 0 && atomic_add(&buffer->arrived_blocks, 1) == block_count() - 1) {
+            buffer->unsorted = 0;
+            buffer->out_of_bounds = 0;
         }
     }
-    return findings;
+    return flags;
 }
 
-// The batch with its offsets in order. If they are not, every block writes the same repaired list and reads its own.
-template <u32 THREADS> DEVICE Batch in_order(const Batch& batch, Findings findings, u32 (&of_warp)[THREADS / WARP]) {
-    Batch ordered = batch;
-    if (!findings.disordered) {
-        return ordered;
+// The batch with sorted offsets. If they are not, every block writes the same repaired list and reads its own.
+template <u32 THREADS>
+DEVICE BatchParams repair_offsets(const BatchParams& batch, BoundsFlags flags, u32 (&scan_storage)[THREADS / WARP]) {
+    BatchParams repaired = batch;
+    if (!flags.unsorted) {
+        return repaired;
     }
-    u32* repaired = batch.repaired;
-    u32 lowest = 0;
+    u32* offsets = batch.repaired_offsets;
+    u32 carry = 0;
     for (u32 first = 0; first <= batch.bags; first += THREADS) {
         u32 bag = first + thread_id();
         u32 own = bag <= batch.bags ? batch.offset(bag) : 0;
-        Scanned<u32> largest = scan_block<THREADS>(own, of_warp, [](u32 a, u32 b) { return max(a, b); });
+        Scanned<u32> largest = scan_block<THREADS>(own, scan_storage, [](u32 a, u32 b) { return max(a, b); });
         if (bag <= batch.bags) {
-            repaired[bag] = max(lowest, max(largest.before, own));
+            offsets[bag] = max(carry, max(largest.before, own));
         }
-        lowest = max(lowest, largest.all);
+        carry = max(carry, largest.all);
     }
     sync_block();
-    ordered.offsets = repaired;
-    ordered.wide_offsets = false;
-    return ordered;
+    repaired.offsets = offsets;
+    repaired.wide_offsets = false;
+    return repaired;
 }
 
-// Where repairs are counted and reported. `repairs.rs` words the reports.
-struct Audit {
-    u64* count;  // may be null
-    FaultSink sink;
-    u32 report;
+struct BoundsReport {
+    FIELDS(BoundsReport);
 
-    DEVICE void note(i64 feature, u32 position, i64 value, i64 limit) const {
+    // `describe_fault` in `errors.rs` explains the arguments.
+    DEVICE void record(i64 feature, u32 position, i64 value, i64 limit) const {
         if (count) {
             atomic_add(count, 1ull);
         }
-        if (report) {
+        if (uses_sink) {
             sink.report(feature, position, value, limit);
         }
     }
 
-    template <u32 THREADS> DEVICE void note_offsets(const Batch& given, const Batch& ordered) const {
+    template <u32 THREADS> DEVICE void record_offsets(const BatchParams& given, const BatchParams& repaired) const {
         for (u64 bag = grid_thread(THREADS); bag <= given.bags; bag += grid_size(THREADS)) {
             i64 value = given.given_offset((u32)bag);
-            i64 repaired = ordered.offset((u32)bag);
-            if (value != repaired) {
-                note(-1, (u32)bag, value, repaired);
+            i64 offset = repaired.offset((u32)bag);
+            if (value != offset) {
+                record(-1, (u32)bag, value, offset);
             }
         }
     }
 
-    // Notes every repair, and calls `on_bad_index` for those of indices.
+    // Records every bad offset and index, and calls `on_bad_index` for the latter.
     template <u32 THREADS, class Visit>
-    DEVICE void run(const Batch& given, const Batch& ordered, Visit on_bad_index) const {
-        note_offsets<THREADS>(given, ordered);
-        for_each_lookup<THREADS, 4, false>(ordered, [&](const Lookup& lookup) {
-            if (!lookup.bad) {
+    DEVICE void record_all(const BatchParams& given, const BatchParams& repaired, Visit on_bad_index) const {
+        record_offsets<THREADS>(given, repaired);
+        for_each_lookup<THREADS, CHECKED_PER_THREAD, false>(repaired, [&](const Lookup& lookup) {
+            if (!lookup.out_of_bounds) {
                 return;
             }
-            note(lookup.feature, lookup.position, lookup.index, ordered.features[lookup.feature].table.rows);
+            record(lookup.feature, lookup.position, lookup.index, repaired.features[lookup.feature].table.rows);
             on_bad_index(lookup);
         });
     }
 
     // A lookup's kernel starts with this.
-    template <u32 THREADS> DEVICE Findings open(const Batch& batch) const {
-        Findings findings;
+    template <u32 THREADS> DEVICE BoundsFlags begin(const BatchParams& batch) const {
+        BoundsFlags flags;
         if (grid_thread(THREADS) > 0) {
-            return findings;
+            return flags;
         }
-        open_guard(batch);
+        init_flag_buffer(batch);
         if (count) {
             *count = 0;
         }
-        findings.offset(batch, 0, 0, batch.lookups);
-        return findings;
+        flags.checked_offset(batch, 0, 0, batch.lookups);
+        return flags;
     }
 
-    // The kernel after it is this. If the lookup met anything bad, it counts and reports the repairs, and if offsets
-    // were out of order it has `look_up` do the lookup again with repaired ones.
+    // The kernel after it is this. If the lookup met anything bad, it counts and reports that, and if the offsets were
+    // unsorted it has `look_up` do the lookup again with repaired ones.
     template <u32 THREADS, class LookUp>
-    DEVICE void close(const Batch& batch, u32 (&of_warp)[THREADS / WARP], LookUp look_up) const {
-        Findings findings = take_findings(batch);
-        Findings unused;
-        if (!findings.faulty) {
+    DEVICE void recheck(const BatchParams& batch, u32 (&scan_storage)[THREADS / WARP], LookUp look_up) const {
+        BoundsFlags flags = take_flags(batch);
+        BoundsFlags unused;
+        if (!flags.out_of_bounds) {
             return;
         }
-        Batch ordered = in_order<THREADS>(batch, findings, of_warp);
-        if (findings.disordered) {
-            look_up(ordered, unused);
+        BatchParams repaired = repair_offsets<THREADS>(batch, flags, scan_storage);
+        if (flags.unsorted) {
+            look_up(repaired, unused);
         }
-        if (count || report) {
-            run<THREADS>(batch, ordered, [](const Lookup&) {});
+        if (count || uses_sink) {
+            record_all<THREADS>(batch, repaired, [](const Lookup&) {});
         }
     }
 };

@@ -1,39 +1,55 @@
 //! The launchers of `bounds_check.cu`, and the host's side of `bounds.cuh`.
 
-use super::repairs::describe_fault;
+use super::errors::describe_fault;
 use super::{BoundsCheck, NAME};
 use crate::batch::{BatchParams, Checked, DeviceBatch};
-use crate::kernels::BOUNDS_CHECK;
 use crate::plan::Feature;
+use fbgemm_codegen::{DeviceType, Kernel, header};
 use fbgemm_core::{Context, Result, View, ViewMut};
 use fbgemm_gpu::{FaultSink, Stream};
 use std::ptr::{null, null_mut};
 
-/// Where a kernel counts and reports repairs.
+header!("bounds.cuh", types(BoundsReport), constants(CHECKED_PER_THREAD));
+
+/// The indices that a thread checks at a time.
+const CHECKED_PER_THREAD: usize = 4;
+
+/// Where a kernel counts and reports bad indices and offsets.
 #[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Audit {
-    count: *mut u8,
+#[derive(Clone, Copy, DeviceType)]
+pub struct BoundsReport {
+    /// May be null.
+    count: *mut u64,
     sink: FaultSink,
-    report: u32,
+    uses_sink: u32,
 }
 
-impl Audit {
-    /// `counter` comes from `repair_counter`.
+impl BoundsReport {
+    /// `counter` comes from `warning_counter`.
     pub fn new(stream: &Stream<'_>, operator: &'static str, mode: BoundsCheck, counter: Option<ViewMut<'_>>) -> Self {
         Self {
-            count: counter.map_or(null_mut(), |mut counter| counter.as_mut_ptr()),
+            count: counter.map_or(null_mut(), |mut counter| counter.as_mut_ptr().cast()),
             sink: stream.fault_sink(operator, describe_fault, mode == BoundsCheck::Fatal),
-            report: matches!(mode, BoundsCheck::Fatal | BoundsCheck::Warning).into(),
+            uses_sink: matches!(mode, BoundsCheck::Fatal | BoundsCheck::Warning).into(),
         }
     }
 }
 
+#[derive(Kernel)]
+#[kernel(file = "bounds_check.cu", constants(THREADS = DeviceBatch::THREADS))]
+#[entry(inspect_offsets(BoundsCheckParams), threads = DeviceBatch::THREADS)]
+#[entry(check_indices(BoundsCheckParams), threads = DeviceBatch::THREADS)]
+#[entry(store_offsets(BoundsCheckParams), threads = DeviceBatch::THREADS)]
+struct BoundsCheckKernel;
+
 #[repr(C)]
-struct Check {
+#[derive(DeviceType)]
+struct BoundsCheckParams {
     batch: BatchParams,
-    audit: Audit,
-    rows: *const u8,
+    report: BoundsReport,
+    /// Per feature, as the caller has them. Null if only the offsets are to be checked.
+    rows: *const i64,
+    /// Made from `rows`.
     features: *mut Feature,
     repair: u32,
 }
@@ -53,19 +69,22 @@ pub(super) unsafe fn repair(
         unsafe {
             let features = stream.scratch(rows.len() * size_of::<Feature>())?;
             let device = DeviceBatch::with_features(stream, batch, features.data())?;
-            let audit = Audit::new(stream, NAME, mode, warning);
             let repair = mode != BoundsCheck::Fatal;
-            let params = Check {
+            let params = BoundsCheckParams {
                 batch: device.params,
-                audit,
-                rows: rows.as_ptr(),
+                report: BoundsReport::new(stream, NAME, mode, warning),
+                rows: rows.as_ptr().cast(),
                 features: features.data(),
                 repair: repair.into(),
             };
-            stream.launch_untyped(BOUNDS_CHECK.general(), "inspect_offsets", device.offsets_grid(stream), &params)?;
-            stream.launch_untyped(BOUNDS_CHECK.general(), "check_indices", device.lookups_grid(stream, 4), &params)?;
+            stream.launch(BoundsCheckKernel.inspect_offsets(), device.offset_blocks(stream), &params)?;
+            stream.launch(
+                BoundsCheckKernel.check_indices(),
+                device.lookup_blocks(stream, CHECKED_PER_THREAD),
+                &params,
+            )?;
             if repair {
-                stream.launch_untyped(BOUNDS_CHECK.general(), "store_offsets", device.offsets_grid(stream), &params)?;
+                stream.launch(BoundsCheckKernel.store_offsets(), device.offset_blocks(stream), &params)?;
             }
             Ok(())
         }
@@ -73,11 +92,11 @@ pub(super) unsafe fn repair(
 }
 
 impl DeviceBatch {
-    /// Looks at the offsets, so that the next kernel on the stream can call `take_findings` and `in_order`.
+    /// Looks at the offsets, so that the next kernel on the stream can call `take_flags` and `repair_offsets`.
     pub fn inspect(&self, stream: &Stream<'_>) -> Result<()> {
-        let audit = Audit::new(stream, NAME, BoundsCheck::Ignore, None);
-        let params = Check { batch: self.params, audit, rows: null(), features: null_mut(), repair: 0 };
-        // SAFETY: without `rows` the kernel reads the offsets and writes only the guard.
-        unsafe { stream.launch_untyped(BOUNDS_CHECK.general(), "inspect_offsets", self.offsets_grid(stream), &params) }
+        let report = BoundsReport::new(stream, NAME, BoundsCheck::Ignore, None);
+        let params = BoundsCheckParams { batch: self.params, report, rows: null(), features: null_mut(), repair: 0 };
+        // SAFETY: without `rows` the kernel reads the offsets and writes only the flag buffer.
+        unsafe { stream.launch(BoundsCheckKernel.inspect_offsets(), self.offset_blocks(stream), &params) }
     }
 }

@@ -1,15 +1,15 @@
 //! The rules for bad indices and offsets, and the operator that applies them in place.
 
+mod errors;
 #[cfg(feature = "gpu")]
 pub mod gpu;
-mod repairs;
 
-pub use repairs::{Repairs, repair_counter};
+pub use errors::{BoundsErrors, warning_counter};
 
 use crate::batch::{Checked, HostBatch};
 use crate::{Batch, Plan};
 use fbgemm_core::internal::validate;
-use fbgemm_core::internal::{Operator, lists};
+use fbgemm_core::internal::{Operator, lists, lock};
 use fbgemm_core::{Context, DType, Device, Error, Result, View, ViewMut};
 use serde::{Deserialize, Serialize};
 use std::sync::{Mutex, PoisonError};
@@ -28,6 +28,7 @@ const NAME: &str = "bounds_check_indices";
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
+#[doc(alias = "BoundsCheckMode")]
 pub enum BoundsCheck {
     /// An error, and the batch updates nothing. A GPU reports it at a later call, unless its context is strict.
     Fatal,
@@ -40,7 +41,7 @@ pub enum BoundsCheck {
     None,
 }
 
-/// Repairs `indices` and `offsets` in place by the rules of [`BoundsCheck`]. Lookups do not need this.
+/// BoundsErrors `indices` and `offsets` in place by the rules of [`BoundsCheck`]. Lookups do not need this.
 ///
 /// `rows` is an I64 for each feature, and `batch_sizes` is as in [`Batch::with_batch_sizes`]. Under
 /// [`BoundsCheck::Warning`] the one I64 of `warning` becomes the number of repairs. [`BoundsCheck::Fatal`] changes nothing.
@@ -73,10 +74,13 @@ pub fn bounds_check_indices<'a>(
     Operator::run(context, NAME, |_| {
         validate::vector("rows_per_table", &rows, &[DType::I64], context)?;
         if rows.is_empty() {
-            return Err(Error::invalid("rows_per_table", "one or more counts", "empty"));
+            return Err(Error::bad_argument(
+                "rows_per_table",
+                "`rows_per_table` is empty, and needs a count per feature",
+            ));
         }
         let rows = validate::Dense::new(context, rows)?;
-        let warning = repair_counter(context, mode, warning)?;
+        let warning = warning_counter(context, mode, warning)?;
         // A GPU's kernels take the rows from the device, so its plan says only how many features there are.
         let counts =
             if context.device() == Device::Cpu { context.to_vec(rows.view())? } else { vec![0i64; rows.view().len()] };
@@ -100,13 +104,13 @@ pub fn bounds_check_indices<'a>(
             host.for_each_row(span, span.lookups.clone(), |at, row| {
                 let repaired = row.map_or(-1, |row| row as i64);
                 if repaired != host.indices.get(at) && room.is_ok() {
-                    let mut fixes = fixes.lock().unwrap_or_else(PoisonError::into_inner);
+                    let mut fixes = lock(&fixes);
                     room = lists::reserve(&mut fixes, 1).map(|()| fixes.push((at, repaired)));
                 }
             });
             room
         })?;
-        host.repairs.finish(NAME, mode, warning)?;
+        host.bounds_errors.finish(NAME, mode, warning)?;
         let repaired_offsets = host.into_repaired_offsets();
         store(&mut indices, fixes.into_inner().unwrap_or_else(PoisonError::into_inner))?;
         let repaired_offsets = repaired_offsets.as_ref().map(|tensor| tensor.view().as_slice::<i64>()).transpose()?;

@@ -1,11 +1,11 @@
-//! What the lookups of training and inference share. `stream.cuh` is the GPU's loop.
+//! What the lookups of training and inference share. `pooling.cuh` is the GPU's loop.
 
 #[cfg(feature = "gpu")]
-mod spread;
+mod partition;
 mod sum;
 
 #[cfg(feature = "gpu")]
-pub use spread::Spread;
+pub use partition::{BagPartition, GATHER_THREADS, POOL_THREADS};
 pub use sum::{RowFormat, Sums, Term};
 
 use crate::Pooling;
@@ -23,7 +23,7 @@ pub struct HostLookup<'a> {
 }
 
 impl HostLookup<'_> {
-    /// Writes all of the output, unless it fails. For a feature's number, `table` gives its rows, and `compute` works
+    /// Writes all of the output, unless it fails. For a feature's index, `table` gives its rows, and `compute` works
     /// out sums of such rows.
     ///
     /// # Safety
@@ -46,22 +46,23 @@ impl HostLookup<'_> {
             let terms = self.terms(span, table(span.feature_index))?;
             let dim = span.feature.table.dim;
             let first = span.lookups.start;
-            let (borders, start, output_stride) = if plan.pooling() == Pooling::None {
-                (lists::collect(0..terms.len() as u32 + 1)?, first * dim, dim)
-            } else {
-                let offsets = span.bags.start..span.bags.end + 1;
-                (
-                    batch.offsets().collect(offsets, |offset| offset as u32 - first as u32)?,
-                    span.output,
-                    span.output_stride,
-                )
+            let pooled = plan.pooling() != Pooling::None;
+            let offsets = match pooled {
+                true => batch
+                    .offsets()
+                    .collect(span.bags.start..span.bags.end + 1, |offset| offset as u32 - first as u32)?,
+                false => lists::collect(0..terms.len() as u32 + 1)?,
             };
-            let mean = plan.pooling() == Pooling::Mean;
-            let output = output(start);
-            compute(
-                span.feature_index,
-                Sums { dim, terms: &terms, borders: &borders, mean, output, output_dtype, output_stride },
-            );
+            let sums = Sums {
+                dim,
+                terms: &terms,
+                offsets: &offsets,
+                mean: plan.pooling() == Pooling::Mean,
+                output: output(if pooled { span.output } else { first * dim }),
+                output_dtype,
+                output_stride: if pooled { span.output_stride } else { dim },
+            };
+            compute(span.feature_index, sums);
             Ok(())
         })
     }
@@ -70,12 +71,12 @@ impl HostLookup<'_> {
         let first = span.lookups.start;
         let rows = span.feature.table.rows as u64;
         // Indices that are all rows of the table need no branch.
-        let mut plain = !table.is_addressed();
+        let mut all_in_bounds = !table.is_addressed();
         let mut terms = self.batch.indices.collect(span.lookups.clone(), |index| {
-            plain &= (index as u64) < rows;
+            all_in_bounds &= (index as u64) < rows;
             Term { row: table.in_buffer(index as usize), scale: 1.0 }
         })?;
-        if !plain {
+        if !all_in_bounds {
             self.batch.for_each_row(span, span.lookups.clone(), |at, row| {
                 // SAFETY: the rows were checked for this device and this many lookups.
                 terms[at - first].row = row.map_or(std::ptr::null(), |row| unsafe { table.row(row, at) });

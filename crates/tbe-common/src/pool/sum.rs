@@ -1,15 +1,15 @@
 //! The CPU loop under lookups and updates: scaled sums of scattered rows.
 //!
 //! Memory latency is the limit. A block of up to eight vectors of a sum stays in registers, while the same columns
-//! of later rows are prefetched across the borders of sums. Terms are added in their order.
+//! of later rows are prefetched across the ends of sums. Terms are added in their order.
 
 use fbgemm_core::{Context, DType};
 use fbgemm_simd::{Task, Vector, dispatch, load, prefetch_line, store};
 
 /// How many terms ahead to prefetch.
-const AHEAD: usize = 32;
+const PREFETCH_DISTANCE: usize = 32;
 /// How many sums ahead to prefetch the output.
-const OUTPUT_AHEAD: usize = 8;
+const OUTPUT_PREFETCH_DISTANCE: usize = 8;
 const MAX_VECTORS: usize = 8;
 
 /// One row of a sum. A null row adds nothing.
@@ -52,8 +52,8 @@ pub struct Sums<'a> {
     pub dim: usize,
     /// Terms after the last sum's are only prefetched.
     pub terms: &'a [Term],
-    /// Sum `i` has the terms `borders[i]..borders[i + 1]`.
-    pub borders: &'a [u32],
+    /// Sum `i` has the terms `offsets[i]..offsets[i + 1]`.
+    pub offsets: &'a [u32],
     /// Whether to divide each sum by its number of terms.
     pub mean: bool,
     pub output: *mut u8,
@@ -67,7 +67,7 @@ impl Sums<'_> {
     /// Each row must hold `dim` values in this format, and the output must have room for every sum, to which nothing
     /// else has access.
     pub unsafe fn of<F: RowFormat>(self, context: &Context, format: F) {
-        dispatch(context, Typed(self, format));
+        dispatch(context, SumsOf { sums: self, format });
     }
 
     /// # Safety
@@ -85,25 +85,28 @@ impl Sums<'_> {
 }
 
 /// Made only by `of`, whose promise it carries.
-struct Typed<'a, F>(Sums<'a>, F);
+struct SumsOf<'a, F> {
+    sums: Sums<'a>,
+    format: F,
+}
 
-impl<F: RowFormat> Task for Typed<'_, F> {
+impl<F: RowFormat> Task for SumsOf<'_, F> {
     type Output = ();
 
     #[inline(always)]
     fn run<V: Vector>(self) {
-        let Self(all, format) = self;
+        let Self { sums: all, format } = self;
         let mut first = 0;
-        let count = all.borders.len().saturating_sub(1);
+        let count = all.offsets.len().saturating_sub(1);
         while first < count {
             // The blocks of a wide row follow each other soon, while its page is still open and translated.
             let mut end = count;
             if all.dim > MAX_VECTORS * V::LANES {
-                let reach = all.borders[first] + AHEAD as u32;
-                end = (first + 1..count).find(|&sum| all.borders[sum] >= reach).unwrap_or(count);
+                let reach = all.offsets[first] + PREFETCH_DISTANCE as u32;
+                end = (first + 1..count).find(|&sum| all.offsets[sum] >= reach).unwrap_or(count);
             }
             let output = all.output.wrapping_add(first * all.output_stride * all.output_dtype.size());
-            let round = Self(Sums { borders: &all.borders[first..=end], output, ..all }, format);
+            let round = Self { sums: Sums { offsets: &all.offsets[first..=end], output, ..all }, format };
             let mut column = 0;
             while column < all.dim {
                 // Every block but the last is a multiple of four values, so each starts on a byte.
@@ -127,30 +130,34 @@ fn prefetch_lines(start: *const u8, limit: usize, bytes: usize) {
     prefetch_line(start.wrapping_add(bytes - 1));
 }
 
-impl<F: RowFormat> Typed<'_, F> {
+impl<F: RowFormat> SumsOf<'_, F> {
     /// `N` vectors of every sum from `column`, of which only the last of up to three can be partial. Returns their columns.
     #[inline(always)]
     fn block<V: Vector, const N: usize>(&self, column: usize) -> usize {
-        let Sums { terms, borders, mean, output_dtype, .. } = self.0;
-        let count = if N >= 4 { N * V::LANES } else { (self.0.dim - column).min(N * V::LANES) };
+        let Sums { terms, offsets, mean, output_dtype, .. } = self.sums;
+        let count = if N >= 4 { N * V::LANES } else { (self.sums.dim - column).min(N * V::LANES) };
         let output_size = output_dtype.size();
         let lanes = |v: usize| if v + 1 < N || N >= 4 { V::LANES } else { count - (N - 1) * V::LANES };
-        let mut output = self.0.output.wrapping_add(column * output_size);
-        let output_step = self.0.output_stride * output_size;
+        let mut output = self.sums.output.wrapping_add(column * output_size);
+        let output_stride_bytes = self.sums.output_stride * output_size;
         let header = if F::SCALED { 4 } else { 0 };
-        let skipped = column * F::BITS / 8;
-        let most_bytes = header + (N * V::LANES * F::BITS).div_ceil(8);
+        let column_bytes = column * F::BITS / 8;
+        let max_bytes = header + (N * V::LANES * F::BITS).div_ceil(8);
         let bytes = header + (count * F::BITS).div_ceil(8);
 
-        for border in borders.windows(2) {
-            let start = border[0] as usize;
-            let end = border[1] as usize;
-            prefetch_lines(output.wrapping_add(OUTPUT_AHEAD * output_step), N * V::LANES * 4, count * output_size);
+        for bounds in offsets.windows(2) {
+            let start = bounds[0] as usize;
+            let end = bounds[1] as usize;
+            prefetch_lines(
+                output.wrapping_add(OUTPUT_PREFETCH_DISTANCE * output_stride_bytes),
+                N * V::LANES * 4,
+                count * output_size,
+            );
             let mut sums = [V::splat(0.0); N];
-            let mut biases = V::splat(0.0);
+            let mut bias_sum = V::splat(0.0);
             for (at, term) in (start..).zip(&terms[start..end]) {
-                if let Some(later) = terms.get(at + AHEAD) {
-                    prefetch_lines(later.row.wrapping_add(skipped), most_bytes, bytes);
+                if let Some(later) = terms.get(at + PREFETCH_DISTANCE) {
+                    prefetch_lines(later.row.wrapping_add(column_bytes), max_bytes, bytes);
                 }
                 if term.row.is_null() {
                     continue;
@@ -159,21 +166,23 @@ impl<F: RowFormat> Typed<'_, F> {
                 if F::SCALED {
                     // SAFETY: the row starts with these.
                     let [scale, bias] = unsafe { V::splat_f16_pair(term.row) };
-                    (factor, biases) = (scale * factor, bias.mul_add(factor, biases));
+                    bias_sum = bias.mul_add(factor, bias_sum);
+                    factor = scale * factor;
                 }
                 for (v, sum) in sums.iter_mut().enumerate() {
                     // SAFETY: these columns are below `dim`, which the caller of `of` vouches for.
-                    let values: V = unsafe { self.1.load(term.row.add(header + skipped), v * V::LANES, lanes(v)) };
+                    let values: V =
+                        unsafe { self.format.load(term.row.add(header + column_bytes), v * V::LANES, lanes(v)) };
                     *sum = values.mul_add(factor, *sum);
                 }
             }
             let scale = V::splat(if mean { 1.0 / (end - start).max(1) as f32 } else { 1.0 });
             for (v, sum) in sums.into_iter().enumerate() {
-                let sum = if F::SCALED { sum + biases } else { sum };
+                let sum = if F::SCALED { sum + bias_sum } else { sum };
                 // SAFETY: as above, for the output.
                 unsafe { store(sum * scale, output_dtype, output.add(v * V::LANES * output_size), lanes(v)) };
             }
-            output = output.wrapping_add(output_step);
+            output = output.wrapping_add(output_stride_bytes);
         }
         count
     }

@@ -1,6 +1,6 @@
 //! Making and reading saved lookups on the CPU.
 
-use super::{Header, Layout, Place, Saved, Source, by_lookup};
+use super::{ByteOffsets, GradientRow, Layout, MergeOffsets, Saved, SavedHeader, has_row_per_lookup};
 use crate::batch::{HostBatch, Span, is_sorted};
 use crate::{Plan, Pooling};
 use fbgemm_core::internal::backend::Shared;
@@ -52,7 +52,7 @@ impl Keys<'_> {
         }
     }
 
-    /// The first place in `range` whose key is not `before`, or the range's end.
+    /// The first index in `range` whose key is not `before`, or the range's end.
     pub fn partition_point(self, range: Range<usize>, before: impl Fn(usize) -> bool) -> usize {
         range.start
             + match self {
@@ -64,26 +64,26 @@ impl Keys<'_> {
 
 /// The parts of saved lookups on the CPU.
 pub struct HostSaved<'a> {
-    pub header: Header,
-    pub sources: &'a [Source],
+    pub header: SavedHeader,
+    pub gradient_rows: &'a [GradientRow],
     pub keys: Keys<'a>,
-    pub picks: &'a [u32],
+    pub positions: &'a [u32],
 }
 
 #[doc(hidden)]
 impl Saved<'_> {
     pub fn on_host(&self) -> Result<HostSaved<'_>> {
         let bytes = self.data.view().as_bytes()?;
-        let [sources, keys, picks, _] = self.layout.borders();
-        let key_bytes = &bytes[keys..picks];
+        let ByteOffsets { gradient_rows, keys, positions, .. } = self.layout.byte_offsets();
+        let key_bytes = &bytes[keys..positions];
         Ok(HostSaved {
-            header: *bytemuck::from_bytes(&bytes[..sources]),
-            sources: bytemuck::cast_slice(&bytes[sources..keys]),
+            header: *bytemuck::from_bytes(&bytes[..gradient_rows]),
+            gradient_rows: bytemuck::cast_slice(&bytes[gradient_rows..keys]),
             keys: match self.layout.has_wide_keys() {
                 true => Keys::Wide(bytemuck::cast_slice(key_bytes)),
                 false => Keys::Narrow(bytemuck::cast_slice(key_bytes)),
             },
-            picks: bytemuck::cast_slice(&bytes[picks..]),
+            positions: bytemuck::cast_slice(&bytes[positions..]),
         })
     }
 
@@ -103,14 +103,16 @@ impl Saved<'_> {
     pub fn renumbered(&self, context: &Context, plan: &Plan, keys: &[u32]) -> Result<Saved<'static>> {
         let layout = Layout { no_row: plan.rows(), ..self.layout };
         if !keys.is_sorted() || keys.last().is_some_and(|&key| key as usize > layout.no_row) {
-            return Err(Error::invalid("keys", "rising rows of the plan", "in another order, or beyond it"));
+            return Err(Error::bad_argument("keys", "`keys` are not sorted, or go beyond the rows of the plan"));
         }
         if keys.len() != self.layout.no_row || self.layout.has_wide_keys() || layout.has_wide_keys() {
-            return Err(Error::invalid("keys", "one for each of fewer than 2^32 rows", keys.len()));
+            let rows = self.layout.no_row;
+            let sentence = format_args!("there are {} `keys` for {rows} rows, and both must be below 2^32", keys.len());
+            return Err(Error::bad_argument("keys", sentence));
         }
         let mut words = context.to_vec::<i32>(self.data.view())?;
-        let [_, first, end, _] = layout.borders().map(|byte| byte / 4);
-        for word in &mut words[first..end] {
+        let offsets = layout.byte_offsets();
+        for word in &mut words[offsets.keys / 4..offsets.positions / 4] {
             *word = keys.get(*word as u32 as usize).copied().unwrap_or(layout.no_row as u32) as i32;
         }
         Ok(Saved {
@@ -125,49 +127,55 @@ impl Saved<'_> {
 
 /// Writes the parts of a new `Saved`, which nothing else can reach yet.
 struct Writer<K> {
-    sources: Shared<Source>,
+    gradient_rows: Shared<GradientRow>,
     pairs: Shared<Pair<K>>,
 }
 
 impl<K: Key> Writer<K> {
-    /// `fill` must write every source and every pair, or fail.
-    fn run(context: &Context, saved: &Saved<'_>, header: Header, fill: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
-        let [first, sources, keys, picks] = saved.parts();
+    /// `fill` must write every gradient row and every pair, or fail.
+    fn run(
+        context: &Context,
+        saved: &Saved<'_>,
+        header: SavedHeader,
+        fill: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<()> {
+        let offsets = saved.layout.byte_offsets();
         let sort = RadixSort::<K>::new(context, saved.layout.lookups)?;
-        fill(&Self { sources: Shared(sources.cast()), pairs: sort.input() })?;
+        fill(&Self { gradient_rows: Shared(saved.pointer(offsets.gradient_rows)), pairs: sort.input() })?;
         // SAFETY: the parts have the layout's sizes, and `fill` has written the pairs.
         unsafe {
-            first.cast::<Header>().write(header);
-            sort.run(context, saved.layout.key_bits(), Shared(keys.cast::<K>()), Shared(picks.cast()));
+            saved.pointer::<SavedHeader>(0).write(header);
+            let keys = Shared(saved.pointer::<K>(offsets.keys));
+            sort.run(context, saved.layout.key_bits(), keys, Shared(saved.pointer(offsets.positions)));
         }
         Ok(())
     }
 
     /// # Safety
-    /// `at` must be below the number of sources, and no other thread may write it.
+    /// `at` must be below the number of gradient rows, and no other thread may write it.
     #[inline(always)]
-    unsafe fn source(&self, at: usize, gradient: usize, scale: f32) {
+    unsafe fn gradient_row(&self, at: usize, start: usize, scale: f32) {
         // SAFETY: the caller's promise.
-        unsafe { self.sources.at(at).write(Source { gradient, scale, unused: 0 }) }
+        unsafe { self.gradient_rows.at(at).write(GradientRow { start, scale, padding: 0 }) }
     }
 
     /// # Safety
     /// `at` must be below the number of lookups, and no other thread may write it.
     #[inline(always)]
-    unsafe fn pair(&self, at: usize, key: usize, pick: usize) {
+    unsafe fn pair(&self, at: usize, key: usize, position: usize) {
         // SAFETY: the caller's promise.
-        unsafe { self.pairs.at(at).write(Pair { key: K::new(key), value: pick as u32 }) }
+        unsafe { self.pairs.at(at).write(Pair { key: K::new(key), value: position as u32 }) }
     }
 }
 
 fn sort_batch<K: Key>(context: &Context, batch: &HostBatch<'_>, saved: &Saved<'_>, step: i64) -> Result<()> {
-    Writer::<K>::run(context, saved, Header { step, refused: 0 }, |writer| {
+    Writer::<K>::run(context, saved, SavedHeader { step, refused: 0 }, |writer| {
         for at in 0..batch.stray_lookups() {
-            // SAFETY: stray lookups are in no span, and have a source each if lookups do.
+            // SAFETY: stray lookups are in no span, and have a gradient row each if lookups do.
             unsafe {
                 writer.pair(at, batch.checked.plan.rows(), 0);
-                if by_lookup(batch.checked) {
-                    writer.source(at, 0, 0.0);
+                if has_row_per_lookup(batch.checked) {
+                    writer.gradient_row(at, 0, 0.0);
                 }
             }
         }
@@ -181,49 +189,53 @@ fn sort_batch<K: Key>(context: &Context, batch: &HostBatch<'_>, saved: &Saved<'_
 fn write_span<K: Key>(writer: &Writer<K>, batch: &HostBatch<'_>, span: &Span<'_>) {
     let plan = batch.checked.plan;
     let table = span.feature.table;
-    let by_lookup = by_lookup(batch.checked);
+    let per_lookup = has_row_per_lookup(batch.checked);
     let pooled = plan.pooling() != Pooling::None;
     let no_row = plan.rows();
     batch.for_each_bag(span, |bag| {
-        if !by_lookup {
+        if !per_lookup {
             // SAFETY: each bag is in one span.
-            unsafe { writer.source(bag.number, bag.output, bag.scale) };
+            unsafe { writer.gradient_row(bag.index, bag.output, bag.scale) };
         }
-        // SAFETY: offsets are in order, so each lookup is in one bag.
+        // SAFETY: offsets are sorted, so each lookup is in one bag.
         batch.for_each_row(span, bag.lookups, |at, row| unsafe {
-            writer.pair(at, row.map_or(no_row, |row| table.first_row + row), if by_lookup { at } else { bag.number });
-            if by_lookup {
+            writer.pair(at, row.map_or(no_row, |row| table.first_row + row), if per_lookup { at } else { bag.index });
+            if per_lookup {
                 let scale = batch.weights.map_or(bag.scale, |weights| bag.scale * weights[at]);
-                writer.source(at, if pooled { bag.output } else { at * table.dim }, scale);
+                writer.gradient_row(at, if pooled { bag.output } else { at * table.dim }, scale);
             }
         });
     });
 }
 
-pub(super) fn merge(context: &Context, merged: &Saved<'_>, parts: &[(&Saved<'_>, Place)]) -> Result<()> {
-    let parts = parts.iter().map(|(saved, place)| Ok((saved.on_host()?, *place))).collect::<Result<Vec<_>>>()?;
+pub(super) fn merge(context: &Context, merged: &Saved<'_>, parts: &[(&Saved<'_>, MergeOffsets)]) -> Result<()> {
+    let parts = parts.iter().map(|(saved, offsets)| Ok((saved.on_host()?, *offsets))).collect::<Result<Vec<_>>>()?;
     match merged.layout.has_wide_keys() {
         true => merge_as::<u64>(context, merged, &parts),
         false => merge_as::<u32>(context, merged, &parts),
     }
 }
 
-fn merge_as<K: Key>(context: &Context, merged: &Saved<'_>, parts: &[(HostSaved<'_>, Place)]) -> Result<()> {
+fn merge_as<K: Key>(context: &Context, merged: &Saved<'_>, parts: &[(HostSaved<'_>, MergeOffsets)]) -> Result<()> {
     let step = parts.last().map_or(0, |(part, _)| part.header.step);
     let refused = parts.iter().all(|(part, _)| part.header.refused != 0).into();
     let no_row = merged.layout.no_row;
-    Writer::<K>::run(context, merged, Header { step, refused }, |writer| {
+    Writer::<K>::run(context, merged, SavedHeader { step, refused }, |writer| {
         context.parallel_for(parts.len(), &|i| {
-            let (part, place) = &parts[i];
-            // SAFETY: the parts' places tile the merged lists.
+            let (part, offsets) = &parts[i];
+            // SAFETY: the parts' offsets tile the merged lists.
             unsafe {
-                for (at, source) in part.sources.iter().enumerate() {
-                    writer.source(place.sources + at, place.gradient.wrapping_add(source.gradient), source.scale);
+                for (at, row) in part.gradient_rows.iter().enumerate() {
+                    writer.gradient_row(
+                        offsets.gradient_rows + at,
+                        offsets.elements.wrapping_add(row.start),
+                        row.scale,
+                    );
                 }
-                for (at, &pick) in part.picks.iter().enumerate() {
+                for (at, &position) in part.positions.iter().enumerate() {
                     // The sort looks only at the bits of `no_row`, so it would leave a larger key out of order.
                     let key = if part.header.refused == 0 { part.keys.get(at).min(no_row) } else { no_row };
-                    writer.pair(place.lookups + at, key, place.sources + pick as usize);
+                    writer.pair(offsets.lookups + at, key, offsets.gradient_rows + position as usize);
                 }
             }
         });

@@ -1,77 +1,103 @@
 //! The launchers of `keys.cu`.
 
-use super::{Place, Saved, by_lookup};
+use super::{GradientRow, MergeOffsets, Saved, SavedHeader, has_row_per_lookup};
 use crate::BoundsCheck;
 use crate::batch::{BatchParams, Checked, DeviceBatch};
-use crate::kernels::KEYS;
+use fbgemm_codegen::{DeviceType, Kernel, header};
 use fbgemm_core::{Context, Result, View};
-use fbgemm_gpu::{Grid, Pairs, Sort, Stream};
+use fbgemm_gpu::{Pairs, Sort, Stream, grid_stride_blocks};
+use std::ptr::{null, null_mut};
 
-/// `Saved` in `saved.cuh`.
+header!("saved.cuh", types(SavedParams, HeaderInit));
+
+const THREADS: u32 = DeviceBatch::THREADS;
+const KEYS_PER_THREAD: usize = 8;
+
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, DeviceType)]
 pub struct SavedParams {
-    pub header: *mut u8,
-    sources: *mut u8,
-    pub pairs: Pairs,
+    header: *mut SavedHeader,
+    gradient_rows: *mut GradientRow,
+    pub keys: *mut u8,
+    positions: *mut u32,
+    /// The key of a lookup that means no row.
     no_row: usize,
     lookups: u32,
-    source_count: u32,
+    gradient_row_count: u32,
     wide_keys: u32,
 }
 
-/// `Opening` in `saved.cuh`.
+/// Has one thread of the first kernel on a batch write the header. Both pointers may be null.
 #[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Opening {
-    header: *mut u8,
-    step: *const u8,
+#[derive(Clone, Copy, DeviceType)]
+pub struct HeaderInit {
+    header: *mut SavedHeader,
+    step: *const i64,
 }
 
-impl Opening {
-    pub const NONE: Self = Self { header: std::ptr::null_mut(), step: std::ptr::null() };
+impl HeaderInit {
+    pub const NONE: Self = Self { header: null_mut(), step: null() };
 }
 
+#[derive(Kernel)]
+#[kernel(file = "keys.cu", constants(THREADS, KEYS_PER_THREAD))]
+#[entry(start_keys(KeysParams), threads = THREADS)]
+#[entry(make_keys(KeysParams), threads = THREADS)]
+#[entry(append_keys(AppendParams), threads = THREADS)]
+struct KeysKernel;
+
 #[repr(C)]
-struct Keys {
+#[derive(DeviceType)]
+struct KeysParams {
     batch: BatchParams,
+    /// Its keys and positions are the sort's input.
     saved: SavedParams,
-    opening: Opening,
-    zeros: *mut u8,
+    header_init: HeaderInit,
+    /// What the sort needs cleared.
+    zeros: *mut u64,
     zero_words: usize,
-    by_lookup: u32,
+    /// Whether there is a gradient row per lookup instead of one per bag.
+    per_lookup: u32,
     fatal: u32,
-    own_guard: u32,
+    /// Whether no later kernel reads the batch's flag buffer.
+    owns_flags: u32,
 }
 
 #[repr(C)]
-struct Append {
+#[derive(DeviceType)]
+struct AppendParams {
     part: SavedParams,
     merged: SavedParams,
-    place: Place,
+    offsets: MergeOffsets,
     is_first: u32,
 }
 
 #[doc(hidden)]
 impl Saved<'_> {
     pub fn on_device(&self) -> SavedParams {
-        let [header, sources, keys, picks] = self.parts();
+        let offsets = self.layout.byte_offsets();
         SavedParams {
-            header,
-            sources,
-            pairs: Pairs { keys, values: picks.cast() },
+            header: self.pointer(0),
+            gradient_rows: self.pointer(offsets.gradient_rows),
+            keys: self.pointer(offsets.keys),
+            positions: self.pointer(offsets.positions),
             no_row: self.layout.no_row,
             lookups: self.layout.lookups as u32,
-            source_count: self.layout.sources as u32,
+            gradient_row_count: self.layout.gradient_rows as u32,
             wide_keys: self.layout.has_wide_keys().into(),
         }
     }
 
-    /// The sort that ends in these keys and picks, and this with the sort's input in their place.
-    fn sort(&self, stream: &Stream<'_>) -> Result<(Sort, SavedParams)> {
-        let sort = Sort::new(stream, self.on_device().pairs, self.layout.lookups, self.layout.key_bits())?;
-        let unsorted = SavedParams { pairs: sort.input(), ..self.on_device() };
-        Ok((sort, unsorted))
+    /// The sort that ends in these keys and positions.
+    fn sort(&self, stream: &Stream<'_>) -> Result<Sort> {
+        let SavedParams { keys, positions, .. } = self.on_device();
+        Sort::new(stream, Pairs { keys, values: positions }, self.layout.lookups, self.layout.key_bits())
+    }
+
+    /// This with the sort's input for its keys and positions.
+    fn unsorted(&self, sort: &Sort) -> SavedParams {
+        let Pairs { keys, values } = sort.input();
+        SavedParams { keys, positions: values, ..self.on_device() }
     }
 }
 
@@ -80,7 +106,7 @@ pub struct PendingSave<'a> {
     saved: Saved<'static>,
     batch: &'a DeviceBatch,
     sort: Sort,
-    params: Keys,
+    params: KeysParams,
 }
 
 impl<'a> PendingSave<'a> {
@@ -93,73 +119,77 @@ impl<'a> PendingSave<'a> {
     ) -> Result<Self> {
         // SAFETY: the only way to the result is `finish`, whose caller promises that it has been filled.
         let saved = unsafe { Saved::for_batch(stream.context(), checked)? };
-        let (sort, unsorted) = saved.sort(stream)?;
+        let sort = saved.sort(stream)?;
+        let unsorted = saved.unsorted(&sort);
         let (zeros, zero_bytes) = sort.zeros();
-        let params = Keys {
+        let params = KeysParams {
             batch: batch.params,
             saved: unsorted,
-            opening: Opening { header: unsorted.header, step: step.map_or(std::ptr::null(), |step| step.as_ptr()) },
-            zeros,
+            header_init: HeaderInit { header: unsorted.header, step: step.map_or(null(), |step| step.as_ptr().cast()) },
+            zeros: zeros.cast(),
             zero_words: zero_bytes / 8,
-            by_lookup: by_lookup(checked).into(),
+            per_lookup: has_row_per_lookup(checked).into(),
             fatal: (checked.plan.bounds_check() == BoundsCheck::Fatal).into(),
-            own_guard: 0,
+            owns_flags: 0,
         };
         Ok(Self { saved, batch, sort, params })
     }
 
-    /// For the lookup's kernel to write, before [`PendingSave::follow`].
-    pub fn opening(&self) -> Opening {
-        self.params.opening
+    /// For the lookup's kernel to write, before [`PendingSave::launch_after_lookup`].
+    pub fn header_init(&self) -> HeaderInit {
+        self.params.header_init
     }
 
-    /// Does the work after a kernel that has written the opening and looked at every offset, and before one that takes
-    /// that kernel's findings.
+    /// Does the work after a kernel that has written the header and looked at every offset, and before one that takes
+    /// that kernel's bounds flags.
     ///
     /// # Safety
     /// That order must hold, and the batch and the step that `new` was given must still be borrowed.
-    pub unsafe fn follow(&self, stream: &Stream<'_>) -> Result<()> {
+    pub unsafe fn launch_after_lookup(&self, stream: &Stream<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.sort(stream, &self.params) }
+        unsafe { self.make_and_sort_keys(stream, &self.params) }
     }
 
-    /// Does the work with no help from another kernel.
+    /// Does the work with no help from another kernel, so on any stream.
     ///
     /// # Safety
     /// The batch and the step that `new` was given must still be borrowed.
-    pub unsafe fn launch(&self, stream: &Stream<'_>) -> Result<()> {
-        let params = Keys { batch: self.batch.second_params(), own_guard: 1, ..self.params };
-        // SAFETY: the first kernel writes only the header and its guard, and does what `sort` needs.
+    pub unsafe fn launch_alone(&self, stream: &Stream<'_>) -> Result<()> {
+        let params = KeysParams { batch: self.batch.side_stream_params(), owns_flags: 1, ..self.params };
+        // SAFETY: the first kernel writes only the header and its flag buffer, and looks at every offset.
         unsafe {
-            stream.launch_untyped(KEYS.general(), "start_keys", self.batch.offsets_grid(stream), &params)?;
-            self.sort(stream, &params)
+            stream.launch(KeysKernel.start_keys(), self.batch.offset_blocks(stream), &params)?;
+            self.make_and_sort_keys(stream, &params)
         }
     }
 
-    unsafe fn sort(&self, stream: &Stream<'_>, params: &Keys) -> Result<()> {
-        // SAFETY: the kernel writes one pair per lookup and one source per bag or lookup, as the layout has them, and
-        // clears what the sort needs. Callers have had the offsets looked at.
+    /// # Safety
+    /// An earlier kernel on the stream must have looked at every offset.
+    unsafe fn make_and_sort_keys(&self, stream: &Stream<'_>, params: &KeysParams) -> Result<()> {
+        // SAFETY: the kernel writes one pair per lookup and one gradient row per bag or lookup, as the layout has them,
+        // and clears what the sort needs.
         unsafe {
-            stream.launch_untyped(KEYS.general(), "make_keys", self.batch.lookups_grid(stream, 8), params)?;
+            stream.launch(KeysKernel.make_keys(), self.batch.lookup_blocks(stream, KEYS_PER_THREAD), params)?;
             self.sort.run_zeroed(stream)
         }
     }
 
     /// # Safety
-    /// `follow` or `launch` must have succeeded, and the context's stream must have joined its stream.
+    /// One of the launches must have succeeded, and the context's stream must wait for the one that it ran on.
     pub unsafe fn finish(self) -> Saved<'static> {
         self.saved
     }
 }
 
-pub(super) fn merge(context: &Context, merged: &Saved<'_>, parts: &[(&Saved<'_>, Place)]) -> Result<()> {
+pub(super) fn merge(context: &Context, merged: &Saved<'_>, parts: &[(&Saved<'_>, MergeOffsets)]) -> Result<()> {
     Stream::run(context, |stream| {
-        let (sort, unsorted) = merged.sort(stream)?;
-        for (i, &(part, place)) in parts.iter().enumerate() {
-            let params = Append { part: part.on_device(), merged: unsorted, place, is_first: (i == 0).into() };
-            let grid = Grid::covering(part.layout.lookups.max(part.layout.sources), 1024, DeviceBatch::THREADS);
-            // SAFETY: the parts' places tile the merged lists.
-            unsafe { stream.launch_untyped(KEYS.general(), "append_keys", grid, &params)? };
+        let sort = merged.sort(stream)?;
+        let unsorted = merged.unsorted(&sort);
+        for (i, &(part, offsets)) in parts.iter().enumerate() {
+            let params = AppendParams { part: part.on_device(), merged: unsorted, offsets, is_first: (i == 0).into() };
+            let blocks = grid_stride_blocks(part.layout.lookups.max(part.layout.gradient_rows), 4 * THREADS as usize);
+            // SAFETY: the parts' offsets tile the merged lists.
+            unsafe { stream.launch(KeysKernel.append_keys(), blocks, &params)? };
         }
         // SAFETY: every pair has been written above.
         unsafe { sort.run(stream) }

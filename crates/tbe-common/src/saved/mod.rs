@@ -3,13 +3,13 @@
 //! It is one I32 tensor, laid out alike on every device (`saved.cuh` is the GPU's side):
 //!
 //! ```text
-//! header | sources | keys | picks
+//! header | gradient rows | keys | positions
 //! ```
 //!
-//! A key is a row's number among the rows of all tables, or their count for a lookup that means no row. A source is
-//! a row of the output's gradient with its factor: one per bag, or one per lookup if the lookups of a bag differ.
-//! A pick is the number of a lookup's source. The sort is stable, so a row's gradients are always added in the
-//! order of the batch.
+//! A key is a linear index: a row's number among the rows of all tables, or their count for a lookup that means no row.
+//! A gradient row says where a part of the output's gradient starts, and its factor. There is one per bag, or one per
+//! lookup if the lookups of a bag differ. The keys are sorted, and each has the position of its gradient row. The sort
+//! is stable, so a row's gradients are always added in the order of the batch.
 
 mod cpu;
 #[cfg(feature = "gpu")]
@@ -17,7 +17,7 @@ mod gpu;
 
 pub use cpu::{HostSaved, Keys};
 #[cfg(feature = "gpu")]
-pub use gpu::{Opening, PendingSave, SavedParams};
+pub use gpu::{HeaderInit, PendingSave, SavedParams};
 
 use crate::batch::{Checked, MAX_LOOKUPS};
 use crate::{Plan, Pooling};
@@ -29,39 +29,41 @@ use fbgemm_core::{Context, DType, Device, Error, Result, Tensor, View};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Header {
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+pub struct SavedHeader {
     /// The step number at the time of the forward call.
     pub step: i64,
     /// Nonzero if the batch had a fault under `BoundsCheck::Fatal`. Only a GPU gets this far with one.
     pub refused: u64,
 }
 
-#[repr(C)]
+#[repr(C, align(16))]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Source {
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+pub struct GradientRow {
     /// Where the row starts in a contiguous gradient, in elements.
-    pub gradient: usize,
+    pub start: usize,
     pub scale: f32,
-    unused: u32,
+    padding: u32,
 }
 
 /// The sizes of the parts.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub lookups: usize,
-    pub sources: usize,
+    pub gradient_rows: usize,
     /// The key of a lookup that means no row, which is the largest.
     no_row: usize,
 }
 
 impl Layout {
-    fn new(plan: &Plan, lookups: usize, sources: usize) -> Self {
-        Self { lookups, sources, no_row: plan.rows() }
+    fn new(plan: &Plan, lookups: usize, gradient_rows: usize) -> Self {
+        Self { lookups, gradient_rows, no_row: plan.rows() }
     }
 
-    /// The length of the tensor: in any case, for each source, and for each lookup.
+    /// The length of the tensor: in any case, for each gradient row, and for each lookup.
     pub fn words(plan: &Plan) -> [usize; 3] {
-        let words = |lookups, sources| Self::new(plan, lookups, sources).borders()[3] / 4;
+        let words = |lookups, gradient_rows| Self::new(plan, lookups, gradient_rows).byte_offsets().end / 4;
         [words(0, 0), words(0, 1) - words(0, 0), words(1, 0) - words(0, 0)]
     }
 
@@ -73,12 +75,20 @@ impl Layout {
         self.key_bits() > 32
     }
 
-    /// Where the sources, keys and picks start, and where they end, in bytes.
-    fn borders(&self) -> [usize; 4] {
-        let keys = size_of::<Header>() + self.sources * size_of::<Source>();
-        let picks = keys + self.lookups * if self.has_wide_keys() { 8 } else { 4 };
-        [size_of::<Header>(), keys, picks, picks + self.lookups * 4]
+    fn byte_offsets(&self) -> ByteOffsets {
+        let gradient_rows = size_of::<SavedHeader>();
+        let keys = gradient_rows + self.gradient_rows * size_of::<GradientRow>();
+        let positions = keys + self.lookups * if self.has_wide_keys() { 8 } else { 4 };
+        ByteOffsets { gradient_rows, keys, positions, end: positions + self.lookups * 4 }
     }
+}
+
+/// Where the parts after the header start, and where they end.
+struct ByteOffsets {
+    gradient_rows: usize,
+    keys: usize,
+    positions: usize,
+    end: usize,
 }
 
 /// What a source of rows keeps from a forward call until its backward call, such as a cache's lease.
@@ -100,8 +110,8 @@ impl std::fmt::Debug for Saved<'_> {
     }
 }
 
-/// Whether a batch has a source per lookup instead of one per bag.
-fn by_lookup(batch: &Checked<'_>) -> bool {
+/// Whether a batch has a gradient row per lookup instead of one per bag.
+fn has_row_per_lookup(batch: &Checked<'_>) -> bool {
     batch.weights.is_some() || batch.plan.pooling() == Pooling::None
 }
 
@@ -120,14 +130,15 @@ impl<'a> Saved<'a> {
     /// Every part must be written before the result is used.
     unsafe fn uninit(context: &Context, plan: &Plan, layout: Layout, output_shape: Vec<usize>) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let data = unsafe { context.uninit(DType::I32, &[layout.borders()[3] / 4])? };
+        let data = unsafe { context.uninit(DType::I32, &[layout.byte_offsets().end / 4])? };
         Ok(Self { data: Dense::Copied(data), layout, plan: plan.fingerprint(), output_shape, hold: None })
     }
 
     /// # Safety
     /// As for `uninit`.
     unsafe fn for_batch(context: &Context, batch: &Checked<'_>) -> Result<Self> {
-        let layout = Layout::new(batch.plan, batch.lookups, if by_lookup(batch) { batch.lookups } else { batch.bags });
+        let layout =
+            Layout::new(batch.plan, batch.lookups, if has_row_per_lookup(batch) { batch.lookups } else { batch.bags });
         // SAFETY: the caller's promise.
         unsafe { Self::uninit(context, batch.plan, layout, batch.output_shape.clone()) }
     }
@@ -140,7 +151,7 @@ impl<'a> Saved<'a> {
         }
     }
 
-    /// Takes back what `into_tensor` gave. Kernels check every key, pick and source, so other contents give wrong
+    /// Takes back what `into_tensor` gave. Kernels check every key, position and gradient row, so other contents give wrong
     /// numbers but touch nothing outside the tensors. On the CPU, where two threads with one row would be undefined
     /// behaviour, keys that are not sorted are refused.
     pub fn from_view(
@@ -151,22 +162,21 @@ impl<'a> Saved<'a> {
         output_shape: &[usize],
     ) -> Result<Self> {
         validate::vector("saved", &data, &[DType::I32], context)?;
-        let fixed = Layout::new(plan, lookups.min(MAX_LOOKUPS), 0).borders()[3];
-        let sources = (data.len() * 4)
-            .checked_sub(fixed)
-            .filter(|_| lookups <= MAX_LOOKUPS)
-            .map(|rest| rest / size_of::<Source>());
-        let layout =
-            sources.filter(|&sources| sources <= MAX_LOOKUPS).map(|sources| Layout::new(plan, lookups, sources));
-        let Some(layout) = layout.filter(|layout| layout.borders()[3] == data.len() * 4) else {
-            let expected = format_args!("what a forward call with {lookups} indices returned");
-            return Err(Error::invalid("saved", expected, format_args!("{} long", data.len())));
-        };
+        let fixed = Layout::new(plan, lookups.min(MAX_LOOKUPS), 0).byte_offsets().end;
+        let gradient_rows = (data.len() * 4).saturating_sub(fixed) / size_of::<GradientRow>();
+        let layout = Layout::new(plan, lookups, gradient_rows);
+        if lookups.max(gradient_rows) > MAX_LOOKUPS || layout.byte_offsets().end != data.len() * 4 {
+            let len = data.len();
+            let sentence =
+                format_args!("`saved` has {len} elements, which no forward call with {lookups} indices returns");
+            return Err(Error::bad_argument("saved", sentence));
+        }
         let in_place = data.is_contiguous() && data.as_ptr().addr().is_multiple_of(ALIGNMENT);
         let data = if in_place { Dense::Borrowed(data) } else { Dense::Copied(context.copy(data)?) };
         let saved = Self { data, layout, plan: plan.fingerprint(), output_shape: output_shape.to_vec(), hold: None };
         if context.device() == Device::Cpu && !saved.on_host()?.keys.is_sorted(context) {
-            return Err(Error::invalid("saved", "what a forward call returned", "a list of rows that is not sorted"));
+            let sentence = "`saved` has a list of rows that is not sorted, so no forward call returned it";
+            return Err(Error::bad_argument("saved", sentence));
         }
         Ok(saved)
     }
@@ -175,7 +185,7 @@ impl<'a> Saved<'a> {
     pub fn check_origin(&self, context: &Context, plan: &Plan) -> Result<()> {
         validate::device("saved", &self.data.view(), context)?;
         if self.plan != plan.fingerprint() {
-            return Err(Error::invalid("saved", "from a forward call on these tables", "from one on others"));
+            return Err(Error::bad_argument("saved", "`saved` comes from a forward call on other tables"));
         }
         Ok(())
     }
@@ -192,48 +202,49 @@ impl<'a> Saved<'a> {
 
     /// Joins the lookups and gradients of several batches, as if they had been one. The step is the last one's.
     pub fn merge(context: &Context, plan: &Plan, parts: &[(&Saved<'_>, View<'_>)]) -> Result<(Saved<'static>, Tensor)> {
-        let Some((_, first)) = parts.first() else { return Err(Error::invalid("batches", "one or more", "none")) };
-        let mut places = Vec::new();
-        let mut end = Place::default();
-        for (saved, gradient) in parts {
-            saved.check(context, plan, gradient)?;
-            validate::dtype("grad_output", gradient, &[first.dtype()])?;
-            places.push(end);
+        let Some((_, first)) = parts.first() else { return Err(Error::bad_argument("batches", "`batches` is empty")) };
+        let mut located = Vec::new();
+        let mut end = MergeOffsets::default();
+        for &(saved, gradient) in parts {
+            saved.check(context, plan, &gradient)?;
+            validate::dtype("grad_output", &gradient, &[first.dtype()])?;
+            located.push((saved, end));
             end.lookups += saved.layout.lookups;
-            end.sources += saved.layout.sources;
-            end.gradient = end.gradient.saturating_add(gradient.len());
+            end.gradient_rows += saved.layout.gradient_rows;
+            end.elements = end.elements.saturating_add(gradient.len());
         }
-        if end.lookups.max(end.sources) > MAX_LOOKUPS {
-            return Err(Error::invalid("batches", format_args!("at most {MAX_LOOKUPS} lookups in all"), end.lookups));
+        if end.lookups.max(end.gradient_rows) > MAX_LOOKUPS {
+            let count = end.lookups.max(end.gradient_rows);
+            let sentence =
+                format_args!("`batches` have {count} indices or bags in all, and the limit is {MAX_LOOKUPS}");
+            return Err(Error::bad_argument("batches", sentence));
         }
-        // SAFETY: the parts tile both tensors, and each is copied to its place below.
-        let (mut gradient, merged) = unsafe {
-            let layout = Layout::new(plan, end.lookups, end.sources);
-            (context.uninit(first.dtype(), &[end.gradient])?, Saved::uninit(context, plan, layout, vec![end.gradient])?)
-        };
-        for ((_, part), place) in parts.iter().zip(&places) {
-            context.copy_into(*part, gradient.view_mut().slice(place.gradient, part.len())?)?;
+        let layout = Layout::new(plan, end.lookups, end.gradient_rows);
+        // SAFETY: the parts' gradients tile this, and each is copied below.
+        let mut gradient = unsafe { context.uninit(first.dtype(), &[end.elements])? };
+        // SAFETY: `merge` writes every part.
+        let merged = unsafe { Saved::uninit(context, plan, layout, vec![end.elements])? };
+        for ((_, part), (_, offsets)) in parts.iter().zip(&located) {
+            context.copy_into(*part, gradient.view_mut().slice(offsets.elements, part.len())?)?;
         }
-        let parts: Vec<_> = parts.iter().map(|(saved, _)| *saved).zip(places).collect();
-        on_device!(merge(context, &merged, &parts))?;
+        on_device!(merge(context, &merged, &located))?;
         Ok((merged, gradient))
     }
 
-    /// The addresses of the header, the sources, the keys and the picks.
-    fn parts(&self) -> [*mut u8; 4] {
-        let [sources, keys, picks, _] = self.layout.borders();
-        let data = self.data.view().as_ptr().cast_mut();
-        [0, sources, keys, picks].map(|start| data.wrapping_add(start))
+    /// The address of a byte of the tensor.
+    fn pointer<T>(&self, byte_offset: usize) -> *mut T {
+        self.data.view().as_ptr().cast_mut().wrapping_add(byte_offset).cast()
     }
 }
 
-/// Where one batch's lookups, sources and gradient start among those of merged batches.
+/// Where one batch's lookups, gradient rows and gradient elements start among those of merged batches.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct Place {
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+struct MergeOffsets {
     lookups: usize,
-    sources: usize,
-    gradient: usize,
+    gradient_rows: usize,
+    elements: usize,
 }
 
 /// Checks the gradient of an output with this shape.

@@ -2,15 +2,11 @@
 #pragma once
 #include "prelude.cuh"
 
-struct Header {
-    i64 step;
-    u64 refused;
-};
+STRUCT(SavedHeader);
+STRUCT(GradientRow);
 
-// What one thread of the first kernel on a batch writes. Both pointers may be null.
-struct Opening {
-    Header* header;
-    const i64* step;
+struct HeaderInit {
+    FIELDS(HeaderInit);
 
     DEVICE void write() const {
         if (header) {
@@ -19,21 +15,8 @@ struct Opening {
     }
 };
 
-struct alignas(16) Source {
-    u64 gradient;
-    float scale;
-    u32 unused;
-};
-
-struct Saved {
-    Header* header;
-    Source* sources;
-    void* keys;
-    u32* picks;
-    u64 no_row;  // the key of a lookup that means no row
-    u32 lookups;
-    u32 source_count;
-    u32 wide_keys;
+struct SavedParams {
+    FIELDS(SavedParams);
 
     // Outside the list, `at` being -1 included, this is `no_row`.
     DEVICE u64 key(u32 at) const { return at < lookups ? min(load_key(keys, wide_keys, at), no_row) : no_row; }

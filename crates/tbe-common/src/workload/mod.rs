@@ -76,8 +76,8 @@ pub fn draw_from(context: &Context, rng: &mut Rng, sources: &[Source]) -> (Vec<i
     let to = Shared(indices.as_mut_ptr());
     context.parallel_for(chunks.len(), &|chunk| {
         let mut rng = Rng::with_seed(mix(seed, chunk as u64));
-        let (places, popularity) = &chunks[chunk];
-        for at in places.clone() {
+        let (positions, popularity) = &chunks[chunk];
+        for at in positions.clone() {
             let row = scattered(popularity.draw(&mut rng), popularity.rows());
             // SAFETY: the chunks are disjoint parts of the indices.
             unsafe { to.at(at).write(row as i64) };
@@ -118,7 +118,7 @@ pub fn draw(rng: &mut Rng, plan: &Plan, traffic: &[Traffic]) -> (Vec<i64>, Vec<i
         // A rank gets the area under the curve up to the next, which is near enough to its height.
         let row = |rng: &mut Rng| match skew {
             0.0 => rng.usize(..rows),
-            _ => scattered((curve.place(rng.f64() * curve.area(rows as f64)) as usize).min(rows - 1), rows),
+            _ => scattered((curve.inverse_area(rng.f64() * curve.area(rows as f64)) as usize).min(rows - 1), rows),
         };
         for _ in 0..bags {
             let length = if ragged { Lengths::Exponential(pooling).draw(rng) } else { pooling.round() as usize };

@@ -32,7 +32,7 @@ impl Curve {
     }
 
     /// The inverse of [`Curve::area`].
-    pub fn place(self, area: f64) -> f64 {
+    pub fn inverse_area(self, area: f64) -> f64 {
         let scaled = area / (self.first + self.q);
         let log = scaled * over_argument(f64::ln_1p, ((1.0 - self.s) * scaled).max(-1.0));
         self.first + (self.first + self.q) * log.exp_m1()
@@ -44,11 +44,12 @@ impl Curve {
 #[derive(Clone, Debug)]
 pub struct Popularity {
     rows: usize,
-    /// The running sums of the given probabilities.
+    /// The prefix_sum sums of the given probabilities.
     hitters: Vec<f64>,
     curve: Curve,
     /// The areas up to the ends of the first and the last rank on the curve.
-    areas: [f64; 2],
+    first_area: f64,
+    last_area: f64,
     /// A draw that is no further than this below its rank needs no test.
     safe: f64,
 }
@@ -69,24 +70,27 @@ impl Popularity {
         let total: f64 = hitters.iter().sum();
         // Single-precision shares of a whole can add up to a little more.
         if total > 1.0 + 1e-5 {
-            return Err(Error::invalid("heavy_hitters", "of sum 1 or less", format_args!("of sum {total}")));
+            let sentence = format_args!("`heavy_hitters` add up to {total}, which is more than 1");
+            return Err(Error::bad_argument("heavy_hitters", sentence));
         } else if q == 0.0 && s > 0.0 && hitters.is_empty() {
             return Err(Error::invalid("zipf_q", "above 0 if there are no heavy hitters", q));
         }
-        let running = |sum: &mut f64, share: &f64| {
+        let prefix_sum = |sum: &mut f64, share: &f64| {
             *sum += share;
             Some(*sum)
         };
-        let mut hitters: Vec<_> = hitters.iter().take(rows).scan(0.0, running).collect();
+        let mut hitters: Vec<_> = hitters.iter().take(rows).scan(0.0, prefix_sum).collect();
         if let Some(&last) = hitters.last().filter(|_| hitters.len() == rows) {
-            (1..)
-                .zip(&mut hitters)
-                .for_each(|(n, sum)| *sum = if last > 0.0 { *sum / last } else { n as f64 / rows as f64 });
+            for (count, sum) in (1..).zip(&mut hitters) {
+                *sum = if last > 0.0 { *sum / last } else { count as f64 / rows as f64 };
+            }
         }
         let curve = Curve { first: hitters.len() as f64, q, s };
         let second = curve.first + 1.0;
-        let safe = second - curve.place(curve.area(second + 0.5) - curve.height(second));
-        Ok(Self { rows, hitters, curve, areas: [curve.first + 0.5, rows as f64 - 0.5].map(|x| curve.area(x)), safe })
+        let safe = second - curve.inverse_area(curve.area(second + 0.5) - curve.height(second));
+        let first_area = curve.area(curve.first + 0.5);
+        let last_area = curve.area(rows as f64 - 0.5);
+        Ok(Self { rows, hitters, curve, first_area, last_area, safe })
     }
 
     pub fn rows(&self) -> usize {
@@ -110,11 +114,11 @@ impl Popularity {
         }
         loop {
             // The first rank gets a box of its own, whose area is its height.
-            let area = self.areas[1] - rng.f64() * (self.areas[1] - self.areas[0] + 1.0);
-            if area <= self.areas[0] || !area.is_finite() {
+            let area = self.last_area - rng.f64() * (self.last_area - self.first_area + 1.0);
+            if area <= self.first_area || !area.is_finite() {
                 return first;
             }
-            let x = curve.place(area);
+            let x = curve.inverse_area(area);
             let rank = ((x + 0.5) as usize).max(first + 1).min(self.rows - 1);
             if rank as f64 - x <= self.safe || area >= curve.area(rank as f64 + 0.5) - curve.height(rank as f64) {
                 return rank;

@@ -9,7 +9,7 @@ use fbgemm_testkit::{Suite, assert_error, combinations, integers, to_f64};
 
 fn main() {
     let mut suite = Suite::from_arguments();
-    suite.compiles(&fbgemm_tbe_common::internal::CATALOG);
+    suite.compiles("tbe-common");
     suite.once("bad_plans_name_the_argument", bad_plans);
     suite.on_devices("bounds_check_repairs_in_place", repairs_in_place);
     workload::add(&mut suite);

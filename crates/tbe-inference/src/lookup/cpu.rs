@@ -1,6 +1,7 @@
 //! The lookup on the CPU: the sums of training, over more kinds of row.
 
 use super::{Call, NAME, Options};
+use crate::plan::Layout;
 use crate::{Plan, RowType};
 use fbgemm_core::internal::Operator;
 use fbgemm_core::internal::backend::Shared;
@@ -24,9 +25,12 @@ impl<const BITS: usize> RowFormat for Codes<BITS> {
     }
 }
 
-/// The mantissa's bits and the smallest normal number of an 8-bit float.
+/// An 8-bit float.
 #[derive(Clone, Copy)]
-struct Fp8((u32, f32));
+struct Fp8 {
+    mantissa_bits: u32,
+    smallest_normal: f32,
+}
 
 impl RowFormat for Fp8 {
     const BITS: usize = 8;
@@ -35,12 +39,13 @@ impl RowFormat for Fp8 {
     #[inline(always)]
     unsafe fn load<V: Vector>(self, values: *const u8, column: usize, count: usize) -> V {
         // SAFETY: the caller's promise.
-        let (codes, Self((mantissa_bits, smallest))) = (unsafe { load_codes::<V>(8, values, column, count) }, self);
+        let codes = unsafe { load_codes::<V>(8, values, column, count) };
+        let Self { mantissa_bits, smallest_normal } = self;
         let high = codes.bits_mul(V::from_bits(1 << 24));
         let sign = V::from_bits(1 << 31);
         let magnitude = high.bits_and(V::from_bits(!0 >> 1)).bits_shift_right(1 + mantissa_bits);
-        let normal = magnitude.bits_add(V::from_bits((-smallest).to_bits() - (1 << 23)));
-        let negative = normal.max(normal + normal + V::splat(smallest));
+        let normal = magnitude.bits_add(V::from_bits((-smallest_normal).to_bits() - (1 << 23)));
+        let negative = normal.max(normal + normal + V::splat(smallest_normal));
         negative.bits_xor(high.bits_xor(sign).bits_and(sign))
     }
 }
@@ -49,6 +54,7 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
     let batch = HostBatch::new(context, &call.batch)?;
     let plan = call.plan;
     let table = |feature: usize| call.rows.flat_table(plan.features[feature].start, plan.features[feature].row_bytes);
+    let (mantissa_bits, smallest_normal) = plan.fp8.parts();
     let lookup = HostLookup { batch: &batch, weights: batch.weights, output };
     // SAFETY: the rows and the output were checked against the plan and the batch.
     unsafe {
@@ -56,13 +62,13 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
             RowType::F32 => sums.of_floats(context, DType::F32),
             RowType::F16 => sums.of_floats(context, DType::F16),
             RowType::BF16 => sums.of_floats(context, DType::BF16),
-            RowType::FP8 => sums.of(context, Fp8(plan.fp8.parts())),
+            RowType::FP8 => sums.of(context, Fp8 { mantissa_bits, smallest_normal }),
             RowType::Int8 => sums.of(context, Codes::<8>),
             RowType::Int4 => sums.of(context, Codes::<4>),
             RowType::Int2 => sums.of(context, Codes::<2>),
         })?;
     }
-    batch.repairs.finish(NAME, plan.bounds_check(), call.warning)
+    batch.bounds_errors.finish(NAME, plan.bounds_check(), call.warning)
 }
 
 /// The row of each index as it is stored, without padding, and zeros for none. This is FBGEMM's unpooled INT8 output on
@@ -77,9 +83,20 @@ pub fn stored_rows<'a>(
     Operator::run(context, NAME, |_| {
         let call = Call::new(context, plan, tables.into(), batch, options)?;
         let width = 4 + plan.features[0].table.dim;
-        let alike = plan.features.iter().all(|own| own.table.row_type == RowType::Int8 && own.table.dim + 4 == width);
-        if !alike || context.device() != Device::Cpu {
-            return Err(Error::invalid("tables", "of type Int8 and of one width, on the cpu", "not so"));
+        let is_unlike = |own: &&Layout| own.table.row_type != RowType::Int8 || own.table.dim + 4 != width;
+        if let Some(Layout { table, .. }) = plan.features.iter().find(is_unlike) {
+            let sentence = format_args!(
+                "stored rows need `tables` of type Int8 with one embedding dim, but one is {:?} with dim {}",
+                table.row_type, table.dim
+            );
+            return Err(Error::bad_argument("tables", sentence));
+        }
+        if context.device() != Device::Cpu {
+            return Err(Error::invalid(
+                "tables",
+                "on the cpu for stored rows",
+                format_args!("on {}", context.device()),
+            ));
         }
         let batch = HostBatch::new(context, &call.batch)?;
         let output = context.zeros(DType::U8, &[call.batch.lookups, width])?;
@@ -96,6 +113,6 @@ pub fn stored_rows<'a>(
             });
             Ok(())
         })?;
-        batch.repairs.finish(NAME, plan.bounds_check(), call.warning).map(|()| output)
+        batch.bounds_errors.finish(NAME, plan.bounds_check(), call.warning).map(|()| output)
     })
 }

@@ -1,71 +1,155 @@
 //! The launchers of the lookup. `pool.cuh` explains the terms.
 
 use super::{Call, NAME};
-use crate::Plan;
-use crate::kernels::{GATHER, POOL, RECHECK};
+use crate::{Plan, RowType};
 use bytemuck::{Pod, Zeroable};
-use fbgemm_codegen::AT_RUN_TIME;
+use fbgemm_codegen::{DeviceType, Entry, Kernel, header};
 use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_gpu::Stream;
 use fbgemm_quantize::Minifloat;
 use fbgemm_tbe_common::Pooling;
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
-use fbgemm_tbe_common::internal::pool::Spread;
-use fbgemm_tbe_common::internal::{Audit, Resolver};
+use fbgemm_tbe_common::internal::pool::{BagPartition, GATHER_THREADS, POOL_THREADS};
+use fbgemm_tbe_common::internal::{BoundsReport, Resolver};
 
+header!("lookup.cuh");
+header!("gather.cuh");
+header!("pool.cuh");
+
+/// What allows vector accesses. Kernels test the bits.
+#[repr(u32)]
+#[derive(Clone, Copy, DeviceType)]
+enum Alignment {
+    None = 0,
+    /// Rows, with their padding, are whole fragments.
+    Rows = 1,
+    /// Also, all embedding dims are multiples of eight.
+    RowsAndOutput = 3,
+}
+
+#[derive(Kernel)]
+#[kernel(file = "pool.cu", constants(THREADS = POOL_THREADS), common = common)]
+#[entry(quantized_pool(InferenceParams), threads = POOL_THREADS)]
+struct PoolKernel {
+    /// That of all rows, if they have one.
+    row_type: Option<RowType>,
+    #[constant(tested = [DType::F16])]
+    output_type: Option<DType>,
+    #[constant(tested = [Alignment::RowsAndOutput])]
+    alignment: Option<Alignment>,
+    /// Whether rows are reached by a list of addresses.
+    #[constant(tested = [false])]
+    addressed: Option<bool>,
+    #[constant(tested = [true])]
+    weighted: Option<bool>,
+    /// Whether indices have 64 bits.
+    #[constant(tested = [false])]
+    wide_indices: Option<bool>,
+    /// Whether groups of lanes may share bags, which makes the loop a fifth slower.
+    #[constant(general = true)]
+    sharing: bool,
+}
+
+/// Its constants are as in [`PoolKernel`].
+#[derive(Kernel)]
+#[kernel(file = "gather.cu", constants(THREADS = GATHER_THREADS))]
+#[entry(quantized_gather(InferenceParams), threads = GATHER_THREADS)]
+struct GatherKernel {
+    row_type: Option<RowType>,
+    #[constant(tested = [DType::F16])]
+    output_type: Option<DType>,
+    #[constant(tested = [Alignment::RowsAndOutput])]
+    alignment: Option<Alignment>,
+    #[constant(tested = [false])]
+    addressed: Option<bool>,
+    #[constant(tested = [true])]
+    weighted: Option<bool>,
+}
+
+#[derive(Kernel)]
+#[kernel(file = "recheck.cu", constants(THREADS = DeviceBatch::THREADS))]
+#[entry(quantized_recheck(InferenceParams), threads = DeviceBatch::THREADS)]
+struct RecheckKernel;
+
+/// Aligned rows of 8 and 4 bits, with any output, weights and indices.
+fn common() -> Vec<PoolKernel> {
+    let kernel = |row_type| PoolKernel {
+        row_type: Some(row_type),
+        output_type: None,
+        alignment: Some(Alignment::RowsAndOutput),
+        addressed: Some(false),
+        weighted: None,
+        wide_indices: None,
+        sharing: true,
+    };
+    vec![kernel(RowType::Int8), kernel(RowType::Int4)]
+}
+
+/// A feature's table, and the lanes that each of its rows takes.
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Split {
+#[derive(Clone, Copy, Pod, Zeroable, DeviceType)]
+struct FeatureRows {
     start: usize,
     row_bytes: u32,
+    /// A [`RowType`].
     row_type: u32,
     first_slot: u32,
     lanes: u32,
 }
 
-/// `Inference` in `lookup.cuh`.
 #[repr(C)]
-struct Params {
+#[derive(DeviceType)]
+struct InferenceParams {
     batch: BatchParams,
     rows: Resolver,
-    audit: Audit,
+    report: BoundsReport,
     output: *mut u8,
-    splits: *const u32,
+    feature_rows: *const FeatureRows,
     slot_features: *const u32,
     fp8: Minifloat,
-    spread: Spread,
-    output_type: u32,
-    aligned: u32,
+    partition: BagPartition,
+    output_dtype: DType,
+    alignment: Alignment,
     sharing: u32,
 }
 
-/// What the host needs to know of a plan's table of splits, which ends with the feature of each slot.
+/// What the host needs to know of a plan's features.
 struct Summary {
     slots: usize,
-    row_type: u32,
-    aligned: u32,
+    /// That of all rows, if they have one.
+    row_type: Option<RowType>,
+    /// If the buffer of all tables is aligned.
+    alignment: Alignment,
 }
 
-fn splits(plan: &Plan) -> (Vec<u32>, Summary) {
-    let mut splits = Vec::new();
+/// The words of a [`FeatureRows`] for each feature, followed by the feature of each slot.
+fn describe_features(plan: &Plan) -> (Vec<u32>, Summary) {
+    let mut feature_rows = Vec::new();
     let mut slot_features = Vec::new();
-    let mut aligned = true;
-    for (f, layout) in plan.features.iter().enumerate() {
+    let mut whole_fragments = true;
+    for (index, layout) in plan.features.iter().enumerate() {
         let row_type = layout.table.row_type;
-        let dim = layout.table.dim;
-        let piece = (2 * row_type.bits()).min(16);
-        let codes = dim * row_type.bits() / 8;
-        let [row_bytes, first_slot, lanes] =
-            [layout.row_bytes, slot_features.len(), codes.div_ceil(piece)].map(|n| n as u32);
-        splits.push(Split { start: layout.start, row_bytes, row_type: row_type as u32, first_slot, lanes });
-        slot_features.extend(std::iter::repeat_n(f as u32, lanes as usize));
-        aligned &= (layout.start | layout.row_bytes).is_multiple_of(piece);
+        let fragment_bytes = (2 * row_type.bits()).min(16);
+        let lanes = (layout.table.dim * row_type.bits() / 8).div_ceil(fragment_bytes);
+        feature_rows.push(FeatureRows {
+            start: layout.start,
+            row_bytes: layout.row_bytes as u32,
+            row_type: row_type as u32,
+            first_slot: slot_features.len() as u32,
+            lanes: lanes as u32,
+        });
+        slot_features.extend(std::iter::repeat_n(index as u32, lanes));
+        whole_fragments &= (layout.start | layout.row_bytes).is_multiple_of(fragment_bytes);
     }
-    let row_type = splits.iter().map(|split| split.row_type).reduce(|a, b| if a == b { a } else { AT_RUN_TIME });
-    let whole_runs = plan.features.iter().all(|layout| layout.table.dim.is_multiple_of(8));
-    let aligned = u32::from(aligned) * if whole_runs { 3 } else { 1 };
-    let summary = Summary { slots: slot_features.len(), row_type: row_type.unwrap_or(AT_RUN_TIME), aligned };
-    ([bytemuck::cast_slice(&splits), &slot_features[..]].concat(), summary)
+    let first_type = plan.features[0].table.row_type;
+    let row_type = plan.features.iter().all(|layout| layout.table.row_type == first_type).then_some(first_type);
+    let alignment = match whole_fragments {
+        true if plan.features.iter().all(|layout| layout.table.dim.is_multiple_of(8)) => Alignment::RowsAndOutput,
+        true => Alignment::Rows,
+        false => Alignment::None,
+    };
+    let words = [bytemuck::cast_slice(&feature_rows), &slot_features[..]].concat();
+    (words, Summary { slots: slot_features.len(), row_type, alignment })
 }
 
 /// Whether rows are narrow, and bags long and probably uneven. The kernel then decides for each feature.
@@ -75,50 +159,48 @@ fn shares_bags(slots: usize, batch: &Checked<'_>) -> bool {
         && !batch.lookups.is_multiple_of(batch.bags)
 }
 
+fn choose_kernel(batch: &Checked<'_>, params: &InferenceParams, row_type: Option<RowType>) -> Entry<InferenceParams> {
+    let output_type = Some(params.output_dtype);
+    let alignment = Some(params.alignment);
+    let addressed = Some(params.rows.is_addressed());
+    let weighted = Some(batch.weights.is_some());
+    if batch.plan.pooling() == Pooling::None {
+        return GatherKernel { row_type, output_type, alignment, addressed, weighted }.quantized_gather();
+    }
+    let wide_indices = Some(batch.indices.view().dtype() == DType::I64);
+    let sharing = params.sharing != 0;
+    PoolKernel { row_type, output_type, alignment, addressed, weighted, wide_indices, sharing }.quantized_pool()
+}
+
 pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<()> {
     Stream::run(context, |stream| {
         let plan = call.plan;
         let batch = &call.batch;
-        let rows = call.rows;
         let device = DeviceBatch::new(stream, batch)?;
-        if rows.is_addressed() {
+        if call.rows.is_addressed() {
             device.inspect(stream)?;
         }
-        let (table, summary) = plan.shapes.constants().get(stream, "quantized splits", || splits(plan))?;
-        let aligned = if rows.tables.addr().is_multiple_of(16) { summary.aligned } else { 0 };
-        let params = Params {
+        let (words, summary) = plan.shapes.constants().get(stream, "feature rows", || describe_features(plan))?;
+        let feature_rows = words.cast::<FeatureRows>();
+        let params = InferenceParams {
             batch: device.params,
-            rows,
-            audit: Audit::new(stream, NAME, plan.bounds_check(), call.warning),
+            rows: call.rows,
+            report: BoundsReport::new(stream, NAME, plan.bounds_check(), call.warning),
             output: output.data(),
-            splits: table,
-            slot_features: table.wrapping_add(plan.feature_count() * size_of::<Split>() / 4),
+            feature_rows,
+            slot_features: feature_rows.wrapping_add(plan.feature_count()).cast(),
             fp8: plan.fp8,
-            spread: Spread::new(summary.slots, batch, stream.info())?,
-            output_type: output.dtype() as u32,
-            aligned,
+            partition: BagPartition::new(summary.slots, batch, stream.info())?,
+            output_dtype: output.dtype(),
+            alignment: if call.aligned { summary.alignment } else { Alignment::None },
             sharing: shares_bags(summary.slots, batch).into(),
         };
-        let weighted = batch.weights.is_some();
-        let wide_indices = batch.indices.view().dtype() == DType::I64;
-        let constants = [
-            summary.row_type,
-            params.output_type,
-            params.aligned,
-            rows.is_addressed().into(),
-            weighted.into(),
-            wide_indices.into(),
-            params.sharing,
-        ];
-        let (kernel, entry) = match plan.pooling() {
-            Pooling::None => (GATHER.with(&constants[..5]), "quantized_gather"),
-            _ => (POOL.with(&constants), "quantized_pool"),
-        };
-        // SAFETY: the kernels wait first, and clamp every offset and index. The output has the shape that the batch was
-        // checked for.
+        let entry = choose_kernel(batch, &params, summary.row_type);
+        // SAFETY: the kernels call `grid_dependency_wait` first, and clamp every offset and index. The output has the
+        // shape that the batch was checked for.
         unsafe {
-            stream.launch_pdl_untyped(kernel, entry, params.spread.grid(batch, stream.info()), 0, &params)?;
-            stream.launch_pdl_untyped(RECHECK.general(), "quantized_recheck", device.recheck_grid(stream), 0, &params)
+            stream.launch_pdl(entry, params.partition.blocks(batch, stream.info()), 0, &params)?;
+            stream.launch_pdl(RecheckKernel.quantized_recheck(), device.recheck_blocks(stream), 0, &params)
         }
     })
 }

@@ -1,64 +1,45 @@
-// The parameters that the lookup's kernels share, and their loads.
-//
-// TYPE: that of all rows, if they have one. OUTPUT: that of the output. ALIGNED: 1 if rows, with their padding, are
-// whole pieces that allow wide loads, and 3 if every eight columns of the output also allow a wide store.
-// ADDRESSED: how rows are reached. WEIGHTED: each lookup has a weight.
+// The parameters that the lookup's kernels share, and their loads. `gpu.rs` explains the parameters and the constants.
 #pragma once
 #include "pdl.cuh"
-#include "minifloat.cuh"
+#include "quantize/minifloat.cuh"
 #include "row_type.cuh"
-#include "stream.cuh"
+#include "tbe-common/pooling.cuh"
 #include "vectors.cuh"
 
-// A feature's table, and how a row is spread over lanes: see `pool.cuh`.
-struct Split {
-    u64 start;
-    u32 row_bytes;
-    u32 type;
-    u32 first_slot;
-    u32 lanes;
-};
+STRUCT(FeatureRows);
 
-struct Inference {
-    Batch batch;
-    Rows rows;
-    Audit audit;
-    u8* output;
-    const Split* splits;
-    const u32* slot_features;
-    Minifloat fp8;
-    Spread spread;
-    u32 output_type;
-    u32 is_aligned;
-    u32 sharing;
+struct InferenceParams {
+    FIELDS(InferenceParams);
 
-    DEVICE u32 output_as() const { return chosen(OUTPUT, output_type); }
-    DEVICE bool aligned() const { return chosen(ALIGNED, is_aligned) & 1; }
-    DEVICE bool output_aligned() const { return chosen(ALIGNED, is_aligned) & 2; }
+    DEVICE u32 output_type() const { return chosen(OUTPUT_TYPE, output_dtype); }
+    DEVICE bool rows_aligned() const { return chosen(ALIGNMENT, alignment) & Alignment::Rows; }
+    DEVICE bool output_aligned() const {
+        return chosen(ALIGNMENT, alignment) & (Alignment::RowsAndOutput & ~Alignment::Rows);
+    }
     DEVICE bool weighted() const { return chosen(WEIGHTED, batch.weights != nullptr); }
 
-    // The word at `from`, of which only `left` bytes may exist. The others are zero.
-    DEVICE u32 load_word(const u8* from, i32 left) const {
-        if (aligned() || (left >= 4 && (u64)from % 4 == 0)) {
+    // The word at `from`, of which only `bytes_left` bytes may exist. The others are zero.
+    DEVICE u32 load_word(const u8* from, i32 bytes_left) const {
+        if (rows_aligned() || (bytes_left >= 4 && (u64)from % 4 == 0)) {
             return *(const u32*)from;
         }
         u32 word = 0;
 #pragma unroll 1
-        for (i32 i = 0; i < min(left, 4); ++i) {
+        for (i32 i = 0; i < min(bytes_left, 4); ++i) {
             word |= (u32)from[i] << 8 * i;
         }
         return word;
     }
 
     // The same for 1, 2 or 4 words.
-    DEVICE void load_words(const u8* from, u32 count, i32 left, u32* words) const {
-        if (aligned() && count == 4) {
+    DEVICE void load_words(const u8* from, u32 count, i32 bytes_left, u32* words) const {
+        if (rows_aligned() && count == 4) {
             FourWords four = *(const FourWords*)from;
             words[0] = four.a;
             words[1] = four.b;
             words[2] = four.c;
             words[3] = four.d;
-        } else if (aligned() && count == 2) {
+        } else if (rows_aligned() && count == 2) {
             TwoWords two = *(const TwoWords*)from;
             words[0] = two.a;
             words[1] = two.b;
@@ -66,7 +47,7 @@ struct Inference {
 #pragma unroll
             for (u32 w = 0; w < 4; ++w) {
                 if (w < count) {
-                    words[w] = load_word(from + 4 * w, left - 4 * (i32)w);
+                    words[w] = load_word(from + 4 * w, bytes_left - 4 * (i32)w);
                 }
             }
         }
@@ -74,7 +55,7 @@ struct Inference {
 };
 
 // Value `i` of a row of floats, whose first words these are.
-DEVICE float float_at(const Inference& p, u32 type, const u32* words, u32 i) {
+DEVICE float float_at(const InferenceParams& p, u32 type, const u32* words, u32 i) {
     if (type == F32) {
         return as_float(words[i]);
     }
@@ -84,15 +65,15 @@ DEVICE float float_at(const Inference& p, u32 type, const u32* words, u32 i) {
     return Raw<2>{{words[i / 2], 0}}.get(type, i % 2);
 }
 
-// A code needs no conversion: masked where it stands in its word, it is a subnormal float, `code * 2^(place - 149)`.
-// Scales are multiplied by LIFT to bring the products into range, and the sums by `code_unit` to undo both.
-constexpr float LIFT = 0x1p64f;
+// A code needs no conversion: masked where it stands in its word, it is a subnormal float, `code * 2^(shift - 149)`.
+// Scales are multiplied by PRESCALE to bring the products into range, and the sums by `postscale` to undo both.
+constexpr float PRESCALE = 0x1p64f;
 
 // Only the low 24 bits are linear, so the highest byte is moved down.
-DEVICE u32 code_place(u32 bits, u32 i) { return i * bits % 32 % 24; }
-DEVICE float code_unit(u32 bits, u32 i) { return as_float((127 + 149 - 64 - code_place(bits, i)) << 23); }
+DEVICE u32 code_shift(u32 bits, u32 i) { return i * bits % 32 % 24; }
+DEVICE float postscale(u32 bits, u32 i) { return as_float((127 + 149 - 64 - code_shift(bits, i)) << 23); }
 
 DEVICE float code_at(u32 bits, const u32* words, u32 i) {
     u32 word = words[i * bits / 32];
-    return as_float((i * bits % 32 < 24 ? word : word >> 24) & ((1u << bits) - 1) << code_place(bits, i));
+    return as_float((i * bits % 32 < 24 ? word : word >> 24) & ((1u << bits) - 1) << code_shift(bits, i));
 }

@@ -11,7 +11,7 @@ use fbgemm_core::internal::{Operator, on_device};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, ViewMut};
 use fbgemm_quantize::{Format, quantize, quantize_mixed};
 use fbgemm_tbe_common::internal::batch::Checked;
-use fbgemm_tbe_common::internal::{Plane, Resolver, repair_counter};
+use fbgemm_tbe_common::internal::{Plane, Resolver, warning_counter};
 use fbgemm_tbe_common::{Batch, Pooling, Rows};
 
 const NAME: &str = "tbe_inference";
@@ -40,6 +40,9 @@ struct Call<'a> {
     plan: &'a Plan,
     batch: Checked<'a>,
     rows: Resolver,
+    /// Whether the buffer of all tables, or each address, allows vector loads.
+    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+    aligned: bool,
     warning: Option<ViewMut<'a>>,
 }
 
@@ -47,8 +50,15 @@ impl<'a> Call<'a> {
     fn new(context: &Context, plan: &'a Plan, rows: Rows<'a>, batch: &Batch<'a>, options: Options<'a>) -> Result<Self> {
         let batch = Checked::new(context, &plan.shapes, batch)?;
         let plane = Plane { name: "weights", dtype: DType::U8, len: plan.bytes() };
+        let aligned = rows.is_aligned();
         let rows = rows.resolver_of(context, None, plane, batch.lookups)?;
-        Ok(Self { plan, batch, rows, warning: repair_counter(context, plan.bounds_check(), options.warning)? })
+        Ok(Self {
+            plan,
+            batch,
+            rows,
+            aligned,
+            warning: warning_counter(context, plan.bounds_check(), options.warning)?,
+        })
     }
 }
 
@@ -56,13 +66,14 @@ impl<'a> Call<'a> {
 ///
 /// ```text
 ///             feature 0   feature 1
-/// sample 0  [ . . . . . | . . . ]     pooled: [samples, sum of the features' widths]
-/// sample 1  [ . . . . . | . . . ]     unpooled: [indices, width]
+/// sample 0  [ . . . . . | . . . ]     pooled: [samples, sum of the features' dims]
+/// sample 1  [ . . . . . | . . . ]     unpooled: [indices, dim]
 /// ```
 ///
-/// Rows are added in F32, in an order that depends only on the batch and the kind of device. Index -1, a pruned row, adds nothing and counts in the length of a
-/// mean; [`BoundsCheck`](crate::BoundsCheck) has the rules for bad indices and offsets. A row with NaN or an infinity
-/// in it, or in its scale or bias, affects only the bags that have it. Sums too large for the output become infinite.
+/// Rows are added in F32, in an order that depends only on the batch and the kind of device. Index -1, a pruned row,
+/// adds nothing and counts in the length of a mean; [`BoundsCheck`](crate::BoundsCheck) has the rules for bad indices and
+/// offsets. A row with NaN or an infinity in it, or in its scale or bias, affects only the bags that have it. Sums too
+/// large for the output become infinite.
 ///
 /// In a U8 output each feature's values are `[a byte per value | f32 scale | f32 bias]`, as in [`Format::int8`].
 ///
@@ -95,7 +106,8 @@ fn run(context: &Context, plan: &Plan, rows: Rows<'_>, batch: &Batch<'_>, option
         let options = Options { warning: options.warning };
         let call = Call::new(context, plan, rows, batch, options)?;
         if plan.output_dtype() == DType::U8 && call.batch.output_shape.len() == 1 {
-            return Err(Error::invalid("batch_sizes", "left out for a pooled output of type u8", "given"));
+            let sentence = "`batch_sizes` are given, but a pooled output of type u8 cannot have variable batch sizes";
+            return Err(Error::bad_argument("batch_sizes", sentence));
         }
         // SAFETY: both back ends write every bag, or every lookup if there is no pooling.
         let output = unsafe { context.uninit(plan.shapes.output_dtype(), &call.batch.output_shape)? };

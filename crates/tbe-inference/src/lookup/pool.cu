@@ -1,17 +1,19 @@
-// The pooled lookup. `pool.cuh` describes it.
+// The pooled lookup: a lane sums one fragment of the rows of a few bags, and memory bandwidth is the limit. `pool.cuh`
+// has the details.
 #include "pool.cuh"
 
-// Small blocks: a block holds its place until its longest bags are done. A variant that knows little stays short.
-constexpr u32 THREADS = 64;
-constexpr u32 BLOCKS_PER_SM = (TYPE <= BF16 || TYPE == INT2 ? 16 : TYPE == INT4 ? 14 : 12) - 2 * SHARING;
-constexpr u32 IN_FLIGHT = ALIGNED == AT_RUN_TIME ? 1 : TYPE == AT_RUN_TIME || !ALIGNED ? 2 : 4;
+constexpr u32 BLOCKS_PER_SM = (ROW_TYPE <= BF16 || ROW_TYPE == Int2 ? 16 : ROW_TYPE == Int4 ? 14 : 12) - 2 * SHARING;
+// A variant that knows little is unrolled less, to keep its code short.
+constexpr u32 IN_FLIGHT = ALIGNMENT == AT_RUN_TIME                                  ? 1
+                          : ROW_TYPE == AT_RUN_TIME || ALIGNMENT == Alignment::None ? 2
+                                                                                    : 4;
 
-UNTYPED_KERNEL(quantized_pool, THREADS, BLOCKS_PER_SM, Inference) {
+KERNEL(quantized_pool, BLOCKS_PER_SM) {
     launch_dependents();
     grid_dependency_wait();
-    Findings findings = p.audit.open<THREADS>(p.batch);
-    if (!must_wait<ADDRESSED>(p.batch, p.rows)) {
-        pool<THREADS, IN_FLIGHT>(p, p.batch, findings);
+    BoundsFlags flags = p.report.begin<THREADS>(p.batch);
+    if (!is_left_to_recheck<ADDRESSED>(p.batch, p.rows)) {
+        pool<THREADS, IN_FLIGHT>(p, p.batch, flags);
     }
-    findings.raise(p.batch);
+    flags.publish(p.batch);
 }

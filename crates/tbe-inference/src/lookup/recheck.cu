@@ -1,7 +1,8 @@
-// Follows every lookup, and returns at once unless that met a bad index or offset. See `bounds.cuh`.
-#define TYPE AT_RUN_TIME
-#define OUTPUT AT_RUN_TIME
-#define ALIGNED 0
+// Follows every lookup, and returns at once unless that met a bad index or offset, so the launch is all that it costs.
+// Otherwise it splits its work as the lookup does, on a block per SM. See `bounds.cuh` in fbgemm-tbe-common.
+#define ROW_TYPE AT_RUN_TIME
+#define OUTPUT_TYPE AT_RUN_TIME
+#define ALIGNMENT Alignment::None
 #define ADDRESSED AT_RUN_TIME
 #define WEIGHTED AT_RUN_TIME
 #define WIDE_INDICES AT_RUN_TIME
@@ -9,17 +10,15 @@
 #include "gather.cuh"
 #include "pool.cuh"
 
-constexpr u32 THREADS = 256;
-
-UNTYPED_KERNEL(quantized_recheck, THREADS, 1, Inference) {
-    SHARED u32 of_warp[THREADS / WARP];
+KERNEL(quantized_recheck, 1) {
+    SHARED u32 scan_storage[THREADS / WARP];
     launch_dependents();
     grid_dependency_wait();
-    p.audit.close<THREADS>(p.batch, of_warp, [&](const Batch& ordered, Findings& unused) {
-        if (ordered.pooling == POOL_NONE) {
-            gather<THREADS, 1>(p, ordered, unused);
+    p.report.recheck<THREADS>(p.batch, scan_storage, [&](const BatchParams& repaired, BoundsFlags& unused) {
+        if (repaired.pooling == Pooling::None) {
+            gather<THREADS, 1>(p, repaired, unused);
         } else {
-            pool<THREADS, 1>(p, ordered, unused);
+            pool<THREADS, 1>(p, repaired, unused);
         }
     });
 }

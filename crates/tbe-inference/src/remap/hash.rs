@@ -15,9 +15,9 @@ fn hash(index: i64, wide: bool) -> u64 {
     if wide {
         return murmur_finish(index as u64);
     }
-    let mixed = [(16, 0x85EB_CA6B), (13, 0xC2B2_AE35)]
-        .iter()
-        .fold(index as u32, |h, &(by, factor)| (h ^ h >> by).wrapping_mul(factor));
+    let mut mixed = index as u32;
+    mixed = (mixed ^ mixed >> 16).wrapping_mul(0x85EB_CA6B);
+    mixed = (mixed ^ mixed >> 13).wrapping_mul(0xC2B2_AE35);
     (mixed ^ mixed >> 16).into()
 }
 
@@ -35,7 +35,7 @@ pub(super) fn find(entries: HostInts<'_>, slots: &Range<usize>, index: i64, wide
 }
 
 /// Records in the hash maps of [`Remapping::hash_map`](crate::Remapping::hash_map) that each index of the batch, which
-/// has a feature per table, is now the row at its place in `rows`. Rows of -1 and tables without slots are left out.
+/// has a feature per table, is now the row at its position in `rows`. Rows of -1 and tables without slots are left out.
 ///
 /// An empty map is all -1. A slot is `[index, row]`, and collisions go to the next slot, so keep a map about half empty.
 /// This runs on the CPU: copy the result to where it is used.
@@ -54,6 +54,7 @@ pub(super) fn find(entries: HostInts<'_>, slots: &Range<usize>, index: i64, wide
 /// assert_eq!(context.to_vec::<i32>(&rows)?, [1, -1, 0]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
+#[doc(alias = "pruned_hashmap_insert")]
 pub fn hash_map_insert<'a, 'b, 'c>(
     context: &Context,
     entries: impl Into<ViewMut<'a>>,
@@ -68,12 +69,8 @@ pub fn hash_map_insert<'a, 'b, 'c>(
         if op.device() != Device::Cpu {
             return Err(Error::invalid("hash_table", "on the cpu to be filled", format_args!("on {}", op.device())));
         }
-        let filled = filled(
-            op,
-            &Map::new(op, true, entries.view(), offsets)?,
-            batch,
-            &Ints::vector(op, "dense_indices", rows)?,
-        )?;
+        let map = Map::new(op, true, entries.view(), offsets)?;
+        let filled = filled(op, &map, batch, &Ints::vector(op, "dense_indices", rows)?)?;
         if entries.view().dtype() == DType::I64 {
             entries.into_slice()?.copy_from_slice(&filled);
         } else {
@@ -87,7 +84,7 @@ fn filled(op: &Operator<'_>, map: &Map<'_>, batch: &Batch<'_>, rows: &Ints<'_>) 
     let plan = map.plan(None, BoundsCheck::Fatal)?;
     let checked = Checked::new(op, &plan, batch)?;
     let batch = HostBatch::new(op, &checked)?;
-    batch.repairs.finish(NAME, BoundsCheck::Fatal, None)?;
+    batch.bounds_errors.finish(NAME, BoundsCheck::Fatal, None)?;
     rows.require_len(checked.lookups)?;
     check::offsets(op, &map.offsets, map.count)?;
 
@@ -103,14 +100,10 @@ fn filled(op: &Operator<'_>, map: &Map<'_>, batch: &Batch<'_>, rows: &Ints<'_>) 
             let index = check::within("indices", at, batch.indices.get(at), 0, largest)? as i64;
             let row = check::within("dense_indices", at, rows.get(at), 0, largest)? as i64;
             let known = HostInts::I64(&entries);
-            let slot =
-                find(known, &slots, index, wide).or_else(|| probe(known, &slots, index, wide)).ok_or_else(|| {
-                    Error::invalid(
-                        "hash_table",
-                        "large enough",
-                        format_args!("full at {} slots for table {table}", slots.len()),
-                    )
-                })?;
+            let Some(slot) = find(known, &slots, index, wide).or_else(|| probe(known, &slots, index, wide)) else {
+                let sentence = format_args!("`hash_table` is full at {} slots for table {table}", slots.len());
+                return Err(Error::bad_argument("hash_table", sentence));
+            };
             entries[2 * slot..][..2].copy_from_slice(&[index, row]);
         }
     }

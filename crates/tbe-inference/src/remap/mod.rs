@@ -70,17 +70,15 @@ struct Map<'a> {
 
 impl<'a> Map<'a> {
     fn new(op: &Operator<'_>, hashed: bool, entries: View<'a>, offsets: View<'a>) -> Result<Self> {
-        let names = if hashed {
-            ["hash_table", "hash_table_offsets"]
-        } else {
-            ["index_remappings", "index_remappings_offsets"]
-        };
-        let count = entries.len() / (1 + usize::from(hashed));
+        let name = if hashed { "hash_table" } else { "index_remappings" };
+        let offsets_name = if hashed { "hash_table_offsets" } else { "index_remappings_offsets" };
+        let count = if hashed { entries.len() / 2 } else { entries.len() };
         if !entries.is_empty() {
-            validate::shape(names[0], &entries, &[count, 2][..1 + usize::from(hashed)])?;
+            let shape: &[usize] = if hashed { &[count, 2] } else { &[count] };
+            validate::shape(name, &entries, shape)?;
         }
-        let entries = Ints::new(op, names[0], entries)?;
-        let offsets = Ints::offsets(op, names[1], offsets)?;
+        let entries = Ints::new(op, name, entries)?;
+        let offsets = Ints::offsets(op, offsets_name, offsets)?;
         Ok(Self { hashed, entries, offsets, count })
     }
 
@@ -114,13 +112,16 @@ impl<'a> Map<'a> {
 ///
 /// # Errors
 /// If a list's type, shape or device does not fit, or the bounds check is `Fatal` and fails.
+#[doc(alias = "pruned_array_lookup", alias = "pruned_hashmap_lookup")]
 pub fn remap(context: &Context, remapping: &Remapping<'_>, batch: &Batch<'_>) -> Result<Tensor> {
     Operator::run(context, NAME, |op| {
         let map = Map::new(op, remapping.hashed, remapping.entries, remapping.offsets)?;
         let plan = map.plan(remapping.features, remapping.bounds_check)?;
         let batch = Checked::new(op, &plan, batch)?;
         let limits = remapping.original_rows.map(|rows| Ints::vector(op, "original_rows", rows)).transpose()?;
-        limits.iter().try_for_each(|limits| limits.require_len(plan.feature_count()))?;
+        if let Some(limits) = &limits {
+            limits.require_len(plan.feature_count())?;
+        }
         // SAFETY: both back ends write every lookup, or the tensor is dropped unread.
         let rows = unsafe { op.uninit(batch.indices.view().dtype(), &[batch.lookups])? };
         on_device!(lookups(op, &map, &batch, limits.as_ref(), &rows))?;
@@ -142,6 +143,7 @@ pub fn remap(context: &Context, remapping: &Remapping<'_>, batch: &Batch<'_>) ->
 /// assert_eq!(context.to_vec::<i32>(&rows)?, [1, -1, 7]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
+#[doc(alias = "pruned_array_lookup_from_row_idx")]
 pub fn remap_rows<'a, 'b>(
     context: &Context,
     remapping: &Remapping<'_>,

@@ -1,10 +1,8 @@
 // Remapping the indices of pruned tables, a thread per index. Scattered loads are the limit. `cpu.rs` and `hash.rs`
 // explain each function.
-#include "bounds.cuh"
-#include "checks.cuh"
 #include "random.cuh"
-
-constexpr u32 THREADS = 256;
+#include "segments/checks.cuh"
+#include "tbe-common/bounds.cuh"
 
 DEVICE u64 hash(i64 index, bool wide) {
     u32 n = (u32)index;
@@ -13,27 +11,23 @@ DEVICE u64 hash(i64 index, bool wide) {
     return wide ? murmur_finish(index) : n ^ n >> 16;
 }
 
-struct Map {
-    Checks checks;
-    Ints entries;
-    Ints offsets;
-    void* rows;
-    u64 count;
-    u32 hashed;
+struct MapParams {
+    FIELDS(MapParams);
 
-    DEVICE Span part(u64 table) const { return checks.span(offsets, table, count); }
-    DEVICE u64 limit(Span own) const { return hashed || !own.size() ? ~0ull >> 1 : own.size(); }
+    DEVICE Span entries_of(u64 table) const { return checks.span(offsets, table, count); }
+    DEVICE u64 limit(Span span) const { return hashed || !span.size() ? ~0ull >> 1 : span.size(); }
 
-    DEVICE i64 row(Span own, i64 index, bool wide) const {
-        if (index == -1 || !own.size()) {
+    DEVICE i64 row(Span span, i64 index, bool wide) const {
+        if (index == -1 || !span.size()) {
             return index;
         }
         if (!hashed) {
-            return entries[own.begin + index];
+            return entries[span.begin + index];
         }
-        for (u32 turn = 0; turn < 2; ++turn) {
-            u64 slot = own.begin + hash(index, wide != turn) % own.size();
-            for (u64 left = own.size(); left > 0; --left, slot = slot + 1 == own.end ? own.begin : slot + 1) {
+        // Linear probing, with the hash for each type of index.
+        for (u32 attempt = 0; attempt < 2; ++attempt) {
+            u64 slot = span.begin + hash(index, wide != attempt) % span.size();
+            for (u64 left = span.size(); left > 0; --left) {
                 i64 key = entries[2 * slot];
                 if (key == index) {
                     return entries[2 * slot + 1];
@@ -41,6 +35,7 @@ struct Map {
                 if (key == -1) {
                     break;
                 }
+                slot = slot + 1 == span.end ? span.begin : slot + 1;
             }
         }
         return -1;
@@ -51,50 +46,41 @@ struct Map {
     }
 };
 
-struct Lookups {
-    Map map;
-    Batch batch;
-    Audit audit;
-    Ints limits;
-};
+STRUCT(RemapLookupsParams);
 
-UNTYPED_KERNEL(remap_lookups, THREADS, 1, Lookups) {
-    SHARED u32 of_warp[THREADS / WARP];
-    Findings findings = take_findings(p.batch);
-    Batch ordered = in_order<THREADS>(p.batch, findings, of_warp);
-    if (findings.faulty) {
-        p.audit.note_offsets<THREADS>(p.batch, ordered);
+KERNEL(remap_lookups, 1) {
+    SHARED u32 scan_storage[THREADS / WARP];
+    BoundsFlags flags = take_flags(p.batch);
+    BatchParams repaired = repair_offsets<THREADS>(p.batch, flags, scan_storage);
+    if (flags.out_of_bounds) {
+        p.report.record_offsets<THREADS>(p.batch, repaired);
     }
-    for_each_lookup<THREADS, 4, false>(ordered, [&](const Lookup& lookup) {
+    for_each_lookup<THREADS, LOOKUPS_PER_THREAD, false>(repaired, [&](const Lookup& lookup) {
         if (!lookup.exists) {
             return;
         }
-        Span own = p.map.part(ordered.features[lookup.feature].table.first_row);
-        u64 limit = p.limits ? min(p.map.limit(own), (u64)max<i64>(p.limits[lookup.feature], 0)) : p.map.limit(own);
-        bool bad = false;
-        i64 index = lookup.position < ordered.offset(0) ? -1 : row_of(lookup.index, limit, bad);
-        if (bad) {
-            p.audit.note(lookup.feature, lookup.position, lookup.index, limit);
+        Span span = p.map.entries_of(repaired.features[lookup.feature].table.first_row);
+        u64 limit = p.limits ? min(p.map.limit(span), (u64)max<i64>(p.limits[lookup.feature], 0)) : p.map.limit(span);
+        bool out_of_bounds = false;
+        i64 index = lookup.position < repaired.offset(0) ? -1 : row_of(lookup.index, limit, out_of_bounds);
+        if (out_of_bounds) {
+            p.report.record(lookup.feature, lookup.position, lookup.index, limit);
         }
-        p.map.store(lookup.position, ordered.wide_indices, p.map.row(own, index, ordered.wide_indices));
+        p.map.store(lookup.position, repaired.wide_indices, p.map.row(span, index, repaired.wide_indices));
     });
 }
 
-struct OfRows {
-    Map map;
-    Ints tables;
-    Ints indices;
-};
+STRUCT(RemapRowsParams);
 
-UNTYPED_KERNEL(remap_rows, THREADS, 1, OfRows) {
+KERNEL(remap_rows, 1) {
     for (u64 at = grid_thread(THREADS); at < p.indices.len; at += grid_size(THREADS)) {
         i64 table = p.tables[at];
         i64 index = p.indices[at];
         i64 row = -1;
         if (p.map.checks.is_index(p.tables, at, table, p.map.offsets.len - 1)) {
-            Span own = p.map.part(table);
-            if (index != -1 && p.map.checks.is_index(p.indices, at, index, p.map.limit(own))) {
-                row = p.map.row(own, index, p.indices.wide);
+            Span span = p.map.entries_of(table);
+            if (index != -1 && p.map.checks.is_index(p.indices, at, index, p.map.limit(span))) {
+                row = p.map.row(span, index, p.indices.wide);
             }
         }
         p.map.store(at, p.indices.wide, row);

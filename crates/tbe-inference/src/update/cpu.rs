@@ -1,19 +1,12 @@
 //! Replacing rows on the CPU. Everything is checked before anything is written.
 
-use super::Updates;
-use crate::RowType;
+use super::{MANAGED, MANAGED_CACHING, SPARSE_TYPES, Updates};
 use fbgemm_core::{Result, View, ViewMut};
 use fbgemm_segments::check::{index, within};
 use fbgemm_segments::{Ints, Operator};
+use std::ops::Range;
 
-/// In the order of Python's `SparseType`.
-const TYPES: [RowType; 7] =
-    [RowType::F32, RowType::F16, RowType::Int8, RowType::Int4, RowType::Int2, RowType::BF16, RowType::FP8];
-/// The numbers of Python's `EmbeddingLocation`.
-const MANAGED: i64 = 1;
-const MANAGED_CACHING: i64 = 2;
-
-pub(super) fn place(
+pub(super) fn scatter(
     _: &Operator<'_>,
     from: View<'_>,
     indices: Option<&Ints<'_>>,
@@ -31,45 +24,73 @@ pub(super) fn place(
     Ok(())
 }
 
-pub(super) fn described(_: &Operator<'_>, updates: Updates<'_>) -> Result<()> {
-    let Updates { buffers, placements, starts, types, columns, bytes, tables, rows, offsets, lines, .. } = updates;
-    let [own, managed, cache] = buffers.map(|buffer| buffer.map_or(Ok(&mut [][..]), ViewMut::into_bytes));
-    let mut buffers = [own?, managed?, cache?];
-    let types = types.view().as_bytes()?;
-    let from = bytes.view().as_bytes()?;
-    let [placement, start, column, table, row, offset] =
-        [placements.host()?, starts.host()?, columns.host()?, tables.host()?, rows.host()?, offsets.host()?];
-    let line = lines.as_ref().map(Ints::host).transpose()?;
-    let buffer_of = |t: usize| usize::from([MANAGED, MANAGED_CACHING].contains(&placement.get(t)));
+/// Where one new row goes.
+struct RowCopy {
+    is_managed: bool,
+    /// Where it starts in its table's buffer.
+    table_start: usize,
+    cache_start: Option<usize>,
+    /// Its bytes among those of all new rows.
+    source: Range<usize>,
+}
 
-    let mut copies = Vec::new();
-    for at in (0..rows.len()).filter(|&at| row.get(at) != -1) {
-        let t = index(tables.name(), at, table.get(at), starts.len())?;
-        let buffer = buffer_of(t);
-        let row_type = TYPES[index("weights_tys", t, types[t].into(), TYPES.len())?];
-        let left = within(columns.name(), t, column.get(t), 0, i32::MAX as usize)?;
-        let dim = within(columns.name(), t + 1, column.get(t + 1), left + 1, i32::MAX as usize)? - left;
-        let size = row_type.used_bytes(dim).next_multiple_of(updates.row_alignment);
-        let first = within(starts.name(), t, start.get(t), 0, buffers[buffer].len())?;
-        let later = (0..starts.len()).filter(|&other| buffer_of(other) == buffer && start.get(other) > first as i64);
-        let end = later.fold(buffers[buffer].len(), |end, other| end.min(start.get(other) as usize));
-        let to = first + size * index(rows.name(), at, row.get(at), (end - first) / size)?;
-        let source = index(offsets.name(), at, offset.get(at), (from.len() + 1).saturating_sub(size))?;
-        copies.push((buffer, to, source, size));
-        if let Some(line) =
-            line.map(|line| line.get(at)).filter(|&line| line != -1 && placement.get(t) == MANAGED_CACHING)
-        {
-            let [count, width] = updates.cache_shape;
-            copies.push((
-                2,
-                width * index("lxu_cache_locations", at, line, if size <= width { count } else { 0 })?,
-                source,
-                size,
-            ));
+pub(super) fn described(_: &Operator<'_>, mut updates: Updates<'_>) -> Result<()> {
+    let dev_weights = bytes_or_none(updates.dev_weights.take())?;
+    let uvm_weights = bytes_or_none(updates.uvm_weights.take())?;
+    let cache = bytes_or_none(updates.cache.take())?;
+    let copies = plan_copies(&updates, dev_weights.len(), uvm_weights.len())?;
+    let from = updates.bytes.view().as_bytes()?;
+    for copy in copies {
+        let row = &from[copy.source];
+        let buffer = if copy.is_managed { &mut *uvm_weights } else { &mut *dev_weights };
+        buffer[copy.table_start..][..row.len()].copy_from_slice(row);
+        if let Some(start) = copy.cache_start {
+            cache[start..][..row.len()].copy_from_slice(row);
         }
     }
-    copies
-        .into_iter()
-        .for_each(|(buffer, to, source, size)| buffers[buffer][to..][..size].copy_from_slice(&from[source..][..size]));
     Ok(())
+}
+
+fn bytes_or_none(buffer: Option<ViewMut<'_>>) -> Result<&mut [u8]> {
+    buffer.map_or(Ok(&mut []), ViewMut::into_bytes)
+}
+
+/// Checks every value against the sizes of the buffers.
+fn plan_copies(updates: &Updates<'_>, dev_bytes: usize, uvm_bytes: usize) -> Result<Vec<RowCopy>> {
+    let types = updates.types.view().as_bytes()?;
+    let placements = updates.placements.host()?;
+    let starts = updates.starts.host()?;
+    let columns = updates.columns.host()?;
+    let tables = updates.tables.host()?;
+    let rows = updates.rows.host()?;
+    let offsets = updates.offsets.host()?;
+    let lines = updates.lines.as_ref().map(Ints::host).transpose()?;
+    let in_uvm = |t: usize| [MANAGED, MANAGED_CACHING].contains(&placements.get(t));
+
+    let mut copies = Vec::new();
+    for at in (0..rows.len()).filter(|&at| rows.get(at) != -1) {
+        let t = index(updates.tables.name(), at, tables.get(at), starts.len())?;
+        let is_managed = in_uvm(t);
+        let buffer_bytes = if is_managed { uvm_bytes } else { dev_bytes };
+        let row_type = SPARSE_TYPES[index("weights_tys", t, types[t].into(), SPARSE_TYPES.len())?];
+        let left = within(updates.columns.name(), t, columns.get(t), 0, i32::MAX as usize)?;
+        let right = within(updates.columns.name(), t + 1, columns.get(t + 1), left + 1, i32::MAX as usize)?;
+        let row_bytes = row_type.used_bytes(right - left).next_multiple_of(updates.row_alignment);
+        let first = within(updates.starts.name(), t, starts.get(t), 0, buffer_bytes)?;
+        let later = (0..starts.len()).filter(|&other| in_uvm(other) == is_managed && starts.get(other) > first as i64);
+        let end = later.fold(buffer_bytes, |end, other| end.min(starts.get(other) as usize));
+        let row = index(updates.rows.name(), at, rows.get(at), (end - first) / row_bytes)?;
+        let sources = (updates.bytes.view().len() + 1).saturating_sub(row_bytes);
+        let source = index(updates.offsets.name(), at, offsets.get(at), sources)?;
+
+        let line = lines.map_or(-1, |lines| lines.get(at));
+        let mut cache_start = None;
+        if line != -1 && placements.get(t) == MANAGED_CACHING {
+            let usable_lines = if row_bytes <= updates.line_bytes { updates.cache_lines } else { 0 };
+            cache_start = Some(updates.line_bytes * index("lxu_cache_locations", at, line, usable_lines)?);
+        }
+        let table_start = first + row * row_bytes;
+        copies.push(RowCopy { is_managed, table_start, cache_start, source: source..source + row_bytes });
+    }
+    Ok(copies)
 }

@@ -4,7 +4,7 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use crate::Plan;
+use crate::{Plan, RowType};
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Error, Result, View, ViewMut};
@@ -59,9 +59,9 @@ pub fn replace_rows(context: &Context, table: ViewMut<'_>, indices: View<'_>, ro
         validate::storage("table", &table.view(), DType::U8, table.view().len(), op)?;
         validate::shape("rows", &rows, &[indices.len(), row_bytes])?;
         if row_bytes == 0 {
-            return Err(Error::invalid("table", "of rows with at least one byte", "of empty rows"));
+            return Err(Error::bad_argument("table", "`table` has rows of no bytes"));
         }
-        place_rows(op, bytes(op, "rows", rows)?.view(), Some(&indices), table, row_bytes)
+        scatter_rows(op, bytes(op, "rows", rows)?.view(), Some(&indices), table, row_bytes)
     })
 }
 
@@ -73,7 +73,7 @@ fn bytes<'a>(op: &Operator<'_>, name: &str, view: View<'a>) -> Result<Dense<'a>>
 
 /// Copies each row of the contiguous bytes `from` to the start of the row of `to` that `indices` names, or else to that
 /// of its own number. Those have `row_bytes` each, which is at least as many.
-pub(crate) fn place_rows(
+pub(crate) fn scatter_rows(
     op: &Operator<'_>,
     from: View<'_>,
     indices: Option<&Ints<'_>>,
@@ -82,7 +82,7 @@ pub(crate) fn place_rows(
 ) -> Result<()> {
     let [count, used] = validate::axes("rows", &from)?;
     assert!(used <= row_bytes && indices.map_or(to.view().len() / row_bytes, Ints::len) == count);
-    on_device!(place(op, from, indices, to, row_bytes))
+    on_device!(scatter(op, from, indices, to, row_bytes))
 }
 
 /// The arguments of FBGEMM's `emb_inplace_update`, whose tables are described by tensors instead of a plan.
@@ -103,10 +103,18 @@ pub struct Described<'a> {
     pub cache: Option<(ViewMut<'a>, View<'a>)>,
 }
 
-/// [`Described`] with its types and shapes checked.
+/// Python's `SparseType`s, in the order of their numbers.
+const SPARSE_TYPES: [RowType; 7] =
+    [RowType::F32, RowType::F16, RowType::Int8, RowType::Int4, RowType::Int2, RowType::BF16, RowType::FP8];
+/// The numbers of Python's `EmbeddingLocation`.
+const MANAGED: i64 = 1;
+const MANAGED_CACHING: i64 = 2;
+
+/// [`Described`] with its types and shapes checked. A buffer that is empty is `None`.
 struct Updates<'a> {
-    /// The third is the cache.
-    buffers: [Option<ViewMut<'a>>; 3],
+    dev_weights: Option<ViewMut<'a>>,
+    uvm_weights: Option<ViewMut<'a>>,
+    cache: Option<ViewMut<'a>>,
     placements: Ints<'a>,
     starts: Ints<'a>,
     types: Dense<'a>,
@@ -116,8 +124,8 @@ struct Updates<'a> {
     rows: Ints<'a>,
     offsets: Ints<'a>,
     lines: Option<Ints<'a>>,
-    /// The lines of the cache, and the bytes of each.
-    cache_shape: [usize; 2],
+    cache_lines: usize,
+    line_bytes: usize,
     row_alignment: usize,
 }
 
@@ -128,15 +136,13 @@ pub fn update_described(context: &Context, given: Described<'_>) -> Result<()> {
             return Err(Error::invalid("row_alignment", "from 1 to 65536", given.row_alignment));
         }
         let (cache, lines) = given.cache.filter(|(cache, lines)| !cache.view().is_empty() && !lines.is_empty()).unzip();
-        let cache_shape =
+        let [cache_lines, line_bytes] =
             cache.as_ref().map_or(Ok([0, 0]), |cache| validate::axes("lxu_cache_weights", &cache.view()))?;
-        let [own, managed] = given.buffers;
-        let buffers = [Some(own), Some(managed), cache].map(|buffer| buffer.filter(|buffer| !buffer.view().is_empty()));
-        for (name, buffer) in ["dev_weights", "uvm_weights", "lxu_cache_weights"].into_iter().zip(&buffers) {
-            buffer.iter().try_for_each(|buffer| bytes(op, name, buffer.view()).map(drop))?;
-        }
+        let [dev_weights, uvm_weights] = given.buffers;
         let updates = Updates {
-            buffers,
+            dev_weights: unless_empty(op, "dev_weights", Some(dev_weights))?,
+            uvm_weights: unless_empty(op, "uvm_weights", Some(uvm_weights))?,
+            cache: unless_empty(op, "lxu_cache_weights", cache)?,
             placements: Ints::vector(op, "weights_placements", given.placements)?,
             starts: Ints::vector(op, "weights_offsets", given.starts)?,
             types: bytes(op, "weights_tys", given.types)?,
@@ -146,7 +152,8 @@ pub fn update_described(context: &Context, given: Described<'_>) -> Result<()> {
             rows: Ints::vector(op, "update_row_indices", given.rows)?,
             offsets: Ints::vector(op, "update_offsets", given.offsets)?,
             lines: lines.map(|lines| Ints::vector(op, "lxu_cache_locations", lines)).transpose()?,
-            cache_shape,
+            cache_lines,
+            line_bytes,
             row_alignment: given.row_alignment,
         };
         let tables = updates.starts.len();
@@ -154,11 +161,23 @@ pub fn update_described(context: &Context, given: Described<'_>) -> Result<()> {
         updates.placements.require_len(tables)?;
         validate::len("weights_tys", &given.types, tables)?;
         updates.columns.require_len(tables + 1)?;
-        updates.lines.iter().chain([&updates.tables]).try_for_each(|list| list.require_len(count))?;
+        if let Some(lines) = &updates.lines {
+            lines.require_len(count)?;
+        }
+        updates.tables.require_len(count)?;
         // The closing offset is optional.
         if updates.offsets.len() != count {
             updates.offsets.require_len(count + 1)?;
         }
         on_device!(described(op, updates))
     })
+}
+
+/// Checks a buffer of bytes.
+fn unless_empty<'a>(op: &Operator<'_>, name: &str, buffer: Option<ViewMut<'a>>) -> Result<Option<ViewMut<'a>>> {
+    let buffer = buffer.filter(|buffer| !buffer.view().is_empty());
+    if let Some(buffer) = &buffer {
+        bytes(op, name, buffer.view())?;
+    }
+    Ok(buffer)
 }

@@ -1,16 +1,9 @@
-// Replacing rows: LANES lanes copy each, in words where its addresses allow. `cpu.rs` has the same checks.
-#include "checks.cuh"
+// Replacing rows: LANES lanes copy each, in words where its addresses allow. Memory bandwidth is the limit. `cpu.rs`
+// has the same checks.
 #include "row_type.cuh"
+#include "segments/checks.cuh"
 
-constexpr u32 THREADS = 256;
-constexpr u32 LANES = 16;
-constexpr i64 MANAGED = 1;
-constexpr i64 MANAGED_CACHING = 2;
-
-struct Bytes {
-    u8* data;
-    u64 len;
-};
+STRUCT(ByteBuffer);
 
 DEVICE void copy_row(u8* to, const u8* from, u64 size) {
     u64 words = ((u64)to | (u64)from) % 4 ? 0 : size / 4;
@@ -22,53 +15,29 @@ DEVICE void copy_row(u8* to, const u8* from, u64 size) {
     }
 }
 
-struct Place {
-    Checks checks;
-    Ints indices;
-    Bytes from;
-    Bytes to;
-    u64 count;
-    u64 used;
-    u64 row_bytes;
-};
+STRUCT(ScatterRowsParams);
 
-UNTYPED_KERNEL(place_rows, THREADS, 1, Place) {
+KERNEL(scatter_rows, 1) {
     for (u64 at = grid_thread(THREADS) / LANES; at < p.count; at += grid_size(THREADS) / LANES) {
         i64 row = p.indices ? p.indices[at] : at;
         if (row != -1 && p.checks.is_index(p.indices, at, row, p.to.len / p.row_bytes)) {
-            copy_row(p.to.data + row * p.row_bytes, p.from.data + at * p.used, p.used);
+            copy_row(p.to.data + row * p.row_bytes, p.from.data + at * p.used_bytes, p.used_bytes);
         }
     }
 }
 
-struct Described {
-    Checks checks;
-    Ints placements;
-    Ints starts;
-    Ints columns;
-    Ints tables;
-    Ints rows;
-    Ints offsets;
-    Ints lines;
-    Bytes own;
-    Bytes managed;
-    Bytes cache;
-    Bytes types;
-    Bytes from;
-    u64 cache_lines;
-    u64 cache_width;
-    u64 row_alignment;
-    u32 types_name;
+struct DescribedParams {
+    FIELDS(DescribedParams);
 
     DEVICE bool is_managed(u64 table) const {
         return placements[table] == MANAGED || placements[table] == MANAGED_CACHING;
     }
-    DEVICE bool is_within(const Ints& list, u64 at, i64 low, i64 high) const {
+    DEVICE bool is_within(const DeviceInts& list, u64 at, i64 low, i64 high) const {
         return checks.within(list, at, list[at], low, high) == list[at];
     }
 };
 
-UNTYPED_KERNEL(update_described, THREADS, 1, Described) {
+KERNEL(update_described, 1) {
     for (u64 at = grid_thread(THREADS) / LANES; at < p.rows.len; at += grid_size(THREADS) / LANES) {
         i64 t = p.tables[at];
         i64 row = p.rows[at];
@@ -76,18 +45,18 @@ UNTYPED_KERNEL(update_described, THREADS, 1, Described) {
         if (row == -1 || !p.checks.is_index(p.tables, at, t, p.starts.len)) {
             continue;
         }
-        Bytes buffer = p.is_managed(t) ? p.managed : p.own;
-        u32 given = p.types.data[t];
-        if (given > 6) {
-            p.checks.report(Violation::Below, p.types_name, t, given, 7);
-        }
-        if (given > 6 || !p.is_within(p.columns, t, 0, 0x7FFFFFFE) ||
-            !p.is_within(p.columns, t + 1, p.columns[t] + 1, 0x7FFFFFFF) || !p.is_within(p.starts, t, 0, buffer.len)) {
+        ByteBuffer buffer = p.is_managed(t) ? p.uvm_weights : p.dev_weights;
+        u32 sparse_type = p.types.data[t];
+        if (sparse_type >= SPARSE_TYPE_COUNT) {
+            p.checks.report(Violation::Below, p.types_name, t, sparse_type, SPARSE_TYPE_COUNT);
             continue;
         }
-        // Python's `SparseType` has another order.
-        u32 type = given < 2 ? given : given < 5 ? given + 2 : given - 3;
-        u64 size = header_of(type) + (p.columns[t + 1] - p.columns[t]) * bits_of(type) / 8;
+        if (!p.is_within(p.columns, t, 0, 0x7FFFFFFE) || !p.is_within(p.columns, t + 1, p.columns[t] + 1, 0x7FFFFFFF) ||
+            !p.is_within(p.starts, t, 0, buffer.len)) {
+            continue;
+        }
+        u32 type = p.sparse_types[sparse_type];
+        u64 size = header_bytes(type) + (p.columns[t + 1] - p.columns[t]) * bits_of(type) / 8;
         u64 first = p.starts[t];
         u64 end = buffer.len;
         size = (size + p.row_alignment - 1) / p.row_alignment * p.row_alignment;
@@ -102,8 +71,8 @@ UNTYPED_KERNEL(update_described, THREADS, 1, Described) {
         }
         copy_row(buffer.data + first + row * size, p.from.data + source, size);
         i64 line = p.lines && p.placements[t] == MANAGED_CACHING ? p.lines[at] : -1;
-        if (line != -1 && p.checks.is_index(p.lines, at, line, size <= p.cache_width ? p.cache_lines : 0)) {
-            copy_row(p.cache.data + line * p.cache_width, p.from.data + source, size);
+        if (line != -1 && p.checks.is_index(p.lines, at, line, size <= p.line_bytes ? p.cache_lines : 0)) {
+            copy_row(p.cache.data + line * p.line_bytes, p.from.data + source, size);
         }
     }
 }

@@ -7,7 +7,7 @@ mod updates;
 
 fn main() {
     let mut suite = fbgemm_testkit::Suite::from_arguments();
-    suite.compiles(&fbgemm_tbe_inference::internal::CATALOG);
+    suite.compiles("tbe-inference");
     lookups::add(&mut suite);
     pruned::add(&mut suite);
     updates::add(&mut suite);

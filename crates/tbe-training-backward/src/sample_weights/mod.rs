@@ -33,6 +33,7 @@ impl<'a> WeightsOptions<'a> {
     }
 
     /// An I32 or I64 for each feature. Where it is zero, the feature's rows are not read and its gradients are zero.
+    #[doc(alias = "feature_requires_grad")]
     pub fn with_features(self, wanted: impl Into<View<'a>>) -> Self {
         Self { features: Some(wanted.into()), ..self }
     }

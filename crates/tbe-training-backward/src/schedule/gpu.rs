@@ -1,53 +1,64 @@
 //! The launchers of `schedule.cu`.
 
-use super::{Decay, Due};
-use crate::kernels::SCHEDULE;
+use super::{Decay, PeriodicWork};
+use crate::optimizers::Settings;
 use crate::progress::Hyper;
-use crate::rules::Settings;
+use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::{Context, Result, Tensor};
-use fbgemm_gpu::{Grid, Stream};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
 use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_common::internal::TableLayout;
 use fbgemm_tbe_common::internal::batch::{BatchParams, DeviceBatch};
 
 const THREADS: u32 = DeviceBatch::THREADS;
+const LOOKUPS_PER_THREAD: usize = 4;
+
+#[derive(Kernel)]
+#[kernel(file = "schedule.cu", constants(THREADS, LOOKUPS_PER_THREAD))]
+#[entry(advance_step(PeriodicParams), threads = THREADS)]
+#[entry(do_due_work(PeriodicParams), threads = THREADS)]
+#[entry(mark_averaged(PeriodicParams), threads = THREADS)]
+#[entry(decay_weights(DecayParams), threads = THREADS)]
+struct ScheduleKernel;
 
 #[repr(C)]
-struct Periodic {
-    due: Due,
+#[derive(DeviceType)]
+struct PeriodicParams {
+    work: PeriodicWork,
     tables: *const TableLayout,
     table_count: u32,
 }
 
 #[repr(C)]
+#[derive(DeviceType)]
 struct DecayParams {
     batch: BatchParams,
     settings: Settings,
-    prev_iter: *const u8,
-    learning_rate: *const u8,
+    prev_iter: *const f32,
+    learning_rate: *const f32,
+    /// May be null.
     hyper: *const Hyper,
-    step: *const u8,
+    step: *const u64,
     ahead: u64,
+    /// Starts as zeros.
     result: *mut f32,
 }
 
-pub(super) fn advance(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
+pub(super) fn advance(context: &Context, plan: &Plan, work: &PeriodicWork) -> Result<()> {
     Stream::run(context, |stream| {
         let tables = plan.device_layouts(stream)?;
-        let params = Periodic { due: *due, tables, table_count: plan.tables().len() as u32 };
+        let params = PeriodicParams { work: *work, tables, table_count: plan.tables().len() as u32 };
         // SAFETY: the kernels stay inside the plan's tables and the slots that the intervals stand for.
         unsafe {
-            let one_block = Grid { blocks: 1, threads: THREADS };
-            if due.ahead == 0 || due.refresh_interval != 0 {
-                stream.launch_untyped(SCHEDULE.general(), "advance_step", one_block, &params)?;
+            if work.ahead == 0 || work.refresh_interval != 0 {
+                stream.launch(ScheduleKernel.advance_step(), 1, &params)?;
             }
-            if due.refresh_interval != 0 || due.average_interval != 0 {
-                let grid =
-                    Grid::covering(plan.elements(), 4 * THREADS as usize, THREADS).at_most(8 * stream.info().num_sms);
-                stream.launch_untyped(SCHEDULE.general(), "do_due_work", grid, &params)?;
+            if work.refresh_interval != 0 || work.average_interval != 0 {
+                let blocks = grid_stride_blocks(plan.elements(), 4 * THREADS as usize).min(8 * stream.info().num_sms);
+                stream.launch(ScheduleKernel.do_due_work(), blocks, &params)?;
             }
-            if due.ahead != 0 && due.average_interval != 0 {
-                stream.launch_untyped(SCHEDULE.general(), "mark_averaged", one_block, &params)?;
+            if work.ahead != 0 && work.average_interval != 0 {
+                stream.launch(ScheduleKernel.mark_averaged(), 1, &params)?;
             }
             Ok(())
         }
@@ -60,15 +71,16 @@ pub(super) fn decay(context: &Context, decay: &Decay<'_>, result: &mut Tensor) -
         let params = DecayParams {
             batch: device.params,
             settings: decay.settings,
-            prev_iter: decay.prev_iter.as_ptr(),
-            learning_rate: decay.learning_rate.as_ptr(),
+            prev_iter: decay.prev_iter.as_ptr().cast(),
+            learning_rate: decay.learning_rate.as_ptr().cast(),
             hyper: decay.hyper,
-            step: decay.step.as_ptr(),
+            step: decay.step.as_ptr().cast(),
             ahead: decay.ahead,
             result: result.data(),
         };
         device.inspect(stream)?;
+        let blocks = device.lookup_blocks(stream, LOOKUPS_PER_THREAD);
         // SAFETY: the kernel clamps every offset and index, and the result has an element per lookup.
-        unsafe { stream.launch_untyped(SCHEDULE.general(), "decay_weights", device.lookups_grid(stream, 4), &params) }
+        unsafe { stream.launch(ScheduleKernel.decay_weights(), blocks, &params) }
     })
 }

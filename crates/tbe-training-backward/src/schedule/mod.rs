@@ -4,9 +4,9 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
+use crate::optimizers::Settings;
 use crate::progress::Hyper;
-use crate::rules::Settings;
-use crate::state::Pointers;
+use crate::state::{StatePointers, missing};
 use crate::{Optimizer, Slot, State};
 use fbgemm_core::internal::{Operator, on_device, validate};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
@@ -46,9 +46,9 @@ pub fn advance<'a>(
     Operator::run(context, "tbe_advance", |_| {
         validate::storage("step", &step.view(), DType::I64, 1, context)?;
         let state = state.pointers(context, plan, optimizer, 0)?;
-        let due = Due { step: step.as_mut_ptr().cast(), ahead: 0, ..Due::ahead(plan, state) };
-        let due = due.with_search(optimizer)?;
-        on_device!(advance(context, plan, &if training { due.with_average(optimizer)? } else { due }))
+        let work = PeriodicWork { step: step.as_mut_ptr().cast(), ahead: 0, ..PeriodicWork::ahead(plan, state) };
+        let work = work.with_search(optimizer)?;
+        on_device!(advance(context, plan, &if training { work.with_average(optimizer)? } else { work }))
     })
 }
 
@@ -58,7 +58,7 @@ pub fn average_if_due(context: &Context, plan: &Plan, optimizer: &Optimizer, sta
         return Ok(());
     }
     let state = state.pointers(context, plan, optimizer, 0)?;
-    run_ahead(context, plan, &Due::ahead(plan, state).with_average(optimizer)?)
+    run_ahead(context, plan, &PeriodicWork::ahead(plan, state).with_average(optimizer)?)
 }
 
 /// Searches for the largest count, if that is due at the coming step. The state must have its progress, and be that of
@@ -74,21 +74,22 @@ pub fn search_counts_if_due(
         return Ok(());
     }
     let state = state.pointers(context, plan, optimizer, lookups)?;
-    run_ahead(context, plan, &Due::ahead(plan, state).with_search(optimizer)?)
+    run_ahead(context, plan, &PeriodicWork::ahead(plan, state).with_search(optimizer)?)
 }
 
-fn run_ahead(context: &Context, plan: &Plan, due: &Due) -> Result<()> {
-    if due.step.is_null() {
-        return Err(Error::invalid("step", "1 element of i64", "missing"));
+fn run_ahead(context: &Context, plan: &Plan, work: &PeriodicWork) -> Result<()> {
+    if work.step.is_null() {
+        return Err(missing("step", 1, DType::I64));
     }
-    on_device!(advance(context, plan, due))
+    on_device!(advance(context, plan, work))
 }
 
-/// Checked periodic work: `Due` in `schedule.cu`. An interval of zero means never.
+/// Checked periodic work. An interval of zero means never.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Due {
-    state: Pointers,
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+struct PeriodicWork {
+    state: StatePointers,
     step: *mut i64,
     /// 1 if the work is that of the next step, which an update will count, and 0 if this call counts it.
     ahead: u64,
@@ -97,12 +98,12 @@ struct Due {
     average_from: i64,
     rows: usize,
     coefficient: f32,
-    table_type: u32,
+    table_dtype: DType,
 }
 
-impl Due {
+impl PeriodicWork {
     /// No work, for the step after that of the state's progress.
-    fn ahead(plan: &Plan, state: Pointers) -> Self {
+    fn ahead(plan: &Plan, state: StatePointers) -> Self {
         Self {
             state,
             step: state.progress.step,
@@ -112,14 +113,16 @@ impl Due {
             average_from: 0,
             rows: plan.rows(),
             coefficient: 0.0,
-            table_type: plan.table_dtype() as u32,
+            table_dtype: plan.table_dtype(),
         }
     }
 
     fn with_search(self, optimizer: &Optimizer) -> Result<Self> {
         let Some(counter) = optimizer.counter else { return Ok(self) };
         if !self.state.slot(Slot::RowCounter).is_flat() {
-            return Err(Error::invalid(Slot::RowCounter.name(), "in one buffer to be searched", "a list of addresses"));
+            let sentence =
+                "`row_counter` is a list of addresses, but the search for the largest count needs one buffer";
+            return Err(Error::bad_argument(Slot::RowCounter.name(), sentence));
         }
         Ok(Self { refresh_interval: counter.refresh_interval, ..self })
     }
@@ -127,7 +130,7 @@ impl Due {
     fn with_average(self, optimizer: &Optimizer) -> Result<Self> {
         let Some(average) = optimizer.moving_average else { return Ok(self) };
         if !self.state.rows.is_flat() {
-            return Err(Error::invalid("weights", "in one buffer for a moving average", "in several"));
+            return Err(Error::bad_argument("weights", "a moving average needs all `weights` in one buffer"));
         }
         Ok(Self {
             average_interval: average.interval,
@@ -169,8 +172,8 @@ pub fn decayed_weights<'a>(
     learning_rate: impl Into<View<'a>>,
     step: impl Into<View<'a>>,
 ) -> Result<Tensor> {
-    let at = Upcoming { learning_rate: learning_rate.into(), hyper: None, step: step.into() };
-    decay_weights(context, plan, optimizer, batch, prev_iter.into(), at, 0)
+    let upcoming = Upcoming { learning_rate: learning_rate.into(), hyper: None, step: step.into() };
+    decay_weights(context, plan, optimizer, batch, prev_iter.into(), upcoming, 0)
 }
 
 /// What a forward call needs to know of the update that will follow it.

@@ -1,19 +1,10 @@
 // Lists the distinct rows of the sorted lookups, and gives each lookup the address of its row's gradient. A thread
 // takes a lookup, and memory bandwidth is the limit.
-#include "runs.cuh"
+#include "segments/runs.cuh"
 
-constexpr u32 THREADS = 256;
+STRUCT(DistinctParams);
 
-struct Distinct {
-    SortedKeys keys;
-    const u32* ranks;  // from `rank_runs`
-    u64* rows;
-    u8* values;
-    u64* addresses;
-    u32 row_bytes;
-};
-
-UNTYPED_KERNEL(number_rows, THREADS, 1, Distinct) {
+KERNEL(number_rows, 1) {
     for (u64 at = grid_thread(THREADS); at < p.keys.count; at += grid_size(THREADS)) {
         u32 runs = p.ranks[at + 1];
         if (runs != p.ranks[at]) {

@@ -1,14 +1,14 @@
 //! The update on the CPU.
 //!
 //! Tasks take even shares of the sorted lookups, cut where the row changes, so one thread sums a row's gradients, in
-//! the order of the batch. It sums a few rows' gradients into a buffer that stays in L1, then applies the rule to
+//! the order of the batch. It sums a few rows' gradients into a buffer that stays in L1, then applies the optimizer to
 //! those rows while it prefetches the next few. Memory latency is the limit.
 //!
 //! A task's lists do not grow with the batch, so that no lack of memory can stop an update half way.
 
 use super::{NAME, Update};
+use crate::optimizers::{OptimizerKind, RowRef, Step};
 use crate::progress::{AVERAGED, describe_skipped};
-use crate::rules::{Place, Rule, Step};
 use crate::state::ROW_SLOTS;
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_simd::{MAX_LANES, Task, Vector, dispatch, load, prefetch};
@@ -35,13 +35,14 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
     }
     let progress = update.state.progress;
     // SAFETY: the state was checked for this context, and `update` borrows it.
-    let (settings, steps) = unsafe { (update.settings.current(progress.hyper), progress.step.as_ref()) };
-    let number = steps.map_or(saved.header.step, |steps| steps.wrapping_add(1));
+    let settings = unsafe { update.settings.current(progress.hyper) };
+    // SAFETY: as above.
+    let number = unsafe { progress.step.as_ref() }.map_or(saved.header.step, |steps| steps.wrapping_add(1));
     // SAFETY: as above.
     let step = unsafe { Step::new(&update.state, &settings, update.plan.table_dtype(), number) };
 
     let keys = saved.keys;
-    let lookups = saved.picks.len();
+    let lookups = saved.positions.len();
     let tables = update.plan.table_layouts();
     // The first position from `at` on whose key is at least `key`.
     let first_from = |at: usize, end: usize, key: usize| keys.partition_point(at..end, |other| other < key);
@@ -79,24 +80,24 @@ impl Tally {
 /// Reports the skipped rows, and counts the step unless every row was skipped.
 fn finish(update: &Update<'_>, tally: Tally) {
     let progress = update.state.progress;
-    // SAFETY: each pointer is null or was checked for this context, `update` borrows them, and the tasks have ended.
-    let (step, counter, total) =
-        unsafe { (progress.step.as_mut(), progress.counter.as_mut(), progress.skipped.as_mut()) };
     let skipped = tally.skipped.into_inner();
     if skipped > 0 {
         log::warn!("{}", describe_skipped([skipped as i64, 0, 0, 0]).during(NAME));
-        if let Some(total) = total {
+        // SAFETY: the pointer is null or was checked for this context, `update` borrows it, and the tasks have ended.
+        if let Some(total) = unsafe { progress.skipped.as_mut() } {
             *total = total.wrapping_add(skipped as i64);
         }
         if skipped == tally.rows.into_inner() {
             return;
         }
     }
-    let Some(counter) = counter else { return };
-    counter.updates = counter.updates.wrapping_add(update.state.rounds);
-    if let Some(step) = step {
+    // SAFETY: as above.
+    let Some(counter) = (unsafe { progress.counter.as_mut() }) else { return };
+    counter.updates = counter.updates.wrapping_add(update.state.stochastic_rounding);
+    // SAFETY: as above.
+    if let Some(step) = unsafe { progress.step.as_mut() } {
         *step = step.wrapping_add(1);
-        counter.marks &= !AVERAGED;
+        counter.flags &= !AVERAGED;
     }
 }
 
@@ -125,7 +126,7 @@ impl<'a> TableUpdate<'a> {
         let weights = unsafe { state.rows.table(plan, table, step.dtype.size(), true) };
         let slots = std::array::from_fn(|slot| match state.slots[slot].exists() {
             // SAFETY: as above.
-            true => unsafe { state.slots[slot].table(plan, table, 4, slot < update.rule.element_states()) },
+            true => unsafe { state.slots[slot].table(plan, table, 4, slot < update.kind.element_states()) },
             false => TableRows::NONE,
         });
         Self { context, update, step, saved, table, weights, slots }
@@ -169,22 +170,22 @@ impl<'a> TableUpdate<'a> {
     /// `buffer` must have room for a round, and nothing else may use it.
     unsafe fn update_rows(&self, lookups: Range<usize>, buffer: *mut f32, tally: &Tally) {
         let terms = self.terms(lookups.clone());
-        let borders = self.saved.keys.run_offsets(lookups.clone());
-        let starts = &borders[..borders.len() - 1];
-        let places: Vec<_> = starts.iter().map(|&start| self.place(lookups.start + start as usize, buffer)).collect();
+        let offsets = self.saved.keys.run_offsets(lookups.clone());
+        let starts = &offsets[..offsets.len() - 1];
+        let rows: Vec<_> = starts.iter().map(|&start| self.row_ref(lookups.start + start as usize, buffer)).collect();
 
-        let rule = self.update.rule;
+        let kind = self.update.kind;
         let round = self.rows_per_round();
         let mut skipped = 0;
-        places.iter().take(round).for_each(|place| fetch(rule, self.step, place));
-        for first in (0..places.len()).step_by(round) {
-            let end = places.len().min(first + round);
+        rows.iter().take(round).for_each(|row| prefetch_row(kind, self.step, row));
+        for first in (0..rows.len()).step_by(round) {
+            let end = rows.len().min(first + round);
             // SAFETY: the buffer has room for a round, which these rows are of.
-            unsafe { self.sum(&terms, &borders[first..=end], buffer) };
-            let round = Round { rule, step: self.step, places: &places[first..], count: end - first };
+            unsafe { self.sum(&terms, &offsets[first..=end], buffer) };
+            let round = Round { kind, step: self.step, rows: &rows[first..], count: end - first };
             skipped += dispatch(self.context, round);
         }
-        tally.add(places.len(), skipped);
+        tally.add(rows.len(), skipped);
     }
 
     /// Updates the one row of `lookups`.
@@ -192,9 +193,9 @@ impl<'a> TableUpdate<'a> {
     /// # Safety
     /// `buffer` must have room for a row, and nothing else may use it.
     unsafe fn update_hot_row(&self, lookups: Range<usize>, buffer: *mut f32, tally: &Tally) {
-        let rule = self.update.rule;
-        let place = self.place(lookups.start, buffer);
-        fetch(rule, self.step, &place);
+        let kind = self.update.kind;
+        let row = self.row_ref(lookups.start, buffer);
+        prefetch_row(kind, self.step, &row);
         let mut totals = vec![0f64; self.table.dim];
         for first in lookups.clone().step_by(CHAINS_PER_LIST * CHAIN) {
             let terms = self.terms(first..lookups.end.min(first + CHAINS_PER_LIST * CHAIN));
@@ -211,12 +212,12 @@ impl<'a> TableUpdate<'a> {
             // SAFETY: the caller's promise.
             unsafe { buffer.add(column).write(total as f32) };
         }
-        tally.add(1, dispatch(self.context, Round { rule, step: self.step, places: &[place], count: 1 }));
+        tally.add(1, dispatch(self.context, Round { kind, step: self.step, rows: &[row], count: 1 }));
     }
 
     /// The row that the sorted lookup `at` has.
     #[inline(always)]
-    fn place(&self, at: usize, gradient: *const f32) -> Place {
+    fn row_ref(&self, at: usize, gradient: *const f32) -> RowRef {
         let key = self.saved.keys.get(at);
         let row = key - self.table.first_row;
         // SAFETY: keys are sorted, and the first and last of this table's are its rows. The weights and the slots were
@@ -224,47 +225,47 @@ impl<'a> TableUpdate<'a> {
         let weights = unsafe { self.weights.row(row, at) };
         // SAFETY: as above.
         let slots = self.slots.map(|slot| unsafe { slot.row(row, at) }.cast());
-        Place { gradient, weights, slots, dim: self.table.dim, key }
+        RowRef { gradient, weights, slots, dim: self.table.dim, key }
     }
 
     /// The gradient of each sorted lookup. One that does not lie inside the gradient is null.
     fn terms(&self, lookups: Range<usize>) -> Vec<Term> {
         let gradient = self.update.gradient.params();
         let element_size = self.update.gradient.dtype().size();
-        let sources = self.saved.sources;
+        let gradient_rows = self.saved.gradient_rows;
         let dim = self.table.dim;
-        let term = move |pick: u32| {
-            let source = sources.get(pick as usize)?;
-            let start = gradient.locate(source.gradient, dim)?;
-            Some(Term { row: gradient.data.wrapping_add(start * element_size), scale: source.scale })
+        let term = move |position: u32| {
+            let gradient_row = gradient_rows.get(position as usize)?;
+            let start = gradient.locate(gradient_row.start, dim)?;
+            Some(Term { row: gradient.data.wrapping_add(start * element_size), scale: gradient_row.scale })
         };
         let absent = Term { row: std::ptr::null(), scale: 0.0 };
-        self.saved.picks[lookups].iter().map(move |&pick| term(pick).unwrap_or(absent)).collect()
+        self.saved.positions[lookups].iter().map(move |&position| term(position).unwrap_or(absent)).collect()
     }
 
-    /// Writes the sum of the terms between each two borders.
+    /// Writes the sum of the terms between each two offsets.
     ///
     /// # Safety
     /// The terms must come from `terms`, and `to` must have room for the sums.
-    unsafe fn sum(&self, terms: &[Term], borders: &[u32], to: *mut f32) {
+    unsafe fn sum(&self, terms: &[Term], offsets: &[u32], to: *mut f32) {
         let dim = self.table.dim;
         let sums =
-            Sums { dim, terms, borders, mean: false, output: to.cast(), output_dtype: DType::F32, output_stride: dim };
+            Sums { dim, terms, offsets, mean: false, output: to.cast(), output_dtype: DType::F32, output_stride: dim };
         // SAFETY: `terms` has found each inside the gradient. The rest is the caller's promise.
         unsafe { sums.of_floats(self.context, self.update.gradient.dtype()) }
     }
 }
 
 #[inline(always)]
-fn fetch(rule: Rule, step: &Step<'_>, place: &Place) {
+fn prefetch_row(kind: OptimizerKind, step: &Step<'_>, row: &RowRef) {
     // The processor's own prefetcher follows a longer row.
-    let dim = place.dim.min(512);
-    prefetch(place.weights, dim * step.dtype.size());
-    for slot in &place.slots[..rule.element_states()] {
+    let dim = row.dim.min(512);
+    prefetch(row.weights, dim * step.dtype.size());
+    for slot in &row.slots[..kind.element_states()] {
         prefetch(slot.cast(), dim * 4);
     }
-    if rule.has_row_state() {
-        prefetch(place.slots[rule.element_states()].cast(), 1);
+    if kind.has_row_state() {
+        prefetch(row.slots[kind.element_states()].cast(), 1);
     }
 }
 
@@ -294,12 +295,12 @@ unsafe fn are_finite<V: Vector>(values: *const f32, len: usize) -> bool {
     (probes[0] + probes[1] + (probes[2] + probes[3])).sum() == 0.0
 }
 
-/// Applies the rule to the first `count` places, whose sums lie one after another in the buffer. The result is the
+/// Applies the optimizer to the first `count` rows, whose sums lie one after another in the buffer. The result is the
 /// number of rows that were skipped.
 struct Round<'a> {
-    rule: Rule,
+    kind: OptimizerKind,
     step: &'a Step<'a>,
-    places: &'a [Place],
+    rows: &'a [RowRef],
     count: usize,
 }
 
@@ -308,22 +309,22 @@ impl Task for Round<'_> {
 
     #[inline(always)]
     fn run<V: Vector>(self) -> usize {
-        let Place { gradient: sums, dim, .. } = self.places[0];
-        // SAFETY: the buffer has a sum for each place of the round.
-        let all_pass = self.rule == Rule::Gradient || unsafe { are_finite::<V>(sums, self.count * dim) };
+        let RowRef { gradient: sums, dim, .. } = self.rows[0];
+        // SAFETY: the buffer has a sum for each row of the round.
+        let all_pass = self.kind == OptimizerKind::StoreGradient || unsafe { are_finite::<V>(sums, self.count * dim) };
         let mut skipped = 0;
-        for (i, place) in self.places[..self.count].iter().enumerate() {
-            if let Some(later) = self.places.get(i + self.count) {
-                fetch(self.rule, self.step, later);
+        for (i, row) in self.rows[..self.count].iter().enumerate() {
+            if let Some(later) = self.rows.get(i + self.count) {
+                prefetch_row(self.kind, self.step, later);
             }
-            let place = Place { gradient: sums.wrapping_add(i * dim), ..*place };
+            let row = RowRef { gradient: sums.wrapping_add(i * dim), ..*row };
             // SAFETY: as above.
-            if !all_pass && !unsafe { are_finite::<V>(place.gradient, dim) } {
+            if !all_pass && !unsafe { are_finite::<V>(row.gradient, dim) } {
                 skipped += 1;
                 continue;
             }
             // SAFETY: the row is inside its table, and keys are sorted, so no other task has it.
-            unsafe { self.rule.apply::<V>(self.step, &place) };
+            unsafe { self.kind.apply::<V>(self.step, &row) };
         }
         skipped
     }

@@ -4,81 +4,171 @@ use super::order::tile_order;
 use super::{NAME, Update};
 use crate::Slot;
 use crate::gradient::GradientParams;
-use crate::kernels::UPDATE;
+use crate::optimizers::{OptimizerKind, Settings};
 use crate::progress::describe_skipped;
-use crate::rules::Settings;
-use crate::state::Pointers;
+use crate::state::StatePointers;
+use fbgemm_codegen::{DeviceType, FLOATS, Kernel, header};
 use fbgemm_core::internal::backend::ALIGNMENT;
-use fbgemm_core::{Context, Result};
-use fbgemm_gpu::{FaultSink, Grid, Stream};
+use fbgemm_core::{Context, DType, Result};
+use fbgemm_gpu::{FaultSink, Stream};
 use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_common::internal::TableLayout;
 use fbgemm_tbe_common::internal::saved::SavedParams;
 
-const THREADS: u32 = 128;
-const TEAMS: usize = 16;
+header!("update.cuh");
+header!("reduce.cuh", constants(THREADS, MAX_TILE_SIZE, UP_TO_512, UP_TO_1024));
+header!("fixup.cuh", constants(FIXUP_GROUPS, FIXUP_LANES));
 
-/// `Update` in `update.cuh`.
+const THREADS: u32 = 128;
+const MAX_TILE_SIZE: usize = 256;
+/// A block of the second kernel has this many groups of this many lanes, and each group takes a tile.
+const FIXUP_GROUPS: usize = 16;
+const FIXUP_LANES: usize = 32;
+
+/// The ranges of embedding dims that have code of their own. Each begins where the one before ends.
+const UP_TO_512: u32 = 1;
+const UP_TO_1024: u32 = 2;
+const ANY_DIM: u32 = 4;
+
+#[derive(Kernel)]
+#[kernel(file = "update.cu", common = common)]
+#[entry(tbe_update(UpdateParams), threads = THREADS)]
+#[entry(tbe_fixup(UpdateParams), threads = FIXUP_GROUPS * FIXUP_LANES)]
+struct UpdateKernel {
+    #[constant(tested = FLOATS)]
+    table_type: Option<DType>,
+    #[constant(tested = FLOATS)]
+    gradient_type: Option<DType>,
+    optimizer: Option<OptimizerKind>,
+    /// Whether none of the optimizer's options is in use.
+    #[constant(general = false)]
+    plain: bool,
+    /// Whether every four elements allow a vector access.
+    aligned: Option<bool>,
+    /// Whether the weights or a slot are not in one buffer.
+    addressed: Option<bool>,
+    /// Those that occur, or-ed together.
+    #[constant(tested = [UP_TO_512, UP_TO_1024, UP_TO_512 | ANY_DIM], general = ANY_DIM)]
+    dim_ranges: u32,
+    /// The embedding dim of all tables, or zero if they differ or it is not known.
+    #[constant(tested = [0, 128], general = 0)]
+    dim: u32,
+}
+
+/// SGD, row-wise Adagrad and Adam on each table type with F32 gradients, for multiples of four up to 512, and for an
+/// embedding dim of 128.
+fn common() -> Vec<UpdateKernel> {
+    let mut kernels = Vec::new();
+    for table_type in FLOATS {
+        for optimizer in [OptimizerKind::Sgd, OptimizerKind::RowwiseAdagrad, OptimizerKind::Adam] {
+            kernels.extend([0, 128].map(|dim| UpdateKernel {
+                table_type: Some(table_type),
+                gradient_type: Some(DType::F32),
+                optimizer: Some(optimizer),
+                plain: true,
+                aligned: Some(true),
+                addressed: Some(false),
+                dim_ranges: UP_TO_512,
+                dim,
+            }));
+        }
+    }
+    kernels
+}
+
+/// What the blocks of the second kernel add up. The first kernel clears it.
 #[repr(C)]
-struct Params {
+#[derive(DeviceType)]
+struct UpdateTotals {
+    finished_blocks: u32,
+    skipped_rows: u32,
+}
+
+#[repr(C)]
+#[derive(DeviceType)]
+struct UpdateParams {
     saved: SavedParams,
     gradient: GradientParams,
-    state: Pointers,
+    state: StatePointers,
     settings: Settings,
     tables: *const TableLayout,
+    /// For each tile, the partial sum of the row that it starts inside.
     heads: *mut f32,
+    /// For each tile, the partial sum of the row that it starts and does not end.
     tails: *mut f32,
+    /// For each tile, the rows that the first kernel has left as they were.
     skipped: *mut u32,
-    totals: *mut u8,
+    totals: *mut UpdateTotals,
     sink: FaultSink,
+    /// See `order.rs`. May be null.
     tile_order: *const u32,
     table_count: u32,
-    tile: u32,
+    tile_size: u32,
     tiles: u32,
     partial_stride: u32,
-    table_type: u32,
-    gradient_type: u32,
-    rule: u32,
-    aligned: u32,
+    table_dtype: DType,
+    gradient_dtype: DType,
+    optimizer_kind: OptimizerKind,
+    is_aligned: u32,
 }
 
 /// The lookups per block. Smaller tiles fill the GPU sooner, and larger ones leave fewer partial sums. This fixes
 /// the order of sums, so it depends on the batch alone and not on the GPU.
 fn tile_size(lookups: usize) -> usize {
-    if lookups < 1 << 19 { 128 } else { 256 }
+    if lookups < 1 << 19 { MAX_TILE_SIZE / 2 } else { MAX_TILE_SIZE }
 }
 
-/// The constants `SHAPES` and `WIDTH`.
-fn shapes(plan: &Plan) -> [u32; 2] {
-    let dims = plan.tables().iter().map(|table| table.dim);
-    let widest = plan.max_dim();
-    let shapes = dims.clone().fold(0, |shapes, dim| shapes | dim.div_ceil(512).next_power_of_two().min(4));
-    [shapes as u32, if dims.min() == Some(widest) { widest as u32 } else { 0 }]
+fn dim_ranges(plan: &Plan) -> u32 {
+    let range_of = |dim| match dim {
+        ..=512 => UP_TO_512,
+        513..=1024 => UP_TO_1024,
+        _ => ANY_DIM,
+    };
+    plan.tables().iter().fold(0, |ranges, table| ranges | range_of(table.dim))
+}
+
+fn choose_kernel(update: &Update<'_>) -> UpdateKernel {
+    let plan = update.plan;
+    let state = &update.state;
+    let gradient = update.gradient.params();
+    let aligned = update.aligned
+        && plan.dims_are_multiples_of_four()
+        && gradient.stride.is_multiple_of(4)
+        && gradient.data.addr().is_multiple_of(ALIGNMENT);
+    let plain = state.row_ids.is_null()
+        && !state.slot(Slot::PrevIter).exists()
+        && !state.slot(Slot::RowCounter).exists()
+        && !update.settings.shrinks_rows();
+    let flat = state.rows.is_flat() && state.slots.iter().all(|slot| slot.is_flat());
+    let has_one_dim = plan.tables().iter().all(|table| table.dim == plan.max_dim());
+    UpdateKernel {
+        table_type: Some(plan.table_dtype()),
+        gradient_type: Some(update.gradient.dtype()),
+        optimizer: Some(update.kind),
+        plain,
+        aligned: Some(aligned),
+        addressed: Some(!flat),
+        dim_ranges: dim_ranges(plan),
+        dim: if has_one_dim { plan.max_dim() as u32 } else { 0 },
+    }
 }
 
 pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
     Stream::run(context, |stream| {
         let plan = update.plan;
-        let state = update.state;
-        let gradient = update.gradient.params();
+        let kernel = choose_kernel(update);
         let tables = plan.device_layouts(stream)?;
-        let shapes = shapes(plan);
-        let tile = tile_size(update.saved.layout().lookups);
-        let tiles = update.saved.layout().lookups.div_ceil(tile).max(1);
+        let tile_size = tile_size(update.saved.layout().lookups);
+        let tiles = update.saved.layout().lookups.div_ceil(tile_size).max(1);
         let partial_stride = plan.max_dim().next_multiple_of(4);
         // SAFETY: only kernels see the scratch memory.
         let scratch = unsafe { stream.scratch(ALIGNMENT + 4 * tiles * (2 * partial_stride + 1))? };
         let heads = scratch.data::<f32>().wrapping_byte_add(ALIGNMENT);
-        let order = tile_order(stream, update, tile, tiles)?;
-
-        let aligned = state.rows.is_aligned(plan)
-            && state.slots[..update.rule.element_states()].iter().all(|slot| slot.is_aligned(plan))
-            && gradient.stride.is_multiple_of(4)
-            && gradient.data.addr().is_multiple_of(ALIGNMENT);
-        let params = Params {
+        let order = tile_order(stream, update, tile_size, tiles)?;
+        let params = UpdateParams {
             saved: update.saved.on_device(),
-            gradient,
-            state,
+            gradient: update.gradient.params(),
+            state: update.state,
             settings: update.settings,
             tables,
             heads,
@@ -88,39 +178,19 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
             sink: stream.fault_sink(NAME, describe_skipped, false),
             tile_order: order.as_ref().map_or(std::ptr::null(), |order| order.data()),
             table_count: plan.tables().len() as u32,
-            tile: tile as u32,
+            tile_size: tile_size as u32,
             tiles: tiles as u32,
             partial_stride: partial_stride as u32,
-            table_type: plan.table_dtype() as u32,
-            gradient_type: update.gradient.dtype() as u32,
-            rule: update.rule as u32,
-            aligned: aligned.into(),
+            table_dtype: plan.table_dtype(),
+            gradient_dtype: update.gradient.dtype(),
+            optimizer_kind: update.kind,
+            is_aligned: (kernel.aligned == Some(true)).into(),
         };
-        let plain = state.row_ids.is_null()
-            && !state.slot(Slot::PrevIter).exists()
-            && !state.slot(Slot::RowCounter).exists()
-            && !update.settings.shrinks_rows();
-        let flat = state.rows.is_flat() && state.slots.iter().all(|slot| slot.is_flat());
-        let kernel = UPDATE.with(&[
-            params.table_type,
-            params.gradient_type,
-            params.rule,
-            plain.into(),
-            params.aligned,
-            (!flat).into(),
-            shapes[0],
-            shapes[1],
-        ]);
-        // SAFETY: the kernels check each key, pick and source against the lengths here, the state has the plan's
-        // sizes, and the scratch memory has two partial sums and a count per tile.
+        // SAFETY: the kernels check each key, position and gradient row against the lengths here, the state has the
+        // plan's sizes, and the scratch memory has two partial sums and a count per tile.
         unsafe {
-            stream.launch_untyped(kernel, "tbe_update", Grid { blocks: tiles, threads: THREADS }, &params)?;
-            stream.launch_untyped(
-                kernel,
-                "tbe_join",
-                Grid { blocks: tiles.div_ceil(TEAMS), threads: 32 * TEAMS as u32 },
-                &params,
-            )
+            stream.launch(kernel.tbe_update(), tiles, &params)?;
+            stream.launch(kernel.tbe_fixup(), tiles.div_ceil(FIXUP_GROUPS), &params)
         }
     })
 }

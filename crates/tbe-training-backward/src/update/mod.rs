@@ -1,4 +1,4 @@
-//! Sums each row's gradients and applies a rule to it.
+//! Sums each row's gradients and applies the optimizer to it.
 
 mod cpu;
 #[cfg(feature = "gpu")]
@@ -8,8 +8,8 @@ mod order;
 
 use crate::clip::Limit;
 use crate::gradient::Gradient;
-use crate::rules::{Rule, Settings};
-use crate::state::Pointers;
+use crate::optimizers::{OptimizerKind, Settings};
+use crate::state::StatePointers;
 use crate::{Optimizer, State};
 use fbgemm_core::internal::{Operator, on_device};
 use fbgemm_core::{Context, Result, Tensor, View};
@@ -53,11 +53,13 @@ pub fn backward<'a>(
     let grad_output = grad_output.into();
     Operator::run(context, NAME, |_| {
         saved.check(context, plan, &grad_output)?;
+        let kind = OptimizerKind::of(optimizer);
+        let aligned = state.is_aligned(kind);
         let state = state.pointers(context, plan, optimizer, saved.layout().lookups)?;
         let gradient = Gradient::new(context, grad_output, optimizer.max_gradient.map(Limit::of_finite))?;
         on_device!(run(
             context,
-            &Update { plan, rule: Rule::of(optimizer), settings: Settings::new(optimizer), state, saved, gradient }
+            &Update { plan, kind, settings: Settings::new(optimizer), state, aligned, saved, gradient }
         ))
     })
 }
@@ -137,17 +139,24 @@ pub(crate) fn store_gradients(
     saved: &Saved<'_>,
     gradient: Gradient<'_>,
 ) -> Result<()> {
-    let state = Pointers::only(rows.resolver(context, plan, Plane::weights(plan), saved.layout().lookups)?);
+    let aligned = rows.is_aligned();
+    let state = StatePointers::only(rows.resolver(context, plan, Plane::weights(plan), saved.layout().lookups)?);
     let settings = Settings::new(&Optimizer::default());
-    on_device!(run(context, &Update { plan, rule: Rule::Gradient, settings, state, saved, gradient }))
+    on_device!(run(
+        context,
+        &Update { plan, kind: OptimizerKind::StoreGradient, settings, state, aligned, saved, gradient }
+    ))
 }
 
 /// Checked arguments, which stay borrowed while this lives.
 struct Update<'a> {
     plan: &'a Plan,
-    rule: Rule,
+    kind: OptimizerKind,
     settings: Settings,
-    state: Pointers,
+    state: StatePointers,
+    /// Whether the weights and the state per element start where vector accesses can.
+    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+    aligned: bool,
     saved: &'a Saved<'a>,
     gradient: Gradient<'a>,
 }

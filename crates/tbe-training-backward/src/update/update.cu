@@ -1,17 +1,24 @@
-// The update of a batch's rows, in two kernels. `walk.cuh` and `join.cuh` describe them.
-#include "join.cuh"
-#include "walk.cuh"
+// The update of a batch's rows: a segmented reduction of the gradients over the sorted lookups, with the optimizer as
+// its epilogue. In the first kernel a block takes a tile of lookups, and memory bandwidth is the limit. The second
+// finishes the rows that cross tiles, and latency is the limit. `reduce.cuh` and `fixup.cuh` describe them.
+//
+//   sorted keys   3 3 5 7 7 | 7 7 7 7 7 | 7 7 8 9 9        | ends a tile
+//                 --- - tail    head      head - ---
+//
+// Rows 3, 5, 8 and 9 are updated by the first kernel, and row 7 by the second, from a tail and two heads.
+#include "fixup.cuh"
+#include "reduce.cuh"
 
-// As many blocks as the registers for the gradient, its sum, the row and its state allow.
-constexpr u32 REGISTERS = 4 * MAX_RUNS * (3 + element_states(RULE)) + (ALIGNED == 1 && PLAIN ? 32 : 64);
+// The occupancy that the registers for the gradient, its sum, the row and its state allow.
+constexpr u32 REGISTERS = 4 * MAX_VECTORS * (3 + element_states(OPTIMIZER)) + (ALIGNED == 1 && PLAIN ? 32 : 64);
 constexpr u32 BLOCKS_PER_SM = 65536 / THREADS / REGISTERS;
 
-UNTYPED_KERNEL(tbe_update, THREADS, BLOCKS_PER_SM, Update) {
+KERNEL(tbe_update, BLOCKS_PER_SM) {
     SHARED Tile tile;
-    walk_tile(p, tile);
+    reduce_tile(p, tile);
 }
 
-UNTYPED_KERNEL(tbe_join, JOIN_THREADS, 1, Update) {
-    SHARED Join join;
-    join_tiles(p, join);
+KERNEL(tbe_fixup, 1) {
+    SHARED FixupStorage shared;
+    fix_up_tiles(p, shared);
 }

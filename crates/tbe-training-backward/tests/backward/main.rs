@@ -9,7 +9,7 @@ mod updates;
 
 fn main() {
     let mut suite = fbgemm_testkit::Suite::from_arguments();
-    suite.compiles(&fbgemm_tbe_training_backward::internal::CATALOG);
+    suite.compiles("tbe-training-backward");
     updates::add(&mut suite);
     gradients::add(&mut suite);
     rounding::add(&mut suite);

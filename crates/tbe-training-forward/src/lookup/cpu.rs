@@ -17,7 +17,7 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         let lookup = HostLookup { batch: &batch, weights, output: call.output };
         lookup.run(context, &table, &|_, sums| sums.of_floats(context, dtype))?;
     }
-    batch.repairs.finish(NAME, plan.bounds_check(), call.warning)?;
+    batch.bounds_errors.finish(NAME, plan.bounds_check(), call.warning)?;
 
     let step = call.step.map(|step| step.as_slice::<i64>()).transpose()?.map_or(1, |step| step[0]);
     call.save.then(|| Saved::from_host_batch(context, &batch, step)).transpose()

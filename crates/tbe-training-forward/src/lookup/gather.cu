@@ -1,14 +1,14 @@
-// The unpooled lookup. `gather.cuh` describes it.
+// The unpooled lookup: a warp copies the rows of consecutive lookups, and memory bandwidth is the limit. `gather.cuh`
+// has the details.
 #include "gather.cuh"
 
-constexpr u32 THREADS = 128;
 constexpr u32 BLOCKS_PER_SM = 8;
 
-UNTYPED_KERNEL(tbe_gather, THREADS, BLOCKS_PER_SM, Forward) {
-    Findings findings = p.begin<THREADS>();
-    inspect<THREADS>(p.batch);
-    if (!must_wait<ADDRESSED>(p.batch, p.rows)) {
-        gather<THREADS>(p, p.batch, findings);
+KERNEL(tbe_gather, BLOCKS_PER_SM) {
+    BoundsFlags flags = p.begin<THREADS>();
+    check_offsets<THREADS>(p.batch);
+    if (!is_left_to_recheck<ADDRESSED>(p.batch, p.rows)) {
+        gather<THREADS>(p, p.batch, flags);
     }
-    findings.raise(p.batch);
+    flags.publish(p.batch);
 }

@@ -1,54 +1,56 @@
 // Unpooled lookups, as a flat gather that bag lengths cannot unbalance.
 //
-// Each lane finds the row of one lookup. The warp then copies those rows as one list of four-column runs, whose
-// output is contiguous, with COPIES runs in flight per lane. Memory bandwidth is the limit.
+// Each lane finds the row of one lookup. The warp then copies those rows as one list of four-column vectors, so its
+// stores are coalesced, with IN_FLIGHT loads outstanding per lane. Memory bandwidth is the limit.
 #pragma once
 #include "lookup.cuh"
 
-constexpr u32 COPIES = 4;
-
-template <u32 THREADS> DEVICE void gather(const Forward& p, const Batch& batch, Findings& findings) {
+template <u32 THREADS> DEVICE void gather(const ForwardParams& p, const BatchParams& batch, BoundsFlags& flags) {
+    constexpr u32 IN_FLIGHT = 4;
     u32 dim = batch.output_width;
-    u32 runs = (dim + 3) / 4;
+    u32 vectors_per_row = (dim + 3) / 4;
     for_each_lookup<THREADS, 1, false>(batch, [&](const Lookup& lookup) {
-        findings.faulty |= lookup.bad;
+        flags.out_of_bounds |= lookup.out_of_bounds;
         u64 own_row = 0;
         float own_weight = 0;
         if (lookup.row >= 0) {
             u64 element = batch.features[lookup.feature].table.start + (u64)lookup.row * dim;
-            own_row = (u64)p.rows.row<ADDRESSED>(element * size_of(p.table()), lookup.position);
+            own_row = (u64)p.rows.row<ADDRESSED>(element * size_of(p.table_type()), lookup.position);
             if (p.weighted()) {
                 own_weight = batch.weights[lookup.position];
             }
         }
         u32 first = lookup.position - lane_id();
-        u32 total = min(WARP, batch.lookups - first) * runs;
-        for (u32 done = 0; done < total; done += COPIES * WARP) {
-            Raw<4> loaded[COPIES];
-            float weights[COPIES];
-            u32 places[COPIES];
-            i32 counts[COPIES];
+        u32 vectors = min(WARP, batch.lookups - first) * vectors_per_row;
+        for (u32 done = 0; done < vectors; done += IN_FLIGHT * WARP) {
+            Raw<4> loaded[IN_FLIGHT];
+            float weights[IN_FLIGHT];
+            u32 output_offsets[IN_FLIGHT];
+            i32 counts[IN_FLIGHT];
 #pragma unroll
-            for (u32 i = 0; i < COPIES; ++i) {
-                u32 run = done + i * WARP + lane_id();
-                u32 owner = min(run / runs, WARP - 1);
-                u32 column = (run - owner * runs) * 4;
+            for (u32 i = 0; i < IN_FLIGHT; ++i) {
+                u32 vector = done + i * WARP + lane_id();
+                u32 owner = min(vector / vectors_per_row, WARP - 1);
+                u32 column = (vector - owner * vectors_per_row) * 4;
                 u64 row = shuffle(own_row, owner);
-                if (p.weighted())
+                if (p.weighted()) {
                     weights[i] = as_float(shuffle(as_bits(own_weight), owner));
-                places[i] = owner * dim + column;
-                counts[i] = run < total ? (i32)(dim - column) : 0;
-                loaded[i] = load_vector<4>((const u8*)row + column * size_of(p.table()), p.table(), p.aligned(),
-                                           row ? counts[i] : 0);
+                }
+                output_offsets[i] = owner * dim + column;
+                counts[i] = vector < vectors ? (i32)(dim - column) : 0;
+                const u8* from = (const u8*)row + column * size_of(p.table_type());
+                loaded[i] = load_vector<4>(from, p.table_type(), p.aligned(), row ? counts[i] : 0);
             }
 #pragma unroll
-            for (u32 i = 0; i < COPIES; ++i) {
+            for (u32 i = 0; i < IN_FLIGHT; ++i) {
                 Floats<4> values;
 #pragma unroll
-                for (u32 c = 0; c < 4; ++c)
-                    values[c] = p.weighted() ? loaded[i].get(p.table(), c) * weights[i] : loaded[i].get(p.table(), c);
-                store_vector(p.output + ((u64)first * dim + places[i]) * size_of(p.output_as()), p.output_as(),
-                             p.aligned(), counts[i], values);
+                for (u32 c = 0; c < 4; ++c) {
+                    values[c] =
+                        p.weighted() ? loaded[i].get(p.table_type(), c) * weights[i] : loaded[i].get(p.table_type(), c);
+                }
+                u8* to = p.output + ((u64)first * dim + output_offsets[i]) * size_of(p.output_type());
+                store_vector(to, p.output_type(), p.aligned(), counts[i], values);
             }
         }
     });

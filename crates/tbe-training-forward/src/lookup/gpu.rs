@@ -1,35 +1,108 @@
 //! The launchers of the lookup.
 
-use super::tuning::Splits;
+use super::tiling::{RowTiling, tile_rows};
 use super::{Call, NAME};
-use crate::kernels::{GATHER, POOL, RECHECK};
+use fbgemm_codegen::{DeviceType, Entry, FLOATS, Kernel, header};
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_gpu::Stream;
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
-use fbgemm_tbe_common::internal::pool::Spread;
-use fbgemm_tbe_common::internal::saved::{Opening, PendingSave};
-use fbgemm_tbe_common::internal::{Audit, Resolver};
+use fbgemm_tbe_common::internal::pool::{BagPartition, GATHER_THREADS, POOL_THREADS};
+use fbgemm_tbe_common::internal::saved::{HeaderInit, PendingSave};
+use fbgemm_tbe_common::internal::{BoundsReport, Resolver};
 use fbgemm_tbe_common::{Pooling, Saved};
+
+header!("lookup.cuh");
+header!("gather.cuh");
+header!("pool.cuh");
 
 /// Below this many lookups the host is the limit, and a second stream only adds calls.
 const OVERLAP_FROM: usize = 1 << 21;
-/// The sort's blocks per multiprocessor while it runs beside the lookup.
-const SORT_SHARE: usize = 2;
+/// The sort's blocks per SM while it runs beside the lookup.
+const SORT_BLOCKS_PER_SM: usize = 2;
 
-/// `Forward` in `lookup.cuh`.
+#[derive(Kernel)]
+#[kernel(file = "pool.cu", constants(THREADS = POOL_THREADS), common = common_pools)]
+#[entry(tbe_pool(ForwardParams), threads = POOL_THREADS)]
+struct PoolKernel {
+    #[constant(tested = FLOATS)]
+    table_type: Option<DType>,
+    #[constant(tested = FLOATS)]
+    output_type: Option<DType>,
+    /// Whether every vector of a row and of the output allows a vector access.
+    aligned: Option<bool>,
+    /// Whether rows are reached by a list of addresses.
+    addressed: Option<bool>,
+    weighted: Option<bool>,
+    /// Whether indices have 64 bits.
+    wide_indices: Option<bool>,
+    /// Those that occur, or-ed together.
+    #[constant(tested = [4, 8, 4 | 8], general = 4 | 8)]
+    vector_widths: u32,
+}
+
+/// Its constants are as in [`PoolKernel`].
+#[derive(Kernel)]
+#[kernel(file = "gather.cu", constants(THREADS = GATHER_THREADS), common = common_gathers)]
+#[entry(tbe_gather(ForwardParams), threads = GATHER_THREADS)]
+struct GatherKernel {
+    #[constant(tested = FLOATS)]
+    table_type: Option<DType>,
+    #[constant(tested = FLOATS)]
+    output_type: Option<DType>,
+    aligned: Option<bool>,
+    addressed: Option<bool>,
+    weighted: Option<bool>,
+}
+
+#[derive(Kernel)]
+#[kernel(file = "recheck.cu", constants(THREADS = DeviceBatch::THREADS))]
+#[entry(tbe_recheck(ForwardParams), threads = DeviceBatch::THREADS)]
+struct RecheckKernel;
+
+/// F32 output from each table type, for embedding dims that are multiples of eight.
+fn common_pools() -> Vec<PoolKernel> {
+    let mut kernels = Vec::new();
+    for table_type in FLOATS {
+        for weighted in [false, true] {
+            kernels.extend([false, true].map(|wide_indices| PoolKernel {
+                table_type: Some(table_type),
+                output_type: Some(DType::F32),
+                aligned: Some(true),
+                addressed: Some(false),
+                weighted: Some(weighted),
+                wide_indices: Some(wide_indices),
+                vector_widths: if table_type == DType::F32 { 4 } else { 8 },
+            }));
+        }
+    }
+    kernels
+}
+
+fn common_gathers() -> Vec<GatherKernel> {
+    let kernel = |table_type| GatherKernel {
+        table_type: Some(table_type),
+        output_type: Some(DType::F32),
+        aligned: Some(true),
+        addressed: Some(false),
+        weighted: Some(false),
+    };
+    FLOATS.map(kernel).into()
+}
+
 #[repr(C)]
-struct Params {
+#[derive(DeviceType)]
+struct ForwardParams {
     batch: BatchParams,
     rows: Resolver,
-    audit: Audit,
-    opening: Opening,
+    report: BoundsReport,
+    header_init: HeaderInit,
     output: *mut u8,
-    splits: *const u32,
+    tilings: *const RowTiling,
     slot_features: *const u32,
-    spread: Spread,
-    table_type: u32,
-    output_type: u32,
-    aligned: u32,
+    partition: BagPartition,
+    table_dtype: DType,
+    output_dtype: DType,
+    is_aligned: u32,
 }
 
 pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'static>>> {
@@ -41,34 +114,44 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
             device.inspect(stream)?;
         }
         let pending = call.save.then(|| PendingSave::new(stream, batch, &device, call.step)).transpose()?;
-        let (table, splits) = plan.constants().get(stream, "splits", || Splits::new(plan))?;
-        let mut params = Params {
+        let overlaps = batch.lookups >= OVERLAP_FROM;
+        let (words, summary) = plan.constants().get(stream, "row tilings", || tile_rows(plan))?;
+        let tilings = words.cast::<RowTiling>();
+        let mut params = ForwardParams {
             batch: device.params,
             rows: call.rows,
-            audit: Audit::new(stream, NAME, plan.bounds_check(), call.warning),
-            opening: Opening::NONE,
+            report: BoundsReport::new(stream, NAME, plan.bounds_check(), call.warning),
+            header_init: pending.as_ref().filter(|_| !overlaps).map_or(HeaderInit::NONE, PendingSave::header_init),
             output: call.output.data(),
-            splits: table,
-            slot_features: table.wrapping_add(splits.slot_features_at),
-            spread: Spread::new(splits.slots, batch, stream.info())?,
-            table_type: plan.table_dtype() as u32,
-            output_type: plan.output_dtype() as u32,
-            aligned: call.rows.is_aligned(plan).into(),
+            tilings,
+            slot_features: tilings.wrapping_add(plan.feature_count()).cast(),
+            partition: BagPartition::new(summary.slots, batch, stream.info())?,
+            table_dtype: plan.table_dtype(),
+            output_dtype: plan.output_dtype(),
+            is_aligned: call.aligned.into(),
         };
-        params.batch.weights = call.weights.map_or(std::ptr::null(), |weights| weights.as_ptr());
+        params.batch.weights = call.weights.map_or(std::ptr::null(), |weights| weights.as_ptr().cast());
+        let entry = choose_kernel(batch, &params, summary.vector_widths);
 
-        // SAFETY: the call's arguments are still borrowed, the lookup's kernel looks at every offset, and `overlap` joins
-        // its streams.
+        // SAFETY: the kernels clamp every offset and index, and the output has the shape that the batch was checked for.
+        // The call's arguments are still borrowed, the lookup's kernel looks at every offset, and `overlap` joins its
+        // streams.
         unsafe {
+            let look_up = || stream.launch(entry, params.partition.blocks(batch, stream.info()), &params);
+            let recheck = || stream.launch(RecheckKernel.tbe_recheck(), device.recheck_blocks(stream), &params);
             match &pending {
-                None => launch(stream, batch, &device, &splits, &params, || Ok(()))?,
-                Some(pending) if batch.lookups < OVERLAP_FROM => {
-                    params.opening = pending.opening();
-                    launch(stream, batch, &device, &splits, &params, || pending.follow(stream))?
+                Some(pending) if overlaps => {
+                    let both = || look_up().and_then(|()| recheck());
+                    stream.overlap(SORT_BLOCKS_PER_SM, |side| pending.launch_alone(side), both)?;
                 }
                 Some(pending) => {
-                    let look_up = || launch(stream, batch, &device, &splits, &params, || Ok(()));
-                    stream.overlap(SORT_SHARE, |side| pending.launch(side), look_up)?
+                    look_up()?;
+                    pending.launch_after_lookup(stream)?;
+                    recheck()?;
+                }
+                None => {
+                    look_up()?;
+                    recheck()?;
                 }
             }
             Ok(pending.map(|pending| pending.finish()))
@@ -76,30 +159,15 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
     })
 }
 
-/// Launches the lookup, then `between`, and then the kernel that takes the lookup's findings.
-fn launch(
-    stream: &Stream<'_>,
-    batch: &Checked<'_>,
-    device: &DeviceBatch,
-    splits: &Splits,
-    params: &Params,
-    between: impl FnOnce() -> Result<()>,
-) -> Result<()> {
-    let table = params.table_type;
-    let output = params.output_type;
-    let aligned = params.aligned;
-    let addressed = params.rows.is_addressed().into();
-    let weighted = (!params.batch.weights.is_null()).into();
-    let wide_indices = (batch.indices.view().dtype() == DType::I64).into();
-    let constants = [table, output, aligned, addressed, weighted, wide_indices, splits.run_lengths];
-    let (kernel, entry) = match batch.plan.pooling() {
-        Pooling::None => (GATHER.with(&constants[..5]), "tbe_gather"),
-        _ => (POOL.with(&constants), "tbe_pool"),
-    };
-    // SAFETY: the kernels clamp every offset and index, and the output has the shape that the batch was checked for.
-    unsafe {
-        stream.launch_untyped(kernel, entry, params.spread.grid(batch, stream.info()), params)?;
-        between()?;
-        stream.launch_untyped(RECHECK.general(), "tbe_recheck", device.recheck_grid(stream), params)
+fn choose_kernel(batch: &Checked<'_>, params: &ForwardParams, vector_widths: u32) -> Entry<ForwardParams> {
+    let table_type = Some(params.table_dtype);
+    let output_type = Some(params.output_dtype);
+    let aligned = Some(params.is_aligned != 0);
+    let addressed = Some(params.rows.is_addressed());
+    let weighted = Some(!params.batch.weights.is_null());
+    if batch.plan.pooling() == Pooling::None {
+        return GatherKernel { table_type, output_type, aligned, addressed, weighted }.tbe_gather();
     }
+    let wide_indices = Some(batch.indices.view().dtype() == DType::I64);
+    PoolKernel { table_type, output_type, aligned, addressed, weighted, wide_indices, vector_widths }.tbe_pool()
 }

@@ -4,13 +4,13 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 #[cfg(feature = "gpu")]
-mod tuning;
+mod tiling;
 
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::internal::{Operator, on_device};
 use fbgemm_core::{Context, DType, Result, Tensor, View, ViewMut};
 use fbgemm_tbe_common::internal::batch::{Checked, check_weights};
-use fbgemm_tbe_common::internal::{Resolver, repair_counter};
+use fbgemm_tbe_common::internal::{Resolver, warning_counter};
 use fbgemm_tbe_common::{Batch, Plan, Rows, Saved};
 
 const NAME: &str = "tbe_forward";
@@ -40,7 +40,7 @@ impl<'a> Options<'a> {
         Self { step: Some(step.into()), ..self }
     }
 
-    /// One F32 per index that scales the row as it is read, in place of the batch's weights, which still scale its
+    /// One F32 per index that scales the row as it is read, instead of the batch's weights, which still scale its
     /// gradient. This is how rows get weight decay that is pending.
     pub fn with_read_weights(self, weights: impl Into<View<'a>>) -> Self {
         Self { read_weights: Some(weights.into()), ..self }
@@ -51,8 +51,8 @@ impl<'a> Options<'a> {
 ///
 /// ```text
 ///             feature 0   feature 1
-/// sample 0  [ . . . . . | . . . ]     pooled: [samples, sum of the features' widths]
-/// sample 1  [ . . . . . | . . . ]     unpooled: [indices, width]
+/// sample 0  [ . . . . . | . . . ]     pooled: [samples, sum of the features' dims]
+/// sample 1  [ . . . . . | . . . ]     unpooled: [indices, dim]
 /// ```
 ///
 /// Rows are added in F32, in the order of the batch. [`Batch::with_batch_sizes`] has the layout for variable batch
@@ -113,6 +113,9 @@ pub fn forward<'a>(
 struct Call<'a> {
     batch: &'a Checked<'a>,
     rows: Resolver,
+    /// Whether every four elements of every row can be moved with one access.
+    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+    aligned: bool,
     /// What scales the rows as they are read.
     weights: Option<View<'a>>,
     warning: Option<ViewMut<'a>>,
@@ -132,19 +135,21 @@ fn run(
 ) -> Result<(Tensor, Option<Saved<'static>>)> {
     Operator::run(context, NAME, |_| {
         let batch = Checked::new(context, plan, batch)?;
+        let aligned = rows.is_aligned() && plan.dims_are_multiples_of_four();
         let rows = rows.resolver(context, plan, batch.lookups)?;
-        let warning = repair_counter(context, plan.bounds_check(), options.warning)?;
-        options.step.iter().try_for_each(|step| validate::storage("step", step, DType::I64, 1, context))?;
-        options
-            .read_weights
-            .iter()
-            .try_for_each(|weights| check_weights(context, "read_weights", weights, batch.lookups))?;
+        let warning = warning_counter(context, plan.bounds_check(), options.warning)?;
+        if let Some(step) = &options.step {
+            validate::storage("step", step, DType::I64, 1, context)?;
+        }
+        if let Some(weights) = &options.read_weights {
+            check_weights(context, "read_weights", weights, batch.lookups)?;
+        }
         let read_weights = options.read_weights.map(|weights| Dense::new(context, weights)).transpose()?;
         let weights = read_weights.as_ref().or(batch.weights.as_ref()).map(Dense::view);
 
         // SAFETY: both back ends write every bag, or every lookup if there is no pooling.
         let output = unsafe { context.uninit(plan.output_dtype(), &batch.output_shape)? };
-        let call = Call { batch: &batch, rows, weights, warning, step: options.step, output: &output, save };
+        let call = Call { batch: &batch, rows, aligned, weights, warning, step: options.step, output: &output, save };
         let saved = on_device!(run(context, call))?;
         Ok((output, saved))
     })

@@ -1,15 +1,13 @@
-// The pooled lookup. `pool.cuh` describes it.
+// The pooled lookup: a group of lanes sums a few bags, and memory bandwidth is the limit. `pool.cuh` has the details.
 #include "pool.cuh"
 
-// Small blocks: a block holds its place until its longest bags are done.
-constexpr u32 THREADS = 64;
 constexpr u32 BLOCKS_PER_SM = 16;
 constexpr u32 IN_FLIGHT = 4;
 
-UNTYPED_KERNEL(tbe_pool, THREADS, BLOCKS_PER_SM, Forward) {
-    Findings findings = p.begin<THREADS>();
-    if (!must_wait<ADDRESSED>(p.batch, p.rows)) {
-        pool<THREADS, IN_FLIGHT>(p, p.batch, findings);
+KERNEL(tbe_pool, BLOCKS_PER_SM) {
+    BoundsFlags flags = p.begin<THREADS>();
+    if (!is_left_to_recheck<ADDRESSED>(p.batch, p.rows)) {
+        pool<THREADS, IN_FLIGHT>(p, p.batch, flags);
     }
-    findings.raise(p.batch);
+    flags.publish(p.batch);
 }

@@ -1,51 +1,55 @@
 // Pooled lookups.
 //
-// A group of lanes just wide enough for a row takes a few consecutive bags, each lane one run of 4 or 8 columns; a
-// row wider than 32 runs is cut into tiles that go to different warps. Lanes never talk to each other. Memory
+// A group of lanes just wide enough for a row takes a few consecutive bags, each lane one vector of 4 or 8 columns; a
+// row of more than 32 vectors is cut into tiles that go to different warps. Lanes never talk to each other. Memory
 // bandwidth is the limit, or issue rate where hot rows stay in cache.
 //
-// Features of all widths share one launch, with a slot for each lane and tile: see `spread.rs` in fbgemm-tbe-common.
+//   a row of 16 F32   | 0 1 2 3 | 4 5 6 7 | 8 9 10 11 | 12 13 14 15 |
+//   bags 0 and 1        lane 0    lane 1    lane 2      lane 3
+//   bags 2 and 3        lane 4    lane 5    lane 6      lane 7
 //
-// WIDE_INDICES: indices have 64 bits. RUN_LENGTHS: the run lengths that occur, or-ed together.
+// Features of all dims share one launch, with a slot for each lane and tile: see `partition.rs` in fbgemm-tbe-common.
 #pragma once
 #include "lookup.cuh"
 
-// A lane's sum of the N columns from `column`, for `stream_bags`.
-template <u32 IN_FLIGHT, u32 N, class Address> struct RunSum {
-    const Forward& p;
-    Address address;
+// A lane's sums of one vector of N columns, for `accumulate_bags`.
+template <u32 IN_FLIGHT, u32 N, class Addresser> struct VectorAccumulator {
+    const ForwardParams& p;
+    Addresser address;
     u32 row_bytes;
-    i32 count;
+    i32 columns_left;  // of the row, from the vector's first on
     u8* output;
-    u64 output_step;
+    u64 output_stride;
     Raw<N> loaded[IN_FLIGHT];
     float weights[IN_FLIGHT];
     Floats<N> sum;
 
-    DEVICE void load(u32 i, u64 byte, u32 at, bool exists) {
+    DEVICE void load(u32 stage, u64 byte_offset, u32 position, bool exists) {
         if (!exists && chosen(ADDRESSED, p.rows.addresses != nullptr)) {
             return;
         }
-        loaded[i] = load_vector<N>(address(byte, at), p.table(), p.aligned(), p.aligned() ? N : count);
+        loaded[stage] =
+            load_vector<N>(address(byte_offset, position), p.table_type(), p.aligned(), p.aligned() ? N : columns_left);
         if (p.weighted() && exists) {
-            weights[i] = p.batch.weights[at];
+            weights[stage] = p.batch.weights[position];
         }
     }
-    DEVICE void skip(u32 i) {
-        loaded[i] = {};
-        weights[i] = 0;
+
+    DEVICE void clear(u32 stage) {
+        loaded[stage] = {};
+        weights[stage] = 0;
     }
 
-    DEVICE void add(u32 i) {
+    DEVICE void add(u32 stage) {
 #pragma unroll
         for (u32 c = 0; c < N; ++c) {
-            float value = loaded[i].get(p.table(), c);
-            sum[c] = p.weighted() ? fma(value, weights[i], sum[c]) : sum[c] + value;
+            float value = loaded[stage].get(p.table_type(), c);
+            sum[c] = p.weighted() ? fma(value, weights[stage], sum[c]) : sum[c] + value;
         }
     }
 
     DEVICE void finish(u32 length) {
-        if (p.batch.pooling == POOL_MEAN) {
+        if (p.batch.pooling == Pooling::Mean) {
             float scale = fast_div(1.0f, (float)max(length, 1u));
 #pragma unroll
             for (u32 c = 0; c < N; ++c) {
@@ -53,67 +57,71 @@ template <u32 IN_FLIGHT, u32 N, class Address> struct RunSum {
             }
         }
 #pragma unroll
-        for (u32 q = 0; q < N; q += 4) {
-            Floats<4> quad = {{sum[q], sum[q + 1], sum[q + 2], sum[q + 3]}};
-            store_vector(output + q * size_of(p.output_as()), p.output_as(), p.aligned(),
-                         p.aligned() ? 4 : count - (i32)q, quad);
+        for (u32 c = 0; c < N; c += 4) {
+            Floats<4> values = {{sum[c], sum[c + 1], sum[c + 2], sum[c + 3]}};
+            store_vector(output + c * size_of(p.output_type()), p.output_type(), p.aligned(),
+                         p.aligned() ? 4 : columns_left - (i32)c, values);
         }
         sum = {};
-        output += output_step;
+        output += output_stride;
     }
 };
 
-// Pools bags [bag, stop) into `output`, for the N columns from `column`.
+// Pools bags [bag, end_bag) into `output`, for the N columns from `column`.
 template <u32 IN_FLIGHT, u32 N>
-DEVICE void pool_bags(const Forward& p, const Batch& batch, const Table& table, u32 column, u32 bag, u32 stop,
-                      u8* output, Findings& findings) {
-    u32 size = size_of(p.table());
+DEVICE void pool_bags(const ForwardParams& p, const BatchParams& batch, const TableLayout& table, u32 column, u32 bag,
+                      u32 end_bag, u8* output, BoundsFlags& flags) {
+    u32 element_size = size_of(p.table_type());
     u32 dim = (u32)table.dim;
-    auto address = p.rows.from<ADDRESSED>(table.start * size, column * size);
-    u64 output_step = (u64)batch.output_stride(dim) * size_of(p.output_as());
-    RunSum<IN_FLIGHT, N, decltype(address)> sum = {p,  address, dim * size, (i32)(dim - column), output, output_step,
-                                                   {}, {},      {}};
-    stream_bags<IN_FLIGHT>(batch, chosen(WIDE_INDICES, batch.wide_indices), table.rows, bag, stop, Ways{}, findings,
-                           sum);
+    auto address = p.rows.row_addresser<ADDRESSED>(table.start * element_size, column * element_size);
+    VectorAccumulator<IN_FLIGHT, N, decltype(address)> accumulator = {p, address};
+    accumulator.output_stride = (u64)batch.output_stride(dim) * size_of(p.output_type());
+    accumulator.row_bytes = dim * element_size;
+    accumulator.columns_left = (i32)(dim - column);
+    accumulator.output = output;
+    bool wide_indices = chosen(WIDE_INDICES, batch.wide_indices);
+    accumulate_bags<IN_FLIGHT>(batch, wide_indices, table.rows, bag, end_bag, BagSharing{}, flags, accumulator);
 }
 
-template <u32 THREADS, u32 IN_FLIGHT> DEVICE void pool(const Forward& p, const Batch& batch, Findings& findings) {
-    u32 per_slot = batch.ranks * p.spread.stripes;
-    for (u32 warp = (u32)grid_thread(THREADS) / WARP; warp < p.spread.slots * per_slot;
+template <u32 THREADS, u32 IN_FLIGHT>
+DEVICE void pool(const ForwardParams& p, const BatchParams& batch, BoundsFlags& flags) {
+    u32 warps_per_slot = batch.ranks * p.partition.stripes;
+    for (u32 warp = (u32)grid_thread(THREADS) / WARP; warp < p.partition.slots * warps_per_slot;
          warp += (u32)grid_size(THREADS) / WARP) {
-        u32 feature = p.slot_features[warp / per_slot];
-        Split split = p.splits[feature];
-        Table table = batch.features[feature].table;
+        u32 feature = p.slot_features[warp / warps_per_slot];
+        RowTiling tiling = p.tilings[feature];
+        TableLayout table = batch.features[feature].table;
 
         // A feature's warps are ordered by rank, bags and tile.
-        u32 within = warp - split.first_slot * per_slot;
+        u32 local_warp = warp - tiling.first_slot * warps_per_slot;
         u32 tile = 0;
         u32 rank = 0;
-        if (split.tiles > 1) {
-            tile = within % split.tiles;
-            within /= split.tiles;
+        if (tiling.tiles > 1) {
+            tile = local_warp % tiling.tiles;
+            local_warp /= tiling.tiles;
         }
         if (batch.ranks > 1) {
-            rank = within / (p.spread.stripes << split.lanes_log2);
-            within %= p.spread.stripes << split.lanes_log2;
+            rank = local_warp / (p.partition.stripes << tiling.lanes_log2);
+            local_warp %= p.partition.stripes << tiling.lanes_log2;
         }
-        u32 group = within * (WARP >> split.lanes_log2) + (lane_id() >> split.lanes_log2);
-        u32 column = ((tile << split.lanes_log2) + (lane_id() & ((1 << split.lanes_log2) - 1))) * split.run_length;
+        u32 group = local_warp * (WARP >> tiling.lanes_log2) + (lane_id() >> tiling.lanes_log2);
+        u32 vector = (tile << tiling.lanes_log2) + (lane_id() & ((1 << tiling.lanes_log2) - 1));
+        u32 column = vector * tiling.vector_width;
 
         Segment segment = batch.segment(feature * batch.ranks + rank);
-        u32 bags = p.spread.bags_per_group(segment, batch.lookups_of(segment));
+        u32 bags = p.partition.bags_per_group(segment, batch.lookups_of(segment));
         u32 sample = group * bags;
         if ((u64)group * bags >= segment.bags || column >= table.dim) {
             continue;
         }
         u32 bag = segment.first_bag + sample;
-        u32 stop = bag + min(bags, segment.bags - sample);
-        u8* output = p.output + (segment.output + (u64)sample * batch.output_stride((u32)table.dim) + column) *
-                                    size_of(p.output_as());
-        if (RUN_LENGTHS == 8 || (RUN_LENGTHS & 8 && split.run_length == 8)) {
-            pool_bags<IN_FLIGHT, 8>(p, batch, table, column, bag, stop, output, findings);
+        u32 end_bag = bag + min(bags, segment.bags - sample);
+        u64 element = segment.output + (u64)sample * batch.output_stride((u32)table.dim) + column;
+        u8* output = p.output + element * size_of(p.output_type());
+        if (VECTOR_WIDTHS == 8 || (VECTOR_WIDTHS & 8 && tiling.vector_width == 8)) {
+            pool_bags<IN_FLIGHT, 8>(p, batch, table, column, bag, end_bag, output, flags);
         } else {
-            pool_bags<IN_FLIGHT, 4>(p, batch, table, column, bag, stop, output, findings);
+            pool_bags<IN_FLIGHT, 4>(p, batch, table, column, bag, end_bag, output, flags);
         }
     }
 }

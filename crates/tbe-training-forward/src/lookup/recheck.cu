@@ -1,23 +1,22 @@
-// Follows every lookup, and returns at once unless that met a bad index or offset. See `bounds.cuh`.
-#define TABLE AT_RUN_TIME
-#define OUTPUT AT_RUN_TIME
+// Follows every lookup, and returns at once unless that met a bad index or offset, so the launch is all that it costs.
+// Otherwise it splits its work as the lookup does, on a block per SM. See `bounds.cuh` in fbgemm-tbe-common.
+#define TABLE_TYPE AT_RUN_TIME
+#define OUTPUT_TYPE AT_RUN_TIME
 #define ALIGNED AT_RUN_TIME
 #define ADDRESSED AT_RUN_TIME
 #define WEIGHTED AT_RUN_TIME
 #define WIDE_INDICES AT_RUN_TIME
-#define RUN_LENGTHS (4 | 8)
+#define VECTOR_WIDTHS (4 | 8)
 #include "gather.cuh"
 #include "pool.cuh"
 
-constexpr u32 THREADS = 256;
-
-UNTYPED_KERNEL(tbe_recheck, THREADS, 1, Forward) {
-    SHARED u32 of_warp[THREADS / WARP];
-    p.audit.close<THREADS>(p.batch, of_warp, [&](const Batch& ordered, Findings& unused) {
-        if (ordered.pooling == POOL_NONE) {
-            gather<THREADS>(p, ordered, unused);
+KERNEL(tbe_recheck, 1) {
+    SHARED u32 scan_storage[THREADS / WARP];
+    p.report.recheck<THREADS>(p.batch, scan_storage, [&](const BatchParams& repaired, BoundsFlags& unused) {
+        if (repaired.pooling == Pooling::None) {
+            gather<THREADS>(p, repaired, unused);
         } else {
-            pool<THREADS, 1>(p, ordered, unused);
+            pool<THREADS, 1>(p, repaired, unused);
         }
     });
 }

@@ -5,7 +5,7 @@ mod results;
 
 fn main() {
     let mut suite = fbgemm_testkit::Suite::from_arguments();
-    suite.compiles(&fbgemm_tbe_training_forward::internal::CATALOG);
+    suite.compiles("tbe-training-forward");
     results::add(&mut suite);
     bad_input::add(&mut suite);
     suite.run()

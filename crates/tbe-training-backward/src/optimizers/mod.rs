@@ -1,7 +1,8 @@
-//! The update rules. Each family has a CPU file and a GPU file of one name.
+//! The optimizers' formulas. Each family has a CPU file and a GPU file of one name.
 //!
-//! A rule sees one row. It may take sums over the row's cells, which changes nothing, and then updates them once.
-//! A further optimizer is a number in [`Rule`], a function in each of those two files, and a line in each `apply`.
+//! An optimizer sees one row. It may take sums over the row's elements, which changes nothing, and then updates them
+//! once. A further optimizer is an [`OptimizerKind`], a function in each of those two files, and a line in `apply` here
+//! and in `optimizers.cuh`.
 
 mod adagrad;
 mod adam;
@@ -9,29 +10,47 @@ mod row;
 mod sgd;
 
 pub(crate) use adagrad::missed_decay;
-pub(crate) use row::{Place, Step};
+pub(crate) use row::{RowRef, Step};
 
 use crate::progress::Hyper;
-use crate::{Algorithm, Optimizer};
+use crate::{Algorithm, Optimizer, RateMode, WeightDecayMode};
 use fbgemm_simd::Vector;
 
-/// What kernels are specialised on. `rules.cuh` has the same numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Rule {
-    /// Stores the gradient in place of the row.
-    Gradient = 0,
-    Sgd = 1,
-    LarsSgd = 2,
-    Adagrad = 3,
-    RowwiseAdagrad = 4,
-    CountingAdagrad = 5,
-    Adam = 6,
-    PartialRowwiseAdam = 7,
-    Lamb = 8,
-    PartialRowwiseLamb = 9,
+#[cfg(feature = "gpu")]
+mod headers {
+    use super::{OptimizerKind, Settings};
+    use crate::Slot;
+    use crate::progress::AVERAGED;
+    use crate::state::{ROW_SLOTS, StatePointers};
+    use fbgemm_codegen::header;
+
+    header!("state.cuh", types(Settings, Slot, StatePointers), constants(AVERAGED, ROW_SLOTS));
+    header!("row.cuh");
+    header!("adagrad.cuh");
+    header!("adam.cuh");
+    header!("sgd.cuh");
+    header!("optimizers.cuh", types(OptimizerKind));
 }
 
-impl Rule {
+/// What kernels are specialised on. Those with a bias correction come last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+#[repr(u32)]
+pub(crate) enum OptimizerKind {
+    /// Stores the gradient over the row.
+    StoreGradient,
+    Sgd,
+    LarsSgd,
+    Adagrad,
+    RowwiseAdagrad,
+    CountingAdagrad,
+    Adam,
+    PartialRowwiseAdam,
+    Lamb,
+    PartialRowwiseLamb,
+}
+
+impl OptimizerKind {
     pub(crate) fn of(optimizer: &Optimizer) -> Self {
         match optimizer.algorithm {
             Algorithm::Sgd => Self::Sgd,
@@ -52,7 +71,7 @@ impl Rule {
     #[inline(always)]
     pub(crate) fn element_states(self) -> usize {
         match self {
-            Self::Gradient | Self::Sgd | Self::RowwiseAdagrad | Self::CountingAdagrad => 0,
+            Self::StoreGradient | Self::Sgd | Self::RowwiseAdagrad | Self::CountingAdagrad => 0,
             Self::LarsSgd | Self::Adagrad | Self::PartialRowwiseAdam | Self::PartialRowwiseLamb => 1,
             Self::Adam | Self::Lamb => 2,
         }
@@ -70,30 +89,31 @@ impl Rule {
     /// Updates one row on the CPU.
     ///
     /// # Safety
-    /// The step's state must have been checked for this rule, and nothing else may touch the row or its state.
+    /// The step's state must have been checked for this optimizer, and nothing else may touch the row or its state.
     #[inline(always)]
-    pub(crate) unsafe fn apply<V: Vector>(self, step: &Step<'_>, place: &Place) {
-        // SAFETY: the caller's promise, and each function's row has the `element_states` of its rules.
+    pub(crate) unsafe fn apply<V: Vector>(self, step: &Step<'_>, row: &RowRef) {
+        // SAFETY: the caller's promise, and each function's row has the `element_states` of its optimizers.
         unsafe {
             match self {
-                Self::Gradient => sgd::gradient::<V>(place.row(step)),
-                Self::Sgd => sgd::sgd::<V>(step, place.row(step)),
-                Self::LarsSgd => sgd::lars::<V>(step, place.row(step)),
-                Self::Adagrad => adagrad::adagrad::<V>(step, place.row(step)),
-                Self::RowwiseAdagrad => adagrad::rowwise::<V>(step, place.row(step)),
-                Self::CountingAdagrad => adagrad::counting::<V>(step, place.row(step)),
-                Self::Adam | Self::Lamb => adam::adam::<V, 2>(step, place.row(step), self == Self::Lamb),
+                Self::StoreGradient => sgd::store_gradient::<V>(row.borrow(step)),
+                Self::Sgd => sgd::sgd::<V>(step, row.borrow(step)),
+                Self::LarsSgd => sgd::lars::<V>(step, row.borrow(step)),
+                Self::Adagrad => adagrad::adagrad::<V>(step, row.borrow(step)),
+                Self::RowwiseAdagrad => adagrad::rowwise::<V>(step, row.borrow(step)),
+                Self::CountingAdagrad => adagrad::counting::<V>(step, row.borrow(step)),
+                Self::Adam | Self::Lamb => adam::adam::<V, 2>(step, row.borrow(step), self == Self::Lamb),
                 Self::PartialRowwiseAdam | Self::PartialRowwiseLamb => {
-                    adam::adam::<V, 1>(step, place.row(step), self == Self::PartialRowwiseLamb)
+                    adam::adam::<V, 1>(step, row.borrow(step), self == Self::PartialRowwiseLamb)
                 }
             }
         }
     }
 }
 
-/// An optimizer's numbers, flat: `Settings` in `row.cuh`.
+/// An optimizer's numbers, flat.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub(crate) struct Settings {
     /// From `Counter::adjustment_step` or `GlobalDecay::start_step`.
     start_step: i64,
@@ -106,8 +126,8 @@ pub(crate) struct Settings {
     adjustment_bound: f32,
     tail_threshold: f32,
     clip_coefficient: f32,
-    decay_mode: u32,
-    rate_mode: u32,
+    decay_mode: WeightDecayMode,
+    rate_mode: RateMode,
     tail_is_ratio: u32,
     cow_clip: u32,
 }
@@ -116,7 +136,7 @@ impl Settings {
     /// Whether row-wise Adagrad decays or limits its rows.
     #[cfg(feature = "gpu")]
     pub(crate) fn shrinks_rows(&self) -> bool {
-        self.decay_mode != 0 || self.max_norm >= 0.0
+        self.decay_mode != WeightDecayMode::None || self.max_norm >= 0.0
     }
 
     /// These with the hyper-parameters at `hyper`, unless that is null.
@@ -141,8 +161,8 @@ impl Settings {
             adjustment_bound: counter.adjustment_bound,
             tail_threshold: counter.tail_threshold,
             clip_coefficient: optimizer.cow_clip.unwrap_or_default().coefficient,
-            decay_mode: optimizer.weight_decay_mode as u32,
-            rate_mode: counter.rate_mode as u32,
+            decay_mode: optimizer.weight_decay_mode,
+            rate_mode: counter.rate_mode,
             tail_is_ratio: counter.tail_is_ratio.into(),
             cow_clip: optimizer.cow_clip.is_some().into(),
         }

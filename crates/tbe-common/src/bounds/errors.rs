@@ -1,34 +1,42 @@
-//! Counting and wording the repairs of a batch.
+//! Counting and wording the bad indices and offsets of a batch.
 
 use super::BoundsCheck;
-use fbgemm_core::internal::validate;
+use fbgemm_core::internal::{lock, validate};
 use fbgemm_core::{Context, DType, Error, Result, ViewMut};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
-/// The bad values that CPU kernels have met: how many, and the first. `Audit` in `bounds.cuh` is the GPU's twin.
+/// The bad values that CPU kernels have met. `BoundsReport` is the GPU's twin.
 #[derive(Default)]
-pub struct Repairs(Mutex<(i64, Option<[i64; 4]>)>);
+pub struct BoundsErrors(Mutex<Tally>);
 
-impl Repairs {
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    count: i64,
+    /// The least, so that threads do not change it. It is the argument of `describe_fault`.
+    first: Option<[i64; 4]>,
+}
+
+impl BoundsErrors {
     #[cold]
     pub(crate) fn offset(&self, position: usize, given: i64, repaired: i64) {
-        self.note([-1, position as i64, given, repaired]);
+        self.record([-1, position as i64, given, repaired]);
     }
 
-    /// Notes a bad index.
+    /// Records a bad index.
     #[cold]
     pub fn index(&self, feature: usize, position: usize, given: i64, rows: usize) {
-        self.note([feature as i64, position as i64, given, rows as i64]);
+        self.record([feature as i64, position as i64, given, rows as i64]);
     }
 
-    fn note(&self, fault: [i64; 4]) {
-        let mut tally = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        *tally = (tally.0 + 1, Some(tally.1.map_or(fault, |first| first.min(fault))));
+    fn record(&self, fault: [i64; 4]) {
+        let mut tally = lock(&self.0);
+        tally.count += 1;
+        tally.first = Some(tally.first.map_or(fault, |first| first.min(fault)));
     }
 
     /// Stores the count, and raises or logs the first fault as `mode` says.
     pub fn finish(&self, operator: &'static str, mode: BoundsCheck, counter: Option<ViewMut<'_>>) -> Result<()> {
-        let (count, first) = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Tally { count, first } = *lock(&self.0);
         if let Some(counter) = counter {
             counter.into_slice()?.fill(count);
         }
@@ -41,14 +49,16 @@ impl Repairs {
     }
 }
 
-/// Checks the tensor that repairs are counted in, which only [`BoundsCheck::Warning`] uses.
-pub fn repair_counter<'a>(
+/// Checks the tensor that bad values are counted in, which only [`BoundsCheck::Warning`] uses.
+pub fn warning_counter<'a>(
     context: &Context,
     mode: BoundsCheck,
     counter: Option<ViewMut<'a>>,
 ) -> Result<Option<ViewMut<'a>>> {
     let counter = counter.filter(|_| mode == BoundsCheck::Warning);
-    counter.iter().try_for_each(|counter| validate::storage("warning", &counter.view(), DType::I64, 1, context))?;
+    if let Some(counter) = &counter {
+        validate::storage("warning", &counter.view(), DType::I64, 1, context)?;
+    }
     Ok(counter)
 }
 

@@ -1,0 +1,180 @@
+// One row, as the GPU's optimizers see it. A group of lanes has the row, each lane every `lanes`th vector of four
+// columns.
+#pragma once
+#include "random.cuh"
+#include "state.cuh"
+#include "vectors.cuh"
+
+// The update's variants may say that all tables have one dim, and that none of the optimizer's options is in use.
+#ifndef DIM
+#define DIM 0
+#endif
+#ifndef PLAIN
+#define PLAIN 0
+#endif
+
+// Where a row and its state are. A group with nothing to update goes along with its warp, with a `dim` of zero.
+struct alignas(16) RowRef {
+    static constexpr u32 SLOTS = PLAIN ? 2 : ROW_SLOTS;
+
+    u8* weights;
+    float* slots[SLOTS];
+    u32 dim;
+    u32 rounding_seed;
+
+    // A plain variant never asks for the slots that it lacks.
+    DEVICE float* slot(u32 index) const { return in_global(slots[index % SLOTS]); }
+};
+
+// The columns from `column` on of a row, where `dim` is its embedding dim or zero. With a known dim that fills the
+// lanes, no vector needs a test of its own.
+DEVICE i32 columns_left(u32 dim, u32 column) {
+    constexpr bool FILLS_LANES = DIM >= 64 && (DIM & (DIM - 1)) == 0;
+    return FILLS_LANES ? (dim ? 4 : 0) : (i32)(dim - column);
+}
+
+// One column of a row.
+struct Element {
+    float grad;
+    float weight;
+    float moments[2];
+};
+
+// One vector of a row's weights and moments.
+struct RowVector {
+    Raw<4> weights;
+    Floats<4> moments[2];
+
+    DEVICE void load(const Step& step, const RowRef& row, u32 column) {
+        i32 count = columns_left(row.dim, column);
+        const u8* from = in_global(row.weights) + column * size_of(step.table_type);
+        weights = load_vector<4>(from, step.table_type, step.aligned, count);
+#pragma unroll
+        for (u32 i = 0; i < 2; ++i) {
+            moments[i] =
+                i < step.element_states ? load_floats<4>(row.slot(i) + column, F32, step.aligned, count) : Floats<4>{};
+        }
+    }
+};
+
+// The value per row of the momentum slot after those that have one per element.
+DEVICE float load_squares(const Step& step, const RowRef& row) {
+    return !step.has_row_state ? 0 : step.element_states ? *row.slot(Slot::Momentum2) : *row.slot(Slot::Momentum1);
+}
+
+// `Vectors::for_each(visit)` calls `visit(column, grad, vector)` on this lane's vectors, in order.
+template <class Vectors> struct Row {
+    const Step& step;
+    RowRef ref;
+    Group group;
+    float squares;
+    Vectors vectors;
+
+    DEVICE Element element(const Floats<4>& grad, const RowVector& vector, u32 i) const {
+        return {grad[i], vector.weights.get(step.table_type, i), {vector.moments[0][i], vector.moments[1][i]}};
+    }
+
+    template <class Value> DEVICE float sum_squares(Value value_of) const {
+        float sum = 0;
+        vectors.for_each([&](u32 column, const Floats<4>& grad, const RowVector& vector) {
+#pragma unroll
+            for (u32 i = 0; i < 4; ++i) {
+                float value = value_of(element(grad, vector, i));
+                if (step.aligned || column + i < ref.dim) {
+                    sum = fma(value, value, sum);
+                }
+            }
+        });
+        return group.sum(sum);
+    }
+    template <class Value> DEVICE float mean_square(Value value_of) const {
+        return fast_div(sum_squares(value_of), (float)ref.dim);
+    }
+    template <class Value> DEVICE float norm(Value value_of) const { return fast_sqrt(sum_squares(value_of)); }
+
+    // Stores the weight and moments that `change` leaves in each element.
+    template <class Change> DEVICE void update(Change change) const {
+        vectors.for_each([&](u32 column, const Floats<4>& grad, const RowVector& vector) {
+            Floats<4> weights;
+            Floats<4> moments[2];
+#pragma unroll
+            for (u32 i = 0; i < 4; ++i) {
+                Element changed = element(grad, vector, i);
+                change(changed);
+                weights[i] = changed.weight;
+                moments[0][i] = changed.moments[0];
+                moments[1][i] = changed.moments[1];
+            }
+            if (step.table_type != F32 && step.state.stochastic_rounding) {
+#pragma unroll
+                for (u32 i = 0; i < 4; ++i) {
+                    weights[i] = round_stochastically(weights[i], step.table_type, ref.rounding_seed, column + i);
+                }
+            }
+            i32 count = step.aligned ? 4 : (i32)(ref.dim - column);
+            u8* to = in_global(ref.weights) + column * size_of(step.table_type);
+            store_vector(to, step.table_type, step.aligned, count, weights);
+#pragma unroll
+            for (u32 i = 0; i < 2; ++i) {
+                if (i < step.element_states) {
+                    store_vector(ref.slot(i) + column, F32, step.aligned, count, moments[i]);
+                }
+            }
+        });
+    }
+
+    // State with one value per row. The whole group sets it, after all its lanes have read the old value.
+    DEVICE float get(u32 slot) const { return ref.dim ? *ref.slot(slot) : 0; }
+    DEVICE void set(u32 slot, float value) const {
+        group.sync();
+        if (group.rank() == 0 && ref.dim) {
+            *ref.slot(slot) = value;
+        }
+    }
+};
+
+// Whether all of a row's gradient is finite. The whole group calls this.
+template <class Vectors> DEVICE bool is_finite(const Vectors& vectors, Group group) {
+    u32 not_finite = 0;
+    vectors.for_each([&](u32, const Floats<4>& grad, const RowVector&) {
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i) {
+            not_finite |= !is_finite(grad[i]);
+        }
+    });
+    return group.sum((float)not_finite) == 0;
+}
+
+// COUNT vectors for each lane, which are in registers already.
+template <u32 COUNT> struct RegisterVectors {
+    const Floats<4> (&grad)[COUNT];
+    const RowVector (&vectors)[COUNT];
+    Group group;
+    u32 dim;
+
+    template <class Visit> DEVICE void for_each(Visit visit) const {
+#pragma unroll
+        for (u32 v = 0; v < COUNT; ++v) {
+            u32 column = 4 * (v * group.lanes + group.rank());
+            if (columns_left(dim, column) > 0) {
+                visit(column, grad[v], vectors[v]);
+            }
+        }
+    }
+};
+
+// Vectors that each pass reads from memory, for rows of any dim. `grad_at(column)` gives a vector's gradient.
+template <class GradAt> struct MemoryVectors {
+    const Step& step;
+    const RowRef& row;
+    Group group;
+    GradAt grad_at;
+
+    template <class Visit> DEVICE void for_each(Visit visit) const {
+        for (u32 column = 4 * group.rank(); column < row.dim; column += 4 * group.lanes) {
+            RowVector vector;
+            vector.load(step, row, column);
+            visit(column, grad_at(column), vector);
+        }
+    }
+};
