@@ -13,8 +13,8 @@
 //! | generate ids | [`zipf`] |
 //!
 //! Lengths, offsets and indices are `i32` or `i64` in any mix, and inputs may have any strides. Bad data is an error at
-//! once on the CPU. A GPU clamps it, and reports it at a later call or at [`Context::check`](fbgemm_core::Context::check).
-//! Errors name operators and arguments as `torch.ops.fbgemm` does.
+//! once on the CPU. A GPU clamps it, and reports it at a later call or at
+//! [`Context::check`](fbgemm_core::Context::check). Errors name operators and arguments as `torch.ops.fbgemm` does.
 
 mod ads;
 mod bucketize;

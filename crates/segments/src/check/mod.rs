@@ -1,7 +1,7 @@
 //! The checks of offsets, lengths, indices and size hints, and the errors for what they find.
 //!
-//! On the CPU a check that returns `Ok` proves its condition, and later loops may rely on it. On a GPU it is a launch that
-//! only reports, so a kernel must still clamp what it reads. `checks.cuh` does both, and saves the launch.
+//! On the CPU a check that returns `Ok` proves its condition, and later loops may rely on it. On a GPU it is a launch
+//! that only reports, so a kernel must still clamp what it reads. `checks.cuh` does both, and saves the launch.
 
 #[cfg(feature = "gpu")]
 pub mod gpu;

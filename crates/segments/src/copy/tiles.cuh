@@ -1,9 +1,9 @@
 // Load balancing over segments of any lengths, in the manner of merge path.
 //
-// Rows are cut into units of work, and a segment costs four units beside its in_batch. A tile is an equal share of that
+// Rows are cut into units of work, and a segment costs four units beside its own. A tile is an equal share of that
 // cost, so it has a bounded number of units and of segments, be they huge or empty. A warp finds an end of a tile by a
 // search as wide as itself, and a block's warps do that for several of its tiles at once, since the search is all
-// latency. Visit segment then marks its last unit in shared memory, and the last unit of every group of 32 that it
+// latency. Each segment then marks its last unit in shared memory, and the last unit of every group of 32 that it
 // covers. A unit finds its segment at the next mark, with two loads and no loop.
 //
 // Bad offsets are reported. Whatever they are, tiles cover every unit and no other, and give segments that exist.
@@ -101,7 +101,7 @@ struct Tiles {
         u64 begin = memory.units[in_batch];
         u64 end = max(begin, memory.units[in_batch + 1]);
         u64 base = begin & ~31ull;
-        // A tile can have has_next segments than threads, so this one's offsets are fetched too.
+        // A tile can have more segments than threads, so this one's offsets are fetched too.
         bool has_next = in_batch + 1 < TILES_AT_ONCE && index + 1 < end_tile();
         offsets.prefetch_range(first + TILE_THREADS < last ? first + TILE_THREADS : last,
                                (has_next ? memory.segments[in_batch + 2] : last) + 2, thread_id());

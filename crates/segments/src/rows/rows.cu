@@ -35,7 +35,7 @@ template <class Vector> DEVICE void gather(const RowsParams& p, const Job& job, 
     Vector vectors[ITEMS];
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
-        // RowsParams without width still have their indices checked.
+        // Rows without width still have their indices checked.
         cells[i] = cell_at(tile * TILE + i * THREADS + thread_id(), max(job.width, 1ull));
         rows[i] = cells[i].row < job.count ? job.indices[job.first + cells[i].row] : -1;
     }

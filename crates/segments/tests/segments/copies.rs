@@ -6,7 +6,8 @@ use fbgemm_core::{Context, ErrorKind};
 use fbgemm_segments::{Segments, Selection, Size, Starts};
 use fbgemm_testkit::{Suite, assert_error, floats, to_f64};
 
-/// Segments, their usual greatest length, the length of one long one, the bytes of a row, and the source's misalignment.
+/// Segments, their usual greatest length, the length of one long one, the bytes of a row, and the source's
+/// misalignment.
 type Case = (usize, i64, i64, usize, usize);
 
 pub fn add(suite: &mut Suite) {

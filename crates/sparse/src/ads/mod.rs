@@ -74,7 +74,8 @@ pub fn reorder_ad_lengths<'a>(
 ///
 /// let context = Context::cpu();
 /// // Two features and two requests of one ad, with one value in each bag.
-/// let (offsets, requests) = ([0, 1, 2, 3, 4], Requests::new(&[0, 1, 2], 2));
+/// let offsets = [0, 1, 2, 3, 4];
+/// let requests = Requests::new(&[0, 1, 2], 2);
 /// let values = reorder_ad_values(&context, &[View::from(&[10, 20, 11, 21])], &offsets, &offsets, &requests, None)?;
 /// assert_eq!(context.to_vec::<i32>(&values)?, [10, 11, 20, 21]);
 /// # Ok::<(), fbgemm_core::Error>(())
@@ -245,7 +246,7 @@ mod gpu {
     pub(super) fn run(op: &Operator<'_>, offsets: &Ints<'_>, plan: &Plan) -> Result<()> {
         let blocks = (plan.features * plan.padded_ads).div_ceil(THREADS);
         let params = AdsParams { offsets: offsets.device(), plan: *plan };
-        // SAFETY: the result has an element for each feature and padded ad, and the kernel checks each bag that it reads.
+        // SAFETY: the result has an element per feature and padded ad, and the kernel checks each bag that it reads.
         unsafe { launch(op, AdsKernel.reorder_ads(), blocks, |_| params) }
     }
 }

@@ -4,7 +4,7 @@
 // A block takes a tile of `tiles.cuh`, and each warp a contiguous part of it. The first kernel counts each part's ids
 // by bucket, and each bag's. After a scan of the parts' counts, the second ranks 32 ids at a time by ballots and writes
 // them. Both read the ids once. Counters live in shared memory if they fit there, and else in global memory.
-// The instructions per id, for its route and its ballots, are the limit before memory bandwidth is.
+// Beside memory bandwidth, which is the bound, each id costs a route and a ballot per bit of its bucket.
 #include "route.cuh"
 #include "segments/tiles.cuh"
 

@@ -36,9 +36,9 @@ pub struct Bucketing<'a> {
     pub blocks: Option<View<'a>>,
     /// The number of bags. Without it, all features have as many.
     pub batch_sizes: Option<View<'a>>,
-    /// For buckets of unequal size: the first id of each bucket, in ascending order, and the end of the last. An id between
-    /// two borders loses the lower one, and any other goes to bucket `id % W` as `id / W`. With block size 0, the
-    /// bucket is that of `id % N * last / N`, and the new id is `id / N`. These lists may also be on the CPU.
+    /// For buckets of unequal size: the first id of each bucket, in ascending order, and the end of the last. An id
+    /// between two borders loses the lower one, and any other goes to bucket `id % W` as `id / W`. With block size 0,
+    /// the bucket is that of `id % N * last / N`, and the new id is `id / N`. These lists may also be on the CPU.
     pub borders: Option<&'a [View<'a>]>,
     /// Whether ids keep their values.
     pub keep_ids: bool,

@@ -11,8 +11,8 @@ use fbgemm_segments::Operator;
 
 /// `input[:, g] * weights[g] + bias[g]` for each group `g`, in the shape `[samples, groups, columns]`.
 ///
-/// `input` is `[samples, groups, terms]`, `weights` is `[groups, terms, columns]` and `bias` is `[groups, columns]`, all
-/// of one type: `f32`, `f16` or `bf16`. Sums are kept in `f32` and rounded once.
+/// `input` is `[samples, groups, terms]`, `weights` is `[groups, terms, columns]` and `bias` is `[groups, columns]`,
+/// all of one type: `f32`, `f16` or `bf16`. Sums are kept in `f32` and rounded once.
 ///
 /// # Errors
 /// If the shapes or types do not fit together.

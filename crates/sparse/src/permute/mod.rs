@@ -32,7 +32,8 @@ const TOTAL: &str = "permuted_lengths_sum";
 /// ```
 ///
 /// # Errors
-/// If a length is negative, the lengths add up to more than there are values, `order` names no run, or `total` is wrong.
+/// If a length is negative, the lengths add up to more than there are values, `order` names no run, or `total` is
+/// wrong.
 #[doc(alias = "permute_1D_sparse_data")]
 #[doc(alias = "permute_2D_sparse_data")]
 pub fn permute<'a>(

@@ -64,7 +64,8 @@ pub enum Take<'a> {
     Between(View<'a>),
 }
 
-/// The first elements of each row of `i64` along the last axis, or if `distinct`, its first distinct ones in ascending order.
+/// The first elements of each row of `i64` along the last axis, or if `distinct`, its first distinct ones in ascending
+/// order.
 ///
 /// # Errors
 /// If `rows` has fewer than two axes, the offsets are bad, or a row has too few such elements.

@@ -27,11 +27,11 @@ fn cumsum_as<T: Number>(op: &Operator<'_>, values: View<'_>, rows: usize, kind: 
     let row_sums = sums.view().len() / rows.max(1);
     op.parallel_ranges(rows, TASK_TERMS.div_ceil(len + 1), &|rows| {
         for row in rows {
-            let running = values[row * len..][..len].iter().scan(T::Sum::default(), |sum, value| {
+            let inclusive = values[row * len..][..len].iter().scan(T::Sum::default(), |sum, value| {
                 *sum = *sum + value.term();
                 Some(*sum)
             });
-            let all = std::iter::once(T::Sum::default()).chain(running);
+            let all = std::iter::once(T::Sum::default()).chain(inclusive);
             for (at, sum) in all.skip(usize::from(kind == ScanKind::Inclusive)).take(row_sums).enumerate() {
                 // SAFETY: each row has `row_sums` sums, and is one task's.
                 unsafe { to.at(row * row_sums + at).write(T::rounded(sum)) };

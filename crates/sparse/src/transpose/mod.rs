@@ -58,8 +58,8 @@ pub struct Transposed {
 /// feature by feature. Rows are below `2^bits`. The lists of runs have `room` elements, or else one for each lookup.
 ///
 /// # Errors
-/// If the offsets do not ascend from 0 to the number of indices, a row or an origin does not fit its bits, the runs need
-/// more room, or there are 2^31 - 2^13 lookups or bags.
+/// If the offsets do not ascend from 0 to the number of indices, a row or an origin does not fit its bits, the runs
+/// need more room, or there are 2^31 - 2^13 lookups or bags.
 pub fn transpose_lookups<'a>(
     context: &Context,
     first_rows: impl Into<View<'a>>,

@@ -10,7 +10,7 @@ use fbgemm_testkit::Suite;
 type Case = (DType, usize, i64, i64, usize);
 
 pub fn add(suite: &mut Suite) {
-    suite.on_devices("running_sums_match_reference", running_sums);
+    suite.on_devices("prefix_sums_match_reference", running_sums);
     let small = [
         (F32, 1, 0, 0, 1),
         (F32, 600, 3, 700, 1),
