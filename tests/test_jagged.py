@@ -18,15 +18,15 @@ def test_wrong_input_is_named(device, tensor, strict):
     calls = {
         r"jagged_to_padded_dense: `offsets\[2\]` must be at most 4, but is 6": (rows, [tensor([0, 2, 6])], [3]),
         "jagged_to_padded_dense: `offsets` must be of type i32 or i64, but is f32": (rows, [offsets.float()], [3]),
-        "jagged_to_padded_dense: `offsets` must be from 1 to 7 tensors, but is 0": (rows, [], []),
+        "jagged_to_padded_dense: `offsets` must have from 1 to 7 tensors, but has 0": (rows, [], []),
         "jagged_to_padded_dense: `offsets` must be at least one element long": (rows, [offsets[:0]], [3]),
-        "jagged_to_padded_dense: `max_lengths` must be 1 long": (rows, [offsets], [3, 3]),
+        "jagged_to_padded_dense: `max_lengths` must have one entry for each": (rows, [offsets], [3, 3]),
         "jagged_to_padded_dense: `max_lengths` must be zero or more, but is -1": (rows, [offsets], [-1]),
         "jagged_to_padded_dense: .* exceeds the address space": (rows, [offsets], [2**62]),
         "jagged_1d_to_dense: `padding_value` must be within the range of i32": (rows.int(), offsets, 3, 2**31),
         r"dense_to_jagged: `x_offsets\[2\]` must be at least 3, but is 1": (padded, [tensor([0, 3, 1, 4])]),
         "dense_to_jagged: `total_L` must be 4, .* but is 3": (padded, [offsets], 3),
-        "dense_to_jagged: `dense` must be of 2 axes or more, the first 3 long": (padded[:2], [offsets]),
+        "dense_to_jagged: `dense` must have 3 segments and 2 axes or more": (padded[:2], [offsets]),
         "pack_segments: the sum of `lengths` must be at most 4, but is 6": (rows, tensor([2, 4]), 4),
         "pack_segments_v2: `padding_value` must be within .* but is -inf": (rows.long(), tensor([4]), 4, True),
         "stacked_jagged_2d_to_dense: `offset_per_key`": (rows, tensor([[4]]), [0, 5], [4]),
@@ -34,9 +34,9 @@ def test_wrong_input_is_named(device, tensor, strict):
         "jagged_softmax: `values` must be of type f32 or f16 or bf16, but is i64": (rows.long(), offsets, 3),
         r"jagged_dense_bmm: `y` must be of shape \[3, 2, 2\]": (rows, offsets, padded, 3),
         r"jagged_jagged_bmm: `y_values` must be of shape \[4, 2\]": (rows, rows[:3], offsets, 3),
-        "batched_dense_vec_jagged_2d_mul: `v` must be 3 rows times a number of heads": (rows, rows, offsets),
+        "batched_dense_vec_jagged_2d_mul: `v` has 4 rows, but needs 3 times a number of heads": (rows, rows, offsets),
         "masked_select_jagged_1d: `mask` must be 4 elements long": (rows, tensor([4]), tensor([True])),
-        "keyed_jagged_index_select_dim1: `weights` must be 4 rows long": (
+        "keyed_jagged_index_select_dim1: `weights` must have the 4 rows of `values`": (
             *(rows, offsets.diff(), offsets, tensor([0]), 3, rows[:1]),
         ),
     }

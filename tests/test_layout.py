@@ -77,7 +77,7 @@ def test_wrong_input_is_named(device, strict):
             ids.new_tensor([0, 3, 4]),
             ids,
         ),
-        'kt_regroup_arguments: `groups` must be made of the names in `keys`, but is with "b"': (
+        'kt_regroup_arguments: `groups` names "b", which is not in `keys`': (
             matrix,
             [["a"]],
             [[4]],
@@ -85,16 +85,16 @@ def test_wrong_input_is_named(device, strict):
         ),
         "kt_regroup_arguments: `lengths` must be zero or more, but is -4": (matrix, [["a"]], [[-4]], [["a"]]),
         "regroup_keyed_tensor: `lengths` must be one number for each of `keys`": ([matrix], [["a"]], [[1, 3]], [["a"]]),
-        r"regroup_keyed_tensor: `pooled_embs` must be of widths \[5\]": ([matrix], [["a"]], [[5]], [["a"]]),
+        r"regroup_keyed_tensor: `pooled_embs` must have the widths \[5\]": ([matrix], [["a"]], [[5]], [["a"]]),
         "permute_multi_embedding: `permutes` must be 2-dimensional": ([matrix], ids, ids[:1], ids[:1], [4]),
         "merge_pooled_embeddings: `uncat_dim_size` must be 2, but is 7": ([matrix], 7, target),
         "merge_pooled_embeddings: `pooled_embeddings` must be of shape": ([matrix, matrix[:1]], 2, target),
         "merge_pooled_embeddings: `cat_dim` must be 0 or 1, but is 2": ([matrix], 2, target, 2),
         "sum_reduce_to_one: `input_tensors` must be of shape": ([matrix, matrix.T], target),
-        "recat_embedding_grad_output_mixed_D: `dim_sum_per_rank` must be of sum 4": (matrix, [2, 1]),
+        "recat_embedding_grad_output_mixed_D: `dim_sum_per_rank` must add up to the 4 columns": (matrix, [2, 1]),
         "recat_embedding_grad_output: `num_features_per_rank` must be of sum 2": (matrix[None], [3]),
         "tbe_input_combine_with_length: `per_sample_weights` must be 2 elements long": ([ids], [ids[1:]], [matrix[0]]),
-        "tbe_input_combine_with_length: `lengths_list` must be 1 long, but is 2 long": ([ids], [ids, ids], [matrix[0]]),
+        "tbe_input_combine_with_length: `lengths_list` has 2 entries, but `indices_list` has 1": ([ids], [ids, ids], [matrix[0]]),
     }
     for message, arguments in calls.items():
         with pytest.raises(RuntimeError, match=message):

@@ -10,7 +10,11 @@ static OFFSETS: Source =
 pub static PADDING: Template = Template {
     source: source!("padding/", "padding.cu", [OFFSETS]),
     entries: &["jagged_pad", "jagged_unpad"],
-    constants: &[Constant::new("UNIT", &[16]), Constant::new("OPERATION", &[0, 1, 3]), Constant::new("TYPE", &[1])],
+    constants: &[
+        Constant::new("VECTOR_BYTES", &[16]),
+        Constant::new("OPERATION", &[0, 1, 3]),
+        Constant::new("TYPE", &[1]),
+    ],
     hopper_only: false,
     pack: PACK,
 };
@@ -21,30 +25,26 @@ pub static SOFTMAX: Template = Template {
     constants: &[
         Constant::new("TYPE", &[0, 2]),
         Constant::new("BACKWARD", OFF_AND_ON),
-        Constant { name: "WIDE", values: &[1], general: 0 },
+        Constant { name: "VECTORIZED", values: &[1], general: 0 },
     ],
     hopper_only: false,
     pack: PACK,
 };
 
-static OPERANDS: Source = source!("products/", "operands.cuh", [OFFSETS]);
+static OPERANDS: Source = source!("bmm/", "operands.cuh", [OFFSETS]);
 
 pub static SMALL_PRODUCTS: Template = Template {
     constants: &[Constant::new("TYPE", FLOAT_TYPES)],
-    ..Template::new(
-        PACK,
-        source!("products/", "small.cu", [OPERANDS, fbgemm_gpu::kernels::VECTORS]),
-        &["small_product"],
-    )
+    ..Template::new(PACK, source!("bmm/", "small_bmm.cu", [OPERANDS, fbgemm_gpu::kernels::VECTORS]), &["small_bmm"])
 };
 
 pub static PRODUCTS: Template = Template {
-    source: source!("products/", "products.cu", [fbgemm_gpu::kernels::MMA, OPERANDS]),
-    entries: &["jagged_product"],
+    source: source!("bmm/", "tiled_bmm.cu", [fbgemm_gpu::kernels::MMA, OPERANDS]),
+    entries: &["tiled_bmm"],
     constants: &[
         Constant::new("TYPE", FLOAT_TYPES),
-        Constant::new("LEFT_ACROSS", &[0]),
-        Constant::new("RIGHT_ACROSS", &[1]),
+        Constant::new("A_MN_MAJOR", &[0]),
+        Constant::new("B_MN_MAJOR", &[1]),
     ],
     hopper_only: false,
     pack: PACK,
@@ -53,13 +53,21 @@ pub static PRODUCTS: Template = Template {
 pub static LISTS: Template = Template::new(
     PACK,
     source!("lists/", "lists.cu", [fbgemm_segments::kernels::CHECKS]),
-    &["picks_of_keys", "starts_of_ends", "slices", "flags_of_mask", "kept_rows", "source_mask", "weights_and_ones"],
+    &[
+        "indices_for_all_keys",
+        "starts_of_ends",
+        "slices",
+        "flags_of_mask",
+        "kept_rows",
+        "source_mask",
+        "weights_and_ones",
+    ],
 );
 
 pub static UNIQUE: Template = Template::new(
     PACK,
     source!("unique/", "unique.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::SCAN]),
-    &["find_extremes", "hash_sizes", "make_keys", "spread_unique"],
+    &["find_id_ranges", "hash_sizes", "make_keys", "scatter_unique"],
 );
 
 /// Every kernel of this crate.

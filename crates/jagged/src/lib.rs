@@ -11,7 +11,7 @@
 //! |---|---|
 //! | pad, and undo that | [`to_padded`], [`from_padded`], [`pack_segments`] |
 //! | add or multiply with a padded tensor | [`add_padded`] and its neighbours |
-//! | attention over segments | [`softmax()`], [`product`], [`transposed_product`] |
+//! | softmax and batched GEMMs over segments | [`softmax()`], [`product`], [`transposed_product`] |
 //! | choose segments, or parts of them | [`select()`], [`slice()`], [`select_masked`] |
 //! | look each id up once | [`unique_indices`] |
 //!
@@ -29,23 +29,23 @@
 //! Bad values are an error. On a GPU it may come from a later call: see
 //! [`Context::with_strict`](fbgemm_core::Context::with_strict).
 
+mod bmm;
 #[cfg(feature = "gpu")]
 mod kernels;
 mod lists;
 mod offsets;
 mod padding;
 mod positions;
-mod products;
 mod select;
 mod softmax;
 mod unique;
 
+pub use bmm::{product, transposed_product, vector_product, vector_product_backward};
 pub use padding::{
     Padding, add_padded, add_to_padded, from_padded, multiply_padded, pack_keyed_segments, pack_segments,
     presence_mask, to_padded, unpack_segments,
 };
 pub use positions::{positions, source_mask};
-pub use products::{product, transposed_product, vector_product, vector_product_backward};
 pub use select::{
     KeyedSelection, Selected, select, select_backward, select_keyed, select_keyed_backward, select_masked, slice,
     slice_backward,

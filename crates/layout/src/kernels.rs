@@ -7,7 +7,7 @@ fbgemm_codegen::pack!();
 pub static COLUMNS: Template = Template {
     source: source!("columns/", "columns.cu", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::UNITS]),
     entries: &["copy_columns"],
-    constants: &[Constant::new("SIZE", &[2, 4]), Constant::new("UNIT", &[16])],
+    constants: &[Constant::new("ELEMENT_BYTES", &[2, 4]), Constant::new("VECTOR_BYTES", &[16])],
     hopper_only: false,
     pack: PACK,
 };

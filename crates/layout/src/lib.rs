@@ -56,7 +56,7 @@ pub mod internal {
     pub use crate::recat::split_columns_at;
 }
 
-/// A short table of whole words on the context's device. Unlike `Context::copy`, this does not wait for a GPU.
+/// A short table of 4-byte or 8-byte elements on the context's device. Unlike `Context::copy`, this does not wait for a GPU.
 fn upload<T: Element>(context: &Context, table: &[T], shape: &[usize]) -> Result<Tensor> {
     #[cfg(feature = "gpu")]
     if context.device() != fbgemm_core::Device::Cpu {

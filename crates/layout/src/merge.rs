@@ -1,13 +1,9 @@
 //! Joins or adds up the results of shards.
 
-use crate::columns::{self, Pieces, Way};
+use crate::columns::{self, Mode, Pieces, TableRow, first};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::Operator;
-
-fn first<'a>(name: &str, tensors: &[View<'a>]) -> Result<View<'a>> {
-    tensors.first().copied().ok_or_else(|| Error::invalid(name, "at least one tensor", "empty"))
-}
 
 /// Matrices of one type on the context's device, one below the other if `cat_dim` is 0, and side by side if it is 1.
 ///
@@ -26,39 +22,44 @@ fn first<'a>(name: &str, tensors: &[View<'a>]) -> Result<View<'a>> {
 /// ```
 #[doc(alias = "merge_pooled_embeddings")]
 pub fn concatenate(context: &Context, pooled_embeddings: &[View<'_>], cat_dim: usize) -> Result<Tensor> {
-    const NAME: &str = "pooled_embeddings";
     Operator::run(context, "merge_pooled_embeddings", |op| match cat_dim {
-        0 => {
-            let first = first(NAME, pooled_embeddings)?;
-            let [_, width] = validate::axes(NAME, &first)?;
-            let mut rows = 0usize;
-            for matrix in pooled_embeddings {
-                let [height, _] = validate::axes(NAME, matrix)?;
-                validate::device(NAME, matrix, op)?;
-                validate::dtype(NAME, matrix, &[first.dtype()])?;
-                validate::shape(NAME, matrix, &[height, width])?;
-                rows = rows.saturating_add(height);
-            }
-            // SAFETY: the copies cover every row, or the tensor is dropped unread.
-            let (mut merged, mut start) = (unsafe { op.uninit(first.dtype(), &[rows, width])? }, 0);
-            for matrix in pooled_embeddings {
-                op.copy_into(*matrix, merged.view_mut().slice(start, matrix.shape()[0])?)?;
-                start += matrix.shape()[0];
-            }
-            Ok(merged)
-        }
-        1 => {
-            columns::common_rows(op, NAME, pooled_embeddings)?;
-            let mut table = Vec::new();
-            let mut width = 0;
-            for (input, matrix) in pooled_embeddings.iter().enumerate() {
-                table.push([input, 0, 0, width, matrix.shape()[1], 0].map(|number| number as i32));
-                width += matrix.shape()[1];
-            }
-            Ok(columns::fill(op, NAME, pooled_embeddings, &Pieces::listed(op, &table)?, Way::Copy, &[width])?.remove(0))
-        }
+        0 => concatenate_rows(op, "pooled_embeddings", pooled_embeddings),
+        1 => concatenate_columns(op, "pooled_embeddings", pooled_embeddings),
         _ => Err(Error::invalid("cat_dim", "0 or 1", cat_dim)),
     })
+}
+
+fn concatenate_rows(op: &Operator<'_>, name: &str, matrices: &[View<'_>]) -> Result<Tensor> {
+    let first = first(name, matrices)?;
+    let [_, width] = validate::axes(name, &first)?;
+    let mut rows = 0usize;
+    for matrix in matrices {
+        let [height, _] = validate::axes(name, matrix)?;
+        validate::device(name, matrix, op)?;
+        validate::dtype(name, matrix, &[first.dtype()])?;
+        validate::shape(name, matrix, &[height, width])?;
+        rows = rows.saturating_add(height);
+    }
+    // SAFETY: the copies cover every row, or the tensor is dropped unread.
+    let mut merged = unsafe { op.uninit(first.dtype(), &[rows, width])? };
+    let mut start = 0;
+    for matrix in matrices {
+        op.copy_into(*matrix, merged.view_mut().slice(start, matrix.shape()[0])?)?;
+        start += matrix.shape()[0];
+    }
+    Ok(merged)
+}
+
+fn concatenate_columns(op: &Operator<'_>, name: &str, matrices: &[View<'_>]) -> Result<Tensor> {
+    columns::common_rows(op, name, matrices)?;
+    let mut table = Vec::with_capacity(matrices.len());
+    let mut total_width = 0;
+    for (input, matrix) in matrices.iter().enumerate() {
+        let width = matrix.shape()[1];
+        table.push(TableRow { input, output_column: total_width, width, ..TableRow::default() });
+        total_width += width;
+    }
+    Ok(columns::fill(op, name, matrices, &Pieces::uploaded(op, &table)?, Mode::Copy, &[total_width])?.remove(0))
 }
 
 /// The sum of matrices of one shape and type on the context's device, in their order and rounded at each step.
@@ -81,9 +82,12 @@ pub fn sum(context: &Context, input_tensors: &[View<'_>]) -> Result<Tensor> {
     Operator::run(context, "sum_reduce_to_one", |op| {
         let first = first(NAME, input_tensors)?;
         let [_, width] = validate::axes(NAME, &first)?;
-        input_tensors.iter().try_for_each(|tensor| validate::shape(NAME, tensor, first.shape()))?;
+        for tensor in input_tensors {
+            validate::shape(NAME, tensor, first.shape())?;
+        }
         columns::common_rows(op, NAME, input_tensors)?;
-        let table: Vec<_> = (0..input_tensors.len()).map(|input| [input as i32, 0, 0, 0, width as i32, 0]).collect();
-        Ok(columns::fill(op, NAME, input_tensors, &Pieces::listed(op, &table)?, Way::Sum, &[width])?.remove(0))
+        let table: Vec<_> =
+            (0..input_tensors.len()).map(|input| TableRow { input, width, ..TableRow::default() }).collect();
+        Ok(columns::fill(op, NAME, input_tensors, &Pieces::uploaded(op, &table)?, Mode::Sum, &[width])?.remove(0))
     })
 }

@@ -1,6 +1,6 @@
 //! Puts the features of one matrix in another order.
 
-use crate::columns::{self, Pieces, Way};
+use crate::columns::{self, Mode, Pieces};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, check};
@@ -17,9 +17,9 @@ use fbgemm_segments::{Ints, Operator, check};
 pub struct Permutation<'a> {
     /// The first column of each feature in the input, and the end of the last.
     pub offsets: View<'a>,
-    /// The feature at each place of the output.
+    /// The feature at each position of the output.
     pub order: View<'a>,
-    /// The first column of each place in the output, and the end of the last.
+    /// The first column of each position in the output, and the end of the last.
     pub permuted_offsets: View<'a>,
 }
 
@@ -34,24 +34,32 @@ impl<'a> Permutation<'a> {
     }
 
     /// `width` is that of the result. Without one it is the last offset in the output.
-    fn apply(&self, op: &Operator<'_>, name: &str, matrix: View<'_>, way: Way, width: Option<usize>) -> Result<Tensor> {
+    fn apply(
+        &self,
+        op: &Operator<'_>,
+        name: &str,
+        matrix: View<'_>,
+        mode: Mode,
+        width: Option<usize>,
+    ) -> Result<Tensor> {
         let offsets = Ints::offsets(op, "offset_dim_list", self.offsets)?;
         let order = Ints::vector(op, "permute_list", self.order)?;
         let permuted_offsets = Ints::offsets(op, "inv_offset_dim_list", self.permuted_offsets)?;
         permuted_offsets.require_len(order.len() + 1)?;
         let width = check::total(op, &permuted_offsets, "inv_offset_dim_list", width)?.value;
-        if order.is_empty() && way == Way::Copy && width > 0 {
-            return Err(Error::invalid("permute_list", format_args!("the features of {width} columns"), "empty"));
+        if order.is_empty() && mode == Mode::Copy && width > 0 {
+            let sentence = format_args!("`permute_list` is empty, but the result has {width} columns");
+            return Err(Error::bad_argument("permute_list", sentence));
         }
         let pieces = Pieces::Permutation { offsets, order, permuted_offsets };
-        Ok(columns::fill(op, name, &[matrix], &pieces, way, &[width])?.remove(0))
+        Ok(columns::fill(op, name, &[matrix], &pieces, mode, &[width])?.remove(0))
     }
 }
 
 /// The features of a matrix of any type in another order. The result has the shape of `pooled`.
 ///
 /// # Errors
-/// If `order` names no feature, a feature lies outside the matrix, or `permuted_offsets` is not the running
+/// If `order` names no feature, a feature lies outside the matrix, or `permuted_offsets` is not the prefix
 /// sum of the chosen features' widths, ending at the matrix's width.
 ///
 /// ```
@@ -72,7 +80,7 @@ pub fn permute_features<'a>(
     let pooled = pooled.into();
     Operator::run(context, "permute_pooled_embs", |op| {
         let [_, width] = validate::axes("pooled_embs", &pooled)?;
-        permutation.apply(op, "pooled_embs", pooled, Way::Copy, Some(width))
+        permutation.apply(op, "pooled_embs", pooled, Mode::Copy, Some(width))
     })
 }
 
@@ -101,11 +109,11 @@ pub fn select_features<'a>(
 ) -> Result<Tensor> {
     let pooled = pooled.into();
     Operator::run(context, "permute_duplicate_pooled_embs", |op| {
-        permutation.apply(op, "pooled_embs", pooled, Way::Copy, None)
+        permutation.apply(op, "pooled_embs", pooled, Mode::Copy, None)
     })
 }
 
-/// The gradient of either permutation for an input of `width` columns: each feature gets the sum of its places.
+/// The gradient of either permutation for an input of `width` columns: each feature gets the sum over its copies.
 ///
 /// # Errors
 /// As for [`permute_features`], and if the gradient's type has no arithmetic.
@@ -129,6 +137,6 @@ pub fn permute_features_backward<'a>(
 ) -> Result<Tensor> {
     let gradient = gradient.into();
     Operator::run(context, "permute_pooled_embs_backward", |op| {
-        permutation.apply(op, "gradient", gradient, Way::Back, Some(width))
+        permutation.apply(op, "gradient", gradient, Mode::Backward, Some(width))
     })
 }

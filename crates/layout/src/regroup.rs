@@ -1,6 +1,6 @@
 //! Regroups the features of several matrices into other matrices.
 
-use crate::columns::{self, Pieces, Way};
+use crate::columns::{self, Mode, Pieces, TABLE_COLUMNS, TableRow};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
@@ -9,27 +9,35 @@ use std::collections::HashMap;
 /// Where the named features of some matrices go in others.
 #[derive(Clone, Debug)]
 pub struct Regrouping {
-    table: Vec<[i32; 6]>,
+    table: Vec<TableRow>,
     input_widths: Vec<usize>,
     output_widths: Vec<usize>,
+}
+
+/// Where a feature lies in the inputs, and the rows of the table that copy it.
+struct Feature {
+    input: usize,
+    column: usize,
+    width: usize,
+    rows: Vec<usize>,
 }
 
 impl Regrouping {
     /// `features` has the name and width of each feature of each input, and `groups` the names for each output.
     ///
-    /// A feature may go to several places or none. Of two features with one name, the first counts.
+    /// A feature may appear several times or not at all. Of two features with one name, the first counts.
     ///
     /// # Errors
     /// If a group names no feature, or the inputs or the outputs have over 2^31 - 1 columns in all.
     pub fn new<S: AsRef<str>>(features: &[Vec<(S, usize)>], groups: &[Vec<S>]) -> Result<Self> {
         validate::named("kt_regroup_arguments", || {
             columns::check_widths("lengths", features.iter().flatten().map(|(_, width)| *width))?;
-            // A feature's input, first column and width, and its places in the table.
             let mut known = HashMap::new();
             let mut input_widths = vec![0; features.len()];
             for (input, features) in features.iter().enumerate() {
                 for (name, width) in features {
-                    known.entry(name.as_ref()).or_insert((input, input_widths[input], *width, Vec::new()));
+                    let feature = Feature { input, column: input_widths[input], width: *width, rows: Vec::new() };
+                    known.entry(name.as_ref()).or_insert(feature);
                     input_widths[input] += width;
                 }
             }
@@ -37,19 +45,27 @@ impl Regrouping {
             let mut output_widths = vec![0; groups.len()];
             for (output, names) in groups.iter().enumerate() {
                 for name in names.iter().map(S::as_ref) {
-                    let unknown =
-                        || Error::invalid("groups", "made of the names in `keys`", format_args!("with {name:?}"));
-                    let (input, from, width, places) = known.get_mut(name).ok_or_else(unknown)?;
-                    places.push(table.len());
-                    table.push([*input, output, *from, output_widths[output], *width, 0].map(|number| number as i32));
-                    output_widths[output] += *width;
+                    let unknown = || {
+                        Error::bad_argument("groups", format_args!("`groups` names {name:?}, which is not in `keys`"))
+                    };
+                    let feature = known.get_mut(name).ok_or_else(unknown)?;
+                    feature.rows.push(table.len());
+                    table.push(TableRow {
+                        input: feature.input,
+                        output,
+                        input_column: feature.column,
+                        output_column: output_widths[output],
+                        width: feature.width,
+                        next: 0,
+                    });
+                    output_widths[output] += feature.width;
                 }
             }
             columns::check_widths("groups", output_widths.iter().copied())?;
-            for (.., places) in known.values().filter(|(.., places)| places.len() > 1) {
-                for (i, &place) in places.iter().enumerate() {
-                    let next = places.get(i + 1).map_or(table.len(), |next| *next) as i32;
-                    table[place][5] = if i == 0 { next } else { -next };
+            for feature in known.values().filter(|feature| feature.rows.len() > 1) {
+                for (i, &row) in feature.rows.iter().enumerate() {
+                    let next = feature.rows.get(i + 1).map_or(table.len(), |next| *next) as i32;
+                    table[row].next = if i == 0 { next } else { -next };
                 }
             }
             Ok(Self { table, input_widths, output_widths })
@@ -68,10 +84,10 @@ impl Regrouping {
 
     /// The table for [`regroup_by_table`] on the context's device, as `i32`. This does not wait for a GPU.
     ///
-    /// Its last column links the places of a repeated feature, as FBGEMM's does: the next such row from the first, and
+    /// Its last column links the rows of a repeated feature, as FBGEMM's does: the next such row from the first, and
     /// its negative from the others, where the last names the row after the table.
     pub fn table(&self, context: &Context) -> Result<Tensor> {
-        crate::upload(context, self.table.as_flattened(), &[self.table.len(), 6])
+        columns::upload_table(context, &self.table)
     }
 }
 
@@ -88,7 +104,8 @@ impl Regrouping {
 }
 
 fn table<'a>(op: &Operator<'_>, permutes: View<'a>) -> Result<Pieces<'a>> {
-    validate::shape("permutes", &permutes, &[validate::axes::<2>("permutes", &permutes)?[0], 6])?;
+    let [rows, _] = validate::axes("permutes", &permutes)?;
+    validate::shape("permutes", &permutes, &[rows, TABLE_COLUMNS])?;
     Ints::new(op, "permutes", permutes).map(Pieces::Table)
 }
 
@@ -120,7 +137,7 @@ pub fn regroup_by_table<'a>(
 ) -> Result<Vec<Tensor>> {
     let permutes = permutes.into();
     Operator::run(context, "permute_multi_embedding", |op| {
-        columns::fill(op, "pooled_embs", pooled_embs, &table(op, permutes)?, Way::Copy, out_lengths)
+        columns::fill(op, "pooled_embs", pooled_embs, &table(op, permutes)?, Mode::Copy, out_lengths)
     })
 }
 
@@ -149,7 +166,7 @@ pub fn regroup_by_table_backward<'a>(
 ) -> Result<Vec<Tensor>> {
     let permutes = permutes.into();
     Operator::run(context, "permute_multi_embedding_backward", |op| {
-        columns::fill(op, "gradients", gradients, &table(op, permutes)?, Way::Back, in_lengths)
+        columns::fill(op, "gradients", gradients, &table(op, permutes)?, Mode::Backward, in_lengths)
     })
 }
 
@@ -172,12 +189,13 @@ pub fn regroup_by_table_backward<'a>(
 pub fn regroup(context: &Context, pooled_embs: &[View<'_>], regrouping: &Regrouping) -> Result<Vec<Tensor>> {
     Operator::run(context, "regroup_keyed_tensor", |op| {
         columns::common_rows(op, "pooled_embs", pooled_embs)?;
-        let (widths, due): (Vec<_>, _) =
-            (pooled_embs.iter().map(|m| m.shape()[1]).collect(), regrouping.input_widths());
-        if widths != due {
-            return Err(Error::invalid("pooled_embs", format_args!("of widths {due:?}"), format_args!("{widths:?}")));
+        let widths: Vec<_> = pooled_embs.iter().map(|matrix| matrix.shape()[1]).collect();
+        let expected = regrouping.input_widths();
+        if widths != expected {
+            let sentence = format_args!("`pooled_embs` must have the widths {expected:?}, but have {widths:?}");
+            return Err(Error::bad_argument("pooled_embs", sentence));
         }
-        let pieces = Pieces::listed(op, &regrouping.table)?;
-        columns::fill(op, "pooled_embs", pooled_embs, &pieces, Way::Copy, regrouping.output_widths())
+        let pieces = Pieces::uploaded(op, &regrouping.table)?;
+        columns::fill(op, "pooled_embs", pooled_embs, &pieces, Mode::Copy, regrouping.output_widths())
     })
 }

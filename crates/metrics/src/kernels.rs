@@ -6,7 +6,7 @@ fbgemm_codegen::pack!();
 
 static REALS: Source = source!("", "reals.cuh", [fbgemm_segments::kernels::CHECKS, fbgemm_gpu::kernels::UNITS]);
 
-pub static AUC: Template = Template::new(PACK, source!("auc/", "auc.cu", [REALS]), &["trace_curves", "join_curves"]);
+pub static AUC: Template = Template::new(PACK, source!("auc/", "auc.cu", [REALS]), &["auc_partial", "auc_reduce"]);
 pub static CALIBRATION: Template =
     Template::new(PACK, source!("calibration/", "calibration.cu", [REALS]), &["calibrate"]);
 

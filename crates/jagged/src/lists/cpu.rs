@@ -28,7 +28,7 @@ pub(crate) fn list(
 }
 
 /// `indices`, which are below `batch`, for each of `keys` keys, as positions among the samples of all keys.
-pub(crate) fn picks_of_keys(op: &Operator<'_>, indices: &Ints<'_>, keys: usize, batch: usize) -> Result<Tensor> {
+pub(crate) fn indices_for_all_keys(op: &Operator<'_>, indices: &Ints<'_>, keys: usize, batch: usize) -> Result<Tensor> {
     check::indices(op, indices, batch)?;
     let values = indices.host()?;
     let len = indices.len();
@@ -39,38 +39,42 @@ pub(crate) fn picks_of_keys(op: &Operator<'_>, indices: &Ints<'_>, keys: usize, 
 /// may be shorter than its room between the new ends, of which there is one for each index.
 pub(crate) fn starts_of_ends(
     op: &Operator<'_>,
-    [indices, ends, new_ends]: [&Ints<'_>; 3],
+    indices: &Ints<'_>,
+    ends: &Ints<'_>,
+    new_ends: &Ints<'_>,
     rows: usize,
 ) -> Result<[Tensor; 2]> {
-    let picks = indices.host()?;
+    let chosen = indices.host()?;
     let old = ends.host()?;
     let new = new_ends.host()?;
     let before = |at: usize| if at == 0 { 0 } else { new.get(at - 1) };
-    let starts = list(op, DType::I64, picks.len(), |at| {
-        let pick = check::index(indices.name(), at, picks.get(at), old.len())?;
-        let start = if pick == 0 { 0 } else { check::within(ends.name(), pick - 1, old.get(pick - 1), 0, rows)? };
-        let len = check::within(ends.name(), pick, old.get(pick), start, rows)? - start;
+    let starts = list(op, DType::I64, chosen.len(), |at| {
+        let segment = check::index(indices.name(), at, chosen.get(at), old.len())?;
+        let start =
+            if segment == 0 { 0 } else { check::within(ends.name(), segment - 1, old.get(segment - 1), 0, rows)? };
+        let len = check::within(ends.name(), segment, old.get(segment), start, rows)? - start;
         let low = before(at).clamp(0, 1 << 62) as usize;
-        check::within(new_ends.name(), at, new.get(at), low, low + len).map(|_| start as i64)
+        check::within(new_ends.name(), at, new.get(at), low, low + len)?;
+        Ok(start as i64)
     })?;
-    Ok([starts, list(op, DType::I64, picks.len() + 1, |at| Ok(before(at)))?])
+    Ok([starts, list(op, DType::I64, chosen.len() + 1, |at| Ok(before(at)))?])
 }
 
-/// The first row and the length, of this type, of each segment's slice: at most `longest` rows from `start` on.
+/// The first row and the length, of this type, of each segment's slice: at most `max_length` rows from `start` on.
 pub(crate) fn slices(
     op: &Operator<'_>,
     offsets: &Ints<'_>,
     start: Option<&Ints<'_>>,
-    longest: usize,
+    max_length: usize,
     dtype: DType,
 ) -> Result<[Tensor; 2]> {
     let offsets = offsets.host()?;
-    let skips = start.map(|start| start.host().map(|list| (start.name(), list))).transpose()?;
+    let skips = start.map(Ints::host).transpose()?;
     let length = |at: usize| (offsets.get(at + 1) - offsets.get(at)) as usize;
-    let skipped = |at: usize| skips.map_or(Ok(0), |(name, list)| check::within(name, at, list.get(at), 0, length(at)));
+    let skipped = |at: usize| skips.map_or(Ok(0), |skips| check::within("start", at, skips.get(at), 0, length(at)));
     Ok([
         list(op, DType::I64, offsets.len() - 1, |at| Ok(offsets.get(at) + skipped(at)? as i64))?,
-        list(op, dtype, offsets.len() - 1, |at| Ok((length(at) - skipped(at)?).min(longest) as i64))?,
+        list(op, dtype, offsets.len() - 1, |at| Ok((length(at) - skipped(at)?).min(max_length) as i64))?,
     ])
 }
 
@@ -80,14 +84,16 @@ pub(crate) fn flags_of_mask(op: &Operator<'_>, mask: View<'_>, dtype: DType) -> 
     list(op, dtype, mask.len(), |at| Ok((mask[at] != 0).into()))
 }
 
-/// From the closed running sums of a mask: a list that begins with the rows that it keeps, in their type, and how many
+/// From the closed prefix sum of a mask: a list that begins with the rows that it keeps, in their type, and how many
 /// it keeps of each segment, in this type. The rest of the first list is not to be read.
 pub(crate) fn kept_rows(op: &Operator<'_>, ranks: &Ints<'_>, offsets: &Ints<'_>, dtype: DType) -> Result<[Tensor; 2]> {
     let sums = ranks.host()?;
     let offsets = offsets.host()?;
     let mut rows = vec![0; sums.get(sums.len() - 1) as usize + 1];
     // Of the rows with one rank, the kept one comes last.
-    (0..sums.len()).for_each(|row| rows[sums.get(row) as usize] = row as i64);
+    for row in 0..sums.len() {
+        rows[sums.get(row) as usize] = row as i64;
+    }
     let rank_at = |segment: usize| sums.get(offsets.get(segment) as usize);
     Ok([
         list(op, ranks.dtype(), rows.len() - 1, |at| Ok(rows[at]))?,
@@ -98,7 +104,9 @@ pub(crate) fn kept_rows(op: &Operator<'_>, ranks: &Ints<'_>, offsets: &Ints<'_>,
 /// From the offsets of as many sources as targets, a mask that is true for each segment's sources, false for its
 /// targets after them, and false beyond the last.
 pub(crate) fn source_mask(op: &Operator<'_>, sources: &Ints<'_>, targets: &Ints<'_>, size: Size) -> Result<Tensor> {
-    let (sources, targets, segments) = (sources.host()?, targets.host()?, sources.len() - 1);
+    let segments = sources.len() - 1;
+    let sources = sources.host()?;
+    let targets = targets.host()?;
     let total = sources.get(segments).saturating_add(targets.get(segments));
     if total as usize > size.value {
         return Err(Violation::Total.error(size.name, 0, size.value as i64, total));

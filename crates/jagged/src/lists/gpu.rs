@@ -49,32 +49,40 @@ fn raw(view: View<'_>) -> DeviceInts {
     DeviceInts { data: view.as_ptr(), ..DeviceInts::NONE }
 }
 
-pub(crate) fn picks_of_keys(op: &Operator<'_>, indices: &Ints<'_>, keys: usize, batch: usize) -> Result<Tensor> {
-    let picks = (DType::I64, &[keys.saturating_mul(indices.len())][..]);
+pub(crate) fn indices_for_all_keys(op: &Operator<'_>, indices: &Ints<'_>, keys: usize, batch: usize) -> Result<Tensor> {
+    let chosen = (DType::I64, &[keys.saturating_mul(indices.len())][..]);
     // SAFETY: positions wrap around the indices.
-    unsafe { fill(op, "picks_of_keys", &[indices.device()], [picks], [batch, 0]) }.map(|[picks]| picks)
+    unsafe { fill(op, "indices_for_all_keys", &[indices.device()], [chosen], [batch, 0]) }.map(|[chosen]| chosen)
 }
 
-pub(crate) fn starts_of_ends(op: &Operator<'_>, lists: [&Ints<'_>; 3], rows: usize) -> Result<[Tensor; 2]> {
-    let len = lists[0].len();
-    lists[2].require_len(len)?;
+pub(crate) fn starts_of_ends(
+    op: &Operator<'_>,
+    indices: &Ints<'_>,
+    ends: &Ints<'_>,
+    new_ends: &Ints<'_>,
+    rows: usize,
+) -> Result<[Tensor; 2]> {
+    let len = indices.len();
+    new_ends.require_len(len)?;
     let outputs = [(DType::I64, &[len][..]), (DType::I64, &[len + 1])];
     // SAFETY: there is a new end and a start for each index, and one more offset.
-    unsafe { fill(op, "starts_of_ends", &lists.map(Ints::device), outputs, [rows, 0]) }
+    unsafe { fill(op, "starts_of_ends", &[indices, ends, new_ends].map(Ints::device), outputs, [rows, 0]) }
 }
 
 pub(crate) fn slices(
     op: &Operator<'_>,
     offsets: &Ints<'_>,
     start: Option<&Ints<'_>>,
-    longest: usize,
+    max_length: usize,
     dtype: DType,
 ) -> Result<[Tensor; 2]> {
     let inputs = [offsets.device(), DeviceInts::or_none(start)];
     let shape = &[offsets.len() - 1][..];
-    start.map_or(Ok(()), |start| start.require_len(shape[0]))?;
+    if let Some(start) = start {
+        start.require_len(shape[0])?;
+    }
     // SAFETY: all lists have an element for each segment.
-    unsafe { fill(op, "slices", &inputs, [(DType::I64, shape), (dtype, shape)], [longest, 0]) }
+    unsafe { fill(op, "slices", &inputs, [(DType::I64, shape), (dtype, shape)], [max_length, 0]) }
 }
 
 pub(crate) fn flags_of_mask(op: &Operator<'_>, mask: View<'_>, dtype: DType) -> Result<Tensor> {

@@ -23,14 +23,14 @@ struct Lists {
 
 #define FOR_EACH(at) for (u64 at = grid_thread(THREADS); at < p.count; at += grid_size(THREADS))
 
-UNTYPED_KERNEL(picks_of_keys, THREADS, 1, Lists) {
+UNTYPED_KERNEL(indices_for_all_keys, THREADS, 1, Lists) {
     const Ints& indices = p.inputs[0];
     u64 batch = p.numbers[0];
     FOR_EACH(at) {
         u64 key = at / indices.len;
-        u64 place = at % indices.len;
-        p.outputs[0].set(at,
-                         key * batch + (p.checks.is_index(indices, place, indices[place], batch) ? indices[place] : 0));
+        u64 position = at % indices.len;
+        p.outputs[0].set(
+            at, key * batch + (p.checks.is_index(indices, position, indices[position], batch) ? indices[position] : 0));
     }
 }
 
@@ -44,15 +44,15 @@ UNTYPED_KERNEL(starts_of_ends, THREADS, 1, Lists) {
         if (at == indices.len) {
             continue;
         }
-        i64 pick = indices[at];
+        i64 segment = indices[at];
         i64 start = 0;
         i64 before = at == 0 ? 0 : clamp(new_ends[at - 1], 0ll, 1ll << 62);
-        if (p.checks.is_index(indices, at, pick, ends.len)) {
-            if (pick > 0) {
-                start = p.checks.within(ends, pick - 1, ends[pick - 1], 0, rows);
+        if (p.checks.is_index(indices, at, segment, ends.len)) {
+            if (segment > 0) {
+                start = p.checks.within(ends, segment - 1, ends[segment - 1], 0, rows);
             }
             p.checks.within(new_ends, at, new_ends[at], before,
-                            before + (p.checks.within(ends, pick, ends[pick], start, rows) - start));
+                            before + (p.checks.within(ends, segment, ends[segment], start, rows) - start));
         }
         p.outputs[0].set(at, start);
     }
@@ -61,12 +61,12 @@ UNTYPED_KERNEL(starts_of_ends, THREADS, 1, Lists) {
 UNTYPED_KERNEL(slices, THREADS, 1, Lists) {
     const Ints& offsets = p.inputs[0];
     const Ints& start = p.inputs[1];
-    u64 longest = p.numbers[0];
+    u64 max_length = p.numbers[0];
     FOR_EACH(at) {
         i64 length = max((i64)((u64)offsets[at + 1] - offsets[at]), 0ll);
         i64 skipped = start ? p.checks.within(start, at, start[at], 0, length) : 0;
         p.outputs[0].set(at, (u64)offsets[at] + skipped);
-        p.outputs[1].set(at, min((u64)(length - skipped), longest));
+        p.outputs[1].set(at, min((u64)(length - skipped), max_length));
     }
 }
 

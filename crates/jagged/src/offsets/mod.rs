@@ -28,13 +28,13 @@ impl<'a> Offsets<'a> {
     }
 
     /// Checks offsets on the CPU.
-    pub fn checked(&self, op: &Operator<'_>) -> Result<Checked<'_>> {
+    pub fn checked(&self, op: &Operator<'_>) -> Result<CheckedOffsets<'_>> {
         let list = self.list.host()?;
         match (self.hint, list.get(self.segments())) {
             (Some(name), last) if last > self.rows as i64 => {
                 Err(Violation::Total.error(name, 0, self.rows as i64, last))
             }
-            _ => check::offsets(op, &self.list, self.rows).map(|()| Checked { list, rows: self.rows }),
+            _ => check::offsets(op, &self.list, self.rows).map(|()| CheckedOffsets { list, rows: self.rows }),
         }
     }
 
@@ -60,12 +60,12 @@ pub(crate) struct DeviceOffsets {
 
 /// Offsets on the CPU that never fall, and lie inside their rows.
 #[derive(Clone, Copy)]
-pub(crate) struct Checked<'a> {
+pub(crate) struct CheckedOffsets<'a> {
     list: HostInts<'a>,
     rows: usize,
 }
 
-impl Checked<'_> {
+impl CheckedOffsets<'_> {
     #[inline]
     pub fn segments(self) -> usize {
         self.list.len() - 1

@@ -6,8 +6,8 @@
 #include "checks.cuh"
 #include "units.cuh"
 
-// Removes the lowest digit of a number in this base, and returns it.
-DEVICE u64 take(u64& number, u64 base) {
+// Splits a linear index: returns `number % base`, and leaves `number / base` in `number`.
+DEVICE u64 pop_digit(u64& number, u64 base) {
     u64 rest = div_u64(number, base);
     u64 digit = number - rest * base;
     number = rest;
@@ -48,13 +48,13 @@ struct Offsets {
     }
 
     // Zeroes the rows before the first segment and after the last. The whole grid calls this.
-    DEVICE void zero_outside(u8* to, u64 pitch, u32 size, u32 threads) const {
-        u32 unit = pitch % 16 ? size : 16;
+    DEVICE void zero_outside(u8* to, u64 pitch, u32 element_bytes, u32 threads) const {
+        u32 vector_bytes = pitch % 16 ? element_bytes : 16;
         u64 before = start(0) * pitch;
         u64 after = start(segments) * pitch;
-        for (u64 byte = grid_thread(threads) * unit; byte < before + (rows * pitch - after);
-             byte += grid_size(threads) * unit) {
-            store_unit(to + (byte < before ? byte : after + (byte - before)), unit, {});
+        for (u64 byte = grid_thread(threads) * vector_bytes; byte < before + (rows * pitch - after);
+             byte += grid_size(threads) * vector_bytes) {
+            store_unit(to + (byte < before ? byte : after + (byte - before)), vector_bytes, {});
         }
     }
 };

@@ -1,18 +1,19 @@
 //! Tasks take equal shares of the result's rows, and move each segment's part of them in one piece.
 
 use super::{Job, Operation};
-use crate::offsets::Checked;
-use fbgemm_core::Result;
+use crate::offsets::CheckedOffsets;
 use fbgemm_core::internal::backend::Shared;
+use fbgemm_core::{Result, View};
 use fbgemm_segments::Operator;
 use fbgemm_simd::combine;
 use std::ops::Range;
 
 /// The bytes that a task writes.
-const SHARE: usize = 1 << 18;
+const TASK_BYTES: usize = 1 << 18;
 
+/// Nested offsets, checked, and the length that each level is padded to.
 struct Tree<'a> {
-    levels: Vec<Checked<'a>>,
+    levels: Vec<CheckedOffsets<'a>>,
     max_lengths: &'a [usize],
 }
 
@@ -43,15 +44,17 @@ impl<'a> Tree<'a> {
         let offsets = self.levels[above];
         let length = self.max_lengths[above];
         let parent = offsets.span().contains(&segment).then(|| offsets.segment_at(segment))?;
-        let place = Some(segment - offsets.start(parent)).filter(|place| *place < length)?;
-        Some(self.slot_of(above, parent)? * length + place)
+        let position = segment - offsets.start(parent);
+        if position >= length {
+            return None;
+        }
+        Some(self.slot_of(above, parent)? * length + position)
     }
 }
 
-/// The addresses of the values and of the padded operands.
-fn inputs(job: &Job<'_>) -> [Shared<u8>; 3] {
-    [job.values.as_ref(), job.dense.first(), job.dense.get(1)]
-        .map(|view| Shared(view.map_or(std::ptr::null_mut(), |view| view.as_ptr().cast_mut())))
+/// The address of an operand, or null.
+fn address(view: Option<&View<'_>>) -> Shared<u8> {
+    Shared(view.map_or(std::ptr::null_mut(), |view| view.as_ptr().cast_mut()))
 }
 
 /// # Safety
@@ -64,38 +67,43 @@ unsafe fn fill(to: *mut u8, bytes: usize, filler: u64) {
         if filler == u64::from_ne_bytes([pattern[0]; 8]) {
             return to.write_bytes(pattern[0], bytes);
         }
-        (0..bytes / 8).for_each(|word| to.cast::<u64>().add(word).write_unaligned(filler));
-        (bytes / 8 * 8..bytes).for_each(|byte| to.add(byte).write(pattern[byte % 8]));
+        for word in 0..bytes / 8 {
+            to.cast::<u64>().add(word).write_unaligned(filler);
+        }
+        for byte in bytes / 8 * 8..bytes {
+            to.add(byte).write(pattern[byte % 8]);
+        }
     }
 }
 
 pub(super) fn pad(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     let tree = Tree::new(op, job)?;
     let last = job.levels.len() - 1;
-    let width = job.width;
+    let row_bytes = job.row_bytes;
     let dtype = job.result.dtype();
     if job.result.view().is_empty() {
         return Ok(());
     }
-    let [values, addend, _] = inputs(job);
+    let values = address(job.values.as_ref());
+    let addend = address(job.dense.first());
     let result = Shared(job.result.data::<u8>());
     let length = job.max_lengths[last];
     let has_values = job.values.is_some();
     let add = job.operation == Operation::Add;
     let filler = job.filler;
     let rows = job.result.shape()[..last + 2].iter().product();
-    op.parallel_ranges(rows, SHARE.div_ceil(width), &|share| {
-        for slot in share.start / length..share.end.div_ceil(length) {
-            let own = tree.rows_in(last, slot);
+    op.parallel_ranges(rows, TASK_BYTES.div_ceil(row_bytes), &|task_rows| {
+        for slot in task_rows.start / length..task_rows.end.div_ceil(length) {
+            let segment_rows = tree.rows_in(last, slot);
             let first = slot * length;
-            let start = share.start.max(first);
-            let end = share.end.min(first + length);
-            let middle = (first + own.len().min(length)).clamp(start, end);
-            let from = values.at((own.start + start - first) * width);
-            let to = result.at(start * width);
-            let bytes = (middle - start) * width;
-            let rest = (end - middle) * width;
-            let other = addend.at(start * width);
+            let start = task_rows.start.max(first);
+            let end = task_rows.end.min(first + length);
+            let middle = (first + segment_rows.len().min(length)).clamp(start, end);
+            let from = values.at((segment_rows.start + start - first) * row_bytes);
+            let to = result.at(start * row_bytes);
+            let bytes = (middle - start) * row_bytes;
+            let rest = (end - middle) * row_bytes;
+            let other = addend.at(start * row_bytes);
             // SAFETY: checked offsets lie inside the values, and shares are disjoint rows of the result, whose shape
             // and type the addend has. The operator has checked that the type has arithmetic.
             unsafe {
@@ -118,20 +126,22 @@ pub(super) fn pad(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
 pub(super) fn unpad(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     let tree = Tree::new(op, job)?;
     let last = job.levels.len() - 1;
-    let width = job.width;
+    let row_bytes = job.row_bytes;
     let dtype = job.result.dtype();
     if job.result.view().is_empty() {
         return Ok(());
     }
-    let [values, dense, second] = inputs(job);
+    let values = address(job.values.as_ref());
+    let dense = address(job.dense.first());
+    let second = address(job.dense.get(1));
     let result = Shared(job.result.data::<u8>());
     let offsets = tree.levels[last];
     let length = job.max_lengths[last];
     let operation = job.operation;
-    // Writes rows that have no place in the padded form.
-    let lacking = |rows: Range<usize>| {
-        let at = rows.start * width;
-        let bytes = rows.len() * width;
+    // Writes rows that have no room in the padded form.
+    let write_cut_rows = |rows: Range<usize>| {
+        let at = rows.start * row_bytes;
+        let bytes = rows.len() * row_bytes;
         // SAFETY: the rows are this task's, and the values have the result's shape.
         unsafe {
             match operation {
@@ -141,20 +151,23 @@ pub(super) fn unpad(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             }
         }
     };
-    op.parallel_ranges(job.levels[last].rows, SHARE.div_ceil(width), &|share| {
-        let mut done = share.start;
-        for segment in (offsets.segment_at(done)..offsets.segments()).take_while(|&at| offsets.start(at) < share.end) {
-            let (own, Some(slot)) = (offsets.range(segment), tree.slot_of(last, segment)) else { continue };
-            let start = own.start.max(share.start);
-            let end = (own.start + own.len().min(length)).min(share.end);
+    op.parallel_ranges(job.levels[last].rows, TASK_BYTES.div_ceil(row_bytes), &|task_rows| {
+        let mut done = task_rows.start;
+        for segment in
+            (offsets.segment_at(done)..offsets.segments()).take_while(|&at| offsets.start(at) < task_rows.end)
+        {
+            let Some(slot) = tree.slot_of(last, segment) else { continue };
+            let segment_rows = offsets.range(segment);
+            let start = segment_rows.start.max(task_rows.start);
+            let end = (segment_rows.start + segment_rows.len().min(length)).min(task_rows.end);
             if start >= end {
                 continue;
             }
-            lacking(done..start);
-            let source = (slot * length + start - own.start) * width;
-            let at = start * width;
+            write_cut_rows(done..start);
+            let source = (slot * length + start - segment_rows.start) * row_bytes;
+            let at = start * row_bytes;
             let to = result.at(at);
-            let bytes = (end - start) * width;
+            let bytes = (end - start) * row_bytes;
             // SAFETY: the rows are this task's, and lie inside their slot. The operator has checked the operands'
             // shapes, and that their type has arithmetic.
             unsafe {
@@ -171,7 +184,7 @@ pub(super) fn unpad(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             }
             done = end;
         }
-        lacking(done..share.end);
+        write_cut_rows(done..task_rows.end);
     });
     Ok(())
 }

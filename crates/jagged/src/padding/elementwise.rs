@@ -10,7 +10,7 @@ use fbgemm_segments::{Operator, rows_of};
 fn operands<'a>(op: &Operator<'_>, values: View<'_>, offsets: &[View<'a>], y: &[View<'_>]) -> Result<Vec<Offsets<'a>>> {
     let levels = levels(op, "x_offsets", offsets, rows_of(op, "x_values", &values)?.0)?;
     validate::dtype("x_values", &values, fbgemm_simd::NUMBERS)?;
-    let shape = padded_shape(&levels, split_shape(op, "y", &y[0], &levels)?[0], &values.shape()[1..]);
+    let shape = padded_shape(&levels, split_shape(op, "y", &y[0], &levels)?.max_lengths, &values.shape()[1..]);
     for dense in y {
         validate::device("y", dense, op)?;
         validate::dtype("y", dense, &[values.dtype()])?;
@@ -19,7 +19,7 @@ fn operands<'a>(op: &Operator<'_>, values: View<'_>, offsets: &[View<'a>], y: &[
     Ok(levels)
 }
 
-/// The padded tensor `y` plus a jagged one, in the shape of `y`. Rows that `y` has no place for are left out.
+/// The padded tensor `y` plus a jagged one, in the shape of `y`. Rows that `y` has no room for are left out.
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad, or the operands differ in type, segments or the shape of a row.
@@ -78,7 +78,10 @@ pub fn add_padded<'a>(
     };
     Operator::run(context, name, |op| {
         if !(1..=2).contains(&y.len()) {
-            return Err(Error::invalid("y", "one or two tensors", y.len()));
+            return Err(Error::bad_argument(
+                "y",
+                format_args!("`y` must have one or two tensors, but has {}", y.len()),
+            ));
         }
         unpad(op, "y", &operands(op, x_values, x_offsets, y)?, Some(x_values), y, operation)
     })

@@ -2,7 +2,7 @@
 
 use fbgemm_core::{DType, Error, Result, bf16, f16};
 
-/// A value to pad with. It is rounded to a floating-point type, and cut towards zero for an integer type.
+/// A value to pad with. It is rounded to a floating-point type, and truncated for an integer type.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Padding {
@@ -18,15 +18,19 @@ impl Padding {
 
     /// Eight bytes of elements of this type.
     pub(super) fn bits(self, dtype: DType) -> Result<u64> {
-        let (float, integer) = match self {
+        let float = match self {
+            Self::Float(value) => value,
+            Self::Integer(value) => value as f64,
+        };
+        let integer = match self {
             // The largest `i64` becomes 2^63 on its way through a float.
-            Self::Float(value) => (value, (value.abs() <= i64::MAX as f64).then_some(value as i64)),
-            Self::Integer(value) => (value as f64, Some(value)),
+            Self::Float(value) => (value.abs() <= i64::MAX as f64).then_some(value as i64),
+            Self::Integer(value) => Some(value),
         };
         let within = |low: i64, high: i64| {
             let found = || integer.map_or(float.to_string(), |integer| integer.to_string());
-            let held = integer.filter(|integer| (low..=high).contains(integer)).map(|integer| integer as u64);
-            held.ok_or_else(|| Error::invalid("padding_value", format_args!("within the range of {dtype}"), found()))
+            let fitting = integer.filter(|integer| (low..=high).contains(integer)).map(|integer| integer as u64);
+            fitting.ok_or_else(|| Error::invalid("padding_value", format_args!("within the range of {dtype}"), found()))
         };
         let element = match dtype {
             DType::F64 => float.to_bits(),

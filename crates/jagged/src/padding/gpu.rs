@@ -38,7 +38,7 @@ pub(super) fn unpad(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
 fn launch(op: &Operator<'_>, job: &Job<'_>, entry: &str) -> Result<()> {
     let inputs = [job.values.as_ref(), job.dense.first(), job.dense.get(1)];
     let inputs = inputs.map(|view| view.map_or(std::ptr::null(), View::as_ptr));
-    let unit = vector_bytes(&[job.width, inputs[0].addr(), inputs[1].addr(), inputs[2].addr()]);
+    let unit = vector_bytes(&[job.row_bytes, inputs[0].addr(), inputs[1].addr(), inputs[2].addr()]);
     let depth = job.levels.len();
     let dtype = job.result.dtype();
     let first = job.levels[0].device();
@@ -59,8 +59,8 @@ fn launch(op: &Operator<'_>, job: &Job<'_>, entry: &str) -> Result<()> {
             result: job.result.data(),
             filler: job.filler,
             count,
-            width: job.width / unit,
-            slot: job.max_lengths[depth - 1] * (job.width / unit),
+            width: job.row_bytes / unit,
+            slot: job.max_lengths[depth - 1] * (job.row_bytes / unit),
             depth: depth as u32,
             unit: unit as u32,
             operation: job.operation as u32,

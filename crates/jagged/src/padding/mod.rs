@@ -1,6 +1,6 @@
 //! Moves rows between a jagged tensor and its padded form, and combines them with others on the way.
 //!
-//! A "slot" is a run of rows of the padded form that holds one segment of the last level of offsets.
+//! A "slot" is a range of rows of the padded form that holds one segment of the last level of offsets.
 
 mod cpu;
 mod elementwise;
@@ -42,15 +42,15 @@ struct Job<'a> {
     operation: Operation,
     /// Eight bytes of padding.
     filler: u64,
-    /// The bytes of a row.
-    width: usize,
+    row_bytes: usize,
     result: &'a Tensor,
 }
 
 /// The levels of the argument `name`, the last of which has `rows` rows.
 fn levels<'a>(op: &Operator<'_>, name: &'static str, offsets: &[View<'a>], rows: usize) -> Result<Vec<Offsets<'a>>> {
     if !(1..=MAX_LEVELS).contains(&offsets.len()) {
-        return Err(Error::invalid(name, format_args!("from 1 to {MAX_LEVELS} tensors"), offsets.len()));
+        let sentence = format_args!("`{name}` must have from 1 to {MAX_LEVELS} tensors, but has {}", offsets.len());
+        return Err(Error::bad_argument(name, sentence));
     }
     let rows_of = |level: usize| offsets.get(level + 1).map_or(rows, |next| next.len().saturating_sub(1));
     offsets.iter().enumerate().map(|(level, &view)| Offsets::new(op, name, view, rows_of(level))).collect()
@@ -69,9 +69,10 @@ fn pad(
     addend: Option<View<'_>>,
     padding: Padding,
 ) -> Result<Tensor> {
-    let (dtype, row) = values.as_ref().map_or((DType::Bool, &[][..]), |values| (values.dtype(), &values.shape()[1..]));
+    let dtype = values.as_ref().map_or(DType::Bool, View::dtype);
+    let row = values.as_ref().map_or(&[][..], |values| &values.shape()[1..]);
     let filler = padding.bits(dtype)?;
-    let width = row.iter().product::<usize>() * dtype.size();
+    let row_bytes = row.iter().product::<usize>() * dtype.size();
     let dense = |view: Option<_>| view.map(|view| Dense::new(op, view)).transpose();
     let values = dense(values)?;
     let addend = dense(addend)?;
@@ -80,26 +81,36 @@ fn pad(
     let values = values.as_ref().map(Dense::view);
     let addend = addend.as_ref().map(Dense::view);
     let operation = if addend.is_some() { Operation::Add } else { Operation::Copy };
-    let job = Job { levels, max_lengths, values, dense: addend.as_slice(), operation, filler, width, result: &result };
+    let job =
+        Job { levels, max_lengths, values, dense: addend.as_slice(), operation, filler, row_bytes, result: &result };
     on_device!(pad(op, &job))?;
     Ok(result)
 }
 
-/// The largest lengths of the padded tensor `name` with these levels, and the shape of its rows.
+/// The shape of a padded tensor after its first axis.
+struct PaddedShape<'a> {
+    max_lengths: &'a [usize],
+    row: &'a [usize],
+}
+
+/// The shape of the padded tensor `name`, which must fit these levels.
 fn split_shape<'a>(
     op: &Operator<'_>,
     name: &str,
     dense: &'a View<'_>,
     levels: &[Offsets<'_>],
-) -> Result<[&'a [usize]; 2]> {
+) -> Result<PaddedShape<'a>> {
     validate::device(name, dense, op)?;
     let shape = dense.shape();
     let segments = levels[0].segments();
     if shape.len() <= levels.len() || shape[0] != segments {
-        let expected = format_args!("of {} axes or more, the first {segments} long", levels.len() + 1);
-        return Err(Error::invalid(name, expected, format_args!("of shape {shape:?}")));
+        let axes = levels.len() + 1;
+        let sentence =
+            format_args!("`{name}` must have {segments} segments and {axes} axes or more, but has shape {shape:?}");
+        return Err(Error::bad_argument(name, sentence));
     }
-    Ok(shape[1..].split_at(levels.len()).into())
+    let (max_lengths, row) = shape[1..].split_at(levels.len());
+    Ok(PaddedShape { max_lengths, row })
 }
 
 /// The rows of `dense`, which is the argument `name` and perhaps one more like it, combined with those of `values`.
@@ -111,15 +122,16 @@ fn unpad(
     dense: &[View<'_>],
     operation: Operation,
 ) -> Result<Tensor> {
-    let [max_lengths, row] = split_shape(op, name, &dense[0], levels)?;
+    let PaddedShape { max_lengths, row } = split_shape(op, name, &dense[0], levels)?;
     let dtype = dense[0].dtype();
     let values = values.map(|values| Dense::new(op, values)).transpose()?;
     let dense = dense.iter().map(|&view| Dense::new(op, view)).collect::<Result<Vec<_>>>()?;
     // SAFETY: both back ends write every row, or fail.
     let result = unsafe { op.uninit(dtype, &[&[levels[levels.len() - 1].rows], row].concat())? };
-    let (values, dense): (_, Vec<_>) = (values.as_ref().map(Dense::view), dense.iter().map(Dense::view).collect());
-    let width = row.iter().product::<usize>() * dtype.size();
-    let job = Job { levels, max_lengths, values, dense: &dense, operation, filler: 0, width, result: &result };
+    let values = values.as_ref().map(Dense::view);
+    let dense: Vec<_> = dense.iter().map(Dense::view).collect();
+    let row_bytes = row.iter().product::<usize>() * dtype.size();
+    let job = Job { levels, max_lengths, values, dense: &dense, operation, filler: 0, row_bytes, result: &result };
     on_device!(unpad(op, &job))?;
     Ok(result)
 }
@@ -157,8 +169,11 @@ pub fn to_padded<'a>(
     Operator::run(context, "jagged_to_padded_dense", |op| {
         let levels = levels(op, "offsets", offsets, rows_of(op, "values", &values)?.0)?;
         if max_lengths.len() != levels.len() {
-            let found = format_args!("{max_lengths:?}");
-            return Err(Error::invalid("max_lengths", format_args!("{} long", levels.len()), found));
+            let sentence = format_args!(
+                "`max_lengths` must have one entry for each of the {} `offsets`, but is {max_lengths:?}",
+                levels.len()
+            );
+            return Err(Error::bad_argument("max_lengths", sentence));
         }
         pad(op, &levels, max_lengths, Some(values), None, padding_value)
     })
@@ -167,7 +182,7 @@ pub fn to_padded<'a>(
 /// The values of a jagged tensor of any type, from its padded form. This is the gradient of [`to_padded`].
 ///
 /// The result has `total_length` rows. Without that they are the last offset, which waits for a GPU. Rows that `dense`
-/// has no place for, and those outside all segments, are zero.
+/// has no room for, and those outside all segments, are zero.
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad or end beyond `total_length`, or `dense` has another number of segments.

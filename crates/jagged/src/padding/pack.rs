@@ -116,11 +116,13 @@ pub fn pack_keyed_segments<'a>(
         let (rows, _) = rows_of(op, "values", &values)?;
         let [keys, batch] = validate::axes("lengths", &lengths)?;
         if max_lengths_per_key.len() != keys {
-            let found = format_args!("{max_lengths_per_key:?}");
-            return Err(Error::invalid("max_lengths_per_key", format_args!("{keys} long"), found));
+            let sentence = format_args!(
+                "`max_lengths_per_key` must have an entry for each of {keys} keys, but is {max_lengths_per_key:?}"
+            );
+            return Err(Error::bad_argument("max_lengths_per_key", sentence));
         }
         if offset_per_key.len() != keys + 1 || !offset_per_key.is_sorted() || offset_per_key[keys] > rows {
-            let expected = format_args!("{} numbers that never fall, up to {rows}", keys + 1);
+            let expected = format_args!("{} non-decreasing numbers up to {rows}", keys + 1);
             return Err(Error::invalid("offset_per_key", expected, format_args!("{offset_per_key:?}")));
         }
         validate::device("lengths", &lengths, op)?;
@@ -129,14 +131,8 @@ pub fn pack_keyed_segments<'a>(
             let start = offset_per_key[key];
             let len = offset_per_key[key + 1] - offset_per_key[key];
             let offsets = Offsets::of_lengths(op, lengths.view().narrow(0, key, 1)?.reshape(&[batch])?, len)?;
-            pad(
-                op,
-                &[offsets],
-                &max_lengths_per_key[key..=key],
-                Some(values.narrow(0, start, len)?),
-                None,
-                padding_value,
-            )
+            let key_values = values.narrow(0, start, len)?;
+            pad(op, &[offsets], &[max_lengths_per_key[key]], Some(key_values), None, padding_value)
         };
         (0..keys).map(pad_key).collect()
     })

@@ -1,18 +1,18 @@
 // Moves rows between a jagged tensor and its padded form, and combines them with others on the way.
 //
-// Both kernels divide the result evenly, whatever the lengths: a warp fills one contiguous run of units, with all its
-// loads in flight before the first store. Memory bandwidth is the limit. A "slot" is a run of rows of the padded form
-// that holds one segment of the last level.
+// Both kernels divide the result evenly, whatever the lengths: a warp fills one contiguous range of vectors, with all
+// its loads in flight before the first store. Memory bandwidth is the limit. A "slot" is a range of rows of the padded
+// form that holds one segment of the last level.
 #include "offsets.cuh"
 
 constexpr u32 THREADS = 256;
-constexpr u32 IN_FLIGHT = UNIT == 4 || UNIT == 8 ? 8 : 4;
+constexpr u32 IN_FLIGHT = VECTOR_BYTES == 4 || VECTOR_BYTES == 8 ? 8 : 4;
 constexpr u32 MAX_LEVELS = 7;
 // The numbers of `Operation`. What is none of these adds one tensor.
 constexpr u32 COPY = 0;
 constexpr u32 ADD_TWO = 2;
 constexpr u32 MULTIPLY = 3;
-constexpr u64 NOWHERE = ~0ull;
+constexpr u64 NO_INDEX = ~0ull;
 
 struct Padding {
     Checks checks;
@@ -23,18 +23,18 @@ struct Padding {
     const u8* dense[2];
     u8* result;
     u64 filler;
-    // In units: the result, a row, and a slot.
+    // In vectors: the result, a row, and a slot.
     u64 count;
     u64 width;
     u64 slot;
     u32 depth;
-    u32 unit;
+    u32 vector_bytes;
     u32 operation;
     u32 type;
 };
 
 // Only the general variant takes nested offsets.
-DEVICE u32 depth_of(const Padding& p) { return UNIT == AT_RUN_TIME ? p.depth : 1; }
+DEVICE u32 depth_of(const Padding& p) { return VECTOR_BYTES == AT_RUN_TIME ? p.depth : 1; }
 
 DEVICE void check_levels(const Padding& p) {
     for (u32 level = 0; level < depth_of(p); ++level) {
@@ -42,37 +42,37 @@ DEVICE void check_levels(const Padding& p) {
     }
 }
 
-// This thread's first unit, and the step to its next round.
-DEVICE u64 first_unit() { return (grid_thread(THREADS) - lane_id()) * IN_FLIGHT + lane_id(); }
-DEVICE u64 round_step() { return grid_size(THREADS) * IN_FLIGHT; }
+// This thread's first vector, and the step of the grid-stride loop.
+DEVICE u64 first_vector() { return (grid_thread(THREADS) - lane_id()) * IN_FLIGHT + lane_id(); }
+DEVICE u64 grid_stride() { return grid_size(THREADS) * IN_FLIGHT; }
 
 // The rows that belong in a slot.
 DEVICE Range rows_in(const Padding& p, u64 slot) {
-    u64 below = 1;
+    u64 slots_below = 1;
     for (u32 level = 0; level + 1 < depth_of(p); ++level) {
-        below *= p.max_lengths[level];
+        slots_below *= p.max_lengths[level];
     }
-    u64 rest = depth_of(p) > 1 ? take(slot, below) : 0;
+    u64 rest = depth_of(p) > 1 ? pop_digit(slot, slots_below) : 0;
     Range range = p.levels[0][slot];
     for (u32 level = 1; level < depth_of(p); ++level) {
-        u64 place = rest;
-        below /= p.max_lengths[level - 1];
-        rest = take(place, below);
-        if (place >= range.length) {
+        u64 position = rest;
+        slots_below /= p.max_lengths[level - 1];
+        rest = pop_digit(position, slots_below);
+        if (position >= range.length) {
             return {};
         }
-        range = p.levels[level][range.start + place];
+        range = p.levels[level][range.start + position];
     }
     return range;
 }
 
 UNTYPED_KERNEL(jagged_pad, THREADS, 4, Padding) {
     check_levels(p);
-    u32 unit = chosen(UNIT, p.unit);
+    u32 vector_bytes = chosen(VECTOR_BYTES, p.vector_bytes);
     u32 type = chosen(TYPE, p.type);
     bool add = chosen(OPERATION, p.operation) != COPY;
     Unit filler = {{(u32)p.filler, (u32)(p.filler >> 32), (u32)p.filler, (u32)(p.filler >> 32)}};
-    for (u64 first = first_unit(); first < p.count; first += round_step()) {
+    for (u64 first = first_vector(); first < p.count; first += grid_stride()) {
         u64 sources[IN_FLIGHT];
         Unit values[IN_FLIGHT];
         Unit others[IN_FLIGHT];
@@ -80,18 +80,20 @@ UNTYPED_KERNEL(jagged_pad, THREADS, 4, Padding) {
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
             u64 at = min(first + i * WARP, p.count - 1);
             u64 slot = at;
-            u64 inside = take(slot, p.slot);
+            u64 inside = pop_digit(slot, p.slot);
             if (add) {
-                others[i] = load_unit(p.dense[0] + at * unit, unit);
+                others[i] = load_unit(p.dense[0] + at * vector_bytes, vector_bytes);
             }
             Range range = rows_in(p, slot);
-            sources[i] = inside < range.length * p.width ? range.start * p.width + inside : NOWHERE;
+            sources[i] = inside < range.length * p.width ? range.start * p.width + inside : NO_INDEX;
         }
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
             values[i] = filler;
-            if (sources[i] != NOWHERE) {
-                values[i] = unit == 1 && !p.values ? Unit{{1}} : load_unit(p.values + sources[i] * unit, unit);
+            if (sources[i] != NO_INDEX) {
+                values[i] = vector_bytes == 1 && !p.values
+                                ? Unit{{1}}
+                                : load_unit(p.values + sources[i] * vector_bytes, vector_bytes);
             }
         }
 #pragma unroll
@@ -100,7 +102,7 @@ UNTYPED_KERNEL(jagged_pad, THREADS, 4, Padding) {
                 values[i] = combine_units(type, false, values[i], others[i]);
             }
             if (first + i * WARP < p.count) {
-                store_unit(p.result + (first + i * WARP) * unit, unit, values[i]);
+                store_unit(p.result + (first + i * WARP) * vector_bytes, vector_bytes, values[i]);
             }
         }
     }
@@ -121,41 +123,41 @@ DEVICE u64 segment_at(const Offsets& offsets, u64 low, u64 count, u64 scale, u64
 // The slot of a segment of the last level, if it has one.
 DEVICE u64 slot_of(const Padding& p, u64 segment) {
     u64 slot = 0;
-    u64 below = 1;
+    u64 slots_below = 1;
     for (u32 level = depth_of(p) - 1; level-- > 0;) {
         if (p.levels[level].segments == 0) {
-            return NOWHERE;
+            return NO_INDEX;
         }
         u64 parent = segment_at(p.levels[level], 0, p.levels[level].segments, 1, segment);
         Range range = p.levels[level][parent];
         if (segment - range.start >= min(range.length, p.max_lengths[level])) {
-            return NOWHERE;
+            return NO_INDEX;
         }
-        slot += (segment - range.start) * below;
-        below *= p.max_lengths[level];
+        slot += (segment - range.start) * slots_below;
+        slots_below *= p.max_lengths[level];
         segment = parent;
     }
-    return slot + segment * below;
+    return slot + segment * slots_below;
 }
 
 UNTYPED_KERNEL(jagged_unpad, THREADS, 4, Padding) {
     check_levels(p);
-    u32 unit = chosen(UNIT, p.unit);
+    u32 vector_bytes = chosen(VECTOR_BYTES, p.vector_bytes);
     u32 type = chosen(TYPE, p.type);
     u32 operation = chosen(OPERATION, p.operation);
     const Offsets& offsets = p.levels[depth_of(p) - 1];
-    for (u64 first = first_unit(); first < p.count; first += round_step()) {
+    for (u64 first = first_vector(); first < p.count; first += grid_stride()) {
         Unit values[IN_FLIGHT];
         Unit others[2][IN_FLIGHT] = {};
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
             if (operation != COPY) {
-                values[i] = load_unit(p.values + min(first + i * WARP, p.count - 1) * unit, unit);
+                values[i] = load_unit(p.values + min(first + i * WARP, p.count - 1) * vector_bytes, vector_bytes);
             }
         }
 
-        // The segment in hand: its units from `begin` to `end`, of which `kept` lie in the padded form from `source`
-        // on.
+        // The current segment has the vectors from `begin` to `end`. The first `kept` are in the padded form, from
+        // `source` on.
         u64 segment = 0;
         u64 begin = 0;
         u64 end = 0;
@@ -166,27 +168,27 @@ UNTYPED_KERNEL(jagged_unpad, THREADS, 4, Padding) {
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
             u64 at = first + i * WARP;
             if (at >= end && at < p.count && offsets.segments > 0) {
-                // After the first, the next segment is most likely near.
-                u64 reach = i == 0 ? offsets.segments : 2;
-                while (segment + reach < offsets.segments && offsets.list[segment + reach] * p.width <= at) {
-                    segment += reach;
-                    reach *= 2;
+                // After the first, the next segment is most likely near: a galloping search.
+                u64 gallop = i == 0 ? offsets.segments : 2;
+                while (segment + gallop < offsets.segments && offsets.list[segment + gallop] * p.width <= at) {
+                    segment += gallop;
+                    gallop *= 2;
                 }
-                segment = segment_at(offsets, segment, min(reach, offsets.segments - segment), p.width, at);
+                segment = segment_at(offsets, segment, min(gallop, offsets.segments - segment), p.width, at);
                 Range range = offsets[segment];
                 u64 slot = slot_of(p, segment);
                 begin = range.start * p.width;
                 end = begin + range.length * p.width;
-                kept = slot == NOWHERE ? 0 : min(end - begin, p.slot);
+                kept = slot == NO_INDEX ? 0 : min(end - begin, p.slot);
                 source = slot * p.slot;
             }
             if (at - begin >= kept) {
                 continue;
             }
             found |= 1 << i;
-            others[0][i] = load_unit(p.dense[0] + (source + at - begin) * unit, unit);
+            others[0][i] = load_unit(p.dense[0] + (source + at - begin) * vector_bytes, vector_bytes);
             if (operation == ADD_TWO) {
-                others[1][i] = load_unit(p.dense[1] + (source + at - begin) * unit, unit);
+                others[1][i] = load_unit(p.dense[1] + (source + at - begin) * vector_bytes, vector_bytes);
             }
         }
 #pragma unroll
@@ -200,7 +202,7 @@ UNTYPED_KERNEL(jagged_unpad, THREADS, 4, Padding) {
                 values[i] = combine_units(type, false, values[i], others[1][i]);
             }
             if (first + i * WARP < p.count) {
-                store_unit(p.result + (first + i * WARP) * unit, unit, values[i]);
+                store_unit(p.result + (first + i * WARP) * vector_bytes, vector_bytes, values[i]);
             }
         }
     }

@@ -31,27 +31,35 @@ impl<'a> KeyedSelection<'a> {
         Self { lengths: lengths.into(), offsets: offsets.into(), indices: indices.into(), batch_size }
     }
 
-    /// Calls `body` with the chosen segments of `rows` rows and with where they start, and adds their lengths.
-    fn with<T>(
-        &self,
-        op: &Operator<'_>,
-        rows: usize,
-        body: impl FnOnce(&Selection<'_>, Starts<'_>) -> Result<T>,
-    ) -> Result<(T, Tensor)> {
+    /// The lists for all keys, after checking their shapes.
+    fn lists(&self, op: &Operator<'_>) -> Result<Lists<'a>> {
         let lengths = Ints::vector(op, "lengths", self.lengths)?;
         let offsets = Ints::vector(op, "offsets", self.offsets)?;
         offsets.require_len(lengths.len() + 1)?;
-        let mut picks = Ints::vector(op, "indices", self.indices)?;
+        let mut segments = Ints::vector(op, "indices", self.indices)?;
         if !lengths.len().is_multiple_of(self.batch_size) {
             let expected = format_args!("a divisor of the {} lengths", lengths.len());
             return Err(Error::invalid("batch_size", expected, self.batch_size));
         }
         if lengths.len() != self.batch_size {
-            let all = on_device!(picks_of_keys(op, &picks, lengths.len() / self.batch_size, self.batch_size))?;
-            picks = Ints::owned(op, "indices", all)?;
+            let all =
+                on_device!(indices_for_all_keys(op, &segments, lengths.len() / self.batch_size, self.batch_size))?;
+            segments = Ints::owned(op, "indices", all)?;
         }
-        let selection = Selection::new(op, &lengths, &picks, rows)?;
-        Ok((body(&selection, Starts::Indexed { offsets: &offsets, indices: &picks })?, selection.lengths))
+        Ok(Lists { lengths, offsets, segments })
+    }
+}
+
+struct Lists<'a> {
+    lengths: Ints<'a>,
+    offsets: Ints<'a>,
+    /// The chosen segments, numbered through all keys.
+    segments: Ints<'a>,
+}
+
+impl Lists<'_> {
+    fn starts(&self) -> Starts<'_> {
+        Starts::Indexed { offsets: &self.offsets, indices: &self.segments }
     }
 }
 
@@ -89,16 +97,17 @@ pub fn select_keyed<'a>(
         if let Some(weights) = weights
             && rows_of(op, "weights", &weights)?.0 != rows
         {
-            let found = format_args!("of shape {:?}", weights.shape());
-            return Err(Error::invalid("weights", format_args!("{rows} rows long"), found));
+            let sentence =
+                format_args!("`weights` must have the {rows} rows of `values`, but has shape {:?}", weights.shape());
+            return Err(Error::bad_argument("weights", sentence));
         }
-        let ((values, weights), lengths) = selection.with(op, rows, |chosen, starts| {
-            let segments =
-                Segments::new(&chosen.to, chosen.rows(op, "selected_lengths_sum", selected_lengths_sum)?, starts);
-            let values = segments.copy(op, "values", values)?;
-            Ok((values, weights.map(|weights| segments.copy(op, "weights", weights)).transpose()?))
-        })?;
-        Ok(Selected { values, lengths, weights })
+        let lists = selection.lists(op)?;
+        let chosen = Selection::new(op, &lists.lengths, &lists.segments, rows)?;
+        let size = chosen.rows(op, "selected_lengths_sum", selected_lengths_sum)?;
+        let segments = Segments::new(&chosen.to, size, lists.starts());
+        let values = segments.copy(op, "values", values)?;
+        let weights = weights.map(|weights| segments.copy(op, "weights", weights)).transpose()?;
+        Ok(Selected { values, lengths: chosen.lengths, weights })
     })
 }
 
@@ -127,9 +136,8 @@ pub fn select_keyed_backward<'a>(
     let gradient = gradient.into();
     Operator::run(context, "keyed_jagged_index_select_dim1_backward", |op| {
         let size = gradient_rows(op, &gradient)?;
-        let add = |chosen: &Selection<'_>, starts: Starts<'_>| {
-            Segments::new(&chosen.to, size, starts).add(op, "values", rows, gradient)
-        };
-        Ok(selection.with(op, rows, add)?.0)
+        let lists = selection.lists(op)?;
+        let chosen = Selection::new(op, &lists.lengths, &lists.segments, rows)?;
+        Segments::new(&chosen.to, size, lists.starts()).add(op, "values", rows, gradient)
     })
 }

@@ -124,7 +124,7 @@ pub fn select_by_ends<'a>(
         let new_ends = Ints::vector(op, "output_offsets", output_offsets)?;
         let (rows, _) = rows_of(op, "values", &values)?;
         new_ends.require_len(indices.len())?;
-        let [starts, offsets] = on_device!(starts_of_ends(op, [&indices, &ends, &new_ends], rows))?;
+        let [starts, offsets] = on_device!(starts_of_ends(op, &indices, &ends, &new_ends, rows))?;
         let starts = Ints::owned(op, ends.name(), starts)?;
         let offsets = Ints::owned(op, new_ends.name(), offsets)?;
         let rows = check::total(op, &new_ends, "num_dense_output_rows", total_length)?;

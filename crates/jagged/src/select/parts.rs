@@ -7,30 +7,51 @@ use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, ScanKind, Segments, Starts, check, cumsum, gather, offsets_of, rows_of};
 
-/// The names of the values and the lengths in `slice`, and in the operator that only truncates.
-fn names(start: Option<View<'_>>) -> [&'static str; 3] {
-    if start.is_some() {
-        ["jagged_slice", "x_values", "x_lengths"]
-    } else {
-        ["jagged_1d_to_truncated_values", "values", "lengths"]
+/// What errors call the operator and its arguments.
+struct Names {
+    operator: &'static str,
+    values: &'static str,
+    lengths: &'static str,
+}
+
+impl Names {
+    /// Without a start, FBGEMM has another operator, which only truncates.
+    fn of(start: Option<View<'_>>) -> Self {
+        if start.is_some() {
+            Self { operator: "jagged_slice", values: "x_values", lengths: "x_lengths" }
+        } else {
+            Self { operator: "jagged_1d_to_truncated_values", values: "values", lengths: "lengths" }
+        }
     }
 }
 
-/// The slices' first rows, their offsets in the result, and their lengths.
-fn bounds(
-    op: &Operator<'_>,
-    lengths: View<'_>,
-    start: Option<View<'_>>,
-    longest: usize,
-    rows: usize,
-) -> Result<(Ints<'static>, Ints<'static>, Tensor)> {
-    let lengths = Ints::vector(op, names(start)[2], lengths)?;
-    let start = start.map(|start| Ints::vector(op, "start", start)).transpose()?;
-    start.iter().try_for_each(|start| start.require_len(lengths.len()))?;
-    let offsets = offsets_of(op, &lengths, rows)?;
-    let [starts, kept] = on_device!(slices(op, &offsets, start.as_ref(), longest, lengths.dtype()))?;
-    let offsets = offsets_of(op, &Ints::new(op, lengths.name(), kept.view())?, rows)?;
-    Ok((Ints::owned(op, "start", starts)?, offsets, kept))
+/// A slice of each segment.
+struct Slices {
+    /// Their first rows in the values.
+    starts: Ints<'static>,
+    /// Their offsets in the result.
+    offsets: Ints<'static>,
+    lengths: Tensor,
+}
+
+impl Slices {
+    fn new(
+        op: &Operator<'_>,
+        lengths: View<'_>,
+        start: Option<View<'_>>,
+        max_length: usize,
+        rows: usize,
+    ) -> Result<Self> {
+        let lengths = Ints::vector(op, Names::of(start).lengths, lengths)?;
+        let start = start.map(|start| Ints::vector(op, "start", start)).transpose()?;
+        if let Some(start) = &start {
+            start.require_len(lengths.len())?;
+        }
+        let offsets = offsets_of(op, &lengths, rows)?;
+        let [starts, kept] = on_device!(slices(op, &offsets, start.as_ref(), max_length, lengths.dtype()))?;
+        let offsets = offsets_of(op, &Ints::new(op, lengths.name(), kept.view())?, rows)?;
+        Ok(Self { starts: Ints::owned(op, "start", starts)?, offsets, lengths: kept })
+    }
 }
 
 /// At most `slice_length` rows of each segment of a jagged tensor of any type, from its row `start` on, or from its
@@ -59,9 +80,10 @@ pub fn slice<'a>(
 ) -> Result<Selected> {
     let x_values = x_values.into();
     let x_lengths = x_lengths.into();
-    let [operator, name, _] = names(start);
+    let Names { operator, values: name, .. } = Names::of(start);
     Operator::run(context, operator, |op| {
-        let (starts, offsets, lengths) = bounds(op, x_lengths, start, slice_length, rows_of(op, name, &x_values)?.0)?;
+        let (rows, _) = rows_of(op, name, &x_values)?;
+        let Slices { starts, offsets, lengths } = Slices::new(op, x_lengths, start, slice_length, rows)?;
         let segments = Segments::new(&offsets, check::total(op, &offsets, name, None)?, Starts::At(&starts));
         Ok(Selected { values: segments.copy(op, name, x_values)?, lengths, weights: None })
     })
@@ -93,7 +115,7 @@ pub fn slice_backward<'a>(
     let gradient = gradient.into();
     let x_lengths = x_lengths.into();
     Operator::run(context, "jagged_slice_backward", |op| {
-        let (starts, offsets, _) = bounds(op, x_lengths, start, slice_length, rows)?;
+        let Slices { starts, offsets, .. } = Slices::new(op, x_lengths, start, slice_length, rows)?;
         Segments::new(&offsets, gradient_rows(op, &gradient)?, Starts::At(&starts)).add(op, "x_values", rows, gradient)
     })
 }

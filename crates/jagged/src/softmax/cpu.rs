@@ -7,8 +7,9 @@ use fbgemm_core::{DType, Result};
 use fbgemm_segments::Operator;
 use fbgemm_simd::{Task, Vector, dispatch, load, store};
 
-/// The elements of a share, and the vectors of a strip.
-const SHARE: usize = 1 << 15;
+/// The elements that a task takes.
+const TASK_ELEMENTS: usize = 1 << 15;
+/// The vectors in a row of a strip.
 const STRIP: usize = 32;
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
@@ -19,19 +20,27 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     let pitch = width * dtype.size();
     // SAFETY: the result is new, and has the offsets' rows.
     unsafe { offsets.zero_outside(result.0, pitch) };
-    op.parallel_ranges(if width == 0 { 0 } else { job.offsets.rows }, SHARE.div_ceil(width.max(1)), &|share| {
-        let segments = (offsets.segment_at(share.start)..offsets.segments()).map(|segment| offsets.range(segment));
-        for own in segments.take_while(|own| own.start < share.end).filter(|own| own.start >= share.start) {
-            let at = own.start * pitch;
-            let rows = own.len().min(job.max_length);
-            let [values, gradient] =
-                [job.values, job.gradient.unwrap_or(job.values)].map(|v| v.as_ptr().wrapping_add(at));
-            let backward = job.gradient.is_some();
-            dispatch(op, Segment { values, gradient, result: result.at(at), rows, width, dtype, backward });
-            // SAFETY: checked segments are disjoint rows of the result.
-            unsafe { result.at(at + rows * pitch).write_bytes(0, (own.len() - rows) * pitch) };
-        }
-    });
+    op.parallel_ranges(
+        if width == 0 { 0 } else { job.offsets.rows },
+        TASK_ELEMENTS.div_ceil(width.max(1)),
+        &|task_rows| {
+            let segments =
+                (offsets.segment_at(task_rows.start)..offsets.segments()).map(|segment| offsets.range(segment));
+            for segment in segments
+                .take_while(|segment| segment.start < task_rows.end)
+                .filter(|segment| segment.start >= task_rows.start)
+            {
+                let at = segment.start * pitch;
+                let rows = segment.len().min(job.max_length);
+                let values = job.values.as_ptr().wrapping_add(at);
+                let gradient = job.gradient.unwrap_or(job.values).as_ptr().wrapping_add(at);
+                let backward = job.gradient.is_some();
+                dispatch(op, Segment { values, gradient, result: result.at(at), rows, width, dtype, backward });
+                // SAFETY: checked segments are disjoint rows of the result.
+                unsafe { result.at(at + rows * pitch).write_bytes(0, (segment.len() - rows) * pitch) };
+            }
+        },
+    );
     Ok(())
 }
 
@@ -46,7 +55,7 @@ struct Segment {
     backward: bool,
 }
 
-/// `e^x` for `x <= 0`, within a few units in the last place, and zero where it would be subnormal. NaN stays NaN.
+/// `e^x` for `x <= 0`, within a few ulps, and zero where it would be subnormal. NaN stays NaN.
 #[inline(always)]
 fn exponential<V: Vector>(x: V) -> V {
     const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
@@ -66,7 +75,7 @@ fn exponential<V: Vector>(x: V) -> V {
 impl Segment {
     /// Calls `each` with the number, byte and remaining columns of every vector of the strip from `first` on.
     #[inline(always)]
-    fn sweep<V: Vector>(&self, size: usize, first: usize, mut each: impl FnMut(usize, usize, usize)) {
+    fn for_each_vector<V: Vector>(&self, size: usize, first: usize, mut each: impl FnMut(usize, usize, usize)) {
         let columns = (self.width - first).min(STRIP * V::LANES);
         for row in 0..self.rows {
             let start = (row * self.width + first) * size;
@@ -81,19 +90,20 @@ impl Segment {
 
     #[inline(always)]
     fn run_as<V: Vector>(&self, dtype: DType) {
-        // SAFETY: `sweep` gives bytes and counts inside the rows, which all three addresses have.
-        let (read, write) = unsafe {
-            (
-                #[inline(always)]
-                |from: *const u8, byte: usize, count: usize| load::<V>(dtype, from.add(byte), count),
-                #[inline(always)]
-                |value: V, byte: usize, count: usize| store(value, dtype, self.result.add(byte), count),
-            )
+        // SAFETY: `for_each_vector` gives bytes and counts inside the rows, which all three addresses have.
+        let read = unsafe {
+            #[inline(always)]
+            |from: *const u8, byte: usize, count: usize| load::<V>(dtype, from.add(byte), count)
+        };
+        // SAFETY: as above.
+        let write = unsafe {
+            #[inline(always)]
+            |value: V, byte: usize, count: usize| store(value, dtype, self.result.add(byte), count)
         };
         for first in (0..self.width).step_by(STRIP * V::LANES) {
-            macro_rules! sweep {
+            macro_rules! for_each_vector {
                 (|$vector:ident, $byte:ident, $count:ident| $body:expr) => {
-                    self.sweep::<V>(
+                    self.for_each_vector::<V>(
                         dtype.size(),
                         first,
                         #[inline(always)]
@@ -105,15 +115,15 @@ impl Segment {
             let g = self.gradient;
             let mut sums = [V::splat(0.0); STRIP];
             if self.backward {
-                sweep!(|v, at, n| sums[v] = read(x, at, n).mul_add(read(g, at, n), sums[v]));
-                sweep!(|v, at, n| write(read(x, at, n) * (read(g, at, n) - sums[v]), at, n));
+                for_each_vector!(|v, at, n| sums[v] = read(x, at, n).mul_add(read(g, at, n), sums[v]));
+                for_each_vector!(|v, at, n| write(read(x, at, n) * (read(g, at, n) - sums[v]), at, n));
                 continue;
             }
             // The lowest finite number, so that minus infinity gives zero.
-            let mut tops = [V::splat(f32::MIN); STRIP];
-            sweep!(|v, at, n| tops[v] = tops[v].max(read(x, at, n)));
-            sweep!(|v, at, n| {
-                let weight = exponential(read(x, at, n) - tops[v]);
+            let mut maxima = [V::splat(f32::MIN); STRIP];
+            for_each_vector!(|v, at, n| maxima[v] = maxima[v].max(read(x, at, n)));
+            for_each_vector!(|v, at, n| {
+                let weight = exponential(read(x, at, n) - maxima[v]);
                 sums[v] = sums[v] + weight;
                 if dtype == DType::F32 {
                     write(weight, at, n);
@@ -123,9 +133,9 @@ impl Segment {
                 *sum = V::splat(1.0) / *sum;
             }
             // A narrower type would round the weights twice, so they are worked out again.
-            sweep!(|v, at, n| match dtype {
+            for_each_vector!(|v, at, n| match dtype {
                 DType::F32 => write(read(self.result, at, n) * sums[v], at, n),
-                _ => write(exponential(read(x, at, n) - tops[v]) * sums[v], at, n),
+                _ => write(exponential(read(x, at, n) - maxima[v]) * sums[v], at, n),
             });
         }
     }

@@ -1,16 +1,17 @@
 // Softmax down the columns of each segment, and its gradient.
 //
-// A team of threads takes a strip of columns of one segment: `across` of them side by side, the others below. It reads
-// the strip twice, first for the running maximum and sum and then, upwards, for the result. Few strips are open at a
-// time, so the second reading comes from the caches and memory bandwidth is the limit.
+// A team of threads takes a strip of columns of one segment, `team_width` of them to a row. It reads the strip twice:
+// first for the running maximum and sum of an online softmax and then, from the last row up, for the result. Few strips
+// are open at a time, so the second read hits the caches and memory bandwidth is the limit.
 #include "offsets.cuh"
 #include "vectors.cuh"
 
 constexpr u32 THREADS = 128;
 constexpr u32 IN_FLIGHT = 4;
-// The columns of a thread. WIDE promises that rows start on multiples of 16 bytes.
-constexpr u32 RUN = !WIDE ? 1 : TYPE == F32 ? 4 : 8;
-constexpr u32 LOADED = WIDE ? RUN : 4;
+// The columns of a thread. VECTORIZED promises that rows start on multiples of 16 bytes.
+constexpr u32 VECTOR = !VECTORIZED ? 1 : TYPE == F32 ? 4 : 8;
+// The elements of a load, of which a scalar variant uses one.
+constexpr u32 LOADED = VECTORIZED ? VECTOR : 4;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LOWEST = -3.40282347e38f;
 
@@ -23,8 +24,8 @@ struct Softmax {
     Checks checks;
     u64 width;
     u64 max_length;
-    // Powers of two. A team is the block or at most 32 lanes, and at least `across`.
-    u32 across;
+    // Powers of two. A team is the block or at most 32 lanes, and at least `team_width`.
+    u32 team_width;
     u32 team;
     u32 type;
     u32 backward;
@@ -32,10 +33,11 @@ struct Softmax {
 
 // Combines the values of the team's threads that have the same columns. The whole block calls this.
 template <class Combine>
-DEVICE void reduce(const Softmax& p, float (&values)[RUN], float (&of_group)[THREADS / 32][RUN][32], Combine combine) {
-    for (u32 distance = p.across; distance < min(p.team, 32u); distance *= 2) {
+DEVICE void reduce(const Softmax& p, float (&values)[VECTOR], float (&warp_partials)[THREADS / 32][VECTOR][32],
+                   Combine combine) {
+    for (u32 distance = p.team_width; distance < min(p.team, 32u); distance *= 2) {
 #pragma unroll
-        for (u32 i = 0; i < RUN; ++i) {
+        for (u32 i = 0; i < VECTOR; ++i) {
             values[i] = combine(values[i], as_float(shfl_xor(ALL_LANES, as_bits(values[i]), distance)));
         }
     }
@@ -43,16 +45,16 @@ DEVICE void reduce(const Softmax& p, float (&values)[RUN], float (&of_group)[THR
         return;
     }
 #pragma unroll
-    for (u32 i = 0; i < RUN; ++i) {
-        of_group[thread_id() / 32][i][thread_id() % 32] = values[i];
+    for (u32 i = 0; i < VECTOR; ++i) {
+        warp_partials[thread_id() / 32][i][thread_id() % 32] = values[i];
     }
     sync_block();
 #pragma unroll
-    for (u32 i = 0; i < RUN; ++i) {
-        values[i] = of_group[0][i][thread_id() % 32];
+    for (u32 i = 0; i < VECTOR; ++i) {
+        values[i] = warp_partials[0][i][thread_id() % 32];
 #pragma unroll
-        for (u32 group = 1; group < THREADS / 32; ++group) {
-            values[i] = combine(values[i], of_group[group][i][thread_id() % 32]);
+        for (u32 warp = 1; warp < THREADS / 32; ++warp) {
+            values[i] = combine(values[i], warp_partials[warp][i][thread_id() % 32]);
         }
     }
     sync_block();
@@ -67,48 +69,48 @@ DEVICE void load_rows(Raw<LOADED> (&rows)[IN_FLIGHT], const u8* from, i64 step, 
             rows[r].words[i] = filler;
         }
         if (r < count) {
-            rows[r] = load_vector<LOADED>(from + r * step, type, WIDE, RUN);
+            rows[r] = load_vector<LOADED>(from + r * step, type, VECTORIZED, VECTOR);
         }
     }
 }
 
-// `top` is never minus infinity, so that such a value gives zero.
-DEVICE float weight(float value, float top) { return fast_exp2((value - top) * LOG2_E); }
+// `maximum` is never minus infinity, so that such a value gives zero.
+DEVICE float weight(float value, float maximum) { return fast_exp2((value - maximum) * LOG2_E); }
 
 UNTYPED_KERNEL(jagged_softmax, THREADS, 6, Softmax) {
-    SHARED float of_group[THREADS / 32][RUN][32];
+    SHARED float warp_partials[THREADS / 32][VECTOR][32];
     u32 type = chosen(TYPE, p.type);
     u32 size = size_of(type);
     bool backward = chosen(BACKWARD, p.backward);
     u32 minus_infinity = type == F32 ? 0xFF800000 : type == F16 ? 0xFC00FC00 : 0xFF80FF80;
     u64 pitch = p.width * size;
-    u64 strips = (p.width + p.across * RUN - 1) / (p.across * RUN);
+    u64 strips = (p.width + p.team_width * VECTOR - 1) / (p.team_width * VECTOR);
     u64 items = p.offsets.segments * strips;
     u32 teams = THREADS / p.team;
-    u32 down = p.team / p.across;
-    u32 shift = popc(down - 1);
-    u32 first_row = thread_id() % p.team / p.across;
-    i64 step = down * pitch;
+    u32 team_height = p.team / p.team_width;
+    u32 shift = popc(team_height - 1);
+    u32 first_row = thread_id() % p.team / p.team_width;
+    i64 step = team_height * pitch;
 
     p.offsets.check(p.checks, THREADS);
     p.offsets.zero_outside(p.result, pitch, size, THREADS);
 
     for (u64 base = (u64)block_id() * teams; base < items; base += (u64)block_count() * teams) {
         u64 segment = base + thread_id() / p.team;
-        u64 column = (take(segment, strips) * p.across + thread_id() % p.across) * RUN;
+        u64 column = (pop_digit(segment, strips) * p.team_width + thread_id() % p.team_width) * VECTOR;
         Range range = segment < p.offsets.segments && column < p.width ? p.offsets[segment] : Range{};
         // This thread's rows of the segment, and those of them that count.
-        u64 rows = (range.length + down - 1 - first_row) >> shift;
-        u64 live = (min(range.length, p.max_length) + down - 1 - first_row) >> shift;
+        u64 rows = (range.length + team_height - 1 - first_row) >> shift;
+        u64 live = (min(range.length, p.max_length) + team_height - 1 - first_row) >> shift;
         u64 at = (range.start + first_row) * pitch + column * size;
 
         Raw<LOADED> x[IN_FLIGHT];
         Raw<LOADED> g[IN_FLIGHT];
-        float top[RUN];
-        float sum[RUN];
+        float maximum[VECTOR];
+        float sum[VECTOR];
 #pragma unroll
-        for (u32 i = 0; i < RUN; ++i) {
-            top[i] = LOWEST;
+        for (u32 i = 0; i < VECTOR; ++i) {
+            maximum[i] = LOWEST;
             sum[i] = 0;
         }
         for (u64 row = 0; row < live; row += IN_FLIGHT) {
@@ -117,38 +119,38 @@ UNTYPED_KERNEL(jagged_softmax, THREADS, 6, Softmax) {
                 load_rows(g, p.gradient + at + row * step, step, live - row, type, 0);
             }
 #pragma unroll
-            for (u32 i = 0; i < RUN; ++i) {
+            for (u32 i = 0; i < VECTOR; ++i) {
                 if (!backward) {
-                    float before = top[i];
+                    float before = maximum[i];
 #pragma unroll
                     for (u32 r = 0; r < IN_FLIGHT; ++r) {
-                        top[i] = fmax(top[i], x[r].get(type, i));
+                        maximum[i] = fmax(maximum[i], x[r].get(type, i));
                     }
-                    sum[i] *= weight(before, top[i]);
+                    sum[i] *= weight(before, maximum[i]);
                 }
 #pragma unroll
                 for (u32 r = 0; r < IN_FLIGHT; ++r) {
                     sum[i] = backward ? fma(x[r].get(type, i), g[r].get(type, i), sum[i])
-                                      : sum[i] + weight(x[r].get(type, i), top[i]);
+                                      : sum[i] + weight(x[r].get(type, i), maximum[i]);
                 }
             }
         }
 
         if (!backward) {
-            float own[RUN];
+            float lane_maximum[VECTOR];
 #pragma unroll
-            for (u32 i = 0; i < RUN; ++i) {
-                own[i] = top[i];
+            for (u32 i = 0; i < VECTOR; ++i) {
+                lane_maximum[i] = maximum[i];
             }
-            reduce(p, top, of_group, [](float a, float b) { return fmax(a, b); });
+            reduce(p, maximum, warp_partials, [](float a, float b) { return fmax(a, b); });
 #pragma unroll
-            for (u32 i = 0; i < RUN; ++i) {
-                sum[i] *= weight(own[i], top[i]);
+            for (u32 i = 0; i < VECTOR; ++i) {
+                sum[i] *= weight(lane_maximum[i], maximum[i]);
             }
         }
-        reduce(p, sum, of_group, [](float a, float b) { return a + b; });
+        reduce(p, sum, warp_partials, [](float a, float b) { return a + b; });
 #pragma unroll
-        for (u32 i = 0; i < RUN; ++i) {
+        for (u32 i = 0; i < VECTOR; ++i) {
             sum[i] = backward ? sum[i] : fast_div(1.0f, sum[i]);
         }
 
@@ -165,15 +167,15 @@ UNTYPED_KERNEL(jagged_softmax, THREADS, 6, Softmax) {
                 }
                 Floats<LOADED> result = {};
 #pragma unroll
-                for (u32 i = 0; i < RUN; ++i) {
+                for (u32 i = 0; i < VECTOR; ++i) {
                     result[i] = backward ? x[r].get(type, i) * (g[r].get(type, i) - sum[i])
-                                         : weight(x[r].get(type, i), top[i]) * sum[i];
+                                         : weight(x[r].get(type, i), maximum[i]) * sum[i];
                 }
-                store_vector(p.result + last - r * step, type, WIDE, RUN, result);
+                store_vector(p.result + last - r * step, type, VECTORIZED, VECTOR, result);
             }
         }
         for (u64 row = live; row < rows; ++row) {
-            store_vector(p.result + at + row * step, type, WIDE, RUN, Floats<LOADED>{});
+            store_vector(p.result + at + row * step, type, VECTORIZED, VECTOR, Floats<LOADED>{});
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A task takes a feature, or numbers the distinct ids of a table.
 
-use super::{Features, Plan};
+use super::{Deduplicated, FeaturePlan, Features, IdRange, Tables};
 use crate::lists::cpu::list;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::lists;
@@ -26,48 +26,54 @@ fn map<T: Send + Sync>(
     results.into_iter().filter_map(OnceLock::into_inner).collect()
 }
 
-/// The places of the ids of some features.
-fn places(offsets: HostInts<'_>, batch: usize, features: Range<usize>) -> Range<usize> {
+/// The positions of the ids of some features.
+fn positions(offsets: HostInts<'_>, batch: usize, features: Range<usize>) -> Range<usize> {
     offsets.get(features.start * batch) as usize..offsets.get(features.end * batch) as usize
 }
 
-/// The least and the greatest id of each feature. Without any, they are the other way round.
-pub(super) fn extremes(op: &Operator<'_>, features: &Features<'_>) -> Result<Vec<[i64; 2]>> {
+/// The range of each feature's ids.
+pub(super) fn id_ranges(op: &Operator<'_>, features: &Features<'_>) -> Result<Vec<IdRange>> {
     let offsets = features.offsets.host()?;
     let ids = features.indices.host()?;
     Ok(map(op, features, features.count, |feature| {
-        let ids = places(offsets, features.batch, feature..feature + 1).map(|at| ids.get(at));
-        ids.fold([i64::MAX, i64::MIN], |[least, greatest], id| [least.min(id), greatest.max(id)])
+        let ids = positions(offsets, features.batch, feature..feature + 1).map(|at| ids.get(at));
+        ids.map(|id| IdRange { min: id, max: id }).fold(IdRange::EMPTY, IdRange::union)
     }))
 }
 
-/// One more than each feature's greatest id, and the numbers up to that of the features.
-pub(super) fn hash_sizes(op: &Operator<'_>, features: &Features<'_>) -> Result<[Tensor; 2]> {
-    let extremes = extremes(op, features)?;
+pub(super) fn hash_sizes(op: &Operator<'_>, features: &Features<'_>) -> Result<Tables> {
+    let id_ranges = id_ranges(op, features)?;
     let dtype = features.indices.dtype();
-    let sizes = list(op, dtype, features.count, |at| Ok(extremes[at][1].max(-1).wrapping_add(1)))?;
-    Ok([sizes, list(op, dtype, features.count + 1, |at| Ok(at as i64))?])
+    let sizes = list(op, dtype, features.count, |at| Ok(id_ranges[at].max.max(-1).wrapping_add(1)))?;
+    let offsets = list(op, dtype, features.count + 1, |at| Ok(at as i64))?;
+    Ok(Tables { sizes, offsets })
 }
 
-/// The lengths, the distinct ids and the reverse indices.
-pub(super) fn unique(op: &Operator<'_>, features: &Features<'_>, plans: &[Plan], _bits: u32) -> Result<[Tensor; 3]> {
+pub(super) fn unique(
+    op: &Operator<'_>,
+    features: &Features<'_>,
+    plans: &[FeaturePlan],
+    _bits: u32,
+) -> Result<Deduplicated> {
     let offsets = features.offsets.host()?;
     let ids = features.indices.host()?;
     let batch = features.batch;
     let mut keys = lists::with_capacity(ids.len())?;
     for (feature, plan) in plans.iter().enumerate() {
         let key = |at: usize| (ids.get(at) as u64).wrapping_add(plan.shift);
-        keys.extend(places(offsets, batch, feature..feature + 1).map(key));
+        keys.extend(positions(offsets, batch, feature..feature + 1).map(key));
     }
     let sorted = sort_keys(op, "indices", &keys)?;
     // A table's runs of equal keys, under its first feature. Its keys fill the same range after the sort as before.
     let runs = |first: usize| {
         let end = if plans[first].first == first { plans[first].end } else { first };
-        sorted.runs(places(offsets, batch, first..end))
+        sorted.runs(positions(offsets, batch, first..end))
     };
     let counts = map(op, features, features.count, |first| runs(first).count());
     let mut starts = vec![0];
-    counts.iter().for_each(|count| starts.push(starts[starts.len() - 1] + count));
+    for count in &counts {
+        starts.push(starts[starts.len() - 1] + count);
+    }
 
     // SAFETY: the tables' runs name every position once.
     let reverse = unsafe { op.uninit(DType::I64, &[ids.len()])? };
@@ -76,18 +82,21 @@ pub(super) fn unique(op: &Operator<'_>, features: &Features<'_>, plans: &[Plan],
         let mut distinct = Vec::with_capacity(counts[first]);
         for (run, rank) in runs(first).zip(starts[first]..) {
             let positions = &sorted.positions[run];
-            // SAFETY: each position is that of an id, and is in one run only.
-            positions.iter().for_each(|&at| unsafe { to.at(at as usize).write(rank as i64) });
+            for &at in positions {
+                // SAFETY: each position is that of an id, and is in one run only.
+                unsafe { to.at(at as usize).write(rank as i64) };
+            }
             distinct.push(ids.get(positions[0] as usize));
         }
         distinct
     });
     let distinct = distinct.concat();
     let lengths = list(op, features.offsets.dtype(), features.count * batch, |bag| {
-        let Plan { first, end, .. } = plans[bag / batch];
+        let FeaturePlan { first, end, .. } = plans[bag / batch];
         let count = counts[first];
         let bags = (end - first) * batch;
         Ok((count / bags + usize::from(bag - first * batch < count % bags)) as i64)
     })?;
-    Ok([lengths, list(op, features.indices.dtype(), distinct.len(), |at| Ok(distinct[at]))?, reverse])
+    let indices = list(op, features.indices.dtype(), distinct.len(), |at| Ok(distinct[at]))?;
+    Ok(Deduplicated { lengths, indices, reverse_indices: reverse })
 }

@@ -31,18 +31,51 @@ impl<'a> Features<'a> {
         let indices = Ints::vector(op, "indices", indices)?;
         let [count, batch] = split(offsets.len() - 1);
         if count * batch != offsets.len() - 1 || count > MAX_SORTED {
-            let expected = format_args!("one longer than {count} features times {batch} bags");
-            return Err(Error::invalid("offsets", expected, format_args!("{} long", offsets.len())));
+            let sentence = format_args!(
+                "`offsets` has {} entries, but needs one more than {count} features times {batch} bags",
+                offsets.len()
+            );
+            return Err(Error::bad_argument("offsets", sentence));
         }
         check::partition(op, &offsets, indices.len())?;
         Ok(Self { offsets, indices, count, batch })
     }
 }
 
+/// The lowest and the highest of some ids. Without any, `min` is above `max`.
+#[derive(Clone, Copy)]
+struct IdRange {
+    min: i64,
+    max: i64,
+}
+
+impl IdRange {
+    const EMPTY: Self = Self { min: i64::MAX, max: i64::MIN };
+
+    fn union(self, other: Self) -> Self {
+        Self { min: self.min.min(other.min), max: self.max.max(other.max) }
+    }
+}
+
+/// What a back end makes of a batch: the fields of [`Unique`] but its offsets.
+struct Deduplicated {
+    lengths: Tensor,
+    indices: Tensor,
+    reverse_indices: Tensor,
+}
+
+/// A table for each feature.
+struct Tables {
+    /// One more than each feature's highest id.
+    sizes: Tensor,
+    /// The numbers from 0 to that of the features.
+    offsets: Tensor,
+}
+
 /// What is done with one feature's ids.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-struct Plan {
+struct FeaturePlan {
     /// An id plus this, wrapping, is a key that sorts after those of earlier tables.
     shift: u64,
     /// The features of its table.
@@ -51,21 +84,27 @@ struct Plan {
 }
 
 /// A plan for each feature, and the bits of a key. Only the ids that occur take up keys, which shortens the sort.
-fn plan(tables: &[i64], bases: &[i64], extremes: &[[i64; 2]]) -> Result<(Vec<Plan>, u32)> {
-    let mut plans = Vec::with_capacity(extremes.len());
+fn plan(tables: &[i64], bases: &[i64], id_ranges: &[IdRange]) -> Result<(Vec<FeaturePlan>, u32)> {
+    let mut plans = Vec::with_capacity(id_ranges.len());
     let mut keys = 0i128;
     for table in tables.windows(2) {
         let first = table[0] as usize;
         let end = table[1] as usize;
-        let used = (first..end).filter(|&feature| extremes[feature][0] <= extremes[feature][1]);
-        let ids = used.flat_map(|feature| extremes[feature].map(|id| i128::from(bases[feature]) + i128::from(id)));
-        let low = ids.clone().min().unwrap_or(0);
-        let high = ids.max().unwrap_or(-1);
-        plans.extend((first..end).map(|at| Plan { shift: (keys - low + i128::from(bases[at])) as u64, first, end }));
+        let used = (first..end).filter(|&feature| id_ranges[feature].min <= id_ranges[feature].max);
+        let linear = |feature: usize, id: i64| i128::from(bases[feature]) + i128::from(id);
+        let low = used.clone().map(|feature| linear(feature, id_ranges[feature].min)).min().unwrap_or(0);
+        let high = used.map(|feature| linear(feature, id_ranges[feature].max)).max().unwrap_or(-1);
+        plans.extend((first..end).map(|at| FeaturePlan {
+            shift: (keys - low + i128::from(bases[at])) as u64,
+            first,
+            end,
+        }));
         keys += high - low + 1;
     }
-    let last = u64::try_from((keys - 1).max(1));
-    let last = last.map_err(|_| Error::invalid("indices", "spread over at most 2^64 values in all tables", keys))?;
+    let Ok(last) = u64::try_from((keys - 1).max(1)) else {
+        let sentence = format_args!("`indices` span {keys} values in all tables, over the limit of 2^64");
+        return Err(Error::bad_argument("indices", sentence));
+    };
     Ok((plans, last.ilog2() + 1))
 }
 
@@ -79,7 +118,7 @@ pub struct Unique {
     pub offsets: Tensor,
     /// The distinct ids of one table after another, in rising order.
     pub indices: Tensor,
-    /// For each id of the batch, its place among the distinct ones, as `i64`.
+    /// For each id of the batch, its position among the distinct ones, as `i64`.
     pub reverse_indices: Tensor,
 }
 
@@ -122,14 +161,14 @@ pub fn unique_indices<'a>(
             return Err(Error::invalid("indices", format_args!("at most {MAX_SORTED} long"), indices.len()));
         }
         let features = Features::new(op, offsets, indices, |bags| [count, bags / count.max(1)])?;
-        let extremes = on_device!(extremes(op, &features))?;
+        let id_ranges = on_device!(id_ranges(op, &features))?;
         let tables = tables.to_vec(op)?;
         op.check()?;
         let host = Operator { context: &Context::cpu(), ..*op };
         check::partition(&host, &Ints::new(&host, "hash_size_offsets", View::from(&tables))?, count)?;
 
-        let (plans, bits) = plan(&tables, &bases.to_vec(op)?, &extremes)?;
-        let [lengths, indices, reverse_indices] = on_device!(unique(op, &features, &plans, bits))?;
+        let (plans, bits) = plan(&tables, &bases.to_vec(op)?, &id_ranges)?;
+        let Deduplicated { lengths, indices, reverse_indices } = on_device!(unique(op, &features, &plans, bits))?;
         let offsets = cumsum(op, &Ints::new(op, "lengths", lengths.view())?, 1, ScanKind::Complete, offsets.shape())?;
         Ok(Unique { lengths, offsets, indices, reverse_indices })
     })
@@ -153,8 +192,10 @@ pub fn table_bounds<'a>(
             return Err(Error::invalid("batch_size", "at least 1", 0));
         }
         let features = Features::new(op, offsets, indices, |bags| [bags / batch_size, batch_size])?;
-        let [sizes, numbers] = on_device!(hash_sizes(op, &features))?;
-        Ok((cumsum(op, &Ints::new(op, "indices", sizes.view())?, 1, ScanKind::Complete, numbers.shape())?, numbers))
+        let tables = on_device!(hash_sizes(op, &features))?;
+        let sizes = Ints::new(op, "indices", tables.sizes.view())?;
+        let hash_size_cumsum = cumsum(op, &sizes, 1, ScanKind::Complete, tables.offsets.shape())?;
+        Ok((hash_size_cumsum, tables.offsets))
     })
 }
 

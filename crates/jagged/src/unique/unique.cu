@@ -16,55 +16,55 @@ struct Features {
     DEVICE u64 start(u64 feature) const { return clamp<i64>(offsets[feature * batch], 0, indices.len); }
 };
 
-struct Extremes {
+struct IdRanges {
     Features features;
-    // For each feature and share, the least id and the greatest. Without any, they are the other way round.
-    i64* extremes;
-    u64 shares;
+    // For each feature and split, the least id and the greatest. Without any, they are the other way round.
+    i64* id_ranges;
+    u64 splits;
     // What `hash_sizes` writes, in the type of the ids.
     void* sizes;
     void* numbers;
 };
 
-UNTYPED_KERNEL(find_extremes, THREADS, 1, Extremes) {
-    SHARED u64 of_warp[THREADS / WARP];
-    for (u64 item = block_id(); item < p.features.count * p.shares; item += block_count()) {
+UNTYPED_KERNEL(find_id_ranges, THREADS, 1, IdRanges) {
+    SHARED u64 warp_maxima[THREADS / WARP];
+    for (u64 item = block_id(); item < p.features.count * p.splits; item += block_count()) {
         // Both are kept as maxima of unsigned numbers, for which zero is neutral.
-        u64 feature = item / p.shares;
+        u64 feature = item / p.splits;
         u64 end = p.features.start(feature + 1);
-        u64 least = 0;
-        u64 greatest = 0;
-        for (u64 at = p.features.start(feature) + item % p.shares * THREADS + thread_id(); at < end;
-             at += p.shares * THREADS) {
+        u64 lowest = 0;
+        u64 highest = 0;
+        for (u64 at = p.features.start(feature) + item % p.splits * THREADS + thread_id(); at < end;
+             at += p.splits * THREADS) {
             u64 id = p.features.indices[at] ^ SIGN;
-            least = max(least, ~id);
-            greatest = max(greatest, id);
+            lowest = max(lowest, ~id);
+            highest = max(highest, id);
         }
-        least = scan_block<THREADS>(least, of_warp, [](u64 a, u64 b) { return max(a, b); }).all;
-        greatest = scan_block<THREADS>(greatest, of_warp, [](u64 a, u64 b) { return max(a, b); }).all;
+        lowest = scan_block<THREADS>(lowest, warp_maxima, [](u64 a, u64 b) { return max(a, b); }).all;
+        highest = scan_block<THREADS>(highest, warp_maxima, [](u64 a, u64 b) { return max(a, b); }).all;
         if (thread_id() == 0) {
-            p.extremes[2 * item] = ~least ^ SIGN;
-            p.extremes[2 * item + 1] = greatest ^ SIGN;
+            p.id_ranges[2 * item] = ~lowest ^ SIGN;
+            p.id_ranges[2 * item + 1] = highest ^ SIGN;
         }
     }
 }
 
-UNTYPED_KERNEL(hash_sizes, THREADS, 1, Extremes) {
+UNTYPED_KERNEL(hash_sizes, THREADS, 1, IdRanges) {
     for (u64 feature = grid_thread(THREADS); feature <= p.features.count; feature += grid_size(THREADS)) {
         store_key(p.numbers, p.features.indices.wide, feature, feature);
         if (feature == p.features.count) {
             continue;
         }
-        i64 greatest = -1;
-        for (u64 share = 0; share < p.shares; ++share) {
-            greatest = max(greatest, p.extremes[2 * (feature * p.shares + share) + 1]);
+        i64 highest = -1;
+        for (u64 split = 0; split < p.splits; ++split) {
+            highest = max(highest, p.id_ranges[2 * (feature * p.splits + split) + 1]);
         }
-        store_key(p.sizes, p.features.indices.wide, feature, (u64)greatest + 1);
+        store_key(p.sizes, p.features.indices.wide, feature, (u64)highest + 1);
     }
 }
 
-// `Plan` of mod.rs.
-struct Plan {
+// `FeaturePlan` of mod.rs.
+struct FeaturePlan {
     u64 shift;
     u64 first;
     u64 end;
@@ -72,9 +72,9 @@ struct Plan {
 
 struct Unique {
     Features features;
-    const Plan* plans;
+    const FeaturePlan* plans;
     void* keys;
-    u32* places;
+    u32* positions;
     // How many runs of equal keys start before each sorted key.
     i32* ranks;
     void* unique;
@@ -87,21 +87,21 @@ UNTYPED_KERNEL(make_keys, THREADS, 1, Unique) {
     for (u64 at = grid_thread(THREADS); at < p.features.indices.len; at += grid_size(THREADS)) {
         u32 feature = last_where(0, (u32)p.features.count - 1, [&](u32 i) { return p.features.start(i) <= at; });
         store_key(p.keys, p.wide_keys, at, p.features.indices[at] + p.plans[feature].shift);
-        p.places[at] = (u32)at;
+        p.positions[at] = (u32)at;
     }
 }
 
-UNTYPED_KERNEL(spread_unique, THREADS, 1, Unique) {
+UNTYPED_KERNEL(scatter_unique, THREADS, 1, Unique) {
     const Features& f = p.features;
     for (u64 at = grid_thread(THREADS); at < f.indices.len; at += grid_size(THREADS)) {
-        p.reverse[p.places[at]] = p.ranks[at + 1] - 1;
+        p.reverse[p.positions[at]] = p.ranks[at + 1] - 1;
         if (p.ranks[at + 1] != p.ranks[at]) {
-            store_key(p.unique, f.indices.wide, p.ranks[at], f.indices[p.places[at]]);
+            store_key(p.unique, f.indices.wide, p.ranks[at], f.indices[p.positions[at]]);
         }
     }
-    // A table's keys are in the same places after the sort as before.
+    // A table's keys are at the same positions after the sort as before.
     for (u64 bag = grid_thread(THREADS); bag < f.count * f.batch; bag += grid_size(THREADS)) {
-        const Plan& plan = p.plans[bag / f.batch];
+        const FeaturePlan& plan = p.plans[bag / f.batch];
         u64 count = p.ranks[f.start(plan.end)] - p.ranks[f.start(plan.first)];
         u64 bags = (plan.end - plan.first) * f.batch;
         store_key(p.lengths, f.offsets.wide, bag, count / bags + (bag - plan.first * f.batch < count % bags));

@@ -29,7 +29,7 @@ impl Nest {
         Self { offsets, rows, shape: [&[segments], max_lengths, &[width]].concat(), sources }
     }
 
-    /// `each` of an element of the values, if there is one, and of the place in the padded form.
+    /// `each` of an element of the values, if there is one, and of the index in the padded form.
     fn padded(&self, x: &[f64], each: impl Fn(Option<f64>, usize) -> f64) -> Vec<f64> {
         let width = self.shape[self.shape.len() - 1];
         (0..self.sources.len() * width)
@@ -37,14 +37,17 @@ impl Nest {
             .collect()
     }
 
-    /// `each` of an element of the values, and of its place in the padded form if it has one.
+    /// `each` of an element of the values, and of its index in the padded form if it has one.
     fn jagged(&self, x: &[f64], each: impl Fn(f64, Option<usize>) -> f64) -> Vec<f64> {
         let width = self.shape[self.shape.len() - 1];
-        let mut places = vec![None; self.rows];
-        for (place, row) in self.sources.iter().enumerate() {
-            row.inspect(|&row| places[row] = Some(place));
+        let mut padded_rows = vec![None; self.rows];
+        for (position, row) in self.sources.iter().enumerate() {
+            row.inspect(|&row| padded_rows[row] = Some(position));
         }
-        x.iter().enumerate().map(|(at, &x)| each(x, places[at / width].map(|row| row * width + at % width))).collect()
+        x.iter()
+            .enumerate()
+            .map(|(at, &x)| each(x, padded_rows[at / width].map(|row| row * width + at % width)))
+            .collect()
     }
 }
 

@@ -76,9 +76,9 @@ fn vectors(context: &Context, case: Case) {
 
     let [mut product, mut of_v, mut of_a] = [&g, &v, &a].map(|like| vec![0.0; like.values.len()]);
     for vector in 0..segments * heads {
-        for (place, row) in batch.range(vector / heads, limit).enumerate() {
+        for (position, row) in batch.range(vector / heads, limit).enumerate() {
             for column in 0..width {
-                let in_v = vector * limit + place;
+                let in_v = vector * limit + position;
                 let in_g = vector * width + column;
                 let in_a = (row * heads + vector % heads) * width + column;
                 product[in_g] += v.values[in_v] * a.values[in_a];

@@ -24,8 +24,8 @@ impl<'a> Source<'a> {
         Self { context, batch, x, lengths }
     }
 
-    fn whole_segments(&self, picks: impl Iterator<Item = i64>) -> Vec<Vec<usize>> {
-        picks.map(|pick| self.batch.range(pick as usize, usize::MAX).collect()).collect()
+    fn whole_segments(&self, chosen: impl Iterator<Item = i64>) -> Vec<Vec<usize>> {
+        chosen.map(|segment| self.batch.range(segment as usize, usize::MAX).collect()).collect()
     }
 
     /// The result must have these rows in each segment.
@@ -52,13 +52,13 @@ impl<'a> Source<'a> {
 fn segments(context: &Context, keys: usize, samples: usize, count: usize) {
     let rng = &mut Rng::with_seed(count as u64);
     let it = Source::new(context, rng, keys * samples);
-    let picks: Vec<_> = (0..count).map(|_| rng.i64(0..samples as i64)).collect();
+    let chosen: Vec<_> = (0..count).map(|_| rng.i64(0..samples as i64)).collect();
     let x = it.x.view();
     let lengths = it.lengths.view();
-    let indices = list(context, rng, &picks);
+    let indices = list(context, rng, &chosen);
     let total = it.batch.rows;
 
-    let rows = it.whole_segments(picks.iter().copied());
+    let rows = it.whole_segments(chosen.iter().copied());
     let found = select(context, x, lengths, indices.view(), None).unwrap();
     it.expect(&found, &rows);
     let gradient = select_backward(context, found.values.view(), lengths, indices.view(), total).unwrap();
@@ -70,7 +70,7 @@ fn segments(context: &Context, keys: usize, samples: usize, count: usize) {
     let values = select_by_ends(context, x, indices.view(), ends.view(), new_ends.view(), None).unwrap();
     assert_eq!(read(context, &values), read(context, &found.values));
 
-    let rows = it.whole_segments((0..keys * count).map(|at| (at / count * samples) as i64 + picks[at % count]));
+    let rows = it.whole_segments((0..keys * count).map(|at| (at / count * samples) as i64 + chosen[at % count]));
     let offsets = list(context, rng, &it.batch.offsets);
     let selection = KeyedSelection::new(lengths, offsets.view(), indices.view(), samples);
     let found = select_keyed(context, x, Some(x), &selection, Some(rows.concat().len())).unwrap();
@@ -108,8 +108,8 @@ fn parts(context: &Context, count: usize) {
     let rows: Vec<Vec<_>> = all.iter().map(|own| own.iter().copied().filter(|&row| mask[row] != 0).collect()).collect();
     it.expect(&select_masked(context, x, lengths, context.copy(&mask).unwrap().view()).unwrap(), &rows);
 
-    let places: Vec<_> = all.iter().flat_map(|own| 0..own.len() as i64).collect();
-    assert_eq!(read_list(context, &positions(context, lengths).unwrap()), places);
+    let expected_positions: Vec<_> = all.iter().flat_map(|own| 0..own.len() as i64).collect();
+    assert_eq!(read_list(context, &positions(context, lengths).unwrap()), expected_positions);
     let runs =
         all.iter().zip(&skips).map(|(own, &targets)| [vec![1.0; own.len()], vec![0.0; targets as usize]].concat());
     let expected: Vec<_> = runs.flatten().chain([0.0; 2]).collect();

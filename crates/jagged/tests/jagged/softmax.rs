@@ -6,7 +6,7 @@ use fbgemm_core::{Context, DType};
 use fbgemm_jagged::{softmax, softmax_backward};
 use fbgemm_testkit::{Suite, assert_close, unit};
 
-/// Calls `each` with the places of every column of every segment.
+/// Calls `each` with the indices of every column of every segment.
 fn columns(batch: &Batch, width: usize, limit: usize, mut each: impl FnMut(&[usize])) {
     for (segment, column) in (0..batch.segments() * width).map(|at| (at / width, at % width)) {
         each(&batch.range(segment, limit).map(|row| row * width + column).collect::<Vec<_>>());
@@ -23,18 +23,18 @@ fn compare(context: &Context, dtype: DType, segments: usize, longest: usize, wid
     let [x, g] = [6.0, 1.0].map(|scale| Data::real(context, rng, dtype, &shape, scale));
 
     let mut expected = vec![0.0; x.values.len()];
-    columns(&batch, width, limit, |places| {
-        let sum: f64 = places.iter().map(|&at| x.values[at].exp()).sum();
-        places.iter().for_each(|&at| expected[at] = x.values[at].exp() / sum);
+    columns(&batch, width, limit, |indices| {
+        let sum: f64 = indices.iter().map(|&at| x.values[at].exp()).sum();
+        indices.iter().for_each(|&at| expected[at] = x.values[at].exp() / sum);
     });
     let output = softmax(context, x.view(), offsets.view(), limit).unwrap();
     let y = read(context, &output);
     let tolerance = unit(dtype) / 2.0 + 1e-5;
     assert_close(&case, &y, &expected, tolerance, 3e-8);
 
-    columns(&batch, width, limit, |places| {
-        let sum: f64 = places.iter().map(|&at| y[at] * g.values[at]).sum();
-        places.iter().for_each(|&at| expected[at] = y[at] * (g.values[at] - sum));
+    columns(&batch, width, limit, |indices| {
+        let sum: f64 = indices.iter().map(|&at| y[at] * g.values[at]).sum();
+        indices.iter().for_each(|&at| expected[at] = y[at] * (g.values[at] - sum));
     });
     let gradient = softmax_backward(context, g.view(), output.view(), offsets.view(), limit).unwrap();
     assert_close(format_args!("gradient of {case}"), &read(context, &gradient), &expected, tolerance, 2e-7);

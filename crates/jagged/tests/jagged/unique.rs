@@ -43,8 +43,8 @@ fn unique(context: &Context, samples: usize, longest: usize, step: i64) {
     for dtype in [DType::F32, DType::F16, DType::BF16, DType::F64].into_iter().take(if step == 1 { 1 } else { 4 }) {
         let weights = Data::whole(context, rng, dtype, &[ids.len()]);
         let mut sums = vec![[0.0; 2]; distinct.len()];
-        for (&place, weight) in reverse.iter().zip(&weights.values) {
-            sums[place as usize] = [sums[place as usize][0] + weight, sums[place as usize][1] + 1.0];
+        for (&position, weight) in reverse.iter().zip(&weights.values) {
+            sums[position as usize] = [sums[position as usize][0] + weight, sums[position as usize][1] + 1.0];
         }
         let found = sum_and_count(context, weights.view(), found.reverse_indices.view(), distinct.len());
         assert_eq!(read(context, &found.unwrap()), sums.as_flattened());

@@ -2,27 +2,27 @@
 //
 // A thread owns up to 16 bytes of the targets' columns. It finds the pieces that cover them, and then goes down some
 // rows with four loads in flight, so memory bandwidth is the limit. Every element is stored once: as zero where no
-// piece covers it, and from registers where several pieces are summed or share a unit.
+// piece covers it, and from registers where several pieces are summed or share a vector.
 #include "checks.cuh"
 #include "units.cuh"
 
 constexpr u32 THREADS = 256;
 constexpr u32 IN_FLIGHT = 4;
-constexpr u32 NEAR = 40;
+constexpr u32 INLINE_MATRICES = 40;
 constexpr u32 NONE = ~0u;
 
 struct Matrix {
     u8* data;
     u64 pitch;
     u32 width;
-    // For a target, the units of a row of those before it.
-    u32 first_unit;
+    // For a target, the vectors of a row of those before it.
+    u32 first_vector;
 };
 
 struct Columns {
-    // The sources, and then the targets. `far` has them if they are more than NEAR.
-    Matrix near[NEAR];
-    const Matrix* far;
+    // The sources, and then the targets. `uploaded_matrices` has them if they are more than INLINE_MATRICES.
+    Matrix inline_matrices[INLINE_MATRICES];
+    const Matrix* uploaded_matrices;
     // A table of six columns, or else the three lists of a permutation.
     Ints table;
     Ints offsets;
@@ -34,17 +34,18 @@ struct Columns {
     u32 targets;
     u32 pieces;
     u32 features;
-    // The units in a row of all targets, and the threads for them: a power of two, or a multiple of the warp.
-    u32 units;
-    u32 across;
-    u32 rows_each;
-    u32 size;
-    u32 unit;
+    // The vectors in a row of all targets, and the threads for them: a power of two, or a multiple of the warp.
+    u32 row_vectors;
+    u32 row_threads;
+    u32 rows_per_thread;
+    u32 element_bytes;
+    u32 vector_bytes;
     u32 type;
     u32 reverse;
     u32 sum;
 };
 
+// `length` columns, from column `from` of a source to column `to` of a target.
 struct Piece {
     u64 source;
     u64 target;
@@ -53,13 +54,18 @@ struct Piece {
     u64 length;
 };
 
-DEVICE const Matrix& matrix(const Columns& p, u32 index) { return (p.far ? p.far : p.near)[index]; }
+DEVICE const Matrix& matrix(const Columns& p, u32 index) {
+    return (p.uploaded_matrices ? p.uploaded_matrices : p.inline_matrices)[index];
+}
 
 DEVICE Piece read_piece(const Columns& p, u64 i) {
     Piece piece = {};
     if (p.table) {
-        piece = {(u64)p.table[6 * i], (u64)p.table[6 * i + 1], (u64)p.table[6 * i + 2], (u64)p.table[6 * i + 3],
-                 (u64)p.table[6 * i + 4]};
+        piece.source = p.table[6 * i];
+        piece.target = p.table[6 * i + 1];
+        piece.from = p.table[6 * i + 2];
+        piece.to = p.table[6 * i + 3];
+        piece.length = p.table[6 * i + 4];
     } else {
         u64 feature = p.order[i];
         piece.from = feature < p.features ? p.offsets[feature] : -1;
@@ -69,7 +75,7 @@ DEVICE Piece read_piece(const Columns& p, u64 i) {
     return p.reverse ? Piece{piece.target, piece.source, piece.to, piece.from, piece.length} : piece;
 }
 
-// The rules of `read` in cpu.rs.
+// The rules of `checked_pieces` in cpu.rs.
 DEVICE void check_piece(const Columns& p, u64 i) {
     u32 inputs = p.reverse ? p.targets : p.sources;
     u32 outputs = p.sources + p.targets - inputs;
@@ -79,15 +85,15 @@ DEVICE void check_piece(const Columns& p, u64 i) {
         return p.checks.within(list, at, list[at], low, high) == list[at];
     };
     if (p.table) {
-        const Ints& t = p.table;
+        const Ints& table = p.table;
         i *= 6;
-        if (!p.checks.is_index(t, i, t[i], inputs) || !p.checks.is_index(t, i + 1, t[i + 1], outputs)) {
+        if (!p.checks.is_index(table, i, table[i], inputs) || !p.checks.is_index(table, i + 1, table[i + 1], outputs)) {
             return;
         }
-        if (!within(t, i + 2, 0, input(t[i])) || !within(t, i + 3, 0, output(t[i + 1]))) {
+        if (!within(table, i + 2, 0, input(table[i])) || !within(table, i + 3, 0, output(table[i + 1]))) {
             return;
         }
-        within(t, i + 4, 0, min(input(t[i]) - t[i + 2], output(t[i + 1]) - t[i + 3]));
+        within(table, i + 4, 0, min(input(table[i]) - table[i + 2], output(table[i + 1]) - table[i + 3]));
         return;
     }
     i64 feature = p.order[i];
@@ -105,7 +111,7 @@ DEVICE void check_piece(const Columns& p, u64 i) {
 }
 
 // A thread's columns of its target.
-struct Owned {
+struct ThreadColumns {
     u32 target;
     u32 column;
     u32 count;
@@ -113,21 +119,22 @@ struct Owned {
     DEVICE u64 key() const { return (u64)target << 32 | column; }
 };
 
-struct Found {
+// A piece, and whether a later one covers some of the same columns.
+struct Match {
     u32 piece;
     bool more;
 };
 
 // The first piece from `start` on that covers some of the thread's columns. The whole warp calls this.
-DEVICE Found find_piece(const Columns& p, Owned owned, u32 start) {
+DEVICE Match find_piece(const Columns& p, ThreadColumns columns, u32 start) {
     if (!p.table && !p.reverse) {
         // A permutation's pieces lie side by side.
         if (start >= p.pieces) {
             return {NONE, false};
         }
         u32 piece =
-            start ? start : last_where(0, p.pieces - 1, [&](u32 i) { return p.permuted_offsets[i] <= owned.column; });
-        return {piece, p.permuted_offsets[piece + 1] < owned.column + owned.count};
+            start ? start : last_where(0, p.pieces - 1, [&](u32 i) { return p.permuted_offsets[i] <= columns.column; });
+        return {piece, p.permuted_offsets[piece + 1] < columns.column + columns.count};
     }
     // Each lane looks at one piece for the whole warp, and all look at those that touch the warp's columns.
     auto touches = [&](u32 i, u64 low, u64 high) {
@@ -135,27 +142,28 @@ DEVICE Found find_piece(const Columns& p, Owned owned, u32 start) {
         u64 key = piece.target << 32 | piece.to;
         return key < high && key + piece.length > low;
     };
-    u64 low = shuffle(owned.key(), 0);
-    u64 high = shuffle(owned.key(), WARP - 1) + owned.count;
-    Found found = {NONE, false};
+    u64 low = shuffle(columns.key(), 0);
+    u64 high = shuffle(columns.key(), WARP - 1) + columns.count;
+    Match match = {NONE, false};
     for (u32 base = 0; base < p.pieces; base += WARP) {
         for (Lanes hits = warp_ballot(base + lane_id() < p.pieces && touches(base + lane_id(), low, high)); hits;
              hits &= hits - 1) {
             u32 i = base + popc(~hits & (hits - 1));
-            if (i < start || !touches(i, owned.key(), owned.key() + owned.count)) {
+            if (i < start || !touches(i, columns.key(), columns.key() + columns.count)) {
                 continue;
             }
-            if (found.piece == NONE) {
-                found.piece = i;
+            if (match.piece == NONE) {
+                match.piece = i;
             } else {
-                found.more = true;
+                match.more = true;
             }
         }
     }
-    return found;
+    return match;
 }
 
-// The part of a piece that lands in a thread's unit: its elements from `first` to `last`, if the unit began at `data`.
+// The part of a piece that lands in a thread's vector: its elements from `first` to `last`, if the vector began at
+// `data`.
 struct Part {
     const u8* data;
     u64 pitch;
@@ -163,38 +171,41 @@ struct Part {
     u32 last;
 };
 
-DEVICE Part part_of(const Columns& p, Owned owned, u32 index, u32 size) {
+DEVICE Part part_of(const Columns& p, ThreadColumns columns, u32 index, u32 element_bytes) {
     if (index == NONE) {
         return {};
     }
     Piece piece = read_piece(p, index);
-    if (piece.source >= p.sources || piece.target != owned.target || piece.to >> 32) {
+    if (piece.source >= p.sources || piece.target != columns.target || piece.to >> 32) {
         return {};
     }
     const Matrix& source = matrix(p, (u32)piece.source);
     if (piece.from > source.width || piece.length > source.width - piece.from) {
         return {};
     }
-    i64 start = (i64)piece.to - owned.column;
-    i64 count = owned.count;
-    return {source.data + ((i64)piece.from - start) * size, source.pitch, (u32)clamp(start, 0ll, count),
+    i64 start = (i64)piece.to - columns.column;
+    i64 count = columns.count;
+    return {source.data + ((i64)piece.from - start) * element_bytes, source.pitch, (u32)clamp(start, 0ll, count),
             (u32)clamp(start + (i64)piece.length, 0ll, count)};
 }
 
 // Loads a part from `rows` rows. Other elements are zero.
-DEVICE void load_part(Unit (&values)[IN_FLIGHT], const Part& part, u64 row, u32 rows, u32 size, u32 unit) {
+DEVICE void load_part(Unit (&values)[IN_FLIGHT], const Part& part, u64 row, u32 rows, u32 element_bytes,
+                      u32 vector_bytes) {
     const u8* from = part.data + row * part.pitch;
-    bool whole = (part.last - part.first) * size == unit && (((u64)from | part.pitch) & (unit - 1)) == 0;
+    bool whole = (part.last - part.first) * element_bytes == vector_bytes &&
+                 (((u64)from | part.pitch) & (vector_bytes - 1)) == 0;
 #pragma unroll
     for (u32 r = 0; r < IN_FLIGHT; ++r) {
-        values[r] = whole && r < rows ? load_unit(from + r * part.pitch, unit) : Unit{};
+        values[r] = whole && r < rows ? load_unit(from + r * part.pitch, vector_bytes) : Unit{};
     }
     if (whole) {
         return;
     }
 #pragma unroll
     for (u32 byte = 0; byte < 16; ++byte) {
-        if (byte & (size - 1) || byte >= unit || byte < part.first * size || byte >= part.last * size) {
+        if (byte & (element_bytes - 1) || byte >= vector_bytes || byte < part.first * element_bytes ||
+            byte >= part.last * element_bytes) {
             continue;
         }
 #pragma unroll
@@ -202,9 +213,9 @@ DEVICE void load_part(Unit (&values)[IN_FLIGHT], const Part& part, u64 row, u32 
             if (r >= rows) {
                 continue;
             }
-            Unit element = load_unit(from + r * part.pitch + byte, size);
+            Unit element = load_unit(from + r * part.pitch + byte, element_bytes);
             values[r].words[byte / 4] |= element.words[0] << byte % 4 * 8;
-            if (size == 8) {
+            if (element_bytes == 8) {
                 values[r].words[byte / 4 | 1] = element.words[1];
             }
         }
@@ -216,34 +227,37 @@ UNTYPED_KERNEL(copy_columns, THREADS, 3, Columns) {
         check_piece(p, i);
     }
 
-    u32 size = chosen(SIZE, p.size);
-    u32 unit = chosen(UNIT, p.unit);
-    u64 items = (p.rows + p.rows_each - 1) / p.rows_each * p.across;
+    u32 element_bytes = chosen(ELEMENT_BYTES, p.element_bytes);
+    u32 vector_bytes = chosen(VECTOR_BYTES, p.vector_bytes);
+    u64 items = (p.rows + p.rows_per_thread - 1) / p.rows_per_thread * p.row_threads;
     for (u64 item = grid_thread(THREADS); item - lane_id() < items; item += grid_size(THREADS)) {
-        u64 group = div_u64(item, p.across);
-        u32 place = (u32)(item - group * p.across);
-        u32 own = min(place, p.units - 1);
-        u32 index = last_where(0, p.targets - 1, [&](u32 i) { return matrix(p, p.sources + i).first_unit <= own; });
+        u64 row_group = div_u64(item, p.row_threads);
+        u32 row_thread = (u32)(item - row_group * p.row_threads);
+        u32 vector = min(row_thread, p.row_vectors - 1);
+        u32 index =
+            last_where(0, p.targets - 1, [&](u32 i) { return matrix(p, p.sources + i).first_vector <= vector; });
         const Matrix& target = matrix(p, p.sources + index);
-        Owned owned = {index, (own - target.first_unit) * (unit / size), unit / size};
-        u8* to = target.data + (u64)owned.column * size;
+        ThreadColumns columns = {index, (vector - target.first_vector) * (vector_bytes / element_bytes),
+                                 vector_bytes / element_bytes};
+        u8* to = target.data + (u64)columns.column * element_bytes;
         u64 pitch = target.pitch;
-        u64 row = group * p.rows_each;
+        u64 row = row_group * p.rows_per_thread;
 
-        Found first = find_piece(p, owned, 0);
-        Part part = part_of(p, owned, first.piece, size);
+        Match first = find_piece(p, columns, 0);
+        Part part = part_of(p, columns, first.piece, element_bytes);
         bool several = warp_ballot(first.more);
-        for (u32 done = 0; done < p.rows_each; done += IN_FLIGHT, row += IN_FLIGHT) {
-            u32 rows = place < p.units && row < p.rows ? (u32)min(p.rows - row, (u64)IN_FLIGHT) : 0;
+        for (u32 done = 0; done < p.rows_per_thread; done += IN_FLIGHT, row += IN_FLIGHT) {
+            u32 rows = row_thread < p.row_vectors && row < p.rows ? (u32)min(p.rows - row, (u64)IN_FLIGHT) : 0;
             Unit values[IN_FLIGHT];
             Unit others[IN_FLIGHT];
-            load_part(values, part, row, rows, size, unit);
-            for (Found next = first; several && warp_ballot(next.more);) {
-                next = find_piece(p, owned, next.more ? next.piece + 1 : NONE);
+            load_part(values, part, row, rows, element_bytes, vector_bytes);
+            for (Match next = first; several && warp_ballot(next.more);) {
+                next = find_piece(p, columns, next.more ? next.piece + 1 : NONE);
                 if (next.piece == NONE) {
                     continue;
                 }
-                load_part(others, part_of(p, owned, next.piece, size), row, rows, size, unit);
+                load_part(others, part_of(p, columns, next.piece, element_bytes), row, rows, element_bytes,
+                          vector_bytes);
 #pragma unroll
                 for (u32 r = 0; r < IN_FLIGHT; ++r) {
                     if (p.sum) {
@@ -258,7 +272,7 @@ UNTYPED_KERNEL(copy_columns, THREADS, 3, Columns) {
 #pragma unroll
             for (u32 r = 0; r < IN_FLIGHT; ++r) {
                 if (r < rows) {
-                    store_unit(to + (row + r) * pitch, unit, values[r]);
+                    store_unit(to + (row + r) * pitch, vector_bytes, values[r]);
                 }
             }
         }

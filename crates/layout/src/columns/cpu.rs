@@ -1,15 +1,16 @@
 //! Turns the pieces into a list of steps, and takes them for each row.
 
-use super::{Job, Matrix, Pieces, Way};
+use super::{Job, Matrix, Mode, Pieces, TABLE_COLUMNS};
 use fbgemm_core::Result;
 use fbgemm_segments::Operator;
 use fbgemm_segments::check::{self, Violation};
 
 /// The bytes that a task writes.
-const SHARE: usize = 1 << 18;
+const TASK_BYTES: usize = 1 << 18;
 /// A piece of up to this many bytes is prefetched one row ahead.
-const SHORT: usize = 1024;
+const PREFETCH_BYTES: usize = 1024;
 
+/// `len` columns, from column `from` of a source to column `to` of a target.
 #[derive(Clone, Copy)]
 struct Piece {
     source: usize,
@@ -17,6 +18,17 @@ struct Piece {
     from: usize,
     to: usize,
     len: usize,
+}
+
+impl Piece {
+    fn reversed(self) -> Self {
+        Self { source: self.target, target: self.source, from: self.to, to: self.from, len: self.len }
+    }
+
+    fn is_continued_by(&self, next: &Self) -> bool {
+        let same_matrices = self.source == next.source && self.target == next.target;
+        same_matrices && self.from + self.len == next.from && self.to + self.len == next.to
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +39,7 @@ enum Action {
 }
 
 /// The pieces from inputs to outputs, each inside both.
-fn read(pieces: &Pieces<'_>, inputs: &[Matrix], outputs: &[Matrix]) -> Result<Vec<Piece>> {
+fn checked_pieces(pieces: &Pieces<'_>, inputs: &[Matrix], outputs: &[Matrix]) -> Result<Vec<Piece>> {
     match pieces {
         Pieces::Table(table) => {
             let name = table.name();
@@ -41,40 +53,44 @@ fn read(pieces: &Pieces<'_>, inputs: &[Matrix], outputs: &[Matrix]) -> Result<Ve
                 let len = up_to(4, (inputs[source].width - from).min(outputs[target].width - to))?;
                 Ok(Piece { source, target, from, to, len })
             };
-            (0..table.len()).step_by(6).map(read_row).collect()
+            (0..table.len()).step_by(TABLE_COLUMNS).map(read_row).collect()
         }
         Pieces::Permutation { offsets, order, permuted_offsets: permuted } => {
-            let starts = offsets.host()?;
+            let input_starts = offsets.host()?;
             let features = order.host()?;
-            let places = permuted.host()?;
-            let start = |at: usize, low| check::within(offsets.name(), at, starts.get(at), low, inputs[0].width);
-            let read_place = |i: usize| {
+            let output_starts = permuted.host()?;
+            let output_width = outputs[0].width;
+            let input_start =
+                |at: usize, low| check::within(offsets.name(), at, input_starts.get(at), low, inputs[0].width);
+            let require_output_start = |at: usize, expected: usize| match output_starts.get(at) {
+                found if found == expected as i64 => Ok(()),
+                found => Err(Violation::Exactly.error(permuted.name(), at, found, expected as i64)),
+            };
+            let read_feature = |i: usize| {
                 let feature = check::index(order.name(), i, features.get(i), offsets.len() - 1)?;
-                let from = start(feature, 0)?;
-                let len = start(feature + 1, from)? - from;
+                let from = input_start(feature, 0)?;
+                let len = input_start(feature + 1, from)? - from;
                 let to =
-                    check::within(permuted.name(), i, places.get(i), 0, if i == 0 { 0 } else { outputs[0].width })?;
+                    check::within(permuted.name(), i, output_starts.get(i), 0, if i == 0 { 0 } else { output_width })?;
                 // The next piece checks that this one ends inside the output.
-                for due in [to + len, if i + 1 == order.len() { outputs[0].width } else { to + len }] {
-                    if places.get(i + 1) != due as i64 {
-                        return Err(Violation::Exactly.error(permuted.name(), i + 1, places.get(i + 1), due as i64));
-                    }
+                require_output_start(i + 1, to + len)?;
+                if i + 1 == order.len() {
+                    require_output_start(i + 1, output_width)?;
                 }
                 Ok(Piece { source: 0, target: 0, from, to, len })
             };
-            (0..order.len()).map(read_place).collect()
+            (0..order.len()).map(read_feature).collect()
         }
     }
 }
 
 /// Steps that write each column of each target once, and then perhaps add to it.
 fn plan(job: &Job<'_>) -> Result<Vec<(Action, Piece)>> {
-    let mut pieces = match job.way {
-        Way::Back => {
-            let turn = |p: Piece| Piece { source: p.target, target: p.source, from: p.to, to: p.from, len: p.len };
-            read(job.pieces, &job.targets, &job.sources)?.into_iter().map(turn).collect()
+    let mut pieces = match job.mode {
+        Mode::Backward => {
+            checked_pieces(job.pieces, &job.targets, &job.sources)?.into_iter().map(Piece::reversed).collect()
         }
-        _ => read(job.pieces, &job.sources, &job.targets)?,
+        _ => checked_pieces(job.pieces, &job.sources, &job.targets)?,
     };
     // An empty piece at the end of each target closes its last gap.
     let ends = job.targets.iter().enumerate();
@@ -86,20 +102,14 @@ fn plan(job: &Job<'_>) -> Result<Vec<(Action, Piece)>> {
     for piece in pieces {
         let written = &mut written[piece.target];
         let overlap = written.saturating_sub(piece.to).min(piece.len);
-        let parts = [
-            (Action::Zero, Piece { to: *written, len: piece.to.saturating_sub(*written), ..piece }),
-            (if job.way == Way::Copy { Action::Copy } else { Action::Add }, Piece { len: overlap, ..piece }),
-            (
-                Action::Copy,
-                Piece { from: piece.from + overlap, to: piece.to + overlap, len: piece.len - overlap, ..piece },
-            ),
-        ];
+        let gap = Piece { to: *written, len: piece.to.saturating_sub(*written), ..piece };
+        let overlapping = Piece { len: overlap, ..piece };
+        let fresh = Piece { from: piece.from + overlap, to: piece.to + overlap, len: piece.len - overlap, ..piece };
+        let on_overlap = if job.mode == Mode::Copy { Action::Copy } else { Action::Add };
+        let parts = [(Action::Zero, gap), (on_overlap, overlapping), (Action::Copy, fresh)];
         for (action, part) in parts.into_iter().filter(|(_, part)| part.len > 0) {
-            let follows = |p: &Piece| {
-                (p.source, p.target, p.from + p.len, p.to + p.len) == (part.source, part.target, part.from, part.to)
-            };
             match steps.last_mut() {
-                Some((earlier, last)) if *earlier == action && follows(last) => last.len += part.len,
+                Some((earlier, last)) if *earlier == action && last.is_continued_by(&part) => last.len += part.len,
                 _ => steps.push((action, part)),
             }
         }
@@ -118,17 +128,17 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     if row_bytes == 0 {
         return Ok(());
     }
-    op.parallel_ranges(job.rows, SHARE.div_ceil(row_bytes), &|rows| {
+    op.parallel_ranges(job.rows, TASK_BYTES.div_ceil(row_bytes), &|rows| {
         for row in rows {
             let at = |matrix: &Matrix, column: usize| matrix.data.wrapping_add(row * matrix.pitch + column * size);
             for &(action, piece) in &steps {
                 let from = at(&sources[piece.source], piece.from);
                 let to = at(&targets[piece.target], piece.to);
                 // Short pieces come in an order that the processor cannot predict.
-                if action != Action::Zero && piece.len * size <= SHORT {
+                if action != Action::Zero && piece.len * size <= PREFETCH_BYTES {
                     fbgemm_simd::prefetch(from.wrapping_add(sources[piece.source].pitch), piece.len * size);
                 }
-                // SAFETY: `read` has checked that pieces lie inside their matrices, tasks have disjoint rows, a step
+                // SAFETY: `checked_pieces` has checked that pieces lie inside their matrices, tasks have disjoint rows, a step
                 // adds only to columns that an earlier one wrote, and `fill` has checked the type for sums.
                 unsafe {
                     match action {

@@ -6,16 +6,47 @@ mod gpu;
 
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate;
-use fbgemm_core::{DType, Error, Result, Tensor, View};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 
 /// The most columns of all inputs together, and of all outputs.
 const MAX_COLUMNS: usize = i32::MAX as usize;
 
+/// The numbers in a row of FBGEMM's `permutes`.
+pub(crate) const TABLE_COLUMNS: usize = 6;
+
+/// A row of `permutes`. Every number fits an `i32`, once [`check_widths`] has passed.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct TableRow {
+    pub input: usize,
+    pub output: usize,
+    pub input_column: usize,
+    pub output_column: usize,
+    pub width: usize,
+    /// Links the rows of a repeated feature. Only FBGEMM's own kernels read it.
+    pub next: i32,
+}
+
+/// The rows as a matrix of `i32` on the context's device.
+pub(crate) fn upload_table(context: &Context, rows: &[TableRow]) -> Result<Tensor> {
+    let numbers = |row: &TableRow| {
+        [
+            row.input as i32,
+            row.output as i32,
+            row.input_column as i32,
+            row.output_column as i32,
+            row.width as i32,
+            row.next,
+        ]
+    };
+    let table: Vec<_> = rows.iter().map(numbers).collect();
+    crate::upload(context, table.as_flattened(), &[rows.len(), TABLE_COLUMNS])
+}
+
 /// Which columns of the inputs go where in the outputs. The values are unchecked.
 #[allow(clippy::large_enum_variant, reason = "a call has one, on the stack")]
 pub(crate) enum Pieces<'a> {
-    /// Six numbers for each piece: input, output, first column in each, width, and one that is ignored.
+    /// The numbers of a [`TableRow`] for each piece.
     Table(Ints<'a>),
     /// One input and one output, whose piece `i` starts at `permuted_offsets[i]` and is feature `order[i]`. Both lists
     /// of offsets are closed.
@@ -24,13 +55,13 @@ pub(crate) enum Pieces<'a> {
 
 impl Pieces<'_> {
     /// A table that the operator has worked out.
-    pub(crate) fn listed(op: &Operator<'_>, table: &[[i32; 6]]) -> Result<Self> {
-        Ints::owned(op, "permutes", crate::upload(op, table.as_flattened(), &[table.len(), 6])?).map(Self::Table)
+    pub(crate) fn uploaded(op: &Operator<'_>, table: &[TableRow]) -> Result<Self> {
+        Ints::owned(op, "permutes", upload_table(op, table)?).map(Self::Table)
     }
 
     fn len(&self) -> usize {
         match self {
-            Self::Table(table) => table.len() / 6,
+            Self::Table(table) => table.len() / TABLE_COLUMNS,
             Self::Permutation { order, .. } => order.len(),
         }
     }
@@ -38,13 +69,13 @@ impl Pieces<'_> {
 
 /// What becomes of the pieces.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Way {
+pub(crate) enum Mode {
     /// From inputs to outputs. Columns in which pieces overlap are unspecified.
     Copy,
     /// From inputs to outputs, adding up pieces that overlap.
     Sum,
     /// From outputs back to inputs, adding up.
-    Back,
+    Backward,
 }
 
 /// Rows of `width` contiguous elements, `pitch` bytes apart.
@@ -69,7 +100,7 @@ struct Job<'a> {
     sources: Vec<Matrix>,
     targets: Vec<Matrix>,
     pieces: &'a Pieces<'a>,
-    way: Way,
+    mode: Mode,
     rows: usize,
     dtype: DType,
 }
@@ -77,17 +108,30 @@ struct Job<'a> {
 /// An error unless these widths of the argument `name` can be numbered by an `i32`.
 pub(crate) fn check_widths(name: &str, widths: impl Iterator<Item = usize>) -> Result<()> {
     let sum = widths.fold(0, usize::saturating_add);
-    if sum <= MAX_COLUMNS { Ok(()) } else { Err(Error::invalid(name, "at most 2^31 - 1 columns in all", sum)) }
+    if sum > MAX_COLUMNS {
+        return Err(Error::bad_argument(
+            name,
+            format_args!("`{name}` has {sum} columns in all, over the limit of 2^31 - 1"),
+        ));
+    }
+    Ok(())
 }
 
-/// The rows of the argument `name`, a list of matrices that all have them and one type.
+/// The first tensor of the argument `name`, which must have one.
+pub(crate) fn first<'a>(name: &str, tensors: &[View<'a>]) -> Result<View<'a>> {
+    let empty = || Error::bad_argument(name, format_args!("`{name}` needs at least one tensor, but is empty"));
+    tensors.first().copied().ok_or_else(empty)
+}
+
+/// The rows of the argument `name`, a list of matrices that agree in rows and type.
 pub(crate) fn common_rows(op: &Operator<'_>, name: &str, matrices: &[View<'_>]) -> Result<usize> {
-    let first = matrices.first().ok_or_else(|| Error::invalid(name, "at least one tensor", "empty"))?;
-    let [rows, _] = validate::axes(name, first)?;
+    let first = first(name, matrices)?;
+    let [rows, _] = validate::axes(name, &first)?;
     for matrix in matrices {
         validate::device(name, matrix, op)?;
         validate::dtype(name, matrix, &[first.dtype()])?;
-        validate::shape(name, matrix, &[rows, validate::axes::<2>(name, matrix)?[1]])?;
+        let [_, width] = validate::axes(name, matrix)?;
+        validate::shape(name, matrix, &[rows, width])?;
     }
     check_widths(name, matrices.iter().map(|matrix| matrix.shape()[1]))?;
     Ok(rows)
@@ -99,19 +143,20 @@ pub(crate) fn fill(
     name: &str,
     matrices: &[View<'_>],
     pieces: &Pieces<'_>,
-    way: Way,
+    mode: Mode,
     widths: &[usize],
 ) -> Result<Vec<Tensor>> {
     let rows = common_rows(op, name, matrices)?;
     let dtype = matrices[0].dtype();
-    if way != Way::Copy {
+    if mode != Mode::Copy {
         validate::one_of(name, dtype, fbgemm_simd::NUMBERS)?;
     }
     check_widths("the result", widths.iter().copied())?;
     if pieces.len() > MAX_COLUMNS {
-        return Err(Error::invalid("permutes", "at most 2^31 - 1 pieces", pieces.len()));
+        let sentence = format_args!("`permutes` has {} rows, over the limit of 2^31 - 1", pieces.len());
+        return Err(Error::bad_argument("permutes", sentence));
     }
-    // Gaps between rows are followed, and only those within rows take a copy.
+    // Any row pitch is read in place. Only strided columns take a copy.
     let has_gaps = |matrix: &View<'_>| matrix.shape()[1] > 1 && matrix.strides()[1] != 1;
     let copies = matrices.iter().map(|matrix| has_gaps(matrix).then(|| op.copy(*matrix)).transpose());
     let copies = copies.collect::<Result<Vec<_>>>()?;
@@ -120,6 +165,6 @@ pub(crate) fn fill(
     let results = widths.iter().map(|&width| unsafe { op.uninit(dtype, &[rows, width]) });
     let results = results.collect::<Result<Vec<_>>>()?;
     let targets = results.iter().map(|result| Matrix::of(result.view())).collect();
-    on_device!(run(op, &Job { sources: sources.collect(), targets, pieces, way, rows, dtype }))?;
+    on_device!(run(op, &Job { sources: sources.collect(), targets, pieces, mode, rows, dtype }))?;
     Ok(results)
 }

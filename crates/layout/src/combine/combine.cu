@@ -18,12 +18,12 @@ struct Part {
     u32* to;
     u64 stride;
     u64 count;
-    u64 bags;
+    u64 copied;
     u64 first;
-    u64 limit;
+    u64 batch_indices;
     u32 kind;
     u32 wide;
-    u32 list;
+    u32 batch;
     u32 shift;
     u32 filler;
     u32 unused;
@@ -38,18 +38,18 @@ struct Combine {
     u32 count;
 };
 
-DEVICE void report(const Combine& p, const Part& part, u32 rule, u64 at, i64 found, i64 bound) {
-    p.faults.report((i64)part.list << 8 | part.kind << 4 | rule, at, found, bound);
+DEVICE void report(const Combine& p, const Part& part, u32 fault, u64 at, i64 found, i64 bound) {
+    p.faults.report((i64)part.batch << 8 | part.kind << 4 | fault, at, found, bound);
 }
 
 // The rules of `copy` in cpu.rs.
 DEVICE i64 checked(const Combine& p, const Part& part, u64 at) {
     i64 found = part[at];
     i64 low = part.kind == LENGTHS ? 0 : -(1ll << 31);
-    i64 high = part.kind == LENGTHS ? part.limit : (1ll << 31) - 1;
+    i64 high = part.kind == LENGTHS ? part.batch_indices : (1ll << 31) - 1;
     if (part.kind == OFFSETS) {
-        low = at == part.bags ? part.limit : at == 0 ? 0 : clamp<i64>(part[at - 1], 0, part.limit);
-        high = at == 0 ? 0 : part.limit;
+        low = at == part.copied ? part.batch_indices : at == 0 ? 0 : clamp<i64>(part[at - 1], 0, part.batch_indices);
+        high = at == 0 ? 0 : part.batch_indices;
     }
     if (found < low || found > high) {
         report(p, part, found < low ? TOO_LOW : TOO_HIGH, at, found, found < low ? low : high);
@@ -58,27 +58,27 @@ DEVICE i64 checked(const Combine& p, const Part& part, u64 at) {
 }
 
 UNTYPED_KERNEL(combine_lists, THREADS, 1, Combine) {
-    SHARED u64 of_warp[THREADS / WARP];
+    SHARED u64 warp_sums[THREADS / WARP];
     for (u64 word = grid_thread(THREADS); word < p.words; word += grid_size(THREADS)) {
         const Part& part = p.parts[last_where(0, p.count - 1, [&](u32 i) { return p.parts[i].first <= word; })];
         u64 at = word - part.first;
-        part.to[at] = at < part.bags ? (u32)checked(p, part, at) + part.shift : part.filler;
+        part.to[at] = at < part.copied ? (u32)checked(p, part, at) + part.shift : part.filler;
     }
     for (u32 i = block_id(); i < p.count; i += block_count()) {
         const Part& part = p.parts[i];
-        if (part.kind == OFFSETS && part.count > part.bags && thread_id() == 0) {
-            checked(p, part, part.bags);
+        if (part.kind == OFFSETS && part.count > part.copied && thread_id() == 0) {
+            checked(p, part, part.copied);
         }
         if (part.kind != LENGTHS) {
             continue;
         }
         u64 sum = 0;
-        for (u64 at = thread_id(); at < part.bags; at += THREADS) {
+        for (u64 at = thread_id(); at < part.copied; at += THREADS) {
             sum += checked(p, part, at);
         }
-        sum = sum_block<THREADS>(sum, of_warp).all;
-        if (sum != part.limit && thread_id() == 0) {
-            report(p, part, WRONG_SUM, 0, sum, part.limit);
+        sum = sum_block<THREADS>(sum, warp_sums).all;
+        if (sum != part.batch_indices && thread_id() == 0) {
+            report(p, part, WRONG_SUM, 0, sum, part.batch_indices);
         }
     }
 }

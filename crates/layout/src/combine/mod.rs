@@ -1,10 +1,14 @@
 //! Joins the batches of several features into one, for a lookup in all their tables.
 
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+mod parts;
+
 use fbgemm_core::internal::on_device;
-use fbgemm_core::internal::validate::{self, INDICES};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
+use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_segments::Operator;
-use fbgemm_segments::check::Violation;
+use parts::{Batches, Part, PlannedOutput};
 
 /// One batch, made of several.
 #[derive(Debug)]
@@ -49,7 +53,14 @@ pub fn combine_by_offsets(
     batch_size: Option<usize>,
 ) -> Result<Combined> {
     Operator::run(context, "tbe_input_combine", |op| {
-        combine(op, [indices_list, offsets_list, per_sample_weights], Some(include_last_offsets), batch_size)
+        let batches = Batches {
+            indices: indices_list,
+            bags: offsets_list,
+            weights: per_sample_weights,
+            include_last_offsets: Some(include_last_offsets),
+            batch_size,
+        };
+        combine(op, &batches)
     })
 }
 
@@ -79,160 +90,33 @@ pub fn combine_by_lengths(
     batch_size: Option<usize>,
 ) -> Result<Combined> {
     Operator::run(context, "tbe_input_combine_with_length", |op| {
-        combine(op, [indices_list, lengths_list, per_sample_weights], None, batch_size)
+        let batches = Batches {
+            indices: indices_list,
+            bags: lengths_list,
+            weights: per_sample_weights,
+            include_last_offsets: None,
+            batch_size,
+        };
+        combine(op, &batches)
     })
 }
 
-// The kinds of list, and their arguments' names. `combine.cu` knows the numbers.
-const IDS: u32 = 0;
-const OFFSETS: u32 = 1;
-const LENGTHS: u32 = 2;
-const WEIGHTS: u32 = 3;
-const NAMES: [&str; 4] = ["indices_list", "offsets_list", "lengths_list", "per_sample_weights"];
-
-/// One list, and the words of a result that it fills. Those run up to the next part's first.
-#[repr(C)]
-#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
-struct Part {
-    from: usize,
-    to: usize,
-    stride: usize,
-    count: usize,
-    /// The elements that are copied: all but a closing offset. The other words get the filler.
-    bags: usize,
-    /// The words of the parts before this one.
-    first: usize,
-    /// The number of the batch's indices.
-    limit: usize,
-    kind: u32,
-    wide: u32,
-    list: u32,
-    /// Added to each element.
-    shift: u32,
-    filler: u32,
-    unused: u32,
-}
-
-/// Words a fault. The first number has the list, its kind, and 0 for too low, 1 for too high or 2 for a wrong sum.
-fn describe([what, position, found, bound]: [i64; 4]) -> Error {
-    let name = format!("{}[{}]", NAMES[(what >> 4 & 3) as usize], what >> 8);
-    match what & 15 {
-        0 => Violation::AtLeast.error(&name, position as usize, found, bound),
-        1 => Violation::AtMost.error(&name, position as usize, found, bound),
-        _ => Error::invalid(name, format_args!("of sum {bound}"), format_args!("of sum {found}")),
-    }
-}
-
-fn combine(
-    op: &Operator<'_>,
-    lists: [&[View<'_>]; 3],
-    closed: Option<&[bool]>,
-    size: Option<usize>,
-) -> Result<Combined> {
-    let kinds = [IDS, if closed.is_some() { OFFSETS } else { LENGTHS }, WEIGHTS];
-    let batches = lists[0].len();
-    let counts = kinds.iter().zip(lists).map(|(&kind, list)| (NAMES[kind as usize], list.len()));
-    for (name, count) in counts.chain(closed.map(|closed| ("include_last_offsets", closed.len()))) {
-        if count != batches || batches == 0 {
-            return Err(Error::invalid(name, format_args!("{} long", batches.max(1)), format_args!("{count} long")));
-        }
-    }
-    let weighted = lists[2].iter().any(|weights| !weights.is_empty());
-
-    // For each result, its parts, whose `to` and `first` count from its start, and its length.
-    let mut results: [(Vec<Part>, usize); 3] = Default::default();
-    for batch in 0..batches {
-        let before = results[0].1;
-        let limit = lists[0][batch].len();
-        if before.saturating_add(limit) > i32::MAX as usize {
-            return Err(Error::invalid(NAMES[0], "at most 2^31 - 1 indices in all", before.saturating_add(limit)));
-        }
-        for ((kind, list), (parts, len)) in kinds.into_iter().zip(lists).zip(&mut results) {
-            let view = list[batch];
-            let name = NAMES[kind as usize];
-            let count = view.len();
-            let end = (before + limit) as u32;
-            if kind != WEIGHTS || count > 0 {
-                validate::vector(name, &view, if kind == WEIGHTS { &[DType::F32] } else { INDICES }, op)?;
-            }
-            let bags = count.saturating_sub((kind == OFFSETS && closed.is_some_and(|closed| closed[batch])).into());
-            let (words, shift, filler) = match kind {
-                IDS => (limit, 0, 0),
-                WEIGHTS if count > 0 => validate::len(name, &view, limit).map(|()| (limit, 0, 0))?,
-                WEIGHTS => (if weighted { limit } else { 0 }, 0, 1f32.to_bits()),
-                _ if size.is_some_and(|size| size < bags) => {
-                    return Err(Error::invalid("batch_size", format_args!("at least {bags}"), size.unwrap_or(0)));
-                }
-                _ if bags == 0 && limit > 0 => {
-                    return Err(Error::invalid(name, format_args!("the bags of {limit} indices"), "without a bag"));
-                }
-                OFFSETS => (size.unwrap_or(bags).saturating_add((batch + 1 == batches).into()), before as u32, end),
-                _ => (size.unwrap_or(bags), 0, 0),
-            };
-            let from = view.as_ptr().expose_provenance();
-            let stride = view.strides().first().copied().unwrap_or(1);
-            let wide = (view.dtype() == DType::I64).into();
-            let list = batch as u32;
-            let first = *len;
-            parts.push(Part {
-                from,
-                to: 0,
-                stride,
-                count,
-                bags,
-                first,
-                limit,
-                kind,
-                wide,
-                list,
-                shift,
-                filler,
-                unused: 0,
-            });
-            *len = len.saturating_add(words);
-        }
-    }
-
-    let mut all = Vec::with_capacity(3 * batches);
+fn combine(op: &Operator<'_>, batches: &Batches<'_>) -> Result<Combined> {
+    let plan = batches.plan(op)?;
+    let mut parts = Vec::with_capacity(3 * batches.indices.len());
     let mut words = 0;
-    let mut allocate = |dtype: DType, (parts, len): &(Vec<Part>, usize)| {
+    let mut allocate = |dtype: DType, output: &PlannedOutput| -> Result<Tensor> {
         // SAFETY: the parts cover the result, and both back ends write all their words, or fail.
-        let result = unsafe { op.uninit(dtype, &[*len])? };
+        let result = unsafe { op.uninit(dtype, &[output.len])? };
         let address = result.data::<u8>().expose_provenance();
-        all.extend(parts.iter().map(|part| Part { to: address + 4 * part.first, first: words + part.first, ..*part }));
-        words += len;
-        Ok::<_, Error>(result)
+        let located = |part: &Part| Part { to: address + 4 * part.first, first: words + part.first, ..*part };
+        parts.extend(output.parts.iter().map(located));
+        words += output.len;
+        Ok(result)
     };
-    let indices = allocate(DType::I32, &results[0])?;
-    let bags = allocate(DType::I32, &results[1])?;
-    let weights = allocate(DType::F32, &results[2])?;
-    on_device!(run(op, &all, words))?;
+    let indices = allocate(DType::I32, &plan.indices)?;
+    let bags = allocate(DType::I32, &plan.bags)?;
+    let weights = allocate(DType::F32, &plan.weights)?;
+    on_device!(run(op, &parts, words))?;
     Ok(Combined { indices, bags, weights })
-}
-
-mod cpu;
-
-#[cfg(feature = "gpu")]
-mod gpu {
-    use super::{Operator, Part, Result, describe};
-    use fbgemm_gpu::{FaultSink, Grid, Stream};
-
-    #[repr(C)]
-    struct Params {
-        faults: FaultSink,
-        parts: *const Part,
-        words: usize,
-        count: u32,
-    }
-
-    pub(super) fn run(op: &Operator<'_>, parts: &[Part], words: usize) -> Result<()> {
-        Stream::run(op, |stream| {
-            let faults = stream.fault_sink(op.name, describe, true);
-            let table = stream.upload(parts)?;
-            let params = Params { faults, parts: table.data(), words, count: parts.len() as u32 };
-            let grid = Grid::covering(words, 512, 256);
-            // SAFETY: each part describes a list of `count` elements, and its words of a result.
-            unsafe { stream.launch_untyped(crate::kernels::COMBINE.general(), "combine_lists", grid, &params) }
-        })
-    }
 }

@@ -1,5 +1,9 @@
 //! Cuts a gradient into a block of columns for each rank, and lays the blocks end to end for an all-to-all.
 
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
 use crate::columns::check_widths;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
@@ -36,8 +40,7 @@ pub fn split_columns<'a>(
         let [_, width] = validate::axes("grad_output", &grad_output)?;
         let ranks = dim_sum_per_rank.len();
         if dim_sum_per_rank.iter().try_fold(0usize, |sum, &each| sum.checked_add(each)) != Some(width) {
-            let found = format_args!("{dim_sum_per_rank:?}");
-            return Err(Error::invalid("dim_sum_per_rank", format_args!("of sum {width}"), found));
+            return Err(bad_total(width, dim_sum_per_rank));
         }
         let widths = dim_sum_per_rank.iter().map(|&width| width as i64);
         let starts = widths.clone().scan(0, |sum, width| Some(std::mem::replace(sum, *sum + width)));
@@ -49,7 +52,7 @@ pub fn split_columns<'a>(
 /// As [`split_columns`], with the widths and the first column of each block on the context's device.
 ///
 /// # Errors
-/// If `cumsum_dim_sum_per_rank` is not the running sum of the widths from 0. It may end with their total.
+/// If `cumsum_dim_sum_per_rank` is not the exclusive prefix sum of the widths from 0. It may end with their total.
 pub fn split_columns_at<'a>(
     context: &Context,
     grad_output: impl Into<View<'a>>,
@@ -64,6 +67,12 @@ pub fn split_columns_at<'a>(
     })
 }
 
+fn bad_total(width: usize, widths: &[usize]) -> Error {
+    let sentence =
+        format_args!("`dim_sum_per_rank` must add up to the {width} columns of `grad_output`, but is {widths:?}");
+    Error::bad_argument("dim_sum_per_rank", sentence)
+}
+
 fn recat(op: &Operator<'_>, matrix: View<'_>, widths: View<'_>, starts: View<'_>) -> Result<Tensor> {
     validate::device("grad_output", &matrix, op)?;
     let [_, width] = validate::axes("grad_output", &matrix)?;
@@ -74,100 +83,11 @@ fn recat(op: &Operator<'_>, matrix: View<'_>, widths: View<'_>, starts: View<'_>
         starts.require_len(widths.len())?;
     }
     if widths.is_empty() && width > 0 {
-        return Err(Error::invalid(widths.name(), format_args!("of sum {width}"), "empty"));
+        return Err(bad_total(width, &[]));
     }
     let matrix = Dense::new(op, matrix)?;
     // SAFETY: both back ends write every element, or fail.
     let result = unsafe { op.uninit(matrix.view().dtype(), &[matrix.view().len()])? };
     on_device!(run(op, matrix.view(), &widths, &starts, &result))?;
     Ok(result)
-}
-
-mod cpu {
-    use super::{Ints, Operator, Result, Tensor, View};
-    use fbgemm_core::internal::backend::Shared;
-    use fbgemm_segments::check::{self, Violation};
-
-    pub(super) fn run(
-        op: &Operator<'_>,
-        matrix: View<'_>,
-        widths: &Ints<'_>,
-        starts: &Ints<'_>,
-        to: &Tensor,
-    ) -> Result<()> {
-        let rows = matrix.shape()[0];
-        let width = matrix.shape()[1];
-        let size = matrix.dtype().size();
-        let equals = |list: &Ints<'_>, at: usize, due: usize| match list.host()?.get(at) {
-            found if found == due as i64 => Ok(()),
-            found => Err(Violation::Exactly.error(list.name(), at, found, due as i64)),
-        };
-        let mut blocks = Vec::new();
-        let mut start = 0;
-        for rank in 0..starts.len() {
-            equals(starts, rank, start)?;
-            if rank + 1 == widths.len() {
-                equals(widths, rank, width - start)?;
-            }
-            let found = if rank < widths.len() { widths.host()?.get(rank) } else { 0 };
-            let len = check::within(widths.name(), rank, found, 0, width - start)?;
-            blocks.push((start * size, len * size));
-            start += len;
-        }
-        let from = matrix.as_bytes()?;
-        let to = Shared(to.data::<u8>());
-        let pitch = width * size;
-        op.parallel_ranges(if pitch == 0 { 0 } else { rows }, (1usize << 18).div_ceil(pitch.max(1)), &|share| {
-            for (row, &(start, len)) in share.flat_map(|row| blocks.iter().map(move |block| (row, block))) {
-                let part = &from[row * pitch + start..][..len];
-                // SAFETY: the blocks tile a row, so these ranges tile the result.
-                unsafe { to.at(start * rows + row * len).copy_from_nonoverlapping(part.as_ptr(), len) };
-            }
-        });
-        Ok(())
-    }
-}
-
-#[cfg(feature = "gpu")]
-mod gpu {
-    use super::{Ints, Operator, Result, Tensor, View};
-    use fbgemm_gpu::{Grid, Stream};
-    use fbgemm_segments::{DeviceInts, check};
-
-    #[repr(C)]
-    struct Params {
-        checks: fbgemm_segments::check::gpu::Checks,
-        widths: DeviceInts,
-        starts: DeviceInts,
-        from: *const u8,
-        to: *mut u8,
-        rows: usize,
-        width: usize,
-        size: u32,
-    }
-
-    pub(super) fn run(
-        op: &Operator<'_>,
-        matrix: View<'_>,
-        widths: &Ints<'_>,
-        starts: &Ints<'_>,
-        to: &Tensor,
-    ) -> Result<()> {
-        Stream::run(op, |stream| {
-            let params = Params {
-                checks: check::gpu::checks(op, stream),
-                widths: widths.device(),
-                starts: starts.device(),
-                from: matrix.as_ptr(),
-                to: to.data(),
-                rows: matrix.shape()[0],
-                width: matrix.shape()[1],
-                size: matrix.dtype().size() as u32,
-            };
-            let grid = Grid::covering(matrix.len() * matrix.dtype().size(), 256 * 16, 256);
-            // SAFETY: the result has the matrix's elements, there is a block if there is an element, and the kernel
-            // clamps each run into the matrix.
-            unsafe { stream.launch_untyped(crate::kernels::RECAT.general(), "recat_columns", grid, &params) }
-        })
-    }
 }

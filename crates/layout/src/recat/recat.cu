@@ -1,5 +1,5 @@
 // Cuts a matrix into blocks of columns, and lays those end to end. A thread fills 16 bytes of the result, with one load
-// if they come from one aligned place. Memory bandwidth is the limit.
+// if they come from one aligned address. Memory bandwidth is the limit.
 #include "checks.cuh"
 #include "units.cuh"
 
@@ -16,13 +16,13 @@ struct Recat {
     u32 size;
 };
 
-// The place in the matrix of an element of the result, and how many follow it in both.
-struct Run {
+// Elements that are contiguous in both the matrix and the result. `start` is their index in the matrix.
+struct Stretch {
     u64 start;
     u64 length;
 };
 
-DEVICE Run run_at(const Recat& p, u64 element) {
+DEVICE Stretch stretch_at(const Recat& p, u64 element) {
     u32 block = last_where(0, (u32)p.widths.len - 1, [&](u32 i) { return p.starts[i] * p.rows <= element; });
     u64 start = clamp<i64>(p.starts[block], 0, p.width - 1);
     u64 width = clamp<i64>(p.widths[block], 1, p.width - start);
@@ -46,16 +46,16 @@ UNTYPED_KERNEL(recat_columns, THREADS, 1, Recat) {
             p.checks.equals(p.starts, i + 1, end);
         }
     }
-    u64 each = 16 / p.size;
+    u64 per_thread = 16 / p.size;
     u64 count = p.rows * p.width;
-    for (u64 first = grid_thread(THREADS) * each; first < count; first += grid_size(THREADS) * each) {
-        for (u64 element = first; element < min(first + each, count);) {
-            Run run = run_at(p, element);
-            const u8* from = p.from + run.start * p.size;
-            u64 length = min(run.length, min(first + each, count) - element);
-            u32 unit = length == each && (u64)from % 16 == 0 ? 16 : p.size;
-            for (u32 byte = 0; byte < length * p.size; byte += unit) {
-                store_unit(p.to + element * p.size + byte, unit, load_unit(from + byte, unit));
+    for (u64 first = grid_thread(THREADS) * per_thread; first < count; first += grid_size(THREADS) * per_thread) {
+        for (u64 element = first; element < min(first + per_thread, count);) {
+            Stretch stretch = stretch_at(p, element);
+            const u8* from = p.from + stretch.start * p.size;
+            u64 length = min(stretch.length, min(first + per_thread, count) - element);
+            u32 access_bytes = length == per_thread && (u64)from % 16 == 0 ? 16 : p.size;
+            for (u32 byte = 0; byte < length * p.size; byte += access_bytes) {
+                store_unit(p.to + element * p.size + byte, access_bytes, load_unit(from + byte, access_bytes));
             }
             element += length;
         }

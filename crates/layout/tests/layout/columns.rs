@@ -94,17 +94,22 @@ fn regroups(context: &Context, (dtype, rows, count, step): Case) {
     let name = |feature: usize| format!("f{feature}");
     let features: Vec<Vec<_>> =
         (0..count).map(|input| (0..3).map(|at| (name(3 * input + at), rng.usize(..4) * step)).collect()).collect();
-    let picks: Vec<Vec<_>> =
+    let chosen: Vec<Vec<_>> =
         (0..count + 1).map(|_| (0..rng.usize(..6)).map(|_| rng.usize(..3 * count)).collect()).collect();
     let mut pieces = Vec::new();
-    for (output, picks) in picks.iter().enumerate() {
-        let to = offsets(picks.iter().map(|pick| features[pick / 3][pick % 3].1));
-        let from = |pick: usize| offsets(features[pick / 3].iter().map(|feature| feature.1))[pick % 3];
+    for (output, chosen) in chosen.iter().enumerate() {
+        let to = offsets(chosen.iter().map(|feature_index| features[feature_index / 3][feature_index % 3].1));
+        let from = |feature_index: usize| {
+            offsets(features[feature_index / 3].iter().map(|feature| feature.1))[feature_index % 3]
+        };
         pieces.extend(
-            picks.iter().enumerate().map(|(i, &pick)| [pick / 3, output, from(pick), to[i], to[i + 1] - to[i]]),
+            chosen
+                .iter()
+                .enumerate()
+                .map(|(i, &feature_index)| [feature_index / 3, output, from(feature_index), to[i], to[i + 1] - to[i]]),
         );
     }
-    let groups: Vec<Vec<_>> = picks.iter().map(|picks| picks.iter().copied().map(name).collect()).collect();
+    let groups: Vec<Vec<_>> = chosen.iter().map(|chosen| chosen.iter().copied().map(name).collect()).collect();
     let plan = Regrouping::new(&features, &groups).unwrap();
     let ins = plan.input_widths();
     let outs = plan.output_widths();

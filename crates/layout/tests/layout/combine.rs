@@ -63,9 +63,9 @@ fn refuses_bad_batches(context: &Context) {
         (&[0, 1 << 40, 3], "`offsets_list[1][1]` must be at most 3"),
         (&[0, 1, 2], "`offsets_list[1][2]` must be at least 3, but is 2"),
     ];
-    faults
-        .into_iter()
-        .for_each(|(offsets, message)| assert_error(with_offsets(&ids, offsets, None), beyond, &[message]));
+    for (offsets, message) in faults {
+        assert_error(with_offsets(&ids, offsets, None), beyond, &[message]);
+    }
     let message = "`indices_list[1][0]` must be at most 2147483647, but is 2147483648";
     assert_error(with_offsets(&upload(&[1 << 31]), &[0, 1], None), beyond, &[message]);
     assert_error(
@@ -80,7 +80,7 @@ fn refuses_bad_batches(context: &Context) {
     assert_error(
         with_lengths(&[1, 1]),
         ErrorKind::InvalidArgument,
-        &["`lengths_list[1]` must be of sum 3, but is of sum 2"],
+        &["`lengths_list[1]` adds up to 2, but its batch has 3 indices"],
     );
 }
 

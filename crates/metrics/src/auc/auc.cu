@@ -1,17 +1,19 @@
-// The area under ROC curves. A block traces a piece of one task's curve, and then a block joins a task's pieces. In
-// both, a thread takes neighbouring parts. The scattered loads of labels and weights are the limit.
+// The area under ROC curves, as a reduction in two passes. In `auc_partial` a block reduces a chunk of one task's
+// samples, and in `auc_reduce` a block reduces a task's chunks. The operation does not commute, so a thread takes
+// consecutive items. The scattered loads of labels and weights are the limit.
 #include "reals.cuh"
 
 constexpr u32 PER_THREAD = 8;
-constexpr u32 PIECE = THREADS * PER_THREAD;
+constexpr u32 CHUNK = THREADS * PER_THREAD;
 
 struct Curve {
-    double right;
-    double up;
+    double false_positives;
+    double true_positives;
     double area;
 
-    DEVICE Curve then(const Curve& next) const {
-        return {right + next.right, up + next.up, area + next.area + up * next.right};
+    DEVICE Curve followed_by(const Curve& next) const {
+        return {false_positives + next.false_positives, true_positives + next.true_positives,
+                area + next.area + true_positives * next.false_positives};
     }
 };
 
@@ -20,7 +22,7 @@ struct Auc {
     Ints order;
     const void* labels;
     const void* weights;
-    Curve* pieces;
+    Curve* chunks;
     void* areas;
     u64 tasks;
     u64 samples;
@@ -30,26 +32,26 @@ struct Auc {
 };
 
 // The threads' curves in order. The whole block calls this, and the first thread gets the result.
-DEVICE Curve join_block(Curve curve, Curve (&shared)[THREADS]) {
+DEVICE Curve reduce_block(Curve curve, Curve (&shared)[THREADS]) {
     for (u32 distance = 1; distance < THREADS; distance *= 2) {
         if (thread_id() % (2 * distance) == distance) {
             shared[thread_id()] = curve;
         }
         sync_block();
         if (thread_id() % (2 * distance) == 0) {
-            curve = curve.then(shared[thread_id() + distance]);
+            curve = curve.followed_by(shared[thread_id() + distance]);
         }
     }
     sync_block();
     return curve;
 }
 
-UNTYPED_KERNEL(trace_curves, THREADS, 1, Auc) {
+UNTYPED_KERNEL(auc_partial, THREADS, 1, Auc) {
     SHARED Curve shared[THREADS];
-    u64 per_task = (p.samples + PIECE - 1) / PIECE;
-    for (u64 piece = block_id(); piece < p.tasks * per_task; piece += block_count()) {
-        u64 row = piece / per_task * p.samples;
-        u64 first = piece % per_task * PIECE + thread_id() * PER_THREAD;
+    u64 chunks_per_task = (p.samples + CHUNK - 1) / CHUNK;
+    for (u64 chunk = block_id(); chunk < p.tasks * chunks_per_task; chunk += block_count()) {
+        u64 row = chunk / chunks_per_task * p.samples;
+        u64 first = chunk % chunks_per_task * CHUNK + thread_id() * PER_THREAD;
         Curve curve = {};
         for (u64 rank = first; rank < min(first + PER_THREAD, p.samples); ++rank) {
             i64 sample = p.order[row + rank];
@@ -58,30 +60,32 @@ UNTYPED_KERNEL(trace_curves, THREADS, 1, Auc) {
             }
             double label = load_real(p.labels, p.label_type, row + sample);
             double weight = load_real(p.weights, p.weight_type, row + sample);
-            double right = weight * (1 - label);
-            double up = weight * label;
-            curve = curve.then({right, up, rank == 0 ? 0 : 0.5 * right * up});
+            double false_positives = weight * (1 - label);
+            double true_positives = weight * label;
+            curve = curve.followed_by(
+                {false_positives, true_positives, rank == 0 ? 0 : 0.5 * false_positives * true_positives});
         }
-        curve = join_block(curve, shared);
+        curve = reduce_block(curve, shared);
         if (thread_id() == 0) {
-            p.pieces[piece] = curve;
+            p.chunks[chunk] = curve;
         }
     }
 }
 
-UNTYPED_KERNEL(join_curves, THREADS, 1, Auc) {
+UNTYPED_KERNEL(auc_reduce, THREADS, 1, Auc) {
     SHARED Curve shared[THREADS];
-    u64 per_task = (p.samples + PIECE - 1) / PIECE;
-    u64 share = (per_task + THREADS - 1) / THREADS;
+    u64 chunks_per_task = (p.samples + CHUNK - 1) / CHUNK;
+    u64 chunks_per_thread = (chunks_per_task + THREADS - 1) / THREADS;
     for (u64 task = block_id(); task < p.tasks; task += block_count()) {
         Curve curve = {};
-        for (u64 piece = thread_id() * share; piece < min((thread_id() + 1) * share, per_task); ++piece) {
-            curve = curve.then(p.pieces[task * per_task + piece]);
+        for (u64 chunk = thread_id() * chunks_per_thread;
+             chunk < min((thread_id() + 1) * chunks_per_thread, chunks_per_task); ++chunk) {
+            curve = curve.followed_by(p.chunks[task * chunks_per_task + chunk]);
         }
-        curve = join_block(curve, shared);
-        double whole = curve.right * curve.up;
+        curve = reduce_block(curve, shared);
+        double all_pairs = curve.false_positives * curve.true_positives;
         if (thread_id() == 0) {
-            store_real(p.areas, p.area_type, task, whole == 0 ? 0.5 : curve.area / whole);
+            store_real(p.areas, p.area_type, task, all_pairs == 0 ? 0.5 : curve.area / all_pairs);
         }
     }
 }

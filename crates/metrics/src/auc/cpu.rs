@@ -1,59 +1,65 @@
-//! Threads trace pieces of a fixed length, which are then joined in order.
+//! Tasks reduce chunks of a fixed length, which are then joined in order, so the result does not depend on the threads.
 
-use super::Ranked;
+use super::Job;
 use crate::reals::{Reals, store};
 use fbgemm_core::{Result, Tensor};
 use fbgemm_segments::{Operator, check};
 use std::sync::OnceLock;
 
-const PIECE: usize = 1 << 14;
+const CHUNK: usize = 1 << 14;
 
+/// A part of an ROC curve, from its own origin.
 #[derive(Clone, Copy, Default)]
 struct Curve {
-    right: f64,
-    up: f64,
+    false_positives: f64,
+    true_positives: f64,
     area: f64,
 }
 
 impl Curve {
     #[inline(always)]
-    fn then(self, next: Self) -> Self {
+    fn followed_by(self, next: Self) -> Self {
         Self {
-            right: self.right + next.right,
-            up: self.up + next.up,
-            area: self.area + next.area + self.up * next.right,
+            false_positives: self.false_positives + next.false_positives,
+            true_positives: self.true_positives + next.true_positives,
+            area: self.area + next.area + self.true_positives * next.false_positives,
         }
     }
 }
 
-pub(super) fn run(op: &Operator<'_>, ranked: &Ranked<'_>, areas: &Tensor) -> Result<()> {
-    let order = ranked.order.host()?;
-    let labels = Reals::new(ranked.labels)?;
-    let weights = Reals::new(ranked.weights)?;
-    let samples = ranked.samples;
-    let per_task = ranked.samples.div_ceil(PIECE);
-    let pieces = vec![OnceLock::new(); ranked.tasks * per_task];
-    op.try_ranges(pieces.len(), 1, &|piece| {
-        let row = piece.start / per_task * samples;
-        let first = piece.start % per_task * PIECE;
+pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, areas: &Tensor) -> Result<()> {
+    let order = job.order.host()?;
+    let labels = Reals::new(job.labels)?;
+    let weights = Reals::new(job.weights)?;
+    let samples = job.samples;
+    let chunks_per_task = job.samples.div_ceil(CHUNK);
+    let chunks = vec![OnceLock::new(); job.tasks * chunks_per_task];
+    op.try_ranges(chunks.len(), 1, &|chunk| {
+        let row = chunk.start / chunks_per_task * samples;
+        let first = chunk.start % chunks_per_task * CHUNK;
         let mut curve = Curve::default();
-        for rank in first..samples.min(first + PIECE) {
+        for rank in first..samples.min(first + CHUNK) {
             let at = row + check::index("indices", row + rank, order.get(row + rank), samples)?;
             let label = labels.get(at);
             let weight = weights.get(at);
-            let right = weight * (1.0 - label);
-            let up = weight * label;
+            let false_positives = weight * (1.0 - label);
+            let true_positives = weight * label;
             // The curve starts at the first sample's point.
-            curve = curve.then(Curve { right, up, area: if rank == 0 { 0.0 } else { 0.5 * right * up } });
+            curve = curve.followed_by(Curve {
+                false_positives,
+                true_positives,
+                area: if rank == 0 { 0.0 } else { 0.5 * false_positives * true_positives },
+            });
         }
-        pieces[piece.start].get_or_init(|| curve);
+        chunks[chunk.start].get_or_init(|| curve);
         Ok(())
     })?;
-    for task in 0..ranked.tasks {
-        let own = pieces[task * per_task..][..per_task].iter().filter_map(OnceLock::get);
-        let Curve { right, up, area } = own.fold(Curve::default(), |curve, next| curve.then(*next));
+    for task in 0..job.tasks {
+        let own = chunks[task * chunks_per_task..][..chunks_per_task].iter().filter_map(OnceLock::get);
+        let curve = own.fold(Curve::default(), |curve, next| curve.followed_by(*next));
+        let all_pairs = curve.false_positives * curve.true_positives;
         // SAFETY: the result is new, and has an element for each task.
-        unsafe { store(areas, task, if right * up == 0.0 { 0.5 } else { area / (right * up) }) };
+        unsafe { store(areas, task, if all_pairs == 0.0 { 0.5 } else { curve.area / all_pairs }) };
     }
     Ok(())
 }

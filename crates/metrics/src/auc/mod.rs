@@ -1,7 +1,7 @@
 //! The area under the ROC curve.
 //!
-//! A run of samples is a piece of the curve: how far it goes right and up, and the area under it. Pieces join by an
-//! associative rule, so no running sum is ever stored.
+//! Consecutive samples make a part of the curve: their false positives, their true positives, and the area under it.
+//! Parts join by an associative rule, so this is one reduction, and no prefix sum is ever stored.
 
 mod cpu;
 #[cfg(feature = "gpu")]
@@ -13,7 +13,7 @@ use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 
 /// Three lists of `tasks` rows of `samples` elements.
-struct Ranked<'a> {
+struct Job<'a> {
     order: &'a Ints<'a>,
     labels: View<'a>,
     weights: View<'a>,
@@ -56,7 +56,8 @@ pub fn auc<'a>(
             [samples] => (1, samples),
             [tasks, samples] => (tasks, samples),
             ref shape => {
-                return Err(Error::invalid("indices", "of one or two axes", format_args!("of shape {shape:?}")));
+                let sentence = format_args!("`indices` must have one or two axes, but has shape {shape:?}");
+                return Err(Error::bad_argument("indices", sentence));
             }
         };
         validate::shape("labels", &labels, order.shape())?;
@@ -64,11 +65,11 @@ pub fn auc<'a>(
         let order = Ints::new(op, "indices", order)?;
         let labels = input(op, "labels", labels, None)?;
         let weights = input(op, "weights", weights, Some(FLOATS))?;
-        let ranked = Ranked { order: &order, labels: labels.view(), weights: weights.view(), tasks, samples };
-        let dtype = if ranked.weights.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+        let job = Job { order: &order, labels: labels.view(), weights: weights.view(), tasks, samples };
+        let dtype = if job.weights.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         // SAFETY: both back ends write every task's area, or fail.
         let areas = unsafe { op.uninit(dtype, &[tasks])? };
-        on_device!(run(op, &ranked, &areas))?;
+        on_device!(run(op, &job, &areas))?;
         Ok(areas)
     })
 }

@@ -2,9 +2,9 @@
 // small, so the launch is the limit.
 #include "reals.cuh"
 
-struct Rule {
-    double shift;
-    double width;
+struct Binning {
+    double logit_shift;
+    double bin_width;
     double threshold;
     double trust;
     u64 bins;
@@ -12,7 +12,7 @@ struct Rule {
 };
 
 struct Calibration {
-    Rule rule;
+    Binning binning;
     Ints values;
     Ints offsets;
     const void* logits;
@@ -50,13 +50,13 @@ DEVICE double exponential(double x) {
 
 DEVICE u64 bin_of(const Calibration& p, double probability) {
     u64 low = 0;
-    u64 high = p.rule.bins - 1;
-    if (p.rule.width > 0) {
-        double place = probability / p.rule.width;
-        if (!(place > 1)) {
+    u64 high = p.binning.bins - 1;
+    if (p.binning.bin_width > 0) {
+        double position = probability / p.binning.bin_width;
+        if (!(position > 1)) {
             return 0;
         }
-        return place > (double)high ? high : (u64)place - ((double)(u64)place == place);
+        return position > (double)high ? high : (u64)position - ((double)(u64)position == position);
     }
     while (low < high) {
         u64 middle = (low + high) / 2;
@@ -71,18 +71,18 @@ DEVICE u64 bin_of(const Calibration& p, double probability) {
 
 UNTYPED_KERNEL(calibrate, THREADS, 1, Calibration) {
     for (u64 at = grid_thread(THREADS); at < p.count; at += grid_size(THREADS)) {
-        double prediction = 1 / (1 + exponential(-(load_real(p.logits, p.logit_type, at) + p.rule.shift)));
+        double prediction = 1 / (1 + exponential(-(load_real(p.logits, p.logit_type, at) + p.binning.logit_shift)));
         u64 bin = bin_of(p, prediction);
         if (p.offsets && (u64)p.offsets[at] < min((u64)p.offsets[at + 1], p.values.len)) {
             u64 value = p.values[p.offsets[at]];
-            if (value < p.rule.segments) {
-                bin += (value + 1) * p.rule.bins;
+            if (value < p.binning.segments) {
+                bin += (value + 1) * p.binning.bins;
             }
         }
         double seen = load_real(p.examples, p.example_type, bin);
-        if (seen > p.rule.threshold) {
-            prediction =
-                load_real(p.positives, p.positive_type, bin) / seen * p.rule.trust + prediction * (1 - p.rule.trust);
+        if (seen > p.binning.threshold) {
+            prediction = load_real(p.positives, p.positive_type, bin) / seen * p.binning.trust +
+                         prediction * (1 - p.binning.trust);
         }
         store_real(p.predictions, p.logit_type, at, prediction);
         p.bins[at] = (i64)bin;

@@ -1,6 +1,6 @@
 //! Launches `calibration.cu`.
 
-use super::{Calibrated, Job, Rule};
+use super::{Binning, Calibrated, Job};
 use crate::kernels::CALIBRATION;
 use fbgemm_core::Result;
 use fbgemm_gpu::{Grid, Stream};
@@ -10,7 +10,7 @@ const THREADS: u32 = 256;
 
 #[repr(C)]
 struct Params {
-    rule: Rule,
+    binning: Binning,
     feature: [DeviceInts; 2],
     /// The logits, examples, positives and borders.
     inputs: [*const u8; 4],
@@ -20,13 +20,13 @@ struct Params {
 }
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, result: &Calibrated) -> Result<()> {
-    let inputs = [Some(&job.logits), Some(&job.counts[0]), Some(&job.counts[1]), job.borders.as_ref()];
+    let inputs = [Some(&job.logits), Some(&job.examples), Some(&job.positives), job.borders.as_ref()];
     let params = Params {
-        rule: job.rule,
+        binning: job.binning,
         feature: job
             .feature
             .as_ref()
-            .map_or([DeviceInts::NONE; 2], |(values, offsets)| [values.device(), offsets.device()]),
+            .map_or([DeviceInts::NONE; 2], |feature| [feature.values.device(), feature.offsets.device()]),
         inputs: inputs.map(|input| input.map_or(std::ptr::null(), |input| input.view().as_ptr())),
         results: [result.predictions.data(), result.bins.data()],
         count: job.logits.view().len(),

@@ -13,6 +13,7 @@ use fbgemm_segments::{Ints, Operator, offsets_of};
 /// How probabilities are divided. A bin includes its upper border, and the outer bins take whatever lies beyond them.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[doc(alias = "bin_boundaries")]
 pub enum Bins<'a> {
     /// Bins of one width, from zero.
     Even {
@@ -32,10 +33,18 @@ pub struct Calibration<'a> {
     bins: Bins<'a>,
     examples: View<'a>,
     positives: View<'a>,
-    segments: Option<(usize, View<'a>, View<'a>)>,
+    feature: Option<Feature<'a>>,
     positive_weight: f64,
     threshold: f64,
     trust: f64,
+}
+
+/// The arguments of [`Calibration::with_feature`].
+#[derive(Clone, Copy, Debug)]
+struct Feature<'a> {
+    count: usize,
+    values: View<'a>,
+    lengths: View<'a>,
 }
 
 impl<'a> Calibration<'a> {
@@ -43,7 +52,7 @@ impl<'a> Calibration<'a> {
     pub fn new(bins: Bins<'a>, examples: impl Into<View<'a>>, positives: impl Into<View<'a>>) -> Self {
         let examples = examples.into();
         let positives = positives.into();
-        Self { bins, examples, positives, segments: None, positive_weight: 1.0, threshold: 0.0, trust: 1.0 }
+        Self { bins, examples, positives, feature: None, positive_weight: 1.0, threshold: 0.0, trust: 1.0 }
     }
 
     /// Gives each of `count` values of a sparse feature its own histogram.
@@ -51,7 +60,7 @@ impl<'a> Calibration<'a> {
     /// The counts then hold `count + 1` histograms. Value `v` has number `v + 1`, and the first serves samples with no
     /// value or an unknown one. `lengths` says how many of `values` each sample has, and only its first counts.
     pub fn with_feature(self, count: usize, values: impl Into<View<'a>>, lengths: impl Into<View<'a>>) -> Self {
-        Self { segments: Some((count, values.into(), lengths.into())), ..self }
+        Self { feature: Some(Feature { count, values: values.into(), lengths: lengths.into() }), ..self }
     }
 
     /// Multiplies the odds first, as to undo the sampling of negatives. The default is 1.
@@ -60,6 +69,7 @@ impl<'a> Calibration<'a> {
     }
 
     /// A bin with more than `examples` examples contributes this `share` of a prediction. The defaults are 0 and 1.
+    #[doc(alias = "bin_ctr_in_use_after", alias = "bin_ctr_weight_value")]
     pub fn with_trust(self, examples: f64, share: f64) -> Self {
         Self { threshold: examples, trust: share, ..self }
     }
@@ -71,31 +81,41 @@ impl<'a> Calibration<'a> {
 pub struct Calibrated {
     /// Probabilities, in the type of the logits.
     pub predictions: Tensor,
-    /// Each one's place in the counts, as `i64`.
+    /// Each one's index in the counts, as `i64`.
     pub bins: Tensor,
 }
 
-/// The numbers of one call. `calibration.cu` has the same struct.
+/// The scalars of one call.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Rule {
-    shift: f64,
-    /// Of an even bin.
-    width: f64,
+struct Binning {
+    /// Added to each logit.
+    logit_shift: f64,
+    /// Zero if the bins have borders.
+    bin_width: f64,
+    /// A bin counts if it has more examples than this.
     threshold: f64,
+    /// The weight of a bin's rate in a prediction.
     trust: f64,
     bins: usize,
+    /// The values of the feature that have their own histogram.
     segments: usize,
 }
 
+/// A sparse feature's values, and the offsets of each logit's.
+struct JaggedFeature<'a> {
+    values: Ints<'a>,
+    offsets: Ints<'a>,
+}
+
 struct Job<'a> {
-    rule: Rule,
+    binning: Binning,
     logits: Dense<'a>,
-    /// Both have at least `rule.bins * (rule.segments + 1)` elements.
-    counts: [Dense<'a>; 2],
+    /// This and `positives` have at least `binning.bins * (binning.segments + 1)` elements.
+    examples: Dense<'a>,
+    positives: Dense<'a>,
     borders: Option<Dense<'a>>,
-    /// The values, and the offsets of each logit's.
-    feature: Option<(Ints<'a>, Ints<'a>)>,
+    feature: Option<JaggedFeature<'a>>,
 }
 
 /// Turns logits of a floating-point type into calibrated probabilities.
@@ -120,7 +140,7 @@ struct Job<'a> {
 #[doc(alias = "histogram_binning_calibration_by_feature")]
 #[doc(alias = "histogram_binning_calibration")]
 pub fn calibrate<'a>(context: &Context, logits: impl Into<View<'a>>, how: &Calibration<'_>) -> Result<Calibrated> {
-    let name = match (how.bins, how.segments) {
+    let name = match (how.bins, how.feature) {
         (Bins::Borders(_), _) => "generic_histogram_binning_calibration_by_feature",
         (_, Some(_)) => "histogram_binning_calibration_by_feature",
         _ => "histogram_binning_calibration",
@@ -129,9 +149,12 @@ pub fn calibrate<'a>(context: &Context, logits: impl Into<View<'a>>, how: &Calib
         let job = Job::new(op, logits.into(), how)?;
         let logits = job.logits.view();
         // SAFETY: both back ends write both results for every logit.
-        let (predictions, bins) =
-            unsafe { (op.uninit(logits.dtype(), logits.shape())?, op.uninit(DType::I64, logits.shape())?) };
-        let result = Calibrated { predictions, bins };
+        let result = unsafe {
+            Calibrated {
+                predictions: op.uninit(logits.dtype(), logits.shape())?,
+                bins: op.uninit(DType::I64, logits.shape())?,
+            }
+        };
         on_device!(run(op, &job, &result))?;
         Ok(result)
     })
@@ -143,34 +166,38 @@ fn positive(name: &str, value: f64) -> Result<f64> {
 
 impl<'a> Job<'a> {
     fn new(op: &Operator<'_>, logits: View<'a>, how: &Calibration<'a>) -> Result<Self> {
-        let (bins, width, borders) = match how.bins {
+        let mut bin_width = 0.0;
+        let mut borders = None;
+        let bins = match how.bins {
             Bins::Even { count: 0, .. } => return Err(Error::invalid("num_bins", "at least 1", 0)),
-            Bins::Even { count, span } => (count, positive("upper_bound - lower_bound", span)? / count as f64, None),
-            Bins::Borders(borders) => {
-                (borders.len() + 1, 0.0, Some(input(op, "bin_boundaries", borders, Some(FLOATS))?))
+            Bins::Even { count, span } => {
+                bin_width = positive("upper_bound - lower_bound", span)? / count as f64;
+                count
+            }
+            Bins::Borders(given) => {
+                borders = Some(input(op, "bin_boundaries", given, Some(FLOATS))?);
+                given.len() + 1
             }
         };
-        let segments = how.segments.map_or(0, |(count, ..)| count);
+        let segments = how.feature.map_or(0, |feature| feature.count);
         let needed = bins.saturating_mul(segments.saturating_add(1));
         if how.examples.len() < needed {
             return Err(Error::invalid("bin_num_examples", format_args!("at least {needed} long"), how.examples.len()));
         }
         validate::len("bin_num_positives", &how.positives, how.examples.len())?;
-        let feature = how.segments.map(|(_, values, lengths)| {
+        let feature = how.feature.map(|Feature { values, lengths, .. }| {
             let values = Ints::new(op, "segment_value", values)?;
             let lengths = Ints::new(op, "segment_lengths", lengths)?;
             lengths.require_len(logits.len())?;
             let offsets = offsets_of(op, &lengths, values.len())?;
-            Ok::<_, Error>((values, offsets))
+            Ok::<_, Error>(JaggedFeature { values, offsets })
         });
-        let shift = positive("positive_weight", how.positive_weight)?.ln();
+        let logit_shift = positive("positive_weight", how.positive_weight)?.ln();
         Ok(Self {
-            rule: Rule { shift, width, threshold: how.threshold, trust: how.trust, bins, segments },
+            binning: Binning { logit_shift, bin_width, threshold: how.threshold, trust: how.trust, bins, segments },
             logits: input(op, "logit", logits, Some(FLOATS))?,
-            counts: [
-                input(op, "bin_num_examples", how.examples, Some(FLOATS))?,
-                input(op, "bin_num_positives", how.positives, Some(FLOATS))?,
-            ],
+            examples: input(op, "bin_num_examples", how.examples, Some(FLOATS))?,
+            positives: input(op, "bin_num_positives", how.positives, Some(FLOATS))?,
             borders,
             feature: feature.transpose()?,
         })

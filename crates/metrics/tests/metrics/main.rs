@@ -50,7 +50,7 @@ fn areas(context: &Context, shapes: &[(usize, usize)]) {
             [integers(context, index, &order), floats(context, BF16, &labels), floats(context, dtype, &weights)];
         let [order, labels, weights] = lists.each_ref().map(|list| list.view().reshape(&[tasks, samples]).unwrap());
         let found = auc(context, order, labels, weights).unwrap();
-        assert_close(format!("{tasks} x {samples}"), &to_f64(context, &found), &expected, 1e-6, 0.0);
+        assert_close(format!("{tasks} x {samples}"), &to_f64(context, &found), &expected, unit(F32), 0.0);
     }
 }
 
@@ -62,14 +62,15 @@ fn calibration(context: &Context) {
     let lengths: Vec<i64> = (0..600).map(|_| random.i64(0..3)).collect();
     let values: Vec<i64> = (0..lengths.iter().sum()).map(|_| random.i64(-2..5)).collect();
     let tables = [&borders[..], &examples, &positives].map(|list| context.copy(list).unwrap());
-    let feature = (integers(context, I64, &values), integers(context, I32, &lengths));
+    let feature_values = integers(context, I64, &values);
+    let feature_lengths = integers(context, I32, &lengths);
     for (dtype, even, by_feature) in [(F32, true, false), (F16, true, true), (BF16, false, true), (F32, false, false)] {
         let mut logits: Vec<_> = (0..600).map(|_| rounded(dtype, random.f64() * 12.0 - 6.0)).collect();
         logits[..4].copy_from_slice(&[f64::INFINITY, f64::NEG_INFINITY, 1024.0, -1024.0]);
         let bins = if even { Bins::Even { count: 5, span: 0.8 } } else { Bins::Borders(tables[0].view()) };
         let mut how = Calibration::new(bins, &tables[1], &tables[2]).with_positive_weight(0.4).with_trust(10.0, 0.75);
         if by_feature {
-            how = how.with_feature(3, &feature.0, &feature.1);
+            how = how.with_feature(3, &feature_values, &feature_lengths);
         }
         let found = calibrate(context, &floats(context, dtype, &logits), &how).unwrap();
         let mut next = 0;

@@ -1,4 +1,4 @@
-//! Matrix products in which one extent is the length of a segment.
+//! Batched GEMMs in which M or K is the length of a segment.
 
 mod cpu;
 #[cfg(feature = "gpu")]
@@ -13,9 +13,16 @@ use fbgemm_core::internal::validate::{self, Dense, FLOATS};
 use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_segments::Operator;
 
+/// Which axis of an operand is contiguous in memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Major {
+    /// K for A and B. C has only this order, in which N is contiguous.
+    K,
+    /// M for A, and N for B.
+    Mn,
+}
+
 /// A matrix for each segment and head. Distances are in elements.
-///
-/// A factor's elements have a place along the sum, and a line: a row of the left factor, or a column of the right one.
 #[derive(Clone, Copy)]
 struct Operand {
     data: *mut u8,
@@ -24,37 +31,36 @@ struct Operand {
     /// `None` if a segment's matrix begins at the segment's first row.
     per_segment: Option<usize>,
     per_head: usize,
-    /// Whether a factor's rows in memory are places, and not lines.
-    across: bool,
+    major: Major,
 }
 
-// SAFETY: tasks only read the factors, and write disjoint parts of the result.
+// SAFETY: tasks only read A and B, and write disjoint parts of C.
 unsafe impl Sync for Operand {}
 
 impl Operand {
     /// A contiguous matrix with the offsets' rows.
-    fn jagged(view: View<'_>, across: bool) -> Self {
-        Self { data: view.as_ptr().cast_mut(), pitch: view.shape()[1], per_segment: None, per_head: 0, across }
+    fn jagged(view: View<'_>, major: Major) -> Self {
+        Self { data: view.as_ptr().cast_mut(), pitch: view.shape()[1], per_segment: None, per_head: 0, major }
     }
 
-    /// Contiguous matrices of this height and width, one for each segment.
-    fn dense(view: View<'_>, [height, width]: [usize; 2], across: bool) -> Self {
-        Self { data: view.as_ptr().cast_mut(), pitch: width, per_segment: Some(height * width), per_head: 0, across }
+    /// A matrix for each segment, `per_segment` elements apart.
+    fn batched(view: View<'_>, per_segment: usize, pitch: usize, major: Major) -> Self {
+        Self { data: view.as_ptr().cast_mut(), pitch, per_segment: Some(per_segment), per_head: 0, major }
     }
 }
 
-/// `result = left * right` for each segment and head. The operands are on the device and have room for these extents.
-struct Product<'a> {
-    left: Operand,
-    right: Operand,
-    result: Operand,
+/// `C[m, n] = A[m, k] * B[k, n]` for each segment and head. The operands are on the device and have room for these extents.
+#[derive(Clone, Copy)]
+struct Bmm<'a> {
+    a: Operand,
+    b: Operand,
+    c: Operand,
     offsets: &'a Offsets<'a>,
-    /// A segment's length takes the place of `terms` if `jagged_terms`, and else of `rows`, up to the number here.
-    /// The result's other rows are zero.
-    jagged_terms: bool,
-    rows: usize,
-    columns: usize,
-    terms: usize,
+    /// A segment's length stands for `k` if this is set, and else for `m`, up to the number here. C's other rows are zero.
+    jagged_k: bool,
+    m: usize,
+    n: usize,
+    k: usize,
     heads: usize,
     dtype: DType,
 }
@@ -70,7 +76,7 @@ fn matrix<'a>(op: &Operator<'_>, name: &str, view: View<'a>, dtype: Option<DType
 /// Each segment of `x_values`, of shape `[rows, K]`, times its matrix of `y`, of shape `[segments, K, N]`.
 ///
 /// The result has shape `[rows, N]`. Only a segment's first `max_length` rows are multiplied: its other rows, and rows
-/// outside all segments, are zero. The type is `f32`, `f16` or `bf16`, and sums are in `f32`. A `y` whose last two axes
+/// outside all segments, are zero. The type is `f32`, `f16` or `bf16`, and accumulation is in `f32`. A `y` whose last two axes
 /// are transposed is used in place.
 ///
 /// # Errors
@@ -85,7 +91,7 @@ fn matrix<'a>(op: &Operator<'_>, name: &str, view: View<'a>, dtype: Option<DType
 /// assert_eq!(context.to_vec::<f32>(&product)?, [10.0, 20.0, 300.0]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
-#[doc(alias = "jagged_dense_bmm")]
+#[doc(alias = "jagged_dense_bmm", alias = "dense_bmm", alias = "gemm", alias = "matmul")]
 pub fn product<'a>(
     context: &Context,
     x_values: impl Into<View<'a>>,
@@ -97,30 +103,28 @@ pub fn product<'a>(
     let x_offsets = x_offsets.into();
     let y = y.into();
     Operator::run(context, "jagged_dense_bmm", |op| {
-        let (x, [total, terms]) = matrix(op, "x_values", x_values, None)?;
+        let (x, [rows, k]) = matrix(op, "x_values", x_values, None)?;
         let dtype = x_values.dtype();
-        let offsets = &Offsets::new(op, "x_offsets", x_offsets, total)?;
-        let [.., columns] = validate::axes::<3>("y", &y)?;
+        let offsets = &Offsets::new(op, "x_offsets", x_offsets, rows)?;
+        let [.., n] = validate::axes::<3>("y", &y)?;
         validate::device("y", &y, op)?;
         validate::dtype("y", &y, &[dtype])?;
-        validate::shape("y", &y, &[offsets.segments(), terms, columns])?;
+        validate::shape("y", &y, &[offsets.segments(), k, n])?;
         let copy;
-        let right = match *y.strides() {
-            [each, pitch, 1] => Operand { per_segment: Some(each), ..Operand::dense(y, [0, pitch], true) },
-            [each, 1, pitch] => Operand { per_segment: Some(each), ..Operand::dense(y, [0, pitch], false) },
+        let b = match *y.strides() {
+            [per_segment, pitch, 1] => Operand::batched(y, per_segment, pitch, Major::Mn),
+            [per_segment, 1, pitch] => Operand::batched(y, per_segment, pitch, Major::K),
             _ => {
                 copy = op.copy(y)?;
-                Operand::dense(copy.view(), [terms, columns], true)
+                Operand::batched(copy.view(), k * n, n, Major::Mn)
             }
         };
-        // SAFETY: a product writes all of its result, or fails.
-        let output = unsafe { op.uninit(dtype, &[total, columns])? };
-        let left = Operand::jagged(x.view(), false);
-        let result = Operand::jagged(output.view(), false);
-        let rows = max_length.min(total);
-        let product =
-            Product { left, right, result, offsets, jagged_terms: false, rows, columns, terms, heads: 1, dtype };
-        on_device!(run(op, &product))?;
+        // SAFETY: a GEMM writes all of C, or fails.
+        let output = unsafe { op.uninit(dtype, &[rows, n])? };
+        let a = Operand::jagged(x.view(), Major::K);
+        let c = Operand::jagged(output.view(), Major::K);
+        let m = max_length.min(rows);
+        on_device!(run(op, &Bmm { a, b, c, offsets, jagged_k: false, m, n, k, heads: 1, dtype }))?;
         Ok(output)
     })
 }
@@ -144,7 +148,7 @@ pub fn product<'a>(
 /// assert_eq!(context.to_vec::<f32>(&squares)?, [5.0, 9.0]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
-#[doc(alias = "jagged_jagged_bmm")]
+#[doc(alias = "jagged_jagged_bmm", alias = "jagged_bmm")]
 pub fn transposed_product<'a>(
     context: &Context,
     x_values: impl Into<View<'a>>,
@@ -156,20 +160,18 @@ pub fn transposed_product<'a>(
     let y_values = y_values.into();
     let x_offsets = x_offsets.into();
     Operator::run(context, "jagged_jagged_bmm", |op| {
-        let (x, [total, rows]) = matrix(op, "x_values", x_values, None)?;
+        let (x, [rows, m]) = matrix(op, "x_values", x_values, None)?;
         let dtype = x_values.dtype();
-        let (y, [_, columns]) = matrix(op, "y_values", y_values, Some(dtype))?;
-        validate::shape("y_values", &y_values, &[total, columns])?;
-        let offsets = &Offsets::new(op, "x_offsets", x_offsets, total)?;
-        let terms = max_length.min(total);
-        // SAFETY: a product writes all of its result, or fails.
-        let output = unsafe { op.uninit(dtype, &[offsets.segments(), rows, columns])? };
-        let left = Operand::jagged(x.view(), true);
-        let right = Operand::jagged(y.view(), true);
-        let result = Operand::dense(output.view(), [rows, columns], false);
-        let product =
-            Product { left, right, result, offsets, jagged_terms: true, rows, columns, terms, heads: 1, dtype };
-        on_device!(run(op, &product))?;
+        let (y, [_, n]) = matrix(op, "y_values", y_values, Some(dtype))?;
+        validate::shape("y_values", &y_values, &[rows, n])?;
+        let offsets = &Offsets::new(op, "x_offsets", x_offsets, rows)?;
+        let k = max_length.min(rows);
+        // SAFETY: a GEMM writes all of C, or fails.
+        let output = unsafe { op.uninit(dtype, &[offsets.segments(), m, n])? };
+        let a = Operand::jagged(x.view(), Major::Mn);
+        let b = Operand::jagged(y.view(), Major::Mn);
+        let c = Operand::batched(output.view(), m * n, n, Major::K);
+        on_device!(run(op, &Bmm { a, b, c, offsets, jagged_k: true, m, n, k, heads: 1, dtype }))?;
         Ok(output)
     })
 }

@@ -1,8 +1,8 @@
-//! A vector times a segment for each head: products with one row, one column or one term.
+//! A vector times a segment for each head: GEMMs in which M, N or K is one.
 
 #[cfg(feature = "gpu")]
 use super::gpu;
-use super::{Operand, Product, cpu, matrix};
+use super::{Bmm, Major, Operand, cpu, matrix};
 use crate::offsets::Offsets;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
@@ -10,59 +10,48 @@ use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::Operator;
 
 /// The checked arguments.
-struct Heads<'a> {
+struct Operands<'a> {
     v: Dense<'a>,
-    a: Dense<'a>,
+    values: Dense<'a>,
     offsets: Offsets<'a>,
     heads: usize,
-    /// Of a vector, and of a head's rows.
+    /// The elements of a vector.
     length: usize,
+    /// The columns of a head.
     width: usize,
 }
 
-impl<'a> Heads<'a> {
+impl<'a> Operands<'a> {
     fn new(op: &Operator<'_>, v: View<'a>, a_values: View<'a>, a_offsets: View<'a>) -> Result<Self> {
-        let (a, [rows, columns]) = matrix(op, "a_values", a_values, None)?;
+        let (values, [rows, columns]) = matrix(op, "a_values", a_values, None)?;
         let (v, [vectors, length]) = matrix(op, "v", v, Some(a_values.dtype()))?;
         let offsets = Offsets::new(op, "a_offsets", a_offsets, rows)?;
         let heads = if vectors == 0 && offsets.segments() == 0 { 1 } else { vectors / offsets.segments().max(1) };
         if heads == 0 || heads * offsets.segments() != vectors || columns % heads != 0 {
-            let expected = format_args!("{} rows times a number of heads that divides {columns}", offsets.segments());
-            return Err(Error::invalid("v", expected, format_args!("{vectors} rows")));
+            let segments = offsets.segments();
+            let sentence = format_args!(
+                "`v` has {vectors} rows, but needs {segments} times a number of heads that divides {columns}"
+            );
+            return Err(Error::bad_argument("v", sentence));
         }
-        Ok(Self { v, a, offsets, heads, length, width: columns / heads })
+        Ok(Self { v, values, offsets, heads, length, width: columns / heads })
     }
 
     /// A contiguous tensor with a vector of `len` for each segment and head, each as one row in memory.
-    fn vectors(&self, view: View<'_>, len: usize, across: bool) -> Operand {
-        Operand { per_head: len, ..Operand::dense(view, [self.heads, len], across) }
+    fn vectors(&self, view: View<'_>, len: usize, major: Major) -> Operand {
+        Operand { per_head: len, ..Operand::batched(view, self.heads * len, len, major) }
     }
 
     /// A tensor like `a_values`.
-    fn segments(&self, view: View<'_>, across: bool) -> Operand {
-        Operand { per_head: self.width, ..Operand::jagged(view, across) }
-    }
-
-    fn multiply(
-        &self,
-        op: &Operator<'_>,
-        operands: [Operand; 3],
-        extents: [usize; 3],
-        jagged_terms: bool,
-    ) -> Result<()> {
-        let [left, right, result] = operands;
-        let [rows, columns, terms] = extents;
-        let offsets = &self.offsets;
-        let heads = self.heads;
-        let dtype = self.a.view().dtype();
-        on_device!(run(op, &Product { left, right, result, offsets, jagged_terms, rows, columns, terms, heads, dtype }))
+    fn segments(&self, view: View<'_>, major: Major) -> Operand {
+        Operand { per_head: self.width, ..Operand::jagged(view, major) }
     }
 }
 
 /// For each segment and each of `H` heads, a vector of `v` times that head's columns of the segment.
 ///
 /// `v` has shape `[segments * H, L]`, `a_values` has `[rows, H * D]`, and the result has `[segments * H, D]`. Only a
-/// segment's first `L` rows count. The type is `f32`, `f16` or `bf16`, and sums are in `f32`.
+/// segment's first `L` rows count. The type is `f32`, `f16` or `bf16`, and accumulation is in `f32`.
 ///
 /// # Errors
 /// If the [offsets](crate#offsets) are bad, or the shapes or types do not fit each other.
@@ -77,7 +66,7 @@ impl<'a> Heads<'a> {
 /// assert_eq!(context.to_vec::<f32>(&vector_product(&context, v, rows, &[0, 2])?)?, [31.0, 42.0]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
-#[doc(alias = "batched_dense_vec_jagged_2d_mul")]
+#[doc(alias = "batched_dense_vec_jagged_2d_mul", alias = "gemv")]
 pub fn vector_product<'a>(
     context: &Context,
     v: impl Into<View<'a>>,
@@ -88,12 +77,22 @@ pub fn vector_product<'a>(
     let a_values = a_values.into();
     let a_offsets = a_offsets.into();
     Operator::run(context, "batched_dense_vec_jagged_2d_mul", |op| {
-        let it = Heads::new(op, v, a_values, a_offsets)?;
-        // SAFETY: a product writes all of its result, or fails.
-        let output = unsafe { op.uninit(v.dtype(), &[v.shape()[0], it.width])? };
-        let left = it.vectors(it.v.view(), it.length, false);
-        let right = it.segments(it.a.view(), true);
-        it.multiply(op, [left, right, it.vectors(output.view(), it.width, false)], [1, it.width, it.length], true)?;
+        let operands = Operands::new(op, v, a_values, a_offsets)?;
+        // SAFETY: a GEMM writes all of C, or fails.
+        let output = unsafe { op.uninit(v.dtype(), &[v.shape()[0], operands.width])? };
+        let bmm = Bmm {
+            a: operands.vectors(operands.v.view(), operands.length, Major::K),
+            b: operands.segments(operands.values.view(), Major::Mn),
+            c: operands.vectors(output.view(), operands.width, Major::K),
+            offsets: &operands.offsets,
+            jagged_k: true,
+            m: 1,
+            n: operands.width,
+            k: operands.length,
+            heads: operands.heads,
+            dtype: v.dtype(),
+        };
+        on_device!(run(op, &bmm))?;
         Ok(output)
     })
 }
@@ -129,20 +128,39 @@ pub fn vector_product_backward<'a>(
     let a_values = a_values.into();
     let a_offsets = a_offsets.into();
     Operator::run(context, "batched_dense_vec_jagged_2d_mul_backward", |op| {
-        let it = Heads::new(op, v, a_values, a_offsets)?;
-        validate::shape("gradient", &gradient, &[v.shape()[0], it.width])?;
+        let operands = Operands::new(op, v, a_values, a_offsets)?;
+        validate::shape("gradient", &gradient, &[v.shape()[0], operands.width])?;
         let (gradient, _) = matrix(op, "gradient", gradient, Some(v.dtype()))?;
-        // SAFETY: a product writes all of its result, or fails.
-        let (of_v, of_a) = unsafe { (op.uninit(v.dtype(), v.shape())?, op.uninit(v.dtype(), a_values.shape())?) };
+        // SAFETY: a GEMM writes all of C, or fails.
+        let grad_v = unsafe { op.uninit(v.dtype(), v.shape())? };
+        // SAFETY: as above.
+        let grad_values = unsafe { op.uninit(v.dtype(), a_values.shape())? };
 
-        let left = it.segments(it.a.view(), false);
-        let right = it.vectors(gradient.view(), it.width, false);
-        let column = Operand { pitch: 1, ..it.vectors(of_v.view(), it.length, false) };
-        it.multiply(op, [left, right, column], [it.length, 1, it.width], false)?;
+        // The segment times the gradient as a column.
+        let for_v = Bmm {
+            a: operands.segments(operands.values.view(), Major::K),
+            b: operands.vectors(gradient.view(), operands.width, Major::K),
+            c: Operand { pitch: 1, ..operands.vectors(grad_v.view(), operands.length, Major::K) },
+            offsets: &operands.offsets,
+            jagged_k: false,
+            m: operands.length,
+            n: 1,
+            k: operands.width,
+            heads: operands.heads,
+            dtype: v.dtype(),
+        };
+        on_device!(run(op, &for_v))?;
 
-        let left = it.vectors(it.v.view(), it.length, true);
-        let right = it.vectors(gradient.view(), it.width, true);
-        it.multiply(op, [left, right, it.segments(of_a.view(), false)], [it.length, it.width, 1], false)?;
-        Ok((of_v, of_a))
+        // The outer product of the vector and the gradient.
+        let for_values = Bmm {
+            a: operands.vectors(operands.v.view(), operands.length, Major::Mn),
+            b: operands.vectors(gradient.view(), operands.width, Major::Mn),
+            c: operands.segments(grad_values.view(), Major::K),
+            n: operands.width,
+            k: 1,
+            ..for_v
+        };
+        on_device!(run(op, &for_values))?;
+        Ok((grad_v, grad_values))
     })
 }
