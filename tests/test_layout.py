@@ -94,7 +94,11 @@ def test_wrong_input_is_named(device, strict):
         "recat_embedding_grad_output_mixed_D: `dim_sum_per_rank` must add up to the 4 columns": (matrix, [2, 1]),
         "recat_embedding_grad_output: `num_features_per_rank` must be of sum 2": (matrix[None], [3]),
         "tbe_input_combine_with_length: `per_sample_weights` must be 2 elements long": ([ids], [ids[1:]], [matrix[0]]),
-        "tbe_input_combine_with_length: `lengths_list` has 2 entries, but `indices_list` has 1": ([ids], [ids, ids], [matrix[0]]),
+        "tbe_input_combine_with_length: `lengths_list` has 2 entries, but `indices_list` has 1": (
+            [ids],
+            [ids, ids],
+            [matrix[0]],
+        ),
     }
     for message, arguments in calls.items():
         with pytest.raises(RuntimeError, match=message):

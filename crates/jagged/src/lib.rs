@@ -30,8 +30,6 @@
 //! [`Context::with_strict`](fbgemm_core::Context::with_strict).
 
 mod bmm;
-#[cfg(feature = "gpu")]
-mod kernels;
 mod lists;
 mod offsets;
 mod padding;
@@ -59,8 +57,6 @@ pub use fbgemm_core;
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::CATALOG;
     pub use crate::select::select_by_ends;
     pub use crate::unique::table_bounds;
 }

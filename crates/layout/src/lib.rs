@@ -18,7 +18,8 @@
 //! use fbgemm_layout::{Regrouping, regroup};
 //!
 //! let context = Context::cpu();
-//! let (first, second) = (View::from(&[1.0f32, 2.0, 3.0]), View::from(&[4.0f32]));
+//! let first = View::from(&[1.0f32, 2.0, 3.0]);
+//! let second = View::from(&[4.0f32]);
 //! let features = [vec![("age", 1), ("town", 2)], vec![("item", 1)]];
 //! let regrouping = Regrouping::new(&features, &[vec!["item", "age"], vec!["town"]])?;
 //!
@@ -30,8 +31,6 @@
 
 mod columns;
 mod combine;
-#[cfg(feature = "gpu")]
-mod kernels;
 mod merge;
 mod permute;
 mod recat;
@@ -51,8 +50,6 @@ pub use fbgemm_core;
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::CATALOG;
     pub use crate::recat::split_columns_at;
 }
 

@@ -66,7 +66,8 @@ impl<'a> Permutation<'a> {
 /// use fbgemm_core::{Context, View};
 /// use fbgemm_layout::{Permutation, permute_features};
 ///
-/// let (context, pooled) = (Context::cpu(), View::from(&[1.0f32, 2.0, 3.0]).reshape(&[1, 3])?);
+/// let context = Context::cpu();
+/// let pooled = View::from(&[1.0f32, 2.0, 3.0]).reshape(&[1, 3])?;
 /// let swapped = permute_features(&context, pooled, &Permutation::new(&[0, 2, 3], &[1, 0], &[0, 1, 3]))?;
 /// assert_eq!(context.to_vec::<f32>(&swapped)?, [3.0, 1.0, 2.0]);
 /// # Ok::<(), fbgemm_core::Error>(())

@@ -152,7 +152,8 @@ pub fn regroup_by_table<'a>(
 ///
 /// let context = Context::cpu();
 /// let regrouping = Regrouping::new(&[vec![("age", 1), ("town", 1)]], &[vec!["town", "town"]])?;
-/// let (table, gradient) = (regrouping.table(&context)?, View::from(&[1.0f32, 2.0]).reshape(&[1, 2])?);
+/// let table = regrouping.table(&context)?;
+/// let gradient = View::from(&[1.0f32, 2.0]).reshape(&[1, 2])?;
 /// let gradients = regroup_by_table_backward(&context, &[gradient], &table, regrouping.input_widths())?;
 /// assert_eq!(context.to_vec::<f32>(&gradients[0])?, [0.0, 3.0]);
 /// # Ok::<(), fbgemm_core::Error>(())

@@ -14,8 +14,6 @@
 
 mod auc;
 mod calibration;
-#[cfg(feature = "gpu")]
-mod kernels;
 mod reals;
 
 pub use auc::auc;
@@ -23,10 +21,3 @@ pub use calibration::{Bins, Calibrated, Calibration, calibrate};
 
 /// Contexts, views, tensors and errors, for those who depend on this crate alone.
 pub use fbgemm_core;
-
-/// For the other fbgemm-rs crates only: any release may change it.
-#[doc(hidden)]
-pub mod internal {
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::CATALOG;
-}

@@ -4,6 +4,9 @@ use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{DType, Result, Tensor, View, bf16, f16};
 use fbgemm_segments::Operator;
 
+#[cfg(feature = "gpu")]
+fbgemm_codegen::header!("reals.cuh");
+
 pub(crate) const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::F64];
 
 /// A contiguous input on the operator's device.

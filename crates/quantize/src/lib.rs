@@ -6,7 +6,8 @@
 //! use fbgemm_core::{Context, DType, View};
 //! use fbgemm_quantize::{Format, dequantize, quantize};
 //!
-//! let (context, format) = (Context::cpu(), Format::nbit(4)?);
+//! let context = Context::cpu();
+//! let format = Format::nbit(4)?;
 //! let rows = View::from(&[0.0f32, 1.0, 7.0, 15.0, 5.0, 5.0, 5.0, 5.0]).reshape(&[2, 4])?;
 //! let bytes = quantize(&context, rows, &format)?;
 //! assert_eq!(bytes.shape(), [2, 2 + 4]);

@@ -1,51 +1,101 @@
 //! Launches `tiled_bmm.cu` or `small_bmm.cu`.
 
-use super::{Bmm, Major};
-use crate::kernels::{PRODUCTS, SMALL_PRODUCTS};
+use super::{Bmm, Major, Operand};
 use crate::offsets::DeviceOffsets;
-use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::checks;
+use fbgemm_codegen::{DeviceType, FLOATS, Kernel, header};
+use fbgemm_core::{DType, Result};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{Operator, vector_bytes};
 
-// As in the kernels.
 const THREADS: u32 = 128;
+/// The side of a tile of C in `tiled_bmm.cu`.
 const TILE: usize = 64;
+/// The most lanes of a group in `small_bmm.cu`.
 const LANES: usize = 32;
 /// The steps of a group of `small_bmm.cu`, each one k for all its lanes, that take as long as a tile of `tiled_bmm.cu`.
 const STEPS_OF_A_TILE: usize = 192;
 /// The most steps that a group may need for the longest segment. More would hold up the whole launch.
 const MOST_STEPS: usize = 1024;
 
+header!("operands.cuh", types(BmmParams));
+
+#[derive(Kernel)]
+#[kernel(file = "tiled_bmm.cu", constants(THREADS, TILE))]
+#[entry(tiled_bmm(BmmParams), threads = THREADS)]
+struct TiledBmmKernel {
+    #[constant(tested = FLOATS)]
+    dtype: Option<DType>,
+    #[constant(tested = [false])]
+    a_mn_major: Option<bool>,
+    #[constant(tested = [true])]
+    b_mn_major: Option<bool>,
+}
+
+#[derive(Kernel)]
+#[kernel(file = "small_bmm.cu", constants(THREADS))]
+#[entry(small_bmm(BmmParams), threads = THREADS)]
+struct SmallBmmKernel {
+    #[constant(tested = FLOATS)]
+    dtype: Option<DType>,
+}
+
+/// An [`Operand`] with its distances in bytes.
 #[repr(C)]
-struct Operand {
+#[derive(DeviceType)]
+struct DeviceOperand {
     data: *mut u8,
     pitch: usize,
     per_segment: usize,
     per_head: usize,
+    /// Whether a segment's matrix begins at its first row.
     jagged: u32,
     mn_major: u32,
+    /// Whether all rows start on multiples of 16 bytes.
     aligned: u32,
 }
 
+impl DeviceOperand {
+    fn new(operand: Operand, dtype: DType) -> Self {
+        let bytes = |elements: usize| elements.wrapping_mul(dtype.size());
+        let pitch = bytes(operand.pitch);
+        let per_segment = bytes(operand.per_segment.unwrap_or(0));
+        let per_head = bytes(operand.per_head);
+        Self {
+            data: operand.data,
+            pitch,
+            per_segment,
+            per_head,
+            jagged: operand.per_segment.is_none().into(),
+            mn_major: (operand.major == Major::Mn).into(),
+            aligned: (vector_bytes(&[operand.data.addr(), pitch, per_segment, per_head]) == 16).into(),
+        }
+    }
+}
+
+/// A [`Bmm`], and how its work is divided.
 #[repr(C)]
-struct Params {
-    operands: [Operand; 3],
+#[derive(DeviceType)]
+struct BmmParams {
+    a: DeviceOperand,
+    b: DeviceOperand,
+    c: DeviceOperand,
     offsets: DeviceOffsets,
-    checks: FaultSink,
-    rows: usize,
-    columns: usize,
-    terms: usize,
+    checks: Checks,
+    m: usize,
+    n: usize,
+    k: usize,
     heads: usize,
+    /// The blocks or groups that take turns at a segment's C.
     splits: usize,
     jagged_k: u32,
-    dtype: u32,
+    dtype: DType,
+    /// Only `small_bmm.cu` reads these two, which [`SmallConfig`] describes.
     lanes: u32,
     k_lanes: u32,
 }
 
 /// How `small_bmm.cu` divides the work.
-#[derive(Clone, Copy, Default)]
 struct SmallConfig {
     /// The groups for each segment and head.
     splits: usize,
@@ -93,46 +143,43 @@ fn tiled_splits(bmm: &Bmm<'_>, strips: usize, num_sms: usize) -> usize {
 }
 
 pub(super) fn run(op: &Operator<'_>, bmm: &Bmm<'_>) -> Result<()> {
-    let size = bmm.dtype.size();
-    let operands = [bmm.a, bmm.b, bmm.c].map(|operand| {
-        let [pitch, per_segment, per_head] =
-            [operand.pitch, operand.per_segment.unwrap_or(0), operand.per_head].map(|step| step.wrapping_mul(size));
-        let data = operand.data;
-        let jagged = operand.per_segment.is_none().into();
-        let mn_major = (operand.major == Major::Mn).into();
-        let aligned = (vector_bytes(&[data.addr(), pitch, per_segment, per_head]) == 16).into();
-        Operand { data, pitch, per_segment, per_head, jagged, mn_major, aligned }
-    });
     Stream::run(op, |stream| {
-        let matrices = bmm.offsets.segments() * bmm.heads;
-        let processors = stream.info().num_sms;
-        let (kernel, [splits, lanes, k_lanes], grid) =
-            if let Some(SmallConfig { splits, lanes, k_lanes }) = small_config(bmm, processors) {
-                let grid = Grid::covering(matrices * splits, THREADS as usize / lanes, THREADS);
-                (SMALL_PRODUCTS.with(&[bmm.dtype as u32]), [splits, lanes, k_lanes], grid)
-            } else {
-                let teams = matrices * bmm.n.div_ceil(TILE);
-                let splits = tiled_splits(bmm, teams, processors);
-                let mn_major = operands.each_ref().map(|it| it.mn_major);
-                let kernel = PRODUCTS.with(&[bmm.dtype as u32, mn_major[0], mn_major[1]]);
-                (kernel, [splits, 0, 0], Grid::covering(teams * splits, 1, THREADS))
-            };
-        let params = Params {
-            operands,
+        let mut params = BmmParams {
+            a: DeviceOperand::new(bmm.a, bmm.dtype),
+            b: DeviceOperand::new(bmm.b, bmm.dtype),
+            c: DeviceOperand::new(bmm.c, bmm.dtype),
             offsets: bmm.offsets.device(),
             checks: checks(op, stream),
-            rows: bmm.m,
-            columns: bmm.n,
-            terms: bmm.k,
+            m: bmm.m,
+            n: bmm.n,
+            k: bmm.k,
             heads: bmm.heads,
-            splits,
+            splits: 1,
             jagged_k: bmm.jagged_k.into(),
-            dtype: bmm.dtype as u32,
-            lanes: lanes as u32,
-            k_lanes: k_lanes as u32,
+            dtype: bmm.dtype,
+            lanes: 0,
+            k_lanes: 0,
         };
-        // SAFETY: the operands have room for the product's extents, and the kernel stays inside those and inside
-        // clamped segments. It uses wide accesses only on operands that are aligned for them.
-        unsafe { stream.launch_untyped(kernel, kernel.template.entries[0], grid, &params) }
+        let matrices = bmm.offsets.segments() * bmm.heads;
+        let num_sms = stream.info().num_sms;
+        let dtype = Some(bmm.dtype);
+        let blocks;
+        let entry = if let Some(config) = small_config(bmm, num_sms) {
+            params.splits = config.splits;
+            params.lanes = config.lanes as u32;
+            params.k_lanes = config.k_lanes as u32;
+            blocks = grid_stride_blocks(matrices * config.splits, THREADS as usize / config.lanes);
+            SmallBmmKernel { dtype }.small_bmm()
+        } else {
+            let strips = matrices * bmm.n.div_ceil(TILE);
+            params.splits = tiled_splits(bmm, strips, num_sms);
+            blocks = grid_stride_blocks(strips * params.splits, 1);
+            let a_mn_major = Some(bmm.a.major == Major::Mn);
+            let b_mn_major = Some(bmm.b.major == Major::Mn);
+            TiledBmmKernel { dtype, a_mn_major, b_mn_major }.tiled_bmm()
+        };
+        // SAFETY: the operands have room for the GEMM's extents, and the kernel stays inside those and inside
+        // clamped segments. It vectorizes accesses only on operands that are aligned for them.
+        unsafe { stream.launch(entry, blocks, &params) }
     })
 }

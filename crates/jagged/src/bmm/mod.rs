@@ -85,7 +85,8 @@ fn matrix<'a>(op: &Operator<'_>, name: &str, view: View<'a>, dtype: Option<DType
 /// ```
 /// use fbgemm_core::{Context, View};
 ///
-/// let (context, x) = (Context::cpu(), View::from(&[1.0f32, 2.0, 3.0]).reshape(&[3, 1])?);
+/// let context = Context::cpu();
+/// let x = View::from(&[1.0f32, 2.0, 3.0]).reshape(&[3, 1])?;
 /// let y = View::from(&[10.0f32, 100.0]).reshape(&[2, 1, 1])?;
 /// let product = fbgemm_jagged::product(&context, x, View::from(&[0, 2, 3]), y, usize::MAX)?;
 /// assert_eq!(context.to_vec::<f32>(&product)?, [10.0, 20.0, 300.0]);

@@ -6,19 +6,17 @@
 #include "mma.cuh"
 #include "operands.cuh"
 
-constexpr u32 THREADS = 128;
-constexpr u32 TILE = 64;
 constexpr u32 K_TILE_BYTES = 128;
 constexpr u32 TILE_BYTES = TILE * (K_TILE_BYTES + 16);
 
 // Rows are padded so that eight consecutive ones lie in different banks.
-DEVICE u32 tile_pitch(u32 type, bool mn_major) { return (mn_major ? TILE * size_of(type) : K_TILE_BYTES) + 16; }
+DEVICE u32 tile_pitch(u32 dtype, bool mn_major) { return (mn_major ? TILE * size_of(dtype) : K_TILE_BYTES) + 16; }
 
 // Starts to load `mn_extent` by `k_extent` elements, from (`mn`, `k`) on, into a shared tile, with zeros around them.
-DEVICE void load_tile(u8* tile, const Operand& operand, const u8* matrix, u32 type, bool mn_major, u64 mn,
+DEVICE void load_tile(u8* tile, const DeviceOperand& operand, const u8* matrix, u32 dtype, bool mn_major, u64 mn,
                       u32 mn_extent, u64 k, u32 k_extent) {
-    u32 size = size_of(type);
-    u32 pitch = tile_pitch(type, mn_major);
+    u32 size = size_of(dtype);
+    u32 pitch = tile_pitch(dtype, mn_major);
     u32 chunks = pitch / 16 - 1;
     u32 byte = thread_id() % chunks * 16;
     u32 row = thread_id() / chunks;
@@ -39,16 +37,16 @@ DEVICE void load_tile(u8* tile, const Operand& operand, const u8* matrix, u32 ty
 #pragma unroll
     for (u32 i = 0; i < COPIES_PER_THREAD; ++i) {
         Raw<8> raw =
-            load_vector<8>(from + i * step * operand.pitch, type, false, row + i * step < height ? bytes / size : 0);
+            load_vector<8>(from + i * step * operand.pitch, dtype, false, row + i * step < height ? bytes / size : 0);
         *(FourWords*)(to + i * step * pitch) = {raw.words[0], raw.words[1], raw.words[2], raw.words[3]};
     }
 }
 
 // The epilogue. Stores `height` by `width` elements through shared memory, so that the stores coalesce. Rows from
 // `rows` on are zero.
-DEVICE void store_tile(u8* staging, const WarpTile& accumulators, const Operand& c, u8* corner, u32 type, u32 rows,
-                       u32 height, u32 width) {
-    u32 size = size_of(type);
+DEVICE void store_tile(u8* staging, const WarpTile& accumulators, const DeviceOperand& c, u8* corner, u32 dtype,
+                       u32 rows, u32 height, u32 width) {
+    u32 size = size_of(dtype);
     u32 pitch = (TILE + 8) * size;
     u32 warp = thread_id() / 32;
 #pragma unroll
@@ -57,10 +55,10 @@ DEVICE void store_tile(u8* staging, const WarpTile& accumulators, const Operand&
         float low = row < rows ? accumulators.at[i / 4][i % 4][0] : 0;
         float high = row < rows ? accumulators.at[i / 4][i % 4][1] : 0;
         u8* to = staging + row * pitch + (warp % 2 * 32 + WarpTile::column(i % 4)) * size;
-        if (type == F32) {
+        if (dtype == F32) {
             *(TwoWords*)to = {as_bits(low), as_bits(high)};
         } else {
-            *(u32*)to = type == F16 ? to_f16_pair(low, high) : to_bf16_pair(low, high);
+            *(u32*)to = dtype == F16 ? to_f16_pair(low, high) : to_bf16_pair(low, high);
         }
     }
     sync_block();
@@ -73,11 +71,11 @@ DEVICE void store_tile(u8* staging, const WarpTile& accumulators, const Operand&
     sync_block();
 }
 
-UNTYPED_KERNEL(tiled_bmm, THREADS, 4, Bmm) {
+KERNEL(tiled_bmm, 4) {
     SHARED FourWords memory[4 * TILE_BYTES / 16];
     u8* tiles = (u8*)memory;
-    u32 type = chosen(TYPE, p.type);
-    u32 size = size_of(type);
+    u32 dtype = chosen(DTYPE, p.dtype);
+    u32 size = size_of(dtype);
     u32 k_tile = K_TILE_BYTES / size;
     u32 warp = thread_id() / 32;
     bool a_mn_major = chosen(A_MN_MAJOR, p.a.mn_major);
@@ -98,32 +96,32 @@ UNTYPED_KERNEL(tiled_bmm, THREADS, 4, Bmm) {
         u64 rows = p.jagged_k ? p.m : min(range.length, p.m);
         u64 k_len = p.jagged_k ? min(range.length, p.k) : p.k;
         u64 height = p.c.jagged ? range.length : p.m;
-        const u8* a_matrix = p.a.of(segment, range.start, head);
-        const u8* b_matrix = p.b.of(segment, range.start, head);
+        const u8* a_matrix = p.a.matrix(segment, range.start, head);
+        const u8* b_matrix = p.b.matrix(segment, range.start, head);
         u32 width = (u32)min(p.n - column, (u64)TILE);
 
         for (u64 row = split * TILE; row < height; row += p.splits * TILE) {
             u32 live = row < rows ? (u32)min(rows - row, (u64)TILE) : 0;
             auto load = [&](u64 k, u32 stage) {
                 u32 k_extent = (u32)min(k_len - k, (u64)k_tile);
-                load_tile(tiles + 2 * stage * TILE_BYTES, p.a, a_matrix, type, a_mn_major, row, live, k, k_extent);
-                load_tile(tiles + (2 * stage + 1) * TILE_BYTES, p.b, b_matrix, type, b_mn_major, column, width, k,
+                load_tile(tiles + 2 * stage * TILE_BYTES, p.a, a_matrix, dtype, a_mn_major, row, live, k, k_extent);
+                load_tile(tiles + (2 * stage + 1) * TILE_BYTES, p.b, b_matrix, dtype, b_mn_major, column, width, k,
                           k_extent);
             };
             WarpTile accumulators = {};
             auto multiply = [&](u64 k, u32 stage) {
-                SharedTile a = {tiles + 2 * stage * TILE_BYTES, tile_pitch(type, a_mn_major), a_mn_major};
-                SharedTile b = {a.data + TILE_BYTES, tile_pitch(type, b_mn_major), b_mn_major};
-                a.data = a.at(type, warp / 2 * 32, 0);
-                b.data = b.at(type, warp % 2 * 32, 0);
+                SharedTile a = {tiles + 2 * stage * TILE_BYTES, tile_pitch(dtype, a_mn_major), a_mn_major};
+                SharedTile b = {a.data + TILE_BYTES, tile_pitch(dtype, b_mn_major), b_mn_major};
+                a.data = a.at(dtype, warp / 2 * 32, 0);
+                b.data = b.at(dtype, warp % 2 * 32, 0);
                 u32 k_extent = warp / 2 * 32 < live && warp % 2 * 32 < width ? (u32)min(k_len - k, (u64)k_tile) : 0;
-                accumulators.multiply_add(type, a, b, k_extent, live - warp / 2 * 32);
+                accumulators.multiply_add(dtype, a, b, k_extent, live - warp / 2 * 32);
             };
             if (live) {
                 double_buffered_mainloop(k_len, k_tile, load, multiply);
             }
-            u8* corner = p.c.of(segment, range.start, head) + row * p.c.pitch + column * size;
-            store_tile(tiles, accumulators, p.c, corner, type, live, (u32)min(height - row, (u64)TILE), width);
+            u8* corner = p.c.matrix(segment, range.start, head) + row * p.c.pitch + column * size;
+            store_tile(tiles, accumulators, p.c, corner, dtype, live, (u32)min(height - row, (u64)TILE), width);
         }
     }
 }

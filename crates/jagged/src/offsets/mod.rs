@@ -2,8 +2,14 @@
 
 use fbgemm_core::{Result, View};
 use fbgemm_segments::check::{self, Violation};
-use fbgemm_segments::{HostInts, Ints, Operator, offsets_of};
+use fbgemm_segments::{HostInts, Ints, Operator, offsets_of, rows_of};
 use std::ops::Range;
+
+/// The rows of the values `name`, which must be on the operator's device.
+pub(crate) fn row_count(op: &Operator<'_>, name: &str, values: &View<'_>) -> Result<usize> {
+    let (rows, _) = rows_of(op, name, values)?;
+    Ok(rows)
+}
 
 /// Unchecked offsets with a closing one, which must never fall and be from 0 to `rows`.
 pub(crate) struct Offsets<'a> {
@@ -46,14 +52,18 @@ impl<'a> Offsets<'a> {
     }
 }
 
-/// `Offsets` of `offsets.cuh`.
+#[cfg(feature = "gpu")]
+fbgemm_codegen::header!("offsets.cuh", types(DeviceOffsets));
+
+/// [`Offsets`] as a kernel's parameter.
 #[cfg(feature = "gpu")]
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, fbgemm_codegen::DeviceType)]
 pub(crate) struct DeviceOffsets {
     list: fbgemm_segments::DeviceInts,
     segments: usize,
     rows: usize,
+    /// Whether `rows` is the argument `rows_name`, which is then at fault if it is too small.
     hinted: u32,
     rows_name: u32,
 }

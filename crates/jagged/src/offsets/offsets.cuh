@@ -3,7 +3,7 @@
 // A kernel checks them once and otherwise reads them clamped. Whatever they are, the segments and the rows outside
 // them cover every row, so that a result is written in full.
 #pragma once
-#include "checks.cuh"
+#include "segments/checks.cuh"
 #include "units.cuh"
 
 // Splits a linear index: returns `number % base`, and leaves `number / base` in `number`.
@@ -19,14 +19,8 @@ struct Range {
     u64 length;
 };
 
-// `Offsets::device()`.
-struct Offsets {
-    Ints list;
-    u64 segments;
-    u64 rows;
-    // Whether `rows` is the argument `rows_name`, which is then at fault if it is too small.
-    u32 hinted;
-    u32 rows_name;
+struct DeviceOffsets {
+    FIELDS(DeviceOffsets);
 
     DEVICE u64 start(u64 segment) const { return clamp<i64>(list[segment], 0, (i64)rows); }
 

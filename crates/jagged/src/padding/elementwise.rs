@@ -1,14 +1,14 @@
 //! Sums and products of a jagged tensor and padded ones.
 
 use super::{Operation, Padding, levels, pad, padded_shape, split_shape, unpad};
-use crate::offsets::Offsets;
+use crate::offsets::{Offsets, row_count};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Error, Result, Tensor, View};
-use fbgemm_segments::{Operator, rows_of};
+use fbgemm_segments::Operator;
 
 /// The levels of a jagged tensor, after checking that the padded tensors `y` have one shape that fits it, and its type.
 fn operands<'a>(op: &Operator<'_>, values: View<'_>, offsets: &[View<'a>], y: &[View<'_>]) -> Result<Vec<Offsets<'a>>> {
-    let levels = levels(op, "x_offsets", offsets, rows_of(op, "x_values", &values)?.0)?;
+    let levels = levels(op, "x_offsets", offsets, row_count(op, "x_values", &values)?)?;
     validate::dtype("x_values", &values, fbgemm_simd::NUMBERS)?;
     let shape = padded_shape(&levels, split_shape(op, "y", &y[0], &levels)?.max_lengths, &values.shape()[1..]);
     for dense in y {

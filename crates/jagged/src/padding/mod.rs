@@ -13,20 +13,23 @@ pub use elementwise::{add_padded, add_to_padded, multiply_padded};
 pub use filler::Padding;
 pub use pack::{pack_keyed_segments, pack_segments, presence_mask, unpack_segments};
 
-use crate::offsets::Offsets;
+use crate::offsets::{Offsets, row_count};
 use fbgemm_core::internal::backend::MAX_RANK;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
-use fbgemm_segments::{Operator, check, rows_of};
+use fbgemm_segments::{Operator, check};
 
 const MAX_LEVELS: usize = MAX_RANK - 1;
 
-/// `padding.cu` knows these by number.
+/// What is done with a row and its counterpart in the padded form.
+#[repr(u32)]
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 enum Operation {
     Copy,
     Add,
+    /// Adds the rows of two padded tensors.
     AddTwo,
     Multiply,
 }
@@ -152,7 +155,9 @@ fn unpad(
 /// ```
 /// use fbgemm_core::{Context, View};
 ///
-/// let (context, values, offsets) = (Context::cpu(), View::from(&[1, 2, 3, 4]), View::from(&[0, 3, 3, 4]));
+/// let context = Context::cpu();
+/// let values = View::from(&[1, 2, 3, 4]);
+/// let offsets = View::from(&[0, 3, 3, 4]);
 /// let padded = fbgemm_jagged::to_padded(&context, values, &[offsets], &[2], (-1).into())?;
 /// assert_eq!(context.to_vec::<i32>(&padded)?, [1, 2, -1, -1, 4, -1]);
 /// # Ok::<(), fbgemm_core::Error>(())
@@ -167,7 +172,7 @@ pub fn to_padded<'a>(
 ) -> Result<Tensor> {
     let values = values.into();
     Operator::run(context, "jagged_to_padded_dense", |op| {
-        let levels = levels(op, "offsets", offsets, rows_of(op, "values", &values)?.0)?;
+        let levels = levels(op, "offsets", offsets, row_count(op, "values", &values)?)?;
         if max_lengths.len() != levels.len() {
             let sentence = format_args!(
                 "`max_lengths` must have one entry for each of the {} `offsets`, but is {max_lengths:?}",

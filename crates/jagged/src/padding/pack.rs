@@ -1,10 +1,10 @@
 //! Padding of segments that are given by their lengths.
 
 use super::{Operation, Padding, pad, unpad};
-use crate::offsets::Offsets;
+use crate::offsets::{Offsets, row_count};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Error, Result, Tensor, View};
-use fbgemm_segments::{Operator, rows_of};
+use fbgemm_segments::Operator;
 
 /// As [`to_padded`](super::to_padded), for one level that is given by its lengths.
 ///
@@ -30,7 +30,7 @@ pub fn pack_segments<'a>(
     let t_in = t_in.into();
     let lengths = lengths.into();
     Operator::run(context, "pack_segments", |op| {
-        let offsets = Offsets::of_lengths(op, lengths, rows_of(op, "t_in", &t_in)?.0)?;
+        let offsets = Offsets::of_lengths(op, lengths, row_count(op, "t_in", &t_in)?)?;
         pad(op, &[offsets], &[max_length], Some(t_in), None, padding_value)
     })
 }
@@ -113,7 +113,7 @@ pub fn pack_keyed_segments<'a>(
     let values = values.into();
     let lengths = lengths.into();
     Operator::run(context, "stacked_jagged_to_dense", |op| {
-        let (rows, _) = rows_of(op, "values", &values)?;
+        let rows = row_count(op, "values", &values)?;
         let [keys, batch] = validate::axes("lengths", &lengths)?;
         if max_lengths_per_key.len() != keys {
             let sentence = format_args!(

@@ -5,38 +5,14 @@
 // form that holds one segment of the last level.
 #include "offsets.cuh"
 
-constexpr u32 THREADS = 256;
-constexpr u32 IN_FLIGHT = VECTOR_BYTES == 4 || VECTOR_BYTES == 8 ? 8 : 4;
-constexpr u32 MAX_LEVELS = 7;
-// The numbers of `Operation`. What is none of these adds one tensor.
-constexpr u32 COPY = 0;
-constexpr u32 ADD_TWO = 2;
-constexpr u32 MULTIPLY = 3;
 constexpr u64 NO_INDEX = ~0ull;
 
-struct Padding {
-    Checks checks;
-    Offsets levels[MAX_LEVELS];
-    u64 max_lengths[MAX_LEVELS];
-    // Padding without `values` writes ones, as bytes.
-    const u8* values;
-    const u8* dense[2];
-    u8* result;
-    u64 filler;
-    // In vectors: the result, a row, and a slot.
-    u64 count;
-    u64 width;
-    u64 slot;
-    u32 depth;
-    u32 vector_bytes;
-    u32 operation;
-    u32 type;
-};
+STRUCT(PaddingParams);
 
 // Only the general variant takes nested offsets.
-DEVICE u32 depth_of(const Padding& p) { return VECTOR_BYTES == AT_RUN_TIME ? p.depth : 1; }
+DEVICE u32 depth_of(const PaddingParams& p) { return VECTOR_BYTES == AT_RUN_TIME ? p.depth : 1; }
 
-DEVICE void check_levels(const Padding& p) {
+DEVICE void check_levels(const PaddingParams& p) {
     for (u32 level = 0; level < depth_of(p); ++level) {
         p.levels[level].check(p.checks, THREADS);
     }
@@ -47,7 +23,7 @@ DEVICE u64 first_vector() { return (grid_thread(THREADS) - lane_id()) * IN_FLIGH
 DEVICE u64 grid_stride() { return grid_size(THREADS) * IN_FLIGHT; }
 
 // The rows that belong in a slot.
-DEVICE Range rows_in(const Padding& p, u64 slot) {
+DEVICE Range rows_in(const PaddingParams& p, u64 slot) {
     u64 slots_below = 1;
     for (u32 level = 0; level + 1 < depth_of(p); ++level) {
         slots_below *= p.max_lengths[level];
@@ -66,11 +42,11 @@ DEVICE Range rows_in(const Padding& p, u64 slot) {
     return range;
 }
 
-UNTYPED_KERNEL(jagged_pad, THREADS, 4, Padding) {
+KERNEL(jagged_pad, 4) {
     check_levels(p);
     u32 vector_bytes = chosen(VECTOR_BYTES, p.vector_bytes);
-    u32 type = chosen(TYPE, p.type);
-    bool add = chosen(OPERATION, p.operation) != COPY;
+    u32 dtype = chosen(DTYPE, p.dtype);
+    bool add = chosen(OPERATION, p.operation) != Operation::Copy;
     Unit filler = {{(u32)p.filler, (u32)(p.filler >> 32), (u32)p.filler, (u32)(p.filler >> 32)}};
     for (u64 first = first_vector(); first < p.count; first += grid_stride()) {
         u64 sources[IN_FLIGHT];
@@ -80,12 +56,12 @@ UNTYPED_KERNEL(jagged_pad, THREADS, 4, Padding) {
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
             u64 at = min(first + i * WARP, p.count - 1);
             u64 slot = at;
-            u64 inside = pop_digit(slot, p.slot);
+            u64 inside = pop_digit(slot, p.slot_vectors);
             if (add) {
                 others[i] = load_unit(p.dense[0] + at * vector_bytes, vector_bytes);
             }
             Range range = rows_in(p, slot);
-            sources[i] = inside < range.length * p.width ? range.start * p.width + inside : NO_INDEX;
+            sources[i] = inside < range.length * p.row_vectors ? range.start * p.row_vectors + inside : NO_INDEX;
         }
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
@@ -99,7 +75,7 @@ UNTYPED_KERNEL(jagged_pad, THREADS, 4, Padding) {
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
             if (add) {
-                values[i] = combine_units(type, false, values[i], others[i]);
+                values[i] = combine_units(dtype, false, values[i], others[i]);
             }
             if (first + i * WARP < p.count) {
                 store_unit(p.result + (first + i * WARP) * vector_bytes, vector_bytes, values[i]);
@@ -109,7 +85,7 @@ UNTYPED_KERNEL(jagged_pad, THREADS, 4, Padding) {
 }
 
 // The last of the `count` segments from `low` on that starts by `at`, where a row counts `scale`; else `low`.
-DEVICE u64 segment_at(const Offsets& offsets, u64 low, u64 count, u64 scale, u64 at) {
+DEVICE u64 segment_at(const DeviceOffsets& offsets, u64 low, u64 count, u64 scale, u64 at) {
     while (count > 1) {
         u64 half = count / 2;
         if (offsets.list[low + half] * scale <= at) {
@@ -121,7 +97,7 @@ DEVICE u64 segment_at(const Offsets& offsets, u64 low, u64 count, u64 scale, u64
 }
 
 // The slot of a segment of the last level, if it has one.
-DEVICE u64 slot_of(const Padding& p, u64 segment) {
+DEVICE u64 slot_of(const PaddingParams& p, u64 segment) {
     u64 slot = 0;
     u64 slots_below = 1;
     for (u32 level = depth_of(p) - 1; level-- > 0;) {
@@ -140,18 +116,18 @@ DEVICE u64 slot_of(const Padding& p, u64 segment) {
     return slot + segment * slots_below;
 }
 
-UNTYPED_KERNEL(jagged_unpad, THREADS, 4, Padding) {
+KERNEL(jagged_unpad, 4) {
     check_levels(p);
     u32 vector_bytes = chosen(VECTOR_BYTES, p.vector_bytes);
-    u32 type = chosen(TYPE, p.type);
+    u32 dtype = chosen(DTYPE, p.dtype);
     u32 operation = chosen(OPERATION, p.operation);
-    const Offsets& offsets = p.levels[depth_of(p) - 1];
+    const DeviceOffsets& offsets = p.levels[depth_of(p) - 1];
     for (u64 first = first_vector(); first < p.count; first += grid_stride()) {
         Unit values[IN_FLIGHT];
         Unit others[2][IN_FLIGHT] = {};
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
-            if (operation != COPY) {
+            if (operation != Operation::Copy) {
                 values[i] = load_unit(p.values + min(first + i * WARP, p.count - 1) * vector_bytes, vector_bytes);
             }
         }
@@ -170,36 +146,36 @@ UNTYPED_KERNEL(jagged_unpad, THREADS, 4, Padding) {
             if (at >= end && at < p.count && offsets.segments > 0) {
                 // After the first, the next segment is most likely near: a galloping search.
                 u64 gallop = i == 0 ? offsets.segments : 2;
-                while (segment + gallop < offsets.segments && offsets.list[segment + gallop] * p.width <= at) {
+                while (segment + gallop < offsets.segments && offsets.list[segment + gallop] * p.row_vectors <= at) {
                     segment += gallop;
                     gallop *= 2;
                 }
-                segment = segment_at(offsets, segment, min(gallop, offsets.segments - segment), p.width, at);
+                segment = segment_at(offsets, segment, min(gallop, offsets.segments - segment), p.row_vectors, at);
                 Range range = offsets[segment];
                 u64 slot = slot_of(p, segment);
-                begin = range.start * p.width;
-                end = begin + range.length * p.width;
-                kept = slot == NO_INDEX ? 0 : min(end - begin, p.slot);
-                source = slot * p.slot;
+                begin = range.start * p.row_vectors;
+                end = begin + range.length * p.row_vectors;
+                kept = slot == NO_INDEX ? 0 : min(end - begin, p.slot_vectors);
+                source = slot * p.slot_vectors;
             }
             if (at - begin >= kept) {
                 continue;
             }
             found |= 1 << i;
             others[0][i] = load_unit(p.dense[0] + (source + at - begin) * vector_bytes, vector_bytes);
-            if (operation == ADD_TWO) {
+            if (operation == Operation::AddTwo) {
                 others[1][i] = load_unit(p.dense[1] + (source + at - begin) * vector_bytes, vector_bytes);
             }
         }
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
-            if (operation == COPY || (operation == MULTIPLY && !(found >> i & 1))) {
+            if (operation == Operation::Copy || (operation == Operation::Multiply && !(found >> i & 1))) {
                 values[i] = others[0][i];
             } else if (found >> i & 1) {
-                values[i] = combine_units(type, operation == MULTIPLY, values[i], others[0][i]);
+                values[i] = combine_units(dtype, operation == Operation::Multiply, values[i], others[0][i]);
             }
-            if (operation == ADD_TWO && found >> i & 1) {
-                values[i] = combine_units(type, false, values[i], others[1][i]);
+            if (operation == Operation::AddTwo && found >> i & 1) {
+                values[i] = combine_units(dtype, false, values[i], others[1][i]);
             }
             if (first + i * WARP < p.count) {
                 store_unit(p.result + (first + i * WARP) * vector_bytes, vector_bytes, values[i]);

@@ -2,9 +2,10 @@
 
 use super::{Selected, gradient_rows};
 use crate::lists::*;
+use crate::offsets::row_count;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::{Context, Error, Result, Tensor, View};
-use fbgemm_segments::{Ints, Operator, Segments, Selection, Starts, rows_of};
+use fbgemm_segments::{Ints, Operator, Segments, Selection, Starts};
 
 /// Some samples of a jagged tensor that has `batch_size` segments for each key, one key after another.
 #[derive(Clone, Copy, Debug)]
@@ -93,9 +94,9 @@ pub fn select_keyed<'a>(
 ) -> Result<Selected> {
     let values = values.into();
     Operator::run(context, "keyed_jagged_index_select_dim1", |op| {
-        let (rows, _) = rows_of(op, "values", &values)?;
+        let rows = row_count(op, "values", &values)?;
         if let Some(weights) = weights
-            && rows_of(op, "weights", &weights)?.0 != rows
+            && row_count(op, "weights", &weights)? != rows
         {
             let sentence =
                 format_args!("`weights` must have the {rows} rows of `values`, but has shape {:?}", weights.shape());

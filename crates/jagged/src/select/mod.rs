@@ -7,9 +7,10 @@ pub use keyed::{KeyedSelection, select_keyed, select_keyed_backward};
 pub use parts::{select_masked, slice, slice_backward};
 
 use crate::lists::*;
+use crate::offsets::row_count;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::{Context, Result, Tensor, View};
-use fbgemm_segments::{Ints, Operator, Segments, Selection, Size, Starts, check, rows_of};
+use fbgemm_segments::{Ints, Operator, Segments, Selection, Size, Starts, check};
 
 /// A jagged tensor that was chosen from another.
 #[derive(Debug)]
@@ -25,7 +26,7 @@ pub struct Selected {
 
 /// The rows of a gradient, which must be those of its segments.
 fn gradient_rows(op: &Operator<'_>, gradient: &View<'_>) -> Result<Size> {
-    Ok(Size { name: "gradient.shape[0]", value: rows_of(op, "gradient", gradient)?.0 })
+    Ok(Size { name: "gradient.shape[0]", value: row_count(op, "gradient", gradient)? })
 }
 
 /// The segments that `indices` name, in that order, of a jagged tensor of any type.
@@ -38,7 +39,9 @@ fn gradient_rows(op: &Operator<'_>, gradient: &View<'_>) -> Result<Size> {
 /// ```
 /// use fbgemm_core::{Context, View};
 ///
-/// let (context, values, lengths) = (Context::cpu(), View::from(&[1, 2, 3, 4]), View::from(&[3, 0, 1]));
+/// let context = Context::cpu();
+/// let values = View::from(&[1, 2, 3, 4]);
+/// let lengths = View::from(&[3, 0, 1]);
 /// let chosen = fbgemm_jagged::select(&context, values, lengths, View::from(&[2, 0, 2]), None)?;
 /// assert_eq!(context.to_vec::<i32>(&chosen.values)?, [4, 1, 2, 3, 4]);
 /// assert_eq!(context.to_vec::<i32>(&chosen.lengths)?, [1, 3, 1]);
@@ -58,7 +61,7 @@ pub fn select<'a>(
     Operator::run(context, "jagged_index_select", |op| {
         let lengths = Ints::vector(op, "lengths", lengths)?;
         let indices = Ints::vector(op, "indices", indices)?;
-        let selection = Selection::new(op, &lengths, &indices, rows_of(op, "values", &values)?.0)?;
+        let selection = Selection::new(op, &lengths, &indices, row_count(op, "values", &values)?)?;
         let rows = selection.rows(op, "num_dense_output_rows", total_length)?;
         let values = selection.segments(rows).copy(op, "values", values)?;
         Ok(Selected { values, lengths: selection.lengths, weights: None })
@@ -122,7 +125,7 @@ pub fn select_by_ends<'a>(
         let indices = Ints::vector(op, "indices", indices)?;
         let ends = Ints::vector(op, "input_offsets", input_offsets)?;
         let new_ends = Ints::vector(op, "output_offsets", output_offsets)?;
-        let (rows, _) = rows_of(op, "values", &values)?;
+        let rows = row_count(op, "values", &values)?;
         new_ends.require_len(indices.len())?;
         let [starts, offsets] = on_device!(starts_of_ends(op, &indices, &ends, &new_ends, rows))?;
         let starts = Ints::owned(op, ends.name(), starts)?;

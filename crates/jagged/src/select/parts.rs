@@ -2,10 +2,11 @@
 
 use super::{Selected, gradient_rows};
 use crate::lists::*;
+use crate::offsets::row_count;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Result, Tensor, View};
-use fbgemm_segments::{Ints, Operator, ScanKind, Segments, Starts, check, cumsum, gather, offsets_of, rows_of};
+use fbgemm_segments::{Ints, Operator, ScanKind, Segments, Starts, check, cumsum, gather, offsets_of};
 
 /// What errors call the operator and its arguments.
 struct Names {
@@ -82,7 +83,7 @@ pub fn slice<'a>(
     let x_lengths = x_lengths.into();
     let Names { operator, values: name, .. } = Names::of(start);
     Operator::run(context, operator, |op| {
-        let (rows, _) = rows_of(op, name, &x_values)?;
+        let rows = row_count(op, name, &x_values)?;
         let Slices { starts, offsets, lengths } = Slices::new(op, x_lengths, start, slice_length, rows)?;
         let segments = Segments::new(&offsets, check::total(op, &offsets, name, None)?, Starts::At(&starts));
         Ok(Selected { values: segments.copy(op, name, x_values)?, lengths, weights: None })
@@ -146,7 +147,7 @@ pub fn select_masked<'a>(
     let lengths = lengths.into();
     let mask = mask.into();
     Operator::run(context, "masked_select_jagged_1d", |op| {
-        let (rows, _) = rows_of(op, "values", &values)?;
+        let rows = row_count(op, "values", &values)?;
         let lengths = Ints::vector(op, "lengths", lengths)?;
         validate::vector("mask", &mask, &[DType::Bool, DType::U8], op)?;
         validate::len("mask", &mask, rows)?;

@@ -1,17 +1,31 @@
 //! Launches `softmax.cu`.
 
 use super::Job;
-use crate::kernels::SOFTMAX;
 use crate::offsets::DeviceOffsets;
-use fbgemm_core::Result;
-use fbgemm_gpu::{Grid, Stream};
+use fbgemm_codegen::{DeviceType, Kernel};
+use fbgemm_core::{DType, Result};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
 use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{Operator, vector_bytes};
 
 const THREADS: u32 = 128;
 
+#[derive(Kernel)]
+#[kernel(file = "softmax.cu", constants(THREADS))]
+#[entry(jagged_softmax(SoftmaxParams), threads = THREADS)]
+struct SoftmaxKernel {
+    #[constant(tested = [DType::F32, DType::BF16])]
+    dtype: Option<DType>,
+    backward: Option<bool>,
+    /// Rows start on multiples of 16 bytes, and a thread takes 16 bytes of each.
+    #[constant(tested = [true], general = false)]
+    vectorized: bool,
+}
+
 #[repr(C)]
-struct Params {
+#[derive(DeviceType)]
+struct SoftmaxParams {
+    /// In the backward pass, the forward result.
     values: *const u8,
     gradient: *const u8,
     result: *mut u8,
@@ -19,36 +33,46 @@ struct Params {
     checks: Checks,
     width: usize,
     max_length: usize,
-    across: u32,
+    team_width: u32,
     team: u32,
-    dtype: u32,
+    dtype: DType,
     backward: u32,
 }
 
-/// The threads side by side and in all that take a strip of a segment, for rows of `runs` threads' columns.
-fn team(runs: usize, wide: bool, job: &Job<'_>, processors: usize) -> (usize, usize) {
-    let segments = job.offsets.segments().max(1);
-    let length = job.offsets.rows.div_ceil(segments).min(job.max_length);
-    let mut across = runs.next_power_of_two().min(if wide { 16 } else { 32 });
-    // Few long segments are cut into narrow strips, down to the 32 bytes that memory moves at once.
-    while across > if wide { 2 } else { 8 } && segments * runs.div_ceil(across) < 4 * processors && length > 256 {
-        across /= 2;
+/// The threads that take a strip of a segment. Both numbers are powers of two.
+struct Team {
+    /// Those that share a row.
+    width: usize,
+    /// All of them: the block or at most 32 lanes, and at least `width`.
+    threads: usize,
+}
+
+impl Team {
+    fn choose(job: &Job<'_>, row_vectors: usize, vectorized: bool, num_sms: usize) -> Self {
+        let segments = job.offsets.segments().max(1);
+        let mean_length = job.offsets.rows.div_ceil(segments).min(job.max_length);
+        let mut width = row_vectors.next_power_of_two().min(if vectorized { 16 } else { 32 });
+        // Few long segments are cut into narrow strips, down to one 32-byte sector.
+        let min_width = if vectorized { 2 } else { 8 };
+        while width > min_width && segments * row_vectors.div_ceil(width) < 4 * num_sms && mean_length > 256 {
+            width /= 2;
+        }
+        // With fewer than about eight rows for each thread, the reduction would be most of the work.
+        let threads = width * mean_length.div_ceil(8).next_power_of_two();
+        Self { width, threads: if threads < THREADS as usize { threads.min(32) } else { THREADS as usize } }
     }
-    // With fewer than about eight rows for each thread, combining their sums would be most of the work.
-    let team = across * length.div_ceil(8).next_power_of_two();
-    (across, if team < THREADS as usize { team.min(32) } else { THREADS as usize })
 }
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     let values = job.values.as_ptr();
     let gradient = job.gradient.unwrap_or(job.values).as_ptr();
     let dtype = job.values.dtype();
-    let wide = vector_bytes(&[job.width * dtype.size(), values.addr(), gradient.addr()]) == 16;
-    let runs = if wide { job.width * dtype.size() / 16 } else { job.width };
-    let backward = job.gradient.is_some().into();
+    let vectorized = vector_bytes(&[job.width * dtype.size(), values.addr(), gradient.addr()]) == 16;
+    let row_vectors = if vectorized { job.width * dtype.size() / 16 } else { job.width };
+    let backward = job.gradient.is_some();
     Stream::run(op, |stream| {
-        let (across, team) = team(runs, wide, job, stream.info().num_sms);
-        let params = Params {
+        let team = Team::choose(job, row_vectors, vectorized, stream.info().num_sms);
+        let params = SoftmaxParams {
             values,
             gradient,
             result: job.result.data(),
@@ -56,17 +80,17 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             checks: checks(op, stream),
             width: job.width,
             max_length: job.max_length,
-            across: across as u32,
-            team: team as u32,
-            dtype: dtype as u32,
-            backward,
+            team_width: team.width as u32,
+            team: team.threads as u32,
+            dtype,
+            backward: backward.into(),
         };
-        let threads = (job.offsets.segments() * runs.div_ceil(across) * team).max(job.values.len() / 1024);
-        let kernel = SOFTMAX.with(&[dtype as u32, backward, wide.into()]);
+        let threads =
+            (job.offsets.segments() * row_vectors.div_ceil(team.width) * team.threads).max(job.values.len() / 1024);
+        let kernel = SoftmaxKernel { dtype: Some(dtype), backward: Some(backward), vectorized };
+        let blocks = grid_stride_blocks(threads, THREADS as usize);
         // SAFETY: all three tensors have the offsets' rows, and the kernel stays inside clamped segments. Only the
-        // wide variant needs alignment.
-        unsafe {
-            stream.launch_untyped(kernel, "jagged_softmax", Grid::covering(threads, THREADS as usize, THREADS), &params)
-        }
+        // vectorized variant needs alignment.
+        unsafe { stream.launch(kernel.jagged_softmax(), blocks, &params) }
     })
 }

@@ -32,7 +32,9 @@ struct Job<'a> {
 /// ```
 /// use fbgemm_core::{Context, View};
 ///
-/// let (context, scores, offsets) = (Context::cpu(), View::from(&[3.0f32, 3.0, -7.0]), View::from(&[0, 2, 3]));
+/// let context = Context::cpu();
+/// let scores = View::from(&[3.0f32, 3.0, -7.0]);
+/// let offsets = View::from(&[0, 2, 3]);
 /// let weights = fbgemm_jagged::softmax(&context, scores, offsets, usize::MAX)?;
 /// assert_eq!(context.to_vec::<f32>(&weights)?, [0.5, 0.5, 1.0]);
 /// # Ok::<(), fbgemm_core::Error>(())

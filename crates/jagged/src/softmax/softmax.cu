@@ -6,34 +6,19 @@
 #include "offsets.cuh"
 #include "vectors.cuh"
 
-constexpr u32 THREADS = 128;
 constexpr u32 IN_FLIGHT = 4;
-// The columns of a thread. VECTORIZED promises that rows start on multiples of 16 bytes.
-constexpr u32 VECTOR = !VECTORIZED ? 1 : TYPE == F32 ? 4 : 8;
+// The columns of a thread.
+constexpr u32 VECTOR = !VECTORIZED ? 1 : DTYPE == F32 ? 4 : 8;
 // The elements of a load, of which a scalar variant uses one.
 constexpr u32 LOADED = VECTORIZED ? VECTOR : 4;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LOWEST = -3.40282347e38f;
 
-struct Softmax {
-    // Backward, `values` is the forward result.
-    const u8* values;
-    const u8* gradient;
-    u8* result;
-    Offsets offsets;
-    Checks checks;
-    u64 width;
-    u64 max_length;
-    // Powers of two. A team is the block or at most 32 lanes, and at least `team_width`.
-    u32 team_width;
-    u32 team;
-    u32 type;
-    u32 backward;
-};
+STRUCT(SoftmaxParams);
 
 // Combines the values of the team's threads that have the same columns. The whole block calls this.
 template <class Combine>
-DEVICE void reduce(const Softmax& p, float (&values)[VECTOR], float (&warp_partials)[THREADS / 32][VECTOR][32],
+DEVICE void reduce(const SoftmaxParams& p, float (&values)[VECTOR], float (&warp_partials)[THREADS / 32][VECTOR][32],
                    Combine combine) {
     for (u32 distance = p.team_width; distance < min(p.team, 32u); distance *= 2) {
 #pragma unroll
@@ -61,7 +46,7 @@ DEVICE void reduce(const Softmax& p, float (&values)[VECTOR], float (&warp_parti
 }
 
 // Loads those of IN_FLIGHT rows that are among the first `count`. The others get the word `filler`.
-DEVICE void load_rows(Raw<LOADED> (&rows)[IN_FLIGHT], const u8* from, i64 step, u64 count, u32 type, u32 filler) {
+DEVICE void load_rows(Raw<LOADED> (&rows)[IN_FLIGHT], const u8* from, i64 step, u64 count, u32 dtype, u32 filler) {
 #pragma unroll
     for (u32 r = 0; r < IN_FLIGHT; ++r) {
 #pragma unroll
@@ -69,7 +54,7 @@ DEVICE void load_rows(Raw<LOADED> (&rows)[IN_FLIGHT], const u8* from, i64 step, 
             rows[r].words[i] = filler;
         }
         if (r < count) {
-            rows[r] = load_vector<LOADED>(from + r * step, type, VECTORIZED, VECTOR);
+            rows[r] = load_vector<LOADED>(from + r * step, dtype, VECTORIZED, VECTOR);
         }
     }
 }
@@ -77,12 +62,12 @@ DEVICE void load_rows(Raw<LOADED> (&rows)[IN_FLIGHT], const u8* from, i64 step, 
 // `maximum` is never minus infinity, so that such a value gives zero.
 DEVICE float weight(float value, float maximum) { return fast_exp2((value - maximum) * LOG2_E); }
 
-UNTYPED_KERNEL(jagged_softmax, THREADS, 6, Softmax) {
+KERNEL(jagged_softmax, 6) {
     SHARED float warp_partials[THREADS / 32][VECTOR][32];
-    u32 type = chosen(TYPE, p.type);
-    u32 size = size_of(type);
+    u32 dtype = chosen(DTYPE, p.dtype);
+    u32 size = size_of(dtype);
     bool backward = chosen(BACKWARD, p.backward);
-    u32 minus_infinity = type == F32 ? 0xFF800000 : type == F16 ? 0xFC00FC00 : 0xFF80FF80;
+    u32 minus_infinity = dtype == F32 ? 0xFF800000 : dtype == F16 ? 0xFC00FC00 : 0xFF80FF80;
     u64 pitch = p.width * size;
     u64 strips = (p.width + p.team_width * VECTOR - 1) / (p.team_width * VECTOR);
     u64 items = p.offsets.segments * strips;
@@ -114,9 +99,9 @@ UNTYPED_KERNEL(jagged_softmax, THREADS, 6, Softmax) {
             sum[i] = 0;
         }
         for (u64 row = 0; row < live; row += IN_FLIGHT) {
-            load_rows(x, p.values + at + row * step, step, live - row, type, backward ? 0 : minus_infinity);
+            load_rows(x, p.values + at + row * step, step, live - row, dtype, backward ? 0 : minus_infinity);
             if (backward) {
-                load_rows(g, p.gradient + at + row * step, step, live - row, type, 0);
+                load_rows(g, p.gradient + at + row * step, step, live - row, dtype, 0);
             }
 #pragma unroll
             for (u32 i = 0; i < VECTOR; ++i) {
@@ -124,14 +109,14 @@ UNTYPED_KERNEL(jagged_softmax, THREADS, 6, Softmax) {
                     float before = maximum[i];
 #pragma unroll
                     for (u32 r = 0; r < IN_FLIGHT; ++r) {
-                        maximum[i] = fmax(maximum[i], x[r].get(type, i));
+                        maximum[i] = fmax(maximum[i], x[r].get(dtype, i));
                     }
                     sum[i] *= weight(before, maximum[i]);
                 }
 #pragma unroll
                 for (u32 r = 0; r < IN_FLIGHT; ++r) {
-                    sum[i] = backward ? fma(x[r].get(type, i), g[r].get(type, i), sum[i])
-                                      : sum[i] + weight(x[r].get(type, i), maximum[i]);
+                    sum[i] = backward ? fma(x[r].get(dtype, i), g[r].get(dtype, i), sum[i])
+                                      : sum[i] + weight(x[r].get(dtype, i), maximum[i]);
                 }
             }
         }
@@ -156,9 +141,9 @@ UNTYPED_KERNEL(jagged_softmax, THREADS, 6, Softmax) {
 
         for (u64 left = live; left > 0; left -= min(left, (u64)IN_FLIGHT)) {
             u64 last = at + (left - 1) * step;
-            load_rows(x, p.values + last, -step, left, type, 0);
+            load_rows(x, p.values + last, -step, left, dtype, 0);
             if (backward) {
-                load_rows(g, p.gradient + last, -step, left, type, 0);
+                load_rows(g, p.gradient + last, -step, left, dtype, 0);
             }
 #pragma unroll
             for (u32 r = 0; r < IN_FLIGHT; ++r) {
@@ -168,14 +153,14 @@ UNTYPED_KERNEL(jagged_softmax, THREADS, 6, Softmax) {
                 Floats<LOADED> result = {};
 #pragma unroll
                 for (u32 i = 0; i < VECTOR; ++i) {
-                    result[i] = backward ? x[r].get(type, i) * (g[r].get(type, i) - sum[i])
-                                         : weight(x[r].get(type, i), maximum[i]) * sum[i];
+                    result[i] = backward ? x[r].get(dtype, i) * (g[r].get(dtype, i) - sum[i])
+                                         : weight(x[r].get(dtype, i), maximum[i]) * sum[i];
                 }
-                store_vector(p.result + last - r * step, type, VECTORIZED, VECTOR, result);
+                store_vector(p.result + last - r * step, dtype, VECTORIZED, VECTOR, result);
             }
         }
         for (u64 row = live; row < rows; ++row) {
-            store_vector(p.result + at + row * step, type, VECTORIZED, VECTOR, Floats<LOADED>{});
+            store_vector(p.result + at + row * step, dtype, VECTORIZED, VECTOR, Floats<LOADED>{});
         }
     }
 }

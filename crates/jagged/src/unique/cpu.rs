@@ -5,7 +5,7 @@ use crate::lists::cpu::list;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::lists;
 use fbgemm_core::internal::sort::sort_keys;
-use fbgemm_core::{DType, Result, Tensor};
+use fbgemm_core::{DType, Result};
 use fbgemm_segments::{HostInts, Operator};
 use std::ops::Range;
 use std::sync::OnceLock;

@@ -1,15 +1,25 @@
 //! Launches `unique.cu`.
 
 use super::{Deduplicated, FeaturePlan, Features, IdRange, Tables};
-use crate::kernels::UNIQUE;
+use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::{DType, Result, Tensor};
-use fbgemm_gpu::{Grid, Pairs, Sort, Stream};
+use fbgemm_gpu::{Pairs, Sort, Stream, grid_stride_blocks};
 use fbgemm_segments::{DeviceInts, Ints, Operator, SortedKeys, rank_runs};
+use std::ffi::c_void;
 use std::ptr::null_mut;
 
 const THREADS: u32 = 256;
 
+#[derive(Kernel)]
+#[kernel(file = "unique.cu", constants(THREADS))]
+#[entry(find_id_ranges(IdRangesParams), threads = THREADS)]
+#[entry(hash_sizes(IdRangesParams), threads = THREADS)]
+#[entry(make_keys(UniqueParams), threads = THREADS)]
+#[entry(scatter_unique(UniqueParams), threads = THREADS)]
+struct UniqueKernel;
+
 #[repr(C)]
+#[derive(DeviceType)]
 struct DeviceFeatures {
     offsets: DeviceInts,
     indices: DeviceInts,
@@ -26,45 +36,47 @@ impl Features<'_> {
 }
 
 #[repr(C)]
-struct IdRanges {
+#[derive(DeviceType)]
+struct IdRangesParams {
     features: DeviceFeatures,
-    id_ranges: *mut i64,
+    /// `[feature][split]`
+    id_ranges: *mut IdRange,
+    /// The blocks that share a feature.
     splits: usize,
-    sizes: *mut u8,
-    numbers: *mut u8,
+    /// The two lists of [`Tables`], in the type of the ids.
+    sizes: *mut c_void,
+    table_offsets: *mut c_void,
 }
 
 #[repr(C)]
-struct Unique {
+#[derive(DeviceType)]
+struct UniqueParams {
     features: DeviceFeatures,
     plans: *const FeaturePlan,
+    /// Each id's key, and its position in the batch.
     pairs: Pairs,
+    /// How many runs of equal keys start before each sorted key.
     ranks: *mut i32,
-    unique: *mut u8,
-    lengths: *mut u8,
+    unique: *mut c_void,
+    lengths: *mut c_void,
     reverse: *mut i64,
     wide_keys: u32,
 }
 
 /// The id ranges of a few splits of each feature, and the parameters that refer to them.
-fn find_id_ranges(stream: &Stream<'_>, features: &Features<'_>) -> Result<(Tensor, IdRanges)> {
+fn find_id_ranges(stream: &Stream<'_>, features: &Features<'_>) -> Result<(Tensor, IdRangesParams)> {
     let splits = (features.indices.len().div_ceil(4096).min(1024) / features.count.max(1)).clamp(1, 128);
     // SAFETY: there is a pair for each block's turn, which it writes. The kernel clamps the offsets.
     unsafe {
         let found = stream.context().uninit(DType::I64, &[features.count, splits, 2])?;
-        let params = IdRanges {
+        let params = IdRangesParams {
             features: features.device(),
             id_ranges: found.data(),
             splits,
             sizes: null_mut(),
-            numbers: null_mut(),
+            table_offsets: null_mut(),
         };
-        stream.launch_untyped(
-            UNIQUE.general(),
-            "find_id_ranges",
-            Grid::covering(features.count * splits, 1, THREADS),
-            &params,
-        )?;
+        stream.launch(UniqueKernel.find_id_ranges(), grid_stride_blocks(features.count * splits, 1), &params)?;
         Ok((found, params))
     }
 }
@@ -84,15 +96,10 @@ pub(super) fn hash_sizes(op: &Operator<'_>, features: &Features<'_>) -> Result<T
         // SAFETY: the kernel writes a size for each feature, and one more number.
         unsafe {
             let sizes = op.uninit(dtype, &[features.count])?;
-            let numbers = op.uninit(dtype, &[features.count + 1])?;
-            let params = IdRanges { sizes: sizes.data(), numbers: numbers.data(), ..params };
-            stream.launch_untyped(
-                UNIQUE.general(),
-                "hash_sizes",
-                Grid::covering(features.count, 256, THREADS),
-                &params,
-            )?;
-            Ok(Tables { sizes, offsets: numbers })
+            let table_offsets = op.uninit(dtype, &[features.count + 1])?;
+            let params = IdRangesParams { sizes: sizes.data(), table_offsets: table_offsets.data(), ..params };
+            stream.launch(UniqueKernel.hash_sizes(), grid_stride_blocks(features.count, THREADS as usize), &params)?;
+            Ok(Tables { sizes, offsets: table_offsets })
         }
     })
 }
@@ -106,7 +113,7 @@ pub(super) fn unique(
     let ids = features.indices.len();
     let bags = features.count * features.batch;
     let key_size = if bits > 32 { 8 } else { 4 };
-    let grid = Grid::covering(ids.max(bags), 512, THREADS);
+    let blocks = grid_stride_blocks(ids.max(bags), 2 * THREADS as usize);
     // SAFETY: the scratch memory has a key and a position for each id, and each kernel reads what an earlier one wrote.
     // There is a feature if there is an id, the positions are a permutation, and no rank is above the last.
     Stream::run(op, |stream| unsafe {
@@ -116,7 +123,7 @@ pub(super) fn unique(
         let lengths = op.uninit(features.offsets.dtype(), &[bags])?;
         let reverse = op.uninit(DType::I64, &[ids])?;
         let sort = Sort::new(stream, sorted, ids, bits)?;
-        let mut params = Unique {
+        let mut params = UniqueParams {
             features: features.device(),
             plans: plans.data(),
             pairs: sort.input(),
@@ -126,7 +133,7 @@ pub(super) fn unique(
             reverse: reverse.data(),
             wide_keys: (bits > 32).into(),
         };
-        stream.launch_untyped(UNIQUE.general(), "make_keys", grid, &params)?;
+        stream.launch(UniqueKernel.make_keys(), blocks, &params)?;
         sort.run(stream)?;
         params.pairs = sorted;
         let ranks = rank_runs(op, stream, SortedKeys::new(sorted.keys, ids, bits > 32))?;
@@ -134,7 +141,7 @@ pub(super) fn unique(
         let unique = op.uninit(features.indices.dtype(), &[count])?;
         params.ranks = ranks.data();
         params.unique = unique.data();
-        stream.launch_untyped(UNIQUE.general(), "scatter_unique", grid, &params)?;
+        stream.launch(UniqueKernel.scatter_unique(), blocks, &params)?;
         Ok(Deduplicated { lengths, indices: unique, reverse_indices: reverse })
     })
 }

@@ -43,7 +43,9 @@ impl<'a> Features<'a> {
 }
 
 /// The lowest and the highest of some ids. Without any, `min` is above `max`.
+#[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 struct IdRange {
     min: i64,
     max: i64,
@@ -75,6 +77,7 @@ struct Tables {
 /// What is done with one feature's ids.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 struct FeaturePlan {
     /// An id plus this, wrapping, is a key that sorts after those of earlier tables.
     shift: u64,
@@ -135,7 +138,9 @@ pub struct Unique {
 /// use fbgemm_core::{Context, View};
 ///
 /// // Two features of one table, with one bag each.
-/// let (context, ids, offsets) = (Context::cpu(), View::from(&[7, 2, 7, 5]), View::from(&[0, 2, 4]));
+/// let context = Context::cpu();
+/// let ids = View::from(&[7, 2, 7, 5]);
+/// let offsets = View::from(&[0, 2, 4]);
 /// let unique = fbgemm_jagged::unique_indices(&context, View::from(&[0, 0, 9]), View::from(&[0, 2]), offsets, ids)?;
 /// assert_eq!(context.to_vec::<i32>(&unique.indices)?, [2, 5, 7]);
 /// assert_eq!(context.to_vec::<i64>(&unique.reverse_indices)?, [2, 0, 2, 1]);

@@ -1,32 +1,21 @@
 // The steps around the sort that finds each table's distinct ids. A thread takes an id or a bag, and memory bandwidth
 // is the limit.
-#include "checks.cuh"
+#include "segments/checks.cuh"
 #include "scan.cuh"
 
-constexpr u32 THREADS = 256;
 constexpr u64 SIGN = 1ull << 63;
 
 // The ids of some features: feature `f` has those from `offsets[f * batch]` on.
-struct Features {
-    Ints offsets;
-    Ints indices;
-    u64 count;
-    u64 batch;
+struct DeviceFeatures {
+    FIELDS(DeviceFeatures);
 
     DEVICE u64 start(u64 feature) const { return clamp<i64>(offsets[feature * batch], 0, indices.len); }
 };
 
-struct IdRanges {
-    Features features;
-    // For each feature and split, the least id and the greatest. Without any, they are the other way round.
-    i64* id_ranges;
-    u64 splits;
-    // What `hash_sizes` writes, in the type of the ids.
-    void* sizes;
-    void* numbers;
-};
+STRUCT(IdRange);
+STRUCT(IdRangesParams);
 
-UNTYPED_KERNEL(find_id_ranges, THREADS, 1, IdRanges) {
+KERNEL(find_id_ranges, 1) {
     SHARED u64 warp_maxima[THREADS / WARP];
     for (u64 item = block_id(); item < p.features.count * p.splits; item += block_count()) {
         // Both are kept as maxima of unsigned numbers, for which zero is neutral.
@@ -43,60 +32,44 @@ UNTYPED_KERNEL(find_id_ranges, THREADS, 1, IdRanges) {
         lowest = scan_block<THREADS>(lowest, warp_maxima, [](u64 a, u64 b) { return max(a, b); }).all;
         highest = scan_block<THREADS>(highest, warp_maxima, [](u64 a, u64 b) { return max(a, b); }).all;
         if (thread_id() == 0) {
-            p.id_ranges[2 * item] = ~lowest ^ SIGN;
-            p.id_ranges[2 * item + 1] = highest ^ SIGN;
+            p.id_ranges[item].min = ~lowest ^ SIGN;
+            p.id_ranges[item].max = highest ^ SIGN;
         }
     }
 }
 
-UNTYPED_KERNEL(hash_sizes, THREADS, 1, IdRanges) {
+KERNEL(hash_sizes, 1) {
     for (u64 feature = grid_thread(THREADS); feature <= p.features.count; feature += grid_size(THREADS)) {
-        store_key(p.numbers, p.features.indices.wide, feature, feature);
+        store_key(p.table_offsets, p.features.indices.wide, feature, feature);
         if (feature == p.features.count) {
             continue;
         }
         i64 highest = -1;
         for (u64 split = 0; split < p.splits; ++split) {
-            highest = max(highest, p.id_ranges[2 * (feature * p.splits + split) + 1]);
+            highest = max(highest, p.id_ranges[feature * p.splits + split].max);
         }
         store_key(p.sizes, p.features.indices.wide, feature, (u64)highest + 1);
     }
 }
 
-// `FeaturePlan` of mod.rs.
-struct FeaturePlan {
-    u64 shift;
-    u64 first;
-    u64 end;
-};
+STRUCT(FeaturePlan);
+STRUCT(Pairs);
+STRUCT(UniqueParams);
 
-struct Unique {
-    Features features;
-    const FeaturePlan* plans;
-    void* keys;
-    u32* positions;
-    // How many runs of equal keys start before each sorted key.
-    i32* ranks;
-    void* unique;
-    void* lengths;
-    i64* reverse;
-    u32 wide_keys;
-};
-
-UNTYPED_KERNEL(make_keys, THREADS, 1, Unique) {
+KERNEL(make_keys, 1) {
     for (u64 at = grid_thread(THREADS); at < p.features.indices.len; at += grid_size(THREADS)) {
         u32 feature = last_where(0, (u32)p.features.count - 1, [&](u32 i) { return p.features.start(i) <= at; });
-        store_key(p.keys, p.wide_keys, at, p.features.indices[at] + p.plans[feature].shift);
-        p.positions[at] = (u32)at;
+        store_key(p.pairs.keys, p.wide_keys, at, p.features.indices[at] + p.plans[feature].shift);
+        p.pairs.values[at] = (u32)at;
     }
 }
 
-UNTYPED_KERNEL(scatter_unique, THREADS, 1, Unique) {
-    const Features& f = p.features;
+KERNEL(scatter_unique, 1) {
+    const DeviceFeatures& f = p.features;
     for (u64 at = grid_thread(THREADS); at < f.indices.len; at += grid_size(THREADS)) {
-        p.reverse[p.positions[at]] = p.ranks[at + 1] - 1;
+        p.reverse[p.pairs.values[at]] = p.ranks[at + 1] - 1;
         if (p.ranks[at + 1] != p.ranks[at]) {
-            store_key(p.unique, f.indices.wide, p.ranks[at], f.indices[p.positions[at]]);
+            store_key(p.unique, f.indices.wide, p.ranks[at], f.indices[p.pairs.values[at]]);
         }
     }
     // A table's keys are at the same positions after the sort as before.

@@ -86,7 +86,8 @@ fn lengths(context: &Context) {
     let long = context.copy(&[2, 4]).unwrap();
     let negative = context.copy(&[3, -1]).unwrap();
     for (name, operator) in operators {
-        assert_error(operator(long.view()), ErrorKind::InvalidArgument, &[name, "at most 4, but is 6"]);
+        let too_long = name.replace(": ", ": the sum of ") + "` must be at most 4, but is 6";
+        assert_error(operator(long.view()), ErrorKind::InvalidArgument, &[&too_long]);
         assert_error(operator(negative.view()), ErrorKind::OutOfBounds, &[name, "[1]` must be at least 0, but is -1"]);
     }
     assert_error(positions(context, negative.view()), ErrorKind::OutOfBounds, &["repeat_arange: `lengths[1]`"]);

@@ -12,7 +12,7 @@ use fbgemm_testkit::Suite;
 
 fn main() {
     let mut suite = Suite::from_arguments();
-    suite.compiles(&fbgemm_jagged::internal::CATALOG);
+    suite.compiles("jagged");
     padding::add(&mut suite);
     softmax::add(&mut suite);
     products::add(&mut suite);

@@ -1,4 +1,4 @@
-//! The matrix products.
+//! The batched GEMMs.
 
 use crate::inputs::{Batch, Data, list, read};
 use fastrand::Rng;
@@ -10,18 +10,20 @@ use fbgemm_testkit::{Suite, assert_close, unit};
 type Case = (DType, usize, usize, usize, usize);
 
 fn compare(context: &Context, what: &str, case: Case, found: Tensor, expected: &[f64]) {
-    let terms = case.2.max(case.3).max(case.4) as f64;
+    let (dtype, _, longest, m, n) = case;
+    let longest_k = longest.max(m).max(n) as f64;
     assert_close(
         format_args!("{what} of {case:?}"),
         &read(context, &found),
         expected,
-        unit(case.0) / 2.0,
-        5e-7 * terms,
+        unit(dtype) / 2.0,
+        5e-7 * longest_k,
     );
 }
 
 fn transposed<'a>(view: View<'a>) -> View<'a> {
-    let (&[count, height, width], &[each, pitch, step]) = (view.shape(), view.strides()) else { unreachable!() };
+    let &[count, height, width] = view.shape() else { unreachable!() };
+    let &[each, pitch, step] = view.strides() else { unreachable!() };
     // SAFETY: these are the same elements.
     unsafe {
         View::from_raw_parts(view.as_ptr(), view.dtype(), view.device(), &[count, width, height], &[each, step, pitch])
@@ -89,14 +91,14 @@ fn vectors(context: &Context, case: Case) {
     }
     let found = vector_product(context, v.view(), a.view(), offsets.view()).unwrap();
     compare(context, "v a", case, found, &product);
-    let found = vector_product_backward(context, g.view(), v.view(), a.view(), offsets.view()).unwrap();
-    compare(context, "gradient of v", case, found.0, &of_v);
-    compare(context, "gradient of a", case, found.1, &of_a);
+    let (found_v, found_a) = vector_product_backward(context, g.view(), v.view(), a.view(), offsets.view()).unwrap();
+    compare(context, "gradient of v", case, found_v, &of_v);
+    compare(context, "gradient of a", case, found_a, &of_a);
 }
 
 pub fn add(suite: &mut Suite) {
     suite.on_devices("products_match_reference", |context| {
-        // On a GPU the first two have the tiles' kernel, and the others that for small products.
+        // On a GPU the first two take `tiled_bmm.cu`, and the others `small_bmm.cu`.
         let full = [(2, 160, 72, 40), (2, 120, 45, 67)];
         let small = [(2, 80, 72, 8), (3, 9, 5, 67), (9, 40, 1, 1), (0, 3, 2, 2), (2, 0, 2, 2), (2, 3, 0, 2)];
         for (segments, longest, m, n) in full.into_iter().chain(small) {

@@ -3,47 +3,13 @@
 // A thread owns up to 16 bytes of the targets' columns. It finds the pieces that cover them, and then goes down some
 // rows with four loads in flight, so memory bandwidth is the limit. Every element is stored once: as zero where no
 // piece covers it, and from registers where several pieces are summed or share a vector.
-#include "checks.cuh"
+#include "segments/checks.cuh"
 #include "units.cuh"
 
-constexpr u32 THREADS = 256;
-constexpr u32 IN_FLIGHT = 4;
-constexpr u32 INLINE_MATRICES = 40;
 constexpr u32 NONE = ~0u;
 
-struct Matrix {
-    u8* data;
-    u64 pitch;
-    u32 width;
-    // For a target, the vectors of a row of those before it.
-    u32 first_vector;
-};
-
-struct Columns {
-    // The sources, and then the targets. `uploaded_matrices` has them if they are more than INLINE_MATRICES.
-    Matrix inline_matrices[INLINE_MATRICES];
-    const Matrix* uploaded_matrices;
-    // A table of six columns, or else the three lists of a permutation.
-    Ints table;
-    Ints offsets;
-    Ints order;
-    Ints permuted_offsets;
-    Checks checks;
-    u64 rows;
-    u32 sources;
-    u32 targets;
-    u32 pieces;
-    u32 features;
-    // The vectors in a row of all targets, and the threads for them: a power of two, or a multiple of the warp.
-    u32 row_vectors;
-    u32 row_threads;
-    u32 rows_per_thread;
-    u32 element_bytes;
-    u32 vector_bytes;
-    u32 type;
-    u32 reverse;
-    u32 sum;
-};
+STRUCT(DeviceMatrix);
+STRUCT(ColumnsParams);
 
 // `length` columns, from column `from` of a source to column `to` of a target.
 struct Piece {
@@ -54,18 +20,19 @@ struct Piece {
     u64 length;
 };
 
-DEVICE const Matrix& matrix(const Columns& p, u32 index) {
+DEVICE const DeviceMatrix& matrix(const ColumnsParams& p, u32 index) {
     return (p.uploaded_matrices ? p.uploaded_matrices : p.inline_matrices)[index];
 }
 
-DEVICE Piece read_piece(const Columns& p, u64 i) {
+DEVICE Piece read_piece(const ColumnsParams& p, u64 i) {
     Piece piece = {};
     if (p.table) {
-        piece.source = p.table[6 * i];
-        piece.target = p.table[6 * i + 1];
-        piece.from = p.table[6 * i + 2];
-        piece.to = p.table[6 * i + 3];
-        piece.length = p.table[6 * i + 4];
+        u64 row = TABLE_COLUMNS * i;
+        piece.source = p.table[row];
+        piece.target = p.table[row + 1];
+        piece.from = p.table[row + 2];
+        piece.to = p.table[row + 3];
+        piece.length = p.table[row + 4];
     } else {
         u64 feature = p.order[i];
         piece.from = feature < p.features ? p.offsets[feature] : -1;
@@ -76,7 +43,7 @@ DEVICE Piece read_piece(const Columns& p, u64 i) {
 }
 
 // The rules of `checked_pieces` in cpu.rs.
-DEVICE void check_piece(const Columns& p, u64 i) {
+DEVICE void check_piece(const ColumnsParams& p, u64 i) {
     u32 inputs = p.reverse ? p.targets : p.sources;
     u32 outputs = p.sources + p.targets - inputs;
     auto input = [&](i64 index) { return (i64)matrix(p, (p.reverse ? p.sources : 0) + index).width; };
@@ -86,7 +53,7 @@ DEVICE void check_piece(const Columns& p, u64 i) {
     };
     if (p.table) {
         const Ints& table = p.table;
-        i *= 6;
+        i *= TABLE_COLUMNS;
         if (!p.checks.is_index(table, i, table[i], inputs) || !p.checks.is_index(table, i + 1, table[i + 1], outputs)) {
             return;
         }
@@ -126,7 +93,7 @@ struct Match {
 };
 
 // The first piece from `start` on that covers some of the thread's columns. The whole warp calls this.
-DEVICE Match find_piece(const Columns& p, ThreadColumns columns, u32 start) {
+DEVICE Match find_piece(const ColumnsParams& p, ThreadColumns columns, u32 start) {
     if (!p.table && !p.reverse) {
         // A permutation's pieces lie side by side.
         if (start >= p.pieces) {
@@ -171,7 +138,7 @@ struct Part {
     u32 last;
 };
 
-DEVICE Part part_of(const Columns& p, ThreadColumns columns, u32 index, u32 element_bytes) {
+DEVICE Part part_of(const ColumnsParams& p, ThreadColumns columns, u32 index, u32 element_bytes) {
     if (index == NONE) {
         return {};
     }
@@ -179,7 +146,7 @@ DEVICE Part part_of(const Columns& p, ThreadColumns columns, u32 index, u32 elem
     if (piece.source >= p.sources || piece.target != columns.target || piece.to >> 32) {
         return {};
     }
-    const Matrix& source = matrix(p, (u32)piece.source);
+    const DeviceMatrix& source = matrix(p, (u32)piece.source);
     if (piece.from > source.width || piece.length > source.width - piece.from) {
         return {};
     }
@@ -222,7 +189,7 @@ DEVICE void load_part(Unit (&values)[IN_FLIGHT], const Part& part, u64 row, u32 
     }
 }
 
-UNTYPED_KERNEL(copy_columns, THREADS, 3, Columns) {
+KERNEL(copy_columns, 3) {
     for (u64 i = grid_thread(THREADS); i < p.pieces; i += grid_size(THREADS)) {
         check_piece(p, i);
     }
@@ -236,7 +203,7 @@ UNTYPED_KERNEL(copy_columns, THREADS, 3, Columns) {
         u32 vector = min(row_thread, p.row_vectors - 1);
         u32 index =
             last_where(0, p.targets - 1, [&](u32 i) { return matrix(p, p.sources + i).first_vector <= vector; });
-        const Matrix& target = matrix(p, p.sources + index);
+        const DeviceMatrix& target = matrix(p, p.sources + index);
         ThreadColumns columns = {index, (vector - target.first_vector) * (vector_bytes / element_bytes),
                                  vector_bytes / element_bytes};
         u8* to = target.data + (u64)columns.column * element_bytes;
@@ -261,7 +228,7 @@ UNTYPED_KERNEL(copy_columns, THREADS, 3, Columns) {
 #pragma unroll
                 for (u32 r = 0; r < IN_FLIGHT; ++r) {
                     if (p.sum) {
-                        values[r] = combine_units(p.type, false, values[r], others[r]);
+                        values[r] = combine_units(p.dtype, false, values[r], others[r]);
                     }
 #pragma unroll
                     for (u32 w = 0; w < 4; ++w) {

@@ -1,44 +1,73 @@
 //! Launches `columns.cu`.
 
-use super::{Job, Mode, Pieces};
-use crate::kernels::COLUMNS;
-use fbgemm_core::Result;
-use fbgemm_gpu::{FaultSink, Grid, Stream};
-use fbgemm_segments::check::gpu::checks;
+use super::{Job, Mode, Pieces, TABLE_COLUMNS};
+use fbgemm_codegen::{DeviceType, Kernel};
+use fbgemm_core::{DType, Result};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
+use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Operator};
 
-// As in `columns.cu`.
 const THREADS: u32 = 256;
+/// The rows that a thread loads before it stores any.
 const IN_FLIGHT: usize = 4;
+/// The most matrices that are passed in the kernel's parameter.
 const INLINE_MATRICES: usize = 40;
 
+#[derive(Kernel)]
+#[kernel(file = "columns.cu", constants(THREADS, IN_FLIGHT, TABLE_COLUMNS), common = common)]
+#[entry(copy_columns(ColumnsParams), threads = THREADS)]
+struct ColumnsKernel {
+    #[constant(tested = [2, 4])]
+    element_bytes: Option<u32>,
+    /// The bytes of a row that a thread owns.
+    #[constant(tested = [16])]
+    vector_bytes: Option<u32>,
+}
+
+fn common() -> Vec<ColumnsKernel> {
+    [2, 4].map(|element_bytes| ColumnsKernel { element_bytes: Some(element_bytes), vector_bytes: Some(16) }).into()
+}
+
 #[repr(C)]
-#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
-struct Matrix {
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable, DeviceType)]
+struct DeviceMatrix {
+    #[device(as = "u8*")]
     data: usize,
     pitch: usize,
     width: u32,
+    /// For a target, the vectors in a row of all earlier targets.
     first_vector: u32,
 }
 
 #[repr(C)]
-struct Params {
-    inline_matrices: [Matrix; INLINE_MATRICES],
-    uploaded_matrices: *const Matrix,
-    lists: [DeviceInts; 4],
+#[derive(DeviceType)]
+struct ColumnsParams {
+    /// The sources, and then the targets.
+    inline_matrices: [DeviceMatrix; INLINE_MATRICES],
+    /// The same if they are too many for that, and else null.
+    uploaded_matrices: *const DeviceMatrix,
+    /// [`Pieces`] has either this or the next three.
+    table: DeviceInts,
+    offsets: DeviceInts,
+    order: DeviceInts,
+    permuted_offsets: DeviceInts,
     checks: Checks,
     rows: usize,
     sources: u32,
     targets: u32,
     pieces: u32,
     features: u32,
+    /// The vectors in a row of all targets.
     row_vectors: u32,
+    /// The threads for those: a power of two, or a multiple of the warp.
     row_threads: u32,
     rows_per_thread: u32,
     element_bytes: u32,
     vector_bytes: u32,
-    dtype: u32,
+    dtype: DType,
+    /// Whether pieces go from their outputs to their inputs.
     reverse: u32,
+    /// Whether pieces that overlap are added.
     sum: u32,
 }
 
@@ -54,15 +83,23 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
     for (i, matrix) in job.sources.iter().chain(&job.targets).enumerate() {
         let data = matrix.data.expose_provenance();
         let width = matrix.width as u32;
-        matrices.push(Matrix { data, pitch: matrix.pitch, width, first_vector: row_vectors as u32 });
+        matrices.push(DeviceMatrix { data, pitch: matrix.pitch, width, first_vector: row_vectors as u32 });
         row_vectors += if i < job.sources.len() { 0 } else { matrix.width * element_bytes / vector_bytes };
     }
-    let (lists, features) = match job.pieces {
-        Pieces::Table(table) => ([Some(table), None, None, None], 0),
-        Pieces::Permutation { offsets, order, permuted_offsets } => {
-            ([None, Some(offsets), Some(order), Some(permuted_offsets)], offsets.len() - 1)
+    let mut table = DeviceInts::NONE;
+    let mut offsets = DeviceInts::NONE;
+    let mut order = DeviceInts::NONE;
+    let mut permuted_offsets = DeviceInts::NONE;
+    let mut features = 0;
+    match job.pieces {
+        Pieces::Table(list) => table = list.device(),
+        Pieces::Permutation { offsets: from, order: chosen, permuted_offsets: to } => {
+            offsets = from.device();
+            order = chosen.device();
+            permuted_offsets = to.device();
+            features = from.len() - 1;
         }
-    };
+    }
     Stream::run(op, |stream| {
         let warp = stream.info().warp;
         let rows = if row_vectors == 0 { 0 } else { job.rows };
@@ -72,12 +109,15 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         let rounds = (rows * row_threads / (IN_FLIGHT * 8192 * stream.info().num_sms)).clamp(1, 8);
         let rows_per_thread = rounds * IN_FLIGHT;
         let uploaded_matrices = (matrices.len() > INLINE_MATRICES).then(|| stream.upload(&matrices)).transpose()?;
-        let params = Params {
+        let params = ColumnsParams {
             inline_matrices: std::array::from_fn(|i| matrices.get(i).copied().unwrap_or_default()),
             uploaded_matrices: uploaded_matrices
                 .as_ref()
                 .map_or(std::ptr::null_mut(), |uploaded_matrices| uploaded_matrices.data()),
-            lists: lists.map(DeviceInts::or_none),
+            table,
+            offsets,
+            order,
+            permuted_offsets,
             checks: checks(op, stream),
             rows,
             sources: job.sources.len() as u32,
@@ -89,20 +129,15 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             rows_per_thread: rows_per_thread as u32,
             element_bytes: element_bytes as u32,
             vector_bytes: vector_bytes as u32,
-            dtype: job.dtype as u32,
+            dtype: job.dtype,
             reverse: (job.mode == Mode::Backward).into(),
             sum: (job.mode != Mode::Copy).into(),
         };
-        let grid = Grid::covering(rows.div_ceil(rows_per_thread) * row_threads, THREADS as usize, THREADS);
-        // SAFETY: a thread writes its own unit of a target, whose rows are aligned for it, and reads only pieces that
+        let kernel =
+            ColumnsKernel { element_bytes: Some(params.element_bytes), vector_bytes: Some(params.vector_bytes) };
+        let blocks = grid_stride_blocks(rows.div_ceil(rows_per_thread) * row_threads, THREADS as usize);
+        // SAFETY: a thread writes its own vector of a target, whose rows are aligned for it, and reads only pieces that
         // it has found to lie inside their source. The lists have the lengths that `Pieces` describes.
-        unsafe {
-            stream.launch_untyped(
-                COLUMNS.with(&[element_bytes as u32, vector_bytes as u32]),
-                "copy_columns",
-                grid,
-                &params,
-            )
-        }
+        unsafe { stream.launch(kernel.copy_columns(), blocks, &params) }
     })
 }

@@ -2,62 +2,34 @@
 #include "faults.cuh"
 #include "scan.cuh"
 
-constexpr u32 THREADS = 256;
-// The numbers of the kinds of list, and of the rules that `describe` knows.
-constexpr u32 INDICES = 0;
-constexpr u32 OFFSETS = 1;
-constexpr u32 LENGTHS = 2;
-constexpr u32 WEIGHTS = 3;
-constexpr u32 TOO_LOW = 0;
-constexpr u32 TOO_HIGH = 1;
-constexpr u32 WRONG_SUM = 2;
-
-// `Part` of mod.rs.
 struct Part {
-    const void* from;
-    u32* to;
-    u64 stride;
-    u64 count;
-    u64 copied;
-    u64 first;
-    u64 batch_indices;
-    u32 kind;
-    u32 wide;
-    u32 batch;
-    u32 shift;
-    u32 filler;
-    u32 unused;
+    FIELDS(Part);
 
     DEVICE i64 operator[](u64 at) const { return load_index(from, wide, at * stride); }
 };
 
-struct Combine {
-    FaultSink faults;
-    const Part* parts;
-    u64 words;
-    u32 count;
-};
+STRUCT(CombineParams);
 
-DEVICE void report(const Combine& p, const Part& part, u32 fault, u64 at, i64 found, i64 bound) {
+DEVICE void report(const CombineParams& p, const Part& part, u32 fault, u64 at, i64 found, i64 bound) {
     p.faults.report((i64)part.batch << 8 | part.kind << 4 | fault, at, found, bound);
 }
 
 // The rules of `copy` in cpu.rs.
-DEVICE i64 checked(const Combine& p, const Part& part, u64 at) {
+DEVICE i64 checked(const CombineParams& p, const Part& part, u64 at) {
     i64 found = part[at];
-    i64 low = part.kind == LENGTHS ? 0 : -(1ll << 31);
-    i64 high = part.kind == LENGTHS ? part.batch_indices : (1ll << 31) - 1;
-    if (part.kind == OFFSETS) {
+    i64 low = part.kind == ListKind::Lengths ? 0 : -(1ll << 31);
+    i64 high = part.kind == ListKind::Lengths ? part.batch_indices : (1ll << 31) - 1;
+    if (part.kind == ListKind::Offsets) {
         low = at == part.copied ? part.batch_indices : at == 0 ? 0 : clamp<i64>(part[at - 1], 0, part.batch_indices);
         high = at == 0 ? 0 : part.batch_indices;
     }
     if (found < low || found > high) {
-        report(p, part, found < low ? TOO_LOW : TOO_HIGH, at, found, found < low ? low : high);
+        report(p, part, found < low ? ListFault::TooLow : ListFault::TooHigh, at, found, found < low ? low : high);
     }
     return clamp(found, low, high);
 }
 
-UNTYPED_KERNEL(combine_lists, THREADS, 1, Combine) {
+KERNEL(combine_lists, 1) {
     SHARED u64 warp_sums[THREADS / WARP];
     for (u64 word = grid_thread(THREADS); word < p.words; word += grid_size(THREADS)) {
         const Part& part = p.parts[last_where(0, p.count - 1, [&](u32 i) { return p.parts[i].first <= word; })];
@@ -66,10 +38,10 @@ UNTYPED_KERNEL(combine_lists, THREADS, 1, Combine) {
     }
     for (u32 i = block_id(); i < p.count; i += block_count()) {
         const Part& part = p.parts[i];
-        if (part.kind == OFFSETS && part.count > part.copied && thread_id() == 0) {
+        if (part.kind == ListKind::Offsets && part.count > part.copied && thread_id() == 0) {
             checked(p, part, part.copied);
         }
-        if (part.kind != LENGTHS) {
+        if (part.kind != ListKind::Lengths) {
             continue;
         }
         u64 sum = 0;
@@ -78,7 +50,7 @@ UNTYPED_KERNEL(combine_lists, THREADS, 1, Combine) {
         }
         sum = sum_block<THREADS>(sum, warp_sums).all;
         if (sum != part.batch_indices && thread_id() == 0) {
-            report(p, part, WRONG_SUM, 0, sum, part.batch_indices);
+            report(p, part, ListFault::WrongSum, 0, sum, part.batch_indices);
         }
     }
 }

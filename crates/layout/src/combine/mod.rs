@@ -36,7 +36,8 @@ pub struct Combined {
 /// use fbgemm_layout::combine_by_offsets;
 ///
 /// let context = Context::cpu();
-/// let (indices, offsets) = ([View::from(&[7, 8]), View::from(&[9])], [View::from(&[0, 1]), View::from(&[0, 0])]);
+/// let indices = [View::from(&[7, 8]), View::from(&[9])];
+/// let offsets = [View::from(&[0, 1]), View::from(&[0, 0])];
 /// let no_weights = [View::from(&[0f32; 0]); 2];
 /// let batch = combine_by_offsets(&context, &indices, &offsets, &no_weights, &[false, false], None)?;
 /// assert_eq!(context.to_vec::<i32>(&batch.indices)?, [7, 8, 9]);
@@ -74,7 +75,8 @@ pub fn combine_by_offsets(
 /// use fbgemm_layout::combine_by_lengths;
 ///
 /// let context = Context::cpu();
-/// let (indices, lengths) = ([View::from(&[7, 8]), View::from(&[9])], [View::from(&[1, 1]), View::from(&[0, 1])]);
+/// let indices = [View::from(&[7, 8]), View::from(&[9])];
+/// let lengths = [View::from(&[1, 1]), View::from(&[0, 1])];
 /// let weights = [View::from(&[0f32; 0]), View::from(&[0.5f32])];
 /// let batch = combine_by_lengths(&context, &indices, &lengths, &weights, None)?;
 /// assert_eq!(context.to_vec::<i32>(&batch.bags)?, [1, 1, 0, 1]);

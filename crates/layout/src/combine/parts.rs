@@ -8,6 +8,7 @@ use fbgemm_segments::check::Violation;
 /// What a list holds.
 #[repr(u32)]
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub(super) enum ListKind {
     Indices,
     Offsets,
@@ -31,6 +32,7 @@ impl ListKind {
 /// What is wrong with a list.
 #[repr(u32)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub(super) enum ListFault {
     TooLow,
     TooHigh,
@@ -40,8 +42,11 @@ pub(super) enum ListFault {
 /// One list, and the words of a result that it fills. Those run up to the next part's first.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub(super) struct Part {
+    #[cfg_attr(feature = "gpu", device(as = "const void*"))]
     pub from: usize,
+    #[cfg_attr(feature = "gpu", device(as = "u32*"))]
     pub to: usize,
     pub stride: usize,
     /// The elements of the list.

@@ -7,7 +7,7 @@ use fbgemm_testkit::Suite;
 
 fn main() {
     let mut suite = Suite::from_arguments();
-    suite.compiles(&fbgemm_layout::internal::CATALOG);
+    suite.compiles("layout");
     columns::add(&mut suite);
     combine::add(&mut suite);
     suite.run()

@@ -3,13 +3,8 @@
 // consecutive items. The scattered loads of labels and weights are the limit.
 #include "reals.cuh"
 
-constexpr u32 PER_THREAD = 8;
-constexpr u32 CHUNK = THREADS * PER_THREAD;
-
 struct Curve {
-    double false_positives;
-    double true_positives;
-    double area;
+    FIELDS(Curve);
 
     DEVICE Curve followed_by(const Curve& next) const {
         return {false_positives + next.false_positives, true_positives + next.true_positives,
@@ -17,19 +12,7 @@ struct Curve {
     }
 };
 
-struct Auc {
-    Checks checks;
-    Ints order;
-    const void* labels;
-    const void* weights;
-    Curve* chunks;
-    void* areas;
-    u64 tasks;
-    u64 samples;
-    u32 label_type;
-    u32 weight_type;
-    u32 area_type;
-};
+STRUCT(AucParams);
 
 // The threads' curves in order. The whole block calls this, and the first thread gets the result.
 DEVICE Curve reduce_block(Curve curve, Curve (&shared)[THREADS]) {
@@ -46,7 +29,7 @@ DEVICE Curve reduce_block(Curve curve, Curve (&shared)[THREADS]) {
     return curve;
 }
 
-UNTYPED_KERNEL(auc_partial, THREADS, 1, Auc) {
+KERNEL(auc_partial, 1) {
     SHARED Curve shared[THREADS];
     u64 chunks_per_task = (p.samples + CHUNK - 1) / CHUNK;
     for (u64 chunk = block_id(); chunk < p.tasks * chunks_per_task; chunk += block_count()) {
@@ -72,7 +55,7 @@ UNTYPED_KERNEL(auc_partial, THREADS, 1, Auc) {
     }
 }
 
-UNTYPED_KERNEL(auc_reduce, THREADS, 1, Auc) {
+KERNEL(auc_reduce, 1) {
     SHARED Curve shared[THREADS];
     u64 chunks_per_task = (p.samples + CHUNK - 1) / CHUNK;
     u64 chunks_per_thread = (chunks_per_task + THREADS - 1) / THREADS;

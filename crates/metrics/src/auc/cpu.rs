@@ -1,31 +1,12 @@
 //! Tasks reduce chunks of a fixed length, which are then joined in order, so the result does not depend on the threads.
 
-use super::Job;
+use super::{Curve, Job};
 use crate::reals::{Reals, store};
 use fbgemm_core::{Result, Tensor};
 use fbgemm_segments::{Operator, check};
 use std::sync::OnceLock;
 
 const CHUNK: usize = 1 << 14;
-
-/// A part of an ROC curve, from its own origin.
-#[derive(Clone, Copy, Default)]
-struct Curve {
-    false_positives: f64,
-    true_positives: f64,
-    area: f64,
-}
-
-impl Curve {
-    #[inline(always)]
-    fn followed_by(self, next: Self) -> Self {
-        Self {
-            false_positives: self.false_positives + next.false_positives,
-            true_positives: self.true_positives + next.true_positives,
-            area: self.area + next.area + self.true_positives * next.false_positives,
-        }
-    }
-}
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, areas: &Tensor) -> Result<()> {
     let order = job.order.host()?;

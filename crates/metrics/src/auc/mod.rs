@@ -12,6 +12,27 @@ use fbgemm_core::internal::{on_device, validate};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 
+/// A part of an ROC curve, from its own origin.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+struct Curve {
+    false_positives: f64,
+    true_positives: f64,
+    area: f64,
+}
+
+impl Curve {
+    #[inline(always)]
+    fn followed_by(self, next: Self) -> Self {
+        Self {
+            false_positives: self.false_positives + next.false_positives,
+            true_positives: self.true_positives + next.true_positives,
+            area: self.area + next.area + self.true_positives * next.false_positives,
+        }
+    }
+}
+
 /// Three lists of `tasks` rows of `samples` elements.
 struct Job<'a> {
     order: &'a Ints<'a>,

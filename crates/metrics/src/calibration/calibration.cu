@@ -2,31 +2,8 @@
 // small, so the launch is the limit.
 #include "reals.cuh"
 
-struct Binning {
-    double logit_shift;
-    double bin_width;
-    double threshold;
-    double trust;
-    u64 bins;
-    u64 segments;
-};
-
-struct Calibration {
-    Binning binning;
-    Ints values;
-    Ints offsets;
-    const void* logits;
-    const void* examples;
-    const void* positives;
-    const void* borders;
-    void* predictions;
-    i64* bins;
-    u64 count;
-    u32 logit_type;
-    u32 example_type;
-    u32 positive_type;
-    u32 border_type;
-};
+STRUCT(Binning);
+STRUCT(CalibrationParams);
 
 // Kernels link no mathematics library. This is a power of two times a Taylor series, good to about 1e-14.
 DEVICE double exponential(double x) {
@@ -48,7 +25,7 @@ DEVICE double exponential(double x) {
     return sum * scale.value;
 }
 
-DEVICE u64 bin_of(const Calibration& p, double probability) {
+DEVICE u64 bin_of(const CalibrationParams& p, double probability) {
     u64 low = 0;
     u64 high = p.binning.bins - 1;
     if (p.binning.bin_width > 0) {
@@ -69,7 +46,7 @@ DEVICE u64 bin_of(const Calibration& p, double probability) {
     return low;
 }
 
-UNTYPED_KERNEL(calibrate, THREADS, 1, Calibration) {
+KERNEL(calibrate, 1) {
     for (u64 at = grid_thread(THREADS); at < p.count; at += grid_size(THREADS)) {
         double prediction = 1 / (1 + exponential(-(load_real(p.logits, p.logit_type, at) + p.binning.logit_shift)));
         u64 bin = bin_of(p, prediction);

@@ -88,6 +88,7 @@ pub struct Calibrated {
 /// The scalars of one call.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 struct Binning {
     /// Added to each logit.
     logit_shift: f64,

@@ -7,7 +7,7 @@ use fbgemm_testkit::{Suite, assert_close, assert_error, floats, integers, rounde
 
 fn main() {
     let mut suite = Suite::from_arguments();
-    suite.compiles(&fbgemm_metrics::internal::CATALOG);
+    suite.compiles("metrics");
     suite.on_devices("areas_match_reference", |context| areas(context, &[(1, 0), (0, 4), (3, 1), (2, 70), (2, 4500)]));
     suite.on_hardware("areas_match_reference_on_large_inputs", |context| areas(context, &[(2, 600_000)]));
     suite.on_devices("calibration_matches_reference", calibration);

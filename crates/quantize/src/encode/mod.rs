@@ -63,7 +63,8 @@ pub fn quantize<'a>(context: &Context, input: impl Into<View<'a>>, format: &Form
 /// use fbgemm_quantize::{Format, quantize_with_ranges};
 ///
 /// let context = Context::cpu();
-/// let (row, range) = (View::from(&[3.0f32, 99.0]).reshape(&[1, 2])?, View::from(&[0.0f32, 15.0]).reshape(&[1, 2])?);
+/// let row = View::from(&[3.0f32, 99.0]).reshape(&[1, 2])?;
+/// let range = View::from(&[0.0f32, 15.0]).reshape(&[1, 2])?;
 /// let bytes = quantize_with_ranges(&context, row, range, &Format::nbit(4)?)?;
 /// assert_eq!(bytes.view().as_bytes()?[0], 0xF3);
 /// # Ok::<(), fbgemm_core::Error>(())
