@@ -22,7 +22,7 @@ from torch.testing import assert_close
         ({"feature_table_map": [0, 3]}, ValueError, r"`features\[1\]`.*3"),
         ({"shapes": [(-1, 4)]}, ValueError, "`embedding_specs`.*-1"),
         ({"shapes": [(4, 0)]}, ValueError, r"`tables\[0\].dim`"),
-        ({"pooling": "NONE"}, ValueError, "one width"),
+        ({"pooling": "NONE"}, ValueError, "one embedding dim"),
         ({"gradient_accumulation_steps": 0}, ValueError, "`gradient_accumulation_steps`"),
     ],
 )

@@ -55,7 +55,8 @@ impl PlanBuilder {
         Self { features: Some(tables.into_iter().collect()), ..self }
     }
 
-    /// The type of the output: F32 (the default), F16, BF16, or U8 for 8-bit codes as [`lookup`](crate::lookup) has them.
+    /// The type of the output: F32 (the default), F16, BF16, or U8 for 8-bit codes as [`lookup`](crate::lookup) has
+    /// them.
     pub fn output_dtype(self, output_dtype: DType) -> Self {
         Self { output_dtype, ..self }
     }

@@ -1,7 +1,8 @@
 //! The backward pass of table-batched embedding training, with the optimizer fused in.
 //!
 //! Every row that a batch touches gets one update, from the sum of all its gradients; other rows and their state
-//! stay as they are, as does a row whose sum is not finite. Results are the same on every run on a device, whatever the number of threads.
+//! stay as they are, as does a row whose sum is not finite. Results are the same on every run on a device, whatever the
+//! number of threads.
 //!
 //! ```
 //! use fbgemm_core::{Context, View};

@@ -216,7 +216,8 @@ impl<'a> State<'a> {
         Self { progress: Some(progress), ..self }
     }
 
-    /// An I64 for each row, which its rounding noise depends on instead of its number: for copies of other tables' rows.
+    /// An I64 for each row, which its rounding noise depends on instead of its number: for copies of other tables'
+    /// rows.
     pub fn with_row_ids(self, row_ids: Option<View<'a>>) -> Self {
         Self { row_ids, ..self }
     }

@@ -41,10 +41,11 @@ pub enum BoundsCheck {
     None,
 }
 
-/// BoundsErrors `indices` and `offsets` in place by the rules of [`BoundsCheck`]. Lookups do not need this.
+/// Repairs `indices` and `offsets` in place by the rules of [`BoundsCheck`]. Lookups do not need this.
 ///
 /// `rows` is an I64 for each feature, and `batch_sizes` is as in [`Batch::with_batch_sizes`]. Under
-/// [`BoundsCheck::Warning`] the one I64 of `warning` becomes the number of repairs. [`BoundsCheck::Fatal`] changes nothing.
+/// [`BoundsCheck::Warning`] the one I64 of `warning` becomes the number of repairs. [`BoundsCheck::Fatal`] changes
+/// nothing.
 ///
 /// ```
 /// use fbgemm_core::{Context, View};

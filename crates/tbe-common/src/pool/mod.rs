@@ -27,7 +27,8 @@ impl HostLookup<'_> {
     /// out sums of such rows.
     ///
     /// # Safety
-    /// The rows must have been checked for the batch. The output must have the batch's shape, and nothing else may use it.
+    /// The rows must have been checked for the batch. The output must have the batch's shape, and nothing else may use
+    /// it.
     pub unsafe fn run(
         &self,
         context: &Context,

@@ -50,7 +50,8 @@ impl BagPartition {
         let fits = threads / gpu.warp <= i32::MAX as usize && feature_threads <= u32::MAX as usize;
         if !fits && batch.plan.pooling() != Pooling::None {
             let sentence = format_args!(
-                "`offsets` give a batch size of {} for {} ranks, which takes more than 2^31 warps or 2^34 outputs per feature",
+                "`offsets` give a batch size of {} for {} ranks, which takes \
+                 more than 2^31 warps or 2^34 outputs per feature",
                 batch.batch_size, batch.ranks
             );
             return Err(Error::bad_argument("offsets", sentence));

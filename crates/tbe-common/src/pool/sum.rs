@@ -131,7 +131,8 @@ fn prefetch_lines(start: *const u8, limit: usize, bytes: usize) {
 }
 
 impl<F: RowFormat> SumsOf<'_, F> {
-    /// `N` vectors of every sum from `column`, of which only the last of up to three can be partial. Returns their columns.
+    /// `N` vectors of every sum from `column`, of which only the last of up to three can be partial. Returns their
+    /// columns.
     #[inline(always)]
     fn block<V: Vector, const N: usize>(&self, column: usize) -> usize {
         let Sums { terms, offsets, mean, output_dtype, .. } = self.sums;

@@ -151,9 +151,9 @@ impl<'a> Saved<'a> {
         }
     }
 
-    /// Takes back what `into_tensor` gave. Kernels check every key, position and gradient row, so other contents give wrong
-    /// numbers but touch nothing outside the tensors. On the CPU, where two threads with one row would be undefined
-    /// behaviour, keys that are not sorted are refused.
+    /// Takes back what `into_tensor` gave. Kernels check every key, position and gradient row, so other contents give
+    /// wrong numbers but touch nothing outside the tensors. On the CPU, where two threads with one row would be
+    /// undefined behaviour, keys that are not sorted are refused.
     pub fn from_view(
         context: &Context,
         plan: &Plan,

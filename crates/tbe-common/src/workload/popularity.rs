@@ -44,7 +44,7 @@ impl Curve {
 #[derive(Clone, Debug)]
 pub struct Popularity {
     rows: usize,
-    /// The prefix_sum sums of the given probabilities.
+    /// The prefix sums of the given probabilities.
     hitters: Vec<f64>,
     curve: Curve,
     /// The areas up to the ends of the first and the last rank on the curve.

@@ -22,7 +22,7 @@ fn bad_plans() {
         (Plan::builder(), &["tbe_plan", "`tables`"][..]),
         (one().table(4, 0), &["`tables[1].dim`", "is 0"]),
         (one().table(usize::MAX, 2), &["`tables[1].rows`"]),
-        (one().table(4, 4).pooling(Pooling::None), &["`tables[1].dim`", "one width", "is 4"]),
+        (one().table(4, 4).pooling(Pooling::None), &["`tables[1].dim`", "one embedding dim", "is 4"]),
         (one().features([0, 1]), &["`features[1]`", "is 1"]),
         (one().features([]), &["`features`"]),
         (one().table_dtype(DType::I32), &["`table_dtype`", "is i32"]),
@@ -60,7 +60,8 @@ fn repairs_in_place(context: &Context) {
             result.unwrap();
         }
         if matches!(mode, BoundsCheck::Fatal | BoundsCheck::None) {
-            (indices, offsets) = (case.indices, case.offsets);
+            indices = case.indices;
+            offsets = case.offsets;
         }
         let as_floats = |list: Vec<i64>| list.into_iter().map(|value| value as f64).collect::<Vec<_>>();
         assert_eq!(to_f64(context, &inputs.indices), as_floats(indices), "{picks:?}");

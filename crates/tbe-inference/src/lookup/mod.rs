@@ -71,9 +71,9 @@ impl<'a> Call<'a> {
 /// ```
 ///
 /// Rows are added in F32, in an order that depends only on the batch and the kind of device. Index -1, a pruned row,
-/// adds nothing and counts in the length of a mean; [`BoundsCheck`](crate::BoundsCheck) has the rules for bad indices and
-/// offsets. A row with NaN or an infinity in it, or in its scale or bias, affects only the bags that have it. Sums too
-/// large for the output become infinite.
+/// adds nothing and counts in the length of a mean; [`BoundsCheck`](crate::BoundsCheck) has the rules for bad indices
+/// and offsets. A row with NaN or an infinity in it, or in its scale or bias, affects only the bags that have it. Sums
+/// too large for the output become infinite.
 ///
 /// In a U8 output each feature's values are `[a byte per value | f32 scale | f32 bias]`, as in [`Format::int8`].
 ///

@@ -37,8 +37,8 @@ pub(super) fn find(entries: HostInts<'_>, slots: &Range<usize>, index: i64, wide
 /// Records in the hash maps of [`Remapping::hash_map`](crate::Remapping::hash_map) that each index of the batch, which
 /// has a feature per table, is now the row at its position in `rows`. Rows of -1 and tables without slots are left out.
 ///
-/// An empty map is all -1. A slot is `[index, row]`, and collisions go to the next slot, so keep a map about half empty.
-/// This runs on the CPU: copy the result to where it is used.
+/// An empty map is all -1. A slot is `[index, row]`, and collisions go to the next slot, so keep a map about half
+/// empty. This runs on the CPU: copy the result to where it is used.
 ///
 /// # Errors
 /// If a map is full, or a value is negative or too large for the entries' type. Nothing changes then.

@@ -105,7 +105,9 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
     #[inline(always)]
     pub(super) fn change_squares(&self, change: impl FnOnce(f32) -> f32) -> f32 {
         let new = change(self.squares.map_or(0.0, Cell::get));
-        self.squares.inspect(|squares| squares.set(new));
+        if let Some(squares) = self.squares {
+            squares.set(new);
+        }
         new
     }
 

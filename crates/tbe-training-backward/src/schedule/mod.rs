@@ -143,7 +143,8 @@ impl PeriodicWork {
 
 /// The batch's weights, or ones, times the [`GlobalDecay`](crate::GlobalDecay) that each lookup's row has missed.
 ///
-/// Pass the result to the forward call through its options' `with_read_weights`. The other tensors are those of [`State`] and [`advance`].
+/// Pass the result to the forward call through its options' `with_read_weights`. The other tensors are those of
+/// [`State`] and [`advance`].
 ///
 /// # Errors
 /// If a tensor's type, shape or device does not fit.

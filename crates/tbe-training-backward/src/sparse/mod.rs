@@ -21,9 +21,11 @@ pub struct SparseGradient {
     pub values: Tensor,
 }
 
-/// The gradient of the rows that a forward call touched, for an optimizer elsewhere. All tables must have one embedding dim.
+/// The gradient of the rows that a forward call touched, for an optimizer elsewhere. All tables must have one embedding
+/// dim.
 ///
-/// The result's size depends on the data, so a GPU is waited for. `max_gradient` is as in [`Optimizer`](crate::Optimizer).
+/// The result's size depends on the data, so a GPU is waited for. `max_gradient` is as in
+/// [`Optimizer`](crate::Optimizer).
 ///
 /// # Errors
 /// As for [`backward`](crate::backward), and if the tables' embedding dims differ.

@@ -130,7 +130,7 @@ fn bad_arguments(context: &Context) {
     assert_error(
         sparse_gradient(context, &case.plan, &saved, &output, None),
         invalid,
-        &["`tables[1].dim`", "one width"],
+        &["`tables[1].dim`", "one embedding dim"],
     );
     assert!(trainer.values() == before);
 }

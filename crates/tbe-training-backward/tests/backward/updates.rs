@@ -16,8 +16,14 @@ fn with<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
 }
 
 /// Settings that are large enough to matter, and that keep a tiny gradient from amplifying rounding errors.
+/// `default_eps` tests the usual eps.
 pub fn optimizer(algorithm: Algorithm) -> Optimizer {
-    with(Optimizer::new(algorithm), |o| (o.eps, o.weight_decay, o.eta, o.beta2) = (0.0625, 0.25, 0.5, 0.99))
+    with(Optimizer::new(algorithm), |o| {
+        o.eps = 0.0625;
+        o.weight_decay = 0.25;
+        o.eta = 0.5;
+        o.beta2 = 0.99;
+    })
 }
 
 fn optimizers_with_options() -> Vec<Optimizer> {
@@ -25,21 +31,35 @@ fn optimizers_with_options() -> Vec<Optimizer> {
     let rowwise = |mode| with(optimizer(RowwiseAdagrad), |o| o.weight_decay_mode = mode);
     let counter = |mode, half_life, rate_mode, tail_is_ratio| {
         let counter = with(Counter::default(), |c| {
-            (c.half_life, c.rate_mode, c.tail_is_ratio, c.tail_threshold) =
-                (half_life, rate_mode, tail_is_ratio, if tail_is_ratio { 0.4 } else { 0.5 });
-            (c.adjustment_step, c.adjustment_bound, c.refresh_interval) = (1, 0.3, 2);
+            c.half_life = half_life;
+            c.rate_mode = rate_mode;
+            c.tail_is_ratio = tail_is_ratio;
+            c.tail_threshold = if tail_is_ratio { 0.4 } else { 0.5 };
+            c.adjustment_step = 1;
+            c.adjustment_bound = 0.3;
+            c.refresh_interval = 2;
         });
         with(rowwise(mode), |o| o.counter = Some(counter))
     };
-    let cow_clip = Some(with(CowClip::default(), |c| (c.half_life, c.coefficient, c.lower_bound) = (3, 0.5, 0.4)));
+    let cow_clip = Some(with(CowClip::default(), |c| {
+        c.half_life = 3;
+        c.coefficient = 0.5;
+        c.lower_bound = 0.4;
+    }));
     vec![
         rowwise(L2),
         with(rowwise(Decoupled), |o| o.max_norm = Some(1.5)),
         with(rowwise(Decoupled), |o| {
-            o.global_decay = Some(with(GlobalDecay::default(), |g| (g.start_step, g.lower_bound) = (2, 0.95)))
+            o.global_decay = Some(with(GlobalDecay::default(), |g| {
+                g.start_step = 2;
+                g.lower_bound = 0.95;
+            }))
         }),
         with(optimizer(RowwiseAdagrad), |o| {
-            o.moving_average = Some(with(MovingAverage::default(), |m| (m.interval, m.start_step) = (2, 3)))
+            o.moving_average = Some(with(MovingAverage::default(), |m| {
+                m.interval = 2;
+                m.start_step = 3;
+            }))
         }),
         with(optimizer(RowwiseAdagrad), |o| o.max_gradient = Some(0.25)),
         with(optimizer(Adam), |o| o.rowwise_bias_correction = true),
@@ -248,8 +268,8 @@ fn accumulated_batches(context: &Context) {
             context.copy(floats(context, DType::F32, &gradient).view().reshape(output.shape()).unwrap()).unwrap(),
         ));
     }
-    let (before, batches): (_, Vec<_>) =
-        (trainer.values(), kept.iter().map(|(saved, gradient)| (saved, gradient.view())).collect());
+    let before = trainer.values();
+    let batches: Vec<_> = kept.iter().map(|(saved, gradient)| (saved, gradient.view())).collect();
     backward_accumulated(context, &case.plan, &optimizer(Adam), trainer.state(), &batches).unwrap();
     trainer.assert_update(&case, before, &sums);
 }

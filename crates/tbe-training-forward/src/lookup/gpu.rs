@@ -133,9 +133,9 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         params.batch.weights = call.weights.map_or(std::ptr::null(), |weights| weights.as_ptr().cast());
         let entry = choose_kernel(batch, &params, summary.vector_widths);
 
-        // SAFETY: the kernels clamp every offset and index, and the output has the shape that the batch was checked for.
-        // The call's arguments are still borrowed, the lookup's kernel looks at every offset, and `overlap` joins its
-        // streams.
+        // SAFETY: the kernels clamp every offset and index, and the output has the shape that the batch was checked
+        // for. The call's arguments are still borrowed, the lookup's kernel looks at every offset, and `overlap` joins
+        // its streams.
         unsafe {
             let look_up = || stream.launch(entry, params.partition.blocks(batch, stream.info()), &params);
             let recheck = || stream.launch(RecheckKernel.tbe_recheck(), device.recheck_blocks(stream), &params);
