@@ -25,36 +25,52 @@ pub fn gather_as(name: &'static str, context: &Context, values: View<'_>, indice
     Operator::run(context, name, |op| {
         let indices = Ints::vector(op, "indices", indices)?;
         #[cfg(feature = "gpu")]
-        if let Some(result) = in_bulk(op, values, &indices)? {
+        if let Some(result) = try_with_tma(op, values, &indices)? {
             return Ok(result);
         }
         fbgemm_segments::gather(op, "values", values, &indices)
     })
 }
 
-/// The result from Hopper's copy engine, if the rows are large enough to pay for it.
+/// The result from Hopper's TMA, if the rows are large enough to pay for it.
 #[cfg(feature = "gpu")]
-fn in_bulk(op: &Operator<'_>, values: View<'_>, indices: &Ints<'_>) -> Result<Option<Tensor>> {
-    use crate::paired::{Rows, Valid};
+fn try_with_tma(op: &Operator<'_>, values: View<'_>, indices: &Ints<'_>) -> Result<Option<Tensor>> {
+    use crate::bulk::{self, Direction};
+    use crate::indexed::{IndexedRows, ValidCount};
     use fbgemm_core::{DType, Device};
 
-    let (rows, width) = fbgemm_segments::rows_of(op, "values", &values)?;
-    let pitch = width * values.dtype().size();
-    if op.device() == Device::Cpu || !values.is_contiguous() || pitch < 512 || !pitch.is_multiple_of(16) {
+    const MIN_ROW_BYTES: usize = 512;
+
+    let (table_rows, width) = fbgemm_segments::rows_of(op, "values", &values)?;
+    let row_bytes = width * values.dtype().size();
+    if op.device() == Device::Cpu
+        || !values.is_contiguous()
+        || row_bytes < MIN_ROW_BYTES
+        || !row_bytes.is_multiple_of(16)
+    {
         return Ok(None);
     }
     fbgemm_gpu::Stream::run(op, |stream| {
-        let table = values.as_ptr().cast_mut();
-        let valid = &Valid(None);
-        let rows =
-            Rows { indices, valid, sources: None, table, chosen: table, rows, width: pitch / 4, dtype: DType::F32 };
-        if !rows.suit_bulk(stream) {
+        // A gather only copies, so any type goes as words.
+        let mut rows = IndexedRows {
+            indices,
+            valid: &ValidCount { list: None },
+            sources: None,
+            table: values.as_ptr().cast_mut(),
+            gathered: std::ptr::null_mut(),
+            table_rows,
+            width: row_bytes / 4,
+            dtype: DType::F32,
+        };
+        if !bulk::can_move(stream, &rows) {
             return Ok(None);
         }
         // SAFETY: the result is aligned and has a row for each index, and the kernel writes them all.
         unsafe {
             let result = op.uninit(values.dtype(), &fbgemm_segments::with_rows(values.shape(), indices.len()))?;
-            Rows { chosen: result.data(), ..rows }.move_in_bulk(op, stream, false).map(|()| Some(result))
+            rows.gathered = result.data();
+            bulk::run(op, stream, &rows, Direction::Gather)?;
+            Ok(Some(result))
         }
     })
 }

@@ -1,4 +1,4 @@
-//! The steps around the experts of a mixture, on CPU and GPU: routing tokens, gathering them, and adding them up again.
+//! The steps around the expert GEMMs of a mixture of experts (MoE), on CPU and GPU: routing, gather and scatter-add.
 //!
 //! | Step | Call |
 //! |---|---|
@@ -24,11 +24,11 @@
 //! # Ok::<(), fbgemm_core::Error>(())
 //! ```
 
+#[cfg(feature = "gpu")]
+mod bulk;
 mod experts;
 mod gather;
-#[cfg(feature = "gpu")]
-mod kernels;
-mod paired;
+mod indexed;
 mod regroup;
 mod route;
 mod scatter;
@@ -47,6 +47,4 @@ pub use fbgemm_core;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::gather::gather_as;
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::CATALOG;
 }

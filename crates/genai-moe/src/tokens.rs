@@ -1,10 +1,11 @@
 //! What goes into an expert's layers.
 
+use fbgemm_core::internal::validate::FLOATS;
 use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_genai_quantize::internal::{Source, Step};
 use fbgemm_genai_quantize::{Granularity, Quantized, Quantizer};
 
-/// Rows of F32, F16 or BF16 that are worked out in `f32` as they are written or quantized, in one pass.
+/// Rows of F32, F16 or BF16 that are computed in `f32` as they are written or quantized, in one pass.
 ///
 /// ```
 /// use fbgemm_core::{Context, View};
@@ -37,6 +38,7 @@ impl<'a> Tokens<'a> {
     }
 
     /// `silu(values) * gate`, where `silu(x)` is `x / (1 + exp(-x))`.
+    #[doc(alias = "silu_mul", alias = "SwiGLU")]
     pub fn gated(values: impl Into<View<'a>>, gate: impl Into<View<'a>>) -> Self {
         Self { name: "silu_mul", source: Source { step: Step::Gate(gate.into()), ..Source::new(values) } }
     }
@@ -51,9 +53,10 @@ impl<'a> Tokens<'a> {
     /// # Errors
     /// If an index is outside the scores.
     pub fn run(&self, context: &Context) -> Result<Tensor> {
-        let dtype =
-            Some(self.source.values.dtype()).filter(|dtype| fbgemm_core::internal::validate::FLOATS.contains(dtype));
-        Ok(Quantizer::times(dtype.unwrap_or(DType::F32), 1.0).named(self.name).run_on(context, &self.source)?.codes)
+        // For another type, the quantizer refuses the input.
+        let dtype = self.source.values.dtype();
+        let dtype = if FLOATS.contains(&dtype) { dtype } else { DType::F32 };
+        Ok(Quantizer::times(dtype, 1.0).named(self.name).run_on(context, &self.source)?.codes)
     }
 
     /// The rows as E4M3, with a scale each. `bound` is as for [`Quantizer::upper_bound`].

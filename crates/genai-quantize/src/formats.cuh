@@ -1,17 +1,13 @@
 // The narrow number formats. `formats.rs` is the CPU's side.
 #pragma once
-#include "minifloat.cuh"
+#include "quantize/minifloat.cuh"
 #include "vectors.cuh"
 
-// The numbers of `DType`, and of the kinds of 4-bit integers.
-constexpr u32 I8 = 7;
-constexpr u32 E4M3 = 10;
-constexpr u32 E5M2 = 11;
-constexpr u32 E8M0 = 12;
-constexpr u32 E2M1 = 13;
-constexpr u32 INT4 = 16;
-constexpr u32 INT4_FOR_BF16 = 17;
-constexpr u32 INT4_FOR_FP8 = 18;
+using ElementType::E2M1;
+using ElementType::E4M3;
+using ElementType::E5M2;
+using ElementType::E8M0;
+using ElementType::I8;
 
 DEVICE Minifloat minifloat(u32 type) {
     if (type == E4M3) {
@@ -28,7 +24,7 @@ DEVICE float from_code(u32 type, u32 code) {
     if (type == I8) {
         return (float)(signed char)code;
     }
-    if (type >= INT4) {
+    if (type >= ElementType::Int4) {
         return (float)((i32)(code ^ 8) - 8);
     }
     if (type == E5M2) {
@@ -43,12 +39,12 @@ DEVICE float from_code(u32 type, u32 code) {
     return (code & 127) == 127 ? as_float(0x7FC00000) : minifloat(E4M3).decode(code);
 }
 
-// The nearest code, held to the finite ones. NaN stays so in FP8, and becomes zero elsewhere.
+// The nearest code, saturating. NaN stays so in FP8, and becomes zero elsewhere.
 DEVICE u32 to_code(u32 type, float value) {
     if (value != value) {
         return type == E4M3 || type == E5M2 ? 127 : 0;
     }
-    if (type != I8 && type < INT4) {
+    if (type != I8 && type < ElementType::Int4) {
         return minifloat(type).encode(value);
     }
     float limit = type == I8 ? 128 : 8;
@@ -89,22 +85,22 @@ DEVICE void store_float(u8* data, u32 type, u64 at, float value) {
     }
 }
 
-// Where a micro scale lies among those of a matrix with `blocks` of them in a line.
-DEVICE u64 micro_index(u64 line, u64 block, u64 blocks) {
-    return (line / 128 * ((blocks + 3) / 4) + block / 4) * 512 + line % 32 * 16 + line % 128 / 32 * 4 + block % 4;
+// Where a micro scale lies among the swizzled ones of a matrix with `blocks` of them in a row.
+DEVICE u64 micro_index(u64 row, u64 block, u64 blocks) {
+    return (row / 128 * ((blocks + 3) / 4) + block / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
 }
 
-// Which half of a byte holds an element of a shuffled matrix.
-DEVICE u64 shuffled_index(u32 type, u64 lines, u64 line, u64 place) {
-    u64 run = type == INT4_FOR_BF16 ? 2 : 4;
-    u64 width = 8 * run;
-    u64 tile = place / width * (lines / 16) + line / 16;
-    u64 lane = line % 8 * 4 + place / run % 4;
-    u64 value = (place / (4 * run) % 2 * 2 + line / 8 % 2) * run + place % run;
-    return (tile * 32 + lane) * 4 * run + (run == 2 ? value / 2 + value % 2 * 4 : value);
+// Which nibble holds an element of a shuffled matrix.
+DEVICE u64 shuffled_index(u32 type, u64 rows, u64 row, u64 k) {
+    u64 per_register = type == ElementType::Int4ForBf16 ? 2 : 4;
+    u64 tile_k = 8 * per_register;
+    u64 tile = k / tile_k * (rows / 16) + row / 16;
+    u64 lane = row % 8 * 4 + k / per_register % 4;
+    u64 element = (k / (4 * per_register) % 2 * 2 + row / 8 % 2) * per_register + k % per_register;
+    return (tile * 32 + lane) * 4 * per_register + (per_register == 2 ? element / 2 + element % 2 * 4 : element);
 }
 
-// A table holds a scale's multiples by -8 to -1 in E4M3. Codes from 1 to 7 stand for 7 to 1 beside it.
+// A lookup table holds a scale's multiples by -8 to -1 in E4M3. Codes from 1 to 7 stand for 7 to 1 beside it.
 DEVICE float from_table(u64 table, u32 code) {
     if (code == 0) {
         return 0;

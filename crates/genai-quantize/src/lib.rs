@@ -1,5 +1,4 @@
-//! Matrix products in FP8, INT8, INT4, FP4 and 16-bit floats, and the quantizers that make their operands, on CPU
-//! and GPU.
+//! GEMMs in FP8, INT8, INT4, FP4 and 16-bit floats, and the quantizers that make their operands, on CPU and GPU.
 //!
 //! A [`Quantizer`] gives codes and scales, a [`Matrix`] says what they stand for, and a [`Product`] multiplies two of
 //! those, whole or in [`Groups`].
@@ -8,7 +7,8 @@
 //! use fbgemm_core::{Context, DType, View};
 //! use fbgemm_genai_quantize::{Granularity, Product, Quantizer};
 //!
-//! let (context, fp8) = (Context::cpu(), Quantizer::fp8(DType::F8E4M3, Granularity::Row));
+//! let context = Context::cpu();
+//! let fp8 = Quantizer::fp8(DType::F8E4M3, Granularity::Row);
 //! let x = fp8.run(&context, View::from(&[448.0f32, 2.0]).reshape(&[1, 2])?)?;
 //! let w = fp8.run(&context, View::from(&[7.0f32, 1.0, 0.0, -7.0]).reshape(&[2, 2])?)?;
 //! let y = Product::new(x.matrix(), w.matrix()).run_as(&context, DType::F32)?;
@@ -17,14 +17,12 @@
 //! ```
 
 mod formats;
-#[cfg(feature = "gpu")]
-mod kernels;
-mod product;
+mod gemm;
 mod quantize;
 mod rescale;
 mod shuffle;
 
-pub use product::{Groups, Matrix, Product};
+pub use gemm::{Groups, Matrix, Product};
 pub use quantize::{Granularity, Quantized, Quantizer};
 pub use rescale::dequantize;
 pub use shuffle::{Shuffled, pack_int4, shuffle_int4};
@@ -36,8 +34,6 @@ pub use fbgemm_core;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::formats::{e4m3_encoder, e4m3_values};
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::{CATALOG, FORMATS};
     pub use crate::quantize::{Source, Step};
     pub use crate::rescale::rescale;
     pub use fbgemm_simd::{narrow, widen};

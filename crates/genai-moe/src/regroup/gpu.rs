@@ -1,67 +1,75 @@
 //! Launches `regroup.cu`.
 
-use super::Work;
-use crate::kernels::REGROUP;
+use super::CheckedRegrouping;
+use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::{Grid, Stream};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
 use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Operator, vector_bytes};
 
-// As in `regroup.cu`.
-const THREADS: u32 = 256;
-const TILE: usize = 128;
+const THREADS: usize = 256;
+/// What 32 lanes copy of a row.
+const TILE_VECTORS: usize = 128;
+
+#[derive(Kernel)]
+#[kernel(file = "regroup.cu", constants(THREADS, TILE_VECTORS))]
+#[entry(scan_counts(RegroupParams), threads = THREADS)]
+#[entry(regroup_rows(RegroupParams), threads = THREADS)]
+struct RegroupKernel;
 
 #[repr(C)]
-struct Params {
+#[derive(DeviceType)]
+struct RegroupParams {
     checks: Checks,
     counts: DeviceInts,
     from: *const u8,
     to: *mut u8,
     totals: *mut u8,
-    starts: *mut u64,
-    pitch: usize,
+    /// Room for two exclusive prefix sums of the counts, each with its total.
+    prefix_sums: *mut u64,
+    row_bytes: usize,
     rows: u32,
     ranks: u32,
     experts: u32,
-    first: u32,
+    first_kept: u32,
     kept: u32,
     padded: u32,
-    by_expert: u32,
-    unit: u32,
+    to_expert_order: u32,
+    vector_bytes: u32,
 }
 
-pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, result: &Tensor, totals: &Tensor) -> Result<()> {
-    let from = work.tokens.as_ptr();
+pub(super) fn run(
+    op: &Operator<'_>,
+    regrouping: &CheckedRegrouping<'_>,
+    result: &Tensor,
+    totals: &Tensor,
+) -> Result<()> {
+    let CheckedRegrouping { ref counts, ref kept, rows, row_bytes, .. } = *regrouping;
+    let from = regrouping.tokens.as_ptr();
     let to = result.data::<u8>();
-    let pitch = work.pitch;
-    let unit = vector_bytes(&[pitch, from.addr(), to.addr()]);
-    // SAFETY: the scratch memory holds both lists of starts, and the second kernel checks each source against the rows.
+    let vector_bytes = vector_bytes(&[row_bytes, from.addr(), to.addr()]);
+    // SAFETY: the scratch memory holds both prefix sums, and the second kernel checks each source against the rows.
     Stream::run(op, |stream| unsafe {
-        let starts = stream.scratch(16 * (work.counts.len() + 1))?;
-        let params = Params {
+        let prefix_sums = stream.scratch(2 * size_of::<u64>() * (counts.len() + 1))?;
+        let params = RegroupParams {
             checks: checks(op, stream),
-            counts: work.counts.device(),
+            counts: counts.device(),
             from,
             to,
             totals: totals.data(),
-            starts: starts.data(),
-            pitch,
-            rows: work.rows as u32,
-            ranks: work.ranks as u32,
-            experts: work.experts as u32,
-            first: work.kept.start as u32,
-            kept: work.kept.len() as u32,
-            padded: work.share.is_some().into(),
-            by_expert: work.by_expert.into(),
-            unit: unit as u32,
+            prefix_sums: prefix_sums.data(),
+            row_bytes,
+            rows: rows as u32,
+            ranks: regrouping.ranks as u32,
+            experts: regrouping.experts as u32,
+            first_kept: kept.start as u32,
+            kept: kept.len() as u32,
+            padded: regrouping.rows_per_rank.is_some().into(),
+            to_expert_order: regrouping.to_expert_order.into(),
+            vector_bytes: vector_bytes as u32,
         };
-        stream.launch_untyped(REGROUP.general(), "find_starts", Grid { blocks: 1, threads: THREADS }, &params)?;
-        let tiles = work.rows * (pitch / unit).div_ceil(TILE);
-        stream.launch_untyped(
-            REGROUP.general(),
-            "regroup_rows",
-            Grid::covering(tiles, THREADS as usize / 32, THREADS),
-            &params,
-        )
+        stream.launch(RegroupKernel.scan_counts(), 1, &params)?;
+        let tiles = rows * (row_bytes / vector_bytes).div_ceil(TILE_VECTORS);
+        stream.launch(RegroupKernel.regroup_rows(), grid_stride_blocks(tiles, THREADS / 32), &params)
     })
 }

@@ -37,19 +37,24 @@ pub struct Regrouping<'a> {
     padded: bool,
 }
 
-/// A regrouping whose arguments are checked.
-struct Work<'a> {
+struct CheckedRegrouping<'a> {
     counts: Ints<'a>,
     ranks: usize,
     experts: usize,
     kept: Range<usize>,
-    /// The rows of each rank, if they are padded.
-    share: Option<usize>,
-    by_expert: bool,
-    /// Dense, with `rows` rows of `pitch` bytes, as is the result.
+    /// If the ranks are padded.
+    rows_per_rank: Option<usize>,
+    to_expert_order: bool,
+    /// Contiguous, with `rows` rows of `row_bytes` bytes, as is the result.
     tokens: View<'a>,
     rows: usize,
-    pitch: usize,
+    row_bytes: usize,
+}
+
+struct Regrouped {
+    tokens: Tensor,
+    /// The tokens of each kept expert, and then their sum.
+    totals: Tensor,
 }
 
 /// What [`Regrouping::by_expert`] gives.
@@ -82,35 +87,53 @@ impl<'a> Regrouping<'a> {
     ///
     /// # Errors
     /// If a count is negative, or there are too few rows for the counts.
+    #[doc(alias = "combine_shuffling")]
     pub fn by_expert<'b>(&self, context: &Context, tokens: impl Into<View<'b>>) -> Result<ByExpert> {
-        self.run(context, tokens.into(), true).map(|(tokens, counts)| ByExpert { tokens, counts })
+        let Regrouped { tokens, totals } = self.run(context, tokens.into(), true)?;
+        Ok(ByExpert { tokens, counts: totals })
     }
 
     /// Undoes [`Regrouping::by_expert`].
+    #[doc(alias = "split_shuffling")]
     pub fn by_rank<'b>(&self, context: &Context, tokens: impl Into<View<'b>>) -> Result<Tensor> {
-        self.run(context, tokens.into(), false).map(|(tokens, _)| tokens)
+        Ok(self.run(context, tokens.into(), false)?.tokens)
     }
 
-    fn run(&self, context: &Context, tokens: View<'_>, by_expert: bool) -> Result<(Tensor, Tensor)> {
+    fn run(&self, context: &Context, tokens: View<'_>, to_expert_order: bool) -> Result<Regrouped> {
         Operator::run(context, self.name, |op| {
             let [ranks, experts] = validate::axes("token_counts", &self.counts)?;
             let (rows, width) = rows_of(op, "tokens", &tokens)?;
             let counts = Ints::new(op, "token_counts", self.counts)?;
             let kept = crate::experts::kept(self.experts.as_ref(), experts)?;
-            if rows.max(counts.len()).max(experts) >= 1 << 30
-                || (self.padded && (ranks == 0 || !rows.is_multiple_of(ranks)))
-            {
-                let expected = format_args!("below 2^30 rows, and if padded equally many for each of {ranks} ranks");
-                return Err(Error::invalid("tokens", expected, format_args!("of shape {:?}", tokens.shape())));
+            if rows.max(counts.len()).max(experts) >= 1 << 30 {
+                let sentence = format_args!(
+                    "`tokens` has {rows} rows for {ranks} ranks of {experts} experts, but rows and counts must be fewer than 2^30"
+                );
+                return Err(Error::bad_argument("tokens", sentence));
+            }
+            if self.padded && (ranks == 0 || !rows.is_multiple_of(ranks)) {
+                let sentence =
+                    format_args!("`tokens` is padded, but its {rows} rows do not divide among {ranks} ranks");
+                return Err(Error::bad_argument("tokens", sentence));
             }
             let dense = Dense::new(op, tokens)?;
-            let share = self.padded.then(|| rows / ranks);
-            let pitch = width * tokens.dtype().size();
-            // SAFETY: both back ends write all of both results, or fail.
-            let (result, totals) =
-                unsafe { (op.uninit(tokens.dtype(), tokens.shape())?, op.uninit(counts.dtype(), &[kept.len() + 1])?) };
-            let work = Work { counts, ranks, experts, kept, share, by_expert, tokens: dense.view(), rows, pitch };
-            on_device!(run(op, &work, &result, &totals)).map(|()| (result, totals))
+            // SAFETY: both back ends write every element, or fail.
+            let result = unsafe { op.uninit(tokens.dtype(), tokens.shape())? };
+            // SAFETY: as above.
+            let totals = unsafe { op.uninit(counts.dtype(), &[kept.len() + 1])? };
+            let regrouping = CheckedRegrouping {
+                counts,
+                ranks,
+                experts,
+                kept,
+                rows_per_rank: self.padded.then(|| rows / ranks),
+                to_expert_order,
+                tokens: dense.view(),
+                rows,
+                row_bytes: width * tokens.dtype().size(),
+            };
+            on_device!(run(op, &regrouping, &result, &totals))?;
+            Ok(Regrouped { tokens: result, totals })
         })
     }
 }

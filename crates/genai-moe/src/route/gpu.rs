@@ -1,56 +1,63 @@
 //! Launches `route.cu`.
 
-use super::{Routes, Work};
-use crate::kernels::ROUTE;
-use fbgemm_core::Result;
-use fbgemm_gpu::{Grid, Stream};
+use super::{CheckedRouter, Routes};
+use fbgemm_codegen::{DeviceType, Kernel};
+use fbgemm_core::{DType, Result};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
 use fbgemm_segments::{DeviceInts, Operator};
 
-// As in `route.cu`.
-const THREADS: u32 = 256;
-const LANES: usize = 16;
+const THREADS: usize = 256;
+const LANES_PER_TOKEN: usize = 16;
+
+#[derive(Kernel)]
+#[kernel(file = "route.cu", constants(THREADS, LANES_PER_TOKEN))]
+#[entry(select_top_k(RouteParams), threads = THREADS)]
+#[entry(list_by_expert(RouteParams), threads = THREADS)]
+struct RouteKernel;
 
 #[repr(C)]
-struct Params {
+#[derive(DeviceType)]
+struct RouteParams {
     valid: DeviceInts,
     scores: *const u8,
-    picks: *mut u32,
-    results: [*mut i32; 3],
-    strides: [usize; 2],
+    /// The experts of each token, from the first kernel to the second.
+    choices: *mut u32,
+    /// These three are the results.
+    counts: *mut u32,
+    expert_indices: *mut u32,
+    token_indices: *mut u32,
+    token_stride: usize,
+    expert_stride: usize,
     tokens: u32,
     experts: u32,
-    top: u32,
-    first: u32,
-    end: u32,
-    dtype: u32,
+    top_k: u32,
+    first_kept: u32,
+    end_kept: u32,
+    dtype: DType,
 }
 
-pub(super) fn run(op: &Operator<'_>, work: &Work<'_>, routes: &Routes) -> Result<()> {
-    let Work { scores, top, ref kept, ref valid } = *work;
-    let tokens = scores.shape()[0];
-    let experts = scores.shape()[1];
-    // SAFETY: the scratch memory has room for the picks, which the first kernel writes and the second reads.
+pub(super) fn run(op: &Operator<'_>, router: &CheckedRouter<'_>, routes: &Routes) -> Result<()> {
+    let CheckedRouter { scores, tokens, experts, top_k, ref kept, ref valid } = *router;
+    // SAFETY: the scratch memory has room for the choices, which the first kernel writes and the second reads.
     Stream::run(op, |stream| unsafe {
-        let picks = stream.scratch(4 * tokens * top)?;
-        let params = Params {
-            valid: DeviceInts::or_none(valid.0.as_ref()),
+        let choices = stream.scratch(size_of::<u32>() * tokens * top_k)?;
+        let params = RouteParams {
+            valid: DeviceInts::or_none(valid.list.as_ref()),
             scores: scores.as_ptr(),
-            picks: picks.data(),
-            results: [&routes.counts, &routes.experts, &routes.tokens].map(|result| result.data()),
-            strides: [scores.strides()[0], scores.strides()[1]],
+            choices: choices.data(),
+            counts: routes.counts.data(),
+            expert_indices: routes.experts.data(),
+            token_indices: routes.tokens.data(),
+            token_stride: scores.strides()[0],
+            expert_stride: scores.strides()[1],
             tokens: tokens as u32,
             experts: experts as u32,
-            top: top as u32,
-            first: kept.start as u32,
-            end: kept.end as u32,
-            dtype: scores.dtype() as u32,
+            top_k: top_k as u32,
+            first_kept: kept.start as u32,
+            end_kept: kept.end as u32,
+            dtype: scores.dtype(),
         };
-        stream.launch_untyped(
-            ROUTE.general(),
-            "pick_experts",
-            Grid::covering(tokens * LANES, THREADS as usize, THREADS),
-            &params,
-        )?;
-        stream.launch_untyped(ROUTE.general(), "list_picks", Grid::covering(experts + 1, 1, THREADS), &params)
+        stream.launch(RouteKernel.select_top_k(), grid_stride_blocks(tokens * LANES_PER_TOKEN, THREADS), &params)?;
+        stream.launch(RouteKernel.list_by_expert(), grid_stride_blocks(experts + 1, 1), &params)
     })
 }

@@ -4,10 +4,10 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use crate::paired::{Rows, Valid};
+use crate::indexed::{IndexedRows, ValidCount};
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense, FLOATS};
-use fbgemm_core::{Context, Error, Result, View, ViewMut};
+use fbgemm_core::{Context, Error, Result, Tensor, View, ViewMut};
 use fbgemm_segments::{Ints, Operator, rows_of, with_rows};
 
 /// `target[indices[i]] += source[i]`, for F32, F16 or BF16 rows of any width. Indices may repeat.
@@ -35,6 +35,14 @@ pub struct ScatterAdd<'a> {
     any_order: bool,
 }
 
+/// Where the tokens of a padded source are, as `i64`.
+struct PaddedSources {
+    /// The number of tokens.
+    total: Tensor,
+    /// The source's row for each index.
+    sources: Tensor,
+}
+
 impl<'a> ScatterAdd<'a> {
     /// `source` has a row for each index.
     pub fn new(source: impl Into<View<'a>>, indices: impl Into<View<'a>>) -> Self {
@@ -54,7 +62,7 @@ impl<'a> ScatterAdd<'a> {
         Self { valid: Some(count.into()), ..self }
     }
 
-    /// Lets Hopper's copy engine add large inputs, which is faster. It rounds after each term, and takes the terms of
+    /// Lets Hopper's TMA add large inputs, which is faster. It rounds after each term, and takes the terms of
     /// a repeated index in any order.
     pub fn any_order(self, any_order: bool) -> Self {
         Self { any_order, ..self }
@@ -67,39 +75,49 @@ impl<'a> ScatterAdd<'a> {
     pub fn run<'b>(&self, context: &Context, target: impl Into<ViewMut<'b>>) -> Result<()> {
         let mut target = target.into();
         Operator::run(context, self.name, |op| {
-            let (rows, width) = rows_of(op, "target", &target.view())?;
+            let (table_rows, width) = rows_of(op, "target", &target.view())?;
             let dtype = target.view().dtype();
             validate::one_of("target", dtype, FLOATS)?;
             validate::device("source", &self.source, op)?;
             validate::dtype("source", &self.source, &[dtype])?;
             let indices = Ints::vector(op, "indices", self.indices)?;
-            let mut shape = with_rows(target.view().shape(), indices.len());
-            let ranks = self.counts.map(|_| self.source.shape().first().copied().unwrap_or(1));
-            shape.splice(..0, ranks);
-            validate::shape("source", &self.source, &shape)?;
-            let (valid, sources) = match self.counts.zip(ranks) {
-                Some((counts, ranks)) => {
-                    let counts = Ints::new(op, "token_counts", counts)?;
-                    if ranks == 0 || !counts.len().is_multiple_of(ranks) {
-                        return Err(Error::invalid(
-                            "token_counts",
-                            format_args!("equally long for {ranks} ranks"),
-                            counts.len(),
-                        ));
-                    }
-                    let (total, sources) = on_device!(padded_sources(op, &counts, ranks, indices.len()))?;
-                    (Valid(Some(Ints::owned(op, "total", total)?)), Some(Ints::owned(op, "sources", sources)?))
-                }
-                None => (Valid::new(op, self.valid)?, None),
+            let shape = with_rows(target.view().shape(), indices.len());
+            let mut sources = None;
+            let valid = if let Some(counts) = self.counts {
+                let padded = self.padded_sources(op, counts, &shape)?;
+                sources = Some(Ints::owned(op, "sources", padded.sources)?);
+                ValidCount { list: Some(Ints::owned(op, "total", padded.total)?) }
+            } else {
+                validate::shape("source", &self.source, &shape)?;
+                ValidCount::new(op, self.valid)?
             };
             let source = Dense::new(op, self.source)?;
-            let table = target.as_mut_ptr();
-            let chosen = source.view().as_ptr().cast_mut();
-            let rows =
-                Rows { indices: &indices, valid: &valid, sources: sources.as_ref(), table, chosen, rows, width, dtype };
+            let rows = IndexedRows {
+                indices: &indices,
+                valid: &valid,
+                sources: sources.as_ref(),
+                table: target.as_mut_ptr(),
+                gathered: source.view().as_ptr().cast_mut(),
+                table_rows,
+                width,
+                dtype,
+            };
             // SAFETY: the rows are those of the exclusive target and of the dense source.
             unsafe { on_device!(run(op, &rows, self.any_order)) }
         })
+    }
+
+    /// `rank_shape` is the shape that each rank's part of the source must have.
+    fn padded_sources(&self, op: &Operator<'_>, counts: View<'_>, rank_shape: &[usize]) -> Result<PaddedSources> {
+        let ranks = self.source.shape().first().copied().unwrap_or(1);
+        validate::shape("source", &self.source, &[&[ranks], rank_shape].concat())?;
+        let counts = Ints::new(op, "token_counts", counts)?;
+        if ranks == 0 || !counts.len().is_multiple_of(ranks) {
+            let sentence =
+                format_args!("`token_counts` has {} elements, which do not divide among {ranks} ranks", counts.len());
+            return Err(Error::bad_argument("token_counts", sentence));
+        }
+        on_device!(padded_sources(op, &counts, ranks, rank_shape[0]))
     }
 }
 

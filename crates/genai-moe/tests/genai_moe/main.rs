@@ -23,6 +23,6 @@ fn main() {
     suite.on_devices_sparingly("tokens", rows::tokens);
     suite.on_devices("routes", routing::routes);
     suite.on_devices("regrouping", routing::regrouping);
-    suite.compiles(&fbgemm_genai_moe::internal::CATALOG);
+    suite.compiles("genai-moe");
     suite.run()
 }

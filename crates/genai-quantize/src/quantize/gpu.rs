@@ -1,65 +1,117 @@
 //! Launches `quantize.cu`.
 
-use super::layout::{Layout, Pass};
-use super::source::{Input, Rows};
-use crate::kernels::QUANTIZE;
+use super::plan::{Pass, QuantizePlan, ScaleRule};
+use super::source::{Input, InputRows, Prologue};
+use crate::formats::ElementType;
+use fbgemm_codegen::{DeviceType, Kernel, header};
 use fbgemm_core::Result;
-use fbgemm_gpu::{Grid, Stream};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
 use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
 
-// As in `quantize.cu`.
+header!("rule.cuh", types(ScaleRule));
+header!("source.cuh");
+
 const THREADS: usize = 256;
 
+#[derive(Kernel)]
+#[kernel(file = "quantize.cu", constants(THREADS))]
+#[entry(quantize_chunks(QuantizeParams), threads = THREADS)]
+struct QuantizeKernel {
+    #[constant(tested = [Prologue::None, Prologue::SiluMul])]
+    prologue: Option<Prologue>,
+    #[constant(tested = [ElementType::BF16])]
+    input_type: Option<ElementType>,
+    #[constant(tested = [ScaleRule::Fp8])]
+    rule: Option<ScaleRule>,
+    #[constant(tested = [ElementType::E4M3])]
+    code_type: Option<ElementType>,
+    #[constant(tested = [ElementType::E4M3])]
+    stored_type: Option<ElementType>,
+    #[constant(tested = [false])]
+    stochastic: Option<bool>,
+    /// Whether every vector of eight elements is whole and aligned.
+    #[constant(tested = [true], general = false)]
+    aligned: bool,
+    /// Whether there is one pass, each chunk fits in its lanes' registers, and the grid has lanes for every chunk.
+    #[constant(tested = [true], general = false)]
+    one_shot: bool,
+}
+
 #[repr(C)]
-struct Params {
-    rows: Rows,
+#[derive(DeviceType)]
+struct DeviceInput {
+    rows: InputRows,
     checks: Checks,
-    /// The valid counts, the tokens and the experts.
-    lists: [DeviceInts; 3],
-    layout: Layout,
+    valid: DeviceInts,
+    tokens: DeviceInts,
+    experts: DeviceInts,
+}
+
+#[repr(C)]
+#[derive(DeviceType)]
+struct QuantizeParams {
+    input: DeviceInput,
+    plan: QuantizePlan,
+    /// The rows of each group, for `ScaleLayout::ByGroup`.
     sizes: DeviceInts,
-    lanes: u32,
+    /// A power of two.
+    lanes_per_chunk: u32,
+}
+
+fn is_aligned(rows: &InputRows, plan: &QuantizePlan) -> bool {
+    let mut addresses = rows.values.addr() | plan.codes.addr();
+    let mut elements = rows.pitch | rows.width | plan.chunk_length;
+    if rows.prologue == Prologue::SiluMul {
+        addresses |= rows.factors.addr();
+        elements |= rows.factor_row_stride;
+    }
+    addresses.is_multiple_of(16) && elements.is_multiple_of(8)
 }
 
 /// # Safety
-/// The input and the layout must describe live memory on the operator's GPU, and results that nothing else uses.
+/// The input and the plan must describe live memory on the operator's GPU, and results that nothing else uses.
 pub(super) unsafe fn run(
     op: &Operator<'_>,
     input: &Input<'_>,
-    layout: &Layout,
+    plan: &QuantizePlan,
     sizes: Option<&Ints<'_>>,
 ) -> Result<()> {
     let rows = input.rows;
-    let pick = |at: usize| input.picks.as_ref().map(|picks| &picks[at]);
-    let gate = if rows.step == super::source::GATED { [rows.other.addr() / 2, rows.other_strides[0]] } else { [0; 2] };
-    let counts = [rows.values.addr() / 2, rows.pitch, rows.width, layout.length, layout.codes.addr() / 2];
-    let aligned = counts.iter().chain(&gate).all(|count| count.is_multiple_of(8));
-    let per_lane = if rows.step == super::source::PLAIN { 128 / rows.kind.size() } else { 32 };
+    let elements_per_lane = if rows.prologue == Prologue::None { 128 / rows.element_type.size() } else { 32 };
     // Two lanes' loads fill a sector.
-    let lanes = layout.length.div_ceil(per_lane).next_power_of_two().clamp(1 + usize::from(layout.length > 8), THREADS);
-    let code = layout.code_kind as u32;
-    let stored = layout.stored_kind as u32;
-    let random = !layout.seed.is_null();
-    let each = THREADS / lanes;
-    let all = rows.rows * layout.stretches;
-    let grid = Grid::covering(all, each, THREADS as u32);
-    let quick = layout.pass == Pass::Whole && layout.length <= lanes * per_lane && grid.blocks * each >= all;
-    let kernel = QUANTIZE.with(&[
-        rows.step,
-        rows.kind as u32,
-        layout.rule as u32,
-        code,
-        stored,
-        random.into(),
-        aligned.into(),
-        quick.into(),
-    ]);
+    let min_lanes = if plan.chunk_length > 8 { 2 } else { 1 };
+    let lanes = plan.chunk_length.div_ceil(elements_per_lane).next_power_of_two().clamp(min_lanes, THREADS);
+    let chunks_per_block = THREADS / lanes;
+    let chunks = rows.count * plan.chunks_per_row;
+    let blocks = grid_stride_blocks(chunks, chunks_per_block);
+    let kernel = QuantizeKernel {
+        prologue: Some(rows.prologue),
+        input_type: Some(rows.element_type),
+        rule: Some(plan.rule),
+        code_type: Some(plan.code_type),
+        stored_type: Some(plan.stored_type),
+        stochastic: Some(!plan.seed.is_null()),
+        aligned: is_aligned(&rows, plan),
+        one_shot: plan.pass == Pass::Single
+            && plan.chunk_length <= lanes * elements_per_lane
+            && blocks * chunks_per_block >= chunks,
+    };
     Stream::run(op, |stream| {
-        let lists = [input.valid.as_ref(), pick(0), pick(1)].map(DeviceInts::or_none);
-        let sizes = DeviceInts::or_none(sizes);
-        let params = Params { rows, checks: checks(op, stream), lists, layout: *layout, sizes, lanes: lanes as u32 };
+        let gather = input.gather.as_ref();
+        let params = QuantizeParams {
+            input: DeviceInput {
+                rows,
+                checks: checks(op, stream),
+                valid: DeviceInts::or_none(input.valid.as_ref()),
+                tokens: DeviceInts::or_none(gather.map(|gather| &gather.tokens)),
+                experts: DeviceInts::or_none(gather.map(|gather| &gather.experts)),
+            },
+            plan: *plan,
+            sizes: DeviceInts::or_none(sizes),
+            lanes_per_chunk: lanes as u32,
+        };
         // SAFETY: the caller's promise, and the kernel checks the lists.
-        unsafe { stream.launch_untyped(kernel, "quantize_stretches", grid, &params) }
+        unsafe { stream.launch(kernel.quantize_chunks(), blocks, &params) }
     })
 }

@@ -3,7 +3,7 @@
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
-mod layout;
+mod plan;
 mod quantizer;
 mod rule;
 #[allow(missing_docs)]
@@ -13,18 +13,18 @@ pub use quantizer::{Granularity, Quantizer};
 pub use source::{Source, Step};
 
 use crate::Matrix;
-use crate::formats::{FP8, Kind};
+use crate::formats::{ElementType, FP8_DTYPES};
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, FLOATS};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_quantize::ExponentRounding;
 use fbgemm_segments::{Ints, Operator};
-use layout::{Layout, Order, Pass, Rule};
+use plan::{Pass, QuantizePlan, ScaleLayout, ScaleRule};
 use source::Input;
 use std::ptr::{null, null_mut};
 
-/// The most elements of a stretch of a block that takes two passes.
-const LONGEST: usize = 8192;
+/// The most elements of a chunk of a block that takes two passes.
+const MAX_CHUNK: usize = 8192;
 
 /// What a [`Quantizer`] gives.
 #[derive(Debug)]
@@ -35,22 +35,24 @@ pub struct Quantized {
     pub scales: Option<Tensor>,
     /// For 4-bit integers that have them.
     pub zeros: Option<Tensor>,
-    rule: Rule,
+    rule: ScaleRule,
     granularity: Granularity,
 }
 
 impl Quantized {
-    /// The codes and their scales, as an operand of a product. The global factor of NVFP4 is not among them.
+    /// The codes and their scales, as an operand of a GEMM. The global factor of NVFP4 is not among them.
     pub fn matrix(&self) -> Matrix<'_> {
         let codes = self.codes.view();
         let plain = Matrix::new(&self.codes);
         let Some(scales) = &self.scales else { return plain };
         match (self.rule, self.granularity) {
-            (Rule::Int4 | Rule::Int4Zeros, _) => Matrix::int4(codes, scales, self.zeros.as_ref().map(Tensor::view)),
-            (Rule::Nvfp4 | Rule::Nvfp4ByLargest | Rule::Mx, _) if codes.dtype() == DType::F4E2M1X2 => {
+            (ScaleRule::Int4 | ScaleRule::Int4Zeros, _) => {
+                Matrix::int4(codes, scales, self.zeros.as_ref().map(Tensor::view))
+            }
+            (ScaleRule::Nvfp4 | ScaleRule::Nvfp4ByAmax | ScaleRule::Mx, _) if codes.dtype() == DType::F4E2M1X2 => {
                 Matrix::fp4(codes).with_micro_scales(scales)
             }
-            (Rule::Nvfp4 | Rule::Mx, _) => plain.with_micro_scales(scales),
+            (ScaleRule::Nvfp4 | ScaleRule::Mx, _) => plain.with_micro_scales(scales),
             (_, Granularity::Blocks(size)) => plain.with_block_scales(scales, size),
             (_, Granularity::Column) => {
                 let row = scales.view().reshape(&[1, scales.shape()[0]]).unwrap_or(scales.view());
@@ -61,8 +63,18 @@ impl Quantized {
     }
 }
 
+/// How the input is cut into the blocks that share a scale.
+struct Blocks {
+    rows: usize,
+    columns: usize,
+    /// How many blocks there are down a column of the input, and along a row.
+    per_column: usize,
+    per_row: usize,
+    scale_shape: Vec<usize>,
+}
+
 /// The address of one number, or null.
-fn single<T>(op: &Operator<'_>, name: &str, view: Option<View<'_>>, dtype: DType) -> Result<*const T> {
+fn scalar_address<T>(op: &Operator<'_>, name: &str, view: Option<View<'_>>, dtype: DType) -> Result<*const T> {
     view.map_or(Ok(null()), |view| validate::storage(name, &view, dtype, 1, op).map(|()| view.as_ptr().cast()))
 }
 
@@ -77,25 +89,25 @@ impl Quantizer<'_> {
 
     fn check_types(&self) -> Result<()> {
         let allowed = match self.rule {
-            Rule::Given => &[DType::F8E4M3, DType::F8E5M2, DType::I8, DType::F32, DType::F16, DType::BF16],
-            Rule::Fp8 | Rule::Fp8Reciprocal => FP8,
-            Rule::Int8 | Rule::Int4 | Rule::Int4Zeros => &[DType::I8],
-            _ if self.kind == Kind::E2M1 => &[DType::F4E2M1X2, DType::U8, DType::F32, DType::F16, DType::BF16],
+            ScaleRule::Given => &[DType::F8E4M3, DType::F8E5M2, DType::I8, DType::F32, DType::F16, DType::BF16],
+            ScaleRule::Fp8 | ScaleRule::Fp8Reciprocal => FP8_DTYPES,
+            ScaleRule::Int8 | ScaleRule::Int4 | ScaleRule::Int4Zeros => &[DType::I8],
+            _ if self.code_type == ElementType::E2M1 => {
+                &[DType::F4E2M1X2, DType::U8, DType::F32, DType::F16, DType::BF16]
+            }
             _ => &[DType::F8E4M3, DType::F8E5M2, DType::F4E2M1X2][..],
         };
         validate::one_of("dtype", self.dtype, allowed)?;
-        if self.kind.float().is_some() {
+        if self.code_type.float().is_some() {
             validate::one_of("dtype", self.dtype, FLOATS)?;
         }
         if self.sizes.is_some() && !matches!(self.granularity, Granularity::Blocks([1, _])) {
-            return Err(Error::invalid(
-                "block size",
-                "one row beside `m_sizes`",
-                format_args!("{:?}", self.granularity),
-            ));
+            let sentence =
+                format_args!("with `m_sizes` a block must have one row, but the granularity is {:?}", self.granularity);
+            return Err(Error::bad_argument("block size", sentence));
         }
         if self.seed.is_some() {
-            validate::one_of("dtype of stochastic rounding", self.dtype, FP8)?;
+            validate::one_of("dtype of stochastic rounding", self.dtype, FP8_DTYPES)?;
         }
         validate::one_of(
             "dtype of the scales",
@@ -104,25 +116,63 @@ impl Quantizer<'_> {
         )
     }
 
-    /// The size of a block, and the shape and strides of the scales.
-    fn blocks(&self, input: &Input<'_>) -> Result<([usize; 2], Vec<usize>, [usize; 2])> {
-        let rows = input.rows.rows;
+    fn blocks(&self, input: &Input<'_>) -> Result<Blocks> {
+        let rows = input.rows.count;
         let width = input.rows.width;
-        Ok(match self.granularity {
-            Granularity::Tensor => ([rows.max(1), width.max(1)], Vec::new(), [0, 0]),
-            Granularity::Row => ([1, width.max(1)], input.shape[..input.shape.len() - 1].to_vec(), [1, 0]),
-            Granularity::Column => ([rows.max(1), 1], vec![width], [0, 1]),
+        let [block_rows, block_columns] = match self.granularity {
+            Granularity::Tensor => [rows.max(1), width.max(1)],
+            Granularity::Row => [1, width.max(1)],
+            Granularity::Column => [rows.max(1), 1],
             Granularity::Blocks(size) if size.contains(&0) => {
                 return Err(Error::invalid("block size", "at least 1", format_args!("{size:?}")));
             }
-            Granularity::Blocks(size) => match (rows.div_ceil(size[0]), width.div_ceil(size[1])) {
-                (down, across) if self.tiled => {
-                    (size, vec![down.next_multiple_of(128), across.next_multiple_of(4)], [0, 0])
-                }
-                (down, across) if self.transposed => (size, vec![across, down], [1, down]),
-                (down, across) => (size, vec![down, across], [across, 1]),
-            },
-        })
+            Granularity::Blocks(size) => size,
+        };
+        let per_column = rows.div_ceil(block_rows);
+        let per_row = width.div_ceil(block_columns);
+        let mut scale_shape = match self.granularity {
+            Granularity::Tensor => Vec::new(),
+            Granularity::Row => input.shape[..input.shape.len() - 1].to_vec(),
+            Granularity::Column => vec![width],
+            Granularity::Blocks(_) if self.swizzled => {
+                vec![per_column.next_multiple_of(128), per_row.next_multiple_of(4)]
+            }
+            Granularity::Blocks(_) if self.transposed => vec![per_row, per_column],
+            Granularity::Blocks(_) => vec![per_column, per_row],
+        };
+        if self.flat {
+            scale_shape = vec![scale_shape.iter().product()];
+        }
+        Ok(Blocks { rows: block_rows, columns: block_columns, per_column, per_row, scale_shape })
+    }
+
+    /// Refuses rows that the kernel cannot index, or that cannot be cut into whole bytes and whole INT4 groups.
+    fn check_width(input: &Input<'_>, blocks: &Blocks, stored_type: ElementType) -> Result<()> {
+        let width = input.rows.width;
+        let shape = &input.shape;
+        let packing = stored_type.packing();
+        let multiple = if stored_type == ElementType::Int4 { blocks.columns } else { packing };
+        let refuse = |sentence| Err(Error::bad_argument("input", sentence));
+        if width >= 1 << 30 {
+            return refuse(format!("`input` must have fewer than 2^30 columns, but has shape {shape:?}"));
+        }
+        if !width.is_multiple_of(multiple) {
+            return refuse(format!("`input` must have a multiple of {multiple} columns, but has shape {shape:?}"));
+        }
+        if !blocks.columns.is_multiple_of(packing) {
+            return refuse(format!("`input` cannot be packed in pairs with an odd group size of {}", blocks.columns));
+        }
+        Ok(())
+    }
+
+    fn scale_layout(&self) -> ScaleLayout {
+        if self.sizes.is_some() {
+            ScaleLayout::ByGroup
+        } else if self.swizzled {
+            ScaleLayout::Swizzled
+        } else {
+            ScaleLayout::Strided
+        }
     }
 
     fn quantize(&self, context: &Context, source: &Source<'_>, with_codes: bool) -> Result<Quantized> {
@@ -130,74 +180,67 @@ impl Quantizer<'_> {
             self.check_types()?;
             let mut input = source.check(op)?;
             let sizes = self.sizes.map(|sizes| Ints::new(op, "m_sizes", sizes)).transpose()?;
-            let (block, mut scale_shape, scale_strides) = self.blocks(&input)?;
-            let rows = input.rows.rows;
+            let blocks = self.blocks(&input)?;
             let width = input.rows.width;
-            let stored_kind = if FLOATS.contains(&self.dtype) { Kind::of(self.dtype) } else { self.kind };
-            let packing = stored_kind.packing();
-            let whole = if stored_kind == Kind::Int4 { block[1] } else { stored_kind.packing() };
-            if !block[1].is_multiple_of(packing) || !width.is_multiple_of(whole) || width >= 1 << 30 {
-                let expected =
-                    format_args!("below 2^30 wide, and cut evenly into whole bytes by groups of {}", block[1]);
-                return Err(Error::invalid("input", expected, format_args!("of shape {:?}", input.shape)));
-            }
-            let in_passes = block[0] > 1 || (self.granularity == Granularity::Tensor && width > LONGEST);
-            let length = if in_passes && block[1] >= width { width.min(LONGEST) } else { block[1].min(width) }.max(1);
-            let mut shape = input.shape.clone();
-            shape.splice(shape.len() - 1.., [if with_codes { width / packing } else { 0 }]);
+            let is_empty = input.rows.count * width == 0;
+            let stored_type = if FLOATS.contains(&self.dtype) { ElementType::of(self.dtype) } else { self.code_type };
+            Self::check_width(&input, &blocks, stored_type)?;
+            let two_passes = blocks.rows > 1 || (self.granularity == Granularity::Tensor && width > MAX_CHUNK);
+            let longest_chunk = if two_passes && blocks.columns >= width { MAX_CHUNK } else { blocks.columns };
+            let chunk_length = longest_chunk.min(width).max(1);
 
-            if self.flat {
-                scale_shape = vec![scale_shape.iter().product()];
-            }
-            let has_gaps = self.tiled || rows * width == 0;
-            // SAFETY: the passes write every code, and every scale of a block that has elements.
-            let (codes, [scales, zeros]) = unsafe {
-                let numbers =
-                    |dtype| if has_gaps { op.zeros(dtype, &scale_shape) } else { op.uninit(dtype, &scale_shape) };
-                let scales = (self.rule != Rule::Given).then(|| numbers(self.scale_dtype)).transpose()?;
-                (
-                    op.uninit(self.dtype, &shape)?,
-                    [scales, (self.rule == Rule::Int4Zeros).then(|| numbers(DType::F32)).transpose()?],
-                )
+            let new_scales = |dtype| {
+                if self.swizzled || is_empty {
+                    return op.zeros(dtype, &blocks.scale_shape);
+                }
+                // SAFETY: without padding, each scale belongs to a block that has elements, and the passes write it.
+                unsafe { op.uninit(dtype, &blocks.scale_shape) }
             };
-            let across = width.div_ceil(block[1]);
-            let maxima = in_passes.then(|| op.zeros(DType::I32, &[rows.div_ceil(block[0]), across])).transpose()?;
-            let mut layout = Layout {
+            let scales = (self.rule != ScaleRule::Given).then(|| new_scales(self.scale_dtype)).transpose()?;
+            let mut code_shape = input.shape.clone();
+            code_shape[input.shape.len() - 1] = if with_codes { width / stored_type.packing() } else { 0 };
+            // SAFETY: the passes write every code.
+            let codes = unsafe { op.uninit(self.dtype, &code_shape)? };
+            let zeros = (self.rule == ScaleRule::Int4Zeros).then(|| new_scales(DType::F32)).transpose()?;
+            let amax = two_passes.then(|| op.zeros(DType::I32, &[blocks.per_column, blocks.per_row])).transpose()?;
+            let mut plan = QuantizePlan {
                 codes: if with_codes { codes.data() } else { null_mut() },
                 scales: scales.as_ref().map_or(null_mut(), Tensor::data),
                 zeros: zeros.as_ref().map_or(null_mut(), Tensor::data),
-                maxima: maxima.as_ref().map_or(null_mut(), Tensor::data),
-                bound: single(op, "scale_ub", self.bound, DType::F32)?,
-                given: single(op, "scale", self.given, DType::F32)?,
-                seed: single(op, "seed", self.seed, DType::I64)?,
-                length,
-                stretches: width.div_ceil(length),
-                block,
-                across,
-                scale_strides,
+                amax: amax.as_ref().map_or(null_mut(), Tensor::data),
+                upper_bound: scalar_address(op, "scale_ub", self.upper_bound, DType::F32)?,
+                given: scalar_address(op, "scale", self.given, DType::F32)?,
+                seed: scalar_address(op, "seed", self.seed, DType::I64)?,
+                chunk_length,
+                chunks_per_row: width.div_ceil(chunk_length),
+                block_rows: blocks.rows,
+                block_columns: blocks.columns,
+                blocks_per_row: blocks.per_row,
+                scale_row_stride: if self.transposed { 1 } else { blocks.per_row },
+                scale_column_stride: if self.transposed { blocks.per_column } else { 1 },
                 factor: self.factor,
                 carry: carry(self.rounding)?,
-                code_kind: self.kind,
-                stored_kind,
-                scale_kind: Kind::of(self.scale_dtype),
+                code_type: self.code_type,
+                stored_type,
+                scale_type: ElementType::of(self.scale_dtype),
                 rule: self.rule,
-                order: if sizes.is_some() {
-                    Order::ByGroup
-                } else if self.tiled {
-                    Order::Micro
-                } else {
-                    Order::Strided
-                },
-                pass: Pass::Whole,
+                scale_layout: self.scale_layout(),
+                pass: Pass::Single,
             };
-            let passes: &[_] = if in_passes { &[Pass::FindMaxima, Pass::UseMaxima] } else { &[Pass::Whole] };
-            for &pass in passes.iter().filter(|_| rows * width > 0) {
-                layout.pass = pass;
-                if pass == Pass::UseMaxima && !with_codes && self.granularity == Granularity::Tensor {
-                    (input.rows.rows, layout.stretches) = (1, 1);
+            let passes: &[Pass] = match two_passes {
+                _ if is_empty => &[],
+                true => &[Pass::FindAmax, Pass::UseAmax],
+                false => &[Pass::Single],
+            };
+            for &pass in passes {
+                plan.pass = pass;
+                // A tensor's one scale is written by its first chunk.
+                if pass == Pass::UseAmax && !with_codes && self.granularity == Granularity::Tensor {
+                    input.rows.count = 1;
+                    plan.chunks_per_row = 1;
                 }
-                // SAFETY: the input is checked, and the results are new and have the sizes that the layout says.
-                unsafe { on_device!(run(op, &input, &layout, sizes.as_ref()))? };
+                // SAFETY: the input is checked, and the results are new and have the sizes that the plan says.
+                unsafe { on_device!(run(op, &input, &plan, sizes.as_ref()))? };
             }
             Ok(Quantized { codes, scales, zeros, rule: self.rule, granularity: self.granularity })
         })
@@ -213,9 +256,9 @@ impl Quantizer<'_> {
 
     /// The scales alone.
     pub fn measure(&self, context: &Context, source: &Source<'_>) -> Result<Tensor> {
-        self.quantize(context, source, false)?
-            .scales
-            .ok_or_else(|| Error::invalid("quantizer", "one with scales", "fixed"))
+        let scales = self.quantize(context, source, false)?.scales;
+        scales
+            .ok_or_else(|| Error::bad_argument("quantizer", "a quantizer with a fixed scale has no scales to measure"))
     }
 }
 

@@ -1,72 +1,44 @@
-// Quantizes blocks of a matrix. Memory limits it.
+// Quantizes blocks of a matrix. Memory bandwidth limits it.
 //
-// From 1 to 256 lanes take a stretch of a row. Each keeps its part in registers between finding the range and
-// writing the codes, so a stretch of up to 32 KB is read once, and the rest of a longer one again from L2. Blocks of
-// several stretches take two launches, with their largest magnitudes in memory between them.
+// From 1 to 256 lanes take a chunk of a row. Each keeps its part in registers between finding the amax and writing the
+// codes, so a chunk of up to 32 KB is read once, and the rest of a longer one again from L2. Blocks of several chunks
+// take two launches, with their amax in memory between them.
 #include "random.cuh"
 #include "rule.cuh"
 #include "source.cuh"
 
-constexpr u32 THREADS = 256;
-constexpr u32 RUNS = TYPE == AT_RUN_TIME ? 1 : STEP == PLAIN && TYPE != F32 ? 8 : 4;
-// The numbers of `Order` and `Pass`.
-constexpr u32 TILED = 1;
-constexpr u32 BY_GROUP = 2;
-constexpr u32 WHOLE = 0;
-constexpr u32 FIND_MAXIMA = 1;
-constexpr u32 USE_MAXIMA = 2;
+// The vectors of eight that a lane holds in a round.
+constexpr u32 VECTORS = INPUT_TYPE == AT_RUN_TIME ? 1 : PROLOGUE == Prologue::None && INPUT_TYPE != F32 ? 8 : 4;
 
-struct Layout {
-    u8* codes;
-    u8* scales;
-    float* zeros;
-    u32* maxima;
-    const float* bound;
-    const float* given;
-    const u64* seed;
-    u64 length;
-    u64 stretches;
-    u64 block[2];
-    u64 across;
-    u64 scale_strides[2];
-    float factor;
-    u32 carry;
-    u32 code_type;
-    u32 stored_type;
-    u32 scale_type;
-    u32 rule;
-    u32 order;
-    u32 pass;
-};
+STRUCT(QuantizePlan);
+STRUCT(QuantizeParams);
 
-struct Quantize {
-    Input input;
-    Layout layout;
-    Ints sizes;
-    u32 lanes;
-};
-
-DEVICE u64 scale_index(const Quantize& p, u64 down, u64 across) {
-    const Layout& to = p.layout;
-    if (to.order == TILED) {
-        return micro_index(down, across, to.across);
+DEVICE u64 scale_index(const QuantizeParams& p, u64 block_row, u64 block_column) {
+    const QuantizePlan& plan = p.plan;
+    if (plan.scale_layout == ScaleLayout::Swizzled) {
+        return micro_index(block_row, block_column, plan.blocks_per_row);
     }
-    if (to.order != BY_GROUP) {
-        return down * to.scale_strides[0] + across * to.scale_strides[1];
+    if (plan.scale_layout != ScaleLayout::ByGroup) {
+        return block_row * plan.scale_row_stride + block_column * plan.scale_column_stride;
     }
+    // The rows after the last group count as one more.
     u64 first = 0;
-    u64 rest = p.input.rows.rows;
+    u64 rest = p.input.rows.count;
     u64 size = rest;
-    for (u64 group = 0; group < p.sizes.len; ++group, first += size, size = rest -= size) {
-        if (size = p.input.checks.length(p.sizes, group, rest); down < first + size) {
+    for (u64 group = 0; group < p.sizes.len; ++group) {
+        size = p.input.checks.length(p.sizes, group, rest);
+        if (block_row < first + size) {
             break;
         }
+        first += size;
+        rest -= size;
+        size = rest;
     }
-    return first * to.across + across * size + down - first;
+    return first * plan.blocks_per_row + block_column * size + block_row - first;
 }
 
-// The largest of a stretch's lanes' values. The whole block calls this.
-DEVICE float largest_among(u32 lanes, float value, float (&of_eighth)[THREADS / 32]) {
+// The maximum over a chunk's lanes. The whole block calls this.
+DEVICE float max_over_lanes(u32 lanes, float value, float (&warp_maxima)[THREADS / 32]) {
 #pragma unroll
     for (u32 distance = 1; distance < 32; distance *= 2) {
         if (distance < lanes) {
@@ -77,39 +49,40 @@ DEVICE float largest_among(u32 lanes, float value, float (&of_eighth)[THREADS / 
         return value;
     }
     if (thread_id() % 32 == 0) {
-        of_eighth[thread_id() / 32] = value;
+        warp_maxima[thread_id() / 32] = value;
     }
     sync_block();
 #pragma unroll
     for (u32 i = 1; i < THREADS / 32; ++i) {
         if (i < lanes / 32) {
-            value = fmax(value, of_eighth[thread_id() / 32 ^ i]);
+            value = fmax(value, warp_maxima[thread_id() / 32 ^ i]);
         }
     }
     sync_block();
     return value;
 }
 
-// Stores the first `count` of eight values, from element `at` of the stretch on, which begins at element `start`.
-template <bool TAME>
-DEVICE void store_codes(const Layout& to, const Scaler& scaler, u64 start, u32 at, i32 count, Floats<8> values) {
-    u32 type = chosen(CODE_TYPE, to.code_type);
-    u32 stored = chosen(STORED_TYPE, to.stored_type);
+// Stores the first `count` of eight values, from element `at` of the chunk on, which begins at element `start`.
+template <bool KNOWN_FINITE>
+DEVICE void store_codes(const QuantizePlan& plan, const Scaler& scaler, u64 start, u32 at, i32 count,
+                        Floats<8> values) {
+    u32 type = chosen(CODE_TYPE, plan.code_type);
+    u32 stored = chosen(STORED_TYPE, plan.stored_type);
     u32 words[2] = {};
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) {
         if (type > BF16) {
-            values[i] = scaler.apply(values[i], TAME);
+            values[i] = scaler.apply(values[i], KNOWN_FINITE);
         }
         if (type > BF16 && stored <= BF16) {
             values[i] = from_code(type, to_code(type, values[i])) * (scaler.factor == 0 ? 0 : 1 / scaler.factor);
         }
-        if (chosen(RANDOM, to.seed != nullptr)) {
-            values[i] = round_at_random(type, values[i], mix_bits(*to.seed, start + at + i));
+        if (chosen(STOCHASTIC, plan.seed != nullptr)) {
+            values[i] = round_stochastically(type, values[i], mix_bits(*plan.seed, start + at + i));
         }
     }
     if (stored <= BF16) {
-        return store_vector(to.codes + (start + at) * size_of(stored), stored, ALIGNED, count, values);
+        return store_vector(plan.codes + (start + at) * size_of(stored), stored, ALIGNED, count, values);
     }
     u32 bits = stored >= E2M1 ? 4 : 8;
 #pragma unroll
@@ -121,7 +94,7 @@ DEVICE void store_codes(const Layout& to, const Scaler& scaler, u64 start, u32 a
             words[i / 2] |= pair << i % 2 * 16;
         }
     }
-    u8* bytes = to.codes + start / (8 / bits) + at / (8 / bits);
+    u8* bytes = plan.codes + start / (8 / bits) + at / (8 / bits);
     if (!ALIGNED && (count < 8 || (u64)bytes % bits)) {
 #pragma unroll
         for (i32 i = 0; i < 8; ++i) {
@@ -136,109 +109,113 @@ DEVICE void store_codes(const Layout& to, const Scaler& scaler, u64 start, u32 a
     }
 }
 
-// Quantizes the stretch `item`, if there is one. The whole block calls this.
-DEVICE void quantize(const Quantize& p, u64 item, u32 shift, float (&of_eighth)[THREADS / 32]) {
-    const Layout& to = p.layout;
-    const Rows& rows = p.input.rows;
-    u32 rule = chosen(RULE, to.rule);
-    u32 pass = QUICK ? WHOLE : to.pass;
-    u32 first = (thread_id() & (p.lanes - 1)) * 8;
-    u32 stride = 8 * p.lanes;
-    u64 row = !QUICK ? div_u64(item, to.stretches) : to.stretches == 1 ? item : (u32)item / (u32)to.stretches;
-    u32 number = (u32)(item - row * to.stretches);
-    u32 column = number * (u32)to.length;
-    u32 length = row < rows.rows ? min((u32)to.length, (u32)rows.width - column) : 0;
-    u32 rounds = QUICK ? 1 : (length + RUNS * stride - 1) / (8 * RUNS) >> shift;
-    Stretch stretch(p.input, row, column, length);
+// Quantizes the chunk `item`, if there is one. The whole block calls this.
+DEVICE void quantize_chunk(const QuantizeParams& p, u64 item, u32 log2_lanes, float (&warp_maxima)[THREADS / 32]) {
+    const QuantizePlan& plan = p.plan;
+    const InputRows& rows = p.input.rows;
+    u32 rule = chosen(RULE, plan.rule);
+    u32 pass = ONE_SHOT ? Pass::Single : plan.pass;
+    u32 first = (thread_id() & (p.lanes_per_chunk - 1)) * 8;
+    u32 stride = 8 * p.lanes_per_chunk;
+    u64 row = !ONE_SHOT                  ? div_u64(item, plan.chunks_per_row)
+              : plan.chunks_per_row == 1 ? item
+                                         : (u32)item / (u32)plan.chunks_per_row;
+    u32 chunk_in_row = (u32)(item - row * plan.chunks_per_row);
+    u32 column = chunk_in_row * (u32)plan.chunk_length;
+    u32 length = row < rows.count ? min((u32)plan.chunk_length, (u32)rows.width - column) : 0;
+    u32 rounds = ONE_SHOT ? 1 : (length + VECTORS * stride - 1) / (8 * VECTORS) >> log2_lanes;
+    Chunk chunk(p.input, row, column, length);
 
-    // The first round is read last, and stays.
-    Runs<RUNS> runs;
+    // The first round is read last, and stays in the registers.
+    LaneVectors<VECTORS> vectors;
     float low = as_float(0x7F800000);
     float high = -low;
-    bool measures = rule != GIVEN && pass != USE_MAXIMA;
-    for (u32 round = measures ? rounds : min(rounds, 1u); round-- > 0;) {
-        u32 at = first + round * RUNS * stride;
-        runs.load(stretch, at, stride);
-        if (rule != WITH_ZEROS) {
-            high = fmax(high, runs.largest(stretch));
+    bool finds_range = rule != ScaleRule::Given && pass != Pass::UseAmax;
+    for (u32 round = finds_range ? rounds : min(rounds, 1u); round-- > 0;) {
+        u32 at = first + round * VECTORS * stride;
+        vectors.load(chunk, at, stride);
+        if (rule != ScaleRule::Int4Zeros) {
+            high = fmax(high, vectors.find_amax(chunk));
         }
 #pragma unroll
-        for (u32 r = 0; r < RUNS; ++r) {
-            Floats<8> run = runs.get(stretch, r);
+        for (u32 v = 0; v < VECTORS; ++v) {
+            Floats<8> vector = vectors.get(chunk, v);
 #pragma unroll
             for (u32 i = 0; i < 8; ++i) {
-                if (rule == WITH_ZEROS && at + r * stride + i < length) {
-                    high = fmax(high, run[i]);
-                    low = -fmax(-low, -run[i]);
+                if (rule == ScaleRule::Int4Zeros && at + v * stride + i < length) {
+                    high = fmax(high, vector[i]);
+                    low = -fmax(-low, -vector[i]);
                 }
             }
         }
     }
-    if (measures) {
-        high = largest_among(p.lanes, high, of_eighth);
+    if (finds_range) {
+        high = max_over_lanes(p.lanes_per_chunk, high, warp_maxima);
     }
-    low = rule == WITH_ZEROS ? -largest_among(p.lanes, -low, of_eighth) : 0;
+    low = rule == ScaleRule::Int4Zeros ? -max_over_lanes(p.lanes_per_chunk, -low, warp_maxima) : 0;
     if (length == 0) {
         return;
     }
 
-    u64 down = QUICK ? row : div_u64(row, to.block[0]);
-    u64 across = QUICK ? number : div_u64(column, to.block[1]);
-    u32* most = to.maxima + down * to.across + across;
-    if (pass == FIND_MAXIMA) {
-        if (first == 0 && high > as_float(*(volatile u32*)most)) {
-            atomic_max(most, as_bits(high));
+    u64 block_row = ONE_SHOT ? row : div_u64(row, plan.block_rows);
+    u64 block_column = ONE_SHOT ? chunk_in_row : div_u64(column, plan.block_columns);
+    u32* amax = plan.amax + block_row * plan.blocks_per_row + block_column;
+    if (pass == Pass::FindAmax) {
+        if (first == 0 && high > as_float(*(volatile u32*)amax)) {
+            atomic_max(amax, as_bits(high));
         }
         return;
     }
-    if (pass == USE_MAXIMA) {
-        high = as_float(*most);
+    if (pass == Pass::UseAmax) {
+        high = as_float(*amax);
     }
-    Scaler scaler(rule, chosen(CODE_TYPE, to.code_type), low, high, to.bound ? *to.bound : as_float(0x7F800000),
-                  to.given ? *to.given : 1, to.factor, to.carry);
-    for (u32 round = 0; round < rounds && to.codes; ++round) {
-        u32 at = first + round * RUNS * stride;
+    Scaler scaler(rule, chosen(CODE_TYPE, plan.code_type), low, high,
+                  plan.upper_bound ? *plan.upper_bound : as_float(0x7F800000), plan.given ? *plan.given : 1,
+                  plan.factor, plan.carry);
+    for (u32 round = 0; round < rounds && plan.codes; ++round) {
+        u32 at = first + round * VECTORS * stride;
         u64 start = row * rows.width + column;
         if (round > 0) {
-            runs.load(stretch, at, stride);
+            vectors.load(chunk, at, stride);
         }
-        if (QUICK && scaler.is_tame) {
+        if (ONE_SHOT && scaler.stays_finite) {
 #pragma unroll
-            for (u32 r = 0; r < RUNS; ++r) {
-                store_codes<true>(to, scaler, start, at + r * stride, (i32)(length - at - r * stride),
-                                  runs.get(stretch, r));
+            for (u32 v = 0; v < VECTORS; ++v) {
+                store_codes<true>(plan, scaler, start, at + v * stride, (i32)(length - at - v * stride),
+                                  vectors.get(chunk, v));
             }
         } else {
 #pragma unroll
-            for (u32 r = 0; r < RUNS; ++r) {
-                store_codes<false>(to, scaler, start, at + r * stride, (i32)(length - at - r * stride),
-                                   runs.get(stretch, r));
+            for (u32 v = 0; v < VECTORS; ++v) {
+                store_codes<false>(plan, scaler, start, at + v * stride, (i32)(length - at - v * stride),
+                                   vectors.get(chunk, v));
             }
         }
     }
-    if (first == 0 && to.scales && (QUICK || (row == down * to.block[0] && column == across * to.block[1]))) {
-        u64 at = scale_index(p, down, across);
-        if (to.scale_type <= BF16) {
-            store_float(to.scales, to.scale_type, at, scaler.scale);
+    if (first == 0 && plan.scales &&
+        (ONE_SHOT || (row == block_row * plan.block_rows && column == block_column * plan.block_columns))) {
+        u64 at = scale_index(p, block_row, block_column);
+        if (plan.scale_type <= BF16) {
+            store_float(plan.scales, plan.scale_type, at, scaler.scale);
         } else {
-            to.scales[at] = (u8)(to.scale_type == E8M0 ? as_bits(scaler.scale) >> 23 : to_code(E4M3, scaler.scale));
+            plan.scales[at] = (u8)(plan.scale_type == E8M0 ? as_bits(scaler.scale) >> 23 : to_code(E4M3, scaler.scale));
         }
-        if (rule == WITH_ZEROS) {
-            to.zeros[at] = scaler.zero;
+        if (rule == ScaleRule::Int4Zeros) {
+            plan.zeros[at] = scaler.zero;
         }
     }
 }
 
-// `QUICK` promises one pass, one round, and a grid with lanes for every stretch.
-UNTYPED_KERNEL(quantize_stretches, THREADS, STEP == GATED ? 2 : STEP == PLAIN && QUICK ? 4 : 3, Quantize) {
-    SHARED float of_eighth[THREADS / 32];
-    u32 shift = popc(p.lanes - 1);
-    u32 each = THREADS >> shift;
-    if (QUICK) {
-        quantize(p, block_id() * each + (thread_id() >> shift), shift, of_eighth);
+KERNEL(quantize_chunks, PROLOGUE == Prologue::SiluMul ? 2 : PROLOGUE == Prologue::None && ONE_SHOT ? 4 : 3) {
+    SHARED float warp_maxima[THREADS / 32];
+    u32 log2_lanes = popc(p.lanes_per_chunk - 1);
+    u32 chunks_per_block = THREADS >> log2_lanes;
+    if (ONE_SHOT) {
+        quantize_chunk(p, block_id() * chunks_per_block + (thread_id() >> log2_lanes), log2_lanes, warp_maxima);
     }
-    for (u64 start = (u64)block_id() * each; !QUICK && start < p.input.rows.rows * p.layout.stretches;
-         start += (u64)block_count() * each) {
-        quantize(p, start + (thread_id() >> shift), shift, of_eighth);
+    for (u64 start = (u64)block_id() * chunks_per_block;
+         !ONE_SHOT && start < p.input.rows.count * p.plan.chunks_per_row;
+         start += (u64)block_count() * chunks_per_block) {
+        quantize_chunk(p, start + (thread_id() >> log2_lanes), log2_lanes, warp_maxima);
     }
 }

@@ -1,7 +1,7 @@
 //! What a quantizer is told.
 
-use super::layout::Rule;
-use crate::formats::Kind;
+use super::plan::ScaleRule;
+use crate::formats::ElementType;
 use fbgemm_core::{DType, View};
 use fbgemm_quantize::ExponentRounding;
 
@@ -21,7 +21,7 @@ pub enum Granularity {
 
 /// Turns F32, F16 or BF16 values into codes and scales, so that a value is about its code times its scale.
 ///
-/// Codes are rounded to nearest, with ties to even, and held to the finite ones. NaN does not count towards a scale:
+/// Codes are rounded to nearest, with ties to even, and saturate. NaN does not count towards a scale:
 /// its code is NaN in FP8, and zero in the other formats.
 ///
 /// ```
@@ -39,72 +39,77 @@ pub enum Granularity {
 #[must_use]
 pub struct Quantizer<'a> {
     pub(super) name: &'static str,
-    pub(super) rule: Rule,
+    pub(super) rule: ScaleRule,
     pub(super) granularity: Granularity,
     /// What values are rounded to, and how they and their scales are stored.
-    pub(super) kind: Kind,
+    pub(super) code_type: ElementType,
     pub(super) dtype: DType,
     pub(super) scale_dtype: DType,
     pub(super) factor: f32,
     pub(super) rounding: ExponentRounding,
-    pub(super) bound: Option<View<'a>>,
+    pub(super) upper_bound: Option<View<'a>>,
     pub(super) given: Option<View<'a>>,
     pub(super) seed: Option<View<'a>>,
+    /// These four say how the scales are laid out.
     pub(super) transposed: bool,
     pub(super) sizes: Option<View<'a>>,
-    pub(super) tiled: bool,
+    pub(super) swizzled: bool,
     pub(super) flat: bool,
 }
 
 impl<'a> Quantizer<'a> {
-    fn new(rule: Rule, dtype: DType, granularity: Granularity) -> Self {
+    fn new(rule: ScaleRule, dtype: DType, granularity: Granularity) -> Self {
         Self {
             name: "quantize",
             rule,
             granularity,
-            kind: Kind::of(dtype),
+            code_type: ElementType::of(dtype),
             dtype,
             scale_dtype: DType::F32,
             factor: 1.0,
             rounding: ExponentRounding::Ceil,
-            bound: None,
+            upper_bound: None,
             given: None,
             seed: None,
             transposed: false,
             sizes: None,
-            tiled: false,
+            swizzled: false,
             flat: false,
         }
     }
 
-    /// To either FP8 type. The largest magnitude becomes the largest code.
+    /// To either FP8 type. The largest magnitude (amax) becomes the largest code.
     pub fn fp8(dtype: DType, granularity: Granularity) -> Self {
-        Self::new(Rule::Fp8, dtype, granularity)
+        Self::new(ScaleRule::Fp8, dtype, granularity)
     }
 
     /// To I8. The largest magnitude becomes 127.
     pub fn int8(granularity: Granularity) -> Self {
-        Self::new(Rule::Int8, DType::I8, granularity)
+        Self::new(ScaleRule::Int8, DType::I8, granularity)
     }
 
     /// To pairs of 4-bit integers, with a scale for every `group` columns. The largest magnitude becomes 8.
     ///
     /// The scales are `[groups, rows]`, as [`Matrix::int4`](crate::Matrix::int4) takes them.
     pub fn int4(group: usize) -> Self {
-        Self { kind: Kind::Int4, transposed: true, ..Self::new(Rule::Int4, DType::I8, Granularity::Blocks([1, group])) }
+        Self {
+            code_type: ElementType::Int4,
+            transposed: true,
+            ..Self::new(ScaleRule::Int4, DType::I8, Granularity::Blocks([1, group]))
+        }
     }
 
     /// As [`Quantizer::int4`], with zero points, so that the codes span each group's range.
     pub fn int4_with_zeros(group: usize) -> Self {
-        Self { rule: Rule::Int4Zeros, ..Self::int4(group) }
+        Self { rule: ScaleRule::Int4Zeros, ..Self::int4(group) }
     }
 
     /// To pairs of FP4 numbers, with an E4M3 scale for every 16 columns, after multiplying by the one `f32` of `global`.
     ///
     /// `448 * 6 / max|value|` uses the scales' whole range.
     pub fn nvfp4(global: impl Into<View<'a>>) -> Self {
-        let plain = Self::new(Rule::Nvfp4, DType::F4E2M1X2, Granularity::Blocks([1, 16]));
-        Self { scale_dtype: DType::F8E4M3, given: Some(global.into()), tiled: true, ..plain }
+        let plain = Self::new(ScaleRule::Nvfp4, DType::F4E2M1X2, Granularity::Blocks([1, 16]));
+        Self { scale_dtype: DType::F8E4M3, given: Some(global.into()), swizzled: true, ..plain }
     }
 
     /// To FP8 or pairs of FP4 numbers, with a power of two for every 32 columns that no code overflows under.
@@ -117,19 +122,21 @@ impl<'a> Quantizer<'a> {
         Self {
             scale_dtype: DType::F8E8M0,
             factor,
-            tiled: true,
-            ..Self::new(Rule::Mx, dtype, Granularity::Blocks([1, 32]))
+            swizzled: true,
+            ..Self::new(ScaleRule::Mx, dtype, Granularity::Blocks([1, 32]))
         }
     }
 
     /// To FP8 or I8, by a scale that is known: one `f32`.
+    #[doc(alias = "static")]
     pub fn fixed(dtype: DType, scale: impl Into<View<'a>>) -> Self {
         Self { given: Some(scale.into()), ..Self::times(dtype, 1.0) }
     }
 
     /// Takes no magnitude to be above this one `f32`. Larger values get the largest code.
+    #[doc(alias = "scale_ub")]
     pub fn upper_bound(self, bound: impl Into<View<'a>>) -> Self {
-        Self { bound: Some(bound.into()), ..self }
+        Self { upper_bound: Some(bound.into()), ..self }
     }
 
     /// Rounds to one of the two nearest FP8 codes, so that the mean is right. The noise comes from one `i64` and the
@@ -142,24 +149,24 @@ impl<'a> Quantizer<'a> {
 /// The variations that FBGEMM's operators have.
 #[doc(hidden)]
 impl<'a> Quantizer<'a> {
-    /// Only multiplies by a constant. With a type of floats, it does not even that.
+    /// Only multiplies by a constant. With a type of floats, it only converts.
     pub fn times(dtype: DType, factor: f32) -> Self {
-        Self { factor, ..Self::new(Rule::Given, dtype, Granularity::Blocks([1, 2048])) }
+        Self { factor, ..Self::new(ScaleRule::Given, dtype, Granularity::Blocks([1, 2048])) }
     }
 
     /// To E4M3, through the scale's reciprocal, and with a lower floor under the scale.
     pub fn fp8_by_reciprocal(granularity: Granularity) -> Self {
-        Self::new(Rule::Fp8Reciprocal, DType::F8E4M3, granularity)
+        Self::new(ScaleRule::Fp8Reciprocal, DType::F8E4M3, granularity)
     }
 
     /// Its one scale is the largest magnitude.
     pub fn largest() -> Self {
-        Self::new(Rule::Largest, DType::F8E4M3, Granularity::Tensor)
+        Self::new(ScaleRule::Amax, DType::F8E4M3, Granularity::Tensor)
     }
 
     /// As [`Quantizer::nvfp4`], with the global scale that suits this largest magnitude.
     pub fn nvfp4_by_largest(largest: impl Into<View<'a>>) -> Self {
-        Self { rule: Rule::Nvfp4ByLargest, ..Self::nvfp4(largest) }
+        Self { rule: ScaleRule::Nvfp4ByAmax, ..Self::nvfp4(largest) }
     }
 
     /// The scales have one axis.
@@ -173,7 +180,7 @@ impl<'a> Quantizer<'a> {
 
     /// A byte for each 4-bit integer, and a last group that may be short.
     pub fn unpacked(self) -> Self {
-        Self { kind: Kind::I8, ..self }
+        Self { code_type: ElementType::I8, ..self }
     }
 
     /// Stores pairs of FP4 numbers as plain bytes, or their values as floats.
@@ -187,7 +194,7 @@ impl<'a> Quantizer<'a> {
 
     /// Scales for blocks as a plain matrix, or as its transpose.
     pub fn transposed(self, transposed: bool) -> Self {
-        Self { transposed, tiled: false, ..self }
+        Self { transposed, swizzled: false, ..self }
     }
 
     /// The scales of each group of rows are transposed on their own.

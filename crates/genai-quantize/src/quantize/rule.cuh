@@ -2,97 +2,88 @@
 #pragma once
 #include "formats.cuh"
 
-// The numbers of `Rule`.
-constexpr u32 GIVEN = 0;
-constexpr u32 FP8 = 1;
-constexpr u32 FP8_RECIPROCAL = 2;
-constexpr u32 INT8 = 3;
-constexpr u32 SYMMETRIC = 4;
-constexpr u32 WITH_ZEROS = 5;
-constexpr u32 NVFP4 = 6;
-constexpr u32 MX = 7;
-constexpr u32 NVFP4_BY_LARGEST = 8;
-constexpr u32 LARGEST = 9;
-
 struct Scaler {
     float scale;
     float zero;
     float low;
     float factor;
     float divisor;
-    float inverse;
+    float reciprocal;
     u32 rule;
     // Whether no quotient can be infinite, nor any divisor.
-    bool is_tame;
+    bool stays_finite;
 
-    DEVICE Scaler(u32 rule, u32 type, float least, float high, float bound, float given, float constant, u32 carry)
+    DEVICE Scaler(u32 rule, u32 type, float lowest, float highest, float upper_bound, float given, float plan_factor,
+                  u32 carry)
         : zero(0), low(0), factor(1), rule(rule) {
-        float most = min(fmax(fmax(high, -least), 0), bound);
-        float top = minifloat(type).largest;
-        if (rule == GIVEN) {
+        float amax = min(fmax(fmax(highest, -lowest), 0), upper_bound);
+        float max_code = minifloat(type).largest;
+        if (rule == ScaleRule::Given) {
             scale = given;
-            factor = constant;
+            factor = plan_factor;
         }
-        if (rule == FP8) {
-            scale = fmax(most / top, 1 / (top * 512));
+        if (rule == ScaleRule::Fp8) {
+            scale = fmax(amax / max_code, 1 / (max_code * 512));
         }
-        if (rule == FP8_RECIPROCAL) {
-            factor = top / fmax(most, 1e-12f);
+        if (rule == ScaleRule::Fp8Reciprocal) {
+            factor = max_code / fmax(amax, 1e-12f);
             scale = 1 / factor;
         }
-        if (rule == INT8) {
-            scale = fmax(most, 1e-30f) / 127;
+        if (rule == ScaleRule::Int8) {
+            scale = fmax(amax, 1e-30f) / 127;
         }
-        if (rule == SYMMETRIC) {
-            scale = fmax(most, 1e-6f) / 8;
+        if (rule == ScaleRule::Int4) {
+            scale = fmax(amax, 1e-6f) / 8;
         }
-        if (rule == WITH_ZEROS) {
-            scale = fmax(high - least, 1e-6f) / 15;
-            low = least;
-            zero = least + 8 * scale;
+        if (rule == ScaleRule::Int4Zeros) {
+            scale = fmax(highest - lowest, 1e-6f) / 15;
+            low = lowest;
+            zero = lowest + 8 * scale;
         }
-        if (rule == LARGEST) {
-            scale = most;
+        if (rule == ScaleRule::Amax) {
+            scale = amax;
         }
-        if (rule == NVFP4_BY_LARGEST) {
-            given = 448 * top / fmax(given, 1e-30f);
+        if (rule == ScaleRule::Nvfp4ByAmax) {
+            given = 448 * max_code / fmax(given, 1e-30f);
         }
-        if (rule == NVFP4 || rule == NVFP4_BY_LARGEST) {
-            scale = from_code(E4M3, to_code(E4M3, given * (most / top)));
+        if (rule == ScaleRule::Nvfp4 || rule == ScaleRule::Nvfp4ByAmax) {
+            scale = from_code(E4M3, to_code(E4M3, given * (amax / max_code)));
             factor = scale == 0 ? 0 : given / scale;
         }
-        if (rule == MX) {
-            u32 exponent = min((as_bits(most / constant) + carry) >> 23, 253u);
+        if (rule == ScaleRule::Mx) {
+            u32 exponent = min((as_bits(amax / plan_factor) + carry) >> 23, 253u);
             scale = as_float(exponent << 23);
             factor = as_float((254 - exponent) << 23);
         }
         divisor = scale;
-        inverse = 1 / scale;
-        is_tame = rule != GIVEN && rule != WITH_ZEROS && high * inverse < 1e30f && scale < 1e30f;
+        reciprocal = 1 / scale;
+        stays_finite =
+            rule != ScaleRule::Given && rule != ScaleRule::Int4Zeros && highest * reciprocal < 1e30f && scale < 1e30f;
     }
 
-    DEVICE float apply(float value, bool is_finite) const {
-        if (rule == WITH_ZEROS) {
+    DEVICE float apply(float value, bool known_finite) const {
+        if (rule == ScaleRule::Int4Zeros) {
             value -= low;
         }
-        if (rule == GIVEN || rule == FP8_RECIPROCAL || rule >= NVFP4) {
+        if (rule == ScaleRule::Given || rule == ScaleRule::Fp8Reciprocal || rule >= ScaleRule::Nvfp4) {
             value *= factor;
         }
-        if (rule == FP8_RECIPROCAL || rule >= NVFP4) {
+        if (rule == ScaleRule::Fp8Reciprocal || rule >= ScaleRule::Nvfp4) {
             return value;
         }
-        // One correction of a product with the inverse gives the rounded quotient, unless something is infinite.
-        float rough = value * inverse;
-        float exact = fma(-fma(rough, divisor, -value), inverse, rough);
-        value = is_finite || exact == exact ? exact : rough;
-        if (rule == SYMMETRIC) {
+        // One correction of a product with the reciprocal gives the rounded quotient, unless something is infinite.
+        float rough = value * reciprocal;
+        float exact = fma(-fma(rough, divisor, -value), reciprocal, rough);
+        value = known_finite || exact == exact ? exact : rough;
+        if (rule == ScaleRule::Int4) {
             return clamp(value, -8.0f, 7.0f);
         }
-        return rule == WITH_ZEROS ? clamp(value, 0.0f, 15.0f) + 12582912.0f - 12582920.0f : value;
+        // The first sum rounds to an integer.
+        return rule == ScaleRule::Int4Zeros ? clamp(value, 0.0f, 15.0f) + 0x1.8p23f - (0x1.8p23f + 8) : value;
     }
 };
 
-DEVICE float round_at_random(u32 type, float value, u64 noise) {
+DEVICE float round_stochastically(u32 type, float value, u64 noise) {
     Minifloat format = minifloat(type);
     u32 step = clamp(as_bits(value) & 0x7F800000, format.smallest, 200u << 23) - (format.mantissa_bits << 23);
     float steps =

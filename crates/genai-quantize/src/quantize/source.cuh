@@ -1,63 +1,39 @@
-// The rows that a quantizer reads. `source.rs` is the other side.
+// The rows that a quantizer reads. `source.rs` explains each field.
 #pragma once
-#include "checks.cuh"
+#include "segments/checks.cuh"
 #include "formats.cuh"
 
-constexpr u32 PLAIN = 0;
-constexpr u32 GATED = 1;
-constexpr u32 GATHERED = 2;
+STRUCT(InputRows);
+STRUCT(DeviceInput);
 
-struct Rows {
-    const u8* values;
-    const u8* other;
-    u64 pitch;
-    u64 other_strides[2];
-    u64 tokens;
-    u64 experts;
-    u64 rows;
-    u64 width;
-    u64 rows_per_count;
-    u32 type;
-    u32 other_type;
-    u32 step;
-};
-
-struct Input {
-    Rows rows;
-    Checks checks;
-    Ints valid;
-    Ints tokens;
-    Ints experts;
-};
-
-// A stretch of a row. One that does not count has no elements, and reads as zeros.
-struct Stretch {
+// A chunk of a row. One beyond the valid count has no elements, and reads as zeros.
+struct Chunk {
     const u8* values;
     const u8* gate;
     float score;
     i32 count;
     u32 type;
-    u32 step;
+    u32 prologue;
 
-    DEVICE Stretch(const Input& input, u64 row, u64 column, u32 length)
-        : gate(nullptr), score(1), count(length), type(chosen(TYPE, input.rows.type)),
-          step(chosen(STEP, input.rows.step)) {
-        const Rows& rows = input.rows;
+    DEVICE Chunk(const DeviceInput& input, u64 row, u64 column, u32 length)
+        : gate(nullptr), score(1), count(length), type(chosen(INPUT_TYPE, input.rows.element_type)),
+          prologue(chosen(PROLOGUE, input.rows.prologue)) {
+        const InputRows& rows = input.rows;
         if (count > 0 && input.valid && (i64)(row % rows.rows_per_count) >= input.valid[row / rows.rows_per_count]) {
             count = 0;
         }
-        if (step == GATED) {
-            gate = rows.other + (row * rows.other_strides[0] + column) * size_of(type);
+        if (prologue == Prologue::SiluMul) {
+            gate = rows.factors + (row * rows.factor_row_stride + column) * size_of(type);
         }
-        if (step == GATHERED && count > 0) {
+        if (prologue == Prologue::Gather && count > 0) {
             i64 token = input.tokens[row];
             i64 expert = input.experts[row];
             if (!input.checks.is_index(input.tokens, row, token, rows.tokens) ||
                 !input.checks.is_index(input.experts, row, expert, rows.experts)) {
                 count = 0;
             } else {
-                score = load_float(rows.other, rows.other_type,
-                                   token * rows.other_strides[0] + expert * rows.other_strides[1]);
+                score = load_float(rows.factors, rows.factor_type,
+                                   token * rows.factor_row_stride + expert * rows.factor_column_stride);
                 row = token;
             }
         }
@@ -65,58 +41,58 @@ struct Stretch {
     }
 };
 
-// A lane's runs of eight as they were loaded, so that all loads start before the first is used.
-template <u32 RUNS> struct Runs {
-    Raw<8> values[RUNS];
-    Raw<8> gates[RUNS];
+// A lane's vectors of eight as they were loaded, so that all loads start before the first is used.
+template <u32 VECTORS> struct LaneVectors {
+    Raw<8> values[VECTORS];
+    Raw<8> gates[VECTORS];
 
-    DEVICE void load(const Stretch& from, u32 first, u32 stride) {
+    DEVICE void load(const Chunk& from, u32 first, u32 stride) {
 #pragma unroll
-        for (u32 r = 0; r < RUNS; ++r) {
-            u32 at = first + r * stride;
-            values[r] =
+        for (u32 v = 0; v < VECTORS; ++v) {
+            u32 at = first + v * stride;
+            values[v] =
                 load_vector<8>(from.values + (u64)at * size_of(from.type), from.type, ALIGNED, from.count - (i32)at);
-            if (from.step == GATED) {
-                gates[r] =
+            if (from.prologue == Prologue::SiluMul) {
+                gates[v] =
                     load_vector<8>(from.gate + (u64)at * size_of(from.type), from.type, ALIGNED, from.count - (i32)at);
             }
         }
     }
 
-    DEVICE Floats<8> get(const Stretch& from, u32 r) const {
-        Floats<8> run;
+    DEVICE Floats<8> get(const Chunk& from, u32 v) const {
+        Floats<8> vector;
 #pragma unroll
         for (u32 i = 0; i < 8; ++i) {
-            float value = values[r].get(from.type, i);
-            if (from.step == GATED) {
-                value = fast_div(value, 1 + fast_exp2(value * -1.44269504f)) * gates[r].get(from.type, i);
+            float value = values[v].get(from.type, i);
+            if (from.prologue == Prologue::SiluMul) {
+                value = fast_div(value, 1 + fast_exp2(value * -1.44269504f)) * gates[v].get(from.type, i);
             }
-            run[i] = from.step == GATHERED ? value * from.score : value;
+            vector[i] = from.prologue == Prologue::Gather ? value * from.score : value;
         }
-        return run;
+        return vector;
     }
 
     // The largest magnitude that is not NaN.
-    DEVICE float largest(const Stretch& from) const {
+    DEVICE float find_amax(const Chunk& from) const {
 #if __CUDA_ARCH__ >= 860
-        if (TYPE == BF16 && STEP == PLAIN) {
+        if (INPUT_TYPE == BF16 && PROLOGUE == Prologue::None) {
             u32 pair = 0;
 #pragma unroll
-            for (u32 i = 0; i < 4 * RUNS; ++i) {
+            for (u32 i = 0; i < 4 * VECTORS; ++i) {
                 asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(values[i / 4].words[i % 4]));
             }
             return fmax(as_float(pair << 16 & 0x7FFFFFFF), as_float(pair & 0x7FFF0000));
         }
 #endif
-        float most = 0;
+        float amax = 0;
 #pragma unroll
-        for (u32 r = 0; r < RUNS; ++r) {
-            Floats<8> run = get(from, r);
+        for (u32 v = 0; v < VECTORS; ++v) {
+            Floats<8> vector = get(from, v);
 #pragma unroll
             for (u32 i = 0; i < 8; ++i) {
-                most = fmax(most, as_float(as_bits(run[i]) & 0x7FFFFFFF));
+                amax = fmax(amax, as_float(as_bits(vector[i]) & 0x7FFFFFFF));
             }
         }
-        return most;
+        return amax;
     }
 };

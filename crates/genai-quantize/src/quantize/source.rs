@@ -1,11 +1,11 @@
 //! The rows that a quantizer reads.
 
-use crate::formats::Kind;
+use crate::formats::ElementType;
 use fbgemm_core::internal::validate::{self, FLOATS};
 use fbgemm_core::{Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 
-/// Rows of floats, or something that is worked out from such rows as they are read.
+/// Rows of floats, or something that is computed from such rows as they are read.
 #[derive(Clone, Copy, Debug)]
 pub struct Source<'a> {
     pub values: View<'a>,
@@ -28,40 +28,80 @@ pub enum Step<'a> {
     },
 }
 
-/// A source as the CPU and the kernel get it.
+/// What is computed from the rows as they are read.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+pub(super) enum Prologue {
+    None,
+    SiluMul,
+    Gather,
+}
+
+/// A source as the CPU and the kernel get it. Strides count elements.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Rows {
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+pub(super) struct InputRows {
     pub values: *const u8,
     /// The gate or the scores.
-    pub other: *const u8,
-    /// In elements, as are the strides.
+    pub factors: *const u8,
     pub pitch: usize,
-    pub other_strides: [usize; 2],
+    pub factor_row_stride: usize,
+    pub factor_column_stride: usize,
     /// The extents of the scores.
     pub tokens: usize,
     pub experts: usize,
-    pub rows: usize,
+    pub count: usize,
     pub width: usize,
+    /// The rows that one of the valid counts is for.
     pub rows_per_count: usize,
-    pub kind: Kind,
-    pub other_kind: Kind,
-    /// `PLAIN`, `GATED` or `GATHERED`.
-    pub step: u32,
+    pub element_type: ElementType,
+    pub factor_type: ElementType,
+    pub prologue: Prologue,
 }
 
-pub(super) const PLAIN: u32 = 0;
-pub(super) const GATED: u32 = 1;
-pub(super) const GATHERED: u32 = 2;
+// SAFETY: the functions that follow the pointers only read.
+unsafe impl Sync for InputRows {}
+
+/// The token and the expert of each gathered row.
+pub(super) struct GatherIndices<'a> {
+    pub tokens: Ints<'a>,
+    pub experts: Ints<'a>,
+}
 
 /// A checked source.
 pub(super) struct Input<'a> {
-    pub rows: Rows,
+    pub rows: InputRows,
     pub shape: Vec<usize>,
     pub valid: Option<Ints<'a>>,
-    /// The tokens and the experts.
-    pub picks: Option<[Ints<'a>; 2]>,
+    pub gather: Option<GatherIndices<'a>>,
     _copies: Vec<Tensor>,
+}
+
+/// Rows whose elements are contiguous.
+struct Pitched {
+    data: *const u8,
+    pitch: usize,
+}
+
+impl Pitched {
+    /// The rows of a view of floats, or of a copy that goes into `copies`.
+    fn new(op: &Operator<'_>, name: &str, view: View<'_>, copies: &mut Vec<Tensor>) -> Result<Self> {
+        validate::device(name, &view, op)?;
+        validate::dtype(name, &view, FLOATS)?;
+        let width = *view.shape().last().ok_or_else(|| Error::invalid(name, "at least one-dimensional", "a scalar"))?;
+        if view.is_contiguous() {
+            return Ok(Self { data: view.as_ptr(), pitch: width });
+        }
+        if let [pitch, 1] = *view.strides() {
+            return Ok(Self { data: view.as_ptr(), pitch });
+        }
+        let copy = op.copy(view)?;
+        let data = copy.view().as_ptr();
+        copies.push(copy);
+        Ok(Self { data, pitch: width })
+    }
 }
 
 impl<'a> Source<'a> {
@@ -71,67 +111,62 @@ impl<'a> Source<'a> {
 
     pub(super) fn check(&self, op: &Operator<'_>) -> Result<Input<'a>> {
         let mut copies = Vec::new();
-        // The address and the pitch of rows whose elements are neighbours.
-        let mut rows_of = |name, view: View<'_>| {
-            validate::device(name, &view, op)?;
-            validate::dtype(name, &view, FLOATS)?;
-            let width =
-                *view.shape().last().ok_or_else(|| Error::invalid(name, "at least one-dimensional", "a scalar"))?;
-            match *view.strides() {
-                _ if view.is_contiguous() => Ok((view.as_ptr(), width)),
-                [pitch, 1] => Ok((view.as_ptr(), pitch)),
-                _ => Ok::<_, Error>((op.copy(view).map(|copy| (copy.view().as_ptr(), copies.push(copy)))?.0, width)),
-            }
-        };
-        let (values, pitch) = rows_of("input", self.values)?;
+        let values = Pitched::new(op, "input", self.values, &mut copies)?;
         let mut shape = self.values.shape().to_vec();
-        let mut other = std::ptr::null();
-        let mut other_strides = [0, 1];
-        let mut other_kind = Kind::of(self.values.dtype());
-        let mut picks = None;
-        let mut extents = [0; 2];
-        let step = match self.step {
-            Step::None => PLAIN,
+        let element_type = ElementType::of(self.values.dtype());
+        let mut rows = InputRows {
+            values: values.data,
+            factors: std::ptr::null(),
+            pitch: values.pitch,
+            factor_row_stride: 0,
+            factor_column_stride: 1,
+            tokens: 0,
+            experts: 0,
+            count: 0,
+            width: shape[shape.len() - 1],
+            rows_per_count: 0,
+            element_type,
+            factor_type: element_type,
+            prologue: Prologue::None,
+        };
+        let mut gather = None;
+        match self.step {
+            Step::None => {}
             Step::Gate(gate) => {
                 validate::dtype("gate", &gate, &[self.values.dtype()])?;
                 validate::shape("gate", &gate, &shape)?;
-                (other, other_strides[0]) = rows_of("gate", gate)?;
-                GATED
+                let gate = Pitched::new(op, "gate", gate, &mut copies)?;
+                rows.prologue = Prologue::SiluMul;
+                rows.factors = gate.data;
+                rows.factor_row_stride = gate.pitch;
             }
             Step::Gather { tokens, experts, scores } => {
                 validate::device("scores", &scores, op)?;
                 validate::dtype("scores", &scores, FLOATS)?;
-                extents = [validate::axes::<2>("input", &self.values)?[0], validate::axes::<2>("scores", &scores)?[1]];
-                validate::shape("scores", &scores, &extents)?;
-                let lists = [Ints::vector(op, "token_indices", tokens)?, Ints::vector(op, "expert_indices", experts)?];
-                lists[1].require_len(lists[0].len())?;
-                (other, other_kind, shape[0]) = (scores.as_ptr(), Kind::of(scores.dtype()), lists[0].len());
-                (other_strides, picks) = ([scores.strides()[0], scores.strides()[1]], Some(lists));
-                GATHERED
+                rows.tokens = validate::axes::<2>("input", &self.values)?[0];
+                rows.experts = validate::axes::<2>("scores", &scores)?[1];
+                validate::shape("scores", &scores, &[rows.tokens, rows.experts])?;
+                let tokens = Ints::vector(op, "token_indices", tokens)?;
+                let experts = Ints::vector(op, "expert_indices", experts)?;
+                experts.require_len(tokens.len())?;
+                rows.prologue = Prologue::Gather;
+                rows.factors = scores.as_ptr();
+                rows.factor_type = ElementType::of(scores.dtype());
+                rows.factor_row_stride = scores.strides()[0];
+                rows.factor_column_stride = scores.strides()[1];
+                shape[0] = tokens.len();
+                gather = Some(GatherIndices { tokens, experts });
             }
-        };
-        let rows = shape[..shape.len() - 1].iter().product::<usize>();
-        let width = shape[shape.len() - 1];
+        }
+        rows.count = shape[..shape.len() - 1].iter().product();
         let valid = self.valid.map(|view| Ints::new(op, "valid counts", view)).transpose()?;
-        let matrices: usize = shape[..shape.len().saturating_sub(2)].iter().product();
-        valid.iter().filter(|valid| valid.len() != 1).try_for_each(|valid| valid.require_len(matrices))?;
-        let rows_per_count = (rows / valid.as_ref().map_or(1, |valid| valid.len().max(1))).max(1);
-        let [tokens, experts] = extents;
-        let kind = Kind::of(self.values.dtype());
-        let rows = Rows {
-            values,
-            other,
-            pitch,
-            other_strides,
-            tokens,
-            experts,
-            rows,
-            width,
-            rows_per_count,
-            kind,
-            other_kind,
-            step,
-        };
-        Ok(Input { rows, shape, valid, picks, _copies: copies })
+        if let Some(valid) = &valid
+            && valid.len() != 1
+        {
+            let matrices = shape[..shape.len().saturating_sub(2)].iter().product();
+            valid.require_len(matrices)?;
+        }
+        rows.rows_per_count = (rows.count / valid.as_ref().map_or(1, |valid| valid.len().max(1))).max(1);
+        Ok(Input { rows, shape, valid, gather, _copies: copies })
     }
 }

@@ -1,17 +1,19 @@
 //! Packing 4-bit integers, and putting them in the order in which Hopper's tensor cores take them.
 
-use crate::formats::Kind;
-use crate::product::check::BYTES;
-use fbgemm_core::internal::backend::Shared;
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use crate::formats::{ElementType, PACKED_DTYPES};
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::Operator;
 
-/// `shuffle.cu` has the same.
 #[repr(u32)]
 #[derive(Clone, Copy)]
-enum Task {
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+enum Transform {
     Pack,
     Shuffle,
     MakeTables,
@@ -19,37 +21,47 @@ enum Task {
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Work {
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+struct ShuffleParams {
     from: *const u8,
     to: *mut u8,
     /// Of the result.
     bytes: usize,
-    /// The extents of one matrix of shuffled codes, and their kind.
-    lines: usize,
-    depth: usize,
-    kind: Kind,
-    task: Task,
+    /// The extents of one matrix of shuffled codes, and their type.
+    n: usize,
+    k: usize,
+    element_type: ElementType,
+    transform: Transform,
 }
 
-fn transform(op: &Operator<'_>, task: Task, from: View<'_>, shape: &[usize], kind: Kind) -> Result<Tensor> {
-    let dense = Dense::new(op, from)?;
-    let &[lines, width] = shape.last_chunk().unwrap_or(&[0, 0]);
+/// # Safety
+/// `shape` must be the one that the transform makes of `from`, whose elements must be bytes.
+unsafe fn apply(
+    op: &Operator<'_>,
+    transform: Transform,
+    from: View<'_>,
+    shape: &[usize],
+    element_type: ElementType,
+) -> Result<Tensor> {
+    let from = Dense::new(op, from)?;
+    let &[n, row_bytes] = shape.last_chunk().unwrap_or(&[0, 0]);
     // SAFETY: both back ends write every byte.
-    let result = unsafe { op.uninit(from.dtype(), shape)? };
-    let work = Work {
-        from: dense.view().as_ptr(),
+    let result = unsafe { op.uninit(from.view().dtype(), shape)? };
+    let params = ShuffleParams {
+        from: from.view().as_ptr(),
         to: result.data(),
         bytes: result.view().len(),
-        lines,
-        depth: 2 * width,
-        kind,
-        task,
+        n,
+        k: 2 * row_bytes,
+        element_type,
+        transform,
     };
-    // SAFETY: callers give the shape that the task makes of its input.
-    unsafe { on_device!(run(op, &work)) }.map(|()| result)
+    // SAFETY: the caller's promise.
+    unsafe { on_device!(run(op, &params))? };
+    Ok(result)
 }
 
-/// Makes one byte of the low halves of each two neighbours along the last axis, with the first in its low half.
+/// Makes one byte of the low nibbles of each two neighbours along the last axis, with the first in its low nibble.
 ///
 /// # Errors
 /// Unless the codes are I8 or U8, and their width is even.
@@ -67,12 +79,13 @@ pub fn pack_int4<'a>(context: &Context, codes: impl Into<View<'a>>) -> Result<Te
     Operator::run(context, "pack_int4", |op| {
         validate::device("codes", &codes, op)?;
         validate::dtype("codes", &codes, &[DType::I8, DType::U8])?;
-        match codes.shape().split_last() {
-            Some((width, leading)) if width % 2 == 0 => {
-                transform(op, Task::Pack, codes, &[leading, &[width / 2]].concat(), Kind::Int4)
-            }
-            _ => Err(Error::invalid("codes", "of an even width", format_args!("of shape {:?}", codes.shape()))),
-        }
+        let shape = codes.shape();
+        let Some((width, leading)) = shape.split_last().filter(|(width, _)| width.is_multiple_of(2)) else {
+            let sentence = format_args!("`codes` must have an even number of columns, but has shape {shape:?}");
+            return Err(Error::bad_argument("codes", sentence));
+        };
+        // SAFETY: packing halves the width.
+        unsafe { apply(op, Transform::Pack, codes, &[leading, &[width / 2]].concat(), ElementType::Int4) }
     })
 }
 
@@ -86,10 +99,10 @@ pub struct Shuffled {
     pub scales: Tensor,
 }
 
-/// The codes and scales of a [`Matrix::int4`](crate::Matrix::int4), or of a stack of them, as
+/// The codes and scales of a [`Matrix::int4`](crate::Matrix::int4), or of a batch of them, as
 /// [`Matrix::shuffled_int4`](crate::Matrix::shuffled_int4) takes them. This is FBGEMM's stored format.
 ///
-/// E4M3 scales prepare the matrix for FP8 inputs: each becomes a table of its multiples, so that their shape is
+/// E4M3 scales prepare the matrix for FP8 inputs: each becomes a lookup table of its multiples, so that their shape is
 /// `[groups, 8, rows]`. Other scales prepare it for BF16 inputs, and stay as they are.
 ///
 /// # Errors
@@ -100,13 +113,15 @@ pub struct Shuffled {
 /// use fbgemm_genai_quantize::{Matrix, Product, pack_int4, shuffle_int4};
 ///
 /// let context = Context::cpu();
-/// let (codes, ones) = (pack_int4(&context, View::from(&[3i8; 256]).reshape(&[16, 16])?)?, [fbgemm_core::bf16::ONE; 16]);
+/// let codes = pack_int4(&context, View::from(&[3i8; 256]).reshape(&[16, 16])?)?;
+/// let ones = [fbgemm_core::bf16::ONE; 16];
 /// let ones = View::from(&ones).reshape(&[1, 16])?;
 /// let shuffled = shuffle_int4(&context, &codes, ones)?;
 /// let w = Matrix::shuffled_int4(&shuffled.codes, &shuffled.scales, None);
 /// assert_eq!(context.to_vec::<f32>(&Product::new(Matrix::new(ones), w).run_as(&context, DType::F32)?)?, [48.0; 16]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
+#[doc(alias = "preshuffle_i4")]
 pub fn shuffle_int4<'a>(
     context: &Context,
     codes: impl Into<View<'a>>,
@@ -117,73 +132,26 @@ pub fn shuffle_int4<'a>(
     Operator::run(context, "shuffle_int4", |op| {
         validate::device("codes", &codes, op)?;
         validate::device("scales", &scales, op)?;
-        validate::dtype("codes", &codes, BYTES)?;
+        validate::dtype("codes", &codes, PACKED_DTYPES)?;
         validate::dtype("scales", &scales, &[DType::F8E4M3, DType::BF16, DType::F16, DType::F32])?;
-        let kind = if scales.dtype() == DType::F8E4M3 { Kind::Int4ForFp8 } else { Kind::Int4ForBf16 };
-        let tile = kind.tile_width() / 2;
-        let Some(&[lines, _]) =
-            codes.shape().last_chunk().filter(|[lines, width]| lines % 16 == 0 && width % tile == 0)
-        else {
-            let expected = format_args!("made of tiles of 16 rows and {tile} bytes");
-            return Err(Error::invalid("codes", expected, format_args!("of shape {:?}", codes.shape())));
+        let element_type = ElementType::shuffled_for(scales.dtype());
+        let Some(&[n, row_bytes]) = codes.shape().last_chunk() else {
+            return Err(Error::invalid("codes", "a matrix", format_args!("of shape {:?}", codes.shape())));
         };
-        let Some((_, leading)) = scales.shape().split_last().filter(|(last, _)| **last == lines) else {
-            return Err(Error::invalid(
-                "scales",
-                format_args!("{lines} wide"),
-                format_args!("of shape {:?}", scales.shape()),
-            ));
+        element_type.check_shuffled_tiles("codes", codes.shape(), n, row_bytes)?;
+        let Some((_, leading)) = scales.shape().split_last().filter(|(last, _)| **last == n) else {
+            let sentence =
+                format_args!("`scales` must have a column for each of {n} rows, but has shape {:?}", scales.shape());
+            return Err(Error::bad_argument("scales", sentence));
         };
-        let scales = match kind {
-            Kind::Int4ForFp8 => transform(op, Task::MakeTables, scales, &[leading, &[8, lines]].concat(), kind)?,
-            _ => op.copy(scales)?,
+        let scales = if element_type == ElementType::Int4ForFp8 {
+            // SAFETY: each scale is a byte, and becomes eight.
+            unsafe { apply(op, Transform::MakeTables, scales, &[leading, &[8, n]].concat(), element_type)? }
+        } else {
+            op.copy(scales)?
         };
-        Ok((transform(op, Task::Shuffle, codes, codes.shape(), kind)?, scales))
+        // SAFETY: shuffling keeps the shape, which is made of whole tiles.
+        let codes = unsafe { apply(op, Transform::Shuffle, codes, codes.shape(), element_type)? };
+        Ok(Shuffled { codes, scales })
     })
-    .map(|(codes, scales)| Shuffled { codes, scales })
-}
-
-mod cpu {
-    use super::*;
-
-    /// # Safety
-    /// The input and the result must be live on the CPU, with the sizes that the task needs.
-    pub(super) unsafe fn run(op: &Operator<'_>, work: &Work) -> Result<()> {
-        let from = Shared(work.from.cast_mut());
-        let to = Shared(work.to);
-        let Work { lines, depth, kind, task, .. } = *work;
-        let encode = Kind::E4M3.encoder();
-        // SAFETY: the caller's promise, and a task writes only its own bytes.
-        op.parallel_ranges(work.bytes, 1 << 15, &|range| unsafe {
-            let shuffled = |at: usize| {
-                let (line, place) = kind.shuffled_place(lines, at % (lines * depth));
-                let code =
-                    from.at((at - at % (lines * depth) + line * depth + place) / 2).read() >> (place % 2 * 4) & 15;
-                if kind == Kind::Int4ForFp8 && (1..8).contains(&code) { 8 - code } else { code }
-            };
-            for at in range {
-                to.at(at).write(match task {
-                    Task::Pack => from.at(2 * at).read() & 15 | from.at(2 * at + 1).read() << 4,
-                    Task::Shuffle => shuffled(2 * at) | shuffled(2 * at + 1) << 4,
-                    Task::MakeTables => encode(Kind::E4M3.read(from.at(0), at / 8) * ((at % 8) as f32 - 8.0)),
-                });
-            }
-        });
-        Ok(())
-    }
-}
-
-#[cfg(feature = "gpu")]
-mod gpu {
-    use super::*;
-    use fbgemm_gpu::{Grid, Stream};
-
-    /// # Safety
-    /// The input and the result must be live on the operator's GPU, with the sizes that the task needs.
-    pub(super) unsafe fn run(op: &Operator<'_>, work: &Work) -> Result<()> {
-        let kernel = crate::kernels::SHUFFLE.general();
-        let grid = Grid::covering(work.bytes, 256, 256);
-        // SAFETY: the caller's promise.
-        Stream::run(op, |stream| unsafe { stream.launch_untyped(kernel, "rearrange", grid, work) })
-    }
 }

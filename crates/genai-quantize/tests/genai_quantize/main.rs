@@ -22,6 +22,6 @@ fn main() {
     suite.on_devices_sparingly("unusual_values", quantizers::unusual_values);
     suite.on_devices_sparingly("shuffled_order_is_fixed", quantizers::shuffled_order_is_fixed);
     suite.on_devices("quantized_product_is_close", quantizers::quantized_product_is_close);
-    suite.compiles(&fbgemm_genai_quantize::internal::CATALOG);
+    suite.compiles("genai-quantize");
     suite.run()
 }

@@ -51,10 +51,10 @@ impl Operand {
         pieces: &[[Range<usize>; 2]],
         transposed: bool,
     ) -> Self {
-        let (stack, &[rows, depth]) = shape.split_last_chunk().unwrap();
-        let matrices = stack.iter().product::<usize>();
+        let (batch, &[rows, k]) = shape.split_last_chunk().unwrap();
+        let matrices = batch.iter().product::<usize>();
         let len = shape.iter().product::<usize>();
-        let with = |last: &[usize]| [stack, last].concat();
+        let with = |last: &[usize]| [batch, last].concat();
         let dtype = match format {
             Format::Plain(dtype) | Format::Rows(dtype) | Format::Micro(dtype, _) => dtype,
             Format::Blocks(_) => DType::F8E4M3,
@@ -73,24 +73,24 @@ impl Operand {
                 (tensor, values) = floats(dtype, -0.5, shape);
                 tensor
             }
-            DType::U8 | DType::F4E2M1X2 => of_bytes(context, DType::U8, &pack(&drawn), &with(&[rows, depth / 2])),
+            DType::U8 | DType::F4E2M1X2 => of_bytes(context, DType::U8, &pack(&drawn), &with(&[rows, k / 2])),
             _ => of_bytes(context, dtype, &drawn, shape),
         };
-        let place = |at: usize| (at / depth / rows, at / depth % rows, at % depth);
+        let coordinates = |at: usize| (at / k / rows, at / k % rows, at % k);
         let mut scales = None;
         let mut zeros = None;
         match format {
             Format::Plain(_) => {}
             Format::Rows(_) => {
                 let (tensor, numbers) = floats(DType::F32, 0.5, &with(&[rows]));
-                values.iter_mut().enumerate().for_each(|(at, value)| *value *= numbers[at / depth]);
+                values.iter_mut().enumerate().for_each(|(at, value)| *value *= numbers[at / k]);
                 scales = Some(tensor);
             }
             Format::Blocks([height, width]) => {
                 let down = rows.div_ceil(height);
-                let across = depth.div_ceil(width);
+                let across = k.div_ceil(width);
                 let (tensor, numbers) = floats(DType::F32, 0.5, &with(&[down, across]));
-                for (value, (matrix, row, column)) in values.iter_mut().zip((0..).map(place)) {
+                for (value, (matrix, row, column)) in values.iter_mut().zip((0..).map(coordinates)) {
                     *value *= numbers[(matrix * down + row / height) * across + column / width];
                 }
                 scales = Some(tensor);
@@ -104,12 +104,12 @@ impl Operand {
                     for (row, column) in
                         (0..rows.len()).flat_map(|row| (0..columns.len()).map(move |column| (row, column)))
                     {
-                        values[(rows.start + row) * depth + columns.start + column] *=
+                        values[(rows.start + row) * k + columns.start + column] *=
                             value(dtype, own[row * across + column / size]);
                     }
                     all.extend(tiled(rows.len(), across).into_iter().map(|at| at.map_or(255, |at| own[at])));
                 }
-                all.resize(all.len().max(matrices * tiled(rows, depth.div_ceil(size)).len()), 255);
+                all.resize(all.len().max(matrices * tiled(rows, k.div_ceil(size)).len()), 255);
                 scales = Some(of_bytes(context, dtype, &all, &[all.len()]));
             }
             Format::Shuffled(DType::F8E4M3, size) => {
@@ -121,24 +121,27 @@ impl Operand {
                 };
                 static PRODUCTS: std::sync::OnceLock<Vec<f64>> = std::sync::OnceLock::new();
                 let products = PRODUCTS.get_or_init(|| (0..4096).map(product).collect());
-                for (at, (matrix, row, column)) in (0..len).map(|at| (at, place(at))) {
-                    let scale = own[(matrix * (depth / size) + column / size) * rows + row];
+                for (at, (matrix, row, column)) in (0..len).map(|at| (at, coordinates(at))) {
+                    let scale = own[(matrix * (k / size) + column / size) * rows + row];
                     values[at] = products[usize::from(scale) * 16 + usize::from(drawn[at])];
                 }
-                scales = Some(of_bytes(context, DType::F8E4M3, &own, &with(&[depth / size, rows])));
+                scales = Some(of_bytes(context, DType::F8E4M3, &own, &with(&[k / size, rows])));
             }
             Format::Int4(dtype, size) | Format::Shuffled(dtype, size) => {
-                let [factors, offsets] = [0.5, -0.5].map(|low| floats(dtype, low, &with(&[depth / size, rows])));
-                for (value, (matrix, row, column)) in values.iter_mut().zip((0..).map(place)) {
-                    let at = (matrix * (depth / size) + column / size) * rows + row;
-                    *value = *value * factors.1[at] + offsets.1[at];
+                let [(factor_tensor, factors), (offset_tensor, offsets)] =
+                    [0.5, -0.5].map(|low| floats(dtype, low, &with(&[k / size, rows])));
+                for (value, (matrix, row, column)) in values.iter_mut().zip((0..).map(coordinates)) {
+                    let at = (matrix * (k / size) + column / size) * rows + row;
+                    *value = *value * factors[at] + offsets[at];
                 }
-                (scales, zeros) = (Some(factors.0), Some(offsets.0));
+                scales = Some(factor_tensor);
+                zeros = Some(offset_tensor);
             }
         }
         if let Format::Shuffled(..) = format {
             let shuffled = shuffle_int4(context, &codes, scales.as_ref().unwrap()).unwrap();
-            (codes, scales) = (shuffled.codes, Some(shuffled.scales));
+            codes = shuffled.codes;
+            scales = Some(shuffled.scales);
         }
         if transposed {
             codes = context.copy(codes.view().transpose().unwrap()).unwrap();

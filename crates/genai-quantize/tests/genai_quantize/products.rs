@@ -1,10 +1,11 @@
-//! Products against sums in `f64`.
+//! GEMMs against sums in `f64`.
 
 use crate::operands::{Format, Operand};
 use crate::reference::{of_bytes, of_floats};
 use DType::{BF16, F4E2M1X2, F8E4M3, F8E5M2, F8E8M0, F16, F32, I8};
-use fbgemm_core::{Context, DType, ErrorKind};
+use fbgemm_core::{Context, DType, Device, ErrorKind};
 use fbgemm_genai_quantize::{Groups, Matrix, Product};
+use fbgemm_gpu::Stream;
 use fbgemm_testkit::{assert_error, integers, to_f64, unit};
 
 pub const PAIRS: [(Format, Format); 15] = [
@@ -39,7 +40,7 @@ pub enum Cut {
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
     pub pair: (Format, Format),
-    /// The rows, features and depth, which grow to what the formats need.
+    /// M, N and K, which grow to what the formats need.
     pub shape: [usize; 3],
     pub cut: Cut,
     /// Of `x` and of `w`.
@@ -54,19 +55,38 @@ impl Case {
         Self { pair, shape, cut, transposed: [false; 2], fast: true, adds: false }
     }
 
+    /// The error that is allowed before the result is rounded, as a share of the root of the terms' squares.
+    fn tolerance(&self, context: &Context) -> f64 {
+        let is_gpu = context.device() != Device::Cpu;
+        let is_hopper = is_gpu && Stream::run(context, |stream| Ok(stream.info().target.is_hopper())).unwrap();
+        let has_zero_points = matches!(self.pair.1, Format::Int4(..) | Format::Shuffled(BF16, _));
+        let has_fp8_wgmma = matches!(self.pair.0, Format::Rows(F8E4M3 | F8E5M2) | Format::Blocks([_, 128]));
+        if is_gpu && has_zero_points {
+            // GPUs round each weight to BF16, by up to 2^-8 of it: five such units are over eight standard deviations.
+            5.0 / 256.0
+        } else if is_hopper && has_fp8_wgmma {
+            // Its FP8 accumulators are cut to 14 bits after each 32 of K, which the longest case does 132 times.
+            160.0 / 8192.0
+        } else {
+            // Exact products are added in F32, with 24 bits.
+            1e-4
+        }
+    }
+
     pub fn check(&self, context: &Context) {
-        let [rows, mut features, mut depth] = self.shape;
+        let [m, mut n, mut k] = self.shape;
         match self.pair.1 {
-            Format::Int4(_, size) => depth = depth.next_multiple_of(size),
+            Format::Int4(_, size) => k = k.next_multiple_of(size),
             Format::Shuffled(_, size) => {
-                (features, depth) = (features.next_multiple_of(16), depth.next_multiple_of(size))
+                n = n.next_multiple_of(16);
+                k = k.next_multiple_of(size);
             }
-            Format::Micro(..) => depth = depth.next_multiple_of(2),
+            Format::Micro(..) => k = k.next_multiple_of(2),
             _ => {}
         }
         let sizes = match self.cut {
-            Cut::None => vec![rows],
-            Cut::Batch(count) => vec![rows; count],
+            Cut::None => vec![m],
+            Cut::Batch(count) => vec![m; count],
             Cut::Rows(sizes)
             | Cut::RowEnds(sizes)
             | Cut::Padded(sizes)
@@ -74,36 +94,35 @@ impl Case {
             | Cut::ColumnEnds(sizes) => sizes.to_vec(),
         };
         let groups = sizes.len();
-        let deep = matches!(self.cut, Cut::Columns(_) | Cut::ColumnEnds(_));
-        let stacked = matches!(self.cut, Cut::Rows(_) | Cut::RowEnds(_));
-        let x_stack = matches!(self.cut, Cut::Batch(_) | Cut::Padded(_));
+        let along_k = matches!(self.cut, Cut::Columns(_) | Cut::ColumnEnds(_));
+        let along_m = matches!(self.cut, Cut::Rows(_) | Cut::RowEnds(_));
+        let x_is_batched = matches!(self.cut, Cut::Batch(_) | Cut::Padded(_));
         let start = |group: usize| sizes[..group].iter().sum::<usize>();
-        let columns = |group| if deep { start(group)..start(group + 1) } else { 0..depth };
+        let columns = |group| if along_k { start(group)..start(group + 1) } else { 0..k };
         let x_pieces: Vec<_> = (0..groups)
             .map(|g| {
                 [
-                    if stacked {
+                    if along_m {
                         start(g)..start(g + 1)
-                    } else if deep {
-                        0..rows
+                    } else if along_k {
+                        0..m
                     } else {
-                        g * rows..g * rows + sizes[g]
+                        g * m..g * m + sizes[g]
                     },
                     columns(g),
                 ]
             })
             .collect();
-        let w_pieces: Vec<_> = (0..groups)
-            .map(|g| [if deep { 0..features } else { g * features..(g + 1) * features }, columns(g)])
-            .collect();
-        let mut random = fastrand::Rng::with_seed((rows * features + depth) as u64);
-        let x_shape = [groups, rows, depth];
-        let w_shape = [groups, features, depth];
+        let w_pieces: Vec<_> =
+            (0..groups).map(|g| [if along_k { 0..n } else { g * n..(g + 1) * n }, columns(g)]).collect();
+        let mut random = fastrand::Rng::with_seed((m * n + k) as u64);
+        let x_shape = [groups, m, k];
+        let w_shape = [groups, n, k];
         let x = Operand::draw(
             context,
             &mut random,
             self.pair.0,
-            &x_shape[usize::from(!x_stack)..],
+            &x_shape[usize::from(!x_is_batched)..],
             &x_pieces,
             self.transposed[0],
         );
@@ -111,14 +130,14 @@ impl Case {
             context,
             &mut random,
             self.pair.1,
-            &w_shape[usize::from(!x_stack && !stacked)..],
+            &w_shape[usize::from(!x_is_batched && !along_m)..],
             &w_pieces,
             self.transposed[1],
         );
 
-        let [bias, scale] = [groups * features, groups]
-            .map(|len| (0..len).map(|_| f64::from(random.i8(1..9)) / 4.0).collect::<Vec<_>>());
-        let biases = of_floats(context, BF16, &bias, &[groups, features]);
+        let [bias, scale] =
+            [groups * n, groups].map(|len| (0..len).map(|_| f64::from(random.i8(1..9)) / 4.0).collect::<Vec<_>>());
+        let biases = of_floats(context, BF16, &bias, &[groups, n]);
         let scales = of_floats(context, F32, &scale, &[groups]);
         let ends = matches!(self.cut, Cut::RowEnds(_) | Cut::ColumnEnds(_));
         let list: Vec<_> = (0..groups).map(|group| if ends { start(group + 1) } else { sizes[group] } as i64).collect();
@@ -133,7 +152,7 @@ impl Case {
             Cut::Columns(_) => product.groups(Groups::Columns(list.view())),
             Cut::ColumnEnds(_) => product.groups(Groups::ColumnEnds(list.view())),
         };
-        let shape = &[groups, rows, features][usize::from(!x_stack && !deep)..];
+        let shape = &[groups, m, n][usize::from(!x_is_batched && !along_k)..];
         let dtype = if self.adds {
             F32
         } else if self.pair.0 == Format::Plain(F16) {
@@ -145,26 +164,28 @@ impl Case {
             of_floats(context, dtype, &vec![if self.adds { 3.0 } else { f64::NAN }; shape.iter().product()], shape);
         if self.adds { product.add_to(context, &mut result) } else { product.run_into(context, &mut result) }.unwrap();
 
-        // Errors are in proportion to the root of the terms' squares: from 16-bit weights, or from short sums of FP8.
-        let coarse = matches!(self.pair.1, Format::Int4(..) | Format::Shuffled(..));
-        let slack = if coarse || matches!(self.pair.0, Format::Rows(_) | Format::Blocks(_)) { 0.02 } else { 1e-4 };
-        let mut expected = vec![(if self.adds { 3.0 } else { 0.0 }, 0.0); result.view().len()];
-        for (group, ([lines, columns], [of_w, _])) in x_pieces.iter().zip(&w_pieces).enumerate() {
-            for (line, feature) in lines.clone().flat_map(|line| (0..features).map(move |feature| (line, feature))) {
-                let a = &x.values[line * depth..][columns.clone()];
-                let b = &w.values[(of_w.start + feature) * depth..][columns.clone()];
-                let (sum, squares) =
-                    a.iter().zip(b).fold((0.0, 0.0), |(sum, squares), (a, b)| (sum + a * b, squares + a * b * a * b));
-                let cell = &mut expected[(line + if deep { group * rows } else { 0 }) * features + feature];
-                *cell =
-                    (cell.0 + sum * scale[group] * 0.5 + bias[group * features + feature], slack * f64::sqrt(squares));
+        let tolerance = self.tolerance(context);
+        let mut expected = vec![if self.adds { 3.0 } else { 0.0 }; result.view().len()];
+        let mut allowed = vec![0.0; expected.len()];
+        for (group, ([x_rows, columns], [w_rows, _])) in x_pieces.iter().zip(&w_pieces).enumerate() {
+            for (row, column) in x_rows.clone().flat_map(|row| (0..n).map(move |column| (row, column))) {
+                let a = &x.values[row * k..][columns.clone()];
+                let b = &w.values[(w_rows.start + column) * k..][columns.clone()];
+                let mut sum = 0.0;
+                let mut squares = 0.0;
+                for term in a.iter().zip(b).map(|(a, b)| a * b) {
+                    sum += term;
+                    squares += term * term;
+                }
+                let at = (row + if along_k { group * m } else { 0 }) * n + column;
+                expected[at] += sum * scale[group] * 0.5 + bias[group * n + column];
+                allowed[at] = tolerance * f64::sqrt(squares);
             }
         }
-        for (at, (found, (due, room))) in to_f64(context, &result).into_iter().zip(expected).enumerate() {
-            assert!(
-                (found - due).abs() <= room + unit(dtype) * due.abs(),
-                "{self:?}: element {at} is {found}, not {due}"
-            );
+        for (at, found) in to_f64(context, &result).into_iter().enumerate() {
+            let due = expected[at];
+            let is_close = (found - due).abs() <= allowed[at] + unit(dtype) * due.abs();
+            assert!(is_close, "{self:?}: element {at} is {found}, not {due}");
         }
     }
 }
@@ -199,7 +220,7 @@ pub fn every_grouping(context: &Context) {
     }
 }
 
-/// Shapes that reach each width of tile, each kind of cluster, and several tiles in a block.
+/// Shapes that reach each height of tile, each kind of cluster, and several tiles in a block.
 pub fn large_shapes(context: &Context, pair: (Format, Format)) {
     let shapes =
         [[1, 136, 4224], [17, 3000, 272], [50, 131, 2064], [100, 9000, 144], [700, 5000, 128], [2200, 2600, 144]];
@@ -239,7 +260,7 @@ pub fn bad_arguments(context: &Context) {
     let five = of_floats(context, F32, &[1.0; 5], &[5]);
     let narrow = x.view().narrow(1, 0, 8).unwrap();
     assert_error(grouped(plain_x.with_scale(&five), plain_w, &[1, 1]), invalid, &["`x_scale`", "6 elements"]);
-    assert_error(grouped(Matrix::new(narrow), plain_w, &[1, 1]), invalid, &["`x`", "16 elements deep"]);
+    assert_error(grouped(Matrix::new(narrow), plain_w, &[1, 1]), invalid, &["`x`", "K = 8", "K = 16"]);
     assert_error(grouped(plain_x.with_block_scales(&five, [1, 0]), plain_w, &[1, 1]), invalid, &["block size"]);
     assert_error(
         grouped(plain_x.with_block_scales(&five, [1, 8]), plain_w, &[1, 1]),
@@ -248,7 +269,7 @@ pub fn bad_arguments(context: &Context) {
     );
     assert_error(grouped(Matrix::new(&five), plain_w, &[1, 1]), invalid, &["`x`", "f32"]);
     let packed = w.view().reinterpret(I8).unwrap();
-    assert_error(grouped(plain_x, Matrix::int4(packed, &five, None), &[1, 1]), invalid, &["`w_scale`", "8 wide"]);
+    assert_error(grouped(plain_x, Matrix::int4(packed, &five, None), &[1, 1]), invalid, &["`w_scale`", "[groups, 8]"]);
     // There are scales for one group of rows, and not for two.
     let tile = of_bytes(context, F8E8M0, &[127; 512], &[512]);
     assert_error(grouped(plain_x.with_micro_scales(&tile), plain_w, &[1, 1]), invalid, &["`x_scale`", "512"]);

@@ -1,4 +1,4 @@
-//! An operand of a product, with its scales.
+//! An operand of a GEMM, with its scales.
 
 use fbgemm_core::View;
 
@@ -17,9 +17,9 @@ pub(super) enum Blocks<'a> {
     Micro { scales: View<'a>, starts: Option<View<'a>> },
 }
 
-/// An operand of a [`Product`](crate::Product): rows of `depth` elements, with any strides, and what scales them.
+/// An operand of a [`Product`](crate::Product): rows of K elements, with any strides, and what scales them.
 ///
-/// Each scale of a stack of matrices has the stack's axis in front.
+/// For a batch of matrices, each tensor of scales has the batch's axis in front.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Matrix<'a> {
@@ -35,12 +35,12 @@ impl<'a> Matrix<'a> {
         Self { view: elements.into(), codes: Codes::Plain, blocks: Blocks::None, scale: None }
     }
 
-    /// Bytes of two E2M1 numbers, the first in the low half.
+    /// Bytes of two E2M1 numbers, the first in the low nibble.
     pub fn fp4(bytes: impl Into<View<'a>>) -> Self {
         Self { codes: Codes::Fp4, ..Self::new(bytes) }
     }
 
-    /// Bytes of two signed integers, the first in the low half, which stand for `code * scale + zero`.
+    /// Bytes of two signed integers, the first in the low nibble, which stand for `code * scale + zero`.
     ///
     /// `scales` and `zeros` are `[groups, rows]`, where a row is cut into equal groups whose size is a multiple of 8.
     pub fn int4(bytes: impl Into<View<'a>>, scales: impl Into<View<'a>>, zeros: Option<View<'a>>) -> Self {
@@ -62,10 +62,10 @@ impl<'a> Matrix<'a> {
         Self { blocks: Blocks::Strided { scales: scales.into(), size, by_group: false }, ..self }
     }
 
-    /// Multiplies each run of 32 elements by an E8M0 scale (MX), or each run of 16 by an E4M3 one (NVFP4).
+    /// Multiplies each block of 32 elements by an E8M0 scale (MX), or each block of 16 by an E4M3 one (NVFP4).
     ///
-    /// The scales lie in tiles of 128 rows by 4 runs, as a [`Quantizer`](crate::Quantizer) writes them. Each
-    /// group of a grouped product has whole tiles of its own.
+    /// The scales are swizzled into tiles of 128 rows by 4 blocks, as a [`Quantizer`](crate::Quantizer) writes them.
+    /// Each group of a grouped GEMM has whole tiles of its own.
     pub fn with_micro_scales(self, scales: impl Into<View<'a>>) -> Self {
         Self { blocks: Blocks::Micro { scales: scales.into(), starts: None }, ..self }
     }
@@ -74,12 +74,12 @@ impl<'a> Matrix<'a> {
 /// For the other fbgemm-rs crates.
 #[doc(hidden)]
 impl<'a> Matrix<'a> {
-    /// For stacked rows with a scale for every `columns` columns, where each group has its scales transposed.
+    /// For groups along M with a scale for every `columns` columns, where each group has its scales transposed.
     pub fn block_scales_by_group(self, scales: impl Into<View<'a>>, columns: usize) -> Self {
         Self { blocks: Blocks::Strided { scales: scales.into(), size: [1, columns], by_group: true }, ..self }
     }
 
-    /// As [`Matrix::with_micro_scales`], for stacked rows whose groups' scales begin at these rows.
+    /// As [`Matrix::with_micro_scales`], for groups along M whose scales begin at these rows.
     pub fn micro_scales_from(self, scales: impl Into<View<'a>>, starts: Option<View<'a>>) -> Self {
         Self { blocks: Blocks::Micro { scales: scales.into(), starts }, ..self }
     }

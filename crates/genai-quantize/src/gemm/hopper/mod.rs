@@ -1,0 +1,161 @@
+//! Launches `gemm_hopper.cu`, for the formats and layouts that it has.
+
+mod config;
+mod form;
+mod tensor_maps;
+
+use super::gpu::GemmParams;
+use super::problem::{Grouping, Scaling, Strided, Strides};
+use crate::formats::ElementType;
+use crate::rescale::rescale;
+use config::{Shape, TILE_N};
+use fbgemm_codegen::{DeviceType, Kernel, header};
+use fbgemm_core::{DType, Result};
+use fbgemm_gpu::Stream;
+use fbgemm_gpu::hopper::TensorMap;
+use form::{Form, Mainloop};
+use tensor_maps::{Tilings, view_of};
+
+header!("epilogue.cuh");
+header!("mainloop.cuh");
+header!("producer.cuh");
+header!("stages.cuh");
+header!("upcast.cuh");
+
+/// No variant serves for another: where the wanted one is missing, the portable kernel runs.
+#[derive(Kernel)]
+#[kernel(file = "gemm_hopper.cu", hopper_only, types(Mainloop))]
+#[kernel(constants(
+    X_TYPE = self.form.x_type() as u32,
+    MAINLOOP = self.form.mainloop() as u32,
+    TILE_N,
+    TILE_K = self.form.tile_k(),
+    K_TILES_PER_STAGE = self.form.k_tiles_per_stage(self.tile_m as usize),
+    BOX_M = config::box_m(self.tile_m as usize),
+    BLOCKS_PER_SM = self.blocks_per_sm(),
+))]
+#[entry(gemm_hopper(HopperGemmParams), threads = self.threads())]
+struct HopperGemmKernel {
+    #[constant(general = Form::E4m3)]
+    #[constant(tested = [
+        Form::Int8,
+        Form::Bf16TransposedW,
+        Form::E4m3Promoted,
+        Form::Bf16ByE4m3,
+        Form::Bf16ByInt4,
+        Form::E4m3ByShuffledInt4,
+    ])]
+    form: Form,
+    #[constant(tested = [16], general = 256)]
+    tile_m: u32,
+    #[constant(tested = [2], general = 2)]
+    cluster_size: u32,
+    #[constant(tested = [true], general = false)]
+    split_k: bool,
+    /// Of the scales and zero points of 4-bit integers.
+    #[constant(tested = [ElementType::BF16], general = ElementType::BF16)]
+    scale_type: ElementType,
+}
+
+impl HopperGemmKernel {
+    fn blocks_per_sm(&self) -> usize {
+        self.form.blocks_per_sm(self.tile_m as usize)
+    }
+
+    /// Two consumer warpgroups, and two producer warps. A block that has an SM to itself moves registers to the
+    /// consumers, for which the producers must be a whole warpgroup.
+    fn threads(&self) -> u32 {
+        if self.blocks_per_sm() == 1 { 384 } else { 320 }
+    }
+}
+
+#[repr(C)]
+#[derive(DeviceType)]
+struct HopperGemmParams {
+    x: TensorMap,
+    w: TensorMap,
+    out: TensorMap,
+    /// These two are those of 4-bit integers.
+    scales: TensorMap,
+    zeros: TensorMap,
+    gemm: GemmParams,
+    shared_bytes: u32,
+    /// Whether TMA can address the output.
+    has_out_map: u32,
+    /// Whether each element of `w` is read only once.
+    w_is_read_once: u32,
+}
+
+/// Launches the GEMM and returns true, if this kernel can take it.
+///
+/// # Safety
+/// As for `gpu::run`.
+pub(super) unsafe fn try_run(
+    stream: &Stream<'_>,
+    mut gemm: GemmParams,
+    fast_accumulation: bool,
+    num_sms: usize,
+) -> Result<bool> {
+    if !stream.info().target.is_hopper() {
+        return Ok(false);
+    }
+    let problem = &mut gemm.problem;
+    let x_codes = problem.x.codes;
+    let m = problem.x.rows;
+    let n = problem.w.rows;
+    let k = problem.k;
+    // Weights with scales and zero points would lose bits as FP8, so `x` becomes BF16 instead.
+    let upcasts_x =
+        problem.w.scaling == Scaling::Affine && matches!(x_codes.element_type, ElementType::E4M3 | ElementType::E5M2);
+    if upcasts_x {
+        let strides = Strides { group: m * k, row: k, k: 1 };
+        problem.x.codes = Strided { strides, element_type: ElementType::BF16, ..x_codes };
+    }
+    let Some(form) = Form::of(problem, fast_accumulation) else { return Ok(false) };
+    let groups = problem.groups;
+    let ragged = problem.grouping == Grouping::AlongM;
+    let shape = Shape { form, groups, m: if ragged { m.div_ceil(groups) } else { m }, ragged, n, k };
+    let config = shape.best_config(num_sms);
+    let kernel = HopperGemmKernel {
+        form,
+        tile_m: config.tile_m as u32,
+        cluster_size: config.cluster_size as u32,
+        split_k: config.split_k,
+        scale_type: match problem.w.scaling {
+            Scaling::Affine => problem.w.scales.element_type,
+            _ => ElementType::BF16,
+        },
+    };
+    // The kernel counts a group's tiles in 32 bits.
+    if !stream.can_run(kernel.variant()) || m.div_ceil(config.tile_m) * n.div_ceil(TILE_N) >= 1 << 30 {
+        return Ok(false);
+    }
+    let upcast_x;
+    if upcasts_x {
+        // SAFETY: these are the operand's codes.
+        let codes = unsafe { view_of(stream, x_codes, &[problem.matrices(), m, k])? };
+        upcast_x = rescale(stream.context(), codes, [None; 2], [1; 2], DType::BF16)?;
+        problem.x.codes.data = upcast_x.data();
+    }
+    // SAFETY: the caller's promise, and `upcast_x` lives until the launch.
+    let Some(tilings) = (unsafe { Tilings::new(stream, problem, form, config.tile_m)? }) else { return Ok(false) };
+
+    let grid = shape.grid(config, num_sms);
+    let optional_map = |tiling: &Option<_>| tiling.as_ref().map_or(Ok(TensorMap::UNUSED), |it| stream.tensor_map(it));
+    // Ragged groups may have twice their mean.
+    let tallest_group = if ragged { 2 * shape.m } else { shape.m };
+    let params = HopperGemmParams {
+        x: stream.tensor_map(&tilings.x)?,
+        w: stream.tensor_map(&tilings.w)?,
+        out: optional_map(&tilings.out)?,
+        scales: optional_map(&tilings.scales)?,
+        zeros: optional_map(&tilings.zeros)?,
+        gemm,
+        shared_bytes: grid.shared_bytes,
+        has_out_map: tilings.out.is_some().into(),
+        w_is_read_once: (tallest_group <= config.tile_m).into(),
+    };
+    // SAFETY: the caller's promise, and the maps have the operands' extents and the variant's tiles.
+    unsafe { stream.launch_clusters(kernel.gemm_hopper(), grid, &params)? };
+    Ok(true)
+}

@@ -1,0 +1,99 @@
+// What the producers and consumers of `gemm_hopper.cu` share: the layout of shared memory, and the order of the tiles.
+#pragma once
+#include "problem.cuh"
+#include "tma.cuh"
+#include "wgmma.cuh"
+
+STRUCT(HopperGemmParams);
+
+constexpr bool GROUPED_K = MAINLOOP == Mainloop::GroupedK;
+constexpr bool PROMOTED = MAINLOOP == Mainloop::Promoted;
+constexpr bool W_IS_INT4 = MAINLOOP == Mainloop::PackedInt4 || MAINLOOP == Mainloop::ShuffledInt4;
+constexpr bool UPCASTS_W = MAINLOOP == Mainloop::UpcastFp8 || W_IS_INT4;
+constexpr bool W_N_MAJOR = MAINLOOP == Mainloop::TransposedW || GROUPED_K;
+constexpr bool MULTICAST = CLUSTER_SIZE > 1 && !SPLIT_K;
+constexpr u32 MULTICAST_BLOCKS = MULTICAST ? CLUSTER_SIZE : 1;
+constexpr u32 OUT_TYPE = X_TYPE == F16 ? F16 : BF16;
+constexpr WgmmaTypes WGMMA_TYPES = X_TYPE == F16    ? WgmmaTypes::F16
+                                   : X_TYPE == BF16 ? WgmmaTypes::BF16
+                                   : X_TYPE == E4M3 ? WgmmaTypes::E4M3
+                                   : X_TYPE == E5M2 ? WgmmaTypes::E4M3_BY_E5M2
+                                                    : WgmmaTypes::S8;
+
+// The first two warpgroups of a block. Each multiplies 64 rows of `w`.
+constexpr u32 CONSUMER_THREADS = 2 * WARPGROUP;
+constexpr u32 CONSUMER_WARPS = CONSUMER_THREADS / 32;
+
+// A stage:  | w | x, a K-tile after the other | scales of `w`, then its zero points or the scales of `x` |
+constexpr u32 STAGE_K = K_TILES_PER_STAGE * TILE_K;
+constexpr u32 W_ROW_BYTES = W_IS_INT4 ? STAGE_K / 2 : UPCASTS_W ? STAGE_K : 128;
+constexpr u32 W_BYTES = TILE_N * W_ROW_BYTES;
+constexpr u32 X_TILE_BYTES = TILE_M * 128;
+constexpr u32 SCALES_OFFSET = W_BYTES + K_TILES_PER_STAGE * X_TILE_BYTES;
+constexpr u32 ZEROS_OFFSET = SCALES_OFFSET + K_TILES_PER_STAGE * 512;
+constexpr u32 STAGE_BYTES = SCALES_OFFSET + (PROMOTED || W_IS_INT4 ? K_TILES_PER_STAGE * 1024 : 0);
+
+// Shared memory:  | two boxes of output per consumer | stages | ... | row scales per consumer | barriers |
+constexpr u32 BOX_BYTES = BOX_M * 128;
+constexpr u32 STAGES_OFFSET = 4 * BOX_BYTES;
+constexpr u32 MAX_STAGES = 12;
+constexpr u32 BARRIER_BYTES = MAX_STAGES * Pipeline::BARRIER_BYTES_PER_STAGE;
+constexpr u32 TAIL_BYTES = 2 * 4 * TILE_M + BARRIER_BYTES;
+
+// The pipeline has as many stages as the launch's shared memory has room for.
+struct Stages : Pipeline {
+    DEVICE Stages(const HopperGemmParams& p)
+        : Pipeline(min((p.shared_bytes - STAGES_OFFSET - TAIL_BYTES) / STAGE_BYTES, MAX_STAGES),
+                   shared_address(shared_memory()) + p.shared_bytes - BARRIER_BYTES) {}
+
+    DEVICE u8* data() const { return shared_memory() + STAGES_OFFSET + stage * STAGE_BYTES; }
+    DEVICE u32 address() const { return shared_address(data()); }
+};
+
+DEVICE u32 rank_in_cluster() { return block_id() % CLUSTER_SIZE; }
+
+// Among the threads of one consumer warpgroup.
+DEVICE void sync_consumer(u32 consumer) { sync_named(1 + consumer, WARPGROUP); }
+
+DEVICE bool has_block_scales(const HopperGemmParams& p) { return PROMOTED && p.gemm.problem.x.has_block_scales(); }
+
+// Clusters take tiles in turn. Within a group those go down bands of 2048 rows, so that the tiles in flight make a
+// square, whose operands stay in L2.
+struct TileScheduler {
+    static constexpr u32 BAND_TILES = 2048 / TILE_M;
+    static constexpr u32 CLUSTER_N = TILE_N * MULTICAST_BLOCKS;
+    GroupCursor group;
+    u32 next = block_id() / CLUSTER_SIZE;
+    u32 m_tiles = 0;
+    // The current tile, and this block's steps along K, which fill a stage each.
+    u32 first_m;
+    u32 m;
+    u32 first_n;
+    u32 first_step;
+    u32 end_step;
+
+    DEVICE bool advance(const GemmParams& gemm) {
+        u32 n_tiles = ((u32)gemm.problem.w.rows + CLUSTER_N - 1) / CLUSTER_N;
+        while (next >= m_tiles * n_tiles) {
+            next -= m_tiles * n_tiles;
+            if (!group.advance(gemm)) {
+                return false;
+            }
+            m_tiles = ((u32)group.m + TILE_M - 1) / TILE_M;
+        }
+        u32 band_start = next / (BAND_TILES * n_tiles) * BAND_TILES;
+        u32 in_band = next - band_start * n_tiles;
+        u32 band_height = min(BAND_TILES, m_tiles - band_start);
+        // Short tiles wait for their loads, so a group's rows are shared out evenly.
+        u32 rows_per_tile = (((u32)group.m + m_tiles - 1) / m_tiles + BOX_M - 1) / BOX_M * BOX_M;
+        u32 rows_before = (band_start + in_band % band_height) * rows_per_tile;
+        first_m = (u32)group.first_m + rows_before;
+        m = min(rows_per_tile, (u32)group.m - rows_before);
+        first_n = in_band / band_height * CLUSTER_N + (MULTICAST ? rank_in_cluster() * TILE_N : 0);
+        u32 steps = ((u32)group.k + STAGE_K - 1) / STAGE_K;
+        first_step = SPLIT_K ? steps * rank_in_cluster() / CLUSTER_SIZE : 0;
+        end_step = SPLIT_K ? steps * (rank_in_cluster() + 1) / CLUSTER_SIZE : steps;
+        next += block_count() / CLUSTER_SIZE;
+        return true;
+    }
+};
