@@ -4,8 +4,9 @@ use crate::layout::{HEADER_BYTES, Layout};
 use crate::{CacheFormat, KvCacheMut};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, ViewMut, f16};
-use fbgemm_genai_quantize::internal::{e4m3_encoder, narrow};
+use fbgemm_genai_quantize::internal::e4m3_encoder;
 use fbgemm_segments::Operator;
+use fbgemm_simd::narrow;
 
 /// The largest E4M3 number, and the least scale of such codes.
 pub(crate) const FP8_MAX: f32 = 448.0;

@@ -36,5 +36,4 @@ pub mod internal {
     pub use crate::formats::{e4m3_encoder, e4m3_values};
     pub use crate::quantize::{Source, Step};
     pub use crate::rescale::rescale;
-    pub use fbgemm_simd::{narrow, widen};
 }

@@ -7,8 +7,8 @@ use crate::places::Token;
 use crate::writer::RowIndex;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result};
-use fbgemm_genai_quantize::internal::{narrow, widen};
 use fbgemm_segments::Operator;
+use fbgemm_simd::{narrow, widen};
 
 const ELEMENTS_PER_TASK: usize = 1 << 15;
 

@@ -8,10 +8,10 @@ use crate::layout::MAX_HEAD_DIM;
 use crate::reader::read_row;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result, Tensor};
-use fbgemm_genai_quantize::internal::{narrow, widen};
 use fbgemm_segments::check::Violation;
 use fbgemm_segments::{HostInts, Operator};
 use fbgemm_simd::{Task, Vector, dispatch, prefetch};
+use fbgemm_simd::{narrow, widen};
 
 /// The most positions, and the most query heads, of a task.
 const SPLIT_LEN: usize = 512;

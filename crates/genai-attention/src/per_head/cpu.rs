@@ -5,8 +5,8 @@ use crate::layout::MAX_HEAD_DIM;
 use crate::places::Token;
 use crate::writer::{FP8_MAX, MIN_SCALE, RowIndex, encode_fp8};
 use fbgemm_core::Result;
-use fbgemm_genai_quantize::internal::widen;
 use fbgemm_segments::Operator;
+use fbgemm_simd::widen;
 
 const ELEMENTS_PER_TASK: usize = 1 << 15;
 
