@@ -15,15 +15,22 @@ pub const DIM: usize = 16;
 const KIND: &str = "factorization_machine";
 const VERSION: u64 = 1;
 
-/// One sample's logit, and the sum of its pooled rows.
-pub fn logit(bias: f32, sample: &[f32]) -> (f32, [f32; DIM]) {
+/// The model's result for one sample.
+pub struct Prediction {
+    pub logit: f32,
+    /// The sum of the sample's pooled rows.
+    pub sum: [f32; DIM],
+}
+
+pub fn predict(bias: f32, sample: &[f32]) -> Prediction {
     let mut sum = [0.0; DIM];
     let mut squares = 0.0;
     for row in sample.chunks(DIM) {
         sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
         squares += row[1..].iter().map(|factor| factor * factor).sum::<f32>();
     }
-    (bias + sum[0] + (sum[1..].iter().map(|factor| factor * factor).sum::<f32>() - squares) / 2.0, sum)
+    let interactions = (sum[1..].iter().map(|factor| factor * factor).sum::<f32>() - squares) / 2.0;
+    Prediction { logit: bias + sum[0] + interactions, sum }
 }
 
 pub fn probability(logit: f32) -> f32 {
@@ -72,8 +79,10 @@ impl<'a> Saved<'a> {
             (rows.len() == table.rows && table.dim == DIM).then_some(rows)
         };
         let rows: Vec<_> = plan.tables().iter().enumerate().map(vocabulary).collect::<Option<_>>()?;
-        let fits = [rows.len(), plan.feature_count()] == [features.len(); 2]
-            && (plan.pooling(), plan.output_dtype()) == (Pooling::Mean, DType::F32);
+        let fits = rows.len() == features.len()
+            && plan.feature_count() == features.len()
+            && plan.pooling() == Pooling::Mean
+            && plan.output_dtype() == DType::F32;
         fits.then_some(Self {
             bias: model["bias"].as_f64()? as f32,
             label: model["label"].as_str()?.to_owned(),

@@ -35,7 +35,11 @@ enum Bits {
 }
 
 pub fn run(options: &Options) -> Result<String> {
-    let row_type = [RowType::Int8, RowType::Int4, RowType::Int2][options.bits as usize];
+    let row_type = match options.bits {
+        Bits::Eight => RowType::Int8,
+        Bits::Four => RowType::Int4,
+        Bits::Two => RowType::Int2,
+    };
     let tables =
         Conversion::new(row_type).row_alignment(options.row_alignment).file(&options.input, &options.output)?;
     for (t, table) in tables.iter().enumerate().filter(|(_, table)| table.non_finite_rows > 0) {
@@ -60,7 +64,7 @@ pub fn run(options: &Options) -> Result<String> {
 
     let size = |bytes: usize| HumanBytes(bytes as u64).to_string();
     let mut lines = vec![
-        ["table", "rows", "width", "before", "after", "RMS value", "RMS error", "max error"].map(String::from).to_vec(),
+        ["table", "rows", "dim", "before", "after", "RMS value", "RMS error", "max error"].map(String::from).to_vec(),
     ];
     for (t, table) in tables.iter().enumerate() {
         let counts = [t, table.rows, table.dim].map(|count| count.to_string());

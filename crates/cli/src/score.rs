@@ -25,6 +25,13 @@ struct Pending {
     ends: Vec<usize>,
 }
 
+/// How many categories a feature has had, and how many of those the model does not know.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    seen: usize,
+    unknown: usize,
+}
+
 /// Scores the pending rows, and forgets them.
 fn flush(bags: &EmbeddingBags, bias: f32, pending: &mut [Pending], output: &mut impl Write) -> Result<()> {
     let mut indices = Vec::new();
@@ -33,10 +40,9 @@ fn flush(bags: &EmbeddingBags, bias: f32, pending: &mut [Pending], output: &mut 
         offsets.extend(feature.ends.drain(..).map(|end| (indices.len() + end) as i64));
         indices.append(&mut feature.indices);
     }
-    for sample in
-        bags.lookup(&Batch::new(&indices, &offsets))?.view().as_slice::<f32>()?.chunks(bags.plan().output_width())
-    {
-        writeln!(output, "{}", model::probability(model::logit(bias, sample).0))?;
+    let pooled = bags.lookup(&Batch::new(&indices, &offsets))?;
+    for sample in pooled.view().as_slice::<f32>()?.chunks(bags.plan().output_width()) {
+        writeln!(output, "{}", model::probability(model::predict(bias, sample).logit))?;
     }
     Ok(output.flush()?)
 }
@@ -52,33 +58,40 @@ fn score(bags: &EmbeddingBags, saved: &Saved<'_>, options: &Options, output: &mu
     let rows = Rows::open(&options.file, Some(&saved.features[0]), saved.features.len().min(2))?;
     let columns = saved.features.iter().map(|name| rows.column(name)).collect::<Result<Vec<_>>>()?;
     let mut pending = vec![Pending::default(); columns.len()];
-    let mut tallies = vec![[0usize; 2]; columns.len()];
+    let mut tallies = vec![Tally::default(); columns.len()];
     // Where rows have labels, one with no cell filled is no data.
     let keep_empty = rows.column(&saved.label).is_err();
-    let mut blind = 0;
-    let mut first_blind = None;
+    let mut all_unknown = 0;
+    let mut first_all_unknown = None;
     rows.for_each(keep_empty, |row| {
         let mut has_known = false;
-        for (f, (feature, [seen, unknown])) in pending.iter_mut().zip(&mut tallies).enumerate() {
+        for (f, (feature, tally)) in pending.iter_mut().zip(&mut tallies).enumerate() {
             for known in categories(row.cell(columns[f])).map(|category| saved.rows[f].get(category)) {
-                feature.indices.extend(known);
-                has_known |= known.is_some();
-                (*seen, *unknown) = (*seen + 1, *unknown + usize::from(known.is_none()));
+                tally.seen += 1;
+                match known {
+                    Some(&index) => {
+                        feature.indices.push(index);
+                        has_known = true;
+                    }
+                    None => tally.unknown += 1,
+                }
             }
             feature.ends.push(feature.indices.len());
         }
         if !has_known {
-            blind += 1;
-            first_blind.get_or_insert_with(|| row.line());
+            all_unknown += 1;
+            first_all_unknown.get_or_insert_with(|| row.line());
         }
         if pending[0].ends.len() == BATCH { flush(bags, saved.bias, &mut pending, output) } else { Ok(()) }
     })?;
     flush(bags, saved.bias, &mut pending, output)?;
-    for (name, [seen, unknown]) in saved.features.iter().zip(tallies).filter(|(_, [_, unknown])| *unknown > 0) {
+    for (name, Tally { seen, unknown }) in saved.features.iter().zip(tallies).filter(|(_, tally)| tally.unknown > 0) {
         eprintln!("warning: {unknown} of the {seen} values of `{name}` are new to the model, and were left out");
     }
-    if let Some(line) = first_blind {
-        eprintln!("warning: {blind} rows, from line {line}, have no value that the model knows, and got its base rate");
+    if let Some(line) = first_all_unknown {
+        eprintln!(
+            "warning: {all_unknown} rows, from line {line}, have no value that the model knows, and got its base rate"
+        );
     }
     Ok(())
 }

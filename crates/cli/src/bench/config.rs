@@ -1,6 +1,6 @@
 //! FBGEMM's description of tables and traffic, as its JSON files have it. Flags become the same.
 
-use super::flags::{Bits, Spread, Tables};
+use super::flags::{Bits, Distribution, Tables};
 use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytes;
 use serde::Deserialize;
@@ -43,7 +43,7 @@ pub struct Samples {
     pub list: Option<Vec<usize>>,
     #[serde(rename = "sigma_B")]
     pub deviation: Option<f64>,
-    pub vbe_distribution: Option<Spread>,
+    pub vbe_distribution: Option<Distribution>,
     pub vbe_num_ranks: Option<usize>,
 }
 
@@ -55,7 +55,7 @@ pub struct Bags {
     pub list: Option<Vec<f64>>,
     #[serde(rename = "sigma_L")]
     pub deviation: Option<f64>,
-    pub length_distribution: Option<Spread>,
+    pub length_distribution: Option<Distribution>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -75,7 +75,7 @@ fn read(path: &Path) -> Result<Config> {
     Ok(Config { from_file: true, ..serde_json::from_str(text.trim_start_matches('\u{feff}'))? })
 }
 
-/// Reads `[(rows, width), ...]`, where whatever follows a width in its parentheses is left out.
+/// Reads `[(rows, dim), ...]`, where whatever follows a dim in its parentheses is left out.
 fn pairs(text: &str) -> Option<Vec<(usize, usize)>> {
     let pair = |item: &str| {
         let mut numbers = item.split([',', ')']).map(|number| number.trim().parse().ok());

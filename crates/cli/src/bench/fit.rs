@@ -12,7 +12,7 @@ pub struct Options {
     file: PathBuf,
     #[command(flatten)]
     columns: Columns,
-    /// Print a file for --tbe-config instead, in which each feature has its own distribution
+    /// Print a file for --tbe-config instead, in which each feature has its traffic distribution
     #[arg(long)]
     json: bool,
 }
@@ -33,7 +33,7 @@ fn traffic(feature: &Feature, samples: usize) -> Option<Traffic> {
 }
 
 /// Four significant digits, rounded down so that shares never add up to more than one.
-fn short(value: f64) -> f64 {
+fn round_down(value: f64) -> f64 {
     let scale = 10f64.powi(3 - value.max(1e-12).log10().floor() as i32);
     (value * scale + 1e-6).floor() / scale
 }
@@ -50,37 +50,37 @@ pub fn run(options: &Options) -> Result<String> {
         .iter()
         .filter_map(|feature| Some((feature.name.as_str(), traffic(feature, log.labels.len())?)))
         .unzip();
-    let largest = (0..all.len()).max_by_key(|&at| all[at].popularity.rows);
+    let largest = (0..all.len()).max_by_key(|&i| all[i].popularity.rows);
     let largest = largest.with_context(|| format!("{} has no category in any row", options.file.display()))?;
-    let rows = all.iter().map(|own| own.popularity.rows);
-    let means = all.iter().map(|own| short(own.mean));
-    // There is one deviation for all features, and a large one would lengthen the short bags.
-    let deviation =
-        Some(all.iter().map(|own| own.deviation).fold(f64::MAX, f64::min).round() as u64).filter(|&least| least > 0);
-    let law = |own: &Traffic| {
-        let Fit { hitters, q, s, .. } = &own.popularity;
-        (hitters.iter().map(|&share| short(share)).collect::<Vec<_>>(), short(*q), short(*s))
+    let rows = all.iter().map(|traffic| traffic.popularity.rows);
+    let means = all.iter().map(|traffic| round_down(traffic.mean));
+    // There is one deviation for all features, and a large one would lengthen the round_down bags.
+    let deviation = Some(all.iter().map(|traffic| traffic.deviation).fold(f64::MAX, f64::min).round() as u64)
+        .filter(|&least| least > 0);
+    let rounded = |traffic: &Traffic| {
+        let Fit { hitters, q, s, .. } = &traffic.popularity;
+        (hitters.iter().map(|&share| round_down(share)).collect::<Vec<_>>(), round_down(*q), round_down(*s))
     };
     if options.json {
-        let laws = all.iter().map(law).map(|(hitters, q, s)| {
+        let distributions = all.iter().map(rounded).map(|(hitters, q, s)| {
             json!({"heavy_hitters": hitters, "zipf_q": q, "zipf_s": s, "index_dtype": "torch.int64", "offset_dtype": "torch.int64"})
         });
-        let laws = laws.collect::<Vec<_>>();
+        let distributions = distributions.collect::<Vec<_>>();
         let count = all.len();
         let config = json!({
             "T": count, "E": rows.clone().sum::<usize>() / count, "Es": rows.collect::<Vec<_>>(), "D": 128,
             "mixed_dim": false, "weighted": false, "batch_params": {"B": 512},
             "pooling_params": {"L": (means.clone().sum::<f64>() / count as f64).ceil() as u64, "Ls": means.collect::<Vec<_>>(), "sigma_L": deviation},
-            "indices_params": laws[largest], "indices_params_list": laws,
+            "indices_params": distributions[largest], "indices_params_list": distributions,
         });
         return Ok(serde_json::to_string_pretty(&config)?);
     }
     eprintln!(
-        "The tables are {}. Flags give all of them the distribution of {}; --json gives each its own.",
+        "The tables are {}. Flags give all of them the distribution of {}; --json gives each its traffic.",
         names.join(", "),
         names[largest]
     );
-    let (hitters, q, s) = law(&all[largest]);
+    let (hitters, q, s) = rounded(&all[largest]);
     Ok(format!(
         "--tbe-num-tables {} --tbe-num-embeddings-list {} --pooling-list {}{} --tbe-indices-zipf {q} {s} --tbe-indices-hitters {}",
         all.len(),

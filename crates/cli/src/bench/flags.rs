@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 #[derive(Clone, Copy, Default, clap::ValueEnum, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Spread {
+pub enum Distribution {
     Uniform,
     #[default]
     Normal,
@@ -17,11 +17,11 @@ pub enum Spread {
 pub enum Bits {
     #[value(name = "32")]
     #[serde(rename = "torch.int32")]
-    Narrow,
+    I32,
     #[default]
     #[value(name = "64")]
     #[serde(rename = "torch.int64")]
-    Wide,
+    I64,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -86,16 +86,16 @@ pub struct Tables {
     /// Rows, table by table
     #[arg(long, value_name = "E,...", value_delimiter = ',')]
     pub tbe_num_embeddings_list: Option<Vec<usize>>,
-    /// Width of each table
+    /// Embedding dim of each table
     #[arg(long, value_name = "D", default_value_t = 128)]
     pub tbe_embedding_dim: usize,
-    /// Widths, table by table
+    /// Embedding dims, table by table
     #[arg(long, value_name = "D,...", value_delimiter = ',')]
     pub tbe_embedding_dim_list: Option<Vec<usize>>,
-    /// Draw each width from D/2 to 3D/2, as a multiple of 4
+    /// Draw each dim from D/2 to 3D/2, as a multiple of 4
     #[arg(long)]
     pub tbe_mixed_dim: bool,
-    /// Rows and widths together, as in [(1000,16),(50,8)]
+    /// Rows and dims together, as in [(1000,16),(50,8)]
     #[arg(long, value_name = "PAIRS")]
     pub tbe_embedding_specs: Option<String>,
     /// The table of each feature [default: a feature for each table]
@@ -117,8 +117,8 @@ pub struct Tables {
     #[arg(long, value_name = "SIGMA")]
     pub tbe_batch_vbe_sigma: Option<f64>,
     /// [default: normal]
-    #[arg(long, value_enum, value_name = "LAW")]
-    pub tbe_batch_vbe_dist: Option<Spread>,
+    #[arg(long, value_enum, value_name = "DIST")]
+    pub tbe_batch_vbe_dist: Option<Distribution>,
     /// Ranks that each send a variable batch [default: 1]
     #[arg(long, value_name = "R")]
     pub tbe_batch_vbe_ranks: Option<usize>,
@@ -142,8 +142,8 @@ pub struct Tables {
     #[arg(long, value_name = "SIGMA")]
     pub tbe_pooling_vl_sigma: Option<f64>,
     /// [default: normal]
-    #[arg(long, value_enum, value_name = "LAW")]
-    pub tbe_pooling_vl_dist: Option<Spread>,
+    #[arg(long, value_enum, value_name = "DIST")]
+    pub tbe_pooling_vl_dist: Option<Distribution>,
 }
 
 #[derive(clap::Args)]
@@ -167,7 +167,7 @@ pub struct Storage {
     #[arg(long)]
     emb_uvm_host_mapped: bool,
     /// Where the tables are. Without a GPU they are in host memory, whatever this says
-    #[arg(long, value_enum, value_name = "PLACE", ignore_case = true, default_value_t = Location::Device)]
+    #[arg(long, value_enum, value_name = "LOCATION", ignore_case = true, default_value_t = Location::Device)]
     pub emb_location: Location,
     /// FBGEMM's number for the mode: 0 or 6 fatal, 1 or 5 warning, 2 or 4 ignore. 3 runs as 2, since kernels always check
     #[arg(long, value_name = "MODE", default_value_t = 1, value_parser = clap::value_parser!(u8).range(0..=6))]

@@ -58,15 +58,17 @@ pub fn run(options: &Options) -> Result<String> {
     let mut rng = Rng::with_seed(options.common.seed);
     let spec = Spec::new(&Config::new(&options.tables)?, storage.pooling(), &mut rng)?;
     let precision = storage.emb_weights_dtype.unwrap_or(Precision::Int8);
-    let (row_type, header) = match precision {
-        Precision::Fp32 => (RowType::F32, 0.0),
-        Precision::Fp16 => (RowType::F16, 0.0),
-        Precision::Bf16 => (RowType::BF16, 0.0),
-        Precision::Fp8 => (RowType::FP8, 0.0),
-        Precision::Int8 => (RowType::Int8, 4.0),
-        Precision::Int4 => (RowType::Int4, 4.0),
-        Precision::Int2 => (RowType::Int2, 4.0),
+    let row_type = match precision {
+        Precision::Fp32 => RowType::F32,
+        Precision::Fp16 => RowType::F16,
+        Precision::Bf16 => RowType::BF16,
+        Precision::Fp8 => RowType::FP8,
+        Precision::Int8 => RowType::Int8,
+        Precision::Int4 => RowType::Int4,
+        Precision::Int2 => RowType::Int2,
     };
+    // Integer rows have a scale and a bias.
+    let header = if matches!(precision, Precision::Int8 | Precision::Int4 | Precision::Int2) { 4.0 } else { 0.0 };
     let output = storage.emb_output_dtype.unwrap_or(Precision::Fp16).float("--emb-output-dtype")?;
     let context = &storage.open(common.device)?;
     let location = storage.emb_location;
@@ -99,7 +101,7 @@ pub fn run(options: &Options) -> Result<String> {
         Ok(ops::lookup(context, &plan, &tables, &requests[number % requests.len()].batch(&spec), ops::Options::new())?)
     };
     let row = |table: usize, row| Ok((0..spec.tables[table].1).map(|column| value(table, row, column)).collect());
-    check_lookup(context, (&spec, &first), lookup(0)?.view(), 2e-3, row)?;
+    check_lookup(context, &spec, &first, lookup(0)?.view(), 2e-3, row)?;
     let [samples] = clock.repeat(|clock, number| Ok([clock.time(|| lookup(number))?.0]))?;
 
     let bytes = first.bytes(&spec, &requests[0], output.size(), row_bytes);

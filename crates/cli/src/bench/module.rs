@@ -9,67 +9,84 @@ use std::path::Path;
 use tempfile::TempDir;
 
 /// The learning rate and `eps` of FBGEMM's benchmarks.
-pub const RATE: f32 = 0.1;
+pub const LEARNING_RATE: f32 = 0.1;
 
 #[derive(Clone, Copy)]
-pub enum Home<'a> {
+pub enum Placement<'a> {
     Device,
     /// On the device, with a gradient instead of an optimizer.
     Dense,
     /// In host memory, with room on the GPU for this share of the rows, if any.
     #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
     Host(Option<f64>),
-    /// In a new folder whose name starts with this, behind so many bytes of RAM.
-    Files(&'a Path, usize),
+    /// In a new directory whose name starts with `prefix`, behind a cache in RAM.
+    Ssd {
+        prefix: &'a Path,
+        cache_bytes: usize,
+    },
 }
 
 #[allow(clippy::large_enum_variant, reason = "a run has one")]
 pub enum Module {
-    Held { bags: EmbeddingBags, dense: bool },
-    Stored { bags: StoredBags, _folder: TempDir },
+    InMemory { bags: EmbeddingBags, dense: bool },
+    Stored { bags: StoredBags, _directory: TempDir },
 }
 
 /// What a forward call leaves for its backward call.
 #[allow(clippy::large_enum_variant, reason = "there is one at a time")]
-pub enum Left {
+pub enum ForBackward {
     Saved(Saved<'static>),
     Pending(Pending),
 }
 
 impl Module {
-    pub fn new(context: &Context, plan: Plan, optimizer: Optimizer, seed: u64, home: Home<'_>) -> Result<Self> {
-        if let Home::Files(prefix, bytes) = home {
-            let (parent, start) =
-                if prefix.is_dir() { (Some(prefix), None) } else { (prefix.parent(), prefix.file_name()) };
-            let folder = TempDir::with_prefix_in(start.unwrap_or_default(), parent.unwrap_or(prefix));
-            let folder = folder.with_context(|| format!("--ssd-prefix {}", prefix.display()))?;
-            let builder = StoredBags::builder(plan).optimizer(optimizer).learning_rate(RATE).seed(seed).memory(bytes);
-            return Ok(Self::Stored { bags: builder.open(context, folder.path())?, _folder: folder });
+    pub fn new(
+        context: &Context,
+        plan: Plan,
+        optimizer: Optimizer,
+        seed: u64,
+        placement: Placement<'_>,
+    ) -> Result<Self> {
+        if let Placement::Ssd { prefix, cache_bytes } = placement {
+            let directory = if prefix.is_dir() {
+                TempDir::with_prefix_in("", prefix)
+            } else {
+                TempDir::with_prefix_in(prefix.file_name().unwrap_or_default(), prefix.parent().unwrap_or(prefix))
+            };
+            let directory = directory.with_context(|| format!("--ssd-prefix {}", prefix.display()))?;
+            let builder = StoredBags::builder(plan)
+                .optimizer(optimizer)
+                .learning_rate(LEARNING_RATE)
+                .seed(seed)
+                .memory(cache_bytes);
+            return Ok(Self::Stored { bags: builder.open(context, directory.path())?, _directory: directory });
         }
-        let builder = EmbeddingBags::builder(plan).optimizer(optimizer).learning_rate(RATE).seed(seed);
-        let builder = match home {
+        let builder = EmbeddingBags::builder(plan).optimizer(optimizer).learning_rate(LEARNING_RATE).seed(seed);
+        let builder = match placement {
             #[cfg(feature = "gpu")]
-            Home::Host(share) => {
+            Placement::Host(share) => {
                 use fbgemm::cache::GpuCache;
                 builder.in_host_memory(share.map_or(GpuCache::from_sets(0), GpuCache::from_load_factor))
             }
             _ => builder,
         };
-        Ok(Self::Held { bags: builder.build(context)?, dense: matches!(home, Home::Dense) })
+        Ok(Self::InMemory { bags: builder.build(context)?, dense: matches!(placement, Placement::Dense) })
     }
 
     pub fn lookup(&mut self, batch: &Batch<'_>) -> Result<Tensor> {
         Ok(match self {
-            Self::Held { bags, .. } => bags.lookup(batch)?,
+            Self::InMemory { bags, .. } => bags.lookup(batch)?,
             Self::Stored { bags, .. } => bags.lookup(batch)?,
         })
     }
 
-    pub fn forward(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Left)> {
+    pub fn forward(&mut self, batch: &Batch<'_>) -> Result<(Tensor, ForBackward)> {
         Ok(match self {
-            Self::Held { bags, .. } => bags.forward(batch).map(|(output, saved)| (output, Left::Saved(saved)))?,
+            Self::InMemory { bags, .. } => {
+                bags.forward(batch).map(|(output, saved)| (output, ForBackward::Saved(saved)))?
+            }
             Self::Stored { bags, .. } => {
-                bags.forward(batch).map(|(output, pending)| (output, Left::Pending(pending)))?
+                bags.forward(batch).map(|(output, pending)| (output, ForBackward::Pending(pending)))?
             }
         })
     }
@@ -78,12 +95,12 @@ impl Module {
     pub fn backward(
         &mut self,
         batch: &Batch<'_>,
-        left: Left,
+        for_backward: ForBackward,
         gradient: View<'_>,
         wanted: Option<View<'_>>,
     ) -> Result<Option<Tensor>> {
-        match (self, left) {
-            (Self::Held { bags, dense }, Left::Saved(saved)) => {
+        match (self, for_backward) {
+            (Self::InMemory { bags, dense }, ForBackward::Saved(saved)) => {
                 if wanted.is_some() {
                     bags.features_weights_gradient(batch, saved.hold(), gradient, wanted)?;
                 }
@@ -92,7 +109,7 @@ impl Module {
                 }
                 bags.backward(&saved, gradient)?;
             }
-            (Self::Stored { bags, .. }, Left::Pending(pending)) => {
+            (Self::Stored { bags, .. }, ForBackward::Pending(pending)) => {
                 if wanted.is_some() {
                     bags.features_weights_gradient(pending.hold(), gradient, wanted)?;
                 }
@@ -105,7 +122,7 @@ impl Module {
 
     pub fn row(&mut self, table: usize, row: usize) -> Result<Vec<f64>> {
         match self {
-            Self::Held { bags, .. } => {
+            Self::InMemory { bags, .. } => {
                 let dim = bags.plan().tables()[table].dim;
                 read(bags.context(), bags.table(table)?, row * dim..(row + 1) * dim)
             }

@@ -26,7 +26,13 @@ fn check(context: &Context, name: &str, case: &Case<'_>, result: &Tensor, rng: &
     let len = result.view().len();
     for at in (0..len.min(64)).map(|sample| if sample == 0 { len - 1 } else { rng.usize(..len) }) {
         let found = read(context, result.view(), at..at + 1)?;
-        compare(format_args!("element {at} of {name}"), result.dtype(), &found, &[(case.expected)(at)], case.slack)?;
+        compare(
+            format_args!("element {at} of {name}"),
+            result.dtype(),
+            &found,
+            &[(case.expected)(at)],
+            case.tolerance,
+        )?;
     }
     Ok(len * result.dtype().size())
 }
@@ -39,7 +45,10 @@ fn time(clock: &mut Clock<'_>, name: String, case: &Case<'_>, rng: &mut Rng) -> 
     };
     let written = match case.call {
         Call::Fresh(call) => check(context, &name, case, &call()?, rng)?,
-        Call::InPlace(target, _) => call().map(|()| check(context, &name, case, &target.borrow(), rng))??,
+        Call::InPlace(target, _) => {
+            call()?;
+            check(context, &name, case, &target.borrow(), rng)?
+        }
     };
     let bytes = (case.read + written) as f64;
     // Waiting for a GPU takes as long as a small operator, so several calls share one wait.
@@ -69,10 +78,14 @@ pub fn run(options: &Options) -> Result<String> {
         names.concat().join("\n  ")
     );
 
-    let (samples, dtype) = if context.device() == Device::Cpu { (512, DType::F32) } else { (8192, DType::F16) };
+    let on_cpu = context.device() == Device::Cpu;
+    let samples = if on_cpu { 512 } else { 8192 };
+    let dtype = if on_cpu { DType::F32 } else { DType::F16 };
     let sizes = Sizes { samples: options.samples.map_or(samples, |given| given as usize), dtype, seed: common.seed };
-    let need =
-        Need(sizes.samples as f64 * 5e5, format!("inputs and results for {} samples, by --samples", sizes.samples));
+    let need = Need::new(
+        sizes.samples as f64 * 5e5,
+        format!("inputs and results for {} samples, by --samples", sizes.samples),
+    );
     memory::require(context, vec![need, Clock::need(common)])?;
     let mut clock = Clock::new(context, common)?;
     let mut rng = Rng::with_seed(common.seed);

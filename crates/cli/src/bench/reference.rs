@@ -11,8 +11,8 @@ use std::ops::Range;
 const SAMPLES: usize = 24;
 
 /// Some elements of a contiguous view of any shape. Those of FP8 come as their bytes.
-pub fn read(context: &Context, view: View<'_>, places: Range<usize>) -> Result<Vec<f64>> {
-    let part = view.reshape(&[view.len()])?.narrow(0, places.start, places.len())?;
+pub fn read(context: &Context, view: View<'_>, range: Range<usize>) -> Result<Vec<f64>> {
+    let part = view.reshape(&[view.len()])?.narrow(0, range.start, range.len())?;
     Ok(match view.dtype() {
         DType::F16 => context.to_vec::<f16>(part)?.into_iter().map(f64::from).collect(),
         DType::BF16 => context.to_vec::<bf16>(part)?.into_iter().map(f64::from).collect(),
@@ -25,16 +25,23 @@ pub fn read(context: &Context, view: View<'_>, places: Range<usize>) -> Result<V
     })
 }
 
-/// Each value may be off by `slack`, and by a step of its type.
-pub fn compare(what: impl std::fmt::Display, dtype: DType, found: &[f64], expected: &[f64], slack: f64) -> Result<()> {
-    let (step, least) = match dtype {
-        DType::F16 => (2f64.powi(-10), 2f64.powi(-24)),
-        DType::BF16 => (2f64.powi(-7), 0.0),
-        DType::F32 => (2f64.powi(-23), 0.0),
-        _ => (0.0, 0.0),
+/// Each value may be off by `tolerance`, and by one ULP of its type.
+pub fn compare(
+    what: impl std::fmt::Display,
+    dtype: DType,
+    found: &[f64],
+    expected: &[f64],
+    tolerance: f64,
+) -> Result<()> {
+    let ulp = match dtype {
+        DType::F16 => 2f64.powi(-10),
+        DType::BF16 => 2f64.powi(-7),
+        DType::F32 => 2f64.powi(-23),
+        _ => 0.0,
     };
+    let subnormal_ulp = if dtype == DType::F16 { 2f64.powi(-24) } else { 0.0 };
     for (found, expected) in found.iter().zip(expected) {
-        let close = (found - expected).abs() <= slack + least + step * expected.abs();
+        let close = (found - expected).abs() <= tolerance + subnormal_ulp + ulp * expected.abs();
         ensure!(
             close,
             "{what} has {found} where the reference has {expected}, so nothing was timed: please report this"
@@ -43,7 +50,7 @@ pub fn compare(what: impl std::fmt::Display, dtype: DType, found: &[f64], expect
     Ok(())
 }
 
-/// Bags that are not empty, with their features. The search for each starts at a random one.
+/// Bags that are not empty, with their features. The search for each starts position a random one.
 fn some_bags(spec: &Spec, first: &First) -> Vec<(usize, usize)> {
     let mut rng = Rng::with_seed(0);
     let find = |sample: usize| {
@@ -52,48 +59,48 @@ fn some_bags(spec: &Spec, first: &First) -> Vec<(usize, usize)> {
         let start = rng.usize(..bags.max(1));
         (start..bags)
             .chain(0..start)
-            .find(|&bag| !first.places(feature, bag..bag + 1).is_empty())
+            .find(|&bag| !first.positions(feature, bag..bag + 1).is_empty())
             .map(|bag| (feature, bag))
     };
     (0..SAMPLES).filter_map(find).collect()
 }
 
 /// Where a lookup goes in the output, and the factor that its row gets.
-fn destination(spec: &Spec, first: &First, (feature, bag): (usize, usize), at: usize) -> (usize, f64) {
+fn destination(spec: &Spec, first: &First, feature: usize, bag: usize, position: usize) -> (usize, f64) {
     match spec.pooling {
-        Pooling::None => (at * spec.dim(feature), weight(spec, at)),
-        Pooling::Mean => {
-            (spec.output_start(feature, bag), weight(spec, at) / first.places(feature, bag..bag + 1).len() as f64)
-        }
-        _ => (spec.output_start(feature, bag), weight(spec, at)),
+        Pooling::None => (position * spec.dim(feature), weight(spec, position)),
+        Pooling::Mean => (
+            spec.output_start(feature, bag),
+            weight(spec, position) / first.positions(feature, bag..bag + 1).len() as f64,
+        ),
+        _ => (spec.output_start(feature, bag), weight(spec, position)),
     }
 }
 
 /// Checks an output of the first batch. `row` gives a row of a table, to within `precision` of its values.
 pub fn check_lookup(
     context: &Context,
-    (spec, first): (&Spec, &First),
+    spec: &Spec,
+    first: &First,
     output: View<'_>,
     precision: f64,
     mut row: impl FnMut(usize, usize) -> Result<Vec<f64>>,
 ) -> Result<()> {
     for (feature, bag) in some_bags(spec, first) {
-        let places =
-            first.places(feature, bag..bag + 1).take(if spec.pooling == Pooling::None { 1 } else { usize::MAX });
+        let positions =
+            first.positions(feature, bag..bag + 1).take(if spec.pooling == Pooling::None { 1 } else { usize::MAX });
         let mut start = 0;
         let mut sums = vec![0.0; spec.dim(feature)];
-        let mut bulk = 0.0;
-        for at in places {
-            let (values, factor);
-            (values, (start, factor)) = (
-                row(spec.features[feature], first.indices[at] as usize)?,
-                destination(spec, first, (feature, bag), at),
-            );
+        let mut magnitude = 0.0;
+        for position in positions {
+            let values = row(spec.features[feature], first.indices[position] as usize)?;
+            let (output_start, factor) = destination(spec, first, feature, bag, position);
+            start = output_start;
             sums.iter_mut().zip(&values).for_each(|(sum, value)| *sum += factor * value);
-            bulk += factor * largest(&values);
+            magnitude += factor * largest(&values);
         }
         let found = read(context, output, start..start + sums.len())?;
-        compare(format_args!("bag {bag} of feature {feature}"), output.dtype(), &found, &sums, precision * bulk)?;
+        compare(format_args!("bag {bag} of feature {feature}"), output.dtype(), &found, &sums, precision * magnitude)?;
     }
     Ok(())
 }
@@ -109,17 +116,19 @@ pub struct Touched {
     pub gradient: Vec<f64>,
 }
 
-/// A few such rows, for an output whose gradient has the element `gradient(place)`.
+/// A few such rows, for an output whose gradient has the element `gradient(element)`.
 pub fn touched_rows(spec: &Spec, first: &First, gradient: impl Fn(usize) -> f64) -> Vec<Touched> {
     let touch = |(feature, bag): (usize, usize)| {
         let table = spec.features[feature];
-        let row = first.indices[first.places(feature, bag..bag + 1).start];
+        let row = first.indices[first.positions(feature, bag..bag + 1).start];
         let mut sums = vec![0.0; spec.dim(feature)];
         for feature in (0..spec.features.len()).filter(|&feature| spec.features[feature] == table) {
             for bag in 0..spec.sources[feature].bags {
-                for at in first.places(feature, bag..bag + 1).filter(|&at| first.indices[at] == row) {
-                    let (start, factor) = destination(spec, first, (feature, bag), at);
-                    (start..).zip(&mut sums).for_each(|(place, sum)| *sum += factor * gradient(place));
+                for position in
+                    first.positions(feature, bag..bag + 1).filter(|&position| first.indices[position] == row)
+                {
+                    let (start, factor) = destination(spec, first, feature, bag, position);
+                    (start..).zip(&mut sums).for_each(|(element, sum)| *sum += factor * gradient(element));
                 }
             }
         }
@@ -130,7 +139,7 @@ pub fn touched_rows(spec: &Spec, first: &First, gradient: impl Fn(usize) -> f64)
 
 impl Touched {
     /// What an optimizer's first step, without weight decay, subtracts from the row `before`.
-    pub fn first_step(&self, optimizer: &Optimizer, rate: f64, before: &[f64]) -> Vec<f64> {
+    pub fn first_step(&self, optimizer: &Optimizer, learning_rate: f64, before: &[f64]) -> Vec<f64> {
         let norm = |values: &[f64]| values.iter().map(|value| value * value).sum::<f64>().sqrt();
         let eps = f64::from(optimizer.eps);
         let typical = norm(&self.gradient) / (before.len() as f64).sqrt();
@@ -148,7 +157,7 @@ impl Touched {
             Algorithm::LarsSgd => trust * f64::from(optimizer.eta),
             _ => 1.0,
         };
-        direction.iter().map(|part| rate * scale * part).collect()
+        direction.iter().map(|part| learning_rate * scale * part).collect()
     }
 
     /// Checks that `found` is `before` less `step`.

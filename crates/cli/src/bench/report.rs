@@ -45,7 +45,7 @@ impl Report {
     pub fn finish(&self, clock: &Clock<'_>) -> Result<String> {
         let options = clock.options;
         let bandwidth = clock.bandwidth;
-        let machine = describe(clock.context).0;
+        let machine = describe(clock.context).name;
         let heading = format!("{machine}; a large copy moves {:.0} GB/s", bandwidth / 1e9);
         if let Some(path) = &options.plot {
             super::plot::draw(path, self, &heading, bandwidth).with_context(|| format!("--plot {}", path.display()))?;
@@ -73,17 +73,18 @@ impl Report {
 
     fn table(&self, bandwidth: f64) -> String {
         let width = self.phases.iter().map(|phase| phase.name.len()).max().unwrap_or(0);
-        let line = |name: &str, cells: [String; 7]| {
-            format!("{name:<width$}{}", cells.map(|cell| format!("{cell:>11}")).concat())
+        let line = |name: &str, cells: &[String]| {
+            format!("{name:<width$}{}", cells.iter().map(|cell| format!("{cell:>11}")).collect::<String>())
         };
         let mut lines =
-            vec![line("", ["p50 us", "p10 us", "p90 us", "p99 us", "GB/s", "floor us", "of floor"].map(String::from))];
+            vec![line("", &["p50 us", "p10 us", "p90 us", "p99 us", "GB/s", "floor us", "of floor"].map(String::from))];
         for phase in &self.phases {
             let [median, p10, p90, p99] = [0.5, 0.1, 0.9, 0.99].map(|share| phase.quantile(share));
             let floor = phase.floor(bandwidth);
-            let [a, b, c, d, e, f] =
-                [median, p10, p90, p99, phase.counted_bytes / median / 1e3, floor].map(|value| format!("{value:.1}"));
-            lines.push(line(&phase.name, [a, b, c, d, e, f, format!("{:.0}%", 100.0 * floor / median)]));
+            let gb_per_second = phase.counted_bytes / median / 1e3;
+            let mut cells = [median, p10, p90, p99, gb_per_second, floor].map(|value| format!("{value:.1}")).to_vec();
+            cells.push(format!("{:.0}%", 100.0 * floor / median));
+            lines.push(line(&phase.name, &cells));
         }
         lines.join("\n")
     }

@@ -17,10 +17,10 @@ pub fn noise(seed: u64, at: usize) -> f64 {
 
 /// A list of any floating-point type.
 pub fn floats(context: &Context, dtype: DType, len: usize, value: impl Fn(usize) -> f64) -> Result<Tensor> {
-    const STAGE: usize = 1 << 22;
+    const CHUNK: usize = 1 << 22;
     let mut tensor = context.zeros(dtype, &[len])?;
-    for first in (0..len).step_by(STAGE) {
-        let values = (first..len.min(first + STAGE)).map(|at| value(at) as f32);
+    for first in (0..len).step_by(CHUNK) {
+        let values = (first..len.min(first + CHUNK)).map(|at| value(at) as f32);
         let to = tensor.view_mut().slice(first, values.len())?;
         match dtype {
             DType::F16 => context.copy_into(&values.map(f16::from_f32).collect::<Vec<_>>(), to),
@@ -33,10 +33,8 @@ pub fn floats(context: &Context, dtype: DType, len: usize, value: impl Fn(usize)
 
 pub fn integers(context: &Context, bits: Bits, values: &[i64]) -> Result<Tensor> {
     Ok(match bits {
-        Bits::Wide => context.copy(values)?,
-        Bits::Narrow => {
-            context.copy(&values.iter().map(|&value| i32::try_from(value)).collect::<Result<Vec<_>, _>>()?)?
-        }
+        Bits::I64 => context.copy(values)?,
+        Bits::I32 => context.copy(&values.iter().map(|&value| i32::try_from(value)).collect::<Result<Vec<_>, _>>()?)?,
     })
 }
 
@@ -72,8 +70,8 @@ pub struct First {
 }
 
 impl First {
-    /// The places of the indices in some of a feature's bags.
-    pub fn places(&self, feature: usize, bags: Range<usize>) -> Range<usize> {
+    /// The positions of the indices in some of a feature's bags.
+    pub fn positions(&self, feature: usize, bags: Range<usize>) -> Range<usize> {
         let offsets = &self.offsets[self.first_bags[feature]..];
         offsets[bags.start] as usize..offsets[bags.end] as usize
     }
@@ -87,7 +85,7 @@ impl First {
     fn distinct_rows(&self, spec: &Spec) -> Vec<f64> {
         let mut seen: Vec<_> = spec.tables.iter().map(|(rows, _)| vec![0u64; rows.div_ceil(64)]).collect();
         for (feature, &table) in spec.features.iter().enumerate() {
-            for &row in &self.indices[self.places(feature, 0..spec.sources[feature].bags)] {
+            for &row in &self.indices[self.positions(feature, 0..spec.sources[feature].bags)] {
                 seen[table][row as usize / 64] |= 1 << (row % 64);
             }
         }
@@ -100,7 +98,7 @@ impl First {
         let output = spec.output_len(&lookups) * size as f64;
         let counted =
             output + (0..lookups.len()).map(|feature| lookups[feature] * row_bytes(spec.dim(feature))).sum::<f64>();
-        let distinct = self.distinct_rows(spec).into_iter().zip(spec.tables.iter().map(|table| table.1)).collect();
+        let distinct = self.distinct_rows(spec).into_iter().zip(spec.tables.iter().map(|&(_, dim)| dim)).collect();
         let bytes = Bytes { counted, least: request.bytes() + output, distinct };
         Bytes { least: bytes.least + bytes.rows(row_bytes), ..bytes }
     }
@@ -108,7 +106,7 @@ impl First {
     /// The workload in one line, and as JSON.
     pub fn describe(&self, spec: &Spec, dtype: &str) -> (String, serde_json::Value) {
         let tables = spec.tables.len();
-        let rows = spec.tables.iter().map(|table| table.0).sum::<usize>();
+        let rows = spec.tables.iter().map(|&(rows, _)| rows).sum::<usize>();
         let bags = spec.bags();
         let lookups = self.indices.len();
         let distinct = self.distinct_rows(spec).iter().sum::<f64>() as u64;
@@ -129,18 +127,18 @@ pub struct Bytes {
     pub counted: f64,
     /// The batch, the output, and each distinct row once.
     pub least: f64,
-    /// Each table's distinct rows, and its width.
+    /// Each table's distinct rows, and its dim.
     distinct: Vec<(f64, usize)>,
 }
 
 impl Bytes {
-    /// The sum over the distinct rows of something that depends on the width.
+    /// The sum over the distinct rows of something that depends on the dim.
     pub fn rows(&self, row_bytes: impl Fn(usize) -> f64) -> f64 {
         self.distinct.iter().map(|&(rows, dim)| rows * row_bytes(dim)).sum()
     }
 }
 
-/// The weight of the lookup at this place of any batch.
+/// The weight of the lookup at this position of any batch.
 pub fn weight(spec: &Spec, at: usize) -> f64 {
     if spec.weighted { noise(1, at) + 1.0 } else { 1.0 }
 }
@@ -149,8 +147,8 @@ pub fn weight(spec: &Spec, at: usize) -> f64 {
 pub fn draw(context: &Context, spec: &Spec, count: usize, rng: &mut Rng) -> Result<(First, Vec<Request>)> {
     let upload = |(indices, offsets): &(Vec<i64>, Vec<i64>)| {
         let weights = spec.weighted.then(|| floats(context, DType::F32, indices.len(), |at| weight(spec, at)));
-        let indices = integers(context, spec.bits[0], indices)?;
-        let offsets = integers(context, spec.bits[1], offsets)?;
+        let indices = integers(context, spec.index_bits, indices)?;
+        let offsets = integers(context, spec.offset_bits, offsets)?;
         Ok::<_, anyhow::Error>(Request { indices, offsets, weights: weights.transpose()? })
     };
     let first = draw_from(context, rng, &spec.sources);
@@ -159,6 +157,9 @@ pub fn draw(context: &Context, spec: &Spec, count: usize, rng: &mut Rng) -> Resu
         requests.push(upload(&draw_from(context, rng, &spec.sources))?);
     }
     let mut first_bags = vec![0];
-    spec.sources.iter().for_each(|source| first_bags.push(first_bags[first_bags.len() - 1] + source.bags));
-    Ok((First { indices: first.0, offsets: first.1, first_bags }, requests))
+    for source in &spec.sources {
+        first_bags.push(first_bags[first_bags.len() - 1] + source.bags);
+    }
+    let (indices, offsets) = first;
+    Ok((First { indices, offsets, first_bags }, requests))
 }

@@ -1,18 +1,18 @@
 //! Tables and traffic whose lists agree.
 
 use super::config::{Config, Indices};
-use super::flags::{Bits, Spread};
+use super::flags::{Bits, Distribution};
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use fbgemm::tbe::Pooling;
 use fbgemm_tbe_common::internal::batch::MAX_LOOKUPS;
 use fbgemm_tbe_common::internal::workload::{Lengths, Popularity, Source};
 
-/// More tables, or more pairs of a feature and a rank, are a slip of the finger.
+/// More tables, or more pairs of a feature and a rank, are surely a typo.
 const MAX_LISTS: usize = 1 << 20;
 
 pub struct Spec {
-    /// The rows and the width of each.
+    /// The rows and the dim of each.
     pub tables: Vec<(usize, usize)>,
     /// The table of each feature.
     pub features: Vec<usize>,
@@ -22,8 +22,8 @@ pub struct Spec {
     pub variable: bool,
     pub weighted: bool,
     pub pooling: Pooling,
-    /// Of the indices, and of the offsets.
-    pub bits: [Bits; 2],
+    pub index_bits: Bits,
+    pub offset_bits: Bits,
     /// About how many lookups each feature has in a batch.
     pub lookups: Vec<f64>,
     /// What the user called the settings that give the tables' sizes.
@@ -31,20 +31,20 @@ pub struct Spec {
 }
 
 /// The list if it has one element for each of `count` things, and else that many of `single`.
-fn each<T: Clone>(name: &str, list: &Option<Vec<T>>, single: T, (count, things): (usize, &str)) -> Result<Vec<T>> {
+fn each<T: Clone>(name: &str, list: &Option<Vec<T>>, single: T, count: usize, things: &str) -> Result<Vec<T>> {
     let list = list.clone().unwrap_or_else(|| vec![single; count]);
     ensure!(list.len() == count, "{name} has {} values, but there are {count} {things}", list.len());
     Ok(list)
 }
 
-fn lengths(name: &str, mean: f64, deviation: Option<f64>, spread: Option<Spread>) -> Result<Lengths> {
+fn lengths(name: &str, mean: f64, deviation: Option<f64>, distribution: Option<Distribution>) -> Result<Lengths> {
     for value in [mean, deviation.unwrap_or(0.0)] {
         ensure!((0.0..=MAX_LOOKUPS as f64).contains(&value), "{name} must be from 0 to {MAX_LOOKUPS}, but is {value}");
     }
-    Ok(match (deviation.filter(|&deviation| deviation > 0.0), spread.unwrap_or_default()) {
+    Ok(match (deviation.filter(|&deviation| deviation > 0.0), distribution.unwrap_or_default()) {
         (None, _) => Lengths::Fixed(mean),
-        (Some(deviation), Spread::Normal) => Lengths::Normal { mean, deviation },
-        (Some(deviation), Spread::Uniform) => Lengths::Uniform { mean, deviation },
+        (Some(deviation), Distribution::Normal) => Lengths::Normal { mean, deviation },
+        (Some(deviation), Distribution::Uniform) => Lengths::Uniform { mean, deviation },
     })
 }
 
@@ -56,18 +56,18 @@ fn tables(config: &Config, rng: &mut Rng) -> Result<(Vec<(usize, usize)>, String
     let rows_name = name(config.row_list.is_some(), "--tbe-num-embeddings", "E");
     let dim_name = name(config.dim_list.is_some(), "--tbe-embedding-dim", "D");
     let specs_name = config.name("--tbe-embedding-specs", "embedding_specs");
-    let givers = [
+    let counts = [
         (config.tables, config.name("--tbe-num-tables", "T")),
         (config.embedding_specs.as_ref().map(Vec::len), specs_name.clone()),
         (config.row_list.as_ref().map(Vec::len), rows_name.clone()),
         (config.dim_list.as_ref().map(Vec::len), dim_name.clone()),
     ];
-    let (count, giver) =
-        givers.into_iter().find_map(|(count, name)| Some((count?, name))).unwrap_or((32, "default".into()));
-    ensure!((1..=MAX_LISTS).contains(&count), "{giver} must give from 1 to {MAX_LISTS} tables, but gives {count}");
-    let things = (count, &*format!("tables by {giver}"));
-    let rows = each(&rows_name, &config.row_list, config.rows, things)?;
-    let mut dims = each(&dim_name, &config.dim_list, config.dim, things)?;
+    let (count, counted_by) =
+        counts.into_iter().find_map(|(count, name)| Some((count?, name))).unwrap_or((32, "default".into()));
+    ensure!((1..=MAX_LISTS).contains(&count), "{counted_by} must give from 1 to {MAX_LISTS} tables, but gives {count}");
+    let things = format!("tables by {counted_by}");
+    let rows = each(&rows_name, &config.row_list, config.rows, count, &things)?;
+    let mut dims = each(&dim_name, &config.dim_list, config.dim, count, &things)?;
     if let (Some(max), Some(_)) = (config.max_indices, &config.row_list) {
         let name = config.name("--tbe-max-indices", "max_indices");
         let sum = rows.iter().map(|&rows| rows as u128).sum::<u128>();
@@ -78,7 +78,7 @@ fn tables(config: &Config, rng: &mut Rng) -> Result<(Vec<(usize, usize)>, String
         dims.fill_with(|| rng.usize(dim.div_ceil(2)..=dim + dim / 2).next_multiple_of(4));
     }
     let (shapes, names) = match &config.embedding_specs {
-        Some(_) => (each(&specs_name, &config.embedding_specs, (0, 0), things)?, specs_name),
+        Some(_) => (each(&specs_name, &config.embedding_specs, (0, 0), count, &things)?, specs_name),
         None => (rows.into_iter().zip(dims).collect(), format!("{rows_name} and {dim_name}")),
     };
     let empty = shapes.iter().find(|(rows, dim)| *rows == 0 || *dim == 0);
@@ -94,11 +94,11 @@ impl Spec {
         let highest = features.iter().max();
         let highest = *highest.with_context(|| format!("{name} is empty"))?;
         ensure!(highest < tables.len(), "{name} has {highest}, but there are {} tables", tables.len());
-        let things = (features.len(), "features");
+        let count = features.len();
         let samples = &config.batch_params;
         let bags = &config.pooling_params;
 
-        let means = each(&config.name("--tbe-batch-sizes-list", "Bs"), &samples.list, samples.size, things)?;
+        let means = each(&config.name("--tbe-batch-sizes-list", "Bs"), &samples.list, samples.size, count, "features")?;
         let variable = samples.deviation.is_some() || means.iter().any(|size| *size != means[0]);
         let ranks = samples.vbe_num_ranks.filter(|_| variable).unwrap_or(1);
         let name = config.name("--tbe-batch-vbe-ranks", "vbe_num_ranks");
@@ -111,15 +111,22 @@ impl Spec {
             batch_sizes.extend((0..ranks).map(|_| sizes.draw(rng)));
         }
 
-        let means = each(&config.name("--pooling-list", "Ls"), &bags.list, bags.mean, things)?;
-        let laws = each("`indices_params_list`", &config.indices_params_list, config.indices_params.clone(), things)?;
+        let means = each(&config.name("--pooling-list", "Ls"), &bags.list, bags.mean, count, "features")?;
+        let distributions = each(
+            "`indices_params_list`",
+            &config.indices_params_list,
+            config.indices_params.clone(),
+            count,
+            "features",
+        )?;
         let name = config.name("--tbe-pooling-size, --pooling-list and --tbe-pooling-vl-sigma", "pooling_params");
         let source = |feature: usize| {
-            let Indices { heavy_hitters, zipf_q, zipf_s, .. } = &laws[feature];
+            let Indices { heavy_hitters, zipf_q, zipf_s, .. } = &distributions[feature];
+            let (rows, _) = tables[features[feature]];
             Ok(Source {
                 bags: batch_sizes[feature * ranks..][..ranks].iter().sum(),
                 lengths: lengths(&name, means[feature], bags.deviation, bags.length_distribution)?,
-                popularity: Popularity::new(tables[features[feature]].0, heavy_hitters, *zipf_q, *zipf_s)
+                popularity: Popularity::new(rows, heavy_hitters, *zipf_q, *zipf_s)
                     .with_context(|| config.name("--tbe-indices-hitters and --tbe-indices-zipf", "indices_params"))?,
             })
         };
@@ -133,11 +140,11 @@ impl Spec {
             config
                 .name("--tbe-batch-size and --tbe-pooling-size, or their lists,", "batch_params` and `pooling_params")
         );
-        let bits =
-            [config.indices_params.index_dtype, config.indices_params.offset_dtype].map(Option::unwrap_or_default);
+        let index_bits = config.indices_params.index_dtype.unwrap_or_default();
+        let offset_bits = config.indices_params.offset_dtype.unwrap_or_default();
         let name = config.name("--tbe-indices-dtype", "index_dtype");
-        let most = tables.iter().map(|table| table.0).max().unwrap_or(0);
-        ensure!(matches!(bits[0], Bits::Wide) || most <= 1 << 31, "{name} is too narrow for a table of {most} rows");
+        let most = tables.iter().map(|&(rows, _)| rows).max().unwrap_or(0);
+        ensure!(matches!(index_bits, Bits::I64) || most <= 1 << 31, "{name} is too narrow for a table of {most} rows");
         Ok(Self {
             tables,
             features,
@@ -146,14 +153,16 @@ impl Spec {
             variable,
             weighted: config.weighted,
             pooling,
-            bits,
+            index_bits,
+            offset_bits,
             lookups,
             size_names,
         })
     }
 
     pub fn dim(&self, feature: usize) -> usize {
-        self.tables[self.features[feature]].1
+        let (_, dim) = self.tables[self.features[feature]];
+        dim
     }
 
     pub fn bags(&self) -> usize {

@@ -4,7 +4,7 @@ use super::Common;
 use super::config::Config;
 use super::flags::{self, Location, Precision, name};
 use super::memory::{self, Need};
-use super::module::{Home, Left, Module, RATE};
+use super::module::{ForBackward, LEARNING_RATE, Module, Placement};
 use super::reference::{check_lookup, read, touched_rows};
 use super::report::{Phase, Report};
 use super::requests::{self, First, Request, floats, noise};
@@ -17,7 +17,7 @@ use fbgemm::{Context, DType, Device, Tensor};
 use std::path::PathBuf;
 
 /// The smallest cache of tables in files.
-const LEAST_RAM: f64 = 4e6;
+const MIN_CACHE_BYTES: f64 = 4e6;
 const GRADIENT_SEED: u64 = 2;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -31,7 +31,7 @@ enum Kind {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Rule {
+enum OptimizerName {
     Sgd,
     Adagrad,
     RowwiseAdagrad,
@@ -49,7 +49,7 @@ pub struct Options {
     emb_op_type: Kind,
     /// [default: by --row-wise]
     #[arg(long, value_enum, value_name = "NAME")]
-    optimizer: Option<Rule>,
+    optimizer: Option<OptimizerName>,
     /// Train with row-wise Adagrad [default]
     #[arg(long, overrides_with = "no_row_wise")]
     row_wise: bool,
@@ -62,7 +62,7 @@ pub struct Options {
     /// The share of all rows that a cache has room for
     #[arg(long, value_name = "SHARE", default_value_t = 0.2)]
     cache_load_factor: f64,
-    /// Files go in a new folder whose name starts with this, and are removed afterwards
+    /// Files go in a new directory whose name starts with this, and are removed afterwards
     #[arg(long, value_name = "PATH", default_value = "/tmp/ssd_benchmark")]
     ssd_prefix: PathBuf,
     #[command(flatten)]
@@ -74,28 +74,29 @@ pub struct Options {
 }
 
 impl Options {
-    fn rule(&self) -> Rule {
-        self.optimizer.unwrap_or(if self.no_row_wise { Rule::Adagrad } else { Rule::RowwiseAdagrad })
+    fn optimizer_name(&self) -> OptimizerName {
+        self.optimizer.unwrap_or(if self.no_row_wise { OptimizerName::Adagrad } else { OptimizerName::RowwiseAdagrad })
     }
 
     fn optimizer(&self) -> Optimizer {
-        let mut optimizer = Optimizer::new(match self.rule() {
+        let mut optimizer = Optimizer::new(match self.optimizer_name() {
             _ if self.emb_op_type == Kind::Dense => Algorithm::Sgd,
-            Rule::Sgd => Algorithm::Sgd,
-            Rule::Adagrad => Algorithm::Adagrad,
-            Rule::RowwiseAdagrad => Algorithm::RowwiseAdagrad,
-            Rule::Adam => Algorithm::Adam,
-            Rule::PartialRowwiseAdam => Algorithm::PartialRowwiseAdam,
-            Rule::Lamb => Algorithm::Lamb,
-            Rule::PartialRowwiseLamb => Algorithm::PartialRowwiseLamb,
-            Rule::LarsSgd => Algorithm::LarsSgd,
+            OptimizerName::Sgd => Algorithm::Sgd,
+            OptimizerName::Adagrad => Algorithm::Adagrad,
+            OptimizerName::RowwiseAdagrad => Algorithm::RowwiseAdagrad,
+            OptimizerName::Adam => Algorithm::Adam,
+            OptimizerName::PartialRowwiseAdam => Algorithm::PartialRowwiseAdam,
+            OptimizerName::Lamb => Algorithm::Lamb,
+            OptimizerName::PartialRowwiseLamb => Algorithm::PartialRowwiseLamb,
+            OptimizerName::LarsSgd => Algorithm::LarsSgd,
         });
-        (optimizer.eps, optimizer.stochastic_rounding) = (RATE, self.storage.emb_stochastic_rounding);
+        optimizer.eps = LEARNING_RATE;
+        optimizer.stochastic_rounding = self.storage.emb_stochastic_rounding;
         optimizer
     }
 }
 
-/// The bytes of optimizer state for a row of this width.
+/// The bytes of optimizer state for a row of this dim.
 fn state_bytes(optimizer: &Optimizer, dim: usize) -> f64 {
     let elements = |dim| {
         let plan = Plan::builder().table(1, dim).build().ok();
@@ -114,37 +115,39 @@ struct Trainer {
 }
 
 impl Trainer {
-    fn backward(&mut self, batch: &Batch<'_>, (output, left): (Tensor, Left)) -> Result<Option<Tensor>> {
+    fn backward(&mut self, batch: &Batch<'_>, output: Tensor, for_backward: ForBackward) -> Result<Option<Tensor>> {
         let gradient = self.gradient.view().narrow(0, 0, output.view().len())?.reshape(output.shape())?;
-        self.module.backward(batch, left, gradient, self.wanted.as_ref().map(Tensor::view))
+        self.module.backward(batch, for_backward, gradient, self.wanted.as_ref().map(Tensor::view))
     }
 
     /// Takes the first step, and compares samples of its results with the reference.
     fn check(
         &mut self,
         context: &Context,
-        (spec, first): (&Spec, &First),
+        spec: &Spec,
+        first: &First,
         batch: &Batch<'_>,
         optimizer: &Optimizer,
         dtype: DType,
     ) -> Result<()> {
         let touched = touched_rows(spec, first, |at| noise(GRADIENT_SEED, at));
-        let before = touched.iter().map(|own| self.module.row(own.table, own.row)).collect::<Result<Vec<_>>>()?;
+        let before =
+            touched.iter().map(|sample| self.module.row(sample.table, sample.row)).collect::<Result<Vec<_>>>()?;
         let looked_up = self.module.lookup(batch)?;
-        let forward = self.module.forward(batch)?;
-        for output in [&looked_up, &forward.0] {
-            check_lookup(context, (spec, first), output.view(), 1e-4, |table, row| self.module.row(table, row))?;
+        let (trained, for_backward) = self.module.forward(batch)?;
+        for output in [&looked_up, &trained] {
+            check_lookup(context, spec, first, output.view(), 1e-4, |table, row| self.module.row(table, row))?;
         }
-        let dense = self.backward(batch, forward)?;
-        touched.iter().zip(before).try_for_each(|(own, before)| {
+        let dense = self.backward(batch, trained, for_backward)?;
+        touched.iter().zip(before).try_for_each(|(sample, before)| {
             let Some(dense) = &dense else {
-                let step = own.first_step(optimizer, RATE.into(), &before);
-                return own.check(dtype, &self.module.row(own.table, own.row)?, &before, &step);
+                let step = sample.first_step(optimizer, LEARNING_RATE.into(), &before);
+                return sample.check(dtype, &self.module.row(sample.table, sample.row)?, &before, &step);
             };
-            let start =
-                spec.tables[..own.table].iter().map(|(rows, dim)| rows * dim).sum::<usize>() + own.row * before.len();
-            let negated: Vec<_> = own.gradient.iter().map(|part| -part).collect();
-            own.check(
+            let start = spec.tables[..sample.table].iter().map(|(rows, dim)| rows * dim).sum::<usize>()
+                + sample.row * before.len();
+            let negated: Vec<_> = sample.gradient.iter().map(|part| -part).collect();
+            sample.check(
                 dtype,
                 &read(context, dense.view(), start..start + before.len())?,
                 &vec![0.0; before.len()],
@@ -155,13 +158,19 @@ impl Trainer {
 }
 
 /// Where the tables go, once it is known that everything fits.
-fn home<'a>(context: &Context, options: &'a Options, spec: &Spec, [dtype, output]: [DType; 2]) -> Result<Home<'a>> {
+fn placement<'a>(
+    context: &Context,
+    options: &'a Options,
+    spec: &Spec,
+    dtype: DType,
+    output: DType,
+) -> Result<Placement<'a>> {
     let storage = &options.storage;
     let share = options.cache_load_factor;
     let optimizer = options.optimizer();
     let tables = memory::of_tables(spec, |dim| dim as f64 * dtype.size() as f64);
-    let state = memory::of_tables(spec, |dim| state_bytes(&optimizer, dim)).0;
-    let state = Need(state, "the optimizer's state, by --optimizer or --row-wise".into());
+    let state = memory::of_tables(spec, |dim| state_bytes(&optimizer, dim)).bytes;
+    let state = Need::new(state, "the optimizer's state, by --optimizer or --row-wise");
     let cache = "the cache, by --cache-load-factor";
     let mut needs = Vec::from(memory::of_traffic(spec, options.common.requests(), 3, output.size()));
     needs.push(Clock::need(&options.common));
@@ -172,28 +181,31 @@ fn home<'a>(context: &Context, options: &'a Options, spec: &Spec, [dtype, output
         let given = storage.emb_cache_dtype.map(|given| given.float("--emb-cache-dtype")).transpose()?.unwrap_or(dtype);
         ensure!(given == dtype, "--emb-cache-dtype must be {dtype}, the tables' type, but is {given}");
     }
-    let home = match options.emb_op_type {
+    let placement = match options.emb_op_type {
         Kind::Dense => {
-            needs.extend([Need(tables.0, "their gradient, by --emb-op-type".into()), tables]);
-            Home::Dense
+            needs.extend([Need::new(tables.bytes, "their gradient, by --emb-op-type"), tables]);
+            Placement::Dense
         }
         Kind::Ssd => {
-            let bytes = (share * (tables.0 + state.0)).max(LEAST_RAM);
-            memory::require(&Context::cpu(), vec![Need(bytes, cache.into())])?;
-            Home::Files(&options.ssd_prefix, bytes as usize)
+            let bytes = (share * (tables.bytes + state.bytes)).max(MIN_CACHE_BYTES);
+            memory::require(&Context::cpu(), vec![Need::new(bytes, cache)])?;
+            Placement::Ssd { prefix: &options.ssd_prefix, cache_bytes: bytes as usize }
         }
         Kind::Split if on_gpu && location != Location::Device => {
             let share = Some(share).filter(|_| location == Location::ManagedCaching);
-            needs.extend(share.map(|share| Need(share * tables.0, cache.into())));
+            if let Some(share) = share {
+                needs.push(Need::new(share * tables.bytes, cache));
+            }
             memory::require(&Context::cpu(), vec![tables, state])?;
-            Home::Host(share)
+            Placement::Host(share)
         }
         Kind::Split => {
             needs.extend([tables, state]);
-            Home::Device
+            Placement::Device
         }
     };
-    memory::require(context, needs).map(|()| home)
+    memory::require(context, needs)?;
+    Ok(placement)
 }
 
 pub fn run(options: &Options) -> Result<String> {
@@ -212,7 +224,7 @@ pub fn run(options: &Options) -> Result<String> {
     let context = &storage.open(common.device)?;
     let optimizer = options.optimizer();
     let dense = options.emb_op_type == Kind::Dense;
-    let home = home(context, options, &spec, [dtype, output])?;
+    let placement = placement(context, options, &spec, dtype, output)?;
     let plan = spec.tables.iter().fold(Plan::builder(), |plan, &(rows, dim)| plan.table(rows, dim));
     let plan = plan
         .features(spec.features.clone())
@@ -234,22 +246,23 @@ pub fn run(options: &Options) -> Result<String> {
         context.copy(&flags)
     });
     let mut trainer = Trainer {
-        module: Module::new(context, plan, optimizer, common.seed, home)?,
+        module: Module::new(context, plan, optimizer, common.seed, placement)?,
         gradient: floats(context, output, longest, |at| noise(GRADIENT_SEED, at))?,
         wanted: wanted.transpose()?,
     };
     let batch = |number: usize| requests[number % requests.len()].batch(&spec);
-    trainer.check(context, (&spec, &first), &batch(0), &optimizer, dtype)?;
+    trainer.check(context, &spec, &first, &batch(0), &optimizer, dtype)?;
     let [forward, backward] = clock.repeat(|clock, number| {
-        let (forward, results) = clock.time(|| trainer.module.forward(&batch(number)))?;
-        Ok([forward, clock.time(|| trainer.backward(&batch(number), results))?.0])
+        let (forward, (output, for_backward)) = clock.time(|| trainer.module.forward(&batch(number)))?;
+        let (backward, _) = clock.time(|| trainer.backward(&batch(number), output, for_backward))?;
+        Ok([forward, backward])
     })?;
     let [lookup] = clock.repeat(|clock, number| Ok([clock.time(|| trainer.module.lookup(&batch(number)))?.0]))?;
 
     let row_bytes = |dim: usize| dim as f64 * dtype.size() as f64;
     let bytes = first.bytes(&spec, &requests[0], output.size(), row_bytes);
     let written = if dense {
-        memory::of_tables(&spec, row_bytes).0 - bytes.rows(row_bytes)
+        memory::of_tables(&spec, row_bytes).bytes - bytes.rows(row_bytes)
     } else {
         bytes.rows(row_bytes) + 2.0 * bytes.rows(|dim| state_bytes(&optimizer, dim))
     };
@@ -260,13 +273,14 @@ pub fn run(options: &Options) -> Result<String> {
         least_bytes: bytes.least + more,
     };
     let kind = name(options.emb_op_type);
-    let rule = if dense { "no optimizer".to_owned() } else { name(options.rule()) };
+    let optimizer_name = if dense { "no optimizer".to_owned() } else { name(options.optimizer_name()) };
     let (summary, mut facts) = first.describe(&spec, &name(precision));
-    (facts["kind"], facts["optimizer"]) = (kind.as_str().into(), (!dense).then_some(rule.as_str()).into());
+    facts["kind"] = kind.as_str().into();
+    facts["optimizer"] = (!dense).then_some(optimizer_name.as_str()).into();
     let phases = vec![
         phase("lookup", lookup, 1.0, 0.0),
         phase("forward", forward, 1.0, 0.0),
         phase("backward", backward, 2.0, written),
     ];
-    Report { summary: format!("{summary}; {kind}, {rule}"), kind, facts, phases }.finish(&clock)
+    Report { summary: format!("{summary}; {kind}, {optimizer_name}"), kind, facts, phases }.finish(&clock)
 }

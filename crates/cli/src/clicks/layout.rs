@@ -34,11 +34,41 @@ pub(super) fn bare(cell: &[u8]) -> &[u8] {
 /// The column with this name: the exact spelling if that is there, else any letter case.
 pub(super) fn find(names: &[String], wanted: &str) -> Result<Option<usize>> {
     let matching = |same: &dyn Fn(&str) -> bool| (0..names.len()).filter(|&i| same(&names[i])).collect::<Vec<_>>();
-    let (wanted, exact) = (wanted.trim(), matching(&|name| name == wanted.trim()));
-    match (if exact.is_empty() { matching(&|name| name.to_lowercase() == wanted.to_lowercase()) } else { exact })[..] {
+    let wanted = wanted.trim();
+    let mut columns = matching(&|name| name == wanted);
+    if columns.is_empty() {
+        columns = matching(&|name| name.to_lowercase() == wanted.to_lowercase());
+    }
+    match columns[..] {
         [] => Ok(None),
         [column] => Ok(Some(column)),
         [first, second, ..] => bail!("columns {} and {} are both named `{wanted}`: rename one", first + 1, second + 1),
+    }
+}
+
+/// One of the file's first rows, as one delimiter cuts it.
+struct Candidate {
+    index: usize,
+    delimiter: u8,
+    cells: Vec<String>,
+}
+
+impl Candidate {
+    fn filled(&self) -> usize {
+        self.cells.iter().filter(|cell| !cell.is_empty()).count()
+    }
+
+    /// The names of Criteo's columns, if this looks like a row of its data.
+    fn criteo_names(&self) -> Option<Vec<String>> {
+        let first = self.cells.first()?;
+        match self.cells.len().checked_sub(CRITEO_COUNTS + CRITEO_CATEGORIES)? {
+            1 if first == "0" || first == "1" => Some(criteo_names()),
+            // Criteo's rows without their label start with a count or with nothing.
+            0 if self.delimiter == b'\t' && first.bytes().all(|byte| byte.is_ascii_digit()) => {
+                Some(criteo_names().split_off(1))
+            }
+            _ => None,
+        }
     }
 }
 
@@ -48,31 +78,25 @@ pub(super) fn detect(start: &[u8], key: Option<&str>, fewest: usize) -> Result<L
     let mut rows = Vec::new();
     for delimiter in DELIMITERS {
         let found = records(start, delimiter).into_byte_records().take(MAX_PREAMBLE).map_while(Result::ok);
-        rows.extend(found.enumerate().map(|(place, record)| (place, delimiter, texts(&record))));
+        rows.extend(found.enumerate().map(|(index, record)| Candidate { index, delimiter, cells: texts(&record) }));
     }
-    let filled = |names: &[String]| names.iter().filter(|name| !name.is_empty()).count();
-    rows.retain(|(.., names)| filled(names) > 0);
-    rows.sort_by_key(|(place, _, names)| (*place, std::cmp::Reverse(names.len())));
+    rows.retain(|row| row.filled() > 0);
+    rows.sort_by_key(|row| (row.index, std::cmp::Reverse(row.cells.len())));
 
     let key_in = |names: &[String]| {
         let wanted = key.as_ref().map_or(&LABELS[..], std::slice::from_ref);
         wanted.iter().find_map(|wanted| find(names, wanted).transpose()).transpose()
     };
-    for (place, delimiter, names) in rows.iter().filter(|(.., names)| filled(names) >= fewest) {
-        let (skip, names) = match names.len().checked_sub(CRITEO_COUNTS + CRITEO_CATEGORIES) {
-            Some(1) if ["0", "1"].contains(&names[0].as_str()) => (*place, criteo_names()),
-            // Criteo's rows without their label start with a count or with nothing.
-            Some(0) if *delimiter == b'\t' && names[0].bytes().all(|byte| byte.is_ascii_digit()) => {
-                (*place, criteo_names().split_off(1))
-            }
-            _ => (place + 1, names.clone()),
-        };
+    for row in rows.iter().filter(|row| row.filled() >= fewest) {
+        let criteo = row.criteo_names();
+        let skip = if criteo.is_some() { row.index } else { row.index + 1 };
+        let names = criteo.unwrap_or_else(|| row.cells.clone());
         if let Some(key) = key_in(&names)? {
-            return Ok(Layout { delimiter: *delimiter, skip, names, key });
+            return Ok(Layout { delimiter: row.delimiter, skip, names, key });
         }
     }
 
-    let Some((.., likeliest)) = rows.iter().rev().max_by_key(|(.., names)| filled(names)) else {
+    let Some(Candidate { cells: likeliest, .. }) = rows.iter().rev().max_by_key(|row| row.filled()) else {
         bail!("the file is empty")
     };
     let shown: String = likeliest.join(", ").chars().filter(|c| !c.is_control()).take(300).collect();

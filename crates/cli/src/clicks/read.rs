@@ -36,7 +36,7 @@ fn feature_columns(rows: &Rows, wanted: &[String]) -> Result<Vec<usize>> {
         // A column without a name is a spreadsheet's padding or a data frame's row number.
         let mut columns: Vec<_> =
             (0..layout.names.len()).filter(|&i| i != layout.key && !layout.names[i].is_empty()).collect();
-        // A table's first values depend on its place, which must not depend on the order of the file's columns.
+        // A table's initial values depend on its index, which must not depend on the order of the file's columns.
         columns.sort_by_key(|&i| layout.names[i].to_lowercase());
         return Ok(columns);
     }

@@ -1,7 +1,7 @@
 //! Trains the [model](crate::model). Lookups and updates run on the chosen device; its small head runs on the host.
 
 use crate::clicks::ClickLog;
-use crate::model::{self, DIM};
+use crate::model::{self, DIM, Prediction};
 use fbgemm::tbe::{Algorithm, Batch, EmbeddingBags, Optimizer, Plan, Pooling};
 use fbgemm::{Context, Result, Tensor, View};
 use std::path::Path;
@@ -41,7 +41,10 @@ impl Machine {
     pub fn logits(&self, log: &ClickLog, rows: &[usize]) -> Result<Vec<f32>> {
         let (indices, offsets) = self.inputs(log, rows)?;
         let pooled = self.bags.context().to_vec::<f32>(&self.bags.lookup(&Batch::new(&indices, &offsets))?)?;
-        Ok(pooled.chunks(self.bags.plan().output_width()).map(|sample| model::logit(self.bias, sample).0).collect())
+        Ok(pooled
+            .chunks(self.bags.plan().output_width())
+            .map(|sample| model::predict(self.bias, sample).logit)
+            .collect())
     }
 
     /// One step on the summed log loss of these rows.
@@ -51,15 +54,13 @@ impl Machine {
         // Each pooled value is replaced by its gradient.
         let mut values = self.bags.context().to_vec::<f32>(&output)?;
         for (sample, &row) in values.chunks_mut(self.bags.plan().output_width()).zip(rows) {
-            let (logit, sum) = model::logit(self.bias, sample);
+            let Prediction { logit, sum } = model::predict(self.bias, sample);
             let error = model::probability(logit) - f32::from(log.labels[row]);
             for pooled in sample.chunks_mut(DIM) {
                 pooled[0] = error;
-                pooled
-                    .iter_mut()
-                    .zip(sum)
-                    .skip(1)
-                    .for_each(|(factor, sum)| *factor = error * (sum - *factor) + PENALTY * *factor);
+                for (factor, sum) in pooled.iter_mut().zip(sum).skip(1) {
+                    *factor = error * (sum - *factor) + PENALTY * *factor;
+                }
             }
         }
         let gradient = self.bags.context().copy(View::from(&values).reshape(output.shape())?)?;

@@ -36,10 +36,10 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<String> {
     let context = options.device.open()?;
-    if let Some(folder) =
-        options.save.as_ref().and_then(|path| path.parent()).filter(|folder| !folder.as_os_str().is_empty())
+    if let Some(directory) =
+        options.save.as_ref().and_then(|path| path.parent()).filter(|directory| !directory.as_os_str().is_empty())
     {
-        ensure!(folder.is_dir(), "cannot save in {}: there is no such folder", folder.display());
+        ensure!(directory.is_dir(), "cannot save in {}: there is no such directory", directory.display());
     }
     let log = match &options.file {
         Some(path) => clicks::read(path, &options.columns)?,

@@ -1,4 +1,4 @@
-//! Decode attention and its cache.
+//! Decode attention and the KV cache.
 
 use super::genai::{STEP, bytes, fp8_code, level};
 use super::{DIM, Sizes, Visitor, case, in_place};
@@ -8,7 +8,7 @@ use fbgemm::genai::attention::{Append, Attention, CacheFormat, KvCache, Places, 
 use fbgemm::{Context, DType, Tensor, f16};
 use std::cell::RefCell;
 
-/// Query heads, which share one key head.
+/// Query heads, which share one KV head.
 const HEADS: usize = 8;
 const THETA: f64 = 500_000.0;
 

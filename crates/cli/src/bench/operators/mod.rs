@@ -32,7 +32,7 @@ pub struct Case<'a> {
     /// The bytes that any implementation must read, and write beside the result.
     pub read: usize,
     pub expected: &'a dyn Fn(usize) -> f64,
-    pub slack: f64,
+    pub tolerance: f64,
 }
 
 /// Takes one case for each of a group's operators.
@@ -82,7 +82,7 @@ pub const GROUPS: &[Group] = &[
     Group {
         module: "genai-quantize",
         operators: &["fp8_per_row", "fp8_product_decode", "int4_product_decode", "fp8_product_prefill"],
-        cases: genai::product_cases,
+        cases: genai::gemm_cases,
     },
     Group {
         module: "genai-moe",
@@ -100,19 +100,19 @@ pub const GROUPS: &[Group] = &[
 
 fn case<'a>(
     read: usize,
-    slack: f64,
+    tolerance: f64,
     call: &'a dyn Fn() -> fbgemm::Result<Tensor>,
     expected: &'a dyn Fn(usize) -> f64,
 ) -> Case<'a> {
-    Case { call: Call::Fresh(call), read, expected, slack }
+    Case { call: Call::Fresh(call), read, expected, tolerance }
 }
 
 fn in_place<'a>(
     read: usize,
-    slack: f64,
+    tolerance: f64,
     target: &'a RefCell<Tensor>,
     call: &'a dyn Fn(ViewMut<'_>) -> fbgemm::Result<()>,
     expected: &'a dyn Fn(usize) -> f64,
 ) -> Case<'a> {
-    Case { call: Call::InPlace(target, call), read, expected, slack }
+    Case { call: Call::InPlace(target, call), read, expected, tolerance }
 }

@@ -21,12 +21,12 @@ pub fn quantize_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, vis
     let bytes = quantize(context, rows, &int8)?;
     let nibbles = quantize(context, rows, &int4)?;
     // After its codes a row has its scale, and a bias of zero.
-    let byte_of = |at: usize, codes: usize, scale: &[u8], code: &dyn Fn(usize) -> f64| match (
-        at / (codes + 2 * scale.len()),
-        at % (codes + 2 * scale.len()),
-    ) {
-        (row, byte) if byte < codes => code(row * codes + byte),
-        (_, byte) => scale.get(byte - codes).map_or(0.0, |&byte| byte.into()),
+    let byte_of = |at: usize, codes: usize, scale: &[u8], code: &dyn Fn(usize) -> f64| {
+        let row_bytes = codes + 2 * scale.len();
+        match at % row_bytes {
+            byte if byte < codes => code(at / row_bytes * codes + byte),
+            byte => scale.get(byte - codes).map_or(0.0, |&byte| byte.into()),
+        }
     };
     visit(&[
         case(4 * rows.len(), 0.0, &|| quantize(context, rows, &int8), &|at| {
@@ -48,8 +48,12 @@ pub fn metrics_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visi
     let weights = floats(context, DType::F32, order.len(), |_| 1.0)?;
     let ranks = context.copy(&order)?;
     visit(&[case(16 * order.len(), 1e-6, &|| metrics::auc(context, &ranks, &labels, &weights), &|_| {
-        let count = |(positives, pairs): (f64, f64), label: f64| (positives + label, pairs + positives * (1.0 - label));
-        let (positives, pairs) = order.iter().map(|&at| label(at as usize)).fold((0.0, 0.0), count);
+        let mut positives = 0.0;
+        let mut pairs = 0.0;
+        for label in order.iter().map(|&at| label(at as usize)) {
+            pairs += positives * (1.0 - label);
+            positives += label;
+        }
         pairs / positives / (order.len() as f64 - positives)
     })])
 }
@@ -63,12 +67,10 @@ pub fn pruning_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visi
     let addresses: Vec<_> = (0..rows).map(|_| rng.i64(0..rows as i64 / 4)).collect();
     let mut uses = vec![0.0; rows];
     indices.iter().for_each(|&index| uses[index as usize] += 1.0);
-    let lists = [&ids[..], &indices, &addresses, &[0, rows as i64]].map(|list| context.copy(list));
-    let [batch, picks, lookup, offsets] = lists;
-    let batch = batch?;
-    let picks = picks?;
-    let lookup = lookup?;
-    let offsets = offsets?;
+    let batch = context.copy(&ids)?;
+    let device_indices = context.copy(&indices)?;
+    let lookup = context.copy(&addresses)?;
+    let offsets = context.copy(&[0, rows as i64])?;
     let features = [Feature::new(0, 0..rows)];
 
     // Every id has its slot before the timing, as in a long run, and the table is a quarter full.
@@ -87,14 +89,17 @@ pub fn pruning_cases(context: &Context, Sizes { samples, seed, .. }: Sizes, visi
     visit(&[
         case(16 * rows, 0.0, &|| pruning::find_slots(context, &*table.borrow(), &batch, probing), &slot),
         case(16 * rows, 0.0, &take, &slot),
-        case(16 * rows, 0.0, &|| pruning::remap_indices(context, &picks, &features, &lookup, &offsets), &|at| {
-            addresses[indices[at] as usize] as f64
-        }),
+        case(
+            16 * rows,
+            0.0,
+            &|| pruning::remap_indices(context, &device_indices, &features, &lookup, &offsets),
+            &|at| addresses[indices[at] as usize] as f64,
+        ),
         in_place(
             12 * rows,
             0.0,
             &RefCell::new(utilities),
-            &|utilities| pruning::count_uses(context, &picks, &features, utilities, &offsets),
+            &|utilities| pruning::count_uses(context, &device_indices, &features, utilities, &offsets),
             &|at| uses[at],
         ),
         case(
