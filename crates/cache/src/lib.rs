@@ -7,8 +7,6 @@ mod bags;
 #[allow(missing_docs)]
 mod distinct;
 #[cfg(feature = "gpu")]
-mod kernels;
-#[cfg(feature = "gpu")]
 #[allow(missing_docs)]
 mod lines;
 #[allow(missing_docs)]
@@ -27,9 +25,6 @@ pub use fbgemm_core;
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::CATALOG;
-
     pub mod distinct {
         pub use crate::distinct::*;
     }

@@ -18,8 +18,6 @@
 
 mod hashing;
 mod in_training;
-#[cfg(feature = "gpu")]
-mod kernels;
 mod rowwise;
 
 pub use hashing::{Eviction, Probing, Slots, Taken, find_slots, murmur_hash3, take_slots};
@@ -29,14 +27,12 @@ pub use rowwise::{Keep, Pruned, prune_rows};
 /// Contexts, views, tensors and errors, for those who depend on this crate alone.
 pub use fbgemm_core;
 
-/// For the other fbgemm-rs crates only: any release may change it.
-#[doc(hidden)]
-pub mod internal {
-    #[cfg(feature = "gpu")]
-    pub use crate::kernels::CATALOG;
-}
-
+/// The block size of all kernels here.
 #[cfg(feature = "gpu")]
-fn grid(work: usize) -> fbgemm_gpu::Grid {
-    fbgemm_gpu::Grid::covering(work, 256, 256)
+const THREADS: u32 = 256;
+
+/// For a thread per item.
+#[cfg(feature = "gpu")]
+fn blocks_for(items: usize) -> usize {
+    fbgemm_gpu::grid_stride_blocks(items, THREADS as usize)
 }

@@ -1,7 +1,7 @@
-//! Making and opening stored tables.
+//! Creating and opening stored tables.
 
 use super::StoredBags;
-use super::layout::{Layout, Start};
+use super::layout::{Init, Layout};
 use super::source::StoredRows;
 use crate::store::{EvictBy, Limits, Store};
 use fbgemm_core::internal::random::mix;
@@ -20,9 +20,9 @@ pub struct StoredBagsBuilder {
     plan: Plan,
     optimizer: Optimizer,
     learning_rate: f32,
-    start: Start,
-    /// What the rounding counter starts from.
-    counter: i64,
+    init: Init,
+    /// The initial value of stochastic rounding's counter.
+    rounding_counter: i64,
     limits: Limits,
     growing: bool,
 }
@@ -30,14 +30,13 @@ pub struct StoredBagsBuilder {
 impl StoredBags {
     /// Starts a module with these tables.
     pub fn builder(plan: Plan) -> StoredBagsBuilder {
-        let start = Start::default();
         let limits = Limits { memory: 1 << 30, rows: usize::MAX, evict_by: None };
         let builder = StoredBagsBuilder {
             plan,
             optimizer: Optimizer::default(),
             learning_rate: 0.01,
-            start,
-            counter: 0,
+            init: Init::default(),
+            rounding_counter: 0,
             limits,
             growing: false,
         };
@@ -47,7 +46,7 @@ impl StoredBags {
 
 impl StoredBagsBuilder {
     /// An [`Optimizer`], or just its algorithm. The default is SGD. Those that work on all rows at once are refused:
-    /// a moving average, and counts with a rate that depends on the largest.
+    /// a moving average, and counts with a learning rate that depends on the largest.
     pub fn optimizer(self, optimizer: impl Into<Optimizer>) -> Self {
         Self { optimizer: optimizer.into(), ..self }
     }
@@ -57,14 +56,14 @@ impl StoredBagsBuilder {
         Self { learning_rate, ..self }
     }
 
-    /// Rows start uniform in this range. The default is from -0.01 to 0.01. A folder keeps the range that it was made with.
+    /// Rows start uniform in this range. The default is from -0.01 to 0.01. A directory keeps the range that it was made with.
     pub fn init_uniform(self, low: f32, high: f32) -> Self {
-        Self { start: Start { low, high, ..self.start }, ..self }
+        Self { init: Init { low, high, ..self.init }, ..self }
     }
 
-    /// Fixes the first values and the rounding noise. The default is 0. A folder keeps the seed that it was made with.
+    /// Fixes the initial values and the noise of stochastic rounding. The default is 0. A directory keeps the seed that it was made with.
     pub fn seed(self, seed: u64) -> Self {
-        Self { start: Start { values: mix(seed, 2), rounding: mix(seed, 1), ..self.start }, ..self }
+        Self { init: Init { values: mix(seed, 2), rounding: mix(seed, 1), ..self.init }, ..self }
     }
 
     /// The bytes of RAM for rows and their state. The default is 1 GiB. Copies of the rows of a batch come on top.
@@ -73,11 +72,12 @@ impl StoredBagsBuilder {
     }
 
     /// Makes every 64-bit index a row, -1 too. The plan's numbers of rows are then ignored.
+    #[doc(alias("dynamic embeddings", "key-value"))]
     pub fn growing(self) -> Self {
         Self { growing: true, ..self }
     }
 
-    /// The most rows of all tables together. Without a folder there are also no more than fit in the memory.
+    /// The most rows of all tables together. Without a directory there are also no more than fit in the memory.
     pub fn max_rows(self, rows: usize) -> Self {
         Self { limits: Limits { rows, ..self.limits }, ..self }
     }
@@ -92,24 +92,24 @@ impl StoredBagsBuilder {
         self.build(context, |layout, limits| Store::in_memory(&layout.row_bytes(), limits))
     }
 
-    /// The tables of the last checkpoint in a folder, or new ones if there is none. The folder is made if need be.
+    /// The tables of the last checkpoint in a directory, or new ones if there is none. The directory is created if need be.
     ///
     /// # Errors
-    /// [`ErrorKind::Io`] if another module has the folder open. [`ErrorKind::Format`] if it holds other tables, is
-    /// damaged, or is from a newer release. To find damage, opening reads the whole folder once.
-    pub fn open(self, context: &Context, folder: impl AsRef<Path>) -> Result<StoredBags> {
-        let folder = folder.as_ref();
+    /// [`ErrorKind::Io`] if another module has the directory open. [`ErrorKind::Format`] if it holds other tables, is
+    /// damaged, or is from a newer release. To find damage, opening reads the whole directory once.
+    pub fn open(self, context: &Context, directory: impl AsRef<Path>) -> Result<StoredBags> {
+        let directory = directory.as_ref();
         let algorithm = self.optimizer.algorithm;
         self.build(context, |layout, limits| {
-            let own = json!({"layout": layout.describe(algorithm), "start": layout.start});
+            let description = json!({"layout": layout.describe(algorithm), "start": layout.init});
             let row_bytes = layout.row_bytes();
             let refuse =
-                |what: String| Error::new(ErrorKind::Format, format_args!("{} holds {what}", folder.display()));
-            Store::open(folder, &row_bytes, limits, own.clone(), |found| {
-                if found["layout"] != own["layout"] {
-                    return Err(refuse(format!("other tables: {}, not {}", found["layout"], own["layout"])));
+                |what: String| Error::new(ErrorKind::Format, format_args!("{} holds {what}", directory.display()));
+            Store::open(directory, &row_bytes, limits, description.clone(), |found| {
+                if found["layout"] != description["layout"] {
+                    return Err(refuse(format!("other tables: {}, not {}", found["layout"], description["layout"])));
                 }
-                layout.start = serde_json::from_value(found["start"].clone())
+                layout.init = serde_json::from_value(found["start"].clone())
                     .map_err(|error| refuse(format!("a damaged description: {error}")))?;
                 Ok(())
             })
@@ -119,7 +119,7 @@ impl StoredBagsBuilder {
     fn build(self, context: &Context, store: impl FnOnce(&mut Layout, Limits) -> Result<Store>) -> Result<StoredBags> {
         validate::named(super::NAME, || {
             Training::check_learning_rate(self.learning_rate)?;
-            let mut layout = Layout::new(self.plan, &self.optimizer, self.growing, self.start)?;
+            let mut layout = Layout::new(self.plan, &self.optimizer, self.growing, self.init)?;
             let mut store = store(&mut layout, self.limits)?;
             let progress = store.state("progress")?;
             let attachment = store.state("attachment")?.unwrap_or_default();
@@ -129,8 +129,8 @@ impl StoredBagsBuilder {
                 attached_to: 0,
                 optimizer: self.optimizer,
                 learning_rate: self.learning_rate,
-                counts: Counts { rounding: [layout.start.rounding as i64, self.counter], ..Counts::default() },
-                own_clock: true,
+                counts: Counts { rounding: [layout.init.rounding as i64, self.rounding_counter], ..Counts::default() },
+                clock_counts_updates: true,
                 rows: StoredRows::new(layout, store),
             };
             if let Some(progress) = progress {
@@ -147,6 +147,6 @@ impl StoredBagsBuilder {
 impl StoredBagsBuilder {
     /// Has the rounding noise start from this counter, with a seed of zero.
     pub fn rounding_counter(self, counter: u32) -> Self {
-        Self { start: Start { rounding: 0, ..self.start }, counter: counter.into(), ..self }
+        Self { init: Init { rounding: 0, ..self.init }, rounding_counter: counter.into(), ..self }
     }
 }

@@ -1,19 +1,20 @@
-//! What a module holds beside its rows' values, for checkpoints in its folder and for those that a framework keeps.
+//! What a module holds beside its rows' values, for checkpoints in its directory and for those that a framework keeps.
 
-use super::layout::Start;
+use super::layout::Init;
 use super::{NAME, StoredBags};
 use crate::store::Usage;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
+/// The fields' names are part of the stored format.
 #[derive(Serialize, Deserialize)]
 struct Progress {
     step: i64,
     /// The rounding counter.
     updates: i64,
-    /// Without it, that of the folder's description holds.
-    start: Option<Start>,
+    /// Without it, that of the directory's description holds.
+    start: Option<Init>,
 }
 
 /// For the other fbgemm-rs crates.
@@ -24,19 +25,21 @@ impl StoredBags {
         self.rows.layout.describe(self.optimizer.algorithm).to_string()
     }
 
-    /// The counters, and what rows that have never been written start from, as JSON.
+    /// The counters, and how rows are initialised, as JSON.
     pub fn progress(&self) -> String {
         let [_, updates] = self.counts.rounding;
-        serde_json::json!(Progress { step: self.counts.step, updates, start: Some(self.rows.layout.start) }).to_string()
+        serde_json::json!(Progress { step: self.counts.step, updates, start: Some(self.rows.layout.init) }).to_string()
     }
 
     pub fn set_progress(&mut self, progress: &[u8]) -> Result<()> {
         let unreadable = |error| Error::new(ErrorKind::Format, format_args!("the progress is unreadable: {error}"));
         let Progress { step, updates, start } = serde_json::from_slice(progress).map_err(unreadable)?;
         self.rows.touch();
-        self.rows.layout.start = start.unwrap_or(self.rows.layout.start);
+        if let Some(init) = start {
+            self.rows.layout.init = init;
+        }
         self.set_step(step);
-        self.counts.rounding = [self.rows.layout.start.rounding as i64, updates];
+        self.counts.rounding = [self.rows.layout.init.rounding as i64, updates];
         Ok(())
     }
 
@@ -56,7 +59,7 @@ impl StoredBags {
         self.rows.store.max_rows()
     }
 
-    /// Gives these rows of a table their histories, and drops the others.
+    /// Gives these rows of a table their usage, and drops the others.
     pub fn retain(&mut self, table: usize, rows: Vec<(i64, Usage)>) -> Result<()> {
         self.check_table(table)?;
         self.rows.touch();

@@ -18,12 +18,12 @@ use source::{Compact, StoredRows};
 
 const NAME: &str = "StoredBags";
 
-/// Trainable embedding tables whose rows and optimizer state are in a folder or in RAM, on any device.
+/// Trainable embedding tables whose rows and optimizer state are in a directory or in RAM, on any device.
 ///
 /// Only rows that have been updated take space. Each call copies its batch's distinct rows to the device and runs the
-/// usual kernels on them, so the results are those of tables that lie there whole, bit for bit. Calls wait for a GPU.
+/// usual kernels on them, so the results are those of tables that are wholly on the device, bit for bit. Calls wait for a GPU.
 ///
-/// Nothing lasts but through [`StoredBags::checkpoint`]: after a crash, a full disk or a plain drop, the folder opens
+/// Changes become durable only through [`StoredBags::checkpoint`]: after a crash, a full disk or a plain drop, the directory opens
 /// as it was at the last one.
 ///
 /// ```
@@ -31,11 +31,11 @@ const NAME: &str = "StoredBags";
 /// use fbgemm_core::{Context, View};
 /// use fbgemm_tbe_common::{Batch, Plan};
 ///
-/// # let folder = tempfile::tempdir().unwrap();
+/// # let directory = tempfile::tempdir().unwrap();
 /// let open = || {
 ///     let plan = Plan::builder().table(0, 2).build()?;
 ///     let builder = StoredBags::builder(plan).growing().init_uniform(0.0, 0.0).learning_rate(0.5);
-///     builder.memory(1 << 20).open(&Context::cpu(), &folder)
+///     builder.memory(1 << 20).open(&Context::cpu(), &directory)
 /// };
 /// let mut bags = open()?;
 /// let (_, pending) = bags.forward(&Batch::new(&[i64::MAX], &[0i64, 1]))?;
@@ -48,6 +48,7 @@ const NAME: &str = "StoredBags";
 /// assert_eq!(bags.read(0, None, &[i64::MAX])?.view().as_slice::<f32>()?, [-0.5, -1.0]);
 /// # Ok::<(), fbgemm_core::Error>(())
 /// ```
+#[doc(alias("SSD", "SSDTableBatchedEmbeddingBags"))]
 pub struct StoredBags {
     context: Context,
     rows: StoredRows,
@@ -58,7 +59,8 @@ pub struct StoredBags {
     attachment: Vec<u8>,
     /// The version of the rows that the attachment was made for.
     attached_to: u64,
-    own_clock: bool,
+    /// True until the user sets the time.
+    clock_counts_updates: bool,
 }
 
 /// What [`StoredBags::backward`] needs of its forward call. It refers to no batch.
@@ -69,7 +71,7 @@ pub struct Pending {
 
 impl StoredBags {
     /// The learning rate and the counts on the device, if a forward call needs them there.
-    fn for_decay(&self) -> Result<Option<Training>> {
+    fn state_for_decay(&self) -> Result<Option<Training>> {
         self.optimizer.global_decay.map(|_| Training::new(&self.context, self.learning_rate, self.counts)).transpose()
     }
 
@@ -86,7 +88,8 @@ impl StoredBags {
 
     /// Looks up a batch for training, and returns the output with what [`StoredBags::backward`] needs.
     pub fn forward(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Pending)> {
-        self.forward_saved(batch).map(|(output, saved)| (output, Pending { saved }))
+        let (output, saved) = self.forward_saved(batch)?;
+        Ok((output, Pending { saved }))
     }
 
     /// The gradient of a forward call's per-sample weights. Call it before [`StoredBags::backward`] changes the rows.
@@ -102,7 +105,7 @@ impl StoredBags {
     ///
     /// # Errors
     /// [`OutOfMemory`](fbgemm_core::ErrorKind::OutOfMemory) if new rows would pass the limit and none may be evicted.
-    /// Nothing has changed then. After [`Io`](fbgemm_core::ErrorKind::Io) every call fails, until the folder is opened again.
+    /// Nothing has changed then. After [`Io`](fbgemm_core::ErrorKind::Io) every call fails, until the directory is opened again.
     pub fn backward<'a>(&mut self, pending: Pending, grad_output: impl Into<View<'a>>) -> Result<()> {
         self.update(&[(&pending.saved, grad_output.into())])
     }
@@ -120,7 +123,7 @@ impl StoredBags {
         self.counts.skipped as u64
     }
 
-    /// Makes the tables, the optimizer's state and `attachment` last, all or nothing. It returns once they are on the disk.
+    /// Makes the tables, the optimizer's state and `attachment` durable, atomically. It returns once they are on the disk.
     ///
     /// The attachment is yours, for what must match the tables: the position in the data, or a dense model.
     pub fn checkpoint(&mut self, attachment: &[u8]) -> Result<()> {
@@ -146,7 +149,8 @@ impl StoredBags {
 
     /// Sets the clock that rows' ages follow, in a unit of your own. Until the first such call it counts the updates.
     pub fn set_time(&mut self, time: u64) {
-        (self.rows.store.time, self.own_clock) = (time, false);
+        self.rows.store.time = time;
+        self.clock_counts_updates = false;
     }
 
     /// The hits and misses in RAM since the module was made.
@@ -183,7 +187,7 @@ impl StoredBags {
     /// As [`StoredBags::forward`], for a framework that keeps the result apart from its hold.
     pub fn forward_saved(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
         validate::named(NAME, || {
-            let training = self.for_decay()?;
+            let training = self.state_for_decay()?;
             let step = Step { context: &self.context, optimizer: &self.optimizer };
             step.forward(&mut self.rows, batch, training.as_ref().map(Training::upcoming), None)
         })
@@ -197,7 +201,7 @@ impl StoredBags {
         features: Option<View<'_>>,
     ) -> Result<Tensor> {
         validate::named(NAME, || {
-            let training = self.for_decay()?;
+            let training = self.state_for_decay()?;
             let upcoming = training.as_ref().map(Training::upcoming);
             let batch = Compact::of(hold)?.batch(None)?;
             let step = Step { context: &self.context, optimizer: &self.optimizer };
@@ -210,10 +214,15 @@ impl StoredBags {
         let mut training = validate::named(NAME, || Training::new(&self.context, self.learning_rate, self.counts))?;
         let step = Step { context: &self.context, optimizer: &self.optimizer };
         let time = self.rows.store.time;
-        self.rows.store.time += u64::from(self.own_clock);
+        self.rows.store.time += u64::from(self.clock_counts_updates);
         let result = training.carried().and_then(|carried| step.update(&mut self.rows, carried, batches));
-        self.counts =
-            result.and_then(|()| training.counts(&self.context)).inspect_err(|_| self.rows.store.time = time)?;
+        match result.and_then(|()| training.counts(&self.context)) {
+            Ok(counts) => self.counts = counts,
+            Err(error) => {
+                self.rows.store.time = time;
+                return Err(error);
+            }
+        }
         Ok(())
     }
 }
@@ -227,7 +236,7 @@ impl Pending {
 
 impl std::fmt::Debug for StoredBags {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let place = if self.rows.store.is_durable() { "a folder" } else { "memory" };
-        write!(f, "StoredBags({} tables in {place}, on {})", self.plan().tables().len(), self.context.device())
+        let location = if self.rows.store.is_durable() { "a directory" } else { "memory" };
+        write!(f, "StoredBags({} tables in {location}, on {})", self.plan().tables().len(), self.context.device())
     }
 }

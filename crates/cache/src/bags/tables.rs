@@ -7,48 +7,69 @@ use fbgemm_core::internal::validate;
 use fbgemm_core::{Error, Result, Tensor, View};
 use fbgemm_tbe_training_backward::Slot;
 
+/// Some ids, without repeats.
+struct Deduplicated {
+    /// Ascending.
+    ids: Vec<i64>,
+    /// Where each was in the original list, ascending.
+    positions: Vec<Vec<usize>>,
+}
+
 impl StoredBags {
     pub(super) fn check_table(&self, table: usize) -> Result<()> {
         let tables = self.rows.layout.plan.tables().len();
-        if table < tables {
-            Ok(())
-        } else {
-            Err(Error::invalid("table", format_args!("below {tables}"), table).during(NAME))
+        if table >= tables {
+            return Err(Error::invalid("table", format_args!("below {tables}"), table).during(NAME));
         }
+        Ok(())
     }
 
-    /// The part's number, and the distinct ids with the places in `ids` of each.
-    fn locate(&self, table: usize, slot: Option<Slot>, ids: &[i64]) -> Result<(usize, Vec<i64>, Vec<Vec<usize>>)> {
-        self.check_table(table)?;
-        let part = self.rows.layout.parts.iter().position(|part| part.slot == slot);
-        let part = part.ok_or_else(|| Error::invalid("slot", "one of the optimizer's", format_args!("{slot:?}")))?;
+    /// The index of the part of a row that holds a slot, or the weights.
+    fn part_of(&self, slot: Option<Slot>) -> Result<usize> {
+        let missing = || {
+            let name = slot.map_or("none", Slot::name);
+            Error::bad_argument(
+                "slot",
+                format_args!("`slot` is {name}, which the optimizer does not keep for each row"),
+            )
+        };
+        self.rows.layout.parts.iter().position(|part| part.slot == slot).ok_or_else(missing)
+    }
+
+    fn deduplicate(&self, table: usize, ids: &[i64]) -> Result<Deduplicated> {
         let rows = self.rows.layout.plan.tables()[table].rows;
-        if let Some(at) = ids.iter().position(|&id| !self.rows.layout.growing && id as u64 >= rows as u64) {
-            return Err(Error::out_of_bounds("ids", at as i64, format_args!("one of the {rows} rows"), ids[at]));
+        if let Some(bad) = ids.iter().position(|&id| !self.rows.layout.growing && id as u64 >= rows as u64) {
+            return Err(Error::out_of_bounds("ids", bad as i64, format_args!("one of the {rows} rows"), ids[bad]));
         }
         let mut order: Vec<_> = (0..ids.len()).collect();
-        order.sort_by_key(|&at| ids[at]);
-        let (ids, places) = order.chunk_by(|&a, &b| ids[a] == ids[b]).map(|run| (ids[run[0]], run.to_vec())).unzip();
-        Ok((part, ids, places))
+        order.sort_by_key(|&position| ids[position]);
+        let positions: Vec<_> = order.chunk_by(|&a, &b| ids[a] == ids[b]).map(<[usize]>::to_vec).collect();
+        Ok(Deduplicated { ids: positions.iter().map(|equal| ids[equal[0]]).collect(), positions })
     }
 
-    /// Some rows of a table, or with a `slot` their optimizer state, as `[ids, width]` on the CPU. It creates none.
+    /// Some rows of a table, or with a `slot` their optimizer state, as `[ids, dim]` on the CPU. Row-wise state has
+    /// one column. No row is created.
     pub fn read(&mut self, table: usize, slot: Option<Slot>, ids: &[i64]) -> Result<Tensor> {
         validate::named(NAME, || {
-            let (part, distinct, places) = self.locate(table, slot, ids)?;
+            self.check_table(table)?;
+            let part = self.part_of(slot)?;
+            let distinct = self.deduplicate(table, ids)?;
             let host = host_context(&self.context);
             let layout = &self.rows.layout;
-            let counted = self.rows.store.statistics;
+            let before = self.rows.store.statistics;
             let range = layout.ranges(table).swap_remove(part);
             let part = layout.parts[part];
             let mut rows = host.zeros(part.dtype, &[ids.len(), range.len() / part.dtype.size()])?;
             let bytes = rows.view_mut().into_bytes()?;
-            self.rows.store.read(&host, (table, &distinct), &|t, id, row| layout.fresh(t, id, row), |i, row| {
-                places[i]
-                    .iter()
-                    .for_each(|at| bytes[at * range.len()..][..range.len()].copy_from_slice(&row[range.clone()]));
+            let initialize = |table, id, row: &mut [u8]| layout.initialize(table, id, row);
+            self.rows.store.read(&host, table, &distinct.ids, &initialize, |i, row| {
+                for position in &distinct.positions[i] {
+                    bytes[position * range.len()..][..range.len()].copy_from_slice(&row[range.clone()]);
+                }
             })?;
-            (self.rows.store.statistics.hits, self.rows.store.statistics.misses) = (counted.hits, counted.misses);
+            // Only batches count as hits and misses.
+            self.rows.store.statistics.hits = before.hits;
+            self.rows.store.statistics.misses = before.misses;
             Ok(rows)
         })
     }
@@ -63,7 +84,9 @@ impl StoredBags {
     ) -> Result<()> {
         let values = values.into();
         validate::named(NAME, || {
-            let (part, distinct, places) = self.locate(table, slot, ids)?;
+            self.check_table(table)?;
+            let part = self.part_of(slot)?;
+            let distinct = self.deduplicate(table, ids)?;
             self.rows.touch();
             let host = host_context(&self.context);
             let layout = &self.rows.layout;
@@ -72,17 +95,20 @@ impl StoredBags {
             validate::dtype("values", &values, &[dtype])?;
             validate::len("values", &values, ids.len() * (range.len() / dtype.size()))?;
             let values = on_host(&self.context, values)?;
-            let (bytes, fresh) = (values.view().as_bytes()?, |t, id, row: &mut [u8]| layout.fresh(t, id, row));
-            self.rows.store.write(&host, (table, &distinct), &fresh, |i, row| {
-                row[range.clone()]
-                    .copy_from_slice(&bytes[places[i][places[i].len() - 1] * range.len()..][..range.len()]);
+            let bytes = values.view().as_bytes()?;
+            let initialize = |table, id, row: &mut [u8]| layout.initialize(table, id, row);
+            self.rows.store.write(&host, table, &distinct.ids, &initialize, |i, row| {
+                let positions = &distinct.positions[i];
+                let last = positions[positions.len() - 1];
+                row[range.clone()].copy_from_slice(&bytes[last * range.len()..][..range.len()]);
             })
         })
     }
 
     /// How many rows of a table have been updated or written, and not evicted.
     pub fn row_count(&self, table: usize) -> Result<u64> {
-        self.check_table(table).map(|()| self.rows.store.rows(table))
+        self.check_table(table)?;
+        Ok(self.rows.store.row_count(table))
     }
 
     /// Those rows, by ascending id.

@@ -1,7 +1,7 @@
 //! A cache that owns its tensors, for tables that all lie in one buffer of host memory.
 
-use super::params::WAYS;
-use super::{Description, Home, Location, Policy, RowCache, Sizing, Storage};
+use super::params::{CacheCounter, WAYS};
+use super::{Description, Location, Placement, Policy, RowCache, Sizing, Storage};
 use fbgemm_core::internal::lists;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, ViewMut};
 use fbgemm_tbe_common::Plan;
@@ -9,6 +9,7 @@ use fbgemm_tbe_common::Plan;
 /// The size and the policy of a cache on the GPU for tables in host memory. It has sets of 32 rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
+#[doc(alias("MANAGED_CACHING", "UVM", "lxu_cache"))]
 pub struct GpuCache {
     load_factor: f64,
     sets: Option<usize>,
@@ -16,7 +17,7 @@ pub struct GpuCache {
 }
 
 impl GpuCache {
-    /// Room for this share of the tables' rows, above 0 and up to 1. Every row takes the room of the widest.
+    /// Room for this share of the tables' rows, above 0 and up to 1. Every row takes the room of the longest.
     pub fn from_load_factor(load_factor: f64) -> Self {
         Self { load_factor, sets: None, policy: Policy::default() }
     }
@@ -41,6 +42,7 @@ pub struct GpuCacheStatistics {
     /// Rows that came from host memory.
     pub misses: u64,
     /// Those of the misses that the cache had no room for.
+    #[doc(alias = "conflict misses")]
     pub uncached: u64,
 }
 
@@ -64,14 +66,14 @@ impl Owned {
         }
         let size = plan.table_dtype().size();
         let location = if sets == Some(0) { Location::Mapped } else { Location::Cached };
-        let home = |table: &fbgemm_tbe_common::internal::TableLayout| Home {
+        let placement = |table: &fbgemm_tbe_common::internal::TableLayout| Placement {
             location,
             start: table.start * size,
             rows: table.rows,
             row_bytes: table.dim * size,
         };
         let sizing = Sizing { sets: sets.unwrap_or(0), load_factor, room: None, ways: WAYS, policy, by_table: false };
-        let description = Description::new(plan.table_layouts().iter().map(home).collect(), sizing)?;
+        let description = Description::new(plan.table_layouts().iter().map(placement).collect(), sizing)?;
         let shapes = description.shapes()?;
         let lines = shapes.sets * shapes.ways;
         Ok(Self {
@@ -100,7 +102,10 @@ impl Owned {
 
     pub fn statistics(&self, context: &Context) -> Result<GpuCacheStatistics> {
         let counters = context.to_vec::<i64>(&self.counters)?;
-        let [_clock, _calls, _lookups, rows, misses, uncached] = std::array::from_fn(|at| counters[at] as u64);
-        Ok(GpuCacheStatistics { hits: rows - misses, misses, uncached })
+        // The clock comes first.
+        let count = |counter: CacheCounter| counters[1 + counter as usize] as u64;
+        let misses = count(CacheCounter::MissedRows);
+        let hits = count(CacheCounter::DistinctRows) - misses;
+        Ok(GpuCacheStatistics { hits, misses, uncached: count(CacheCounter::UncachedRows) })
     }
 }

@@ -1,113 +1,89 @@
-// Brings a batch's rows to the GPU: each distinct row gets a line, or a spill row, or stays at home.
+// Brings a batch's rows to the GPU: each distinct row gets a line, or a spill row, or stays in its table.
 //
-// After the sort, a thread per distinct key looks for its line, and chains a miss to its set. A warp per set with
-// misses then gives the best of them the worst lines, a lane per way. Then the misses are listed in order, each block
-// taking the share of the keys that it has counted. Latency limits all of those; `sweep.cuh` then does the moving.
+// After the sort, a thread per distinct key looks for its line, and links a miss into its set's list. A warp per set
+// with misses then gives the best of them the worst lines, a lane per way. Then the misses are listed in order, each
+// block taking the share of the keys that it has counted. Memory latency limits all three; `transfer.cuh` then moves
+// the rows.
 #include "scan.cuh"
-#include "sweep.cuh"
+#include "transfer.cuh"
 
-// A warp walks its set's chain serially, so a set that is flooded considers only its first misses.
-constexpr u32 MAX_CHAIN = 256;
+// A warp walks its set's list serially, so a set that is flooded considers only its first misses.
+constexpr u32 MAX_SET_MISSES = 256;
+// In `evicted`: the line has the row already.
+constexpr i64 HIT = -2;
 
-struct Chain {
-    u32 length;
-    u32 last;
-};
+STRUCT(SetMisses);
 
-struct Progress {
-    u32 busy_sets;
-    u32 spilled;
-    u32 cache_misses;
-    u32 finished;
-};
+STRUCT(Progress);
 
 struct Populate {
-    // the second may have no keys
-    Lease lease;
-    Lease unwritten;
-    Homes homes;
-    Lines lines;
-    Counters counters;
-    u64* clock;   // the calls so far; null if `now` is given
-    u32* demand;  // in host memory, for the most spill rows that recent calls wanted; may be null
-    i64 now;
-    Progress* progress;  // zeros, as are the chains
-    Chain* chains;
-    u32* busy;
-    u32* before;
-    u32* uses;
-    u32* block_misses;
-    i64* evicted;  // KEEP if the line has the row already, or else the key to write back first or -1
+    FIELDS(Populate);
 
     DEVICE i64 time() const { return clock ? *clock + 1 : now; }
 
-    // Calls `visit` with each place of this block's share of the keys, in whole blocks.
-    template <class Visit> DEVICE void in_share(Visit visit) const {
-        u64 share = (lease.keys.count + grid_size(THREADS) - 1) / grid_size(THREADS) * THREADS;
-        for (u64 first = block_id() * share; first < min<u64>((block_id() + 1) * share, lease.keys.count);
-             first += THREADS) {
+    // Calls `visit` with each position of this block's contiguous share of the keys. The whole block stays in the loop.
+    template <class Visit> DEVICE void for_block_share(Visit visit) const {
+        u64 share = (pinned.keys.count + grid_size(THREADS) - 1) / grid_size(THREADS) * THREADS;
+        u64 end = min<u64>((block_id() + 1) * share, pinned.keys.count);
+        for (u64 first = block_id() * share; first < end; first += THREADS) {
             visit(first + thread_id());
         }
     }
 };
 
-constexpr i64 KEEP = -2;
-
-struct Start {
-    Keys given;
-    Keys unsorted;
-    u64* zeros;
-    u64 zero_words;
-    u64* sort_zeros;
-    u64 sort_words;
-};
+STRUCT(Start);
 
 // Prepares the sort, and touches no cache.
-UNTYPED_KERNEL(cache_start, THREADS, 1, Start) {
-    for (u64 at = grid_thread(THREADS); at < p.zero_words; at += grid_size(THREADS)) {
-        p.zeros[at] = 0;
+KERNEL(cache_start, 1) {
+    for (u64 i = grid_thread(THREADS); i < p.zero_words; i += grid_size(THREADS)) {
+        p.zeros[i] = 0;
     }
-    for (u64 at = grid_thread(THREADS); at < p.sort_words; at += grid_size(THREADS)) {
-        p.sort_zeros[at] = 0;
+    for (u64 i = grid_thread(THREADS); i < p.sort_words; i += grid_size(THREADS)) {
+        p.sort_zeros[i] = 0;
     }
-    for (u64 at = grid_thread(THREADS); at < p.given.count; at += grid_size(THREADS)) {
-        store_key(p.unsorted.data, p.unsorted.kind, at, p.given[at]);
+    for (u64 i = grid_thread(THREADS); i < p.given.count; i += grid_size(THREADS)) {
+        p.unsorted.store(i, p.given[i]);
     }
 }
 
-// Adds a number from each thread of the block to a counter.
-DEVICE u32 count(const Populate& p, u32 counter, u32 own, u32 (&of_warp)[THREADS / WARP]) {
-    u32 all = sum_block<THREADS>(own, of_warp).all;
+// Adds the block's sum of `value` to a counter, and returns that sum.
+DEVICE u32 add_block_sum(const Counters& counters, u32 counter, u32 value, u32 (&of_warp)[THREADS / WARP]) {
+    u32 sum = sum_block<THREADS>(value, of_warp).all;
     if (thread_id() == 0) {
-        p.counters.add(counter, all);
+        counters.add(counter, sum);
     }
-    return all;
+    return sum;
 }
 
-UNTYPED_KERNEL(cache_probe, THREADS, 1, Populate) {
+// Pins the hits, and links the misses to their sets.
+KERNEL(cache_probe, 1) {
     SHARED u32 of_warp[THREADS / WARP];
     const Lines& lines = p.lines;
     u32 distinct = 0;
     u32 misses = 0;
-    u32 listed = 0;
-    p.in_share([&](u64 at) {
-        if (at >= p.lease.keys.count) {
+    u32 to_fetch = 0;  // also counts the rows of mapped tables, which have no lines
+    p.for_block_share([&](u64 i) {
+        if (i >= p.pinned.keys.count) {
             return;
         }
-        u64 key = p.lease.keys[at];
-        Home home = p.lease.keys.leads(at) ? p.homes.of(key) : Home{};
-        u32 place = !home.bytes ? NOWHERE : home.location == ON_DEVICE ? AT_HOME : MISSED;
-        if (home.location == CACHED) {
-            u32 uses = p.uses[at] = p.lease.keys.run(at);
+        u64 key = p.pinned.keys[i];
+        BackingRow backing = p.pinned.keys.is_first(i) ? p.backing.row(key) : BackingRow{};
+        u32 slot = NO_SLOT;
+        if (backing.bytes) {
+            slot = backing.location == Location::Device ? IN_BACKING : MISSED;
+        }
+        if (backing.location == Location::Cached) {
+            u32 uses = p.pinned.keys.run_length(i);
+            p.uses[i] = uses;
             u32 line = lines.find(key);
             ++distinct;
-            if (lines.by_count) {
+            if (lines.lfu) {
                 lines.scores[key] += uses;
             }
-            if (line != NOWHERE) {
-                place = line;
-                p.evicted[at] = KEEP;
-                if (!lines.by_count) {
+            if (line != NO_SLOT) {
+                slot = line;
+                p.evicted[i] = HIT;
+                if (!lines.lfu) {
                     lines.scores[line] = p.time();
                 }
                 if (lines.pins) {
@@ -115,36 +91,44 @@ UNTYPED_KERNEL(cache_probe, THREADS, 1, Populate) {
                 }
             } else {
                 ++misses;
-                p.counters.add(BY_TABLE + home.table, 1);
+                p.counters.add(CacheCounter::ByTable + backing.table, 1);
                 u32 set = lines.set_of(key);
-                u32 length = atomic_add(&p.chains[set].length, 1);
+                u32 length = atomic_add(&p.set_misses[set].length, 1);
                 if (length == 0) {
-                    p.busy[atomic_add(&p.progress->busy_sets, 1)] = set;
+                    p.missed_sets[atomic_add(&p.progress->sets_with_misses, 1)] = set;
                 }
-                if (length < MAX_CHAIN) {
-                    p.before[at] = atomic_exchange(&p.chains[set].last, (u32)at + 1);
+                if (length < MAX_SET_MISSES) {
+                    p.next_miss[i] = atomic_exchange(&p.set_misses[set].head, (u32)i + 1);
                 }
             }
         }
-        p.lease.places[at] = place;
-        listed += place == MISSED;
+        p.pinned.slots[i] = slot;
+        to_fetch += slot == MISSED;
     });
-    listed = sum_block<THREADS>(listed, of_warp).all;
+    to_fetch = sum_block<THREADS>(to_fetch, of_warp).all;
     if (thread_id() == 0) {
-        p.block_misses[block_id()] = listed;
+        p.block_misses[block_id()] = to_fetch;
     }
-    count(p, DISTINCT_ROWS, distinct, of_warp);
-    if (count(p, MISSED_ROWS, misses, of_warp) && thread_id() == 0) {
-        p.progress->cache_misses = 1;
+    add_block_sum(p.counters, CacheCounter::DistinctRows, distinct, of_warp);
+    misses = add_block_sum(p.counters, CacheCounter::MissedRows, misses, of_warp);
+    if (misses && thread_id() == 0) {
+        p.progress->any_miss = 1;
     }
 }
 
-// What decides between rows: the score, and then the uses in this batch, where a row that is in place has the most.
-// The low bits are left for a lane's number.
-constexpr u32 IN_PLACE = (1 << 18) - 1;
-DEVICE u64 worth(i64 score, u32 uses) { return ((u64)clamp<i64>(score, 0, (1ll << 40) - 2) << 18 | uses) << 6; }
+// A row's priority is its score and then its uses in this batch, where a row that has its line already has the most.
+// The low bits are left for a lane's index, so that a warp's minimum also says which lane has it.
+constexpr u32 LANE_BITS = 6;
+constexpr u32 USE_BITS = 18;
+constexpr u32 RESIDENT_USES = (1 << USE_BITS) - 1;
+constexpr i64 MAX_SCORE = (1ll << (64 - USE_BITS - LANE_BITS)) - 2;
+constexpr u64 NOT_EVICTABLE = ~0ull << LANE_BITS;
 
-DEVICE u64 least_in_warp(u64 value) {
+DEVICE u64 priority_of(i64 score, u32 uses) {
+    return ((u64)clamp<i64>(score, 0, MAX_SCORE) << USE_BITS | uses) << LANE_BITS;
+}
+
+DEVICE u64 warp_min(u64 value) {
 #pragma unroll
     for (u32 distance = 1; distance < WARP; distance *= 2) {
         value = min(value, shuffle(value, lane_id() ^ distance));
@@ -152,38 +136,41 @@ DEVICE u64 least_in_warp(u64 value) {
     return value;
 }
 
-UNTYPED_KERNEL(cache_choose, THREADS, 1, Populate) {
+// Chooses the victims, and gives their lines to misses.
+KERNEL(cache_replace, 1) {
     const Lines& lines = p.lines;
-    for (u64 i = grid_thread(THREADS) / WARP; i < p.progress->busy_sets; i += grid_size(THREADS) / WARP) {
-        u32 set = p.busy[i];
+    for (u64 i = grid_thread(THREADS) / WARP; i < p.progress->sets_with_misses; i += grid_size(THREADS) / WARP) {
+        u32 set = p.missed_sets[i];
         u32 line = set * lines.ways + lane_id();
-        u32 winner = NOWHERE;
-        u64 own = ~0ull << 6;
+        u32 winner = NO_SLOT;  // the position of the key that gets this lane's line
+        u64 priority = NOT_EVICTABLE;
         u64 tag = ~0ull;
         if (lane_id() < lines.ways && !(lines.pins && lines.pins[line])) {
             tag = lines.tags[line];
-            own = tag < p.homes.no_row ? worth(lines.scores[lines.by_count ? tag : line], IN_PLACE) : 0;
+            priority =
+                tag < p.backing.total_rows ? priority_of(lines.scores[lines.lfu ? tag : line], RESIDENT_USES) : 0;
         }
-        u64 worst = least_in_warp(own | lane_id());
-        for (u32 next = p.chains[set].last; next; next = p.before[next - 1]) {
-            i64 score = lines.by_count ? lines.scores[p.lease.keys[next - 1]] : p.time();
-            u64 offer = worth(score, min(p.uses[next - 1], IN_PLACE - 1));
-            if (offer <= worst) {
+        u64 lowest = warp_min(priority | lane_id());
+        for (u32 link = p.set_misses[set].head; link; link = p.next_miss[link - 1]) {
+            u32 miss = link - 1;
+            i64 score = lines.lfu ? lines.scores[p.pinned.keys[miss]] : p.time();
+            u64 candidate = priority_of(score, min(p.uses[miss], RESIDENT_USES - 1));
+            if (candidate <= lowest) {
                 continue;
             }
-            if (lane_id() == worst % 64) {
-                own = offer;
-                winner = next - 1;
+            if (lane_id() == lowest % (1 << LANE_BITS)) {
+                priority = candidate;
+                winner = miss;
             }
-            worst = least_in_warp(own | lane_id());
+            lowest = warp_min(priority | lane_id());
         }
-        if (winner == NOWHERE) {
+        if (winner == NO_SLOT) {
             continue;
         }
-        p.lease.places[winner] = line;
-        p.evicted[winner] = tag < p.homes.no_row && lines.is_dirty(line) ? (i64)tag : -1;
-        lines.tags[line] = p.lease.keys[winner];
-        if (!lines.by_count) {
+        p.pinned.slots[winner] = line;
+        p.evicted[winner] = tag < p.backing.total_rows && lines.is_dirty(line) ? (i64)tag : -1;
+        lines.tags[line] = p.pinned.keys[winner];
+        if (!lines.lfu) {
             lines.scores[line] = p.time();
         }
         if (lines.pins) {
@@ -195,8 +182,10 @@ UNTYPED_KERNEL(cache_choose, THREADS, 1, Populate) {
     }
 }
 
-UNTYPED_KERNEL(cache_list, THREADS, 1, Populate) {
+// Gives spill rows to the misses without a line, writes dirty victims back, and lists all misses by a prefix sum.
+KERNEL(cache_list, 1) {
     SHARED u32 of_warp[THREADS / WARP];
+    const PinnedRows& pinned = p.pinned;
     u32 uncached = 0;
     u32 uncached_lookups = 0;
     u32 listed = 0;
@@ -204,56 +193,66 @@ UNTYPED_KERNEL(cache_list, THREADS, 1, Populate) {
         listed += p.block_misses[block];
     }
     listed = sum_block<THREADS>(listed, of_warp).all;
-    p.in_share([&](u64 at) {
-        u32 place = at < p.lease.keys.count ? p.lease.places[at] : NOWHERE;
-        i64 evicted = place < SPILLED ? p.evicted[at] : place == MISSED ? -1 : KEEP;
-        Home home = evicted != KEEP ? p.homes.of(p.lease.keys[at]) : Home{};
-        Home old = p.homes.of(evicted);
-        if (place == MISSED) {
-            u32 ticket = atomic_add(&p.progress->spilled, 1);
-            place = p.lease.places[at] = ticket < p.lease.spill_rows ? SPILLED + ticket : AT_HOME;
-            if (home.location == CACHED) {
+    p.for_block_share([&](u64 i) {
+        u32 slot = i < pinned.keys.count ? pinned.slots[i] : NO_SLOT;
+        i64 evicted = slot == MISSED ? -1 : HIT;
+        if (slot < SPILLED) {
+            evicted = p.evicted[i];
+        }
+        BackingRow backing = evicted != HIT ? p.backing.row(pinned.keys[i]) : BackingRow{};
+        BackingRow victim = p.backing.row(evicted);
+        if (slot == MISSED) {
+            u32 spill_row = atomic_add(&p.progress->spilled, 1);
+            slot = spill_row < pinned.spill_rows ? SPILLED + spill_row : IN_BACKING;
+            pinned.slots[i] = slot;
+            if (backing.location == Location::Cached) {
                 ++uncached;
-                uncached_lookups += p.uses[at];
+                uncached_lookups += p.uses[i];
             }
         }
-        u8* row = home.bytes ? p.lease.row(p.lines, place, home.row) : nullptr;
-        copy_rows(row, old.row, old.location == CACHED ? old.bytes : 0, p.lease.spill_bytes);
+        u8* row = backing.bytes ? pinned.row(p.lines, slot, backing.data) : nullptr;
+        copy_rows(row, victim.data, victim.location == Location::Cached ? victim.bytes : 0, pinned.spill_row_bytes);
 
-        // The home of a row that the last update has not written back yet is out of date.
-        u32 found = home.bytes ? p.unwritten.keys.find(p.lease.keys[at]) : p.unwritten.keys.count;
-        bool nearby = found < p.unwritten.keys.count;
-        copy_rows(nearby ? p.unwritten.row(p.lines, p.unwritten.places[found], home.row) : row, row, home.bytes,
-                  p.lease.spill_bytes);
+        // A backing row is stale while its write-back is pending.
+        u32 found = backing.bytes ? p.pending.keys.find(pinned.keys[i]) : p.pending.keys.count;
+        bool forwarded = found < p.pending.keys.count;
+        const u8* from = forwarded ? p.pending.row(p.lines, p.pending.slots[found], backing.data) : row;
+        copy_rows(from, row, backing.bytes, pinned.spill_row_bytes);
 
-        Scanned<u32> scanned = sum_block<THREADS>((u32)(home.bytes != 0), of_warp);
-        if (home.bytes) {
-            p.lease.misses[listed + scanned.before] = {home.row, place, home.bytes | (nearby ? NEARBY : 0)};
+        Scanned<u32> scanned = sum_block<THREADS>((u32)(backing.bytes != 0), of_warp);
+        if (backing.bytes) {
+            pinned.misses[listed + scanned.before] = {backing.data, slot, backing.bytes | (forwarded ? FORWARDED : 0)};
         }
         listed += scanned.all;
     });
     if (block_id() == block_count() - 1 && thread_id() == 0) {
-        *p.lease.counts = {listed, 0, 0, 0};
+        PinnedCounts counts = {};
+        counts.misses = listed;
+        *pinned.counts = counts;
     }
-    count(p, UNCACHED_ROWS, uncached, of_warp);
-    count(p, UNCACHED_LOOKUPS, uncached_lookups, of_warp);
+    add_block_sum(p.counters, CacheCounter::UncachedRows, uncached, of_warp);
+    add_block_sum(p.counters, CacheCounter::UncachedLookups, uncached_lookups, of_warp);
+
+    // One thread of the last block to finish does the rest.
     if (thread_id()) {
         return;
     }
     threadfence();
-    if (atomic_add(&p.progress->finished, 1) != block_count() - 1) {
+    if (atomic_add(&p.progress->finished_blocks, 1) != block_count() - 1) {
         return;
     }
-    p.counters.add(CALLS, 1);
-    p.counters.add(LOOKUPS, p.lease.keys.count);
-    p.counters.add(CALLS_WITH_MISSES, p.progress->cache_misses);
+    p.counters.add(CacheCounter::Calls, 1);
+    p.counters.add(CacheCounter::Lookups, pinned.keys.count);
+    p.counters.add(CacheCounter::CallsWithMisses, p.progress->any_miss);
     if (p.clock) {
         ++*p.clock;
     }
     if (p.lines.epoch) {
-        p.lease.counts->epoch = ++*p.lines.epoch;
+        pinned.counts->epoch = ++*p.lines.epoch;
     }
-    if (p.demand) {
-        *p.demand = max(atomic_add(&p.progress->spilled, 0), *p.demand - (*p.demand + 15) / 16);
+    if (p.spill_demand) {
+        u32 spilled = atomic_add(&p.progress->spilled, 0);
+        u32 decayed = *p.spill_demand - (*p.spill_demand + 15) / 16;
+        *p.spill_demand = max(spilled, decayed);
     }
 }

@@ -1,7 +1,8 @@
 //! The operators on lists of keys and of lines.
 
-use crate::kernels::LXU;
-use crate::lines::params::grid;
+use crate::lines::params::blocks_for;
+use crate::lxu::LxuKernel;
+use fbgemm_codegen::DeviceType;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{DType, Error, Result, Tensor, View, ViewMut};
 use fbgemm_gpu::Stream;
@@ -10,22 +11,34 @@ use fbgemm_segments::{DeviceInts, Ints, Operator};
 
 /// One number on the device, which says how much of a list is in use.
 pub(super) fn count<'a>(op: &Operator<'_>, count: Option<View<'a>>) -> Result<Option<Ints<'a>>> {
-    let count = count.map(|count| Ints::new(op, "num_uniq_cache_indices", count)).transpose()?;
-    count.iter().try_for_each(|count| count.require_len(1)).map(|()| count)
+    let Some(count) = count else { return Ok(None) };
+    let count = Ints::new(op, "num_uniq_cache_indices", count)?;
+    count.require_len(1)?;
+    Ok(Some(count))
 }
 
 /// Which feature each index belongs to.
 pub enum Features<'a> {
-    /// By the bags' offsets, each feature's first bag if their batch sizes differ, and the position of the first index.
-    Bags(View<'a>, Option<View<'a>>, i64),
+    Bags {
+        offsets: View<'a>,
+        /// Each feature's first bag, if their batch sizes differ.
+        first_bags: Option<View<'a>>,
+        /// The position of the first index.
+        base: i64,
+    },
     Listed(View<'a>),
 }
 
 #[repr(C)]
-struct Linearize {
+#[derive(DeviceType)]
+pub(super) struct Linearize {
     checks: Checks,
-    /// The first keys, the indices, the offsets, the first bags and the listed features.
-    lists: [DeviceInts; 5],
+    first_keys: DeviceInts,
+    indices: DeviceInts,
+    /// Either these two, of which the second is optional, or `tables` says which feature an index belongs to.
+    offsets: DeviceInts,
+    first_bags: DeviceInts,
+    tables: DeviceInts,
     keys: *mut u8,
     base: i64,
     wide: u32,
@@ -37,35 +50,52 @@ pub fn linearize(op: &Operator<'_>, first_keys: View<'_>, indices: View<'_>, fea
     let indices = Ints::vector(op, "indices", indices)?;
     let count = first_keys.len() - 1;
     if !(1..=u32::MAX as usize).contains(&count) {
-        return Err(Error::invalid(first_keys.name(), "of 1 to 2^32 features", format_args!("of {count}")));
+        let sentence = format_args!("`cache_hash_size_cumsum` is for {count} features, but there must be 1 to 2^32");
+        return Err(Error::bad_argument(first_keys.name(), sentence));
     }
-    let (offsets, first_bags, listed, base) = match features {
-        Features::Bags(offsets, first_bags, base) => {
-            let first_bags = first_bags.map(|bags| Ints::vector(op, "B_offsets", bags)).transpose()?;
-            first_bags.iter().try_for_each(|bags| bags.require_len(count + 1))?;
-            (Some(Ints::offsets(op, "offsets", offsets)?), first_bags, None, base)
+    let mut offsets = None;
+    let mut first_bags = None;
+    let mut tables = None;
+    let mut base = 0;
+    match features {
+        Features::Bags { offsets: bag_offsets, first_bags: bags, base: first_position } => {
+            if let Some(bags) = bags {
+                first_bags.insert(Ints::vector(op, "B_offsets", bags)?).require_len(count + 1)?;
+            }
+            offsets = Some(Ints::offsets(op, "offsets", bag_offsets)?);
+            base = first_position;
         }
-        Features::Listed(tables) => (None, None, Some(Ints::vector(op, "update_table_indices", tables)?), 0),
-    };
-    listed.iter().try_for_each(|listed| listed.require_len(indices.len()))?;
-    let keys = op.zeros(if listed.is_some() { indices.dtype() } else { DType::I64 }, &[indices.len()])?;
-    let lists = [Some(&first_keys), Some(&indices), offsets.as_ref(), first_bags.as_ref(), listed.as_ref()];
+        Features::Listed(listed) => {
+            tables.insert(Ints::vector(op, "update_table_indices", listed)?).require_len(indices.len())?;
+        }
+    }
+    let keys = op.zeros(if tables.is_some() { indices.dtype() } else { DType::I64 }, &[indices.len()])?;
     Stream::run(op, |stream| {
-        let lists = lists.map(DeviceInts::or_none);
-        let wide = (keys.dtype() == DType::I64).into();
-        let params = Linearize { checks: checks(op, stream), lists, keys: keys.data(), base, wide };
+        let params = Linearize {
+            checks: checks(op, stream),
+            first_keys: first_keys.device(),
+            indices: indices.device(),
+            offsets: DeviceInts::or_none(offsets.as_ref()),
+            first_bags: DeviceInts::or_none(first_bags.as_ref()),
+            tables: DeviceInts::or_none(tables.as_ref()),
+            keys: keys.data(),
+            base,
+            wide: (keys.dtype() == DType::I64).into(),
+        };
         // SAFETY: the kernel checks each number that it follows, and writes a key per index.
-        unsafe { stream.launch_untyped(LXU.general(), "lxu_linearize", grid(indices.len()), &params) }
+        unsafe { stream.launch(LxuKernel.lxu_linearize(), blocks_for(indices.len()), &params) }
     })?;
     Ok(keys)
 }
 
 #[repr(C)]
-struct Unlock {
+#[derive(DeviceType)]
+pub(super) struct Unlock {
     checks: Checks,
     locations: DeviceInts,
-    pins: *mut u8,
-    seen: *mut u8,
+    pins: *mut i32,
+    /// Zeros.
+    seen: *mut u32,
     lines: usize,
 }
 
@@ -77,18 +107,19 @@ pub fn unlock(op: &Operator<'_>, mut pins: ViewMut<'_>, locations: View<'_>) -> 
     let seen = op.zeros(DType::I32, &[lines])?;
     Stream::run(op, |stream| {
         let checks = checks(op, stream);
-        let pins = pins.as_mut_ptr();
+        let pins = pins.as_mut_ptr().cast();
         let params = Unlock { checks, locations: locations.device(), pins, seen: seen.data(), lines };
         // SAFETY: the kernel checks each location against the length of both lists.
-        unsafe { stream.launch_untyped(LXU.general(), "lxu_unlock", grid(locations.len()), &params) }
+        unsafe { stream.launch(LxuKernel.lxu_unlock(), blocks_for(locations.len()), &params) }
     })
 }
 
 #[repr(C)]
-struct Merge {
+#[derive(DeviceType)]
+pub(super) struct Merge {
     newer: DeviceInts,
     count: DeviceInts,
-    locations: *mut u8,
+    locations: *mut i32,
 }
 
 /// Among the first `used` locations, replaces each -1 by the newer one.
@@ -101,20 +132,31 @@ pub fn merge_locations(
     let newer = Ints::new(op, "lxu_cache_locations_new", newer)?;
     let used = count(op, used)?;
     validate::storage("lxu_cache_locations", &locations.view(), DType::I32, newer.len(), op)?;
-    let params =
-        Merge { newer: newer.device(), count: DeviceInts::or_none(used.as_ref()), locations: locations.as_mut_ptr() };
+    let params = Merge {
+        newer: newer.device(),
+        count: DeviceInts::or_none(used.as_ref()),
+        locations: locations.as_mut_ptr().cast(),
+    };
     // SAFETY: both lists have one length.
-    Stream::run(op, |stream| unsafe { stream.launch_untyped(LXU.general(), "lxu_merge", grid(newer.len()), &params) })
+    Stream::run(op, |stream| unsafe { stream.launch(LxuKernel.lxu_merge(), blocks_for(newer.len()), &params) })
 }
 
-/// Repeats a tensor's bytes over much of every multiprocessor's shared memory, to show up kernels that read it unwritten.
+#[repr(C)]
+#[derive(DeviceType)]
+pub(super) struct FillShared {
+    pattern: *const u8,
+    bytes: usize,
+}
+
+/// Repeats a tensor's bytes over much of every SM's shared memory, to show up kernels that read it unwritten.
 pub fn fill_shared_memory(op: &Operator<'_>, pattern: View<'_>) -> Result<()> {
     validate::device("t", &pattern, op)?;
     let pattern = validate::Dense::new(op, pattern)?;
-    let params = [pattern.view().as_ptr().expose_provenance(), pattern.view().len() * pattern.view().dtype().size()];
+    let pattern = pattern.view();
+    let params = FillShared { pattern: pattern.as_ptr(), bytes: pattern.len() * pattern.dtype().size() };
     Stream::run(op, |stream| {
-        let grid = fbgemm_gpu::Grid { blocks: if params[1] > 0 { 8 * stream.info().num_sms } else { 0 }, ..grid(0) };
+        let blocks = if params.bytes > 0 { 8 * stream.info().num_sms } else { 0 };
         // SAFETY: the kernel reads those bytes, and writes only shared memory.
-        unsafe { stream.launch_untyped(LXU.general(), "fill_shared", grid, &params) }
+        unsafe { stream.launch(LxuKernel.fill_shared(), blocks, &params) }
     })
 }

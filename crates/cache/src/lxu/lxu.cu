@@ -1,25 +1,15 @@
-// The small kernels of FBGEMM's cache operators. A thread takes an element, and memory latency is the limit.
-#include "checks.cuh"
+// The small kernels of FBGEMM's cache operators. In grid-stride loops a thread takes an element, and memory
+// latency is the limit.
+#include "segments/checks.cuh"
 #include "lines.cuh"
-#include "runs.cuh"
+#include "segments/runs.cuh"
 
 // How many elements of a list are in use: all, or as many as a word on the device says.
-DEVICE u64 in_use(const Ints& count, u64 all) { return count ? (u64)clamp<i64>(count[0], 0, all) : all; }
+DEVICE u64 in_use(const DeviceInts& count, u64 all) { return count ? (u64)clamp<i64>(count[0], 0, all) : all; }
 
-struct Linearize {
-    Checks checks;
-    // either `offsets` or `tables` says which feature
-    Ints first_keys;
-    Ints indices;
-    Ints offsets;
-    Ints first_bags;
-    Ints tables;
-    void* keys;
-    i64 base;
-    u32 wide;
-};
+STRUCT(Linearize);
 
-UNTYPED_KERNEL(lxu_linearize, THREADS, 1, Linearize) {
+KERNEL(lxu_linearize, 1) {
     u64 features = p.first_keys.len - 1;
     for (u64 at = grid_thread(THREADS); at < p.indices.len; at += grid_size(THREADS)) {
         u64 feature = features;
@@ -36,41 +26,28 @@ UNTYPED_KERNEL(lxu_linearize, THREADS, 1, Linearize) {
         }
         i64 first = p.first_keys[feature];
         i64 index = p.indices[at];
-        store_key(p.keys, p.wide, at,
-                  feature < features && first >= 0 && index >= 0 ? (u64)first + index : p.first_keys[features]);
+        bool is_valid = feature < features && first >= 0 && index >= 0;
+        store_key(p.keys, p.wide, at, is_valid ? (u64)first + index : p.first_keys[features]);
     }
 }
 
-struct Look {
-    Lines lines;
-    Ints keys;
-    Ints count;
-    Counters counters;
-    i32* locations;
-    i64 invalid;
-};
+STRUCT(Lookup);
 
-UNTYPED_KERNEL(lxu_lookup, THREADS, 1, Look) {
+KERNEL(lxu_lookup, 1) {
     u64 count = in_use(p.count, p.keys.len);
     u64 misses = 0;
     for (u64 at = grid_thread(THREADS); at < count; at += grid_size(THREADS)) {
         i64 key = p.keys[at];
-        u32 line = key == p.invalid || key < 0 ? NOWHERE : p.lines.find(key);
-        p.locations[at] = line == NOWHERE ? -1 : (i32)line;
-        misses += line == NOWHERE && key != p.invalid;
+        u32 line = key == p.invalid || key < 0 ? NO_SLOT : p.lines.find(key);
+        p.locations[at] = line == NO_SLOT ? -1 : (i32)line;
+        misses += line == NO_SLOT && key != p.invalid;
     }
-    p.counters.add(UNCACHED_LOOKUPS, misses);
+    p.counters.add(CacheCounter::UncachedLookups, misses);
 }
 
-struct Unlock {
-    Checks checks;
-    Ints locations;
-    i32* pins;
-    u32* seen;  // zeros
-    u64 lines;
-};
+STRUCT(Unlock);
 
-UNTYPED_KERNEL(lxu_unlock, THREADS, 1, Unlock) {
+KERNEL(lxu_unlock, 1) {
     for (u64 at = grid_thread(THREADS); at < p.locations.len; at += grid_size(THREADS)) {
         i64 line = p.locations[at];
         if (line >= 0 && p.checks.is_index(p.locations, at, line, p.lines) && !atomic_exchange(p.seen + line, 1)) {
@@ -79,13 +56,9 @@ UNTYPED_KERNEL(lxu_unlock, THREADS, 1, Unlock) {
     }
 }
 
-struct Merge {
-    Ints newer;
-    Ints count;
-    i32* locations;
-};
+STRUCT(Merge);
 
-UNTYPED_KERNEL(lxu_merge, THREADS, 1, Merge) {
+KERNEL(lxu_merge, 1) {
     for (u64 at = grid_thread(THREADS); at < in_use(p.count, p.newer.len); at += grid_size(THREADS)) {
         if (p.locations[at] == -1 && p.newer[at] >= 0) {
             p.locations[at] = (i32)p.newer[at];
@@ -93,41 +66,24 @@ UNTYPED_KERNEL(lxu_merge, THREADS, 1, Merge) {
     }
 }
 
-// A buffer on the device and one in the host, with the start of each feature's table and which of the two has it.
-struct Split {
-    u8* buffers[2];
-    u64 lengths[2];
-    Ints placements;
-    Ints starts;
+STRUCT(SplitBuffers);
 
-    // The `width` elements of a row, or null after a report.
-    DEVICE u8* row(const Checks& checks, const Ints& rows, u64 at, u64 feature, u64 width, u32 size) const {
-        u32 side = placements[feature] == MAPPED || placements[feature] == CACHED;
-        u64 length = side ? lengths[1] : lengths[0];
-        u64 start = checks.within(starts, feature, starts[feature], 0, length);
-        if (!width || !checks.is_index(rows, at, rows[at], (length - start) / width)) {
-            return nullptr;
-        }
-        return (side ? buffers[1] : buffers[0]) + (start + rows[at] * width) * size;
+// The `dim` elements of row `rows[at]` of a feature's table, or null after a report.
+DEVICE u8* find_row(const SplitBuffers& split, const Checks& checks, const DeviceInts& rows, u64 at, u64 feature,
+                    u64 dim, u32 element_bytes) {
+    bool in_host = split.placements[feature] == Location::Mapped || split.placements[feature] == Location::Cached;
+    u64 len = in_host ? split.host_len : split.device_len;
+    u64 start = checks.within(split.starts, feature, split.starts[feature], 0, len);
+    if (!dim || !checks.is_index(rows, at, rows[at], (len - start) / dim)) {
+        return nullptr;
     }
-};
+    return (in_host ? split.host : split.device) + (start + rows[at] * dim) * element_bytes;
+}
 
-struct Reset {
-    Checks checks;
-    Split weights;
-    Split momentum;
-    Lines lines;
-    Ints columns;
-    Ints rows;
-    Ints row_offsets;
-    Ints features;
-    Ints buffers;
-    Ints first_keys;
-    u32 element;
-};
+STRUCT(ResetRows);
 
 // A warp takes a row.
-UNTYPED_KERNEL(lxu_reset, THREADS, 1, Reset) {
+KERNEL(lxu_reset, 1) {
     for (u64 i = 0; i < p.features.len; ++i) {
         if (!p.checks.is_index(p.features, i, p.features[i], p.columns.len - 1)) {
             continue;
@@ -137,23 +93,23 @@ UNTYPED_KERNEL(lxu_reset, THREADS, 1, Reset) {
         }
         u64 feature = p.features[i];
         u64 dim = p.checks.span(p.columns, feature, 1u << 31).size();
-        u64 bytes = dim * p.element;
+        u64 bytes = dim * p.element_bytes;
         Span span = p.checks.span(p.row_offsets, p.buffers[i], p.rows.len);
         for (u64 at = span.begin + grid_thread(THREADS) / WARP; at < span.end; at += grid_size(THREADS) / WARP) {
-            u8* row = p.weights.row(p.checks, p.rows, at, feature, dim, p.element);
-            u8* momentum = p.momentum.row(p.checks, p.rows, at, feature, 1, 4);
+            u8* row = find_row(p.weights, p.checks, p.rows, at, feature, dim, p.element_bytes);
+            u8* momentum = find_row(p.momentum, p.checks, p.rows, at, feature, 1, sizeof(float));
             if (!row || !momentum) {
                 continue;
             }
-            bool cached =
-                p.weights.placements[feature] == CACHED && feature < p.first_keys.len && bytes <= p.lines.line_bytes;
-            u32 line = cached ? p.lines.find((u64)p.first_keys[feature] + p.rows[at]) : NOWHERE;
+            bool cached = p.weights.placements[feature] == Location::Cached && feature < p.first_keys.len &&
+                          bytes <= p.lines.line_bytes;
+            u32 line = cached ? p.lines.find((u64)p.first_keys[feature] + p.rows[at]) : NO_SLOT;
             if (lane_id() == 0) {
                 *(float*)momentum = 0;
             }
             for (u64 byte = lane_id(); byte < bytes; byte += WARP) {
                 row[byte] = 0;
-                if (line != NOWHERE) {
+                if (line != NO_SLOT) {
                     p.lines.row(line)[byte] = 0;
                 }
             }
@@ -161,27 +117,16 @@ UNTYPED_KERNEL(lxu_reset, THREADS, 1, Reset) {
     }
 }
 
-struct Unique {
-    Checks checks;
-    Ints given;
-    Keys unsorted;
-    SortedKeys sorted;
-    u32* positions;
-    const u32* ranks;  // from `rank_runs`
-    void* keys;
-    i32* length;
-    i32* counts;
-};
+STRUCT(UniqueKeys);
 
-UNTYPED_KERNEL(unique_start, THREADS, 1, Unique) {
+KERNEL(unique_start, 1) {
     for (u64 at = grid_thread(THREADS); at < p.given.len; at += grid_size(THREADS)) {
-        store_key(p.unsorted.data, p.unsorted.kind, at,
-                  p.checks.within(p.given, at, p.given[at], 0, p.unsorted.no_row - 1));
+        p.unsorted.store(at, p.checks.within(p.given, at, p.given[at], 0, p.unsorted.invalid - 1));
         p.positions[at] = at;
     }
 }
 
-UNTYPED_KERNEL(unique_gather, THREADS, 1, Unique) {
+KERNEL(unique_gather, 1) {
     for (u64 at = grid_thread(THREADS); at < p.given.len; at += grid_size(THREADS)) {
         if (at == p.given.len - 1) {
             *p.length = p.ranks[at + 1];
@@ -194,15 +139,12 @@ UNTYPED_KERNEL(unique_gather, THREADS, 1, Unique) {
     }
 }
 
-struct Pattern {
-    const u8* bytes;
-    u64 count;
-};
+STRUCT(FillShared);
 
-UNTYPED_KERNEL(fill_shared, THREADS, 1, Pattern) {
+KERNEL(fill_shared, 1) {
     constexpr u32 BYTES = 32 << 10;
     SHARED volatile u8 memory[BYTES];
     for (u32 at = thread_id(); at < BYTES; at += THREADS) {
-        memory[at] = p.bytes[at % p.count];
+        memory[at] = p.pattern[at % p.bytes];
     }
 }

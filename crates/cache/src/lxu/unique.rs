@@ -57,49 +57,55 @@ mod cpu {
 }
 
 #[cfg(feature = "gpu")]
-mod gpu {
+pub(super) mod gpu {
     use super::{DType, Ints, Operator, Result, Unique};
-    use crate::kernels::LXU;
-    use crate::lines::params::{Keys, grid};
+    use crate::lines::params::{Keys, blocks_for};
+    use crate::lxu::LxuKernel;
+    use fbgemm_codegen::DeviceType;
     use fbgemm_gpu::{Pairs, Sort, Stream};
     use fbgemm_segments::check::gpu::{Checks, checks};
     use fbgemm_segments::{DeviceInts, SortedKeys, rank_runs};
 
     #[repr(C)]
-    struct Params {
+    #[derive(DeviceType)]
+    pub(in crate::lxu) struct UniqueKeys {
         checks: Checks,
         given: DeviceInts,
         unsorted: Keys,
         sorted: SortedKeys,
         positions: *mut u32,
+        /// From `rank_runs`.
         ranks: *const u32,
-        /// The keys, their number and their counts.
-        results: [*mut u8; 3],
+        keys: *mut u8,
+        length: *mut i32,
+        counts: *mut i32,
     }
 
     pub(super) fn run(op: &Operator<'_>, keys: &Ints<'_>, largest: usize, result: &mut Unique) -> Result<()> {
         let count = keys.len();
-        let no_row = largest + 1;
+        let invalid = largest + 1;
         let sorted = op.zeros(DType::I64, &[count])?;
         Stream::run(op, |stream| {
             let pairs = Pairs { keys: sorted.data(), values: result.order.data() };
-            let sort = Sort::new(stream, pairs, count, Keys::bits(no_row))?;
-            let mut params = Params {
+            let sort = Sort::new(stream, pairs, count, Keys::bits(invalid))?;
+            let mut params = UniqueKeys {
                 checks: checks(op, stream),
                 given: keys.device(),
-                unsorted: Keys::at(sort.input().keys, count, no_row),
-                sorted: SortedKeys::new(pairs.keys, count, Keys::size(no_row) == 8),
+                unsorted: Keys::new(sort.input().keys, count, invalid),
+                sorted: SortedKeys::new(pairs.keys, count, Keys::size(invalid) == 8),
                 positions: sort.input().values,
                 ranks: std::ptr::null(),
-                results: [result.keys.data(), result.length.data(), result.counts.data()],
+                keys: result.keys.data(),
+                length: result.length.data(),
+                counts: result.counts.data(),
             };
             // SAFETY: every list has an element per key, and there are no more distinct keys than that.
             unsafe {
-                stream.launch_untyped(LXU.general(), "unique_start", grid(count), &params)?;
+                stream.launch(LxuKernel.unique_start(), blocks_for(count), &params)?;
                 sort.run(stream)?;
                 let ranks = rank_runs(op, stream, params.sorted)?;
                 params.ranks = ranks.data();
-                stream.launch_untyped(LXU.general(), "unique_gather", grid(count), &params)
+                stream.launch(LxuKernel.unique_gather(), blocks_for(count), &params)
             }
         })
     }

@@ -1,16 +1,16 @@
-//! Which rows go for good. The choice depends only on the rows' history, and not on where they are.
+//! Evicting rows for good. The choice depends only on the rows' usage, and not on whether they are in RAM or on disk.
 
-use super::ram::hash;
+use super::ram::{Key, Ram};
 use super::{Store, disk};
 use fbgemm_core::{Error, ErrorKind, Result};
 use redb::ReadableTable;
 use std::ops::Bound;
 
-/// A full store drops this part of its rows at once, since each time takes two passes over all of them.
+/// A full store drops one part in this many of its rows at once, since each time takes two passes over all of them.
 const DROPPED_SHARE: u64 = 8;
-/// About this many rows decide where that part ends.
+/// The eviction threshold is estimated from about this many rows.
 const SAMPLE: u64 = 1 << 15;
-/// The rows of a disk that are looked at between its writes.
+/// The rows that a scan reads from the disk between its writes.
 const CHUNK: usize = 1 << 14;
 
 /// Which rows make room for new ones when growing tables are at their limit.
@@ -18,17 +18,20 @@ const CHUNK: usize = 1 << 14;
 #[non_exhaustive]
 pub enum EvictBy {
     /// Those whose last update is longest ago.
+    #[doc(alias = "LRU")]
     Age,
     /// Those with the fewest updates, and of those the oldest.
+    #[doc(alias = "LFU")]
     Count,
 }
 
 /// Which rows of a table to evict now. Without a rule it is none, and with both it is those that meet both.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[must_use]
+#[doc(alias("TTL", "eviction policy"))]
 pub struct Expiry {
-    age: Option<u64>,
-    count: Option<f32>,
+    max_age: Option<u64>,
+    min_count: Option<f32>,
     decay: Option<f32>,
 }
 
@@ -40,12 +43,12 @@ impl Expiry {
 
     /// Evicts the rows whose last update was more than `age` ticks of the clock ago.
     pub fn with_max_age(self, age: u64) -> Self {
-        Self { age: Some(age), ..self }
+        Self { max_age: Some(age), ..self }
     }
 
     /// Evicts the rows with a count of updates below this.
     pub fn with_min_count(self, count: f32) -> Self {
-        Self { count: Some(count), ..self }
+        Self { min_count: Some(count), ..self }
     }
 
     /// First multiplies every count by this, which is from 0 to 1, so that old updates weigh less.
@@ -54,7 +57,7 @@ impl Expiry {
     }
 }
 
-/// A row's history.
+/// When and how often a row has been updated.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Usage {
@@ -86,47 +89,58 @@ impl Usage {
         record[8..Self::BYTES].copy_from_slice(&self.count.to_le_bytes());
     }
 
-    /// Rows with the least go first. A hash breaks ties.
-    fn worth(self, by: EvictBy, hash: u64) -> u128 {
+    /// Rows with the lowest priority are evicted first. The key's hash breaks ties.
+    fn priority(self, by: EvictBy, key: Key) -> u128 {
         let time = u128::from(self.time);
         let count = u128::from(self.count.to_bits());
-        (if by == EvictBy::Age { time << 32 | count } else { count << 64 | time }) << 32 | u128::from(hash as u32)
+        let order = match by {
+            EvictBy::Age => time << 32 | count,
+            EvictBy::Count => count << 64 | time,
+        };
+        order << 32 | u128::from(key.hash() as u32)
     }
 }
 
-/// The next rows of a disk after `last`, with their histories.
-fn scan(rows: &disk::Rows<'_>, last: Bound<i64>) -> Result<Vec<(i64, Usage)>, redb::Error> {
-    let entry = |entry: Result<(redb::AccessGuard<'_, i64>, redb::AccessGuard<'_, &[u8]>), _>| {
-        entry.map(|(id, record)| (id.value(), Usage::of(record.value())))
-    };
-    Ok(rows.range((last, Bound::Unbounded))?.take(CHUNK).map(entry).collect::<Result<_, redb::StorageError>>()?)
+/// The ids and the usage of the next rows on the disk after `last`.
+fn next_chunk(rows: &disk::Rows<'_>, last: Bound<i64>) -> Result<Vec<(i64, Usage)>, redb::Error> {
+    let mut chunk = Vec::new();
+    for entry in rows.range((last, Bound::Unbounded))?.take(CHUNK) {
+        let (id, record) = entry?;
+        chunk.push((id.value(), Usage::of(record.value())));
+    }
+    Ok(chunk)
+}
+
+/// Gives a row in RAM its new usage, or evicts it.
+fn apply(ram: &mut Ram, slot: usize, usage: Option<Usage>) {
+    match usage {
+        Some(usage) => usage.store(ram.record_mut(slot, Usage::BYTES)),
+        None => ram.remove(slot),
+    }
 }
 
 impl Store {
-    /// Calls `judge` on every row of a table. It gives the row's new history, or none to evict it.
-    pub fn sweep(&mut self, table: usize, mut judge: impl FnMut(i64, Usage) -> Option<Usage>) -> Result<()> {
-        let cached = self.ram.list(|slot| slot.key().0 as usize == table);
-        let mut evicted = 0;
+    /// Calls `filter` on every row of a table. It returns the row's new usage, or `None` to evict it.
+    pub fn scan(&mut self, table: usize, mut filter: impl FnMut(i64, Usage) -> Option<Usage>) -> Result<()> {
+        let cached = self.ram.list(|slot| slot.key().table as usize == table);
         self.write_back(cached.clone())?;
-        let mut follow = |ram: &mut super::Ram, slot: Option<usize>, verdict: Option<Usage>| {
-            evicted += u64::from(verdict.is_none());
-            match (slot, verdict) {
-                (Some(slot), Some(usage)) => usage.store(ram.record_mut(slot, Usage::BYTES)),
-                (Some(slot), None) => ram.remove(slot),
-                (None, _) => {}
-            }
-        };
+        let ram = &mut self.ram;
+        let mut evicted = 0;
         match &mut self.disk {
-            None => cached.into_iter().map(|slot| slot as usize).for_each(|slot| {
-                let verdict = judge(self.ram.slots[slot].key().1, Usage::of(self.ram.record(slot, Usage::BYTES)));
-                follow(&mut self.ram, Some(slot), verdict);
-            }),
+            None => {
+                for slot in cached {
+                    let slot = slot as usize;
+                    let kept = filter(ram.slots[slot].key().id, Usage::of(ram.record(slot, Usage::BYTES)));
+                    evicted += u64::from(kept.is_none());
+                    apply(ram, slot, kept);
+                }
+            }
             Some(disk) => disk.rows(table as u32, |rows| {
-                let mut chunk = scan(rows, Bound::Unbounded)?;
+                let mut chunk = next_chunk(rows, Bound::Unbounded)?;
                 while let Some(&(last, _)) = chunk.last() {
                     for (id, usage) in chunk {
-                        let verdict = judge(id, usage);
-                        match verdict {
+                        let kept = filter(id, usage);
+                        match kept {
                             Some(same) if same == usage => continue,
                             Some(changed) => {
                                 let mut record =
@@ -134,17 +148,21 @@ impl Store {
                                 changed.store(&mut record);
                                 rows.insert(id, &record[..])?;
                             }
-                            None => drop(rows.remove(id)?),
+                            None => {
+                                rows.remove(id)?;
+                                evicted += 1;
+                            }
                         }
-                        let slot = self.ram.find((table as u32, id));
-                        follow(&mut self.ram, slot, verdict);
+                        if let Some(slot) = ram.find(Key::new(table, id)) {
+                            apply(ram, slot, kept);
+                        }
                     }
-                    chunk = scan(rows, Bound::Excluded(last))?;
+                    chunk = next_chunk(rows, Bound::Excluded(last))?;
                 }
                 Ok(())
             })?,
         }
-        self.counts[table] = self.counts[table].saturating_sub(evicted);
+        self.row_counts[table] = self.row_counts[table].saturating_sub(evicted);
         self.statistics.evicted += evicted;
         Ok(())
     }
@@ -152,7 +170,7 @@ impl Store {
     /// The rows of a table that exist, by ascending id.
     pub fn list(&mut self, table: usize) -> Result<Vec<(i64, Usage)>> {
         let mut rows = Vec::new();
-        self.sweep(table, |id, usage| {
+        self.scan(table, |id, usage| {
             rows.push((id, usage));
             Some(usage)
         })?;
@@ -160,11 +178,15 @@ impl Store {
         Ok(rows)
     }
 
-    /// Gives these rows of a table their histories, and drops the others, which does not count as eviction.
+    /// Gives these rows of a table their usage, and drops the others, which does not count as eviction.
     pub fn retain(&mut self, table: usize, mut rows: Vec<(i64, Usage)>) -> Result<()> {
         rows.sort_unstable_by_key(|&(id, _)| id);
         let evicted = self.statistics.evicted;
-        self.sweep(table, |id, _| rows.binary_search_by_key(&id, |&(own, _)| own).ok().map(|at| rows[at].1))?;
+        self.scan(table, |id, _| {
+            let position = rows.binary_search_by_key(&id, |&(id, _)| id).ok()?;
+            let (_, usage) = rows[position];
+            Some(usage)
+        })?;
         self.statistics.evicted = evicted;
         Ok(())
     }
@@ -174,31 +196,36 @@ impl Store {
         self.limits.rows
     }
 
-    /// Returns the number of rows that have gone.
+    /// Returns the number of rows that it has evicted.
     pub fn expire(&mut self, table: usize, expiry: Expiry) -> Result<u64> {
-        let before = self.counts[table];
+        let before = self.row_counts[table];
         let now = self.time;
         let decay = expiry.decay.unwrap_or(1.0);
-        if !(0.0..=1.0).contains(&decay) || expiry.count.is_some_and(f32::is_nan) {
-            return Err(Error::invalid("expiry", "of a count and a decay from 0 to 1", format_args!("{expiry:?}")));
+        if !(0.0..=1.0).contains(&decay) {
+            return Err(Error::bad_argument("expiry", format_args!("`expiry` needs a decay from 0 to 1, not {decay}")));
         }
-        self.sweep(table, |_, Usage { time, count }| {
-            let rules =
-                [expiry.age.map(|age| now.saturating_sub(time) > age), expiry.count.map(|least| count * decay < least)];
-            let expired = rules.contains(&Some(true)) && !rules.contains(&Some(false));
-            (!expired).then_some(Usage { time, count: count * decay })
+        if expiry.min_count.is_some_and(f32::is_nan) {
+            return Err(Error::bad_argument("expiry", "`expiry` has a minimum count of NaN"));
+        }
+        let has_rule = expiry.max_age.is_some() || expiry.min_count.is_some();
+        self.scan(table, |_, Usage { time, count }| {
+            let count = count * decay;
+            let is_old = expiry.max_age.is_none_or(|max_age| now.saturating_sub(time) > max_age);
+            let is_rare = expiry.min_count.is_none_or(|min_count| count < min_count);
+            let expired = has_rule && is_old && is_rare;
+            (!expired).then_some(Usage { time, count })
         })?;
-        Ok(before - self.counts[table])
+        Ok(before - self.row_counts[table])
     }
 
     /// How many more rows the limit allows.
-    pub(super) fn room(&self) -> u64 {
-        (self.limits.rows as u64).saturating_sub(self.counts.iter().sum())
+    pub(super) fn free_rows(&self) -> u64 {
+        (self.limits.rows as u64).saturating_sub(self.row_counts.iter().sum())
     }
 
     /// An error if this many more rows would pass the limit, and none may be evicted.
     pub fn check_room(&self, rows: usize) -> Result<()> {
-        if self.limits.evict_by.is_some() || rows as u64 <= self.room() {
+        if self.limits.evict_by.is_some() || rows as u64 <= self.free_rows() {
             return Ok(());
         }
         let limit = self.limits.rows;
@@ -215,26 +242,35 @@ impl Store {
     /// Makes sure of room for one more row.
     pub(super) fn make_room(&mut self) -> Result<()> {
         self.check_room(1)?;
-        while let Some(by) = self.limits.evict_by.filter(|_| self.room() == 0) {
-            let rows = self.counts.iter().sum::<u64>();
-            let mut sample = Vec::new();
-            for table in 0..self.counts.len() {
-                let mut count = 0;
-                self.sweep(table, |id, usage| {
-                    let hash = hash((table as u32, id));
-                    sample.extend((hash >> 32).is_multiple_of(rows.div_ceil(SAMPLE)).then(|| usage.worth(by, hash)));
-                    count += 1;
-                    Some(usage)
-                })?;
-                self.counts[table] = count;
-            }
-            sample.sort_unstable();
-            let last =
-                sample.get(sample.len().saturating_sub(1) / DROPPED_SHARE as usize).copied().unwrap_or(u128::MAX);
-            for table in 0..self.counts.len() {
-                self.sweep(table, |id, usage| (usage.worth(by, hash((table as u32, id))) > last).then_some(usage))?;
+        let Some(by) = self.limits.evict_by else { return Ok(()) };
+        while self.free_rows() == 0 {
+            let threshold = self.eviction_threshold(by)?;
+            for table in 0..self.row_counts.len() {
+                self.scan(table, |id, usage| (usage.priority(by, Key::new(table, id)) > threshold).then_some(usage))?;
             }
         }
         Ok(())
+    }
+
+    /// The priority up to which a full store drops its rows, from a sample that the keys' hashes pick. It also recounts
+    /// the rows.
+    fn eviction_threshold(&mut self, by: EvictBy) -> Result<u128> {
+        let stride = self.row_counts.iter().sum::<u64>().div_ceil(SAMPLE);
+        let mut sample = Vec::new();
+        for table in 0..self.row_counts.len() {
+            let mut count = 0;
+            self.scan(table, |id, usage| {
+                let key = Key::new(table, id);
+                if (key.hash() >> 32).is_multiple_of(stride) {
+                    sample.push(usage.priority(by, key));
+                }
+                count += 1;
+                Some(usage)
+            })?;
+            self.row_counts[table] = count;
+        }
+        sample.sort_unstable();
+        let rank = sample.len().saturating_sub(1) / DROPPED_SHARE as usize;
+        Ok(sample.get(rank).copied().unwrap_or(u128::MAX))
     }
 }

@@ -1,4 +1,4 @@
-//! Records in RAM, found by table and id, and evicted by the clock algorithm.
+//! The cache of records in RAM: a hash index over paged slots, with CLOCK replacement.
 
 use fbgemm_core::internal::lists;
 use fbgemm_core::internal::random::mix;
@@ -10,25 +10,37 @@ const OVERHEAD: usize = 64;
 /// Records are allocated as they are needed, in pages of about this size.
 const PAGE_BYTES: usize = 1 << 18;
 
-pub(super) type Key = (u32, i64);
+/// Keys sort as the disk's B-trees do.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Key {
+    pub table: u32,
+    pub id: i64,
+}
+
+impl Key {
+    pub fn new(table: usize, id: i64) -> Self {
+        Self { table: table as u32, id }
+    }
+
+    pub fn hash(self) -> u64 {
+        mix(mix(1, self.table.into()), self.id as u64)
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Slot {
     id: i64,
     table: u32,
     live: bool,
-    used: bool,
+    /// CLOCK's reference bit.
+    referenced: bool,
     pub dirty: bool,
 }
 
 impl Slot {
     pub fn key(&self) -> Key {
-        (self.table, self.id)
+        Key { table: self.table, id: self.id }
     }
-}
-
-pub(super) fn hash((table, id): Key) -> u64 {
-    mix(mix(1, table.into()), id as u64)
 }
 
 pub(super) struct Ram {
@@ -39,6 +51,7 @@ pub(super) struct Ram {
     pub slots: Vec<Slot>,
     index: HashTable<u32>,
     free: Vec<u32>,
+    /// The slot that CLOCK looked at last.
     hand: usize,
 }
 
@@ -46,7 +59,8 @@ impl Ram {
     pub fn new(bytes: usize, record_bytes: usize) -> Result<Self> {
         let capacity = (bytes / (record_bytes + OVERHEAD)).min(u32::MAX as usize);
         if capacity == 0 {
-            return Err(Error::invalid("memory", format_args!("room for a row of {record_bytes} bytes"), bytes));
+            let sentence = format_args!("`memory` leaves {bytes} bytes, too few for a row of {record_bytes} bytes");
+            return Err(Error::bad_argument("memory", sentence));
         }
         let page_rows = (PAGE_BYTES / record_bytes).clamp(1, capacity);
         let index = HashTable::new();
@@ -58,12 +72,12 @@ impl Ram {
     }
 
     pub fn find(&self, key: Key) -> Option<usize> {
-        self.index.find(hash(key), |&slot| self.slots[slot as usize].key() == key).map(|&slot| slot as usize)
+        self.index.find(key.hash(), |&slot| self.slots[slot as usize].key() == key).map(|&slot| slot as usize)
     }
 
-    /// As `find`, and gives the row another turn of the clock.
+    /// As `find`, and sets the row's reference bit.
     pub fn touch(&mut self, key: Key) -> Option<usize> {
-        self.find(key).inspect(|&slot| self.slots[slot].used = true)
+        self.find(key).inspect(|&slot| self.slots[slot].referenced = true)
     }
 
     pub fn record(&self, slot: usize, bytes: usize) -> &[u8] {
@@ -83,34 +97,35 @@ impl Ram {
             self.pages.push(lists::filled(0, self.page_rows * self.record_bytes).map_err(|_| no_room())?);
         }
         self.slots.try_reserve(new_slots).map_err(|_| no_room())?;
-        self.index.try_reserve(rows, |&slot| hash(self.slots[slot as usize].key())).map_err(|_| no_room())
+        self.index.try_reserve(rows, |&slot| self.slots[slot as usize].key().hash()).map_err(|_| no_room())
     }
 
     /// Adds a row that is not here. There must be fewer than `capacity`.
     pub fn insert(&mut self, key: Key, record: &[u8]) -> Result<usize> {
         self.reserve(1)?;
-        let fresh = Slot { table: key.0, id: key.1, live: true, used: false, dirty: false };
-        if self.free.is_empty() {
-            self.free.push(self.slots.len() as u32);
-            self.slots.push(Slot { live: false, ..fresh });
-        }
-        let slot = self.free.pop().expect("a slot was freed above");
-        self.slots[slot as usize] = fresh;
-        self.index.insert_unique(hash(key), slot, |&slot| hash(self.slots[slot as usize].key()));
+        let occupied = Slot { table: key.table, id: key.id, live: true, referenced: false, dirty: false };
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(occupied);
+            self.slots.len() as u32 - 1
+        });
+        self.slots[slot as usize] = occupied;
+        self.index.insert_unique(key.hash(), slot, |&slot| self.slots[slot as usize].key().hash());
         self.record_mut(slot as usize, record.len()).copy_from_slice(record);
         Ok(slot as usize)
     }
 
     pub fn remove(&mut self, slot: usize) {
-        if let Ok(entry) = self.index.find_entry(hash(self.slots[slot].key()), |&found| found as usize == slot) {
-            self.free.push(entry.remove().0);
-            (self.slots[slot].live, self.slots[slot].dirty) = (false, false);
+        if let Ok(entry) = self.index.find_entry(self.slots[slot].key().hash(), |&found| found as usize == slot) {
+            entry.remove();
+            self.free.push(slot as u32);
+            self.slots[slot].live = false;
+            self.slots[slot].dirty = false;
         }
     }
 
     /// The slots that hold a row for which `wanted` is true.
     pub fn list(&self, wanted: impl Fn(&Slot) -> bool) -> Vec<u32> {
-        (0..).zip(&self.slots).filter(|(_, slot)| slot.live && wanted(slot)).map(|(at, _)| at).collect()
+        (0..).zip(&self.slots).filter(|(_, slot)| slot.live && wanted(slot)).map(|(index, _)| index).collect()
     }
 
     /// Up to `count` rows that have not been used since the hand last passed them. There is one if there is any row.
@@ -124,7 +139,7 @@ impl Ram {
             }
             self.hand = (self.hand + 1) % len;
             let slot = &mut self.slots[self.hand];
-            if slot.live && !std::mem::take(&mut slot.used) {
+            if slot.live && !std::mem::take(&mut slot.referenced) {
                 victims.push(self.hand as u32);
             }
         }

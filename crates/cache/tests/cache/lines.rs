@@ -1,7 +1,7 @@
 //! The row cache. Whatever it holds, training through it gives the bits that training on the device does.
 
 use fastrand::Rng;
-use fbgemm_cache::internal::lines::{COUNTERS, Cached, Description, Home, Location, Policy, RowCache, Storage};
+use fbgemm_cache::internal::lines::{COUNTERS, Cached, Description, Location, Placement, Policy, RowCache, Storage};
 use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_gpu::Stream;
 use fbgemm_gpu::driver::HostKind;
@@ -16,43 +16,62 @@ use std::collections::VecDeque;
 /// Tables behind a cache. Both buffers have room for all tables, so each starts where the plan has it.
 struct Tiered {
     cache: RowCache,
-    tensors: [Tensor; 7],
+    tensors: Tensors,
     locations: Vec<Location>,
 }
 
-fn storage(tensors: &mut [Tensor; 7]) -> Storage<'_> {
-    let [device, host, lines, tags, scores, dirty, counters] = tensors.each_mut().map(Tensor::view_mut);
-    Storage { device, host, lines, tags, scores, dirty, counters }
+/// As in [`Storage`].
+struct Tensors {
+    device: Tensor,
+    host: Tensor,
+    lines: Tensor,
+    tags: Tensor,
+    scores: Tensor,
+    dirty: Tensor,
+    counters: Tensor,
+}
+
+fn storage(tensors: &mut Tensors) -> Storage<'_> {
+    Storage {
+        device: tensors.device.view_mut(),
+        host: tensors.host.view_mut(),
+        lines: tensors.lines.view_mut(),
+        tags: tensors.tags.view_mut(),
+        scores: tensors.scores.view_mut(),
+        dirty: tensors.dirty.view_mut(),
+        counters: tensors.counters.view_mut(),
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Shape {
+    sets: usize,
+    ways: usize,
+    policy: Policy,
 }
 
 impl Tiered {
-    fn new(
-        context: &Context,
-        plan: &Plan,
-        values: &Tensor,
-        locations: &[Location],
-        shape: (usize, usize, Policy),
-    ) -> Self {
-        let (sets, ways, policy) = shape;
+    fn new(context: &Context, plan: &Plan, values: &Tensor, locations: &[Location], shape: Shape) -> Self {
+        let Shape { sets, ways, policy } = shape;
         let size = plan.table_dtype().size();
-        let home = |(table, &location): (&fbgemm_tbe_common::internal::TableLayout, _)| Home {
+        let placement = |(table, &location): (&fbgemm_tbe_common::internal::TableLayout, _)| Placement {
             location,
             start: table.start * size,
             rows: table.rows,
             row_bytes: table.dim * size,
         };
-        let tables = plan.table_layouts().iter().zip(locations).map(home).collect();
+        let tables = plan.table_layouts().iter().zip(locations).map(placement).collect();
         let line_bytes = plan.max_dim() * size;
         let zeros = |dtype, len| context.zeros(dtype, &[len]).unwrap();
-        let tensors = [
-            context.copy(values).unwrap(),
-            Stream::open(context).unwrap().in_host_memory(HostKind::Mapped).copy(values).unwrap(),
-            zeros(DType::U8, sets * ways * line_bytes),
-            context.copy(&vec![-1i64; sets * ways]).unwrap(),
-            zeros(DType::I64, if policy == Policy::Lfu { plan.rows() } else { sets * ways }),
-            zeros(DType::U8, sets * ways),
-            zeros(DType::I64, 1 + COUNTERS + locations.len()),
-        ];
+        let tensors = Tensors {
+            device: context.copy(values).unwrap(),
+            host: Stream::open(context).unwrap().in_host_memory(HostKind::Mapped).copy(values).unwrap(),
+            lines: zeros(DType::U8, sets * ways * line_bytes),
+            tags: context.copy(&vec![-1i64; sets * ways]).unwrap(),
+            scores: zeros(DType::I64, if policy == Policy::Lfu { plan.rows() } else { sets * ways }),
+            dirty: zeros(DType::U8, sets * ways),
+            counters: zeros(DType::I64, 1 + COUNTERS + locations.len()),
+        };
         let cache =
             RowCache::new(context, Description { tables, sets, ways, line_bytes, policy, by_table: true }).unwrap();
         Self { cache, tensors, locations: locations.to_vec() }
@@ -69,17 +88,18 @@ impl Tiered {
 
     fn values(&mut self, context: &Context, plan: &Plan) -> Vec<f64> {
         self.cache.flush(context, storage(&mut self.tensors)).unwrap();
-        let sides = [0, 1].map(|side| to_f64(context, &self.tensors[side]));
-        let side = |t: usize| &sides[usize::from(self.locations[t] != Location::Device)];
+        let device = to_f64(context, &self.tensors.device);
+        let host = to_f64(context, &self.tensors.host);
+        let side = |t: usize| if self.locations[t] == Location::Device { &device } else { &host };
         (0..self.locations.len()).flat_map(|t| side(t)[plan.element_range(t).unwrap()].to_vec()).collect()
     }
 
     fn counters(&self, context: &Context) -> Vec<i64> {
-        context.to_vec(&self.tensors[6]).unwrap()[1..].to_vec()
+        context.to_vec(&self.tensors.counters).unwrap()[1..].to_vec()
     }
 
     fn held(&self, context: &Context) -> Vec<i64> {
-        let mut keys: Vec<i64> = context.to_vec(&self.tensors[3]).unwrap();
+        let mut keys: Vec<i64> = context.to_vec(&self.tensors.tags).unwrap();
         keys.retain(|&key| key >= 0);
         keys.sort();
         keys
@@ -128,7 +148,11 @@ fn equals_uncached(context: &Context, spec: Spec, moves: usize) {
     let choices = [Location::Cached, Location::Cached, Location::Mapped, Location::Device];
     let locations: Vec<_> =
         (0..plan.tables().len()).map(|t| choices[rng.usize(..if t == 0 { 1 } else { 4 })]).collect();
-    let shape = (rng.usize(1..4), [1, 4, 32][rng.usize(..3)], [Policy::Lru, Policy::Lfu][rng.usize(..2)]);
+    let shape = Shape {
+        sets: rng.usize(1..4),
+        ways: [1, 4, 32][rng.usize(..3)],
+        policy: [Policy::Lru, Policy::Lfu][rng.usize(..2)],
+    };
     let mut tiered = Tiered::new(context, plan, &plain, &locations, shape);
     if let Some(rows) = [None, Some(0), Some(9)][rng.usize(..3)] {
         tiered.cache.fix_spill(rows);
@@ -190,28 +214,33 @@ fn reversed(context: &Context, mut inputs: Inputs) -> Inputs {
     inputs
 }
 
+struct Module {
+    plan: Plan,
+    tiered: Tiered,
+}
+
 /// One table of 100 rows behind one set of four lines.
-fn tiny(context: &Context, policy: Policy) -> (Plan, Tiered) {
+fn tiny(context: &Context, policy: Policy) -> Module {
     let plan = Plan::builder().table(100, 8).bounds_check(BoundsCheck::Ignore).build().unwrap();
     let values = floats(context, DType::F32, &(0..800).map(|at| f64::from(at / 8)).collect::<Vec<_>>());
-    let tiered = Tiered::new(context, &plan, &values, &[Location::Cached], (1, 4, policy));
-    (plan, tiered)
+    let tiered = Tiered::new(context, &plan, &values, &[Location::Cached], Shape { sets: 1, ways: 4, policy });
+    Module { plan, tiered }
 }
 
 fn bag(context: &Context, rows: &[i64]) -> [Tensor; 2] {
     [context.copy(rows).unwrap(), context.copy(&[0, rows.len() as i64]).unwrap()]
 }
 
-fn look_up_bag(context: &Context, (plan, tiered): &mut (Plan, Tiered), [indices, offsets]: &[Tensor; 2]) {
+fn look_up_bag(context: &Context, Module { plan, tiered }: &mut Module, [indices, offsets]: &[Tensor; 2]) {
     let (output, _) = tiered.forward(context, plan, &Batch::new(indices, offsets)).unwrap();
     assert_eq!(to_f64(context, &output), [context.to_vec::<i64>(indices).unwrap().iter().sum::<i64>() as f64; 8]);
 }
 
-fn look_up(context: &Context, module: &mut (Plan, Tiered), rows: &[i64]) {
+fn look_up(context: &Context, module: &mut Module, rows: &[i64]) {
     look_up_bag(context, module, &bag(context, rows));
 }
 
-fn prefetch(context: &Context, (plan, tiered): &mut (Plan, Tiered), rows: &[i64]) -> [Tensor; 2] {
+fn prefetch(context: &Context, Module { plan, tiered }: &mut Module, rows: &[i64]) -> [Tensor; 2] {
     let bag = bag(context, rows);
     tiered.prefetch(context, plan, &Batch::new(&bag[0], &bag[1]));
     bag
@@ -247,27 +276,27 @@ pub fn add(suite: &mut Suite) {
         for rows in [&[1, 2][..], &[3, 4], &[1], &[5, 6, 6, 3]] {
             look_up(context, &mut module, rows);
         }
-        assert_eq!(module.1.held(context), [1, 3, 5, 6]);
+        assert_eq!(module.tiered.held(context), [1, 3, 5, 6]);
         // Of more rows than fit, those that the batch uses most get the lines.
         look_up(context, &mut module, &[9, 10, 10, 11, 11, 12, 12, 13, 1]);
-        assert_eq!(module.1.held(context), [1, 10, 11, 12]);
-        assert_eq!(module.1.counters(context), [5, 18, 14, 11, 2, 2, 4, 11]);
+        assert_eq!(module.tiered.held(context), [1, 10, 11, 12]);
+        assert_eq!(module.tiered.counters(context), [5, 18, 14, 11, 2, 2, 4, 11]);
     });
     suite.on_gpus("lfu_keeps_the_most_used", |context| {
         let mut module = tiny(context, Policy::Lfu);
         for rows in [&[1, 1, 1, 2, 2, 2, 3, 3, 3, 4][..], &[5], &[6, 6], &[7]] {
             look_up(context, &mut module, rows);
         }
-        assert_eq!(module.1.held(context), [1, 2, 3, 6]);
+        assert_eq!(module.tiered.held(context), [1, 2, 3, 6]);
     });
     suite.on_gpus("a_prefetch_evicts_no_row_in_flight", |context| {
         let mut module = tiny(context, Policy::Lru);
         let first = prefetch(context, &mut module, &[1, 2, 3]);
         let second = prefetch(context, &mut module, &[4, 4, 5, 6]);
-        assert_eq!(module.1.held(context), [1, 2, 3, 4]);
+        assert_eq!(module.tiered.held(context), [1, 2, 3, 4]);
         look_up_bag(context, &mut module, &first);
         prefetch(context, &mut module, &[7, 8, 9, 9]);
-        assert_eq!(module.1.held(context), [4, 7, 8, 9]);
+        assert_eq!(module.tiered.held(context), [4, 7, 8, 9]);
         look_up_bag(context, &mut module, &second);
         look_up(context, &mut module, &[7, 8, 9, 10]);
     });
@@ -278,13 +307,13 @@ pub fn add(suite: &mut Suite) {
             let bag = prefetch(context, &mut module, &[5, 6, 7]);
             look_up_bag(context, &mut module, &bag);
         }
-        assert_eq!(module.1.held(context)[1..], [5, 6, 7]);
+        assert_eq!(module.tiered.held(context)[1..], [5, 6, 7]);
     });
     suite.on_gpus("rows_beside_the_cache_have_a_cap", |context| {
         let mut module = tiny(context, Policy::Lru);
-        module.1.cache.fix_spill(usize::MAX);
+        module.tiered.cache.fix_spill(usize::MAX);
         let bag = prefetch(context, &mut module, &(0..100).collect::<Vec<_>>());
-        assert!((96 * 32..=64 << 20).contains(&module.1.cache.spilled_bytes()));
+        assert!((96 * 32..=64 << 20).contains(&module.tiered.cache.spilled_bytes()));
         look_up_bag(context, &mut module, &bag);
     });
 }

@@ -16,7 +16,9 @@ fn shaped(context: &Context, tensor: Tensor, shape: &[usize]) -> Tensor {
 /// Tables of 5 rows of 2 and 4 rows of 3, behind two sets of two lines.
 struct Fixture {
     lists: [Tensor; 4],
-    state: [Tensor; 3],
+    weights: Tensor,
+    tags: Tensor,
+    lines: Tensor,
 }
 
 impl Fixture {
@@ -29,12 +31,12 @@ impl Fixture {
         ];
         let weights = floats(context, DType::F32, &(0..22).map(f64::from).collect::<Vec<_>>());
         let tags = shaped(context, integers(context, DType::I64, &[-1; 4]), &[2, 2]);
-        Self { lists, state: [weights, tags, context.zeros(DType::F32, &[4, 3]).unwrap()] }
+        Self { lists, weights, tags, lines: context.zeros(DType::F32, &[4, 3]).unwrap() }
     }
 
     fn tables(&mut self) -> Tables<'_> {
         let [first_keys, feature_of_key, starts, columns] = self.lists.each_ref().map(Tensor::view);
-        let [weights, tags, lines] = self.state.each_mut().map(Tensor::view_mut);
+        let [weights, tags, lines] = [&mut self.weights, &mut self.tags, &mut self.lines].map(Tensor::view_mut);
         Tables { weights, first_keys, feature_of_key, starts, columns, quantized: None, tags, lines }
     }
 }
@@ -65,19 +67,19 @@ pub fn add(suite: &mut Suite) {
         let op = operator(context);
         let mut fixture = Fixture::new(context);
         let [indices, offsets] = [&[3, -1, 3, 2][..], &[0, 3, 4]].map(|list| integers(context, DType::I32, list));
-        let features = Features::Bags(offsets.view(), None, 0);
+        let features = Features::Bags { offsets: offsets.view(), first_bags: None, base: 0 };
         let keys = lxu::linearize(&op, fixture.lists[0].view(), indices.view(), features).unwrap();
         assert_eq!(to_f64(context, &keys), [3.0, 9.0, 3.0, 7.0]);
 
         let [mut times, mut pins, mut stats] = [(DType::I64, 4), (DType::I32, 4), (DType::I32, 6)]
             .map(|(dtype, len)| context.zeros(dtype, &[len]).unwrap());
-        let lru = Replacement::Lru(times.view_mut(), 1, Some(pins.view_mut()));
+        let lru = Replacement::Lru { times: times.view_mut(), now: 1, pins: Some(pins.view_mut()) };
         lxu::populate(&op, fixture.tables(), 9, keys.view(), lru, Some(stats.view_mut())).unwrap();
         assert_eq!(to_f64(context, &stats), [1.0, 4.0, 2.0, 2.0, 0.0, 0.0]);
         let mut found = context.zeros(DType::I32, &[4]).unwrap();
-        lxu::lookup(&op, (keys.view(), None), fixture.state[1].view(), 9, None, found.view_mut()).unwrap();
+        lxu::lookup(&op, keys.view(), None, fixture.tags.view(), 9, None, found.view_mut()).unwrap();
         let lines = context.to_vec::<i32>(&found).unwrap();
-        let rows = to_f64(context, &fixture.state[2]);
+        let rows = to_f64(context, &fixture.lines);
         assert_eq!((lines[1], lines[2]), (-1, lines[0]));
         assert_eq!(lines[3] as u64 / 2, lxu::set_of(7, 2.try_into().unwrap()));
         assert_eq!(rows[lines[0] as usize * 3..][..2], [6.0, 7.0]);
@@ -91,10 +93,10 @@ pub fn add(suite: &mut Suite) {
         lxu::merge_locations(&op, older.view_mut(), found.view(), Some(used.view())).unwrap();
         assert_eq!(context.to_vec::<i32>(&older).unwrap(), [lines[0], -1, 9, -1]);
 
-        context.copy_into(&[-1.0f32; 12], &mut fixture.state[2]).unwrap();
+        context.copy_into(&[-1.0f32; 12], &mut fixture.lines).unwrap();
         lxu::flush(&op, fixture.tables()).unwrap();
         let expected = (0..22).map(|at| if matches!(at, 6 | 7 | 16..19) { -1.0 } else { f64::from(at) });
-        assert_eq!(to_f64(context, &fixture.state[0]), expected.collect::<Vec<_>>());
+        assert_eq!(to_f64(context, &fixture.weights), expected.collect::<Vec<_>>());
     });
 
     suite.on_gpus("a_description_that_lies_touches_nothing_else", |context| {
@@ -106,7 +108,7 @@ pub fn add(suite: &mut Suite) {
             fixture.lists[list] = integers(context, fixture.lists[list].dtype(), values);
             lxu::populate(&op, fixture.tables(), 9, keys.view(), Replacement::Lfu(uses.view_mut()), None).unwrap();
             lxu::flush(&op, fixture.tables()).unwrap();
-            assert_eq!(to_f64(context, &fixture.state[0]), (0..22).map(f64::from).collect::<Vec<_>>());
+            assert_eq!(to_f64(context, &fixture.weights), (0..22).map(f64::from).collect::<Vec<_>>());
         }
     });
 
@@ -119,8 +121,8 @@ pub fn add(suite: &mut Suite) {
             let [mixed, zeros, starts, columns, rows, row_offsets, backwards]: [View<'_>; 7] =
                 lists.each_ref().map(Tensor::view);
             let [device, host, momentum, none] = buffers.each_mut().map(Tensor::view_mut);
-            let weights = Split { buffers: [device, host], placements: mixed, starts: zeros };
-            let momentum = Split { buffers: [momentum, none], placements: zeros, starts };
+            let weights = Split { device, host, placements: mixed, starts: zeros };
+            let momentum = Split { device: momentum, host: none, placements: zeros, starts };
             let reset = Reset {
                 weights,
                 momentum,

@@ -10,7 +10,7 @@ use fbgemm_testkit::Suite;
 fn main() {
     crashes::run_if_child();
     let mut suite = Suite::from_arguments();
-    suite.compiles(&fbgemm_cache::internal::CATALOG);
+    suite.compiles("cache");
     lines::add(&mut suite);
     lxu::add(&mut suite);
     stored::add(&mut suite);

@@ -269,6 +269,6 @@ pub fn add(suite: &mut Suite) {
         assert_error(bags.checkpoint(&[]), invalid, &["only in memory"]);
         let (output, pending) = other.forward(&Batch::new(&[1i64], &[0i64, 1])).unwrap();
         assert_error(bags.backward(pending, &output), invalid, &["`pending`"]);
-        assert_error(StoredBags::builder(plan()).memory(9).in_memory(&context), invalid, &["`memory`", "is 9"]);
+        assert_error(StoredBags::builder(plan()).memory(9).in_memory(&context), invalid, &["`memory`", "9 bytes"]);
     });
 }

@@ -9,13 +9,14 @@ pub(crate) use write::Writer;
 use fbgemm_core::{DType, Error, ErrorKind};
 use safetensors::Dtype;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 
 /// The key of the file's metadata that holds its description.
 const KEY: &str = "fbgemm-rs";
 const ATTACHMENT_PREFIX: &str = "attachments.";
 /// The elements that pass through the host at a time.
-pub(crate) const STAGE: usize = 1 << 22;
+pub(crate) const STAGING_ELEMENTS: usize = 1 << 22;
 
 /// Named bytes of your own, such as a vocabulary, that are saved in the same file as a module.
 pub type Attachments = BTreeMap<String, Vec<u8>>;
@@ -53,9 +54,9 @@ impl Entry {
     }
 }
 
-/// The start and the length of each piece of `len` elements that is staged on the host.
-pub(crate) fn pieces(len: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..len).step_by(STAGE).map(move |done| (done, STAGE.min(len - done)))
+/// Cuts `len` elements into the chunks that are staged on the host.
+pub(crate) fn chunks(len: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(STAGING_ELEMENTS).map(move |start| start..len.min(start + STAGING_ELEMENTS))
 }
 
 pub(crate) fn io_error(action: &str, path: &Path, error: impl std::fmt::Display) -> Error {

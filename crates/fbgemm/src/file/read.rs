@@ -1,6 +1,6 @@
 //! Reading a checkpoint. Nothing is allocated for a tensor before the file has been found to hold it.
 
-use super::{ATTACHMENT_PREFIX, Attachments, Entry, KEY, Kind, io_error, pieces};
+use super::{ATTACHMENT_PREFIX, Attachments, Entry, KEY, Kind, chunks, io_error};
 use fbgemm_core::{Context, Error, ErrorKind, Result, ViewMut};
 use safetensors::tensor::Metadata;
 use serde::de::DeserializeOwned;
@@ -20,7 +20,7 @@ pub(crate) struct Reader<'a> {
     pub(crate) file: File,
     header: Metadata,
     /// Where the tensors start.
-    data: usize,
+    data_start: usize,
     description: Value,
 }
 
@@ -28,8 +28,12 @@ fn bad(path: &Path, why: impl Display) -> Error {
     Error::new(ErrorKind::Format, format_args!("{} {why}", path.display()))
 }
 
-fn fill(path: &Path, mut file: &File, at: usize, bytes: &mut [u8]) -> Result<()> {
-    file.seek(SeekFrom::Start(at as u64))
+fn damaged_description(path: &Path, error: impl Display) -> Error {
+    bad(path, format_args!("has a damaged description: {error}"))
+}
+
+fn read_at(path: &Path, mut file: &File, offset: usize, bytes: &mut [u8]) -> Result<()> {
+    file.seek(SeekFrom::Start(offset as u64))
         .and_then(|_| file.read_exact(bytes))
         .map_err(|error| io_error("read", path, error))
 }
@@ -42,7 +46,7 @@ fn header(path: &Path, file: &File) -> Result<(Metadata, usize)> {
     if size < start.len() {
         return Err(bad(path, format_args!("is not a checkpoint, or is cut short: it has only {size} bytes")));
     }
-    fill(path, file, 0, &mut start)?;
+    read_at(path, file, 0, &mut start)?;
     let [length @ .., brace] = start;
     let length = u64::from_le_bytes(length) as usize;
     if length > MAX_HEADER || brace != b'{' {
@@ -52,7 +56,7 @@ fn header(path: &Path, file: &File) -> Result<(Metadata, usize)> {
         return Err(cut_short(8 + length));
     }
     let mut header = vec![0; length];
-    fill(path, file, 8, &mut header)?;
+    read_at(path, file, 8, &mut header)?;
     let header: Metadata =
         serde_json::from_slice(&header).map_err(|error| bad(path, format_args!("has a damaged header: {error}")))?;
     match (8 + length).saturating_add(header.data_len()) {
@@ -65,17 +69,16 @@ fn header(path: &Path, file: &File) -> Result<(Metadata, usize)> {
 impl<'a> Reader<'a> {
     pub(crate) fn open(path: &'a Path) -> Result<Self> {
         let file = File::open(path).map_err(|error| io_error("read", path, error))?;
-        let (header, data) = header(path, &file)?;
+        let (header, data_start) = header(path, &file)?;
         let text = header.metadata().as_ref().and_then(|metadata| metadata.get(KEY));
         let text = text.ok_or_else(|| bad(path, "is a safetensors file, but not a checkpoint of fbgemm-rs"))?;
-        let description = serde_json::from_str(text);
-        let reader = Self { path, file, header, data, description: Value::Null };
-        Ok(Self { description: description.map_err(|error| reader.damaged(error))?, ..reader })
+        let description = serde_json::from_str(text).map_err(|error| damaged_description(path, error))?;
+        Ok(Self { path, file, header, data_start, description })
     }
 
     /// The error for a description that makes no sense.
     pub(crate) fn damaged(&self, error: impl Display) -> Error {
-        bad(self.path, format_args!("has a damaged description: {error}"))
+        damaged_description(self.path, error)
     }
 
     pub(crate) fn holds(&self, kind: &Kind) -> bool {
@@ -84,7 +87,8 @@ impl<'a> Reader<'a> {
 
     /// The description, which must be of this kind.
     pub(crate) fn description<T: DeserializeOwned>(&self, kind: &Kind) -> Result<T> {
-        let (Kind { name, version }, found) = (kind, &self.description["version"]);
+        let Kind { name, version } = kind;
+        let found = &self.description["version"];
         if !self.holds(kind) {
             return Err(bad(self.path, format_args!("holds {}, not \"{name}\"", self.description["kind"])));
         }
@@ -101,16 +105,17 @@ impl<'a> Reader<'a> {
         let Entry { name, dtype, shape } = entry;
         let info = self.header.info(name).filter(|info| info.dtype == entry.stored_dtype() && info.shape == *shape);
         let missing = || bad(self.path, format_args!("is damaged: it has no tensor `{name}` of {dtype}{shape:?}"));
-        Ok(self.data + info.ok_or_else(missing)?.data_offsets.0)
+        let (start, _) = info.ok_or_else(missing)?.data_offsets;
+        Ok(self.data_start + start)
     }
 
-    /// Fills a flat tensor on the context's device from the bytes at `at`.
-    pub(crate) fn load(&self, at: usize, context: &Context, mut to: ViewMut<'_>) -> Result<()> {
+    /// Fills a flat tensor on the context's device from the bytes at `offset`.
+    pub(crate) fn load(&self, offset: usize, context: &Context, mut to: ViewMut<'_>) -> Result<()> {
         let dtype = to.view().dtype();
-        for (start, len) in pieces(to.view().len()) {
-            let mut stage = Context::cpu().zeros(dtype, &[len])?;
-            fill(self.path, &self.file, at + start * dtype.size(), stage.view_mut().into_bytes()?)?;
-            context.copy_into(&stage, to.reborrow().slice(start, len)?)?;
+        for chunk in chunks(to.view().len()) {
+            let mut staging = Context::cpu().zeros(dtype, &[chunk.len()])?;
+            read_at(self.path, &self.file, offset + chunk.start * dtype.size(), staging.view_mut().into_bytes()?)?;
+            context.copy_into(&staging, to.reborrow().slice(chunk.start, chunk.len())?)?;
         }
         Ok(())
     }
@@ -120,20 +125,21 @@ impl<'a> Reader<'a> {
         let mut found = Vec::new();
         for (name, info) in self.header.tensors() {
             let (start, end) = info.data_offsets;
-            found.extend(
-                name.strip_prefix(ATTACHMENT_PREFIX).map(|name| (name.to_owned(), self.data + start..self.data + end)),
-            );
+            if let Some(name) = name.strip_prefix(ATTACHMENT_PREFIX) {
+                found.push((name.to_owned(), self.data_start + start..self.data_start + end));
+            }
         }
-        found.sort_by(|a, b| a.0.cmp(&b.0));
+        found.sort_by(|(a, _), (b, _)| a.cmp(b));
         found
     }
 
     pub(crate) fn attachments(&self) -> Result<Attachments> {
-        let read = |(name, place): (String, Range<usize>)| {
+        let read = |(name, range): (String, Range<usize>)| {
             let mut bytes = Vec::new();
-            bytes.try_reserve_exact(place.len()).map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
-            bytes.resize(place.len(), 0);
-            fill(self.path, &self.file, place.start, &mut bytes).map(|()| (name, bytes))
+            bytes.try_reserve_exact(range.len()).map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
+            bytes.resize(range.len(), 0);
+            read_at(self.path, &self.file, range.start, &mut bytes)?;
+            Ok((name, bytes))
         };
         self.attached().into_iter().map(read).collect()
     }

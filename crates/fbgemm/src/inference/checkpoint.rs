@@ -55,11 +55,11 @@ impl EmbeddingBags {
     pub fn save_with(&self, path: impl AsRef<Path>, attachments: &Attachments) -> Result<()> {
         validate::named("save", || {
             let storage = self.storage();
-            let own = |(entry, bytes): (Entry, Range<usize>)| {
+            let with_view = |(entry, bytes): (Entry, Range<usize>)| {
                 Ok((entry, storage.view().narrow(0, bytes.start, bytes.len())?))
             };
-            let tensors = entries(self.plan()).map(own).collect::<Result<_>>()?;
-            Writer::save(path.as_ref(), (&KIND, Description::of(self.plan())), self.context(), tensors, attachments)
+            let tensors = entries(self.plan()).map(with_view).collect::<Result<_>>()?;
+            Writer::save(path.as_ref(), &KIND, Description::of(self.plan()), self.context(), tensors, attachments)
         })
     }
 
@@ -112,9 +112,13 @@ impl EmbeddingBags {
         Ok(Self::new(context, plan, Storage::Owned(tensor)))
     }
 
+    /// # Safety
+    /// As for [`EmbeddingBags::map`].
     unsafe fn mapped(context: &Context, path: &Path, reader: &Reader<'_>) -> Result<Self> {
         if context.device() != Device::Cpu {
-            return Err(Error::invalid("context", "on the cpu to map a file", context.device()));
+            let device = context.device();
+            let sentence = format_args!("`context` is on {device}, but only the cpu can map a file");
+            return Err(Error::bad_argument("context", sentence));
         }
         let (plan, starts) = tables(reader)?;
         // SAFETY: callers promise that the file stays as it is.
@@ -123,6 +127,7 @@ impl EmbeddingBags {
         // Reading ahead of a scattered row would only push other rows out. This is a hint, so failing is harmless.
         #[cfg(unix)]
         let _ = file.advise(memmap2::Advice::Random);
-        Ok(Self::new(context, plan.to_builder().placed(Some((starts, file.len()))).build()?, Storage::Mapped(file)))
+        let plan = plan.to_builder().placed(Some((starts, file.len()))).build()?;
+        Ok(Self::new(context, plan, Storage::Mapped(file)))
     }
 }

@@ -3,7 +3,7 @@
 use super::checkpoint::{self, Description, KIND, entries};
 use super::module::Storage;
 use super::{EmbeddingBags, Plan, PlanBuilder, RowType, ops};
-use crate::file::{Entry, Reader, STAGE, Writer, pieces};
+use crate::file::{Entry, Reader, STAGING_ELEMENTS, Writer, chunks};
 use crate::tbe;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View, bf16, f16};
@@ -34,7 +34,7 @@ pub struct Conversion {
 pub struct TableReport {
     /// The number of rows.
     pub rows: usize,
-    /// The values in a row.
+    /// The embedding dim.
     pub dim: usize,
     /// The table's size as it was, without any optimizer's state.
     pub bytes_before: usize,
@@ -50,10 +50,10 @@ pub struct TableReport {
     pub non_finite_rows: usize,
 }
 
-/// The rows of a table that are converted at a time.
-fn runs(plan: &Plan, table: usize) -> impl Iterator<Item = Range<usize>> {
+/// The rows of a table that are converted offset a time.
+fn row_chunks(plan: &Plan, table: usize) -> impl Iterator<Item = Range<usize>> {
     let rows = plan.tables()[table].rows;
-    let step = (STAGE / 4).div_ceil(plan.tables()[table].dim.max(plan.row_bytes(table).unwrap_or(0)));
+    let step = (STAGING_ELEMENTS / 4).div_ceil(plan.tables()[table].dim.max(plan.row_bytes(table).unwrap_or(0)));
     (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
 }
 
@@ -66,7 +66,7 @@ fn quantized(context: &Context, plan: &Plan, table: usize, rows: &Range<usize>, 
     })
 }
 
-fn widened(values: &Tensor) -> Result<Vec<f32>> {
+fn to_f32(values: &Tensor) -> Result<Vec<f32>> {
     let values = values.view();
     Ok(match values.dtype() {
         DType::F16 => values.as_slice::<f16>()?.iter().map(|value| value.to_f32()).collect(),
@@ -96,18 +96,13 @@ impl Conversion {
             let context = trained.context();
             let plan = self.plan(trained.plan().into())?;
             let mut tables = context.zeros(DType::U8, &[plan.bytes()])?;
-            let mut at = 0;
+            let mut offset = 0;
             for table in 0..plan.tables().len() {
-                for rows in runs(&plan, table) {
-                    let encoded = quantized(
-                        context,
-                        &plan,
-                        table,
-                        &rows,
-                        trained.table(table)?.narrow(0, rows.start, rows.len())?,
-                    )?;
-                    context.copy_into(&encoded, tables.view_mut().slice(at, encoded.view().len())?)?;
-                    at += encoded.view().len();
+                for rows in row_chunks(&plan, table) {
+                    let values = trained.table(table)?.narrow(0, rows.start, rows.len())?;
+                    let encoded = quantized(context, &plan, table, &rows, values)?;
+                    context.copy_into(&encoded, tables.view_mut().slice(offset, encoded.view().len())?)?;
+                    offset += encoded.view().len();
                 }
             }
             Ok(EmbeddingBags::new(context, plan, Storage::Owned(tables)))
@@ -125,11 +120,8 @@ impl Conversion {
     fn convert_file(&self, input: &Path, output: &Path) -> Result<Vec<TableReport>> {
         let reader = Reader::open(input)?;
         if output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output)) {
-            return Err(Error::invalid(
-                "output",
-                "another file than the input, which it would replace",
-                output.display(),
-            ));
+            let sentence = format_args!("`output` is the input, {}: name another file", output.display());
+            return Err(Error::bad_argument("output", sentence));
         }
         let (before, starts) = checkpoint::tables(&reader)?;
         let attached = reader.attached();
@@ -138,32 +130,37 @@ impl Conversion {
         let attachments = attached.iter().map(|(name, bytes)| Entry::attachment(name, bytes.len()));
         let entries = entries(&plan).map(|(entry, _)| entry).chain(attachments).collect();
         let mut writer = Writer::create(output, &KIND, Description::of(&plan), entries)?;
-        let read = |at: usize, len: usize| {
+        let read = |offset: usize, len: usize| {
             let mut bytes = context.zeros(DType::U8, &[len])?;
-            reader.load(at, &context, bytes.view_mut()).map(|()| bytes)
+            reader.load(offset, &context, bytes.view_mut())?;
+            Ok::<_, Error>(bytes)
         };
 
         let mut reports = Vec::new();
         for (t, (table, start)) in plan.tables().iter().zip(starts).enumerate() {
-            let [row_bytes, new_bytes] = [&before, &plan].map(|plan| plan.row_bytes(t).unwrap_or(0));
-            let [bytes_before, bytes_after] = [row_bytes, new_bytes].map(|bytes| bytes * table.rows);
+            let row_bytes = before.row_bytes(t).unwrap_or(0);
+            let bytes_before = table.rows * row_bytes;
+            let bytes_after = table.rows * plan.row_bytes(t).unwrap_or(0);
             let mut report =
                 TableReport { rows: table.rows, dim: table.dim, bytes_before, bytes_after, ..Default::default() };
-            for rows in runs(&plan, t) {
+            for rows in row_chunks(&plan, t) {
                 let stored = read(start + rows.start * row_bytes, rows.len() * row_bytes)?;
                 let values =
                     ops::dequantize_rows(&context, &before, t, stored.view().reshape(&[rows.len(), row_bytes])?)?;
                 let encoded = quantized(&context, &plan, t, &rows, values.view())?;
                 writer.write(encoded.view().as_bytes()?)?;
-                report.add(&widened(&values)?, &widened(&ops::dequantize_rows(&context, &plan, t, &encoded)?)?);
+                let decoded = ops::dequantize_rows(&context, &plan, t, &encoded)?;
+                report.add(&to_f32(&values)?, &to_f32(&decoded)?);
             }
             reports.push(report.finish());
         }
         for (_, bytes) in attached {
-            pieces(bytes.len())
-                .try_for_each(|(start, len)| writer.write(read(bytes.start + start, len)?.view().as_bytes()?))?;
+            for chunk in chunks(bytes.len()) {
+                writer.write(read(bytes.start + chunk.start, chunk.len())?.view().as_bytes()?)?;
+            }
         }
-        writer.finish().map(|()| reports)
+        writer.finish()?;
+        Ok(reports)
     }
 }
 

@@ -7,6 +7,7 @@ use fbgemm_cache::internal::store::{Limits, Store};
 use fbgemm_core::internal::lists::filled;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
+use std::collections::BTreeMap;
 
 const NAME: &str = "GrowingBags";
 
@@ -23,11 +24,12 @@ const NAME: &str = "GrowingBags";
 /// assert_eq!(context.to_vec::<f32>(&output)?, [4.0]);
 /// # Ok::<(), fbgemm::Error>(())
 /// ```
+#[doc(alias("KVEmbeddingInference", "key-value"))]
 pub struct GrowingBags {
     plan: Plan,
     row_bytes: Vec<usize>,
     store: Store,
-    /// For each table, the rows that stand in for those that do not exist.
+    /// For each table, the rows that ids without one of their own read.
     fallbacks: Vec<Vec<u8>>,
 }
 
@@ -46,10 +48,13 @@ impl GrowingBags {
     }
 
     /// An id without a row reads as zeros or, after this, as the one of these rows that its remainder picks.
+    #[doc(alias = "fallback")]
     pub fn set_stand_ins(&mut self, table: usize, rows: &[u8]) -> Result<()> {
         let size = self.row_bytes(table)?;
         if rows.is_empty() || !rows.len().is_multiple_of(size) {
-            return Err(Error::invalid("rows", format_args!("some rows of {size} bytes"), rows.len()).during(NAME));
+            let sentence =
+                format_args!("`rows` must hold one or more rows of {size} bytes, but has {} bytes", rows.len());
+            return Err(Error::bad_argument("rows", sentence).during(NAME));
         }
         self.fallbacks[table] = rows.to_vec();
         Ok(())
@@ -74,26 +79,30 @@ impl GrowingBags {
             validate::len("rows", &rows, ids.len().saturating_mul(size))?;
             let host = host_context(context);
             let rows = on_host(context, rows)?;
-            let last: std::collections::BTreeMap<_, _> = ids.iter().copied().zip(0..).collect();
-            let ((ids, places), bytes): ((Vec<_>, Vec<usize>), _) = (last.into_iter().unzip(), rows.view().as_bytes()?);
-            let new = self.store.read(&host, (table, &ids), &|_, _, _| {}, |_, _| {})?;
-            self.store.check_room(new)?;
+            let bytes = rows.view().as_bytes()?;
+            let last_positions: BTreeMap<i64, usize> = ids.iter().copied().zip(0..).collect();
+            let (ids, positions): (Vec<_>, Vec<_>) = last_positions.into_iter().unzip();
+            let new_rows = self.store.read(&host, table, &ids, &|_, _, _| {}, |_, _| {})?;
+            self.store.check_room(new_rows)?;
             self.store.time = time;
-            self.store.write(&host, (table, &ids), &|_, _, _| {}, |at, row| {
-                row.copy_from_slice(&bytes[places[at] * size..][..size]);
+            self.store.write(&host, table, &ids, &|_, _, _| {}, |i, row| {
+                row.copy_from_slice(&bytes[positions[i] * size..][..size]);
             })
         })
     }
 
     /// Evicts the rows of all tables whose last update had a time before this.
     pub fn evict_before(&mut self, time: u64) -> Result<()> {
-        (0..self.row_bytes.len())
-            .try_for_each(|table| self.store.sweep(table, |_, usage| (usage.time >= time).then_some(usage)))
+        for table in 0..self.row_bytes.len() {
+            self.store.scan(table, |_, usage| (usage.time >= time).then_some(usage))?;
+        }
+        Ok(())
     }
 
     /// How many rows a table has.
     pub fn row_count(&self, table: usize) -> Result<u64> {
-        self.row_bytes(table).map(|_| self.store.rows(table))
+        self.row_bytes(table)?;
+        Ok(self.store.row_count(table))
     }
 
     /// As [`ops::lookup`], except that every index is an id. It waits for a GPU.
@@ -104,15 +113,16 @@ impl GrowingBags {
             let plan = self.plan.to_builder().with_rows(distinct.ids.iter().map(|ids| ids.len().max(1))).build()?;
             let mut tables = filled(0, plan.bytes())?;
             let fallbacks = &self.fallbacks;
-            let missing = |table: usize, id: i64, row: &mut [u8]| {
+            let fallback = |table: usize, id: i64, row: &mut [u8]| {
                 let rows = &fallbacks[table];
                 let size = row.len();
-                row.copy_from_slice(&rows[(id as u64 % (rows.len() / size) as u64) as usize * size..][..size]);
+                let chosen = id as u64 % (rows.len() / size) as u64;
+                row.copy_from_slice(&rows[chosen as usize * size..][..size]);
             };
             for (table, ids) in distinct.ids.iter().enumerate() {
-                let own = &mut tables[plan.byte_range(table).unwrap_or_default()];
-                self.store.read(&host, (table, ids), &missing, |at, row| {
-                    own[at * row.len()..][..row.len()].copy_from_slice(row);
+                let bytes = &mut tables[plan.byte_range(table).unwrap_or_default()];
+                self.store.read(&host, table, ids, &fallback, |position, row| {
+                    bytes[position * row.len()..][..row.len()].copy_from_slice(row);
                 })?;
             }
             let weights = batch.weights();

@@ -30,10 +30,18 @@ impl Storage {
     }
 }
 
+/// Where a table is in the storage.
+struct TableExtent {
+    start: usize,
+    rows: usize,
+    row_bytes: usize,
+}
+
 /// Embedding tables for serving, on one device. The [module](super) has an example.
 ///
-/// Share it between threads: lookups run side by side, and each sees all of an [update](EmbeddingBags::update) or none.
+/// Share it between threads: lookups run concurrently, and each sees all of an [update](EmbeddingBags::update) or none.
 #[derive(Debug)]
+#[doc(alias("TBE", "IntNBitTableBatchedEmbeddingBagsCodegen"))]
 pub struct EmbeddingBags {
     context: Context,
     plan: Plan,
@@ -71,14 +79,17 @@ impl EmbeddingBags {
     pub fn update<'a>(&self, table: usize, rows: &[usize], values: impl Into<View<'a>>) -> Result<()> {
         let values = values.into();
         validate::named("update", || {
-            let count = self.table(table)?.1;
+            let count = self.table(table)?.rows;
             let mut sorted = rows.to_vec();
             sorted.sort_unstable();
             if let Some(last) = sorted.last().filter(|&&last| last >= count) {
                 return Err(Error::invalid("rows", format_args!("below {count}"), last));
             }
             if let Some([twice, _]) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
-                return Err(Error::invalid("rows", "distinct", format_args!("{twice} twice")));
+                return Err(Error::bad_argument(
+                    "rows",
+                    format_args!("`rows` must be distinct, but has {twice} twice"),
+                ));
             }
             validate::shape("values", &values, &[rows.len(), self.plan.tables()[table].dim])?;
             let encoded = ops::quantize_rows(&self.context, &self.plan, table, values)?;
@@ -93,21 +104,21 @@ impl EmbeddingBags {
     /// The values of some rows of one table: see [`ops::dequantize_rows`].
     pub fn read(&self, table: usize, rows: Range<usize>) -> Result<Tensor> {
         validate::named("read", || {
-            let (bytes, count, row_bytes) = self.table(table)?;
+            let TableExtent { start, rows: count, row_bytes } = self.table(table)?;
             let storage = self.storage();
             if rows.start > rows.end || rows.end > count {
                 return Err(Error::invalid("rows", format_args!("within 0..{count}"), format_args!("{rows:?}")));
             }
-            let own = storage.view().narrow(0, bytes.start + rows.start * row_bytes, rows.len() * row_bytes)?;
-            ops::dequantize_rows(&self.context, &self.plan, table, own.reshape(&[rows.len(), row_bytes])?)
+            let bytes = storage.view().narrow(0, start + rows.start * row_bytes, rows.len() * row_bytes)?;
+            ops::dequantize_rows(&self.context, &self.plan, table, bytes.reshape(&[rows.len(), row_bytes])?)
         })
     }
 
-    /// A table's bytes, its rows and their size.
-    fn table(&self, table: usize) -> Result<(Range<usize>, usize, usize)> {
+    fn table(&self, table: usize) -> Result<TableExtent> {
         let missing = || Error::invalid("table", format_args!("below {}", self.plan.tables().len()), table);
-        let (bytes, row_bytes) = self.plan.byte_range(table).zip(self.plan.row_bytes(table)).ok_or_else(missing)?;
-        Ok((bytes, self.plan.tables()[table].rows, row_bytes))
+        let start = self.plan.byte_range(table).ok_or_else(missing)?.start;
+        let row_bytes = self.plan.row_bytes(table).ok_or_else(missing)?;
+        Ok(TableExtent { start, rows: self.plan.tables()[table].rows, row_bytes })
     }
 
     /// The tables' shapes, types and modes.

@@ -8,7 +8,7 @@ use fbgemm_core::internal::{lists, validate};
 use fbgemm_core::{Context, DType, Device, Element, Error, Result, bf16, f16};
 
 /// The elements that are drawn on the host before they go to the device.
-const STAGE: usize = 1 << 24;
+const STAGING_ELEMENTS: usize = 1 << 24;
 
 /// Describes an [`EmbeddingBags`].
 #[derive(Debug)]
@@ -17,7 +17,8 @@ pub struct EmbeddingBagsBuilder {
     plan: Plan,
     optimizer: Optimizer,
     learning_rate: f32,
-    range: (f32, f32),
+    init_low: f32,
+    init_high: f32,
     seed: u64,
     pub(super) location: Location,
 }
@@ -29,7 +30,8 @@ impl EmbeddingBags {
             plan,
             optimizer: Optimizer::default(),
             learning_rate: 0.01,
-            range: (-0.01, 0.01),
+            init_low: -0.01,
+            init_high: 0.01,
             seed: 0,
             location: Location::Device,
         }
@@ -49,10 +51,10 @@ impl EmbeddingBagsBuilder {
 
     /// Rows start uniform in this range. The default is from -0.01 to 0.01.
     pub fn init_uniform(self, low: f32, high: f32) -> Self {
-        Self { range: (low, high), ..self }
+        Self { init_low: low, init_high: high, ..self }
     }
 
-    /// Fixes the first values and the rounding noise, alike on every device. The default is 0.
+    /// Fixes the initial values and the noise of stochastic rounding, alike on every device. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -60,20 +62,22 @@ impl EmbeddingBagsBuilder {
     /// Allocates the tables and the optimizer's state on the context's device.
     pub fn build(self, context: &Context) -> Result<EmbeddingBags> {
         validate::named("EmbeddingBags", || {
-            let (low, high) = self.range;
+            let low = self.init_low;
+            let high = self.init_high;
             if !(low.is_finite() && high.is_finite() && low <= high) {
                 return Err(Error::invalid("init_uniform", "a finite range", format_args!("from {low} to {high}")));
             }
             let mut bags = EmbeddingBags::zeros(context, self.plan, self.optimizer, self.location)?;
             bags.set_learning_rate(self.learning_rate)?;
             context.copy_into(&[mix(self.seed, 1) as i64, 0], &mut bags.training.rounding)?;
-            let key = mix(self.seed, 2);
+            let values_seed = mix(self.seed, 2);
             let middle = low.midpoint(high);
-            let reach = high.midpoint(-low);
-            let draw =
-                |element: usize| middle + ((mix(key, element as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0) * reach;
+            let half_range = high.midpoint(-low);
+            let draw = |element: usize| {
+                middle + ((mix(values_seed, element as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0) * half_range
+            };
             match bags.plan.table_dtype() {
-                _ if self.range == (0.0, 0.0) => {}
+                _ if low == 0.0 && high == 0.0 => {}
                 DType::F16 => fill(&mut bags, |element| f16::from_f32(draw(element)))?,
                 DType::BF16 => fill(&mut bags, |element| bf16::from_f32(draw(element)))?,
                 _ => fill(&mut bags, draw)?,
@@ -88,15 +92,15 @@ fn fill<T: Element>(bags: &mut EmbeddingBags, value_of: impl Fn(usize) -> T + Sy
     if bags.context.device() == Device::Cpu {
         check_room(elements * size_of::<T>())?;
     }
-    let mut stage = lists::filled(T::zeroed(), elements.min(STAGE))?;
-    for first in (0..elements).step_by(STAGE) {
-        let count = STAGE.min(elements - first);
-        let values = Shared(stage.as_mut_ptr());
+    let mut staging = lists::filled(T::zeroed(), elements.min(STAGING_ELEMENTS))?;
+    for first in (0..elements).step_by(STAGING_ELEMENTS) {
+        let count = STAGING_ELEMENTS.min(elements - first);
+        let values = Shared(staging.as_mut_ptr());
         bags.context.parallel_ranges(count, 1 << 16, &|range| {
-            // SAFETY: the ranges are disjoint and inside the stage.
-            range.for_each(|at| unsafe { values.at(at).write(value_of(first + at)) });
+            // SAFETY: the ranges are disjoint and inside the staging buffer.
+            range.for_each(|i| unsafe { values.at(i).write(value_of(first + i)) });
         });
-        bags.context.copy_into(&stage[..count], bags.tables.view_mut().slice(first, count)?)?;
+        bags.context.copy_into(&staging[..count], bags.tables.view_mut().slice(first, count)?)?;
     }
     Ok(())
 }

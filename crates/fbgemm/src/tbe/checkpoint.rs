@@ -22,7 +22,7 @@ enum Owner {
     Step,
     Rounding,
     LearningRate,
-    /// By its place among the module's slots.
+    /// By its index among the module's slots.
     Slot(usize),
     Tables,
 }
@@ -48,11 +48,8 @@ fn parts(plan: &Plan, optimizer: &Optimizer) -> Vec<Part> {
     ];
     let per_table = |name: &str, dtype, owner, per_element: bool| {
         let part = |(t, table): (usize, &fbgemm_tbe_common::internal::TableLayout)| {
-            let (shape, start) = if per_element {
-                (vec![table.rows, table.dim], table.start)
-            } else {
-                (vec![table.rows], table.first_row)
-            };
+            let shape = if per_element { vec![table.rows, table.dim] } else { vec![table.rows] };
+            let start = if per_element { table.start } else { table.first_row };
             Part { entry: Entry { name: format!("tables.{t}.{name}"), dtype, shape }, owner, start }
         };
         plan.table_layouts().iter().enumerate().map(part).collect::<Vec<_>>()
@@ -68,22 +65,31 @@ fn parts(plan: &Plan, optimizer: &Optimizer) -> Vec<Part> {
     parts
 }
 
-/// A tensor, and where it starts in its file.
-type Found = (Part, usize);
+/// What a file has been found to hold.
+struct Contents {
+    plan: Plan,
+    optimizer: Optimizer,
+    /// Each tensor, and where it starts in the file.
+    parts: Vec<(Part, usize)>,
+}
 
-/// The plan, the optimizer and the tensors of a file.
-fn contents(reader: &Reader<'_>) -> Result<(Plan, Optimizer, Vec<Found>)> {
+fn contents(reader: &Reader<'_>) -> Result<Contents> {
     let Description { plan, optimizer } = reader.description(&KIND)?;
     let plan = optimizer.check().and_then(|()| plan.build()).map_err(|error| reader.damaged(error))?;
-    let found = parts(&plan, &optimizer).into_iter().map(|part| reader.find(&part.entry).map(|at| (part, at)));
-    Ok((plan, optimizer, found.collect::<Result<_>>()?))
+    let mut found = Vec::new();
+    for part in parts(&plan, &optimizer) {
+        let offset = reader.find(&part.entry)?;
+        found.push((part, offset));
+    }
+    Ok(Contents { plan, optimizer, parts: found })
 }
 
 /// The plan of a file, and where each of its tables starts there.
 #[cfg(feature = "tbe-inference")]
 pub(crate) fn tables(reader: &Reader<'_>) -> Result<(Plan, Vec<usize>)> {
-    let (plan, _, parts) = contents(reader)?;
-    Ok((plan, parts.into_iter().filter(|(part, _)| matches!(part.owner, Owner::Tables)).map(|(_, at)| at).collect()))
+    let Contents { plan, parts, .. } = contents(reader)?;
+    let tables = parts.into_iter().filter(|(part, _)| matches!(part.owner, Owner::Tables));
+    Ok((plan, tables.map(|(_, offset)| offset).collect()))
 }
 
 impl EmbeddingBags {
@@ -102,12 +108,12 @@ impl EmbeddingBags {
         validate::named("save", || {
             self.flush()?;
             self.context.check()?;
-            let own = |Part { entry, owner, start }| {
+            let with_view = |Part { entry, owner, start }| {
                 self.owned(owner).view().narrow(0, start, entry.len()).map(|view| (entry, view))
             };
-            let tensors = parts(&self.plan, &self.optimizer).into_iter().map(own).collect::<Result<_>>()?;
+            let tensors = parts(&self.plan, &self.optimizer).into_iter().map(with_view).collect::<Result<_>>()?;
             let description = Description { plan: self.plan.to_builder(), optimizer: self.optimizer };
-            Writer::save(path.as_ref(), (&KIND, description), &self.context, tensors, attachments)
+            Writer::save(path.as_ref(), &KIND, description, &self.context, tensors, attachments)
         })
     }
 
@@ -128,10 +134,10 @@ impl EmbeddingBags {
     pub(super) fn read_from(context: &Context, path: &Path, location: Location) -> Result<(Self, Attachments)> {
         validate::named("load", || {
             let reader = Reader::open(path)?;
-            let (plan, optimizer, parts) = contents(&reader)?;
+            let Contents { plan, optimizer, parts } = contents(&reader)?;
             let mut bags = Self::zeros(context, plan, optimizer, location)?;
-            for (Part { entry, owner, start }, at) in parts {
-                reader.load(at, context, bags.owned_mut(owner).view_mut().slice(start, entry.len())?)?;
+            for (Part { entry, owner, start }, offset) in parts {
+                reader.load(offset, context, bags.owned_mut(owner).view_mut().slice(start, entry.len())?)?;
             }
             Ok((bags, reader.attachments()?))
         })
@@ -142,7 +148,7 @@ impl EmbeddingBags {
             Owner::Step => &self.training.step,
             Owner::Rounding => &self.training.rounding,
             Owner::LearningRate => &self.training.learning_rate,
-            Owner::Slot(i) => &self.slots[i].1,
+            Owner::Slot(i) => &self.slots[i].values,
             Owner::Tables => &self.tables,
         }
     }
@@ -152,7 +158,7 @@ impl EmbeddingBags {
             Owner::Step => &mut self.training.step,
             Owner::Rounding => &mut self.training.rounding,
             Owner::LearningRate => &mut self.training.learning_rate,
-            Owner::Slot(i) => &mut self.slots[i].1,
+            Owner::Slot(i) => &mut self.slots[i].values,
             Owner::Tables => &mut self.tables,
         }
     }

@@ -4,12 +4,13 @@ use super::module::Location;
 use super::{Attachments, Batch, EmbeddingBags, EmbeddingBagsBuilder, Optimizer, Plan};
 use fbgemm_cache::internal::lines::{Cached, Owned, RowCache, Storage};
 use fbgemm_cache::{GpuCache, GpuCacheStatistics};
+use fbgemm_core::internal::lock;
 use fbgemm_core::{Context, Error, Result, Tensor, View, ViewMut};
 use fbgemm_gpu::Stream;
 use fbgemm_gpu::driver::HostKind;
 use fbgemm_tbe_training::Slots;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 #[derive(Debug)]
 pub(super) struct Cache(Mutex<Owned>);
@@ -17,7 +18,8 @@ pub(super) struct Cache(Mutex<Owned>);
 impl Cache {
     pub fn new(context: &Context, plan: &Plan, optimizer: &Optimizer, options: GpuCache) -> Result<Self> {
         if optimizer.moving_average.is_some() {
-            return Err(Error::invalid("optimizer", "without a moving average for tables in host memory", "with one"));
+            let sentence = "`optimizer` has a moving average, which tables in host memory cannot have";
+            return Err(Error::bad_argument("optimizer", sentence));
         }
         Ok(Self(Mutex::new(Owned::new(context, plan, options)?)))
     }
@@ -27,16 +29,12 @@ impl Cache {
         Ok(Stream::open(context)?.in_host_memory(HostKind::Mapped))
     }
 
-    fn lock(&self) -> MutexGuard<'_, Owned> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// For calls that change no row's value. `tables` are the module's.
     pub fn with<T>(&self, tables: &Tensor, call: impl FnOnce(&mut RowCache, Storage<'_>) -> Result<T>) -> Result<T> {
         // SAFETY: the cache writes only rows that an update has changed. Whoever gets a view of the tables flushes it
         // first, and no update can come while that view lives.
         let host = unsafe { ViewMut::from_raw_parts(tables.data(), tables.dtype(), tables.device(), tables.shape())? };
-        let mut owned = self.lock();
+        let mut owned = lock(&self.0);
         let (cache, storage) = owned.with(host);
         call(cache, storage)
     }
@@ -58,14 +56,14 @@ impl Cache {
         slots: Slots<'_>,
         call: impl FnOnce(Cached<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut owned = self.lock();
+        let mut owned = lock(&self.0);
         let (cache, storage) = owned.with(tables.view_mut());
         call(Cached::writing(cache, storage, plan, slots))
     }
 }
 
 impl EmbeddingBagsBuilder {
-    /// Keeps the tables, and optimizer state with a value per element, in pinned host memory. The context must be a GPU's.
+    /// Keeps the tables, and element-wise optimizer state, in pinned host memory. The context must be a GPU's.
     ///
     /// Results are those of tables on the GPU, bit for bit. An optimizer with a moving average is refused.
     pub fn in_host_memory(mut self, cache: GpuCache) -> Self {
@@ -94,6 +92,6 @@ impl EmbeddingBags {
 
     /// The cache's hits and misses so far, or zeros without one. This waits for the GPU.
     pub fn cache_statistics(&self) -> Result<GpuCacheStatistics> {
-        self.cache.as_ref().map_or(Ok(GpuCacheStatistics::default()), |cache| cache.lock().statistics(&self.context))
+        self.cache.as_ref().map_or(Ok(GpuCacheStatistics::default()), |cache| lock(&cache.0).statistics(&self.context))
     }
 }

@@ -23,6 +23,7 @@ pub(super) enum Location {
 ///
 /// Only an update counts as a step, so a forward call may be dropped or repeated.
 #[derive(Debug)]
+#[doc(alias("TBE", "SplitTableBatchedEmbeddingBagsCodegen"))]
 pub struct EmbeddingBags {
     /// It comes first, because dropping it waits for the GPU.
     #[cfg(all(feature = "cache", feature = "gpu"))]
@@ -31,8 +32,15 @@ pub struct EmbeddingBags {
     pub(super) plan: Plan,
     pub(super) optimizer: Optimizer,
     pub(super) tables: Tensor,
-    pub(super) slots: Vec<(Slot, Tensor)>,
+    pub(super) slots: Vec<SlotTensor>,
     pub(super) training: Training,
+}
+
+/// One slot of the optimizer's state, for all tables.
+#[derive(Debug)]
+pub(super) struct SlotTensor {
+    slot: Slot,
+    pub(super) values: Tensor,
 }
 
 /// A module's rows, through its cache if it has one.
@@ -56,9 +64,11 @@ impl ReadRows for Source<'_> {
     }
 }
 
-fn borrow_slots(owned: &mut [(Slot, Tensor)]) -> Slots<'_> {
+fn borrow_slots(owned: &mut [SlotTensor]) -> Slots<'_> {
     let mut slots = Slots::default();
-    owned.iter_mut().for_each(|(slot, values)| slots.set(*slot, values));
+    for SlotTensor { slot, values } in owned {
+        slots.set(*slot, values);
+    }
     slots
 }
 
@@ -79,7 +89,8 @@ impl EmbeddingBags {
         let mut slots = Vec::new();
         for (slot, extent) in optimizer.slots() {
             let allocator = if extent == Extent::Element { &large } else { context };
-            slots.push((slot, allocator.zeros(DType::F32, &[optimizer.slot_len(slot, &plan).unwrap_or(0)])?));
+            let values = allocator.zeros(DType::F32, &[optimizer.slot_len(slot, &plan).unwrap_or(0)])?;
+            slots.push(SlotTensor { slot, values });
         }
         Ok(Self {
             #[cfg(all(feature = "cache", feature = "gpu"))]
@@ -163,22 +174,22 @@ impl EmbeddingBags {
 
     /// One table, as `[rows, dim]`.
     pub fn table(&self, table: usize) -> Result<View<'_>> {
-        let (start, shape) = self.place(table)?;
+        let (start, [rows, dim]) = self.start_and_shape(table)?;
         self.flush()?;
-        self.tables.view().narrow(0, start, shape[0] * shape[1])?.reshape(&shape)
+        self.tables.view().narrow(0, start, rows * dim)?.reshape(&[rows, dim])
     }
 
     /// One table for writing, as with [`Context::copy_into`].
     pub fn table_mut(&mut self, table: usize) -> Result<ViewMut<'_>> {
-        let (start, shape) = self.place(table)?;
+        let (start, [rows, dim]) = self.start_and_shape(table)?;
         #[cfg(all(feature = "cache", feature = "gpu"))]
         if let Some(cache) = &self.cache {
             cache.with(&self.tables, |cache, storage| cache.clear(&self.context, storage))?;
         }
-        self.tables.view_mut().slice(start, shape[0] * shape[1])?.reshape(&shape)
+        self.tables.view_mut().slice(start, rows * dim)?.reshape(&[rows, dim])
     }
 
-    fn place(&self, table: usize) -> Result<(usize, [usize; 2])> {
+    fn start_and_shape(&self, table: usize) -> Result<(usize, [usize; 2])> {
         let missing =
             || Error::invalid("table", format_args!("below {}", self.plan.tables().len()), table).during(NAME);
         let start = self.plan.element_range(table).ok_or_else(missing)?.start;
@@ -187,7 +198,7 @@ impl EmbeddingBags {
 
     /// One slot of the optimizer's state, for all tables, if the optimizer has it.
     pub fn state(&self, slot: Slot) -> Option<View<'_>> {
-        self.slots.iter().find(|(own, _)| *own == slot).map(|(_, values)| values.view())
+        self.slots.iter().find(|state| state.slot == slot).map(|state| state.values.view())
     }
 
     /// The tables' shapes, types and modes.

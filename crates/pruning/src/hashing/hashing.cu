@@ -1,242 +1,244 @@
 // Zero-collision hashing. `mod.rs` describes the rounds, and `cpu.rs` has the same steps.
 //
 // A thread takes an id, and memory latency is the limit. The first rounds take a launch for the bids and one for the
-// results. Few ids are left after those, so one block does the rest between barriers and the host waits for nothing.
-#include "checks.cuh"
+// insertions. Few ids are left after those, so one block does the rest between barriers and the host waits for nothing.
+#include "segments/checks.cuh"
 #include "random.cuh"
 
-constexpr u32 THREADS = 256;
-constexpr i64 EMPTY = -1;
+// No slot.
 constexpr i64 NONE = -1;
-constexpr i32 HELD = 0x7FFFFFFF;
 
-DEVICE u64 turned(u64 bits, u32 by) { return bits << by | bits >> (64 - by); }
+DEVICE u64 rotate_left(u64 bits, u32 by) { return bits << by | bits >> (64 - by); }
 
+// MurmurHash3 x64-128 of two words, with its halves joined by exclusive or.
 DEVICE u64 murmur(u64 x, u64 y, u64 seed) {
-    constexpr u64 FIRST = 0x87C37B91114253D5ull;
-    constexpr u64 SECOND = 0x4CF5AD432745937Full;
-    u64 a = (turned(seed ^ turned(x * FIRST, 31) * SECOND, 27) + seed) * 5 + 0x52DCE729;
-    u64 b = (turned(seed ^ turned(y * SECOND, 33) * FIRST, 31) + a) * 5 + 0x38495AB5;
-    u64 sum = (a ^ 16) + (b ^ 16);
+    constexpr u64 C1 = 0x87C37B91114253D5ull;
+    constexpr u64 C2 = 0x4CF5AD432745937Full;
+    constexpr u64 LENGTH = 16;
+    u64 k1 = rotate_left(x * C1, 31) * C2;
+    u64 k2 = rotate_left(y * C2, 33) * C1;
+    u64 h1 = (rotate_left(seed ^ k1, 27) + seed) * 5 + 0x52DCE729;
+    u64 h2 = (rotate_left(seed ^ k2, 31) + h1) * 5 + 0x38495AB5;
+    u64 sum = (h1 ^ LENGTH) + (h2 ^ LENGTH);
     u64 low = murmur_finish(sum);
-    u64 high = murmur_finish(sum + (b ^ 16));
+    u64 high = murmur_finish(sum + (h2 ^ LENGTH));
     return (low + high) ^ (low + 2 * high);
 }
 
-struct Hashes {
-    Ints ids;
-    u64* hashes;
-    u64 y;
-    u64 seed;
-};
+STRUCT(Hashes);
 
-UNTYPED_KERNEL(hash_ids, THREADS, 1, Hashes) {
-    for (u64 at = grid_thread(THREADS); at < p.ids.len; at += grid_size(THREADS)) {
-        p.hashes[at] = murmur(p.ids[at], p.y, p.seed);
+KERNEL(hash_ids, 1) {
+    for (u64 position = grid_thread(THREADS); position < p.ids.len; position += grid_size(THREADS)) {
+        p.hashes[position] = murmur(p.ids[position], p.y, p.seed);
     }
 }
 
-struct Table {
-    void* identities;
-    i32* stamps;
-    u64* counts;
-    u64 len;
-    u64 reach;
-    u64 reserved;
-    i64 bound;
-    i32 threshold;
-    u32 wide;
-    u32 naming;
-    u32 wraps;
-    u32 fallback;
-    u32 oldest;
-    u32 taking;
-    u32 bid_mask;
-};
+STRUCT(HashTable);
 
-struct Seeker {
+STRUCT(Zch);
+
+// One id of the batch, and its part of the table.
+struct Query {
     u64 hash;
     u64 start;
-    u64 open;
-    i64 name;
+    u64 capacity;  // the part's slots that are not reserved
+    i64 identity;  // what the table stores for the id
 };
 
-struct Zch {
-    Checks checks;
-    Ints ids;
-    Ints starts;
-    Ints sizes;
-    Ints given;
-    Ints draws;
-    Table table;
-    i64* slots;  // an id's slot after `zch_find`, then its bid, and in the end the result
-    // `lengths` are those of `waiting` and of `evicted`
-    u32* bids;
-    u32* waiting;
-    u32* lengths;
-    u64* evicted;
-
-    DEVICE Seeker seeker(u32 at) const {
-        i64 id = ids[at];
-        i64 size = sizes ? checks.within(sizes, at, sizes[at], table.reserved + 1, table.len) : table.len;
-        i64 start = starts ? checks.within(starts, at, starts[at], 0, table.len - size) : 0;
-        i64 name = table.naming == 0 ? id : table.naming == 1 ? (i64)(murmur(id, 0x17, 0) % HELD) : id % HELD;
-        return {murmur(id, 0, 0), (u64)start, size - table.reserved, name};
+// A `position` is that of an id in the batch.
+DEVICE Query query_at(const Zch& p, u32 position) {
+    const HashTable& table = p.table;
+    i64 id = p.ids[position];
+    i64 size = table.len;
+    if (p.part_sizes) {
+        size = p.checks.within(p.part_sizes, position, p.part_sizes[position], table.reserved + 1, table.len);
     }
+    i64 start = 0;
+    if (p.part_starts) {
+        start = p.checks.within(p.part_starts, position, p.part_starts[position], 0, table.len - size);
+    }
+    i64 identity = id;
+    if (table.identity == Identity::SecondHash) {
+        identity = murmur(id, SECOND_HASH_SALT, 0) % IDENTITY_MODULUS;
+    } else if (table.identity == Identity::Remainder) {
+        identity = id % IDENTITY_MODULUS;
+    }
+    return {murmur(id, 0, 0), (u64)start, size - table.reserved, identity};
+}
 
-    // Calls `visit` with each slot within reach and the id in it, until that returns true. Gives that slot.
-    template <class Visit> DEVICE i64 probe(const Seeker& own, Visit visit) const {
-        u64 slot = own.hash % own.open;
-        u64 steps = min(table.reach, table.wraps ? own.open : own.open - slot);
-        for (; steps; --steps, slot = slot + 1 == own.open ? 0 : slot + 1) {
-            if (visit(own.start + slot, load_index(table.identities, table.wide, own.start + slot))) {
-                return own.start + slot;
+// Calls `visit` with each slot that a query probes and the identity in it, until that returns true. Returns that slot.
+template <class Visit> DEVICE i64 probe(const HashTable& table, const Query& query, Visit visit) {
+    u64 offset = query.hash % query.capacity;
+    for (u64 left = min(table.max_probe, table.wraps ? query.capacity : query.capacity - offset); left; --left) {
+        u64 slot = query.start + offset;
+        if (visit(slot, load_index(table.identities, table.wide, slot))) {
+            return slot;
+        }
+        offset = offset + 1 == query.capacity ? 0 : offset + 1;
+    }
+    return NONE;
+}
+
+DEVICE i64 find(const HashTable& table, const Query& query) {
+    bool found = false;
+    i64 slot = probe(table, query, [&](u64, i64 identity) {
+        found = identity == query.identity;
+        // Ids take the first empty slot, so none lies beyond one.
+        return found || (identity == EMPTY && table.inserts);
+    });
+    return found ? slot : NONE;
+}
+
+DEVICE i32 input_timestamp(const Zch& p, u32 position) {
+    return p.input_timestamps ? (i32)p.input_timestamps[min<u64>(position, p.input_timestamps.len - 1)] : 0;
+}
+
+DEVICE bool is_admitted(const Zch& p, u32 position) {
+    return !p.admission_draws || p.admission_draws[position] < p.table.admission_bound;
+}
+
+// Raises a slot's timestamp to that of an id.
+DEVICE void touch(const Zch& p, u64 slot, u32 position) {
+    if (!p.table.timestamps) {
+        return;
+    }
+    i32 old = p.table.timestamps[slot];
+    i32 given = input_timestamp(p, position);
+    while (old == LOCKED || old < given) {
+        i32 seen = atomic_compare_exchange((u32*)p.table.timestamps + slot, (u32)old, (u32)given);
+        if (seen == old) {
+            break;
+        }
+        old = seen;
+    }
+}
+
+// Makes the bid of the `i`th waiting id, if it has one. An id that is done stays in the list, with NONE as its slot.
+DEVICE bool bid(const Zch& p, u32 i) {
+    const HashTable& table = p.table;
+    u32 position = p.waiting[i];
+    if (p.slots[position] == NONE) {
+        return false;
+    }
+    Query query = query_at(p, position);
+    i64 slot = NONE;
+    i64 oldest = NONE;
+    i32 limit = min(table.threshold, input_timestamp(p, position));
+    if (find(table, query) == NONE) {
+        slot = probe(table, query, [&](u64 slot, i64 identity) {
+            i32 timestamp = table.timestamps ? table.timestamps[slot] : LOCKED;
+            if (timestamp < limit && table.evicts_oldest) {
+                oldest = slot;
+                limit = timestamp;
             }
-        }
-        return NONE;
+            return identity == EMPTY || (timestamp < limit && !table.evicts_oldest);
+        });
     }
-
-    DEVICE i64 find(const Seeker& own) const {
-        bool found = false;
-        i64 slot =
-            probe(own, [&](u64, i64 name) { return (found = name == own.name) || (name == EMPTY && table.taking); });
-        return found ? slot : NONE;
+    if (slot == NONE) {
+        slot = oldest;
     }
-
-    DEVICE i32 given_stamp(u32 at) const { return given ? (i32)given[min<u64>(at, given.len - 1)] : 0; }
-    DEVICE bool is_admitted(u32 at) const { return !draws || draws[at] < table.bound; }
-
-    DEVICE void stamp(u64 slot, u32 at) const {
-        for (i32 old = table.stamps ? table.stamps[slot] : 0, own = given_stamp(at);
-             table.stamps && (old == HELD || old < own);) {
-            i32 seen = atomic_compare_exchange((u32*)table.stamps + slot, (u32)old, (u32)own);
-            if (seen == old) {
-                break;
-            }
-            old = seen;
-        }
+    p.slots[position] = slot;
+    if (slot != NONE) {
+        // The largest complement is the earliest position.
+        atomic_max(p.bids + (slot & table.bid_mask), ~position);
     }
+    return slot != NONE;
+}
 
-    // `waiting` has positions in any order. One whose id is done stays, and has no bid from then on.
-    DEVICE bool bid(u32 i) const {
-        u32 at = waiting[i];
-        if (slots[at] == NONE) {
-            return false;
-        }
-        Seeker own = seeker(at);
-        i64 slot = NONE;
-        i64 oldest = NONE;
-        i32 limit = min(table.threshold, given_stamp(at));
-        if (find(own) == NONE) {
-            slot = probe(own, [&](u64 slot, i64 name) {
-                i32 stamp = table.stamps ? table.stamps[slot] : HELD;
-                if (stamp < limit && table.oldest) {
-                    oldest = slot;
-                    limit = stamp;
-                }
-                return name == EMPTY || (stamp < limit && !table.oldest);
-            });
-        }
-        slot = slots[at] = slot == NONE ? oldest : slot;
-        if (slot != NONE) {
-            atomic_max(bids + (slot & table.bid_mask), ~at);
-        }
-        return slot != NONE;
+// Inserts the `i`th waiting id if its bid has won, and clears that bid for the next round.
+DEVICE void insert_if_won(const Zch& p, u32 i) {
+    const HashTable& table = p.table;
+    u32 position = p.waiting[i];
+    i64 slot = p.slots[position];
+    if (slot == NONE || atomic_compare_exchange(p.bids + (slot & table.bid_mask), ~position, 0u) != ~position) {
+        return;
     }
-
-    DEVICE void settle(u32 i) const {
-        u32 at = waiting[i];
-        i64 slot = slots[at];
-        if (slot == NONE || !has_won(bids + (slot & table.bid_mask), ~at)) {
-            return;
-        }
-        if (load_index(table.identities, table.wide, slot) != EMPTY) {
-            evicted[atomic_add(lengths + 1, 1)] = slot;
-        }
-        store_key(table.identities, table.wide, slot, seeker(at).name);
-        if (table.stamps) {
-            table.stamps[slot] = HELD;
-        }
-        if (table.counts) {
-            table.counts[slot] = 0;
-        }
-        slots[at] = NONE;
+    if (load_index(table.identities, table.wide, slot) != EMPTY) {
+        p.evicted[atomic_add(p.lengths + 1, 1)] = slot;
     }
+    store_key(table.identities, table.wide, slot, query_at(p, position).identity);
+    if (table.timestamps) {
+        table.timestamps[slot] = LOCKED;
+    }
+    if (table.counts) {
+        table.counts[slot] = 0;
+    }
+    p.slots[position] = NONE;
+}
 
-    // The winner of a bid clears it for the next round.
-    DEVICE static bool has_won(u32* bid, u32 own) { return atomic_compare_exchange(bid, own, 0u) == own; }
-};
-
-UNTYPED_KERNEL(zch_find, THREADS, 1, Zch) {
-    for (u64 at = grid_thread(THREADS); at < p.ids.len; at += grid_size(THREADS)) {
-        Seeker own = p.seeker(at);
-        i64 slot = p.find(own);
-        if (own.name == EMPTY) {
+// Touches the slots of known ids, and lists the new ones.
+KERNEL(zch_find, 1) {
+    for (u64 position = grid_thread(THREADS); position < p.ids.len; position += grid_size(THREADS)) {
+        Query query = query_at(p, position);
+        i64 slot = find(p.table, query);
+        if (query.identity == EMPTY) {
             continue;
         }
         if (slot != NONE) {
-            p.stamp(slot, at);
-        } else if (p.is_admitted(at)) {
-            p.waiting[atomic_add(p.lengths, 1)] = at;
-            p.slots[at] = 0;
+            touch(p, slot, position);
+        } else if (is_admitted(p, position)) {
+            p.waiting[atomic_add(p.lengths, 1)] = position;
+            p.slots[position] = 0;
         }
     }
 }
 
-UNTYPED_KERNEL(zch_bid, THREADS, 1, Zch) {
+KERNEL(zch_bid, 1) {
     for (u64 i = grid_thread(THREADS); i < *p.lengths; i += grid_size(THREADS)) {
-        p.bid(i);
+        bid(p, i);
     }
 }
 
-UNTYPED_KERNEL(zch_settle, THREADS, 1, Zch) {
+KERNEL(zch_insert, 1) {
     for (u64 i = grid_thread(THREADS); i < *p.lengths; i += grid_size(THREADS)) {
-        p.settle(i);
+        insert_if_won(p, i);
     }
 }
 
-UNTYPED_KERNEL(zch_last_rounds, THREADS, 1, Zch) {
-    SHARED u32 last_bid;
+KERNEL(zch_last_rounds, 1) {
+    SHARED u32 last_round_with_bids;
     if (thread_id() == 0) {
-        last_bid = 0;
+        last_round_with_bids = 0;
     }
-    // Each thread keeps the ids that are not done at the front of its own stride of the list.
+    // Each thread keeps the ids that are not done position the front of its own stride of the list.
     u32 end = *p.lengths;
     for (u32 round = 1;; ++round) {
         sync_block();
         u32 kept = thread_id();
         for (u32 i = kept; i < end; i += THREADS) {
-            if (p.bid(i)) {
+            if (bid(p, i)) {
                 p.waiting[kept] = p.waiting[i];
                 kept += THREADS;
-                last_bid = round;
+                last_round_with_bids = round;
             }
         }
         end = kept;
         sync_block();
-        if (last_bid != round) {
+        if (last_round_with_bids != round) {
             return;
         }
         for (u32 i = thread_id(); i < end; i += THREADS) {
-            p.settle(i);
+            insert_if_won(p, i);
         }
     }
 }
 
-UNTYPED_KERNEL(zch_finish, THREADS, 1, Zch) {
-    const Table& table = p.table;
-    for (u64 at = grid_thread(THREADS); at < p.ids.len; at += grid_size(THREADS)) {
-        Seeker own = p.seeker(at);
-        i64 slot = p.find(own);
-        if (slot != NONE && table.taking && own.name != EMPTY) {
-            p.stamp(slot, at);
+// Writes each id's slot, and counts its use.
+KERNEL(zch_finish, 1) {
+    const HashTable& table = p.table;
+    for (u64 position = grid_thread(THREADS); position < p.ids.len; position += grid_size(THREADS)) {
+        Query query = query_at(p, position);
+        i64 slot = find(p.table, query);
+        if (slot != NONE && table.inserts && query.identity != EMPTY) {
+            touch(p, slot, position);
             if (table.counts) {
-                atomic_add(table.counts + slot, 1ull);
+                atomic_add((u64*)table.counts + slot, 1ull);
             }
         }
-        if (slot == NONE && (table.fallback || !p.is_admitted(at))) {
-            slot = own.start + (table.reserved ? own.open + own.hash % table.reserved : own.hash % own.open);
+        if (slot == NONE && (table.fallback || !is_admitted(p, position))) {
+            u64 offset = table.reserved ? query.capacity + query.hash % table.reserved : query.hash % query.capacity;
+            slot = query.start + offset;
         }
-        p.slots[at] = slot;
+        p.slots[position] = slot;
     }
 }

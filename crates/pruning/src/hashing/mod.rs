@@ -1,7 +1,7 @@
-//! Zero-collision hashing: an open-addressed table gives each id a slot of its own while there is room.
+//! Zero-collision hashing: a hash table with linear probing gives each id a slot of its own while there is room.
 //!
-//! New ids take their slots in rounds. In each, every one of them bids for the best slot within its reach, and of the
-//! bids that meet in a small hashed list the earliest in the batch wins. So no thread's timing decides anything.
+//! New ids are inserted in rounds. In each, every one of them bids for the best slot that it probes, and of the bids
+//! that collide in a small hashed list the earliest in the batch wins. So no thread's timing decides anything.
 
 mod cpu;
 #[cfg(feature = "gpu")]
@@ -12,25 +12,36 @@ use fbgemm_core::internal::validate::{self, INDICES};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
 use fbgemm_segments::{Ints, Operator};
 
-/// How an id finds its slot: it tries `reach` slots from its hash on, and wraps around at the end.
+/// How an id finds its slot: it probes up to `reach` consecutive slots from its hash on, and wraps around at the end.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Probing<'a> {
-    reach: usize,
+    max_probe: usize,
     wraps: bool,
     fallback: bool,
     by_remainder: bool,
     reserved: usize,
-    parts: [Option<View<'a>>; 2],
+    part_starts: Option<View<'a>>,
+    part_sizes: Option<View<'a>>,
 }
 
 impl<'a> Probing<'a> {
     /// An id that has no slot of its own shares the one of its hash.
+    #[doc(alias = "max_probe")]
     pub fn new(reach: usize) -> Self {
-        Self { reach, wraps: true, fallback: true, by_remainder: false, reserved: 0, parts: [None; 2] }
+        Self {
+            max_probe: reach,
+            wraps: true,
+            fallback: true,
+            by_remainder: false,
+            reserved: 0,
+            part_starts: None,
+            part_sizes: None,
+        }
     }
 
     /// Stops at the end of the table.
+    #[doc(alias = "circular_probe")]
     pub fn without_wrapping(self) -> Self {
         Self { wraps: false, ..self }
     }
@@ -46,8 +57,9 @@ impl<'a> Probing<'a> {
     }
 
     /// Confines each id to a part of the table, which has its own reserved slots. The defaults are 0 and the table's size.
+    #[doc(alias("buckets", "local_sizes"))]
     pub fn with_parts(self, starts: Option<View<'a>>, sizes: Option<View<'a>>) -> Self {
-        Self { parts: [starts, sizes], ..self }
+        Self { part_starts: starts, part_sizes: sizes, ..self }
     }
 }
 
@@ -60,13 +72,13 @@ impl<'a> Probing<'a> {
     }
 }
 
-/// Which slot a new id takes from another. A slot has expired if its stamp is below the threshold and the new id's.
+/// Which slot a new id takes from another. A slot has expired if its timestamp is below the threshold and the new id's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Eviction {
     /// The first that is empty or has expired.
     FirstExpired,
-    /// The first that is empty, or else the one that has expired with the least stamp.
+    /// The first that is empty, or else the one that has expired with the least timestamp.
     Oldest,
 }
 
@@ -75,9 +87,23 @@ pub enum Eviction {
 #[must_use]
 pub struct Slots<'a> {
     identities: ViewMut<'a>,
-    expiry: Option<(ViewMut<'a>, View<'a>, i32, Eviction)>,
+    expiry: Option<Expiry<'a>>,
     counts: Option<ViewMut<'a>>,
-    admission: Option<(View<'a>, i64)>,
+    admission: Option<Admission<'a>>,
+}
+
+#[derive(Debug)]
+struct Expiry<'a> {
+    timestamps: ViewMut<'a>,
+    input_timestamps: View<'a>,
+    threshold: i32,
+    order: Eviction,
+}
+
+#[derive(Debug)]
+struct Admission<'a> {
+    draws: View<'a>,
+    bound: i64,
 }
 
 impl<'a> Slots<'a> {
@@ -86,8 +112,9 @@ impl<'a> Slots<'a> {
         Self { identities: identities.into(), expiry: None, counts: None, admission: None }
     }
 
-    /// Lets slots expire. Each has an I32 stamp: the largest that its id has come with. `given` has one for each id of
+    /// Lets slots expire. Each has an I32 timestamp: the largest that its id has come with. `given` has one for each id of
     /// the batch, or one for all.
+    #[doc(alias("TTL", "timestamps"))]
     pub fn with_expiry(
         self,
         stamps: impl Into<ViewMut<'a>>,
@@ -95,7 +122,8 @@ impl<'a> Slots<'a> {
         threshold: i32,
         order: Eviction,
     ) -> Self {
-        Self { expiry: Some((stamps.into(), given.into(), threshold, order)), ..self }
+        let expiry = Expiry { timestamps: stamps.into(), input_timestamps: given.into(), threshold, order };
+        Self { expiry: Some(expiry), ..self }
     }
 
     /// Keeps an I64 for each slot with the lookups of its id since that took it.
@@ -104,39 +132,64 @@ impl<'a> Slots<'a> {
     }
 
     /// Gives a slot only to those new ids whose integer in `draws` is below `bound`. The others share the reserved slots.
+    #[doc(alias = "opt_in")]
     pub fn with_admission(self, draws: impl Into<View<'a>>, bound: i64) -> Self {
-        Self { admission: Some((draws.into(), bound)), ..self }
+        Self { admission: Some(Admission { draws: draws.into(), bound }), ..self }
     }
 }
 
-/// Checked arguments. The pointers are to the table's lists, and are written only if `taking`.
+/// The identity in a slot that no id has.
+const EMPTY: i64 = -1;
+/// The timestamp of a slot from its insertion to the end of the call, so that it is not evicted again.
+const LOCKED: i32 = i32::MAX;
+/// I64 ids are reduced by this for an I32 table.
+const IDENTITY_MODULUS: i64 = i32::MAX as i64;
+/// The word that follows an id for [`Identity::SecondHash`].
+const SECOND_HASH_SALT: u64 = 0x17;
+
+/// Checked arguments. The lists have an element for each id, but the timestamps may have one for all.
 struct Call<'a> {
     ids: Ints<'a>,
-    /// The starts, the sizes, the given stamps and the draws.
-    lists: [Option<Ints<'a>>; 4],
-    table: Table,
+    part_starts: Option<Ints<'a>>,
+    part_sizes: Option<Ints<'a>>,
+    input_timestamps: Option<Ints<'a>>,
+    admission_draws: Option<Ints<'a>>,
+    table: HashTable,
 }
 
-/// `Table` in `hashing.cu`.
+/// What a table stores for an id.
+#[repr(u32)]
+#[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+enum Identity {
+    Id,
+    /// These two are for I64 ids in an I32 table.
+    SecondHash,
+    Remainder,
+}
+
+/// The table and how it is probed. The pointers are written through only if `inserts`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Table {
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+struct HashTable {
     identities: *mut u8,
-    stamps: *mut i32,
+    /// May be null, as may the next.
+    timestamps: *mut i32,
     counts: *mut i64,
     len: usize,
-    reach: usize,
+    max_probe: usize,
     reserved: usize,
-    bound: i64,
+    admission_bound: i64,
     threshold: i32,
+    /// Whether the identities have 64 bits.
     wide: u32,
-    /// How an id is stored: 0 as it is, 1 by a second hash, 2 by its remainder.
-    naming: u32,
+    identity: Identity,
     wraps: u32,
     fallback: u32,
-    oldest: u32,
-    taking: u32,
-    /// One less than the length of the list that bids meet in.
+    evicts_oldest: u32,
+    inserts: u32,
+    /// One less than the length of the list that bids collide in.
     bid_mask: u32,
 }
 
@@ -144,38 +197,51 @@ impl<'a> Call<'a> {
     fn new(op: &Operator<'_>, identities: View<'_>, ids: View<'a>, probing: Probing<'a>) -> Result<Self> {
         let ids = Ints::vector(op, "input", ids)?;
         let len = identities.len();
+        let reserved = probing.reserved;
         validate::dtype("identities", &identities, INDICES)?;
         validate::storage("identities", &identities, identities.dtype(), len, op)?;
         if ids.len() >= 1 << 30 {
-            return Err(Error::invalid("input", "shorter than 2^30", ids.len()));
+            let sentence = format_args!("`input` has {} ids, but must have fewer than 2^30", ids.len());
+            return Err(Error::bad_argument("input", sentence));
         }
-        if len <= probing.reserved && !ids.is_empty() {
-            return Err(Error::invalid("identities", format_args!("longer than {}", probing.reserved), len));
+        if len <= reserved && !ids.is_empty() {
+            let sentence =
+                format_args!("`identities` has {len} slots, but needs more than the {reserved} reserved ones");
+            return Err(Error::bad_argument("identities", sentence));
         }
-        let list = |name, view: Option<View<'a>>| {
-            view.map(|view| Ints::new(op, name, view).and_then(|list| list.require_len(ids.len()).map(|()| list)))
-                .transpose()
+        let per_id = |name, view: Option<View<'a>>| -> Result<_> {
+            let Some(view) = view else { return Ok(None) };
+            let list = Ints::new(op, name, view)?;
+            list.require_len(ids.len())?;
+            Ok(Some(list))
         };
-        let narrowed = (ids.dtype(), identities.dtype()) == (DType::I64, DType::I32);
-        let table = Table {
+        let identity = match (ids.dtype(), identities.dtype()) {
+            (DType::I64, DType::I32) if probing.by_remainder => Identity::Remainder,
+            (DType::I64, DType::I32) => Identity::SecondHash,
+            _ => Identity::Id,
+        };
+        let table = HashTable {
             identities: identities.as_ptr().cast_mut(),
-            stamps: std::ptr::null_mut(),
+            timestamps: std::ptr::null_mut(),
             counts: std::ptr::null_mut(),
             len,
-            reach: probing.reach,
-            reserved: probing.reserved,
-            bound: 0,
+            max_probe: probing.max_probe,
+            reserved,
+            admission_bound: 0,
             threshold: 0,
             wide: (identities.dtype() == DType::I64).into(),
-            naming: u32::from(narrowed) * (1 + u32::from(probing.by_remainder)),
+            identity,
             wraps: probing.wraps.into(),
             fallback: probing.fallback.into(),
-            oldest: 0,
-            taking: 0,
+            evicts_oldest: 0,
+            inserts: 0,
             bid_mask: (2 * ids.len()).next_power_of_two() as u32 - 1,
         };
         Ok(Self {
-            lists: [list("offsets", probing.parts[0])?, list("local_sizes", probing.parts[1])?, None, None],
+            part_starts: per_id("offsets", probing.part_starts)?,
+            part_sizes: per_id("local_sizes", probing.part_sizes)?,
+            input_timestamps: None,
+            admission_draws: None,
             ids,
             table,
         })
@@ -207,7 +273,7 @@ pub fn find_slots<'a>(
     Operator::run(context, "zero_collision_hash", |op| {
         let identities = validate::Dense::new(op, identities.into())?;
         let call = Call::new(op, identities.view(), ids.into(), probing)?;
-        on_device!(run(op, &call)).map(|(slots, _)| slots)
+        on_device!(run(op, &call)).map(|taken| taken.slots)
     })
 }
 
@@ -217,7 +283,7 @@ pub fn find_slots<'a>(
 pub struct Taken {
     /// The slot of each id.
     pub slots: Tensor,
-    /// The slots that other ids have lost, ascending. Their embedding rows should start anew.
+    /// The slots that other ids have lost, ascending. Their embedding rows should be reset.
     pub evicted: Tensor,
 }
 
@@ -251,27 +317,31 @@ pub fn take_slots<'a>(
         let mut call = Call::new(op, slots.identities.view(), ids.into(), probing)?;
         let table = &mut call.table;
         let count = call.ids.len();
-        table.taking = 1;
-        if let Some((stamps, given, threshold, order)) = &mut slots.expiry {
-            validate::storage("metadata", &stamps.view(), DType::I32, table.len, op)?;
-            validate::dtype("input_metadata", given, &[DType::I32])?;
-            validate::len("input_metadata", given, if given.len() == 1 { 1 } else { count })?;
-            call.lists[2] = Some(Ints::new(op, "input_metadata", *given)?);
-            (table.stamps, table.threshold) = (stamps.as_mut_ptr().cast(), *threshold);
-            table.oldest = (*order == Eviction::Oldest).into();
+        table.inserts = 1;
+        if let Some(expiry) = &mut slots.expiry {
+            let given = expiry.input_timestamps;
+            validate::storage("metadata", &expiry.timestamps.view(), DType::I32, table.len, op)?;
+            validate::dtype("input_metadata", &given, &[DType::I32])?;
+            validate::len("input_metadata", &given, if given.len() == 1 { 1 } else { count })?;
+            call.input_timestamps = Some(Ints::new(op, "input_metadata", given)?);
+            table.timestamps = expiry.timestamps.as_mut_ptr().cast();
+            table.threshold = expiry.threshold;
+            table.evicts_oldest = (expiry.order == Eviction::Oldest).into();
         }
         if let Some(counts) = &mut slots.counts {
             validate::storage("runtime_meta", &counts.view(), DType::I64, table.len, op)?;
             table.counts = counts.as_mut_ptr().cast();
         }
-        if let Some((draws, bound)) = slots.admission {
+        if let Some(Admission { draws, bound }) = slots.admission {
             validate::len("opt_in_rands", &draws, count)?;
             if table.reserved == 0 {
-                return Err(Error::invalid("num_reserved_slots", "above 0 for ids that are not admitted", 0));
+                let sentence = "`num_reserved_slots` is 0, but ids that are not admitted need reserved slots to share";
+                return Err(Error::bad_argument("num_reserved_slots", sentence));
             }
-            (call.lists[3], table.bound) = (Some(Ints::new(op, "opt_in_rands", draws)?), bound);
+            call.admission_draws = Some(Ints::new(op, "opt_in_rands", draws)?);
+            table.admission_bound = bound;
         }
-        on_device!(run(op, &call)).map(|(slots, evicted)| Taken { slots, evicted })
+        on_device!(run(op, &call))
     })
 }
 
@@ -293,6 +363,7 @@ pub fn murmur_hash3<'a>(context: &Context, ids: impl Into<View<'a>>, y: u64, see
     Operator::run(context, "murmur_hash3", |op| {
         let ids = Ints::new(op, "input", ids.into())?;
         let mut hashes = op.zeros(DType::I64, ids.view().shape())?;
-        on_device!(hash_all(op, &ids, [y, seed], &mut hashes)).map(|()| hashes)
+        on_device!(hash_all(op, &ids, y, seed, &mut hashes))?;
+        Ok(hashes)
     })
 }

@@ -1,33 +1,54 @@
 //! The launchers of pruning during training.
 
-use super::Feature;
-use crate::grid;
-use crate::kernels::PRUNING;
+use super::{Feature, Sampling};
+use crate::{THREADS, blocks_for};
+use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::{DType, Result, Tensor, ViewMut};
 use fbgemm_gpu::{Pairs, Sort, Stream};
 use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Ints, Operator, ScanKind, SortedKeys, cumsum};
 use std::ptr::null_mut;
 
+#[derive(Kernel)]
+#[kernel(file = "pruning.cu", constants(THREADS))]
+#[entry(init_addresses(InitAddresses), threads = THREADS)]
+#[entry(remap_feature(Remap), threads = THREADS)]
+#[entry(count_runs(Runs), threads = THREADS)]
+#[entry(sample_utilities(Reassign), threads = THREADS)]
+#[entry(mark_rows(Reassign), threads = THREADS)]
+#[entry(free_rows(Reassign), threads = THREADS)]
+#[entry(give_rows(Reassign), threads = THREADS)]
+struct PruningKernel;
+
+#[repr(C)]
+#[derive(DeviceType)]
+struct InitAddresses {
+    addresses: *mut u64,
+    ids: usize,
+    rows: usize,
+}
+
 pub(super) fn init(op: &Operator<'_>, mut addresses: ViewMut<'_>, rows: usize) -> Result<()> {
-    let params = [addresses.as_mut_ptr().expose_provenance(), addresses.view().len(), rows];
+    let params = InitAddresses { addresses: addresses.as_mut_ptr().cast(), ids: addresses.view().len(), rows };
     // SAFETY: the kernel writes each address.
-    Stream::run(op, |stream| unsafe {
-        stream.launch_untyped(PRUNING.general(), "init_addresses", grid(params[1]), &params)
-    })
+    Stream::run(op, |stream| unsafe { stream.launch(PruningKernel.init_addresses(), blocks_for(params.ids), &params) })
 }
 
 #[repr(C)]
+#[derive(DeviceType)]
 struct Reassign {
-    addresses: *mut u8,
-    utilities: *mut u8,
-    unsorted: *mut u8,
-    sorted: *mut u8,
-    marks: *mut u8,
-    ranks: *mut u8,
-    moved: *mut u8,
+    addresses: *mut i64,
+    utilities: *mut f32,
+    /// The bits of the sampled utilities, before and after their sort.
+    unsorted: *mut u32,
+    sorted: *mut u32,
+    marks: *mut u64,
+    /// The prefix sum of the marks.
+    ranks: *mut u64,
+    /// The rows that change their id, of which there are `moves`.
+    moved: *mut i64,
     ids: usize,
-    sampling: [usize; 4],
+    sampling: Sampling,
     moves: usize,
     decay: f32,
 }
@@ -36,24 +57,21 @@ pub(super) fn reassign(
     op: &Operator<'_>,
     mut addresses: ViewMut<'_>,
     mut utilities: ViewMut<'_>,
-    sampling: [usize; 4],
+    sampling: Sampling,
     decay: f32,
 ) -> Result<Tensor> {
     let ids = addresses.view().len();
-    let samples = sampling[2];
+    let samples = sampling.count;
     let sample = op.zeros(DType::I32, &[2 * samples])?;
     let marks = op.zeros(DType::I64, &[ids])?;
     Stream::run(op, |stream| {
-        let sort = Sort::new(
-            stream,
-            Pairs { keys: sample.data(), values: sample.data::<u32>().wrapping_add(samples) },
-            samples,
-            31,
-        )?;
+        let pairs = Pairs { keys: sample.data(), values: sample.data::<u32>().wrapping_add(samples) };
+        // The bits of floats that are not negative sort as the floats do.
+        let sort = Sort::new(stream, pairs, samples, 31)?;
         let mut params = Reassign {
-            addresses: addresses.as_mut_ptr(),
-            utilities: utilities.as_mut_ptr(),
-            unsorted: sort.input().keys,
+            addresses: addresses.as_mut_ptr().cast(),
+            utilities: utilities.as_mut_ptr().cast(),
+            unsorted: sort.input().keys.cast(),
             sorted: sample.data(),
             marks: marks.data(),
             ranks: null_mut(),
@@ -65,24 +83,31 @@ pub(super) fn reassign(
         };
         // SAFETY: the lists have an element per id, the rank is below the number of samples, and only `moves` rows move.
         unsafe {
-            stream.launch_untyped(PRUNING.general(), "sample_utilities", grid(ids), &params)?;
+            stream.launch(PruningKernel.sample_utilities(), blocks_for(ids), &params)?;
             sort.run(stream)?;
-            stream.launch_untyped(PRUNING.general(), "mark_rows", grid(ids), &params)?;
+            stream.launch(PruningKernel.mark_rows(), blocks_for(ids), &params)?;
             let ranks = cumsum(op, &Ints::new(op, "marks", marks.view())?, 1, ScanKind::Complete, &[ids + 1])?;
             let totals = Ints::new(op, "ranks", ranks.view())?.read(op, ids)? as usize;
-            let moved = op.zeros(DType::I64, &[(totals as u32 as usize).min(totals >> 32)])?;
-            (params.ranks, params.moved, params.moves) = (ranks.data(), moved.data(), moved.view().len());
-            stream.launch_untyped(PRUNING.general(), "free_rows", grid(ids), &params)?;
-            stream.launch_untyped(PRUNING.general(), "give_rows", grid(ids), &params).map(|()| moved)
+            let losers = totals as u32 as usize;
+            let winners = totals >> 32;
+            let moved = op.zeros(DType::I64, &[losers.min(winners)])?;
+            params.ranks = ranks.data();
+            params.moved = moved.data();
+            params.moves = moved.view().len();
+            stream.launch(PruningKernel.free_rows(), blocks_for(ids), &params)?;
+            stream.launch(PruningKernel.give_rows(), blocks_for(ids), &params)?;
+            Ok(moved)
         }
     })
 }
 
 #[repr(C)]
+#[derive(DeviceType)]
 struct Remap {
     checks: Checks,
-    /// The indices, the offsets and the addresses.
-    lists: [DeviceInts; 3],
+    indices: DeviceInts,
+    offsets: DeviceInts,
+    addresses: DeviceInts,
     results: *mut u8,
     table: usize,
     first: usize,
@@ -91,46 +116,61 @@ struct Remap {
     wide: u32,
 }
 
-/// # Safety
-/// `results` must have room for the feature's indices, and the addresses be absent or `ids` long.
-unsafe fn launch(
-    op: &Operator<'_>,
-    stream: &Stream<'_>,
-    lists: [DeviceInts; 3],
-    ids: usize,
-    feature: &Feature,
-    (results, wide): (*mut u8, bool),
-) -> Result<()> {
-    let table = feature.table;
-    let first = feature.indices.start;
-    let count = feature.indices.len();
-    let params = Remap { checks: checks(op, stream), lists, results, table, first, count, ids, wide: wide.into() };
-    // SAFETY: the caller's promise. The feature has been checked, and the kernel checks the offsets and the indices.
-    unsafe { stream.launch_untyped(PRUNING.general(), "remap_feature", grid(count), &params) }
+impl Remap {
+    /// For no feature yet, and without addresses. `wide` says whether the results have 64 bits.
+    fn new(checks: Checks, indices: &Ints<'_>, offsets: &Ints<'_>, ids: usize, wide: bool) -> Self {
+        Self {
+            checks,
+            indices: indices.device(),
+            offsets: offsets.device(),
+            addresses: DeviceInts::NONE,
+            results: null_mut(),
+            table: 0,
+            first: 0,
+            count: 0,
+            ids,
+            wide: wide.into(),
+        }
+    }
+
+    /// # Safety
+    /// `results` must have room for the feature's indices, and the addresses be absent or `ids` long.
+    unsafe fn launch(&mut self, stream: &Stream<'_>, feature: &Feature, results: *mut u8) -> Result<()> {
+        self.results = results;
+        self.table = feature.table;
+        self.first = feature.indices.start;
+        self.count = feature.indices.len();
+        // SAFETY: the caller's promise. The feature has been checked, and the kernel checks the offsets and the indices.
+        unsafe { stream.launch(PruningKernel.remap_feature(), blocks_for(self.count), self) }
+    }
 }
 
 pub(super) fn remap(
     op: &Operator<'_>,
     indices: &Ints<'_>,
     features: &[Feature],
-    [addresses, offsets]: [&Ints<'_>; 2],
+    addresses: &Ints<'_>,
+    offsets: &Ints<'_>,
     rows: &mut Tensor,
 ) -> Result<()> {
-    let lists = [indices, offsets, addresses].map(Ints::device);
     let size = rows.dtype().size();
     Stream::run(op, |stream| {
-        features.iter().try_for_each(|feature| {
-            let results = (rows.data::<u8>().wrapping_add(feature.indices.start * size), size == 8);
+        let mut remap = Remap::new(checks(op, stream), indices, offsets, addresses.len(), size == 8);
+        remap.addresses = addresses.device();
+        for feature in features {
+            let results = rows.data::<u8>().wrapping_add(feature.indices.start * size);
             // SAFETY: `rows` is as long as the indices.
-            unsafe { launch(op, stream, lists, addresses.len(), feature, results) }
-        })
+            unsafe { remap.launch(stream, feature, results)? };
+        }
+        Ok(())
     })
 }
 
 #[repr(C)]
+#[derive(DeviceType)]
 struct Runs {
     keys: SortedKeys,
-    utilities: *mut u8,
+    utilities: *mut f32,
 }
 
 pub(super) fn count(
@@ -143,23 +183,23 @@ pub(super) fn count(
     let count = features.iter().map(|feature| feature.indices.len()).sum();
     let ids = utilities.view().len();
     let bits = ids.max(1).ilog2() + 1;
-    let lists = [indices.device(), offsets.device(), DeviceInts::NONE];
     let keys = op.zeros(DType::I64, &[count])?;
     let values = op.zeros(DType::I32, &[count])?;
     let wide = bits > 32;
     Stream::run(op, |stream| {
         let sort = Sort::new(stream, Pairs { keys: keys.data(), values: values.data() }, count, bits)?;
+        let mut linearize = Remap::new(checks(op, stream), indices, offsets, ids, wide);
         let mut results = sort.input().keys;
         let sorted = SortedKeys::new(keys.data(), count, wide).below(ids as u64);
-        let runs = Runs { keys: sorted, utilities: utilities.as_mut_ptr() };
+        let runs = Runs { keys: sorted, utilities: utilities.as_mut_ptr().cast() };
         // SAFETY: the features' keys tile the sort's input, and the last kernel skips those that are not ids.
         unsafe {
             for feature in features {
-                launch(op, stream, lists, ids, feature, (results, wide))?;
+                linearize.launch(stream, feature, results)?;
                 results = results.wrapping_add(feature.indices.len() * if wide { 8 } else { 4 });
             }
             sort.run(stream)?;
-            stream.launch_untyped(PRUNING.general(), "count_runs", grid(count), &runs)
+            stream.launch(PruningKernel.count_runs(), blocks_for(count), &runs)
         }
     })
 }

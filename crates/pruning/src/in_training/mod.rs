@@ -4,7 +4,7 @@
 //! row 0 is shared by all that have none, and `utilities` an F32 count of its uses.
 //!
 //! ```text
-//! addresses  [ 0 1 2 0 0 ]   utilities  [ 0 0 9 0 7 ]   ->   addresses  [ 0 0 2 0 1 ], and row 1 starts anew
+//! addresses  [ 0 1 2 0 0 ]   utilities  [ 0 0 9 0 7 ]   ->   addresses  [ 0 0 2 0 1 ], and row 1 should be reset
 //! ```
 
 mod cpu;
@@ -18,14 +18,14 @@ use std::ops::Range;
 
 /// Every this many ids, one helps to set its table's threshold.
 const SAMPLE_STRIDE: usize = 23;
-/// Both kinds of count share a word in the scan.
+/// The ids that lose a row and those that want one are counted in two halves of one word of a prefix sum.
 const MAX_IDS: usize = fbgemm_core::internal::backend::MAX_SORTED;
 
 /// The indices of one feature.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Feature {
-    /// Its table, by its place in `offsets`.
+    /// Its table, by its index in `offsets`.
     pub table: usize,
     /// Where they are among the batch's.
     pub indices: Range<usize>,
@@ -38,7 +38,7 @@ impl Feature {
     }
 }
 
-/// The rows that [`reassign_rows`] has given to other ids. They should start anew.
+/// The rows that [`reassign_rows`] has given to other ids. They should be reset.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Reassigned {
@@ -54,14 +54,26 @@ struct Table {
     rows: usize,
 }
 
+/// The ids whose utilities decide a table's threshold.
+#[repr(C)]
+#[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+struct Sampling {
+    first: usize,
+    stride: usize,
+    count: usize,
+    /// That of the threshold among the sorted samples.
+    rank: usize,
+}
+
 impl Table {
-    /// The first sampled id, the step to the next, their number, and the rank among them of the threshold.
-    fn sampling(&self, step: u64) -> [usize; 4] {
+    fn sampling(&self, step: u64) -> Sampling {
         let ids = self.ids.len();
-        let stride = if self.ids.len() < SAMPLE_STRIDE { 1 } else { SAMPLE_STRIDE };
+        let stride = if ids < SAMPLE_STRIDE { 1 } else { SAMPLE_STRIDE };
         let count = ids / stride;
-        let pruned = 1.0 - self.rows as f32 / ids as f32;
-        [step as usize % stride, stride, count, ((pruned * count as f32) as usize).min(count.saturating_sub(1))]
+        let pruned_share = 1.0 - self.rows as f32 / ids as f32;
+        let rank = ((pruned_share * count as f32) as usize).min(count.saturating_sub(1));
+        Sampling { first: step as usize % stride, stride, count, rank }
     }
 }
 
@@ -108,9 +120,10 @@ pub fn init_addresses<'a>(
         let tables = tables(op, addresses.view(), offsets.into(), rows.into())?;
         let len = addresses.view().len();
         let mut addresses = addresses.reshape(&[len])?;
-        tables.iter().try_for_each(|table| {
-            on_device!(init(op, addresses.reborrow().slice(table.ids.start, table.ids.len())?, table.rows))
-        })
+        for table in &tables {
+            on_device!(init(op, addresses.reborrow().slice(table.ids.start, table.ids.len())?, table.rows))?;
+        }
+        Ok(())
     })
 }
 
@@ -150,13 +163,14 @@ pub fn reassign_rows<'a>(
         let tables = tables(op, addresses.view(), offsets.into(), rows.into())?;
         let len = addresses.view().len();
         validate::storage("row_utils", &utilities.view(), DType::F32, len, op)?;
-        let mut lists = [addresses.reshape(&[len])?, utilities.reshape(&[len])?];
+        let mut addresses = addresses.reshape(&[len])?;
+        let mut utilities = utilities.reshape(&[len])?;
         let mut parts = Vec::new();
         let mut offsets = vec![0];
         for table in &tables {
-            let [addresses, utilities] =
-                lists.each_mut().map(|list| list.reborrow().slice(table.ids.start, table.ids.len()));
-            let part: Tensor = on_device!(reassign(op, addresses?, utilities?, table.sampling(step), decay))?;
+            let addresses = addresses.reborrow().slice(table.ids.start, table.ids.len())?;
+            let utilities = utilities.reborrow().slice(table.ids.start, table.ids.len())?;
+            let part: Tensor = on_device!(reassign(op, addresses, utilities, table.sampling(step), decay))?;
             offsets.push(offsets[parts.len()] + part.view().len() as i64);
             parts.push(part);
         }
@@ -172,8 +186,9 @@ fn check_features(features: &[Feature], indices: &Ints<'_>, offsets: &Ints<'_>) 
     for (f, feature) in features.iter().enumerate() {
         check::index("buffer_idx", f, feature.table as i64, offsets.len() - 1)?;
         if feature.indices.start > feature.indices.end || feature.indices.end > indices.len() {
-            let expected = format_args!("among the {} indices", indices.len());
-            return Err(Error::invalid(format_args!("features[{f}]"), expected, format_args!("{:?}", feature.indices)));
+            let range = &feature.indices;
+            let sentence = format_args!("`features[{f}]` covers {range:?}, but there are {} indices", indices.len());
+            return Err(Error::bad_argument(format_args!("features[{f}]"), sentence));
         }
     }
     Ok(())
@@ -207,7 +222,8 @@ pub fn remap_indices<'a>(
         let offsets = Ints::offsets(op, "buffer_offsets", offsets.into())?;
         let mut rows = op.copy(indices.view())?;
         check_features(features, &indices, &offsets)?;
-        on_device!(remap(op, &indices, features, [&addresses, &offsets], &mut rows)).map(|()| rows)
+        on_device!(remap(op, &indices, features, &addresses, &offsets, &mut rows))?;
+        Ok(rows)
     })
 }
 

@@ -1,133 +1,88 @@
-// Pruning during training and after it. A thread takes an id, an index or a row; sorts and scans between these kernels
-// do the ordering, so that there are no floating-point atomics. Memory is the limit.
-#include "checks.cuh"
-#include "runs.cuh"
+// Pruning during training. In grid-stride loops, a thread takes an id or an index. Sorts and prefix
+// sums between these kernels do the ordering, so that there are no floating-point atomics. Memory bandwidth is the
+// limit.
+#include "segments/checks.cuh"
+#include "segments/runs.cuh"
 
-constexpr u32 THREADS = 256;
+STRUCT(InitAddresses);
 
-#define EACH(at, count) for (u64 at = grid_thread(THREADS); at < (count); at += grid_size(THREADS))
-
-struct Init {
-    u64* addresses;
-    u64 ids;
-    u64 rows;
-};
-
-UNTYPED_KERNEL(init_addresses, THREADS, 1, Init) { EACH(id, p.ids) p.addresses[id] = id < p.rows ? id : 0; }
-
-// One feature's indices become rows or, without `addresses`, keys: places among all ids, where `ids` means none.
-struct Remap {
-    Checks checks;
-    Ints indices;
-    Ints offsets;
-    Ints addresses;
-    void* results;
-    u64 table;
-    u64 first;
-    u64 count;
-    u64 ids;
-    u32 wide;
-};
-
-UNTYPED_KERNEL(remap_feature, THREADS, 1, Remap) {
-    Span own = p.checks.span(p.offsets, p.table, p.ids);
-    EACH(i, p.count) {
-        i64 index = p.indices[p.first + i];
-        bool fine = p.checks.is_index(p.indices, p.first + i, index, own.size());
-        store_key(p.results, p.wide, i,
-                  !p.addresses ? (fine ? own.begin + index : p.ids)
-                  : fine       ? p.addresses[own.begin + index]
-                               : 0);
+KERNEL(init_addresses, 1) {
+    for (u64 id = grid_thread(THREADS); id < p.ids; id += grid_size(THREADS)) {
+        p.addresses[id] = id < p.rows ? id : 0;
     }
 }
 
-struct Runs {
-    SortedKeys keys;
-    float* utilities;
-};
+STRUCT(Remap);
 
-UNTYPED_KERNEL(count_runs, THREADS, 1, Runs) {
-    EACH(at, p.keys.count) {
+// One feature's indices become rows or, without `addresses`, linear indices among all ids, where `ids` means none.
+KERNEL(remap_feature, 1) {
+    Span table = p.checks.span(p.offsets, p.table, p.ids);
+    for (u64 i = grid_thread(THREADS); i < p.count; i += grid_size(THREADS)) {
+        i64 index = p.indices[p.first + i];
+        bool is_valid = p.checks.is_index(p.indices, p.first + i, index, table.size());
+        u64 result = is_valid ? table.begin + index : p.ids;
+        if (p.addresses) {
+            result = is_valid ? p.addresses[result] : 0;
+        }
+        store_key(p.results, p.wide, i, result);
+    }
+}
+
+STRUCT(Runs);
+
+KERNEL(count_runs, 1) {
+    for (u64 at = grid_thread(THREADS); at < p.keys.count; at += grid_size(THREADS)) {
         if (p.keys.starts_run(at)) {
             p.utilities[p.keys[at]] += (float)p.keys.run_length(at);
         }
     }
 }
 
-// A mark has 1 for an id that loses its row, and 2^32 for one that wants a row. `ranks` are their running sums.
-struct Reassign {
-    i64* addresses;
-    float* utilities;
-    u32* unsorted;
-    u32* sorted;
-    u64* marks;
-    u64* ranks;
-    i64* moved;
-    u64 ids;
-    u64 first;
-    u64 stride;
-    u64 samples;
-    u64 rank;
-    u64 moves;
-    float decay;
-};
+// An id's mark. The prefix sum of the marks ranks both kinds of id at once, in the two halves of a word.
+constexpr u64 LOSES_ROW = 1;
+constexpr u64 WANTS_ROW = 1ull << 32;
 
-UNTYPED_KERNEL(sample_utilities, THREADS, 1, Reassign) {
-    EACH(id, p.ids) {
-        float utility = p.utilities[id] *= p.decay;
-        if (id % p.stride == p.first && id / p.stride < p.samples) {
-            p.unsorted[id / p.stride] = utility > 0 ? as_bits(utility) : 0;
+STRUCT(Sampling);
+
+STRUCT(Reassign);
+
+// Decays the utilities, and gathers the sample.
+KERNEL(sample_utilities, 1) {
+    const Sampling& sampling = p.sampling;
+    for (u64 id = grid_thread(THREADS); id < p.ids; id += grid_size(THREADS)) {
+        float utility = p.utilities[id] * p.decay;
+        p.utilities[id] = utility;
+        if (id % sampling.stride == sampling.first && id / sampling.stride < sampling.count) {
+            p.unsorted[id / sampling.stride] = utility > 0 ? as_bits(utility) : 0;
         }
     }
 }
 
-UNTYPED_KERNEL(mark_rows, THREADS, 1, Reassign) {
-    EACH(id, p.ids) {
-        bool above = p.utilities[id] > as_float(p.sorted[p.rank]);
-        p.marks[id] = above != (p.addresses[id] == 0) ? 0 : above ? 1ull << 32 : 1;
+KERNEL(mark_rows, 1) {
+    for (u64 id = grid_thread(THREADS); id < p.ids; id += grid_size(THREADS)) {
+        bool is_above = p.utilities[id] > as_float(p.sorted[p.sampling.rank]);
+        bool has_row = p.addresses[id] != 0;
+        u64 mark = 0;
+        if (is_above != has_row) {
+            mark = has_row ? LOSES_ROW : WANTS_ROW;
+        }
+        p.marks[id] = mark;
     }
 }
 
-UNTYPED_KERNEL(free_rows, THREADS, 1, Reassign) {
-    EACH(id, p.ids) {
-        if (p.marks[id] == 1 && (u32)p.ranks[id] < p.moves) {
+KERNEL(free_rows, 1) {
+    for (u64 id = grid_thread(THREADS); id < p.ids; id += grid_size(THREADS)) {
+        if (p.marks[id] == LOSES_ROW && (u32)p.ranks[id] < p.moves) {
             p.moved[(u32)p.ranks[id]] = p.addresses[id];
             p.addresses[id] = 0;
         }
     }
 }
 
-UNTYPED_KERNEL(give_rows, THREADS, 1, Reassign) {
-    EACH(id, p.ids) if (p.marks[id] > 1 && p.ranks[id] >> 32 < p.moves) p.addresses[id] = p.moved[p.ranks[id] >> 32];
-}
-
-// `ranks` are the running sums of the marks, with the total last.
-struct Kept {
-    const float* indicators;
-    u64* marks;
-    u64* ranks;
-    void* places;
-    u64* picks;
-    u64 rows;
-    u64 least;
-    float threshold;
-    u32 by_magnitude;
-    u32 wide;
-};
-
-UNTYPED_KERNEL(mark_kept, THREADS, 1, Kept) {
-    EACH(row, p.rows)
-    p.marks[row] = (p.by_magnitude && p.indicators[row] < 0 ? -p.indicators[row] : p.indicators[row]) > p.threshold;
-}
-
-UNTYPED_KERNEL(number_kept, THREADS, 1, Kept) {
-    EACH(row, p.rows) {
-        // Once every later row is needed to reach the least number, those end the result.
-        bool needed = p.ranks[row] + (p.rows - row) <= p.least && p.ranks[p.rows] < p.least;
-        u64 place = needed ? p.least - (p.rows - row) : p.marks[row] ? p.ranks[row] : ~0ull;
-        store_key(p.places, p.wide, row, place);
-        if (place != ~0ull) {
-            p.picks[place] = row;
+KERNEL(give_rows, 1) {
+    for (u64 id = grid_thread(THREADS); id < p.ids; id += grid_size(THREADS)) {
+        if (p.marks[id] == WANTS_ROW && p.ranks[id] >> 32 < p.moves) {
+            p.addresses[id] = p.moved[p.ranks[id] >> 32];
         }
     }
 }

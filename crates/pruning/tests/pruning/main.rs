@@ -9,7 +9,7 @@ use fbgemm_testkit::{Suite, assert_error, floats, integers, to_f64};
 
 fn main() {
     let mut suite = Suite::from_arguments();
-    suite.compiles(&fbgemm_pruning::internal::CATALOG);
+    suite.compiles("pruning");
     hashing::add(&mut suite);
     suite.on_devices("rows_follow_the_most_used_ids", in_training);
     suite.on_devices("rows_above_the_threshold_are_kept", |context| {

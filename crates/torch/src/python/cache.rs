@@ -11,7 +11,7 @@ use fbgemm::inference::GrowingBags;
 use fbgemm_core::internal::lock;
 use std::sync::Mutex;
 
-/// `tables` is a list of `Home` and `sizing` a `Sizing`, both as JSON.
+/// `tables` is a list of `Placement` and `sizing` a `Sizing`, both as JSON.
 fn describe(tables: &str, sizing: &str) -> Reply<Description> {
     let tables = serde_json::from_str(tables).map_err(value_error)?;
     Description::new(tables, serde_json::from_str(sizing).map_err(value_error)?).map_err(value_error)

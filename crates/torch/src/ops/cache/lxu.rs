@@ -1,7 +1,7 @@
 //! FBGEMM's cache operators, apart from those that move rows into and out of the cache.
 
 use crate::arguments::{OperatorName, TensorArg, TensorArgMut};
-use fbgemm::cache::internal::lxu::{self, Features, Reset, Split};
+use fbgemm::cache::internal::lxu::{self, Features, Reset, ResetCache, Split};
 use fbgemm::{Context, Error, Result, Tensor, View, ViewMut};
 use fbgemm_segments::Operator;
 use fbgemm_torch_macros::operator;
@@ -66,7 +66,7 @@ fn linearize_cache_indices(
     #[default(-1)] _max_B: i64,
     #[default(0)] indices_base_offset: i64,
 ) -> Result<Tensor> {
-    let features = Features::Bags(offsets, B_offsets, indices_base_offset);
+    let features = Features::Bags { offsets, first_bags: B_offsets, base: indices_base_offset };
     lxu::linearize(&Operator { context, name }, cache_hash_size_cumsum, indices, features)
 }
 
@@ -96,8 +96,9 @@ fn lxu_cache_lookup(
     #[name("output")] lxu_cache_locations_output: ViewMut,
 ) -> Result<()> {
     let stats = if_enabled(gather, "uvm_cache_stats", uvm_cache_stats)?;
-    let keys = (linear_cache_indices, num_uniq_cache_indices);
-    lxu::lookup(&Operator { context, name }, keys, lxu_cache_state, invalid, stats, lxu_cache_locations_output)
+    let op = Operator { context, name };
+    let output = lxu_cache_locations_output;
+    lxu::lookup(&op, linear_cache_indices, num_uniq_cache_indices, lxu_cache_state, invalid, stats, output)
 }
 
 #[operator(fbgemm, fake = ())]
@@ -145,14 +146,24 @@ fn reset_weight_momentum(
     total_cache_hash_size: i64,
 ) -> Result<()> {
     let cache = if total_cache_hash_size > 0 {
-        Some((lxu_cache_state.view()?, lxu_cache_weights.view_mut()?, cache_hash_size_cumsum.view()?))
+        Some(ResetCache {
+            tags: lxu_cache_state.view()?,
+            lines: lxu_cache_weights.view_mut()?,
+            first_keys: cache_hash_size_cumsum.view()?,
+        })
     } else {
         None
     };
     let reset = Reset {
-        weights: Split { buffers: [dev_weights, uvm_weights], placements: weights_placements, starts: weights_offsets },
+        weights: Split {
+            device: dev_weights,
+            host: uvm_weights,
+            placements: weights_placements,
+            starts: weights_offsets,
+        },
         momentum: Split {
-            buffers: [momentum1_dev, momentum1_uvm],
+            device: momentum1_dev,
+            host: momentum1_uvm,
             placements: momentum1_placements,
             starts: momentum1_offsets,
         },

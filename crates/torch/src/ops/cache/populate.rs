@@ -3,7 +3,7 @@
 
 use super::lxu::if_enabled;
 use crate::arguments::{OperatorName, TensorArgMut};
-use fbgemm::cache::internal::lxu::{self, Replacement, Tables};
+use fbgemm::cache::internal::lxu::{self, Quantized, Replacement, Tables};
 use fbgemm::{Context, Result, View, ViewMut};
 use fbgemm_segments::Operator;
 use fbgemm_torch_macros::operator;
@@ -41,7 +41,7 @@ fn lru_cache_populate(
     };
     let locks = if_enabled(lock_cache_line, "lxu_cache_locking_counter", lxu_cache_locking_counter)?;
     let stats = if_enabled(gather_cache_stats, "uvm_cache_stats", uvm_cache_stats)?;
-    let lru = Replacement::Lru(lru_state, time_stamp, locks);
+    let lru = Replacement::Lru { times: lru_state, now: time_stamp, pins: locks };
     lxu::populate(&Operator { context, name }, tables, total_cache_hash_size, linear_cache_indices, lru, stats)
 }
 
@@ -71,12 +71,12 @@ fn lru_cache_populate_byte(
         feature_of_key: cache_index_table_map,
         starts: weights_offsets,
         columns: D_offsets,
-        quantized: Some((weights_tys, row_alignment)),
+        quantized: Some(Quantized { types: weights_tys, row_alignment }),
         tags: lxu_cache_state,
         lines: lxu_cache_weights,
     };
     let stats = if_enabled(gather_cache_stats, "uvm_cache_stats", uvm_cache_stats)?;
-    let lru = Replacement::Lru(lru_state, time_stamp, None);
+    let lru = Replacement::Lru { times: lru_state, now: time_stamp, pins: None };
     lxu::populate(&Operator { context, name }, tables, total_cache_hash_size, linear_cache_indices, lru, stats)
 }
 
@@ -176,7 +176,7 @@ fn lfu_cache_populate_byte(
         feature_of_key: cache_index_table_map,
         starts: weights_offsets,
         columns: D_offsets,
-        quantized: Some((weights_tys, row_alignment)),
+        quantized: Some(Quantized { types: weights_tys, row_alignment }),
         tags: lxu_cache_state,
         lines: lxu_cache_weights,
     };

@@ -2,8 +2,8 @@
 //!
 //! The host never reads a batch, so it guesses by address and size. A wrong guess costs time and changes no result.
 
-use super::Lease;
-use super::params::Sorted;
+use super::PinnedBatch;
+use super::populate::Sorted;
 use fbgemm_core::Context;
 use fbgemm_tbe_common::internal::batch::Checked;
 use std::collections::VecDeque;
@@ -30,12 +30,15 @@ impl Signature {
 }
 
 pub(super) enum Fetch {
-    Done(Lease),
+    Done(PinnedBatch),
     /// Its keys are sorted on this context's stream, where the rest follows after the next lookup.
-    Postponed(Context, Box<Sorted>),
+    Postponed {
+        context: Context,
+        sorted: Box<Sorted>,
+    },
 }
 
-struct Hint {
+struct Prefetch {
     signature: Signature,
     /// None if fetching has failed.
     fetch: Option<Fetch>,
@@ -43,48 +46,53 @@ struct Hint {
     passed: usize,
 }
 
-/// Oldest first. Dropping a hint ends its lease.
+/// Oldest first. Dropping one unpins its rows.
 #[derive(Default)]
-pub(super) struct Hints(VecDeque<Hint>);
+pub(super) struct Prefetches {
+    waiting: VecDeque<Prefetch>,
+}
 
-impl Hints {
+impl Prefetches {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.waiting.is_empty()
     }
 
     pub fn clear(&mut self) {
-        self.0.clear();
+        self.waiting.clear();
     }
 
     pub fn push(&mut self, signature: Signature, fetch: Fetch) {
-        if self.0.len() == MAX_WAITING {
-            self.0.pop_front();
+        if self.waiting.len() == MAX_WAITING {
+            self.waiting.pop_front();
         }
-        self.0.push_back(Hint { signature, fetch: Some(fetch), passed: 0 });
+        self.waiting.push_back(Prefetch { signature, fetch: Some(fetch), passed: 0 });
     }
 
-    /// The newest hint at the batch's address, or else the oldest of its size. Older ones were dropped, and go.
+    /// The newest prefetch at the batch's address, or else the oldest of its size. Older ones count as abandoned.
     pub fn take(&mut self, signature: Signature) -> Option<Fetch> {
-        let same = self.0.iter().rposition(|hint| hint.signature == signature);
-        let Some(index) = same.or_else(|| self.0.iter().position(|hint| hint.signature.has_size_of(&signature))) else {
-            self.0.iter_mut().for_each(|hint| hint.passed += 1);
-            self.0.retain(|hint| hint.passed < MAX_WAITING);
+        let same = self.waiting.iter().rposition(|prefetch| prefetch.signature == signature);
+        let similar = || self.waiting.iter().position(|prefetch| prefetch.signature.has_size_of(&signature));
+        let Some(index) = same.or_else(similar) else {
+            for prefetch in &mut self.waiting {
+                prefetch.passed += 1;
+            }
+            self.waiting.retain(|prefetch| prefetch.passed < MAX_WAITING);
             return None;
         };
-        self.0.drain(..=index).next_back()?.fetch
+        self.waiting.drain(..=index).next_back()?.fetch
     }
 
-    /// Every hint's fetch, to be finished.
+    /// Every prefetch's fetch, to be finished.
     pub fn fetches(&mut self) -> impl Iterator<Item = &mut Option<Fetch>> {
-        self.0.iter_mut().map(|hint| &mut hint.fetch)
+        self.waiting.iter_mut().map(|prefetch| &mut prefetch.fetch)
     }
 
-    /// The size of the spill rows of those that have no lease yet.
+    /// The size of the spill rows of those that are not pinned yet.
     pub fn spilled_bytes(&self) -> usize {
-        let bytes = |hint: &Hint| match &hint.fetch {
-            Some(Fetch::Postponed(_, sorted)) => sorted.memory.spilled_bytes(),
+        let bytes = |prefetch: &Prefetch| match &prefetch.fetch {
+            Some(Fetch::Postponed { sorted, .. }) => sorted.memory.spilled_bytes(),
             _ => 0,
         };
-        self.0.iter().map(bytes).sum()
+        self.waiting.iter().map(bytes).sum()
     }
 }
