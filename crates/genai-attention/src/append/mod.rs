@@ -21,7 +21,8 @@ use std::ptr::null_mut;
 
 /// Rotates the queries and keys of new tokens, and writes their keys and values into a cache, in its format.
 ///
-/// Queries, keys and values are `[tokens, heads, head_dim]`, all `BF16`, `F16` or `F32`. They may be slices of one tensor.
+/// Queries, keys and values are `[tokens, heads, head_dim]`, all `BF16`, `F16` or `F32`. They may be slices of one
+/// tensor.
 ///
 /// ```
 /// use fbgemm_core::{Context, DType, View};
@@ -144,17 +145,17 @@ impl<'a> Append<'a> {
         Self { return_keys, ..self }
     }
 
-    /// Raises each element of `largest` to the largest magnitude in its head, for [`QuantizePerHead`](crate::QuantizePerHead).
-    /// It is `F32`, with a row for each sequence: the heads of the queries, the keys and the values. Those that this
-    /// call stores are left out.
+    /// Raises each element of `largest` to the largest magnitude (amax) in its head, for
+    /// [`QuantizePerHead`](crate::QuantizePerHead). It is `F32`, with a row for each sequence: the heads of the
+    /// queries, the keys and the values. Those that this call stores are left out.
     #[doc(alias = "amax", alias = "amax_qkv")]
     pub fn largest(self, largest: impl Into<ViewMut<'a>>) -> Self {
         Self { amax: Some(largest.into()), ..self }
     }
 
     /// # Errors
-    /// If a token's sequence, position or page is outside the cache. The CPU then changes nothing, and a GPU treats that
-    /// token as padding.
+    /// If a token's sequence, position or page is outside the cache. The CPU then changes nothing, and a GPU treats
+    /// that token as padding.
     pub fn run(mut self, context: &Context, cache: &mut KvCacheMut<'_>) -> Result<Appended> {
         Operator::run(context, self.name, |op| {
             let writer = CacheWriter::new(op, cache)?;

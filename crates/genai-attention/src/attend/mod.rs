@@ -26,7 +26,9 @@ use rows::Rows;
 /// let keys = rows([1.0, 1.0, 9.0]);
 /// let values = rows([2.0, 4.0, 9.0]);
 /// let shape = [1, 3, 1, 8];
-/// let cache = KvCache::new(View::from(&keys).reshape(&shape)?, View::from(&values).reshape(&shape)?, CacheFormat::BF16);
+/// let keys = View::from(&keys).reshape(&shape)?;
+/// let values = View::from(&values).reshape(&shape)?;
+/// let cache = KvCache::new(keys, values, CacheFormat::BF16);
 ///
 /// let context = Context::cpu();
 /// let queries = View::from(&[bf16::ONE; 8]).reshape(&[1, 1, 8])?;
@@ -45,7 +47,7 @@ pub struct Attention<'a> {
     name: &'static str,
 }
 
-/// The output of attention, and split-K partials that merge to it. The first split has it all, and the others are empty.
+/// The output of attention, and split-K partials that merge to it. All splits but the first are empty.
 #[derive(Debug)]
 pub struct Splits {
     /// As from [`Attention::run`].

@@ -36,22 +36,24 @@ impl Rows {
         }
     }
 
+    /// The rows in place, if they have gaps that the kernel can step over.
     fn strided(layout: &Layout<'_>, [keys, values]: [View<'_>; 2]) -> Option<Self> {
-        let shape = keys.shape();
+        let &[sequences, positions, heads, _] = keys.shape() else { return None };
         let strides = keys.strides();
         let bytes = layout.row_bytes;
         let data = [keys.as_ptr(), values.as_ptr()];
         if keys.is_contiguous() || strides != values.strides() || strides[3] != 1 {
             return None;
         }
-        let [outer, stride, head_stride] =
-            [0, 1, 2].map(|axis| if shape[axis] > 1 { strides[axis] * keys.dtype().size() } else { 0 });
+        let byte_stride = |axis: usize| if keys.shape()[axis] > 1 { strides[axis] * keys.dtype().size() } else { 0 };
+        let [sequence_stride, stride, head_stride] = [0, 1, 2].map(byte_stride);
         let alignment = if bytes.is_multiple_of(16) { 16 } else { 4 };
-        let is_aligned = (outer | stride | head_stride).is_multiple_of(alignment)
+        let is_aligned = (sequence_stride | stride | head_stride).is_multiple_of(alignment)
             && data.iter().all(|data| data.addr().is_multiple_of(16));
-        let page_stride = if shape[1] == layout.page_size { outer } else { layout.page_size.checked_mul(stride)? };
-        let is_one_pool = shape[0] == 1 || outer == shape[1] * stride || shape[1] == layout.page_size;
-        let size = (shape[0] - 1) * outer + (shape[1] - 1) * stride + (shape[2] - 1) * head_stride + bytes;
+        let page_stride =
+            if positions == layout.page_size { sequence_stride } else { layout.page_size.checked_mul(stride)? };
+        let is_one_pool = sequences == 1 || sequence_stride == positions * stride || positions == layout.page_size;
+        let size = (sequences - 1) * sequence_stride + (positions - 1) * stride + (heads - 1) * head_stride + bytes;
         let is_usable = is_aligned && is_one_pool && (bytes..1 << 26).contains(&stride);
         is_usable.then_some(Self { data, size, page_stride, head_stride, stride })
     }

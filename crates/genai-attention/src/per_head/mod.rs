@@ -63,8 +63,8 @@ struct Job<'a> {
 }
 
 impl<'a> QuantizePerHead<'a> {
-    /// `heads` is `[tokens, heads, head_dim]`, with each token's queries, keys and values in turn. `largest` is `F32`, and
-    /// `[sequences, heads]`.
+    /// `heads` is `[tokens, heads, head_dim]`, with each token's queries, keys and values in turn. `largest` is
+    /// `F32`, and `[sequences, heads]`.
     pub fn new(heads: impl Into<View<'a>>, largest: impl Into<View<'a>>, places: Places<'a>) -> Self {
         Self { qkv: heads.into(), amax: largest.into(), places, sequences: None, cache: None }
     }
@@ -80,8 +80,8 @@ impl<'a> QuantizePerHead<'a> {
         Self { cache: Some(cache), ..self }
     }
 
-    /// Writes the queries' codes, which are `[tokens, query heads, head_dim]` and zero for padding. Returns their scales as
-    /// `[sequences, KV heads]`, with zeros for a sequence that has no token.
+    /// Writes the queries' codes, which are `[tokens, query heads, head_dim]` and zero for padding. Returns their
+    /// scales as `[sequences, KV heads]`, with zeros for a sequence that has no token.
     ///
     /// # Errors
     /// As for [`Append::run`](crate::Append::run).

@@ -189,7 +189,7 @@ impl Problem {
                 floats(context, DType::BF16, &self.queries).view(),
                 &[count, kv_heads * heads_per_kv, head_dim],
             ),
-            positions: integers(context, if count % 2 == 0 { DType::I32 } else { DType::I64 }, &positions),
+            positions: integers(context, if count.is_multiple_of(2) { DType::I32 } else { DType::I64 }, &positions),
         }
     }
 
@@ -198,8 +198,8 @@ impl Problem {
         let splits = self.on(context).attention().run_in_splits(context, 3).unwrap();
         let [found, sums, statistics] = [&splits.output, &splits.sums, &splits.statistics].map(|t| to_f64(context, t));
         let Setup { head_dim, .. } = self.setup;
-        // Rounding to BF16 moves an element by 2^-8 of it at most. The CPU rounds only the output. A GPU also rounds the
-        // weights, and the two independent errors add in quadrature: sqrt(2) times that, and a little for F16 rows.
+        // Rounding to BF16 moves an element by 2^-8 of it at most. The CPU rounds only the output. A GPU also rounds
+        // the weights, and independent errors add in quadrature: sqrt(2) times that, and a little for F16 rows.
         let rounding = unit(DType::BF16) / 2.0;
         let tolerance = if context.device() == Device::Cpu { rounding } else { 1.5 * rounding };
         let heads = self.setup.kv_heads * self.setup.heads_per_kv;

@@ -42,7 +42,7 @@ pub struct Element {
 }
 
 impl Element {
-    /// `code_error` is how far the code may be from the exact one. `header_rounding` is that of the scale and the shift.
+    /// `code_error` is how far the code may be from the exact one. `header_rounding` is relative.
     fn of_code(code: f64, code_error: f64, [scale, shift]: [f64; 2], header_rounding: f64) -> Self {
         let header_error = header_rounding * ((code.abs() + code_error) * scale + shift.abs());
         Self { value: code * scale + shift, tolerance: code_error * scale + header_error }

@@ -168,11 +168,11 @@ pub fn match_the_reference(host: Host) {
     for (count, bytes) in [(1, 8192), (2, 1 << 20), (3, 20_000), (4, 8192), (8, 1 << 18)] {
         let mut ranks = host.group(count, bytes, TIMEOUT);
         for (seed, choice) in combinations(&counts).into_iter().enumerate() {
-            let kind = KINDS[choice[0]];
-            let call = Call::plain(kind, FLOATS[choice[1]], divisible_shape(kind, shapes[choice[2]], count), count);
-            let bias_axes = choice[3].checked_sub(1);
-            let in_place = choice[4] == 1;
-            let offset = choice[5];
+            let [kind, dtype, shape, bias, in_place, offset] = choice[..] else { unreachable!() };
+            let kind = KINDS[kind];
+            let call = Call::plain(kind, FLOATS[dtype], divisible_shape(kind, shapes[shape], count), count);
+            let bias_axes = bias.checked_sub(1);
+            let in_place = in_place == 1;
             Call { bias_axes, in_place, offset, seed: seed as u64, ..call }.run_and_check(&mut ranks);
         }
     }
