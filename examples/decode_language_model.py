@@ -51,7 +51,8 @@ class Format:
             scale = ((high - low) / INT4_MAX).clamp(min=1e-8)
             shift = low
             codes = ((groups - shift) / scale).round()
-        return (codes * scale.half() + shift.half()).flatten(-2)
+        stored: Tensor = codes * scale.half() + shift.half()
+        return stored.flatten(-2)
 
 
 FORMATS = [Format("BF16", logical=0, groups=1), Format("FP8", logical=1, groups=1), Format("INT4", logical=2, groups=4)]
