@@ -109,8 +109,13 @@ impl Gate {
     }
 }
 
+/// The address of the first storage that has any elements.
+fn first_storage(tables: &[TorchTensor]) -> Result<Option<usize>> {
+    tables.iter().find_map(|table| table.storage_address("weights").transpose()).transpose()
+}
+
 fn pass<T>(context: &Context, tables: &[TorchTensor], writes: bool, body: impl FnOnce() -> Result<T>) -> Result<T> {
-    let Some(address) = tables.iter().find_map(TorchTensor::storage_address) else { return body() };
+    let Some(address) = first_storage(tables)? else { return body() };
     let gate = lock(gates()).entry(address).or_default().clone();
     let result = gate.pass(context, writes, body);
     // A GPU's gate remembers its streams. The allocator uses addresses again, so such gates stay few.

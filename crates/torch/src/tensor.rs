@@ -87,12 +87,15 @@ impl TorchTensor {
     }
 
     /// Where the tensor's storage starts, which is the same for all its views. None if it has no elements.
-    pub fn storage_address(&self) -> Option<usize> {
+    pub fn storage_address(&self, name: &str) -> Result<Option<usize>> {
         // SAFETY: no element is read, and a tensor that has a view is live, defined and dense.
         unsafe {
-            let view = self.view("").ok().filter(|view| !view.is_empty())?;
-            let offset = fetch!(aoti_torch_get_storage_offset(self.0)).ok()? as usize;
-            view.as_ptr().addr().checked_sub(offset * view.dtype().size())
+            let view = self.view(name)?;
+            if view.is_empty() {
+                return Ok(None);
+            }
+            let offset = fetch!(aoti_torch_get_storage_offset(self.0))? as usize;
+            Ok(view.as_ptr().addr().checked_sub(offset * view.dtype().size()))
         }
     }
 

@@ -101,7 +101,7 @@ fn emb_inplace_update(
     let update =
         || gates::writing(context, slice::from_ref(uvm_weights.tensor), || update_described(context, described));
     // Buffers in one storage have one gate.
-    if dev_weights.tensor.storage_address() == uvm_weights.tensor.storage_address() {
+    if dev_weights.tensor.storage_address(dev_weights.name)? == uvm_weights.tensor.storage_address(uvm_weights.name)? {
         return update();
     }
     gates::writing(context, slice::from_ref(dev_weights.tensor), update)
