@@ -28,6 +28,7 @@ pub fn operator(options: &Options, mut function: ItemFn) -> Result<TokenStream> 
         #[allow(clippy::too_many_arguments, clippy::type_complexity, non_snake_case)]
         #function
 
+        #[allow(clippy::type_complexity)]
         const _: () = {
             const __SIGNATURE: crate::schema::Signature = #signature;
 
@@ -121,7 +122,8 @@ fn body(options: &Options, function: &Ident, inputs: &[Input], parameters: &[&Pa
         Input::Borrows => quote!(&__borrows),
         Input::Argument(_) => next_value.next().to_token_stream(),
     });
-    // Every slot is taken before the first failure is returned, so that all are freed.
+    // Every slot is taken before the first failure is returned, so that all are freed. Taking is sound because the
+    // schema that torch has followed was made from the same `Slot` types, and `Operator::run` has checked the count.
     Ok(quote! {
         #(let #slots = unsafe { <#arguments::Slot as crate::slots::FromSlot>::take(__stack.add(#indices).read()) };)*
         #(let #slots = #slots?;)*
@@ -151,6 +153,7 @@ fn registration(options: &Options, name: &Ident, fake: &TokenStream) -> TokenStr
             };
 
             unsafe extern "C-unwind" fn __kernel(stack: *mut u64, arguments: u64, results: u64) {
+                // SAFETY: torch calls this by the schema of `__SIGNATURE`, which `__body` follows.
                 unsafe { OPERATOR.run(stack, arguments, results, __body) }
             }
         };
