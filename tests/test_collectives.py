@@ -163,7 +163,7 @@ def test_cpu_tensors_are_refused(name):
 
 
 def test_an_id_of_another_length_is_refused():
-    with pytest.raises(RuntimeError, match=r"`id_` must be the 128 bytes.*int8\[64\]"):
+    with pytest.raises(RuntimeError, match=r"`id_` must be the 128 bytes.*i8\[64\]"):
         ops.nccl_comm_init_rank(1, 0, torch.zeros(64, dtype=torch.int8))
 
 

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
-LIBRARY = fbgemm_gpu.library_path
+LIBRARY = fbgemm_gpu.library_path()
 RELEASES = Path(__file__).with_name("releases")
 
 
@@ -109,7 +109,8 @@ for name in torch._C._dispatch_get_all_op_names():
     if name.startswith("fbgemm"):
         namespace, own = name.split("::")
         has = lambda key: torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-        assert has("CompositeExplicitAutograd") or (has("CPU") and has("CUDA")), name
+        is_composite = has("CompositeExplicitAutograd") or has("CompositeImplicitAutograd")
+        assert is_composite or (has("CPU") and has("CUDA")), name
         print(name, getattr(getattr(torch.ops, namespace), own).default.tags == [torch.Tag.pt2_compliant_tag])
 assert "fbgemm_gpu" not in sys.modules
 """

@@ -65,7 +65,7 @@ def test_the_error_of_fp16_is_logged(caplog):
         (lambda x: ops.FloatToHFP8Quantized(x, 9, 7, 1.0), "`exponent_bits` .* is 9"),
         (lambda x: ops.FloatToMSFPQuantized(x, 0, 4, 3, 7, 0.1, 1.0), "`bounding_box_size` .* is 0"),
         (lambda x: ops.FP8RowwiseQuantizedToFloat(x.byte(), True, 2), "`output_dtype` .* is 2"),
-        (lambda x: ops.FloatToFused8BitRowwiseQuantizedOut(x, x), "`output` must be of type torch.uint8"),
+        (lambda x: ops.FloatToFused8BitRowwiseQuantizedOut(x, x), "`output` must be of type u8"),
         (lambda x: quantize.quantize_mx(x, elem_ebits=3), r"elem_ebits.* \(8, 3, 3, 6.0\)"),
         (lambda x: quantize.dequantize_mx(x.byte()), "17 bytes"),
     ],

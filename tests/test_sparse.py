@@ -32,7 +32,7 @@ BAD = [
     ("block_bucketize_sparse_features", (tensor([4]), FOUR, False, False, tensor([2]), -1), "`my_size` .* but is -1"),
     ("offsets_range", (tensor([0, 3, 1]), 4), r"`offsets\[2\]` must be at least 3, but is 1"),
     ("lengths_range", (tensor([2, 2]), [5]), "`shape` must be 4, .* but is 5"),
-    ("lengths_range_out", (FOUR.int(), FOUR), "`output` must be of type torch.int64"),
+    ("lengths_range_out", (FOUR.int(), FOUR), "`output` must be of type i64"),
     ("group_index_select_dim0", ([SQUARE, FOUR], [ORDER]), "`indices_group` must be 2 long"),
     ("group_index_select_dim0", ([SQUARE, SQUARE], [ORDER, FOUR[:3]]), r"`indices\[2\]` .* below 2, but is 2"),
     ("batch_index_select_dim0", (FOUR, ORDER, [2], [2], [-2]), "`input_columns` .* but is -2"),

@@ -12,7 +12,10 @@ open_source: bool = True
 #: The release of FBGEMM_GPU whose interface this has, which is what programs that read it want to know.
 __version__: str = "1.6.0"
 fbgemm_rs_version: str = _native.VERSION
-#: The shared library with the operators, which a C++ program can load without Python.
-library_path: str = _library.PATH
 
 __all__ = ["amp", "faults", "fbgemm_rs_version", "library_path", "open_source", "sparse_ops"]
+
+
+def library_path() -> str:
+    """The shared library with the operators, which a C++ program can load without Python."""
+    return _library.PATH

@@ -31,7 +31,7 @@ def device_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device)
     return storage.zero_()
 
 
-def tensor_on(memory: _native.HostMemory | _native.PeerMemory, dtype: torch.dtype, device: torch.device) -> Tensor:
+def tensor_on(memory: _native.HostMemory, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor whose storage is all of the memory, and keeps it alive."""
     storage = torch._C._construct_storage_from_data_pointer(memory.address, device, memory.bytes)
     storage._fbgemm_memory = memory  # type: ignore[attr-defined]
@@ -75,16 +75,3 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage:
 
 def find(tensor: Tensor) -> _native.HostMemory | None:
     return _native.HostMemory.find(storage_of(tensor).data_ptr())
-
-
-def require(operator: str, tensor: Tensor) -> _native.HostMemory:
-    memory = find(tensor)
-    if memory is None:
-        raise RuntimeError(f"{operator}: the tensor must be in managed or mapped memory, but is on {tensor.device}")
-    return memory
-
-
-def alias(operator: str, tensor: Tensor, device: torch.device) -> Tensor:
-    """The same elements as a tensor on another device."""
-    whole = tensor_on(require(operator, tensor), tensor.dtype, device)
-    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

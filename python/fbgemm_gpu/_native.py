@@ -74,12 +74,6 @@ class HostMemory(Owner):
         found = call("memory::find", address)
         return None if found is None else cls(found)
 
-    def hint(self, start: int, size: int, advice: int | None, ordinal: int, for_host: bool) -> None:
-        call("memory::hint", self.address, start, size, advice, ordinal, for_host)
-
-    def keep_from_children(self) -> None:
-        call("memory::keep_from_children", self.address)
-
 
 class RowCache(Owner):
     handle: int
@@ -176,26 +170,6 @@ class StoredBags(Owner):
 
     def statistics(self) -> list[int]:
         return list(self._call("statistics"))
-
-
-class PeerMemory(Owner):
-    address: int
-    bytes: int
-
-    def __init__(self, ordinal: int, size: int) -> None:
-        super().__init__(call("collectives::new_peer_memory", ordinal, size))
-
-
-def nccl_unique_id() -> bytes:
-    return bytes(call("collectives::nccl_unique_id"))
-
-
-def nccl_join(ordinal: int, number: int, meeting: bytes | str, rank: int, ranks: int) -> None:
-    call("collectives::nccl_join", ordinal, number, meeting, rank, ranks)
-
-
-def cache_set(key: int, sets: int) -> int:
-    return int(call("cache::set_of", key, sets))
 
 
 def schemas() -> list[tuple[str, str]]:

@@ -1,10 +1,10 @@
-"""The operators that the shared library has defined, and what Python adds its kernels through."""
+"""The operators that the shared library has defined, and the libraries through which Python adds kernels to them."""
 
 import torch
 
 from . import _native
 
-# A library takes its operators with it when it is collected.
+# A library takes its registrations with it when it is collected.
 LIBRARIES = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace in ("fbgemm", "fbgemm_rs")}
 #: The operators in each namespace.
 NAMES: dict[str, list[str]] = {namespace: [] for namespace in LIBRARIES}
@@ -12,13 +12,16 @@ NAMES: dict[str, list[str]] = {namespace: [] for namespace in LIBRARIES}
 SCHEMAS: list[str] = []
 
 
-def define(namespace: str, schema: str, traceable: bool = True) -> None:
+def _record(namespace: str, schema: str) -> None:
     SCHEMAS.append(f"{namespace}::{schema}")
-    NAMES[namespace].append(
-        LIBRARIES[namespace].define(schema, tags=(torch.Tag.pt2_compliant_tag,) if traceable else ())
-    )
+    NAMES[namespace].append(schema.partition("(")[0])
+
+
+def define_private(schema: str) -> None:
+    """Defines an operator of `fbgemm_rs` whose job is to call Python."""
+    LIBRARIES["fbgemm_rs"].define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _record("fbgemm_rs", schema)
 
 
 for _namespace, _schema in _native.schemas():
-    SCHEMAS.append(f"{_namespace}::{_schema}")
-    NAMES[_namespace].append(_schema.partition("(")[0])
+    _record(_namespace, _schema)

@@ -1,4 +1,4 @@
-"""Importing this gives `torch.ops.fbgemm` its shape functions, for tracing and the meta device, and its gradients."""
+"""Importing this gives `torch.ops.fbgemm` its fake kernels, for tracing and the meta device, and its gradients."""
 
 from ._ops import (  # noqa: F401
     cache,
@@ -6,7 +6,7 @@ from ._ops import (  # noqa: F401
     genai,
     genai_cache,
     genai_collectives,
-    genai_products,
+    genai_gemm,
     jagged,
     layout,
     memory,

@@ -115,6 +115,9 @@ class Judge:
             if isinstance(second, str):
                 if NO_ROOM.search(second) and kind in ("scalar", "pair"):
                     return False
+                # Only one side has room in its storage for an output to grow.
+                if "or resizable" in second:
+                    return False
                 raise Fault(f"accepted, but with other memory around it: {second}")
             # Sums in any order may differ.
             if difference(first, second, entry.tolerance):

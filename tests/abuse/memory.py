@@ -28,9 +28,11 @@ def spoil_new_memory(on):
 
 def between_guards(size):
     """At least this many bytes, with a page at each end that no access survives."""
-    pages = torch.frombuffer(mmap.mmap(-1, (size // PAGE + 3) * PAGE), dtype=torch.uint8)
-    assert _protect(pages.data_ptr(), PAGE, 0) == _protect(pages.data_ptr() + len(pages) - PAGE, PAGE, 0) == 0
-    return pages[PAGE:-PAGE]
+    memory = mmap.mmap(-1, (size // PAGE + 3) * PAGE)
+    # The guards are outside the storage, which a resized output may grow into.
+    room = torch.frombuffer(memory, dtype=torch.uint8, offset=PAGE, count=len(memory) - 2 * PAGE)
+    assert _protect(room.data_ptr() - PAGE, PAGE, 0) == _protect(room.data_ptr() + len(room), PAGE, 0) == 0
+    return room
 
 
 def strides(values, layout):

@@ -99,6 +99,9 @@ def of_case(case):
     options = {name: getattr(case, name) for name in ("label", "needs_gpu", "tolerance", "same_on_devices")}
     options |= {"twin_on_cpu": not case.needs_gpu, "any_order": "scatter_add" in case.operator}
     options["skips"] = "axis . vast$" if case.name in STREAMING else None
+    # It hands its tensors back unread, and the judge would read one without storage.
+    if case.operator == "all_to_one_device":
+        options["skips"] = "freed"
     # Its stochastic rounding takes other noise at each call.
     options["stateful"] = case.name == "quantize_mx-4"
     options["scatters"] = re.search("emb_inplace_update|_qkv_", case.operator) is not None
@@ -299,7 +302,6 @@ ENTRIES = [
     direct("fbgemm::copy_to_shared", moved(lambda: [torch.ones(4).int()]), needs_gpu=True, twin_on_cpu=False),
     direct("fbgemm::tbe_estimate_indices_distribution", lambda device: [torch.randint(30, (200,))]),
     direct("fbgemm::zipf_cuda", lambda device: (1.5, 100, 7)),
-    direct("fbgemm_rs::zipf", moved(lambda: (torch.empty(0), 1.5, 100, 7)), same_on_devices=False),
     on_memory("new_unified_tensor", [3, 5], True),
     *(on_memory(f"new_{kind}_tensor", [3, 5]) for kind in ("host_mapped", "managed", "vanilla_managed")),
     *map(on_memory, ["uvm_storage", "is_uvm_tensor", "uvm_to_cpu", "uvm_to_cpu_clone", "uvm_mem_advice_dont_fork"]),

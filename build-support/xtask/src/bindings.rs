@@ -30,7 +30,7 @@ pub fn run(options: Options) -> Result<()> {
         Event(CreateWithFlags|Record)|Module(LoadData|GetFunction|LaunchKernel)|ThreadExchangeStreamCaptureMode)";
     const HIP_FLAGS: &str = "hip(HostMalloc(Mapped|Coherent)|StreamNonBlocking|EventDisableTiming)";
     const HIPRTC: &str = "hiprtc(Version|(Create|Compile|Destroy)Program|Get(ProgramLog|Code)(Size)?)";
-    const TORCH: &str = "aoti_torch_(abi_version|check|copy_|library_(init_(impl|fragment)|def)|delete_tensor_object|is_defined|\
+    const TORCH: &str = "aoti_torch_(abi_version|check|copy_|zero_|library_(init_(impl|fragment)|def)|delete_tensor_object|is_defined|\
         empty_strided|new_(tensor_handle|uninitialized_tensor)|_reinterpret_tensor|get_current_device_index|\
         get_(data_ptr|dim|sizes|strides|dtype|device_type|device_index|layout|storage_(offset|size))|layout_strided|device_type_(cpu|cuda)|\
         dtype_(float(8_e4m3fn|8_e5m2|16|32|64)|bfloat16|int(8|16|32|64)|uint8|bool|element_size))|\

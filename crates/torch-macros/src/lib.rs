@@ -67,7 +67,7 @@ use proc_macro::TokenStream;
 /// - `also = [name, ..]`: further operators with the same signature and body.
 /// - `results = (name, ..)`: the results' names in the schema.
 /// - `returns = parameter`: the one result is this written argument, as in `-> Tensor(a!)`.
-/// - `composite`: it only calls other operators, which give it its shapes and gradients (`CompositeImplicitAutograd`).
+/// - `composite`: it runs under tracing too, so it may read no tensor (`CompositeImplicitAutograd`).
 /// - `explicit`: one kernel serves every device, and calls without a tensor (`CompositeExplicitAutograd`).
 /// - `untraceable`: it lacks the tag `pt2_compliant_tag`.
 /// - `fake = rule`: its results on fake and meta tensors, for `torch.compile` and export.
@@ -87,7 +87,8 @@ use proc_macro::TokenStream;
 /// `x.shape[-1]`, `x.numel()`, `+`, `-`, `*`, `/` and `max(a, b)`. `dynamic()` is one that depends on the data, and
 /// `dynamic_unless(hint)` is too if the optional `hint` is `None`. `*x.shape[1..]` and `*list` stand for several.
 ///
-/// An operator that needs more gets a function under `@shapes` in `python/fbgemm_gpu/_ops`.
+/// An operator that needs more gets a function under `@register_fake` in `python/fbgemm_gpu/_ops`, and one that
+/// returns an argument gets one under `@register_decomposition`.
 #[proc_macro_attribute]
 pub fn operator(options: TokenStream, function: TokenStream) -> TokenStream {
     let options = syn::parse_macro_input!(options as options::Options);

@@ -4,6 +4,7 @@ use crate::shim::{self, fetch, torch};
 use crate::tensor::TorchAllocator;
 use fbgemm::{Context, Device, Result};
 use fbgemm_core::internal::backend::{StreamHandle, Threads};
+use fbgemm_core::internal::lock;
 use std::any::Any;
 use std::borrow::Cow;
 use std::ffi::c_void;
@@ -46,7 +47,7 @@ pub fn open_gpus() -> Vec<u32> {
         Device::Cuda(ordinal) | Device::Rocm(ordinal) => Some(ordinal),
         _ => None,
     };
-    GPUS.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(ordinal).collect()
+    lock(&GPUS).iter().filter_map(ordinal).collect()
 }
 
 fn find(device: Device) -> Result<Cow<'static, Context>> {
@@ -55,7 +56,7 @@ fn find(device: Device) -> Result<Cow<'static, Context>> {
     };
 
     let context = {
-        let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut gpus = lock(&GPUS);
         let known = gpus.iter().find(|context| context.device() == device).cloned();
         known.map_or_else(|| open(device).inspect(|context| gpus.push(context.clone())), Ok)?
     };
@@ -99,7 +100,7 @@ unsafe impl Threads for TorchThreads {
             let job = unsafe { &*job.cast::<Job<'_>>() };
             job.started.store(true, Ordering::Relaxed);
             if let Err(panic) = catch_unwind(AssertUnwindSafe(job.worker)) {
-                *job.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+                *lock(&job.panic) = Some(panic);
             }
         }
         let job = Job { worker, started: AtomicBool::new(false), panic: Mutex::new(None) };

@@ -4,10 +4,10 @@
 //! lookups pass together and updates alone. On a GPU that orders the launches, and the gate then has a stream wait for
 //! the others' work. Calls on the default stream alone cost no event.
 
-use crate::handles::lock;
 use crate::tensor::TorchTensor;
 use fbgemm::{Context, Device, Result};
 use fbgemm_core::internal::backend::StreamHandle;
+use fbgemm_core::internal::lock;
 use fbgemm_gpu::{Event, Stream};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicPtr, Ordering};

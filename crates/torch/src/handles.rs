@@ -1,14 +1,10 @@
 //! Objects as operator arguments. A schema cannot hold one, so it goes by a number while Python keeps it alive.
 
 use fbgemm::{Error, Result};
+use fbgemm_core::internal::lock;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
-/// No lock here guards an invariant that a panic could break.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use std::sync::{Arc, Mutex};
 
 /// The live objects of one type, by number.
 pub struct Handles<T>(Mutex<BTreeMap<i64, Entry<T>>>);

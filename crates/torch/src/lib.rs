@@ -5,8 +5,11 @@
 //! gradients.
 
 mod arguments;
+mod aten;
+mod blobs;
 mod borrows;
 mod contexts;
+mod devices;
 #[cfg(feature = "emulator")]
 mod emulation;
 mod gates;

@@ -4,9 +4,9 @@
 //! once, and lives while a module owns it. One that has no module stays among the recent ones, and one that a graph has
 //! captured stays for good, since the graph uses its tables on the device.
 
-use crate::handles::lock;
 use fbgemm::inference::{Plan, PlanBuilder};
 use fbgemm::{Context, Device, Error, Result};
+use fbgemm_core::internal::lock;
 use fbgemm_gpu::Stream;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -24,7 +24,7 @@ fn leaked(text: &str) -> &'static CStr {
 /// The `torch::Library` objects are leaked, since each would take its registrations with it.
 fn register(operator: &Operator, tagging: &Tagging) -> Result<()> {
     let namespace = leaked(operator.namespace);
-    let name = operator.name.split('(').next().unwrap_or_default();
+    let name = operator.name;
     let qualified = format!("{}::{name}", operator.namespace);
     // SAFETY: the strings live for good.
     let library = unsafe { fetch!(aoti_torch_library_init_fragment(namespace.as_ptr(), ORIGIN.as_ptr(), 0))? };

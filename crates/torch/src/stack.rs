@@ -25,7 +25,6 @@ pub struct Operator {
 
 /// Which calls an operator's kernel gets.
 #[derive(Clone, Copy)]
-#[allow(dead_code)]
 pub enum Dispatch {
     /// Those with tensors on the CPU or a GPU.
     ByDevice,

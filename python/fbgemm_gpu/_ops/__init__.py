@@ -1,1 +1,1 @@
-"""The shape functions and gradients of the operators, by module."""
+"""The fake kernels and gradients of the operators, by module."""

@@ -17,7 +17,8 @@ SetupContext = Callable[[Any, tuple[Any, ...], Any], None]
 #: For the position of each argument that requires a gradient: None, or those of its items if it is a list.
 Needed = dict[int, list[int] | None]
 
-_AFTER_AUTOGRAD = torch._C._after_autograd_keyset
+#: The dispatch keys after autograd, by the bits of all of a call's. Making a key set takes longer than finding one.
+_AFTER_AUTOGRAD: dict[int, Any] = {}
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _any_requires_grad = torch._C._any_requires_grad
 _is_under_functorch = torch._C._are_functorch_transforms_active
@@ -77,8 +78,9 @@ def kernel(
     # What `function.apply` ends in. Its Python layer serves only functorch.
     apply = super(torch.autograd.Function, function).apply
 
-    def dispatch(keys: Any, *arguments: Any) -> Any:
-        keys = keys & _AFTER_AUTOGRAD
+    def dispatch(all_keys: Any, *arguments: Any) -> Any:
+        if (keys := _AFTER_AUTOGRAD.get(all_keys.raw_repr())) is None:
+            keys = _AFTER_AUTOGRAD[all_keys.raw_repr()] = all_keys & torch._C._after_autograd_keyset
         if not (_is_grad_enabled() and _any_requires_grad(*arguments)):
             return redispatch(keys, *arguments)
         needed: Needed = {}

@@ -1,20 +1,27 @@
-"""What the definitions and gradients of several operators share."""
+"""What the fake kernels and decompositions of several operators share."""
 
+import functools
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 
+def common_dtype(*tensors: Tensor) -> torch.dtype:
+    """The type that torch's own arithmetic would give the tensors. FP8 has none, and the first one's stands for it."""
+    if _has_fp8(tensors):
+        return tensors[0].dtype
+    return functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+
+
 def promoted(*tensors: Tensor) -> list[Tensor]:
-    """The tensors in the type that torch's own arithmetic would give them. FP8 has no such type, and stays."""
-    if any(tensor.is_floating_point() and tensor.element_size() == 1 for tensor in tensors):
-        return list(tensors)
-    dtype = tensors[0].dtype
-    for tensor in tensors:
-        if tensor.dtype != dtype:
-            dtype = torch.promote_types(dtype, tensor.dtype)
-    return [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors]
+    """The tensors in their common type, unless one is FP8."""
+    dtype = common_dtype(*tensors)
+    return list(tensors) if _has_fp8(tensors) else [tensor.to(dtype) for tensor in tensors]
+
+
+def _has_fp8(tensors: tuple[Tensor, ...]) -> bool:
+    return any(tensor.is_floating_point() and tensor.element_size() == 1 for tensor in tensors)
 
 
 def store(operator: str, output: Tensor, result: Tensor) -> Tensor:

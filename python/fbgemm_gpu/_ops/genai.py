@@ -1,11 +1,11 @@
-"""The shape functions of the GenAI quantizers and of the operators for mixtures of experts."""
+"""The fake kernels of the GenAI quantizers and of the operators for mixtures of experts."""
 
 from math import prod
 
 import torch
 from torch import Tensor
 
-from .register import shapes
+from .register import register_fake
 
 FP8 = torch.float8_e4m3fn
 
@@ -22,32 +22,32 @@ def _blocks(values: Tensor, rows: int, columns: int) -> tuple[int, int]:
     return (prod(values.shape[:-1]) + rows - 1) // rows, (values.shape[-1] + columns - 1) // columns
 
 
-@shapes("combine_shuffling")
+@register_fake("combine_shuffling")
 def _by_expert(
     tokens: Tensor, counts: Tensor, start: int | None = None, end: int | None = None, padded: object = False
 ) -> tuple[Tensor, Tensor]:
     return _like(tokens), counts.new_empty((counts.shape[1] if end is None else end) - (start or 0) + 1)
 
 
-@shapes("quantize_fp8_per_row")
+@register_fake("quantize_fp8_per_row")
 def _per_row(
     values: Tensor, rows: object = None, bound: object = None, dtype: torch.dtype | None = None, random: bool = False
 ) -> list[Tensor]:
     return [_like(values, dtype or FP8), _scales(values, prod(values.shape[:-1]))]
 
 
-@shapes("fake_quantize_nvfp4_per_tensor")
+@register_fake("fake_quantize_nvfp4_per_tensor")
 def _rounded_to_fp4(values: Tensor, given: Tensor | None = None, *rest: object) -> list[Tensor]:
     return [_like(values), _scales(values, 1) if given is None else _like(given)]
 
 
-@shapes("preshuffle_i4")
+@register_fake("preshuffle_i4")
 def _shuffle(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     table = [8] if scales.dtype == FP8 else []
     return _like(codes), scales.new_empty(*scales.shape[:-1], *table, scales.shape[-1])
 
 
-@shapes("fbgemm_rs::quantize_fp8")
+@register_fake("fbgemm_rs::quantize_fp8")
 def _fp8(
     values: Tensor, block: list[int], bound: object, valid: object, sizes: object, transposed: bool
 ) -> tuple[Tensor, Tensor]:
@@ -60,13 +60,13 @@ def _paired(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values.new_empty(*values.shape[:-1], values.shape[-1] // 2, dtype=dtype)
 
 
-@shapes("fbgemm_rs::quantize_int4")
+@register_fake("fbgemm_rs::quantize_int4")
 def _int4(values: Tensor, group: int, with_zeros: bool, packed: bool) -> list[Tensor]:
     codes = _paired(values, torch.int8) if packed else _like(values, torch.int8)
     return [codes, *(_scales(values, *_blocks(values, 1, group)[::-1]) for _ in range(1 + with_zeros))]
 
 
-@shapes("fbgemm_rs::quantize_mx")
+@register_fake("fbgemm_rs::quantize_mx")
 def _mx(values: Tensor, fp4: bool, group: int, rounding: int, tiled: bool) -> tuple[Tensor, Tensor]:
     rows, across = _blocks(values, 1, group)
     shape = ((rows + 127) // 128 * 128, (across + 3) // 4 * 4) if tiled else (rows, across)

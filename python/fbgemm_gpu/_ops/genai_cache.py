@@ -1,9 +1,9 @@
-"""The shape functions of the key-value cache's dequantizers."""
+"""The fake kernels of the key-value cache's dequantizers."""
 
 import torch
 from torch import Tensor
 
-from .register import shapes
+from .register import register_fake
 
 
 def _plain(rows: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -11,14 +11,14 @@ def _plain(rows: Tensor, width: int) -> tuple[Tensor, Tensor]:
     return keys, torch.empty_like(keys)
 
 
-@shapes("dequantize_int4_cache")
+@register_fake("dequantize_int4_cache")
 def _from_int4(
     keys: Tensor, values: Tensor, lengths: Tensor, groups: int | None = 1, apart: object = None, *rest: object
 ) -> tuple[Tensor, Tensor]:
     return _plain(keys, 2 * (keys.shape[3] - (4 * (groups or 1) if apart is None else 0)))
 
 
-@shapes("dequantize_fp8_cache")
+@register_fake("dequantize_fp8_cache")
 def _from_fp8(
     keys: Tensor, values: Tensor, lengths: Tensor, apart: object = None, *rest: object
 ) -> tuple[Tensor, Tensor]:

@@ -5,34 +5,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .common import promoted
-from .register import composite, gradient, shapes
+from .common import common_dtype, promoted
+from .register import register_autograd, register_decomposition, register_fake
 
 Jagged = tuple[Tensor, list[Tensor]]
 _public, _private = torch.ops.fbgemm, torch.ops.fbgemm_rs
 
 
-@composite("(Tensor dense, Tensor[] x_offsets, SymInt? total_L=None) -> (Tensor, Tensor[])")
+@register_decomposition("dense_to_jagged")
 def dense_to_jagged(dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None) -> Jagged:
     return _private.dense_to_jagged.default(dense, x_offsets, total_L), x_offsets
 
 
-@composite("(Tensor x_values, Tensor[] x_offsets, Tensor y) -> Tensor")
-def jagged_dense_elementwise_add(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Any:
-    x_values, y = promoted(x_values, y)
-    # One padded segment serves for all, as a table of positions does.
+@register_fake("jagged_dense_elementwise_add")
+def _added_to_padded(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
+    shape = list(y.shape)
+    # One padded segment serves for all.
     if x_offsets and x_offsets[0].numel() > 0 and y.dim() > 0 and y.shape[0] == 1:
-        y = y.expand(x_offsets[0].numel() - 1, *y.shape[1:])
-    return _private.jagged_dense_elementwise_add.default(x_values, x_offsets, y)
+        shape[0] = x_offsets[0].numel() - 1
+    return x_values.new_empty(shape, dtype=common_dtype(x_values, y))
 
 
-@composite("(Tensor x_values, Tensor[] x_offsets, Tensor y) -> (Tensor, Tensor[])")
+@register_decomposition("jagged_dense_elementwise_add_jagged_output")
 def jagged_dense_elementwise_add_jagged_output(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
     x_values, y = promoted(x_values, y)
     return _private.jagged_dense_elementwise_add_jagged_output.default(x_values, x_offsets, [y]), x_offsets
 
 
-@composite("(Tensor x_values, Tensor[] x_offsets, Tensor y_0, Tensor y_1) -> (Tensor, Tensor[])")
+@register_decomposition("jagged_dense_dense_elementwise_add_jagged_output")
 def jagged_dense_dense_elementwise_add_jagged_output(
     x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor
 ) -> Jagged:
@@ -40,20 +40,20 @@ def jagged_dense_dense_elementwise_add_jagged_output(
     return _private.jagged_dense_elementwise_add_jagged_output.default(x_values, x_offsets, y), x_offsets
 
 
-@composite("(Tensor x_values, Tensor[] x_offsets, Tensor y) -> (Tensor, Tensor[])")
+@register_decomposition("jagged_dense_elementwise_mul")
 def jagged_dense_elementwise_mul(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
     x_values, y = promoted(x_values, y)
     return _private.jagged_dense_elementwise_mul.default(x_values, x_offsets, y), x_offsets
 
 
-@shapes("stacked_jagged_1d_to_dense", "stacked_jagged_2d_to_dense")
+@register_fake("stacked_jagged_1d_to_dense", "stacked_jagged_2d_to_dense")
 def _stacked(
     values: Tensor, lengths: Tensor, offset_per_key: list[int], max_lengths_per_key: list[int], padding_value: int = 0
 ) -> list[Tensor]:
     return [values.new_empty([lengths.shape[1], length, *values.shape[1:]]) for length in max_lengths_per_key]
 
 
-@shapes("fbgemm_rs::dense_to_jagged")
+@register_fake("fbgemm_rs::dense_to_jagged")
 def _unpadded(dense: Tensor, x_offsets: list[Tensor], total_L: int | None) -> Tensor:
     rows = torch.library.get_ctx().new_dynamic_size() if total_L is None else total_L
     return dense.new_empty([rows, *dense.shape[1 + len(x_offsets) :]])
@@ -69,12 +69,12 @@ def _pad_like(values: Tensor, offsets: list[Tensor], shape: torch.Size) -> Any:
     return _public.jagged_to_padded_dense.default(values, offsets, shape[1 : 1 + len(offsets)])
 
 
-@gradient("jagged_to_padded_dense", "jagged_1d_to_dense", "jagged_2d_to_dense", save=_save_rows)
+@register_autograd("jagged_to_padded_dense", "jagged_1d_to_dense", "jagged_2d_to_dense", setup_context=_save_rows)
 def _pad_backward(ctx: Any, grad: Tensor) -> Any:
     return (_private.dense_to_jagged.default(grad, ctx.saved_tensors, ctx.rows),)
 
 
-@gradient("pack_segments", "pack_segments_v2", save=_save_rows)
+@register_autograd("pack_segments", "pack_segments_v2", setup_context=_save_rows)
 def _pack_backward(ctx: Any, grad: Tensor, of_mask: object = None) -> Any:
     return (_private.unpack_segments.default(grad, *ctx.saved_tensors, ctx.rows),)
 
@@ -84,7 +84,7 @@ def _save_keys(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.starts, ctx.row = inputs[2], inputs[0].shape[1:]
 
 
-@gradient("stacked_jagged_1d_to_dense", "stacked_jagged_2d_to_dense", save=_save_keys)
+@register_autograd("stacked_jagged_1d_to_dense", "stacked_jagged_2d_to_dense", setup_context=_save_keys)
 def _stacked_backward(ctx: Any, grads: list[Tensor]) -> Any:
     (lengths,), starts = ctx.saved_tensors, ctx.starts
     parts = [
@@ -100,15 +100,33 @@ def _save_dense_shape(ctx: Any, inputs: tuple[Any, ...], output: object) -> None
     ctx.save_for_backward(*inputs[1])
 
 
-@gradient("fbgemm_rs::dense_to_jagged", save=_save_dense_shape)
+@register_autograd("dense_to_jagged", setup_context=_save_dense_shape, returns_offsets=True)
+@register_autograd("fbgemm_rs::dense_to_jagged", setup_context=_save_dense_shape)
 def _unpad_backward(ctx: Any, grad: Tensor) -> Any:
     return (_pad_like(grad, ctx.saved_tensors, ctx.shape),)
 
 
-@gradient("fbgemm_rs::jagged_dense_elementwise_add", save=_save_rows)
+# Autograd casts each gradient to the type of its argument, and sums it over an axis that was broadcast.
+@register_autograd("jagged_dense_elementwise_add", setup_context=_save_rows)
 def _add_backward(ctx: Any, grad: Tensor) -> Any:
     of_x = _private.dense_to_jagged.default(grad, ctx.saved_tensors, ctx.rows) if 0 in ctx.needed else None
     return of_x, None, grad
+
+
+def _save_padded_shape(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.shape = inputs[2].shape
+    ctx.save_for_backward(*inputs[1])
+
+
+@register_autograd(
+    "jagged_dense_elementwise_add_jagged_output",
+    "jagged_dense_dense_elementwise_add_jagged_output",
+    setup_context=_save_padded_shape,
+    returns_offsets=True,
+)
+def _add_padded_backward(ctx: Any, grad: Tensor) -> Any:
+    of_y = _pad_like(grad, ctx.saved_tensors, ctx.shape) if 2 in ctx.needed or 3 in ctx.needed else None
+    return grad, None, of_y, of_y
 
 
 def _save_addends(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
@@ -116,7 +134,7 @@ def _save_addends(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.save_for_backward(*inputs[1])
 
 
-@gradient("fbgemm_rs::jagged_dense_elementwise_add_jagged_output", save=_save_addends)
+@register_autograd("fbgemm_rs::jagged_dense_elementwise_add_jagged_output", setup_context=_save_addends)
 def _add_jagged_backward(ctx: Any, grad: Tensor) -> Any:
     return grad, None, [_pad_like(grad, ctx.saved_tensors, ctx.shape)] * ctx.addends if 2 in ctx.needed else None
 
@@ -125,8 +143,9 @@ def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.save_for_backward(inputs[0], inputs[2], *inputs[1])
 
 
-@gradient("fbgemm_rs::jagged_dense_elementwise_mul", save=_save_factors)
+@register_autograd("jagged_dense_elementwise_mul", setup_context=_save_factors, returns_offsets=True)
+@register_autograd("fbgemm_rs::jagged_dense_elementwise_mul", setup_context=_save_factors)
 def _mul_backward(ctx: Any, grad: Tensor) -> Any:
     x, y, *offsets = ctx.saved_tensors
-    of_x = _private.jagged_dense_elementwise_mul.default(grad, offsets, y) if 0 in ctx.needed else None
+    of_x = _public.jagged_dense_elementwise_mul.default(grad, offsets, y)[0] if 0 in ctx.needed else None
     return of_x, None, _pad_like(grad * x, offsets, y.shape) if 2 in ctx.needed else None

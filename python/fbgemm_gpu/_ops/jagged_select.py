@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .register import gradient, shapes
+from .register import register_autograd, register_fake
 
 _private = torch.ops.fbgemm_rs
 
@@ -15,7 +15,7 @@ def _with_rows(values: Tensor, rows: int | None = None) -> Tensor:
     return values.new_empty([torch.library.get_ctx().new_dynamic_size() if rows is None else rows, *values.shape[1:]])
 
 
-@shapes("keyed_jagged_index_select_dim1")
+@register_fake("keyed_jagged_index_select_dim1")
 def _selected_of_keys(
     values: Tensor,
     lengths: Tensor,
@@ -35,12 +35,12 @@ def _save_choice(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.save_for_backward(*inputs[1:3])
 
 
-@gradient("jagged_index_select", save=_save_choice)
+@register_autograd("jagged_index_select", setup_context=_save_choice)
 def _select_backward(ctx: Any, grads: list[Tensor]) -> Any:
     return (_private.jagged_index_select_backward.default(grads[0], *ctx.saved_tensors, ctx.rows),)
 
 
-@gradient("jagged_slice", save=_save_choice)
+@register_autograd("jagged_slice", setup_context=_save_choice)
 def _slice_backward(ctx: Any, grad: Tensor, of_lengths: object) -> Any:
     return (_private.jagged_slice_backward.default(grad, *ctx.saved_tensors, ctx.number, ctx.rows),)
 
@@ -50,7 +50,7 @@ def _save_keyed_choice(ctx: Any, inputs: tuple[Any, ...], output: object) -> Non
     ctx.save_for_backward(*inputs[1:4])
 
 
-@gradient("keyed_jagged_index_select_dim1", save=_save_keyed_choice)
+@register_autograd("keyed_jagged_index_select_dim1", setup_context=_save_keyed_choice)
 def _keyed_backward(ctx: Any, grads: list[Tensor]) -> Any:
     def add_up(grad: Tensor) -> Any:
         arguments = (grad, *ctx.saved_tensors, ctx.batch_size, ctx.rows)

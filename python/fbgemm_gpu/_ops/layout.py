@@ -1,53 +1,40 @@
-"""The shape functions and gradients of the operators of fbgemm-layout."""
+"""The fake kernels and gradients of the operators of fbgemm-layout."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .common import promoted
-from .register import composite, gradient, shapes
+from .common import common_dtype
+from .register import register_autograd, register_decomposition, register_fake
 
 Names = list[list[str]]
 _public, _private = torch.ops.fbgemm, torch.ops.fbgemm_rs
 
 
-@composite("(Tensor[] input_tensors, Device target_device) -> Tensor[]")
+@register_decomposition("all_to_one_device", differentiable=True)
 def all_to_one_device(input_tensors: list[Tensor], target_device: torch.device) -> list[Tensor]:
     # torch orders a copy between two GPUs against the streams of both.
     return [tensor if tensor.device == target_device else tensor.to(target_device) for tensor in input_tensors]
 
 
-@composite("(Tensor[] pooled_embeddings, SymInt uncat_dim_size, Device target_device, SymInt cat_dim=1) -> Tensor")
-def merge_pooled_embeddings(
-    pooled_embeddings: list[Tensor], uncat_dim_size: int, target_device: torch.device, cat_dim: int = 1
-) -> Any:
-    matrices = promoted(*all_to_one_device(pooled_embeddings, target_device)) if pooled_embeddings else []
-    if matrices and matrices[0].dim() == 2 and cat_dim in (0, 1):
-        extent = matrices[0].shape[1 - cat_dim]
-        torch._check(
-            extent == uncat_dim_size,
-            lambda: f"merge_pooled_embeddings: `uncat_dim_size` must be {extent}, but is {uncat_dim_size}",
-        )
-    return _private.merge_pooled_embeddings.default(matrices, cat_dim)
-
-
-@composite("(Tensor[] input_tensors, Device target_device) -> Tensor")
-def sum_reduce_to_one(input_tensors: list[Tensor], target_device: torch.device) -> Any:
-    tensors = promoted(*all_to_one_device(input_tensors, target_device)) if input_tensors else []
-    if not tensors or tensors[0].dim() == 2 or any(tensor.shape != tensors[0].shape for tensor in tensors):
-        return _private.sum_reduce_to_one.default(tensors)
-    matrices = [torch.atleast_2d(tensor).flatten(0, -2) for tensor in tensors]
-    return _private.sum_reduce_to_one.default(matrices).view(tensors[0].shape)
-
-
-@shapes("fbgemm_rs::merge_pooled_embeddings")
-def _merged(pooled_embeddings: list[Tensor], cat_dim: int) -> Tensor:
-    if cat_dim not in (0, 1) or {matrix.dim() for matrix in pooled_embeddings} != {2}:
+@register_fake("merge_pooled_embeddings")
+def _merged(matrices: list[Tensor], uncat_dim_size: int, target_device: torch.device, cat_dim: int = 1) -> Tensor:
+    if cat_dim not in (0, 1) or {matrix.dim() for matrix in matrices} != {2}:
         raise RuntimeError("merge_pooled_embeddings: `pooled_embeddings` must be matrices, and `cat_dim` 0 or 1")
-    shape = list(pooled_embeddings[0].shape)
-    shape[cat_dim] = sum(matrix.shape[cat_dim] for matrix in pooled_embeddings)
-    return pooled_embeddings[0].new_empty(shape)
+    shape = list(matrices[0].shape)
+    extent = shape[1 - cat_dim]
+    torch._check(
+        extent == uncat_dim_size,
+        lambda: f"merge_pooled_embeddings: `uncat_dim_size` must be {extent}, but is {uncat_dim_size}",
+    )
+    shape[cat_dim] = sum(matrix.shape[cat_dim] for matrix in matrices)
+    return matrices[0].new_empty(shape, dtype=common_dtype(*matrices), device=target_device)
+
+
+@register_fake("sum_reduce_to_one")
+def _summed(tensors: list[Tensor], target_device: torch.device) -> Tensor:
+    return tensors[0].new_empty(tensors[0].shape, dtype=common_dtype(*tensors), device=target_device)
 
 
 def _save_permutation(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -55,18 +42,18 @@ def _save_permutation(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> N
     ctx.save_for_backward(*inputs[1:4])
 
 
-@gradient(
+@register_autograd(
     "permute_pooled_embs_auto_grad",
     "permute_pooled_embs_auto_grad_split",
     "permute_duplicate_pooled_embs_auto_grad",
     "permute_duplicate_pooled_embs_auto_grad_split",
-    save=_save_permutation,
+    setup_context=_save_permutation,
 )
 def _permute_backward(ctx: Any, grad: Tensor) -> Any:
     return (_private.permute_pooled_embs_backward.default(grad, *ctx.saved_tensors, ctx.width),)
 
 
-@shapes("permute_multi_embedding", "fbgemm_rs::permute_multi_embedding_backward")
+@register_fake("permute_multi_embedding", "fbgemm_rs::permute_multi_embedding_backward")
 def _with_widths(matrices: list[Tensor], *others: Any) -> list[Tensor]:
     return [matrices[0].new_empty([matrices[0].shape[0], width]) for width in others[-1]]
 
@@ -78,13 +65,13 @@ def _group_widths(keys: Names, lengths: list[list[int]], groups: Names) -> list[
     return [sum(widths[name] for name in group) for group in groups]
 
 
-@shapes("kt_regroup_arguments")
+@register_fake("kt_regroup_arguments")
 def _regroup_arguments(embs: Tensor, keys: Names, lengths: list[list[int]], groups: Names) -> tuple[Any, ...]:
     extents = [sum(map(len, groups)), 6], [len(keys)], [len(groups)]
     return *(embs.new_empty(shape, dtype=torch.int32) for shape in extents), _group_widths(keys, lengths, groups)
 
 
-@shapes("regroup_keyed_tensor")
+@register_fake("regroup_keyed_tensor")
 def _regrouped(pooled_embs: list[Tensor], keys: Names, lengths: list[list[int]], groups: Names) -> list[Tensor]:
     return _with_widths(pooled_embs, _group_widths(keys, lengths, groups))
 
@@ -94,7 +81,7 @@ def _save_table(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.save_for_backward(inputs[1])
 
 
-@gradient("permute_multi_embedding", save=_save_table)
+@register_autograd("permute_multi_embedding", setup_context=_save_table)
 def _permute_multi_backward(ctx: Any, grads: list[Tensor]) -> Any:
     return (_private.permute_multi_embedding_backward.default(grads, *ctx.saved_tensors, ctx.widths),)
 
@@ -103,7 +90,7 @@ def _save_names(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.widths, ctx.names = [matrix.shape[1] for matrix in inputs[0]], inputs[1:]
 
 
-@gradient("regroup_keyed_tensor", save=_save_names)
+@register_autograd("regroup_keyed_tensor", setup_context=_save_names)
 def _regroup_backward(ctx: Any, grads: list[Tensor]) -> Any:
     permutes = _public.kt_regroup_arguments.default(grads[0], *ctx.names)[0]
     return (_private.permute_multi_embedding_backward.default(grads, permutes, ctx.widths),)
@@ -116,7 +103,7 @@ def _combined(indices: list[Tensor], weights: list[Tensor], bags: Any) -> tuple[
     return tuple(indices[0].new_empty([size], dtype=dtype) for size, dtype in results)
 
 
-@shapes("tbe_input_combine", "padding_fused_tbe_input_combine")
+@register_fake("tbe_input_combine", "padding_fused_tbe_input_combine")
 def _combined_offsets(
     indices: list[Tensor], offsets: list[Tensor], weights: list[Tensor], closed: Tensor, batch_size: int | None = None
 ) -> tuple[Tensor, ...]:
@@ -124,7 +111,7 @@ def _combined_offsets(
     return _combined(indices, weights, bags)
 
 
-@shapes("tbe_input_combine_with_length", "padding_fused_tbe_input_combine_with_length")
+@register_fake("tbe_input_combine_with_length", "padding_fused_tbe_input_combine_with_length")
 def _combined_lengths(
     indices: list[Tensor], lengths: list[Tensor], weights: list[Tensor], batch_size: int | None = None
 ) -> tuple[Tensor, ...]:

@@ -1,11 +1,11 @@
-"""Shape functions of the metrics."""
+"""Fake kernels of the metrics."""
 
 import torch
 from torch import Tensor
 
-from .register import shapes
+from .register import register_fake
 
 
-@shapes("batch_auc")
+@register_fake("batch_auc")
 def _batch_auc(num_tasks: int, indices: Tensor, laebls: Tensor, weights: Tensor) -> Tensor:
     return weights.new_empty(num_tasks, dtype=torch.promote_types(weights.dtype, torch.float32))

@@ -6,19 +6,17 @@ import torch
 from torch import Tensor
 from torch.library import get_ctx
 
-from .register import composite, shapes
+from .register import register_decomposition, register_fake
 
 _ops = torch.ops.fbgemm_rs
 
 
-@composite("(int size, bool support_evict=False, Device? device=None, bool long_type=False) -> (Tensor, Tensor)")
-def create_zch_buffer(
+@register_fake("create_zch_buffer")
+def _buffers(
     size: int, support_evict: bool = False, device: torch.device | None = None, long_type: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    if not 0 <= size < 2**60:
-        raise RuntimeError(f"create_zch_buffer: `size` must be at least 0 and below 2^60, but is {size}")
-    identities = torch.full((size, 1), -1, dtype=torch.int64 if long_type else torch.int32, device=device)
-    return identities, torch.full_like(identities, -1, dtype=torch.int32) if support_evict else None
+    identities = torch.empty((size, 1), dtype=torch.int64 if long_type else torch.int32, device=device)
+    return identities, torch.empty_like(identities, dtype=torch.int32) if support_evict else None
 
 
 def _require(holds: bool, message: str) -> None:
@@ -26,13 +24,7 @@ def _require(holds: bool, message: str) -> None:
         raise RuntimeError(f"zero_collision_hash: {message}")
 
 
-@composite(
-    "(Tensor input, Tensor(a!) identities, int max_probe, bool circular_probe=False, int exp_hours=-1, "
-    "bool readonly=False, Tensor? local_sizes=None, Tensor? offsets=None, Tensor(b!)? metadata=None, "
-    "bool output_on_uvm=False, bool disable_fallback=False, bool _modulo_identity_DPRECATED=False, "
-    "Tensor? input_metadata=None, int eviction_threshold=-1, int eviction_policy=0, int opt_in_prob=-1, "
-    "int num_reserved_slots=-1, Tensor? opt_in_rands=None, Tensor(c!)? runtime_meta=None) -> (Tensor, Tensor)"
-)
+@register_decomposition("zero_collision_hash")
 def zero_collision_hash(
     ids: Tensor,
     identities: Tensor,
@@ -79,13 +71,13 @@ def zero_collision_hash(
     return slots.cpu() if to_host else slots, evicted if stamps is not None else None
 
 
-@shapes("fbgemm_rs::zch_take")
+@register_fake("fbgemm_rs::zch_take")
 def _take(ids: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
     evicts = rest[8] is not None and not ids.is_meta
     slots = ids.new_empty(ids.shape, dtype=torch.int64)
     return slots, ids.new_empty(get_ctx().new_dynamic_size() if evicts else 0, dtype=torch.int64)
 
 
-@shapes("murmur_hash3")
+@register_fake("murmur_hash3")
 def _hash(ids: Tensor, y: int, seed: int) -> Tensor:
     return ids.new_empty(() if ids.numel() == 1 else ids.shape, dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""Decorators that give operators their shape functions and gradients."""
+"""Decorators that give operators their fake kernels and gradients."""
 
 import functools
 from collections.abc import Callable
@@ -17,31 +17,32 @@ def _qualified(name: str) -> str:
     return name if "::" in name else f"fbgemm::{name}"
 
 
-def composite(schema: str, traceable: bool = True) -> Callable[[Function], Function]:
-    """Defines an operator of `fbgemm` as a function of other operators, which give it its shapes and gradients.
+def _implement(name: str, kernel: Callable[..., Any], key: str, with_keyset: bool = False) -> None:
+    namespace, own = _qualified(name).split("::")
+    _operators.LIBRARIES[namespace].impl(own, kernel, key, with_keyset=with_keyset)
 
-    A schema without a name takes the function's. Only such an operator may hand an argument back without alias marks.
+
+def register_decomposition(*names: str, differentiable: bool = False) -> Callable[[Function], Function]:
+    """Tracing sees the operators that the function calls in place of these. Plain calls run the native kernels.
+
+    It is the fake kernel of an operator that hands an argument back, or returns `None` for a tensor, neither of which
+    a compiler expects of an operator. If `differentiable`, autograd goes through the function too.
     """
-    return _implemented(schema, "CompositeImplicitAutograd", traceable)
 
-
-def explicit(schema: str) -> Callable[[Function], Function]:
-    """As `composite`, for an operator that tracing must not look into. It needs a shape function."""
-    return _implemented(schema, "CompositeExplicitAutograd")
-
-
-def _implemented(schema: str, key: str, traceable: bool = True) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        named = function.__name__ + schema if schema.startswith("(") else schema
-        _operators.define("fbgemm", named, traceable)
-        _operators.LIBRARIES["fbgemm"].impl(named.split("(")[0], function, key)
+        for name in names:
+            # The first serves meta tensors and functionalization, and the second dispatch modes and subclasses.
+            _implement(name, function, "CompositeImplicitAutograd")
+            _implement(name, function, "Python")
+            if differentiable:
+                _implement(name, function, "Autograd")
         return function
 
     return register
 
 
 def _without_data(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """One meta tensor among real ones brings a call to its shape function, whose results are never written."""
+    """One meta tensor among real ones brings a call to its fake kernel, whose results are never written."""
     operator = name.rpartition("::")[2]
 
     @functools.wraps(function)
@@ -54,7 +55,7 @@ def _without_data(name: str, function: Callable[..., Any]) -> Callable[..., Any]
     return checked
 
 
-def shapes(*names: str) -> Callable[[Function], Function]:
+def register_fake(*names: str) -> Callable[[Function], Function]:
     """The function gives these operators' results on fake and meta tensors. The default namespace is `fbgemm`."""
 
     def register(function: Function) -> Function:
@@ -65,14 +66,17 @@ def shapes(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-def gradient(*names: str, save: autograd.SetupContext) -> Callable[[Function], Function]:
-    """The function is these operators' backward pass, and `save` keeps what it needs: see `autograd.kernel`."""
+def register_autograd(
+    *names: str, setup_context: autograd.SetupContext, returns_offsets: bool = False
+) -> Callable[[Function], Function]:
+    """The function is these operators' backward pass, and `setup_context` saves for it: see `autograd.kernel`."""
 
     def register(function: Function) -> Function:
         for name in names:
             namespace, own = _qualified(name).split("::")
-            kernel = autograd.kernel(getattr(getattr(torch.ops, namespace), own).default, save, function, False)
-            _operators.LIBRARIES[namespace].impl(own, kernel, "Autograd", with_keyset=True)
+            operator = getattr(getattr(torch.ops, namespace), own).default
+            kernel = autograd.kernel(operator, setup_context, function, returns_offsets)
+            _implement(name, kernel, "Autograd", with_keyset=True)
         return function
 
     return register

@@ -1,4 +1,4 @@
-"""The shape functions and gradients of the operators of fbgemm-sparse."""
+"""The fake kernels and gradients of the operators of fbgemm-sparse."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import sparse_bucketize, sparse_lookups, sparse_requests, sparse_select  # noqa: F401
 from .common import store
-from .register import composite, gradient, shapes
+from .register import register_autograd, register_decomposition, register_fake
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
 
@@ -18,13 +18,12 @@ def _size(known: int | None) -> Any:
     return torch.library.get_ctx().new_dynamic_size() if known is None else known
 
 
-@shapes("lengths_range")
+@register_fake("lengths_range")
 def _lengths_range(lengths: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     return lengths.new_empty(_size(None if shape is None else math.prod(shape)))
 
 
-# This is in Python because torch's C interface cannot resize a tensor.
-@composite("(Tensor output, Tensor t_in, SymInt[]? shape=None) -> Tensor", traceable=False)
+@register_decomposition("lengths_range_out")
 def lengths_range_out(output: Tensor, lengths: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     return store("lengths_range_out", output, torch.ops.fbgemm.lengths_range(lengths, shape))
 
@@ -35,21 +34,21 @@ def _permuted(lengths: Tensor, values: Tensor, weights: Tensor | None, total: in
     return lengths, values.new_empty(rows, *values.shape[1:]), new_weights
 
 
-@shapes("permute_1D_sparse_data")
+@register_fake("permute_1D_sparse_data")
 def _permute_1d(
     order: Tensor, lengths: Tensor, values: Tensor, weights: Tensor | None = None, total: int | None = None
 ) -> Permuted:
     return _permuted(lengths.new_empty(order.shape[0]), values, weights, total)
 
 
-@shapes("permute_2D_sparse_data", "permute_sparse_data", "permute_sparse_features")
+@register_fake("permute_2D_sparse_data", "permute_sparse_data", "permute_sparse_features")
 def _permute_2d(
     order: Tensor, lengths: Tensor, values: Tensor, weights: Tensor | None = None, total: int | None = None
 ) -> Permuted:
     return _permuted(lengths.new_empty(order.shape[0], lengths.shape[1]), values, weights, total)
 
 
-@shapes("permute_2D_sparse_data_input1D")
+@register_fake("permute_2D_sparse_data_input1D")
 def _permute_runs(
     order: Tensor, lengths: Tensor, values: Tensor, run: int, weights: Tensor | None = None, total: int | None = None
 ) -> Permuted:
@@ -61,7 +60,7 @@ def _save_permutation(ctx: Any, inputs: tuple[Any, ...], output: Permuted) -> No
     ctx.rows = inputs[2].shape[0]
 
 
-@gradient("permute_2D_sparse_data", save=_save_permutation)
+@register_autograd("permute_2D_sparse_data", setup_context=_save_permutation)
 def _permute_gradient(ctx: Any, _: Tensor, *of_results: Tensor | None) -> tuple[Tensor | None, ...]:
     grads = [
         torch.ops.fbgemm_rs.permute_2D_backward(grad, *ctx.saved_tensors, ctx.rows) if at in ctx.needed else None

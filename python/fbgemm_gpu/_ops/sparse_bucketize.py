@@ -1,15 +1,15 @@
-"""The shape functions of the operators that bucketize."""
+"""The fake kernels of the operators that bucketize."""
 
 from typing import Any
 
 from torch import Tensor
 
-from .register import shapes
+from .register import register_fake
 
 Split = tuple[Tensor | None, ...]
 
 
-@shapes("bucketize_sparse_features")
+@register_fake("bucketize_sparse_features")
 def _cyclic(lengths: Tensor, ids: Tensor, positions: bool, buckets: int, weights: Tensor | None = None) -> Split:
     return (
         lengths.new_empty(lengths.numel() * buckets),
@@ -19,20 +19,20 @@ def _cyclic(lengths: Tensor, ids: Tensor, positions: bool, buckets: int, weights
     )
 
 
-@shapes("block_bucketize_sparse_features")
+@register_fake("block_bucketize_sparse_features")
 def _in_blocks(
     lengths: Tensor, ids: Tensor, positions: bool, permutation: bool, block_sizes: Tensor, buckets: int, *rest: Any
 ) -> Split:
     return *_cyclic(lengths, ids, positions, buckets, *rest[:1]), ids.new_empty(ids.numel()) if permutation else None
 
 
-@shapes("block_bucketize_sparse_features_2d_weights")
+@register_fake("block_bucketize_sparse_features_2d_weights")
 def _with_rows_of_weights(*arguments: Any) -> Split:
     ids, weights, width = arguments[1], arguments[6], (*arguments, 1)[7]
     return _in_blocks(*arguments[:6], weights.new_empty(ids.numel(), width))
 
 
-@shapes("block_bucketize_sparse_features_inference")
+@register_fake("block_bucketize_sparse_features_inference")
 def _with_mapping(*arguments: Any) -> Split:
     ids, mapping = arguments[1], len(arguments) > 10 and arguments[10]
     return *_in_blocks(*arguments), ids.new_empty(ids.numel()) if mapping else None

@@ -1,4 +1,4 @@
-"""The shape functions and gradients of unary embeddings, grouped linear layers, and lookups sorted by row."""
+"""The fake kernels and gradients of unary embeddings, grouped linear layers, and lookups sorted by row."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .register import gradient, shapes
+from .register import register_autograd, register_fake
 
 
 def _save_lookups(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -14,13 +14,13 @@ def _save_lookups(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.shape = inputs[0].shape
 
 
-@gradient("batched_unary_embeddings", save=_save_lookups)
+@register_autograd("batched_unary_embeddings", setup_context=_save_lookups)
 def _unary_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     sums = torch.ops.fbgemm_rs.batched_unary_embeddings_backward(grad, *ctx.saved_tensors, math.prod(ctx.shape[1:]))
     return (sums.view(ctx.shape),)
 
 
-@shapes("transpose_embedding_input")
+@register_fake("transpose_embedding_input")
 def _transpose(
     first_rows: Tensor,
     bits: int,

@@ -1,4 +1,4 @@
-"""The shape functions of the operators that merge requests or make them up."""
+"""The fake kernels of the operators that merge requests or make them up."""
 
 import math
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .register import composite, shapes
+from .register import register_fake
 
 
-@shapes("reorder_batched_ad_lengths")
+@register_fake("reorder_batched_ad_lengths")
 def _lengths(lengths: Tensor, starts: Tensor, ads: int, broadcast: bool = False, padded_ads: int = 0) -> Tensor:
     features = lengths.numel() // torch.sym_max(starts.shape[0] - 1 if broadcast else ads, 1)
     return lengths.new_empty(features * torch.sym_max(ads, padded_ads))
@@ -22,28 +22,26 @@ def _values(parts: list[Tensor], broadcast: bool, total: Any) -> Tensor:
     return parts[0].new_empty(total, *parts[0].shape[1:])
 
 
-@shapes("reorder_batched_ad_indices")
+@register_fake("reorder_batched_ad_indices")
 def _reorder(
     offsets: Tensor, values: Tensor, new: Tensor, starts: Tensor, ads: int, broadcast: bool = False, total: int = -1
 ) -> Tensor:
     return _values([values], broadcast, total if broadcast else -1)
 
 
-@shapes("cat_reorder_batched_ad_indices")
+@register_fake("cat_reorder_batched_ad_indices")
 def _join_and_reorder(
     offsets: Tensor, parts: list[Tensor], new: Tensor, starts: Tensor, ads: int, broadcast: bool, total: int, *rest: Any
 ) -> Tensor:
     return _values(parts, broadcast, total)
 
 
-@shapes("bottom_k_per_row")
+@register_fake("bottom_k_per_row")
 def _first_of_rows(rows: Tensor, offsets: Tensor, distinct: bool) -> Tensor:
     count = torch.library.get_ctx().new_dynamic_size()
     return rows.new_empty((rows.shape[0], math.prod(rows.shape[1:-1]), count) if offsets.numel() == 2 else (count,))
 
 
-# Without a tensor among the arguments, torch cannot choose a device's kernel.
-@composite("(float a, int n, int seed) -> Tensor", traceable=False)
-def zipf_cuda(exponent: float, count: int, seed: int) -> Any:
-    place = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu")
-    return torch.ops.fbgemm_rs.zipf(place, exponent, count, seed)
+@register_fake("zipf_cuda")
+def _zipf(exponent: float, count: int, seed: int) -> Tensor:
+    return torch.empty(count, dtype=torch.int64, device="cuda" if torch.cuda.is_available() else "cpu")

@@ -1,19 +1,19 @@
-"""The shape functions and gradients of the operators that choose rows by index."""
+"""The fake kernels and gradients of the operators that choose rows by index."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .register import gradient, shapes
+from .register import register_autograd, register_fake
 
 
-@shapes("group_index_select_dim0")
+@register_fake("group_index_select_dim0")
 def _select_group(tables: list[Tensor], indices: list[Tensor]) -> list[Tensor]:
     return [table.new_empty(rows.shape[0], *table.shape[1:]) for table, rows in zip(tables, indices, strict=True)]
 
 
-@shapes("fbgemm_rs::index_select_backward")
+@register_fake("fbgemm_rs::index_select_backward")
 def _select_backward(grads: list[Tensor], indices: list[Tensor], rows: list[int]) -> list[Tensor]:
     return [grad.new_empty(count, *grad.shape[1:]) for grad, count in zip(grads, rows, strict=True)]
 
@@ -23,7 +23,7 @@ def _save_indices(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.rows = inputs[0].shape[0]
 
 
-@gradient("index_select_dim0", save=_save_indices)
+@register_autograd("index_select_dim0", setup_context=_save_indices)
 def _select_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(torch.ops.fbgemm_rs.index_select_backward.default([grad], ctx.saved_tensors, [ctx.rows]))
 
@@ -34,7 +34,7 @@ def _save_group(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None
     ctx.save_for_backward(*(indices[at] for at in ctx.rows))
 
 
-@gradient("group_index_select_dim0", save=_save_group)
+@register_autograd("group_index_select_dim0", setup_context=_save_group)
 def _group_gradient(ctx: Any, grads: list[Tensor]) -> tuple[list[Tensor | None], ...]:
     needed = [grads[at] for at in ctx.rows]
     sums = iter(torch.ops.fbgemm_rs.index_select_backward(needed, ctx.saved_tensors, list(ctx.rows.values())))
@@ -45,14 +45,14 @@ def _elements(rows: list[int], widths: list[int]) -> int:
     return sum(count * width for count, width in zip(rows, widths, strict=True))
 
 
-@shapes("batch_index_select_dim0")
+@register_fake("batch_index_select_dim0")
 def _select_packed(
     values: Tensor, indices: Tensor, counts: list[int], rows: list[int], widths: list[int], by_index: bool = False
 ) -> Tensor:
     return values.new_empty(_elements(counts, widths))
 
 
-@shapes("fbgemm_rs::batch_index_select_backward")
+@register_fake("fbgemm_rs::batch_index_select_backward")
 def _packed_backward(
     grad: Tensor, indices: Tensor, counts: list[int], rows: list[int], widths: list[int], by_index: bool
 ) -> Tensor:
@@ -64,7 +64,7 @@ def _save_sizes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shape, ctx.rest = inputs[0].shape, inputs[2:]
 
 
-@gradient("batch_index_select_dim0", save=_save_sizes)
+@register_autograd("batch_index_select_dim0", setup_context=_save_sizes)
 def _packed_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     sums = torch.ops.fbgemm_rs.batch_index_select_backward(grad, *ctx.saved_tensors, *ctx.rest)
     return (sums.view(ctx.shape),)
@@ -75,7 +75,7 @@ def _save_size_tensors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
     ctx.shape, ctx.rest = inputs[0].shape, (inputs[5], inputs[0].numel())
 
 
-@gradient("batch_index_select_dim0_tensor", save=_save_size_tensors)
+@register_autograd("batch_index_select_dim0_tensor", setup_context=_save_size_tensors)
 def _packed_by_tensors_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     sums = torch.ops.fbgemm_rs.batch_index_select_tensor_backward(grad, *ctx.saved_tensors, *ctx.rest)
     return (sums.view(ctx.shape),)

@@ -1,16 +1,16 @@
-"""The shape functions of the operators of fbgemm-tbe-inference."""
+"""The fake kernels of the operators of fbgemm-tbe-inference."""
 
 import json
 
 import torch
 from torch import Tensor
 
-from .register import shapes
+from .register import register_fake
 
 _OUTPUTS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "u8": torch.uint8}
 
 
-@shapes("fbgemm_rs::tbe_inference", "fbgemm_rs::tbe_inference_counting")
+@register_fake("fbgemm_rs::tbe_inference", "fbgemm_rs::tbe_inference_counting")
 def _lookup(plan: str, weights: Tensor, indices: Tensor, offsets: Tensor, *rest: object) -> Tensor:
     described = json.loads(plan)
     tables, dtype = described["tables"], _OUTPUTS[described["output_dtype"]]

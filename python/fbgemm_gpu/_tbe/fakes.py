@@ -1,4 +1,4 @@
-"""The shape functions of the operators under the training modules."""
+"""The fake kernels of the operators under the training modules."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._ops.register import shapes
+from .._ops.register import register_fake
 
 _TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
-@shapes("fbgemm_rs::tbe_lookup")
+@register_fake("fbgemm_rs::tbe_lookup")
 def _lookup(
     step: int,
     source: int | None,
@@ -34,7 +34,7 @@ def _lookup(
     return (tensors[0] if tensors else indices).new_empty(shape, dtype=_TYPES[plan.output_dtype])
 
 
-@shapes("fbgemm_rs::tbe_forward")
+@register_fake("fbgemm_rs::tbe_forward")
 def _forward(
     step: int,
     source: int | None,
@@ -52,13 +52,13 @@ def _forward(
     return output, output.new_empty(fixed + per_source * sources + per_lookup * lookups, dtype=torch.int32)
 
 
-@shapes("fbgemm_rs::tbe_dense_gradient")
+@register_fake("fbgemm_rs::tbe_dense_gradient")
 def _dense_gradient(step: int, saved: Tensor, *rest: object) -> Tensor:
     plan = _native.StepShapes(step)
     return saved.new_empty(plan.elements, dtype=_TYPES[plan.table_dtype])
 
 
-@shapes("fbgemm_rs::tbe_sparse_gradient")
+@register_fake("fbgemm_rs::tbe_sparse_gradient")
 def _sparse_gradient(step: int, saved: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
     plan = _native.StepShapes(step)
     rows = torch.library.get_ctx().new_dynamic_size()

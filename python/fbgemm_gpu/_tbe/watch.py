@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _operators
-from .._ops.register import shapes
+from .._ops.register import register_fake
 
 
 def version(tensor: Tensor) -> int:
@@ -47,7 +47,7 @@ def _prepare(unsaved: Tensor, trains: bool) -> Tensor:
     return unsaved.new_zeros(1)
 
 
-_operators.define("fbgemm_rs", "prepare_lookup(Tensor unsaved, bool trains) -> Tensor")
+_operators.define_private("prepare_lookup(Tensor unsaved, bool trains) -> Tensor")
 _operators.LIBRARIES["fbgemm_rs"].impl("prepare_lookup", _prepare, "CompositeExplicitAutograd")
-shapes("fbgemm_rs::prepare_lookup")(lambda unsaved, trains: unsaved.new_zeros(1))
+register_fake("fbgemm_rs::prepare_lookup")(lambda unsaved, trains: unsaved.new_zeros(1))
 prepare_lookup = torch.ops.fbgemm_rs.prepare_lookup.default

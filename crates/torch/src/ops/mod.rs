@@ -7,13 +7,16 @@ pub mod cache;
 pub mod genai;
 mod jagged;
 mod layout;
+mod memory;
 mod metrics;
+mod out;
 mod pruning;
 mod quantize;
 mod sparse;
 mod tbe_inference;
 pub mod tbe_training;
 mod workload;
+mod zch;
 
 use crate::stack::{OPERATORS, Operator};
 use fbgemm::{Context, DType, Error, Result, View};

@@ -26,7 +26,7 @@ fn read_sizes(name: &'static str, sizes: View<'_>) -> Result<Vec<usize>> {
 
 /// `zero_collision_hash` under `readonly`.
 #[operator(fbgemm_rs, fake = like(input, int64))]
-fn zch_find(
+pub(super) fn zch_find(
     context: &Context,
     input: View,
     identities: View,
@@ -45,7 +45,7 @@ fn zch_find(
 
 /// `zero_collision_hash` otherwise.
 #[operator(fbgemm_rs)]
-fn zch_take(
+pub(super) fn zch_take(
     context: &Context,
     input: View,
     identities: ViewMut,

@@ -38,7 +38,7 @@ fn fp8(forward: bool) -> Fp8 {
 
 /// FBGEMM's 8-bit rows differ between its devices.
 #[operator(fbgemm, also = [FloatToFused8BitRowwiseQuantized, HalfToFused8BitRowwiseQuantized])]
-fn FloatOrHalfToFused8BitRowwiseQuantized(context: &Context, t: View) -> Result<Tensor> {
+pub(super) fn FloatOrHalfToFused8BitRowwiseQuantized(context: &Context, t: View) -> Result<Tensor> {
     let format = if t.device() == Device::Cpu { Format::int8() } else { Format::int8_padded() };
     quantize(context, t, &format)
 }
@@ -59,7 +59,7 @@ fn Fused8BitRowwiseQuantizedToBfloat16(context: &Context, input: View) -> Result
 }
 
 #[operator(fbgemm)]
-fn Fused8BitRowwiseQuantizedToFloatOrHalf(
+pub(super) fn Fused8BitRowwiseQuantizedToFloatOrHalf(
     context: &Context,
     input: View,
     #[default(0)] output_dtype: i64,

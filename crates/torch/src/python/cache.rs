@@ -31,11 +31,6 @@ pub fn new_row_cache(ordinal: u32, tables: String, sizing: String) -> Reply<Kept
     Ok(Kept::new(SOURCES.add(Source::Cached(Box::new(bound)))))
 }
 
-/// The set of a row cache that a key belongs to.
-pub fn set_of(key: i64, sets: std::num::NonZeroU64) -> Reply<u64> {
-    Ok(fbgemm::cache::internal::lxu::set_of(key, sets))
-}
-
 /// Returns the plan's owner. Raises `ValueError` unless the JSON describes a valid set of inference tables.
 pub fn new_inference_plan(description: String) -> Reply<i64> {
     KnownPlan::of_module(&description).map(keep).map_err(value_error)

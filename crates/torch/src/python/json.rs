@@ -76,4 +76,4 @@ macro_rules! arities {
     )*};
 }
 
-arities! { (A) (A B) (A B C) (A B C D) (A B C D E) (A B C D E G) }
+arities! { (A) (A B) (A B C) (A B C D) (A B C D E) }

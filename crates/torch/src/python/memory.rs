@@ -4,7 +4,6 @@ use super::json::{Reply, runtime_error};
 use super::owners::keep;
 use crate::host_memory::{HostMemory, Kind};
 use fbgemm_core::internal::backend;
-use fbgemm_gpu::driver::Hint;
 use serde::Serialize;
 use std::sync::Arc;
 
@@ -35,24 +34,6 @@ pub fn allocate(ordinal: u32, bytes: usize, managed: bool, on_host: bool) -> Rep
 /// The managed or mapped memory that starts at this address.
 pub fn find(address: usize) -> Reply<Option<KeptMemory>> {
     Ok(HostMemory::find(address).map(kept))
-}
-
-pub fn hint(
-    address: usize,
-    start: usize,
-    bytes: usize,
-    advice: Option<u32>,
-    ordinal: u32,
-    for_host: bool,
-) -> Reply<()> {
-    let memory = HostMemory::find(address).ok_or_else(|| runtime_error("the memory has been freed"))?;
-    let hint = advice.map_or(Hint::Prefetch, Hint::Advice);
-    memory.hint(start..start + bytes, hint, ordinal, for_host).map_err(runtime_error)
-}
-
-pub fn keep_from_children(address: usize) -> Reply<()> {
-    HostMemory::find(address).ok_or_else(|| runtime_error("the memory has been freed"))?.keep_from_children();
-    Ok(())
 }
 
 /// Asks for huge pages under a range of host memory. It changes no contents.

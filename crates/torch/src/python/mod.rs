@@ -4,7 +4,6 @@
 //! argument is an error where a C signature would make it undefined behaviour.
 
 mod cache;
-mod collectives;
 mod json;
 mod memory;
 mod owners;
@@ -30,9 +29,8 @@ macro_rules! functions {
 }
 
 functions! {
-    cache: shapes, new_row_cache, new_inference_plan, new_growing_bags, evict_before, row_count, set_of;
-    collectives: new_peer_memory, nccl_unique_id, nccl_join;
-    memory: allocate, find, hint, keep_from_children, prefer_huge_pages, check_room, limit;
+    cache: shapes, new_row_cache, new_inference_plan, new_growing_bags, evict_before, row_count;
+    memory: allocate, find, prefer_huge_pages, check_room, limit;
     process: describe, schemas, fakes, set_strict, open_gpus, fail_at_exit, check;
     stored: open, checkpoint, current_attachment, attach, attachment, layout, progress, set_progress, max_rows,
         set_learning_rate, step, set_step, set_time, skipped_rows, row_count, evict, statistics;

@@ -2,10 +2,10 @@
 
 use crate::arguments::TensorArg;
 use crate::borrows::Borrows;
-use crate::handles::lock;
 use crate::ops::tbe_training::sources::{CacheTensors, SOURCES};
 use crate::tensor::TorchTensor;
 use fbgemm::Result;
+use fbgemm_core::internal::lock;
 use fbgemm_torch_macros::operator;
 use std::sync::Arc;
 

@@ -1,12 +1,13 @@
 //! Inference on tables behind a row cache, and on growing ones.
 
 use crate::borrows::Borrows;
-use crate::handles::{Handles, lock};
+use crate::handles::Handles;
 use crate::ops::tbe_training::sources::SOURCES;
 use crate::plans;
 use fbgemm::inference::ops::{self, Options, Rows};
 use fbgemm::inference::{self, Batch, Plan, Pooling};
 use fbgemm::{Context, Error, Result, Tensor, View, ViewMut};
+use fbgemm_core::internal::lock;
 use fbgemm_tbe_training::Access;
 use fbgemm_torch_macros::operator;
 use std::sync::Mutex;

@@ -5,10 +5,10 @@
 use super::ranks::{self, PEERS};
 use crate::arguments::{TensorArg, TensorArgMut};
 use crate::contexts;
-use crate::handles::lock;
 use crate::tensor::{byte_range, overlap};
 use fbgemm::genai::comm::{AllReduce, BufferHandle, PeerGroup};
 use fbgemm::{Context, DType, Device, Error, Result, Tensor, View, ViewMut};
+use fbgemm_core::internal::lock;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_torch_macros::operator;
 

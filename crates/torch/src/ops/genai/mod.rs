@@ -5,9 +5,10 @@ mod cache;
 mod collectives;
 mod gemm;
 mod moe;
-pub mod nccl;
+mod nccl;
 mod quantizers;
-pub mod ranks;
+mod ranks;
+mod setup;
 mod writers;
 
 use fbgemm::genai::quantize::Quantized;

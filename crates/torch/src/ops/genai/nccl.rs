@@ -3,9 +3,9 @@
 use super::collectives::{all_reduce, fill, gpu_of};
 use super::ranks::Groups;
 use crate::arguments::{TensorArg, TensorArgMut};
-use crate::handles::lock;
 use fbgemm::genai::comm::Communicator;
 use fbgemm::{Context, Error, Result, View, ViewMut};
+use fbgemm_core::internal::lock;
 use fbgemm_torch_macros::operator;
 
 pub static COMMUNICATORS: Groups<Communicator> = Groups::new();

@@ -1,8 +1,8 @@
 //! The groups that this process is a rank of. FBGEMM's collectives name them only by their tensors' GPU and a number.
 
-use crate::handles::lock;
 use fbgemm::genai::comm::{BufferHandle, PeerBuffer, PeerGroup};
 use fbgemm::{Context, Device, Error, Result, View};
+use fbgemm_core::internal::lock;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

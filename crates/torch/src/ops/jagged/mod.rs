@@ -3,3 +3,4 @@
 mod padding;
 mod products;
 mod select;
+mod with_offsets;

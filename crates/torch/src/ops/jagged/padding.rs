@@ -98,11 +98,6 @@ fn dense_to_jagged(
     jagged::from_padded(context, dense, &x_offsets, total_L)
 }
 
-#[operator(fbgemm_rs, fake = like(y))]
-fn jagged_dense_elementwise_add(context: &Context, x_values: View, x_offsets: Vec<View>, y: View) -> Result<Tensor> {
-    jagged::add_to_padded(context, x_values, &x_offsets, y)
-}
-
 #[operator(fbgemm_rs, fake = like(x_values))]
 fn jagged_dense_elementwise_add_jagged_output(
     context: &Context,

@@ -1,5 +1,6 @@
 //! The operators of fbgemm-layout.
 
 mod combine;
+mod gather;
 mod permute;
 mod regroup;

@@ -67,13 +67,3 @@ fn regroup_keyed_tensor(
 ) -> Result<Vec<Tensor>> {
     layout::regroup(context, &pooled_embs, &regrouping(&keys, &lengths, &groups)?)
 }
-
-#[operator(fbgemm_rs)]
-fn merge_pooled_embeddings(context: &Context, pooled_embeddings: Vec<View>, cat_dim: usize) -> Result<Tensor> {
-    layout::concatenate(context, &pooled_embeddings, cat_dim)
-}
-
-#[operator(fbgemm_rs, fake = like(input_tensors[0]))]
-fn sum_reduce_to_one(context: &Context, input_tensors: Vec<View>) -> Result<Tensor> {
-    layout::sum(context, &input_tensors)
-}

@@ -5,7 +5,7 @@ mod lookups;
 mod permute;
 mod requests;
 mod select;
-mod sums;
+pub(super) mod sums;
 
 use fbgemm::View;
 use fbgemm::sparse::Bags;

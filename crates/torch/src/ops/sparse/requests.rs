@@ -1,10 +1,11 @@
 //! Merging requests, and making them up.
 
-use crate::arguments::TensorArg;
+use crate::devices::TorchDevice;
 use crate::ops::read_integers;
 use crate::shim::{ABI_VERSION, torch};
 use crate::slots::{FromSlot, IntoSlot};
 use crate::tensor::TorchTensor;
+use crate::{contexts, shim};
 use fbgemm::sparse::internal::Take;
 use fbgemm::sparse::{self, Requests};
 use fbgemm::{Context, Device, Error, Result, Tensor, View};
@@ -138,8 +139,9 @@ fn bottom_k_per_row(context: &Context, input: View, k_offsets: View, requires_un
     sparse::internal::first_of_rows(context, input, Take::Each(count), requires_unique)
 }
 
-/// `place` is any tensor on the result's device.
-#[operator(fbgemm_rs, fake = empty(place, [n], int64))]
-fn zipf(context: &Context, _place: TensorArg, a: f64, #[symbolic] n: usize, seed: i64) -> Result<Tensor> {
-    sparse::zipf(context, a, n, seed as u64)
+/// The result is on torch's current GPU, or on the CPU if there is none.
+#[operator(fbgemm, explicit, untraceable)]
+fn zipf_cuda(a: f64, n: usize, seed: i64) -> Result<Tensor> {
+    let device = TorchDevice::current_gpu()?.map_or_else(shim::cpu, |gpu| shim::gpu(gpu.ordinal()));
+    sparse::zipf(&*contexts::current(device)?, a, n, seed as u64)
 }

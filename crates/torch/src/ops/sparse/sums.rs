@@ -34,7 +34,7 @@ fn offsets_range(context: &Context, offsets: View, #[symbolic] range_size: usize
 }
 
 #[operator(fbgemm)]
-fn lengths_range(
+pub fn lengths_range(
     context: &Context,
     t_in: View,
     #[symbolic]

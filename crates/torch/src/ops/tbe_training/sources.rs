@@ -2,11 +2,12 @@
 
 use crate::borrows::Borrows;
 use crate::contexts;
-use crate::handles::{Handles, lock};
+use crate::handles::Handles;
 use crate::tensor::TorchTensor;
 use fbgemm::cache::StoredBags;
 use fbgemm::cache::internal::lines::{RowCache, Storage};
 use fbgemm::{Context, Error, Result};
+use fbgemm_core::internal::lock;
 use std::sync::{Arc, Mutex};
 
 pub static SOURCES: Handles<Source> = Handles::new();

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._ops.genai_products import multiply
+from ...._ops.genai_gemm import multiply
 
 __all__ = [
     "dequantize_fp8_block",

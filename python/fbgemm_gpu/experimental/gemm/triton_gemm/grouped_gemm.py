@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._ops.genai_products import multiply
+from ...._ops.genai_gemm import multiply
 
 __all__ = ["grouped_gemm", "grouped_gemm_fp8_rowwise"]
 

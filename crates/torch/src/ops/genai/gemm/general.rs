@@ -23,28 +23,47 @@ const CALLERS: [&str; 13] = [
     "mx8mx8bf16_grouped_mm",
 ];
 
-struct Description<'a> {
-    name: &'a str,
-    x: View<'a>,
-    w: View<'a>,
-    x_scale: Option<View<'a>>,
-    w_scale: Option<View<'a>>,
-    bias: Option<View<'a>>,
+pub(super) struct Description<'a> {
+    pub name: &'a str,
+    pub x: View<'a>,
+    pub w: View<'a>,
+    pub x_scale: Option<View<'a>>,
+    pub w_scale: Option<View<'a>>,
+    pub bias: Option<View<'a>>,
     /// Of the whole result.
-    scale: Option<View<'a>>,
+    pub scale: Option<View<'a>>,
     /// Of the groups, in the form that `grouping` names.
-    sizes: Option<View<'a>>,
+    pub sizes: Option<View<'a>>,
     /// The first row of each group among padded micro scales.
-    starts: Option<View<'a>>,
-    grouping: &'a str,
+    pub starts: Option<View<'a>>,
+    pub grouping: &'a str,
     /// The extents along M, N and K of a scale's block, or none.
-    blocks: Vec<usize>,
+    pub blocks: Vec<usize>,
     /// Whether to use fast accumulation.
-    fast: bool,
-    num_sms: Option<usize>,
+    pub fast: bool,
+    pub num_sms: Option<usize>,
 }
 
 impl<'a> Description<'a> {
+    /// With the defaults of [`product`].
+    pub fn new(name: &'a str, x: View<'a>, w: View<'a>) -> Self {
+        Self {
+            name,
+            x,
+            w,
+            x_scale: None,
+            w_scale: None,
+            bias: None,
+            scale: None,
+            sizes: None,
+            starts: None,
+            grouping: "rows",
+            blocks: Vec::new(),
+            fast: true,
+            num_sms: None,
+        }
+    }
+
     /// Bytes are FP4, and scales of one byte are micro scales.
     fn operand(&self, codes: View<'a>, scales: Option<View<'a>>, block: Option<[usize; 2]>) -> Matrix<'a> {
         let is_fp4 = matches!(codes.dtype(), DType::U8 | DType::F4E2M1X2);
@@ -57,7 +76,7 @@ impl<'a> Description<'a> {
         }
     }
 
-    fn gemm(&self) -> Product<'a> {
+    pub fn gemm(&self) -> Product<'a> {
         let blocks = <[usize; 3]>::try_from(&self.blocks[..]).ok();
         let x = self.operand(self.x, self.x_scale, blocks.map(|[m, _, k]| [m, k]));
         let w = self.operand(self.w, self.w_scale, blocks.map(|[_, n, k]| [n, k]));

@@ -4,6 +4,7 @@ mod dense;
 mod general;
 mod int4;
 mod lists;
+mod optional_output;
 
 use fbgemm::View;
 use fbgemm::genai::quantize::{Matrix, Product};

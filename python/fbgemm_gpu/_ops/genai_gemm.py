@@ -1,14 +1,14 @@
-"""The shape functions of the GenAI products, and those products that may write into an argument and return it."""
+"""The fake kernels of the GEMMs, and the decompositions of those that may write into an argument and return it."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .register import composite, shapes
+from .register import register_decomposition, register_fake
 
 
-@shapes(
+@register_fake(
     *("f8f8bf16" + form for form in ("", "_lite", "_tensorwise", "_blockwise", "_groupwise", "_groupwise_grouped")),
     *("f8f8bf16_rowwise" + form for form in ("", "_grouped_stacked", "_grouped_dynamic")),
     *("bf16i4bf16_rowwise" + form for form in ("", "_batched")),
@@ -17,33 +17,33 @@ from .register import composite, shapes
     *(types + "_fast_gemv" for types in ("bf16", "bf16fp8bf16", "fp8fp8bf16")),
     *("i8i8bf16", "i8i8bf16_dynamic", "bf16bf16bf16_grouped_dynamic"),
 )
-def _product(x: Tensor, w: Tensor, *rest: object) -> Tensor:
+def _gemm(x: Tensor, w: Tensor, *rest: object) -> Tensor:
     return x.new_empty(*x.shape[:-1], w.shape[-2], dtype=x.dtype if x.dtype == torch.half else torch.bfloat16)
 
 
-@shapes("f8f8bf16_rowwise_grouped", "bf16bf16bf16_grouped")
+@register_fake("f8f8bf16_rowwise_grouped", "bf16bf16bf16_grouped")
 def _separate(x: list[Tensor], w: list[Tensor], *rest: object) -> list[Tensor]:
-    return [_product(*pair) for pair in zip(x, w, strict=True)]
+    return [_gemm(*pair) for pair in zip(x, w, strict=True)]
 
 
-@shapes("f8f8bf16_rowwise_grouped_cat", "bf16bf16bf16_grouped_cat")
+@register_fake("f8f8bf16_rowwise_grouped_cat", "bf16bf16bf16_grouped_cat")
 def _joined(x: list[Tensor], w: list[Tensor], *rest: object) -> Tensor:
     results = _separate(x, w)
     return results[0].new_empty(sum(result.shape[0] for result in results), *results[0].shape[1:])
 
 
-@shapes("fbgemm_rs::product")
+@register_fake("fbgemm_rs::product")
 def _described(name: str, x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     # Arguments at the end that have their defaults are left out.
     given = dict(enumerate(rest))
     sizes, grouping, dtype = given.get(4), given.get(6, ""), given.get(10)
-    result = _product(x, w)
+    result = _gemm(x, w)
     groups = [sizes.numel()] if sizes is not None and grouping.startswith("column") else []
     return result.new_empty(*groups, *result.shape, dtype=dtype)
 
 
 def _transposed(matrices: Tensor) -> Tensor:
-    """What has too few axes stays as it is, for the product to refuse."""
+    """What has too few axes stays as it is, for the GEMM to refuse."""
     return matrices.mT if matrices.dim() > 1 else matrices
 
 
@@ -55,10 +55,7 @@ def multiply(name: str, x: Tensor, w: Tensor, output: Tensor | None = None, **op
     return output
 
 
-@composite(
-    "(Tensor A, Tensor B, Tensor? Ainvs=None, Tensor? Binvs=None, bool use_fast_accum=True, Tensor(a!)? output=None)"
-    " -> Tensor"
-)
+@register_decomposition("f8f8bf16_cublas")
 def f8f8bf16_cublas(
     x: Tensor,
     w: Tensor,
@@ -70,10 +67,7 @@ def f8f8bf16_cublas(
     return multiply("f8f8bf16_cublas", x, w, output, x_scale=x_scale, w_scale=w_scale, fast=fast)
 
 
-@composite(
-    "(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, Tensor? bias=None, bool use_fast_accum=True,"
-    " Tensor(a!)? output=None) -> Tensor"
-)
+@register_decomposition("f8f8bf16_rowwise_batched")
 def f8f8bf16_rowwise_batched(
     x: Tensor,
     w: Tensor,
@@ -86,35 +80,29 @@ def f8f8bf16_rowwise_batched(
     return multiply("f8f8bf16_rowwise_batched", x, w, output, x_scale=x_scale, w_scale=w_scale, bias=bias, fast=fast)
 
 
-_STACKED = "(Tensor X, Tensor W, Tensor M_sizes, Tensor(a!)? out=None, int? num_sms=None) -> Tensor"
-
-
-@composite(_STACKED)
+@register_decomposition("bf16bf16bf16_grouped_stacked")
 def bf16bf16bf16_grouped_stacked(
-    x: Tensor, w: Tensor, sizes: Tensor, output: Tensor | None = None, processors: int | None = None
+    x: Tensor, w: Tensor, sizes: Tensor, output: Tensor | None = None, num_sms: int | None = None
 ) -> Tensor:
-    return multiply("bf16bf16bf16_grouped_stacked", x, w, output, sizes=sizes, processors=processors)
+    return multiply("bf16bf16bf16_grouped_stacked", x, w, output, sizes=sizes, processors=num_sms)
 
 
-@composite(_STACKED)
+@register_decomposition("bf16bf16bf16_grouped_grad")
 def bf16bf16bf16_grouped_grad(
-    x: Tensor, w: Tensor, sizes: Tensor, output: Tensor | None = None, processors: int | None = None
+    x: Tensor, w: Tensor, sizes: Tensor, output: Tensor | None = None, num_sms: int | None = None
 ) -> Tensor:
-    return multiply("bf16bf16bf16_grouped_grad", x, w, output, sizes=sizes, processors=processors)
+    return multiply("bf16bf16bf16_grouped_grad", x, w, output, sizes=sizes, processors=num_sms)
 
 
-@composite(
-    "(Tensor X, Tensor W, Tensor M_sizes, Tensor(a!)? output=None, bool output_accum=False, int? num_sms=None)"
-    " -> Tensor"
-)
+@register_decomposition("bf16bf16bf16_grouped_wgrad")
 def bf16bf16bf16_grouped_wgrad(
-    x: Tensor, w: Tensor, sizes: Tensor, output: Tensor | None = None, adds: bool = False, processors: int | None = None
+    x: Tensor, w: Tensor, sizes: Tensor, output: Tensor | None = None, adds: bool = False, num_sms: int | None = None
 ) -> Tensor:
     name, options = "bf16bf16bf16_grouped_wgrad", {"adds": True} if adds else {}
     if adds and output is None:
         raise RuntimeError(f"{name}: `output` must be a tensor under `output_accum`, but is None")
     return multiply(
-        name, _transposed(x), _transposed(w), output, sizes=sizes, grouping="columns", processors=processors, **options
+        name, _transposed(x), _transposed(w), output, sizes=sizes, grouping="columns", processors=num_sms, **options
     )
 
 
@@ -126,36 +114,15 @@ def _micro(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], mx: b
 
 
 def _fp4(codes: Tensor) -> Tensor:
-    """Pairs of codes come in any type of one byte. The product refuses other types."""
+    """Pairs of codes come in any type of one byte. The GEMM refuses other types."""
     return codes.view(torch.uint8) if codes.element_size() == 1 else codes
 
 
-@composite(
-    "(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, Tensor(a!)? output=None, Tensor? global_scale=None)"
-    " -> Tensor"
-)
+@register_decomposition("f4f4bf16")
 def f4f4bf16(
     x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, output: Tensor | None = None, scale: Tensor | None = None
 ) -> Tensor:
     return _micro("f4f4bf16", _fp4(x), _fp4(w), (x_scale, w_scale), scale is None, output=output, scale=scale)
-
-
-@composite(
-    "(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, Tensor M_sizes, Tensor? global_scale=None,"
-    " Tensor? starting_row_after_padding=None, bool use_mx=True) -> Tensor"
-)
-def f4f4bf16_grouped_stacked(
-    x: Tensor,
-    w: Tensor,
-    x_scale: Tensor,
-    w_scale: Tensor,
-    sizes: Tensor,
-    scale: Tensor | None = None,
-    starts: Tensor | None = None,
-    mx: bool = True,
-) -> Tensor:
-    options = {"sizes": sizes, "scale": scale, "starts": starts}
-    return _micro("f4f4bf16_grouped_stacked", _fp4(x), _fp4(w), (x_scale, w_scale), mx, **options)
 
 
 def _by_offsets(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], mx: bool, **options: Any) -> Tensor:
@@ -165,10 +132,7 @@ def _by_offsets(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], 
     )
 
 
-@composite(
-    "(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, Tensor offsets, Tensor(a!)? output=None,"
-    " Tensor? global_scale=None) -> Tensor"
-)
+@register_decomposition("f4f4bf16_grouped_mm")
 def f4f4bf16_grouped_mm(
     x: Tensor,
     w: Tensor,
@@ -183,7 +147,7 @@ def f4f4bf16_grouped_mm(
     return _by_offsets("f4f4bf16_grouped_mm", _fp4(x), _fp4(w), (x_scale, w_scale), mx, **options)
 
 
-@composite("(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, Tensor offsets, Tensor(a!)? output=None) -> Tensor")
+@register_decomposition("mx8mx8bf16_grouped_mm")
 def mx8mx8bf16_grouped_mm(
     x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, offsets: Tensor, output: Tensor | None = None
 ) -> Tensor:
