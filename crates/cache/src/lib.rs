@@ -1,7 +1,7 @@
 //! Embedding tables that are larger than the GPU, or than RAM. A table gives the same results wherever it lives.
 //!
-//! [`StoredBags`] keeps tables on an SSD behind a bounded cache in RAM, and can let them grow by any 64-bit id. Tables in
-//! host memory behind a cache on the GPU are an option of `EmbeddingBags` in the crate `fbgemm`.
+//! [`StoredBags`] keeps tables on an SSD behind a bounded cache in RAM, and can let them grow by any 64-bit id. Tables
+//! in host memory behind a cache on the GPU are an option of `EmbeddingBags` in the crate `fbgemm`.
 
 mod bags;
 #[allow(missing_docs)]

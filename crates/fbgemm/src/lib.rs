@@ -28,7 +28,8 @@
 //! On a GPU, move inputs there with [`Context::copy`] and results back with [`Context::to_vec`]. Nothing is copied
 //! between devices unasked.
 //!
-//! An [`Error`] calls an operator and its arguments by their names in FBGEMM, which a search of this reference also finds.
+//! An [`Error`] calls an operator and its arguments by their names in FBGEMM, which a search of this reference also
+//! finds.
 //!
 //! # Features
 //!

@@ -6,7 +6,8 @@
 //! use fbgemm_core::Context;
 //! use fbgemm_pruning::{Probing, Slots, find_slots, take_slots};
 //!
-//! let (context, mut identities) = (Context::cpu(), vec![-1i64; 8]);
+//! let context = Context::cpu();
+//! let mut identities = vec![-1i64; 8];
 //! let taken = take_slots(&context, Slots::new(&mut identities), &[70i64, 1 << 50, 70], Probing::new(8))?;
 //! let slots = context.to_vec::<i64>(&taken.slots)?;
 //! assert!(slots[0] == slots[2] && slots[0] != slots[1]);

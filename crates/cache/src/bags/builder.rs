@@ -56,12 +56,14 @@ impl StoredBagsBuilder {
         Self { learning_rate, ..self }
     }
 
-    /// Rows start uniform in this range. The default is from -0.01 to 0.01. A directory keeps the range that it was made with.
+    /// Rows start uniform in this range. The default is from -0.01 to 0.01. A directory keeps the range that it was
+    /// made with.
     pub fn init_uniform(self, low: f32, high: f32) -> Self {
         Self { init: Init { low, high, ..self.init }, ..self }
     }
 
-    /// Fixes the initial values and the noise of stochastic rounding. The default is 0. A directory keeps the seed that it was made with.
+    /// Fixes the initial values and the noise of stochastic rounding. The default is 0. A directory keeps the seed that
+    /// it was made with.
     pub fn seed(self, seed: u64) -> Self {
         Self { init: Init { values: mix(seed, 2), rounding: mix(seed, 1), ..self.init }, ..self }
     }
@@ -92,7 +94,8 @@ impl StoredBagsBuilder {
         self.build(context, |layout, limits| Store::in_memory(&layout.row_bytes(), limits))
     }
 
-    /// The tables of the last checkpoint in a directory, or new ones if there is none. The directory is created if need be.
+    /// The tables of the last checkpoint in a directory, or new ones if there is none. The directory is created if need
+    /// be.
     ///
     /// # Errors
     /// [`ErrorKind::Io`] if another module has the directory open. [`ErrorKind::Format`] if it holds other tables, is

@@ -21,10 +21,11 @@ const NAME: &str = "StoredBags";
 /// Trainable embedding tables whose rows and optimizer state are in a directory or in RAM, on any device.
 ///
 /// Only rows that have been updated take space. Each call copies its batch's distinct rows to the device and runs the
-/// usual kernels on them, so the results are those of tables that are wholly on the device, bit for bit. Calls wait for a GPU.
+/// usual kernels on them, so the results are those of tables that are wholly on the device, bit for bit. Calls wait for
+/// a GPU.
 ///
-/// Changes become durable only through [`StoredBags::checkpoint`]: after a crash, a full disk or a plain drop, the directory opens
-/// as it was at the last one.
+/// Changes become durable only through [`StoredBags::checkpoint`]: after a crash, a full disk or a plain drop, the
+/// directory opens as it was at the last one.
 ///
 /// ```
 /// use fbgemm_cache::StoredBags;
@@ -105,7 +106,8 @@ impl StoredBags {
     ///
     /// # Errors
     /// [`OutOfMemory`](fbgemm_core::ErrorKind::OutOfMemory) if new rows would pass the limit and none may be evicted.
-    /// Nothing has changed then. After [`Io`](fbgemm_core::ErrorKind::Io) every call fails, until the directory is opened again.
+    /// Nothing has changed then. After [`Io`](fbgemm_core::ErrorKind::Io) every call fails, until the directory is
+    /// opened again.
     pub fn backward<'a>(&mut self, pending: Pending, grad_output: impl Into<View<'a>>) -> Result<()> {
         self.update(&[(&pending.saved, grad_output.into())])
     }
@@ -123,7 +125,8 @@ impl StoredBags {
         self.counts.skipped as u64
     }
 
-    /// Makes the tables, the optimizer's state and `attachment` durable, atomically. It returns once they are on the disk.
+    /// Makes the tables, the optimizer's state and `attachment` durable, atomically. It returns once they are on the
+    /// disk.
     ///
     /// The attachment is yours, for what must match the tables: the position in the data, or a dense model.
     pub fn checkpoint(&mut self, attachment: &[u8]) -> Result<()> {

@@ -1,7 +1,7 @@
 //! A set-associative cache on the GPU for the rows of tables in host memory.
 //!
-//! A row's *key* is its linear index among the rows of all tables, and its *backing row* is its copy in the table. Before
-//! a lookup, a batch *pins* its distinct rows: each gets one *slot* until the batch's update.
+//! A row's *key* is its linear index among the rows of all tables, and its *backing row* is its copy in the table.
+//! Before a lookup, a batch *pins* its distinct rows: each gets one *slot* until the batch's update.
 //!
 //! ```text
 //! a line           of the cache, which no later batch may evict
@@ -13,12 +13,13 @@
 //! its rows are copied to the other pinned batches that have them, so every batch always sees current values.
 //!
 //! A missed row crosses PCIe once each way. Its write-back is *pending* until the next batch, which does it in address
-//! order while it fetches its own misses. Only rows that have hit stay dirty, and are written back when they are evicted.
+//! order while it fetches its own misses. Only rows that have hit stay dirty, and are written back when they are
+//! evicted.
 //!
 //! Whatever changes the cache is *stream-ordered*: it waits for an event after the last such call, on any stream. A
-//! lookup that has pinned its own rows needs no such order. One on prefetched rows does, since those may lack some of its
-//! rows, which are then read where they are. So that it does not wait for a later batch's prefetch on another stream,
-//! that prefetch is postponed until the lookup has been enqueued.
+//! lookup that has pinned its own rows needs no such order. One on prefetched rows does, since those may lack some of
+//! its rows, which are then read where they are. So that it does not wait for a later batch's prefetch on another
+//! stream, that prefetch is postponed until the lookup has been enqueued.
 
 mod layout;
 mod owned;
@@ -307,8 +308,8 @@ impl RowCache {
         self.bring_to(context, &mut storage, Contents::Clean)
     }
 
-    /// As [`RowCache::flush`], and also unpins all batches and empties the cache, so that the tables can be written. Call
-    /// it again after that, for other streams to wait for the writes.
+    /// As [`RowCache::flush`], and also unpins all batches and empties the cache, so that the tables can be written.
+    /// Call it again after that, for other streams to wait for the writes.
     pub fn clear(&mut self, context: &Context, mut storage: Storage<'_>) -> Result<()> {
         self.bring_to(context, &mut storage, Contents::Empty)
     }

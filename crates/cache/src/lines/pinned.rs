@@ -144,7 +144,8 @@ impl PinnedBatches {
         held.chain(&self.pending).map(|entry| entry.memory.spilled_bytes()).sum()
     }
 
-    /// If the stream is capturing, writes back and unpins everything outside the graph. Every call on a cache starts with this.
+    /// If the stream is capturing, writes back and unpins everything outside the graph. Every call on a cache starts
+    /// with this.
     pub fn notice_capture(&mut self, stream: &Stream<'_>, cache: &Cache) -> Result<()> {
         if !stream.is_capturing() || (self.captured && self.last_change.is_none()) {
             return Ok(());

@@ -169,7 +169,8 @@ pub(super) mod gpu {
     use fbgemm_segments::DeviceInts;
     use fbgemm_segments::check::gpu::{Checks, checks};
 
-    /// A buffer on the device and one in host memory, with the start of each feature's table and which of the two has it.
+    /// A buffer on the device and one in host memory, with the start of each feature's table and which of the two has
+    /// it.
     #[repr(C)]
     #[derive(DeviceType)]
     struct SplitBuffers {

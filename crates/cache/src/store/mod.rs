@@ -1,4 +1,5 @@
-//! A key-value store of embedding rows, by table and 64-bit id: a bounded cache in RAM, over an optional directory on disk.
+//! A key-value store of embedding rows, by table and 64-bit id: a bounded cache in RAM, over an optional directory on
+//! disk.
 //!
 //! A record is a row's [`Usage`] followed by its bytes. A row exists from its first write. Until then a read returns
 //! what the caller's [`Initializer`] makes of its id, so a table of any size costs nothing to create.

@@ -169,7 +169,8 @@ pub struct Storage {
     /// Where the tables are. Without a GPU they are in host memory, whatever this says
     #[arg(long, value_enum, value_name = "LOCATION", ignore_case = true, default_value_t = Location::Device)]
     pub emb_location: Location,
-    /// FBGEMM's number for the mode: 0 or 6 fatal, 1 or 5 warning, 2 or 4 ignore. 3 runs as 2, since kernels always check
+    /// FBGEMM's number for the mode: 0 or 6 fatal, 1 or 5 warning, 2 or 4 ignore. 3 runs as 2, since kernels always
+    /// check
     #[arg(long, value_name = "MODE", default_value_t = 1, value_parser = clap::value_parser!(u8).range(0..=6))]
     emb_bounds_check: u8,
 }

@@ -10,7 +10,8 @@ use fbgemm_core::internal::random::mix;
 use fbgemm_tbe_common::internal::workload::draw_from;
 use std::ops::Range;
 
-/// A number in [-1/2, 1/2) that every floating-point type holds exactly. Checks work it out again instead of keeping it.
+/// A number in [-1/2, 1/2) that every floating-point type holds exactly. Checks work it out again instead of keeping
+/// it.
 pub fn noise(seed: u64, at: usize) -> f64 {
     (mix(seed, at as u64) >> 58) as f64 / 64.0 - 0.5
 }

@@ -72,8 +72,8 @@ impl Candidate {
     }
 }
 
-/// The header is the first row with the key's column and at least `fewest` in all, under the delimiter that gives it the
-/// most. The default key is the label.
+/// The header is the first row with the key's column and at least `fewest` in all, under the delimiter that gives it
+/// the most. The default key is the label.
 pub(super) fn detect(start: &[u8], key: Option<&str>, fewest: usize) -> Result<Layout> {
     let mut rows = Vec::new();
     for delimiter in DELIMITERS {

@@ -46,7 +46,8 @@ pub(super) fn tables(reader: &Reader<'_>) -> Result<(Plan, Vec<usize>)> {
 impl EmbeddingBags {
     /// Saves the plan and the tables. Updates wait meanwhile, and so do the lookups that come after one.
     ///
-    /// The file is written beside `path` and renamed over it once it is on disk: `path` always holds a whole checkpoint.
+    /// The file is written beside `path` and renamed over it once it is on disk: `path` always holds a whole
+    /// checkpoint.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.save_with(path, &Attachments::new())
     }

@@ -95,7 +95,8 @@ pub(crate) fn tables(reader: &Reader<'_>) -> Result<(Plan, Vec<usize>)> {
 impl EmbeddingBags {
     /// Saves the plan, the tables and all optimizer state, so that training resumes bit for bit.
     ///
-    /// The file is written beside `path` and renamed over it once it is on disk: `path` always holds a whole checkpoint.
+    /// The file is written beside `path` and renamed over it once it is on disk: `path` always holds a whole
+    /// checkpoint.
     ///
     /// # Errors
     /// Also with bad data that a GPU has met and not yet reported. Nothing is written then, and the next call saves.

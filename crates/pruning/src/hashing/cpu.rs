@@ -136,9 +136,12 @@ impl Host<'_> {
         let mut oldest = None;
         let mut limit = table.threshold.min(self.input_timestamp(position));
         for (slot, identity) in self.probe(&query) {
-            // SAFETY: there are no timestamps, or one for each slot.
-            let timestamp =
-                if table.timestamps.is_null() { LOCKED } else { unsafe { table.timestamps.add(slot).read() } };
+            let timestamp = if table.timestamps.is_null() {
+                LOCKED
+            } else {
+                // SAFETY: there is a timestamp for each slot.
+                unsafe { table.timestamps.add(slot).read() }
+            };
             if identity == EMPTY || (timestamp < limit && table.evicts_oldest == 0) {
                 return Some(Bid { slot, evicts: identity != EMPTY });
             }

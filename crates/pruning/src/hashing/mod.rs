@@ -56,7 +56,8 @@ impl<'a> Probing<'a> {
         Self { reserved: slots, ..self }
     }
 
-    /// Confines each id to a part of the table, which has its own reserved slots. The defaults are 0 and the table's size.
+    /// Confines each id to a part of the table, which has its own reserved slots. The defaults are 0 and the table's
+    /// size.
     #[doc(alias("buckets", "local_sizes"))]
     pub fn with_parts(self, starts: Option<View<'a>>, sizes: Option<View<'a>>) -> Self {
         Self { part_starts: starts, part_sizes: sizes, ..self }
@@ -112,8 +113,8 @@ impl<'a> Slots<'a> {
         Self { identities: identities.into(), expiry: None, counts: None, admission: None }
     }
 
-    /// Lets slots expire. Each has an I32 timestamp: the largest that its id has come with. `given` has one for each id of
-    /// the batch, or one for all.
+    /// Lets slots expire. Each has an I32 timestamp: the largest that its id has come with. `given` has one for each id
+    /// of the batch, or one for all.
     #[doc(alias("TTL", "timestamps"))]
     pub fn with_expiry(
         self,
@@ -131,7 +132,8 @@ impl<'a> Slots<'a> {
         Self { counts: Some(counts.into()), ..self }
     }
 
-    /// Gives a slot only to those new ids whose integer in `draws` is below `bound`. The others share the reserved slots.
+    /// Gives a slot only to those new ids whose integer in `draws` is below `bound`. The others share the reserved
+    /// slots.
     #[doc(alias = "opt_in")]
     pub fn with_admission(self, draws: impl Into<View<'a>>, bound: i64) -> Self {
         Self { admission: Some(Admission { draws: draws.into(), bound }), ..self }
@@ -299,7 +301,8 @@ pub struct Taken {
 /// use fbgemm_pruning::{Eviction, Probing, Slots, take_slots};
 ///
 /// let context = Context::cpu();
-/// let (mut identities, mut stamps) = ([10i64], [1]);
+/// let mut identities = [10i64];
+/// let mut stamps = [1];
 /// let slots = Slots::new(&mut identities).with_expiry(&mut stamps, &[9], 5, Eviction::Oldest);
 /// let taken = take_slots(&context, slots, &[20i64], Probing::new(1))?;
 /// assert_eq!(context.to_vec::<i64>(&taken.evicted)?, [0]);

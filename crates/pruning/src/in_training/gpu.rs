@@ -81,7 +81,8 @@ pub(super) fn reassign(
             moves: 0,
             decay,
         };
-        // SAFETY: the lists have an element per id, the rank is below the number of samples, and only `moves` rows move.
+        // SAFETY: the lists have an element per id, the rank is below the number of samples, and only `moves` rows
+        // move.
         unsafe {
             stream.launch(PruningKernel.sample_utilities(), blocks_for(ids), &params)?;
             sort.run(stream)?;
@@ -140,7 +141,8 @@ impl Remap {
         self.table = feature.table;
         self.first = feature.indices.start;
         self.count = feature.indices.len();
-        // SAFETY: the caller's promise. The feature has been checked, and the kernel checks the offsets and the indices.
+        // SAFETY: the caller's promise. The feature has been checked, and the kernel checks the offsets and the
+        // indices.
         unsafe { stream.launch(PruningKernel.remap_feature(), blocks_for(self.count), self) }
     }
 }

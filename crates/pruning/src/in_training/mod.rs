@@ -1,7 +1,7 @@
 //! Pruning during training: a table has fewer rows than ids, and the most used ids have them.
 //!
-//! Two flat lists cover the ids of all tables, which `offsets` cuts apart. `addresses` has the I64 row of each id, where
-//! row 0 is shared by all that have none, and `utilities` an F32 count of its uses.
+//! Two flat lists cover the ids of all tables, which `offsets` cuts apart. `addresses` has the I64 row of each id,
+//! where row 0 is shared by all that have none, and `utilities` an F32 count of its uses.
 //!
 //! ```text
 //! addresses  [ 0 1 2 0 0 ]   utilities  [ 0 0 9 0 7 ]   ->   addresses  [ 0 0 2 0 1 ], and row 1 should be reset
@@ -141,7 +141,8 @@ pub fn init_addresses<'a>(
 ///
 /// let context = Context::cpu();
 /// // Id 1 has a row and no uses, and id 4 the opposite.
-/// let (mut addresses, mut utilities) = ([0i64, 1, 2, 0, 0], [0.0f32, 0.0, 9.0, 0.0, 7.0]);
+/// let mut addresses = [0i64, 1, 2, 0, 0];
+/// let mut utilities = [0.0f32, 0.0, 9.0, 0.0, 7.0];
 /// let moved = reassign_rows(&context, &mut addresses, &mut utilities, &[0i64, 5], &[3i64], 0, 1.0)?;
 /// assert_eq!(addresses, [0, 0, 2, 0, 1]);
 /// assert_eq!(context.to_vec::<i64>(&moved.rows)?, [1]);

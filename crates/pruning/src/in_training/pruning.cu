@@ -1,6 +1,5 @@
-// Pruning during training. In grid-stride loops, a thread takes an id or an index. Sorts and prefix
-// sums between these kernels do the ordering, so that there are no floating-point atomics. Memory bandwidth is the
-// limit.
+// Pruning during training. In grid-stride loops, a thread takes an id or an index. Sorts and prefix sums between these
+// kernels do the ordering, so that there are no floating-point atomics. Memory bandwidth is the limit.
 #include "segments/checks.cuh"
 #include "segments/runs.cuh"
 

@@ -1,4 +1,5 @@
-//! Our all-reduce kernels in a group of one rank. That shows what a call costs on its own GPU, and nothing of the interconnect.
+//! Our all-reduce kernels in a group of one rank. That shows what a call costs on its own GPU, and nothing of the
+//! interconnect.
 
 use super::{Sizes, Visitor, in_place};
 use crate::bench::requests::{floats, noise};
