@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 ops = torch.ops.fbgemm
+needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script a model")
 CASES = [
     case
     for case in operators.all_cases()
@@ -101,7 +102,7 @@ def exported(model, inputs):
 @pytest.mark.parametrize(
     "convert",
     [
-        pytest.param(lambda model, inputs: torch.jit.script(model), id="script"),
+        pytest.param(lambda model, inputs: torch.jit.script(model), id="script", marks=needs_script),
         pytest.param(
             lambda model, _: torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True), id="compile"
         ),

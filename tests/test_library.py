@@ -68,6 +68,8 @@ class Ranker(torch.nn.Module):
 
 
 def ranking(device, directory):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch cannot script a model")
     model = Ranker(device)
     torch.jit.save(torch.jit.script(model), directory / "model.pt")
     indices, offsets, _ = inference_scenario.batch(device, 2)

@@ -13,10 +13,10 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-/// The one stream that is known to outlive its calls, so that its end can be marked later.
+/// The one stream that is known to outlive its calls, so that an event can be recorded on it later.
 const DEFAULT_STREAM: StreamHandle = StreamHandle(0);
-/// After a stream has had to wait, so many calls mark their own end. Then the next one waits for no more than that.
-const MARKED_CALLS: u32 = 16;
+/// After a stream has had to wait, so many calls record their own event. Then the next one waits for no more than that.
+const RECORDING_CALLS: u32 = 16;
 
 /// By the address of the storage.
 type Gates = Mutex<BTreeMap<usize, Arc<Gate>>>;
@@ -47,8 +47,8 @@ struct Gate {
 /// A stream's last work on the tables.
 struct Work {
     stream: StreamHandle,
-    /// Without one, the work is a graph's or the default stream's. For the second, whoever must wait marks all that
-    /// the stream has by then.
+    /// Without one, the work is a graph's or the default stream's. For the second, whoever must wait records an
+    /// event after all that the stream has by then.
     end: Option<Event>,
 }
 
@@ -57,7 +57,7 @@ struct StreamOrder {
     write: Option<Work>,
     /// Those since the write.
     reads: Vec<Work>,
-    marked_calls: u32,
+    recording_calls: u32,
 }
 
 impl StreamOrder {
@@ -75,15 +75,15 @@ impl StreamOrder {
                 work.end = Stream::open(&unsafe { context.clone().with_stream(work.stream) })?.record_event()?;
             }
             stream.wait_for(&work.end)?;
-            self.marked_calls = MARKED_CALLS;
+            self.recording_calls = RECORDING_CALLS;
         }
         Ok(())
     }
 
     fn leave(&mut self, context: &Context, writes: bool) -> Result<()> {
-        let must_mark = self.marked_calls > 0 || context.stream() != DEFAULT_STREAM;
-        let end = if must_mark { Stream::open(context)?.record_event()? } else { None };
-        self.marked_calls = self.marked_calls.saturating_sub(1);
+        let must_record = self.recording_calls > 0 || context.stream() != DEFAULT_STREAM;
+        let end = if must_record { Stream::open(context)?.record_event()? } else { None };
+        self.recording_calls = self.recording_calls.saturating_sub(1);
         let work = Work { stream: context.stream(), end };
         if writes {
             self.reads.clear();

@@ -36,7 +36,9 @@ def _joined(x: list[Tensor], w: list[Tensor], *rest: object) -> Tensor:
 def _described(name: str, x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     # Arguments at the end that have their defaults are left out.
     given = dict(enumerate(rest))
-    sizes, grouping, dtype = given.get(4), given.get(6, ""), given.get(10)
+    sizes = given.get(4)
+    grouping = given.get(6, "")
+    dtype = given.get(10)
     result = _gemm(x, w)
     groups = [sizes.numel()] if sizes is not None and grouping.startswith("column") else []
     return result.new_empty(*groups, *result.shape, dtype=dtype)
@@ -98,7 +100,8 @@ def bf16bf16bf16_grouped_grad(
 def bf16bf16bf16_grouped_wgrad(
     x: Tensor, w: Tensor, sizes: Tensor, output: Tensor | None = None, adds: bool = False, num_sms: int | None = None
 ) -> Tensor:
-    name, options = "bf16bf16bf16_grouped_wgrad", {"adds": True} if adds else {}
+    name = "bf16bf16bf16_grouped_wgrad"
+    options = {"adds": True} if adds else {}
     if adds and output is None:
         raise RuntimeError(f"{name}: `output` must be a tensor under `output_accum`, but is None")
     return multiply(

@@ -9,7 +9,8 @@ from .common import common_dtype, promoted
 from .register import register_autograd, register_decomposition, register_fake
 
 Jagged = tuple[Tensor, list[Tensor]]
-_public, _private = torch.ops.fbgemm, torch.ops.fbgemm_rs
+_public = torch.ops.fbgemm
+_private = torch.ops.fbgemm_rs
 
 
 @register_decomposition("dense_to_jagged")
@@ -81,12 +82,14 @@ def _pack_backward(ctx: Any, grad: Tensor, of_mask: object = None) -> Any:
 
 def _save_keys(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     _save_rows(ctx, inputs, output)
-    ctx.starts, ctx.row = inputs[2], inputs[0].shape[1:]
+    ctx.starts = inputs[2]
+    ctx.row = inputs[0].shape[1:]
 
 
 @register_autograd("stacked_jagged_1d_to_dense", "stacked_jagged_2d_to_dense", setup_context=_save_keys)
 def _stacked_backward(ctx: Any, grads: list[Tensor]) -> Any:
-    (lengths,), starts = ctx.saved_tensors, ctx.starts
+    (lengths,) = ctx.saved_tensors
+    starts = ctx.starts
     parts = [
         _private.unpack_segments.default(grad, lengths[key], starts[key + 1] - starts[key])
         for key, grad in enumerate(grads)
@@ -130,7 +133,8 @@ def _add_padded_backward(ctx: Any, grad: Tensor) -> Any:
 
 
 def _save_addends(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.shape, ctx.addends = inputs[2][0].shape, len(inputs[2])
+    ctx.shape = inputs[2][0].shape
+    ctx.addends = len(inputs[2])
     ctx.save_for_backward(*inputs[1])
 
 

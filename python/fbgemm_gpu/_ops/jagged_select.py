@@ -31,7 +31,8 @@ def _selected_of_keys(
 
 
 def _save_choice(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.rows, ctx.number = inputs[0].shape[0], inputs[3]
+    ctx.rows = inputs[0].shape[0]
+    ctx.number = inputs[3]
     ctx.save_for_backward(*inputs[1:3])
 
 
@@ -46,7 +47,8 @@ def _slice_backward(ctx: Any, grad: Tensor, of_lengths: object) -> Any:
 
 
 def _save_keyed_choice(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.rows, ctx.batch_size = inputs[0].shape[0], inputs[4]
+    ctx.rows = inputs[0].shape[0]
+    ctx.batch_size = inputs[4]
     ctx.save_for_backward(*inputs[1:4])
 
 

@@ -9,7 +9,8 @@ from .common import common_dtype
 from .register import register_autograd, register_decomposition, register_fake
 
 Names = list[list[str]]
-_public, _private = torch.ops.fbgemm, torch.ops.fbgemm_rs
+_public = torch.ops.fbgemm
+_private = torch.ops.fbgemm_rs
 
 
 @register_decomposition("all_to_one_device", differentiable=True)
@@ -87,7 +88,8 @@ def _permute_multi_backward(ctx: Any, grads: list[Tensor]) -> Any:
 
 
 def _save_names(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.widths, ctx.names = [matrix.shape[1] for matrix in inputs[0]], inputs[1:]
+    ctx.widths = [matrix.shape[1] for matrix in inputs[0]]
+    ctx.names = inputs[1:]
 
 
 @register_autograd("regroup_keyed_tensor", setup_context=_save_names)

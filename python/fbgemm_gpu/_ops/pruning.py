@@ -64,7 +64,8 @@ def zero_collision_hash(
         _require(expires == (stamps is not None), "`metadata` must be given if and only if slots can expire")
         if expires and given is None:
             hour = int(time.time()) // 3600
-            given, threshold = ids.new_full((1,), hour, dtype=torch.int32), hour - hours if hours > 0 else -1
+            given = ids.new_full((1,), hour, dtype=torch.int32)
+            threshold = hour - hours if hours > 0 else -1
         if percent == 0 and draws is None:
             draws = torch.zeros_like(ids)
         slots, evicted = _ops.zch_take(*probing, stamps, given, threshold, policy == 1, draws, percent, counts)

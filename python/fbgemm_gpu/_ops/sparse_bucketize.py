@@ -28,11 +28,14 @@ def _in_blocks(
 
 @register_fake("block_bucketize_sparse_features_2d_weights")
 def _with_rows_of_weights(*arguments: Any) -> Split:
-    ids, weights, width = arguments[1], arguments[6], (*arguments, 1)[7]
+    ids = arguments[1]
+    weights = arguments[6]
+    width = (*arguments, 1)[7]
     return _in_blocks(*arguments[:6], weights.new_empty(ids.numel(), width))
 
 
 @register_fake("block_bucketize_sparse_features_inference")
 def _with_mapping(*arguments: Any) -> Split:
-    ids, mapping = arguments[1], len(arguments) > 10 and arguments[10]
+    ids = arguments[1]
+    mapping = len(arguments) > 10 and arguments[10]
     return *_in_blocks(*arguments), ids.new_empty(ids.numel()) if mapping else None

@@ -61,7 +61,8 @@ def _packed_backward(
 
 def _save_sizes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
-    ctx.shape, ctx.rest = inputs[0].shape, inputs[2:]
+    ctx.shape = inputs[0].shape
+    ctx.rest = inputs[2:]
 
 
 @register_autograd("batch_index_select_dim0", setup_context=_save_sizes)
@@ -72,7 +73,8 @@ def _packed_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _save_size_tensors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[1:5])
-    ctx.shape, ctx.rest = inputs[0].shape, (inputs[5], inputs[0].numel())
+    ctx.shape = inputs[0].shape
+    ctx.rest = (inputs[5], inputs[0].numel())
 
 
 @register_autograd("batch_index_select_dim0_tensor", setup_context=_save_size_tensors)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .register import register_autograd, register_decomposition, register_fake
 
-_public, _private = torch.ops.fbgemm, torch.ops.fbgemm_rs
+_public = torch.ops.fbgemm
+_private = torch.ops.fbgemm_rs
 
 
 @register_decomposition("jagged_softmax")
@@ -21,7 +22,7 @@ def jagged_dense_bmm(x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int)
 
 
 @register_fake("batched_dense_vec_jagged_2d_mul")
-def _vector_product(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
+def _vector_matmul(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
     heads = v.shape[0] // (a_offsets.shape[0] - 1) if v.shape[0] > 0 else 1
     return v.new_empty([v.shape[0], a_values.shape[1] // heads])
 
@@ -44,7 +45,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 @register_autograd("jagged_dense_bmm", setup_context=_save_inputs, returns_offsets=True)
 @register_autograd("fbgemm_rs::jagged_dense_bmm", setup_context=_save_inputs)
-def _jagged_product_backward(ctx: Any, grad: Tensor) -> Any:
+def _jagged_dense_bmm_backward(ctx: Any, grad: Tensor) -> Any:
     x, offsets, y = ctx.saved_tensors
     of_x = _private.jagged_dense_bmm.default(grad, offsets, y.mT, ctx.max_length) if 0 in ctx.needed else None
     of_y = _public.jagged_jagged_bmm.default(x, grad, offsets, ctx.max_length) if 2 in ctx.needed else None
@@ -52,7 +53,7 @@ def _jagged_product_backward(ctx: Any, grad: Tensor) -> Any:
 
 
 @register_autograd("jagged_jagged_bmm", setup_context=_save_inputs)
-def _dense_product_backward(ctx: Any, grad: Tensor) -> Any:
+def _jagged_jagged_bmm_backward(ctx: Any, grad: Tensor) -> Any:
     x, y, offsets = ctx.saved_tensors
     of_x = _private.jagged_dense_bmm.default(y, offsets, grad.mT, ctx.max_length) if 0 in ctx.needed else None
     of_y = _private.jagged_dense_bmm.default(x, offsets, grad, ctx.max_length) if 1 in ctx.needed else None
@@ -60,5 +61,5 @@ def _dense_product_backward(ctx: Any, grad: Tensor) -> Any:
 
 
 @register_autograd("batched_dense_vec_jagged_2d_mul", setup_context=_save_inputs)
-def _vector_product_backward(ctx: Any, grad: Tensor) -> Any:
+def _vector_matmul_backward(ctx: Any, grad: Tensor) -> Any:
     return _private.batched_dense_vec_jagged_2d_mul_backward.default(grad, *ctx.saved_tensors)
