@@ -55,11 +55,11 @@ def test_the_error_of_fp16_is_logged(caplog):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: ops.Fused8BitRowwiseQuantizedToFloat(x[:, :5].byte()), r"ToFloat: `input` .* 8 bytes .* \[2, 5\]"),
+        (lambda x: ops.Fused8BitRowwiseQuantizedToFloat(x[:, :5].byte()), r"ToFloat: `input` .* \[2, 5\].* 8 bytes"),
         (lambda x: ops.FloatToFusedNBitRowwiseQuantizedSBHalf(x, 0), "SBHalf: `bit_rate` must be 2, 4 or 8, but is 0"),
         (lambda x: ops.FusedNBitRowwiseQuantizedSBHalfToFloat(x.byte(), -4), "`bit_rate` .* -4"),
-        (lambda x: ops.FloatToFusedNBitRowwiseQuantizedSBHalf(x[:, :3], 4), r"multiple of 2 wide.*\[2, 3\]"),
-        (lambda x: ops.FloatToFusedNBitRowwiseQuantizedSBHalf(x * 1e9, 4), "`input` .* f16 .* 1e9 .* in row"),
+        (lambda x: ops.FloatToFusedNBitRowwiseQuantizedSBHalf(x[:, :3], 4), r"\[2, 3\].* multiple of 2 values"),
+        (lambda x: ops.FloatToFusedNBitRowwiseQuantizedSBHalf(x * 1e9, 4), "`input` .* 1e9 in row .* f16"),
         (lambda x: ops.FloatToFused8BitRowwiseQuantized(x.long()), "`input` must be of type .* i64"),
         (lambda x: ops.FloatToPaddedFP8RowwiseQuantized(x, True, 0), "`row_dim` .* is 0"),
         (lambda x: ops.FloatToHFP8Quantized(x, 9, 7, 1.0), "`exponent_bits` .* is 9"),
