@@ -10,7 +10,7 @@ permissions:
 
 env:
   CARGO_INCREMENTAL: 0
-  FBGEMM_RS_REQUIRE: sm_80,sm_90a,sm_100,gfx90a,gfx942,pip-nvrtc,neon,aot-cuda,aot-rocm,actionlint,interface,emulator
+  FBGEMM_RS_REQUIRE: sm_80,sm_90a,sm_100,gfx90a,gfx942,pip-nvrtc,neon,aot-cuda,aot-rocm,actionlint,clang-format,interface,emulator
 
 jobs:
   plan:
@@ -37,8 +37,9 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
-      - uses: mamba-org/setup-micromamba@v2
-      - run: .ci/install
+      - uses: ./.github/actions/tools
+        with:
+          key: lint
       - run: cargo xtask lint
 
   module:
@@ -52,8 +53,9 @@ jobs:
         crate: ${{ fromJSON(needs.plan.outputs.crates) }}
     steps:
       - uses: actions/checkout@v4
-      - uses: mamba-org/setup-micromamba@v2
-      - run: .ci/install
+      - uses: ./.github/actions/tools
+        with:
+          key: ${{ matrix.crate }}
       - env:
           CRATE: ${{ matrix.crate }}
         run: cargo xtask test --package "$CRATE"
@@ -64,7 +66,13 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
-      - run: cargo xtask install-test --full
+        with:
+          fetch-depth: 0
+      - env:
+          BASE: ${{ github.event.pull_request.base.sha || github.event.before }}
+        run: |
+          git cat-file -e "$BASE^{commit}" || BASE=
+          cargo xtask install-test ${BASE:+--changed "$BASE"}
 
   oldest-rust:
     needs: plan

@@ -9,13 +9,12 @@ use anyhow::{Result, ensure};
 const ARM: &str = "aarch64-unknown-linux-gnu";
 /// Between them, these crates' tests use all of the vector trait.
 const FOR_NEON: [&str; 2] = ["fbgemm-tbe-inference", "fbgemm-tbe-training-backward"];
-/// Its pack comes with those of the runtime and of the segments.
-const FOR_AOT: &str = "fbgemm-quantize";
 const BACK_ENDS: [&str; 4] = ["gpu", "cuda", "rocm", "aot"];
 const GPU_CRATES: [&str; 5] = ["fbgemm-gpu ", "fbgemm-codegen ", "fbgemm-hip-sys ", "cudarc ", "libloading "];
 
 pub fn lint() -> Result<()> {
     shell::run(&mut cargo(&["fmt", "--all", "--check"]))?;
+    format_of_kernels()?;
     // With no targets, `aot` needs no compiler.
     let clippy = ["clippy", "--workspace", "--all-targets", "--all-features", "--", "--deny", "warnings"];
     shell::run(cargo(&clippy).env("FBGEMM_RS_AOT_TARGETS", ""))?;
@@ -34,10 +33,22 @@ pub fn lint() -> Result<()> {
     }
 }
 
+fn format_of_kernels() -> Result<()> {
+    let Some(formatter) = find("clang-format", "clang-format") else {
+        return skip("clang-format", "clang-format is not installed");
+    };
+    let files = shell::read(&mut command("git", &["ls-files", "*.cu", "*.cuh", "*.cpp", "build-support/*.h"]))?;
+    let status = command(formatter, &["--dry-run", "--Werror"]).args(files.lines()).status()?;
+    ensure!(status.success(), "the kernels are not formatted: run `clang-format -i` on the files above");
+    Ok(())
+}
+
 /// Each crate builds alone under each of its features, and without a GPU feature it has no GPU crate in its tree.
 /// Unless `thorough`, only the facade's modules are tried one by one, and the back ends are left to clippy and the tests.
-pub fn features(packages: &[Package], thorough: bool) -> Result<()> {
-    for package in packages.iter().filter(|package| package.features.iter().any(|feature| feature == "cuda")) {
+pub fn features(packages: &[&Package], thorough: bool) -> Result<()> {
+    // The pack's features are checked through the facade, which chooses them.
+    let has_back_ends = |package: &&&Package| package.features.contains(&"cuda".into()) && package.name != "fbgemm-pack";
+    for package in packages.iter().filter(has_back_ends) {
         let alone = |action: &str, feature: &str| {
             cargo(&[action, "--package", &package.name, "--no-default-features", "--features", feature])
         };
@@ -79,14 +90,9 @@ pub fn neon(packages: &[Package], thorough: bool) -> Result<()> {
     shell::run(test.env("QEMU_LD_PREFIX", "/usr/aarch64-linux-gnu").env_remove("FBGEMM_RS_FULL"))
 }
 
-/// Builds packs for one architecture of each vendor whose compiler is here. Unless `thorough`, one crate stands for all.
-pub fn ahead_of_time(packages: &[Package], thorough: bool) -> Result<()> {
-    let wanted = |package: &&Package| package.uses("fbgemm-pack") && (thorough || package.name == FOR_AOT);
-    let modules: Vec<_> = packages.iter().filter(wanted).flat_map(|package| ["--package", &package.name]).collect();
-    let in_command = thorough && packages.iter().any(|package| package.name == "fbgemm-cli");
-    if modules.is_empty() && !in_command {
-        return Ok(());
-    }
+/// Builds the `aot` images for one architecture of each vendor whose compiler is here. Unless `thorough`, only those
+/// of the runtime and of one module are built, and no program is linked with them.
+pub fn ahead_of_time(thorough: bool) -> Result<()> {
     if find("cmake", "cmake").is_none() {
         return skip("aot-cuda", "cmake is not installed").and_then(|()| skip("aot-rocm", "cmake is not installed"));
     }
@@ -104,12 +110,9 @@ pub fn ahead_of_time(packages: &[Package], thorough: bool) -> Result<()> {
     if targets.is_empty() {
         return Ok(());
     }
-    if !in_command {
-        return shell::run(
-            cargo(&["check", "--features", "aot,cuda,rocm"])
-                .args(modules)
-                .env("FBGEMM_RS_AOT_TARGETS", targets.join(",")),
-        );
+    if !thorough {
+        let mut check = cargo(&["check", "--package", "fbgemm-pack", "--features", "cuda,rocm,quantize"]);
+        return shell::run(check.env("FBGEMM_RS_AOT_TARGETS", targets.join(",")));
     }
     let mut doctor = cargo(&["run", "--package", "fbgemm-cli", "--features", "aot,rocm", "--", "doctor"]);
     let report = shell::read(doctor.env("FBGEMM_RS_AOT_TARGETS", targets.join(",")))?;

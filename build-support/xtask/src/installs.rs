@@ -1,5 +1,6 @@
 //! `cargo xtask install-test`: installs the project outside the checkout, in the ways that a user would, and runs it.
 
+use crate::changes::Changes;
 use crate::shell::{self, command, root};
 use crate::{python, workspace};
 use anyhow::{Context, Result, ensure};
@@ -18,12 +19,19 @@ pub struct Options {
     /// Also install from a git URL with cargo and pip, and from a wheel
     #[arg(long)]
     full: bool,
+    /// Do nothing unless a manifest or build script has changed since this revision
+    #[arg(long, value_name = "REV")]
+    changed: Option<String>,
 }
 
 /// A temporary folder that knows nothing of the checkout. All builds in it share one target folder.
 struct Outside(tempfile::TempDir);
 
 pub fn run(options: &Options) -> Result<()> {
+    if !Changes::since(options.changed.as_deref())?.need_installs() {
+        eprintln!("Installing nothing: the packaging has not changed");
+        return Ok(());
+    }
     let outside = Outside(tempfile::tempdir()?);
     outside.commit_the_checkout()?;
     outside.unpack_the_crates()?;

@@ -2,6 +2,7 @@
 
 mod bindings;
 mod bundle;
+mod changes;
 mod checks;
 mod fuzz;
 mod installs;
@@ -24,7 +25,7 @@ use clap::Parser;
 enum Task {
     /// Run the tests. Checks whose compiler or device is missing are reported as skipped
     Test(test::Options),
-    /// Run rustfmt, clippy, rustdoc, ruff, mypy and actionlint, and compare the crates with interface/rust.txt
+    /// Run rustfmt, clang-format, clippy, rustdoc, ruff, mypy and actionlint, and compare the crates with interface/rust.txt
     Lint,
     /// Install the packaged crates and the sdist outside the checkout, and run them
     InstallTest(installs::Options),

@@ -1,5 +1,6 @@
 //! `cargo xtask test`.
 
+use crate::changes::Changes;
 use crate::shell::{self, cargo, command, timed};
 use crate::workspace::{self, Package, TORCH};
 use crate::{checks, python};
@@ -10,6 +11,9 @@ pub struct Options {
     /// Test only the crates that the changes since this revision can affect
     #[arg(long, value_name = "REV")]
     changed: Option<String>,
+    /// Run the feature, NEON and ahead-of-time builds only if the changes since this revision call for them
+    #[arg(long, value_name = "REV", conflicts_with_all = ["full", "package"])]
+    slow_checks_since: Option<String>,
     /// Test only this crate, with all its features, NEON and ahead-of-time builds. May be repeated
     #[arg(long, short, value_name = "CRATE")]
     package: Vec<String>,
@@ -40,9 +44,15 @@ pub fn run(options: &Options) -> Result<()> {
     }
     // The builds that a run of many crates only samples.
     let thorough = options.full || !options.package.is_empty();
-    timed("the feature checks", &|| checks::features(&chosen, thorough))?;
-    timed("the NEON tests", &|| checks::neon(&chosen, thorough))?;
-    timed("the ahead-of-time build", &|| checks::ahead_of_time(&chosen, thorough))?;
+    let changes = Changes::since(options.slow_checks_since.as_deref())?;
+    let edited: Vec<_> = chosen.iter().filter(|package| changes.need_features(package)).collect();
+    timed("the feature checks", &|| checks::features(&edited, thorough))?;
+    if changes.need_neon() {
+        timed("the NEON tests", &|| checks::neon(&chosen, thorough))?;
+    }
+    if changes.need_aot() && names.contains(&"fbgemm-pack") {
+        timed("the ahead-of-time build", &|| checks::ahead_of_time(thorough))?;
+    }
     if names.contains(&TORCH) {
         timed("the Python tests", &|| python::test(thorough, options.full))?;
     }
@@ -54,8 +64,8 @@ fn choose(options: &Options) -> Result<Vec<Package>> {
     for name in &options.package {
         ensure!(packages.iter().any(|package| package.name == *name), "the workspace has no crate named {name}");
     }
-    if let Some(revision) = &options.changed {
-        let affected = workspace::affected(&packages, &workspace::changed_files(revision)?);
+    if let Some(files) = Changes::since(options.changed.as_deref())?.files() {
+        let affected = workspace::affected(&packages, files);
         packages.retain(|package| affected.contains(&package.name));
     }
     packages.retain(|package| options.package.is_empty() || options.package.contains(&package.name));

@@ -1,6 +1,6 @@
 //! The workspace's crates, and which of them a change can affect.
 
-use crate::shell::{self, cargo, command};
+use crate::shell::{self, cargo};
 use anyhow::{Context, Result};
 use serde_json::Value;
 use std::collections::BTreeSet;
@@ -12,7 +12,7 @@ pub const TORCH: &str = "fbgemm-torch";
 pub struct Package {
     pub name: String,
     /// From the workspace's folder.
-    folder: PathBuf,
+    pub folder: PathBuf,
     pub is_published: bool,
     pub features: Vec<String>,
     dependencies: Vec<String>,
@@ -60,16 +60,6 @@ pub fn packages() -> Result<Vec<Package>> {
         .context("cannot read cargo's metadata")
 }
 
-/// The files that differ between `revision` and the working tree, new ones included.
-pub fn changed_files(revision: &str) -> Result<Vec<PathBuf>> {
-    let changed = shell::read(&mut command(
-        "git",
-        &["diff", "--name-only", "--no-renames", "-z", "--end-of-options", revision, "--"],
-    ))?;
-    let new = shell::read(&mut command("git", &["ls-files", "--others", "--exclude-standard", "-z"]))?;
-    Ok([changed, new].concat().split_terminator('\0').map(PathBuf::from).collect())
-}
-
 /// The crates whose code or tests are built from any of these files.
 pub fn affected(packages: &[Package], files: &[PathBuf]) -> BTreeSet<String> {
     let mut changed = BTreeSet::new();
@@ -115,7 +105,7 @@ mod tests {
     fn a_change_reaches_its_users_and_no_further() {
         let step = "fbgemm-tbe-training";
         let update = "fbgemm-tbe-training-backward";
-        let users = ["fbgemm", "fbgemm-benches", "fbgemm-cache", "fbgemm-cli", step, update, TORCH];
+        let users = ["fbgemm", "fbgemm-benches", "fbgemm-cache", "fbgemm-cli", "fbgemm-pack", step, update, TORCH];
         assert_eq!(affected_by("crates/tbe-training-backward/src/lib.rs"), users);
         assert_eq!(affected_by("crates/tbe-training-backward/tests/backward/main.rs"), [update]);
         assert_eq!(affected_by("README.md"), ["fbgemm", TORCH]);
