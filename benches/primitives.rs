@@ -74,8 +74,11 @@ fn tables(criterion: &mut Criterion) {
 fn segments(criterion: &mut Criterion) {
     let (ids, offsets) = batch();
     let best = &[SimdLevel::best()];
-    let (lengths, rows): (Vec<_>, _) = (offsets.windows(2).map(|pair| pair[1] - pair[0]).collect(), values(ids.len()));
-    let (mut order, bags, count): (Vec<_>, _, _) = ((0..BAGS as i32).collect(), Bags::new(&lengths, &ids), ids.len());
+    let lengths: Vec<_> = offsets.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    let rows = values(ids.len());
+    let mut order: Vec<_> = (0..BAGS as i32).collect();
+    let bags = Bags::new(&lengths, &ids);
+    let count = ids.len();
     Rng::with_seed(2).shuffle(&mut order);
     time(criterion, "scan", count, best, |context| sparse::complete_cumsum(context, &ids));
     time(criterion, "segmented_copy", count, best, |context| sparse::permute(context, bags, &order, 1, Some(count)));

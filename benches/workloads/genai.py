@@ -71,10 +71,10 @@ def kv_cache(device: str) -> Iterator[Call]:
         cache = [stored(normal(torch.bfloat16, 64, 2048, 8, 128), logical) for _ in ("keys", "values")]
         if logical > 0:
             yield operator(f"dequantize_{name}_cache", *cache, torch.full_like(numbers[:64], 2048))
-        for kind, places in [("decoding", [numbers[:64]]), ("varseq_prefill", [numbers // 2048, numbers % 2048])]:
-            heads = [normal(torch.bfloat16, len(places[0]), count, 128) for count in (32, 8, 8)]
+        for kind, positions in [("decoding", [numbers[:64]]), ("varseq_prefill", [numbers // 2048, numbers % 2048])]:
+            heads = [normal(torch.bfloat16, len(positions[0]), count, 128) for count in (32, 8, 8)]
             yield operator(
-                f"rope_qkv_{kind}", *heads, *cache, *places, 1e4, label=name, cache_logical_dtype_int=logical
+                f"rope_qkv_{kind}", *heads, *cache, *positions, 1e4, label=name, cache_logical_dtype_int=logical
             )
 
 

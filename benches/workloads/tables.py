@@ -99,9 +99,10 @@ INFERENCE = {
 def training(shape: Shape, device: str) -> Iterator[Call]:
     tbe: Any = import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
     location = "MANAGED_CACHING" if shape.cache else "DEVICE" if device == "cuda" else "HOST"
-    place, dtype = (tbe.EmbeddingLocation[location], tbe.ComputeDevice[device.upper()]), tbe.SparseType(shape.dtype)
+    placement = tbe.EmbeddingLocation[location], tbe.ComputeDevice[device.upper()]
+    dtype = tbe.SparseType(shape.dtype)
     module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, dim, *place) for rows, dim, _, _ in shape.on(device)],
+        [(rows, dim, *placement) for rows, dim, _, _ in shape.on(device)],
         optimizer=tbe.OptimType[shape.optimizer],
         pooling_mode=tbe.PoolingMode[shape.pooling],
         weights_precision=dtype,

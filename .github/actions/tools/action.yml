@@ -14,7 +14,7 @@ runs:
     # Compiled kernels are named by their content, so any earlier run's are safe to start from.
     - uses: actions/cache@v4
       with:
-        path: ~/.cache/fbgemm-rs
+        path: ~/.cache/fbgemm-rs-tools/kernels
         key: kernels-${{ inputs.key }}-${{ github.sha }}
         restore-keys: kernels-${{ inputs.key }}-
     - run: .ci/install

@@ -17,8 +17,8 @@ assert package.parent == Path(sys.argv[1]) and (package / "py.typed").exists()
 assert distribution.version == fbgemm_gpu.fbgemm_rs_version and distribution.read_text("licenses/LICENSE")
 
 torch.manual_seed(0)
-place = EmbeddingLocation.HOST, ComputeDevice.CPU
-tables = SplitTableBatchedEmbeddingBagsCodegen([(1000, 16, *place)], learning_rate=1.0)
+placement = EmbeddingLocation.HOST, ComputeDevice.CPU
+tables = SplitTableBatchedEmbeddingBagsCodegen([(1000, 16, *placement)], learning_rate=1.0)
 indices, offsets, goal = torch.tensor([7, 8, 3]), torch.tensor([0, 2, 3]), torch.randn(2, 16)
 for _ in range(200):
     torch.nn.functional.mse_loss(tables(indices, offsets), goal).backward()

@@ -118,7 +118,7 @@ pub fn ahead_of_time(thorough: bool) -> Result<()> {
     let report = shell::read(doctor.env("FBGEMM_RS_AOT_TARGETS", targets.join(",")))?;
     ensure!(
         report.contains(&format!("images for {}", targets.join(", "))),
-        "the pack is not in the program:\n{report}"
+        "the images are not in the program:\n{report}"
     );
     Ok(())
 }

@@ -19,14 +19,14 @@ pub fn find(subfolder: &str, program: &str) -> Option<PathBuf> {
 
 /// Tells the library and its build scripts where the installed compilers are, unless the user has.
 pub fn variables() -> Vec<(&'static str, PathBuf)> {
-    let places = [
+    let paths = [
         ("CUDA_HOME", "cuda"),
         ("CUDACXX", "cuda/bin/nvcc"),
         ("ROCM_PATH", "rocm"),
         ("HIPCXX", "clang/bin/clang"),
         ("CMAKE", "cmake/bin/cmake"),
     ];
-    let found = places.map(|(name, place)| (name, folder().join(place)));
+    let found = paths.map(|(name, path)| (name, folder().join(path)));
     found.into_iter().filter(|(name, path)| env::var_os(name).is_none() && path.exists()).collect()
 }
 

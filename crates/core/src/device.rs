@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// The place of a tensor's memory.
+/// Where a tensor's memory is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {

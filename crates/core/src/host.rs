@@ -31,7 +31,8 @@ pub fn check_room(bytes: usize) -> Result<()> {
 pub(crate) fn allocate(bytes: usize, zeroed: bool) -> Result<Allocation> {
     // With debug assertions a small block has no spare bytes, so that valgrind sees an access just past its end.
     let exact = cfg!(debug_assertions) && bytes < 1 << 20;
-    let (size, alignment) = if exact { (bytes.max(1), LINE) } else { (bytes.saturating_add(LINE), 1) };
+    let size = if exact { bytes.max(1) } else { bytes.saturating_add(LINE) };
+    let alignment = if exact { LINE } else { 1 };
     let layout = Layout::from_size_align(size, alignment).map_err(|_| no_room(bytes))?;
     // SAFETY: the layout's size is not zero.
     let block = unsafe { if zeroed { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) } };

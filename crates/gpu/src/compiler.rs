@@ -15,7 +15,7 @@ pub trait Compiler: Send + Sync {
     fn compile(&self, variant: &Variant, target: &Target) -> Result<Vec<u8>>;
 }
 
-/// Finds a compiler when one is first needed, so that a host with a full pack loads none.
+/// Finds a compiler when one is first needed, so that a host with every image compiled ahead of time loads none.
 pub type CompilerSource = Box<dyn Fn() -> Result<Arc<dyn Compiler>> + Send + Sync>;
 
 /// The compiler for `target`. It needs no GPU.

@@ -29,7 +29,7 @@ pub struct EventHandle(pub usize);
 /// Memory that both the host and kernels can reach, at one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HostKind {
-    /// Pinned in the host, so each access of a kernel crosses the link.
+    /// Pinned in the host, so each access of a kernel crosses PCIe.
     Mapped,
     /// The driver moves its pages.
     Managed,
@@ -70,7 +70,7 @@ pub unsafe trait Driver: Send + Sync {
     /// the earlier setting. `None` allows them.
     fn exchange_capture_mode(&self, mode: Option<u32>) -> u32;
 
-    /// Whether work that is queued on this handle now is known to run once, after all earlier work on the same handle.
+    /// Whether work that is enqueued on this handle now is known to run once, after all earlier work on the same handle.
     /// That is not so while a graph is captured, nor for a handle that means another stream on each thread.
     fn runs_in_turn(&self, _stream: StreamHandle) -> bool {
         false
@@ -197,18 +197,21 @@ pub unsafe trait Driver: Send + Sync {
 }
 
 /// Keeps a device current on this thread.
-pub(crate) struct Binding<'a>(&'a dyn Driver, Option<usize>);
+pub(crate) struct Binding<'a> {
+    driver: &'a dyn Driver,
+    previous: Option<usize>,
+}
 
 impl<'a> Binding<'a> {
     pub(crate) fn new(driver: &'a dyn Driver) -> Result<Self> {
-        Ok(Self(driver, driver.bind()?))
+        Ok(Self { driver, previous: driver.bind()? })
     }
 }
 
 impl Drop for Binding<'_> {
     fn drop(&mut self) {
-        if let Some(previous) = self.1 {
-            self.0.restore(previous);
+        if let Some(previous) = self.previous {
+            self.driver.restore(previous);
         }
     }
 }

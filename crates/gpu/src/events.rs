@@ -8,13 +8,13 @@ use fbgemm_core::internal::backend::StreamHandle;
 /// The work that a stream had at some moment.
 pub struct Event {
     runtime: &'static Runtime,
-    handle: StreamHandle,
-    event: EventHandle,
+    stream: StreamHandle,
+    handle: EventHandle,
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        lock(&self.runtime.spare_events).push(self.event);
+        lock(&self.runtime.spare_events).push(self.handle);
     }
 }
 
@@ -24,7 +24,7 @@ impl Stream<'_> {
         self.driver().is_capturing(self.handle)
     }
 
-    /// The work so far. A graph has no marks: whoever replays it orders it against other streams.
+    /// The work so far. A graph has no events: whoever replays it orders it against other streams.
     pub fn record_event(&self) -> Result<Option<Event>> {
         if self.is_capturing() {
             return Ok(None);
@@ -32,16 +32,17 @@ impl Stream<'_> {
         let runtime = self.gpu.runtime;
         let driver = self.driver();
         let spare = lock(&runtime.spare_events).pop();
-        let event = spare.map_or_else(|| outside_capture(driver, || driver.create_event()), Ok)?;
-        let mark = Event { runtime, handle: self.handle, event };
-        driver.record(event, self.handle).map(|()| Some(mark))
+        let handle = spare.map_or_else(|| outside_capture(driver, || driver.create_event()), Ok)?;
+        let event = Event { runtime, stream: self.handle, handle };
+        driver.record(handle, self.handle)?;
+        Ok(Some(event))
     }
 
-    /// Makes later work on this stream wait for the mark.
-    pub fn wait_for(&self, mark: &Option<Event>) -> Result<()> {
-        match mark {
-            Some(mark) if mark.handle != self.handle && !self.is_capturing() => {
-                self.driver().wait(self.handle, mark.event)
+    /// Makes later work on this stream wait for the event.
+    pub fn wait_for(&self, event: &Option<Event>) -> Result<()> {
+        match event {
+            Some(event) if event.stream != self.handle && !self.is_capturing() => {
+                self.driver().wait(self.handle, event.handle)
             }
             _ => Ok(()),
         }

@@ -1,6 +1,6 @@
 //! How kernels report bad data without making the host wait. `faults.cuh` is the other side.
 //!
-//! Calls take the slots of a mailbox in turn. The first thread of a call to meet bad data claims that slot in device
+//! Calls take the slots of a mailbox round-robin. The first thread of a call to meet bad data claims that slot in device
 //! memory, then writes its record in mapped host memory, which every later call looks at. So a call's fault is kept
 //! while the host runs ahead or reports an earlier one. Errors and warnings have a mailbox each, so that no flood of
 //! warnings hides an error.

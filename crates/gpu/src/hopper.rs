@@ -85,7 +85,7 @@ impl Stream<'_> {
         self.driver().tensor_map(tiling)
     }
 
-    /// Queues a kernel that [`Stream::can_run`].
+    /// Launches a kernel that [`Stream::can_run`].
     ///
     /// # Safety
     /// As for [`Stream::launch`].

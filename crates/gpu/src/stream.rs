@@ -210,10 +210,10 @@ impl<'a> Stream<'a> {
     /// Runs `side` on a second stream while `main` runs on this one, and joins them. Both see all earlier work.
     ///
     /// `side` must not allocate or free: its memory is made before this call and dropped after it. Its kernels get
-    /// only `share` blocks per multiprocessor, so that `main`'s fit beside them, and must take a grid of any size.
+    /// only `blocks_per_sm` blocks on each SM, so that `main`'s fit beside them, and must take a grid of any size.
     pub fn overlap<T>(
         &self,
-        share: usize,
+        blocks_per_sm: usize,
         side: impl FnOnce(&Stream<'_>) -> Result<()>,
         main: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
@@ -229,7 +229,7 @@ impl<'a> Stream<'a> {
             driver.record(event, source).and_then(|()| driver.wait(waiter, event))
         };
         order(self.handle, stream)?;
-        let beside = Stream { handle: stream, max_blocks: share * self.info().num_sms, _bound: None, ..*self };
+        let beside = Stream { handle: stream, max_blocks: blocks_per_sm * self.info().num_sms, _bound: None, ..*self };
         let result = side(&beside).and_then(|()| main());
         order(stream, self.handle)?;
         result

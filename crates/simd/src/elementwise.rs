@@ -41,7 +41,8 @@ impl Combine {
             let rest = self.count - at;
             // SAFETY: `rest` elements follow each address.
             unsafe {
-                let (a, b): (V, V) = (load(dtype, self.a.add(byte), rest), load(dtype, self.b.add(byte), rest));
+                let a: V = load(dtype, self.a.add(byte), rest);
+                let b: V = load(dtype, self.b.add(byte), rest);
                 store(if self.multiply { a * b } else { a + b }, dtype, self.to.add(byte), rest);
             }
         }

@@ -27,7 +27,8 @@ fn rewrite() -> Result<()> {
 fn check() -> Result<()> {
     let Some(found) = rust()? else { return tools::skip("interface", "no rustdoc here writes JSON that can be read") };
     let kept = fs::read_to_string(root().join(SNAPSHOT))?;
-    let (old, new): (BTreeSet<_>, BTreeSet<_>) = (kept.lines().collect(), found.lines().collect());
+    let old: BTreeSet<_> = kept.lines().collect();
+    let new: BTreeSet<_> = found.lines().collect();
     old.difference(&new).for_each(|line| eprintln!("- {line}"));
     new.difference(&old).for_each(|line| eprintln!("+ {line}"));
     ensure!(kept == found, "the crates differ from {SNAPSHOT}. If that is meant, run `cargo xtask interface`");

@@ -306,11 +306,11 @@ unsafe impl Driver for Cuda {
             return Err(no_managed_memory(&self.info));
         }
         let type_ = if for_host { CU_MEM_LOCATION_TYPE_HOST } else { CU_MEM_LOCATION_TYPE_DEVICE };
-        let place = sys::CUmemLocation { type_, id: self.device };
+        let location = sys::CUmemLocation { type_, id: self.device };
         let advice = match hint {
             Hint::Prefetch => {
                 // SAFETY: the driver checks the range, and changes no contents.
-                return unsafe { call!(cuMemPrefetchAsync_v2(data as u64, bytes, place, 0, raw(stream))) };
+                return unsafe { call!(cuMemPrefetchAsync_v2(data as u64, bytes, location, 0, raw(stream))) };
             }
             Hint::Advice(1) => CU_MEM_ADVISE_SET_READ_MOSTLY,
             Hint::Advice(2) => CU_MEM_ADVISE_UNSET_READ_MOSTLY,
@@ -321,7 +321,7 @@ unsafe impl Driver for Cuda {
             Hint::Advice(other) => return Err(Error::invalid("advice", "from 1 to 6", other)),
         };
         // SAFETY: as above.
-        unsafe { call!(cuMemAdvise_v2(data as u64, bytes, advice, place)) }
+        unsafe { call!(cuMemAdvise_v2(data as u64, bytes, advice, location)) }
     }
 
     unsafe fn copy(
@@ -387,7 +387,7 @@ unsafe impl Driver for Cuda {
 
     fn load(&self, image: &[u8], entries: &[&str]) -> Result<Vec<Function>> {
         let mut module = null_mut();
-        // SAFETY: the image is a whole cubin, from the compiler, the pack or a cache entry whose hash is right.
+        // SAFETY: the image is a whole cubin, from the compiler, an `aot` build or a cache entry whose hash is right.
         unsafe { call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))? };
         let find = |entry: &&str| {
             let name = CString::new(*entry).unwrap_or_default();

@@ -242,7 +242,7 @@ unsafe impl Driver for Rocm {
         // HIP's documentation does not promise to copy the image, so it is kept as long as the module.
         let image = image.to_vec().leak();
         let mut module = null_mut();
-        // SAFETY: the image is a whole code object, from the compiler, the pack or a cache entry whose hash is right.
+        // SAFETY: the image is a whole code object, from the compiler, an `aot` build or a cache entry whose hash is right.
         unsafe { call!(self.hip, hipModuleLoadData(&mut module, image.as_ptr().cast()))? };
         let find = |entry: &&str| {
             let name = CString::new(*entry).unwrap_or_default();

@@ -1,7 +1,7 @@
-// Short runs of F32, F16 or BF16 elements, moved with the widest access that their address allows.
+// Short vectors of F32, F16 or BF16 elements, moved with the widest access that their address allows.
 //
 // `type` and `aligned` are plain arguments: they fold away where they are constants, and a general variant passes
-// them at run time. `aligned` promises that a run is whole or empty, and starts on a multiple of its size or of 16
+// them at run time. `aligned` promises that a vector is whole or empty, and starts on a multiple of its size or of 16
 // bytes. Without that promise each access looks at its own address.
 #pragma once
 #include "prelude.cuh"

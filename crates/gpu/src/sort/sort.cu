@@ -28,8 +28,8 @@ struct Workspace {
         u32 totals[MAX_PASSES * DIGITS];
         Key staged[TILE];
     };
-    u16 places[WARPS][DIGITS];  // a warp's count of a digit, and later where those pairs start in the tile
-    u32 shifts[DIGITS];         // from a place in the tile to the place in the result
+    u16 offsets[WARPS][DIGITS];  // a warp's count of a digit, and later where those pairs start in the tile
+    u32 shifts[DIGITS];         // from a position in the tile to that in the result
     u64 of_warp[WARPS];
     u32 task;
 };
@@ -112,7 +112,7 @@ DEVICE u64 look_back(const u64* statuses, u32 tile) {
 
 DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 tile) {
     auto& staged = space.staged;
-    auto& places = space.places;
+    auto& offsets = space.offsets;
     Pairs from = pass % 2 ? p.odd : p.even;
     Pairs to = pass % 2 ? p.even : p.odd;
     u32 lane = lane_id();
@@ -120,7 +120,7 @@ DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 ti
     u32 own = 2 * thread_id();
 #pragma unroll
     for (u32 w = 0; w < WARPS; ++w) {
-        places[w][own] = places[w][own + 1] = 0;
+        offsets[w][own] = offsets[w][own + 1] = 0;
     }
     sync_block();
     u32 first = tile * TILE + warp * ITEMS * WARP + lane;
@@ -138,10 +138,10 @@ DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 ti
         u32 digit = digit_of(p, keys[i], pass);
         Lanes same = lanes_with(digit);
         u32 below = popc(same & (((Lanes)1 << lane) - 1));
-        u32 seen = places[warp][digit];
+        u32 seen = offsets[warp][digit];
         sync_warp(ALL_LANES);
         if (below == 0) {
-            places[warp][digit] = (u16)(seen + popc(same));
+            offsets[warp][digit] = (u16)(seen + popc(same));
         }
         sync_warp(ALL_LANES);
         ranks[i] = seen + below;
@@ -152,8 +152,8 @@ DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 ti
     u32 high = 0;
 #pragma unroll
     for (u32 w = 0; w < WARPS; ++w) {
-        low += places[w][own];
-        high += places[w][own + 1];
+        low += offsets[w][own];
+        high += offsets[w][own + 1];
     }
     u64 counts = (u64)high << 32 | low;
     u64* statuses = p.statuses + (u64)pass * p.tiles * THREADS + thread_id();
@@ -169,10 +169,10 @@ DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 ti
     u32 next_high = in_tile + low;
 #pragma unroll
     for (u32 w = 0; w < WARPS; ++w) {
-        u32 of_low = places[w][own];
-        u32 of_high = places[w][own + 1];
-        places[w][own] = (u16)next_low;
-        places[w][own + 1] = (u16)next_high;
+        u32 of_low = offsets[w][own];
+        u32 of_high = offsets[w][own + 1];
+        offsets[w][own] = (u16)next_low;
+        offsets[w][own + 1] = (u16)next_high;
         next_low += of_low;
         next_high += of_high;
     }
@@ -181,7 +181,7 @@ DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 ti
     u32 values[ITEMS];
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
-        ranks[i] += places[warp][digit_of(p, keys[i], pass)];
+        ranks[i] += offsets[warp][digit_of(p, keys[i], pass)];
         staged[ranks[i]] = keys[i];
         values[i] = first + i * WARP < p.count ? from.values[first + i * WARP] : 0;
     }
