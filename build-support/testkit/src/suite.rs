@@ -168,10 +168,10 @@ impl Suite {
     }
 }
 
-/// A vendor's architectures share the tested variants, unless the run is a full one. One that gets none compiles the
-/// general variant.
+/// The variants in which each pair of constants' values meets. A vendor's architectures share them, unless the run is a
+/// full one, and one that gets none compiles the general variant. Every combination would be tens of thousands.
 fn share_of_variants(template: &'static KernelTemplate, position: usize, architectures: usize) -> Vec<Variant> {
-    let mut all = template.tested(crate::combinations);
+    let mut all = template.tested(fbgemm_codegen::pairwise);
     all.push(template.general());
     if crate::is_full() || template.hopper_only {
         return all;
