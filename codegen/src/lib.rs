@@ -13,7 +13,6 @@ mod source;
 mod target;
 mod template;
 mod types;
-mod untyped;
 mod variant;
 
 pub use combinations::{every_combination, pairwise};
@@ -24,7 +23,6 @@ pub use source::{HEADERS, Header, SourceFile};
 pub use target::Target;
 pub use template::{KernelTemplate, TEMPLATES, TemplateConstant, templates};
 pub use types::{AT_RUN_TIME, ConstantType, Declared, DeviceType, FLOATS, HasGeneralValue, Literal};
-pub use untyped::*;
 pub use variant::{AOT_IMAGES, AotImage, Entry, Variant};
 
 #[cfg(test)]

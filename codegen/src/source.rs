@@ -71,7 +71,7 @@ macro_rules! header {
 fn resolve(file: &SourceFile, path: &str) -> Result<&'static Header, String> {
     let (modules, name) = match path.split_once('/') {
         Some((module, name)) => (vec![module], name),
-        None => (vec![file.module(), PRELUDE_MODULE, "segments", "tbe-common", "quantize", "genai-quantize"], path),
+        None => (vec![file.module(), PRELUDE_MODULE], path),
     };
     for module in modules {
         let mut found = HEADERS.iter().filter(|header| header.file.module() == module && header.file.name() == name);

@@ -18,9 +18,9 @@ pub fn templates() -> Vec<&'static KernelTemplate> {
 pub struct TemplateConstant {
     pub name: &'static str,
     /// The values that tests compile. Launchers may use others.
-    pub tested: &'static (dyn Fn() -> Vec<u32> + Sync),
+    pub tested: fn() -> Vec<u32>,
     /// The value with which the kernel serves every other value, more slowly.
-    pub general: &'static (dyn Fn() -> u32 + Sync),
+    pub general: fn() -> u32,
 }
 
 /// What `derive(Kernel)` makes of a `.cu` file.
@@ -56,7 +56,7 @@ impl KernelTemplate {
         self.with_values(values)
     }
 
-    pub(crate) fn with_values(&'static self, values: impl IntoIterator<Item = u32>) -> Variant {
+    fn with_values(&'static self, values: impl IntoIterator<Item = u32>) -> Variant {
         let mut variant = Variant { template: self, values: [0; MAX_CONSTANTS] };
         for (slot, value) in variant.values.iter_mut().zip(values) {
             *slot = value;

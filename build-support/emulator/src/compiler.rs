@@ -1,6 +1,6 @@
 //! Builds a kernel as a shared library for the host.
 
-use fbgemm_codegen::{Variant, Target};
+use fbgemm_codegen::{Target, Variant};
 use fbgemm_core::{Error, ErrorKind, Result};
 use fbgemm_gpu::compiler::Compiler;
 

@@ -60,7 +60,7 @@ unsafe impl Driver for Emulator {
     }
 
     /// One of the two widths says no, so that tests take both paths of a launcher that asks.
-    fn runs_in_turn(&self, _stream: StreamHandle) -> bool {
+    fn is_stream_ordered(&self, _stream: StreamHandle) -> bool {
         self.info().warp == 32
     }
 

@@ -72,7 +72,7 @@ inline unsigned long long waiting_nanoseconds() {
 }
 
 template <class T> T* in_global(T* pointer) { return pointer; }
-template <class T> T* kept_whole(T* pointer) { return pointer; }
+template <class T> T* pin_in_registers(T* pointer) { return pointer; }
 
 inline unsigned long long mul_wide(unsigned a, unsigned b) { return (unsigned long long)a * b; }
 

@@ -141,9 +141,10 @@ impl Suite {
 
     /// Adds tests that compile the kernels of a module, such as "jagged", for each supported architecture with the real
     /// compilers.
-    pub fn compiles(&mut self, module: impl fbgemm_codegen::Module) {
-        let templates = module.templates();
-        assert!(!templates.is_empty(), "the module has no kernels");
+    pub fn compiles(&mut self, module: &str) {
+        let mut templates = fbgemm_codegen::templates();
+        templates.retain(|template| template.module() == module);
+        assert!(!templates.is_empty(), "{module} has no kernels");
         for vendor_targets in TARGETS {
             for (position, &name) in vendor_targets.iter().enumerate() {
                 let target: Target = name.parse().unwrap();

@@ -47,7 +47,8 @@ fn format_of_kernels() -> Result<()> {
 /// Unless `thorough`, only the facade's modules are tried one by one, and the back ends are left to clippy and the tests.
 pub fn features(packages: &[&Package], thorough: bool) -> Result<()> {
     // The pack's features are checked through the facade, which chooses them.
-    let has_back_ends = |package: &&&Package| package.features.contains(&"cuda".into()) && package.name != "fbgemm-pack";
+    let has_back_ends =
+        |package: &&&Package| package.features.contains(&"cuda".into()) && package.name != "fbgemm-pack";
     for package in packages.iter().filter(has_back_ends) {
         let alone = |action: &str, feature: &str| {
             cargo(&[action, "--package", &package.name, "--no-default-features", "--features", feature])

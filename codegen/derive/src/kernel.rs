@@ -93,8 +93,8 @@ fn constant(field: &Field) -> Result<TokenStream> {
     Ok(quote! {
         ::fbgemm_codegen::TemplateConstant {
             name: #name,
-            tested: &|| #tested.into_iter().map(::fbgemm_codegen::ConstantType::number).collect(),
-            general: &|| <#field_type as ::fbgemm_codegen::ConstantType>::number(#general),
+            tested: || #tested.into_iter().map(::fbgemm_codegen::ConstantType::number).collect(),
+            general: || <#field_type as ::fbgemm_codegen::ConstantType>::number(#general),
         }
     })
 }

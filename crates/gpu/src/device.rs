@@ -18,7 +18,7 @@ pub struct Runtime {
     pub(crate) mailboxes: Mutex<Mailboxes>,
     /// The second stream of each caller's stream. They are not shared, since one may be part of a graph capture.
     pub(crate) side_streams: Mutex<HashMap<StreamHandle, (StreamHandle, EventHandle)>>,
-    pub(crate) kept: Mutex<HashMap<(StreamHandle, &'static str), Allocation>>,
+    pub(crate) workspaces: Mutex<HashMap<(StreamHandle, &'static str), Allocation>>,
     pub(crate) spare_events: Mutex<Vec<EventHandle>>,
     pub(crate) setup_stream: StreamHandle,
 }
@@ -39,10 +39,17 @@ impl Runtime {
         let loader = Loader::new(compiler, cache);
         let mailboxes = Mutex::default();
         let side_streams = Mutex::default();
-        let kept = Mutex::default();
+        let workspaces = Mutex::default();
         let spare_events = Mutex::default();
-        let runtime =
-            Box::leak(Box::new(Self { driver, loader, mailboxes, side_streams, kept, spare_events, setup_stream }));
+        let runtime = Box::leak(Box::new(Self {
+            driver,
+            loader,
+            mailboxes,
+            side_streams,
+            workspaces,
+            spare_events,
+            setup_stream,
+        }));
         runtimes.push(runtime);
         Ok(runtime)
     }

@@ -1,6 +1,6 @@
 //! The calls that CUDA, HIP and the emulator have in common.
 
-use crate::hopper::{self, Clusters, TensorMap, Tiling};
+use crate::hopper::{self, ClusterGrid, TensorMap, TmaDescriptor};
 use fbgemm_codegen::Target;
 use fbgemm_core::internal::backend::{Direction, StreamHandle};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
@@ -72,7 +72,7 @@ pub unsafe trait Driver: Send + Sync {
 
     /// Whether work that is enqueued on this handle now is known to run once, after all earlier work on the same handle.
     /// That is not so while a graph is captured, nor for a handle that means another stream on each thread.
-    fn runs_in_turn(&self, _stream: StreamHandle) -> bool {
+    fn is_stream_ordered(&self, _stream: StreamHandle) -> bool {
         false
     }
 
@@ -187,11 +187,18 @@ pub unsafe trait Driver: Send + Sync {
 
     /// # Safety
     /// As for `launch`.
-    unsafe fn launch_clusters(&self, _: Function, _: Clusters, _params: *const c_void, _: StreamHandle) -> Result<()> {
+    unsafe fn launch_clusters(
+        &self,
+        _: Function,
+        _: ClusterGrid,
+        _threads: u32,
+        _params: *const c_void,
+        _: StreamHandle,
+    ) -> Result<()> {
         Err(hopper::missing(self.info()))
     }
 
-    fn tensor_map(&self, _: &Tiling) -> Result<TensorMap> {
+    fn tensor_map(&self, _: &TmaDescriptor) -> Result<TensorMap> {
         Err(hopper::missing(self.info()))
     }
 }

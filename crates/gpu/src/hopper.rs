@@ -1,4 +1,4 @@
-//! What only Hopper's kernels use: clusters, large shared memory and tensor maps. `hopper.cuh` is the other side.
+//! What only Hopper's kernels use: clusters, large shared memory and tensor maps.
 
 use crate::Stream;
 use crate::driver::Info;
@@ -20,24 +20,9 @@ pub struct ClusterGrid {
     pub pdl: bool,
 }
 
-/// The blocks of a launch.
-#[derive(Clone, Copy, Debug)]
-pub struct Clusters {
-    pub count: u32,
-    /// In each cluster.
-    pub blocks: u32,
-    /// In each block.
-    pub threads: u32,
-    /// Bytes for each block, beside those that the kernel declares.
-    pub shared: u32,
-    /// Whether blocks may start while the stream's previous kernel ends. They must then call `grid_dependency_wait`
-    /// before they touch global memory.
-    pub early: bool,
-}
-
 /// A tensor of three axes, the contiguous one first, and the tiles that TMA moves of it.
 #[derive(Clone, Copy, Debug)]
-pub struct Tiling {
+pub struct TmaDescriptor {
     pub data: *const u8,
     /// Its size in bytes: 1, 2, 4 or 8.
     pub element: u32,
@@ -46,20 +31,20 @@ pub struct Tiling {
     pub pitches: [usize; 2],
     /// Along the first two axes.
     pub tile: [u32; 2],
-    /// Whether a tile's rows, of 32, 64 or 128 bytes, have their 16-byte pieces swizzled in shared memory.
+    /// Whether a tile's rows, of 32, 64 or 128 bytes, have their 16-byte chunks swizzled in shared memory.
     pub swizzled: bool,
 }
 
-impl Tiling {
+impl TmaDescriptor {
     /// Whether TMA can address the tensor.
-    pub fn is_possible(&self) -> bool {
+    pub fn is_addressable(&self) -> bool {
         self.data.addr().is_multiple_of(16)
             && self.extents.iter().all(|extent| (1..1 << 30).contains(extent))
             && self.pitches.iter().all(|pitch| pitch.is_multiple_of(16) && (16..1 << 40).contains(pitch))
     }
 }
 
-/// A [`Tiling`] as a kernel's parameter.
+/// A [`TmaDescriptor`] as a kernel's parameter.
 #[repr(C, align(128))]
 #[derive(Clone, Copy, DeviceType)]
 pub struct TensorMap {
@@ -81,8 +66,8 @@ impl Stream<'_> {
         !self.gpu.general && variant.template.runs_on(target) && self.gpu.runtime.loader.has(variant, target)
     }
 
-    pub fn tensor_map(&self, tiling: &Tiling) -> Result<TensorMap> {
-        self.driver().tensor_map(tiling)
+    pub fn tensor_map(&self, descriptor: &TmaDescriptor) -> Result<TensorMap> {
+        self.driver().tensor_map(descriptor)
     }
 
     /// Launches a kernel that [`Stream::can_run`].
@@ -91,32 +76,9 @@ impl Stream<'_> {
     /// As for [`Stream::launch`].
     pub unsafe fn launch_clusters<P>(&self, entry: Entry<P>, grid: ClusterGrid, params: &P) -> Result<()> {
         let function = self.gpu.runtime.loader.function(self.driver(), entry.variant, entry.index)?;
-        let grid = Clusters {
-            count: grid.clusters,
-            blocks: grid.blocks_per_cluster,
-            threads: entry.threads,
-            shared: grid.shared_bytes,
-            early: grid.pdl,
-        };
         // SAFETY: the caller's promise.
-        unsafe { self.driver().launch_clusters(function, grid, std::ptr::from_ref(params).cast(), self.handle) }
-    }
-
-    /// # Safety
-    /// As for [`Stream::launch`].
-    pub unsafe fn launch_clusters_untyped<P>(
-        &self,
-        kernel: Variant,
-        entry: &str,
-        grid: Clusters,
-        params: &P,
-    ) -> Result<()> {
-        let function = self.gpu.runtime.loader.function(
-            self.driver(),
-            kernel,
-            crate::stream::untyped::<P>(kernel, entry, 0).index,
-        )?;
-        // SAFETY: the caller's promise.
-        unsafe { self.driver().launch_clusters(function, grid, std::ptr::from_ref(params).cast(), self.handle) }
+        unsafe {
+            self.driver().launch_clusters(function, grid, entry.threads, std::ptr::from_ref(params).cast(), self.handle)
+        }
     }
 }

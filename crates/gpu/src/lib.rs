@@ -34,6 +34,6 @@ pub use faults::{Describe, FaultSink};
 pub use libraries::library_paths;
 pub use sharing::SharedMemory;
 pub use sort::{Pairs, Sort};
-pub use stream::{Grid, Stream, grid_stride_blocks};
+pub use stream::{Stream, grid_stride_blocks};
 
 use fbgemm_core::internal::lock;

@@ -2,7 +2,7 @@
 
 use crate::device::Gpu;
 use crate::driver::{Binding, Driver, Info, outside_capture};
-use crate::hopper::Clusters;
+use crate::hopper::ClusterGrid;
 use crate::{Describe, FaultSink, lock};
 use fbgemm_codegen::{Entry, Variant};
 use fbgemm_core::internal::backend::StreamHandle;
@@ -16,29 +16,6 @@ const MAX_BLOCKS: usize = u32::MAX as usize / 1024;
 /// The blocks for a grid-stride kernel, which loops over `work` items, `per_block` at a time, on a grid of any size.
 pub fn grid_stride_blocks(work: usize, per_block: usize) -> usize {
     work.div_ceil(per_block).clamp(1, MAX_BLOCKS)
-}
-
-pub(crate) fn untyped<P>(variant: Variant, entry: &str, threads: u32) -> Entry<P> {
-    Entry::new(variant, variant.template.entries.iter().position(|name| *name == entry).unwrap(), threads)
-}
-
-/// The blocks of a launch. Threads per block must equal the number in the kernel's `KERNEL` line.
-#[derive(Clone, Copy, Debug)]
-pub struct Grid {
-    pub blocks: usize,
-    pub threads: u32,
-}
-
-impl Grid {
-    /// For a kernel that loops over `work` items, `per_block` at a time, and so takes a grid of any size.
-    pub fn covering(work: usize, per_block: usize, threads: u32) -> Self {
-        // HIP needs blocks times threads to fit in 32 bits.
-        Self { blocks: work.div_ceil(per_block).clamp(1, i32::MAX as usize / threads as usize), threads }
-    }
-
-    pub fn at_most(self, blocks: usize) -> Self {
-        Self { blocks: self.blocks.min(blocks), ..self }
-    }
 }
 
 /// A stream of a GPU that is current on this thread.
@@ -93,13 +70,13 @@ impl<'a> Stream<'a> {
     }
 
     /// Memory of one size that is kept under this name for this stream, and is zero at first. There is none unless the
-    /// stream [runs in turn](Driver::runs_in_turn). Other threads' launches may come between two of the caller's.
-    pub fn kept(&self, name: &'static str, bytes: usize) -> Result<Option<*mut u8>> {
-        if !self.driver().runs_in_turn(self.handle) {
+    /// handle is [stream-ordered](Driver::is_stream_ordered). Other threads' launches may come between two of the caller's.
+    pub fn persistent_workspace(&self, name: &'static str, bytes: usize) -> Result<Option<*mut u8>> {
+        if !self.driver().is_stream_ordered(self.handle) {
             return Ok(None);
         }
         let runtime = self.gpu.runtime;
-        Ok(Some(match lock(&runtime.kept).entry((self.handle, name)) {
+        Ok(Some(match lock(&runtime.workspaces).entry((self.handle, name)) {
             MapEntry::Occupied(entry) => entry.get().data(),
             MapEntry::Vacant(entry) => entry.insert(runtime.upload_now(&vec![0; bytes])?).data(),
         }))
@@ -152,27 +129,6 @@ impl<'a> Stream<'a> {
     }
 
     /// # Safety
-    /// As for [`Stream::launch`].
-    pub unsafe fn launch_untyped<P>(&self, kernel: Variant, entry: &str, grid: Grid, params: &P) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.launch(untyped(kernel, entry, grid.threads), grid.blocks, params) }
-    }
-
-    /// # Safety
-    /// As for [`Stream::launch`].
-    pub unsafe fn launch_pdl_untyped<P>(
-        &self,
-        kernel: Variant,
-        entry: &str,
-        grid: Grid,
-        spare: u32,
-        params: &P,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.launch_pdl(untyped(kernel, entry, grid.threads), grid.blocks, spare, params) }
-    }
-
-    /// # Safety
     /// As for the launches.
     unsafe fn start<P>(&self, entry: Entry<P>, blocks: usize, params: &P, pdl_shared: Option<u32>) -> Result<()> {
         let threads = entry.threads;
@@ -189,9 +145,9 @@ impl<'a> Stream<'a> {
         let params = std::ptr::from_ref(params).cast();
         // SAFETY: the caller's promise, and the entry's parameter is declared from `P`.
         unsafe {
-            if let Some(shared) = pdl_shared {
-                let grid = Clusters { count, blocks: 1, threads, shared, early: true };
-                return self.driver().launch_clusters(function, grid, params, self.handle);
+            if let Some(shared_bytes) = pdl_shared {
+                let grid = ClusterGrid { clusters: count, blocks_per_cluster: 1, shared_bytes, pdl: true };
+                return self.driver().launch_clusters(function, grid, threads, params, self.handle);
             }
             self.driver().launch(function, count, threads, params, size_of::<P>(), self.handle)
         }

@@ -1,7 +1,7 @@
 // Numbers of any type, read and written as doubles.
 #pragma once
 #include "segments/checks.cuh"
-#include "units.cuh"
+#include "vec128.cuh"
 
 DEVICE double load_real(const void* data, u32 dtype, u64 at) {
     switch (dtype) {

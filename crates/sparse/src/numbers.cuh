@@ -1,6 +1,6 @@
 // Arithmetic that this crate's kernels share. `numbers.rs` has the same sums for the CPU.
 #pragma once
-#include "units.cuh"
+#include "vec128.cuh"
 
 // Each accumulator has its type, its elements' loads and stores, and its bits, which shuffles and block scans move.
 struct Singles {

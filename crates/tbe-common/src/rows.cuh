@@ -34,7 +34,7 @@ struct Resolver {
     // the row.
     template <u32 ADDRESSING> DEVICE auto row_addresser(u64 table_start, u32 byte_in_row) const {
         bool addressed = chosen(ADDRESSING, addresses != nullptr);
-        u8* base = addressed ? nullptr : kept_whole(tables + table_start + byte_in_row);
+        u8* base = addressed ? nullptr : pin_in_registers(tables + table_start + byte_in_row);
         return [=, list = addresses](u64 byte_offset, u32 position) {
             return addressed ? (u8*)list[position] + byte_in_row : base + byte_offset;
         };

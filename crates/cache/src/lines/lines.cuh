@@ -2,7 +2,7 @@
 // describes the method.
 #pragma once
 #include "random.cuh"
-#include "units.cuh"
+#include "vec128.cuh"
 
 struct Keys {
     FIELDS(Keys);
@@ -214,7 +214,7 @@ DEVICE void copy_rows(const u8* own_from, u8* own_to, u32 own_bytes, u32 max_row
         u8* to = (u8*)shuffle((u64)own_to, owner);
         u32 vector = vector_bytes(from, to, bytes);
         for (u32 offset = rank * vector; offset < bytes; offset += lanes * vector) {
-            store_unit(in_global(to) + offset, vector, load_unit(in_global(from) + offset, vector));
+            store_vec128(in_global(to) + offset, vector, load_vec128(in_global(from) + offset, vector));
         }
     }
     sync_warp(ALL_LANES);

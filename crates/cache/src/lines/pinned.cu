@@ -7,8 +7,8 @@ STRUCT(BatchKeys);
 
 // The key of each lookup.
 KERNEL(cache_keys, 1) {
-    SHARED u32 of_warp[THREADS / WARP];
-    BatchParams batch = repair_offsets<THREADS>(p.batch, take_flags(p.batch), of_warp);
+    SHARED u32 warp_totals[THREADS / WARP];
+    BatchParams batch = repair_offsets<THREADS>(p.batch, take_flags(p.batch), warp_totals);
     for_each_lookup<THREADS, KEYS_PER_THREAD, false>(batch, [&](const Lookup& lookup) {
         if (!lookup.exists) {
             return;

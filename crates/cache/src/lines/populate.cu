@@ -47,8 +47,8 @@ KERNEL(cache_start, 1) {
 }
 
 // Adds the block's sum of `value` to a counter, and returns that sum.
-DEVICE u32 add_block_sum(const Counters& counters, u32 counter, u32 value, u32 (&of_warp)[THREADS / WARP]) {
-    u32 sum = sum_block<THREADS>(value, of_warp).all;
+DEVICE u32 add_block_sum(const Counters& counters, u32 counter, u32 value, u32 (&warp_totals)[THREADS / WARP]) {
+    u32 sum = sum_block<THREADS>(value, warp_totals).total;
     if (thread_id() == 0) {
         counters.add(counter, sum);
     }
@@ -57,7 +57,7 @@ DEVICE u32 add_block_sum(const Counters& counters, u32 counter, u32 value, u32 (
 
 // Pins the hits, and links the misses to their sets.
 KERNEL(cache_probe, 1) {
-    SHARED u32 of_warp[THREADS / WARP];
+    SHARED u32 warp_totals[THREADS / WARP];
     const Lines& lines = p.lines;
     u32 distinct = 0;
     u32 misses = 0;
@@ -105,12 +105,12 @@ KERNEL(cache_probe, 1) {
         p.pinned.slots[i] = slot;
         to_fetch += slot == MISSED;
     });
-    to_fetch = sum_block<THREADS>(to_fetch, of_warp).all;
+    to_fetch = sum_block<THREADS>(to_fetch, warp_totals).total;
     if (thread_id() == 0) {
         p.block_misses[block_id()] = to_fetch;
     }
-    add_block_sum(p.counters, CacheCounter::DistinctRows, distinct, of_warp);
-    misses = add_block_sum(p.counters, CacheCounter::MissedRows, misses, of_warp);
+    add_block_sum(p.counters, CacheCounter::DistinctRows, distinct, warp_totals);
+    misses = add_block_sum(p.counters, CacheCounter::MissedRows, misses, warp_totals);
     if (misses && thread_id() == 0) {
         p.progress->any_miss = 1;
     }
@@ -184,7 +184,7 @@ KERNEL(cache_replace, 1) {
 
 // Gives spill rows to the misses without a line, writes dirty victims back, and lists all misses by a prefix sum.
 KERNEL(cache_list, 1) {
-    SHARED u32 of_warp[THREADS / WARP];
+    SHARED u32 warp_totals[THREADS / WARP];
     const PinnedRows& pinned = p.pinned;
     u32 uncached = 0;
     u32 uncached_lookups = 0;
@@ -192,7 +192,7 @@ KERNEL(cache_list, 1) {
     for (u32 block = thread_id(); block < block_id(); block += THREADS) {
         listed += p.block_misses[block];
     }
-    listed = sum_block<THREADS>(listed, of_warp).all;
+    listed = sum_block<THREADS>(listed, warp_totals).total;
     p.for_block_share([&](u64 i) {
         u32 slot = i < pinned.keys.count ? pinned.slots[i] : NO_SLOT;
         i64 evicted = slot == MISSED ? -1 : HIT;
@@ -219,19 +219,20 @@ KERNEL(cache_list, 1) {
         const u8* from = forwarded ? p.pending.row(p.lines, p.pending.slots[found], backing.data) : row;
         copy_rows(from, row, backing.bytes, pinned.spill_row_bytes);
 
-        Scanned<u32> scanned = sum_block<THREADS>((u32)(backing.bytes != 0), of_warp);
+        BlockScan<u32> scanned = sum_block<THREADS>((u32)(backing.bytes != 0), warp_totals);
         if (backing.bytes) {
-            pinned.misses[listed + scanned.before] = {backing.data, slot, backing.bytes | (forwarded ? FORWARDED : 0)};
+            pinned.misses[listed + scanned.exclusive] = {backing.data, slot,
+                                                         backing.bytes | (forwarded ? FORWARDED : 0)};
         }
-        listed += scanned.all;
+        listed += scanned.total;
     });
     if (block_id() == block_count() - 1 && thread_id() == 0) {
         PinnedCounts counts = {};
         counts.misses = listed;
         *pinned.counts = counts;
     }
-    add_block_sum(p.counters, CacheCounter::UncachedRows, uncached, of_warp);
-    add_block_sum(p.counters, CacheCounter::UncachedLookups, uncached_lookups, of_warp);
+    add_block_sum(p.counters, CacheCounter::UncachedRows, uncached, warp_totals);
+    add_block_sum(p.counters, CacheCounter::UncachedLookups, uncached_lookups, warp_totals);
 
     // One thread of the last block to finish does the rest.
     if (thread_id()) {

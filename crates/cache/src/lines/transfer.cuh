@@ -57,15 +57,15 @@ KERNEL(cache_transfer, 1) {
         u8* from = p.written.row(p.lines, write.slot, nullptr);
         u32 vector = min(vector_bytes(fetch.backing, to, fetch_bytes), vector_bytes(from, write.backing, write_bytes));
         for (u32 offset = rank * vector; offset < max(fetch_bytes, write_bytes); offset += lanes * vector) {
-            Unit arriving = {};
+            Vec128 arriving = {};
             if (offset < fetch_bytes) {
-                arriving = load_unit(in_global(fetch.backing) + offset, vector);
+                arriving = load_vec128(in_global(fetch.backing) + offset, vector);
             }
             if (offset < write_bytes) {
-                store_unit(in_global(write.backing) + offset, vector, load_unit(from + offset, vector));
+                store_vec128(in_global(write.backing) + offset, vector, load_vec128(from + offset, vector));
             }
             if (offset < fetch_bytes) {
-                store_unit(to + offset, vector, arriving);
+                store_vec128(to + offset, vector, arriving);
             }
         }
         if (write.slot < SPILLED && rank == 0) {

@@ -233,15 +233,15 @@ KERNEL(attend, SPECIALISED ? MAX_BLOCKS_PER_SM : 2) {
             own_tiles +=
                 SEQUENCE_OVERHEAD + (speculative ? Sequence::load_speculatively(p, b) : Sequence::load(p, b)).tiles;
         }
-        Scanned<u32> tiles = sum_block<THREADS>(own_tiles, warp_sums);
-        u32 size = max((tiles.all + p.ranges - 1) / p.ranges, MIN_RANGE);
+        BlockScan<u32> tiles = sum_block<THREADS>(own_tiles, warp_sums);
+        u32 size = max((tiles.total + p.ranges - 1) / p.ranges, MIN_RANGE);
         u32 begin = range_index * size;
-        if (begin - tiles.before < own_tiles) {
+        if (begin - tiles.exclusive < own_tiles) {
             found[0] = thread_id() * per_thread;
-            found[1] = tiles.before;
+            found[1] = tiles.exclusive;
         }
         sync_block();
-        range = begin < tiles.all ? Range{size, begin, found[0], found[1]} : Range{size, begin, sequences, 0};
+        range = begin < tiles.total ? Range{size, begin, found[0], found[1]} : Range{size, begin, sequences, 0};
         if (!speculative) {
             break;
         }

@@ -138,13 +138,14 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, output: &Tensor, splits: Opt
         // kernel waits before it writes. It clamps positions and pages to the cache, whose rows `Rows` describes.
         unsafe {
             let scratch;
-            let workspace = if let Some(kept) = stream.kept("attention", partial_bytes + arrival_bytes)? {
-                kept
-            } else {
-                scratch = stream.scratch(partial_bytes + arrival_bytes)?;
-                stream.zero(scratch.data::<u8>().add(partial_bytes), arrival_bytes)?;
-                scratch.data()
-            };
+            let workspace =
+                if let Some(persistent) = stream.persistent_workspace("attention", partial_bytes + arrival_bytes)? {
+                    persistent
+                } else {
+                    scratch = stream.scratch(partial_bytes + arrival_bytes)?;
+                    stream.zero(scratch.data::<u8>().add(partial_bytes), arrival_bytes)?;
+                    scratch.data()
+                };
             let params = AttendParams {
                 checks: checks(op, stream),
                 layout: layout.device(),

@@ -4,7 +4,7 @@
 // and search the prefix sums for where that row comes from.
 #include "scan.cuh"
 #include "segments/checks.cuh"
-#include "units.cuh"
+#include "vec128.cuh"
 
 struct RegroupParams {
     FIELDS(RegroupParams);
@@ -23,11 +23,11 @@ struct RegroupParams {
 template <class Term> DEVICE void write_prefix_sums(u64* sums, u32 count, u64 (&warp_sums)[THREADS / WARP], Term term) {
     u64 total = 0;
     for (u32 at = thread_id(); at - thread_id() < count; at += THREADS) {
-        Scanned<u64> scanned = sum_block<THREADS, u64>(at < count ? term(at) : 0, warp_sums);
+        BlockScan<u64> scanned = sum_block<THREADS, u64>(at < count ? term(at) : 0, warp_sums);
         if (at < count) {
-            sums[at] = total + scanned.before;
+            sums[at] = total + scanned.exclusive;
         }
-        total += scanned.all;
+        total += scanned.total;
     }
     if (thread_id() == 0) {
         sums[count] = total;
@@ -86,17 +86,17 @@ KERNEL(regroup_rows, 4) {
         u64 row = tile / tiles_per_row;
         u64 source = source_of(p, (u32)row);
         u64 at = (tile % tiles_per_row * TILE_VECTORS + thread_id() % 32) * p.vector_bytes;
-        Unit vectors[TILE_VECTORS / 32] = {};
+        Vec128 vectors[TILE_VECTORS / 32] = {};
 #pragma unroll
         for (u32 i = 0; i < TILE_VECTORS / 32; ++i) {
             if (source < p.rows && at + 32 * i * p.vector_bytes < p.row_bytes) {
-                vectors[i] = load_unit(p.from + source * p.row_bytes + at + 32 * i * p.vector_bytes, p.vector_bytes);
+                vectors[i] = load_vec128(p.from + source * p.row_bytes + at + 32 * i * p.vector_bytes, p.vector_bytes);
             }
         }
 #pragma unroll
         for (u32 i = 0; i < TILE_VECTORS / 32; ++i) {
             if (at + 32 * i * p.vector_bytes < p.row_bytes) {
-                store_unit(p.to + row * p.row_bytes + at + 32 * i * p.vector_bytes, p.vector_bytes, vectors[i]);
+                store_vec128(p.to + row * p.row_bytes + at + 32 * i * p.vector_bytes, p.vector_bytes, vectors[i]);
             }
         }
     }

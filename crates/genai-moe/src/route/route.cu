@@ -56,9 +56,9 @@ KERNEL(list_by_expert, 1) {
             earlier += p.choices[at] >= p.first_kept && p.choices[at] < min(expert, p.end_kept);
         }
         // One scan sums both counts.
-        Scanned<u64> sums = sum_block<THREADS>((u64)earlier << 32 | own, warp_sums);
-        u32 start = (u32)(sums.all >> 32);
-        u32 next = start + (u32)sums.before;
+        BlockScan<u64> sums = sum_block<THREADS>((u64)earlier << 32 | own, warp_sums);
+        u32 start = (u32)(sums.total >> 32);
+        u32 next = start + (u32)sums.exclusive;
         for (u32 at = begin; at < end && own > 0; ++at) {
             if (p.choices[at] == expert) {
                 p.expert_indices[next] = expert - p.first_kept;
@@ -67,7 +67,7 @@ KERNEL(list_by_expert, 1) {
             }
         }
         if (thread_id() == 0) {
-            p.counts[expert] = expert < p.experts ? (u32)sums.all : p.tokens;
+            p.counts[expert] = expert < p.experts ? (u32)sums.total : p.tokens;
         }
         if (expert < p.experts) {
             continue;

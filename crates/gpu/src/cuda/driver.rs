@@ -1,7 +1,7 @@
 //! The CUDA driver API, through cudarc's run-time loader.
 
 use crate::driver::{Driver, EventHandle, Function, Handle, Hint, HostKind, Info, no_managed_memory};
-use crate::hopper::{Clusters, TensorMap, Tiling};
+use crate::hopper::{ClusterGrid, TensorMap, TmaDescriptor};
 use crate::lock;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
 use fbgemm_codegen::Target;
@@ -95,7 +95,7 @@ pub(super) struct Cuda {
     context: usize,
     pool: Once,
     /// The shared memory that each kernel has been allowed at launch.
-    roomy: Mutex<HashMap<usize, u32>>,
+    shared_limits: Mutex<HashMap<usize, u32>>,
 }
 
 impl Cuda {
@@ -115,7 +115,7 @@ impl Cuda {
             call!(cuDeviceGet(&mut device, ordinal as i32))?;
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
-        Ok(Self { info, device, context: context as usize, pool: Once::new(), roomy: Mutex::default() })
+        Ok(Self { info, device, context: context as usize, pool: Once::new(), shared_limits: Mutex::default() })
     }
 
     /// By default the pool gives freed memory back at each wait, and every step would map it again.
@@ -171,7 +171,7 @@ unsafe impl Driver for Cuda {
         mode as u32
     }
 
-    fn runs_in_turn(&self, stream: StreamHandle) -> bool {
+    fn is_stream_ordered(&self, stream: StreamHandle) -> bool {
         const PER_THREAD: StreamHandle = StreamHandle(2);
         stream != PER_THREAD && !self.is_capturing(stream)
     }
@@ -417,68 +417,71 @@ unsafe impl Driver for Cuda {
     unsafe fn launch_clusters(
         &self,
         function: Function,
-        grid: Clusters,
+        grid: ClusterGrid,
+        threads: u32,
         params: *const c_void,
         stream: StreamHandle,
     ) -> Result<()> {
         use sys::CUlaunchAttributeID::*;
         // SAFETY: the caller's promise. Attributes are plain numbers, and the driver copies them and the parameter.
         unsafe {
-            let mut roomy = lock(&self.roomy);
-            let room = roomy.entry(function.0).or_default();
-            if grid.shared > *room {
+            let mut shared_limits = lock(&self.shared_limits);
+            let allowed = shared_limits.entry(function.0).or_default();
+            if grid.shared_bytes > *allowed {
                 let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-                call!(cuFuncSetAttribute(function.0 as _, limit, grid.shared as i32))?;
-                *room = grid.shared;
+                call!(cuFuncSetAttribute(function.0 as _, limit, grid.shared_bytes as i32))?;
+                *allowed = grid.shared_bytes;
             }
-            drop(roomy);
+            drop(shared_limits);
             let mut attributes: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
-            let [early, cluster] = &mut attributes;
-            early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-            early.value.programmaticStreamSerializationAllowed = grid.early.into();
+            let [pdl, cluster] = &mut attributes;
+            pdl.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            pdl.value.programmaticStreamSerializationAllowed = grid.pdl.into();
             cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-            (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) = (grid.blocks, 1, 1);
+            cluster.value.clusterDim.x = grid.blocks_per_cluster;
+            cluster.value.clusterDim.y = 1;
+            cluster.value.clusterDim.z = 1;
             let config = sys::CUlaunchConfig {
-                gridDimX: grid.count * grid.blocks,
+                gridDimX: grid.clusters * grid.blocks_per_cluster,
                 gridDimY: 1,
                 gridDimZ: 1,
-                blockDimX: grid.threads,
+                blockDimX: threads,
                 blockDimY: 1,
                 blockDimZ: 1,
-                sharedMemBytes: grid.shared,
+                sharedMemBytes: grid.shared_bytes,
                 hStream: raw(stream),
                 attrs: attributes.as_mut_ptr(),
-                numAttrs: if grid.blocks > 1 { 2 } else { 1 },
+                numAttrs: if grid.blocks_per_cluster > 1 { 2 } else { 1 },
             };
             call!(cuLaunchKernelEx(&config, function.0 as _, &mut params.cast_mut(), null_mut()))
         }
     }
 
-    fn tensor_map(&self, tiling: &Tiling) -> Result<TensorMap> {
+    fn tensor_map(&self, descriptor: &TmaDescriptor) -> Result<TensorMap> {
         use sys::{CUtensorMapDataType::*, CUtensorMapSwizzle::*};
-        let element = match tiling.element {
+        let element = match descriptor.element {
             1 => CU_TENSOR_MAP_DATA_TYPE_UINT8,
             2 => CU_TENSOR_MAP_DATA_TYPE_UINT16,
             4 => CU_TENSOR_MAP_DATA_TYPE_UINT32,
             _ => CU_TENSOR_MAP_DATA_TYPE_UINT64,
         };
-        let swizzle = match (tiling.swizzled, tiling.tile[0] * tiling.element) {
+        let swizzle = match (descriptor.swizzled, descriptor.tile[0] * descriptor.element) {
             (false, _) => CU_TENSOR_MAP_SWIZZLE_NONE,
             (true, 32) => CU_TENSOR_MAP_SWIZZLE_32B,
             (true, 64) => CU_TENSOR_MAP_SWIZZLE_64B,
             (true, _) => CU_TENSOR_MAP_SWIZZLE_128B,
         };
         let mut map = TensorMap::UNUSED;
-        let tile = [tiling.tile[0], tiling.tile[1], 1];
+        let tile = [descriptor.tile[0], descriptor.tile[1], 1];
         // SAFETY: the map has the driver's size and alignment, and each list has the length that three axes need.
         unsafe {
             call!(cuTensorMapEncodeTiled(
                 (&raw mut map).cast(),
                 element,
                 3,
-                tiling.data.cast_mut().cast(),
-                tiling.extents.map(|extent| extent as u64).as_ptr(),
-                tiling.pitches.map(|pitch| pitch as u64).as_ptr(),
+                descriptor.data.cast_mut().cast(),
+                descriptor.extents.map(|extent| extent as u64).as_ptr(),
+                descriptor.pitches.map(|pitch| pitch as u64).as_ptr(),
                 tile.as_ptr(),
                 [1; 3].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -1,4 +1,4 @@
-// Reporting bad data to the host. `faults.rs` is the other side.
+// Reporting bad data to the host. `faults.rs` has the protocol.
 #pragma once
 #include "prelude.cuh"
 

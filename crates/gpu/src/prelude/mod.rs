@@ -14,6 +14,6 @@ header!("platform_cuda.cuh");
 header!("platform_hip.cuh");
 header!("random.cuh");
 header!("scan.cuh");
-header!("units.cuh");
+header!("vec128.cuh");
 header!("vectors.cuh");
 header!("wgmma.cuh");

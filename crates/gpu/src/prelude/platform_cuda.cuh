@@ -66,7 +66,7 @@ template <class T> DEVICE T* in_global(T* pointer) {
     return pointer;
 }
 // Makes the compiler keep a pointer in registers, where it would work it out again at each use.
-template <class T> DEVICE T* kept_whole(T* pointer) {
+template <class T> DEVICE T* pin_in_registers(T* pointer) {
     asm("" : "+l"(pointer));
     return in_global(pointer);
 }

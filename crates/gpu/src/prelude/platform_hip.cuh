@@ -79,7 +79,7 @@ DEVICE u64 waiting_nanoseconds() { return __builtin_amdgcn_s_memrealtime() * 10;
 #endif
 
 template <class T> DEVICE T* in_global(T* pointer) { return pointer; }
-template <class T> DEVICE T* kept_whole(T* pointer) { return pointer; }
+template <class T> DEVICE T* pin_in_registers(T* pointer) { return pointer; }
 
 DEVICE u64 mul_wide(u32 a, u32 b) { return (u64)a * b; }
 

@@ -32,7 +32,6 @@ typedef long long i64;
 // Opens the body of an `#[entry]` of the file's `derive(Kernel)`, whose parameter is `p`. `blocks_per_sm` is the
 // occupancy to aim for, which caps the registers.
 #define KERNEL(name, blocks_per_sm) PLATFORM_KERNEL(name, THREADS_OF_##name, blocks_per_sm, PARAMS_OF_##name)
-#define UNTYPED_KERNEL PLATFORM_KERNEL
 
 using DType::BF16;
 using DType::F16;

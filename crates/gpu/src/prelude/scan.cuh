@@ -1,16 +1,16 @@
-// Prefix operations over a block.
+// Prefix sums and other scans over a block.
 #pragma once
 #include "prelude.cuh"
 
-template <class T> struct Scanned {
-    T before;  // over the threads below this one
-    T all;
+template <class T> struct BlockScan {
+    T exclusive;  // over the threads below this one
+    T total;
 };
 
 // Combines one u32 or u64 per thread with `combine`, for which zero is neutral. The whole block calls this, with a
 // shared word per warp; the words are free again on return.
 template <u32 THREADS, class T, class Combine>
-DEVICE Scanned<T> scan_block(T value, T (&of_warp)[THREADS / WARP], Combine combine) {
+DEVICE BlockScan<T> scan_block(T value, T (&warp_totals)[THREADS / WARP], Combine combine) {
     u32 lane = lane_id();
     u32 warp = thread_id() / WARP;
 #pragma unroll
@@ -21,25 +21,25 @@ DEVICE Scanned<T> scan_block(T value, T (&of_warp)[THREADS / WARP], Combine comb
         }
     }
     if (lane == WARP - 1) {
-        of_warp[warp] = value;
+        warp_totals[warp] = value;
     }
     T below = shuffle(value, (lane - 1) % WARP);
     sync_block();
-    Scanned<T> result = {0, 0};
+    BlockScan<T> result = {0, 0};
 #pragma unroll
     for (u32 w = 0; w < THREADS / WARP; ++w) {
         if (w == warp) {
-            result.before = result.all;
+            result.exclusive = result.total;
         }
-        result.all = combine(result.all, of_warp[w]);
+        result.total = combine(result.total, warp_totals[w]);
     }
     if (lane > 0) {
-        result.before = combine(result.before, below);
+        result.exclusive = combine(result.exclusive, below);
     }
     sync_block();
     return result;
 }
 
-template <u32 THREADS, class T> DEVICE Scanned<T> sum_block(T value, T (&of_warp)[THREADS / WARP]) {
-    return scan_block<THREADS>(value, of_warp, [](T a, T b) { return a + b; });
+template <u32 THREADS, class T> DEVICE BlockScan<T> sum_block(T value, T (&warp_totals)[THREADS / WARP]) {
+    return scan_block<THREADS>(value, warp_totals, [](T a, T b) { return a + b; });
 }

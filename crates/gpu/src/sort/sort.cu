@@ -29,8 +29,8 @@ struct Workspace {
         Key staged[TILE];
     };
     u16 offsets[WARPS][DIGITS];  // a warp's count of a digit, and later where those pairs start in the tile
-    u32 shifts[DIGITS];         // from a position in the tile to that in the result
-    u64 of_warp[WARPS];
+    u32 shifts[DIGITS];          // from a position in the tile to that in the result
+    u64 warp_totals[WARPS];
     u32 task;
 };
 
@@ -162,7 +162,7 @@ DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 ti
     // One scan finds where each digit starts in the tile (low half) and in the result (high half).
     const u32* totals = p.totals + pass * DIGITS + own;
     u32 total = totals[0];
-    u64 starts = sum_block<THREADS>((u64)(total + totals[1]) << 32 | (low + high), space.of_warp).before;
+    u64 starts = sum_block<THREADS>((u64)(total + totals[1]) << 32 | (low + high), space.warp_totals).exclusive;
     u32 in_tile = (u32)starts;
     u32 in_result = (u32)(starts >> 32);
     u32 next_low = in_tile;

@@ -66,7 +66,8 @@ DEVICE void store_tile(u8* staging, const WarpTile& accumulators, const DeviceOp
     u32 row_vectors = TILE * size / vector_bytes;
     u32 byte = thread_id() % row_vectors * vector_bytes;
     for (u32 row = thread_id() / row_vectors; row < height && byte < width * size; row += THREADS / row_vectors) {
-        store_unit(corner + row * c.pitch + byte, vector_bytes, load_unit(staging + row * pitch + byte, vector_bytes));
+        store_vec128(corner + row * c.pitch + byte, vector_bytes,
+                     load_vec128(staging + row * pitch + byte, vector_bytes));
     }
     sync_block();
 }

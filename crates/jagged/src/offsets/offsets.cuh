@@ -4,7 +4,7 @@
 // them cover every row, so that a result is written in full.
 #pragma once
 #include "segments/checks.cuh"
-#include "units.cuh"
+#include "vec128.cuh"
 
 // Splits a linear index: returns `number % base`, and leaves `number / base` in `number`.
 DEVICE u64 pop_digit(u64& number, u64 base) {
@@ -48,7 +48,7 @@ struct DeviceOffsets {
         u64 after = start(segments) * pitch;
         for (u64 byte = grid_thread(threads) * vector_bytes; byte < before + (rows * pitch - after);
              byte += grid_size(threads) * vector_bytes) {
-            store_unit(to + (byte < before ? byte : after + (byte - before)), vector_bytes, {});
+            store_vec128(to + (byte < before ? byte : after + (byte - before)), vector_bytes, {});
         }
     }
 };

@@ -47,18 +47,18 @@ KERNEL(jagged_pad, 4) {
     u32 vector_bytes = chosen(VECTOR_BYTES, p.vector_bytes);
     u32 dtype = chosen(DTYPE, p.dtype);
     bool add = chosen(OPERATION, p.operation) != Operation::Copy;
-    Unit filler = {{(u32)p.filler, (u32)(p.filler >> 32), (u32)p.filler, (u32)(p.filler >> 32)}};
+    Vec128 filler = {{(u32)p.filler, (u32)(p.filler >> 32), (u32)p.filler, (u32)(p.filler >> 32)}};
     for (u64 first = first_vector(); first < p.count; first += grid_stride()) {
         u64 sources[IN_FLIGHT];
-        Unit values[IN_FLIGHT];
-        Unit others[IN_FLIGHT];
+        Vec128 values[IN_FLIGHT];
+        Vec128 others[IN_FLIGHT];
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
             u64 at = min(first + i * WARP, p.count - 1);
             u64 slot = at;
             u64 inside = pop_digit(slot, p.slot_vectors);
             if (add) {
-                others[i] = load_unit(p.dense[0] + at * vector_bytes, vector_bytes);
+                others[i] = load_vec128(p.dense[0] + at * vector_bytes, vector_bytes);
             }
             Range range = rows_in(p, slot);
             sources[i] = inside < range.length * p.row_vectors ? range.start * p.row_vectors + inside : NO_INDEX;
@@ -68,17 +68,17 @@ KERNEL(jagged_pad, 4) {
             values[i] = filler;
             if (sources[i] != NO_INDEX) {
                 values[i] = vector_bytes == 1 && !p.values
-                                ? Unit{{1}}
-                                : load_unit(p.values + sources[i] * vector_bytes, vector_bytes);
+                                ? Vec128{{1}}
+                                : load_vec128(p.values + sources[i] * vector_bytes, vector_bytes);
             }
         }
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
             if (add) {
-                values[i] = combine_units(dtype, false, values[i], others[i]);
+                values[i] = combine_vec128(dtype, false, values[i], others[i]);
             }
             if (first + i * WARP < p.count) {
-                store_unit(p.result + (first + i * WARP) * vector_bytes, vector_bytes, values[i]);
+                store_vec128(p.result + (first + i * WARP) * vector_bytes, vector_bytes, values[i]);
             }
         }
     }
@@ -123,12 +123,12 @@ KERNEL(jagged_unpad, 4) {
     u32 operation = chosen(OPERATION, p.operation);
     const DeviceOffsets& offsets = p.levels[depth_of(p) - 1];
     for (u64 first = first_vector(); first < p.count; first += grid_stride()) {
-        Unit values[IN_FLIGHT];
-        Unit others[2][IN_FLIGHT] = {};
+        Vec128 values[IN_FLIGHT];
+        Vec128 others[2][IN_FLIGHT] = {};
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; ++i) {
             if (operation != Operation::Copy) {
-                values[i] = load_unit(p.values + min(first + i * WARP, p.count - 1) * vector_bytes, vector_bytes);
+                values[i] = load_vec128(p.values + min(first + i * WARP, p.count - 1) * vector_bytes, vector_bytes);
             }
         }
 
@@ -162,9 +162,9 @@ KERNEL(jagged_unpad, 4) {
                 continue;
             }
             found |= 1 << i;
-            others[0][i] = load_unit(p.dense[0] + (source + at - begin) * vector_bytes, vector_bytes);
+            others[0][i] = load_vec128(p.dense[0] + (source + at - begin) * vector_bytes, vector_bytes);
             if (operation == Operation::AddTwo) {
-                others[1][i] = load_unit(p.dense[1] + (source + at - begin) * vector_bytes, vector_bytes);
+                others[1][i] = load_vec128(p.dense[1] + (source + at - begin) * vector_bytes, vector_bytes);
             }
         }
 #pragma unroll
@@ -172,13 +172,13 @@ KERNEL(jagged_unpad, 4) {
             if (operation == Operation::Copy || (operation == Operation::Multiply && !(found >> i & 1))) {
                 values[i] = others[0][i];
             } else if (found >> i & 1) {
-                values[i] = combine_units(dtype, operation == Operation::Multiply, values[i], others[0][i]);
+                values[i] = combine_vec128(dtype, operation == Operation::Multiply, values[i], others[0][i]);
             }
             if (operation == Operation::AddTwo && found >> i & 1) {
-                values[i] = combine_units(dtype, false, values[i], others[1][i]);
+                values[i] = combine_vec128(dtype, false, values[i], others[1][i]);
             }
             if (first + i * WARP < p.count) {
-                store_unit(p.result + (first + i * WARP) * vector_bytes, vector_bytes, values[i]);
+                store_vec128(p.result + (first + i * WARP) * vector_bytes, vector_bytes, values[i]);
             }
         }
     }

@@ -29,8 +29,8 @@ KERNEL(find_id_ranges, 1) {
             lowest = max(lowest, ~id);
             highest = max(highest, id);
         }
-        lowest = scan_block<THREADS>(lowest, warp_maxima, [](u64 a, u64 b) { return max(a, b); }).all;
-        highest = scan_block<THREADS>(highest, warp_maxima, [](u64 a, u64 b) { return max(a, b); }).all;
+        lowest = scan_block<THREADS>(lowest, warp_maxima, [](u64 a, u64 b) { return max(a, b); }).total;
+        highest = scan_block<THREADS>(highest, warp_maxima, [](u64 a, u64 b) { return max(a, b); }).total;
         if (thread_id() == 0) {
             p.id_ranges[item].min = ~lowest ^ SIGN;
             p.id_ranges[item].max = highest ^ SIGN;

@@ -4,7 +4,7 @@
 // rows with four loads in flight, so memory bandwidth is the limit. Every element is stored once: as zero where no
 // piece covers it, and from registers where several pieces are summed or share a vector.
 #include "segments/checks.cuh"
-#include "units.cuh"
+#include "vec128.cuh"
 
 constexpr u32 NONE = ~0u;
 
@@ -157,14 +157,14 @@ DEVICE Part part_of(const ColumnsParams& p, ThreadColumns columns, u32 index, u3
 }
 
 // Loads a part from `rows` rows. Other elements are zero.
-DEVICE void load_part(Unit (&values)[IN_FLIGHT], const Part& part, u64 row, u32 rows, u32 element_bytes,
+DEVICE void load_part(Vec128 (&values)[IN_FLIGHT], const Part& part, u64 row, u32 rows, u32 element_bytes,
                       u32 vector_bytes) {
     const u8* from = part.data + row * part.pitch;
     bool whole = (part.last - part.first) * element_bytes == vector_bytes &&
                  (((u64)from | part.pitch) & (vector_bytes - 1)) == 0;
 #pragma unroll
     for (u32 r = 0; r < IN_FLIGHT; ++r) {
-        values[r] = whole && r < rows ? load_unit(from + r * part.pitch, vector_bytes) : Unit{};
+        values[r] = whole && r < rows ? load_vec128(from + r * part.pitch, vector_bytes) : Vec128{};
     }
     if (whole) {
         return;
@@ -180,7 +180,7 @@ DEVICE void load_part(Unit (&values)[IN_FLIGHT], const Part& part, u64 row, u32 
             if (r >= rows) {
                 continue;
             }
-            Unit element = load_unit(from + r * part.pitch + byte, element_bytes);
+            Vec128 element = load_vec128(from + r * part.pitch + byte, element_bytes);
             values[r].words[byte / 4] |= element.words[0] << byte % 4 * 8;
             if (element_bytes == 8) {
                 values[r].words[byte / 4 | 1] = element.words[1];
@@ -215,8 +215,8 @@ KERNEL(copy_columns, 3) {
         bool several = warp_ballot(first.more);
         for (u32 done = 0; done < p.rows_per_thread; done += IN_FLIGHT, row += IN_FLIGHT) {
             u32 rows = row_thread < p.row_vectors && row < p.rows ? (u32)min(p.rows - row, (u64)IN_FLIGHT) : 0;
-            Unit values[IN_FLIGHT];
-            Unit others[IN_FLIGHT];
+            Vec128 values[IN_FLIGHT];
+            Vec128 others[IN_FLIGHT];
             load_part(values, part, row, rows, element_bytes, vector_bytes);
             for (Match next = first; several && warp_ballot(next.more);) {
                 next = find_piece(p, columns, next.more ? next.piece + 1 : NONE);
@@ -228,7 +228,7 @@ KERNEL(copy_columns, 3) {
 #pragma unroll
                 for (u32 r = 0; r < IN_FLIGHT; ++r) {
                     if (p.sum) {
-                        values[r] = combine_units(p.dtype, false, values[r], others[r]);
+                        values[r] = combine_vec128(p.dtype, false, values[r], others[r]);
                     }
 #pragma unroll
                     for (u32 w = 0; w < 4; ++w) {
@@ -239,7 +239,7 @@ KERNEL(copy_columns, 3) {
 #pragma unroll
             for (u32 r = 0; r < IN_FLIGHT; ++r) {
                 if (r < rows) {
-                    store_unit(to + (row + r) * pitch, vector_bytes, values[r]);
+                    store_vec128(to + (row + r) * pitch, vector_bytes, values[r]);
                 }
             }
         }

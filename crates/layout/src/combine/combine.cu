@@ -48,7 +48,7 @@ KERNEL(combine_lists, 1) {
         for (u64 at = thread_id(); at < part.copied; at += THREADS) {
             sum += checked(p, part, at);
         }
-        sum = sum_block<THREADS>(sum, warp_sums).all;
+        sum = sum_block<THREADS>(sum, warp_sums).total;
         if (sum != part.batch_indices && thread_id() == 0) {
             report(p, part, ListFault::WrongSum, 0, sum, part.batch_indices);
         }

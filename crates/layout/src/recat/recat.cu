@@ -1,7 +1,7 @@
 // Cuts a matrix into blocks of columns, and lays those end to end. A thread fills 16 bytes of the result, with one load
 // if they come from one aligned address. Memory bandwidth is the limit.
 #include "segments/checks.cuh"
-#include "units.cuh"
+#include "vec128.cuh"
 
 STRUCT(RecatParams);
 
@@ -44,7 +44,8 @@ KERNEL(recat_columns, 1) {
             u64 length = min(stretch.length, min(first + per_thread, count) - element);
             u32 access_bytes = length == per_thread && (u64)from % VECTOR_BYTES == 0 ? VECTOR_BYTES : p.element_bytes;
             for (u32 byte = 0; byte < length * p.element_bytes; byte += access_bytes) {
-                store_unit(p.to + element * p.element_bytes + byte, access_bytes, load_unit(from + byte, access_bytes));
+                store_vec128(p.to + element * p.element_bytes + byte, access_bytes,
+                             load_vec128(from + byte, access_bytes));
             }
             element += length;
         }

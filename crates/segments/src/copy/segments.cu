@@ -42,7 +42,7 @@ DEVICE void fill(const CopyParams& p, TileMemory& memory, u64 (&shifts)[TILE_SEG
         Vector* to = (Vector*)p.to + tile.base;
         for (u32 first = thread_id(); first < tile.end; first += ITEMS * TILE_THREADS) {
             Vector vectors[ITEMS];
-            Vector* own = kept_whole(to + first);
+            Vector* own = pin_in_registers(to + first);
 #pragma unroll
             for (u32 i = 0; i < ITEMS; ++i) {
                 // Without a branch, the items' chains of loads overlap.

@@ -146,7 +146,7 @@ impl LookBack {
     fn new(stream: &Stream<'_>) -> Result<Self> {
         /// The last tag of each kept buffer, by its device and address.
         static TAGS: LazyLock<Mutex<HashMap<(Device, usize), u32>>> = LazyLock::new(Mutex::default);
-        let Some(words) = stream.kept("scan", LOOK_BACK_WORDS * 8)? else {
+        let Some(words) = stream.persistent_workspace("scan", LOOK_BACK_WORDS * 8)? else {
             let owner = stream.context().zeros(DType::I64, &[LOOK_BACK_WORDS])?;
             return Ok(Self { words: owner.data(), tag: 1, _owner: Some(owner) });
         };

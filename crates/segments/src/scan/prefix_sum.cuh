@@ -15,7 +15,7 @@ STRUCT(DeviceScan);
 // A kernel declares one as SHARED.
 struct ScanMemory {
     u64 staged[SCAN_TILE + SCAN_THREADS];
-    u64 of_warp[SCAN_THREADS / WARP];
+    u64 warp_totals[SCAN_THREADS / WARP];
     u32 ticket;
 };
 
@@ -81,7 +81,7 @@ template <class LoadTerms> DEVICE void prefix_sums(const DeviceScan& p, ScanMemo
             for (u32 i = 0; i < SCAN_ITEMS; ++i) {
                 total += terms[i];
             }
-            total = sum_block<SCAN_THREADS>(total, memory.of_warp).all;
+            total = sum_block<SCAN_THREADS>(total, memory.warp_totals).total;
             if (thread_id() < 2) {
                 store_relaxed(p.look_back + 2 + 2 * chunk + thread_id(),
                               (u64)p.tag << 32 | (u32)(total >> 32 * thread_id()));
@@ -95,7 +95,7 @@ template <class LoadTerms> DEVICE void prefix_sums(const DeviceScan& p, ScanMemo
                     before += await_total(p.look_back + 2 + 2 * (chunk - earlier + i), p.tag);
                 }
             }
-            before = sum_block<SCAN_THREADS>(before, memory.of_warp).all;
+            before = sum_block<SCAN_THREADS>(before, memory.warp_totals).total;
         }
 
         u64 sums = job.kind == ScanKind::Complete ? row + row_number + 1 : row;
@@ -119,12 +119,12 @@ template <class LoadTerms> DEVICE void prefix_sums(const DeviceScan& p, ScanMemo
                 sum += items[i];
                 inclusive[i] = sum;
             }
-            Scanned<u64> threads = sum_block<SCAN_THREADS>(sum, memory.of_warp);
+            BlockScan<u64> threads = sum_block<SCAN_THREADS>(sum, memory.warp_totals);
 #pragma unroll
             for (u32 i = 0; i < SCAN_ITEMS; ++i) {
-                items[i] = before + threads.before + inclusive[i];
+                items[i] = before + threads.exclusive + inclusive[i];
             }
-            before += threads.all;
+            before += threads.total;
             sync_block();
 #pragma unroll
             for (u32 i = 0; i < SCAN_ITEMS; ++i) {

@@ -21,8 +21,8 @@ KERNEL(reorder_ads, 1) {
                 plan.broadcast ? plan.features * request + feature : plan.features * first + feature * ads + ad - first;
         }
         if (plan.from) {
-            store_unit(plan.to + at * plan.size, plan.size,
-                       bag < plan.given ? load_unit(plan.from + bag * plan.size, plan.size) : Unit{});
+            store_vec128(plan.to + at * plan.size, plan.size,
+                         bag < plan.given ? load_vec128(plan.from + bag * plan.size, plan.size) : Vec128{});
         } else {
             ((u64*)plan.to)[at] = bag < plan.given ? bag : 0;
         }

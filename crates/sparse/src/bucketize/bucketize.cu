@@ -186,8 +186,8 @@ DEVICE void write_extras(const BucketizeParams& p, const SegmentTile& tile, u32 
     }
 #pragma unroll 1
     for (u64 byte = 0; byte < out.weight_bytes; byte += p.weight_vector_bytes) {
-        store_unit(out.weights + to * out.weight_bytes + byte, p.weight_vector_bytes,
-                   load_unit(out.input_weights + at * out.weight_bytes + byte, p.weight_vector_bytes));
+        store_vec128(out.weights + to * out.weight_bytes + byte, p.weight_vector_bytes,
+                     load_vec128(out.input_weights + at * out.weight_bytes + byte, p.weight_vector_bytes));
     }
 }
 

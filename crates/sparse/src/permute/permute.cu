@@ -7,7 +7,7 @@
 STRUCT(GroupParams);
 
 // Some lanes of a warp, or the block, add up each group of lengths.
-DEVICE void sum_group(const GroupParams& p, u64 block, u64 (&of_warp)[THREADS / WARP]) {
+DEVICE void sum_group(const GroupParams& p, u64 block, u64 (&warp_totals)[THREADS / WARP]) {
     u64 group = block * (THREADS / p.lanes) + thread_id() / p.lanes;
     u64 total = 0;
     u64 end = group < p.count ? (group + 1) * p.group_len : 0;
@@ -23,7 +23,7 @@ DEVICE void sum_group(const GroupParams& p, u64 block, u64 (&of_warp)[THREADS / 
         }
     }
     if (p.lanes == THREADS) {
-        total = sum_block<THREADS>(total, of_warp).all;
+        total = sum_block<THREADS>(total, warp_totals).total;
     } else {
         for (u32 distance = 1; distance < p.lanes; distance *= 2) {
             total += shuffle(total, lane_id() ^ distance);
@@ -59,10 +59,10 @@ DEVICE void gather_groups(const GroupParams& p, u64 block) {
 }
 
 KERNEL(sum_groups, 1) {
-    SHARED u64 of_warp[THREADS / WARP];
+    SHARED u64 warp_totals[THREADS / WARP];
     for (u64 block = block_id(); block < p.blocks; block += block_count()) {
         if (block < p.total_blocks) {
-            sum_group(p, block, of_warp);
+            sum_group(p, block, warp_totals);
         } else {
             gather_groups(p, block - p.total_blocks);
         }

@@ -6,7 +6,7 @@
 
 constexpr double LN_2 = 0.6931471805599453;
 
-// Kernels have no library of double-precision functions. These series are good to a few units in the last slot.
+// Kernels have no library of double-precision functions. These series are good to a few units in the last place.
 // ln(1 + x), for x above -1.
 DEVICE double log_1p(double x) {
     i32 exponent = (i32)(bit_cast<u64>((1 + x) * 1.4142135623730951) >> 52) - 1023;

@@ -13,13 +13,13 @@ constexpr u32 ITEMS = 8;
 constexpr u32 LONG = 128;
 
 template <class Accumulator>
-DEVICE Scanned<typename Accumulator::Sum> scan_sums(typename Accumulator::Sum sum, u64 (&of_warp)[WARPS]) {
+DEVICE BlockScan<typename Accumulator::Sum> scan_sums(typename Accumulator::Sum sum, u64 (&warp_totals)[WARPS]) {
     typedef typename Accumulator::Sum Sum;
     typedef typename Accumulator::Bits Bits;
     auto value = [](u64 bits) { return bit_cast<Sum>((Bits)bits); };
-    Scanned<u64> bits = scan_block<THREADS>((u64)bit_cast<Bits>(sum), of_warp,
-                                            [&](u64 a, u64 b) { return (u64)bit_cast<Bits>(value(a) + value(b)); });
-    return {value(bits.before), value(bits.all)};
+    BlockScan<u64> bits = scan_block<THREADS>((u64)bit_cast<Bits>(sum), warp_totals,
+                                              [&](u64 a, u64 b) { return (u64)bit_cast<Bits>(value(a) + value(b)); });
+    return {value(bits.exclusive), value(bits.total)};
 }
 
 STRUCT(SegmentSumParams);
@@ -44,7 +44,7 @@ DEVICE typename Accumulator::Sum strided_sum(const SegmentSumParams& p, u32 type
 }
 
 struct LongSegments {
-    u64 of_warp[WARPS];
+    u64 warp_totals[WARPS];
     u32 count;
     u8 groups[THREADS];
 };
@@ -84,8 +84,8 @@ DEVICE void sum_segments(const SegmentSumParams& p, u32 type, LongSegments& long
             span = p.checks.span(p.offsets, segment, p.rows);
             auto sum = scan_sums<Accumulator>(strided_sum<Accumulator>(p, type, span.begin * p.scale + thread_id(),
                                                                        span.end * p.scale, THREADS),
-                                              long_segments.of_warp)
-                           .all;
+                                              long_segments.warp_totals)
+                           .total;
             if (thread_id() == 0) {
                 Accumulator::store(p.sums, type, segment, sum);
             }
@@ -116,7 +116,7 @@ KERNEL(sum_other_floats, 4) {
 STRUCT(CumsumParams);
 
 // A block walks a row, and each thread takes consecutive items of each step.
-template <class Accumulator> DEVICE void scan_row(const CumsumParams& p, u64 row, u64 (&of_warp)[WARPS]) {
+template <class Accumulator> DEVICE void scan_row(const CumsumParams& p, u64 row, u64 (&warp_totals)[WARPS]) {
     u64 lead = p.kind == ScanKind::Complete;
     u64 sums = row * (p.len + lead) + lead;
     if (lead && thread_id() == 0) {
@@ -131,26 +131,26 @@ template <class Accumulator> DEVICE void scan_row(const CumsumParams& p, u64 row
             prefix[i + 1] =
                 prefix[i] + (first + i < p.len ? Accumulator::load(p.values, p.dtype, row * p.len + first + i) : 0);
         }
-        auto threads = scan_sums<Accumulator>(prefix[ITEMS], of_warp);
+        auto threads = scan_sums<Accumulator>(prefix[ITEMS], warp_totals);
 #pragma unroll
         for (u32 i = 0; i < ITEMS; ++i) {
             if (first + i < p.len) {
                 Accumulator::store(p.sums, p.dtype, sums + first + i,
-                                   before + threads.before +
+                                   before + threads.exclusive +
                                        (p.kind == ScanKind::Exclusive ? prefix[i] : prefix[i + 1]));
             }
         }
-        before += threads.all;
+        before += threads.total;
     }
 }
 
 KERNEL(scan_floats, 1) {
-    SHARED u64 of_warp[WARPS];
+    SHARED u64 warp_totals[WARPS];
     for (u64 row = block_id(); row < p.rows; row += block_count()) {
         if (p.dtype == F64) {
-            scan_row<Doubles>(p, row, of_warp);
+            scan_row<Doubles>(p, row, warp_totals);
         } else {
-            scan_row<Singles>(p, row, of_warp);
+            scan_row<Singles>(p, row, warp_totals);
         }
     }
 }

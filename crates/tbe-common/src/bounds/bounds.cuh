@@ -89,11 +89,11 @@ DEVICE BatchParams repair_offsets(const BatchParams& batch, BoundsFlags flags, u
     for (u32 first = 0; first <= batch.bags; first += THREADS) {
         u32 bag = first + thread_id();
         u32 own = bag <= batch.bags ? batch.offset(bag) : 0;
-        Scanned<u32> largest = scan_block<THREADS>(own, scan_storage, [](u32 a, u32 b) { return max(a, b); });
+        BlockScan<u32> largest = scan_block<THREADS>(own, scan_storage, [](u32 a, u32 b) { return max(a, b); });
         if (bag <= batch.bags) {
-            offsets[bag] = max(carry, max(largest.before, own));
+            offsets[bag] = max(carry, max(largest.exclusive, own));
         }
-        carry = max(carry, largest.all);
+        carry = max(carry, largest.total);
     }
     sync_block();
     repaired.offsets = offsets;

@@ -51,7 +51,8 @@ DEVICE void accumulate_bags(const BatchParams& batch, bool wide_indices, u64 row
     u32 high[IN_FLIGHT] = {};
     auto exists = [&](u32 from, u32 stage) { return (i32)(stage * sharing.groups) < (i32)(end - sharing.rank - from); };
     auto load_indices = [&](u32 from) {
-        const u8* list = kept_whole((const u8*)batch.indices + (u64)(from + sharing.rank) * (wide_indices ? 8 : 4));
+        const u8* list =
+            pin_in_registers((const u8*)batch.indices + (u64)(from + sharing.rank) * (wide_indices ? 8 : 4));
 #pragma unroll
         for (u32 stage = 0; stage < IN_FLIGHT; ++stage) {
             if (!exists(from, stage)) {

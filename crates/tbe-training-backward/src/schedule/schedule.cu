@@ -58,7 +58,8 @@ KERNEL(do_due_work, 1) {
             largest = max(largest, counts[row]);
         }
         // Floats that are not negative have the order of their bits.
-        u32 bits = scan_block<THREADS>(as_bits(largest + 1), scan_storage, [](u32 a, u32 b) { return max(a, b); }).all;
+        u32 bits =
+            scan_block<THREADS>(as_bits(largest + 1), scan_storage, [](u32 a, u32 b) { return max(a, b); }).total;
         if (thread_id() == 0) {
             atomic_max((u32*)p.work.state.max_counter, bits);
         }

@@ -14,7 +14,7 @@ use fbgemm_core::{DType, Result};
 use fbgemm_gpu::Stream;
 use fbgemm_gpu::hopper::TensorMap;
 use form::{Form, Mainloop};
-use tensor_maps::{Tilings, view_of};
+use tensor_maps::{TmaDescriptors, view_of};
 
 header!("epilogue.cuh");
 header!("mainloop.cuh");
@@ -138,21 +138,24 @@ pub(super) unsafe fn try_run(
         problem.x.codes.data = upcast_x.data();
     }
     // SAFETY: the caller's promise, and `upcast_x` lives until the launch.
-    let Some(tilings) = (unsafe { Tilings::new(stream, problem, form, config.tile_m)? }) else { return Ok(false) };
+    let Some(descriptors) = (unsafe { TmaDescriptors::new(stream, problem, form, config.tile_m)? }) else {
+        return Ok(false);
+    };
 
     let grid = shape.grid(config, num_sms);
-    let optional_map = |tiling: &Option<_>| tiling.as_ref().map_or(Ok(TensorMap::UNUSED), |it| stream.tensor_map(it));
+    let optional_map =
+        |descriptor: &Option<_>| descriptor.as_ref().map_or(Ok(TensorMap::UNUSED), |it| stream.tensor_map(it));
     // Ragged groups may have twice their mean.
     let tallest_group = if ragged { 2 * shape.m } else { shape.m };
     let params = HopperGemmParams {
-        x: stream.tensor_map(&tilings.x)?,
-        w: stream.tensor_map(&tilings.w)?,
-        out: optional_map(&tilings.out)?,
-        scales: optional_map(&tilings.scales)?,
-        zeros: optional_map(&tilings.zeros)?,
+        x: stream.tensor_map(&descriptors.x)?,
+        w: stream.tensor_map(&descriptors.w)?,
+        out: optional_map(&descriptors.out)?,
+        scales: optional_map(&descriptors.scales)?,
+        zeros: optional_map(&descriptors.zeros)?,
         gemm,
         shared_bytes: grid.shared_bytes,
-        has_out_map: tilings.out.is_some().into(),
+        has_out_map: descriptors.out.is_some().into(),
         w_is_read_once: (tallest_group <= config.tile_m).into(),
     };
     // SAFETY: the caller's promise, and the maps have the operands' extents and the variant's tiles.

@@ -1,4 +1,4 @@
-//! How TMA sees the tensors of `gemm_hopper.cu`. A tiling's axes go from the contiguous one outwards.
+//! How TMA sees the tensors of `gemm_hopper.cu`. A descriptor's axes go from the contiguous one outwards.
 
 use super::config::{TILE_N, box_m};
 use super::form::{Form, Mainloop};
@@ -6,21 +6,21 @@ use crate::formats::ElementType;
 use crate::gemm::problem::{Operand, Problem, Scaling, Strided, Strides};
 use fbgemm_core::{DType, Result, Tensor, View};
 use fbgemm_gpu::Stream;
-use fbgemm_gpu::hopper::Tiling;
+use fbgemm_gpu::hopper::TmaDescriptor;
 
-pub(super) struct Tilings {
-    pub x: Tiling,
-    pub w: Tiling,
+pub(super) struct TmaDescriptors {
+    pub x: TmaDescriptor,
+    pub w: TmaDescriptor,
     /// `None` if TMA cannot address it. The kernel then uses plain stores.
-    pub out: Option<Tiling>,
+    pub out: Option<TmaDescriptor>,
     /// These two are those of 4-bit integers.
-    pub scales: Option<Tiling>,
-    pub zeros: Option<Tiling>,
+    pub scales: Option<TmaDescriptor>,
+    pub zeros: Option<TmaDescriptor>,
     /// What `x` and `w` point to, if they had strides that TMA cannot follow.
     _copies: Vec<Tensor>,
 }
 
-impl Tilings {
+impl TmaDescriptors {
     /// `None` if TMA cannot address an operand.
     ///
     /// # Safety
@@ -36,11 +36,11 @@ impl Tilings {
         // SAFETY: the caller's promise, and each call below gives the extents that its operand was checked for.
         let mut tile_codes = |codes, extents, tile| unsafe { tile_codes(stream, codes, extents, tile, &mut copies) };
 
-        let x_tiling = match form.mainloop() {
+        let x_descriptor = match form.mainloop() {
             Mainloop::GroupedK => tile_codes(transposed(x), [m, k, 1], [64, tile_k])?,
             _ => tile_codes(x.codes, [k, m, problem.matrices()], [tile_k, box_m(tile_m)])?,
         };
-        let w_tiling = match form.mainloop() {
+        let w_descriptor = match form.mainloop() {
             Mainloop::TransposedW => tile_codes(transposed(w), [n, k, groups], [64, tile_k])?,
             Mainloop::GroupedK => tile_codes(transposed(w), [n, k, 1], [64, tile_k])?,
             Mainloop::PackedInt4 => tile_codes(w.codes, [k / 2, n, groups], [stage_k / 2, TILE_N])?,
@@ -50,7 +50,7 @@ impl Tilings {
                 let fragments = 2 * n;
                 let extents = [fragments, k / wgmma_k, groups];
                 let strides = [fragments, fragments * k / wgmma_k];
-                unswizzled(tiling(w.codes.data, wgmma_k / 4, extents, strides, [2 * TILE_N, 4 * k_tiles]))
+                unswizzled(descriptor(w.codes.data, wgmma_k / 4, extents, strides, [2 * TILE_N, 4 * k_tiles]))
             }
             _ => tile_codes(w.codes, [k, n, groups], [stage_k, TILE_N])?,
         };
@@ -60,19 +60,19 @@ impl Tilings {
             }
             let size = if w.scaling == Scaling::Tables { 8 } else { scales.element_type.size() };
             let strides = [scales.strides.k, scales.strides.group];
-            Some(unswizzled(tiling(scales.data, size, [n, k / w.block_k, groups], strides, [TILE_N, k_tiles])))
+            Some(unswizzled(descriptor(scales.data, size, [n, k / w.block_k, groups], strides, [TILE_N, k_tiles])))
         };
-        let out = tiling(problem.out, 2, [n, m, problem.matrices()], [n, m * n], [64, box_m(tile_m)]);
-        let tilings = Self {
-            x: x_tiling,
-            w: w_tiling,
-            out: out.is_possible().then_some(out),
+        let out = descriptor(problem.out, 2, [n, m, problem.matrices()], [n, m * n], [64, box_m(tile_m)]);
+        let descriptors = Self {
+            x: x_descriptor,
+            w: w_descriptor,
+            out: out.is_addressable().then_some(out),
             scales: tile_int4_scales(w.scales),
             zeros: tile_int4_scales(w.zeros),
             _copies: copies,
         };
-        let loaded = [Some(tilings.x), Some(tilings.w), tilings.scales, tilings.zeros];
-        Ok(loaded.iter().flatten().all(Tiling::is_possible).then_some(tilings))
+        let loaded = [Some(descriptors.x), Some(descriptors.w), descriptors.scales, descriptors.zeros];
+        Ok(loaded.iter().flatten().all(TmaDescriptor::is_addressable).then_some(descriptors))
     }
 }
 
@@ -83,14 +83,27 @@ fn transposed(operand: &Operand) -> Strided {
 }
 
 /// Swizzled tiles of a batch of matrices whose rows are contiguous. `strides` count elements of `size` bytes.
-fn tiling(data: *const u8, size: usize, extents: [usize; 3], strides: [usize; 2], tile: [usize; 2]) -> Tiling {
+fn descriptor(
+    data: *const u8,
+    size: usize,
+    extents: [usize; 3],
+    strides: [usize; 2],
+    tile: [usize; 2],
+) -> TmaDescriptor {
     // An axis of one has any stride.
     let pitches = [0, 1].map(|axis| if extents[axis + 1] == 1 { 16 } else { strides[axis] * size });
-    Tiling { data, element: size as u32, extents, pitches, tile: tile.map(|extent| extent as u32), swizzled: true }
+    TmaDescriptor {
+        data,
+        element: size as u32,
+        extents,
+        pitches,
+        tile: tile.map(|extent| extent as u32),
+        swizzled: true,
+    }
 }
 
-fn unswizzled(tiling: Tiling) -> Tiling {
-    Tiling { swizzled: false, ..tiling }
+fn unswizzled(descriptor: TmaDescriptor) -> TmaDescriptor {
+    TmaDescriptor { swizzled: false, ..descriptor }
 }
 
 /// # Safety
@@ -107,7 +120,7 @@ pub(super) unsafe fn view_of<'a>(stream: &Stream<'_>, codes: Strided, shape: &[u
 }
 
 /// Tiles of codes, from a contiguous copy if TMA cannot follow their strides. If it could not follow the copy's
-/// either, none is made and the tiling is not possible.
+/// either, none is made and the descriptor is not addressable.
 ///
 /// # Safety
 /// The codes must be live, with these extents.
@@ -117,15 +130,15 @@ unsafe fn tile_codes(
     extents: [usize; 3],
     tile: [usize; 2],
     copies: &mut Vec<Tensor>,
-) -> Result<Tiling> {
+) -> Result<TmaDescriptor> {
     let size = codes.element_type.size();
-    let in_place = tiling(codes.data, size, extents, [codes.strides.row, codes.strides.group], tile);
-    if codes.strides.k == 1 && in_place.is_possible() {
+    let in_place = descriptor(codes.data, size, extents, [codes.strides.row, codes.strides.group], tile);
+    if codes.strides.k == 1 && in_place.is_addressable() {
         return Ok(in_place);
     }
     let [columns, rows, matrices] = extents;
-    let mut copied = tiling(std::ptr::null(), size, extents, [columns, rows * columns], tile);
-    if copied.is_possible() {
+    let mut copied = descriptor(std::ptr::null(), size, extents, [columns, rows * columns], tile);
+    if copied.is_addressable() {
         // SAFETY: the caller's promise.
         let copy = stream.context().copy(unsafe { view_of(stream, codes, &[matrices, rows, columns])? })?;
         copied.data = copy.data();

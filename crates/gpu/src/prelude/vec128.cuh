@@ -2,35 +2,34 @@
 #pragma once
 #include "prelude.cuh"
 
-// The numbers of the other `DType`s that have arithmetic.
-constexpr u32 F64 = 3;
-constexpr u32 I32 = 4;
-constexpr u32 I64 = 5;
+using DType::F64;
+using DType::I32;
+using DType::I64;
 
-struct alignas(16) Unit {
+struct alignas(16) Vec128 {
     u32 words[4];
 };
 
-// `bytes` is 1, 2, 4, 8 or 16, and the address is a multiple of it. The rest of the unit is zero.
-DEVICE Unit load_unit(const u8* from, u32 bytes) {
+// `bytes` is 1, 2, 4, 8 or 16, and the address is a multiple of it. The rest of the vector is zero.
+DEVICE Vec128 load_vec128(const u8* from, u32 bytes) {
     if (bytes == 16) {
-        return *(const Unit*)from;
+        return *(const Vec128*)from;
     }
     u64 bits = bytes == 8 ? *(const u64*)from : bytes == 4 ? *(const u32*)from : bytes == 2 ? *(const u16*)from : *from;
     return {{(u32)bits, (u32)(bits >> 32), 0, 0}};
 }
 
-DEVICE void store_unit(u8* to, u32 bytes, const Unit& unit) {
+DEVICE void store_vec128(u8* to, u32 bytes, const Vec128& vector) {
     if (bytes == 16) {
-        *(Unit*)to = unit;
+        *(Vec128*)to = vector;
     } else if (bytes == 8) {
-        *(u64*)to = (u64)unit.words[1] << 32 | unit.words[0];
+        *(u64*)to = (u64)vector.words[1] << 32 | vector.words[0];
     } else if (bytes == 4) {
-        *(u32*)to = unit.words[0];
+        *(u32*)to = vector.words[0];
     } else if (bytes == 2) {
-        *(u16*)to = (u16)unit.words[0];
+        *(u16*)to = (u16)vector.words[0];
     } else {
-        *to = (u8)unit.words[0];
+        *to = (u8)vector.words[0];
     }
 }
 
@@ -51,7 +50,7 @@ DEVICE u32 combine_word(u32 type, bool multiply, u32 a, u32 b) {
 }
 
 // The sums or the products of elements of a type up to I64, each rounded once. Integers wrap.
-DEVICE Unit combine_units(u32 type, bool multiply, Unit a, const Unit& b) {
+DEVICE Vec128 combine_vec128(u32 type, bool multiply, Vec128 a, const Vec128& b) {
 #pragma unroll
     for (u32 i = 0; i < 4; i += 2) {
         if (type == F64 || type == I64) {
