@@ -81,6 +81,7 @@ impl Declarations {
     pub fn add_entry<P: DeviceType>(&mut self, entry: Entry<P>) {
         let name = entry.name();
         let params = P::declare(self);
+        const { assert!(size_of::<P>() <= 4096, "not every GPU takes a parameter of more than 4 KiB") };
         self.prologue += &format!("#define PARAMS_OF_{name} {params}\n#define THREADS_OF_{name} {}u\n", entry.threads);
     }
 }

@@ -14,7 +14,7 @@ use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
 
-header!("prelude/faults.cuh", types(FaultSink, FaultMailbox), constants(FAULT_SLOTS));
+header!("prelude/faults.cuh", types(FaultSink, FaultRecord));
 
 const FAULT_SLOTS: usize = 256;
 /// Set in every call's number, since a free slot's claim is zero.
@@ -30,13 +30,16 @@ struct FaultSite {
     describe: Describe,
 }
 
-/// A kernel parameter that says where to record bad data.
+/// A kernel parameter that says where to record bad data. The host works out the addresses, since code in
+/// `report` costs every kernel registers, and so occupancy, even if it never runs.
 #[repr(C)]
 #[derive(Clone, Copy, DeviceType)]
 pub struct FaultSink {
-    claims: *mut u32,
-    #[device(as = "volatile FaultMailbox*")]
-    mailbox: *const FaultMailbox,
+    claim: *mut u32,
+    #[device(as = "volatile FaultRecord*")]
+    record: *const FaultRecord,
+    #[device(as = "volatile u32*")]
+    has_mail: *const AtomicU32,
     site: u32,
     call: u32,
 }
@@ -51,7 +54,6 @@ struct FaultRecord {
 }
 
 #[repr(C)]
-#[derive(DeviceType)]
 struct FaultMailbox {
     records: [FaultRecord; FAULT_SLOTS],
     has_mail: AtomicU32,
@@ -131,11 +133,15 @@ impl Faults {
             sites.push(FaultSite { operator, describe });
             sites.len() - 1
         });
+        let call = self.calls.fetch_add(1, Ordering::Relaxed) | CALL_TAG;
+        let slot = call as usize % FAULT_SLOTS;
+        let mailbox = &self.mailboxes[usize::from(fatal)];
         FaultSink {
-            claims: self.claims(fatal),
-            mailbox: &self.mailboxes[usize::from(fatal)],
+            claim: self.claims(fatal).wrapping_add(slot),
+            record: &mailbox.records[slot],
+            has_mail: &mailbox.has_mail,
             site: index as u32 + 1,
-            call: self.calls.fetch_add(1, Ordering::Relaxed) | CALL_TAG,
+            call,
         }
     }
 
