@@ -4,6 +4,7 @@ import fbgemm_gpu  # noqa: F401
 import operators
 import pytest
 import torch
+from conftest import needs_script
 from operators import evaluate
 from torch import tensor
 from torch.testing import assert_close
@@ -11,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 ops = torch.ops.fbgemm
-needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script a model")
 CASES = [
     case
     for case in operators.all_cases()

@@ -6,6 +6,7 @@ import io
 import inference_scenario as scenario
 import pytest
 import torch
+from conftest import needs_script
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_embedding_inference_converter import SplitEmbInferenceConverter
@@ -111,13 +112,21 @@ def reloaded(script):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_can_be_copied_traced_scripted_compiled_and_exported(device):
+@needs_script
+def test_can_be_scripted(device):
+    module, _ = build(device, [INT8, INT4], [16, 8], index_remapping=[remapping(), None])
+    inputs = batch(device, 2)
+    for source in (module, torch.fx.symbolic_trace(module)):
+        assert torch.equal(reloaded(torch.jit.script(source))(*inputs), module(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_can_be_copied_traced_compiled_and_exported(device):
     module, _ = build(device, [INT8, INT4], [16, 8], index_remapping=[remapping(), None])
     inputs = batch(device, 2)
     for twin in (
         copy.deepcopy(module),
-        reloaded(torch.jit.script(module)),
-        reloaded(torch.jit.script(torch.fx.symbolic_trace(module))),
+        torch.fx.symbolic_trace(module),
         torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager"),
         torch.export.export(module, inputs).module(),
     ):

@@ -7,6 +7,7 @@ import fbgemm_gpu
 import inference_scenario
 import pytest
 import torch
+from conftest import needs_script
 from fbgemm_gpu.split_embedding_configs import SparseType
 
 import interface
@@ -30,6 +31,7 @@ def test_no_operator_is_defined_past_the_list():
     assert registered == {schema.split("(")[0] for schema in fbgemm_gpu._operators.SCHEMAS}
 
 
+@needs_script
 def test_a_scripted_module_calls_only_stable_operators():
     module, _ = inference_scenario.build("cpu", [SparseType.INT8], [4], index_remapping=[torch.arange(9)])
     graph = str(torch.jit.script(module).inlined_graph)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from conftest import needs_script
 from fbgemm_gpu.permute_pooled_embedding_modules import PermutePooledEmbeddings
 from fbgemm_gpu.permute_pooled_embedding_modules_split import PermutePooledEmbeddingsSplit
 from torch.testing import assert_close
@@ -25,7 +26,7 @@ def test_modules_refuse_what_is_no_order(kind):
         kind([2, 2], [1, 1])
 
 
-def test_the_split_module_keeps_its_order_in_its_state_and_can_be_scripted():
+def test_the_split_module_keeps_its_order_in_its_state():
     module = PermutePooledEmbeddingsSplit([2, 3, 1], [2, 0, 1])
     assert {name: numbers.tolist() for name, numbers in module.state_dict().items()} == {
         "_offset_dim_list": [0, 2, 5, 6],
@@ -33,6 +34,11 @@ def test_the_split_module_keeps_its_order_in_its_state_and_can_be_scripted():
         "_inv_permute": [1, 2, 0],
         "_inv_offset_dim_list": [0, 1, 3, 6],
     }
+
+
+@needs_script
+def test_the_split_module_can_be_scripted():
+    module = PermutePooledEmbeddingsSplit([2, 3, 1], [2, 0, 1])
     assert torch.jit.script(module)(torch.arange(6.0)[None]).tolist() == [[5, 0, 1, 2, 3, 4]]
 
 

@@ -13,6 +13,7 @@ import inference_scenario
 import pytest
 import tables
 import torch
+from conftest import needs_script
 from fbgemm_gpu import _pickles
 from fbgemm_gpu.split_embedding_configs import SparseType
 from torch.testing import assert_close
@@ -131,6 +132,7 @@ def test_state_dicts_load(folder):
 
 @each_release
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_script
 def test_scripted_models_run(folder):
     values = torch.load(folder / "values.pt")
     output = torch.jit.load(folder / "scripted.pt")(*values["batches"]["inference"])
@@ -148,6 +150,7 @@ def test_a_newer_pickle_is_refused(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(("known", "newer"), [('"placed"', '"layout"'), ('"int4"', '"int3"')])
+@needs_script
 def test_a_newer_scripted_plan_is_refused(known, newer):
     model = torch.jit.script(new_modules()["inference"])
     model._plan = model._plan.replace(known, newer)

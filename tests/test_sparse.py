@@ -5,6 +5,7 @@ import weakref
 import fbgemm_gpu  # noqa: F401
 import pytest
 import torch
+from conftest import needs_script
 from fbgemm_gpu.batched_unary_embeddings_ops import BatchedUnaryEmbeddingBag
 from torch.utils._pytree import tree_map_only
 
@@ -87,9 +88,11 @@ def test_zipf_is_seeded_and_skewed():
     torch.testing.assert_close(shares, tensor([0, 1, 1 / 4, 1 / 9]) * 6 / torch.pi**2, rtol=0.05, atol=0)
 
 
-@pytest.mark.parametrize("convert", [lambda module: module, torch.jit.script], ids=["eager", "script"])
-def test_unary_embeddings_equal_embedding_bags(convert, device):
-    module = convert(BatchedUnaryEmbeddingBag(2, [4, 400]).to(device))
+@pytest.mark.parametrize("scripted", [False, pytest.param(True, marks=needs_script)], ids=["eager", "script"])
+def test_unary_embeddings_equal_embedding_bags(scripted, device):
+    module = BatchedUnaryEmbeddingBag(2, [4, 400]).to(device)
+    if scripted:
+        module = torch.jit.script(module)
     tables = [table.clone().requires_grad_() for table in module.split_embedding_weights()]
     assert [table.shape for table in tables] == [(4, 1), (400, 1)] * 2
     assert 0.04 < tables[3].abs().max() <= 0.05
