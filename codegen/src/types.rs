@@ -166,6 +166,7 @@ macro_rules! device_enum {
         const _: () = assert!(size_of::<$name>() == size_of::<u32>());
 
         // SAFETY: the enum is `repr(u32)`.
+        #[doc(hidden)]
         unsafe impl $crate::DeviceType for $name {
             fn declare(declarations: &mut $crate::Declarations) -> String {
                 declarations.add::<Self>();
@@ -174,12 +175,14 @@ macro_rules! device_enum {
         }
     };
     ($name:ident: $($variant:ident),*) => {
+        #[doc(hidden)]
         impl $crate::Declared for $name {
             fn add_to(declarations: &mut $crate::Declarations) {
                 declarations.add_enum::<Self>(stringify!($name), &[$((stringify!($variant), Self::$variant as u32)),*]);
             }
         }
 
+        #[doc(hidden)]
         impl $crate::ConstantType for $name {
             type Fixed = Self;
 

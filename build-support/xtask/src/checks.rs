@@ -3,7 +3,7 @@
 use crate::python;
 use crate::shell::{self, cargo, command};
 use crate::tools::{self, find, skip};
-use crate::workspace::Package;
+use crate::workspace::{PACK, Package};
 use anyhow::{Result, ensure};
 
 const ARM: &str = "aarch64-unknown-linux-gnu";
@@ -47,8 +47,7 @@ fn format_of_kernels() -> Result<()> {
 /// Unless `thorough`, only the facade's modules are tried one by one, and the back ends are left to clippy and the tests.
 pub fn features(packages: &[&Package], thorough: bool) -> Result<()> {
     // The pack's features are checked through the facade, which chooses them.
-    let has_back_ends =
-        |package: &&&Package| package.features.contains(&"cuda".into()) && package.name != "fbgemm-pack";
+    let has_back_ends = |package: &&&Package| package.features.contains(&"cuda".into()) && package.name != PACK;
     for package in packages.iter().filter(has_back_ends) {
         let alone = |action: &str, feature: &str| {
             cargo(&[action, "--package", &package.name, "--no-default-features", "--features", feature])
@@ -112,7 +111,7 @@ pub fn ahead_of_time(thorough: bool) -> Result<()> {
         return Ok(());
     }
     if !thorough {
-        let mut check = cargo(&["check", "--package", "fbgemm-pack", "--features", "cuda,rocm,quantize"]);
+        let mut check = cargo(&["check", "--package", PACK, "--features", "cuda,rocm,quantize"]);
         return shell::run(check.env("FBGEMM_RS_AOT_TARGETS", targets.join(",")));
     }
     let mut doctor = cargo(&["run", "--package", "fbgemm-cli", "--features", "aot,rocm", "--", "doctor"]);

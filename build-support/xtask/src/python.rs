@@ -68,6 +68,17 @@ fn install(python: &Path, release: bool) -> Result<PathBuf> {
     install_into(python, &folder, wheel(release)?).map(|()| folder)
 }
 
+/// Puts the package together from the library that the Rust tests were built with, and returns its folder. A wheel
+/// would build every crate again.
+fn assemble() -> Result<PathBuf> {
+    let folder = root().join("target/site");
+    _ = fs::remove_dir_all(&folder);
+    shell::run(command("cp", &["-r", "python"]).arg(&folder))?;
+    let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into());
+    fs::copy(root().join(target).join("debug/libfbgemm_rs.so"), folder.join("fbgemm_gpu/libfbgemm_rs.abi3.so"))?;
+    Ok(folder)
+}
+
 /// Runs a script with a fresh build of the package.
 #[cfg(feature = "interface")]
 pub fn run_script(script: &str) -> Result<()> {
@@ -75,8 +86,8 @@ pub fn run_script(script: &str) -> Result<()> {
     shell::run(command(&python, &[script]).env("PYTHONPATH", install(&python, false)?))
 }
 
-/// Tests one wheel on the oldest torch that it supports and, if `newest`, on the newest too.
-pub fn test(release: bool, newest: bool) -> Result<()> {
+/// Tests the package on the oldest torch that it supports. A `full` run tests it on the newest too.
+pub fn test(as_wheel: bool, full: bool) -> Result<()> {
     let python = main_environment()?;
     let peer = tools::folder().join(PEER.replace("==", "-"));
     if !peer.join("fbgemm_gpu").is_dir() {
@@ -87,7 +98,7 @@ pub fn test(release: bool, newest: bool) -> Result<()> {
         let install = ["-m", "pip", "install", "--quiet", "--no-compile", TRANSFORMERS, "--target"];
         shell::run(command(&python, &install).arg(&transformers))?;
     }
-    let ours = install(&python, release)?;
+    let ours = if as_wheel { install(&python, true)? } else { assemble()? };
 
     // FBGEMM runs only on its own torch, whichever one ours is tested on.
     let pytest = |on: &Path, torchrec: &str| {
@@ -98,7 +109,7 @@ pub fn test(release: bool, newest: bool) -> Result<()> {
         shell::run(pytest.env("PYTHONPATH", &ours).env("FBGEMM_RS_PEER", &peer).env("FBGEMM_RS_PEER_PYTHON", &python))
     };
     pytest(&python, TORCHREC)?;
-    if newest {
+    if full {
         let python = environment("python-newest", &TEST_TOOLS)?;
         shell::run(&mut command(&python, &["-m", "pip", "install", "--quiet", "--no-compile", "--upgrade", "torch"]))?;
         pytest(&python, "torchrec")?;

@@ -2,9 +2,10 @@
 
 use crate::changes::Changes;
 use crate::shell::{self, cargo, command, timed};
-use crate::workspace::{self, Package, TORCH};
+use crate::workspace::{self, PACK, Package, TORCH};
 use crate::{checks, python};
 use anyhow::{Result, ensure};
+use std::process::Command;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -37,20 +38,24 @@ pub fn run(options: &Options) -> Result<()> {
         if names.is_empty() { "nothing: no crate is affected".to_owned() } else { names.join(", ") }
     );
 
-    // The torch crate only works inside Python.
-    let in_rust: Vec<_> = names.iter().copied().filter(|&name| name != TORCH).collect();
-    if !in_rust.is_empty() {
-        timed("the Rust tests", &|| rust(&in_rust, options.full))?;
-    }
     // The builds that a run of many crates only samples.
     let thorough = options.full || !options.package.is_empty();
+    // The pack has no tests, and a thorough run tests the torch crate as a wheel.
+    let built: Vec<_> = names.iter().copied().filter(|&name| name != PACK && !(thorough && name == TORCH)).collect();
+    if !built.is_empty() {
+        let library = built.contains(&TORCH).then_some("--lib");
+        timed("the build", &|| shell::run(cargo_for(&built, &["build", "--tests"]).args(library)))?;
+    }
+    if built.iter().any(|&name| name != TORCH) {
+        timed("the Rust tests", &|| rust(&built, options.full))?;
+    }
     let changes = Changes::since(options.slow_checks_since.as_deref())?;
     let edited: Vec<_> = chosen.iter().filter(|package| changes.need_features(package)).collect();
     timed("the feature checks", &|| checks::features(&edited, thorough))?;
     if changes.need_neon() {
         timed("the NEON tests", &|| checks::neon(&chosen, thorough))?;
     }
-    if changes.need_aot() && names.contains(&"fbgemm-pack") {
+    if changes.need_aot() && names.contains(&PACK) {
         timed("the ahead-of-time build", &|| checks::ahead_of_time(thorough))?;
     }
     if names.contains(&TORCH) {
@@ -72,16 +77,25 @@ fn choose(options: &Options) -> Result<Vec<Package>> {
     Ok(packages)
 }
 
+/// The same crates and features for every command, so that cargo builds each crate once.
+fn cargo_for(names: &[&str], arguments: &[&str]) -> Command {
+    let mut cargo = cargo(arguments);
+    cargo.args(names.iter().flat_map(|name| ["--package", name]));
+    cargo.args(names.contains(&TORCH).then_some("--features=fbgemm-torch/emulator"));
+    cargo
+}
+
 fn rust(names: &[&str], full: bool) -> Result<()> {
-    let run = |arguments: &[&str]| {
-        let mut test = cargo(arguments);
-        test.args(names.iter().flat_map(|name| ["--package", name])).envs(full.then_some(("FBGEMM_RS_FULL", "1")));
-        shell::run(&mut test)
-    };
+    let run =
+        |arguments: &[&str]| shell::run(cargo_for(names, arguments).envs(full.then_some(("FBGEMM_RS_FULL", "1"))));
     if !shell::works(&mut command("cargo", &["nextest", "--version"])) {
         return run(&["test", "--no-fail-fast"]);
     }
     run(&["nextest", "run", "--no-fail-fast", "--no-tests=warn"])?;
     // nextest does not run documentation tests, and cargo refuses to for programs alone.
-    if names.iter().any(|name| !["fbgemm-cli", "xtask"].contains(name)) { run(&["test", "--doc"]) } else { Ok(()) }
+    if names.iter().any(|name| !["fbgemm-cli", "xtask", TORCH].contains(name)) {
+        run(&["test", "--doc"])
+    } else {
+        Ok(())
+    }
 }

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 
 /// The crate whose tests are those of the Python package.
 pub const TORCH: &str = "fbgemm-torch";
+/// The crate that holds the images of an `aot` build.
+pub const PACK: &str = "fbgemm-pack";
 
 pub struct Package {
     pub name: String,
@@ -105,7 +107,7 @@ mod tests {
     fn a_change_reaches_its_users_and_no_further() {
         let step = "fbgemm-tbe-training";
         let update = "fbgemm-tbe-training-backward";
-        let users = ["fbgemm", "fbgemm-benches", "fbgemm-cache", "fbgemm-cli", "fbgemm-pack", step, update, TORCH];
+        let users = ["fbgemm", "fbgemm-benches", "fbgemm-cache", "fbgemm-cli", PACK, step, update, TORCH];
         assert_eq!(affected_by("crates/tbe-training-backward/src/lib.rs"), users);
         assert_eq!(affected_by("crates/tbe-training-backward/tests/backward/main.rs"), [update]);
         assert_eq!(affected_by("README.md"), ["fbgemm", TORCH]);

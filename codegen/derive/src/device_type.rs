@@ -30,12 +30,14 @@ fn expand_struct(input: &DeriveInput, data: &DataStruct) -> Result<TokenStream> 
     let fields = data.fields.iter().map(declare_field).collect::<Result<Vec<_>>>()?;
     Ok(quote! {
         // SAFETY: the struct is `repr(C)`, and is declared with the same fields in the same order.
+        #[doc(hidden)]
         unsafe impl ::fbgemm_codegen::DeviceType for #ident {
             fn declare(declarations: &mut ::fbgemm_codegen::Declarations) -> String {
                 declarations.add_struct::<Self>(#name, |declarations| vec![#(#fields),*])
             }
         }
 
+        #[doc(hidden)]
         impl ::fbgemm_codegen::Declared for #ident {
             fn add_to(declarations: &mut ::fbgemm_codegen::Declarations) {
                 <Self as ::fbgemm_codegen::DeviceType>::declare(declarations);

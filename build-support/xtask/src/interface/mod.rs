@@ -11,6 +11,8 @@ use std::fs;
 use std::path::Path;
 
 const SNAPSHOT: &str = "interface/rust.txt";
+/// All that add to the interface or its documentation. `aot` would only build every crate once more.
+const FEATURES: &str = "experimental,cuda,rocm";
 
 pub fn run(only_check: bool) -> Result<()> {
     if only_check { check() } else { rewrite() }
@@ -53,9 +55,9 @@ fn rust() -> Result<Option<String>> {
 }
 
 fn document(packages: &[Package], toolchain: Option<&Path>, target: &Path) -> Result<()> {
-    let mut doc = cargo(&["doc", "--quiet", "--no-deps", "--all-features", "--target-dir"]);
+    let mut doc = cargo(&["doc", "--quiet", "--no-deps", "--features", FEATURES, "--target-dir"]);
     doc.arg(target).args(packages.iter().flat_map(|package| ["--package", &package.name]));
-    doc.env("RUSTDOC", root().join("build-support/xtask/rustdoc-unstable")).env("FBGEMM_RS_AOT_TARGETS", "");
+    doc.env("RUSTDOC", root().join("build-support/xtask/rustdoc-unstable"));
     if let Some(folder) = toolchain {
         doc.env("RUSTC", folder.join("rustc")).env("FBGEMM_RS_RUSTDOC", folder.join("rustdoc"));
     }
