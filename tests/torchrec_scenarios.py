@@ -356,11 +356,14 @@ def serving():
     sharded.load_state_dict(weights, strict=False)
     eager = sharded(ids.values(), ids.lengths())
     graph = Tracer(leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]).trace(sharded)
-    file = io.BytesIO()
-    torch.jit.save(torch.jit.script(torch.fx.GraphModule(sharded, graph)), file)
-    scripted = torch.jit.load(io.BytesIO(file.getvalue()))(ids.values(), ids.lengths())
+    served = torch.fx.GraphModule(sharded, graph)
+    # The newest torch has no TorchScript in Python.
+    if hasattr(torch.jit, "script"):
+        file = io.BytesIO()
+        torch.jit.save(torch.jit.script(served), file)
+        served = torch.jit.load(io.BytesIO(file.getvalue()))
+    torch.testing.assert_close(served(ids.values(), ids.lengths()), eager)
     set_propogate_device(False)
-    torch.testing.assert_close(scripted, eager)
     return eager
 
 

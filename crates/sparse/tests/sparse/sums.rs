@@ -1,4 +1,4 @@
-//! Running sums, sums of segments, and ranges.
+//! Prefix sums, sums of segments, and ranges.
 
 use crate::{draw, offsets, read, spans, tensor};
 use fbgemm_core::Context;
