@@ -35,7 +35,9 @@ impl HostCompiler {
         // Shapes in tests are small, so compiling takes longer than running.
         let tool = build.opt_level(0).debug(false).try_get_compiler().map_err(failure)?;
         let platform = xxhash_rust::xxh3::xxh3_64(PLATFORM.as_bytes());
-        Ok(Self { identity: format!("{:?} {FLAGS:?} {platform:x}", tool.to_command()), tool })
+        // The whole command would bring in the environment, which differs from test to test and so defeats the cache.
+        let identity = format!("{:?} {:?} {FLAGS:?} {platform:x}", tool.path(), tool.args());
+        Ok(Self { identity, tool })
     }
 }
 

@@ -8,8 +8,7 @@
 //! - a wide access at a misaligned address;
 //! - a read of memory that nothing wrote, since buffers and shared memory start as NaN bits;
 //! - a missing barrier, since each warp runs as far ahead as it can, in alternating order;
-//! - a barrier or shuffle that not all of its threads reach;
-//! - a launch whose parameter size or block size is not the kernel's.
+//! - a barrier or shuffle that not all of its threads reach.
 //!
 //! Blocks run one after another and streams are all one, so races between those show only on a real GPU.
 

@@ -91,7 +91,7 @@ struct ByteOffsets {
     end: usize,
 }
 
-/// What a source of rows keeps from a forward call until its backward call, such as a cache's lease.
+/// What a source of rows keeps from a forward call until its backward call, such as a cache's pins.
 pub type Hold = std::sync::Arc<dyn std::any::Any + Send + Sync>;
 
 /// What a backward call needs of its forward call. It refers to neither the batch nor the tables, so the batch's
