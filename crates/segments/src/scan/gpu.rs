@@ -24,9 +24,17 @@ const LOOK_BACK_WORDS: usize = 2 + 2 * 2 * CHUNKS;
 header!("prefix_sum.cuh", types(DeviceScan), constants(SCAN_THREADS = THREADS, SCAN_ITEMS = ITEMS, SCAN_TILE = TILE));
 
 #[derive(Kernel)]
-#[kernel(file = "scan.cu")]
+#[kernel(file = "scan.cu", common = common)]
 #[entry(scan_lists(DeviceScan), threads = THREADS)]
-struct ScanKernel;
+struct ScanKernel {
+    /// Whether a scan may gather or check its terms. That is most of the kernel's code, which a plain sum would wait for.
+    #[constant(general = true)]
+    checked: bool,
+}
+
+fn common() -> Vec<ScanKernel> {
+    vec![ScanKernel { checked: false }]
+}
 
 /// A [`Scan`], cut into chunks.
 #[repr(C)]
@@ -123,11 +131,12 @@ pub(super) fn run(op: &Operator<'_>, scans: &[Scan<'_>]) -> Result<()> {
     if scans[0].rows == 0 {
         return Ok(());
     }
+    let kernel = ScanKernel { checked: scans.iter().any(|scan| scan.gather.is_some() || scan.limit.is_some()) };
     Stream::run(op, |stream| {
         let launch = DeviceScan::prepare(op, stream, ScanJob::new(&scans[0]), scans.get(1).map(ScanJob::new))?;
         // SAFETY: the tensors have the sizes that `Scan` gives, and indices are checked before they are followed. If a
         // row has several chunks, a scan has at most `CHUNKS`: each has a block, and a slot in the look-back buffer.
-        unsafe { stream.launch(ScanKernel.scan_lists(), launch.blocks, &launch.scan) }
+        unsafe { stream.launch(kernel.scan_lists(), launch.blocks, &launch.scan) }
     })
 }
 

@@ -3,13 +3,13 @@
 #include "prefix_sum.cuh"
 
 DEVICE void load_terms(const DeviceScan& p, const ScanJob& job, u64 row, u64 first, u64 end, i64 (&terms)[SCAN_ITEMS]) {
-    const Ints& list = job.indices ? job.indices : job.values;
+    const Ints& list = CHECKED && job.indices ? job.indices : job.values;
     first += thread_id();
 #pragma unroll
     for (u32 i = 0; i < SCAN_ITEMS; ++i) {
         terms[i] = first + i * SCAN_THREADS < end ? list[row + first + i * SCAN_THREADS] : 0;
     }
-    if (job.indices) {
+    if (CHECKED && job.indices) {
 #pragma unroll
         for (u32 i = 0; i < SCAN_ITEMS; ++i) {
             u64 at = first + i * SCAN_THREADS;
@@ -20,7 +20,7 @@ DEVICE void load_terms(const DeviceScan& p, const ScanJob& job, u64 row, u64 fir
         for (u32 i = 0; i < SCAN_ITEMS; ++i) {
             terms[i] = clamp<i64>(terms[i], 0, job.limit);
         }
-    } else if (job.limit >= 0) {
+    } else if (CHECKED && job.limit >= 0) {
 #pragma unroll
         for (u32 i = 0; i < SCAN_ITEMS; ++i) {
             terms[i] = p.checks.within(list, first + i * SCAN_THREADS, terms[i], 0, job.limit);
