@@ -57,6 +57,9 @@ impl HostJob<'_> {
         let buckets = self.job.features.buckets;
         // No more tasks than bags, so that their counters take no more room than the new lengths.
         let tasks = (ids.len() + bags).div_ceil(TASK_COST).min(bags);
+        if tasks == 0 {
+            return Ok(());
+        }
         let first_bag = |task: usize| {
             let cost = (ids.len() + bags).div_ceil(tasks) * task;
             let spent = |offset: &i64| {
@@ -100,15 +103,15 @@ impl HostJob<'_> {
         let all_bags = self.job.bags;
         for (route, bags) in self.by_feature(bags) {
             for bag in bags {
-                for &id in &ids[self.ids_of(bag..bag + 1)] {
-                    let bucket = route.of(id).bucket as usize;
+                route.for_each(&ids[self.ids_of(bag..bag + 1)], |routed| {
+                    let bucket = routed.bucket as usize;
                     counts[bucket] += 1;
                     let at = bucket * all_bags + bag;
                     // SAFETY: there is a zeroed length for each bucket and bag, and the bag is this task's.
                     unsafe {
                         if wide { *lengths.0.cast::<i64>().add(at) += 1 } else { *lengths.0.cast::<i32>().add(at) += 1 }
                     };
-                }
+                });
             }
         }
     }
@@ -117,38 +120,49 @@ impl HostJob<'_> {
     fn scatter<T: Int>(&self, ids: &[T], bags: Range<usize>, next: &mut [usize]) {
         let Outputs { ids: new_ids, positions, permutation, mapping, weights, input_weights, weight_bytes } =
             self.job.outputs;
-        let plain = [positions, permutation, mapping, weights].iter().all(|output| output.is_null());
+        let only_ids =
+            !new_ids.is_null() && [positions, permutation, mapping, weights].iter().all(|list| list.is_null());
+        let mut take_position = |bucket: u64| {
+            let position = next[bucket as usize];
+            next[bucket as usize] += 1;
+            position
+        };
         for (route, bags) in self.by_feature(bags) {
             let mut bag = bags.start;
-            for at in self.ids_of(bags) {
-                let routed = route.of(ids[at]);
-                let bucket = routed.bucket as usize;
-                let to = next[bucket];
-                next[bucket] += 1;
-                // SAFETY: `count` saw the same buckets, so each id gets a position of its own below their number.
+            let range = self.ids_of(bags);
+            if only_ids {
+                route.for_each(&ids[range], |routed| {
+                    let to = take_position(routed.bucket);
+                    // SAFETY: `count` saw the same buckets, so each id gets a position of its own below their number.
+                    unsafe { new_ids.cast::<T>().add(to).write(T::wrapped(routed.id as i64)) };
+                });
+                continue;
+            }
+            let mut at = range.start;
+            route.for_each(&ids[range], |routed| {
+                let to = take_position(routed.bucket);
+                while !positions.is_null() && self.offsets[bag + 1] <= at as i64 {
+                    bag += 1;
+                }
+                // SAFETY: as above, and every output that exists has an element for each id.
                 unsafe {
-                    let write = |list: *mut u8, at: usize, value: T| {
+                    let write = |list: *mut u8, at: usize, value: i64| {
                         if !list.is_null() {
-                            list.cast::<T>().add(at).write(value)
+                            list.cast::<T>().add(at).write(T::wrapped(value))
                         }
                     };
-                    write(new_ids, to, T::wrapped(routed.id as i64));
-                    if plain {
-                        continue;
-                    }
-                    write(permutation, at, T::wrapped(to as i64));
-                    write(mapping, at, T::wrapped(bucket as i64));
-                    while !positions.is_null() && self.offsets[bag + 1] <= at as i64 {
-                        bag += 1;
-                    }
-                    write(positions, to, T::wrapped(at as i64 - self.offsets[bag]));
+                    write(new_ids, to, routed.id as i64);
+                    write(permutation, at, to as i64);
+                    write(mapping, at, routed.bucket as i64);
+                    write(positions, to, at as i64 - self.offsets[bag]);
                     match weight_bytes {
                         0 => {}
                         4 => weights.add(4 * to).copy_from_nonoverlapping(input_weights.add(4 * at), 4),
                         bytes => weights.add(bytes * to).copy_from_nonoverlapping(input_weights.add(bytes * at), bytes),
                     }
                 }
-            }
+                at += 1;
+            });
         }
     }
 }

@@ -5,6 +5,10 @@ use fbgemm_core::Result;
 use fbgemm_segments::check::Violation;
 use fbgemm_segments::{HostInts, Int, each_int};
 
+/// The ids that are routed before any is visited. Otherwise each load may wait for the division that gives the address
+/// of an earlier store.
+const BATCH: usize = 16;
+
 /// Divides by one number many times. A 64-bit division takes ten times as long as this on many processors.
 #[derive(Clone, Copy)]
 struct Divisor {
@@ -36,6 +40,7 @@ struct Division {
 }
 
 /// Where an id goes.
+#[derive(Clone, Copy)]
 pub(super) struct Routed {
     /// It is below the number of buckets.
     pub bucket: u64,
@@ -92,14 +97,27 @@ impl<'a> Route<'a> {
         })
     }
 
+    /// Routes each id, in order. The usual rule has a loop of its own, which calls nothing and so keeps its divisors in
+    /// registers.
     #[inline(always)]
-    pub(super) fn of<T: Int>(&self, id: T) -> Routed {
-        let bits = id.to_i64() as u64 & u64::MAX >> (64 - 8 * size_of::<T>());
-        let routed = match self.borders {
-            Some(borders) => self.by_borders(borders, id.to_i64(), bits),
-            None => self.in_blocks(bits),
-        };
-        if self.keep { Routed { id: bits, ..routed } } else { routed }
+    pub(super) fn for_each<T: Int>(&self, ids: &[T], mut visit: impl FnMut(Routed)) {
+        let keep = self.keep;
+        let bits_of = |id: T| id.to_i64() as u64 & u64::MAX >> (64 - 8 * size_of::<T>());
+        let result = |routed: Routed, bits: u64| if keep { Routed { id: bits, ..routed } } else { routed };
+        if let Some(borders) = self.borders {
+            for &id in ids {
+                visit(result(self.by_borders(borders, id.to_i64(), bits_of(id)), bits_of(id)));
+            }
+            return;
+        }
+        let route = *self;
+        let mut batch = [Routed { bucket: 0, id: 0 }; BATCH];
+        for ids in ids.chunks(BATCH) {
+            for (routed, &id) in batch.iter_mut().zip(ids) {
+                *routed = result(route.in_blocks(bits_of(id)), bits_of(id));
+            }
+            batch[..ids.len()].iter().copied().for_each(&mut visit);
+        }
     }
 
     #[inline(always)]
