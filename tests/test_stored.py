@@ -12,6 +12,7 @@ from pathlib import Path
 import inference_scenario
 import pytest
 import torch
+from conftest import needs_script
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BackendType, EvictionPolicy, KVZCHParams
 from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
 from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags
@@ -210,6 +211,8 @@ def test_options_of_later_releases_are_refused(tmp_path, name):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="TorchRec is not installed")
+# TorchRec's own modules for hashing need TorchScript.
+@needs_script
 def test_torchrec_runs_on_every_tier(device, tmp_path):
     script = Path(__file__).with_name("torchrec_tiers.py")
     done = subprocess.run([sys.executable, script, device, tmp_path], capture_output=True, text=True, timeout=300)
