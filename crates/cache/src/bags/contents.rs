@@ -34,7 +34,7 @@ impl StoredBags {
     pub fn set_progress(&mut self, progress: &[u8]) -> Result<()> {
         let unreadable = |error| Error::new(ErrorKind::Format, format_args!("the progress is unreadable: {error}"));
         let Progress { step, updates, start } = serde_json::from_slice(progress).map_err(unreadable)?;
-        self.rows.touch();
+        self.store_to_change()?;
         if let Some(init) = start {
             self.rows.layout.init = init;
         }
@@ -62,7 +62,9 @@ impl StoredBags {
     /// Gives these rows of a table their usage, and drops the others.
     pub fn retain(&mut self, table: usize, rows: Vec<(i64, Usage)>) -> Result<()> {
         self.check_table(table)?;
-        self.rows.touch();
-        validate::named(NAME, || self.rows.store.retain(table, rows))
+        validate::named(NAME, || {
+            let (_, store) = self.store_to_change()?;
+            store.retain(table, rows)
+        })
     }
 }

@@ -8,12 +8,13 @@ mod tables;
 
 pub use builder::StoredBagsBuilder;
 
-use crate::store::Statistics;
+use crate::store::{Statistics, Store};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Result, Tensor, View};
 use fbgemm_tbe_common::{Batch, Plan, Saved};
 use fbgemm_tbe_training::{Backward, Counts, Hold, Step, Training};
 use fbgemm_tbe_training_backward::Optimizer;
+use layout::Layout;
 use source::{Compact, StoredRows};
 
 const NAME: &str = "StoredBags";
@@ -71,6 +72,17 @@ pub struct Pending {
 }
 
 impl StoredBags {
+    /// The store with every update so far, for all work outside a step that changes no row and no usage.
+    fn current_store(&mut self) -> Result<(&Layout, &mut Store)> {
+        Ok((&self.rows.layout, &mut self.rows.store))
+    }
+
+    /// As [`StoredBags::current_store`], for work that changes rows or their usage. Copies of rows are made anew.
+    fn store_to_change(&mut self) -> Result<(&Layout, &mut Store)> {
+        self.rows.touch();
+        self.current_store()
+    }
+
     /// The learning rate and the counts on the device, if a forward call needs them there.
     fn state_for_decay(&self) -> Result<Option<Training>> {
         self.optimizer.global_decay.map(|_| Training::new(&self.context, self.learning_rate, self.counts)).transpose()
@@ -132,7 +144,8 @@ impl StoredBags {
     pub fn checkpoint(&mut self, attachment: &[u8]) -> Result<()> {
         let progress = self.progress();
         validate::named(NAME, || {
-            self.rows.store.checkpoint(&[("progress", progress.as_bytes()), ("attachment", attachment)])
+            let (_, store) = self.current_store()?;
+            store.checkpoint(&[("progress", progress.as_bytes()), ("attachment", attachment)])
         })?;
         self.attach(attachment);
         Ok(())

@@ -55,21 +55,21 @@ impl StoredBags {
             let part = self.part_of(slot)?;
             let distinct = self.deduplicate(table, ids)?;
             let host = host_context(&self.context);
-            let layout = &self.rows.layout;
-            let before = self.rows.store.statistics;
+            let (layout, store) = self.current_store()?;
+            let before = store.statistics;
             let range = layout.ranges(table).swap_remove(part);
             let part = layout.parts[part];
             let mut rows = host.zeros(part.dtype, &[ids.len(), range.len() / part.dtype.size()])?;
             let bytes = rows.view_mut().into_bytes()?;
             let initialize = |table, id, row: &mut [u8]| layout.initialize(table, id, row);
-            self.rows.store.read(&host, table, &distinct.ids, &initialize, |i, row| {
+            store.read(&host, table, &distinct.ids, &initialize, |i, row| {
                 for position in &distinct.positions[i] {
                     bytes[position * range.len()..][..range.len()].copy_from_slice(&row[range.clone()]);
                 }
             })?;
             // Only batches count as hits and misses.
-            self.rows.store.statistics.hits = before.hits;
-            self.rows.store.statistics.misses = before.misses;
+            store.statistics.hits = before.hits;
+            store.statistics.misses = before.misses;
             Ok(rows)
         })
     }
@@ -87,7 +87,6 @@ impl StoredBags {
             self.check_table(table)?;
             let part = self.part_of(slot)?;
             let distinct = self.deduplicate(table, ids)?;
-            self.rows.touch();
             let host = host_context(&self.context);
             let layout = &self.rows.layout;
             let range = layout.ranges(table).swap_remove(part);
@@ -96,8 +95,9 @@ impl StoredBags {
             validate::len("values", &values, ids.len() * (range.len() / dtype.size()))?;
             let values = on_host(&self.context, values)?;
             let bytes = values.view().as_bytes()?;
+            let (layout, store) = self.store_to_change()?;
             let initialize = |table, id, row: &mut [u8]| layout.initialize(table, id, row);
-            self.rows.store.write(&host, table, &distinct.ids, &initialize, |i, row| {
+            store.write(&host, table, &distinct.ids, &initialize, |i, row| {
                 let positions = &distinct.positions[i];
                 let last = positions[positions.len() - 1];
                 row[range.clone()].copy_from_slice(&bytes[last * range.len()..][..range.len()]);
@@ -114,13 +114,18 @@ impl StoredBags {
     /// Those rows, by ascending id.
     pub fn rows(&mut self, table: usize) -> Result<Vec<(i64, Usage)>> {
         self.check_table(table)?;
-        validate::named(NAME, || self.rows.store.list(table))
+        validate::named(NAME, || {
+            let (_, store) = self.current_store()?;
+            store.list(table)
+        })
     }
 
     /// Evicts rows of a table, in one pass over it, and returns their number. An evicted row starts anew.
     pub fn evict(&mut self, table: usize, expiry: Expiry) -> Result<u64> {
         self.check_table(table)?;
-        self.rows.touch();
-        validate::named(NAME, || self.rows.store.expire(table, expiry))
+        validate::named(NAME, || {
+            let (_, store) = self.store_to_change()?;
+            store.expire(table, expiry)
+        })
     }
 }
