@@ -8,7 +8,7 @@ from torch.testing import assert_close
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"use_experimental_tbe": True}, NotImplementedError, "`use_experimental_tbe`.*True"),
+        ({"enable_raw_embedding_streaming": True}, NotImplementedError, "`enable_raw_embedding_streaming`.*True"),
         (
             {"optimizer_state_dtypes": {"momentum1": tbe.SparseType.BF16}},
             NotImplementedError,

@@ -3,6 +3,7 @@
 import torch
 
 from ._row_cache import UVMCacheStatsIndex
+from ._tbe.allocation import INT8_EMB_ROW_DIM_OFFSET, apply_split_helper, construct_split_state
 from ._tbe.definitions import (
     CounterBasedRegularizationDefinition,
     CounterWeightDecayMode,
@@ -34,6 +35,7 @@ from .split_table_batched_embeddings_ops_common import (
 )
 
 __all__ = [
+    "INT8_EMB_ROW_DIM_OFFSET",
     "BoundsCheckMode",
     "CacheAlgorithm",
     "ComputeDevice",
@@ -60,6 +62,8 @@ __all__ = [
     "UVMCacheStatsIndex",
     "UserEnabledConfigDefinition",
     "WeightDecayMode",
+    "apply_split_helper",
+    "construct_split_state",
     "get_available_compute_device",
 ]
 

@@ -38,6 +38,11 @@ class Buffer:
     in_host: bool = False
     always_on_cpu: bool = False
 
+    def is_missing(self, module: Module) -> bool:
+        """Whether the module has no values of it to keep."""
+        old = getattr(module, self.name, None)
+        return old is None or old.is_meta or self.values is not None
+
     def new(self, device: torch.device) -> Tensor:
         if self.values is not None:
             return torch.tensor(self.values, dtype=self.dtype, device=_CPU if self.always_on_cpu else device)
@@ -88,15 +93,23 @@ def find_all(module: Module, names: list[str]) -> list[Tensor]:
     return [own[name] if name in own else parameters[name] for name in names]  # type: ignore[misc]
 
 
-def materialize(module: Module, buffers: Iterable[Buffer], device: torch.device) -> set[str]:
-    """Give the module all these tensors on a device, or none. Returns the names of those that had no values to keep."""
+def materialize(
+    module: Module, buffers: Iterable[Buffer], device: torch.device, made: dict[str, Tensor] | None = None
+) -> set[str]:
+    """Give the module all these tensors on a device, or none. Returns the names of those that had no values to keep.
+
+    Those are taken from `made`, if they are there.
+    """
     fresh = set()
     materialized = []
     # Version counters show writes from outside, and inference tensors have none.
     with torch.inference_mode(False), torch.no_grad():
         for buffer in buffers:
             old = getattr(module, buffer.name, None)
-            if old is None or old.is_meta or buffer.values is not None:
+            if made and buffer.name in made:
+                fresh.add(buffer.name)
+                materialized.append((buffer, old, buffer.moved(made[buffer.name].view(buffer.shape), device).data))
+            elif buffer.is_missing(module):
                 fresh.add(buffer.name)
                 materialized.append((buffer, old, buffer.new(device)))
             else:

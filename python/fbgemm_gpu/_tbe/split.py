@@ -23,7 +23,7 @@ from ..split_table_batched_embeddings_ops_common import (
     PoolingMode,
     RecordCacheMetrics,
 )
-from . import buffers, checkpoints, tiers, watch
+from . import allocation, buffers, checkpoints, tiers, watch
 from .buffers import find, find_all
 from .definitions import (
     CounterBasedRegularizationDefinition,
@@ -128,13 +128,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         embedding_shard_info: list[tuple[int, int, int, int]] | None = None,
         enable_raw_embedding_streaming: bool = False,
         res_params: RESParams | None = None,
+        is_qr_tbe: bool = False,
+        preallocated_host_buffers: dict[str, Tensor] | None = None,
         *,
         gradient_accumulation_steps: int = 1,
     ) -> None:
         extra = extra_optimizer_config or UserEnabledConfigDefinition()
         require_defaults(
             ensemble_mode=(ensemble_mode, None),
-            use_experimental_tbe=(use_experimental_tbe, False),
             optimizer_state_dtypes=(
                 optimizer_state_dtypes,
                 dict.fromkeys(optimizer_state_dtypes or (), SparseType.FP32),
@@ -192,7 +193,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
             by_table = bool(record_cache_metrics and record_cache_metrics.record_tablewise_cache_miss)
             options = CacheOptions(cache_algorithm, cache_load_factor, cache_sets, cache_reserved_memory, by_table)
             self._cache = RowCache(self._storage.table_placements(), plan.table_dtype, options)
-        self._materialize(device)
+        allocation.check_layout(embedding_specs, weights_precision, self._storage)
+        self._materialize(device, preallocated=preallocated_host_buffers)
 
         self.embedding_specs = embedding_specs
         self.dims = [dim for _, dim in shapes]
@@ -208,7 +210,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         self.embedding_table_offset_type = embedding_table_offset_type
         self.use_cpu = EmbeddingLocation.HOST in locations
         self.prefetch_pipeline = prefetch_pipeline
-        self.int8_emb_row_dim_offset = 8
+        self.int8_emb_row_dim_offset = allocation.INT8_EMB_ROW_DIM_OFFSET
         self.stats_reporter = stats_reporter_config.create_reporter() if stats_reporter_config else None
         #: The forward calls so far, if there is a reporter.
         self.step = 0
@@ -231,16 +233,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         The result is `[B, sum of the features' dims]`, or `[len(indices), dim]` without pooling. With
         `batch_size_per_feature_per_rank`, bags are ordered by feature, rank and sample, and the result is flat and
         ordered by rank, feature and sample. `feature_requires_grad` has an integer for each feature, which is zero if
-        its per-sample weights need no gradient. `total_unique_indices` is a size hint that is not needed here.
+        its per-sample weights need no gradient. `total_unique_indices` is a size hint that is not needed here, and
+        the two `hash_zch_` arguments serve only embedding streaming, so they change no result.
 
         A flat result can go into `vbe_output`, which is then returned, so that the next module can add its own. The
         part of rank `r` and feature `f` starts at `vbe_output_offsets[r][f]`.
         """
-        if not (hash_zch_identities is hash_zch_runtime_meta is None):
-            require_defaults(
-                hash_zch_identities=(hash_zch_identities, None),
-                hash_zch_runtime_meta=(hash_zch_runtime_meta, None),
-            )
         sizes = batch_size_per_feature_per_rank
         run = self._look_up if not is_compiling() or self._is_traceable() else self._look_up_untraced
         output: Tensor = run(indices, offsets, per_sample_weights, feature_requires_grad, sizes)
@@ -465,9 +463,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
             setattr(self, f"{split.prefix}_physical_placements", split.locations)
             setattr(self, f"{split.prefix}_physical_offsets", split.starts)
 
-    def _materialize(self, device: torch.device, skip: Collection[str] = ()) -> None:
+    def _materialize(
+        self, device: torch.device, skip: Collection[str] = (), preallocated: dict[str, Tensor] | None = None
+    ) -> None:
         """Have the tensors on this device. Those that have no values yet start as in a new module."""
-        fresh = buffers.materialize(self, [own for own in self._storage.buffers() if own.name not in skip], device)
+        wanted = [own for own in self._storage.buffers() if own.name not in skip]
+        made = allocation.allocate(self, self._storage, wanted, device, preallocated or {})
+        fresh = buffers.materialize(self, wanted, device, made)
         has_moved = device != vars(self).get("current_device")
         self.current_device = device
         self._loads = watch.loads(self._buffers)
@@ -476,6 +478,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         self._progress.start(self, self._storage, self._optimizer, fresh)
         if self._updates is not None:
             self._updates.move(device)
+        # FBGEMM queues each prefetch's results here, and TorchRec empties the queue. Our prefetches leave nothing.
+        self.lxu_cache_locations_list: list[Tensor] = []
         if self._cache is not None and (has_moved or not self._cache.is_open):
             self._cache.open(self, device)
         if not skip:

@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from .. import _host_memory, _native
 from .._row_cache import TablePlacement
-from ..split_table_batched_embeddings_ops_common import ComputeDevice, EmbeddingLocation
+from ..split_table_batched_embeddings_ops_common import ComputeDevice, EmbeddingLocation, SplitState
 from .buffers import Buffer, Role, default_device, describe_features, description, find
 from .optimizer import Optimizer
 from .plan import Plan
@@ -87,6 +87,10 @@ class SplitTensor:
         #: The buffers that have tables.
         self.names = sorted(set(self.buffer_of_table))
 
+    def split_state(self) -> SplitState:
+        dev, host, uvm = self.sizes.values()
+        return SplitState(dev, host, uvm, list(self.locations), list(self.starts))
+
     def descriptions(self, features: list[int]) -> list[Buffer]:
         return [
             description(f"{self.prefix}_offsets", [self.starts[t] for t in features]),
@@ -109,6 +113,8 @@ class Storage:
         self._placement = placement
         self._optimizer = optimizer
         self._is_fused = is_fused
+        self.features = plan.features
+        self.enforces_hbm = placement.enforce_hbm
         if not is_fused and len(dims := sorted({dim for _, dim in plan.shapes})) > 1:
             raise ValueError(f"`embedding_specs` must have one embedding dim under EmbOptimType.NONE, but has {dims}")
         self.weights = SplitTensor("weights", plan.table_dtype, list(plan.shapes), placement.locations)
