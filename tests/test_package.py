@@ -11,6 +11,8 @@ import pytest
 import torch
 from tables import batch, split, tbe
 
+ROOT = Path(__file__).parents[1]
+
 
 def python(code, folder=None):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=folder)
@@ -34,10 +36,32 @@ def test_an_old_torch_gets_a_plain_message(tmp_path):
     )
 
 
-def test_fbgemms_files_in_the_same_folder_get_a_plain_message(tmp_path):
-    shutil.copytree(Path(fbgemm_gpu.__file__).parent, tmp_path / "fbgemm_gpu")
-    (tmp_path / "fbgemm_gpu" / "fbgemm_gpu_py.so").touch()
-    assert "files of both fbgemm-rs and FBGEMM_GPU" in python("import fbgemm_gpu", tmp_path).stderr
+def test_a_double_installation_gets_a_plain_message_whichever_came_second(tmp_path):
+    ours = Path(fbgemm_gpu.__file__).parents[1]
+    site = tmp_path / "site"
+    package = site / "fbgemm_gpu"
+    shutil.copytree(ours / "fbgemm_gpu", package, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    for name in ("fbgemm_rs.pth", "_fbgemm_rs_guard.py"):
+        shutil.copy(ours / name, site)
+
+    def complaint(first=""):
+        code = f"import site, sys; sys.path.append({first!r}); site.addsitedir({str(site)!r}); import fbgemm_gpu"
+        return subprocess.run([sys.executable, "-IS", "-c", code], capture_output=True, text=True).stderr
+
+    (package / "fbgemm_gpu_py.so").touch()
+    assert "files of both fbgemm-rs and FBGEMM_GPU" in python("import fbgemm_gpu", site).stderr
+    (package / "__init__.py").write_text("")
+    assert "files of both fbgemm-rs and FBGEMM_GPU" in complaint()
+    (tmp_path / "fbgemm_gpu.py").touch()
+    assert complaint(first=str(tmp_path)) == ""
+    for name in ("fbgemm_gpu_py.so", "__init__.py"):
+        (package / name).unlink()
+    assert "lacks files of fbgemm-rs" in complaint()
+
+
+@pytest.mark.skipif(not (ROOT / "companion").is_dir(), reason="the tests are not in the repository")
+def test_the_companion_has_the_version_of_the_interface():
+    assert f'"fbgemm-gpu=={fbgemm_gpu.__version__}"' in (ROOT / "companion/setup.py").read_text()
 
 
 def test_operators_pass_opcheck(device):

@@ -2,7 +2,10 @@
 
 from . import _checks
 
-_checks.check_installation()
+_checks.check_files()
+_checks.check_torch()
+
+from torch import version as _version  # noqa: E402
 
 from . import _library, _native, _operators, amp, faults, sparse_ops  # noqa: E402, F401
 from ._tbe import fakes as _fakes  # noqa: E402, F401
@@ -10,7 +13,9 @@ from ._tbe import watch as _watch  # noqa: E402, F401
 
 open_source: bool = True
 #: The release of FBGEMM_GPU whose interface this has, which is what programs that read it want to know.
-__version__: str = "1.6.0"
+__version__: str = "1.9.0"
+__target__: str = "default"
+__variant__: str = "rocm" if _version.hip else "cuda" if _version.cuda else "cpu"
 fbgemm_rs_version: str = _native.VERSION
 
 __all__ = ["amp", "faults", "fbgemm_rs_version", "library_path", "open_source", "sparse_ops"]

@@ -52,7 +52,10 @@ impl Changes {
     }
 
     pub fn need_installs(&self) -> bool {
-        self.touch_manifests() || self.touch(&["pyproject.toml", "LICENSE", ".gitignore"])
+        let guard = ["python/fbgemm_rs.pth", "python/_fbgemm_rs_guard.py"];
+        self.touch_manifests()
+            || self.touch(&["pyproject.toml", "LICENSE", ".gitignore", "companion"])
+            || self.touch(&guard)
     }
 }
 

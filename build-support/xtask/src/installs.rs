@@ -16,9 +16,12 @@ const PROJECTS: [(&str, &str, &str); 3] =
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Also install from a git URL with cargo and pip, and from a wheel
+    /// Also install from a git URL with cargo and pip, and from a wheel with pip and uv
     #[arg(long)]
     full: bool,
+    /// Install only this wheel, with pip and uv
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["full", "changed"])]
+    wheel: Option<PathBuf>,
     /// Do nothing unless a manifest or build script has changed since this revision
     #[arg(long, value_name = "REV")]
     changed: Option<String>,
@@ -34,15 +37,19 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let outside = Outside(tempfile::tempdir()?);
     outside.commit_the_checkout()?;
+    if let Some(wheel) = &options.wheel {
+        return outside.install_the_wheel(&wheel.canonicalize().with_context(|| wheel.display().to_string())?);
+    }
     outside.unpack_the_crates()?;
     shell::timed("cargo install from the packages", &|| outside.install_the_packaged_command())?;
     shell::timed("the outside projects", &|| PROJECTS.iter().try_for_each(|project| outside.run_project(*project)))?;
-    shell::timed("pip install from the sdist", &|| outside.pip_install(outside.build_with_maturin("sdist")?))?;
+    shell::timed("pip install from the sdist", &|| outside.install_the_sdist())?;
     if options.full {
         let url = format!("file://{}", outside.path("repository").display());
         shell::timed("cargo install from git", &|| outside.cargo_install("", &["--git", &url, "fbgemm-cli"]))?;
-        shell::timed("pip install from git", &|| outside.pip_install(format!("git+{url}")))?;
-        shell::timed("pip install from the wheel", &|| outside.pip_install(outside.build_with_maturin("build")?))?;
+        let sources = [format!("git+{url}"), format!("git+{url}#subdirectory=companion")];
+        shell::timed("pip install from git", &|| shell::run(outside.installation("pip")?.args(&sources)))?;
+        outside.install_the_wheel(&outside.build_with_maturin("build")?)?;
     }
     Ok(())
 }
@@ -152,14 +159,27 @@ impl Outside {
         Ok(fs::read_dir(folder)?.next().context("maturin has made nothing")??.path())
     }
 
-    /// Installs the package beside the tests' torch, and trains with it.
-    fn pip_install(&self, source: impl AsRef<OsStr>) -> Result<()> {
-        let python = python::main_environment()?;
-        let site = self.path("site");
-        _ = fs::remove_dir_all(&site);
-        let pip = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-cache-dir", "--target"];
-        shell::run(self.command("", &python, &pip).arg(&site).arg(source))?;
-        shell::run(self.command("", &python, &[]).arg(outside_file("train.py")).arg(&site).env("PYTHONPATH", &site))
+    /// A command that installs the package and its companion with TorchRec, once it is told where those two are.
+    fn installation(&self, installer: &str) -> Result<Command> {
+        let mut script = self.command("", python::main_environment()?, &[]);
+        script.arg(outside_file("install.py")).arg(installer);
+        Ok(script)
+    }
+
+    /// The companion comes out of the sdist too.
+    fn install_the_sdist(&self) -> Result<()> {
+        let sdist = self.build_with_maturin("sdist")?;
+        let unpack = ["--strip-components=1", "--wildcards", "*/companion/*", "-xf"];
+        shell::run(self.command("", "tar", &unpack).arg(&sdist))?;
+        shell::run(self.installation("pip")?.arg(sdist).arg(self.path("companion")))
+    }
+
+    fn install_the_wheel(&self, wheel: &Path) -> Result<()> {
+        let sources = [wheel, &self.path("clone/companion")];
+        ["pip", "uv"].into_iter().try_for_each(|installer| {
+            let install = || shell::run(self.installation(installer)?.args(sources).arg("--conflicts"));
+            shell::timed(&format!("{installer} install from the wheel"), &install)
+        })
     }
 }
 

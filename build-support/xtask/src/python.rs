@@ -12,9 +12,13 @@ const TEST_TOOLS: [&str; 8] =
     ["pytest", "pytest-xdist", "numpy", "tensordict", "torchmetrics==1.0.3", "tqdm", "pyre-extensions", "iopath"];
 /// It is installed without its requirements, of which one is FBGEMM.
 const TORCHREC: &str = "torchrec==1.6.1";
-const DEVELOPMENT_TOOLS: [&str; 3] = ["maturin>=1.9,<2", "ruff==0.17.8", "mypy==2.5.0"];
+const DEVELOPMENT_TOOLS: [&str; 3] = ["maturin>=1.17,<2", "ruff==0.17.8", "mypy==2.5.0"];
 /// What the tests compare with. It goes in a folder of its own, since it has our import name.
 const PEER: &str = "fbgemm-gpu-cpu==1.6.0";
+/// The release whose interface we have. Its files are only read, since it needs a later torch.
+const NAMES: &str = "fbgemm-gpu-cpu==1.9.0";
+/// For the loaders of `tbe.bench`, whose users bring them.
+const OPTIONAL_PACKAGES: [&str; 2] = ["click", "pyyaml"];
 /// For an example. It has a folder too, since torchmetrics would import it in every test of TorchRec.
 const TRANSFORMERS: &str = "transformers==5.27.1";
 
@@ -32,7 +36,7 @@ fn environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
 }
 
 pub fn main_environment() -> Result<PathBuf> {
-    environment("python", &[&[OLDEST_TORCH][..], &TEST_TOOLS, &DEVELOPMENT_TOOLS].concat())
+    environment("python", &[&[OLDEST_TORCH][..], &TEST_TOOLS, &OPTIONAL_PACKAGES, &DEVELOPMENT_TOOLS].concat())
 }
 
 fn install_into(python: &Path, folder: &Path, package: impl AsRef<std::ffi::OsStr>) -> Result<()> {
@@ -41,6 +45,15 @@ fn install_into(python: &Path, folder: &Path, package: impl AsRef<std::ffi::OsSt
             .arg(folder)
             .arg(package),
     )
+}
+
+/// The folder of a release of FBGEMM, which is installed if it is missing.
+fn install_fbgemm(python: &Path, release: &str) -> Result<PathBuf> {
+    let folder = tools::folder().join(release.replace("==", "-"));
+    if !folder.join("fbgemm_gpu").is_dir() {
+        install_into(python, &folder, release)?;
+    }
+    Ok(folder)
 }
 
 pub fn lint() -> Result<()> {
@@ -89,10 +102,8 @@ pub fn run_script(script: &str) -> Result<()> {
 /// Tests the package on the oldest torch that it supports. A `full` run tests it on the newest too.
 pub fn test(as_wheel: bool, full: bool) -> Result<()> {
     let python = main_environment()?;
-    let peer = tools::folder().join(PEER.replace("==", "-"));
-    if !peer.join("fbgemm_gpu").is_dir() {
-        install_into(&python, &peer, PEER)?;
-    }
+    let peer = install_fbgemm(&python, PEER)?;
+    let names = install_fbgemm(&python, NAMES)?;
     let transformers = tools::folder().join(TRANSFORMERS.replace("==", "-"));
     if !transformers.join("transformers").is_dir() {
         let install = ["-m", "pip", "install", "--quiet", "--no-compile", TRANSFORMERS, "--target"];
@@ -106,11 +117,12 @@ pub fn test(as_wheel: bool, full: bool) -> Result<()> {
         let mut pytest = command(on, &["-m", "pytest", "-ra", "--numprocesses=auto", "--maxprocesses=4"]);
         // Many tests start a Python of their own, which would otherwise compile all of torch again.
         pytest.env_remove("PYTHONDONTWRITEBYTECODE").env("FBGEMM_RS_TRANSFORMERS", &transformers);
+        pytest.env("FBGEMM_RS_PEER_NAMES", &names);
         shell::run(pytest.env("PYTHONPATH", &ours).env("FBGEMM_RS_PEER", &peer).env("FBGEMM_RS_PEER_PYTHON", &python))
     };
     pytest(&python, TORCHREC)?;
     if full {
-        let python = environment("python-newest", &TEST_TOOLS)?;
+        let python = environment("python-newest", &[&TEST_TOOLS[..], &OPTIONAL_PACKAGES].concat())?;
         shell::run(&mut command(&python, &["-m", "pip", "install", "--quiet", "--no-compile", "--upgrade", "torch"]))?;
         pytest(&python, "torchrec")?;
     }
