@@ -1,6 +1,7 @@
 import pytest
 import torch
-from fbgemm_gpu.tbe.utils import b_indices, generate_requests
+from fbgemm_gpu.tbe.utils import b_indices, generate_requests, generate_requests_for_grouped_tables
+from fbgemm_gpu.tbe.utils import requests as steps
 from tables import split
 
 
@@ -39,8 +40,47 @@ def test_reuse_pruning_and_determinism():
     assert (first.indices == second.indices).float().mean() == pytest.approx(0.4, abs=0.01)
     assert 150 < (requests(emulate_pruning=True)[0].indices == -1).sum() <= 200
     assert torch.equal(*(requests(deterministic_output=True, alpha=1.5)[0].indices for _ in range(2)))
-    with pytest.raises(NotImplementedError, match="`indices_file`"):
-        requests(indices_file="indices.pt")
+
+
+def test_features_of_a_table_keep_within_its_rows():
+    options = {"Ls": [4, 0, 4], "feature_table_map": [1, 0, 0], "Es": [900, 3], "alpha": 1.2}
+    indices, offsets, _, sizes = generate_requests_for_grouped_tables(2, [50, 1, 60], 2, 4, 900, **options)[
+        1
+    ].unpack_4()
+    assert offsets.diff().tolist() == [4] * 50 + [0] + [4] * 60 and sizes == [[50], [1], [60]]
+    assert indices[:200].max() == 2 and 3 <= indices[200:].max() < 900
+    with pytest.raises(ValueError, match="`feature_table_map` must name each of 2 tables"):
+        generate_requests_for_grouped_tables(2, 5, 2, 4, 900, **{**options, "feature_table_map": [0, 0, 0]})
+
+
+def test_a_saved_batch_is_read_whole_or_by_table(tmp_path):
+    indices, offsets = torch.arange(9, dtype=torch.int32), torch.tensor([0, 1, 3, 3, 4, 8, 9])
+    files = {name: str(tmp_path / name) for name in ("requests_data_file", "indices_file", "offsets_file")}
+    for saved, file in zip([(indices, offsets, offsets.diff()), indices, offsets], files.values(), strict=True):
+        torch.save(saved, file)
+    joint = {"requests_data_file": files.pop("requests_data_file")}
+    whole = requests(B=2, T=3, L=4, E=9, **files)[2]
+    torch.testing.assert_close(whole.unpack_2(), (indices, offsets))
+    chosen = requests(B=2, T=2, L=2, E=9, tables="2,0", **joint)[0]
+    assert (chosen.indices.tolist(), chosen.offsets.tolist()) == ([4, 5, 6, 7, 8, 0, 1, 2], [0, 4, 5, 6, 8])
+    for wrong, words in [({"E": 8}, "highest index, 8"), ({"B": 4}, "6 bags do not fit"), ({"L": 3}, "mean length")]:
+        with pytest.raises(ValueError, match=words):
+            requests(**{"B": 2, "T": 3, "L": 1, "E": 9, **wrong}, **joint)
+
+
+def test_the_steps_of_a_request_fit_together():
+    cpu = torch.device("cpu")
+    Bs, sizes = steps.generate_batch_sizes_from_stats(20, 2, 5, 3, "normal")
+    longest, offsets = steps.generate_pooling_factors_from_stats(4, Bs, 1, 6, "uniform")
+    assert Bs == [sum(own) for own in sizes] and len(offsets) == 4 * sum(Bs) + 1 and longest == 6
+    ragged = steps.generate_indices_zipf(4, Bs, longest, 99, 1.5, 3, True, offsets, False, cpu, [99, 8])
+    assert len(ragged) == offsets[-1] and ragged.view(4, -1)[:, offsets[Bs[0]] :].max() == 7
+    dense = steps.generate_indices_uniform(2, [10, 10], 5, 10**9, False, None, cpu)
+    first, second = steps.update_indices_with_random_reuse(2, [10, 10], 5, 0.4, dense)
+    assert (first == second).view(2, 50).sum(1).tolist() == [20, 20]
+    pruned = (steps.update_indices_with_random_pruning(2, 10, 2, 5, dense.view(2, 2, 50)) == -1).sum(2)
+    assert 1 <= pruned.min() and pruned.max() <= 5
+    assert set(steps.generate_int_data_from_stats(2, 4, 99, "uniform").tolist()) == {2, 3, 4}
 
 
 def test_b_indices_pools_rows_of_one_length():

@@ -5,7 +5,13 @@ import itertools
 import torch
 from torch import Tensor
 
-__all__ = ["BatchedUnaryEmbeddingBag"]
+__all__ = ["BatchedUnaryEmbeddingBag", "wrap_weight_to_parameter"]
+
+
+def wrap_weight_to_parameter(weights: list[Tensor]) -> list[Tensor]:
+    """Makes a parameter of each tensor in the list that is not one, and returns the list."""
+    weights[:] = [each if isinstance(each, torch.nn.Parameter) else torch.nn.Parameter(each) for each in weights]
+    return weights
 
 
 class BatchedUnaryEmbeddingBag(torch.nn.Module):

@@ -1,7 +1,9 @@
 """The codec that TorchRec's quantized collectives use."""
 
+import os
 import warnings
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from .quantize_utils import RoundingMode
 from .split_embedding_configs import SparseType
 from .split_table_batched_embeddings_ops_common import round_up
 
-__all__ = ["MX_GROUP_SIZE_DEFAULT", "QuantizationContext", "QuantizedCommCodec", "ROW_DIM_DEFAULT"]
+__all__ = ["MX_GROUP_SIZE_DEFAULT", "QuantizationContext", "QuantizedCommCodec", "ROW_DIM_DEFAULT", "none_throws"]
 
 ROW_DIM_DEFAULT = 32
 MX_GROUP_SIZE_DEFAULT = 32
@@ -22,6 +24,14 @@ _CASTS = {
     SparseType.BF16: utils.fp32_to_bf16_with_clamp,
 }
 _PRECISIONS = [*_CASTS, SparseType.FP8, SparseType.INT8, SparseType.MX4]
+_Value = TypeVar("_Value")
+
+
+def none_throws(optional: _Value | None, message: str = "Unexpected `None`") -> _Value:
+    """The value, which must not be None."""
+    if optional is None:
+        raise AssertionError(message)
+    return optional
 
 
 @dataclass
@@ -135,14 +145,21 @@ class QuantizedCommCodec:
         rows = self._with_rows(ctx)
         return input_len if rows is None else _pieces(input_len, rows.row_dim) * _row_bytes(rows.row_dim)
 
+    def _padding_unit(self, ctx: QuantizationContext) -> int | None:
+        """What the width of rows is padded to a multiple of. TorchRec pads FP8 rows only if this variable says so."""
+        if self._comm_precision == SparseType.MX4:
+            return ctx.mx_group_size
+        has_scales = self._comm_precision == SparseType.FP8 and self._row_dim > 0
+        return ctx.row_dim if has_scales and int(os.environ.get("TORCHREC_ENABLE_FP8_ROWWISE_PADDING", 0)) else None
+
     def padded_size(
         self, input_tensor: Tensor, dim_per_rank: list[int], my_rank: int, qcomm_ctx: QuantizationContext
     ) -> tuple[int, int]:
         """The width that this rank's rows have after `decode`, and how much of it is padding."""
         width = input_tensor.shape[min(input_tensor.dim() - 1, 1)]
-        if input_tensor.dim() == 1 or self._comm_precision != SparseType.MX4:
+        if input_tensor.dim() == 1 or (unit := self._padding_unit(qcomm_ctx)) is None:
             return width, 0
         if input_tensor.shape[1:] != (dim_per_rank[my_rank],):
             raise ValueError(f"`input_tensor` must have {dim_per_rank[my_rank]} columns, but is {input_tensor.shape}")
-        padded = qcomm_ctx.padded_dim_sum_per_rank = [round_up(dim, qcomm_ctx.mx_group_size) for dim in dim_per_rank]
+        padded = qcomm_ctx.padded_dim_sum_per_rank = [round_up(dim, unit) for dim in dim_per_rank]
         return padded[my_rank], padded[my_rank] - width

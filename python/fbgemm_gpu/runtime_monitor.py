@@ -3,8 +3,7 @@
 import abc
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,6 +11,7 @@ import torch
 
 __all__ = [
     "AsyncSeriesTimer",
+    "AsyncSeriesTimerRecordedContext",
     "StdLogStatsReporter",
     "StdLogStatsReporterConfig",
     "TBEStatsReporter",
@@ -148,10 +148,22 @@ class AsyncSeriesTimer(Generic[_Context]):
             finished, start, end = self._stopped.popleft()
             self._report(finished, start.elapsed_time(end))
 
-    @contextmanager
-    def recording(self, context: _Context, stream: torch.cuda.Stream | None = None) -> Iterator[None]:
-        self.start(stream)
-        try:
-            yield
-        finally:
-            self.stop(context, stream)
+    def recording(
+        self, context: _Context, stream: torch.cuda.Stream | None = None
+    ) -> "AsyncSeriesTimerRecordedContext[_Context]":
+        return AsyncSeriesTimerRecordedContext(self, context, stream)
+
+
+@dataclass
+class AsyncSeriesTimerRecordedContext(Generic[_Context]):
+    """Times the body of a `with` statement."""
+
+    timer: AsyncSeriesTimer[_Context]
+    context: _Context
+    stream: torch.cuda.Stream | None = None
+
+    def __enter__(self) -> None:
+        self.timer.start(self.stream)
+
+    def __exit__(self, *exception: object) -> None:
+        self.timer.stop(self.context, self.stream)

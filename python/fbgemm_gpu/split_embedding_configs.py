@@ -1,27 +1,51 @@
 """Element types and optimizers by name."""
 
 import enum
+from itertools import accumulate
 from typing import Any
 
 import torch
 
-from .split_table_batched_embeddings_ops_common import EmbeddingLocation, SplitState
+from .split_table_batched_embeddings_ops_common import EmbeddingLocation, SplitState, round_up
 
 __all__ = [
+    "ELEMENT_SIZE",
     "EmbOptimType",
     "EmbeddingLocation",
     "FP8QuantizationConfig",
     "QuantizationConfig",
     "SparseType",
     "SplitState",
+    "pad4",
+    "pad16",
     "sparse_type_int_to_dtype",
     "sparse_type_to_int",
 ]
 
+#: The type of some states of an optimizer, by name. The others are FP32.
+_StateTypes = dict[str, "SparseType"] | None
+
+
+def pad4(value: int) -> int:
+    """The least multiple of 4 that is at least `value`."""
+    return round_up(int(value), 4)
+
+
+def pad16(value: int) -> int:
+    """The least multiple of 16 that is at least `value`."""
+    return round_up(int(value), 16)
+
+
+def _state_dtype(types: _StateTypes, name: str) -> torch.dtype:
+    return (types or {}).get(name, SparseType.FP32).as_dtype()
+
 
 @enum.unique
 class EmbOptimType(enum.Enum):
-    """The optimizers' names. `docs/compatibility.md` says which of them can be used."""
+    """The optimizers' names. `docs/optimizers.md` says which of them can be used.
+
+    The methods describe state as FBGEMM's stored tables lay it out, and know only the optimizers that those have.
+    """
 
     SGD = "sgd"
     EXACT_SGD = "exact_sgd"
@@ -33,6 +57,7 @@ class EmbOptimType(enum.Enum):
     PARTIAL_ROWWISE_ADAM = "partial_row_wise_adam"
     PARTIAL_ROWWISE_LAMB = "partial_row_wise_lamb"
     ROWWISE_ADAGRAD = "row_wise_adagrad"
+    ROWWISE_RMSPROP_AR = "row_wise_rmsprop_ar"
     SHAMPOO = "shampoo"
     SHAMPOO_V2 = "shampoo_v2"
     MADGRAD = "madgrad"
@@ -43,6 +68,73 @@ class EmbOptimType(enum.Enum):
 
     def __str__(self) -> str:
         return self.value
+
+    def state_size_table(self, D: int) -> dict[str, int]:
+        """The elements of each state for a row of dim `D`."""
+        sizes = {
+            "EXACT_ROWWISE_ADAGRAD": {"momentum1": 1},
+            "ROWWISE_RMSPROP_AR": {"momentum1": 1, "prev_iter": 1},
+            "PARTIAL_ROWWISE_ADAM": {"momentum1": D, "momentum2": 1},
+            "ADAM": {"momentum1": D, "momentum2": D},
+        }
+        return sizes.get(self.name, {})
+
+    def state_names(self) -> list[str]:
+        """The states, in the order of `split_optimizer_states`."""
+        return list(self.state_size_table(1))
+
+    def byte_offsets_along_row(
+        self, D: int, weights_precision: "SparseType", optimizer_state_dtypes: _StateTypes = None
+    ) -> dict[str, tuple[int, int]]:
+        """Where each state starts and ends in a row that has the weights first."""
+        # There the row-wise state comes first, and has a word to itself.
+        is_partial = self is EmbOptimType.PARTIAL_ROWWISE_ADAM
+        sizes = list(self.state_size_table(D).items())
+        start = pad4(D) * weights_precision.as_dtype().itemsize
+        ranges = {}
+        for name, elements in reversed(sizes) if is_partial else sizes:
+            dtype = torch.float32 if name == "prev_iter" else _state_dtype(optimizer_state_dtypes, name)
+            size = elements * dtype.itemsize
+            ranges[name] = (start, start + size)
+            start += pad4(size) if is_partial else size
+        return ranges
+
+    def state_size_nbytes(self, D: int, optimizer_state_dtypes: _StateTypes = None) -> int:
+        """The bytes of all states for a row of dim `D`, with the padding between them."""
+        ranges = list(self.byte_offsets_along_row(D, SparseType.FP32, optimizer_state_dtypes).values())
+        return ranges[-1][1] - ranges[0][0] if ranges else 0
+
+    def empty_states(
+        self, rows: list[int], dims: list[int], optimizer_state_dtypes: _StateTypes = None
+    ) -> list[list[torch.Tensor]]:
+        """For each table, an uninitialised CPU tensor for each state."""
+        if len(rows) != len(dims):
+            raise ValueError(f"`rows` and `dims` must be of one length, but have {len(rows)} and {len(dims)} entries")
+
+        def empty(name: str, count: int, elements: int) -> torch.Tensor:
+            shape = (count, elements) if elements > 1 else (count,)
+            return torch.empty(shape, dtype=_state_dtype(optimizer_state_dtypes, name), device="cpu")
+
+        return [
+            [empty(name, count, elements) for name, elements in self.state_size_table(dim).items()]
+            for count, dim in zip(rows, dims, strict=True)
+        ]
+
+    def ssd_state_splits(
+        self,
+        embedding_specs: list[tuple[int, int]],
+        optimizer_state_dtypes: _StateTypes = None,
+        enable_optimizer_offloading: bool = False,
+    ) -> list[tuple[SplitState, str, torch.dtype]]:
+        """The layout, name and dtype of each state's flat tensor on the device. An offloaded one takes no room."""
+        splits = []
+        for name in self.state_names() + (["row_counter"] if self is EmbOptimType.ADAM else []):
+            sizes = [rows * self.state_size_table(dim).get(name, 1) for rows, dim in embedding_specs]
+            *starts, total = accumulate(sizes, initial=0)
+            on_device = 0 if enable_optimizer_offloading else total
+            layout = SplitState(on_device, 0, 0, [EmbeddingLocation.DEVICE] * len(sizes), starts)
+            splits.append((layout, name, _state_dtype(optimizer_state_dtypes, name)))
+        return splits
 
 
 class QuantizationConfig:
@@ -132,6 +224,8 @@ _FACTS = {
     SparseType.MX4: (torch.uint8, 4),
     SparseType.NFP8: (torch.float8_e4m3fn, 8),
 }
+#: The bytes of an element, for the types that have whole ones.
+ELEMENT_SIZE = {kind: bits // 8 for kind, (_, bits) in _FACTS.items() if bits >= 8}
 
 
 def sparse_type_to_int(sparse_type: SparseType) -> int:

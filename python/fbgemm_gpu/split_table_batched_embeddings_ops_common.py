@@ -3,12 +3,17 @@
 import enum
 from typing import NamedTuple, TypeVar
 
+import torch
+
 __all__ = [
+    "DEFAULT_SCALE_BIAS_SIZE_IN_BYTES",
+    "MAX_PREFETCH_DEPTH",
     "BackendType",
     "BoundsCheckMode",
     "CacheAlgorithm",
     "ComputeDevice",
     "EmbeddingLocation",
+    "EmbeddingSpecInfo",
     "EvictionPolicy",
     "KVZCHParams",
     "KVZCHTBEConfig",
@@ -16,8 +21,16 @@ __all__ = [
     "PoolingMode",
     "RecordCacheMetrics",
     "SplitState",
+    "get_bounds_check_version_for_platform",
+    "get_new_embedding_location",
     "round_up",
+    "tensor_to_device",
 ]
+
+#: The most batches that FBGEMM lets wait between their prefetch and their lookup.
+MAX_PREFETCH_DEPTH = 100
+#: The bytes of the scale and the bias in an integer row for inference.
+DEFAULT_SCALE_BIAS_SIZE_IN_BYTES = 4
 
 _Member = TypeVar("_Member", bound=enum.Enum)
 
@@ -46,6 +59,27 @@ class EmbeddingLocation(enum.IntEnum):
     def from_str(cls, key: str) -> "EmbeddingLocation":
         return _named(cls, key)
 
+    @classmethod
+    def from_device_and_clf(cls, device: torch.device, cache_load_factor: float) -> "EmbeddingLocation":
+        """The location that keeps this share of a table's rows on the device."""
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"`device` must be a CPU or a GPU, but is {device}")
+        if not 0 <= cache_load_factor <= 1:
+            raise ValueError(f"`cache_load_factor` must be from 0 to 1, but is {cache_load_factor}")
+        if device.type == "cpu":
+            return cls.HOST
+        return {0.0: cls.MANAGED, 1.0: cls.DEVICE}.get(cache_load_factor, cls.MANAGED_CACHING)
+
+
+class EmbeddingSpecInfo(enum.IntEnum):
+    """The positions in one of an inference module's `embedding_specs`."""
+
+    feature_names = 0
+    rows = 1
+    dims = 2
+    sparse_type = 3
+    embedding_location = 4
+
 
 class ComputeDevice(enum.IntEnum):
     """Where a table's kernels run."""
@@ -53,6 +87,11 @@ class ComputeDevice(enum.IntEnum):
     CPU = 0
     CUDA = 1
     MTIA = 2
+
+    @classmethod
+    def get_available(cls) -> "ComputeDevice":
+        """CUDA if there is a GPU, else CPU."""
+        return cls.CUDA if torch.cuda.is_available() else cls.CPU
 
 
 class PoolingMode(enum.IntEnum):
@@ -201,3 +240,18 @@ class SplitState(NamedTuple):
 def round_up(a: int, b: int) -> int:
     """The least multiple of `b` that is at least `a`."""
     return a + -a % b
+
+
+def tensor_to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """As `tensor.to(device)`, but a meta tensor gives an uninitialised one."""
+    return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+
+
+def get_new_embedding_location(device: torch.device, cache_load_factor: float) -> EmbeddingLocation:
+    """An older name for `EmbeddingLocation.from_device_and_clf`."""
+    return EmbeddingLocation.from_device_and_clf(device, cache_load_factor)
+
+
+def get_bounds_check_version_for_platform() -> int:
+    """The `bounds_check_version` that FBGEMM gives `bounds_check_indices` on this machine. One kernel serves both."""
+    return 2 if torch.version.hip and torch.cuda.is_available() else 1

@@ -1,7 +1,6 @@
 """Table-batched embeddings for inference."""
 
 from ._inference.layout import (
-    DEFAULT_SCALE_BIAS_SIZE_IN_BYTES,
     align_to_cacheline,
     nbit_construct_split_state,
     rounded_row_size_in_bytes,
@@ -10,6 +9,8 @@ from ._inference.layout import (
 from ._inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 from .split_embedding_configs import SparseType
 from .split_table_batched_embeddings_ops_common import (
+    DEFAULT_SCALE_BIAS_SIZE_IN_BYTES,
+    MAX_PREFETCH_DEPTH,
     BoundsCheckMode,
     CacheAlgorithm,
     EmbeddingLocation,
@@ -21,6 +22,7 @@ from .split_table_batched_embeddings_ops_common import (
 
 __all__ = [
     "DEFAULT_SCALE_BIAS_SIZE_IN_BYTES",
+    "MAX_PREFETCH_DEPTH",
     "BoundsCheckMode",
     "CacheAlgorithm",
     "EmbeddingLocation",

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 
 from ..split_embedding_configs import SparseType
-from ..split_table_batched_embeddings_ops_common import EmbeddingLocation, SplitState, round_up
+from ..split_table_batched_embeddings_ops_common import (
+    DEFAULT_SCALE_BIAS_SIZE_IN_BYTES,
+    EmbeddingLocation,
+    SplitState,
+    round_up,
+)
 
 #: A table's name, rows, embedding dim, type and location.
 Spec = tuple[str, int, int, SparseType, EmbeddingLocation]
 
-DEFAULT_SCALE_BIAS_SIZE_IN_BYTES = 4
 _CACHE_LINE = 128
 
 

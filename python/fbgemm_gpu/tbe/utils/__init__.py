@@ -1,10 +1,9 @@
 """Made-up batches for tests and benchmarks, and the rows of inference tables."""
 
-from ...split_table_batched_embeddings_ops_common import round_up
-from .common import get_device, to_device
+from .common import get_device, round_up, to_device
 from .offsets import b_indices, get_table_batched_offsets_from_dense
 from .quantize import dequantize_embs, fake_quantize_embs, quantize_embs
-from .requests import TBERequest, generate_requests
+from .requests import TBERequest, generate_requests, generate_requests_for_grouped_tables
 
 __all__ = [
     "TBERequest",
@@ -12,6 +11,7 @@ __all__ = [
     "dequantize_embs",
     "fake_quantize_embs",
     "generate_requests",
+    "generate_requests_for_grouped_tables",
     "get_device",
     "get_table_batched_offsets_from_dense",
     "quantize_embs",

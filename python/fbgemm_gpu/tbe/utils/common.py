@@ -4,7 +4,9 @@ from typing import TypeVar
 
 import torch
 
-__all__ = ["get_device", "to_device"]
+from ...split_table_batched_embeddings_ops_common import round_up
+
+__all__ = ["get_device", "round_up", "to_device"]
 
 _Movable = TypeVar("_Movable", torch.Tensor, torch.nn.Module)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .common import to_device
 
-__all__ = ["b_indices", "get_table_batched_offsets_from_dense"]
+__all__ = ["b_indices", "get_offsets_from_dense", "get_table_batched_offsets_from_dense"]
 
 
 def get_table_batched_offsets_from_dense(
@@ -20,6 +20,12 @@ def get_table_batched_offsets_from_dense(
     if L is None or total_B is None:
         raise ValueError(f"`L` and `total_B` must be given together, but are {L} and {total_B}")
     return to_device(merged_indices.reshape(-1), use_cpu), to_device(torch.arange(total_B + 1) * L, use_cpu)
+
+
+def get_offsets_from_dense(indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and offsets of `[samples, length]` indices for a `torch.nn.EmbeddingBag`: without the last offset."""
+    samples, length = indices.shape
+    return indices.reshape(-1), torch.arange(samples) * length
 
 
 def b_indices(

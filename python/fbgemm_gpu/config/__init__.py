@@ -1,0 +1,3 @@
+"""FBGEMM's feature gates."""
+
+from .feature_list import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""The parts of `split_embedding_optimizer_ops`."""

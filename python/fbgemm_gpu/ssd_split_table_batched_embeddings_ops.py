@@ -1,0 +1,3 @@
+"""An older name for `fbgemm_gpu.tbe.ssd`."""
+
+from .tbe.ssd import *  # noqa: F403
