@@ -144,8 +144,8 @@ class StoredBags(Owner):
     def set_progress(self, progress: str) -> None:
         self._call("set_progress", progress)
 
-    def max_rows(self) -> int:
-        return int(self._call("max_rows"))
+    def max_rows(self, rows: list[int]) -> int:
+        return int(self._call("max_rows", rows))
 
     def set_learning_rate(self, lr: float) -> None:
         self._call("set_learning_rate", as_float(lr))

@@ -6,6 +6,7 @@
 mod bags;
 #[allow(missing_docs)]
 mod distinct;
+mod inspect;
 #[cfg(feature = "gpu")]
 #[allow(missing_docs)]
 mod lines;
@@ -15,6 +16,7 @@ mod lxu;
 mod store;
 
 pub use bags::{Pending, StoredBags, StoredBagsBuilder};
+pub use inspect::{StoreReport, TableReport, inspect_store};
 #[cfg(feature = "gpu")]
 pub use lines::{GpuCache, GpuCacheStatistics, Policy};
 pub use store::{EvictBy, Expiry, Statistics, Usage};

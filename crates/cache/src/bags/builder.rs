@@ -99,7 +99,7 @@ impl StoredBagsBuilder {
     ///
     /// # Errors
     /// [`ErrorKind::Io`] if another module has the directory open. [`ErrorKind::Format`] if it holds other tables, is
-    /// damaged, or is from a newer release. To find damage, opening reads the whole directory once.
+    /// damaged, or is from a newer release. Damage to a row is found when that is read.
     pub fn open(self, context: &Context, directory: impl AsRef<Path>) -> Result<StoredBags> {
         let directory = directory.as_ref();
         let algorithm = self.optimizer.algorithm;

@@ -54,9 +54,9 @@ impl StoredBags {
         if self.attached_to == self.rows.version { &self.attachment } else { &[] }
     }
 
-    /// The most rows of all tables together.
-    pub fn max_rows(&self) -> usize {
-        self.rows.store.max_rows()
+    /// The most rows of all tables together, if the tables' numbers of rows are in this proportion.
+    pub fn max_rows(&self, rows: &[usize]) -> usize {
+        self.rows.store.max_rows(|table| rows.get(table).map_or(0, |&rows| rows as u64)) as usize
     }
 
     /// Gives these rows of a table their usage, and drops the others.

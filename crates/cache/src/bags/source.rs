@@ -32,8 +32,8 @@ fn next_version() -> u64 {
 struct Gathered {
     /// A flat tensor on the device for each part that was asked for.
     parts: Vec<Tensor>,
-    /// How many of the rows do not exist yet.
-    absent: usize,
+    /// How many of each table's rows do not exist yet.
+    absent: Vec<usize>,
     /// The module's version when they were made.
     version: u64,
 }
@@ -116,7 +116,7 @@ impl StoredRows {
     fn gather(&mut self, context: &Context, ids: &[Vec<i64>], parts: usize) -> Result<Gathered> {
         let host = host_context(context);
         let layout = &self.layout;
-        let mut absent = 0;
+        let mut absent = vec![0; ids.len()];
         let tensor = |part: &Part| {
             let lengths = ids.iter().zip(layout.plan.tables()).map(|(ids, table)| ids.len() * part.len(table.dim));
             host.zeros(part.dtype, &[lengths.sum()])
@@ -125,7 +125,7 @@ impl StoredRows {
         let mut rest = tensors.iter_mut().map(|tensor| tensor.view_mut().into_bytes()).collect::<Result<Vec<_>>>()?;
         for (table, ids) in ids.iter().enumerate() {
             let ranges = layout.ranges(table);
-            absent +=
+            absent[table] =
                 self.store.read(&host, table, ids, &|t, id, row| layout.initialize(t, id, row), |position, row| {
                     for (bytes, range) in rest.iter_mut().zip(&ranges) {
                         bytes[position * range.len()..][..range.len()].copy_from_slice(&row[range.clone()]);
@@ -233,7 +233,7 @@ impl WriteRows for &mut StoredRows {
     fn write(self, context: &Context, saved: &Saved<'_>, update: impl FnOnce(Writing<'_>) -> Result<()>) -> Result<()> {
         let compact = self.compact_of(saved.hold())?;
         let mut gathered = self.take_gathered(context, compact, self.layout.parts.len())?;
-        self.store.reserve(gathered.absent)?;
+        self.store.reserve(|table| gathered.absent[table])?;
         let row_ids = self.row_ids(context, compact)?;
         // The optimizers that a store takes never read the largest count.
         let mut max_counter = context.zeros(DType::F32, &[1])?;

@@ -1,15 +1,14 @@
 //! Reading and writing a batch of rows. Misses are loaded from the disk on all threads.
 
 use super::ram::Key;
-use super::{Store, Usage, disk};
+use super::{Store, Usage};
 use fbgemm_core::internal::{lists, lock};
 use fbgemm_core::{Context, Result};
-use redb::ReadableTable;
 use std::sync::Mutex;
 
 /// The bytes of records that are read from the disk at a time.
-const STAGING_BYTES: usize = 1 << 20;
-/// The records that one thread loads at a time.
+const STAGING_BYTES: usize = 1 << 22;
+/// The records that one thread initializes at a time.
 const TASK_ROWS: usize = 64;
 
 /// Given a table and an id, writes the initial bytes of a row that has never been written.
@@ -47,36 +46,27 @@ impl Store {
             }
         }
 
-        // Each staged record is followed by a byte that says whether the row exists.
         let record_bytes = self.record_bytes[table];
-        let stride = record_bytes + 1;
         let mut staging = Vec::new();
         for chunk in misses.chunks((STAGING_BYTES / record_bytes).max(1)) {
-            staging.resize(chunk.len() * stride, 0);
-            let tasks = staging.chunks_mut(TASK_ROWS * stride).zip(chunk.chunks(TASK_ROWS));
-            let tasks: Vec<_> = tasks.map(Mutex::new).collect();
-            let load_all = |rows: Option<&disk::Rows<'_>>| {
-                let failure = Mutex::new(None);
-                context.parallel_for(tasks.len(), &|task| {
-                    let (records, positions) = &mut *lock(&tasks[task]);
-                    for (staged, &position) in records.chunks_mut(stride).zip(*positions) {
-                        if let Err(error) = load(rows, table, ids[position], initialize, staged) {
-                            *lock(&failure) = Some(error);
-                            return;
-                        }
-                    }
-                });
-                lock(&failure).take().map_or(Ok(()), Err)
+            staging.resize(chunk.len() * record_bytes, 0);
+            let missing: Vec<_> = chunk.iter().map(|&position| ids[position]).collect();
+            let exists = match &mut self.disk {
+                Some(disk) if self.row_counts[table] > 0 => disk.get(context, table, &missing, &mut staging)?,
+                _ => vec![false; chunk.len()],
             };
-            match &mut self.disk {
-                Some(disk) if self.row_counts[table] > 0 => disk.rows(table as u32, |rows| load_all(Some(rows)))?,
-                // Only the disk can fail.
-                _ => drop(load_all(None)),
-            }
-            for (staged, &position) in staging.chunks_mut(stride).zip(chunk) {
-                let (record, exists) = staged.split_at_mut(record_bytes);
-                let found = if exists[0] == 1 { Found::OnDisk(record) } else { Found::Absent(record) };
-                each(self, position, found)?;
+            let records = staging.chunks_mut(record_bytes).zip(missing);
+            let mut absent: Vec<_> =
+                records.zip(&exists).filter_map(|(row, exists)| (!exists).then_some(row)).collect();
+            let tasks: Vec<_> = absent.chunks_mut(TASK_ROWS).map(Mutex::new).collect();
+            context.parallel_for(tasks.len(), &|task| {
+                for (record, id) in lock(&tasks[task]).iter_mut() {
+                    record[..Usage::BYTES].fill(0);
+                    initialize(table, *id, &mut record[Usage::BYTES..]);
+                }
+            });
+            for ((record, &position), exists) in staging.chunks_mut(record_bytes).zip(chunk).zip(exists) {
+                each(self, position, if exists { Found::OnDisk(record) } else { Found::Absent(record) })?;
             }
         }
         Ok(())
@@ -136,7 +126,7 @@ impl Store {
             let slot = match found {
                 Found::InRam { slot } => slot,
                 Found::OnDisk(record) => store.admit(table, ids[position], record)?,
-                Found::Absent(record) if store.free_rows() > ids.len() as u64 => {
+                Found::Absent(record) if store.free_rows(table) > ids.len() as u64 => {
                     let slot = store.admit(table, ids[position], record)?;
                     store.row_counts[table] += 1;
                     slot
@@ -151,7 +141,7 @@ impl Store {
         })?;
         let mut record = vec![0; self.record_bytes[table]];
         for position in deferred {
-            self.make_room()?;
+            self.make_room(table)?;
             initialize(table, ids[position], &mut record[Usage::BYTES..]);
             let slot = self.admit(table, ids[position], &record)?;
             modify(self, position, slot);
@@ -159,29 +149,4 @@ impl Store {
         }
         Ok(())
     }
-}
-
-/// Fills a staged record, and the byte after it that says whether the row exists.
-fn load(
-    rows: Option<&disk::Rows<'_>>,
-    table: usize,
-    id: i64,
-    initialize: Initializer<'_>,
-    staged: &mut [u8],
-) -> Result<(), redb::Error> {
-    let (record, exists) = staged.split_at_mut(staged.len() - 1);
-    let stored = match rows {
-        Some(rows) => rows.get(id)?,
-        None => None,
-    };
-    exists[0] = stored.is_some().into();
-    match stored {
-        Some(stored) if stored.value().len() == record.len() => record.copy_from_slice(stored.value()),
-        Some(_) => return Err(redb::Error::Corrupted(format!("row {id} of table {table} has the wrong length"))),
-        None => {
-            record[..Usage::BYTES].fill(0);
-            initialize(table, id, &mut record[Usage::BYTES..]);
-        }
-    }
-    Ok(())
 }

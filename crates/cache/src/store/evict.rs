@@ -1,17 +1,14 @@
 //! Evicting rows for good. The choice depends only on the rows' usage, and not on whether they are in RAM or on disk.
 
+use super::Store;
+use super::disk::Verdict;
 use super::ram::{Key, Ram};
-use super::{Store, disk};
-use fbgemm_core::{Error, ErrorKind, Result};
-use redb::ReadableTable;
-use std::ops::Bound;
+use fbgemm_core::{Error, Result};
 
 /// A full store drops one part in this many of its rows at once, since each time takes two passes over all of them.
 const DROPPED_SHARE: u64 = 8;
 /// The eviction threshold is estimated from about this many rows.
 const SAMPLE: u64 = 1 << 15;
-/// The rows that a scan reads from the disk between its writes.
-const CHUNK: usize = 1 << 14;
 
 /// Which rows make room for new ones when growing tables are at their limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,16 +98,6 @@ impl Usage {
     }
 }
 
-/// The ids and the usage of the next rows on the disk after `last`.
-fn next_chunk(rows: &disk::Rows<'_>, last: Bound<i64>) -> Result<Vec<(i64, Usage)>, redb::Error> {
-    let mut chunk = Vec::new();
-    for entry in rows.range((last, Bound::Unbounded))?.take(CHUNK) {
-        let (id, record) = entry?;
-        chunk.push((id.value(), Usage::of(record.value())));
-    }
-    Ok(chunk)
-}
-
 /// Gives a row in RAM its new usage, or evicts it.
 fn apply(ram: &mut Ram, slot: usize, usage: Option<Usage>) {
     match usage {
@@ -135,31 +122,21 @@ impl Store {
                     apply(ram, slot, kept);
                 }
             }
-            Some(disk) => disk.rows(table as u32, |rows| {
-                let mut chunk = next_chunk(rows, Bound::Unbounded)?;
-                while let Some(&(last, _)) = chunk.last() {
-                    for (id, usage) in chunk {
-                        let kept = filter(id, usage);
-                        match kept {
-                            Some(same) if same == usage => continue,
-                            Some(changed) => {
-                                let mut record =
-                                    rows.get(id)?.map(|record| record.value().to_vec()).unwrap_or_default();
-                                changed.store(&mut record);
-                                rows.insert(id, &record[..])?;
-                            }
-                            None => {
-                                rows.remove(id)?;
-                                evicted += 1;
-                            }
-                        }
-                        if let Some(slot) = ram.find(Key::new(table, id)) {
-                            apply(ram, slot, kept);
-                        }
-                    }
-                    chunk = next_chunk(rows, Bound::Excluded(last))?;
+            Some(disk) => disk.scan(table, |id, record| {
+                let usage = Usage::of(record);
+                let kept = filter(id, usage);
+                if kept == Some(usage) {
+                    return Verdict::Keep;
                 }
-                Ok(())
+                if let Some(slot) = ram.find(Key::new(table, id)) {
+                    apply(ram, slot, kept);
+                }
+                let Some(changed) = kept else {
+                    evicted += 1;
+                    return Verdict::Remove;
+                };
+                changed.store(record);
+                Verdict::Rewrite
             })?,
         }
         self.row_counts[table] = self.row_counts[table].saturating_sub(evicted);
@@ -191,11 +168,6 @@ impl Store {
         Ok(())
     }
 
-    /// The most rows of all tables together.
-    pub fn max_rows(&self) -> usize {
-        self.limits.rows
-    }
-
     /// Returns the number of rows that it has evicted.
     pub fn expire(&mut self, table: usize, expiry: Expiry) -> Result<u64> {
         let before = self.row_counts[table];
@@ -218,32 +190,12 @@ impl Store {
         Ok(before - self.row_counts[table])
     }
 
-    /// How many more rows the limit allows.
-    pub(super) fn free_rows(&self) -> u64 {
-        (self.limits.rows as u64).saturating_sub(self.row_counts.iter().sum())
-    }
-
-    /// An error if this many more rows would pass the limit, and none may be evicted.
-    pub fn check_room(&self, rows: usize) -> Result<()> {
-        if self.limits.evict_by.is_some() || rows as u64 <= self.free_rows() {
-            return Ok(());
-        }
-        let limit = self.limits.rows;
-        let message = format_args!("the tables are at their limit of {limit} rows: raise it, or let rows be evicted");
-        Err(Error::new(ErrorKind::OutOfMemory, message))
-    }
-
-    /// As [`Store::check_room`], and allocates their RAM, so that writing them does not fail half way.
-    pub fn reserve(&mut self, rows: usize) -> Result<()> {
-        self.check_room(rows)?;
-        self.ram.reserve(rows)
-    }
-
-    /// Makes sure of room for one more row.
-    pub(super) fn make_room(&mut self) -> Result<()> {
-        self.check_room(1)?;
+    /// Makes sure of room for one more row of a table.
+    pub(super) fn make_room(&mut self, table: usize) -> Result<()> {
+        let one_row = |other| usize::from(other == table);
+        self.check_room(one_row)?;
         let Some(by) = self.limits.evict_by else { return Ok(()) };
-        while self.free_rows() == 0 {
+        while self.free_rows(table) == 0 {
             let threshold = self.eviction_threshold(by)?;
             for table in 0..self.row_counts.len() {
                 self.scan(table, |id, usage| (usage.priority(by, Key::new(table, id)) > threshold).then_some(usage))?;

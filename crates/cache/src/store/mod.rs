@@ -8,9 +8,12 @@ mod access;
 mod disk;
 mod evict;
 mod ram;
+mod room;
 
 pub use access::Initializer;
 pub use evict::{EvictBy, Expiry, Usage};
+
+pub(crate) use disk::survey;
 
 use disk::Disk;
 use fbgemm_core::{Error, Result};
@@ -18,12 +21,14 @@ use ram::{Key, Ram};
 use serde_json::Value;
 use std::path::Path;
 
-/// The database's page cache gets one part in this many of the memory.
-const PAGE_CACHE_SHARE: usize = 8;
+/// The latest changes to the disk's index get one part in this many of the memory.
+const INDEX_SHARE: usize = 16;
+/// The most rows that are handed to the disk at a time.
+const WRITE_BACK_ROWS: usize = 1 << 13;
 /// A full RAM cache evicts one part in this many at once, so that the write-back can be sorted.
 const VICTIM_SHARE: usize = 16;
 
-/// What a store has done since it was opened. Each row_counts a row once per batch.
+/// What a store has done since it was opened. Each counts a row once per batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Statistics {
@@ -62,11 +67,10 @@ pub struct Store {
 impl Store {
     pub fn in_memory(row_bytes: &[usize], limits: Limits) -> Result<Self> {
         let record_bytes: Vec<_> = row_bytes.iter().map(|bytes| Usage::BYTES + bytes).collect();
-        let ram = Ram::new(limits.memory, record_bytes.iter().copied().max().unwrap_or(1))?;
+        let ram = Ram::new(limits.memory, &record_bytes)?;
         if limits.rows == 0 {
             return Err(Error::invalid("max_rows", "at least 1", 0));
         }
-        let limits = Limits { rows: limits.rows.min(ram.capacity), ..limits };
         let row_counts = vec![0; record_bytes.len()];
         Ok(Self { record_bytes, limits, ram, disk: None, row_counts, time: 0, statistics: Statistics::default() })
     }
@@ -80,11 +84,9 @@ impl Store {
         description: Value,
         accept: impl FnOnce(Value) -> Result<()>,
     ) -> Result<Self> {
-        let page_cache = limits.memory / PAGE_CACHE_SHARE;
-        let mut store = Self::in_memory(row_bytes, Limits { memory: limits.memory - page_cache, ..limits })?;
-        // RAM no longer bounds the number of rows.
-        store.limits = limits;
-        let disk = store.disk.insert(Disk::open(directory, page_cache, description, accept)?);
+        let index_memory = limits.memory / INDEX_SHARE;
+        let mut store = Self::in_memory(row_bytes, Limits { memory: limits.memory - index_memory, ..limits })?;
+        let disk = store.disk.insert(Disk::open(directory, &store.record_bytes, index_memory, description, accept)?);
         if let Some(state) = disk.state("store")? {
             match serde_json::from_slice::<(u64, Vec<u64>)>(&state) {
                 Ok((time, row_counts)) if row_counts.len() == row_bytes.len() => {
@@ -123,7 +125,7 @@ impl Store {
         disk.commit(&[state, &[("store", own_state.as_bytes())]].concat())
     }
 
-    /// Writes the dirty ones of these slots to the disk, in the order of the B-tree.
+    /// Writes the dirty ones of these slots to the disk, in the order of their keys.
     fn write_back(&mut self, mut slots: Vec<u32>) -> Result<()> {
         let Some(disk) = &mut self.disk else { return Ok(()) };
         let ram = &mut self.ram;
@@ -131,14 +133,11 @@ impl Store {
         let key = |slot: u32| ram.slots[slot as usize].key();
         slots.sort_unstable_by_key(|&slot| key(slot));
         for of_table in slots.chunk_by(|&a, &b| key(a).table == key(b).table) {
-            let table = key(of_table[0]).table;
-            let record_bytes = self.record_bytes[table as usize];
-            disk.rows(table, |rows| {
-                for &slot in of_table {
-                    rows.insert(key(slot).id, ram.record(slot as usize, record_bytes))?;
-                }
-                Ok(())
-            })?;
+            let table = key(of_table[0]).table as usize;
+            let record = |&slot: &u32| (key(slot).id, ram.record(slot as usize, self.record_bytes[table]));
+            for chunk in of_table.chunks(WRITE_BACK_ROWS) {
+                disk.put(table, &chunk.iter().map(record).collect::<Vec<_>>())?;
+            }
         }
         for &slot in &slots {
             ram.slots[slot as usize].dirty = false;
@@ -149,8 +148,8 @@ impl Store {
 
     /// Puts a record that is not in RAM there, and returns its slot.
     fn admit(&mut self, table: usize, id: i64, record: &[u8]) -> Result<usize> {
-        if self.ram.len() == self.ram.capacity {
-            let victims = self.ram.victims(self.ram.capacity.div_ceil(VICTIM_SHARE));
+        while self.ram.free_rows(table) == 0 {
+            let victims = self.ram.victims(self.ram.len().div_ceil(VICTIM_SHARE));
             self.write_back(victims.clone())?;
             for slot in victims {
                 self.ram.remove(slot as usize);

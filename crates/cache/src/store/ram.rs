@@ -1,16 +1,22 @@
-//! The cache of records in RAM: a hash index over paged slots, with CLOCK replacement.
+//! The cache of records in RAM: a hash index over slots, with CLOCK replacement.
+//!
+//! The tables share one budget of bytes. Each keeps its records in pages of its own, without gaps, so that what one
+//! gives up another can use.
 
 use fbgemm_core::internal::lists;
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Error, ErrorKind, Result};
 use hashbrown::HashTable;
+use std::ops::Range;
 
 /// What a row costs beside its record, at the worst moment of each list's growth.
 const OVERHEAD: usize = 64;
-/// Records are allocated as they are needed, in pages of about this size.
-const PAGE_BYTES: usize = 1 << 18;
+/// Records are allocated as they are needed, in pages of up to this size.
+const PAGE_BYTES: usize = 1 << 16;
+/// All tables' unused parts of pages take at most one part in this many of the budget.
+const SLACK_SHARE: usize = 16;
 
-/// Keys sort as the disk's B-trees do.
+/// Keys sort as the disk's index does.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key {
     pub table: u32,
@@ -31,6 +37,8 @@ impl Key {
 pub(super) struct Slot {
     id: i64,
     table: u32,
+    /// Where its record is among those of its table.
+    position: u32,
     live: bool,
     /// CLOCK's reference bit.
     referenced: bool,
@@ -43,11 +51,54 @@ impl Slot {
     }
 }
 
-pub(super) struct Ram {
-    pub capacity: usize,
+/// The records of one table.
+struct Records {
     record_bytes: usize,
-    page_rows: usize,
+    /// A page has two to the power of this many records.
+    page_bits: u32,
     pages: Vec<Vec<u8>>,
+    /// The slot of each record.
+    slots: Vec<u32>,
+}
+
+impl Records {
+    /// What a row takes from the budget.
+    fn cost(&self) -> usize {
+        self.record_bytes + OVERHEAD
+    }
+
+    /// The page of a record, and its bytes there.
+    fn locate(&self, position: usize) -> (usize, Range<usize>) {
+        let start = position % (1 << self.page_bits) * self.record_bytes;
+        (position >> self.page_bits, start..start + self.record_bytes)
+    }
+
+    fn reserve(&mut self, rows: usize) -> Option<()> {
+        while self.slots.len() + rows > self.pages.len() << self.page_bits {
+            self.pages.push(lists::filled(0, self.record_bytes << self.page_bits).ok()?);
+        }
+        self.slots.try_reserve(rows).ok()
+    }
+
+    /// Moves the last record to the place of this one, and returns the slot of the moved one.
+    fn swap_remove(&mut self, position: usize) -> Option<u32> {
+        let (page, gap) = self.locate(position);
+        let (last_page, last) = self.locate(self.slots.len() - 1);
+        match self.pages.get_disjoint_mut([page, last_page]) {
+            Ok([page, last_page]) => page[gap].copy_from_slice(&last_page[last]),
+            Err(_) => self.pages[page].copy_within(last, gap.start),
+        }
+        self.pages.truncate(last_page + 1);
+        self.slots.swap_remove(position);
+        self.slots.get(position).copied()
+    }
+}
+
+pub(super) struct Ram {
+    budget: usize,
+    /// The cost of the rows that are here.
+    used: usize,
+    tables: Vec<Records>,
     pub slots: Vec<Slot>,
     index: HashTable<u32>,
     free: Vec<u32>,
@@ -56,15 +107,37 @@ pub(super) struct Ram {
 }
 
 impl Ram {
-    pub fn new(bytes: usize, record_bytes: usize) -> Result<Self> {
-        let capacity = (bytes / (record_bytes + OVERHEAD)).min(u32::MAX as usize);
-        if capacity == 0 {
-            let sentence = format_args!("`memory` leaves {bytes} bytes, too few for a row of {record_bytes} bytes");
+    pub fn new(budget: usize, record_bytes: &[usize]) -> Result<Self> {
+        if let Some(bytes) = record_bytes.iter().find(|&bytes| bytes + OVERHEAD > budget) {
+            let sentence = format_args!("`memory` leaves {budget} bytes, too few for a row of {bytes} bytes");
             return Err(Error::bad_argument("memory", sentence));
         }
-        let page_rows = (PAGE_BYTES / record_bytes).clamp(1, capacity);
-        let index = HashTable::new();
-        Ok(Self { capacity, record_bytes, page_rows, pages: vec![], slots: vec![], index, free: vec![], hand: 0 })
+        // Slots have 32-bit numbers.
+        let least_cost = record_bytes.iter().min().unwrap_or(&0) + OVERHEAD;
+        let budget = budget.min(least_cost.saturating_mul(u32::MAX as usize));
+        let page_bytes = PAGE_BYTES.min(budget / SLACK_SHARE / record_bytes.len().max(1));
+        let records = |&record_bytes: &usize| {
+            let page_bits = (page_bytes / record_bytes).max(1).ilog2();
+            Records { record_bytes, page_bits, pages: vec![], slots: vec![] }
+        };
+        let tables = record_bytes.iter().map(records).collect();
+        Ok(Self { budget, used: 0, tables, slots: vec![], index: HashTable::new(), free: vec![], hand: 0 })
+    }
+
+    /// How many more rows of this table fit.
+    pub fn free_rows(&self, table: usize) -> usize {
+        (self.budget - self.used) / self.tables[table].cost()
+    }
+
+    /// How many rows the budget holds, if the tables' numbers of rows are in this proportion.
+    pub fn capacity(&self, rows: impl Fn(usize) -> u64) -> u64 {
+        let mut total = 0;
+        let mut cost = 0;
+        for (table, records) in self.tables.iter().enumerate() {
+            total += u128::from(rows(table));
+            cost += u128::from(rows(table)) * records.cost() as u128;
+        }
+        total.saturating_mul(self.budget as u128).checked_div(cost).map_or(u64::MAX, |rows| rows as u64)
     }
 
     pub fn len(&self) -> usize {
@@ -80,43 +153,84 @@ impl Ram {
         self.find(key).inspect(|&slot| self.slots[slot].referenced = true)
     }
 
+    /// The first bytes of a slot's record.
     pub fn record(&self, slot: usize, bytes: usize) -> &[u8] {
-        &self.pages[slot / self.page_rows][slot % self.page_rows * self.record_bytes..][..bytes]
+        let Slot { table, position, .. } = self.slots[slot];
+        let records = &self.tables[table as usize];
+        let (page, range) = records.locate(position as usize);
+        &records.pages[page][range][..bytes]
     }
 
     pub fn record_mut(&mut self, slot: usize, bytes: usize) -> &mut [u8] {
-        &mut self.pages[slot / self.page_rows][slot % self.page_rows * self.record_bytes..][..bytes]
+        let Slot { table, position, .. } = self.slots[slot];
+        let records = &mut self.tables[table as usize];
+        let (page, range) = records.locate(position as usize);
+        &mut records.pages[page][range][..bytes]
     }
 
-    /// Allocates what this many more rows need, as far as the capacity goes.
-    pub fn reserve(&mut self, rows: usize) -> Result<()> {
+    /// Allocates what more rows need, as far as the budget goes. `new` has tables, each with a number of rows. Slots may
+    /// get other numbers.
+    pub fn reserve(&mut self, new: impl Iterator<Item = (usize, usize)>) -> Result<()> {
         let no_room = || Error::new(ErrorKind::OutOfMemory, "cannot allocate the rows that `memory` allows");
-        let rows = rows.min(self.capacity - self.len());
-        let new_slots = rows.saturating_sub(self.free.len());
-        while self.slots.len() + new_slots > self.pages.len() * self.page_rows {
-            self.pages.push(lists::filled(0, self.page_rows * self.record_bytes).map_err(|_| no_room())?);
+        if self.tables.len() > 1 && self.free.len() > self.len() / 2 {
+            self.drop_free_slots();
         }
-        self.slots.try_reserve(new_slots).map_err(|_| no_room())?;
-        self.index.try_reserve(rows, |&slot| self.slots[slot as usize].key().hash()).map_err(|_| no_room())
+        let mut room = self.budget - self.used;
+        let mut total = 0;
+        for (table, rows) in new {
+            let records = &mut self.tables[table];
+            let rows = rows.min(room / records.cost());
+            records.reserve(rows).ok_or_else(no_room)?;
+            room -= rows * records.cost();
+            total += rows;
+        }
+        self.slots.try_reserve(total.saturating_sub(self.free.len())).map_err(|_| no_room())?;
+        self.index.try_reserve(total, |&slot| self.slots[slot as usize].key().hash()).map_err(|_| no_room())
     }
 
-    /// Adds a row that is not here. There must be fewer than `capacity`.
+    /// The budget counts only the slots in use, and the wide rows that displace narrow ones need fewer.
+    fn drop_free_slots(&mut self) {
+        self.slots.retain(|slot| slot.live);
+        self.slots.shrink_to_fit();
+        self.free = Vec::new();
+        self.index.clear();
+        self.index.shrink_to(self.slots.len(), |_| 0);
+        self.tables.iter_mut().for_each(|records| records.slots.shrink_to_fit());
+        for (number, slot) in (0..).zip(&self.slots) {
+            self.tables[slot.table as usize].slots[slot.position as usize] = number;
+            self.index.insert_unique(slot.key().hash(), number, |&slot| self.slots[slot as usize].key().hash());
+        }
+    }
+
+    /// Adds a row that is not here, and for which there is room. Other slots may get other numbers.
     pub fn insert(&mut self, key: Key, record: &[u8]) -> Result<usize> {
-        self.reserve(1)?;
-        let occupied = Slot { table: key.table, id: key.id, live: true, referenced: false, dirty: false };
+        let Key { table, id } = key;
+        self.reserve([(table as usize, 1)].into_iter())?;
+        let records = &mut self.tables[table as usize];
+        let position = records.slots.len() as u32;
+        let occupied = Slot { table, id, position, live: true, referenced: false, dirty: false };
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(occupied);
             self.slots.len() as u32 - 1
         });
         self.slots[slot as usize] = occupied;
+        records.slots.push(slot);
+        self.used += records.cost();
         self.index.insert_unique(key.hash(), slot, |&slot| self.slots[slot as usize].key().hash());
         self.record_mut(slot as usize, record.len()).copy_from_slice(record);
         Ok(slot as usize)
     }
 
+    /// Other slots keep their numbers.
     pub fn remove(&mut self, slot: usize) {
         if let Ok(entry) = self.index.find_entry(self.slots[slot].key().hash(), |&found| found as usize == slot) {
             entry.remove();
+            let Slot { table, position, .. } = self.slots[slot];
+            let records = &mut self.tables[table as usize];
+            if let Some(moved) = records.swap_remove(position as usize) {
+                self.slots[moved as usize].position = position;
+            }
+            self.used -= records.cost();
             self.free.push(slot as u32);
             self.slots[slot].live = false;
             self.slots[slot].dirty = false;

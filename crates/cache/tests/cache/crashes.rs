@@ -158,7 +158,7 @@ pub fn add(suite: &mut Suite) {
     suite.given("host", native, "a_full_disk_loses_no_checkpoint", || {
         let folder = tempfile::tempdir().unwrap();
         let limit = 16 << 20;
-        let (mut child, lines) = spawn(folder.path(), limit, 20 << 20);
+        let (mut child, lines) = spawn(folder.path(), limit, 2 << 20);
         let lines: Vec<_> = lines.collect();
         let error = &lines[lines.len() - 1];
         let reported = report(&lines[lines.len() - 2]).unwrap().0;

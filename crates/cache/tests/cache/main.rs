@@ -1,8 +1,10 @@
 //! Tests of the tiers against tables that lie on the device.
 
 mod crashes;
+mod directories;
 mod lines;
 mod lxu;
+mod power;
 mod stored;
 
 use fbgemm_testkit::Suite;
@@ -14,6 +16,8 @@ fn main() {
     lines::add(&mut suite);
     lxu::add(&mut suite);
     stored::add(&mut suite);
+    directories::add(&mut suite);
+    power::add(&mut suite);
     crashes::add(&mut suite);
     suite.run()
 }

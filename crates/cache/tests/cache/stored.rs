@@ -73,21 +73,21 @@ fn equals_whole_tables(context: &Context, spec: Spec, optimizer: Optimizer) {
     slots.iter().for_each(|(slot, values)| assert_eq!(all(&mut bags, Some(*slot)), to_f64(context, values)));
 }
 
-fn growing() -> StoredBagsBuilder {
+pub fn growing() -> StoredBagsBuilder {
     StoredBags::builder(Plan::builder().table(0, 4).build().unwrap()).growing().learning_rate(1.0)
 }
 
 /// Takes one from every element of these rows.
-fn train(bags: &mut StoredBags, ids: &[i64]) -> Result<()> {
+pub fn train(bags: &mut StoredBags, ids: &[i64]) -> Result<()> {
     let (_, pending) = bags.forward(&Batch::new(ids, &[0, ids.len() as i64]))?;
     bags.backward(pending, View::from(&[1.0f32; 4]).reshape(&[1, 4])?)
 }
 
-fn ids(bags: &mut StoredBags) -> Vec<i64> {
+pub fn ids(bags: &mut StoredBags) -> Vec<i64> {
     bags.rows(0).unwrap().into_iter().map(|(id, _)| id).collect()
 }
 
-fn values(bags: &mut StoredBags, ids: &[i64]) -> Vec<f64> {
+pub fn values(bags: &mut StoredBags, ids: &[i64]) -> Vec<f64> {
     let rows: Tensor = bags.read(0, None, ids).unwrap();
     to_f64(&Context::cpu(), &rows)
 }
@@ -99,81 +99,44 @@ fn everywhere(builder: impl Fn() -> StoredBagsBuilder, test: impl Fn(&mut Stored
     test(&mut builder().memory(550).open(&Context::cpu(), folder.path()).unwrap());
 }
 
-fn folders() {
-    let folder = tempfile::tempdir().unwrap();
-    let context = Context::cpu();
-    let mut bags = growing().seed(3).open(&context, &folder).unwrap();
-    assert_error(growing().open(&context, &folder), ErrorKind::Io, &["has a writer already"]);
-    train(&mut bags, &[1]).unwrap();
-    bags.checkpoint(b"one").unwrap();
-    let expected = values(&mut bags, &[1, 2]);
-    train(&mut bags, &[1, 2]).unwrap();
-    drop(bags);
-    let mut bags = growing().seed(4).open(&context, &folder).unwrap();
-    assert_eq!((values(&mut bags, &[1, 2]), ids(&mut bags), bags.attachment()), (expected, vec![1], &b"one"[..]));
-    drop(bags);
+/// Rows cost their own bytes, and what narrow ones give up wide ones can use.
+fn mixed_widths() {
+    let builder = || {
+        let plan = Plan::builder().table(0, 4).table(0, 1024).build().unwrap();
+        StoredBags::builder(plan).growing().memory(1 << 20)
+    };
+    let fill = |bags: &mut StoredBags, table: usize, ids: std::ops::Range<i64>| {
+        let dim = bags.plan().tables()[table].dim;
+        let values: Vec<_> = ids.clone().flat_map(|id| vec![id as f32; dim]).collect();
+        bags.set_time(ids.start as u64);
+        bags.write(table, None, &ids.collect::<Vec<_>>(), &values)
+    };
+    let mut bags = builder().in_memory(&Context::cpu()).unwrap();
+    train_first(&mut bags, &(0..10_000).collect::<Vec<_>>()).unwrap();
+    assert_eq!((bags.max_rows(&[1, 0]), bags.max_rows(&[0, 1])), ((1 << 20) / 92, (1 << 20) / 4172));
+    fill(&mut bags, 1, 0..30).unwrap();
+    assert_error(fill(&mut bags, 1, 30..31), ErrorKind::OutOfMemory, &["limit"]);
+    train_first(&mut bags, &[-1]).unwrap();
 
-    assert_error(growing().optimizer(Algorithm::Adam).open(&context, &folder), ErrorKind::Format, &["other tables"]);
-    let [description, rows] = ["store.json", "rows.redb"].map(|name| folder.path().join(name));
-    let text = std::fs::read_to_string(&description).unwrap();
-    let bytes = std::fs::read(&rows).unwrap();
-    for (changed, message) in [(text.replace("\"version\": 1", "\"version\": 2"), "version 2"), ("{".into(), "damaged")]
-    {
-        std::fs::write(&description, changed).unwrap();
-        assert_error(growing().open(&context, &folder), ErrorKind::Format, &[message]);
-    }
-    std::fs::write(&description, format!("\u{FEFF}{}", text.replace('\n', "\r\n"))).unwrap();
-    growing().open(&context, &folder).unwrap();
-    std::fs::remove_file(&rows).unwrap();
-    assert_error(growing().open(&context, &folder), ErrorKind::Format, &["has no rows.redb"]);
-    // So a folder looks if its first process died early.
-    std::fs::write(folder.path().join("rows.redb.new"), "half").unwrap();
-    assert!(ids(&mut growing().open(&context, &folder).unwrap()).is_empty());
-    for damaged in [&bytes[..bytes.len() / 2], &bytes[1..], &[]] {
-        std::fs::write(&rows, damaged).unwrap();
-        assert_error(growing().open(&context, &folder), ErrorKind::Format, &["is damaged"]);
+    let mut bags = builder().evict_by(EvictBy::Age).in_memory(&Context::cpu()).unwrap();
+    for (table, written, least) in [(0, 0..11_000, 11_000), (1, 20_000..20_240, 240), (0, 30_000..41_000, 11_000)] {
+        fill(&mut bags, table, written.clone()).unwrap();
+        let kept: Vec<_> = bags.rows(table).unwrap().into_iter().map(|(id, _)| id).collect();
+        assert!(kept.iter().filter(|id| written.contains(id)).count() >= least * 7 / 8);
+        let rows = bags.read(table, None, &kept).unwrap();
+        let rows = rows.view().as_slice::<f32>().unwrap().chunks(bags.plan().tables()[table].dim);
+        assert!(rows.zip(kept).all(|(row, id)| row.iter().all(|&value| value == id as f32)));
     }
 }
 
-/// Whatever bit is flipped, the folder gives its last checkpoint or is refused.
-fn flipped_bits() {
-    let folder = tempfile::tempdir().unwrap();
-    let context = Context::cpu();
-    let all = (0..600).collect::<Vec<_>>();
-    let mut bags = growing().open(&context, &folder).unwrap();
-    for (ids, attachment) in [(&all[..300], b"one"), (&all[..500], b"two")] {
-        train(&mut bags, ids).unwrap();
-        bags.checkpoint(attachment).unwrap();
-    }
-    let contents = |bags: &mut StoredBags| (values(bags, &all), bags.rows(0).unwrap(), bags.attachment().to_vec());
-    let expected = contents(&mut bags);
-    drop(bags);
-
-    let mut rng = fastrand::Rng::with_seed(1);
-    let mut refused = 0;
-    let files = ["store.json", "rows.redb"].map(|name| folder.path().join(name));
-    let whole = files.each_ref().map(|file| std::fs::read(file).unwrap());
-    let in_use: Vec<_> = (0..whole[1].len()).filter(|&at| whole[1][at] != 0).collect();
-    let mut positions: Vec<_> = (0..whole[0].len()).step_by(7).map(|at| (0, at)).collect();
-    positions.extend((0..320).step_by(3).map(|at| (1, at)));
-    positions.extend((0..100).map(|_| (1, in_use[rng.usize(..in_use.len())])));
-    for (file, at) in positions {
-        let mut bytes = whole.clone();
-        bytes[file][at] ^= 1 << rng.u8(..8);
-        files.iter().zip(bytes).for_each(|(file, bytes)| std::fs::write(file, bytes).unwrap());
-        match growing().open(&context, &folder) {
-            Ok(mut bags) => assert!(contents(&mut bags) == expected, "byte {at} of {:?}", files[file]),
-            Err(error) => {
-                assert_eq!(error.kind(), ErrorKind::Format, "{error}");
-                refused += 1;
-            }
-        }
-    }
-    assert!(refused > 50);
+/// Trains these rows of the first of two tables.
+fn train_first(bags: &mut StoredBags, ids: &[i64]) -> Result<()> {
+    let (output, pending) = bags.forward(&Batch::new(ids, &[0, ids.len() as i64, ids.len() as i64]))?;
+    bags.backward(pending, &output)
 }
 
 pub fn add(suite: &mut Suite) {
-    suite.once("a_flipped_bit_is_found", flipped_bits);
+    suite.once("a_narrow_row_costs_only_its_own_bytes", mixed_widths);
     suite.on_devices("stored_tables_equal_whole_ones", |context| {
         let spec = Spec { dims: vec![8, 16, 8], bags: 8, table_dtype: DType::F16, ..Spec::default() };
         equals_whole_tables(context, spec, Optimizer::new(Algorithm::RowwiseAdagrad));
@@ -195,7 +158,6 @@ pub fn add(suite: &mut Suite) {
             Algorithm::PartialRowwiseLamb.into(),
         );
     });
-    suite.once("a_folder_keeps_its_checkpoint_and_refuses_what_it_must", folders);
 
     suite.once("any_id_is_a_row_that_starts_from_the_seed", || {
         let odd = [i64::MIN, -1, 0, 1 << 40, i64::MAX];

@@ -83,7 +83,7 @@ impl GrowingBags {
             let last_positions: BTreeMap<i64, usize> = ids.iter().copied().zip(0..).collect();
             let (ids, positions): (Vec<_>, Vec<_>) = last_positions.into_iter().unzip();
             let new_rows = self.store.read(&host, table, &ids, &|_, _, _| {}, |_, _| {})?;
-            self.store.check_room(new_rows)?;
+            self.store.check_room(|other| if other == table { new_rows } else { 0 })?;
             self.store.time = time;
             self.store.write(&host, table, &ids, &|_, _, _| {}, |i, row| {
                 row.copy_from_slice(&bytes[positions[i] * size..][..size]);

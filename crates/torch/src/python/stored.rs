@@ -95,8 +95,8 @@ pub fn set_progress(module: i64, progress: String) -> Reply<()> {
     with(module, |bags| bags.set_progress(progress.as_bytes()))
 }
 
-pub fn max_rows(module: i64) -> Reply<usize> {
-    with(module, |bags| Ok(bags.max_rows()))
+pub fn max_rows(module: i64, rows: Vec<usize>) -> Reply<usize> {
+    with(module, |bags| Ok(bags.max_rows(&rows)))
 }
 
 pub fn set_learning_rate(module: i64, lr: Float) -> Reply<()> {

@@ -70,8 +70,8 @@ class Store:
     def replace_rows(self, tables: Sequence[dict[str, Tensor]]) -> None:
         """Each table gets exactly these `ids`, `times`, `counts`, `weights` and slots. All is checked beforehand."""
         checked = [self._checked(t, table) for t, table in enumerate(tables)]
-        rows = sum(len(table["ids"]) for table in checked)
-        if rows > (limit := self.native.max_rows()):
+        counts = [len(table["ids"]) for table in checked]
+        if (rows := sum(counts)) > (limit := self.native.max_rows(counts)):
             raise torch.OutOfMemoryError(f"the checkpoint has {rows} rows, and the module has room for {limit}")
         self.before_change()
         for t, table in enumerate(checked):

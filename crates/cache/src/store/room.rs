@@ -1,0 +1,39 @@
+//! Whether new rows are within a store's limits. Without a disk, the bytes of RAM are one of those.
+
+use super::Store;
+use fbgemm_core::{Error, ErrorKind, Result};
+
+impl Store {
+    /// The most rows of all tables together, if the tables' numbers of rows are in this proportion.
+    pub fn max_rows(&self, rows: impl Fn(usize) -> u64) -> u64 {
+        let in_ram = if self.is_durable() { u64::MAX } else { self.ram.capacity(rows) };
+        in_ram.min(self.limits.rows as u64)
+    }
+
+    fn holds(&self, rows: impl Fn(usize) -> u64) -> bool {
+        (0..self.row_counts.len()).map(&rows).sum::<u64>() <= self.max_rows(rows)
+    }
+
+    /// How many more rows of a table the limits allow.
+    pub(super) fn free_rows(&self, table: usize) -> u64 {
+        let in_ram = if self.is_durable() { u64::MAX } else { self.ram.free_rows(table) as u64 };
+        (self.limits.rows as u64).saturating_sub(self.row_counts.iter().sum()).min(in_ram)
+    }
+
+    /// An error if new rows would pass the limits, and none may be evicted. `new` gives their number in each table.
+    pub fn check_room(&self, new: impl Fn(usize) -> usize) -> Result<()> {
+        let all = |table: usize| self.row_counts[table] + new(table) as u64;
+        if self.limits.evict_by.is_some() || self.holds(all) || (0..self.row_counts.len()).all(|t| new(t) == 0) {
+            return Ok(());
+        }
+        let limit = self.max_rows(all);
+        let message = format_args!("the tables are at their limit of {limit} rows: raise it, or let rows be evicted");
+        Err(Error::new(ErrorKind::OutOfMemory, message))
+    }
+
+    /// As [`Store::check_room`], and allocates their RAM, so that writing them does not fail half way.
+    pub fn reserve(&mut self, new: impl Fn(usize) -> usize) -> Result<()> {
+        self.check_room(&new)?;
+        self.ram.reserve((0..self.row_counts.len()).map(|table| (table, new(table))))
+    }
+}
