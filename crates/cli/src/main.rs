@@ -4,16 +4,20 @@ mod bench;
 mod clicks;
 mod device;
 mod doctor;
+mod guard;
+mod inspect;
 #[cfg(all(test, feature = "gpu"))]
 mod interface;
 #[cfg(feature = "gpu")]
 mod kernels;
 mod model;
+mod model_file;
 mod quantize;
 mod score;
+mod table;
 mod train;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use std::io::{Error, ErrorKind, Write};
 use std::process::ExitCode;
 
@@ -23,10 +27,12 @@ use std::process::ExitCode;
 enum Command {
     /// Train a factorization machine on a click log, and report how well it predicts held-out rows
     Train(train::Options),
-    /// Convert a checkpoint's tables to 8, 4 or 2 bits, and report each one's size and error
+    /// Convert the tables of a checkpoint or of any safetensors file to 8, 4 or 2 bits, and report each one's size and error
     Quantize(quantize::Options),
     /// Print the probability of a click for each row of a file, by a model that `train` has saved
     Score(score::Options),
+    /// Show what a checkpoint or a store holds, and verify it
+    Inspect(inspect::Options),
     /// Time tables and traffic that you describe, against this machine's limit
     #[command(subcommand)]
     Bench(Box<bench::Command>),
@@ -38,11 +44,14 @@ enum Command {
     Kernels(kernels::Command),
 }
 
-fn run(command: Command) -> anyhow::Result<()> {
-    let report = match command {
+fn run() -> anyhow::Result<()> {
+    let matches = Command::command().get_matches();
+    guard::check_arguments(&Command::command(), &matches)?;
+    let report = match Command::from_arg_matches(&matches)? {
         Command::Train(options) => train::run(&options)?,
         Command::Quantize(options) => quantize::run(&options)?,
         Command::Score(options) => return score::run(&options, &mut std::io::stdout().lock()),
+        Command::Inspect(options) => inspect::run(&options)?,
         Command::Bench(command) => bench::run(&command)?,
         Command::Doctor => doctor::report(),
         #[cfg(feature = "gpu")]
@@ -55,7 +64,7 @@ fn main() -> ExitCode {
     // A reader such as `head` may stop early.
     let unread =
         |error: &anyhow::Error| error.downcast_ref::<Error>().is_some_and(|e| e.kind() == ErrorKind::BrokenPipe);
-    match run(Command::parse()) {
+    match run() {
         Err(error) if !unread(&error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE

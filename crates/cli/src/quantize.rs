@@ -1,13 +1,14 @@
 //! `fbgemm quantize`.
 
-use anyhow::Result;
-use fbgemm::inference::{Conversion, RowType, TableReport};
-use indicatif::HumanBytes;
+use crate::table::{Table, size};
+use anyhow::{Context, Result};
+use fbgemm::inference::{Checkpoint, Conversion, Pooling, RowType, TableReport};
+use serde_json::json;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A checkpoint, such as `fbgemm train --save` writes
+    /// A checkpoint, such as `fbgemm train --save` writes, or any safetensors file with float matrices
     #[arg(value_name = "IN")]
     input: PathBuf,
     /// Where to write the quantized one
@@ -19,6 +20,12 @@ pub struct Options {
     /// Pad each row to a multiple of this many bytes. A GPU is fastest with 16
     #[arg(long, value_name = "BYTES", default_value_t = 1)]
     row_alignment: usize,
+    /// The matrices to take from another program's file, in this order [default: all, by name]
+    #[arg(long, value_delimiter = ',', value_name = "NAME,...")]
+    tables: Vec<String>,
+    /// How lookups pool a bag [default: as the checkpoint says, and sum for another program's file]
+    #[arg(long, value_enum)]
+    pooling: Option<PoolingName>,
     /// Print the report as one JSON object
     #[arg(long)]
     json: bool,
@@ -34,42 +41,66 @@ enum Bits {
     Two,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum PoolingName {
+    Sum,
+    Mean,
+    None,
+}
+
+fn open(options: &Options) -> Result<Checkpoint> {
+    let mut input = Checkpoint::open(&options.input)?;
+    if !options.tables.is_empty() {
+        input = input.select(&options.tables).context("--tables")?;
+    }
+    let pooling = match options.pooling {
+        Some(PoolingName::Sum) => Pooling::Sum,
+        Some(PoolingName::Mean) => Pooling::Mean,
+        Some(PoolingName::None) => Pooling::None,
+        None => return Ok(input),
+    };
+    input.with_pooling(pooling).context("--pooling")
+}
+
 pub fn run(options: &Options) -> Result<String> {
     let row_type = match options.bits {
         Bits::Eight => RowType::Int8,
         Bits::Four => RowType::Int4,
         Bits::Two => RowType::Int2,
     };
-    let tables =
-        Conversion::new(row_type).row_alignment(options.row_alignment).file(&options.input, &options.output)?;
+    let input = open(options)?;
+    let tables = Conversion::new(row_type).row_alignment(options.row_alignment).checkpoint(&input, &options.output)?;
+    let names = input.table_names();
+    let label = |t: usize| names.get(t).cloned().unwrap_or_else(|| t.to_string());
     for (t, table) in tables.iter().enumerate().filter(|(_, table)| table.non_finite_rows > 0) {
+        let count = table.non_finite_rows;
+        eprintln!("warning: table {} has {count} rows with NaN or an infinity, which are now all NaN", label(t));
+    }
+    let left_out = input.other_tensors();
+    if options.tables.is_empty() && !left_out.is_empty() {
         eprintln!(
-            "warning: table {t} has {} rows with NaN or an infinity, which are now all NaN",
-            table.non_finite_rows
+            "warning: these are no matrices of F16, BF16, F32 or F64, and were left out: {}",
+            left_out.join(", ")
         );
     }
     if options.json {
-        let describe = |table: &TableReport| {
-            serde_json::json!({
-                "rows": table.rows, "dim": table.dim, "bytes_before": table.bytes_before, "bytes_after": table.bytes_after,
+        let describe = |(t, table): (usize, &TableReport)| {
+            json!({
+                "name": names.get(t), "rows": table.rows, "dim": table.dim,
+                "bytes_before": table.bytes_before, "bytes_after": table.bytes_after,
                 "rms_value": table.rms_value, "rms_error": table.rms_error, "max_error": table.max_error,
                 "non_finite_rows": table.non_finite_rows,
             })
         };
-        return Ok(
-            serde_json::json!({ "bits": row_type.bits(), "tables": tables.iter().map(describe).collect::<Vec<_>>() })
-                .to_string(),
-        );
+        let tables: Vec<_> = tables.iter().enumerate().map(describe).collect();
+        return Ok(json!({ "bits": row_type.bits(), "tables": tables, "left_out": left_out }).to_string());
     }
 
-    let size = |bytes: usize| HumanBytes(bytes as u64).to_string();
-    let mut lines = vec![
-        ["table", "rows", "dim", "before", "after", "RMS value", "RMS error", "max error"].map(String::from).to_vec(),
-    ];
+    let mut lines = Table::new(&["table", "rows", "dim", "before", "after", "RMS value", "RMS error", "max error"]);
     for (t, table) in tables.iter().enumerate() {
-        let counts = [t, table.rows, table.dim].map(|count| count.to_string());
+        let shape = [label(t), table.rows.to_string(), table.dim.to_string()];
         let errors = [table.rms_value, table.rms_error, table.max_error].map(|error| format!("{error:.2e}"));
-        lines.push([&counts[..], &[table.bytes_before, table.bytes_after].map(size), &errors].concat());
+        lines.push([&shape[..], &[table.bytes_before, table.bytes_after].map(size), &errors].concat());
     }
     let total = |bytes: fn(&TableReport) -> usize| size(tables.iter().map(bytes).sum());
     lines.push(vec![
@@ -79,7 +110,5 @@ pub fn run(options: &Options) -> Result<String> {
         total(|table| table.bytes_before),
         total(|table| table.bytes_after),
     ]);
-    let text: Vec<String> =
-        lines.iter().map(|cells| cells.iter().map(|cell| format!("{cell:>12}")).collect()).collect();
-    Ok(format!("{}\nsaved to {}", text.join("\n"), options.output.display()))
+    Ok(format!("{lines}saved to {}", options.output.display()))
 }

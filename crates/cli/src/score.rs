@@ -48,8 +48,7 @@ fn flush(bags: &EmbeddingBags, bias: f32, pending: &mut [Pending], output: &mut 
 }
 
 pub fn run(options: &Options, output: impl Write) -> Result<()> {
-    // SAFETY: our commands replace a checkpoint and never write into one, and the manual asks that of users.
-    let (bags, attachments) = unsafe { EmbeddingBags::map_with(&Context::cpu(), &options.model)? };
+    let (bags, attachments) = crate::model_file::open(&Context::cpu(), &options.model)?;
     let saved = Saved::read(&attachments, bags.plan()).with_context(|| options.model.display().to_string())?;
     score(&bags, &saved, options, &mut BufWriter::new(output)).with_context(|| options.file.display().to_string())
 }

@@ -1,6 +1,7 @@
 //! Runs the command as a user would.
 
 mod bench;
+mod files;
 
 use fbgemm::Context;
 use fbgemm::tbe::EmbeddingBags;
@@ -285,6 +286,7 @@ fn main() {
         std::env::var_os("CUDA_HOME").map(PathBuf::from).filter(|home| home.join("lib/libnvrtc.so.13").exists());
     let found = toolkit.is_some();
     suite.given("pip-nvrtc", || found, "is_found_among_pythons_packages", || finds_pips_nvrtc(toolkit.unwrap()));
+    files::add(&mut suite);
     bench::add(&mut suite);
     suite.run()
 }

@@ -26,7 +26,7 @@
 //! ```
 //!
 //! On a GPU, move inputs there with [`Context::copy`] and results back with [`Context::to_vec`]. Nothing is copied
-//! between devices unasked.
+//! between devices unasked. Work goes to the default stream unless you choose a `Stream`.
 //!
 //! An [`Error`] calls an operator and its arguments by their names in FBGEMM, which a search of this reference also
 //! finds.
@@ -48,6 +48,8 @@
 mod file;
 #[cfg(feature = "tbe-inference")]
 pub mod inference;
+#[cfg(feature = "gpu")]
+mod stream;
 #[cfg(feature = "tbe-training")]
 pub mod tbe;
 
@@ -82,11 +84,14 @@ pub use fbgemm_sparse as sparse;
 pub use fbgemm_core::{
     Context, DType, Device, Element, Error, ErrorKind, Result, SimdLevel, Tensor, View, ViewMut, bf16, f16,
 };
+#[cfg(feature = "gpu")]
+pub use stream::Stream;
 
 /// Makes tests of the manual's examples.
 #[cfg(all(doctest, feature = "tbe-inference"))]
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/inference.md")]
+#[doc = include_str!("../../../docs/serving.md")]
 struct Manual;
 
 /// A context on `device`.

@@ -157,6 +157,15 @@ impl<'a> Stream<'a> {
         self.handle
     }
 
+    /// Another stream of this GPU. It is never destroyed.
+    pub fn create_another(&self) -> Result<StreamHandle> {
+        outside_capture(self.driver(), || self.driver().create_stream())
+    }
+
+    pub fn runtime(&self) -> &'static crate::Runtime {
+        self.gpu.runtime
+    }
+
     /// Runs `body` on a stream that no graph captures, and waits for it. It must not allocate.
     pub fn outside_graph(&self, body: impl FnOnce(&Stream<'_>) -> Result<()>) -> Result<()> {
         let now = Stream { handle: self.gpu.runtime.setup_stream, _bound: None, ..*self };

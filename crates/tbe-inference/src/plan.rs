@@ -254,6 +254,18 @@ impl Plan {
     pub fn shapes(&self) -> &common::Plan {
         &self.shapes
     }
+
+    /// The description of one table alone, in the same buffer.
+    pub fn only(&self, table: usize) -> Result<PlanBuilder> {
+        let Layout { start, table, .. } = self.layout(table)?;
+        let placed = Some((vec![start], self.bytes));
+        Ok(PlanBuilder { tables: vec![table], features: None, placed, ..self.to_builder() })
+    }
+
+    /// The size of a table's rows, without their padding.
+    pub fn used_bytes(&self, table: usize) -> Result<usize> {
+        self.layout(table).map(|Layout { table, .. }| table.row_type.used_bytes(table.dim))
+    }
 }
 
 /// The tables of a training plan as they are: the same types, features and modes, in the same buffer.

@@ -104,6 +104,7 @@ impl Report {
                 })
             }));
         }
+        files.keys().try_for_each(|path| crate::guard::check_output("--bench-trace-url", path.as_ref()))?;
         for (path, events) in &files {
             let trace = json!({"traceEvents": events, "otherData": {"workload": self.summary}});
             std::fs::write(path, trace.to_string()).with_context(|| format!("--bench-trace-url {path}"))?;

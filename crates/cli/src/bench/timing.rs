@@ -64,6 +64,7 @@ impl<'a> Clock<'a> {
     pub fn new(context: &'a Context, options: &'a Common) -> Result<Self> {
         let trace = options.bench_export_trace.then(|| Path::new(&options.bench_trace_url));
         for (flag, path) in [("--plot", options.plot.as_deref()), ("--bench-trace-url", trace)] {
+            path.map_or(Ok(()), |path| crate::guard::check_output(flag, path))?;
             let directory = path.and_then(Path::parent).filter(|directory| !directory.as_os_str().is_empty());
             ensure!(
                 directory.is_none_or(Path::is_dir),

@@ -1,13 +1,16 @@
 //! Quantizing a trained module, or its checkpoint.
 
-use super::checkpoint::{self, Description, KIND, entries};
+use super::catalog::Catalog;
+use super::checkpoint::{KIND, entries, row_chunks};
 use super::module::Storage;
-use super::{EmbeddingBags, Plan, PlanBuilder, RowType, ops};
-use crate::file::{Entry, Reader, STAGING_ELEMENTS, Writer, chunks};
+use super::{Checkpoint, EmbeddingBags, Plan, PlanBuilder, RowType, ops};
+use crate::file::{Entry, Reader, Writer};
 use crate::tbe;
 use fbgemm_core::internal::validate;
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, bf16, f16};
+use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor, View, bf16, f16};
+use std::fs::Metadata;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 /// How to quantize tables.
@@ -50,18 +53,19 @@ pub struct TableReport {
     pub non_finite_rows: usize,
 }
 
-/// The rows of a table that are converted offset a time.
-fn row_chunks(plan: &Plan, table: usize) -> impl Iterator<Item = Range<usize>> {
-    let rows = plan.tables()[table].rows;
-    let step = (STAGING_ELEMENTS / 4).div_ceil(plan.tables()[table].dim.max(plan.row_bytes(table).unwrap_or(0)));
-    (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
-}
-
 /// Quantizes some rows, and says which they were if that fails.
-fn quantized(context: &Context, plan: &Plan, table: usize, rows: &Range<usize>, values: View<'_>) -> Result<Tensor> {
+fn quantized(
+    context: &Context,
+    plan: &Plan,
+    catalog: &Catalog,
+    table: usize,
+    rows: &Range<usize>,
+    values: View<'_>,
+) -> Result<Tensor> {
     let encoded =
         ops::quantize_rows(context, plan, table, values).and_then(|encoded| context.check().map(|()| encoded));
     encoded.map_err(|error| {
+        let table = catalog.label(table);
         Error::new(error.kind(), format_args!("in table {table}, counting from its row {}: {error}", rows.start))
     })
 }
@@ -96,69 +100,77 @@ impl Conversion {
             let context = trained.context();
             let plan = self.plan(trained.plan().into())?;
             let mut tables = context.zeros(DType::U8, &[plan.bytes()])?;
+            let catalog = Catalog::default();
             let mut offset = 0;
             for table in 0..plan.tables().len() {
                 for rows in row_chunks(&plan, table) {
                     let values = trained.table(table)?.narrow(0, rows.start, rows.len())?;
-                    let encoded = quantized(context, &plan, table, &rows, values)?;
+                    let encoded = quantized(context, &plan, &catalog, table, &rows, values)?;
                     context.copy_into(&encoded, tables.view_mut().slice(offset, encoded.view().len())?)?;
                     offset += encoded.view().len();
                 }
             }
-            Ok(EmbeddingBags::new(context, plan, Storage::Owned(tables)))
+            Ok(EmbeddingBags::new(context, plan, catalog, Storage::Owned(tables)))
         })
     }
 
-    /// Writes a quantized copy of a checkpoint, with its attachments and without its optimizer, in bounded memory.
+    /// Writes a quantized copy of a checkpoint, with its names and attachments and without its optimizer, in bounded
+    /// memory. The input may also be [another program's safetensors file](Checkpoint::open).
     ///
     /// # Errors
-    /// If the input cannot be read, is the output too, or has a table that the type cannot hold. No file changes then.
+    /// If the input cannot be read, is damaged, is the output too, or has a table that the type cannot hold. No file
+    /// changes then.
     pub fn file(&self, input: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<Vec<TableReport>> {
-        validate::named("convert", || self.convert_file(input.as_ref(), output.as_ref()))
+        validate::named("convert", || self.checkpoint(&Checkpoint::read(Reader::open(input.as_ref())?)?, output))
     }
 
-    fn convert_file(&self, input: &Path, output: &Path) -> Result<Vec<TableReport>> {
-        let reader = Reader::open(input)?;
-        if output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output)) {
-            let sentence = format_args!("`output` is the input, {}: name another file", output.display());
-            return Err(Error::bad_argument("output", sentence));
-        }
-        let (before, starts) = checkpoint::tables(&reader)?;
+    /// As [`Conversion::file`], for an input that is open.
+    pub fn checkpoint(&self, input: &Checkpoint, output: impl AsRef<Path>) -> Result<Vec<TableReport>> {
+        let output = output.as_ref();
+        validate::named("convert", || {
+            let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
+            let existing = output.metadata().map(identity).ok();
+            if existing.is_some() && existing == input.reader.file.metadata().map(identity).ok() {
+                let sentence = format_args!("`output` is the input, {}: name another file", output.display());
+                return Err(Error::bad_argument("output", sentence));
+            }
+            self.write(input, output).or_else(|error| match error.kind() {
+                // A value that does not fit may be a damaged one.
+                ErrorKind::InvalidArgument => input.verify().and(Err(error)),
+                _ => Err(error),
+            })
+        })
+    }
+
+    fn write(&self, input: &Checkpoint, output: &Path) -> Result<Vec<TableReport>> {
+        let Checkpoint { reader, catalog, .. } = input;
+        let plan = self.plan(input.plan().to_builder()).map_err(|error| catalog.with_name(error))?;
         let attached = reader.attached();
-        let context = Context::cpu();
-        let plan = self.plan(before.to_builder())?;
-        let attachments = attached.iter().map(|(name, bytes)| Entry::attachment(name, bytes.len()));
+        let attachments = input.attachment_sizes().into_iter().map(|(name, len)| Entry::attachment(name, len));
         let entries = entries(&plan).map(|(entry, _)| entry).chain(attachments).collect();
-        let mut writer = Writer::create(output, &KIND, Description::of(&plan), entries)?;
-        let read = |offset: usize, len: usize| {
-            let mut bytes = context.zeros(DType::U8, &[len])?;
-            reader.load(offset, &context, bytes.view_mut())?;
-            Ok::<_, Error>(bytes)
-        };
+        let mut writer = Writer::create(output, &KIND, catalog.describe(&plan)?, entries)?;
+        let context = Context::cpu();
 
         let mut reports = Vec::new();
-        for (t, (table, start)) in plan.tables().iter().zip(starts).enumerate() {
-            let row_bytes = before.row_bytes(t).unwrap_or(0);
-            let bytes_before = table.rows * row_bytes;
+        for (t, table) in plan.tables().iter().enumerate() {
+            let bytes_before = input.table_bytes(t).unwrap_or(0);
             let bytes_after = table.rows * plan.row_bytes(t).unwrap_or(0);
             let mut report =
                 TableReport { rows: table.rows, dim: table.dim, bytes_before, bytes_after, ..Default::default() };
-            for rows in row_chunks(&plan, t) {
-                let stored = read(start + rows.start * row_bytes, rows.len() * row_bytes)?;
-                let values =
-                    ops::dequantize_rows(&context, &before, t, stored.view().reshape(&[rows.len(), row_bytes])?)?;
-                let encoded = quantized(&context, &plan, t, &rows, values.view())?;
+            input.stream_table(t, |rows, stored| {
+                let values = ops::dequantize_rows(&context, input.plan(), t, stored)?;
+                let encoded = quantized(&context, &plan, catalog, t, &rows, values.view())?;
                 writer.write(encoded.view().as_bytes()?)?;
                 let decoded = ops::dequantize_rows(&context, &plan, t, &encoded)?;
                 report.add(&to_f32(&values)?, &to_f32(&decoded)?);
-            }
+                Ok(())
+            })?;
             reports.push(report.finish());
         }
-        for (_, bytes) in attached {
-            for chunk in chunks(bytes.len()) {
-                writer.write(read(bytes.start + chunk.start, chunk.len())?.view().as_bytes()?)?;
-            }
+        for &(_, number) in &attached {
+            reader.stream(number, |bytes| writer.write(bytes))?;
         }
+        reader.verify_except(input.table_tensors().chain(attached.iter().map(|&(_, number)| number)))?;
         writer.finish()?;
         Ok(reports)
     }

@@ -15,18 +15,25 @@
 //! # Ok::<(), fbgemm::Error>(())
 //! ```
 
+mod catalog;
 mod checkpoint;
 mod convert;
+mod foreign;
 #[cfg(feature = "cache")]
 mod growing;
 mod module;
+mod saving;
+mod writer;
 
 pub use crate::file::Attachments;
+pub use checkpoint::Checkpoint;
 pub use convert::{Conversion, TableReport};
 pub use fbgemm_tbe_inference::{Batch, BoundsCheck, Plan, PlanBuilder, Pooling, RowType, Table};
 #[cfg(feature = "cache")]
 pub use growing::GrowingBags;
 pub use module::EmbeddingBags;
+#[doc(hidden)]
+pub use writer::TableWriter;
 
 /// The operators, as functions of views.
 pub mod ops {

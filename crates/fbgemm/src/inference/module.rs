@@ -1,11 +1,12 @@
 //! The module that owns its tables.
 
+use super::catalog::Catalog;
 use super::ops::{self, Options};
-use super::{Batch, Plan};
+use super::{Batch, Plan, Pooling};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
 use std::ops::Range;
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
 #[derive(Debug)]
 pub(super) enum Storage {
@@ -45,20 +46,34 @@ struct TableExtent {
 pub struct EmbeddingBags {
     context: Context,
     plan: Plan,
+    pub(super) catalog: Catalog,
+    /// The plan of each table alone, from its first lookup.
+    alone: Vec<OnceLock<Plan>>,
     /// On a GPU the lock only orders the calls, and the context's one stream then orders their kernels.
     storage: RwLock<Storage>,
 }
 
 impl EmbeddingBags {
-    pub(super) fn new(context: &Context, plan: Plan, storage: Storage) -> Self {
-        Self { context: context.clone(), plan, storage: RwLock::new(storage) }
+    pub(super) fn new(context: &Context, plan: Plan, catalog: Catalog, storage: Storage) -> Self {
+        let alone = plan.tables().iter().map(|_| OnceLock::new()).collect();
+        Self { context: context.clone(), plan, catalog, alone, storage: RwLock::new(storage) }
     }
 
     /// Tables whose values are all zero.
     pub fn zeros(context: &Context, plan: Plan) -> Result<Self> {
         let plan = plan.to_builder().placed(None).build()?;
         let tables = validate::named("EmbeddingBags", || context.zeros(DType::U8, &[plan.bytes()]))?;
-        Ok(Self::new(context, plan, Storage::Owned(tables)))
+        Ok(Self::new(context, plan, Catalog::default(), Storage::Owned(tables)))
+    }
+
+    /// Gives each table a name, which checkpoints keep.
+    ///
+    /// # Errors
+    /// Unless there is one for each table, and no two are equal.
+    pub fn with_table_names(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
+        let names = names.into_iter().map(Into::into).collect();
+        validate::named("EmbeddingBags", || self.catalog.name_tables(names, &self.plan))?;
+        Ok(self)
     }
 
     pub(super) fn storage(&self) -> RwLockReadGuard<'_, Storage> {
@@ -66,8 +81,78 @@ impl EmbeddingBags {
     }
 
     /// Looks up and pools a batch: see [`ops::lookup`].
+    ///
+    /// # Errors
+    /// Also if the tables [pool differently](EmbeddingBags::pooling), as those of a TorchRec model may.
     pub fn lookup(&self, batch: &Batch<'_>) -> Result<Tensor> {
-        ops::lookup(&self.context, &self.plan, self.storage().view(), batch, Options::new())
+        ops::lookup(&self.context, self.plan_of_all()?, self.storage().view(), batch, Options::new())
+    }
+
+    /// Looks up a batch of one feature in the table with this name, and pools it as that table does.
+    pub fn lookup_table(&self, name: &str, batch: &Batch<'_>) -> Result<Tensor> {
+        ops::lookup(&self.context, self.plan_of(name)?, self.storage().view(), batch, Options::new())
+    }
+
+    /// As [`EmbeddingBags::lookup`], in another context of the same device: on its stream, or with its threads.
+    ///
+    /// It comes after the updates so far, and waits for its own end, so that no later one overtakes it.
+    pub fn lookup_in(&self, context: &Context, batch: &Batch<'_>) -> Result<Tensor> {
+        self.lookup_elsewhere(context, self.plan_of_all()?, batch)
+    }
+
+    /// As [`EmbeddingBags::lookup_table`], [in another context](EmbeddingBags::lookup_in).
+    pub fn lookup_table_in(&self, context: &Context, name: &str, batch: &Batch<'_>) -> Result<Tensor> {
+        self.lookup_elsewhere(context, self.plan_of(name)?, batch)
+    }
+
+    fn lookup_elsewhere(&self, context: &Context, plan: &Plan, batch: &Batch<'_>) -> Result<Tensor> {
+        if context.device() != self.context.device() {
+            let expected = format_args!("on {}, as the tables are", self.context.device());
+            return Err(Error::invalid("context", expected, context.device()).during("lookup"));
+        }
+        let storage = self.storage();
+        #[cfg(feature = "gpu")]
+        crate::Stream::order(&self.context, context)?;
+        let output = ops::lookup(context, plan, storage.view(), batch, Options::new());
+        let ended = context.check();
+        output.and_then(|output| ended.map(|()| output))
+    }
+
+    fn plan_of_all(&self) -> Result<&Plan> {
+        if self.catalog.pools_differently() {
+            let sentence = "the tables pool differently, so no `batch` can have all: call `lookup_table` for each";
+            return Err(Error::bad_argument("batch", sentence).during("lookup"));
+        }
+        Ok(&self.plan)
+    }
+
+    fn plan_of(&self, name: &str) -> Result<&Plan> {
+        let table = self.table_index(name)?;
+        if let Some(plan) = self.alone[table].get() {
+            return Ok(plan);
+        }
+        let plan = self.plan.only(table)?.pooling(self.catalog.pooling(&self.plan, table)).build()?;
+        Ok(self.alone[table].get_or_init(|| plan))
+    }
+
+    /// The number of the table with this name, as [`EmbeddingBags::update`] and [`EmbeddingBags::read`] take it.
+    pub fn table_index(&self, name: &str) -> Result<usize> {
+        self.catalog.find(name)
+    }
+
+    /// The name of each table, or none.
+    pub fn table_names(&self) -> &[String] {
+        self.catalog.table_names()
+    }
+
+    /// The name of each feature, in the order of a batch, or none. Features of different tables may share one.
+    pub fn feature_names(&self) -> &[String] {
+        self.catalog.feature_names()
+    }
+
+    /// How a table pools, if there is such a table. That is the plan's pooling unless a checkpoint gives each its own.
+    pub fn pooling(&self, table: usize) -> Option<Pooling> {
+        (table < self.plan.tables().len()).then(|| self.catalog.pooling(&self.plan, table))
     }
 
     /// Replaces distinct rows of one table by `[rows, dim]` values, which [`ops::quantize_rows`] encodes.

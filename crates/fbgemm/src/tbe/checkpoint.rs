@@ -69,27 +69,45 @@ fn parts(plan: &Plan, optimizer: &Optimizer) -> Vec<Part> {
 struct Contents {
     plan: Plan,
     optimizer: Optimizer,
-    /// Each tensor, and where it starts in the file.
+    /// Each tensor, and its number in the file.
     parts: Vec<(Part, usize)>,
 }
 
-fn contents(reader: &Reader<'_>) -> Result<Contents> {
-    let Description { plan, optimizer } = reader.description(&KIND)?;
-    let plan = optimizer.check().and_then(|()| plan.build()).map_err(|error| reader.damaged(error))?;
-    let mut found = Vec::new();
-    for part in parts(&plan, &optimizer) {
-        let offset = reader.find(&part.entry)?;
-        found.push((part, offset));
-    }
-    Ok(Contents { plan, optimizer, parts: found })
+fn contents(reader: &Reader) -> Result<Contents> {
+    reader.describe(&KIND, |Description { plan, optimizer }| {
+        let plan = optimizer.check().and_then(|()| plan.build()).map_err(|error| reader.damaged(error))?;
+        let mut found = Vec::new();
+        for part in parts(&plan, &optimizer) {
+            let number = reader.find(&part.entry)?;
+            found.push((part, number));
+        }
+        Ok(Contents { plan, optimizer, parts: found })
+    })
 }
 
-/// The plan of a file, and where each of its tables starts there.
+/// What serving reads of a checkpoint of training.
 #[cfg(feature = "tbe-inference")]
-pub(crate) fn tables(reader: &Reader<'_>) -> Result<(Plan, Vec<usize>)> {
-    let Contents { plan, parts, .. } = contents(reader)?;
-    let tables = parts.into_iter().filter(|(part, _)| matches!(part.owner, Owner::Tables));
-    Ok((plan, tables.map(|(_, offset)| offset).collect()))
+pub(crate) struct Trained {
+    pub(crate) plan: Plan,
+    pub(crate) optimizer: Optimizer,
+    pub(crate) step: i64,
+    /// The number of each table's tensor.
+    pub(crate) tensors: Vec<usize>,
+}
+
+#[cfg(feature = "tbe-inference")]
+pub(crate) fn trained(reader: &Reader) -> Result<Trained> {
+    let Contents { plan, optimizer, parts } = contents(reader)?;
+    let mut step = [0i64];
+    let mut tensors = Vec::new();
+    for (part, number) in parts {
+        match part.owner {
+            Owner::Step => reader.load(number, &Context::cpu(), (&mut step[..]).into())?,
+            Owner::Tables => tensors.push(number),
+            _ => {}
+        }
+    }
+    Ok(Trained { plan, optimizer, step: step[0], tensors })
 }
 
 impl EmbeddingBags {
@@ -121,8 +139,8 @@ impl EmbeddingBags {
     /// Loads a checkpoint onto the context's device, whichever device saved it.
     ///
     /// # Errors
-    /// [`ErrorKind::Format`](crate::ErrorKind::Format) if the file is cut short, is not such a checkpoint, or is from a
-    /// newer release.
+    /// [`ErrorKind::Format`](crate::ErrorKind::Format) if the file is damaged or cut short, is not such a checkpoint,
+    /// or is from a newer release.
     pub fn load(context: &Context, path: impl AsRef<Path>) -> Result<Self> {
         Self::load_with(context, path).map(|(bags, _)| bags)
     }
@@ -137,9 +155,12 @@ impl EmbeddingBags {
             let reader = Reader::open(path)?;
             let Contents { plan, optimizer, parts } = contents(&reader)?;
             let mut bags = Self::zeros(context, plan, optimizer, location)?;
-            for (Part { entry, owner, start }, offset) in parts {
-                reader.load(offset, context, bags.owned_mut(owner).view_mut().slice(start, entry.len())?)?;
+            let mut read: Vec<_> = reader.attached().into_iter().map(|(_, number)| number).collect();
+            for (Part { entry, owner, start }, number) in parts {
+                reader.load(number, context, bags.owned_mut(owner).view_mut().slice(start, entry.len())?)?;
+                read.push(number);
             }
+            reader.verify_except(read)?;
             Ok((bags, reader.attachments()?))
         })
     }

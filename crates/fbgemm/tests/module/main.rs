@@ -2,9 +2,12 @@
 
 mod bad_steps;
 mod checkpoints;
+mod damage;
+mod names;
 mod releases;
 mod sequences;
 mod serving;
+mod streams;
 
 use fbgemm::tbe::{Algorithm, EmbeddingBags, Plan};
 use fbgemm::{Context, DType, ErrorKind};
@@ -41,6 +44,9 @@ fn main() {
     bad_steps::add(&mut suite);
     sequences::add(&mut suite);
     checkpoints::add(&mut suite);
+    damage::add(&mut suite);
+    names::add(&mut suite);
+    streams::add(&mut suite);
     releases::add(&mut suite);
     serving::add(&mut suite);
     suite.run()

@@ -40,7 +40,7 @@ pub fn add(suite: &mut Suite) {
     suite.once("stored_names_keep_their_meaning", names);
 }
 
-fn releases() -> PathBuf {
+pub fn releases() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/releases")
 }
 
