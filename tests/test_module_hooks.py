@@ -61,3 +61,44 @@ def test_the_timer_reports_finished_stretches(gpu):
             torch.rand(1 << 20, device=gpu)
         torch.cuda.synchronize()
     assert reports[0][0] == "a" and reports[0][1] > 0
+
+
+def test_prepared_inputs_are_uniform_and_in_bounds(device):
+    module = tables.split(device, embedding_table_index_type=torch.int32)
+    indices = torch.tensor([29, 2**32 + 1, 3, 100], device=device)
+    offsets = torch.tensor([0, 1, 2, 3, 4], device=device)
+    weights = torch.ones(4, dtype=torch.float16, device=device)
+    *prepared, metadata = module.prepare_inputs(indices, offsets, weights, [[2], [1], [1]])
+    expected = [torch.tensor([29, 0, 3, 0], dtype=torch.int32, device=device), offsets.int(), weights.float()]
+    torch.testing.assert_close(prepared, expected, rtol=0, atol=0)
+    assert (metadata.output_size, int(module.bounds_check_warning)) == (40, 2)
+
+
+def test_states_come_with_their_locations_and_offsets():
+    module = tables.split("cpu", optimizer="EXACT_ROWWISE_ADAGRAD", feature_table_map=[0, 0, 1, 2])
+    weights, sums = module.get_all_states()
+    assert weights[1] is module.weights_host
+    assert sums[1] is module.momentum1_host
+    assert [part.tolist() for part in sums[3:]] == [[3, 3, 3], [0, 30, 34]]
+    with pytest.raises(tables.tbe.DoesNotHavePrefix, match="but is 'momentum2'"):
+        module.get_states("momentum2")
+
+
+def test_logging_thins_out_and_names_the_module(caplog):
+    module = tables.split("cpu")
+    due = []
+    for module.step in range(3000):
+        due += [module.step + 1] * module.should_log()
+    assert due == [*range(100, 1000, 100), 1000, 2000, 3000]
+    tables.step(module, 0)
+    assert module.step == 3000
+    with caplog.at_level(logging.INFO):
+        module.log(module.get_table_name_for_logging(["b", "a", "b"]))
+    assert caplog.messages == [f"[TBE={module.uuid}] <2 tables>: ['a', 'b']"]
+
+
+def test_prefetch_passes_cover_their_input():
+    config = tables.tbe.MultiPassPrefetchConfig(num_passes=3, min_splitable_pass_size=2)
+    rows = torch.arange(10)
+    passes = tables.tbe.SplitTableBatchedEmbeddingBagsCodegen.get_prefetch_passes(config, rows, -rows)
+    assert [(len(part), int(output[0]), start) for part, output, start in passes] == [(4, 0, 0), (4, -4, 4), (2, -8, 8)]

@@ -27,6 +27,9 @@ CONTENTS = ("lxu_cache_weights", "lxu_cache_state", "lxu_state", "_cache_dirty")
 _BY_TABLE = _native.CACHE_COUNTERS
 _CALLS_WITH_MISSES = _BY_TABLE - 1
 
+#: The ways of a cache's sets.
+DEFAULT_ASSOC = 32
+
 #: A table's location, its first byte in the buffer of that location, its rows, and the bytes of a row.
 TablePlacement = tuple[EmbeddingLocation, int, int, int]
 
@@ -47,7 +50,7 @@ class CacheOptions:
     sets: int
     reserved_memory: float
     by_table: bool
-    ways: int = 32
+    ways: int = DEFAULT_ASSOC
 
     def sizing(self, device: torch.device) -> str:
         """As the native cache takes them. The load factor is capped by the GPU's free memory."""

@@ -2,7 +2,7 @@
 
 import torch
 
-from ._row_cache import UVMCacheStatsIndex
+from ._row_cache import DEFAULT_ASSOC, UVMCacheStatsIndex
 from ._tbe.allocation import INT8_EMB_ROW_DIM_OFFSET, apply_split_helper, construct_split_state
 from ._tbe.definitions import (
     CounterBasedRegularizationDefinition,
@@ -20,10 +20,12 @@ from ._tbe.definitions import (
     WeightDecayMode,
 )
 from ._tbe.dense import DenseTableBatchedEmbeddingBagsCodegen
+from ._tbe.helpers import DoesNotHavePrefix
 from ._tbe.split import SplitTableBatchedEmbeddingBagsCodegen
 from .split_embedding_configs import EmbOptimType as OptimType
 from .split_embedding_configs import SparseType
 from .split_table_batched_embeddings_ops_common import (
+    MAX_PREFETCH_DEPTH,
     BoundsCheckMode,
     CacheAlgorithm,
     ComputeDevice,
@@ -35,7 +37,9 @@ from .split_table_batched_embeddings_ops_common import (
 )
 
 __all__ = [
+    "DEFAULT_ASSOC",
     "INT8_EMB_ROW_DIM_OFFSET",
+    "MAX_PREFETCH_DEPTH",
     "BoundsCheckMode",
     "CacheAlgorithm",
     "ComputeDevice",
@@ -43,6 +47,7 @@ __all__ = [
     "CounterWeightDecayMode",
     "CowClipDefinition",
     "DenseTableBatchedEmbeddingBagsCodegen",
+    "DoesNotHavePrefix",
     "EmainplaceModeDefinition",
     "EmbeddingLocation",
     "EnsembleModeDefinition",

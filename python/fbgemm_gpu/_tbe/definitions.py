@@ -75,6 +75,8 @@ class UserEnabledConfigDefinition:
     use_rowwise_bias_correction: bool = False
     use_writeback_bwd_prehook: bool = False
     writeback_first_feature_only: bool = False
+    #: It changes nothing: the first lookups are always found in the forward call.
+    precompute_writeback: bool = False
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ from .._pickles import Versioned
 from .._unsupported import require_defaults
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import BoundsCheckMode, PoolingMode
-from . import buffers
+from . import buffers, helpers, scripting
 from .lookup import look_up
 from .plan import Plan
 
 _PRECISIONS = {kind.as_dtype(): kind for kind in (SparseType.FP32, SparseType.FP16, SparseType.BF16)}
 
 
+@scripting.scriptable
 class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
     """Many embedding tables in one flat parameter, `weights`, which gets a dense gradient.
 
@@ -25,8 +26,9 @@ class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
     """
 
     feature_table_map: list[int]
+    _anchor: Tensor
 
-    _DERIVED = ("_step", "_handle")
+    _DERIVED = ("_step", "_handle", "_anchor")
     _updates = None
 
     def __init__(
@@ -67,6 +69,14 @@ class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
     ) -> Tensor:
         """As `SplitTableBatchedEmbeddingBagsCodegen.forward`."""
         sizes = batch_size_per_feature_per_rank
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            tensors: dict[str, Tensor | None] = {
+                "indices": indices,
+                "offsets": offsets,
+                "per_sample_weights": per_sample_weights,
+                "feature_requires_grad": feature_requires_grad,
+            }
+            return scripting.forward(self._anchor, tensors, sizes)
         return look_up(self, self.weights, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
 
     def split_embedding_weights(self) -> list[Tensor]:
@@ -79,6 +89,10 @@ class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
         for table in self.split_embedding_weights():
             table.uniform_(min_val, max_val)
+
+    def log(self, msg: str) -> None:
+        """Log a message under the module's `uuid`."""
+        helpers.log(self, msg)
 
     def _rows(self) -> tuple[int | None, list[Tensor]]:
         return None, [self.weights]

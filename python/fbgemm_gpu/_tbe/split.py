@@ -23,7 +23,7 @@ from ..split_table_batched_embeddings_ops_common import (
     PoolingMode,
     RecordCacheMetrics,
 )
-from . import allocation, buffers, checkpoints, tiers, watch
+from . import allocation, buffers, checkpoints, scripting, tiers, watch
 from .buffers import find, find_all
 from .definitions import (
     CounterBasedRegularizationDefinition,
@@ -35,6 +35,7 @@ from .definitions import (
     UserEnabledConfigDefinition,
     WeightDecayMode,
 )
+from .helpers import SplitHelpers
 from .lookup import look_up
 from .optimizer import Optimizer, decay_settings
 from .plan import Plan
@@ -43,6 +44,7 @@ from .reports import report_forward
 from .shared_output import write_into
 from .storage import Placement, Spec, Storage, choose_device
 from .updates import Gradient, Updates, check_steps, update_accumulated
+from .writeback import Writeback
 
 _ops = torch.ops.fbgemm_rs
 
@@ -58,7 +60,8 @@ def _require_below(name: str, value: int, bound: int) -> None:
         raise ValueError(f"the elements of `{name}` must be at least 0 and below {bound}, but one is {value}")
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
+@scripting.scriptable
+class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHelpers):
     """Many embedding tables that are looked up in one call, and updated during its backward pass.
 
     `embedding_specs` has the rows, the embedding dim, the location and the compute device of each table, and
@@ -75,8 +78,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
     _rounding: Tensor
     #: What `watch.loads` gave when the module last took in a checkpoint.
     _loads: int
+    _anchor: Tensor
 
-    _DERIVED = ("_storage", "_step", "_handle", "_loads")
+    _DERIVED = ("_storage", "_step", "_handle", "_loads", "_anchor")
+    _writeback: Writeback | None = None
 
     def __init__(
         self,
@@ -140,8 +145,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
                 optimizer_state_dtypes,
                 dict.fromkeys(optimizer_state_dtypes or (), SparseType.FP32),
             ),
-            use_writeback_bwd_prehook=(extra.use_writeback_bwd_prehook, False),
-            writeback_first_feature_only=(extra.writeback_first_feature_only, False),
             tbe_input_multiplexer_config=(tbe_input_multiplexer_config, None),
             enable_raw_embedding_streaming=(enable_raw_embedding_streaming, False),
         )
@@ -182,6 +185,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         first_counter = self._optimizer.first_counter(plan.fingerprint, plan.table_dtype) if is_fused else None
         self._progress = Progress(float(check_learning_rate(learning_rate)), first_counter)
         self._updates = Updates() if is_fused else None
+        if extra.use_writeback_bwd_prehook:
+            self._writeback = Writeback.for_optimizer(optimizer, extra.writeback_first_feature_only)
         buffers.describe_tables(self, plan)
         self._describe()
         self._cache: RowCache | None = None
@@ -212,7 +217,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         self.prefetch_pipeline = prefetch_pipeline
         self.int8_emb_row_dim_offset = allocation.INT8_EMB_ROW_DIM_OFFSET
         self.stats_reporter = stats_reporter_config.create_reporter() if stats_reporter_config else None
-        #: The forward calls so far, if there is a reporter.
+        #: The forward calls so far. Compiled ones count only if there is a reporter.
         self.step = 0
 
     def forward(
@@ -240,10 +245,24 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         part of rank `r` and feature `f` starts at `vbe_output_offsets[r][f]`.
         """
         sizes = batch_size_per_feature_per_rank
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            tensors: dict[str, Tensor | None] = {
+                "indices": indices,
+                "offsets": offsets,
+                "per_sample_weights": per_sample_weights,
+                "feature_requires_grad": feature_requires_grad,
+                "vbe_output": vbe_output,
+                "vbe_output_offsets": vbe_output_offsets,
+            }
+            return scripting.forward(self._anchor, tensors, sizes)
         run = self._look_up if not is_compiling() or self._is_traceable() else self._look_up_untraced
         output: Tensor = run(indices, offsets, per_sample_weights, feature_requires_grad, sizes)
+        if self._writeback is not None:
+            output = self._writeback.apply(self._plan, output, indices, offsets)
+        if not is_compiling() or self.stats_reporter is not None:
+            # `Module.__setattr__` would cost a small step a microsecond.
+            vars(self)["step"] += 1
         if self.stats_reporter is not None:
-            self.step += 1
             report_forward(self.stats_reporter, self.step, self, indices, output)
         if vbe_output is vbe_output_offsets is None:
             return output
@@ -263,6 +282,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics):
         if (source := self._source()) is not None:
             sizes = self._plan.flat_batch_sizes(batch_size_per_feature_per_rank)
             _ops.tbe_prefetch(self._handle, source, indices, offsets, sizes)
+
+    def writeback_hook(self, module: object, grad: tuple[Tensor]) -> tuple[Tensor]:
+        """The last output's gradient as write-back leaves it. The backward pass does this without a hook."""
+        return grad if self._writeback is None else (self._writeback.masked(grad[0]),)
 
     def flush(self) -> None:
         """Write the cache back, which reading a table does too. This waits for a GPU, and reports its faults."""
