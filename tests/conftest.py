@@ -12,9 +12,6 @@ os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript in Python")
-needs_names = pytest.mark.skipif(
-    "FBGEMM_RS_PEER_NAMES" not in os.environ, reason="FBGEMM_RS_PEER_NAMES does not name a folder with FBGEMM_GPU 1.9.0"
-)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

@@ -5,6 +5,8 @@ import importlib
 import inspect
 import pkgutil
 import re
+import textwrap
+import types
 from pathlib import Path
 
 import cache_scenario
@@ -16,6 +18,7 @@ ROOT = Path(__file__).parents[1]
 NAMES = fbgemm_gpu._operators.NAMES["fbgemm"]
 #: The private operators that a saved script of the inference module calls.
 SCRIPTED = ("tbe_inference", "tbe_inference_counting", "tbe_remap")
+COMMENT = {"initial_indent": "    # ", "subsequent_indent": "    # "}
 
 
 def modules():
@@ -54,45 +57,79 @@ def signature(function):
     return f"({', '.join(words)})" if len(words) <= 8 else "".join(["(", *(f"\n    {word}," for word in words), "\n)"])
 
 
+def members(cls):
+    """The public methods and properties that a class has from our code."""
+    found = {name: member for base in reversed(cls.__mro__) if is_ours(base) for name, member in vars(base).items()}
+    kinds = property | staticmethod | classmethod | types.FunctionType
+    public = sorted(name for name in found if name[0] != "_" or name == "__call__")
+    return {name: found[name] for name in public if isinstance(found[name], kinds)}
+
+
+def summary(thing):
+    """The first paragraph of its own docstring. Python makes one up for a record or an enum that has none."""
+    text = getattr(thing, "__func__", thing).__doc__ or ""
+    is_made_up = text.startswith((f"{getattr(thing, '__name__', '')}(", "An enumeration."))
+    return "" if is_made_up else " ".join(text.split("\n\n")[0].split())
+
+
 def describe_class(path, cls):
     if issubclass(cls, enum.Enum):
-        yield f"{path}: {'IntEnum' if issubclass(cls, int) else 'Enum'}"
-        yield from (f"{path}.{name} = {literal(member.value)}" for name, member in cls.__members__.items())
+        yield f"{path}: {'IntEnum' if issubclass(cls, int) else 'Enum'}", summary(cls)
+        yield from ((f"{path}.{name} = {literal(member.value)}", "") for name, member in cls.__members__.items())
     else:
         # A constructor that comes from torch or Python is theirs to change.
         has_own = any(is_ours(base) and {"__init__", "__new__"} & vars(base).keys() for base in cls.__mro__)
-        yield path + (signature(cls) if has_own else "()") + (": Module" if issubclass(cls, torch.nn.Module) else "")
-    members = {name: member for base in reversed(cls.__mro__) if is_ours(base) for name, member in vars(base).items()}
-    for name, member in sorted(members.items()):
-        if name[0] == "_" and name != "__call__":
-            continue
-        if isinstance(member, property):
-            yield f"{path}.{name}"
-        elif isinstance(member, staticmethod | classmethod) or inspect.isfunction(member):
-            yield f"{path}.{name}{signature(getattr(cls, name))}"
+        base = ": Module" if issubclass(cls, torch.nn.Module) else ""
+        yield path + (signature(cls) if has_own else "()") + base, summary(cls)
+    for name, member in members(cls).items():
+        yield f"{path}.{name}{'' if isinstance(member, property) else signature(getattr(cls, name))}", summary(member)
 
 
-def python():
-    """Each public name. A class is described where it comes first, and its other names refer to that."""
-    lines, seen = [], {}
+def homes():
+    """Where each callable is described: in the module that defines it, or the first that is no older name."""
+    found = {}
+    for module in sorted(modules(), key=lambda module: summary(module).startswith("An older name")):
+        for name, thing in exports(module).items():
+            path = f"{module.__name__}.{name}"
+            if callable(thing) and (thing not in found or path == f"{thing.__module__}.{thing.__name__}"):
+                found[thing] = path
+    return found
+
+
+def entries():
+    """For each module, a line and a summary for each public name. A class's other names refer to its home."""
+    home = homes()
     for module in modules():
-        lines += ["", f"# {module.__name__}"]
+        lines = []
         for name, thing in exports(module).items():
             if inspect.isclass(thing) or inspect.isfunction(thing):
                 assert is_ours(thing), f"{module.__name__} exports {name}, so it needs an `__all__`"
             if not callable(thing):
-                lines.append(name if "version" in name else f"{name} = {literal(thing)}")
-            elif thing in seen:
-                lines.append(f"{name} = {seen[thing]}")
+                lines.append((name if "version" in name else f"{name} = {literal(thing)}", ""))
+            elif home[thing] != f"{module.__name__}.{name}":
+                lines.append((f"{name} = {home[thing]}", ""))
             elif inspect.isclass(thing):
                 lines += describe_class(name, thing)
             elif inspect.isfunction(thing):
-                lines.append(name + signature(thing))
+                lines.append((name + signature(thing), summary(thing)))
             else:
-                lines.append(f"{name} = torch.ops.{thing}")
-            if callable(thing):
-                seen.setdefault(thing, f"{module.__name__}.{name}")
-    return "\n".join(lines[1:]) + "\n"
+                lines.append((f"{name} = torch.ops.{thing}", ""))
+        yield module, lines
+
+
+def python():
+    sections = ["".join([f"# {module.__name__}\n", *(f"{line}\n" for line, _ in lines)]) for module, lines in entries()]
+    return "\n".join(sections)
+
+
+def reference():
+    """`docs/python.md`: the same lines, with their summaries."""
+    sections = []
+    for module, lines in entries():
+        described = [f"{line}\n{textwrap.fill(text, 116, **COMMENT)}" if text else line for line, text in lines]
+        block = "\n".join(["\n```text", *described, "```\n"]) if lines else ""
+        sections.append(f"## {module.__name__}\n\n{textwrap.fill(summary(module), 120)}\n{block}")
+    return with_generated("docs/python.md", "\n".join(sections))
 
 
 def schemas():
@@ -127,15 +164,23 @@ def compatibility():
     for name in sorted(NAMES, key=str.lower):
         groups.setdefault(known[name], []).append(f"`{name}`")
     rows = [f"| {area} | {devices} | {', '.join(names)} |\n" for (area, devices), names in sorted(groups.items())]
-    table = "".join(["\n| Area | Devices | Operators |\n|---|---|---|\n", *rows, "\n"])
-    page, count = re.subn(
-        r"(?s)(<!-- generated .*?-->\n).*(<!-- end -->)", rf"\1{table}\2", (ROOT / "docs/compatibility.md").read_text()
+    return with_generated("docs/compatibility.md", "".join(["| Area | Devices | Operators |\n|---|---|---|\n", *rows]))
+
+
+def with_generated(file, text):
+    """A page, with this text between its two marks."""
+    before, _, after = re.split(
+        r"(?s)(?<=`cargo xtask interface` -->\n)(.*)(?=<!-- end -->)", (ROOT / file).read_text()
     )
-    assert count == 1
-    return page
+    return f"{before}\n{text}\n{after}"
 
 
-FILES = {"interface/python.txt": python, "interface/torch.txt": schemas, "docs/compatibility.md": compatibility}
+FILES = {
+    "interface/python.txt": python,
+    "interface/torch.txt": schemas,
+    "docs/compatibility.md": compatibility,
+    "docs/python.md": reference,
+}
 
 if __name__ == "__main__":
     for file, describe in FILES.items():

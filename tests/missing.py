@@ -12,6 +12,7 @@ from pathlib import Path
 
 import fbgemm_gpu
 
+OPERATORS = set(fbgemm_gpu._operators.NAMES["fbgemm"])
 SCHEMA = re.compile(rb'(?:\0|""")\s*(?:fbgemm::)?(\w+)\(\s*(?:Tensor|int|SymInt|str|float|bool|\))[^\0"]*?\)\s*->')
 CALL = re.compile(rb"torch\.ops\.fbgemm\.(\w+)")
 
@@ -38,7 +39,7 @@ def keywords(path, names, ours):
 
 def of_function(path, node, ours):
     names = [each.arg for each in node.args.args + node.args.kwonlyargs]
-    if callable(ours) and not inspect.isbuiltin(ours):
+    if inspect.isfunction(ours) or inspect.ismethod(ours) or inspect.isclass(ours):
         yield from keywords(path, names, ours)
 
 
@@ -92,6 +93,12 @@ def of_module(path, file):
             yield from of_function(own, node, getattr(module, name))
 
 
+def without_constants(name):
+    """In a library, a schema can follow other text's blocks of 16 bytes without a zero between them."""
+    tails = (name[start:] for start in range(16, len(name), 16))
+    return next((tail for tail in tails if tail in OPERATORS or tail.startswith("split_embedding_")), name)
+
+
 def operators(package):
     """Those whose schemas are in its files, and those that its Python calls."""
     found = set()
@@ -99,13 +106,13 @@ def operators(package):
         found.update(SCHEMA.findall(file.read_bytes()))
     for file in package.rglob("*.py"):
         found.update(CALL.findall(file.read_bytes()))
-    return {name.decode() for name in found}
+    return {without_constants(name.decode()) for name in found}
 
 
 def names(folder):
     """Modules and what is in them have their path below the package, keywords parentheses, and operators `ops.`."""
     package = Path(folder) / "fbgemm_gpu"
-    found = {f"ops.{name}" for name in operators(package).difference(fbgemm_gpu._operators.NAMES["fbgemm"])}
+    found = {f"ops.{name}" for name in operators(package) - OPERATORS}
     for file in package.rglob("*.py"):
         parts = file.relative_to(package).with_suffix("").parts
         found.update(of_module(".".join(part for part in parts if part != "__init__"), file))

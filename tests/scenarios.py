@@ -1,14 +1,9 @@
 """What both implementations run. As a program, this runs one function on whichever `fbgemm_gpu` is importable."""
 
-import dataclasses
-import enum
-import inspect
 import sys
 
 import fbgemm_gpu
 import torch
-from fbgemm_gpu import split_embedding_configs, split_table_batched_embeddings_ops_common
-from fbgemm_gpu.tbe import utils
 from tables import batch, dense, split, state, step, tbe
 
 ROWWISE = {"optimizer": "EXACT_ROWWISE_ADAGRAD"}
@@ -140,23 +135,9 @@ def repairs():
     return [*results, module(**arguments).detach()]
 
 
-def describe(value):
-    if inspect.isclass(value) and issubclass(value, enum.Enum):
-        return [(member.name, member.value) for member in value]
-    parameters = inspect.signature(value).parameters.values()
-    defaults = [(p.name, repr(p.default)) for p in parameters if p.kind != p.KEYWORD_ONLY]
-    return [dataclasses.is_dataclass(value), defaults]
-
-
-def interface(names):
-    modules = [tbe, split_embedding_configs, split_table_batched_embeddings_ops_common, utils]
-    found = {name: next(getattr(module, name) for module in modules if hasattr(module, name)) for name in names}
-    described = {name: describe(value) for name, value in found.items()}
-    described |= {
-        f"{name}.forward": describe(value.forward) for name, value in found.items() if hasattr(value, "forward")
-    }
+def interface():
     types = [(t.as_int(), str(t.as_dtype()), t.bit_rate(), t.align_size(), t.is_float()) for t in tbe.SparseType]
-    return described, types, str(torch.ops.fbgemm.bounds_check_indices.default._schema)
+    return types, str(torch.ops.fbgemm.bounds_check_indices.default._schema)
 
 
 if __name__ == "__main__":

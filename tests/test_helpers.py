@@ -4,10 +4,8 @@ import copy
 import io
 import os
 
-import helpers_scenario
 import pytest
 import torch
-from conftest import needs_names
 from fbgemm_gpu import split_embedding_optimizer_ops as optimizers
 from fbgemm_gpu.batched_unary_embeddings_ops import wrap_weight_to_parameter
 from fbgemm_gpu.config import FeatureGateName
@@ -16,13 +14,6 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training_common import check_
 from fbgemm_gpu.tbe.config import tensor_to_device
 from fbgemm_gpu.utils import FileStore, TorchLibraryFragment, loader, updated_env, writeback_util
 from tables import split, step, tbe
-
-
-@needs_names
-def test_results_agree_with_fbgemm(on_peer):
-    pytest.importorskip("click")
-    pytest.importorskip("yaml")
-    assert helpers_scenario.run() == on_peer("run", script="helpers_scenario.py")
 
 
 def test_gates_follow_the_environment_which_comes_back(monkeypatch):

@@ -1,17 +1,11 @@
 """Agreement with FBGEMM_GPU 1.6.0."""
 
 import scenarios
-from fbgemm_gpu.tbe import utils
-from tables import tbe
 from torch.testing import assert_close
 
 
-def test_names_and_defaults_are_equal(on_peer):
-    names = [*tbe.__all__, *utils.__all__, "EmbOptimType"]
-    (ours, *our_rest), (theirs, *their_rest) = scenarios.interface(names), on_peer("interface", names)
-    for name in ours:
-        assert ours[name] == theirs[name], name
-    assert our_rest == their_rest
+def test_types_and_the_bounds_check_are_equal(on_peer):
+    assert scenarios.interface() == on_peer("interface")
 
 
 def test_training_agrees_and_checkpoints_move_both_ways(on_peer, device):

@@ -15,7 +15,8 @@ from pathlib import Path
 
 TORCHREC = "torchrec==1.6.1"
 FBGEMM = "fbgemm-gpu-cpu==1.6.0"
-SHARED_NAMES = ("torchrec", "fbgemm", "_fbgemm", "__pycache__")
+#: What the new environment must not borrow.
+OWN_NAMES = ("torchrec", "fbgemm", "_fbgemm", "__pycache__")
 
 
 class Environment:
@@ -41,7 +42,7 @@ class Environment:
         links.mkdir()
         (self.site / "borrowed.pth").write_text(f"{links}\n")
         for entry in Path(site.getsitepackages()[0]).iterdir():
-            if entry.name.startswith(SHARED_NAMES):
+            if entry.name.startswith(OWN_NAMES):
                 continue
             if entry.suffix != ".dist-info":
                 (links / entry.name).symlink_to(entry)
@@ -60,7 +61,7 @@ class Environment:
         return done
 
     def install(self, *arguments, **variables):
-        self.run([*self.command, "install", *arguments], **variables)
+        self.run([*self.command, "install", "--no-compile", *arguments], **variables)
 
     def uninstall(self, *names):
         self.run([*self.command, "uninstall", *(["--yes"] if self.installer == "pip" else []), *names])
@@ -79,9 +80,7 @@ class Environment:
         assert "ImportError" in said and words in said, said
 
 
-def install_and_upgrade(environment, ours, companion):
-    environment.install(ours, companion, TORCHREC)
-    environment.assert_works()
+def upgrade_torchrec(environment):
     environment.install("--upgrade" if environment.installer == "pip" else "--upgrade-package=torchrec", "torchrec")
     assert f"torchrec=={environment.version('torchrec')}" != TORCHREC
     environment.assert_works()
@@ -115,11 +114,15 @@ if __name__ == "__main__":
     parser.add_argument("installer", choices=["pip", "uv"])
     parser.add_argument("ours", help="a wheel, an sdist or a URL")
     parser.add_argument("companion", help="a folder or a URL")
+    parser.add_argument("--upgrade", action="store_true", help="then upgrade TorchRec to the newest")
     parser.add_argument("--conflicts", action="store_true", help="also install FBGEMM, and a package that pins it")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         environment = Environment(Path(folder).resolve(), options.installer)
-        install_and_upgrade(environment, options.ours, options.companion)
+        environment.install(options.ours, options.companion, TORCHREC)
+        environment.assert_works()
+        if options.upgrade:
+            upgrade_torchrec(environment)
         if options.conflicts:
             install_both(environment, options.ours, options.companion)
             install_under_a_pin(environment, options.ours, options.companion)

@@ -16,8 +16,8 @@ assert distribution.version == fbgemm_gpu.fbgemm_rs_version and distribution.rea
 assert "_fbgemm_rs_guard" in sys.modules
 
 torch.manual_seed(0)
-table = torchrec.EmbeddingBagConfig(name="items", num_embeddings=1000, embedding_dim=16, feature_names=["item"])
-tables = FusedEmbeddingBagCollection([table], torch.optim.SGD, {"lr": 1.0}, torch.device("cpu"))
+table = torchrec.EmbeddingBagConfig(name="table", num_embeddings=1000, embedding_dim=16, feature_names=["item"])
+tables = FusedEmbeddingBagCollection([table], torch.optim.SGD, {"lr": 1.0}, device=torch.device("cpu"))
 batch = torchrec.KeyedJaggedTensor(["item"], torch.tensor([7, 8, 3]), lengths=torch.tensor([2, 1]))
 goal = torch.randn(2, 16)
 for _ in range(200):

@@ -16,7 +16,7 @@ const PROJECTS: [(&str, &str, &str); 3] =
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Also install from a git URL with cargo and pip, and from a wheel with pip and uv
+    /// Also install from a git URL with cargo and pip, and from a wheel with pip and uv, and upgrade TorchRec
     #[arg(long)]
     full: bool,
     /// Install only this wheel, with pip and uv
@@ -43,12 +43,14 @@ pub fn run(options: &Options) -> Result<()> {
     outside.unpack_the_crates()?;
     shell::timed("cargo install from the packages", &|| outside.install_the_packaged_command())?;
     shell::timed("the outside projects", &|| PROJECTS.iter().try_for_each(|project| outside.run_project(*project)))?;
-    shell::timed("pip install from the sdist", &|| outside.install_the_sdist())?;
+    shell::timed("pip install from the sdist", &|| outside.install_the_sdist(options.full))?;
     if options.full {
         let url = format!("file://{}", outside.path("repository").display());
         shell::timed("cargo install from git", &|| outside.cargo_install("", &["--git", &url, "fbgemm-cli"]))?;
         let sources = [format!("git+{url}"), format!("git+{url}#subdirectory=companion")];
-        shell::timed("pip install from git", &|| shell::run(outside.installation("pip")?.args(&sources)))?;
+        shell::timed("pip install from git", &|| {
+            shell::run(outside.installation("pip")?.args(&sources).arg("--upgrade"))
+        })?;
         outside.install_the_wheel(&outside.build_with_maturin("build")?)?;
     }
     Ok(())
@@ -167,17 +169,19 @@ impl Outside {
     }
 
     /// The companion comes out of the sdist too.
-    fn install_the_sdist(&self) -> Result<()> {
+    fn install_the_sdist(&self, upgrade: bool) -> Result<()> {
         let sdist = self.build_with_maturin("sdist")?;
         let unpack = ["--strip-components=1", "--wildcards", "*/companion/*", "-xf"];
         shell::run(self.command("", "tar", &unpack).arg(&sdist))?;
-        shell::run(self.installation("pip")?.arg(sdist).arg(self.path("companion")))
+        shell::run(
+            self.installation("pip")?.arg(sdist).arg(self.path("companion")).args(upgrade.then_some("--upgrade")),
+        )
     }
 
     fn install_the_wheel(&self, wheel: &Path) -> Result<()> {
         let sources = [wheel, &self.path("clone/companion")];
         ["pip", "uv"].into_iter().try_for_each(|installer| {
-            let install = || shell::run(self.installation(installer)?.args(sources).arg("--conflicts"));
+            let install = || shell::run(self.installation(installer)?.args(sources).args(["--upgrade", "--conflicts"]));
             shell::timed(&format!("{installer} install from the wheel"), &install)
         })
     }

@@ -1,5 +1,6 @@
 """Times a function on batches, in seconds: by events if the batches are on a GPU, and else by the clock."""
 
+import functools
 import logging
 import statistics
 import time
@@ -139,6 +140,7 @@ def benchmark_requests_with_spec(
     return timer.typical(check_median)
 
 
+@functools.wraps(benchmark_requests_with_spec, assigned=())
 def benchmark_requests(requests: list[TBERequest], func: _Function, *args: Any, **kwargs: Any) -> float:
     """As `benchmark_requests_with_spec`, with the same arguments, for `func(indices, offsets, weights)`."""
     return benchmark_requests_with_spec(requests, lambda *batch: func(*batch[:3]), *args, **kwargs)

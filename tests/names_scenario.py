@@ -1,6 +1,9 @@
-"""Calls of the helpers whose results are not random, which ours and FBGEMM 1.9.0's both run."""
+"""What ours and FBGEMM 1.9.0 both run: helpers whose results are not random, and a description of public names."""
 
+import enum
+import inspect
 import os
+import pkgutil
 import sys
 
 import fbgemm_gpu
@@ -79,10 +82,38 @@ def plain(value):
     return [plain(each) for each in value] if isinstance(value, list | tuple) else value
 
 
+def default(value):
+    """Records compare by their own signatures, and an empty collection means what None does."""
+    if hasattr(value, "_fields"):
+        return type(value).__name__
+    return "None" if isinstance(value, list | dict) and not value else repr(value)
+
+
+def describe(paths):
+    """An enum's members or a callable's parameters, for each of these names that exists."""
+    found = {}
+    for path in paths:
+        try:
+            thing = pkgutil.resolve_name(path)
+        except (ModuleNotFoundError, AttributeError):
+            continue
+        if isinstance(thing, enum.EnumMeta):
+            found[path] = [(member.name, member.value) for member in thing]
+        elif inspect.isfunction(thing) or inspect.ismethod(thing) or inspect.isclass(thing):
+            parameters = inspect.signature(thing).parameters.values()
+            found[path] = [(str(each).split(":")[0].split("=")[0], default(each.default)) for each in parameters]
+    return found
+
+
+def run_and_describe(paths):
+    return run(), describe(paths)
+
+
 if __name__ == "__main__":
     # The libraries of 1.9.0 need a later torch, so its Python runs on those of 1.6.0, which are loaded by now.
     for name in [name for name in sys.modules if name.startswith("fbgemm_gpu.") and "sparse_ops" not in name]:
         del sys.modules[name]
         vars(fbgemm_gpu).pop(name.removeprefix("fbgemm_gpu."), None)
     fbgemm_gpu.__path__[:] = [os.path.join(os.environ["FBGEMM_RS_PEER_NAMES"], "fbgemm_gpu")]
-    torch.save(run(), sys.argv[1])
+    function, arguments = torch.load(sys.argv[1])
+    torch.save(globals()[function](*arguments), sys.argv[1])
