@@ -98,7 +98,8 @@ def describe(paths):
         except (ModuleNotFoundError, AttributeError):
             continue
         if isinstance(thing, enum.EnumMeta):
-            found[path] = [(member.name, member.value) for member in thing]
+            # Sentences of help are each package's own.
+            found[path] = [(member.name, "HelperText" in path or member.value) for member in thing]
         elif inspect.isfunction(thing) or inspect.ismethod(thing) or inspect.isclass(thing):
             parameters = inspect.signature(thing).parameters.values()
             found[path] = [(str(each).split(":")[0].split("=")[0], default(each.default)) for each in parameters]

@@ -7,12 +7,13 @@ import json
 import inference_scenario
 import pytest
 import torch
-from fbgemm_gpu.tbe import bench
+from conftest import needs_script
+from fbgemm_gpu.tbe import bench, monitoring
 from fbgemm_gpu.tbe.bench import bench_runs
 from fbgemm_gpu.tbe.bench import tbe_data_config_bench_helper as helper
 from fbgemm_gpu.tbe.monitoring.bench_params_reporter import TBEBenchmarkParamsReporter
 from fbgemm_gpu.tbe.utils import TBERequest
-from tables import split, tbe
+from tables import batch, split, tbe
 
 LAW = bench.IndicesParams(torch.tensor([0.3, 0.1]), 1.0, 1.1)
 CONFIG = bench.TBEDataConfig(2, 500, 8, False, True, bench.BatchParams(400), LAW, bench.PoolingParams(5), use_cpu=True)
@@ -90,6 +91,40 @@ def test_a_report_describes_the_batches_that_are_due(tmp_path):
     assert (found.Es, found.Ds, found.batch_params.B, found.pooling_params.Ls) == ([500, 9], [8, 4], 400, [9, 0])
     assert found.indices_params_list[0].heavy_hitters[0] == pytest.approx(0.3, abs=0.03)
     assert torch.equal(helper.generate_requests(found)[0].offsets, request.offsets)
+
+
+def test_a_module_reports_its_batches_under_the_gate(tmp_path, monkeypatch, device):
+    monkeypatch.setenv("FBGEMM_TBE_REPORT_INPUT_PARAMS", "1")
+    monkeypatch.setenv("FBGEMM_REPORT_INPUT_PARAMS_BUCKET", str(tmp_path))
+    module = split(device, [(30, 8), (4, 16)], feature_table_map=[1, 0, 0])
+    module(**batch(module, 0, sizes=[[1, 2], [3, 4], [5, 0]]))
+    found = bench.TBEDataConfigLoader.load_from_file(f"{tmp_path}/tbe-{module.uuid}-config-estimation-0.json")
+    assert (found.Es, found.Ds, found.embedding_specs) == ([4, 30, 30], [16, 8, 8], [(30, 8), (4, 16)])
+    assert (found.batch_params.Bs, found.batch_params.vbe_num_ranks) == ([3, 7, 5], 2)
+
+
+@pytest.mark.parametrize("scripted", [False, pytest.param(True, marks=needs_script)])
+def test_a_multiplexer_gets_the_tables_and_the_batches_that_it_wants(scripted):
+    seen = []
+
+    class Second(monitoring.TBEInputMultiplexer, monitoring.TBEInputMultiplexerConfig):
+        def create_tbe_input_multiplexer(self, tbe_info):
+            seen.append(tbe_info)
+            return self
+
+        def should_run(self, step):
+            return step == 2
+
+        def run(self, tbe_input_info):
+            seen.append(tbe_input_info)
+
+    module = split("cpu", [(30, 8)], tbe_input_multiplexer_config=Second(), embedding_shard_info=[(90, 16, 60, 8)])
+    call = torch.jit.script(module) if scripted else module
+    for seed in range(3):
+        call(**batch(module, seed))
+    tables, second = seen
+    assert tables == monitoring.TBEInfo(["table-0"], [30], module.uuid, [0], [8], [90], [16], [60], [8])
+    assert torch.equal(second.indices, batch(module, 1)["indices"])
 
 
 def test_timing_counts_only_the_timed_calls(monkeypatch):

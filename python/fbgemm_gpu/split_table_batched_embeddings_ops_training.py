@@ -1,9 +1,7 @@
 """Table-batched embeddings for training."""
 
-import torch
-
 from ._row_cache import DEFAULT_ASSOC, UVMCacheStatsIndex
-from ._tbe.allocation import INT8_EMB_ROW_DIM_OFFSET, apply_split_helper, construct_split_state
+from ._tbe.allocation import apply_split_helper, construct_split_state
 from ._tbe.definitions import (
     CounterBasedRegularizationDefinition,
     CounterWeightDecayMode,
@@ -20,7 +18,6 @@ from ._tbe.definitions import (
     WeightDecayMode,
 )
 from ._tbe.dense import DenseTableBatchedEmbeddingBagsCodegen
-from ._tbe.helpers import DoesNotHavePrefix
 from ._tbe.split import SplitTableBatchedEmbeddingBagsCodegen
 from .split_embedding_configs import EmbOptimType as OptimType
 from .split_embedding_configs import SparseType
@@ -35,6 +32,7 @@ from .split_table_batched_embeddings_ops_common import (
     RecordCacheMetrics,
     SplitState,
 )
+from .tbe.config import INT8_EMB_ROW_DIM_OFFSET, DoesNotHavePrefix
 
 __all__ = [
     "DEFAULT_ASSOC",
@@ -74,4 +72,5 @@ __all__ = [
 
 
 def get_available_compute_device() -> ComputeDevice:
-    return ComputeDevice.CUDA if torch.cuda.is_available() else ComputeDevice.CPU
+    """An older name for `ComputeDevice.get_available`."""
+    return ComputeDevice.get_available()

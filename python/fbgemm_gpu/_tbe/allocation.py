@@ -12,11 +12,9 @@ from torch.nn import Module, Parameter
 
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import EmbeddingLocation, SplitState
+from ..tbe.config import INT8_EMB_ROW_DIM_OFFSET
 from .buffers import Buffer, description
 from .storage import Placement, Spec, SplitTensor, Storage
-
-#: The bytes of the scale and the bias after an INT8 row.
-INT8_EMB_ROW_DIM_OFFSET = 8
 
 
 def construct_split_state(

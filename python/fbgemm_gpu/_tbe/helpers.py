@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from ..split_table_batched_embeddings_ops_common import BoundsCheckMode, MultiPassPrefetchConfig, PoolingMode
 from ..split_table_batched_embeddings_ops_training_common import VBEMetadata, generate_vbe_metadata
+from ..tbe.config import DoesNotHavePrefix
 from .buffers import find, find_all
 from .storage import Storage
 
@@ -15,10 +16,6 @@ from .storage import Storage
 States = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 _logger = logging.getLogger("fbgemm_gpu")
-
-
-class DoesNotHavePrefix(Exception):
-    """A module's optimizer has no such state."""
 
 
 def log(module: Module, message: str) -> None:

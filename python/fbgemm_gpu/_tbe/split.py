@@ -23,6 +23,8 @@ from ..split_table_batched_embeddings_ops_common import (
     PoolingMode,
     RecordCacheMetrics,
 )
+from ..tbe.config import INT8_EMB_ROW_DIM_OFFSET
+from ..tbe.monitoring import TBEInputMultiplexerConfig
 from . import allocation, buffers, checkpoints, scripting, tiers, watch
 from .buffers import find, find_all
 from .definitions import (
@@ -43,6 +45,7 @@ from .progress import ACCUMULATING, Progress, check_learning_rate
 from .reports import report_forward
 from .shared_output import write_into
 from .storage import Placement, Spec, Storage, choose_device
+from .traffic import Traffic
 from .updates import Gradient, Updates, check_steps, update_accumulated
 from .writeback import Writeback
 
@@ -82,6 +85,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
 
     _DERIVED = ("_storage", "_step", "_handle", "_loads", "_anchor")
     _writeback: Writeback | None = None
+    _traffic: Traffic | None = None
+    #: TorchScript would try to compile their classes.
+    __jit_ignored_attributes__ = ["_writeback", "_traffic"]
 
     def __init__(
         self,
@@ -127,7 +133,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         global_weight_decay: GlobalWeightDecayDefinition | None = None,
         uvm_host_mapped: bool = False,
         extra_optimizer_config: UserEnabledConfigDefinition | None = None,
-        tbe_input_multiplexer_config: object | None = None,
+        tbe_input_multiplexer_config: TBEInputMultiplexerConfig | None = None,
         embedding_table_index_type: torch.dtype = torch.int64,
         embedding_table_offset_type: torch.dtype = torch.int64,
         embedding_shard_info: list[tuple[int, int, int, int]] | None = None,
@@ -145,7 +151,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
                 optimizer_state_dtypes,
                 dict.fromkeys(optimizer_state_dtypes or (), SparseType.FP32),
             ),
-            tbe_input_multiplexer_config=(tbe_input_multiplexer_config, None),
             enable_raw_embedding_streaming=(enable_raw_embedding_streaming, False),
         )
         for name, dtype in (("index", embedding_table_index_type), ("offset", embedding_table_offset_type)):
@@ -215,8 +220,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         self.embedding_table_offset_type = embedding_table_offset_type
         self.use_cpu = EmbeddingLocation.HOST in locations
         self.prefetch_pipeline = prefetch_pipeline
-        self.int8_emb_row_dim_offset = allocation.INT8_EMB_ROW_DIM_OFFSET
+        self.int8_emb_row_dim_offset = INT8_EMB_ROW_DIM_OFFSET
         self.stats_reporter = stats_reporter_config.create_reporter() if stats_reporter_config else None
+        if (traffic := Traffic.of(self, tbe_input_multiplexer_config)) is not None:
+            self._traffic = traffic
         #: The forward calls so far. Compiled ones count only if there is a reporter.
         self.step = 0
 
@@ -264,6 +271,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
             vars(self)["step"] += 1
         if self.stats_reporter is not None:
             report_forward(self.stats_reporter, self.step, self, indices, output)
+        if self._traffic is not None and not is_compiling():
+            self._traffic.show(self, indices, offsets, per_sample_weights, sizes)
         if vbe_output is vbe_output_offsets is None:
             return output
         return write_into(output, vbe_output, vbe_output_offsets, sizes, self._plan.feature_dims)
