@@ -16,6 +16,7 @@ import tables
 import torch
 from cases import genai
 from fbgemm_gpu import quantize_utils
+from fbgemm_gpu.serving import load_tables, save_tables
 from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
 from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags
 from tables import tbe
@@ -162,6 +163,13 @@ def stored(device):
     torch.ops.fbgemm_rs.stored_retain(module._store.native.handle, 0, ids, times, counts)
 
 
+def checkpointed(device):
+    folder = tempfile.TemporaryDirectory()
+    module = tables.split(device)
+    save_tables(module, f"{folder.name}/tables")
+    load_tables(module, f"{folder.name}/tables")
+
+
 def serving(location=None, **options):
     def program(device):
         types = [tbe.SparseType.INT8, tbe.SparseType.INT4]
@@ -283,6 +291,7 @@ ENTRIES = [
     *made_by(training(**CACHED), "tbe_sample_weights_gradient tbe_update", label="cached", **ONLY_ONCE),
     *made_by(stored, "tbe_prefetch tbe_forward tbe_sample_weights_gradient tbe_update", label="stored", stateful=True),
     *made_by(stored, "stored_read stored_write stored_rows stored_retain", stateful=True),
+    *made_by(checkpointed, "checkpoint_write checkpoint_read", stateful=True),
     *made_by(serving(), "tbe_inference tbe_inference_counting"),
     *made_by(serving(), "tbe_update_rows", scatters=True),
     *made_by(serving(index_remapping=[inference_scenario.remapping()] * 2), "tbe_remap tbe_remap_rows"),

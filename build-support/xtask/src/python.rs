@@ -81,14 +81,19 @@ fn install(python: &Path, release: bool) -> Result<PathBuf> {
     install_into(python, &folder, wheel(release)?).map(|()| folder)
 }
 
+/// The folder that cargo puts unoptimised programs and libraries in.
+fn dev_build() -> PathBuf {
+    let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into());
+    root().join(target).join("debug")
+}
+
 /// Puts the package together from the library that the Rust tests were built with, and returns its folder. A wheel
 /// would build every crate again.
 fn assemble() -> Result<PathBuf> {
     let folder = root().join("target/site");
     _ = fs::remove_dir_all(&folder);
     shell::run(command("cp", &["-r", "python"]).arg(&folder))?;
-    let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into());
-    fs::copy(root().join(target).join("debug/libfbgemm_rs.so"), folder.join("fbgemm_gpu/libfbgemm_rs.abi3.so"))?;
+    fs::copy(dev_build().join("libfbgemm_rs.so"), folder.join("fbgemm_gpu/libfbgemm_rs.abi3.so"))?;
     Ok(folder)
 }
 
@@ -118,6 +123,7 @@ pub fn test(as_wheel: bool, full: bool) -> Result<()> {
         // Many tests start a Python of their own, which would otherwise compile all of torch again.
         pytest.env_remove("PYTHONDONTWRITEBYTECODE").env("FBGEMM_RS_TRANSFORMERS", &transformers);
         pytest.env("FBGEMM_RS_PEER_NAMES", &names);
+        pytest.env("FBGEMM_RS_BUILD", dev_build());
         shell::run(pytest.env("PYTHONPATH", &ours).env("FBGEMM_RS_PEER", &peer).env("FBGEMM_RS_PEER_PYTHON", &python))
     };
     pytest(&python, TORCHREC)?;

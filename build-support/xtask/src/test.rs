@@ -59,6 +59,10 @@ pub fn run(options: &Options) -> Result<()> {
         timed("the ahead-of-time build", &|| checks::ahead_of_time(thorough))?;
     }
     if names.contains(&TORCH) {
+        // The example of serving runs these. With the crates of the build above, only its own program is compiled.
+        let with_programs = [&built[..], &["fbgemm", "fbgemm-cli"]].concat();
+        let programs = ["build", "--bin", "fbgemm", "--example", "serve"];
+        timed("the example's build", &|| shell::run(&mut cargo_for(&with_programs, &programs)))?;
         timed("the Python tests", &|| python::test(thorough, options.full))?;
     }
     Ok(())

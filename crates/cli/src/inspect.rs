@@ -17,7 +17,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<String> {
-    let report = checkpoint(&options.path)?;
+    let report = if options.path.is_dir() { store(&options.path)? } else { checkpoint(&options.path)? };
     Ok(if options.json { report.to_string() } else { text(&report) })
 }
 
@@ -48,6 +48,22 @@ fn checkpoint(path: &Path) -> Result<Value> {
         "tables": plan.tables().iter().enumerate().map(describe).collect::<Vec<_>>(),
         "attachments": BTreeMap::from_iter(checkpoint.attachment_sizes()),
         "other_tensors": checkpoint.other_tensors(),
+    }))
+}
+
+fn store(path: &Path) -> Result<Value> {
+    let store = fbgemm::cache::inspect_store(path)?;
+    let describe = |table: &fbgemm::cache::TableReport| json!({"name": null, "rows": table.rows, "dim": table.dim, "type": store.dtype, "stored_rows": table.row_count});
+    Ok(json!({
+        "kind": "store",
+        "checksums": true,
+        "version": store.version,
+        "optimizer": {"algorithm": store.algorithm},
+        "slots": store.slots,
+        "step": store.step,
+        "tables": store.tables.iter().map(describe).collect::<Vec<_>>(),
+        "attachment_bytes": store.attachment_bytes,
+        "bytes": store.bytes,
     }))
 }
 
@@ -83,15 +99,26 @@ fn text(report: &Value) -> String {
     if report["other_tensors"].as_array().is_some_and(|others| !others.is_empty()) {
         facts.push(("no tables", plain(&report["other_tensors"])));
     }
+    let is_store = report["kind"] == "store";
+    if is_store {
+        facts.push(("attachment", bytes(&report["attachment_bytes"])));
+        facts.push(("size", bytes(&report["bytes"])));
+    }
     let verdict = if report["checksums"] == true { "all match" } else { "none, so its values cannot be verified" };
     facts.push(("checksums", verdict.to_owned()));
 
-    let mut tables = Table::new(&["table", "rows", "dim", "type", "pooling", "size", "features"]);
+    let own: &[_] = if is_store { &["stored_rows"] } else { &["pooling", "bytes", "features"] };
+    let columns = [&["name", "rows", "dim", "type"], own].concat();
+    let heading: Vec<_> = columns.iter().map(|key| key.replace("name", "table").replace('_', " ")).collect();
+    let mut tables = Table::new(&heading);
     for (t, table) in report["tables"].as_array().into_iter().flatten().enumerate() {
-        let mut cells = vec![if table["name"].is_null() { t.to_string() } else { plain(&table["name"]) }];
-        cells.extend(["rows", "dim", "type", "pooling"].map(|key| plain(&table[key])));
-        cells.extend([bytes(&table["bytes"]), plain(&table["features"])]);
-        tables.push(cells);
+        let cell = |&key: &&str| match (key, &table[key]) {
+            ("name", Value::Null) => t.to_string(),
+            ("rows", Value::Null) => "growing".to_owned(),
+            ("bytes", value) => bytes(value),
+            (_, value) => plain(value),
+        };
+        tables.push(columns.iter().map(cell).collect());
     }
     let facts: Vec<_> = facts.into_iter().map(|(name, value)| format!("{name:<12}{value}")).collect();
     format!("{tables}\n{}", facts.join("\n"))

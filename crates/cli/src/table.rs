@@ -7,7 +7,7 @@ use std::fmt::{self, Display};
 pub struct Table(Vec<Vec<String>>);
 
 impl Table {
-    pub fn new(heading: &[&str]) -> Self {
+    pub fn new(heading: &[impl ToString]) -> Self {
         Self(vec![heading.iter().map(ToString::to_string).collect()])
     }
 

@@ -14,6 +14,7 @@ pub fn add(suite: &mut Suite) {
     suite.once("every_command_refuses_a_damaged_model", damaged);
     suite.once("copying_over_a_model_in_use_changes_no_score", copied_over);
     suite.once("inspect_shows_what_a_checkpoint_holds", inspects);
+    suite.once("inspect_shows_and_verifies_a_store", inspects_a_store);
     suite.once("quantize_takes_another_programs_file", foreign);
 }
 
@@ -130,6 +131,30 @@ fn inspects() {
     let text = stdout(fbgemm(&["inspect"]).arg(released).output().unwrap());
     assert!(text.contains("rowwise_adagrad") && text.contains("cannot be verified"), "{text}");
     assert_fails(within(&folder, "inspect log.csv").output().unwrap(), &["log.csv is not a checkpoint"]);
+}
+
+fn inspects_a_store() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = folder.path().join("store");
+    let plan = fbgemm::tbe::Plan::builder().table(9, 2).build().unwrap();
+    let mut bags = fbgemm::cache::StoredBags::builder(plan).growing().open(&fbgemm::Context::cpu(), &store).unwrap();
+    let row = [1234.5f32, -6789.25];
+    bags.write(0, None, &[1 << 40], &row).unwrap();
+    bags.checkpoint(b"abc").unwrap();
+    drop(bags);
+    let found = report(&folder, "inspect store");
+    assert_eq!(found["tables"], json!([{"name": null, "rows": null, "dim": 2, "type": "f32", "stored_rows": 1}]));
+    assert!(found["kind"] == "store" && found["attachment_bytes"] == 3, "{found}");
+    assert!(stdout(within(&folder, "inspect store").output().unwrap()).contains("growing"));
+
+    for path in store.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        let mut bytes = fs::read(&path).unwrap();
+        if let Some(at) = bytes.windows(8).position(|window| window == row.map(f32::to_le_bytes).as_flattened()) {
+            bytes[at] ^= 1;
+            fs::write(path, bytes).unwrap();
+        }
+    }
+    assert_fails(within(&folder, "inspect store").output().unwrap(), &["damaged"]);
 }
 
 fn foreign() {

@@ -4,6 +4,7 @@
 
 mod bounds_check;
 pub mod cache;
+pub mod checkpoints;
 pub mod genai;
 mod jagged;
 mod layout;

@@ -4,6 +4,7 @@
 //! argument is an error where a C signature would make it undefined behaviour.
 
 mod cache;
+mod checkpoints;
 mod json;
 mod memory;
 mod owners;
@@ -30,6 +31,7 @@ macro_rules! functions {
 
 functions! {
     cache: shapes, new_row_cache, new_inference_plan, new_growing_bags, evict_before, row_count;
+    checkpoints: create, finish, open, describe;
     memory: allocate, find, prefer_huge_pages, check_room, limit;
     process: describe, schemas, fakes, set_strict, open_gpus, fail_at_exit, check;
     stored: open, checkpoint, current_attachment, attach, attachment, layout, progress, set_progress, max_rows,

@@ -1,0 +1,1 @@
+"""The parts of `fbgemm_gpu.serving`."""
