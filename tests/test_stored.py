@@ -204,10 +204,9 @@ def test_policies_evict(tmp_path):
         growing(tmp_path, eviction_trigger_mode=3)
 
 
-@pytest.mark.parametrize("name", ["enrichment_policy", "feature_score_collection_enabled"])
-def test_options_of_later_releases_are_refused(tmp_path, name):
-    with pytest.raises(NotImplementedError, match=name):
-        stored(tmp_path, [(2**60, 4)], kv_zch_params=KVZCHParams([(2, 4)], [100], **{name: True}))
+def test_enrichment_is_refused(tmp_path):
+    with pytest.raises(NotImplementedError, match="enrichment_policy"):
+        stored(tmp_path, [(2**60, 4)], kv_zch_params=KVZCHParams([(2, 4)], [100], enrichment_policy=True))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="TorchRec is not installed")

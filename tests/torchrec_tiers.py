@@ -5,7 +5,6 @@ import os
 import sys
 from functools import partial
 
-import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
@@ -134,9 +133,6 @@ def resuming():
         del model
         gc.collect()
         model = bags(kernel, ROWS, {**settings, "resume": True}, **table)
-        if table:
-            with pytest.raises(RuntimeError, match="look up one batch"):
-                local(model.state_dict())
         assert_close(model(features(0)).wait().values(), output, rtol=0, atol=0)
         assert_close(local(model.state_dict()), state, rtol=0, atol=0)
 

@@ -85,8 +85,22 @@ class RowCache(Owner):
 class GrowingBags(Owner):
     handle: int
 
-    def __init__(self, plan: InferencePlan, fallbacks: list[bytes]) -> None:
-        super().__init__(call("cache::new_growing_bags", plan.description, fallbacks))
+    def __init__(self, plan: InferencePlan, fallbacks: list[bytes], disk: tuple[str, int] | None = None) -> None:
+        """`disk` is a directory and the bytes of its cache."""
+        encoded = disk and (os.fsencode(disk[0]), disk[1])
+        super().__init__(call("cache::new_growing_bags", plan.description, fallbacks, encoded))
+
+    def checkpoint(self) -> None:
+        call("cache::checkpoint", self.handle)
+
+    def marks(self) -> list[object]:
+        return list(call("cache::marks", self.handle))
+
+    def feeds(self) -> str:
+        return str(call("cache::feeds", self.handle))
+
+    def set_feeds(self, feeds: str) -> None:
+        call("cache::set_feeds", self.handle, feeds)
 
     def evict_before(self, time: int) -> None:
         call("cache::evict_before", self.handle, time)
@@ -165,8 +179,19 @@ class StoredBags(Owner):
     def row_count(self, table: int) -> int:
         return int(self._call("row_count", table))
 
-    def evict(self, table: int, age: int | None, count: float | None, decay: float) -> int:
-        return int(self._call("evict", table, age, None if count is None else as_float(count), as_float(decay)))
+    def evict(self, table: int, rules: dict[str, float]) -> int:
+        whole = ("max_age", "kept_rows")
+        encoded = {name: int(value) if name in whole else as_float(value) for name, value in rules.items()}
+        return int(call("eviction::evict", self.handle, table, encoded))
+
+    def count_updates(self, counts: bool) -> None:
+        call("eviction::count_updates", self.handle, counts)
+
+    def protect(self, table: int) -> None:
+        call("eviction::protect", self.handle, table)
+
+    def set_max_tracked_changes(self, rows: int) -> None:
+        call("eviction::set_max_tracked_changes", self.handle, rows)
 
     def statistics(self) -> list[int]:
         return list(self._call("statistics"))

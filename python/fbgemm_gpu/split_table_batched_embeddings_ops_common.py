@@ -139,13 +139,17 @@ class BackendType(enum.IntEnum):
     PS = 2
     DRAM_SSD = 3
 
+    @classmethod
+    def from_str(cls, key: str) -> "BackendType":
+        return _named(cls, key)
+
 
 class EvictionPolicy(NamedTuple):
-    """When and which rows of growing tables go. `docs/large-tables.md` says what each mode and strategy does here."""
+    """When and which rows of growing tables go. `docs/growing-tables.md` says what each mode and strategy does here."""
 
     #: 0 never, 1 every few updates, 2 at the memory limit, 3 by hand, 4 at a number of rows, 5 when free memory is low.
     eviction_trigger_mode: int = 0
-    #: 0 by age, 1 by count, 2 by both.
+    #: 0 and 4 by age, 1 by count, 2 by both, 3 by norm, 5 by feature score.
     eviction_strategy: int = 0
     eviction_step_intervals: int | None = None
     eviction_mem_threshold_gb: float | None = None
@@ -165,6 +169,8 @@ class EvictionPolicy(NamedTuple):
     eviction_free_mem_threshold_gb: int | None = None
     eviction_free_mem_check_interval_batch: int | None = None
     enable_eviction_for_feature_score_eviction_policy: list[bool] | None = None
+    #: Whether rows only move to the module's directory, if it has one, and are never dropped.
+    enable_ssd_writeback: bool = False
 
     def validate(self) -> None:
         mode = self.eviction_trigger_mode
@@ -179,8 +185,15 @@ class EvictionPolicy(NamedTuple):
             4: ["training_id_eviction_trigger_count"],
             5: ["eviction_free_mem_threshold_gb", "eviction_free_mem_check_interval_batch"],
         }
-        needed = of_mode.get(mode, []) + ["ttls_in_mins"] * (strategy in (0, 2))
-        for name in needed + ["counter_thresholds", "counter_decay_rates"] * (strategy in (1, 2)) if mode else ():
+        of_strategy = {
+            0: ["ttls_in_mins"],
+            1: ["counter_thresholds", "counter_decay_rates"],
+            2: ["ttls_in_mins", "counter_thresholds", "counter_decay_rates"],
+            3: ["l2_weight_thresholds"],
+            4: ["ttls_in_mins"],
+            5: ["feature_score_counter_decay_rates", "training_id_keep_count"],
+        }
+        for name in of_mode.get(mode, []) + of_strategy[strategy] if mode else ():
             if getattr(self, name) is None:
                 raise ValueError(f"`{name}` must be given for trigger mode {mode} with strategy {strategy}")
 
@@ -198,8 +211,9 @@ class KVZCHParams(NamedTuple):
     load_ckpt_without_opt: bool = False
     optimizer_type_for_st: str | None = None
     optimizer_state_dtypes_for_st: frozenset[tuple[str, int]] | None = None
-    #: Later releases of TorchRec pass these two. A stored module takes only their defaults.
+    #: A stored module takes only None.
     enrichment_policy: object = None
+    #: Whether TorchRec takes a pooled feature's weights for its scores.
     feature_score_collection_enabled: bool = False
 
     def validate(self) -> None:

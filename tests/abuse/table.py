@@ -1,5 +1,6 @@
 """A valid call of every operator: those of `cases/`, and those that other operators and the modules make."""
 
+import copy
 import dataclasses
 import functools
 import importlib
@@ -161,6 +162,8 @@ def stored(device):
     module._store.write(0, None, torch.tensor([1, 9]), torch.ones(2, 8))
     ids, times, counts = module._existing(0)
     torch.ops.fbgemm_rs.stored_retain(module._store.native.handle, 0, ids, times, counts)
+    torch.ops.fbgemm_rs.stored_add_scores(module._store.native.handle, 0, ids, counts)
+    module.get_changes()
 
 
 def checkpointed(device):
@@ -193,6 +196,9 @@ def growing(device):
     )
     module.embedding_inplace_update_per_table(0, torch.arange(len(rows)), rows, 10)
     module(*inference_scenario.batch(device, 1))
+    copy.deepcopy(module)
+    folder = tempfile.TemporaryDirectory()
+    module.apply_changes(SSDTableBatchedEmbeddingBags([(3, 16)], None, 1, folder.name).get_changes())
 
 
 def checked_batch(device):
@@ -291,12 +297,15 @@ ENTRIES = [
     *made_by(training(**CACHED), "tbe_sample_weights_gradient tbe_update", label="cached", **ONLY_ONCE),
     *made_by(stored, "tbe_prefetch tbe_forward tbe_sample_weights_gradient tbe_update", label="stored", stateful=True),
     *made_by(stored, "stored_read stored_write stored_rows stored_retain", stateful=True),
+    *made_by(stored, "stored_add_scores stored_changes", stateful=True),
     *made_by(checkpointed, "checkpoint_write checkpoint_read", stateful=True),
     *made_by(serving(), "tbe_inference tbe_inference_counting"),
     *made_by(serving(), "tbe_update_rows", scatters=True),
     *made_by(serving(index_remapping=[inference_scenario.remapping()] * 2), "tbe_remap tbe_remap_rows"),
     *made_by(serving(tbe.EmbeddingLocation.MANAGED_CACHING), "cache_inference_prefetch cache_inference", **ONLY_ONCE),
-    *made_by(growing, "growing_update growing_lookup", stateful=True),
+    *made_by(
+        growing, "growing_update growing_lookup growing_read growing_rows growing_retain growing_apply", stateful=True
+    ),
     # The way that a row takes in its set is left open.
     *made_by(cache_scenario.filled, " ".join(f"fbgemm::{n}" for n in sorted(cache_scenario.OPERATORS)), **ONLY_ONCE),
     direct("fbgemm::reset_weight_momentum", moved(lambda: pruning_scenario.reset_arguments(False))),

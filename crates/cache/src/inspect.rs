@@ -67,7 +67,13 @@ pub fn inspect_store(directory: impl AsRef<Path>) -> Result<StoreReport> {
     let damaged = |error: serde_json::Error| {
         Error::new(ErrorKind::Format, format_args!("the store in {} is damaged: {error}", directory.display()))
     };
-    let layout = |contents: &Value| Layout::deserialize(&contents["layout"]).map_err(damaged);
+    let layout = |contents: &Value| {
+        if contents.get("serving").is_some() {
+            let message = format_args!("{} holds quantized tables for serving, not a trainer's", directory.display());
+            return Err(Error::new(ErrorKind::Format, message));
+        }
+        Layout::deserialize(&contents["layout"]).map_err(damaged)
+    };
     let found = survey(directory, |contents| Ok(layout(contents)?.tables.len()))?;
     let Layout { tables, dtype, algorithm, slots } = layout(&found.contents)?;
     let tables = tables.into_iter().zip(found.row_counts).map(|(table, row_count)| TableReport { row_count, ..table });

@@ -15,11 +15,11 @@ mod lxu;
 #[allow(missing_docs)]
 mod store;
 
-pub use bags::{Pending, StoredBags, StoredBagsBuilder};
+pub use bags::{Changes, Pending, StoredBags, StoredBagsBuilder, TableChanges};
 pub use inspect::{StoreReport, TableReport, inspect_store};
 #[cfg(feature = "gpu")]
 pub use lines::{GpuCache, GpuCacheStatistics, Policy};
-pub use store::{EvictBy, Expiry, Statistics, Usage};
+pub use store::{EvictBy, Expiry, Mark, Statistics, Usage};
 
 /// Contexts, views, tensors and errors, for those who depend on this crate alone.
 pub use fbgemm_core;

@@ -34,7 +34,9 @@ impl StoredBags {
     pub fn set_progress(&mut self, progress: &[u8]) -> Result<()> {
         let unreadable = |error| Error::new(ErrorKind::Format, format_args!("the progress is unreadable: {error}"));
         let Progress { step, updates, start } = serde_json::from_slice(progress).map_err(unreadable)?;
-        self.store_to_change()?;
+        let (_, store) = self.store_to_change()?;
+        // The initial values of a table's unwritten rows may change.
+        store.changes.forget();
         if let Some(init) = start {
             self.rows.layout.init = init;
         }

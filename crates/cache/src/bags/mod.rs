@@ -1,12 +1,15 @@
 //! Training on tables in a store.
 
 mod builder;
+mod changes;
 mod contents;
+mod evict;
 mod layout;
 mod source;
 mod tables;
 
 pub use builder::StoredBagsBuilder;
+pub use changes::{Changes, TableChanges};
 
 use crate::store::{Statistics, Store};
 use fbgemm_core::internal::validate;

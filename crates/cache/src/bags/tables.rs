@@ -1,11 +1,13 @@
-//! Reading, writing and evicting the rows of one table.
+//! Reading and writing the rows of one table.
 
+use super::layout::Layout;
 use super::{NAME, StoredBags};
 use crate::distinct::{host_context, on_host};
-use crate::store::{Expiry, Usage};
-use fbgemm_core::internal::validate;
-use fbgemm_core::{Error, Result, Tensor, View};
+use crate::store::{Store, Usage};
+use fbgemm_core::internal::{lists, lock, validate};
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View, bf16, f16};
 use fbgemm_tbe_training_backward::Slot;
+use std::sync::Mutex;
 
 /// Some ids, without repeats.
 struct Deduplicated {
@@ -13,6 +15,47 @@ struct Deduplicated {
     ids: Vec<i64>,
     /// Where each was in the original list, ascending.
     positions: Vec<Vec<usize>>,
+}
+
+/// The weights of some rows.
+pub(super) struct Weights {
+    /// `[ids, dim]`, with the initial values of the rows that do not exist.
+    pub values: Vec<f32>,
+    /// The ids of those, ascending.
+    pub absent: Vec<i64>,
+}
+
+/// The ids must be distinct.
+pub(super) fn read_weights(
+    host: &Context,
+    layout: &Layout,
+    store: &mut Store,
+    table: usize,
+    ids: &[i64],
+) -> Result<Weights> {
+    let dim = layout.plan.tables()[table].dim;
+    let dtype = layout.plan.table_dtype();
+    let mut values = lists::filled(0.0, ids.len().saturating_mul(dim))?;
+    let absent = Mutex::new(lists::with_capacity(ids.len())?);
+    let initialize = |table, id, row: &mut [u8]| {
+        lock(&absent).push(id);
+        layout.initialize(table, id, row);
+    };
+    let before = store.statistics;
+    store.read(host, table, ids, &initialize, |position, row| {
+        for (value, bytes) in values[position * dim..][..dim].iter_mut().zip(row.chunks_exact(dtype.size())) {
+            *value = match dtype {
+                DType::F16 => f16::from_bits(bytemuck::pod_read_unaligned(bytes)).to_f32(),
+                DType::BF16 => bf16::from_bits(bytemuck::pod_read_unaligned(bytes)).to_f32(),
+                _ => bytemuck::pod_read_unaligned(bytes),
+            };
+        }
+    })?;
+    store.statistics.hits = before.hits;
+    store.statistics.misses = before.misses;
+    let mut absent = std::mem::take(&mut *lock(&absent));
+    absent.sort_unstable();
+    Ok(Weights { values, absent })
 }
 
 impl StoredBags {
@@ -117,15 +160,6 @@ impl StoredBags {
         validate::named(NAME, || {
             let (_, store) = self.current_store()?;
             store.list(table)
-        })
-    }
-
-    /// Evicts rows of a table, in one pass over it, and returns their number. An evicted row starts anew.
-    pub fn evict(&mut self, table: usize, expiry: Expiry) -> Result<u64> {
-        self.check_table(table)?;
-        validate::named(NAME, || {
-            let (_, store) = self.store_to_change()?;
-            store.expire(table, expiry)
         })
     }
 }

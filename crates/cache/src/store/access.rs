@@ -114,10 +114,11 @@ impl Store {
         initialize: Initializer<'_>,
         mut write: impl FnMut(usize, &mut [u8]),
     ) -> Result<()> {
+        self.changes.note(table, ids);
         let mut modify = |store: &mut Self, position: usize, slot: usize| {
             store.ram.slots[slot].dirty = true;
             let (usage, row) = store.ram.record_mut(slot, store.record_bytes[table]).split_at_mut(Usage::BYTES);
-            Usage { time: store.time, count: Usage::of(usage).count + 1.0 }.store(usage);
+            Usage { time: store.time, count: Usage::of(usage).count + store.count_per_update }.store(usage);
             write(position, row);
         };
         // New rows near the limit come last, since making room for them may evict any other.
@@ -148,5 +149,20 @@ impl Store {
             self.row_counts[table] += 1;
         }
         Ok(())
+    }
+
+    /// Adds its score to the count of each of a table's distinct `ids` that exists. That is no use of the row.
+    pub fn add_to_counts(&mut self, context: &Context, table: usize, ids: &[i64], scores: &[f32]) -> Result<()> {
+        self.visit(context, table, ids, &|_, _, _| {}, |store, position, found| {
+            let slot = match found {
+                Found::InRam { slot } => slot,
+                Found::OnDisk(record) => store.admit(table, ids[position], record)?,
+                Found::Absent(_) => return Ok(()),
+            };
+            store.ram.slots[slot].dirty = true;
+            let record = store.ram.record_mut(slot, Usage::BYTES);
+            Usage::of(record).with_score(scores[position]).store(record);
+            Ok(())
+        })
     }
 }

@@ -3,6 +3,7 @@
 use super::Store;
 use super::disk::Verdict;
 use super::ram::{Key, Ram};
+use fbgemm_core::internal::lists;
 use fbgemm_core::{Error, Result};
 
 /// A full store drops one part in this many of its rows at once, since each time takes two passes over all of them.
@@ -17,12 +18,12 @@ pub enum EvictBy {
     /// Those whose last update is longest ago.
     #[doc(alias = "LRU")]
     Age,
-    /// Those with the fewest updates, and of those the oldest.
+    /// Those with the lowest count, of updates or of scores, and of those the oldest.
     #[doc(alias = "LFU")]
     Count,
 }
 
-/// Which rows of a table to evict now. Without a rule it is none, and with both it is those that meet both.
+/// Which rows of a table to evict now. Without a rule it is none, and with several it is those that meet all.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[must_use]
 #[doc(alias("TTL", "eviction policy"))]
@@ -30,6 +31,8 @@ pub struct Expiry {
     max_age: Option<u64>,
     min_count: Option<f32>,
     decay: Option<f32>,
+    min_norm: Option<f32>,
+    kept_rows: Option<u64>,
 }
 
 impl Expiry {
@@ -43,7 +46,7 @@ impl Expiry {
         Self { max_age: Some(age), ..self }
     }
 
-    /// Evicts the rows with a count of updates below this.
+    /// Evicts the rows with a count, of updates or of scores, below this.
     pub fn with_min_count(self, count: f32) -> Self {
         Self { min_count: Some(count), ..self }
     }
@@ -51,6 +54,33 @@ impl Expiry {
     /// First multiplies every count by this, which is from 0 to 1, so that old updates weigh less.
     pub fn with_decay(self, factor: f32) -> Self {
         Self { decay: Some(factor), ..self }
+    }
+
+    /// Evicts the rows whose weights have an L2 norm below this. That reads every row of the table.
+    pub fn with_min_norm(self, norm: f32) -> Self {
+        Self { min_norm: Some(norm), ..self }
+    }
+
+    /// Evicts all but this many rows: those with the highest counts, and of equal counts the newest.
+    #[doc(alias = "feature score")]
+    pub fn with_kept_rows(self, rows: u64) -> Self {
+        Self { kept_rows: Some(rows), ..self }
+    }
+
+    pub(crate) fn min_norm(&self) -> Option<f32> {
+        self.min_norm
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Some(decay) = self.decay.filter(|decay| !(0.0..=1.0).contains(decay)) {
+            return Err(Error::bad_argument("expiry", format_args!("`expiry` needs a decay from 0 to 1, not {decay}")));
+        }
+        for (name, least) in [("count", self.min_count), ("norm", self.min_norm)] {
+            if least.is_some_and(f32::is_nan) {
+                return Err(Error::bad_argument("expiry", format_args!("`expiry` has a minimum {name} of NaN")));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -60,7 +90,7 @@ impl Expiry {
 pub struct Usage {
     /// The clock at its last update.
     pub time: u64,
-    /// The number of its updates, less any decay.
+    /// The number of its updates and the sum of its feature scores, less any decay.
     pub count: f32,
 }
 
@@ -86,10 +116,21 @@ impl Usage {
         record[8..Self::BYTES].copy_from_slice(&self.count.to_le_bytes());
     }
 
+    /// The count stays finite.
+    pub(super) fn with_score(self, score: f32) -> Self {
+        Self { count: (self.count + score).clamp(f32::MIN, f32::MAX), ..self }
+    }
+
+    /// An integer that sorts as the count does.
+    fn count_order(self) -> u32 {
+        let bits = self.count.to_bits();
+        if self.count.is_sign_negative() { !bits } else { bits | 1 << 31 }
+    }
+
     /// Rows with the lowest priority are evicted first. The key's hash breaks ties.
     fn priority(self, by: EvictBy, key: Key) -> u128 {
         let time = u128::from(self.time);
-        let count = u128::from(self.count.to_bits());
+        let count = u128::from(self.count_order());
         let order = match by {
             EvictBy::Age => time << 32 | count,
             EvictBy::Count => count << 64 | time,
@@ -144,6 +185,26 @@ impl Store {
         Ok(())
     }
 
+    /// Evicts those of a table's distinct `ids` that exist, without a pass over the table.
+    pub fn remove(&mut self, table: usize, ids: &[i64]) -> Result<()> {
+        self.changes.note(table, ids);
+        let on_disk = match &mut self.disk {
+            Some(disk) => disk.remove(table, ids)?,
+            None => vec![false; ids.len()],
+        };
+        let mut evicted = 0;
+        for (&id, is_on_disk) in ids.iter().zip(on_disk) {
+            let slot = self.ram.find(Key::new(table, id));
+            if let Some(slot) = slot {
+                self.ram.remove(slot);
+            }
+            evicted += u64::from(is_on_disk || slot.is_some());
+        }
+        self.row_counts[table] = self.row_counts[table].saturating_sub(evicted);
+        self.statistics.evicted += evicted;
+        Ok(())
+    }
+
     /// The rows of a table that exist, by ascending id.
     pub fn list(&mut self, table: usize) -> Result<Vec<(i64, Usage)>> {
         let mut rows = Vec::new();
@@ -155,8 +216,34 @@ impl Store {
         Ok(rows)
     }
 
+    /// The ids alone.
+    pub fn ids(&mut self, table: usize) -> Result<Vec<i64>> {
+        let mut ids = lists::with_capacity(self.row_count(table) as usize)?;
+        self.scan(table, |id, usage| {
+            ids.push(id);
+            Some(usage)
+        })?;
+        ids.sort_unstable();
+        Ok(ids)
+    }
+
+    /// As [`Store::scan`], and notes the evicted rows for exports.
+    fn sweep(&mut self, table: usize, mut filter: impl FnMut(i64, Usage) -> Option<Usage>) -> Result<()> {
+        let mut changes = std::mem::take(&mut self.changes);
+        let result = self.scan(table, |id, usage| {
+            let kept = filter(id, usage);
+            if kept.is_none() {
+                changes.note(table, &[id]);
+            }
+            kept
+        });
+        self.changes = changes;
+        result
+    }
+
     /// Gives these rows of a table their usage, and drops the others, which does not count as eviction.
     pub fn retain(&mut self, table: usize, mut rows: Vec<(i64, Usage)>) -> Result<()> {
+        self.changes.forget();
         rows.sort_unstable_by_key(|&(id, _)| id);
         let evicted = self.statistics.evicted;
         self.scan(table, |id, _| {
@@ -168,26 +255,33 @@ impl Store {
         Ok(())
     }
 
-    /// Returns the number of rows that it has evicted.
-    pub fn expire(&mut self, table: usize, expiry: Expiry) -> Result<u64> {
-        let before = self.row_counts[table];
+    /// Returns the number of rows that it has evicted. `faint` has the ids, ascending, of the rows whose norm is below
+    /// the expiry's.
+    pub fn expire(&mut self, table: usize, expiry: Expiry, faint: &[i64]) -> Result<u64> {
+        let before = self.row_count(table);
         let now = self.time;
         let decay = expiry.decay.unwrap_or(1.0);
-        if !(0.0..=1.0).contains(&decay) {
-            return Err(Error::bad_argument("expiry", format_args!("`expiry` needs a decay from 0 to 1, not {decay}")));
+        let rank = |id: i64, usage: Usage| (usage.count_order(), usage.time, id);
+        let mut highest_surplus = None;
+        if let Some(kept_rows) = expiry.kept_rows.filter(|&rows| rows < before) {
+            let mut rows = self.list(table)?;
+            if let Some(last) = rows.len().checked_sub(kept_rows as usize + 1) {
+                let (_, &mut (id, usage), _) = rows.select_nth_unstable_by_key(last, |&(id, usage)| rank(id, usage));
+                highest_surplus = Some(rank(id, usage));
+            }
         }
-        if expiry.min_count.is_some_and(f32::is_nan) {
-            return Err(Error::bad_argument("expiry", "`expiry` has a minimum count of NaN"));
-        }
-        let has_rule = expiry.max_age.is_some() || expiry.min_count.is_some();
-        self.scan(table, |_, Usage { time, count }| {
-            let count = count * decay;
-            let is_old = expiry.max_age.is_none_or(|max_age| now.saturating_sub(time) > max_age);
-            let is_rare = expiry.min_count.is_none_or(|min_count| count < min_count);
-            let expired = has_rule && is_old && is_rare;
-            (!expired).then_some(Usage { time, count })
+        self.sweep(table, |id, usage| {
+            let count = usage.count * decay;
+            let verdicts = [
+                expiry.max_age.map(|max_age| now.saturating_sub(usage.time) > max_age),
+                expiry.min_count.map(|min_count| count < min_count),
+                expiry.min_norm.map(|_| faint.binary_search(&id).is_ok()),
+                expiry.kept_rows.map(|_| Some(rank(id, usage)) <= highest_surplus),
+            ];
+            let expired = verdicts.into_iter().flatten().reduce(|a, b| a && b).unwrap_or(false);
+            (!expired).then_some(Usage { count, ..usage })
         })?;
-        Ok(before - self.row_counts[table])
+        Ok(before - self.row_count(table))
     }
 
     /// Makes sure of room for one more row of a table.
@@ -197,19 +291,25 @@ impl Store {
         let Some(by) = self.limits.evict_by else { return Ok(()) };
         while self.free_rows(table) == 0 {
             let threshold = self.eviction_threshold(by)?;
-            for table in 0..self.row_counts.len() {
-                self.scan(table, |id, usage| (usage.priority(by, Key::new(table, id)) > threshold).then_some(usage))?;
+            self.check_room(one_row)?;
+            for table in self.unprotected() {
+                self.sweep(table, |id, usage| (usage.priority(by, Key::new(table, id)) > threshold).then_some(usage))?;
             }
         }
         Ok(())
     }
 
+    fn unprotected(&self) -> Vec<usize> {
+        (0..self.protected.len()).filter(|&table| !self.protected[table]).collect()
+    }
+
     /// The priority up to which a full store drops its rows, from a sample that the keys' hashes pick. It also recounts
     /// the rows.
     fn eviction_threshold(&mut self, by: EvictBy) -> Result<u128> {
-        let stride = self.row_counts.iter().sum::<u64>().div_ceil(SAMPLE);
+        let tables = self.unprotected();
+        let stride = tables.iter().map(|&table| self.row_count(table)).sum::<u64>().div_ceil(SAMPLE);
         let mut sample = Vec::new();
-        for table in 0..self.row_counts.len() {
+        for table in tables {
             let mut count = 0;
             self.scan(table, |id, usage| {
                 let key = Key::new(table, id);

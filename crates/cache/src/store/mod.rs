@@ -5,12 +5,14 @@
 //! what the caller's [`Initializer`] makes of its id, so a table of any size costs nothing to create.
 
 mod access;
+mod changes;
 mod disk;
 mod evict;
 mod ram;
 mod room;
 
 pub use access::Initializer;
+pub use changes::{ChangeLog, Listing, Mark};
 pub use evict::{EvictBy, Expiry, Usage};
 
 pub(crate) use disk::survey;
@@ -62,6 +64,12 @@ pub struct Store {
     /// The timestamp that writes get.
     pub time: u64,
     pub statistics: Statistics,
+    /// What each update adds to a row's count: 1, or 0 where the counts are sums of feature scores.
+    pub count_per_update: f32,
+    /// The tables whose rows never make room for others.
+    pub protected: Vec<bool>,
+    /// Whatever writes a row notes it here.
+    pub changes: ChangeLog,
 }
 
 impl Store {
@@ -72,7 +80,18 @@ impl Store {
             return Err(Error::invalid("max_rows", "at least 1", 0));
         }
         let row_counts = vec![0; record_bytes.len()];
-        Ok(Self { record_bytes, limits, ram, disk: None, row_counts, time: 0, statistics: Statistics::default() })
+        Ok(Self {
+            protected: vec![false; record_bytes.len()],
+            record_bytes,
+            limits,
+            ram,
+            disk: None,
+            row_counts,
+            time: 0,
+            statistics: Statistics::default(),
+            count_per_update: 1.0,
+            changes: ChangeLog::default(),
+        })
     }
 
     /// Opens the last checkpoint in a directory. `accept` checks the directory's description. A new directory gets

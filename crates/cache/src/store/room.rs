@@ -23,7 +23,10 @@ impl Store {
     /// An error if new rows would pass the limits, and none may be evicted. `new` gives their number in each table.
     pub fn check_room(&self, new: impl Fn(usize) -> usize) -> Result<()> {
         let all = |table: usize| self.row_counts[table] + new(table) as u64;
-        if self.limits.evict_by.is_some() || self.holds(all) || (0..self.row_counts.len()).all(|t| new(t) == 0) {
+        // The rows of other tables make room for each other, one at a time.
+        let staying = |table: usize| if self.protected[table] { all(table) } else { new(table).min(1) as u64 };
+        let can_evict = self.limits.evict_by.is_some() && (!self.protected.contains(&true) || self.holds(staying));
+        if can_evict || self.holds(all) || (0..self.row_counts.len()).all(|t| new(t) == 0) {
             return Ok(());
         }
         let limit = self.max_rows(all);

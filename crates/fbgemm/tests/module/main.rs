@@ -3,6 +3,7 @@
 mod bad_steps;
 mod checkpoints;
 mod damage;
+mod growing;
 mod names;
 mod releases;
 mod sequences;
@@ -47,6 +48,7 @@ fn main() {
     damage::add(&mut suite);
     names::add(&mut suite);
     streams::add(&mut suite);
+    growing::add(&mut suite);
     releases::add(&mut suite);
     serving::add(&mut suite);
     suite.run()

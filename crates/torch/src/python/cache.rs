@@ -6,9 +6,12 @@ use crate::ops::cache::serving::MODULES;
 use crate::ops::tbe_training::sources::{BoundCache, SOURCES, Source};
 use crate::plans::KnownPlan;
 use crate::{contexts, shim};
+use fbgemm::cache::Mark;
 use fbgemm::cache::internal::lines::{Description, RowCache};
 use fbgemm::inference::GrowingBags;
 use fbgemm_core::internal::lock;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::Mutex;
 
 /// `tables` is a list of `Placement` and `sizing` a `Sizing`, both as JSON.
@@ -36,10 +39,14 @@ pub fn new_inference_plan(description: String) -> Reply<i64> {
     KnownPlan::of_module(&description).map(keep).map_err(value_error)
 }
 
-/// `fallbacks` has, for each table, the rows that stand for missing ones.
-pub fn new_growing_bags(plan: String, fallbacks: Vec<Vec<u8>>) -> Reply<Kept> {
+/// `fallbacks` has, for each table, the rows that stand for missing ones. `disk` is the bytes of a directory's path,
+/// and the size of its cache.
+pub fn new_growing_bags(plan: String, fallbacks: Vec<Vec<u8>>, disk: Option<(Vec<u8>, usize)>) -> Reply<Kept> {
     let plan = KnownPlan::of_module(&plan)?.to_builder().build()?;
-    let mut bags = GrowingBags::new(plan, usize::MAX)?;
+    let mut bags = match disk {
+        Some((path, memory)) => GrowingBags::open(plan, memory, OsStr::from_bytes(&path))?,
+        None => GrowingBags::new(plan, usize::MAX)?,
+    };
     for (table, rows) in fallbacks.iter().enumerate() {
         bags.set_stand_ins(table, rows)?;
     }
@@ -52,4 +59,20 @@ pub fn evict_before(module: i64, time: u64) -> Reply<()> {
 
 pub fn row_count(module: i64, table: usize) -> Reply<u64> {
     Ok(lock(&*MODULES.get("module", module)?).row_count(table)?)
+}
+
+pub fn checkpoint(module: i64) -> Reply<()> {
+    Ok(lock(&*MODULES.get("module", module)?).checkpoint()?)
+}
+
+pub fn marks(module: i64) -> Reply<Vec<Mark>> {
+    Ok(lock(&*MODULES.get("module", module)?).marks())
+}
+
+pub fn feeds(module: i64) -> Reply<String> {
+    Ok(lock(&*MODULES.get("module", module)?).feeds())
+}
+
+pub fn set_feeds(module: i64, feeds: String) -> Reply<()> {
+    Ok(lock(&*MODULES.get("module", module)?).set_feeds(feeds.as_bytes())?)
 }

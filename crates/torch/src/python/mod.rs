@@ -5,6 +5,7 @@
 
 mod cache;
 mod checkpoints;
+mod eviction;
 mod json;
 mod memory;
 mod owners;
@@ -30,12 +31,14 @@ macro_rules! functions {
 }
 
 functions! {
-    cache: shapes, new_row_cache, new_inference_plan, new_growing_bags, evict_before, row_count;
+    cache: shapes, new_row_cache, new_inference_plan, new_growing_bags, evict_before, row_count, checkpoint, marks,
+        feeds, set_feeds;
     checkpoints: create, finish, open, describe;
+    eviction: evict, count_updates, protect, set_max_tracked_changes;
     memory: allocate, find, prefer_huge_pages, check_room, limit;
     process: describe, schemas, fakes, set_strict, open_gpus, fail_at_exit, check;
     stored: open, checkpoint, current_attachment, attach, attachment, layout, progress, set_progress, max_rows,
-        set_learning_rate, step, set_step, set_time, skipped_rows, row_count, evict, statistics;
+        set_learning_rate, step, set_step, set_time, skipped_rows, row_count, statistics;
     training: check_plan, optimizer_facts, new_step, step_shapes;
 }
 

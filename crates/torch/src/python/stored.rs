@@ -4,7 +4,7 @@ use super::json::{Float, Reply};
 use super::owners::Kept;
 use crate::ops::tbe_training::description;
 use crate::ops::tbe_training::sources::{SOURCES, Source};
-use fbgemm::cache::{EvictBy, Expiry, StoredBags};
+use fbgemm::cache::{EvictBy, StoredBags};
 use fbgemm::{Context, Result};
 use fbgemm_core::internal::lock;
 use serde::Deserialize;
@@ -55,7 +55,7 @@ pub fn open(step: i64, options: Options) -> Reply<Kept> {
     Ok(Kept::new(SOURCES.add(Source::Stored(Box::new(Mutex::new(bags))))))
 }
 
-fn with<T>(module: i64, call: impl FnOnce(&mut StoredBags) -> Result<T>) -> Reply<T> {
+pub(super) fn with<T>(module: i64, call: impl FnOnce(&mut StoredBags) -> Result<T>) -> Reply<T> {
     let source = SOURCES.get("module", module)?;
     Ok(call(&mut lock(source.stored("module")?))?)
 }
@@ -127,17 +127,6 @@ pub fn skipped_rows(module: i64) -> Reply<u64> {
 
 pub fn row_count(module: i64, table: usize) -> Reply<u64> {
     with(module, |bags| bags.row_count(table))
-}
-
-pub fn evict(module: i64, table: usize, max_age: Option<u64>, min_count: Option<Float>, decay: Float) -> Reply<u64> {
-    let mut expiry = Expiry::new().with_decay(decay.0);
-    if let Some(age) = max_age {
-        expiry = expiry.with_max_age(age);
-    }
-    if let Some(count) = min_count {
-        expiry = expiry.with_min_count(count.0);
-    }
-    with(module, |bags| bags.evict(table, expiry))
 }
 
 /// The hits, the misses, and the rows that were written and that were evicted.

@@ -1,21 +1,35 @@
 """Inference on tables that grow by their updates."""
 
 import logging
-import time
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import _native
-from ..._inference.layout import Spec
+from ..._inference.layout import DEFAULT_SCALE_BIAS_SIZE_IN_BYTES, Spec
 from ..._inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
-from ...split_table_batched_embeddings_ops_common import EmbeddingLocation
+from ..._tbe.watch import version
+from ..ssd._linear import linearize
+from ..ssd._served import Served, draw_stand_ins, ends_full_export, match_tables, small_tables
+from ..ssd.changes import Changes
 
-__all__ = ["KVEmbeddingInference"]
+__all__ = ["DEFAULT_SCALE_BIAS_SIZE_IN_BYTES", "KVEmbeddingInference"]
 
-_FALLBACK_ROWS = 251
+#: The bytes of rows that are compared or copied at a time.
+_CHUNK_BYTES = 1 << 24
+
+
+class _Shown:
+    """The state of the tensors behind a module's views."""
+
+    def __init__(self, versions: list[tuple[int, int]]) -> None:
+        #: Their identities and versions when they were last equal to the growing tables.
+        self.versions = versions
+        #: It is held while one of the two is ahead of the other.
+        self.lock = threading.RLock()
 
 
 class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
@@ -24,14 +38,18 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
     It is its base class until `initialize_kv_embedding_cache`. Then the tables are empty, and an id without a row reads
     as fixed values within 0.01 of zero, or with `embedding_cache_mode` as zeros. If an update comes before that call,
     the tables start to grow from the rows that they have.
+
+    Views, whenever they were taken, show what the ids below a spec's number of rows read as, and take writes. Only
+    writes that torch counts are noticed, so none through `data` or NumPy, or in a module made under
+    `inference_mode`.
     """
 
     def __init__(
         self, embedding_specs: Sequence[Spec], *args: Any, embedding_cache_mode: bool = False, **options: Any
     ) -> None:
+        self.kv_embedding_cache_initialized = False
         super().__init__(embedding_specs, *args, **options)
         self.embedding_cache_mode = embedding_cache_mode
-        self.kv_embedding_cache_initialized = False
         self.table_sharding_offset = [0] * len(embedding_specs)
 
     def init_tbe_config(self, table_sharding_offset: Sequence[int]) -> None:
@@ -43,16 +61,95 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
         self.table_sharding_offset = list(table_sharding_offset)
 
     def initialize_kv_embedding_cache(self) -> None:
-        if self.kv_embedding_cache_initialized:
-            return
-        fallbacks = []
-        if not self.embedding_cache_mode:
-            specs = [(s[0], _FALLBACK_ROWS, s[2], s[3], EmbeddingLocation.HOST) for s in self.embedding_specs]
-            drawn = IntNBitTableBatchedEmbeddingBagsCodegen(specs, device="cpu", row_alignment=self.row_alignment)
-            drawn._draw_weights(0.01)
-            fallbacks = [bytes(rows.flatten().tolist()) for rows, _ in drawn.split_embedding_weights(False)]
-        self._growing = _native.GrowingBags(self._owned_plan, fallbacks)
+        if not self.kv_embedding_cache_initialized:
+            self._grow(self._empty_tables())
+            self._show_all()
+
+    def _empty_tables(self) -> Served:
+        small = small_tables([spec[:4] for spec in self.embedding_specs], row_alignment=self.row_alignment)
+        return Served(self._plan, draw_stand_ins(small, 0 if self.embedding_cache_mode else 0.01))
+
+    def _grow(self, served: Served) -> None:
+        self._served = served
+        self._shown = _Shown(self._storage_versions())
         self.kv_embedding_cache_initialized = True
+
+    def _start_growing(self, seconds: int | None) -> None:
+        """The rows so far count as updated at that time."""
+        if self._remapping()[0].numel():
+            raise NotImplementedError("pruned tables cannot grow: call `initialize_kv_embedding_cache` to empty them")
+        served = self._empty_tables()
+        for table, ids, rows in self._shown_chunks():
+            served.update(table, ids, rows.cpu(), seconds)
+        self._grow(served)
+
+    # The base class's tensors, if it has any, stay behind the views. They are kept equal to the growing tables.
+
+    def _shown_chunks(self) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """A table, some of its ids, and the view of their rows."""
+        for table in range(len(self.embedding_specs) if self._is_shown() else 0):
+            rows = self._table(table)
+            step = max(1, _CHUNK_BYTES // max(1, rows.shape[1]))
+            for start in range(0, len(rows), step):
+                chunk = rows[start : start + step]
+                yield table, torch.arange(start, start + len(chunk), device="cpu"), chunk
+
+    def _is_shown(self) -> bool:
+        return self.weight_initialized and self.current_device.type != "meta"
+
+    def _storage_versions(self) -> list[tuple[int, int]]:
+        return [(id(tensor), version(tensor)) for tensor in (self.weights_host, self.weights_dev, self.weights_uvm)]
+
+    def _take_writes(self, always: bool = False) -> None:
+        """Rows that have been changed through a view count as updated now."""
+        with self._shown.lock:
+            if always or self._shown.versions != self._storage_versions():
+                for table, ids, view in self._shown_chunks():
+                    rows = view.cpu()
+                    differs = (rows != self._served.read(table, ids)).any(1)
+                    self._served.update(table, ids[differs], rows[differs])
+                self._shown.versions = self._storage_versions()
+
+    @torch.inference_mode()
+    def _show_all(self) -> None:
+        for table, ids, view in self._shown_chunks():
+            view.copy_(self._served.read(table, ids))
+        self._shown.versions = self._storage_versions()
+
+    @torch.inference_mode()
+    def _show(self, table: int, ids: Tensor) -> None:
+        ids = ids[(ids >= 0) & (ids < self.embedding_specs[table][1])].unique()
+        if self._is_shown() and len(ids):
+            view = self._table(table)
+            view[ids.to(view.device)] = self._served.read(table, ids).to(view.device)
+            self._shown.versions = self._storage_versions()
+
+    def initialize_weights(self) -> None:
+        is_new = not self.weight_initialized
+        super().initialize_weights()
+        if is_new and self.kv_embedding_cache_initialized:
+            with self._shown.lock:
+                self._show_all()
+
+    def assign_embedding_weights(self, q_weight_list: Sequence[tuple[Tensor, Tensor | None]]) -> None:
+        super().assign_embedding_weights(q_weight_list)
+        if self.kv_embedding_cache_initialized:
+            self._take_writes(always=True)
+
+    def fill_random_weights(self) -> None:
+        super().fill_random_weights()
+        if self.kv_embedding_cache_initialized:
+            self._take_writes(always=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.kv_embedding_cache_initialized:
+            self._take_writes()
+        return {name: value for name, value in super().__getstate__().items() if name != "_shown"}
+
+    def _restore(self) -> None:
+        if self.kv_embedding_cache_initialized:
+            self._grow(self._served)
+        super()._restore()
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         if self.kv_embedding_cache_initialized:
@@ -61,10 +158,9 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
 
     @torch.jit.unused
     def _look_up_growing(self, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> Tensor:
-        device = self.current_device
-        scales = None if scales is None else scales.detach().to(device, torch.float32)
-        batch = indices.to(device), offsets.to(device), scales
-        return torch.ops.fbgemm_rs.growing_lookup(self._growing.handle, self._plan, *batch)  # type: ignore[no-any-return]
+        if self._shown.versions != self._storage_versions():
+            self._take_writes()
+        return self._served.look_up(indices, offsets, scales, self.current_device)
 
     def embedding_inplace_update(
         self, update_table_indices: list[int], update_row_indices: list[list[int]], update_weights: list[Tensor]
@@ -80,15 +176,6 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
         for table, ids, rows in self._by_table(update_table_indices, update_row_indices, update_weights):
             self.embedding_inplace_update_per_table(table, ids, rows)
 
-    def _start_growing(self, now: int) -> None:
-        """The rows so far count as updated now."""
-        if self._remapping()[0].numel():
-            raise NotImplementedError("pruned tables cannot grow: call `initialize_kv_embedding_cache` to empty them")
-        tables = self.split_embedding_weights(False) if self.weight_initialized else []
-        self.initialize_kv_embedding_cache()
-        for table, (rows, _) in enumerate(tables):
-            torch.ops.fbgemm_rs.growing_update(self._growing.handle, table, [*range(len(rows))], rows.cpu(), now)
-
     def embedding_inplace_update_per_table(
         self,
         table_id: int,
@@ -98,22 +185,65 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
     ) -> None:
         """Give these ids the rows `[ids, row bytes]`, padding included. The time is now by default."""
         self._row_bytes(table_id)
-        ids = (torch.as_tensor(update_row_indices, dtype=torch.int64) - self.table_sharding_offset[table_id]).tolist()
-        now = int(time.time()) if inplace_update_ts_sec is None else inplace_update_ts_sec
+        ids = (
+            torch.as_tensor(update_row_indices, dtype=torch.int64, device="cpu") - self.table_sharding_offset[table_id]
+        )
         if not self.kv_embedding_cache_initialized:
-            self._start_growing(now)
-        if ids:
-            torch.ops.fbgemm_rs.growing_update(self._growing.handle, table_id, ids, update_weights, now)
+            self._start_growing(inplace_update_ts_sec)
+        with self._shown.lock:
+            self._take_writes()
+            self._served.update(table_id, ids, update_weights, inplace_update_ts_sec)
+            self._show(table_id, ids)
+
+    def apply_changes(
+        self, changes: Changes, tables: Sequence[int | None] | None = None, inplace_update_ts_sec: int | None = None
+    ) -> None:
+        """Quantize and take a chunk of a trainer's `get_changes`. It raises if one is missed. Not in FBGEMM.
+
+        `tables` has our table for each of the trainer's, or None to pass it over. By default they go by name or, unless
+        both sides have names, by position.
+        """
+        matched = match_tables(changes, [spec[0] for spec in self.embedding_specs], tables)
+        if not self.kv_embedding_cache_initialized:
+            self._start_growing(inplace_update_ts_sec)
+        with self._shown.lock:
+            self._take_writes()
+            try:
+                self._served.apply(changes, matched, self.table_sharding_offset, inplace_update_ts_sec)
+            except RuntimeError:
+                # It may have run out of memory half way.
+                self._show_all()
+                raise
+            if ends_full_export(changes):
+                return self._show_all()
+            for table, own in zip(matched, changes.tables, strict=True):
+                if table is not None:
+                    self._show(table, torch.cat([own.ids, own.evicted]).cpu() - self.table_sharding_offset[table])
+
+    def get_marks(self) -> list[str]:
+        """The mark of the last chunk from each trainer, for its `get_changes`. Not in FBGEMM."""
+        return self._served.marks() if self.kv_embedding_cache_initialized else []
 
     def embedding_trigger_evict(self, inplace_update_ts_sec: int) -> None:
         """Evict the rows whose last update was before this time."""
         if self.kv_embedding_cache_initialized:
-            self._growing.evict_before(inplace_update_ts_sec)
+            with self._shown.lock:
+                self._take_writes()
+                self._served.native.evict_before(inplace_update_ts_sec)
+                self._show_all()
 
     def embedding_wait_evict_completion(self) -> None:
         """An eviction is complete when its call returns."""
 
     def log_inplace_update_stats(self) -> None:
         if self.kv_embedding_cache_initialized:
-            rows = [self._growing.row_count(table) for table in range(len(self.embedding_specs))]
+            rows = [self._served.native.row_count(table) for table in range(len(self.embedding_specs))]
             logging.getLogger(__name__).info("The tables have %s rows", rows)
+
+    def construct_hash_size_cumsum(self) -> list[int]:
+        """The linear index of each table's first row, and then the number of all rows."""
+        return [0, *accumulate(spec[1] for spec in self.embedding_specs)]
+
+    def linearize_cache_indices(self, indices: Tensor, offsets: Tensor) -> Tensor:
+        """Adds to each index the linear index of its table's first row."""
+        return linearize(indices, offsets, self.construct_hash_size_cumsum(), self.feature_table_map)

@@ -1,5 +1,21 @@
 """Tables that outgrow memory."""
 
-from .training import ASSOC, SSDTableBatchedEmbeddingBags
+from .changes import Changes, TableChanges
+from .common import ASSOC
+from .inference import SSDIntNBitTableBatchedEmbeddingBags
+from .inference_serving import TurboSSDInferenceModule
+from .ssd_config import BackendType, EvictionPolicy, KVZCHParams, KVZCHTBEConfig
+from .training import SSDTableBatchedEmbeddingBags
 
-__all__ = ["ASSOC", "SSDTableBatchedEmbeddingBags"]
+__all__ = [
+    "ASSOC",
+    "BackendType",
+    "Changes",
+    "EvictionPolicy",
+    "KVZCHParams",
+    "KVZCHTBEConfig",
+    "SSDIntNBitTableBatchedEmbeddingBags",
+    "SSDTableBatchedEmbeddingBags",
+    "TableChanges",
+    "TurboSSDInferenceModule",
+]

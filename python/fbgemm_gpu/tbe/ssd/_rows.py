@@ -32,6 +32,8 @@ class Rows:
     ids: range | Tensor
     #: None for a state with one value per row.
     columns: range | None
+    #: What this rank's ids are below those that count across all ranks.
+    first_id: int = 0
 
     def id_tensor(self) -> Tensor:
         ids = self.ids
@@ -64,6 +66,35 @@ class Rows:
         self._chosen(whole).copy_(values)
         self.store.write(self.table, self.slot, ids, whole)
 
+    # FBGEMM's `KVTensorWrapper` has the next four methods. Their ids count across all ranks, as in checkpoints, and
+    # need not be among this view's.
+
+    def _at(self, ids: Tensor) -> "Rows":
+        return dataclasses.replace(self, ids=ids.reshape(-1).to("cpu", torch.int64) - self.first_id)
+
+    def get_weights_by_ids(self, ids: Tensor) -> Tensor:
+        return self._at(ids).read()
+
+    def set_weights_and_ids(self, weights: Tensor, ids: Tensor) -> None:
+        self._at(ids)._write_exactly(weights)
+
+    def narrow(self, dim: int, start: int, length: int) -> Tensor:
+        return self._range(dim, start, length).read()
+
+    def set_range(self, dim: int, start: int, length: int, weights: Tensor) -> None:
+        self._range(dim, start, length)._write_exactly(weights)
+
+    def _range(self, dim: int, start: int, length: int) -> "Rows":
+        if dim not in range(len(self.shape)) or min(start, length) < 0 or start + length > self.shape[dim]:
+            raise IndexError(f"{length} elements from {start} on axis {dim} are not within the shape {self.shape}")
+        return self.sliced(dim, slice(start, start + length))
+
+    def _write_exactly(self, weights: Tensor) -> None:
+        if list(weights.shape) != self.shape:
+            raise ValueError(f"`weights` must have the shape {self.shape}, but has {list(weights.shape)}")
+        for chunk in self.chunks():
+            self.sliced(0, chunk).write(weights.detach()[chunk])
+
     def copy(self) -> "Rows":
         return dataclasses.replace(self, store=_Copy(self))
 
@@ -77,7 +108,7 @@ class _Copy:
         self._own: tuple[Tensor, Tensor] | None = None
         if isinstance(rows.store, Store):
             rows.store.dependents.add(self)
-        elif isinstance(rows.store, _Copy):
+        elif not isinstance(rows.store, Unlisted):
             self.detach()
 
     def detach(self) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ... import _native
 from ._directories import Directory
+from ._scores import Scores
 
 _ops = torch.ops.fbgemm_rs
 #: That of `Store.contents`.
@@ -38,6 +39,9 @@ class Store:
         self.parts = parts
         #: The largest value that has been written to each slot, apart from updates.
         self.written: dict[str, float] = {}
+        self.scores = Scores(native, len(parts))
+        #: At most this many rows have been added since the store was opened.
+        self.arrivals = 0
         self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
         if directory is not None:
             weakref.finalize(self, directory.remove_if_unused, os.getpid())
@@ -50,6 +54,7 @@ class Store:
                 self.dependents.pop().detach()
 
     def checkpoint(self, attachment: bytes | None) -> None:
+        self.scores.flush()
         self.native.checkpoint(attachment)
         if self.directory is not None:
             self.directory.mark_checkpoint()
@@ -59,12 +64,14 @@ class Store:
 
     def write(self, table: int, slot: str | None, ids: Tensor, values: Tensor) -> None:
         self.before_change()
+        self.arrivals += len(ids)
         _ops.stored_write(self.native.handle, table, slot, ids, values)
         if slot is not None and values.numel():
             self.written[slot] = max(self.written.get(slot, 0.0), float(values.amax()))
 
     def existing(self, table: int) -> tuple[Tensor, Tensor, Tensor]:
         """The ids of a table's rows, ascending, the times of their last updates, and their counts."""
+        self.scores.flush()
         return _ops.stored_rows(self.native.handle, table, torch.empty(0, device="cpu"))  # type: ignore[no-any-return]
 
     def replace_rows(self, tables: Sequence[dict[str, Tensor]]) -> None:
@@ -74,6 +81,7 @@ class Store:
         if (rows := sum(counts)) > (limit := self.native.max_rows(counts)):
             raise torch.OutOfMemoryError(f"the checkpoint has {rows} rows, and the module has room for {limit}")
         self.before_change()
+        self.scores.drop()
         for t, table in enumerate(checked):
             _ops.stored_retain(self.native.handle, t, *(table[name][:0] for name in ("ids", "times", "counts")))
         for t, table in enumerate(checked):

@@ -1,6 +1,8 @@
 """The stored module's tables and optimizer state, as checkpoints read and write them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from ..._pickles import Versioned
 from ..._tbe.optimizer import Optimizer
 from ..._tbe.plan import Plan
 from ...split_table_batched_embeddings_ops_common import KVZCHParams
-from ._eviction import now
+from ._eviction import Eviction, now
 from ._rows import Backing, Rows, Unlisted
 from ._store import Store
 from .utils.partially_materialized_tensor import PartiallyMaterializedTensor
@@ -28,10 +30,23 @@ class _Staged:
     histories: Tensor
 
 
+@dataclass(frozen=True)
+class SavedTable:
+    """This rank's part of a growing table, as `split_embedding_weights` has given it."""
+
+    ids: Tensor
+    weights: Tensor
+    histories: Tensor
+
+
 class StoredViews(Versioned):
     """Growing tables show the rows that exist, by ascending id. In checkpoints, ids count across all ranks."""
 
     _store: Store
+    _eviction: Eviction
+    table_names: list[str] | None
+    #: By table, the ids of a checkpoint that is about to be loaded.
+    _announced: Mapping[int, Tensor] = MappingProxyType({})
 
     def __init__(
         self, plan: Plan, optimizer: Optimizer, shapes: list[tuple[int, int]], growing: KVZCHParams | None
@@ -58,11 +73,29 @@ class StoredViews(Versioned):
         size = growing.bucket_sizes[table]
         return first * size, end - first, size
 
+    def _is_whole(self, table: int) -> bool:
+        """Whether no other rank has a part of the table."""
+        first, buckets, size = self._buckets(table)
+        return first == 0 and buckets * size >= min(self.embedding_specs[table][0], 2**63 - 1)
+
+    def _histories(self, times: Tensor, counts: Tensor) -> Tensor:
+        high = counts.float().view(torch.int32) if self._eviction.by_score else counts.clamp(max=2**31 - 2**7)
+        return high.long() << 32 | times // 1000
+
+    def _usage(self, histories: Tensor) -> dict[str, Tensor]:
+        """The reverse of `_histories`. A row without a history counts as updated once, now."""
+        times = (histories & 0xFFFF_FFFF) * 1000
+        high = (histories >> 32).int()
+        counts = high.view(torch.float32) if self._eviction.by_score else high.float()
+        is_unknown = histories == 0
+        return {"times": times.masked_fill(is_unknown, now()), "counts": counts.masked_fill(is_unknown, 1)}
+
     def _view(self, table: int, ids: range | Tensor, slot: str | None = None, rowwise: bool = False) -> Tensor:
         dtype = torch.float32 if slot else self._plan.table_dtype
         columns = None if rowwise else range(self.embedding_specs[table][1])
         backing: Backing = Unlisted() if self._is_unlisted(table) else self._store
-        return PartiallyMaterializedTensor(Rows(backing, table, slot, dtype, ids, columns), bool(self.kv_zch_params))
+        rows = Rows(backing, table, slot, dtype, ids, columns, self._buckets(table)[0])
+        return PartiallyMaterializedTensor(rows, bool(self.kv_zch_params))
 
     def _states(self, table: int, ids: range | Tensor) -> Tensors:
         return [self._view(table, ids, slot, rowwise) for slot, _, rowwise in self._optimizer.states]
@@ -75,6 +108,10 @@ class StoredViews(Versioned):
         if self._is_unlisted(table):
             nothing = torch.empty(0, dtype=torch.int64, device="cpu")
             return nothing, nothing, nothing
+        if table in self._announced and not self._store.native.row_count(table):
+            ids = self._announced[table] - self._buckets(table)[0]
+            return ids, torch.zeros_like(ids), torch.zeros_like(ids)
+        self._announced = {other: ids for other, ids in self._announced.items() if other != table}
         return self._store.existing(table)
 
     def split_embedding_weights(
@@ -82,7 +119,8 @@ class StoredViews(Versioned):
     ) -> tuple[Tensors, Tensors | None, Tensors | None, Tensors | None]:
         """A view of each table and, for growing tables, their ids, the ids in each bucket, and each row's history.
 
-        A history has the count of updates in its high 32 bits, and the time of the last in seconds in its low ones.
+        A history has the time of the last update, in seconds, in its low 32 bits. The high ones have the count of
+        updates or, under eviction by feature score, the bits of the score.
         """
         if should_flush:
             self.flush()
@@ -106,7 +144,7 @@ class StoredViews(Versioned):
             weights.append(self._view(table, ids.contiguous()))
             all_ids.append((ids + first)[:, None])
             buckets.append((ids // size).clamp(0, count - 1).bincount(minlength=count)[:, None])
-            histories.append((counts.long().clamp(max=2**31 - 1) << 32 | times // 1000)[:, None])
+            histories.append(self._histories(times, counts)[:, None])
         return weights, all_ids, buckets, histories
 
     def debug_split_embedding_weights(self) -> Tensors:
@@ -139,9 +177,18 @@ class StoredViews(Versioned):
         tables = self.split_optimizer_states(sorted_id_tensor, no_snapshot, should_flush)
         return [dict(zip(names, states, strict=True)) for states in tables]
 
+    def _current_states(self, table: int) -> dict[str, Tensor]:
+        """One growing table's part of `get_optimizer_state`."""
+        views = self._staged[table].states if self._staged else self._states(table, self._existing(table)[0])
+        return {slot: view for (slot, _, _), view in zip(self._optimizer.states, views, strict=True)}
+
     def set_local_weight_counts_for_table(self, table_idx: int, weight_count: int) -> None:
         """Say how many rows the checkpoint that will be loaded has for this rank."""
         self.local_weight_counts[table_idx] = weight_count
+
+    def set_global_id_per_rank_for_table(self, table_idx: int, global_id: Tensor) -> None:
+        """Say which ids that checkpoint has. While the table is empty, its views are of those rows, to be filled."""
+        self._announced = {**self._announced, table_idx: global_id.reshape(-1).to("cpu", torch.int64, copy=True)}
 
     def enable_load_state_dict_mode(self) -> None:
         """Until `apply_state_dict`, growing tables show plain tensors of those sizes for a checkpoint to fill."""
@@ -155,6 +202,8 @@ class StoredViews(Versioned):
             ids, buckets, histories = (
                 torch.zeros((n, 1), dtype=torch.int64, device="cpu") for n in (rows, self._buckets(table)[1], rows)
             )
+            if table in self._announced:
+                ids.copy_(self._announced[table][:, None])
             self._staged.append(_Staged(weights, states, ids, buckets, histories))
 
     def apply_state_dict(self) -> None:
@@ -162,13 +211,38 @@ class StoredViews(Versioned):
         tables = []
         slots = [slot for slot, _, _ in self._optimizer.states]
         for table, staged in enumerate(self._staged or ()):
-            histories = staged.histories.reshape(-1)
-            histories = torch.where(histories == 0, 1 << 32 | now() // 1000, histories)
-            rows = {
-                "ids": staged.ids.reshape(-1) - self._buckets(table)[0],
-                "times": (histories & 0xFFFF_FFFF) * 1000,
-                "counts": (histories >> 32).float(),
-            }
+            ids = staged.ids.reshape(-1) - self._buckets(table)[0]
+            rows = {"ids": ids, **self._usage(staged.histories.reshape(-1))}
             tables.append({**rows, "weights": staged.weights, **dict(zip(slots, staged.states, strict=True))})
-        self._store.replace_rows(tables)
+        if tables:
+            self._store.replace_rows(tables)
         self._staged = None
+        self._announced = {}
+
+    def _load_weights(self, saved: Sequence[SavedTable]) -> None:
+        """The tables get exactly these rows. Those that exist keep their optimizer state, and new ones have none."""
+        if self._staged:
+            for staged, own in zip(self._staged, saved, strict=True):
+                staged.ids.copy_(own.ids.view(staged.ids.shape))
+                staged.histories.copy_(own.histories.view(staged.histories.shape))
+                staged.weights.copy_(own.weights)
+            return
+        tables = []
+        for table, own in enumerate(saved):
+            ids = own.ids - self._buckets(table)[0]
+            weights = own.weights.detach()
+            # A view may be of the very rows that are about to go.
+            if isinstance(weights, PartiallyMaterializedTensor):
+                weights = weights.full_tensor()
+            states = {slot: self._store.read(table, slot, ids) for slot, _, _ in self._optimizer.states}
+            weights = weights.to(self._plan.table_dtype)
+            tables.append({"ids": ids, "weights": weights, **self._usage(own.histories), **states})
+        written = dict(self._store.written)
+        self._store.replace_rows(tables)
+        self._store.written = written
+
+    def _load_state(self, table: int, view: Tensor, values: Tensor) -> None:
+        """Fill one of `_current_states`. Unlike other writes, it does not count as an update of the rows."""
+        usage = self._store.existing(table)
+        view.copy_(values)
+        torch.ops.fbgemm_rs.stored_retain(self._store.native.handle, table, *usage)

@@ -30,13 +30,12 @@ from ...split_table_batched_embeddings_ops_common import (
 )
 from . import _directories
 from ._eviction import Eviction, now, own_memory
+from ._methods import StoredMethods
 from ._store import Contents, Store
-from ._views import StoredViews
+from .common import ASSOC
 
 __all__ = ["ASSOC", "SSDTableBatchedEmbeddingBags"]
 
-#: The rows that each of `cache_sets` stands for.
-ASSOC = 32
 #: What the store needs for a row beside its values.
 _ROW_OVERHEAD = 96
 _ops = torch.ops.fbgemm_rs
@@ -64,7 +63,7 @@ def _contents(store: Store, updates: Updates, buckets: object) -> dict[str, Any]
         return store.contents(buckets)
 
 
-class SSDTableBatchedEmbeddingBags(StoredViews):
+class SSDTableBatchedEmbeddingBags(StoredMethods):
     """Embedding tables whose rows and optimizer state are in a directory, behind a bounded cache in RAM.
 
     It runs on the device of its inputs, and gives the results of `SplitTableBatchedEmbeddingBagsCodegen` there. With
@@ -76,6 +75,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
 
     A module with `table_names`, as TorchRec makes it, starts anew in a directory of its own, and with `resume=True`
     continues the last job under `ssd_storage_directory`. Any other resumes from there, unless `resume` is False.
+    `max_tracked_changes` is how many changed or evicted rows `get_changes` remembers, by default 2^22.
     """
 
     _DERIVED = ("_store", "_step", "_handle", "_is_filled", "_fills")
@@ -144,6 +144,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         *,
         gradient_accumulation_steps: int = 1,
         resume: bool | None = None,
+        max_tracked_changes: int | None = None,
     ) -> None:
         require_defaults(
             ps_hosts=(ps_hosts, None),
@@ -154,6 +155,9 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
                 dict.fromkeys(optimizer_state_dtypes or (), SparseType.FP32),
             ),
         )
+        # A directory always has its cache in RAM.
+        if backend_type == BackendType.DRAM_SSD:
+            backend_type = BackendType.SSD
         if backend_type not in (BackendType.SSD, BackendType.DRAM) or optimizer == EmbOptimType.NONE:
             raise NotImplementedError(
                 f"a stored table needs SSD or DRAM and an optimizer, not {backend_type!r} and {optimizer!r}"
@@ -164,10 +168,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
             )
         if kv_zch_params:
             kv_zch_params.validate()
-            require_defaults(
-                enrichment_policy=(kv_zch_params.enrichment_policy, None),
-                feature_score_collection_enabled=(kv_zch_params.feature_score_collection_enabled, False),
-            )
+            require_defaults(enrichment_policy=(kv_zch_params.enrichment_policy, None))
         shapes = [(0 if kv_zch_params else rows, dim) for rows, dim in embedding_specs]
         plan = Plan(shapes, feature_table_map, weights_precision, output_dtype, pooling_mode, bounds_check_mode)
         decay = decay_settings(
@@ -203,7 +204,9 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         self._is_step_given = False
         #: That of the last lookup.
         self._device = torch.device("cpu")
-        self._eviction = Eviction(kv_zch_params.eviction_policy if kv_zch_params else EvictionPolicy(), len(shapes))
+        policy = kv_zch_params.eviction_policy if kv_zch_params else EvictionPolicy()
+        self._eviction = Eviction(policy, len(shapes), backend_type == BackendType.SSD)
+        self._max_tracked_changes = max_tracked_changes
         zeros = kv_zch_params and kv_zch_params.embedding_cache_mode
         first_values = (0.0, 0.0) if zeros else (ssd_uniform_init_lower, ssd_uniform_init_upper)
         self._sizing = _Sizing(cache_sets, l2_cache_size, first_values)
@@ -256,6 +259,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         )
         native.set_time(now())
         self._store = Store(native, directory, parts)
+        self._set_up_store()
         self._is_filled = torch.zeros(1, device="cpu")
         self._fills = 0
 
@@ -314,6 +318,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         written.clear()
 
     def _backward(self, saved: Tensor, lookups: int, gradient: Tensor, hold: _native.Hold | None) -> None:
+        self._store.arrivals += lookups
         self._updates.add(self, saved, lookups, gradient, hold)
 
     def _update(self, operator: Callable[..., object], *batches: object) -> None:
@@ -321,7 +326,7 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         self._store.before_change()
         self._store.native.set_time(now())
         operator(self._handle, self._store.native.handle, [], None, None, *batches)
-        self._eviction.after_update(self._store)
+        self._after_update()
 
     def _mark_accumulating(self, is_accumulating: bool) -> None:
         """A store has no checkpoint during an accumulation, and so nothing to mark."""
@@ -343,13 +348,14 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
         vbe_output: Tensor | None = None,
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
-        """As in `SplitTableBatchedEmbeddingBagsCodegen`. `weights`, FBGEMM's scores for eviction, are refused."""
-        require_defaults(weights=(weights, None))
+        """As in `SplitTableBatchedEmbeddingBagsCodegen`. `weights` has a feature score for each index."""
         placeholder = self.placeholder_autograd_tensor
         sizes = batch_size_per_feature_per_rank
         if self.training and placeholder.requires_grad and torch.is_grad_enabled():
             self._check_step()
         output = look_up(self, placeholder, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
+        if weights is not None and self._eviction.by_score and output.requires_grad and placeholder.requires_grad:
+            self._store.scores.follow(output, indices, offsets, weights, self._plan.features, sizes)
         self._device = output.device
         self._is_being_sharded = False
         if vbe_output is vbe_output_offsets is None:
@@ -411,10 +417,6 @@ class SSDTableBatchedEmbeddingBags(StoredViews):
 
     def get_attachment(self) -> bytes:
         return self._store.native.attachment()
-
-    def evict_rows(self) -> int:
-        """Apply the eviction policy now, and return the number of rows that have gone. FBGEMM has no such method."""
-        return self._eviction.run(self._store)
 
     def get_store_stats(self) -> dict[str, int]:
         """Rows so far, once per batch: found in RAM or not, written to the disk, and evicted. Not in FBGEMM."""

@@ -1,5 +1,6 @@
 //! Tables that are larger than the GPU.
 
+mod changes;
 mod lookup;
 mod lxu;
 mod populate;

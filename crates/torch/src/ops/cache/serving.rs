@@ -1,5 +1,7 @@
 //! Inference on tables behind a row cache, and on growing ones.
 
+use super::stored::{read_usages, read_vector, usage_tensors};
+use crate::arguments::TensorArg;
 use crate::borrows::Borrows;
 use crate::handles::Handles;
 use crate::ops::tbe_training::sources::SOURCES;
@@ -81,4 +83,23 @@ fn growing_update(
     #[name("time")] inplace_update_ts_sec: usize,
 ) -> Result<()> {
     lock(&*MODULES.get("bags", bags)?).update(context, table, &ids, update_weights, inplace_update_ts_sec as u64)
+}
+
+/// The result is on the CPU.
+#[operator(fbgemm_rs)]
+fn growing_read(context: &Context, bags: i64, table: usize, ids: View) -> Result<Tensor> {
+    let ids: Vec<i64> = read_vector(context, "ids", ids, ids.len())?;
+    lock(&*MODULES.get("bags", bags)?).read(context, table, &ids)
+}
+
+/// As `stored_rows`.
+#[operator(fbgemm_rs)]
+fn growing_rows(context: &Context, bags: i64, table: usize, _like: TensorArg) -> Result<(Tensor, Tensor, Tensor)> {
+    usage_tensors(context, &lock(&*MODULES.get("bags", bags)?).rows(table)?)
+}
+
+/// As `stored_retain`.
+#[operator(fbgemm_rs)]
+fn growing_retain(context: &Context, bags: i64, table: usize, ids: View, times: View, counts: View) -> Result<()> {
+    lock(&*MODULES.get("bags", bags)?).retain(table, read_usages(context, ids, times, counts)?)
 }

@@ -38,15 +38,12 @@ class PartiallyMaterializedTensor(Tensor):
     def full_tensor(self) -> Tensor:
         return self.wrapped.read()
 
-    def _at(self, ids: Tensor) -> Rows:
-        return dataclasses.replace(self.wrapped, ids=ids.reshape(-1).to("cpu", torch.int64))
-
     def get_weights_by_ids(self, ids: Tensor) -> Tensor:
-        """The ids are the table's own, whatever rows this view has."""
-        return self._at(ids).read()
+        """The ids count across all ranks, as in checkpoints, whatever rows this view has."""
+        return self.wrapped.get_weights_by_ids(ids)
 
     def set_weights_and_ids(self, weights: Tensor, ids: Tensor) -> None:
-        self._at(ids).write(weights)
+        self.wrapped.set_weights_and_ids(weights, ids)
 
     def numpy(self, *, force: bool = False) -> Any:
         return read_only_array(self.full_tensor())

@@ -1,0 +1,195 @@
+"""TorchRec's virtual tables on two CPU ranks or one GPU: `torchrec_virtual.py DEVICE FOLDER`. It raises on a fault."""
+
+import datetime
+import gc
+import itertools
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torchrec
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
+from fbgemm_gpu.tbe.ssd import KVZCHTBEConfig, SSDTableBatchedEmbeddingBags
+from torch.testing import assert_close
+from torchrec.distributed import sharding_plan
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingPlan
+from torchrec.modules import embedding_configs as configs
+
+DEVICE, FOLDER = torch.device("cuda:0" if sys.argv[1] == "cuda" else "cpu"), sys.argv[2]
+ROWS = 2**50
+#: Both halves of the range have some.
+IDS = torch.arange(64) * (ROWS // 64) + 5
+BY_HAND = 3
+
+
+def features(seed, rank=None):
+    generator = torch.Generator().manual_seed(2 * seed + (dist.get_rank() if rank is None else rank))
+    values = IDS[torch.randint(len(IDS), (24,), generator=generator)]
+    return torchrec.KeyedJaggedTensor(["a", "b"], values, lengths=torch.full((8,), 3)).to(DEVICE)
+
+
+def build(kernel, pooled, name, policy=configs.CountBasedEvictionPolicy, **fused):
+    torch.manual_seed(0)
+    config = torchrec.EmbeddingBagConfig if pooled else torchrec.EmbeddingConfig
+    virtual = {"num_embeddings": ROWS, "embedding_dim": 8, "use_virtual_table": True, "total_num_buckets": 4}
+    tables = [config(name=t, feature_names=[t], virtual_table_eviction_policy=policy(), **virtual) for t in "ab"]
+    collection = torchrec.EmbeddingBagCollection if pooled else torchrec.EmbeddingCollection
+    module = collection(tables, device=torch.device("meta"))
+    settings = {
+        "optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        "learning_rate": 0.1,
+        "max_l1_cache_size": 1,
+        "l2_cache_size": 1,
+        "kvzch_tbe_config": KVZCHTBEConfig(kvzch_eviction_trigger_mode=BY_HAND),
+        "ssd_storage_directory": f"{FOLDER}/{kernel}-{pooled}-{name}",
+    }
+    sharder = (EmbeddingBagCollectionSharder if pooled else EmbeddingCollectionSharder)(fused_params=settings | fused)
+    sizes = {"local_size": dist.get_world_size(), "world_size": dist.get_world_size(), "device_type": DEVICE.type}
+    placements = dict.fromkeys("ab", sharding_plan.row_wise(compute_kernel=kernel))
+    plan = sharding_plan.construct_module_sharding_plan(module, placements, sharder=sharder, **sizes)
+    return torchrec.distributed.DistributedModelParallel(
+        torch.nn.Sequential(module), device=DEVICE, plan=ShardingPlan({"0": plan}), sharders=[sharder]
+    )
+
+
+def look_up(model, batch):
+    output = model(batch).wait()
+    return torch.cat([output[name].values() for name in "ab"]) if isinstance(output, dict) else output.values()
+
+
+def train(model, seeds):
+    outputs = []
+    for seed in seeds:
+        outputs.append(look_up(model, features(seed)))
+        (outputs[-1] - 1).square().sum().backward()
+    return outputs
+
+
+def local(state):
+    return {name: value.local_shards()[0].tensor.clone() for name, value in state.items()}
+
+
+def contents(model):
+    states = model.fused_optimizer.state_dict()["state"]
+    return [local(model.state_dict()), {name: local(state) for name, state in states.items()}]
+
+
+def same(found, expected):
+    assert_close(found, expected, rtol=0, atol=0)
+
+
+def load(model, file):
+    saved = torch.load(file, weights_only=False)
+    assert model.load_state_dict(saved["model"]) == ([], [])
+    model.fused_optimizer.load_state_dict(saved["optimizer"])
+
+
+def checkpoints(kernel, pooled):
+    file = f"{FOLDER}/{kernel}-{pooled}-{dist.get_rank()}.pt"
+    model = build(kernel, pooled, "first")
+    train(model, range(3))
+    torch.save({"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}, file)
+    saved = contents(model)
+    seen = torch.cat([features(s, rank)["a"].values() for s in range(3) for rank in range(dist.get_world_size())])
+    own = seen[seen // (ROWS // dist.get_world_size()) == dist.get_rank()].unique().cpu()
+    key = f"0.{'embedding_bags' if pooled else 'embeddings'}.a"
+    same(saved[0][f"{key}.weight_id"].flatten(), own)
+    same(
+        model.state_dict()[f"{key}.weight"].local_shards()[0].tensor.get_weights_by_ids(own), saved[0][f"{key}.weight"]
+    )
+    assert saved[1][f"{key}.weight"]["a.momentum1"].count_nonzero() == len(own)
+    later = train(model, range(3, 6))
+
+    if kernel == "ssd_virtual_table":
+        del model
+        # The outputs' graphs refer to the module.
+        later = [output.detach() for output in later]
+        gc.collect()
+        model = build(kernel, pooled, "first", resume=True)
+        same(contents(model), saved)
+        same(train(model, range(3, 6)), later)
+
+    fresh = build(kernel, pooled, "second")
+    with pytest.raises(ValueError, match="before the optimizer's"):
+        fresh.fused_optimizer.load_state_dict(torch.load(file, weights_only=False)["optimizer"])
+    for target in (fresh, model):
+        load(target, file)
+        same(contents(target), saved)
+        same(train(target, range(3, 6)), later)
+
+
+def plain_tensors():
+    """The rows of all ranks together load under any number of ranks."""
+    model = build("dram_virtual_table", True, "plain")
+    rows = torch.arange(64 * 8.0).view(64, 8)
+    parts = {"weight": rows, "weight_id": IDS[:, None]}
+    state = {f"0.embedding_bags.{table}.{name}": part for table in "ab" for name, part in parts.items()}
+    model.load_state_dict(dict(state))
+    same(local(model.state_dict())["0.embedding_bags.b.weight"], rows.chunk(dist.get_world_size())[dist.get_rank()])
+    with pytest.raises(ValueError, match="without `.*weight_id`"):
+        model.load_state_dict({name: part for name, part in state.items() if name.endswith("weight")})
+
+
+def feature_scores():
+    """Every lookup of `a` scores 2, so its most frequent ids stay."""
+
+    def policy():
+        scores = {"feature_score_mapping": {"a": 2.0}, "feature_score_default_value": 0.0}
+        return configs.FeatureScoreBasedEvictionPolicy(
+            training_id_keep_count=5, decay_rate=0.5, enable_auto_feature_score_collection=True, **scores
+        )
+
+    model = build("dram_virtual_table", False, "scores", policy)
+    train(model, range(4))
+    SSDTableBatchedEmbeddingBags.find_all(model)[0].evict_rows()
+    state = local(model.state_dict())
+    seen = torch.cat([features(s, rank)["a"].values() for s in range(4) for rank in range(dist.get_world_size())]).cpu()
+    ids, counts = seen[seen // (ROWS // dist.get_world_size()) == dist.get_rank()].unique(return_counts=True)
+    scores = (state["0.embeddings.a.metadata"].flatten() >> 32).int().view(torch.float32)
+    same(scores, counts[torch.isin(ids, state["0.embeddings.a.weight_id"])].float())
+    same(scores.sort().values, counts.sort().values[-5:].float())
+
+
+def one_server():
+    """All ranks feed one server. A rank's full export leaves the others' rows alone."""
+    model = build("dram_virtual_table", False, "served", max_tracked_changes=1000)
+    (trainer,) = SSDTableBatchedEmbeddingBags.find_all(model)
+    specs = [(name, 1, 8, SparseType.FP32, EmbeddingLocation.HOST) for name in "ba"]
+    server = KVEmbeddingInference(specs, feature_table_map=[1, 0], pooling_mode=2, output_dtype=SparseType.FP32)
+    for seed in range(3):
+        train(model, [seed])
+        restarts = seed == 2 and dist.get_rank() == 0
+        own = trainer.get_changes(None if restarts else server.get_marks())
+        assert own.is_last and (own.since is None) == (seed == 0 or restarts)
+        torch.save(own, f"{FOLDER}/changes-{seed}-{dist.get_rank()}.pt")
+        dist.barrier()
+        for rank in range(dist.get_world_size()):
+            server.apply_changes(torch.load(f"{FOLDER}/changes-{seed}-{rank}.pt"))
+    batch = features(0)
+    same(server(batch.values().cpu(), batch.offsets().cpu().long()), look_up(model, batch).detach().cpu())
+
+
+def work(rank, world):
+    torch.set_num_threads(1)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(world))
+    backend = "nccl" if DEVICE.type == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{FOLDER}/ranks", datetime.timedelta(seconds=120), world, rank)
+    for kernel, pooled in itertools.product(("dram_virtual_table", "ssd_virtual_table"), (True, False)):
+        checkpoints(kernel, pooled)
+    for scenario in (plain_tensors, feature_scores, one_server):
+        scenario()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    if DEVICE.type == "cuda":
+        work(0, 1)
+    else:
+        torch.multiprocessing.start_processes(work, (2,), nprocs=2, start_method="fork")
