@@ -346,6 +346,18 @@ def test_a_hook_sees_the_rows_before_they_are_evicted(tmp_path):
     assert (seen, existing(module)) == ([[[3], []]], [[], []])
 
 
+def test_the_small_methods_of_a_stored_module(tmp_path):
+    module = stored(tmp_path, [(10, 8), (5, 4)])
+    batch = torch.tensor([1, 2, 1], dtype=torch.int32), torch.arange(4, dtype=torch.int32), torch.ones(3).half()
+    *prepared, metadata = module.prepare_inputs(*batch, [[2], [1]])
+    assert [tensor.dtype for tensor in prepared] == [torch.int64, torch.int64, torch.float32]
+    assert (metadata.B_offsets.tolist(), metadata.output_size) == ([0, 2, 3], 20)
+    for _ in range(4):
+        train(module, "cpu", [1], [1])
+    module.reset_inference_mode()
+    assert (module.l2_cache_hit_rate, module.training) == (75, False)
+
+
 def test_the_helpers_of_caches():
     cached, plain = tbe.EmbeddingLocation.MANAGED_CACHING, tbe.EmbeddingLocation.DEVICE
     state = cache.CacheState.construct([2, 9, 1], [cached, plain, cached], [0, 0, 1, 2])

@@ -1,5 +1,6 @@
 """Inference on tables that grow by their updates."""
 
+import inspect
 import logging
 import threading
 from collections.abc import Iterator, Sequence
@@ -247,3 +248,13 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
     def linearize_cache_indices(self, indices: Tensor, offsets: Tensor) -> Tensor:
         """Adds to each index the linear index of its table's first row."""
         return linearize(indices, offsets, self.construct_hash_size_cumsum(), self.feature_table_map)
+
+
+def _signature() -> inspect.Signature:
+    """The constructor takes all of its base class's arguments, and frameworks look for their names."""
+    base = inspect.signature(IntNBitTableBatchedEmbeddingBagsCodegen.__init__)
+    own = inspect.signature(KVEmbeddingInference.__init__).parameters["embedding_cache_mode"]
+    return base.replace(parameters=[*base.parameters.values(), own])
+
+
+KVEmbeddingInference.__init__.__signature__ = _signature()  # type: ignore[attr-defined]

@@ -175,7 +175,7 @@ class Eviction:
             return False
         rows = [store.native.row_count(table) for table in range(self._tables)]
         if mode == _BY_MEMORY:
-            most = store.native.max_rows(rows)
+            most = store.native.max_rows([own + 1 for own in rows])
             limits = [(most - most // _SPARE_SHARE - 1, sum(rows))]
         else:
             triggers = policy.training_id_eviction_trigger_count or ()

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ... import faults
 from ...amp import _modules
-from ...split_table_batched_embeddings_ops_common import EvictionPolicy
-from ._eviction import BY_FREE_MEMORY, Eviction, free_memory, now
+from ...split_table_batched_embeddings_ops_common import EvictionPolicy, PoolingMode
+from ...split_table_batched_embeddings_ops_training_common import VBEMetadata, generate_vbe_metadata
+from ._eviction import BY_FREE_MEMORY, free_memory, now
 from ._linear import LinearRows
 from ._torchrec import watch_sharding
 from ._views import StoredViews
@@ -22,7 +23,7 @@ _ALL_IDS = (-(2**63), 2**63 - 1)
 
 
 class StoredMethods(StoredViews):
-    _eviction: Eviction
+    pooling_mode: PoolingMode
     #: That of the last lookup.
     _device: torch.device
     _max_tracked_changes: int | None = None
@@ -118,6 +119,29 @@ class StoredMethods(StoredViews):
     def register_backward_hook_before_eviction(self, backward_hook: Callable[[Tensor], None]) -> None:
         """Call this, with an empty tensor, after each update and before the policy can evict its rows."""
         self._backward_callbacks = (backward_hook, *self._backward_callbacks)
+
+    def prepare_inputs(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+        vbe_output: Tensor | None = None,
+        vbe_output_offsets: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor | None, VBEMetadata]:
+        """A batch as int64 and FP32, and the description of its sizes. The lookup itself checks the bounds."""
+        dims = torch.tensor(self._plan.feature_dims, device="cpu")
+        metadata = generate_vbe_metadata(
+            offsets,
+            batch_size_per_feature_per_rank,
+            self.pooling_mode,
+            dims,
+            offsets.device,
+            vbe_output,
+            vbe_output_offsets,
+        )
+        weights = None if per_sample_weights is None else per_sample_weights.float()
+        return indices.long(), offsets.long(), weights, metadata
 
     def reset_inference_mode(self) -> None:
         self.eval()

@@ -84,7 +84,7 @@ class Scores:
             while self._waiting:
                 self._add(self._waiting.popleft())
             rows = [self._native.row_count(table) for table in range(self._tables)]
-            self._room = min(_MOST_WAITING, self._native.max_rows(rows) - sum(rows))
+            self._room = min(_MOST_WAITING, self._native.max_rows([own + 1 for own in rows]) - sum(rows))
 
     def drop(self) -> None:
         """The rows that they belong to are being replaced."""
