@@ -83,11 +83,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="the directory with `fbgemm` and `examples/serve`")
     build = parser.parse_args().build.resolve()
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     torch.manual_seed(0)
-    model = make_model()
 
     with tempfile.TemporaryDirectory() as folder:
+        dist.init_process_group("gloo", f"file://{folder}/ranks", rank=0, world_size=1)
+        model = make_model()
         served = Path(folder) / "model.safetensors"
         train(model)
         expected = {1: publish(model, build, served)}
@@ -114,7 +114,7 @@ def main() -> None:
             finally:
                 stop.set()
                 room.release()
-    dist.destroy_process_group()
+        dist.destroy_process_group()
     for number, count in sorted(answers.items()):
         print(f"version {number}: {count} answers, all as in TorchRec")
     raise SystemExit(server.returncode)

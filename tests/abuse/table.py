@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import importlib
+import json
 import os
 import re
 import tempfile
@@ -17,7 +18,7 @@ import tables
 import torch
 from cases import genai
 from fbgemm_gpu import quantize_utils
-from fbgemm_gpu.serving import load_tables, save_tables
+from fbgemm_gpu._serving import files as checkpoints
 from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
 from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags
 from tables import tbe
@@ -168,9 +169,12 @@ def stored(device):
 
 def checkpointed(device):
     folder = tempfile.TemporaryDirectory()
-    module = tables.split(device)
-    save_tables(module, f"{folder.name}/tables")
-    load_tables(module, f"{folder.name}/tables")
+    path = f"{folder.name}/tables"
+    module, _ = inference_scenario.build("cpu", [tbe.SparseType.INT8], [16])
+    writer = checkpoints.Writer(path, {"plan": json.loads(module._plan)})
+    writer.write(0, module.split_embedding_weights(False)[0][0].to(device))
+    writer.finish()
+    checkpoints.Checkpoint(path).read(0, range(2, 5), as_bytes=False)
 
 
 def serving(location=None, **options):
