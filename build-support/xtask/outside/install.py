@@ -30,7 +30,8 @@ class Environment:
         # uv's upgrades reach every requirement.
         constraints = folder / "constraints.txt"
         constraints.write_text(f"torch=={importlib.metadata.version('torch')}\n")
-        self.variables = {**os.environ, "PYTHONPATH": "", "UV_CONSTRAINT": str(constraints), "UV_PYTHON": str(folder)}
+        for_uv = {"UV_CONSTRAINT": str(constraints), "UV_PYTHON": str(folder), "UV_NO_CACHE": "1"}
+        self.variables = {**os.environ, **for_uv, "PYTHONPATH": "", "PIP_NO_CACHE_DIR": "1"}
         self.command = [self.python, "-m", "pip"]
         if installer == "uv":
             self.run([*self.command, "install", "--quiet", "uv"])
