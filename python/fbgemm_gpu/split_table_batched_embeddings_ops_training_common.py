@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling as is_torchdynamo_compiling  # noqa: F401 (programs import it from here)
 
 from .split_embedding_configs import sparse_type_int_to_dtype
 from .split_table_batched_embeddings_ops_common import PoolingMode
