@@ -264,6 +264,23 @@ def test_the_views_of_a_server_follow_its_rows(device, tmp_path):
     assert not twins[0](*every_row).any()
 
 
+def test_a_growing_server_moves_with_its_rows(gpu):
+    specs = [("a", 8, 6, INT8, tbe.EmbeddingLocation.DEVICE)]
+    server = KVEmbeddingInference(specs, device=gpu, output_dtype=FP32)
+    server.fill_random_weights()
+    rows = server.split_embedding_weights(False)[0][0].clone()
+    server.embedding_inplace_update([0], [[2**40]], [rows[3:4]])
+    batch = torch.tensor([3, 2**40, 4], device=gpu), torch.arange(4, device=gpu)
+    expected = server(*batch)
+    server.move_to_device_with_cache(torch.device(gpu), 0.5)
+    same([server(*batch), expected[0]], [expected, expected[1]])
+    server.split_embedding_weights(False)[0][0][4].copy_(rows[3])
+    same(server(*batch), expected[[0, 0, 0]])
+    server.move_to_device_with_cache(torch.device("cpu"), 1.0)
+    server.embedding_inplace_update([0], [[5]], [server.split_embedding_weights(False)[0][0][3:4].clone()])
+    same(server(torch.tensor([3, 5, 2**40]), torch.arange(4)).unique(dim=0).shape[0], 1)
+
+
 def test_tables_on_an_ssd_serve_as_those_in_memory(device, tmp_path):
     plain, _ = inference_scenario.build(device, [tbe.SparseType.INT4, FP16], [16, 24], row_alignment=16)
     specs, batch = [spec[:4] for spec in plain.embedding_specs], inference_scenario.batch(device, 2)

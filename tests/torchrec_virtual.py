@@ -9,11 +9,12 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
 from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
-from fbgemm_gpu.tbe.ssd import KVZCHTBEConfig, SSDTableBatchedEmbeddingBags
+from fbgemm_gpu.tbe.ssd import KVZCHTBEConfig, SSDTableBatchedEmbeddingBags, pack_virtual_tables, unpack_virtual_tables
 from torch.testing import assert_close
 from torchrec.distributed import sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
@@ -124,6 +125,21 @@ def checkpoints(kernel, pooled):
         same(train(target, range(3, 6)), later)
 
 
+def distributed_checkpoint():
+    def packed(model):
+        return pack_virtual_tables({"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()})
+
+    model, fresh = (build("ssd_virtual_table", True, name) for name in ("saved", "loaded"))
+    train(model, range(3))
+    dcp.save(packed(model), checkpoint_id=f"{FOLDER}/distributed")
+    dcp.load(state := packed(fresh), checkpoint_id=f"{FOLDER}/distributed")
+    state = unpack_virtual_tables(state)
+    fresh.load_state_dict(state["model"])
+    fresh.fused_optimizer.load_state_dict(state["optimizer"])
+    same(contents(fresh), contents(model))
+    same(train(fresh, [3]), train(model, [3]))
+
+
 def plain_tensors():
     """The rows of all ranks together load under any number of ranks."""
     model = build("dram_virtual_table", True, "plain")
@@ -182,7 +198,7 @@ def work(rank, world):
     dist.init_process_group(backend, f"file://{FOLDER}/ranks", datetime.timedelta(seconds=120), world, rank)
     for kernel, pooled in itertools.product(("dram_virtual_table", "ssd_virtual_table"), (True, False)):
         checkpoints(kernel, pooled)
-    for scenario in (plain_tensors, feature_scores, one_server):
+    for scenario in (distributed_checkpoint, plain_tensors, feature_scores, one_server):
         scenario()
     dist.barrier()
     dist.destroy_process_group()

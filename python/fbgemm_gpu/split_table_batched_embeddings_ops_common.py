@@ -11,6 +11,7 @@ __all__ = [
     "BackendType",
     "BoundsCheckMode",
     "CacheAlgorithm",
+    "CacheState",
     "ComputeDevice",
     "EmbeddingLocation",
     "EmbeddingSpecInfo",
@@ -21,6 +22,7 @@ __all__ = [
     "PoolingMode",
     "RecordCacheMetrics",
     "SplitState",
+    "construct_cache_state",
     "get_bounds_check_version_for_platform",
     "get_new_embedding_location",
     "round_up",
@@ -131,6 +133,38 @@ class MultiPassPrefetchConfig(NamedTuple):
     min_splitable_pass_size: int = 6 << 20
 
 
+class CacheState(NamedTuple):
+    """How the rows of cached tables are numbered, as the operators on linear cache indices take it."""
+
+    #: The number of each feature's first row, or -1 without a cache, and then that of all rows.
+    cache_hash_size_cumsum: list[int]
+    #: For each row, the last feature of its table.
+    cache_index_table_map: list[int]
+    total_cache_hash_size: int
+
+    @classmethod
+    def construct(
+        cls, row_list: list[int], location_list: list[EmbeddingLocation], feature_table_map: list[int]
+    ) -> "CacheState":
+        last_features = {table: feature for feature, table in enumerate(feature_table_map)}
+        first_rows = []
+        features: list[int] = []
+        for table, (rows, location) in enumerate(zip(row_list, location_list, strict=True)):
+            if location == EmbeddingLocation.MANAGED_CACHING:
+                first_rows.append(len(features))
+                features += [last_features.get(table, -1)] * rows
+            else:
+                first_rows.append(-1)
+        return cls([*(first_rows[table] for table in feature_table_map), len(features)], features, len(features))
+
+
+def construct_cache_state(
+    row_list: list[int], location_list: list[EmbeddingLocation], feature_table_map: list[int]
+) -> CacheState:
+    """An older name for `CacheState.construct`."""
+    return CacheState.construct(row_list, location_list, feature_table_map)
+
+
 class BackendType(enum.IntEnum):
     """Where a key-value store keeps its rows."""
 
@@ -217,7 +251,8 @@ class KVZCHParams(NamedTuple):
     feature_score_collection_enabled: bool = False
 
     def validate(self) -> None:
-        if len(self.bucket_offsets) != len(self.bucket_sizes) or min(self.bucket_sizes, default=1) < 1:
+        sizes = self.bucket_sizes or []
+        if len(self.bucket_offsets or []) != len(sizes) or min(sizes, default=1) < 1:
             raise ValueError(
                 f"`bucket_sizes` must have a size above 0 for each of `bucket_offsets`, but is {self.bucket_sizes}"
             )

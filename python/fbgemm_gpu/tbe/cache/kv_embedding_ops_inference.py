@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._inference.layout import DEFAULT_SCALE_BIAS_SIZE_IN_BYTES, Spec
+from ..._inference.layout import Spec
 from ..._inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 from ..._tbe.watch import version
+from ...split_embedding_configs import SparseType
+from ...split_table_batched_embeddings_ops_common import DEFAULT_SCALE_BIAS_SIZE_IN_BYTES
 from ..ssd._linear import linearize
 from ..ssd._served import Served, draw_stand_ins, ends_full_export, match_tables, small_tables
 from ..ssd.changes import Changes
@@ -21,6 +23,10 @@ __all__ = ["DEFAULT_SCALE_BIAS_SIZE_IN_BYTES", "KVEmbeddingInference"]
 
 #: The bytes of rows that are compared or copied at a time.
 _CHUNK_BYTES = 1 << 24
+
+
+def _with_width(rows: Tensor, width: int) -> Tensor:
+    return rows if rows.shape[1] == width else torch.nn.functional.pad(rows, (0, width - rows.shape[1]))
 
 
 class _Shown:
@@ -67,6 +73,8 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
             self._show_all()
 
     def _empty_tables(self) -> Served:
+        if self.output_dtype == SparseType.INT4.as_int():
+            raise NotImplementedError("`output_dtype` is INT4, which tables that grow cannot give")
         small = small_tables([spec[:4] for spec in self.embedding_specs], row_alignment=self.row_alignment)
         return Served(self._plan, draw_stand_ins(small, 0 if self.embedding_cache_mode else 0.01))
 
@@ -83,6 +91,16 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
         for table, ids, rows in self._shown_chunks():
             served.update(table, ids, rows.cpu(), seconds)
         self._grow(served)
+
+    # A move to another device can change the rows' padding, while the growing tables keep theirs.
+
+    def _read(self, table: int, ids: Tensor) -> Tensor:
+        return _with_width(self._served.read(table, ids), self._row_bytes(table))
+
+    def _write(self, table: int, ids: Tensor, rows: Tensor, seconds: int | None = None) -> None:
+        if rows.shape[1:] == (self._row_bytes(table),):
+            rows = _with_width(rows, self._served.read(table, ids[:0]).shape[1])
+        self._served.update(table, ids, rows, seconds)
 
     # The base class's tensors, if it has any, stay behind the views. They are kept equal to the growing tables.
 
@@ -107,14 +125,14 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
             if always or self._shown.versions != self._storage_versions():
                 for table, ids, view in self._shown_chunks():
                     rows = view.cpu()
-                    differs = (rows != self._served.read(table, ids)).any(1)
-                    self._served.update(table, ids[differs], rows[differs])
+                    differs = (rows != self._read(table, ids)).any(1)
+                    self._write(table, ids[differs], rows[differs])
                 self._shown.versions = self._storage_versions()
 
     @torch.inference_mode()
     def _show_all(self) -> None:
         for table, ids, view in self._shown_chunks():
-            view.copy_(self._served.read(table, ids))
+            view.copy_(self._read(table, ids))
         self._shown.versions = self._storage_versions()
 
     @torch.inference_mode()
@@ -122,7 +140,7 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
         ids = ids[(ids >= 0) & (ids < self.embedding_specs[table][1])].unique()
         if self._is_shown() and len(ids):
             view = self._table(table)
-            view[ids.to(view.device)] = self._served.read(table, ids).to(view.device)
+            view[ids.to(view.device)] = self._read(table, ids).to(view.device)
             self._shown.versions = self._storage_versions()
 
     def initialize_weights(self) -> None:
@@ -193,7 +211,7 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
             self._start_growing(inplace_update_ts_sec)
         with self._shown.lock:
             self._take_writes()
-            self._served.update(table_id, ids, update_weights, inplace_update_ts_sec)
+            self._write(table_id, ids, update_weights, inplace_update_ts_sec)
             self._show(table_id, ids)
 
     def apply_changes(

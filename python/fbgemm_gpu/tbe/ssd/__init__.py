@@ -1,6 +1,7 @@
 """Tables that outgrow memory."""
 
 from .changes import Changes, TableChanges
+from .checkpoints import pack_virtual_tables, unpack_virtual_tables
 from .common import ASSOC
 from .inference import SSDIntNBitTableBatchedEmbeddingBags
 from .inference_serving import TurboSSDInferenceModule
@@ -18,4 +19,6 @@ __all__ = [
     "SSDTableBatchedEmbeddingBags",
     "TableChanges",
     "TurboSSDInferenceModule",
+    "pack_virtual_tables",
+    "unpack_virtual_tables",
 ]

@@ -5,6 +5,8 @@ import os
 import threading
 import time
 
+import torch
+
 from ... import _native
 from ...split_table_batched_embeddings_ops_common import EvictionPolicy
 from ._store import Store
@@ -144,9 +146,9 @@ class Eviction:
         return evicted
 
     def after_update(self, store: Store) -> None:
-        store.scores.after_update()
-        if not self.enabled:
+        if not self.enabled or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             return
+        store.scores.after_update()
         policy = self.policy
         mode = policy.eviction_trigger_mode
         if mode == _BY_STEPS:

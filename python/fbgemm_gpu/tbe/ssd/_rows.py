@@ -150,7 +150,7 @@ class Unlisted:
     def read(self, table: int, slot: str | None, ids: Tensor) -> Tensor:
         raise RuntimeError(
             "TorchRec has listed this resumed table as empty, as it must while it shards a model: "
-            "look up one batch before you take its `state_dict`"
+            "take the views of its rows from the sharded model's `state_dict`"
         )
 
     def write(self, table: int, slot: str | None, ids: Tensor, values: Tensor) -> None:

@@ -51,12 +51,12 @@ def _list_anew(sharded: torch.nn.Module, *_: object) -> None:
         kernel.fused_optimizer.set_sharded_embedding_weight_ids(None)
 
 
-def _is_sharded(value: Any) -> bool:
+def is_sharded(value: Any) -> bool:
     return hasattr(type(value), "local_shards")
 
 
 def _local(value: Any) -> Tensor:
-    tensor: Tensor = value.local_shards()[0].tensor if _is_sharded(value) else value
+    tensor: Tensor = value.local_shards()[0].tensor if is_sharded(value) else value
     return tensor
 
 
@@ -73,7 +73,7 @@ def _saved_table(module: StoredViews, table: int, state: dict[str, Any], key: st
             f"`{key}` must have int64 ids, with a row of {dim} and one of metadata for each, but has {len(ids)} ids of "
             f"{ids.dtype}, the rows {list(weights.shape)} and {len(histories)} of metadata"
         )
-    if _is_sharded(all_ids) or module._is_whole(table):
+    if is_sharded(all_ids) or module._is_whole(table):
         return SavedTable(ids, weights, histories)
     # As for its other tables, a rank takes its own part of a plain tensor.
     first, buckets, size = module._buckets(table)

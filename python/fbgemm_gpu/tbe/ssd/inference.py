@@ -121,6 +121,8 @@ class SSDIntNBitTableBatchedEmbeddingBags(torch.nn.Module):
         if cache_sets < 0 or min((spec[1] for spec in embedding_specs), default=0) < 0:
             rows = [spec[1] for spec in embedding_specs]
             raise ValueError(f"`cache_sets` and the tables' rows must not be negative, but are {cache_sets} and {rows}")
+        if output_dtype == SparseType.INT4:
+            raise NotImplementedError("`output_dtype` is INT4, which tables in a directory cannot give")
         super().__init__()
         self.embedding_specs = embedding_specs
         self.pooling_mode = pooling_mode
