@@ -250,7 +250,9 @@ class StoredWalk(Walk):
     def _new(self, folder=None):
         types = {"optimizer": tbe.OptimType.ADAM, "weights_precision": tbe.SparseType.FP16}
         settings = {"learning_rate": 0.1, "eps": 0.05, "gradient_accumulation_steps": self.steps, **types}
-        return SSDTableBatchedEmbeddingBags(SHAPES, None, 1, folder or next(self.folders), **settings)
+        # Less than a batch, some of the rows, or all.
+        sets = self.random.choice([1, 3, 7])
+        return SSDTableBatchedEmbeddingBags(SHAPES, None, sets, folder or next(self.folders), **settings)
 
     def _first(self):
         module = self._new()

@@ -122,8 +122,10 @@ class StoredBags(Owner):
         first_values: tuple[float, float],
         growing: bool,
         by_count: bool | None,
+        cache: dict[str, int],
     ) -> None:
         options = {
+            **cache,
             "directory": None if directory is None else os.fsencode(directory),
             "memory": memory,
             "seed": seed,
@@ -169,6 +171,10 @@ class StoredBags(Owner):
 
     def skipped_rows(self) -> int:
         return int(self._call("skipped_rows"))
+
+    def expected_step(self) -> int:
+        """The step, unless an update has skipped all its rows or a graph has made one. It does not wait for a GPU."""
+        return int(self._call("expected_step"))
 
     def set_step(self, step: int) -> None:
         self._call("set_step", step)

@@ -6,6 +6,7 @@
 mod bags;
 #[allow(missing_docs)]
 mod distinct;
+mod hash;
 mod inspect;
 #[cfg(feature = "gpu")]
 #[allow(missing_docs)]

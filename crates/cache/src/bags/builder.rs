@@ -3,6 +3,7 @@
 use super::StoredBags;
 use super::layout::{Init, Layout};
 use super::source::StoredRows;
+use crate::hash::{Admission, Settings};
 use crate::store::{EvictBy, Limits, Store};
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::internal::validate;
@@ -24,6 +25,7 @@ pub struct StoredBagsBuilder {
     /// The initial value of stochastic rounding's counter.
     rounding_counter: i64,
     limits: Limits,
+    cache: Settings,
     growing: bool,
 }
 
@@ -38,6 +40,12 @@ impl StoredBags {
             init: Init::default(),
             rounding_counter: 0,
             limits,
+            cache: Settings {
+                rows: 0,
+                may_be_derived: false,
+                host_bytes: usize::MAX,
+                admission: Admission { sightings: 1, bytes: 1 << 26 },
+            },
             growing: false,
         };
         builder.seed(0).init_uniform(-0.01, 0.01)
@@ -68,9 +76,36 @@ impl StoredBagsBuilder {
         Self { init: Init { values: mix(seed, 2), rounding: mix(seed, 1), ..self.init }, ..self }
     }
 
-    /// The bytes of RAM for rows and their state. The default is 1 GiB. Copies of the rows of a batch come on top.
+    /// The bytes of RAM for rows and their state. The default is 1 GiB. The cache on the device comes on top.
     pub fn memory(self, bytes: usize) -> Self {
         Self { limits: Limits { memory: bytes, ..self.limits }, ..self }
+    }
+
+    /// The rows of the widest table, with their state, that a cache on the device has room for. Narrower rows take only
+    /// their own bytes. A batch with more gets room all the same. The default is 0, so that no row stays after its update.
+    ///
+    /// A GPU allocates the cache at the first call. One that would take more than three quarters of its memory, or any
+    /// on the CPU, instead grows as it is needed, up to a quarter of the device's memory.
+    #[doc(alias("cache_sets", "hash table", "HBM"))]
+    pub fn cache_rows(self, rows: usize) -> Self {
+        Self { cache: Settings { rows, ..self.cache }, ..self }
+    }
+
+    /// An id gets its row in the update in which it is seen for this time, from 1 (the default) to 1023. Until then it
+    /// reads as its initial values, and its gradients are dropped. A batch is one sighting, however often it has the id.
+    #[doc(alias("admission", "frequency filter"))]
+    pub fn admit_after(mut self, sightings: u32) -> Self {
+        self.cache.admission.sightings = sightings;
+        self
+    }
+
+    /// The bytes on the device for the counts of [`StoredBagsBuilder::admit_after`]. The default is 64 MiB.
+    ///
+    /// A count lasts for at least one sighting of other waiting ids per 64 bytes. Ids share counts, so a few are admitted
+    /// early. The counts are no part of a checkpoint.
+    pub fn admission_memory(mut self, bytes: usize) -> Self {
+        self.cache.admission.bytes = bytes;
+        self
     }
 
     /// Makes every 64-bit index a row, -1 too. The plan's numbers of rows are then ignored.
@@ -122,24 +157,33 @@ impl StoredBagsBuilder {
     fn build(self, context: &Context, store: impl FnOnce(&mut Layout, Limits) -> Result<Store>) -> Result<StoredBags> {
         validate::named(super::NAME, || {
             Training::check_learning_rate(self.learning_rate)?;
+            self.cache.admission.check()?;
             let mut layout = Layout::new(self.plan, &self.optimizer, self.growing, self.init)?;
             let mut store = store(&mut layout, self.limits)?;
             let progress = store.state("progress")?;
             let attachment = store.state("attachment")?.unwrap_or_default();
+            let mut optimizer = self.optimizer;
+            // Nothing reads the largest count, and the search for it would pass over the whole cache.
+            if let Some(counter) = &mut optimizer.counter {
+                counter.refresh_interval = 0;
+            }
             let mut bags = StoredBags {
                 context: context.clone(),
                 attachment: Vec::new(),
-                attached_to: 0,
-                optimizer: self.optimizer,
+                attached_to: (0, 0),
+                optimizer,
+                training: None,
+                expected_step: 0,
+                pretends_capture: false,
                 learning_rate: self.learning_rate,
                 counts: Counts { rounding: [layout.init.rounding as i64, self.rounding_counter], ..Counts::default() },
                 clock_counts_updates: true,
-                rows: StoredRows::new(layout, store),
+                rows: StoredRows::new(layout, store, self.cache)?,
             };
             if let Some(progress) = progress {
                 bags.set_progress(&progress)?;
             }
-            bags.attach(&attachment);
+            bags.attach(&attachment)?;
             Ok(bags)
         })
     }
@@ -148,6 +192,16 @@ impl StoredBagsBuilder {
 /// For the other fbgemm-rs crates.
 #[doc(hidden)]
 impl StoredBagsBuilder {
+    /// Says that the cache's rows may follow from the tables' size alone, so that a large cache grows as it is needed.
+    pub fn cache_may_be_derived(self, may_be_derived: bool) -> Self {
+        Self { cache: Settings { may_be_derived, ..self.cache }, ..self }
+    }
+
+    /// The most bytes that the cache takes on the CPU.
+    pub fn host_cache_bytes(self, host_bytes: usize) -> Self {
+        Self { cache: Settings { host_bytes, ..self.cache }, ..self }
+    }
+
     /// Has the rounding noise start from this counter, with a seed of zero.
     pub fn rounding_counter(self, counter: u32) -> Self {
         Self { init: Init { rounding: 0, ..self.init }, rounding_counter: counter.into(), ..self }

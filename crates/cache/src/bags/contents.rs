@@ -2,9 +2,11 @@
 
 use super::layout::Init;
 use super::{NAME, StoredBags};
+use crate::hash::Tier;
 use crate::store::Usage;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Error, ErrorKind, Result};
+use fbgemm_tbe_training::Counts;
 use serde::{Deserialize, Serialize};
 
 /// The fields' names are part of the stored format.
@@ -26,9 +28,9 @@ impl StoredBags {
     }
 
     /// The counters, and how rows are initialised, as JSON.
-    pub fn progress(&self) -> String {
-        let [_, updates] = self.counts.rounding;
-        serde_json::json!(Progress { step: self.counts.step, updates, start: Some(self.rows.layout.init) }).to_string()
+    pub fn progress(&self) -> Result<String> {
+        let Counts { step, rounding: [_, updates], .. } = self.counts()?;
+        Ok(serde_json::json!(Progress { step, updates, start: Some(self.rows.layout.init) }).to_string())
     }
 
     pub fn set_progress(&mut self, progress: &[u8]) -> Result<()> {
@@ -40,20 +42,26 @@ impl StoredBags {
         if let Some(init) = start {
             self.rows.layout.init = init;
         }
-        self.set_step(step);
-        self.counts.rounding = [self.rows.layout.init.rounding as i64, updates];
-        Ok(())
+        let rounding = [self.rows.layout.init.rounding as i64, updates];
+        self.change_counts(|counts| counts.rounding = rounding)?;
+        self.set_step(step)
+    }
+
+    /// It changes whenever a row does.
+    fn version(&self) -> Result<(u64, u64)> {
+        Ok((self.rows.version, self.rows.tier.as_ref().map_or(Ok(0), Tier::replays)?))
     }
 
     /// Makes this the attachment of the rows as they are.
-    pub fn attach(&mut self, attachment: &[u8]) {
+    pub fn attach(&mut self, attachment: &[u8]) -> Result<()> {
+        self.attached_to = self.version()?;
         self.attachment = attachment.to_vec();
-        self.attached_to = self.rows.version;
+        Ok(())
     }
 
     /// The attachment, or nothing if rows have changed since it was made.
-    pub fn current_attachment(&self) -> &[u8] {
-        if self.attached_to == self.rows.version { &self.attachment } else { &[] }
+    pub fn current_attachment(&self) -> Result<&[u8]> {
+        Ok(if self.attached_to == self.version()? { &self.attachment } else { &[] })
     }
 
     /// The most rows of all tables together, if the tables' numbers of rows are in this proportion.

@@ -61,10 +61,14 @@ impl StoredBags {
             pairs.sort_by_key(|&(id, _)| id);
             let total = |equal: &[(i64, f32)]| equal.iter().map(|&(_, score)| f64::from(score)).sum::<f64>() as f32;
             let rows = pairs.chunk_by(|a, b| a.0 == b.0);
-            let (ids, sums): (Vec<_>, Vec<_>) = rows.map(|equal| (equal[0].0, total(equal))).unzip();
+            let (mut ids, mut sums): (Vec<_>, Vec<_>) = rows.map(|equal| (equal[0].0, total(equal))).unzip();
             let host = host_context(&self.context);
-            let (_, store) = self.store_to_change()?;
-            store.add_to_counts(&host, table, &ids, &sums)
+            self.rows.touch();
+            // The store is current for the rows that the cache lacks.
+            if let Some(uncached) = self.rows.if_cached(|tier, _| tier.add_to_counts(table, &ids, &sums))? {
+                (ids, sums) = uncached.into_iter().map(|position| (ids[position], sums[position])).unzip();
+            }
+            self.rows.store.add_to_counts(&host, table, &ids, &sums)
         })
     }
 

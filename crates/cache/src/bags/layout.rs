@@ -11,7 +11,7 @@ use std::ops::Range;
 
 /// How rows are initialised. The fields' names are part of the stored format.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Init {
+pub(crate) struct Init {
     /// The seed of the initial values.
     pub values: u64,
     /// The seed of stochastic rounding.
@@ -20,12 +20,18 @@ pub(super) struct Init {
     pub high: f32,
 }
 
+impl Init {
+    pub fn half_range_and_middle(&self) -> [f32; 2] {
+        [(self.high - self.low) / 2.0, self.low.midpoint(self.high)]
+    }
+}
+
 /// The weights, or one slot of the optimizer's state.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Part {
+pub(crate) struct Part {
     pub slot: Option<Slot>,
     pub dtype: DType,
-    per_element: bool,
+    pub per_element: bool,
 }
 
 impl Part {
@@ -35,7 +41,7 @@ impl Part {
 }
 
 #[derive(Debug)]
-pub(super) struct Layout {
+pub(crate) struct Layout {
     pub plan: Plan,
     pub parts: Vec<Part>,
     pub growing: bool,
@@ -103,33 +109,35 @@ impl Layout {
         json!({"tables": tables, "dtype": self.plan.table_dtype(), "algorithm": algorithm, "slots": slots})
     }
 
-    /// The row id that seeds a row's stochastic rounding. In tables of fixed size it is the row's linear index.
-    pub fn row_id(&self, table: usize, id: i64) -> u64 {
-        if self.growing {
-            mix(mix(3, table as u64), id as u64)
-        } else {
-            self.plan.table_layouts()[table].first_row as u64 + id as u64
-        }
-    }
-
     /// Writes a row that has never been updated. Tables of fixed size start as `EmbeddingBags` with the same seed does.
     pub fn initialize(&self, table: usize, id: i64, row: &mut [u8]) {
         let layout = self.plan.table_layouts()[table];
         let dtype = self.plan.table_dtype();
-        let Init { values, low, high, .. } = self.init;
-        let seed = if self.growing { mix(values, self.row_id(table, id)) } else { values };
+        let values = self.init.values;
+        let seed = if self.growing { mix(values, row_id(true, table, 0, id)) } else { values };
         let first_element = if self.growing { 0 } else { (layout.start + id as usize * layout.dim) as u64 };
         let (weights, state) = row.split_at_mut(layout.dim * dtype.size());
-        for (element, bytes) in (first_element..).zip(weights.chunks_exact_mut(dtype.size())) {
-            // Uniform in [-1, 1).
-            let uniform = (mix(seed, element) >> 40) as f32 / (1 << 23) as f32 - 1.0;
-            let value = uniform * ((high - low) / 2.0) + low.midpoint(high);
-            match dtype {
-                DType::F16 => bytes.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
-                DType::BF16 => bytes.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
-                _ => bytes.copy_from_slice(&value.to_le_bytes()),
-            }
-        }
+        initial_weights(dtype, seed, first_element, self.init.half_range_and_middle(), weights);
         state.fill(0);
+    }
+}
+
+/// The number that seeds a row's stochastic rounding. In tables of fixed size it is the row's linear index.
+pub(crate) fn row_id(growing: bool, table: usize, first_row: u64, id: i64) -> u64 {
+    if growing { mix(mix(3, table as u64), id as u64) } else { first_row + id as u64 }
+}
+
+/// Draws the elements from number `first_element` on.
+pub(crate) fn initial_weights(dtype: DType, seed: u64, first_element: u64, range: [f32; 2], weights: &mut [u8]) {
+    let [half_range, middle] = range;
+    for (element, bytes) in (first_element..).zip(weights.chunks_exact_mut(dtype.size())) {
+        // Uniform in [-1, 1).
+        let uniform = (mix(seed, element) >> 40) as f32 / (1 << 23) as f32 - 1.0;
+        let value = uniform * half_range + middle;
+        match dtype {
+            DType::F16 => bytes.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+            DType::BF16 => bytes.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+            _ => bytes.copy_from_slice(&value.to_le_bytes()),
+        }
     }
 }

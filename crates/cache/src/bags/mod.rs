@@ -4,29 +4,31 @@ mod builder;
 mod changes;
 mod contents;
 mod evict;
-mod layout;
+pub(crate) mod layout;
 mod source;
+mod stepping;
 mod tables;
 
 pub use builder::StoredBagsBuilder;
 pub use changes::{Changes, TableChanges};
 
+use crate::hash::Tier;
 use crate::store::{Statistics, Store};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Result, Tensor, View};
 use fbgemm_tbe_common::{Batch, Plan, Saved};
-use fbgemm_tbe_training::{Backward, Counts, Hold, Step, Training};
+use fbgemm_tbe_training::{Counts, Hold, Training};
 use fbgemm_tbe_training_backward::Optimizer;
 use layout::Layout;
-use source::{Compact, StoredRows};
+use source::StoredRows;
 
 const NAME: &str = "StoredBags";
 
 /// Trainable embedding tables whose rows and optimizer state are in a directory or in RAM, on any device.
 ///
-/// Only rows that have been updated take space. Each call copies its batch's distinct rows to the device and runs the
-/// usual kernels on them, so the results are those of tables that are wholly on the device, bit for bit. Calls wait for
-/// a GPU.
+/// Only rows that have been updated take space. The usual kernels run on a cache of rows on the device, so the results
+/// are those of tables that are wholly there, bit for bit. While [that cache](StoredBagsBuilder::cache_rows) has all
+/// rows and room for a batch of new ones, a step does not wait for a GPU.
 ///
 /// Changes become durable only through [`StoredBags::checkpoint`]: after a crash, a full disk or a plain drop, the
 /// directory opens as it was at the last one.
@@ -58,12 +60,16 @@ pub struct StoredBags {
     context: Context,
     rows: StoredRows,
     optimizer: Optimizer,
-    /// These two are on the host, since each call may come on another device.
+    /// The learning rate and the counts on the cache's device, if it has one.
+    training: Option<Training>,
     learning_rate: f32,
+    /// They are current only without `training`.
     counts: Counts,
+    expected_step: i64,
+    pretends_capture: bool,
     attachment: Vec<u8>,
-    /// The version of the rows that the attachment was made for.
-    attached_to: u64,
+    /// The version of the rows that the attachment was made for, and the updates that graphs had made by then.
+    attached_to: (u64, u64),
     /// True until the user sets the time.
     clock_counts_updates: bool,
 }
@@ -77,29 +83,35 @@ pub struct Pending {
 impl StoredBags {
     /// The store with every update so far, for all work outside a step that changes no row and no usage.
     fn current_store(&mut self) -> Result<(&Layout, &mut Store)> {
+        self.rows.if_cached(Tier::write_back)?;
         Ok((&self.rows.layout, &mut self.rows.store))
     }
 
-    /// As [`StoredBags::current_store`], for work that changes rows or their usage. Copies of rows are made anew.
+    /// As [`StoredBags::current_store`], for work that changes rows or their usage. It empties the cache.
     fn store_to_change(&mut self) -> Result<(&Layout, &mut Store)> {
+        self.current_store()?;
+        self.rows.if_cached(|tier, _| tier.forget())?;
         self.rows.touch();
-        self.current_store()
+        Ok((&self.rows.layout, &mut self.rows.store))
     }
 
-    /// The learning rate and the counts on the device, if a forward call needs them there.
-    fn state_for_decay(&self) -> Result<Option<Training>> {
-        self.optimizer.global_decay.map(|_| Training::new(&self.context, self.learning_rate, self.counts)).transpose()
-    }
-
-    /// Looks up a batch without training. No row appears.
-    pub fn lookup(&mut self, batch: &Batch<'_>) -> Result<Tensor> {
-        let step = Step { context: &self.context, optimizer: &self.optimizer };
-        validate::named(NAME, || step.lookup(&mut self.rows, batch, None, None))
-    }
-
-    /// Brings a later batch's rows from the disk into RAM, as far as they fit.
-    pub fn prefetch(&mut self, batch: &Batch<'_>) -> Result<()> {
-        validate::named(NAME, || self.rows.prefetch(&self.context, batch))
+    /// Has `write` change the rows of a table with these distinct ids in the store. The cache keeps its other rows.
+    fn write_rows(
+        &mut self,
+        table: usize,
+        ids: &[i64],
+        write: impl FnOnce(&Layout, &mut Store) -> Result<()>,
+    ) -> Result<()> {
+        let (layout, store) = self.current_store()?;
+        let evicted = store.statistics.evicted;
+        let result = write(layout, store);
+        let has_changed_no_others = result.is_ok() && store.statistics.evicted == evicted;
+        self.rows.touch();
+        self.rows.if_cached(|tier, backing| match has_changed_no_others {
+            true => tier.reload(backing, table, ids),
+            false => tier.forget(),
+        })?;
+        result
     }
 
     /// Looks up a batch for training, and returns the output with what [`StoredBags::backward`] needs.
@@ -136,8 +148,10 @@ impl StoredBags {
     }
 
     /// How often a row was left as it was because its gradient was not finite, since the module was made.
+    /// It waits for a GPU.
     pub fn skipped_rows(&self) -> u64 {
-        self.counts.skipped as u64
+        // A device that has failed keeps its count, and the next call reports the failure.
+        self.counts().unwrap_or(self.counts).skipped as u64
     }
 
     /// Makes the tables, the optimizer's state and `attachment` durable, atomically. It returns once they are on the
@@ -145,25 +159,17 @@ impl StoredBags {
     ///
     /// The attachment is yours, for what must match the tables: the position in the data, or a dense model.
     pub fn checkpoint(&mut self, attachment: &[u8]) -> Result<()> {
-        let progress = self.progress();
         validate::named(NAME, || {
+            let progress = self.progress()?;
             let (_, store) = self.current_store()?;
             store.checkpoint(&[("progress", progress.as_bytes()), ("attachment", attachment)])
         })?;
-        self.attach(attachment);
-        Ok(())
+        self.attach(attachment)
     }
 
     /// That of the last checkpoint. It is empty if there is none.
     pub fn attachment(&self) -> &[u8] {
         &self.attachment
-    }
-
-    /// Sets the learning rate of later updates. It is no part of a checkpoint.
-    pub fn set_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
-        validate::named(NAME, || Training::check_learning_rate(learning_rate))?;
-        self.learning_rate = learning_rate;
-        Ok(())
     }
 
     /// Sets the clock that rows' ages follow, in a unit of your own. Until the first such call it counts the updates.
@@ -172,77 +178,18 @@ impl StoredBags {
         self.clock_counts_updates = false;
     }
 
-    /// The hits and misses in RAM since the module was made.
+    /// The hits in the cache or in RAM, and the misses, since the module was made. It waits for a GPU.
     pub fn statistics(&self) -> Statistics {
-        self.rows.store.statistics
+        let mut statistics = self.rows.store.statistics;
+        if let Some(tier) = &self.rows.tier {
+            tier.add_statistics(&mut statistics);
+        }
+        statistics
     }
 
     /// The tables' shapes, types and modes.
     pub fn plan(&self) -> &Plan {
         &self.rows.layout.plan
-    }
-}
-
-/// For the other fbgemm-rs crates.
-#[doc(hidden)]
-impl StoredBags {
-    pub fn set_context(&mut self, context: &Context) {
-        self.context = context.clone();
-    }
-
-    pub fn step(&self) -> i64 {
-        self.counts.step
-    }
-
-    pub fn set_step(&mut self, step: i64) {
-        self.counts.step = step.clamp(0, 1 << 62);
-    }
-
-    /// The plan that the lookups of a forward call with this hold refer to.
-    pub fn plan_of(hold: Option<&Hold>) -> Result<&Plan> {
-        Compact::of(hold).map(|compact| &compact.plan)
-    }
-
-    /// As [`StoredBags::forward`], for a framework that keeps the result apart from its hold.
-    pub fn forward_saved(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
-        validate::named(NAME, || {
-            let training = self.state_for_decay()?;
-            let step = Step { context: &self.context, optimizer: &self.optimizer };
-            step.forward(&mut self.rows, batch, training.as_ref().map(Training::upcoming), None)
-        })
-    }
-
-    /// With an integer for each feature, which is zero if its weights need no gradient.
-    pub fn features_weights_gradient(
-        &mut self,
-        hold: Option<&Hold>,
-        gradient: View<'_>,
-        features: Option<View<'_>>,
-    ) -> Result<Tensor> {
-        validate::named(NAME, || {
-            let training = self.state_for_decay()?;
-            let upcoming = training.as_ref().map(Training::upcoming);
-            let batch = Compact::of(hold)?.batch(None)?;
-            let step = Step { context: &self.context, optimizer: &self.optimizer };
-            step.sample_weights_gradient(&mut self.rows, &batch, hold, upcoming, gradient, features)
-        })
-    }
-
-    /// One update from what [`StoredBags::forward_saved`] gave. The counts follow only once the store has the rows.
-    pub fn update(&mut self, batches: &[Backward<'_>]) -> Result<()> {
-        let mut training = validate::named(NAME, || Training::new(&self.context, self.learning_rate, self.counts))?;
-        let step = Step { context: &self.context, optimizer: &self.optimizer };
-        let time = self.rows.store.time;
-        self.rows.store.time += u64::from(self.clock_counts_updates);
-        let result = training.carried().and_then(|carried| step.update(&mut self.rows, carried, batches));
-        match result.and_then(|()| training.counts(&self.context)) {
-            Ok(counts) => self.counts = counts,
-            Err(error) => {
-                self.rows.store.time = time;
-                return Err(error);
-            }
-        }
-        Ok(())
     }
 }
 

@@ -138,12 +138,13 @@ impl StoredBags {
             validate::len("values", &values, ids.len() * (range.len() / dtype.size()))?;
             let values = on_host(&self.context, values)?;
             let bytes = values.view().as_bytes()?;
-            let (layout, store) = self.store_to_change()?;
-            let initialize = |table, id, row: &mut [u8]| layout.initialize(table, id, row);
-            store.write(&host, table, &distinct.ids, &initialize, |i, row| {
-                let positions = &distinct.positions[i];
-                let last = positions[positions.len() - 1];
-                row[range.clone()].copy_from_slice(&bytes[last * range.len()..][..range.len()]);
+            self.write_rows(table, &distinct.ids, |layout, store| {
+                let initialize = |table, id, row: &mut [u8]| layout.initialize(table, id, row);
+                store.write(&host, table, &distinct.ids, &initialize, |i, row| {
+                    let positions = &distinct.positions[i];
+                    let last = positions[positions.len() - 1];
+                    row[range.clone()].copy_from_slice(&bytes[last * range.len()..][..range.len()]);
+                })
             })
         })
     }
@@ -151,7 +152,8 @@ impl StoredBags {
     /// How many rows of a table have been updated or written, and not evicted.
     pub fn row_count(&self, table: usize) -> Result<u64> {
         self.check_table(table)?;
-        Ok(self.rows.store.row_count(table))
+        let unstored = validate::named(NAME, || self.rows.tier.as_ref().map_or(Ok(0), |tier| tier.unstored(table)))?;
+        Ok(self.rows.store.row_count(table) + unstored)
     }
 
     /// Those rows, by ascending id.

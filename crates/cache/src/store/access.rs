@@ -105,8 +105,47 @@ impl Store {
         Ok(absent)
     }
 
+    /// Calls `read` with the position and the record of each of a table's distinct `ids` that exists.
+    pub(super) fn read_records(
+        &mut self,
+        context: &Context,
+        table: usize,
+        ids: &[i64],
+        mut read: impl FnMut(usize, &[u8]),
+    ) -> Result<()> {
+        self.visit(context, table, ids, &|_, _, _| {}, |store, position, found| {
+            match found {
+                Found::InRam { slot } => read(position, store.ram.record(slot, store.record_bytes[table])),
+                Found::OnDisk(record) => {
+                    store.admit(table, ids[position], record)?;
+                    read(position, record);
+                }
+                Found::Absent(_) => {}
+            }
+            Ok(())
+        })
+    }
+
     /// As [`Store::read`], for changing the rows, which then exist. It counts as a use of each.
     pub fn write(
+        &mut self,
+        context: &Context,
+        table: usize,
+        ids: &[i64],
+        initialize: Initializer<'_>,
+        mut write: impl FnMut(usize, &mut [u8]),
+    ) -> Result<()> {
+        let time = self.time;
+        let count_per_update = self.count_per_update;
+        self.write_records(context, table, ids, initialize, |position, record| {
+            let (usage, row) = record.split_at_mut(Usage::BYTES);
+            Usage { time, count: Usage::of(usage).count + count_per_update }.store(usage);
+            write(position, row);
+        })
+    }
+
+    /// As [`Store::write`], where `write` gets whole records and sets their usage.
+    pub(super) fn write_records(
         &mut self,
         context: &Context,
         table: usize,
@@ -117,9 +156,7 @@ impl Store {
         self.changes.note(table, ids);
         let mut modify = |store: &mut Self, position: usize, slot: usize| {
             store.ram.slots[slot].dirty = true;
-            let (usage, row) = store.ram.record_mut(slot, store.record_bytes[table]).split_at_mut(Usage::BYTES);
-            Usage { time: store.time, count: Usage::of(usage).count + store.count_per_update }.store(usage);
-            write(position, row);
+            write(position, store.ram.record_mut(slot, store.record_bytes[table]));
         };
         // New rows near the limit come last, since making room for them may evict any other.
         let mut deferred = Vec::new();

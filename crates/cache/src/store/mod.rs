@@ -5,6 +5,7 @@
 //! what the caller's [`Initializer`] makes of its id, so a table of any size costs nothing to create.
 
 mod access;
+mod bulk;
 mod changes;
 mod disk;
 mod evict;

@@ -168,6 +168,23 @@ impl Ram {
         &mut records.pages[page][range][..bytes]
     }
 
+    /// Where a slot's record starts. Unlike a slice, it stays valid while other records are reached in this way.
+    pub fn record_pointer(&mut self, slot: usize) -> *mut u8 {
+        let Slot { table, position, .. } = self.slots[slot];
+        let records = &mut self.tables[table as usize];
+        let (page, range) = records.locate(position as usize);
+        records.pages[page].as_mut_ptr().wrapping_add(range.start)
+    }
+
+    /// What a row of this table takes from the budget.
+    pub fn cost(&self, table: usize) -> usize {
+        self.tables[table].cost()
+    }
+
+    pub fn free_bytes(&self) -> usize {
+        self.budget - self.used
+    }
+
     /// Allocates what more rows need, as far as the budget goes. `new` has tables, each with a number of rows. Slots may
     /// get other numbers.
     pub fn reserve(&mut self, new: impl Iterator<Item = (usize, usize)>) -> Result<()> {

@@ -20,6 +20,23 @@ impl Store {
         (self.limits.rows as u64).saturating_sub(self.row_counts.iter().sum()).min(in_ram)
     }
 
+    /// How many rows of any tables the limits allow beside these more of each, unless those pass the limits already.
+    pub fn spare_rows(&self, new: impl Fn(usize) -> u64) -> Option<u64> {
+        let tables = 0..self.row_counts.len();
+        let rows = tables.clone().fold(0u64, |rows, table| rows.saturating_add(self.row_counts[table] + new(table)));
+        // A directory may have been opened under a lower limit than it was filled under.
+        let is_none_new = tables.clone().all(|table| new(table) == 0);
+        let spare = (self.limits.rows as u64).checked_sub(rows).or(is_none_new.then_some(0))?;
+        if self.is_durable() {
+            return Some(spare);
+        }
+        let cost = |table| self.ram.cost(table) as u64;
+        let bytes =
+            tables.clone().fold(0u64, |bytes, table| bytes.saturating_add(new(table).saturating_mul(cost(table))));
+        let left = (self.ram.free_bytes() as u64).checked_sub(bytes)?;
+        Some(spare.min(left / tables.map(cost).max().unwrap_or(1)))
+    }
+
     /// An error if new rows would pass the limits, and none may be evicted. `new` gives their number in each table.
     pub fn check_room(&self, new: impl Fn(usize) -> usize) -> Result<()> {
         let all = |table: usize| self.row_counts[table] + new(table) as u64;

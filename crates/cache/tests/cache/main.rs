@@ -2,6 +2,7 @@
 
 mod crashes;
 mod directories;
+mod hash;
 mod lines;
 mod lxu;
 mod power;
@@ -13,6 +14,7 @@ fn main() {
     crashes::run_if_child();
     let mut suite = Suite::from_arguments();
     suite.compiles("cache");
+    hash::add(&mut suite);
     lines::add(&mut suite);
     lxu::add(&mut suite);
     stored::add(&mut suite);

@@ -12,12 +12,16 @@ use fbgemm_testkit::{Suite, assert_error, floats, to_f64};
 
 /// Trains through a store with room for a few rows, which is reopened halfway, and on whole tables.
 fn equals_whole_tables(context: &Context, spec: Spec, optimizer: Optimizer) {
+    [0, 1 << 20].into_iter().for_each(|rows| equals_whole_tables_with_cache(context, spec.clone(), optimizer, rows));
+}
+
+fn equals_whole_tables_with_cache(context: &Context, spec: Spec, optimizer: Optimizer, cache_rows: usize) {
     let mut case = Case::new(Spec { bounds_check: BoundsCheck::Ignore, ..spec });
     let folder = tempfile::tempdir().unwrap();
     let plan = &case.plan.to_builder().build().unwrap();
     let open = || {
         let builder = StoredBags::builder(plan.to_builder().build().unwrap()).optimizer(optimizer).learning_rate(0.1);
-        builder.seed(7).memory(30 * (plan.max_dim() * 4 + 100)).open(context, &folder).unwrap()
+        builder.seed(7).cache_rows(cache_rows).memory(30 * (plan.max_dim() * 4 + 100)).open(context, &folder).unwrap()
     };
     let all = |bags: &mut StoredBags, slot| -> Vec<f64> {
         let rows = |t: usize| bags.read(t, slot, &(0..plan.tables()[t].rows as i64).collect::<Vec<_>>()).unwrap();
@@ -63,7 +67,7 @@ fn equals_whole_tables(context: &Context, spec: Spec, optimizer: Optimizer) {
             bags.backward(pending, &gradient).unwrap();
         }
         if round == 1 {
-            assert!(bags.statistics().written > 0);
+            assert_eq!(bags.statistics().written > 0, cache_rows == 0);
             bags.checkpoint(&[]).unwrap();
             drop(bags);
             bags = open();

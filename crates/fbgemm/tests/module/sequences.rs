@@ -74,8 +74,10 @@ fn all_rows(plan: &Plan, table: usize) -> Vec<i64> {
     (0..plan.tables()[table].rows as i64).collect()
 }
 
-fn open_store(context: &Context, plan: &Plan, optimizer: Optimizer, folder: &Path) -> Result<Tier> {
+/// Its cache has room for no row, for about a batch, or for all.
+fn open_store(context: &Context, plan: &Plan, optimizer: Optimizer, folder: &Path, rng: &mut Rng) -> Result<Tier> {
     let builder = StoredBags::builder(plan.to_builder().build()?).optimizer(optimizer).learning_rate(RATE);
+    let builder = builder.cache_rows([0, plan.rows() / 4, plan.rows()][rng.usize(..3)]);
     builder.seed(SEED).memory(8000).open(context, folder).map(|bags| Tier::Stored(Box::new(bags)))
 }
 
@@ -144,7 +146,7 @@ impl Tier {
             Self::Stored(mut bags) => {
                 bags.checkpoint(&[])?;
                 drop(bags);
-                return open_store(context, plan, optimizer, folder);
+                return open_store(context, plan, optimizer, folder, rng);
             }
             Self::Whole(bags) => bags.save(&file)?,
         }
@@ -166,7 +168,7 @@ fn run(context: &Context, spec: Spec, optimizer: Optimizer, is_stored: bool) -> 
     let folder = folder.path();
     let mut plain = Plain::new(context, plan, &optimizer)?;
     let mut tier = if is_stored {
-        open_store(context, plan, optimizer, folder)?
+        open_store(context, plan, optimizer, folder, &mut rng)?
     } else {
         let builder = EmbeddingBags::builder(plan.to_builder().build()?).optimizer(optimizer).learning_rate(RATE);
         let bags = Tier::Whole(Box::new(builder.seed(SEED).build(context)?));

@@ -5,7 +5,6 @@ use crate::batch::{HostBatch, Span, is_sorted};
 use crate::{Plan, Pooling};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::sort::{Key, Pair, RadixSort};
-use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, Error, Result};
 use std::ops::Range;
 
@@ -98,30 +97,31 @@ impl Saved<'_> {
         Ok(saved)
     }
 
-    /// The same lookups in the tables of `plan`, where each key has become its entry in `keys`, which must rise. The
-    /// work is done on the CPU, so this waits for a GPU.
+    /// The same lookups on the CPU in the tables of `plan`, where each key has become its entry in `keys`. One that is
+    /// beyond those tables means no row.
     pub fn renumbered(&self, context: &Context, plan: &Plan, keys: &[u32]) -> Result<Saved<'static>> {
         let layout = Layout { no_row: plan.rows(), ..self.layout };
-        if !keys.is_sorted() || keys.last().is_some_and(|&key| key as usize > layout.no_row) {
-            return Err(Error::bad_argument("keys", "`keys` are not sorted, or go beyond the rows of the plan"));
-        }
-        if keys.len() != self.layout.no_row || self.layout.has_wide_keys() || layout.has_wide_keys() {
+        if keys.len() != self.layout.no_row || layout.has_wide_keys() {
             let rows = self.layout.no_row;
             let sentence = format_args!("there are {} `keys` for {rows} rows, and both must be below 2^32", keys.len());
             return Err(Error::bad_argument("keys", sentence));
         }
-        let mut words = context.to_vec::<i32>(self.data.view())?;
-        let offsets = layout.byte_offsets();
-        for word in &mut words[offsets.keys / 4..offsets.positions / 4] {
-            *word = keys.get(*word as u32 as usize).copied().unwrap_or(layout.no_row as u32) as i32;
-        }
-        Ok(Saved {
-            data: Dense::Copied(context.copy(&words)?),
-            layout,
-            plan: plan.fingerprint(),
-            output_shape: self.output_shape.clone(),
-            hold: None,
-        })
+        let old = self.on_host()?;
+        // SAFETY: the writer fills every part.
+        let saved = unsafe { Saved::uninit(context, plan, layout, self.output_shape.clone())? };
+        Writer::<u32>::run(context, &saved, old.header, |writer| {
+            // SAFETY: the layouts have as many gradient rows.
+            unsafe { writer.gradient_rows.0.copy_from(old.gradient_rows.as_ptr(), old.gradient_rows.len()) };
+            context.parallel_ranges(layout.lookups, 1 << 14, &|range| {
+                for at in range {
+                    let key = keys.get(old.keys.get(at)).map_or(layout.no_row, |&key| layout.no_row.min(key as usize));
+                    // SAFETY: the ranges are disjoint, and cover the lookups.
+                    unsafe { writer.pair(at, key, old.positions[at] as usize) };
+                }
+            });
+            Ok(())
+        })?;
+        Ok(saved)
     }
 }
 

@@ -1,10 +1,11 @@
 //! The launchers of `keys.cu`.
 
-use super::{GradientRow, MergeOffsets, Saved, SavedHeader, has_row_per_lookup};
-use crate::BoundsCheck;
+use super::{GradientRow, Layout, MergeOffsets, Saved, SavedHeader, has_row_per_lookup};
 use crate::batch::{BatchParams, Checked, DeviceBatch};
+use crate::{BoundsCheck, Plan};
 use fbgemm_codegen::{DeviceType, Kernel, header};
-use fbgemm_core::{Context, Result, View};
+use fbgemm_core::internal::validate::Dense;
+use fbgemm_core::{Context, DType, Error, Result, View};
 use fbgemm_gpu::{Pairs, Sort, Stream, grid_stride_blocks};
 use std::ptr::{null, null_mut};
 
@@ -76,16 +77,44 @@ struct AppendParams {
 impl Saved<'_> {
     pub fn on_device(&self) -> SavedParams {
         let offsets = self.layout.byte_offsets();
+        let (header, keys) = match &self.new_keys {
+            Some(new) => (new.data(), new.data::<u8>().wrapping_add(size_of::<SavedHeader>())),
+            None => (self.pointer(0), self.pointer(offsets.keys)),
+        };
         SavedParams {
-            header: self.pointer(0),
+            header,
             gradient_rows: self.pointer(offsets.gradient_rows),
-            keys: self.pointer(offsets.keys),
+            keys,
             positions: self.pointer(offsets.positions),
             no_row: self.layout.no_row,
             lookups: self.layout.lookups as u32,
             gradient_row_count: self.layout.gradient_rows as u32,
             wide_keys: self.layout.has_wide_keys().into(),
         }
+    }
+
+    /// The same lookups in the same order, as rows of `plan`, and the address of their header. A GPU's update needs only
+    /// that equal keys are neighbours.
+    ///
+    /// # Safety
+    /// The header and every key, which has 32 bits, must be written before the result is used.
+    pub unsafe fn with_new_keys(&self, context: &Context, plan: &Plan) -> Result<(Saved<'_>, *mut SavedHeader)> {
+        let layout = Layout { no_row: plan.rows(), ..self.layout };
+        if layout.has_wide_keys() || self.layout.has_wide_keys() {
+            return Err(Error::invalid("plan", "of fewer than 2^32 rows", plan.rows().max(self.layout.no_row)));
+        }
+        // SAFETY: the caller's promise.
+        let new_keys = unsafe { context.uninit(DType::U8, &[size_of::<SavedHeader>() + 4 * layout.lookups])? };
+        let header = new_keys.data();
+        let saved = Saved {
+            data: Dense::Borrowed(self.data.view()),
+            layout,
+            plan: plan.fingerprint(),
+            output_shape: self.output_shape.clone(),
+            hold: None,
+            new_keys: Some(new_keys),
+        };
+        Ok((saved, header))
     }
 
     /// The sort that ends in these keys and positions.

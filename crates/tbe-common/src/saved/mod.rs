@@ -102,6 +102,9 @@ pub struct Saved<'a> {
     plan: u64,
     output_shape: Vec<usize>,
     hold: Option<Hold>,
+    /// On a GPU, a header and keys that stand in for those of `data`.
+    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+    new_keys: Option<Tensor>,
 }
 
 impl std::fmt::Debug for Saved<'_> {
@@ -131,7 +134,14 @@ impl<'a> Saved<'a> {
     unsafe fn uninit(context: &Context, plan: &Plan, layout: Layout, output_shape: Vec<usize>) -> Result<Self> {
         // SAFETY: the caller's promise.
         let data = unsafe { context.uninit(DType::I32, &[layout.byte_offsets().end / 4])? };
-        Ok(Self { data: Dense::Copied(data), layout, plan: plan.fingerprint(), output_shape, hold: None })
+        Ok(Self {
+            data: Dense::Copied(data),
+            layout,
+            plan: plan.fingerprint(),
+            output_shape,
+            hold: None,
+            new_keys: None,
+        })
     }
 
     /// # Safety
@@ -173,7 +183,8 @@ impl<'a> Saved<'a> {
         }
         let in_place = data.is_contiguous() && data.as_ptr().addr().is_multiple_of(ALIGNMENT);
         let data = if in_place { Dense::Borrowed(data) } else { Dense::Copied(context.copy(data)?) };
-        let saved = Self { data, layout, plan: plan.fingerprint(), output_shape: output_shape.to_vec(), hold: None };
+        let output_shape = output_shape.to_vec();
+        let saved = Self { data, layout, plan: plan.fingerprint(), output_shape, hold: None, new_keys: None };
         if context.device() == Device::Cpu && !saved.on_host()?.keys.is_sorted(context) {
             let sentence = "`saved` has a list of rows that is not sorted, so no forward call returned it";
             return Err(Error::bad_argument("saved", sentence));

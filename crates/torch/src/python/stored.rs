@@ -3,7 +3,7 @@
 use super::json::{Float, Reply};
 use super::owners::Kept;
 use crate::ops::tbe_training::description;
-use crate::ops::tbe_training::sources::{SOURCES, Source};
+use crate::ops::tbe_training::sources::{SOURCES, Source, between_replays};
 use fbgemm::cache::{EvictBy, StoredBags};
 use fbgemm::{Context, Result};
 use fbgemm_core::internal::lock;
@@ -18,6 +18,12 @@ pub struct Options {
     /// The bytes of its path. Without one, all rows stay in memory.
     directory: Option<Vec<u8>>,
     memory: usize,
+    cache_rows: usize,
+    cache_may_be_derived: bool,
+    /// The most bytes that those take on the CPU.
+    host_cache_bytes: usize,
+    admit_after: u32,
+    admission_memory: usize,
     /// That of the rows' first values.
     seed: u64,
     rounding_counter: u32,
@@ -38,6 +44,11 @@ pub fn open(step: i64, options: Options) -> Reply<Kept> {
     let [low, high] = options.range;
     let mut builder = StoredBags::builder(description.plan.to_builder().build()?)
         .memory(options.memory)
+        .cache_rows(options.cache_rows)
+        .cache_may_be_derived(options.cache_may_be_derived)
+        .host_cache_bytes(options.host_cache_bytes)
+        .admit_after(options.admit_after)
+        .admission_memory(options.admission_memory)
         .optimizer(optimizer)
         .seed(options.seed)
         .rounding_counter(options.rounding_counter)
@@ -57,26 +68,23 @@ pub fn open(step: i64, options: Options) -> Reply<Kept> {
 
 pub(super) fn with<T>(module: i64, call: impl FnOnce(&mut StoredBags) -> Result<T>) -> Reply<T> {
     let source = SOURCES.get("module", module)?;
-    Ok(call(&mut lock(source.stored("module")?))?)
+    Ok(between_replays(&mut lock(source.stored("module")?), call)?)
 }
 
 /// Without an attachment, the last one stays if it still belongs to the rows.
 pub fn checkpoint(module: i64, attachment: Option<Vec<u8>>) -> Reply<()> {
     with(module, |bags| {
-        let attachment = attachment.unwrap_or_else(|| bags.current_attachment().to_vec());
+        let attachment = attachment.map_or_else(|| bags.current_attachment().map(<[u8]>::to_vec), Ok)?;
         bags.checkpoint(&attachment)
     })
 }
 
 pub fn current_attachment(module: i64) -> Reply<Vec<u8>> {
-    with(module, |bags| Ok(bags.current_attachment().to_vec()))
+    with(module, |bags| Ok(bags.current_attachment()?.to_vec()))
 }
 
 pub fn attach(module: i64, attachment: Vec<u8>) -> Reply<()> {
-    with(module, |bags| {
-        bags.attach(&attachment);
-        Ok(())
-    })
+    with(module, |bags| bags.attach(&attachment))
 }
 
 pub fn attachment(module: i64) -> Reply<Vec<u8>> {
@@ -88,7 +96,7 @@ pub fn layout(module: i64) -> Reply<String> {
 }
 
 pub fn progress(module: i64) -> Reply<String> {
-    with(module, |bags| Ok(bags.progress()))
+    with(module, |bags| bags.progress())
 }
 
 pub fn set_progress(module: i64, progress: String) -> Reply<()> {
@@ -104,14 +112,15 @@ pub fn set_learning_rate(module: i64, lr: Float) -> Reply<()> {
 }
 
 pub fn step(module: i64) -> Reply<i64> {
-    with(module, |bags| Ok(bags.step()))
+    with(module, |bags| bags.step())
+}
+
+pub fn expected_step(module: i64) -> Reply<i64> {
+    with(module, |bags| Ok(bags.expected_step()))
 }
 
 pub fn set_step(module: i64, step: i64) -> Reply<()> {
-    with(module, |bags| {
-        bags.set_step(step);
-        Ok(())
-    })
+    with(module, |bags| bags.set_step(step))
 }
 
 pub fn set_time(module: i64, time: u64) -> Reply<()> {

@@ -152,10 +152,10 @@ class Eviction:
         policy = self.policy
         mode = policy.eviction_trigger_mode
         if mode == _BY_STEPS:
-            if store.native.step() % (policy.eviction_step_intervals or 1) == 0:
+            if store.native.expected_step() % (policy.eviction_step_intervals or 1) == 0:
                 self.run(store)
         elif mode == BY_FREE_MEMORY:
-            if store.native.step() % (policy.eviction_free_mem_check_interval_batch or 1) == 0:
+            if store.native.expected_step() % (policy.eviction_free_mem_check_interval_batch or 1) == 0:
                 self.run_if_due(store)
         elif mode != _MANUAL and store.arrivals >= self._next_count:
             self.run_if_due(store)

@@ -106,7 +106,7 @@ class _Copy:
         self._origin: Rows | None = rows
         #: The ids, ascending, and their rows. Without the origin too, there was no room for them.
         self._own: tuple[Tensor, Tensor] | None = None
-        if isinstance(rows.store, Store):
+        if isinstance(rows.store, Store) and not rows.store.is_captured:
             rows.store.dependents.add(self)
         elif not isinstance(rows.store, Unlisted):
             self.detach()

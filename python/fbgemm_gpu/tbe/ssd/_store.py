@@ -42,6 +42,8 @@ class Store:
         self.scores = Scores(native, len(parts))
         #: At most this many rows have been added since the store was opened.
         self.arrivals = 0
+        #: Whether a graph has captured an update. Its replays change rows without a call of `before_change`.
+        self.is_captured = False
         self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
         if directory is not None:
             weakref.finalize(self, directory.remove_if_unused, os.getpid())

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ... import _native, faults
+from ... import _host_memory, _native, faults
 from ..._tbe.definitions import CounterBasedRegularizationDefinition, CowClipDefinition, RESParams, WeightDecayMode
 from ..._tbe.lookup import look_up
 from ..._tbe.optimizer import Optimizer, decay_settings, missing_step_error
@@ -38,16 +38,21 @@ __all__ = ["ASSOC", "SSDTableBatchedEmbeddingBags"]
 
 #: What the store needs for a row beside its values.
 _ROW_OVERHEAD = 96
+#: The most RAM between the cache and a directory, beside `l2_cache_size`.
+_BUFFER_BYTES = 64 << 20
+_ADMISSION_BYTES = 64 << 20
 _ops = torch.ops.fbgemm_rs
 
 
 @dataclass(frozen=True)
 class _Sizing:
-    """The arguments that size a store's RAM, and the range of its rows' initial values."""
+    """The arguments that size a store and its cache, and those that say how and when its rows start."""
 
     sets: int
     gigabytes: float
     first_values: tuple[float, float]
+    admit_after: int = 1
+    admission_memory: int = _ADMISSION_BYTES
 
 
 def _refuse_pending(updates: Updates) -> None:
@@ -64,14 +69,15 @@ def _contents(store: Store, updates: Updates, buckets: object) -> dict[str, Any]
 
 
 class SSDTableBatchedEmbeddingBags(StoredMethods):
-    """Embedding tables whose rows and optimizer state are in a directory, behind a bounded cache in RAM.
+    """Embedding tables whose rows and optimizer state are in a directory or in RAM, behind a cache on the device.
 
     It runs on the device of its inputs, and gives the results of `SplitTableBatchedEmbeddingBagsCodegen` there. With
     `kv_zch_params` every 64-bit index is a row, and `BackendType.DRAM` needs no directory. `flush` is a checkpoint: the
     directory opens as it was at the last one, whatever has ended the process. `docs/large-tables.md` has the rest.
 
     The arguments are FBGEMM's. Those that only tune its database and its transfers have no effect.
-    `gradient_accumulation_steps` is as in `SplitTableBatchedEmbeddingBagsCodegen`.
+    `gradient_accumulation_steps` is as in `SplitTableBatchedEmbeddingBagsCodegen`. An id gets its row in the
+    `admit_after`th update that has it, and `admission_memory` is the bytes on the device for counting those.
 
     A module with `table_names`, as TorchRec makes it, starts anew in a directory of its own, and with `resume=True`
     continues the last job under `ssd_storage_directory`. Any other resumes from there, unless `resume` is False.
@@ -144,6 +150,8 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         *,
         gradient_accumulation_steps: int = 1,
         resume: bool | None = None,
+        admit_after: int = 1,
+        admission_memory: int = _ADMISSION_BYTES,
         max_tracked_changes: int | None = None,
     ) -> None:
         require_defaults(
@@ -166,6 +174,10 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
             raise ValueError(
                 f"`cache_sets` must be above 0 and `l2_cache_size` not below, but are {cache_sets} and {l2_cache_size}"
             )
+        if not isinstance(admit_after, int) or not 1 <= admit_after <= 1023:
+            raise ValueError(f"`admit_after` must be an integer from 1 to 1023, but is {admit_after!r}")
+        if not isinstance(admission_memory, int) or not 2**10 <= admission_memory <= 2**33:
+            raise ValueError(f"`admission_memory` must be from 2^10 to 2^33 bytes, but is {admission_memory!r}")
         if kv_zch_params:
             kv_zch_params.validate()
             require_defaults(enrichment_policy=(kv_zch_params.enrichment_policy, None))
@@ -209,7 +221,7 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         self._max_tracked_changes = max_tracked_changes
         zeros = kv_zch_params and kv_zch_params.embedding_cache_mode
         first_values = (0.0, 0.0) if zeros else (ssd_uniform_init_lower, ssd_uniform_init_upper)
-        self._sizing = _Sizing(cache_sets, l2_cache_size, first_values)
+        self._sizing = _Sizing(cache_sets, l2_cache_size, first_values, admit_after, admission_memory)
         self.ssd_directory = self._directory = os.fspath(ssd_storage_directory)
         on_disk = backend_type == BackendType.SSD
         if resume and not on_disk:
@@ -219,7 +231,7 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         self._is_being_sharded = bool(resume and kv_zch_params and table_names and res_params is not None)
         self.set_learning_rate(learning_rate)
         self.placeholder_autograd_tensor = torch.nn.Parameter(torch.zeros(0))
-        # TorchRec empties these. The cache is in the store, where it is never out of date.
+        # TorchRec empties these. The cache has its own memory, and is never out of date.
         self.register_buffer("lxu_cache_weights", torch.zeros((0, 0), dtype=plan.table_dtype), persistent=False)
         self.register_buffer("lxu_cache_state", torch.zeros((0, ASSOC), dtype=torch.int64), persistent=False)
 
@@ -237,10 +249,20 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         ]
         row_bytes = max(sum(dtype.itemsize * dim for dtype, dim in own.values()) for own in parts)
         given = int(sizing.gigabytes * 2**30)
+        cache = {
+            "cache_rows": min(int(sizing.sets) * ASSOC, 2**62),
+            # TorchRec takes a share of the tables' rows, virtual ones too, unless it is given a size.
+            "cache_may_be_derived": self.table_names is not None,
+            "host_cache_bytes": own_memory() // 4,
+            "admit_after": sizing.admit_after,
+            "admission_memory": sizing.admission_memory,
+        }
         if directory is None:
             memory = self._eviction.memory or given or own_memory()
+            # On the CPU the cache is a second copy of rows that count toward this.
+            cache["host_cache_bytes"] = min(memory, own_memory()) // 4
         else:
-            memory = min(sizing.sets * ASSOC * (row_bytes + _ROW_OVERHEAD), own_memory() // 4) + given
+            memory = min(cache["cache_rows"] * (row_bytes + _ROW_OVERHEAD), _BUFFER_BYTES) + given
             self.ssd_directory = str(directory.path)
         # TorchRec gives all its modules and ranks one seed, so names and rank set them apart.
         names = _directories.names_hash(self.table_names)
@@ -256,6 +278,7 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
             sizing.first_values,
             bool(self.kv_zch_params),
             self._eviction.by_count,
+            cache,
         )
         native.set_time(now())
         self._store = Store(native, directory, parts)
@@ -326,7 +349,11 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         self._store.before_change()
         self._store.native.set_time(now())
         operator(self._handle, self._store.native.handle, [], None, None, *batches)
-        self._after_update()
+        if _host_memory.is_capturing(self._device):
+            # An eviction waits for the GPU, so a graph leaves it to `evict_rows`.
+            self._store.is_captured = True
+        else:
+            self._after_update()
 
     def _mark_accumulating(self, is_accumulating: bool) -> None:
         """A store has no checkpoint during an accumulation, and so nothing to mark."""
@@ -370,7 +397,7 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         forward_stream: torch.cuda.Stream | None = None,
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> None:
-        """Bring a later batch's rows from the disk into RAM. It waits only for the current stream."""
+        """Bring a later batch's rows into the cache. It is a hint, and costs nothing while the cache has all rows."""
         sizes = self._plan.flat_batch_sizes(batch_size_per_feature_per_rank)
         _ops.tbe_prefetch(self._handle, self._store.native.handle, indices, offsets, sizes)
 
@@ -419,7 +446,7 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         return self._store.native.attachment()
 
     def get_store_stats(self) -> dict[str, int]:
-        """Rows so far, once per batch: found in RAM or not, written to the disk, and evicted. Not in FBGEMM."""
+        """Rows so far, once per batch: found in memory or not, written to the disk, and evicted. Not in FBGEMM."""
         return dict(zip(("hits", "misses", "written", "evicted"), self._store.native.statistics(), strict=True))
 
     def clear_cache(self) -> None:

@@ -9,6 +9,7 @@ use fbgemm::cache::internal::lines::{RowCache, Storage};
 use fbgemm::{Context, Error, Result};
 use fbgemm_core::internal::lock;
 use std::sync::{Arc, Mutex};
+use std::time::UNIX_EPOCH;
 
 pub static SOURCES: Handles<Source> = Handles::new();
 pub static HOLDS: Handles<Mutex<Option<fbgemm_tbe_training::Hold>>> = Handles::new();
@@ -110,7 +111,18 @@ pub fn with_stored<T>(
 ) -> Result<T> {
     let mut bags = lock(bags);
     bags.set_context(context);
-    body(&mut bags)
+    between_replays(&mut bags, body)
+}
+
+/// Runs `body` on stored tables that a graph may have captured. Its replays are taken to be on the current stream.
+pub fn between_replays<T>(bags: &mut StoredBags, body: impl FnOnce(&mut StoredBags) -> Result<T>) -> Result<T> {
+    let Some(device) = bags.cache_device().filter(|_| bags.is_captured()) else { return body(bags) };
+    bags.follow_replays(&*contexts::current(device)?)?;
+    // Python's clock. The rows that replays have updated count as updated when the host next sees them.
+    bags.set_time(UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64));
+    let result = body(bags);
+    let prepared = bags.prepare_replays();
+    result.and_then(|result| prepared.map(|()| result))
 }
 
 /// What a forward call has left under this handle.

@@ -1,0 +1,411 @@
+//! The launchers of `keys.cu`.
+
+use super::{Key, KeyList, KeySpace, Keyed, Lookups};
+use fbgemm_codegen::{DeviceType, Kernel, header};
+use fbgemm_core::internal::backend::ALIGNMENT;
+use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
+use fbgemm_gpu::{Stream, grid_stride_blocks};
+use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch, MAX_LOOKUPS};
+use fbgemm_tbe_common::internal::saved::{PendingSave, SavedHeader};
+use fbgemm_tbe_common::internal::{BoundsReport, Feature, TableLayout};
+use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Saved};
+use fbgemm_tbe_training::Backward;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+header!("keys.cuh", types(KeyList), constants(THREADS));
+
+const THREADS: u32 = DeviceBatch::THREADS;
+const KEYS_PER_THREAD: usize = 4;
+/// The samples that a block ranks at a time.
+const SAMPLES_PER_BLOCK: usize = 32;
+/// Below this many lookups the host is the limit, and a second stream only adds calls.
+const OVERLAP_FROM: usize = 1 << 18;
+/// The blocks per SM of the ranking and the sort, while they run beside the lookup.
+const SIDE_BLOCKS_PER_SM: usize = 4;
+
+#[derive(Kernel)]
+#[kernel(file = "keys.cu", constants(KEYS_PER_THREAD, SAMPLES_PER_BLOCK))]
+#[entry(keys_of_batch(BatchKeysParams), threads = THREADS)]
+#[entry(keys_append(AppendKeysParams), threads = THREADS)]
+#[entry(keys_deduplicate(Deduplication), threads = THREADS)]
+#[entry(keys_sort_samples(Ranking), threads = THREADS)]
+#[entry(keys_count_buckets(Ranking), threads = THREADS)]
+#[entry(keys_scan_buckets(Ranking), threads = THREADS)]
+#[entry(keys_fill_buckets(Ranking), threads = THREADS)]
+#[entry(keys_rank(Ranking), threads = THREADS)]
+#[entry(keys_renumber(Renumbering), threads = THREADS)]
+struct KeysKernel;
+
+#[repr(C)]
+#[derive(Clone, Copy, DeviceType)]
+struct Deduplication {
+    /// Keys with repeats. A position without one has a table of `u32::MAX`.
+    all: *mut Key,
+    /// A hash set of one more than their positions. It starts as zeros.
+    cells: *mut u32,
+    /// For each position the tag of its key, which is one of the positions that have the key, or -1.
+    tags: *mut i32,
+    distinct: KeyList,
+    len: u32,
+    cell_count: u32,
+}
+
+#[repr(C)]
+#[derive(DeviceType)]
+struct BatchKeysParams {
+    batch: BatchParams,
+    report: BoundsReport,
+    feature_tables: *const u32,
+    /// For the offsets, in order.
+    offsets: *mut u32,
+    target: Deduplication,
+    any_id: u32,
+    fatal: u32,
+}
+
+#[repr(C)]
+#[derive(DeviceType)]
+struct AppendKeysParams {
+    part: KeyList,
+    target: Deduplication,
+    first: u32,
+    capacity: u32,
+    is_first: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, DeviceType)]
+struct Ranking {
+    distinct: KeyList,
+    splitters: *mut Key,
+    /// The size of each bucket, and later where it starts. There are two more than splitters.
+    starts: *mut u32,
+    /// For each key, its bucket in the high half and its position there in the low one.
+    places: *mut u64,
+    /// The keys by bucket, and the bucket of each.
+    grouped: *mut Key,
+    buckets: *mut u32,
+    sorted: *mut Key,
+    /// By tag.
+    ranks: *mut i32,
+    max_splitters: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, DeviceType)]
+struct Renumbering {
+    from: *const u32,
+    map: *const i32,
+    to: *mut i32,
+    /// That of new keys for a `Saved`, and the word that says whether it is refused. Both may be null.
+    header: *mut SavedHeader,
+    refused: *const u32,
+    len: u32,
+    map_len: u32,
+}
+
+fn blocks(stream: &Stream<'_>, items: usize) -> usize {
+    grid_stride_blocks(items, THREADS as usize).min(8 * stream.info().num_sms)
+}
+
+/// One allocation of working memory in parts of these sizes.
+///
+/// # Safety
+/// As for `Stream::scratch`.
+unsafe fn carve<const N: usize>(stream: &Stream<'_>, sizes: [usize; N]) -> Result<(Tensor, [*mut u8; N])> {
+    let mut end = 0;
+    let starts = sizes.map(|bytes| {
+        let start = end;
+        end += bytes.next_multiple_of(ALIGNMENT);
+        start
+    });
+    // SAFETY: the caller's promise.
+    let memory = unsafe { stream.scratch(end)? };
+    let parts = starts.map(|start| memory.data::<u8>().wrapping_add(start));
+    Ok((memory, parts))
+}
+
+impl KeySpace {
+    /// Tables with at least this many rows in all. The first has them, and features reach them by `ranked_features`.
+    fn rank_plan(&mut self, keys: usize) -> Result<Arc<Plan>> {
+        let rows = (keys + 1).next_power_of_two() - 1;
+        if let Some(plan) = self.rank_plans.iter().find(|plan| plan.rows() == rows) {
+            return Ok(plan.clone());
+        }
+        let rows = std::iter::once(rows).chain(std::iter::repeat(0));
+        let plan = Arc::new(self.plan.with_rows(rows).bounds_check(BoundsCheck::Ignore).build()?);
+        self.rank_plans.push(plan.clone());
+        Ok(plan)
+    }
+}
+
+/// The plan's features, where every index is a linear index.
+fn ranked_features(plan: &Plan) -> Vec<Feature> {
+    let of_all_rows = |feature: &Feature| Feature {
+        table: TableLayout { first_row: 0, rows: plan.rows(), ..feature.table },
+        ..*feature
+    };
+    plan.features().iter().map(of_all_rows).collect()
+}
+
+/// The memory for deduplicating a list of keys.
+struct PendingKeys {
+    params: Deduplication,
+    keyed: Keyed,
+    tags: Tensor,
+    _scratch: Tensor,
+}
+
+impl PendingKeys {
+    /// # Safety
+    /// The results must not be used before the keys have been written and [`PendingKeys::finish`] has succeeded.
+    unsafe fn new(stream: &Stream<'_>, space: &mut KeySpace, len: usize) -> Result<Self> {
+        let context = stream.context();
+        let cell_count = len + len / 2 + 1;
+        // SAFETY: only kernels see these, and the caller has promised that they write them first.
+        let ((scratch, [all, cells]), keys, tags) = unsafe {
+            let scratch = carve(stream, [len * size_of::<Key>(), 4 * cell_count])?;
+            (scratch, stream.scratch(len * size_of::<Key>())?, context.uninit(DType::I32, &[len])?)
+        };
+        let header = context.zeros(DType::I32, &[2])?;
+        let keyed = Keyed { header, keys, capacity: len, plan: space.rank_plan(len)?, lookups: None };
+        let params = Deduplication {
+            all: all.cast(),
+            cells: cells.cast(),
+            tags: tags.data(),
+            distinct: keyed.list(),
+            len: len as u32,
+            cell_count: cell_count as u32,
+        };
+        Ok(Self { params, keyed, tags, _scratch: scratch })
+    }
+
+    /// The distinct keys, and the tag of each position.
+    ///
+    /// # Safety
+    /// All keys must have been written, and the cells cleared, in the stream's order.
+    unsafe fn finish(self, stream: &Stream<'_>) -> Result<(Keyed, Tensor)> {
+        // SAFETY: the caller's promise, and there are more cells than keys.
+        unsafe { stream.launch(KeysKernel.keys_deduplicate(), blocks(stream, self.keyed.capacity), &self.params)? };
+        Ok((self.keyed, self.tags))
+    }
+}
+
+/// The memory for ranking distinct keys, made in advance so that the work can run on a side stream.
+struct PendingRanks {
+    params: Ranking,
+    renumbering: Renumbering,
+    sorted: Tensor,
+    /// The rank at each position of the list that was deduplicated, or -1.
+    by_position: Tensor,
+    _scratch: Tensor,
+}
+
+impl PendingRanks {
+    /// # Safety
+    /// The results must not be used before [`PendingRanks::launch`] has succeeded.
+    unsafe fn new(stream: &Stream<'_>, keyed: &Keyed, tags: &Tensor) -> Result<Self> {
+        let len = keyed.capacity;
+        // That evens out the comparisons among the splitters and those inside the buckets.
+        let max_splitters = ((len as f64).cbrt().powi(2) as usize / 2).max(1);
+        let key = size_of::<Key>();
+        let sizes = [max_splitters * key, 4 * (max_splitters + 2), 8 * len, len * key, 4 * len, 4 * len];
+        // SAFETY: only kernels see these, and the caller has promised that they write them first.
+        let ((scratch, parts), sorted, by_position) = unsafe {
+            (carve(stream, sizes)?, stream.scratch(len * key)?, stream.context().uninit(DType::I32, &[len])?)
+        };
+        let [splitters, starts, places, grouped, buckets, ranks] = parts;
+        let params = Ranking {
+            distinct: keyed.list(),
+            splitters: splitters.cast(),
+            starts: starts.cast(),
+            places: places.cast(),
+            grouped: grouped.cast(),
+            buckets: buckets.cast(),
+            sorted: sorted.data(),
+            ranks: ranks.cast(),
+            max_splitters: max_splitters as u32,
+        };
+        let renumbering = Renumbering::of_tags(tags, params.ranks, &by_position);
+        Ok(Self { params, renumbering, sorted, by_position, _scratch: scratch })
+    }
+
+    /// # Safety
+    /// What `new` was given must still be there, and complete in the stream's order.
+    unsafe fn launch(&self, stream: &Stream<'_>) -> Result<()> {
+        let params = &self.params;
+        let for_keys = blocks(stream, self.renumbering.len as usize);
+        let for_samples = grid_stride_blocks(params.max_splitters as usize, SAMPLES_PER_BLOCK);
+        // SAFETY: every list has room for all keys or all splitters, and distinct keys get distinct ranks.
+        unsafe {
+            stream.launch(KeysKernel.keys_sort_samples(), for_samples, params)?;
+            stream.launch(KeysKernel.keys_count_buckets(), for_keys, params)?;
+            stream.launch(KeysKernel.keys_scan_buckets(), 1, params)?;
+            stream.launch(KeysKernel.keys_fill_buckets(), for_keys, params)?;
+            stream.launch(KeysKernel.keys_rank(), for_keys, params)?;
+            self.renumbering.launch(stream)
+        }
+    }
+}
+
+impl Renumbering {
+    fn of_tags(tags: &Tensor, by_tag: *const i32, to: &Tensor) -> Self {
+        let len = tags.view().len() as u32;
+        Self { from: tags.data(), map: by_tag, to: to.data(), header: null_mut(), refused: null(), len, map_len: len }
+    }
+
+    /// # Safety
+    /// The lists must have their lengths.
+    unsafe fn launch(&self, stream: &Stream<'_>) -> Result<()> {
+        let blocks = grid_stride_blocks(self.len as usize, KEYS_PER_THREAD * THREADS as usize);
+        // SAFETY: the caller's promise, and the kernel checks each number against the map's length.
+        unsafe { stream.launch(KeysKernel.keys_renumber(), blocks, self) }
+    }
+}
+
+pub(super) fn deduplicate(context: &Context, space: &mut KeySpace, batch: &Batch<'_>) -> Result<Keyed> {
+    Stream::run(context, |stream| {
+        let lookups = Checked::new(context, &space.plan, batch)?.lookups;
+        // SAFETY: the keys are written and finished below.
+        let pending = unsafe { PendingKeys::new(stream, space, lookups)? };
+        let plan = &space.plan;
+        let checked = Checked::new(context, plan, batch)?;
+        let device = DeviceBatch::new(stream, &checked)?;
+        let tables = || (plan.feature_tables().into_iter().map(|table| table as u32).collect(), ());
+        let (feature_tables, _) = plan.constants().get(stream, "feature tables", tables)?;
+        // SAFETY: the kernel writes every offset.
+        let offsets = unsafe { context.uninit(DType::I32, &[checked.bags + 1])? };
+        let params = BatchKeysParams {
+            batch: device.params,
+            report: BoundsReport::new(stream, "tbe_forward", plan.bounds_check(), None),
+            feature_tables,
+            offsets: offsets.data(),
+            target: pending.params,
+            any_id: space.any_id.into(),
+            fatal: (plan.bounds_check() == BoundsCheck::Fatal).into(),
+        };
+        device.inspect(stream)?;
+        // SAFETY: the kernel clamps every offset and index, writes a key for each lookup, and clears the cells.
+        let (mut keyed, indices) = unsafe {
+            stream.launch(KeysKernel.keys_of_batch(), device.lookup_blocks(stream, KEYS_PER_THREAD), &params)?;
+            pending.finish(stream)?
+        };
+        keyed.lookups = Some(Lookups { indices, offsets, sizes: batch.batch_sizes().map(<[usize]>::to_vec) });
+        Ok(keyed)
+    })
+}
+
+pub(super) fn merge(
+    context: &Context,
+    space: &mut KeySpace,
+    calls: &[&Keyed],
+    batches: &[Backward<'_>],
+) -> Result<(Keyed, Saved<'static>, Tensor)> {
+    let len = calls.iter().map(|call| call.capacity).sum();
+    if len > MAX_LOOKUPS {
+        let sentence = format_args!("`batches` have {len} indices in all, and the limit is {MAX_LOOKUPS}");
+        return Err(Error::bad_argument("batches", sentence));
+    }
+    let stream = &Stream::open(context)?;
+    let mut renumbered = Vec::new();
+    // SAFETY: the calls' capacities tile the list, and each kernel writes the whole of its share. A call's keys are in
+    // the order of their ranks, so its share of `by_position` has the new rank for each old one.
+    let merged = unsafe {
+        let pending = PendingKeys::new(stream, space, len)?;
+        stream.zero(pending.params.cells.cast(), 4 * pending.params.cell_count as usize)?;
+        let mut first = 0;
+        for (number, call) in calls.iter().enumerate() {
+            let params = AppendKeysParams {
+                part: call.list(),
+                target: pending.params,
+                first,
+                capacity: call.capacity as u32,
+                is_first: (number == 0).into(),
+            };
+            stream.launch(KeysKernel.keys_append(), blocks(stream, call.capacity), &params)?;
+            first += params.capacity;
+        }
+        let (mut merged, tags) = pending.finish(stream)?;
+        let ranks = PendingRanks::new(stream, &merged, &tags)?;
+        ranks.launch(stream)?;
+        let mut by_rank = ranks.by_position.data::<i32>();
+        for (call, (saved, _)) in calls.iter().zip(batches) {
+            let refused = &raw const (*call.list().header).refused;
+            renumbered.push(renumber(context, call, saved, &merged.plan, by_rank, refused)?);
+            by_rank = by_rank.wrapping_add(call.capacity);
+        }
+        merged.keys = ranks.sorted;
+        merged
+    };
+    let batches: Vec<_> = renumbered.iter().zip(batches).map(|(saved, (_, gradient))| (saved, *gradient)).collect();
+    let (saved, gradient) = Saved::merge(context, &merged.plan, &batches)?;
+    Ok((merged, saved, gradient))
+}
+
+/// # Safety
+/// As for [`Keyed::indices`].
+pub(super) unsafe fn indices(context: &Context, keyed: &Keyed, by_tag: *const i32) -> Result<Tensor> {
+    // SAFETY: the kernel writes every index, and the rest is the caller's promise.
+    unsafe {
+        let indices = context.uninit(DType::I32, &[keyed.capacity])?;
+        Renumbering::of_tags(&keyed.lookups()?.indices, by_tag, &indices).launch(&Stream::open(context)?)?;
+        Ok(indices)
+    }
+}
+
+pub(super) fn save<T>(
+    context: &Context,
+    keyed: &mut Keyed,
+    weights: Option<View<'_>>,
+    look_up: impl FnOnce(&Keyed) -> Result<T>,
+) -> Result<(T, Saved<'static>)> {
+    let stream = &Stream::open(context)?;
+    let plan = &keyed.plan;
+    // SAFETY: the ranks are launched before the sort that reads them.
+    let ranks = unsafe { PendingRanks::new(stream, keyed, &keyed.lookups()?.indices)? };
+    let checked = Checked::new(context, plan, &keyed.batch_with(&ranks.by_position, weights)?)?;
+    let (features, _) = plan.constants().get(stream, "ranked features", || (ranked_features(plan), ()))?;
+    let device = DeviceBatch::with_features(stream, &checked, features)?;
+    let pending = PendingSave::new(stream, &checked, &device, None)?;
+    // SAFETY: all that these read is still borrowed, and `look_up` writes none of it.
+    let sort = |stream: &Stream<'_>| unsafe { ranks.launch(stream).and_then(|()| pending.launch_alone(stream)) };
+    let result = if checked.lookups >= OVERLAP_FROM {
+        stream.overlap(SIDE_BLOCKS_PER_SM, sort, || look_up(keyed))?
+    } else {
+        sort(stream)?;
+        look_up(keyed)?
+    };
+    // SAFETY: the launch has succeeded, and `overlap` has joined its streams.
+    let saved = unsafe { pending.finish() };
+    drop(checked);
+    keyed.keys = ranks.sorted;
+    Ok((result, saved))
+}
+
+/// # Safety
+/// As for [`Keyed::renumber`].
+pub(super) unsafe fn renumber<'a>(
+    context: &Context,
+    keyed: &Keyed,
+    saved: &'a Saved<'_>,
+    plan: &Plan,
+    by_rank: *const i32,
+    refused: *const u32,
+) -> Result<Saved<'a>> {
+    // SAFETY: the kernel writes the header and every key, and the rest is the caller's promise.
+    unsafe {
+        let (renumbered, header) = saved.with_new_keys(context, plan)?;
+        let params = Renumbering {
+            from: saved.on_device().keys.cast(),
+            map: by_rank,
+            to: renumbered.on_device().keys.cast(),
+            header,
+            refused,
+            len: saved.layout().lookups as u32,
+            map_len: keyed.capacity as u32,
+        };
+        params.launch(&Stream::open(context)?)?;
+        Ok(renumbered)
+    }
+}

@@ -1,0 +1,245 @@
+// Finds the distinct rows of a batch, and ranks them by table and id. The host never learns their number.
+//
+// A thread takes a lookup or a distinct key in a grid-stride loop, and L2's latency is the limit. Repeats meet in a
+// hash set of positions, so no id is reserved and no thread waits for another. A radix sort of keys this long would
+// take nine passes over all lookups, so the distinct keys go through a sample sort: sorted samples split them into
+// buckets of about a hundred, and a key's rank is the start of its bucket plus the smaller keys in it. The order in
+// which threads arrive changes the lists in between, but never a rank.
+#include "keys.cuh"
+#include "tbe-common/bounds.cuh"
+#include "tbe-common/saved.cuh"
+
+constexpr u32 NO_TABLE = ~0u;
+// A smaller bucket saves less than its splitter costs.
+constexpr u32 MIN_BUCKET = 32;
+// The samples in shared memory at a time.
+constexpr u32 SAMPLE_TILE = 1024;
+
+STRUCT(Deduplication);
+STRUCT(BatchKeysParams);
+
+// The key of each lookup and the offsets in order. It reports what is wrong with the batch, and clears the hash set.
+KERNEL(keys_of_batch, 1) {
+    SHARED u32 scan_storage[THREADS / WARP];
+    BatchParams batch = repair_offsets<THREADS>(p.batch, take_flags(p.batch), scan_storage);
+    for (u64 cell = grid_thread(THREADS); cell < p.target.cell_count; cell += grid_size(THREADS)) {
+        p.target.cells[cell] = 0;
+    }
+    bool is_bad = false;
+    for (u64 bag = grid_thread(THREADS); bag <= batch.bags; bag += grid_size(THREADS)) {
+        i64 given = p.batch.given_offset((u32)bag);
+        u32 offset = batch.offset((u32)bag);
+        p.offsets[bag] = offset;
+        if (given != offset) {
+            p.report.record(-1, (u32)bag, given, offset);
+            is_bad = true;
+        }
+    }
+    u32 first_in_a_bag = batch.offset(0);
+    for_each_lookup<THREADS, KEYS_PER_THREAD, false>(batch, [&](const Lookup& lookup) {
+        if (!lookup.exists) {
+            return;
+        }
+        if (lookup.out_of_bounds && !p.any_id) {
+            p.report.record(lookup.feature, lookup.position, lookup.index, batch.features[lookup.feature].table.rows);
+            is_bad = true;
+        }
+        bool is_row = p.any_id ? lookup.position >= first_in_a_bag : lookup.row >= 0;
+        u32 table = is_row ? p.feature_tables[lookup.feature] : NO_TABLE;
+        p.target.all[lookup.position] = {p.any_id ? lookup.index : lookup.row, table, 0};
+    });
+    if (is_bad && p.fatal) {
+        p.target.distinct.header->refused = 1;
+    }
+}
+
+STRUCT(AppendKeysParams);
+
+// Copies one batch's distinct keys to its share of those of several. A refused batch has none.
+KERNEL(keys_append, 1) {
+    KeyCount part = *p.part.header;
+    if (grid_thread(THREADS) == 0) {
+        u32& refused = p.target.distinct.header->refused;
+        refused = part.refused && (p.is_first || refused);
+    }
+    for (u64 i = grid_thread(THREADS); i < p.capacity; i += grid_size(THREADS)) {
+        Key key = {0, NO_TABLE, 0};
+        if (i < part.count && !part.refused) {
+            key = p.part.keys[i];
+        }
+        p.target.all[p.first + i] = key;
+    }
+}
+
+// The position that stands for all with this key: the first to reach the hash set.
+DEVICE u32 representative(const Deduplication& p, const Key& key, u32 position) {
+    for (u32 cell = cell_of(hash_of(key.table, key.id), p.cell_count);; cell = cell + 1 < p.cell_count ? cell + 1 : 0) {
+        // A cell is written once, so a stale read can only be zero. Reading first spares hot rows the atomic.
+        u32 held = p.cells[cell];
+        if (held == 0) {
+            held = atomic_compare_exchange(p.cells + cell, 0u, position + 1);
+        }
+        if (held == 0) {
+            return position;
+        }
+        Key other = p.all[held - 1];
+        if (other.id == key.id && other.table == key.table) {
+            return held - 1;
+        }
+    }
+}
+
+KERNEL(keys_deduplicate, 8) {
+    for_whole_warps(p.len, [&](u32 position) {
+        Key key = {0, NO_TABLE, 0};
+        if (position < p.len) {
+            key = p.all[position];
+            key.tag = key.table == NO_TABLE ? ~0u : representative(p, key, position);
+            p.tags[position] = (i32)key.tag;
+        }
+        bool is_representative = key.table != NO_TABLE && key.tag == position;
+        u32 at = take_ticket(&p.distinct.header->count, 0, is_representative);
+        if (is_representative) {
+            p.distinct.keys[at] = key;
+        }
+    });
+}
+
+struct Ranking {
+    FIELDS(Ranking);
+
+    DEVICE u32 count() const { return distinct.header->count; }
+    DEVICE u32 splitter_count() const { return min(max_splitters, count() / MIN_BUCKET); }
+};
+
+// A block ranks SAMPLES_PER_BLOCK samples among all, and its threads share the comparisons.
+KERNEL(keys_sort_samples, 4) {
+    SHARED Key tile[SAMPLE_TILE];
+    SHARED u32 ranks[SAMPLES_PER_BLOCK];
+    u32 samples = p.splitter_count();
+    for (u64 bucket = grid_thread(THREADS); bucket < samples + 2; bucket += grid_size(THREADS)) {
+        p.starts[bucket] = 0;
+    }
+    // Each sample comes from a stretch of its own, so they are distinct.
+    u32 stretch = samples ? p.count() / samples : 0;
+    u32 longer = p.count() - samples * stretch;
+    auto sample = [&](u32 i) {
+        return p.distinct.keys[i * stretch + min(i, longer) + cell_of(hash_of(0, i), stretch)];
+    };
+    u32 column = thread_id() % SAMPLES_PER_BLOCK;
+    for (u32 first = block_id() * SAMPLES_PER_BLOCK; first < samples; first += block_count() * SAMPLES_PER_BLOCK) {
+        Key own = sample(min(first + column, samples - 1));
+        if (thread_id() < SAMPLES_PER_BLOCK) {
+            ranks[column] = 0;
+        }
+        u32 smaller = 0;
+        for (u32 done = 0; done < samples; done += SAMPLE_TILE) {
+            u32 size = min(SAMPLE_TILE, samples - done);
+            for (u32 i = thread_id(); i < size; i += THREADS) {
+                tile[i] = sample(done + i);
+            }
+            sync_block();
+#pragma unroll 4
+            for (u32 i = thread_id() / SAMPLES_PER_BLOCK; i < size; i += THREADS / SAMPLES_PER_BLOCK) {
+                Key other = tile[i];
+                smaller += other.is_before(own);
+            }
+            sync_block();
+        }
+        atomic_add(&ranks[column], smaller);
+        sync_block();
+        if (thread_id() < SAMPLES_PER_BLOCK && first + column < samples) {
+            p.splitters[ranks[column]] = own;
+        }
+    }
+}
+
+// A key's bucket is the number of splitters before it.
+KERNEL(keys_count_buckets, 8) {
+    u32 splitters = p.splitter_count();
+    u32 count = p.count();
+    for (u64 i = grid_thread(THREADS); i < count; i += grid_size(THREADS)) {
+        Key key = p.distinct.keys[i];
+        u32 bucket = last_where(0, splitters, [&](u32 candidate) {
+            Key splitter = p.splitters[candidate - 1];
+            return splitter.is_before(key);
+        });
+        p.places[i] = (u64)bucket << 32 | atomic_add(p.starts + bucket, 1u);
+    }
+}
+
+// One block does this, and each thread takes consecutive buckets.
+KERNEL(keys_scan_buckets, 1) {
+    SHARED u32 scan_storage[THREADS / WARP];
+    u32 len = p.splitter_count() + 2;
+    u32 share = (len + THREADS - 1) / THREADS;
+    u32 first = min(thread_id() * share, len);
+    u32 end = min(first + share, len);
+    u32 total = 0;
+    for (u32 bucket = first; bucket < end; ++bucket) {
+        total += p.starts[bucket];
+    }
+    u32 start = sum_block<THREADS>(total, scan_storage).exclusive;
+    for (u32 bucket = first; bucket < end; ++bucket) {
+        u32 size = p.starts[bucket];
+        p.starts[bucket] = start;
+        start += size;
+    }
+}
+
+KERNEL(keys_fill_buckets, 8) {
+    u32 count = p.count();
+    for (u64 i = grid_thread(THREADS); i < count; i += grid_size(THREADS)) {
+        u64 place = p.places[i];
+        u32 bucket = (u32)(place >> 32);
+        u32 at = p.starts[bucket] + (u32)place;
+        p.grouped[at] = p.distinct.keys[i];
+        p.buckets[at] = bucket;
+    }
+}
+
+// Neighbouring threads share their bucket, so its keys are broadcast from L1, and issue rate is the limit.
+KERNEL(keys_rank, 4) {
+    u32 count = p.count();
+    for (u64 i = grid_thread(THREADS); i < count; i += grid_size(THREADS)) {
+        Key key = p.grouped[i];
+        u32 bucket = p.buckets[i];
+        u32 start = p.starts[bucket];
+        u32 end = p.starts[bucket + 1];
+        u32 rank = start;
+#pragma unroll 8
+        for (u32 at = start; at < end; ++at) {
+            Key other = p.grouped[at];
+            rank += other.is_before(key);
+        }
+        p.sorted[rank] = key;
+        p.ranks[key.tag] = (i32)rank;
+    }
+}
+
+STRUCT(Renumbering);
+
+// Replaces each number by what the map has for it, or by -1 if it is beyond the map.
+KERNEL(keys_renumber, 8) {
+    if (p.header && grid_thread(THREADS) == 0) {
+        *p.header = {1, *p.refused};
+    }
+    u64 stride = grid_size(THREADS);
+    for (u64 first = grid_thread(THREADS); first < p.len; first += KEYS_PER_THREAD * stride) {
+        u32 numbers[KEYS_PER_THREAD];
+#pragma unroll
+        for (u32 i = 0; i < KEYS_PER_THREAD; ++i) {
+            numbers[i] = first + i * stride < p.len ? p.from[first + i * stride] : ~0u;
+        }
+#pragma unroll
+        for (u32 i = 0; i < KEYS_PER_THREAD; ++i) {
+            numbers[i] = numbers[i] < p.map_len ? (u32)p.map[numbers[i]] : ~0u;
+        }
+#pragma unroll
+        for (u32 i = 0; i < KEYS_PER_THREAD; ++i) {
+            if (first + i * stride < p.len) {
+                p.to[first + i * stride] = (i32)numbers[i];
+            }
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! The hash table on its device, and its operations. What to keep in it, and when to wait, is the tier's choice.
+
+mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+pub mod params;
+mod slots;
+mod staging;
+
+pub use slots::Slots;
+pub use staging::Staging;
+
+use super::keys::{Key, Keyed};
+use super::sizing::Budget;
+use crate::bags::layout::Layout;
+use bytemuck::Zeroable;
+use fbgemm_core::internal::{lists, on_device};
+use fbgemm_core::{Context, DType, Result, Tensor};
+use params::{BatchJob, GraphLimits, Mailbox, PartRows, Sketch, TableParams, Tally, Totals};
+
+const TOTALS_WORDS: usize = size_of::<Totals>() / 8;
+const TALLY_WORDS: usize = size_of::<Tally>() / 8;
+
+/// A copy of the device's counters: see [`TableParams`].
+#[derive(Debug)]
+pub struct Counters {
+    pub totals: Totals,
+    pub unstored: Vec<usize>,
+    pub used: Vec<usize>,
+    pub tally: Tally,
+    pub placed: Vec<usize>,
+}
+
+impl Counters {
+    /// The words are in the order of the fields.
+    fn parse(words: &[i64], tables: usize, classes: usize) -> Self {
+        let counts = |words: &[i64]| words.iter().map(|&count| count as usize).collect();
+        let (totals, rest) = words.split_at(TOTALS_WORDS);
+        let (unstored, rest) = rest.split_at(tables);
+        let (used, rest) = rest.split_at(classes);
+        let (tally, placed) = rest.split_at(TALLY_WORDS);
+        Self {
+            totals: bytemuck::cast_slice(totals)[0],
+            unstored: counts(unstored),
+            used: counts(used),
+            tally: bytemuck::cast_slice(tally)[0],
+            placed: counts(placed),
+        }
+    }
+}
+
+/// What a search is for.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub tick: u32,
+    pub is_update: bool,
+    pub in_graph: bool,
+    pub sketch: Option<Sketch>,
+}
+
+/// A search, with what the work after it needs.
+pub struct Search {
+    pub job: BatchJob,
+    keys: usize,
+    _lists: Tensor,
+    missed: Option<Tensor>,
+}
+
+pub struct Table {
+    /// It is the first field because dropping it waits for the GPU, so that nothing is freed while a stream uses it.
+    mailbox: Tensor,
+    /// It is made by the first transfer.
+    staging: Option<Staging>,
+    /// That of the last call. All work is in the order of its stream.
+    pub context: Context,
+    pub slots: Slots,
+    counters: Tensor,
+    /// As of the last wait.
+    pub known: Counters,
+    /// For each class, the slots that have ever been used are below this.
+    pub high_water: Vec<usize>,
+}
+
+impl Table {
+    pub fn new(context: &Context, layout: &Layout, budget: &Budget, capacities: &[usize]) -> Result<Self> {
+        let tables = layout.plan.tables().len();
+        let classes = capacities.len();
+        let words = vec![0; TOTALS_WORDS + tables + 2 * classes + TALLY_WORDS];
+        Ok(Self {
+            slots: Slots::new(context, layout, budget, capacities)?,
+            mailbox: host_zeros(context, size_of::<Mailbox>())?,
+            staging: None,
+            context: context.clone(),
+            counters: context.copy(&words)?,
+            known: Counters::parse(&words, tables, classes),
+            high_water: vec![0; classes],
+        })
+    }
+
+    /// The slots of each class.
+    pub fn capacities(&self) -> Vec<usize> {
+        self.slots.plan.tables().iter().map(|class| class.rows).collect()
+    }
+
+    /// The free slots of a class, as far as is known.
+    pub fn room(&self, class: usize) -> usize {
+        self.slots.plan.tables()[class].rows - self.known.used[class]
+    }
+
+    fn params(&self) -> TableParams {
+        let slots = &self.slots;
+        let mut parts = [PartRows::zeroed(); params::MAX_PARTS];
+        for (part, values) in parts.iter_mut().zip(&slots.parts) {
+            // Where the two lengths are equal, so are the two layouts.
+            let per_element = values.view().len() == slots.plan.elements();
+            let element_bytes = values.dtype().size() as u32;
+            *part = PartRows { data: values.data(), element_bytes, per_element: per_element.into() };
+        }
+        let classes = self.known.used.len();
+        let unstored = self.counters.data::<u64>().wrapping_add(TOTALS_WORDS);
+        let used = unstored.wrapping_add(self.known.unstored.len());
+        TableParams {
+            tables: slots.tables.data(),
+            entries: slots.entries.data(),
+            index: slots.index.data(),
+            free: slots.free.data(),
+            row_ids: slots.row_ids.as_ref().map_or(std::ptr::null_mut(), Tensor::data),
+            parts,
+            totals: self.counters.data(),
+            tally: used.wrapping_add(classes).cast(),
+            capacities: slots.capacities.data(),
+            used,
+            placed: used.wrapping_add(classes + TALLY_WORDS),
+            unstored,
+            index_len: slots.index.view().len() as u32,
+            slots: slots.plan.rows() as u32,
+            part_count: slots.parts.len() as u32,
+            class_count: classes as u32,
+            dtype: slots.plan.table_dtype(),
+        }
+    }
+
+    /// The counters after all work so far, which this waits for.
+    pub fn read_counters(&self) -> Result<Counters> {
+        let words = self.context.to_vec(&self.counters)?;
+        Ok(Counters::parse(&words, self.known.unstored.len(), self.known.used.len()))
+    }
+
+    /// Waits for all work so far, and learns the counters.
+    pub fn wait(&mut self) -> Result<()> {
+        self.known = self.read_counters()?;
+        for (highest, &used) in self.high_water.iter_mut().zip(&self.known.used) {
+            *highest = used.max(*highest);
+        }
+        Ok(())
+    }
+
+    /// See [`Mailbox::unused`]. It does not wait.
+    pub fn unused(&self) -> u64 {
+        // SAFETY: the word is aligned host memory, which kernels write whole.
+        unsafe { (&raw const (*self.mailbox.data::<Mailbox>()).unused).read_volatile() }
+    }
+
+    pub fn set_graph_limits(&mut self, limits: GraphLimits) {
+        // SAFETY: the words are host memory, which kernels only read.
+        unsafe { (&raw mut (*self.mailbox.data::<Mailbox>()).limits).write_volatile(limits) };
+    }
+
+    /// Writes a tensor of one F32 on this device without waiting.
+    pub fn set_float(&self, target: &mut Tensor, value: f32) -> Result<()> {
+        fbgemm_core::internal::validate::storage("target", &target.view(), DType::F32, 1, &self.context)?;
+        // SAFETY: the tensor has just been checked.
+        unsafe { on_device!(set_float(&self.context, target.data(), value)) }
+    }
+
+    fn zero(&self, tensor: &Tensor) -> Result<()> {
+        let bytes = tensor.view().len() * tensor.dtype().size();
+        // SAFETY: the callers pass this table's own tensors.
+        unsafe { on_device!(zero(&self.context, tensor.data(), bytes)) }
+    }
+
+    /// Makes the index anew, after slots have been freed or moved.
+    pub fn reindex(&mut self) -> Result<()> {
+        self.zero(&self.slots.index)?;
+        // SAFETY: the index has just been cleared.
+        unsafe { on_device!(reindex(&self.context, &self.params())) }
+    }
+
+    /// Frees all slots, whatever they hold.
+    pub fn clear(&mut self) -> Result<()> {
+        for tensor in [&self.slots.entries, &self.slots.index, &self.slots.free] {
+            self.zero(tensor)?;
+        }
+        let words = self.known.unstored.len() + self.known.used.len();
+        // SAFETY: those two lists of counters are neighbours.
+        unsafe { on_device!(zero(&self.context, self.params().unstored.cast(), 8 * words))? };
+        self.high_water.fill(0);
+        self.wait()
+    }
+
+    pub fn describe_tables(&mut self, layout: &Layout, budget: &Budget) -> Result<()> {
+        self.slots.describe_tables(&self.context, layout, budget)
+    }
+
+    /// Moves to new memory with at least as many slots, whose numbers change. The counters must be current. If it fails,
+    /// the table is as it was.
+    pub fn grow(&mut self, layout: &Layout, budget: &Budget, capacities: &[usize]) -> Result<()> {
+        let mut slots = Slots::new(&self.context, layout, budget, capacities)?;
+        slots.copy_from(&self.context, layout, &self.slots, &self.high_water)?;
+        let old = std::mem::replace(&mut self.slots, slots);
+        // The old memory may be another stream's, and so is freed only after the copies.
+        let result = self.reindex().and_then(|()| self.wait());
+        if result.is_err() {
+            self.slots = old;
+        }
+        result
+    }
+
+    /// Searches for the keys, which are on this device.
+    pub fn find(&mut self, keyed: &Keyed, request: Request, lists_misses: bool) -> Result<Search> {
+        keyed.check_device(&self.context)?;
+        let context = &self.context;
+        let keys = keyed.capacity;
+        // SAFETY: the loops write an item of each list before they read it, and safe code sees only the written misses.
+        let (lists, missed) = unsafe {
+            let missed = lists_misses.then(|| context.uninit(DType::U8, &[keys * size_of::<Key>()]));
+            (context.uninit(DType::I32, &[2 * keys])?, missed.transpose()?)
+        };
+        let job = BatchJob {
+            table: self.params(),
+            distinct: keyed.list(),
+            sketch: request.sketch.unwrap_or_else(Sketch::zeroed),
+            found: lists.data(),
+            targets: lists.data::<i32>().wrapping_add(keys),
+            missed: missed.as_ref().map_or(std::ptr::null_mut(), Tensor::data),
+            mailbox: self.mailbox.data(),
+            allowed: 0,
+            time: 0,
+            count_per_update: 0.0,
+            tick: request.tick,
+            is_update: request.is_update.into(),
+            in_graph: request.in_graph.into(),
+            is_counted: 0,
+            has_asked_store: 0,
+            fetched: 0,
+        };
+        // SAFETY: the tally and the counts of placed slots are neighbours, and the lists have room for all keys.
+        unsafe {
+            on_device!(zero(context, job.table.tally.cast(), 8 * (TALLY_WORDS + self.known.placed.len())))?;
+            on_device!(find(context, &job, keys))?;
+        }
+        Ok(Search { job, keys, _lists: lists, missed })
+    }
+
+    /// The keys that the last search has listed, in any order. The counters must be current.
+    pub fn missed(&self, search: &Search) -> Result<Vec<Key>> {
+        let Some(missed) = &search.missed else { return Ok(Vec::new()) };
+        let mut keys = lists::filled(Key::zeroed(), self.known.tally.missed as usize)?;
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut keys);
+        self.context.copy_into(missed.view().narrow(0, 0, bytes.len())?, bytes)?;
+        Ok(keys)
+    }
+
+    /// Gives each key its target, and each miss its initial values in a free slot.
+    ///
+    /// # Safety
+    /// The search must be the last, and its keys still there. Since then the table must not have grown, nor have freed a
+    /// slot that was found.
+    pub unsafe fn place(&mut self, search: &Search) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { on_device!(place(&self.context, &search.job, search.keys)) }
+    }
+
+    /// Notes an update of the rows, of which the new ones exist from then on.
+    ///
+    /// # Safety
+    /// The search must be for an update and have been placed. Since then only the rows' values may have changed.
+    pub unsafe fn commit(&mut self, search: &Search) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { on_device!(commit(&self.context, &search.job, search.keys)) }
+    }
+}
+
+/// Zeros in host memory that the context's device reaches.
+fn host_zeros(context: &Context, bytes: usize) -> Result<Tensor> {
+    let host: Context = on_device!(host_memory(context))?;
+    // SAFETY: the memory is the host's, and is written here.
+    unsafe {
+        let tensor = host.uninit(DType::U8, &[bytes])?;
+        tensor.data::<u8>().write_bytes(0, bytes);
+        Ok(tensor)
+    }
+}

@@ -1,0 +1,385 @@
+// The hash table of rows. `params.rs` explains the fields, and `cpu.rs` is the twin of each kernel.
+//
+// A thread takes a distinct key in a grid-stride loop, and DRAM's latency is the limit: a search reads a cell of the
+// index and then one sector, the slot's entry. A whole warp initialises or copies a row. Keys are distinct, and no
+// kernel both searches and inserts, so an insertion is one compare-and-swap and no thread waits for another. Which slot
+// a row gets depends on the order of arrival, and no result depends on that.
+#include "faults.cuh"
+#include "keys.cuh"
+#include "vec128.cuh"
+
+STRUCT(SlotEntry);
+STRUCT(TableInfo);
+STRUCT(PartRows);
+STRUCT(Totals);
+STRUCT(GraphLimits);
+STRUCT(Tally);
+STRUCT(Mailbox);
+
+DEVICE u64 row_id_of(const TableInfo& info, u32 table, i64 id) {
+    return info.growing ? mix_bits(mix_bits(3, table), id) : info.first_row + id;
+}
+
+struct TableParams {
+    FIELDS(TableParams);
+
+    DEVICE u32 next_cell(u32 cell) const { return cell + 1 < index_len ? cell + 1 : 0; }
+
+    DEVICE u32 find(u32 table, i64 id) const {
+        for (u32 cell = cell_of(hash_of(table, id), index_len);; cell = next_cell(cell)) {
+            u32 slot = index[cell] - 1;
+            if (slot == NO_SLOT || (entries[slot].id == id && entries[slot].table == table)) {
+                return slot;
+            }
+        }
+    }
+
+    DEVICE void insert(u32 table, i64 id, u32 slot) const {
+        u32 cell = cell_of(hash_of(table, id), index_len);
+        while (atomic_compare_exchange(index + cell, 0u, slot + 1)) {
+            cell = next_cell(cell);
+        }
+    }
+
+    DEVICE u32 free_slot(const TableInfo& info, u32 position) const {
+        return info.first_slot + (free[info.first_slot + position] ^ position);
+    }
+
+    DEVICE u32 part_bytes(const TableInfo& info, u32 part) const {
+        return parts[part].element_bytes * (parts[part].per_element ? info.dim : 1);
+    }
+
+    DEVICE u8* row(const TableInfo& info, u32 part, u32 slot) const {
+        u64 element = parts[part].per_element ? info.class_start + (u64)(slot - info.first_slot) * info.dim : slot;
+        return parts[part].data + element * parts[part].element_bytes;
+    }
+
+    // Writes a row that has never been updated, as `Layout::initialize` does. The whole warp calls this.
+    DEVICE void initialize(u32 table, i64 id, u32 slot) const {
+        TableInfo info = tables[table];
+        u64 seed = info.growing ? mix_bits(info.seed, row_id_of(info, table, id)) : info.seed;
+        u64 first_element = info.growing ? 0 : info.first_element + (u64)id * info.dim;
+        u8* weights = row(info, 0, slot);
+        for (u32 column = lane_id(); column < info.dim; column += WARP) {
+            float uniform = (float)(u32)(mix_bits(seed, first_element + column) >> 40) * (1.0f / (1 << 23)) - 1.0f;
+            float value = uniform * info.half_range + info.middle;
+            if (dtype == F32) {
+                ((float*)weights)[column] = value;
+            } else {
+                ((u16*)weights)[column] = (u16)(dtype == F16 ? to_f16_pair(value, 0) : to_bf16_pair(value, 0));
+            }
+        }
+        for (u32 part = 1; part < part_count; ++part) {
+            float* state = (float*)row(info, part, slot);
+            for (u32 column = lane_id(); column < part_bytes(info, part) / 4; column += WARP) {
+                state[column] = 0;
+            }
+        }
+    }
+
+    DEVICE u64 all_placed() const {
+        u64 sum = 0;
+        for (u32 number = 0; number < class_count; ++number) {
+            sum += placed[number];
+        }
+        return sum;
+    }
+};
+
+struct Sketch {
+    FIELDS(Sketch);
+
+    DEVICE u32 epoch_length() const { return max(len / CELLS_PER_SIGHTING, 1u); }
+    DEVICE u32 epoch() const { return (u32)min<u64>(*sightings / epoch_length(), ~0u >> COUNT_BITS); }
+
+    DEVICE u32* cell(const Key& key, u32 number) const {
+        return cells + cell_of(mix_bits(hash_of(key.table, key.id), number + 1), len);
+    }
+
+    DEVICE u32 count(const Key& key, u32 now) const {
+        u32 least = ~0u;
+#pragma unroll
+        for (u32 number = 0; number < SKETCH_HASHES; ++number) {
+            u32 held = *cell(key, number);
+            least = min(least, (held >> COUNT_BITS) + 1 >= now ? held & ((1 << COUNT_BITS) - 1) : 0);
+        }
+        return least;
+    }
+
+    // A cell keeps any larger count that is still valid, whatever the order of the threads.
+    DEVICE void raise(const Key& key, u32 now, u32 count) const {
+        for (u32 number = 0; number < SKETCH_HASHES; ++number) {
+            u32* at = cell(key, number);
+            u32 held = atomic_max(at, now << COUNT_BITS | count);
+            if ((held >> COUNT_BITS) + 1 == now) {
+                atomic_max(at, now << COUNT_BITS | (held & ((1 << COUNT_BITS) - 1)));
+            }
+        }
+    }
+};
+
+STRUCT(BatchJob);
+
+// Searches for each key. Those that miss and need a row take a position among the free slots of their class.
+KERNEL(hash_find, 8) {
+    const TableParams& table = p.table;
+    u32 count = p.distinct.header->count;
+    u32 epoch = p.sketch.threshold ? p.sketch.epoch() : 0;
+    if (grid_thread(THREADS) == 0) {
+        table.tally->epoch = epoch;
+        if (p.in_graph) {
+            const volatile GraphLimits& limits = p.mailbox->limits;
+            table.tally->limits = {limits.max_created, limits.lacking};
+        }
+    }
+    for_whole_warps(count, [&](u32 i) {
+        Key key = {};
+        u32 found = NO_SLOT;
+        if (i < count) {
+            key = p.distinct.keys[i];
+            found = table.find(key.table, key.id);
+        }
+        if (found != NO_SLOT) {
+            table.entries[found].stamp = p.tick;
+        }
+        bool misses = i < count && found == NO_SLOT;
+        u32 sightings = misses && p.sketch.threshold ? p.sketch.count(key, epoch) + 1 : 0;
+        bool is_placed = misses && sightings >= p.sketch.threshold;
+        u32 at = take_ticket(&table.tally->missed, 0, misses);
+        if (misses && p.missed) {
+            p.missed[at] = {key.id, key.table, is_placed};
+        }
+        u32 position = take_ticket(table.placed, is_placed ? table.tables[key.table].class_number : 0, is_placed);
+        if (i < count) {
+            p.found[i] = !misses ? found : is_placed ? NEW | position : UNADMITTED | sightings;
+        }
+    });
+}
+
+STRUCT(PlaceParams);
+
+// Whether the search's misses can have new rows. `describe_refusal` in `gpu.rs` explains the reports.
+DEVICE bool accepts_misses(const BatchJob& job, const FaultSink& sink, bool reports) {
+    const TableParams& table = job.table;
+    const Tally& tally = *table.tally;
+    auto refuse = [&](u32 reason, u64 rows, u64 limit) {
+        if (reports) {
+            sink.report(reason, (i64)rows, (i64)limit, 0);
+        }
+        return false;
+    };
+    if (tally.missed && tally.limits.lacking) {
+        return refuse(Refusal::RowsInStore, tally.missed, tally.limits.lacking);
+    }
+    for (u32 number = 0; number < table.class_count; ++number) {
+        u64 room = table.capacities[number] - table.used[number];
+        if (table.placed[number] > room) {
+            return refuse(Refusal::NoSlots, table.placed[number], room);
+        }
+    }
+    u64 room = tally.limits.max_created - min(tally.limits.max_created, table.totals->created);
+    if (job.in_graph && job.is_update && table.all_placed() > room) {
+        return refuse(Refusal::StoreAtLimit, table.all_placed(), room);
+    }
+    return true;
+}
+
+// Initialises the misses in free slots, which stay free until a commit, and writes each key's target.
+KERNEL(hash_place, 4) {
+    const BatchJob& job = p.job;
+    const TableParams& table = job.table;
+    KeyCount header = *job.distinct.header;
+    bool is_first = grid_thread(THREADS) == 0;
+    bool is_refused = (job.is_update && header.refused) || !accepts_misses(job, p.sink, is_first);
+    if (is_first) {
+        table.tally->refused = is_refused;
+        // The update of a lookup that got no rows must not happen either.
+        if (is_refused && !job.is_update) {
+            job.distinct.header->refused = 1;
+        }
+        if (job.is_counted) {
+            table.totals->hits += header.count - table.tally->missed - job.fetched;
+            table.totals->misses += job.has_asked_store ? 0 : table.tally->missed;
+        }
+    }
+    for_whole_warps(header.count, [&](u32 i) {
+        Key key = {};
+        u32 slot = NO_SLOT;
+        bool is_new = false;
+        if (i < header.count) {
+            key = job.distinct.keys[i];
+            const TableInfo& info = table.tables[key.table];
+            u32 found = is_refused ? UNADMITTED : job.found[i];
+            is_new = found & NEW;
+            if (is_new) {
+                slot = table.free_slot(info, (u32)table.used[info.class_number] + (found & ~NEW));
+            } else if (!(found & UNADMITTED)) {
+                slot = found;
+            }
+            if (is_new && table.row_ids) {
+                table.row_ids[slot] = row_id_of(info, key.table, key.id);
+            }
+            if (job.is_update) {
+                job.targets[i] = (i32)slot;
+            } else {
+                job.targets[key.tag] = slot == NO_SLOT ? -1 : (i32)(slot - info.first_slot);
+            }
+        }
+        for (Lanes waiting = warp_ballot(is_new); waiting; waiting &= waiting - 1) {
+            u32 lane = first_lane(waiting);
+            u32 of_table = shuffle(key.table, lane);
+            i64 id = (i64)shuffle((u64)key.id, lane);
+            table.initialize(of_table, id, shuffle(slot, lane));
+        }
+    });
+}
+
+// One thread does this for a commit.
+DEVICE void count_update(const BatchJob& job) {
+    const TableParams& table = job.table;
+    if (!table.tally->refused) {
+        u64 created = table.all_placed();
+        for (u32 number = 0; number < table.class_count; ++number) {
+            table.used[number] += table.placed[number];
+        }
+        table.totals->created += created;
+        table.totals->replays += job.in_graph;
+        if (job.sketch.threshold) {
+            *job.sketch.sightings += min<u64>(table.tally->missed - created, job.sketch.epoch_length());
+        }
+    }
+    if (!job.in_graph) {
+        *(volatile u64*)&job.mailbox->unused = job.allowed - min(job.allowed, table.totals->created);
+    }
+}
+
+// After an update: its new rows come to exist, all get their usage, and the ids that wait for admission are counted.
+KERNEL(hash_commit, 8) {
+    const TableParams& table = p.table;
+    if (grid_thread(THREADS) == 0) {
+        count_update(p);
+    }
+    u32 count = table.tally->refused ? 0 : p.distinct.header->count;
+    u32 flags = LIVE | DIRTY | (p.in_graph ? REPLAYED : 0);
+    for_whole_warps(count, [&](u32 i) {
+        u32 found = i < count ? p.found[i] : 0;
+        Key key = {};
+        if (found & (NEW | UNADMITTED)) {
+            key = p.distinct.keys[i];
+        }
+        if (found & UNADMITTED) {
+            p.sketch.raise(key, table.tally->epoch, found & ~UNADMITTED);
+        } else if (found & NEW) {
+            u32 slot = (u32)p.targets[i];
+            table.entries[slot] = {key.id, key.table, p.tick, p.time, p.count_per_update, flags};
+            table.insert(key.table, key.id, slot);
+        } else if (i < count) {
+            SlotEntry& entry = table.entries[found];
+            entry.time = p.time;
+            entry.count += p.count_per_update;
+            entry.flags = (entry.flags & STORED) | flags;
+        }
+        take_ticket(table.unstored, key.table, found & NEW);
+    });
+}
+
+// Fills an empty index.
+KERNEL(hash_reindex, 8) {
+    for (u64 slot = grid_thread(THREADS); slot < p.slots; slot += grid_size(THREADS)) {
+        SlotEntry entry = p.entries[slot];
+        if (entry.flags & LIVE) {
+            p.insert(entry.table, entry.id, (u32)slot);
+        }
+    }
+}
+
+STRUCT(StagedRow);
+STRUCT(TransferJob);
+
+// The whole warp calls this.
+DEVICE void copy_bytes(const u8* from, u8* to, u32 bytes) {
+    u32 low_bits = (u32)(u64)from | (u32)(u64)to | bytes | 16;
+    u32 vector = low_bits & (0 - low_bits);
+    for (u32 offset = lane_id() * vector; offset < bytes; offset += WARP * vector) {
+        store_vec128(to + offset, vector, load_vec128(from + offset, vector));
+    }
+}
+
+// Does all of a transfer but for the row's bytes, and returns its slot.
+DEVICE u32 transfer_entry(const TransferJob& job, StagedRow& staged, const StagedRow& row) {
+    const TableParams& table = job.table;
+    const SlotEntry& entry = row.entry;
+    const TableInfo& info = table.tables[entry.table];
+    u64* used = table.used + info.class_number;
+    u32 slot = row.slot;
+    if (job.kind == TransferKind::Settle) {
+        if (!(table.entries[slot].flags & STORED)) {
+            atomic_add(table.unstored + entry.table, ~0ull);
+        }
+        table.entries[slot] = entry;
+        if (!(entry.flags & LIVE)) {
+            u32 position = (u32)atomic_add(used, ~0ull) - 1;
+            table.free[info.first_slot + position] = (slot - info.first_slot) ^ position;
+        }
+    } else if (job.kind == TransferKind::Insert) {
+        slot = table.free_slot(info, (u32)atomic_add(used, 1ull));
+        table.entries[slot] = entry;
+        table.insert(entry.table, entry.id, slot);
+        if (table.row_ids) {
+            table.row_ids[slot] = row_id_of(info, entry.table, entry.id);
+        }
+    } else if (job.kind != TransferKind::Export) {
+        slot = table.find(entry.table, entry.id);
+        staged.slot = slot;
+        if (slot == NO_SLOT) {
+            return slot;
+        }
+        SlotEntry& own = table.entries[slot];
+        if (job.kind == TransferKind::Replace) {
+            own.time = entry.time;
+            own.count = entry.count;
+            own.flags = entry.flags;
+        } else {
+            float largest = as_float(0x7F7FFFFF);
+            own.count = clamp(own.count + entry.count, -largest, largest);
+            own.flags |= DIRTY;
+        }
+    }
+    return slot;
+}
+
+// A lane takes a staged row, and the warp then copies its lanes' rows one after another. They lie in order in host
+// memory, so PCIe's bandwidth is the limit.
+KERNEL(hash_transfer, 4) {
+    const TableParams& table = p.table;
+    bool has_bytes = p.kind != TransferKind::Settle && p.kind != TransferKind::AddCount;
+    for_whole_warps(p.count, [&](u32 i) {
+        StagedRow row = {};
+        u32 own_slot = NO_SLOT;
+        if (i < p.count) {
+            row = p.staged[i];
+            own_slot = transfer_entry(p, p.staged[i], row);
+        }
+        for (Lanes waiting = warp_ballot(has_bytes && own_slot != NO_SLOT); waiting; waiting &= waiting - 1) {
+            u32 lane = first_lane(waiting);
+            const TableInfo& info = table.tables[shuffle(row.entry.table, lane)];
+            u32 slot = shuffle(own_slot, lane);
+            u8* staged = p.bytes + shuffle(row.offset, lane);
+            for (u32 part = 0; part < table.part_count; ++part) {
+                u8* own = table.row(info, part, slot);
+                bool exports = p.kind == TransferKind::Export;
+                copy_bytes(exports ? own : staged, exports ? staged : own, table.part_bytes(info, part));
+                staged += table.part_bytes(info, part);
+            }
+        }
+    });
+}
+
+STRUCT(SetFloatParams);
+
+// A copy from the host would wait for the stream.
+KERNEL(hash_set_float, 1) {
+    if (thread_id() == 0) {
+        *p.target = p.value;
+    }
+}
