@@ -4,6 +4,7 @@ mod bench;
 mod clicks;
 mod device;
 mod doctor;
+mod encoding;
 mod guard;
 mod inspect;
 #[cfg(all(test, feature = "gpu"))]

@@ -2,6 +2,7 @@
 
 mod bench;
 mod files;
+mod logs;
 
 use fbgemm::Context;
 use fbgemm::tbe::EmbeddingBags;
@@ -53,6 +54,7 @@ fn ratings() -> String {
 }
 
 const RATING: [&str; 4] = ["--label", "rating", "--positive-from", "2.5"];
+const QUICK: [&str; 6] = ["--label", "rating", "--positive-from", "2.5", "--epochs", "2"];
 
 fn learns_the_generated_log(device: &str) {
     let model = tempfile::NamedTempFile::new().unwrap();
@@ -68,7 +70,7 @@ fn learns_the_generated_log(device: &str) {
 
 fn saved_forms() {
     let plain = ratings();
-    let expected = figures(train(&plain, &RATING));
+    let expected = figures(train(&plain, &QUICK));
     assert!(expected[0].as_f64().unwrap() > 0.7 && expected[2] == 600, "{expected:?}");
     let utf16: Vec<u8> =
         format!("\u{feff}{}", plain.replace(',', "\t")).encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -88,7 +90,7 @@ fn saved_forms() {
     ];
     let latin1 = plain.replace("\nu", "\n~").bytes().map(|byte| if byte == b'~' { 0xFC } else { byte }).collect();
     for (i, contents) in texts.map(String::into_bytes).into_iter().chain([utf16, latin1]).enumerate() {
-        assert_eq!(figures(train(contents, &RATING)), expected, "form {i}");
+        assert_eq!(figures(train(contents, &QUICK)), expected, "form {i}");
     }
 }
 
@@ -231,10 +233,10 @@ fn released_models() {
     let from = br#""version":1"#;
     let mut bytes = std::fs::read(releases.join("0.1.0/trained.safetensors")).unwrap();
     let at = bytes.windows(from.len()).rposition(|window| window == from).unwrap();
-    bytes[at + from.len() - 1] = b'2';
+    bytes[at + from.len() - 1] = b'9';
     std::fs::write(&newer, bytes).unwrap();
     let output = fbgemm(&["score"]).arg(newer.path()).arg(releases.join("0.1.0/rows.csv")).output().unwrap();
-    assert_fails(output, &["the model has version 2", "upgrade"]);
+    assert_fails(output, &["the model has version 9", "upgrade"]);
 }
 
 fn main() {
@@ -287,6 +289,7 @@ fn main() {
     let found = toolkit.is_some();
     suite.given("pip-nvrtc", || found, "is_found_among_pythons_packages", || finds_pips_nvrtc(toolkit.unwrap()));
     files::add(&mut suite);
+    logs::add(&mut suite);
     bench::add(&mut suite);
     suite.run()
 }

@@ -1,14 +1,15 @@
 //! `fbgemm bench fit`.
 
-use crate::clicks::{self, Columns, Feature};
+use crate::clicks::{self, Columns, Purpose, cells};
 use anyhow::{Context, Result};
 use fbgemm_tbe_common::internal::workload::{Fit, fit};
 use serde_json::json;
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A click log, as `fbgemm train` reads them
+    /// A click log, as `fbgemm train` reads them. It needs no label
     file: PathBuf,
     #[command(flatten)]
     columns: Columns,
@@ -23,13 +24,50 @@ struct Traffic {
     popularity: Fit,
 }
 
-/// `None` for a column with only empty cells.
-fn traffic(feature: &Feature, samples: usize) -> Option<Traffic> {
-    let bags = || (0..samples).map(|row| feature.bag(row));
-    let popularity = fit(bags().flatten().map(|&id| id.into()).collect()).ok()?;
-    let mean = bags().map(<[i32]>::len).sum::<usize>() as f64 / samples as f64;
-    let variance = bags().map(|bag| (bag.len() as f64 - mean).powi(2)).sum::<f64>() / samples as f64;
-    Some(Traffic { mean, deviation: variance.sqrt(), popularity })
+/// What one column has had so far.
+#[derive(Clone, Default)]
+struct Counts {
+    categories: HashMap<Box<[u8]>, usize>,
+    bags: usize,
+    lookups: usize,
+    squared_lengths: f64,
+}
+
+impl Counts {
+    fn add(&mut self, cell: &[u8]) {
+        let mut length = 0;
+        for category in cells::categories(cell).map(cells::canonical) {
+            match self.categories.get_mut(category) {
+                Some(count) => *count += 1,
+                None => _ = self.categories.insert(category.into(), 1),
+            }
+            length += 1;
+        }
+        self.bags += 1;
+        self.lookups += length;
+        self.squared_lengths += (length as f64).powi(2);
+    }
+
+    /// `None` for a column with only empty cells.
+    fn traffic(self) -> Option<Traffic> {
+        let indices = self.categories.into_values().zip(0..).flat_map(|(count, id)| std::iter::repeat_n(id, count));
+        let popularity = fit(indices.collect()).ok()?;
+        let mean = self.lookups as f64 / self.bags as f64;
+        let variance = self.squared_lengths / self.bags as f64 - mean * mean;
+        Some(Traffic { mean, deviation: variance.max(0.0).sqrt(), popularity })
+    }
+}
+
+/// The name and traffic of each feature that has any.
+fn read(options: &Options) -> Result<(Vec<String>, Vec<Traffic>)> {
+    let rows = clicks::open(&options.file, options.columns.key_of_any_label())?;
+    let (columns, names) = options.columns.features(&rows)?;
+    let mut counts = vec![Counts::default(); columns.len()];
+    rows.for_each(&columns, Purpose::Learning, |row| {
+        counts.iter_mut().enumerate().for_each(|(feature, counts)| counts.add(row.cell(feature)));
+        Ok(())
+    })?;
+    Ok(names.into_iter().zip(counts).filter_map(|(name, counts)| Some((name, counts.traffic()?))).unzip())
 }
 
 /// Four significant digits, rounded down so that shares never add up to more than one.
@@ -43,18 +81,13 @@ fn list(values: impl Iterator<Item = f64>) -> String {
 }
 
 pub fn run(options: &Options) -> Result<String> {
-    // Labels are not used, so any number will do for one.
-    let log = clicks::read(&options.file, &options.columns.with_any_labels())?;
-    let (names, all): (Vec<_>, Vec<_>) = log
-        .features
-        .iter()
-        .filter_map(|feature| Some((feature.name.as_str(), traffic(feature, log.labels.len())?)))
-        .unzip();
+    let file = clicks::name_of(&options.file);
+    let (names, all) = read(options).context(file.clone())?;
     let largest = (0..all.len()).max_by_key(|&i| all[i].popularity.rows);
-    let largest = largest.with_context(|| format!("{} has no category in any row", options.file.display()))?;
+    let largest = largest.with_context(|| format!("{file} has no category in any row"))?;
     let rows = all.iter().map(|traffic| traffic.popularity.rows);
     let means = all.iter().map(|traffic| round_down(traffic.mean));
-    // There is one deviation for all features, and a large one would lengthen the round_down bags.
+    // There is one deviation for all features, and a large one would lengthen the short bags.
     let deviation = Some(all.iter().map(|traffic| traffic.deviation).fold(f64::MAX, f64::min).round() as u64)
         .filter(|&least| least > 0);
     let rounded = |traffic: &Traffic| {

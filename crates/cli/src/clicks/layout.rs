@@ -1,52 +1,26 @@
-//! Works out a file's delimiter and header from its first lines.
+//! Works out a text file's delimiter and header from its first lines.
 
-use anyhow::{Result, bail};
-use csv::{ByteRecord, Reader, ReaderBuilder};
-use std::io::Read;
+use super::cells::{bare, label_value, number};
+use super::lines::{DOUBLE_COLON, records};
+use super::rows::{Key, find, find_label, position};
+use anyhow::{Result, anyhow, bail, ensure};
+use std::cmp::Reverse;
 
-const DELIMITERS: [u8; 3] = [b',', b'\t', b';'];
+const DELIMITERS: [u8; 4] = [b',', b'\t', b';', DOUBLE_COLON];
 /// How many rows of titles and notes may come before the header.
 const MAX_PREAMBLE: usize = 50;
-/// The label columns that are found without `--label`.
-const LABELS: [&str; 3] = ["label", "click", "clicked"];
 const CRITEO_COUNTS: usize = 13;
 const CRITEO_CATEGORIES: usize = 26;
 
 pub(super) struct Layout {
     pub(super) delimiter: u8,
-    /// The records before the first row of data.
+    /// The records that are not blank before the first row of data.
     pub(super) skip: usize,
     pub(super) names: Vec<String>,
-    /// The column that the header was found by.
-    pub(super) key: usize,
+    pub(super) is_numbered: bool,
 }
 
-pub(super) fn records<R: Read>(input: R, delimiter: u8) -> Reader<R> {
-    ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(input)
-}
-
-/// A cell as text, without the spaces, and the quotes after spaces, that people leave around it.
-pub(super) fn bare(cell: &[u8]) -> &[u8] {
-    let cell = cell.trim_ascii();
-    cell.strip_prefix(b"\"").and_then(|cell| cell.strip_suffix(b"\"")).unwrap_or(cell)
-}
-
-/// The column with this name: the exact spelling if that is there, else any letter case.
-pub(super) fn find(names: &[String], wanted: &str) -> Result<Option<usize>> {
-    let matching = |same: &dyn Fn(&str) -> bool| (0..names.len()).filter(|&i| same(&names[i])).collect::<Vec<_>>();
-    let wanted = wanted.trim();
-    let mut columns = matching(&|name| name == wanted);
-    if columns.is_empty() {
-        columns = matching(&|name| name.to_lowercase() == wanted.to_lowercase());
-    }
-    match columns[..] {
-        [] => Ok(None),
-        [column] => Ok(Some(column)),
-        [first, second, ..] => bail!("columns {} and {} are both named `{wanted}`: rename one", first + 1, second + 1),
-    }
-}
-
-/// One of the file's first rows, as one delimiter cuts it.
+/// One of the file's first rows that are not blank, as one delimiter cuts it.
 struct Candidate {
     index: usize,
     delimiter: u8,
@@ -56,6 +30,10 @@ struct Candidate {
 impl Candidate {
     fn filled(&self) -> usize {
         self.cells.iter().filter(|cell| !cell.is_empty()).count()
+    }
+
+    fn numbers(&self) -> usize {
+        self.cells.iter().filter(|cell| is_number(cell)).count()
     }
 
     /// The names of Criteo's columns, if this looks like a row of its data.
@@ -70,47 +48,145 @@ impl Candidate {
             _ => None,
         }
     }
+
+    /// The layout that has this row as its header, or as Criteo's first.
+    fn layout(&self) -> Layout {
+        let criteo = self.criteo_names();
+        Layout {
+            delimiter: self.delimiter,
+            skip: self.index + usize::from(criteo.is_none()),
+            names: criteo.unwrap_or_else(|| self.cells.clone()),
+            is_numbered: false,
+        }
+    }
+}
+
+pub(super) fn detect(start: &[u8], key: Key<'_>) -> Result<Layout> {
+    let mut rows = Vec::new();
+    let mut errors = Vec::new();
+    for delimiter in DELIMITERS {
+        let found = records(start, delimiter, false).into_byte_records();
+        let found = found.map_while(|record| record.map_err(|error| errors.push(error)).ok());
+        let texts = found.map(|record| record.iter().map(text).collect::<Vec<_>>());
+        let filled = texts.filter(|cells| cells.iter().any(|cell| !cell.is_empty())).take(MAX_PREAMBLE);
+        rows.extend(filled.enumerate().map(|(index, cells)| Candidate { index, delimiter, cells }));
+    }
+    rows.sort_by_key(|row| (row.index, Reverse(row.cells.len())));
+    // An open quote hides the rows after it, and may be why there is no header.
+    choose(&rows, key).map_err(|error| match errors.pop() {
+        Some(quote) => anyhow!("{quote}; before it, {error}"),
+        None => error,
+    })
+}
+
+fn choose(rows: &[Candidate], key: Key<'_>) -> Result<Layout> {
+    ensure!(!rows.is_empty(), "the file is empty");
+    let table = Table::of(rows);
+    let width = table.head.cells.len();
+    let numbers = || (1..=width).map(|position| position.to_string()).collect();
+    match key {
+        Key::Label(Some(label)) => match position(label).filter(|&column| column < width && width > 1) {
+            Some(column) if table.head.criteo_names().is_some() || table.has_header(Some(column)) => {
+                Ok(table.head.layout())
+            }
+            Some(_) => Ok(table.numbered(numbers())),
+            // A row of data could have that number, and must not be taken for the header.
+            None if position(label).is_some() && !table.head.cells.iter().any(|cell| cell == label.trim()) => {
+                bail!("there is no column `{label}`: the rows have {width}")
+            }
+            None => by_name(rows, Some(label), 2),
+        },
+        Key::Label(None) => by_name(rows, None, 2),
+        Key::Features(names) => by_name(rows, names.first().map(String::as_str), names.len().min(2)),
+        Key::AnyLabel { by_position } => by_name(rows, None, 2).or_else(|_| {
+            let has_header = table.has_header(None) || (!by_position && table.head.numbers() == 0);
+            Ok(if has_header || table.head.criteo_names().is_some() {
+                table.head.layout()
+            } else {
+                table.numbered(numbers())
+            })
+        }),
+        Key::Positions(positions) => {
+            let mut layout = table.numbered(positions.names(width));
+            if table.has_header(positions.label.checked_sub(1).filter(|_| width >= positions.count)) {
+                layout.skip = table.head.index + 1;
+            }
+            Ok(layout)
+        }
+    }
 }
 
 /// The header is the first row with the key's column and at least `fewest` in all, under the delimiter that gives it
 /// the most. The default key is the label.
-pub(super) fn detect(start: &[u8], key: Option<&str>, fewest: usize) -> Result<Layout> {
-    let mut rows = Vec::new();
-    for delimiter in DELIMITERS {
-        let found = records(start, delimiter).into_byte_records().take(MAX_PREAMBLE).map_while(Result::ok);
-        rows.extend(found.enumerate().map(|(index, record)| Candidate { index, delimiter, cells: texts(&record) }));
-    }
-    rows.retain(|row| row.filled() > 0);
-    rows.sort_by_key(|row| (row.index, std::cmp::Reverse(row.cells.len())));
-
-    let key_in = |names: &[String]| {
-        let wanted = key.as_ref().map_or(&LABELS[..], std::slice::from_ref);
-        wanted.iter().find_map(|wanted| find(names, wanted).transpose()).transpose()
-    };
-    for row in rows.iter().filter(|row| row.filled() >= fewest) {
-        let criteo = row.criteo_names();
-        let skip = if criteo.is_some() { row.index } else { row.index + 1 };
-        let names = criteo.unwrap_or_else(|| row.cells.clone());
-        if let Some(key) = key_in(&names)? {
-            return Ok(Layout { delimiter: row.delimiter, skip, names, key });
+fn by_name(rows: &[Candidate], key: Option<&str>, fewest: usize) -> Result<Layout> {
+    for layout in rows.iter().filter(|row| row.filled() >= fewest).map(Candidate::layout) {
+        let column = key.map_or_else(|| find_label(&layout.names), |key| find(&layout.names, key))?;
+        if column.is_some() {
+            return Ok(layout);
         }
     }
-
-    let Some(Candidate { cells: likeliest, .. }) = rows.iter().rev().max_by_key(|row| row.filled()) else {
-        bail!("the file is empty")
-    };
+    let likeliest = &Table::of(rows).head.cells;
     let shown: String = likeliest.join(", ").chars().filter(|c| !c.is_control()).take(300).collect();
     match key {
         _ if likeliest.len() < fewest => {
-            bail!("no row has two columns separated by commas, tabs or semicolons; the first is: {shown}")
+            bail!("no row has two columns separated by commas, tabs, semicolons or `::`; the first is: {shown}")
         }
         Some(key) => bail!("no column is named `{key}`; the header seems to be: {shown}"),
-        None => bail!("no column is named `label`, so name one with --label; the header seems to be: {shown}"),
+        None => {
+            bail!("no column is named `label`, so give its name or position with --label; the first row is: {shown}")
+        }
     }
 }
 
-fn texts(record: &ByteRecord) -> Vec<String> {
-    record.iter().map(|cell| String::from_utf8_lossy(bare(cell)).trim().to_owned()).collect()
+/// The rows under the delimiter that gives most of them one width.
+struct Table<'a> {
+    rows: Vec<&'a Candidate>,
+    /// The first row of that width, which may be a header.
+    head: &'a Candidate,
+}
+
+impl<'a> Table<'a> {
+    /// There must be a row.
+    fn of(all: &'a [Candidate]) -> Self {
+        let alike = |row: &Candidate| {
+            all.iter().filter(|other| other.delimiter == row.delimiter && other.cells.len() == row.cells.len()).count()
+        };
+        let split = all.iter().filter(|row| row.filled() > 1);
+        let head = split.max_by_key(|row| (alike(row), row.cells.len(), Reverse(row.index))).unwrap_or(&all[0]);
+        Self { rows: all.iter().filter(|row| row.delimiter == head.delimiter).collect(), head }
+    }
+
+    /// Whether the first row names the columns. The label's cell shows that best.
+    fn has_header(&self, label: Option<usize>) -> bool {
+        let head = &self.head.cells;
+        // A data frame without names numbers its columns from 0.
+        if head.len() > 2 && head.iter().enumerate().all(|(i, cell)| *cell == i.to_string()) {
+            return true;
+        }
+        if let Some(label) = label.and_then(|column| head.get(column)) {
+            return !label.is_empty()
+                && label_value(label.as_bytes()).is_none()
+                && 2 * self.head.numbers() < head.len();
+        }
+        let later = &self.rows[self.head.index + 1..];
+        let has_numbers = |column: usize| later.iter().all(|row| row.cells.get(column).is_some_and(|c| is_number(c)));
+        !later.is_empty() && self.head.numbers() == 0 && (0..head.len()).any(|i| !head[i].is_empty() && has_numbers(i))
+    }
+
+    /// The layout without a header. Only a lone cell of text is taken for a title: all else above is data.
+    fn numbered(&self, names: Vec<String>) -> Layout {
+        let is_title = |row: &&&Candidate| row.filled() == 1 && row.numbers() == 0 && row.cells.len() < names.len();
+        let skip = self.rows.iter().take_while(is_title).count();
+        Layout { delimiter: self.head.delimiter, skip, names, is_numbered: true }
+    }
+}
+
+fn is_number(cell: &str) -> bool {
+    number(cell.as_bytes(), true).is_some()
+}
+
+fn text(cell: &[u8]) -> String {
+    String::from_utf8_lossy(bare(cell)).trim().to_owned()
 }
 
 fn criteo_names() -> Vec<String> {

@@ -1,113 +1,142 @@
-//! The rows of a CSV or TSV file, or of Criteo's headerless layout.
+//! A file as named columns and a stream of rows, whatever its format.
 
-use super::layout::{self, Layout, bare, find};
-use anyhow::{Context, Result, bail, ensure};
+use super::cells::bare;
+use anyhow::{Context, Result, bail};
 use csv::ByteRecord;
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use std::fs::File;
-use std::io::{Cursor, Read};
-use std::path::Path;
+use serde::{Deserialize, Serialize};
 
-/// The bytes in which the header must lie.
-const START: u64 = 1 << 20;
+/// The label columns that are found without `--label`.
+const LABELS: [&str; 3] = ["label", "click", "clicked"];
 
-/// What a spreadsheet calls its row of sums.
-const TOTALS: [&str; 4] = ["total", "totals", "grand total", "sum"];
+/// What a reader knows of the columns, by which their header is found.
+#[derive(Clone, Copy)]
+pub enum Key<'a> {
+    /// The label's name or position. By default it has one of the usual names.
+    Label(Option<&'a str>),
+    /// There may be no label. `by_position` says that the features were asked for by their positions.
+    AnyLabel { by_position: bool },
+    /// The names of a model's features.
+    Features(&'a [String]),
+    /// The columns are those of a file without a header, with its label or without.
+    Positions(Positions),
+}
 
-/// A file whose header has been found.
+/// The columns of a file without a header.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Positions {
+    pub count: usize,
+    /// Counted from 1.
+    pub label: usize,
+}
+
+impl Positions {
+    /// The names of a file's columns. If it has one too few, the label is the one left out.
+    pub(super) fn names(self, width: usize) -> Vec<String> {
+        let is_left_out = |position: usize| width + 1 == self.count && position == self.label;
+        (1..).filter(|&position| !is_left_out(position)).take(width).map(|position| position.to_string()).collect()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// A row of empty cells is padding, and a last row of totals is an error.
+    Learning,
+    /// Every row counts, so that the output lines up with the file.
+    Scoring,
+}
+
+pub(super) type Visit<'a> = &'a mut dyn FnMut(&Row<'_>) -> Result<()>;
+
+/// The rows of one format.
+pub(super) trait Source {
+    fn read(self: Box<Self>, columns: &[usize], purpose: Purpose, visit: Visit<'_>) -> Result<()>;
+}
+
+/// A file whose columns have been found.
 pub struct Rows {
-    pub(super) layout: Layout,
-    input: Box<dyn Read>,
-}
-
-/// One row of data, with a cell for each column that has a name.
-pub struct Row<'a> {
-    record: &'a ByteRecord,
-    /// The line after the row's last.
-    next_line: u64,
-}
-
-impl Row<'_> {
-    pub fn cell(&self, column: usize) -> &[u8] {
-        bare(&self.record[column])
-    }
-
-    fn breaks(&self) -> u64 {
-        self.record.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64
-    }
-
-    pub fn line(&self) -> u64 {
-        self.next_line.saturating_sub(1 + self.breaks())
-    }
+    /// A column without a name is a spreadsheet's padding or a data frame's row number.
+    pub(super) names: Vec<String>,
+    /// The file has no header, so the names are the positions.
+    pub(super) is_numbered: bool,
+    /// Semicolons separate the columns, as they do where a comma marks decimals.
+    pub decimal_comma: bool,
+    pub(super) source: Box<dyn Source>,
 }
 
 impl Rows {
-    /// The header has the column `key`, by default a label, and at least `fewest` columns.
-    pub fn open(path: &Path, key: Option<&str>, fewest: usize) -> Result<Self> {
-        // This decodes UTF-16 that has its mark, and passes all else through, since categories are only compared.
-        let mut input = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(File::open(path)?);
-        let mut start = Vec::new();
-        input.by_ref().take(START).read_to_end(&mut start)?;
-        ensure!(!start.contains(&0), "this is not a text file: unpack it, or save it as CSV in UTF-8");
-        let layout = layout::detect(&start, key, fewest)?;
-        Ok(Self { layout, input: Box::new(Lines { inner: Cursor::new(start).chain(input), after_return: false }) })
-    }
-
     pub fn column(&self, name: &str) -> Result<usize> {
-        let missing = || format!("no column is named `{name}`; the columns are: {}", self.layout.names.join(", "));
-        find(&self.layout.names, name)?.with_context(missing)
+        let missing = || format!("no column is named `{name}`; the columns are: {}", self.names.join(", "));
+        find(&self.names, name)?.with_context(missing)
     }
 
-    /// Rows whose cells are all empty are skipped, unless `keep_empty` and they have all their cells.
-    pub fn for_each(self, keep_empty: bool, mut visit: impl FnMut(&Row<'_>) -> Result<()>) -> Result<()> {
-        let Layout { delimiter, mut skip, names, .. } = self.layout;
-        let width = 1 + names.iter().rposition(|name| !name.is_empty()).unwrap_or(0);
-        // A last line break makes every record end in one, so that its line can be counted back from there.
-        let mut reader = layout::records(self.input.chain(&b"\n"[..]), delimiter);
-        let mut record = ByteRecord::new();
-        let mut totals = None;
-        while reader.read_byte_record(&mut record)? {
-            let filled = record.iter().rposition(|cell| !bare(cell).is_empty()).map_or(0, |last| last + 1);
-            if skip > 0 || (filled == 0 && !(keep_empty && record.len() >= width)) {
-                skip = skip.saturating_sub(1);
-                continue;
-            }
-            let row = Row { record: &record, next_line: reader.position().line() };
-            if record.len() < width || filled > names.len() {
-                let hint = if row.breaks() > 0 { "; is a quote left open?" } else { "" };
-                bail!("line {} has {} columns, where the header has {width}{hint}", row.line(), record.len());
-            }
-            totals = TOTALS.iter().any(|word| row.cell(0).eq_ignore_ascii_case(word.as_bytes())).then(|| row.line());
-            visit(&row)?;
+    /// The column with this name, or else at this position.
+    pub(super) fn column_or_position(&self, wanted: &str) -> Result<usize> {
+        match (find(&self.names, wanted)?, position(wanted)) {
+            (None, Some(column)) if column < self.names.len() => Ok(column),
+            _ => self.column(wanted),
         }
-        if let Some(line) = totals {
-            bail!("line {line}, the last, looks like a row of totals: remove it, or move it up if it is data");
-        }
-        Ok(())
+    }
+
+    /// Each row has the cells of `columns`, in that order.
+    pub fn for_each(
+        self,
+        columns: &[usize],
+        purpose: Purpose,
+        mut visit: impl FnMut(&Row<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.source.read(columns, purpose, &mut visit)
     }
 }
 
-/// Turns CRLF and CR into LF, which alone the `csv` crate counts lines by.
-struct Lines<R> {
-    inner: R,
-    after_return: bool,
+pub(super) enum Place {
+    /// The line after the row's last.
+    BeforeLine(u64),
 }
 
-impl<R: Read> Read for Lines<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-        loop {
-            let count = self.inner.read(buffer)?;
-            let mut kept = 0;
-            for at in 0..count {
-                let byte = buffer[at];
-                if !(std::mem::replace(&mut self.after_return, byte == b'\r') && byte == b'\n') {
-                    buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
-                    kept += 1;
-                }
-            }
-            if kept > 0 || count == 0 {
-                return Ok(kept);
+pub struct Row<'a> {
+    pub(super) record: &'a ByteRecord,
+    /// Where the record has each cell that was asked for.
+    pub(super) columns: &'a [usize],
+    pub(super) place: Place,
+}
+
+impl Row<'_> {
+    pub fn cell(&self, index: usize) -> &[u8] {
+        bare(&self.record[self.columns[index]])
+    }
+
+    /// The row's line, or in Parquet its number, for a message.
+    pub fn place(&self) -> String {
+        match self.place {
+            Place::BeforeLine(next) => {
+                let breaks = self.record.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
+                format!("line {}", next.saturating_sub(1 + breaks))
             }
         }
     }
+}
+
+/// The index of the column that a position from 1 stands for.
+pub(super) fn position(text: &str) -> Option<usize> {
+    text.trim().parse::<usize>().ok()?.checked_sub(1)
+}
+
+/// The column with this name: the exact spelling if that is there, else any letter case.
+pub(super) fn find(names: &[String], wanted: &str) -> Result<Option<usize>> {
+    let matching = |same: &dyn Fn(&str) -> bool| (0..names.len()).filter(|&i| same(&names[i])).collect::<Vec<_>>();
+    let wanted = wanted.trim();
+    let mut columns = matching(&|name| name == wanted);
+    if columns.is_empty() {
+        columns = matching(&|name| name.to_lowercase() == wanted.to_lowercase());
+    }
+    match columns[..] {
+        [] => Ok(None),
+        [column] => Ok(Some(column)),
+        [first, second, ..] => bail!("columns {} and {} are both named `{wanted}`: rename one", first + 1, second + 1),
+    }
+}
+
+/// The column with one of the usual names of a label.
+pub(super) fn find_label(names: &[String]) -> Result<Option<usize>> {
+    LABELS.iter().find_map(|label| find(names, label).transpose()).transpose()
 }

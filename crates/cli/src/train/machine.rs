@@ -1,65 +1,158 @@
 //! Trains the [model](crate::model). Lookups and updates run on the chosen device; its small head runs on the host.
+//!
+//! The optimizer has one learning rate, and the parts of the model need several. So the head multiplies each pooled
+//! value by a scale, which [`Machine::finish`] moves into the tables.
 
-use crate::clicks::ClickLog;
-use crate::model::{self, DIM, Prediction};
-use fbgemm::tbe::{Algorithm, Batch, EmbeddingBags, Optimizer, Plan, Pooling};
+use super::examples::Example;
+use crate::encoding::{Bags, Encoding};
+use crate::model::{self, Model};
+use fbgemm::tbe::{self, Algorithm, Batch, EmbeddingBags, Plan, Pooling};
 use fbgemm::{Context, Result, Tensor, View};
-use std::path::Path;
 
-const LEARNING_RATE: f32 = 0.2;
-const INIT_RANGE: f32 = 0.02;
-/// The L2 penalty on a row's factors, for each sample that uses it.
+/// Factors start within this range, over the root of the count of features.
+const INIT_RANGE: f32 = 0.03;
+/// The L2 penalty on factors for each sample that uses them, times the root of the count of other features.
 const PENALTY: f32 = 0.01;
+/// How much faster buckets learn than categories. They are few, so they overfit late.
+const BUCKET_SCALE: f32 = 4.0;
+/// How much faster factors learn than linear weights, unless the optimizer evens that out. They start near a saddle.
+const FACTOR_SCALE: f32 = 2.5;
+/// Adagrad's `eps` for a whole row. A large one keeps a rare category's first gradients from moving it a whole step.
+const LINEAR_EPS: f32 = 4.0;
+const FACTOR_EPS: f32 = 1.0;
 
-pub struct Machine {
-    bags: EmbeddingBags,
-    bias: f32,
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Optimizer {
+    #[value(alias = "rowwise_adagrad", alias = "exact_row_wise_adagrad")]
+    RowwiseAdagrad,
+    #[value(alias = "exact_adagrad")]
+    Adagrad,
+    Adam,
+    #[value(alias = "exact_sgd")]
+    Sgd,
 }
 
-impl Machine {
-    /// `base_rate` is the share of positive labels.
-    pub fn new(context: &Context, log: &ClickLog, base_rate: f32) -> Result<Self> {
-        let plan = log.features.iter().fold(Plan::builder(), |plan, feature| plan.table(feature.category_count(), DIM));
-        let mut optimizer = Optimizer::new(Algorithm::RowwiseAdagrad);
-        // A large eps keeps a rare category's first few gradients from moving it a whole step.
-        optimizer.eps = 0.1;
-        let builder = EmbeddingBags::builder(plan.pooling(Pooling::Mean).build()?).optimizer(optimizer);
-        let bags = builder.learning_rate(LEARNING_RATE).init_uniform(-INIT_RANGE, INIT_RANGE).build(context)?;
-        Ok(Self { bags, bias: (base_rate / (1.0 - base_rate)).ln() })
+impl Optimizer {
+    /// Every feature moves a sample's logit, so more of them need smaller steps.
+    pub fn default_rate(self, features: usize) -> f32 {
+        let root = (features as f32).sqrt();
+        match self {
+            Self::RowwiseAdagrad | Self::Adagrad => 0.4 / root,
+            Self::Adam => 0.02 / root,
+            Self::Sgd => 0.05 / root,
+        }
     }
 
-    fn inputs(&self, log: &ClickLog, rows: &[usize]) -> Result<(Tensor, Tensor)> {
-        let mut indices = Vec::new();
-        let mut offsets = vec![0];
-        for bag in log.features.iter().flat_map(|feature| rows.iter().map(|&row| feature.bag(row))) {
-            indices.extend_from_slice(bag);
-            offsets.push(indices.len() as i64);
+    /// A batch's gradients are summed, and plain SGD does not scale that sum down.
+    pub fn batch_size(self, rows: usize) -> usize {
+        (rows / 256).clamp(16, if self == Self::Sgd { 32 } else { 4096 })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub optimizer: Optimizer,
+    pub learning_rate: f32,
+    pub dim: usize,
+    /// Otherwise the factors are zero, and the model is logistic regression.
+    pub has_factors: bool,
+    pub seed: u64,
+}
+
+pub struct Machine<'a> {
+    model: &'a Model,
+    bags: EmbeddingBags,
+    dim: usize,
+    penalty: f32,
+    /// One for each pooled value of a sample.
+    scales: Vec<f32>,
+    pending: Bags,
+}
+
+impl<'a> Machine<'a> {
+    pub fn new(context: &Context, model: &'a Model, settings: Settings) -> Result<Self> {
+        let Settings { dim, has_factors, .. } = settings;
+        // Row-wise Adagrad divides by a row's mean square. This makes that the sum, so that `dim` changes no step.
+        let (algorithm, unit, factor_scale) = match settings.optimizer {
+            Optimizer::RowwiseAdagrad => (Algorithm::RowwiseAdagrad, (dim as f32).sqrt().recip(), FACTOR_SCALE),
+            Optimizer::Adagrad => (Algorithm::Adagrad, 1.0, 1.0),
+            Optimizer::Adam => (Algorithm::Adam, 1.0, 1.0),
+            Optimizer::Sgd => (Algorithm::Sgd, 1.0, FACTOR_SCALE),
+        };
+        let mut optimizer = tbe::Optimizer::new(algorithm);
+        if algorithm != Algorithm::Adam {
+            optimizer.eps = unit * if has_factors { FACTOR_EPS } else { LINEAR_EPS };
         }
+        let mut scales = Vec::new();
+        for table in &model.tables {
+            let is_scaled = matches!(table.encoding, Encoding::Buckets(_)) && algorithm != Algorithm::Sgd;
+            scales.push(if is_scaled { unit * BUCKET_SCALE } else { unit });
+            scales.extend(std::iter::repeat_n(unit * factor_scale, dim - 1));
+        }
+        let features = model.schema.features.len() as f32;
+        let range = if has_factors { INIT_RANGE / features.sqrt() / (unit * factor_scale) } else { 0.0 };
+        let plan = model.tables.iter().fold(Plan::builder(), |plan, table| plan.table(table.rows(), dim));
+        let bags = EmbeddingBags::builder(plan.pooling(Pooling::Mean).build()?)
+            .optimizer(optimizer)
+            .learning_rate(settings.learning_rate)
+            .init_uniform(-range, range)
+            .seed(settings.seed)
+            .build(context)?;
+        let penalty = PENALTY * (features - 1.0).max(1.0).sqrt();
+        Ok(Self { model, bags, dim, penalty, scales, pending: Bags::new(model.tables.len()) })
+    }
+
+    fn inputs(&mut self, examples: &[Example<'_>]) -> Result<(Tensor, Tensor)> {
+        for example in examples {
+            let mut words = example.bags.iter().copied();
+            for (t, table) in self.model.tables.iter().enumerate() {
+                let first = words.next().unwrap_or_default();
+                self.pending.push(t, |bag| match &table.encoding {
+                    Encoding::Buckets(buckets) => bag.extend(buckets.bag(first)),
+                    Encoding::Categories(_) => bag.extend(words.by_ref().take(first as usize)),
+                });
+            }
+        }
+        let (indices, offsets) = self.pending.take();
         Ok((self.bags.context().copy(&indices)?, self.bags.context().copy(&offsets)?))
     }
 
-    pub fn logits(&self, log: &ClickLog, rows: &[usize]) -> Result<Vec<f32>> {
-        let (indices, offsets) = self.inputs(log, rows)?;
-        let pooled = self.bags.context().to_vec::<f32>(&self.bags.lookup(&Batch::new(&indices, &offsets))?)?;
-        Ok(pooled
-            .chunks(self.bags.plan().output_width())
-            .map(|sample| model::predict(self.bias, sample).logit)
-            .collect())
+    fn scaled(&self, pooled: View<'_>, scales: &[f32]) -> Result<Vec<f32>> {
+        let mut values = self.bags.context().to_vec::<f32>(pooled)?;
+        for row in values.chunks_mut(scales.len()) {
+            row.iter_mut().zip(scales).for_each(|(value, scale)| *value *= scale);
+        }
+        Ok(values)
+    }
+
+    pub fn logits(&mut self, examples: &[Example<'_>]) -> Result<Vec<f32>> {
+        let (indices, offsets) = self.inputs(examples)?;
+        let values = self.scaled(self.bags.lookup(&Batch::new(&indices, &offsets))?.view(), &self.scales)?;
+        let mut sum = vec![0.0; self.dim];
+        Ok(values.chunks(self.scales.len()).map(|sample| model::logit(self.model.bias, sample, &mut sum)).collect())
     }
 
     /// One step on the summed log loss of these rows.
-    pub fn train(&mut self, log: &ClickLog, rows: &[usize]) -> Result<()> {
-        let (indices, offsets) = self.inputs(log, rows)?;
+    pub fn train(&mut self, examples: &[Example<'_>]) -> Result<()> {
+        let (indices, offsets) = self.inputs(examples)?;
         let (output, saved) = self.bags.forward(&Batch::new(&indices, &offsets))?;
         // Each pooled value is replaced by its gradient.
-        let mut values = self.bags.context().to_vec::<f32>(&output)?;
-        for (sample, &row) in values.chunks_mut(self.bags.plan().output_width()).zip(rows) {
-            let Prediction { logit, sum } = model::predict(self.bias, sample);
-            let error = model::probability(logit) - f32::from(log.labels[row]);
-            for pooled in sample.chunks_mut(DIM) {
-                pooled[0] = error;
-                for (factor, sum) in pooled.iter_mut().zip(sum).skip(1) {
-                    *factor = error * (sum - *factor) + PENALTY * *factor;
+        let mut values = self.scaled(output.view(), &self.scales)?;
+        let mut sum = vec![0.0; self.dim];
+        for (sample, example) in values.chunks_mut(self.scales.len()).zip(examples) {
+            let logit = model::logit(self.model.bias, sample, &mut sum);
+            let error = model::probability(logit) - f32::from(example.label);
+            for (pooled, table) in sample.chunks_mut(self.dim).zip(&self.model.tables) {
+                // The mean would give each row of a window only its share of the gradient.
+                let rows = match &table.encoding {
+                    Encoding::Buckets(buckets) if self.bags.optimizer().algorithm != Algorithm::Sgd => {
+                        f32::from(buckets.window)
+                    }
+                    _ => 1.0,
+                };
+                pooled[0] = rows * error;
+                for (factor, sum) in pooled[1..].iter_mut().zip(&sum[1..]) {
+                    *factor = rows * (error * (sum - *factor) + self.penalty * *factor);
                 }
             }
         }
@@ -67,8 +160,15 @@ impl Machine {
         self.bags.backward(&saved, &gradient)
     }
 
-    /// Saves the tables with all that scoring needs.
-    pub fn save(&self, path: &Path, log: &ClickLog, positive_from: Option<f64>) -> Result<()> {
-        self.bags.save_with(path, &model::attachments(self.bias, log, positive_from))
+    /// Moves the scales into the tables, which are then the model's.
+    pub fn finish(&mut self) -> Result<&EmbeddingBags> {
+        let context = self.bags.context().clone();
+        for (t, scales) in self.scales.chunks(self.dim).enumerate() {
+            let values = self.scaled(self.bags.table(t)?, scales)?;
+            let table = self.bags.table_mut(t)?;
+            context.copy_into(View::from(&values).reshape(&[values.len() / self.dim, self.dim])?, table)?;
+        }
+        self.scales.fill(1.0);
+        Ok(&self.bags)
     }
 }

@@ -1,28 +1,54 @@
 //! `fbgemm train`.
 
+mod examples;
 mod machine;
 mod metrics;
+mod search;
+mod survey;
+mod tables;
+mod trend;
 
-use crate::clicks::{self, ClickLog, Columns};
+use crate::clicks::{self, Columns};
 use crate::device::Choice;
-use anyhow::{Result, ensure};
-use indicatif::{ProgressBar, ProgressStyle};
-use machine::Machine;
+use crate::encoding::Encoding;
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+use examples::Part;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use machine::{Optimizer, Settings};
+use metrics::Metrics;
+use search::{LOOKUP_BATCH, Trainer};
 use std::path::PathBuf;
 use std::time::Instant;
 
-/// One row in this many is held out.
-const HELD_OUT: usize = 5;
-/// Small logs get several passes, up to about this many rows in all.
-const TARGET_ROWS: usize = 500_000;
-const MAX_EPOCHS: usize = 5;
+/// By default a log gets up to `MAX_EPOCHS` passes, and a large one only about this many rows in all.
+const TARGET_ROWS: usize = 8_000_000;
+const MAX_EPOCHS: usize = 40;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A CSV, TSV or Criteo file. Values are categories, and `|` separates several in a cell [default: a generated log]
+    /// A CSV, TSV, Criteo, MovieLens or Parquet file, which may be gzipped, or - for standard input [default: a generated log]
     file: Option<PathBuf>,
     #[command(flatten)]
     columns: Columns,
+    /// The most passes over the rows. Training stops earlier once validation rows gain no more [default: 40, fewer for large logs]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    epochs: Option<u32>,
+    /// The width of a table's row: one linear weight, and factors for the rest
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..=4096))]
+    dim: u16,
+    /// The optimizer's step size [default: chosen from the optimizer and the count of features]
+    #[arg(long, value_name = "X", value_parser = positive, allow_negative_numbers = true)]
+    learning_rate: Option<f32>,
+    /// How the tables are updated
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Optimizer::RowwiseAdagrad)]
+    optimizer: Optimizer,
+    /// Fixes the split, the order of the rows and the initial factors
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// The most categories of all features together, which bounds memory. The rarest are left out
+    #[arg(long, value_name = "N", default_value_t = 1_000_000, value_parser = value_parser!(i32).range(1..))]
+    max_categories: i32,
     /// Where the embedding tables live
     #[arg(long, value_enum, default_value_t = Choice::Auto)]
     device: Choice,
@@ -34,6 +60,28 @@ pub struct Options {
     json: bool,
 }
 
+fn positive(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|rate: &f32| rate.is_finite() && *rate > 0.0).ok_or("it must be a number above 0")
+}
+
+#[derive(serde::Serialize)]
+struct Report<'a> {
+    auc: f64,
+    log_loss: f64,
+    baseline_log_loss: f64,
+    validation_log_loss: f64,
+    rows: usize,
+    held_out_rows: usize,
+    epochs: usize,
+    factors: bool,
+    learning_rate: f32,
+    rows_per_second: f64,
+    device: &'a str,
+    features: &'a [String],
+    bucketed: Vec<&'a str>,
+    generated: bool,
+}
+
 pub fn run(options: &Options) -> Result<String> {
     let context = options.device.open()?;
     if let Some(directory) =
@@ -41,81 +89,102 @@ pub fn run(options: &Options) -> Result<String> {
     {
         ensure!(directory.is_dir(), "cannot save in {}: there is no such directory", directory.display());
     }
-    let log = match &options.file {
-        Some(path) => clicks::read(path, &options.columns)?,
-        None => {
-            eprintln!("No file was given, so this trains on a generated click log.");
-            clicks::generate()
-        }
-    };
-    let mut rng = fastrand::Rng::with_seed(0);
-    let (mut training, held_out) = split(&log, &mut rng)?;
-    let positives = training.iter().filter(|&&row| log.labels[row]).count();
-    let mut machine = Machine::new(&context, &log, positives as f32 / training.len() as f32)?;
-
-    let epochs = (TARGET_ROWS / training.len()).clamp(1, MAX_EPOCHS);
-    let batch = (training.len() / 256).clamp(16, 4096);
-    let style = ProgressStyle::with_template("training {wide_bar} {percent:>3}%, {eta} left")?;
-    let progress = ProgressBar::new((epochs * training.len()) as u64).with_style(style);
-    let start = Instant::now();
-    for _ in 0..epochs {
-        rng.shuffle(&mut training);
-        for rows in training.chunks(batch) {
-            machine.train(&log, rows)?;
-            progress.inc(rows.len() as u64);
-        }
+    if options.file.is_none() {
+        eprintln!("No file was given, so this trains on a generated click log.");
     }
-    context.check()?;
-    let speed = (epochs * training.len()) as f64 / start.elapsed().as_secs_f64();
+    let style = ProgressStyle::with_template("{msg}: {human_pos} rows")?;
+    let progress = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    let mut rng = fastrand::Rng::with_seed(options.seed);
+    let file = options.file.as_deref();
+    let rows = file.map_or_else(clicks::generate, |path| clicks::open(path, options.columns.key()));
+    let (model, examples) = rows
+        .and_then(|rows| options.columns.log(rows))
+        .and_then(|log| survey::read(log, options.max_categories as usize, &mut rng, &progress))
+        .with_context(|| file.map_or_else(|| "the generated log".to_owned(), clicks::name_of))?;
+
+    let features = &model.schema.features;
+    let training_rows = examples.training_rows;
+    let held_out_rows = examples.held_out_rows;
+    let max_epochs = options.epochs.map_or((TARGET_ROWS / training_rows).clamp(1, MAX_EPOCHS), |most| most as usize);
+    let settings = Settings {
+        optimizer: options.optimizer,
+        learning_rate: options.learning_rate.unwrap_or_else(|| options.optimizer.default_rate(features.len())),
+        dim: options.dim.into(),
+        has_factors: true,
+        seed: options.seed,
+    };
+    let mut trainer = Trainer { context: &context, model: &model, examples, rng, progress: &progress, max_epochs };
+    let best = trainer.search(settings, options.learning_rate.is_none())?;
+    let start = Instant::now();
+    let mut machine = trainer.fit(best)?;
+    let speed = (best.epochs * training_rows) as f64 / start.elapsed().as_secs_f64();
     progress.finish_and_clear();
 
-    let mut scored = Vec::new();
-    for rows in held_out.chunks(4096) {
-        scored.extend(machine.logits(&log, rows)?.into_iter().zip(rows.iter().map(|&row| log.labels[row])));
+    let mut held_out = Metrics::default();
+    let mut baseline = Metrics::default();
+    trainer.examples.batches(
+        |part| part == Part::HeldOut,
+        LOOKUP_BATCH,
+        &mut trainer.rng,
+        |batch| {
+            for (row, logit) in batch.iter().zip(machine.logits(batch)?) {
+                held_out.add(logit, row.label);
+                baseline.add(model.bias, row.label);
+            }
+            Ok(())
+        },
+    )?;
+    ensure!(held_out.log_loss().is_finite(), "training diverged: lower --learning-rate");
+    if held_out.log_loss() >= baseline.log_loss() {
+        eprintln!("warning: on the held-out rows, this model predicts no better than the click rate does");
     }
-    let log_loss = metrics::log_loss(&scored);
-    let auc = metrics::auc(&mut scored);
     if let Some(path) = &options.save {
-        machine.save(path, &log, options.columns.positive_from)?;
+        machine.finish()?.save_with(path, &model.attachments()?)?;
     }
 
-    let rows = log.labels.len();
-    let held = held_out.len();
     let device = context.device().to_string();
-    let kind = device.split(':').next().unwrap_or_default();
-    let features: Vec<_> = log.features.iter().map(|feature| feature.name.as_str()).collect();
+    let bucketed = model.tables.iter().filter(|table| matches!(table.encoding, Encoding::Buckets(_)));
+    let report = Report {
+        auc: held_out.auc(),
+        log_loss: held_out.log_loss(),
+        baseline_log_loss: baseline.log_loss(),
+        validation_log_loss: best.loss,
+        rows: training_rows + held_out_rows,
+        held_out_rows,
+        epochs: best.epochs,
+        factors: best.settings.has_factors,
+        learning_rate: best.settings.learning_rate,
+        rows_per_second: speed.round(),
+        device: device.split(':').next().unwrap_or_default(),
+        features,
+        bucketed: bucketed.map(|table| features[table.feature].as_str()).collect(),
+        generated: file.is_none(),
+    };
     if options.json {
-        let report = serde_json::json!({
-            "auc": auc, "log_loss": log_loss, "rows": rows, "held_out_rows": held, "epochs": epochs,
-            "rows_per_second": speed.round(), "device": kind, "features": features, "generated": options.file.is_none(),
-        });
-        return Ok(report.to_string());
+        return Ok(serde_json::to_string(&report)?);
     }
-    let saved = options.save.as_ref().map(|path| format!("\nsaved to         {}", path.display())).unwrap_or_default();
-    Ok(format!(
-        "rows             {rows}, of which {held} held out\nfeatures         {}\ndevice           {device}\n\
-         held-out AUC     {auc:.4}\nlog loss         {log_loss:.4}\nrows per second  {speed:.0}{saved}",
-        features.join(", ")
-    ))
+    let saved = options.save.as_ref().map(|path| format!("\nsaved to         {}", path.display()));
+    Ok(report.text(&device) + &saved.unwrap_or_default())
 }
 
-/// The rows to train on and to hold out. Both have each label in the same proportion.
-fn split(log: &ClickLog, rng: &mut fastrand::Rng) -> Result<(Vec<usize>, Vec<usize>)> {
-    let mut training = Vec::new();
-    let mut held_out = Vec::new();
-    ensure!(!log.labels.is_empty(), "the file has a header but no rows");
-    for (label, name) in [(true, "positive"), (false, "negative")] {
-        let mut rows: Vec<_> = (0..log.labels.len()).filter(|&row| log.labels[row] == label).collect();
-        let count = rows.len();
-        let total = log.labels.len();
-        let column = &log.label_name;
-        ensure!(
-            count >= 2,
-            "{count} of the {total} rows have a {name} `{column}`, and training needs two: check --label and --positive-from"
-        );
-        rng.shuffle(&mut rows);
-        training.extend(rows.split_off(count.div_ceil(HELD_OUT)));
-        held_out.extend(rows);
+impl Report<'_> {
+    fn text(&self, device: &str) -> String {
+        let kind = if self.factors { "factorization machine" } else { "logistic regression, as factors did not help" };
+        let lines = [
+            ("rows", format!("{}, of which {} held out", self.rows, self.held_out_rows)),
+            ("features", self.features.join(", ")),
+            ("in buckets", self.bucketed.join(", ")),
+            ("device", device.to_owned()),
+            ("model", kind.to_owned()),
+            ("epochs", self.epochs.to_string()),
+            ("held-out AUC", format!("{:.4}", self.auc)),
+            (
+                "log loss",
+                format!("{:.4} (baseline {:.4}, the click rate alone)", self.log_loss, self.baseline_log_loss),
+            ),
+            ("rows per second", format!("{:.0}", self.rows_per_second)),
+        ];
+        let filled = lines.iter().filter(|(_, value)| !value.is_empty());
+        filled.map(|(name, value)| format!("{name:<17}{value}")).collect::<Vec<_>>().join("\n")
     }
-    Ok((training, held_out))
 }

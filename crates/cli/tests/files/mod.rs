@@ -33,7 +33,7 @@ fn trained() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let rows: String = (0..200).map(|i| format!("{},u{},q{}\n", i % 2, i % 10, i % 7)).collect();
     fs::write(folder.path().join("log.csv"), format!("label,user,query\n{rows}")).unwrap();
-    report(&folder, "train log.csv --device cpu --save model");
+    report(&folder, "train log.csv --device cpu --epochs 2 --save model");
     folder
 }
 

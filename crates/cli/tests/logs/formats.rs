@@ -1,0 +1,105 @@
+use crate::{QUICK, assert_fails, fbgemm, figures, ratings, score, stdout, train};
+use fbgemm_testkit::Suite;
+use std::io::Write;
+use std::process::{Output, Stdio};
+
+pub fn add(suite: &mut Suite) {
+    suite.once("files_without_a_header_go_by_position", positions);
+    suite.once("an_open_quote_is_an_error_with_its_line", quotes);
+    suite.once("score_prints_a_line_for_each_row", line_for_row);
+    suite.once("doubtful_numbers_get_a_warning", doubtful_numbers);
+    suite.once("fit_needs_no_label", fit);
+}
+
+/// The input must fit in a pipe.
+fn piped(arguments: &[&str], input: impl AsRef<[u8]>) -> Output {
+    let mut command = fbgemm(arguments);
+    let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    process.stdin.take().unwrap().write_all(input.as_ref()).unwrap();
+    process.wait_with_output().unwrap()
+}
+
+fn positions() {
+    // The first row has the label's position as a value, and a row that is lost changes the count.
+    let rows: String =
+        (0..300).map(|i| format!("{},{},{},{}\n", 1 + i % 7, 2 + i % 5, 3 + i % 7 / 3, 900 + i)).collect();
+    let flags = ["--label", "3", "--positive-from", "4", "--features", "1,2", "--epochs", "2"];
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("model");
+    let save = ["--save", model.to_str().unwrap()];
+    let named = format!("user,item,rating,time\n{rows}");
+    let expected = figures(train(&named, &flags));
+    assert_eq!((&expected[0], &expected[2]), (&1.0.into(), &300.into()));
+    for separator in ["\t", "::", ";", ","] {
+        let rows = rows.replace(',', separator);
+        assert_eq!(figures(train(&rows, &[&flags[..], &save].concat())), expected, "{separator}");
+        assert_eq!(score(&model, &rows).0, score(&model, &named).0, "{separator}");
+    }
+    assert_eq!(score(&model, "1::2\n2::3\n").0, score(&model, &rows).0[..2]);
+    assert_fails(train(format!("1,2\n{rows}"), &flags), &["line 1 has 2 columns"]);
+    assert_fails(train(&rows, &[]), &["--label", "position"]);
+    assert_fails(train(&rows, &["--label", "5"]), &["`5`"]);
+
+    // A file without the label has the later columns one place earlier.
+    stdout(train(&rows, &[&flags[..4], &save].concat()));
+    assert_eq!(score(&model, "1,2,900\n2,3,901\n").0, score(&model, &rows).0[..2]);
+}
+
+fn quotes() {
+    let log = |changes: &[(usize, &str)]| {
+        let query = |line: usize| changes.iter().find(|(at, _)| *at == line).map_or("q", |(_, text)| text);
+        let rows: String = (2..202).map(|line| format!("{}\tu{}\t{}\n", line % 2, line % 10, query(line))).collect();
+        format!("label\tuser\tquery\n{rows}")
+    };
+    for line in [2, 21, 120, 201] {
+        assert_fails(train(log(&[(line, "\"q")]), &[]), &[&format!("line {line} opens a quote")]);
+    }
+    assert_fails(train(log(&[(21, "\"q"), (90, "\"r")]), &[]), &["line 21 opens a quote"]);
+    assert_fails(train(log(&[]).replace("user", "\"user"), &[]), &["line 1 opens a quote"]);
+    let sound = log(&[(5, "27\" screen"), (9, "\"two\n\"\"lines\"\"\""), (12, "\"free\" shoes")]);
+    assert_eq!(figures(train(sound, &["--epochs", "1"]))[2], 200);
+}
+
+fn line_for_row() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("model");
+    let save = ["--save", model.to_str().unwrap()];
+    stdout(train(ratings(), &[&QUICK[..], &save].concat()));
+    assert_eq!(score(&model, "user,tags,rating\nu1,a,1\n,,\n\n\"u\n2\",b,\ntotal,,\n").0.len(), 4);
+
+    // With one column, a blank line is a row. A data frame writes 7 as 7.0 once its column has such a gap.
+    stdout(train(ratings().replace("\nu", "\n"), &[&QUICK[..], &save, &["--features", "user"]].concat()));
+    let (scores, _) = score(&model, "\nuser\r\n1\r\n\r\n\"\"\r\n17\r\n17.0");
+    assert!(
+        scores.len() == 5 && scores[1] == scores[2] && scores[0] < scores[3] && scores[3] == scores[4],
+        "{scores:?}"
+    );
+}
+
+fn fit() {
+    let rows: String = (0..400).map(|i| format!("{},{}\n", i % 9, i % 4)).collect();
+    let fit = |flags: &[&str], contents: &str| stdout(piped(&[&["bench", "fit", "-"], flags].concat(), contents));
+    let expected =
+        fit(&[], &format!("label,a,b\n{}", rows.lines().map(|row| format!("x,{row}\n")).collect::<String>()));
+    assert!(expected.contains("--tbe-num-embeddings-list 9,4 "), "{expected}");
+    assert_eq!(fit(&[], &format!("a,b\n{rows}")), expected);
+    assert_eq!(fit(&["--features", "a,b"], &format!("a,b\n{rows}")), expected);
+    assert_eq!(fit(&["--features", "1,2"], &format!("a,b\n{rows}")), expected);
+    assert_eq!(fit(&[], &rows.replace(',', "::")), expected);
+}
+
+fn doubtful_numbers() {
+    let run = |separator: &str, amount: fn(usize) -> String| {
+        let rows: String = (0..300).map(|i| format!("{}{separator}{}\n", u8::from(i >= 150), amount(i))).collect();
+        let output = train(format!("label{separator}price\n{rows}"), &["--epochs", "1"]);
+        let warnings = String::from_utf8_lossy(&output.stderr).into_owned();
+        (stdout(output).contains(r#""bucketed":["price"]"#), warnings)
+    };
+    assert_eq!(run(";", |i| format!("{i},125")), (true, String::new()));
+    let (is_bucketed, warnings) = run(",", |i| if i == 7 { "#DIV/0!".into() } else { format!("{i}.5") });
+    assert!(is_bucketed && warnings.contains("`#DIV/0!`") && warnings.contains("gaps"), "{warnings}");
+    let (is_bucketed, warnings) = run("\t", |i| if i < 150 { i.to_string() } else { format!("1,{i}") });
+    assert!(!is_bucketed && warnings.contains("`1,150`") && warnings.contains("categories"), "{warnings}");
+    let (_, warnings) = run(";", |i| if i < 150 { i.to_string() } else { format!("1.{i}") });
+    assert!(warnings.contains("`1.150`") && warnings.contains("thousands"), "{warnings}");
+}
