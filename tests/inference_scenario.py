@@ -95,6 +95,27 @@ def codes(device):
     return [module(*batch(device, 2)[:2]) for module, _ in modules]
 
 
+def bytes_of(quantized):
+    return torch.empty(0, dtype=torch.uint8, device=quantized.device).set_(quantized.untyped_storage())
+
+
+def loose():
+    """Arguments that have a meaning, though not the usual shapes and types."""
+    options = {"output_dtype": SparseType.FP32, "row_alignment": 16, "pruning_hash_load_factor": 2.0}
+    module, _ = build("cpu", TYPES[3:5], [8, 16], index_remapping=[remapping().float()] * 2, **options)
+    header = torch.tensor([0.5, -1], dtype=torch.half).view(torch.uint8)
+    module.assign_embedding_weights([(torch.arange(8), header), (torch.arange(30.0).view(30, 1), header[None])])
+    unpadded = torch.cat([header, torch.full([8], 9, dtype=torch.uint8)])
+    module.embedding_inplace_update([0], [[2]], [unpadded[None]])
+    indices, offsets, weights = batch("cpu", 2)
+    found = [stored(module), module(indices, offsets, weights[:0])]
+    module.reset_weights_placements_and_offsets(torch.device("cpu"), int(EmbeddingLocation.HOST))
+    found += [module.row_alignment, module.weights_offsets, module.max_int4_D]
+    nibbles, _ = build("cpu", TYPES[4:5] * 2, [16, 16], pooling_mode=PoolingMode.NONE, output_dtype=SparseType.INT4)
+    output = nibbles(indices, offsets)
+    return [*found, list(output.shape), bytes_of(output)]
+
+
 def signatures():
     names = "forward split_embedding_weights split_embedding_weights_with_scale_bias assign_embedding_weights "
     names += "set_index_remappings embedding_inplace_update embedding_inplace_update_internal move_to_device_with_cache"

@@ -46,11 +46,11 @@ def server():
     return program
 
 
-def serve(server, model, inputs, directory):
+def serve(server, model, inputs, directory, libraries=(LIBRARY,)):
     """The program's outcome, and the model's output if there is one."""
     torch.save(tuple(inputs), directory / "inputs.pt")
-    done = run(server, LIBRARY, model, directory / "inputs.pt", directory / "output.pt")
-    return done, torch.load(directory / "output.pt") if done.returncode == 0 else None
+    done = run(server, model, directory / "inputs.pt", directory / "output.pt", *libraries)
+    return done, torch.load(directory / "output.pt", weights_only=False) if done.returncode == 0 else None
 
 
 class Ranker(torch.nn.Module):

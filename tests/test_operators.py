@@ -48,7 +48,7 @@ def test_every_operator_has_a_case():
     assert len({case.name for case in CASES}) == len(CASES)
     elsewhere = {"bounds_check_indices", "reset_weight_momentum", "copy_to_shared", "zipf_cuda"}
     elsewhere |= {"tbe_estimate_indices_distribution", *cache_scenario.OPERATORS, *collectives.NAMES}
-    of_memory = {name for name in NAMES if re.search("uvm|^new_.*_tensor|^cuda_mem", name)}
+    of_memory = {name for name in NAMES if re.search("uvm(?!_caching)|^new_.*_tensor|^cuda_mem", name)}
     assert set(NAMES) - {case.operator for case in CASES} == elsewhere | of_memory
 
 

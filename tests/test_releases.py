@@ -152,7 +152,7 @@ def test_a_newer_pickle_is_refused(monkeypatch):
 @pytest.mark.parametrize(("known", "newer"), [('"placed"', '"layout"'), ('"int4"', '"int3"')])
 @needs_script
 def test_a_newer_scripted_plan_is_refused(known, newer):
-    model = torch.jit.script(new_modules()["inference"])
+    model = torch.jit.load(RELEASES / "0.1.0" / "scripted.pt")
     model._plan = model._plan.replace(known, newer)
     with pytest.raises(RuntimeError, match=f"`plan`.*unknown .* `{newer[1:-1]}`"):
         model(*inference_scenario.batch("cpu", 2))

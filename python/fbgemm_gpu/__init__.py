@@ -7,9 +7,11 @@ _checks.check_torch()
 
 from torch import version as _version  # noqa: E402
 
-from . import _library, _native, _operators, amp, faults, sparse_ops  # noqa: E402, F401
+from . import _classes, _library, _native, _operators, amp, faults, sparse_ops  # noqa: E402, F401
 from ._tbe import fakes as _fakes  # noqa: E402, F401
 from ._tbe import watch as _watch  # noqa: E402, F401
+
+_classes.load_when_missed()
 
 open_source: bool = True
 #: The release of FBGEMM_GPU whose interface this has, which is what programs that read it want to know.
@@ -18,9 +20,14 @@ __target__: str = "default"
 __variant__: str = "rocm" if _version.hip else "cuda" if _version.cuda else "cpu"
 fbgemm_rs_version: str = _native.VERSION
 
-__all__ = ["amp", "faults", "fbgemm_rs_version", "library_path", "open_source", "sparse_ops"]
+__all__ = ["amp", "classes_path", "faults", "fbgemm_rs_version", "library_path", "open_source", "sparse_ops"]
 
 
 def library_path() -> str:
     """The shared library with the operators, which a C++ program can load without Python."""
     return _library.PATH
+
+
+def classes_path() -> str:
+    """The shared library with `torch.classes.fbgemm`, for the installed torch. It is built if need be, and loaded."""
+    return _classes.load()

@@ -10,6 +10,7 @@ from ._ops import (  # noqa: F401
     genai_cache,
     genai_collectives,
     genai_gemm,
+    halves,
     jagged,
     layout,
     memory,

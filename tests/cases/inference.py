@@ -44,7 +44,29 @@ def update(location):
     return *buffers, *described, starts([8, 4, 16]).int(), new, tables, rows, torch.arange(5) * 16, 16
 
 
+def lookup(pooling, output, weighted=False, padding=0):
+    """Three features of an INT8 and an INT4 table, or without pooling of two INT8 ones."""
+    types, dims = ([2, 2, 2], [8, 8, 8]) if pooling == 2 else ([2, 3, 3], [8, 16, 16])
+    rows = torch.randint(256, (200, 16), dtype=torch.uint8)
+    rows[:, :4] = torch.rand(200, 2).half().view(torch.uint8)
+    indices, offsets = batch(torch.int32)
+    indices = torch.cat([indices, indices[:padding]])
+    lists = torch.full([3], 3).int(), torch.tensor([0, 1600, 1600]), torch.tensor(types).byte(), starts(dims).int()
+    tables = rows.flatten(), rows[0, :0], *lists, sum(dims), 0, 0 if pooling == 2 else 16, 8, 0, 0
+    weights = torch.rand(len(indices)) if weighted else None
+    return *tables, indices, offsets, pooling, weights, output, None, None, 16
+
+
+LOOKUP = "int_nbit_split_embedding_codegen_lookup_function"
+#: FBGEMM's GPU takes no tables that are placed on the host.
+OF_LOOKUPS = {"peer": ("cpu",), "any_strides": False, "tolerance": 1e-5}
+
 CASES = [
+    Case(LOOKUP, lambda: lookup(0, 0, weighted=True), **OF_LOOKUPS),
+    Case(LOOKUP, lambda: lookup(1, 0, padding=3), label="padded", **OF_LOOKUPS),
+    Case(LOOKUP, lambda: lookup(2, 0), label="unpooled", **OF_LOOKUPS),
+    Case(LOOKUP, lambda: lookup(2, 2), label="stored", same_on_devices=False, **OF_LOOKUPS),
+    Case(LOOKUP.replace("codegen", "uvm_caching_codegen"), lambda: lookup(0, 0), **OF_LOOKUPS),
     *(
         Case("pruned_array_lookup", lambda d=d: (*batch(d), torch.cat(maps()).to(d), starts(ROWS)), label=str(d))
         for d in INTS

@@ -128,5 +128,5 @@ use fbgemm_pack as _;
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "tbe-inference")]
-    pub use fbgemm_tbe_inference::internal::{Described, replace_rows, stored_rows, update_described};
+    pub use fbgemm_tbe_inference::internal::*;
 }

@@ -15,6 +15,7 @@
 
 mod convert;
 mod lookup;
+mod numbers;
 mod plan;
 mod remap;
 mod row_type;
@@ -34,6 +35,8 @@ pub use fbgemm_core;
 /// For the other fbgemm-rs crates only: any release may change it.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::lookup::described::{DescribedTables, Output, lookup_described};
     pub use crate::lookup::stored_rows;
+    pub use crate::numbers::SPARSE_TYPES;
     pub use crate::update::{Described, replace_rows, update_described};
 }

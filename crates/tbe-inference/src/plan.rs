@@ -8,7 +8,7 @@ use fbgemm_tbe_common::{self as common, BoundsCheck, Pooling};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
-const MAX_ALIGNMENT: usize = 1 << 16;
+pub(crate) const MAX_ALIGNMENT: usize = 1 << 16;
 /// Keeps every byte position inside an `i64`.
 const MAX_BYTES: usize = 1 << 62;
 

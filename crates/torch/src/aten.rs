@@ -100,6 +100,36 @@ impl TorchTensor {
         check(status, "fill_").map(|()| tensor)
     }
 
+    /// A tensor of torch's type `quint4x2` on this one's device, and its bytes, which are not initialised.
+    pub fn new_quint4x2(&self, shape: &[i64]) -> Result<(Self, *mut u8)> {
+        /// Saved files have this number, so it cannot change. The shim has no name for it.
+        const QUINT4X2: i32 = 16;
+        type Optional = *const i32;
+        type Handle = fbgemm_torch_sys::shim::AtenTensorHandle;
+        type NewEmpty = unsafe extern "C" fn(
+            Handle,
+            *const i64,
+            i64,
+            Optional,
+            Optional,
+            Optional,
+            i32,
+            Optional,
+            *mut Handle,
+        ) -> i32;
+        let none = std::ptr::null();
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: by its name the function has this type. The handle is live, and the new one is this call's own.
+        unsafe {
+            let new_empty: NewEmpty = shim::function("aoti_torch_aten_new_empty")?;
+            let rank = shape.len() as i64;
+            check(new_empty(self.0, shape.as_ptr(), rank, &QUINT4X2, none, none, 0, none, &mut handle), "new_empty")?;
+            let tensor = Self(handle);
+            let data = fetch!(aoti_torch_get_data_ptr(tensor.0))?;
+            Ok((tensor, data.cast()))
+        }
+    }
+
     /// torch's number for the element type.
     pub fn dtype_code(&self) -> Result<i32> {
         // SAFETY: the handle is live.

@@ -13,8 +13,6 @@ from ..split_table_batched_embeddings_ops_common import (
 #: A table's name, rows, embedding dim, type and location.
 Spec = tuple[str, int, int, SparseType, EmbeddingLocation]
 
-_CACHE_LINE = 128
-
 
 def unpadded_row_size_in_bytes(
     dim: int, weight_ty: SparseType, scale_bias_size_in_bytes: int = DEFAULT_SCALE_BIAS_SIZE_IN_BYTES
@@ -34,7 +32,7 @@ def rounded_row_size_in_bytes(
 
 
 def align_to_cacheline(a: int) -> int:
-    return round_up(a, _CACHE_LINE)
+    return round_up(a, 128)
 
 
 def nbit_construct_split_state(

@@ -1,6 +1,7 @@
 """The lookup in quantized tables."""
 
 import dataclasses
+import logging
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -9,7 +10,7 @@ import torch
 import torch.fx
 from torch import Tensor
 
-from .. import _host_memory, _native, _row_cache
+from .. import _host_memory, _row_cache
 from .._row_cache import CacheOptions
 from .._tbe import buffers
 from .._unsupported import require_defaults
@@ -21,10 +22,14 @@ from ..split_table_batched_embeddings_ops_common import (
     PoolingMode,
     RecordCacheMetrics,
 )
+from .caching import CachedTables
+from .graphs import beside, is_being_saved, usual_row_alignment
 from .layout import Spec
-from .pruning import PrunedTables
 
 _counting = torch.ops.fbgemm_rs.tbe_inference_counting.default
+_is_tracing = torch._C._is_tracing
+# FX looks for a wrapped function in the module that calls it.
+torch.fx.wrap("beside")
 
 
 def _with_index(device: str | torch.device | int) -> torch.device:
@@ -33,25 +38,17 @@ def _with_index(device: str | torch.device | int) -> torch.device:
 
 
 @torch.fx.wrap
-def _beside(tensor: Tensor, weights: Tensor) -> Tensor:
-    """As in FBGEMM, a batch is moved to its tables."""
-    if tensor.device == weights.device or weights.is_meta:
-        return tensor
-    return tensor.to(weights.device, non_blocking=weights.is_cuda)
-
-
-@torch.fx.wrap
 def _look_up(
     plan: str, weights: Tensor, indices: Tensor, offsets: Tensor, scales: Tensor | None, warning: Tensor | None
 ) -> Tensor:
     if scales is not None:
-        scales = _beside(scales.detach().float(), weights)
+        scales = beside(scales.detach().float(), weights)
     if warning is None or torch.compiler.is_compiling():
         return torch.ops.fbgemm_rs.tbe_inference(plan, weights, indices, offsets, scales)  # type: ignore[no-any-return]
     return torch.ops.fbgemm_rs.tbe_inference_counting(plan, weights, indices, offsets, scales, warning)  # type: ignore[no-any-return]
 
 
-class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
+class IntNBitTableBatchedEmbeddingBagsCodegen(CachedTables):
     """Looks up and pools rows of FP32, FP16, BF16, FP8, INT8, INT4 and INT2 tables, all in one call.
 
     A spec is a table's name, rows, embedding dim, type and location. Any dim works whose values fill whole bytes.
@@ -126,6 +123,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         self.cache_load_factor = cache_load_factor
         self._counts_repairs = bounds == "warning"
         self._gpu_locations = [int(EmbeddingLocation.DEVICE)] * len(embedding_specs)
+        self._list_for_graphs()
         self._clear_remapping(indices_dtype)
         self._describe_cache()
         if weight_lists:
@@ -146,7 +144,9 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         """Whether a call can go straight to its operator. A small batch is bound by the host, so this is quick."""
         if (
             self._addressed
+            or self._gives_stored_int4
             or torch.compiler.is_compiling()
+            or _is_tracing()
             or type(indices) is not Tensor
             or type(offsets) is not Tensor
         ):
@@ -161,8 +161,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         """A batch beside the tables, with the rows that its indices have after pruning."""
         weights = self._storage()
         entries, entry_offsets, hashed = self._remapping()
-        indices = _beside(indices, weights)
-        offsets = _beside(offsets, weights)
+        indices = beside(indices, weights)
+        offsets = beside(offsets, weights)
         if entries.numel() > 0:
             rows = self.original_rows_per_table
             indices = torch.ops.fbgemm_rs.tbe_remap(indices, offsets, entries, entry_offsets, hashed, rows, self._plan)
@@ -182,42 +182,79 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
             if self._is_plain(weights, indices, offsets, per_sample_weights):
                 count = self._buffers["bounds_check_warning"]
                 return _counting(self._plan, weights, indices, offsets, per_sample_weights, count)  # type: ignore[no-any-return]
+            if not is_being_saved(indices):
+                return self._look_up_privately(indices, offsets, per_sample_weights)
+        # TorchScript compiles only the branch that this constant takes.
+        if self._is_portable:
+            return self._look_up_portably(indices, offsets, per_sample_weights)
+        else:
+            return self._look_up_privately(indices, offsets, per_sample_weights)
+
+    def _look_up_privately(self, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> Tensor:
         indices, offsets = self._as_stored(indices, offsets)
+        if self._gives_stored_int4:
+            indices, offsets = self._repaired(indices, offsets, self.rows_per_table)
+            return self._look_up_described(indices, offsets, None)
         if self._addressed:
-            return self._look_up_cached(indices, offsets, per_sample_weights)  # type: ignore[no-any-return]
+            return self._look_up_cached(indices, offsets, scales)  # type: ignore[no-any-return]
         warning = self.bounds_check_warning if self._counts_repairs else None
-        return _look_up(self._plan, weights, indices, offsets, per_sample_weights, warning)  # type: ignore[no-any-return]
+        return _look_up(self._plan, self._storage(), indices, offsets, scales, warning)  # type: ignore[no-any-return]
 
+    @torch.jit.export
     def reset_weights_placements_and_offsets(self, device: torch.device, location: int) -> None:
-        """Lay the tables out anew on a device. They have no rows until `initialize_weights` is called."""
-        self._lay_out(_with_index(device), [EmbeddingLocation(location)] * len(self.embedding_specs))
+        """Lay the tables out for a device. If that changes anything, they have no rows until `initialize_weights`."""
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            self.reset_embedding_spec_location(device, EmbeddingLocation(location))
+        elif not self._is_laid_out_for(device, location):
+            self._lay_out_in_script(device, location)
 
-    def _lay_out(self, device: torch.device, locations: list[EmbeddingLocation]) -> None:
+    def reset_embedding_spec_location(self, device: torch.device, target_location: EmbeddingLocation) -> None:
+        """As `reset_weights_placements_and_offsets`."""
+        device = _with_index(device)
+        location = EmbeddingLocation(target_location)
+        if not self._is_laid_out_for(device, location):
+            self._lay_out(device, [location] * len(self.embedding_specs), usual_row_alignment(location))
+
+    def initialize_physical_weights_placements_and_offsets(self, cacheline_alignment: bool = True) -> None:
+        """Lay the tables out anew, with their rows, where `embedding_specs` say."""
+        locations = [EmbeddingLocation(spec[4]) for spec in self.embedding_specs]
+        is_same = locations == self.weights_physical_placements and cacheline_alignment == self._cacheline_alignment
+        if not is_same:
+            self._cacheline_alignment = cacheline_alignment
+            self._move(self.current_device, locations, self.row_alignment)
+
+    def _lay_out(self, device: torch.device, locations: list[EmbeddingLocation], row_alignment: int) -> None:
         remapping = self._remapping()
         original_rows = self.original_rows_per_table
         specs = self.embedding_specs
+        old_alignment = self.row_alignment
         self.embedding_specs = [(*spec[:4], location) for spec, location in zip(specs, locations, strict=True)]
+        self.row_alignment = row_alignment
         try:
             self._assign_storage(device)
         except NotImplementedError:
             self.embedding_specs = specs
+            self.row_alignment = old_alignment
             raise
         self._store_remapping(*remapping, original_rows)
         for name in (*_row_cache.CONTENTS[1:], "_cache_counters"):
             self._buffers.pop(name, None)
         vars(self).pop("_cache", None)
+        self._miss_corrections = None
         self._describe_cache()
 
-    def _move(self, device: torch.device, locations: list[EmbeddingLocation]) -> None:
+    def _move(self, device: torch.device, locations: list[EmbeddingLocation], row_alignment: int) -> None:
         """As `_lay_out`, with the rows, if there are any. Without room for them, the module stays as it was."""
         before = {**vars(self), "_buffers": dict(self._buffers)}
         tables = [self._table(t) for t in range(len(locations))] if self.weight_initialized else []
         try:
-            self._lay_out(device, locations)
+            self._lay_out(device, locations, row_alignment)
             if tables and not tables[0].is_meta:
                 self.initialize_weights()
                 for t, rows in enumerate(tables):
-                    self._table(t).copy_(rows)
+                    table = self._table(t)
+                    width = min(table.shape[1], rows.shape[1])
+                    table[:, :width].copy_(rows[:, :width])
         except RuntimeError:
             vars(self).update(before)
             raise
@@ -232,7 +269,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
             locations = [EmbeddingLocation(location) for location in self._gpu_locations]
         elif device.type != "meta":
             locations = [EmbeddingLocation.HOST] * len(locations)
-        self._move(device, locations)
+        self._move(device, locations, self.row_alignment)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """The module follows a move, with its rows. It has nothing that a cast could change."""
@@ -251,7 +288,9 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         self._gpu_locations = [int(EmbeddingLocation.DEVICE)] * len(self.embedding_specs)
 
     def _restore(self) -> None:
-        self._owned_plan = _native.InferencePlan(self._plan)
+        self._list_shapes()
+        self._list_for_graphs()
+        self.initialize_logical_weights_placements_and_offsets()
         if self.weights_dev.device != self.current_device:
             self._follow(self.weights_dev.device)
         elif self._addressed:
@@ -270,6 +309,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
             self._follow(like.device)
         super()._load_from_state_dict(state, prefix, *rest)
 
+    @torch.jit.export
     def recompute_module_buffers(self) -> None:
         """Nothing is left to do: `reset_weights_placements_and_offsets` makes the buffers on their device."""
 
@@ -283,15 +323,17 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(PrunedTables):
         self._cache_options = dataclasses.replace(self._cache_options, load_factor=cache_load_factor, sets=0)
         device = _with_index(device)
         on_host = device.type == "cpu" and not _host_memory.is_gpu(device)
-        self._move(device, [EmbeddingLocation.HOST if on_host else location] * len(self.embedding_specs))
+        location = EmbeddingLocation.HOST if on_host else location
+        self._move(device, [location] * len(self.embedding_specs), usual_row_alignment(location))
         self.initialize_weights()
 
+    @torch.jit.export
     def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
         """Start to bring a later batch's rows into the cache. It is a hint, and changes no result."""
-        if self._addressed:
-            batch = self._as_stored(indices, offsets)
-            with self._cache.lock:
-                torch.ops.fbgemm_rs.cache_inference_prefetch(self._cache.handle(self), self._plan, *batch)
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            if self._addressed:
+                stored_indices, offsets = self._as_stored(indices, offsets)
+                self._prefetch_stored(stored_indices, offsets)
 
-    def get_feature_num_per_table(self) -> list[int]:
-        return [len(names) for names in self.feature_names_per_table or []]
+    def log(self, msg: str) -> None:
+        logging.getLogger(__name__).info("[TBE=%s] %s", self.uuid, msg)

@@ -1,7 +1,7 @@
 """The indices of pruned tables, and updates of rows by those."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 import torch
@@ -40,8 +40,15 @@ class PrunedTables(QuantizedTables):
             return self.index_remapping_hash_table, self.index_remapping_hash_table_offsets, True
         return self.index_remappings_array, self.index_remappings_array_offsets, False
 
-    def set_index_remappings_array(self, index_remapping: Sequence[Tensor | None]) -> None:
-        self.set_index_remappings(index_remapping)
+    def _checked_map(self, table: int, given: Tensor) -> Tensor:
+        """A table's remapping as a list of int64 on the CPU."""
+        given = given.flatten().cpu()
+        own = given.long()
+        last = self._rows[table] - 1
+        if own.numel() > 0 and (int(own.min()) < -1 or int(own.max()) > last or bool((own != given).any())):
+            found = f"from {given.min().item()} to {given.max().item()}"
+            raise ValueError(f"`index_remapping[{table}]` must be integers from -1 to {last}, but is {found}")
+        return own
 
     def set_index_remappings(
         self,
@@ -54,18 +61,12 @@ class PrunedTables(QuantizedTables):
         dtype = self.indices_dtype
         if len(index_remapping) not in (0, len(specs)):
             raise ValueError(f"`index_remapping` must be {len(specs)} long, but is {len(index_remapping)} long")
-        if not 0 < pruning_hash_load_factor <= 1:
-            raise ValueError(
-                f"`pruning_hash_load_factor` must be above 0 and at most 1, but is {pruning_hash_load_factor}"
-            )
+        if not (use_array_for_index_remapping or pruning_hash_load_factor > 0):
+            raise ValueError(f"`pruning_hash_load_factor` must be above 0, but is {pruning_hash_load_factor}")
+        load_factor = min(pruning_hash_load_factor, 1.0)
         given = list(index_remapping) or [None] * len(specs)
-        maps = [
-            torch.empty(0, dtype=torch.int64, device="cpu") if own is None else own.flatten().cpu() for own in given
-        ]
-        for t, (own, spec) in enumerate(zip(maps, specs, strict=True)):
-            if own.is_floating_point() or (len(own) and not -1 <= int(own.min()) <= int(own.max()) < spec[1]):
-                found = f"{own.dtype} from {own.min()} to {own.max()}"
-                raise ValueError(f"`index_remapping[{t}]` must be integers from -1 to {spec[1] - 1}, but is {found}")
+        maps = [torch.empty(0, device="cpu") if own is None else own for own in given]
+        maps = [self._checked_map(t, own) for t, own in enumerate(maps)]
 
         entries = torch.cat(maps).to(dtype)
         offsets = torch.tensor([0, *accumulate(map(len, maps))], device="cpu")
@@ -73,9 +74,7 @@ class PrunedTables(QuantizedTables):
             kept = [
                 max(spec[1], int((own >= 0).sum()), 1) if len(own) else 0 for own, spec in zip(maps, specs, strict=True)
             ]
-            slots = torch.tensor(
-                [0, *accumulate(round_up(int(n / pruning_hash_load_factor), 32) for n in kept)], device="cpu"
-            )
+            slots = torch.tensor([0, *accumulate(round_up(int(n / load_factor), 32) for n in kept)], device="cpu")
             indices = torch.cat([torch.arange(len(own), dtype=dtype, device="cpu") for own in maps])
             table = torch.full((int(slots[-1]), 2), -1, dtype=dtype, device="cpu")
             torch.ops.fbgemm.pruned_hashmap_insert(indices, entries, offsets, table, slots)
@@ -94,41 +93,44 @@ class PrunedTables(QuantizedTables):
             if not value.is_meta:
                 setattr(self, own, value.to(self.current_device))
 
-    def _update(self, updates: list[tuple[int, Sequence[int], Tensor]], remap: bool) -> None:
+    def _checked_update(self, table: int, rows: list[int], data: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+        """The distinct rows, and their padded bytes, on the tables' device. Of equal rows the last counts."""
+        size = self._row_bytes(table)
+        is_matrix = data.dtype == torch.uint8 and data.dim() == 2 and data.size(0) == len(rows)
+        if not (is_matrix and self._used_bytes[table] <= data.size(1) and data.size(1) <= size):
+            found = f"{data.dtype} ({', '.join([str(extent) for extent in data.shape])})"
+            raise ValueError(f"`update_weights` must be uint8 ({len(rows)}, {size}), but is {found}")
+        if min(rows) < 0 or max(rows) >= limit:
+            found = f"from {min(rows)} to {max(rows)}"
+            raise ValueError(f"`update_row_indices` must be from 0 to {limit - 1}, but are {found}")
+        last = {row: position for position, row in enumerate(rows)}
+        if len(last) < len(rows):
+            data = data[torch.tensor(list(last.values()), device=data.device)]
+        if data.size(1) < size:
+            data = torch.constant_pad_nd(data, [0, size - data.size(1)])
+        return self._list(list(last.keys())), data.to(self.current_device)
+
+    def _update(self, updates: Iterable[tuple[int, Sequence[int], Tensor]], remap: bool) -> None:
         """Each update is a table, its rows and their bytes. All are checked before any is made."""
         entries, offsets, hashed = self._remapping()
         remap = remap and entries.numel() > 0
         ready = []
         original_rows = self.original_rows_per_table.tolist() if remap else []
         limits = dict(zip(self.feature_table_map, original_rows, strict=False))
-        for table, rows, data in updates:
-            shape = (len(rows), self._row_bytes(table))
-            if len(rows) and (data.dtype, tuple(data.shape)) != (torch.uint8, shape):
-                raise ValueError(f"`update_weights` must be uint8 {shape}, but is {data.dtype} {tuple(data.shape)}")
-            limit = limits.get(table, self.embedding_specs[table][1])
-            # Of equal rows the last counts.
-            last = {int(row): position for position, row in enumerate(rows)}
-            if last and not 0 <= min(last) <= max(last) < limit:
-                raise ValueError(
-                    f"`update_row_indices` must be from 0 to {limit - 1}, but are from {min(last)} to {max(last)}"
-                )
-            if last:
-                indices = self._list(list(last))
-                data = data if len(last) == len(rows) else data[list(last.values())]
-                if remap:
-                    indices = torch.ops.fbgemm_rs.tbe_remap_rows(
-                        indices, torch.full_like(indices, table), entries, offsets, hashed
-                    )
-                ready.append((table, indices, data.to(self.current_device)))
+        for given, rows, data in updates:
+            table = int(given)
+            self._row_bytes(table)
+            if len(rows) == 0:
+                continue
+            limit = limits.get(table, self._rows[table])
+            indices, data = self._checked_update(table, list(map(int, rows)), data, limit)
+            if remap:
+                tables = torch.full_like(indices, table)
+                indices = torch.ops.fbgemm_rs.tbe_remap_rows(indices, tables, entries, offsets, hashed)
+            ready.append((table, indices, data))
         with self._cache.writing() if self._is_cached() else contextlib.nullcontext():
             for table, indices, data in ready:
                 torch.ops.fbgemm_rs.tbe_update_rows(self._table(table), indices, data)
-
-    def embedding_inplace_update(
-        self, update_table_indices: list[int], update_row_indices: list[list[int]], update_weights: list[Tensor]
-    ) -> None:
-        """For each listed table, replace stored rows by `[rows, row bytes]`, padding included."""
-        self._update(list(zip(update_table_indices, update_row_indices, update_weights, strict=True)), remap=False)
 
     def embedding_inplace_update_internal(
         self, update_table_indices: list[int], update_row_indices: list[int], update_weights: Tensor
@@ -145,6 +147,6 @@ class PrunedTables(QuantizedTables):
             raise ValueError(f"`update_weights` must have {starts[-1]} bytes, but has {len(flat)}")
         by_table: dict[int, dict[int, int]] = {}
         for table, row, start in zip(update_table_indices, update_row_indices, starts[:-1], strict=True):
-            by_table.setdefault(table, {})[row] = start
+            by_table.setdefault(int(table), {})[int(row)] = start
         windows = {table: flat.unfold(0, self._row_bytes(table), 1) for table in by_table}
         return [(t, list(rows), windows[t][list(rows.values())]) for t, rows in by_table.items()]

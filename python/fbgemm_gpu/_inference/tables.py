@@ -15,11 +15,12 @@ from .._row_cache import CacheOptions, CacheStatistics, RowCache
 from .._tbe import buffers
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import EmbeddingLocation
-from .layout import Spec, nbit_construct_split_state, rounded_row_size_in_bytes, unpadded_row_size_in_bytes
+from .layout import Spec, nbit_construct_split_state, unpadded_row_size_in_bytes
 
 _FLOATS = {SparseType.FP32: "f32", SparseType.FP16: "f16", SparseType.BF16: "bf16"}
 _ROW_TYPES = _FLOATS | {kind: kind.value for kind in map(SparseType, ("fp8", "int8", "int4", "int2"))}
-_OUTPUTS = _FLOATS | {SparseType.INT8: "u8"}
+#: INT4 output is the stored rows, which no plan has a part in.
+_OUTPUTS = _FLOATS | {SparseType.INT8: "u8", SparseType.INT4: "u8"}
 _OF_A_GPU = (EmbeddingLocation.DEVICE, EmbeddingLocation.MANAGED, EmbeddingLocation.MANAGED_CACHING)
 
 
@@ -29,8 +30,41 @@ def _named(argument: str, kind: SparseType, names: dict[SparseType, str]) -> str
     return names[kind]
 
 
+def _check_part(name: str, to: Tensor | None, part: Tensor | None) -> None:
+    """Whether a part of a table can be copied from `part`, which may broadcast, and have its bytes in a wider type."""
+    if to is None or part is None:
+        fits = to is part
+    else:
+        extents = zip(reversed(part.shape), reversed(to.shape), strict=False)
+        fits = part.dim() <= to.dim() and all(given in (1, own) for given, own in extents)
+    if not fits:
+        expected, found = (own if own is None else f"of shape {tuple(own.shape)}" for own in (to, part))
+        raise ValueError(f"{name} must be {expected}, but are {found}")
+    if part is not None and part.element_size() > 1 and not part.is_meta:
+        if not torch.equal(part.to(torch.uint8).to(part.dtype), part):
+            raise ValueError(f"{name} must be bytes, but are {part.dtype} from {part.min()} to {part.max()}")
+
+
+def _as_halves(pairs: Tensor) -> Tensor:
+    """A view of `[rows, 2]` bytes as `[rows, 1]` of FP16."""
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        return pairs.view(torch.half)
+    else:
+        # TorchScript would take the type's number for a shape.
+        start = int(pairs.storage_offset())
+        if start % 2 != 0 or pairs.stride(0) % 2 != 0:
+            raise RuntimeError("scales and biases at odd addresses have no view as FP16: use mode 1")
+        halves = torch.empty(0, dtype=torch.half, device=pairs.device)
+        storage = pairs.as_strided([0], [1], 0)
+        halves.set_(storage, start // 2, [pairs.size(0), 1], [pairs.stride(0) // 2, 1])  # type: ignore[call-overload]
+        return halves
+
+
 class QuantizedTables(Versioned, CacheStatistics):
-    """As in FBGEMM, the rows are in plain attributes, and `state_dict` has only what describes them."""
+    """As in FBGEMM, the rows are in plain attributes, and `state_dict` has only what describes them.
+
+    TorchScript compiles the exported methods and what they call, so those use plain lists in place of the specs.
+    """
 
     _DERIVED = ("_owned_plan",)
 
@@ -71,8 +105,18 @@ class QuantizedTables(Versioned, CacheStatistics):
         self._plan = json.dumps(modes | own | {"output_dtype": _named("output_dtype", output_dtype, _OUTPUTS)})
         self._owned_plan = _native.InferencePlan(self._plan)
         self.total_D = sum(self.embedding_specs[t][2] for t in self.feature_table_map)
+        if output_dtype == SparseType.INT4:
+            if modes["pooling"] != "none" or any(spec[3] != SparseType.INT4 for spec in specs):
+                raise ValueError("`output_dtype` is INT4, which needs INT4 tables and `PoolingMode.NONE`")
         self._cache_options = cache
+        self._list_shapes()
         self._assign_storage(device)
+
+    def _list_shapes(self) -> None:
+        _, rows, dims, kinds, _ = zip(*self.embedding_specs, strict=True)
+        self._rows = list(rows)
+        self._used_bytes = list(map(unpadded_row_size_in_bytes, dims, kinds))
+        self._has_header = [not kind.is_float() for kind in kinds]
 
     def _assign_storage(self, device: torch.device) -> None:
         """Lay the tables out on a device, without their rows."""
@@ -93,15 +137,27 @@ class QuantizedTables(Versioned, CacheStatistics):
         self.dev_size, self.host_size, self.uvm_size = state[:3]
         self.weights_physical_placements = [int(location) for location in state.placements]
         self.weights_physical_offsets = state.offsets
-        self._plan = json.dumps(json.loads(self._plan) | {"placed": [state.offsets, sum(state[:3])]})
-        self._owned_plan = _native.InferencePlan(self._plan)
         self.weight_initialized = False
         self.weights_dev, self.weights_host, self.weights_uvm = (self._list([], torch.uint8) for _ in range(3))
-
-        features = self.feature_table_map
         buffers.materialize(self, self._descriptions(), device)
-        self.weights_offsets = self._list([state.offsets[t] for t in features])
-        self.weights_placements = self._list([self.weights_physical_placements[t] for t in features], torch.int32)
+        self.initialize_logical_weights_placements_and_offsets()
+
+    def initialize_logical_weights_placements_and_offsets(self) -> None:
+        """Give each feature the placement and the offset that the two `weights_physical_` lists have for its table."""
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            self._place_in_plan()
+        offsets = [self.weights_physical_offsets[t] for t in self.feature_table_map]
+        placements = [self.weights_physical_placements[t] for t in self.feature_table_map]
+        self.weights_offsets = self._list(offsets)
+        self.weights_placements = self._list(placements, torch.int32)
+        # A saved model reads cached tables where they lie, as it does managed ones.
+        self._uncached_placements = self._list([1 if own == 2 else own for own in placements], torch.int32)
+
+    def _place_in_plan(self) -> None:
+        placed = [self.weights_physical_offsets, self.dev_size + self.host_size + self.uvm_size]
+        plan = json.dumps(json.loads(self._plan) | {"row_alignment": self.row_alignment, "placed": placed})
+        self._owned_plan = _native.InferencePlan(plan)
+        self._plan = plan
 
     def _descriptions(self) -> list[buffers.Buffer]:
         _, rows, dims, kinds, _ = zip(*(self.embedding_specs[t] for t in self.feature_table_map), strict=True)
@@ -112,7 +168,7 @@ class QuantizedTables(Versioned, CacheStatistics):
             buffers.description("weights_tys", [kind.as_int() for kind in kinds], torch.uint8),
         ]
 
-    def _list(self, values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
+    def _list(self, values: list[int], dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.current_device)
 
     def _storage(self) -> Tensor:
@@ -121,19 +177,21 @@ class QuantizedTables(Versioned, CacheStatistics):
         return self.weights_host if self.host_size > 0 else self.weights_uvm if self.uvm_size > 0 else self.weights_dev
 
     def _row_bytes(self, table: int) -> int:
-        if table not in range(len(self.embedding_specs)):
-            raise ValueError(f"`update_table_indices` must be below {len(self.embedding_specs)}, but has {table}")
-        return rounded_row_size_in_bytes(*self.embedding_specs[table][2:4], self.row_alignment)
+        if table < 0 or table >= len(self._rows):
+            raise ValueError(f"`update_table_indices` must be below {len(self._rows)}, but has {table}")
+        return -(-self._used_bytes[table] // self.row_alignment) * self.row_alignment
 
     def _table(self, table: int) -> Tensor:
         """`[rows, row bytes]`."""
-        if self._is_cached():
-            self._cache.handle(self)
-        _, rows, _, _, location = self.embedding_specs[table]
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            if self._is_cached():
+                self._cache.handle(self)
+        rows = self._rows[table]
         size = self._row_bytes(table)
         storage = self._storage()
         start = self.weights_physical_offsets[table]
-        storage = self.weights_dev if location == EmbeddingLocation.DEVICE else storage
+        if self.weights_physical_placements[table] == EmbeddingLocation.DEVICE.value:
+            storage = self.weights_dev
         return storage.detach()[start : start + rows * size].view(rows, size)
 
     def _describe_cache(self) -> None:
@@ -172,9 +230,20 @@ class QuantizedTables(Versioned, CacheStatistics):
         faults._report(self.current_device)
         super()._save_to_state_dict(*arguments)
 
+    @torch.jit.export
     def initialize_weights(self) -> None:
         """Allocate the tables, with all bytes zero, unless that has been done."""
-        if not self.weight_initialized:
+        if self.weight_initialized:
+            return
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            like = torch.zeros(0, dtype=torch.uint8, device=self.current_device)
+            self.weights_host = like.new_zeros([self.host_size])
+            self.weights_dev = like.new_zeros([self.dev_size])
+            self.weights_uvm = like
+            if self.uvm_size > 0:
+                self.weights_uvm = torch.ops.fbgemm.new_unified_tensor(like, [self.uvm_size], True).zero_()
+            self.weight_initialized = True
+        else:
             self.weights_host = _host_memory.device_zeros([self.host_size], torch.uint8, self.current_device)
             self.weights_dev = _host_memory.device_zeros([self.dev_size], torch.uint8, self.current_device)
             self.weights_uvm = _host_memory.zeros([self.uvm_size], torch.uint8, self.current_device)
@@ -182,6 +251,7 @@ class QuantizedTables(Versioned, CacheStatistics):
             if self._is_cached():
                 self._cache.handle(self)
 
+    @torch.jit.export
     def split_embedding_weights_with_scale_bias(
         self, split_scale_bias_mode: int = 1
     ) -> list[tuple[Tensor, Tensor | None, Tensor | None]]:
@@ -190,42 +260,38 @@ class QuantizedTables(Versioned, CacheStatistics):
         Mode 0 gives whole rows with their padding. Mode 1 gives the values' bytes and, for integer tables, the four
         bytes of scale and bias. Mode 2 gives the scales and the biases apart, as FP16.
         """
-        if split_scale_bias_mode not in (0, 1, 2):
+        if split_scale_bias_mode not in [0, 1, 2]:
             raise ValueError(f"`split_scale_bias_mode` must be 0, 1 or 2, but is {split_scale_bias_mode}")
         views: list[tuple[Tensor, Tensor | None, Tensor | None]] = []
-        for t, (_, _, dim, kind, _) in enumerate(self.embedding_specs):
+        for t, used in enumerate(self._used_bytes):
             table = self._table(t)
-            used = unpadded_row_size_in_bytes(dim, kind)
             if split_scale_bias_mode == 0:
                 views.append((table, None, None))
-            elif kind.is_float():
+            elif not self._has_header[t]:
                 views.append((table[:, :used], None, None))
             elif split_scale_bias_mode == 1:
                 views.append((table[:, 4:used], table[:, :4], None))
             else:
-                views.append((table[:, 4:used], table[:, :2].view(torch.half), table[:, 2:4].view(torch.half)))
+                views.append((table[:, 4:used], _as_halves(table[:, :2]), _as_halves(table[:, 2:4])))
         return views
 
+    @torch.jit.export
     def split_embedding_weights(self, split_scale_shifts: bool = True) -> list[tuple[Tensor, Tensor | None]]:
         """The first two views of mode 1, or of mode 0."""
-        return [views[:2] for views in self.split_embedding_weights_with_scale_bias(int(split_scale_shifts))]
+        views = self.split_embedding_weights_with_scale_bias(int(split_scale_shifts))
+        return [(own[0], own[1]) for own in views]
 
     def assign_embedding_weights(self, q_weight_list: Sequence[tuple[Tensor, Tensor | None]]) -> None:
-        """Copy each table from the pair that `split_embedding_weights` would give for it."""
+        """Copy each table from the pair that `split_embedding_weights` would give for it, or one that broadcasts."""
         self.initialize_weights()
         tables = self.split_embedding_weights()
         if len(q_weight_list) != len(tables):
             raise ValueError(f"the weights must be {len(tables)} pairs, one per table, but are {len(q_weight_list)}")
-        for t, pairs in enumerate(zip(tables, q_weight_list, strict=True)):
-            expected, found = (
-                [part if part is None else (tuple(part.shape), part.element_size()) for part in pair] for pair in pairs
-            )
-            if expected != found:
-                raise ValueError(
-                    f"the shapes and element sizes of table {t}'s weights must be {expected}, but are {found}"
-                )
+        for t, (own, given) in enumerate(zip(tables, q_weight_list, strict=True)):
+            _check_part(f"the values of table {t}", own[0], given[0])
+            _check_part(f"the scales and biases of table {t}", own[1], given[1])
         for own, given in zip(tables, q_weight_list, strict=True):
-            for to, part in zip(own, given, strict=True):
+            for to, part in zip(own, given, strict=False):
                 if to is not None and part is not None:
                     to.copy_(part)
 

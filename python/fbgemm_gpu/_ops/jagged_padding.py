@@ -15,7 +15,7 @@ _private = torch.ops.fbgemm_rs
 
 @register_decomposition("dense_to_jagged")
 def dense_to_jagged(dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None) -> Jagged:
-    return _private.dense_to_jagged.default(dense, x_offsets, total_L), x_offsets
+    return _public.dense_to_jagged_forward.default(dense, x_offsets, total_L), x_offsets
 
 
 @register_fake("jagged_dense_elementwise_add")
@@ -30,7 +30,10 @@ def _added_to_padded(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Te
 @register_decomposition("jagged_dense_elementwise_add_jagged_output")
 def jagged_dense_elementwise_add_jagged_output(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
     x_values, y = promoted(x_values, y)
-    return _private.jagged_dense_elementwise_add_jagged_output.default(x_values, x_offsets, [y]), x_offsets
+    if torch.compiler.is_exporting():
+        # It takes two passes, but FBGEMM can load it.
+        return x_values + _public.dense_to_jagged_forward.default(y, x_offsets, x_values.shape[0]), x_offsets
+    return _private.jagged_dense_elementwise_add_jagged_output.default(x_values, x_offsets, y), x_offsets
 
 
 @register_decomposition("jagged_dense_dense_elementwise_add_jagged_output")
@@ -38,13 +41,13 @@ def jagged_dense_dense_elementwise_add_jagged_output(
     x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor
 ) -> Jagged:
     x_values, *y = promoted(x_values, y_0, y_1)
-    return _private.jagged_dense_elementwise_add_jagged_output.default(x_values, x_offsets, y), x_offsets
+    return _public.jagged_dense_dense_elementwise_add_jagged_output_forward.default(x_values, x_offsets, *y), x_offsets
 
 
 @register_decomposition("jagged_dense_elementwise_mul")
 def jagged_dense_elementwise_mul(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
     x_values, y = promoted(x_values, y)
-    return _private.jagged_dense_elementwise_mul.default(x_values, x_offsets, y), x_offsets
+    return _public.jagged_dense_elementwise_mul_forward.default(x_values, x_offsets, y), x_offsets
 
 
 @register_fake("stacked_jagged_1d_to_dense", "stacked_jagged_2d_to_dense")
@@ -54,8 +57,8 @@ def _stacked(
     return [values.new_empty([lengths.shape[1], length, *values.shape[1:]]) for length in max_lengths_per_key]
 
 
-@register_fake("fbgemm_rs::dense_to_jagged")
-def _unpadded(dense: Tensor, x_offsets: list[Tensor], total_L: int | None) -> Tensor:
+@register_fake("dense_to_jagged_forward")
+def _unpadded(dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None) -> Tensor:
     rows = torch.library.get_ctx().new_dynamic_size() if total_L is None else total_L
     return dense.new_empty([rows, *dense.shape[1 + len(x_offsets) :]])
 
@@ -70,9 +73,15 @@ def _pad_like(values: Tensor, offsets: list[Tensor], shape: torch.Size) -> Any:
     return _public.jagged_to_padded_dense.default(values, offsets, shape[1 : 1 + len(offsets)])
 
 
-@register_autograd("jagged_to_padded_dense", "jagged_1d_to_dense", "jagged_2d_to_dense", setup_context=_save_rows)
+@register_autograd(
+    "jagged_to_padded_dense",
+    "jagged_to_padded_dense_forward",
+    "jagged_1d_to_dense",
+    "jagged_2d_to_dense",
+    setup_context=_save_rows,
+)
 def _pad_backward(ctx: Any, grad: Tensor) -> Any:
-    return (_private.dense_to_jagged.default(grad, ctx.saved_tensors, ctx.rows),)
+    return (_public.dense_to_jagged_forward.default(grad, ctx.saved_tensors, ctx.rows),)
 
 
 @register_autograd("pack_segments", "pack_segments_v2", setup_context=_save_rows)
@@ -104,7 +113,7 @@ def _save_dense_shape(ctx: Any, inputs: tuple[Any, ...], output: object) -> None
 
 
 @register_autograd("dense_to_jagged", setup_context=_save_dense_shape, returns_offsets=True)
-@register_autograd("fbgemm_rs::dense_to_jagged", setup_context=_save_dense_shape)
+@register_autograd("dense_to_jagged_forward", setup_context=_save_dense_shape)
 def _unpad_backward(ctx: Any, grad: Tensor) -> Any:
     return (_pad_like(grad, ctx.saved_tensors, ctx.shape),)
 
@@ -112,7 +121,7 @@ def _unpad_backward(ctx: Any, grad: Tensor) -> Any:
 # Autograd casts each gradient to the type of its argument, and sums it over an axis that was broadcast.
 @register_autograd("jagged_dense_elementwise_add", setup_context=_save_rows)
 def _add_backward(ctx: Any, grad: Tensor) -> Any:
-    of_x = _private.dense_to_jagged.default(grad, ctx.saved_tensors, ctx.rows) if 0 in ctx.needed else None
+    of_x = _public.dense_to_jagged_forward.default(grad, ctx.saved_tensors, ctx.rows) if 0 in ctx.needed else None
     return of_x, None, grad
 
 
@@ -127,20 +136,14 @@ def _save_padded_shape(ctx: Any, inputs: tuple[Any, ...], output: object) -> Non
     setup_context=_save_padded_shape,
     returns_offsets=True,
 )
+@register_autograd(
+    "fbgemm_rs::jagged_dense_elementwise_add_jagged_output",
+    "jagged_dense_dense_elementwise_add_jagged_output_forward",
+    setup_context=_save_padded_shape,
+)
 def _add_padded_backward(ctx: Any, grad: Tensor) -> Any:
     of_y = _pad_like(grad, ctx.saved_tensors, ctx.shape) if 2 in ctx.needed or 3 in ctx.needed else None
     return grad, None, of_y, of_y
-
-
-def _save_addends(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.shape = inputs[2][0].shape
-    ctx.addends = len(inputs[2])
-    ctx.save_for_backward(*inputs[1])
-
-
-@register_autograd("fbgemm_rs::jagged_dense_elementwise_add_jagged_output", setup_context=_save_addends)
-def _add_jagged_backward(ctx: Any, grad: Tensor) -> Any:
-    return grad, None, [_pad_like(grad, ctx.saved_tensors, ctx.shape)] * ctx.addends if 2 in ctx.needed else None
 
 
 def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
@@ -148,7 +151,7 @@ def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 
 @register_autograd("jagged_dense_elementwise_mul", setup_context=_save_factors, returns_offsets=True)
-@register_autograd("fbgemm_rs::jagged_dense_elementwise_mul", setup_context=_save_factors)
+@register_autograd("jagged_dense_elementwise_mul_forward", setup_context=_save_factors)
 def _mul_backward(ctx: Any, grad: Tensor) -> Any:
     x, y, *offsets = ctx.saved_tensors
     of_x = _public.jagged_dense_elementwise_mul.default(grad, offsets, y)[0] if 0 in ctx.needed else None

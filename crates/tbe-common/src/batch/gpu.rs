@@ -67,10 +67,27 @@ impl DeviceBatch {
 
     /// With other features than the plan's, which must last as long as the batch.
     pub fn with_features(stream: &Stream<'_>, batch: &Checked<'_>, features: *const Feature) -> Result<Self> {
+        Self::with_bags(stream, batch, features, batch.bags)
+    }
+
+    /// As [`Self::with_features`], with one more bag, which is never pooled and takes the indices after the batch's
+    /// last offset. `offsets` must get the batch's, in their type, and then the number of indices.
+    pub fn with_spare_bag(
+        stream: &Stream<'_>,
+        batch: &Checked<'_>,
+        features: *const Feature,
+        offsets: *const c_void,
+    ) -> Result<Self> {
+        let mut device = Self::with_bags(stream, batch, features, batch.bags + 1)?;
+        device.params.offsets = offsets;
+        Ok(device)
+    }
+
+    fn with_bags(stream: &Stream<'_>, batch: &Checked<'_>, features: *const Feature, bags: usize) -> Result<Self> {
         let plan = batch.plan;
         let segments = (!batch.segments.is_empty()).then(|| stream.upload(&batch.segments)).transpose()?;
         // SAFETY: only kernels see the two flag buffers and the repaired offsets after them.
-        let scratch = unsafe { stream.scratch(2 * size_of::<FlagBuffer>() + 4 * (batch.bags + 1))? };
+        let scratch = unsafe { stream.scratch(2 * size_of::<FlagBuffer>() + 4 * (bags + 1))? };
         let flag_buffer = scratch.data::<FlagBuffer>();
         let params = BatchParams {
             indices: batch.indices.view().as_ptr().cast(),
@@ -81,7 +98,7 @@ impl DeviceBatch {
             flag_buffer,
             repaired_offsets: flag_buffer.wrapping_add(2).cast(),
             lookups: batch.lookups as u32,
-            bags: batch.bags as u32,
+            bags: bags as u32,
             feature_count: plan.feature_count() as u32,
             ranks: batch.ranks as u32,
             batch_size: batch.batch_size as u32,

@@ -6,8 +6,10 @@ use crate::{Plan, RowType};
 use fbgemm_core::internal::Operator;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Context, DType, Device, Error, Result, Tensor, View};
+use fbgemm_quantize::Minifloat;
 use fbgemm_simd::{Vector, load_codes};
 use fbgemm_tbe_common::Batch;
+use fbgemm_tbe_common::internal::TableRows;
 use fbgemm_tbe_common::internal::batch::HostBatch;
 use fbgemm_tbe_common::internal::pool::{HostLookup, RowFormat};
 
@@ -50,15 +52,24 @@ impl RowFormat for Fp8 {
     }
 }
 
-pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<()> {
-    let batch = HostBatch::new(context, &call.batch)?;
-    let plan = call.plan;
-    let table = |feature: usize| call.rows.flat_table(plan.features[feature].start, plan.features[feature].row_bytes);
-    let (mantissa_bits, smallest_normal) = plan.fp8.parts();
-    let lookup = HostLookup { batch: &batch, weights: batch.weights, output };
-    // SAFETY: the rows and the output were checked against the plan and the batch.
+/// The rows of each feature.
+pub(super) type TableOf<'a> = &'a (dyn Fn(usize) -> TableRows + Sync);
+
+/// # Safety
+/// Each feature's rows must have its type, and the batch's plan's shape. The output must have the batch's.
+pub(super) unsafe fn sum_rows(
+    context: &Context,
+    batch: &HostBatch<'_>,
+    table: TableOf<'_>,
+    row_type: &(dyn Fn(usize) -> RowType + Sync),
+    fp8: Minifloat,
+    output: &Tensor,
+) -> Result<()> {
+    let (mantissa_bits, smallest_normal) = fp8.parts();
+    let lookup = HostLookup { batch, weights: batch.weights, output };
+    // SAFETY: the caller's promise.
     unsafe {
-        lookup.run(context, &table, &|feature, sums| match plan.features[feature].table.row_type {
+        lookup.run(context, table, &|feature, sums| match row_type(feature) {
             RowType::F32 => sums.of_floats(context, DType::F32),
             RowType::F16 => sums.of_floats(context, DType::F16),
             RowType::BF16 => sums.of_floats(context, DType::BF16),
@@ -66,8 +77,42 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
             RowType::Int8 => sums.of(context, Codes::<8>),
             RowType::Int4 => sums.of(context, Codes::<4>),
             RowType::Int2 => sums.of(context, Codes::<2>),
-        })?;
+        })
     }
+}
+
+/// The first `width` bytes of each lookup's row, and zeros for none.
+///
+/// # Safety
+/// Each feature must have as many rows as the batch's plan says, of at least that many bytes.
+pub(super) unsafe fn copy_rows(
+    context: &Context,
+    batch: &HostBatch<'_>,
+    table: TableOf<'_>,
+    width: usize,
+) -> Result<Tensor> {
+    let output = context.zeros(DType::U8, &[batch.checked.lookups, width])?;
+    let to = Shared(output.data::<u8>());
+    batch.for_each_span(context, &|span| {
+        let rows = table(span.feature_index);
+        batch.for_each_row(span, span.lookups.clone(), |at, row| {
+            if let Some(row) = row {
+                // SAFETY: the caller's promise. The output has a row for each lookup, and no other span has this one.
+                unsafe { to.at(at * width).copy_from_nonoverlapping(rows.row(row, at), width) };
+            }
+        });
+        Ok(())
+    })?;
+    Ok(output)
+}
+
+pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<()> {
+    let batch = HostBatch::new(context, &call.batch)?;
+    let plan = call.plan;
+    let table = |feature: usize| call.rows.flat_table(plan.features[feature].start, plan.features[feature].row_bytes);
+    let row_type = |feature: usize| plan.features[feature].table.row_type;
+    // SAFETY: the rows and the output were checked against the plan and the batch.
+    unsafe { sum_rows(context, &batch, &table, &row_type, plan.fp8, output)? };
     batch.bounds_errors.finish(NAME, plan.bounds_check(), call.warning)
 }
 
@@ -99,20 +144,9 @@ pub fn stored_rows<'a>(
             ));
         }
         let batch = HostBatch::new(context, &call.batch)?;
-        let output = context.zeros(DType::U8, &[call.batch.lookups, width])?;
-        let tables = tables.as_bytes()?;
-        let to = Shared(output.data::<u8>());
-        batch.for_each_span(context, &|span| {
-            let layout = plan.features[span.feature_index];
-            batch.for_each_row(span, span.lookups.clone(), |at, row| {
-                let Some(row) = row.map(|row| &tables[layout.start + row * layout.row_bytes..][..width]) else {
-                    return;
-                };
-                // SAFETY: the output has a row for each lookup, and no other span has this one.
-                unsafe { to.at(at * width).copy_from_nonoverlapping(row.as_ptr(), width) };
-            });
-            Ok(())
-        })?;
+        let table = |f: usize| call.rows.flat_table(plan.features[f].start, plan.features[f].row_bytes);
+        // SAFETY: the rows were checked against the plan, whose tables all have this width.
+        let output = unsafe { copy_rows(context, &batch, &table, width)? };
         batch.bounds_errors.finish(NAME, plan.bounds_check(), call.warning).map(|()| output)
     })
 }

@@ -19,7 +19,7 @@ header!("pool.cuh");
 /// What allows vector accesses. Kernels test the bits.
 #[repr(u32)]
 #[derive(Clone, Copy, DeviceType)]
-enum Alignment {
+pub(super) enum Alignment {
     None = 0,
     /// Rows, with their padding, are whole fragments.
     Rows = 1,
@@ -88,7 +88,7 @@ fn common() -> Vec<PoolKernel> {
 /// A feature's table, and the lanes that each of its rows takes.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable, DeviceType)]
-struct FeatureRows {
+pub(super) struct FeatureRows {
     start: usize,
     row_bytes: u32,
     /// A [`RowType`].
@@ -113,13 +113,21 @@ struct InferenceParams {
     sharing: u32,
 }
 
-/// What the host needs to know of a plan's features.
-struct Summary {
-    slots: usize,
+/// What the host needs to know of the features.
+#[derive(Clone, Copy)]
+pub(super) struct Summary {
+    pub(super) slots: usize,
+    /// The slots without those that return at once.
+    pub(super) busy_slots: usize,
     /// That of all rows, if they have one.
-    row_type: Option<RowType>,
+    pub(super) row_type: Option<RowType>,
     /// If the buffer of all tables is aligned.
-    alignment: Alignment,
+    pub(super) alignment: Alignment,
+}
+
+/// The bytes of a row that one lane loads.
+pub(super) fn fragment_bytes(row_type: RowType) -> usize {
+    (2 * row_type.bits()).min(16)
 }
 
 /// The words of a [`FeatureRows`] for each feature, followed by the feature of each slot.
@@ -129,7 +137,7 @@ fn describe_features(plan: &Plan) -> (Vec<u32>, Summary) {
     let mut whole_fragments = true;
     for (index, layout) in plan.features.iter().enumerate() {
         let row_type = layout.table.row_type;
-        let fragment_bytes = (2 * row_type.bits()).min(16);
+        let fragment_bytes = fragment_bytes(row_type);
         let lanes = (layout.table.dim * row_type.bits() / 8).div_ceil(fragment_bytes);
         feature_rows.push(FeatureRows {
             start: layout.start,
@@ -149,7 +157,7 @@ fn describe_features(plan: &Plan) -> (Vec<u32>, Summary) {
         false => Alignment::None,
     };
     let words = [bytemuck::cast_slice(&feature_rows), &slot_features[..]].concat();
-    (words, Summary { slots: slot_features.len(), row_type, alignment })
+    (words, Summary { slots: slot_features.len(), busy_slots: slot_features.len(), row_type, alignment })
 }
 
 /// Whether rows are narrow, and bags long and probably uneven. The kernel then decides for each feature.
@@ -172,35 +180,67 @@ fn choose_kernel(batch: &Checked<'_>, params: &InferenceParams, row_type: Option
     PoolKernel { row_type, output_type, alignment, addressed, weighted, wide_indices, sharing }.quantized_pool()
 }
 
+/// The tables as the lookup's kernels get them.
+pub(super) struct DeviceTables {
+    pub(super) rows: Resolver,
+    pub(super) feature_rows: *const FeatureRows,
+    pub(super) slot_features: *const u32,
+    pub(super) fp8: Minifloat,
+    pub(super) summary: Summary,
+}
+
+/// # Safety
+/// The tables must describe readable rows, and the output must have the shape that the batch was checked for. If rows
+/// are reached by their addresses, the batch's offsets must have been inspected.
+pub(super) unsafe fn launch(
+    stream: &Stream<'_>,
+    tables: &DeviceTables,
+    batch: &Checked<'_>,
+    device: &DeviceBatch,
+    report: BoundsReport,
+    output: &Tensor,
+) -> Result<()> {
+    let summary = tables.summary;
+    let params = InferenceParams {
+        batch: device.params,
+        rows: tables.rows,
+        report,
+        output: output.data(),
+        feature_rows: tables.feature_rows,
+        slot_features: tables.slot_features,
+        fp8: tables.fp8,
+        partition: BagPartition::new(summary.slots, batch, stream.info())?,
+        output_dtype: output.dtype(),
+        alignment: summary.alignment,
+        sharing: shares_bags(summary.busy_slots, batch).into(),
+    };
+    let entry = choose_kernel(batch, &params, summary.row_type);
+    // SAFETY: the caller's promise. The kernels call `grid_dependency_wait` first, and clamp every offset and index.
+    unsafe {
+        stream.launch_pdl(entry, params.partition.blocks(batch, stream.info()), 0, &params)?;
+        stream.launch_pdl(RecheckKernel.quantized_recheck(), device.recheck_blocks(stream), 0, &params)
+    }
+}
+
 pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<()> {
     Stream::run(context, |stream| {
         let plan = call.plan;
-        let batch = &call.batch;
-        let device = DeviceBatch::new(stream, batch)?;
+        let device = DeviceBatch::new(stream, &call.batch)?;
         if call.rows.is_addressed() {
             device.inspect(stream)?;
         }
         let (words, summary) = plan.shapes.constants().get(stream, "feature rows", || describe_features(plan))?;
         let feature_rows = words.cast::<FeatureRows>();
-        let params = InferenceParams {
-            batch: device.params,
+        let alignment = if call.aligned { summary.alignment } else { Alignment::None };
+        let tables = DeviceTables {
             rows: call.rows,
-            report: BoundsReport::new(stream, NAME, plan.bounds_check(), call.warning),
-            output: output.data(),
             feature_rows,
             slot_features: feature_rows.wrapping_add(plan.feature_count()).cast(),
             fp8: plan.fp8,
-            partition: BagPartition::new(summary.slots, batch, stream.info())?,
-            output_dtype: output.dtype(),
-            alignment: if call.aligned { summary.alignment } else { Alignment::None },
-            sharing: shares_bags(summary.slots, batch).into(),
+            summary: Summary { alignment, ..*summary },
         };
-        let entry = choose_kernel(batch, &params, summary.row_type);
-        // SAFETY: the kernels call `grid_dependency_wait` first, and clamp every offset and index. The output has the
-        // shape that the batch was checked for.
-        unsafe {
-            stream.launch_pdl(entry, params.partition.blocks(batch, stream.info()), 0, &params)?;
-            stream.launch_pdl(RecheckKernel.quantized_recheck(), device.recheck_blocks(stream), 0, &params)
-        }
+        let report = BoundsReport::new(stream, NAME, plan.bounds_check(), call.warning);
+        // SAFETY: the rows and the output were checked against the plan and the batch.
+        unsafe { launch(stream, &tables, &call.batch, &device, report, output) }
     })
 }

@@ -1,6 +1,7 @@
 //! The lookup.
 
 mod cpu;
+pub(crate) mod described;
 #[cfg(feature = "gpu")]
 mod gpu;
 
@@ -112,15 +113,15 @@ fn run(context: &Context, plan: &Plan, rows: Rows<'_>, batch: &Batch<'_>, option
         // SAFETY: both back ends write every bag, or every lookup if there is no pooling.
         let output = unsafe { context.uninit(plan.shapes.output_dtype(), &call.batch.output_shape)? };
         on_device!(run(context, call, &output))?;
-        if plan.output_dtype() == DType::U8 { to_codes(context, plan, &output) } else { Ok(output) }
+        if plan.output_dtype() == DType::U8 { to_codes(context, &plan.shapes, &output) } else { Ok(output) }
     })
 }
 
-fn to_codes(context: &Context, plan: &Plan, values: &Tensor) -> Result<Tensor> {
+fn to_codes(context: &Context, plan: &fbgemm_tbe_common::Plan, values: &Tensor) -> Result<Tensor> {
     if plan.pooling() == Pooling::None {
         return quantize(context, values, &Format::int8());
     }
-    let columns = plan.shapes.features().iter().map(|feature| feature.column).chain([plan.output_width()]);
+    let columns = plan.features().iter().map(|feature| feature.column).chain([plan.output_width()]);
     let starts: Vec<_> = columns.enumerate().map(|(f, column)| (column + 8 * f) as i64).collect();
     quantize_mixed(context, values, &upload(context, &starts)?)
 }

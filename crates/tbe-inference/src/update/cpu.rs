@@ -1,6 +1,7 @@
 //! Replacing rows on the CPU. Everything is checked before anything is written.
 
-use super::{MANAGED, MANAGED_CACHING, SPARSE_TYPES, Updates};
+use super::Updates;
+use crate::numbers::{MANAGED, MANAGED_CACHING, SPARSE_TYPES};
 use fbgemm_core::{Result, View, ViewMut};
 use fbgemm_segments::check::{index, within};
 use fbgemm_segments::{Ints, Operator};

@@ -1,7 +1,8 @@
 //! The launchers of `update.cu`.
 
-use super::{MANAGED, MANAGED_CACHING, SPARSE_TYPES, Updates};
+use super::Updates;
 use crate::RowType;
+use crate::numbers::{MANAGED, MANAGED_CACHING, SPARSE_TYPE_COUNT, SPARSE_TYPES};
 use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::{Result, View, ViewMut};
 use fbgemm_gpu::{Stream, grid_stride_blocks};
@@ -11,7 +12,6 @@ use fbgemm_segments::{DeviceInts, Ints, Operator};
 const THREADS: u32 = 256;
 /// The lanes that copy a row.
 const LANES: usize = 16;
-const SPARSE_TYPE_COUNT: usize = SPARSE_TYPES.len();
 
 #[derive(Kernel)]
 #[kernel(file = "update.cu", constants(THREADS, LANES, MANAGED, MANAGED_CACHING, SPARSE_TYPE_COUNT))]

@@ -4,7 +4,7 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use crate::{Plan, RowType};
+use crate::Plan;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Error, Result, View, ViewMut};
@@ -65,7 +65,7 @@ pub fn replace_rows(context: &Context, table: ViewMut<'_>, indices: View<'_>, ro
     })
 }
 
-fn bytes<'a>(op: &Operator<'_>, name: &str, view: View<'a>) -> Result<Dense<'a>> {
+pub(crate) fn bytes<'a>(op: &Operator<'_>, name: &str, view: View<'a>) -> Result<Dense<'a>> {
     validate::device(name, &view, op)?;
     validate::dtype(name, &view, &[DType::U8])?;
     Dense::new(op, view)
@@ -102,13 +102,6 @@ pub struct Described<'a> {
     /// The cached copies of rows, and the line of each update or -1.
     pub cache: Option<(ViewMut<'a>, View<'a>)>,
 }
-
-/// Python's `SparseType`s, in the order of their numbers.
-const SPARSE_TYPES: [RowType; 7] =
-    [RowType::F32, RowType::F16, RowType::Int8, RowType::Int4, RowType::Int2, RowType::BF16, RowType::FP8];
-/// The numbers of Python's `EmbeddingLocation`.
-const MANAGED: i64 = 1;
-const MANAGED_CACHING: i64 = 2;
 
 /// [`Described`] with its types and shapes checked. A buffer that is empty is `None`.
 struct Updates<'a> {

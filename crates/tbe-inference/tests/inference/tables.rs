@@ -8,7 +8,7 @@ use fbgemm_testkit::to_f64;
 pub const TYPES: [RowType; 7] =
     [RowType::F32, RowType::F16, RowType::BF16, RowType::FP8, RowType::Int8, RowType::Int4, RowType::Int2];
 /// Unlike the default.
-const FP8: (u32, i32) = (3, 5);
+pub const FP8: (u32, i32) = (3, 5);
 
 fn is_scaled(row_type: RowType) -> bool {
     row_type as u32 >= RowType::Int8 as u32

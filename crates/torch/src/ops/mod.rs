@@ -6,6 +6,7 @@ mod bounds_check;
 pub mod cache;
 pub mod checkpoints;
 pub mod genai;
+mod halves;
 mod jagged;
 mod layout;
 mod memory;

@@ -16,11 +16,11 @@ use std::sync::Mutex;
 
 pub static MODULES: Handles<Mutex<inference::GrowingBags>> = Handles::new();
 
-/// As in FBGEMM, weights belong to pooling.
+/// As in FBGEMM, weights belong to pooling, and an empty tensor stands for none.
 fn batch<'a>(plan: &Plan, indices: View<'a>, offsets: View<'a>, per_sample_weights: Option<View<'a>>) -> Batch<'a> {
     let batch = Batch::new(indices, offsets);
     match per_sample_weights {
-        Some(weights) if plan.pooling() != Pooling::None => batch.with_weights(weights),
+        Some(weights) if plan.pooling() != Pooling::None && !weights.is_empty() => batch.with_weights(weights),
         _ => batch,
     }
 }

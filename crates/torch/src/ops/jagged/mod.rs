@@ -1,6 +1,7 @@
 //! The operators of fbgemm-jagged.
 
+mod forward;
 mod padding;
 mod products;
-mod select;
+pub mod select;
 mod with_offsets;

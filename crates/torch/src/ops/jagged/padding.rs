@@ -4,7 +4,11 @@ use fbgemm::jagged::{self, Padding};
 use fbgemm::{Context, Result, Tensor, View};
 use fbgemm_torch_macros::operator;
 
-#[operator(fbgemm, fake = empty(values, [offsets[0].shape[0] - 1, *max_lengths, *values.shape[1..]]))]
+#[operator(
+    fbgemm,
+    also = [jagged_to_padded_dense_forward],
+    fake = empty(values, [offsets[0].shape[0] - 1, *max_lengths, *values.shape[1..]]),
+)]
 fn jagged_to_padded_dense(
     context: &Context,
     values: View,
@@ -88,27 +92,13 @@ fn unpack_segments(context: &Context, packed: View, lengths: View, #[symbolic] t
     jagged::unpack_segments(context, packed, lengths, total_length)
 }
 
-#[operator(fbgemm_rs)]
-fn dense_to_jagged(
-    context: &Context,
-    dense: View,
-    x_offsets: Vec<View>,
-    #[symbolic] total_L: Option<usize>,
-) -> Result<Tensor> {
-    jagged::from_padded(context, dense, &x_offsets, total_L)
-}
-
+/// FBGEMM has no `_forward` half of this one.
 #[operator(fbgemm_rs, fake = like(x_values))]
 fn jagged_dense_elementwise_add_jagged_output(
     context: &Context,
     x_values: View,
     x_offsets: Vec<View>,
-    y: Vec<View>,
+    y: View,
 ) -> Result<Tensor> {
-    jagged::add_padded(context, x_values, &x_offsets, &y)
-}
-
-#[operator(fbgemm_rs, fake = like(x_values))]
-fn jagged_dense_elementwise_mul(context: &Context, x_values: View, x_offsets: Vec<View>, y: View) -> Result<Tensor> {
-    jagged::multiply_padded(context, x_values, &x_offsets, y)
+    jagged::add_padded(context, x_values, &x_offsets, &[y])
 }

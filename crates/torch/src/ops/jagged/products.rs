@@ -3,11 +3,6 @@
 use fbgemm::{Context, Result, Tensor, View, jagged};
 use fbgemm_torch_macros::operator;
 
-#[operator(fbgemm_rs, fake = like(values))]
-fn jagged_softmax(context: &Context, values: View, x_offsets: View, #[symbolic] max_L: usize) -> Result<Tensor> {
-    jagged::softmax(context, values, x_offsets, max_L)
-}
-
 #[operator(fbgemm_rs, device = output, fake = like(gradient))]
 fn jagged_softmax_backward(
     context: &Context,
@@ -19,18 +14,11 @@ fn jagged_softmax_backward(
     jagged::softmax_backward(context, gradient, output, x_offsets, max_L)
 }
 
-#[operator(fbgemm_rs, fake = empty(x_values, [x_values.shape[0], y.shape[2]]))]
-fn jagged_dense_bmm(
-    context: &Context,
-    x_values: View,
-    x_offsets: View,
-    y: View,
-    #[symbolic] max_L: usize,
-) -> Result<Tensor> {
-    jagged::product(context, x_values, x_offsets, y, max_L)
-}
-
-#[operator(fbgemm, fake = empty(x_values, [x_offsets.shape[0] - 1, x_values.shape[1], y_values.shape[1]]))]
+#[operator(
+    fbgemm,
+    also = [jagged_jagged_bmm_forward],
+    fake = empty(x_values, [x_offsets.shape[0] - 1, x_values.shape[1], y_values.shape[1]]),
+)]
 fn jagged_jagged_bmm(
     context: &Context,
     x_values: View,
@@ -41,7 +29,7 @@ fn jagged_jagged_bmm(
     jagged::transposed_product(context, x_values, y_values, x_offsets, max_L)
 }
 
-#[operator(fbgemm, device = a_values)]
+#[operator(fbgemm, also = [batched_dense_vec_jagged_2d_mul_forward], device = a_values)]
 fn batched_dense_vec_jagged_2d_mul(context: &Context, v: View, a_values: View, a_offsets: View) -> Result<Tensor> {
     jagged::vector_product(context, v, a_values, a_offsets)
 }

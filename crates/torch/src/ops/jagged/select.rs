@@ -48,7 +48,7 @@ fn jagged_index_select_2d_forward_v2(
 }
 
 #[operator(fbgemm)]
-fn keyed_jagged_index_select_dim1(
+pub fn keyed_jagged_index_select_dim1(
     context: &Context,
     values: View,
     lengths: View,

@@ -4,7 +4,7 @@ mod bucketize;
 mod lookups;
 mod permute;
 mod requests;
-mod select;
+pub mod select;
 pub(super) mod sums;
 
 use fbgemm::View;

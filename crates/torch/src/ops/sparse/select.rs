@@ -25,7 +25,7 @@ fn index_select_dim0(
 }
 
 #[operator(fbgemm)]
-fn group_index_select_dim0(input_group: Vec<View>, indices_group: Vec<View>) -> Result<Vec<Tensor>> {
+pub fn group_index_select_dim0(input_group: Vec<View>, indices_group: Vec<View>) -> Result<Vec<Tensor>> {
     check_len("indices_group", indices_group.len(), input_group.len())?;
     let Some(first) = input_group.first() else { return Ok(Vec::new()) };
     let context = contexts::current(first.device())?;
@@ -71,7 +71,7 @@ fn row_order(by_index: bool) -> RowOrder {
 }
 
 #[operator(fbgemm)]
-fn batch_index_select_dim0(
+pub fn batch_index_select_dim0(
     context: &Context,
     inputs: View,
     indices: View,
@@ -99,7 +99,7 @@ fn batch_index_select_backward(
 }
 
 #[operator(fbgemm, fake = empty(inputs, [dynamic()]))]
-fn batch_index_select_dim0_tensor(
+pub fn batch_index_select_dim0_tensor(
     context: &Context,
     inputs: View,
     indices: View,

@@ -21,6 +21,8 @@ fn lookup(
     let tables = weights.view()?;
     gates::reading(context, slice::from_ref(weights.tensor), || {
         if plan.pooling() != Pooling::None {
+            // As in FBGEMM, an empty tensor stands for no weights.
+            let per_sample_weights = per_sample_weights.filter(|weights| !weights.is_empty());
             let batch = per_sample_weights.map_or(batch, |weights| batch.with_weights(weights));
             return ops::lookup(context, &plan, tables, &batch, options);
         }

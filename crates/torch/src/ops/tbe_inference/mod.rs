@@ -1,4 +1,5 @@
 //! The operators of fbgemm-tbe-inference.
 
+mod described;
 mod lookup;
 mod pruned;
