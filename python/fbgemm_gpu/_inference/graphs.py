@@ -27,10 +27,6 @@ def is_being_saved(indices: Tensor) -> bool:
     return isinstance(indices, torch.fx.Proxy) or torch._C._is_tracing()
 
 
-def usual_row_alignment(location: int) -> int:
-    return 1 if location == EmbeddingLocation.HOST.value else 16
-
-
 @torch.fx.wrap
 def beside(tensor: Tensor, weights: Tensor) -> Tensor:
     """As in FBGEMM, a batch is moved to its tables."""
@@ -213,9 +209,13 @@ class PortableTables(PrunedTables):
         self._host_map = self._host_map.new_empty([0])
         self.index_remapping_hash_table = self.index_remapping_hash_table.new_empty([0])
 
+    def _row_alignment_in(self, location: int) -> int:
+        """That of tables which are laid out anew, as in FBGEMM."""
+        return 1 if location == EmbeddingLocation.HOST.value else 16
+
     def _is_laid_out_for(self, device: torch.device, location: int) -> bool:
         is_there = device == self.current_device and self.weights_physical_placements == [location] * len(self._rows)
-        return is_there and self.row_alignment == usual_row_alignment(location)
+        return is_there and self.row_alignment == self._row_alignment_in(location)
 
     def _lay_out_in_script(self, device: torch.device, location: int) -> None:
         if not self._is_portable:
@@ -228,7 +228,7 @@ class PortableTables(PrunedTables):
             )
         self.current_device = device
         self.use_cpu = on_host
-        self.row_alignment = usual_row_alignment(location)
+        self.row_alignment = self._row_alignment_in(location)
         starts: list[int] = []
         end = 0
         for t, rows in enumerate(self._rows):

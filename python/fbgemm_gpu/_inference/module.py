@@ -23,7 +23,7 @@ from ..split_table_batched_embeddings_ops_common import (
     RecordCacheMetrics,
 )
 from .caching import CachedTables
-from .graphs import beside, is_being_saved, usual_row_alignment
+from .graphs import beside, is_being_saved
 from .layout import Spec
 
 _counting = torch.ops.fbgemm_rs.tbe_inference_counting.default
@@ -213,7 +213,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedTables):
         device = _with_index(device)
         location = EmbeddingLocation(target_location)
         if not self._is_laid_out_for(device, location):
-            self._lay_out(device, [location] * len(self.embedding_specs), usual_row_alignment(location))
+            self._lay_out(device, [location] * len(self.embedding_specs), self._row_alignment_in(location))
 
     def initialize_physical_weights_placements_and_offsets(self, cacheline_alignment: bool = True) -> None:
         """Lay the tables out anew, with their rows, where `embedding_specs` say."""
@@ -324,7 +324,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedTables):
         device = _with_index(device)
         on_host = device.type == "cpu" and not _host_memory.is_gpu(device)
         location = EmbeddingLocation.HOST if on_host else location
-        self._move(device, [location] * len(self.embedding_specs), usual_row_alignment(location))
+        self._move(device, [location] * len(self.embedding_specs), self._row_alignment_in(location))
         self.initialize_weights()
 
     @torch.jit.export

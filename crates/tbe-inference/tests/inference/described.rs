@@ -111,7 +111,7 @@ pub fn add(suite: &mut Suite) {
         let (tables, description) = described(Spec { dims, weighted: true, ..Spec::default() }, &MIXED, 16);
         tables.assert_output(context, &description.values(context, &tables).unwrap());
     });
-    suite.on_devices("described_lookup_leaves_out_indices_after_the_last_offset", |context| {
+    suite.on_devices_sparingly("described_lookup_leaves_out_indices_after_the_last_offset", |context| {
         let spec = Spec { pooling: Pooling::Mean, dims: vec![12, 20], ..Spec::default() };
         let (mut tables, description) = described(spec, &MIXED, 1);
         let count = tables.case.indices.len();
@@ -120,7 +120,7 @@ pub fn add(suite: &mut Suite) {
         tables.case.indices.truncate(count);
         tables.assert_output(context, &output);
     });
-    suite.on_devices("described_codes_equal_those_of_a_plan", |context| {
+    suite.on_devices_sparingly("described_codes_equal_those_of_a_plan", |context| {
         for (pooling, dims) in [(Pooling::Sum, vec![12, 20]), (Pooling::None, vec![12, 12])] {
             let (mut tables, description) = described(Spec { pooling, dims, ..Spec::default() }, &MIXED, 1);
             tables.replan(|plan| plan.output_dtype(DType::U8));
@@ -131,7 +131,7 @@ pub fn add(suite: &mut Suite) {
     });
     suite.on_devices("described_rows_come_as_stored", stored_rows);
     suite.on_gpus("described_rows_come_from_the_cache", cached_rows);
-    suite.on_devices("bad_descriptions_are_named", bad_descriptions);
+    suite.on_devices_sparingly("bad_descriptions_are_named", bad_descriptions);
 }
 
 fn stored_rows(context: &Context) {

@@ -143,6 +143,9 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
             view[ids.to(view.device)] = self._read(table, ids).to(view.device)
             self._shown.versions = self._storage_versions()
 
+    def _row_alignment_in(self, location: int) -> int:
+        return self.row_alignment if self.kv_embedding_cache_initialized else super()._row_alignment_in(location)
+
     def initialize_weights(self) -> None:
         is_new = not self.weight_initialized
         super().initialize_weights()
