@@ -7,6 +7,7 @@ from conftest import needs_script
 from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode, RecordCacheMetrics
+from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
 from inference_scenario import ROWS, Module, batch, build, remapping
 from test_inference import reloaded
 from torch.testing import assert_close
@@ -105,6 +106,13 @@ def test_a_script_repairs_and_counts_as_the_module_does(device):
     assert torch.equal(script(indices, offsets), module(indices, offsets))
     assert script.bounds_check_warning == module.bounds_check_warning == 3
     assert (indices.tolist(), offsets.tolist()) == ([1, 77, -5], [0, 2, 1, 3])
+
+
+@needs_script
+def test_tables_that_could_grow_can_be_scripted_until_they_do():
+    module, _ = build("cpu", [INT8], [12])
+    growing = KVEmbeddingInference(module.embedding_specs, weight_lists=module.split_embedding_weights())
+    assert torch.equal(torch.jit.script(growing)(*batch("cpu", 1)), module(*batch("cpu", 1)))
 
 
 @needs_script

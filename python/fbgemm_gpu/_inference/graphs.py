@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation, PoolingMode
-from .layout import align_to_cacheline
+from .layout import align_to_cacheline, usual_row_alignment
 from .pruning import PrunedTables
 
 _CHECKS = {"FATAL": BoundsCheckMode.FATAL, "WARNING": BoundsCheckMode.WARNING}
@@ -210,8 +210,8 @@ class PortableTables(PrunedTables):
         self.index_remapping_hash_table = self.index_remapping_hash_table.new_empty([0])
 
     def _row_alignment_in(self, location: int) -> int:
-        """That of tables which are laid out anew, as in FBGEMM."""
-        return 1 if location == EmbeddingLocation.HOST.value else 16
+        """That of tables which are laid out anew."""
+        return usual_row_alignment(location)
 
     def _is_laid_out_for(self, device: torch.device, location: int) -> bool:
         is_there = device == self.current_device and self.weights_physical_placements == [location] * len(self._rows)

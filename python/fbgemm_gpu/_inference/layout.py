@@ -31,6 +31,11 @@ def rounded_row_size_in_bytes(
     return round_up(unpadded_row_size_in_bytes(dim, weight_ty, scale_bias_size_in_bytes), row_alignment)
 
 
+def usual_row_alignment(location: int) -> int:
+    """FBGEMM's, for an `EmbeddingLocation`."""
+    return 1 if location == EmbeddingLocation.HOST.value else 16
+
+
 def align_to_cacheline(a: int) -> int:
     return round_up(a, 128)
 

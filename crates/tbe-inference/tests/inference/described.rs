@@ -174,7 +174,8 @@ fn bad_descriptions(context: &Context) {
     let indices = std::mem::take(&mut tables.case.indices);
     let bags = tables.case.offsets.len();
     let offsets = std::mem::replace(&mut tables.case.offsets, vec![0; bags]);
-    let changes: [(fn(&mut Description), &[&str]); 7] = [
+    type Change = fn(&mut Description);
+    let changes: [(Change, &[&str]); 7] = [
         (|own| own.types[1] = 9, &["`weights_tys[1]`", "is 9"]),
         (|own| own.starts[0] = -4, &["`weights_offsets[0]`", "is -4"]),
         (|own| own.starts[1] = 1 << 40, &["`weights_offsets[1]`", "is 1099511627776"]),

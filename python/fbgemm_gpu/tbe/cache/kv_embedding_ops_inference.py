@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._inference.layout import Spec
+from ..._inference.layout import Spec, usual_row_alignment
 from ..._inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 from ..._tbe.watch import version
 from ...split_embedding_configs import SparseType
@@ -144,7 +144,7 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
             self._shown.versions = self._storage_versions()
 
     def _row_alignment_in(self, location: int) -> int:
-        return self.row_alignment if self.kv_embedding_cache_initialized else super()._row_alignment_in(location)
+        return self.row_alignment if self.kv_embedding_cache_initialized else usual_row_alignment(location)
 
     def initialize_weights(self) -> None:
         is_new = not self.weight_initialized
