@@ -3,7 +3,7 @@
 use super::tables::read_weights;
 use super::{NAME, StoredBags};
 use crate::distinct::host_context;
-use crate::store::{Listing, Mark};
+use crate::store::Mark;
 use fbgemm_core::internal::{lists, validate};
 use fbgemm_core::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -75,13 +75,8 @@ impl StoredBags {
             let host = host_context(&self.context);
             let (layout, store) = self.current_store()?;
             let shapes = layout.plan.tables();
-            let mut log = std::mem::take(&mut store.changes);
-            let chunk = log.next_chunk(shapes.len(), since, max_rows, |table| match layout.growing {
-                true => store.ids(table).map(Listing::Ids),
-                false => Ok(Listing::Range(shapes[table].rows)),
-            });
-            store.changes = log;
-            let chunk = chunk?;
+            let fixed_rows: Option<Vec<_>> = (!layout.growing).then(|| shapes.iter().map(|shape| shape.rows).collect());
+            let chunk = store.next_chunk(since, max_rows, fixed_rows.as_deref())?;
 
             let mut tables = Vec::new();
             for (table, ids) in chunk.ids.iter().enumerate() {

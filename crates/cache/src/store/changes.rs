@@ -7,6 +7,7 @@
 //! The log lives in RAM, from the first export on. Each start has a new random name, so that no mark outlasts the
 //! history that it was made in.
 
+use super::Store;
 use fbgemm_core::internal::lists;
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Error, ErrorKind, Result};
@@ -48,29 +49,34 @@ impl RowKey {
     }
 }
 
-/// The rows that a full export goes through.
-pub enum Listing {
+/// The rows of a table that a full export goes through. Those that come later are in the log.
+enum Listing {
     /// All from zero to below this.
     Range(usize),
     /// Ascending.
     Ids(Vec<i64>),
+    /// Those in the disk's index.
+    OnDisk,
 }
 
 impl Listing {
-    /// Up to `count` ids from `first` on, and the id after those.
-    fn page(&self, first: i64, count: usize) -> Result<(Vec<i64>, Option<i64>)> {
+    fn new(store: &mut Store, table: usize, fixed_rows: Option<&[usize]>) -> Result<Self> {
+        if let Some(rows) = fixed_rows {
+            return Ok(Self::Range(rows[table]));
+        }
+        if !store.is_durable() {
+            return store.ids(table).map(Self::Ids);
+        }
+        store.write_back(store.ram.list(|slot| slot.dirty && slot.key().table as usize == table))?;
+        Ok(Self::OnDisk)
+    }
+
+    /// Up to `count` ids from `first` on.
+    fn page(&self, store: &mut Store, table: usize, first: i64, count: usize) -> Result<Vec<i64>> {
         match self {
-            Self::Range(rows) => {
-                let start = (first.max(0) as usize).min(*rows);
-                let end = start.saturating_add(count).min(*rows);
-                let ids = lists::collect((start..end).map(|id| id as i64))?;
-                Ok((ids, (end < *rows).then_some(end as i64)))
-            }
-            Self::Ids(all) => {
-                let rest = &all[all.partition_point(|&id| id < first)..];
-                let ids = lists::collect(rest.iter().copied().take(count))?;
-                Ok((ids, rest.get(count).copied()))
-            }
+            Self::Range(rows) => lists::collect((first.max(0) as usize..*rows).take(count).map(|id| id as i64)),
+            Self::Ids(all) => lists::collect(all[all.partition_point(|&id| id < first)..].iter().copied().take(count)),
+            Self::OnDisk => store.disk.as_mut().map_or(Ok(Vec::new()), |disk| disk.ids_from(table, first, count)),
         }
     }
 }
@@ -204,14 +210,15 @@ impl ChangeLog {
         self.history = None;
     }
 
-    /// The next `max_rows` rows for the reader who has one of `marks`. `list` gives the rows that a table has now.
-    pub fn next_chunk(
+    /// `store` is this log's, from which it has been taken out.
+    fn next_chunk(
         &mut self,
-        tables: usize,
+        store: &mut Store,
         marks: &[Mark],
         max_rows: usize,
-        mut list: impl FnMut(usize) -> Result<Listing>,
+        fixed_rows: Option<&[usize]>,
     ) -> Result<Chunk> {
+        let tables = store.row_counts.len();
         self.history.take_if(|history| history.process != std::process::id());
         let history = self.history.get_or_insert_with(|| History::new(tables));
         let since = marks.iter().copied().find(|mark| history.serves(mark));
@@ -237,8 +244,10 @@ impl ChangeLog {
             if room == 0 {
                 break;
             }
-            let listing = shared.take().map_or_else(|| list(table), Ok)?;
-            let (page, next_id) = listing.page(id, room)?;
+            let listing = shared.take().map_or_else(|| Listing::new(store, table, fixed_rows), Ok)?;
+            let mut page = listing.page(store, table, id, room.saturating_add(1))?;
+            let next_id = page.get(room).copied();
+            page.truncate(room);
             room -= page.len();
             ids[table] = page;
             *shared = next_id.map(|_| listing);
@@ -252,5 +261,16 @@ impl ChangeLog {
         }
         let is_last = mark.next_row.is_none() && mark.position == history.end();
         Ok(Chunk { since, mark, ids, is_last })
+    }
+}
+
+impl Store {
+    /// The next `max_rows` rows for the reader who has one of `marks`. `fixed_rows` has the sizes of tables that do not
+    /// grow, whose full export also has the rows that have never been written.
+    pub fn next_chunk(&mut self, marks: &[Mark], max_rows: usize, fixed_rows: Option<&[usize]>) -> Result<Chunk> {
+        let mut log = std::mem::take(&mut self.changes);
+        let chunk = log.next_chunk(self, marks, max_rows, fixed_rows);
+        self.changes = log;
+        chunk
     }
 }

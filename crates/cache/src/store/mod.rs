@@ -13,7 +13,7 @@ mod ram;
 mod room;
 
 pub use access::Initializer;
-pub use changes::{ChangeLog, Listing, Mark};
+pub use changes::{ChangeLog, Mark};
 pub use evict::{EvictBy, Expiry, Usage};
 
 pub(crate) use disk::survey;

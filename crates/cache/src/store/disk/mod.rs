@@ -124,6 +124,11 @@ impl Disk {
         self.with(|open| Ok(open.rows.remove(table, ids)?))
     }
 
+    /// Up to `count` of a table's ids, ascending from `first`.
+    pub fn ids_from(&mut self, table: usize, first: i64, count: usize) -> Result<Vec<i64>> {
+        self.with(|open| Ok(open.rows.ids_from(table, first, count)?))
+    }
+
     /// Calls `judge` with the id and the record of every row of a table, by ascending id.
     pub fn scan(&mut self, table: usize, judge: impl FnMut(i64, &mut [u8]) -> Verdict) -> Result<()> {
         self.with(|open| Ok(open.rows.scan(table, judge)?))

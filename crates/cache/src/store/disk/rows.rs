@@ -157,6 +157,14 @@ impl Rows {
         Ok(())
     }
 
+    /// Up to `count` of a table's ids, ascending from `first`. It reads only the index.
+    pub fn ids_from(&self, table: usize, first: i64, count: usize) -> io::Result<Vec<i64>> {
+        let end = key(table, i64::MAX);
+        let entries = self.index.entries_from(key(table, first));
+        let of_table = entries.take_while(|entry| !matches!(entry, Ok((k, _)) if *k > end));
+        of_table.take(count).map(|entry| entry.map(|(key, _)| id_of(key))).collect()
+    }
+
     /// Calls `judge` on every row of a table, by ascending id.
     pub fn scan(&mut self, table: usize, mut judge: impl FnMut(i64, &mut [u8]) -> Verdict) -> io::Result<()> {
         let record_bytes = self.record_bytes[table];
