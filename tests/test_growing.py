@@ -278,7 +278,7 @@ def test_a_growing_server_moves_with_its_rows(gpu):
     same(server(*batch), expected[[0, 0, 0]])
     server.move_to_device_with_cache(torch.device("cpu"), 1.0)
     server.embedding_inplace_update([0], [[5]], [server.split_embedding_weights(False)[0][0][3:4].clone()])
-    same(server(torch.tensor([3, 5, 2**40]), torch.arange(4)).unique(dim=0).shape[0], 1)
+    assert len(server(torch.tensor([3, 5, 2**40]), torch.arange(4)).unique(dim=0)) == 1
 
 
 def test_tables_on_an_ssd_serve_as_those_in_memory(device, tmp_path):

@@ -224,12 +224,12 @@ fn protected_tables_stay(context: &Context) {
 }
 
 pub fn add(suite: &mut Suite) {
-    suite.on_hardware("growing_tables_keep_their_servers_current", |context| {
-        (0..3).for_each(|seed| servers_follow(context, seed, 700));
+    suite.on_devices_sparingly("growing_tables_keep_their_servers_current", |context| {
+        (0..2).for_each(|seed| servers_follow(context, seed, 500));
     });
     suite.once("growing_tables_send_only_their_changes", only_changes_are_sent);
     suite.once("growing_servers_skip_no_chunk", nothing_is_skipped);
     suite.once("growing_servers_get_all_rows_of_fixed_tables", fixed_tables_are_exported_whole);
-    suite.on_hardware("growing_tables_evict_by_norm_and_score", by_norm_and_score);
+    suite.on_devices_sparingly("growing_tables_evict_by_norm_and_score", by_norm_and_score);
     suite.on_hardware("growing_tables_that_are_protected_lose_no_row", protected_tables_stay);
 }

@@ -129,18 +129,22 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
                     self._write(table, ids[differs], rows[differs])
                 self._shown.versions = self._storage_versions()
 
-    @torch.inference_mode()
+    def _may_write(self) -> torch.inference_mode:
+        """Tensors that were made under `inference_mode` can be written only there."""
+        return torch.inference_mode(self.weights_host.is_inference())
+
     def _show_all(self) -> None:
-        for table, ids, view in self._shown_chunks():
-            view.copy_(self._read(table, ids))
+        with self._may_write():
+            for table, ids, view in self._shown_chunks():
+                view.copy_(self._read(table, ids))
         self._shown.versions = self._storage_versions()
 
-    @torch.inference_mode()
     def _show(self, table: int, ids: Tensor) -> None:
         ids = ids[(ids >= 0) & (ids < self.embedding_specs[table][1])].unique()
         if self._is_shown() and len(ids):
-            view = self._table(table)
-            view[ids.to(view.device)] = self._read(table, ids).to(view.device)
+            with self._may_write():
+                view = self._table(table)
+                view[ids.to(view.device)] = self._read(table, ids).to(view.device)
             self._shown.versions = self._storage_versions()
 
     def _row_alignment_in(self, location: int) -> int:

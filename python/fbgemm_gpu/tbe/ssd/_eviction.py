@@ -5,8 +5,6 @@ import os
 import threading
 import time
 
-import torch
-
 from ... import _native
 from ...split_table_batched_embeddings_ops_common import EvictionPolicy
 from ._store import Store
@@ -146,7 +144,7 @@ class Eviction:
         return evicted
 
     def after_update(self, store: Store) -> None:
-        if not self.enabled or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        if not self.enabled:
             return
         store.scores.after_update()
         policy = self.policy

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ... import _native
+from ... import _host_memory, _native
 from ._linear import feature_starts
 
 #: The most lookups whose scores wait.
@@ -32,7 +32,7 @@ def _check_scores(indices: Tensor, scores: Tensor) -> None:
             f"`weights` must have a floating-point score for each of the {indices.numel()} indices, "
             f"but is {scores.dtype} {list(scores.shape)}"
         )
-    if scores.is_cuda and torch.cuda.is_current_stream_capturing():
+    if _host_memory.is_capturing(scores.device):
         raise NotImplementedError("a graph cannot capture a lookup with feature scores in `weights`")
 
 
