@@ -159,6 +159,7 @@ impl Tier {
         let first = self.table.slots.plan.table_layouts()[class].first_row;
         let len = self.table.high_water[class];
         let tick = self.tick;
+        let mut passed = 0;
         let mut in_vain = 0;
         while self.table.known.used[class] > kept && in_vain < len {
             let wanted = self.table.known.used[class] - kept;
@@ -176,7 +177,9 @@ impl Tier {
                     candidates.push(warmth << 56 | chance << 32 | position as u64);
                 }
             }
-            let share = if kept == 0 { 1 } else { CANDIDATES };
+            passed += entries.len();
+            // After a whole turn there is nothing colder to wait for.
+            let share = if kept == 0 || passed >= len { 1 } else { CANDIDATES };
             let count = candidates.len().div_ceil(share).min(wanted);
             if count == 0 {
                 in_vain += entries.len();

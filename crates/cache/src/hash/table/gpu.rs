@@ -66,6 +66,10 @@ pub(super) fn host_memory(context: &Context) -> Result<Context> {
 }
 
 pub(super) unsafe fn zero(context: &Context, data: *mut u8, bytes: usize) -> Result<()> {
+    // An empty tensor has no address that a driver knows.
+    if bytes == 0 {
+        return Ok(());
+    }
     // SAFETY: the caller's promise.
     unsafe { Stream::open(context)?.zero(data, bytes) }
 }
