@@ -88,6 +88,11 @@ def layouts():
         for name in ["LAMB", "PARTIAL_ROWWISE_ADAM", "PARTIAL_ROWWISE_LAMB", "ADAM", "LARS_SGD", "NONE"]
     ]
     options += [counter("ADAGRADW", -1), {"dtype": "FP16"}]
+    narrow = {"momentum1": tbe.SparseType.BF16, "momentum2": tbe.SparseType.BF16}
+    options += [
+        {"optimizer": name, "optimizer_state_dtypes": narrow}
+        for name in ["PARTIAL_ROWWISE_ADAM", "ENSEMBLE_ROWWISE_ADAGRAD"]
+    ]
     options += [
         {**ROWWISE, "weight_decay_mode": tbe.WeightDecayMode.COWCLIP, "cowclip_regularization": tbe.CowClipDefinition()}
     ]

@@ -37,8 +37,18 @@ def dense(device, shapes=SHAPES, pooling="SUM", **options):
 
 def filled(module):
     for t, table in enumerate(module.split_embedding_weights()):
-        table.copy_(noise(table.shape, t))
+        if table.dtype == torch.uint8:
+            table.copy_(int8_rows(noise((len(table), table.shape[1] - 8), t)))
+        else:
+            table.copy_(noise(table.shape, t))
     return module
+
+
+def int8_rows(values):
+    low, high = values.aminmax(dim=1, keepdim=True)
+    scale = (high - low) / 255
+    codes = ((values - low) / scale).round().to(torch.uint8)
+    return torch.cat([codes, scale.view(torch.uint8), low.view(torch.uint8)], dim=1)
 
 
 def noise(shape, seed):

@@ -9,13 +9,12 @@ from torch.testing import assert_close
     ("options", "error", "message"),
     [
         ({"enable_raw_embedding_streaming": True}, NotImplementedError, "`enable_raw_embedding_streaming`.*True"),
-        (
-            {"optimizer_state_dtypes": {"momentum1": tbe.SparseType.BF16}},
-            NotImplementedError,
-            "`optimizer_state_dtypes`",
-        ),
+        ({"optimizer_state_dtypes": {"sum": tbe.SparseType.BF16}}, ValueError, "`optimizer_state_dtypes`.*sum"),
+        ({"optimizer": "ADAM", "optimizer_state_dtypes": {"momentum2": tbe.SparseType.FP16}}, ValueError, "f16"),
+        ({"ensemble_mode": tbe.EnsembleModeDefinition()}, ValueError, "`ensemble_mode`.*EXACT_SGD"),
+        ({"dtype": "NFP8", "optimizer": "NONE", "shapes": [(4, 4)]}, ValueError, "`weights_precision` NFP8"),
         ({"optimizer": "SHAMPOO"}, NotImplementedError, "SHAMPOO"),
-        ({"dtype": "INT8"}, NotImplementedError, "`weights_precision`.*INT8"),
+        ({"dtype": "INT4"}, NotImplementedError, "`weights_precision`.*INT4"),
         ({"max_norm": 1.0}, ValueError, "`max_norm`"),
         ({"weight_decay_mode": tbe.WeightDecayMode.COUNTER}, ValueError, "`counter_based_regularization`"),
         ({"eps": -1.0}, ValueError, "`eps`.*-1"),

@@ -16,6 +16,7 @@ class OptimizerFacts:
     counts: bool
     uses_step: bool
     corrects_by_step: bool
+    rounds_state: bool
     warning: str | None
 
     def __init__(self, description: str) -> None:

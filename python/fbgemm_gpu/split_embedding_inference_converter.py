@@ -6,6 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from ._tbe.table_types import decode
 from .split_embedding_configs import QuantizationConfig, SparseType
 from .split_table_batched_embeddings_ops_common import EmbeddingLocation
 from .split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
@@ -72,7 +73,7 @@ class SplitEmbInferenceConverter:
         weights = []
         remappings = []
         for table in module.split_embedding_weights():
-            rows, remapping = self._pruned(table)
+            rows, remapping = self._pruned(decode(table))
             row_type = self._row_type(rows.shape[1])
             specs.append(("", rows.shape[0], rows.shape[1], row_type, location))
             weights.append(quantize_embs(rows, row_type, config))

@@ -5,11 +5,13 @@
 
 mod suite;
 #[cfg(feature = "tbe")]
+pub mod tables;
+#[cfg(feature = "tbe")]
 pub mod tbe;
 mod tensors;
 
 pub use suite::Suite;
-pub use tensors::{assert_close, assert_error, floats, integers, rounded, spread, to_f64, unit};
+pub use tensors::{assert_close, assert_error, floats, from_bytes, integers, rounded, spread, to_f64, unit};
 
 /// Whether `cargo xtask test --full` asked for every combination of options.
 pub fn is_full() -> bool {

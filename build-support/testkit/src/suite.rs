@@ -59,6 +59,10 @@ fn real_gpus() -> impl Iterator<Item = &'static Device> {
     GPUS.iter().filter(|device| !device.name.starts_with("emulator"))
 }
 
+fn cheap_gpus() -> impl Iterator<Item = &'static Device> {
+    GPUS.iter().filter(|device| crate::is_full() || device.name != "emulator32")
+}
+
 /// The tests of one program.
 pub struct Suite {
     arguments: Arguments,
@@ -103,13 +107,17 @@ impl Suite {
     /// As `on_devices`, for a test that meets many kernel variants. Unless the run is a full one, the emulator builds
     /// only the general ones.
     pub fn on_devices_sparingly(&mut self, name: &str, body: impl Fn(&Context) + Send + Sync + 'static) {
-        let is_cheap = |device: &&Device| crate::is_full() || device.name != "emulator32";
-        self.on(CPUS.iter().chain(GPUS.iter().filter(is_cheap)), name, Arc::new(body));
+        self.on(CPUS.iter().chain(cheap_gpus()), name, Arc::new(body));
     }
 
     /// Adds a test for the emulator and the real GPUs.
     pub fn on_gpus(&mut self, name: &str, body: impl Fn(&Context) + Send + Sync + 'static) {
         self.on(GPUS.iter(), name, Arc::new(body));
+    }
+
+    /// As `on_gpus`, in the way of `on_devices_sparingly`.
+    pub fn on_gpus_sparingly(&mut self, name: &str, body: impl Fn(&Context) + Send + Sync + 'static) {
+        self.on(cheap_gpus(), name, Arc::new(body));
     }
 
     /// Adds a GPU test that is too large for the emulator.

@@ -1,6 +1,7 @@
 //! Seeded cases for table-batched embeddings, and a plain `f64` reference that shares no code with the kernels.
 #![allow(missing_docs)]
 
+use crate::tables::{decode_tables, encode_tables, extent};
 use crate::{floats, integers, rounded, unit};
 use fastrand::Rng;
 use fbgemm_core::{Context, DType, Tensor};
@@ -9,6 +10,8 @@ use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling};
 use std::collections::BTreeMap;
 
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+/// The table types of 8 bits, which have tests of their own.
+pub const BYTES: [DType; 2] = [DType::F8E4M3, DType::U8];
 pub const INDICES: [DType; 2] = [DType::I32, DType::I64];
 pub const POOLINGS: [Pooling; 3] = [Pooling::Sum, Pooling::Mean, Pooling::None];
 
@@ -124,7 +127,11 @@ impl Case {
             spec.dims.iter().enumerate().fold(Plan::builder(), |plan, (t, &dim)| plan.table([40, 3, 200][t % 3], dim));
         let plan = tables.features(features.clone()).table_dtype(spec.table_dtype).output_dtype(spec.output_dtype);
         let plan = plan.pooling(spec.pooling).bounds_check(spec.bounds_check).build().unwrap();
-        let tables = (0..plan.elements()).map(|_| rounded(spec.table_dtype, rng.f64() * 2.0 - 1.0)).collect();
+        let mut tables: Vec<_> = (0..plan.values()).map(|_| rounded(spec.table_dtype, rng.f64() * 2.0 - 1.0)).collect();
+        if spec.table_dtype == DType::U8 {
+            let host = Context::cpu();
+            tables = decode_tables(&host, &plan, &encode_tables(&host, &plan, &tables));
+        }
         let mut case =
             Self { spec, plan, features, tables, indices: vec![], offsets: vec![], weights: None, sizes: vec![], rng };
         case.draw_batch();
@@ -286,9 +293,12 @@ impl Case {
         let expected = self.output();
         let mut terms = vec![(8.0, 0.0); expected.len()];
         for used in self.uses() {
+            let row = &self.tables[used.element..][..used.dim];
+            // A value of U8 is the sum of two terms, which may cancel.
+            let (bias, _) = if self.spec.table_dtype == DType::U8 { extent(row) } else { (0.0, 0.0) };
             for (c, (count, magnitude)) in terms[used.output..][..used.dim].iter_mut().enumerate() {
                 *count += 1.0;
-                *magnitude += (used.pooling_scale * used.weight * self.tables[used.element + c]).abs();
+                *magnitude += (used.pooling_scale * used.weight).abs() * ((row[c] - bias).abs() + bias.abs());
             }
         }
         assert_eq!(found.len(), expected.len());

@@ -2,11 +2,38 @@
 
 use fbgemm_core::{Context, DType, ErrorKind, Result, Tensor, View, bf16, f16};
 
+fn e4m3_value(code: u8) -> f64 {
+    let fraction = f64::from(code & 7) / 8.0;
+    let magnitude = match code >> 3 & 15 {
+        _ if code & 127 == 127 => f64::NAN,
+        0 => fraction / 64.0,
+        exponent => (1.0 + fraction) * 2f64.powi(i32::from(exponent) - 7),
+    };
+    if code < 128 { magnitude } else { -magnitude }
+}
+
+/// The nearest code of E4M3, with ties to even. What is too large saturates.
+pub(crate) fn e4m3_code(value: f64) -> u8 {
+    if value.is_nan() {
+        return 127;
+    }
+    let magnitude = value.abs().min(448.0);
+    let exponent = magnitude.log2().floor().max(-6.0);
+    let steps = (magnitude / (exponent - 3.0).exp2()).round_ties_even();
+    (8.0 * (exponent + 6.0) + steps) as u8 | u8::from(value.is_sign_negative()) << 7
+}
+
+/// A one-dimensional tensor of a type whose elements are bytes.
+pub fn from_bytes(context: &Context, dtype: DType, bytes: &[u8]) -> Tensor {
+    context.copy(View::from(bytes).reinterpret(dtype).unwrap()).unwrap()
+}
+
 /// The nearest value of a floating-point type.
 pub fn rounded(dtype: DType, value: f64) -> f64 {
     match dtype {
         DType::F16 => f16::from_f64(value).to_f64(),
         DType::BF16 => bf16::from_f64(value).to_f64(),
+        DType::F8E4M3 => e4m3_value(e4m3_code(value)),
         _ => f64::from(value as f32),
     }
 }
@@ -26,6 +53,7 @@ pub fn floats(context: &Context, dtype: DType, values: &[f64]) -> Tensor {
     match dtype {
         DType::F16 => context.copy(&values.map(f16::from_f64).collect::<Vec<_>>()),
         DType::BF16 => context.copy(&values.map(bf16::from_f64).collect::<Vec<_>>()),
+        DType::F8E4M3 => return from_bytes(context, dtype, &values.map(e4m3_code).collect::<Vec<_>>()),
         _ => context.copy(&values.map(|value| value as f32).collect::<Vec<_>>()),
     }
     .unwrap()
@@ -47,6 +75,10 @@ pub fn to_f64<'a>(context: &Context, view: impl Into<View<'a>>) -> Vec<f64> {
         DType::F32 => context.to_vec::<f32>(view).unwrap().into_iter().map(f64::from).collect(),
         DType::F16 => context.to_vec::<f16>(view).unwrap().into_iter().map(f64::from).collect(),
         DType::BF16 => context.to_vec::<bf16>(view).unwrap().into_iter().map(f64::from).collect(),
+        DType::F8E4M3 => {
+            context.to_vec::<u8>(view.reinterpret(DType::U8).unwrap()).unwrap().into_iter().map(e4m3_value).collect()
+        }
+        DType::U8 => context.to_vec::<u8>(view).unwrap().into_iter().map(f64::from).collect(),
         DType::I32 => context.to_vec::<i32>(view).unwrap().into_iter().map(f64::from).collect(),
         DType::I64 => context.to_vec::<i64>(view).unwrap().into_iter().map(|value| value as f64).collect(),
         _ => context.to_vec::<f64>(view).unwrap(),

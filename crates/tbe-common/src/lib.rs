@@ -12,6 +12,8 @@ mod rows;
 #[allow(missing_docs)]
 mod saved;
 #[allow(missing_docs)]
+mod table_types;
+#[allow(missing_docs)]
 mod workload;
 
 pub use batch::Batch;
@@ -42,6 +44,10 @@ pub mod internal {
 
     pub mod saved {
         pub use crate::saved::*;
+    }
+
+    pub mod table_types {
+        pub use crate::table_types::*;
     }
 
     pub mod workload {

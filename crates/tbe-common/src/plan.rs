@@ -1,6 +1,7 @@
 //! What is fixed for a set of tables.
 
 use crate::BoundsCheck;
+use crate::table_types::{TABLE_TYPES, parameter_bytes, row_len};
 use bytemuck::{Pod, Zeroable};
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::internal::validate;
@@ -65,7 +66,11 @@ impl PlanBuilder {
         self
     }
 
-    /// The type that rows are stored in: F32 (the default), F16 or BF16. Sums are always F32.
+    /// The type that rows are stored in: F32 (the default), F16, BF16, F8E4M3 or U8. Sums are always F32.
+    ///
+    /// A row of U8 is `[codes | f32 scale | f32 bias]`, and so has 8 elements more than its embedding dim. A value is
+    /// `code * scale + bias`.
+    #[doc(alias("weights_precision", "FP8", "NFP8", "INT8"))]
     pub fn table_dtype(mut self, dtype: DType) -> Self {
         self.table_dtype = dtype;
         self
@@ -111,11 +116,19 @@ impl PlanBuilder {
 #[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 #[allow(missing_docs)]
 pub struct TableLayout {
-    /// Where the table starts in the buffer of all tables, in elements.
+    /// Where the table starts among the values of all tables, which leaves the rows' parameters out.
     pub start: usize,
     pub rows: usize,
     pub first_row: usize,
     pub dim: usize,
+}
+
+impl TableLayout {
+    /// Where the table starts in a buffer of all tables with this type, in elements.
+    #[inline(always)]
+    pub fn start_in(&self, dtype: DType) -> usize {
+        self.start + self.first_row * parameter_bytes(dtype)
+    }
 }
 
 /// A feature as kernels see it.
@@ -146,7 +159,7 @@ pub struct Plan {
     description: PlanBuilder,
     tables: Vec<TableLayout>,
     features: Vec<Feature>,
-    elements: usize,
+    values: usize,
     rows: usize,
     output_width: usize,
     max_dim: usize,
@@ -170,14 +183,15 @@ impl Plan {
     }
 
     fn new(description: PlanBuilder) -> Result<Self> {
-        validate::one_of("table_dtype", description.table_dtype, validate::FLOATS)?;
+        validate::one_of("table_dtype", description.table_dtype, TABLE_TYPES)?;
         validate::one_of("output_dtype", description.output_dtype, validate::FLOATS)?;
         let Some(first) = description.tables.first() else {
             return Err(Error::bad_argument("tables", "`tables` is empty, and a plan needs at least one"));
         };
 
         let mut tables = Vec::new();
-        let mut elements = 0usize;
+        let mut values = 0;
+        let mut elements = 0;
         let mut total_rows = 0;
         for (t, &Table { rows, dim }) in description.tables.iter().enumerate() {
             if !(1..=MAX_DIM).contains(&dim) {
@@ -187,13 +201,13 @@ impl Plan {
                 let expected = format_args!("{}, as unpooled tables have one embedding dim", first.dim);
                 return Err(Error::invalid(format_args!("tables[{t}].dim"), expected, dim));
             }
-            let end = rows.saturating_mul(dim).saturating_add(elements);
-            if end > MAX_ELEMENTS {
+            elements = rows.saturating_mul(row_len(description.table_dtype, dim)).saturating_add(elements);
+            if elements > MAX_ELEMENTS {
                 let sentence = format_args!("`tables[{t}].rows` is {rows}, which makes more than 2^58 elements in all");
                 return Err(Error::bad_argument(format_args!("tables[{t}].rows"), sentence));
             }
-            tables.push(TableLayout { start: elements, rows, first_row: total_rows, dim });
-            elements = end;
+            tables.push(TableLayout { start: values, rows, first_row: total_rows, dim });
+            values += rows * dim;
             total_rows += rows;
         }
 
@@ -223,7 +237,7 @@ impl Plan {
             description,
             tables,
             features,
-            elements,
+            values,
             #[cfg(feature = "gpu")]
             constants: Default::default(),
         })
@@ -266,7 +280,7 @@ impl Plan {
 
     /// The elements of all tables.
     pub fn elements(&self) -> usize {
-        self.elements
+        self.values + self.rows * parameter_bytes(self.table_dtype())
     }
 
     /// The rows of all tables.
@@ -281,7 +295,9 @@ impl Plan {
 
     /// Where a table lies among the elements of all tables.
     pub fn element_range(&self, table: usize) -> Option<Range<usize>> {
-        self.tables.get(table).map(|table| table.start..table.start + table.rows * table.dim)
+        let table = self.tables.get(table)?;
+        let start = table.start_in(self.table_dtype());
+        Some(start..start + table.rows * row_len(self.table_dtype(), table.dim))
     }
 
     /// Where a table lies among the rows of all tables.
@@ -311,6 +327,16 @@ impl Plan {
         let mut description = self.to_builder();
         description.tables.iter_mut().zip(rows).for_each(|(table, rows)| table.rows = rows);
         description
+    }
+
+    /// The values of all tables: their elements without the rows' parameters.
+    pub fn values(&self) -> usize {
+        self.values
+    }
+
+    /// The type of the tables' gradient.
+    pub fn gradient_dtype(&self) -> DType {
+        if self.table_dtype().size() == 1 { DType::F32 } else { self.table_dtype() }
     }
 
     pub fn max_dim(&self) -> usize {

@@ -2,6 +2,7 @@
 
 use crate::Plan;
 use crate::plan::TableLayout;
+use crate::table_types::row_len;
 use bytemuck::{Pod, Zeroable};
 use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::internal::validate;
@@ -57,9 +58,17 @@ impl Plane {
 /// Divides a plan's tables between two buffers. Each has its own tables one after another, in the plan's order.
 #[derive(Debug)]
 pub struct Placement {
+    weights: Division,
+    /// That of state with a value per element, whose rows never have parameters.
+    state: Division,
+    plan: u64,
+}
+
+/// Where the tables of one plane are.
+#[derive(Debug)]
+struct Division {
     locations: Vec<TableLocation>,
     elements: [usize; 2],
-    plan: u64,
     #[cfg(feature = "gpu")]
     constants: fbgemm_gpu::Constants,
 }
@@ -80,20 +89,35 @@ impl Placement {
             let sentence = format_args!("there are {} `locations` for {} tables", in_second.len(), plan.tables().len());
             return Err(Error::bad_argument("locations", sentence));
         }
+        Ok(Self {
+            weights: Division::new(plan, in_second, plan.table_dtype()),
+            state: Division::new(plan, in_second, DType::F32),
+            plan: plan.fingerprint(),
+        })
+    }
+
+    /// The division of a plane with a value per element of this plan's tables.
+    fn of(&self, plan: &Plan, plane: Plane) -> Option<&Division> {
+        let division = if plane.dtype == plan.table_dtype() { &self.weights } else { &self.state };
+        (plan.fingerprint() == self.plan && division.elements.iter().sum::<usize>() == plane.len).then_some(division)
+    }
+}
+
+impl Division {
+    fn new(plan: &Plan, in_second: &[bool], dtype: DType) -> Self {
         let mut elements = [0; 2];
         let mut locations = Vec::new();
         for (table, &second) in plan.tables().iter().zip(in_second) {
             let buffer = usize::from(second);
             locations.push(TableLocation { buffer, start: elements[buffer] });
-            elements[buffer] += table.rows * table.dim;
+            elements[buffer] += table.rows * row_len(dtype, table.dim);
         }
-        Ok(Self {
+        Self {
             locations,
             elements,
-            plan: plan.fingerprint(),
             #[cfg(feature = "gpu")]
             constants: Default::default(),
-        })
+        }
     }
 
     /// The list of locations, where the context's device can read it.
@@ -159,15 +183,15 @@ impl<'a> Rows<'a> {
                 Ok(Resolver { tables: tables.as_ptr().cast_mut(), ..Resolver::NONE })
             }
             Form::Split { buffers, placement } => {
-                if plan.is_none_or(|plan| plan.fingerprint() != placement.plan || plan.elements() != plane.len) {
+                let Some(division) = plan.and_then(|plan| placement.of(plan, plane)) else {
                     let sentence = format_args!("the two buffers of `{}` were laid out for other tables", plane.name);
                     return Err(Error::bad_argument(plane.name, sentence));
-                }
-                for (buffer, len) in buffers.iter().zip(placement.elements) {
+                };
+                for (buffer, len) in buffers.iter().zip(division.elements) {
                     validate::storage(plane.name, buffer, plane.dtype, len, context)?;
                 }
                 let [tables, second] = buffers.map(|buffer| buffer.as_ptr().cast_mut());
-                Ok(Resolver { tables, second, locations: placement.locations(context)?, addresses: null() })
+                Ok(Resolver { tables, second, locations: division.locations(context)?, addresses: null() })
             }
             Form::Addressed { addresses, .. } => {
                 validate::storage("addresses", &addresses, DType::I64, lookups, context)?;
@@ -190,6 +214,11 @@ impl<'a> RowsMut<'a> {
     /// As for [`Rows::addressed`]. The rows must also be writable, and different rows must not overlap.
     pub unsafe fn addressed(addresses: View<'a>, aligned: bool) -> Self {
         Self(Rows(Form::Addressed { addresses, aligned }))
+    }
+
+    /// The same rows, for a shorter time.
+    pub fn reborrow(&mut self) -> RowsMut<'_> {
+        RowsMut(self.0)
     }
 
     /// As [`Rows::is_aligned`].
@@ -238,15 +267,16 @@ impl Resolver {
         self.addresses.is_null() && self.locations.is_null()
     }
 
-    /// One table's rows, which have an element of `size` bytes for each column, or else just one.
+    /// One table's rows, which have a value of this type for each column, or else just one.
     ///
     /// # Safety
     /// The rows must have been checked on the CPU for this plan, of whose tables this must be one.
-    pub unsafe fn table(&self, plan: &Plan, table: &TableLayout, size: usize, per_element: bool) -> TableRows {
+    pub unsafe fn table(&self, plan: &Plan, table: &TableLayout, dtype: DType, per_element: bool) -> TableRows {
+        let size = dtype.size();
         if !per_element {
             return self.flat_table(table.first_row * size, size);
         }
-        let rows = self.flat_table(table.start * size, table.dim * size);
+        let rows = self.flat_table(table.start_in(dtype) * size, row_len(dtype, table.dim) * size);
         if self.locations.is_null() {
             return rows;
         }

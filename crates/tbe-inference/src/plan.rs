@@ -268,12 +268,14 @@ impl Plan {
     }
 }
 
-/// The tables of a training plan as they are: the same types, features and modes, in the same buffer.
+/// The tables of a training plan as they are: the same types, features and modes, in the same buffer. Only rows of U8
+/// have no such type, and their values are described as F32.
 impl From<&common::Plan> for PlanBuilder {
     fn from(training: &common::Plan) -> Self {
         let row_type = match training.table_dtype() {
             DType::F16 => RowType::F16,
             DType::BF16 => RowType::BF16,
+            DType::F8E4M3 => RowType::FP8,
             _ => RowType::F32,
         };
         let tables =

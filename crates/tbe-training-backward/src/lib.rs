@@ -32,7 +32,9 @@ mod sparse;
 mod state;
 mod update;
 
-pub use optimizer::{Algorithm, Counter, CowClip, GlobalDecay, MovingAverage, Optimizer, RateMode, WeightDecayMode};
+pub use optimizer::{
+    Algorithm, Counter, CowClip, Ensemble, GlobalDecay, MovingAverage, Optimizer, RateMode, Rmsprop, WeightDecayMode,
+};
 pub use sample_weights::{WeightsOptions, sample_weights_gradient};
 pub use schedule::{advance, decayed_weights};
 pub use sparse::{SparseGradient, sparse_gradient};
@@ -46,6 +48,6 @@ pub use fbgemm_core;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::progress::{Hyper, Progress};
-    pub use crate::schedule::{Upcoming, average_if_due, decayed_weights_before, search_counts_if_due};
+    pub use crate::schedule::{Upcoming, average_if_due, decayed_weights_before, is_average_due, search_counts_if_due};
     pub use crate::state::{Extent, Slots};
 }

@@ -1,6 +1,8 @@
 //! The optimizers and their settings. `docs/optimizers.md` has the formulas.
 
-use fbgemm_core::{Error, Result};
+use crate::Slot;
+use fbgemm_core::internal::validate;
+use fbgemm_core::{DType, Error, Result};
 use serde::{Deserialize, Serialize};
 
 /// An optimizer's formula.
@@ -26,6 +28,9 @@ pub enum Algorithm {
     PartialRowwiseLamb,
     /// Momentum with a learning rate per row, from the ratio of the row's norm to its gradient's.
     LarsSgd,
+    /// RMSprop with one mean square per row, and a decay that grows with the steps since the row's last.
+    #[doc(alias = "ROWWISE_RMSPROP_AR")]
+    RowwiseRmsprop,
 }
 
 /// How row-wise Adagrad applies its weight decay.
@@ -146,6 +151,55 @@ impl Default for MovingAverage {
     }
 }
 
+/// Keeps a moving average of the tables in [`Slot::Momentum2`], and now and then replaces the tables with it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+#[doc(alias = "EnsembleModeDefinition")]
+pub struct Ensemble {
+    /// The steps between two moves of the average.
+    pub average_interval: u64,
+    /// The steps between two replacements.
+    pub swap_interval: u64,
+    /// Up to and including this step, a move makes the average equal to the tables.
+    pub start_step: i64,
+    /// The share of the average that a move keeps.
+    pub coefficient: f32,
+    /// Whether the average is zeroed at the end of each step that moves it. A replacement then scales the tables.
+    pub resets: bool,
+}
+
+impl Default for Ensemble {
+    fn default() -> Self {
+        Self { average_interval: 10_000, swap_interval: 10_000, start_step: 0, coefficient: 0.6, resets: false }
+    }
+}
+
+/// The settings of [`Algorithm::RowwiseRmsprop`].
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Rmsprop {
+    /// The decay of the mean square. The default is 0.99.
+    #[doc(alias = "ema_beta")]
+    pub beta: f32,
+    /// An update shrinks a row by this times the learning rate, for each step since its last. The default is 0.
+    #[doc(alias = "ar_alpha")]
+    pub alpha: f32,
+    /// The least factor that this multiplies a row by. The default is 0.1.
+    pub min_shrinkage: f32,
+}
+
+impl Default for Rmsprop {
+    fn default() -> Self {
+        Self { beta: 0.99, alpha: 0.0, min_shrinkage: 0.1 }
+    }
+}
+
+fn is_f32(dtype: &DType) -> bool {
+    *dtype == DType::F32
+}
+
 /// An algorithm and its settings. Start from [`Optimizer::new`] and set fields.
 ///
 /// The learning rate is not here: it lives on the device, in [`State`](crate::State), so that a captured graph sees it
@@ -181,11 +235,25 @@ pub struct Optimizer {
     pub global_decay: Option<GlobalDecay>,
     /// For row-wise Adagrad.
     pub moving_average: Option<MovingAverage>,
+    /// For row-wise Adagrad without a moving average.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ensemble: Option<Ensemble>,
+    /// For row-wise RMSprop, which without it has the defaults.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rmsprop: Option<Rmsprop>,
+    /// The type of [`Slot::Momentum1`]: F32 (the default) or BF16.
+    #[serde(skip_serializing_if = "is_f32")]
+    #[doc(alias = "optimizer_state_dtypes")]
+    pub momentum1_dtype: DType,
+    /// The same for [`Slot::Momentum2`]. An ensemble's may also be F16.
+    #[serde(skip_serializing_if = "is_f32")]
+    pub momentum2_dtype: DType,
     /// For Adam: corrects the moments by the row's own number of updates instead of the step number.
     pub rowwise_bias_correction: bool,
     /// Clamps each finite element of the output's gradient to plus or minus this.
     pub max_gradient: Option<f32>,
-    /// Whether F16 and BF16 rows are rounded at random, so that small updates survive on average. The default is true.
+    /// Whether rows and state that are not F32 are rounded at random, so that small updates survive on average. The
+    /// default is true.
     pub stochastic_rounding: bool,
 }
 
@@ -218,6 +286,10 @@ impl Optimizer {
             cow_clip: None,
             global_decay: None,
             moving_average: None,
+            ensemble: None,
+            rmsprop: None,
+            momentum1_dtype: DType::F32,
+            momentum2_dtype: DType::F32,
             rowwise_bias_correction: false,
             max_gradient: None,
             stochastic_rounding: true,
@@ -227,6 +299,10 @@ impl Optimizer {
     /// Checks that the settings are in range and go together. Every operator that takes an optimizer does this.
     pub fn check(&self) -> Result<()> {
         self.check_numbers()?;
+        let state_types = [DType::F32, DType::BF16];
+        validate::one_of("momentum1_dtype", self.momentum1_dtype, &state_types)?;
+        let average_types = if self.ensemble.is_some() { validate::FLOATS } else { &state_types };
+        validate::one_of("momentum2_dtype", self.momentum2_dtype, average_types)?;
         let rowwise = self.algorithm == Algorithm::RowwiseAdagrad;
         let mode = self.weight_decay_mode;
         let counter = self.counter.is_some();
@@ -251,6 +327,12 @@ impl Optimizer {
         let decoupled = mode == WeightDecayMode::Decoupled;
         require("global_decay", !global || (decoupled && !counts), "decoupled decay without counts")?;
         require("moving_average", self.moving_average.is_none() || rowwise, "row-wise Adagrad")?;
+        let plain_rowwise = rowwise && self.moving_average.is_none();
+        require("ensemble", self.ensemble.is_none() || plain_rowwise, "row-wise Adagrad without a moving average")?;
+        require("rmsprop", self.rmsprop.is_none() || self.algorithm == Algorithm::RowwiseRmsprop, "row-wise RMSprop")?;
+        for (setting, slot) in [("momentum1_dtype", Slot::Momentum1), ("momentum2_dtype", Slot::Momentum2)] {
+            require(setting, self.slot_dtype(slot) == DType::F32 || self.extent(slot).is_some(), "that slot")?;
+        }
         require("rowwise_bias_correction", !self.rowwise_bias_correction || self.algorithm == Algorithm::Adam, "Adam")
     }
 
@@ -258,6 +340,8 @@ impl Optimizer {
         let counter = self.counter.unwrap_or_default();
         let cow_clip = self.cow_clip.unwrap_or_default();
         let average = self.moving_average.unwrap_or_default();
+        let ensemble = self.ensemble.unwrap_or_default();
+        let rmsprop = self.rmsprop.unwrap_or_default();
         let not_negative = [
             ("eps", self.eps),
             ("momentum", self.momentum),
@@ -271,17 +355,24 @@ impl Optimizer {
             ("cow_clip.lower_bound", cow_clip.lower_bound),
             ("global_decay.lower_bound", self.global_decay.unwrap_or_default().lower_bound),
             ("moving_average.coefficient", average.coefficient),
+            ("ensemble.coefficient", ensemble.coefficient),
+            ("rmsprop.alpha", rmsprop.alpha),
+            ("rmsprop.min_shrinkage", rmsprop.min_shrinkage),
         ];
         if let Some((name, value)) = not_negative.into_iter().find(|(_, value)| !(0.0..f32::INFINITY).contains(value)) {
             return Err(Error::invalid(name, "finite and not negative", value));
         }
-        if let Some((name, beta)) =
-            [("beta1", self.beta1), ("beta2", self.beta2)].into_iter().find(|(_, b)| !(0.0..1.0).contains(b))
-        {
+        let betas = [("beta1", self.beta1), ("beta2", self.beta2), ("rmsprop.beta", rmsprop.beta)];
+        if let Some((name, beta)) = betas.into_iter().find(|(_, beta)| !(0.0..1.0).contains(beta)) {
             return Err(Error::invalid(name, "at least 0 and below 1", beta));
         }
-        if average.interval == 0 {
-            return Err(Error::invalid("moving_average.interval", "positive", 0));
+        let intervals = [
+            ("moving_average.interval", average.interval),
+            ("ensemble.average_interval", ensemble.average_interval),
+            ("ensemble.swap_interval", ensemble.swap_interval),
+        ];
+        if let Some((name, interval)) = intervals.into_iter().find(|&(_, interval)| interval == 0) {
+            return Err(Error::invalid(name, "positive", interval));
         }
         Ok(())
     }
@@ -290,23 +381,29 @@ impl Optimizer {
     /// [`advance`](crate::advance).
     pub fn uses_step(&self) -> bool {
         use Algorithm::*;
-        let extras = [
-            self.counter.is_some(),
-            self.cow_clip.is_some(),
-            self.global_decay.is_some(),
-            self.moving_average.is_some(),
-        ];
-        matches!(self.algorithm, Adam | PartialRowwiseAdam | Lamb | PartialRowwiseLamb) || extras.contains(&true)
+        matches!(self.algorithm, Adam | PartialRowwiseAdam | Lamb | PartialRowwiseLamb)
+            || self.extent(Slot::PrevIter).is_some()
+            || self.averages()
     }
 }
 
 /// For the other fbgemm-rs crates.
 #[doc(hidden)]
 impl Optimizer {
+    /// Whether it has periodic work on all rows: a moving average or an ensemble.
+    pub fn averages(&self) -> bool {
+        self.moving_average.is_some() || self.ensemble.is_some()
+    }
+
+    /// Whether its updates of tables with this type need rounding noise.
+    pub fn rounds_stochastically(&self, table_dtype: DType) -> bool {
+        self.stochastic_rounding && (table_dtype != DType::F32 || self.updated_dtypes() != [DType::F32; 2])
+    }
+
     /// The warning that is due if there is a weight decay which the algorithm's formula leaves out.
     pub fn unused_weight_decay(&self) -> Option<String> {
         let advice = match self.algorithm {
-            Algorithm::Sgd | Algorithm::Adagrad => "has none, as in FBGEMM",
+            Algorithm::Sgd | Algorithm::Adagrad | Algorithm::RowwiseRmsprop => "has none, as in FBGEMM",
             Algorithm::RowwiseAdagrad if self.weight_decay_mode == WeightDecayMode::None => {
                 "applies it only with a `weight_decay_mode`, as in FBGEMM"
             }

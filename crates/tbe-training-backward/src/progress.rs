@@ -3,7 +3,8 @@
 //! All of it is in device memory and is changed by the update's own kernels. So a captured graph replays with current
 //! values, and a call that fails or updates nothing leaves no trace.
 
-use crate::Optimizer;
+use crate::{Algorithm, Optimizer};
+use fbgemm_core::internal::random::mix;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, ErrorKind, Result, View, ViewMut};
 use std::ptr::{null, null_mut};
@@ -23,7 +24,7 @@ pub struct Hyper {
     pub beta1: f32,
     pub beta2: f32,
     pub weight_decay: f32,
-    /// That of CowClip or of global decay.
+    /// That of CowClip or of global decay, or RMSprop's least shrinkage.
     pub lower_bound: f32,
 }
 
@@ -33,7 +34,10 @@ impl Hyper {
     pub fn of(optimizer: &Optimizer) -> Self {
         let Optimizer { eps, beta1, beta2, weight_decay, .. } = *optimizer;
         let global = optimizer.global_decay.unwrap_or_default();
-        let lower_bound = optimizer.cow_clip.map_or(global.lower_bound, |clip| clip.lower_bound);
+        let lower_bound = match optimizer.algorithm {
+            Algorithm::RowwiseRmsprop => optimizer.rmsprop.unwrap_or_default().min_shrinkage,
+            _ => optimizer.cow_clip.map_or(global.lower_bound, |clip| clip.lower_bound),
+        };
         Self { eps, beta1, beta2, weight_decay, lower_bound }
     }
 
@@ -87,11 +91,32 @@ pub(crate) struct ProgressPointers {
 }
 
 impl ProgressPointers {
+    /// What the rounding noise of the coming update depends on, beside the row and the column.
+    ///
+    /// # Safety
+    /// The pointers must have been checked on the CPU, and still be borrowed.
+    pub unsafe fn rounding_seed(&self) -> Option<u64> {
+        // SAFETY: the caller's promise.
+        let (seed, counter) = unsafe { (self.seed.as_ref(), self.counter.as_ref()?) };
+        Some(mix(seed.copied().unwrap_or(0), counter.updates.into()))
+    }
+
     pub const NONE: Self =
         Self { step: null_mut(), seed: null(), counter: null_mut(), skipped: null_mut(), hyper: null() };
 }
 
 impl Progress<'_> {
+    /// The same counters, for a shorter time.
+    pub fn reborrow(&mut self) -> Progress<'_> {
+        Progress {
+            step: self.step.reborrow(),
+            seed: self.seed,
+            counter: self.counter.reborrow(),
+            skipped: self.skipped.reborrow(),
+            hyper: self.hyper,
+        }
+    }
+
     /// The result may be written through while `self` is borrowed.
     pub(crate) fn pointers(&mut self, context: &Context) -> Result<ProgressPointers> {
         let word = |name, view: View<'_>| validate::storage(name, &view, DType::I64, 1, context);

@@ -1,22 +1,22 @@
 //! The tensors that an optimizer reads and writes.
 
-use crate::Optimizer;
 use crate::optimizers::OptimizerKind;
 use crate::progress::{Progress, ProgressPointers};
+use crate::{Algorithm, Optimizer};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, View, ViewMut};
 use fbgemm_tbe_common::internal::{Plane, Resolver};
 use fbgemm_tbe_common::{Plan, RowsMut};
 use std::ptr::{null, null_mut};
 
-/// One F32 tensor of optimizer state. It starts as zeros, and covers all tables in their order.
+/// One tensor of optimizer state. It starts as zeros, and covers all tables in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 #[non_exhaustive]
 pub enum Slot {
     /// Adagrad's sum of squares, or the first moment.
     Momentum1,
-    /// The second moment.
+    /// The second moment, or an ensemble's average.
     Momentum2,
     /// Each row's last step, or 0.
     PrevIter,
@@ -28,6 +28,9 @@ pub enum Slot {
 
 /// The slots that have values for each row, which are the first.
 pub(crate) const ROW_SLOTS: usize = 4;
+
+/// The key of a slot's rounding noise is its row's, plus this for the slot and for each one before it.
+pub(crate) const SLOT_NOISE_STEP: u32 = 0x6A09_E667;
 
 /// What a slot has a value for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,13 +54,27 @@ impl Slot {
 }
 
 impl Optimizer {
-    /// The elements that a slot must have, if this optimizer uses it: one per element, one per row, or just one.
+    /// The elements that a slot must have, if this optimizer uses it: one per value of the tables, one per row, or just one.
     pub fn slot_len(&self, slot: Slot, plan: &Plan) -> Option<usize> {
         self.extent(slot).map(|extent| match extent {
-            Extent::Element => plan.elements(),
+            Extent::Element => plan.values(),
             Extent::Row => plan.rows(),
             Extent::Whole => 1,
         })
+    }
+
+    /// The type that a slot must have.
+    pub fn slot_dtype(&self, slot: Slot) -> DType {
+        match slot {
+            Slot::Momentum1 => self.momentum1_dtype,
+            Slot::Momentum2 => self.momentum2_dtype,
+            _ => DType::F32,
+        }
+    }
+
+    /// The types of the two momentum slots, where one that updates leave alone counts as F32.
+    pub(crate) fn updated_dtypes(&self) -> [DType; 2] {
+        [self.momentum1_dtype, if self.ensemble.is_some() { DType::F32 } else { self.momentum2_dtype }]
     }
 }
 
@@ -68,12 +85,14 @@ impl Optimizer {
     pub fn extent(&self, slot: Slot) -> Option<Extent> {
         let kind = OptimizerKind::of(self);
         let counts = self.counter.is_some() || self.cow_clip.is_some();
+        let is_rmsprop = self.algorithm == Algorithm::RowwiseRmsprop;
         match slot {
+            Slot::Momentum2 if self.ensemble.is_some() => Some(Extent::Element),
             Slot::Momentum1 | Slot::Momentum2 if (slot as usize) < kind.element_states() => Some(Extent::Element),
             Slot::Momentum1 | Slot::Momentum2 => {
                 (kind.has_row_state() && slot as usize == kind.element_states()).then_some(Extent::Row)
             }
-            Slot::PrevIter => (counts || self.global_decay.is_some()).then_some(Extent::Row),
+            Slot::PrevIter => (counts || self.global_decay.is_some() || is_rmsprop).then_some(Extent::Row),
             Slot::RowCounter => (counts || self.rowwise_bias_correction).then_some(Extent::Row),
             Slot::MaxCounter => counts.then_some(Extent::Whole),
         }
@@ -93,6 +112,11 @@ impl<'a> Slots<'a> {
     /// Adds or replaces a slot.
     pub fn set(&mut self, slot: Slot, values: impl Into<RowsMut<'a>>) {
         self.0[slot as usize] = Some(values.into());
+    }
+
+    /// The same slots, for a shorter time.
+    pub fn reborrow(&mut self) -> Slots<'_> {
+        Slots(self.0.each_mut().map(|slot| slot.as_mut().map(RowsMut::reborrow)))
     }
 }
 
@@ -148,9 +172,9 @@ impl<'a> State<'a> {
         let mut slots = [Resolver::NONE; ROW_SLOTS + 1];
         for &slot in Slot::ALL {
             let Some(len) = optimizer.slot_len(slot, plan) else { continue };
-            let values = self.slots.0[slot as usize].as_mut().ok_or_else(|| missing(slot.name(), len, DType::F32))?;
-            let resolver =
-                values.resolver(context, plan, Plane { name: slot.name(), dtype: DType::F32, len }, lookups)?;
+            let dtype = optimizer.slot_dtype(slot);
+            let values = self.slots.0[slot as usize].as_mut().ok_or_else(|| missing(slot.name(), len, dtype))?;
+            let resolver = values.resolver(context, plan, Plane { name: slot.name(), dtype, len }, lookups)?;
             if optimizer.extent(slot) != Some(Extent::Element) && !resolver.is_flat() && !resolver.is_addressed() {
                 let sentence =
                     format_args!("`{}` is in two buffers, but state with a value per row needs one", slot.name());
@@ -168,7 +192,7 @@ impl<'a> State<'a> {
         if let Some(ids) = &self.row_ids {
             validate::storage("row_ids", ids, DType::I64, plan.rows(), context)?;
         }
-        let stochastic_rounding = optimizer.stochastic_rounding && plan.table_dtype() != DType::F32;
+        let stochastic_rounding = optimizer.rounds_stochastically(plan.table_dtype());
         Ok(StatePointers {
             rows: self.rows.resolver(context, plan, Plane::weights(plan), lookups)?,
             slots: row_slots,
@@ -177,6 +201,7 @@ impl<'a> State<'a> {
             row_ids: self.row_ids.map_or(null(), |ids| ids.as_ptr().cast()),
             progress: self.progress_pointers(context, stochastic_rounding)?,
             stochastic_rounding: stochastic_rounding.into(),
+            narrow_slots: (0..2).map(|slot| u32::from(optimizer.updated_dtypes()[slot] == DType::BF16) << slot).sum(),
         })
     }
 
@@ -236,8 +261,10 @@ pub(crate) struct StatePointers {
     /// What rounding noise depends on, if not on the keys.
     pub(crate) row_ids: *const u64,
     pub(crate) progress: ProgressPointers,
-    /// Whether rows are rounded stochastically. There is a counter then.
+    /// Whether what is not F32 is rounded stochastically. There is a counter then.
     pub(crate) stochastic_rounding: u32,
+    /// A bit for each slot that an update writes as BF16.
+    pub(crate) narrow_slots: u32,
 }
 
 // SAFETY: holding addresses is harmless on any thread; using them takes an `unsafe` block.
@@ -254,10 +281,17 @@ impl StatePointers {
             row_ids: null(),
             progress: ProgressPointers::NONE,
             stochastic_rounding: 0,
+            narrow_slots: 0,
         }
     }
 
     pub(crate) fn slot(&self, slot: Slot) -> &Resolver {
         &self.slots[slot as usize]
+    }
+
+    /// The type of a slot that an update writes, by its index.
+    #[inline(always)]
+    pub(crate) fn slot_dtype(&self, slot: usize) -> DType {
+        if self.narrow_slots >> slot & 1 == 0 { DType::F32 } else { DType::BF16 }
     }
 }

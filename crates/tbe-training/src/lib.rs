@@ -14,11 +14,13 @@
 #![doc(hidden)]
 #![allow(missing_docs)]
 
+mod average;
 mod resident;
 mod source;
 mod step;
 mod training;
 
+pub use average::Average;
 pub use fbgemm_tbe_common::internal::saved::Hold;
 pub use fbgemm_tbe_training_backward::internal::{Extent, Hyper, Progress, Slots, Upcoming};
 pub use resident::{Resident, ResidentMut};

@@ -1,6 +1,6 @@
 //! The source of rows that kernels reach where they are.
 
-use crate::{Access, Backward, Hold, ReadRows, Reading, Slots, WriteRows, Writing};
+use crate::{Access, Average, Backward, Hold, ReadRows, Reading, Slots, WriteRows, Writing};
 use fbgemm_core::{Context, Result, Tensor, View};
 use fbgemm_tbe_common::{Batch, Plan, Rows, RowsMut, Saved};
 
@@ -33,6 +33,10 @@ impl ReadRows for Resident<'_> {
 impl WriteRows for ResidentMut<'_> {
     fn merge(&mut self, context: &Context, batches: &[Backward<'_>]) -> Result<(Saved<'static>, Tensor)> {
         Saved::merge(context, self.plan, batches)
+    }
+
+    fn average(&mut self, _: &Context, average: Average<'_>) -> Result<()> {
+        average.run(ResidentMut { plan: self.plan, rows: self.rows.reborrow(), slots: self.slots.reborrow() })
     }
 
     fn write(self, _: &Context, saved: &Saved<'_>, update: impl FnOnce(Writing<'_>) -> Result<()>) -> Result<()> {

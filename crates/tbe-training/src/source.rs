@@ -1,7 +1,7 @@
 //! What a source of rows does for the step.
 
-use crate::{Hold, Slots};
-use fbgemm_core::{Context, Result, Tensor, View};
+use crate::{Average, Hold, Slots};
+use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_tbe_common::{Batch, Plan, Rows, RowsMut, Saved};
 
 /// What a batch's rows are read for.
@@ -69,6 +69,11 @@ pub trait ReadRows {
 pub trait WriteRows {
     /// Joins the lookups and gradients of several forward calls, as if they had been one.
     fn merge(&mut self, context: &Context, batches: &[Backward<'_>]) -> Result<(Saved<'static>, Tensor)>;
+
+    /// Runs `average` on all rows, and makes what it leaves there current everywhere. Not every source can.
+    fn average(&mut self, _context: &Context, _average: Average<'_>) -> Result<()> {
+        Err(Error::bad_argument("optimizer", "`optimizer` averages all rows at once, which these tables cannot do"))
+    }
 
     /// Calls `update` with the current values of the saved rows, and makes what it leaves there current everywhere.
     fn write(self, context: &Context, saved: &Saved<'_>, update: impl FnOnce(Writing<'_>) -> Result<()>) -> Result<()>;

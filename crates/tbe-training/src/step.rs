@@ -1,14 +1,14 @@
 //! The step.
 //!
 //! Only an update counts as a step, and its own kernels count it. A forward call changes nothing, so it may be
-//! repeated, dropped or fail. The one exception is the moving average, which a forward call must see: it is marked as
-//! done, so that it happens once for each step, whoever comes first.
+//! repeated, dropped or fail. The one exception is a moving average or an ensemble's, which a forward call must see: it
+//! is marked as done, so that it happens once for each step, whoever comes first.
 
-use crate::{Access, Backward, Hold, Progress, ReadRows, Reading, ResidentMut, Upcoming, WriteRows};
+use crate::{Access, Average, Backward, Hold, Progress, ReadRows, Reading, Upcoming, WriteRows};
 use fbgemm_core::internal::Operator;
 use fbgemm_core::{Context, Error, Result, Tensor, View, ViewMut};
 use fbgemm_tbe_common::{Batch, Saved};
-use fbgemm_tbe_training_backward::internal::{average_if_due, decayed_weights_before, search_counts_if_due};
+use fbgemm_tbe_training_backward::internal::{decayed_weights_before, search_counts_if_due};
 use fbgemm_tbe_training_backward::{Optimizer, State, WeightsOptions, backward, sample_weights_gradient};
 use fbgemm_tbe_training_forward::{Options, forward, lookup};
 
@@ -81,18 +81,19 @@ impl Step<'_> {
         Ok(gradient)
     }
 
-    /// Does the moving average of the coming step, if the optimizer has one and it is due. Call it before that step's
-    /// forward call.
-    pub fn average(self, rows: ResidentMut<'_>, carried: Carried<'_>) -> Result<()> {
-        let state = State::new(rows.rows, carried.learning_rate).with_slots(rows.slots);
-        let mut state = state.with_progress(carried.progress);
+    /// Does the moving average or the ensemble's work of the coming step, if the optimizer has either and it is due.
+    /// Call it before that step's forward call.
+    pub fn average(self, mut rows: impl WriteRows, carried: Carried<'_>) -> Result<()> {
+        if !self.optimizer.averages() {
+            return Ok(());
+        }
         Operator::run(self.context, "tbe_forward", |_| {
-            average_if_due(self.context, rows.plan, self.optimizer, &mut state)
+            rows.average(self.context, Average { step: self, carried, backward: None })
         })
     }
 
     /// Makes one step from these forward calls and their gradients. If it fails, later training is as without it.
-    pub fn update(self, mut rows: impl WriteRows, carried: Carried<'_>, batches: &[Backward<'_>]) -> Result<()> {
+    pub fn update(self, mut rows: impl WriteRows, mut carried: Carried<'_>, batches: &[Backward<'_>]) -> Result<()> {
         let Self { context, optimizer } = self;
         Operator::run(context, "tbe_backward", |_| {
             let merged_saved;
@@ -105,13 +106,16 @@ impl Step<'_> {
                     (&merged_saved, merged_gradient.view())
                 }
             };
+            if optimizer.averages() {
+                let carried = Carried { learning_rate: carried.learning_rate, progress: carried.progress.reborrow() };
+                rows.average(context, Average { step: self, carried, backward: Some((saved, grad_output)) })?;
+            }
             rows.write(context, saved, |writing| {
                 let plan = writing.plan;
                 let saved = writing.saved;
                 saved.check(context, plan, &grad_output)?;
                 let state = State::new(writing.rows, carried.learning_rate).with_slots(writing.slots);
                 let mut state = state.with_row_ids(writing.row_ids).with_progress(carried.progress);
-                average_if_due(context, plan, optimizer, &mut state)?;
                 search_counts_if_due(context, plan, optimizer, &mut state, saved.layout().lookups)?;
                 backward(context, plan, optimizer, state, saved, grad_output)
             })

@@ -8,9 +8,10 @@ from torch import Tensor
 from .._inference.layout import unpadded_row_size_in_bytes
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import BoundsCheckMode, PoolingMode
-from .tables import FLOATS, Block, Table, Tables
+from .tables import FLOATS, Block, EncodedBlock, Table, Tables
 
 _ROW_TYPES = {dtype: name for name, dtype in FLOATS.items()}
+_BYTES = (torch.float8_e4m3fn, torch.uint8)
 
 
 def refuse_growing(name: str) -> NotImplementedError:
@@ -18,14 +19,16 @@ def refuse_growing(name: str) -> NotImplementedError:
 
 
 def trained_table(name: str, rows: int, dim: int, pooling: str, dtype: torch.dtype) -> Table:
-    """A table of training, without its blocks."""
+    """A table of training, without its blocks. One of 8 bits is saved as its values."""
+    if dtype in _BYTES:
+        dtype = torch.float32
     if dtype not in _ROW_TYPES:
-        raise NotImplementedError(f"table `{name}` must be of FP32, FP16 or BF16, but is of {dtype}")
+        raise NotImplementedError(f"table `{name}` must be of FP32, FP16, BF16, NFP8 or INT8, but is of {dtype}")
     return Table(name, rows, dim, _ROW_TYPES[dtype], pooling, dtype, dim)
 
 
 def trained_block(tensor: Tensor, row: int = 0, column: int = 0) -> Block:
-    return Block(tensor.detach(), row, column)
+    return (EncodedBlock if tensor.dtype in _BYTES else Block)(tensor.detach(), row, column)
 
 
 def quantized_table(module: Any, number: int, rows: int, dim: int, pooling: str) -> Table:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from .._tbe import table_types
+
 #: What a checkpoint calls the types that tensors have too.
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 #: The elements that pass through the host at a time.
@@ -53,6 +55,21 @@ class Block:
 
     def write(self, rows: range, values: Tensor) -> None:
         self._view(rows).copy_(values)
+
+
+class EncodedBlock(Block):
+    """Rows of 8 bits from training, which are read and written as their values."""
+
+    def __init__(self, tensor: Tensor, row: int = 0, column: int = 0) -> None:
+        self.tensor = tensor
+        dim = tensor.shape[1] - table_types.row_width(tensor.dtype, 0)
+        self.extent = Extent(range(row, row + tensor.shape[0]), range(column, column + dim))
+
+    def read(self, rows: range, into: Tensor) -> None:
+        into.copy_(table_types.decode(self._view(rows).clone()))
+
+    def write(self, rows: range, values: Tensor) -> None:
+        self._view(rows).copy_(table_types.encode(values, self.tensor.dtype))
 
 
 @dataclass

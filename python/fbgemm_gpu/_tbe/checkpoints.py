@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..split_table_batched_embeddings_ops_common import EmbeddingLocation
-from . import buffers
+from . import buffers, table_types
 from .progress import ACCUMULATING
 from .storage import SUFFIXES, SplitTensor
 from .updates import Gradient
@@ -127,6 +127,13 @@ class Loading:
         features = module._plan.features
         if refusals := buffers.check_tables(storage.table_descriptions(), state, ""):
             raise Refusal(refusals[0])
+        own_dtype = storage.weights.dtype
+        for name in storage.weights.sizes.keys() & state.keys():
+            if state[name].numel() and (state[name].dtype == torch.uint8) != (own_dtype == torch.uint8):
+                raise Refusal(
+                    f"the checkpoint's `{name}` is of {state[name].dtype} and the module's of {own_dtype}, "
+                    "but INT8 rows have a layout of their own"
+                )
         self._module = module
         self._state = state
         word = state.get(_PROGRESS)
@@ -190,7 +197,7 @@ class Loading:
         module = self._module
         views = module.split_embedding_weights() if self._cached else []
         for t, rows, values in self._cached:
-            views[t][rows.to(views[t].device)] = values.to(views[t].device, views[t].dtype)
+            views[t][rows.to(views[t].device)] = table_types.encode(values.to(views[t].device), views[t].dtype)
         if self._word is not None:
             if module._updates is not None:
                 module._updates.replace(module, [gradient.to(module.current_device) for gradient in self._pending])

@@ -46,6 +46,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
         self._plan = plan = Plan(
             embedding_specs, feature_table_map, weights_precision, output_dtype, pooling_mode, BoundsCheckMode.FATAL
         )
+        plan.check_takes_gradient()
         buffers.describe_tables(self, plan)
         self.embedding_specs = embedding_specs
         self.weights_precision = weights_precision

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._unsupported import require_defaults
-from ..split_embedding_configs import EmbOptimType
+from ..split_embedding_configs import EmbOptimType, SparseType
 from .definitions import (
     CounterBasedRegularizationDefinition,
     CowClipDefinition,
     EmainplaceModeDefinition,
+    EnsembleModeDefinition,
     GlobalWeightDecayDefinition,
     GradSumDecay,
+    StepMode,
     WeightDecayMode,
 )
+from .plan import type_name
 
 _ALGORITHMS = {
     EmbOptimType.NONE: "sgd",
@@ -26,13 +28,16 @@ _ALGORITHMS = {
     EmbOptimType.EXACT_ADAGRAD: "adagrad",
     EmbOptimType.EXACT_ROWWISE_ADAGRAD: "rowwise_adagrad",
     EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD: "rowwise_adagrad",
+    EmbOptimType.ENSEMBLE_ROWWISE_ADAGRAD: "rowwise_adagrad",
+    EmbOptimType.ROWWISE_RMSPROP_AR: "rowwise_rmsprop",
     EmbOptimType.ADAM: "adam",
     EmbOptimType.LAMB: "lamb",
     EmbOptimType.PARTIAL_ROWWISE_ADAM: "partial_rowwise_adam",
     EmbOptimType.PARTIAL_ROWWISE_LAMB: "partial_rowwise_lamb",
 }
 #: The name of `momentum1` in `get_optimizer_state`, unless it is "exp_avg".
-_FIRST_MOMENTS = {"lars_sgd": "momentum_buffer", "adagrad": "sum", "rowwise_adagrad": "sum"}
+_FIRST_MOMENTS = {"lars_sgd": "momentum_buffer", "adagrad": "sum", "rowwise_adagrad": "sum", "rowwise_rmsprop": "sum"}
+_STATE_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # In the order of `CounterWeightDecayMode`, whose first three are those of `WeightDecayMode`, and of `LearningRateMode`.
 _DECAY_MODES = ["none", "l2", "decoupled", "adagrad_w"]
 _RATE_MODES = ["equal", "favor_rare", "favor_frequent", "count_only"]
@@ -56,7 +61,8 @@ def decay_settings(
                 f"`{name}` must be given if and only if `weight_decay_mode` is {own.name}, which is {mode.name}"
             )
     if counter is not None:
-        require_defaults(grad_sum_decay=(counter.grad_sum_decay, GradSumDecay.NO_DECAY))
+        if GradSumDecay(counter.grad_sum_decay) != GradSumDecay.NO_DECAY:
+            warnings.warn("`grad_sum_decay` has no effect: the sum of squares never decays, as in FBGEMM", stacklevel=3)
         return {
             "weight_decay_mode": _DECAY_MODES[counter.counter_weight_decay_mode],
             "counter": {
@@ -84,25 +90,77 @@ def decay_settings(
     return {"weight_decay_mode": _DECAY_MODES[mode]}
 
 
+def moving_average_settings(mode: EmainplaceModeDefinition) -> dict[str, Any]:
+    return {"interval": int(mode.step_ema), "start_step": int(mode.step_start), "coefficient": mode.step_ema_coef}
+
+
+def ensemble_settings(mode: EnsembleModeDefinition) -> dict[str, Any]:
+    return {
+        "average_interval": int(mode.step_ema),
+        "swap_interval": int(mode.step_swap),
+        "start_step": int(mode.step_start),
+        "coefficient": mode.step_ema_coef,
+        "resets": StepMode(int(mode.step_mode)) == StepMode.NONE,
+    }
+
+
+def average_settings(
+    kind: EmbOptimType, moving: EmainplaceModeDefinition | None = None, ensemble: EnsembleModeDefinition | None = None
+) -> dict[str, Any]:
+    """Two optimizers have a definition, which no other takes."""
+    for name, definition, own in (
+        ("emainplace_mode", moving, EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD),
+        ("ensemble_mode", ensemble, EmbOptimType.ENSEMBLE_ROWWISE_ADAGRAD),
+    ):
+        if definition is not None and kind != own:
+            raise ValueError(f"`{name}` needs {own.name}, but `optimizer` is {kind.name}")
+    if kind == EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD:
+        return {"moving_average": moving_average_settings(moving or EmainplaceModeDefinition())}
+    if kind == EmbOptimType.ENSEMBLE_ROWWISE_ADAGRAD:
+        return {"ensemble": ensemble_settings(ensemble or EnsembleModeDefinition())}
+    return {}
+
+
+def _state_settings(settings: dict[str, Any], dtypes: dict[str, SparseType]) -> dict[str, str]:
+    """Frameworks name both moments whatever the optimizer, so one that it lacks is left out."""
+    if unknown := sorted(dtypes.keys() - {"momentum1", "momentum2"}):
+        raise ValueError(
+            f"the keys of `optimizer_state_dtypes` must be momentum1 or momentum2, but one is {unknown[0]!r}"
+        )
+    slots = {slot for slot, _ in _native.OptimizerFacts(_describe(settings)).states}
+    if "ensemble" in settings:
+        # As in FBGEMM, only an ensemble's average takes the type.
+        slots.remove("momentum1")
+    chosen = {slot: dtype for slot, dtype in dtypes.items() if slot in slots and dtype != SparseType.FP32}
+    return {f"{slot}_dtype": type_name("optimizer_state_dtypes", dtype) for slot, dtype in sorted(chosen.items())}
+
+
+def _describe(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, separators=(",", ":"), default=float)
+
+
 class Optimizer:
     """An optimizer's settings as operators take them, and the state that it needs."""
 
-    def __init__(self, kind: EmbOptimType, average: EmainplaceModeDefinition | None, settings: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        kind: EmbOptimType,
+        average: EmainplaceModeDefinition | None,
+        settings: dict[str, Any],
+        ensemble: EnsembleModeDefinition | None = None,
+        state_dtypes: dict[str, SparseType] | None = None,
+    ) -> None:
         if kind not in _ALGORITHMS:
             names = ", ".join(known.name for known in _ALGORITHMS)
             raise NotImplementedError(f"`optimizer` must be one of {names}, but is {kind!r}")
         algorithm = _ALGORITHMS[kind]
-        settings = {"algorithm": algorithm, **settings}
-        if kind == EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD:
-            average = average or EmainplaceModeDefinition()
-            steps = {"interval": int(average.step_ema), "start_step": int(average.step_start)}
-            settings["moving_average"] = {**steps, "coefficient": average.step_ema_coef}
-        elif average is not None:
-            raise ValueError(f"`emainplace_mode` needs EMAINPLACE_ROWWISE_ADAGRAD, but `optimizer` is {kind.name}")
+        settings = {"algorithm": algorithm, **settings, **average_settings(kind, average, ensemble)}
         # Naming the decay that an algorithm has anyway changes nothing.
         built_in = "decoupled" if algorithm.endswith(("adam", "lamb")) else "l2" if algorithm == "lars_sgd" else "none"
         if settings["weight_decay_mode"] == built_in:
             settings["weight_decay_mode"] = "none"
+        if state_dtypes:
+            settings.update(_state_settings(settings, state_dtypes))
         self._has_warned = False
         self._warn(self._set(settings))
 
@@ -114,7 +172,7 @@ class Optimizer:
 
     def _set(self, settings: dict[str, Any]) -> str | None:
         """Returns what to say of a setting without effect. Nothing changes if the settings are invalid."""
-        description = json.dumps(settings, separators=(",", ":"), default=float)
+        description = _describe(settings)
         facts = _native.OptimizerFacts(description)
         self.settings = settings
         self.description = description
@@ -122,13 +180,20 @@ class Optimizer:
         self.uses_step = facts.uses_step
         self.corrects_by_step = facts.corrects_by_step
         self.decays_globally = "global_decay" in settings
-        self.averages = "moving_average" in settings
+        self.averages = "moving_average" in settings or "ensemble" in settings
+        self._rounds_state = facts.rounds_state
         #: The numbers that can change during training, as kernels read them.
         self.hyper_parameters = facts.hyper_parameters
-        names = {"momentum1": _FIRST_MOMENTS.get(settings["algorithm"], "exp_avg"), "momentum2": "exp_avg_sq"}
+        names = {
+            "momentum1": _FIRST_MOMENTS.get(settings["algorithm"], "exp_avg"),
+            "momentum2": "sparse_ema" if "ensemble" in settings else "exp_avg_sq",
+        }
         #: The prefix of each state's buffers, its name in `get_optimizer_state`, and whether it is row-wise.
         self.states = [(slot, names.get(slot, slot), rowwise) for slot, rowwise in facts.states]
         return facts.warning
+
+    def state_dtype(self, slot: str) -> torch.dtype:
+        return _STATE_TYPES[self.settings.get(f"{slot}_dtype", "f32")]
 
     def _warn(self, warning: str | None) -> None:
         if warning is not None and not self._has_warned:
@@ -146,11 +211,11 @@ class Optimizer:
         self._warn(self._set({**self.settings, **changes, **nested}))
 
     def first_counter(self, fingerprint: int, dtype: torch.dtype) -> int | None:
-        """Where the counter of the rounding noise starts, or None if rows of this type get no noise.
+        """Where the counter of the rounding noise starts, or None if rows of this type and their state get none.
 
         It follows `torch.manual_seed` without drawing from its generator.
         """
-        if dtype == torch.float32 or not self.settings["stochastic_rounding"]:
+        if (dtype == torch.float32 and not self._rounds_state) or not self.settings["stochastic_rounding"]:
             return None
         return zlib.crc32((torch.initial_seed() ^ fingerprint).to_bytes(8, "little"))
 

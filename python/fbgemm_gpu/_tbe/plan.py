@@ -9,14 +9,18 @@ from typing import Any
 from .. import _native
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import BoundsCheckMode, PoolingMode
+from .table_types import row_width
 
-_TYPE_NAMES = {SparseType.FP32: "f32", SparseType.FP16: "f16", SparseType.BF16: "bf16"}
+_FLOATS = {SparseType.FP32: "f32", SparseType.FP16: "f16", SparseType.BF16: "bf16"}
+_TABLE_TYPES = {**_FLOATS, SparseType.NFP8: "f8_e4_m3", SparseType.INT8: "u8"}
 
 
-def _type_name(name: str, sparse_type: SparseType) -> str:
-    if sparse_type not in _TYPE_NAMES:
-        raise NotImplementedError(f"`{name}` must be FP32, FP16 or BF16 for training, but is {sparse_type!r}")
-    return _TYPE_NAMES[sparse_type]
+def type_name(name: str, sparse_type: SparseType, names: dict[SparseType, str] = _FLOATS) -> str:
+    """The type of an argument, as the library calls it."""
+    if sparse_type not in names:
+        known = ", ".join(own.name for own in names)
+        raise NotImplementedError(f"`{name}` must be one of {known} for training, but is {sparse_type!r}")
+    return names[sparse_type]
 
 
 class Plan:
@@ -45,8 +49,8 @@ class Plan:
         description = {
             "tables": [{"rows": rows, "dim": dim} for rows, dim in self.shapes],
             "features": self.features,
-            "table_dtype": _type_name("weights_precision", weights_precision),
-            "output_dtype": _type_name("output_dtype", output_dtype),
+            "table_dtype": type_name("weights_precision", weights_precision, _TABLE_TYPES),
+            "output_dtype": type_name("output_dtype", output_dtype),
             "pooling": PoolingMode(pooling_mode).name.lower(),
             "bounds_check": BoundsCheckMode(bounds_check_mode).name.lower().removeprefix("v2_"),
         }
@@ -57,12 +61,21 @@ class Plan:
         self.output_dtype = output_dtype.as_dtype()
         self.pooled = pooling_mode != PoolingMode.NONE
         self.feature_dims = [self.shapes[t][1] for t in self.features]
+        #: The shapes of the tables as they are stored, with any scales and biases.
+        self.stored_shapes = [(rows, row_width(self.table_dtype, dim)) for rows, dim in self.shapes]
         #: Where each table starts among all rows and among all elements, and where the last one ends.
         self.row_starts = [0, *accumulate(rows for rows, _ in self.shapes)]
-        self.element_starts = [0, *accumulate(rows * dim for rows, dim in self.shapes)]
+        self.element_starts = [0, *accumulate(rows * width for rows, width in self.stored_shapes)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, self._arguments
+
+    def check_takes_gradient(self) -> None:
+        """For tables that are a parameter, which one of torch's optimizers is to update."""
+        if self.table_dtype.itemsize == 1:
+            raise ValueError(
+                f"`weights_precision` {self._arguments[2].name} needs a fused optimizer, since torch's cannot update it"
+            )
 
     def with_table_dtype(self, precision: SparseType) -> "Plan":
         shapes, features, _, *rest = self._arguments

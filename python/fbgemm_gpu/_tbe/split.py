@@ -25,7 +25,7 @@ from ..split_table_batched_embeddings_ops_common import (
 )
 from ..tbe.config import INT8_EMB_ROW_DIM_OFFSET
 from ..tbe.monitoring import TBEInputMultiplexerConfig
-from . import allocation, buffers, checkpoints, scripting, tiers, watch
+from . import allocation, averages, buffers, checkpoints, scripting, table_types, tiers, watch
 from .buffers import find, find_all
 from .definitions import (
     CounterBasedRegularizationDefinition,
@@ -39,7 +39,7 @@ from .definitions import (
 )
 from .helpers import SplitHelpers
 from .lookup import look_up
-from .optimizer import Optimizer, decay_settings
+from .optimizer import Optimizer, average_settings, decay_settings
 from .plan import Plan
 from .progress import ACCUMULATING, Progress, check_learning_rate
 from .reports import report_forward
@@ -113,6 +113,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         momentum: float = 0.9,
         weight_decay: float = 0.0,
         weight_decay_mode: WeightDecayMode = WeightDecayMode.NONE,
+        ar_alpha: float = 0.0,
+        ema_beta: float = 0.99,
+        min_shrinkage: float = 0.1,
         eta: float = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
@@ -146,11 +149,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
     ) -> None:
         extra = extra_optimizer_config or UserEnabledConfigDefinition()
         require_defaults(
-            ensemble_mode=(ensemble_mode, None),
-            optimizer_state_dtypes=(
-                optimizer_state_dtypes,
-                dict.fromkeys(optimizer_state_dtypes or (), SparseType.FP32),
-            ),
             enable_raw_embedding_streaming=(enable_raw_embedding_streaming, False),
         )
         for name, dtype in (("index", embedding_table_index_type), ("offset", embedding_table_offset_type)):
@@ -178,6 +176,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
                 global_weight_decay,
             ),
         }
+        if optimizer == EmbOptimType.ROWWISE_RMSPROP_AR:
+            settings["rmsprop"] = {"beta": ema_beta, "alpha": ar_alpha, "min_shrinkage": min_shrinkage}
         super().__init__()
         is_fused = optimizer != EmbOptimType.NONE
         locations = [EmbeddingLocation(spec[2]) for spec in embedding_specs]
@@ -185,8 +185,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         self.optimizer = optimizer
         self.gradient_accumulation_steps = check_steps(gradient_accumulation_steps, is_fused)
         self._plan = plan
-        self._optimizer = Optimizer(optimizer, emainplace_mode, settings)
-        self._placement = Placement(locations, enforce_hbm, uvm_non_rowwise_momentum)
+        self._optimizer = Optimizer(optimizer, emainplace_mode, settings, ensemble_mode, optimizer_state_dtypes)
+        placement = Placement(locations, enforce_hbm, uvm_non_rowwise_momentum)
+        self._placement = placement if is_fused else placement.in_one_buffer()
         first_counter = self._optimizer.first_counter(plan.fingerprint, plan.table_dtype) if is_fused else None
         self._progress = Progress(float(check_learning_rate(learning_rate)), first_counter)
         self._updates = Updates() if is_fused else None
@@ -195,11 +196,18 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         buffers.describe_tables(self, plan)
         self._describe()
         self._cache: RowCache | None = None
-        if self._placement.uses_host:
-            if not is_fused or self._optimizer.averages:
-                raise NotImplementedError(f"`optimizer` {optimizer.name} needs HOST or DEVICE tables")
-            if cache_precision not in (None, SparseType.FP32, SparseType.FP16, SparseType.BF16):
-                raise NotImplementedError(f"`cache_precision` must be FP32, FP16 or BF16, but is {cache_precision!r}")
+        if self._storage.has_cache:
+            if cache_precision not in (
+                None,
+                weights_precision,
+                SparseType.FP32,
+                SparseType.FP16,
+                SparseType.BF16,
+                SparseType.NFP8,
+            ):
+                raise NotImplementedError(
+                    f"`cache_precision` must be a float type or the tables', but is {cache_precision!r}"
+                )
             by_table = bool(record_cache_metrics and record_cache_metrics.record_tablewise_cache_miss)
             options = CacheOptions(cache_algorithm, cache_load_factor, cache_sets, cache_reserved_memory, by_table)
             self._cache = RowCache(self._storage.table_placements(), plan.table_dtype, options)
@@ -340,13 +348,24 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
             self.set_learning_rate(lr)
 
     def split_embedding_weights(self) -> list[Tensor]:
-        """A `[rows, dim]` view of each table. It is always current, and writing to it changes the table."""
+        """A `[rows, dim]` view of each table. It is always current, and writing to it changes the table.
+
+        A row of INT8 has 8 columns more: the bytes of its scale and its bias.
+        """
         self._source()
         return self._storage.weights.views(self)
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
-        for table in self.split_embedding_weights():
-            table.uniform_(min_val, max_val)
+        for table, dim in zip(self.split_embedding_weights(), self.dims, strict=True):
+            table_types.fill_uniform(table, dim, min_val, max_val)
+
+    def ema_inplace(self, emainplace_mode: dict[str, float]) -> None:
+        """Move the average now, if these fields of an `EmainplaceModeDefinition` make that due at the last step."""
+        averages.average_now(self, average_settings(self.optimizer, moving=EmainplaceModeDefinition(**emainplace_mode)))
+
+    def ensemble_and_swap(self, ensemble_mode: dict[str, Any]) -> None:
+        """As `ema_inplace`, for an ensemble."""
+        averages.average_now(self, average_settings(self.optimizer, ensemble=EnsembleModeDefinition(**ensemble_mode)))
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
         """For each table, a view of each of its optimizer's states. An optimizer without state gives an empty list."""
@@ -357,8 +376,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         """As `split_optimizer_states`, by name."""
         settings = self._optimizer.settings
         names = [name for _, name, _ in self._optimizer.states]
-        with_step = "global_decay" in settings or (
-            "counter" in settings and settings["weight_decay_mode"] == "adagrad_w"
+        with_step = (
+            "global_decay" in settings
+            or "rmsprop" in settings
+            or ("counter" in settings and settings["weight_decay_mode"] == "adagrad_w")
         )
         step = {"iter": self.iter} if with_step else {}
         return [{**dict(zip(names, states, strict=True)), **step} for states in self.split_optimizer_states()]
@@ -396,7 +417,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         states = self.split_optimizer_states()
         for table, rows in chosen:
             for tensor in (tables[table], *(states[table] if states else ())):
-                tensor.index_fill_(0, rows.to(tensor.device), 0)
+                table_types.zero_rows(tensor, rows)
 
     # The step. `lookup.py` and `updates.py` call back.
 
@@ -432,7 +453,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         self._check_state(trains)
         if trains and self._optimizer.averages:
             settings = find_all(self, ["learning_rate_tensor", "_hyper_parameters"])
-            _ops.tbe_average(self._handle, find_all(self, self._storage.written), *settings)
+            source = self._source()
+            state = find_all(self, self._storage.written if source is None else self._storage.carried)
+            _ops.tbe_average(self._handle, state, *settings, source)
 
     def _check_state(self, needs_step: bool) -> None:
         """Notice what has been written to the module's tensors from outside."""

@@ -1,6 +1,6 @@
 """The tensors of the split module, with the names, shapes and order that FBGEMM's checkpoints have."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -35,6 +35,10 @@ class Placement:
     def uses_host(self) -> bool:
         """Whether any table is a GPU's, and lies in host memory."""
         return any(SUFFIXES[location] == "uvm" for location in self.locations)
+
+    def in_one_buffer(self) -> "Placement":
+        """For tables that are one parameter: if any is in host memory, all are."""
+        return replace(self, locations=[EmbeddingLocation.MANAGED] * len(self.locations)) if self.uses_host else self
 
     def of_state(self, rowwise: bool) -> list[EmbeddingLocation]:
         """Element-wise state is where its table is, and row-wise state on the device."""
@@ -117,11 +121,15 @@ class Storage:
         self.enforces_hbm = placement.enforce_hbm
         if not is_fused and len(dims := sorted({dim for _, dim in plan.shapes})) > 1:
             raise ValueError(f"`embedding_specs` must have one embedding dim under EmbOptimType.NONE, but has {dims}")
-        self.weights = SplitTensor("weights", plan.table_dtype, list(plan.shapes), placement.locations)
+        if not is_fused:
+            plan.check_takes_gradient()
+        #: Torch's optimizers write to tables between any two lookups, so only fused ones have a cache.
+        self.has_cache = is_fused and placement.uses_host
+        self.weights = SplitTensor("weights", plan.table_dtype, list(plan.stored_shapes), placement.locations)
         self.states = {
             slot: SplitTensor(
                 slot,
-                torch.float32,
+                optimizer.state_dtype(slot),
                 [shape[: 1 if rowwise else 2] for shape in plan.shapes],
                 placement.of_state(rowwise),
             )
@@ -151,8 +159,8 @@ class Storage:
     def table_placements(self) -> list[TablePlacement]:
         size = self._plan.table_dtype.itemsize
         weights = self.weights
-        tables = zip(weights.locations, weights.starts, self._plan.shapes, strict=True)
-        return [(location, start * size, rows, dim * size) for location, start, (rows, dim) in tables]
+        tables = zip(weights.locations, weights.starts, self._plan.stored_shapes, strict=True)
+        return [(location, start * size, rows, width * size) for location, start, (rows, width) in tables]
 
     def table_descriptions(self) -> list[Buffer]:
         """The buffers that say which tables there are, whatever their locations."""
@@ -193,7 +201,7 @@ class Storage:
             Buffer("_unsaved", [1], torch.int64, Role.UNSAVED, values=[0]),
             # Those of FBGEMM's cache and embedding streaming, as they are when neither is on.
             Buffer("table_wise_cache_miss", [0], torch.int64),
-            *([] if self._placement.uses_host else [Buffer("lxu_cache_weights", [0, 0], dtype)]),
+            *([] if self.has_cache else [Buffer("lxu_cache_weights", [0, 0], dtype)]),
             Buffer("res_indices", [0], torch.int64),
             Buffer("res_weights", [0, 0], dtype),
             Buffer("res_identities", [0, 1], torch.int64),

@@ -1,8 +1,9 @@
 //! The bytes of a stored row: its weights, and then each slot of the optimizer's state.
 
 use fbgemm_core::internal::random::mix;
-use fbgemm_core::{DType, Error, Result, bf16, f16};
+use fbgemm_core::{DType, Error, Result};
 use fbgemm_tbe_common::Plan;
+use fbgemm_tbe_common::internal::table_types::{parameter_bytes, row_len, write_row};
 use fbgemm_tbe_training::{Extent, Training};
 use fbgemm_tbe_training_backward::{Algorithm, Optimizer, RateMode, Slot};
 use serde::{Deserialize, Serialize};
@@ -36,7 +37,7 @@ pub(crate) struct Part {
 
 impl Part {
     pub fn len(&self, dim: usize) -> usize {
-        if self.per_element { dim } else { 1 }
+        if self.per_element { row_len(self.dtype, dim) } else { 1 }
     }
 }
 
@@ -54,8 +55,8 @@ pub(super) fn check_optimizer(optimizer: &Optimizer) -> Result<()> {
         let sentence = format_args!("`optimizer` has {what}, but stored tables need one that works on each row alone");
         Err(Error::bad_argument("optimizer", sentence))
     };
-    if optimizer.moving_average.is_some() {
-        return refuse("a moving average");
+    if optimizer.averages() {
+        return refuse("a moving average or an ensemble");
     }
     if optimizer.counter.is_some_and(|counter| counter.rate_mode != RateMode::Equal) {
         return refuse("a learning rate that follows counts");
@@ -68,7 +69,11 @@ pub(super) fn parts(dtype: DType, optimizer: &Optimizer) -> Vec<Part> {
     let mut parts = vec![Part { slot: None, dtype, per_element: true }];
     for (slot, extent) in optimizer.slots() {
         if extent != Extent::Whole {
-            parts.push(Part { slot: Some(slot), dtype: DType::F32, per_element: extent == Extent::Element });
+            parts.push(Part {
+                slot: Some(slot),
+                dtype: optimizer.slot_dtype(slot),
+                per_element: extent == Extent::Element,
+            });
         }
     }
     parts
@@ -104,7 +109,11 @@ impl Layout {
     pub fn describe(&self, algorithm: Algorithm) -> Value {
         let tables =
             self.plan.tables().iter().map(|t| json!({"rows": (!self.growing).then_some(t.rows), "dim": t.dim}));
-        let slots: Vec<_> = self.parts.iter().filter_map(|part| part.slot.map(Slot::name)).collect();
+        let slot = |part: &Part| match part.dtype {
+            DType::F32 => part.slot.map(|slot| slot.name().to_owned()),
+            dtype => part.slot.map(|slot| format!("{} of {dtype}", slot.name())),
+        };
+        let slots: Vec<_> = self.parts.iter().filter_map(slot).collect();
         let tables: Vec<_> = tables.collect();
         json!({"tables": tables, "dtype": self.plan.table_dtype(), "algorithm": algorithm, "slots": slots})
     }
@@ -116,7 +125,7 @@ impl Layout {
         let values = self.init.values;
         let seed = if self.growing { mix(values, row_id(true, table, 0, id)) } else { values };
         let first_element = if self.growing { 0 } else { (layout.start + id as usize * layout.dim) as u64 };
-        let (weights, state) = row.split_at_mut(layout.dim * dtype.size());
+        let (weights, state) = row.split_at_mut(row_len(dtype, layout.dim) * dtype.size());
         initial_weights(dtype, seed, first_element, self.init.half_range_and_middle(), weights);
         state.fill(0);
     }
@@ -130,14 +139,10 @@ pub(crate) fn row_id(growing: bool, table: usize, first_row: u64, id: i64) -> u6
 /// Draws the elements from number `first_element` on.
 pub(crate) fn initial_weights(dtype: DType, seed: u64, first_element: u64, range: [f32; 2], weights: &mut [u8]) {
     let [half_range, middle] = range;
-    for (element, bytes) in (first_element..).zip(weights.chunks_exact_mut(dtype.size())) {
+    let value_at = |column: usize| {
         // Uniform in [-1, 1).
-        let uniform = (mix(seed, element) >> 40) as f32 / (1 << 23) as f32 - 1.0;
-        let value = uniform * half_range + middle;
-        match dtype {
-            DType::F16 => bytes.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
-            DType::BF16 => bytes.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
-            _ => bytes.copy_from_slice(&value.to_le_bytes()),
-        }
-    }
+        let uniform = (mix(seed, first_element + column as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0;
+        uniform * half_range + middle
+    };
+    write_row(dtype, weights.len() / dtype.size() - parameter_bytes(dtype), value_at, weights);
 }

@@ -5,7 +5,8 @@ use super::{NAME, StoredBags};
 use crate::distinct::{host_context, on_host};
 use crate::store::{Store, Usage};
 use fbgemm_core::internal::{lists, lock, validate};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, bf16, f16};
+use fbgemm_core::{Context, Error, Result, Tensor, View};
+use fbgemm_tbe_common::internal::table_types::read_row;
 use fbgemm_tbe_training_backward::Slot;
 use std::sync::Mutex;
 
@@ -43,13 +44,7 @@ pub(super) fn read_weights(
     };
     let before = store.statistics;
     store.read(host, table, ids, &initialize, |position, row| {
-        for (value, bytes) in values[position * dim..][..dim].iter_mut().zip(row.chunks_exact(dtype.size())) {
-            *value = match dtype {
-                DType::F16 => f16::from_bits(bytemuck::pod_read_unaligned(bytes)).to_f32(),
-                DType::BF16 => bf16::from_bits(bytemuck::pod_read_unaligned(bytes)).to_f32(),
-                _ => bytemuck::pod_read_unaligned(bytes),
-            };
-        }
+        read_row(dtype, row, &mut values[position * dim..][..dim]);
     })?;
     store.statistics.hits = before.hits;
     store.statistics.misses = before.misses;

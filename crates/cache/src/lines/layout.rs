@@ -137,6 +137,21 @@ pub struct Storage<'a> {
     pub counters: ViewMut<'a>,
 }
 
+impl Storage<'_> {
+    /// The same tensors, for a shorter time.
+    pub(super) fn reborrow(&mut self) -> Storage<'_> {
+        Storage {
+            device: self.device.reborrow(),
+            host: self.host.reborrow(),
+            lines: self.lines.reborrow(),
+            tags: self.tags.reborrow(),
+            scores: self.scores.reborrow(),
+            dirty: self.dirty.reborrow(),
+            counters: self.counters.reborrow(),
+        }
+    }
+}
+
 /// A [`Storage`] as the kernels take it.
 pub(super) struct CheckedStorage {
     pub cache: Cache,

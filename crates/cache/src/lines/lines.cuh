@@ -226,3 +226,17 @@ template <class Visit> DEVICE void in_whole_warps(u64 count, Visit visit) {
         visit(i);
     }
 }
+
+// Writes the dirty lines back.
+DEVICE void flush_lines(const Cache& cache) {
+    u64 count = (u64)cache.lines.sets * cache.lines.ways;
+    in_whole_warps(count, [&](u64 line) {
+        BackingRow backing =
+            line < count && cache.lines.is_dirty(line) ? cache.backing.row(cache.lines.tags[line]) : BackingRow{};
+        if (backing.bytes && cache.lines.dirty) {
+            cache.lines.dirty[line] = 0;
+        }
+        copy_rows(cache.lines.row(line), backing.data, backing.location == Location::Cached ? backing.bytes : 0,
+                  cache.lines.line_bytes);
+    });
+}

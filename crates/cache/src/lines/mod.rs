@@ -27,6 +27,7 @@ pub(crate) mod params;
 mod pinned;
 pub(crate) mod populate;
 mod prefetches;
+mod rewrite;
 mod source;
 
 pub use layout::{COUNTERS, Description, Location, Placement, Policy, Shapes, Sizing, Storage};
@@ -39,6 +40,7 @@ use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor, View};
 use fbgemm_gpu::Stream;
 use fbgemm_gpu::driver::HostKind;
 use fbgemm_tbe_common::internal::batch::{Checked, DeviceBatch};
+use fbgemm_tbe_common::internal::table_types::row_len;
 use fbgemm_tbe_common::{Batch, Plan, Saved};
 use fbgemm_tbe_training::{Access, Hold};
 use layout::{CheckedStorage, Layout};
@@ -135,9 +137,9 @@ impl RowCache {
     /// The plan must number its rows as the cache does and, if `typed`, give them the same bytes.
     fn check_plan(&self, plan: &Plan, typed: bool) -> Result<()> {
         let placements = &self.layout.description.tables;
-        let size = plan.table_dtype().size();
+        let dtype = plan.table_dtype();
         let same = |(placement, table): (&Placement, &fbgemm_tbe_common::Table)| {
-            placement.rows == table.rows && (!typed || placement.row_bytes == table.dim * size)
+            placement.rows == table.rows && (!typed || placement.row_bytes == row_len(dtype, table.dim) * dtype.size())
         };
         if placements.len() == plan.tables().len() && placements.iter().zip(plan.tables()).all(same) {
             return Ok(());

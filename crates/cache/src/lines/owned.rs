@@ -5,6 +5,7 @@ use super::{Description, Location, Placement, Policy, RowCache, Sizing, Storage}
 use fbgemm_core::internal::lists;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, ViewMut};
 use fbgemm_tbe_common::Plan;
+use fbgemm_tbe_common::internal::table_types::row_len;
 
 /// The size and the policy of a cache on the GPU for tables in host memory. It has sets of 32 rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,13 +65,13 @@ impl Owned {
         if !(load_factor > 0.0 && load_factor <= 1.0) {
             return Err(Error::invalid("load_factor", "above 0 and at most 1", load_factor));
         }
-        let size = plan.table_dtype().size();
+        let dtype = plan.table_dtype();
         let location = if sets == Some(0) { Location::Mapped } else { Location::Cached };
         let placement = |table: &fbgemm_tbe_common::internal::TableLayout| Placement {
             location,
-            start: table.start * size,
+            start: table.start_in(dtype) * dtype.size(),
             rows: table.rows,
-            row_bytes: table.dim * size,
+            row_bytes: row_len(dtype, table.dim) * dtype.size(),
         };
         let sizing = Sizing { sets: sets.unwrap_or(0), load_factor, room: None, ways: WAYS, policy, by_table: false };
         let description = Description::new(plan.table_layouts().iter().map(placement).collect(), sizing)?;

@@ -106,18 +106,7 @@ KERNEL(cache_unpin, 1) {
     }
 }
 
-// Writes the dirty lines back.
-KERNEL(cache_flush, 1) {
-    u64 count = (u64)p.lines.sets * p.lines.ways;
-    in_whole_warps(count, [&](u64 line) {
-        BackingRow backing = line < count && p.lines.is_dirty(line) ? p.backing.row(p.lines.tags[line]) : BackingRow{};
-        if (backing.bytes && p.lines.dirty) {
-            p.lines.dirty[line] = 0;
-        }
-        copy_rows(p.lines.row(line), backing.data, backing.location == Location::Cached ? backing.bytes : 0,
-                  p.lines.line_bytes);
-    });
-}
+KERNEL(cache_flush, 1) { flush_lines(p); }
 
 // Invalidates all lines.
 KERNEL(cache_clear, 1) {

@@ -278,6 +278,18 @@ impl PinnedBatches {
         self.unpin_where(stream, cache, |_| true)
     }
 
+    /// Comes before work that changes rows, inside [`Self::stream_ordered`].
+    pub fn settle(&mut self, stream: &Stream<'_>, cache: &Cache) -> Result<()> {
+        self.write_back(stream, cache)?;
+        // A lookup on another stream must not see half of the change.
+        self.live.iter().try_for_each(|entry| stream.wait_for(&entry.last_use))
+    }
+
+    /// The batches whose spill rows must follow a change. Under a graph, a new epoch voids them instead.
+    pub fn with_current_copies(&self) -> impl Iterator<Item = &BatchMemory> {
+        self.live.iter().filter(|entry| entry.is_held() && !self.captured).map(|entry| &entry.memory)
+    }
+
     /// Runs an update on the addresses of the sorted `keys`, propagates it to all copies of the rows, and unpins them.
     pub fn update(
         &mut self,
@@ -288,11 +300,7 @@ impl PinnedBatches {
         update: impl FnOnce(&Tensor) -> Result<()>,
     ) -> Result<()> {
         self.stream_ordered(stream, |batches| {
-            batches.write_back(stream, cache)?;
-            // A lookup on another stream must not see half of the update.
-            for entry in &batches.live {
-                stream.wait_for(&entry.last_use)?;
-            }
+            batches.settle(stream, cache)?;
             // SAFETY: only kernels see the slots.
             let slots = unsafe { stream.scratch(4 * keys.count as usize)? };
             let addresses = batches.addresses(stream, cache, batch, keys, slots.data())?;
@@ -307,9 +315,9 @@ impl PinnedBatches {
             // SAFETY: every batch's slots were made for these lines and its own spill rows, as were `slots`.
             unsafe {
                 stream.launch(PinnedKernel.cache_commit(), blocks_for(keys.count as usize), &updated)?;
-                for other in batches.live.iter().filter(|entry| entry.is_held() && !batches.captured) {
-                    let params = Refresh { updated, other: other.memory.params() };
-                    stream.launch(PinnedKernel.cache_refresh(), blocks_for(other.memory.count), &params)?;
+                for other in batches.with_current_copies() {
+                    let params = Refresh { updated, other: other.params() };
+                    stream.launch(PinnedKernel.cache_refresh(), blocks_for(other.count), &params)?;
                 }
             }
             if batches.write_through || batches.captured {

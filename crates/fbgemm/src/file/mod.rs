@@ -57,6 +57,7 @@ impl Entry {
             DType::BF16 => Dtype::BF16,
             DType::I64 => Dtype::I64,
             DType::U8 => Dtype::U8,
+            DType::F8E4M3 => Dtype::F8_E4M3,
             _ => Dtype::F32,
         }
     }

@@ -6,6 +6,7 @@ use crate::file::{Entry, Kind, Reader, STAGING_ELEMENTS};
 use crate::tbe::{self, Optimizer};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
+use fbgemm_quantize::{Format, dequantize};
 use safetensors::Dtype;
 use std::ops::Range;
 use std::path::Path;
@@ -178,6 +179,11 @@ impl Checkpoint {
         others
     }
 
+    /// Whether the tables are training's rows of U8, which serving has as F32.
+    pub(super) fn has_trained_int8(&self) -> bool {
+        self.training.is_some() && self.table_tensors().any(|number| self.reader.tensors[number].dtype == Dtype::U8)
+    }
+
     pub(super) fn table_tensors(&self) -> impl Iterator<Item = usize> {
         self.tensors.iter().copied()
     }
@@ -208,6 +214,11 @@ impl Checkpoint {
         let row_bytes = tensor.bytes.len() / self.plan.tables()[table].rows.max(1);
         let mut stored = context.zeros(DType::U8, &[rows.len(), row_bytes])?;
         read(tensor.bytes.start + rows.start * row_bytes, stored.view_mut().into_bytes()?)?;
+        if self.has_trained_int8() {
+            let values = dequantize(&context, &stored, &Format::int8(), DType::F32)?;
+            let bytes = View::from(values.view().as_bytes()?);
+            return context.copy(bytes.reshape(&[rows.len(), bytes.len() / rows.len()])?);
+        }
         if tensor.dtype == Dtype::F64 { foreign::narrow(&stored) } else { Ok(stored) }
     }
 }

@@ -8,6 +8,7 @@ use crate::file::{Entry, Reader, Writer};
 use crate::tbe;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor, View, bf16, f16};
+use fbgemm_quantize::{Format, Minifloat, dequantize};
 use std::fs::Metadata;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
@@ -70,6 +71,16 @@ fn quantized(
     })
 }
 
+/// The F32 values of a training table's rows, if those have 8 bits.
+fn values_of_bytes(context: &Context, rows: View<'_>) -> Result<Option<Tensor>> {
+    let format = match rows.dtype() {
+        DType::U8 => Format::int8(),
+        DType::F8E4M3 => Format::hfp8(Minifloat::new(4, 7)?),
+        _ => return Ok(None),
+    };
+    dequantize(context, rows.reinterpret(DType::U8)?, &format, DType::F32).map(Some)
+}
+
 fn to_f32(values: &Tensor) -> Result<Vec<f32>> {
     let values = values.view();
     Ok(match values.dtype() {
@@ -104,7 +115,9 @@ impl Conversion {
             let mut offset = 0;
             for table in 0..plan.tables().len() {
                 for rows in row_chunks(&plan, table) {
-                    let values = trained.table(table)?.narrow(0, rows.start, rows.len())?;
+                    let stored = trained.table(table)?.narrow(0, rows.start, rows.len())?;
+                    let decoded = values_of_bytes(context, stored)?;
+                    let values = decoded.as_ref().map_or(stored, Tensor::view);
                     let encoded = quantized(context, &plan, &catalog, table, &rows, values)?;
                     context.copy_into(&encoded, tables.view_mut().slice(offset, encoded.view().len())?)?;
                     offset += encoded.view().len();

@@ -66,7 +66,7 @@ impl EmbeddingBags {
     }
 
     /// Copies the tables of a checkpoint onto the context's device, and verifies all of the file. It may be a quantized
-    /// checkpoint, or one of training.
+    /// checkpoint, or one of training, whose rows of U8 become F32.
     ///
     /// # Errors
     /// [`ErrorKind::Format`](crate::ErrorKind::Format) if the file is damaged or cut short, changes meanwhile, is not
@@ -148,6 +148,12 @@ impl EmbeddingBags {
     unsafe fn mapped(context: &Context, checkpoint: Checkpoint) -> Result<Self> {
         require_cpu(context)?;
         let reader = &checkpoint.reader;
+        if checkpoint.has_trained_int8() {
+            return Err(bad(
+                &reader.path,
+                "has INT8 rows of training, which cannot be mapped: load it, or quantize it",
+            ));
+        }
         // SAFETY: callers promise that the file stays as it is.
         let file = unsafe { memmap2::MmapOptions::new().no_reserve_swap().map_copy(&reader.file) };
         let file = file.map_err(|error| io_error("map", &reader.path, error))?;

@@ -4,8 +4,9 @@ use super::module::Location;
 use super::{EmbeddingBags, Optimizer, Plan};
 use fbgemm_core::internal::backend::{Shared, check_room};
 use fbgemm_core::internal::random::mix;
-use fbgemm_core::internal::{lists, validate};
-use fbgemm_core::{Context, DType, Device, Element, Error, Result, bf16, f16};
+use fbgemm_core::internal::validate;
+use fbgemm_core::{Context, Device, Error, Result};
+use fbgemm_tbe_common::internal::table_types::{row_len, write_row};
 
 /// The elements that are drawn on the host before they go to the device.
 const STAGING_ELEMENTS: usize = 1 << 24;
@@ -76,31 +77,41 @@ impl EmbeddingBagsBuilder {
             let draw = |element: usize| {
                 middle + ((mix(values_seed, element as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0) * half_range
             };
-            match bags.plan.table_dtype() {
-                _ if low == 0.0 && high == 0.0 => {}
-                DType::F16 => fill(&mut bags, |element| f16::from_f32(draw(element)))?,
-                DType::BF16 => fill(&mut bags, |element| bf16::from_f32(draw(element)))?,
-                _ => fill(&mut bags, draw)?,
+            if low != 0.0 || high != 0.0 {
+                fill(&mut bags, &draw)?;
             }
             Ok(bags)
         })
     }
 }
 
-fn fill<T: Element>(bags: &mut EmbeddingBags, value_of: impl Fn(usize) -> T + Sync) -> Result<()> {
-    let elements = bags.plan.elements();
+/// `value_at` gets a value's position among those of all tables.
+fn fill(bags: &mut EmbeddingBags, value_at: &(impl Fn(usize) -> f32 + Sync)) -> Result<()> {
+    let dtype = bags.plan.table_dtype();
     if bags.context.device() == Device::Cpu {
-        check_room(elements * size_of::<T>())?;
+        check_room(bags.plan.elements() * dtype.size())?;
     }
-    let mut staging = lists::filled(T::zeroed(), elements.min(STAGING_ELEMENTS))?;
-    for first in (0..elements).step_by(STAGING_ELEMENTS) {
-        let count = STAGING_ELEMENTS.min(elements - first);
-        let values = Shared(staging.as_mut_ptr());
-        bags.context.parallel_ranges(count, 1 << 16, &|range| {
-            // SAFETY: the ranges are disjoint and inside the staging buffer.
-            range.for_each(|i| unsafe { values.at(i).write(value_of(first + i)) });
-        });
-        bags.context.copy_into(&staging[..count], bags.tables.view_mut().slice(first, count)?)?;
+    let widest = row_len(dtype, bags.plan.max_dim());
+    let staging_len = bags.plan.elements().min(STAGING_ELEMENTS.max(widest));
+    let mut staging = Context::cpu().zeros(dtype, &[staging_len])?;
+    for table in bags.plan.table_layouts() {
+        let width = row_len(dtype, table.dim);
+        let row_bytes = width * dtype.size();
+        let step = (staging_len / width).max(1);
+        for first in (0..table.rows).step_by(step) {
+            let count = step.min(table.rows - first);
+            let bytes = Shared(staging.view_mut().as_mut_ptr());
+            bags.context.parallel_ranges(count, (1usize << 16).div_ceil(width), &|rows| {
+                for row in rows {
+                    let start = table.start + (first + row) * table.dim;
+                    // SAFETY: the ranges are disjoint, and the staging buffer has room for `count` rows.
+                    let to = unsafe { std::slice::from_raw_parts_mut(bytes.at(row * row_bytes), row_bytes) };
+                    write_row(dtype, table.dim, |column| value_at(start + column), to);
+                }
+            });
+            let to = bags.tables.view_mut().slice(table.start_in(dtype) + first * width, count * width)?;
+            bags.context.copy_into(staging.view().narrow(0, 0, count * width)?, to)?;
+        }
     }
     Ok(())
 }

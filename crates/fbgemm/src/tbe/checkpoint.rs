@@ -5,7 +5,9 @@ use super::{Attachments, EmbeddingBags, Optimizer, Plan, PlanBuilder, Slot};
 use crate::file::{Entry, Kind, Reader, Writer};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Result, Tensor};
+use fbgemm_tbe_common::internal::table_types::row_len;
 use serde::{Deserialize, Serialize};
+use std::cmp::Reverse;
 use std::path::Path;
 
 const KIND: Kind = Kind { name: "embedding_bags", version: 1 };
@@ -48,8 +50,8 @@ fn parts(plan: &Plan, optimizer: &Optimizer) -> Vec<Part> {
     ];
     let per_table = |name: &str, dtype, owner, per_element: bool| {
         let part = |(t, table): (usize, &fbgemm_tbe_common::internal::TableLayout)| {
-            let shape = if per_element { vec![table.rows, table.dim] } else { vec![table.rows] };
-            let start = if per_element { table.start } else { table.first_row };
+            let shape = if per_element { vec![table.rows, row_len(dtype, table.dim)] } else { vec![table.rows] };
+            let start = if per_element { table.start_in(dtype) } else { table.first_row };
             Part { entry: Entry { name: format!("tables.{t}.{name}"), dtype, shape }, owner, start }
         };
         plan.table_layouts().iter().enumerate().map(part).collect::<Vec<_>>()
@@ -58,10 +60,11 @@ fn parts(plan: &Plan, optimizer: &Optimizer) -> Vec<Part> {
     for (i, (slot, len)) in slots.enumerate() {
         match slot {
             Slot::MaxCounter => parts.push(whole(slot.name(), DType::F32, 1, Owner::Slot(i))),
-            _ => parts.extend(per_table(slot.name(), DType::F32, Owner::Slot(i), len != plan.rows())),
+            _ => parts.extend(per_table(slot.name(), optimizer.slot_dtype(slot), Owner::Slot(i), len != plan.rows())),
         }
     }
     parts.extend(per_table("weights", plan.table_dtype(), Owner::Tables, true));
+    parts.sort_by_key(|part| Reverse(part.entry.dtype.size()));
     parts
 }
 

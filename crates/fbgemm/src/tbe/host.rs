@@ -1,11 +1,11 @@
 //! The module with its tables in host memory, behind a cache on the GPU.
 
 use super::module::Location;
-use super::{Attachments, Batch, EmbeddingBags, EmbeddingBagsBuilder, Optimizer, Plan};
+use super::{Attachments, Batch, EmbeddingBags, EmbeddingBagsBuilder, Plan};
 use fbgemm_cache::internal::lines::{Cached, Owned, RowCache, Storage};
 use fbgemm_cache::{GpuCache, GpuCacheStatistics};
 use fbgemm_core::internal::lock;
-use fbgemm_core::{Context, Error, Result, Tensor, View, ViewMut};
+use fbgemm_core::{Context, Result, Tensor, View, ViewMut};
 use fbgemm_gpu::Stream;
 use fbgemm_gpu::driver::HostKind;
 use fbgemm_tbe_training::Slots;
@@ -16,11 +16,7 @@ use std::sync::Mutex;
 pub(super) struct Cache(Mutex<Owned>);
 
 impl Cache {
-    pub fn new(context: &Context, plan: &Plan, optimizer: &Optimizer, options: GpuCache) -> Result<Self> {
-        if optimizer.moving_average.is_some() {
-            let sentence = "`optimizer` has a moving average, which tables in host memory cannot have";
-            return Err(Error::bad_argument("optimizer", sentence));
-        }
+    pub fn new(context: &Context, plan: &Plan, options: GpuCache) -> Result<Self> {
         Ok(Self(Mutex::new(Owned::new(context, plan, options)?)))
     }
 
@@ -65,7 +61,7 @@ impl Cache {
 impl EmbeddingBagsBuilder {
     /// Keeps the tables, and element-wise optimizer state, in pinned host memory. The context must be a GPU's.
     ///
-    /// Results are those of tables on the GPU, bit for bit. An optimizer with a moving average is refused.
+    /// Results are those of tables on the GPU, bit for bit.
     pub fn in_host_memory(mut self, cache: GpuCache) -> Self {
         self.location = Location::Host(cache);
         self

@@ -13,7 +13,8 @@ pub use crate::file::Attachments;
 pub use builder::EmbeddingBagsBuilder;
 pub use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, PlanBuilder, Pooling, Saved, Table};
 pub use fbgemm_tbe_training_backward::{
-    Algorithm, Counter, CowClip, GlobalDecay, MovingAverage, Optimizer, RateMode, Slot, WeightDecayMode,
+    Algorithm, Counter, CowClip, Ensemble, GlobalDecay, MovingAverage, Optimizer, RateMode, Rmsprop, Slot,
+    WeightDecayMode,
 };
 pub use module::EmbeddingBags;
 

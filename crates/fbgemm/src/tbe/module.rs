@@ -4,7 +4,8 @@
 use super::host::Cache;
 use super::{Batch, Optimizer, Plan, Saved, Slot};
 use fbgemm_core::internal::validate;
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
+use fbgemm_core::{Context, Error, Result, Tensor, View, ViewMut};
+use fbgemm_tbe_common::internal::table_types::row_len;
 use fbgemm_tbe_training::{
     Access, Counts, Extent, Hold, ReadRows, Reading, Resident, ResidentMut, Slots, Step, Training,
 };
@@ -82,14 +83,15 @@ impl EmbeddingBags {
             Location::Device => context.clone(),
             #[cfg(all(feature = "cache", feature = "gpu"))]
             Location::Host(options) => {
-                cache = Some(Cache::new(context, &plan, &optimizer, options)?);
+                cache = Some(Cache::new(context, &plan, options)?);
                 Cache::host_context(context)?
             }
         };
         let mut slots = Vec::new();
         for (slot, extent) in optimizer.slots() {
             let allocator = if extent == Extent::Element { &large } else { context };
-            let values = allocator.zeros(DType::F32, &[optimizer.slot_len(slot, &plan).unwrap_or(0)])?;
+            let values =
+                allocator.zeros(optimizer.slot_dtype(slot), &[optimizer.slot_len(slot, &plan).unwrap_or(0)])?;
             slots.push(SlotTensor { slot, values });
         }
         Ok(Self {
@@ -124,15 +126,24 @@ impl EmbeddingBags {
 
     /// Looks up a batch for training, and returns the output with what [`EmbeddingBags::backward`] needs.
     ///
-    /// If the optimizer has a moving average that is due at the coming step, that is done first, once.
+    /// If the optimizer has a moving average or an ensemble that is due at the coming step, that is done first, once.
     pub fn forward(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
-        let rows =
-            ResidentMut { plan: &self.plan, rows: (&mut self.tables).into(), slots: borrow_slots(&mut self.slots) };
-        Step { context: &self.context, optimizer: &self.optimizer }.average(rows, self.training.carried()?)?;
+        self.average()?;
         self.forward_again(batch)
     }
 
-    /// As [`EmbeddingBags::forward`] through a shared borrow, which leaves a moving average that is due to the update.
+    fn average(&mut self) -> Result<()> {
+        let step = Step { context: &self.context, optimizer: &self.optimizer };
+        let carried = self.training.carried()?;
+        let slots = borrow_slots(&mut self.slots);
+        #[cfg(all(feature = "cache", feature = "gpu"))]
+        if let Some(cache) = &self.cache {
+            return cache.writing(&mut self.tables, &self.plan, slots, |rows| step.average(rows, carried));
+        }
+        step.average(ResidentMut { plan: &self.plan, rows: (&mut self.tables).into(), slots }, carried)
+    }
+
+    /// As [`EmbeddingBags::forward`] through a shared borrow, which leaves an average that is due to the update.
     /// It suits the later batches of an accumulated update.
     pub fn forward_again(&self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
         self.step().forward(Source(self), batch, Some(self.training.upcoming()), None)
@@ -172,28 +183,29 @@ impl EmbeddingBags {
         Ok(self.training.counts(&self.context)?.skipped as u64)
     }
 
-    /// One table, as `[rows, dim]`.
+    /// One table, as `[rows, dim]`. [Rows of U8](super::PlanBuilder::table_dtype) have 8 columns more.
     pub fn table(&self, table: usize) -> Result<View<'_>> {
-        let (start, [rows, dim]) = self.start_and_shape(table)?;
+        let (start, [rows, width]) = self.start_and_shape(table)?;
         self.flush()?;
-        self.tables.view().narrow(0, start, rows * dim)?.reshape(&[rows, dim])
+        self.tables.view().narrow(0, start, rows * width)?.reshape(&[rows, width])
     }
 
     /// One table for writing, as with [`Context::copy_into`].
     pub fn table_mut(&mut self, table: usize) -> Result<ViewMut<'_>> {
-        let (start, [rows, dim]) = self.start_and_shape(table)?;
+        let (start, [rows, width]) = self.start_and_shape(table)?;
         #[cfg(all(feature = "cache", feature = "gpu"))]
         if let Some(cache) = &self.cache {
             cache.with(&self.tables, |cache, storage| cache.clear(&self.context, storage))?;
         }
-        self.tables.view_mut().slice(start, rows * dim)?.reshape(&[rows, dim])
+        self.tables.view_mut().slice(start, rows * width)?.reshape(&[rows, width])
     }
 
     fn start_and_shape(&self, table: usize) -> Result<(usize, [usize; 2])> {
         let missing =
             || Error::invalid("table", format_args!("below {}", self.plan.tables().len()), table).during(NAME);
         let start = self.plan.element_range(table).ok_or_else(missing)?.start;
-        Ok((start, [self.plan.tables()[table].rows, self.plan.tables()[table].dim]))
+        let shape = self.plan.tables()[table];
+        Ok((start, [shape.rows, row_len(self.plan.table_dtype(), shape.dim)]))
     }
 
     /// One slot of the optimizer's state, for all tables, if the optimizer has it.

@@ -1,5 +1,6 @@
 //! Tests of the owning module and its checkpoints.
 
+mod averages;
 mod bad_steps;
 mod checkpoints;
 mod damage;
@@ -10,9 +11,10 @@ mod sequences;
 mod serving;
 mod streams;
 
+use fbgemm::cache::StoredBags;
 use fbgemm::tbe::{Algorithm, EmbeddingBags, Plan};
 use fbgemm::{Context, DType, ErrorKind};
-use fbgemm_testkit::tbe::{Case, Spec};
+use fbgemm_testkit::tbe::{BYTES, Case, Spec};
 use fbgemm_testkit::{Suite, assert_close, assert_error, floats, to_f64};
 
 fn main() {
@@ -30,6 +32,19 @@ fn main() {
         let moment = |power| values.iter().map(|value| value.powi(power)).sum::<f64>() / values.len() as f64;
         assert_close("moments", &[moment(1), moment(2)], &[0.0, 1.0 / 12.0], 0.0, 0.015);
     });
+    suite.on_devices_sparingly("stored_tables_of_bytes_start_as_whole_ones", |context| {
+        for table_dtype in BYTES {
+            let case = Case::new(Spec { dims: vec![3, 140, 16], table_dtype, bags: 4, ..Spec::default() });
+            let plan = || case.plan.to_builder().build().unwrap();
+            let whole = EmbeddingBags::builder(plan()).init_uniform(-1.0, 2.0).build(context).unwrap();
+            let mut stored = StoredBags::builder(plan()).init_uniform(-1.0, 2.0).in_memory(context).unwrap();
+            let inputs = case.inputs(context);
+            let expected = to_f64(context, &whole.lookup(&inputs.batch()).unwrap());
+            assert_eq!(to_f64(context, &stored.lookup(&inputs.batch()).unwrap()), expected);
+            let rows = stored.read(1, None, &[0, 1, 2]).unwrap();
+            assert_eq!(to_f64(&Context::cpu(), &rows), to_f64(context, whole.table(1).unwrap()));
+        }
+    });
     suite.on_devices("two_forward_calls_can_precede_their_backward_calls", two_forward_calls);
     suite.once("bad_settings_are_named", || {
         let builder = || EmbeddingBags::builder(Plan::builder().table(3, 5).build().unwrap());
@@ -42,6 +57,7 @@ fn main() {
         assert_error(huge.build(&context), ErrorKind::OutOfMemory, &["cannot allocate"]);
     });
     suite.on_gpus("tables_in_host_memory_train_alike", in_host_memory);
+    averages::add(&mut suite);
     bad_steps::add(&mut suite);
     sequences::add(&mut suite);
     checkpoints::add(&mut suite);

@@ -7,8 +7,9 @@ use fbgemm::tbe::ops::{self, Options, State};
 use fbgemm::tbe::{Algorithm, Batch, BoundsCheck, EmbeddingBags, Optimizer, Plan, Saved, Slot};
 use fbgemm::{Context, DType, Device, Result, Tensor, View};
 use fbgemm_core::internal::random::mix;
+use fbgemm_testkit::tables::encode_tables;
 use fbgemm_testkit::tbe::{Case, Inputs, Spec};
-use fbgemm_testkit::{Suite, floats, is_full, to_f64};
+use fbgemm_testkit::{Suite, is_full, to_f64};
 use std::path::Path;
 
 const SEED: u64 = 7;
@@ -25,7 +26,9 @@ struct Plain {
 
 impl Plain {
     fn new(context: &Context, plan: &Plan, optimizer: &Optimizer) -> Result<Self> {
-        let slot = |&slot: &Slot| Some((slot, context.zeros(DType::F32, &[optimizer.slot_len(slot, plan)?]).unwrap()));
+        let slot = |&slot: &Slot| {
+            Some((slot, context.zeros(optimizer.slot_dtype(slot), &[optimizer.slot_len(slot, plan)?]).unwrap()))
+        };
         Ok(Self {
             tables: context.zeros(plan.table_dtype(), &[plan.elements()])?,
             slots: Slot::ALL.iter().filter_map(slot).collect(),
@@ -175,7 +178,6 @@ fn run(context: &Context, spec: Spec, optimizer: Optimizer, is_stored: bool) -> 
         bags.reload(context, plan, optimizer, folder, &mut rng)?
     };
     let tables = plan.tables().len();
-    let dtype = plan.table_dtype();
     let mut prefetched = Vec::<Inputs>::new();
     let mut open = Vec::<Call>::new();
 
@@ -195,7 +197,8 @@ fn run(context: &Context, spec: Spec, optimizer: Optimizer, is_stored: bool) -> 
         };
         match action {
             0 => {
-                let values = floats(context, dtype, &case.random(range.len(), dtype));
+                let all = encode_tables(context, plan, &case.random(plan.values(), plan.table_dtype()));
+                let values = context.copy(all.view().narrow(0, range.start, range.len())?)?;
                 context.copy_into(&values, plain.tables.view_mut().slice(range.start, range.len())?)?;
                 tier.write(context, plan, table, &values)?;
             }
@@ -237,8 +240,8 @@ fn run(context: &Context, spec: Spec, optimizer: Optimizer, is_stored: bool) -> 
     Ok(())
 }
 
-fn run_seeds(context: &Context, spec: &Spec, algorithm: Algorithm, seeds: u64) {
-    let mut optimizer = Optimizer::new(algorithm);
+fn run_seeds(context: &Context, spec: &Spec, optimizer: impl Into<Optimizer>, seeds: u64) {
+    let mut optimizer = optimizer.into();
     optimizer.eps = 0.0625;
     for seed in 0..if is_full() { 20 * seeds } else { seeds } {
         let spec = Spec { seed, bounds_check: BoundsCheck::Ignore, ..spec.clone() };
@@ -251,9 +254,20 @@ pub fn add(suite: &mut Suite) {
         let spec = Spec { dims: vec![8, 16, 8], table_dtype: DType::F16, bags: 8, ..Spec::default() };
         run_seeds(context, &spec, Algorithm::Adam, 6);
     });
+    suite.on_devices_sparingly("every_tier_equals_plain_tables_of_bytes", |context| {
+        let spec = Spec { dims: vec![8, 5, 16], table_dtype: DType::U8, bags: 4, ..Spec::default() };
+        let mut narrow = Optimizer::new(Algorithm::PartialRowwiseAdam);
+        narrow.momentum1_dtype = DType::BF16;
+        run_seeds(context, &spec, narrow, 3);
+        run_seeds(context, &Spec { table_dtype: DType::F8E4M3, ..spec }, Algorithm::RowwiseRmsprop, 3);
+    });
     suite.on_hardware("every_tier_equals_plain_tables_of_other_kinds", |context| {
         let spec = Spec { dims: vec![7, 130, 33], weighted: true, variable: true, ..Spec::default() };
         run_seeds(context, &Spec { table_dtype: DType::BF16, ..spec.clone() }, Algorithm::RowwiseAdagrad, 12);
+        let mut narrow = Optimizer::new(Algorithm::Adam);
+        narrow.momentum1_dtype = DType::BF16;
+        narrow.momentum2_dtype = DType::BF16;
+        run_seeds(context, &spec, narrow, 3);
         run_seeds(context, &Spec { bags: 300, ..spec }, Algorithm::PartialRowwiseLamb, 6);
     });
 }

@@ -1,6 +1,7 @@
 use fbgemm::inference::{Attachments, Batch, Conversion, EmbeddingBags, Plan, RowType};
 use fbgemm::{Context, DType, Device, ErrorKind, Tensor, View, tbe};
-use fbgemm_testkit::tbe::{Case, Spec};
+use fbgemm_testkit::tables::decode_tables;
+use fbgemm_testkit::tbe::{BYTES, Case, Spec};
 use fbgemm_testkit::{Suite, assert_close, assert_error, to_f64};
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -15,6 +16,7 @@ fn trained(context: &Context, case: &Case) -> tbe::EmbeddingBags {
 pub fn add(suite: &mut Suite) {
     suite.on_hardware("readers_never_see_half_of_an_update", whole_updates);
     suite.on_hardware("checkpoints_serve_as_they_are_and_quantized", checkpoints);
+    suite.on_hardware("tables_of_bytes_serve_as_they_are_and_quantized", tables_of_bytes);
     suite.on_hardware("a_bad_update_changes_nothing", |context| {
         let bags = EmbeddingBags::zeros(context, Plan::builder().table(3, 2, RowType::Int8).build().unwrap()).unwrap();
         let good = rows(context, &[1.0; 4], 2);
@@ -64,6 +66,37 @@ fn whole_updates(context: &Context) {
         }
         (1..=300).for_each(|version| bags.update(0, &[0, 7], &rows(context, &[version as f32; 2 * DIM], DIM)).unwrap());
     });
+}
+
+fn tables_of_bytes(context: &Context) {
+    for table_dtype in BYTES {
+        let mut case = Case::new(Spec { dims: vec![16, 6, 36], table_dtype, ..Spec::default() });
+        let folder = tempfile::tempdir().unwrap();
+        let [full, small] = ["full", "small"].map(|name| folder.path().join(name));
+        let bags = trained(context, &case);
+        bags.save(&full).unwrap();
+        let of_table = |t: usize| {
+            let shape = case.plan.tables()[t];
+            let alone = tbe::Plan::builder().table(shape.rows, shape.dim).table_dtype(table_dtype).build().unwrap();
+            decode_tables(context, &alone, bags.table(t).unwrap())
+        };
+        case.tables = (0..3).flat_map(of_table).collect();
+        let moment = case.tables.iter().map(|value| value * value).sum::<f64>() / case.tables.len() as f64;
+        assert_close("the first values' second moment", &[moment], &[1.0 / 3.0], 0.0, 0.02);
+
+        let inputs = case.inputs(context);
+        let output = |served: &EmbeddingBags| to_f64(context, &served.lookup(&inputs.batch()).unwrap());
+        case.assert_output(&output(&EmbeddingBags::load(context, &full).unwrap()));
+        let conversion = Conversion::new(RowType::Int4);
+        let reports = conversion.file(&full, &small).unwrap();
+        assert!(reports.iter().all(|report| report.max_error <= 1.0 / 15.0 + 1e-3));
+        assert_eq!(output(&EmbeddingBags::load(context, &small).unwrap()), output(&conversion.module(&bags).unwrap()));
+        // SAFETY: the file does not change.
+        match (unsafe { EmbeddingBags::map(&Context::cpu(), &full) }, table_dtype) {
+            (mapped, DType::U8) => assert_error(mapped, ErrorKind::Format, &["INT8", "quantize it"]),
+            (mapped, _) => assert_eq!(mapped.unwrap().plan().tables()[0].row_type, RowType::FP8),
+        }
+    }
 }
 
 fn checkpoints(context: &Context) {

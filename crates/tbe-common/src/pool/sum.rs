@@ -3,6 +3,7 @@
 //! Memory latency is the limit. A block of up to eight vectors of a sum stays in registers, while the same columns
 //! of later rows are prefetched across the ends of sums. Terms are added in their order.
 
+use crate::table_types::{E4m3, Int8, parameter_bytes};
 use fbgemm_core::{Context, DType};
 use fbgemm_simd::{Task, Vector, dispatch, load, prefetch_line, store};
 
@@ -25,6 +26,8 @@ pub trait RowFormat: Copy {
     const BITS: usize;
     /// Whether the row starts with an F16 scale and an F16 bias for its values.
     const SCALED: bool = false;
+    /// Whether it ends with an F32 scale and an F32 bias instead.
+    const SCALED_AT_END: bool = false;
 
     /// The `count.min(LANES)` values from `column`, a multiple of `LANES`. Must be `#[inline(always)]`.
     ///
@@ -79,6 +82,19 @@ impl Sums<'_> {
                 DType::F16 => self.of(context, Floats::<1>),
                 DType::BF16 => self.of(context, Floats::<2>),
                 _ => self.of(context, Floats::<0>),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Sums::of`], with rows of any type that training tables can have.
+    pub unsafe fn of_type(self, context: &Context, dtype: DType) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match dtype {
+                DType::F8E4M3 => self.of(context, E4m3),
+                DType::U8 => self.of(context, Int8),
+                _ => self.of_floats(context, dtype),
             }
         }
     }
@@ -159,14 +175,19 @@ impl<F: RowFormat> SumsOf<'_, F> {
             for (at, term) in (start..).zip(&terms[start..end]) {
                 if let Some(later) = terms.get(at + PREFETCH_DISTANCE) {
                     prefetch_lines(later.row.wrapping_add(column_bytes), max_bytes, bytes);
+                    if F::SCALED_AT_END {
+                        prefetch_line(later.row.wrapping_add(self.sums.dim + parameter_bytes(DType::U8) - 1));
+                    }
                 }
                 if term.row.is_null() {
                     continue;
                 }
                 let mut factor = V::splat(term.scale);
-                if F::SCALED {
-                    // SAFETY: the row starts with these.
-                    let [scale, bias] = unsafe { V::splat_f16_pair(term.row) };
+                if F::SCALED || F::SCALED_AT_END {
+                    // SAFETY: the row starts or ends with these.
+                    let [scale, bias] = unsafe {
+                        if F::SCALED { V::splat_f16_pair(term.row) } else { Int8::parameters(term.row, self.sums.dim) }
+                    };
                     bias_sum = bias.mul_add(factor, bias_sum);
                     factor = scale * factor;
                 }
@@ -179,7 +200,7 @@ impl<F: RowFormat> SumsOf<'_, F> {
             }
             let scale = V::splat(if mean { 1.0 / (end - start).max(1) as f32 } else { 1.0 });
             for (v, sum) in sums.into_iter().enumerate() {
-                let sum = if F::SCALED { sum + bias_sum } else { sum };
+                let sum = if F::SCALED || F::SCALED_AT_END { sum + bias_sum } else { sum };
                 // SAFETY: as above, for the output.
                 unsafe { store(sum * scale, output_dtype, output.add(v * V::LANES * output_size), lanes(v)) };
             }

@@ -107,7 +107,7 @@ template <class Row> DEVICE void counting_adagrad(const Step& step, Row& row) {
     float last_step = row.get(Slot::PrevIter);
     float count = row.get(Slot::RowCounter);
     float half_life = settings.half_life;
-    float gap = last_step == 0 ? 1 : (float)(step.number - (i64)last_step);
+    float gap = step.steps_since(last_step);
     count = half_life == 0 ? 1 : 1 + (half_life < 0 ? count : count * exp2(fast_div(-gap, half_life)));
     row.set(Slot::RowCounter, count);
     if (half_life != 0) {

@@ -88,7 +88,7 @@ pub(super) fn counting<V: Vector>(step: &Step<'_>, row: Row<'_, V, 0>) {
     let settings = step.settings;
     let Some(last_step) = row.prev_iter else { return };
     let Some(count) = row.count else { return };
-    let gap = if last_step.get() == 0.0 { 1.0 } else { step.number.saturating_sub(last_step.get() as i64) as f32 };
+    let gap = step.steps_since(last_step.get());
     count.set(match settings.half_life {
         0.0 => 1.0,
         ..0.0 => count.get() + 1.0,

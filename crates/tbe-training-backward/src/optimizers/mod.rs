@@ -6,6 +6,7 @@
 
 mod adagrad;
 mod adam;
+mod rmsprop;
 mod row;
 mod sgd;
 
@@ -21,13 +22,14 @@ mod headers {
     use super::{OptimizerKind, Settings};
     use crate::Slot;
     use crate::progress::AVERAGED;
-    use crate::state::{ROW_SLOTS, StatePointers};
+    use crate::state::{ROW_SLOTS, SLOT_NOISE_STEP, StatePointers};
     use fbgemm_codegen::header;
 
-    header!("state.cuh", types(Settings, Slot, StatePointers), constants(AVERAGED, ROW_SLOTS));
+    header!("state.cuh", types(Settings, Slot, StatePointers), constants(AVERAGED, ROW_SLOTS, SLOT_NOISE_STEP));
     header!("row.cuh");
     header!("adagrad.cuh");
     header!("adam.cuh");
+    header!("rmsprop.cuh");
     header!("sgd.cuh");
     header!("optimizers.cuh", types(OptimizerKind));
 }
@@ -44,6 +46,7 @@ pub(crate) enum OptimizerKind {
     Adagrad,
     RowwiseAdagrad,
     CountingAdagrad,
+    RowwiseRmsprop,
     Adam,
     PartialRowwiseAdam,
     Lamb,
@@ -60,6 +63,7 @@ impl OptimizerKind {
                 Self::CountingAdagrad
             }
             Algorithm::RowwiseAdagrad => Self::RowwiseAdagrad,
+            Algorithm::RowwiseRmsprop => Self::RowwiseRmsprop,
             Algorithm::Adam => Self::Adam,
             Algorithm::PartialRowwiseAdam => Self::PartialRowwiseAdam,
             Algorithm::Lamb => Self::Lamb,
@@ -71,7 +75,7 @@ impl OptimizerKind {
     #[inline(always)]
     pub(crate) fn element_states(self) -> usize {
         match self {
-            Self::StoreGradient | Self::Sgd | Self::RowwiseAdagrad | Self::CountingAdagrad => 0,
+            Self::StoreGradient | Self::Sgd | Self::RowwiseAdagrad | Self::CountingAdagrad | Self::RowwiseRmsprop => 0,
             Self::LarsSgd | Self::Adagrad | Self::PartialRowwiseAdam | Self::PartialRowwiseLamb => 1,
             Self::Adam | Self::Lamb => 2,
         }
@@ -82,7 +86,11 @@ impl OptimizerKind {
     pub(crate) fn has_row_state(self) -> bool {
         matches!(
             self,
-            Self::RowwiseAdagrad | Self::CountingAdagrad | Self::PartialRowwiseAdam | Self::PartialRowwiseLamb
+            Self::RowwiseAdagrad
+                | Self::CountingAdagrad
+                | Self::RowwiseRmsprop
+                | Self::PartialRowwiseAdam
+                | Self::PartialRowwiseLamb
         )
     }
 
@@ -101,6 +109,7 @@ impl OptimizerKind {
                 Self::Adagrad => adagrad::adagrad::<V>(step, row.borrow(step)),
                 Self::RowwiseAdagrad => adagrad::rowwise::<V>(step, row.borrow(step)),
                 Self::CountingAdagrad => adagrad::counting::<V>(step, row.borrow(step)),
+                Self::RowwiseRmsprop => rmsprop::rowwise::<V>(step, row.borrow(step)),
                 Self::Adam | Self::Lamb => adam::adam::<V, 2>(step, row.borrow(step), self == Self::Lamb),
                 Self::PartialRowwiseAdam | Self::PartialRowwiseLamb => {
                     adam::adam::<V, 1>(step, row.borrow(step), self == Self::PartialRowwiseLamb)
@@ -118,7 +127,9 @@ pub(crate) struct Settings {
     /// From `Counter::adjustment_step` or `GlobalDecay::start_step`.
     start_step: i64,
     hyper: Hyper,
+    /// LARS's, or RMSprop's `beta`.
     momentum: f32,
+    /// LARS's, or RMSprop's `alpha`.
     eta: f32,
     /// Negative for none.
     max_norm: f32,
@@ -151,11 +162,13 @@ impl Settings {
     pub(crate) fn new(optimizer: &Optimizer) -> Self {
         let counter = optimizer.counter.unwrap_or_default();
         let global = optimizer.global_decay.unwrap_or_default();
+        let is_rmsprop = optimizer.algorithm == Algorithm::RowwiseRmsprop;
+        let rmsprop = optimizer.rmsprop.unwrap_or_default();
         Self {
             start_step: optimizer.counter.map_or(global.start_step, |counter| counter.adjustment_step),
             hyper: Hyper::of(optimizer),
-            momentum: optimizer.momentum,
-            eta: optimizer.eta,
+            momentum: if is_rmsprop { rmsprop.beta } else { optimizer.momentum },
+            eta: if is_rmsprop { rmsprop.alpha } else { optimizer.eta },
             max_norm: optimizer.max_norm.unwrap_or(-1.0),
             half_life: optimizer.cow_clip.map_or(counter.half_life, |clip| clip.half_life) as f32,
             adjustment_bound: counter.adjustment_bound,

@@ -1,9 +1,7 @@
 // One row, as the GPU's optimizers see it. A group of lanes has the row, each lane every `lanes`th vector of four
 // columns.
 #pragma once
-#include "random.cuh"
 #include "state.cuh"
-#include "vectors.cuh"
 
 // The update's variants may say that all tables have one dim, and that none of the optimizer's options is in use.
 #ifndef DIM
@@ -18,7 +16,7 @@ struct alignas(16) RowRef {
     static constexpr u32 SLOTS = PLAIN ? 2 : ROW_SLOTS;
 
     u8* weights;
-    float* slots[SLOTS];
+    float* slots[SLOTS];  // those of BF16 too
     u32 dim;
     u32 rounding_seed;
 
@@ -47,20 +45,43 @@ struct RowVector {
 
     DEVICE void load(const Step& step, const RowRef& row, u32 column) {
         i32 count = columns_left(row.dim, column);
-        const u8* from = in_global(row.weights) + column * size_of(step.table_type);
-        weights = load_vector<4>(from, step.table_type, step.aligned, count);
+        const u8* from = in_global(row.weights) + column * element_size(step.table_type);
+        weights = load_elements<4>(from, step.table_type, step.aligned, count);
 #pragma unroll
         for (u32 i = 0; i < 2; ++i) {
+            if (i < step.element_states && step.slot_type(i) == BF16) {
+                moments[i] = load_floats<4>((u16*)row.slot(i) + column, BF16, step.aligned, count);
+                continue;
+            }
             moments[i] =
                 i < step.element_states ? load_floats<4>(row.slot(i) + column, F32, step.aligned, count) : Floats<4>{};
         }
     }
 };
 
-// The value per row of the momentum slot after those that have one per element.
-DEVICE float load_squares(const Step& step, const RowRef& row) {
-    return !step.has_row_state ? 0 : step.element_states ? *row.slot(Slot::Momentum2) : *row.slot(Slot::Momentum1);
+// The value of a slot that has one per row.
+DEVICE float load_row_state(const Step& step, const RowRef& row, u32 slot) {
+    return step.slot_type(slot) == F32 ? *row.slot(slot) : as_float((u32) * (u16*)row.slot(slot) << 16);
 }
+
+// What a row has once, and is loaded with its vectors.
+struct RowScalars {
+    float squares;  // from the momentum slot after those that have a value per element
+    Affine affine;
+
+    // The row must exist.
+    DEVICE static RowScalars load(const Step& step, const RowRef& row) {
+        RowScalars scalars = {};
+        if (step.has_row_state) {
+            scalars.squares = step.element_states ? load_row_state(step, row, Slot::Momentum2)
+                                                  : load_row_state(step, row, Slot::Momentum1);
+        }
+        if (step.table_type == U8) {
+            scalars.affine = Affine::load(in_global(row.weights) + row.dim, U8, step.aligned, true);
+        }
+        return scalars;
+    }
+};
 
 // `Vectors::for_each(visit)` calls `visit(column, grad, vector)` on this lane's vectors, in order.
 template <class Vectors> struct Row {
@@ -68,18 +89,24 @@ template <class Vectors> struct Row {
     RowRef ref;
     Group group;
     float squares;
+    Affine affine;
     Vectors vectors;
 
     DEVICE Element element(const Floats<4>& grad, const RowVector& vector, u32 i) const {
-        return {grad[i], vector.weights.get(step.table_type, i), {vector.moments[0][i], vector.moments[1][i]}};
+        float weight = value_of(vector.weights, step.table_type, affine, i);
+        return {grad[i], weight, {vector.moments[0][i], vector.moments[1][i]}};
     }
 
-    template <class Value> DEVICE float sum_squares(Value value_of) const {
+    DEVICE Rounding slot_rounding(u32 slot) const {
+        return {step.state.stochastic_rounding != 0, ref.rounding_seed + (slot + 1) * SLOT_NOISE_STEP};
+    }
+
+    template <class Value> DEVICE float sum_squares(Value term_of) const {
         float sum = 0;
         vectors.for_each([&](u32 column, const Floats<4>& grad, const RowVector& vector) {
 #pragma unroll
             for (u32 i = 0; i < 4; ++i) {
-                float value = value_of(element(grad, vector, i));
+                float value = term_of(element(grad, vector, i));
                 if (step.aligned || column + i < ref.dim) {
                     sum = fma(value, value, sum);
                 }
@@ -87,13 +114,30 @@ template <class Vectors> struct Row {
         });
         return group.sum(sum);
     }
-    template <class Value> DEVICE float mean_square(Value value_of) const {
-        return fast_div(sum_squares(value_of), (float)ref.dim);
+    template <class Value> DEVICE float mean_square(Value term_of) const {
+        return fast_div(sum_squares(term_of), (float)ref.dim);
     }
-    template <class Value> DEVICE float norm(Value value_of) const { return fast_sqrt(sum_squares(value_of)); }
+    template <class Value> DEVICE float norm(Value term_of) const { return fast_sqrt(sum_squares(term_of)); }
 
-    // Stores the weight and moments that `change` leaves in each element.
+    // The parameters that a row of U8 needs after `change`.
+    template <class Change> DEVICE Affine new_affine(Change change) const {
+        ValueRange range;
+        vectors.for_each([&](u32 column, const Floats<4>& grad, const RowVector& vector) {
+            Floats<4> weights;
+#pragma unroll
+            for (u32 i = 0; i < 4; ++i) {
+                Element changed = element(grad, vector, i);
+                change(changed);
+                weights[i] = changed.weight;
+            }
+            range.add(weights, step.aligned ? 4 : (i32)(ref.dim - column));
+        });
+        return range.join(group);
+    }
+
+    // Stores the weight and moments that `change` leaves in each element. The whole group calls this.
     template <class Change> DEVICE void update(Change change) const {
+        Affine changed_affine = step.table_type == U8 ? new_affine(change) : Affine{};
         vectors.for_each([&](u32 column, const Floats<4>& grad, const RowVector& vector) {
             Floats<4> weights;
             Floats<4> moments[2];
@@ -105,30 +149,35 @@ template <class Vectors> struct Row {
                 moments[0][i] = changed.moments[0];
                 moments[1][i] = changed.moments[1];
             }
-            if (step.table_type != F32 && step.state.stochastic_rounding) {
-#pragma unroll
-                for (u32 i = 0; i < 4; ++i) {
-                    weights[i] = round_stochastically(weights[i], step.table_type, ref.rounding_seed, column + i);
-                }
-            }
             i32 count = step.aligned ? 4 : (i32)(ref.dim - column);
-            u8* to = in_global(ref.weights) + column * size_of(step.table_type);
-            store_vector(to, step.table_type, step.aligned, count, weights);
+            Rounding rounding = {step.state.stochastic_rounding != 0, ref.rounding_seed};
+            store_values(in_global(ref.weights), column, step.table_type, changed_affine, rounding, step.aligned, count,
+                         weights);
 #pragma unroll
             for (u32 i = 0; i < 2; ++i) {
-                if (i < step.element_states) {
+                if (i < step.element_states && step.slot_type(i) == BF16) {
+                    store_values((u8*)ref.slot(i), column, BF16, {}, slot_rounding(i), step.aligned, count, moments[i]);
+                } else if (i < step.element_states) {
                     store_vector(ref.slot(i) + column, F32, step.aligned, count, moments[i]);
                 }
             }
         });
+        if (step.table_type == U8) {
+            changed_affine.store(in_global(ref.weights) + ref.dim, step.aligned, ref.dim != 0, group);
+        }
     }
 
     // State with one value per row. The whole group sets it, after all its lanes have read the old value.
-    DEVICE float get(u32 slot) const { return ref.dim ? *ref.slot(slot) : 0; }
+    DEVICE float get(u32 slot) const { return ref.dim ? load_row_state(step, ref, slot) : 0; }
     DEVICE void set(u32 slot, float value) const {
         group.sync();
-        if (group.rank() == 0 && ref.dim) {
+        if (group.rank() != 0 || !ref.dim) {
+            return;
+        }
+        if (step.slot_type(slot) == F32) {
             *ref.slot(slot) = value;
+        } else {
+            store_values((u8*)ref.slot(slot), 0, BF16, {}, slot_rounding(slot), false, 1, {{value}});
         }
     }
 };

@@ -12,6 +12,7 @@ use std::marker::PhantomData;
 /// What is the same for all rows of an update.
 pub(crate) struct Step<'a> {
     pub(crate) state: &'a StatePointers,
+    /// The type of the rows that optimizers get. Those of bytes are staged as F32.
     pub(crate) dtype: DType,
     pub(super) settings: &'a Settings,
     pub(super) number: i64,
@@ -28,9 +29,7 @@ impl<'a> Step<'a> {
         // SAFETY: each pointer is null or has been checked for one element.
         let read = |value: *const f32| unsafe { value.as_ref() }.copied();
         // SAFETY: as above.
-        let seed = unsafe { state.progress.seed.as_ref() }.copied().unwrap_or(0);
-        // SAFETY: as above.
-        let counter = unsafe { state.progress.counter.as_ref() }.filter(|_| state.stochastic_rounding != 0);
+        let rounding_seed = unsafe { state.progress.rounding_seed() }.filter(|_| state.stochastic_rounding != 0);
         Self {
             state,
             dtype,
@@ -39,8 +38,27 @@ impl<'a> Step<'a> {
             lr: read(state.learning_rate).unwrap_or(0.0),
             bias_corrections: settings.bias_corrections(number),
             max_count: read(state.max_counter).map_or(1.0, |count| count.max(1.0)),
-            rounding_seed: counter.map(|counter| mix(seed, counter.updates.into())),
+            rounding_seed,
         }
+    }
+
+    /// What the rounding noise of the row with this key depends on beside the column, if there is any.
+    ///
+    /// # Safety
+    /// The key must be that of a row.
+    #[inline(always)]
+    pub(crate) unsafe fn noise_key(&self, key: usize) -> Option<u32> {
+        let seed = self.rounding_seed?;
+        let ids = self.state.row_ids;
+        // SAFETY: there are no ids, or one for each key.
+        let id = if ids.is_null() { key as u64 } else { unsafe { ids.add(key).read() } };
+        Some(mix(seed, id) as u32)
+    }
+
+    /// The steps from a row's last to this. A row without any has had its last just before.
+    #[inline(always)]
+    pub(super) fn steps_since(&self, last_step: f32) -> f32 {
+        if last_step == 0.0 { 1.0 } else { self.number.saturating_sub(last_step as i64) as f32 }
     }
 }
 
@@ -56,7 +74,7 @@ impl Settings {
 pub(crate) struct RowRef {
     pub(crate) gradient: *const f32,
     pub(crate) weights: *mut u8,
-    /// Indexed by `Slot`. Those that the optimizer does not have are null.
+    /// Indexed by `Slot`. Those that the optimizer does not have are null. It never gets those of BF16, which are staged.
     pub(crate) slots: [*mut f32; ROW_SLOTS],
     pub(crate) dim: usize,
     /// The linear index: among the rows of all tables.
@@ -140,10 +158,8 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
     pub(super) fn update(self, change: impl Fn(Elements<V>) -> Elements<V>) {
         let RowRef { weights, slots, key, .. } = *self.pointers;
         let dtype = self.step.dtype;
-        let ids = self.step.state.row_ids;
-        // SAFETY: there are no ids, or one for each key.
-        let id = || if ids.is_null() { key as u64 } else { unsafe { ids.add(key).read() } };
-        let rounding_seed = self.step.rounding_seed.map(|rounding_seed| mix(rounding_seed, id()) as u32);
+        // SAFETY: `RowRef::borrow`'s caller vouches for the row.
+        let rounding_seed = if dtype == DType::F32 { None } else { unsafe { self.step.noise_key(key) } };
         self.for_each(
             #[inline(always)]
             |column, count, elements| {

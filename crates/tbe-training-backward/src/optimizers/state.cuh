@@ -1,6 +1,7 @@
 // An optimizer's settings and state, and what is the same for all rows of an update.
 #pragma once
 #include "tbe-common/rows.cuh"
+#include "tbe-common/table_types.cuh"
 
 STRUCT(Hyper);
 STRUCT(UpdateCounter);
@@ -37,10 +38,22 @@ DEVICE float bias_correction(float beta, i64 updates) {
     return fast_div(1, (float)(1 - power(beta, max<i64>(updates, 1))));
 }
 
+DEVICE u32 type_of_slot(u32 narrow_slots, u32 slot) {
+    return slot <= Slot::Momentum2 && narrow_slots >> slot & 1 ? BF16 : F32;
+}
+
+// Row `row` of table `t` in the weights, or in a slot with a value per element. The lookup at `position` has it.
+template <u32 ADDRESSING>
+DEVICE u8* locate_row(const Resolver& rows, u32 t, const TableLayout& table, u64 row, u32 type, u32 position) {
+    u64 start = table.start + table.first_row * parameter_bytes(type);
+    return rows.locate<ADDRESSING>(t, start, row * (table.dim + parameter_bytes(type)), element_size(type), position);
+}
+
 struct Step {
     const Settings& settings;
     const StatePointers& state;
     u32 table_type;
+    u32 narrow_slots;  // a bit for each that is BF16
     u32 element_states;
     bool has_row_state;
     bool aligned;
@@ -48,4 +61,9 @@ struct Step {
     i64 number;
     float lr;
     float bias_corrections[2];
+
+    DEVICE u32 slot_type(u32 slot) const { return type_of_slot(narrow_slots, slot); }
+
+    // The steps from a row's last to this. A row without any has had its last just before.
+    DEVICE float steps_since(float last_step) const { return last_step == 0 ? 1 : (float)(number - (i64)last_step); }
 };

@@ -8,6 +8,7 @@ use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_simd::{Task, Vector, dispatch, load, prefetch};
 use fbgemm_tbe_common::Pooling;
 use fbgemm_tbe_common::internal::batch::HostBatch;
+use fbgemm_tbe_common::internal::table_types::{load_values, row_len};
 
 const PREFETCH_DISTANCE: usize = 8;
 
@@ -33,7 +34,7 @@ pub(super) fn run(context: &Context, call: &Call<'_>, result: &mut Tensor) -> Re
         let table = span.feature.table;
         let mut dots = lists::with_capacity(span.lookups.len())?;
         // SAFETY: the rows were checked for this device and this plan.
-        let rows = unsafe { call.rows.table(plan, &table, table_dtype.size(), true) };
+        let rows = unsafe { call.rows.table(plan, &table, table_dtype, true) };
         batch.for_each_bag(span, |bag| {
             batch.for_each_row(span, bag.lookups.clone(), |at, row| {
                 let start = if plan.pooling() == Pooling::None { at * table.dim } else { bag.output };
@@ -65,13 +66,13 @@ impl Task for Dots<'_> {
         let Self { table_dtype, gradient_dtype, dim, .. } = self;
         for (i, dot) in self.dots.iter().enumerate() {
             if let Some(later) = self.dots.get(i + PREFETCH_DISTANCE) {
-                prefetch(later.row, dim.min(512) * table_dtype.size());
+                prefetch(later.row, row_len(table_dtype, dim.min(512)) * table_dtype.size());
             }
             let mut sum = V::splat(0.0);
             // SAFETY: `run` found both rows to have `dim` elements, and each lookup is in one span.
             unsafe {
                 for column in (0..dim).step_by(V::LANES) {
-                    let values: V = load(table_dtype, dot.row.add(column * table_dtype.size()), dim - column);
+                    let values: V = load_values(table_dtype, dot.row, dim, column);
                     let grad = load(gradient_dtype, dot.gradient.add(column * gradient_dtype.size()), dim - column);
                     sum = values.mul_add(grad, sum);
                 }

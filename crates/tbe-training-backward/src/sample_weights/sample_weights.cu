@@ -4,7 +4,7 @@
 // after another, 128 bytes of F32 at a time. Memory bandwidth for the rows is the limit.
 #include "gradient.cuh"
 #include "tbe-common/bounds.cuh"
-#include "vectors.cuh"
+#include "tbe-common/table_types.cuh"
 
 constexpr u32 LANES = 8;
 
@@ -23,8 +23,8 @@ KERNEL(tbe_sample_weights, 1) {
         if (lookup.row >= 0 &&
             (!p.requires_grad || load_index(p.requires_grad, p.wide_requires_grad, lookup.feature))) {
             TableLayout table = batch.features[lookup.feature].table;
-            u64 element = table.start + lookup.row * table.dim;
-            own_row = (u64)p.rows.row<ADDRESSED>(element * size_of(table_type), lookup.position);
+            u64 start = bytes_of_rows(table_type, table.first_row + lookup.row, table.start + lookup.row * table.dim);
+            own_row = (u64)p.rows.row<ADDRESSED>(start, lookup.position);
             own_start = batch.output_of(lookup.bag, lookup.position);
             if (p.gradient.locate(own_start, (u32)table.dim)) {
                 own_dim = (u32)table.dim;
@@ -36,11 +36,13 @@ KERNEL(tbe_sample_weights, 1) {
             u32 dim = shuffle(own_dim, owner);
             const u8* row = (const u8*)shuffle(own_row, owner);
             const u8* gradient = p.gradient.data + shuffle(own_start, owner) * size_of(gradient_type);
+            Affine affine = Affine::load(row + dim, table_type, false, dim != 0);
             float dot = 0;
 #pragma unroll 4
             for (u32 column = 4 * group.rank(); column < dim; column += 4 * LANES) {
                 i32 count = (i32)(dim - column);
-                Floats<4> weights = load_floats<4>(row + column * size_of(table_type), table_type, false, count);
+                Floats<4> weights =
+                    load_values(row + column * element_size(table_type), table_type, affine, false, count);
                 Floats<4> grad =
                     load_floats<4>(gradient + column * size_of(gradient_type), gradient_type, false, count);
 #pragma unroll

@@ -1,82 +1,57 @@
 //! The periodic work on the CPU.
 
+use super::averages::average;
 use super::{Decay, PeriodicWork};
 use crate::Slot;
 use crate::optimizers::missed_decay;
 use crate::progress::AVERAGED;
 use fbgemm_core::internal::backend::Shared;
-use fbgemm_core::{Context, DType, Result, Tensor};
-use fbgemm_simd::{Task, Vector, dispatch, load, store};
+use fbgemm_core::{Context, Result, Tensor};
 use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_common::internal::batch::HostBatch;
 
-pub(super) fn advance(context: &Context, plan: &Plan, work: &PeriodicWork) -> Result<()> {
-    // SAFETY: the step is one exclusively borrowed I64.
-    let step = unsafe { &mut *work.step };
-    // SAFETY: so is the counter, which work done ahead has.
-    let counter = unsafe { work.state.progress.counter.as_mut() };
-    let number = step.wrapping_add(1);
-    if work.ahead == 0 {
-        *step = number;
-    }
-    let flags = counter.filter(|_| work.ahead != 0).map(|counter| &mut counter.flags);
-    let is_due = |interval: u64| interval != 0 && (number as u64).is_multiple_of(interval);
+/// Whether work with this interval is due at a step.
+pub(super) fn is_due(interval: u64, number: i64) -> bool {
+    interval != 0 && (number as u64).is_multiple_of(interval)
+}
 
-    if is_due(work.refresh_interval) {
+/// The number of the step that the work is for, and whether its average is due. That step must not have been counted.
+fn coming_step(work: &PeriodicWork) -> (i64, bool) {
+    // SAFETY: the step is one borrowed I64.
+    let number = unsafe { work.step.read() }.wrapping_add(1);
+    // SAFETY: so is the counter, which work done ahead has.
+    let is_done = work.ahead != 0 && unsafe { work.state.progress.counter.read() }.flags & AVERAGED != 0;
+    let has_started = work.swap_interval != 0 || number >= work.start_step;
+    (number, has_started && !is_done && (is_due(work.average_interval, number) || is_due(work.swap_interval, number)))
+}
+
+pub(super) fn find_if_due(_: &Context, work: &PeriodicWork, result: &mut Tensor) -> Result<()> {
+    let (_, is_average_due) = coming_step(work);
+    result.view_mut().into_slice::<i32>()?[0] = is_average_due.into();
+    Ok(())
+}
+
+pub(super) fn advance(context: &Context, plan: &Plan, work: &PeriodicWork) -> Result<()> {
+    let (number, is_average_due) = coming_step(work);
+    if work.ahead == 0 {
+        // SAFETY: the step is one exclusively borrowed I64.
+        unsafe { work.step.write(number) };
+    }
+    if is_due(work.refresh_interval, number) {
         // SAFETY: there is an interval only if both slots have been checked.
         unsafe {
             let counts = std::slice::from_raw_parts(work.state.slot(Slot::RowCounter).tables.cast::<f32>(), work.rows);
             work.state.max_counter.write(counts.iter().copied().fold(0.0, f32::max) + 1.0);
         }
     }
-    let is_averaged = flags.as_ref().is_some_and(|flags| **flags & AVERAGED != 0);
-    if is_due(work.average_interval) && number >= work.average_from && !is_averaged {
-        if let Some(flags) = flags {
-            *flags |= AVERAGED;
-        }
-        let tables = Shared(work.state.rows.tables);
-        let dtype = plan.table_dtype();
-        let coefficient = work.coefficient;
-        for table in plan.table_layouts() {
-            context.parallel_ranges(table.rows, (1usize << 16).div_ceil(table.dim), &|rows| {
-                let first = tables.at((table.start + rows.start * table.dim) * dtype.size());
-                dispatch(context, Average { first, rows: rows.len(), dim: table.dim, dtype, coefficient });
-            });
+    if is_average_due {
+        average(context, plan, work, number);
+        if work.ahead != 0 {
+            // SAFETY: work done ahead has an exclusively borrowed counter.
+            unsafe { (*work.state.progress.counter).flags |= AVERAGED };
         }
     }
     Ok(())
-}
-
-/// Moves the last `dim / 2` columns of some rows toward the first.
-struct Average {
-    first: *mut u8,
-    rows: usize,
-    dim: usize,
-    dtype: DType,
-    coefficient: f32,
-}
-
-impl Task for Average {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<V: Vector>(self) {
-        let half = self.dim / 2;
-        let size = self.dtype.size();
-        for row in 0..self.rows {
-            for column in (0..half).step_by(V::LANES) {
-                // SAFETY: both halves lie in a row of this task's own range of an exclusively borrowed table.
-                unsafe {
-                    let from = self.first.add((row * self.dim + column) * size);
-                    let to = from.add((self.dim - half) * size);
-                    let count = half - column;
-                    let value: V = load(self.dtype, from, count);
-                    let average: V = load(self.dtype, to, count);
-                    store((value - average).mul_add(V::splat(self.coefficient), average), self.dtype, to, count);
-                }
-            }
-        }
-    }
 }
 
 pub(super) fn decay(context: &Context, decay: &Decay<'_>, result: &mut Tensor) -> Result<()> {

@@ -3,12 +3,14 @@
 use super::{Decay, PeriodicWork};
 use crate::optimizers::Settings;
 use crate::progress::Hyper;
-use fbgemm_codegen::{DeviceType, Kernel};
+use fbgemm_codegen::{DeviceType, Kernel, header};
 use fbgemm_core::{Context, Result, Tensor};
 use fbgemm_gpu::{Stream, grid_stride_blocks};
 use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_common::internal::TableLayout;
 use fbgemm_tbe_common::internal::batch::{BatchParams, DeviceBatch};
+
+header!("averages.cuh");
 
 const THREADS: u32 = DeviceBatch::THREADS;
 const LOOKUPS_PER_THREAD: usize = 4;
@@ -18,6 +20,7 @@ const LOOKUPS_PER_THREAD: usize = 4;
 #[entry(advance_step(PeriodicParams), threads = THREADS)]
 #[entry(do_due_work(PeriodicParams), threads = THREADS)]
 #[entry(mark_averaged(PeriodicParams), threads = THREADS)]
+#[entry(find_if_due(DueParams), threads = THREADS)]
 #[entry(decay_weights(DecayParams), threads = THREADS)]
 struct ScheduleKernel;
 
@@ -27,6 +30,13 @@ struct PeriodicParams {
     work: PeriodicWork,
     tables: *const TableLayout,
     table_count: u32,
+}
+
+#[repr(C)]
+#[derive(DeviceType)]
+struct DueParams {
+    work: PeriodicWork,
+    result: *mut u32,
 }
 
 #[repr(C)]
@@ -42,6 +52,12 @@ struct DecayParams {
     ahead: u64,
     /// Starts as zeros.
     result: *mut f32,
+}
+
+pub(super) fn find_if_due(context: &Context, work: &PeriodicWork, result: &mut Tensor) -> Result<()> {
+    let params = DueParams { work: *work, result: result.data() };
+    // SAFETY: the kernel reads the step and the counter, which have been checked, and writes one word.
+    Stream::run(context, |stream| unsafe { stream.launch(ScheduleKernel.find_if_due(), 1, &params) })
 }
 
 pub(super) fn advance(context: &Context, plan: &Plan, work: &PeriodicWork) -> Result<()> {

@@ -1,20 +1,23 @@
 //! The step number, and the work on all rows that falls due with it.
 
+mod averages;
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 
 use crate::optimizers::Settings;
-use crate::progress::Hyper;
+use crate::progress::{Hyper, Progress};
 use crate::state::{StatePointers, missing};
 use crate::{Optimizer, Slot, State};
 use fbgemm_core::internal::{Operator, on_device, validate};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View, ViewMut};
+use fbgemm_tbe_common::internal::Resolver;
 use fbgemm_tbe_common::internal::batch::Checked;
 use fbgemm_tbe_common::{Batch, Plan};
 
 /// Adds one to `step`, an I64 on the device, and does the periodic work that is due at the new number: the search
-/// for the largest count and, if `training`, the moving average. The host never reads the number.
+/// for the largest count and, if `training`, the moving average or the work of an ensemble. The host never reads
+/// the number.
 ///
 /// Call it before each forward call of an optimizer that [uses the step](Optimizer::uses_step), and pass `step` on.
 ///
@@ -52,13 +55,25 @@ pub fn advance<'a>(
     })
 }
 
-/// Does the moving average of the coming step, if it is due and has not been done. The state must have its progress.
+/// Does the moving average or the ensemble's work of the coming step, if that is due and has not been done. The state
+/// must have its progress.
 pub fn average_if_due(context: &Context, plan: &Plan, optimizer: &Optimizer, state: &mut State<'_>) -> Result<()> {
-    if optimizer.moving_average.is_none() {
-        return Ok(());
-    }
     let state = state.pointers(context, plan, optimizer, 0)?;
     run_ahead(context, plan, &PeriodicWork::ahead(plan, state).with_average(optimizer)?)
+}
+
+/// One I32 on the device, which is other than zero if [`average_if_due`] would now change the rows.
+pub fn is_average_due(
+    context: &Context,
+    plan: &Plan,
+    optimizer: &Optimizer,
+    progress: &mut Progress<'_>,
+) -> Result<Tensor> {
+    let state = StatePointers { progress: progress.pointers(context)?, ..StatePointers::only(Resolver::NONE) };
+    let work = PeriodicWork::ahead(plan, state).with_average(optimizer)?;
+    let mut is_due = context.zeros(DType::I32, &[1])?;
+    on_device!(find_if_due(context, &work, &mut is_due))?;
+    Ok(is_due)
 }
 
 /// Searches for the largest count, if that is due at the coming step. The state must have its progress, and be that of
@@ -95,11 +110,20 @@ struct PeriodicWork {
     ahead: u64,
     refresh_interval: u64,
     average_interval: u64,
-    average_from: i64,
+    /// Only an ensemble has one.
+    swap_interval: u64,
+    /// The `start_step` of the moving average or of the ensemble, as is the coefficient.
+    start_step: i64,
     rows: usize,
     coefficient: f32,
+    resets: u32,
     table_dtype: DType,
+    /// That of an ensemble's average.
+    average_dtype: DType,
 }
+
+// SAFETY: holding addresses is harmless on any thread; using them takes an `unsafe` block.
+unsafe impl Sync for PeriodicWork {}
 
 impl PeriodicWork {
     /// No work, for the step after that of the state's progress.
@@ -110,10 +134,13 @@ impl PeriodicWork {
             ahead: 1,
             refresh_interval: 0,
             average_interval: 0,
-            average_from: 0,
+            swap_interval: 0,
+            start_step: 0,
             rows: plan.rows(),
             coefficient: 0.0,
+            resets: 0,
             table_dtype: plan.table_dtype(),
+            average_dtype: DType::F32,
         }
     }
 
@@ -128,13 +155,27 @@ impl PeriodicWork {
     }
 
     fn with_average(self, optimizer: &Optimizer) -> Result<Self> {
-        let Some(average) = optimizer.moving_average else { return Ok(self) };
-        if !self.state.rows.is_flat() {
-            return Err(Error::bad_argument("weights", "a moving average needs all `weights` in one buffer"));
+        if optimizer.averages() && (self.state.rows.is_addressed() || self.state.slot(Slot::Momentum2).is_addressed()) {
+            return Err(Error::bad_argument(
+                "weights",
+                "`weights` are a list of addresses, but an average needs them all",
+            ));
         }
+        if let Some(ensemble) = optimizer.ensemble {
+            return Ok(Self {
+                average_interval: ensemble.average_interval,
+                swap_interval: ensemble.swap_interval,
+                start_step: ensemble.start_step,
+                coefficient: ensemble.coefficient,
+                resets: ensemble.resets.into(),
+                average_dtype: optimizer.momentum2_dtype,
+                ..self
+            });
+        }
+        let Some(average) = optimizer.moving_average else { return Ok(self) };
         Ok(Self {
             average_interval: average.interval,
-            average_from: average.start_step,
+            start_step: average.start_step,
             coefficient: average.coefficient,
             ..self
         })

@@ -1,19 +1,9 @@
 // The step number, and the work that depends on it. The host never knows the number, so the periodic kernel is
-// launched at every step and returns at once unless something is due. When it works, a thread takes a count or a vector
-// of a row in a grid-stride loop, and memory bandwidth is the limit.
+// launched at every step and returns at once unless something is due. When it works, a thread takes a count, or a group
+// of lanes a row, in a grid-stride loop, and memory bandwidth is the limit.
 #include "adagrad.cuh"
+#include "averages.cuh"
 #include "tbe-common/bounds.cuh"
-
-struct PeriodicWork {
-    FIELDS(PeriodicWork);
-
-    DEVICE u64 step_number() const { return (u64)*step + ahead; }
-    DEVICE bool is_due(u64 interval) const { return interval && step_number() % interval == 0; }
-    DEVICE bool is_average_due() const {
-        return is_due(average_interval) && (i64)step_number() >= average_from &&
-               !(ahead && state.progress.counter->flags & AVERAGED);
-    }
-};
 
 STRUCT(PeriodicParams);
 
@@ -26,26 +16,6 @@ KERNEL(advance_step, 1) {
     }
     if (p.work.is_due(p.work.refresh_interval)) {
         *p.work.state.max_counter = 1;
-    }
-}
-
-// Moves the last dim / 2 columns of each row toward the first.
-DEVICE void average(const PeriodicWork& work, const TableLayout& table) {
-    u32 half = (u32)table.dim / 2;
-    u32 vectors = (half + 3) / 4;
-    u32 element_size = size_of(work.table_dtype);
-    for (u64 vector = grid_thread(THREADS); vector < table.rows * vectors; vector += grid_size(THREADS)) {
-        u32 column = 4 * (u32)(vector % vectors);
-        u8* from = work.state.rows.tables + (table.start + vector / vectors * table.dim + column) * element_size;
-        u8* to = from + (table.dim - half) * element_size;
-        i32 count = (i32)(half - column);
-        Floats<4> values = load_floats<4>(from, work.table_dtype, false, count);
-        Floats<4> averages = load_floats<4>(to, work.table_dtype, false, count);
-#pragma unroll
-        for (u32 i = 0; i < 4; ++i) {
-            averages[i] = fma(values[i] - averages[i], work.coefficient, averages[i]);
-        }
-        store_vector(to, work.table_dtype, false, count, averages);
     }
 }
 
@@ -66,7 +36,7 @@ KERNEL(do_due_work, 1) {
     }
     if (p.work.is_average_due()) {
         for (u32 t = 0; t < p.table_count; ++t) {
-            average(p.work, p.tables[t]);
+            average(p.work, t, p.tables[t]);
         }
     }
 }
@@ -74,6 +44,14 @@ KERNEL(do_due_work, 1) {
 KERNEL(mark_averaged, 1) {
     if (thread_id() == 0 && p.work.is_average_due()) {
         p.work.state.progress.counter->flags |= AVERAGED;
+    }
+}
+
+STRUCT(DueParams);
+
+KERNEL(find_if_due, 1) {
+    if (thread_id() == 0) {
+        *p.result = p.work.is_average_due();
     }
 }
 

@@ -17,7 +17,7 @@ use fbgemm_tbe_common::{Plan, RowsMut, Saved};
 pub struct SparseGradient {
     /// The rows' I64 linear indices: their numbers among the rows of all tables, ascending.
     pub rows: Tensor,
-    /// Their gradients, as `[rows, dim]` in the tables' type.
+    /// Their gradients, as `[rows, dim]` in the tables' type, or in F32 if that has 8 bits.
     pub values: Tensor,
 }
 
@@ -82,11 +82,11 @@ struct Distinct {
 impl Distinct {
     fn zeros(context: &Context, plan: &Plan, saved: &Saved<'_>, count: usize) -> Result<Self> {
         let rows = context.zeros(DType::I64, &[count])?;
-        let values = context.zeros(plan.table_dtype(), &[count, plan.max_dim()])?;
+        let values = context.zeros(plan.gradient_dtype(), &[count, plan.max_dim()])?;
         Ok(Self { rows, values, addresses: context.zeros(DType::I64, &[saved.layout().lookups])? })
     }
 }
 
 fn row_bytes(plan: &Plan) -> usize {
-    plan.max_dim() * plan.table_dtype().size()
+    plan.max_dim() * plan.gradient_dtype().size()
 }

@@ -6,6 +6,7 @@
 //!
 //! A task's lists do not grow with the batch, so that no lack of memory can stop an update half way.
 
+use super::staging::Staging;
 use super::{NAME, Update};
 use crate::optimizers::{OptimizerKind, RowRef, Step};
 use crate::progress::{AVERAGED, describe_skipped};
@@ -38,8 +39,9 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
     let settings = unsafe { update.settings.current(progress.hyper) };
     // SAFETY: as above.
     let number = unsafe { progress.step.as_ref() }.map_or(saved.header.step, |steps| steps.wrapping_add(1));
-    // SAFETY: as above.
-    let step = unsafe { Step::new(&update.state, &settings, update.plan.table_dtype(), number) };
+    let dtype = if update.dtype.size() == 1 { DType::F32 } else { update.dtype };
+    // SAFETY: the state was checked for this context, and `update` borrows it.
+    let step = unsafe { Step::new(&update.state, &settings, dtype, number) };
 
     let keys = saved.keys;
     let lookups = saved.positions.len();
@@ -123,10 +125,12 @@ impl<'a> TableUpdate<'a> {
         let plan = update.plan;
         let state = &update.state;
         // SAFETY: the weights and the slots were checked for this device and this plan.
-        let weights = unsafe { state.rows.table(plan, table, step.dtype.size(), true) };
+        let weights = unsafe { state.rows.table(plan, table, update.dtype, true) };
         let slots = std::array::from_fn(|slot| match state.slots[slot].exists() {
             // SAFETY: as above.
-            true => unsafe { state.slots[slot].table(plan, table, 4, slot < update.kind.element_states()) },
+            true => unsafe {
+                state.slots[slot].table(plan, table, state.slot_dtype(slot), slot < update.kind.element_states())
+            },
             false => TableRows::NONE,
         });
         Self { context, update, step, saved, table, weights, slots }
@@ -137,15 +141,16 @@ impl<'a> TableUpdate<'a> {
         // Vectors that straddle cache lines would make each load wait for the store before it.
         let mut sums = vec![0f32; self.rows_per_round() * self.table.dim + MAX_LANES];
         let buffer = sums.as_mut_ptr().map_addr(|address| address.next_multiple_of(4 * MAX_LANES));
+        let staging = &mut Staging::new(self.update, self.table.dim, self.rows_per_round());
         let mut start = lookups.start;
         // SAFETY: the buffer has room for a round, and belongs to this call.
         unsafe {
             while let Some(hot) = self.first_hot_row(start..lookups.end) {
-                self.update_rows(start..hot.start, buffer, tally);
+                self.update_rows(start..hot.start, buffer, staging, tally);
                 start = hot.end;
-                self.update_hot_row(hot, buffer, tally);
+                self.update_hot_row(hot, buffer, staging, tally);
             }
-            self.update_rows(start..lookups.end, buffer, tally);
+            self.update_rows(start..lookups.end, buffer, staging, tally);
         }
     }
 
@@ -168,22 +173,27 @@ impl<'a> TableUpdate<'a> {
     ///
     /// # Safety
     /// `buffer` must have room for a round, and nothing else may use it.
-    unsafe fn update_rows(&self, lookups: Range<usize>, buffer: *mut f32, tally: &Tally) {
+    unsafe fn update_rows(
+        &self,
+        lookups: Range<usize>,
+        buffer: *mut f32,
+        staging: &mut Option<Staging>,
+        tally: &Tally,
+    ) {
         let terms = self.terms(lookups.clone());
         let offsets = self.saved.keys.run_offsets(lookups.clone());
         let starts = &offsets[..offsets.len() - 1];
         let rows: Vec<_> = starts.iter().map(|&start| self.row_ref(lookups.start + start as usize, buffer)).collect();
 
-        let kind = self.update.kind;
         let round = self.rows_per_round();
         let mut skipped = 0;
-        rows.iter().take(round).for_each(|row| prefetch_row(kind, self.step, row));
+        rows.iter().take(round).for_each(|row| self.prefetch(staging, row));
         for first in (0..rows.len()).step_by(round) {
             let end = rows.len().min(first + round);
             // SAFETY: the buffer has room for a round, which these rows are of.
             unsafe { self.sum(&terms, &offsets[first..=end], buffer) };
-            let round = Round { kind, step: self.step, rows: &rows[first..], count: end - first };
-            skipped += dispatch(self.context, round);
+            // SAFETY: the rows are this task's, and have their sums in the buffer.
+            skipped += unsafe { self.apply(staging, &rows[first..], end - first) };
         }
         tally.add(rows.len(), skipped);
     }
@@ -192,10 +202,15 @@ impl<'a> TableUpdate<'a> {
     ///
     /// # Safety
     /// `buffer` must have room for a row, and nothing else may use it.
-    unsafe fn update_hot_row(&self, lookups: Range<usize>, buffer: *mut f32, tally: &Tally) {
-        let kind = self.update.kind;
+    unsafe fn update_hot_row(
+        &self,
+        lookups: Range<usize>,
+        buffer: *mut f32,
+        staging: &mut Option<Staging>,
+        tally: &Tally,
+    ) {
         let row = self.row_ref(lookups.start, buffer);
-        prefetch_row(kind, self.step, &row);
+        self.prefetch(staging, &row);
         let mut totals = vec![0f64; self.table.dim];
         for first in lookups.clone().step_by(CHAINS_PER_LIST * CHAIN) {
             let terms = self.terms(first..lookups.end.min(first + CHAINS_PER_LIST * CHAIN));
@@ -212,7 +227,30 @@ impl<'a> TableUpdate<'a> {
             // SAFETY: the caller's promise.
             unsafe { buffer.add(column).write(total as f32) };
         }
-        tally.add(1, dispatch(self.context, Round { kind, step: self.step, rows: &[row], count: 1 }));
+        // SAFETY: the row is this task's, and has its sum in the buffer.
+        tally.add(1, unsafe { self.apply(staging, &[row], 1) });
+    }
+
+    fn prefetch(&self, staging: &Option<Staging>, row: &RowRef) {
+        match staging {
+            Some(staging) => staging.prefetch(row),
+            None => prefetch_row(self.update.kind, self.step, row),
+        }
+    }
+
+    /// Runs a [`Round`], and returns the number of rows that it has skipped.
+    ///
+    /// # Safety
+    /// The rows must come from `row_ref`, and the first `count`, at most a round, must have their sums in the buffer.
+    unsafe fn apply(&self, staging: &mut Option<Staging>, rows: &[RowRef], count: usize) -> usize {
+        let round =
+            |rows: &[RowRef]| dispatch(self.context, Round { kind: self.update.kind, step: self.step, rows, count });
+        let skipped = match staging {
+            // SAFETY: the caller's promise, and the staging was made for this update and this table.
+            Some(staging) => unsafe { staging.around(self.context, self.step, rows, count, round) },
+            None => round(rows),
+        };
+        skipped.count_ones() as usize
     }
 
     /// The row that the sorted lookup `at` has.
@@ -295,8 +333,8 @@ unsafe fn are_finite<V: Vector>(values: *const f32, len: usize) -> bool {
     (probes[0] + probes[1] + (probes[2] + probes[3])).sum() == 0.0
 }
 
-/// Applies the optimizer to the first `count` rows, whose sums lie one after another in the buffer. The result is the
-/// number of rows that were skipped.
+/// Applies the optimizer to the first `count` rows, whose sums lie one after another in the buffer. The result has
+/// a bit for each row that was skipped.
 struct Round<'a> {
     kind: OptimizerKind,
     step: &'a Step<'a>,
@@ -305,10 +343,10 @@ struct Round<'a> {
 }
 
 impl Task for Round<'_> {
-    type Output = usize;
+    type Output = u32;
 
     #[inline(always)]
-    fn run<V: Vector>(self) -> usize {
+    fn run<V: Vector>(self) -> u32 {
         let RowRef { gradient: sums, dim, .. } = self.rows[0];
         // SAFETY: the buffer has a sum for each row of the round.
         let all_pass = self.kind == OptimizerKind::StoreGradient || unsafe { are_finite::<V>(sums, self.count * dim) };
@@ -320,7 +358,7 @@ impl Task for Round<'_> {
             let row = RowRef { gradient: sums.wrapping_add(i * dim), ..*row };
             // SAFETY: as above.
             if !all_pass && !unsafe { are_finite::<V>(row.gradient, dim) } {
-                skipped += 1;
+                skipped |= 1 << i;
                 continue;
             }
             // SAFETY: the row is inside its table, and keys are sorted, so no other task has it.

@@ -35,6 +35,9 @@ const ANY_DIM: u32 = 4;
 #[entry(tbe_update(UpdateParams), threads = THREADS)]
 #[entry(tbe_fixup(UpdateParams), threads = FIXUP_GROUPS * FIXUP_LANES)]
 struct UpdateKernel {
+    /// A bit for each slot that is BF16.
+    #[constant(tested = [0])]
+    narrow_slots: Option<u32>,
     #[constant(tested = FLOATS)]
     table_type: Option<DType>,
     #[constant(tested = FLOATS)]
@@ -62,6 +65,7 @@ fn common() -> Vec<UpdateKernel> {
     for table_type in FLOATS {
         for optimizer in [OptimizerKind::Sgd, OptimizerKind::RowwiseAdagrad, OptimizerKind::Adam] {
             kernels.extend([0, 128].map(|dim| UpdateKernel {
+                narrow_slots: Some(0),
                 table_type: Some(table_type),
                 gradient_type: Some(DType::F32),
                 optimizer: Some(optimizer),
@@ -142,7 +146,8 @@ fn choose_kernel(update: &Update<'_>) -> UpdateKernel {
     let flat = state.rows.is_flat() && state.slots.iter().all(|slot| slot.is_flat());
     let has_one_dim = plan.tables().iter().all(|table| table.dim == plan.max_dim());
     UpdateKernel {
-        table_type: Some(plan.table_dtype()),
+        narrow_slots: Some(state.narrow_slots),
+        table_type: Some(update.dtype),
         gradient_type: Some(update.gradient.dtype()),
         optimizer: Some(update.kind),
         plain,
@@ -181,7 +186,7 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
             tile_size: tile_size as u32,
             tiles: tiles as u32,
             partial_stride: partial_stride as u32,
-            table_dtype: plan.table_dtype(),
+            table_dtype: update.dtype,
             gradient_dtype: update.gradient.dtype(),
             optimizer_kind: update.kind,
             is_aligned: (kernel.aligned == Some(true)).into(),

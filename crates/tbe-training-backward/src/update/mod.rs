@@ -5,6 +5,7 @@ mod cpu;
 mod gpu;
 #[cfg(feature = "gpu")]
 mod order;
+mod staging;
 
 use crate::clip::Limit;
 use crate::gradient::Gradient;
@@ -12,7 +13,7 @@ use crate::optimizers::{OptimizerKind, Settings};
 use crate::state::StatePointers;
 use crate::{Optimizer, State};
 use fbgemm_core::internal::{Operator, on_device};
-use fbgemm_core::{Context, Result, Tensor, View};
+use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_tbe_common::internal::Plane;
 use fbgemm_tbe_common::{Plan, RowsMut, Saved};
 
@@ -57,10 +58,9 @@ pub fn backward<'a>(
         let aligned = state.is_aligned(kind);
         let state = state.pointers(context, plan, optimizer, saved.layout().lookups)?;
         let gradient = Gradient::new(context, grad_output, optimizer.max_gradient.map(Limit::of_finite))?;
-        on_device!(run(
-            context,
-            &Update { plan, kind, settings: Settings::new(optimizer), state, aligned, saved, gradient }
-        ))
+        let settings = Settings::new(optimizer);
+        let dtype = plan.table_dtype();
+        on_device!(run(context, &Update { plan, dtype, kind, settings, state, aligned, saved, gradient }))
     })
 }
 
@@ -98,7 +98,7 @@ pub fn backward_accumulated(
     backward(context, plan, optimizer, state, &saved, &gradient)
 }
 
-/// The gradient of the buffer of all tables, in their type, for an optimizer elsewhere.
+/// The gradient of the values of all tables, for an optimizer elsewhere. It has their type, or F32 if that has 8 bits.
 ///
 /// # Errors
 /// As for [`backward`].
@@ -125,7 +125,7 @@ pub fn dense_gradient<'a>(
     let grad_output = grad_output.into();
     Operator::run(context, "tbe_dense_gradient", |_| {
         saved.check(context, plan, &grad_output)?;
-        let mut gradient = context.zeros(plan.table_dtype(), &[plan.elements()])?;
+        let mut gradient = context.zeros(plan.gradient_dtype(), &[plan.values()])?;
         store_gradients(context, plan, (&mut gradient).into(), saved, Gradient::new(context, grad_output, None)?)?;
         Ok(gradient)
     })
@@ -140,17 +140,21 @@ pub(crate) fn store_gradients(
     gradient: Gradient<'_>,
 ) -> Result<()> {
     let aligned = rows.is_aligned();
-    let state = StatePointers::only(rows.resolver(context, plan, Plane::weights(plan), saved.layout().lookups)?);
+    let dtype = plan.gradient_dtype();
+    let plane = Plane { name: "gradient", dtype, len: plan.values() };
+    let state = StatePointers::only(rows.resolver(context, plan, plane, saved.layout().lookups)?);
     let settings = Settings::new(&Optimizer::default());
     on_device!(run(
         context,
-        &Update { plan, kind: OptimizerKind::StoreGradient, settings, state, aligned, saved, gradient }
+        &Update { plan, dtype, kind: OptimizerKind::StoreGradient, settings, state, aligned, saved, gradient }
     ))
 }
 
 /// Checked arguments, which stay borrowed while this lives.
 struct Update<'a> {
     plan: &'a Plan,
+    /// That of the rows that are written.
+    dtype: DType,
     kind: OptimizerKind,
     settings: Settings,
     state: StatePointers,

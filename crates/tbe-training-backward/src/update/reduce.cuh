@@ -111,7 +111,7 @@ template <u32 VECTORS> struct ChunkReduction {
 
     struct LoadedRow {
         RowVector vectors[VECTORS];
-        float squares;
+        RowScalars scalars;
     };
 
     DEVICE u32 column(u32 vector) const { return 4 * (vector * group.lanes + group.rank()); }
@@ -134,7 +134,7 @@ template <u32 VECTORS> struct ChunkReduction {
         for (u32 v = 0; v < VECTORS; ++v) {
             loaded.vectors[v].load(step, row, column(v));
         }
-        loaded.squares = row.dim ? load_squares(step, row) : 0;
+        loaded.scalars = row.dim ? RowScalars::load(step, row) : RowScalars{};
     }
 
     // Zeroes the `dim` of a row whose gradient is not finite. The whole warp calls this.
@@ -247,7 +247,7 @@ template <u32 VECTORS> struct ChunkReduction {
             if (p.optimizer() != OptimizerKind::StoreGradient) {
                 skip_unless_finite(row, loaded);
             }
-            apply_optimizer(p.optimizer(), step, row, group, loaded.squares,
+            apply_optimizer(p.optimizer(), step, row, group, loaded.scalars,
                             RegisterVectors<VECTORS>{sum, loaded.vectors, group, row.dim});
             if (ends_row && in_head) {
                 store_head(true);

@@ -7,11 +7,14 @@
 
 STRUCT(UpdateTotals);
 
+constexpr bool ALL_F32 = TABLE_TYPE == F32 && NARROW_SLOTS == 0;
+
 struct UpdateParams {
     FIELDS(UpdateParams);
 
     DEVICE u32 optimizer() const { return chosen(OPTIMIZER, optimizer_kind); }
     DEVICE u32 table_type() const { return chosen(TABLE_TYPE, table_dtype); }
+    DEVICE u32 narrow_slots() const { return chosen(NARROW_SLOTS, state.narrow_slots); }
     DEVICE u32 gradient_type() const { return chosen(GRADIENT_TYPE, gradient_dtype); }
 
     // `current` is what `Settings::current` has made of the settings, in shared memory, where it takes no registers.
@@ -19,6 +22,7 @@ struct UpdateParams {
         u32 kind = optimizer();
         Step step = {current, state};
         step.table_type = table_type();
+        step.narrow_slots = narrow_slots();
         step.element_states = element_states(kind);
         step.has_row_state = has_row_state(kind);
         step.aligned = chosen(ALIGNED, is_aligned);
@@ -34,7 +38,7 @@ struct UpdateParams {
 
     // What this update's rounding noise depends on, beside the row and the column.
     DEVICE u64 rounding_seed() const {
-        if (TABLE_TYPE == F32 || !state.stochastic_rounding) {
+        if (ALL_F32 || !state.stochastic_rounding) {
             return 0;
         }
         return mix_bits(state.progress.seed ? *state.progress.seed : 0, state.progress.counter->updates);
@@ -51,19 +55,19 @@ struct UpdateParams {
         TableLayout table = tables[t];
         u64 row = key - table.first_row;
         RowRef ref = {};
-        ref.weights = state.rows.locate<ADDRESSED>(t, table.start, row * table.dim, size_of(table_type()), at);
+        ref.weights = locate_row<ADDRESSED>(state.rows, t, table, row, table_type(), at);
 #pragma unroll
         for (u32 slot = 0; slot < RowRef::SLOTS; ++slot) {
             const Resolver& rows = state.slots[slot];
+            u32 type = type_of_slot(narrow_slots(), slot);
             if (slot < element_states(kind)) {
-                ref.slots[slot] = (float*)rows.locate<ADDRESSED>(t, table.start, row * table.dim, 4, at);
+                ref.slots[slot] = (float*)locate_row<ADDRESSED>(rows, t, table, row, type, at);
             } else if (slot >= Slot::PrevIter || has_row_state(kind)) {
-                ref.slots[slot] = (float*)rows.locate<ADDRESSED>(t, table.first_row, row, 4, at);
+                ref.slots[slot] = (float*)rows.locate<ADDRESSED>(t, table.first_row, row, size_of(type), at);
             }
         }
         ref.dim = (u32)table.dim;
-        ref.rounding_seed =
-            TABLE_TYPE == F32 ? 0 : (u32)mix_bits(seed, !PLAIN && state.row_ids ? state.row_ids[key] : key);
+        ref.rounding_seed = ALL_F32 ? 0 : (u32)mix_bits(seed, !PLAIN && state.row_ids ? state.row_ids[key] : key);
         return ref;
     }
 
@@ -88,6 +92,6 @@ DEVICE bool update_from_memory(const UpdateParams& p, const Step& step, const Ro
     if (p.optimizer() != OptimizerKind::StoreGradient && !is_finite(vectors, group)) {
         return false;
     }
-    apply_optimizer(p.optimizer(), step, row, group, load_squares(step, row), vectors);
+    apply_optimizer(p.optimizer(), step, row, group, RowScalars::load(step, row), vectors);
     return true;
 }

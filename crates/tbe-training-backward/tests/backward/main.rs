@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod gradients;
+mod narrow;
 mod reference;
 mod rounding;
 mod trainer;
@@ -13,6 +14,7 @@ fn main() {
     updates::add(&mut suite);
     gradients::add(&mut suite);
     rounding::add(&mut suite);
+    narrow::add(&mut suite);
     bad_input::add(&mut suite);
     suite.run()
 }

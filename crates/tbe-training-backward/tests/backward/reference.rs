@@ -2,6 +2,7 @@
 
 use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_training_backward::{Algorithm::*, Optimizer, RateMode, WeightDecayMode as Mode};
+use fbgemm_testkit::tables::row_ranges;
 
 /// All that an update can change.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,13 +35,24 @@ impl Values {
             .moving_average
             .filter(|average| self.step % average.interval as i64 == 0 && self.step >= average.start_step)
         {
-            for (t, table) in plan.tables().iter().enumerate() {
-                for row in self.tables[plan.element_range(t).unwrap()].chunks_mut(table.dim) {
-                    let half = table.dim / 2;
-                    let second = table.dim - table.dim / 2;
-                    (0..half)
-                        .for_each(|c| row[second + c] += f64::from(average.coefficient) * (row[c] - row[second + c]));
-                }
+            for range in row_ranges(plan) {
+                let row = &mut self.tables[range];
+                let half = row.len() / 2;
+                let second = row.len() - half;
+                (0..half).for_each(|c| row[second + c] += f64::from(average.coefficient) * (row[c] - row[second + c]));
+            }
+        }
+        if let Some(ensemble) = optimizer.ensemble {
+            let moves = self.step % ensemble.average_interval as i64 == 0;
+            if moves {
+                let kept = if self.step > ensemble.start_step { ensemble.coefficient.into() } else { 0.0 };
+                self.slots[1] = combine(kept, &self.slots[1], 1.0 - kept, &self.tables);
+            }
+            if self.step % ensemble.swap_interval as i64 == 0 {
+                self.tables = self.slots[1].clone();
+            }
+            if moves && ensemble.resets {
+                self.slots[1].fill(0.0);
             }
         }
     }
@@ -68,6 +80,15 @@ impl Values {
                 (0..g.len()).map(|c| w[c] - lr * g[c] / (squares[c].sqrt() + eps)).collect()
             }
             RowwiseAdagrad => self.rowwise(optimizer, lr, key, &w, g),
+            RowwiseRmsprop => {
+                let settings = optimizer.rmsprop.unwrap_or_default();
+                let beta = f64::from(settings.beta);
+                let d = if self.slots[2][key] == 0.0 { 1.0 } else { self.step as f64 - self.slots[2][key] };
+                self.slots[2][key] = self.step as f64;
+                self.slots[0][key] = beta * self.slots[0][key] + (1.0 - beta) * mean_square(g);
+                let c = (1.0 - lr * f64::from(settings.alpha) * d).max(settings.min_shrinkage.into());
+                combine(c, &w, -lr / (self.slots[0][key].sqrt() + eps), g)
+            }
             LarsSgd => {
                 let rate = lr * f64::from(optimizer.eta) * norm(&w) / (norm(g) + wd * norm(&w));
                 let m = combine(optimizer.momentum.into(), &self.slots[0][row.clone()], rate, &combine(1.0, g, wd, &w));

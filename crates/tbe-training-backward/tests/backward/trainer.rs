@@ -5,6 +5,7 @@ use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_tbe_common::{Batch, Plan, Saved};
 use fbgemm_tbe_training_backward::{Optimizer, Slot, State, advance, backward, decayed_weights};
 use fbgemm_tbe_training_forward::{Options, forward};
+use fbgemm_testkit::tables::{decode_tables, encode_tables, steps};
 use fbgemm_testkit::tbe::Case;
 use fbgemm_testkit::{assert_close, floats, to_f64, unit};
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ pub struct Trainer<'a> {
     pub context: &'a Context,
     pub optimizer: Optimizer,
     pub tables: Tensor,
+    plan: Plan,
     slots: Vec<Tensor>,
     rate: Tensor,
     rounding: Tensor,
@@ -23,16 +25,17 @@ pub struct Trainer<'a> {
 
 impl<'a> Trainer<'a> {
     pub fn new(context: &'a Context, plan: &Plan, optimizer: Optimizer, tables: Tensor) -> Self {
-        let slot = |&slot| context.zeros(DType::F32, &[optimizer.slot_len(slot, plan).unwrap_or(0)]).unwrap();
+        let slot =
+            |&slot| context.zeros(optimizer.slot_dtype(slot), &[optimizer.slot_len(slot, plan).unwrap_or(0)]).unwrap();
         let rounding = context.copy(&[7i64, 0]).unwrap();
         let step = context.copy(&[0i64]).unwrap();
         let slots = Slot::ALL.iter().map(slot).collect();
         let rate = floats(context, DType::F32, &[RATE]);
-        Self { context, optimizer, tables, slots, rate, rounding, step }
+        Self { context, optimizer, tables, plan: plan.to_builder().build().unwrap(), slots, rate, rounding, step }
     }
 
     pub fn for_case(context: &'a Context, case: &Case, optimizer: Optimizer) -> Self {
-        Self::new(context, &case.plan, optimizer, floats(context, case.spec.table_dtype, &case.tables))
+        Self::new(context, &case.plan, optimizer, encode_tables(context, &case.plan, &case.tables))
     }
 
     fn state_and_step(&mut self) -> (State<'_>, &mut Tensor) {
@@ -48,7 +51,7 @@ impl<'a> Trainer<'a> {
     }
 
     pub fn values(&self) -> Values {
-        let tables = to_f64(self.context, &self.tables);
+        let tables = decode_tables(self.context, &self.plan, &self.tables);
         let step = to_f64(self.context, &self.step)[0] as i64;
         Values { tables, slots: std::array::from_fn(|i| to_f64(self.context, &self.slots[i])), step }
     }
@@ -113,16 +116,22 @@ impl<'a> Trainer<'a> {
     fn assert_values(&self, case: &Case, expected: &Values) -> Values {
         let found = self.values();
         let what = format!("{:?} {:?} step {}", case.spec, self.optimizer, expected.step);
-        let steps = if self.optimizer.stochastic_rounding { 1.0 } else { 0.5 };
-        assert_close(
-            format_args!("{what}: tables"),
-            &found.tables,
-            &expected.tables,
-            steps * unit(self.tables.dtype()) + 1e-5,
-            5e-5,
-        );
-        for (i, slot) in Slot::ALL.iter().enumerate() {
-            assert_close(format_args!("{what}: {slot:?}"), &found.slots[i], &expected.slots[i], 1e-4, 2e-5);
+        let share = if self.optimizer.stochastic_rounding { 1.0 } else { 0.5 };
+        let slot_unit = |slot| match self.optimizer.slot_dtype(slot) {
+            DType::F32 => 0.0,
+            dtype => unit(dtype),
+        };
+        // An ensemble's tables are rounded as its average first, which also moves the ends of their range.
+        let of_average = if self.optimizer.ensemble.is_some() { slot_unit(Slot::Momentum2) } else { 0.0 };
+        assert_eq!(found.tables.len(), expected.tables.len());
+        for (i, step) in steps(&self.plan, &expected.tables).into_iter().enumerate() {
+            let (found, expected) = (found.tables[i], expected.tables[i]);
+            let allowed = share * step * (1.0 + 4.0 * of_average) + (of_average + 1e-5) * expected.abs() + 5e-5;
+            assert!((found - expected).abs() <= allowed, "{what}: tables[{i}] is {found}, not {expected}");
+        }
+        for (i, &slot) in Slot::ALL.iter().enumerate() {
+            let relative = share * slot_unit(slot) + 1e-4;
+            assert_close(format_args!("{what}: {slot:?}"), &found.slots[i], &expected.slots[i], relative, 2e-5);
         }
         assert_eq!(found.step, expected.step);
         found

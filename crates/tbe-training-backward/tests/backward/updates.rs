@@ -7,10 +7,10 @@ use fbgemm_testkit::tbe::{Case, POOLINGS, Spec, WIDTHS};
 use fbgemm_testkit::{Suite, combinations, floats, integers, spread, to_f64};
 use std::collections::BTreeMap;
 
-const ALGORITHMS: [Algorithm; 8] =
+pub const ALGORITHMS: [Algorithm; 8] =
     [Sgd, Adagrad, RowwiseAdagrad, Adam, PartialRowwiseAdam, Lamb, PartialRowwiseLamb, LarsSgd];
 
-fn with<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
+pub fn with<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
     change(&mut value);
     value
 }
@@ -26,7 +26,7 @@ pub fn optimizer(algorithm: Algorithm) -> Optimizer {
     })
 }
 
-fn optimizers_with_options() -> Vec<Optimizer> {
+pub fn optimizers_with_options() -> Vec<Optimizer> {
     use WeightDecayMode::{AdagradW, Decoupled, L2};
     let rowwise = |mode| with(optimizer(RowwiseAdagrad), |o| o.weight_decay_mode = mode);
     let counter = |mode, half_life, rate_mode, tail_is_ratio| {
@@ -45,6 +45,21 @@ fn optimizers_with_options() -> Vec<Optimizer> {
         c.half_life = 3;
         c.coefficient = 0.5;
         c.lower_bound = 0.4;
+    }));
+    let ensemble = |swap_interval, resets| {
+        let ensemble = with(Ensemble::default(), |e| {
+            e.average_interval = 2;
+            e.swap_interval = swap_interval;
+            e.start_step = 2;
+            e.resets = resets;
+        });
+        with(optimizer(RowwiseAdagrad), |o| o.ensemble = Some(ensemble))
+    };
+    // A row that has missed two steps meets the bound.
+    let rmsprop = Some(with(Rmsprop::default(), |r| {
+        r.beta = 0.75;
+        r.alpha = 1.0;
+        r.min_shrinkage = 0.7;
     }));
     vec![
         rowwise(L2),
@@ -70,10 +85,14 @@ fn optimizers_with_options() -> Vec<Optimizer> {
         counter(WeightDecayMode::None, 0, RateMode::CountOnly, false),
         counter(AdagradW, -1, RateMode::Equal, false),
         counter(AdagradW, -2, RateMode::Equal, false),
+        with(optimizer(RowwiseRmsprop), |o| o.rmsprop = rmsprop),
+        ensemble(3, false),
+        with(ensemble(2, true), |o| o.momentum2_dtype = DType::BF16),
+        with(ensemble(4, false), |o| o.momentum2_dtype = DType::F16),
     ]
 }
 
-fn train(context: &Context, spec: Spec, optimizer: Optimizer, steps: usize) {
+pub fn train(context: &Context, spec: Spec, optimizer: Optimizer, steps: usize) {
     let mut case = Case::new(spec);
     let mut trainer = Trainer::for_case(context, &case, optimizer);
     for _ in 0..steps {

@@ -13,9 +13,9 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
     let dtype = plan.table_dtype();
     // SAFETY: the rows and the output were checked against the plan and the batch.
     unsafe {
-        let table = |feature: usize| call.rows.table(plan, &plan.features()[feature].table, dtype.size(), true);
+        let table = |feature: usize| call.rows.table(plan, &plan.features()[feature].table, dtype, true);
         let lookup = HostLookup { batch: &batch, weights, output: call.output };
-        lookup.run(context, &table, &|_, sums| sums.of_floats(context, dtype))?;
+        lookup.run(context, &table, &|_, sums| sums.of_type(context, dtype))?;
     }
     batch.bounds_errors.finish(NAME, plan.bounds_check(), call.warning)?;
 

@@ -14,8 +14,10 @@ template <u32 THREADS> DEVICE void gather(const ForwardParams& p, const BatchPar
         u64 own_row = 0;
         float own_weight = 0;
         if (lookup.row >= 0) {
-            u64 element = batch.features[lookup.feature].table.start + (u64)lookup.row * dim;
-            own_row = (u64)p.rows.row<ADDRESSED>(element * size_of(p.table_type()), lookup.position);
+            const TableLayout& table = batch.features[lookup.feature].table;
+            u64 start =
+                bytes_of_rows(p.table_type(), table.first_row + lookup.row, table.start + (u64)lookup.row * dim);
+            own_row = (u64)p.rows.row<ADDRESSED>(start, lookup.position);
             if (p.weighted()) {
                 own_weight = batch.weights[lookup.position];
             }
@@ -24,6 +26,7 @@ template <u32 THREADS> DEVICE void gather(const ForwardParams& p, const BatchPar
         u32 vectors = min(WARP, batch.lookups - first) * vectors_per_row;
         for (u32 done = 0; done < vectors; done += IN_FLIGHT * WARP) {
             Raw<4> loaded[IN_FLIGHT];
+            Affine affines[IN_FLIGHT];
             float weights[IN_FLIGHT];
             u32 output_offsets[IN_FLIGHT];
             i32 counts[IN_FLIGHT];
@@ -38,16 +41,17 @@ template <u32 THREADS> DEVICE void gather(const ForwardParams& p, const BatchPar
                 }
                 output_offsets[i] = owner * dim + column;
                 counts[i] = vector < vectors ? (i32)(dim - column) : 0;
-                const u8* from = (const u8*)row + column * size_of(p.table_type());
-                loaded[i] = load_vector<4>(from, p.table_type(), p.aligned(), row ? counts[i] : 0);
+                const u8* from = (const u8*)row + column * element_size(p.table_type());
+                loaded[i] = load_elements<4>(from, p.table_type(), p.aligned(), row ? counts[i] : 0);
+                affines[i] = Affine::load((const u8*)row + dim, p.table_type(), p.aligned(), row != 0);
             }
 #pragma unroll
             for (u32 i = 0; i < IN_FLIGHT; ++i) {
                 Floats<4> values;
 #pragma unroll
                 for (u32 c = 0; c < 4; ++c) {
-                    values[c] =
-                        p.weighted() ? loaded[i].get(p.table_type(), c) * weights[i] : loaded[i].get(p.table_type(), c);
+                    float value = value_of(loaded[i], p.table_type(), affines[i], c);
+                    values[c] = p.weighted() ? value * weights[i] : value;
                 }
                 u8* to = p.output + ((u64)first * dim + output_offsets[i]) * size_of(p.output_type());
                 store_vector(to, p.output_type(), p.aligned(), counts[i], values);

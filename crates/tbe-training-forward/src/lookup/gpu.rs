@@ -36,7 +36,7 @@ struct PoolKernel {
     /// Whether indices have 64 bits.
     wide_indices: Option<bool>,
     /// Those that occur, or-ed together.
-    #[constant(tested = [4, 8, 4 | 8], general = 4 | 8)]
+    #[constant(tested = [4, 8, 4 | 8], general = 4 | 8 | 16)]
     vector_widths: u32,
 }
 

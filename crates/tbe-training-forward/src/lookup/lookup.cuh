@@ -2,7 +2,7 @@
 #pragma once
 #include "tbe-common/pooling.cuh"
 #include "tbe-common/saved.cuh"
-#include "vectors.cuh"
+#include "tbe-common/table_types.cuh"
 
 STRUCT(RowTiling);
 

@@ -1,7 +1,7 @@
 // Pooled lookups.
 //
-// A group of lanes just wide enough for a row takes a few consecutive bags, each lane one vector of 4 or 8 columns; a
-// row of more than 32 vectors is cut into tiles that go to different warps. Lanes never talk to each other. Memory
+// A group of lanes just wide enough for a row takes a few consecutive bags, each lane one vector of 4, 8 or 16 columns;
+// a row of more than 32 vectors is cut into tiles that go to different warps. Lanes never talk to each other. Memory
 // bandwidth is the limit, or issue rate where hot rows stay in cache.
 //
 //   a row of 16 F32   | 0 1 2 3 | 4 5 6 7 | 8 9 10 11 | 12 13 14 15 |
@@ -22,14 +22,18 @@ template <u32 IN_FLIGHT, u32 N, class Addresser> struct VectorAccumulator {
     u64 output_stride;
     Raw<N> loaded[IN_FLIGHT];
     float weights[IN_FLIGHT];
+    Affine affines[IN_FLIGHT];
     Floats<N> sum;
+
+    DEVICE u32 type() const { return N == 16 ? F8E4M3 : p.table_type(); }
 
     DEVICE void load(u32 stage, u64 byte_offset, u32 position, bool exists) {
         if (!exists && chosen(ADDRESSED, p.rows.addresses != nullptr)) {
             return;
         }
-        loaded[stage] =
-            load_vector<N>(address(byte_offset, position), p.table_type(), p.aligned(), p.aligned() ? N : columns_left);
+        const u8* from = address(byte_offset, position);
+        loaded[stage] = load_elements<N>(from, type(), p.aligned(), p.aligned() ? N : columns_left);
+        affines[stage] = Affine::load(from + columns_left, type(), p.aligned(), true);
         if (p.weighted() && exists) {
             weights[stage] = p.batch.weights[position];
         }
@@ -38,12 +42,13 @@ template <u32 IN_FLIGHT, u32 N, class Addresser> struct VectorAccumulator {
     DEVICE void clear(u32 stage) {
         loaded[stage] = {};
         weights[stage] = 0;
+        affines[stage] = {};
     }
 
     DEVICE void add(u32 stage) {
 #pragma unroll
         for (u32 c = 0; c < N; ++c) {
-            float value = loaded[stage].get(p.table_type(), c);
+            float value = value_of(loaded[stage], type(), affines[stage], c);
             sum[c] = p.weighted() ? fma(value, weights[stage], sum[c]) : sum[c] + value;
         }
     }
@@ -71,12 +76,13 @@ template <u32 IN_FLIGHT, u32 N, class Addresser> struct VectorAccumulator {
 template <u32 IN_FLIGHT, u32 N>
 DEVICE void pool_bags(const ForwardParams& p, const BatchParams& batch, const TableLayout& table, u32 column, u32 bag,
                       u32 end_bag, u8* output, BoundsFlags& flags) {
-    u32 element_size = size_of(p.table_type());
+    u32 type = p.table_type();
     u32 dim = (u32)table.dim;
-    auto address = p.rows.row_addresser<ADDRESSED>(table.start * element_size, column * element_size);
+    u64 table_start = bytes_of_rows(type, table.first_row, table.start);
+    auto address = p.rows.row_addresser<ADDRESSED>(table_start, column * element_size(type));
     VectorAccumulator<IN_FLIGHT, N, decltype(address)> accumulator = {p, address};
     accumulator.output_stride = (u64)batch.output_stride(dim) * size_of(p.output_type());
-    accumulator.row_bytes = dim * element_size;
+    accumulator.row_bytes = bytes_of_rows(type, 1u, dim);
     accumulator.columns_left = (i32)(dim - column);
     accumulator.output = output;
     bool wide_indices = chosen(WIDE_INDICES, batch.wide_indices);
@@ -118,7 +124,9 @@ DEVICE void pool(const ForwardParams& p, const BatchParams& batch, BoundsFlags& 
         u32 end_bag = bag + min(bags, segment.bags - sample);
         u64 element = segment.output + (u64)sample * batch.output_stride((u32)table.dim) + column;
         u8* output = p.output + element * size_of(p.output_type());
-        if (VECTOR_WIDTHS == 8 || (VECTOR_WIDTHS & 8 && tiling.vector_width == 8)) {
+        if (VECTOR_WIDTHS == 16 || (VECTOR_WIDTHS & 16 && tiling.vector_width == 16)) {
+            pool_bags<IN_FLIGHT, 16>(p, batch, table, column, bag, end_bag, output, flags);
+        } else if (!(VECTOR_WIDTHS & 4) || (VECTOR_WIDTHS & 8 && tiling.vector_width == 8)) {
             pool_bags<IN_FLIGHT, 8>(p, batch, table, column, bag, end_bag, output, flags);
         } else {
             pool_bags<IN_FLIGHT, 4>(p, batch, table, column, bag, end_bag, output, flags);

@@ -6,7 +6,7 @@
 #define ADDRESSED AT_RUN_TIME
 #define WEIGHTED AT_RUN_TIME
 #define WIDE_INDICES AT_RUN_TIME
-#define VECTOR_WIDTHS (4 | 8)
+#define VECTOR_WIDTHS (4 | 8 | 16)
 #include "gather.cuh"
 #include "pool.cuh"
 

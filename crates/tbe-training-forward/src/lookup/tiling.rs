@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use fbgemm_codegen::DeviceType;
+use fbgemm_core::DType;
 use fbgemm_tbe_common::Plan;
 
 /// How one feature's rows are tiled.
@@ -21,6 +22,18 @@ pub(super) struct Summary {
     pub(super) vector_widths: u32,
 }
 
+/// A vector is one load of as many bytes as the table allows, up to 16. The parameters of U8 put its rows on multiples
+/// of eight.
+fn vector_width(dtype: DType, dim: usize, start: usize) -> u32 {
+    let allows = |width| (dim | start).is_multiple_of(width);
+    match dtype {
+        // A narrower row would be left with too few lanes for their stores to coalesce.
+        DType::F8E4M3 if allows(16) && dim >= 64 => 16,
+        _ if dtype != DType::F32 && allows(8) => 8,
+        _ => 4,
+    }
+}
+
 /// The words of a [`RowTiling`] for each feature, followed by the feature of each slot.
 pub(super) fn tile_rows(plan: &Plan) -> (Vec<u32>, Summary) {
     let mut tilings = Vec::new();
@@ -28,9 +41,7 @@ pub(super) fn tile_rows(plan: &Plan) -> (Vec<u32>, Summary) {
     let mut vector_widths = 0;
     for (index, feature) in plan.features().iter().enumerate() {
         let dim = feature.table.dim;
-        let start = feature.table.start;
-        // A vector is one 16-byte load where the table allows that.
-        let vector_width = if plan.table_dtype().size() == 2 && (dim | start).is_multiple_of(8) { 8 } else { 4 };
+        let vector_width = vector_width(plan.table_dtype(), dim, feature.table.start);
         let vectors = dim.div_ceil(vector_width as usize);
         let lanes = vectors.next_power_of_two().min(32);
         tilings.push(RowTiling {

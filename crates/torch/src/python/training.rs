@@ -3,6 +3,7 @@
 use super::json::{Float, Reply, runtime_error, value_error};
 use super::owners::Kept;
 use crate::ops::tbe_training::description::{Description, STEPS, find};
+use fbgemm::DType;
 use fbgemm::tbe::{Optimizer, Plan, PlanBuilder, Pooling};
 use fbgemm_core::internal::random::mix;
 use fbgemm_tbe_common::internal::Placement;
@@ -33,6 +34,8 @@ pub struct OptimizerFacts {
     counts: bool,
     uses_step: bool,
     corrects_by_step: bool,
+    /// Whether its state gets rounding noise, whatever the tables' type.
+    rounds_state: bool,
     /// The contents of the tensor of hyper-parameters.
     hyper_parameters: Vec<Float>,
     warning: Option<String>,
@@ -47,6 +50,7 @@ pub fn optimizer_facts(description: String) -> Reply<OptimizerFacts> {
         counts: optimizer.slots().any(|(_, extent)| extent == Extent::Whole),
         uses_step: optimizer.uses_step(),
         corrects_by_step: optimizer.corrects_by_step(),
+        rounds_state: optimizer.rounds_stochastically(DType::F32),
         hyper_parameters: Hyper::of(&optimizer).to_array().map(Float).into(),
         warning: optimizer.unused_weight_decay(),
     })

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import faults
+from ..._tbe.table_types import row_width
 from ...amp import _modules
 from ...split_table_batched_embeddings_ops_common import EvictionPolicy, PoolingMode
 from ...split_table_batched_embeddings_ops_training_common import VBEMetadata, generate_vbe_metadata
@@ -155,11 +156,11 @@ class StoredMethods(StoredViews):
     @property
     def cache_row_dim(self) -> int:
         """The columns of the rows that `ssd_db` gives and takes. They hold no optimizer state."""
-        return pad4(max(dim for _, dim in self.embedding_specs))
+        return pad4(max(width for _, width in self._plan.stored_shapes))
 
     def get_embedding_dim_for_kvt(self, metaheader_dim: int, emb_dim: int, is_loading_checkpoint: bool) -> int:
         """The columns of a table's view, which has the weights alone."""
-        return emb_dim
+        return row_width(self._plan.table_dtype, emb_dim)
 
     @property
     def ssd_db(self) -> "Database":
@@ -208,8 +209,9 @@ class Database(LinearRows):
     """A training module's `ssd_db`. It has the weights, and no optimizer state."""
 
     def __init__(self, module: StoredMethods) -> None:
-        rows, dims = zip(*module.embedding_specs, strict=True)
-        super().__init__(rows, dims, module.cache_row_dim, module._plan.table_dtype)
+        rows = [count for count, _ in module.embedding_specs]
+        widths = [width for _, width in module._plan.stored_shapes]
+        super().__init__(rows, widths, module.cache_row_dim, module._plan.table_dtype)
         self._module = module
 
     def _read(self, table: int, ids: Tensor) -> Tensor:

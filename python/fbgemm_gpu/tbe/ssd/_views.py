@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._pickles import Versioned
 from ..._tbe.optimizer import Optimizer
 from ..._tbe.plan import Plan
+from ..._tbe.table_types import encode
 from ...split_table_batched_embeddings_ops_common import KVZCHParams
 from ._eviction import Eviction, now
 from ._rows import Backing, Rows, Unlisted
@@ -91,8 +92,9 @@ class StoredViews(Versioned):
         return {"times": times.masked_fill(is_unknown, now()), "counts": counts.masked_fill(is_unknown, 1)}
 
     def _view(self, table: int, ids: range | Tensor, slot: str | None = None, rowwise: bool = False) -> Tensor:
-        dtype = torch.float32 if slot else self._plan.table_dtype
-        columns = None if rowwise else range(self.embedding_specs[table][1])
+        dtype = self._optimizer.state_dtype(slot) if slot else self._plan.table_dtype
+        _, width = (self._plan.shapes if slot else self._plan.stored_shapes)[table]
+        columns = None if rowwise else range(width)
         backing: Backing = Unlisted() if self._is_unlisted(table) else self._store
         rows = Rows(backing, table, slot, dtype, ids, columns, self._buckets(table)[0])
         return PartiallyMaterializedTensor(rows, bool(self.kv_zch_params))
@@ -235,7 +237,7 @@ class StoredViews(Versioned):
             if isinstance(weights, PartiallyMaterializedTensor):
                 weights = weights.full_tensor()
             states = {slot: self._store.read(table, slot, ids) for slot, _, _ in self._optimizer.states}
-            weights = weights.to(self._plan.table_dtype)
+            weights = encode(weights, self._plan.table_dtype)
             tables.append({"ids": ids, "weights": weights, **self._usage(own.histories), **states})
         written = dict(self._store.written)
         self._store.replace_rows(tables)

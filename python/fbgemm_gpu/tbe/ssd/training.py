@@ -158,10 +158,6 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
             ps_hosts=(ps_hosts, None),
             stats_reporter_config=(stats_reporter_config, None),
             enable_raw_embedding_streaming=(enable_raw_embedding_streaming, False),
-            optimizer_state_dtypes=(
-                optimizer_state_dtypes,
-                dict.fromkeys(optimizer_state_dtypes or (), SparseType.FP32),
-            ),
         )
         # A directory always has its cache in RAM.
         if backend_type == BackendType.DRAM_SSD:
@@ -199,8 +195,9 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
             "stochastic_rounding": bool(stochastic_rounding),
             "rowwise_bias_correction": bool(use_rowwise_bias_correction),
         }
+        settings = {**numbers, **limits, **flags, **decay}
         super().__init__(
-            plan, Optimizer(optimizer, None, {**numbers, **limits, **flags, **decay}), embedding_specs, kv_zch_params
+            plan, Optimizer(optimizer, None, settings, None, optimizer_state_dtypes), embedding_specs, kv_zch_params
         )
 
         self.feature_table_map = plan.features
@@ -243,9 +240,12 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         plan = self._plan
         sizing = self._sizing
         parts: list[dict[str | None, tuple[torch.dtype, int]]] = [
-            {None: (plan.table_dtype, dim)}
-            | {slot: (torch.float32, 1 if rowwise else dim) for slot, _, rowwise in self._optimizer.states}
-            for _, dim in plan.shapes
+            {None: (plan.table_dtype, width)}
+            | {
+                slot: (self._optimizer.state_dtype(slot), 1 if rowwise else dim)
+                for slot, _, rowwise in self._optimizer.states
+            }
+            for (_, dim), (_, width) in zip(plan.shapes, plan.stored_shapes, strict=True)
         ]
         row_bytes = max(sum(dtype.itemsize * dim for dtype, dim in own.values()) for own in parts)
         given = int(sizing.gigabytes * 2**30)

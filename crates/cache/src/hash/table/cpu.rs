@@ -89,7 +89,12 @@ impl TableParams {
         let start = info.class_start + (slot - info.first_slot) as usize * dim;
         self.parts[..self.part_count as usize].iter().map(move |part| {
             let size = part.element_bytes as usize;
-            let (element, len) = if part.per_element != 0 { (start, dim) } else { (slot as usize, 1) };
+            let parameters = part.parameters as usize;
+            let (element, len) = if part.per_element != 0 {
+                (start + slot as usize * parameters, dim + parameters)
+            } else {
+                (slot as usize, 1)
+            };
             std::ptr::slice_from_raw_parts_mut(part.data.wrapping_add(element * size), len * size)
         })
     }

@@ -16,6 +16,7 @@ use crate::bags::layout::Layout;
 use bytemuck::Zeroable;
 use fbgemm_core::internal::{lists, on_device};
 use fbgemm_core::{Context, DType, Result, Tensor};
+use fbgemm_tbe_common::internal::table_types::parameter_bytes;
 use params::{BatchJob, GraphLimits, Mailbox, PartRows, Sketch, TableParams, Tally, Totals};
 
 const TOTALS_WORDS: usize = size_of::<Totals>() / 8;
@@ -112,9 +113,10 @@ impl Table {
         let mut parts = [PartRows::zeroed(); params::MAX_PARTS];
         for (part, values) in parts.iter_mut().zip(&slots.parts) {
             // Where the two lengths are equal, so are the two layouts.
-            let per_element = values.view().len() == slots.plan.elements();
+            let per_element = values.view().len() != slots.plan.rows();
             let element_bytes = values.dtype().size() as u32;
-            *part = PartRows { data: values.data(), element_bytes, per_element: per_element.into() };
+            let parameters = parameter_bytes(values.dtype()) as u32;
+            *part = PartRows { data: values.data(), element_bytes, per_element: per_element.into(), parameters };
         }
         let classes = self.known.used.len();
         let unstored = self.counters.data::<u64>().wrapping_add(TOTALS_WORDS);

@@ -72,6 +72,8 @@ pub struct PartRows {
     pub data: *mut u8,
     pub element_bytes: u32,
     pub per_element: u32,
+    /// The elements after the values of each row.
+    pub parameters: u32,
 }
 
 /// Counts since the table was made.
@@ -136,7 +138,7 @@ pub struct TableParams {
     /// For each class a permutation of its slots, in which the free ones start at position `used`. A slot's number in
     /// its class is stored XOR its position, so that zeros are the identity.
     pub free: *mut u32,
-    /// What each slot's rounding noise depends on. Null for rows of F32.
+    /// What each slot's rounding noise depends on. Null if rows and state are all F32.
     pub row_ids: *mut u64,
     pub parts: [PartRows; MAX_PARTS],
     pub totals: *mut Totals,

@@ -4,6 +4,7 @@ use super::params::{MAX_SLOTS, SlotEntry, TableInfo};
 use crate::bags::layout::Layout;
 use crate::hash::sizing::Budget;
 use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor};
+use fbgemm_tbe_common::internal::table_types::parameter_bytes;
 use fbgemm_tbe_common::{BoundsCheck, Plan};
 
 /// To the kernels of a step these are whole tables, one for each class, whose rows are the slots.
@@ -41,9 +42,10 @@ impl Slots {
             .build()?;
         let mut parts = Vec::new();
         for part in &layout.parts {
-            parts.push(context.zeros(part.dtype, &[if part.per_element { plan.elements() } else { slots }])?);
+            let len = if part.per_element { plan.values() + slots * parameter_bytes(part.dtype) } else { slots };
+            parts.push(context.zeros(part.dtype, &[len])?);
         }
-        let is_rounded = whole.table_dtype() != DType::F32;
+        let is_rounded = layout.parts.iter().any(|part| part.dtype != DType::F32);
         let mut made = Self {
             parts,
             row_ids: is_rounded.then(|| context.zeros(DType::I64, &[slots])).transpose()?,
@@ -90,7 +92,8 @@ impl Slots {
             };
             let rows = [from.first_row, to.first_row, count];
             for ((part, old), new) in layout.parts.iter().zip(&old.parts).zip(&mut self.parts) {
-                copy(old, new, if part.per_element { [from.start, to.start, count * from.dim] } else { rows })?;
+                let elements = [from.start_in(part.dtype), to.start_in(part.dtype), count * part.len(from.dim)];
+                copy(old, new, if part.per_element { elements } else { rows })?;
             }
             if let (Some(old), Some(new)) = (&old.row_ids, &mut self.row_ids) {
                 copy(old, new, rows)?;

@@ -6,6 +6,7 @@
 // a row gets depends on the order of arrival, and no result depends on that.
 #include "faults.cuh"
 #include "keys.cuh"
+#include "tbe-common/table_types.cuh"
 #include "vec128.cuh"
 
 STRUCT(SlotEntry);
@@ -46,12 +47,12 @@ struct TableParams {
     }
 
     DEVICE u32 part_bytes(const TableInfo& info, u32 part) const {
-        return parts[part].element_bytes * (parts[part].per_element ? info.dim : 1);
+        return parts[part].element_bytes * (parts[part].per_element ? info.dim + parts[part].parameters : 1);
     }
 
     DEVICE u8* row(const TableInfo& info, u32 part, u32 slot) const {
         u64 element = parts[part].per_element ? info.class_start + (u64)(slot - info.first_slot) * info.dim : slot;
-        return parts[part].data + element * parts[part].element_bytes;
+        return parts[part].data + (element + (u64)slot * parts[part].parameters) * parts[part].element_bytes;
     }
 
     // Writes a row that has never been updated, as `Layout::initialize` does. The whole warp calls this.
@@ -59,20 +60,32 @@ struct TableParams {
         TableInfo info = tables[table];
         u64 seed = info.growing ? mix_bits(info.seed, row_id_of(info, table, id)) : info.seed;
         u64 first_element = info.growing ? 0 : info.first_element + (u64)id * info.dim;
-        u8* weights = row(info, 0, slot);
-        for (u32 column = lane_id(); column < info.dim; column += WARP) {
+        auto value_at = [&](u32 column) {
             float uniform = (float)(u32)(mix_bits(seed, first_element + column) >> 40) * (1.0f / (1 << 23)) - 1.0f;
-            float value = uniform * info.half_range + info.middle;
-            if (dtype == F32) {
-                ((float*)weights)[column] = value;
-            } else {
-                ((u16*)weights)[column] = (u16)(dtype == F16 ? to_f16_pair(value, 0) : to_bf16_pair(value, 0));
+            return uniform * info.half_range + info.middle;
+        };
+        u8* weights = row(info, 0, slot);
+        if (!is_byte(dtype)) {
+            for (u32 column = lane_id(); column < info.dim; column += WARP) {
+                float value = value_at(column);
+                if (dtype == F32) {
+                    ((float*)weights)[column] = value;
+                } else {
+                    ((u16*)weights)[column] = (u16)(dtype == F16 ? to_f16_pair(value, 0) : to_bf16_pair(value, 0));
+                }
             }
+        } else if (lane_id() < 32) {
+            WholeRow{weights, dtype == U8 ? U8 : F8E4M3, info.dim}.rewrite(Group::apart(32), {}, [&](auto emit) {
+                for (u32 at = 4 * lane_id(); at < info.dim; at += 4 * 32) {
+                    emit(at, info.dim, Floats<4>{{value_at(at), value_at(at + 1), value_at(at + 2), value_at(at + 3)}});
+                }
+            });
         }
         for (u32 part = 1; part < part_count; ++part) {
-            float* state = (float*)row(info, part, slot);
-            for (u32 column = lane_id(); column < part_bytes(info, part) / 4; column += WARP) {
-                state[column] = 0;
+            u8* state = row(info, part, slot);
+            u32 size = parts[part].element_bytes;
+            for (u32 offset = lane_id() * size; offset < part_bytes(info, part); offset += WARP * size) {
+                store_vec128(state + offset, size, {});
             }
         }
     }

@@ -80,7 +80,8 @@ fn update(
             let (slots, carried) = list.state(borrows, &description, settings)?;
             let step = Step { context, optimizer };
             batches.apply(context, Some(plan), |batches| {
-                step.update(Cached::writing(cache, storage, plan, slots), carried, batches)
+                let rows = Cached::writing(cache, storage, plan, slots).with_placement(placement.as_ref());
+                step.update(rows, carried, batches)
             })
         }),
         Some(Source::Stored(bags)) => {
@@ -137,13 +138,22 @@ fn tbe_average(
     #[written] state: &[TorchTensor],
     learning_rate: Option<View>,
     hyper_parameters: Option<View>,
+    #[default(None)] source: Option<i64>,
 ) -> Result<()> {
     let description = description::find(step)?;
     let Description { plan, optimizer, placement, .. } = &*description;
+    let settings = Settings { learning_rate, hyper_parameters };
     let mut list = List::new("state", state);
+    if let Some(source) = source {
+        return SOURCES.get("source", source)?.cached("source")?.with(borrows, |context, cache, storage| {
+            let (slots, carried) = list.state(borrows, &description, settings)?;
+            let rows = Cached::writing(cache, storage, plan, slots).with_placement(placement.as_ref());
+            Step { context, optimizer }.average(rows, carried)
+        });
+    }
     let weights = list.weights(&description)?;
     let rows = rows_mut(borrows, "weights", weights, placement.as_ref())?;
-    let (slots, carried) = list.state(borrows, &description, Settings { learning_rate, hyper_parameters })?;
+    let (slots, carried) = list.state(borrows, &description, settings)?;
     let step = Step { context, optimizer };
     gates::writing(context, weights, || step.average(ResidentMut { plan, rows, slots }, carried))
 }
