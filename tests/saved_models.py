@@ -16,8 +16,6 @@ INT8, INT4 = SparseType.INT8, SparseType.INT4
 
 
 class Tables(torch.nn.Module):
-    """FBGEMM spoils a hash map of several tables as it loads one, so that has a single table."""
-
     def __init__(self, device):
         super().__init__()
 
@@ -29,16 +27,31 @@ class Tables(torch.nn.Module):
         self.means = build([INT4], [16], pooling_mode=PoolingMode.MEAN, bounds_check_mode=BoundsCheckMode.NONE)
         self.rows = build([INT8], [16], pooling_mode=PoolingMode.NONE)
         self.by_array = build([INT8] * 7, [16] * 7, index_remapping=[pruned, None] * 3 + [pruned])
-        self.by_hash = build([INT4], [32], index_remapping=[pruned], use_array_for_index_remapping=False)
 
     def forward(self, indices: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor):
         beyond = torch.where(indices == 3, 1000, indices)
         plain = [self.mixed(beyond, offsets, weights), self.means(indices, offsets), self.rows(indices, offsets)]
-        return plain + [self.by_array(indices, offsets), self.by_hash(indices + 20, offsets)]
+        return plain + [self.by_array(indices, offsets)]
 
 
 def tables(device):
     return Tables(device), scenario.batch(device, 7)
+
+
+class Hashed(torch.nn.Module):
+    """FBGEMM cannot export its hash map, and spoils one of several tables as it loads a script."""
+
+    def __init__(self, device):
+        super().__init__()
+        pruning = {"index_remapping": [scenario.remapping()], "use_array_for_index_remapping": False}
+        self.bags, _ = scenario.build(device, [INT4], [32], output_dtype=SparseType.FP32, **pruning)
+
+    def forward(self, indices: torch.Tensor, offsets: torch.Tensor):
+        return [self.bags(indices, offsets)]
+
+
+def hashed(device):
+    return Hashed(device), scenario.batch(device, 1, 2 * scenario.ROWS)[:2]
 
 
 class Sequences(torch.nn.Module):
