@@ -9,7 +9,7 @@ pub use errors::{BoundsErrors, warning_counter};
 use crate::batch::{Checked, HostBatch};
 use crate::{Batch, Plan};
 use fbgemm_core::internal::validate;
-use fbgemm_core::internal::{Operator, lists, lock};
+use fbgemm_core::internal::{Operator, each_int, lists, lock};
 use fbgemm_core::{Context, DType, Device, Error, Result, View, ViewMut};
 use serde::{Deserialize, Serialize};
 use std::sync::{Mutex, PoisonError};
@@ -101,6 +101,10 @@ pub fn bounds_check_indices<'a>(
         let host = HostBatch::new(context, &batch)?;
         let fixes = Mutex::new(Vec::new());
         host.for_each_span(context, &|span| {
+            let rows = span.feature.table.rows;
+            if each_int!(host.indices, |list| are_all_below(&list[span.lookups.clone()], rows)) {
+                return Ok(());
+            }
             let mut room = Ok(());
             host.for_each_row(span, span.lookups.clone(), |at, row| {
                 let repaired = row.map_or(-1, |row| row as i64);
@@ -117,6 +121,12 @@ pub fn bounds_check_indices<'a>(
         let repaired_offsets = repaired_offsets.as_ref().map(|tensor| tensor.view().as_slice::<i64>()).transpose()?;
         store(&mut offsets, repaired_offsets.unwrap_or_default().iter().copied().enumerate())
     })
+}
+
+/// Whether all indices are rows of a table. Without an early exit this vectorises.
+fn are_all_below<T: Copy + Default + PartialOrd + TryFrom<usize>>(indices: &[T], rows: usize) -> bool {
+    let is_row = |index: T, rows: T| (index >= T::default()) & (index < rows);
+    T::try_from(rows).is_ok_and(|rows| indices.iter().fold(true, |all, &index| all & is_row(index, rows)))
 }
 
 fn store(list: &mut ViewMut<'_>, values: impl IntoIterator<Item = (usize, i64)>) -> Result<()> {
