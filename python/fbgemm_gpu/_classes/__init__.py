@@ -14,6 +14,7 @@ import os
 import platform
 import shlex
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -67,6 +68,9 @@ def _compile(library: Path) -> None:
         "-ltorch_cpu",
         "-lc10",
     ]
+    # conda has torch's headers in its environment's own folder.
+    for folder in ("include", "include/torch/csrc/api/include"):
+        command += ["-idirafter", f"{sys.base_prefix}/{folder}"]
     failure = (
         "fbgemm-rs builds `torch.classes.fbgemm` on first use, which needs a C++20 compiler. Install one or name it in "
         f"`CXX`, or copy the file of `fbgemm_gpu.classes_path()` from a machine with this torch to {library}"
