@@ -148,6 +148,11 @@ def plain_tensors():
     state = {f"0.embedding_bags.{table}.{name}": part for table in "ab" for name, part in parts.items()}
     model.load_state_dict(dict(state))
     same(local(model.state_dict())["0.embedding_bags.b.weight"], rows.chunk(dist.get_world_size())[dist.get_rank()])
+    # As many rows as before, so that only their ids show the wrong order.
+    train(model, [0])
+    model.fused_optimizer.load_state_dict(model.fused_optimizer.state_dict())
+    with pytest.raises(ValueError, match="before the optimizer's"):
+        model.load_state_dict(state | {"0.embedding_bags.a.weight_id": IDS[:, None] + 1})
     with pytest.raises(ValueError, match="without `.*weight_id`"):
         model.load_state_dict({name: part for name, part in state.items() if name.endswith("weight")})
 

@@ -25,10 +25,6 @@ __all__ = ["DEFAULT_SCALE_BIAS_SIZE_IN_BYTES", "KVEmbeddingInference"]
 _CHUNK_BYTES = 1 << 24
 
 
-def _with_width(rows: Tensor, width: int) -> Tensor:
-    return rows if rows.shape[1] == width else torch.nn.functional.pad(rows, (0, width - rows.shape[1]))
-
-
 class _Shown:
     """The state of the tensors behind a module's views."""
 
@@ -92,16 +88,6 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
             served.update(table, ids, rows.cpu(), seconds)
         self._grow(served)
 
-    # A move to another device can change the rows' padding, while the growing tables keep theirs.
-
-    def _read(self, table: int, ids: Tensor) -> Tensor:
-        return _with_width(self._served.read(table, ids), self._row_bytes(table))
-
-    def _write(self, table: int, ids: Tensor, rows: Tensor, seconds: int | None = None) -> None:
-        if rows.shape[1:] == (self._row_bytes(table),):
-            rows = _with_width(rows, self._served.read(table, ids[:0]).shape[1])
-        self._served.update(table, ids, rows, seconds)
-
     # The base class's tensors, if it has any, stay behind the views. They are kept equal to the growing tables.
 
     def _shown_chunks(self) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -125,8 +111,8 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
             if always or self._shown.versions != self._storage_versions():
                 for table, ids, view in self._shown_chunks():
                     rows = view.cpu()
-                    differs = (rows != self._read(table, ids)).any(1)
-                    self._write(table, ids[differs], rows[differs])
+                    differs = (rows != self._served.read(table, ids)).any(1)
+                    self._served.update(table, ids[differs], rows[differs])
                 self._shown.versions = self._storage_versions()
 
     def _may_write(self) -> torch.inference_mode:
@@ -136,7 +122,7 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
     def _show_all(self) -> None:
         with self._may_write():
             for table, ids, view in self._shown_chunks():
-                view.copy_(self._read(table, ids))
+                view.copy_(self._served.read(table, ids))
         self._shown.versions = self._storage_versions()
 
     def _show(self, table: int, ids: Tensor) -> None:
@@ -144,7 +130,7 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
         if self._is_shown() and len(ids):
             with self._may_write():
                 view = self._table(table)
-                view[ids.to(view.device)] = self._read(table, ids).to(view.device)
+                view[ids.to(view.device)] = self._served.read(table, ids).to(view.device)
             self._shown.versions = self._storage_versions()
 
     def _row_alignment_in(self, location: int) -> int:
@@ -218,7 +204,7 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
             self._start_growing(inplace_update_ts_sec)
         with self._shown.lock:
             self._take_writes()
-            self._write(table_id, ids, update_weights, inplace_update_ts_sec)
+            self._served.update(table_id, ids, update_weights, inplace_update_ts_sec)
             self._show(table_id, ids)
 
     def apply_changes(

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ._views import SavedTable, StoredViews
+from ._views import ORDER, SavedTable, StoredViews
 
 #: Where a sharded module puts its tables, once it has made their modules.
 _TABLES = ("embeddings", "embedding_bags")
@@ -123,7 +123,7 @@ class _State:
         elif values.shape != view.shape:
             raise ValueError(
                 f"`{name}` must have the shape {list(view.shape)} of its table's rows, but has {list(values.shape)}: "
-                "load the model's `state_dict`, which has the ids, before the optimizer's"
+                f"{ORDER}"
             )
         else:
             self._module._load_state(self._table, view, values)

@@ -18,6 +18,7 @@ from ._store import Store
 from .utils.partially_materialized_tensor import PartiallyMaterializedTensor
 
 Tensors = list[Tensor]
+ORDER = "load the model's `state_dict`, which has the ids, before the optimizer's"
 
 
 @dataclass
@@ -48,6 +49,9 @@ class StoredViews(Versioned):
     table_names: list[str] | None
     #: By table, the ids of a checkpoint that is about to be loaded.
     _announced: Mapping[int, Tensor] = MappingProxyType({})
+    #: The steps at which weights were last loaded, and at which optimizer state was last loaded without them.
+    _weights_loaded_at: int | None = None
+    _state_loaded_alone_at: int | None = None
 
     def __init__(
         self, plan: Plan, optimizer: Optimizer, shapes: list[tuple[int, int]], growing: KVZCHParams | None
@@ -229,9 +233,14 @@ class StoredViews(Versioned):
                 staged.histories.copy_(own.histories.view(staged.histories.shape))
                 staged.weights.copy_(own.weights)
             return
+        step = self._store.native.step()
+        is_after_state = self._state_loaded_alone_at == step
+        self._state_loaded_alone_at = None
         tables = []
         for table, own in enumerate(saved):
             ids = own.ids - self._buckets(table)[0]
+            if is_after_state and not torch.equal(ids, self._store.existing(table)[0]):
+                raise ValueError(f"the optimizer's state has been loaded for other rows than the checkpoint's: {ORDER}")
             weights = own.weights.detach()
             # A view may be of the very rows that are about to go.
             if isinstance(weights, PartiallyMaterializedTensor):
@@ -242,9 +251,12 @@ class StoredViews(Versioned):
         written = dict(self._store.written)
         self._store.replace_rows(tables)
         self._store.written = written
+        self._weights_loaded_at = step
 
     def _load_state(self, table: int, view: Tensor, values: Tensor) -> None:
         """Fill one of `_current_states`. Unlike other writes, it does not count as an update of the rows."""
+        if (step := self._store.native.step()) != self._weights_loaded_at:
+            self._state_loaded_alone_at = step
         usage = self._store.existing(table)
         view.copy_(values)
         torch.ops.fbgemm_rs.stored_retain(self._store.native.handle, table, *usage)
