@@ -13,7 +13,9 @@ use std::ops::Range;
 /// The most bytes of rows at a time: enough to hide the wait on a GPU, and to keep all threads busy on the CPU.
 const GPU_BYTES: usize = 1 << 24;
 const CPU_BYTES: usize = 1 << 22;
-/// There is a staged row for each so many bytes.
+/// On the CPU it holds one slot in this many, since it takes RAM beside the limit.
+const CPU_SHARE: usize = 8;
+/// There is at most a staged row for each so many bytes.
 const BYTES_PER_ROW: usize = 64;
 
 pub struct Staging {
@@ -38,12 +40,16 @@ impl Table {
     pub fn staging(&mut self) -> Result<&mut Staging> {
         // No part of a row has more than four bytes for each element.
         let widest = (4 * self.slots.parts.len() * self.slots.plan.max_dim()).next_multiple_of(BYTES_PER_ROW);
-        let most = if self.context.device() == Device::Cpu { CPU_BYTES } else { GPU_BYTES };
-        let bytes = (widest * self.slots.plan.rows()).min(most).max(widest);
+        let slots = self.slots.plan.rows().max(1);
+        let bytes = match self.context.device() {
+            Device::Cpu => (widest * slots.div_ceil(CPU_SHARE)).min(CPU_BYTES),
+            _ => (widest * slots).min(GPU_BYTES),
+        };
+        let bytes = bytes.max(widest);
         let staging = match self.staging.take() {
             Some(staging) if staging.bytes.view().len() >= bytes => staging,
             _ => Staging {
-                rows: host_zeros(&self.context, bytes / BYTES_PER_ROW * size_of::<StagedRow>())?,
+                rows: host_zeros(&self.context, slots.min(bytes / BYTES_PER_ROW) * size_of::<StagedRow>())?,
                 bytes: host_zeros(&self.context, bytes)?,
             },
         };
