@@ -28,8 +28,8 @@ def save_tables(model: torch.nn.Module, path: str | os.PathLike[str], names: Seq
 def load_tables(model: torch.nn.Module, path: str | os.PathLike[str], names: Sequence[str] | None = None) -> None:
     """Fill each table from the file's of the same name, however either model was sharded.
 
-    A float table takes the values of any type, and a quantized one needs its own. Nothing changes if the file is
-    damaged or does not fit. If the model is sharded over ranks, all call this, and each reads the file.
+    A table takes the values of any type, but a quantized one of inference needs its own. Nothing changes if the file
+    is damaged or does not fit. If the model is sharded over ranks, all call this, and each reads the file.
     """
     with torch.no_grad():
         _load.load(_find_tables(model, names), path)

@@ -78,10 +78,7 @@ pub fn run(options: &Options) -> Result<String> {
     }
     let left_out = input.other_tensors();
     if options.tables.is_empty() && !left_out.is_empty() {
-        eprintln!(
-            "warning: these are no matrices of F16, BF16, F32 or F64, and were left out: {}",
-            left_out.join(", ")
-        );
+        eprintln!("warning: these are no matrices of floats, and were left out: {}", left_out.join(", "));
     }
     if options.json {
         let describe = |(t, table): (usize, &TableReport)| {

@@ -128,5 +128,7 @@ use fbgemm_pack as _;
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "tbe-inference")]
+    pub use crate::inference::writer::TableWriter;
+    #[cfg(feature = "tbe-inference")]
     pub use fbgemm_tbe_inference::internal::*;
 }

@@ -50,7 +50,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a checkpoint of either kind, or another program's safetensors file.
     ///
-    /// The tables of such a file are its matrices of F16, BF16, F32 and F64, in the order of their names. Each has one
+    /// The tables of such a file are its matrices of floats of 8 to 64 bits, in the order of their names. Each has one
     /// feature, whose bags are summed.
     ///
     /// # Errors
@@ -219,7 +219,7 @@ impl Checkpoint {
             let bytes = View::from(values.view().as_bytes()?);
             return context.copy(bytes.reshape(&[rows.len(), bytes.len() / rows.len()])?);
         }
-        if tensor.dtype == Dtype::F64 { foreign::narrow(&stored) } else { Ok(stored) }
+        if self.is_foreign() { foreign::decode(tensor.dtype, stored) } else { Ok(stored) }
     }
 }
 

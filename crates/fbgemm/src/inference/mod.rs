@@ -23,7 +23,7 @@ mod foreign;
 mod growing;
 mod module;
 mod saving;
-mod writer;
+pub(crate) mod writer;
 
 pub use crate::file::Attachments;
 pub use checkpoint::Checkpoint;
@@ -32,8 +32,6 @@ pub use fbgemm_tbe_inference::{Batch, BoundsCheck, Plan, PlanBuilder, Pooling, R
 #[cfg(feature = "cache")]
 pub use growing::GrowingBags;
 pub use module::EmbeddingBags;
-#[doc(hidden)]
-pub use writer::TableWriter;
 
 /// The operators, as functions of views.
 pub mod ops {

@@ -1,6 +1,7 @@
 //! Tables with names, and those of other programs' files.
 
-use fbgemm::inference::{Batch, Checkpoint, Conversion, EmbeddingBags, Plan, Pooling, RowType, TableWriter};
+use fbgemm::inference::{Batch, Checkpoint, Conversion, EmbeddingBags, Plan, Pooling, RowType};
+use fbgemm::internal::TableWriter;
 use fbgemm::{Context, ErrorKind, bf16, f16};
 use fbgemm_testkit::{Suite, assert_error, to_f64};
 use safetensors::Dtype;
@@ -109,6 +110,18 @@ fn foreign() {
     assert!(bags.table_names() == ["d", "a"] && bags.plan().pooling() == Pooling::Mean);
     assert_error(Checkpoint::open(&output).unwrap().select(["a"]), INVALID, &["stay together"]);
     assert_error(EmbeddingBags::load(&context, &input), ErrorKind::Format, &["fbgemm quantize"]);
+
+    // Each has its smallest and its largest magnitude, 1.5 and NaN.
+    write(&[
+        ("e4m3", Dtype::F8_E4M3, &[4, 1], &[0x01, 0xFE, 0x3C, 0x7F]),
+        ("e5m2", Dtype::F8_E5M2, &[4, 1], &[0x01, 0xFB, 0x3E, 0x7F]),
+    ]);
+    Conversion::new(RowType::F16).file(&input, &output).unwrap();
+    let bags = EmbeddingBags::load(&context, &output).unwrap();
+    for (table, expected) in [[0.5f64.powi(9), -448.0, 1.5], [0.5f64.powi(16), -57344.0, 1.5]].iter().enumerate() {
+        let found = to_f64(&context, &bags.read(table, 0..4).unwrap());
+        assert!(found[..3] == *expected && found[3].is_nan(), "{found:?}");
+    }
 
     write(&[("huge", Dtype::F64, &[1, 1], &1e300f64.to_le_bytes())]);
     assert_error(Conversion::new(RowType::Int8).file(&input, &output), INVALID, &["1e300"]);

@@ -2,7 +2,8 @@
 
 use crate::arguments::TensorArg;
 use crate::handles::Handles;
-use fbgemm::inference::{Checkpoint, TableWriter, ops};
+use fbgemm::inference::{Checkpoint, ops};
+use fbgemm::internal::TableWriter;
 use fbgemm::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_core::internal::{lock, validate};
 use fbgemm_torch_macros::operator;

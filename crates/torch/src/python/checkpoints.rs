@@ -3,7 +3,8 @@
 use super::json::Reply;
 use super::owners::Kept;
 use crate::ops::checkpoints::{CHECKPOINTS, WRITERS, finished};
-use fbgemm::inference::{Checkpoint, TableWriter};
+use fbgemm::inference::Checkpoint;
+use fbgemm::internal::TableWriter;
 use fbgemm_core::internal::lock;
 use serde_json::{Value, json};
 use std::ffi::OsStr;
