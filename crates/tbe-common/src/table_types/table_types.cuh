@@ -143,8 +143,10 @@ struct Affine {
 
 // The least and the greatest of a lane's values that are not NaN.
 struct ValueRange {
-    float low = as_float(0x7F800000);
-    float high = as_float(0xFF800000);
+    float low;
+    float high;
+
+    DEVICE static ValueRange empty() { return {as_float(0x7F800000), as_float(0xFF800000)}; }
 
     // Takes in the first `count` values.
     DEVICE void add(const Floats<4>& values, i32 count) {
@@ -238,6 +240,25 @@ DEVICE void store_values(u8* row, u32 column, u32 type, Affine affine, Rounding 
     }
 }
 
+// Takes the new values of a row: first to find their range, if the row is of U8, and then to store them.
+struct RowWriter {
+    u8* row;
+    u32 type;
+    Rounding rounding;
+    bool finds_range;
+    ValueRange range;
+    Affine affine;
+
+    // The columns from `column` up to `end`, or four of them.
+    DEVICE void put(u32 column, u32 end, const Floats<4>& values) {
+        if (finds_range) {
+            range.add(values, (i32)(end - column));
+        } else {
+            store_values(row, column, type, affine, rounding, false, (i32)(end - column), values);
+        }
+    }
+};
+
 // A row that a group of lanes works on in memory, at any alignment.
 struct WholeRow {
     u8* data;
@@ -254,20 +275,27 @@ struct WholeRow {
         return load_values(data + column * element_size(type), type, affine, false, (i32)(end - column));
     }
 
-    // `produce(emit)` calls `emit(column, end, values)` for this lane's vectors, each after its last read of them. It
-    // must give all of a row of U8, and is called twice for one. The whole group calls this.
+    // `produce(writer)` puts this lane's vectors, each after its last read of them. It must give all of a row of U8,
+    // and is called twice for one. The whole group calls this.
     template <class Produce> DEVICE void rewrite(Group group, Rounding rounding, Produce produce) const {
-        Affine changed = {};
+        RowWriter writer = {data, type, rounding, true, ValueRange::empty(), {}};
         if (type == U8) {
-            ValueRange range;
-            produce([&](u32 column, u32 end, const Floats<4>& values) { range.add(values, (i32)(end - column)); });
-            changed = range.join(group);
+            produce(writer);
+            writer.affine = writer.range.join(group);
         }
-        produce([&](u32 column, u32 end, const Floats<4>& values) {
-            store_values(data, column, type, changed, rounding, false, (i32)(end - column), values);
+        writer.finds_range = false;
+        produce(writer);
+        if (type == U8) {
+            writer.affine.store(data + dim, false, true, group);
+        }
+    }
+
+    // Gives all of the row the nearest values to those of `vector_at(column)`. The whole group calls this.
+    template <class VectorAt> DEVICE void fill(Group group, VectorAt vector_at) const {
+        rewrite(group, {}, [&](RowWriter& writer) {
+            for (u32 column = 4 * group.rank(); column < dim; column += 4 * group.lanes) {
+                writer.put(column, dim, vector_at(column));
+            }
         });
-        if (type == U8) {
-            changed.store(data + dim, false, true, group);
-        }
     }
 };

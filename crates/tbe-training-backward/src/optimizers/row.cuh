@@ -121,7 +121,7 @@ template <class Vectors> struct Row {
 
     // The parameters that a row of U8 needs after `change`.
     template <class Change> DEVICE Affine new_affine(Change change) const {
-        ValueRange range;
+        ValueRange range = ValueRange::empty();
         vectors.for_each([&](u32 column, const Floats<4>& grad, const RowVector& vector) {
             Floats<4> weights;
 #pragma unroll

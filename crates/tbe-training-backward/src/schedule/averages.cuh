@@ -32,14 +32,14 @@ DEVICE void moving_average(const PeriodicWork& work, const WholeRow& row, u64 ke
         rounding.key = (u32)mix_bits(~mix_bits(progress.seed ? *progress.seed : 0, progress.counter->updates), key);
     }
     u32 second = (row.dim + 1) / 2;
-    row.rewrite(group, rounding, [&](auto emit) {
+    row.rewrite(group, rounding, [&](RowWriter& writer) {
         for (u32 column = 4 * group.rank(); column < second; column += 4 * group.lanes) {
             Floats<4> values = row.load(column, second);
             Floats<4> averages = row.load(second + column, row.dim);
             if (row.type == U8) {
-                emit(column, second, values);
+                writer.put(column, second, values);
             }
-            emit(second + column, row.dim, move_toward(averages, values, work.coefficient));
+            writer.put(second + column, row.dim, move_toward(averages, values, work.coefficient));
         }
     });
 }
@@ -60,21 +60,14 @@ struct EnsembleStep {
     // A lane has the same columns in each pass.
     DEVICE void apply(const WholeRow& row, const WholeRow& average, Group group) const {
         u32 dim = row.dim;
-        auto fill = [&](const WholeRow& to, auto values_at) {
-            to.rewrite(group, {}, [&](auto emit) {
-                for (u32 column = 4 * group.rank(); column < dim; column += 4 * group.lanes) {
-                    emit(column, dim, values_at(column));
-                }
-            });
-        };
         if (moves) {
-            fill(average, [&](u32 at) { return move_toward(row.load(at, dim), average.load(at, dim), kept); });
+            average.fill(group, [&](u32 at) { return move_toward(row.load(at, dim), average.load(at, dim), kept); });
         }
         if (swaps) {
-            fill(row, [&](u32 at) { return average.load(at, dim); });
+            row.fill(group, [&](u32 at) { return average.load(at, dim); });
         }
         if (resets) {
-            fill(average, [](u32) { return Floats<4>{}; });
+            average.fill(group, [](u32) { return Floats<4>{}; });
         }
     }
 };

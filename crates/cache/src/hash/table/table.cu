@@ -75,10 +75,8 @@ struct TableParams {
                 }
             }
         } else if (lane_id() < 32) {
-            WholeRow{weights, dtype == U8 ? U8 : F8E4M3, info.dim}.rewrite(Group::apart(32), {}, [&](auto emit) {
-                for (u32 at = 4 * lane_id(); at < info.dim; at += 4 * 32) {
-                    emit(at, info.dim, Floats<4>{{value_at(at), value_at(at + 1), value_at(at + 2), value_at(at + 3)}});
-                }
+            WholeRow{weights, dtype == U8 ? U8 : F8E4M3, info.dim}.fill(Group::apart(32), [&](u32 at) {
+                return Floats<4>{{value_at(at), value_at(at + 1), value_at(at + 2), value_at(at + 3)}};
             });
         }
         for (u32 part = 1; part < part_count; ++part) {
