@@ -1,14 +1,15 @@
-//! Lookups per second and hit rate of a table in a folder: `cargo bench -p fbgemm-benches --bench stored`.
+//! Lookups per second, hit rate and bytes written of a table in a folder: `cargo bench -p fbgemm-benches --bench stored`.
 //!
-//! The folder is among the temporary files. `TMPDIR` chooses its disk.
+//! The folder is among the temporary files. `TMPDIR` chooses its disk. An argument, `lookups` or `writes`, runs one part.
 
 use fastrand::Rng;
 use fbgemm::cache::StoredBags;
 use fbgemm::tbe::{Algorithm, Batch, Plan};
 use fbgemm::{Context, DType};
 use fbgemm_tbe_common::internal::workload::{Traffic, draw};
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::path::Path;
-use std::process::Command;
 use std::time::Instant;
 
 const ROWS: usize = 2_000_000;
@@ -21,14 +22,69 @@ const BATCHES: usize = 5;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// Takes the store's file out of the system's page cache.
+/// Takes the store's files out of the system's page cache.
 fn forget(folder: &Path) -> Result<()> {
-    let mut dd = Command::new("dd");
-    let status = dd.current_dir(folder).args(["if=rows.redb", "iflag=nocache", "count=0", "status=none"]).status()?;
-    status.success().then_some(()).ok_or_else(|| "dd failed".into())
+    for entry in fs::read_dir(folder)? {
+        let file = File::open(entry?.path())?;
+        // SAFETY: the call takes no memory.
+        if unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) } != 0 {
+            return Err("posix_fadvise has failed".into());
+        }
+    }
+    Ok(())
+}
+
+/// The bytes that this process has given the system to write.
+fn written() -> Result<u64> {
+    let counters = fs::read_to_string("/proc/self/io")?;
+    Ok(counters.lines().find_map(|line| line.strip_prefix("wchar: ")).ok_or("no count of writes")?.parse()?)
+}
+
+fn size(folder: &Path) -> Result<u64> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.metadata()?.len())).sum()
 }
 
 fn main() -> Result<()> {
+    let part = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+    if part.as_ref().is_none_or(|part| part == "lookups") {
+        lookups()?;
+    }
+    if part.as_ref().is_none_or(|part| part == "writes") {
+        for (rows, dim, passes) in [(500_000, 64, 1), (500_000, 64, 6), (500_000, 16, 6), (5_000_000, 64, 1)] {
+            writes(rows, dim, passes)?;
+        }
+    }
+    Ok(())
+}
+
+/// Trains a growing table of random ids with SGD, in 10 MiB. The first pass makes the rows, and each later one updates as
+/// many at random. Each ends with a checkpoint.
+fn writes(rows: usize, dim: usize, passes: usize) -> Result<()> {
+    const BATCH: usize = 5000;
+    let folder = tempfile::tempdir()?;
+    let builder = StoredBags::builder(Plan::builder().table(0, dim).build()?).growing().memory(10 << 20);
+    let mut bags = builder.open(&Context::cpu(), &folder)?;
+    let mut rng = Rng::with_seed(0);
+    let ids: Vec<_> = (0..rows).map(|_| rng.i64(..)).collect();
+    let before = written()?;
+    for pass in 0..passes {
+        for new in ids.chunks(BATCH) {
+            let indices: Vec<_> = new.iter().map(|&id| if pass == 0 { id } else { ids[rng.usize(..rows)] }).collect();
+            let (output, pending) = bags.forward(&Batch::new(&indices, &[0, indices.len() as i64]))?;
+            bags.backward(pending, &output)?;
+        }
+        bags.checkpoint(b"")?;
+    }
+    let row_bytes = (dim * 4) as f64;
+    println!(
+        "{rows} rows of dim {dim}, {passes} passes: wrote {:.2} times the changed rows, into {:.2} times the table",
+        (written()? - before) as f64 / (bags.statistics().written as f64 * row_bytes),
+        size(folder.path())? as f64 / (rows as f64 * row_bytes),
+    );
+    Ok(())
+}
+
+fn lookups() -> Result<()> {
     let context = Context::cpu();
     let folder = tempfile::tempdir()?;
     let mut rng = Rng::with_seed(0);

@@ -148,6 +148,28 @@ fn flipped_bits() {
     }
 }
 
+/// A process that was killed has not closed its database, whose header still points to two commits.
+fn no_return_to_an_older_checkpoint() {
+    let [live, folder] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let mut bags = growing().open(&Context::cpu(), &live).unwrap();
+    for attachment in [b"one", b"two"] {
+        bags.checkpoint(attachment).unwrap();
+    }
+    let whole = read_files(live.path());
+    let flags = (0..8).map(|bit| (9, 1 << bit));
+    let commits = (64..320).step_by(16).map(|at| (at, 1));
+    let attachment = whole["rows.redb"].windows(3).rposition(|bytes| bytes == b"two").unwrap();
+    for (at, bit) in flags.chain(commits).chain([(attachment, 1)]) {
+        let mut files = whole.clone();
+        files.get_mut("rows.redb").unwrap()[at] ^= bit;
+        write_files(folder.path(), &files);
+        match growing().open(&Context::cpu(), &folder) {
+            Ok(bags) => assert_eq!(bags.attachment(), b"two", "bit {bit} of byte {at}"),
+            Err(error) => assert_eq!(error.kind(), ErrorKind::Format, "{error}"),
+        }
+    }
+}
+
 fn migration() {
     let folder = tempfile::tempdir().unwrap();
     let context = Context::cpu();
@@ -286,6 +308,7 @@ fn writes_and_space() {
 pub fn add(suite: &mut Suite) {
     suite.once("a_folder_keeps_its_checkpoint_and_refuses_what_it_must", refusals);
     suite.once("a_flipped_bit_is_found", flipped_bits);
+    suite.once("a_flipped_bit_brings_back_no_older_checkpoint", no_return_to_an_older_checkpoint);
     suite.once("a_folder_of_version_1_is_inspected_and_migrated", migration);
     suite.once("a_folder_follows_a_model", follows_a_model);
     suite.given("host", || written().is_some(), "a_folder_bounds_its_writes_and_its_size", writes_and_space);

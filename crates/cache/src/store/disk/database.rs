@@ -79,13 +79,14 @@ pub(super) fn commit(
     let manifest = json!(manifest).to_string();
     let contents = contents.to_string();
     let own = [(MANIFEST, manifest.as_bytes()), (TAIL, tail), (CONTENTS, contents.as_bytes())];
-    let mut transaction = database.begin_write()?;
-    // So a damaged checkpoint is an error, and not a return to the one before.
-    transaction.set_two_phase_commit(true);
+    let transaction = database.begin_write()?;
     let mut table = transaction.open_table(STATE)?;
     for (name, value) in state.iter().chain(&own) {
         table.insert(name, value)?;
     }
     drop(table);
-    Ok(transaction.commit()?)
+    transaction.commit()?;
+    // The database keeps two commits, and takes the older if the newer is damaged. After an empty one both are this
+    // checkpoint, so damage cannot bring back the one before.
+    Ok(database.begin_write()?.commit()?)
 }
