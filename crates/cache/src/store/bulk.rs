@@ -57,6 +57,7 @@ impl Store {
         });
         drop(tasks);
 
+        slots.iter().flatten().for_each(|&slot| self.ram.slots[slot].referenced = true);
         let (positions, others) = not_in_ram(&slots, ids);
         self.statistics.hits += (ids.len() - others.len()) as u64;
         self.statistics.misses += others.len() as u64;

@@ -41,7 +41,7 @@ pub(super) struct Slot {
     position: u32,
     live: bool,
     /// CLOCK's reference bit.
-    referenced: bool,
+    pub referenced: bool,
     pub dirty: bool,
 }
 

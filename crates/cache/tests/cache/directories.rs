@@ -4,7 +4,7 @@ use crate::stored::{growing, ids, train, values};
 use fastrand::Rng;
 use fbgemm_cache::{Expiry, StoredBags, Usage, inspect_store};
 use fbgemm_core::{Context, DType, ErrorKind, Result};
-use fbgemm_tbe_common::Plan;
+use fbgemm_tbe_common::{Batch, Plan};
 use fbgemm_tbe_training_backward::Algorithm;
 use fbgemm_testkit::{Suite, assert_error};
 use redb::{Database, TableDefinition};
@@ -266,6 +266,17 @@ fn follows_a_model() {
     }
 }
 
+fn hot_rows_stay_in_ram() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut bags = growing().memory(10_000).open(&Context::cpu(), &folder).unwrap();
+    train(&mut bags, &(0..1000).collect::<Vec<_>>()).unwrap();
+    let before = bags.statistics().misses;
+    for cold in 1..500i64 {
+        bags.lookup(&Batch::new(&[0, cold], &[0i64, 2])).unwrap();
+    }
+    assert_eq!(bags.statistics().misses - before, 500);
+}
+
 /// What this thread has given the system to write.
 fn written() -> Option<usize> {
     let counters = fs::read_to_string("/proc/thread-self/io").ok()?;
@@ -311,5 +322,6 @@ pub fn add(suite: &mut Suite) {
     suite.once("a_flipped_bit_brings_back_no_older_checkpoint", no_return_to_an_older_checkpoint);
     suite.once("a_folder_of_version_1_is_inspected_and_migrated", migration);
     suite.once("a_folder_follows_a_model", follows_a_model);
+    suite.once("a_folder_keeps_hot_rows_in_ram", hot_rows_stay_in_ram);
     suite.given("host", || written().is_some(), "a_folder_bounds_its_writes_and_its_size", writes_and_space);
 }
