@@ -18,9 +18,9 @@ pytestmark = [needs_script, pytest.mark.filterwarnings("ignore")]
 IS_FULL = bool(os.environ.get("FBGEMM_RS_FULL"))
 needs_classes = pytest.mark.skipif(not IS_FULL, reason="the classes take long to compile: set FBGEMM_RS_FULL")
 
-FILES = ["tables-script.pt", "hashed-script.pt", "tables-core.pt2", "sequences-core.pt2"]
+FILES = ["tables-script.pt", "hashed-script.pt"]
 if IS_FULL:
-    FILES += ["tables-trace.pt", "sequences-script.pt"]
+    FILES += ["tables-trace.pt", "tables-core.pt2", "sequences-script.pt", "sequences-core.pt2"]
     FILES += ["tables-export.pt2", "sequences-export.pt2", "tables-aot.pt2", "sequences-aot.pt2"]
     FILES += ["sharded-script.pt"] * bool(importlib.util.find_spec("torchrec"))
 
