@@ -6,6 +6,7 @@ mod generate;
 mod input;
 mod layout;
 mod lines;
+mod parquet;
 mod rows;
 mod text;
 

@@ -91,6 +91,7 @@ impl Rows {
 pub(super) enum Place {
     /// The line after the row's last.
     BeforeLine(u64),
+    Row(u64),
 }
 
 pub struct Row<'a> {
@@ -112,6 +113,7 @@ impl Row<'_> {
                 let breaks = self.record.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
                 format!("line {}", next.saturating_sub(1 + breaks))
             }
+            Place::Row(number) => format!("row {number}"),
         }
     }
 }

@@ -1,9 +1,15 @@
-use crate::{QUICK, assert_fails, fbgemm, figures, ratings, score, stdout, train};
+use crate::{QUICK, RATING, assert_fails, fbgemm, figures, ratings, score, stdout, train};
 use fbgemm_testkit::Suite;
+use parquet::basic::Compression;
+use parquet::data_type::{ByteArray, ByteArrayType, DoubleType};
+use parquet::file::properties::WriterProperties;
+use parquet::file::writer::SerializedFileWriter;
 use std::io::Write;
 use std::process::{Output, Stdio};
+use std::sync::Arc;
 
 pub fn add(suite: &mut Suite) {
+    suite.once("gzip_parquet_and_pipes_give_one_result", containers);
     suite.once("files_without_a_header_go_by_position", positions);
     suite.once("an_open_quote_is_an_error_with_its_line", quotes);
     suite.once("score_prints_a_line_for_each_row", line_for_row);
@@ -17,6 +23,78 @@ fn piped(arguments: &[&str], input: impl AsRef<[u8]>) -> Output {
     let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     process.stdin.take().unwrap().write_all(input.as_ref()).unwrap();
     process.wait_with_output().unwrap()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+/// The ratings in two row groups, with their tags as lists.
+fn parquet(compression: Compression) -> Vec<u8> {
+    let schema = "message log {
+        required binary user (STRING);
+        required group tags (LIST) { repeated group list { required binary element (STRING); } }
+        required double rating;
+    }";
+    let schema = Arc::new(parquet::schema::parser::parse_message_type(schema).unwrap());
+    let properties = Arc::new(WriterProperties::builder().set_compression(compression).build());
+    let mut writer = SerializedFileWriter::new(Vec::new(), schema, properties).unwrap();
+    let text = ratings();
+    let rows: Vec<Vec<_>> = text.lines().skip(1).map(|line| line.split(',').collect()).collect();
+    for rows in rows.chunks(400) {
+        let users: Vec<ByteArray> = rows.iter().map(|row| row[0].into()).collect();
+        let ratings: Vec<f64> = rows.iter().map(|row| row[2].parse().unwrap()).collect();
+        // An empty list has one entry, which is not defined.
+        let entries = rows.iter().flat_map(|row| row[1].split('|').enumerate());
+        let repeats: Vec<_> = entries.clone().map(|(i, _)| i16::from(i > 0)).collect();
+        let defined: Vec<_> = entries.clone().map(|(_, tag)| i16::from(!tag.is_empty())).collect();
+        let tags: Vec<ByteArray> = entries.filter(|(_, tag)| !tag.is_empty()).map(|(_, tag)| tag.into()).collect();
+        let mut group = writer.next_row_group().unwrap();
+        for index in 0..3 {
+            let mut column = group.next_column().unwrap().unwrap();
+            let written = match index {
+                0 => column.typed::<ByteArrayType>().write_batch(&users, None, None),
+                1 => column.typed::<ByteArrayType>().write_batch(&tags, Some(&defined), Some(&repeats)),
+                _ => column.typed::<DoubleType>().write_batch(&ratings, None, None),
+            };
+            written.unwrap();
+            column.close().unwrap();
+        }
+        group.close().unwrap();
+    }
+    writer.into_inner().unwrap()
+}
+
+fn containers() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("model");
+    let model = model.to_str().unwrap();
+    let plain = ratings().into_bytes();
+    let expected = figures(train(&plain, &[&QUICK[..], &["--save", model]].concat()));
+    let scores = stdout(piped(&["score", model, "-"], &plain));
+    assert_eq!(scores.lines().count(), 600);
+    let members = [gzip(&plain[..1000]), gzip(&plain[1000..])].concat();
+    let codecs = [Compression::SNAPPY, Compression::GZIP(Default::default()), Compression::ZSTD(Default::default())];
+    for (i, contents) in [plain.clone(), members].into_iter().chain(codecs.map(parquet)).enumerate() {
+        assert_eq!(figures(train(&contents, &QUICK)), expected, "form {i}");
+        let arguments = [&["train", "-", "--json", "--device", "cpu"], &QUICK[..]].concat();
+        assert_eq!(figures(piped(&arguments, &contents)), expected, "form {i}");
+        assert_eq!(stdout(piped(&["score", model, "-"], &contents)), scores, "form {i}");
+    }
+
+    let whole = gzip(&plain);
+    assert_fails(piped(&["score", model, "-"], &whole[..whole.len() / 2]), &["standard input"]);
+    let whole = parquet(Compression::UNCOMPRESSED);
+    assert_fails(train(&whole[..whole.len() - 9], &QUICK), &["Parquet"]);
+    assert_fails(train(&whole, &RATING[..2]), &["row 1", "--positive-from"]);
+    for at in (4..whole.len()).step_by(whole.len() / 40) {
+        let mut damaged = whole.clone();
+        damaged[at] ^= 0xFF;
+        let output = piped(&["score", model, "-"], damaged);
+        assert!(matches!(output.status.code(), Some(0 | 1)), "byte {at}: {output:?}");
+    }
 }
 
 fn positions() {
