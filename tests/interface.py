@@ -148,6 +148,7 @@ def places():
     found |= dict.fromkeys([name for name in NAMES if name.endswith("_distribution")], ("workload", "CPU"))
     found |= {
         "bounds_check_indices": ("training", "CPU, GPU"),
+        "check_feature_gate_key": ("training", "CPU, GPU"),
         "pruned_hashmap_insert": ("inference", "CPU"),
         "reset_weight_momentum": ("cache", "CPU, GPU"),
         "zipf_cuda": ("sparse", "CPU, GPU"),

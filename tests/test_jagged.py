@@ -25,7 +25,6 @@ def test_wrong_input_is_named(device, tensor, strict):
         "jagged_to_padded_dense: .* exceeds the address space": (rows, [offsets], [2**62]),
         "jagged_1d_to_dense: `padding_value` must be within the range of i32": (rows.int(), offsets, 3, 2**31),
         r"dense_to_jagged: `x_offsets\[2\]` must be at least 3, but is 1": (padded, [tensor([0, 3, 1, 4])]),
-        "dense_to_jagged: `total_L` must be 4, .* but is 3": (padded, [offsets], 3),
         "dense_to_jagged: `dense` must have 3 segments and 2 axes or more": (padded[:2], [offsets]),
         "pack_segments: the sum of `lengths` must be at most 4, but is 6": (rows, tensor([2, 4]), 4),
         "pack_segments_v2: `padding_value` must be within .* but is -inf": (rows.long(), tensor([4]), 4, True),

@@ -47,6 +47,7 @@ def peer_results(on_peer, request):
 def test_every_operator_has_a_case():
     assert len({case.name for case in CASES}) == len(CASES)
     elsewhere = {"bounds_check_indices", "reset_weight_momentum", "copy_to_shared", "zipf_cuda"}
+    elsewhere |= {"check_feature_gate_key"}
     elsewhere |= {"tbe_estimate_indices_distribution", *cache_scenario.OPERATORS, *collectives.NAMES}
     of_memory = {name for name in NAMES if re.search("uvm(?!_caching)|^new_.*_tensor|^cuda_mem", name)}
     assert set(NAMES) - {case.operator for case in CASES} == elsewhere | of_memory

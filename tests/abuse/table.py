@@ -251,7 +251,7 @@ def collective(name, arrange=lambda target, source: (target, source), **options)
 CASES = operators.all_cases()
 #: These read an expanded tensor where it lies, however vast it is.
 STREAMING = {"get_fp8_per_tensor_scale", "fake_quantize_nvfp4_per_tensor", "quantize_fp8_per_tensor-part"}
-WRITTEN_UNMARKED = {"lengths_range_out": ("output",)}
+WRITTEN_UNMARKED = {"lengths_range_out": ("output",), "zero_collision_hash": ("identities", "metadata", "runtime_meta")}
 DECAY = {
     "optimizer": "EXACT_ROWWISE_ADAGRAD",
     "weight_decay": 0.1,
@@ -323,6 +323,7 @@ ENTRIES = [
     direct("fbgemm::bounds_check_indices", checked_batch),
     direct("fbgemm::copy_to_shared", moved(lambda: [torch.ones(4).int()]), needs_gpu=True, twin_on_cpu=False),
     direct("fbgemm::tbe_estimate_indices_distribution", lambda device: [torch.randint(30, (200,))]),
+    direct("fbgemm::check_feature_gate_key", lambda device: ("TBE_V2",)),
     direct("fbgemm::zipf_cuda", lambda device: (1.5, 100, 7)),
     on_memory("new_unified_tensor", [3, 5], True),
     *(on_memory(f"new_{kind}_tensor", [3, 5]) for kind in ("host_mapped", "managed", "vanilla_managed")),

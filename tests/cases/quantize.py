@@ -95,5 +95,7 @@ CASES = [
     case("FloatToBfloat16Quantized", lambda: (torch.cat([rows().flatten(), 1 + torch.arange(8) / 256]),)),
     case("Bfloat16QuantizedToFloat", lambda: (rows(BF16).view(HALF),)),
     *(case("quantize_mx", lambda m=m: (rows(width=80), 8, 2, 3, 6.0, 32, m), label=m) for m in (None, 0, 1, 4)),
+    Case("quantize_mx_cuda", lambda: (rows(width=64).flatten(), 8, 2, 3, 6.0, 32), peer=()),
+    Case("dequantize_mx_cuda", lambda: (ops.quantize_mx(rows(), 8, 2, 3, 6.0, 16).flatten(), 16, 5), peer=()),
     case("dequantize_mx", lambda: (ops.quantize_mx(rows(), 8, 2, 3, 6.0, 16), 16)),
 ]

@@ -127,6 +127,19 @@ def layers(dtype):
     return whole(3, 72, dtype=dtype), whole(150, 3, 40, dtype=dtype), whole(3, 40, 72, dtype=dtype)
 
 
+def into_buffers():
+    order, lengths, values, weights, total = permuted((4, 6))
+    buffers = torch.zeros_like(lengths), torch.zeros_like(values), torch.zeros_like(weights)
+    return order, lengths, values, weights, total, *buffers
+
+
+def variable(unpooled):
+    """Two features, whose samples two ranks share unequally."""
+    samples = torch.tensor([[0, 1, 3], [0, 4, 4]], dtype=I32)
+    starts = torch.tensor([0, 3, 7], dtype=I32), samples, torch.tensor([0, 4, 36, 44, 44])
+    return *starts, torch.tensor([0, 4, 12], dtype=I32), 4 if unpooled else -1, unpooled, 4, 26, 7
+
+
 BLOCKS = "block_bucketize_sparse_features"
 BORDERS = [torch.tensor(borders) for borders in ([0, 5, 5, 40, 90], [0, 30, 31, 70, 101], [0, 1, 2, 3, 50])]
 VARIABLE = {"batch_size_per_feature": torch.tensor([25, 0, 35], dtype=I32), "max_B": 35}
@@ -159,6 +172,10 @@ CASES = [
     Case("permute_2D_sparse_data", lambda: permuted((4, 3), [3, 1, 3], gradient=True), label="sums", peer=()),
     Case("permute_2D_sparse_data", lambda: permuted((4, 0)), label="no-samples"),
     Case("permute_2D_sparse_data_input1D", in_runs),
+    Case("permute_2D_sparse_preallocated_out", into_buffers, peer=()),
+    Case("generate_vbe_metadata", lambda: variable(False)),
+    Case("generate_vbe_metadata", lambda: variable(True), label="unpooled", peer=("cuda",)),
+    Case("get_infos_metadata", lambda: (torch.zeros(1), 9, 64), traceable=False),
     Case("permute_sparse_data", lambda: permuted((5, 8))),
     Case("permute_sparse_features", lambda: permuted((5, 8), dtype=I64)[:4]),
     Case("permute_sequence_embeddings", embeddings),

@@ -22,7 +22,7 @@ use fbgemm_segments::{Ints, Operator, Segments, Size, Starts, check, offsets_of}
 pub fn positions<'a>(context: &Context, lengths: impl Into<View<'a>>) -> Result<Tensor> {
     let lengths = lengths.into();
     Operator::run(context, "repeat_arange", |op| {
-        let offsets = offsets_of(op, &Ints::vector(op, "lengths", lengths)?, usize::MAX)?;
+        let offsets = offsets_of(op, &Ints::squeezed(op, "lengths", lengths)?, usize::MAX)?;
         Segments::new(&offsets, check::total(op, &offsets, "lengths", None)?, Starts::Zero)
             .positions(op, lengths.dtype())
     })
@@ -52,8 +52,8 @@ pub fn source_mask<'a>(
     let num_sources = num_sources.into();
     let num_targets = num_targets.into();
     Operator::run(context, "get_source_mask", |op| {
-        let sources = Ints::vector(op, "num_sources", num_sources)?;
-        let targets = Ints::vector(op, "num_targets", num_targets)?;
+        let sources = Ints::squeezed(op, "num_sources", num_sources)?;
+        let targets = Ints::squeezed(op, "num_targets", num_targets)?;
         targets.require_len(sources.len())?;
         let sources = offsets_of(op, &sources, usize::MAX)?;
         let targets = offsets_of(op, &targets, usize::MAX)?;

@@ -42,9 +42,9 @@ impl<'a> Permutation<'a> {
         mode: Mode,
         width: Option<usize>,
     ) -> Result<Tensor> {
-        let offsets = Ints::offsets(op, "offset_dim_list", self.offsets)?;
-        let order = Ints::vector(op, "permute_list", self.order)?;
-        let permuted_offsets = Ints::offsets(op, "inv_offset_dim_list", self.permuted_offsets)?;
+        let offsets = Ints::squeezed(op, "offset_dim_list", self.offsets)?.closed()?;
+        let order = Ints::squeezed(op, "permute_list", self.order)?;
+        let permuted_offsets = Ints::squeezed(op, "inv_offset_dim_list", self.permuted_offsets)?.closed()?;
         permuted_offsets.require_len(order.len() + 1)?;
         let width = check::total(op, &permuted_offsets, "inv_offset_dim_list", width)?.value;
         if order.is_empty() && mode == Mode::Copy && width > 0 {

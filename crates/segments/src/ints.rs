@@ -28,8 +28,24 @@ impl<'a> Ints<'a> {
 
     /// As [`Ints::vector`], for offsets with a closing one: there are `len() - 1` segments.
     pub fn offsets(op: &Operator<'_>, name: &'static str, view: View<'a>) -> Result<Self> {
-        let offsets = Self::vector(op, name, view)?;
-        if offsets.is_empty() { Err(Error::invalid(name, "at least one element long", "empty")) } else { Ok(offsets) }
+        Self::vector(op, name, view)?.closed()
+    }
+
+    /// As [`Ints::vector`], but a row or a column will do: axes of extent 1 are dropped.
+    pub fn squeezed(op: &Operator<'_>, name: &'static str, view: View<'a>) -> Result<Self> {
+        if view.shape().len() <= 1 || view.shape().iter().filter(|&&extent| extent != 1).count() > 1 {
+            return Self::vector(op, name, view);
+        }
+        if view.is_contiguous() {
+            return Self::new(op, name, view.reshape(&[view.len()])?);
+        }
+        let dense = Self::new(op, name, view)?;
+        Self::owned(op, name, op.copy(dense.view().reshape(&[dense.len])?)?)
+    }
+
+    /// An error unless these can be offsets with a closing one.
+    pub fn closed(self) -> Result<Self> {
+        if self.is_empty() { Err(Error::invalid(self.name, "at least one element long", "empty")) } else { Ok(self) }
     }
 
     /// Takes a tensor that the operator has made.

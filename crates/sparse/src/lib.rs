@@ -30,6 +30,7 @@ mod select;
 mod sums;
 mod transpose;
 mod unary;
+mod variable;
 
 pub use ads::{Requests, reorder_ad_lengths, reorder_ad_values};
 pub use bucketize::{Bucketing, Bucketized, bucket_permutation, bucketize};
@@ -52,4 +53,5 @@ pub use fbgemm_core;
 pub mod internal {
     pub use crate::sampling::{Take, first_of_rows};
     pub use crate::transpose::{Origin, Transposed, transpose_lookups};
+    pub use crate::variable::{VariableBatch, Widths, describe_bags};
 }

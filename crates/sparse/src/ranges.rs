@@ -76,9 +76,9 @@ pub fn expand_permutation<'a>(
     size: usize,
 ) -> Result<Tensor> {
     Operator::run(context, "expand_into_jagged_permute", |op| {
-        let indices = Ints::vector(op, "permute", permute.into())?;
-        let from = Ints::offsets(op, "input_offset", input_offsets.into())?;
-        let to = Ints::offsets(op, "output_offset", output_offsets.into())?;
+        let indices = Ints::squeezed(op, "permute", permute.into())?;
+        let from = Ints::squeezed(op, "input_offset", input_offsets.into())?.closed()?;
+        let to = Ints::squeezed(op, "output_offset", output_offsets.into())?.closed()?;
         to.require_len(indices.len() + 1)?;
         let starts = Starts::Indexed { offsets: &from, indices: &indices };
         Segments::new(&to, Size { name: "output_size", value: size }, starts).positions(op, indices.dtype())

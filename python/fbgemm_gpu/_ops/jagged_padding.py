@@ -109,13 +109,17 @@ def _stacked_backward(ctx: Any, grads: list[Tensor]) -> Any:
 
 def _save_dense_shape(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.shape = inputs[0].shape
+    ctx.may_be_cut = inputs[2] is not None
     ctx.save_for_backward(*inputs[1])
 
 
 @register_autograd("dense_to_jagged", setup_context=_save_dense_shape, returns_offsets=True)
 @register_autograd("dense_to_jagged_forward", setup_context=_save_dense_shape)
 def _unpad_backward(ctx: Any, grad: Tensor) -> Any:
-    return (_pad_like(grad, ctx.saved_tensors, ctx.shape),)
+    *outer, last = ctx.saved_tensors
+    if ctx.may_be_cut:
+        last = last.clamp(max=grad.shape[0])
+    return (_pad_like(grad, [*outer, last], ctx.shape),)
 
 
 # Autograd casts each gradient to the type of its argument, and sums it over an axis that was broadcast.

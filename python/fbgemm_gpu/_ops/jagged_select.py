@@ -61,3 +61,9 @@ def _keyed_backward(ctx: Any, grads: list[Tensor]) -> Any:
     of_values = add_up(grads[0]) if 0 in ctx.needed else None
     of_weights = add_up(grads[2]) if len(grads) > 2 and 5 in ctx.needed else None
     return of_values, None, None, None, None, of_weights
+
+
+@register_fake("repeat_arange")
+def _positions(lengths: Tensor) -> Tensor:
+    # Outside a trace, nothing can stand for the size of a meta tensor's result, and FBGEMM's is empty.
+    return lengths.new_empty(0 if lengths.is_meta else torch.library.get_ctx().new_dynamic_size())

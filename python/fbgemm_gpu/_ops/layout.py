@@ -16,7 +16,13 @@ _private = torch.ops.fbgemm_rs
 @register_decomposition("all_to_one_device", differentiable=True)
 def all_to_one_device(input_tensors: list[Tensor], target_device: torch.device) -> list[Tensor]:
     # torch orders a copy between two GPUs against the streams of both.
-    return [tensor if tensor.device == target_device else tensor.to(target_device) for tensor in input_tensors]
+    stays = [tensor.is_meta or tensor.device == target_device for tensor in input_tensors]
+    return [tensor if stay else tensor.to(target_device) for tensor, stay in zip(input_tensors, stays, strict=True)]
+
+
+def _reachable(tensors: list[Tensor], target_device: torch.device) -> torch.device:
+    """Meta tensors have no data to move, so their result is one too."""
+    return tensors[0].device if all(tensor.is_meta for tensor in tensors) else target_device
 
 
 @register_fake("merge_pooled_embeddings")
@@ -30,12 +36,14 @@ def _merged(matrices: list[Tensor], uncat_dim_size: int, target_device: torch.de
         lambda: f"merge_pooled_embeddings: `uncat_dim_size` must be {extent}, but is {uncat_dim_size}",
     )
     shape[cat_dim] = sum(matrix.shape[cat_dim] for matrix in matrices)
-    return matrices[0].new_empty(shape, dtype=common_dtype(*matrices), device=target_device)
+    return matrices[0].new_empty(shape, dtype=common_dtype(*matrices), device=_reachable(matrices, target_device))
 
 
 @register_fake("sum_reduce_to_one")
 def _summed(tensors: list[Tensor], target_device: torch.device) -> Tensor:
-    return tensors[0].new_empty(tensors[0].shape, dtype=common_dtype(*tensors), device=target_device)
+    return tensors[0].new_empty(
+        tensors[0].shape, dtype=common_dtype(*tensors), device=_reachable(tensors, target_device)
+    )
 
 
 def _save_permutation(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:

@@ -82,11 +82,16 @@ def _to_mx4(input: Tensor, group_size: int, *settings: object) -> Tensor:
     return _bytes(input, _groups(input, group_size) * (group_size // 2 + 1))
 
 
-register_fake("quantize_mx")(lambda input, *settings: _to_mx4(input, settings[4]))
+register_fake("quantize_mx", "quantize_mx_cuda")(lambda input, *settings: _to_mx4(input, settings[4]))
 
 
 @register_fake("dequantize_mx", "fbgemm_rs::dequantize_mx4")
 def _from_mx4(input: Tensor, group_size: int, ebits: int = 2, output_dtype: int = 0) -> Tensor:
+    return _floats(input, _groups(input, group_size // 2 + 1) * group_size, output_dtype)
+
+
+@register_fake("dequantize_mx_cuda")
+def _from_mx4_as(input: Tensor, group_size: int, output_dtype: int = 0) -> Tensor:
     return _floats(input, _groups(input, group_size // 2 + 1) * group_size, output_dtype)
 
 

@@ -38,32 +38,49 @@ def _permuted(lengths: Tensor, values: Tensor, weights: Tensor | None, total: in
 def _permute_1d(
     order: Tensor, lengths: Tensor, values: Tensor, weights: Tensor | None = None, total: int | None = None
 ) -> Permuted:
-    return _permuted(lengths.new_empty(order.shape[0]), values, weights, total)
+    return _permuted(lengths.new_empty(order.numel()), values, weights, total)
 
 
 @register_fake("permute_2D_sparse_data", "permute_sparse_data", "permute_sparse_features")
 def _permute_2d(
     order: Tensor, lengths: Tensor, values: Tensor, weights: Tensor | None = None, total: int | None = None
 ) -> Permuted:
-    return _permuted(lengths.new_empty(order.shape[0], lengths.shape[1]), values, weights, total)
+    return _permuted(lengths.new_empty(order.numel(), lengths.shape[1]), values, weights, total)
+
+
+@register_decomposition("permute_2D_sparse_preallocated_out")
+def _permute_2d_into(
+    order: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    weights: Tensor | None = None,
+    total: int | None = None,
+    lengths_out: Tensor | None = None,
+    values_out: Tensor | None = None,
+    weights_out: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    total = total if values_out is None else values_out.shape[0]
+    results = torch.ops.fbgemm.permute_2D_sparse_data(order, lengths, values, weights, total)
+    pairs = zip(results, (lengths_out, values_out, weights_out), strict=True)
+    return tuple(result if result is None or buffer is None else buffer.copy_(result) for result, buffer in pairs)
 
 
 @register_fake("permute_2D_sparse_data_input1D")
 def _permute_runs(
     order: Tensor, lengths: Tensor, values: Tensor, run: int, weights: Tensor | None = None, total: int | None = None
 ) -> Permuted:
-    return _permuted(lengths.new_empty(order.shape[0] * run), values, weights, total)
+    return _permuted(lengths.new_empty(order.numel() * run), values, weights, total)
 
 
 def _save_permutation(ctx: Any, inputs: tuple[Any, ...], output: Permuted) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.rows = inputs[2].shape[0]
+    ctx.rows = {at: inputs[at].shape[0] for at in (2, 3) if inputs[at] is not None}
 
 
 @register_autograd("permute_2D_sparse_data", setup_context=_save_permutation)
 def _permute_gradient(ctx: Any, _: Tensor, *of_results: Tensor | None) -> tuple[Tensor | None, ...]:
     grads = [
-        torch.ops.fbgemm_rs.permute_2D_backward(grad, *ctx.saved_tensors, ctx.rows) if at in ctx.needed else None
+        torch.ops.fbgemm_rs.permute_2D_backward(grad, *ctx.saved_tensors, ctx.rows[at]) if at in ctx.needed else None
         for at, grad in enumerate(of_results, 2)
     ]
     return None, None, *grads

@@ -11,7 +11,7 @@ from .register import register_fake
 
 @register_fake("reorder_batched_ad_lengths")
 def _lengths(lengths: Tensor, starts: Tensor, ads: int, broadcast: bool = False, padded_ads: int = 0) -> Tensor:
-    features = lengths.numel() // torch.sym_max(starts.shape[0] - 1 if broadcast else ads, 1)
+    features = lengths.numel() // torch.sym_max(starts.numel() - 1 if broadcast else ads, 1)
     return lengths.new_empty(features * torch.sym_max(ads, padded_ads))
 
 

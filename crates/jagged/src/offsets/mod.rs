@@ -1,7 +1,7 @@
 //! The offsets of a jagged tensor. `offsets.cuh` is the GPU's side.
 
 use fbgemm_core::{Result, View};
-use fbgemm_segments::check::{self, Violation};
+use fbgemm_segments::check;
 use fbgemm_segments::{HostInts, Ints, Operator, offsets_of, rows_of};
 use std::ops::Range;
 
@@ -15,18 +15,18 @@ pub(crate) fn row_count(op: &Operator<'_>, name: &str, values: &View<'_>) -> Res
 pub(crate) struct Offsets<'a> {
     pub list: Ints<'a>,
     pub rows: usize,
-    /// The argument that gave `rows`, if it is a size and not a tensor.
-    pub hint: Option<&'static str>,
+    /// Whether the offsets may go beyond `rows`, which cuts their segments.
+    pub is_cut: bool,
 }
 
 impl<'a> Offsets<'a> {
     pub fn new(op: &Operator<'_>, name: &'static str, offsets: View<'a>, rows: usize) -> Result<Self> {
-        Ok(Self { list: Ints::offsets(op, name, offsets)?, rows, hint: None })
+        Ok(Self { list: Ints::offsets(op, name, offsets)?, rows, is_cut: false })
     }
 
     /// The offsets of the argument `lengths`.
     pub fn of_lengths(op: &Operator<'_>, lengths: View<'_>, rows: usize) -> Result<Self> {
-        Ok(Self { list: offsets_of(op, &Ints::vector(op, "lengths", lengths)?, rows)?, rows, hint: None })
+        Ok(Self { list: offsets_of(op, &Ints::vector(op, "lengths", lengths)?, rows)?, rows, is_cut: false })
     }
 
     pub fn segments(&self) -> usize {
@@ -35,20 +35,17 @@ impl<'a> Offsets<'a> {
 
     /// Checks offsets on the CPU.
     pub fn checked(&self, op: &Operator<'_>) -> Result<CheckedOffsets<'_>> {
-        let list = self.list.host()?;
-        match (self.hint, list.get(self.segments())) {
-            (Some(name), last) if last > self.rows as i64 => {
-                Err(Violation::Total.error(name, 0, self.rows as i64, last))
-            }
-            _ => check::offsets(op, &self.list, self.rows).map(|()| CheckedOffsets { list, rows: self.rows }),
-        }
+        check::offsets(op, &self.list, self.highest())?;
+        Ok(CheckedOffsets { list: self.list.host()?, rows: self.rows })
+    }
+
+    fn highest(&self) -> usize {
+        if self.is_cut { i64::MAX as usize } else { self.rows }
     }
 
     #[cfg(feature = "gpu")]
     pub fn device(&self) -> DeviceOffsets {
-        let hinted = self.hint.is_some().into();
-        let rows_name = self.hint.map_or(0, check::gpu::name_id);
-        DeviceOffsets { list: self.list.device(), segments: self.segments(), rows: self.rows, hinted, rows_name }
+        DeviceOffsets { list: self.list.device(), segments: self.segments(), rows: self.rows, highest: self.highest() }
     }
 }
 
@@ -63,12 +60,11 @@ pub(crate) struct DeviceOffsets {
     list: fbgemm_segments::DeviceInts,
     segments: usize,
     rows: usize,
-    /// Whether `rows` is the argument `rows_name`, which is then at fault if it is too small.
-    hinted: u32,
-    rows_name: u32,
+    /// The highest offset that is valid.
+    highest: usize,
 }
 
-/// Offsets on the CPU that never fall, and lie inside their rows.
+/// Offsets on the CPU that never fall, and are read as no higher than their rows.
 #[derive(Clone, Copy)]
 pub(crate) struct CheckedOffsets<'a> {
     list: HostInts<'a>,
@@ -83,7 +79,7 @@ impl CheckedOffsets<'_> {
 
     #[inline]
     pub fn start(self, segment: usize) -> usize {
-        self.list.get(segment) as usize
+        self.rows.min(self.list.get(segment) as usize)
     }
 
     #[inline]

@@ -33,11 +33,8 @@ struct DeviceOffsets {
     // The whole grid calls this.
     DEVICE void check(const Checks& checks, u32 threads) const {
         for (u64 at = grid_thread(threads); at <= segments; at += grid_size(threads)) {
-            if (hinted && list[segments] > (i64)rows) {
-                return checks.report(Violation::Total, rows_name, 0, (i64)rows, list[segments]);
-            }
             // A bad neighbour is reported by its own thread.
-            checks.within(list, at, list[at], at > 0 && (u64)list[at - 1] <= rows ? list[at - 1] : 0, (i64)rows);
+            checks.within(list, at, list[at], at > 0 && (u64)list[at - 1] <= highest ? list[at - 1] : 0, (i64)highest);
         }
     }
 

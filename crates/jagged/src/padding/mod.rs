@@ -187,10 +187,10 @@ pub fn to_padded<'a>(
 /// The values of a jagged tensor of any type, from its padded form. This is the gradient of [`to_padded`].
 ///
 /// The result has `total_length` rows. Without that they are the last offset, which waits for a GPU. Rows that `dense`
-/// has no room for, and those outside all segments, are zero.
+/// has no room for, and those outside all segments, are zero. A `total_length` below the last offset cuts the result.
 ///
 /// # Errors
-/// If the [offsets](crate#offsets) are bad or end beyond `total_length`, or `dense` has another number of segments.
+/// If the [offsets](crate#offsets) are bad, or `dense` has another number of segments.
 ///
 /// ```
 /// use fbgemm_core::{Context, View};
@@ -213,7 +213,7 @@ pub fn from_padded<'a>(
         let mut levels = levels(op, "x_offsets", x_offsets, 0)?;
         let last = &mut levels[x_offsets.len() - 1];
         last.rows = check::total(op, &last.list, "total_L", total_length)?.value;
-        last.hint = total_length.map(|_| "total_L");
+        last.is_cut = total_length.is_some();
         unpad(op, "dense", &levels, None, &[dense], Operation::Copy)
     })
 }

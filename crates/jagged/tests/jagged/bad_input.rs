@@ -52,8 +52,7 @@ fn offsets(context: &Context) {
     }
 
     let falling = context.copy(&[0, 3, 1, 4]).unwrap();
-    let rising = context.copy(&[0, 1, 3, 4]).unwrap();
-    for hint in [None, Some(4)] {
+    for hint in [None, Some(4), Some(2)] {
         let unpadded = from_padded(context, y, &[falling.view()], hint);
         assert_error(
             unpadded,
@@ -61,8 +60,6 @@ fn offsets(context: &Context) {
             &["dense_to_jagged: `x_offsets[2]` must be at least 3, but is 1"],
         );
     }
-    let unpadded = from_padded(context, y, &[rising.view()], Some(2));
-    assert_error(unpadded, ErrorKind::InvalidArgument, &["dense_to_jagged: `total_L` must be 4", "but is 2"]);
 }
 
 fn lengths(context: &Context) {

@@ -2,8 +2,8 @@
 
 use fbgemm_core::internal::validate::{self, INDICES};
 use fbgemm_core::{DType, Error, Result, View};
-use fbgemm_segments::Operator;
 use fbgemm_segments::check::Violation;
+use fbgemm_segments::{Ints, Operator};
 
 /// What a list holds.
 #[repr(u32)]
@@ -129,31 +129,57 @@ impl Batches<'_> {
     pub fn plan(&self, op: &Operator<'_>) -> Result<Plan> {
         self.check_counts()?;
         let weighted = self.weights.iter().any(|weights| !weights.is_empty());
+        let name = ListKind::Indices.argument();
+        let total = self.indices.iter().fold(0usize, |total, indices| total.saturating_add(indices.len()));
+        if total > i32::MAX as usize {
+            return Err(Error::bad_argument(
+                name,
+                format_args!("`{name}` has {total} indices in all, over the limit of 2^31 - 1"),
+            ));
+        }
         let mut plan = Plan::default();
+        let mut paddings = Vec::new();
         for (batch, indices) in self.indices.iter().enumerate() {
-            let indices_before = plan.indices.len;
-            let total = indices_before.saturating_add(indices.len());
-            let name = ListKind::Indices.argument();
-            if total > i32::MAX as usize {
-                return Err(Error::bad_argument(
-                    name,
-                    format_args!("`{name}` has {total} indices in all, over the limit of 2^31 - 1"),
-                ));
-            }
             validate::vector(name, indices, INDICES, op)?;
-            plan.indices.push(self.whole_list(ListKind::Indices, batch, indices), indices.len());
+            let used = self.used_indices(op, batch)?;
+            let indices_before = plan.indices.len;
+            plan.indices.push(self.whole_list(ListKind::Indices, batch, &indices.narrow(0, 0, used)?), used);
+            if used < indices.len() {
+                paddings.push((batch, indices.narrow(0, used, indices.len() - used)?));
+            }
 
-            self.plan_bags(op, batch, indices_before, &mut plan.bags)?;
+            self.plan_bags(op, batch, indices_before, used, &mut plan.bags)?;
 
             let weights = &self.weights[batch];
             if !weights.is_empty() {
                 validate::vector(ListKind::Weights.argument(), weights, &[DType::F32], op)?;
                 validate::len(ListKind::Weights.argument(), weights, indices.len())?;
             }
-            let part = Part { filler: 1f32.to_bits(), ..self.whole_list(ListKind::Weights, batch, weights) };
-            plan.weights.push(part, if weighted { indices.len() } else { 0 });
+            let count = weights.len().min(used);
+            let whole = self.whole_list(ListKind::Weights, batch, weights);
+            let part = Part { filler: 1f32.to_bits(), count, copied: count, ..whole };
+            plan.weights.push(part, if weighted { used } else { 0 });
+        }
+        for (batch, padding) in paddings {
+            plan.indices.push(self.whole_list(ListKind::Indices, batch, &padding), padding.len());
+        }
+        // The last batch's filler runs on through the padding.
+        if weighted {
+            plan.weights.len = total;
         }
         Ok(plan)
+    }
+
+    /// The indices of a batch that are no padding. A closing offset that is out of range is reported with the others.
+    fn used_indices(&self, op: &Operator<'_>, batch: usize) -> Result<usize> {
+        let all = self.indices[batch].len();
+        let offsets = self.bags[batch];
+        let is_closed = self.include_last_offsets.is_some_and(|closed| closed[batch]);
+        if !is_closed || self.batch_size.is_some() || offsets.is_empty() {
+            return Ok(all);
+        }
+        let closing = Ints::vector(op, ListKind::Offsets.argument(), offsets)?.read(op, offsets.len() - 1)?;
+        Ok(usize::try_from(closing).map_or(all, |closing| closing.min(all)))
     }
 
     fn bags_kind(&self) -> ListKind {
@@ -181,6 +207,7 @@ impl Batches<'_> {
         op: &Operator<'_>,
         batch: usize,
         indices_before: usize,
+        indices: usize,
         output: &mut PlannedOutput,
     ) -> Result<()> {
         let kind = self.bags_kind();
@@ -193,14 +220,13 @@ impl Batches<'_> {
         if words < bags {
             return Err(Error::invalid("batch_size", format_args!("at least {bags}"), words));
         }
-        let indices = self.indices[batch].len();
         if bags == 0 && indices > 0 {
             return Err(Error::bad_argument(
                 name,
                 format_args!("`{name}[{batch}]` has no bag for its {indices} indices"),
             ));
         }
-        let mut part = Part { copied: bags, ..self.whole_list(kind, batch, list) };
+        let mut part = Part { copied: bags, batch_indices: indices, ..self.whole_list(kind, batch, list) };
         if kind == ListKind::Offsets {
             part.shift = indices_before as u32;
             part.filler = (indices_before + indices) as u32;

@@ -61,11 +61,13 @@ fn refuses_bad_batches(context: &Context) {
         (&[1, 2, 3], "tbe_input_combine: `offsets_list[1][0]` must be at most 0, but is 1"),
         (&[0, 2, 1, 3], "`offsets_list[1][2]` must be at least 2, but is 1"),
         (&[0, 1 << 40, 3], "`offsets_list[1][1]` must be at most 3"),
-        (&[0, 1, 2], "`offsets_list[1][2]` must be at least 3, but is 2"),
+        (&[0, 1, 4], "`offsets_list[1][2]` must be at most 3, but is 4"),
     ];
     for (offsets, message) in faults {
         assert_error(with_offsets(&ids, offsets, None), beyond, &[message]);
     }
+    let message = "`offsets_list[1][2]` must be at least 3, but is 2";
+    assert_error(with_offsets(&ids, &[0, 1, 2], Some(2)), beyond, &[message]);
     let message = "`indices_list[1][0]` must be at most 2147483647, but is 2147483648";
     assert_error(with_offsets(&upload(&[1 << 31]), &[0, 1], None), beyond, &[message]);
     assert_error(

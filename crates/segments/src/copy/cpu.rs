@@ -3,7 +3,7 @@
 
 use super::{Segments, Source, Starts};
 use crate::check::{self, Violation};
-use crate::{HostInts, Int, Ints, Operator, each_int};
+use crate::{HostInts, Int, Ints, Operator, Size, each_int};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{Result, Tensor};
 use fbgemm_simd::prefetch_line;
@@ -187,16 +187,21 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
     check::offsets(op, list, if closed { usize::MAX } else { total })?;
     if offsets.get(0) != 0 {
         return Err(Violation::Exactly.error(list.name(), 0, offsets.get(0), 0));
-    } else if closed && offsets.get(segments.count) != total as i64 {
-        return Err(Violation::Total.error(segments.rows.name, 0, total as i64, offsets.get(segments.count)));
     }
+    let used = if closed { offsets.get(segments.count) as usize } else { total };
+    if used > total || (used < total && !segments.is_padded) {
+        return Err(Violation::Total.error(segments.rows.name, 0, total as i64, used as i64));
+    }
+    // SAFETY: the result has `total` rows.
+    unsafe { result.data::<u8>().add(used * source.row_bytes).write_bytes(0, (total - used) * source.row_bytes) };
+    let segments = &Segments { rows: Size { value: used, ..segments.rows }, ..*segments };
     let starts = segments.starts.list().map(Ints::host).transpose()?;
     let indices = segments.starts.indices().map(Ints::host).transpose()?;
     let host = HostSegments { segments, offsets, starts, indices, name: source.name, rows: source.rows };
     let row_bytes = source.row_bytes;
-    let cost = total * row_bytes + segments.count * SEGMENT_COST;
+    let cost = used * row_bytes + segments.count * SEGMENT_COST;
     // Most slices are shorter than twice the mean.
-    let short_bytes = (total * row_bytes / segments.count * 2).clamp(32, 128).next_power_of_two();
+    let short_bytes = (used * row_bytes / segments.count * 2).clamp(32, 128).next_power_of_two();
     let task = if !source.data.is_null() {
         match short_bytes {
             32 => copy::<32>,

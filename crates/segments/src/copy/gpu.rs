@@ -30,6 +30,8 @@ pub struct Tiles {
     size: u32,
     rows_name: u32,
     per_block: u32,
+    /// Whether the closing offset may be below `rows`.
+    is_padded: u32,
 }
 
 impl Tiles {
@@ -57,6 +59,7 @@ impl Tiles {
             size: size as u32,
             rows_name: name_id(rows.name),
             per_block: count.div_ceil(blocks) as u32,
+            is_padded: 0,
         }
     }
 
@@ -112,7 +115,7 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
         let tiles = Tiles::new(stream, segments.offsets, segments.count, segments.rows, row_vectors, BLOCKS_PER_SM);
         let params = CopyParams {
             checks: checks(op, stream),
-            tiles,
+            tiles: Tiles { is_padded: segments.is_padded.into(), ..tiles },
             starts: DeviceInts::or_none(segments.starts.list()),
             indices: DeviceInts::or_none(segments.starts.indices()),
             from: source.data,

@@ -49,6 +49,7 @@ pub struct Segments<'a> {
     count: usize,
     rows: Size,
     starts: Starts<'a>,
+    is_padded: bool,
 }
 
 /// What fills the rows of a result.
@@ -64,12 +65,17 @@ struct Source {
 impl<'a> Segments<'a> {
     /// `offsets` has one element more than there are segments.
     pub fn new(offsets: &'a Ints<'a>, rows: Size, starts: Starts<'a>) -> Self {
-        Self { offsets, count: offsets.len().saturating_sub(1), rows, starts }
+        Self { offsets, count: offsets.len().saturating_sub(1), rows, starts, is_padded: false }
     }
 
     /// `offsets` lacks its closing element: the last segment ends at `rows`.
     pub fn open(offsets: &'a Ints<'a>, rows: Size, starts: Starts<'a>) -> Self {
-        Self { offsets, count: offsets.len(), rows, starts }
+        Self { offsets, count: offsets.len(), rows, starts, is_padded: false }
+    }
+
+    /// Lets the closing offset be below `rows`. The rows after it are zero. It does not suit [`Segments::add`].
+    pub fn padded(self) -> Self {
+        Self { is_padded: true, ..self }
     }
 
     /// The segments of `values`, which is the argument `name`, of any type. Its rows lie along the first axis.
@@ -105,17 +111,18 @@ impl<'a> Segments<'a> {
         {
             per_segment.require_len(self.count)?;
         }
-        if self.count == 0 && self.rows.value > 0 {
+        if self.count == 0 && self.rows.value > 0 && !self.is_padded {
             return Err(Violation::Total.error(self.rows.name, 0, self.rows.value as i64, 0));
         }
         if self.rows.value >= 1 << 56 {
             return Err(Error::invalid(self.rows.name, "below 2^56", self.rows.value));
         }
+        if self.count == 0 {
+            return op.zeros(dtype, shape);
+        }
         // SAFETY: both back ends write every row, or fail.
         let result = unsafe { op.uninit(dtype, shape)? };
-        if self.count > 0 {
-            on_device!(run(op, self, source, &result))?;
-        }
+        on_device!(run(op, self, source, &result))?;
         Ok(result)
     }
 }

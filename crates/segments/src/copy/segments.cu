@@ -28,6 +28,17 @@ DEVICE u64 start_of(const CopyParams& p, u64 segment, u64 rows) {
     return start;
 }
 
+// Zeroes a tile's vectors after the closing offset. A thread takes those that it has just written, so no barrier is
+// due.
+template <class Vector> DEVICE void zero_padding(const Tiles& tiles, const SegmentTile& tile, Vector* to) {
+    u64 used = clamp<i64>(tiles.offsets[tiles.segments], 0, (i64)tiles.rows) * tiles.units_per_row;
+    for (u32 position = thread_id(); position < tile.end; position += TILE_THREADS) {
+        if (position >= tile.begin && tile.base + position >= used) {
+            to[position] = Vector{};
+        }
+    }
+}
+
 // Fills each vector of the result with `read(its index in the source)`.
 template <class Vector, u32 ITEMS, class Read>
 DEVICE void fill(const CopyParams& p, TileMemory& memory, u64 (&shifts)[TILE_SEGMENTS], Read read) {
@@ -40,6 +51,7 @@ DEVICE void fill(const CopyParams& p, TileMemory& memory, u64 (&shifts)[TILE_SEG
     for (u64 index = p.tiles.first_tile(); index < p.tiles.end_tile(); ++index) {
         SegmentTile tile = p.tiles.open(index, p.checks, memory, locate, prefetch_next);
         Vector* to = (Vector*)p.to + tile.base;
+        bool may_have_padding = p.tiles.is_padded && tile.first + tile.slots >= p.tiles.segments;
         for (u32 first = thread_id(); first < tile.end; first += ITEMS * TILE_THREADS) {
             Vector vectors[ITEMS];
             Vector* own = pin_in_registers(to + first);
@@ -56,6 +68,9 @@ DEVICE void fill(const CopyParams& p, TileMemory& memory, u64 (&shifts)[TILE_SEG
                     own[i * TILE_THREADS] = vectors[i];
                 }
             }
+        }
+        if (may_have_padding) {
+            zero_padding(p.tiles, tile, to);
         }
         sync_block();
     }

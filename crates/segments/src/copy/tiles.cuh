@@ -87,7 +87,7 @@ struct Tiles {
             checks.equals(offsets, 0, 0);
             if (offsets.len == segments) {
                 checks.within(offsets, segments - 1, offsets[segments - 1], 0, (i64)rows);
-            } else if (offsets[segments] != (i64)rows) {
+            } else if (is_padded ? offsets[segments] > (i64)rows : offsets[segments] != (i64)rows) {
                 checks.report(Violation::Total, rows_name, 0, (i64)rows, offsets[segments]);
             }
         }

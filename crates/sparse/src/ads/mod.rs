@@ -63,7 +63,8 @@ pub fn reorder_ad_lengths<'a>(
 /// The values of the reordered bags.
 ///
 /// The given values are those of `values` joined along their first axis, and `offsets` bound their bags. `new_offsets`
-/// are the prefix sums of [`reorder_ad_lengths`]. `total` is the last of those; without it, this waits for a GPU.
+/// are the prefix sums of [`reorder_ad_lengths`]. `total` is the last of those, or more for a result that ends in
+/// zeros. Without it, this waits for a GPU.
 ///
 /// # Errors
 /// As for [`reorder_ad_lengths`], and if the offsets, the total and the values do not belong together.
@@ -90,12 +91,12 @@ pub fn reorder_ad_values<'a>(
     total: Option<usize>,
 ) -> Result<Tensor> {
     Operator::run(context, "reorder_batched_ad_indices", |op| {
-        let from = Ints::offsets(op, "cat_ad_offsets", offsets.into())?;
-        let to = Ints::offsets(op, "reordered_cat_ad_offsets", new_offsets.into())?;
+        let from = Ints::squeezed(op, "cat_ad_offsets", offsets.into())?.closed()?;
+        let to = Ints::squeezed(op, "reordered_cat_ad_offsets", new_offsets.into())?.closed()?;
         let indices = Ints::owned(op, "batch_offsets", reorder(op, requests, from.name(), from.len() - 1, None)?)?;
         to.require_len(indices.len() + 1)?;
         let rows = check::total(op, &to, "the number of reordered values", total)?;
-        let segments = Segments::new(&to, rows, Starts::Indexed { offsets: &from, indices: &indices });
+        let segments = Segments::new(&to, rows, Starts::Indexed { offsets: &from, indices: &indices }).padded();
         segments.copy(op, VALUES, concatenate(op, values)?.view())
     })
 }
@@ -153,7 +154,7 @@ fn reorder(
     given: usize,
     elements: Option<View<'_>>,
 ) -> Result<Tensor> {
-    let offsets = Ints::offsets(op, "batch_offsets", requests.offsets)?;
+    let offsets = Ints::squeezed(op, "batch_offsets", requests.offsets)?.closed()?;
     let ads = requests.ads;
     let bags_per_feature = if requests.broadcast { offsets.len() - 1 } else { ads };
     let padded_ads = requests.padded_ads.unwrap_or(ads);

@@ -17,7 +17,8 @@ const TOTAL: &str = "permuted_lengths_sum";
 /// Two-dimensional lengths have a run in each row, and so do those of the result. Values and weights are of any type,
 /// and may have rows after those of the last bag.
 ///
-/// `total` is the number of values in the result. Without it, this waits for a GPU.
+/// `total` is the number of values in the result, which ends in zeros if that is more than its bags have. Without it,
+/// this waits for a GPU.
 ///
 /// ```
 /// use fbgemm_core::Context;
@@ -33,7 +34,7 @@ const TOTAL: &str = "permuted_lengths_sum";
 ///
 /// # Errors
 /// If a length is negative, the lengths add up to more than there are values, `order` names no run, or `total` is
-/// wrong.
+/// too small.
 #[doc(alias = "permute_1D_sparse_data")]
 #[doc(alias = "permute_2D_sparse_data")]
 pub fn permute<'a>(
@@ -45,11 +46,13 @@ pub fn permute<'a>(
 ) -> Result<OwnedBags> {
     let name = if run == 1 { "permute_1D_sparse_data" } else { "permute_2D_sparse_data" };
     Operator::run(context, name, |op| {
-        let order = Ints::vector(op, "permute", order.into())?;
+        let order = Ints::squeezed(op, "permute", order.into())?;
         let (rows, _) = rows_of(op, "values", &bags.values)?;
-        bags.check_weights(op, rows)?;
+        // Weights, like values, may go on after the last bag.
+        let weight_rows = bags.weights.and_then(|weights| weights.shape().first().copied());
+        bags.check_weights(op, weight_rows.unwrap_or(0).max(rows))?;
         let selection = select(op, bags.lengths, &order, run, rows)?;
-        let segments = selection.segments(selection.rows(op, TOTAL, total)?);
+        let segments = selection.segments(selection.rows(op, TOTAL, total)?).padded();
         let values = segments.copy(op, "values", bags.values)?;
         let weights = bags.weights.map(|weights| segments.copy(op, "weights", weights)).transpose()?;
         Ok(OwnedBags { lengths: selection.lengths, values, weights })
@@ -81,7 +84,7 @@ pub fn permute_backward<'a>(
     rows: usize,
 ) -> Result<Tensor> {
     Operator::run(context, "permute_backward", |op| {
-        let order = Ints::vector(op, "permute", order.into())?;
+        let order = Ints::squeezed(op, "permute", order.into())?;
         let gradient = gradient.into();
         let (gradient_rows, _) = rows_of(op, "gradient", &gradient)?;
         let size = Size { name: "gradient", value: gradient_rows };

@@ -125,7 +125,7 @@ pub fn segment_sum<'a>(
 ) -> Result<Tensor> {
     Operator::run(context, "segment_sum_csr", |op| {
         let values = numbers(op, values.into())?;
-        let offsets = Ints::offsets(op, "csr_seg", offsets.into())?;
+        let offsets = Ints::squeezed(op, "csr_seg", offsets.into())?.closed()?;
         let values = values.view();
         let rows = values.len().checked_div(scale).unwrap_or(i64::MAX as usize);
         // SAFETY: both back ends write every sum, or fail.

@@ -41,9 +41,9 @@ struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     fn new(op: &Operator<'_>, lookups: &UnaryLookups<'a>, rows: usize) -> Result<Self> {
-        let table_offsets = Ints::offsets(op, "table_offsets", lookups.table_offsets)?;
-        let offsets = Ints::offsets(op, "offsets", lookups.offsets)?;
-        let indices = Ints::vector(op, "indices", lookups.indices)?;
+        let table_offsets = Ints::squeezed(op, "table_offsets", lookups.table_offsets)?.closed()?;
+        let offsets = Ints::squeezed(op, "offsets", lookups.offsets)?.closed()?;
+        let indices = Ints::squeezed(op, "indices", lookups.indices)?;
         let tables = table_offsets.len() - 1;
         let bags = offsets.len() - 1;
         if !bags.is_multiple_of(tables) {

@@ -5,6 +5,7 @@
 mod bounds_check;
 pub mod cache;
 pub mod checkpoints;
+mod gates;
 pub mod genai;
 mod halves;
 mod jagged;

@@ -224,6 +224,45 @@ fn Bfloat16QuantizedToFloat(context: &Context, input: View) -> Result<Tensor> {
     dequantize(context, input.reinterpret(DType::BF16)?, &Format::bf16(), DType::F32)
 }
 
+fn require_mx4(given: (i64, i64, i64, f64)) -> Result<()> {
+    if given != (8, 2, 3, 6.0) {
+        let names = "`scale_bits`, `elem_ebits`, `elem_mbits` and `elem_max_norm`";
+        let sentence = format_args!("the only format is MX4, so {names} must be (8, 2, 3, 6.0), but are {given:?}");
+        return Err(Error::bad_argument("scale_bits", sentence));
+    }
+    Ok(())
+}
+
+/// A group's exponent is rounded down. `rounding_mode` is that of the elements, which go to the nearest code.
+#[operator(fbgemm)]
+fn quantize_mx_cuda(
+    context: &Context,
+    input: View,
+    scale_bits: i64,
+    elem_ebits: i64,
+    elem_mbits: i64,
+    elem_max_norm: f64,
+    mx_group_size: usize,
+    #[default(false)] _flush_fp32_subnorms: bool,
+    #[default(0)] rounding_mode: i64,
+) -> Result<Tensor> {
+    require_mx4((scale_bits, elem_ebits, elem_mbits, elem_max_norm))?;
+    if rounding_mode != 0 {
+        return Err(Error::invalid("rounding_mode", "0, for the nearest code", rounding_mode));
+    }
+    quantize(context, input, &Format::mx4(mx_group_size, 2, ExponentRounding::Floor)?)
+}
+
+#[operator(fbgemm)]
+fn dequantize_mx_cuda(
+    context: &Context,
+    input: View,
+    mx_group_size: usize,
+    #[default(0)] output_dtype: i64,
+) -> Result<Tensor> {
+    dequantize_mx4(context, input, mx_group_size, 2, output_dtype)
+}
+
 #[operator(fbgemm)]
 fn quantize_mx(
     context: &Context,
@@ -236,12 +275,7 @@ fn quantize_mx(
     #[default(None)] rounding_mode: Option<i64>,
 ) -> Result<Tensor> {
     static CALLS: AtomicU64 = AtomicU64::new(0);
-    let given = (scale_bits, elem_ebits, elem_mbits, elem_max_norm);
-    if given != (8, 2, 3, 6.0) {
-        let names = "`scale_bits`, `elem_ebits`, `elem_mbits` and `elem_max_norm`";
-        let sentence = format_args!("the only format is MX4, so {names} must be (8, 2, 3, 6.0), but are {given:?}");
-        return Err(Error::bad_argument("scale_bits", sentence));
-    }
+    require_mx4((scale_bits, elem_ebits, elem_mbits, elem_max_norm))?;
     let seed = CALLS.fetch_add(1, Ordering::Relaxed);
     let rounding = rounding_mode.map_or(Ok(ExponentRounding::Even), |mode| exponent_rounding(mode, seed))?;
     quantize(context, input, &Format::mx4(mx_group_size, 2, rounding)?)

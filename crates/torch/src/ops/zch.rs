@@ -39,19 +39,22 @@ fn hours_since_1970() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| (time.as_secs() / 3600) as i64)
 }
 
+/// FBGEMM's schema does not say what this writes. A compiler sees it decomposed, into operators that do.
 #[operator(fbgemm)]
 fn zero_collision_hash(
     context: &Context,
     borrows: &Borrows,
     input: View,
-    identities: TensorArgMut,
+    #[unmarked] identities: TensorArgMut,
     max_probe: usize,
     #[default(false)] circular_probe: bool,
     #[default(-1)] exp_hours: i64,
     #[default(false)] readonly: bool,
     #[default(None)] local_sizes: Option<View>,
     #[default(None)] offsets: Option<View>,
-    #[default(None)] metadata: Option<TensorArgMut>,
+    #[unmarked]
+    #[default(None)]
+    metadata: Option<TensorArgMut>,
     #[default(false)] output_on_uvm: bool,
     #[default(false)] disable_fallback: bool,
     #[name("_modulo_identity_DPRECATED")]
@@ -63,7 +66,9 @@ fn zero_collision_hash(
     #[default(-1)] opt_in_prob: i64,
     #[default(-1)] num_reserved_slots: i64,
     #[default(None)] opt_in_rands: Option<TensorArg>,
-    #[default(None)] runtime_meta: Option<TensorArgMut>,
+    #[unmarked]
+    #[default(None)]
+    runtime_meta: Option<TensorArgMut>,
 ) -> Result<(TorchTensor, TorchTensor)> {
     let shape = identities.tensor.geometry("identities")?.shape;
     if !matches!(shape[..], [_, 1]) {

@@ -125,7 +125,7 @@ fn masked_select_jagged_1d(
     Ok((selected.values, selected.lengths))
 }
 
-#[operator(fbgemm, fake = empty(lengths, [dynamic()]))]
+#[operator(fbgemm)]
 fn repeat_arange(context: &Context, lengths: View) -> Result<Tensor> {
     jagged::positions(context, lengths)
 }

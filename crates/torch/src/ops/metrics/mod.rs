@@ -22,10 +22,15 @@ fn batch_auc(
 
 fn calibrate(context: &Context, logits: View<'_>, calibration: &Calibration<'_>) -> Result<(Tensor, Tensor)> {
     let calibrated = metrics::calibrate(context, logits, calibration)?;
-    Ok((calibrated.predictions, calibrated.bins))
+    // FBGEMM's bins are flat, whatever the shape of the logits.
+    let bins = match calibrated.bins.shape() {
+        [_] => calibrated.bins,
+        _ => context.copy(calibrated.bins.view().reshape(&[logits.len()])?)?,
+    };
+    Ok((calibrated.predictions, bins))
 }
 
-#[operator(fbgemm, fake = (like(logit), like(logit, int64)))]
+#[operator(fbgemm, fake = (like(logit), empty(logit, [logit.numel()], int64)))]
 fn histogram_binning_calibration(
     context: &Context,
     logit: View,
@@ -44,7 +49,7 @@ fn histogram_binning_calibration(
     calibrate(context, logit, &calibration)
 }
 
-#[operator(fbgemm, fake = (like(logit), like(logit, int64)))]
+#[operator(fbgemm, fake = (like(logit), empty(logit, [logit.numel()], int64)))]
 fn histogram_binning_calibration_by_feature(
     context: &Context,
     logit: View,
@@ -68,7 +73,7 @@ fn histogram_binning_calibration_by_feature(
     calibrate(context, logit, &calibration)
 }
 
-#[operator(fbgemm, fake = (like(logit), like(logit, int64)))]
+#[operator(fbgemm, fake = (like(logit), empty(logit, [logit.numel()], int64)))]
 fn generic_histogram_binning_calibration_by_feature(
     context: &Context,
     logit: View,

@@ -45,7 +45,7 @@ fn block_bucketize_sparse_features_inference(
     bucketing.block_sizes = Some(block_sizes);
     bucketing.blocks = total_num_blocks;
     bucketing.batch_sizes = batch_size_per_feature;
-    bucketing.borders = block_bucketize_pos.as_deref();
+    bucketing.borders = block_bucketize_pos.as_deref().filter(|borders| !borders.is_empty());
     bucketing.keep_ids = keep_orig_idx;
     bucketing.keep_ids_of = keep_orig_idx_per_feature;
     bucketing.positions = bucketize_pos;

@@ -8,8 +8,8 @@ use fbgemm_torch_macros::operator;
 
 #[operator(fbgemm, fake = empty(weight, [
     weight.shape[0],
-    (offsets.shape[0] - 1) / max(table_offsets.shape[0] - 1, 1),
-    table_offsets.shape[0] - 1,
+    (offsets.numel() - 1) / max(table_offsets.numel() - 1, 1),
+    table_offsets.numel() - 1,
 ]))]
 fn batched_unary_embeddings(
     context: &Context,

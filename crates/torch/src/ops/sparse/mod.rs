@@ -6,6 +6,7 @@ mod permute;
 mod requests;
 pub mod select;
 pub(super) mod sums;
+mod variable;
 
 use fbgemm::View;
 use fbgemm::sparse::Bags;

@@ -1,7 +1,9 @@
 //! Permutations of bags and features.
 
 use super::bags;
-use fbgemm::{Context, Result, Tensor, View, sparse};
+use crate::arguments::TensorArgMut;
+use crate::tensor::TorchTensor;
+use fbgemm::{Context, Error, Result, Tensor, View, sparse};
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_torch_macros::operator;
 
@@ -25,6 +27,64 @@ fn permute_2D_sparse_data(
     let bags = bags(lengths.view(), values, weights);
     let permuted = sparse::permute(context, bags, permute, batch_size, permuted_lengths_sum)?;
     Ok((permuted.lengths, permuted.values, permuted.weights))
+}
+
+/// Leaves each result in its buffer, if it has one. The values' buffer gives their count, and may have room to spare.
+#[operator(fbgemm, device = values)]
+fn permute_2D_sparse_preallocated_out(
+    context: &Context,
+    permute: View,
+    lengths: View,
+    values: View,
+    #[default(None)] weights: Option<View>,
+    #[symbolic]
+    #[default(None)]
+    permuted_lengths_sum: Option<usize>,
+    #[default(None)] permuted_lengths_out: Option<TensorArgMut>,
+    #[default(None)] permuted_indices_out: Option<TensorArgMut>,
+    #[default(None)] permuted_weights_out: Option<TensorArgMut>,
+) -> Result<(TorchTensor, TorchTensor, Option<TorchTensor>)> {
+    let room = permuted_indices_out.as_ref().map(|out| out.tensor.geometry("permuted_indices_out")).transpose()?;
+    let total = room.and_then(|room| room.shape.first().map(|&rows| rows as usize)).or(permuted_lengths_sum);
+    let (lengths, values, weights) = permute_2D_sparse_data(context, permute, lengths, values, weights, total)?;
+    let weights = weights.map(|weights| Delivery::new("permuted_weights_out", permuted_weights_out, weights));
+    let weights = weights.transpose()?;
+    let lengths = Delivery::new("permuted_lengths_out", permuted_lengths_out, lengths)?;
+    let values = Delivery::new("permuted_indices_out", permuted_indices_out, values)?;
+    Ok((lengths.finish()?, values.finish()?, weights.map(Delivery::finish).transpose()?))
+}
+
+/// A result, with a buffer that fits it if the caller has given one.
+struct Delivery {
+    name: &'static str,
+    buffer: Option<TorchTensor>,
+    result: Tensor,
+}
+
+impl Delivery {
+    fn new(name: &'static str, buffer: Option<TensorArgMut>, result: Tensor) -> Result<Self> {
+        let buffer = buffer.map(|buffer| buffer.tensor.try_clone()).transpose()?;
+        if let Some(buffer) = &buffer {
+            // SAFETY: only the description is used.
+            let view = unsafe { buffer.view(name)? };
+            if view.device() != result.device() {
+                return Err(Error::invalid(
+                    name,
+                    format_args!("on {}", result.device()),
+                    format_args!("on {}", view.device()),
+                ));
+            }
+            validate::dtype(name, &view, &[result.dtype()])?;
+            validate::shape(name, &view, result.shape())?;
+        }
+        Ok(Self { name, buffer, result })
+    }
+
+    fn finish(self) -> Result<TorchTensor> {
+        let Some(buffer) = self.buffer else { return Ok(self.result.into()) };
+        buffer.assign(self.name, &self.result.into())?;
+        Ok(buffer)
+    }
 }
 
 /// Permutes groups of `stride` lengths, in one flat list.
@@ -73,7 +133,7 @@ fn permute_sparse_features(
 }
 
 #[operator(fbgemm, device = embeddings, fake = (
-    empty(lengths, [permute.shape[0], lengths.shape[1]]),
+    empty(lengths, [permute.numel(), lengths.shape[1]]),
     empty(embeddings, [dynamic(), *embeddings.shape[1..]]),
 ))]
 fn permute_sequence_embeddings(

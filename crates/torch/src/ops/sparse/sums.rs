@@ -23,7 +23,7 @@ fn asynchronous_inclusive_cumsum(context: &Context, t_in: View) -> Result<Tensor
     sparse::inclusive_cumsum(context, t_in)
 }
 
-#[operator(fbgemm, device = values, fake = empty(values, [csr_seg.shape[0] - 1]))]
+#[operator(fbgemm, device = values, fake = empty(values, [csr_seg.numel() - 1]))]
 fn segment_sum_csr(context: &Context, #[symbolic] batch_size: usize, csr_seg: View, values: View) -> Result<Tensor> {
     sparse::segment_sum(context, values, csr_seg, batch_size)
 }

@@ -1,0 +1,158 @@
+"""Arguments that are loose but have a meaning, which FBGEMM takes: padded tails, totals that cut, unit axes."""
+
+import fbgemm_gpu  # noqa: F401
+import operators
+import pytest
+import torch
+from operators import evaluate
+from torch import tensor
+from torch.testing import assert_close
+
+ops = torch.ops.fbgemm
+CASES = {case.name: case for case in operators.all_cases()}
+#: The positions of the lists that may be a row or a column.
+LISTS = {
+    "segment_sum_csr": [1],
+    "expand_into_jagged_permute": [0, 1, 2],
+    "permute_1D_sparse_data-repeats": [0, 1],
+    "permute_2D_sparse_data-repeats": [0],
+    "permute_sequence_embeddings": [0],
+    "reorder_batched_ad_lengths-broadcast": [1],
+    "reorder_batched_ad_indices": [0, 2, 3],
+    "batched_unary_embeddings": [1, 2, 3],
+    "permute_pooled_embs_auto_grad": [1, 2, 3],
+    "repeat_arange": [0],
+    "get_source_mask": [0, 1],
+}
+
+
+@pytest.fixture
+def where(any_device, strict):
+    return "cpu" if any_device == "emulator" else any_device
+
+
+@pytest.mark.parametrize("name", LISTS)
+def test_a_list_may_be_a_row_or_a_column(name, device):
+    operator, arguments, keywords = CASES[name].call(device)
+    expected = evaluate(operator, arguments, keywords)
+    for change in (lambda t: t[None], lambda t: t[:, None], lambda t: torch.stack([t, t], 1)[:, :1]):
+        changed = [change(value) if at in LISTS[name] else value for at, value in enumerate(arguments)]
+        found = evaluate(operator, changed, keywords)
+        assert_close([found["results"], found.get("gradients")], [expected["results"], expected.get("gradients")])
+
+
+def padded_batches(where="cpu"):
+    indices = [tensor(values, device=where) for values in ([1, 2, 3, 90, 91], [4, 5, 92], [6, 7], [93])]
+    offsets = [tensor(values, device=where) for values in ([0, 1, 3], [0, 2], [0, 1], [0, 0])]
+    weights = [torch.arange(count, dtype=torch.float32, device=where) + 2 for count in (5, 0, 2, 1)]
+    return indices, offsets, weights, tensor([True, True, False, True])
+
+
+def test_indices_after_a_closing_offset_move_to_the_end(where):
+    indices, offsets, weights = ops.tbe_input_combine(*padded_batches(where))
+    assert indices.tolist() == [1, 2, 3, 4, 5, 6, 7, 90, 91, 92, 93]
+    assert offsets.tolist() == [0, 1, 3, 5, 6, 7, 7]
+    assert weights.tolist() == [2, 3, 4, 1, 1, 2, 3, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("total", [0, 1, 3, 6, 7, 9])
+def test_a_total_cuts_a_jagged_result_and_its_gradient(total, where):
+    dense = torch.arange(1.0, 25, device=where).view(3, 4, 2).requires_grad_()
+    values, _ = ops.dense_to_jagged(dense, [tensor([0, 2, 2, 7], device=where)], total)
+    zeros = dense.new_zeros(3, 2)
+    expected = torch.cat([dense[0, :2], dense[2], zeros])[:total]
+    assert_close(values, expected)
+    seed = torch.randn_like(expected)
+    assert_close(torch.autograd.grad(values, dense, seed), torch.autograd.grad(expected, dense, seed))
+
+
+@pytest.mark.parametrize(("bags", "spare"), [(0, 3), (3, 1), (3, 9000), (2000, 70)])
+def test_a_permutation_with_room_to_spare_ends_in_zeros(bags, spare, where):
+    lengths = torch.randint(5, (2, bags), device=where)
+    lengths[0, bags // 2 :] = 0
+    first, count = int(lengths[0].sum()), int(lengths.sum())
+    values = torch.arange(1, count + 3, device=where)
+    weights = torch.arange(1.0, count + 6, device=where)
+    found = ops.permute_2D_sparse_data(tensor([1, 0], device=where), lengths, values, weights, count + spare)
+    expected = torch.cat([values[first:count], values[:first], values.new_zeros(spare)])
+    assert_close(found, (lengths.flip(0), expected, expected.float()))
+
+
+def test_padded_weights_get_a_gradient_of_their_length(device):
+    weights = torch.ones(5, device=device, requires_grad=True)
+    order, lengths, values = (tensor(each, device=device) for each in ([1], [[1], [2]], [7, 8, 9]))
+    ops.permute_2D_sparse_data(order, lengths, values, weights)[2].sum().backward()
+    assert weights.grad.tolist() == [0, 1, 1, 0, 0]
+
+
+def test_padded_ads_end_in_zeros(device):
+    _, (offsets, values, *rest), _ = CASES["reorder_batched_ad_indices-plain"].call(device)
+    expected = torch.cat([ops.reorder_batched_ad_indices(offsets, values, *rest), values.new_zeros(2)])
+    assert_close(ops.reorder_batched_ad_indices(offsets, torch.cat([values, values[:2] + 1]), *rest), expected)
+
+
+def test_a_permutation_fills_the_buffers_that_it_is_given(device):
+    order, lengths, values = (tensor(each, device=device) for each in ([1, 0], [[1], [2]], [7, 8, 9]))
+    buffer = torch.full([4], -1, device=device)
+    found = ops.permute_2D_sparse_preallocated_out(order, lengths, values, permuted_indices_out=buffer)
+    assert found[0].tolist() == [[2], [1]] and found[1] is buffer and found[2] is None
+    assert buffer.tolist() == [8, 9, 7, 0]
+    with pytest.raises(RuntimeError, match=r"`permuted_lengths_out` must be of shape \[2, 1\]"):
+        ops.permute_2D_sparse_preallocated_out(order, lengths, values, None, 3, lengths.new_zeros(3, 1))
+
+
+def test_a_variable_batch_is_described(where):
+    _, arguments, _ = CASES["generate_vbe_metadata"].call(where)
+    outputs, words = ops.generate_vbe_metadata(*arguments)
+    assert outputs.tolist() == [0, 36, 40, 4, 12, 20, 28]
+    assert words.tolist() == [0, 1, 2, *range(1 << 26, (1 << 26) + 4)]
+    outputs, _ = ops.generate_vbe_metadata(*arguments, tensor([[100, 200], [300, 400]], device=where))
+    assert outputs.tolist() == [100, 300, 304, 200, 208, 216, 224]
+    outputs, _ = ops.generate_vbe_metadata(*CASES["generate_vbe_metadata-unpooled"].call(where)[1])
+    assert outputs.tolist() == [0, 36, 40, 4, 8, 12, 16]
+    with pytest.raises(RuntimeError, match=r"`B_offsets\[2\]` must be 9, but is 7"):
+        ops.generate_vbe_metadata(*arguments[:-1], 9)
+
+
+def test_mx4_by_its_gpu_names_rounds_exponents_down(device):
+    values = tensor([7.0, 2.5, -0.25, 1.0] * 8, device=device)
+    found = ops.dequantize_mx_cuda(ops.quantize_mx_cuda(values, 8, 2, 3, 6.0, 32), 32)
+    assert found.tolist() == [6, 3, -0.5, 1] * 8
+
+
+def test_a_gate_follows_the_environment(monkeypatch):
+    monkeypatch.setenv("FBGEMM_TBE_V2", "1")
+    assert ops.check_feature_gate_key("TBE_V2") and not ops.check_feature_gate_key("NO_SUCH_GATE")
+
+
+def test_an_empty_list_of_borders_is_none(device):
+    operator, arguments, _ = CASES["block_bucketize_sparse_features"].call(device)
+    assert_close(evaluate(operator, arguments, {"block_bucketize_pos": []}), evaluate(operator, arguments, {}))
+
+
+def loose_calls():
+    # FBGEMM takes padding out only if all offsets are closed.
+    *lists, closed = padded_batches()
+    calls = {"padded": ("tbe_input_combine", (*(each[:2] for each in lists), closed[:2]), {})}
+    for name in CASES:
+        if "calibration" in name:
+            operator, (logits, *rest), keywords = CASES[name].call("cpu")
+            calls[name] = operator, (logits[:, None], *rest), keywords
+    return calls
+
+
+def test_loose_calls_agree_with_the_peer(on_peer):
+    calls = loose_calls()
+    assert_close(operators.evaluate_all(calls), on_peer("evaluate_all", calls, script="operators.py"))
+
+
+def test_meta_tensors_give_meta_results():
+    matrices = [torch.empty(2, 3, device="meta")] * 2
+    cpu = torch.device("cpu")
+    results = [
+        ops.repeat_arange(torch.empty(4, dtype=torch.int32, device="meta")),
+        ops.merge_pooled_embeddings(matrices, 2, cpu),
+        ops.sum_reduce_to_one(matrices, cpu),
+        ops.all_to_one_device(matrices, cpu)[0],
+    ]
+    assert [tuple(result.shape) for result in results if result.is_meta] == [(0,), (2, 6), (2, 3), (2, 3)]
