@@ -127,7 +127,8 @@ impl Twin {
 
 fn survives_kills() {
     let kills = setting("FBGEMM_RS_KILLS", 4);
-    let limit = setting("FBGEMM_RS_KILL_LIMIT", 16) << 20;
+    // The resident bytes include this program's code, which is about 8 MiB.
+    let limit = setting("FBGEMM_RS_KILL_LIMIT", 24) << 20;
     let folder = tempfile::tempdir().unwrap();
     let mut twin = Twin::new(limit);
     let mut rng = Rng::new();
