@@ -67,7 +67,7 @@ def _saved_table(module: StoredViews, table: int, state: dict[str, Any], key: st
     ids = _local(all_ids).reshape(-1).cpu()
     weights = _local(state[f"{key}.weight"])
     histories = _local(state.get(f"{key}.metadata", torch.zeros_like(ids))).reshape(-1).cpu()
-    dim = module.embedding_specs[table][1]
+    _, dim = module._plan.stored_shapes[table]
     if (ids.dtype, histories.shape, list(weights.shape)) != (torch.int64, ids.shape, [len(ids), dim]):
         raise ValueError(
             f"`{key}` must have int64 ids, with a row of {dim} and one of metadata for each, but has {len(ids)} ids of "
