@@ -157,9 +157,12 @@ impl Suite {
             for (position, &name) in vendor_targets.iter().enumerate() {
                 let target: Target = name.parse().unwrap();
                 for &template in templates.iter().filter(|template| template.runs_on(&target)) {
-                    let variants = share_of_variants(template, position, vendor_targets.len());
                     let own_target = target.clone();
-                    let body = move || variants.iter().for_each(|variant| assert_compiles(variant, &own_target));
+                    let body = move || {
+                        for variant in share_of_variants(template, position, vendor_targets.len()) {
+                            assert_compiles(&variant, &own_target);
+                        }
+                    };
                     self.given(
                         name,
                         || compiler::find(&target).is_ok(),
