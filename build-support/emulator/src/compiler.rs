@@ -11,6 +11,8 @@ const FLAGS: &[&str] = &[
     "-ffp-contract=off",
     "-fno-strict-aliasing",
     "-fno-exceptions",
+    "-fno-threadsafe-statics",
+    "-fno-asynchronous-unwind-tables",
     "-fvisibility=hidden",
     "-fsanitize=alignment,bounds,shift-exponent",
     "-fsanitize-undefined-trap-on-error",
@@ -18,6 +20,9 @@ const FLAGS: &[&str] = &[
     "-U_FORTIFY_SOURCE",
     "-Wno-unknown-pragmas",
 ];
+
+/// Reading the C++ library's symbols would take a fifth of a small kernel's build.
+const LIBRARIES: &[&str] = &["-nodefaultlibs", "-lm", "-lc", "-lgcc"];
 
 pub(crate) struct HostCompiler {
     tool: cc::Tool,
@@ -53,8 +58,8 @@ impl Compiler for HostCompiler {
         let library = folder.path().join("kernel.so");
         let text = format!("#define FBGEMM_EMULATOR {warp}\n{PLATFORM}{}", variant.source());
         std::fs::write(&source, text).map_err(failure)?;
-        let output =
-            self.tool.to_command().args(FLAGS).arg(&source).arg("-o").arg(&library).output().map_err(failure)?;
+        let mut command = self.tool.to_command();
+        let output = command.args(FLAGS).arg(&source).args(LIBRARIES).arg("-o").arg(&library).output().map_err(failure)?;
         if !output.status.success() {
             return Err(failure(format_args!(
                 "{variant:?} does not compile:\n{}",
