@@ -59,7 +59,8 @@ impl Compiler for HostCompiler {
         let text = format!("#define FBGEMM_EMULATOR {warp}\n{PLATFORM}{}", variant.source());
         std::fs::write(&source, text).map_err(failure)?;
         let mut command = self.tool.to_command();
-        let output = command.args(FLAGS).arg(&source).args(LIBRARIES).arg("-o").arg(&library).output().map_err(failure)?;
+        let output =
+            command.args(FLAGS).arg(&source).args(LIBRARIES).arg("-o").arg(&library).output().map_err(failure)?;
         if !output.status.success() {
             return Err(failure(format_args!(
                 "{variant:?} does not compile:\n{}",

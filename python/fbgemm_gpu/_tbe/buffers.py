@@ -109,7 +109,7 @@ def materialize(
             if made and buffer.name in made:
                 fresh.add(buffer.name)
                 materialized.append((buffer, old, buffer.moved(made[buffer.name].view(buffer.shape), device).data))
-            elif buffer.is_missing(module):
+            elif old is None or buffer.is_missing(module):
                 fresh.add(buffer.name)
                 materialized.append((buffer, old, buffer.new(device)))
             else:

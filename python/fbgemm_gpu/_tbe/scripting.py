@@ -22,7 +22,7 @@ _HOOKS = ("_apply", "_save_to_state_dict", "_load_from_state_dict")
 
 def _stays_python(function: _Function) -> _Function:
     """A torch without TorchScript needs no mark."""
-    return torch.jit.ignore(function) if hasattr(torch.jit, "script") else function  # type: ignore[no-any-return]
+    return torch.jit.ignore(function) if hasattr(torch.jit, "script") else function
 
 
 def _prepare(module: Module) -> Module:
