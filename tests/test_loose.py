@@ -48,11 +48,16 @@ def padded_batches(where="cpu"):
     return indices, offsets, weights, tensor([True, True, False, True])
 
 
-def test_indices_after_a_closing_offset_move_to_the_end(where):
-    indices, offsets, weights = ops.tbe_input_combine(*padded_batches(where))
+def test_indices_after_a_closing_offset_move_to_the_end():
+    indices, offsets, weights = ops.tbe_input_combine(*padded_batches())
     assert indices.tolist() == [1, 2, 3, 4, 5, 6, 7, 90, 91, 92, 93]
     assert offsets.tolist() == [0, 1, 3, 5, 6, 7, 7]
     assert weights.tolist() == [2, 3, 4, 1, 1, 2, 3, 1, 1, 1, 1]
+
+
+def test_a_gpu_refuses_padding_instead_of_waiting_for_it(any_gpu, strict):
+    with pytest.raises(RuntimeError, match=r"`offsets_list\[\d\]\[\d\]` must be at least \d, but is"):
+        ops.tbe_input_combine(*padded_batches("cpu" if any_gpu == "emulator" else any_gpu))
 
 
 @pytest.mark.parametrize("total", [0, 1, 3, 6, 7, 9])

@@ -25,12 +25,12 @@ pub struct Combined {
 /// Joins batches that have offsets. Each list has a vector for each batch, and empty weights stand for none.
 ///
 /// `include_last_offsets` says which batches' offsets have a closing one. With a `batch_size`, every batch is padded to
-/// that many bags with empty ones. Without one, the indices after a closing offset are padding, which moves to the end
-/// of the result, after its closing offset, and has weights of one. A GPU is waited for to read those offsets.
+/// that many bags with empty ones. Without one, and on the CPU, the indices after a closing offset are padding, which
+/// moves to the end of the result, after its closing offset, and has weights of one.
 ///
 /// # Errors
 /// If an index or the number of indices does not fit an `i32`, offsets do not rise from 0 to at most the number of
-/// their indices (exactly that, if closed and with a `batch_size`), or a batch has more bags than `batch_size`.
+/// their indices (exactly that, if closed and no padding is allowed), or a batch has more bags than `batch_size`.
 ///
 /// ```
 /// use fbgemm_core::{Context, View};

@@ -1,7 +1,7 @@
 //! Checks the shapes of the batches, and works out which words of which result each list fills.
 
 use fbgemm_core::internal::validate::{self, INDICES};
-use fbgemm_core::{DType, Error, Result, View};
+use fbgemm_core::{DType, Device, Error, Result, View};
 use fbgemm_segments::check::Violation;
 use fbgemm_segments::{Ints, Operator};
 
@@ -175,7 +175,9 @@ impl Batches<'_> {
         let all = self.indices[batch].len();
         let offsets = self.bags[batch];
         let is_closed = self.include_last_offsets.is_some_and(|closed| closed[batch]);
-        if !is_closed || self.batch_size.is_some() || offsets.is_empty() {
+        // Reading a GPU's offsets would wait once for each batch, so there padding is reported as a bad closing offset.
+        let may_be_padded = is_closed && self.batch_size.is_none() && op.device() == Device::Cpu;
+        if !may_be_padded || offsets.is_empty() {
             return Ok(all);
         }
         let closing = Ints::vector(op, ListKind::Offsets.argument(), offsets)?.read(op, offsets.len() - 1)?;
