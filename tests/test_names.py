@@ -26,8 +26,10 @@ def test_the_manual_lists_exactly_what_is_missing():
     covered = {
         pattern: fnmatch.filter(lacking, pattern) + fnmatch.filter(lacking, f"{pattern}.*") for pattern in patterns
     }
-    assert sorted(set(lacking).difference(*covered.values())) == [], "add these, or list them as left out"
-    assert [pattern for pattern in patterns if not covered[pattern]] == [], "these are not missing"
+    unlisted = sorted(set(lacking).difference(*covered.values()))
+    assert not unlisted, f"add these, or list them as left out: {unlisted}"
+    stale = [pattern for pattern in patterns if not covered[pattern]]
+    assert not stale, f"these are not missing: {stale}"
 
 
 def public_paths():

@@ -48,7 +48,15 @@ class Traffic:
         if self.multiplexer is not None and self.multiplexer.should_run(module.step):
             self.multiplexer.run(tbe_input_info=TBEInputInfo(indices, offsets, sizes))
         if self.reporter is not None:
-            features = (module.rows_per_table, module.feature_dims)
-            batch = (indices, offsets, module.uuid, weights, sizes)
-            tables = (module._plan.shapes, module.feature_table_map)
-            self.reporter.report_stats(*features, module.step - 1, *batch, *tables)
+            self.reporter.report_stats(
+                feature_rows=module.rows_per_table,
+                feature_dims=module.feature_dims,
+                iteration=module.step - 1,
+                indices=indices,
+                offsets=offsets,
+                op_id=module.uuid,
+                per_sample_weights=weights,
+                batch_size_per_feature_per_rank=sizes,
+                embedding_specs=module._plan.shapes,
+                feature_table_map=module.feature_table_map,
+            )
