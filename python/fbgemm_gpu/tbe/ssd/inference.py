@@ -36,7 +36,7 @@ def _remove_directory(directory: str, process: int) -> None:
         shutil.rmtree(directory, ignore_errors=True)
 
 
-class Database(LinearRows):
+class _Database(LinearRows):
     """A serving module's `ssd_db`: its rows as bytes, in one directory."""
 
     def __init__(self, served: Served, rows: Sequence[int], row_bytes: Sequence[int], scratch: str | None) -> None:
@@ -160,7 +160,7 @@ class SSDIntNBitTableBatchedEmbeddingBags(torch.nn.Module):
     def _open(self, directory: str, stand_ins: list[bytes], is_scratch: bool) -> None:
         served = Served(self._plan, stand_ins, (directory, self._cache_bytes))
         rows = [spec[1] for spec in self.embedding_specs]
-        self.ssd_db = Database(served, rows, self._row_bytes, directory if is_scratch else None)
+        self.ssd_db = _Database(served, rows, self._row_bytes, directory if is_scratch else None)
         #: The directory that is open.
         self.ssd_directory = directory
 
