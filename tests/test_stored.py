@@ -13,6 +13,7 @@ import inference_scenario
 import pytest
 import torch
 from conftest import needs_script
+from fbgemm_gpu.runtime_monitor import StdLogStatsReporterConfig
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BackendType, EvictionPolicy, KVZCHParams
 from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
 from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags
@@ -35,6 +36,15 @@ def growing(folder, backend="DRAM", **policy):
 
 def train(module, ids):
     module(torch.tensor(ids), torch.tensor([0, len(ids)])).sum().backward()
+
+
+def test_every_second_step_is_reported(tmp_path, caplog):
+    module = stored(tmp_path, [(9, 4)], stats_reporter_config=StdLogStatsReporterConfig(interval=2))
+    with caplog.at_level("INFO"):
+        for _ in range(5):
+            train(module, [1, 2, 3])
+    sizes = [message for message in caplog.messages if "tbe.fwd_input_size: 24 bytes" in message]
+    assert [message.split(",")[0] for message in sizes] == ["step 2", "step 4"]
 
 
 def existing(module):

@@ -25,7 +25,7 @@ from ..split_table_batched_embeddings_ops_common import (
 )
 from ..tbe.config import INT8_EMB_ROW_DIM_OFFSET
 from ..tbe.monitoring import TBEInputMultiplexerConfig
-from . import allocation, averages, buffers, checkpoints, scripting, table_types, tiers, watch
+from . import allocation, averages, buffers, checkpoints, reports, scripting, table_types, tiers, watch
 from .buffers import find, find_all
 from .definitions import (
     CounterBasedRegularizationDefinition,
@@ -42,7 +42,6 @@ from .lookup import look_up
 from .optimizer import Optimizer, average_settings, decay_settings
 from .plan import Plan
 from .progress import ACCUMULATING, Progress, check_learning_rate
-from .reports import report_forward
 from .shared_output import write_into
 from .storage import Placement, Spec, Storage, choose_device
 from .traffic import Traffic
@@ -277,8 +276,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         if not is_compiling() or self.stats_reporter is not None:
             # `Module.__setattr__` would cost a small step a microsecond.
             vars(self)["step"] += 1
-        if self.stats_reporter is not None:
-            report_forward(self.stats_reporter, self.step, self, indices, output)
+        if self.stats_reporter is not None and self.stats_reporter.should_report(self.step):
+            amounts = reports.call_sizes(indices, output) | reports.memory_usage(self)
+            reports.report(self.stats_reporter, self.step, str(self.uuid), amounts)
         if self._traffic is not None and not is_compiling():
             self._traffic.show(self, indices, offsets, per_sample_weights, sizes)
         if vbe_output is vbe_output_offsets is None:

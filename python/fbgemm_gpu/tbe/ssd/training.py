@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import _host_memory, _native, faults
+from ..._tbe import reports
 from ..._tbe.definitions import CounterBasedRegularizationDefinition, CowClipDefinition, RESParams, WeightDecayMode
 from ..._tbe.lookup import look_up
 from ..._tbe.optimizer import Optimizer, decay_settings, missing_step_error
@@ -19,6 +20,7 @@ from ..._tbe.shared_output import write_into
 from ..._tbe.updates import Updates, check_steps
 from ..._tbe.watch import version
 from ..._unsupported import require_defaults
+from ...runtime_monitor import TBEStatsReporterConfig
 from ...split_embedding_configs import EmbOptimType, SparseType
 from ...split_table_batched_embeddings_ops_common import (
     BackendType,
@@ -131,7 +133,7 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         tbe_unique_id: int = -1,
         use_passed_in_path: int = True,
         gather_ssd_cache_stats: bool | None = False,
-        stats_reporter_config: object | None = None,
+        stats_reporter_config: TBEStatsReporterConfig | None = None,
         l2_cache_size: float = 0,
         prefetch_pipeline: bool = False,
         uvm_host_mapped: bool = False,
@@ -156,7 +158,6 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
     ) -> None:
         require_defaults(
             ps_hosts=(ps_hosts, None),
-            stats_reporter_config=(stats_reporter_config, None),
             enable_raw_embedding_streaming=(enable_raw_embedding_streaming, False),
         )
         # A directory always has its cache in RAM.
@@ -209,6 +210,9 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         self.prefetch_pipeline = prefetch_pipeline
         self.backend_type = backend_type
         self.gradient_accumulation_steps = check_steps(gradient_accumulation_steps)
+        self.stats_reporter = stats_reporter_config.create_reporter() if stats_reporter_config else None
+        #: The forward calls so far, if there is a reporter.
+        self.step = 0
         self._updates = Updates()
         self._is_step_given = False
         #: That of the last lookup.
@@ -385,6 +389,12 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
             self._store.scores.follow(output, indices, offsets, weights, self._plan.features, sizes)
         self._device = output.device
         self._is_being_sharded = False
+        if self.stats_reporter is not None:
+            self.step += 1
+            if self.stats_reporter.should_report(self.step):
+                reports.report(
+                    self.stats_reporter, self.step, str(self.tbe_unique_id), reports.call_sizes(indices, output)
+                )
         if vbe_output is vbe_output_offsets is None:
             return output
         return write_into(output, vbe_output, vbe_output_offsets, sizes, self._plan.feature_dims)
