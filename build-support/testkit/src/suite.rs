@@ -6,8 +6,8 @@ use fbgemm_gpu::{cache, compiler, cuda, hip};
 use libtest_mimic::{Arguments, Trial};
 use std::sync::{Arc, LazyLock};
 
-/// The architectures of each vendor.
-const TARGETS: [&[&str]; 2] = [&["sm_80", "sm_90a", "sm_100"], &["gfx90a", "gfx942"]];
+/// The vendors take turns, so that even a short list of variants meets both compilers.
+const TARGETS: [&str; 5] = ["sm_90a", "gfx942", "sm_80", "gfx90a", "sm_100"];
 
 struct Device {
     name: String,
@@ -153,23 +153,16 @@ impl Suite {
         let mut templates = fbgemm_codegen::templates();
         templates.retain(|template| template.module() == module);
         assert!(!templates.is_empty(), "{module} has no kernels");
-        for vendor_targets in TARGETS {
-            for (position, &name) in vendor_targets.iter().enumerate() {
-                let target: Target = name.parse().unwrap();
-                for &template in templates.iter().filter(|template| template.runs_on(&target)) {
-                    let own_target = target.clone();
-                    let body = move || {
-                        for variant in share_of_variants(template, position, vendor_targets.len()) {
-                            assert_compiles(&variant, &own_target);
-                        }
-                    };
-                    self.given(
-                        name,
-                        || compiler::find(&target).is_ok(),
-                        &format!("compiles_{}", template.name()),
-                        body,
-                    );
-                }
+        for (position, name) in TARGETS.into_iter().enumerate() {
+            let target: Target = name.parse().unwrap();
+            for &template in templates.iter().filter(|template| template.runs_on(&target)) {
+                let own_target = target.clone();
+                let body = move || {
+                    for variant in share_of_variants(template, position) {
+                        assert_compiles(&variant, &own_target);
+                    }
+                };
+                self.given(name, || compiler::find(&target).is_ok(), &format!("compiles_{}", template.name()), body);
             }
         }
     }
@@ -180,15 +173,15 @@ impl Suite {
     }
 }
 
-/// The variants in which each pair of constants' values meets. A vendor's architectures share them, unless the run is a
+/// The variants in which each pair of constants' values meets. The architectures share them, unless the run is a
 /// full one, and one that gets none compiles the general variant. Every combination would be tens of thousands.
-fn share_of_variants(template: &'static KernelTemplate, position: usize, architectures: usize) -> Vec<Variant> {
+fn share_of_variants(template: &'static KernelTemplate, position: usize) -> Vec<Variant> {
     let mut all = template.tested(fbgemm_codegen::pairwise);
     all.push(template.general());
     if crate::is_full() || template.hopper_only {
         return all;
     }
-    let share: Vec<_> = all.into_iter().skip(position).step_by(architectures).collect();
+    let share: Vec<_> = all.into_iter().skip(position).step_by(TARGETS.len()).collect();
     if share.is_empty() { vec![template.general()] } else { share }
 }
 

@@ -10,14 +10,14 @@ const ARM: &str = "aarch64-unknown-linux-gnu";
 /// Between them, these crates' tests use all of the vector trait.
 const FOR_NEON: [&str; 2] = ["fbgemm-tbe-inference", "fbgemm-tbe-training-backward"];
 const BACK_ENDS: [&str; 4] = ["gpu", "cuda", "rocm", "aot"];
+/// The features of a pack that is quick to build.
+const SAMPLE_PACK: &str = "cuda,rocm,quantize";
 const GPU_CRATES: [&str; 5] = ["fbgemm-gpu ", "fbgemm-codegen ", "fbgemm-hip-sys ", "cudarc ", "libloading "];
 
 pub fn lint() -> Result<()> {
     shell::run(&mut cargo(&["fmt", "--all", "--check"]))?;
     format_of_kernels()?;
-    // With no targets, `aot` needs no compiler.
-    let clippy = ["clippy", "--workspace", "--all-targets", "--all-features", "--", "--deny", "warnings"];
-    shell::run(cargo(&clippy).env("FBGEMM_RS_AOT_TARGETS", ""))?;
+    clippy()?;
     // The fuzz targets are a workspace of their own, which starts from this one's versions and shares its builds.
     let fuzz = shell::root().join("fuzz");
     let target = shell::root().join("target");
@@ -31,6 +31,20 @@ pub fn lint() -> Result<()> {
         Some(actionlint) => shell::run(&mut command(actionlint, &[])),
         None => skip("actionlint", "actionlint is not installed"),
     }
+}
+
+/// With all features but `aot`, whose build script would compile every crate again. The pack is linted with one module.
+fn clippy() -> Result<()> {
+    const STRICT: [&str; 3] = ["--", "--deny", "warnings"];
+    let mut all = cargo(&["clippy", "--workspace", "--exclude", PACK, "--all-targets"]);
+    for package in crate::workspace::packages()?.iter().filter(|package| package.name != PACK) {
+        let features = package.features.iter().filter(|&feature| feature != "aot");
+        all.args(features.map(|feature| format!("--features={}/{feature}", package.name)));
+    }
+    shell::run(all.args(STRICT))?;
+    // With no targets, it needs no compiler.
+    let mut pack = cargo(&["clippy", "--package", PACK, "--features", SAMPLE_PACK]);
+    shell::run(pack.args(STRICT).env("FBGEMM_RS_AOT_TARGETS", ""))
 }
 
 fn format_of_kernels() -> Result<()> {
@@ -111,7 +125,7 @@ pub fn ahead_of_time(thorough: bool) -> Result<()> {
         return Ok(());
     }
     if !thorough {
-        let mut check = cargo(&["check", "--package", PACK, "--features", "cuda,rocm,quantize"]);
+        let mut check = cargo(&["check", "--package", PACK, "--features", SAMPLE_PACK]);
         return shell::run(check.env("FBGEMM_RS_AOT_TARGETS", targets.join(",")));
     }
     let mut doctor = cargo(&["run", "--package", "fbgemm-cli", "--features", "aot,rocm", "--", "doctor"]);

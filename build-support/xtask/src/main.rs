@@ -23,6 +23,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "cargo xtask")]
 enum Task {
+    /// Build the tests and make their Python environment, side by side. The other commands do either when they need it
+    Prepare,
     /// Run the tests. Checks whose compiler or device is missing are reported as skipped
     Test(test::Options),
     /// Run rustfmt, clang-format, clippy, rustdoc, ruff, mypy and actionlint, and compare the crates with interface/rust.txt
@@ -49,6 +51,7 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
+        Task::Prepare => test::prepare(),
         Task::Test(options) => test::run(&options),
         Task::Lint => checks::lint(),
         Task::InstallTest(options) => installs::run(&options),

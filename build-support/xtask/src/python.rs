@@ -104,21 +104,41 @@ pub fn run_script(script: &str) -> Result<()> {
     shell::run(command(&python, &[script]).env("PYTHONPATH", install(&python, false)?))
 }
 
+/// The main environment's Python, and the folders of what the tests keep apart from it.
+pub struct TestTools {
+    python: PathBuf,
+    peer: PathBuf,
+    names: PathBuf,
+    transformers: PathBuf,
+}
+
+impl TestTools {
+    /// What is there already is kept.
+    pub fn install() -> Result<Self> {
+        let python = main_environment()?;
+        install_torchrec(&python, TORCHREC)?;
+        let peer = install_fbgemm(&python, PEER)?;
+        let names = install_fbgemm(&python, NAMES)?;
+        let transformers = tools::folder().join(TRANSFORMERS.replace("==", "-"));
+        if !transformers.join("transformers").is_dir() {
+            let install = ["-m", "pip", "install", "--quiet", "--no-compile", TRANSFORMERS, "--target"];
+            shell::run(command(&python, &install).arg(&transformers))?;
+        }
+        Ok(Self { python, peer, names, transformers })
+    }
+}
+
+fn install_torchrec(python: &Path, torchrec: &str) -> Result<()> {
+    shell::run(&mut command(python, &["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", torchrec]))
+}
+
 /// Tests the package on the oldest torch that it supports. A `full` run tests it on the newest too.
 pub fn test(as_wheel: bool, full: bool) -> Result<()> {
-    let python = main_environment()?;
-    let peer = install_fbgemm(&python, PEER)?;
-    let names = install_fbgemm(&python, NAMES)?;
-    let transformers = tools::folder().join(TRANSFORMERS.replace("==", "-"));
-    if !transformers.join("transformers").is_dir() {
-        let install = ["-m", "pip", "install", "--quiet", "--no-compile", TRANSFORMERS, "--target"];
-        shell::run(command(&python, &install).arg(&transformers))?;
-    }
+    let TestTools { python, peer, names, transformers } = TestTools::install()?;
     let ours = if as_wheel { install(&python, true)? } else { assemble()? };
 
     // FBGEMM runs only on its own torch, whichever one ours is tested on.
-    let pytest = |on: &Path, torchrec: &str| {
-        shell::run(&mut command(on, &["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", torchrec]))?;
+    let pytest = |on: &Path| {
         let mut pytest = command(on, &["-m", "pytest", "-ra", "--numprocesses=auto", "--maxprocesses=4"]);
         // Many tests start a Python of their own, which would otherwise compile all of torch again.
         pytest.env_remove("PYTHONDONTWRITEBYTECODE").env("FBGEMM_RS_TRANSFORMERS", &transformers);
@@ -126,11 +146,12 @@ pub fn test(as_wheel: bool, full: bool) -> Result<()> {
         pytest.env("FBGEMM_RS_BUILD", dev_build());
         shell::run(pytest.env("PYTHONPATH", &ours).env("FBGEMM_RS_PEER", &peer).env("FBGEMM_RS_PEER_PYTHON", &python))
     };
-    pytest(&python, TORCHREC)?;
+    pytest(&python)?;
     if full {
         let python = environment("python-newest", &[&TEST_TOOLS[..], &OPTIONAL_PACKAGES].concat())?;
         shell::run(&mut command(&python, &["-m", "pip", "install", "--quiet", "--no-compile", "--upgrade", "torch"]))?;
-        pytest(&python, "torchrec")?;
+        install_torchrec(&python, "torchrec")?;
+        pytest(&python)?;
     }
     Ok(())
 }

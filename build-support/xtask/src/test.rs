@@ -43,8 +43,7 @@ pub fn run(options: &Options) -> Result<()> {
     // The pack has no tests, and a thorough run tests the torch crate as a wheel.
     let built: Vec<_> = names.iter().copied().filter(|&name| name != PACK && !(thorough && name == TORCH)).collect();
     if !built.is_empty() {
-        let library = built.contains(&TORCH).then_some("--lib");
-        timed("the build", &|| shell::run(cargo_for(&built, &["build", "--tests"]).args(library)))?;
+        build(&built)?;
     }
     if built.iter().any(|&name| name != TORCH) {
         timed("the Rust tests", &|| rust(&built, options.full))?;
@@ -66,6 +65,22 @@ pub fn run(options: &Options) -> Result<()> {
         timed("the Python tests", &|| python::test(thorough, options.full))?;
     }
     Ok(())
+}
+
+/// Does what a run of all crates starts with. Downloads and the build wait for different things, so they overlap.
+pub fn prepare() -> Result<()> {
+    let packages = workspace::packages()?;
+    let names: Vec<_> = packages.iter().map(|package| package.name.as_str()).filter(|&name| name != PACK).collect();
+    std::thread::scope(|scope| {
+        let environment = scope.spawn(|| timed("the Python environment", &|| python::TestTools::install().map(drop)));
+        build(&names)?;
+        environment.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn build(names: &[&str]) -> Result<()> {
+    let library = names.contains(&TORCH).then_some("--lib");
+    timed("the build", &|| shell::run(cargo_for(names, &["build", "--tests"]).args(library)))
 }
 
 fn choose(options: &Options) -> Result<Vec<Package>> {
