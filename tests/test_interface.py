@@ -33,6 +33,10 @@ def test_no_operator_is_defined_past_the_list():
 
 @needs_script
 def test_a_scripted_module_calls_only_stable_operators():
-    module, _ = inference_scenario.build("cpu", [SparseType.INT8], [4], index_remapping=[torch.arange(9)])
-    graph = str(torch.jit.script(module).inlined_graph)
-    assert set(re.findall(r"fbgemm_rs::(\w+)", graph)) == set(interface.SCRIPTED)
+    def private_operators(kind):
+        module, _ = inference_scenario.build("cpu", [kind], [4], index_remapping=[torch.arange(9)])
+        return set(re.findall(r"fbgemm_rs::(\w+)", str(torch.jit.script(module).inlined_graph)))
+
+    assert private_operators(SparseType.INT8) == set()
+    # FBGEMM cannot look these tables up.
+    assert private_operators(SparseType.BF16) == set(interface.SCRIPTED)

@@ -290,10 +290,13 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedTables):
     def _restore(self) -> None:
         self._list_shapes()
         self._list_for_graphs()
-        self.initialize_logical_weights_placements_and_offsets()
+        # The device that the module was saved on may not exist here.
         if self.weights_dev.device != self.current_device:
+            self._place_in_plan()
             self._follow(self.weights_dev.device)
-        elif self._addressed:
+            return
+        self.initialize_logical_weights_placements_and_offsets()
+        if self._addressed:
             self._cache.open(self, self.current_device)
             if self._is_cached():
                 self._cache.handle(self)

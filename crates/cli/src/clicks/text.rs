@@ -15,7 +15,7 @@ const START: u64 = 1 << 20;
 /// What a spreadsheet calls its row of sums.
 const TOTALS: [&str; 4] = ["total", "totals", "grand total", "sum"];
 
-pub(super) fn open(input: impl Read + 'static, key: Key<'_>) -> Result<Rows> {
+pub fn open(input: impl Read + 'static, key: Key<'_>) -> Result<Rows> {
     // This decodes UTF-16 that has its mark, and passes all else through, since categories are only compared.
     let mut input = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
     let mut start = Vec::new();
