@@ -19,7 +19,7 @@ def average_now(module: "Module", settings: dict[str, Any]) -> None:
     optimizer.__setstate__({"settings": {**optimizer.settings, **settings}})
     step = Storage(module._plan, module._placement, optimizer, True).step()
     source = module._source()
-    names = module._storage.written if source is None else module._storage.carried
+    names = module._storage.updated(source)
     # The operator works for the coming step, and once.
     stand_ins = {"iter": find(module, "iter") - 1, "_rounding": find(module, "_rounding") & ~AVERAGED}
     state = [stand_ins[name] if name in stand_ins else find(module, name) for name in names]

@@ -454,7 +454,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         if trains and self._optimizer.averages:
             settings = find_all(self, ["learning_rate_tensor", "_hyper_parameters"])
             source = self._source()
-            state = find_all(self, self._storage.written if source is None else self._storage.carried)
+            state = find_all(self, self._storage.updated(source))
             _ops.tbe_average(self._handle, state, *settings, source)
 
     def _check_state(self, needs_step: bool) -> None:
@@ -499,7 +499,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
     def _update(self, operator: Callable[..., Any], *batches: object) -> Any:
         source = None if self._cache is None else self._source()
         own = self._buffers
-        state = find_all(self, self._storage.written if source is None else self._storage.carried)
+        state = find_all(self, self._storage.updated(source))
         return operator(self._handle, source, state, own["learning_rate_tensor"], own["_hyper_parameters"], *batches)
 
     def _pending(self) -> list[Gradient]:

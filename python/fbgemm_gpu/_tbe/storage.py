@@ -147,6 +147,10 @@ class Storage:
         if optimizer.decays_globally:
             self.decay = [*self.states["prev_iter"].names, "iter", "learning_rate_tensor", "_hyper_parameters"]
 
+    def updated(self, source: int | None) -> list[str]:
+        """The tensors that an operator takes to change rows. A cache, if it is the source, has the weights already."""
+        return self.written if source is None else self.carried
+
     def split_tensors(self) -> list[SplitTensor]:
         return [self.weights, *self.states.values()]
 
