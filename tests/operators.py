@@ -1,5 +1,6 @@
 """Calls of operators as data, so that ours and FBGEMM's can make the same ones. `cases/` lists them."""
 
+import contextlib
 import importlib
 import pkgutil
 import sys
@@ -99,6 +100,9 @@ def schemas(names):
 if __name__ == "__main__":
     import fbgemm_gpu.quantize
 
+    # Only this import registers those operators. On a GPU it needs Triton.
+    with contextlib.suppress(ImportError):
+        import fbgemm_gpu.sll
     # FBGEMM's CPU build leaves this library for its users to load.
     for library in Path(fbgemm_gpu.__file__).parent.glob("*embedding_inplace_ops.so"):
         torch.ops.load_library(str(library))

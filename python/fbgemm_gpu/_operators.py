@@ -17,10 +17,15 @@ def _record(namespace: str, schema: str) -> None:
     NAMES[namespace].append(schema.partition("(")[0])
 
 
+def define(namespace: str, schema: str) -> None:
+    """Defines an operator whose kernel is in Python."""
+    LIBRARIES[namespace].define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _record(namespace, schema)
+
+
 def define_private(schema: str) -> None:
     """Defines an operator of `fbgemm_rs` whose job is to call Python."""
-    LIBRARIES["fbgemm_rs"].define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _record("fbgemm_rs", schema)
+    define("fbgemm_rs", schema)
 
 
 for _namespace, _schema in _native.schemas():

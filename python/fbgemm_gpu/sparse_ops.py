@@ -17,6 +17,7 @@ from ._ops import (  # noqa: F401
     metrics,
     pruning,
     quantize,
+    sll,
     sparse,
     tbe_inference,
 )

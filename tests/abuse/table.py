@@ -16,7 +16,7 @@ import operators
 import pruning_scenario
 import tables
 import torch
-from cases import genai
+from cases import genai, jagged
 from fbgemm_gpu import quantize_utils
 from fbgemm_gpu._serving import files as checkpoints
 from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
@@ -278,6 +278,12 @@ ENTRIES = [
     *under("batch_index_select_dim0_tensor", "batch_index_select_tensor_backward"),
     *under("permute_pooled_embs_auto_grad", "permute_pooled_embs_backward"),
     *under("pack_segments", "unpack_segments"),
+    *under("sll_jagged2_to_padded_dense", "squares_from_padded"),
+    *under("sll_array_jagged_bmm_jagged_out", "squares_scores squares_product"),
+    *under("sll_dense_jagged_cat_jagged_out", "split_2D_jagged"),
+    direct(
+        "fbgemm_rs::concat_2D_jagged", moved(lambda: (torch.randn(19, 4), torch.randn(12, 4), jagged.offsets(), None))
+    ),
     *under("zero_collision_hash-finding", "zch_find"),
     *under("quantize_fp8_group", "quantize_fp8"),
     *under("int4_row_quantize", "quantize_int4"),

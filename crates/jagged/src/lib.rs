@@ -13,6 +13,8 @@
 //! | add or multiply with a padded tensor | [`add_padded`] and its neighbours |
 //! | softmax and batched GEMMs over segments | [`softmax()`], [`product`], [`transposed_product`] |
 //! | choose segments, or parts of them | [`select()`], [`slice()`], [`select_masked`] |
+//! | join two tensors segment by segment, and undo that | [`concat()`], [`split`] |
+//! | a square matrix for each segment, such as attention's scores | [`squares`] |
 //! | look each id up once | [`unique_indices`] |
 //!
 //! Inputs may have any strides. Results are the same on every run on a device, whatever the number of threads.
@@ -30,15 +32,18 @@
 //! [`Context::with_strict`](fbgemm_core::Context::with_strict).
 
 mod bmm;
+mod concat;
 mod lists;
 mod offsets;
 mod padding;
 mod positions;
 mod select;
 mod softmax;
+pub mod squares;
 mod unique;
 
 pub use bmm::{product, transposed_product, vector_product, vector_product_backward};
+pub use concat::{Concatenated, Split, concat, split};
 pub use padding::{
     Padding, add_padded, add_to_padded, from_padded, multiply_padded, pack_keyed_segments, pack_segments,
     presence_mask, to_padded, unpack_segments,

@@ -13,6 +13,7 @@ mod convert;
 mod elementwise;
 #[cfg(feature = "gemm")]
 pub mod gemm;
+mod math;
 mod memory;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -21,6 +22,7 @@ mod scalar;
 
 pub use convert::{narrow, widen};
 pub use elementwise::{NUMBERS, combine};
+pub use math::{exponential, sigmoid};
 pub use memory::{load, load_codes, prefetch, prefetch_line, store};
 pub use rounding::round_stochastically;
 

@@ -41,6 +41,17 @@ def register_decomposition(*names: str, differentiable: bool = False) -> Callabl
     return register
 
 
+def define_composite(arguments: str) -> Callable[[Function], Function]:
+    """Makes the function an operator of `fbgemm` with one result. Tracing and autograd see what it calls."""
+
+    def register(function: Function) -> Function:
+        _operators.define("fbgemm", f"{function.__name__}({arguments}) -> Tensor")
+        _implement(function.__name__, function, "CompositeImplicitAutograd")
+        return function
+
+    return register
+
+
 def _without_data(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """One meta tensor among real ones brings a call to its fake kernel, whose results are never written."""
     operator = name.rpartition("::")[2]

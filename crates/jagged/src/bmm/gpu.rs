@@ -8,9 +8,9 @@ use fbgemm_gpu::{Stream, grid_stride_blocks};
 use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{Operator, vector_bytes};
 
-const THREADS: u32 = 128;
+pub(crate) const THREADS: u32 = 128;
 /// The side of a tile of C in `tiled_bmm.cu`.
-const TILE: usize = 64;
+pub(crate) const TILE: usize = 64;
 /// The most lanes of a group in `small_bmm.cu`.
 const LANES: usize = 32;
 /// The steps of a group of `small_bmm.cu`, each one k for all its lanes, that take as long as a tile of `tiled_bmm.cu`.
@@ -19,6 +19,7 @@ const STEPS_OF_A_TILE: usize = 192;
 const MOST_STEPS: usize = 1024;
 
 header!("operands.cuh", types(BmmParams));
+header!("gemm_tile.cuh");
 
 #[derive(Kernel)]
 #[kernel(file = "tiled_bmm.cu", constants(THREADS, TILE))]

@@ -2,7 +2,7 @@
 
 mod cpu;
 #[cfg(feature = "gpu")]
-mod gpu;
+pub(crate) mod gpu;
 mod vectors;
 
 pub use vectors::{vector_product, vector_product_backward};
@@ -66,7 +66,12 @@ struct Bmm<'a> {
 }
 
 /// A contiguous form of the matrix `name`, which has this type if one is given, and its extents.
-fn matrix<'a>(op: &Operator<'_>, name: &str, view: View<'a>, dtype: Option<DType>) -> Result<(Dense<'a>, [usize; 2])> {
+pub(crate) fn matrix<'a>(
+    op: &Operator<'_>,
+    name: &str,
+    view: View<'a>,
+    dtype: Option<DType>,
+) -> Result<(Dense<'a>, [usize; 2])> {
     validate::device(name, &view, op)?;
     validate::dtype(name, &view, if dtype.is_some() { dtype.as_slice() } else { FLOATS })?;
     let extents = validate::axes(name, &view)?;

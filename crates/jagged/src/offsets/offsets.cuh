@@ -14,6 +14,15 @@ DEVICE u64 pop_digit(u64& number, u64 base) {
     return digit;
 }
 
+// The last segment whose `start(segment)` is at most `row`, or the first if none is. Bad offsets give any segment.
+template <class Start> DEVICE u64 last_segment_from(u64 row, u64 segments, Start start) {
+    u64 low = 0;
+    for (u64 span = segments; span > 1; span -= span / 2) {
+        low += start(low + span / 2) <= row ? span / 2 : 0;
+    }
+    return low;
+}
+
 struct Range {
     u64 start;
     u64 length;

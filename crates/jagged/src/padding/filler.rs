@@ -17,7 +17,7 @@ impl Padding {
     pub const ZERO: Self = Self::Integer(0);
 
     /// Eight bytes of elements of this type.
-    pub(super) fn bits(self, dtype: DType) -> Result<u64> {
+    pub(crate) fn bits(self, dtype: DType) -> Result<u64> {
         let float = match self {
             Self::Float(value) => value,
             Self::Integer(value) => value as f64,

@@ -5,7 +5,7 @@ use super::Job;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::{DType, Result};
 use fbgemm_segments::Operator;
-use fbgemm_simd::{Task, Vector, dispatch, load, store};
+use fbgemm_simd::{Task, Vector, dispatch, exponential, load, store};
 
 /// The elements that a task takes.
 const TASK_ELEMENTS: usize = 1 << 15;
@@ -53,23 +53,6 @@ struct Segment {
     width: usize,
     dtype: DType,
     backward: bool,
-}
-
-/// `e^x` for `x <= 0`, within a few ulps, and zero where it would be subnormal. NaN stays NaN.
-#[inline(always)]
-fn exponential<V: Vector>(x: V) -> V {
-    const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
-    const TERMS: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
-    // x = n ln 2 + r. The sum's low bits are the exponent field of 2^n, and ln 2 comes in two parts so that r is exact.
-    let x = V::splat(-88.0).max(x);
-    let biased = x.mul_add(V::splat(std::f32::consts::LOG2_E), V::splat(ROUNDER));
-    let n = biased - V::splat(ROUNDER);
-    let r = n.mul_add(V::splat(2.121_944_4e-4), n.mul_add(V::splat(-355.0 / 512.0), x));
-    let mut series = V::splat(TERMS[0]);
-    for term in &TERMS[1..] {
-        series = series.mul_add(r, V::splat(*term));
-    }
-    series * biased.bits_mul(V::from_bits(1 << 23))
 }
 
 impl Segment {

@@ -1,11 +1,13 @@
 //! The tests of this crate.
 
 mod bad_input;
+mod concat;
 mod inputs;
 mod padding;
 mod products;
 mod select;
 mod softmax;
+mod squares;
 mod unique;
 
 use fbgemm_testkit::Suite;
@@ -18,6 +20,8 @@ fn main() {
     products::add(&mut suite);
     select::add(&mut suite);
     unique::add(&mut suite);
+    concat::add(&mut suite);
+    squares::add(&mut suite);
     bad_input::add(&mut suite);
     suite.run()
 }
