@@ -1,4 +1,5 @@
-"""Checks the files of `fbgemm_gpu` when it is imported, even if FBGEMM's `__init__.py` has replaced ours.
+"""Checks the files of `fbgemm_gpu` when it is imported, even if FBGEMM's `__init__.py` has replaced ours, and
+supplies the package `hstu` if no other does.
 
 `fbgemm_rs.pth` imports this whenever Python starts, so until then it must cost next to nothing.
 """
@@ -26,4 +27,18 @@ class _Guard:
             runpy.run_path(checks)["check_files"]()
 
 
+class _Alias:
+    """The last finder. FBGEMM's HSTU build goes by the name `hstu`, but so does another project."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> object:
+        if name != "hstu":
+            return None
+        from importlib.util import spec_from_file_location
+
+        file = os.path.join(os.path.dirname(os.path.realpath(__file__)), "fbgemm_gpu", "_hstu_alias", "__init__.py")
+        return spec_from_file_location(name, file) if os.path.exists(file) else None
+
+
 sys.meta_path.insert(0, _Guard)
+sys.meta_path.append(_Alias)  # type: ignore[arg-type]

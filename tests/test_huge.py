@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+from fbgemm_gpu.experimental import hstu
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 from tables import tbe
 from torch.testing import assert_close
@@ -30,6 +31,23 @@ def same(found, expected):
 def whole(*shape):
     """Small whole numbers, whose sums are exact."""
     return torch.empty(shape, dtype=torch.half).random_(-4, 5)
+
+
+def test_attention(roomy):
+    rows = torch.empty(2**23 + 1024, 2, 128, dtype=torch.bfloat16).normal_().requires_grad_()
+    offsets = torch.arange(0, len(rows) + 1, 256)
+
+    def last_results(function, x, offsets):
+        output = function(x, offsets)
+        return output[-1].detach().clone(), torch.autograd.grad(output, x, output.detach())[0][-256:].clone()
+
+    for function in (
+        lambda x, offsets: hstu.hstu_mha(256, 0.1, x, x.detach(), x.detach(), offsets),
+        lambda x, offsets: hstu.hstu_mha(256, 0.1, x.detach(), x, x.detach(), offsets),
+        lambda x, offsets: hstu.single_query_attention(x.detach()[::256], x, x, offsets),
+    ):
+        last = rows[-256:].detach().requires_grad_()
+        same(last_results(function, rows, offsets), last_results(function, last, offsets[:2]))
 
 
 def training(device, rows, dim=128, **options):

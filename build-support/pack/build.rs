@@ -18,6 +18,8 @@ use fbgemm_genai_moe as _;
 #[cfg(feature = "genai-quantize")]
 use fbgemm_genai_quantize as _;
 use fbgemm_gpu as _;
+#[cfg(feature = "hstu")]
+use fbgemm_hstu as _;
 #[cfg(feature = "jagged")]
 use fbgemm_jagged as _;
 #[cfg(feature = "layout")]

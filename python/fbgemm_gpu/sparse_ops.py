@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from ._ops import (  # noqa: F401
+    attention,
+    attention_varlen,
     cache,
     declared_fakes,
     genai,

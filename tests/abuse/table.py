@@ -19,6 +19,7 @@ import torch
 from cases import genai, jagged
 from fbgemm_gpu import quantize_utils
 from fbgemm_gpu._serving import files as checkpoints
+from fbgemm_gpu.experimental import hstu
 from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
 from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags
 from tables import tbe
@@ -251,6 +252,17 @@ def collective(name, arrange=lambda target, source: (target, source), **options)
 CASES = operators.all_cases()
 #: These read an expanded tensor where it lies, however vast it is.
 STREAMING = {"get_fp8_per_tensor_scale", "fake_quantize_nvfp4_per_tensor", "quantize_fp8_per_tensor-part"}
+
+
+def attending(device):
+    qkv = torch.randn(9, 3, 2, 8).to(device).requires_grad_()
+    q, k, v = qkv.unbind(1)
+    offsets = torch.tensor([0, 3, 9], device=device)
+    hstu.ragged_attention(q, k, v, offsets, causal=True).sum().backward()
+    hstu.single_query_attention(q[:2], k, v, offsets).sum().backward()
+    hstu.hstu_attn_qkvpacked_func(qkv, offsets, offsets, None, None, 6, 6).sum().backward()
+
+
 WRITTEN_UNMARKED = {"lengths_range_out": ("output",), "zero_collision_hash": ("identities", "metadata", "runtime_meta")}
 DECAY = {
     "optimizer": "EXACT_ROWWISE_ADAGRAD",
@@ -273,6 +285,7 @@ LEFT_OUT = {f"fbgemm::{name}" for name in ("car_init", "nccl_init", "nccl_comm_i
 ENTRIES = [
     *map(of_case, CASES),
     *under("permute_2D_sparse_data-gradient", "permute_2D_backward"),
+    *made_by(attending, "attention attention_backward attention_backward_into attention_pool attention_pool_backward"),
     *under("index_select_dim0", "index_select_backward"),
     *under("batch_index_select_dim0", "batch_index_select_backward"),
     *under("batch_index_select_dim0_tensor", "batch_index_select_tensor_backward"),

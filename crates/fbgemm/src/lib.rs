@@ -42,7 +42,8 @@
 //! | `cuda`, `rocm` | a GPU back end. Building needs no toolkit, and starting needs no driver |
 //! | `aot` | kernels compiled at build time, for hosts without a run-time compiler |
 //! | `genai-attention`, `genai-comm`, `genai-moe`, `genai-quantize` | the module of that name in `genai`. The feature `genai` adds them all |
-//! | `experimental` | modules that have seen less use, and are as stable as the rest: `genai` |
+//! | `hstu` | the module of that name: attention over ragged sequences |
+//! | `experimental` | modules that have seen less use, and are as stable as the rest: `genai` and `hstu` |
 
 #[cfg(feature = "tbe-training")]
 mod file;
@@ -68,6 +69,8 @@ pub mod genai {
 
 #[cfg(feature = "cache")]
 pub use fbgemm_cache as cache;
+#[cfg(feature = "hstu")]
+pub use fbgemm_hstu as hstu;
 #[cfg(feature = "jagged")]
 pub use fbgemm_jagged as jagged;
 #[cfg(feature = "layout")]

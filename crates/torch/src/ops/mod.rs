@@ -2,6 +2,7 @@
 //!
 //! Each is one function under [`fbgemm_torch_macros::operator`], which also registers it.
 
+mod attention;
 mod bounds_check;
 pub mod cache;
 pub mod checkpoints;

@@ -1,0 +1,18 @@
+//! The tests of this crate, against plain loops in `f64`.
+
+mod attention;
+mod case;
+mod errors;
+mod pool;
+mod reference;
+
+use fbgemm_testkit::Suite;
+
+fn main() {
+    let mut suite = Suite::from_arguments();
+    attention::add(&mut suite);
+    errors::add(&mut suite);
+    pool::add(&mut suite);
+    suite.compiles("hstu");
+    suite.run()
+}

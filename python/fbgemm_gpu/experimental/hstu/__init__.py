@@ -1,0 +1,15 @@
+"""Attention over ragged sequences: HSTU for generative recommenders, and softmax."""
+
+from .cuda_hstu_attention import cuda_hstu_attn_varlen, hstu_attn_qkvpacked_func, hstu_attn_varlen_func
+from .mha import delta_hstu_mha, hstu_mha
+from .softmax import ragged_attention, single_query_attention
+
+__all__ = [
+    "cuda_hstu_attn_varlen",
+    "delta_hstu_mha",
+    "hstu_attn_qkvpacked_func",
+    "hstu_attn_varlen_func",
+    "hstu_mha",
+    "ragged_attention",
+    "single_query_attention",
+]

@@ -1,0 +1,90 @@
+"""HSTU attention with the arguments of generative-recommenders."""
+
+import torch
+from torch import Tensor
+
+from ..._ops.attention import Caller, Options, attend
+
+
+def hstu_mha(
+    max_seq_len: int,
+    alpha: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_offsets: Tensor,
+    causal: bool = True,
+    dropout_pr: float = 0.0,
+    training: bool = True,
+    num_targets: Tensor | None = None,
+    attn_scale: Tensor | None = None,
+    max_attn_len: int = 0,
+    contextual_seq_len: int = 0,
+    min_full_attn_seq_len: int = 0,
+    sort_by_length: bool = False,
+    kernel: object = None,
+    enable_tma: bool = False,
+) -> Tensor:
+    """`silu(alpha * q @ k.T) @ v / max_seq_len` for each sequence and head, under the mask.
+
+    `attn_scale`, one value or one for each token, replaces `1 / max_seq_len`. The last three arguments choose between
+    other libraries' kernels, and change nothing here.
+    """
+    if training and dropout_pr > 0:
+        raise ValueError(f"hstu_mha: `dropout_pr` must be 0 in training, but is {dropout_pr}")
+    if not causal and max_attn_len > 0:
+        raise ValueError(f"hstu_mha: `max_attn_len` must be 0 unless the mask is causal, but is {max_attn_len}")
+    learned_scale = None
+    if attn_scale is not None and attn_scale.requires_grad:
+        learned_scale = attn_scale.reshape(-1, 1, 1) * max_seq_len
+        attn_scale = None
+    options = Options(
+        Caller.HSTU_MHA,
+        seq_offsets,
+        seq_offsets,
+        alpha,
+        max_seq_len if attn_scale is None else 1,
+        max_attn_len or -1,
+        0 if causal else -1,
+        num_targets=num_targets,
+        contextual_seq_len=contextual_seq_len,
+        min_full_attn_seq_len=min_full_attn_seq_len,
+        attn_scale=None if attn_scale is None else attn_scale.float(),
+    )
+    output = attend(q, k, v, None, options)[0]
+    return output if learned_scale is None else (output * learned_scale).to(output.dtype)
+
+
+def delta_hstu_mha(
+    max_seq_len: int,
+    alpha: float,
+    delta_q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_offsets: Tensor,
+    num_targets: Tensor | None = None,
+    max_attn_len: int = 0,
+    contextual_seq_len: int = 0,
+    kernel: object = None,
+    enable_tma: bool = False,
+) -> Tensor:
+    """As `hstu_mha`, for the last positions of each sequence. `delta_q` holds equally many queries for each."""
+    sequences = seq_offsets.numel() - 1
+    each = delta_q.shape[0] // max(sequences, 1)
+    if each * sequences != delta_q.shape[0]:
+        raise ValueError(
+            f"delta_hstu_mha: `delta_q` must have equally many rows for each of {sequences} sequences, "
+            f"but has {delta_q.shape[0]}"
+        )
+    options = Options(
+        Caller.DELTA_HSTU_MHA,
+        torch.arange(sequences + 1, device=seq_offsets.device) * each,
+        seq_offsets,
+        alpha,
+        max_seq_len,
+        max_attn_len or -1,
+        0,
+        num_targets=num_targets,
+        contextual_seq_len=contextual_seq_len,
+    )
+    return attend(delta_q, k, v, None, options)[0]
