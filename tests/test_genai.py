@@ -157,6 +157,58 @@ def test_a_quantized_product_is_near_the_exact_one(route, device):
     assert_near(route(x.to(device), w.to(device)), x.double() @ w.double().T, ROUTES[route])
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, BF16, torch.float16, torch.float64])
+def test_a_bound_may_have_any_type(dtype, device):
+    x, exact = normal(4, 256).to(device) * 9, torch.tensor([12.0], device=device)
+    picks = [ints(0, 3).to(device), ints(1, 0).to(device), x[:, :2]]
+    for quantizer in [
+        lambda bound: ops.quantize_fp8_per_row(x, scale_ub=bound),
+        lambda bound: fp8_gemm.quantize_fp8_block(x, 2, 64, bound),
+        lambda bound: moe.silu_mul_quant(x, x, bound),
+        lambda bound: moe.gather_scale_quant_dense_tokens(x, *picks, bound),
+    ]:
+        torch.testing.assert_close(quantizer(exact.to(dtype)), quantizer(exact), rtol=0, atol=0)
+        assert quantizer(exact)[1].max().item() == pytest.approx(12 / 448)
+    torch.testing.assert_close(fp8_gemm.quantize_fp8_row(x, 12), fp8_gemm.quantize_fp8_row(x, exact), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_an_output_may_be_flat_or_empty(traced, device):
+    x, w, sizes = normal(8, 64).to(device), normal(3, 16, 64).to(device), genai.sizes().to(device)
+
+    def into(operator, output, *operands):
+        def call():
+            return operator(*operands, output)
+
+        return (torch.compile(call, backend="aot_eager", fullgraph=True, dynamic=False) if traced else call)()
+
+    for output in (x.new_empty(8 * 16), x.new_empty(8 * 16, 2)[:, 1]):
+        result = into(ops.bf16bf16bf16_grouped_stacked, output, x, w, sizes)
+        assert result.equal(ops.bf16bf16bf16_grouped_stacked(x, w, sizes)) and result.flatten().equal(output)
+    assert into(ops.bf16bf16bf16_grouped_stacked, x.new_empty(0), x[:0], w, 0 * sizes).shape == (0, 16)
+    zeros = into(ops.bf16bf16bf16_grouped_wgrad, x.new_ones(3 * 16 * 64), x[:0, :16], x[:0], 0 * sizes)
+    assert zeros.shape == (3, 16, 64) and not zeros.any()
+    xq, wq, x_scale, w_scale = (tensor.to(device) for tensor in genai.rowwise())
+    into(ops.f8f8bf16_rowwise_out, x.new_empty(0), xq[:0], wq, x_scale[:0], w_scale)
+    with pytest.raises(RuntimeError, match=r"`output` must .*\[8, 16\]"):
+        ops.bf16bf16bf16_grouped_stacked(x, w, sizes, x.new_empty(0))
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape"),
+    [((2, 16, 4, 5, 6), (8, 16, 2, 3, 3)), ((1, 3, 1, 7, 3), (4, 3, 1, 3, 3)), ((1, 16, 1, 2, 1), (8, 16, 1, 1, 1))],
+)
+def test_a_convolution_takes_the_channels_first_or_last(x_shape, w_shape, device):
+    x, w = (genai.fp8(*shape).to(device, memory_format=torch.channels_last_3d) for shape in (x_shape, w_shape))
+    options = torch.tensor([0.5], device=device), [0, 1, 2], [1, 2, 1], [1, 1, 2]
+    expected = torch.nn.functional.conv3d(x.double(), w.double(), None, [1, 2, 1], [0, 1, 2], [1, 1, 2]) / 2
+    first = ops.f8f8bf16_conv(x, w, *options)
+    assert first.is_contiguous(memory_format=torch.channels_last_3d)
+    assert_near(first, expected, 2**-8)
+    assert ops.f8f8bf16_conv(x.movedim(1, 4), w.movedim(1, 4), *options).equal(first.movedim(1, 4))
+    torch.library.opcheck(ops.f8f8bf16_conv.default, (x, w, *options), test_utils="test_faketensor")
+
+
 def test_packed_rows_come_back(device):
     x = normal(2, 5, 30).to(device)
     packed = fp8_gemm.quantize_fp8_packed_row_raw(x)

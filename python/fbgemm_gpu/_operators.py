@@ -28,5 +28,11 @@ def define_private(schema: str) -> None:
     define("fbgemm_rs", schema)
 
 
+def define_overload(schema: str) -> None:
+    """Defines another signature of an operator of `fbgemm`, for a decomposition to implement."""
+    LIBRARIES["fbgemm"].define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    SCHEMAS.append(f"fbgemm::{schema}")
+
+
 for _namespace, _schema in _native.schemas():
     _record(_namespace, _schema)

@@ -281,6 +281,8 @@ ONLY_ONCE = {"needs_gpu": True, "twin_on_cpu": False, "stateful": True}
 #: These make a group. Spoilt arguments would name addresses and other processes' memory, so `test_collectives.py`
 #: gives them chosen bad ones.
 LEFT_OUT = {f"fbgemm::{name}" for name in ("car_init", "nccl_init", "nccl_comm_init_rank", "nccl_get_unique_id")}
+#: It only hands its arguments to `fbgemm_rs::product`.
+LEFT_OUT |= {"fbgemm::f4f4bf16.use_mx"}
 
 ENTRIES = [
     *map(of_case, CASES),
@@ -301,6 +303,11 @@ ENTRIES = [
     *under("quantize_fp8_group", "quantize_fp8"),
     *under("int4_row_quantize", "quantize_int4"),
     *under("triton_quantize_mx4_unpack", "quantize_mx"),
+    *under("mega_fp4_quantize_kernel", "locate_rows"),
+    *(dataclasses.replace(entry, scatters=True) for entry in under("mega_fp4_quantize_kernel", "quantize_nvfp4")),
+    *under("mega_fp4_unpack", "swizzle_scales"),
+    *under("calculate_group_max", "nvfp4_global_scales"),
+    direct("fbgemm_rs::quantize_fp8_above", moved(lambda: (genai.rows(), True, 0.5, genai.bound(), genai.ints(9)))),
     *under("dequantize_fp8_block", "rescale"),
     *under("bf16bf16bf16_grouped_stacked", "product"),
     *under("f8f8bf16_rowwise_batched-out", "product_into"),

@@ -202,6 +202,11 @@ PRODUCTS = [
         lambda: (fp8(3, 2, 1024), fp8(3, 32, 1024), scales(2).repeat(3, 1), scales(32).repeat(3, 1), True),
     ),
     # FBGEMM has these only for Blackwell.
+    product(
+        "f8f8bf16_conv",
+        lambda: (fp8(2, 3, 4, 5, 16), fp8(8, 2, 3, 3, 16), scales(1), [0, 1, 1], [1, 2, 1], [1, 1, 2]),
+        None,
+    ),
     product("f4f4bf16", lambda: (codes(M, 64), codes(N, 64), powers(128, 4), powers(128, 4)), None),
     product(
         "f4f4bf16_grouped_stacked",
@@ -238,7 +243,7 @@ def blocks():
     return fp8(M, K), fp8(N, K), scales(1, 2), scales(1, 2), 128, 128, 128
 
 
-FP8_GEMM, PREPARE = "gemm.triton_gemm.fp8_gemm", "gen_ai.quantize"
+FP8_GEMM, FP4, PREPARE = "gemm.triton_gemm.fp8_gemm", "gemm.triton_gemm.fp4_quantize", "gen_ai.quantize"
 #: Python functions, by their full names. Triton's quotients are approximate, which moves some codes by one.
 HELPERS = [
     helper("gen_ai.moe", "gather_scale_quant_dense_tokens", lambda: (*picks(), bound()), 0.01, "function"),
@@ -263,7 +268,11 @@ HELPERS = [
     helper(FP8_GEMM, "scale_fp8_row", lambda: (normal(M, N), scales(M), scales(N)), 0.005),
     helper(FP8_GEMM, "matmul_fp8_row", lambda: (*rowwise(), scales(N)), 0.005, tma_persistent=False),
     helper(FP8_GEMM, "matmul_fp8_block", blocks, 0.005),
-    helper("gemm.triton_gemm.fp4_quantize", "triton_quantize_mx4_unpack", lambda: (normal(128, 128),), None),
+    helper(FP4, "triton_quantize_mx4_unpack", lambda: (normal(128, 128),), None),
+    helper(FP4, "mega_fp4_quantize_kernel", lambda: (sizes(), normal(M, 64), scales(3)), None),
+    helper(FP4, "mega_fp4_unpack", lambda: (sizes(), codes(M, 36, dtype=torch.uint8)), None),
+    helper(FP4, "calculate_group_max", lambda: (normal(M, K), torch.tensor([3, 1, 4])), 1e-6),
+    helper(FP4, "fused_single_block_cumsum_and_segmented_arange", lambda: (sizes(), M)),
     helper(PREPARE, "pack_int4", lambda: (codes(M, K) >> 4,)),
     helper(PREPARE, "int4_row_quantize", lambda: (normal(N, 200),)),
     helper(PREPARE, "int4_row_quantize_zp", lambda: (normal(N, 200),), 0.02),

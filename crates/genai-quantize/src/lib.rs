@@ -1,7 +1,7 @@
 //! GEMMs in FP8, INT8, INT4, FP4 and 16-bit floats, and the quantizers that make their operands, on CPU and GPU.
 //!
 //! A [`Quantizer`] gives codes and scales, a [`Matrix`] says what they stand for, and a [`Product`] multiplies two of
-//! those, whole or in [`Groups`].
+//! those, whole or in [`Groups`]. A [`Convolution`] runs on the same GEMMs.
 //!
 //! ```
 //! use fbgemm_core::{Context, DType, View};
@@ -16,12 +16,16 @@
 //! # Ok::<(), fbgemm_core::Error>(())
 //! ```
 
+mod convolve;
 mod formats;
 mod gemm;
 mod quantize;
 mod rescale;
 mod shuffle;
+#[allow(missing_docs)]
+mod stack;
 
+pub use convolve::Convolution;
 pub use gemm::{Groups, Matrix, Product};
 pub use quantize::{Granularity, Quantized, Quantizer};
 pub use rescale::dequantize;
@@ -36,4 +40,5 @@ pub mod internal {
     pub use crate::formats::{e4m3_encoder, e4m3_values};
     pub use crate::quantize::{Source, Step};
     pub use crate::rescale::rescale;
+    pub use crate::stack::{RowPlaces, global_scales, locate_rows, swizzle_scales};
 }

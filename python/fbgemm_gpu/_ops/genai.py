@@ -56,6 +56,11 @@ def _fp8(
     return _like(values, FP8), _scales(values, *_blocks(values, *block)[:: -1 if transposed else 1])
 
 
+@register_fake("fbgemm_rs::quantize_fp8_above")
+def _fp8_above(values: Tensor, by_rows: bool, *rest: object) -> tuple[Tensor, Tensor]:
+    return _like(values, FP8), _scales(values, *(values.shape[:-1] if by_rows else ()))
+
+
 def _paired(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values.new_empty(*values.shape[:-1], values.shape[-1] // 2, dtype=dtype)
 
@@ -66,9 +71,20 @@ def _int4(values: Tensor, group: int, with_zeros: bool, packed: bool) -> list[Te
     return [codes, *(_scales(values, *_blocks(values, 1, group)[::-1]) for _ in range(1 + with_zeros))]
 
 
-@register_fake("fbgemm_rs::quantize_mx")
-def _mx(values: Tensor, fp4: bool, group: int, rounding: int, tiled: bool) -> tuple[Tensor, Tensor]:
+def _micro_shape(values: Tensor, group: int, tiled: bool, stacked: int = 0) -> tuple[int, int]:
     rows, across = _blocks(values, 1, group)
-    shape = ((rows + 127) // 128 * 128, (across + 3) // 4 * 4) if tiled else (rows, across)
+    return (((rows + 127) // 128 + stacked) * 128, (across + 3) // 4 * 4) if tiled else (rows, across)
+
+
+@register_fake("fbgemm_rs::quantize_mx")
+def _mx(values: Tensor, fp4: bool, group: int, rounding: int, tiled: bool, *rest: object) -> tuple[Tensor, Tensor]:
     codes = _paired(values, torch.uint8) if fp4 else _like(values, FP8)
-    return codes, values.new_empty(shape, dtype=torch.float8_e8m0fnu)
+    return codes, values.new_empty(_micro_shape(values, group, tiled), dtype=torch.float8_e8m0fnu)
+
+
+@register_fake("fbgemm_rs::quantize_nvfp4")
+def _nvfp4(
+    values: Tensor, scale: object, group: int, powers: bool, tiled: bool, places: list[Tensor], *rest: object
+) -> tuple[Tensor, Tensor]:
+    stacked = places[0].numel() - 1 if places else 0
+    return _paired(values, torch.uint8), values.new_empty(_micro_shape(values, group, tiled, stacked), dtype=FP8)

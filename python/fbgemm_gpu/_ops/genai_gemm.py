@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _operators
 from .register import register_decomposition, register_fake
 
 
@@ -44,6 +45,19 @@ def _described(name: str, x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     return result.new_empty(*groups, *result.shape, dtype=dtype)
 
 
+@register_fake("f8f8bf16_conv")
+def _convolved(
+    x: Tensor, filters: Tensor, scale: Tensor, padding: list[int], stride: list[int], dilation: list[int]
+) -> Tensor:
+    is_innermost = x.shape[1] > 1 and x.stride(1) == 1
+    channels_first = x.shape[1] == filters.shape[1] and (x.shape[4] != filters.shape[4] or is_innermost)
+    axes = slice(2, 5) if channels_first else slice(1, 4)
+    sweeps = zip(x.shape[axes], filters.shape[axes], padding, stride, dilation, strict=True)
+    stops = [(extent + 2 * pad - 1 - (taps - 1) * gap) // step + 1 for extent, taps, pad, step, gap in sweeps]
+    result = x.new_empty(x.shape[0], *stops, filters.shape[0], dtype=torch.bfloat16)
+    return result.movedim(4, 1) if channels_first else result
+
+
 def _transposed(matrices: Tensor) -> Tensor:
     """What has too few axes stays as it is, for the GEMM to refuse."""
     return matrices.mT if matrices.dim() > 1 else matrices
@@ -54,7 +68,11 @@ def multiply(name: str, x: Tensor, w: Tensor, output: Tensor | None = None, **op
         result: Tensor = torch.ops.fbgemm_rs.product(name, x, w, **options)
         return result
     torch.ops.fbgemm_rs.product_into(output, name, x, w, **options)
-    return output
+    if output.dim() != 1 and output.numel() != 0:
+        return output
+    # A flat or empty `output` comes back in the result's shape.
+    groups = [options["sizes"].numel()] if options.get("grouping", "").startswith("column") else []
+    return output.view(*groups, *x.shape[:-1], w.shape[-2])
 
 
 @register_decomposition("f8f8bf16_cublas")
@@ -125,7 +143,25 @@ def _fp4(codes: Tensor) -> Tensor:
 def f4f4bf16(
     x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, output: Tensor | None = None, scale: Tensor | None = None
 ) -> Tensor:
-    return _micro("f4f4bf16", _fp4(x), _fp4(w), (x_scale, w_scale), scale is None, output=output, scale=scale)
+    return multiply_fp4("f4f4bf16", x, w, (x_scale, w_scale), scale is None, output=output, scale=scale)
+
+
+# vLLM calls it as FBGEMM had it before there was an `output`.
+_operators.define_overload(
+    "f4f4bf16.use_mx(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, Tensor? global_scale=None, "
+    "bool use_mx=True) -> Tensor"
+)
+
+
+@register_decomposition("f4f4bf16.use_mx")
+def _f4f4bf16_by_flag(
+    x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, scale: Tensor | None = None, use_mx: bool = True
+) -> Tensor:
+    return multiply_fp4("f4f4bf16", x, w, (x_scale, w_scale), use_mx, scale=scale)
+
+
+def multiply_fp4(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], mx: bool, **options: Any) -> Tensor:
+    return _micro(name, _fp4(x), _fp4(w), scales, mx, **options)
 
 
 def _by_offsets(name: str, x: Tensor, w: Tensor, scales: tuple[Tensor, Tensor], mx: bool, **options: Any) -> Tensor:

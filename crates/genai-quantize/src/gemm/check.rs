@@ -136,7 +136,7 @@ impl Checker<'_> {
             (_, Blocks::Strided { scales, size, by_group }) => {
                 self.block_scales(&mut checked, scales, size, by_group)?
             }
-            (_, Blocks::Micro { scales, .. }) => self.micro_scales(&mut checked, scales)?,
+            (_, Blocks::Micro { scales, columns, .. }) => self.micro_scales(&mut checked, scales, columns)?,
             (_, Blocks::None) => {}
         }
         if !batched {
@@ -220,7 +220,7 @@ impl Checker<'_> {
         Ok(())
     }
 
-    fn micro_scales(&mut self, checked: &mut CheckedOperand, scales: View<'_>) -> Result<()> {
+    fn micro_scales(&mut self, checked: &mut CheckedOperand, scales: View<'_>, columns: Option<usize>) -> Result<()> {
         let CheckedOperand { ref mut operand, k, matrices, names } = *checked;
         let name = names.scales;
         validate::device(name, &scales, self.context)?;
@@ -229,7 +229,10 @@ impl Checker<'_> {
             let sentence = format_args!("`{name}` holds micro scales, which 16-bit elements cannot have");
             return Err(Error::bad_argument(name, sentence));
         }
-        operand.block_k = if scales.dtype() == DType::F8E8M0 { 32 } else { 16 };
+        operand.block_k = columns.unwrap_or(if scales.dtype() == DType::F8E8M0 { 32 } else { 16 });
+        if !matches!(operand.block_k, 16 | 32) {
+            return Err(Error::invalid("block size", "16 or 32", operand.block_k));
+        }
         let per_matrix = operand.rows.next_multiple_of(128) * k.div_ceil(operand.block_k).next_multiple_of(4);
         if scales.len() < matrices.saturating_mul(per_matrix) {
             validate::len(name, &scales, matrices.saturating_mul(per_matrix))?;

@@ -14,7 +14,7 @@ pub(super) enum Codes<'a> {
 pub(super) enum Blocks<'a> {
     None,
     Strided { scales: View<'a>, size: [usize; 2], by_group: bool },
-    Micro { scales: View<'a>, starts: Option<View<'a>> },
+    Micro { scales: View<'a>, starts: Option<View<'a>>, columns: Option<usize> },
 }
 
 /// An operand of a [`Product`](crate::Product): rows of K elements, with any strides, and what scales them.
@@ -67,7 +67,7 @@ impl<'a> Matrix<'a> {
     /// The scales are swizzled into tiles of 128 rows by 4 blocks, as a [`Quantizer`](crate::Quantizer) writes them.
     /// Each group of a grouped GEMM has whole tiles of its own.
     pub fn with_micro_scales(self, scales: impl Into<View<'a>>) -> Self {
-        Self { blocks: Blocks::Micro { scales: scales.into(), starts: None }, ..self }
+        self.micro_scales_from(scales, None, None)
     }
 }
 
@@ -79,8 +79,14 @@ impl<'a> Matrix<'a> {
         Self { blocks: Blocks::Strided { scales: scales.into(), size: [1, columns], by_group: true }, ..self }
     }
 
-    /// As [`Matrix::with_micro_scales`], for groups along M whose scales begin at these rows.
-    pub fn micro_scales_from(self, scales: impl Into<View<'a>>, starts: Option<View<'a>>) -> Self {
-        Self { blocks: Blocks::Micro { scales: scales.into(), starts }, ..self }
+    /// As [`Matrix::with_micro_scales`], for groups along M whose scales begin at the rows `starts`, or for blocks of
+    /// 16 or 32 `columns` whatever the scales' type.
+    pub fn micro_scales_from(
+        self,
+        scales: impl Into<View<'a>>,
+        starts: Option<View<'a>>,
+        columns: Option<usize>,
+    ) -> Self {
+        Self { blocks: Blocks::Micro { scales: scales.into(), starts, columns }, ..self }
     }
 }

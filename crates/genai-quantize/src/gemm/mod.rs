@@ -179,25 +179,16 @@ impl<'a> Product<'a> {
         })
     }
 
-    /// Writes the result over `output`, which has its shape and is F32, F16 or BF16.
+    /// Writes the result over `output`, which is F32, F16 or BF16. It has the result's shape, or its elements along
+    /// one axis. Any empty `output` will do for an empty result.
     pub fn run_into<'b>(&self, context: &Context, output: impl Into<ViewMut<'b>>) -> Result<()> {
-        self.write_to(context, output.into(), false)
+        self.write_to(context, output.into(), false).map(drop)
     }
 
     /// Adds the result to `output`, which is as for [`Product::run_into`].
     #[doc(alias = "accumulate")]
     pub fn add_to<'b>(&self, context: &Context, output: impl Into<ViewMut<'b>>) -> Result<()> {
-        self.write_to(context, output.into(), true)
-    }
-
-    fn write_to(&self, context: &Context, output: ViewMut<'_>, accumulate: bool) -> Result<()> {
-        Operator::run(context, self.name, |op| {
-            let gemm = self.check(op)?;
-            validate::device("output", &output.view(), op)?;
-            validate::dtype("output", &output.view(), FLOATS)?;
-            validate::shape("output", &output.view(), &gemm.out_shape)?;
-            gemm.run(op, output, accumulate)
-        })
+        self.write_to(context, output.into(), true).map(drop)
     }
 
     fn check(&self, op: &Operator<'_>) -> Result<CheckedGemm<'a>> {
@@ -297,6 +288,23 @@ impl<'a> Product<'a> {
     /// The name that errors get.
     pub fn named(self, name: &'static str) -> Self {
         Self { name, ..self }
+    }
+
+    /// As [`Product::run_into`] or [`Product::add_to`]. It returns the result's shape.
+    pub fn write_to(&self, context: &Context, output: ViewMut<'_>, accumulate: bool) -> Result<Vec<usize>> {
+        Operator::run(context, self.name, |op| {
+            let gemm = self.check(op)?;
+            let shape = gemm.out_shape.clone();
+            let given = output.view();
+            validate::device("output", &given, op)?;
+            validate::dtype("output", &given, FLOATS)?;
+            let len = shape.iter().copied().fold(1, usize::saturating_mul);
+            if given.len() != len || (len > 0 && given.shape().len() != 1) {
+                validate::shape("output", &given, &shape)?;
+            }
+            gemm.run(op, output.reshape(&shape)?, accumulate)?;
+            Ok(shape)
+        })
     }
 }
 

@@ -3,12 +3,13 @@
 use super::plan::{Pass, QuantizePlan, ScaleLayout};
 use super::rule::{Scaler, ValueRange, round_stochastically};
 use super::source::{Input, Prologue};
+use super::stacked::Stack;
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_segments::check::{index, within};
 use fbgemm_segments::{Ints, Operator};
 use fbgemm_simd::{narrow, widen};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
 const ELEMENTS_PER_TASK: usize = 1 << 15;
 
@@ -33,8 +34,10 @@ unsafe fn read_row(
     unsafe {
         let Some(gather) = &input.gather else {
             widen(context, dtype, rows.values.add(row * rows.pitch * dtype.size()), values);
-            if rows.prologue == Prologue::SiluMul {
+            if rows.prologue.has_gate() {
                 widen(context, dtype, rows.factors.add(row * rows.factor_row_stride * dtype.size()), gate);
+            }
+            if rows.prologue == Prologue::SiluMul {
                 values.iter_mut().zip(gate).for_each(|(value, gate)| *value = *value / (1.0 + (-*value).exp()) * *gate);
             }
             return Ok(());
@@ -47,6 +50,15 @@ unsafe fn read_row(
         values.iter_mut().for_each(|value| *value *= score);
     }
     Ok(())
+}
+
+/// Divides each block of `columns` by its root mean square, and multiplies by the weights.
+fn normalize(values: &mut [f32], weights: &[f32], columns: usize, epsilon: f32) {
+    for (block, weights) in values.chunks_mut(columns).zip(weights.chunks(columns)) {
+        let squares: f32 = block.iter().map(|value| value * value).sum();
+        let factor = 1.0 / (squares / columns as f32 + epsilon).sqrt();
+        block.iter_mut().zip(weights).for_each(|(value, weight)| *value = *value * factor * weight);
+    }
 }
 
 /// Stores scaled values from element `first` on.
@@ -86,11 +98,36 @@ fn group_starts(sizes: Option<&Ints<'_>>, rows: usize) -> Result<Vec<usize>> {
     Ok(starts)
 }
 
+/// What the chunks of a row share.
+#[derive(Clone, Copy)]
+struct Row {
+    index: usize,
+    /// The number that the scale rule is given.
+    given: f32,
+    /// Its row among the swizzled scales of a stack.
+    stacked_at: Option<usize>,
+}
+
+impl Row {
+    /// # Safety
+    /// As for `run`.
+    unsafe fn new(plan: &QuantizePlan, stack: Option<&Stack<'_>>, index: usize) -> Result<Self> {
+        // SAFETY: the pointer is null, or has one number, or has one for each group of the stack.
+        let given = |at: usize| if plan.given.is_null() { 1.0 } else { unsafe { plan.given.add(at).read() } };
+        let Some(stack) = stack else { return Ok(Self { index, given: given(0), stacked_at: None }) };
+        let group = stack.group_of(index)?;
+        let is_swizzled = plan.scale_layout == ScaleLayout::Swizzled;
+        let stacked_at = is_swizzled.then(|| stack.scale_row(group, index)).transpose()?;
+        Ok(Self { index, given: stack.global_index(group).map_or(0.0, given), stacked_at })
+    }
+}
+
 /// Does the plan's pass over the chunk that begins at this row and column. That scales it, unless it finds the amax.
 ///
 /// # Safety
 /// As for `run`, and no other task may have this row.
-unsafe fn scale_chunk(plan: &QuantizePlan, group_starts: &[usize], row: usize, column: usize, chunk: &mut [f32]) {
+unsafe fn scale_chunk(plan: &QuantizePlan, group_starts: &[usize], row: Row, column: usize, chunk: &mut [f32]) {
+    let Row { index: row, given, stacked_at } = row;
     let block_row = row / plan.block_rows;
     let block_column = column / plan.block_columns;
     // SAFETY: a plan of two passes has an amax for each block, which tasks reach only through atomics.
@@ -103,16 +140,17 @@ unsafe fn scale_chunk(plan: &QuantizePlan, group_starts: &[usize], row: usize, c
         amax().fetch_max(range.amax().abs().to_bits(), Ordering::Relaxed);
         return;
     }
-    // SAFETY: each is null or points to one number.
-    let scaler = unsafe {
-        Scaler::new(
-            plan,
-            range,
-            *plan.upper_bound.as_ref().unwrap_or(&f32::INFINITY),
-            *plan.given.as_ref().unwrap_or(&1.0),
-        )
-    };
-    if !plan.scales.is_null() && row == block_row * plan.block_rows && column == block_column * plan.block_columns {
+    // SAFETY: the caller's promise.
+    let scaler = Scaler::new(plan, range, unsafe { plan.read_upper_bound() }, given);
+    if let Some(scale_row) = stacked_at {
+        // SAFETY: the row is checked to be among the scales, which are bytes. The caller's lists may give it to several
+        // tasks, so all of them write atomically.
+        let scale = unsafe { AtomicU8::from_ptr(plan.scales.add(plan.scale_index(scale_row, block_column))) };
+        scale.store(plan.scale_type.encoder()(scaler.scale), Ordering::Relaxed);
+    } else if !plan.scales.is_null()
+        && row == block_row * plan.block_rows
+        && column == block_column * plan.block_columns
+    {
         let at = if plan.scale_layout == ScaleLayout::ByGroup {
             let next_group = group_starts.partition_point(|&start| start <= row);
             let first = group_starts[next_group - 1];
@@ -144,6 +182,7 @@ pub(super) unsafe fn run(
     input: &Input<'_>,
     plan: &QuantizePlan,
     sizes: Option<&Ints<'_>>,
+    stack: Option<&Stack<'_>>,
 ) -> Result<()> {
     let width = input.rows.width;
     let group_starts = group_starts(sizes, input.rows.count)?;
@@ -155,8 +194,12 @@ pub(super) unsafe fn run(
         let mut gate = vec![0.0; width];
         for row in rows {
             read_row(op, input, row, &mut values, &mut gate)?;
+            if input.rows.prologue == Prologue::RmsNorm {
+                normalize(&mut values, &gate, plan.block_columns, input.rows.epsilon);
+            }
+            let shared = Row::new(plan, stack, row)?;
             for (index, chunk) in values.chunks_mut(plan.chunk_length).take(scaled_chunks).enumerate() {
-                scale_chunk(plan, &group_starts, row, index * plan.chunk_length, chunk);
+                scale_chunk(plan, &group_starts, shared, index * plan.chunk_length, chunk);
             }
             if plan.pass != Pass::FindAmax && !plan.codes.is_null() {
                 store_codes(op, plan, row * width, &mut values);

@@ -8,6 +8,7 @@ mod quantizer;
 mod rule;
 #[allow(missing_docs)]
 mod source;
+mod stacked;
 
 pub use quantizer::{Granularity, Quantizer};
 pub use source::{Source, Step};
@@ -20,11 +21,15 @@ use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_quantize::ExponentRounding;
 use fbgemm_segments::{Ints, Operator};
 use plan::{Pass, QuantizePlan, ScaleLayout, ScaleRule};
-use source::Input;
+use source::{Input, Prologue};
+use stacked::Stack;
 use std::ptr::{null, null_mut};
 
 /// The most elements of a chunk of a block that takes two passes.
 const MAX_CHUNK: usize = 8192;
+/// The most elements that are normalized together: what 32 lanes hold.
+const MAX_NORMALIZED: usize = 1024;
+const BOUND_DTYPES: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::F64, DType::I32, DType::I64];
 
 /// What a [`Quantizer`] gives.
 #[derive(Debug)]
@@ -73,9 +78,9 @@ struct Blocks {
     scale_shape: Vec<usize>,
 }
 
-/// The address of one number, or null.
-fn scalar_address<T>(op: &Operator<'_>, name: &str, view: Option<View<'_>>, dtype: DType) -> Result<*const T> {
-    view.map_or(Ok(null()), |view| validate::storage(name, &view, dtype, 1, op).map(|()| view.as_ptr().cast()))
+/// The address of `count` numbers, or null.
+fn address<T>(op: &Operator<'_>, name: &str, view: Option<View<'_>>, dtype: DType, count: usize) -> Result<*const T> {
+    view.map_or(Ok(null()), |view| validate::storage(name, &view, dtype, count, op).map(|()| view.as_ptr().cast()))
 }
 
 impl Quantizer<'_> {
@@ -106,6 +111,9 @@ impl Quantizer<'_> {
                 format_args!("with `m_sizes` a block must have one row, but the granularity is {:?}", self.granularity);
             return Err(Error::bad_argument("block size", sentence));
         }
+        if let Some(bound) = &self.upper_bound {
+            validate::dtype("scale_ub", bound, BOUND_DTYPES)?;
+        }
         if self.seed.is_some() {
             validate::one_of("dtype of stochastic rounding", self.dtype, FP8_DTYPES)?;
         }
@@ -116,7 +124,7 @@ impl Quantizer<'_> {
         )
     }
 
-    fn blocks(&self, input: &Input<'_>) -> Result<Blocks> {
+    fn blocks(&self, input: &Input<'_>, stack: Option<&Stack<'_>>) -> Result<Blocks> {
         let rows = input.rows.count;
         let width = input.rows.width;
         let [block_rows, block_columns] = match self.granularity {
@@ -135,7 +143,10 @@ impl Quantizer<'_> {
             Granularity::Row => input.shape[..input.shape.len() - 1].to_vec(),
             Granularity::Column => vec![width],
             Granularity::Blocks(_) if self.swizzled => {
-                vec![per_column.next_multiple_of(128), per_row.next_multiple_of(4)]
+                vec![
+                    stack.map_or(per_column.next_multiple_of(128), |stack| stack.scale_rows),
+                    per_row.next_multiple_of(4),
+                ]
             }
             Granularity::Blocks(_) if self.transposed => vec![per_row, per_column],
             Granularity::Blocks(_) => vec![per_column, per_row],
@@ -162,6 +173,11 @@ impl Quantizer<'_> {
         if !blocks.columns.is_multiple_of(packing) {
             return refuse(format!("`input` cannot be packed in pairs with an odd group size of {}", blocks.columns));
         }
+        if input.rows.prologue == Prologue::RmsNorm && (blocks.rows > 1 || blocks.columns > MAX_NORMALIZED) {
+            let size = [blocks.rows, blocks.columns];
+            let expected = format_args!("one row of at most {MAX_NORMALIZED} for a normalization");
+            return Err(Error::invalid("block size", expected, format_args!("{size:?}")));
+        }
         Ok(())
     }
 
@@ -180,7 +196,9 @@ impl Quantizer<'_> {
             self.check_types()?;
             let mut input = source.check(op)?;
             let sizes = self.sizes.map(|sizes| Ints::new(op, "m_sizes", sizes)).transpose()?;
-            let blocks = self.blocks(&input)?;
+            let global_scales = self.given.map_or(1, |given| given.len());
+            let stack = self.stack.map(|places| Stack::new(op, places, input.rows.count, global_scales)).transpose()?;
+            let blocks = self.blocks(&input, stack.as_ref())?;
             let width = input.rows.width;
             let is_empty = input.rows.count * width == 0;
             let stored_type = if FLOATS.contains(&self.dtype) { ElementType::of(self.dtype) } else { self.code_type };
@@ -203,14 +221,15 @@ impl Quantizer<'_> {
             let codes = unsafe { op.uninit(self.dtype, &code_shape)? };
             let zeros = (self.rule == ScaleRule::Int4Zeros).then(|| new_scales(DType::F32)).transpose()?;
             let amax = two_passes.then(|| op.zeros(DType::I32, &[blocks.per_column, blocks.per_row])).transpose()?;
+            let bound_type = self.upper_bound.map_or(DType::F32, |bound| bound.dtype());
             let mut plan = QuantizePlan {
                 codes: if with_codes { codes.data() } else { null_mut() },
                 scales: scales.as_ref().map_or(null_mut(), Tensor::data),
                 zeros: zeros.as_ref().map_or(null_mut(), Tensor::data),
                 amax: amax.as_ref().map_or(null_mut(), Tensor::data),
-                upper_bound: scalar_address(op, "scale_ub", self.upper_bound, DType::F32)?,
-                given: scalar_address(op, "scale", self.given, DType::F32)?,
-                seed: scalar_address(op, "seed", self.seed, DType::I64)?,
+                upper_bound: address(op, "scale_ub", self.upper_bound, bound_type, 1)?,
+                given: address(op, "scale", self.given, DType::F32, if stack.is_some() { global_scales } else { 1 })?,
+                seed: address(op, "seed", self.seed, DType::I64, 1)?,
                 chunk_length,
                 chunks_per_row: width.div_ceil(chunk_length),
                 block_rows: blocks.rows,
@@ -223,6 +242,7 @@ impl Quantizer<'_> {
                 code_type: self.code_type,
                 stored_type,
                 scale_type: ElementType::of(self.scale_dtype),
+                bound_type,
                 rule: self.rule,
                 scale_layout: self.scale_layout(),
                 pass: Pass::Single,
@@ -240,7 +260,7 @@ impl Quantizer<'_> {
                     plan.chunks_per_row = 1;
                 }
                 // SAFETY: the input is checked, and the results are new and have the sizes that the plan says.
-                unsafe { on_device!(run(op, &input, &plan, sizes.as_ref()))? };
+                unsafe { on_device!(run(op, &input, &plan, sizes.as_ref(), stack.as_ref()))? };
             }
             Ok(Quantized { codes, scales, zeros, rule: self.rule, granularity: self.granularity })
         })

@@ -4,6 +4,7 @@
 //! that lies in one row, or a piece of that.
 
 use crate::formats::{ElementType, micro_index};
+use fbgemm_core::DType;
 
 /// How the range of a block gives its scale. `rule.rs` has the formulas.
 #[repr(u32)]
@@ -23,6 +24,8 @@ pub(super) enum ScaleRule {
     Mx,
     /// As `Nvfp4`, where what is given is the tensor's amax.
     Nvfp4ByAmax,
+    /// As `Nvfp4`, with the power of two that MXFP4 would take.
+    Nvfp4PowerOfTwo,
     /// The scale is the amax.
     Amax,
 }
@@ -59,8 +62,8 @@ pub(super) struct QuantizePlan {
     pub zeros: *mut f32,
     /// The bits of each block's amax, between the passes.
     pub amax: *mut u32,
-    /// These three are single numbers, and may be null.
-    pub upper_bound: *const f32,
+    /// These three are single numbers, and may be null. A stack may be given one for each group.
+    pub upper_bound: *const u8,
     pub given: *const f32,
     pub seed: *const u64,
     pub chunk_length: usize,
@@ -70,7 +73,7 @@ pub(super) struct QuantizePlan {
     pub blocks_per_row: usize,
     pub scale_row_stride: usize,
     pub scale_column_stride: usize,
-    /// What `ScaleRule::Given` multiplies by, or what MX divides the amax by.
+    /// What `ScaleRule::Given` multiplies by, what MX divides the amax by, or the least amax of `ScaleRule::Fp8`.
     pub factor: f32,
     /// What MX adds to that quotient's bits to round it.
     pub carry: u32,
@@ -78,6 +81,7 @@ pub(super) struct QuantizePlan {
     pub code_type: ElementType,
     pub stored_type: ElementType,
     pub scale_type: ElementType,
+    pub bound_type: DType,
     pub rule: ScaleRule,
     pub scale_layout: ScaleLayout,
     pub pass: Pass,
@@ -87,6 +91,24 @@ pub(super) struct QuantizePlan {
 unsafe impl Sync for QuantizePlan {}
 
 impl QuantizePlan {
+    /// Infinity if there is none.
+    ///
+    /// # Safety
+    /// The plan must describe live memory on the CPU.
+    pub unsafe fn read_upper_bound(&self) -> f32 {
+        let bound = self.upper_bound;
+        // SAFETY: the caller's promise, and the bound is one number of this type.
+        unsafe {
+            match self.bound_type {
+                _ if bound.is_null() => f32::INFINITY,
+                DType::F64 => bound.cast::<f64>().read() as f32,
+                DType::I32 => bound.cast::<i32>().read() as f32,
+                DType::I64 => bound.cast::<i64>().read() as f32,
+                float => ElementType::of(float).read(bound, 0),
+            }
+        }
+    }
+
     /// Where the scale of a block lies, unless the layout is by group.
     pub fn scale_index(&self, block_row: usize, block_column: usize) -> usize {
         match self.scale_layout {

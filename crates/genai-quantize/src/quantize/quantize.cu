@@ -6,9 +6,13 @@
 #include "random.cuh"
 #include "rule.cuh"
 #include "source.cuh"
+#include "stacked.cuh"
 
 // The vectors of eight that a lane holds in a round.
-constexpr u32 VECTORS = INPUT_TYPE == AT_RUN_TIME ? 1 : PROLOGUE == Prologue::None && INPUT_TYPE != F32 ? 8 : 4;
+constexpr u32 FITTING_VECTORS = INPUT_TYPE == AT_RUN_TIME ? 1 : PROLOGUE == Prologue::None && INPUT_TYPE != F32 ? 8 : 4;
+constexpr u32 VECTORS = MAX_VECTORS < FITTING_VECTORS ? MAX_VECTORS : FITTING_VECTORS;
+
+constexpr bool HAS_GATE = PROLOGUE == Prologue::SiluMul || PROLOGUE == Prologue::RmsNorm;
 
 STRUCT(QuantizePlan);
 STRUCT(QuantizeParams);
@@ -35,6 +39,20 @@ DEVICE u64 scale_index(const QuantizeParams& p, u64 block_row, u64 block_column)
         size = rest;
     }
     return first * plan.blocks_per_row + block_column * size + block_row - first;
+}
+
+// Infinity if there is none.
+DEVICE float read_upper_bound(const QuantizePlan& plan) {
+    if (!plan.upper_bound) {
+        return as_float(0x7F800000);
+    }
+    if (plan.bound_type <= BF16) {
+        return load_float(plan.upper_bound, plan.bound_type, 0);
+    }
+    if (plan.bound_type == DType::F64) {
+        return (float)*(const double*)plan.upper_bound;
+    }
+    return (float)load_index(plan.upper_bound, plan.bound_type == DType::I64, 0);
 }
 
 // The maximum over a chunk's lanes. The whole block calls this.
@@ -125,6 +143,9 @@ DEVICE void quantize_chunk(const QuantizeParams& p, u64 item, u32 log2_lanes, fl
     u32 length = row < rows.count ? min((u32)plan.chunk_length, (u32)rows.width - column) : 0;
     u32 rounds = ONE_SHOT ? 1 : (length + VECTORS * stride - 1) / (8 * VECTORS) >> log2_lanes;
     Chunk chunk(p.input, row, column, length);
+    if (chunk.prologue == Prologue::RmsNorm) {
+        chunk.normalize(p.lanes_per_chunk, (u32)plan.block_columns, rows.epsilon);
+    }
 
     // The first round is read last, and stays in the registers.
     LaneVectors<VECTORS> vectors;
@@ -169,9 +190,15 @@ DEVICE void quantize_chunk(const QuantizeParams& p, u64 item, u32 log2_lanes, fl
     if (pass == Pass::UseAmax) {
         high = as_float(*amax);
     }
-    Scaler scaler(rule, chosen(CODE_TYPE, plan.code_type), low, high,
-                  plan.upper_bound ? *plan.upper_bound : as_float(0x7F800000), plan.given ? *plan.given : 1,
-                  plan.factor, plan.carry);
+    float given = plan.given ? *plan.given : 1;
+    u64 scale_row = block_row;
+    if (rule == ScaleRule::Nvfp4 && p.stack.groups) {
+        u64 group = p.stack.group_of(p.input.checks, row);
+        given = p.stack.global_scale(plan.given, group);
+        scale_row = plan.scale_layout == ScaleLayout::Swizzled ? p.stack.scale_row(p.input.checks, group, row) : row;
+    }
+    Scaler scaler(rule, chosen(CODE_TYPE, plan.code_type), low, high, read_upper_bound(plan), given, plan.factor,
+                  plan.carry);
     for (u32 round = 0; round < rounds && plan.codes; ++round) {
         u32 at = first + round * VECTORS * stride;
         u64 start = row * rows.width + column;
@@ -194,7 +221,7 @@ DEVICE void quantize_chunk(const QuantizeParams& p, u64 item, u32 log2_lanes, fl
     }
     if (first == 0 && plan.scales &&
         (ONE_SHOT || (row == block_row * plan.block_rows && column == block_column * plan.block_columns))) {
-        u64 at = scale_index(p, block_row, block_column);
+        u64 at = scale_index(p, scale_row, block_column);
         if (plan.scale_type <= BF16) {
             store_float(plan.scales, plan.scale_type, at, scaler.scale);
         } else {
@@ -206,7 +233,7 @@ DEVICE void quantize_chunk(const QuantizeParams& p, u64 item, u32 log2_lanes, fl
     }
 }
 
-KERNEL(quantize_chunks, PROLOGUE == Prologue::SiluMul ? 2 : PROLOGUE == Prologue::None && ONE_SHOT ? 4 : 3) {
+KERNEL(quantize_chunks, HAS_GATE ? 2 : PROLOGUE == Prologue::None && ONE_SHOT ? 4 : 3) {
     SHARED float warp_maxima[THREADS / 32];
     u32 log2_lanes = popc(p.lanes_per_chunk - 1);
     u32 chunks_per_block = THREADS >> log2_lanes;

@@ -2,6 +2,7 @@
 
 use super::plan::ScaleRule;
 use crate::formats::ElementType;
+use crate::stack::RowPlaces;
 use fbgemm_core::{DType, View};
 use fbgemm_quantize::ExponentRounding;
 
@@ -50,7 +51,8 @@ pub struct Quantizer<'a> {
     pub(super) upper_bound: Option<View<'a>>,
     pub(super) given: Option<View<'a>>,
     pub(super) seed: Option<View<'a>>,
-    /// These four say how the scales are laid out.
+    /// These five say how the scales are laid out.
+    pub(super) stack: Option<RowPlaces<View<'a>>>,
     pub(super) transposed: bool,
     pub(super) sizes: Option<View<'a>>,
     pub(super) swizzled: bool,
@@ -71,6 +73,7 @@ impl<'a> Quantizer<'a> {
             upper_bound: None,
             given: None,
             seed: None,
+            stack: None,
             transposed: false,
             sizes: None,
             swizzled: false,
@@ -80,7 +83,7 @@ impl<'a> Quantizer<'a> {
 
     /// To either FP8 type. The largest magnitude (amax) becomes the largest code.
     pub fn fp8(dtype: DType, granularity: Granularity) -> Self {
-        Self::new(ScaleRule::Fp8, dtype, granularity)
+        Self::new(ScaleRule::Fp8, dtype, granularity).least_amax(1.0 / 512.0)
     }
 
     /// To I8. The largest magnitude becomes 127.
@@ -108,8 +111,7 @@ impl<'a> Quantizer<'a> {
     ///
     /// `448 * 6 / max|value|` uses the scales' whole range.
     pub fn nvfp4(global: impl Into<View<'a>>) -> Self {
-        let plain = Self::new(ScaleRule::Nvfp4, DType::F4E2M1X2, Granularity::Blocks([1, 16]));
-        Self { scale_dtype: DType::F8E4M3, given: Some(global.into()), swizzled: true, ..plain }
+        Self::nvfp4_of(Some(global.into()), 16)
     }
 
     /// To FP8 or pairs of FP4 numbers, with a power of two for every 32 columns that no code overflows under.
@@ -133,7 +135,7 @@ impl<'a> Quantizer<'a> {
         Self { given: Some(scale.into()), ..Self::times(dtype, 1.0) }
     }
 
-    /// Takes no magnitude to be above this one `f32`. Larger values get the largest code.
+    /// Takes no magnitude to be above this one number, a float, `i32` or `i64`. Larger values get the largest code.
     #[doc(alias = "scale_ub")]
     pub fn upper_bound(self, bound: impl Into<View<'a>>) -> Self {
         Self { upper_bound: Some(bound.into()), ..self }
@@ -159,9 +161,31 @@ impl<'a> Quantizer<'a> {
         Self::new(ScaleRule::Fp8Reciprocal, DType::F8E4M3, granularity)
     }
 
-    /// Its one scale is the largest magnitude.
-    pub fn largest() -> Self {
-        Self::new(ScaleRule::Amax, DType::F8E4M3, Granularity::Tensor)
+    /// Each scale is the largest magnitude.
+    pub fn largest(granularity: Granularity) -> Self {
+        Self::new(ScaleRule::Amax, DType::F8E4M3, granularity)
+    }
+
+    /// For [`Quantizer::fp8`]: takes no block's largest magnitude to be below this.
+    pub fn least_amax(self, factor: f32) -> Self {
+        Self { factor, ..self }
+    }
+
+    /// As [`Quantizer::nvfp4`], for blocks of any width. Without a global scale, that is 1.
+    pub fn nvfp4_of(global: Option<View<'a>>, columns: usize) -> Self {
+        let plain = Self::new(ScaleRule::Nvfp4, DType::F4E2M1X2, Granularity::Blocks([1, columns]));
+        Self { scale_dtype: DType::F8E4M3, given: global, swizzled: true, ..plain }
+    }
+
+    /// As [`Quantizer::nvfp4_of`], with scales that are powers of two.
+    pub fn nvfp4_by_powers_of_two(global: Option<View<'a>>, columns: usize) -> Self {
+        Self { rule: ScaleRule::Nvfp4PowerOfTwo, ..Self::nvfp4_of(global, columns) }
+    }
+
+    /// As [`Quantizer::nvfp4_of`], for groups of rows. Each has whole tiles of scales, and may have its own global
+    /// scale. Rows that no group has become zero.
+    pub fn nvfp4_stacked(global: Option<View<'a>>, columns: usize, places: RowPlaces<View<'a>>) -> Self {
+        Self { stack: Some(places), ..Self::nvfp4_of(global, columns) }
     }
 
     /// As [`Quantizer::nvfp4`], with the global scale that suits this largest magnitude.

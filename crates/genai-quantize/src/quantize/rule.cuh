@@ -2,6 +2,9 @@
 #pragma once
 #include "formats.cuh"
 
+// Rounds down, unless the mantissa is above 1.75.
+DEVICE float power_of_two(float value) { return as_float((as_bits(value) + (1 << 21) - 1) & 0xFF800000); }
+
 struct Scaler {
     float scale;
     float zero;
@@ -23,7 +26,7 @@ struct Scaler {
             factor = plan_factor;
         }
         if (rule == ScaleRule::Fp8) {
-            scale = fmax(amax / max_code, 1 / (max_code * 512));
+            scale = fmax(amax, plan_factor) / max_code;
         }
         if (rule == ScaleRule::Fp8Reciprocal) {
             factor = max_code / fmax(amax, 1e-12f);
@@ -46,8 +49,10 @@ struct Scaler {
         if (rule == ScaleRule::Nvfp4ByAmax) {
             given = 448 * max_code / fmax(given, 1e-30f);
         }
-        if (rule == ScaleRule::Nvfp4 || rule == ScaleRule::Nvfp4ByAmax) {
-            scale = from_code(E4M3, to_code(E4M3, given * (amax / max_code)));
+        if (rule == ScaleRule::Nvfp4 || rule == ScaleRule::Nvfp4ByAmax || rule == ScaleRule::Nvfp4PowerOfTwo) {
+            float wanted =
+                rule == ScaleRule::Nvfp4PowerOfTwo ? power_of_two(given * (amax / 4)) : given * (amax / max_code);
+            scale = from_code(E4M3, to_code(E4M3, wanted));
             factor = scale == 0 ? 0 : given / scale;
         }
         if (rule == ScaleRule::Mx) {

@@ -41,7 +41,7 @@ impl Scaler {
         let dividing = |scale| Self { divisor: scale, ..multiplying(scale, 1.0) };
         match plan.rule {
             ScaleRule::Given => Self { factor: plan.factor, ..dividing(given) },
-            ScaleRule::Fp8 => dividing((amax / max_code).max(1.0 / (max_code * 512.0))),
+            ScaleRule::Fp8 => dividing(amax.max(plan.factor) / max_code),
             ScaleRule::Fp8Reciprocal => {
                 let factor = max_code / amax.max(1e-12);
                 multiplying(1.0 / factor, factor)
@@ -53,9 +53,16 @@ impl Scaler {
                 Self { low, zero: low + 8.0 * scale, ..dividing(scale) }
             }
             ScaleRule::Amax => multiplying(amax, 1.0),
-            ScaleRule::Nvfp4 | ScaleRule::Nvfp4ByAmax => {
-                let global = if plan.rule == ScaleRule::Nvfp4 { given } else { 448.0 * max_code / given.max(1e-30) };
-                let scale = e4m3_values()[usize::from(e4m3_encoder()(global * (amax / max_code)))];
+            ScaleRule::Nvfp4 | ScaleRule::Nvfp4ByAmax | ScaleRule::Nvfp4PowerOfTwo => {
+                let global = match plan.rule {
+                    ScaleRule::Nvfp4ByAmax => 448.0 * max_code / given.max(1e-30),
+                    _ => given,
+                };
+                let wanted = match plan.rule {
+                    ScaleRule::Nvfp4PowerOfTwo => power_of_two(global * (amax / 4.0)),
+                    _ => global * (amax / max_code),
+                };
+                let scale = e4m3_values()[usize::from(e4m3_encoder()(wanted))];
                 multiplying(scale, if scale == 0.0 { 0.0 } else { global / scale })
             }
             ScaleRule::Mx => {
@@ -79,6 +86,11 @@ impl Scaler {
             _ => scaled,
         }
     }
+}
+
+/// Rounds down, unless the mantissa is above 1.75.
+fn power_of_two(value: f32) -> f32 {
+    f32::from_bits(value.to_bits().wrapping_add((1 << 21) - 1) & 0xFF80_0000)
 }
 
 /// One of the two FP8 numbers around `value`, with that as its expectation.

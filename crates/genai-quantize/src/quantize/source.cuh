@@ -10,6 +10,7 @@ STRUCT(DeviceInput);
 struct Chunk {
     const u8* values;
     const u8* gate;
+    // What a gathered row or a normalized chunk is multiplied by.
     float score;
     i32 count;
     u32 type;
@@ -22,7 +23,7 @@ struct Chunk {
         if (count > 0 && input.valid && (i64)(row % rows.rows_per_count) >= input.valid[row / rows.rows_per_count]) {
             count = 0;
         }
-        if (prologue == Prologue::SiluMul) {
+        if (has_gate()) {
             gate = rows.factors + (row * rows.factor_row_stride + column) * size_of(type);
         }
         if (prologue == Prologue::Gather && count > 0) {
@@ -39,6 +40,22 @@ struct Chunk {
         }
         values = rows.values + (row * rows.pitch + column) * size_of(type);
     }
+
+    DEVICE bool has_gate() const { return prologue == Prologue::SiluMul || prologue == Prologue::RmsNorm; }
+
+    // Sets the score to the reciprocal of the root mean square. The whole warp calls this, with at most 32 `lanes`.
+    DEVICE void normalize(u32 lanes, u32 columns, float epsilon) {
+        Group group = Group::together(lanes);
+        float squares = 0;
+        for (i32 at = group.rank() * 8; at < count; at += lanes * 8) {
+            Raw<8> vector = load_vector<8>(values + (u64)at * size_of(type), type, ALIGNED, count - at);
+#pragma unroll
+            for (u32 i = 0; i < 8; ++i) {
+                squares += vector.get(type, i) * vector.get(type, i);
+            }
+        }
+        score = 1 / fast_sqrt(group.sum(squares) / columns + epsilon);
+    }
 };
 
 // A lane's vectors of eight as they were loaded, so that all loads start before the first is used.
@@ -52,7 +69,7 @@ template <u32 VECTORS> struct LaneVectors {
             u32 at = first + v * stride;
             values[v] =
                 load_vector<8>(from.values + (u64)at * size_of(from.type), from.type, ALIGNED, from.count - (i32)at);
-            if (from.prologue == Prologue::SiluMul) {
+            if (from.has_gate()) {
                 gates[v] =
                     load_vector<8>(from.gate + (u64)at * size_of(from.type), from.type, ALIGNED, from.count - (i32)at);
             }
@@ -66,6 +83,9 @@ template <u32 VECTORS> struct LaneVectors {
             float value = values[v].get(from.type, i);
             if (from.prologue == Prologue::SiluMul) {
                 value = fast_div(value, 1 + fast_exp2(value * -1.44269504f)) * gates[v].get(from.type, i);
+            }
+            if (from.prologue == Prologue::RmsNorm) {
+                value = value * from.score * gates[v].get(from.type, i);
             }
             vector[i] = from.prologue == Prologue::Gather ? value * from.score : value;
         }

@@ -20,6 +20,11 @@ pub enum Step<'a> {
     None,
     /// `silu(values) * this`.
     Gate(View<'a>),
+    /// Each block of one row is divided by the root of its mean square plus `epsilon`, and multiplied by `weight`.
+    Normalize {
+        weight: View<'a>,
+        epsilon: f32,
+    },
     /// Row `i` is `values[tokens[i]] * scores[tokens[i], experts[i]]`.
     Gather {
         tokens: View<'a>,
@@ -36,6 +41,14 @@ pub(super) enum Prologue {
     None,
     SiluMul,
     Gather,
+    RmsNorm,
+}
+
+impl Prologue {
+    /// Whether it reads a factor for each value.
+    pub fn has_gate(self) -> bool {
+        matches!(self, Self::SiluMul | Self::RmsNorm)
+    }
 }
 
 /// A source as the CPU and the kernel get it. Strides count elements.
@@ -44,7 +57,7 @@ pub(super) enum Prologue {
 #[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub(super) struct InputRows {
     pub values: *const u8,
-    /// The gate or the scores.
+    /// The gate, the weight or the scores.
     pub factors: *const u8,
     pub pitch: usize,
     pub factor_row_stride: usize,
@@ -59,6 +72,7 @@ pub(super) struct InputRows {
     pub element_type: ElementType,
     pub factor_type: ElementType,
     pub prologue: Prologue,
+    pub epsilon: f32,
 }
 
 // SAFETY: the functions that follow the pointers only read.
@@ -128,17 +142,27 @@ impl<'a> Source<'a> {
             element_type,
             factor_type: element_type,
             prologue: Prologue::None,
+            epsilon: 0.0,
         };
         let mut gather = None;
+        let mut take_gate = |name, gate: View<'_>| {
+            validate::dtype(name, &gate, &[self.values.dtype()])?;
+            validate::shape(name, &gate, self.values.shape())?;
+            let gate = Pitched::new(op, name, gate, &mut copies)?;
+            rows.factors = gate.data;
+            rows.factor_row_stride = gate.pitch;
+            Ok::<_, Error>(())
+        };
         match self.step {
             Step::None => {}
             Step::Gate(gate) => {
-                validate::dtype("gate", &gate, &[self.values.dtype()])?;
-                validate::shape("gate", &gate, &shape)?;
-                let gate = Pitched::new(op, "gate", gate, &mut copies)?;
+                take_gate("gate", gate)?;
                 rows.prologue = Prologue::SiluMul;
-                rows.factors = gate.data;
-                rows.factor_row_stride = gate.pitch;
+            }
+            Step::Normalize { weight, epsilon } => {
+                take_gate("weight", weight)?;
+                rows.prologue = Prologue::RmsNorm;
+                rows.epsilon = epsilon;
             }
             Step::Gather { tokens, experts, scores } => {
                 validate::device("scores", &scores, op)?;

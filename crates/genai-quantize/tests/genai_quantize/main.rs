@@ -1,9 +1,11 @@
 //! The tests of this crate.
 
+mod convolutions;
 mod operands;
 mod products;
 mod quantizers;
 mod reference;
+mod stacks;
 
 use fbgemm_testkit::Suite;
 
@@ -22,6 +24,11 @@ fn main() {
     suite.on_devices_sparingly("unusual_values", quantizers::unusual_values);
     suite.on_devices_sparingly("shuffled_order_is_fixed", quantizers::shuffled_order_is_fixed);
     suite.on_devices("quantized_product_is_close", quantizers::quantized_product_is_close);
+    suite.on_devices_sparingly("stacked_groups_are_matrices", stacks::each_group_is_a_matrix);
+    suite.on_devices_sparingly("stacked_bad_lists", stacks::bad_lists);
+    suite.on_devices_sparingly("blocks_are_normalized", stacks::blocks_are_normalized);
+    suite.on_devices_sparingly("convolutions_follow_the_definition", convolutions::follow_the_definition);
+    suite.on_devices("convolutions_refuse_bad_arguments", convolutions::bad_arguments);
     suite.compiles("genai-quantize");
     suite.run()
 }

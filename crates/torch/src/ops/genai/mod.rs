@@ -3,7 +3,9 @@
 mod attention;
 mod cache;
 mod collectives;
+mod convolution;
 mod gemm;
+mod micro;
 mod moe;
 mod nccl;
 mod quantizers;

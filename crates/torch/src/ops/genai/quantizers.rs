@@ -2,7 +2,6 @@
 
 use super::codes_and_scales;
 use crate::arguments::{TensorArg, TensorArgMut};
-use crate::ops::quantize::exponent_rounding;
 use crate::shim::{self, ABI_VERSION, torch};
 use crate::slots::{FromSlot, IntoSlot};
 use crate::tensor::TorchTensor;
@@ -194,7 +193,7 @@ fn fake_quantize_nvfp4_per_tensor(
 ) -> Result<Vec<Tensor>> {
     let amax = match static_scales {
         Some(static_scales) => context.copy(static_scales)?,
-        None => measure(context, bounded(Quantizer::largest().flat(), scale_ub), input, bs)?,
+        None => measure(context, bounded(Quantizer::largest(Granularity::Tensor).flat(), scale_ub), input, bs)?,
     };
     let rounded = Quantizer::nvfp4_by_largest(&amax).stored_as(input.dtype()).run(context, input)?;
     Ok(vec![rounded.codes, amax])
@@ -222,6 +221,26 @@ fn quantize_fp8(
     codes_and_scales(bounded(quantizer, scale_ub).run_on(context, &source)?)
 }
 
+/// By rows or as a whole, dividing by scales that take no largest magnitude to be below `least_amax`.
+#[operator(fbgemm_rs)]
+fn quantize_fp8_above(
+    context: &Context,
+    input: View,
+    by_rows: bool,
+    least_amax: f64,
+    scale_ub: Option<View>,
+    zero_start_index_M: Option<View>,
+) -> Result<(Tensor, Tensor)> {
+    // The scale and its reciprocal must be normal numbers.
+    if !(1e-30..=1e30).contains(&least_amax) {
+        return Err(Error::invalid("eps_opt", "from 1e-30 to 1e30", least_amax));
+    }
+    let granularity = if by_rows { Granularity::Row } else { Granularity::Tensor };
+    let quantizer = Quantizer::fp8(DType::F8E4M3, granularity).least_amax(least_amax as f32);
+    let source = Source { valid: zero_start_index_M, ..Source::new(input) };
+    codes_and_scales(bounded(quantizer, scale_ub).run_on(context, &source)?)
+}
+
 #[operator(fbgemm_rs)]
 fn quantize_int4(
     context: &Context,
@@ -235,23 +254,6 @@ fn quantize_int4(
         quantizer = quantizer.unpacked();
     }
     quantizer.run(context, input).map(into_list)
-}
-
-#[operator(fbgemm_rs)]
-fn quantize_mx(
-    context: &Context,
-    input: View,
-    fp4: bool,
-    group_size: usize,
-    rounding_mode: i64,
-    tiled: bool,
-) -> Result<(Tensor, Tensor)> {
-    let elements = if fp4 { Quantizer::mx(DType::F4E2M1X2).stored_as(DType::U8) } else { Quantizer::mx(DType::F8E4M3) };
-    let mut quantizer = elements.micro_blocks(group_size, exponent_rounding(rounding_mode, 0)?);
-    if !tiled {
-        quantizer = quantizer.transposed(false);
-    }
-    codes_and_scales(quantizer.run(context, input)?)
 }
 
 #[operator(fbgemm_rs, fake = empty(codes, [*codes.shape[..-1], codes.shape[-1] / 2]))]

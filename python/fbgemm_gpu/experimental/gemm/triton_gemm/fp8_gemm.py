@@ -1,10 +1,14 @@
-"""Row-wise and block-wise FP8 quantizers and GEMMs. Arguments that only choose among Triton kernels have no effect."""
+"""Row-wise and block-wise FP8 quantizers and GEMMs. Arguments that only choose among Triton kernels have no effect.
+
+Importing this also defines the operators that FBGEMM has under `torch.ops.triton`.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...._ops import triton_names
 from ...._ops.genai_gemm import multiply
 
 __all__ = [
@@ -20,6 +24,7 @@ __all__ = [
     "quantize_fp8_packed_row_raw",
     "quantize_fp8_row",
     "scale_fp8_row",
+    "supports_float8_fnuz",
     "to_mxfp8",
     "triton_quantize_fp8_block",
     "triton_quantize_fp8_group",
@@ -36,6 +41,11 @@ def get_fp8_constants() -> tuple[torch.dtype, Any, float, float]:
     return torch.float8_e4m3fn, None, 448.0, 1e-12
 
 
+def supports_float8_fnuz(throw_on_hip_incompatibility: bool = True) -> bool:
+    """Never: FP8 has the same types on every device."""
+    return False
+
+
 def _quantize(
     x: Tensor,
     block: list[int],
@@ -45,7 +55,7 @@ def _quantize(
     sizes: Tensor | None = None,
     transposed: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    codes, scales = _ops.quantize_fp8(x, block, None if bound is None else bound.float(), valid, sizes, transposed)
+    codes, scales = _ops.quantize_fp8(x, block, triton_names.as_bound(bound, x), valid, sizes, transposed)
     return (codes, scales) if device is None else (codes.to(device), scales.to(device))
 
 
@@ -58,9 +68,7 @@ def quantize_fp8_row(
     align_rows_to: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Codes, and a scale for each row. Each matrix counts as zero from its row in `zero_start_index_M` on."""
-    if align_rows_to and a.shape[-1] % align_rows_to:
-        a = torch.nn.functional.pad(a, (0, -a.shape[-1] % align_rows_to))
-    return _quantize(a, [], scale_ub, output_device, zero_start_index_M)
+    return _quantize(triton_names.aligned(a, align_rows_to), [], scale_ub, output_device, zero_start_index_M)
 
 
 def triton_quantize_fp8_row(
@@ -211,3 +219,8 @@ def matmul_fp8_block(
     """`a @ b.T`, with a scale for each block of both."""
     blocks = [scale_block_m, scale_block_n, scale_block_k]
     return multiply("matmul_fp8_block", a, b, x_scale=a_scale, w_scale=b_scale, blocks=blocks, dtype=dot_out_dtype)
+
+
+triton_names.define(
+    quantize_fp8_row, quantize_fp8_packed_row, quantize_fp8_packed_row_raw, matmul_fp8_row, matmul_fp8_block
+)

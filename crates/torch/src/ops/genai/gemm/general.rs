@@ -7,10 +7,11 @@ use fbgemm::{Context, DType, Result, Tensor, View};
 use fbgemm_torch_macros::operator;
 
 /// The callers that errors can name.
-const CALLERS: [&str; 13] = [
+const CALLERS: [&str; 14] = [
     "bf16bf16bf16_grouped_grad",
     "bf16bf16bf16_grouped_stacked",
     "bf16bf16bf16_grouped_wgrad",
+    "bf16x9_gemm",
     "f4f4bf16",
     "f4f4bf16_grouped_mm",
     "f4f4bf16_grouped_stacked",
@@ -64,14 +65,16 @@ impl<'a> Description<'a> {
         }
     }
 
-    /// Bytes are FP4, and scales of one byte are micro scales.
+    /// Bytes are FP4, and scales of one byte are micro scales. Of FP4's `block`, those take the extent along K.
     fn operand(&self, codes: View<'a>, scales: Option<View<'a>>, block: Option<[usize; 2]>) -> Matrix<'a> {
         let is_fp4 = matches!(codes.dtype(), DType::U8 | DType::F4E2M1X2);
         let matrix = if is_fp4 { Matrix::fp4(codes) } else { Matrix::new(codes) };
         let Some(scales) = scales else { return matrix };
         match block {
+            _ if matches!(scales.dtype(), DType::F8E8M0 | DType::F8E4M3) && (is_fp4 || block.is_none()) => {
+                matrix.micro_scales_from(scales, self.starts, block.map(|[_, columns]| columns))
+            }
             Some(block) => matrix.with_block_scales(scales, block),
-            None if scales.dtype().size() == 1 => matrix.micro_scales_from(scales, self.starts),
             None => matrix.with_scale(scales),
         }
     }

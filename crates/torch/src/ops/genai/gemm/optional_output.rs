@@ -2,16 +2,33 @@
 
 use super::general::Description;
 use crate::arguments::{OperatorName, TensorArgMut};
+use crate::aten::Geometry;
 use crate::tensor::TorchTensor;
 use fbgemm::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_torch_macros::operator;
 
 /// Returns `output`, or else a new tensor.
 fn run(context: &Context, description: Description, output: Option<TensorArgMut>) -> Result<TorchTensor> {
-    let gemm = description.gemm();
-    let Some(output) = output else { return gemm.run(context).map(TorchTensor::from) };
-    output.change(context, |output| gemm.run_into(context, output))?;
-    output.tensor.try_clone()
+    match output {
+        Some(output) => write(context, description, output, false),
+        None => description.gemm().run(context).map(TorchTensor::from),
+    }
+}
+
+/// Returns `output`, in the result's shape if it is flat or empty.
+fn write(context: &Context, description: Description, output: TensorArgMut, accumulate: bool) -> Result<TorchTensor> {
+    let shape = output.change(context, |output| description.gemm().write_to(context, output, accumulate))?;
+    let shape: Vec<_> = shape.into_iter().map(|extent| extent as i64).collect();
+    let given = output.tensor.geometry(output.name)?;
+    if given.shape == shape {
+        return output.tensor.try_clone();
+    }
+    let mut geometry = Geometry::contiguous(&shape);
+    if geometry.span() > 1 {
+        geometry.strides.iter_mut().for_each(|stride| *stride *= given.strides[0]);
+    }
+    // SAFETY: the GEMM has checked that `output` is as empty as the result, or has its elements along one axis.
+    unsafe { output.tensor.alias(&geometry) }
 }
 
 /// What has too few axes stays as it is, for the GEMM to refuse.
@@ -126,8 +143,7 @@ fn bf16bf16bf16_grouped_wgrad(
         return run(context, description, output);
     }
     let output = output.ok_or_else(|| Error::invalid("output", "a tensor under `output_accum`", "None"))?;
-    output.change(context, |output| description.gemm().add_to(context, output))?;
-    output.tensor.try_clone()
+    write(context, description, output, true)
 }
 
 #[operator(fbgemm)]
