@@ -23,6 +23,7 @@ jobs:
           manylinux: "2_28"
           args: --release --locked --out dist --target-dir /tmp/target
       - run: pipx run build --wheel --outdir "$RUNNER_TEMP/companion" companion
+      - run: pipx run build --wheel --outdir "$RUNNER_TEMP/companion" companion/mslk
       - run: cargo xtask install-test --wheel dist/fbgemm_rs-*-manylinux_2_28_x86_64.whl
       - uses: actions/upload-artifact@v4
         with:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 TORCHREC = "torchrec==1.6.1"
 FBGEMM = "fbgemm-gpu-cpu==1.6.0"
+MSLK = "mslk-cuda==1.1.0"
 #: What the new environment must not borrow.
 OWN_NAMES = ("torchrec", "fbgemm", "_fbgemm", "__pycache__")
 
@@ -76,6 +77,11 @@ class Environment:
         assert self.version("fbgemm-gpu").endswith("+rs")
         self.run([self.python, Path(__file__).with_name("train.py"), self.site])
 
+    def assert_mslk_works(self):
+        self.run([*self.command, "check"])
+        assert self.version("mslk").endswith("+rs")
+        self.run([self.python, Path(__file__).with_name("quantize.py"), self.site])
+
     def assert_import_says(self, words):
         said = self.run([self.python, "-c", "import fbgemm_gpu"], check=False).stderr
         assert "ImportError" in said and words in said, said
@@ -100,6 +106,16 @@ def install_both(environment, ours, companion):
     environment.uninstall("fbgemm-gpu", "fbgemm-gpu-cpu", "fbgemm-gpu-genai", "fbgemm-rs")
 
 
+def install_beside_mslk(environment):
+    """MSLK comes and goes, and meanwhile is the one that Python finds. It needs a GPU to be imported."""
+    environment.install("--no-deps", MSLK)
+    code = "import importlib.util; print(importlib.util.find_spec('mslk').origin)"
+    origin = environment.run([environment.python, "-c", code]).stdout.strip()
+    assert Path(origin) == environment.site / "mslk/__init__.py"
+    environment.uninstall("mslk-cuda")
+    environment.assert_mslk_works()
+
+
 def install_under_a_pin(environment, ours, companion):
     client = environment.folder / "client"
     client.mkdir()
@@ -114,16 +130,20 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("installer", choices=["pip", "uv"])
     parser.add_argument("ours", help="a wheel, an sdist or a URL")
-    parser.add_argument("companion", help="a folder or a URL")
+    parser.add_argument("companion", help="a folder or a URL, which has the companion for MSLK in its `mslk`")
     parser.add_argument("--upgrade", action="store_true", help="then upgrade TorchRec to the newest")
-    parser.add_argument("--conflicts", action="store_true", help="also install FBGEMM, and a package that pins it")
+    parser.add_argument(
+        "--conflicts", action="store_true", help="also install MSLK, FBGEMM, and a package that pins that"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         environment = Environment(Path(folder).resolve(), options.installer)
-        environment.install(options.ours, options.companion, TORCHREC)
+        environment.install(options.ours, options.companion, f"{options.companion}/mslk", TORCHREC)
         environment.assert_works()
+        environment.assert_mslk_works()
         if options.upgrade:
             upgrade_torchrec(environment)
         if options.conflicts:
+            install_beside_mslk(environment)
             install_both(environment, options.ours, options.companion)
             install_under_a_pin(environment, options.ours, options.companion)

@@ -38,7 +38,7 @@ pub fn run() -> Result<()> {
     for file in [crate::python::wheel(true)?, root().join("pyproject.toml")] {
         fs::copy(&file, folder.join("python").join(file.file_name().unwrap_or_default()))?;
     }
-    shell::run(command("cp", &["-r", "tests", "examples"]).arg(folder.join("python")))?;
+    shell::run(command("cp", &["-r", "tests", "examples", "companion"]).arg(folder.join("python")))?;
     eprintln!("Copy {} to a GPU host, and start its `run` there.", folder.display());
     Ok(())
 }

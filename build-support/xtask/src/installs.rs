@@ -161,14 +161,15 @@ impl Outside {
         Ok(fs::read_dir(folder)?.next().context("maturin has made nothing")??.path())
     }
 
-    /// A command that installs the package and its companion with TorchRec, once it is told where those two are.
+    /// A command that installs the package and its companions with TorchRec, once it is told where the package and the
+    /// folder `companion` are.
     fn installation(&self, installer: &str) -> Result<Command> {
         let mut script = self.command("", python::main_environment()?, &[]);
         script.arg(outside_file("install.py")).arg(installer);
         Ok(script)
     }
 
-    /// The companion comes out of the sdist too.
+    /// The companions come out of the sdist too.
     fn install_the_sdist(&self, upgrade: bool) -> Result<()> {
         let sdist = self.build_with_maturin("sdist")?;
         let unpack = ["--strip-components=1", "--wildcards", "*/companion/*", "-xf"];

@@ -21,6 +21,9 @@ const NAMES: &str = "fbgemm-gpu-cpu==1.9.0";
 const OPTIONAL_PACKAGES: [&str; 2] = ["click", "pyyaml"];
 /// For an example. It has a folder too, since torchmetrics would import it in every test of TorchRec.
 const TRANSFORMERS: &str = "transformers==5.27.1";
+/// The last release that calls FBGEMM, and the newest, which calls MSLK. Only a full run needs them.
+const TORCHAO: [(&str, &str); 2] =
+    [("FBGEMM_RS_OLD_TORCHAO", "torchao==0.15.0"), ("FBGEMM_RS_TORCHAO", "torchao==0.18.0")];
 
 /// The Python of an environment with these packages, which is made if it is missing.
 fn environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
@@ -47,10 +50,10 @@ fn install_into(python: &Path, folder: &Path, package: impl AsRef<std::ffi::OsSt
     )
 }
 
-/// The folder of a release of FBGEMM, which is installed if it is missing.
-fn install_fbgemm(python: &Path, release: &str) -> Result<PathBuf> {
+/// The folder of a release, which is installed if it lacks this module.
+fn install_apart(python: &Path, release: &str, module: &str) -> Result<PathBuf> {
     let folder = tools::folder().join(release.replace("==", "-"));
-    if !folder.join("fbgemm_gpu").is_dir() {
+    if !folder.join(module).is_dir() {
         install_into(python, &folder, release)?;
     }
     Ok(folder)
@@ -117,8 +120,8 @@ impl TestTools {
     pub fn install() -> Result<Self> {
         let python = main_environment()?;
         install_torchrec(&python, TORCHREC)?;
-        let peer = install_fbgemm(&python, PEER)?;
-        let names = install_fbgemm(&python, NAMES)?;
+        let peer = install_apart(&python, PEER, "fbgemm_gpu")?;
+        let names = install_apart(&python, NAMES, "fbgemm_gpu")?;
         let transformers = tools::folder().join(TRANSFORMERS.replace("==", "-"));
         if !transformers.join("transformers").is_dir() {
             let install = ["-m", "pip", "install", "--quiet", "--no-compile", TRANSFORMERS, "--target"];
@@ -143,6 +146,9 @@ pub fn test(as_wheel: bool, full: bool) -> Result<()> {
         // Many tests start a Python of their own, which would otherwise compile all of torch again.
         pytest.env_remove("PYTHONDONTWRITEBYTECODE").env("FBGEMM_RS_TRANSFORMERS", &transformers);
         pytest.env("FBGEMM_RS_PEER_NAMES", &names);
+        for (variable, release) in TORCHAO.into_iter().filter(|_| full) {
+            pytest.env(variable, install_apart(&python, release, "torchao")?);
+        }
         pytest.env("FBGEMM_RS_BUILD", dev_build());
         shell::run(pytest.env("PYTHONPATH", &ours).env("FBGEMM_RS_PEER", &peer).env("FBGEMM_RS_PEER_PYTHON", &python))
     };

@@ -1,0 +1,1 @@
+"""Importing `mslk` has defined `torch.ops.mslk.f8f8bf16_conv`."""

@@ -1,0 +1,1 @@
+"""Importing `mslk` has defined the GEMMs in `torch.ops.mslk`."""

@@ -1,0 +1,1 @@
+"""The GEMMs that MSLK writes in Triton."""

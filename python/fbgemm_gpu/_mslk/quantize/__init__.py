@@ -1,0 +1,1 @@
+"""Importing `mslk` has defined the quantizers in `torch.ops.mslk`."""

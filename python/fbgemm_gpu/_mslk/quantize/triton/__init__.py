@@ -1,0 +1,1 @@
+"""The quantizers that MSLK writes in Triton."""
