@@ -1,6 +1,6 @@
 //! The calls that CUDA, HIP and the emulator have in common.
 
-use crate::hopper::{self, ClusterGrid, TensorMap, TmaDescriptor};
+use crate::hopper::{self, ClusterGrid, OuterAxis, TensorMap, TmaDescriptor};
 use fbgemm_codegen::Target;
 use fbgemm_core::internal::backend::{Direction, StreamHandle};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
@@ -198,7 +198,7 @@ pub unsafe trait Driver: Send + Sync {
         Err(hopper::missing(self.info()))
     }
 
-    fn tensor_map(&self, _: &TmaDescriptor) -> Result<TensorMap> {
+    fn tensor_map(&self, _: &TmaDescriptor, _: Option<[OuterAxis; 2]>) -> Result<TensorMap> {
         Err(hopper::missing(self.info()))
     }
 }

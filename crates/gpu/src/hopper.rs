@@ -39,9 +39,32 @@ impl TmaDescriptor {
     /// Whether TMA can address the tensor.
     pub fn is_addressable(&self) -> bool {
         self.data.addr().is_multiple_of(16)
-            && self.extents.iter().all(|extent| (1..1 << 30).contains(extent))
-            && self.pitches.iter().all(|pitch| pitch.is_multiple_of(16) && (16..1 << 40).contains(pitch))
+            && self.extents.into_iter().all(is_tma_extent)
+            && self.pitches.into_iter().all(is_tma_pitch)
     }
+}
+
+/// A further axis around those of a [`TmaDescriptor`]. A tile has one index of it.
+#[derive(Clone, Copy, Debug)]
+pub struct OuterAxis {
+    pub extent: usize,
+    /// In bytes.
+    pub pitch: usize,
+}
+
+impl OuterAxis {
+    /// Whether TMA can address the axis.
+    pub fn is_addressable(&self) -> bool {
+        is_tma_extent(self.extent) && is_tma_pitch(self.pitch)
+    }
+}
+
+fn is_tma_extent(extent: usize) -> bool {
+    (1..1 << 30).contains(&extent)
+}
+
+fn is_tma_pitch(pitch: usize) -> bool {
+    pitch.is_multiple_of(16) && (16..1 << 40).contains(&pitch)
 }
 
 /// A [`TmaDescriptor`] as a kernel's parameter.
@@ -67,7 +90,11 @@ impl Stream<'_> {
     }
 
     pub fn tensor_map(&self, descriptor: &TmaDescriptor) -> Result<TensorMap> {
-        self.driver().tensor_map(descriptor)
+        self.driver().tensor_map(descriptor, None)
+    }
+
+    pub fn tensor_map_5d(&self, descriptor: &TmaDescriptor, outer: [OuterAxis; 2]) -> Result<TensorMap> {
+        self.driver().tensor_map(descriptor, Some(outer))
     }
 
     /// Launches a kernel that [`Stream::can_run`].

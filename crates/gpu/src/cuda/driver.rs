@@ -1,7 +1,7 @@
 //! The CUDA driver API, through cudarc's run-time loader.
 
 use crate::driver::{Driver, EventHandle, Function, Handle, Hint, HostKind, Info, no_managed_memory};
-use crate::hopper::{ClusterGrid, TensorMap, TmaDescriptor};
+use crate::hopper::{ClusterGrid, OuterAxis, TensorMap, TmaDescriptor};
 use crate::lock;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
 use fbgemm_codegen::Target;
@@ -457,7 +457,7 @@ unsafe impl Driver for Cuda {
         }
     }
 
-    fn tensor_map(&self, descriptor: &TmaDescriptor) -> Result<TensorMap> {
+    fn tensor_map(&self, descriptor: &TmaDescriptor, outer: Option<[OuterAxis; 2]>) -> Result<TensorMap> {
         use sys::{CUtensorMapDataType::*, CUtensorMapSwizzle::*};
         let element = match descriptor.element {
             1 => CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -472,18 +472,22 @@ unsafe impl Driver for Cuda {
             (true, _) => CU_TENSOR_MAP_SWIZZLE_128B,
         };
         let mut map = TensorMap::UNUSED;
-        let tile = [descriptor.tile[0], descriptor.tile[1], 1];
-        // SAFETY: the map has the driver's size and alignment, and each list has the length that three axes need.
+        let [x, y, z] = descriptor.extents;
+        let [fourth, fifth] = outer.unwrap_or([OuterAxis { extent: 1, pitch: 0 }; 2]);
+        let extents = [x, y, z, fourth.extent, fifth.extent];
+        let pitches = [descriptor.pitches[0], descriptor.pitches[1], fourth.pitch, fifth.pitch];
+        let tile = [descriptor.tile[0], descriptor.tile[1], 1, 1, 1];
+        // SAFETY: the map has the driver's size and alignment, and each list has the length that five axes need.
         unsafe {
             call!(cuTensorMapEncodeTiled(
                 (&raw mut map).cast(),
                 element,
-                3,
+                if outer.is_some() { 5 } else { 3 },
                 descriptor.data.cast_mut().cast(),
-                descriptor.extents.map(|extent| extent as u64).as_ptr(),
-                descriptor.pitches.map(|pitch| pitch as u64).as_ptr(),
+                extents.map(|extent| extent as u64).as_ptr(),
+                pitches.map(|pitch| pitch as u64).as_ptr(),
                 tile.as_ptr(),
-                [1; 3].as_ptr(),
+                [1; 5].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 swizzle,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

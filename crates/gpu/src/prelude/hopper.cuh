@@ -50,6 +50,24 @@ template <u32 REGISTERS> DEVICE void setmaxnreg_inc() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
+// Move four fragments of 8 by 8 16-bit elements. Lane `8 * i + r` gives the address of row `r` of fragment `i`.
+DEVICE void ldmatrix_x4(u32* fragments, u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+                 : "r"(address)
+                 : "memory");
+}
+DEVICE void ldmatrix_x4_trans(u32* fragments, u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+                 : "r"(address)
+                 : "memory");
+}
+DEVICE void stmatrix_x4(u32 address, const u32 (&fragments)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(fragments[0]),
+                 "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
+                 : "memory");
+}
 // Stores the transposes of four fragments of 8 by 8 16-bit elements. Lane `8 * i + r` gives the address of row `r` of
 // transpose `i`.
 DEVICE void stmatrix_x4_trans(u32 address, const u32 (&fragments)[4]) {

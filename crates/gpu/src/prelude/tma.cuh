@@ -64,6 +64,28 @@ DEVICE void tma_store(const TensorMap& map, u32 x, u32 y, u32 z, u32 from) {
                  "r"(y), "r"(z), "r"(from)
                  : "memory");
 }
+// The same for tensors of five axes.
+struct Coordinates5 {
+    u32 at[5];
+
+    // Along the box's two axes.
+    DEVICE Coordinates5 moved(u32 x, u32 y) const { return {{at[0] + x, at[1] + y, at[2], at[3], at[4]}}; }
+};
+#define COORDINATES5(c) "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(c.at[4])
+DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates5 box, Mbarrier done) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::
+            "r"(to),
+        "l"(&map), COORDINATES5(box), "r"(done.address)
+        : "memory");
+}
+DEVICE void tma_store(const TensorMap& map, Coordinates5 box, u32 from) {
+    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(&map),
+                 COORDINATES5(box), "r"(from)
+                 : "memory");
+}
+#undef COORDINATES5
+
 DEVICE void prefetch_tensor_map(const TensorMap& map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

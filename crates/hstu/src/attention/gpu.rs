@@ -3,7 +3,7 @@
 pub(super) use super::reductions::sum_heads;
 
 use super::work::{TileRows, Work};
-use super::{Job, portable, reductions};
+use super::{Job, hopper, portable, reductions};
 use fbgemm_core::Result;
 use fbgemm_gpu::Stream;
 use fbgemm_segments::Operator;
@@ -14,7 +14,9 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         let mut problem = job.problem;
         let _summaries = reductions::summarize_intervals(stream, &mut problem)?;
         let _deltas = reductions::find_deltas(stream, &mut problem)?;
-        // The portable kernel takes tiles of any multiple of its own rows.
+        if hopper::try_run(op, stream, job, &problem)? {
+            return Ok(());
+        }
         let tile_rows = TileRows { queries: portable::ROWS, keys: portable::ROWS };
         let work = Work::launch(op, stream, job, tile_rows)?;
         if !problem.is_backward() {

@@ -5,6 +5,8 @@ mod check;
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
+#[cfg(feature = "gpu")]
+mod hopper;
 mod mask;
 #[cfg(feature = "gpu")]
 mod portable;

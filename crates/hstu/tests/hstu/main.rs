@@ -3,6 +3,7 @@
 mod attention;
 mod case;
 mod errors;
+mod hopper;
 mod pool;
 mod reference;
 
@@ -12,6 +13,7 @@ fn main() {
     let mut suite = Suite::from_arguments();
     attention::add(&mut suite);
     errors::add(&mut suite);
+    hopper::add(&mut suite);
     pool::add(&mut suite);
     suite.compiles("hstu");
     suite.run()
