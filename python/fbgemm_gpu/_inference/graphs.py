@@ -38,8 +38,13 @@ def beside(tensor: Tensor, weights: Tensor) -> Tensor:
 @torch.fx.wrap
 def _repaired_copy(indices: Tensor, offsets: Tensor, rows: Tensor, mode: int, count: Tensor) -> tuple[Tensor, Tensor]:
     """FBGEMM repairs a batch in place, and a lookup must leave its caller's alone."""
-    indices = indices.clone(memory_format=torch.contiguous_format)
-    offsets = offsets.to(indices.dtype, copy=True)
+    if torch.jit.is_scripting() and indices.is_cuda and indices.dim() == 1 and offsets.dim() == 1:  # type: ignore[attr-defined]
+        # A small batch is bound by its launches, and this is one for both.
+        both = torch.cat([indices, offsets.to(indices.dtype)])
+        indices, offsets = both.split_with_sizes([indices.numel(), offsets.numel()])
+    else:
+        indices = indices.clone(memory_format=torch.contiguous_format)
+        offsets = offsets.to(indices.dtype, copy=True)
     if not torch.jit.is_scripting():  # type: ignore[attr-defined]
         if torch.compiler.is_compiling():
             # Counting would make the graph write one of its buffers.

@@ -26,7 +26,8 @@ from .caching import CachedTables
 from .graphs import beside, is_being_saved
 from .layout import Spec
 
-_counting = torch.ops.fbgemm_rs.tbe_inference_counting.default
+#: Without its Python layer, which only tracing needs.
+_counting = torch.ops.fbgemm_rs.tbe_inference_counting.default._op
 _is_tracing = torch._C._is_tracing
 # FX looks for a wrapped function in the module that calls it.
 torch.fx.wrap("beside")
@@ -152,7 +153,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedTables):
         ):
             return False
         device = weights.device
-        own = cast(dict[str, Tensor], self._buffers)
+        own = cast("dict[str, Tensor]", self._buffers)
         if scales is not None and (scales.dtype, scales.device, scales.requires_grad) != (torch.float32, device, False):
             return False
         return indices.device == device == offsets.device and not own["original_rows_per_table"].numel()

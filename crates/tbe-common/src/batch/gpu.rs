@@ -1,6 +1,6 @@
 //! A batch as GPU kernels get it. `batch.cuh` is the other side.
 
-use super::{Checked, Segment};
+use super::{Checked, Scratch, Segment};
 use crate::Pooling;
 use crate::plan::Feature;
 use fbgemm_codegen::{DeviceType, header};
@@ -21,8 +21,7 @@ struct FlagBuffer {
     out_of_bounds: u64,
     unsorted: u64,
     arrived_blocks: u32,
-    use_repaired: u32,
-    padding: [u32; 2],
+    padding: [u32; 3],
 }
 
 #[repr(C)]
@@ -52,7 +51,7 @@ pub struct BatchParams {
 /// A checked batch with what kernels need beside it.
 pub struct DeviceBatch {
     pub params: BatchParams,
-    _scratch: Tensor,
+    _scratch: Scratch,
     _segments: Option<Tensor>,
 }
 
@@ -86,8 +85,8 @@ impl DeviceBatch {
     fn with_bags(stream: &Stream<'_>, batch: &Checked<'_>, features: *const Feature, bags: usize) -> Result<Self> {
         let plan = batch.plan;
         let segments = (!batch.segments.is_empty()).then(|| stream.upload(&batch.segments)).transpose()?;
-        // SAFETY: only kernels see the two flag buffers and the repaired offsets after them.
-        let scratch = unsafe { stream.scratch(2 * size_of::<FlagBuffer>() + 4 * (bags + 1))? };
+        // The two flag buffers, and then the repaired offsets.
+        let scratch = Scratch::new(stream, 2 * size_of::<FlagBuffer>() + 4 * (bags + 1))?;
         let flag_buffer = scratch.data::<FlagBuffer>();
         let params = BatchParams {
             indices: batch.indices.view().as_ptr().cast(),

@@ -3,11 +3,15 @@
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
+#[cfg(feature = "gpu")]
+mod scratch;
 
 pub(crate) use cpu::is_sorted;
 pub use cpu::{HostBatch, Span};
 #[cfg(feature = "gpu")]
 pub use gpu::{BatchParams, DeviceBatch};
+#[cfg(feature = "gpu")]
+pub use scratch::Scratch;
 
 use crate::{Plan, Pooling};
 use bytemuck::{Pod, Zeroable};

@@ -63,15 +63,25 @@ template <u32 ADDRESSING> DEVICE bool is_left_to_recheck(const BatchParams& batc
     return chosen(ADDRESSING, rows.addresses != nullptr) && peek_flags(batch).unsorted;
 }
 
-// Reads the flags in the last kernel. The whole grid calls this, and its last block lowers them for a graph's replay.
-DEVICE BoundsFlags take_flags(const BatchParams& batch) {
+// One thread of each block of the last kernel calls this if the flags are up, once its block has read them. The last
+// lowers them for a graph's replay.
+DEVICE bool lower_flags_if_last(const BatchParams& batch) {
     FlagBuffer* buffer = batch.flag_buffer;
+    if (atomic_add(&buffer->arrived_blocks, 1) != block_count() - 1) {
+        return false;
+    }
+    buffer->unsorted = 0;
+    buffer->out_of_bounds = 0;
+    return true;
+}
+
+// Reads the flags in the last kernel. The whole grid calls this.
+DEVICE BoundsFlags take_flags(const BatchParams& batch) {
     BoundsFlags flags = peek_flags(batch);
     if (flags.out_of_bounds) {
         sync_block();
-        if (thread_id() == 0 && atomic_add(&buffer->arrived_blocks, 1) == block_count() - 1) {
-            buffer->unsorted = 0;
-            buffer->out_of_bounds = 0;
+        if (thread_id() == 0) {
+            lower_flags_if_last(batch);
         }
     }
     return flags;

@@ -1,6 +1,7 @@
 // `bounds_check_indices`: repairs indices and offsets in place. A thread takes an offset or a lookup in a grid-stride
 // loop, and memory bandwidth is the limit.
 #include "bounds.cuh"
+#include "pdl.cuh"
 
 STRUCT(BoundsCheckParams);
 
@@ -9,6 +10,8 @@ DEVICE void store_index(const void* list, bool wide, u32 position, i64 value) {
 }
 
 KERNEL(inspect_offsets, 1) {
+    launch_dependents();
+    grid_dependency_wait();
     if (grid_thread(THREADS) == 0) {
         init_flag_buffer(p.batch);
         if (p.report.count) {
@@ -24,26 +27,38 @@ KERNEL(inspect_offsets, 1) {
     check_offsets<THREADS>(p.batch);
 }
 
+// Repairs the offsets in place. One block does, since all others must have read them as they were given.
+DEVICE void store_offsets(const BatchParams& given, const BatchParams& repaired) {
+    for (u32 bag = thread_id(); bag <= given.bags; bag += THREADS) {
+        u32 offset = repaired.offset(bag);
+        if (offset != given.given_offset(bag)) {
+            store_index(given.offsets, given.wide_offsets, bag, offset);
+        }
+    }
+}
+
 KERNEL(check_indices, 1) {
     SHARED u32 scan_storage[THREADS / WARP];
-    BoundsFlags flags = take_flags(p.batch);
+    SHARED u32 is_last;
+    launch_dependents();
+    grid_dependency_wait();
+    BoundsFlags flags = peek_flags(p.batch);
     BatchParams repaired = repair_offsets<THREADS>(p.batch, flags, scan_storage);
     p.report.record_all<THREADS>(p.batch, repaired, [&](const Lookup& lookup) {
         if (p.repair) {
             store_index(p.batch.indices, p.batch.wide_indices, lookup.position, lookup.row);
         }
     });
-    if (grid_thread(THREADS) == 0) {
-        p.batch.flag_buffer->use_repaired = flags.unsorted;
+    if (!flags.out_of_bounds) {
+        return;
     }
-}
-
-// A kernel of its own, because every block of the one before reads the offsets as they were given.
-KERNEL(store_offsets, 1) {
-    for (u64 bag = grid_thread(THREADS); bag <= p.batch.bags; bag += grid_size(THREADS)) {
-        u32 offset = p.batch.flag_buffer->use_repaired ? p.batch.repaired_offsets[bag] : p.batch.offset((u32)bag);
-        if (offset != p.batch.given_offset((u32)bag)) {
-            store_index(p.batch.offsets, p.batch.wide_offsets, (u32)bag, offset);
-        }
+    threadfence();
+    sync_block();
+    if (thread_id() == 0) {
+        is_last = lower_flags_if_last(p.batch);
+    }
+    sync_block();
+    if (is_last && p.repair) {
+        store_offsets(p.batch, repaired);
     }
 }

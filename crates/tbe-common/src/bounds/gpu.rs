@@ -2,7 +2,7 @@
 
 use super::errors::describe_fault;
 use super::{BoundsCheck, NAME};
-use crate::batch::{BatchParams, Checked, DeviceBatch};
+use crate::batch::{BatchParams, Checked, DeviceBatch, Scratch};
 use crate::plan::Feature;
 use fbgemm_codegen::{DeviceType, Kernel, header};
 use fbgemm_core::{Context, Result, View, ViewMut};
@@ -39,7 +39,6 @@ impl BoundsReport {
 #[kernel(file = "bounds_check.cu", constants(THREADS = DeviceBatch::THREADS))]
 #[entry(inspect_offsets(BoundsCheckParams), threads = DeviceBatch::THREADS)]
 #[entry(check_indices(BoundsCheckParams), threads = DeviceBatch::THREADS)]
-#[entry(store_offsets(BoundsCheckParams), threads = DeviceBatch::THREADS)]
 struct BoundsCheckKernel;
 
 #[repr(C)]
@@ -64,29 +63,21 @@ pub(super) unsafe fn repair(
     warning: Option<ViewMut<'_>>,
 ) -> Result<()> {
     Stream::run(context, |stream| {
-        // SAFETY: the first kernel writes a feature for each of `rows` before the second reads them. The others
-        // write only the two lists, at positions below their lengths.
+        // SAFETY: both kernels call `grid_dependency_wait` first. The first writes a feature for each of `rows` before
+        // the second reads them. That writes only the two lists, at positions below their lengths.
         unsafe {
-            let features = stream.scratch(rows.len() * size_of::<Feature>())?;
+            let features = Scratch::new(stream, rows.len() * size_of::<Feature>())?;
             let device = DeviceBatch::with_features(stream, batch, features.data())?;
-            let repair = mode != BoundsCheck::Fatal;
             let params = BoundsCheckParams {
                 batch: device.params,
                 report: BoundsReport::new(stream, NAME, mode, warning),
                 rows: rows.as_ptr().cast(),
                 features: features.data(),
-                repair: repair.into(),
+                repair: (mode != BoundsCheck::Fatal).into(),
             };
-            stream.launch(BoundsCheckKernel.inspect_offsets(), device.offset_blocks(stream), &params)?;
-            stream.launch(
-                BoundsCheckKernel.check_indices(),
-                device.lookup_blocks(stream, CHECKED_PER_THREAD),
-                &params,
-            )?;
-            if repair {
-                stream.launch(BoundsCheckKernel.store_offsets(), device.offset_blocks(stream), &params)?;
-            }
-            Ok(())
+            stream.launch_pdl(BoundsCheckKernel.inspect_offsets(), device.offset_blocks(stream), 0, &params)?;
+            let blocks = device.lookup_blocks(stream, CHECKED_PER_THREAD);
+            stream.launch_pdl(BoundsCheckKernel.check_indices(), blocks, 0, &params)
         }
     })
 }

@@ -5,7 +5,7 @@ mod partition;
 mod sum;
 
 #[cfg(feature = "gpu")]
-pub use partition::{BagPartition, GATHER_THREADS, POOL_THREADS};
+pub use partition::{BagPartition, GATHER_THREADS, POOL_THREADS, RowLanes};
 pub use sum::{RowFormat, Sums, Term};
 
 use crate::Pooling;

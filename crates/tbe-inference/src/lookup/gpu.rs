@@ -9,7 +9,7 @@ use fbgemm_gpu::Stream;
 use fbgemm_quantize::Minifloat;
 use fbgemm_tbe_common::Pooling;
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
-use fbgemm_tbe_common::internal::pool::{BagPartition, GATHER_THREADS, POOL_THREADS};
+use fbgemm_tbe_common::internal::pool::{BagPartition, GATHER_THREADS, POOL_THREADS, RowLanes};
 use fbgemm_tbe_common::internal::{BoundsReport, Resolver};
 
 header!("lookup.cuh");
@@ -45,9 +45,9 @@ struct PoolKernel {
     /// Whether indices have 64 bits.
     #[constant(tested = [false])]
     wide_indices: Option<bool>,
-    /// Whether groups of lanes may share bags, which makes the loop a fifth slower.
-    #[constant(general = true)]
-    sharing: bool,
+    /// Whether groups take whole bags, without looking at their lengths.
+    #[constant(general = false)]
+    even: bool,
 }
 
 /// Its constants are as in [`PoolKernel`].
@@ -80,12 +80,12 @@ fn common() -> Vec<PoolKernel> {
         addressed: Some(false),
         weighted: None,
         wide_indices: None,
-        sharing: true,
+        even: false,
     };
     vec![kernel(RowType::Int8), kernel(RowType::Int4)]
 }
 
-/// A feature's table, and the lanes that each of its rows takes.
+/// A feature's table.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable, DeviceType)]
 pub(super) struct FeatureRows {
@@ -93,8 +93,6 @@ pub(super) struct FeatureRows {
     row_bytes: u32,
     /// A [`RowType`].
     row_type: u32,
-    first_slot: u32,
-    lanes: u32,
 }
 
 #[repr(C)]
@@ -105,49 +103,41 @@ struct InferenceParams {
     report: BoundsReport,
     output: *mut u8,
     feature_rows: *const FeatureRows,
-    slot_features: *const u32,
     fp8: Minifloat,
     partition: BagPartition,
     output_dtype: DType,
     alignment: Alignment,
-    sharing: u32,
 }
 
 /// What the host needs to know of the features.
 #[derive(Clone, Copy)]
 pub(super) struct Summary {
-    pub(super) slots: usize,
-    /// The slots without those that return at once.
-    pub(super) busy_slots: usize,
+    /// The size of the widest type's values.
+    pub(super) max_bits: usize,
     /// That of all rows, if they have one.
     pub(super) row_type: Option<RowType>,
     /// If the buffer of all tables is aligned.
     pub(super) alignment: Alignment,
 }
 
-/// The bytes of a row that one lane loads.
-pub(super) fn fragment_bytes(row_type: RowType) -> usize {
-    (2 * row_type.bits()).min(16)
+/// The bytes that one lane loads of a row whose values have this size.
+fn fragment_bytes(bits: usize) -> usize {
+    (2 * bits).min(16)
 }
 
-/// The words of a [`FeatureRows`] for each feature, followed by the feature of each slot.
-fn describe_features(plan: &Plan) -> (Vec<u32>, Summary) {
+fn describe_features(plan: &Plan) -> (Vec<FeatureRows>, Summary) {
     let mut feature_rows = Vec::new();
-    let mut slot_features = Vec::new();
+    let mut max_bits = 0;
     let mut whole_fragments = true;
-    for (index, layout) in plan.features.iter().enumerate() {
+    for layout in &plan.features {
         let row_type = layout.table.row_type;
-        let fragment_bytes = fragment_bytes(row_type);
-        let lanes = (layout.table.dim * row_type.bits() / 8).div_ceil(fragment_bytes);
         feature_rows.push(FeatureRows {
             start: layout.start,
             row_bytes: layout.row_bytes as u32,
             row_type: row_type as u32,
-            first_slot: slot_features.len() as u32,
-            lanes: lanes as u32,
         });
-        slot_features.extend(std::iter::repeat_n(index as u32, lanes));
-        whole_fragments &= (layout.start | layout.row_bytes).is_multiple_of(fragment_bytes);
+        max_bits = max_bits.max(row_type.bits());
+        whole_fragments &= (layout.start | layout.row_bytes).is_multiple_of(fragment_bytes(row_type.bits()));
     }
     let first_type = plan.features[0].table.row_type;
     let row_type = plan.features.iter().all(|layout| layout.table.row_type == first_type).then_some(first_type);
@@ -156,15 +146,14 @@ fn describe_features(plan: &Plan) -> (Vec<u32>, Summary) {
         true => Alignment::Rows,
         false => Alignment::None,
     };
-    let words = [bytemuck::cast_slice(&feature_rows), &slot_features[..]].concat();
-    (words, Summary { slots: slot_features.len(), busy_slots: slot_features.len(), row_type, alignment })
+    (feature_rows, Summary { max_bits, row_type, alignment })
 }
 
-/// Whether rows are narrow, and bags long and probably uneven. The kernel then decides for each feature.
-fn shares_bags(slots: usize, batch: &Checked<'_>) -> bool {
-    slots <= 8 * batch.plan.feature_count()
-        && batch.lookups >= 12 * batch.bags
-        && !batch.lookups.is_multiple_of(batch.bags)
+/// This takes from the shapes only what a description by tensors also gives.
+fn row_lanes(shapes: &fbgemm_tbe_common::Plan, summary: Summary) -> RowLanes {
+    let lanes_of = |dim: usize| (dim * summary.max_bits).div_ceil(8 * fragment_bytes(summary.max_bits));
+    let is_common = summary.row_type.is_some() && shapes.output_width() == shapes.feature_count() * shapes.max_dim();
+    RowLanes { total: lanes_of(shapes.output_width()), common: is_common.then(|| lanes_of(shapes.max_dim())) }
 }
 
 fn choose_kernel(batch: &Checked<'_>, params: &InferenceParams, row_type: Option<RowType>) -> Entry<InferenceParams> {
@@ -176,15 +165,14 @@ fn choose_kernel(batch: &Checked<'_>, params: &InferenceParams, row_type: Option
         return GatherKernel { row_type, output_type, alignment, addressed, weighted }.quantized_gather();
     }
     let wide_indices = Some(batch.indices.view().dtype() == DType::I64);
-    let sharing = params.sharing != 0;
-    PoolKernel { row_type, output_type, alignment, addressed, weighted, wide_indices, sharing }.quantized_pool()
+    let even = params.partition.is_even();
+    PoolKernel { row_type, output_type, alignment, addressed, weighted, wide_indices, even }.quantized_pool()
 }
 
 /// The tables as the lookup's kernels get them.
 pub(super) struct DeviceTables {
     pub(super) rows: Resolver,
     pub(super) feature_rows: *const FeatureRows,
-    pub(super) slot_features: *const u32,
     pub(super) fp8: Minifloat,
     pub(super) summary: Summary,
 }
@@ -207,17 +195,15 @@ pub(super) unsafe fn launch(
         report,
         output: output.data(),
         feature_rows: tables.feature_rows,
-        slot_features: tables.slot_features,
         fp8: tables.fp8,
-        partition: BagPartition::new(summary.slots, batch, stream.info())?,
+        partition: BagPartition::new(row_lanes(batch.plan, summary), batch, stream.info()),
         output_dtype: output.dtype(),
         alignment: summary.alignment,
-        sharing: shares_bags(summary.busy_slots, batch).into(),
     };
     let entry = choose_kernel(batch, &params, summary.row_type);
     // SAFETY: the caller's promise. The kernels call `grid_dependency_wait` first, and clamp every offset and index.
     unsafe {
-        stream.launch_pdl(entry, params.partition.blocks(batch, stream.info()), 0, &params)?;
+        stream.launch_pdl(entry, params.partition.blocks(batch), 0, &params)?;
         stream.launch_pdl(RecheckKernel.quantized_recheck(), device.recheck_blocks(stream), 0, &params)
     }
 }
@@ -229,16 +215,11 @@ pub(super) fn run(context: &Context, call: Call<'_>, output: &Tensor) -> Result<
         if call.rows.is_addressed() {
             device.inspect(stream)?;
         }
-        let (words, summary) = plan.shapes.constants().get(stream, "feature rows", || describe_features(plan))?;
-        let feature_rows = words.cast::<FeatureRows>();
+        let (feature_rows, summary) =
+            plan.shapes.constants().get(stream, "feature rows", || describe_features(plan))?;
         let alignment = if call.aligned { summary.alignment } else { Alignment::None };
-        let tables = DeviceTables {
-            rows: call.rows,
-            feature_rows,
-            slot_features: feature_rows.wrapping_add(plan.feature_count()).cast(),
-            fp8: plan.fp8,
-            summary: Summary { alignment, ..*summary },
-        };
+        let tables =
+            DeviceTables { rows: call.rows, feature_rows, fp8: plan.fp8, summary: Summary { alignment, ..*summary } };
         let report = BoundsReport::new(stream, NAME, plan.bounds_check(), call.warning);
         // SAFETY: the rows and the output were checked against the plan and the batch.
         unsafe { launch(stream, &tables, &call.batch, &device, report, output) }

@@ -1,8 +1,7 @@
 // Pooled lookups.
 //
-// A lane takes one fragment of each row of a few consecutive bags: 16 values, or 16 bytes of wider ones, in one load.
-// A row takes exactly as many lanes as it has fragments, wherever warps end. Where bags are long and uneven, a warp
-// would wait for the longest of its many narrow groups, so up to four groups then share their bags.
+// A lane takes one fragment of each row in its group's share of a run of bags: 16 values, or 16 bytes of wider ones, in
+// one load. Features of all dims share one launch: see `partition.cuh` in fbgemm-tbe-common.
 // Memory bandwidth is the limit, or issue rate where hot rows stay in cache: a code costs a mask and an FMA.
 //
 // The header, a scale and a bias, pushes a row's codes one word off the alignment of vector loads. Each lane therefore
@@ -11,28 +10,33 @@
 //
 //   words    header 0 1 2 | 3 4 5 6 | 7
 //   lane     0              1         0
-//
-// Features of all dims share one launch, with a slot for each fragment: see `partition.rs` in fbgemm-tbe-common.
 #pragma once
 #include "lookup.cuh"
 
 DEVICE u32 fragment_words(u32 type) { return min(bits_of(type) / 2, 4u); }
 
+// A table that is badly described has no columns, and still one fragment.
+DEVICE u32 fragment_count(u32 type, u32 dim) {
+    return max((dim * bits_of(type) / 8 + 4 * fragment_words(type) - 1) / (4 * fragment_words(type)), 1u);
+}
+
+constexpr u32 MAX_SUMS = ROW_TYPE == F32 ? 4 : ROW_TYPE <= BF16 ? 8 : 16;
+
 // A lane's sums of one fragment, for `accumulate_bags`.
 template <u32 IN_FLIGHT, class Addresser> struct FragmentAccumulator {
+    static constexpr u32 SUMS = MAX_SUMS;
+
     const InferenceParams& p;
     Addresser address;
     Addresser extra_address;
-    BagSharing sharing;
-    u32 lanes;
     u32 row_type;
     u32 row_bytes;
     i32 bytes_left;        // of the row, from the fragment on
     i32 extra_bytes_left;  // from the extra word on
     i32 first_column;      // of the fragment's first word of values
     i32 next_column;       // of its second
-    i32 dim;               // zero for a lane that stores nothing
-    bool has_header;       // in its fragment
+    i32 dim;
+    bool has_header;  // in its fragment
     u8* output;
     u64 output_stride;
     u32 words[IN_FLIGHT][4];
@@ -106,7 +110,7 @@ template <u32 IN_FLIGHT, class Addresser> struct FragmentAccumulator {
 
     // Stores N sums from `sum[first]`. They are all in the fragment's first word, or all after it, or those are
     // adjacent.
-    template <u32 N> DEVICE void store(u32 first) const {
+    template <u32 N> DEVICE void store_sums(u32 first) const {
         u32 per_word = 32 / bits_of(type());
         i32 column = first < per_word ? first_column + (i32)first : next_column + (i32)(first - per_word);
         Floats<N> values;
@@ -118,117 +122,117 @@ template <u32 IN_FLIGHT, class Addresser> struct FragmentAccumulator {
         store_vector(to, p.output_type(), p.output_aligned(), dim - column, values);
     }
 
-    DEVICE void finish(u32 length) {
+    DEVICE u32 sum_count() const { return min(128 / bits_of(type()), 16u); }
+
+    DEVICE void settle() {
         if (is_scaled(type())) {
 #pragma unroll
             for (u32 c = 0; c < 16; ++c) {
                 sum[c] = fma(sum[c], postscale(bits_of(type()), c), bias_sum);
             }
         }
-        // A butterfly reduction over the groups that share the bag.
-#pragma unroll 1
-        for (u32 distance = lanes * sharing.groups / 2; sharing.groups > 1 && distance >= lanes; distance /= 2) {
-#pragma unroll
-            for (u32 c = 0; c < 16; ++c) {
-                if (c * bits_of(type()) < 128) {
-                    sum[c] += as_float(shfl_xor(Group::apart(lanes * sharing.groups).among, as_bits(sum[c]), distance));
-                }
-            }
+    }
+
+    // A first word of Int8 has four columns, which would leave all stores off the sectors' alignment. So each lane
+    // takes the next one's, if the row's lanes are in one warp. Returns whether they are.
+    DEVICE bool store_rotated() const {
+        u32 fragment = (u32)next_column / 16;
+        u32 fragments = ((u32)dim + 15) / 16;
+        u32 first_lane = lane_id() - fragment;
+        if (fragment >= fragments || fragments > MAX_LANES || first_lane > WARP - fragments) {
+            return false;
         }
-        if (p.batch.pooling == Pooling::Mean) {
-            float scale = fast_div(1.0f, (float)max(length, 1u));
+        Lanes among = ALL_LANES >> (WARP - fragments) << first_lane;
+        u32 source = fragment + 1 < fragments ? lane_id() + 1 : first_lane;
+        Floats<8> last;
 #pragma unroll
-            for (u32 c = 0; c < 16; ++c) {
-                sum[c] *= scale;
-            }
+        for (u32 i = 0; i < 4; ++i) {
+            last[i] = sum[12 + i];
+            last[4 + i] = as_float(shfl_sync(among, as_bits(sum[i]), source));
+        }
+        store_sums<8>(4);
+        i32 column = next_column + 8;
+        u8* to = output + column * size_of(p.output_type());
+        store_vector(to, p.output_type(), p.output_aligned(), dim - column, last);
+        return true;
+    }
+
+    DEVICE void store() const {
+        if (type() == Int8 && p.output_type() != F32 && store_rotated()) {
+            return;
         }
         if (type() == F32 || type() == Int8) {
-            store<4>(0);
+            store_sums<4>(0);
         } else {
-            store<8>(0);
+            store_sums<8>(0);
         }
         if (type() == Int8) {
-            store<8>(4);
-            store<4>(12);
+            store_sums<8>(4);
+            store_sums<4>(12);
         } else if (type() >= FP8) {
-            store<8>(8);
+            store_sums<8>(8);
         }
+    }
+
+    DEVICE void next() {
         sum = {};
         bias_sum = 0;
         output += output_stride;
     }
 };
 
-// How many groups of this many lanes share the bags of a segment.
-DEVICE u32 sharing_groups(const BatchParams& batch, const Segment& segment, u32 lookups, u32 lanes) {
-    u32 first_length = segment.bags ? batch.offset(segment.first_bag + 1) - batch.offset(segment.first_bag) : 0;
-    if (lanes & (lanes - 1) || lanes > 16 || (u64)first_length * segment.bags == lookups) {
-        return 1;
+template <u32 IN_FLIGHT>
+DEVICE void pool_share(const InferenceParams& p, const BatchParams& batch, const Share& share,
+                       PoolStorage<MAX_SUMS>& storage, BoundsFlags& flags) {
+    FeatureRows rows = p.feature_rows[share.feature];
+    TableLayout table = batch.features[share.feature].table;
+    u32 type = chosen(ROW_TYPE, rows.row_type);
+    u32 dim = (u32)table.dim;
+    u32 fragment = share.vector;
+    u32 fragments = fragment_count(type, dim);
+    u32 per_word = 32 / bits_of(type);
+    u32 words = fragment_words(type);
+    i32 used_bytes = header_bytes(type) + dim * bits_of(type) / 8;
+    i32 fragment_start = 4 * words * fragment;
+    i32 fragments_end = 4 * words * fragments;
+    bool has_header = is_scaled(type) && fragment == 0;
+    i32 next_column = (words * fragment + !is_scaled(type)) * per_word;
+    i32 extra_start = has_header && fragments_end < used_bytes ? fragments_end : 0;
+    auto address = p.rows.row_addresser<ADDRESSED>(rows.start, fragment_start);
+    auto extra_address = p.rows.row_addresser<ADDRESSED>(rows.start, extra_start);
+    u32 stride = batch.output_stride(dim);
+    u64 element = share.output + mul_wide(share.sample, stride);
+
+    FragmentAccumulator<IN_FLIGHT, decltype(address)> accumulator = {p, address, extra_address};
+    accumulator.row_type = type;
+    accumulator.row_bytes = rows.row_bytes;
+    accumulator.bytes_left = used_bytes - fragment_start;
+    accumulator.extra_bytes_left = used_bytes - extra_start;
+    accumulator.first_column = (has_header ? words * fragments * per_word : next_column) - per_word;
+    accumulator.next_column = next_column;
+    accumulator.dim = (i32)dim;
+    accumulator.has_header = has_header;
+    accumulator.output = p.output + element * size_of(p.output_type());
+    accumulator.output_stride = (u64)stride * size_of(p.output_type());
+    bool wide_indices = chosen(WIDE_INDICES, batch.wide_indices);
+    if constexpr (EVEN) {
+        accumulate_whole_bags<IN_FLIGHT>(batch, wide_indices, table.rows, share, flags, accumulator);
+    } else {
+        accumulate_bags<IN_FLIGHT>(batch, wide_indices, table.rows, share, storage, flags, accumulator);
     }
-    return min(lookups / 16 >= segment.bags ? 4u : lookups / 8 >= segment.bags ? 2u : 1u, 32 / lanes);
 }
 
 template <u32 THREADS, u32 IN_FLIGHT>
-DEVICE void pool(const InferenceParams& p, const BatchParams& batch, BoundsFlags& flags) {
-    u32 warps_per_slot = batch.ranks * p.partition.stripes;
-    for (u32 warp = (u32)grid_thread(THREADS) / WARP; warp < p.partition.slots * warps_per_slot;
-         warp += (u32)grid_size(THREADS) / WARP) {
-        u32 feature = p.slot_features[warp / warps_per_slot];
-        FeatureRows rows = p.feature_rows[feature];
-        TableLayout table = batch.features[feature].table;
-
-        // A feature's threads are ordered by rank, bags and fragment.
-        u32 local_warp = warp - rows.first_slot * warps_per_slot;
-        u32 rank = 0;
-        if (batch.ranks > 1) {
-            rank = local_warp / (p.partition.stripes * rows.lanes);
-            local_warp %= p.partition.stripes * rows.lanes;
-        }
-        u32 thread = local_warp * WARP + lane_id();
-        u32 group = thread / rows.lanes;
-        u32 fragment = thread - group * rows.lanes;
-        Segment segment = batch.segment(feature * batch.ranks + rank);
-        u32 lookups = batch.lookups_of(segment);
-        u32 bags = p.partition.bags_per_group(segment, lookups);
-        BagSharing sharing = {SHARING && p.sharing ? sharing_groups(batch, segment, lookups, rows.lanes) : 1};
-        sharing.rank = group & (sharing.groups - 1);
-        if ((u64)(group - sharing.rank) * bags >= segment.bags) {
-            continue;
-        }
-        u32 sample = (group - sharing.rank) * bags;
-        u32 bag = segment.first_bag + sample;
-        u32 end_bag = bag + min(bags * sharing.groups, segment.bags - sample);
-
-        u32 type = chosen(ROW_TYPE, rows.row_type);
-        u32 dim = (u32)table.dim;
-        u32 per_word = 32 / bits_of(type);
-        u32 words = fragment_words(type);
-        i32 used_bytes = header_bytes(type) + dim * bits_of(type) / 8;
-        i32 fragment_start = 4 * words * fragment;
-        i32 fragments_end = 4 * words * rows.lanes;
-        bool has_header = is_scaled(type) && fragment == 0;
-        i32 next_column = (words * fragment + !is_scaled(type)) * per_word;
-        i32 first_column = (has_header ? words * rows.lanes * per_word : next_column) - per_word;
-        u64 output_stride = (u64)batch.output_stride(dim) * size_of(p.output_type());
-        u8* output = p.output + segment.output * size_of(p.output_type()) + sample * output_stride;
-        i32 extra_start = has_header && fragments_end < used_bytes ? fragments_end : 0;
-        auto address = p.rows.row_addresser<ADDRESSED>(rows.start, fragment_start);
-        auto extra_address = p.rows.row_addresser<ADDRESSED>(rows.start, extra_start);
-
-        FragmentAccumulator<IN_FLIGHT, decltype(address)> accumulator = {p, address, extra_address, sharing};
-        accumulator.lanes = rows.lanes;
-        accumulator.row_type = type;
-        accumulator.row_bytes = rows.row_bytes;
-        accumulator.bytes_left = used_bytes - fragment_start;
-        accumulator.extra_bytes_left = used_bytes - extra_start;
-        accumulator.first_column = first_column;
-        accumulator.next_column = next_column;
-        // Only the first of the groups that share a bag stores it.
-        accumulator.dim = sharing.rank ? 0 : (i32)dim;
-        accumulator.has_header = has_header;
-        accumulator.output = output;
-        accumulator.output_stride = output_stride;
-        bool wide_indices = chosen(WIDE_INDICES, batch.wide_indices);
-        accumulate_bags<IN_FLIGHT>(batch, wide_indices, table.rows, bag, end_bag, sharing, flags, accumulator);
+DEVICE void pool(const InferenceParams& p, const BatchParams& batch, PoolStorage<MAX_SUMS>& storage,
+                 BoundsFlags& flags) {
+    auto shape_of = [&](u32 feature) {
+        u32 type = chosen(ROW_TYPE, p.feature_rows[feature].row_type);
+        return RowShape{fragment_count(type, (u32)batch.features[feature].table.dim), 1};
+    };
+    auto visit = [&](const Share& share) { pool_share<IN_FLIGHT>(p, batch, share, storage, flags); };
+    if constexpr (EVEN) {
+        for_each_even_share<THREADS>(batch, p.partition, flags, visit);
+    } else {
+        for_each_share<THREADS>(batch, p.partition, storage, flags, shape_of, visit);
     }
 }

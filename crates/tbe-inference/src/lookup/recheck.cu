@@ -6,19 +6,20 @@
 #define ADDRESSED AT_RUN_TIME
 #define WEIGHTED AT_RUN_TIME
 #define WIDE_INDICES AT_RUN_TIME
-#define SHARING 0
+#define EVEN 0
 #include "gather.cuh"
 #include "pool.cuh"
 
 KERNEL(quantized_recheck, 1) {
     SHARED u32 scan_storage[THREADS / WARP];
+    SHARED PoolStorage<MAX_SUMS> storage;
     launch_dependents();
     grid_dependency_wait();
     p.report.recheck<THREADS>(p.batch, scan_storage, [&](const BatchParams& repaired, BoundsFlags& unused) {
         if (repaired.pooling == Pooling::None) {
             gather<THREADS, 1>(p, repaired, unused);
         } else {
-            pool<THREADS, 1>(p, repaired, unused);
+            pool<THREADS, 1>(p, repaired, storage, unused);
         }
     });
 }

@@ -50,7 +50,7 @@ pub fn add(suite: &mut Suite) {
                 .check(context);
         }
     });
-    // On a GPU, groups of lanes share such bags.
+    // On a GPU, such bags are split among groups of lanes.
     suite.on_devices("lookup_handles_long_uneven_bags", |context| {
         let spec = Spec { dims: vec![16, 64, 8, 128, 128, 32, 32], pooling: Pooling::Mean, bags: 6, ..Spec::default() };
         let mut tables = Tables::new(spec, &TYPES.map(|own| TYPES[6 - own as usize]), 1);
@@ -60,6 +60,15 @@ pub fn add(suite: &mut Suite) {
             .flat_map(|&index| (0..11).map(move |i| if index < 0 { index } else { index * i % 3 }))
             .collect();
         offsets.iter_mut().for_each(|offset| *offset *= 11);
+        tables.check(context);
+    });
+    // On a GPU these take a variant of their own.
+    suite.on_devices_sparingly("lookup_handles_bags_of_one_length", |context| {
+        let mut tables = Tables::new(Spec { dims: vec![32], ..Spec::default() }, &[RowType::Int8], 16);
+        let Case { sizes, indices, offsets, rng, .. } = &mut tables.case;
+        *sizes = vec![2001; 2];
+        *indices = (0..4002 * 16).map(|_| rng.i64(-1..40)).collect();
+        *offsets = (0..=4002).map(|bag| 16 * bag).collect();
         tables.check(context);
     });
     suite.on_devices("lookup_handles_every_width_and_any_address", |context| {

@@ -38,6 +38,9 @@ struct PoolKernel {
     /// Those that occur, or-ed together.
     #[constant(tested = [4, 8, 4 | 8], general = 4 | 8 | 16)]
     vector_widths: u32,
+    /// Whether groups take whole bags, without looking at their lengths.
+    #[constant(general = false)]
+    even: bool,
 }
 
 /// Its constants are as in [`PoolKernel`].
@@ -72,6 +75,7 @@ fn common_pools() -> Vec<PoolKernel> {
                 weighted: Some(weighted),
                 wide_indices: Some(wide_indices),
                 vector_widths: if table_type == DType::F32 { 4 } else { 8 },
+                even: false,
             }));
         }
     }
@@ -98,7 +102,6 @@ struct ForwardParams {
     header_init: HeaderInit,
     output: *mut u8,
     tilings: *const RowTiling,
-    slot_features: *const u32,
     partition: BagPartition,
     table_dtype: DType,
     output_dtype: DType,
@@ -115,8 +118,7 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         }
         let pending = call.save.then(|| PendingSave::new(stream, batch, &device, call.step)).transpose()?;
         let overlaps = batch.lookups >= OVERLAP_FROM;
-        let (words, summary) = plan.constants().get(stream, "row tilings", || tile_rows(plan))?;
-        let tilings = words.cast::<RowTiling>();
+        let (tilings, summary) = plan.constants().get(stream, "row tilings", || tile_rows(plan))?;
         let mut params = ForwardParams {
             batch: device.params,
             rows: call.rows,
@@ -124,8 +126,7 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
             header_init: pending.as_ref().filter(|_| !overlaps).map_or(HeaderInit::NONE, PendingSave::header_init),
             output: call.output.data(),
             tilings,
-            slot_features: tilings.wrapping_add(plan.feature_count()).cast(),
-            partition: BagPartition::new(summary.slots, batch, stream.info())?,
+            partition: BagPartition::new(summary.lanes, batch, stream.info()),
             table_dtype: plan.table_dtype(),
             output_dtype: plan.output_dtype(),
             is_aligned: call.aligned.into(),
@@ -133,12 +134,12 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         params.batch.weights = call.weights.map_or(std::ptr::null(), |weights| weights.as_ptr().cast());
         let entry = choose_kernel(batch, &params, summary.vector_widths);
 
-        // SAFETY: the kernels clamp every offset and index, and the output has the shape that the batch was checked
-        // for. The call's arguments are still borrowed, the lookup's kernel looks at every offset, and `overlap` joins
-        // its streams.
+        // SAFETY: the kernels call `grid_dependency_wait` first, and clamp every offset and index. The output has the
+        // shape that the batch was checked for. The call's arguments are still borrowed, the lookup's kernel looks at
+        // every offset, and `overlap` joins its streams.
         unsafe {
-            let look_up = || stream.launch(entry, params.partition.blocks(batch, stream.info()), &params);
-            let recheck = || stream.launch(RecheckKernel.tbe_recheck(), device.recheck_blocks(stream), &params);
+            let look_up = || stream.launch_pdl(entry, params.partition.blocks(batch), 0, &params);
+            let recheck = || stream.launch_pdl(RecheckKernel.tbe_recheck(), device.recheck_blocks(stream), 0, &params);
             match &pending {
                 Some(pending) if overlaps => {
                     let both = || look_up().and_then(|()| recheck());
@@ -169,5 +170,6 @@ fn choose_kernel(batch: &Checked<'_>, params: &ForwardParams, vector_widths: u32
         return GatherKernel { table_type, output_type, aligned, addressed, weighted }.tbe_gather();
     }
     let wide_indices = Some(batch.indices.view().dtype() == DType::I64);
-    PoolKernel { table_type, output_type, aligned, addressed, weighted, wide_indices, vector_widths }.tbe_pool()
+    let even = params.partition.is_even();
+    PoolKernel { table_type, output_type, aligned, addressed, weighted, wide_indices, vector_widths, even }.tbe_pool()
 }

@@ -1,5 +1,6 @@
 // The parameters that the forward kernels share. `gpu.rs` explains them and the constants.
 #pragma once
+#include "pdl.cuh"
 #include "tbe-common/pooling.cuh"
 #include "tbe-common/saved.cuh"
 #include "tbe-common/table_types.cuh"

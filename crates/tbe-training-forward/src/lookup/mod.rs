@@ -55,8 +55,9 @@ impl<'a> Options<'a> {
 /// sample 1  [ . . . . . | . . . ]     unpooled: [indices, dim]
 /// ```
 ///
-/// Rows are added in F32, in the order of the batch. [`Batch::with_batch_sizes`] has the layout for variable batch
-/// sizes, and [`BoundsCheck`](fbgemm_tbe_common::BoundsCheck) the rules for bad indices and offsets.
+/// Rows are added in F32, in the order of the batch. A GPU may add a bag of more than eight in parts, where it cuts
+/// by the lengths of all bags. [`Batch::with_batch_sizes`] has the layout for variable batch sizes, and
+/// [`BoundsCheck`](fbgemm_tbe_common::BoundsCheck) the rules for bad indices and offsets.
 ///
 /// # Errors
 /// If a tensor's type, shape or device does not fit the plan and the context, or the bounds check is `Fatal` and fails.

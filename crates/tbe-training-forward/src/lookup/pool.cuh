@@ -1,19 +1,17 @@
 // Pooled lookups.
 //
-// A group of lanes just wide enough for a row takes a few consecutive bags, each lane one vector of 4, 8 or 16 columns;
-// a row of more than 32 vectors is cut into tiles that go to different warps. Lanes never talk to each other. Memory
-// bandwidth is the limit, or issue rate where hot rows stay in cache.
-//
-//   a row of 16 F32   | 0 1 2 3 | 4 5 6 7 | 8 9 10 11 | 12 13 14 15 |
-//   bags 0 and 1        lane 0    lane 1    lane 2      lane 3
-//   bags 2 and 3        lane 4    lane 5    lane 6      lane 7
-//
-// Features of all dims share one launch, with a slot for each lane and tile: see `partition.rs` in fbgemm-tbe-common.
+// A lane sums one vector of 4, 8 or 16 columns, over its group's share of a run of bags: see `partition.cuh` in
+// fbgemm-tbe-common. Features of all dims share one launch. Memory bandwidth is the limit, or issue rate where hot rows
+// stay in cache.
 #pragma once
 #include "lookup.cuh"
 
+constexpr u32 MAX_WIDTH = VECTOR_WIDTHS & 16 ? 16 : VECTOR_WIDTHS & 8 ? 8 : 4;
+
 // A lane's sums of one vector of N columns, for `accumulate_bags`.
 template <u32 IN_FLIGHT, u32 N, class Addresser> struct VectorAccumulator {
+    static constexpr u32 SUMS = N;
+
     const ForwardParams& p;
     Addresser address;
     u32 row_bytes;
@@ -53,83 +51,67 @@ template <u32 IN_FLIGHT, u32 N, class Addresser> struct VectorAccumulator {
         }
     }
 
-    DEVICE void finish(u32 length) {
-        if (p.batch.pooling == Pooling::Mean) {
-            float scale = fast_div(1.0f, (float)max(length, 1u));
-#pragma unroll
-            for (u32 c = 0; c < N; ++c) {
-                sum[c] *= scale;
-            }
-        }
+    DEVICE u32 sum_count() const { return N; }
+    DEVICE void settle() {}
+
+    DEVICE void store() const {
 #pragma unroll
         for (u32 c = 0; c < N; c += 4) {
             Floats<4> values = {{sum[c], sum[c + 1], sum[c + 2], sum[c + 3]}};
             store_vector(output + c * size_of(p.output_type()), p.output_type(), p.aligned(),
                          p.aligned() ? 4 : columns_left - (i32)c, values);
         }
+    }
+
+    DEVICE void next() {
         sum = {};
         output += output_stride;
     }
 };
 
-// Pools bags [bag, end_bag) into `output`, for the N columns from `column`.
+// Pools a share, in vectors of N columns.
 template <u32 IN_FLIGHT, u32 N>
-DEVICE void pool_bags(const ForwardParams& p, const BatchParams& batch, const TableLayout& table, u32 column, u32 bag,
-                      u32 end_bag, u8* output, BoundsFlags& flags) {
+DEVICE void pool_share(const ForwardParams& p, const BatchParams& batch, const Share& share,
+                       PoolStorage<MAX_WIDTH>& storage, BoundsFlags& flags) {
+    TableLayout table = batch.features[share.feature].table;
     u32 type = p.table_type();
     u32 dim = (u32)table.dim;
+    u32 column = share.vector * N;
     u64 table_start = bytes_of_rows(type, table.first_row, table.start);
     auto address = p.rows.row_addresser<ADDRESSED>(table_start, column * element_size(type));
+    u32 stride = batch.output_stride(dim);
+    u64 element = share.output + mul_wide(share.sample, stride) + column;
+
     VectorAccumulator<IN_FLIGHT, N, decltype(address)> accumulator = {p, address};
-    accumulator.output_stride = (u64)batch.output_stride(dim) * size_of(p.output_type());
+    accumulator.output_stride = (u64)stride * size_of(p.output_type());
     accumulator.row_bytes = bytes_of_rows(type, 1u, dim);
     accumulator.columns_left = (i32)(dim - column);
-    accumulator.output = output;
+    accumulator.output = p.output + element * size_of(p.output_type());
     bool wide_indices = chosen(WIDE_INDICES, batch.wide_indices);
-    accumulate_bags<IN_FLIGHT>(batch, wide_indices, table.rows, bag, end_bag, BagSharing{}, flags, accumulator);
+    if constexpr (EVEN) {
+        accumulate_whole_bags<IN_FLIGHT>(batch, wide_indices, table.rows, share, flags, accumulator);
+    } else {
+        accumulate_bags<IN_FLIGHT>(batch, wide_indices, table.rows, share, storage, flags, accumulator);
+    }
 }
 
 template <u32 THREADS, u32 IN_FLIGHT>
-DEVICE void pool(const ForwardParams& p, const BatchParams& batch, BoundsFlags& flags) {
-    u32 warps_per_slot = batch.ranks * p.partition.stripes;
-    for (u32 warp = (u32)grid_thread(THREADS) / WARP; warp < p.partition.slots * warps_per_slot;
-         warp += (u32)grid_size(THREADS) / WARP) {
-        u32 feature = p.slot_features[warp / warps_per_slot];
-        RowTiling tiling = p.tilings[feature];
-        TableLayout table = batch.features[feature].table;
-
-        // A feature's warps are ordered by rank, bags and tile.
-        u32 local_warp = warp - tiling.first_slot * warps_per_slot;
-        u32 tile = 0;
-        u32 rank = 0;
-        if (tiling.tiles > 1) {
-            tile = local_warp % tiling.tiles;
-            local_warp /= tiling.tiles;
-        }
-        if (batch.ranks > 1) {
-            rank = local_warp / (p.partition.stripes << tiling.lanes_log2);
-            local_warp %= p.partition.stripes << tiling.lanes_log2;
-        }
-        u32 group = local_warp * (WARP >> tiling.lanes_log2) + (lane_id() >> tiling.lanes_log2);
-        u32 vector = (tile << tiling.lanes_log2) + (lane_id() & ((1 << tiling.lanes_log2) - 1));
-        u32 column = vector * tiling.vector_width;
-
-        Segment segment = batch.segment(feature * batch.ranks + rank);
-        u32 bags = p.partition.bags_per_group(segment, batch.lookups_of(segment));
-        u32 sample = group * bags;
-        if ((u64)group * bags >= segment.bags || column >= table.dim) {
-            continue;
-        }
-        u32 bag = segment.first_bag + sample;
-        u32 end_bag = bag + min(bags, segment.bags - sample);
-        u64 element = segment.output + (u64)sample * batch.output_stride((u32)table.dim) + column;
-        u8* output = p.output + element * size_of(p.output_type());
-        if (VECTOR_WIDTHS == 16 || (VECTOR_WIDTHS & 16 && tiling.vector_width == 16)) {
-            pool_bags<IN_FLIGHT, 16>(p, batch, table, column, bag, end_bag, output, flags);
-        } else if (!(VECTOR_WIDTHS & 4) || (VECTOR_WIDTHS & 8 && tiling.vector_width == 8)) {
-            pool_bags<IN_FLIGHT, 8>(p, batch, table, column, bag, end_bag, output, flags);
+DEVICE void pool(const ForwardParams& p, const BatchParams& batch, PoolStorage<MAX_WIDTH>& storage,
+                 BoundsFlags& flags) {
+    auto shape_of = [&](u32 feature) { return RowShape{p.tilings[feature].vectors, p.tilings[feature].parts}; };
+    auto visit = [&](const Share& share) {
+        u32 width = p.tilings[share.feature].vector_width;
+        if (VECTOR_WIDTHS == 16 || (VECTOR_WIDTHS & 16 && width == 16)) {
+            pool_share<IN_FLIGHT, MAX_WIDTH>(p, batch, share, storage, flags);
+        } else if (!(VECTOR_WIDTHS & 4) || (VECTOR_WIDTHS & 8 && width == 8)) {
+            pool_share<IN_FLIGHT, (MAX_WIDTH < 8 ? 4 : 8)>(p, batch, share, storage, flags);
         } else {
-            pool_bags<IN_FLIGHT, 4>(p, batch, table, column, bag, end_bag, output, flags);
+            pool_share<IN_FLIGHT, 4>(p, batch, share, storage, flags);
         }
+    };
+    if constexpr (EVEN) {
+        for_each_even_share<THREADS>(batch, p.partition, flags, visit);
+    } else {
+        for_each_share<THREADS>(batch, p.partition, storage, flags, shape_of, visit);
     }
 }

@@ -7,16 +7,20 @@
 #define WEIGHTED AT_RUN_TIME
 #define WIDE_INDICES AT_RUN_TIME
 #define VECTOR_WIDTHS (4 | 8 | 16)
+#define EVEN 0
 #include "gather.cuh"
 #include "pool.cuh"
 
 KERNEL(tbe_recheck, 1) {
     SHARED u32 scan_storage[THREADS / WARP];
+    SHARED PoolStorage<MAX_WIDTH> storage;
+    launch_dependents();
+    grid_dependency_wait();
     p.report.recheck<THREADS>(p.batch, scan_storage, [&](const BatchParams& repaired, BoundsFlags& unused) {
         if (repaired.pooling == Pooling::None) {
             gather<THREADS>(p, repaired, unused);
         } else {
-            pool<THREADS, 1>(p, repaired, unused);
+            pool<THREADS, 1>(p, repaired, storage, unused);
         }
     });
 }

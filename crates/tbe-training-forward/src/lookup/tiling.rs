@@ -1,23 +1,27 @@
-//! How rows are tiled over lanes. `pool.cuh` explains the terms.
+//! How rows are tiled over lanes. `partition.cuh` in fbgemm-tbe-common explains the terms.
 
 use bytemuck::{Pod, Zeroable};
 use fbgemm_codegen::DeviceType;
 use fbgemm_core::DType;
 use fbgemm_tbe_common::Plan;
+use fbgemm_tbe_common::internal::TableLayout;
+use fbgemm_tbe_common::internal::pool::RowLanes;
 
 /// How one feature's rows are tiled.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable, DeviceType)]
 pub(super) struct RowTiling {
-    first_slot: u32,
-    lanes_log2: u32,
-    tiles: u32,
+    /// Those of a row whose table is well aligned.
+    vectors: u32,
+    /// How many loads each of those takes here.
+    parts: u32,
+    /// The columns of such a load.
     vector_width: u32,
 }
 
 /// What the host needs to know of a plan's tilings.
 pub(super) struct Summary {
-    pub(super) slots: usize,
+    pub(super) lanes: RowLanes,
     /// Those that occur, or-ed together.
     pub(super) vector_widths: u32,
 }
@@ -34,25 +38,18 @@ fn vector_width(dtype: DType, dim: usize, start: usize) -> u32 {
     }
 }
 
-/// The words of a [`RowTiling`] for each feature, followed by the feature of each slot.
-pub(super) fn tile_rows(plan: &Plan) -> (Vec<u32>, Summary) {
-    let mut tilings = Vec::new();
-    let mut slot_features = Vec::new();
-    let mut vector_widths = 0;
-    for (index, feature) in plan.features().iter().enumerate() {
-        let dim = feature.table.dim;
-        let vector_width = vector_width(plan.table_dtype(), dim, feature.table.start);
-        let vectors = dim.div_ceil(vector_width as usize);
-        let lanes = vectors.next_power_of_two().min(32);
-        tilings.push(RowTiling {
-            first_slot: slot_features.len() as u32,
-            lanes_log2: lanes.ilog2(),
-            tiles: vectors.div_ceil(lanes) as u32,
-            vector_width,
-        });
-        slot_features.extend(std::iter::repeat_n(index as u32, vectors.next_multiple_of(lanes)));
-        vector_widths |= vector_width;
-    }
-    let words = [bytemuck::cast_slice(&tilings), &slot_features[..]].concat();
-    (words, Summary { slots: slot_features.len(), vector_widths })
+/// Those of the features.
+pub(super) fn tile_rows(plan: &Plan) -> (Vec<RowTiling>, Summary) {
+    let tile = |table: &TableLayout| {
+        let widest = vector_width(plan.table_dtype(), table.dim, 0);
+        let vector_width = vector_width(plan.table_dtype(), table.dim, table.start);
+        RowTiling { vectors: (table.dim as u32).div_ceil(widest), parts: widest / vector_width, vector_width }
+    };
+    let tilings: Vec<_> = plan.features().iter().map(|feature| tile(&feature.table)).collect();
+    let total = tilings.iter().map(|tiling| tiling.vectors as usize).sum();
+    // Tables of one dim all start on a multiple of that.
+    let has_one_dim = plan.tables().iter().all(|table| table.dim == plan.max_dim());
+    let lanes = RowLanes { total, common: has_one_dim.then_some(tilings[0].vectors as usize) };
+    let vector_widths = tilings.iter().fold(0, |widths, tiling| widths | tiling.vector_width);
+    (tilings, Summary { lanes, vector_widths })
 }

@@ -1,5 +1,5 @@
 use fbgemm_core::{Context, DType, Tensor, View};
-use fbgemm_tbe_common::{Batch, Plan, Pooling, Rows};
+use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling, Rows};
 use fbgemm_tbe_training_forward::{Options, lookup};
 use fbgemm_testkit::tbe::{Case, POOLINGS, Spec};
 use fbgemm_testkit::{Suite, combinations, floats, integers, spread, to_f64};
@@ -19,11 +19,67 @@ fn check(context: &Context, case: &Case) {
     );
 }
 
+fn weighted_halves() -> Spec {
+    Spec { table_dtype: DType::F16, weighted: true, bags: 6, ..Spec::default() }
+}
+
+/// A case in which every third bag is 41 times as long.
+fn with_long_bags(spec: Spec) -> Case {
+    let mut case = Case::new(spec);
+    let mut indices = Vec::new();
+    let mut offsets = vec![0];
+    for (bag, bounds) in case.offsets.windows(2).enumerate() {
+        let own = &case.indices[bounds[0] as usize..bounds[1] as usize];
+        indices.extend(own.repeat(if bag % 3 == 0 { 41 } else { 1 }));
+        offsets.push(indices.len() as i64);
+    }
+    case.weights = Some(case.random(indices.len(), DType::F32));
+    Case { indices, offsets, ..case }
+}
+
 pub fn add(suite: &mut Suite) {
     suite.on_devices("lookup_matches_reference", |context| {
         for (seed, picks) in combinations(&Spec::CHOICES).iter().enumerate() {
             check(context, &Case::new(Spec::pick(seed, picks)));
         }
+    });
+    suite.on_devices("lookup_splits_long_bags", |context| {
+        for (seed, pooling, variable) in [(1, Pooling::Sum, false), (2, Pooling::Mean, true)] {
+            let dims = vec![3, 24, 100, 264];
+            check(context, &with_long_bags(Spec { seed, pooling, variable, dims, ..weighted_halves() }));
+        }
+    });
+    // Tiers lay tables out differently, and that decides how wide a load can be.
+    suite.on_devices("bits_do_not_depend_on_where_a_table_starts", |context| {
+        let case = with_long_bags(Spec { dims: vec![3, 24, 272], ..weighted_halves() });
+        let outputs = [0, 1].map(|more_rows| {
+            let rows = case.plan.tables().iter().zip([more_rows, 0, 0]).map(|(table, more)| table.rows + more);
+            let plan = case.plan.with_rows(rows).build().unwrap();
+            let (first, others) = case.tables.split_at(case.plan.element_range(1).unwrap().start);
+            let tables = floats(context, DType::F16, &[first, &vec![0.0; 3 * more_rows], others].concat());
+            to_f64(context, &lookup(context, &plan, &tables, &case.inputs(context).batch(), Options::new()).unwrap())
+        });
+        assert_eq!(outputs[0], outputs[1]);
+    });
+    // On a GPU these take a variant of their own, which must not rely on the bags being as even as they look.
+    suite.on_devices("lookup_handles_bags_of_one_length", |context| {
+        let mut case = Case::new(Spec { dims: vec![8], bounds_check: BoundsCheck::Ignore, ..Spec::default() });
+        case.sizes = vec![2001; 2];
+        case.indices = (0..4002 * 16).map(|_| case.rng.i64(-1..40)).collect();
+        case.offsets = (0..=4002).map(|bag| 16 * bag).collect();
+        check(context, &case);
+        case.offsets[1990..2010].fill(16 * 2000);
+        check(context, &case);
+        case.corrupt(true);
+        check(context, &case);
+    });
+    // A GPU searches the segments in several rounds, and a block of narrow rows takes several runs.
+    suite.on_devices("lookup_handles_many_features_and_empty_bags", |context| {
+        check(context, &Case::new(Spec { dims: vec![4; 70], bags: 3, variable: true, ..Spec::default() }));
+        let mut case = Case::new(Spec { dims: vec![4, 4], bags: 3000, ..Spec::default() });
+        case.indices.truncate(3);
+        case.offsets.iter_mut().for_each(|offset| *offset = 3.min(*offset));
+        check(context, &case);
     });
     // Enough bags for a group of lanes to take several, and for the CPU to cut a feature into spans.
     suite.on_devices("lookup_handles_many_bags", |context| {

@@ -22,14 +22,6 @@ struct DescribeParams {
         return f == 0 ? 0 : f == feature_count() ? total_dim : (u32)clamp<i64>(columns[f], 0, total_dim);
     }
 
-    // This needs no prefix sum, and leaves each feature enough slots. The lookup's spare ones return at once.
-    DEVICE u32 first_slot(u32 f) const {
-        if (common_dim) {
-            return f * ((common_dim + fragment_values - 1) / fragment_values);
-        }
-        return (u32)((column(f) + (u64)f * (fragment_values - 1)) / fragment_values);
-    }
-
     DEVICE bool is_multiple(u32 name, u32 f, u64 found, u32 factor) const {
         if (found % factor) {
             checks.report(Violation::Multiple, name, f, (i64)found, factor);
@@ -73,8 +65,6 @@ struct DescribeParams {
         Feature feature = {};
         FeatureRows rows = {};
         feature.column = column(f);
-        rows.first_slot = first_slot(f);
-        rows.lanes = 1;
         if (pooled) {
             checks.equals(columns, f, column(f));
             checks.equals(columns, f + 1, column(f + 1));
@@ -83,10 +73,8 @@ struct DescribeParams {
         if (has_shape(f, dim)) {
             u32 type = sparse_types[types[f]];
             u32 value_bytes = (u32)dim * bits_of(type) / 8;
-            u32 fragment_bytes = min(2 * bits_of(type), 16u);
             rows.row_type = type;
             rows.row_bytes = (header_bytes(type) + value_bytes + row_alignment - 1) / row_alignment * row_alignment;
-            rows.lanes = (value_bytes + fragment_bytes - 1) / fragment_bytes;
             feature.table.dim = dim;
             feature.table.rows = table_bytes(f) / rows.row_bytes;
         }
@@ -95,10 +83,6 @@ struct DescribeParams {
         }
         features[f] = feature;
         feature_rows[f] = rows;
-        u32 end_slot = pooled ? first_slot(f + 1) : 0;
-        for (u32 slot = rows.first_slot; slot < end_slot; ++slot) {
-            slot_features[slot] = f;
-        }
     }
 };
 

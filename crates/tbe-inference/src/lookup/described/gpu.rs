@@ -1,9 +1,9 @@
 //! The launchers of `described.cu`, whose first kernel turns the description into what a plan would have uploaded.
-//! The host sees only the scalars, so it bounds the slots, and chooses a variant that fits any tables which those allow.
+//! The host sees only the scalars, so it chooses a variant that fits any tables which those allow.
 
 use super::{Output, Tables};
 use crate::RowType;
-use crate::lookup::gpu::{Alignment, DeviceTables, FeatureRows, Summary, fragment_bytes, launch};
+use crate::lookup::gpu::{Alignment, DeviceTables, FeatureRows, Summary, launch};
 use crate::numbers::{MANAGED, MANAGED_CACHING, SPARSE_TYPE_COUNT, SPARSE_TYPES};
 use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::internal::backend::ALIGNMENT;
@@ -13,7 +13,7 @@ use fbgemm_gpu::Stream;
 use fbgemm_quantize::{Format, quantize, quantize_mixed};
 use fbgemm_segments::check::gpu::{Checks, checks, name_id};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
-use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
+use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch, Scratch};
 use fbgemm_tbe_common::internal::{BoundsReport, Feature, Plane, Resolver};
 use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling, Rows};
 use std::ffi::c_void;
@@ -43,7 +43,6 @@ struct DescribeParams {
     /// The results. `code_starts` are those of an 8-bit output's features, and may be null.
     features: *mut Feature,
     feature_rows: *mut FeatureRows,
-    slot_features: *mut u32,
     offsets: *mut c_void,
     code_starts: *mut i64,
     lookups: u32,
@@ -51,7 +50,6 @@ struct DescribeParams {
     /// That of all tables, or 0 if they may differ.
     common_dim: u32,
     pooled: u32,
-    fragment_values: u32,
     row_alignment: u32,
     start_alignment: u32,
     types_name: u32,
@@ -122,20 +120,8 @@ fn outline(tables: &Tables<'_>) -> Result<Plan> {
     plan.features((0..features).map(|f| usize::from(f < total % features))).build()
 }
 
-/// The fewest values that a lane takes of any announced type.
-fn fragment_values(tables: &Tables<'_>) -> usize {
-    tables.announced_types().map(|(row_type, _)| 8 * fragment_bytes(row_type) / row_type.bits()).min().unwrap_or(1)
-}
-
 fn summarize(tables: &Tables<'_>, cache: Option<&Cache<'_>>) -> Summary {
-    let features = tables.features();
-    let total = tables.given.total_dim;
-    let per_lane = fragment_values(tables);
-    // The last of `first_slot` in the kernel.
-    let (slots, busy_slots) = match common_dim(tables) {
-        Some(dim) => (features * dim.div_ceil(per_lane), features * dim.div_ceil(per_lane)),
-        None => ((total + features * (per_lane - 1)) / per_lane, total.div_ceil(per_lane)),
-    };
+    let max_bits = tables.announced_types().map(|(row_type, _)| row_type.bits()).max().unwrap_or(8);
     let mut types = tables.announced_types().map(|(row_type, _)| row_type);
     let row_type = types.next().filter(|_| types.next().is_none());
 
@@ -148,7 +134,7 @@ fn summarize(tables: &Tables<'_>, cache: Option<&Cache<'_>>) -> Summary {
         Some(dim) if dim.is_multiple_of(8) => Alignment::RowsAndOutput,
         _ => Alignment::Rows,
     };
-    Summary { slots, busy_slots, row_type, alignment }
+    Summary { max_bits, row_type, alignment }
 }
 
 /// What the first kernel has written.
@@ -156,7 +142,7 @@ struct Description {
     tables: DeviceTables,
     batch: DeviceBatch,
     code_starts: Option<Tensor>,
-    _scratch: Tensor,
+    _scratch: Scratch,
 }
 
 fn describe(
@@ -175,12 +161,9 @@ fn describe(
 
     let rows_at = features * size_of::<Feature>();
     let offsets_at = rows_at + features * size_of::<FeatureRows>();
-    let slots_at = offsets_at + (batch.bags + 2) * given_offsets.dtype().size();
-    // SAFETY: only kernels see these, and the first writes all that the others read.
-    let (scratch, code_starts) = unsafe {
-        let scratch = stream.scratch(slots_at + summary.slots * size_of::<u32>())?;
-        (scratch, has_codes.then(|| op.uninit(DType::I64, &[features + 1])).transpose()?)
-    };
+    let scratch = Scratch::new(stream, offsets_at + (batch.bags + 2) * given_offsets.dtype().size())?;
+    // SAFETY: only kernels see this, and the first writes all of it.
+    let code_starts = has_codes.then(|| unsafe { op.uninit(DType::I64, &[features + 1]) }).transpose()?;
     let at = |byte: usize| scratch.data::<u8>().wrapping_add(byte);
     let params = DescribeParams {
         checks: checks(op, stream),
@@ -193,14 +176,12 @@ fn describe(
         buffer_sizes: buffers.map(|buffer| buffer.len()),
         features: at(0).cast(),
         feature_rows: at(rows_at).cast(),
-        slot_features: at(slots_at).cast(),
         offsets: at(offsets_at).cast(),
         code_starts: code_starts.as_ref().map_or(null_mut(), Tensor::data),
         lookups: batch.lookups as u32,
         total_dim: tables.given.total_dim as u32,
         common_dim: common_dim(tables).unwrap_or(0) as u32,
         pooled: pooled.into(),
-        fragment_values: fragment_values(tables) as u32,
         row_alignment: tables.given.row_alignment as u32,
         start_alignment: if matches!(summary.alignment, Alignment::None) { 1 } else { ALIGNMENT as u32 },
         types_name: name_id("weights_tys"),
@@ -210,17 +191,11 @@ fn describe(
     };
     let device = DeviceBatch::with_spare_bag(stream, batch, params.features, params.offsets)?;
     // SAFETY: the kernel calls `grid_dependency_wait` first. The lists have a length for each feature, and the scratch
-    // memory has room for the features, their slots and the offsets.
+    // memory has room for the features and the offsets.
     unsafe { stream.launch_pdl(DescribedKernel.describe_features(), device.offset_blocks(stream), 0, &params)? };
     let mut rows = Resolver::NONE;
     rows.tables = base.cast_mut();
-    let tables = DeviceTables {
-        rows,
-        feature_rows: params.feature_rows,
-        slot_features: params.slot_features,
-        fp8: tables.fp8,
-        summary,
-    };
+    let tables = DeviceTables { rows, feature_rows: params.feature_rows, fp8: tables.fp8, summary };
     Ok(Description { tables, batch: device, code_starts, _scratch: scratch })
 }
 

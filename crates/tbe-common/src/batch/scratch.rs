@@ -1,0 +1,49 @@
+//! Working memory for a lookup's kernels.
+//!
+//! A small lookup is bound by the host, where an allocation costs as much as half a launch. So each stream keeps a few
+//! small buffers, which are lent as an allocator would: until the borrower has enqueued all that uses them.
+
+use fbgemm_core::{Result, Tensor};
+use fbgemm_gpu::Stream;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+const KEPT_BYTES: usize = 1 << 17;
+
+/// The name of a buffer on each stream, and whether that of any stream is lent.
+static KEPT: [(&str, AtomicBool); 2] =
+    [("first lookup scratch", AtomicBool::new(false)), ("second lookup scratch", AtomicBool::new(false))];
+
+struct Loan(&'static AtomicBool);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Release);
+    }
+}
+
+/// As the result of [`Stream::scratch`].
+pub struct Scratch {
+    address: usize,
+    _loan: Option<Loan>,
+    _own: Option<Tensor>,
+}
+
+impl Scratch {
+    pub fn new(stream: &Stream<'_>, bytes: usize) -> Result<Self> {
+        let free = KEPT.iter().find(|(_, is_lent)| bytes <= KEPT_BYTES && !is_lent.swap(true, Ordering::Acquire));
+        if let Some((name, is_lent)) = free {
+            let loan = Loan(is_lent);
+            if let Some(kept) = stream.persistent_workspace(name, KEPT_BYTES)? {
+                return Ok(Self { address: kept.expose_provenance(), _loan: Some(loan), _own: None });
+            }
+        }
+        // SAFETY: only the address leaves this type.
+        let own = unsafe { stream.scratch(bytes)? };
+        Ok(Self { address: own.data::<u8>().expose_provenance(), _loan: None, _own: Some(own) })
+    }
+
+    /// The memory may hold anything.
+    pub fn data<T>(&self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+}
