@@ -33,6 +33,22 @@ def whole(*shape):
     return torch.empty(shape, dtype=torch.half).random_(-4, 5)
 
 
+def test_gated_norm_and_joining(roomy):
+    def last_results(function, x):
+        output = function(x)
+        return output[-8:].detach().clone(), torch.autograd.grad(output, x, output.detach())[0][-8:].clone()
+
+    def rejoined(x):
+        offsets = torch.arange(len(x) // 8 + 1) * 3
+        left, right = hstu.split_2D_jagged(None, x, max_len_right=5, offsets_left=offsets)
+        return hstu.concat_2D_jagged(None, right, left, offsets_right=offsets)
+
+    rows = whole(ROWS, 128).requires_grad_()
+    weight = torch.rand(128)
+    for function in (lambda x: hstu.gated_norm(x, x.detach(), weight, weight), rejoined):
+        same(last_results(function, rows), last_results(function, rows[-8:].detach().requires_grad_()))
+
+
 def test_attention(roomy):
     rows = torch.empty(2**23 + 1024, 2, 128, dtype=torch.bfloat16).normal_().requires_grad_()
     offsets = torch.arange(0, len(rows) + 1, 256)

@@ -46,3 +46,18 @@ def test_what_is_cut_off_has_no_gradient(device):
     pairs = zip(squares_of(x), y.split(LENGTHS), strict=True)
     expected = [part for a, b in pairs for part in (a[:5, :5] @ b[:5], torch.zeros_like(b[5:]))]
     assert_same_gradients(ops.sll_array_jagged_bmm_jagged_out(x, y, *rest, 5, False), torch.cat(expected), [x, y])
+
+
+def test_each_head_attends_as_a_single_one_does(device):
+    """FBGEMM has no CPU version of the operator with heads."""
+    q, k, v, bounds = on(device, *sll.qkv(3, ROWS, 8), offsets())
+    heads = [ops.sll_jagged_flash_attention_basic(*own, bounds, LONGEST) for own in zip(q, k, v, strict=True)]
+    found = ops.sll_multi_head_jagged_flash_attention(q, k, v, bounds, LONGEST)
+    assert_same_gradients(found, torch.stack(heads), [q, k, v])
+
+
+def test_rows_outside_all_sequences_are_zero_under_the_mask(device):
+    q, k, v, bounds = on(device, *sll.qkv(ROWS + 2, 8), offsets())
+    found = ops.sll_jagged_flash_attention_basic(q, k, v, bounds, LONGEST, True)
+    for tensor in (found, *torch.autograd.grad(found.sum(), [q, k, v])):
+        assert tensor.isfinite().all() and not tensor[ROWS:].any()

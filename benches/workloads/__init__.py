@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from . import edges, genai, operators, tables
+from . import edges, genai, models, operators, tables
 from .call import Call
 
 __all__ = ["GROUPS", "Call"]
@@ -13,6 +13,7 @@ GROUPS: dict[str, Callable[[str], Iterator[Call]]] = {
     **{f"train/{name}": partial(tables.training, shape) for name, shape in tables.TRAINING.items()},
     **{f"cache/{name}": partial(tables.training, shape) for name, shape in tables.CACHED.items()},
     **{f"infer/{name}": partial(tables.inference, shape) for name, shape in tables.INFERENCE.items()},
+    **{f"model/{name}": model for name, model in models.MODELS.items()},
     "jagged": operators.jagged,
     "sparse": operators.sparse,
     "quantize": operators.quantize,

@@ -8,6 +8,7 @@ from ._ops import (  # noqa: F401
     attention_varlen,
     cache,
     declared_fakes,
+    gated_norm,
     genai,
     genai_cache,
     genai_collectives,

@@ -263,6 +263,12 @@ def attending(device):
     hstu.hstu_attn_qkvpacked_func(qkv, offsets, offsets, None, None, 6, 6).sum().backward()
 
 
+def gating(device):
+    values, gate = torch.randn(2, 5, 16).to(device).requires_grad_()
+    weight, bias = torch.randn(2, 16).to(device)
+    hstu.gated_norm(values, gate, weight, bias, groups=2, concat=True, dropout=0.25).sum().backward()
+
+
 WRITTEN_UNMARKED = {"lengths_range_out": ("output",), "zero_collision_hash": ("identities", "metadata", "runtime_meta")}
 DECAY = {
     "optimizer": "EXACT_ROWWISE_ADAGRAD",
@@ -293,6 +299,7 @@ ENTRIES = [
     *under("batch_index_select_dim0_tensor", "batch_index_select_tensor_backward"),
     *under("permute_pooled_embs_auto_grad", "permute_pooled_embs_backward"),
     *under("pack_segments", "unpack_segments"),
+    *made_by(gating, "gated_norm gated_norm_backward"),
     *under("sll_jagged2_to_padded_dense", "squares_from_padded"),
     *under("sll_array_jagged_bmm_jagged_out", "squares_scores squares_product"),
     *under("sll_dense_jagged_cat_jagged_out", "split_2D_jagged"),

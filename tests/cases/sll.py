@@ -29,6 +29,10 @@ def masked(mask):
     return real(ELEMENTS), mask, lengths(), offsets(of=SQUARES), LONGEST
 
 
+def qkv(*shape):
+    return real(*shape), real(*shape), real(*shape)
+
+
 def times_rows(longest):
     return real(ELEMENTS), real(ROWS, 8), *squares(), *rows(), *rows(), longest, False
 
@@ -59,6 +63,9 @@ CASES = [
     case("array_jagged_bmm_jagged_out", lambda: times_rows(LONGEST)),
     # FBGEMM gives a gradient to the elements that it has cut off.
     case("array_jagged_bmm_jagged_out", lambda: times_rows(5), label="cut", peer_gradients=False),
+    case("jagged_flash_attention_basic", lambda: (*qkv(ROWS, 8), offsets(), LONGEST, True), label="masked"),
+    case("jagged_flash_attention_basic", lambda: (*qkv(ROWS, 8), offsets(), LONGEST + 2)),
+    case("multi_head_jagged_flash_attention", lambda: (*qkv(2, ROWS, 8), offsets(), LONGEST), peer=()),
     case(
         "jagged_dense_flash_attention",
         lambda: (real(ROWS, 8), real(BATCH, 8, 5), real(ROWS, 8), real(BATCH, LONGEST, 5), offsets(), LONGEST),

@@ -5,9 +5,11 @@
 //! | HSTU or softmax attention | [`Attention`] |
 //! | which keys a query sees | [`Mask`] |
 //! | a history that is in a paged cache | [`Pages`] |
+//! | the norm, gate, concatenation and dropout of a layer | [`GatedNorm`] |
 //! | softmax attention of one query over each history | [`Pool`] |
 
 mod attention;
+mod layer;
 mod pool;
 mod rows;
 
@@ -16,6 +18,7 @@ fbgemm_codegen::header!("softmax.cuh");
 
 pub use attention::{Attended, Attention, Gradients, Mask, Pages};
 pub use fbgemm_core;
+pub use layer::{GatedNorm, GatedNormGradients};
 pub use pool::{Pool, PoolGradients};
 
 /// For the other fbgemm-rs crates only: any release may change it.

@@ -1,8 +1,10 @@
-// What every online softmax needs. Scores are in log2 units.
+// The sigmoid, and what every online softmax needs. Scores are in log2 units.
 #pragma once
 #include "prelude.cuh"
 
 constexpr float LOG2_E = 1.44269504f;
+
+DEVICE float sigmoid(float x) { return fast_div(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
 
 DEVICE float minus_infinity() { return as_float(0xFF800000); }
 

@@ -3,6 +3,7 @@
 mod attention;
 mod case;
 mod errors;
+mod gated_norm;
 mod hopper;
 mod pool;
 mod reference;
@@ -16,5 +17,6 @@ fn main() {
     hopper::add(&mut suite);
     pool::add(&mut suite);
     suite.compiles("hstu");
+    gated_norm::add(&mut suite);
     suite.run()
 }

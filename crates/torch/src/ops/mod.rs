@@ -6,6 +6,7 @@ mod attention;
 mod bounds_check;
 pub mod cache;
 pub mod checkpoints;
+mod gated_norm;
 mod gates;
 pub mod genai;
 mod halves;

@@ -3,8 +3,6 @@
 #include "products.cuh"
 #include "softmax.cuh"
 
-DEVICE float sigmoid(float x) { return fast_div(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
-
 DEVICE float silu_slope(float x) {
     float s = sigmoid(x);
     return s * fma(x, 1.0f - s, 1.0f);

@@ -13,7 +13,21 @@ use fbgemm_segments::check::gpu::{Checks, checks};
 #[kernel(file = "elementwise.cu")]
 #[entry(fill_squares(FillParams), threads = THREADS)]
 #[entry(pad_squares(PadParams), threads = THREADS)]
-struct SquaresKernel;
+struct SquaresKernel {
+    #[constant(tested = [Formula::Multiply])]
+    formula: Option<Formula>,
+    #[constant(tested = [DType::BF16])]
+    dtype: Option<DType>,
+    #[constant(tested = [2])]
+    element_bytes: Option<u32>,
+}
+
+impl SquaresKernel {
+    fn new(formula: Formula, dtype: DType) -> Self {
+        let dtype_matters = formula != Formula::Unpad;
+        Self { formula: Some(formula), dtype: dtype_matters.then_some(dtype), element_bytes: Some(dtype.size() as u32) }
+    }
+}
 
 #[repr(C)]
 #[derive(DeviceType)]
@@ -63,7 +77,7 @@ pub(super) fn fill(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             element_bytes: dtype.size() as u32,
         };
         // SAFETY: the kernel takes only squares that lie inside the result, fit a dense matrix and have their sources.
-        unsafe { stream.launch(SquaresKernel.fill_squares(), job.squares.blocks(), &params) }
+        unsafe { stream.launch(SquaresKernel::new(job.formula, dtype).fill_squares(), job.squares.blocks(), &params) }
     })
 }
 
@@ -87,6 +101,6 @@ pub(super) fn pad(
             element_bytes: values.dtype().size() as u32,
         };
         // SAFETY: the result has a matrix for each segment, and the kernel reads only squares inside the values.
-        unsafe { stream.launch(SquaresKernel.pad_squares(), blocks, &params) }
+        unsafe { stream.launch(SquaresKernel::new(Formula::Unpad, values.dtype()).pad_squares(), blocks, &params) }
     })
 }

@@ -11,7 +11,12 @@ use fbgemm_segments::check::gpu::{Checks, checks};
 #[derive(Kernel)]
 #[kernel(file = "line_softmax.cu")]
 #[entry(line_softmax(LineSoftmaxParams), threads = THREADS)]
-struct LineSoftmaxKernel;
+struct LineSoftmaxKernel {
+    #[constant(tested = [DType::BF16])]
+    dtype: Option<DType>,
+    #[constant(tested = [false])]
+    backward: Option<bool>,
+}
 
 #[repr(C)]
 #[derive(DeviceType)]
@@ -28,6 +33,7 @@ struct LineSoftmaxParams {
 }
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
+    let kernel = LineSoftmaxKernel { dtype: Some(job.values.dtype()), backward: Some(job.gradient.is_some()) };
     Stream::run(op, |stream| {
         let params = LineSoftmaxParams {
             squares: job.squares.device(),
@@ -40,6 +46,6 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             by_columns: (job.axis == Axis::Columns).into(),
         };
         // SAFETY: all three tensors have the offsets' elements, and the kernel takes only squares that lie inside those.
-        unsafe { stream.launch(LineSoftmaxKernel.line_softmax(), job.squares.blocks(), &params) }
+        unsafe { stream.launch(kernel.line_softmax(), job.squares.blocks(), &params) }
     })
 }
