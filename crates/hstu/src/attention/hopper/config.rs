@@ -60,3 +60,26 @@ impl Shape {
         Config { consumers, row_stages, first_stages, second_stages, staging_panels }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_shape_has_stages_that_fit() {
+        let dims = [32, 64, 128, 192, 256];
+        let flags = [(false, false), (false, true), (true, false)];
+        for (dim, value_dim) in dims.into_iter().flat_map(|dim| dims.map(|value_dim| (dim, value_dim))) {
+            for ((backward, few_rows), has_bias) in flags.into_iter().flat_map(|pair| [(pair, false), (pair, true)]) {
+                let shape = Shape { dim, value_dim, backward, has_bias, few_rows };
+                let config = shape.config();
+                let [first, second] = [dim, value_dim].map(|dim| dim.div_ceil(BOX));
+                let rows = config.row_stages * (first + usize::from(backward) * second);
+                let bias = usize::from(has_bias) * config.first_stages;
+                let columns = config.first_stages * first + config.second_stages * second;
+                assert!(config.consumers * (rows + bias + config.staging_panels) + columns <= SHARED_BOXES, "{shape:?}");
+                assert!(config.first_stages > 0 && config.second_stages > 0, "{shape:?}");
+            }
+        }
+    }
+}
