@@ -2,6 +2,7 @@
 
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
+use std::ops::Range;
 
 /// The most tokens of a call. A position plus a window then fits an `i32`.
 pub(crate) const MAX_TOKENS: usize = (1 << 30) - (1 << 12);
@@ -45,6 +46,17 @@ impl Rows {
     /// The address of a head's row.
     pub fn at(&self, token: usize, head: usize) -> *mut u8 {
         self.data.wrapping_add(token * self.token_pitch + head * self.head_pitch)
+    }
+
+    /// # Safety
+    /// The tensor must be on the CPU, have these tokens and heads, and be the caller's alone to write.
+    pub unsafe fn zero(&self, dtype: DType, heads: usize, tokens: Range<usize>) {
+        for token in tokens {
+            for head in 0..heads {
+                // SAFETY: the caller's promise.
+                unsafe { self.at(token, head).write_bytes(0, self.dim as usize * dtype.size()) };
+            }
+        }
     }
 
     /// Whether every row starts and ends on a multiple of 16 bytes.

@@ -5,6 +5,7 @@ from typing import Any, Final, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.amp.autocast_mode import is_autocast_available
 from torch.compiler import is_compiling
 
 from .register import register_autograd, register_fake
@@ -49,26 +50,27 @@ class Options(NamedTuple):
     func: Tensor | None = None
 
 
-#: The cache, the offsets of each sequence's pages, their ids, and the lengths of the last ones.
-Paging = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+#: Nothing, or the cache, the offsets of each sequence's pages, their ids, and the lengths of the last ones.
+Paging = tuple[Tensor | None, ...]
 Results = tuple[Tensor, Any]
 
 _TENSORS = "query_offsets key_offsets num_targets num_contexts attn_scale seqused_q seqused_k func"
 _tensors_of = operator.itemgetter(*map(Options._fields.index, _TENSORS.split()))
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options, paging: Paging | None = None
-) -> Results:
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options, paging: Paging = ()) -> Results:
     """The output and, for a softmax, the log sums. It follows autocast, and has gradients unless it is paged."""
     q, k, v, bias = autocast(q, k, v, bias)
     results: Results
-    if paging is not None:
+    if not is_eager(q):
         results = _ops.attention(q, k, v, bias, *options, *paging)
-    elif is_eager(q):
-        results = _apply(options, q, k, v, bias)
+    elif not (torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, bias)):
+        with _below_autograd():
+            results = _forward(q, k, v, bias, *options, *paging)
+    elif paging:
+        results = _forward(q, k, v, bias, *options, *paging)
     else:
-        results = _ops.attention(q, k, v, bias, *options)
+        results = _apply(options, q, k, v, bias)
     return results
 
 
@@ -77,7 +79,7 @@ def autocast(*tensors: Any, dtype: torch.dtype | None = None) -> tuple[Any, ...]
     if not torch._C._is_any_autocast_enabled():
         return tensors
     device = tensors[0].device.type
-    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+    if not is_autocast_available(device) or not torch.is_autocast_enabled(device):
         return tensors
     dtype = dtype or torch.get_autocast_dtype(device)
     floats = (torch.float32, torch.float16, torch.bfloat16)
@@ -139,7 +141,7 @@ class _Attention(torch.autograd.Function):
 
 
 # What `_Attention.apply` ends in. Its Python layer serves only functorch.
-_apply = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Attention).apply
 
 
 def _save_arguments(ctx: Any, arguments: tuple[Any, ...], results: Results) -> None:

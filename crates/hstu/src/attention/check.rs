@@ -67,7 +67,13 @@ impl<'a> Attention<'a> {
         if let (Some(pages), Some(lists)) = (&self.pages, &batch.pages) {
             problem.pages = self.page_table(op, pages, &lists.ids)?;
         }
-        Ok(Job { problem, batch, copies })
+        Ok(Job {
+            problem,
+            batch,
+            copies,
+            #[cfg(feature = "gpu")]
+            is_portable: self.is_portable,
+        })
     }
 
     fn batch(&self, op: &Operator<'_>) -> Result<Batch<'a>> {

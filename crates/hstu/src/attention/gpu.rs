@@ -2,7 +2,7 @@
 
 pub(super) use super::reductions::sum_heads;
 
-use super::work::{TileRows, Work};
+use super::work::Work;
 use super::{Job, hopper, portable, reductions};
 use fbgemm_core::Result;
 use fbgemm_gpu::Stream;
@@ -14,10 +14,10 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         let mut problem = job.problem;
         let _summaries = reductions::summarize_intervals(stream, &mut problem)?;
         let _deltas = reductions::find_deltas(stream, &mut problem)?;
-        if hopper::try_run(op, stream, job, &problem)? {
+        if !job.is_portable && hopper::try_run(op, stream, job, &problem)? {
             return Ok(());
         }
-        let tile_rows = TileRows { queries: portable::ROWS, keys: portable::ROWS };
+        let tile_rows = portable::tile_rows(&problem, job.batch.len());
         let work = Work::launch(op, stream, job, tile_rows)?;
         if !problem.is_backward() {
             return portable::launch(stream, &problem, &work, portable::Pass::Output);

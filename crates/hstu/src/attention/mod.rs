@@ -74,6 +74,7 @@ pub struct Attention<'a> {
     scale: f32,
     score: Score,
     names: Names,
+    is_portable: bool,
 }
 
 /// A paged cache of keys and values.
@@ -137,6 +138,9 @@ struct Job<'a> {
     problem: Problem,
     batch: Batch<'a>,
     copies: Copies,
+    /// Whether to take the portable kernel even where a GPU has a faster one.
+    #[cfg(feature = "gpu")]
+    is_portable: bool,
 }
 
 // SAFETY: the addresses stand for shared borrows of plain numbers, and for results whose rows the threads divide.
@@ -170,6 +174,7 @@ impl<'a> Attention<'a> {
             scale: 1.0,
             score: Score::Silu,
             names: Names::FBGEMM,
+            is_portable: false,
         }
     }
 
@@ -280,6 +285,12 @@ impl<'a> Attention<'a> {
 impl Attention<'_> {
     pub fn named(mut self, names: Names) -> Self {
         self.names = names;
+        self
+    }
+
+    /// For tests: whether to take the portable kernel even where a GPU has a faster one.
+    pub fn portable(mut self, is_portable: bool) -> Self {
+        self.is_portable = is_portable;
         self
     }
 }

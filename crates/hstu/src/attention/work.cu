@@ -18,10 +18,12 @@ STRUCT(WorkParams);
 // Reads the lists as `sequences.rs` does, and remembers whether any value was bad.
 struct Reader {
     const WorkParams& p;
+    // The code that reports would slow every call, by its cache misses, so only a second reading does.
+    bool reports;
     bool is_bad;
 
     DEVICE i32 within(const Ints& list, u32 at, i64 found, i64 low, i64 high) {
-        i64 safe = p.checks.within(list, at, found, low, high);
+        i64 safe = reports ? p.checks.within(list, at, found, low, high) : clamp(found, low, high);
         is_bad |= safe != found;
         return (i32)safe;
     }
@@ -29,7 +31,9 @@ struct Reader {
     DEVICE i32 element(const Ints& list, u32 at, i64 low, i64 high) { return within(list, at, list[at], low, high); }
 
     DEVICE void equals(const Ints& list, u32 at, i64 expected) {
-        p.checks.equals(list, at, expected);
+        if (reports) {
+            p.checks.equals(list, at, expected);
+        }
         is_bad |= list[at] != expected;
     }
 
@@ -78,10 +82,21 @@ struct Reader {
         i64 begin = clamp<i64>(p.page_offsets[0], 0, p.page_ids.len);
         i64 end = clamp<i64>(p.page_offsets[p.sequences], 0, p.page_ids.len);
         for (i64 at = begin + thread_id(); at < end; at += WORK_THREADS) {
-            is_bad |= !p.checks.is_index(p.page_ids, at, p.page_ids[at], p.pages);
+            i64 id = p.page_ids[at];
+            is_bad |= reports ? !p.checks.is_index(p.page_ids, at, id, p.pages) : (u64)id >= p.pages;
         }
     }
 };
+
+DEVICE void report_bad_lists(const WorkParams& p) {
+    Reader reader = {p, true, false};
+    for (u32 at = thread_id(); at < p.sequences; at += WORK_THREADS) {
+        reader.sequence(at);
+    }
+    if (p.page_size) {
+        reader.check_page_ids();
+    }
+}
 
 DEVICE u32 bucket_of(const Sequence& sequence) {
     return BUCKETS - 1 - ((as_bits((float)(sequence.keys + 1)) - as_bits(1.0f)) >> 20);
@@ -117,6 +132,7 @@ KERNEL(list_work, 1) {
     SHARED u32 bucket_starts[BUCKETS];
     SHARED u32 warp_totals[WORK_THREADS / WARP];
     SHARED u32 is_bad;
+    grid_dependency_wait();
     launch_dependents();
     if (block_id() >= p.lists) {
         for (u32 side = 0; side < p.lists; ++side) {
@@ -130,6 +146,7 @@ KERNEL(list_work, 1) {
     auto tiles_of = [&](const Sequence& sequence) {
         return ((u32)(of_keys ? sequence.keys : sequence.queries) + list.tile_rows - 1) / list.tile_rows;
     };
+    p.sides[0].offsets.prefetch_range(0, p.sequences, thread_id());
     if (thread_id() < BUCKETS) {
         bucket_starts[thread_id()] = 0;
     }
@@ -141,7 +158,7 @@ KERNEL(list_work, 1) {
     }
     sync_block();
 
-    Reader reader = {p, false};
+    Reader reader = {p, false, false};
     Sequence last_read = {};
     for (u32 at = thread_id(); at < p.sequences; at += WORK_THREADS) {
         last_read = reader.sequence(at);
@@ -161,6 +178,7 @@ KERNEL(list_work, 1) {
         *list.count = is_bad ? 0 : tiles.total;
     }
     if (is_bad) {
+        report_bad_lists(p);
         return zero_results(p, side, 0, side.results[0].tokens, thread_id(), WORK_THREADS);
     }
     if (thread_id() < BUCKETS) {

@@ -9,7 +9,7 @@ use fbgemm_gpu::Stream;
 use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Operator};
 
-const WORK_THREADS: usize = 512;
+const WORK_THREADS: usize = 1024;
 const WORK_COUNTERS: usize = 7;
 /// The count and the counters.
 const HEADER_BYTES: usize = (1 + WORK_COUNTERS) * size_of::<u32>();
@@ -129,10 +129,10 @@ impl Work {
         let params = WorkParams::new(checks(op, stream), job, of_queries, of_keys);
         let tokens = problem.queries.tokens.max(problem.keys.tokens) as usize;
         let has_slack = batch.queries.used.is_some() || batch.keys.used.is_some();
-        let zeroing_blocks = (tokens / 1024).clamp(1, if has_slack { stream.info().num_sms } else { 32 });
-        // SAFETY: the kernel clamps what it reads. It writes tiles only for sequences that do not overlap, and those have
+        let zeroing_blocks = (tokens / 1024).clamp(1, if has_slack { stream.info().num_sms } else { 16 });
+        // SAFETY: the kernel waits first, and clamps what it reads. It writes tiles only for sequences that do not overlap, and those have
         // no more than the capacity.
-        unsafe { stream.launch(WorkKernel.list_work(), params.lists as usize + zeroing_blocks, &params)? };
+        unsafe { stream.launch_pdl(WorkKernel.list_work(), params.lists as usize + zeroing_blocks, 0, &params)? };
         Ok(Self { of_queries, of_keys, _memory: memory })
     }
 }

@@ -5,9 +5,9 @@ mod cpu;
 mod gpu;
 
 use crate::Attended;
-use crate::attention::SoftmaxResults;
-use crate::rows;
+use crate::rows::{self, Copies, Rows};
 use fbgemm_core::internal::on_device;
+use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 
@@ -15,7 +15,7 @@ const NAME: &str = "single_query_attention";
 
 /// Softmax attention of one query over each sequence, which pools a history into one row.
 ///
-/// It gives what [`Attention`](crate::Attention) gives for a softmax with one query for each sequence, but on a GPU it
+/// It gives what [`Attention`](crate::Attention) gives for a softmax with one query for each sequence, but it
 /// runs at the speed of memory. An empty sequence gives zeros.
 ///
 /// ```
@@ -53,13 +53,47 @@ pub struct PoolGradients {
     pub values: Option<Tensor>,
 }
 
-/// One checked call.
-struct Job<'a> {
-    pool: &'a Pool<'a>,
-    offsets: Ints<'a>,
+/// The tensors of a call, which the CPU loop and the kernels take. A forward pass has no gradients.
+#[repr(C)]
+#[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+struct PoolOperands {
+    queries: Rows,
+    keys: Rows,
+    values: Rows,
+    output: Rows,
+    output_gradient: Rows,
+    query_gradient: Rows,
+    key_gradient: Rows,
+    value_gradient: Rows,
+    /// `[heads, sequences]`.
+    log_sums: *mut f32,
     alpha: f32,
-    output_shape: [usize; 3],
+    heads: u32,
+    dtype: DType,
+    /// Whether the keys are the values too. Those then have no gradient of their own.
+    tied: bool,
 }
+
+impl PoolOperands {
+    fn is_backward(&self) -> bool {
+        !self.output_gradient.data.is_null()
+    }
+
+    fn output_shape(&self) -> [usize; 3] {
+        [self.queries.tokens, self.heads, self.values.dim].map(|extent| extent as usize)
+    }
+}
+
+/// One checked call. The operands' addresses last as long as it does.
+struct Job<'a> {
+    operands: PoolOperands,
+    offsets: Ints<'a>,
+    copies: Copies,
+}
+
+// SAFETY: the addresses stand for shared borrows of plain numbers, and for results whose rows the threads divide.
+unsafe impl Sync for Job<'_> {}
 
 impl<'a> Pool<'a> {
     /// `queries` is `[sequences, heads, dim]`, and `keys` is `[tokens, heads, dim]`. They are `BF16`, `F16` or `F32`,
@@ -85,7 +119,17 @@ impl<'a> Pool<'a> {
     /// # Errors
     /// If a type, shape or device does not suit the others, or the offsets fall or leave the keys.
     pub fn run(&self, context: &Context) -> Result<Attended> {
-        Operator::run(context, NAME, |op| on_device!(forward(op, &self.check(op)?)))
+        Operator::run(context, NAME, |op| {
+            let mut job = self.check(op)?;
+            let shape = job.operands.output_shape();
+            // SAFETY: both back ends write every element, or fail.
+            let (output, log_sums) =
+                unsafe { (op.uninit(job.operands.dtype, &shape)?, op.uninit(DType::F32, &[shape[1], shape[0]])?) };
+            job.operands.output = Rows::of(&output.view());
+            job.operands.log_sums = log_sums.data();
+            on_device!(run(op, &job))?;
+            Ok(Attended { output, log_sums: Some(log_sums) })
+        })
     }
 
     /// The backward pass, from what [`Pool::run`] has given and the gradient of its output.
@@ -113,8 +157,24 @@ impl<'a> Pool<'a> {
         rows::require(op, "v", values, dtype, &[tokens, heads, value_dim])?;
         let offsets = Ints::vector(op, "offsets", self.offsets)?;
         offsets.require_len(sequences + 1)?;
-        let alpha = rows::alpha(self.alpha, dim)?;
-        Ok(Job { pool: self, offsets, alpha, output_shape: [sequences, heads, value_dim] })
+        let mut copies = Copies::default();
+        let keys = copies.rows(op, self.keys)?;
+        let operands = PoolOperands {
+            queries: copies.rows(op, self.queries)?,
+            keys,
+            values: self.values.map_or(Ok(keys), |values| copies.rows(op, values))?,
+            output: Rows::NONE,
+            output_gradient: Rows::NONE,
+            query_gradient: Rows::NONE,
+            key_gradient: Rows::NONE,
+            value_gradient: Rows::NONE,
+            log_sums: std::ptr::null_mut(),
+            alpha: rows::alpha(self.alpha, dim)?,
+            heads: heads as u32,
+            dtype,
+            tied: self.values.is_none(),
+        };
+        Ok(Job { operands, offsets, copies })
     }
 }
 
@@ -128,12 +188,28 @@ impl Pool<'_> {
         output_gradient: View<'_>,
     ) -> Result<PoolGradients> {
         Operator::run(context, NAME, |op| {
-            let job = self.check(op)?;
-            let shape = job.output_shape;
+            let mut job = self.check(op)?;
+            let shape = job.operands.output_shape();
             rows::require(op, "output", &output, self.queries.dtype(), &shape)?;
             rows::require(op, "dout", &output_gradient, self.queries.dtype(), &shape)?;
             rows::require(op, "log_sums", &log_sums, DType::F32, &[shape[1], shape[0]])?;
-            on_device!(backward(op, &job, SoftmaxResults { output, log_sums, log_sum_gradient: None }, output_gradient))
+            let log_sums = Dense::new(op, log_sums)?;
+            // SAFETY: both back ends write every element, or fail.
+            let like = |input: View<'_>| unsafe { op.uninit(input.dtype(), input.shape()) };
+            let queries = like(self.queries)?;
+            let keys = like(self.keys)?;
+            let values = self.values.map(like).transpose()?;
+            job.operands = PoolOperands {
+                output: job.copies.rows(op, output)?,
+                output_gradient: job.copies.rows(op, output_gradient)?,
+                query_gradient: Rows::of(&queries.view()),
+                key_gradient: Rows::of(&keys.view()),
+                value_gradient: values.as_ref().map_or(Rows::NONE, |values| Rows::of(&values.view())),
+                log_sums: log_sums.view().as_ptr().cast_mut().cast(),
+                ..job.operands
+            };
+            on_device!(run(op, &job))?;
+            Ok(PoolGradients { queries, keys, values })
         })
     }
 }

@@ -1,22 +1,19 @@
-//! Values and gradients. On Hopper, the device `cuda` takes its own kernels where they apply, and `cuda-general` the
-//! portable one.
+//! Values and gradients. On Hopper, tests named `portable_` take the portable kernel, as does the device `cuda-general`.
 
 use crate::case::{Case, Scales};
-use fbgemm_core::{Context, DType};
-use fbgemm_testkit::{Suite, floats, to_f64};
+use fbgemm_core::{Context, DType, Device};
+use fbgemm_testkit::{Suite, floats, is_full, to_f64};
 
-const SHORT: &[usize] = &[0, 1, 67, 0, 135, 16];
+const SHORT: &[usize] = &[0, 1, 133, 0, 18];
 /// Several tiles of every kernel.
 const LONG: &[usize] = &[129, 0, 420, 1, 256, 63];
 
 pub fn add(suite: &mut Suite) {
     for (score, softmax) in [("silu", false), ("softmax", true)] {
         let small = move || Case { softmax, ..Case::new(DType::F16, 8, SHORT) };
-        let large = move || Case { softmax, ..Case::new(DType::BF16, 64, LONG) };
-        suite.on_devices_sparingly(&format!("masks_with_{score}"), move |context| check_all(context, masks(small())));
-        suite.on_devices_sparingly(&format!("extras_with_{score}"), move |context| check_all(context, extras(small())));
-        suite.on_real_gpus(&format!("long_masks_with_{score}"), move |context| check_all(context, masks(large())));
-        suite.on_real_gpus(&format!("long_extras_with_{score}"), move |context| check_all(context, extras(large())));
+        suite.on_devices_sparingly(&format!("masks_with_{score}"), move |context| check_half(context, masks(small())));
+        suite
+            .on_devices_sparingly(&format!("extras_with_{score}"), move |context| check_half(context, extras(small())));
     }
     let shapes = [(DType::F32, 50, 19), (DType::BF16, 33, 256), (DType::F16, 200, 168), (DType::F32, 256, 256)];
     for (dtype, dim, value_dim) in shapes {
@@ -25,10 +22,12 @@ pub fn add(suite: &mut Suite) {
             Case { value_dim, softmax, heads: 1, gap: dim % 4, ..Case::new(dtype, dim, &[35, 3]) }.check(context);
         });
     }
-    let shapes = [(DType::F16, 32, 32), (DType::BF16, 128, 128), (DType::F16, 96, 64), (DType::BF16, 256, 256)];
-    for (dtype, dim, value_dim) in shapes {
-        suite.on_real_gpus(&format!("long_dims_{dim}_{value_dim}_in_{dtype}"), move |context| {
-            let plain = Case { value_dim, gap: 8, ..Case::new(dtype, dim, LONG) };
+    add_long(suite, "long", false);
+    add_long(suite, "portable", true);
+    // The portable kernel gives a warp twice the rows where the sequences are long.
+    for (dim, softmax) in [(64, false), (128, true)] {
+        suite.on_real_gpus(&format!("portable_wide_tiles_{dim}"), move |context| {
+            let plain = Case { softmax, portable: true, heads: 1, ..Case::new(DType::BF16, dim, &[905, 643]) };
             check_all(context, vec![with_every_rule(&plain), plain]);
         });
     }
@@ -40,15 +39,40 @@ pub fn add(suite: &mut Suite) {
         }
     });
     suite.on_devices_sparingly("many_sequences", |context| {
-        let keys: Vec<_> = (0..600).map(|at| if at % 20 == 0 { at % 23 } else { 0 }).collect();
+        let keys: Vec<_> = (0..1100).map(|at| if at % 40 == 0 { at % 23 } else { 0 }).collect();
         Case { heads: 1, ..Case::new(DType::F16, 8, &keys) }.check(context);
     });
     suite.on_devices_sparingly("gradients_fill_columns_of_one_matrix", gradients_fill_columns_of_one_matrix);
     suite.on_hardware("every_run_gives_the_same_bits", every_run_gives_the_same_bits);
 }
 
+fn add_long(suite: &mut Suite, prefix: &str, portable: bool) {
+    for (score, softmax) in [("silu", false), ("softmax", true)] {
+        let case = move || Case { softmax, portable, ..Case::new(DType::BF16, 64, LONG) };
+        suite.on_real_gpus(&format!("{prefix}_masks_with_{score}"), move |context| check_all(context, masks(case())));
+        suite.on_real_gpus(&format!("{prefix}_extras_with_{score}"), move |context| check_all(context, extras(case())));
+    }
+    let shapes = [(DType::F16, 32, 32), (DType::BF16, 128, 128), (DType::F16, 96, 64), (DType::BF16, 256, 256)];
+    for (dtype, dim, value_dim) in shapes {
+        suite.on_real_gpus(&format!("{prefix}_dims_{dim}_{value_dim}_in_{dtype}"), move |context| {
+            let plain = Case { value_dim, portable, gap: 8, ..Case::new(dtype, dim, LONG) };
+            check_all(context, vec![with_every_rule(&plain), plain]);
+        });
+    }
+}
+
 fn check_all(context: &Context, cases: Vec<Case>) {
     cases.iter().for_each(|case| case.check(context));
+}
+
+/// The emulator is slow, so off the CPU the two scores share the cases, unless the run is a full one.
+fn check_half(context: &Context, cases: Vec<Case>) {
+    let is_shared = context.device() != Device::Cpu && !is_full();
+    for (at, case) in cases.iter().enumerate() {
+        if !is_shared || case.query_scales.is_some() || (at % 2 == 1) == case.softmax {
+            case.check(context);
+        }
+    }
 }
 
 fn share_of_each(case: &Case, divisor: usize) -> Option<Vec<i64>> {

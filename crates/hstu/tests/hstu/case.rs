@@ -13,6 +13,7 @@ pub struct Case {
     pub dim: usize,
     pub value_dim: usize,
     pub softmax: bool,
+    pub portable: bool,
     pub scale: f32,
     /// The lengths of the sequences.
     pub keys: Vec<usize>,
@@ -102,6 +103,7 @@ impl Case {
             dim,
             value_dim: dim,
             softmax: false,
+            portable: false,
             scale: 1.0 / 64.0,
             keys: keys.to_vec(),
             queries: None,
@@ -261,6 +263,7 @@ impl Case {
         let mut attention = Attention::new(queries.view(), keys.view(), values.view(), &key_offsets)
             .query_offsets(&query_offsets)
             .mask(mask)
+            .portable(self.portable)
             .alpha(self.alpha())
             .scale(self.scale);
         if self.softmax {

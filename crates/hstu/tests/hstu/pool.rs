@@ -14,6 +14,8 @@ pub fn add(suite: &mut Suite) {
         check(context, &case(DType::F32, 128), true);
         check(context, &Case { value_dim: 256, gap: 8, ..case(DType::BF16, 24) }, false);
         check(context, &Case { gap: 1, ..case(DType::F16, 13) }, true);
+        // A GPU cuts these into pieces.
+        check(context, &Case { keys: vec![510, 1100, 0, 512, 513], ..case(DType::F16, 13) }, true);
     });
 }
 

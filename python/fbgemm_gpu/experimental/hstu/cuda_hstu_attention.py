@@ -66,7 +66,7 @@ def hstu_attn_varlen_func(
         func=func,
     )
     is_plain = kv_cache is None and page_offsets is None and page_ids is None and last_page_lens is None
-    paging = None if is_plain else (kv_cache, page_offsets, page_ids, last_page_lens)
+    paging = () if is_plain else (kv_cache, page_offsets, page_ids, last_page_lens)
     return attend(q, k, v, _bias("hstu_attn_varlen_func", rab, has_drab), options, paging)[0]
 
 

@@ -95,12 +95,8 @@ fn zero_unused_results(problem: &Problem, sequences: &[Sequence]) {
         let tokens = result.tokens as usize;
         let mut next = 0;
         for used in sequences.iter().map(|sequence| side.tokens(sequence)).chain(std::iter::once(tokens..tokens)) {
-            for token in next..used.start {
-                for head in 0..problem.heads as usize {
-                    // SAFETY: the result has this row, and no task has started.
-                    unsafe { result.at(token, head).write_bytes(0, result.dim as usize * dtype.size()) };
-                }
-            }
+            // SAFETY: the result has these tokens, and no task has started.
+            unsafe { result.zero(dtype, problem.heads as usize, next..used.start) };
             next = used.end;
         }
     };

@@ -1,7 +1,7 @@
 // The output of attention, or one of its three gradients, all by one loop.
 //
 // A block owns `ROWS` rows of the result: queries for the output and their own gradient, and otherwise keys. Each warp
-// keeps 16 of them in registers, while the other side's tiles, the "columns", pass through shared memory. A tile's
+// keeps 16 or 32 in registers, while the other side's tiles, the "columns", pass through shared memory. A tile's
 // scores become weights, and the weights times the tile are added to the result. So no two blocks add to one element.
 // The limit is shared memory's bandwidth, since each warp reads the whole tile.
 //
@@ -11,196 +11,42 @@
 // | QueryGradient | Q K^T  | dO V^T                | K             |
 // | KeyGradient   | K Q^T  | V dO^T                | Q             |
 // | ValueGradient | K Q^T  |                       | dO            |
-#include "problem.cuh"
+#include "block.cuh"
 #include "weights.cuh"
 #include "work.cuh"
 
-// The most that leave two stages of both tiles within the 48 KB of shared memory that every GPU has.
-constexpr u32 COLUMNS = KEY_DIM + VALUE_DIM <= 128 ? 64 : KEY_DIM + VALUE_DIM <= 320 ? 32 : 16;
-// Each row is padded, so that `ldmatrix` meets no bank conflict.
-constexpr u32 ROW_PADDING = 16;
-constexpr u32 STAGE_BYTES = COLUMNS * (2 * (KEY_DIM + VALUE_DIM) + 2 * ROW_PADDING);
+constexpr u32 ROWS = THREADS / 32 * WARP_ROWS;
+constexpr u32 LANE_COLUMNS = COLUMNS / 4;
 
 STRUCT(PortableParams);
 
-struct Stages {
-    // F32 takes both stages' room for one.
-    alignas(16) u8 tiles[2 * STAGE_BYTES];
-    // Where the columns are queries: their log sums or their scales, and their deltas.
-    float statistics[2][2][COLUMNS];
-};
-
-// The variant's choices.
-struct Choices {
-    u32 pass;
-    u32 type;
-    bool is_softmax;
-    bool aligned;
-
-    DEVICE bool rows_are_keys() const { return pass == Pass::KeyGradient || pass == Pass::ValueGradient; }
-    DEVICE bool has_slopes() const { return pass == Pass::QueryGradient || pass == Pass::KeyGradient; }
-
-    DEVICE const Rows& result(const Problem& problem) const {
-        if (rows_are_keys()) {
-            return pass == Pass::KeyGradient ? problem.key_gradient : problem.value_gradient;
-        }
-        return pass == Pass::Output ? problem.output : problem.query_gradient;
-    }
-};
-
-// One block's rows of one head.
-struct Block : Choices {
-    const Problem& problem;
-    Stages& stages;
-    Sequence sequence;
-    u32 head;
-
-    DEVICE Mask mask() const { return {problem.rule, sequence}; }
-    DEVICE ListedMask listed() const { return {problem.rule, sequence.query_start, head}; }
-    DEVICE bool is_listed() const { return HAS_EXTRAS && problem.rule.bounds; }
-    DEVICE bool is_scaled() const { return HAS_EXTRAS && !is_softmax && problem.query_scales; }
-    DEVICE i32 row_count() const { return rows_are_keys() ? sequence.keys : sequence.queries; }
-    DEVICE i32 column_count() const { return rows_are_keys() ? sequence.queries : sequence.keys; }
-    DEVICE i32 row_start() const { return rows_are_keys() ? sequence.key_start : sequence.query_start; }
-
-    DEVICE IntervalSet columns_of_any(Interval rows) const {
-        return rows_are_keys() ? mask().queries_of_any(rows) : mask().keys_of_any(rows);
-    }
-
-    DEVICE ColumnTile first_tile(u32 stage) const {
-        return {stages.tiles + stage * STAGE_BYTES, KEY_DIM * size_of(type) + ROW_PADDING, problem.keys.dim};
-    }
-    DEVICE ColumnTile second_tile(u32 stage) const {
-        ColumnTile first = first_tile(stage);
-        return {first.data + COLUMNS * first.pitch, VALUE_DIM * size_of(type) + ROW_PADDING, problem.values.dim};
-    }
-
-    // Starts to copy one operand's rows, from `first` on. `cached` has those of a paged history.
-    template <u32 DIM>
-    DEVICE void load_tile(const ColumnTile& tile, const Rows& rows, const Rows& cached, i32 first) const {
-        constexpr u32 LANES = COLUMNS == 16 ? 8 : DIM % 64 ? 4 : 8;
-        i32 start = rows_are_keys() ? sequence.query_start : sequence.key_start;
-        bool is_paged = HAS_EXTRAS && pass == Pass::Output && problem.pages.page_size();
-        u32 bytes = rows.dim * size_of(type);
-#pragma unroll
-        for (u32 round = 0; round < COLUMNS * LANES / THREADS; ++round) {
-            u32 row = round * (THREADS / LANES) + thread_id() / LANES;
-            i32 column = min(first + (i32)row, column_count() - 1);
-            const u8* from = is_paged && column < sequence.history ? problem.pages.row(cached, sequence, head, column)
-                                                                   : rows.at(start + column, head);
-            u32 wanted = column == first + (i32)row ? bytes : 0;
-            u8* to = tile.data + row * tile.pitch;
-            if (!aligned) {
-#pragma unroll 1
-                for (u32 byte = thread_id() % LANES * 2; byte < DIM * size_of(type); byte += LANES * 2) {
-                    *(u16*)(to + byte) = byte < wanted ? *(const u16*)(from + byte) : 0;
-                }
-                continue;
-            }
-#pragma unroll
-            for (u32 chunk = 0; chunk < DIM / 4; chunk += LANES) {
-                u32 byte = (chunk + thread_id() % LANES) * 16;
-                if (byte < DIM * size_of(type)) {
-                    cp_async(to + byte, from + (byte < wanted ? byte : 0), byte < wanted ? 16 : 0);
-                }
-            }
-        }
-    }
-
-    DEVICE void load_columns(u32 stage, i32 first) const {
-        const PageTable& pages = problem.pages;
-        load_tile<KEY_DIM>(first_tile(stage), rows_are_keys() ? problem.queries : problem.keys, pages.keys, first);
-        const Rows& second = rows_are_keys() ? problem.output_gradient : problem.values;
-        load_tile<VALUE_DIM>(second_tile(stage), second, pages.values, first);
-        if (rows_are_keys() && (is_softmax || is_scaled()) && thread_id() < COLUMNS) {
-            u32 token = sequence.query_start + min(first + (i32)thread_id(), sequence.queries - 1);
-            u64 at = problem.statistic(token, head);
-            const float* from =
-                is_softmax ? problem.log_sums + at : problem.query_scales + token * problem.query_scale_stride;
-            cp_async_word((u8*)&stages.statistics[stage][0][thread_id()], (const u8*)from, true);
-            if (is_softmax) {
-                cp_async_word((u8*)&stages.statistics[stage][1][thread_id()], (const u8*)(problem.deltas + at), true);
-            }
-        }
-        cp_async_commit_group();
-    }
-
-    // Bit `8 * j + odd` says whether a row sees `first + lane_column(j, odd)`.
-    DEVICE u64 visible_columns(i32 row, i32 first) const {
-        IntervalSet columns = columns_of_any({row, row + 1});
-        u64 bits = 0;
-#pragma unroll
-        for (u32 shift = 0; shift < COLUMNS; shift += 32) {
-            u32 word = columns.bits(first + shift);
-            if (is_listed() && !rows_are_keys()) {
-                word &= listed().bits(row, first + shift);
-            }
-            bits |= (u64)word << shift;
-        }
-        bits >>= lane_column(0, 0);
-        if (is_listed() && rows_are_keys()) {
-#pragma unroll 1
-            for (u32 i = 0; i < COLUMNS / 4; ++i) {
-                u64 bit = 1ull << (i / 2 * 8 + i % 2);
-                if (bits & bit && !(listed().bits(first + lane_column(i / 2, i % 2), row) & 1)) {
-                    bits &= ~bit;
-                }
-            }
-        }
-        return bits;
-    }
-
-    // The largest of the sequence's scales. Weights take only a query's share of it, to stay in the range of F16.
-    DEVICE float largest_query_scale() const {
-        float largest = 0.0f;
-        for (i32 query = thread_id() % 32; query < sequence.queries; query += 32) {
-            float scale = problem.query_scale(sequence.query_start + query);
-            largest = fmax(largest, fmax(scale, -scale));
-        }
-#pragma unroll
-        for (u32 distance = 1; distance < 32; distance *= 2) {
-            largest = fmax(largest, as_float(shfl_xor(Group::apart(32).among, as_bits(largest), distance)));
-        }
-        return largest > 1e-30f ? largest : 1.0f;
-    }
-};
-
-// One warp's 16 rows of the result, from element `first_element` on.
+// One warp's rows of the result, from element `first_element` on.
 struct Warp {
     const Block& block;
     i32 first_row;
     u32 first_element;
-    // This lane's two. A row past the sequence repeats the last one, and is not stored.
-    i32 rows[2];
     ResidentRows<KEY_DIM> first_operand;
     ResidentRows<VALUE_DIM> second_operand;
     Accumulators<SLICE> sums;
-    RunningSoftmax softmax;
-    // What multiplies the sums in the end.
-    float factors[2];
+    RunningSoftmax softmax[LANE_ROWS];
     // Where the rows are queries.
-    float log_sums[2];
-    float deltas[2];
+    float log_sums[LANE_ROWS];
+    float deltas[LANE_ROWS];
     // Where they are keys.
-    float inverse_largest_scale;
+    float largest_scale;
 
     DEVICE Warp(const Block& block, i32 first_row, u32 first_element)
         : block(block), first_row(first_row), first_element(first_element), sums{} {
         const Problem& problem = block.problem;
         bool are_keys = block.rows_are_keys();
-        float largest_scale = are_keys && block.is_scaled() ? block.largest_query_scale() : 1.0f;
-        inverse_largest_scale = 1.0f / largest_scale;
+        largest_scale = are_keys && block.is_scaled() ? block.largest_query_scale() : 1.0f;
 #pragma unroll
-        for (u32 half = 0; half < 2; ++half) {
-            rows[half] = min(first_row + (i32)lane_row(half), block.row_count() - 1);
-            u32 token = block.row_start() + rows[half];
-            first_operand.rows[half] = (are_keys ? problem.keys : problem.queries).at(token, block.head);
-            second_operand.rows[half] = (are_keys ? problem.values : problem.output_gradient).at(token, block.head);
-            float own_scale = !are_keys && block.is_scaled() ? problem.query_scale(token) : largest_scale;
-            factors[half] = problem.scale * own_scale * (block.has_slopes() ? problem.alpha : 1.0f);
+        for (u32 r = 0; r < LANE_ROWS; ++r) {
+            first_operand.rows[r] = (are_keys ? problem.keys : problem.queries).at(token(r), block.head);
+            second_operand.rows[r] = (are_keys ? problem.values : problem.output_gradient).at(token(r), block.head);
             bool has_statistics = block.is_softmax && block.pass == Pass::QueryGradient;
-            log_sums[half] = has_statistics ? problem.log_sums[problem.statistic(token, block.head)] : 0.0f;
-            deltas[half] = has_statistics ? problem.deltas[problem.statistic(token, block.head)] : 0.0f;
+            log_sums[r] = has_statistics ? problem.log_sums[problem.statistic(token(r), block.head)] : 0.0f;
+            deltas[r] = has_statistics ? problem.deltas[problem.statistic(token(r), block.head)] : 0.0f;
         }
         first_operand.load(block.type, block.aligned, problem.keys.dim);
         if (block.has_slopes()) {
@@ -208,12 +54,35 @@ struct Warp {
         }
     }
 
-    DEVICE Interval own_rows() const { return Interval{first_row, first_row + 16}.below(block.row_count()); }
+    // One of this lane's. A row past the sequence repeats the last one, and is not stored.
+    DEVICE i32 row(u32 r) const { return min(first_row + (i32)lane_row(r), block.row_count() - 1); }
+    DEVICE bool is_stored(u32 r) const { return first_row + (i32)lane_row(r) < block.row_count(); }
+    DEVICE u32 token(u32 r) const { return block.row_start() + row(r); }
+    DEVICE Interval own_rows() const {
+        return Interval{first_row, first_row + (i32)WARP_ROWS}.below(block.row_count());
+    }
+    DEVICE bool is_online_softmax() const { return block.is_softmax && block.pass == Pass::Output; }
 
-    DEVICE u8* bias_element(const Bias& bias, u32 half, i32 column) const {
-        i32 query = block.rows_are_keys() ? column : rows[half];
-        u32 key = block.rows_are_keys() ? rows[half] : column;
-        return bias.row(block.sequence, block.head, query) + (u64)key * size_of(block.type);
+    // What the weights leave out.
+    DEVICE float factor(u32 r) const {
+        const Problem& problem = block.problem;
+        float own_scale = !block.rows_are_keys() && block.is_scaled() ? problem.query_scale(token(r)) : largest_scale;
+        return problem.scale * own_scale * (block.has_slopes() ? problem.alpha : 1.0f);
+    }
+
+    // The elements of a bias that belong to one of this lane's rows, from its first column in a tile on.
+    struct BiasRow {
+        u8* start;
+        u64 pitch;
+
+        DEVICE u8* operator[](u32 c) const { return start + column_step(c) * pitch; }
+    };
+
+    DEVICE BiasRow bias_row(const Bias& bias, u32 r, i32 first) const {
+        i32 column = first + lane_column(0);
+        u64 key = block.rows_are_keys() ? row(r) : column;
+        u8* start = bias.row(block.sequence, block.head, block.rows_are_keys() ? column : row(r));
+        return {start + key * size_of(block.type), block.rows_are_keys() ? bias.row_pitch : size_of(block.type)};
     }
 
     DEVICE bool sees_all(Interval columns) const {
@@ -222,22 +91,54 @@ struct Warp {
         return block.mask().is_whole(queries, keys) && (!block.is_listed() || block.listed().is_whole(queries, keys));
     }
 
-    // For all passes but the output of a softmax. `slope` is the gradient of the weight.
-    DEVICE float weight(float score, float slope, u32 stage, u32 half, u32 column) const {
+    // `slope` is the gradient of the weight. An online softmax gets the score in log2 units.
+    DEVICE float weight(float score, float slope, u32 stage, u32 r, u32 column) const {
         const float(&statistics)[2][COLUMNS] = block.stages.statistics[stage];
         bool are_keys = block.rows_are_keys();
-        if (block.is_softmax) {
-            float log_sum = finite_or_zero(are_keys ? statistics[0][column] : log_sums[half]);
-            float share = fast_exp2(fma(score, block.problem.alpha * LOG2_E, -LOG2_E * log_sum));
-            return block.has_slopes() ? share * (slope - (are_keys ? statistics[1][column] : deltas[half])) : share;
+        if (is_online_softmax()) {
+            return score * (block.problem.alpha * LOG2_E);
         }
-        float x = score * block.problem.alpha;
-        float value = block.has_slopes() ? slope * silu_slope(x) : x * sigmoid(x);
-        return are_keys && block.is_scaled() ? value * (statistics[0][column] * inverse_largest_scale) : value;
+        if (block.is_softmax) {
+            float log_sum = finite_or_zero(are_keys ? statistics[0][column] : log_sums[r]);
+            float share = fast_exp2(fma(score, block.problem.alpha * LOG2_E, -LOG2_E * log_sum));
+            return block.has_slopes() ? share * (slope - (are_keys ? statistics[1][column] : deltas[r])) : share;
+        }
+        float half = score * (0.5f * block.problem.alpha);
+        float value = block.has_slopes() ? slope * silu_slope(block.type, half) : silu(block.type, half);
+        return are_keys && block.is_scaled() ? value * fast_div(statistics[0][column], largest_scale) : value;
+    }
+
+    // Turns one row's scores into its weights. Bit `column_step(c)` of `visible` says whether it sees column `c`.
+    DEVICE void weigh(u32 r, float (&scores)[LANE_COLUMNS], const float (&slopes)[LANE_COLUMNS], u32 stage, i32 first,
+                      u64 visible) const {
+        if (HAS_EXTRAS && block.problem.bias.data) {
+            BiasRow bias = bias_row(block.problem.bias, r, first);
+#pragma unroll
+            for (u32 c = 0; c < LANE_COLUMNS; ++c) {
+                scores[c] +=
+                    load_element(block.type, visible >> column_step(c) & 1 ? bias[c] : block.problem.bias.data, 0);
+            }
+        }
+#pragma unroll
+        for (u32 c = 0; c < LANE_COLUMNS; ++c) {
+            scores[c] = weight(scores[c], slopes[c], stage, r, lane_column(c));
+        }
+    }
+
+    DEVICE void store_bias_gradient(u32 r, const float (&weights)[LANE_COLUMNS], i32 first, u64 visible) const {
+        BiasRow gradient = bias_row(block.problem.bias_gradient, r, first);
+        float scale = factor(r);
+        u64 stored = is_stored(r) ? visible : 0;
+#pragma unroll
+        for (u32 c = 0; c < LANE_COLUMNS; ++c) {
+            if (stored >> column_step(c) & 1) {
+                store_element(block.type, gradient[c], 0, weights[c] * scale);
+            }
+        }
     }
 
     DEVICE void add_tile(u32 stage, i32 first) {
-        const Problem& problem = block.problem;
+        bool is_whole = sees_all({first, first + (i32)COLUMNS});
         ColumnTile first_tile = block.first_tile(stage);
         ColumnTile second_tile = block.second_tile(stage);
         Accumulators<COLUMNS> scores = first_operand.times_transposed<COLUMNS>(block.type, block.aligned, first_tile);
@@ -245,85 +146,65 @@ struct Warp {
         if (block.has_slopes()) {
             slopes = second_operand.times_transposed<COLUMNS>(block.type, block.aligned, second_tile);
         }
-
-        bool is_whole = sees_all({first, first + (i32)COLUMNS});
-        u64 visible[2] = {~0ull, ~0ull};
-        if (!is_whole) {
-            visible[0] = block.visible_columns(rows[0], first);
-            visible[1] = block.visible_columns(rows[1], first);
-        }
-        auto is_visible = [&](u32 i) { return visible[i % 4 / 2] >> (i / 4 * 8 + i % 2) & 1; };
-        if (HAS_EXTRAS && problem.bias.data) {
+        u64 visible[LANE_ROWS];
 #pragma unroll
-            for (u32 i = 0; i < COLUMNS / 2; ++i) {
-                const u8* bias = bias_element(problem.bias, i % 4 / 2, first + lane_column(i / 4, i % 2));
-                scores.at[i / 4][i % 4] += is_visible(i) ? load_element(block.type, bias, 0) : 0.0f;
-            }
-        }
-
-        bool is_online = block.is_softmax && block.pass == Pass::Output;
-#pragma unroll
-        for (u32 i = 0; i < COLUMNS / 2; ++i) {
-            float& score = scores.at[i / 4][i % 4];
-            score = is_online ? score * (problem.alpha * LOG2_E)
-                              : weight(score, slopes.at[i / 4][i % 4], stage, i % 4 / 2, lane_column(i / 4, i % 2));
+        for (u32 r = 0; r < LANE_ROWS; ++r) {
+            visible[r] = HAS_EXTRAS && !is_whole ? block.visible_columns(row(r), first) : ~0ull;
+            weigh(r, scores.at[r], slopes.at[r], stage, first, visible[r]);
         }
         if (!is_whole) {
+            float hidden = is_online_softmax() ? minus_infinity() : 0.0f;
 #pragma unroll
-            for (u32 i = 0; i < COLUMNS / 2; ++i) {
-                if (!is_visible(i)) {
-                    scores.at[i / 4][i % 4] = is_online ? minus_infinity() : 0.0f;
+            for (u32 r = 0; r < LANE_ROWS; ++r) {
+                u64 bits = HAS_EXTRAS ? visible[r] : block.visible_columns(row(r), first);
+#pragma unroll
+                for (u32 c = 0; c < LANE_COLUMNS; ++c) {
+                    scores.at[r][c] = bits >> column_step(c) & 1 ? scores.at[r][c] : hidden;
                 }
             }
         }
-        if (is_online) {
-            softmax.add(scores, sums);
-        }
-
-        if (HAS_EXTRAS && block.pass == Pass::QueryGradient && problem.bias_gradient.data && first_element == 0) {
+        bool learns_bias = HAS_EXTRAS && block.pass == Pass::QueryGradient && block.problem.bias_gradient.data;
 #pragma unroll
-            for (u32 i = 0; i < COLUMNS / 2; ++i) {
-                u32 half = i % 4 / 2;
-                if (is_visible(i) && is_stored(half)) {
-                    u8* to = bias_element(problem.bias_gradient, half, first + lane_column(i / 4, i % 2));
-                    store_element(block.type, to, 0, scores.at[i / 4][i % 4] * factors[half]);
-                }
+        for (u32 r = 0; r < LANE_ROWS; ++r) {
+            if (is_online_softmax()) {
+                softmax[r].add(scores.at[r], sums.at[r]);
+            } else if (learns_bias && first_element == 0) {
+                store_bias_gradient(r, scores.at[r], first, visible[r]);
             }
         }
         add_product(block.type, sums, scores, block.has_slopes() ? first_tile : second_tile, first_element,
                     block.has_slopes() ? KEY_DIM : VALUE_DIM);
     }
 
-    DEVICE bool is_stored(u32 half) const { return rows[half] == first_row + (i32)lane_row(half); }
-
     DEVICE void store() const {
         const Problem& problem = block.problem;
         const Rows& result = block.result(problem);
 #pragma unroll
-        for (u32 half = 0; half < 2; ++half) {
-            u32 token = block.row_start() + rows[half];
-            float factor = factors[half];
-            if (block.is_softmax && block.pass == Pass::Output) {
-                float total = softmax.total(half);
-                factor = total == 0.0f ? 0.0f : factor / total;
-                if (is_stored(half) && first_element == 0 && thread_id() % 4 == 0) {
-                    problem.log_sums[problem.statistic(token, block.head)] = log_sum_of(softmax.maxima[half], total);
+        for (u32 r = 0; r < LANE_ROWS; ++r) {
+            float scale = factor(r);
+            if (is_online_softmax()) {
+                float total = softmax[r].total();
+                scale = total == 0.0f ? 0.0f : scale / total;
+                if (is_stored(r) && first_element == 0 && thread_id() % 4 == 0) {
+                    problem.log_sums[problem.statistic(token(r), block.head)] = log_sum_of(softmax[r].maximum, total);
                 }
             }
-            u8* to = result.at(token, block.head);
-            u32 dim = is_stored(half) ? result.dim : 0;
+            u8* to = result.at(token(r), block.head) + (first_element + lane_column(0)) * size_of(block.type);
+            i32 count = is_stored(r) ? (i32)(result.dim - first_element - lane_column(0)) : 0;
+            if (block.aligned && block.type != F32) {
 #pragma unroll
-            for (u32 j = 0; j < SLICE / 8; ++j) {
-                u32 element = first_element + lane_column(j, 0);
-                float even = sums.at[j][2 * half] * factor;
-                float odd = sums.at[j][2 * half + 1] * factor;
-                if (element < dim && block.aligned && block.type != F32) {
-                    *(u32*)(to + 2 * element) = to_pair(block.type, even, odd);
-                } else if (element < dim) {
-                    store_element(block.type, to, element, even);
-                    if (element + 1 < dim) {
-                        store_element(block.type, to, element + 1, odd);
+                for (u32 c = 0; c < SLICE / 4; c += 2) {
+                    u32 pair = to_pair(block.type, sums.at[r][c] * scale, sums.at[r][c + 1] * scale);
+                    if ((i32)column_step(c) < count) {
+                        *(u32*)(to + 2 * column_step(c)) = pair;
                     }
+                }
+                continue;
+            }
+#pragma unroll
+            for (u32 c = 0; c < SLICE / 4; ++c) {
+                if ((i32)column_step(c) < count) {
+                    store_element(block.type, to, column_step(c), sums.at[r][c] * scale);
                 }
             }
         }
@@ -348,7 +229,7 @@ DEVICE void attend_rows(const Block& block, i32 first_row, u32 first_element) {
         block.load_columns(0, walk[step]);
     }
 
-    Warp warp(block, first_row + thread_id() / 32 * 16, first_element);
+    Warp warp(block, first_row + thread_id() / 32 * WARP_ROWS, first_element);
     IntervalSet needed = warp.own_rows().is_empty() ? IntervalSet{} : block.columns_of_any(warp.own_rows());
     for (u32 stage = 0; step < walk.count; stage ^= has_two_stages) {
         i32 first = walk[step];
@@ -370,12 +251,7 @@ DEVICE void attend_rows(const Block& block, i32 first_row, u32 first_element) {
     sync_block();
 }
 
-constexpr bool IS_ONE_PRODUCT = PASS == Pass::Output || PASS == Pass::ValueGradient;
-// A thread's operands, sums and scores.
-constexpr u32 REGISTERS =
-    SLICE / 2 + (IS_ONE_PRODUCT ? KEY_DIM / 4 + COLUMNS / 2 : (KEY_DIM + VALUE_DIM) / 4 + COLUMNS);
-
-KERNEL(attend_portably, REGISTERS <= 112 && !HAS_EXTRAS ? 3 : 2) {
+KERNEL(attend_portably, BLOCKS_PER_SM) {
     SHARED Stages stages;
     const Problem& problem = p.problem;
     Choices choices = {chosen(PASS, p.pass), chosen(DTYPE, problem.dtype),
