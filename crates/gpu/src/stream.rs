@@ -108,6 +108,17 @@ impl<'a> Stream<'a> {
         self.gpu.runtime.loader.function(self.driver(), variant, 0).map(drop)
     }
 
+    /// Runs `body` while other threads compile any of these variants that are new, so that a first call waits only for
+    /// the slowest of its kernels.
+    pub fn compile_beside<T>(&self, variants: impl IntoIterator<Item = Variant>, body: impl FnOnce() -> T) -> T {
+        let variants = variants.into_iter().map(|variant| self.launched(variant));
+        self.gpu.runtime.loader.compile_beside(&self.info().target, variants, body)
+    }
+
+    fn launched(&self, variant: Variant) -> Variant {
+        if self.gpu.general { variant.template.general() } else { variant }
+    }
+
     /// Launches one kernel, compiling it first if need be.
     ///
     /// # Safety
@@ -139,7 +150,7 @@ impl<'a> Stream<'a> {
         if blocks == 0 {
             return Ok(());
         }
-        let variant = if self.gpu.general { entry.variant.template.general() } else { entry.variant };
+        let variant = self.launched(entry.variant);
         let function = self.gpu.runtime.loader.function(self.driver(), variant, entry.index)?;
         let count = blocks.min(self.max_blocks) as u32;
         let params = std::ptr::from_ref(params).cast();

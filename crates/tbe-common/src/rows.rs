@@ -150,6 +150,10 @@ impl<'a> Rows<'a> {
         Self(Form::Addressed { addresses, aligned })
     }
 
+    pub fn is_addressed(&self) -> bool {
+        matches!(self.0, Form::Addressed { .. })
+    }
+
     /// Whether the buffers start on a multiple of 16 bytes, or the addresses are promised to be aligned.
     pub fn is_aligned(&self) -> bool {
         let is_aligned = |buffer: &View<'_>| buffer.as_ptr().addr().is_multiple_of(ALIGNMENT);

@@ -50,4 +50,5 @@ pub mod internal {
     pub use crate::progress::{Hyper, Progress};
     pub use crate::schedule::{Upcoming, average_if_due, decayed_weights_before, is_average_due, search_counts_if_due};
     pub use crate::state::{Extent, Slots};
+    pub use crate::update::compile_update_beside;
 }

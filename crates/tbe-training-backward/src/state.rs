@@ -76,6 +76,11 @@ impl Optimizer {
     pub(crate) fn updated_dtypes(&self) -> [DType; 2] {
         [self.momentum1_dtype, if self.ensemble.is_some() { DType::F32 } else { self.momentum2_dtype }]
     }
+
+    /// A bit for each of those that is BF16.
+    pub(crate) fn narrow_slots(&self) -> u32 {
+        (0..2).map(|slot| u32::from(self.updated_dtypes()[slot] == DType::BF16) << slot).sum()
+    }
 }
 
 /// For the other fbgemm-rs crates.
@@ -201,7 +206,7 @@ impl<'a> State<'a> {
             row_ids: self.row_ids.map_or(null(), |ids| ids.as_ptr().cast()),
             progress: self.progress_pointers(context, stochastic_rounding)?,
             stochastic_rounding: stochastic_rounding.into(),
-            narrow_slots: (0..2).map(|slot| u32::from(optimizer.updated_dtypes()[slot] == DType::BF16) << slot).sum(),
+            narrow_slots: optimizer.narrow_slots(),
         })
     }
 

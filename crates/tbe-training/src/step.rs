@@ -8,7 +8,7 @@ use crate::{Access, Average, Backward, Hold, Progress, ReadRows, Reading, Upcomi
 use fbgemm_core::internal::Operator;
 use fbgemm_core::{Context, Error, Result, Tensor, View, ViewMut};
 use fbgemm_tbe_common::{Batch, Saved};
-use fbgemm_tbe_training_backward::internal::{decayed_weights_before, search_counts_if_due};
+use fbgemm_tbe_training_backward::internal::{compile_update_beside, decayed_weights_before, search_counts_if_due};
 use fbgemm_tbe_training_backward::{Optimizer, State, WeightsOptions, backward, sample_weights_gradient};
 use fbgemm_tbe_training_forward::{Options, forward, lookup};
 
@@ -52,7 +52,9 @@ impl Step<'_> {
     ) -> Result<(Tensor, Saved<'static>)> {
         let ((output, saved), hold) = rows.read(self.context, batch, Access::Forward, |reading| {
             let decayed = self.decayed(&reading, &reading.batch, upcoming)?;
-            forward(self.context, reading.plan, reading.rows, &reading.batch, options(&decayed, warning))
+            compile_update_beside(self.context, reading.plan, self.optimizer, reading.rows, || {
+                forward(self.context, reading.plan, reading.rows, &reading.batch, options(&decayed, warning))
+            })
         })?;
         Ok((output, saved.with_hold(hold)))
     }

@@ -7,6 +7,7 @@ header!("prelude.cuh", types(DType), constants(AT_RUN_TIME));
 header!("tma.cuh", types(crate::hopper::TensorMap));
 header!("cp_async.cuh");
 header!("hopper.cuh");
+header!("lanes.cuh");
 header!("mbarrier.cuh");
 header!("mma.cuh");
 header!("pdl.cuh");

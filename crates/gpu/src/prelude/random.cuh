@@ -18,13 +18,14 @@ DEVICE u64 murmur_finish(u64 bits) {
 
 // One of the value's two neighbours in `type` (F16 or BF16), with the value as its expectation.
 DEVICE float round_stochastically(float value, u32 type, u32 key, u32 column) {
-    // The noise has as many bits as the type drops. The bounds keep the step and its inverse normal numbers.
+    // The noise has as many bits as the type drops. The bound keeps the step and its inverse normal numbers.
     u32 noise_bits = type == F16 ? 13 : 16;
     u32 lowest = type == F16 ? 127 - 14 : 127 - 119;
-    u32 highest = type == F16 ? 127 + 15 : 254;
     u32 bits = key + column * 0x9E3779B9u;
     bits = (bits ^ bits >> 15) * 0x85EBCA6Bu;
-    float noise = as_float(0x3F800000 | bits >> (32 - noise_bits) << (23 - noise_bits)) - 1.0f;
-    u32 step = clamp(as_bits(value) & 0x7F800000, lowest << 23, highest << 23) - ((23 - noise_bits) << 23);
+    // The last bits of this power of two are a fraction, and one instruction puts the noise there.
+    u32 power = (127 + 23 - noise_bits) << 23;
+    float noise = as_float(power + (bits >> (32 - noise_bits))) - as_float(power);
+    u32 step = max(as_bits(value) & 0x7F800000, lowest << 23) - ((23 - noise_bits) << 23);
     return floor(fma(value, as_float(0x7F000000 - step), noise)) * as_float(step);
 }

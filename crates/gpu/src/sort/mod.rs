@@ -1,7 +1,7 @@
 //! A stable radix sort of key-value pairs. `sort.cu` describes the method.
 
 use crate::Stream;
-use fbgemm_codegen::{DeviceType, Kernel};
+use fbgemm_codegen::{DeviceType, Kernel, Variant};
 use fbgemm_core::{Error, Result, Tensor};
 
 const THREADS: u32 = 256;
@@ -79,6 +79,11 @@ impl Sort {
         // SAFETY: only kernels see the scratch memory.
         let scratch = unsafe { stream.scratch(zeroed + count * (key_size(bits) + 4))? };
         Ok(Self { result, count, bits, passes, scratch, zeroed })
+    }
+
+    /// For [`Stream::compile_beside`].
+    pub fn variant(&self) -> Variant {
+        SortKernel { wide_keys: self.bits > 32 }.sort_pairs().variant
     }
 
     /// Where the unsorted pairs must be written, so that the last pass ends in the result.

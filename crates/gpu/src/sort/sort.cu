@@ -6,6 +6,7 @@
 // of all phases are handed out in order of arrival, so a task only waits for running ones, whatever the grid is.
 // Lists of a few million stay in L2, where ranking and the look-back's latency are the limit. Nine bits sort the 27
 // bits of 134 million rows in three passes, and a tile of 4096 still writes a whole sector per digit.
+#include "lanes.cuh"
 #include "scan.cuh"
 
 constexpr u32 WARPS = THREADS / WARP;
@@ -75,18 +76,6 @@ DEVICE void count_digits(const SortParams& p, Workspace& space, u32 counter) {
     }
 }
 
-// The lanes whose digit equals this lane's.
-DEVICE Lanes lanes_with(u32 digit) {
-    Lanes same = ALL_LANES;
-#pragma unroll
-    for (u32 bit = 0; bit < DIGIT_BITS; ++bit) {
-        bool set = digit >> bit & 1;
-        Lanes votes = warp_ballot(set);
-        same &= set ? votes : ~votes;
-    }
-    return same;
-}
-
 // This thread's two counts over all earlier tiles.
 DEVICE u64 look_back(const u64* statuses, u32 tile) {
     u64 earlier = 0;
@@ -136,7 +125,7 @@ DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 ti
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
         u32 digit = digit_of(p, keys[i], pass);
-        Lanes same = lanes_with(digit);
+        Lanes same = lanes_with<DIGIT_BITS>(digit);
         u32 below = popc(same & (((Lanes)1 << lane) - 1));
         u32 seen = offsets[warp][digit];
         sync_warp(ALL_LANES);

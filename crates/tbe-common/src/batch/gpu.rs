@@ -51,6 +51,7 @@ pub struct BatchParams {
 /// A checked batch with what kernels need beside it.
 pub struct DeviceBatch {
     pub params: BatchParams,
+    pub(crate) has_plans_features: bool,
     _scratch: Scratch,
     _segments: Option<Tensor>,
 }
@@ -61,7 +62,7 @@ impl DeviceBatch {
 
     pub fn new(stream: &Stream<'_>, batch: &Checked<'_>) -> Result<Self> {
         let (features, _) = batch.plan.constants().get(stream, "features", || (batch.plan.features().to_vec(), ()))?;
-        Self::with_features(stream, batch, features)
+        Ok(Self { has_plans_features: true, ..Self::with_features(stream, batch, features)? })
     }
 
     /// With other features than the plan's, which must last as long as the batch.
@@ -106,7 +107,7 @@ impl DeviceBatch {
             wide_offsets: (batch.offsets.view().dtype() == DType::I64).into(),
             pooling: plan.pooling(),
         };
-        Ok(Self { params, _scratch: scratch, _segments: segments })
+        Ok(Self { params, has_plans_features: false, _scratch: scratch, _segments: segments })
     }
 
     /// For kernels on a second stream. They have their own flag buffer, and would write the same repaired offsets.

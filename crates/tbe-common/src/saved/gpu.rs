@@ -1,9 +1,10 @@
 //! The launchers of `keys.cu`.
 
+use super::by_table::TableSort;
 use super::{GradientRow, Layout, MergeOffsets, Saved, SavedHeader, has_row_per_lookup};
 use crate::batch::{BatchParams, Checked, DeviceBatch};
 use crate::{BoundsCheck, Plan};
-use fbgemm_codegen::{DeviceType, Kernel, header};
+use fbgemm_codegen::{DeviceType, Kernel, Variant, header};
 use fbgemm_core::internal::validate::Dense;
 use fbgemm_core::{Context, DType, Error, Result, View};
 use fbgemm_gpu::{Pairs, Sort, Stream, grid_stride_blocks};
@@ -134,8 +135,14 @@ impl Saved<'_> {
 pub struct PendingSave<'a> {
     saved: Saved<'static>,
     batch: &'a DeviceBatch,
-    sort: Sort,
+    method: Method,
     params: KeysParams,
+}
+
+enum Method {
+    /// `make_keys`, and one sort of all tables together.
+    Together(Sort),
+    ByTable(TableSort),
 }
 
 impl<'a> PendingSave<'a> {
@@ -148,9 +155,15 @@ impl<'a> PendingSave<'a> {
     ) -> Result<Self> {
         // SAFETY: the only way to the result is `finish`, whose caller promises that it has been filled.
         let saved = unsafe { Saved::for_batch(stream.context(), checked)? };
-        let sort = saved.sort(stream)?;
-        let unsorted = saved.unsorted(&sort);
-        let (zeros, zero_bytes) = sort.zeros();
+        let method = if TableSort::suits(stream, checked) {
+            Method::ByTable(TableSort::new(stream, checked, batch, saved.on_device())?)
+        } else {
+            Method::Together(saved.sort(stream)?)
+        };
+        let (unsorted, (zeros, zero_bytes)) = match &method {
+            Method::Together(sort) => (saved.unsorted(sort), sort.zeros()),
+            Method::ByTable(_) => (saved.on_device(), (null_mut(), 0)),
+        };
         let params = KeysParams {
             batch: batch.params,
             saved: unsorted,
@@ -161,7 +174,24 @@ impl<'a> PendingSave<'a> {
             fatal: (checked.plan.bounds_check() == BoundsCheck::Fatal).into(),
             owns_flags: 0,
         };
-        Ok(Self { saved, batch, sort, params })
+        Ok(Self { saved, batch, method, params })
+    }
+
+    /// For [`Stream::compile_beside`].
+    pub fn variants(&self) -> impl Iterator<Item = Variant> {
+        let sort = match &self.method {
+            Method::Together(sort) => [sort.variant(); 2],
+            Method::ByTable(_) => TableSort::variants(),
+        };
+        sort.into_iter().chain([KeysKernel.start_keys().variant])
+    }
+
+    /// For [`Stream::overlap`]. The blocks of one sort stay until its end, and those of the other come and go.
+    pub fn side_blocks_per_sm(&self) -> usize {
+        match self.method {
+            Method::Together(_) => 2,
+            Method::ByTable(_) => 1024,
+        }
     }
 
     /// For the lookup's kernel to write, before [`PendingSave::launch_after_lookup`].
@@ -176,7 +206,12 @@ impl<'a> PendingSave<'a> {
     /// That order must hold, and the batch and the step that `new` was given must still be borrowed.
     pub unsafe fn launch_after_lookup(&self, stream: &Stream<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.make_and_sort_keys(stream, &self.params) }
+        unsafe {
+            match &self.method {
+                Method::Together(sort) => self.make_and_sort_keys(stream, sort, &self.params),
+                Method::ByTable(_) => self.launch_alone(stream),
+            }
+        }
     }
 
     /// Does the work with no help from another kernel, so on any stream.
@@ -188,18 +223,21 @@ impl<'a> PendingSave<'a> {
         // SAFETY: the first kernel writes only the header and its flag buffer, and looks at every offset.
         unsafe {
             stream.launch(KeysKernel.start_keys(), self.batch.offset_blocks(stream), &params)?;
-            self.make_and_sort_keys(stream, &params)
+            match &self.method {
+                Method::Together(sort) => self.make_and_sort_keys(stream, sort, &params),
+                Method::ByTable(sort) => sort.launch(stream),
+            }
         }
     }
 
     /// # Safety
     /// An earlier kernel on the stream must have looked at every offset.
-    unsafe fn make_and_sort_keys(&self, stream: &Stream<'_>, params: &KeysParams) -> Result<()> {
+    unsafe fn make_and_sort_keys(&self, stream: &Stream<'_>, sort: &Sort, params: &KeysParams) -> Result<()> {
         // SAFETY: the kernel writes one pair per lookup and one gradient row per bag or lookup, as the layout has them,
         // and clears what the sort needs.
         unsafe {
             stream.launch(KeysKernel.make_keys(), self.batch.lookup_blocks(stream, KEYS_PER_THREAD), params)?;
-            self.sort.run_zeroed(stream)
+            sort.run_zeroed(stream)
         }
     }
 

@@ -11,6 +11,8 @@
 //! lookup if the lookups of a bag differ. The keys are sorted, and each has the position of its gradient row. The sort
 //! is stable, so a row's gradients are always added in the order of the batch.
 
+#[cfg(feature = "gpu")]
+mod by_table;
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;

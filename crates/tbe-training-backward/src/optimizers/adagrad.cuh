@@ -20,7 +20,7 @@ DEVICE float missed_decay(const Settings& settings, float lr, i64 step, float la
 
 // The gradient whose squares are summed.
 DEVICE float regularized(const Step& step, Element e) {
-    bool is_l2 = !step.plain && step.settings.decay_mode == WeightDecayMode::L2;
+    bool is_l2 = !PLAIN && step.settings.decay_mode == WeightDecayMode::L2;
     return is_l2 ? fma(e.weight, step.settings.hyper.weight_decay, e.grad) : e.grad;
 }
 
@@ -33,7 +33,7 @@ template <class Row> DEVICE float accumulate_squares(const Step& step, Row& row)
 
 // What weight decay, at `strength` times its usual amount, multiplies a row by.
 DEVICE float decay_factor(const Step& step, float strength, float row_lr) {
-    u32 mode = step.plain ? WeightDecayMode::None : step.settings.decay_mode;
+    u32 mode = PLAIN ? WeightDecayMode::None : step.settings.decay_mode;
     if (mode == WeightDecayMode::None) {
         return 1;
     }
@@ -53,11 +53,11 @@ template <class Row> DEVICE void rowwise_adagrad(const Step& step, Row& row) {
     const Settings& settings = step.settings;
     float lr = fast_div(step.lr, accumulate_squares(step, row));
     Descent descent = {decay_factor(step, 1, lr), lr};
-    if (!step.plain && step.state.slots[Slot::PrevIter].exists() && step.number >= settings.start_step) {
+    if (!PLAIN && step.state.slots[Slot::PrevIter].exists() && step.number >= settings.start_step) {
         descent.decay *= missed_decay(settings, step.lr, step.number, row.get(Slot::PrevIter));
         row.set(Slot::PrevIter, (float)step.number);
     }
-    if (!step.plain && settings.max_norm >= 0) {
+    if (!PLAIN && settings.max_norm >= 0) {
         float norm = row.norm([&](Element e) { return descent.of(e); });
         if (norm > settings.max_norm) {
             descent = descent.times(fast_div(settings.max_norm, norm));

@@ -8,7 +8,7 @@ template <class Row> DEVICE void adam(const Step& step, Row& row, bool partial_r
     float beta2 = settings.hyper.beta2;
     float correction1 = step.bias_corrections[0];
     float correction2 = step.bias_corrections[1];
-    if (!step.plain && step.state.slots[Slot::RowCounter].exists()) {
+    if (!PLAIN && step.state.slots[Slot::RowCounter].exists()) {
         float count = row.get(Slot::RowCounter) + 1;
         row.set(Slot::RowCounter, count);
         correction1 = bias_correction(beta1, (i64)count);

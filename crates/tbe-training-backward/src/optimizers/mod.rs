@@ -25,13 +25,17 @@ mod headers {
     use crate::state::{ROW_SLOTS, SLOT_NOISE_STEP, StatePointers};
     use fbgemm_codegen::header;
 
-    header!("state.cuh", types(Settings, Slot, StatePointers), constants(AVERAGED, ROW_SLOTS, SLOT_NOISE_STEP));
+    header!(
+        "state.cuh",
+        types(OptimizerKind, Settings, Slot, StatePointers),
+        constants(AVERAGED, ROW_SLOTS, SLOT_NOISE_STEP)
+    );
     header!("row.cuh");
     header!("adagrad.cuh");
     header!("adam.cuh");
     header!("rmsprop.cuh");
     header!("sgd.cuh");
-    header!("optimizers.cuh", types(OptimizerKind));
+    header!("optimizers.cuh");
 }
 
 /// What kernels are specialised on. Those with a bias correction come last.

@@ -5,42 +5,31 @@
 #include "rmsprop.cuh"
 #include "sgd.cuh"
 
-CONSTEXPR bool is_partial_rowwise(u32 kind) {
-    return kind == OptimizerKind::PartialRowwiseAdam || kind == OptimizerKind::PartialRowwiseLamb;
-}
-CONSTEXPR bool has_row_state(u32 kind) {
-    return kind == OptimizerKind::RowwiseAdagrad || kind == OptimizerKind::CountingAdagrad ||
-           kind == OptimizerKind::RowwiseRmsprop || is_partial_rowwise(kind);
-}
-CONSTEXPR u32 element_states(u32 kind) {
-    if (kind == OptimizerKind::Adam || kind == OptimizerKind::Lamb) {
-        return 2;
-    }
-    return kind == OptimizerKind::LarsSgd || kind == OptimizerKind::Adagrad || is_partial_rowwise(kind) ? 1 : 0;
-}
+// Whether a variant has code for this optimizer. Leaving the others out by a constant halves the time to compile it.
+template <u32 KIND> constexpr bool IS_COMPILED = OPTIMIZER == AT_RUN_TIME || OPTIMIZER == KIND;
 
 // The whole group calls this.
 template <class Vectors>
 DEVICE void apply_optimizer(u32 kind, const Step& step, const RowRef& ref, Group group, RowScalars scalars,
                             Vectors vectors) {
+    using namespace OptimizerKind;
+    constexpr bool HAS_ADAM = OPTIMIZER == AT_RUN_TIME || OPTIMIZER >= Adam;
     Row<Vectors> row = {step, ref, group, scalars.squares, scalars.affine, vectors};
-    switch (kind) {
-    case OptimizerKind::StoreGradient:
-        return store_gradient(row);
-    case OptimizerKind::Sgd:
-        return sgd(step, row);
-    case OptimizerKind::LarsSgd:
-        return lars(step, row);
-    case OptimizerKind::Adagrad:
-        return adagrad(step, row);
-    case OptimizerKind::RowwiseAdagrad:
-        return rowwise_adagrad(step, row);
-    case OptimizerKind::CountingAdagrad:
-        return counting_adagrad(step, row);
-    case OptimizerKind::RowwiseRmsprop:
-        return rowwise_rmsprop(step, row);
-    default:
-        return adam(step, row, is_partial_rowwise(kind),
-                    kind == OptimizerKind::Lamb || kind == OptimizerKind::PartialRowwiseLamb);
+    if (IS_COMPILED<StoreGradient> && kind == StoreGradient) {
+        store_gradient(row);
+    } else if (IS_COMPILED<Sgd> && kind == Sgd) {
+        sgd(step, row);
+    } else if (IS_COMPILED<LarsSgd> && kind == LarsSgd) {
+        lars(step, row);
+    } else if (IS_COMPILED<Adagrad> && kind == Adagrad) {
+        adagrad(step, row);
+    } else if (IS_COMPILED<RowwiseAdagrad> && kind == RowwiseAdagrad) {
+        rowwise_adagrad(step, row);
+    } else if (IS_COMPILED<CountingAdagrad> && kind == CountingAdagrad) {
+        counting_adagrad(step, row);
+    } else if (IS_COMPILED<RowwiseRmsprop> && kind == RowwiseRmsprop) {
+        rowwise_rmsprop(step, row);
+    } else if (HAS_ADAM) {
+        adam(step, row, is_partial_rowwise(kind), kind == Lamb || kind == PartialRowwiseLamb);
     }
 }

@@ -3,14 +3,6 @@
 #pragma once
 #include "state.cuh"
 
-// The update's variants may say that all tables have one dim, and that none of the optimizer's options is in use.
-#ifndef DIM
-#define DIM 0
-#endif
-#ifndef PLAIN
-#define PLAIN 0
-#endif
-
 // Where a row and its state are. A group with nothing to update goes along with its warp, with a `dim` of zero.
 struct alignas(16) RowRef {
     static constexpr u32 SLOTS = PLAIN ? 2 : ROW_SLOTS;

@@ -3,6 +3,17 @@
 #include "tbe-common/rows.cuh"
 #include "tbe-common/table_types.cuh"
 
+// The update's variants may fix the types and the optimizer, and say that all tables have one dim and that none of the
+// optimizer's options is in use.
+#ifndef OPTIMIZER
+#define OPTIMIZER AT_RUN_TIME
+#define TABLE_TYPE AT_RUN_TIME
+#define NARROW_SLOTS AT_RUN_TIME
+#define ALIGNED AT_RUN_TIME
+#define DIM 0
+#define PLAIN 0
+#endif
+
 STRUCT(Hyper);
 STRUCT(UpdateCounter);
 STRUCT(ProgressPointers);
@@ -49,15 +60,37 @@ DEVICE u8* locate_row(const Resolver& rows, u32 t, const TableLayout& table, u64
     return rows.locate<ADDRESSING>(t, start, row * (table.dim + parameter_bytes(type)), element_size(type), position);
 }
 
+// As `chosen`, for a field. The compiler then drops other values' code before it inlines and unrolls, which saves time.
+template <u32 CONSTANT> struct Chosen {
+    u32 parameter;
+
+    DEVICE operator u32() const { return CONSTANT == AT_RUN_TIME ? parameter : CONSTANT; }
+};
+
+CONSTEXPR bool is_partial_rowwise(u32 kind) {
+    return kind == OptimizerKind::PartialRowwiseAdam || kind == OptimizerKind::PartialRowwiseLamb;
+}
+CONSTEXPR bool has_row_state(u32 kind) {
+    return kind == OptimizerKind::RowwiseAdagrad || kind == OptimizerKind::CountingAdagrad ||
+           kind == OptimizerKind::RowwiseRmsprop || is_partial_rowwise(kind);
+}
+CONSTEXPR u32 element_states(u32 kind) {
+    if (kind == OptimizerKind::Adam || kind == OptimizerKind::Lamb) {
+        return 2;
+    }
+    return kind == OptimizerKind::LarsSgd || kind == OptimizerKind::Adagrad || is_partial_rowwise(kind) ? 1 : 0;
+}
+
+constexpr u32 ELEMENT_STATES = OPTIMIZER == AT_RUN_TIME ? AT_RUN_TIME : element_states(OPTIMIZER);
+
 struct Step {
     const Settings& settings;
     const StatePointers& state;
-    u32 table_type;
-    u32 narrow_slots;  // a bit for each that is BF16
-    u32 element_states;
+    Chosen<TABLE_TYPE> table_type;
+    Chosen<NARROW_SLOTS> narrow_slots;  // a bit for each that is BF16
+    Chosen<ELEMENT_STATES> element_states;
     bool has_row_state;
-    bool aligned;
-    bool plain;  // promises that none of the optimizer's options is in use
+    Chosen<ALIGNED> aligned;
     i64 number;
     float lr;
     float bias_corrections[2];

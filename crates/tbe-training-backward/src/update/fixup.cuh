@@ -1,12 +1,14 @@
 // The second kernel of an update: finishes the rows whose lookups cross tiles.
 //
-// A group of 32 lanes looks after each tile. If a row starts in the tile and goes on, the group adds the heads of the
-// following tiles to its tail, in order, and applies the optimizer. A hot row can have thousands of heads, so there the
-// block's groups first add up a share each. Latency is the limit. The block that ends last counts the step.
+// First a thread looks at each tile. If a row starts in the tile and goes on, it counts that row's heads in the
+// following tiles and finds the row. Then a group of 32 lanes takes each such row, adds the heads to the tail in order,
+// and applies the optimizer. A hot row can have thousands of heads, so there the block's groups first add up a share
+// each. Latency is the limit. The block that ends last counts the step.
 #pragma once
 #include "update.cuh"
 
 constexpr u32 HEADS_IN_FLIGHT = 8;
+constexpr u32 FIXUP_THREADS = FIXUP_GROUPS * FIXUP_LANES;
 
 // Adds `count` heads, `stride` tiles apart from `first` on, to the partial sum at `into`.
 DEVICE void add_partials(const UpdateParams& p, float* into, u32 first, u32 count, u32 stride, u32 dim) {
@@ -29,32 +31,44 @@ DEVICE void add_partials(const UpdateParams& p, float* into, u32 first, u32 coun
 }
 
 // The heads that belong to this tile's tail: the later tiles that start inside the last row which starts in this one.
-DEVICE u32 count_heads(const UpdateParams& p, u32 tile) {
-    if (tile + 1 >= p.tiles) {
-        return 0;
+// The search tests RADIX - 1 tiles at once, with a stride that grows until one of them fails, and then shrinks.
+DEVICE u32 count_heads(const UpdateParams& p, u32 tile, Key key) {
+    constexpr u32 RADIX = 8;
+    bool starts_row = p.means_row(key) && key != p.key(tile * p.tile_size - 1);
+    bool grows = true;
+    u32 last = tile;
+    for (u32 stride = 1; stride; stride = grows ? stride * RADIX : stride / RADIX) {
+        u32 passed = 0;
+#pragma unroll
+        for (u32 i = 1; i < RADIX; ++i) {
+            passed += p.key(min(last + i * stride, p.tiles) * p.tile_size) == key;
+        }
+        if (!starts_row) {
+            return 0;
+        }
+        last = min(last + passed * stride, p.tiles - 1);
+        grows &= passed == RADIX - 1;
     }
-    u32 tile_end = (tile + 1) * p.tile_size;
-    u32 later_tiles = p.tiles - 1 - tile;
-    u64 key = p.saved.key(tile_end - 1);
-    u64 key_before_tile = p.saved.key(tile_end - p.tile_size - 1);
-    auto continues = [&](u32 distance) { return p.saved.key((tile + distance) * p.tile_size) == key; };
-    if (key == p.saved.no_row || key == key_before_tile || !continues(1)) {
-        return 0;
-    }
-    // An exponential search.
-    u32 bound = 2;
-    while (bound <= later_tiles && continues(bound)) {
-        bound *= 2;
-    }
-    return last_where(bound / 2, min(bound - 1, later_tiles), continues);
+    return last - tile;
 }
 
 DEVICE u32 heads_per_group(u32 heads) { return heads > FIXUP_GROUPS ? (heads + FIXUP_GROUPS - 1) / FIXUP_GROUPS : 1; }
 
+// A row whose lookups cross tiles.
+struct OpenRow {
+    RowRef row;
+    u32 tile;  // the first
+    u32 heads;
+};
+
 // A block's shared memory.
 struct FixupStorage {
+    OpenRow rows[MAX_FIXUP_TILES];
+    // Among those, the rows whose heads the groups share.
+    u32 hot_rows[MAX_FIXUP_TILES];
     Settings settings;
-    u32 head_counts[FIXUP_GROUPS];
+    u32 row_count;
+    u32 hot_row_count;
     u32 is_last_block;
     u32 distinct_rows;
 };
@@ -75,8 +89,8 @@ DEVICE void finish_update(const UpdateParams& p, FixupStorage& shared) {
     u32 skipped = *(volatile u32*)&p.totals->skipped_rows;
     if (skipped) {
         u32 rows = 0;
-        for (u32 at = thread_id(); at < p.saved.lookups; at += FIXUP_GROUPS * FIXUP_LANES) {
-            rows += p.saved.key(at) != p.saved.no_row && p.saved.key(at) != p.saved.key(at - 1);
+        for (u32 at = thread_id(); at < p.saved.lookups; at += FIXUP_THREADS) {
+            rows += p.means_row(p.key(at)) && p.key(at) != p.key(at - 1);
         }
         atomic_add(&shared.distinct_rows, rows);
         sync_block();
@@ -104,52 +118,76 @@ DEVICE void finish_update(const UpdateParams& p, FixupStorage& shared) {
     }
 }
 
-DEVICE void fix_up_tiles(const UpdateParams& p, FixupStorage& shared) {
-    if (p.saved.header->refused) {
+// Lists the tile's open row, if it has one. The order of the list changes no result.
+DEVICE void find_open_row(const UpdateParams& p, u32 tile, FixupStorage& shared) {
+    u32 last_lookup = (tile + 1) * p.tile_size - 1;
+    RoundingState rounding = p.rounding_state();
+    Key key = p.key(last_lookup);
+    u32 heads = count_heads(p, tile, key);
+    if (!heads) {
         return;
     }
-    auto last_lookup = [&](u32 tile) { return (tile + 1) * p.tile_size - 1; };
+    RowRef row = p.row_ref(p.table_of(key), key, last_lookup, rounding.seed());
+    u32 index = atomic_add(&shared.row_count, 1u);
+    shared.rows[index] = {row, tile, heads};
+    if (heads_per_group(heads) > 1) {
+        shared.hot_rows[atomic_add(&shared.hot_row_count, 1u)] = index;
+    }
+}
 
-    u32 group = thread_id() / FIXUP_LANES;
-    u32 tile = block_id() * FIXUP_GROUPS + group;
-    bool is_leader = thread_id() % FIXUP_LANES == 0;
-    u32 skipped = is_leader && tile < p.tiles ? p.skipped[tile] : 0;
+DEVICE void fix_up_tiles(const UpdateParams& p, FixupStorage& shared) {
     if (thread_id() == 0) {
         shared.settings = p.settings.current(p.state.progress.hyper);
+        shared.row_count = 0;
+        shared.hot_row_count = 0;
         shared.distinct_rows = 0;
     }
-    u32 heads = count_heads(p, tile);
-    if (is_leader) {
-        shared.head_counts[group] = heads;
+    bool refused = p.saved.header->refused;
+    sync_block();
+    // Neighbouring tiles are alike, so blocks that take turns get equal work.
+    u32 tile = thread_id() < MAX_FIXUP_TILES ? thread_id() * block_count() + block_id() : p.tiles;
+    if (tile < p.tiles && !refused) {
+        find_open_row(p, tile, shared);
     }
+    // Nothing that has been read so far is written by the first kernel.
+    grid_dependency_wait();
+    if (refused) {
+        return;
+    }
+    u32 skipped = tile < p.tiles ? p.skipped[tile] : 0;
+    Step step = p.step(shared.settings);
     sync_block();
 
     // Each group adds its share of a hot row's heads to the first of them.
-    for (u32 owner = 0; owner < FIXUP_GROUPS; ++owner) {
-        u32 share = heads_per_group(shared.head_counts[owner]);
+    u32 group = thread_id() / FIXUP_LANES;
+    for (u32 i = 0; i < shared.hot_row_count; ++i) {
+        const OpenRow& open = shared.rows[shared.hot_rows[i]];
+        u32 share = heads_per_group(open.heads);
         u32 before = group * share;
-        u32 owner_tile = block_id() * FIXUP_GROUPS + owner;
-        if (share == 1 || before >= shared.head_counts[owner]) {
-            continue;
+        if (before < open.heads) {
+            u32 first = open.tile + 1 + before;
+            add_partials(p, p.partial(p.heads, first, 0), first + 1, min(share, open.heads - before) - 1, 1,
+                         open.row.dim);
         }
-        u32 first = owner_tile + 1 + before;
-        u32 dim = (u32)p.tables[p.table_of(p.saved.key(last_lookup(owner_tile)))].dim;
-        add_partials(p, p.partial(p.heads, first, 0), first + 1, min(share, shared.head_counts[owner] - before) - 1, 1,
-                     dim);
     }
     sync_block();
 
-    if (heads) {
-        RowRef row = p.row_ref(p.saved.key(last_lookup(tile)), last_lookup(tile), p.rounding_seed());
-        float* sum = p.partial(p.tails, tile, 0);
-        u32 share = heads_per_group(heads);
-        add_partials(p, sum, tile + 1, (heads + share - 1) / share, share, row.dim);
+    for (u32 i = group; i < shared.row_count; i += FIXUP_GROUPS) {
+        OpenRow open = shared.rows[i];
+        float* sum = p.partial(p.tails, open.tile, 0);
+        u32 share = heads_per_group(open.heads);
+        if (4 * (thread_id() % FIXUP_LANES) < open.row.dim) {
+            prefetch(open.row.weights + 4 * (thread_id() % FIXUP_LANES) * element_size(step.table_type));
+        }
+        if (step.has_row_state) {
+            prefetch(step.element_states ? open.row.slot(Slot::Momentum2) : open.row.slot(Slot::Momentum1));
+        }
+        add_partials(p, sum, open.tile + 1, (open.heads + share - 1) / share, share, open.row.dim);
         auto grad_at = [&](u32 column) { return load_floats<4>(sum + column, F32, true, 4); };
-        skipped += !update_from_memory(p, p.step(shared.settings), row, Group::apart(FIXUP_LANES), grad_at);
+        bool is_updated = update_from_memory(p, step, open.row, Group::apart(FIXUP_LANES), grad_at);
+        skipped += !is_updated && thread_id() % FIXUP_LANES == 0;
     }
-    if (is_leader) {
-        count_skipped(p, skipped);
-    }
+    count_skipped(p, skipped);
     sync_block();
     if (thread_id() == 0) {
         shared.is_last_block = atomic_add(&p.totals->finished_blocks, 1u) == block_count() - 1;

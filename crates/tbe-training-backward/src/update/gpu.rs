@@ -2,12 +2,12 @@
 
 use super::order::tile_order;
 use super::{NAME, Update};
-use crate::Slot;
 use crate::gradient::GradientParams;
 use crate::optimizers::{OptimizerKind, Settings};
 use crate::progress::describe_skipped;
 use crate::state::StatePointers;
-use fbgemm_codegen::{DeviceType, FLOATS, Kernel, header};
+use crate::{Optimizer, Slot};
+use fbgemm_codegen::{DeviceType, FLOATS, Kernel, Target, header};
 use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_gpu::{FaultSink, Stream};
@@ -17,13 +17,15 @@ use fbgemm_tbe_common::internal::saved::SavedParams;
 
 header!("update.cuh");
 header!("reduce.cuh", constants(THREADS, MAX_TILE_SIZE, UP_TO_512, UP_TO_1024));
-header!("fixup.cuh", constants(FIXUP_GROUPS, FIXUP_LANES));
+header!("fixup.cuh", constants(FIXUP_GROUPS, FIXUP_LANES, FIXUP_BLOCKS_PER_SM, MAX_FIXUP_TILES));
 
 const THREADS: u32 = 128;
 const MAX_TILE_SIZE: usize = 256;
-/// A block of the second kernel has this many groups of this many lanes, and each group takes a tile.
+/// A block of the second kernel has this many groups of this many lanes, and looks after this many tiles at most.
 const FIXUP_GROUPS: usize = 16;
 const FIXUP_LANES: usize = 32;
+const MAX_FIXUP_TILES: usize = 256;
+const FIXUP_BLOCKS_PER_SM: usize = 2;
 
 /// The ranges of embedding dims that have code of their own. Each begins where the one before ends.
 const UP_TO_512: u32 = 1;
@@ -50,6 +52,9 @@ struct UpdateKernel {
     aligned: Option<bool>,
     /// Whether the weights or a slot are not in one buffer.
     addressed: Option<bool>,
+    /// Whether keys may have 64 bits.
+    #[constant(general = true)]
+    wide_keys: bool,
     /// Those that occur, or-ed together.
     #[constant(tested = [UP_TO_512, UP_TO_1024, UP_TO_512 | ANY_DIM], general = ANY_DIM)]
     dim_ranges: u32,
@@ -72,6 +77,7 @@ fn common() -> Vec<UpdateKernel> {
                 plain: true,
                 aligned: Some(true),
                 addressed: Some(false),
+                wide_keys: false,
                 dim_ranges: UP_TO_512,
                 dim,
             }));
@@ -122,6 +128,11 @@ fn tile_size(lookups: usize) -> usize {
     if lookups < 1 << 19 { MAX_TILE_SIZE / 2 } else { MAX_TILE_SIZE }
 }
 
+/// As many as run at once, if that leaves each neither too few tiles nor too many. No result depends on this.
+fn fixup_blocks(stream: &Stream<'_>, tiles: usize) -> usize {
+    (FIXUP_BLOCKS_PER_SM * stream.info().num_sms).clamp(tiles.div_ceil(MAX_FIXUP_TILES), tiles.div_ceil(FIXUP_GROUPS))
+}
+
 fn dim_ranges(plan: &Plan) -> u32 {
     let range_of = |dim| match dim {
         ..=512 => UP_TO_512,
@@ -129,6 +140,11 @@ fn dim_ranges(plan: &Plan) -> u32 {
         _ => ANY_DIM,
     };
     plan.tables().iter().fold(0, |ranges, table| ranges | range_of(table.dim))
+}
+
+/// Zero if the tables' dims differ.
+fn common_dim(plan: &Plan) -> u32 {
+    if plan.tables().iter().all(|table| table.dim == plan.max_dim()) { plan.max_dim() as u32 } else { 0 }
 }
 
 fn choose_kernel(update: &Update<'_>) -> UpdateKernel {
@@ -144,7 +160,6 @@ fn choose_kernel(update: &Update<'_>) -> UpdateKernel {
         && !state.slot(Slot::RowCounter).exists()
         && !update.settings.shrinks_rows();
     let flat = state.rows.is_flat() && state.slots.iter().all(|slot| slot.is_flat());
-    let has_one_dim = plan.tables().iter().all(|table| table.dim == plan.max_dim());
     UpdateKernel {
         narrow_slots: Some(state.narrow_slots),
         table_type: Some(update.dtype),
@@ -153,9 +168,41 @@ fn choose_kernel(update: &Update<'_>) -> UpdateKernel {
         plain,
         aligned: Some(aligned),
         addressed: Some(!flat),
+        wide_keys: update.saved.layout().has_wide_keys(),
         dim_ranges: dim_ranges(plan),
-        dim: if has_one_dim { plan.max_dim() as u32 } else { 0 },
+        dim: common_dim(plan),
     }
+}
+
+/// The variant that `choose_kernel` will give, if the tensors are aligned and the gradient has the output's type.
+fn expected_kernel(plan: &Plan, optimizer: &Optimizer, addressed: bool) -> UpdateKernel {
+    let counts_rows = [Slot::PrevIter, Slot::RowCounter].into_iter().any(|slot| optimizer.extent(slot).is_some());
+    UpdateKernel {
+        narrow_slots: Some(optimizer.narrow_slots()),
+        table_type: Some(plan.table_dtype()),
+        gradient_type: Some(plan.output_dtype()),
+        optimizer: Some(OptimizerKind::of(optimizer)),
+        plain: !counts_rows && !Settings::new(optimizer).shrinks_rows(),
+        aligned: Some(plan.dims_are_multiples_of_four()),
+        addressed: Some(addressed),
+        wide_keys: u32::try_from(plan.rows()).is_err(),
+        dim_ranges: dim_ranges(plan),
+        dim: common_dim(plan),
+    }
+}
+
+pub(super) fn compile_beside<T>(
+    context: &Context,
+    plan: &Plan,
+    optimizer: &Optimizer,
+    addressed: bool,
+    forward: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let stream = Stream::open(context)?;
+    // Tests on the emulator would only lose by a wrong guess.
+    let guesses = !matches!(stream.info().target, Target::Emulator(_));
+    let variant = guesses.then(|| expected_kernel(plan, optimizer, addressed).tbe_update().variant);
+    stream.compile_beside(variant, forward)
 }
 
 pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
@@ -192,10 +239,11 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
             is_aligned: (kernel.aligned == Some(true)).into(),
         };
         // SAFETY: the kernels check each key, position and gradient row against the lengths here, the state has the
-        // plan's sizes, and the scratch memory has two partial sums and a count per tile.
+        // plan's sizes, and the scratch memory has two partial sums and a count per tile. The second kernel waits
+        // for the first before it reads what that writes.
         unsafe {
             stream.launch(kernel.tbe_update(), tiles, &params)?;
-            stream.launch(kernel.tbe_fixup(), tiles.div_ceil(FIXUP_GROUPS), &params)
+            stream.launch_pdl(kernel.tbe_fixup(), fixup_blocks(stream, tiles), 0, &params)
         }
     })
 }

@@ -15,7 +15,7 @@ use crate::{Optimizer, State};
 use fbgemm_core::internal::{Operator, on_device};
 use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_tbe_common::internal::Plane;
-use fbgemm_tbe_common::{Plan, RowsMut, Saved};
+use fbgemm_tbe_common::{Plan, Rows, RowsMut, Saved};
 
 const NAME: &str = "tbe_backward";
 
@@ -129,6 +129,22 @@ pub fn dense_gradient<'a>(
         store_gradients(context, plan, (&mut gradient).into(), saved, Gradient::new(context, grad_output, None)?)?;
         Ok(gradient)
     })
+}
+
+/// Runs a forward call on `rows`. Meanwhile a GPU's kernel for the update is compiled, if it is new.
+#[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
+pub fn compile_update_beside<T>(
+    context: &Context,
+    plan: &Plan,
+    optimizer: &Optimizer,
+    rows: Rows<'_>,
+    forward: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    #[cfg(feature = "gpu")]
+    if context.device() != fbgemm_core::Device::Cpu {
+        return gpu::compile_beside(context, plan, optimizer, rows.is_addressed(), forward);
+    }
+    forward()
 }
 
 /// Writes each touched row's gradient over that row. `saved` has been checked against `gradient`.

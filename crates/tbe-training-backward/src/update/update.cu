@@ -9,8 +9,9 @@
 #include "fixup.cuh"
 #include "reduce.cuh"
 
+constexpr u32 OTHER_REGISTERS = ALIGNED != 1 || !PLAIN ? 64 : TABLE_TYPE == U8 ? 32 : 24;
 // The occupancy that the registers for the gradient, its sum, the row and its state allow.
-constexpr u32 REGISTERS = 4 * MAX_VECTORS * (3 + element_states(OPTIMIZER)) + (ALIGNED == 1 && PLAIN ? 32 : 64);
+constexpr u32 REGISTERS = 4 * MAX_VECTORS * (3 + element_states(OPTIMIZER)) + OTHER_REGISTERS;
 constexpr u32 BLOCKS_PER_SM = 65536 / THREADS / REGISTERS;
 
 KERNEL(tbe_update, BLOCKS_PER_SM) {
@@ -18,7 +19,7 @@ KERNEL(tbe_update, BLOCKS_PER_SM) {
     reduce_tile(p, tile);
 }
 
-KERNEL(tbe_fixup, 1) {
+KERNEL(tbe_fixup, FIXUP_BLOCKS_PER_SM) {
     SHARED FixupStorage shared;
     fix_up_tiles(p, shared);
 }

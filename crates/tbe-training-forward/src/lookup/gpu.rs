@@ -15,10 +15,9 @@ header!("lookup.cuh");
 header!("gather.cuh");
 header!("pool.cuh");
 
-/// Below this many lookups the host is the limit, and a second stream only adds calls.
-const OVERLAP_FROM: usize = 1 << 21;
-/// The sort's blocks per SM while it runs beside the lookup.
-const SORT_BLOCKS_PER_SM: usize = 2;
+/// Below both of these the host is the limit, and a second stream only adds calls.
+const OVERLAP_FROM_LOOKUPS: usize = 1 << 19;
+const OVERLAP_FROM_ELEMENTS: usize = 1 << 26;
 
 #[derive(Kernel)]
 #[kernel(file = "pool.cu", constants(THREADS = POOL_THREADS), common = common_pools)]
@@ -117,7 +116,7 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
             device.inspect(stream)?;
         }
         let pending = call.save.then(|| PendingSave::new(stream, batch, &device, call.step)).transpose()?;
-        let overlaps = batch.lookups >= OVERLAP_FROM;
+        let overlaps = batch.lookups >= OVERLAP_FROM_LOOKUPS || batch.lookups * plan.max_dim() >= OVERLAP_FROM_ELEMENTS;
         let (tilings, summary) = plan.constants().get(stream, "row tilings", || tile_rows(plan))?;
         let mut params = ForwardParams {
             batch: device.params,
@@ -133,30 +132,30 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         };
         params.batch.weights = call.weights.map_or(std::ptr::null(), |weights| weights.as_ptr().cast());
         let entry = choose_kernel(batch, &params, summary.vector_widths);
+        let variants = [entry.variant, RecheckKernel.tbe_recheck().variant];
+        let variants = variants.into_iter().chain(pending.iter().flat_map(PendingSave::variants));
 
         // SAFETY: the kernels call `grid_dependency_wait` first, and clamp every offset and index. The output has the
         // shape that the batch was checked for. The call's arguments are still borrowed, the lookup's kernel looks at
         // every offset, and `overlap` joins its streams.
-        unsafe {
+        stream.compile_beside(variants, || unsafe {
             let look_up = || stream.launch_pdl(entry, params.partition.blocks(batch), 0, &params);
             let recheck = || stream.launch_pdl(RecheckKernel.tbe_recheck(), device.recheck_blocks(stream), 0, &params);
             match &pending {
                 Some(pending) if overlaps => {
                     let both = || look_up().and_then(|()| recheck());
-                    stream.overlap(SORT_BLOCKS_PER_SM, |side| pending.launch_alone(side), both)?;
+                    stream.overlap(pending.side_blocks_per_sm(), |side| pending.launch_alone(side), both)
                 }
                 Some(pending) => {
                     look_up()?;
                     pending.launch_after_lookup(stream)?;
-                    recheck()?;
+                    recheck()
                 }
-                None => {
-                    look_up()?;
-                    recheck()?;
-                }
+                None => look_up().and_then(|()| recheck()),
             }
-            Ok(pending.map(|pending| pending.finish()))
-        }
+        })?;
+        // SAFETY: the launches have succeeded, and `overlap` has joined its streams.
+        Ok(pending.map(|pending| unsafe { pending.finish() }))
     })
 }
 

@@ -98,7 +98,10 @@ DEVICE void pool_share(const ForwardParams& p, const BatchParams& batch, const S
 template <u32 THREADS, u32 IN_FLIGHT>
 DEVICE void pool(const ForwardParams& p, const BatchParams& batch, PoolStorage<MAX_WIDTH>& storage,
                  BoundsFlags& flags) {
-    auto shape_of = [&](u32 feature) { return RowShape{p.tilings[feature].vectors, p.tilings[feature].parts}; };
+    auto shape_of = [&](u32 feature) {
+        const RowTiling& tiling = p.tilings[feature];
+        return RowShape{tiling.vectors, VECTOR_WIDTHS == 4 ? tiling.parts * tiling.vector_width / 4 : tiling.parts};
+    };
     auto visit = [&](const Share& share) {
         u32 width = p.tilings[share.feature].vector_width;
         if (VECTOR_WIDTHS == 16 || (VECTOR_WIDTHS & 16 && width == 16)) {

@@ -6,7 +6,8 @@
 #define ADDRESSED AT_RUN_TIME
 #define WEIGHTED AT_RUN_TIME
 #define WIDE_INDICES AT_RUN_TIME
-#define VECTOR_WIDTHS (4 | 8 | 16)
+// Every first call waits for this kernel to compile, and wider vectors would make three times the code.
+#define VECTOR_WIDTHS 4
 #define EVEN 0
 #include "gather.cuh"
 #include "pool.cuh"
