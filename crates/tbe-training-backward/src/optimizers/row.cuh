@@ -4,8 +4,9 @@
 #include "state.cuh"
 
 // Where a row and its state are. A group with nothing to update goes along with its warp, with a `dim` of zero.
-struct alignas(16) RowRef {
-    static constexpr u32 SLOTS = PLAIN ? 2 : ROW_SLOTS;
+struct RowRef {
+    // A tile has one for each lookup in shared memory, which is taken from L1.
+    static constexpr u32 SLOTS = !PLAIN ? ROW_SLOTS : ELEMENT_STATES == 0 ? 1 : 2;
 
     u8* weights;
     float* slots[SLOTS];  // those of BF16 too
@@ -16,10 +17,11 @@ struct alignas(16) RowRef {
     DEVICE float* slot(u32 index) const { return in_global(slots[index % SLOTS]); }
 };
 
+constexpr bool FILLS_LANES = DIM >= 64 && (DIM & (DIM - 1)) == 0;
+
 // The columns from `column` on of a row, where `dim` is its embedding dim or zero. With a known dim that fills the
 // lanes, no vector needs a test of its own.
 DEVICE i32 columns_left(u32 dim, u32 column) {
-    constexpr bool FILLS_LANES = DIM >= 64 && (DIM & (DIM - 1)) == 0;
     return FILLS_LANES ? (dim ? 4 : 0) : (i32)(dim - column);
 }
 

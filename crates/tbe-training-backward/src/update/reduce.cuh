@@ -202,11 +202,11 @@ template <u32 VECTORS> struct ChunkReduction {
     }
 
     DEVICE void load_row(const RowRef& row, LoadedRow& loaded) const {
+        loaded.scalars = row.dim ? RowScalars::load(step, row) : RowScalars{};
 #pragma unroll
         for (u32 v = 0; v < VECTORS; ++v) {
             loaded.vectors[v].load(step, row, column(v));
         }
-        loaded.scalars = row.dim ? RowScalars::load(step, row) : RowScalars{};
     }
 
     // Zeroes the `dim` of a row whose gradient is not finite. The whole warp calls this.
@@ -374,6 +374,8 @@ template <u32 VECTORS> struct ChunkReduction {
             RowRef row = row_if(ends_row && !in_head, ends_row ? end : 0);
             LoadedRow loaded;
             load_row(row, loaded);
+            // Without this the compiler may put some of them after the first use of a gradient.
+            sync_warp(ALL_LANES);
             Raw<4> gradients[VECTORS] = {};
             load_gradients(entry, gradients);
             add_gradients(entry, gradients);
