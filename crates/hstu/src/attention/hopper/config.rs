@@ -77,7 +77,10 @@ mod tests {
                 let rows = config.row_stages * (first + usize::from(backward) * second);
                 let bias = usize::from(has_bias) * config.first_stages;
                 let columns = config.first_stages * first + config.second_stages * second;
-                assert!(config.consumers * (rows + bias + config.staging_panels) + columns <= SHARED_BOXES, "{shape:?}");
+                assert!(
+                    config.consumers * (rows + bias + config.staging_panels) + columns <= SHARED_BOXES,
+                    "{shape:?}"
+                );
                 assert!(config.first_stages > 0 && config.second_stages > 0, "{shape:?}");
             }
         }

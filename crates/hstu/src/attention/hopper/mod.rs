@@ -53,7 +53,7 @@ struct HopperKernel {
     /// Whether the mask has the caller's intervals.
     #[constant(tested = [true], general = false)]
     listed: bool,
-    #[constant(tested = [false], general = false)]
+    #[constant(tested = [true], general = false)]
     paged: bool,
     #[constant(tested = [false], general = false)]
     few_rows: bool,

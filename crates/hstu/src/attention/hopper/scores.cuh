@@ -1,9 +1,9 @@
 // What happens between a step's GEMMs: the bias, the mask and the score function, on wgmma's accumulators.
 #pragma once
 #include "results.cuh"
+#include "softmax.cuh"
 
-constexpr float LOG2_E = 1.44269504f;
-constexpr u32 MINUS_INFINITY = 0xFF800000;
+constexpr u32 MINUS_INFINITY_BITS = 0xFF800000;
 
 // A thread has `STEP / 4` columns in each of two rows.
 constexpr u32 THREAD_COLUMNS = STEP / 4;
@@ -148,7 +148,7 @@ DEVICE float finite_exponent(float value, float factor) { return fmax(value * fa
 
 // The forward pass of a softmax, which keeps each row's largest score so far. `alpha` is positive.
 struct OnlineSoftmax {
-    static constexpr u32 HIDDEN_SCORE = MINUS_INFINITY;
+    static constexpr u32 HIDDEN_SCORE = MINUS_INFINITY_BITS;
     static constexpr float GRADIENT_SCALE = 1.0f;
     float largest[2] = {-3e38f, -3e38f};
     // Of this thread's columns.
@@ -161,7 +161,7 @@ struct OnlineSoftmax {
         float factor = p.problem.alpha * LOG2_E;
 #pragma unroll
         for (u32 half = 0; half < 2; ++half) {
-            float found = as_float(MINUS_INFINITY);
+            float found = minus_infinity();
 #pragma unroll
             for (u32 column = 0; column < THREAD_COLUMNS; ++column) {
                 found = fmax(found, as_float(scores[score_index(half, column)]));
@@ -198,7 +198,7 @@ struct OnlineSoftmax {
             i32 query = row + 8 * half;
             if (query < task.sequence.queries && lane_id() % 4 == 0) {
                 u64 at = p.problem.statistic(task.sequence.query_start + query, task.head);
-                p.problem.log_sums[at] = (largest[half] + fast_log2(sum)) * (1.0f / LOG2_E);
+                p.problem.log_sums[at] = log_sum_of(largest[half], sum);
             }
         }
         return scales;
@@ -207,7 +207,7 @@ struct OnlineSoftmax {
 
 // A backward pass of a softmax, which knows each query's sum.
 template <Pass PASS> struct KnownSoftmax {
-    static constexpr u32 HIDDEN_SCORE = MINUS_INFINITY;
+    static constexpr u32 HIDDEN_SCORE = MINUS_INFINITY_BITS;
     static constexpr float GRADIENT_SCALE = 1.0f;
     // Where the rows are queries.
     float log_sums[2];
