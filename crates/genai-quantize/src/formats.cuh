@@ -54,7 +54,7 @@ DEVICE u32 to_code(u32 type, float value) {
 
 // Two codes of a byte each, the first in the low one.
 DEVICE u32 to_code_pair(u32 type, float low, float high) {
-#if __CUDA_ARCH__ >= 890
+#ifdef FP8_CONVERSIONS
     u16 pair;
     if (type == E4M3) {
         asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));

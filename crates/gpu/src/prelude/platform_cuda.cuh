@@ -8,6 +8,11 @@
 #define PLATFORM_KERNEL(name, threads, blocks_per_sm, Params) \
     extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) name(const __grid_constant__ Params p)
 
+// Whether `cvt` takes FP8. Before CUDA 12.1 the assembler allows that only from sm_90 on.
+#if __CUDA_ARCH__ >= 900 || (__CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
+#define FP8_CONVERSIONS
+#endif
+
 constexpr u32 WARP = 32;
 typedef u32 Lanes;
 

@@ -68,7 +68,7 @@ template <u32 N> DEVICE Raw<N> load_elements(const u8* from, u32 type, bool alig
 // Byte `i` of a word, as E4M3. Two neighbours share their conversion to F16.
 DEVICE float from_e4m3(u32 codes, u32 i) {
     u32 pair;
-#if __CUDA_ARCH__ >= 890
+#ifdef FP8_CONVERSIONS
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)(codes >> i / 2 * 16)));
     return from_f16((u16)(pair >> i % 2 * 16));
 #else
@@ -85,7 +85,7 @@ constexpr u32 DROPPED_BITS = 20;
 
 // Two values rounded to nearest, the first in the low byte. What is too large saturates.
 DEVICE u32 to_e4m3_pair(float low, float high) {
-#if __CUDA_ARCH__ >= 890
+#ifdef FP8_CONVERSIONS
     u16 pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     return pair;
