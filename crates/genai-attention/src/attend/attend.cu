@@ -7,6 +7,9 @@
 //     sequences  | 0         | 1 | 2                     |
 //     ranges     | 0       | 1       | 2       | 3       |      sequence 2 has three splits, which `merge.cuh` reduces
 //
+// A block that starts a second sequence waits for memory again. So where few sequences have similar lengths, each gets
+// the same number of ranges to itself instead.
+//
 // A block takes one range for one head group: some query heads that share a KV head. The blocks of a range are
 // neighbours in the grid, so what they share of the cache comes from memory once. A block's warps take the tiles round
 // robin, each through its own `cp.async` ring in shared memory, and meet only at the end of a sequence or of the range.
@@ -17,7 +20,7 @@
 STRUCT(AttendParams);
 
 // In tiles: what starting a sequence costs, and the least that is worth a block.
-constexpr u32 SEQUENCE_OVERHEAD = 4;
+constexpr u32 SEQUENCE_OVERHEAD = 12;
 constexpr u32 MIN_RANGE = 16;
 // Of keys, and of values, that a block prefetches while the previous kernel ends.
 constexpr u32 PREFETCH_BYTES = 32 * 1024;
@@ -25,8 +28,7 @@ constexpr u32 PREFETCH_BYTES = 32 * 1024;
 constexpr bool SPECIALISED =
     FORMAT != AT_RUN_TIME && HEAD_DIM != AT_RUN_TIME && GROUPS != AT_RUN_TIME && SEPARATE_SCALES != AT_RUN_TIME;
 constexpr u32 DIM_TILES = ((HEAD_DIM == AT_RUN_TIME ? MAX_HEAD_DIM : HEAD_DIM) + 63) / 64;
-constexpr u32 STAGES_THAT_FIT = SPECIALISED ? RowFormat{FORMAT, HEAD_DIM, GROUPS, SEPARATE_SCALES}.stages() : 1;
-constexpr u32 STAGES = STAGES_THAT_FIT < 4 ? STAGES_THAT_FIT : 4;
+constexpr u32 STAGES = SPECIALISED ? RowFormat{FORMAT, HEAD_DIM, GROUPS, SEPARATE_SCALES}.stages() : 1;
 
 using Softmax = OnlineSoftmax<DIM_TILES>;
 
@@ -59,6 +61,9 @@ struct Sequence {
                 full_pages * p.tiles_per_page + (length - full_pages * p.layout.page_size + TILE - 1) / TILE};
     }
 
+    // An empty sequence has one split all the same.
+    DEVICE u32 tiles_on_line() const { return max(tiles, 1u); }
+
     // The page is counted within the sequence.
     DEVICE TileCoord logical(const AttendParams& p, u32 tile) const {
         if (!is_paged(p.layout)) {
@@ -85,24 +90,36 @@ DEVICE void mainloop(const AttendParams& p, Softmax& softmax, u8* ring, Sequence
     Group warp = Group::apart(MMA_WARP);
     u32 step = row_format.warps();
     u32 stage = 0;
-    u32 page = is_paged(p.layout) ? 0 : sequence.index;
-    TileLoader rows = TileLoader::of(row_format.rows(), p.rows, kv_head, page);
-    TileLoader headers = TileLoader::of(row_format.headers(), p.headers, kv_head, page);
+    bool paged = is_paged(p.layout);
+    u32 page = paged ? 0 : sequence.index;
+    TileLoader rows = TileLoader::of(row_format.rows(), p.rows, kv_head, page, chosen(FLAT, p.is_flat));
+    TileLoader headers = TileLoader::of(row_format.headers(), p.headers, kv_head, page, false);
     auto staged = [&](u32 stage, u32 kv) {
         return StagedTile{row_format, ring + (2 * stage + kv) * row_format.tile_bytes(), rows, headers};
     };
-#pragma unroll 1
-    for (u32 i = 0, tile = begin; i < 2 * STAGES; ++i) {
-        if (tile < end) {
-            staged(i / 2, i % 2).load_async(i % 2, sequence.physical(p, tile));
+    auto fill_stage = [&](u32 stage) {
+        u32 tile = begin + stage * step;
+        TileCoord coord = tile < end ? sequence.physical(p, tile) : TileCoord{};
+        TileSource sources[2] = {rows.locate(coord, paged), headers.locate(coord, paged)};
+#pragma unroll
+        for (u32 kv = KEYS; kv <= VALUES; ++kv) {
+            if (tile < end) {
+                staged(stage, kv).load_async(kv, sources);
+            }
+            cp_async_commit_group();
         }
-        cp_async_commit_group();
-        tile += i % 2 * step;
+    };
+    // The queries are asked for first, or they would arrive behind the whole ring.
+    Softmax::RawQueries raw_queries = softmax.load_queries(queries, heads);
+#pragma unroll 1
+    for (u32 i = 0; i < STAGES; ++i) {
+        fill_stage(i);
     }
-    softmax.begin(queries, heads, scale);
+    softmax.begin(raw_queries, scale);
     for (u32 tile = begin; tile < end; tile += step) {
         bool has_next = tile + STAGES * step < end;
-        TileCoord next = sequence.physical(p, has_next || !is_paged(p.layout) ? tile + STAGES * step : tile);
+        TileCoord next = sequence.physical(p, has_next || !paged ? tile + STAGES * step : tile);
+        TileSource sources[2] = {rows.locate(next, paged), headers.locate(next, paged)};
 #pragma unroll
         for (u32 kv = KEYS; kv <= VALUES; ++kv) {
             cp_async_wait_group<2 * STAGES - 1>();
@@ -114,7 +131,7 @@ DEVICE void mainloop(const AttendParams& p, Softmax& softmax, u8* ring, Sequence
             }
             warp.sync();
             if (has_next) {
-                staged(stage, kv).load_async(kv, next);
+                staged(stage, kv).load_async(kv, sources);
             }
             cp_async_commit_group();
         }
@@ -167,28 +184,27 @@ DEVICE void attend_split(const AttendParams& p, u8* shared, u32& is_last, Sequen
     split.finish(p.results, p.workspace, is_last, [&](u32 head, u32 column) {
         Partial merged = Partial::merge<THREADS / MMA_WARP>(row_format.warps(), [&](u32 i) {
             const float* from = warp_results + i * warp_floats + head * softmax.pitch();
-            Partial one = {{from[row_format.head_dim], from[row_format.head_dim + 1]}};
-#pragma unroll
-            for (u32 j = 0; j < 8; ++j) {
-                one.acc[j] = from[column + j];
-            }
-            return one;
+            return Partial{*(const SoftmaxStats*)(from + row_format.head_dim),
+                           load_floats<8>(from + column, F32, true, 8)};
         });
-        merged.stats.sum *= 1 / PROB_SCALE;
 #pragma unroll
         for (u32 i = 0; i < 8; ++i) {
-            merged.acc[i] *= head_scale(VALUES) * (1 / PROB_SCALE);
+            merged.acc[i] *= head_scale(VALUES);
         }
         return merged;
     });
     sync_block();
 }
 
-// This block's range of the line of tiles, and a sequence that starts at or before it.
+// This block's range of the line of tiles.
 struct Range {
     u32 size;
     u32 begin;
+    // The gap on the line before each sequence.
+    u32 overhead;
+    // The sequences that may reach into the range, and where the first of them starts.
     u32 sequence;
+    u32 end_sequence;
     u32 sequence_start;
 };
 
@@ -198,7 +214,7 @@ DEVICE void prefetch_range(const AttendParams& p, Range range, u32 head_group) {
         return;
     }
     Sequence sequence = Sequence::load_speculatively(p, range.sequence);
-    u32 tile = max(range.begin - range.sequence_start, SEQUENCE_OVERHEAD) - SEQUENCE_OVERHEAD;
+    u32 tile = max(range.begin - range.sequence_start, range.overhead) - range.overhead;
     if (tile >= sequence.tiles) {
         return;
     }
@@ -212,60 +228,79 @@ DEVICE void prefetch_range(const AttendParams& p, Range range, u32 head_group) {
     }
 }
 
-KERNEL(attend, SPECIALISED ? MAX_BLOCKS_PER_SM : 2) {
+// Finds this block's range, by a prefix sum of the sequences' tiles. The whole block calls this.
+DEVICE Range find_range(const AttendParams& p, bool speculative, u64 (&warp_totals)[THREADS / WARP], u32 (&found)[2]) {
+    u32 sequences = p.layout.sequences;
+    u32 per_thread = (sequences + THREADS - 1) / THREADS;
+    u32 index = block_id() / p.head_groups;
+    u32 own_tiles = 0;
+    u32 own_longest = 0;
+#pragma unroll 1
+    for (u32 b = thread_id() * per_thread; b < min((thread_id() + 1) * per_thread, sequences); ++b) {
+        u32 tiles = (speculative ? Sequence::load_speculatively(p, b) : Sequence::load(p, b)).tiles_on_line();
+        own_tiles += SEQUENCE_OVERHEAD + tiles;
+        own_longest = max(own_longest, tiles);
+    }
+    // The sum is in the low word, and the maximum in the high one.
+    BlockScan<u64> scan = scan_block<THREADS>((u64)own_longest << 32 | own_tiles, warp_totals, [](u64 a, u64 b) {
+        return (u64)max((u32)(a >> 32), (u32)(b >> 32)) << 32 | ((u32)a + (u32)b);
+    });
+    u32 total = (u32)scan.total;
+    u32 size = max((total + p.ranges - 1) / p.ranges, MIN_RANGE);
+    u32 each = p.ranges / sequences;
+    if (each > 0) {
+        u32 own_size = max(((u32)(scan.total >> 32) + each - 1) / each, MIN_RANGE);
+        if (own_size <= size + SEQUENCE_OVERHEAD / 2) {
+            u32 sequence = index / each;
+            return {own_size, index * own_size, 0, sequence, min(sequence + 1, sequences), sequence * each * own_size};
+        }
+    }
+    u32 begin = index * size;
+    if (begin - (u32)scan.exclusive < own_tiles) {
+        found[0] = thread_id() * per_thread;
+        found[1] = (u32)scan.exclusive;
+    }
+    sync_block();
+    return begin < total ? Range{size, begin, SEQUENCE_OVERHEAD, found[0], sequences, found[1]} : Range{};
+}
+
+KERNEL(attend, SPECIALISED&& FLAT&& HEAD_TILES == 1 ? MAX_BLOCKS_PER_SM : 2) {
     SHARED FourWords shared[RING_BYTES / 16];
-    SHARED u32 warp_sums[THREADS / WARP];
+    SHARED u64 warp_totals[THREADS / WARP];
     // `sequence` and `sequence_start` of the range, from the thread that finds them.
     SHARED u32 found[2];
     SHARED u32 is_last;
-    u32 sequences = p.layout.sequences;
-    u32 per_thread = (sequences + THREADS - 1) / THREADS;
-    u32 range_index = block_id() / p.head_groups;
     u32 head_group = block_id() % p.head_groups;
     Range range;
-    // Each block finds its range by a prefix sum of the sequences' tiles. With programmatic dependent launch it does so
-    // twice: first speculatively, while the stream's previous kernel ends, in order to prefetch.
+    // With programmatic dependent launch a block finds its range twice: first speculatively, while the stream's
+    // previous kernel ends, in order to prefetch.
 #pragma unroll 1
     for (bool speculative = HAS_PDL;; speculative = false) {
-        u32 own_tiles = 0;
-#pragma unroll 1
-        for (u32 b = thread_id() * per_thread; b < min((thread_id() + 1) * per_thread, sequences); ++b) {
-            own_tiles +=
-                SEQUENCE_OVERHEAD + (speculative ? Sequence::load_speculatively(p, b) : Sequence::load(p, b)).tiles;
-        }
-        BlockScan<u32> tiles = sum_block<THREADS>(own_tiles, warp_sums);
-        u32 size = max((tiles.total + p.ranges - 1) / p.ranges, MIN_RANGE);
-        u32 begin = range_index * size;
-        if (begin - tiles.exclusive < own_tiles) {
-            found[0] = thread_id() * per_thread;
-            found[1] = tiles.exclusive;
-        }
-        sync_block();
-        range = begin < tiles.total ? Range{size, begin, found[0], found[1]} : Range{size, begin, sequences, 0};
+        range = find_range(p, speculative, warp_totals, found);
         if (!speculative) {
             break;
         }
-        if (range.sequence < sequences) {
+        if (range.sequence < range.end_sequence) {
             prefetch_range(p, range, head_group);
         }
         grid_dependency_wait();
         launch_dependents();
     }
-    p.results.clear_later_splits(sequences, row_format_of(p.layout).head_dim);
     u32 range_end = range.begin + range.size;
-    for (u32 b = range.sequence, start = range.sequence_start; b < sequences && start < range_end; ++b) {
+    for (u32 b = range.sequence, start = range.sequence_start; b < range.end_sequence && start < range_end; ++b) {
         Sequence sequence = Sequence::load(p, b);
-        // Its first and last tile on the line. An empty sequence has one split all the same.
-        u32 first = start + SEQUENCE_OVERHEAD - !sequence.tiles;
-        u32 last = start + SEQUENCE_OVERHEAD + sequence.tiles - 1;
+        // Its first and last tile on the line.
+        u32 first = start + range.overhead;
+        u32 last = first + sequence.tiles_on_line() - 1;
         if (first < range_end && last >= range.begin) {
             u32 begin = max(first, range.begin) - first;
             u32 end = min(range_end - first, sequence.tiles);
             u32 first_range = first / range.size;
-            u32 own_split = range_index - first_range;
+            u32 own_split = block_id() / p.head_groups - first_range;
             u32 splits = last / range.size - first_range + 1;
             attend_split(p, (u8*)shared, is_last, sequence, head_group, begin, end, own_split, splits);
         }
         start = last + 1;
     }
+    p.results.clear_later_splits(p.layout.sequences, row_format_of(p.layout).head_dim);
 }

@@ -1,7 +1,6 @@
 //! Launches `attend.cu`.
 
 use super::{Job, Rows, Splits};
-use crate::CacheFormat;
 use crate::cache::{KEYS, VALUES};
 use crate::device::{DeviceLayout, FormatKind};
 use fbgemm_codegen::{DeviceType, Kernel, header};
@@ -20,6 +19,8 @@ const RING_BYTES: u32 = 40 * 1024;
 /// With the kernel's small variables, and what the driver adds.
 const SHARED_BYTES: u32 = RING_BYTES + 2 * 1024;
 const MAX_BLOCKS_PER_SM: usize = 3;
+/// The tiles that each block must have room for, if that many are to pay.
+const LONG_RANGE: usize = 32;
 
 /// The tree that merges the splits of a sequence, of which each range may have one.
 const FAN_IN: usize = 16;
@@ -48,18 +49,23 @@ struct AttendKernel {
     groups: Option<u32>,
     separate_scales: Option<bool>,
     paged: Option<bool>,
+    /// Whether rows that are no multiple of 16 bytes follow each other without gaps, as those of a single KV head do.
+    flat: Option<bool>,
 }
 
 fn common() -> Vec<AttendKernel> {
-    let kernel = |format| AttendKernel {
+    let kernel = |(format, flat)| AttendKernel {
         head_tiles: 1,
         format: Some(format),
         head_dim: Some(128),
         groups: Some(if format == FormatKind::BF16 { 0 } else { 1 }),
         separate_scales: Some(false),
         paged: Some(false),
+        flat: Some(flat),
     };
-    [FormatKind::BF16, FormatKind::Fp8, FormatKind::Int4].map(kernel).into()
+    let quantized =
+        [FormatKind::Fp8, FormatKind::Int4].into_iter().flat_map(|format| [(format, false), (format, true)]);
+    quantized.chain([(FormatKind::BF16, false)]).map(kernel).collect()
 }
 
 #[repr(C)]
@@ -103,6 +109,7 @@ struct AttendParams {
     head_groups: u32,
     ranges: u32,
     tiles_per_page: u32,
+    is_flat: u32,
 }
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, output: &Tensor, splits: Option<&Splits>) -> Result<()> {
@@ -112,8 +119,7 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, output: &Tensor, splits: Opt
     let head_tiles = if job.heads_per_kv > 8 && layout.head_dim <= 128 { 2 } else { 1 };
     let heads_per_group = 8 * head_tiles;
     let head_groups = layout.kv_heads * job.heads_per_kv.div_ceil(heads_per_group);
-    // Two blocks saturate memory, and leave fewer splits to merge.
-    let blocks_per_sm = if layout.format == CacheFormat::BF16 && head_tiles == 1 { 2 } else { MAX_BLOCKS_PER_SM };
+    let is_flat = !layout.row_bytes.is_multiple_of(16) && job.rows.stride == layout.row_bytes;
     let kernel = AttendKernel {
         head_tiles: head_tiles as u32,
         format: Some(layout.format.kind()),
@@ -121,6 +127,7 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, output: &Tensor, splits: Opt
         groups: Some(layout.groups as u32),
         separate_scales: Some(layout.separate_scales),
         paged: Some(layout.block_table.is_some()),
+        flat: Some(is_flat),
     };
     Stream::run(op, |stream| {
         if layout.sequences * heads == 0 {
@@ -129,6 +136,9 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, output: &Tensor, splits: Opt
         let num_sms = stream.info().num_sms;
         let tiles_per_page = layout.page_size.div_ceil(TILE);
         let max_tiles = layout.sequences * (layout.capacity / layout.page_size.max(1) * tiles_per_page + 1);
+        // Two blocks saturate memory, and leave fewer splits to merge. Only flat rows come faster than they decode them.
+        let is_long = max_tiles * head_groups >= LONG_RANGE * num_sms * MAX_BLOCKS_PER_SM;
+        let blocks_per_sm = if is_flat && head_tiles == 1 && is_long { MAX_BLOCKS_PER_SM } else { 2 };
         let ranges = (num_sms * blocks_per_sm / head_groups).clamp(1, max_tiles.min(MAX_RANGES));
         // A single range needs no workspace, and several have no more blocks than this.
         let max_blocks = num_sms * MAX_BLOCKS_PER_SM;
@@ -168,6 +178,7 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>, output: &Tensor, splits: Opt
                 head_groups: head_groups as u32,
                 ranges: ranges as u32,
                 tiles_per_page: tiles_per_page as u32,
+                is_flat: is_flat.into(),
             };
             let spare_shared = MAX_SHARED / blocks_per_sm as u32 - SHARED_BYTES;
             stream.launch_pdl(kernel.attend(), ranges * head_groups, spare_shared, &params)

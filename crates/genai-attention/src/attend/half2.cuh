@@ -25,6 +25,21 @@ DEVICE u32 interleave_bytes(u32 first, u32 second, u32 which) {
 #endif
 }
 
+// Transposes 8 by 8 elements, of which lane `4 * g + t` has columns 2t and 2t + 1 of row g. The whole warp calls this.
+DEVICE u32 transpose_8x8(u32 pair) {
+#ifdef TENSOR_CORES
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+#else
+    Lanes warp = Group::apart(32).among;
+    u32 g = thread_id() / 4 % 8;
+    u32 lane = lane_id() / 32 * 32 + 8 * (thread_id() % 4) + g / 2;
+    u32 first = shfl_sync(warp, pair, lane);
+    u32 second = shfl_sync(warp, pair, lane + 4);
+    return pick_halves(first, second, g % 2);
+#endif
+}
+
 // `a * b + c` in F16.
 DEVICE u32 hfma2(u32 a, u32 b, u32 c) {
 #ifdef TENSOR_CORES
@@ -39,8 +54,10 @@ DEVICE u32 hfma2(u32 a, u32 b, u32 c) {
 // The E4M3 codes in one half of a word, as F16.
 DEVICE u32 from_fp8_pair(u32 codes, u32 which) {
     u32 pair;
-#if __CUDA_ARCH__ >= 890
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)(codes >> 16 * which)));
+#ifdef FP8_CONVERSIONS
+    u16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[which]));
     return pair;
 #else
     codes >>= 16 * which;
@@ -56,7 +73,11 @@ DEVICE u32 from_fp8_pair(u32 codes, u32 which) {
 
 DEVICE u32 int4_mask(u32 which) { return which % 2 ? 0x00F000F0 : 0x000F000F; }
 
-// The 4-bit codes number `which` and `which + 4` of a word, as F16. They are put in the mantissa of 1024, which an FMA
+// The 4-bit codes number `which` and `which + 4` of a word, left where they are as subnormal F16 numbers: code * 2^-24
+// if `which` is even, and 16 times that if it is odd.
+DEVICE u32 subnormal_int4_pair(u32 codes, u32 which) { return codes >> which / 2 * 8 & int4_mask(which); }
+
+// The same codes at their own value. They are put in the mantissa of 1024, which an FMA
 // then takes away: `x - 1024` for a low nibble, and `x / 16 - 64` for a high one.
 DEVICE u32 from_int4_pair(u32 codes, u32 which) {
     u32 mask = int4_mask(which);

@@ -1,7 +1,7 @@
 // The split-K reduction: merges the partial results of the blocks that have shared a sequence, and writes the output.
 //
-// It is a tree with a fan-in of 16. Each node is merged, in the order of its splits, by whichever block arrives there
-// last. So nothing waits, and the result does not depend on timing.
+// It is a tree with a fan-in of 8 or 16. Each node is merged, in the order of its splits, by whichever block arrives
+// there last. So nothing waits, and the result does not depend on timing.
 #pragma once
 #include "tiles.cuh"
 
@@ -141,10 +141,12 @@ struct SplitSequence {
         for (u32 at = 8 * thread_id(); at < heads * head_dim; at += 8 * THREADS) {
             store(splits == 1, own_split, at, own_partial(at / head_dim, at % head_dim));
         }
+        // Eight children are loaded at a time, so smaller nodes are faster where they add no level.
+        u32 fan_in = FAN_IN < splits && splits <= FAN_IN * FAN_IN / 4 ? FAN_IN / 2 : FAN_IN;
         // A node's children are `span` splits apart, and its result replaces that of the first.
-        for (u32 level = 0, span = 1; span < splits; ++level, span *= FAN_IN) {
-            u32 first = own_split & -(span * FAN_IN);
-            u32 children = min((splits - first + span - 1) / span, FAN_IN);
+        for (u32 level = 0, span = 1; span < splits; ++level, span *= fan_in) {
+            u32 first = own_split & -(span * fan_in);
+            u32 children = min((splits - first + span - 1) / span, fan_in);
             if (children == 1) {
                 continue;
             }
@@ -167,11 +169,11 @@ struct SplitSequence {
                     return Partial{((const SoftmaxStats*)(child + heads * head_dim))[at / head_dim],
                                    load_floats<8>(child + at, F32, true, 8)};
                 });
-                if (span * FAN_IN < splits) {
+                if (span * fan_in < splits) {
                     sync_block();
                 }
                 if (is_active) {
-                    store(span * FAN_IN >= splits, first, at, partial);
+                    store(span * fan_in >= splits, first, at, partial);
                 }
             }
         }

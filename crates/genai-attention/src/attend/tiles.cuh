@@ -9,6 +9,10 @@
 // The lanes of one MMA. They are called a warp here, also where WARP is 64.
 constexpr u32 MMA_WARP = 32;
 
+// What a warp's ring should hold. More only makes some blocks wait for others.
+constexpr u32 BYTES_IN_FLIGHT = 6 * 1024;
+static_assert(THREADS / MMA_WARP * BYTES_IN_FLIGHT <= RING_BYTES);
+
 // `rows.rs` says what holds of these.
 STRUCT(Rows);
 
@@ -17,6 +21,14 @@ struct TileCoord {
     u32 page;
     u32 offset;
     u32 count;
+};
+
+// Where a tile's rows or headers are, among the keys and among the values alike.
+struct TileSource {
+    u64 first;
+    u32 count;
+    // Whether it takes the fast path: 16-byte copies of a full tile.
+    bool is_whole_chunks;
 };
 
 // How rows of one length lie in shared memory, in 16-byte chunks.
@@ -34,40 +46,67 @@ struct TileLoader {
     const Rows& rows;
     u64 start;
     u32 phase;
+    // Whether rows of no whole number of chunks follow each other without gaps. They then stay so, and a tile is one
+    // run of chunks.
+    bool is_flat;
 
     // Tiles of page `page` keep their phase, and so do those of most others.
-    DEVICE static TileLoader of(SharedRows shared, const Rows& rows, u32 head, u32 page) {
+    DEVICE static TileLoader of(SharedRows shared, const Rows& rows, u32 head, u32 page, bool is_flat) {
         u64 start = head * rows.head_stride;
-        return {shared, rows, start, shared.bytes % 16 ? (u32)(start + page * rows.page_stride) % 16 : 0};
+        return {shared, rows, start, shared.bytes % 16 ? (u32)(start + page * rows.page_stride) % 16 : 0, is_flat};
     }
 
     // Where a row is in shared memory.
     DEVICE u32 at(u32 row) const {
+        if (is_flat) {
+            return phase + row * shared.bytes;
+        }
         return row * shared.pitch() + (shared.bytes % 16 ? (phase + row % 4 * (u32)rows.stride) % 16 : 0);
     }
 
+    // The test for the end of the tensor allows for chunks that reach past the rows.
+    DEVICE TileSource locate(TileCoord tile, bool paged) const {
+        u64 first = start + tile.page * rows.page_stride + mul_wide(tile.offset, (u32)rows.stride);
+        bool keeps_phase = !paged || (u32)first % 16 == phase;
+        bool is_inside = (i64)first <= (i64)(rows.size - TILE * rows.stride - 32);
+        return {first, tile.count, tile.count == TILE && (shared.bytes % 16 == 0 || (keeps_phase && is_inside))};
+    }
+
+    // Where chunk `item` of a tile is in shared memory.
+    DEVICE u32 chunk_at(u32 item) const {
+        return shared.chunks() % 2 ? 16 * item : item / shared.chunks() * shared.pitch() + item % shared.chunks() * 16;
+    }
+
     // Starts to copy a tile, with zeros for the rows that it lacks. The whole warp calls this.
-    DEVICE void load_async(u8* to, u32 kv, TileCoord tile) const {
+    DEVICE void load_async(u8* to, u32 kv, TileSource tile) const {
         u32 stride = (u32)rows.stride;
         u32 lane = thread_id() % MMA_WARP;
-        u64 first = start + tile.page * rows.page_stride + mul_wide(tile.offset, stride);
-        const u8* from = rows.data[kv] + first;
-        bool whole_chunks =
-            shared.bytes % 16 == 0 || ((u32)first % 16 == phase && first + TILE * stride + 32 <= rows.size);
-        // The fast path, for a full tile: 16-byte copies, of which some reach past the rows.
-        if (tile.count == TILE && whole_chunks) {
+        const u8* from = rows.data[kv] + tile.first;
+        if (tile.is_whole_chunks && is_flat) {
+            // Sixteen rows have as many chunks as one has bytes, and one more if they start within a chunk.
+#pragma unroll
+            for (u32 i = 0; i < 2 * MAX_HEAD_DIM; i += MMA_WARP) {
+                if (i > shared.bytes) {
+                    break;
+                }
+                if (i + lane < shared.bytes + (phase > 0)) {
+                    cp_async_streaming(to + 16 * lane, from - phase + 16 * lane + 16 * i, rows.stride >> 32, 16 * i);
+                }
+            }
+            return;
+        }
+        if (tile.is_whole_chunks) {
 #pragma unroll
             for (u32 i = 0; i < TILE * MAX_HEAD_DIM / 8; i += MMA_WARP) {
                 if (i >= TILE * shared.chunks()) {
                     break;
                 }
+                // Lanes beyond the tile's end copy nothing.
                 u32 item = i + lane;
-                u32 row = item / shared.chunks();
-                u32 chunk = item % shared.chunks() * 16;
-                u32 offset = (phase + row * stride) & ~15u;
+                u32 offset = ((phase + item / shared.chunks() * stride) & ~15u) + item % shared.chunks() * 16;
                 if (i + MMA_WARP <= TILE * shared.chunks() || item < TILE * shared.chunks()) {
-                    cp_async_streaming(to + (shared.chunks() % 2 ? 16 * item : row * shared.pitch() + chunk),
-                                       from - phase + (offset + chunk), rows.stride >> 32);
+                    cp_async_streaming(to + chunk_at(lane), from - phase + offset, rows.stride >> 32,
+                                       chunk_at(item) - chunk_at(lane));
                 }
             }
             return;
@@ -102,15 +141,20 @@ struct RowFormat {
     CONSTEXPR SharedRows rows() const { return {codes_offset() + code_bytes()}; }
     CONSTEXPR SharedRows headers() const { return {separate_scales ? HEADER_BYTES * groups : 0}; }
     CONSTEXPR u32 tile_bytes() const { return TILE * (rows().pitch() + headers().pitch()); }
-    // The warps of a block that have room for a tile of keys and one of values, and the pipeline stages that fit then.
+    // The warps of a block that have room for a tile of keys and one of values.
     CONSTEXPR u32 warps() const {
         return RING_BYTES / (2 * tile_bytes()) < THREADS / MMA_WARP ? RING_BYTES / (2 * tile_bytes())
                                                                     : THREADS / MMA_WARP;
     }
-    CONSTEXPR u32 stages() const { return RING_BYTES / (2 * tile_bytes() * warps()); }
+    CONSTEXPR u32 stages() const {
+        u32 fitting = BYTES_IN_FLIGHT / (2 * tile_bytes());
+        return fitting < 1 ? 1 : fitting > 4 ? 4 : fitting;
+    }
 
-    // Whether keys enter the MMA as bare codes, and the scale and shift are applied to the scores.
-    DEVICE bool scales_scores() const { return format != FormatKind::BF16 && groups == 1; }
+    // Whether rows enter the MMAs as codes, and their scales and shifts are applied to scores and probabilities.
+    DEVICE bool has_bare_codes() const { return format != FormatKind::BF16 && groups == 1; }
+    // Whether those are from `subnormal_int4_pair`.
+    DEVICE bool has_subnormal_codes() const { return format == FormatKind::Int4 && groups == 1; }
     // What rows are dequantized to.
     DEVICE u32 mma_type() const { return format == FormatKind::BF16 ? BF16 : F16; }
 };
@@ -129,10 +173,11 @@ struct StagedTile {
 
     DEVICE u8* header_data() const { return data + TILE * row_format.rows().pitch(); }
 
-    DEVICE void load_async(u32 kv, TileCoord tile) const {
-        rows.load_async(data, kv, tile);
+    // `sources` are those of the rows and of the headers.
+    DEVICE void load_async(u32 kv, const TileSource (&sources)[2]) const {
+        rows.load_async(data, kv, sources[0]);
         if (row_format.headers().bytes) {
-            headers.load_async(header_data(), kv, tile);
+            headers.load_async(header_data(), kv, sources[1]);
         }
     }
 
@@ -160,8 +205,11 @@ struct StagedTile {
         return {{four.a, four.b, four.c, four.d}};
     }
 
-    // A fragment of a key, in order. For INT4, however, word `i` has elements `i` and `i + 4`, and its bare codes are
-    // left where they are, as subnormal numbers: code * 2^-24 in even words, and 16 times that in odd ones.
+    DEVICE u32 int4_pair(u32 codes, u32 which) const {
+        return row_format.has_subnormal_codes() ? subnormal_int4_pair(codes, which) : from_int4_pair(codes, which);
+    }
+
+    // A fragment of a key, in order. For INT4, however, word `i` has elements `i` and `i + 4`.
     DEVICE Fragment key_fragment(u32 row, u32 fragment) const {
         Fragment codes = load_codes(row, fragment);
         Fragment result;
@@ -171,9 +219,8 @@ struct StagedTile {
         u32 scale_shift = row_format.groups > 1 ? header(row, fragment) : 0;
 #pragma unroll
         for (u32 i = 0; i < 4; ++i) {
-            u32 pair = row_format.format != FormatKind::Int4 ? from_fp8_pair(codes.words[i / 2], i % 2)
-                       : row_format.groups > 1               ? from_int4_pair(codes.words[0], i)
-                                                             : codes.words[0] >> i / 2 * 8 & int4_mask(i);
+            u32 pair = row_format.format == FormatKind::Int4 ? int4_pair(codes.words[0], i)
+                                                             : from_fp8_pair(codes.words[i / 2], i % 2);
             result.words[i] = row_format.groups > 1 ? hfma2(pair, pick_halves(scale_shift, scale_shift, 0),
                                                             pick_halves(scale_shift, scale_shift, 1))
                                                     : pair;
@@ -185,17 +232,18 @@ struct StagedTile {
     DEVICE Raw<8> value_fragment(u32 row, u32 fragment) const {
         Fragment a = load_codes(row, fragment);
         Fragment b = load_codes(row + 1, fragment);
-        u32 first = row_format.groups ? header(row, fragment) : 0;
-        u32 second = row_format.groups ? header(row + 1, fragment) : 0;
+        u32 first = row_format.groups > 1 ? header(row, fragment) : 0;
+        u32 second = row_format.groups > 1 ? header(row + 1, fragment) : 0;
         Raw<8> result;
 #pragma unroll
         for (u32 i = 0; i < 8; ++i) {
             u32 pair = row_format.format == FormatKind::BF16 ? pick_halves(a.words[i / 2], b.words[i / 2], i % 2)
                        : row_format.format == FormatKind::Int4
-                           ? from_int4_pair(pick_halves(a.words[0], b.words[0], i / 4), i % 4)
+                           ? int4_pair(pick_halves(a.words[0], b.words[0], i / 4), i % 4)
                            : from_fp8_pair(interleave_bytes(a.words[i / 4], b.words[i / 4], i / 2 % 2), i % 2);
-            bool scaled = row_format.format != FormatKind::BF16 && row_format.groups;
-            result.words[i] = scaled ? hfma2(pair, pick_halves(first, second, 0), pick_halves(first, second, 1)) : pair;
+            result.words[i] = row_format.groups > 1
+                                  ? hfma2(pair, pick_halves(first, second, 0), pick_halves(first, second, 1))
+                                  : pair;
         }
         return result;
     }

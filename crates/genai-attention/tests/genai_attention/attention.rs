@@ -305,6 +305,29 @@ pub fn attention_over_long_and_many_sequences(context: &Context) {
     }
 }
 
+/// Where lengths are alike, each sequence has blocks to itself. 9000 positions then make a tree of two levels.
+pub fn attention_over_even_sequences(context: &Context) {
+    for (format, lengths) in [(Fp8, &[9001, 8990][..]), (Int4(1), &[701, 0, 650, 1, 690])] {
+        Problem::new(Setup { format, heads_per_kv: 3, ..PLAIN }, lengths).check(context);
+    }
+}
+
+/// A GPU multiplies the probabilities by the values' scales in F16, which must suit scales of any size and order.
+pub fn values_have_scales_of_any_size(context: &Context) {
+    for (format, exponents) in [(Int4(1), [-20, -21, -20]), (Int4(1), [-9, 15, 2]), (Fp8, [14, -20, 15])] {
+        let mut problem = Problem::new(Setup { format, ..PLAIN }, &[192]);
+        let data = &mut problem.kv[1];
+        let row_bytes = data.bytes.len() / 192;
+        for (at, (bytes, values)) in data.bytes.chunks_mut(row_bytes).zip(data.values.chunks_mut(128)).enumerate() {
+            let [scale, shift] = [0, 2].map(|i| f16::from_le_bytes([bytes[i], bytes[i + 1]]).to_f32());
+            let new_scale = 2f32.powi(exponents[at / 64]) * if at % 3 == 0 { -1.0 } else { 1.0 };
+            bytes[..4].copy_from_slice(&u32::from(f16::from_f32(new_scale).to_bits()).to_le_bytes());
+            values.iter_mut().for_each(|value| *value = (*value - shift) / scale * new_scale);
+        }
+        problem.check(context);
+    }
+}
+
 pub fn softmax_is_stable(context: &Context) {
     // Scores of about 10^30, of about -200, and of about zero.
     for (queries, offset) in [((-1e30, 1e30), 0.0), ((-8.0, -4.0), 3.0), ((-1e-30, 1e-30), 0.0)] {

@@ -27,16 +27,17 @@ DEVICE void cp_async(u8* to, const u8* from, u32 bytes) {
 
 // The same for 16 bytes that are read once, as are their neighbours. `zero` is one that the compiler cannot see
 // through: ptxas 13.0 makes an illegal instruction of this one if it finds a term in `to` that all lanes share.
-DEVICE void cp_async_streaming(u8* to, const u8* from, u32 zero) {
+// Copies that differ only in `offset` share the work on `to`.
+DEVICE void cp_async_streaming(u8* to, const u8* from, u32 zero, u32 offset = 0) {
 #ifdef TENSOR_CORES
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                     (u32)__cvta_generic_to_shared(to) ^ zero),
+                     ((u32)__cvta_generic_to_shared(to) ^ zero) + offset),
                  "l"(from), "l"(policy)
                  : "memory");
 #else
-    cp_async(to + zero, from, 16);
+    cp_async(to + zero + offset, from, 16);
 #endif
 }
 
