@@ -84,12 +84,17 @@ def other_products(device: str) -> Iterator[Call]:
     codes = partial(torch.randint, -128, 128, dtype=torch.int8, device=device)
     w, packed, groups = normal(fp8, 8192, 8192), codes((8192, 4096)), [normal(bf16, 64, 8192) / 16 for _ in range(2)]
     tables = torch.ops.fbgemm.preshuffle_i4(packed, normal(fp8, 64, 8192))
-    for m in (16, 2048):
+    for m in (16, 128, 2048):
         x, of_rows, product = normal(fp8, m, 8192), normal(fp32, m), partial(operator, label=f"m{m}")
         yield product("f8f8bf16_blockwise", x, w, normal(fp32, -(-m // 128), 64), normal(fp32, 64, 64))
+        yield product("f8f8bf16_groupwise", x, w, normal(fp32, 64, m), normal(fp32, 64, 64))
+        yield product("f8f8bf16_rowwise", x, w, of_rows, normal(fp32, 8192))
+        yield product("f8f8bf16_rowwise", x, w, of_rows, normal(fp32, 8192), None, False, label=f"promoted-m{m}")
         yield product("f8f8bf16_tensorwise", x, w, 0.5)
         yield product("i8i8bf16", codes((m, 8192)), codes((8192, 8192)), 0.5)
+        yield product("bf16i4bf16_rowwise", normal(bf16, m, 8192), packed, *groups)
         yield product("bf16i4bf16_shuffled", normal(bf16, m, 8192), packed, *groups)
+        yield product("f8i4bf16_rowwise", x, packed, of_rows, *groups)
         yield product("f8i4bf16_shuffled", x, tables[0], of_rows, normal(fp32, 8192), tables[1])
 
 

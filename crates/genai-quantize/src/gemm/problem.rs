@@ -4,7 +4,7 @@ use crate::formats::ElementType;
 use fbgemm_core::View;
 
 #[cfg(feature = "gpu")]
-fbgemm_codegen::header!("problem.cuh");
+fbgemm_codegen::header!("problem.cuh", types(super::gpu::GemmParams));
 
 /// In elements.
 #[repr(C)]

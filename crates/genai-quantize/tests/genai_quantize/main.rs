@@ -14,7 +14,7 @@ fn main() {
     suite.on_devices_sparingly("every_format", products::every_format);
     suite.on_devices_sparingly("every_grouping", products::every_grouping);
     suite.on_devices_sparingly("bad_products", products::bad_arguments);
-    for (number, pair) in products::PAIRS.into_iter().enumerate() {
+    for (number, pair) in products::PAIRS.into_iter().chain(products::HOPPER_PAIRS).enumerate() {
         suite.on_real_gpus(&format!("large_shapes_{number:02}"), move |context| products::large_shapes(context, pair));
     }
     suite.on_devices_sparingly("scaled_by_the_largest", quantizers::scaled_by_the_largest);

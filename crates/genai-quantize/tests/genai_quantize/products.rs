@@ -48,11 +48,13 @@ pub struct Case {
     pub fast: bool,
     /// Whether the result is added to an F32 tensor.
     pub adds: bool,
+    /// The most SMs to use.
+    pub sms: usize,
 }
 
 impl Case {
     pub fn new(pair: (Format, Format), shape: [usize; 3], cut: Cut) -> Self {
-        Self { pair, shape, cut, transposed: [false; 2], fast: true, adds: false }
+        Self { pair, shape, cut, transposed: [false; 2], fast: true, adds: false, sms: usize::MAX }
     }
 
     /// The error that is allowed before the result is rounded, as a share of the root of the terms' squares.
@@ -60,12 +62,12 @@ impl Case {
         let is_gpu = context.device() != Device::Cpu;
         let is_hopper = is_gpu && Stream::run(context, |stream| Ok(stream.info().target.is_hopper())).unwrap();
         let has_zero_points = matches!(self.pair.1, Format::Int4(..) | Format::Shuffled(BF16, _));
-        let has_fp8_wgmma = matches!(self.pair.0, Format::Rows(F8E4M3 | F8E5M2) | Format::Blocks([_, 128]));
+        let has_fp8_wgmma = matches!(self.pair.0, Format::Rows(F8E4M3 | F8E5M2) | Format::Blocks([_, 128 | 384]));
         if is_gpu && has_zero_points {
             // GPUs round each weight to BF16, by up to 2^-8 of it: five such units are over eight standard deviations.
             5.0 / 256.0
         } else if is_hopper && has_fp8_wgmma {
-            // Its FP8 accumulators are cut to 14 bits after each 32 of K, which the longest case does 132 times.
+            // Its FP8 accumulators are cut to 14 bits after each 32 of K, which the longest case does 136 times.
             160.0 / 8192.0
         } else {
             // Exact products are added in F32, with 24 bits.
@@ -144,6 +146,7 @@ impl Case {
         let list = integers(context, if ends { DType::I32 } else { DType::I64 }, &list);
         let product =
             Product::new(x.matrix(), w.matrix()).bias(&biases).scale(&scales).factor(0.5).fast_sums(self.fast);
+        let product = product.processors(self.sms);
         let product = match self.cut {
             Cut::None | Cut::Batch(_) => product,
             Cut::Rows(_) => product.groups(Groups::Rows(list.view())),
@@ -220,25 +223,48 @@ pub fn every_grouping(context: &Context) {
     }
 }
 
+/// Pairs that differ from those of `PAIRS` only in which of Hopper's main loops they take.
+pub const HOPPER_PAIRS: [(Format, Format); 5] = [
+    (Format::Blocks([128, 128]), Format::Blocks([256, 256])),
+    (Format::Blocks([3, 384]), Format::Blocks([64, 128])),
+    (Format::Plain(BF16), Format::Int4(F16, 384)),
+    (Format::Plain(BF16), Format::Shuffled(BF16, 64)),
+    (Format::Rows(F8E4M3), Format::Int4(BF16, 256)),
+];
+
 /// Shapes that reach each height of tile, each kind of cluster, and several tiles in a block.
 pub fn large_shapes(context: &Context, pair: (Format, Format)) {
+    let mut cases = Vec::new();
     let shapes =
         [[1, 136, 4224], [17, 3000, 272], [50, 131, 2064], [100, 9000, 144], [700, 5000, 128], [2200, 2600, 144]];
     for (i, shape) in shapes.into_iter().enumerate() {
-        Case { fast: i % 3 != 1, transposed: [false, i % 2 == 1], ..Case::new(pair, shape, Cut::None) }.check(context);
+        cases.push(Case { fast: i % 3 != 1, transposed: [false, i % 2 == 1], ..Case::new(pair, shape, Cut::None) });
     }
-    Case::new(pair, [1500, 392, 400], Cut::Rows(&[0, 300, 1, 1000, 0, 190])).check(context);
-    Case::new(pair, [40, 264, 400], Cut::RowEnds(&[2, 0, 35, 0, 1])).check(context);
-    Case { fast: false, ..Case::new(pair, [150, 136, 256], Cut::Batch(3)) }.check(context);
+    // Two blocks split K, with one box of rows and with two. Then blocks take several short tiles each.
+    for shape in [[16, 136, 2304], [60, 248, 2304], [120, 248, 4352], [70, 136, 4352], [13, 2600, 384]] {
+        cases.push(Case { fast: shape[0] != 120, sms: 4, ..Case::new(pair, shape, Cut::None) });
+    }
+    cases.push(Case::new(pair, [1500, 392, 400], Cut::Rows(&[0, 300, 1, 1000, 0, 190])));
+    cases.push(Case::new(pair, [40, 264, 400], Cut::RowEnds(&[2, 0, 35, 0, 1])));
+    cases.push(Case { fast: false, ..Case::new(pair, [150, 136, 256], Cut::Batch(3)) });
     if !matches!(pair.0, Format::Micro(..)) {
-        Case::new(pair, [150, 136, 256], Cut::Padded(&[150, 0, 70])).check(context);
+        cases.push(Case::new(pair, [150, 136, 256], Cut::Padded(&[150, 0, 70])));
     }
     if let (Format::Plain(_), Format::Plain(_)) = pair {
         for adds in [false, true] {
-            Case { transposed: [true; 2], adds, ..Case::new(pair, [392, 264, 700], Cut::Columns(&[70, 0, 500, 128])) }
-                .check(context);
+            cases.push(Case {
+                transposed: [true; 2],
+                adds,
+                ..Case::new(pair, [392, 264, 700], Cut::Columns(&[70, 0, 500, 128]))
+            });
         }
     }
+    // Most of the time goes into compiling, which threads do side by side.
+    std::thread::scope(|scope| {
+        for share in cases.chunks(4) {
+            scope.spawn(|| share.iter().for_each(|case| case.check(context)));
+        }
+    });
 }
 
 pub fn bad_arguments(context: &Context) {

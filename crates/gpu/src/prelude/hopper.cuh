@@ -29,6 +29,12 @@ DEVICE void load_from_cluster(u32 (&words)[4], u32 address) {
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(address));
 }
+// Writes 16 bytes there.
+DEVICE void store_to_cluster(u32 address, FourWords words) {
+    asm volatile("st.shared::cluster.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.a), "r"(words.b),
+                 "r"(words.c), "r"(words.d)
+                 : "memory");
+}
 
 // True in one lane. The whole warp calls this.
 DEVICE bool elect_one() {

@@ -51,6 +51,11 @@ DEVICE void tma_load(u32 to, const TensorMap& map, u32 x, u32 y, u32 z, Mbarrier
         "l"(&map), "r"(x), "r"(y), "r"(z), "r"(done.address), "l"(policy)
         : "memory");
 }
+// Starts to fetch such a box into L2.
+DEVICE void tma_prefetch(const TensorMap& map, u32 x, u32 y, u32 z, u64 policy) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
+                 "r"(x), "r"(y), "r"(z), "l"(policy));
+}
 // To the same address, and the same barrier, in each block of the cluster that has a bit in `blocks`.
 DEVICE void tma_load_multicast(u16 blocks, u32 to, const TensorMap& map, u32 x, u32 y, u32 z, Mbarrier done) {
     asm volatile(

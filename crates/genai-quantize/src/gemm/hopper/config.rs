@@ -51,18 +51,30 @@ impl Shape {
     /// Roughly the cycles that the busiest SM takes.
     fn cost(&self, config: Config, num_sms: usize) -> usize {
         let tile_k = self.form.tile_k();
-        let rows = self.m.div_ceil(self.m.div_ceil(config.tile_m)).next_multiple_of(box_m(config.tile_m));
+        let promotes_in_halves =
+            self.form.is_unswapped(config.tile_m) || self.form.mainloop() == Mainloop::PromotedInt4;
+        let row_step = if promotes_in_halves { config.tile_m.min(128) } else { box_m(config.tile_m) };
+        let rows = self.m.div_ceil(self.m.div_ceil(config.tile_m)).next_multiple_of(row_step);
         let w_row_bytes = match self.form.mainloop() {
-            Mainloop::PackedInt4 | Mainloop::ShuffledInt4 => tile_k / 2,
+            _ if self.form.w_is_int4() => tile_k / 2,
             Mainloop::UpcastFp8 => tile_k,
             _ => 128,
         };
         // The slowest of the three limits a K-tile.
-        let multiplying = 4 * rows + 32;
+        let multiplying = match self.form.mainloop() {
+            _ if promotes_in_halves => 5 * rows + 32,
+            Mainloop::Promoted => 7 * rows + 32,
+            _ => 4 * rows + 32,
+        };
         let loading = (TILE_N * w_row_bytes + 128 * rows / config.multicast_blocks()) / 40;
         let upcasting = if w_row_bytes < 128 { 280 } else { 0 };
         let mainloop = self.k.div_ceil(tile_k).div_ceil(config.k_splits()) * multiplying.max(loading).max(upcasting);
-        let epilogue = 8 * rows + if config.split_k { 2500 } else { 1000 };
+        let epilogue = 8 * rows
+            + match config.k_splits() {
+                1 => 1000,
+                2 => 2000,
+                _ => 2500,
+            };
         let waves = (self.cluster_tiles(config) * config.cluster_size).div_ceil(num_sms);
         waves * (mainloop + epilogue)
     }
@@ -70,7 +82,7 @@ impl Shape {
     pub fn best_config(&self, num_sms: usize) -> Config {
         let mainloop = self.form.mainloop();
         let min_tile_m = if mainloop == Mainloop::GroupedK { 64 } else { 16 };
-        let max_tile_m = if mainloop == Mainloop::Promoted { 128 } else { 256 };
+        let max_tile_m = if mainloop == Mainloop::Promoted && !self.form.is_unswapped(256) { 128 } else { 256 };
         // Ragged groups get room for more than their mean.
         let wanted_m = if self.ragged { 2 * self.m } else { self.m };
         let tile_m = wanted_m.next_power_of_two().clamp(min_tile_m, max_tile_m);
@@ -83,8 +95,9 @@ impl Shape {
         }
         let short_tile_m = tile_m.min(64);
         let stages = self.k.div_ceil(self.form.tile_k() * self.form.k_tiles_per_stage(short_tile_m));
-        let split = [2, 4, 8]
-            .map(|cluster_size| Config { tile_m: short_tile_m, cluster_size, split_k: true })
+        // Only two blocks have room to exchange the accumulators of 128 rows.
+        let split = [(short_tile_m, 2), (short_tile_m, 4), (short_tile_m, 8), (tile_m.min(128), 2)]
+            .map(|(tile_m, cluster_size)| Config { tile_m, cluster_size, split_k: true })
             .into_iter()
             .filter(|&config| config.cluster_size <= stages && self.cluster_tiles(config) < 2 * num_sms);
         let candidates = [tile_m, tile_m.min(128), short_tile_m].map(unsplit).into_iter().chain(split);
@@ -99,15 +112,16 @@ impl Shape {
             clusters = clusters.min((blocks_per_sm * num_sms / config.cluster_size).max(1));
         }
         // Under programmatic dependent launch, blocks go wherever there is room. So that a small grid spreads over the
-        // SMs, each of its blocks takes all the shared memory.
-        let occupancy = if config.split_k || clusters > num_sms { blocks_per_sm } else { 1 };
+        // SMs, each of its blocks takes all the shared memory. Large clusters could then not all find room.
+        let is_small = config.cluster_size <= 2 && clusters * config.cluster_size <= num_sms;
+        let occupancy = if is_small { 1 } else { blocks_per_sm };
         ClusterGrid {
             clusters: clusters as u32,
             blocks_per_cluster: config.cluster_size as u32,
             // The system reserves another kilobyte for each block.
             shared_bytes: (MAX_SHARED + 1024) / occupancy as u32 - 1024,
-            // Split-K blocks that start early crowd onto the first free SMs, and then take up to half as long again.
-            pdl: !config.split_k,
+            // Other split-K blocks that start early crowd onto the first free SMs, and then take up to half as long again.
+            pdl: !config.split_k || is_small,
         }
     }
 }
@@ -122,6 +136,7 @@ mod tests {
         assert_eq!(best(4096, 4096, 4096), Config { tile_m: 256, cluster_size: 2, split_k: false });
         assert_eq!(best(4, 32768, 4096), Config { tile_m: 16, cluster_size: 1, split_k: false });
         assert_eq!(best(4, 4096, 16384), Config { tile_m: 16, cluster_size: 4, split_k: true });
+        assert_eq!(best(128, 8192, 8192), Config { tile_m: 128, cluster_size: 2, split_k: true });
         assert_eq!(best(4, 128, 128), Config { tile_m: 16, cluster_size: 1, split_k: false });
     }
 }

@@ -6,7 +6,7 @@
 struct EpilogueInputs {
     // Of rows `thread` and `thread + 128` of the tile, for the whole warpgroup.
     float x_scales[2];
-    // Of this thread's two columns of the output.
+    // Of this thread's two columns of the output. If `UNSWAPPED`, of column `thread`, for the whole warpgroup.
     float w_scales[2];
     float bias[2];
     float group_scale;
@@ -15,7 +15,8 @@ struct EpilogueInputs {
         : group_scale(p.group_scales.get(tile.group.index, 0, 0, 1)) {
 #pragma unroll
         for (u32 h = 0; h < 2; ++h) {
-            u32 n = min(tile.first_n + thread_id() / WARPGROUP * 64 + wgmma_row() + 8 * h, (u32)p.w.rows - 1);
+            u32 column = UNSWAPPED ? thread_id() % WARPGROUP : thread_id() / WARPGROUP * 64 + wgmma_row() + 8 * h;
+            u32 n = min(tile.first_n + column, (u32)p.w.rows - 1);
             x_scales[h] = p.x.row_scales.get(
                 tile.group.index, tile.first_m + min(thread_id() % WARPGROUP + WARPGROUP * h, tile.m - 1), 0, 1);
             w_scales[h] = p.w.row_scales.get(tile.group.index, n, 0, 1);
@@ -99,19 +100,58 @@ DEVICE void stage_box(u8* box, u32 thread, u32 first_row, const EpilogueInputs& 
     }
 }
 
-// Stores a consumer's 64 columns, from `first_n` on. `boxes_stored` counts its boxes, which take turns in two buffers.
-template <u32 COUNT>
-DEVICE void epilogue(const HopperGemmParams& p, const TileScheduler& tile, EpilogueInputs inputs,
-                     const u32 (&acc)[COUNT], u32 consumer, u32 first_n, u32& boxes_stored) {
-    constexpr u32 ROWS = 2 * COUNT;
-    const Problem& problem = p.gemm.problem;
-    u32 thread = thread_id() % WARPGROUP;
-    float* x_scales = (float*)(shared_memory() + p.shared_bytes - TAIL_BYTES) + consumer * TILE_M;
+// Puts the scales of the tile's first `ROWS` rows in the consumer's part of shared memory.
+template <u32 ROWS>
+DEVICE float* share_x_scales(const HopperGemmParams& p, const EpilogueInputs& inputs, u32 consumer) {
+    float* x_scales = (float*)(shared_memory() + p.shared_bytes - TAIL_BYTES) + consumer * EPILOGUE_FLOATS;
 #pragma unroll
     for (u32 h = 0; h < 2; ++h) {
-        if (thread + WARPGROUP * h < ROWS) {
-            x_scales[thread + WARPGROUP * h] = inputs.x_scales[h];
+        u32 row = thread_id() % WARPGROUP + WARPGROUP * h;
+        if (row < ROWS) {
+            x_scales[row] = inputs.x_scales[h];
         }
+    }
+    return x_scales;
+}
+
+// Stores the box of 64 columns that `fill` writes to shared memory. `boxes_stored` counts the consumer's boxes, which
+// take turns in its buffers.
+template <class Fill>
+DEVICE void store_box(const HopperGemmParams& p, const TileScheduler& tile, u32 consumer, u32 first_row, u32 first_n,
+                      u32& boxes_stored, Fill fill) {
+    const Problem& problem = p.gemm.problem;
+    u32 thread = thread_id() % WARPGROUP;
+    u8* box = shared_memory() + (OUT_BOXES * consumer + boxes_stored % OUT_BOXES) * BOX_BYTES;
+    if (thread == 0) {
+        tma_store_wait_group<OUT_BOXES - 1>();
+    }
+    sync_consumer(consumer);
+    fill(box);
+    fence_proxy_async();
+    sync_consumer(consumer);
+    u32 first_m = tile.first_m + first_row;
+    u32 rows = min(max(tile.m, first_row) - first_row, BOX_M);
+    u32 matrix = (u32)tile.group.matrix(problem);
+    if (!p.has_out_map || (rows < BOX_M && first_m + rows < problem.x.rows)) {
+        store_box_without_tma(problem, box, matrix * problem.x.rows + first_m, rows, first_n);
+    } else if (thread == 0) {
+        tma_store(p.out, first_n, first_m, matrix, shared_address(box));
+    }
+    if (thread == 0) {
+        tma_store_commit_group();
+    }
+    ++boxes_stored;
+}
+
+// Stores a consumer's 64 columns.
+template <u32 COUNT>
+DEVICE void epilogue(const HopperGemmParams& p, const TileScheduler& tile, EpilogueInputs inputs,
+                     const u32 (&acc)[COUNT], u32 consumer, u32& boxes_stored) {
+    constexpr u32 ROWS = 2 * COUNT;
+    const Problem& problem = p.gemm.problem;
+    const float* x_scales = share_x_scales<ROWS>(p, inputs, consumer);
+#pragma unroll
+    for (u32 h = 0; h < 2; ++h) {
         inputs.w_scales[h] = inputs.w_scales[h] * inputs.group_scale * problem.factor;
     }
     if (GROUPED_K && problem.out_type == F32) {
@@ -119,25 +159,10 @@ DEVICE void epilogue(const HopperGemmParams& p, const TileScheduler& tile, Epilo
     }
 #pragma unroll
     for (u32 first_row = 0; first_row < ROWS; first_row += BOX_M) {
-        u8* box = shared_memory() + (2 * consumer + boxes_stored % 2) * BOX_M * 128;
-        if (thread == 0) {
-            tma_store_wait_group<1>();
+        if (!stores_box(first_row / BOX_M)) {
+            continue;
         }
-        sync_consumer(consumer);
-        stage_box(box, thread, first_row, inputs, x_scales, acc);
-        fence_proxy_async();
-        sync_consumer(consumer);
-        u32 first_m = tile.first_m + first_row;
-        u32 rows = min(tile.m - first_row, BOX_M);
-        u32 matrix = (u32)tile.group.matrix(problem);
-        if (!p.has_out_map || (rows < BOX_M && first_m + rows < problem.x.rows)) {
-            store_box_without_tma(problem, box, matrix * problem.x.rows + first_m, rows, first_n);
-        } else if (thread == 0) {
-            tma_store(p.out, first_n, first_m, matrix, shared_address(box));
-        }
-        if (thread == 0) {
-            tma_store_commit_group();
-        }
-        ++boxes_stored;
+        store_box(p, tile, consumer, first_row, tile.first_n + 64 * consumer, boxes_stored,
+                  [&](u8* box) { stage_box(box, thread_id() % WARPGROUP, first_row, inputs, x_scales, acc); });
     }
 }

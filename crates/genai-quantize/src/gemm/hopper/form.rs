@@ -1,5 +1,7 @@
 //! The combinations of types and main loop that `gemm_hopper.cu` has.
 
+use super::config::TILE_N;
+use super::prepare_int4;
 use crate::formats::ElementType;
 use crate::gemm::problem::{Grouping, Operand, Problem, Scaling};
 use fbgemm_codegen::DeviceType;
@@ -21,6 +23,8 @@ pub(super) enum Mainloop {
     PackedInt4,
     /// Through registers, from 4-bit integers that lie in the order of the fragments.
     ShuffledInt4,
+    /// Through registers, from 4-bit integers in row-major order to FP8, with their scales applied by promotion.
+    PromotedInt4,
 }
 
 /// Named for the type of `x`, and for that of `w` unless it is the same or both are FP8.
@@ -28,9 +32,13 @@ pub(super) enum Mainloop {
 pub(super) enum Form {
     E4m3,
     E4m3Promoted,
+    /// With block scales that differ among a tile's rows of `w`.
+    E4m3PromotedByRow,
+    E4m3ByInt4,
     E4m3ByShuffledInt4,
     E5m2,
     E5m2Promoted,
+    E5m2PromotedByRow,
     Int8,
     F16,
     F16TransposedW,
@@ -41,6 +49,9 @@ pub(super) enum Form {
     Bf16ByE4m3,
     Bf16ByInt4,
     Bf16ByShuffledInt4,
+    /// These two have quantization groups that are no multiple of 128.
+    Bf16ByFineInt4,
+    Bf16ByFineShuffledInt4,
 }
 
 impl Form {
@@ -72,20 +83,27 @@ impl Form {
                 && (operand.block_k.is_multiple_of(128) || operand.block_k >= problem.k)
         };
         let can_promote = unscaled || (has_scale_per_stage(x) && has_scale_per_stage(w));
+        let has_scale_per_tile = unscaled || w.block_rows.is_multiple_of(TILE_N) || w.block_rows >= w.rows;
         let w_is_transposed = w.codes.strides.row == 1 && w.codes.strides.k != 1;
         let int4_groups_fit = x.scaling == Scaling::None && w.block_k.is_multiple_of(tile_k(x_type));
+        let groups_are_fine = !w.block_k.is_multiple_of(128);
         match types {
             (E4M3, E4M3) if unscaled && fast_accumulation => Some(Self::E4m3),
             (E5M2, E4M3) if unscaled && fast_accumulation => Some(Self::E5m2),
-            (E4M3, E4M3) if can_promote => Some(Self::E4m3Promoted),
-            (E5M2, E4M3) if can_promote => Some(Self::E5m2Promoted),
+            (E4M3, E4M3) if can_promote && has_scale_per_tile => Some(Self::E4m3Promoted),
+            (E5M2, E4M3) if can_promote && has_scale_per_tile => Some(Self::E5m2Promoted),
+            (E4M3, E4M3) if can_promote => Some(Self::E4m3PromotedByRow),
+            (E5M2, E4M3) if can_promote => Some(Self::E5m2PromotedByRow),
             // With a longer K the accumulators could overflow.
             (I8, I8) if unscaled && problem.k < 1 << 17 => Some(Self::Int8),
             (F16, F16) if unscaled => Some(if w_is_transposed { Self::F16TransposedW } else { Self::F16 }),
             (BF16, BF16) if unscaled => Some(if w_is_transposed { Self::Bf16TransposedW } else { Self::Bf16 }),
             (BF16, E4M3) if unscaled => Some(Self::Bf16ByE4m3),
+            (BF16, Int4) if int4_groups_fit && groups_are_fine => Some(Self::Bf16ByFineInt4),
+            (BF16, Int4ForBf16) if int4_groups_fit && groups_are_fine => Some(Self::Bf16ByFineShuffledInt4),
             (BF16, Int4) if int4_groups_fit => Some(Self::Bf16ByInt4),
             (BF16, Int4ForBf16) if int4_groups_fit => Some(Self::Bf16ByShuffledInt4),
+            (E4M3, Int4) if int4_groups_fit && prepare_int4::can_read(&x.codes) => Some(Self::E4m3ByInt4),
             (E4M3, Int4ForFp8) if int4_groups_fit => Some(Self::E4m3ByShuffledInt4),
             _ => None,
         }
@@ -93,12 +111,14 @@ impl Form {
 
     pub fn x_type(self) -> ElementType {
         match self {
-            Self::E4m3 | Self::E4m3Promoted | Self::E4m3ByShuffledInt4 => ElementType::E4M3,
-            Self::E5m2 | Self::E5m2Promoted => ElementType::E5M2,
+            Self::E4m3 | Self::E4m3Promoted | Self::E4m3PromotedByRow => ElementType::E4M3,
+            Self::E4m3ByInt4 | Self::E4m3ByShuffledInt4 => ElementType::E4M3,
+            Self::E5m2 | Self::E5m2Promoted | Self::E5m2PromotedByRow => ElementType::E5M2,
             Self::Int8 => ElementType::I8,
             Self::F16 | Self::F16TransposedW | Self::F16GroupedK => ElementType::F16,
             Self::Bf16 | Self::Bf16TransposedW | Self::Bf16GroupedK => ElementType::BF16,
             Self::Bf16ByE4m3 | Self::Bf16ByInt4 | Self::Bf16ByShuffledInt4 => ElementType::BF16,
+            Self::Bf16ByFineInt4 | Self::Bf16ByFineShuffledInt4 => ElementType::BF16,
         }
     }
 
@@ -108,14 +128,28 @@ impl Form {
             Self::F16TransposedW | Self::Bf16TransposedW => Mainloop::TransposedW,
             Self::F16GroupedK | Self::Bf16GroupedK => Mainloop::GroupedK,
             Self::E4m3Promoted | Self::E5m2Promoted => Mainloop::Promoted,
+            Self::E4m3PromotedByRow | Self::E5m2PromotedByRow => Mainloop::Promoted,
+            Self::E4m3ByInt4 => Mainloop::PromotedInt4,
             Self::Bf16ByE4m3 => Mainloop::UpcastFp8,
-            Self::Bf16ByInt4 => Mainloop::PackedInt4,
-            Self::Bf16ByShuffledInt4 | Self::E4m3ByShuffledInt4 => Mainloop::ShuffledInt4,
+            Self::Bf16ByInt4 | Self::Bf16ByFineInt4 => Mainloop::PackedInt4,
+            Self::Bf16ByShuffledInt4 | Self::Bf16ByFineShuffledInt4 | Self::E4m3ByShuffledInt4 => {
+                Mainloop::ShuffledInt4
+            }
         }
     }
 
+    /// Whether the tile takes the loop of `unswapped.cuh`.
+    pub fn is_unswapped(self, tile_m: usize) -> bool {
+        matches!(self, Self::E4m3Promoted | Self::E5m2Promoted) && tile_m >= 128
+    }
+
+    /// Whether the tile takes the loop of `short_int4.cuh`.
+    pub fn is_short_int4(self, tile_m: usize) -> bool {
+        matches!(self, Self::Bf16ByInt4 | Self::Bf16ByShuffledInt4) && tile_m == 16
+    }
+
     pub fn w_is_int4(self) -> bool {
-        matches!(self.mainloop(), Mainloop::PackedInt4 | Mainloop::ShuffledInt4)
+        matches!(self.mainloop(), Mainloop::PackedInt4 | Mainloop::ShuffledInt4 | Mainloop::PromotedInt4)
     }
 
     pub fn tile_k(self) -> usize {
@@ -126,6 +160,7 @@ impl Form {
     pub fn k_tiles_per_stage(self, tile_m: usize) -> usize {
         let upcasts_w = self.w_is_int4() || self.mainloop() == Mainloop::UpcastFp8;
         match tile_m {
+            _ if self == Self::E4m3ByInt4 => 1,
             ..=16 if self.w_is_int4() => 256 / self.tile_k(),
             ..=64 if upcasts_w => 128 / self.tile_k(),
             _ => 1,

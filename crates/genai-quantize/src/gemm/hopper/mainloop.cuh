@@ -92,9 +92,7 @@ DEVICE void multiply_k_tile(u32 (&acc)[COUNT], Upcaster& upcaster, Stages& stage
     Mbarrier empty = stages.empty();
     if (k_tile + 1 == K_TILES_PER_STAGE) {
         stages.advance();
-        if (--steps > 0) {
-            stages.wait_until_full();
-        }
+        --steps;
     }
     wgmma_fence();
 #pragma unroll
@@ -102,6 +100,9 @@ DEVICE void multiply_k_tile(u32 (&acc)[COUNT], Upcaster& upcaster, Stages& stage
         wgmma_rs<WGMMA_TYPES, false>(acc, now.words + 4 * k, x + k * wgmma_k_step(false), true);
     }
     wgmma_commit_group();
+    if (k_tile + 1 == K_TILES_PER_STAGE && steps > 0) {
+        stages.wait_until_full();
+    }
     // After the last step this upcasts whatever is there, and nothing uses it.
     next = upcaster.upcast(stages.data(), (k_tile + 1) % K_TILES_PER_STAGE);
     pin_registers(next.words);
@@ -129,6 +130,34 @@ template <u32 COUNT> DEVICE void mainloop_upcast(Upcaster upcaster, u32 (&acc)[C
     pin_registers(acc);
 }
 
+DEVICE u32 add_accumulators(u32 a, u32 b) { return X_TYPE == I8 ? a + b : as_bits(as_float(a) + as_float(b)); }
+
+// Each of two blocks adds the other's accumulators for the box that it stores, if there is one. They arrive in the
+// consumer's buffers for output, which are still unused.
+template <u32 COUNT> DEVICE void exchange_halves_of_k(u32 (&acc)[COUNT]) {
+    constexpr u32 PER_BOX = BOX_M / 2;
+    FourWords* inbox = (FourWords*)(shared_memory() + warpgroup_id() * OUT_BOXES * BOX_BYTES) + thread_id() % WARPGROUP;
+    u32 other_inbox = cluster_address(shared_address(inbox), rank_in_cluster() ^ 1);
+#pragma unroll
+    for (u32 i = 0; i < COUNT; i += 4) {
+        if (!stores_box(i / PER_BOX)) {
+            store_to_cluster(other_inbox + i % PER_BOX * 4 * WARPGROUP, {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]});
+        }
+    }
+    sync_cluster();
+#pragma unroll
+    for (u32 i = 0; i < COUNT; i += 4) {
+        if (stores_box(i / PER_BOX)) {
+            FourWords four = inbox[i % PER_BOX / 4 * WARPGROUP];
+            u32 terms[4] = {four.a, four.b, four.c, four.d};
+#pragma unroll
+            for (u32 e = 0; e < 4; ++e) {
+                acc[i + e] = add_accumulators(acc[i + e], terms[e]);
+            }
+        }
+    }
+}
+
 // Adds the other blocks' accumulators to those of the cluster's first, in the order of their ranks.
 template <u32 COUNT> DEVICE void reduce_split_k(u32 (&acc)[COUNT]) {
     FourWords* own = (FourWords*)shared_memory() + thread_id();
@@ -150,7 +179,7 @@ template <u32 COUNT> DEVICE void reduce_split_k(u32 (&acc)[COUNT]) {
         load_from_cluster(terms, from);
 #pragma unroll
         for (u32 e = 0; e < 4; ++e) {
-            to[e] = X_TYPE == I8 ? to[e] + terms[e] : as_bits(as_float(to[e]) + as_float(terms[e]));
+            to[e] = add_accumulators(to[e], terms[e]);
         }
     }
 }

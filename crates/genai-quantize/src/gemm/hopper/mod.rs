@@ -2,6 +2,7 @@
 
 mod config;
 mod form;
+mod prepare_int4;
 mod tensor_maps;
 
 use super::gpu::GemmParams;
@@ -19,7 +20,10 @@ use tensor_maps::{TmaDescriptors, view_of};
 header!("epilogue.cuh");
 header!("mainloop.cuh");
 header!("producer.cuh");
-header!("stages.cuh");
+header!("promoted_int4.cuh");
+header!("short_int4.cuh");
+header!("stages.cuh", constants(SUMS_PER_STEP = prepare_int4::SUMS_PER_STEP as u32));
+header!("unswapped.cuh");
 header!("upcast.cuh");
 
 /// No variant serves for another: where the wanted one is missing, the portable kernel runs.
@@ -28,6 +32,8 @@ header!("upcast.cuh");
 #[kernel(constants(
     X_TYPE = self.form.x_type() as u32,
     MAINLOOP = self.form.mainloop() as u32,
+    UNSWAPPED = self.form.is_unswapped(self.tile_m as usize),
+    SHORT_INT4 = self.form.is_short_int4(self.tile_m as usize),
     TILE_N,
     TILE_K = self.form.tile_k(),
     K_TILES_PER_STAGE = self.form.k_tiles_per_stage(self.tile_m as usize),
@@ -43,6 +49,7 @@ struct HopperGemmKernel {
         Form::E4m3Promoted,
         Form::Bf16ByE4m3,
         Form::Bf16ByInt4,
+        Form::E4m3ByInt4,
         Form::E4m3ByShuffledInt4,
     ])]
     form: Form,
@@ -62,10 +69,14 @@ impl HopperGemmKernel {
         self.form.blocks_per_sm(self.tile_m as usize)
     }
 
-    /// Two consumer warpgroups, and two producer warps. A block that has an SM to itself moves registers to the
-    /// consumers, for which the producers must be a whole warpgroup.
+    /// Two consumer warpgroups, and a producer warp each for `w`, `x` and any block scales. A block that has an SM
+    /// to itself moves registers to the consumers, for which the producers must be a whole warpgroup.
     fn threads(&self) -> u32 {
-        if self.blocks_per_sm() == 1 { 384 } else { 320 }
+        match (self.blocks_per_sm(), self.form.mainloop()) {
+            (1, _) => 384,
+            (_, Mainloop::Promoted) => 352,
+            _ => 320,
+        }
     }
 }
 
@@ -104,17 +115,22 @@ pub(super) unsafe fn try_run(
     let m = problem.x.rows;
     let n = problem.w.rows;
     let k = problem.k;
-    // Weights with scales and zero points would lose bits as FP8, so `x` becomes BF16 instead.
-    let upcasts_x =
-        problem.w.scaling == Scaling::Affine && matches!(x_codes.element_type, ElementType::E4M3 | ElementType::E5M2);
+    let groups = problem.groups;
+    let ragged = problem.grouping == Grouping::AlongM;
+    let typical_m = if ragged { m.div_ceil(groups.max(1)) } else { m };
+    // Weights with scales and zero points would lose bits as FP8. So `x` becomes BF16, unless it has enough rows for
+    // the FP8 tensor cores to pay for promotion.
+    let promotes_int4 = typical_m > 64
+        && Form::of(problem, fast_accumulation) == Some(Form::E4m3ByInt4)
+        && prepare_int4::can_run(stream);
+    let x_is_fp8 = matches!(x_codes.element_type, ElementType::E4M3 | ElementType::E5M2);
+    let upcasts_x = problem.w.scaling == Scaling::Affine && x_is_fp8 && !promotes_int4;
     if upcasts_x {
         let strides = Strides { group: m * k, row: k, k: 1 };
         problem.x.codes = Strided { strides, element_type: ElementType::BF16, ..x_codes };
     }
     let Some(form) = Form::of(problem, fast_accumulation) else { return Ok(false) };
-    let groups = problem.groups;
-    let ragged = problem.grouping == Grouping::AlongM;
-    let shape = Shape { form, groups, m: if ragged { m.div_ceil(groups) } else { m }, ragged, n, k };
+    let shape = Shape { form, groups, m: typical_m, ragged, n, k };
     let config = shape.best_config(num_sms);
     let kernel = HopperGemmKernel {
         form,
@@ -137,7 +153,9 @@ pub(super) unsafe fn try_run(
         upcast_x = rescale(stream.context(), codes, [None; 2], [1; 2], DType::BF16)?;
         problem.x.codes.data = upcast_x.data();
     }
-    // SAFETY: the caller's promise, and `upcast_x` lives until the launch.
+    // SAFETY: the caller's promise, and that is the form.
+    let _prepared = promotes_int4.then(|| unsafe { prepare_int4::run(stream, problem) }).transpose()?;
+    // SAFETY: the caller's promise, and `upcast_x` and `_prepared` live until the launch.
     let Some(descriptors) = (unsafe { TmaDescriptors::new(stream, problem, form, config.tile_m)? }) else {
         return Ok(false);
     };

@@ -8,7 +8,8 @@ STRUCT(HopperGemmParams);
 
 constexpr bool GROUPED_K = MAINLOOP == Mainloop::GroupedK;
 constexpr bool PROMOTED = MAINLOOP == Mainloop::Promoted;
-constexpr bool W_IS_INT4 = MAINLOOP == Mainloop::PackedInt4 || MAINLOOP == Mainloop::ShuffledInt4;
+constexpr bool PROMOTED_INT4 = MAINLOOP == Mainloop::PromotedInt4;
+constexpr bool W_IS_INT4 = PROMOTED_INT4 || MAINLOOP == Mainloop::PackedInt4 || MAINLOOP == Mainloop::ShuffledInt4;
 constexpr bool UPCASTS_W = MAINLOOP == Mainloop::UpcastFp8 || W_IS_INT4;
 constexpr bool W_N_MAJOR = MAINLOOP == Mainloop::TransposedW || GROUPED_K;
 constexpr bool MULTICAST = CLUSTER_SIZE > 1 && !SPLIT_K;
@@ -31,26 +32,48 @@ constexpr u32 W_BYTES = TILE_N * W_ROW_BYTES;
 constexpr u32 X_TILE_BYTES = TILE_M * 128;
 constexpr u32 SCALES_OFFSET = W_BYTES + K_TILES_PER_STAGE * X_TILE_BYTES;
 constexpr u32 ZEROS_OFFSET = SCALES_OFFSET + K_TILES_PER_STAGE * 512;
-constexpr u32 STAGE_BYTES = SCALES_OFFSET + (PROMOTED || W_IS_INT4 ? K_TILES_PER_STAGE * 1024 : 0);
+// The block scales of `w`: one for each row, or else one for the tile and room for the other lanes.
+constexpr u32 W_SCALES = UNSWAPPED ? 32 : TILE_N;
+constexpr u32 SCALE_BYTES = PROMOTED ? 4 * (W_SCALES + TILE_M) : W_IS_INT4 ? K_TILES_PER_STAGE * 1024 : 0;
+constexpr u32 STAGE_BYTES = SCALES_OFFSET + (SCALE_BYTES + 1023) / 1024 * 1024;
 
-// Shared memory:  | two boxes of output per consumer | stages | ... | row scales per consumer | barriers |
+// Shared memory:  | boxes of output per consumer | stages | ... | the epilogue's inputs per consumer | barriers |
 constexpr u32 BOX_BYTES = BOX_M * 128;
-constexpr u32 STAGES_OFFSET = 4 * BOX_BYTES;
+// Beside block scales, a second box would cost the tallest tile a stage.
+constexpr u32 OUT_BOXES = UNSWAPPED && TILE_M == 256 ? 1 : 2;
+// Where `short_int4.cuh` adds up its warps' results: a row of floats for each row of `w`.
+constexpr u32 JOIN_PITCH = 18;
+constexpr u32 JOIN_BYTES = SHORT_INT4 ? 4 * TILE_N * JOIN_PITCH : 0;
+constexpr u32 STAGES_OFFSET = 2 * OUT_BOXES * BOX_BYTES + JOIN_BYTES;
 constexpr u32 MAX_STAGES = 12;
 constexpr u32 BARRIER_BYTES = MAX_STAGES * Pipeline::BARRIER_BYTES_PER_STAGE;
-constexpr u32 TAIL_BYTES = 2 * 4 * TILE_M + BARRIER_BYTES;
+constexpr u32 EPILOGUE_FLOATS = TILE_M + (UNSWAPPED ? 2 * TILE_N : 0);
+constexpr u32 TAIL_BYTES = 2 * 4 * EPILOGUE_FLOATS + BARRIER_BYTES;
+
+// A tile's height is a multiple of this.
+constexpr u32 ROW_STEP = (UNSWAPPED || PROMOTED_INT4) && TILE_M > BOX_M ? 2 * BOX_M : BOX_M;
 
 // The pipeline has as many stages as the launch's shared memory has room for.
 struct Stages : Pipeline {
-    DEVICE Stages(const HopperGemmParams& p)
-        : Pipeline(min((p.shared_bytes - STAGES_OFFSET - TAIL_BYTES) / STAGE_BYTES, MAX_STAGES),
-                   shared_address(shared_memory()) + p.shared_bytes - BARRIER_BYTES) {}
+    // The address of the first stage.
+    u32 first;
 
-    DEVICE u8* data() const { return shared_memory() + STAGES_OFFSET + stage * STAGE_BYTES; }
-    DEVICE u32 address() const { return shared_address(data()); }
+    // The whole warp calls this. Without the shuffle, the compiler works the address out again in each step, slowly.
+    DEVICE Stages(const HopperGemmParams& p) : Stages(p, shuffle(shared_address(shared_memory()), 0)) {}
+
+    DEVICE Stages(const HopperGemmParams& p, u32 shared)
+        : Pipeline(min((p.shared_bytes - STAGES_OFFSET - TAIL_BYTES) / STAGE_BYTES, MAX_STAGES),
+                   shared + p.shared_bytes - BARRIER_BYTES),
+          first(shared + STAGES_OFFSET) {}
+
+    DEVICE u32 address() const { return first + stage * STAGE_BYTES; }
+    DEVICE u8* data() const { return (u8*)__cvta_shared_to_generic(address()); }
 };
 
 DEVICE u32 rank_in_cluster() { return block_id() % CLUSTER_SIZE; }
+
+// Whether this block stores a consumer's box number `box` of output. Blocks that split K take them in turn.
+DEVICE bool stores_box(u32 box) { return !SPLIT_K || box == rank_in_cluster(); }
 
 // Among the threads of one consumer warpgroup.
 DEVICE void sync_consumer(u32 consumer) { sync_named(1 + consumer, WARPGROUP); }
@@ -72,6 +95,11 @@ struct TileScheduler {
     u32 first_step;
     u32 end_step;
 
+    DEVICE u32 boxes() const { return TILE_M == BOX_M ? 1 : (m + BOX_M - 1) / BOX_M; }
+    DEVICE u32 first_k_of(u32 step) const { return (GROUPED_K ? (u32)group.first_k : 0) + step * STAGE_K; }
+    // Without the further steps of `promoted_int4.cuh`.
+    DEVICE u32 k_steps() const { return ((u32)group.k + STAGE_K - 1) / STAGE_K; }
+
     DEVICE bool advance(const GemmParams& gemm) {
         u32 n_tiles = ((u32)gemm.problem.w.rows + CLUSTER_N - 1) / CLUSTER_N;
         while (next >= m_tiles * n_tiles) {
@@ -85,15 +113,20 @@ struct TileScheduler {
         u32 in_band = next - band_start * n_tiles;
         u32 band_height = min(BAND_TILES, m_tiles - band_start);
         // Short tiles wait for their loads, so a group's rows are shared out evenly.
-        u32 rows_per_tile = (((u32)group.m + m_tiles - 1) / m_tiles + BOX_M - 1) / BOX_M * BOX_M;
+        u32 rows_per_tile = (((u32)group.m + m_tiles - 1) / m_tiles + ROW_STEP - 1) / ROW_STEP * ROW_STEP;
         u32 rows_before = (band_start + in_band % band_height) * rows_per_tile;
         first_m = (u32)group.first_m + rows_before;
         m = min(rows_per_tile, (u32)group.m - rows_before);
         first_n = in_band / band_height * CLUSTER_N + (MULTICAST ? rank_in_cluster() * TILE_N : 0);
-        u32 steps = ((u32)group.k + STAGE_K - 1) / STAGE_K;
+        u32 steps = k_steps() + (PROMOTED_INT4 ? (k_steps() + SUMS_PER_STEP - 1) / SUMS_PER_STEP : 0);
         first_step = SPLIT_K ? steps * rank_in_cluster() / CLUSTER_SIZE : 0;
         end_step = SPLIT_K ? steps * (rank_in_cluster() + 1) / CLUSTER_SIZE : steps;
         next += block_count() / CLUSTER_SIZE;
         return true;
     }
 };
+
+// If `UNSWAPPED`, a stage has a slot for each block of rows of `x` that reaches into the tile.
+DEVICE u32 x_scale_slot(const Operand& x, const TileScheduler& tile, u32 row) {
+    return (tile.first_m + row) / (u32)x.block_rows - tile.first_m / (u32)x.block_rows;
+}

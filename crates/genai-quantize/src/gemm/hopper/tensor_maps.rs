@@ -24,7 +24,7 @@ impl TmaDescriptors {
     /// `None` if TMA cannot address an operand.
     ///
     /// # Safety
-    /// The problem must describe live memory on the stream's GPU.
+    /// The problem must describe live memory on the stream's GPU, as `prepare_int4` leaves it if the form needs that.
     pub unsafe fn new(stream: &Stream<'_>, problem: &Problem, form: Form, tile_m: usize) -> Result<Option<Self>> {
         let Problem { ref x, ref w, k, groups, .. } = *problem;
         let m = x.rows;
@@ -38,12 +38,17 @@ impl TmaDescriptors {
 
         let x_descriptor = match form.mainloop() {
             Mainloop::GroupedK => tile_codes(transposed(x), [m, k, 1], [64, tile_k])?,
+            Mainloop::PromotedInt4 => {
+                tile_codes(x.codes, [x.codes.strides.row, m, problem.matrices()], [tile_k, box_m(tile_m)])?
+            }
             _ => tile_codes(x.codes, [k, m, problem.matrices()], [tile_k, box_m(tile_m)])?,
         };
         let w_descriptor = match form.mainloop() {
             Mainloop::TransposedW => tile_codes(transposed(w), [n, k, groups], [64, tile_k])?,
             Mainloop::GroupedK => tile_codes(transposed(w), [n, k, 1], [64, tile_k])?,
-            Mainloop::PackedInt4 => tile_codes(w.codes, [k / 2, n, groups], [stage_k / 2, TILE_N])?,
+            Mainloop::PackedInt4 | Mainloop::PromotedInt4 => {
+                tile_codes(w.codes, [k / 2, n, groups], [stage_k / 2, TILE_N])?
+            }
             Mainloop::ShuffledInt4 => {
                 // An element is one thread's fragment of one wgmma, and a row has the fragments for all of N.
                 let wgmma_k = w.codes.element_type.shuffled_tile_k();
@@ -62,13 +67,19 @@ impl TmaDescriptors {
             let strides = [scales.strides.k, scales.strides.group];
             Some(unswizzled(descriptor(scales.data, size, [n, k / w.block_k, groups], strides, [TILE_N, k_tiles])))
         };
+        let zeros = match form.mainloop() {
+            Mainloop::PromotedInt4 => {
+                Some(tile_codes(w.zeros, [w.zeros.strides.row, n, groups], [stage_k / 2, TILE_N])?)
+            }
+            _ => tile_int4_scales(w.zeros),
+        };
         let out = descriptor(problem.out, 2, [n, m, problem.matrices()], [n, m * n], [64, box_m(tile_m)]);
         let descriptors = Self {
             x: x_descriptor,
             w: w_descriptor,
             out: out.is_addressable().then_some(out),
             scales: tile_int4_scales(w.scales),
-            zeros: tile_int4_scales(w.zeros),
+            zeros,
             _copies: copies,
         };
         let loaded = [Some(descriptors.x), Some(descriptors.w), descriptors.scales, descriptors.zeros];

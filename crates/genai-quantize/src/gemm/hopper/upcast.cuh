@@ -7,11 +7,19 @@ struct Fragments {
     u32 words[16];
 };
 
-// Two codes, at bits 0 and 16, times a scale plus a zero point.
-DEVICE u32 dequantize_pair(u32 codes, u32 scale, u32 zero) {
-    // Flipping a code's sign bit adds 8 to it, and those bits under the exponent of 128 make 136 more than the code.
+// Flipping a code's sign bit adds 8 to it, and those bits under the exponent of 128 make this much more than the code.
+constexpr float CODE_BIAS = 136;
+
+// Two codes, at bits 0 and 16, plus `CODE_BIAS` in BF16.
+DEVICE u32 biased_pair(u32 codes) {
     u32 pair;
     asm("lop3.b32 %0, %1, 0x000F000F, 0x43084308, 0x6A;" : "=r"(pair) : "r"(codes));
+    return pair;
+}
+
+// The same codes times a scale plus a zero point.
+DEVICE u32 dequantize_pair(u32 codes, u32 scale, u32 zero) {
+    u32 pair = biased_pair(codes);
     asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x43084308));
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(scale), "r"(zero));
     return pair;
@@ -26,11 +34,23 @@ DEVICE u32 splat_bf16(const u8* tile, u32 at) {
     return to_bf16_pair(value, value);
 }
 
-// Four codes, from the low half of `codes`, through the lookup tables for those below zero and for the others.
-DEVICE u32 look_up_four(u32 codes, TwoWords negative, TwoWords positive) {
-    u32 low = codes & 0x7777;
-    return __byte_perm(__byte_perm(positive.a, positive.b, low), __byte_perm(negative.a, negative.b, low),
-                       (codes >> 1 & 0x4444) | 0x3210);
+// As `__byte_perm`, for selectors whose highest bits are known to be clear.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selectors) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
+}
+
+// Four codes, from one half of `codes`, through the lookup tables for those below zero and for the others. Both halves
+// share the first two steps.
+DEVICE u32 look_up_four(u32 codes, u32 half, TwoWords negative, TwoWords positive) {
+    u32 entries;
+    u32 tables;
+    asm("and.b32 %0, %1, 0x77777777;" : "=r"(entries) : "r"(codes));
+    asm("lop3.b32 %0, %1, 0x44444444, 0x32103210, 0xEA;" : "=r"(tables) : "r"(codes >> 1));
+    entries >>= 16 * half;
+    return pick_bytes(pick_bytes(positive.a, positive.b, entries), pick_bytes(negative.a, negative.b, entries),
+                      tables >> 16 * half);
 }
 
 // Follows the quantization groups along K. A stage has the scales from those of its first K-tile on.
@@ -119,8 +139,8 @@ struct Upcaster {
 #pragma unroll
         for (u32 k = 0; k < 4; ++k) {
             TwoWords two = ((const TwoWords*)codes)[k * CONSUMER_THREADS + thread_id()];
-            f.words[4 * k + h] = look_up_four(two.a >> 16 * h, negative, positive);
-            f.words[4 * k + 2 + h] = look_up_four(two.b >> 16 * h, negative, positive);
+            f.words[4 * k + h] = look_up_four(two.a, h, negative, positive);
+            f.words[4 * k + 2 + h] = look_up_four(two.b, h, negative, positive);
         }
     }
 };
