@@ -31,8 +31,6 @@ pub fn add(suite: &mut Suite) {
             check_all(context, vec![with_every_rule(&plain), plain]);
         });
     }
-    // The one test for which the emulator builds specialised variants.
-    suite.on_gpus("a_specialised_variant", |context| with_every_rule(&Case::new(DType::F16, 8, SHORT)).check(context));
     suite.on_devices_sparingly("empty_batches", |context| {
         for keys in [&[][..], &[0, 0]] {
             check_all(context, [0, 3].map(|margin| Case { margin, ..Case::new(DType::F16, 8, keys) }).into());

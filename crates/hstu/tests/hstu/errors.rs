@@ -69,14 +69,13 @@ fn bad_lists_are_errors(context: &Context) {
     }
     assert_eq!(to_f64(context, &paged([0, 1, 3], [3, 0, 2], [3, 1]).run(context).unwrap().output), good);
 
-    let rows = floats(context, DType::F16, &[1.0; 16]);
-    let rows = rows.view().reshape(&[2, 1, 8]).unwrap();
-    let pooled = Pool::new(rows, rows, &integers(context, DType::I32, &[0, 1, 3])).run(context);
-    assert_error(
-        pooled,
-        ErrorKind::OutOfBounds,
-        &["single_query_attention", "`offsets[2]` must be at most 2, but is 3"],
-    );
+    // These histories overlap, and are long enough for a GPU to cut them into pieces.
+    let rows = floats(context, DType::F16, &[1.0; 1200 * 8]);
+    let rows = rows.view().reshape(&[1200, 1, 8]).unwrap();
+    let offsets = integers(context, DType::I32, &[0, 1100, 9, 1200]);
+    let pooled = Pool::new(rows.narrow(0, 0, 3).unwrap(), rows, &offsets).run(context);
+    let message = "`offsets[2]` must be at least 1100, but is 9";
+    assert_error(pooled, ErrorKind::OutOfBounds, &["single_query_attention", message]);
 }
 
 fn bad_lists_give_zeros_until_reported(context: &Context) {
