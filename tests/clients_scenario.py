@@ -51,7 +51,10 @@ def by_torchao(make_config):
         import torchao.quantization as ao
 
         quantized = copy.deepcopy(model)
-        ao.quantize_(quantized, make_config(ao))
+        config = make_config(ao)
+        # Inductor would otherwise tune each of its own kernels, which is slow.
+        config.set_inductor_config = False
+        ao.quantize_(quantized, config)
         return quantized
 
     return quantize
