@@ -24,7 +24,7 @@ pub use convert::{narrow, widen};
 pub use elementwise::{NUMBERS, combine};
 pub use math::{exponential, sigmoid};
 pub use memory::{load, load_codes, prefetch, prefetch_line, store};
-pub use rounding::round_stochastically;
+pub use rounding::{Rounder, round_stochastically};
 
 use fbgemm_core::{Context, SimdLevel};
 use std::ops::{Add, Div, Mul, Sub};

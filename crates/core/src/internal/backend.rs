@@ -95,6 +95,14 @@ unsafe impl<T> Send for Shared<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T> Sync for Shared<T> {}
 
+impl<T> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Shared<T> {}
+
 impl<T> Shared<T> {
     /// The address of element `index`. Closures that call this capture the wrapper instead of its field.
     #[inline(always)]

@@ -1,17 +1,23 @@
 //! The CPU's sort of keys with their positions: a stable, threaded radix sort, least significant digit first.
 //!
-//! [`sort_keys`] takes a slice. [`RadixSort`] is for callers that write the input and own the output themselves.
+//! [`sort_keys`] takes a slice. [`RadixSort`] is for callers that write the input and own the output themselves, and
+//! [`sort_on_this_thread`] for those that have many short lists.
 
 use super::backend::Shared;
 use super::lists;
 use crate::{Context, DType, Error, Result, Tensor};
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::slice;
 
-/// With more, the cache lines that a block scatters to no longer fit in L1.
-const MAX_DIGIT_BITS: u32 = 8;
-const DIGITS: usize = 1 << MAX_DIGIT_BITS;
-const MIN_BLOCK: usize = 1 << 14;
+/// A pass scatters a block of pairs within L2, and then copies it out in runs: stores that are scattered over memory, or
+/// over the caches of other cores, would wait for one line after another.
+const BLOCK: Range<usize> = 1 << 13..1 << 15;
+/// The most pairs that are sorted by comparing them.
+const FEW_PAIRS: usize = 20;
+/// So many counters are loaded before any pair is stored. Where speculative store bypass is off, as in most sandboxes,
+/// each load would otherwise wait for the address of the store before it.
+const BURST: usize = 8;
 
 /// Keys in ascending order, and the position that each had in the input. Equal keys keep their order.
 #[derive(Debug)]
@@ -44,7 +50,7 @@ fn sort_as<K: Key>(context: &Context, keys: &[u64], bits: u32) -> Result<Sorted>
     let count = keys.len();
     let sort = RadixSort::<K>::new(context, count)?;
     let input = sort.input();
-    context.parallel_ranges(count, MIN_BLOCK, &|range| {
+    context.parallel_ranges(count, BLOCK.end, &|range| {
         for at in range {
             // SAFETY: the input has room for a pair per key, and the ranges are disjoint.
             unsafe { input.at(at).write(Pair { key: K::new(keys[at] as usize), value: at as u32 }) };
@@ -115,56 +121,212 @@ impl<K: Key> RadixSort<K> {
     /// # Safety
     /// The whole input must have been written, and `keys` and `values` must each have room for it.
     pub unsafe fn run<O: Key>(self, context: &Context, bits: u32, keys: Shared<O>, values: Shared<u32>) {
-        let passes = bits.div_ceil(MAX_DIGIT_BITS) as usize;
-        let digit_bits = bits.div_ceil(passes as u32);
-        for pass in 0..passes {
-            // SAFETY: the caller or the pass before has written this buffer, and this pass writes the other one.
-            let from = unsafe { std::slice::from_raw_parts(self.buffers[pass % 2].data::<Pair<K>>(), self.count) };
-            let to = Shared(self.buffers[1 - pass % 2].data::<Pair<K>>());
-            let digit = |key: K| (key.get() >> (pass as u32 * digit_bits) & ((1 << digit_bits) - 1)) as u8;
-            if pass + 1 < passes {
-                // SAFETY: `scatter` gives each slot below the count to one pair.
-                scatter(context, from, digit, |slot, pair| unsafe { to.at(slot).write(pair) });
-            } else {
-                // SAFETY: as above.
-                scatter(context, from, digit, |slot, Pair { key, value }| unsafe {
-                    keys.at(slot).write(O::new(key.get()));
-                    values.at(slot).write(value);
-                });
+        // SAFETY: the caller's promise, and each slot below the count is given to one pair.
+        unsafe {
+            self.run_into(context, bits, move |slot, Pair { key, value }| {
+                keys.at(slot).write(O::new(key.get()));
+                values.at(slot).write(value);
+            });
+        }
+    }
+
+    /// As [`Self::run`], but calls `put` with each pair's slot in the sorted order.
+    ///
+    /// # Safety
+    /// The whole input must have been written.
+    pub unsafe fn run_into(self, context: &Context, bits: u32, put: impl Fn(usize, Pair<K>) + Copy + Sync) {
+        let buffers = self.buffers.each_ref().map(|buffer| Shared(buffer.data()));
+        // SAFETY: the caller's promise, and the buffers have the count's size.
+        unsafe { run_passes(Some(context), buffers, self.count, bits, put) }
+    }
+}
+
+/// As [`RadixSort::run_into`], for keys that have no other bits. The input is in the first buffer.
+///
+/// # Safety
+/// The buffers must be apart, with room for `count` pairs each, which must have been written to the first.
+pub unsafe fn sort_on_this_thread<K: Key>(
+    buffers: [Shared<Pair<K>>; 2],
+    count: usize,
+    bits: u32,
+    put: impl Fn(usize, Pair<K>) + Copy + Sync,
+) {
+    // SAFETY: the caller's promise. Each pass fills the buffer that the next one reads.
+    unsafe {
+        if count > BLOCK.end {
+            return run_passes(None, buffers, count, bits, put);
+        }
+        let [mut from, mut to] = buffers.map(|buffer| buffer.0);
+        if count <= FEW_PAIRS {
+            slice::from_raw_parts_mut(from, count).sort_by_key(|pair| pair.key.get());
+        } else {
+            for digit in Digit::all(bits, count) {
+                let pairs = slice::from_raw_parts(from, count);
+                digit.deal(pairs, digit.histogram(pairs), to);
+                std::mem::swap(&mut from, &mut to);
             }
         }
+        slice::from_raw_parts(from, count).iter().enumerate().for_each(|(slot, &pair)| put(slot, pair));
+    }
+}
+
+/// Without a context, this thread does all the work.
+///
+/// # Safety
+/// As for [`sort_on_this_thread`].
+unsafe fn run_passes<K: Key>(
+    context: Option<&Context>,
+    buffers: [Shared<Pair<K>>; 2],
+    count: usize,
+    bits: u32,
+    put: impl Fn(usize, Pair<K>) + Copy + Sync,
+) {
+    let block_len = count.div_ceil(context.map_or(1, Context::threads)).clamp(BLOCK.start, BLOCK.end);
+    // Runs of a few pairs would not repay their copies.
+    let digits = Digit::all(bits, block_len.min(count) / 16);
+    let passes = digits.len();
+    for (pass, digit) in digits.enumerate() {
+        // SAFETY: the caller or the pass before has written this buffer, and this pass writes the other one.
+        let from = unsafe { slice::from_raw_parts(buffers[pass % 2].0, count) };
+        let blocks: Vec<_> = from.chunks(block_len).collect();
+        let to = buffers[1 - pass % 2];
+        if pass + 1 < passes {
+            // SAFETY: `scatter` gives each slot below the count to one pair.
+            scatter(context, &blocks, digit, move |slot, pair| unsafe { to.at(slot).write(pair) });
+        } else {
+            scatter(context, &blocks, digit, put);
+        }
+    }
+}
+
+/// The bits of the keys that one pass sorts on.
+#[derive(Clone, Copy)]
+struct Digit {
+    shift: u32,
+    values: usize,
+}
+
+impl Digit {
+    /// As few as cover these bits, each with at most about this many values.
+    fn all(bits: u32, values: usize) -> impl ExactSizeIterator<Item = Self> {
+        let passes = bits.div_ceil(values.max(1).ilog2().clamp(5, 11));
+        let digit_bits = bits.div_ceil(passes);
+        (0..passes).map(move |pass| Self { shift: pass * digit_bits, values: 1 << digit_bits })
+    }
+
+    #[inline(always)]
+    fn of<K: Key>(self, pair: Pair<K>) -> usize {
+        pair.key.get() >> self.shift & (self.values - 1)
+    }
+
+    fn histogram<K: Key>(self, pairs: &[Pair<K>]) -> Vec<u32> {
+        let mut histogram = vec![0; self.values];
+        let (bursts, rest) = pairs.as_chunks::<BURST>();
+        for burst in bursts {
+            let mut digits = [0; BURST];
+            digits.iter_mut().zip(burst).for_each(|(digit, &pair)| *digit = self.of(pair));
+            // SAFETY: a digit is masked to be below the number of values.
+            digits.iter().for_each(|&digit| unsafe { *histogram.get_unchecked_mut(digit) += 1 });
+        }
+        rest.iter().for_each(|&pair| histogram[self.of(pair)] += 1);
+        histogram
+    }
+
+    /// Writes the pairs in the stable order of their digits, and returns where those of each digit end.
+    ///
+    /// # Safety
+    /// The histogram must be that of the pairs, and `to` must have room for them.
+    unsafe fn deal<K: Key>(self, pairs: &[Pair<K>], histogram: Vec<u32>, to: *mut Pair<K>) -> Vec<u32> {
+        let mut slots = histogram;
+        let mut next = 0;
+        slots.iter_mut().for_each(|slot| next += std::mem::replace(slot, next));
+        let mut take = |pair: Pair<K>| {
+            // SAFETY: the histogram has an entry for each digit.
+            let slot = unsafe { slots.get_unchecked_mut(self.of(pair)) };
+            std::mem::replace(slot, *slot + 1) as usize
+        };
+        // SAFETY: the caller's promise.
+        let store = |slot: usize, pair: Pair<K>| unsafe { to.add(slot).write(pair) };
+        let (bursts, rest) = pairs.as_chunks::<BURST>();
+        for &burst in bursts {
+            let mut taken = [0; BURST];
+            taken.iter_mut().zip(&burst).for_each(|(slot, &pair)| *slot = take(pair));
+            taken.iter().zip(&burst).for_each(|(&slot, &pair)| store(slot, pair));
+        }
+        rest.iter().for_each(|&pair| store(take(pair), pair));
+        slots
     }
 }
 
 /// Calls `put` with each pair's slot in the stable order of its digit.
 fn scatter<K: Key>(
-    context: &Context,
-    from: &[Pair<K>],
-    digit: impl Fn(K) -> u8 + Sync,
-    put: impl Fn(usize, Pair<K>) + Sync,
+    context: Option<&Context>,
+    blocks: &[&[Pair<K>]],
+    digit: Digit,
+    put: impl Fn(usize, Pair<K>) + Copy + Sync,
 ) {
-    let blocks: Vec<_> = from.chunks(from.len().div_ceil(context.threads()).max(MIN_BLOCK)).collect();
-    let mut starts = vec![[0u32; DIGITS]; blocks.len()];
-    let counts = Shared(starts.as_mut_ptr());
-    context.parallel_for(blocks.len(), &|block| {
-        // Two histograms, so that runs of one digit do not wait for their own increments.
-        let mut histograms = [[0u32; DIGITS]; 2];
-        blocks[block].iter().enumerate().for_each(|(i, pair)| histograms[i % 2][usize::from(digit(pair.key))] += 1);
-        // SAFETY: each task writes its own element.
-        unsafe { counts.at(block).write(std::array::from_fn(|d| histograms[0][d] + histograms[1][d])) };
-    });
+    let for_each_block = |task: &(dyn Fn(usize) + Sync)| match context {
+        Some(context) => context.parallel_for(blocks.len(), task),
+        None => (0..blocks.len()).for_each(task),
+    };
+    let mut histograms = vec![Vec::new(); blocks.len()];
+    let results = Shared(histograms.as_mut_ptr());
+    // SAFETY: each task writes its own element.
+    for_each_block(&|block| unsafe { *results.at(block) = digit.histogram(blocks[block]) });
+
+    // Where a block's pairs of a digit go is where that digit starts, plus those that the blocks before it have.
+    let mut starts = vec![0; digit.values];
+    let mut earlier = Vec::with_capacity(blocks.len() * digit.values);
+    for histogram in &histograms {
+        earlier.extend_from_slice(&starts);
+        starts.iter_mut().zip(histogram).for_each(|(total, count)| *total += count);
+    }
     let mut next = 0;
-    for d in 0..DIGITS {
-        for block in &mut starts {
-            next += std::mem::replace(&mut block[d], next);
+    starts.iter_mut().for_each(|start| next += std::mem::replace(start, next));
+
+    for_each_block(&move |block| {
+        let mut dealt = Vec::with_capacity(blocks[block].len());
+        // SAFETY: the list has room for the block, and `deal` writes all of that.
+        let ends = unsafe {
+            let ends = digit.deal(blocks[block], histograms[block].clone(), dealt.as_mut_ptr());
+            dealt.set_len(blocks[block].len());
+            ends
+        };
+        let mut first = 0;
+        for ((&end, start), earlier) in ends.iter().zip(&starts).zip(&earlier[block * digit.values..]) {
+            let run = &dealt[std::mem::replace(&mut first, end as usize)..end as usize];
+            run.iter().zip((start + earlier) as usize..).for_each(|(&pair, slot)| put(slot, pair));
+        }
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::internal::random::mix;
+
+    #[test]
+    fn sorts_are_stable_at_every_size() {
+        let context = Context::cpu().with_threads(3).unwrap();
+        for count in [0, FEW_PAIRS, FEW_PAIRS + 1, 1003, BLOCK.end, 2 * BLOCK.end + 5] {
+            for bits in [1, 11, 17, 40] {
+                // Small keys are the most frequent.
+                let keys: Vec<_> = (0..count as u64).map(|i| mix(1, i) >> (64 - bits) >> (i % 16)).collect();
+                let mut expected: Vec<_> = (0..count as u32).collect();
+                expected.sort_by_key(|&position| keys[position as usize]);
+                assert_eq!(sort_keys(&context, "keys", &keys).unwrap().positions, expected);
+
+                let pairs: Vec<_> = keys.iter().zip(0..).map(|(&key, value)| Pair { key, value }).collect();
+                let mut lists = [pairs.clone(), pairs];
+                let buffers = lists.each_mut().map(|buffer| Shared(buffer.as_mut_ptr()));
+                let mut found = vec![u32::MAX; count];
+                let slots = Shared(found.as_mut_ptr());
+                // SAFETY: both buffers have the pairs, and `found` has a slot for each.
+                unsafe {
+                    sort_on_this_thread(buffers, count, bits, move |slot, pair| slots.at(slot).write(pair.value))
+                };
+                assert_eq!(found, expected);
+            }
         }
     }
-    context.parallel_for(blocks.len(), &|block| {
-        let mut starts = starts[block];
-        for &pair in blocks[block] {
-            let slot = &mut starts[usize::from(digit(pair.key))];
-            put(*slot as usize, pair);
-            *slot += 1;
-        }
-    });
 }

@@ -128,8 +128,8 @@ impl<'a> HostBatch<'a> {
         );
     }
 
-    /// Runs `task` in parallel on spans that together hold every bag once, and returns one of its errors.
-    pub fn for_each_span(&self, context: &Context, task: &(dyn Fn(&Span<'_>) -> Result<()> + Sync)) -> Result<()> {
+    /// Spans of even work that together hold every bag once, in the order of the batch.
+    pub(crate) fn spans(&self, context: &Context) -> Result<Vec<Span<'a>>> {
         let checked = self.checked;
         let offsets = self.offsets();
         let offset = |bag: usize| offsets.get(bag) as usize;
@@ -161,9 +161,16 @@ impl<'a> HostBatch<'a> {
                 start = end;
             }
         }
+        Ok(spans)
+    }
+
+    /// Runs `task` in parallel on spans that together hold every bag once, and returns one of its errors.
+    pub fn for_each_span(&self, context: &Context, task: &(dyn Fn(&Span<'_>) -> Result<()> + Sync)) -> Result<()> {
+        let checked = self.checked;
+        let spans = self.spans(context)?;
         // Waking threads takes longer than a few hundred lookups.
-        let per_task =
-            if work_before(checked.bags) * checked.plan.max_dim() < 1 << 15 { spans.len().max(1) } else { 1 };
+        let is_small = (checked.lookups + checked.bags) * checked.plan.max_dim() < 1 << 15;
+        let per_task = if is_small { spans.len().max(1) } else { 1 };
         let failure = OnceLock::new();
         context.parallel_ranges(spans.len(), per_task, &|range| {
             if let Err(error) = spans[range].iter().try_for_each(task) {

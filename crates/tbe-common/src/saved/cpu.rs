@@ -1,8 +1,8 @@
 //! Making and reading saved lookups on the CPU.
 
-use super::{ByteOffsets, GradientRow, Layout, MergeOffsets, Saved, SavedHeader, has_row_per_lookup};
-use crate::batch::{HostBatch, Span, is_sorted};
-use crate::{Plan, Pooling};
+use super::{ByteOffsets, GradientRow, Layout, MergeOffsets, Saved, SavedHeader, cpu_sort};
+use crate::Plan;
+use crate::batch::{HostBatch, is_sorted};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::sort::{Key, Pair, RadixSort};
 use fbgemm_core::{Context, Error, Result};
@@ -61,6 +61,13 @@ impl Keys<'_> {
     }
 }
 
+impl GradientRow {
+    #[inline(always)]
+    pub(super) fn new(start: usize, scale: f32) -> Self {
+        Self { start, scale, padding: 0 }
+    }
+}
+
 /// The parts of saved lookups on the CPU.
 pub struct HostSaved<'a> {
     pub header: SavedHeader,
@@ -88,13 +95,15 @@ impl Saved<'_> {
 
     /// Sorts a batch's lookups on the CPU.
     pub fn from_host_batch(context: &Context, batch: &HostBatch<'_>, step: i64) -> Result<Saved<'static>> {
-        // SAFETY: `sort_batch` writes every part.
-        let saved = unsafe { Saved::for_batch(context, batch.checked)? };
-        match saved.layout.has_wide_keys() {
-            true => sort_batch::<u64>(context, batch, &saved, step)?,
-            false => sort_batch::<u32>(context, batch, &saved, step)?,
+        // SAFETY: the sort gets what has just been made for the batch, and writes every part of it.
+        unsafe {
+            let saved = Saved::for_batch(context, batch.checked)?;
+            match saved.layout.has_wide_keys() {
+                true => cpu_sort::sort::<u64>(context, batch, &saved, step)?,
+                false => cpu_sort::sort::<u32>(context, batch, &saved, step)?,
+            }
+            Ok(saved)
         }
-        Ok(saved)
     }
 
     /// The same lookups on the CPU in the tables of `plan`, where each key has become its entry in `keys`. One that is
@@ -156,7 +165,7 @@ impl<K: Key> Writer<K> {
     #[inline(always)]
     unsafe fn gradient_row(&self, at: usize, start: usize, scale: f32) {
         // SAFETY: the caller's promise.
-        unsafe { self.gradient_rows.at(at).write(GradientRow { start, scale, padding: 0 }) }
+        unsafe { self.gradient_rows.at(at).write(GradientRow::new(start, scale)) }
     }
 
     /// # Safety
@@ -166,46 +175,6 @@ impl<K: Key> Writer<K> {
         // SAFETY: the caller's promise.
         unsafe { self.pairs.at(at).write(Pair { key: K::new(key), value: position as u32 }) }
     }
-}
-
-fn sort_batch<K: Key>(context: &Context, batch: &HostBatch<'_>, saved: &Saved<'_>, step: i64) -> Result<()> {
-    Writer::<K>::run(context, saved, SavedHeader { step, refused: 0 }, |writer| {
-        for at in 0..batch.stray_lookups() {
-            // SAFETY: stray lookups are in no span, and have a gradient row each if lookups do.
-            unsafe {
-                writer.pair(at, batch.checked.plan.rows(), 0);
-                if has_row_per_lookup(batch.checked) {
-                    writer.gradient_row(at, 0, 0.0);
-                }
-            }
-        }
-        batch.for_each_span(context, &|span| {
-            write_span(writer, batch, span);
-            Ok(())
-        })
-    })
-}
-
-fn write_span<K: Key>(writer: &Writer<K>, batch: &HostBatch<'_>, span: &Span<'_>) {
-    let plan = batch.checked.plan;
-    let table = span.feature.table;
-    let per_lookup = has_row_per_lookup(batch.checked);
-    let pooled = plan.pooling() != Pooling::None;
-    let no_row = plan.rows();
-    batch.for_each_bag(span, |bag| {
-        if !per_lookup {
-            // SAFETY: each bag is in one span.
-            unsafe { writer.gradient_row(bag.index, bag.output, bag.scale) };
-        }
-        // SAFETY: offsets are sorted, so each lookup is in one bag.
-        batch.for_each_row(span, bag.lookups, |at, row| unsafe {
-            writer.pair(at, row.map_or(no_row, |row| table.first_row + row), if per_lookup { at } else { bag.index });
-            if per_lookup {
-                let scale = batch.weights.map_or(bag.scale, |weights| bag.scale * weights[at]);
-                writer.gradient_row(at, if pooled { bag.output } else { at * table.dim }, scale);
-            }
-        });
-    });
 }
 
 pub(super) fn merge(context: &Context, merged: &Saved<'_>, parts: &[(&Saved<'_>, MergeOffsets)]) -> Result<()> {

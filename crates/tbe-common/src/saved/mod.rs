@@ -14,6 +14,7 @@
 #[cfg(feature = "gpu")]
 mod by_table;
 mod cpu;
+mod cpu_sort;
 #[cfg(feature = "gpu")]
 mod gpu;
 

@@ -36,7 +36,11 @@ fn regularized<V: Vector>(settings: &Settings, e: Elements<V>) -> V {
 /// Adds to the row's sum of squares, and returns the denominator of its learning rate.
 #[inline(always)]
 fn accumulate_squares<V: Vector>(settings: &Settings, row: &Row<'_, V, 0>) -> f32 {
-    let mean = row.mean_square(inlined!(|e| regularized(settings, e)));
+    // Most rows need not be loaded for this.
+    let mean = match settings.decay_mode {
+        WeightDecayMode::L2 => row.mean_square(inlined!(|e| regularized(settings, e))),
+        _ => row.mean_square(inlined!(|e| e.grad)),
+    };
     row.change_squares(|squares| squares + mean).sqrt() + settings.hyper.eps
 }
 

@@ -5,7 +5,7 @@ use crate::Slot;
 use crate::state::{ROW_SLOTS, StatePointers};
 use fbgemm_core::DType;
 use fbgemm_core::internal::random::mix;
-use fbgemm_simd::{Vector, load, round_stochastically, store};
+use fbgemm_simd::{Rounder, Vector, load, store};
 use std::cell::Cell;
 use std::marker::PhantomData;
 
@@ -90,7 +90,7 @@ impl RowRef {
         // SAFETY: a slot that is not null and not one of the first `STATES` has a value per row.
         let own = |slot: usize| unsafe { self.slots[slot].cast::<Cell<f32>>().as_ref() };
         Row {
-            pointers: self,
+            pointers: *self,
             step,
             squares: if STATES <= Slot::Momentum2 as usize { own(STATES) } else { None },
             prev_iter: own(Slot::PrevIter as usize),
@@ -110,7 +110,7 @@ pub(super) struct Elements<V> {
 
 /// A row with `STATES` moments per element. The state per row is there if the optimizer has it.
 pub(super) struct Row<'a, V, const STATES: usize> {
-    pointers: &'a RowRef,
+    pointers: RowRef,
     step: &'a Step<'a>,
     squares: Option<&'a Cell<f32>>,
     pub(super) prev_iter: Option<&'a Cell<f32>>,
@@ -132,14 +132,24 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
     /// The sum over the row of the squares of `value`.
     #[inline(always)]
     pub(super) fn sum_squares(&self, value: impl Fn(Elements<V>) -> V) -> f32 {
-        let mut sum = V::splat(0.0);
-        self.for_each(
-            #[inline(always)]
-            |_, count, elements| {
-                let value = if count < V::LANES { value(elements).first(count) } else { value(elements) };
-                sum = value.mul_add(value, sum);
-            },
-        );
+        // Four sums keep the additions independent.
+        let mut sums = [V::splat(0.0); 4];
+        let dim = self.pointers.dim;
+        let mut column = 0;
+        while column + sums.len() * V::LANES <= dim {
+            for sum in &mut sums {
+                let value = value(self.load(self.step.dtype, column, V::LANES));
+                *sum = value.mul_add(value, *sum);
+                column += V::LANES;
+            }
+        }
+        let mut sum = sums[0] + sums[1] + (sums[2] + sums[3]);
+        while column < dim {
+            let count = V::LANES.min(dim - column);
+            let value = value(self.load(self.step.dtype, column, count)).first(count);
+            sum = value.mul_add(value, sum);
+            column += V::LANES;
+        }
         sum.sum()
     }
 
@@ -156,48 +166,68 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
     /// Stores the weights and moments that `change` returns.
     #[inline(always)]
     pub(super) fn update(self, change: impl Fn(Elements<V>) -> Elements<V>) {
-        let RowRef { weights, slots, key, .. } = *self.pointers;
         let dtype = self.step.dtype;
         // SAFETY: `RowRef::borrow`'s caller vouches for the row.
-        let rounding_seed = if dtype == DType::F32 { None } else { unsafe { self.step.noise_key(key) } };
-        self.for_each(
-            #[inline(always)]
-            |column, count, elements| {
-                let mut elements = change(elements);
-                if let Some(rounding_seed) = rounding_seed {
-                    elements.weight = round_stochastically(elements.weight, dtype, rounding_seed, column);
-                }
-                // SAFETY: these columns are inside the row, which `RowRef::borrow`'s caller vouches for.
-                unsafe {
-                    store(elements.weight, dtype, weights.add(column * dtype.size()), count);
-                    for (moment, slot) in elements.moments.into_iter().zip(slots).take(STATES) {
-                        store(moment, DType::F32, slot.add(column).cast(), count);
-                    }
-                }
-            },
-        );
+        let noise_key = if dtype == DType::F32 { None } else { unsafe { self.step.noise_key(self.pointers.key) } };
+        let mut rounder = Rounder::new(noise_key.unwrap_or(0), 0);
+        let whole = self.pointers.dim / V::LANES * V::LANES;
+        // With these two as constants, a loop has far fewer instructions.
+        match (dtype, noise_key) {
+            (DType::F16, Some(_)) => self.update_vectors(DType::F16, Some(&mut rounder), whole, &change),
+            (DType::BF16, Some(_)) => self.update_vectors(DType::BF16, Some(&mut rounder), whole, &change),
+            (DType::F32, _) => self.update_vectors(DType::F32, None, whole, &change),
+            _ => self.update_vectors(dtype, None, whole, &change),
+        }
+        if whole < self.pointers.dim {
+            self.update_vector(dtype, noise_key.and(Some(&mut rounder)), whole, self.pointers.dim - whole, &change);
+        }
     }
 
-    /// Calls `visit` with each vector's first column, its number of columns, and its values.
+    /// Updates the whole vectors before `end`.
     #[inline(always)]
-    fn for_each(&self, mut visit: impl FnMut(usize, usize, Elements<V>)) {
-        let dim = self.pointers.dim;
+    fn update_vectors(
+        &self,
+        dtype: DType,
+        mut rounder: Option<&mut Rounder<V>>,
+        end: usize,
+        change: &impl Fn(Elements<V>) -> Elements<V>,
+    ) {
         let mut column = 0;
-        while column + V::LANES <= dim {
-            visit(column, V::LANES, self.load(column, V::LANES));
+        while column < end {
+            self.update_vector(dtype, rounder.as_deref_mut(), column, V::LANES, change);
             column += V::LANES;
         }
-        if column < dim {
-            visit(column, dim - column, self.load(column, dim - column));
+    }
+
+    /// Updates `count` columns, which must be inside the row. `dtype` must be the step's.
+    #[inline(always)]
+    fn update_vector(
+        &self,
+        dtype: DType,
+        rounder: Option<&mut Rounder<V>>,
+        column: usize,
+        count: usize,
+        change: &impl Fn(Elements<V>) -> Elements<V>,
+    ) {
+        let RowRef { weights, slots, .. } = self.pointers;
+        let mut elements = change(self.load(dtype, column, count));
+        if let Some(rounder) = rounder {
+            elements.weight = rounder.round(elements.weight, dtype);
+        }
+        // SAFETY: `update` passes columns inside the row, which `RowRef::borrow`'s caller vouches for.
+        unsafe {
+            store(elements.weight, dtype, weights.add(column * dtype.size()), count);
+            for (moment, slot) in elements.moments.into_iter().zip(slots).take(STATES) {
+                store(moment, DType::F32, slot.add(column).cast(), count);
+            }
         }
     }
 
     #[inline(always)]
-    fn load(&self, column: usize, count: usize) -> Elements<V> {
+    fn load(&self, dtype: DType, column: usize, count: usize) -> Elements<V> {
         let pointers = self.pointers;
-        let dtype = self.step.dtype;
         let mut moments = [V::splat(0.0); 2];
-        // SAFETY: `for_each` passes columns inside the row, which `RowRef::borrow`'s caller vouches for.
+        // SAFETY: callers pass the step's type, and columns inside the row, which `RowRef::borrow`'s caller vouches for.
         unsafe {
             for (moment, slot) in moments.iter_mut().zip(pointers.slots).take(STATES) {
                 *moment = load(DType::F32, slot.add(column).cast(), count);

@@ -6,28 +6,27 @@
 //!
 //! A task's lists do not grow with the batch, so that no lack of memory can stop an update half way.
 
+use super::hot::{CHAIN, HotRows, first_row_above};
 use super::staging::Staging;
+use super::terms::Terms;
 use super::{NAME, Update};
 use crate::optimizers::{OptimizerKind, RowRef, Step};
 use crate::progress::{AVERAGED, describe_skipped};
 use crate::state::ROW_SLOTS;
 use fbgemm_core::{Context, DType, Result};
 use fbgemm_simd::{MAX_LANES, Task, Vector, dispatch, load, prefetch};
-use fbgemm_tbe_common::internal::pool::{Sums, Term};
+use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_common::internal::saved::HostSaved;
 use fbgemm_tbe_common::internal::{TableLayout, TableRows};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-const TASK_LOOKUPS: Range<usize> = 256..4096;
+const TASK_LOOKUPS: Range<usize> = 256..16384;
+/// A task lists about this many at a time.
+const PIECE_LOOKUPS: usize = 2048;
 /// The rows that are summed and then updated together: about this many elements, within these bounds.
 const ROUND_ELEMENTS: usize = 1024;
 const ROUND_ROWS: Range<usize> = 1..16;
-/// The most terms that are added one after another in F32. The error of such a chain grows with its length, so the
-/// chains of a hot row are added in F64.
-const CHAIN: usize = 1024;
-/// A hot row's terms are listed this many chains at a time. Prefetching starts afresh with each list.
-const CHAINS_PER_LIST: usize = 4;
 
 pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
     let saved = update.saved.on_host()?;
@@ -45,7 +44,7 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
 
     let keys = saved.keys;
     let lookups = saved.positions.len();
-    let tables = update.plan.table_layouts();
+    let hot_rows = HotRows::new(context, update, &saved)?;
     // The first position from `at` on whose key is at least `key`.
     let first_from = |at: usize, end: usize, key: usize| keys.partition_point(at..end, |other| other < key);
     let row_start = |at: usize| if at == 0 { 0 } else { first_from(at, lookups, keys.get(at - 1).saturating_add(1)) };
@@ -55,14 +54,20 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
         let mut start = row_start(range.start);
         let end = row_start(range.end);
         while start < end && keys.get(start) < update.plan.rows() {
-            let table = &tables[tables.partition_point(|table| table.first_row <= keys.get(start)) - 1];
+            let table = table_of(update.plan, keys.get(start));
             let stop = first_from(start + 1, end, table.first_row + table.rows);
-            TableUpdate::new(context, update, &step, &saved, table).run(start..stop, &tally);
+            TableUpdate::new(context, update, &step, &saved, &hot_rows, table, start..stop).run(start..stop, &tally);
             start = stop;
         }
     });
     finish(update, tally);
     Ok(())
+}
+
+/// The table that has the row with this key.
+pub(super) fn table_of(plan: &Plan, key: usize) -> &TableLayout {
+    let tables = plan.table_layouts();
+    &tables[tables.partition_point(|table| table.first_row <= key) - 1]
 }
 
 /// The rows of an update, and those of them whose gradient is not finite.
@@ -109,7 +114,9 @@ struct TableUpdate<'a> {
     update: &'a Update<'a>,
     step: &'a Step<'a>,
     saved: &'a HostSaved<'a>,
+    hot_rows: &'a HotRows,
     table: &'a TableLayout,
+    terms: Terms<'a>,
     weights: TableRows,
     slots: [TableRows; ROW_SLOTS],
 }
@@ -120,7 +127,9 @@ impl<'a> TableUpdate<'a> {
         update: &'a Update<'a>,
         step: &'a Step<'a>,
         saved: &'a HostSaved<'a>,
+        hot_rows: &'a HotRows,
         table: &'a TableLayout,
+        lookups: Range<usize>,
     ) -> Self {
         let plan = update.plan;
         let state = &update.state;
@@ -133,7 +142,8 @@ impl<'a> TableUpdate<'a> {
             },
             false => TableRows::NONE,
         });
-        Self { context, update, step, saved, table, weights, slots }
+        let terms = Terms::new(context, &update.gradient, saved, table.dim, lookups);
+        Self { context, update, step, saved, hot_rows, table, terms, weights, slots }
     }
 
     /// Updates the rows of `lookups`, which hold all the lookups of those rows.
@@ -142,31 +152,26 @@ impl<'a> TableUpdate<'a> {
         let mut sums = vec![0f32; self.rows_per_round() * self.table.dim + MAX_LANES];
         let buffer = sums.as_mut_ptr().map_addr(|address| address.next_multiple_of(4 * MAX_LANES));
         let staging = &mut Staging::new(self.update, self.table.dim, self.rows_per_round());
+        let keys = self.saved.keys;
         let mut start = lookups.start;
         // SAFETY: the buffer has room for a round, and belongs to this call.
         unsafe {
-            while let Some(hot) = self.first_hot_row(start..lookups.end) {
-                self.update_rows(start..hot.start, buffer, staging, tally);
-                start = hot.end;
-                self.update_hot_row(hot, buffer, staging, tally);
+            while start < lookups.end {
+                let last_key = keys.get(lookups.end.min(start + PIECE_LOOKUPS) - 1);
+                let end = keys.partition_point(start..lookups.end, |key| key <= last_key);
+                while let Some(hot) = first_row_above(keys, start..end, CHAIN) {
+                    self.update_rows(start..hot.start, buffer, staging, tally);
+                    start = hot.end;
+                    self.update_hot_row(hot, buffer, staging, tally);
+                }
+                self.update_rows(start..end, buffer, staging, tally);
+                start = end;
             }
-            self.update_rows(start..lookups.end, buffer, staging, tally);
         }
     }
 
     fn rows_per_round(&self) -> usize {
         (ROUND_ELEMENTS / self.table.dim).clamp(ROUND_ROWS.start, ROUND_ROWS.end)
-    }
-
-    /// The lookups of the first row that has more than a chain. Such a row cannot lie between two probes.
-    fn first_hot_row(&self, lookups: Range<usize>) -> Option<Range<usize>> {
-        let keys = self.saved.keys;
-        (lookups.start + CHAIN..lookups.end).step_by(CHAIN).find_map(|probe| {
-            let key = keys.get(probe);
-            let start = keys.partition_point(probe - CHAIN..probe, |other| other < key);
-            let is_hot = start + CHAIN < lookups.end && keys.get(start + CHAIN) == key;
-            is_hot.then(|| start..keys.partition_point(probe..lookups.end, |other| other == key))
-        })
     }
 
     /// Updates rows that have at most a chain of lookups each.
@@ -180,7 +185,7 @@ impl<'a> TableUpdate<'a> {
         staging: &mut Option<Staging>,
         tally: &Tally,
     ) {
-        let terms = self.terms(lookups.clone());
+        let terms = self.terms.of(lookups.clone());
         let offsets = self.saved.keys.run_offsets(lookups.clone());
         let starts = &offsets[..offsets.len() - 1];
         let rows: Vec<_> = starts.iter().map(|&start| self.row_ref(lookups.start + start as usize, buffer)).collect();
@@ -191,7 +196,7 @@ impl<'a> TableUpdate<'a> {
         for first in (0..rows.len()).step_by(round) {
             let end = rows.len().min(first + round);
             // SAFETY: the buffer has room for a round, which these rows are of.
-            unsafe { self.sum(&terms, &offsets[first..=end], buffer) };
+            unsafe { self.terms.sum(&terms, &offsets[first..=end], buffer) };
             // SAFETY: the rows are this task's, and have their sums in the buffer.
             skipped += unsafe { self.apply(staging, &rows[first..], end - first) };
         }
@@ -211,22 +216,8 @@ impl<'a> TableUpdate<'a> {
     ) {
         let row = self.row_ref(lookups.start, buffer);
         self.prefetch(staging, &row);
-        let mut totals = vec![0f64; self.table.dim];
-        for first in lookups.clone().step_by(CHAINS_PER_LIST * CHAIN) {
-            let terms = self.terms(first..lookups.end.min(first + CHAINS_PER_LIST * CHAIN));
-            for start in (0..terms.len()).step_by(CHAIN) {
-                // SAFETY: the caller's promise, and the chain's sum is written before it is read.
-                let chain = unsafe {
-                    self.sum(&terms, &[start as u32, terms.len().min(start + CHAIN) as u32], buffer);
-                    std::slice::from_raw_parts(buffer, totals.len())
-                };
-                totals.iter_mut().zip(chain).for_each(|(total, &sum)| *total += f64::from(sum));
-            }
-        }
-        for (column, &total) in totals.iter().enumerate() {
-            // SAFETY: the caller's promise.
-            unsafe { buffer.add(column).write(total as f32) };
-        }
+        // SAFETY: the caller's promise.
+        self.hot_rows.sum(&self.terms, lookups, unsafe { std::slice::from_raw_parts_mut(buffer, self.table.dim) });
         // SAFETY: the row is this task's, and has its sum in the buffer.
         tally.add(1, unsafe { self.apply(staging, &[row], 1) });
     }
@@ -264,33 +255,6 @@ impl<'a> TableUpdate<'a> {
         // SAFETY: as above.
         let slots = self.slots.map(|slot| unsafe { slot.row(row, at) }.cast());
         RowRef { gradient, weights, slots, dim: self.table.dim, key }
-    }
-
-    /// The gradient of each sorted lookup. One that does not lie inside the gradient is null.
-    fn terms(&self, lookups: Range<usize>) -> Vec<Term> {
-        let gradient = self.update.gradient.params();
-        let element_size = self.update.gradient.dtype().size();
-        let gradient_rows = self.saved.gradient_rows;
-        let dim = self.table.dim;
-        let term = move |position: u32| {
-            let gradient_row = gradient_rows.get(position as usize)?;
-            let start = gradient.locate(gradient_row.start, dim)?;
-            Some(Term { row: gradient.data.wrapping_add(start * element_size), scale: gradient_row.scale })
-        };
-        let absent = Term { row: std::ptr::null(), scale: 0.0 };
-        self.saved.positions[lookups].iter().map(move |&position| term(position).unwrap_or(absent)).collect()
-    }
-
-    /// Writes the sum of the terms between each two offsets.
-    ///
-    /// # Safety
-    /// The terms must come from `terms`, and `to` must have room for the sums.
-    unsafe fn sum(&self, terms: &[Term], offsets: &[u32], to: *mut f32) {
-        let dim = self.table.dim;
-        let sums =
-            Sums { dim, terms, offsets, mean: false, output: to.cast(), output_dtype: DType::F32, output_stride: dim };
-        // SAFETY: `terms` has found each inside the gradient. The rest is the caller's promise.
-        unsafe { sums.of_floats(self.context, self.update.gradient.dtype()) }
     }
 }
 

@@ -3,9 +3,11 @@
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
+mod hot;
 #[cfg(feature = "gpu")]
 mod order;
 mod staging;
+mod terms;
 
 use crate::clip::Limit;
 use crate::gradient::Gradient;
