@@ -59,19 +59,46 @@ DEVICE void prepare_x(const PrepareInt4Params& p, u64 item) {
     sums[quarter * SUMS_PER_STEP + k_tile % SUMS_PER_STEP] = (u16)to_bf16_pair(part, 0);
 }
 
+// Zeros if the tensor is absent. No branch lies between the loads, so that they overlap.
+DEVICE Floats<SUMS_PER_STEP> gather(const Strided& from, const u64 (&indices)[SUMS_PER_STEP]) {
+    Floats<SUMS_PER_STEP> values = {};
+    auto load_as = [&](u32 type) {
+#pragma unroll
+        for (u32 i = 0; i < SUMS_PER_STEP; ++i) {
+            values[i] = load_float(from.data, type, indices[i]);
+        }
+    };
+    if (!from.data) {
+        return values;
+    }
+    if (from.element_type == F32) {
+        load_as(F32);
+    } else if (from.element_type == F16) {
+        load_as(F16);
+    } else {
+        load_as(BF16);
+    }
+    return values;
+}
+
 // A thread takes one row's share of one further step.
 DEVICE void prepare_zeros(const PrepareInt4Params& p, u64 item) {
     u64 steps_before = div_u64(item, p.w.rows);
     u64 row = item - steps_before * p.w.rows;
     u64 matrix = div_u64(steps_before, p.further_steps);
     u32 step = (u32)(steps_before - matrix * p.further_steps);
-    float zeros[SUMS_PER_STEP];
+    // Scales and zero points have the same strides.
+    u64 indices[SUMS_PER_STEP];
 #pragma unroll
     for (u32 i = 0; i < SUMS_PER_STEP; ++i) {
-        u32 k_tile = step * SUMS_PER_STEP + i;
-        u32 group = min(k_tile, p.k_tiles - 1) / ((u32)p.w.block_k / 128);
-        float zero = fma(-8, p.w.scales.get(matrix, row, group, 0), p.w.zeros.get(matrix, row, group, 0));
-        zeros[i] = k_tile < p.k_tiles ? zero : 0;
+        u32 group = min(step * SUMS_PER_STEP + i, p.k_tiles - 1) / ((u32)p.w.block_k / 128);
+        indices[i] = p.w.scales.index(matrix, row, group);
+    }
+    Floats<SUMS_PER_STEP> scales = gather(p.w.scales, indices);
+    Floats<SUMS_PER_STEP> zeros = gather(p.w.zeros, indices);
+#pragma unroll
+    for (u32 i = 0; i < SUMS_PER_STEP; ++i) {
+        zeros[i] = step * SUMS_PER_STEP + i < p.k_tiles ? fma(-8, scales[i], zeros[i]) : 0;
     }
     FourWords* to = (FourWords*)p.new_zeros + 4 * ((matrix * p.w.rows + row) * p.further_steps + step);
     auto high = [&](u32 i) { return to_bf16_pair(zeros[i], zeros[i + 1]); };
@@ -84,7 +111,7 @@ DEVICE void prepare_zeros(const PrepareInt4Params& p, u64 item) {
     }
 }
 
-KERNEL(prepare_int4, 4) {
+KERNEL(prepare_int4, 3) {
     launch_dependents();
     grid_dependency_wait();
     // Whole warps take `x`, since a row has a multiple of 32 items.
