@@ -48,16 +48,49 @@ def padded_batches(where="cpu"):
     return indices, offsets, weights, tensor([True, True, False, True])
 
 
-def test_indices_after_a_closing_offset_move_to_the_end():
-    indices, offsets, weights = ops.tbe_input_combine(*padded_batches())
+def test_indices_after_a_closing_offset_move_to_the_end(where):
+    indices, offsets, weights = ops.tbe_input_combine(*padded_batches(where))
     assert indices.tolist() == [1, 2, 3, 4, 5, 6, 7, 90, 91, 92, 93]
     assert offsets.tolist() == [0, 1, 3, 5, 6, 7, 7]
     assert weights.tolist() == [2, 3, 4, 1, 1, 2, 3, 1, 1, 1, 1]
 
 
-def test_a_gpu_refuses_padding_instead_of_waiting_for_it(any_gpu, strict):
-    with pytest.raises(RuntimeError, match=r"`offsets_list\[\d\]\[\d\]` must be at least \d, but is"):
-        ops.tbe_input_combine(*padded_batches("cpu" if any_gpu == "emulator" else any_gpu))
+def calls_that_keep_padding(where="cpu"):
+    indices, offsets, weights, closed = padded_batches(where)
+    lengths = [own.diff() for own in offsets]
+    return {
+        "padding_fused_tbe_input_combine": (indices, offsets, weights, closed, 3),
+        "tbe_input_combine_with_length": (indices, lengths, weights),
+        "padding_fused_tbe_input_combine_with_length": (indices, lengths, weights, 2),
+    }
+
+
+def test_the_other_combinations_keep_padding_in_place(where):
+    all_bags = [0, 1, 5, 5, 8, 8, 8, 9, 10, 10, 11, 11, 11], [1, 2, 2, 1, 0], [1, 2, 2, 0, 1, 0, 0, 0]
+    for (name, arguments), bags in zip(calls_that_keep_padding(where).items(), all_bags, strict=True):
+        found = [result.tolist() for result in getattr(ops, name)(*arguments)]
+        assert found == [[1, 2, 3, 90, 91, 4, 5, 92, 6, 7, 93], bags, [2, 3, 4, 5, 6, 1, 1, 1, 2, 3, 2]]
+
+
+def test_unary_embeddings_ignore_padding(where):
+    weights = torch.arange(1.0, 7, device=where).view(1, 6, 1).requires_grad_()
+    lists = [tensor(values, device=where) for values in ([0, 2, 6], [0, 1, 3], [1, 2, 2, 0, 99, -5])]
+    sums = ops.batched_unary_embeddings(weights, *lists)
+    sums.backward(tensor([[[3.0, 7.0]]], device=where))
+    assert sums.tolist() == [[[2, 10]]] and weights.grad.flatten().tolist() == [0, 3, 0, 0, 14, 0]
+
+
+def test_padding_is_no_row_of_a_pruned_table(device):
+    indices, offsets = tensor([2, 1, 7, 1, 55]).int(), tensor([0, 2, 3]).int()
+    table, slots = torch.full((8, 2), -1).int(), tensor([0, 4, 8])
+    ops.pruned_hashmap_insert(indices, tensor([5, 6, 7, 8, 9]).int(), offsets, table, slots)
+    assert sorted(table[:, 1].tolist()) == [-1] * 5 + [5, 6, 7]
+    for name, lists, rows in [
+        ("pruned_hashmap_lookup", (table, slots), [5, 6, 7]),
+        ("pruned_array_lookup", (tensor([0, -1, 1]).int(), tensor([0, 3, 3])), [1, -1, 7]),
+    ]:
+        found = getattr(ops, name)(*(own.to(device) for own in (indices, offsets, *lists)))
+        assert found.tolist() == [*rows, -1, -1]
 
 
 @pytest.mark.parametrize("total", [0, 1, 3, 6, 7, 9])
@@ -139,6 +172,7 @@ def loose_calls():
     # FBGEMM takes padding out only if all offsets are closed.
     *lists, closed = padded_batches()
     calls = {"padded": ("tbe_input_combine", (*(each[:2] for each in lists), closed[:2]), {})}
+    calls |= {name: (name, arguments, {}) for name, arguments in calls_that_keep_padding().items()}
     for name in CASES:
         if "calibration" in name:
             operator, (logits, *rest), keywords = CASES[name].call("cpu")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from . import edges, genai, models, operators, tables
+from . import edges, genai, models, operators, sweep, tables
 from .call import Call
 
 __all__ = ["GROUPS", "Call"]
@@ -18,6 +18,7 @@ GROUPS: dict[str, Callable[[str], Iterator[Call]]] = {
     "sparse": operators.sparse,
     "quantize": operators.quantize,
     "edges": edges.edges,
+    **{f"sweep/{name}": partial(sweep.sweep, shape) for name, shape in sweep.SHAPES.items()},
     "gemm": genai.gemm,
     "formats": genai.other_products,
     "attention": genai.attention,

@@ -1,7 +1,7 @@
 """What all workloads are made of."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,3 +22,14 @@ def operator(name: str, *arguments: object, label: str = "", **keywords: object)
 
 def offsets_of(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))
+
+
+def with_gradient(forward: Call, inputs: list[Tensor]) -> Call:
+    """A call with its backward pass."""
+    gradients = torch.utils._pytree.tree_map(torch.randn_like, forward.run(0))
+
+    def run(number: int) -> object:
+        outputs: Any = forward.run(number)
+        return torch.autograd.grad(outputs, inputs, gradients)
+
+    return Call(f"{forward.name}-gradient", run)

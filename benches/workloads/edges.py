@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from .call import Call, offsets_of, operator
+from .call import Call, offsets_of, operator, with_gradient
 
 
 def edges(device: str) -> Iterator[Call]:
@@ -19,8 +19,7 @@ def edges(device: str) -> Iterator[Call]:
     yield operator("batched_dense_vec_jagged_2d_mul", normal(count, 10), rows, offsets)
 
     few = rows[: int(offsets[128])].clone().requires_grad_()
-    pad, gradient = operator("jagged_to_padded_dense", few, [offsets[:129]], [10]), normal(128, 10, 32)
-    yield Call("jagged_to_padded_dense-gradient", lambda _: torch.autograd.grad(pad.run(0), few, gradient))  # type: ignore[arg-type]
+    yield with_gradient(operator("jagged_to_padded_dense", few, [offsets[:129]], [10]), [few])
 
     lengths = below(2, (26 * count,), dtype=torch.int32)
     ids, order = below(10**7, (int(lengths.sum()),)), torch.randperm(len(lengths), dtype=torch.int32, device=device)

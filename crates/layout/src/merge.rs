@@ -1,6 +1,6 @@
 //! Joins or adds up the results of shards.
 
-use crate::columns::{self, Mode, Pieces, TableRow, first};
+use crate::columns::{self, Mode, Pieces, first};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::Operator;
@@ -52,14 +52,9 @@ fn concatenate_rows(op: &Operator<'_>, name: &str, matrices: &[View<'_>]) -> Res
 
 fn concatenate_columns(op: &Operator<'_>, name: &str, matrices: &[View<'_>]) -> Result<Tensor> {
     columns::common_rows(op, name, matrices)?;
-    let mut table = Vec::with_capacity(matrices.len());
-    let mut total_width = 0;
-    for (input, matrix) in matrices.iter().enumerate() {
-        let width = matrix.shape()[1];
-        table.push(TableRow { input, output_column: total_width, width, ..TableRow::default() });
-        total_width += width;
-    }
-    Ok(columns::fill(op, name, matrices, &Pieces::uploaded(op, &table)?, Mode::Copy, &[total_width])?.remove(0))
+    let width = matrices.iter().map(|matrix| matrix.shape()[1]).sum();
+    let pieces = Pieces::Whole { inputs: matrices.len(), is_side_by_side: true };
+    Ok(columns::fill(op, name, matrices, &pieces, Mode::Copy, &[width])?.remove(0))
 }
 
 /// The sum of matrices of one shape and type on the context's device, in their order and rounded at each step.
@@ -85,9 +80,7 @@ pub fn sum(context: &Context, input_tensors: &[View<'_>]) -> Result<Tensor> {
         for tensor in input_tensors {
             validate::shape(NAME, tensor, first.shape())?;
         }
-        columns::common_rows(op, NAME, input_tensors)?;
-        let table: Vec<_> =
-            (0..input_tensors.len()).map(|input| TableRow { input, width, ..TableRow::default() }).collect();
-        Ok(columns::fill(op, NAME, input_tensors, &Pieces::uploaded(op, &table)?, Mode::Sum, &[width])?.remove(0))
+        let pieces = Pieces::Whole { inputs: input_tensors.len(), is_side_by_side: false };
+        Ok(columns::fill(op, NAME, input_tensors, &pieces, Mode::Sum, &[width])?.remove(0))
     })
 }

@@ -14,6 +14,8 @@ const THREADS: usize = 256;
 /// The vectors of four values that a lane holds in registers.
 const VECTORS_PER_LANE: usize = 4;
 const VALUES_PER_LANE: usize = 4 * VECTORS_PER_LANE;
+/// The most values of a group that is dequantized with a lane for each vector.
+const NARROW_GROUP: usize = VALUES_PER_LANE;
 
 // What a fault report starts with. One about an offset starts with its skew instead.
 const OVERFLOW_FAULT: i64 = -1;
@@ -79,6 +81,8 @@ struct QuantizeParams {
     dtype: DType,
     /// The lanes of a team: a power of two up to 32, or the block.
     team: u32,
+    /// Whether a team dequantizes several groups at once.
+    is_narrow: u32,
 }
 
 impl QuantizeParams {
@@ -96,6 +100,7 @@ impl QuantizeParams {
             skew: 0,
             dtype: values.dtype(),
             team: layout.group_size.div_ceil(VALUES_PER_LANE).min(32).next_power_of_two() as u32,
+            is_narrow: 0,
         }
     }
 
@@ -128,7 +133,8 @@ impl QuantizeParams {
 
     fn blocks(&self) -> usize {
         let teams = self.layout.rows * self.layout.groups * self.chunks;
-        grid_stride_blocks(teams, THREADS / self.team as usize)
+        let at_once = if self.is_narrow == 1 { VECTORS_PER_LANE } else { 1 };
+        grid_stride_blocks(teams, THREADS / self.team as usize * at_once)
     }
 }
 
@@ -149,9 +155,14 @@ pub(crate) fn encode(op: &Operator<'_>, job: &encode::Job<'_>) -> Result<()> {
 pub(crate) fn decode(op: &Operator<'_>, job: &decode::Job<'_>) -> Result<()> {
     Stream::run(op, |stream| {
         let sink = stream.fault_sink(decode::NAME, describe, true);
-        let params =
+        let mut params =
             QuantizeParams::new(job.layout, job.codec, job.values.view(), job.bytes, sink).with_offsets(job.offsets);
-        let params = QuantizeParams { chunks: job.layout.group_size.div_ceil(32 * VALUES_PER_LANE).max(1), ..params };
+        let group_size = job.layout.group_size;
+        params.chunks = group_size.div_ceil(32 * VALUES_PER_LANE).max(1);
+        if group_size <= NARROW_GROUP && params.is_aligned() {
+            params.team = (group_size / 4).next_power_of_two() as u32;
+            params.is_narrow = 1;
+        }
         // SAFETY: a job's tensors have been checked against its layout, and the kernel clamps the offsets.
         unsafe { stream.launch(params.kernel().dequantize_groups(), params.blocks(), &params) }
     })

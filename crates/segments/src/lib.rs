@@ -13,6 +13,7 @@
 //! | copy segments, add them up again, or number their rows | [`Segments`] |
 //! | gather rows by index, and the gradient of that | [`gather`], [`scatter_add`], [`Lookup`] |
 //! | a kernel with even work per thread over segments | `segments/tiles.cuh`, with `Tiles` |
+//! | zeroed words that the blocks of a launch share | `Counters` |
 //!
 //! ```
 //! use fbgemm_core::{Context, View};
@@ -33,6 +34,8 @@
 
 pub mod check;
 mod copy;
+#[cfg(feature = "gpu")]
+mod counters;
 mod ints;
 mod rows;
 #[cfg(feature = "gpu")]
@@ -43,6 +46,8 @@ mod shape;
 #[cfg(feature = "gpu")]
 pub use copy::gpu::{TILE_THREADS, Tiles, vector_bytes};
 pub use copy::{Segments, Starts};
+#[cfg(feature = "gpu")]
+pub use counters::Counters;
 pub use fbgemm_core::internal::{HostInts, Int, Operator, each_int};
 #[cfg(feature = "gpu")]
 pub use ints::DeviceInts;

@@ -16,6 +16,17 @@ struct Ledger {
     written: Vec<Borrow>,
 }
 
+impl Ledger {
+    fn add_read(&mut self, name: &'static str, view: &View<'_>) -> Result<()> {
+        let bytes = byte_range(view);
+        if let Some(written) = overlapping(&self.written, &bytes) {
+            return Err(overlap_error(name, written));
+        }
+        self.read.push(Borrow { name, bytes });
+        Ok(())
+    }
+}
+
 /// The tensors that one call of an operator has borrowed.
 pub struct Borrows {
     /// An operator that cannot write needs none.
@@ -31,16 +42,11 @@ impl Borrows {
     pub fn view<'a>(&self, name: &'static str, tensor: &'a TorchTensor) -> Result<View<'a>> {
         // SAFETY: this call writes only what `view_mut` has given it, which is checked to overlap nothing. As with
         // torch's own operators, other threads are the caller's to keep away.
-        let view = unsafe { tensor.view(name)? };
-        if let Some(ledger) = &self.ledger {
-            let mut ledger = ledger.borrow_mut();
-            let bytes = byte_range(&view);
-            if let Some(written) = overlapping(&ledger.written, &bytes) {
-                return Err(overlap_error(name, written));
-            }
-            ledger.read.push(Borrow { name, bytes });
+        let view = unsafe { tensor.view(name) };
+        if let (Some(ledger), Ok(view)) = (&self.ledger, &view) {
+            ledger.borrow_mut().add_read(name, view)?;
         }
-        Ok(view)
+        view
     }
 
     pub fn view_mut<'a>(&self, name: &'static str, tensor: &'a TorchTensor) -> Result<ViewMut<'a>> {

@@ -66,23 +66,19 @@ impl TorchTensor {
             };
             let shape = list(fetch!(aoti_torch_get_sizes(self.0))?);
             let strides = list(fetch!(aoti_torch_get_strides(self.0))?);
-            let view =
-                View::from_raw_parts(fetch!(aoti_torch_get_data_ptr(self.0))?.cast(), dtype, device, shape, strides);
-            let view =
-                view.map_err(|error| Error::invalid(name, "a tensor with storage", format_args!("one whose {error}")))?;
-
-            // A storage can be shrunk under its tensors, as frameworks do to free it.
+            let data = fetch!(aoti_torch_get_data_ptr(self.0))?.cast();
             let start = fetch!(aoti_torch_get_storage_offset(self.0))? as usize * dtype.size();
-            let needed = start + extent(&view);
             let stored = fetch!(aoti_torch_get_storage_size(self.0))? as usize;
+
+            // A view is large, so it is checked where it will be returned.
+            let result = View::from_raw_parts(data, dtype, device, shape, strides);
+            let view = result.as_ref().map_err(|error| without_storage(name, error))?;
+            // A storage can be shrunk under its tensors, as frameworks do to free it.
+            let needed = start + extent(view);
             if !view.is_empty() && needed > stored {
-                return Err(Error::invalid(
-                    name,
-                    format_args!("backed by {needed} bytes"),
-                    format_args!("backed by {stored}"),
-                ));
+                return Err(too_little_storage(name, needed, stored));
             }
-            Ok(view)
+            result
         }
     }
 
@@ -112,6 +108,16 @@ impl TorchTensor {
         let failed = unsafe { torch().shim.aoti_torch_copy_(self.0, from.0, 0) } != 0;
         if failed { Err(shim::failure("copy_")) } else { Ok(()) }
     }
+}
+
+#[cold]
+fn without_storage(name: &str, error: &Error) -> Error {
+    Error::invalid(name, "a tensor with storage", format_args!("one whose {error}"))
+}
+
+#[cold]
+fn too_little_storage(name: &str, needed: usize, stored: usize) -> Error {
+    Error::invalid(name, format_args!("backed by {needed} bytes"), format_args!("backed by {stored}"))
 }
 
 /// The bytes from a view's first element to the end of its last.

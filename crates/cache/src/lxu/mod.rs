@@ -19,13 +19,14 @@ use crate::lines::params::THREADS;
 
 #[cfg(feature = "gpu")]
 #[derive(fbgemm_codegen::Kernel)]
-#[kernel(file = "lxu.cu")]
+#[kernel(file = "lxu.cu", constants(RUN_TILE = unique::gpu::RUN_TILE))]
 #[entry(lxu_linearize(lists::Linearize), threads = THREADS)]
 #[entry(lxu_lookup(lines::Lookup), threads = THREADS)]
 #[entry(lxu_unlock(lists::Unlock), threads = THREADS)]
 #[entry(lxu_merge(lists::Merge), threads = THREADS)]
 #[entry(lxu_reset(reset::gpu::ResetRows), threads = THREADS)]
 #[entry(unique_start(unique::gpu::UniqueKeys), threads = THREADS)]
+#[entry(unique_count(unique::gpu::UniqueKeys), threads = THREADS)]
 #[entry(unique_gather(unique::gpu::UniqueKeys), threads = THREADS)]
 #[entry(fill_shared(lists::FillShared), threads = THREADS)]
 struct LxuKernel;

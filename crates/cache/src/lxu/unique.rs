@@ -1,7 +1,7 @@
 //! The distinct keys of a list.
 
 use fbgemm_core::internal::on_device;
-use fbgemm_core::{DType, Error, Result, Tensor, View};
+use fbgemm_core::{DType, Device, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 use fbgemm_tbe_common::internal::batch::MAX_LOOKUPS;
 
@@ -24,8 +24,15 @@ pub fn unique(op: &Operator<'_>, keys: View<'_>, largest: usize) -> Result<Uniqu
     if keys.len() > MAX_LOOKUPS {
         return Err(Error::invalid(keys.name(), format_args!("at most {MAX_LOOKUPS} long"), keys.len()));
     }
-    let list = |dtype| op.zeros(dtype, &[keys.len()]);
-    let length = op.zeros(DType::I32, &[1])?;
+    let allocate = |dtype, len| {
+        if op.device() == Device::Cpu || keys.is_empty() {
+            return op.zeros(dtype, &[len]);
+        }
+        // SAFETY: the kernels write every element of every result, or fail.
+        unsafe { op.uninit(dtype, &[len]) }
+    };
+    let list = |dtype| allocate(dtype, keys.len());
+    let length = allocate(DType::I32, 1)?;
     let mut result = Unique { keys: list(keys.dtype())?, length, counts: list(DType::I32)?, order: list(DType::I32)? };
     on_device!(run(op, &keys, largest, &mut result))?;
     Ok(result)
@@ -64,7 +71,10 @@ pub(super) mod gpu {
     use fbgemm_codegen::DeviceType;
     use fbgemm_gpu::{Pairs, Sort, Stream};
     use fbgemm_segments::check::gpu::{Checks, checks};
-    use fbgemm_segments::{DeviceInts, SortedKeys, rank_runs};
+    use fbgemm_segments::{DeviceInts, ScanKind, SortedKeys, cumsum};
+
+    /// The sorted keys in which a block finds runs.
+    pub(in crate::lxu) const RUN_TILE: usize = 2048;
 
     #[repr(C)]
     #[derive(DeviceType)]
@@ -74,38 +84,53 @@ pub(super) mod gpu {
         unsorted: Keys,
         sorted: SortedKeys,
         positions: *mut u32,
-        /// From `rank_runs`.
-        ranks: *const u32,
+        /// The runs that start in each tile, and then their prefix sums. One tile needs none.
+        tile_runs: *mut u32,
         keys: *mut u8,
         length: *mut i32,
         counts: *mut i32,
+        /// What the sort needs cleared.
+        sort_zeros: *mut u64,
+        sort_words: usize,
     }
 
     pub(super) fn run(op: &Operator<'_>, keys: &Ints<'_>, largest: usize, result: &mut Unique) -> Result<()> {
         let count = keys.len();
         let invalid = largest + 1;
-        let sorted = op.zeros(DType::I64, &[count])?;
         Stream::run(op, |stream| {
+            // SAFETY: only kernels see it.
+            let sorted = unsafe { stream.scratch(count * Keys::size(invalid))? };
             let pairs = Pairs { keys: sorted.data(), values: result.order.data() };
             let sort = Sort::new(stream, pairs, count, Keys::bits(invalid))?;
+            let (sort_zeros, zero_bytes) = sort.zeros();
             let mut params = UniqueKeys {
                 checks: checks(op, stream),
                 given: keys.device(),
                 unsorted: Keys::new(sort.input().keys, count, invalid),
                 sorted: SortedKeys::new(pairs.keys, count, Keys::size(invalid) == 8),
                 positions: sort.input().values,
-                ranks: std::ptr::null(),
+                tile_runs: std::ptr::null_mut(),
                 keys: result.keys.data(),
                 length: result.length.data(),
                 counts: result.counts.data(),
+                sort_zeros: sort_zeros.cast(),
+                sort_words: zero_bytes / size_of::<u64>(),
             };
-            // SAFETY: every list has an element per key, and there are no more distinct keys than that.
+            // SAFETY: every list has an element per key, and there are no more distinct keys than that. The first
+            // kernel clears what the sort needs.
             unsafe {
                 stream.launch(LxuKernel.unique_start(), blocks_for(count), &params)?;
-                sort.run(stream)?;
-                let ranks = rank_runs(op, stream, params.sorted)?;
-                params.ranks = ranks.data();
-                stream.launch(LxuKernel.unique_gather(), blocks_for(count), &params)
+                sort.run_zeroed(stream)?;
+                let tiles = count.div_ceil(RUN_TILE);
+                let first_runs;
+                if tiles > 1 {
+                    let runs = op.uninit(DType::I32, &[tiles])?;
+                    params.tile_runs = runs.data();
+                    stream.launch(LxuKernel.unique_count(), tiles, &params)?;
+                    first_runs = cumsum(op, &Ints::owned(op, "runs", runs)?, 1, ScanKind::Complete, &[tiles + 1])?;
+                    params.tile_runs = first_runs.data();
+                }
+                stream.launch(LxuKernel.unique_gather(), tiles, &params)
             }
         })
     }

@@ -5,30 +5,71 @@
 #include "operands.cuh"
 #include "vectors.cuh"
 
-DEVICE float element(const u8* at, u32 dtype) { return load_floats<4>(at, dtype, false, 1)[0]; }
+// Where a lane is in A and in B, and its strides in bytes.
+struct Cursor {
+    const u8* a;
+    const u8* b;
+    u64 a_step;
+    u64 b_step;
+    u64 b_column;
+    // Of the lane's four, those that C has.
+    u32 columns;
+};
 
-// This lane's part of K, for the four elements of C from `column` on. VECTORIZED if B's four take one load.
+// Adds some steps along K, whose loads are all in flight at once. VECTORIZED if B's four elements take one load.
+template <bool VECTORIZED, u32 STEPS> DEVICE void add_steps(Floats<4>& sums, Cursor& cursor, u32 dtype) {
+    Raw<4> a_values[STEPS];
+    Raw<4> b_values[STEPS][VECTORIZED ? 1 : 4];
+#pragma unroll
+    for (u32 step = 0; step < STEPS; ++step) {
+        a_values[step] = load_vector<4>(cursor.a, dtype, false, 1);
+#pragma unroll
+        for (u32 i = 0; i < (VECTORIZED ? 1 : 4); ++i) {
+            i32 count = VECTORIZED ? 4 : i < cursor.columns;
+            b_values[step][i] = load_vector<4>(cursor.b + i * cursor.b_column, dtype, VECTORIZED, count);
+        }
+        cursor.a += cursor.a_step;
+        cursor.b += cursor.b_step;
+    }
+#pragma unroll
+    for (u32 step = 0; step < STEPS; ++step) {
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i) {
+            float b_value = b_values[step][VECTORIZED ? 0 : i].get(dtype, VECTORIZED ? i : 0);
+            sums[i] = fma(a_values[step].get(dtype, 0), b_value, sums[i]);
+        }
+    }
+}
+
+// This lane's part of K, for the four elements of C from `column` on.
 template <bool VECTORIZED>
 DEVICE Floats<4> partial_dot(const BmmParams& p, u32 dtype, const u8* a, const u8* b, u32 row, u32 column, u32 k_lane,
                              u32 k_len) {
     u64 size = size_of(dtype);
     u64 a_k_stride = p.a.mn_major ? p.a.pitch : size;
-    u64 b_k_stride = p.b.mn_major ? p.b.pitch : size;
-    u64 b_n_stride = p.b.mn_major ? size : p.b.pitch;
-    a += row * (p.a.mn_major ? size : p.a.pitch);
-    b += column * b_n_stride;
+    u64 b_k_stride = VECTORIZED || p.b.mn_major ? p.b.pitch : size;
+    Cursor cursor;
+    cursor.a_step = a_k_stride * p.k_lanes;
+    cursor.b_step = b_k_stride * p.k_lanes;
+    cursor.b_column = VECTORIZED || p.b.mn_major ? size : p.b.pitch;
+    cursor.a = a + row * (p.a.mn_major ? size : p.a.pitch) + k_lane * a_k_stride;
+    cursor.b = b + column * cursor.b_column + k_lane * b_k_stride;
+    cursor.columns = (u32)p.n - column;
+    u32 steps = (k_len + p.k_lanes - 1 - k_lane) >> popc(p.k_lanes - 1);
+    constexpr u32 AT_ONCE = VECTORIZED ? 8 : 4;
     Floats<4> sums = {};
-#pragma unroll 8
-    for (u32 k = k_lane; k < k_len; k += p.k_lanes) {
-        float a_value = element(a + k * a_k_stride, dtype);
-        Floats<4> b_values = load_floats<4>(b + k * b_k_stride, dtype, true, VECTORIZED ? 4 : 0);
-#pragma unroll
-        for (u32 i = 0; i < 4; ++i) {
-            if (!VECTORIZED && column + i < p.n) {
-                b_values[i] = element(b + k * b_k_stride + i * b_n_stride, dtype);
-            }
-            sums[i] = fma(a_value, b_values[i], sums[i]);
-        }
+#pragma unroll 1
+    for (; steps >= AT_ONCE; steps -= AT_ONCE) {
+        add_steps<VECTORIZED, AT_ONCE>(sums, cursor, dtype);
+    }
+    if (VECTORIZED && steps & 4) {
+        add_steps<VECTORIZED, 4>(sums, cursor, dtype);
+    }
+    if (steps & 2) {
+        add_steps<VECTORIZED, 2>(sums, cursor, dtype);
+    }
+    if (steps & 1) {
+        add_steps<VECTORIZED, 1>(sums, cursor, dtype);
     }
     return sums;
 }
@@ -67,7 +108,7 @@ KERNEL(small_bmm, 8) {
             Floats<4> sums = vectorized ? partial_dot<true>(p, dtype, a, b, (u32)row, column, group.rank(), live_k)
                                         : partial_dot<false>(p, dtype, a, b, (u32)row, column, group.rank(), live_k);
 #pragma unroll
-            for (u32 i = 0; i < 4; ++i) {
+            for (u32 i = 0; i < 4 && p.k_lanes > 1; ++i) {
                 sums[i] = group.sum(sums[i]);
             }
             if (group.rank() == 0) {

@@ -1,12 +1,12 @@
 //! A task takes a feature, or numbers the distinct ids of a table.
 
-use super::{Deduplicated, FeaturePlan, Features, IdRange, Tables};
+use super::{Deduplicated, FeaturePlan, Features, IdRange, Survey, Tables};
 use crate::lists::cpu::list;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::lists;
 use fbgemm_core::internal::sort::sort_keys;
 use fbgemm_core::{DType, Result};
-use fbgemm_segments::{HostInts, Operator};
+use fbgemm_segments::{HostInts, Ints, Operator};
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -32,7 +32,16 @@ fn positions(offsets: HostInts<'_>, batch: usize, features: Range<usize>) -> Ran
 }
 
 /// The range of each feature's ids.
-pub(super) fn id_ranges(op: &Operator<'_>, features: &Features<'_>) -> Result<Vec<IdRange>> {
+pub(super) fn survey(
+    op: &Operator<'_>,
+    features: &Features<'_>,
+    tables: &Ints<'_>,
+    bases: &Ints<'_>,
+) -> Result<Survey> {
+    Ok(Survey { id_ranges: id_ranges(op, features)?, tables: tables.to_vec(op)?, bases: bases.to_vec(op)? })
+}
+
+fn id_ranges(op: &Operator<'_>, features: &Features<'_>) -> Result<Vec<IdRange>> {
     let offsets = features.offsets.host()?;
     let ids = features.indices.host()?;
     Ok(map(op, features, features.count, |feature| {

@@ -1,6 +1,6 @@
 //! Launches `unique.cu`.
 
-use super::{Deduplicated, FeaturePlan, Features, IdRange, Tables};
+use super::{Deduplicated, FeaturePlan, Features, IdRange, Survey, Tables};
 use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_gpu::{Pairs, Sort, Stream, grid_stride_blocks};
@@ -46,6 +46,9 @@ struct IdRangesParams {
     /// The two lists of [`Tables`], in the type of the ids.
     sizes: *mut c_void,
     table_offsets: *mut c_void,
+    /// Lists that are copied after the ranges, as `i64`, so that the host waits once for all.
+    first_copied: DeviceInts,
+    second_copied: DeviceInts,
 }
 
 #[repr(C)]
@@ -64,34 +67,50 @@ struct UniqueParams {
 }
 
 /// The id ranges of a few splits of each feature, and the parameters that refer to them.
-fn find_id_ranges(stream: &Stream<'_>, features: &Features<'_>) -> Result<(Tensor, IdRangesParams)> {
+fn find_id_ranges(
+    stream: &Stream<'_>,
+    features: &Features<'_>,
+    copied: [DeviceInts; 2],
+) -> Result<(Tensor, IdRangesParams)> {
     let splits = (features.indices.len().div_ceil(4096).min(1024) / features.count.max(1)).clamp(1, 128);
-    // SAFETY: there is a pair for each block's turn, which it writes. The kernel clamps the offsets.
+    // SAFETY: there is a pair for each block's turn and a word for each copied element, which it writes. The kernel clamps the offsets.
     unsafe {
-        let found = stream.context().uninit(DType::I64, &[features.count, splits, 2])?;
+        let found =
+            stream.context().uninit(DType::I64, &[2 * features.count * splits + copied[0].len + copied[1].len])?;
         let params = IdRangesParams {
             features: features.device(),
             id_ranges: found.data(),
             splits,
             sizes: null_mut(),
             table_offsets: null_mut(),
+            first_copied: copied[0],
+            second_copied: copied[1],
         };
         stream.launch(UniqueKernel.find_id_ranges(), grid_stride_blocks(features.count * splits, 1), &params)?;
         Ok((found, params))
     }
 }
 
-pub(super) fn id_ranges(op: &Operator<'_>, features: &Features<'_>) -> Result<Vec<IdRange>> {
-    let (found, params) = Stream::run(op, |stream| find_id_ranges(stream, features))?;
+pub(super) fn survey(
+    op: &Operator<'_>,
+    features: &Features<'_>,
+    tables: &Ints<'_>,
+    bases: &Ints<'_>,
+) -> Result<Survey> {
+    let (found, params) =
+        Stream::run(op, |stream| find_id_ranges(stream, features, [tables.device(), bases.device()]))?;
     let join = |splits: &[i64]| {
         splits.chunks(2).map(|pair| IdRange { min: pair[0], max: pair[1] }).fold(IdRange::EMPTY, IdRange::union)
     };
-    Ok(op.to_vec::<i64>(&found)?.chunks(2 * params.splits).map(join).collect())
+    let mut words = op.to_vec::<i64>(&found)?;
+    let bases = words.split_off(words.len() - bases.len());
+    let tables = words.split_off(words.len() - tables.len());
+    Ok(Survey { id_ranges: words.chunks(2 * params.splits).map(join).collect(), tables, bases })
 }
 
 pub(super) fn hash_sizes(op: &Operator<'_>, features: &Features<'_>) -> Result<Tables> {
     Stream::run(op, |stream| {
-        let (_found, params) = find_id_ranges(stream, features)?;
+        let (_found, params) = find_id_ranges(stream, features, [DeviceInts::NONE; 2])?;
         let dtype = features.indices.dtype();
         // SAFETY: the kernel writes a size for each feature, and one more number.
         unsafe {

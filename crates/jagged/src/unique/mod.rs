@@ -59,6 +59,14 @@ impl IdRange {
     }
 }
 
+/// What the host needs to plan the sort.
+struct Survey {
+    /// Of each feature.
+    id_ranges: Vec<IdRange>,
+    tables: Vec<i64>,
+    bases: Vec<i64>,
+}
+
 /// What a back end makes of a batch: the fields of [`Unique`] but its offsets.
 struct Deduplicated {
     lengths: Tensor,
@@ -166,13 +174,12 @@ pub fn unique_indices<'a>(
             return Err(Error::invalid("indices", format_args!("at most {MAX_SORTED} long"), indices.len()));
         }
         let features = Features::new(op, offsets, indices, |bags| [count, bags / count.max(1)])?;
-        let id_ranges = on_device!(id_ranges(op, &features))?;
-        let tables = tables.to_vec(op)?;
+        let Survey { id_ranges, tables, bases } = on_device!(survey(op, &features, &tables, &bases))?;
         op.check()?;
         let host = Operator { context: &Context::cpu(), ..*op };
         check::partition(&host, &Ints::new(&host, "hash_size_offsets", View::from(&tables))?, count)?;
 
-        let (plans, bits) = plan(&tables, &bases.to_vec(op)?, &id_ranges)?;
+        let (plans, bits) = plan(&tables, &bases, &id_ranges)?;
         let Deduplicated { lengths, indices, reverse_indices } = on_device!(unique(op, &features, &plans, bits))?;
         let offsets = cumsum(op, &Ints::new(op, "lengths", lengths.view())?, 1, ScanKind::Complete, offsets.shape())?;
         Ok(Unique { lengths, offsets, indices, reverse_indices })

@@ -17,6 +17,10 @@ STRUCT(IdRangesParams);
 
 KERNEL(find_id_ranges, 1) {
     SHARED u64 warp_maxima[THREADS / WARP];
+    i64* copies = (i64*)(p.id_ranges + p.features.count * p.splits);
+    for (u64 at = grid_thread(THREADS); at < p.first_copied.len + p.second_copied.len; at += grid_size(THREADS)) {
+        copies[at] = at < p.first_copied.len ? p.first_copied[at] : p.second_copied[at - p.first_copied.len];
+    }
     for (u64 item = block_id(); item < p.features.count * p.splits; item += block_count()) {
         // Both are kept as maxima of unsigned numbers, for which zero is neutral.
         u64 feature = item / p.splits;

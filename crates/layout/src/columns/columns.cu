@@ -24,6 +24,8 @@ DEVICE const DeviceMatrix& matrix(const ColumnsParams& p, u32 index) {
     return (p.uploaded_matrices ? p.uploaded_matrices : p.inline_matrices)[index];
 }
 
+DEVICE bool has_whole_pieces(const ColumnsParams& p) { return p.table.len == 0 && p.offsets.len == 0; }
+
 DEVICE Piece read_piece(const ColumnsParams& p, u64 i) {
     Piece piece = {};
     if (p.table) {
@@ -33,6 +35,10 @@ DEVICE Piece read_piece(const ColumnsParams& p, u64 i) {
         piece.from = p.table[row + 2];
         piece.to = p.table[row + 3];
         piece.length = p.table[row + 4];
+    } else if (has_whole_pieces(p)) {
+        piece.source = i;
+        piece.to = p.is_side_by_side ? matrix(p, (u32)i).start : 0;
+        piece.length = matrix(p, (u32)i).width;
     } else {
         u64 feature = p.order[i];
         piece.from = feature < p.features ? p.offsets[feature] : -1;
@@ -95,13 +101,17 @@ struct Match {
 // The first piece from `start` on that covers some of the thread's columns. The whole warp calls this.
 DEVICE Match find_piece(const ColumnsParams& p, ThreadColumns columns, u32 start) {
     if (!p.table && !p.reverse) {
-        // A permutation's pieces lie side by side.
         if (start >= p.pieces) {
             return {NONE, false};
         }
+        if (has_whole_pieces(p) && !p.is_side_by_side) {
+            return {start, start + 1 < p.pieces};
+        }
+        // The pieces lie side by side.
+        auto first_column = [&](u32 i) { return has_whole_pieces(p) ? matrix(p, i).start : p.permuted_offsets[i]; };
         u32 piece =
-            start ? start : last_where(0, p.pieces - 1, [&](u32 i) { return p.permuted_offsets[i] <= columns.column; });
-        return {piece, p.permuted_offsets[piece + 1] < columns.column + columns.count};
+            start ? start : last_where(0, p.pieces - 1, [&](u32 i) { return first_column(i) <= columns.column; });
+        return {piece, piece + 1 < p.pieces && first_column(piece + 1) < columns.column + columns.count};
     }
     // Each lane looks at one piece for the whole warp, and all look at those that touch the warp's columns.
     auto touches = [&](u32 i, u64 low, u64 high) {
@@ -190,7 +200,7 @@ DEVICE void load_part(Vec128 (&values)[IN_FLIGHT], const Part& part, u64 row, u3
 }
 
 KERNEL(copy_columns, 3) {
-    for (u64 i = grid_thread(THREADS); i < p.pieces; i += grid_size(THREADS)) {
+    for (u64 i = grid_thread(THREADS); i < p.pieces && !has_whole_pieces(p); i += grid_size(THREADS)) {
         check_piece(p, i);
     }
 
@@ -201,10 +211,9 @@ KERNEL(copy_columns, 3) {
         u64 row_group = div_u64(item, p.row_threads);
         u32 row_thread = (u32)(item - row_group * p.row_threads);
         u32 vector = min(row_thread, p.row_vectors - 1);
-        u32 index =
-            last_where(0, p.targets - 1, [&](u32 i) { return matrix(p, p.sources + i).first_vector <= vector; });
+        u32 index = last_where(0, p.targets - 1, [&](u32 i) { return matrix(p, p.sources + i).start <= vector; });
         const DeviceMatrix& target = matrix(p, p.sources + index);
-        ThreadColumns columns = {index, (vector - target.first_vector) * (vector_bytes / element_bytes),
+        ThreadColumns columns = {index, (vector - target.start) * (vector_bytes / element_bytes),
                                  vector_bytes / element_bytes};
         u8* to = target.data + (u64)columns.column * element_bytes;
         u64 pitch = target.pitch;
@@ -227,7 +236,9 @@ KERNEL(copy_columns, 3) {
                           vector_bytes);
 #pragma unroll
                 for (u32 r = 0; r < IN_FLIGHT; ++r) {
-                    if (p.sum) {
+                    if (p.sum && p.dtype == F32) {
+                        values[r] = combine_vec128(F32, false, values[r], others[r]);
+                    } else if (p.sum) {
                         values[r] = combine_vec128(p.dtype, false, values[r], others[r]);
                     }
 #pragma unroll

@@ -81,6 +81,15 @@ fn checked_pieces(pieces: &Pieces<'_>, inputs: &[Matrix], outputs: &[Matrix]) ->
             };
             (0..order.len()).map(read_feature).collect()
         }
+        Pieces::Whole { is_side_by_side, .. } => {
+            let mut next = 0;
+            let whole = |(source, input): (usize, &Matrix)| {
+                let to = if *is_side_by_side { next } else { 0 };
+                next += input.width;
+                Ok(Piece { source, target: 0, from: 0, to, len: input.width })
+            };
+            inputs.iter().enumerate().map(whole).collect()
+        }
     }
 }
 

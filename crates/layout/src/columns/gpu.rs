@@ -1,6 +1,6 @@
 //! Launches `columns.cu`.
 
-use super::{Job, Mode, Pieces, TABLE_COLUMNS};
+use super::{Job, Matrix, Mode, Pieces, TABLE_COLUMNS};
 use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::{DType, Result};
 use fbgemm_gpu::{Stream, grid_stride_blocks};
@@ -35,8 +35,8 @@ struct DeviceMatrix {
     data: usize,
     pitch: usize,
     width: u32,
-    /// For a target, the vectors in a row of all earlier targets.
-    first_vector: u32,
+    /// For a source, the columns of all earlier sources. For a target, the vectors in a row of all earlier targets.
+    start: u32,
 }
 
 #[repr(C)]
@@ -46,7 +46,7 @@ struct ColumnsParams {
     inline_matrices: [DeviceMatrix; INLINE_MATRICES],
     /// The same if they are too many for that, and else null.
     uploaded_matrices: *const DeviceMatrix,
-    /// [`Pieces`] has either this or the next three.
+    /// [`Pieces`] has this, or the next three, or none.
     table: DeviceInts,
     offsets: DeviceInts,
     order: DeviceInts,
@@ -69,6 +69,8 @@ struct ColumnsParams {
     reverse: u32,
     /// Whether pieces that overlap are added.
     sum: u32,
+    /// Whether whole inputs lie side by side.
+    is_side_by_side: u32,
 }
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
@@ -79,13 +81,15 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         .fold(0, |bits, target| bits | (target.width * element_bytes))]);
     // `fill` has checked that widths, their sums and the number of pieces fit in 31 bits.
     let mut matrices = Vec::with_capacity(job.sources.len() + job.targets.len());
-    let mut row_vectors = 0;
-    for (i, matrix) in job.sources.iter().chain(&job.targets).enumerate() {
-        let data = matrix.data.expose_provenance();
-        let width = matrix.width as u32;
-        matrices.push(DeviceMatrix { data, pitch: matrix.pitch, width, first_vector: row_vectors as u32 });
-        row_vectors += if i < job.sources.len() { 0 } else { matrix.width * element_bytes / vector_bytes };
-    }
+    let mut add_all = |list: &[Matrix], size_of_row: &dyn Fn(usize) -> usize| {
+        list.iter().fold(0, |start, matrix| {
+            let data = matrix.data.expose_provenance();
+            matrices.push(DeviceMatrix { data, pitch: matrix.pitch, width: matrix.width as u32, start: start as u32 });
+            start + size_of_row(matrix.width)
+        })
+    };
+    add_all(&job.sources, &|width| width);
+    let row_vectors = add_all(&job.targets, &|width| width * element_bytes / vector_bytes);
     let mut table = DeviceInts::NONE;
     let mut offsets = DeviceInts::NONE;
     let mut order = DeviceInts::NONE;
@@ -99,6 +103,7 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             permuted_offsets = to.device();
             features = from.len() - 1;
         }
+        Pieces::Whole { .. } => {}
     }
     Stream::run(op, |stream| {
         let warp = stream.info().warp;
@@ -106,7 +111,7 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         let row_threads =
             if row_vectors < warp { row_vectors.next_power_of_two() } else { row_vectors.next_multiple_of(warp) };
         // More rows for each thread spread the cost of finding its pieces, as long as the threads fill the GPU often.
-        let rounds = (rows * row_threads / (IN_FLIGHT * 8192 * stream.info().num_sms)).clamp(1, 8);
+        let rounds = (rows * row_threads / (IN_FLIGHT * 4096 * stream.info().num_sms)).clamp(1, 8);
         let rows_per_thread = rounds * IN_FLIGHT;
         let uploaded_matrices = (matrices.len() > INLINE_MATRICES).then(|| stream.upload(&matrices)).transpose()?;
         let params = ColumnsParams {
@@ -132,6 +137,7 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
             dtype: job.dtype,
             reverse: (job.mode == Mode::Backward).into(),
             sum: (job.mode != Mode::Copy).into(),
+            is_side_by_side: matches!(job.pieces, Pieces::Whole { is_side_by_side: true, .. }).into(),
         };
         let kernel =
             ColumnsKernel { element_bytes: Some(params.element_bytes), vector_bytes: Some(params.vector_bytes) };

@@ -51,6 +51,8 @@ pub(crate) enum Pieces<'a> {
     /// One input and one output, whose piece `i` starts at `permuted_offsets[i]` and is feature `order[i]`. Both lists
     /// of offsets are closed.
     Permutation { offsets: Ints<'a>, order: Ints<'a>, permuted_offsets: Ints<'a> },
+    /// Each of these many inputs is a piece of the one output: after the one before it, or else at its start.
+    Whole { inputs: usize, is_side_by_side: bool },
 }
 
 impl Pieces<'_> {
@@ -63,6 +65,7 @@ impl Pieces<'_> {
         match self {
             Self::Table(table) => table.len() / TABLE_COLUMNS,
             Self::Permutation { order, .. } => order.len(),
+            Self::Whole { inputs, .. } => *inputs,
         }
     }
 }

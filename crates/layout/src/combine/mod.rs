@@ -1,14 +1,14 @@
 //! Joins the batches of several features into one, for a lookup in all their tables.
 
+mod batches;
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
-mod parts;
 
+use batches::{CLOSED, ListKind, Lists};
 use fbgemm_core::internal::on_device;
 use fbgemm_core::{Context, DType, Result, Tensor, View};
 use fbgemm_segments::Operator;
-use parts::{Batches, Part, PlannedOutput};
 
 /// One batch, made of several.
 #[derive(Debug)]
@@ -25,12 +25,12 @@ pub struct Combined {
 /// Joins batches that have offsets. Each list has a vector for each batch, and empty weights stand for none.
 ///
 /// `include_last_offsets` says which batches' offsets have a closing one. With a `batch_size`, every batch is padded to
-/// that many bags with empty ones. Without one, and on the CPU, the indices after a closing offset are padding, which
-/// moves to the end of the result, after its closing offset, and has weights of one.
+/// that many bags with empty ones, and the indices after a closing offset join the batch's last bag. Without one, they are
+/// padding, which moves to the end of the result, after its closing offset, and has weights of one.
 ///
 /// # Errors
-/// If an index or the number of indices does not fit an `i32`, offsets do not rise from 0 to at most the number of
-/// their indices (exactly that, if closed and no padding is allowed), or a batch has more bags than `batch_size`.
+/// If an index, the number of indices or that of bags does not fit an `i32`, offsets do not rise from 0 to at most the
+/// number of their indices, or a batch has more bags than `batch_size`.
 ///
 /// ```
 /// use fbgemm_core::{Context, View};
@@ -55,21 +55,21 @@ pub fn combine_by_offsets(
     batch_size: Option<usize>,
 ) -> Result<Combined> {
     Operator::run(context, "tbe_input_combine", |op| {
-        let batches = Batches {
+        let lists = Lists {
             indices: indices_list,
             bags: offsets_list,
             weights: per_sample_weights,
             include_last_offsets: Some(include_last_offsets),
             batch_size,
         };
-        combine(op, &batches)
+        combine(op, &lists)
     })
 }
 
-/// As [`combine_by_offsets`], for batches that have lengths.
+/// As [`combine_by_offsets`], for batches that have lengths. All indices are joined, even those after a batch's last bag.
 ///
 /// # Errors
-/// Also if a batch's lengths are negative or do not add up to the number of its indices.
+/// Also if a batch's lengths are negative or add up to more than the number of its indices.
 ///
 /// ```
 /// use fbgemm_core::{Context, View};
@@ -93,33 +93,57 @@ pub fn combine_by_lengths(
     batch_size: Option<usize>,
 ) -> Result<Combined> {
     Operator::run(context, "tbe_input_combine_with_length", |op| {
-        let batches = Batches {
+        let lists = Lists {
             indices: indices_list,
             bags: lengths_list,
             weights: per_sample_weights,
             include_last_offsets: None,
             batch_size,
         };
-        combine(op, &batches)
+        combine(op, &lists)
     })
 }
 
-fn combine(op: &Operator<'_>, batches: &Batches<'_>) -> Result<Combined> {
-    let plan = batches.plan(op)?;
-    let mut parts = Vec::with_capacity(3 * batches.indices.len());
-    let mut words = 0;
-    let mut allocate = |dtype: DType, output: &PlannedOutput| -> Result<Tensor> {
-        // SAFETY: the parts cover the result, and both back ends write all their words, or fail.
-        let result = unsafe { op.uninit(dtype, &[output.len])? };
-        let address = result.data::<u8>().expose_provenance();
-        let located = |part: &Part| Part { to: address + 4 * part.first, first: words + part.first, ..*part };
-        parts.extend(output.parts.iter().map(located));
-        words += output.len;
-        Ok(result)
+/// The results, which have room for all batches.
+#[repr(C)]
+#[derive(Clone, Copy)]
+#[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
+struct Job {
+    indices: *mut i32,
+    bags: *mut i32,
+    /// Null if no batch has any.
+    weights: *mut f32,
+    index_count: usize,
+    /// With the closing offset, which the last batch writes.
+    bag_count: usize,
+    /// What the bags are.
+    kind: ListKind,
+    /// Whether the indices after a batch's closing offset go after those of all batches.
+    moves_padding: u32,
+}
+
+// SAFETY: tasks write disjoint elements.
+unsafe impl Sync for Job {}
+
+fn combine(op: &Operator<'_>, lists: &Lists<'_>) -> Result<Combined> {
+    let plan = lists.plan(op)?;
+    let kind = lists.bags_kind();
+    let bag_count = plan.bags + usize::from(kind == ListKind::Offsets);
+    // SAFETY: the batches cover the results, and both back ends write all their words, or fail.
+    let list = |dtype, len| unsafe { op.uninit(dtype, &[len]) };
+    let indices = list(DType::I32, plan.indices)?;
+    let bags = list(DType::I32, bag_count)?;
+    let weights = list(DType::F32, if plan.is_weighted { plan.indices } else { 0 })?;
+    let moves_padding = lists.batch_size.is_none() && plan.batches.iter().any(|batch| batch.flags & CLOSED != 0);
+    let job = Job {
+        indices: indices.data(),
+        bags: bags.data(),
+        weights: if plan.is_weighted { weights.data() } else { std::ptr::null_mut() },
+        index_count: plan.indices,
+        bag_count,
+        kind,
+        moves_padding: moves_padding.into(),
     };
-    let indices = allocate(DType::I32, &plan.indices)?;
-    let bags = allocate(DType::I32, &plan.bags)?;
-    let weights = allocate(DType::F32, &plan.weights)?;
-    on_device!(run(op, &parts, words))?;
+    on_device!(run(op, &plan.batches, &job))?;
     Ok(Combined { indices, bags, weights })
 }

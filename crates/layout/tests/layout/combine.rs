@@ -66,8 +66,6 @@ fn refuses_bad_batches(context: &Context) {
     for (offsets, message) in faults {
         assert_error(with_offsets(&ids, offsets, None), beyond, &[message]);
     }
-    let message = "`offsets_list[1][2]` must be at least 3, but is 2";
-    assert_error(with_offsets(&ids, &[0, 1, 2], Some(2)), beyond, &[message]);
     let message = "`indices_list[1][0]` must be at most 2147483647, but is 2147483648";
     assert_error(with_offsets(&upload(&[1 << 31]), &[0, 1], None), beyond, &[message]);
     assert_error(
@@ -77,18 +75,20 @@ fn refuses_bad_batches(context: &Context) {
     );
 
     let with_lengths =
-        |lengths| combine_by_lengths(context, &views(&ids), &views(&upload(lengths)), &views(&none), None);
+        |lengths: &[i64]| combine_by_lengths(context, &views(&ids), &views(&upload(lengths)), &views(&none), None);
     assert_error(with_lengths(&[3, -1]), beyond, &["with_length: `lengths_list[1][1]` must be at least 0, but is -1"]);
-    assert_error(
-        with_lengths(&[1, 1]),
-        ErrorKind::InvalidArgument,
-        &["`lengths_list[1]` adds up to 2, but its batch has 3 indices"],
-    );
+    for gap in [0, 5000] {
+        assert_error(
+            with_lengths(&[&[2], &vec![0; gap][..], &[2]].concat()),
+            ErrorKind::InvalidArgument,
+            &["`lengths_list[1]` adds up to 4, but its batch has 3 indices"],
+        );
+    }
 }
 
 pub fn add(suite: &mut Suite) {
     suite.on_devices("joined_batches_match_reference", |context| {
-        for (batches, weighted, padded) in [(1, false, false), (5, true, false), (20, true, true)] {
+        for (batches, weighted, padded) in [(1, false, false), (5, true, false), (20, true, true), (170, true, false)] {
             joins(context, batches, 30, weighted, padded);
         }
     });

@@ -1,7 +1,8 @@
 // Dequantizing.
 //
 // A team of up to 32 lanes takes a chunk of a group, with VECTORS_PER_LANE vectors of four codes in flight per lane.
-// The bandwidth of the writes is the limit.
+// Those of a narrow group would leave gaps in each store, so there a lane's vectors are of as many groups. The
+// bandwidth of the writes is the limit.
 #pragma once
 #include "layout.cuh"
 
@@ -14,11 +15,55 @@ DEVICE u64 load_parameters(const QuantizeParams& p, const u8* from) {
     return parameters;
 }
 
+// Stores the first `count` values of a vector of codes.
+DEVICE void store_decoded(const QuantizeParams& p, u8* to, i32 count, u64 parameters, u64 packed) {
+    u32 bits = p.codec.bits();
+    float scale;
+    float bias;
+    p.codec.unpack(parameters, scale, bias);
+    Floats<4> vector;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+        vector[i] = p.codec.decode(scale, bias, (u32)(packed >> i * bits) & (~0u >> (32 - bits)));
+    }
+    store_vector(to, p.chosen_dtype(), ALIGNED, count, vector);
+}
+
+// For ALIGNED groups that have at most one vector for each lane of a team.
+DEVICE void decode_narrow(const QuantizeParams& p) {
+    u32 shift = popc(p.team - 1);
+    u32 teams = THREADS >> shift;
+    u32 code_bytes = p.codec.bits() / 2;
+    u64 count = p.layout.rows * p.layout.groups;
+    for (u64 first = (u64)block_id() * teams * VECTORS_PER_LANE + (thread_id() >> shift); first < count;
+         first += (u64)block_count() * teams * VECTORS_PER_LANE) {
+        u8* to[VECTORS_PER_LANE];
+        u64 parameters[VECTORS_PER_LANE];
+        u64 packed[VECTORS_PER_LANE];
+#pragma unroll
+        for (u32 v = 0; v < VECTORS_PER_LANE; ++v) {
+            GroupSpan span = p.locate(min(first + v * teams, count - 1));
+            bool exists = first + v * teams < count && (Count)(4 * p.rank()) < span.count;
+            to[v] = exists ? span.values + 4 * p.rank() * size_of(p.chosen_dtype()) : nullptr;
+            parameters[v] = load_parameters(p, span.parameters);
+            packed[v] = exists ? p.load_bytes(span.codes + p.rank() * code_bytes, code_bytes, code_bytes) : 0;
+        }
+#pragma unroll
+        for (u32 v = 0; v < VECTORS_PER_LANE; ++v) {
+            store_decoded(p, to[v], to[v] ? 4 : 0, parameters[v], packed[v]);
+        }
+    }
+}
+
 DEVICE void decode(const QuantizeParams& p) {
     u32 shift = popc(p.team - 1);
     u32 step = 4 * p.team;
     u32 bits = p.codec.bits();
     if (p.codec.chosen_kind() == Kind::Msfp) {
+        return;
+    }
+    if (ALIGNED && p.is_narrow) {
+        decode_narrow(p);
         return;
     }
     for (u64 item = grid_thread(THREADS) >> shift; item < p.layout.rows * p.layout.groups * p.chunks;
@@ -38,19 +83,11 @@ DEVICE void decode(const QuantizeParams& p) {
                                                     p.vector_code_bytes(left))
                                      : 0;
             }
-            float scale;
-            float bias;
-            p.codec.unpack(parameters, scale, bias);
 #pragma unroll
             for (u32 v = 0; v < VECTORS_PER_LANE; ++v) {
-                Floats<4> vector;
-#pragma unroll
-                for (u32 i = 0; i < 4; ++i) {
-                    vector[i] = p.codec.decode(scale, bias, (u32)(packed[v] >> i * bits) & (~0u >> (32 - bits)));
-                }
                 i64 column = first + v * step;
-                store_vector(span.values + column * size_of(p.chosen_dtype()), p.chosen_dtype(), ALIGNED,
-                             (i32)clamp<i64>(span.count - column, 0, 4), vector);
+                store_decoded(p, span.values + column * size_of(p.chosen_dtype()),
+                              (i32)clamp<i64>(span.count - column, 0, 4), parameters, packed[v]);
             }
         }
     }

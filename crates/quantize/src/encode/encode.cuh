@@ -172,10 +172,13 @@ DEVICE void encode(const QuantizeParams& p, i32 (&warp_ranges)[THREADS / 32][2])
     u32 shift = popc(p.team - 1);
     u64 count = p.layout.rows * p.layout.groups;
     bool fills = ALIGNED && p.layout.group_size == 4 * VECTORS_PER_LANE * p.team &&
-                 p.layout.slots == p.layout.group_size && p.layout.width == p.layout.groups * p.layout.group_size;
+                 (p.layout.slots == 0 || p.layout.slots == p.layout.group_size);
+    // Only the last group of a row can be short.
+    bool are_rows_whole = p.layout.width == p.layout.groups * p.layout.group_size;
+    u64 full_groups = !fills ? 0 : are_rows_whole ? count : p.layout.groups - 1;
     for (u64 first = (u64)block_id() * THREADS >> shift; first < count; first += grid_size(THREADS) >> shift) {
         u64 number = first + (thread_id() >> shift);
-        if (fills && first + (THREADS >> shift) <= count) {
+        if (ALIGNED && first + (THREADS >> shift) <= full_groups) {
             encode_group<true>(p, number, true, warp_ranges);
         } else {
             encode_group<false>(p, number < count ? number : first, number < count, warp_ranges);

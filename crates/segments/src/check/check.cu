@@ -5,19 +5,14 @@ STRUCT(CheckParams);
 
 KERNEL(check_list, 1) {
     for (u64 at = grid_thread(THREADS); at < p.list.len; at += grid_size(THREADS)) {
-        i64 found = p.list[at];
         if (p.kind == ListKind::Indices) {
-            p.checks.is_index(p.list, at, found, p.bound);
-            continue;
-        }
-        i64 low = p.kind == ListKind::Lengths || at == 0 ? 0 : p.list[at - 1];
-        // A bad neighbour is reported by its own thread.
-        p.checks.within(p.list, at, found, low < 0 || low > p.bound ? 0 : low, p.bound);
-        if (p.kind == ListKind::Partition && at == 0) {
-            p.checks.equals(p.list, at, 0);
-        }
-        if (p.kind == ListKind::Partition && at + 1 == p.list.len) {
-            p.checks.equals(p.list, at, p.bound);
+            p.checks.is_index(p.list, at, p.list[at], p.bound);
+        } else if (p.kind == ListKind::Lengths) {
+            p.checks.length(p.list, at, p.bound);
+        } else if (p.kind == ListKind::Offsets) {
+            p.checks.offset(p.list, at, p.bound);
+        } else {
+            p.checks.partition(p.list, at, p.bound);
         }
     }
 }

@@ -2,11 +2,27 @@
 #pragma once
 #include "faults.cuh"
 
+constexpr i64 I64_MAX = ~0ull >> 1;
+
 // A list of i32 or i64: `Ints::device()`.
 struct DeviceInts {
     FIELDS(DeviceInts);
 
     DEVICE i64 operator[](u64 at) const { return load_index(data, wide, at); }
+    // Every STEP-th of the `count` elements from `at` on, and `absent` after those. All loads are in flight at once.
+    template <u32 STEP, u32 N> DEVICE void load_strided(i64 (&values)[N], u64 at, i32 count, i64 absent) const {
+        if (wide) {
+#pragma unroll
+            for (u32 i = 0; i < N; ++i) {
+                values[i] = (i32)(i * STEP) < count ? ((const i64*)data + at)[i * STEP] : absent;
+            }
+        } else {
+#pragma unroll
+            for (u32 i = 0; i < N; ++i) {
+                values[i] = (i32)(i * STEP) < count ? ((const i32*)data + at)[i * STEP] : absent;
+            }
+        }
+    }
     // Prefetches those elements from `begin` to `end` that exist, as far as 64 bytes for each calling thread go.
     DEVICE void prefetch_range(u64 begin, u64 end, u32 thread) const {
         u64 at = begin + ((u64)thread << (wide ? 3 : 4));
@@ -68,6 +84,23 @@ struct Checks {
     DEVICE void equals(const Ints& list, u64 at, i64 expected) const {
         if (list[at] != expected) {
             report(Violation::Exactly, list.name, at, list[at], expected);
+        }
+    }
+
+    // Checks one of some offsets that ascend within `rows`. A bad neighbour is left to its own check.
+    DEVICE void offset(const Ints& offsets, u64 at, i64 rows) const {
+        i64 low = at == 0 ? 0 : offsets[at - 1];
+        within(offsets, at, offsets[at], low < 0 || low > rows ? 0 : low, rows);
+    }
+
+    // The same for offsets that start at 0 and end at `rows`.
+    DEVICE void partition(const Ints& offsets, u64 at, i64 rows) const {
+        offset(offsets, at, rows);
+        if (at == 0) {
+            equals(offsets, at, 0);
+        }
+        if (at + 1 == offsets.len) {
+            equals(offsets, at, rows);
         }
     }
 };

@@ -10,14 +10,12 @@ use fbgemm_gpu::{Stream, grid_stride_blocks};
 /// The block size of a kernel that uses [`Tiles`].
 pub const TILE_THREADS: usize = 256;
 const LARGEST_TILE: usize = 4096;
-/// The units of work that a segment costs beside those of its rows.
-const SEGMENT_COST: usize = 4;
-/// Twice the occupancy, so that the blocks of an SM do not all wait for memory at the same time.
-const BLOCKS_PER_SM: usize = 12;
+/// The most segments of a chunk.
+const CHUNK_SEGMENTS: usize = 1024;
 
-header!("tiles.cuh", types(Tiles), constants(TILE_THREADS, LARGEST_TILE, SEGMENT_COST));
+header!("tiles.cuh", types(Tiles), constants(TILE_THREADS, LARGEST_TILE, CHUNK_SEGMENTS));
 
-/// Segments cut into tiles of equal work. `tiles.cuh` has the methods.
+/// Segments cut into tiles of bounded work. `tiles.cuh` has the method.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, DeviceType)]
 pub struct Tiles {
@@ -25,51 +23,75 @@ pub struct Tiles {
     segments: usize,
     rows: usize,
     units_per_row: usize,
-    count: usize,
-    /// The cost of a tile.
+    chunks: usize,
+    windows: usize,
+    /// A block takes a task. These many come first and take windows, and each of the others takes a chunk.
+    spill_tasks: usize,
+    /// The tasks of this launch.
+    first_task: usize,
+    end_task: usize,
+    /// The most units of a tile.
     size: u32,
+    chunk_segments: u32,
+    /// At most one for each warp.
+    task_windows: u32,
     rows_name: u32,
-    per_block: u32,
     /// Whether the closing offset may be below `rows`.
     is_padded: u32,
 }
 
 impl Tiles {
     /// The first `segments` segments of `offsets`, which need not have their closing element and must ascend from 0 to
-    /// `rows`. There must be a segment, and fewer than 2^60 units of work.
+    /// `rows`. There must be a segment, and fewer than 2^60 units of work. A tile has at most `most_segments`.
     pub fn new(
         stream: &Stream<'_>,
         offsets: &Ints<'_>,
         segments: usize,
         rows: Size,
         units_per_row: usize,
-        blocks_per_sm: usize,
+        most_segments: usize,
     ) -> Self {
-        let cost = rows.value * units_per_row + segments * SEGMENT_COST;
-        // Each block gets as many tiles as every other. Small inputs get small tiles, so that they still spread out.
-        let blocks = blocks_per_sm * stream.info().num_sms;
-        let size = cost.div_ceil(cost.div_ceil(LARGEST_TILE).next_multiple_of(blocks)).max(LARGEST_TILE / 4);
-        let count = cost.div_ceil(size);
+        let num_sms = stream.info().num_sms;
+        let units = rows.value * units_per_row;
+        // Small inputs get small tiles, so that they still spread out.
+        let size = (units / (8 * num_sms)).next_multiple_of(TILE_THREADS).clamp(LARGEST_TILE / 4, LARGEST_TILE);
+        // An eighth of a tile is left for chunks that are longer than the mean.
+        let fitting = segments.saturating_mul(size / 8 * 7) / units.max(1);
+        let chunk_segments = fitting.min(most_segments).clamp(1, CHUNK_SEGMENTS);
+        let chunks = segments.div_ceil(chunk_segments);
+        let windows = units.div_ceil(size);
+        let spills = windows.saturating_sub(1);
+        // Chunks of many segments seldom spill, so a block searches for several windows at once.
+        let most_windows = if chunk_segments < 8 { 1 } else { TILE_THREADS / stream.info().warp };
+        let task_windows = spills.div_ceil(2 * num_sms).clamp(1, most_windows);
+        let spill_tasks = spills.div_ceil(task_windows);
         Self {
             offsets: offsets.device(),
             segments,
             rows: rows.value,
             units_per_row,
-            count,
+            chunks,
+            windows,
+            spill_tasks,
+            first_task: 0,
+            end_task: spill_tasks + chunks,
             size: size as u32,
+            chunk_segments: chunk_segments as u32,
+            task_windows: task_windows as u32,
             rows_name: name_id(rows.name),
-            per_block: count.div_ceil(blocks) as u32,
             is_padded: 0,
         }
     }
 
-    pub fn count(&self) -> usize {
-        self.count
+    /// The tile at the start of each chunk, and what chunks spill, for a kernel that must finish the former first.
+    pub fn starts_and_spills(self) -> [Self; 2] {
+        [Self { first_task: self.spill_tasks, ..self }, Self { end_task: self.spill_tasks, ..self }]
     }
 
-    /// The blocks that the kernel must be launched with.
+    /// The blocks to launch, which may be none.
     pub fn blocks(&self) -> usize {
-        grid_stride_blocks(self.count, self.per_block as usize)
+        let tasks = self.end_task - self.first_task;
+        grid_stride_blocks(tasks, 1).min(tasks)
     }
 }
 
@@ -112,7 +134,7 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
     };
     let row_vectors = source.row_bytes / vector_bytes;
     Stream::run(op, |stream| {
-        let tiles = Tiles::new(stream, segments.offsets, segments.count, segments.rows, row_vectors, BLOCKS_PER_SM);
+        let tiles = Tiles::new(stream, segments.offsets, segments.count, segments.rows, row_vectors, usize::MAX);
         let params = CopyParams {
             checks: checks(op, stream),
             tiles: Tiles { is_padded: segments.is_padded.into(), ..tiles },

@@ -13,9 +13,15 @@ struct SortedKeys {
         return (!has_limit || key < limit) && (at == 0 || (*this)[at - 1] != key);
     }
 
-    // How many keys from position `at` on equal the one there. It is a binary search.
+    // How many keys from position `at` on equal the one there. It is a galloping search, since most runs are short.
     DEVICE u32 run_length(u64 at) const {
         u64 key = (*this)[at];
-        return last_where((u32)at, count - 1, [&](u32 last) { return (*this)[last] == key; }) - (u32)at + 1;
+        u32 left = count - (u32)at;
+        auto is_same = [&](u32 ahead) { return (*this)[at + ahead] == key; };
+        u32 ahead = 1;
+        while (ahead < left && is_same(ahead)) {
+            ahead *= 2;
+        }
+        return last_where(ahead / 2, min(ahead, left) - 1, is_same) + 1;
     }
 };

@@ -1,30 +1,92 @@
-// Finds the input bag of each reordered one. A thread takes a bag and searches the requests, which stay in cache. The
-// latency of that search is the limit.
+// Finds the input bag of each reordered one. A thread takes one ad of a few features, and searches the requests, which
+// stay in cache. The latency of that search is the limit.
 #include "segments/checks.cuh"
 #include "numbers.cuh"
 
 STRUCT(Plan);
 STRUCT(AdsParams);
 
-KERNEL(reorder_ads, 1) {
+// The whole grid calls this.
+DEVICE void check_requests(const Checks& checks, const Ints& requests, const Plan& plan) {
+    for (u64 at = grid_thread(THREADS); at < requests.len; at += grid_size(THREADS)) {
+        checks.partition(requests, at, (i64)min<u64>(plan.ads, I64_MAX));
+    }
+}
+
+// An ad's input bag of the first feature, and the step to that of the next.
+struct AdBags {
+    u64 first;
+    u64 step;
+};
+
+DEVICE AdBags bags_of(const AdsParams& p, u64 ad) {
     const Plan& plan = p.plan;
-    for (u64 at = grid_thread(THREADS); at < plan.features * plan.padded_ads; at += grid_size(THREADS)) {
-        u64 feature = div_u64(at, plan.padded_ads);
-        u64 ad = at - feature * plan.padded_ads;
-        u64 bag = plan.given;
-        if (ad < plan.ads && p.offsets.len > 1) {
-            u32 request =
-                last_where(0, (u32)p.offsets.len - 2, [&](u32 request) { return (u64)p.offsets[request] <= ad; });
-            u64 first = p.offsets[request];
-            u64 ads = p.offsets[request + 1] - first;
-            bag =
-                plan.broadcast ? plan.features * request + feature : plan.features * first + feature * ads + ad - first;
+    if (ad >= plan.ads || p.offsets.len == 1) {
+        return {plan.given, 0};
+    }
+    u32 request = last_where(0, (u32)p.offsets.len - 2, [&](u32 request) { return (u64)p.offsets[request] <= ad; });
+    if (plan.broadcast) {
+        return {plan.features * request, 1};
+    }
+    u64 first_ad = p.offsets[request];
+    return {plan.features * first_ad + ad - first_ad, p.offsets[request + 1] - first_ad};
+}
+
+KERNEL(reorder_ads, 4) {
+    const Plan& plan = p.plan;
+    u64 items = (plan.features + FEATURES - 1) / FEATURES * plan.padded_ads;
+    for (u64 item = grid_thread(THREADS); item < items; item += grid_size(THREADS)) {
+        u64 group = div_u64(item, plan.padded_ads);
+        u64 ad = item - group * plan.padded_ads;
+        AdBags bags = bags_of(p, ad);
+        Vec128 elements[FEATURES] = {};
+#pragma unroll
+        for (u32 i = 0; i < FEATURES; ++i) {
+            u64 bag = bags.first + (group * FEATURES + i) * bags.step;
+            if (bag < plan.given) {
+                elements[i] = plan.from ? load_vec128(plan.from + bag * plan.size, plan.size)
+                                        : Vec128{{(u32)bag, (u32)(bag >> 32)}};
+            }
         }
-        if (plan.from) {
-            store_vec128(plan.to + at * plan.size, plan.size,
-                         bag < plan.given ? load_vec128(plan.from + bag * plan.size, plan.size) : Vec128{});
-        } else {
-            ((u64*)plan.to)[at] = bag < plan.given ? bag : 0;
+#pragma unroll
+        for (u32 i = 0; i < FEATURES; ++i) {
+            u64 feature = group * FEATURES + i;
+            if (feature < plan.features) {
+                store_vec128(plan.to + (feature * plan.padded_ads + ad) * plan.size, plan.size, elements[i]);
+            }
+        }
+    }
+    check_requests(p.checks, p.offsets, plan);
+}
+
+STRUCT(RunsParams);
+
+// A thread takes a run. `runs.rs` has the same steps for the CPU.
+KERNEL(locate_runs, 1) {
+    const Plan& plan = p.plan;
+    check_requests(p.checks, p.requests, plan);
+    u64 requests = p.requests.len - 1;
+    auto offset = [&](const Ints& list, u64 at, i64 low, i64 high) {
+        return p.checks.within(list, at, list[at], low, high);
+    };
+    for (u64 run = grid_thread(THREADS); run < p.runs; run += grid_size(THREADS)) {
+        u64 feature = div_u64(run, requests);
+        u64 request = run - feature * requests;
+        // Bad requests have their own report.
+        u64 first_ad = clamp<i64>(p.requests[request], 0, plan.ads);
+        u64 end_ad = clamp<i64>(p.requests[request + 1], first_ad, plan.ads);
+        u64 bag = plan.features * first_ad + feature * (end_ad - first_ad);
+        u64 new_bags = feature * plan.padded_ads;
+        u64 new_end = request + 1 == requests ? plan.padded_ads : end_ad;
+
+        i64 low = offset(p.to, new_bags + first_ad, 0, run == 0 ? 0 : I64_MAX);
+        i64 high = offset(p.to, new_bags + new_end, low, I64_MAX);
+        i64 start = offset(p.from, bag, 0, I64_MAX);
+        offset(p.from, bag + (end_ad - first_ad), (i64)min<u64>((u64)start + (high - low), I64_MAX), I64_MAX);
+        p.located[run] = start;
+        p.located[p.runs + run] = low;
+        if (run + 1 == p.runs) {
+            p.located[2 * p.runs] = high;
         }
     }
 }

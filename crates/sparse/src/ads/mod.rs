@@ -1,5 +1,7 @@
 //! Merging requests for ranking: from an order by request, feature and ad to one by feature and ad.
 
+mod runs;
+
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
@@ -30,6 +32,15 @@ impl<'a> Requests<'a> {
     pub fn new(offsets: impl Into<View<'a>>, ads: usize) -> Self {
         Self { offsets: offsets.into(), ads, broadcast: false, padded_ads: None }
     }
+
+    /// Their type and length are checked, but not their values.
+    fn checked_offsets(&self, op: &Operator<'_>) -> Result<Ints<'a>> {
+        let offsets = Ints::squeezed(op, "batch_offsets", self.offsets)?.closed()?;
+        if offsets.len() >= 1 << 31 {
+            return Err(Error::invalid("batch_offsets", "fewer than 2^31 elements long", offsets.len()));
+        }
+        Ok(offsets)
+    }
 }
 
 /// The lengths of the reordered bags. `lengths` is a list of any type, with an element for each given bag.
@@ -56,7 +67,9 @@ pub fn reorder_ad_lengths<'a>(
     Operator::run(context, "reorder_batched_ad_lengths", |op| {
         let lengths = lengths.into();
         validate::device("cat_ad_lengths", &lengths, op)?;
-        reorder(op, requests, "cat_ad_lengths", lengths.len(), Some(Dense::new(op, lengths)?.view()))
+        let offsets = requests.checked_offsets(op)?;
+        let plan = Plan::new(requests, &offsets, "cat_ad_lengths", lengths.len())?;
+        reorder(op, &offsets, &plan, Some(Dense::new(op, lengths)?.view()))
     })
 }
 
@@ -93,11 +106,21 @@ pub fn reorder_ad_values<'a>(
     Operator::run(context, "reorder_batched_ad_indices", |op| {
         let from = Ints::squeezed(op, "cat_ad_offsets", offsets.into())?.closed()?;
         let to = Ints::squeezed(op, "reordered_cat_ad_offsets", new_offsets.into())?.closed()?;
-        let indices = Ints::owned(op, "batch_offsets", reorder(op, requests, from.name(), from.len() - 1, None)?)?;
-        to.require_len(indices.len() + 1)?;
-        let rows = check::total(op, &to, "the number of reordered values", total)?;
-        let segments = Segments::new(&to, rows, Starts::Indexed { offsets: &from, indices: &indices }).padded();
-        segments.copy(op, VALUES, concatenate(op, values)?.view())
+        let request_offsets = requests.checked_offsets(op)?;
+        let plan = Plan::new(requests, &request_offsets, from.name(), from.len() - 1)?;
+        to.require_len(plan.features.saturating_mul(plan.padded_ads).saturating_add(1))?;
+        let copy = |offsets: &Ints<'_>, starts: Starts<'_>| {
+            let rows = check::total(op, &to, "the number of reordered values", total)?;
+            Segments::new(offsets, rows, starts).padded().copy(op, VALUES, concatenate(op, values)?.view())
+        };
+        if requests.broadcast {
+            let indices = Ints::owned(op, "batch_offsets", reorder(op, &request_offsets, &plan, None)?)?;
+            return copy(&to, Starts::Indexed { offsets: &from, indices: &indices });
+        }
+        let runs = plan.features.saturating_mul(request_offsets.len() - 1);
+        let located = runs::locate(op, &runs::Lists { requests: &request_offsets, from: &from, to: &to }, &plan, runs)?;
+        let starts = Ints::new(op, from.name(), located.view().narrow(0, 0, runs)?)?;
+        copy(&Ints::new(op, to.name(), located.view().narrow(0, runs, runs + 1)?)?, Starts::At(&starts))
     })
 }
 
@@ -146,52 +169,47 @@ struct Plan {
 // SAFETY: tasks write disjoint elements.
 unsafe impl Sync for Plan {}
 
-/// For each reordered bag, the element of the given one, or its number. Padding gets zeros.
-fn reorder(
-    op: &Operator<'_>,
-    requests: &Requests<'_>,
-    name: &str,
-    given: usize,
-    elements: Option<View<'_>>,
-) -> Result<Tensor> {
-    let offsets = Ints::squeezed(op, "batch_offsets", requests.offsets)?.closed()?;
-    let ads = requests.ads;
-    let bags_per_feature = if requests.broadcast { offsets.len() - 1 } else { ads };
-    let padded_ads = requests.padded_ads.unwrap_or(ads);
-    if padded_ads < ads {
-        return Err(Error::invalid("max_batch_size", format_args!("at least the {ads} ads"), padded_ads));
-    } else if offsets.len() >= 1 << 31 {
-        return Err(Error::invalid("batch_offsets", "fewer than 2^31 elements long", offsets.len()));
-    } else if !given.is_multiple_of(bags_per_feature) {
-        let sentence =
-            format_args!("`{name}` describes {given} bags, which is no multiple of {bags_per_feature} per feature");
-        return Err(Error::bad_argument(name, sentence));
+impl Plan {
+    /// For the `given` bags that the argument `name` describes. It has no tensors yet.
+    fn new(requests: &Requests<'_>, offsets: &Ints<'_>, name: &str, given: usize) -> Result<Self> {
+        let ads = requests.ads;
+        let bags_per_feature = if requests.broadcast { offsets.len() - 1 } else { ads };
+        let padded_ads = requests.padded_ads.unwrap_or(ads);
+        if padded_ads < ads {
+            return Err(Error::invalid("max_batch_size", format_args!("at least the {ads} ads"), padded_ads));
+        } else if !given.is_multiple_of(bags_per_feature) {
+            let sentence =
+                format_args!("`{name}` describes {given} bags, which is no multiple of {bags_per_feature} per feature");
+            return Err(Error::bad_argument(name, sentence));
+        }
+        Ok(Self {
+            from: std::ptr::null(),
+            to: std::ptr::null_mut(),
+            given,
+            features: given / bags_per_feature.max(1),
+            ads,
+            padded_ads,
+            broadcast: requests.broadcast.into(),
+            size: 0,
+        })
     }
-    check::partition(op, &offsets, ads)?;
-    let features = given / bags_per_feature.max(1);
+}
+
+/// For each reordered bag, the element of the given one, or its number. Padding gets zeros.
+fn reorder(op: &Operator<'_>, offsets: &Ints<'_>, plan: &Plan, elements: Option<View<'_>>) -> Result<Tensor> {
     let dtype = elements.map_or(DType::I64, |elements| elements.dtype());
     // SAFETY: both back ends write every element.
-    let result = unsafe { op.uninit(dtype, &[features.saturating_mul(padded_ads)])? };
+    let result = unsafe { op.uninit(dtype, &[plan.features.saturating_mul(plan.padded_ads)])? };
     let from = elements.map_or(std::ptr::null(), |elements| elements.as_ptr());
-    let to = result.data();
-    let plan = Plan {
-        from,
-        to,
-        given,
-        features,
-        ads,
-        padded_ads,
-        broadcast: requests.broadcast.into(),
-        size: dtype.size() as u32,
-    };
-    on_device!(run(op, &offsets, &plan))?;
+    on_device!(run(op, offsets, &Plan { from, to: result.data(), size: dtype.size() as u32, ..*plan }))?;
     Ok(result)
 }
 
 mod cpu {
-    use super::{Ints, Operator, Plan, Result};
+    use super::{Ints, Operator, Plan, Result, check};
 
     pub(super) fn run(op: &Operator<'_>, offsets: &Ints<'_>, plan: &Plan) -> Result<()> {
+        check::partition(op, offsets, plan.ads)?;
         let offsets = offsets.host()?;
         op.parallel_ranges(plan.features, (1usize << 16).div_ceil(plan.padded_ads + offsets.len()), &|features| {
             let &Plan { from, to, features: all_features, ads, padded_ads, broadcast, size, .. } = plan;
@@ -231,23 +249,29 @@ mod gpu {
     use crate::launch::{THREADS, launch};
     use fbgemm_codegen::{DeviceType, Kernel};
     use fbgemm_segments::DeviceInts;
+    use fbgemm_segments::check::gpu::Checks;
+
+    /// The features that a thread takes.
+    const FEATURES: usize = 4;
 
     #[derive(Kernel)]
-    #[kernel(file = "ads.cu", constants(THREADS))]
+    #[kernel(file = "ads.cu", constants(THREADS, FEATURES))]
     #[entry(reorder_ads(AdsParams), threads = THREADS)]
-    struct AdsKernel;
+    #[entry(locate_runs(super::runs::gpu::RunsParams), threads = THREADS)]
+    pub(super) struct AdsKernel;
 
     #[repr(C)]
     #[derive(DeviceType)]
-    struct AdsParams {
+    pub(super) struct AdsParams {
+        checks: Checks,
         offsets: DeviceInts,
         plan: Plan,
     }
 
     pub(super) fn run(op: &Operator<'_>, offsets: &Ints<'_>, plan: &Plan) -> Result<()> {
-        let blocks = (plan.features * plan.padded_ads).div_ceil(THREADS);
-        let params = AdsParams { offsets: offsets.device(), plan: *plan };
+        let blocks = (plan.features.div_ceil(FEATURES) * plan.padded_ads).div_ceil(THREADS);
+        let params = |checks| AdsParams { checks, offsets: offsets.device(), plan: *plan };
         // SAFETY: the result has an element per feature and padded ad, and the kernel checks each bag that it reads.
-        unsafe { launch(op, AdsKernel.reorder_ads(), blocks, |_| params) }
+        unsafe { launch(op, AdsKernel.reorder_ads(), blocks, params) }
     }
 }

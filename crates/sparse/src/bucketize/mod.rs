@@ -8,7 +8,7 @@ mod route;
 use crate::{Bags, OwnedBags};
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
-use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
+use fbgemm_core::{Context, DType, Device, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator, Size, offsets_of, rows_of};
 
 const BORDERS: &str = "block_bucketize_pos";
@@ -268,7 +268,7 @@ struct Job<'a> {
     ids: &'a Ints<'a>,
     size: Size,
     features: &'a Features<'a>,
-    /// Zeros, for each bucket and bag.
+    /// For each bucket and bag. They are zeros on the CPU, and not initialised on a GPU.
     lengths: &'a Tensor,
     outputs: Outputs,
     /// If there are these, each id is its own bucket, and the new lengths must equal them.
@@ -285,7 +285,13 @@ fn partition(
     expected: Option<&Ints<'_>>,
 ) -> Result<Tensor> {
     let bags = lengths.len();
-    let new_lengths = op.zeros(lengths.dtype(), &[lengths.len().saturating_mul(features.buckets)])?;
+    let shape = [bags.saturating_mul(features.buckets)];
+    let new_lengths = if op.device() == Device::Cpu {
+        op.zeros(lengths.dtype(), &shape)?
+    } else {
+        // SAFETY: the kernels write every length, or fail.
+        unsafe { op.uninit(lengths.dtype(), &shape)? }
+    };
     if bags == 0 {
         return ids.require_len(0).map(|()| new_lengths);
     }

@@ -3,8 +3,6 @@
 #include "segments/checks.cuh"
 #include "numbers.cuh"
 
-constexpr i64 I64_MAX = ~0ull >> 1;
-
 struct Routed {
     u32 bucket;
     u64 id;
@@ -97,6 +95,8 @@ struct DeviceFeatures {
         }
         return (u32)div_u64(bag, batch_size);
     }
+
+    DEVICE u64 first_bag(u32 feature) const { return first_bags ? first_bags[feature] : feature * batch_size; }
 
     // Whatever the lists hold, the route ends in a bucket.
     DEVICE Route route(u32 feature) const {

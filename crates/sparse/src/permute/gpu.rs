@@ -4,14 +4,19 @@ use super::Groups;
 use crate::launch::{THREADS, launch};
 use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::{Result, Tensor};
-use fbgemm_segments::check::gpu::Checks;
-use fbgemm_segments::{DeviceInts, Ints, Operator};
+use fbgemm_gpu::Stream;
+use fbgemm_segments::check::gpu::{Checks, checks};
+use fbgemm_segments::{Counters, DeviceInts, Ints, Operator};
+use std::ptr::null_mut;
 
 /// The elements that a thread has in flight.
 const ITEMS: usize = 8;
+const INVERT_ITEMS: usize = 4;
+/// An inversion has fewer blocks than this, so that they can be counted in the low bits of its checksum.
+const INVERT_BLOCKS: usize = 1 << 12;
 
 #[derive(Kernel)]
-#[kernel(file = "permute.cu", constants(THREADS, ITEMS))]
+#[kernel(file = "permute.cu", constants(THREADS, ITEMS, INVERT_ITEMS, INVERT_BLOCKS))]
 #[entry(sum_groups(GroupParams), threads = THREADS)]
 #[entry(invert(InvertParams), threads = THREADS)]
 struct PermuteKernel;
@@ -62,19 +67,20 @@ struct InvertParams {
     checks: Checks,
     order: DeviceInts,
     inverse: *mut u8,
-    write: u32,
-    verify: u32,
+    /// Zero before and after a launch. One block needs none.
+    checksum: *mut u64,
 }
 
 pub(super) fn invert(op: &Operator<'_>, order: &Ints<'_>, inverse: &Tensor) -> Result<()> {
-    let both = |checks| InvertParams { checks, order: order.device(), inverse: inverse.data(), write: 1, verify: 1 };
-    let blocks = order.len().div_ceil(THREADS);
-    // SAFETY: the tensors are alike, and the kernel checks each element before it follows it.
-    unsafe {
-        if blocks <= ITEMS {
-            return launch(op, PermuteKernel.invert(), 1, both);
-        }
-        launch(op, PermuteKernel.invert(), blocks, |checks| InvertParams { verify: 0, ..both(checks) })?;
-        launch(op, PermuteKernel.invert(), blocks, |checks| InvertParams { write: 0, ..both(checks) })
-    }
+    Stream::run(op, |stream| {
+        // A block ends by waiting for its stores, so there is one wave of them.
+        let most_blocks = (3 * stream.info().num_sms).min(INVERT_BLOCKS - 1);
+        let blocks = order.len().div_ceil(INVERT_ITEMS * THREADS).clamp(1, most_blocks);
+        let counters = (blocks > 1).then(|| Counters::new(stream, "invert", size_of::<u64>())).transpose()?;
+        let checksum = counters.as_ref().map_or(null_mut(), Counters::data);
+        let params =
+            InvertParams { checks: checks(op, stream), order: order.device(), inverse: inverse.data(), checksum };
+        // SAFETY: the tensors are alike, and the kernel checks each element before it follows it.
+        unsafe { stream.launch(PermuteKernel.invert(), blocks, &params) }
+    })
 }

@@ -1,7 +1,8 @@
 // The passes over lengths and permutations. Some lanes take a group of lengths, and a thread a few elements to copy or
-// one to invert. They are small beside the copy of the values, and bound by latency.
+// to invert. They are small beside the copy of the values, and bound by latency.
 #include "segments/checks.cuh"
 #include "numbers.cuh"
+#include "random.cuh"
 #include "scan.cuh"
 
 STRUCT(GroupParams);
@@ -71,16 +72,9 @@ KERNEL(sum_groups, 1) {
 
 STRUCT(InvertParams);
 
-// Of two equal elements, only one finds its own position in the inverse. One block can take both steps in a launch.
-KERNEL(invert, 1) {
-    for (u64 at = grid_thread(THREADS); p.write && at < p.order.len; at += grid_size(THREADS)) {
-        i64 target = p.order[at];
-        if (p.checks.is_index(p.order, at, target, p.order.len)) {
-            store_key(p.inverse, p.order.wide, target, at);
-        }
-    }
-    sync_block();
-    for (u64 at = grid_thread(THREADS); p.verify && at < p.order.len; at += grid_size(THREADS)) {
+// Reports a repeated element: of two equal ones, only one finds its own position in the inverse. One block calls this.
+DEVICE void find_repeat(const InvertParams& p) {
+    for (u64 at = thread_id(); at < p.order.len; at += THREADS) {
         u64 target = p.order[at];
         if (target < p.order.len && load_key(p.inverse, p.order.wide, target) != at) {
             p.checks.report(Violation::Distinct, p.order.name, at, (i64)target, 0);
@@ -89,5 +83,49 @@ KERNEL(invert, 1) {
         if (load_key(p.inverse, p.order.wide, at) >= p.order.len) {
             store_key(p.inverse, p.order.wide, at, 0);
         }
+    }
+}
+
+// Adds a block's checksum to the grid's. The block that comes last gets the sum, and the others zero.
+DEVICE u64 grid_checksum(const InvertParams& p, u64 own) {
+    threadfence();
+    u64 sum = atomic_add(p.checksum, own + 1) + own + 1;
+    if (sum % INVERT_BLOCKS != block_count()) {
+        return 0;
+    }
+    store_relaxed(p.checksum, 0);
+    threadfence();
+    return sum - block_count();
+}
+
+// Reading the inverse back would take as long as writing it. Instead the hashes of the elements must add up to those of
+// their positions, which a list that is no permutation does with a chance of 2^-52.
+KERNEL(invert, 4) {
+    SHARED u64 warp_totals[THREADS / WARP];
+    SHARED u64 checksum;
+    u64 difference = 0;
+    for (u64 first = (u64)block_id() * INVERT_ITEMS * THREADS + thread_id(); first < p.order.len;
+         first += INVERT_ITEMS * grid_size(THREADS)) {
+        i64 targets[INVERT_ITEMS];
+        p.order.load_strided<THREADS>(targets, first, (i32)min<u64>(p.order.len - first, INVERT_ITEMS * THREADS), 0);
+#pragma unroll
+        for (u32 i = 0; i < INVERT_ITEMS; ++i) {
+            u64 at = first + i * THREADS;
+            if (at >= p.order.len) {
+                break;
+            }
+            if (p.checks.is_index(p.order, at, targets[i], p.order.len)) {
+                store_key(p.inverse, p.order.wide, targets[i], at);
+            }
+            difference += murmur_finish(targets[i]) - murmur_finish(at);
+        }
+    }
+    u64 own = sum_block<THREADS>(difference, warp_totals).total * INVERT_BLOCKS;
+    if (thread_id() == 0) {
+        checksum = p.checksum ? grid_checksum(p, own) : own;
+    }
+    sync_block();
+    if (checksum != 0) {
+        find_repeat(p);
     }
 }

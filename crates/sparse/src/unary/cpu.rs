@@ -55,6 +55,9 @@ pub(super) fn locate(op: &Operator<'_>, batch: &Batch<'_>, bags: &Tensor, rows: 
     let indices = batch.indices.host()?;
     let bags = Shared(bags.data::<i64>());
     let rows = Shared(rows.data::<i64>());
+    let used = batch.offsets.host()?.get(batch.offsets.len() - 1) as usize;
+    // SAFETY: the list is as long as the indices.
+    (used..indices.len()).for_each(|at| unsafe { rows.at(at).write(batch.rows as i64) });
     each_bag(op, batch, |output, positions, first| {
         for at in positions {
             // SAFETY: both lists are as long as the indices, and bags do not overlap.

@@ -15,7 +15,8 @@ use fbgemm_segments::{Ints, Operator, SUMMABLE, check, gather, rows_of, scatter_
 pub struct UnaryLookups<'a> {
     /// The first row of each table, and the end of the last.
     pub table_offsets: View<'a>,
-    /// The bounds of the bags: the first table's for each sample, then the second's. They span all indices.
+    /// The bounds of the bags: the first table's for each sample, then the second's. They start at 0, and
+    /// the indices after the last are ignored.
     pub offsets: View<'a>,
     /// Rows, counted from the start of their table.
     pub indices: View<'a>,
@@ -52,7 +53,8 @@ impl<'a> Batch<'a> {
         }
         if op.device() == fbgemm_core::Device::Cpu {
             check::offsets(op, &table_offsets, rows)?;
-            check::partition(op, &offsets, indices.len())?;
+            check::offsets(op, &offsets, indices.len())?;
+            check::within(offsets.name(), 0, offsets.host()?.get(0), 0, 0)?;
         }
         Ok(Self { table_offsets, offsets, indices, tables, samples: bags / tables.max(1), rows })
     }
@@ -123,6 +125,9 @@ pub fn unary_embeddings_backward<'a>(
         let batch = Batch::new(op, lookups, rows)?;
         let (tasks, _) = rows_of(op, "gradient", &gradient)?;
         validate::shape("gradient", &gradient, &[tasks, batch.samples, batch.tables])?;
+        if batch.samples == 0 {
+            return op.zeros(gradient.dtype(), &[tasks, rows]);
+        }
         // Bad offsets on a GPU leave elements unwritten.
         let list = || op.zeros(DType::I64, &[batch.indices.len()]);
         let bags = list()?;
@@ -132,8 +137,10 @@ pub fn unary_embeddings_backward<'a>(
         let gradient = Dense::new(op, gradient)?;
         let by_bag = transposed(gradient.view().reshape(&[tasks, batch.samples * batch.tables])?)?;
         let terms = gather(op, "gradient", by_bag, &Ints::owned(op, "offsets", bags)?)?;
-        let sums = scatter_add(op, "gradient", terms.view(), &Ints::owned(op, "indices", targets)?, rows)?;
-        op.copy(transposed(sums.view())?)
+        // The indices after the last bag have a row of their own, which is dropped.
+        let sums =
+            scatter_add(op, "gradient", terms.view(), &Ints::owned(op, "indices", targets)?, rows.saturating_add(1))?;
+        op.copy(transposed(sums.view().narrow(0, 0, rows)?)?)
     })
 }
 

@@ -15,8 +15,7 @@ struct Bag {
 template <class Body> DEVICE void each_bag(const UnaryParams& p, Body body) {
     u64 bags = p.offsets.len - 1;
     if (grid_thread(THREADS) == 0) {
-        p.checks.equals(p.offsets, 0, 0);
-        p.checks.equals(p.offsets, bags, (i64)p.indices.len);
+        p.checks.within(p.offsets, 0, p.offsets[0], 0, 0);
     }
     for (u64 at = grid_thread(THREADS); at < p.tasks * bags; at += grid_size(THREADS)) {
         u64 task = div_u64(at, bags);
@@ -63,6 +62,10 @@ KERNEL(pool_unary, 1) {
 }
 
 KERNEL(locate_unary, 1) {
+    u64 used = clamp<i64>(p.offsets[p.offsets.len - 1], 0, p.indices.len);
+    for (u64 at = used + grid_thread(THREADS); at < p.indices.len; at += grid_size(THREADS)) {
+        p.row_of_index[at] = p.rows;
+    }
     each_bag(p, [&](const Bag& bag) {
         for (u64 at = bag.indices.begin; at < bag.indices.end; ++at) {
             i64 index = p.indices[at];

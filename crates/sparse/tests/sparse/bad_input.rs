@@ -71,6 +71,9 @@ fn sums_and_permutations(context: &Context) {
     );
     let repeated: Vec<_> = (1..3000).chain([7]).collect();
     fails(sparse::invert_permutation(context, &list(&repeated)), "must be distinct from every other element, but is 7");
+    let reversed = list(&(0..3000).rev().collect::<Vec<_>>());
+    let inverse = sparse::invert_permutation(context, &reversed).expect("a bad call leaves nothing behind");
+    assert_eq!(context.to_vec::<i64>(&inverse).unwrap(), context.to_vec::<i64>(&reversed).unwrap());
     fails(
         sparse::expand_permutation(context, &list(&[0]), &list(&[0, 2]), &list(&[0, 3]), 3),
         "`input_offset[1]` must be at least 3",
@@ -125,7 +128,8 @@ fn lookups_and_requests(context: &Context) {
         ([0, 2, 6], [0, 1, 2], [2, 0], "`indices[0]` must be at least 0 and below 2, but is 2"),
         ([0, 2, 7], [0, 1, 2], [0, 0], "`table_offsets[2]` must be at most 6, but is 7"),
         ([0, 2, 6], [0, -1, 2], [0, 0], "`offsets[1]` must be at least 0, but is -1"),
-        ([0, 2, 6], [0, 1, 1], [0, 0], "`offsets[2]` must be 2, but is 1"),
+        ([0, 2, 6], [0, 1, 3], [0, 0], "`offsets[2]` must be at most 2, but is 3"),
+        ([0, 2, 6], [1, 1, 2], [0, 0], "`offsets[0]` must be at most 0, but is 1"),
     ] {
         let lists = [list(&tables), list(&offsets), list(&indices)];
         let lookups = UnaryLookups::new(&lists[0], &lists[1], &lists[2]);
@@ -143,6 +147,12 @@ fn lookups_and_requests(context: &Context) {
     let reordered =
         sparse::reorder_ad_values(context, &[ids.view()], &bounds, &bounds, &Requests::new(&starts, 1), Some(3));
     fails(reordered, "`cat_ad_indices` must be at least 3 rows long, but is 2 rows long");
+    let two_ads = list(&[0, 2]);
+    let reordered = |from: &[i64], to: &[i64]| {
+        sparse::reorder_ad_values(context, &[ids.view()], &list(from), &list(to), &Requests::new(&two_ads, 2), Some(2))
+    };
+    fails(reordered(&[0, 1, 1], &[0, 1, 2]), "`cat_ad_offsets[2]` must be at least 2, but is 1");
+    fails(reordered(&[0, 1, 2], &[0, 1, -2]), "`reordered_cat_ad_offsets[2]` must be at least 0, but is -2");
 
     let transpose = |indices: &[i64], offsets: &[i64], room| {
         sparse::internal::transpose_lookups(

@@ -12,6 +12,8 @@ struct Case {
     buckets: usize,
     batch_sizes: [i64; 3],
     longest: i64,
+    /// What is added to the length of the middle bag.
+    outlier: i64,
     sizes: [i64; 3],
     blocks_each: i64,
     borders: bool,
@@ -23,6 +25,7 @@ const PLAIN: Case = Case {
     buckets: 4,
     batch_sizes: [90; 3],
     longest: 12,
+    outlier: 0,
     sizes: [10, 0, 300],
     blocks_each: 1,
     borders: false,
@@ -37,11 +40,13 @@ pub fn add(suite: &mut Suite) {
         Case { dtype: I32, buckets: 3, batch_sizes: [1, 0, 2], longest: 900, blocks_each: 2, keep: [1, 0, 0], ..PLAIN },
         Case { buckets: 300, batch_sizes: [20; 3], sizes: [1, 2, 1 << 60], blocks_each: 4, ..PLAIN },
         Case { buckets: 64, longest: 2, ..PLAIN },
+        Case { buckets: 8, batch_sizes: [300; 3], outlier: 3000, sizes: [50; 3], ..PLAIN },
         Case { buckets: 5, batch_sizes: [9; 3], borders: true, blocks_each: 3, ..PLAIN },
     ];
     suite.on_devices("buckets_match_reference", move |context| small.iter().for_each(|case| matches(context, case)));
     let large = [
         Case { buckets: 8, batch_sizes: [20_000; 3], longest: 20, ..PLAIN },
+        Case { buckets: 256, batch_sizes: [5000; 3], outlier: 3_000_000, sizes: [2; 3], ..PLAIN },
         Case { dtype: I32, buckets: 1000, batch_sizes: [3, 90, 1], longest: 9000, ..PLAIN },
     ];
     suite.on_hardware("many_buckets_match_reference", move |context| {
@@ -81,8 +86,13 @@ impl Case {
 fn matches(context: &Context, case: &Case) {
     let mut random = fastrand::Rng::with_seed(6);
     let features: Vec<_> = (0..3).flat_map(|feature| vec![feature; case.batch_sizes[feature] as usize]).collect();
-    let lengths = draw(&mut random, features.len(), 0..case.longest + 1);
-    let ids = draw(&mut random, lengths.iter().sum::<i64>() as usize, -20..400);
+    let mut lengths = draw(&mut random, features.len(), 0..case.longest + 1);
+    if let Some(middle) = lengths.get_mut(features.len() / 2) {
+        *middle += case.outlier;
+    }
+    // Ids that are all inside their blocks take a faster route.
+    let lowest = if case.outlier > 0 { 0 } else { -20 };
+    let ids = draw(&mut random, lengths.iter().sum::<i64>() as usize, lowest..400);
     // For each id: its bucket, its place, its bag, its position there, and what it becomes.
     let mut dealt = Vec::new();
     for (bag, span) in spans(&lengths).into_iter().enumerate() {

@@ -1,6 +1,6 @@
 //! The hash map of a pruned table, in FBGEMM's layout. `remap.cu` has the GPU's search.
 
-use super::Map;
+use super::{Map, without_padding};
 use fbgemm_core::internal::random::murmur_finish;
 use fbgemm_core::{Context, DType, Device, Error, Result, View, ViewMut};
 use fbgemm_segments::{HostInts, Ints, Operator, check};
@@ -35,7 +35,8 @@ pub(super) fn find(entries: HostInts<'_>, slots: &Range<usize>, index: i64, wide
 }
 
 /// Records in the hash maps of [`Remapping::hash_map`](crate::Remapping::hash_map) that each index of the batch, which
-/// has a feature per table, is now the row at its position in `rows`. Rows of -1 and tables without slots are left out.
+/// has a feature per table, is now the row at its position in `rows`. Rows of -1, tables without slots and the indices
+/// after the closing offset are left out.
 ///
 /// An empty map is all -1. A slot is `[index, row]`, and collisions go to the next slot, so keep a map about half
 /// empty. This runs on the CPU: copy the result to where it is used.
@@ -82,10 +83,11 @@ pub fn hash_map_insert<'a, 'b, 'c>(
 
 fn filled(op: &Operator<'_>, map: &Map<'_>, batch: &Batch<'_>, rows: &Ints<'_>) -> Result<Vec<i64>> {
     let plan = map.plan(None, BoundsCheck::Fatal)?;
-    let checked = Checked::new(op, &plan, batch)?;
+    let lookups = batch.indices().len();
+    let checked = Checked::new(op, &plan, &without_padding(op, batch)?)?;
     let batch = HostBatch::new(op, &checked)?;
     batch.bounds_errors.finish(NAME, BoundsCheck::Fatal, None)?;
-    rows.require_len(checked.lookups)?;
+    rows.require_len(lookups)?;
     check::offsets(op, &map.offsets, map.count)?;
 
     let offsets = map.offsets.host()?;

@@ -8,7 +8,7 @@ mod hash;
 pub use hash::hash_map_insert;
 
 use fbgemm_core::internal::{on_device, validate};
-use fbgemm_core::{Context, Error, Result, Tensor, View};
+use fbgemm_core::{Context, Device, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 use fbgemm_tbe_common::internal::batch::Checked;
 use fbgemm_tbe_common::{Batch, BoundsCheck, Plan};
@@ -48,7 +48,8 @@ impl<'a> Remapping<'a> {
         Self { features: Some(tables), ..self }
     }
 
-    /// The rows that each feature's table had before pruning. Other indices are bad, as are those beyond an array.
+    /// The rows that each feature's table had before pruning. Other indices are bad, as are those beyond an array,
+    /// and the batch's offsets must end at its last index, as a lookup's do.
     pub fn with_original_rows(self, rows: impl Into<View<'a>>) -> Self {
         Self { original_rows: Some(rows.into()), ..self }
     }
@@ -97,7 +98,25 @@ impl<'a> Map<'a> {
     }
 }
 
+/// On the CPU, the batch up to its closing offset, unless that is bad. A GPU's kernel reads that offset itself.
+fn without_padding<'a>(op: &Operator<'_>, batch: &Batch<'a>) -> Result<Batch<'a>> {
+    let indices = batch.indices();
+    let offsets = Ints::vector(op, "offsets", batch.offsets())?;
+    if op.device() != Device::Cpu || offsets.is_empty() || indices.shape().len() != 1 {
+        return Ok(*batch);
+    }
+    let offsets = offsets.host()?;
+    let closing = offsets.get(offsets.len() - 1);
+    let before = offsets.get(offsets.len().saturating_sub(2));
+    if !(before.max(0)..indices.len() as i64).contains(&closing) {
+        return Ok(*batch);
+    }
+    Ok(Batch::from_parts(indices.narrow(0, 0, closing as usize)?, batch.offsets(), None, batch.batch_sizes()))
+}
+
 /// The row that each index of a batch has now, in the type of the indices. Look these up with the same offsets.
+///
+/// Indices after the closing offset are padding, and give -1.
 ///
 /// ```
 /// use fbgemm_core::Context;
@@ -117,13 +136,15 @@ pub fn remap(context: &Context, remapping: &Remapping<'_>, batch: &Batch<'_>) ->
     Operator::run(context, NAME, |op| {
         let map = Map::new(op, remapping.hashed, remapping.entries, remapping.offsets)?;
         let plan = map.plan(remapping.features, remapping.bounds_check)?;
-        let batch = Checked::new(op, &plan, batch)?;
+        let lookups = batch.indices().len();
+        let batch = if remapping.original_rows.is_none() { without_padding(op, batch)? } else { *batch };
+        let batch = Checked::new(op, &plan, &batch)?;
         let limits = remapping.original_rows.map(|rows| Ints::vector(op, "original_rows", rows)).transpose()?;
         if let Some(limits) = &limits {
             limits.require_len(plan.feature_count())?;
         }
         // SAFETY: both back ends write every lookup, or the tensor is dropped unread.
-        let rows = unsafe { op.uninit(batch.indices.view().dtype(), &[batch.lookups])? };
+        let rows = unsafe { op.uninit(batch.indices.view().dtype(), &[lookups])? };
         on_device!(lookups(op, &map, &batch, limits.as_ref(), &rows))?;
         Ok(rows)
     })

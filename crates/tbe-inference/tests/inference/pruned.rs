@@ -84,6 +84,7 @@ pub fn add(suite: &mut Suite) {
             &["`index_remappings_offsets[1]`", "at most 3", "is 4"],
         );
         assert_error(run(&list(&[0]), &[0, 1], &offsets), ErrorKind::InvalidArgument, &["`index_remappings_offsets`"]);
+        assert_eq!(as_i64(context, &run(&starts, &[0, 0, 0, 9], &offsets).unwrap()), [2, 2, -1, -1]);
         assert_eq!(as_i64(context, &run(&starts, &[0, 2], &offsets).unwrap()), [2, i32::MIN.into()]);
         let rows =
             |table, index| remap_rows(context, &Remapping::array(&entries, &starts), &list(&[table]), &list(&[index]));

@@ -28,8 +28,17 @@ fn gathered<R>(
     target: TorchDevice,
     combine: impl FnOnce(&Context, &[View]) -> Result<R>,
 ) -> Result<R> {
-    let tensors = moved(name, tensors, target)?;
-    let tensors = promoted(&tensors.iter().map(|tensor| (name, tensor)).collect::<Vec<_>>())?;
+    let is_ready = |tensor: &TorchTensor| -> Result<bool> {
+        Ok(tensor.torch_device(name)? == target && tensor.dtype_code()? == tensors[0].dtype_code()?)
+    };
+    let converted;
+    let tensors = if tensors.iter().all(|tensor| is_ready(tensor).unwrap_or(false)) {
+        tensors
+    } else {
+        let there = moved(name, tensors, target)?;
+        converted = promoted(&there.iter().map(|tensor| (name, tensor)).collect::<Vec<_>>())?;
+        &converted
+    };
     let views: Vec<_> = tensors.iter().map(|tensor| borrows.view(name, tensor)).collect::<Result<_>>()?;
     let first = views.first().ok_or_else(|| Error::invalid(name, "at least one tensor", "empty"))?;
     combine(&*contexts::current(first.device())?, &views)
