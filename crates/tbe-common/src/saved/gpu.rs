@@ -142,7 +142,7 @@ pub struct PendingSave<'a> {
 enum Method {
     /// `make_keys`, and one sort of all tables together.
     Together(Sort),
-    ByTable(TableSort),
+    ByTable(Box<TableSort>),
 }
 
 impl<'a> PendingSave<'a> {
@@ -156,7 +156,7 @@ impl<'a> PendingSave<'a> {
         // SAFETY: the only way to the result is `finish`, whose caller promises that it has been filled.
         let saved = unsafe { Saved::for_batch(stream.context(), checked)? };
         let method = if TableSort::suits(stream, checked) {
-            Method::ByTable(TableSort::new(stream, checked, batch, saved.on_device())?)
+            Method::ByTable(Box::new(TableSort::new(stream, checked, batch, saved.on_device())?))
         } else {
             Method::Together(saved.sort(stream)?)
         };

@@ -123,9 +123,13 @@ struct UpdateParams {
 }
 
 /// The lookups per block. Smaller tiles fill the GPU sooner, and larger ones leave fewer partial sums. This fixes
-/// the order of sums, so it depends on the batch alone and not on the GPU.
-fn tile_size(lookups: usize) -> usize {
-    if lookups < 1 << 19 { MAX_TILE_SIZE / 2 } else { MAX_TILE_SIZE }
+/// the order of sums, so it depends on neither the GPU nor the tables' rows.
+fn tile_size(plan: &Plan, lookups: usize) -> usize {
+    // Tiles of long rows are slow, so the GPU idles for longer under the last ones. With more columns than this, the
+    // partial sums of small tiles would take more memory than the sort.
+    let has_slow_tiles = plan.max_dim() * plan.table_dtype().size() >= 512 && plan.max_dim() <= 128;
+    let small_below = if has_slow_tiles { 1 << 22 } else { 1 << 19 };
+    if lookups < small_below { MAX_TILE_SIZE / 2 } else { MAX_TILE_SIZE }
 }
 
 /// As many as run at once, if that leaves each neither too few tiles nor too many. No result depends on this.
@@ -210,7 +214,7 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
         let plan = update.plan;
         let kernel = choose_kernel(update);
         let tables = plan.device_layouts(stream)?;
-        let tile_size = tile_size(update.saved.layout().lookups);
+        let tile_size = tile_size(plan, update.saved.layout().lookups);
         let tiles = update.saved.layout().lookups.div_ceil(tile_size).max(1);
         let partial_stride = plan.max_dim().next_multiple_of(4);
         // SAFETY: only kernels see the scratch memory.

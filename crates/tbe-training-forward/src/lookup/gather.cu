@@ -4,13 +4,15 @@
 
 constexpr u32 BLOCKS_PER_SM = 8;
 
+constexpr u32 IN_FLIGHT = 4;
+
 KERNEL(tbe_gather, BLOCKS_PER_SM) {
     launch_dependents();
     grid_dependency_wait();
     BoundsFlags flags = p.begin<THREADS>();
     check_offsets<THREADS>(p.batch);
     if (!is_left_to_recheck<ADDRESSED>(p.batch, p.rows)) {
-        gather<THREADS>(p, p.batch, flags);
+        gather<THREADS, IN_FLIGHT>(p, p.batch, flags);
     }
     flags.publish(p.batch);
 }

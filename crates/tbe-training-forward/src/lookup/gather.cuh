@@ -5,8 +5,8 @@
 #pragma once
 #include "lookup.cuh"
 
-template <u32 THREADS> DEVICE void gather(const ForwardParams& p, const BatchParams& batch, BoundsFlags& flags) {
-    constexpr u32 IN_FLIGHT = 4;
+template <u32 THREADS, u32 IN_FLIGHT>
+DEVICE void gather(const ForwardParams& p, const BatchParams& batch, BoundsFlags& flags) {
     u32 dim = batch.output_width;
     u32 vectors_per_row = (dim + 3) / 4;
     for_each_lookup<THREADS, 1, false>(batch, [&](const Lookup& lookup) {

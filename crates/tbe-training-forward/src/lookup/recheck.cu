@@ -19,7 +19,7 @@ KERNEL(tbe_recheck, 1) {
     grid_dependency_wait();
     p.report.recheck<THREADS>(p.batch, scan_storage, [&](const BatchParams& repaired, BoundsFlags& unused) {
         if (repaired.pooling == Pooling::None) {
-            gather<THREADS>(p, repaired, unused);
+            gather<THREADS, 1>(p, repaired, unused);
         } else {
             pool<THREADS, 1>(p, repaired, storage, unused);
         }

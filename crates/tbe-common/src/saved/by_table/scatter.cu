@@ -101,7 +101,7 @@ DEVICE void make_pairs(const TableSortParams& p, const BatchParams& batch, const
     KeyMaker maker = KeyMaker::of(batch, tile.table);
     if (notes.has_bad_indices || maker.first_key) {
         bool unused = false;
-#pragma unroll 4
+#pragma unroll 2
         for (u32 i = thread_id(); i < TILE; i += THREADS) {
             i64 index = i < tile.size ? load_index(batch.indices, batch.wide_indices, tile.begin + i) : -1;
             shared.staged[i] = maker.key(index, unused);
