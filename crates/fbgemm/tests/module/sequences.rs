@@ -261,6 +261,15 @@ pub fn add(suite: &mut Suite) {
         run_seeds(context, &spec, narrow, 3);
         run_seeds(context, &Spec { table_dtype: DType::F8E4M3, ..spec }, Algorithm::RowwiseRmsprop, 3);
     });
+    // Most of these batches are sorted by table.
+    suite.on_real_gpus("every_tier_equals_plain_tables_in_large_batches", |context| {
+        run_seeds(
+            context,
+            &Spec { dims: vec![8, 16, 8], bags: 60_000, ..Spec::default() },
+            Algorithm::RowwiseAdagrad,
+            3,
+        );
+    });
     suite.on_hardware("every_tier_equals_plain_tables_of_other_kinds", |context| {
         let spec = Spec { dims: vec![7, 130, 33], weighted: true, variable: true, ..Spec::default() };
         run_seeds(context, &Spec { table_dtype: DType::BF16, ..spec.clone() }, Algorithm::RowwiseAdagrad, 12);

@@ -1,5 +1,5 @@
-// One pass of the sort by table. A block ranks a tile's lookups by their digit in shared memory, and writes each digit's
-// together. Issue rate is the limit. A tile of 8,192 still writes half a sector for each of 2,048 digits.
+// One pass of the sort by table. A block ranks a tile's lookups by their digit in shared memory, and writes each
+// digit's together. Issue rate is the limit. A tile of 8,192 still writes half a sector for each of 2,048 digits.
 #include "lanes.cuh"
 #include "tiles.cuh"
 
