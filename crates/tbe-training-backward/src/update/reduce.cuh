@@ -19,6 +19,12 @@
 constexpr u32 IN_REGISTERS = DIM_RANGES & (ALIGNED == 1 ? UP_TO_512 | UP_TO_1024 : UP_TO_512);
 constexpr u32 MAX_VECTORS = IN_REGISTERS & UP_TO_1024 ? 8 : 4;
 
+// Whether a row needs few registers beside its weights.
+constexpr bool IS_LEAN = ALIGNED == 1 && PLAIN && ELEMENT_STATES == 0 && MAX_VECTORS == 4 && TABLE_TYPE != U8;
+// Rows that may leave lanes idle gain more from occupancy. They are prefetched, and loaded into the gradient's
+// registers.
+constexpr bool LOADS_ROWS_LATE = IS_LEAN && !FILLS_LANES;
+
 CONSTEXPR u32 size_class_of(u32 dim) { return (dim > 64) + (dim > 128) + (dim > 256) + (dim > 512) + (dim > 1024); }
 
 // One sorted lookup.
@@ -209,6 +215,19 @@ template <u32 VECTORS> struct ChunkReduction {
         }
     }
 
+    DEVICE void prefetch_row(const RowRef& row) const {
+        if (!row.dim) {
+            return;
+        }
+        u32 byte = 64 * group.rank();
+        if (byte < row.dim * element_size(step.table_type)) {
+            prefetch(row.weights + byte);
+        }
+        if (step.has_row_state) {
+            prefetch(row.slot(Slot::Momentum1));
+        }
+    }
+
     // Zeroes the `dim` of a row whose gradient is not finite. The whole warp calls this.
     DEVICE void skip_unless_finite(RowRef& row, const LoadedRow& loaded) const {
         // A product tests two elements at once. It can overflow, so the rare path looks at each.
@@ -373,12 +392,19 @@ template <u32 VECTORS> struct ChunkReduction {
             // The row's loads are in flight together with the gradient's.
             RowRef row = row_if(ends_row && !in_head, ends_row ? end : 0);
             LoadedRow loaded;
-            load_row(row, loaded);
-            // Without this the compiler may put some of them after the first use of a gradient.
-            sync_warp(ALL_LANES);
+            if (LOADS_ROWS_LATE) {
+                prefetch_row(row);
+            } else {
+                load_row(row, loaded);
+                // Without this the compiler may put some of them after the first use of a gradient.
+                sync_warp(ALL_LANES);
+            }
             Raw<4> gradients[VECTORS] = {};
             load_gradients(entry, gradients);
             add_gradients(entry, gradients);
+            if (LOADS_ROWS_LATE) {
+                load_row(row, loaded);
+            }
             if (p.optimizer() != OptimizerKind::StoreGradient) {
                 skip_unless_finite(row, loaded);
             }

@@ -9,10 +9,8 @@
 #include "fixup.cuh"
 #include "reduce.cuh"
 
-// With fewer registers than these, the loads of a row and its gradient are not all in flight at once.
-constexpr bool IS_LEAN = ELEMENT_STATES == 0 && MAX_VECTORS == 4 && TABLE_TYPE != U8;
-constexpr u32 LEAN_REGISTERS = FILLS_LANES && TABLE_TYPE != F32 ? 16 : 24;
-constexpr u32 OTHER_REGISTERS = ALIGNED != 1 || !PLAIN ? 64 : IS_LEAN ? LEAN_REGISTERS : 32;
+constexpr u32 LEAN_REGISTERS = LOADS_ROWS_LATE || TABLE_TYPE != F32 ? 16 : 24;
+constexpr u32 OTHER_REGISTERS = IS_LEAN ? LEAN_REGISTERS : ALIGNED == 1 && PLAIN ? 32 : 64;
 // The occupancy that the registers for the gradient, its sum, the row and its state allow.
 constexpr u32 REGISTERS = 4 * MAX_VECTORS * (3 + element_states(OPTIMIZER)) + OTHER_REGISTERS;
 constexpr u32 BLOCKS_PER_SM = 65536 / THREADS / REGISTERS;
