@@ -49,6 +49,9 @@ def over_peers(folder, rank):
             getattr(ops, name)(apart, source)
             getattr(ops, name)(in_place, in_place, bias)
             results[name, shape, False], results[name, shape, True] = apart.cpu(), in_place.cpu()
+        staged, total = buffer[: source.numel()].view(shape).copy_(source), torch.zeros_like(source)
+        ops.one_shot_car_allreduce(total, staged)
+        assert torch.equal(total.cpu(), results[SUMS[0], shape, False]), "the buffer is no valid source"
         for last in (False, True):
             share = torch.zeros_like(source.chunk(2, int(last))[0]).contiguous()
             ops.car_reducescatter(share, source, last)

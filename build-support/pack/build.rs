@@ -67,6 +67,9 @@ fn targets() -> Result<Vec<Target>> {
     let names = env::var(TARGETS).unwrap_or_else(|_| "sm_80,sm_90a,gfx90a,gfx942".to_owned());
     let parsed = names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::parse);
     let mut targets = parsed.collect::<Result<Vec<Target>, _>>().map_err(|error| anyhow!("{TARGETS}: {error}"))?;
+    if let Some(ptx) = targets.iter().find(|target| matches!(target, Target::Ptx(_))) {
+        return Err(anyhow!("{TARGETS} must name cards, such as sm_80, but has {ptx}"));
+    }
     targets.retain(|target| match target {
         Target::Cuda(_) => cfg!(feature = "cuda"),
         _ => cfg!(feature = "rocm"),

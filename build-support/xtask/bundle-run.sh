@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs this bundle on a host with an NVIDIA GPU: run [tests] [memcheck] [racecheck] [python] [bench]. The default is all.
+# Runs this bundle on a host with an NVIDIA GPU: run [tests] [portable] [memcheck] [racecheck] [python] [bench]. The default is all.
 # The two checks need compute-sanitizer, `memcheck` and `python` torch, and `python` pytest. FBGEMM_RS_FULL=1 takes
 # every variant.
 set -uo pipefail
@@ -42,10 +42,11 @@ racecheck() {
 }
 
 ./fbgemm doctor
-for part in ${@:-tests memcheck racecheck python bench}; do
+for part in ${@:-tests portable memcheck racecheck python bench}; do
     echo "== $part"
     case $part in
     tests) each env ;;
+    portable) each 'env FBGEMM_RS_TARGET=compute_80' ;;
     memcheck)
         FBGEMM_RS_FULL='' each 'compute-sanitizer --error-exitcode 1 --tool memcheck' "${left_out[@]}"
         site=$(mktemp -d)

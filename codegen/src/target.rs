@@ -8,6 +8,8 @@ use std::str::FromStr;
 pub enum Target {
     /// An NVIDIA compute capability times ten. 90 stands for `sm_90a`, which every Hopper card runs.
     Cuda(u32),
+    /// PTX for this capability, which the driver compiles for that card or any later one.
+    Ptx(u32),
     /// An AMD processor, such as `gfx942`.
     Hip(String),
     /// The host, with this warp width. For tests only.
@@ -33,6 +35,7 @@ impl fmt::Display for Target {
         match self {
             Self::Cuda(90) => f.write_str("sm_90a"),
             Self::Cuda(capability) => write!(f, "sm_{capability}"),
+            Self::Ptx(capability) => write!(f, "compute_{capability}"),
             Self::Hip(processor) => f.write_str(processor),
             Self::Emulator(warp) => write!(f, "emulator{warp}"),
         }
@@ -43,6 +46,9 @@ impl FromStr for Target {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
+        if let Some(capability) = name.strip_prefix("compute_").and_then(|rest| rest.parse().ok()) {
+            return Ok(Self::Ptx(capability));
+        }
         let capability = name.strip_prefix("sm_").and_then(|rest| rest.trim_end_matches('a').parse().ok());
         let processor = name.strip_prefix("gfx").filter(|rest| rest.len() >= 3);
         match (capability, processor) {

@@ -10,7 +10,7 @@ pub mod tables;
 pub mod tbe;
 mod tensors;
 
-pub use suite::Suite;
+pub use suite::{Suite, targets};
 pub use tensors::{assert_close, assert_error, floats, from_bytes, integers, rounded, spread, to_f64, unit};
 
 /// Whether `cargo xtask test --full` asked for every combination of options.

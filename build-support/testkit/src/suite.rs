@@ -8,6 +8,17 @@ use std::sync::{Arc, LazyLock};
 
 /// The vendors take turns, so that even a short list of variants meets both compilers.
 const TARGETS: [&str; 5] = ["sm_90a", "gfx942", "sm_80", "gfx90a", "sm_100"];
+/// These have the instructions of one of those, but other limits. Only a full run takes them, or one that requires them.
+const OTHER_CARDS: [&str; 3] = ["sm_86", "sm_89", "sm_120"];
+
+fn is_required(need: &str) -> bool {
+    std::env::var("FBGEMM_RS_REQUIRE").is_ok_and(|names| names.split(',').any(|name| name == need))
+}
+
+/// The architectures that this run compiles for.
+pub fn targets() -> impl Iterator<Item = &'static str> {
+    TARGETS.into_iter().chain(OTHER_CARDS.into_iter().filter(|name| crate::is_full() || is_required(name)))
+}
 
 struct Device {
     name: String,
@@ -91,12 +102,11 @@ impl Suite {
         let name = format!("{need}::{name}");
         // Looking for a device or compiler takes time, which a process that runs another test need not spend.
         let wanted = self.arguments.filter.as_ref().is_none_or(|filter| name.contains(filter));
-        let required = std::env::var("FBGEMM_RS_REQUIRE").is_ok_and(|names| names.split(',').any(|name| name == need));
         let trial = Trial::test(name, move || {
             body();
             Ok(())
         });
-        self.trials.push(trial.with_ignored_flag(wanted && !required && !present()));
+        self.trials.push(trial.with_ignored_flag(wanted && !is_required(need) && !present()));
     }
 
     /// Adds a test for every SIMD level, the emulator and the real GPUs. The contexts are strict.
@@ -153,7 +163,7 @@ impl Suite {
         let mut templates = fbgemm_codegen::templates();
         templates.retain(|template| template.module() == module);
         assert!(!templates.is_empty(), "{module} has no kernels");
-        for (position, name) in TARGETS.into_iter().enumerate() {
+        for (position, name) in targets().enumerate() {
             let target: Target = name.parse().unwrap();
             for &template in templates.iter().filter(|template| template.runs_on(&target)) {
                 let own_target = target.clone();
@@ -181,7 +191,7 @@ fn share_of_variants(template: &'static KernelTemplate, position: usize) -> Vec<
     if crate::is_full() || template.hopper_only {
         return all;
     }
-    let share: Vec<_> = all.into_iter().skip(position).step_by(TARGETS.len()).collect();
+    let share: Vec<_> = all.into_iter().skip(position % TARGETS.len()).step_by(TARGETS.len()).collect();
     if share.is_empty() { vec![template.general()] } else { share }
 }
 

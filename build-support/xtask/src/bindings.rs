@@ -25,8 +25,8 @@ pub fn run(_: Options) -> Result<()> {
 #[cfg(feature = "bindgen")]
 pub fn run(options: Options) -> Result<()> {
     const HIP: &str = "hip(Get(Device|DeviceCount|DevicePropertiesR0600|ErrorName|LastError)|SetDevice|RuntimeGetVersion|\
-        (Malloc|Free)(Async)?|Host(Malloc|GetDevicePointer)|Mem(cpy|set)Async|MemPoolSetAttribute|\
-        DeviceGet(DefaultMemPool|StreamPriorityRange)|Stream(CreateWithPriority|Synchronize|WaitEvent)|\
+        (Malloc|Free)(Async)?|Host(Malloc|Free|GetDevicePointer)|Mem(cpy|set)Async|MemPoolSetAttribute|\
+        DeviceGet(DefaultMemPool|StreamPriorityRange)|Stream(CreateWithPriority|IsCapturing|Synchronize|WaitEvent)|\
         Event(CreateWithFlags|Record)|Module(LoadData|GetFunction|LaunchKernel)|ThreadExchangeStreamCaptureMode)";
     const HIP_FLAGS: &str = "hip(HostMalloc(Mapped|Coherent)|StreamNonBlocking|EventDisableTiming)";
     const HIPRTC: &str = "hiprtc(Version|(Create|Compile|Destroy)Program|Get(ProgramLog|Code)(Size)?)";

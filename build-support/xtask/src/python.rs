@@ -59,6 +59,16 @@ fn install_apart(python: &Path, release: &str, module: &str) -> Result<PathBuf> 
     Ok(folder)
 }
 
+/// The library of a release of NVRTC 12, which is installed if it is missing.
+pub fn install_nvrtc(release: &str) -> Result<PathBuf> {
+    let folder = tools::folder().join(format!("nvrtc-{release}"));
+    let library = folder.join("nvidia/cuda_nvrtc/lib/libnvrtc.so.12");
+    if !library.is_file() {
+        install_into(&main_environment()?, &folder, format!("nvidia-cuda-nvrtc-cu12=={release}"))?;
+    }
+    Ok(library)
+}
+
 pub fn lint() -> Result<()> {
     let python = main_environment()?;
     [&["ruff", "check"][..], &["ruff", "format", "--check"], &["mypy"]]

@@ -48,6 +48,9 @@ pub fn run(options: &Options) -> Result<()> {
     if built.iter().any(|&name| name != TORCH) {
         timed("the Rust tests", &|| rust(&built, options.full))?;
     }
+    if options.full && built.iter().any(|&name| name != TORCH) {
+        timed("the kernels under NVRTC 12", &|| older_compilers(&built))?;
+    }
     let changes = Changes::since(options.slow_checks_since.as_deref())?;
     let edited: Vec<_> = chosen.iter().filter(|package| changes.need_features(package)).collect();
     timed("the feature checks", &|| checks::features(&edited, thorough))?;
@@ -117,4 +120,21 @@ fn rust(names: &[&str], full: bool) -> Result<()> {
     } else {
         Ok(())
     }
+}
+
+/// Compiles the kernels with the oldest NVRTC 12, and with the first that knows Blackwell, for the cards that each knows.
+fn older_compilers(names: &[&str]) -> Result<()> {
+    let releases: [(_, &[_]); 2] = [
+        ("12.0.140", &["sm_80", "sm_86", "sm_89", "sm_90a"]),
+        ("12.8.93", &["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]),
+    ];
+    for (release, cards) in releases {
+        let library = python::install_nvrtc(release)?;
+        for card in cards {
+            let mut tests = cargo_for(names, &["test", "--no-fail-fast", "--tests"]);
+            tests.arg(format!("{card}::")).env("FBGEMM_RS_COMPILER", &library).env("FBGEMM_RS_REQUIRE", card);
+            shell::run(&mut tests)?;
+        }
+    }
+    Ok(())
 }

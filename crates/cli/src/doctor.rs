@@ -10,7 +10,7 @@ pub fn report() -> String {
         ("threads", cpu.threads().to_string()),
     ];
     #[cfg(feature = "cuda")]
-    lines.extend(gpu::back_end("CUDA", "NVRTC", fbgemm_gpu::cuda::devices(), fbgemm_gpu::cuda::compiler()));
+    lines.extend(gpu::cuda());
     #[cfg(not(feature = "cuda"))]
     lines.push(("CUDA", "not in this build: build with `--features cuda`".to_owned()));
     #[cfg(feature = "rocm")]
@@ -26,6 +26,15 @@ pub fn report() -> String {
 mod gpu {
     use fbgemm_gpu::cache;
     use std::collections::BTreeSet;
+
+    /// The compiler is the one that the first GPU would get.
+    #[cfg(feature = "cuda")]
+    pub fn cuda() -> Vec<(&'static str, String)> {
+        let devices = fbgemm_gpu::cuda::devices();
+        let first = devices.iter().flatten().next();
+        let target = first.map_or(fbgemm_codegen::Target::Cuda(80), |gpu| gpu.target.clone());
+        back_end("CUDA", "NVRTC", devices, fbgemm_gpu::cuda::compiler(&target))
+    }
 
     #[cfg(any(feature = "cuda", feature = "rocm"))]
     pub fn back_end(

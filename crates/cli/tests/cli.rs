@@ -283,7 +283,12 @@ fn main() {
             assert!(report.contains(part), "`{part}` is not in: {report}");
         }
     });
-    suite.given("sm_90a", || fbgemm_gpu::cuda::compiler().is_ok(), "warm_fills_and_mends_the_cache", warm_cache);
+    suite.given(
+        "sm_90a",
+        || fbgemm_gpu::cuda::compiler(&fbgemm_codegen::Target::Cuda(90)).is_ok(),
+        "warm_fills_and_mends_the_cache",
+        warm_cache,
+    );
     let toolkit =
         std::env::var_os("CUDA_HOME").map(PathBuf::from).filter(|home| home.join("lib/libnvrtc.so.13").exists());
     let found = toolkit.is_some();

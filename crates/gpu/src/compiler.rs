@@ -22,11 +22,11 @@ pub type CompilerSource = Box<dyn Fn() -> Result<Arc<dyn Compiler>> + Send + Syn
 pub fn find(target: &Target) -> Result<Arc<dyn Compiler>> {
     match target {
         #[cfg(feature = "cuda")]
-        Target::Cuda(_) => crate::cuda::compiler(),
+        Target::Cuda(_) | Target::Ptx(_) => crate::cuda::compiler(target),
         #[cfg(feature = "rocm")]
         Target::Hip(_) => crate::hip::compiler(),
         _ => {
-            let feature = if matches!(target, Target::Cuda(_)) { "cuda" } else { "rocm" };
+            let feature = if matches!(target, Target::Hip(_)) { "rocm" } else { "cuda" };
             let message = format_args!("compiling for {target} needs a build with the `{feature}` feature");
             Err(Error::new(ErrorKind::Unavailable, message))
         }

@@ -51,7 +51,7 @@ fn no_sharing(info: &Info) -> Error {
     Error::new(ErrorKind::Unavailable, format_args!("sharing memory needs an NVIDIA GPU, but this is {}", info.name))
 }
 
-pub(crate) fn no_managed_memory(info: &Info) -> Error {
+fn no_managed_memory(info: &Info) -> Error {
     Error::new(ErrorKind::Unavailable, format_args!("{} has no managed memory here: use host-mapped memory", info.name))
 }
 
@@ -62,7 +62,7 @@ pub(crate) fn no_managed_memory(info: &Info) -> Error {
 pub unsafe trait Driver: Send + Sync {
     fn info(&self) -> &Info;
 
-    /// Makes the device current on this thread. Returns what to give to `restore`, if another one was.
+    /// Makes the device current on this thread. Returns what to give to `restore`, unless it was current already.
     fn bind(&self) -> Result<Option<usize>>;
     fn restore(&self, previous: usize);
 

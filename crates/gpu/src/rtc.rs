@@ -1,6 +1,6 @@
 //! NVRTC and hipRTC, whose interfaces differ only in their names.
 
-use crate::compiler::{Compiler, VARIABLE};
+use crate::compiler::VARIABLE;
 use fbgemm_codegen::{Target, Variant};
 use fbgemm_core::{Error, ErrorKind, Result};
 use std::ffi::{CString, c_char, c_int, c_uint};
@@ -21,17 +21,15 @@ pub(crate) struct Rtc<P> {
     pub(crate) target_option: &'static str,
     pub(crate) create: Create<P>,
     pub(crate) compile: unsafe extern "C" fn(*mut P, c_int, Strings) -> Status,
-    pub(crate) log: (Size<P>, Fetch<P>),
-    pub(crate) image: (Size<P>, Fetch<P>),
+    pub(crate) log: Output<P>,
     pub(crate) destroy: unsafe extern "C" fn(*mut *mut P) -> Status,
 }
 
-impl<P> Compiler for Rtc<P> {
-    fn identity(&self) -> &str {
-        &self.identity
-    }
+/// The calls that give one of a program's results.
+pub(crate) type Output<P> = (Size<P>, Fetch<P>);
 
-    fn compile(&self, variant: &Variant, target: &Target) -> Result<Vec<u8>> {
+impl<P> Rtc<P> {
+    pub(crate) fn build(&self, variant: &Variant, target: &Target, image: Output<P>) -> Result<Vec<u8>> {
         let failed = |why: &str| {
             Error::new(
                 ErrorKind::Device,
@@ -53,13 +51,13 @@ impl<P> Compiler for Rtc<P> {
             if (self.create)(&mut program, source.as_ptr(), name.as_ptr(), 0, null(), null()) != 0 {
                 return Err(failed("no program could be created"));
             }
-            let read = |(size, fetch): (Size<P>, Fetch<P>)| {
+            let read = |(size, fetch): Output<P>| {
                 let mut len = 0;
                 let mut bytes = vec![0u8; (size(program, &mut len) == 0 && len > 0).then_some(len)?];
                 (fetch(program, bytes.as_mut_ptr().cast()) == 0).then_some(bytes)
             };
             let compiled = (self.compile)(program, pointers.len() as c_int, pointers.as_ptr()) == 0;
-            let image = compiled.then(|| read(self.image)).flatten();
+            let image = compiled.then(|| read(image)).flatten();
             let log = read(self.log).unwrap_or_default();
             (self.destroy)(&mut program);
             image.ok_or_else(|| failed(String::from_utf8_lossy(&log).trim_end_matches('\0')))
@@ -67,22 +65,32 @@ impl<P> Compiler for Rtc<P> {
     }
 }
 
-/// Opens the library that the user chose, or else the first of `candidates` that loads.
-pub(crate) fn open_first<T>(
+/// Opens the library that the user chose. Else it is the first of `candidates` that `suits`, or the first that loads.
+pub(crate) fn open_best<T>(
     name: &str,
     advice: &str,
-    mut candidates: impl Iterator<Item = PathBuf>,
+    candidates: impl Iterator<Item = PathBuf>,
     open: impl Fn(PathBuf) -> Result<T, libloading::Error>,
+    suits: impl Fn(&T) -> bool,
 ) -> Result<T> {
     let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message);
-    match std::env::var_os(VARIABLE).filter(|value| !value.is_empty()) {
-        Some(value) if value == "none" => Err(unavailable(format!("{name} is turned off by {VARIABLE}=none"))),
-        Some(path) => open(path.clone().into())
-            .map_err(|error| unavailable(format!("{VARIABLE}={} is not a usable {name}: {error}", path.display()))),
-        None => candidates.find_map(|path| open(path).ok()).ok_or_else(|| {
-            unavailable(format!(
-                "{name}, which compiles the GPU kernels, was not found: {advice}, or set {VARIABLE} to its path"
-            ))
-        }),
+    if let Some(path) = std::env::var_os(VARIABLE).filter(|value| !value.is_empty()) {
+        if path == "none" {
+            return Err(unavailable(format!("{name} is turned off by {VARIABLE}=none")));
+        }
+        let unusable = |error| unavailable(format!("{VARIABLE}={} is not a usable {name}: {error}", path.display()));
+        return open(path.clone().into()).map_err(unusable);
     }
+    let mut first = None;
+    for library in candidates.filter_map(|path| open(path).ok()) {
+        if suits(&library) {
+            return Ok(library);
+        }
+        first.get_or_insert(library);
+    }
+    first.ok_or_else(|| {
+        unavailable(format!(
+            "{name}, which compiles the GPU kernels, was not found: {advice}, or set {VARIABLE} to its path"
+        ))
+    })
 }

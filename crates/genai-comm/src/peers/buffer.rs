@@ -43,11 +43,6 @@ impl PeerBuffer {
 
 #[doc(hidden)]
 impl PeerBuffer {
-    /// The address of the bytes that were asked for, and what keeps them allocated.
-    pub fn slots(&self) -> (*mut u8, Arc<SharedMemory>) {
-        (self.memory.data().wrapping_add(SIGNAL_BYTES), self.memory.clone())
-    }
-
     /// As `PeerGroup::join`, for a caller that drops the buffer if this succeeds.
     pub fn join(&self, context: &Context, rank: usize, handles: &[BufferHandle]) -> Result<PeerGroup> {
         check_handles(self, rank, handles)?;

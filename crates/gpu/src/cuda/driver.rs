@@ -1,6 +1,6 @@
 //! The CUDA driver API, through cudarc's run-time loader.
 
-use crate::driver::{Driver, EventHandle, Function, Handle, Hint, HostKind, Info, no_managed_memory};
+use crate::driver::{Driver, EventHandle, Function, Handle, Hint, HostKind, Info};
 use crate::hopper::{ClusterGrid, OuterAxis, TensorMap, TmaDescriptor};
 use crate::lock;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
@@ -12,12 +12,12 @@ use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
 use std::sync::{Mutex, Once};
 
-/// cudarc panics on a missing symbol, and this version has all that are used here but those for hints.
+/// cudarc panics on a missing symbol, and this version has all that are used here.
 const OLDEST_VERSION: i32 = 12000;
-/// The first with the calls that take hints about managed memory.
-const VERSION_WITH_HINTS: i32 = 12020;
 /// The prelude's conversions need Ampere.
 const OLDEST_CAPABILITY: u32 = 80;
+/// The variable that has a card run an earlier one's kernels, as PTX.
+const TARGET_VARIABLE: &str = "FBGEMM_RS_TARGET";
 
 /// Makes a driver call whose failure is an error.
 macro_rules! call {
@@ -89,6 +89,15 @@ fn describe(ordinal: i32, version: i32) -> Result<Info> {
     }
 }
 
+fn chosen_target(name: &str, own: &Target) -> Result<Target> {
+    match (name.parse(), own) {
+        (Ok(Target::Ptx(chosen)), &Target::Cuda(own)) if (OLDEST_CAPABILITY..=own).contains(&chosen) => {
+            Ok(Target::Ptx(chosen))
+        }
+        _ => Err(Error::invalid(TARGET_VARIABLE, format_args!("from compute_80 to this card's, which is {own}"), name)),
+    }
+}
+
 pub(super) struct Cuda {
     info: Info,
     device: sys::CUdevice,
@@ -101,12 +110,15 @@ pub(super) struct Cuda {
 impl Cuda {
     pub(super) fn open(ordinal: u32) -> Result<Self> {
         let all = devices()?;
-        let Some(info) = all.get(ordinal as usize).cloned() else {
+        let Some(mut info) = all.get(ordinal as usize).cloned() else {
             return Err(unavailable(format_args!("there is no cuda:{ordinal} among {} GPUs", all.len())));
         };
         if matches!(info.target, Target::Cuda(capability) if capability < OLDEST_CAPABILITY) {
             let message = format_args!("{} is {}, and the kernels need sm_80 or later", info.name, info.target);
             return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        if let Some(name) = std::env::var_os(TARGET_VARIABLE).filter(|name| !name.is_empty()) {
+            info.target = chosen_target(&name.to_string_lossy(), &info.target)?;
         }
         let mut device = 0;
         let mut context = null_mut();
@@ -152,11 +164,12 @@ unsafe impl Driver for Cuda {
             }
             call!(cuCtxSetCurrent(self.context as _))?;
         }
-        Ok((!current.is_null()).then_some(current as usize))
+        // A thread that had no context is left with none, or ours would decide its current device.
+        Ok(Some(current as usize))
     }
 
     fn restore(&self, previous: usize) {
-        // SAFETY: the context was current on this thread a moment ago.
+        // SAFETY: the context, or none, was current on this thread a moment ago.
         unsafe { sys::cuCtxSetCurrent(previous as _) };
     }
 
@@ -300,28 +313,26 @@ unsafe impl Driver for Cuda {
     }
 
     fn hint(&self, data: *const u8, bytes: usize, hint: Hint, for_host: bool, stream: StreamHandle) -> Result<()> {
-        use sys::CUmem_advise::*;
-        use sys::CUmemLocationType::{CU_MEM_LOCATION_TYPE_DEVICE, CU_MEM_LOCATION_TYPE_HOST};
-        if version()? < VERSION_WITH_HINTS {
-            return Err(no_managed_memory(&self.info));
-        }
-        let type_ = if for_host { CU_MEM_LOCATION_TYPE_HOST } else { CU_MEM_LOCATION_TYPE_DEVICE };
-        let location = sys::CUmemLocation { type_, id: self.device };
-        let advice = match hint {
-            Hint::Prefetch => {
-                // SAFETY: the driver checks the range, and changes no contents.
-                return unsafe { call!(cuMemPrefetchAsync_v2(data as u64, bytes, location, 0, raw(stream))) };
+        type Advise = unsafe extern "C" fn(u64, usize, u32, sys::CUdevice) -> CUresult;
+        type Prefetch = unsafe extern "C" fn(u64, usize, sys::CUdevice, sys::CUstream) -> CUresult;
+        const HOST: sys::CUdevice = -1;
+        let device = if for_host { HOST } else { self.device };
+        let missing = |error| Error::new(ErrorKind::Unavailable, format_args!("the driver takes no hints: {error}"));
+        // SAFETY: each symbol gets its documented type. The driver checks the range, and changes no contents. cudarc
+        // has only the second versions of these calls, which drivers before CUDA 12.2 lack.
+        unsafe {
+            match hint {
+                Hint::Prefetch => {
+                    let prefetch = sys::culib().get::<Prefetch>(b"cuMemPrefetchAsync").map_err(missing)?;
+                    status("cuMemPrefetchAsync", prefetch(data as u64, bytes, device, raw(stream)))
+                }
+                Hint::Advice(advice @ 1..=6) => {
+                    let advise = sys::culib().get::<Advise>(b"cuMemAdvise").map_err(missing)?;
+                    status("cuMemAdvise", advise(data as u64, bytes, advice, device))
+                }
+                Hint::Advice(other) => Err(Error::invalid("advice", "from 1 to 6", other)),
             }
-            Hint::Advice(1) => CU_MEM_ADVISE_SET_READ_MOSTLY,
-            Hint::Advice(2) => CU_MEM_ADVISE_UNSET_READ_MOSTLY,
-            Hint::Advice(3) => CU_MEM_ADVISE_SET_PREFERRED_LOCATION,
-            Hint::Advice(4) => CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION,
-            Hint::Advice(5) => CU_MEM_ADVISE_SET_ACCESSED_BY,
-            Hint::Advice(6) => CU_MEM_ADVISE_UNSET_ACCESSED_BY,
-            Hint::Advice(other) => return Err(Error::invalid("advice", "from 1 to 6", other)),
-        };
-        // SAFETY: as above.
-        unsafe { call!(cuMemAdvise_v2(data as u64, bytes, advice, location)) }
+        }
     }
 
     unsafe fn copy(

@@ -1,6 +1,6 @@
 //! The HIP runtime API, through generated bindings that are loaded at run time.
 
-use crate::driver::{Driver, EventHandle, Function, Info};
+use crate::driver::{Driver, EventHandle, Function, HostKind, Info};
 use fbgemm_codegen::Target;
 use fbgemm_core::internal::backend::{Direction, StreamHandle};
 use fbgemm_core::{Device, Error, ErrorKind, Result};
@@ -141,6 +141,18 @@ unsafe impl Driver for Rocm {
         mode
     }
 
+    fn is_stream_ordered(&self, stream: StreamHandle) -> bool {
+        const PER_THREAD: StreamHandle = StreamHandle(2);
+        stream != PER_THREAD && !self.is_capturing(stream)
+    }
+
+    fn is_capturing(&self, stream: StreamHandle) -> bool {
+        let mut capture = sys::hipStreamCaptureStatusActive;
+        // SAFETY: the pointer is to a local, which keeps its value if the call fails.
+        _ = unsafe { call!(self.hip, hipStreamIsCapturing(raw(stream), &mut capture)) };
+        capture != sys::hipStreamCaptureStatusNone
+    }
+
     fn allocate(&self, bytes: usize, stream: Option<StreamHandle>) -> Result<*mut u8> {
         let mut data = null_mut();
         let result = match stream {
@@ -180,6 +192,11 @@ unsafe impl Driver for Rocm {
             return Err(unavailable("the GPU does not share the host's address space"));
         }
         Ok(host.cast())
+    }
+
+    unsafe fn free_host(&self, data: *mut u8, _kind: HostKind) {
+        // SAFETY: the caller's promise. `hipHostFree` waits for the device.
+        unsafe { self.hip.hipHostFree(data.cast()) };
     }
 
     unsafe fn copy(

@@ -5,8 +5,19 @@
 // For a function that also gives the values of constants.
 #define CONSTEXPR __host__ __device__ constexpr
 #define SHARED __shared__
-#define PLATFORM_KERNEL(name, threads, blocks_per_sm, Params) \
-    extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) name(const __grid_constant__ Params p)
+#define PLATFORM_KERNEL(name, threads, blocks_per_sm, Params)                                      \
+    extern "C" __global__ void __launch_bounds__(threads, resident_blocks(threads, blocks_per_sm)) \
+        name(const __grid_constant__ Params p)
+
+// Asked for more than a multiprocessor holds, the compiler would ignore the bound.
+CONSTEXPR u32 resident_blocks(u32 threads, u32 wanted) {
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000 || __CUDA_ARCH__ == 1030
+    u32 most = 2048 / threads;
+#else
+    u32 most = 1536 / threads < 16 ? 1536 / threads : 16;
+#endif
+    return wanted < most ? wanted : most;
+}
 
 // Whether `cvt` takes FP8. Before CUDA 12.1 the assembler allows that only from sm_90 on.
 #if __CUDA_ARCH__ >= 900 || (__CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)

@@ -9,21 +9,19 @@ use crate::{contexts, shim};
 use fbgemm::genai::comm::{Communicator, PeerBuffer, UniqueId};
 use fbgemm::{DType, Device, Error, Result, Tensor, View};
 use fbgemm_core::internal::lock;
-use fbgemm_gpu::SharedMemory;
 use fbgemm_torch_macros::operator;
-use std::sync::Arc;
 
 /// Of a tensor from `car_tensor`, as in FBGEMM.
 const BUFFER_ELEMENTS: usize = 50 << 20;
 const ID_BYTES: usize = 128;
 
 /// Keeps a buffer known for as long as its tensor's storage lives.
-struct PeerMemory {
+struct Staging {
     address: usize,
-    _memory: Arc<SharedMemory>,
+    _memory: Tensor,
 }
 
-impl Drop for PeerMemory {
+impl Drop for Staging {
     fn drop(&mut self) {
         lock(&BUFFERS).remove(&self.address);
     }
@@ -33,10 +31,13 @@ impl Drop for PeerMemory {
 fn car_tensor() -> Result<TorchTensor> {
     let gpu = require_gpu()?;
     let bytes = BUFFER_ELEMENTS * DType::BF16.size();
-    let buffer = PeerBuffer::new(&*contexts::current(shim::gpu(gpu.ordinal()))?, bytes)?;
-    let (data, memory) = buffer.slots();
+    let context = contexts::current(shim::gpu(gpu.ordinal()))?;
+    let buffer = PeerBuffer::new(&context, bytes)?;
+    // Callers may use the tensor as their own, as under FBGEMM. So it only stands for the buffer that peers write to.
+    let memory = context.zeros(DType::BF16, &[BUFFER_ELEMENTS])?;
+    let data: *mut u8 = memory.data();
     lock(&BUFFERS).insert(data.addr(), (buffer.handle(), Some(buffer)));
-    let blob = Blob { data, bytes, owner: Box::new(PeerMemory { address: data.addr(), _memory: memory }) };
+    let blob = Blob { data, bytes, owner: Box::new(Staging { address: data.addr(), _memory: memory }) };
     // SAFETY: the memory is this GPU's, and the owner keeps it.
     unsafe { blob.into_tensor(gpu, shim::code(DType::BF16)?) }
 }
