@@ -72,6 +72,18 @@ def test_an_id_gets_its_row_after_some_sightings(device, tmp_path):
             growing(tmp_path, 1, **{name: value})
 
 
+def test_the_counts_of_admission_are_saved_with_the_rows(device, tmp_path):
+    module, loaded = (growing(tmp_path, 100, admit_after=3, admission_memory=2**18) for _ in range(2))
+    for seed in range(3):
+        step(module, *batch(device, seed))
+        step(loaded, *batch(device, seed + 9))
+    loaded.load_state_dict(copy.deepcopy(module.state_dict()))
+    copies = [loaded, copy.deepcopy(module)]
+    for each in [module, *copies]:
+        step(each, *batch(device, 3))
+    same([contents(each) for each in copies], [contents(module)] * 2)
+
+
 def test_rows_follow_their_inputs_to_another_device(gpu, tmp_path):
     module, twin = (growing(tmp_path, 1000, admit_after=2) for _ in range(2))
     for seed in range(4):

@@ -158,6 +158,12 @@ class StoredBags(Owner):
     def progress(self) -> str:
         return str(self._call("progress"))
 
+    def sightings(self) -> bytes:
+        return bytes(self._call("sightings"))
+
+    def set_sightings(self, sightings: bytes) -> None:
+        self._call("set_sightings", sightings)
+
     def set_progress(self, progress: str) -> None:
         self._call("set_progress", progress)
 

@@ -161,6 +161,7 @@ impl StoredBagsBuilder {
             let mut layout = Layout::new(self.plan, &self.optimizer, self.growing, self.init)?;
             let mut store = store(&mut layout, self.limits)?;
             let progress = store.state("progress")?;
+            let sightings = store.state("sightings")?;
             let attachment = store.state("attachment")?.unwrap_or_default();
             let mut optimizer = self.optimizer;
             // Nothing reads the largest count, and the search for it would pass over the whole cache.
@@ -182,6 +183,9 @@ impl StoredBagsBuilder {
             };
             if let Some(progress) = progress {
                 bags.set_progress(&progress)?;
+            }
+            if let Some(sightings) = sightings {
+                bags.set_sightings(&sightings)?;
             }
             bags.attach(&attachment)?;
             Ok(bags)

@@ -47,6 +47,15 @@ impl StoredBags {
         self.set_step(step)
     }
 
+    /// The counts of the ids that wait for admission.
+    pub fn sightings(&self) -> Result<Vec<u8>> {
+        validate::named(NAME, || self.rows.sightings())
+    }
+
+    pub fn set_sightings(&mut self, sightings: &[u8]) -> Result<()> {
+        validate::named(NAME, || self.rows.set_sightings(sightings))
+    }
+
     /// It changes whenever a row does.
     fn version(&self) -> Result<(u64, u64)> {
         Ok((self.rows.version, self.rows.tier.as_ref().map_or(Ok(0), Tier::replays)?))

@@ -161,8 +161,9 @@ impl StoredBags {
     pub fn checkpoint(&mut self, attachment: &[u8]) -> Result<()> {
         validate::named(NAME, || {
             let progress = self.progress()?;
+            let sightings = self.rows.sightings()?;
             let (_, store) = self.current_store()?;
-            store.checkpoint(&[("progress", progress.as_bytes()), ("attachment", attachment)])
+            store.checkpoint(&[("progress", progress.as_bytes()), ("sightings", &sightings), ("attachment", attachment)])
         })?;
         self.attach(attachment)
     }

@@ -4,7 +4,7 @@
 
 use super::layout::Layout;
 use crate::distinct::{Distinct, host_context};
-use crate::hash::{Backing, KeySpace, Keyed, Legacy, Purpose, Settings, Slots as TierSlots, Tier};
+use crate::hash::{Admission, Backing, KeySpace, Keyed, Legacy, Purpose, Settings, Slots as TierSlots, Tier};
 use crate::store::Store;
 use fbgemm_core::internal::backend::StreamHandle;
 use fbgemm_core::{Context, Error, Result, Tensor};
@@ -86,6 +86,22 @@ impl StoredRows {
         };
         self.legacy = None;
         Ok((self.tier.insert(tier), backing))
+    }
+
+    /// The counts of the ids that wait for admission, as a checkpoint has them.
+    pub fn sightings(&self) -> Result<Vec<u8>> {
+        let of_tier = self.tier.as_ref().map(Tier::admission_counts).transpose()?.flatten();
+        let counts = of_tier.as_ref().or_else(|| self.legacy.as_ref()?.counts.as_ref());
+        counts.map_or(Ok(Vec::new()), Admission::encode)
+    }
+
+    pub fn set_sightings(&mut self, saved: &[u8]) -> Result<()> {
+        let Some(counts) = self.settings.admission.decode(saved)? else { return Ok(()) };
+        match &mut self.tier {
+            Some(tier) => tier.set_admission_counts(&counts)?,
+            None => self.legacy.get_or_insert_default().counts = Some(counts),
+        }
+        Ok(())
     }
 
     pub fn prefetch_into_ram(&mut self, context: &Context, batch: &Batch<'_>) -> Result<()> {

@@ -52,11 +52,12 @@ pub struct Settings {
     pub admission: Admission,
 }
 
-/// What a tier hands to the one on the next device.
+/// What a new tier takes over from the one on another device, or from a checkpoint.
+#[derive(Default)]
 pub struct Legacy {
     tick: u64,
     /// Those of admission, on the CPU.
-    counts: Option<Tensor>,
+    pub counts: Option<Tensor>,
 }
 
 pub struct Tier {
@@ -142,13 +143,24 @@ impl Tier {
             return Err(Error::bad_argument("indices", format_args!("a graph has captured these tables on {device}")));
         }
         self.write_back(backing)?;
-        let mut counts = None;
-        if let Some(own) = &self.admission_counts {
-            let copy = counts.insert(Context::cpu().zeros(DType::I32, own.shape())?);
-            self.table.context.copy_into(own, copy)?;
-        }
+        let counts = self.admission_counts()?;
         self.add_statistics(&mut backing.store.statistics);
         Ok(Legacy { tick: self.tick, counts })
+    }
+
+    /// A copy on the CPU, after all calls so far.
+    pub fn admission_counts(&self) -> Result<Option<Tensor>> {
+        let Some(own) = &self.admission_counts else { return Ok(None) };
+        self.check_can_wait()?;
+        let mut copy = Context::cpu().zeros(DType::I32, own.shape())?;
+        self.table.context.copy_into(own, &mut copy)?;
+        Ok(Some(copy))
+    }
+
+    /// Graphs have their address, so they change in place.
+    pub fn set_admission_counts(&mut self, counts: &Tensor) -> Result<()> {
+        self.check_can_wait()?;
+        self.admission_counts.as_mut().map_or(Ok(()), |own| self.table.context.copy_into(counts, own))
     }
 
     /// That of the last call.

@@ -190,6 +190,27 @@ fn follows_the_model(context: &Context, seed: u64, cache_rows: usize, admit_afte
     Ok(())
 }
 
+/// The sketch is so small that it forgets counts along the way.
+fn resuming_admits_the_same_ids(context: &Context) -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let builder = || counting().admit_after(3).admission_memory(1 << 12).cache_rows(400);
+    let mut rng = Rng::with_seed(1);
+    let mut unbroken = builder().in_memory(context)?;
+    for _ in 0..6 {
+        let mut resumed = builder().open(context, &folder)?;
+        resumed.checkpoint(b"")?;
+        for _ in 0..2 {
+            let ids: Ids = [0, 1].map(|_| (0..20).map(|_| rng.i64(0..60)).collect());
+            train(context, &mut unbroken, &ids)?;
+            train(context, &mut resumed, &ids)?;
+        }
+        resumed.checkpoint(b"")?;
+        assert_eq!(contents(&mut resumed)?, contents(&mut unbroken)?);
+    }
+    assert!(unbroken.row_count(0)? > 10);
+    Ok(())
+}
+
 fn the_limit_holds(context: &Context) -> Result<()> {
     let batch = |step: i64| [vec![0, step, step + 100, step / 3], vec![step % 5, -step]];
     let at_limit = |context: &Context, cache_rows| {
@@ -322,5 +343,6 @@ pub fn add(suite: &mut Suite) {
     suite.on_gpus("replays_refuse_what_they_cannot_serve", |context| {
         replays_refuse_what_they_cannot_serve(context).unwrap()
     });
+    suite.on_devices_sparingly("resuming_admits_the_same_ids", |context| resuming_admits_the_same_ids(context).unwrap());
     suite.once("admission_has_bounded_memory", || admission_has_bounded_memory().unwrap());
 }

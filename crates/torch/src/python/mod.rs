@@ -38,7 +38,8 @@ functions! {
     memory: allocate, find, prefer_huge_pages, check_room, limit;
     process: describe, schemas, fakes, set_strict, open_gpus, fail_at_exit, check;
     stored: open, checkpoint, current_attachment, attach, attachment, layout, progress, set_progress, max_rows,
-        set_learning_rate, step, expected_step, set_step, set_time, skipped_rows, row_count, statistics;
+        set_learning_rate, step, expected_step, set_step, set_time, skipped_rows, row_count, statistics, sightings,
+        set_sightings;
     training: check_plan, optimizer_facts, new_step, step_shapes;
 }
 

@@ -99,6 +99,14 @@ pub fn progress(module: i64) -> Reply<String> {
     with(module, |bags| bags.progress())
 }
 
+pub fn sightings(module: i64) -> Reply<Vec<u8>> {
+    with(module, |bags| bags.sightings())
+}
+
+pub fn set_sightings(module: i64, sightings: Vec<u8>) -> Reply<()> {
+    with(module, |bags| bags.set_sightings(&sightings))
+}
+
 pub fn set_progress(module: i64, progress: String) -> Reply<()> {
     with(module, |bags| bags.set_progress(progress.as_bytes()))
 }

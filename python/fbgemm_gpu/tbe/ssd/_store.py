@@ -111,6 +111,7 @@ class Store:
             "version": _VERSION,
             "layout": self._layout(buckets),
             "progress": self.native.progress(),
+            "sightings": self.native.sightings().hex(),
             "attachment": self.native.current_attachment().hex(),
             "tables": tables,
         }
@@ -125,6 +126,7 @@ class Store:
             raise ValueError(f"the checkpoint holds other tables: {contents['layout']}, not {own}")
         self.replace_rows(contents["tables"])
         self.native.set_progress(contents["progress"])
+        self.native.set_sightings(bytes.fromhex(contents["sightings"]))
         self.native.attach(bytes.fromhex(contents["attachment"]))
         self.written.clear()
 
