@@ -163,7 +163,11 @@ impl StoredBags {
             let progress = self.progress()?;
             let sightings = self.rows.sightings()?;
             let (_, store) = self.current_store()?;
-            store.checkpoint(&[("progress", progress.as_bytes()), ("sightings", &sightings), ("attachment", attachment)])
+            store.checkpoint(&[
+                ("progress", progress.as_bytes()),
+                ("sightings", &sightings),
+                ("attachment", attachment),
+            ])
         })?;
         self.attach(attachment)
     }

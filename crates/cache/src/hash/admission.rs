@@ -42,7 +42,8 @@ impl Admission {
     /// Counts on the CPU as a checkpoint has them, in little-endian words: the number of cells, the two halves of the
     /// sightings, and then the position and the value of each cell that has not been forgotten.
     pub fn encode(counts: &Tensor) -> Result<Vec<u8>> {
-        let (sightings, cells) = bytemuck::cast_slice::<_, u32>(counts.view().as_slice::<i32>()?).split_at(HEADER_WORDS);
+        let (sightings, cells) =
+            bytemuck::cast_slice::<_, u32>(counts.view().as_slice::<i32>()?).split_at(HEADER_WORDS);
         let epoch_length = (cells.len() as u64 / u64::from(CELLS_PER_SIGHTING)).max(1);
         let epoch = bytemuck::pod_read_unaligned::<u64>(bytemuck::cast_slice(sightings)) / epoch_length;
         let epoch = epoch.min((u32::MAX >> COUNT_BITS).into()) as u32;

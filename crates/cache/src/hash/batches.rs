@@ -1,11 +1,11 @@
 //! Giving a batch's rows their slots, for a prefetch, a lookup or an update, and deciding whether the host must wait.
 
+use super::keys::Key;
 use super::sizing::Class;
 use super::table::params::Tally;
 use super::table::{Request, Search};
 use super::{Backing, Keyed, Tier, graph_error};
 use crate::store::Store;
-use fbgemm_core::internal::lists;
 use fbgemm_core::{Device, Result};
 
 /// What a batch's rows are wanted for.
@@ -62,18 +62,18 @@ impl Tier {
         Request { tick: self.tick as u32, is_update, in_graph: self.in_graph, sketch }
     }
 
-    /// The ids of each table among a search's misses. A disk gets them in the order of its index.
-    fn missed_ids(&self, store: &Store, search: &Search) -> Result<Vec<Vec<i64>>> {
-        let mut ids = vec![Vec::new(); self.budget.table_classes.len()];
-        for key in self.table.missed(search)? {
-            let own = &mut ids[key.table as usize];
-            lists::reserve(own, 1)?;
-            own.push(key.id);
-        }
+    /// A search's misses, and their number in each class. A disk gets them in the order of its index.
+    fn misses(&self, store: &Store, search: &Search) -> Result<(Vec<Key>, Vec<usize>)> {
+        let mut keys = self.table.missed(search)?;
         if store.is_durable() {
-            ids.iter_mut().for_each(|ids| ids.sort_unstable());
+            keys.sort_unstable_by_key(|key| (key.table, key.id));
         }
-        Ok(ids)
+        let mut counts = vec![0; self.budget.classes.len()];
+        match &mut counts[..] {
+            [only] => *only = keys.len(),
+            counts => keys.iter().for_each(|key| counts[self.budget.table_classes[key.table as usize]] += 1),
+        }
+        Ok((keys, counts))
     }
 
     /// Whether a prefetch can have anything to do.
@@ -91,10 +91,9 @@ impl Tier {
         self.last_prefetch = Some(self.tick);
         let search = self.table.find(keyed, request, true)?;
         self.wait()?;
-        let ids = self.missed_ids(backing.store, &search)?;
-        let wanted = self.budget.by_class(|table| ids[table].len());
+        let (keys, wanted) = self.misses(backing.store, &search)?;
         let result = self.make_room(backing, &wanted, keyed.capacity);
-        let result = result.and_then(|()| self.fetch(backing, &ids, false));
+        let result = result.and_then(|()| self.fetch(backing, &keys, false));
         self.publish(backing);
         result.map(drop)
     }
@@ -143,13 +142,12 @@ impl Tier {
         placed: &mut Placed,
     ) -> Result<()> {
         self.wait()?;
-        let ids = self.missed_ids(backing.store, &placed.search)?;
-        let wanted =
-            if asks_store { self.budget.by_class(|table| ids[table].len()) } else { self.table.known.placed.clone() };
+        let (keys, missed) = self.misses(backing.store, &placed.search)?;
+        let wanted = if asks_store { missed } else { self.table.known.placed.clone() };
         let slots = self.table.slots.plan.rows();
         self.make_room(backing, &wanted, keyed.capacity)?;
         self.insist_on_room(backing, &wanted)?;
-        let fetched = self.fetch(backing, &ids, false)?;
+        let fetched = self.fetch(backing, &keys, false)?;
 
         let most_new = (wanted.iter().sum::<usize>() - fetched) as u64;
         let is_tight = request.is_update && {

@@ -28,9 +28,11 @@ pub use table::Slots;
 
 use crate::bags::layout::Layout;
 use crate::store::{Statistics, Store};
+use fbgemm_core::internal::lists;
 use fbgemm_core::{Context, DType, Device, Error, ErrorKind, Result, Tensor};
 #[cfg(feature = "gpu")]
 use fbgemm_gpu::{Event, Stream};
+use keys::Key;
 use sizing::Budget;
 use table::params::GraphLimits;
 use table::{Counters, Table};
@@ -90,6 +92,10 @@ pub struct Tier {
 
 fn graph_error(cause: &str) -> Error {
     Error::new(ErrorKind::InvalidArgument, format_args!("stored tables cannot be captured in a graph {cause}"))
+}
+
+fn keys_of(table: usize, ids: &[i64]) -> Result<Vec<Key>> {
+    lists::collect(ids.iter().map(|&id| Key { id, table: table as u32, tag: 0 }))
 }
 
 /// Whether the context's work goes into a graph.
@@ -299,18 +305,16 @@ impl Tier {
         if self.is_fresh {
             return Ok(());
         }
-        let mut by_table = vec![Vec::new(); table];
-        by_table.push(ids.to_vec());
-        if self.fetch_uncounted(backing, &by_table, true).is_err() {
+        if keys_of(table, ids).and_then(|keys| self.fetch_uncounted(backing, &keys, true)).is_err() {
             self.forget()?;
         }
         Ok(())
     }
 
     /// Only batches count as hits and misses.
-    fn fetch_uncounted(&mut self, backing: &mut Backing<'_>, ids: &[Vec<i64>], replaces: bool) -> Result<()> {
+    fn fetch_uncounted(&mut self, backing: &mut Backing<'_>, keys: &[Key], replaces: bool) -> Result<()> {
         let before = backing.store.statistics;
-        let result = self.wait().and_then(|()| self.fetch(backing, ids, replaces));
+        let result = self.wait().and_then(|()| self.fetch(backing, keys, replaces));
         backing.store.statistics.hits = before.hits;
         backing.store.statistics.misses = before.misses;
         self.publish(backing);
@@ -326,14 +330,17 @@ impl Tier {
         self.table.describe_tables(backing.layout, &self.budget)?;
         let rows = self.budget.by_class(|table| backing.store.row_count(table) as usize);
         let fits = |tier: &Self| tier.excess(&rows).iter().all(|&excess| excess == 0);
-        let mut ids = Vec::new();
+        let mut keys = Vec::new();
         if self.table.context.device() != Device::Cpu && fits(self) {
             self.grow_within_budget(backing, &rows)?;
+            lists::reserve(&mut keys, rows.iter().sum())?;
             for table in 0..self.budget.table_classes.len() {
-                ids.push(if backing.store.row_count(table) > 0 { backing.store.ids(table)? } else { Vec::new() });
+                if backing.store.row_count(table) > 0 {
+                    keys.extend(keys_of(table, &backing.store.ids(table)?)?);
+                }
             }
         }
         self.is_fresh = false;
-        self.fetch_uncounted(backing, &ids, false)
+        self.fetch_uncounted(backing, &keys, false)
     }
 }

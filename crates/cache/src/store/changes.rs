@@ -205,6 +205,11 @@ impl ChangeLog {
         }
     }
 
+    /// Whether [`ChangeLog::note`] does anything.
+    pub fn is_kept(&self) -> bool {
+        self.history.is_some()
+    }
+
     /// Ends the history, so that every reader's next export is a full one.
     pub fn forget(&mut self) {
         self.history = None;

@@ -15,12 +15,13 @@ mod room;
 pub use access::Initializer;
 pub use changes::{ChangeLog, Mark};
 pub use evict::{EvictBy, Expiry, Usage};
+pub use ram::Key;
 
 pub(crate) use disk::survey;
 
 use disk::Disk;
 use fbgemm_core::{Error, Result};
-use ram::{Key, Ram};
+use ram::Ram;
 use serde_json::Value;
 use std::path::Path;
 

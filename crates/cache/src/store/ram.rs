@@ -18,7 +18,7 @@ const SLACK_SHARE: usize = 16;
 
 /// Keys sort as the disk's index does.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Key {
+pub struct Key {
     pub table: u32,
     pub id: i64,
 }
@@ -168,9 +168,13 @@ impl Ram {
         &mut records.pages[page][range][..bytes]
     }
 
-    /// Where a slot's record starts. Unlike a slice, it stays valid while other records are reached in this way.
-    pub fn record_pointer(&mut self, slot: usize) -> *mut u8 {
-        let Slot { table, position, .. } = self.slots[slot];
+    /// The table of a slot's record, and its position there.
+    pub fn place(&self, slot: usize) -> (u32, u32) {
+        (self.slots[slot].table, self.slots[slot].position)
+    }
+
+    /// The record at a [`Ram::place`]. Unlike a slice, it stays valid while other records are reached in this way.
+    pub fn record_pointer(&mut self, (table, position): (u32, u32)) -> *mut u8 {
         let records = &mut self.tables[table as usize];
         let (page, range) = records.locate(position as usize);
         records.pages[page].as_mut_ptr().wrapping_add(range.start)

@@ -15,7 +15,8 @@ fn equals_whole_tables(context: &Context, ids_per_table: usize, bags: usize, cac
     const FEATURES: [usize; 4] = [2, 0, 1, 0];
     let mut rng = Rng::with_seed(1);
     let mut ids: BTreeSet<_> = [i64::MIN, -1, 0, i64::MAX].into();
-    ids.extend((4..ids_per_table).map(|_| rng.i64(..)));
+    // Scattered ids fill the bins of their ranking evenly, and a cluster does not.
+    ids.extend((4..ids_per_table).map(|id| if id % 3 == 0 { id as i64 } else { rng.i64(..) }));
     let ids = Vec::from_iter(ids);
     let plan = |rows| DIMS.iter().fold(Plan::builder().features(FEATURES), |plan, &dim| plan.table(rows, dim)).build();
     let whole = plan(ids.len())?;
@@ -343,6 +344,7 @@ pub fn add(suite: &mut Suite) {
     suite.on_gpus("replays_refuse_what_they_cannot_serve", |context| {
         replays_refuse_what_they_cannot_serve(context).unwrap()
     });
-    suite.on_devices_sparingly("resuming_admits_the_same_ids", |context| resuming_admits_the_same_ids(context).unwrap());
+    suite
+        .on_devices_sparingly("resuming_admits_the_same_ids", |context| resuming_admits_the_same_ids(context).unwrap());
     suite.once("admission_has_bounded_memory", || admission_has_bounded_memory().unwrap());
 }

@@ -19,20 +19,22 @@ const THREADS: u32 = DeviceBatch::THREADS;
 const KEYS_PER_THREAD: usize = 4;
 /// The samples that a block ranks at a time.
 const SAMPLES_PER_BLOCK: usize = 32;
+/// Those of a bucket. It divides `THREADS`.
+const BINS: usize = 64;
 /// Below this many lookups the host is the limit, and a second stream only adds calls.
 const OVERLAP_FROM: usize = 1 << 18;
 /// The blocks per SM of the ranking and the sort, while they run beside the lookup.
 const SIDE_BLOCKS_PER_SM: usize = 4;
 
 #[derive(Kernel)]
-#[kernel(file = "keys.cu", constants(KEYS_PER_THREAD, SAMPLES_PER_BLOCK))]
+#[kernel(file = "keys.cu", constants(KEYS_PER_THREAD, SAMPLES_PER_BLOCK, BINS))]
 #[entry(keys_of_batch(BatchKeysParams), threads = THREADS)]
 #[entry(keys_append(AppendKeysParams), threads = THREADS)]
 #[entry(keys_deduplicate(Deduplication), threads = THREADS)]
 #[entry(keys_sort_samples(Ranking), threads = THREADS)]
 #[entry(keys_count_buckets(Ranking), threads = THREADS)]
-#[entry(keys_scan_buckets(Ranking), threads = THREADS)]
-#[entry(keys_fill_buckets(Ranking), threads = THREADS)]
+#[entry(keys_scan_bins(Ranking), threads = THREADS)]
+#[entry(keys_fill_bins(Ranking), threads = THREADS)]
 #[entry(keys_rank(Ranking), threads = THREADS)]
 #[entry(keys_renumber(Renumbering), threads = THREADS)]
 struct KeysKernel;
@@ -79,13 +81,15 @@ struct AppendKeysParams {
 struct Ranking {
     distinct: KeyList,
     splitters: *mut Key,
-    /// The size of each bucket, and later where it starts. There are two more than splitters.
+    /// Of each bucket. There are two more than splitters.
+    sizes: *mut u32,
+    /// The size of each of their bins, and later where it starts.
     starts: *mut u32,
-    /// For each key, its bucket in the high half and its position there in the low one.
+    /// For each key, its bin in the high half and its position there in the low one.
     places: *mut u64,
-    /// The keys by bucket, and the bucket of each.
+    /// The keys by bin, and the bin of each.
     grouped: *mut Key,
-    buckets: *mut u32,
+    bins: *mut u32,
     sorted: *mut Key,
     /// By tag.
     ranks: *mut i32,
@@ -186,8 +190,9 @@ impl PendingKeys {
     /// # Safety
     /// All keys must have been written, and the cells cleared, in the stream's order.
     unsafe fn finish(self, stream: &Stream<'_>) -> Result<(Keyed, Tensor)> {
+        let blocks = grid_stride_blocks(self.keyed.capacity, KEYS_PER_THREAD * THREADS as usize);
         // SAFETY: the caller's promise, and there are more cells than keys.
-        unsafe { stream.launch(KeysKernel.keys_deduplicate(), blocks(stream, self.keyed.capacity), &self.params)? };
+        unsafe { stream.launch(KeysKernel.keys_deduplicate(), blocks, &self.params)? };
         Ok((self.keyed, self.tags))
     }
 }
@@ -207,22 +212,24 @@ impl PendingRanks {
     /// The results must not be used before [`PendingRanks::launch`] has succeeded.
     unsafe fn new(stream: &Stream<'_>, keyed: &Keyed, tags: &Tensor) -> Result<Self> {
         let len = keyed.capacity;
-        // That evens out the comparisons among the splitters and those inside the buckets.
-        let max_splitters = ((len as f64).cbrt().powi(2) as usize / 2).max(1);
+        // The comparisons among the splitters stay few, and so do those inside a bucket whose keys share one bin.
+        let max_splitters = ((len as f64).cbrt().powi(2) as usize / 6).max(1);
+        let buckets = max_splitters + 2;
         let key = size_of::<Key>();
-        let sizes = [max_splitters * key, 4 * (max_splitters + 2), 8 * len, len * key, 4 * len, 4 * len];
+        let sizes = [max_splitters * key, 4 * buckets, 4 * BINS * buckets, 8 * len, len * key, 4 * len, 4 * len];
         // SAFETY: only kernels see these, and the caller has promised that they write them first.
         let ((scratch, parts), sorted, by_position) = unsafe {
             (carve(stream, sizes)?, stream.scratch(len * key)?, stream.context().uninit(DType::I32, &[len])?)
         };
-        let [splitters, starts, places, grouped, buckets, ranks] = parts;
+        let [splitters, sizes, starts, places, grouped, bins, ranks] = parts;
         let params = Ranking {
             distinct: keyed.list(),
             splitters: splitters.cast(),
+            sizes: sizes.cast(),
             starts: starts.cast(),
             places: places.cast(),
             grouped: grouped.cast(),
-            buckets: buckets.cast(),
+            bins: bins.cast(),
             sorted: sorted.data(),
             ranks: ranks.cast(),
             max_splitters: max_splitters as u32,
@@ -237,12 +244,13 @@ impl PendingRanks {
         let params = &self.params;
         let for_keys = blocks(stream, self.renumbering.len as usize);
         let for_samples = grid_stride_blocks(params.max_splitters as usize, SAMPLES_PER_BLOCK);
+        let for_bins = blocks(stream, (params.max_splitters as usize + 2) * BINS);
         // SAFETY: every list has room for all keys or all splitters, and distinct keys get distinct ranks.
         unsafe {
             stream.launch(KeysKernel.keys_sort_samples(), for_samples, params)?;
             stream.launch(KeysKernel.keys_count_buckets(), for_keys, params)?;
-            stream.launch(KeysKernel.keys_scan_buckets(), 1, params)?;
-            stream.launch(KeysKernel.keys_fill_buckets(), for_keys, params)?;
+            stream.launch(KeysKernel.keys_scan_bins(), for_bins, params)?;
+            stream.launch(KeysKernel.keys_fill_bins(), for_keys, params)?;
             stream.launch(KeysKernel.keys_rank(), for_keys, params)?;
             self.renumbering.launch(stream)
         }

@@ -3,8 +3,8 @@
 // A thread takes a lookup or a distinct key in a grid-stride loop, and L2's latency is the limit. Repeats meet in a
 // hash set of positions, so no id is reserved and no thread waits for another. A radix sort of keys this long would
 // take nine passes over all lookups, so the distinct keys go through a sample sort: sorted samples split them into
-// buckets of about a hundred, and a key's rank is the start of its bucket plus the smaller keys in it. The order in
-// which threads arrive changes the lists in between, but never a rank.
+// buckets of a few hundred, interpolation splits each bucket into bins, and a key's rank is the start of its bin plus
+// the smaller keys in it. The order in which threads arrive changes the lists in between, but never a rank.
 #include "keys.cuh"
 #include "tbe-common/bounds.cuh"
 #include "tbe-common/saved.cuh"
@@ -89,20 +89,40 @@ DEVICE u32 representative(const Deduplication& p, const Key& key, u32 position) 
     }
 }
 
-KERNEL(keys_deduplicate, 8) {
-    for_whole_warps(p.len, [&](u32 position) {
-        Key key = {0, NO_TABLE, 0};
-        if (position < p.len) {
-            key = p.all[position];
-            key.tag = key.table == NO_TABLE ? ~0u : representative(p, key, position);
-            p.tags[position] = (i32)key.tag;
+// A block takes a tile of positions, so that one atomic finds room for all its new keys.
+KERNEL(keys_deduplicate, 6) {
+    SHARED u32 scan_storage[THREADS / WARP];
+    SHARED u32 tile_start;
+    constexpr u32 TILE = THREADS * KEYS_PER_THREAD;
+    for (u64 first = (u64)block_id() * TILE; first < p.len; first += (u64)block_count() * TILE) {
+        auto position_of = [&](u32 i) { return (u32)first + i * THREADS + thread_id(); };
+        Key keys[KEYS_PER_THREAD];
+#pragma unroll
+        for (u32 i = 0; i < KEYS_PER_THREAD; ++i) {
+            keys[i] = position_of(i) < p.len ? p.all[position_of(i)] : Key{0, NO_TABLE, 0};
         }
-        bool is_representative = key.table != NO_TABLE && key.tag == position;
-        u32 at = take_ticket(&p.distinct.header->count, 0, is_representative);
-        if (is_representative) {
-            p.distinct.keys[at] = key;
+        u32 representatives = 0;
+#pragma unroll
+        for (u32 i = 0; i < KEYS_PER_THREAD; ++i) {
+            keys[i].tag = keys[i].table == NO_TABLE ? ~0u : representative(p, keys[i], position_of(i));
+            representatives += keys[i].tag == position_of(i);
+            if (position_of(i) < p.len) {
+                p.tags[position_of(i)] = (i32)keys[i].tag;
+            }
         }
-    });
+        BlockScan<u32> scan = sum_block<THREADS>(representatives, scan_storage);
+        if (thread_id() == 0) {
+            tile_start = atomic_add(&p.distinct.header->count, scan.total);
+        }
+        sync_block();
+        u32 at = tile_start + scan.exclusive;
+#pragma unroll
+        for (u32 i = 0; i < KEYS_PER_THREAD; ++i) {
+            if (keys[i].tag == position_of(i)) {
+                p.distinct.keys[at++] = keys[i];
+            }
+        }
+    }
 }
 
 struct Ranking {
@@ -110,6 +130,16 @@ struct Ranking {
 
     DEVICE u32 count() const { return distinct.header->count; }
     DEVICE u32 splitter_count() const { return min(max_splitters, count() / MIN_BUCKET); }
+
+    // Any function that never falls as keys rise gives the right ranks. This one spreads ids that are locally even.
+    DEVICE u32 bin_in(u32 bucket, const Key& key) const {
+        Key low = bucket ? splitters[bucket - 1] : Key{};
+        if (bucket == 0 || bucket == splitter_count() || low.table != splitters[bucket].table) {
+            return min(key.table - low.table, BINS - 1);
+        }
+        float span = (float)((u64)splitters[bucket].id - (u64)low.id);
+        return min((u32)((float)((u64)key.id - (u64)low.id) * fast_div(BINS, span)), BINS - 1);
+    }
 };
 
 // A block ranks SAMPLES_PER_BLOCK samples among all, and its threads share the comparisons.
@@ -117,8 +147,11 @@ KERNEL(keys_sort_samples, 4) {
     SHARED Key tile[SAMPLE_TILE];
     SHARED u32 ranks[SAMPLES_PER_BLOCK];
     u32 samples = p.splitter_count();
-    for (u64 bucket = grid_thread(THREADS); bucket < samples + 2; bucket += grid_size(THREADS)) {
-        p.starts[bucket] = 0;
+    for (u64 bin = grid_thread(THREADS); bin < (samples + 2) * BINS; bin += grid_size(THREADS)) {
+        p.starts[bin] = 0;
+        if (bin % BINS == 0) {
+            p.sizes[bin / BINS] = 0;
+        }
     }
     // Each sample comes from a stretch of its own, so they are distinct.
     u32 stretch = samples ? p.count() / samples : 0;
@@ -164,48 +197,50 @@ KERNEL(keys_count_buckets, 8) {
             Key splitter = p.splitters[candidate - 1];
             return splitter.is_before(key);
         });
-        p.places[i] = (u64)bucket << 32 | atomic_add(p.starts + bucket, 1u);
+        u32 bin = bucket * BINS + p.bin_in(bucket, key);
+        atomic_add(p.sizes + bucket, 1u);
+        p.places[i] = (u64)bin << 32 | atomic_add(p.starts + bin, 1u);
     }
 }
 
-// One block does this, and each thread takes consecutive buckets.
-KERNEL(keys_scan_buckets, 1) {
+// A block takes THREADS bins at a time, and adds up the buckets before them for itself.
+KERNEL(keys_scan_bins, 4) {
     SHARED u32 scan_storage[THREADS / WARP];
-    u32 len = p.splitter_count() + 2;
-    u32 share = (len + THREADS - 1) / THREADS;
-    u32 first = min(thread_id() * share, len);
-    u32 end = min(first + share, len);
-    u32 total = 0;
-    for (u32 bucket = first; bucket < end; ++bucket) {
-        total += p.starts[bucket];
-    }
-    u32 start = sum_block<THREADS>(total, scan_storage).exclusive;
-    for (u32 bucket = first; bucket < end; ++bucket) {
-        u32 size = p.starts[bucket];
-        p.starts[bucket] = start;
-        start += size;
+    u32 len = (p.splitter_count() + 2) * BINS;
+    for (u32 first = block_id() * THREADS; first < len; first += block_count() * THREADS) {
+        u32 bin = first + thread_id();
+        u32 size = bin < len ? p.starts[bin] : 0;
+        u32 earlier = 0;
+        for (u32 bucket = thread_id(); bucket < first / BINS; bucket += THREADS) {
+            earlier += p.sizes[bucket];
+        }
+        earlier = sum_block<THREADS>(earlier, scan_storage).total;
+        u32 start = earlier + sum_block<THREADS>(size, scan_storage).exclusive;
+        if (bin < len) {
+            p.starts[bin] = start;
+        }
     }
 }
 
-KERNEL(keys_fill_buckets, 8) {
+KERNEL(keys_fill_bins, 8) {
     u32 count = p.count();
     for (u64 i = grid_thread(THREADS); i < count; i += grid_size(THREADS)) {
         u64 place = p.places[i];
-        u32 bucket = (u32)(place >> 32);
-        u32 at = p.starts[bucket] + (u32)place;
+        u32 bin = (u32)(place >> 32);
+        u32 at = p.starts[bin] + (u32)place;
         p.grouped[at] = p.distinct.keys[i];
-        p.buckets[at] = bucket;
+        p.bins[at] = bin;
     }
 }
 
-// Neighbouring threads share their bucket, so its keys are broadcast from L1, and issue rate is the limit.
+// Neighbouring threads share their bin, so its keys are broadcast from L1.
 KERNEL(keys_rank, 4) {
     u32 count = p.count();
     for (u64 i = grid_thread(THREADS); i < count; i += grid_size(THREADS)) {
         Key key = p.grouped[i];
-        u32 bucket = p.buckets[i];
-        u32 start = p.starts[bucket];
-        u32 end = p.starts[bucket + 1];
+        u32 bin = p.bins[i];
+        u32 start = p.starts[bin];
+        u32 end = p.starts[bin + 1];
         u32 rank = start;
 #pragma unroll 8
         for (u32 at = start; at < end; ++at) {

@@ -310,17 +310,40 @@ pub(super) unsafe fn reindex(context: &Context, table: &TableParams) -> Result<(
 }
 
 /// # Safety
-/// The staged rows must be distinct and as their [`TransferKind`] says, with their bytes inside the staged ones.
-pub(super) unsafe fn transfer(context: &Context, job: &TransferJob) -> Result<()> {
-    // SAFETY: the caller's promise.
-    for_each(context, job.count as usize, ROW_GRAIN, |i| unsafe {
-        let row = &mut *job.staged.add(i);
-        transfer_entry(&job.table, job.kind, row);
-        if row.slot == NO_SLOT || matches!(job.kind, TransferKind::Settle | TransferKind::AddCount) {
-            return;
+/// The job's ring must be slots that exist, of which no two members are the same. Its count of victims must be zero.
+pub(super) unsafe fn choose_victims(context: &Context, job: &VictimJob) -> Result<()> {
+    let coldness = |slot: u32| {
+        // SAFETY: the slot exists, and no task writes an entry.
+        let entry = unsafe { job.table.entry(slot).read() };
+        let age = job.tick.wrapping_sub(entry.stamp);
+        let may_go = entry.flags & LIVE != 0 && age >= job.min_age;
+        may_go.then(|| ((age / AGE_UNIT + 1).ilog2(), mix(job.tick.into(), entry.id as u64), slot))
+    };
+    let victim = |group: usize| {
+        let slot = |member| job.first + (job.start + member * job.groups + group as u32) % job.len;
+        (0..job.members).map(slot).filter_map(coldness).max().map(|(.., slot)| slot)
+    };
+    let found = AtomicU32::new(0);
+    context.parallel_ranges(job.groups as usize, GRAIN, &|groups| {
+        let victims: Vec<_> = groups.filter_map(victim).collect();
+        for (at, slot) in (found.fetch_add(victims.len() as u32, Relaxed)..job.wanted).zip(victims) {
+            // SAFETY: there is room for as many as are wanted, and only this task has the position.
+            unsafe { job.victims.add(at as usize).write(slot) };
         }
-        let mut staged = job.bytes.add(row.offset);
-        for own in job.table.rows(job.table.info(row.entry.table), row.slot) {
+    });
+    // SAFETY: no task runs any more.
+    unsafe { (*job.table.tally).victims = found.into_inner() };
+    Ok(())
+}
+
+/// # Safety
+/// The job must have `count` distinct slots with rows, or staged rows, as its [`TransferKind`] says.
+pub(super) unsafe fn transfer(context: &Context, job: &TransferJob) -> Result<()> {
+    // SAFETY: the caller's promise, and a stride holds any row.
+    for_each(context, job.count as usize, ROW_GRAIN, |i| unsafe {
+        let Some(slot) = transfer_entry(job, i) else { return };
+        let mut staged = job.bytes.add(i * job.stride);
+        for own in job.table.rows(job.table.info((*job.table.entry(slot)).table), slot) {
             match job.kind {
                 TransferKind::Export => staged.copy_from_nonoverlapping(own.cast(), own.len()),
                 _ => staged.copy_to_nonoverlapping(own.cast(), own.len()),
@@ -331,49 +354,80 @@ pub(super) unsafe fn transfer(context: &Context, job: &TransferJob) -> Result<()
     Ok(())
 }
 
-/// Does all of a transfer but for the row's bytes, and sets its slot.
-///
 /// # Safety
-/// As for [`transfer`].
-unsafe fn transfer_entry(table: &TableParams, kind: TransferKind, row: &mut StagedRow) {
-    let entry = row.entry;
-    // SAFETY: the caller's promise. Beside searches, only the fields of an entry that they do not read are written.
+/// This task must have the slot, which has a row.
+unsafe fn settle(job: &TransferJob, slot: u32) {
+    let table = &job.table;
+    // SAFETY: the caller's promise. Each freed slot gets a position of its own.
+    unsafe {
+        let entry = &mut *table.entry(slot);
+        if entry.flags & STORED == 0 {
+            add(table.unstored, entry.table, -1);
+        }
+        if entry.flags & REPLAYED != 0 {
+            entry.time = job.time;
+        }
+        entry.flags = if job.kind == TransferKind::Free { 0 } else { LIVE | STORED };
+        if job.kind == TransferKind::Free {
+            let info = table.info(entry.table);
+            let position = add(table.used, info.class_number, -1) as u32 - 1;
+            table.free.add((info.first_slot + position) as usize).write((slot - info.first_slot) ^ position);
+        }
+    }
+}
+
+/// # Safety
+/// The entry's row must not be in the table, into which other tasks only insert.
+unsafe fn insert_entry(table: &TableParams, entry: SlotEntry) -> Option<u32> {
+    // SAFETY: the caller's promise, and the position is checked against the capacity.
     unsafe {
         let info = table.info(entry.table);
-        match kind {
-            TransferKind::Export => {}
-            TransferKind::Settle => {
-                if table.entry(row.slot).replace(entry).flags & STORED == 0 {
-                    add(table.unstored, entry.table, -1);
-                }
-                if entry.flags & LIVE == 0 {
-                    let position = add(table.used, info.class_number, -1) as u32 - 1;
-                    table
-                        .free
-                        .add((info.first_slot + position) as usize)
-                        .write((row.slot - info.first_slot) ^ position);
-                }
+        let position = add(table.used, info.class_number, 1);
+        if position >= table.capacities.add(info.class_number as usize).read() {
+            add(table.used, info.class_number, -1);
+            return None;
+        }
+        let slot = table.free_slot(info, position as u32);
+        table.entry(slot).write(entry);
+        table.insert(entry.table, entry.id, slot);
+        table.set_row_id(info, entry.table, entry.id, slot);
+        Some(slot)
+    }
+}
+
+/// # Safety
+/// As for [`transfer`], of whose rows this task has number `i`.
+unsafe fn transfer_entry(job: &TransferJob, i: usize) -> Option<u32> {
+    let table = &job.table;
+    // SAFETY: the caller's promise. Beside searches, only the fields of an entry that they do not read are written.
+    unsafe {
+        match job.kind {
+            TransferKind::Settle | TransferKind::Free => {
+                settle(job, job.slots.add(i).read());
+                None
             }
-            TransferKind::Insert => {
-                row.slot = table.free_slot(info, add(table.used, info.class_number, 1) as u32);
-                table.entry(row.slot).write(entry);
-                table.insert(entry.table, entry.id, row.slot);
-                table.set_row_id(info, entry.table, entry.id, row.slot);
+            TransferKind::Export => {
+                let slot = job.slots.add(i).read();
+                let entry = table.entry(slot).read();
+                job.staged.add(i).write(entry);
+                (entry.flags & DIRTY != 0).then_some(slot)
             }
+            _ if (*job.staged.add(i)).flags == 0 => None,
+            TransferKind::Insert => insert_entry(table, job.staged.add(i).read()),
             TransferKind::Replace | TransferKind::AddCount => {
-                row.slot = table.find(entry.table, entry.id).unwrap_or(NO_SLOT);
-                if row.slot == NO_SLOT {
-                    return;
-                }
-                let own = table.entry(row.slot);
-                if kind == TransferKind::Replace {
+                let entry = job.staged.add(i).read();
+                let slot = table.find(entry.table, entry.id)?;
+                (*job.staged.add(i)).flags = 0;
+                let own = table.entry(slot);
+                if job.kind == TransferKind::Replace {
                     (*own).time = entry.time;
                     (*own).count = entry.count;
                     (*own).flags = entry.flags;
-                } else {
-                    (*own).count = ((*own).count + entry.count).clamp(f32::MIN, f32::MAX);
-                    (*own).flags |= DIRTY;
+                    return Some(slot);
                 }
+                (*own).count = ((*own).count + entry.count).clamp(f32::MIN, f32::MAX);
+                (*own).flags |= DIRTY;
+                None
             }
         }
     }

@@ -8,15 +8,18 @@ use fbgemm_gpu::{FaultSink, Stream, grid_stride_blocks};
 use fbgemm_tbe_common::internal::batch::DeviceBatch;
 
 const THREADS: u32 = DeviceBatch::THREADS;
+/// Few, so that one round of a transfer has enough warps to hide PCIe's latency.
+const ROWS_PER_WARP: usize = 8;
 
 #[derive(Kernel)]
 #[kernel(file = "table.cu", types(Refusal))]
 #[kernel(constants(NEW, UNADMITTED, NO_SLOT, LIVE, DIRTY, STORED, REPLAYED))]
-#[kernel(constants(SKETCH_HASHES, COUNT_BITS, CELLS_PER_SIGHTING))]
+#[kernel(constants(SKETCH_HASHES, COUNT_BITS, CELLS_PER_SIGHTING, AGE_UNIT, ROWS_PER_WARP))]
 #[entry(hash_find(BatchJob), threads = THREADS)]
 #[entry(hash_place(PlaceParams), threads = THREADS)]
 #[entry(hash_commit(BatchJob), threads = THREADS)]
 #[entry(hash_reindex(TableParams), threads = THREADS)]
+#[entry(hash_choose_victims(VictimJob), threads = THREADS)]
 #[entry(hash_transfer(TransferJob), threads = THREADS)]
 #[entry(hash_set_float(SetFloatParams), threads = THREADS)]
 struct HashKernel;
@@ -104,8 +107,15 @@ pub(super) unsafe fn reindex(context: &Context, table: &TableParams) -> Result<(
     unsafe { stream.launch(HashKernel.hash_reindex(), blocks(&stream, table.slots as usize), table) }
 }
 
-pub(super) unsafe fn transfer(context: &Context, job: &TransferJob) -> Result<()> {
+pub(super) unsafe fn choose_victims(context: &Context, job: &VictimJob) -> Result<()> {
     let stream = Stream::open(context)?;
     // SAFETY: the caller's promise.
-    unsafe { stream.launch(HashKernel.hash_transfer(), blocks(&stream, job.count as usize), job) }
+    unsafe { stream.launch(HashKernel.hash_choose_victims(), blocks(&stream, job.groups as usize), job) }
+}
+
+pub(super) unsafe fn transfer(context: &Context, job: &TransferJob) -> Result<()> {
+    let stream = Stream::open(context)?;
+    let threads = (job.count as usize).div_ceil(ROWS_PER_WARP) * stream.info().warp;
+    // SAFETY: the caller's promise.
+    unsafe { stream.launch(HashKernel.hash_transfer(), blocks(&stream, threads), job) }
 }

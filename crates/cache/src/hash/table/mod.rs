@@ -8,16 +8,18 @@ mod slots;
 mod staging;
 
 pub use slots::Slots;
-pub use staging::Staging;
+pub use staging::Staged;
 
 use super::keys::{Key, Keyed};
 use super::sizing::Budget;
 use crate::bags::layout::Layout;
 use bytemuck::Zeroable;
+use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::internal::{lists, on_device};
 use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_tbe_common::internal::table_types::parameter_bytes;
-use params::{BatchJob, GraphLimits, Mailbox, PartRows, Sketch, TableParams, Tally, Totals};
+use params::{BatchJob, GraphLimits, Mailbox, PartRows, Sketch, TableParams, Tally, Totals, VictimJob};
+use staging::Staging;
 
 const TOTALS_WORDS: usize = size_of::<Totals>() / 8;
 const TALLY_WORDS: usize = size_of::<Tally>() / 8;
@@ -59,6 +61,14 @@ pub struct Request {
     pub sketch: Option<Sketch>,
 }
 
+/// Where to look for rows to evict: see [`VictimJob`].
+pub struct Window {
+    pub class: usize,
+    pub start: usize,
+    pub groups: usize,
+    pub members: usize,
+}
+
 /// A search, with what the work after it needs.
 pub struct Search {
     pub job: BatchJob,
@@ -72,6 +82,8 @@ pub struct Table {
     mailbox: Tensor,
     /// It is made by the first transfer.
     staging: Option<Staging>,
+    /// The bytes that a staged row takes.
+    stride: usize,
     /// That of the last call. All work is in the order of its stream.
     pub context: Context,
     pub slots: Slots,
@@ -91,6 +103,7 @@ impl Table {
             slots: Slots::new(context, layout, budget, capacities)?,
             mailbox: host_zeros(context, size_of::<Mailbox>())?,
             staging: None,
+            stride: layout.row_bytes().into_iter().max().unwrap_or(1).next_multiple_of(ALIGNMENT),
             context: context.clone(),
             counters: context.copy(&words)?,
             known: Counters::parse(&words, tables, classes),
@@ -216,6 +229,42 @@ impl Table {
             self.slots = old;
         }
         result
+    }
+
+    /// Up to `wanted` distinct slots with rows that no call has had for `min_age` ticks, and their number. This waits.
+    pub fn choose_victims(
+        &mut self,
+        window: &Window,
+        wanted: usize,
+        tick: u32,
+        min_age: u32,
+    ) -> Result<(Tensor, usize)> {
+        let len = self.high_water[window.class];
+        // SAFETY: only the slots that are counted below are read.
+        let victims = unsafe { self.context.uninit(DType::I32, &[wanted])? };
+        let job = VictimJob {
+            table: self.params(),
+            victims: victims.data(),
+            wanted: wanted as u32,
+            first: self.slots.plan.table_layouts()[window.class].first_row as u32,
+            len: len as u32,
+            start: (window.start % len) as u32,
+            groups: window.groups.min(len / window.members) as u32,
+            members: window.members as u32,
+            tick,
+            min_age,
+        };
+        // SAFETY: the count is a word of the tally, and the groups go round the class's used slots at most once.
+        unsafe {
+            on_device!(zero(
+                &self.context,
+                job.table.tally.wrapping_byte_add(std::mem::offset_of!(Tally, victims)).cast(),
+                4
+            ))?;
+            on_device!(choose_victims(&self.context, &job))?;
+        }
+        self.wait()?;
+        Ok((victims, wanted.min(self.known.tally.victims as usize)))
     }
 
     /// Searches for the keys, which are on this device.

@@ -29,6 +29,10 @@ pub const COUNT_BITS: u32 = 10;
 /// An epoch lasts for one sighting in this many cells.
 pub const CELLS_PER_SIGHTING: u32 = 16;
 
+/// Ages below this many ticks count as equal, and so do those in each doubling after it. Among equals chance decides,
+/// because strict LRU misses every row of a cycle that is a little longer than the cache.
+pub const AGE_UNIT: u32 = 16;
+
 /// What a slot holds beside its row. Zeros are a free slot.
 #[repr(C, align(16))]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -102,7 +106,8 @@ pub struct Tally {
     pub epoch: u32,
     /// Nonzero if the call must change nothing.
     pub refused: u32,
-    pub padding: u32,
+    /// The rows that the last choice of victims has found, which may be more than it wanted.
+    pub victims: u32,
 }
 
 /// What a graph's kernels must know of the store, since no host looks at their misses.
@@ -203,33 +208,45 @@ unsafe impl Sync for TableParams {}
 unsafe impl Sync for BatchJob {}
 // SAFETY: as above.
 unsafe impl Sync for TransferJob {}
+// SAFETY: as above.
+unsafe impl Sync for VictimJob {}
 
-/// A row on its way to or from the store.
-#[repr(C, align(16))]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+/// Chooses the coldest row in each group of slots.
+#[repr(C)]
+#[derive(Clone, Copy)]
 #[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
-pub struct StagedRow {
-    pub entry: SlotEntry,
-    /// Where its bytes are among the staged ones, as the store has them.
-    pub offset: usize,
-    pub slot: u32,
-    pub padding: u32,
+pub struct VictimJob {
+    pub table: TableParams,
+    /// Room for `wanted` slots.
+    pub victims: *mut u32,
+    pub wanted: u32,
+    /// The slots are a ring of `len` from `first`. Member `m` of group `g` is at `start + m * groups + g` there.
+    pub first: u32,
+    pub len: u32,
+    pub start: u32,
+    pub groups: u32,
+    pub members: u32,
+    /// Rows that a call has had in the last `min_age` ticks stay.
+    pub tick: u32,
+    pub min_age: u32,
 }
 
-/// What is done with staged rows.
+/// What is done with the rows in some slots, or else with the staged rows that have flags.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub enum TransferKind {
-    /// Copies the bytes of their slots out.
+    /// Stages the slots' entries, and the bytes of the dirty ones.
     Export = 0,
-    /// Gives their slots these entries, now that the store has the rows. An entry without `LIVE` frees its slot.
+    /// Notes that the store has the slots' rows as they are.
     Settle,
-    /// Adds rows that are not in the table, and for which it has room.
+    /// As `Settle`, and frees the slots.
+    Free,
+    /// Adds staged rows that are not in the table, as far as it has room.
     Insert,
-    /// Replaces the rows that are in the table. Each gets its slot, or `NO_SLOT`.
+    /// Replaces the staged rows that are in the table, and clears their flags.
     Replace,
-    /// Adds each count to that of its row. Each gets its slot, or `NO_SLOT`.
+    /// Adds the counts of the staged rows that are in the table, and clears their flags.
     AddCount,
 }
 
@@ -238,8 +255,13 @@ pub enum TransferKind {
 #[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub struct TransferJob {
     pub table: TableParams,
-    pub staged: *mut StagedRow,
+    pub slots: *const u32,
+    pub staged: *mut SlotEntry,
+    /// Those of the staged rows, as the store has them, with `stride` for each.
     pub bytes: *mut u8,
+    pub stride: usize,
+    /// What settling gives a row whose time is not known.
+    pub time: u64,
     pub count: u32,
     pub kind: TransferKind,
 }

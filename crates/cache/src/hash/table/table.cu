@@ -304,7 +304,31 @@ KERNEL(hash_reindex, 8) {
     }
 }
 
-STRUCT(StagedRow);
+STRUCT(VictimJob);
+
+// A thread takes a group, so a warp reads neighbouring entries.
+KERNEL(hash_choose_victims, 8) {
+    for_whole_warps(p.groups, [&](u32 group) {
+        u32 victim = NO_SLOT;
+        u32 coldest = 0;
+        for (u32 member = 0; member < p.members && group < p.groups; ++member) {
+            u32 slot = p.first + (p.start + member * p.groups + group) % p.len;
+            SlotEntry entry = p.table.entries[slot];
+            u32 age = p.tick - entry.stamp;
+            u32 doublings = as_bits((float)(age / AGE_UNIT + 1)) >> 23;
+            u32 coldness = doublings << 24 | (u32)(mix_bits(p.tick, entry.id) >> 40);
+            if (entry.flags & LIVE && age >= p.min_age && coldness > coldest) {
+                coldest = coldness;
+                victim = slot;
+            }
+        }
+        u32 at = take_ticket(&p.table.tally->victims, 0, victim != NO_SLOT);
+        if (victim != NO_SLOT && at < p.wanted) {
+            p.victims[at] = victim;
+        }
+    });
+}
+
 STRUCT(TransferJob);
 
 // The whole warp calls this.
@@ -316,66 +340,90 @@ DEVICE void copy_bytes(const u8* from, u8* to, u32 bytes) {
     }
 }
 
-// Does all of a transfer but for the row's bytes, and returns its slot.
-DEVICE u32 transfer_entry(const TransferJob& job, StagedRow& staged, const StagedRow& row) {
+DEVICE void settle(const TransferJob& job, u32 slot) {
     const TableParams& table = job.table;
-    const SlotEntry& entry = row.entry;
+    SlotEntry& entry = table.entries[slot];
+    if (!(entry.flags & STORED)) {
+        atomic_add(table.unstored + entry.table, ~0ull);
+    }
+    entry.time = entry.flags & REPLAYED ? job.time : entry.time;
+    entry.flags = job.kind == TransferKind::Free ? 0 : LIVE | STORED;
+    if (job.kind == TransferKind::Free) {
+        const TableInfo& info = table.tables[entry.table];
+        u32 position = (u32)atomic_add(table.used + info.class_number, ~0ull) - 1;
+        table.free[info.first_slot + position] = (slot - info.first_slot) ^ position;
+    }
+}
+
+// Returns the entry's new slot, if there is room.
+DEVICE u32 insert_entry(const TableParams& table, const SlotEntry& entry) {
     const TableInfo& info = table.tables[entry.table];
-    u64* used = table.used + info.class_number;
-    u32 slot = row.slot;
-    if (job.kind == TransferKind::Settle) {
-        if (!(table.entries[slot].flags & STORED)) {
-            atomic_add(table.unstored + entry.table, ~0ull);
-        }
-        table.entries[slot] = entry;
-        if (!(entry.flags & LIVE)) {
-            u32 position = (u32)atomic_add(used, ~0ull) - 1;
-            table.free[info.first_slot + position] = (slot - info.first_slot) ^ position;
-        }
-    } else if (job.kind == TransferKind::Insert) {
-        slot = table.free_slot(info, (u32)atomic_add(used, 1ull));
-        table.entries[slot] = entry;
-        table.insert(entry.table, entry.id, slot);
-        if (table.row_ids) {
-            table.row_ids[slot] = row_id_of(info, entry.table, entry.id);
-        }
-    } else if (job.kind != TransferKind::Export) {
-        slot = table.find(entry.table, entry.id);
-        staged.slot = slot;
-        if (slot == NO_SLOT) {
-            return slot;
-        }
-        SlotEntry& own = table.entries[slot];
-        if (job.kind == TransferKind::Replace) {
-            own.time = entry.time;
-            own.count = entry.count;
-            own.flags = entry.flags;
-        } else {
-            float largest = as_float(0x7F7FFFFF);
-            own.count = clamp(own.count + entry.count, -largest, largest);
-            own.flags |= DIRTY;
-        }
+    u64 position = atomic_add(table.used + info.class_number, 1ull);
+    // The count never falls below the capacity again, so no position is given twice.
+    if (position >= table.capacities[info.class_number]) {
+        atomic_add(table.used + info.class_number, ~0ull);
+        return NO_SLOT;
+    }
+    u32 slot = table.free_slot(info, (u32)position);
+    table.entries[slot] = entry;
+    table.insert(entry.table, entry.id, slot);
+    if (table.row_ids) {
+        table.row_ids[slot] = row_id_of(info, entry.table, entry.id);
     }
     return slot;
 }
 
-// A lane takes a staged row, and the warp then copies its lanes' rows one after another. They lie in order in host
-// memory, so PCIe's bandwidth is the limit.
+// Does all for row `i` of a transfer but for its bytes, and returns the slot whose bytes are to be copied, if any.
+DEVICE u32 transfer_entry(const TransferJob& job, u32 i) {
+    const TableParams& table = job.table;
+    if (job.kind == TransferKind::Settle || job.kind == TransferKind::Free) {
+        settle(job, job.slots[i]);
+        return NO_SLOT;
+    }
+    if (job.kind == TransferKind::Export) {
+        SlotEntry entry = table.entries[job.slots[i]];
+        job.staged[i] = entry;
+        return entry.flags & DIRTY ? job.slots[i] : NO_SLOT;
+    }
+    SlotEntry entry = job.staged[i];
+    if (!entry.flags) {
+        return NO_SLOT;
+    }
+    if (job.kind == TransferKind::Insert) {
+        return insert_entry(table, entry);
+    }
+    u32 slot = table.find(entry.table, entry.id);
+    if (slot == NO_SLOT) {
+        return NO_SLOT;
+    }
+    job.staged[i].flags = 0;
+    SlotEntry& own = table.entries[slot];
+    if (job.kind == TransferKind::Replace) {
+        own.time = entry.time;
+        own.count = entry.count;
+        own.flags = entry.flags;
+        return slot;
+    }
+    float largest = as_float(0x7F7FFFFF);
+    own.count = clamp(own.count + entry.count, -largest, largest);
+    own.flags |= DIRTY;
+    return NO_SLOT;
+}
+
+// The first lanes of a warp take a row each, and the warp then copies those rows one after another. They lie in order
+// in host memory, so PCIe's bandwidth is the limit.
 KERNEL(hash_transfer, 4) {
     const TableParams& table = p.table;
-    bool has_bytes = p.kind != TransferKind::Settle && p.kind != TransferKind::AddCount;
-    for_whole_warps(p.count, [&](u32 i) {
-        StagedRow row = {};
-        u32 own_slot = NO_SLOT;
-        if (i < p.count) {
-            row = p.staged[i];
-            own_slot = transfer_entry(p, p.staged[i], row);
-        }
-        for (Lanes waiting = warp_ballot(has_bytes && own_slot != NO_SLOT); waiting; waiting &= waiting - 1) {
+    u64 step = grid_size(THREADS) / WARP * ROWS_PER_WARP;
+    for (u64 first = grid_thread(THREADS) / WARP * ROWS_PER_WARP; first < p.count; first += step) {
+        bool has_row = lane_id() < ROWS_PER_WARP && first + lane_id() < p.count;
+        u32 own_slot = has_row ? transfer_entry(p, (u32)first + lane_id()) : NO_SLOT;
+        u32 own_table = own_slot != NO_SLOT ? table.entries[own_slot].table : 0;
+        for (Lanes waiting = warp_ballot(own_slot != NO_SLOT); waiting; waiting &= waiting - 1) {
             u32 lane = first_lane(waiting);
-            const TableInfo& info = table.tables[shuffle(row.entry.table, lane)];
+            const TableInfo& info = table.tables[shuffle(own_table, lane)];
             u32 slot = shuffle(own_slot, lane);
-            u8* staged = p.bytes + shuffle(row.offset, lane);
+            u8* staged = p.bytes + (first + lane) * p.stride;
             for (u32 part = 0; part < table.part_count; ++part) {
                 u8* own = table.row(info, part, slot);
                 bool exports = p.kind == TransferKind::Export;
@@ -383,7 +431,7 @@ KERNEL(hash_transfer, 4) {
                 staged += table.part_bytes(info, part);
             }
         }
-    });
+    }
 }
 
 STRUCT(SetFloatParams);
