@@ -326,6 +326,10 @@ pub fn add(suite: &mut Suite) {
     let large = |context: &Context| {
         [100_000, 1 << 20].into_iter().try_for_each(|rows| equals_whole_tables(context, 50_000, 22_000, rows)).unwrap();
     };
+    // Here the side stream has fewer blocks than the kernels of the ranking would take.
+    suite.on_real_gpus("millions_of_ids_are_ranked", |context| {
+        equals_whole_tables(context, 200_000, 250_000, 1 << 20).unwrap()
+    });
     let name = "large_growing_tables_equal_whole_ones";
     if is_full() {
         suite.on_devices(name, large)
