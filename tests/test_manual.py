@@ -7,10 +7,12 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README.md"), *ROOT.glob("CHANGELOG.md"), *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 # One that does not start with its imports is a fragment.
 EXAMPLES = [
     pytest.param(code, id=page.stem)
     for page in PAGES
+    if page != TUTORIAL
     for code in re.findall(r"(?s)```python\n(import .*?)```", page.read_text())
 ]
 
@@ -18,6 +20,12 @@ EXAMPLES = [
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs(code):
     exec(code, {})
+
+
+def test_the_tutorial_runs_in_order(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", TUTORIAL.read_text())), {})
+    assert (tmp_path / "small.safetensors").exists()
 
 
 def anchors(page):
