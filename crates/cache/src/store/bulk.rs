@@ -1,7 +1,7 @@
 //! Moving whole records to and from the cache above the store. Those in RAM are found and copied on all threads.
 
+use super::ram::Ram;
 use super::{Key, Store, Usage};
-use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::{lists, lock};
 use fbgemm_core::{Context, Result};
 use fbgemm_simd::prefetch;
@@ -84,68 +84,70 @@ impl Store {
             describe(&entries[row]).into_iter().for_each(|(_, usage)| usage.store(own_usage));
             bytes.copy_from_slice(&rows[row * stride..][..bytes.len()]);
         };
-        let mut places = lists::filled(Place::Unchanged, entries.len())?;
-        let tasks: Vec<_> = places.chunks_mut(TASK_ROWS).zip(entries.chunks(TASK_ROWS)).map(Mutex::new).collect();
-        let ram = &self.ram;
-        context.parallel_for(tasks.len(), &|task| {
-            let (places, entries) = &mut *lock(&tasks[task]);
-            for (place, entry) in places.iter_mut().zip(*entries) {
-                let Some((key, _)) = describe(entry) else { continue };
-                *place = ram.find(key).map_or(Place::Elsewhere, |slot| Place::InRam(slot as u32, ram.place(slot)));
+        let write = |ram: &Ram, placed: &[(usize, usize)]| {
+            for (number, &(row, slot)) in placed.iter().enumerate() {
+                if let Some(later) = placed.get(number + PREFETCH_ROWS).map(|&(_, slot)| ram.record_pointer(slot)) {
+                    prefetch(later.cast(), later.len());
+                }
+                // SAFETY: distinct keys have records of their own, and this call has the whole store.
+                join(row, unsafe { &mut *ram.record_pointer(slot) });
             }
-        });
-        drop(tasks);
+        };
 
-        let mut records = lists::with_capacity(entries.len())?;
-        let mut others = Vec::new();
         let is_watched = self.is_durable() || self.changes.is_kept();
-        for (row, &place) in places.iter().enumerate() {
-            match place {
-                Place::Unchanged => {}
-                Place::Elsewhere => others.extend(describe(&entries[row]).map(|(key, _)| (row, key))),
-                Place::InRam(slot, place) => {
-                    if is_watched {
-                        let slot = &mut self.ram.slots[slot as usize];
-                        slot.dirty = true;
-                        self.changes.note(place.0 as usize, &[slot.key().id]);
-                    }
-                    records.push((row, Shared(self.ram.record_pointer(place)), self.record_bytes[place.0 as usize]));
+        let outcomes = Mutex::new((Vec::new(), Vec::new()));
+        let ram = &self.ram;
+        context.parallel_ranges(entries.len(), TASK_ROWS, &|range| {
+            let mut placed = Vec::with_capacity(range.len());
+            let mut missed = Vec::new();
+            for (row, (key, _)) in range.filter_map(|row| Some((row, describe(&entries[row])?))) {
+                match ram.find(key) {
+                    Some(slot) => placed.push((row, slot)),
+                    None => missed.push((row, key)),
                 }
             }
-        }
-        context.parallel_ranges(records.len(), TASK_ROWS, &|range| {
-            let records = &records[range];
-            for (number, (row, record, bytes)) in records.iter().enumerate() {
-                if let Some((_, later, bytes)) = records.get(number + PREFETCH_ROWS) {
-                    prefetch(later.0, *bytes);
-                }
-                // SAFETY: distinct keys have records of their own, and nothing else uses the RAM meanwhile.
-                join(*row, unsafe { std::slice::from_raw_parts_mut(record.0, *bytes) });
-            }
+            write(ram, &placed);
+            let (written, others) = &mut *lock(&outcomes);
+            written.extend(placed.iter().filter(|_| is_watched).map(|&(_, slot)| slot));
+            others.extend(missed);
         });
+        let (mut written, others) = std::mem::take(&mut *lock(&outcomes));
+        written.sort_unstable();
+        written.into_iter().for_each(|slot| self.note_written(slot));
 
         let others = by_table(others);
+        let mut new = vec![0; self.row_counts.len()];
+        others.iter().for_each(|(table, _, ids)| new[*table] = ids.len());
         // A failure half way would leave rows that both the store and the cache count as their own.
-        self.ram.reserve(others.iter().map(|(table, _, ids)| (*table, ids.len())))?;
-        for (table, positions, ids) in others {
-            self.write_records(context, table, &ids, &|_, _, _| {}, |other, record| join(positions[other], record))?;
+        self.ram.reserve(new.iter().copied().enumerate())?;
+        if self.is_durable() || self.spare_rows(|table| new[table] as u64).is_none() {
+            return others.into_iter().try_for_each(|(table, positions, ids)| {
+                self.write_records(context, table, &ids, &|_, _, _| {}, |other, record| join(positions[other], record))
+            });
         }
+        // These rows are new and fit, so all threads can share the first writes to their memory, which cost the most.
+        let mut placed = lists::with_capacity(new.iter().sum())?;
+        for (table, positions, ids) in others {
+            self.changes.note(table, &ids);
+            self.row_counts[table] += ids.len() as u64;
+            placed
+                .extend(positions.into_iter().zip(ids.iter().map(|&id| self.ram.insert_reserved(Key::new(table, id)))));
+        }
+        let ram = &self.ram;
+        context.parallel_ranges(placed.len(), TASK_ROWS, &|range| write(ram, &placed[range]));
         Ok(())
+    }
+
+    fn note_written(&mut self, slot: usize) {
+        let slot = &mut self.ram.slots[slot];
+        slot.dirty = true;
+        self.changes.note(slot.key().table as usize, &[slot.key().id]);
     }
 }
 
-/// Where a row that is put has its record.
-#[derive(Clone, Copy)]
-enum Place {
-    Unchanged,
-    /// Its slot, and the table and position of its record.
-    InRam(u32, (u32, u32)),
-    Elsewhere,
-}
-
-/// Each table among rows with their keys, with its rows and their ids in the same order.
+/// Each table among rows with their keys, with its rows in order and their ids.
 fn by_table(mut rows: Vec<(usize, Key)>) -> Vec<(usize, Vec<usize>, Vec<i64>)> {
-    rows.sort_by_key(|(_, key)| key.table);
+    rows.sort_unstable_by_key(|&(row, key)| (key.table, row));
     let of_table = |rows: &[(usize, Key)]| {
         let (positions, ids) = rows.iter().map(|&(row, key)| (row, key.id)).unzip();
         (rows[0].1.table as usize, positions, ids)

@@ -3,16 +3,15 @@
 //! The tables share one budget of bytes. Each keeps its records in pages of its own, without gaps, so that what one
 //! gives up another can use.
 
-use fbgemm_core::internal::lists;
+use fbgemm_core::internal::backend::prefer_huge_pages;
 use fbgemm_core::internal::random::mix;
-use fbgemm_core::{Error, ErrorKind, Result};
+use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor};
 use hashbrown::HashTable;
-use std::ops::Range;
 
 /// What a row costs beside its record, at the worst moment of each list's growth.
 const OVERHEAD: usize = 64;
-/// Records are allocated as they are needed, in pages of up to this size.
-const PAGE_BYTES: usize = 1 << 16;
+/// Records are allocated in pages of up to this size. Large ones take memory only as they are written, in huge pages.
+const PAGE_BYTES: usize = 1 << 26;
 /// All tables' unused parts of pages take at most one part in this many of the budget.
 const SLACK_SHARE: usize = 16;
 
@@ -56,7 +55,7 @@ struct Records {
     record_bytes: usize,
     /// A page has two to the power of this many records.
     page_bits: u32,
-    pages: Vec<Vec<u8>>,
+    pages: Vec<Tensor>,
     /// The slot of each record.
     slots: Vec<u32>,
 }
@@ -67,28 +66,28 @@ impl Records {
         self.record_bytes + OVERHEAD
     }
 
-    /// The page of a record, and its bytes there.
-    fn locate(&self, position: usize) -> (usize, Range<usize>) {
+    fn locate(&self, position: usize) -> *mut [u8] {
+        let page = &self.pages[position >> self.page_bits];
         let start = position % (1 << self.page_bits) * self.record_bytes;
-        (position >> self.page_bits, start..start + self.record_bytes)
+        std::ptr::slice_from_raw_parts_mut(page.data::<u8>().wrapping_add(start), self.record_bytes)
     }
 
     fn reserve(&mut self, rows: usize) -> Option<()> {
         while self.slots.len() + rows > self.pages.len() << self.page_bits {
-            self.pages.push(lists::filled(0, self.record_bytes << self.page_bits).ok()?);
+            let bytes = self.record_bytes << self.page_bits;
+            let page = Context::cpu().zeros(DType::U8, &[bytes]).ok()?;
+            prefer_huge_pages(page.data(), bytes);
+            self.pages.push(page);
         }
         self.slots.try_reserve(rows).ok()
     }
 
     /// Moves the last record to the place of this one, and returns the slot of the moved one.
     fn swap_remove(&mut self, position: usize) -> Option<u32> {
-        let (page, gap) = self.locate(position);
-        let (last_page, last) = self.locate(self.slots.len() - 1);
-        match self.pages.get_disjoint_mut([page, last_page]) {
-            Ok([page, last_page]) => page[gap].copy_from_slice(&last_page[last]),
-            Err(_) => self.pages[page].copy_within(last, gap.start),
-        }
-        self.pages.truncate(last_page + 1);
+        let last = self.slots.len() - 1;
+        // SAFETY: both records are inside their pages, which nothing else uses meanwhile.
+        unsafe { self.locate(position).cast::<u8>().copy_from(self.locate(last).cast(), self.record_bytes) };
+        self.pages.truncate((last >> self.page_bits) + 1);
         self.slots.swap_remove(position);
         self.slots.get(position).copied()
     }
@@ -153,31 +152,21 @@ impl Ram {
         self.find(key).inspect(|&slot| self.slots[slot].referenced = true)
     }
 
+    /// A slot's record, which stays there until a row is removed.
+    pub fn record_pointer(&self, slot: usize) -> *mut [u8] {
+        let Slot { table, position, .. } = self.slots[slot];
+        self.tables[table as usize].locate(position as usize)
+    }
+
     /// The first bytes of a slot's record.
     pub fn record(&self, slot: usize, bytes: usize) -> &[u8] {
-        let Slot { table, position, .. } = self.slots[slot];
-        let records = &self.tables[table as usize];
-        let (page, range) = records.locate(position as usize);
-        &records.pages[page][range][..bytes]
+        // SAFETY: the record is inside an initialised page. Whoever writes through a pointer has the RAM to itself.
+        unsafe { &(&*self.record_pointer(slot))[..bytes] }
     }
 
     pub fn record_mut(&mut self, slot: usize, bytes: usize) -> &mut [u8] {
-        let Slot { table, position, .. } = self.slots[slot];
-        let records = &mut self.tables[table as usize];
-        let (page, range) = records.locate(position as usize);
-        &mut records.pages[page][range][..bytes]
-    }
-
-    /// The table of a slot's record, and its position there.
-    pub fn place(&self, slot: usize) -> (u32, u32) {
-        (self.slots[slot].table, self.slots[slot].position)
-    }
-
-    /// The record at a [`Ram::place`]. Unlike a slice, it stays valid while other records are reached in this way.
-    pub fn record_pointer(&mut self, (table, position): (u32, u32)) -> *mut u8 {
-        let records = &mut self.tables[table as usize];
-        let (page, range) = records.locate(position as usize);
-        records.pages[page].as_mut_ptr().wrapping_add(range.start)
+        // SAFETY: as above, and the borrow is exclusive.
+        unsafe { &mut (&mut *self.record_pointer(slot))[..bytes] }
     }
 
     /// What a row of this table takes from the budget.
@@ -225,8 +214,15 @@ impl Ram {
 
     /// Adds a row that is not here, and for which there is room. Other slots may get other numbers.
     pub fn insert(&mut self, key: Key, record: &[u8]) -> Result<usize> {
+        self.reserve([(key.table as usize, 1)].into_iter())?;
+        let slot = self.insert_reserved(key);
+        self.record_mut(slot, record.len()).copy_from_slice(record);
+        Ok(slot)
+    }
+
+    /// Adds a row that is not here, and that has been reserved. Its record is the caller's to write.
+    pub fn insert_reserved(&mut self, key: Key) -> usize {
         let Key { table, id } = key;
-        self.reserve([(table as usize, 1)].into_iter())?;
         let records = &mut self.tables[table as usize];
         let position = records.slots.len() as u32;
         let occupied = Slot { table, id, position, live: true, referenced: false, dirty: false };
@@ -238,8 +234,7 @@ impl Ram {
         records.slots.push(slot);
         self.used += records.cost();
         self.index.insert_unique(key.hash(), slot, |&slot| self.slots[slot as usize].key().hash());
-        self.record_mut(slot as usize, record.len()).copy_from_slice(record);
-        Ok(slot as usize)
+        slot as usize
     }
 
     /// Other slots keep their numbers.

@@ -12,6 +12,8 @@
 constexpr u32 NO_TABLE = ~0u;
 // A smaller bucket saves less than its splitter costs.
 constexpr u32 MIN_BUCKET = 32;
+// The buckets from which the density of ids is estimated.
+constexpr u32 NEIGHBOURS = 4;
 // The samples in shared memory at a time.
 constexpr u32 SAMPLE_TILE = 1024;
 
@@ -125,20 +127,41 @@ KERNEL(keys_deduplicate, 6) {
     }
 }
 
+DEVICE float distance(const Key& low, const Key& high) { return (float)((u64)high.id - (u64)low.id); }
+
 struct Ranking {
     FIELDS(Ranking);
 
     DEVICE u32 count() const { return distinct.header->count; }
     DEVICE u32 splitter_count() const { return min(max_splitters, count() / MIN_BUCKET); }
 
+    // The ids that a bucket spans on average, from one splitter to another of its table. Else it is more than any does.
+    DEVICE float span(u32 first, u32 last) const {
+        if (first > last || last >= splitter_count() || splitters[first].table != splitters[last].table) {
+            return 0x1p70f;
+        }
+        return distance(splitters[first], splitters[last]) / (float)(last - first);
+    }
+
     // Any function that never falls as keys rise gives the right ranks. This one spreads ids that are locally even.
     DEVICE u32 bin_in(u32 bucket, const Key& key) const {
-        Key low = bucket ? splitters[bucket - 1] : Key{};
-        if (bucket == 0 || bucket == splitter_count() || low.table != splitters[bucket].table) {
-            return min(key.table - low.table, BINS - 1);
+        Key low = bucket > 0 ? splitters[bucket - 1] : Key{0, NO_TABLE, 0};
+        Key high = bucket < splitter_count() ? splitters[bucket] : Key{0, NO_TABLE, 0};
+        auto steps = [](float distance, float span, u32 per_span, u32 most) {
+            return (u32)min(distance * fast_div((float)per_span, span), (float)most);
+        };
+        if (low.table == key.table && high.table == key.table) {
+            return steps(distance(low, key), distance(low, high), BINS, BINS - 1);
         }
-        float span = (float)((u64)splitters[bucket].id - (u64)low.id);
-        return min((u32)((float)((u64)key.id - (u64)low.id) * fast_div(BINS, span)), BINS - 1);
+        // Where a table ends or starts, its next buckets give the scale. Whole tables in between get the middle bins.
+        constexpr u32 SIDE = BINS * 3 / 8;
+        if (low.table == key.table) {
+            return steps(distance(low, key), span(bucket - 1 - NEIGHBOURS, bucket - 1), BINS / 16, SIDE - 1);
+        }
+        if (high.table == key.table) {
+            return BINS - 1 - steps(distance(key, high), span(bucket, bucket + NEIGHBOURS), BINS / 16, SIDE - 1);
+        }
+        return SIDE + min(key.table - (low.table + 1), BINS - 2 * SIDE - 1);
     }
 };
 
