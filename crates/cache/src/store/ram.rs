@@ -3,7 +3,6 @@
 //! The tables share one budget of bytes. Each keeps its records in pages of its own, without gaps, so that what one
 //! gives up another can use.
 
-use fbgemm_core::internal::backend::prefer_huge_pages;
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor};
 use hashbrown::HashTable;
@@ -74,10 +73,7 @@ impl Records {
 
     fn reserve(&mut self, rows: usize) -> Option<()> {
         while self.slots.len() + rows > self.pages.len() << self.page_bits {
-            let bytes = self.record_bytes << self.page_bits;
-            let page = Context::cpu().zeros(DType::U8, &[bytes]).ok()?;
-            prefer_huge_pages(page.data(), bytes);
-            self.pages.push(page);
+            self.pages.push(Context::cpu().zeros(DType::U8, &[self.record_bytes << self.page_bits]).ok()?);
         }
         self.slots.try_reserve(rows).ok()
     }
