@@ -1,4 +1,4 @@
-"""Times a step of growing tables on a GPU beside that of static tables with the same rows, and prints a Markdown table."""
+"""Times a step of growing tables on a GPU beside that of static tables with the same rows, as a Markdown table."""
 
 import itertools
 import tempfile

@@ -16,6 +16,8 @@ import torch
 from conftest import needs_script
 from fbgemm_gpu import _pickles
 from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BackendType, KVZCHParams
+from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags
 from torch.testing import assert_close
 
 RELEASES = Path(__file__).with_name("releases")
@@ -97,6 +99,40 @@ def record_under_way(folder, device):
     torch.save(go_on(modules), folder / f"under-way-{device}-results.pt")
 
 
+def new_growing():
+    parameters = KVZCHParams([(0, 1)] * 2, [2**50] * 2)
+    options = {"optimizer": tables.tbe.OptimType.ADAM, "backend_type": BackendType.DRAM, "kv_zch_params": parameters}
+    options |= {"admit_after": 2, "admission_memory": 2**12}
+    return SSDTableBatchedEmbeddingBags([(2**50, 8), (2**50, 4)], None, 1, "unused", **options)
+
+
+def grow(module):
+    """The outputs of two steps, after which some ids wait for admission."""
+    outputs = []
+    for _ in range(2):
+        first = sum(len(ids) for ids in module.split_embedding_weights()[1]) + len(outputs)
+        outputs.append(module((torch.arange(8) + first) << 40, torch.arange(0, 9, 2)))
+        outputs[-1].sum().backward()
+    return outputs
+
+
+def record_growing(folder):
+    module = new_growing()
+    grow(module)
+    torch.save(module, folder / "growing.pt")
+    torch.save(module.state_dict(), folder / "growing-state.pt")
+    torch.save(grow(module), folder / "growing-results.pt")
+
+
+@pytest.mark.parametrize("file", sorted(RELEASES.glob("*/growing.pt")), ids=lambda file: file.parent.name)
+def test_growing_tables_go_on(file):
+    """Version 0.1.0 kept their rows only in a directory."""
+    loaded = new_growing()
+    loaded.load_state_dict(torch.load(file.with_name("growing-state.pt")))
+    for module in (loaded, torch.load(file, weights_only=False)):
+        assert_close(grow(module), torch.load(file.with_name("growing-results.pt")), **CLOSE)
+
+
 @each_release
 @pytest.mark.parametrize("saved_on", ["cpu", "cuda"])
 def test_modules_that_were_pickled_in_training_go_on(folder, saved_on, any_device):
@@ -160,5 +196,6 @@ def test_a_newer_scripted_plan_is_refused(known, newer):
 
 if __name__ == "__main__":
     record(RELEASES / fbgemm_gpu.fbgemm_rs_version)
+    record_growing(RELEASES / fbgemm_gpu.fbgemm_rs_version)
     for device in ("cpu", "cuda"):
         record_under_way(RELEASES / fbgemm_gpu.fbgemm_rs_version, device)
