@@ -317,8 +317,7 @@ pub(super) unsafe fn choose_victims(context: &Context, job: &VictimJob) -> Resul
         let entry = unsafe { job.table.entry(slot).read() };
         let age = job.tick.wrapping_sub(entry.stamp);
         let may_go = entry.flags & LIVE != 0 && age >= job.min_age;
-        let chance = (mix(job.tick.into(), entry.id as u64) >> 41) as f32;
-        may_go.then(|| ((age / AGE_UNIT + 1).ilog2(), (chance / entry.count.max(1.0)) as u32, slot))
+        may_go.then(|| ((age / AGE_UNIT + 1).ilog2(), mix(job.tick.into(), entry.id as u64), slot))
     };
     let victim = |group: usize| {
         let slot = |member| job.first + (job.start + member * job.groups + group as u32) % job.len;

@@ -30,7 +30,7 @@ pub const COUNT_BITS: u32 = 10;
 pub const CELLS_PER_SIGHTING: u32 = 16;
 
 /// Ages below this many ticks count as equal, and so do those in each doubling after it. Among equals chance decides,
-/// against the rows with low counts, because strict LRU misses every row of a cycle that is a little longer than the cache.
+/// because strict LRU misses every row of a cycle that is a little longer than the cache.
 pub const AGE_UNIT: u32 = 16;
 
 /// What a slot holds beside its row. Zeros are a free slot.

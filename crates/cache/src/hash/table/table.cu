@@ -316,8 +316,7 @@ KERNEL(hash_choose_victims, 8) {
             SlotEntry entry = p.table.entries[slot];
             u32 age = p.tick - entry.stamp;
             u32 doublings = as_bits((float)(age / AGE_UNIT + 1)) >> 23;
-            float chance = (float)(u32)(mix_bits(p.tick, entry.id) >> 41);
-            u32 coldness = doublings << 24 | (u32)fast_div(chance, fmax(entry.count, 1.0f));
+            u32 coldness = doublings << 24 | (u32)(mix_bits(p.tick, entry.id) >> 40);
             if (entry.flags & LIVE && age >= p.min_age && coldness > coldest) {
                 coldest = coldness;
                 victim = slot;
