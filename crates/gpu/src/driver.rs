@@ -62,7 +62,7 @@ fn no_managed_memory(info: &Info) -> Error {
 pub unsafe trait Driver: Send + Sync {
     fn info(&self) -> &Info;
 
-    /// Makes the device current on this thread. Returns what to give to `restore`, unless it was current already.
+    /// Makes the device current on this thread. Returns what to give to `restore`, unless it may stay current.
     fn bind(&self) -> Result<Option<usize>>;
     fn restore(&self, previous: usize);
 

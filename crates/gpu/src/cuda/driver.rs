@@ -164,8 +164,9 @@ unsafe impl Driver for Cuda {
             }
             call!(cuCtxSetCurrent(self.context as _))?;
         }
-        // A thread that had no context is left with none, or ours would decide its current device.
-        Ok(Some(current as usize))
+        // A thread without a context counts as being on the first device. Only there may ours stay current.
+        let may_stay = current.is_null() && self.info.device == Device::Cuda(0);
+        Ok((!may_stay).then_some(current as usize))
     }
 
     fn restore(&self, previous: usize) {
