@@ -68,7 +68,7 @@ def with_new_ids(shape: Shape, batches: list[Batch]) -> float:
         step(number)
     end.record()
     end.synchronize()
-    return 1e3 * start.elapsed_time(end) / len(fresh)
+    return 1e3 * float(start.elapsed_time(end)) / len(fresh)
 
 
 def with_little_room(shape: Shape, batches: list[Batch]) -> float:
