@@ -31,6 +31,11 @@ def pooled(output):
     return torch.cat([output[feature] for feature in ROWS], 1).float().cpu()
 
 
+def on_cpu(ids):
+    """`to` would keep the features that `ids` has split off, on their old device."""
+    return torchrec.KeyedJaggedTensor(ids.keys(), ids.values().cpu(), lengths=ids.lengths().cpu())
+
+
 def unsharded_twin(path):
     """It computes with torch's own `EmbeddingBag`."""
     twin = torchrec.EmbeddingBagCollection(
@@ -60,7 +65,7 @@ def across_shardings(path):
         ids = batch()
         expected = pooled(source(ids).wait())
         assert_close(pooled(target(ids).wait()), expected)
-        assert_close(pooled(unsharded_twin(path)(ids.to(torch.device("cpu")))), expected)
+        assert_close(pooled(unsharded_twin(path)(on_cpu(ids))), expected)
 
     # The first rank has no part of the first table, and so cannot see its type.
     half = scenarios.bags(["table", "row", "column"], data_type=torchrec.DataType.FP16)
@@ -96,7 +101,7 @@ def as_dtensors(path):
     load_tables(model, path)
     load_tables(whole, path)
     ids = batch()
-    assert_close(pooled(model(ids).wait()), pooled(whole(ids.to(torch.device("cpu")))))
+    assert_close(pooled(model(ids).wait()), pooled(whole(on_cpu(ids))))
     save_tables(model, path)
     exactly(read_tables(path), values)
 
@@ -108,7 +113,7 @@ def sequences(path):
     load_tables(twin, path)
     ids = batch()
     found = model(ids).wait()
-    for feature, rows in twin(ids.to(torch.device("cpu"))).items():
+    for feature, rows in twin(on_cpu(ids)).items():
         exactly(found[feature].values().cpu(), rows.values())
 
 

@@ -38,7 +38,6 @@ pub(super) enum Form {
     E4m3ByShuffledInt4,
     E5m2,
     E5m2Promoted,
-    E5m2PromotedByRow,
     Int8,
     F16,
     F16TransposedW,
@@ -91,9 +90,8 @@ impl Form {
             (E4M3, E4M3) if unscaled && fast_accumulation => Some(Self::E4m3),
             (E5M2, E4M3) if unscaled && fast_accumulation => Some(Self::E5m2),
             (E4M3, E4M3) if can_promote && has_scale_per_tile => Some(Self::E4m3Promoted),
-            (E5M2, E4M3) if can_promote && has_scale_per_tile => Some(Self::E5m2Promoted),
             (E4M3, E4M3) if can_promote => Some(Self::E4m3PromotedByRow),
-            (E5M2, E4M3) if can_promote => Some(Self::E5m2PromotedByRow),
+            (E5M2, E4M3) if can_promote => Some(Self::E5m2Promoted),
             // With a longer K the accumulators could overflow.
             (I8, I8) if unscaled && problem.k < 1 << 17 => Some(Self::Int8),
             (F16, F16) if unscaled => Some(if w_is_transposed { Self::F16TransposedW } else { Self::F16 }),
@@ -113,7 +111,7 @@ impl Form {
         match self {
             Self::E4m3 | Self::E4m3Promoted | Self::E4m3PromotedByRow => ElementType::E4M3,
             Self::E4m3ByInt4 | Self::E4m3ByShuffledInt4 => ElementType::E4M3,
-            Self::E5m2 | Self::E5m2Promoted | Self::E5m2PromotedByRow => ElementType::E5M2,
+            Self::E5m2 | Self::E5m2Promoted => ElementType::E5M2,
             Self::Int8 => ElementType::I8,
             Self::F16 | Self::F16TransposedW | Self::F16GroupedK => ElementType::F16,
             Self::Bf16 | Self::Bf16TransposedW | Self::Bf16GroupedK => ElementType::BF16,
@@ -127,8 +125,7 @@ impl Form {
             Self::E4m3 | Self::E5m2 | Self::Int8 | Self::F16 | Self::Bf16 => Mainloop::Direct,
             Self::F16TransposedW | Self::Bf16TransposedW => Mainloop::TransposedW,
             Self::F16GroupedK | Self::Bf16GroupedK => Mainloop::GroupedK,
-            Self::E4m3Promoted | Self::E5m2Promoted => Mainloop::Promoted,
-            Self::E4m3PromotedByRow | Self::E5m2PromotedByRow => Mainloop::Promoted,
+            Self::E4m3Promoted | Self::E4m3PromotedByRow | Self::E5m2Promoted => Mainloop::Promoted,
             Self::E4m3ByInt4 => Mainloop::PromotedInt4,
             Self::Bf16ByE4m3 => Mainloop::UpcastFp8,
             Self::Bf16ByInt4 | Self::Bf16ByFineInt4 => Mainloop::PackedInt4,
@@ -138,9 +135,9 @@ impl Form {
         }
     }
 
-    /// Whether the tile takes the loop of `unswapped.cuh`.
+    /// Whether the tile takes the loop of `unswapped.cuh`, which needs operands of one type.
     pub fn is_unswapped(self, tile_m: usize) -> bool {
-        matches!(self, Self::E4m3Promoted | Self::E5m2Promoted) && tile_m >= 128
+        self == Self::E4m3Promoted && tile_m >= 128
     }
 
     /// Whether the tile takes the loop of `short_int4.cuh`.
