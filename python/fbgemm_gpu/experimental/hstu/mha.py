@@ -5,6 +5,8 @@ from torch import Tensor
 
 from ..._ops.attention import Caller, Options, attend
 
+__all__ = ["delta_hstu_mha", "hstu_mha"]
+
 
 def hstu_mha(
     max_seq_len: int,

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from ..._ops.attention import Caller, Options, attend, pool
 
+__all__ = ["ragged_attention", "single_query_attention"]
+
 
 @overload
 def ragged_attention(
