@@ -65,7 +65,7 @@ def measure(device: str, prefixes: list[str]) -> Results:
                 if any(f"{name}/{call.name}".startswith(prefix) for prefix in prefixes):
                     found = sample(call.run(0) if call.result is None else call.result)
                     took = microseconds(call.run, device)
-                    results[f"{name}/{call.name}"] = (took, found)
+                    results[f"{name}/{call.name}"] = (took, found, call.tolerance)
                     print(f"{package}: {name}/{call.name} takes {took:.0f} µs", file=sys.stderr)
         except Exception as error:
             print(f"{package}: {name}: {type(error).__name__}: {error}", file=sys.stderr)
@@ -88,8 +88,9 @@ def table(theirs: list[Results], ours: list[Results]) -> tuple[str, bool]:
             verdict = "failed" if theirs[0].get(name) or name in ours[0] else "FBGEMM failed"
             agree &= verdict != "failed"
         elif their_time is not None:
-            expected, found = theirs[0][name][1], ours[0][name][1]
-            if expected.shape == found.shape and (found - expected).norm() <= 0.02 * expected.norm():
+            expected = theirs[0][name][1]
+            _, found, tolerance = ours[0][name]
+            if expected.shape == found.shape and (found - expected).norm() <= tolerance * expected.norm():
                 group, *_, last = name.split("/")
                 ratios.setdefault(f"{group}/*/{last}" if group == "train" else group, []).append(their_time / our_time)
                 verdict = f"{their_time / our_time:.2f}x"

@@ -13,6 +13,8 @@ class Call(NamedTuple):
     run: Callable[[int], object]
     #: What the two packages must agree on, if that is not what the first call returns.
     result: object = None
+    #: The largest relative difference between them.
+    tolerance: float = 0.02
 
 
 def operator(name: str, *arguments: object, label: str = "", **keywords: object) -> Call:

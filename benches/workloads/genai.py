@@ -94,7 +94,8 @@ def other_products(device: str) -> Iterator[Call]:
         yield product("i8i8bf16", codes((m, 8192)), codes((8192, 8192)), 0.5)
         yield product("bf16i4bf16_rowwise", normal(bf16, m, 8192), packed, *groups)
         yield product("bf16i4bf16_shuffled", normal(bf16, m, 8192), packed, *groups)
-        yield product("f8i4bf16_rowwise", x, packed, of_rows, *groups)
+        # FBGEMM rounds these weights to E4M3, which changes each by up to one part in 16.
+        yield product("f8i4bf16_rowwise", x, packed, of_rows, *groups)._replace(tolerance=1 / 16)
         yield product("f8i4bf16_shuffled", x, tables[0], of_rows, normal(fp32, 8192), tables[1])
 
 
