@@ -1,7 +1,7 @@
 // Joins two jagged tensors, or cuts one in two.
 //
-// A block takes a tile of the rows that are written. First a thread searches the offsets for each row's source, and then
-// all copy, so neither huge nor empty segments matter. Memory bandwidth is the limit.
+// A block takes a tile of the rows that are written. First a thread searches the offsets for each row's source, and
+// then all copy, so neither huge nor empty segments matter. Memory bandwidth is the limit.
 #include "offsets.cuh"
 
 constexpr u32 IN_FLIGHT = 4;

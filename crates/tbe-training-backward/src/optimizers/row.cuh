@@ -21,9 +21,7 @@ constexpr bool FILLS_LANES = DIM >= 64 && (DIM & (DIM - 1)) == 0;
 
 // The columns from `column` on of a row, where `dim` is its embedding dim or zero. With a known dim that fills the
 // lanes, no vector needs a test of its own.
-DEVICE i32 columns_left(u32 dim, u32 column) {
-    return FILLS_LANES ? (dim ? 4 : 0) : (i32)(dim - column);
-}
+DEVICE i32 columns_left(u32 dim, u32 column) { return FILLS_LANES ? (dim ? 4 : 0) : (i32)(dim - column); }
 
 // One column of a row.
 struct Element {

@@ -52,8 +52,8 @@ struct DeviceSquares {
         }
     }
 
-    // Each group of 32 lanes takes an equal share of the elements, and calls `each(square, first, end)` for the rows that
-    // begin in it. The whole grid calls this.
+    // Each group of 32 lanes takes an equal share of the elements, and calls `each(square, first, end)` for the rows
+    // that begin in it. The whole grid calls this.
     template <class Each> DEVICE void for_each_band(Each each) const {
         for (u64 begin = grid_thread(THREADS) / 32 * GROUP_ELEMENTS; begin < offsets.rows;
              begin += grid_size(THREADS) / 32 * GROUP_ELEMENTS) {
