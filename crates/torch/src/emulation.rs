@@ -16,6 +16,11 @@ pub fn device() -> Option<Device> {
     IS_ON.load(Ordering::Relaxed).then(|| fbgemm_emulator::device(WARP))
 }
 
+/// A module's cache stays on the emulated GPU while that is off.
+pub fn is_emulated(device: Device) -> bool {
+    device == fbgemm_emulator::device(WARP)
+}
+
 /// A context that runs each kernel's general variant, since the emulator takes a second to build one.
 pub fn open() -> Result<Context> {
     fbgemm_emulator::open(WARP)?.general_context()

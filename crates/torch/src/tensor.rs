@@ -185,9 +185,9 @@ unsafe impl Allocator for TorchAllocator {
         }
         let code = shim::code(dtype)?;
         let (kind, index) = match device {
-            Device::Cuda(ordinal) | Device::Rocm(ordinal) if device != shim::cpu() => {
-                (torch().gpu_type, ordinal as i32)
-            }
+            #[cfg(feature = "emulator")]
+            _ if crate::emulation::is_emulated(device) => (torch().cpu_type, -1),
+            Device::Cuda(ordinal) | Device::Rocm(ordinal) => (torch().gpu_type, ordinal as i32),
             _ => (torch().cpu_type, -1),
         };
         let mut strides = [1; MAX_RANK];
