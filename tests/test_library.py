@@ -121,7 +121,12 @@ assert "fbgemm_gpu" not in sys.modules
     is_tagged = dict(line.split() for line in done.stdout.splitlines())
     with_python = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fbgemm")}
     # This one calls a Python module from a compiled graph of training.
-    assert with_python - is_tagged.keys() == {"fbgemm_rs::prepare_lookup"}
+    needs_python = {"fbgemm_rs::prepare_lookup"}
+    # FBGEMM defines its `sll` operators in Python, and these are composed there of ours. The overload is for vLLM.
+    needs_python |= {f"fbgemm::sll_jagged_{name}" for name in ("dense_bmm", "jagged_bmm", "softmax")}
+    needs_python |= {f"fbgemm::sll_jagged_{name}" for name in ("dense_elementwise_add", "dense_flash_attention")}
+    needs_python |= {"fbgemm::sll_jagged_flash_attention_basic", "fbgemm::sll_multi_head_jagged_flash_attention"}
+    assert with_python - is_tagged.keys() == needs_python | {"fbgemm::f4f4bf16.use_mx"}
     assert {name for name in is_tagged if is_tagged[name] != "True"} == {
         "fbgemm::lengths_range_out",
         "fbgemm::zipf_cuda",

@@ -11,6 +11,9 @@ const TARGETS: [&str; 5] = ["sm_90a", "gfx942", "sm_80", "gfx90a", "sm_100"];
 /// These have the instructions of one of those, but other limits. Only a full run takes them, or one that requires them.
 const OTHER_CARDS: [&str; 3] = ["sm_86", "sm_89", "sm_120"];
 
+/// The most variants of a kernel for one architecture, unless the run is a full one.
+const MAX_SHARE: usize = 3;
+
 fn is_required(need: &str) -> bool {
     std::env::var("FBGEMM_RS_REQUIRE").is_ok_and(|names| names.split(',').any(|name| name == need))
 }
@@ -191,7 +194,7 @@ fn share_of_variants(template: &'static KernelTemplate, position: usize) -> Vec<
     if crate::is_full() || template.hopper_only {
         return all;
     }
-    let share: Vec<_> = all.into_iter().skip(position % TARGETS.len()).step_by(TARGETS.len()).collect();
+    let share: Vec<_> = all.into_iter().skip(position % TARGETS.len()).step_by(TARGETS.len()).take(MAX_SHARE).collect();
     if share.is_empty() { vec![template.general()] } else { share }
 }
 
