@@ -8,6 +8,7 @@ that the user has not rated yet. Recommending the most popular movies is scored 
 
 import argparse
 import csv
+import gc
 import random
 import sys
 from collections import defaultdict
@@ -171,6 +172,10 @@ def main(arguments: list[str]) -> None:
     of_popular = sum(hits(popularity, own) for own in histories) / predictions
     of_model = model_hits(model.eval(), histories, movies, options) / predictions
     print(f"hit rate at {TOP} of {predictions} predictions: HSTU {of_model:.4f}, most popular {of_popular:.4f}")
+    del model, table
+    # Gloo's threads end only with their group, and can abort the process if they last until it exits.
+    # A model holds the group until it is collected.
+    gc.collect()
     dist.destroy_process_group()
 
 

@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 examples/torchrec_dlrm.py
 """
 
 import argparse
+import gc
 import os
 import time
 from typing import Any
@@ -49,25 +50,7 @@ def make_batch(options: argparse.Namespace, random: torch.Generator) -> tuple[Te
     return dense, KeyedJaggedTensor(keys=keys, values=ids, lengths=lengths.flatten().int()).sync(), clicks.float()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {
-        "tables": 4,
-        "rows": 10_000,
-        "dim": 16,
-        "pooling": 3,
-        "batch-size": 256,
-        "steps": 100,
-    }.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
-    options = parser.parse_args()
-
-    on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
-    if on_gpu:
-        torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")
-    dist.init_process_group("nccl" if on_gpu else "gloo")
+def train(options: argparse.Namespace, device: torch.device) -> None:
     torch.manual_seed(0)
     model, optimizer = make_model(options, device)
     random = torch.Generator(device).manual_seed(dist.get_rank())
@@ -88,6 +71,31 @@ def main() -> None:
         if dist.get_rank() == 0:
             milliseconds = 1e3 * (time.perf_counter() - start) / len(batches)
             print(f"step {first + len(batches)}: loss {mean:.5f}, {milliseconds:.2f} ms a step", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in {
+        "tables": 4,
+        "rows": 10_000,
+        "dim": 16,
+        "pooling": 3,
+        "batch-size": 256,
+        "steps": 100,
+    }.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
+    options = parser.parse_args()
+
+    on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    train(options, device)
+    # Gloo's threads end only with their group, and can abort the process if they last until it exits.
+    # A model holds the group until it is collected.
+    gc.collect()
     dist.destroy_process_group()
 
 

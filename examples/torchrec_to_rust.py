@@ -5,6 +5,7 @@ python examples/torchrec_to_rust.py target/release
 """
 
 import argparse
+import gc
 import itertools
 import json
 import subprocess
@@ -114,10 +115,15 @@ def main() -> None:
             finally:
                 stop.set()
                 room.release()
+        del model
+        # Gloo's threads end only with their group, and can abort the process if they last until it exits.
+        # A model holds the group until it is collected.
+        gc.collect()
         dist.destroy_process_group()
     for number, count in sorted(answers.items()):
         print(f"version {number}: {count} answers, all as in TorchRec")
-    raise SystemExit(server.returncode)
+    if server.returncode:
+        raise SystemExit(server.returncode)
 
 
 if __name__ == "__main__":

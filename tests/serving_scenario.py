@@ -1,9 +1,8 @@
 """`serving_scenario.py DEVICE FOLDER` saves and loads TorchRec's collections, on two CPU ranks or one GPU."""
 
-import datetime
-import os
 import sys
 
+import process_groups
 import pytest
 import torch
 import torch.distributed as dist
@@ -152,27 +151,18 @@ def quantized(path):
         exactly(read_tables(path), {name: values[name] for name in names})
 
 
-def work(rank, world, kind, folder):
-    torch.set_num_threads(1)
-    torch.manual_seed(rank)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world))
-    backend = "nccl" if kind == "cuda" else "gloo"
-    dist.init_process_group(backend, f"file://{folder}/store", datetime.timedelta(seconds=120), world, rank)
+def work(folder):
+    torch.manual_seed(dist.get_rank())
     # Chunks then cut through the shards.
     chunking._STAGING_ELEMENTS = 400
     for check in (across_shardings, as_dtensors, sequences):
         check(f"{folder}/{check.__name__}")
     # These are not sharded over ranks, so one may save alone.
-    if rank == 0:
+    if dist.get_rank() == 0:
         for check in (fused, quantized):
             check(f"{folder}/{check.__name__}")
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     kind, folder = sys.argv[1:]
-    if kind == "cuda":
-        work(0, 1, kind, folder)
-    else:
-        torch.multiprocessing.start_processes(work, (2, kind, folder), nprocs=2, start_method="fork")
+    process_groups.run(kind, folder, work, folder)

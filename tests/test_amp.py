@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import process_groups
 import pytest
 import torch
 from fbgemm_gpu import amp
@@ -94,15 +95,12 @@ def test_a_model_without_tables_is_an_error():
         amp.attach(torch.amp.GradScaler("cpu"), torch.nn.Linear(1, 1))
 
 
-def one_rank(rank, folder):
-    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/ranks", rank=rank, world_size=2)
+def one_rank():
     scaled, plain = (Run("cpu", split("cpu"), on) for on in (True, False))
-    scaled.step(9, "tables" if rank == 0 else None)
+    scaled.step(9, "tables" if torch.distributed.get_rank() == 0 else None)
     scaled.step(0), plain.step(0)
     same(scaled.contents(), plain.contents())
-    torch.distributed.destroy_process_group()
 
 
-def test_ranks_skip_together(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(one_rank, (tmp_path,), nprocs=2)
+def test_ranks_skip_together(tmp_path):
+    process_groups.run("cpu", tmp_path, one_rank, start_method="spawn")

@@ -217,7 +217,14 @@ def test_the_example_beats_the_most_popular_movies(device, tmp_path):
     (tmp_path / "ratings.csv").write_text(ratings())
     sizes = ["--dim=16", "--layers=1", "--negatives=32", "--batch-size=8", "--epochs=6", "--table-learning-rate=0.03"]
     done = subprocess.run(
-        [sys.executable, EXAMPLE, tmp_path / "ratings.csv", f"--device={device}", *sizes],
+        [
+            sys.executable,
+            Path(__file__).with_name("process_groups.py"),
+            EXAMPLE,
+            tmp_path / "ratings.csv",
+            f"--device={device}",
+            *sizes,
+        ],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,

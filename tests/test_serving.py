@@ -182,5 +182,5 @@ def test_torchrecs_collections_are_saved_and_loaded_under_any_sharding(device, t
 
 @needs_torchrec
 def test_the_example_goes_from_torchrec_to_rust(build):
-    output = run(sys.executable, ROOT / "examples/torchrec_to_rust.py", build)
+    output = run(sys.executable, ROOT / "tests/process_groups.py", ROOT / "examples/torchrec_to_rust.py", build)
     assert re.fullmatch(r"version 1: \d+ answers.*\nversion 2: \d+ answers.*\n", output), output

@@ -224,7 +224,12 @@ def test_enrichment_is_refused(tmp_path):
 @needs_script
 def test_torchrec_runs_on_every_tier(device, tmp_path):
     script = Path(__file__).with_name("torchrec_tiers.py")
-    done = subprocess.run([sys.executable, script, device, tmp_path], capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [sys.executable, script.with_name("process_groups.py"), script, device, tmp_path],
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
     assert done.returncode == 0, done.stderr[-4000:]
 
 

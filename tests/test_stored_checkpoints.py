@@ -6,6 +6,7 @@ import io
 import os
 from pathlib import Path
 
+import process_groups
 import pytest
 import torch
 import torch.distributed as dist
@@ -143,8 +144,8 @@ def test_commas_part_disks(tmp_path):
     same(job(",".join(map(str, disks[::-1])), resume=True), expected)
 
 
-def one_rank(rank, folder):
-    dist.init_process_group("gloo", init_method=f"file://{folder}/ranks", rank=rank, world_size=2)
+def one_rank(folder):
+    rank = dist.get_rank()
     expected = job(folder, [rank])
     dist.barrier()
     same(job(folder, resume=True), expected)
@@ -155,12 +156,10 @@ def one_rank(rank, folder):
     if rank == 1:
         with pytest.raises(OSError, match="before this rank's first checkpoint"):
             job(folder, resume=True)
-    dist.destroy_process_group()
 
 
-def test_ranks_resume_from_one_job_of_their_number(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(one_rank, (tmp_path,), nprocs=2)
+def test_ranks_resume_from_one_job_of_their_number(tmp_path):
+    process_groups.run("cpu", tmp_path, one_rank, tmp_path, start_method="spawn")
     with pytest.raises(OSError, match="on rank 0 of 1"):
         job(tmp_path, resume=True)
 

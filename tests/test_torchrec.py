@@ -73,7 +73,7 @@ def test_the_example_learns_on_two_ranks():
     example = Path(__file__).parents[1] / "examples/torchrec_dlrm.py"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     done = subprocess.run(
-        [*launcher, "--nproc-per-node", "2", example, "--steps", "60"],
+        [*launcher, "--nproc-per-node", "2", Path(__file__).with_name("process_groups.py"), example, "--steps", "60"],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,

@@ -3,13 +3,12 @@
 `torchrec_scenarios.py DEVICE FOLDER NAME...` runs them on two CPU ranks or one GPU. Each rank saves its tensors.
 """
 
-import datetime
 import io
-import os
 import sys
 from unittest import mock
 
 import fbgemm_gpu
+import process_groups
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
@@ -367,23 +366,15 @@ def serving():
     return eager
 
 
-def work(rank, world, kind, folder, names):
-    torch.set_num_threads(1)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world))
-    backend, patience = "nccl" if kind == "cuda" else "gloo", datetime.timedelta(seconds=60)
-    dist.init_process_group(backend, f"file://{folder}/store", patience, world, rank)
+def work(folder, names):
+    rank = dist.get_rank()
     results = {}
     for name in names:
         torch.manual_seed(rank)
         results[name] = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), globals()[name]())
     torch.save(results, f"{folder}/{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     kind, folder, *names = sys.argv[1:]
-    if kind == "cuda":
-        work(0, 1, kind, folder, names)
-    else:
-        torch.multiprocessing.start_processes(work, (2, kind, folder, names), nprocs=2, start_method="fork")
+    process_groups.run(kind, folder, work, folder, names)

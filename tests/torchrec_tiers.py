@@ -1,12 +1,11 @@
 """TorchRec on one rank with its tables in each tier: `torchrec_tiers.py DEVICE FOLDER`. It raises if any differs."""
 
 import gc
-import os
 import sys
 from functools import partial
 
+import process_groups
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 import torchrec
 from fbgemm_gpu import amp
@@ -163,10 +162,10 @@ def pruned_in_training():
         assert len(rows[name].values().unique()) == len(features(0, 10 * ROWS)[name].values().unique())
 
 
-if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    backend = "nccl" if DEVICE.type == "cuda" else "gloo"
-    dist.init_process_group(backend, init_method=f"file://{FOLDER}/ranks", rank=0, world_size=1)
+def work():
     for scenario in (tiers, loss_scaling, early_state, virtual_tables, resuming, hashed_ids, pruned_in_training):
         scenario()
-    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    process_groups.as_rank(0, 1, DEVICE.type, FOLDER, work)

@@ -1,11 +1,10 @@
 """TorchRec's virtual tables on two CPU ranks or one GPU: `torchrec_virtual.py DEVICE FOLDER`. It raises on a fault."""
 
-import datetime
 import gc
 import itertools
-import os
 import sys
 
+import process_groups
 import pytest
 import torch
 import torch.distributed as dist
@@ -196,21 +195,12 @@ def one_server():
     same(server(batch.values().cpu(), batch.offsets().cpu().long()), look_up(model, batch).detach().cpu())
 
 
-def work(rank, world):
-    torch.set_num_threads(1)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(world))
-    backend = "nccl" if DEVICE.type == "cuda" else "gloo"
-    dist.init_process_group(backend, f"file://{FOLDER}/ranks", datetime.timedelta(seconds=120), world, rank)
+def work():
     for kernel, pooled in itertools.product(("dram_virtual_table", "ssd_virtual_table"), (True, False)):
         checkpoints(kernel, pooled)
     for scenario in (distributed_checkpoint, plain_tensors, feature_scores, one_server):
         scenario()
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    if DEVICE.type == "cuda":
-        work(0, 1)
-    else:
-        torch.multiprocessing.start_processes(work, (2,), nprocs=2, start_method="fork")
+    process_groups.run(DEVICE.type, FOLDER, work)
