@@ -34,12 +34,15 @@ impl Tier {
 
     /// Gives the store all changes. With `by_id` their order does not depend on the slots, which matters if the store
     /// evicts rows to make room for them: those that it has come first, and then the new ones.
+    ///
+    /// It takes no memory on a GPU, so a job that has run out of that can still save.
     pub(super) fn flush(&mut self, backing: &mut Backing<'_>, by_id: bool) -> Result<()> {
         if !self.has_changes && !self.is_captured {
             return Ok(());
         }
         self.wait()?;
         let mut dirty = [Vec::new(), Vec::new()];
+        // A key takes four times a slot's memory, so a plain write-back lists none.
         let mut keys = [Vec::new(), Vec::new()];
         for class in 0..self.budget.classes.len() {
             let first = self.table.slots.plan.table_layouts()[class].first_row;
@@ -59,7 +62,7 @@ impl Tier {
         for (mut slots, mut keys) in dirty.into_iter().zip(keys).filter(|(slots, _)| !slots.is_empty()) {
             keys.sort_unstable();
             slots.iter_mut().zip(keys).for_each(|(slot, (.., sorted))| *slot = sorted);
-            let slots = self.table.context.copy(&slots)?;
+            let slots = self.table.slot_list(&slots)?;
             // SAFETY: each slot with a dirty row has been listed once.
             unsafe { self.store_rows(backing, slots.view(), TransferKind::Settle)? };
         }

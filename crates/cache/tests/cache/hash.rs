@@ -2,12 +2,15 @@
 
 use fastrand::Rng;
 use fbgemm_cache::{EvictBy, Expiry, Pending, StoredBags, StoredBagsBuilder};
-use fbgemm_core::{Context, DType, ErrorKind, Result, Tensor};
+use fbgemm_core::internal::backend::{Allocation, Allocator};
+use fbgemm_core::{Context, DType, Device, Error, ErrorKind, Result, Tensor};
 use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling};
 use fbgemm_tbe_training_backward::{Algorithm, Optimizer, Slot, State, backward};
 use fbgemm_tbe_training_forward::{Options, forward};
 use fbgemm_testkit::{Suite, assert_error, floats, is_full, to_f64};
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 /// Growing tables give the bits of whole ones whose rows are their ids in order. Features share tables.
 fn equals_whole_tables(context: &Context, ids_per_table: usize, bags: usize, cache_rows: usize) -> Result<()> {
@@ -232,6 +235,40 @@ fn the_limit_holds(context: &Context) -> Result<()> {
     Ok(())
 }
 
+/// A device's memory, until that is marked as full.
+struct Exhaustible {
+    device: Context,
+    is_full: AtomicBool,
+}
+
+// SAFETY: the memory is that of a new tensor on the device, which the allocation owns.
+unsafe impl Allocator for Exhaustible {
+    fn allocate(&self, _: Device, dtype: DType, shape: &[usize]) -> Result<Allocation> {
+        if self.is_full.load(Ordering::Relaxed) {
+            return Err(Error::new(ErrorKind::OutOfMemory, "the device is full"));
+        }
+        let tensor = self.device.zeros(dtype, shape)?;
+        // SAFETY: as above.
+        Ok(unsafe { Allocation::new(tensor.data(), tensor) })
+    }
+}
+
+fn a_full_device_can_still_save(context: &Context) -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let memory = Arc::new(Exhaustible { device: context.clone(), is_full: AtomicBool::new(false) });
+    let limited = context.clone().with_allocator(memory.clone());
+    let mut bags = counting().cache_rows(100).open(&limited, &folder)?;
+    let ids = [vec![1, 2, 2], vec![7]];
+    train(context, &mut bags, &ids)?;
+    memory.is_full.store(true, Ordering::Relaxed);
+    assert_error(train(context, &mut bags, &ids), ErrorKind::OutOfMemory, &["the device is full"]);
+    bags.checkpoint(b"")?;
+    drop(bags);
+    let saved = contents(&mut counting().open(context, &folder)?)?;
+    assert_eq!(saved.into_values().map(|row| row.0).collect::<Vec<_>>(), [1.0, 2.0, 1.0]);
+    Ok(())
+}
+
 /// A graph's kernels get no help from the host.
 fn replays_refuse_what_they_cannot_serve(context: &Context) -> Result<()> {
     let first = [vec![1, 2, 3], vec![]];
@@ -345,6 +382,7 @@ pub fn add(suite: &mut Suite) {
     suite.on_devices_sparingly("the_limit_holds_above_the_cache", |context| the_limit_holds(context).unwrap());
     suite.on_devices_sparingly("new_rows_start_alike_everywhere", |context| new_rows_start_alike(context).unwrap());
     suite.on_devices_sparingly("a_fatal_batch_makes_no_row", |context| a_fatal_batch_makes_no_row(context).unwrap());
+    suite.on_gpus("a_full_device_can_still_save", |context| a_full_device_can_still_save(context).unwrap());
     suite.on_gpus("replays_refuse_what_they_cannot_serve", |context| {
         replays_refuse_what_they_cannot_serve(context).unwrap()
     });

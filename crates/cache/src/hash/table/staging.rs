@@ -8,7 +8,7 @@ use super::gpu;
 use super::params::{SlotEntry, TransferJob, TransferKind};
 use super::{Table, cpu, host_zeros};
 use fbgemm_core::internal::on_device;
-use fbgemm_core::{Device, Result, Tensor, View};
+use fbgemm_core::{Context, DType, Device, Result, Tensor, View};
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 
@@ -90,6 +90,17 @@ impl Table {
             time: 0,
             count: count as u32,
             kind,
+        }
+    }
+
+    /// These slots as the device reads them, in host memory.
+    pub fn slot_list(&self, slots: &[i32]) -> Result<Tensor> {
+        let host: Context = on_device!(host_memory(&self.context))?;
+        // SAFETY: the memory is the host's, has the list's size, and is written here.
+        unsafe {
+            let list = host.uninit(DType::I32, &[slots.len()])?;
+            list.data::<i32>().copy_from_nonoverlapping(slots.as_ptr(), slots.len());
+            Ok(list)
         }
     }
 
