@@ -227,6 +227,20 @@ def test_compiled_and_exported_programs_take_other_lengths(device):
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_autocast_breaks_no_compiled_graph(device):
+    (q, k, v), offsets = batch(device)
+
+    def model(q, k, v):
+        encoded = hstu.hstu_mha(20, 0.25, q, k, v, offsets)
+        return hstu.single_query_attention(q[:4], encoded, encoded, offsets)
+
+    with torch.autocast(device, torch.bfloat16):
+        found = torch.compile(model, fullgraph=True, backend="aot_eager")(q, k, v)
+        expected = model(q, k, v)
+    assert found.dtype == torch.bfloat16
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_cuda_graph_follows_new_offsets(gpu):
     inputs, offsets = batch(gpu, torch.bfloat16, [200, 56, 100], dim=64)
     grad = torch.randn_like(inputs[0])

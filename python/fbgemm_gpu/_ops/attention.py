@@ -5,7 +5,6 @@ from typing import Any, Final, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.amp.autocast_mode import is_autocast_available
 from torch.compiler import is_compiling
 
 from .register import register_autograd, register_fake
@@ -79,7 +78,7 @@ def autocast(*tensors: Any, dtype: torch.dtype | None = None) -> tuple[Any, ...]
     if not torch._C._is_any_autocast_enabled():
         return tensors
     device = tensors[0].device.type
-    if not is_autocast_available(device) or not torch.is_autocast_enabled(device):
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
         return tensors
     dtype = dtype or torch.get_autocast_dtype(device)
     floats = (torch.float32, torch.float16, torch.bfloat16)
