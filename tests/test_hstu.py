@@ -128,6 +128,23 @@ def test_hstu_mha_takes_its_masks_and_scales(device, learned):
     assert_agree(ours, plain, inputs + [scales] * learned)
 
 
+@pytest.mark.parametrize("shape", [(), (32, 1)])
+def test_a_learned_scale_stays_in_the_range_of_fp16(device, shape):
+    inputs, offsets = batch(device, torch.float16)
+    scales = torch.full(shape, 8.0, device=device)
+    scales.view(-1)[1::2] = 0
+
+    def ours(q, k, v, scales):
+        return hstu.hstu_mha(16384, 0.25, q, k, v, offsets, attn_scale=scales)
+
+    def plain(q, k, v, scales):
+        return reference(q, k, v, weigh=hstu_weights(0.25, 1)) * scales.view(-1, 1, 1)
+
+    fixed = ours(*inputs, scales)
+    assert_agree(ours, plain, [*inputs, scales.requires_grad_()])
+    assert torch.equal(ours(*inputs, scales), fixed)
+
+
 def test_delta_hstu_mha_gives_the_last_rows(device):
     (q, k, v), offsets = batch(device, lengths=[5, 9])
     mask = {"num_targets": offsets.new_tensor([1, 2]), "max_attn_len": 3, "contextual_seq_len": 2}

@@ -36,10 +36,13 @@ def hstu_mha(
         raise ValueError(f"hstu_mha: `dropout_pr` must be 0 in training, but is {dropout_pr}")
     if not causal and max_attn_len > 0:
         raise ValueError(f"hstu_mha: `max_attn_len` must be 0 unless the mask is causal, but is {max_attn_len}")
-    learned_scale = None
-    if attn_scale is not None and attn_scale.requires_grad:
-        learned_scale = attn_scale.reshape(-1, 1, 1) * max_seq_len
-        attn_scale = None
+    scales = None if attn_scale is None else attn_scale.float().flatten()
+    ratios = None
+    if scales is not None and scales.requires_grad:
+        # The kernel applies the scales, which keeps FP16 in range. Their gradient comes through ratios of 1, or of 0.
+        applied = torch.where(scales == 0, 1 / max(max_seq_len, 1), scales.detach())
+        ratios = (scales / applied)[:, None, None]
+        scales = applied
     options = Options(
         Caller.HSTU_MHA,
         seq_offsets,
@@ -51,10 +54,10 @@ def hstu_mha(
         num_targets=num_targets,
         contextual_seq_len=contextual_seq_len,
         min_full_attn_seq_len=min_full_attn_seq_len,
-        attn_scale=None if attn_scale is None else attn_scale.float(),
+        attn_scale=scales,
     )
     output = attend(q, k, v, None, options)[0]
-    return output if learned_scale is None else (output * learned_scale).to(output.dtype)
+    return output if ratios is None else (output * ratios).to(output.dtype)
 
 
 def delta_hstu_mha(
