@@ -309,6 +309,16 @@ def test_autograd_refuses_changed_offsets_and_second_derivatives():
         output.backward()
 
 
+def test_the_packed_function_refuses_second_derivatives():
+    qkv = draw(32, 3, 2, 8, device="cpu")
+    offsets = offsets_of(LENGTHS, "cpu")
+    output = hstu.hstu_attn_qkvpacked_func(qkv, offsets, offsets, None, None, 20, 20).sum()
+    (gradient,) = torch.autograd.grad(output, qkv, create_graph=True)
+    assert torch.equal(gradient, torch.autograd.grad(output, qkv, retain_graph=True)[0])
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        (output + gradient.square().sum()).backward()
+
+
 def test_the_name_hstu_is_ours_only_if_no_package_has_it(monkeypatch, tmp_path):
     def fresh_import():
         try:

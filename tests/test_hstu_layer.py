@@ -126,6 +126,14 @@ def test_dropout_follows_the_seed_and_the_mode(device):
     assert_near([layer.eval()(x, offsets)], [plain_layer(layer, x, LENGTHS)], 1e-5)
 
 
+def test_a_partly_frozen_layer_refuses_second_derivatives():
+    layer = make_layer("cpu")
+    layer.output.requires_grad_(False)
+    output = layer(torch.randn(32, 24), offsets_of(LENGTHS, "cpu"))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(output.sum(), layer.uvqk.weight, create_graph=True)
+
+
 def test_each_replay_of_a_graph_drops_other_elements(gpu):
     layer = make_layer(gpu, dropout=0.5).bfloat16()
     x = torch.randn(sum(LENGTHS), 24, device=gpu).bfloat16().requires_grad_()

@@ -102,6 +102,12 @@ def attend_backward_into(
     _ops.attention_backward_into(*gradients, grad, q, k, v, None, *options)
 
 
+def attend_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, ...]:
+    """The same gradients as new tensors, which autograd tracks: differentiating them raises."""
+    gradients: tuple[Tensor, ...] = _backward(grad, None, None, None, False, q, k, v, None, *options)
+    return gradients[:3]
+
+
 def _save(ctx: Any, options: Options, inputs: tuple[Any, ...], results: Results) -> None:
     output, log_sums = results
     ctx.options = options

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._ops.attention import Caller, Options, attend, attend_backward_into, autocast, is_eager
+from ..._ops.attention import Caller, Options, attend, attend_backward, attend_backward_into, autocast, is_eager
 from ..._ops.attention_varlen import refuse_fp8
 
 __all__ = ["cuda_hstu_attn_varlen", "hstu_attn_qkvpacked_func", "hstu_attn_varlen_func"]
@@ -81,10 +81,11 @@ class _Packed(torch.autograd.Function):
         return attend(q, k, v, None, options)[0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         qkv = ctx.saved_tensors[0]
         q, k, v = qkv.unbind(1)
+        if torch.is_grad_enabled():
+            return torch.stack(attend_backward(grad, q, k, v, ctx.options), 1), None
         gradient = qkv.new_empty(qkv.shape)
         attend_backward_into(gradient.unbind(1), grad, q, k, v, ctx.options)
         return gradient, None

@@ -75,8 +75,9 @@ class _GatedAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("HSTULayer: `create_graph` must be off, since there is no second derivative")
         attended, uvqk, weight, bias, seed = ctx.saved_tensors[:5]
         u, q, k, v = _slices(uvqk, ctx.heads, weight.shape[0])
         of_uvqk = uvqk.new_empty(uvqk.shape)
