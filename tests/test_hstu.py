@@ -244,6 +244,25 @@ def test_compiled_and_exported_programs_take_other_lengths(device):
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+class ScaledByTheLongest(torch.nn.Module):
+    def forward(self, qkv, offsets):
+        longest = offsets.diff().max().item()
+        lengths = (offsets, offsets, None, None, longest, longest, longest)
+        q, k, v = qkv.unbind(1)
+        first = hstu.hstu_attn_qkvpacked_func(qkv, *lengths)
+        second = hstu.hstu_attn_varlen_func(q, k, first, *lengths)
+        return torch.ops.fbgemm.hstu_varlen_fwd_80(q, second, v, *lengths)[0]
+
+
+def test_a_traced_program_may_read_its_divisor_from_a_tensor():
+    model = ScaledByTheLongest()
+    qkv = torch.randn(32, 3, 2, 8)
+    exported = torch.export.export(model, (qkv, offsets_of(LENGTHS, "cpu")))
+    offsets = offsets_of([8] * 4, "cpu")
+    for program in (exported.module(), torch.compile(model, fullgraph=True, backend="aot_eager")):
+        torch.testing.assert_close(program(qkv, offsets), model(qkv, offsets))
+
+
 def test_autocast_breaks_no_compiled_graph(device):
     (q, k, v), offsets = batch(device)
 

@@ -16,13 +16,24 @@ def refuse_fp8(operator: str, quant_mode: int | None) -> None:
         raise RuntimeError(f"{operator}: `quant_mode` must be -1, since FP8 is left out, but is {quant_mode}")
 
 
+def divisor_of(scaling_seqlen: int, max_seqlen_q: int) -> int:
+    """A `scaling_seqlen` of -1 means `max_seqlen_q`. One that a trace reads from a tensor stands for itself."""
+    is_default = scaling_seqlen == -1
+    if torch.compiler.is_compiling() or isinstance(is_default, torch.SymBool):
+        # It loads SymPy, which eager programs need not wait for.
+        from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+        is_default = guard_or_false(is_default)
+    return max_seqlen_q if is_default else scaling_seqlen
+
+
 def _options(caller: int, given: dict[str, Any]) -> Options:
     return Options(
         caller,
         given["cu_seqlens_q"],
         given["cu_seqlens_k"],
         given["alpha"],
-        given["max_seqlen_q"] if given["scaling_seqlen"] == -1 else given["scaling_seqlen"],
+        divisor_of(given["scaling_seqlen"], given["max_seqlen_q"]),
         given["window_size_left"],
         given["window_size_right"],
         **{name: given[name] for name in Options._field_defaults if name in given},

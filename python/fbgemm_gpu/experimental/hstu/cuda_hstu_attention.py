@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._ops.attention import Caller, Options, attend, attend_backward, attend_backward_into, autocast, is_eager
-from ..._ops.attention_varlen import refuse_fp8
+from ..._ops.attention_varlen import divisor_of, refuse_fp8
 
 __all__ = ["cuda_hstu_attn_varlen", "hstu_attn_qkvpacked_func", "hstu_attn_varlen_func"]
 
@@ -55,7 +55,7 @@ def hstu_attn_varlen_func(
         cu_seqlens_q,
         cu_seqlens_k,
         alpha,
-        max_seqlen_q if scaling_seqlen == -1 else scaling_seqlen,
+        divisor_of(scaling_seqlen, max_seqlen_q),
         window_size[0],
         window_size[1],
         num_targets=num_targets,
@@ -113,7 +113,7 @@ def hstu_attn_qkvpacked_func(
     name = "hstu_attn_qkvpacked_func"
     if qkv.dim() != 4 or qkv.shape[1] != 3:
         raise ValueError(f"{name}: `qkv` must be of shape [tokens, 3, heads, d], but is of shape {list(qkv.shape)}")
-    divisor = max_seqlen_q if scaling_seqlen == -1 else scaling_seqlen
+    divisor = divisor_of(scaling_seqlen, max_seqlen_q)
     options = Options(Caller.QKVPACKED, cu_seqlens_q, cu_seqlens_k, alpha, divisor, *window_size)
     options = options._replace(num_contexts=num_contexts, num_targets=num_targets, target_group_size=target_group_size)
     options = options._replace(seqused_q=seqused_q, seqused_k=seqused_k, func=func)
