@@ -188,6 +188,20 @@ def test_two_dense_sides_join_as_torch_does(device):
     left, right = torch.randn(4, 3, 5, device=device), torch.randn(4, 2, 5, device=device).half()
     joined = concat_2D_jagged(5, left.flatten(0, 1), right.flatten(0, 1), 3, 2)
     assert_close(joined, torch.cat([left, right], 1).flatten(0, 1))
+    parts = split_2D_jagged(5, joined, max_len_left=3, max_len_right=2)
+    assert_close(parts, (left.flatten(0, 1), right.flatten(0, 1).float()))
+
+
+class Split(torch.nn.Module):
+    def forward(self, values, offsets_left, offsets_right):
+        return split_2D_jagged(None, values, offsets_left=offsets_left, offsets_right=offsets_right)
+
+
+def test_an_exported_split_reads_its_totals_from_the_offsets():
+    values = torch.arange(6.0)[:, None]
+    exported = torch.export.export(Split(), (values, offsets_of([1, 2], "cpu"), offsets_of([3, 0], "cpu")))
+    left, right = exported.module()(values, offsets_of([2, 2], "cpu"), offsets_of([1, 1], "cpu"))
+    assert_close((left, right), (values[[0, 1, 3, 4]], values[[2, 5]]))
 
 
 def test_bad_arguments_are_named(device, strict):

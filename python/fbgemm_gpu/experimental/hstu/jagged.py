@@ -1,5 +1,7 @@
 """Joining and splitting jagged tensors, with the arguments of generative-recommenders."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -62,6 +64,10 @@ def split_2D_jagged(
     neither total is given, this waits for a GPU.
     """
     rows = values.shape[0]
+    if offsets_left is None and offsets_right is None and max_len_left and max_len_right is not None:
+        sequences = rows // (max_len_left + max_len_right)
+        offsets_left = torch.arange(sequences + 1, device=values.device) * max_len_left
+        total_len_left = sequences * max_len_left
     if offsets_left is None and offsets_right is not None and max_len_left is not None:
         total_len_left = (offsets_right.numel() - 1) * max_len_left
     if offsets_right is None and offsets_left is not None and max_len_right is not None:
@@ -79,5 +85,6 @@ def _last(offsets_left: Tensor | None, offsets_right: Tensor | None, rows: int) 
     offsets = offsets_right if offsets_left is None else offsets_left
     if offsets is None or offsets.dim() != 1 or offsets.numel() == 0:
         raise ValueError("split_2D_jagged: `offsets_left` or `offsets_right` must be a vector with a closing offset")
-    last = int(offsets[-1].clamp(0, rows))
+    # Unlike `int`, `item` gives an exported program a symbol.
+    last = cast(int, offsets[-1].clamp(0, rows).item())
     return rows - last if offsets_left is None else last
