@@ -89,6 +89,12 @@ def test_the_layer_follows_autocast(device):
     assert_near(with_gradients(found, inputs), with_gradients(expected, inputs), 4 * 2**-8)
 
 
+def test_the_result_keeps_a_type_other_than_autocasts(device):
+    x = torch.randn(32, 24, device=device).half()
+    with torch.autocast(device, torch.bfloat16):
+        assert make_layer(device)(x, offsets_of(LENGTHS, device)).dtype == torch.float16
+
+
 def test_compiled_and_exported_layers_take_other_lengths(device):
     layer = make_layer(device, dropout=0.3)
     backend = "inductor" if os.environ.get("FBGEMM_RS_FULL") else "aot_eager"
@@ -165,6 +171,12 @@ def test_the_fused_norm_equals_plain_pytorch(device):
     expected = torch.cat([silu(gate), values, silu(gate) * normed], 1) * (found != 0) / 0.75
     assert 0.15 < (found == 0).float().mean() < 0.35
     assert_near(with_gradients(found, inputs), with_gradients(expected, inputs), 1e-5)
+
+
+def test_a_single_group_may_have_one_weight(device):
+    inputs = values, weight, bias = draw(9, 24, device=device), draw(1, device=device), draw(1, device=device)
+    expected = layer_norm(values, [24], eps=1e-6) * weight + bias
+    assert_near(with_gradients(gated_norm(values, None, weight, bias), inputs), with_gradients(expected, inputs), 1e-5)
 
 
 @pytest.mark.parametrize("right_lengths", [[1, 4, 0, 2], [2] * 4])

@@ -34,7 +34,7 @@ def gated_norm(
     if gate is not None and gate.dtype != values.dtype:
         dtype = torch.promote_types(values.dtype, gate.dtype)
         values, gate = values.to(dtype), gate.to(dtype)
-    if values.dim() == 2 and groups > 1:
+    if values.dim() == 2 and groups >= 1:
         weight, bias = (_for_each_column(vector, groups, values.shape[1]) for vector in (weight, bias))
     settings = Settings(groups, eps, concat, dropout if training else 0.0)
     seed = draw_seed(values, settings.dropout)
@@ -183,7 +183,7 @@ class HSTULayer(nn.Module):
         arguments = (uvqk, *norm, draw_seed(x, dropout), self.num_heads, options, settings)
         gated = _GatedAttention.apply(*arguments) if is_eager(uvqk) else _gated_attention(*arguments)[0]
         output: Tensor = x + self.output(gated)
-        return output
+        return output.to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, max_seq_len={self.max_seq_len}, dropout={self.dropout}"
