@@ -316,6 +316,10 @@ def test_errors_use_the_callers_names(any_device, strict):
         varlen(offsets, quant_mode=0)(q, k, v)
     with pytest.raises(RuntimeError, match="`kv_cache` must be given with `page_ids`"):
         varlen(offsets, page_ids=offsets)(q, k, v)
+    with pytest.raises(ValueError, match="hstu_mha: `contextual_seq_len` must be 0 unless the mask is causal"):
+        hstu.hstu_mha(20, 1.0, q, k, v, offsets, causal=False, contextual_seq_len=2)
+    with pytest.raises(RuntimeError, match=r"`q` must be 3-dimensional, but is of shape \[4, 8\]"):
+        hstu.single_query_attention(q[:4, 0], k, v, offsets)
 
 
 def test_autograd_refuses_changed_offsets_and_second_derivatives():

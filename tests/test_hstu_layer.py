@@ -225,6 +225,8 @@ def test_bad_arguments_are_named(device, strict):
         r"`seq_offsets\[4\]` must be at most 30, but is 32": lambda: layer(x[:30], offsets),
         "`dropout` must be from 0 to 1, but is 2": lambda: make_layer(device, dropout=2),
         "`dropout` must be from 0 to 1, but is -0.5": lambda: gated_norm(x, x, x[0], x[0], dropout=-0.5),
+        "`attention_dim` must be from 1 to 256, but is 300": lambda: HSTULayer(24, 2, 300, max_seq_len=7),
+        "`contextual_seq_len` must be 0, or positive": lambda: make_layer(device, causal=False, contextual_seq_len=2),
         "4 in all, but has 32": lambda: concat_2D_jagged(None, x, x, max_len_right=1, offsets_left=offsets),
         r"must have 30 \+ 4 rows": lambda: split_2D_jagged(None, x, 30, max_len_right=1, offsets_left=offsets),
     }

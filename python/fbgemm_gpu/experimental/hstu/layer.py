@@ -12,6 +12,7 @@ __all__ = ["HSTULayer", "gated_norm"]
 
 _ops = torch.ops.fbgemm_rs
 _MOST_NORMED_COLUMNS = 4096
+_LARGEST_HEAD = 256
 
 
 def gated_norm(
@@ -119,17 +120,21 @@ class HSTULayer(nn.Module):
         super().__init__()
         hidden_dim = attention_dim if hidden_dim is None else hidden_dim
         sizes = {"embedding_dim": embedding_dim, "num_heads": num_heads, "max_seq_len": max_seq_len}
-        for name, size in {**sizes, "attention_dim": attention_dim, "hidden_dim": hidden_dim}.items():
+        for name, size in sizes.items():
             if size < 1:
                 raise ValueError(f"HSTULayer: `{name}` must be at least 1, but is {size}")
+        for name, size in {"attention_dim": attention_dim, "hidden_dim": hidden_dim}.items():
+            if not 1 <= size <= _LARGEST_HEAD:
+                raise ValueError(f"HSTULayer: `{name}` must be from 1 to {_LARGEST_HEAD}, but is {size}")
         normed = {"embedding_dim": embedding_dim, "num_heads * hidden_dim": 1 if group_norm else num_heads * hidden_dim}
         for name, size in normed.items():
             if size > _MOST_NORMED_COLUMNS:
                 raise ValueError(f"HSTULayer: `{name}` must be at most {_MOST_NORMED_COLUMNS}, but is {size}")
         if not 0 <= dropout <= 1:
             raise ValueError(f"HSTULayer: `dropout` must be from 0 to 1, but is {dropout}")
-        if max_attn_len < 0 or (max_attn_len > 0 and not causal):
-            raise ValueError(f"HSTULayer: `max_attn_len` must be 0, or positive with `causal`, but is {max_attn_len}")
+        for name, size in {"max_attn_len": max_attn_len, "contextual_seq_len": contextual_seq_len}.items():
+            if size < 0 or (size > 0 and not causal):
+                raise ValueError(f"HSTULayer: `{name}` must be 0, or positive with `causal`, but is {size}")
         self.num_heads = num_heads
         self.max_seq_len = max_seq_len
         self.dropout = dropout

@@ -34,8 +34,9 @@ def hstu_mha(
     """
     if training and dropout_pr > 0:
         raise ValueError(f"hstu_mha: `dropout_pr` must be 0 in training, but is {dropout_pr}")
-    if not causal and max_attn_len > 0:
-        raise ValueError(f"hstu_mha: `max_attn_len` must be 0 unless the mask is causal, but is {max_attn_len}")
+    for name, size in {"max_attn_len": max_attn_len, "contextual_seq_len": contextual_seq_len}.items():
+        if not causal and size > 0:
+            raise ValueError(f"hstu_mha: `{name}` must be 0 unless the mask is causal, but is {size}")
     scales = None if attn_scale is None else attn_scale.float().flatten()
     ratios = None
     if scales is not None and scales.requires_grad:

@@ -92,6 +92,6 @@ def single_query_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *, 
     once and gets one gradient.
     """
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    if q.dim() == 2:
+    if q.dim() == k.dim() == v.dim() == 2:
         return pool(q.unsqueeze(1), k.unsqueeze(1), None if v is k else v.unsqueeze(1), offsets, scale).squeeze(1)
     return pool(q, k, None if v is k else v, offsets, scale)
