@@ -48,6 +48,21 @@ def test_what_is_cut_off_has_no_gradient(device):
     assert_same_gradients(ops.sll_array_jagged_bmm_jagged_out(x, y, *rest, 5, False), torch.cat(expected), [x, y])
 
 
+def test_products_take_mixed_types_under_autocast(device):
+    x, y, lengths, bounds, *squares = on(device, real(ROWS, 8), real(ROWS, 8), *sll.rows(), *sll.squares())
+    rows = lengths, bounds
+
+    def scores(y):
+        return ops.sll_jagged_jagged_bmm_jagged_out(x.bfloat16(), y, *rows, *rows, *squares, LONGEST, False)
+
+    def product(weights):
+        return ops.sll_array_jagged_bmm_jagged_out(weights, y, *squares, *rows, *rows, LONGEST, False)
+
+    with torch.autocast(device, torch.bfloat16):
+        found = product(scores(y))
+    assert_same_gradients(found, product(scores(y.bfloat16()).float()), [x, y])
+
+
 def test_each_head_attends_as_a_single_one_does(device):
     """FBGEMM has no CPU version of the operator with heads."""
     q, k, v, bounds = on(device, *sll.qkv(3, ROWS, 8), offsets())

@@ -1,4 +1,4 @@
-"""The gradients of the operators on a square matrix for each segment."""
+"""The gradients of the operators on a square matrix for each segment, and their types under autocast."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from .register import register_autograd
 
 _public = torch.ops.fbgemm
 _private = torch.ops.fbgemm_rs
+_AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
 
 
 def _save_total(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -88,3 +89,15 @@ def _product_backward(ctx: Any, grad: Tensor) -> Any:
     if 1 in ctx.needed:
         of_y = _private.squares_product.default(x, grad, elements, rows, columns, y.shape[0], ctx.max_length, True)
     return of_x, of_y
+
+
+@torch.library.impl("fbgemm::sll_jagged_jagged_bmm_jagged_out", _AUTOCAST_KEYS)
+def _scores_under_autocast(x: Tensor, y: Tensor, *rest: Any) -> Any:
+    with torch._C._DisableAutocast():
+        return _public.sll_jagged_jagged_bmm_jagged_out.default(x, y.to(x.dtype), *rest)
+
+
+@torch.library.impl("fbgemm::sll_array_jagged_bmm_jagged_out", _AUTOCAST_KEYS)
+def _product_under_autocast(x: Tensor, y: Tensor, *rest: Any) -> Any:
+    with torch._C._DisableAutocast():
+        return _public.sll_array_jagged_bmm_jagged_out.default(x.to(y.dtype), y, *rest)
