@@ -29,6 +29,12 @@ def test_a_value_in_front_has_gradients(device):
     assert_same_gradients(ops.sll_dense_jagged_cat_jagged_out(a, b, bounds, LONGEST)[0], expected, [a, b])
 
 
+def test_a_value_in_front_may_have_another_type(device):
+    a, b, bounds = on(device, real(BATCH).bfloat16(), real(ROWS), offsets())
+    expected = torch.cat([part for pair in zip(a.split(1), b.split(LENGTHS), strict=True) for part in pair])
+    assert_same_gradients(ops.sll_dense_jagged_cat_jagged_out(a, b, bounds, LONGEST)[0], expected, [a, b])
+
+
 def test_differences_have_gradients(device):
     a, *bounds = on(device, real(ROWS + BATCH), *sll.sources()[:2])
     expected = torch.cat([(part[:-1, None] - part[1:]).flatten() for part in a.split([n + 1 for n in LENGTHS])])

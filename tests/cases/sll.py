@@ -51,6 +51,12 @@ CASES = [
         label="times",
         tolerance=0,
     ),
+    case(
+        "dense_jagged_cat_jagged_out",
+        lambda: (torch.randint(99, (BATCH,), dtype=torch.int32), torch.randint(2**60, (ROWS,)), offsets(), LONGEST),
+        label="promoted",
+        tolerance=0,
+    ),
     case("jagged2_to_padded_dense", lambda: (real(ELEMENTS), offsets(of=SQUARES), LONGEST + 1, -2.5)),
     case("jagged_dense_elementwise_mul_jagged_out", lambda: masked(torch.randn(10, 11))),
     case("jagged_dense_elementwise_mul_jagged_out", lambda: masked(torch.randn(9, 9) > 0), label="mask"),

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .common import common_dtype
 from .register import register_autograd, register_fake
 
 _private = torch.ops.fbgemm_rs
@@ -19,6 +20,11 @@ def _joined(
         raise RuntimeError("concat_2D_jagged: `offsets_left` must be given if `offsets_right` is not, but is missing")
     rows = values_left.shape[0] + values_right.shape[0]
     return values_left.new_empty([rows, *values_left.shape[1:]]), offsets.new_empty(offsets.shape)
+
+
+@register_fake("sll_dense_jagged_cat_jagged_out")
+def _with_values_in_front(a: Tensor, b: Tensor, a_offsets: Tensor, max_seq_len: int) -> tuple[Tensor, Tensor]:
+    return _joined(a.to(common_dtype(a, b)), b, None, a_offsets)
 
 
 def _save_sides(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:

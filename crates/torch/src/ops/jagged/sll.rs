@@ -3,19 +3,25 @@
 //! Lengths beside offsets say nothing new, and are not read. Products of `f32` never use TF32.
 
 use crate::arguments::TensorArg;
+use crate::aten::promoted;
 use crate::borrows::Borrows;
 use fbgemm::jagged::squares::{self, Axis, Shapes};
 use fbgemm::{Context, Result, Tensor, View, jagged};
 use fbgemm_torch_macros::operator;
 
-#[operator(fbgemm, fake = (empty(a, [a.shape[0] + b.shape[0], *a.shape[1..]]), like(a_offsets)))]
+/// The result has the common type of `a` and `b`.
+#[operator(fbgemm)]
 fn sll_dense_jagged_cat_jagged_out(
     context: &Context,
-    a: View,
-    b: View,
+    borrows: &Borrows,
+    a: TensorArg,
+    b: TensorArg,
     a_offsets: View,
     _max_seq_len: i64,
 ) -> Result<(Tensor, Tensor)> {
+    let tensors = promoted(&[(a.name, a.tensor), (b.name, b.tensor)])?;
+    let a = borrows.view(a.name, &tensors[0])?;
+    let b = borrows.view(b.name, &tensors[1])?;
     let segments = a_offsets.len().saturating_sub(1);
     fbgemm_core::internal::validate::shape("a", &a, &fbgemm_segments::with_rows(b.shape(), segments))?;
     let joined = jagged::concat(context, a, None, b, Some(a_offsets))?;
