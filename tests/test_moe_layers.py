@@ -52,7 +52,8 @@ def reference(weights, tokens, top_k):
     return torch.stack([mix(x) for x in tokens[0].double()])[None]
 
 
-def make(kind, weights, precision, top_k=1, ep_group=None, mp_group=None, dedup=False):
+def make(kind, weights, precision, top_k=1, ep_group=None, mp_group=None, dedup=False, only="", dtype=None):
+    """FP8 is `only` for the weights whose names start so, and their codes are then converted to `dtype`."""
     (ep_rank, ep_size), (mp_rank, mp_size) = ((g.rank(), g.size()) if g else (0, 1) for g in (ep_group, mp_group))
 
     def method(name):
@@ -62,9 +63,10 @@ def make(kind, weights, precision, top_k=1, ep_group=None, mp_group=None, dedup=
         is_routed = name.startswith("moe")
         own = own.chunk(ep_size)[ep_rank] if is_routed else own
         own = own.chunk(mp_size, -1 if name.endswith("F") else -2)[mp_rank]
-        if precision == "bf16":
+        if precision == "bf16" or not name.startswith(only):
             return lambda empty: own
         codes, scales = quantize_fp8_row(own.mT if is_routed else own)
+        codes = codes.float().to(dtype or codes.dtype)
         return lambda empty: (codes.mT if is_routed else codes, scales)
 
     arguments = MoEArgs(precision, DIM, HIDDEN, EXPERTS, top_k, mp_size, ep_size, None, True, dedup)
@@ -83,6 +85,31 @@ def test_one_rank(kind, top_k, precision, device, strict):
     layer = make(kind, weights, precision, top_k).to(device)
     assert_near(layer(tokens.to(device), False), reference(weights, tokens, top_k), precision)
     assert layer(tokens[:, :0].to(device), True).shape == (1, 0, DIM)
+
+
+@pytest.mark.parametrize(
+    ("only", "dtype"),
+    [
+        ("moe_w_out", None),
+        (("moe_w_in", "moe_w_swiglu"), None),
+        ("w_out", None),
+        ("moe", torch.float8_e5m2),
+        ("moe", torch.bfloat16),
+    ],
+)
+def test_each_weight_with_scales_is_scaled(only, dtype, device):
+    weights, tokens = draw_weights(), draw_tokens(21)
+    layer = make(MetaShufflingMoE, weights, "fp8", only=only, dtype=dtype).to(device)
+    assert_near(layer(tokens.to(device), True), reference(weights, tokens, 1), "fp8")
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.float])
+@pytest.mark.parametrize("only", ["", "moe"])
+def test_fp8_experts_answer_in_the_tokens_type(only, dtype, device):
+    weights, tokens = draw_weights(), draw_tokens(21)
+    found = make(MetaShufflingMoE, weights, "fp8", only=only).to(device, dtype)(tokens.to(device, dtype), True)
+    assert found.dtype == dtype
+    assert_near(found, reference(weights, tokens, 1), "fp8")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ ranks, the result is this rank's term of their sum.
 """
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -167,6 +167,11 @@ def _swiglu(x: Tensor, experts: Experts) -> Tensor:
     return _linear(torch.nn.functional.silu(values) * gate, experts.w2)
 
 
+def _takes_fp8(w: ScaledParameter) -> bool:
+    """Codes without scales count too, so that their GEMM refuses them."""
+    return w.is_scaled or w.element_size() == 1
+
+
 class MetaShufflingMoE(BaselineMoE):
     """Sorts the tokens by expert, for grouped GEMMs in BF16 or FP8. The shared expert runs during the exchanges."""
 
@@ -186,12 +191,12 @@ class MetaShufflingMoE(BaselineMoE):
         if self.ep_size > 1:
             among_ranks = self._with_static_shapes if use_static_shape else self._with_dynamic_shapes
             return among_ranks(tokens, _ops.gather_scale_dense_tokens(*routes), counts, indices)
-        if self.is_routed_fp8_rowwise:
+        if _takes_fp8(self.routed_experts.w13):
             rows = _ops.gather_scale_quant_dense_tokens(*routes, self.activation_scale_ub)
         else:
             rows = _ops.gather_scale_dense_tokens(*routes), None
         result = self._outer(self._inner(tokens, self.shared_experts), self.shared_experts)
-        hidden = self._gemm(rows, self.routed_experts.w13, counts)
+        hidden = self._gemm(rows, self.routed_experts.w13, counts, tokens.dtype)
         _ops.scatter_add_dense_tokens(result, self._outer(hidden, self.routed_experts, counts), indices)
         return result
 
@@ -232,18 +237,21 @@ class MetaShufflingMoE(BaselineMoE):
         return results
 
     def _inner(self, tokens: Tensor, experts: Experts, sizes: Tensor | None = None) -> Tensor:
-        rows = quantize_fp8_row(tokens, self.activation_scale_ub) if experts.is_fp8_rowwise else (tokens, None)
-        return self._gemm(rows, experts.w13, sizes)
+        rows = quantize_fp8_row(tokens, self.activation_scale_ub) if _takes_fp8(experts.w13) else (tokens, None)
+        return self._gemm(rows, experts.w13, sizes, tokens.dtype)
 
     def _outer(self, hidden: Tensor, experts: Experts, sizes: Tensor | None = None) -> Tensor:
         values, gate = hidden.chunk(2, 1)
-        if experts.is_fp8_rowwise:
-            return self._gemm(_ops.silu_mul_quant(values, gate, self.activation_scale_ub), experts.w2, sizes)
-        return self._gemm((_ops.silu_mul(values, gate), None), experts.w2, sizes)
+        if _takes_fp8(experts.w2):
+            rows = _ops.silu_mul_quant(values, gate, self.activation_scale_ub)
+        else:
+            rows = _ops.silu_mul(values, gate), None
+        return self._gemm(rows, experts.w2, sizes, hidden.dtype)
 
-    def _gemm(self, rows: _Rows, w: ScaledParameter, sizes: Tensor | None) -> Tensor:
+    def _gemm(self, rows: _Rows, w: ScaledParameter, sizes: Tensor | None, dtype: torch.dtype) -> Tensor:
         x, x_scale = rows
         if x_scale is None:
             return x @ w.mT if sizes is None else multiply("grouped_gemm", x, w, sizes=sizes)
         name = "matmul_fp8_row" if sizes is None else "grouped_gemm_fp8_rowwise"
-        return multiply(name, x, w, x_scale=x_scale, w_scale=w.scales, sizes=sizes, fast=self.use_fast_accum)
+        options: dict[str, Any] = {"sizes": sizes, "fast": self.use_fast_accum, "dtype": dtype}
+        return multiply(name, x, w, x_scale=x_scale, w_scale=w.scales, **options)
