@@ -140,6 +140,14 @@ def test_nine_products_of_bf16_are_as_exact_as_fp32(device):
     assert_near(output, x.double() @ w.double().T, 2**-19)
 
 
+def test_nine_products_keep_infinities_and_the_largest_numbers(device):
+    largest = torch.finfo(torch.float32).max
+    x = torch.tensor([[torch.inf, 1], [torch.nan, 1], [largest, 0], [0.999, 3]], device=device)
+    w = torch.tensor([[0.499, 1], [-0.25, 1], [0, 1], [0.5, -torch.inf]], device=device)
+    expected = (x[:, None] * w).sum(2)
+    torch.testing.assert_close(torch.ops.mslk.bf16x9_gemm(x, w), expected, equal_nan=True)
+
+
 def test_the_grouped_gemm_adds_a_bias_and_weighs_tokens(mslk, device):
     x, w, bias, weights = normal(8, 64), normal(3, 16, 64), normal(3, 16) * 8, scales(8)
     arguments = (tensor.to(device) for tensor in (x, w.flatten(0, 1), genai.sizes(), bias, weights))

@@ -56,11 +56,19 @@ def _mx8mx8bf16_grouped_mm(*arguments: Any) -> Any:
 
 
 def _thirds(values: Tensor) -> list[Tensor]:
-    """Three BF16 tensors whose sum is `values`, the smallest first."""
-    high = values.bfloat16()
-    rest = values - high
+    """Three BF16 tensors whose sum is `values`, the smallest first. What is not finite counts as zero."""
+    finite = values.nan_to_num(0, 0, 0)
+    largest = torch.finfo(torch.bfloat16).max
+    high = finite.clamp(-largest, largest).bfloat16()
+    rest = finite - high
     middle = rest.bfloat16()
     return [(rest - middle).bfloat16(), middle, high]
+
+
+def _joined(parts: list[Tensor], values: Tensor) -> Tensor:
+    """What is not finite goes only into the last part, since the other operand's small thirds may have any sign."""
+    last = torch.where(values.isfinite(), parts[-1], values.bfloat16())
+    return torch.cat([*parts[:-1], last], -1)
 
 
 def _bf16x9_gemm(x: Tensor, w: Tensor, output: Tensor | None = None) -> Tensor:
@@ -68,8 +76,8 @@ def _bf16x9_gemm(x: Tensor, w: Tensor, output: Tensor | None = None) -> Tensor:
     for name, operand in (("A", x), ("B", w)):
         if operand.dtype != torch.float32:
             raise RuntimeError(f"bf16x9_gemm: `{name}` must be float32, but is {operand.dtype}")
-    wide_x = torch.cat([third for third in _thirds(x) for _ in range(3)], -1)
-    wide_w = torch.cat(_thirds(w) * 3, -1)
+    wide_x = _joined([third for third in _thirds(x) for _ in range(3)], x)
+    wide_w = _joined(_thirds(w) * 3, w)
     options = {"dtype": torch.float32} if output is None else {}
     return multiply("bf16x9_gemm", wide_x, wide_w, output, **options)
 
