@@ -120,6 +120,19 @@ def test_nvfp4_has_mslks_shapes_and_comes_back(mslk, device):
     assert_near(utils.dequantize_nvfp4(codes[1:], tiles[128:], global_scales[1]), x[1:].double(), 0.13)
 
 
+@pytest.mark.parametrize(
+    ("shape", "tiles_shape"),
+    [((0, 64), (0, 4)), ((0, 2, 64), (0, 0, 4)), ((3, 5, 64), (128, 4)), ((2, 128, 64), (2, 128, 4))],
+)
+def test_nvfp4_takes_any_stack_and_no_rows(mslk, shape, tiles_shape, device):
+    quantizers, utils = mslk.quantize.triton.fp4_quantize, mslk.quantize.triton.fp4_utils
+    x = normal(*shape).to(device)
+    global_scale = quantizers.cal_global_scale_mx4_as_nvfp4(x)
+    codes, tiles = quantizers.triton_quantize_nvfp4(x, global_scale)
+    assert codes.shape == (*shape[:-1], 32) and tiles.shape == tiles_shape
+    assert_near(utils.dequantize_nvfp4(codes, tiles, global_scale), x.double(), 0.13)
+
+
 def test_mxfp4_can_have_blocks_of_16(mslk, device):
     def restored(codes, tiles):
         steps = mslk.quantize.triton.fp4_quantize._from_blocked(tiles, (len(codes), 8)).view(E8M0).cpu().double()

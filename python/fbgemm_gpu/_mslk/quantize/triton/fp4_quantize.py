@@ -1,5 +1,7 @@
 """FP4 quantizers: FBGEMM's, and those that MSLK has added, whose scales are a matrix of tiles."""
 
+from math import prod
+
 import torch
 from torch import Tensor
 
@@ -13,11 +15,17 @@ FP8_E4M3_MAX = 448.0
 def triton_quantize_nvfp4(
     x: Tensor, global_scale: Tensor | None, use_e8m0_scale: bool = False, use_precise_math: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Without a global scale, that is 1. The arithmetic is always precise."""
-    codes, scales = _nvfp4(x.reshape(-1, x.shape[-1]), global_scale, 16, powers_of_two=use_e8m0_scale)
+    """Without a global scale, that is 1. The arithmetic is always precise.
+
+    The tiles are those of all rows together. They get a stack's leading axes if their rows divide evenly among those.
+    """
+    codes, scales = _nvfp4(torch.atleast_2d(x), global_scale, 16, powers_of_two=use_e8m0_scale)
     stack = x.shape[:-2]
-    codes = codes.view(*stack, -1, codes.shape[-1])
-    return codes.view(torch.float4_e2m1fn_x2), scales.view(*stack, -1, scales.shape[-1])
+    matrices = max(prod(stack), 1)
+    rows, columns = scales.shape
+    if rows % matrices == 0:
+        scales = scales.view(*stack, rows // matrices, columns)
+    return codes.view(torch.float4_e2m1fn_x2), scales
 
 
 def quantize_nvfp4_naive(  # type: ignore[no-redef]
@@ -37,7 +45,8 @@ def nvfp4_quantize_stacked(m_sizes: Tensor, input: Tensor, global_scale: Tensor)
 
 def cal_global_scale_mx4_as_nvfp4(x: Tensor) -> Tensor:
     """The global scale under which `use_e8m0_scale` gives the largest block a scale of 256."""
-    mantissa, exponent = torch.frexp(x.abs().amax().float() / 4)
+    largest = x.abs().amax() if x.numel() else x.new_zeros(())
+    mantissa, exponent = torch.frexp(largest.float() / 4)
     return 256 / torch.exp2(exponent - ((mantissa > 0) & (mantissa <= 0.875)).float())
 
 

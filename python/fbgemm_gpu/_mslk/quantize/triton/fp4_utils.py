@@ -20,7 +20,8 @@ def fp4_to_float(x: Tensor) -> Tensor:
 def scale_nvfp4(x: Tensor, scale: Tensor, global_scale: Tensor, group_size: int = 16) -> Tensor:
     """Multiplies a matrix of the codes' values by a plain matrix of their scales, which may be wider than needed."""
     groups = (x.shape[-1] + group_size - 1) // group_size
-    scales = scale.view(torch.float8_e4m3fn).view(x.shape[0], -1)[:, :groups].float() / global_scale
+    rows = x.shape[0]
+    scales = scale.view(torch.float8_e4m3fn).view(rows, -1 if rows else groups)[:, :groups].float() / global_scale
     values: Tensor = torch.ops.fbgemm_rs.rescale(x, scales, None, [1, group_size], torch.float32)
     return values
 
@@ -31,8 +32,9 @@ def global_scale_nvfp4(x: Tensor) -> Tensor:
 
 
 def dequantize_nvfp4(input_quantized: Tensor, scale: Tensor, global_scale: Tensor, group_size: int = 16) -> Tensor:
-    """A BF16 matrix, from codes and their tiles of scales."""
+    """BF16 values, from codes and their tiles of scales."""
     values = fp4_to_float(input_quantized)
-    rows, columns = values.shape
+    matrix = values.flatten(0, -2)
+    rows, columns = matrix.shape
     plain = _from_blocked(scale, (rows, (columns + group_size - 1) // group_size))
-    return scale_nvfp4(values, plain, global_scale, group_size).bfloat16()
+    return scale_nvfp4(matrix, plain, global_scale, group_size).bfloat16().view(values.shape)
