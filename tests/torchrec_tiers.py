@@ -1,14 +1,18 @@
 """TorchRec on one rank with its tables in each tier: `torchrec_tiers.py DEVICE FOLDER`. It raises if any differs."""
 
+import copy
 import gc
 import sys
 from functools import partial
 
 import process_groups
+import pytest
 import torch
 import torch.distributed.checkpoint as checkpoint
 import torchrec
 from fbgemm_gpu import amp
+from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+from fbgemm_gpu.serving import save_tables
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import KVZCHTBEConfig
 from torch.testing import assert_close
@@ -136,6 +140,73 @@ def resuming():
         assert_close(local(model.state_dict()), state, rtol=0, atol=0)
 
 
+def snapshot(model):
+    return copy.deepcopy([model.state_dict(), model.fused_optimizer.state_dict()])
+
+
+def restore(model, saved, optimizer_first=False):
+    loads = list(zip((model, model.fused_optimizer), copy.deepcopy(saved), strict=True))
+    for target, state in reversed(loads) if optimizer_first else loads:
+        target.load_state_dict(state)
+
+
+def counting(**definition):
+    counter = tbe.CounterBasedRegularizationDefinition(tbe.CounterWeightDecayMode.DECOUPLE, **definition)
+    mode = {"weight_decay": 0.1, "weight_decay_mode": tbe.WeightDecayMode.COUNTER}
+    return {**mode, "counter_based_regularization": counter}
+
+
+def rolling_back():
+    """A checkpoint has its own step, or asks for it, whether or not the model has trained."""
+    adam = {"optimizer": EmbOptimType.ADAM}
+    stored = {"max_l1_cache_size": 1, "l2_cache_size": 1, "kvzch_tbe_config": KVZCHTBEConfig()}
+    virtual = {"virtual_table_eviction_policy": CountBasedEvictionPolicy(), "use_virtual_table": True}
+    average = tbe.EmainplaceModeDefinition(3, 0, 0.5)
+    cases = [
+        ("fused", adam, True),
+        ("dram_virtual_table", adam | stored, True),
+        ("fused", {"optimizer": EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD, "emainplace_mode": average}, True),
+        ("fused", counting(counter_halflife=0, adjustment_iter=2), True),
+        ("dram_virtual_table", counting(counter_halflife=0, adjustment_iter=2) | stored, True),
+        ("fused", counting(counter_halflife=3), False),
+        ("dram_virtual_table", counting(counter_halflife=3) | stored, False),
+    ]
+    for kernel, settings, asks in cases:
+        table = {} if kernel == "fused" else {"total_num_buckets": 2, **virtual}
+        model, fresh = (bags(kernel, 50, settings, **table) for _ in range(2))
+        train(model, 50)
+        saved = snapshot(model)
+        model.load_state_dict(copy.deepcopy(saved[0]))
+        later = train(model, 50)
+        for target, optimizer_first in ((fresh, False), (model, False), (model, True)):
+            restore(target, saved, optimizer_first and kernel == "fused")
+            if asks:
+                with pytest.raises(RuntimeError, match="`set_optimizer_step`"):
+                    train(target, 50)
+                target.fused_optimizer.set_optimizer_step(4)
+            assert_close(train(target, 50), later, rtol=0, atol=0)
+
+
+def largest_count():
+    model, fresh = (bags("fused", 50, counting(max_counter_update_freq=3)) for _ in range(2))
+    train(model, 50)
+    restore(fresh, snapshot(model))
+    fresh(features(0, 50))
+    module = fresh.fused_optimizer.optimizers[0][1].optimizers[0][1]._emb_module
+    assert module.max_counter == 5
+
+
+def accumulating():
+    model = bags("fused", fused={"gradient_accumulation_steps": 3})
+    saved = snapshot(model)
+    first = train(model)
+    with pytest.raises(RuntimeError, match="pending gradients"):
+        model.state_dict()
+    save_tables(model, f"{FOLDER}/accumulating.safetensors")
+    restore(model, saved)
+    assert_close(train(model), first, rtol=0, atol=0)
+
+
 def hashed_ids():
     """Zero-collision hashing gives distinct ids distinct rows, and gives them the same ones in evaluation."""
     config = torchrec.EmbeddingBagConfig(name="t", num_embeddings=ROWS, embedding_dim=8, feature_names=["a", "b"])
@@ -163,7 +234,8 @@ def pruned_in_training():
 
 
 def work():
-    for scenario in (tiers, loss_scaling, early_state, virtual_tables, resuming, hashed_ids, pruned_in_training):
+    checkpoints = (early_state, resuming, rolling_back, largest_count, accumulating)
+    for scenario in (tiers, loss_scaling, virtual_tables, *checkpoints, hashed_ids, pruned_in_training):
         scenario()
 
 

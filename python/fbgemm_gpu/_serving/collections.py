@@ -33,7 +33,7 @@ def _shards(weight: Any) -> list[tuple[Tensor, list[int]]]:
 
 
 def _trained(collection: Any, configs: list[Any]) -> list[Table]:
-    state = collection.state_dict()
+    state = collection.state_dict(keep_vars=True)
     holder = "embedding_bags" if hasattr(collection, "_embedding_bag_configs") else "embeddings"
     tables = []
     for config in configs:

@@ -181,6 +181,9 @@ class Optimizer:
         self.corrects_by_step = facts.corrects_by_step
         self.decays_globally = "global_decay" in settings
         self.averages = "moving_average" in settings or "ensemble" in settings
+        is_adagrad_w = "counter" in settings and settings["weight_decay_mode"] == "adagrad_w"
+        #: Whether `get_optimizer_state`, and so TorchRec's checkpoint, has the step.
+        self.shows_step = self.decays_globally or "rmsprop" in settings or is_adagrad_w
         self._rounds_state = facts.rounds_state
         #: The numbers that can change during training, as kernels read them.
         self.hyper_parameters = facts.hyper_parameters

@@ -36,6 +36,20 @@ def _last_step(module: Module, storage: Storage) -> Tensor | int:
     return steps.amax().long() if steps.numel() else 0
 
 
+def _has_sums(module: Module, storage: Storage, slot: str) -> bool:
+    """Whether a state that sums squares has been trained."""
+    squares = [find(module, name).detach() for name in storage.states[slot].names]
+    return any(part.numel() and part.amax() != 0 for part in squares)
+
+
+def _find_max_counter(module: Module, storage: Storage, optimizer: Optimizer) -> None:
+    """Search the counts now, if the training that they come from had done so."""
+    if "counter" in optimizer.settings:
+        counts = find(module, storage.states["row_counter"].names[0]).detach()
+        has_searched = 0 < optimizer.settings["counter"]["refresh_interval"] <= int(find(module, "iter"))
+        find(module, "max_counter").fill_(counts.amax() + 1 if has_searched and counts.numel() else 1)
+
+
 class Progress:
     """The host's side of those numbers."""
 
@@ -46,6 +60,9 @@ class Progress:
         #: A step that has come from outside. Without one, a module whose state is not zero has lost its own.
         self.given_step = given_step
         self._state_versions: list[int] | None = None
+        #: Whether a framework has loaded the tables since the last training call, and so maybe their state.
+        self.expects_state = False
+        self._known_writes: list[int] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Progress, (self.learning_rate, self.first_counter, self.given_step)
@@ -64,6 +81,7 @@ class Progress:
             self.write_hyper_parameters(module, optimizer, None)
         is_new = all(name in fresh for state in storage.states.values() for name in state.names)
         self._state_versions = self._versions(module, storage) if is_new and optimizer.uses_step else None
+        self._known_writes = self._outside_writes(module, storage)
 
     def write_hyper_parameters(self, module: Module, optimizer: Optimizer, before: list[float] | None) -> None:
         """Each number goes by a kernel of its own, since a copy from the host would wait for the GPU."""
@@ -108,6 +126,35 @@ class Progress:
     def _versions(self, module: Module, storage: Storage) -> list[int]:
         return [version(find(module, name)) for state in storage.states.values() for name in state.names]
 
+    def _outside_writes(self, module: Module, storage: Storage) -> list[int]:
+        """Compiled updates and DDP's broadcasts count as writes too, but also to `_skipped`."""
+        own = version(find(module, "_skipped"))
+        return [all_writes - own for all_writes in self._versions(module, storage)]
+
+    def take_state(self, module: Module, storage: Storage, optimizer: Optimizer) -> None:
+        """If the expected state has come, the module's earlier training says nothing about its step."""
+        step = find(module, "iter")
+        if step.is_meta or _host_memory.is_capturing(step.device):
+            return
+        writes = self._outside_writes(module, storage)
+        if all(now != known for now, known in zip(writes, self._known_writes, strict=True)):
+            if int(step) != self.given_step:
+                self._find_step(module, storage, optimizer)
+            _find_max_counter(module, storage, optimizer)
+        self._known_writes = writes
+        self.expects_state = False
+
+    def _find_step(self, module: Module, storage: Storage, optimizer: Optimizer) -> None:
+        step = find(module, "iter")
+        step.zero_()
+        self.given_step = None
+        self._state_versions = None
+        self.mark(module, AVERAGED, False)
+        self.check_step(module, storage, optimizer)
+        has_schedule = optimizer.averages or "counter" in optimizer.settings
+        if has_schedule and int(step) == 0 and _has_sums(module, storage, "momentum1"):
+            raise missing_step_error()
+
     def check_step(self, module: Module, storage: Storage, optimizer: Optimizer) -> None:
         """Find the step, or raise, if the optimizer's state has been written and the step has not.
 
@@ -121,10 +168,8 @@ class Progress:
             self.given_step = known
         elif "prev_iter" in storage.states:
             step.fill_(_last_step(module, storage))
-        elif optimizer.corrects_by_step:
-            squares = [find(module, name).detach() for name in storage.states["momentum2"].names]
-            if any(part.numel() and part.amax() != 0 for part in squares):
-                raise missing_step_error()
+        elif optimizer.corrects_by_step and _has_sums(module, storage, "momentum2"):
+            raise missing_step_error()
         self._state_versions = versions
 
 

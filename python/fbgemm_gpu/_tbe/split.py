@@ -25,7 +25,7 @@ from ..split_table_batched_embeddings_ops_common import (
 )
 from ..tbe.config import INT8_EMB_ROW_DIM_OFFSET
 from ..tbe.monitoring import TBEInputMultiplexerConfig
-from . import allocation, averages, buffers, checkpoints, reports, scripting, table_types, tiers, watch
+from . import allocation, averages, buffers, checkpoints, reports, scripting, sharding, table_types, tiers, watch
 from .buffers import find, find_all
 from .definitions import (
     CounterBasedRegularizationDefinition,
@@ -216,6 +216,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         self.embedding_specs = embedding_specs
         self.dims = [dim for _, dim in shapes]
         self.table_names = table_names
+        if table_names:
+            sharding.watch_checkpoints()
         self.embedding_shard_info = embedding_shard_info
         self.weights_precision = weights_precision
         self.output_dtype = output_dtype.as_int()
@@ -374,14 +376,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
         """As `split_optimizer_states`, by name."""
-        settings = self._optimizer.settings
         names = [name for _, name, _ in self._optimizer.states]
-        with_step = (
-            "global_decay" in settings
-            or "rmsprop" in settings
-            or ("counter" in settings and settings["weight_decay_mode"] == "adagrad_w")
-        )
-        step = {"iter": self.iter} if with_step else {}
+        step = {"iter": self.iter} if self._optimizer.shows_step else {}
         return [{**dict(zip(names, states, strict=True)), **step} for states in self.split_optimizer_states()]
 
     def get_optimizer_buffer(self, state: str) -> Tensor:
@@ -461,9 +457,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         """Notice what has been written to the module's tensors from outside."""
         if watch.loads(self._buffers) != self._loads:
             self._notice_loading()
+        if needs_step and self._progress.expects_state:
+            self._progress.take_state(self, self._storage, self._optimizer)
         if self._optimizer.uses_step and self._progress.given_step is None:
             if needs_step or self._optimizer.decays_globally:
                 self._progress.check_step(self, self._storage, self._optimizer)
+
+    def _expect_state(self) -> None:
+        self._progress.expects_state = self._optimizer.uses_step and not self._optimizer.shows_step
 
     def _notice_loading(self) -> None:
         loads = watch.loads(self._buffers)

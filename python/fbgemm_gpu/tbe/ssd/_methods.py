@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import faults
+from ..._tbe.sharding import watch_checkpoints
 from ..._tbe.table_types import row_width
 from ...amp import _modules
 from ...split_table_batched_embeddings_ops_common import EvictionPolicy, PoolingMode
@@ -39,7 +40,8 @@ class StoredMethods(StoredViews):
                 raise ValueError(f"`max_tracked_changes` must be at least 1, but is {self._max_tracked_changes}")
             self._store.native.set_max_tracked_changes(self._max_tracked_changes)
         self._INSTANCES.add(self)
-        if self.kv_zch_params and self.table_names:
+        if self.table_names:
+            watch_checkpoints()
             watch_sharding()
 
     def _after_update(self) -> None:

@@ -16,10 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from ..._tbe.sharding import holds_tables, kernels
 from ._views import ORDER, SavedTable, StoredViews
-
-#: Where a sharded module puts its tables, once it has made their modules.
-_TABLES = ("embeddings", "embedding_bags")
 
 
 @functools.cache
@@ -28,20 +26,28 @@ def watch_sharding() -> None:
 
 
 def _add_hooks(sharded: torch.nn.Module, name: str, child: object) -> None:
-    if name in _TABLES and isinstance(child, torch.nn.ModuleDict) and any(_kernels(sharded)):
+    if not holds_tables(name, child):
+        return
+    for kernel, module in kernels(sharded):
+        if isinstance(module, StoredViews):
+            _complete(kernel, module)
+    if any(_kernels(sharded)):
         sharded.register_state_dict_pre_hook(_list_anew)
         sharded.register_load_state_dict_pre_hook(functools.partial(_load, name))
         for kernel, module in _kernels(sharded):
             _replace_states(kernel, module)
 
 
+def _complete(kernel: Any, module: Any) -> None:
+    # Without this method, TorchRec's combined optimizer passes over the module in silence.
+    kernel.fused_optimizer.set_optimizer_step = module.set_optimizer_step
+
+
 def _kernels(sharded: torch.nn.Module) -> Iterator[tuple[Any, StoredViews]]:
     """TorchRec's wrappers of growing tables, with their modules."""
-    for lookup in vars(sharded).get("_lookups", ()):
-        for kernel in lookup.modules() if isinstance(lookup, torch.nn.Module) else ():
-            module = kernel._modules.get("_emb_module")
-            if isinstance(module, StoredViews) and module.kv_zch_params:
-                yield kernel, module
+    for kernel, module in kernels(sharded):
+        if isinstance(module, StoredViews) and module.kv_zch_params:
+            yield kernel, module
 
 
 def _list_anew(sharded: torch.nn.Module, *_: object) -> None:
