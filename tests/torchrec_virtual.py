@@ -195,10 +195,34 @@ def one_server():
     same(server(batch.values().cpu(), batch.offsets().cpu().long()), look_up(model, batch).detach().cpu())
 
 
+def columns():
+    """Each rank's directory has its own columns of a stored table, so the ranks cannot trade them."""
+
+    def sharded(ranks):
+        table = torchrec.EmbeddingBagConfig(name="a", num_embeddings=10, embedding_dim=8, feature_names=["a"])
+        module = torchrec.EmbeddingBagCollection([table], device=torch.device("meta"))
+        settings = {"ssd_storage_directory": f"{FOLDER}/columns", "resume": True}
+        sharder = EmbeddingBagCollectionSharder(fused_params=settings)
+        placement = {"a": sharding_plan.column_wise(ranks, compute_kernel="key_value")}
+        plan = sharding_plan.construct_module_sharding_plan(module, placement, sharder, 2, 2, DEVICE.type)
+        return torchrec.distributed.DistributedModelParallel(
+            module, device=DEVICE, plan=ShardingPlan({"": plan}), sharders=[sharder]
+        )
+
+    if dist.get_world_size() == 2:
+        saved = local(sharded([0, 1]).state_dict())
+        gc.collect()
+        dist.barrier()
+        same(local(sharded([0, 1]).state_dict()), saved)
+        gc.collect()
+        with pytest.raises(OSError, match="another sharding plan"):
+            sharded([1, 0])
+
+
 def work():
     for kernel, pooled in itertools.product(("dram_virtual_table", "ssd_virtual_table"), (True, False)):
         checkpoints(kernel, pooled)
-    for scenario in (distributed_checkpoint, plain_tensors, feature_scores, one_server):
+    for scenario in (distributed_checkpoint, plain_tensors, feature_scores, one_server, columns):
         scenario()
 
 

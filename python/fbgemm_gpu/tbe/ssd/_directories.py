@@ -12,7 +12,7 @@ import shutil
 import time
 import uuid
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +31,23 @@ class Directory:
     path: Path
     #: What `_SHARD` is to say of a directory that is new. Such a one is removed unless it has had a checkpoint.
     shard: dict[str, Any] | None = None
+    #: The first row and column of each shard in its table, where a framework has said so.
+    origins: list[list[int]] = field(default_factory=list)
+
+    def place(self, origins: list[list[int]]) -> None:
+        """A module is made without these, so they are checked only afterwards."""
+        if (recorded := _record(self.path).get("origins")) and recorded != origins:
+            raise OSError(
+                f"{self.path} cannot resume under another sharding plan: its shards start at the rows and columns "
+                f"{recorded}, and this rank's at {origins}"
+            )
+        self.origins[:] = origins
 
     def mark_checkpoint(self) -> None:
         if self.shard is not None and not (self.path / _SHARD).exists():
             temporary = self.path / f"{_SHARD}.new"
             with open(temporary, "w") as file:
-                json.dump({"shard": self.shard, "made": time.time_ns()}, file)
+                json.dump({"shard": self.shard, "origins": self.origins, "made": time.time_ns()}, file)
                 file.flush()
                 os.fsync(file.fileno())
             temporary.rename(self.path / _SHARD)

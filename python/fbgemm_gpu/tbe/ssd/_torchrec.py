@@ -41,6 +41,9 @@ def _add_hooks(sharded: torch.nn.Module, name: str, child: object) -> None:
 def _complete(kernel: Any, module: Any) -> None:
     # Without this method, TorchRec's combined optimizer passes over the module in silence.
     kernel.fused_optimizer.set_optimizer_step = module.set_optimizer_step
+    if module._store.directory is not None and not module.kv_zch_params:
+        tables = kernel.config.embedding_tables
+        module._store.directory.place([list(table.local_metadata.shard_offsets) for table in tables])
 
 
 def _kernels(sharded: torch.nn.Module) -> Iterator[tuple[Any, StoredViews]]:
