@@ -161,6 +161,16 @@ def test_a_write_that_would_be_lost_raises(tmp_path, write):
     )
 
 
+def test_a_view_hands_out_no_memory(tmp_path):
+    table = stored(tmp_path, [(10, 4)]).split_embedding_weights()[0][0]
+    for view in (table, table[3]):
+        for export in (torch.from_dlpack, torch.utils.dlpack.to_dlpack):
+            with pytest.raises(BufferError, match="clone"):
+                export(view)
+        with pytest.raises(RuntimeError, match="incompatible tensor type"):
+            view.clone().data = view
+
+
 def test_a_deep_copy_of_a_view_is_a_copy(tmp_path):
     module = stored(tmp_path, [(10, 8), (2**50, 8)], feature_table_map=[0])
     table, vast = module.split_embedding_weights()[0]

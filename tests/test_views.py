@@ -123,10 +123,28 @@ def test_a_view_outlives_its_module(any_gpu):
 
 def test_other_libraries_get_no_stale_memory(any_gpu):
     tables = pair(any_gpu)[0].weights_uvm
-    with pytest.raises(BufferError, match="clone"):
-        torch.from_dlpack(tables)
+    for export in (torch.from_dlpack, torch.to_dlpack, torch.utils.dlpack.to_dlpack):
+        with pytest.raises(BufferError, match="clone"):
+            export(tables)
+    same(torch.from_dlpack(torch.utils.dlpack.to_dlpack(tables.clone())), tables)
+    for target in (torch.nn.Parameter(tables.clone()), pair(any_gpu)[0].weights_uvm):
+        with pytest.raises(RuntimeError, match="incompatible tensor type"):
+            target.data = tables
+    parameter = torch.nn.Parameter(tables)
+    parameter.data = tables[:8]
+    same(parameter.detach(), tables[:8])
     with pytest.raises(RuntimeError, match="a plain tensor would not see"):
         torch.empty(0, device=tables.device).set_(tables)
+
+
+def test_an_early_array_reads_the_trained_rows(any_gpu):
+    cached, plain = pair(any_gpu)
+    on_host = cached.weights_uvm if any_gpu == "emulator" else torch.ops.fbgemm.uvm_to_cpu(cached.weights_uvm)
+    array = on_host.numpy()[8:]
+    train(cached, plain)
+    same(torch.tensor(array), plain.weights_dev[8:])
+    del array
+    assert not cached._cache._readers
 
 
 def test_the_cpus_view_of_the_memory_is_current(gpu):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _host_memory
+from ._guarded_tensor import GuardedTensor, guard_data
 
 #: Operators of other libraries may write arguments that their schemas do not mark. These do not.
 _READERS = ("aten::", "fbgemm::uvm_", "fbgemm::is_uvm_", "fbgemm::cuda_mem_")
@@ -19,6 +20,7 @@ _READERS = ("aten::", "fbgemm::uvm_", "fbgemm::is_uvm_", "fbgemm::cuda_mem_")
 class Cache(Protocol):
     def flush(self, for_host: bool = False) -> None: ...
     def writing(self, for_host: bool = False) -> contextlib.AbstractContextManager[None]: ...
+    def add_reader(self, reader: object) -> None: ...
 
 
 def _cached(values: Iterable[object]) -> list["CachedTensor"]:
@@ -38,7 +40,7 @@ def _address(tensor: Tensor) -> int | None:
     return _host_memory.storage_of(tensor).data_ptr() if tensor.layout == torch.strided else None
 
 
-class CachedTensor(Tensor):
+class CachedTensor(GuardedTensor):
     """It and all its views are always current: a read first flushes the cache, and a write also empties it."""
 
     _cache: Cache
@@ -48,6 +50,7 @@ class CachedTensor(Tensor):
     @classmethod
     def behind(cls, cache: Cache, tensor: Tensor) -> "CachedTensor":
         """The same elements as a tensor of this class."""
+        guard_data()
         with torch._C._DisableTorchDispatch(), torch.inference_mode(tensor.is_inference()):
             cached = Tensor._make_subclass(cls, tensor)
         cached._cache = cache
@@ -80,6 +83,9 @@ class CachedTensor(Tensor):
             for tensor in tensors:
                 tensor._cache.flush(tensor.is_cpu)
             return run()
+
+    def shares_guard(self, other: Tensor) -> bool:
+        return isinstance(other, CachedTensor) and other._cache is self._cache
 
     def plain(self) -> Tensor:
         """The same elements, without regard to the cache."""
@@ -115,14 +121,8 @@ class CachedTensor(Tensor):
         if self.is_cpu:
             # It shares the tables' memory, and the cache would not see a write to it.
             array.flags.writeable = False
+            self._cache.add_reader(array.base)
         return array
-
-    def __dlpack__(self, **options: Any) -> Any:
-        raise BufferError("another library would not see the rows that are in a table's cache: give it a `clone()`")
-
-    @property
-    def __cuda_array_interface__(self) -> Any:
-        raise AttributeError("another library would not see the rows that are in a table's cache: give it a `clone()`")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.current())

@@ -5,6 +5,7 @@ import enum
 import json
 import math
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -100,6 +101,7 @@ class RowCache:
         self._tensors: list[Tensor] = []
         #: The tensors that the native cache has: the two with the tables, and then its own.
         self._bound: list[Tensor] = []
+        self._readers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
     @property
     def is_open(self) -> bool:
@@ -185,6 +187,14 @@ class RowCache:
     def flush(self, for_host: bool = False) -> None:
         """Make the tables current for later work on the current stream or, with a wait, on the CPU."""
         self._write_back(clear=False, for_host=for_host)
+
+    def add_reader(self, reader: object) -> None:
+        """As long as it lives, this object reads the tables on the CPU without asking the cache."""
+        self._readers[id(reader)] = reader
+
+    def after_update(self) -> None:
+        if self._readers:
+            self.flush(for_host=not _host_memory.is_capturing(self._tensors[0].device))
 
     def clear(self) -> None:
         """As `flush`, and empty the cache."""

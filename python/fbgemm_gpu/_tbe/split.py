@@ -498,10 +498,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         return None
 
     def _update(self, operator: Callable[..., Any], *batches: object) -> Any:
-        source = None if self._cache is None else self._source()
+        cache = self._cache
+        source = None if cache is None else self._source()
         own = self._buffers
         state = find_all(self, self._storage.updated(source))
-        return operator(self._handle, source, state, own["learning_rate_tensor"], own["_hyper_parameters"], *batches)
+        result = operator(self._handle, source, state, own["learning_rate_tensor"], own["_hyper_parameters"], *batches)
+        if cache is not None and source is not None:
+            cache.after_update()
+        return result
 
     def _pending(self) -> list[Gradient]:
         return [] if self._updates is None else self._updates.pending

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..._cached_tensor import written_arguments
+from ..._guarded_tensor import GuardedTensor
 
 
 def refuse_writes(kind: type[Tensor], function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -23,7 +24,7 @@ def read_only_array(values: Tensor) -> Any:
     return array
 
 
-class ReadOnly(Tensor):
+class ReadOnly(GuardedTensor):
     """A write to it would be lost, and so raises."""
 
     values_read: Tensor
@@ -45,6 +46,9 @@ class ReadOnly(Tensor):
         arguments, keywords = tree_map_only(cls, lambda tensor: tensor.values_read, (arguments, keywords or {}))
         results = function(*arguments, **keywords)
         return tree_map_only(Tensor, cls, results) if function.is_view else results
+
+    def shares_guard(self, other: Tensor) -> bool:
+        return isinstance(other, ReadOnly) and other.values_read is self.values_read
 
     def numpy(self, *, force: bool = False) -> Any:
         return read_only_array(self.values_read)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ...._guarded_tensor import GuardedTensor, guard_data
 from .._read_only import ReadOnly, read_only_array, refuse_writes
 from .._rows import Rows
 
@@ -15,7 +16,7 @@ __all__ = ["PartiallyMaterializedTensor"]
 _aten = torch.ops.aten
 
 
-class PartiallyMaterializedTensor(Tensor):
+class PartiallyMaterializedTensor(GuardedTensor):
     """A tensor on the CPU whose rows are read and written when they are needed, so it may be larger than RAM.
 
     Slices, `narrow` and `detach` are such views too, and `copy_` works in chunks in both directions. Any other
@@ -27,6 +28,7 @@ class PartiallyMaterializedTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, wrapped: Rows, is_virtual: bool = False) -> "PartiallyMaterializedTensor":
+        guard_data()
         tensor = Tensor._make_wrapper_subclass(cls, wrapped.shape, dtype=wrapped.dtype, device=torch.device("cpu"))
         tensor.wrapped = wrapped
         tensor.is_virtual = is_virtual
@@ -34,6 +36,9 @@ class PartiallyMaterializedTensor(Tensor):
 
     def __init__(self, wrapped: Rows, is_virtual: bool = False) -> None:
         pass
+
+    def shares_guard(self, other: Tensor) -> bool:
+        return isinstance(other, PartiallyMaterializedTensor) and other.wrapped is self.wrapped
 
     def full_tensor(self) -> Tensor:
         return self.wrapped.read()
