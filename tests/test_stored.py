@@ -171,6 +171,13 @@ def test_a_view_hands_out_no_memory(tmp_path):
             view.clone().data = view
 
 
+def test_a_parameter_stays_in_its_store_when_its_model_moves(tmp_path):
+    table = stored(tmp_path, [(10, 4)]).split_embedding_weights()[0][0]
+    model = torch.nn.ParameterDict({"weight": torch.nn.Parameter(table)})
+    model.to("meta").cuda().load_state_dict({"weight": torch.ones(10, 4)})
+    assert table.tolist() == [[1] * 4] * 10 and table.to("meta").is_meta
+
+
 def test_a_deep_copy_of_a_view_is_a_copy(tmp_path):
     module = stored(tmp_path, [(10, 8), (2**50, 8)], feature_table_map=[0])
     table, vast = module.split_embedding_weights()[0]
