@@ -14,6 +14,7 @@ from pathlib import Path
 import inference_scenario
 import pytest
 import torch
+from conftest import needs_script
 from fbgemm_gpu.tbe import cache
 from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
 from fbgemm_gpu.tbe.ssd import (
@@ -262,6 +263,27 @@ def test_the_views_of_a_server_follow_its_rows(device, tmp_path):
         assert twin.get_marks() == expected[2]
     twins[0].assign_embedding_weights(server.split_embedding_weights())
     assert not twins[0](*every_row).any()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_server_takes_writes_that_torch_does_not_count(device, mode):
+    location = tbe.EmbeddingLocation["HOST" if device == "cpu" else "MANAGED_CACHING"]
+    with mode():
+        server = KVEmbeddingInference([("a", 10, 4, FP32, location)], device=device, output_dtype=FP32)
+        server.fill_random_weights()
+        rows = server.split_embedding_weights(False)[0][0]
+        server.embedding_inplace_update([0], [[2**40]], [rows[:1].clone()])
+        for value, view in enumerate((rows, rows.data)):
+            view.view(torch.float32).fill_(value)
+            assert server(*torch.tensor([[1, 2], [0, 2]], device=device)).tolist() == [[2 * value] * 4]
+    assert not rows.is_cpu or not rows.numpy().flags.writeable
+
+
+@needs_script
+def test_a_server_can_be_scripted_before_it_grows():
+    server = KVEmbeddingInference([("a", 10, 4, FP32, tbe.EmbeddingLocation.HOST)])
+    server.fill_random_weights()
+    assert torch.equal(torch.jit.script(server).split_embedding_weights()[0][0], server.split_embedding_weights()[0][0])
 
 
 def test_a_growing_server_moves_with_its_rows(gpu):

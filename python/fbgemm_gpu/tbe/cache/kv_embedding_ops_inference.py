@@ -1,15 +1,18 @@
 """Inference on tables that grow by their updates."""
 
+import contextlib
 import inspect
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._cached_tensor import Cache, CachedTensor
 from ..._inference.layout import Spec, usual_row_alignment
 from ..._inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 from ..._tbe.watch import version
@@ -23,6 +26,40 @@ __all__ = ["DEFAULT_SCALE_BIAS_SIZE_IN_BYTES", "KVEmbeddingInference"]
 
 #: The bytes of rows that are compared or copied at a time.
 _CHUNK_BYTES = 1 << 24
+
+
+def _renamed(method: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
+    """TorchScript has no `super`, and knows a method by its own name."""
+    return types.FunctionType(method.__code__, method.__globals__, name)
+
+
+class _Writes:
+    """Counts the writes through a module's views. Torch counts none through `data`, or under `inference_mode`."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        #: That of the tables, if they have one.
+        self.cache: Cache | None = None
+
+    def watch(self, table: Tensor) -> Tensor:
+        if isinstance(table, CachedTensor):
+            self.cache = table._cache
+        return CachedTensor.behind(self, table)
+
+    def flush(self, for_host: bool = False) -> None:
+        if self.cache is not None:
+            self.cache.flush(for_host)
+
+    @contextlib.contextmanager
+    def writing(self, for_host: bool = False) -> Iterator[None]:
+        try:
+            with contextlib.nullcontext() if self.cache is None else self.cache.writing(for_host):
+                yield
+        finally:
+            self.count += 1
+
+    def add_reader(self, reader: object) -> None:
+        """Lookups change no row, so it stays current."""
 
 
 class _Shown:
@@ -42,15 +79,17 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
     as fixed values within 0.01 of zero, or with `embedding_cache_mode` as zeros. If an update comes before that call,
     the tables start to grow from the rows that they have.
 
-    Views, whenever they were taken, show what the ids below a spec's number of rows read as, and take writes. Only
-    writes that torch counts are noticed, so none through `data` or NumPy, or in a module made under
-    `inference_mode`.
+    Views, whenever they were taken, show what the ids below a spec's number of rows read as, and take writes.
     """
+
+    #: TorchScript would try to compile its class.
+    __jit_ignored_attributes__ = ["_writes"]
 
     def __init__(
         self, embedding_specs: Sequence[Spec], *args: Any, embedding_cache_mode: bool = False, **options: Any
     ) -> None:
         self.kv_embedding_cache_initialized = False
+        self._writes = _Writes()
         super().__init__(embedding_specs, *args, **options)
         self.embedding_cache_mode = embedding_cache_mode
         self.table_sharding_offset = [0] * len(embedding_specs)
@@ -90,10 +129,18 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
 
     # The base class's tensors, if it has any, stay behind the views. They are kept equal to the growing tables.
 
+    _unwatched_table = _renamed(IntNBitTableBatchedEmbeddingBagsCodegen._table, "_unwatched_table")
+
+    def _table(self, table: int) -> Tensor:
+        rows = self._unwatched_table(table)
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            rows = self._writes.watch(rows)
+        return rows
+
     def _shown_chunks(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """A table, some of its ids, and the view of their rows."""
         for table in range(len(self.embedding_specs) if self._is_shown() else 0):
-            rows = self._table(table)
+            rows = self._unwatched_table(table)
             step = max(1, _CHUNK_BYTES // max(1, rows.shape[1]))
             for start in range(0, len(rows), step):
                 chunk = rows[start : start + step]
@@ -103,7 +150,8 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
         return self.weight_initialized and self.current_device.type != "meta"
 
     def _storage_versions(self) -> list[tuple[int, int]]:
-        return [(id(tensor), version(tensor)) for tensor in (self.weights_host, self.weights_dev, self.weights_uvm)]
+        tensors = (self.weights_host, self.weights_dev, self.weights_uvm)
+        return [(id(tensor), version(tensor) + self._writes.count) for tensor in tensors]
 
     def _take_writes(self, always: bool = False) -> None:
         """Rows that have been changed through a view count as updated now."""
@@ -129,7 +177,7 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
         ids = ids[(ids >= 0) & (ids < self.embedding_specs[table][1])].unique()
         if self._is_shown() and len(ids):
             with self._may_write():
-                view = self._table(table)
+                view = self._unwatched_table(table)
                 view[ids.to(view.device)] = self._served.read(table, ids).to(view.device)
             self._shown.versions = self._storage_versions()
 
@@ -159,6 +207,7 @@ class KVEmbeddingInference(IntNBitTableBatchedEmbeddingBagsCodegen):
         return {name: value for name, value in super().__getstate__().items() if name != "_shown"}
 
     def _restore(self) -> None:
+        vars(self).setdefault("_writes", _Writes())
         if self.kv_embedding_cache_initialized:
             self._grow(self._served)
         super()._restore()
