@@ -84,7 +84,7 @@ class CachedTensor(GuardedTensor):
                 tensor._cache.flush(tensor.is_cpu)
             return run()
 
-    def shares_guard(self, other: Tensor) -> bool:
+    def _shares_guard(self, other: Tensor) -> bool:
         return isinstance(other, CachedTensor) and other._cache is self._cache
 
     def plain(self) -> Tensor:

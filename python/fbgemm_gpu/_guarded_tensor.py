@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 _ADVICE = "another library would not see the rows that are in a table's cache or store: give it a `clone()`"
-_to_dlpack = torch.utils.dlpack.to_dlpack
+_to_dlpack = torch._C._to_dlpack
 _library = torch.library.Library("aten", "IMPL")
 
 
 class GuardedTensor(Tensor):
     """A tensor whose memory alone does not have its values."""
 
-    def shares_guard(self, other: Tensor) -> bool:
+    def _shares_guard(self, other: Tensor) -> bool:
         """Whether `other` would read and write this tensor's memory rightly, as its `data`."""
         raise NotImplementedError
 
@@ -28,7 +28,7 @@ class GuardedTensor(Tensor):
 
 def _can_take_data(target: Tensor, source: Tensor) -> bool:
     """Torch asks this before `target.data = source`, and raises if not."""
-    if isinstance(source, GuardedTensor) and not source.shares_guard(target):
+    if isinstance(source, GuardedTensor) and not source._shares_guard(target):
         return False
     with torch._C.DisableTorchFunction():
         return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)  # type: ignore[no-any-return]
@@ -48,4 +48,4 @@ def _guarded_to_dlpack(data: Tensor, *arguments: Any, **options: Any) -> Any:
 
 
 # This function has no hook. It is replaced at import, since programs bind it by name.
-torch.to_dlpack = torch.utils.dlpack.to_dlpack = _guarded_to_dlpack
+torch.to_dlpack = torch.utils.dlpack.to_dlpack = _guarded_to_dlpack  # type: ignore[attr-defined]

@@ -47,7 +47,7 @@ class ReadOnly(GuardedTensor):
         results = function(*arguments, **keywords)
         return tree_map_only(Tensor, cls, results) if function.is_view else results
 
-    def shares_guard(self, other: Tensor) -> bool:
+    def _shares_guard(self, other: Tensor) -> bool:
         return isinstance(other, ReadOnly) and other.values_read is self.values_read
 
     def numpy(self, *, force: bool = False) -> Any:

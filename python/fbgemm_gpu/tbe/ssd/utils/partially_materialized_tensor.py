@@ -37,15 +37,15 @@ class PartiallyMaterializedTensor(GuardedTensor):
     def __init__(self, wrapped: Rows, is_virtual: bool = False) -> None:
         pass
 
-    def shares_guard(self, other: Tensor) -> bool:
+    def _shares_guard(self, other: Tensor) -> bool:
         return isinstance(other, PartiallyMaterializedTensor) and other.wrapped is self.wrapped
 
-    def to(self, *arguments: Any, **options: Any) -> Tensor:  # type: ignore[override]
+    def to(self, *arguments: Any, **options: Any) -> Tensor:
         """As in FBGEMM, a parameter stays in its store when the model around it moves."""
         stays = isinstance(self, torch.nn.Parameter) and not options.get("copy")
         return self if stays else super().to(*arguments, **options)
 
-    def cuda(self, *arguments: Any, **options: Any) -> Tensor:  # type: ignore[override]
+    def cuda(self, *arguments: Any, **options: Any) -> Tensor:
         return self if isinstance(self, torch.nn.Parameter) else super().cuda(*arguments, **options)
 
     def full_tensor(self) -> Tensor:
