@@ -90,7 +90,11 @@ def find(module: Module, name: str) -> Tensor:
 def find_all(module: Module, names: list[str]) -> list[Tensor]:
     own = module._buffers
     parameters = module._parameters
-    return [own[name] if name in own else parameters[name] for name in names]  # type: ignore[misc]
+    # Before Python 3.12 a comprehension is a call, which costs more than the search.
+    found = []
+    for name in names:
+        found.append(own[name] if name in own else parameters[name])
+    return found  # type: ignore[return-value]
 
 
 def materialize(

@@ -14,7 +14,7 @@ from .updates import Updates
 _lookup = torch.ops.fbgemm_rs.tbe_lookup.default
 _forward = torch.ops.fbgemm_rs.tbe_forward.default
 #: The same without their Python layer, which only tracing needs.
-_eager_lookup = _lookup._op
+eager_lookup = _lookup._op
 _eager_forward = _forward._op
 _weights_gradient = torch.ops.fbgemm_rs.tbe_sample_weights_gradient.default
 
@@ -129,6 +129,6 @@ def look_up(
         output = apply(placeholder, weights, (module, indices, offsets, sizes, feature_requires_grad, warning))
     else:
         source, tensors = module._rows()
-        lookup = _lookup if is_compiling() else _eager_lookup
+        lookup = _lookup if is_compiling() else eager_lookup
         output = lookup(module._handle, source, tensors, indices, offsets, weights, sizes, warning)
     return output

@@ -38,7 +38,7 @@ from .definitions import (
     WeightDecayMode,
 )
 from .helpers import SplitHelpers
-from .lookup import look_up
+from .lookup import eager_lookup, look_up
 from .optimizer import Optimizer, average_settings, decay_settings
 from .plan import Plan
 from .progress import ACCUMULATING, Progress, check_learning_rate
@@ -271,17 +271,19 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
                 "vbe_output_offsets": vbe_output_offsets,
             }
             return scripting.forward(self._anchor, tensors, sizes)
-        run = self._look_up if not is_compiling() or self._is_traceable() else self._look_up_untraced
+        is_eager = not is_compiling()
+        run = self._look_up if is_eager or self._is_traceable() else self._look_up_untraced
         output: Tensor = run(indices, offsets, per_sample_weights, feature_requires_grad, sizes)
         if self._writeback is not None:
             output = self._writeback.apply(self._plan, output, indices, offsets)
-        if not is_compiling() or self.stats_reporter is not None:
+        reporter = self.stats_reporter
+        if is_eager or reporter is not None:
             # `Module.__setattr__` would cost a small step a microsecond.
-            vars(self)["step"] += 1
-        if self.stats_reporter is not None and self.stats_reporter.should_report(self.step):
+            self.__dict__["step"] += 1
+        if reporter is not None and reporter.should_report(self.step):
             amounts = reports.call_sizes(indices, output) | reports.memory_usage(self)
-            reports.report(self.stats_reporter, self.step, str(self.uuid), amounts)
-        if self._traffic is not None and not is_compiling():
+            reports.report(reporter, self.step, str(self.uuid), amounts)
+        if is_eager and self._traffic is not None:
             self._traffic.show(self, indices, offsets, per_sample_weights, sizes)
         if vbe_output is vbe_output_offsets is None:
             return output
@@ -430,15 +432,23 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         feature_requires_grad: Tensor | None,
         sizes: list[list[int]] | None,
     ) -> Tensor:
+        """A small call is bound by the host, so the usual one takes the shortest way."""
         placeholder = self._parameters[self._storage.placeholder]
-        warning = None
         assert placeholder is not None
-        trains = placeholder.requires_grad and torch.is_grad_enabled()
-        if not is_compiling():
-            warning = self._buffers["bounds_check_warning"]
-            self._prepare(trains and self.training)
-        elif self._optimizer.uses_step and not _is_exporting():
-            warning = watch.prepare_lookup(self._buffers["_unsaved"], trains and self.training)
+        own = self._buffers
+        trains = torch.is_grad_enabled() and placeholder.requires_grad
+        uses_step = self._optimizer.uses_step
+        is_eager = not is_compiling()
+        warning = None
+        if is_eager:
+            warning = own["bounds_check_warning"]
+            if uses_step or watch.loads(own) != self._loads:
+                self._prepare(trains and self.training)
+        elif uses_step and not _is_exporting():
+            warning = watch.prepare_lookup(own["_unsaved"], trains and self.training)
+        if is_eager and not trains and weights is sizes is None:
+            source, tensors = self._rows()
+            return eager_lookup(self._handle, source, tensors, indices, offsets, None, None, warning)  # type: ignore[no-any-return]
         return look_up(self, placeholder, indices, offsets, weights, feature_requires_grad, sizes, warning)
 
     _look_up_untraced = torch.compiler.disable(
