@@ -104,15 +104,33 @@ pub unsafe fn load_values<V: Vector>(dtype: DType, row: *const u8, dim: usize, c
 /// `row` must be a row of this type with as many values.
 #[inline(always)]
 pub unsafe fn decode_row<V: Vector>(dtype: DType, row: *const u8, values: &mut [f32]) {
-    let dim = values.len();
-    let mut column = 0;
-    while column < dim {
-        // SAFETY: the caller's promise, and `values` has the columns up to `dim`.
-        unsafe {
-            let vector: V = load_values(dtype, row, dim, column);
-            store(vector, DType::F32, values.as_mut_ptr().add(column).cast(), dim - column);
+    // SAFETY: the caller's promise. With the type as a constant, a loop has no branch on it.
+    unsafe {
+        match dtype {
+            DType::F8E4M3 => decode_vectors::<V>(DType::F8E4M3, row, values),
+            DType::U8 => decode_vectors::<V>(DType::U8, row, values),
+            DType::BF16 => decode_vectors::<V>(DType::BF16, row, values),
+            _ => decode_vectors::<V>(dtype, row, values),
         }
-        column += V::LANES;
+    }
+}
+
+/// # Safety
+/// As for [`decode_row`].
+#[inline(always)]
+unsafe fn decode_vectors<V: Vector>(dtype: DType, row: *const u8, values: &mut [f32]) {
+    let dim = values.len();
+    let to = values.as_mut_ptr();
+    let mut column = 0;
+    // SAFETY: the caller's promise, and `values` has the columns up to `dim`.
+    unsafe {
+        while dim - column >= V::LANES {
+            load_values::<V>(dtype, row, dim, column).store_f32(to.add(column));
+            column += V::LANES;
+        }
+        if column < dim {
+            store(load_values::<V>(dtype, row, dim, column), DType::F32, to.add(column).cast(), dim - column);
+        }
     }
 }
 

@@ -13,7 +13,8 @@ const CHUNK: usize = 16;
 const DROPPED_BITS: u32 = 20;
 const E4M3_LARGEST: f32 = 448.0;
 const E4M3_SMALLEST_NORMAL: f32 = 1.0 / 64.0;
-const E4M3_NAN: u32 = 0x7F;
+/// What the code of NaN would stand for as a number.
+const E4M3_NAN: f32 = 480.0;
 
 /// Uniform below `2^DROPPED_BITS`. `key` must be well mixed.
 #[inline(always)]
@@ -34,16 +35,23 @@ fn at_least(value: f32, limit: f32) -> f32 {
     if value > limit { value } else { limit }
 }
 
+/// The magnitude, saturated. NaN becomes the number that rounds to its code, so that it needs no branch later.
+#[inline(always)]
+fn e4m3_magnitude(value: f32) -> f32 {
+    let magnitude = value.abs();
+    at_most(if magnitude > E4M3_LARGEST { E4M3_LARGEST } else { magnitude }, E4M3_NAN)
+}
+
 /// The code of `value`, from that of its magnitude.
 #[inline(always)]
 fn signed_e4m3(magnitude_code: u32, value: f32) -> u8 {
-    (if value.is_nan() { E4M3_NAN } else { magnitude_code | (value.to_bits() >> 24 & 0x80) }) as u8
+    (magnitude_code | (value.to_bits() >> 24 & 0x80)) as u8
 }
 
 /// Ties go to even, and what is too large saturates.
 #[inline(always)]
 fn nearest_e4m3(value: f32) -> u8 {
-    let magnitude = at_most(value.abs(), E4M3_LARGEST);
+    let magnitude = e4m3_magnitude(value);
     let binade = at_least(magnitude, E4M3_SMALLEST_NORMAL).to_bits() & 0x7F80_0000;
     // Adding a number whose ULP is the step leaves the count of steps in the low bits.
     let magic = binade + (DROPPED_BITS << 23);
@@ -54,7 +62,7 @@ fn nearest_e4m3(value: f32) -> u8 {
 /// One of the value's two neighbours, with the value as its expectation.
 #[inline(always)]
 fn stochastic_e4m3(value: f32, noise: u32) -> u8 {
-    let magnitude = at_most(value.abs(), E4M3_LARGEST);
+    let magnitude = e4m3_magnitude(value);
     // This moves the subnormal numbers into the binade below the normal ones, so that bits count steps throughout.
     let zero = E4M3_SMALLEST_NORMAL / 2.0;
     let fixed_point = at_least(magnitude, magnitude * 0.5 + zero).to_bits() - zero.to_bits();
@@ -80,25 +88,23 @@ fn write_codes(values: &[f32], codes: &mut [u8], code_of: impl Fn(f32, u32) -> u
     }
 }
 
-/// The least and the greatest of the values that are not NaN.
+/// Maps the bits of floats to integers in the same order, and back.
+#[inline(always)]
+fn ordered(bits: i32) -> i32 {
+    bits ^ (bits >> 31 & i32::MAX)
+}
+
+/// The least and the greatest of the values that are not NaN. The compiler vectorises such a search only for integers.
 #[inline(always)]
 fn range(values: &[f32]) -> (f32, f32) {
-    let (chunks, rest) = values.as_chunks::<CHUNK>();
-    let mut lows = [f32::INFINITY; CHUNK];
-    let mut highs = [f32::NEG_INFINITY; CHUNK];
-    for chunk in chunks {
-        for i in 0..CHUNK {
-            lows[i] = at_most(chunk[i], lows[i]);
-            highs[i] = at_least(chunk[i], highs[i]);
-        }
+    let key = |value: f32| ordered(value.to_bits() as i32);
+    let mut low = key(f32::INFINITY);
+    let mut high = key(f32::NEG_INFINITY);
+    for &value in values {
+        low = low.min(key(at_most(value, f32::INFINITY)));
+        high = high.max(key(at_least(value, f32::NEG_INFINITY)));
     }
-    for half in [8, 4, 2, 1] {
-        for i in 0..half {
-            lows[i] = at_most(lows[i + half], lows[i]);
-            highs[i] = at_least(highs[i + half], highs[i]);
-        }
-    }
-    rest.iter().fold((lows[0], highs[0]), |(low, high), &value| (at_most(value, low), at_least(value, high)))
+    (f32::from_bits(ordered(low) as u32), f32::from_bits(ordered(high) as u32))
 }
 
 /// The integer nearest to `steps`, from 0 to 255.

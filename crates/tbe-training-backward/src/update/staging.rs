@@ -99,10 +99,7 @@ impl Task for Decode<'_> {
         // Vectors that straddle cache lines would make each load wait for the store before it.
         let mut free = staging.buffer.as_mut_ptr().map_addr(|address| address.next_multiple_of(4 * MAX_LANES));
         staging.staged.clear();
-        for (i, row) in rows[..count].iter().enumerate() {
-            if let Some(later) = rows.get(i + count) {
-                staging.prefetch(later);
-            }
+        for row in &rows[..count] {
             let mut staged = *row;
             for part in staging.parts.iter().filter(|part| part.is_staged) {
                 // SAFETY: the row has this part, and the buffer has room for those of a round.
@@ -131,6 +128,10 @@ impl Task for Encode<'_> {
     #[inline(always)]
     fn run<V: Vector>(self) {
         for (i, (row, staged)) in self.rows.iter().zip(&self.staging.staged).enumerate() {
+            // Encoding has the most arithmetic to do while the rows arrive.
+            if let Some(later) = self.rows.get(i + self.staging.staged.len()) {
+                self.staging.prefetch(later);
+            }
             if self.skipped >> i & 1 != 0 {
                 continue;
             }
