@@ -62,11 +62,19 @@ impl Tier {
         Request { tick: self.tick as u32, is_update, in_graph: self.in_graph, sketch }
     }
 
-    /// A search's misses, and their number in each class. A disk gets them in the order of its index.
+    /// A search's misses, and their number in each class. Those that RAM lacks come last and in the order of the disk's
+    /// index, so that few rounds of a transfer wait for the disk.
     fn misses(&self, store: &Store, search: &Search) -> Result<(Vec<Key>, Vec<usize>)> {
         let mut keys = self.table.missed(search)?;
         if store.is_durable() {
-            keys.sort_unstable_by_key(|key| (key.table, key.id));
+            let mut in_ram = 0;
+            for at in 0..keys.len() {
+                if store.has_in_ram(keys[at].table as usize, keys[at].id) {
+                    keys.swap(in_ram, at);
+                    in_ram += 1;
+                }
+            }
+            keys[in_ram..].sort_unstable_by_key(|key| (key.table, key.id));
         }
         let mut counts = vec![0; self.budget.classes.len()];
         match &mut counts[..] {

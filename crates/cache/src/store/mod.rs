@@ -124,6 +124,10 @@ impl Store {
         self.disk.is_some()
     }
 
+    pub fn has_in_ram(&self, table: usize, id: i64) -> bool {
+        self.ram.find(Key::new(table, id)).is_some()
+    }
+
     pub fn row_count(&self, table: usize) -> u64 {
         self.row_counts[table]
     }

@@ -1,7 +1,8 @@
 //! Reading many small spans of files.
 //!
-//! An SSD is fast only with many reads in flight. So a first pass takes what is in the system's page cache and asks the
-//! system for all the rest at once, and only a second pass waits. That gives a deep queue with any number of threads.
+//! An SSD is fast only with many reads in flight. So a task takes what is in the system's page cache, asks the system
+//! for the rest, and then waits only for what a much earlier task has asked for. That gives a deep queue with any number of
+//! threads, which copy and verify while the disk works.
 
 use fbgemm_core::Context;
 use fbgemm_core::internal::lock;
@@ -9,10 +10,12 @@ use std::borrow::Borrow;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 /// The spans that one thread takes at a time.
 const TASK_SPANS: usize = 64;
+/// A task's requests are waited for this many tasks later, and one more for each thread.
+const TASKS_IN_FLIGHT: usize = 8;
 /// Spans that are no further apart than this are read together.
 const MAX_GAP: u64 = 4096;
 
@@ -45,22 +48,26 @@ pub(super) fn read_spans<T: Send, F: Borrow<File>>(
     consume: impl Fn(&mut Span<T>, &[u8]) -> io::Result<()> + Sync,
 ) -> io::Result<()> {
     let by_file = spans.chunk_by_mut(|a, b| a.file == b.file);
-    let mut tasks: Vec<_> = by_file.flat_map(|spans| spans.chunks_mut(TASK_SPANS)).map(Mutex::new).collect();
-    for wait in [false, true] {
-        let failure = Mutex::new(None);
-        context.parallel_for(tasks.len(), &|task| {
-            let spans = &mut *lock(&tasks[task]);
-            match open(spans[0].file).and_then(|file| read_some(file.borrow(), spans, wait, &consume)) {
-                Ok(done) => *spans = &mut std::mem::take(spans)[done..],
-                Err(error) => *lock(&failure) = Some(error),
-            }
-        });
-        if let Some(error) = lock(&failure).take() {
-            return Err(error);
+    let tasks: Vec<_> = by_file.flat_map(|spans| spans.chunks_mut(TASK_SPANS)).map(Mutex::new).collect();
+    let failure = OnceLock::new();
+    let advance = |task: usize, wait: bool| {
+        let spans = &mut *lock(&tasks[task]);
+        let Some(first) = spans.first() else { return };
+        match open(first.file).and_then(|file| read_some(file.borrow(), spans, wait, &consume)) {
+            Ok(done) => *spans = &mut std::mem::take(spans)[done..],
+            Err(error) => _ = failure.set(error),
         }
-        tasks.retain(|spans| !lock(spans).is_empty());
-    }
-    Ok(())
+    };
+    let lag = TASKS_IN_FLIGHT + context.threads();
+    context.parallel_for(tasks.len(), &|task| {
+        advance(task, false);
+        if let Some(earlier) = task.checked_sub(lag) {
+            advance(earlier, true);
+        }
+    });
+    let unfinished: Vec<_> = (0..tasks.len()).filter(|&task| !lock(&tasks[task]).is_empty()).collect();
+    context.parallel_for(unfinished.len(), &|task| advance(unfinished[task], true));
+    failure.into_inner().map_or(Ok(()), Err)
 }
 
 /// Returns how many spans it has read. Unless it may wait, it stops at the first that is not cached, and requests the rest.
