@@ -4,11 +4,12 @@ use crate::shell::{self, cargo, root};
 use anyhow::{Result, ensure};
 
 /// Each target in `fuzz/`, with the folder of files that it starts from.
-const TARGETS: [(&str, &str); 4] = [
+const TARGETS: [(&str, &str); 5] = [
     ("training_checkpoint", "crates/fbgemm/tests/releases"),
     ("quantized_checkpoint", "crates/fbgemm/tests/releases"),
     ("click_log", "fuzz/seeds/click_log"),
     ("bench_config", "fuzz/seeds/bench_config"),
+    ("store_directory", "fuzz/seeds/store_directory"),
 ];
 
 #[derive(clap::Args)]
@@ -22,7 +23,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    ensure!(shell::works(&mut cargo(&["fuzz", "--version"])), "this needs `cargo install cargo-fuzz`");
+    ensure!(shell::works(&mut cargo(&["fuzz", "--version"])), "this needs `cargo install --locked cargo-fuzz`");
     for (name, seeds) in TARGETS.into_iter().filter(|(name, _)| options.target.as_ref().is_none_or(|own| own == name)) {
         let corpus = format!("fuzz/corpus/{name}");
         std::fs::create_dir_all(root().join(&corpus))?;

@@ -43,7 +43,7 @@ enum Task {
     KillTest(kills::Options),
     /// Run the CPU tests under valgrind's memcheck
     Valgrind(valgrind::Options),
-    /// Fuzz the readers of checkpoints, click logs and benchmark configurations
+    /// Fuzz the readers of checkpoints, stores, click logs and benchmark configurations
     Fuzz(fuzz::Options),
     /// Regenerate the bindings in third_party/
     Bindings(bindings::Options),
