@@ -123,7 +123,8 @@ def _gradients(ctx: Any, learns_bias: bool, grad: Tensor | None, log_sum_grad: T
     return _backward(grad, output, log_sums, log_sum_grad, learns_bias, q, k, v, bias, *ctx.options)
 
 
-_forward = _ops.attention.default
+#: Only eager calls use it, so it can skip the operator's Python layer.
+_forward = _ops.attention.default._op
 _backward = _ops.attention_backward.default
 
 
