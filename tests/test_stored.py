@@ -146,6 +146,10 @@ def test_a_view_reads_and_writes_only_its_part(tmp_path):
         lambda table: table.chunk(2)[0].copy_(torch.ones(8)),
         lambda table: next(iter(table)).copy_(table[1:2]),
         lambda table: torch.nn.init.uniform_(table),
+        lambda table: setattr(table, "data", torch.ones(10, 8)),
+        lambda table: setattr(table[5], "data", torch.ones(8)),
+        lambda table: setattr(torch.nn.Parameter(table), "data", torch.ones(10, 8)),
+        lambda table: table.data.add_(1),
         lambda table: table.numpy().fill(1),
         lambda table: table[5].numpy().fill(1),
     ],
@@ -169,13 +173,23 @@ def test_a_view_hands_out_no_memory(tmp_path):
                 export(view)
         with pytest.raises(RuntimeError, match="incompatible tensor type"):
             view.clone().data = view
+        with pytest.raises(NotImplementedError, match="shared memory"):
+            view.share_memory_()
 
 
 def test_a_parameter_stays_in_its_store_when_its_model_moves(tmp_path):
     table = stored(tmp_path, [(10, 4)]).split_embedding_weights()[0][0]
     model = torch.nn.ParameterDict({"weight": torch.nn.Parameter(table)})
+    for convert in (model.half, model.bfloat16, model.double, model.float, model.cpu):
+        assert convert().weight.dtype == torch.float32
     model.to("meta").cuda().load_state_dict({"weight": torch.ones(10, 4)})
     assert table.tolist() == [[1] * 4] * 10 and table.to("meta").is_meta
+
+
+def test_a_parameter_of_half_precision_keeps_its_type(tmp_path):
+    table = stored(tmp_path, [(10, 4)], dtype="FP16").split_embedding_weights()[0][0]
+    model = torch.nn.ParameterDict({"weight": torch.nn.Parameter(table)})
+    assert (model.float().weight.dtype, table.float().dtype) == (torch.float16, torch.float32)
 
 
 def test_a_deep_copy_of_a_view_is_a_copy(tmp_path):

@@ -24,7 +24,24 @@ def read_only_array(values: Tensor) -> Any:
     return array
 
 
-class ReadOnly(GuardedTensor):
+class WithoutMemory(GuardedTensor):
+    """Its values are elsewhere, so it can neither take another tensor's memory nor share its own."""
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        # `Module.to` assigns each parameter to itself.
+        if not self._shares_guard(values):
+            raise NotImplementedError("a table in a store can be changed only with `copy_`, and not by setting `data`")
+
+    def share_memory_(self) -> Tensor:
+        raise NotImplementedError("a table in a store cannot be moved to shared memory: share a `clone()`")
+
+
+class ReadOnly(WithoutMemory):
     """A write to it would be lost, and so raises."""
 
     values_read: Tensor

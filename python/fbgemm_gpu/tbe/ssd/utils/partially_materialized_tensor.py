@@ -1,14 +1,15 @@
 """A table in a store, seen as a tensor."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...._guarded_tensor import GuardedTensor, guard_data
-from .._read_only import ReadOnly, read_only_array, refuse_writes
+from ...._guarded_tensor import guard_data
+from .._read_only import ReadOnly, WithoutMemory, read_only_array, refuse_writes
 from .._rows import Rows
 
 __all__ = ["PartiallyMaterializedTensor"]
@@ -16,7 +17,16 @@ __all__ = ["PartiallyMaterializedTensor"]
 _aten = torch.ops.aten
 
 
-class PartiallyMaterializedTensor(GuardedTensor):
+def _unless_parameter(convert: Callable[..., Any]) -> Any:
+    def method(self: Tensor, *arguments: Any, **options: Any) -> Any:
+        """As in FBGEMM, a parameter stays in its store when the model around it moves or is cast."""
+        stays = isinstance(self, torch.nn.Parameter) and not options.get("copy")
+        return self if stays else convert(self, *arguments, **options)
+
+    return method
+
+
+class PartiallyMaterializedTensor(WithoutMemory):
     """A tensor on the CPU whose rows are read and written when they are needed, so it may be larger than RAM.
 
     Slices, `narrow` and `detach` are such views too, and `copy_` works in chunks in both directions. Any other
@@ -40,13 +50,12 @@ class PartiallyMaterializedTensor(GuardedTensor):
     def _shares_guard(self, other: Tensor) -> bool:
         return isinstance(other, PartiallyMaterializedTensor) and other.wrapped is self.wrapped
 
-    def to(self, *arguments: Any, **options: Any) -> Tensor:
-        """As in FBGEMM, a parameter stays in its store when the model around it moves."""
-        stays = isinstance(self, torch.nn.Parameter) and not options.get("copy")
-        return self if stays else super().to(*arguments, **options)
-
-    def cuda(self, *arguments: Any, **options: Any) -> Tensor:
-        return self if isinstance(self, torch.nn.Parameter) else super().cuda(*arguments, **options)
+    to = _unless_parameter(Tensor.to)
+    cuda = _unless_parameter(Tensor.cuda)
+    half = _unless_parameter(Tensor.half)
+    bfloat16 = _unless_parameter(Tensor.bfloat16)
+    float = _unless_parameter(Tensor.float)
+    double = _unless_parameter(Tensor.double)
 
     def full_tensor(self) -> Tensor:
         return self.wrapped.read()
