@@ -130,6 +130,8 @@ def test_growing_tables_go_on(file):
     loaded = new_growing()
     loaded.load_state_dict(torch.load(file.with_name("growing-state.pt")))
     for module in (loaded, torch.load(file, weights_only=False)):
+        moments = module.split_optimizer_states()[0][0]
+        moments.copy_(moments.clone())
         assert_close(grow(module), torch.load(file.with_name("growing-results.pt")), **CLOSE)
 
 

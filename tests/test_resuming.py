@@ -61,6 +61,21 @@ def test_moments_without_their_step_are_refused(device, optimizer, compiled):
     go_on_alike(second, first)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("location", ["DEVICE", "MANAGED_CACHING"])
+def test_a_trained_module_and_its_copy_ask_for_the_step_of_filled_moments(any_gpu, location, mode):
+    first, second = (trained(split(any_gpu, optimizer="ADAM", locations=[location] * 3), steps) for steps in (3, 5))
+    with mode():
+        views = [second.split_embedding_weights(), second.get_optimizer_state()]
+        saved = [first.split_embedding_weights(), first.get_optimizer_state()]
+        torch.utils._pytree.tree_map(torch.Tensor.copy_, views, saved)
+    for module in (copy.deepcopy(second), second):
+        with pytest.raises(RuntimeError, match="`set_optimizer_step`"):
+            step(module, 0)
+    second.set_optimizer_step(3)
+    go_on_alike(second, first)
+
+
 def test_stored_moments_without_their_step_are_refused(tmp_path):
     first = trained(split("cpu", optimizer="ADAM"))
     options = {"optimizer": tbe.OptimType.ADAM, "learning_rate": 0.1, "eps": 0.05}
@@ -75,6 +90,17 @@ def test_stored_moments_without_their_step_are_refused(tmp_path):
     for module in (first, second):
         module(**batch(first, 0)).sum().backward()
     same(second.debug_split_embedding_weights(), first.split_embedding_weights())
+
+
+def test_a_trained_store_asks_for_the_step_of_filled_moments_but_not_of_edited_ones(tmp_path):
+    module = SSDTableBatchedEmbeddingBags([(9, 4)], None, 1, str(tmp_path), optimizer=tbe.OptimType.ADAM)
+    for views in (module.split_optimizer_states()[0], module.get_optimizer_state(None)[0].values()):
+        for _ in range(2):
+            module(torch.tensor([1]), torch.tensor([0, 1])).sum().backward()
+        for view in views:
+            view.copy_(view.clone())
+    with pytest.raises(RuntimeError, match="`set_optimizer_step`"):
+        module(torch.tensor([1]), torch.tensor([0, 1]))
 
 
 def test_counts_have_their_step_in_their_rows(device):

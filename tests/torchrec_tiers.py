@@ -187,6 +187,33 @@ def rolling_back():
             assert_close(train(target, 50), later, rtol=0, atol=0)
 
 
+def rolling_back_in_place():
+    """Dictionaries from before any training are filled, and nothing is loaded."""
+    model = bags("fused", 50, {"optimizer": EmbOptimType.ADAM})
+    state = {"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}
+    train(model, 50)
+    checkpoint.save(state, checkpoint_id=f"{FOLDER}/in-place")
+    later = train(model, 50)
+    checkpoint.load(state, checkpoint_id=f"{FOLDER}/in-place")
+    with pytest.raises(RuntimeError, match="`set_optimizer_step`"):
+        train(model, 50)
+    model.fused_optimizer.set_optimizer_step(4)
+    assert_close(train(model, 50), later, rtol=0, atol=0)
+
+
+def editing_state():
+    """TorchRec resets evicted rows and averages replicas. Neither is a checkpoint, even around a load of weights."""
+    model = bags("fused", 50, {"optimizer": EmbOptimType.ADAM})
+    module = model.fused_optimizer.optimizers[0][1].optimizers[0][1]._emb_module
+    train(model, 50)
+    module.reset_embedding_weight_momentum(*map(torch.tensor, ([1], [0, 1], [0], [0])))
+    for view in module.get_optimizer_state()[0].values():
+        view.mul_(1)
+    model.load_state_dict(model.state_dict())
+    train(model, 50)
+    assert module.iter == 8
+
+
 def largest_count():
     model, fresh = (bags("fused", 50, counting(max_counter_update_freq=3)) for _ in range(2))
     train(model, 50)
@@ -234,7 +261,15 @@ def pruned_in_training():
 
 
 def work():
-    checkpoints = (early_state, resuming, rolling_back, largest_count, accumulating)
+    checkpoints = (
+        early_state,
+        resuming,
+        rolling_back,
+        rolling_back_in_place,
+        editing_state,
+        largest_count,
+        accumulating,
+    )
     for scenario in (tiers, loss_scaling, virtual_tables, *checkpoints, hashed_ids, pruned_in_training):
         scenario()
 

@@ -53,19 +53,25 @@ def _find_max_counter(module: Module, storage: Storage, optimizer: Optimizer) ->
 class Progress:
     """The host's side of those numbers."""
 
-    def __init__(self, learning_rate: float, first_counter: int | None, given_step: int | None = None) -> None:
+    def __init__(
+        self, learning_rate: float, first_counter: int | None, given_step: int | None = None, is_filled: bool = False
+    ) -> None:
         self.learning_rate = learning_rate
         #: None if rows get no rounding noise.
         self.first_counter = first_counter
         #: A step that has come from outside. Without one, a module whose state is not zero has lost its own.
         self.given_step = given_step
         self._state_versions: list[int] | None = None
-        #: Whether a framework has loaded the tables since the last training call, and so maybe their state.
-        self.expects_state = False
-        self._known_writes: list[int] = []
+        #: Its version counts the writes to the views that `watched` has made.
+        with torch.inference_mode(False):
+            self.fills = torch.empty(0, device="cpu")
+        self.known_fills = -1 if is_filled else 0
+        #: Views that a framework takes after its sharding are not those of its checkpoints. It averages replicas so.
+        self.is_sharded = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Progress, (self.learning_rate, self.first_counter, self.given_step)
+        is_filled = self.fills._version != self.known_fills
+        return Progress, (self.learning_rate, self.first_counter, self.given_step, is_filled)
 
     def start(self, module: Module, storage: Storage, optimizer: Optimizer, fresh: set[str]) -> None:
         """Fill those of the module's tensors that are new."""
@@ -81,7 +87,6 @@ class Progress:
             self.write_hyper_parameters(module, optimizer, None)
         is_new = all(name in fresh for state in storage.states.values() for name in state.names)
         self._state_versions = self._versions(module, storage) if is_new and optimizer.uses_step else None
-        self._known_writes = self._outside_writes(module, storage)
 
     def write_hyper_parameters(self, module: Module, optimizer: Optimizer, before: list[float] | None) -> None:
         """Each number goes by a kernel of its own, since a copy from the host would wait for the GPU."""
@@ -119,6 +124,7 @@ class Progress:
 
     def resume(self, module: Module, storage: Storage, optimizer: Optimizer) -> None:
         """Take the step from a word and rows' state that have been loaded."""
+        self.known_fills = self.fills._version
         if optimizer.counts:
             offset = torch.div(find(module, "_rounding"), 1 << _STEP_SHIFT, rounding_mode="floor")
             find(module, "iter").copy_(offset + _last_step(module, storage))
@@ -126,23 +132,24 @@ class Progress:
     def _versions(self, module: Module, storage: Storage) -> list[int]:
         return [version(find(module, name)) for state in storage.states.values() for name in state.names]
 
-    def _outside_writes(self, module: Module, storage: Storage) -> list[int]:
-        """Compiled updates and DDP's broadcasts count as writes too, but also to `_skipped`."""
-        own = version(find(module, "_skipped"))
-        return [all_writes - own for all_writes in self._versions(module, storage)]
+    def watched(self, view: Tensor) -> Tensor:
+        """The same elements, to which a write is that of a checkpoint. Updates and other views do not count as one."""
+        if self.is_sharded or type(view) is not Tensor or view.is_meta or view.is_inference():
+            return view
+        # A tensor keeps its version counter when it gets other memory.
+        twin = self.fills.detach()
+        twin.data = view
+        return twin
 
     def take_state(self, module: Module, storage: Storage, optimizer: Optimizer) -> None:
-        """If the expected state has come, the module's earlier training says nothing about its step."""
+        """A checkpoint's state has come, so the module's earlier training says nothing about its step."""
         step = find(module, "iter")
         if step.is_meta or _host_memory.is_capturing(step.device):
             return
-        writes = self._outside_writes(module, storage)
-        if all(now != known for now, known in zip(writes, self._known_writes, strict=True)):
-            if int(step) != self.given_step:
-                self._find_step(module, storage, optimizer)
-            _find_max_counter(module, storage, optimizer)
-        self._known_writes = writes
-        self.expects_state = False
+        if int(step) != self.given_step:
+            self._find_step(module, storage, optimizer)
+        _find_max_counter(module, storage, optimizer)
+        self.known_fills = self.fills._version
 
     def _find_step(self, module: Module, storage: Storage, optimizer: Optimizer) -> None:
         step = find(module, "iter")
@@ -161,8 +168,10 @@ class Progress:
         That is what TorchRec's checkpoints do. It waits for a GPU only after such a write.
         """
         versions = self._versions(module, storage)
+        if versions == self._state_versions:
+            return
         step = find(module, "iter")
-        if versions == self._state_versions or step.is_meta or _host_memory.is_capturing(step.device):
+        if step.is_meta or _host_memory.is_capturing(step.device):
             return
         if (known := int(step)) != 0:
             self.given_step = known

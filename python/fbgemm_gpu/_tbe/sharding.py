@@ -34,7 +34,10 @@ def watch_checkpoints() -> None:
 def _add_hooks(sharded: Module, name: str, child: object) -> None:
     if holds_tables(name, child) and any(kernels(sharded)):
         sharded.register_state_dict_pre_hook(_refuse_pending)
-        sharded.register_load_state_dict_pre_hook(_announce_load)
+        sharded.register_load_state_dict_pre_hook(_drop_pending)
+        for _kernel, module in kernels(sharded):
+            if hasattr(module, "_progress"):
+                module._progress.is_sharded = True
 
 
 def _refuse_pending(sharded: Module, prefix: str, keep_vars: bool) -> None:
@@ -46,7 +49,6 @@ def _refuse_pending(sharded: Module, prefix: str, keep_vars: bool) -> None:
         )
 
 
-def _announce_load(sharded: Module, *_: object) -> None:
+def _drop_pending(sharded: Module, *_: object) -> None:
     for _kernel, module in kernels(sharded):
         module._updates.replace(module, [])
-        module._expect_state()

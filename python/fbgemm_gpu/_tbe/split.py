@@ -377,10 +377,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         return [list(of_table) for of_table in zip(*states, strict=True)]
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
-        """As `split_optimizer_states`, by name."""
+        """As `split_optimizer_states`, by name, for checkpoints: filling these views replaces the step too."""
         names = [name for _, name, _ in self._optimizer.states]
         step = {"iter": self.iter} if self._optimizer.shows_step else {}
-        return [{**dict(zip(names, states, strict=True)), **step} for states in self.split_optimizer_states()]
+        tables = self.split_optimizer_states()
+        if self._optimizer.uses_step and not step:
+            for states in tables:
+                states[-1] = self._progress.watched(states[-1])
+        return [{**dict(zip(names, states, strict=True)), **step} for states in tables]
 
     def get_optimizer_buffer(self, state: str) -> Tensor:
         """The flat tensor with this name, such as `momentum1_dev`."""
@@ -467,14 +471,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         """Notice what has been written to the module's tensors from outside."""
         if watch.loads(self._buffers) != self._loads:
             self._notice_loading()
-        if needs_step and self._progress.expects_state:
-            self._progress.take_state(self, self._storage, self._optimizer)
-        if self._optimizer.uses_step and self._progress.given_step is None:
-            if needs_step or self._optimizer.decays_globally:
-                self._progress.check_step(self, self._storage, self._optimizer)
-
-    def _expect_state(self) -> None:
-        self._progress.expects_state = self._optimizer.uses_step and not self._optimizer.shows_step
+        if self._optimizer.uses_step:
+            progress = self._progress
+            if needs_step and progress.fills._version != progress.known_fills:
+                progress.take_state(self, self._storage, self._optimizer)
+            if progress.given_step is None and (needs_step or self._optimizer.decays_globally):
+                progress.check_step(self, self._storage, self._optimizer)
 
     def _notice_loading(self) -> None:
         loads = watch.loads(self._buffers)

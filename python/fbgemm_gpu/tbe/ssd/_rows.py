@@ -34,6 +34,8 @@ class Rows:
     columns: range | None
     #: What this rank's ids are below those that count across all ranks.
     first_id: int = 0
+    #: Whether a write is that of a checkpoint's optimizer state.
+    loads_state: bool = False
 
     def id_tensor(self) -> Tensor:
         ids = self.ids
@@ -65,6 +67,8 @@ class Rows:
         whole = self.store.read(self.table, self.slot, ids)
         self._chosen(whole).copy_(values)
         self.store.write(self.table, self.slot, ids, whole)
+        if self.loads_state and isinstance(self.store, Store):
+            self.store.has_loaded_state = True
 
     # FBGEMM's `KVTensorWrapper` has the next four methods. Their ids count across all ranks, as in checkpoints, and
     # need not be among this view's.

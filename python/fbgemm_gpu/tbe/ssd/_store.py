@@ -39,6 +39,8 @@ class Store:
         self.parts = parts
         #: The largest value that has been written to each slot, apart from updates.
         self.written: dict[str, float] = {}
+        #: Whether some of those writes were of a checkpoint without a step.
+        self.has_loaded_state = False
         self.scores = Scores(native, len(parts))
         #: At most this many rows have been added since the store was opened.
         self.arrivals = 0
@@ -129,6 +131,7 @@ class Store:
         self.native.set_sightings(bytes.fromhex(contents["sightings"]))
         self.native.attach(bytes.fromhex(contents["attachment"]))
         self.written.clear()
+        self.has_loaded_state = False
 
 
 class Contents(str):

@@ -1,7 +1,7 @@
 """The stored module's tables and optimizer state, as checkpoints read and write them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 import torch
@@ -39,6 +39,12 @@ class SavedTable:
     ids: Tensor
     weights: Tensor
     histories: Tensor
+
+
+def _for_checkpoints(view: Tensor) -> Tensor:
+    if not isinstance(view, PartiallyMaterializedTensor):
+        return view
+    return PartiallyMaterializedTensor(replace(view.wrapped, loads_state=True), view.is_virtual)
 
 
 class StoredViews(Versioned):
@@ -178,15 +184,15 @@ class StoredViews(Versioned):
     def get_optimizer_state(
         self, sorted_id_tensor: Tensors | None, no_snapshot: bool = True, should_flush: bool = False
     ) -> list[dict[str, Tensor]]:
-        """As `split_optimizer_states`, by name."""
+        """As `split_optimizer_states`, by name, for checkpoints: filling these views replaces the step too."""
         names = [slot for slot, _, _ in self._optimizer.states]
         tables = self.split_optimizer_states(sorted_id_tensor, no_snapshot, should_flush)
-        return [dict(zip(names, states, strict=True)) for states in tables]
+        return [dict(zip(names, map(_for_checkpoints, states), strict=True)) for states in tables]
 
     def _current_states(self, table: int) -> dict[str, Tensor]:
         """One growing table's part of `get_optimizer_state`."""
         views = self._staged[table].states if self._staged else self._states(table, self._existing(table)[0])
-        return {slot: view for (slot, _, _), view in zip(self._optimizer.states, views, strict=True)}
+        return {slot: _for_checkpoints(view) for (slot, _, _), view in zip(self._optimizer.states, views, strict=True)}
 
     def set_local_weight_counts_for_table(self, table_idx: int, weight_count: int) -> None:
         """Say how many rows the checkpoint that will be loaded has for this rank."""
@@ -222,6 +228,7 @@ class StoredViews(Versioned):
             tables.append({**rows, "weights": staged.weights, **dict(zip(slots, staged.states, strict=True))})
         if tables:
             self._store.replace_rows(tables)
+            self._store.has_loaded_state = True
         self._staged = None
         self._announced = {}
 
@@ -259,4 +266,6 @@ class StoredViews(Versioned):
             self._state_loaded_alone_at = step
         usage = self._store.existing(table)
         view.copy_(values)
+        # A checkpoint from before the first update has no row to write.
+        self._store.has_loaded_state = True
         torch.ops.fbgemm_rs.stored_retain(self._store.native.handle, table, *usage)

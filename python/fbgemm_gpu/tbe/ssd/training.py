@@ -87,6 +87,7 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
     """
 
     _DERIVED = ("_store", "_step", "_handle", "_is_filled", "_fills")
+    _given_step: int | None = None
 
     def __init__(
         self,
@@ -214,9 +215,6 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         #: The forward calls so far, if there is a reporter.
         self.step = 0
         self._updates = Updates()
-        self._given_step: int | None = None
-        #: Whether a framework has loaded the tables since the last training call, and so maybe their state.
-        self._expects_state = False
         #: That of the last lookup.
         self._device = torch.device("cpu")
         policy = kv_zch_params.eviction_policy if kv_zch_params else EvictionPolicy()
@@ -338,23 +336,23 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
 
     def _check_step(self) -> None:
         """Find the step, or raise, if views have written the optimizer's state and nothing has written the step."""
-        written = self._store.written
-        native = self._store.native
-        if written and self._expects_state and native.step() != self._given_step:
+        store = self._store
+        written = store.written
+        if not (written or store.has_loaded_state):
+            return
+        native = store.native
+        if store.has_loaded_state and self._optimizer.uses_step and native.step() != self._given_step:
             native.set_step(0)
             self._given_step = None
-        if written and self._given_step is None and native.step() == 0:
+        if self._given_step is None and native.step() == 0:
             if written.get("momentum2") and self._optimizer.corrects_by_step:
                 raise missing_step_error()
-            has_schedule = self._expects_state and "counter" in self._optimizer.settings
+            has_schedule = store.has_loaded_state and "counter" in self._optimizer.settings
             if has_schedule and written.get("momentum1") and not written.get("prev_iter"):
                 raise missing_step_error()
             native.set_step(int(written.get("prev_iter", 0)))
         written.clear()
-        self._expects_state = False
-
-    def _expect_state(self) -> None:
-        self._expects_state = self._optimizer.uses_step
+        store.has_loaded_state = False
 
     def _backward(self, saved: Tensor, lookups: int, gradient: Tensor, hold: _native.Hold | None) -> None:
         self._store.arrivals += lookups
