@@ -123,6 +123,24 @@ def test_the_modules_of_one_model_are_one_job(tmp_path, first):
         same([job(directory, names=[name], resume=True) for name in "ab"], expected)
 
 
+def test_a_mix_of_checkpoints_resumes_only_on_request(tmp_path):
+    def jobs(ids, flushed="ab", **options):
+        return [job(tmp_path, ids, [name], name in flushed, **options) for name in "ab"]
+
+    old = jobs([1])
+    new = jobs([2], "a", resume=True)
+    with pytest.raises(OSError, match='at step 1, but .* at step 2.*resume="mixed"'):
+        jobs([], "", resume=True)
+    gc.collect()
+    same(jobs([], resume="mixed"), [new[0], old[1]])
+    # Their steps still differ, but they are of one checkpoint now.
+    same(jobs([], "", resume=True), [new[0], old[1]])
+    for file in tmp_path.glob("*/*/last.json"):
+        file.write_bytes(b"")
+    with pytest.raises(OSError, match="between their checkpoints"):
+        jobs([], "", resume=True)
+
+
 def test_the_folders_of_the_first_release_resume(tmp_path):
     for directory in (tmp_path / "plain", tmp_path / "with,comma"):
         made = stored(tmp_path / "made", TABLE)
@@ -149,6 +167,16 @@ def one_rank(folder):
     expected = job(folder, [rank])
     dist.barrier()
     same(job(folder, resume=True), expected)
+    dist.barrier()
+    # Only the first rank makes the next checkpoint.
+    job(folder, [7], flush=rank == 0, resume=True)
+    for turn in range(2):
+        dist.barrier()
+        if turn == rank == 0:
+            job(folder, flush=False, resume=True)
+        if turn == rank == 1:
+            with pytest.raises(OSError, match="at step 1, but .* at step 2"):
+                job(folder, resume=True)
     dist.barrier()
     # The next job ends before the second rank's checkpoint, which must not go back to the job before.
     job(folder, [5], flush=rank == 0)

@@ -6,12 +6,14 @@ one inside it for each module and rank. The root itself counts as the oldest job
 
 import collections
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import time
 import uuid
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,8 @@ import torch.distributed as dist
 #: It says which part of a model a directory holds, and when its first checkpoint was, after which it is written.
 _SHARD = "shard.json"
 _STORE = "store.json"
+#: It has the step of the last checkpoint, and which checkpoint of which run that was.
+_LAST = "last.json"
 #: How many modules of this process have been alike in some way. All ranks count the same.
 _ROUNDS: collections.Counter[tuple[object, ...]] = collections.Counter()
 _AGREED: dict[str, str] = {}
@@ -33,6 +37,11 @@ class Directory:
     shard: dict[str, Any] | None = None
     #: The first row and column of each shard in its table, where a framework has said so.
     origins: list[list[int]] = field(default_factory=list)
+    #: In a job, a name that all ranks and modules of this run have. A job that resumes is another run.
+    run: str | None = None
+    #: If it resumes, a name that it shares with the directories that must be of the same checkpoint.
+    group: str | None = None
+    _checkpoints: Iterator[int] = field(default_factory=itertools.count)
 
     def place(self, origins: list[list[int]]) -> None:
         """A module is made without these, so they are checked only afterwards."""
@@ -43,7 +52,30 @@ class Directory:
             )
         self.origins[:] = origins
 
-    def mark_checkpoint(self) -> None:
+    def check_same_checkpoint(self, step: int) -> None:
+        """The steps of one checkpoint can differ, as after an update that has skipped all of one rank's rows."""
+        if self.group is None:
+            return
+        name = self._checkpoint_name(step)
+        first = json.loads(_agree(self.group, json.dumps({"step": step, "name": name, "path": str(self.path)})))
+        if step != first["step"] and (name is None or name != first["name"]):
+            raise OSError(
+                f"{self.path} is at step {step}, but {first['path']} at step {first['step']}: the job has ended "
+                'between their checkpoints. Load a whole checkpoint without `resume`, or pass `resume="mixed"` '
+                "to go on with each directory as it is"
+            )
+
+    def _checkpoint_name(self, step: int) -> str | None:
+        """The file is written after the checkpoint and is not synced, so it may be missing, cut or out of date."""
+        try:
+            last = json.loads((self.path / _LAST).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        return str(last["name"]) if last["step"] == step else None
+
+    def mark_checkpoint(self, step: int) -> None:
+        if self.run is not None:
+            (self.path / _LAST).write_text(json.dumps({"step": step, "name": f"{self.run}/{next(self._checkpoints)}"}))
         if self.shard is not None and not (self.path / _SHARD).exists():
             temporary = self.path / f"{_SHARD}.new"
             with open(temporary, "w") as file:
@@ -144,7 +176,7 @@ def choose(root: str, names: list[str] | None, resume: bool | None, buckets: obj
     own = "new" if job == new_job else f"old/{job}"
     is_agreed = not resume or ranks == 1 or _agree(f"{names_hash(names)}/{_next_round(name)}", own) == own
     if is_agreed and job == new_job and not (disk / job / name).exists():
-        return Directory(disk / job / name, shard)
+        return Directory(disk / job / name, shard, run=new_job)
 
     has_as_many_ranks = all(int(other.rpartition("-")[2]) < ranks for other in found)
     if not (is_agreed and name in found and has_as_many_ranks and _record(found[name]).get("shard", shard) == shard):
@@ -152,4 +184,6 @@ def choose(root: str, names: list[str] | None, resume: bool | None, buckets: obj
             f"the tables {names} on rank {rank} of {ranks} cannot resume: the last job in {root} had another "
             f"sharding plan, or ended before this rank's first checkpoint. It has left {sorted(found)}"
         )
-    return Directory(found[name])
+    # Each rank may have a root of its own.
+    group = f"checkpoint/{new_job}/{job}/{root if ranks == 1 else ''}"
+    return Directory(found[name], run=new_job, group=group)

@@ -61,7 +61,7 @@ class Store:
         self.scores.flush()
         self.native.checkpoint(attachment)
         if self.directory is not None:
-            self.directory.mark_checkpoint()
+            self.directory.mark_checkpoint(self.native.step())
 
     def read(self, table: int, slot: str | None, ids: Tensor) -> Tensor:
         return _ops.stored_read(self.native.handle, table, slot, ids)  # type: ignore[no-any-return]

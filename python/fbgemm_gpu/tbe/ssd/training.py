@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -83,6 +83,7 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
 
     A module with `table_names`, as TorchRec makes it, starts anew in a directory of its own, and with `resume=True`
     continues the last job under `ssd_storage_directory`. Any other resumes from there, unless `resume` is False.
+    With `resume="mixed"` a job also continues if it has ended between the checkpoints of its ranks or modules.
     `max_tracked_changes` is how many changed or evicted rows `get_changes` remembers, by default 2^22.
     """
 
@@ -152,7 +153,7 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         pg: dist.ProcessGroup | None = None,
         *,
         gradient_accumulation_steps: int = 1,
-        resume: bool | None = None,
+        resume: bool | Literal["mixed"] | None = None,
         admit_after: int = 1,
         admission_memory: int = _ADMISSION_BYTES,
         max_tracked_changes: int | None = None,
@@ -227,7 +228,11 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         on_disk = backend_type == BackendType.SSD
         if resume and not on_disk:
             raise ValueError("`resume` needs a directory, which `BackendType.DRAM` does not have")
-        self._open(_directories.choose(self._directory, table_names, resume, self._own_ids()) if on_disk else None)
+        continues = None if resume is None else bool(resume)
+        directory = _directories.choose(self._directory, table_names, continues, self._own_ids()) if on_disk else None
+        self._open(directory)
+        if directory is not None and resume != "mixed":
+            directory.check_same_checkpoint(self._store.native.step())
         # TorchRec passes these even where nothing is streamed.
         self._is_being_sharded = bool(resume and kv_zch_params and table_names and res_params is not None)
         self.set_learning_rate(learning_rate)
