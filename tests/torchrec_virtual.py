@@ -156,6 +156,18 @@ def plain_tensors():
         model.load_state_dict({name: part for name, part in state.items() if name.endswith("weight")})
 
 
+def plain_state():
+    """The optimizer's state follows those rows, in whatever order the ranks were joined."""
+    model = build("dram_virtual_table", True, "plain-state")
+    sums = torch.arange(64.0)
+    parts = {"weight": torch.ones(64, 8), "weight_id": IDS.roll(20)[:, None]}
+    model.load_state_dict({f"0.embedding_bags.{table}.{name}": part for table in "ab" for name, part in parts.items()})
+    states = {f"0.embedding_bags.{table}.weight": {f"{table}.momentum1": sums.roll(20)} for table in "ab"}
+    model.fused_optimizer.load_state_dict({"state": states})
+    found = contents(model)[1]["0.embedding_bags.b.weight"]["b.momentum1"]
+    same(found, sums.chunk(dist.get_world_size())[dist.get_rank()])
+
+
 def feature_scores():
     """Every lookup of `a` scores 2, so its most frequent ids stay."""
 
@@ -222,7 +234,7 @@ def columns():
 def work():
     for kernel, pooled in itertools.product(("dram_virtual_table", "ssd_virtual_table"), (True, False)):
         checkpoints(kernel, pooled)
-    for scenario in (distributed_checkpoint, plain_tensors, feature_scores, one_server, columns):
+    for scenario in (distributed_checkpoint, plain_tensors, plain_state, feature_scores, one_server, columns):
         scenario()
 
 

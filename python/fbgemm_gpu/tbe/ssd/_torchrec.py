@@ -82,24 +82,30 @@ def _saved_table(module: StoredViews, table: int, state: dict[str, Any], key: st
             f"`{key}` must have int64 ids, with a row of {dim} and one of metadata for each, but has {len(ids)} ids of "
             f"{ids.dtype}, the rows {list(weights.shape)} and {len(histories)} of metadata"
         )
-    if is_sharded(all_ids) or module._is_whole(table):
+    if is_sharded(all_ids):
         return SavedTable(ids, weights, histories)
+    if module._is_whole(table):
+        return SavedTable(ids, weights, histories, torch.ones_like(ids, dtype=torch.bool))
     # As for its other tables, a rank takes its own part of a plain tensor.
     first, buckets, size = module._buckets(table)
     own = (ids >= first) & (ids - first < buckets * size)
-    return SavedTable(ids[own], weights[own], histories[own])
+    return SavedTable(ids[own], weights[own], histories[own], own)
 
 
 def _load(attribute: str, sharded: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     loads = []
-    for _kernel, module in _kernels(sharded):
+    for kernel, module in _kernels(sharded):
         keys = [f"{prefix}{attribute}.{name}" for name in module.table_names or ()]
         # TorchRec raises if one is missing.
         if all(f"{key}.weight" in state for key in keys):
-            loads.append((module, [_saved_table(module, t, state, key) for t, key in enumerate(keys)]))
+            loads.append((kernel, module, [_saved_table(module, t, state, key) for t, key in enumerate(keys)]))
     _list_anew(sharded)
-    for module, tables in loads:
+    for kernel, module, tables in loads:
         module._load_weights(tables)
+        for states in kernel.fused_optimizer.state.values():
+            for own in states.values():
+                if isinstance(own, _State):
+                    own.follow(tables)
 
 
 class _State:
@@ -111,6 +117,16 @@ class _State:
         self._module = module
         self._table = table
         self._slot = slot
+        #: After a load of the rows of all ranks: their number, and where among them this rank's are.
+        self._part: tuple[int, Tensor] | None = None
+
+    def follow(self, tables: list[SavedTable]) -> None:
+        """Expect a state for the same rows, in the same order, as the model has loaded."""
+        saved = tables[self._table]
+        self._part = None
+        if saved.is_own is not None:
+            positions = saved.is_own.nonzero().flatten()
+            self._part = len(saved.is_own), positions if self._module._staged else positions[saved.ids.argsort()]
 
     def _view(self) -> Tensor:
         self._module._is_being_sharded = False
@@ -125,6 +141,9 @@ class _State:
 
     def load_state_dict(self, saved: Any) -> None:
         values = _local(saved)
+        if self._part is not None and not is_sharded(saved):
+            rows, positions = self._part
+            values = values[positions] if len(values) == rows else values
         view = self._view()
         name = f"{self._config.name}.{self._slot}"
         if len(view) and not len(values):
@@ -136,6 +155,7 @@ class _State:
             )
         else:
             self._module._load_state(self._table, view, values)
+            self._part = None
 
 
 def _replace_states(kernel: Any, module: StoredViews) -> None:

@@ -39,6 +39,8 @@ class SavedTable:
     ids: Tensor
     weights: Tensor
     histories: Tensor
+    #: If it was taken from the rows of all ranks, whether each of those is this rank's.
+    is_own: Tensor | None = None
 
 
 def _for_checkpoints(view: Tensor) -> Tensor:
