@@ -80,6 +80,20 @@ def test_unary_embeddings_ignore_padding(where):
     assert sums.tolist() == [[[2, 10]]] and weights.grad.flatten().tolist() == [0, 3, 0, 0, 14, 0]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("dropped", [0, 1, 19])
+@pytest.mark.parametrize(
+    ("dim", "least", "ratio", "prunes"),
+    [(2, 0, 1.0, True), (1, 0, 1.0, False), (4, 1, 0.31, True), (4, 1, 0.29, False)],
+)
+def test_whether_a_table_is_pruned_does_not_depend_on_the_rows_kept(dtype, dropped, dim, least, ratio, prunes, device):
+    table = torch.randn(20, dim, device=device).to(dtype)
+    indicators = torch.arange(1.0, 21, device=device)
+    rows, places = ops.embedding_bag_rowwise_prune(table, indicators, dropped + 0.5, torch.int32, True, least, ratio)
+    assert torch.equal(rows, table[dropped:] if prunes else table)
+    assert places.tolist() == ([-1] * dropped + list(range(20 - dropped)) if prunes else [0])
+
+
 def test_padding_is_no_row_of_a_pruned_table(device):
     indices, offsets = tensor([2, 1, 7, 1, 55]).int(), tensor([0, 2, 3]).int()
     table, slots = torch.full((8, 2), -1).int(), tensor([0, 4, 8])

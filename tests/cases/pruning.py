@@ -58,4 +58,5 @@ CASES = [
     Case("embedding_bag_rowwise_prune", table, peer=("cpu",)),
     Case("embedding_bag_rowwise_prune", lambda: (*table(), False, 15), label="at-least", peer=("cpu",)),
     Case("embedding_bag_rowwise_prune", lambda: (*table(), True, 0, 0.1), label="whole", peer=("cpu",)),
+    Case("embedding_bag_rowwise_prune", lambda: (*table()[:2], 0.0, torch.int32), label="all-kept", peer=("cpu",)),
 ]

@@ -163,7 +163,8 @@ fn remap_indices_update_utils(
     Ok(rows)
 }
 
-/// As in FBGEMM, a table that would not shrink to `min_save_ratio` of its size stays whole, with the remapping `[0]`.
+/// As in FBGEMM, a table stays whole, with the remapping `[0]`, unless `min_num_rows` rows and a remapping would be
+/// smaller than `min_save_ratio` of it. That counts all elements as equally large, and not the rows that are kept.
 #[operator(fbgemm, fake = (
     empty(weight, [dynamic(), *weight.shape[1..]]),
     empty(weight, [dynamic()], compressed_indices_dtype),
@@ -183,9 +184,10 @@ fn embedding_bag_rowwise_prune(
     let keep = if abs { Keep::magnitude_above(threshold as f32) } else { Keep::above(threshold as f32) };
     let pruned =
         pruning::prune_rows(context, weight, indicator, keep.with_min_rows(min_num_rows), compressed_indices_dtype)?;
-    let bytes_before = weight.len() * weight.dtype().size();
-    let bytes_after = pruned.rows.view().len() * weight.dtype().size() + size_of::<i32>() * pruned.rows.shape()[0];
-    if min_save_ratio.is_some_and(|ratio| bytes_after as f64 >= bytes_before as f64 * ratio) {
+    let rows = pruned.places.view().len();
+    let width = weight.len() / rows.max(1);
+    let least_elements = min_num_rows.saturating_mul(width).saturating_add(rows);
+    if min_save_ratio.is_some_and(|ratio| least_elements as f64 >= weight.len() as f64 * ratio) {
         return Ok((context.copy(weight)?, context.zeros(compressed_indices_dtype, &[1])?));
     }
     Ok((pruned.rows, pruned.places))
