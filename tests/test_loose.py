@@ -143,6 +143,14 @@ def test_padded_ads_end_in_zeros(device):
     assert_close(ops.reorder_batched_ad_indices(offsets, torch.cat([values, values[:2] + 1]), *rest), expected)
 
 
+@pytest.mark.parametrize("name", ["cat_reorder_batched_ad_indices", "cat_reorder_batched_ad_indices-broadcast"])
+def test_padding_after_one_request_is_no_value_of_the_next(name):
+    _, (offsets, parts, *rest), _ = CASES[name].call("cpu")
+    expected = ops.cat_reorder_batched_ad_indices(offsets, parts, *rest)
+    padded = [torch.cat([part, part.new_full([spare], -7)]) for part, spare in zip(parts, [2, 1, 0], strict=True)]
+    assert_close(ops.cat_reorder_batched_ad_indices(offsets, padded, *rest), expected)
+
+
 def test_a_permutation_fills_the_buffers_that_it_is_given(device):
     order, lengths, values = (tensor(each, device=device) for each in ([1, 0], [[1], [2]], [7, 8, 9]))
     buffer = torch.full([4], -1, device=device)
