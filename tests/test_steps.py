@@ -134,6 +134,22 @@ def test_a_weight_decay_without_effect_is_told_once():
     same(state(module), state(plain))
 
 
+@pytest.mark.parametrize("optimizer", ["EXACT_SGD", "EXACT_ADAGRAD", "ADAM"])
+def test_a_mode_of_decay_that_the_optimizer_lacks_is_told_once(optimizer):
+    with pytest.warns(UserWarning, match="has no effect") as told:
+        module = split("cpu", optimizer=optimizer, weight_decay=0.1, weight_decay_mode=tbe.WeightDecayMode.L2)
+    assert len(told) == 1
+    plain = split("cpu", optimizer=optimizer, weight_decay=0.1 if optimizer == "ADAM" else 0)
+    step(module, 0), step(plain, 0)
+    same(contents(module), contents(plain))
+
+
+def test_an_infinite_limit_clips_nothing():
+    module, plain = split("cpu", gradient_clipping=True, max_gradient=float("inf")), split("cpu")
+    step(module, 0), step(plain, 0)
+    same(contents(module), contents(plain))
+
+
 @pytest.mark.parametrize("report", ["state_dict", "flush", "__getstate__"])
 def test_the_last_calls_fault_is_reported_before_a_checkpoint(any_gpu, report):
     module = split(any_gpu, bounds_check_mode=tbe.BoundsCheckMode.FATAL)

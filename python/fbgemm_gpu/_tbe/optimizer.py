@@ -1,6 +1,7 @@
 """Translates FBGEMM's optimizer arguments into the native optimizer's settings."""
 
 import json
+import math
 import warnings
 import zlib
 from typing import Any
@@ -155,14 +156,24 @@ class Optimizer:
             raise NotImplementedError(f"`optimizer` must be one of {names}, but is {kind!r}")
         algorithm = _ALGORITHMS[kind]
         settings = {"algorithm": algorithm, **settings, **average_settings(kind, average, ensemble)}
-        # Naming the decay that an algorithm has anyway changes nothing.
-        built_in = "decoupled" if algorithm.endswith(("adam", "lamb")) else "l2" if algorithm == "lars_sgd" else "none"
-        if settings["weight_decay_mode"] == built_in:
-            settings["weight_decay_mode"] = "none"
+        self._has_warned = False
+        self._drop_unused_mode(settings)
+        if settings["max_gradient"] == math.inf:
+            settings["max_gradient"] = None
         if state_dtypes:
             settings.update(_state_settings(settings, state_dtypes))
-        self._has_warned = False
         self._warn(self._set(settings))
+
+    def _drop_unused_mode(self, settings: dict[str, Any]) -> None:
+        """As in FBGEMM, only row-wise Adagrad has a choice of weight decay."""
+        algorithm = settings["algorithm"]
+        mode = settings["weight_decay_mode"]
+        if algorithm == "rowwise_adagrad" or mode not in ("l2", "decoupled"):
+            return
+        settings["weight_decay_mode"] = "none"
+        built_in = "decoupled" if algorithm.endswith(("adam", "lamb")) else "l2" if algorithm == "lars_sgd" else mode
+        if mode != built_in and settings["weight_decay"]:
+            self._warn(f"`weight_decay_mode` has no effect: the decay of {algorithm} is {built_in}, as in FBGEMM")
 
     def __getstate__(self) -> dict[str, Any]:
         return {"settings": self.settings}

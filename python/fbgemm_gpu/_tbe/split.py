@@ -450,7 +450,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
                 self._prepare(trains and self.training)
         elif uses_step and not _is_exporting():
             warning = watch.prepare_lookup(own["_unsaved"], trains and self.training)
-        if is_eager and not trains and weights is sizes is None:
+        if is_eager and not trains and weights is None and sizes is None:
             source, tensors = self._rows()
             return eager_lookup(self._handle, source, tensors, indices, offsets, None, None, warning)  # type: ignore[no-any-return]
         return look_up(self, placeholder, indices, offsets, weights, feature_requires_grad, sizes, warning)
