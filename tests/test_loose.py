@@ -1,10 +1,13 @@
 """Arguments that are loose but have a meaning, which FBGEMM takes: padded tails, totals that cut, unit axes."""
 
 import fbgemm_gpu  # noqa: F401
+import inference_scenario
 import operators
 import pytest
 import torch
 from operators import evaluate
+from tables import SHAPES, batch, noise, split, tbe, torch_device
+from test_stored import stored
 from torch import tensor
 from torch.testing import assert_close
 
@@ -217,3 +220,46 @@ def test_meta_tensors_give_meta_results():
         ops.all_to_one_device(matrices, cpu)[0],
     ]
     assert [tuple(result.shape) for result in results if result.is_meta] == [(0,), (2, 6), (2, 3), (2, 3)]
+
+
+UNCHECKED = {"bounds_check_mode": tbe.BoundsCheckMode.NONE}
+
+
+def with_padding(values, count):
+    return torch.cat([values.detach(), values.new_ones(count)])
+
+
+@pytest.mark.parametrize("pooling", ["SUM", "MEAN", "NONE"])
+@pytest.mark.parametrize("tier", ["plain", "cached", "stored"])
+def test_training_without_a_bounds_check_ignores_padding(any_device, tier, pooling, tmp_path):
+    shapes = [(rows, 8) for rows, _ in SHAPES]
+    given = batch(split(any_device, shapes), 0, weighted=pooling == "SUM")
+    count = len(given["indices"])
+
+    def trained(padding):
+        options = {"pooling": pooling, "optimizer": "EXACT_ROWWISE_ADAGRAD", **UNCHECKED}
+        torch.manual_seed(0)
+        if tier == "stored":
+            module = stored(tmp_path / str(padding), shapes, **options)
+        else:
+            module = split(
+                any_device, shapes, locations=["MANAGED_CACHING"] * 3 if tier == "cached" else None, **options
+            )
+        weights = with_padding(given["per_sample_weights"], padding).requires_grad_() if pooling == "SUM" else None
+        output = module(with_padding(given["indices"], padding), given["offsets"], per_sample_weights=weights)
+        output.backward(noise([len(output), output.shape[1]], 0).to(torch_device(any_device)))
+        assert pooling != "NONE" or not output[count:].any()
+        assert weights is None or not weights.grad[count:].any()
+        return output[:count], weights is None or weights.grad[:count], module(given["indices"], given["offsets"])
+
+    assert_close(trained(7), trained(0))
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+def test_inference_without_a_bounds_check_ignores_padding(device, pruned):
+    options = {"index_remapping": [inference_scenario.remapping()] * 2} if pruned else {}
+    module, _ = inference_scenario.build(device, [tbe.SparseType.INT8] * 2, [8, 16], **options, **UNCHECKED)
+    indices, offsets, _ = inference_scenario.batch(device, 2)
+    expected = module(indices, offsets)
+    for form in [module, *([torch.jit.script(module)] if hasattr(torch.jit, "script") else [])]:
+        assert_close(form(torch.cat([indices, indices.new_zeros(5)]), offsets), expected)

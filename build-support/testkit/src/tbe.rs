@@ -218,7 +218,9 @@ impl Case {
         for bag in 0..offsets.len() {
             offsets[bag] = offsets[bag].max(if bag == 0 { 0 } else { offsets[bag - 1] }).min(count);
         }
-        *offsets.last_mut().unwrap() = count;
+        if self.spec.bounds_check != BoundsCheck::None {
+            *offsets.last_mut().unwrap() = count;
+        }
         for (bag, (feature, ..)) in self.bags().into_iter().enumerate() {
             let rows = self.plan.tables()[self.features[feature]].rows as i64;
             indices[offsets[bag] as usize..offsets[bag + 1] as usize]

@@ -122,10 +122,11 @@ class PortableTables(PrunedTables):
         indices = beside(indices, weights)
         offsets = beside(offsets, weights)
         if entries.numel() > 0:
-            indices, offsets = self._repaired(indices, offsets, self.original_rows_per_table)
+            if self._checks_bounds:
+                indices, offsets = self._repaired(indices, offsets, self.original_rows_per_table)
             # FBGEMM's hash function depends on the type.
-            indices = indices.to(entries.dtype)
-            offsets = offsets.to(entries.dtype)
+            indices = indices.to(entries.dtype).contiguous()
+            offsets = offsets.to(entries.dtype).contiguous()
             if hashed:
                 indices = torch.ops.fbgemm.pruned_hashmap_lookup(indices, offsets, entries, entry_offsets)
             else:

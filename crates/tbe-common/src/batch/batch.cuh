@@ -11,7 +11,7 @@ struct BatchParams {
 
     DEVICE i64 given_offset(u32 bag) const { return load_index(offsets, wide_offsets, bag); }
     DEVICE u32 clamp_offset(u32 bag, i64 given) const {
-        return bag == bags ? lookups : (u32)clamp<i64>(given, 0, lookups);
+        return bag == bags && !allows_padding ? lookups : (u32)clamp<i64>(given, 0, lookups);
     }
     DEVICE u32 offset(u32 bag) const { return clamp_offset(bag, given_offset(bag)); }
 
@@ -66,6 +66,7 @@ struct Lookup {
     i64 index;
     i64 row;  // -1 unless the lookup exists, is in a bag and means a row
     bool exists;
+    bool is_in_bag;
     bool out_of_bounds;
 };
 
@@ -74,7 +75,8 @@ struct Lookup {
 // FIND_BAGS it finds just features.
 template <u32 THREADS, u32 PER_THREAD, bool FIND_BAGS, class Visit>
 DEVICE void for_each_lookup(const BatchParams& batch, Visit visit) {
-    u32 first_in_a_bag = batch.offset(0);
+    u32 start_of_bags = batch.offset(0);
+    u32 end_of_bags = batch.offset(batch.bags);
     auto search = [&](u32 low, u32 high, u32 position) {
         return last_where(low, high,
                           [&](u32 i) { return batch.offset(FIND_BAGS ? i : batch.first_bag(i)) <= position; });
@@ -99,7 +101,8 @@ DEVICE void for_each_lookup(const BatchParams& batch, Visit visit) {
             lookup.index = indices[i];
             lookup.row = -1;
             lookup.exists = lookup.position < batch.lookups;
-            if (lookup.exists && lookup.position >= first_in_a_bag) {
+            lookup.is_in_bag = lookup.position >= start_of_bags && lookup.position < end_of_bags;
+            if (lookup.is_in_bag) {
                 low = search(low, high, lookup.position);
                 lookup.bag = low;
                 lookup.feature = !FIND_BAGS       ? low

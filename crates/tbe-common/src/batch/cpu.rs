@@ -61,15 +61,17 @@ impl<'a> HostBatch<'a> {
         let offsets = HostInts::new(checked.offsets.view())?;
         let bags = checked.bags;
         let end = checked.lookups as i64;
-        let needs_repair =
-            offsets.get(0) < 0 || offsets.get(bags) != end || !each_int!(offsets, |list| is_sorted(context, list));
+        let least_last = if checked.allows_padding() { 0 } else { end };
+        let is_in_range = offsets.get(0) >= 0 && (least_last..=end).contains(&offsets.get(bags));
+        let needs_repair = !is_in_range || !each_int!(offsets, |list| is_sorted(context, list));
         let bounds_errors = BoundsErrors::default();
         let mut repaired_offsets = needs_repair.then(|| context.zeros(DType::I64, &[bags + 1])).transpose()?;
         if let Some(repaired) = &mut repaired_offsets {
             let repaired = repaired.view_mut().into_slice::<i64>()?;
             let mut prefix_max = 0;
             offsets.for_each(0..bags + 1, |bag, given| {
-                prefix_max = if bag == bags { end } else { given.clamp(prefix_max, end) };
+                let least = if bag == bags { prefix_max.max(least_last) } else { prefix_max };
+                prefix_max = given.clamp(least, end);
                 repaired[bag] = prefix_max;
                 if prefix_max != given {
                     bounds_errors.offset(bag, given, prefix_max);
@@ -81,7 +83,7 @@ impl<'a> HostBatch<'a> {
         Ok(Self { checked, indices, weights, bounds_errors, given_offsets: offsets, repaired_offsets })
     }
 
-    /// The offsets after repair: sorted, and ending at the number of lookups.
+    /// The offsets after repair: sorted, and ending at the number of lookups unless padding is allowed.
     pub fn offsets(&self) -> HostInts<'_> {
         let repaired = self.repaired_offsets.as_ref().and_then(|tensor| HostInts::new(tensor.view()).ok());
         repaired.unwrap_or(self.given_offsets)
@@ -91,9 +93,10 @@ impl<'a> HostBatch<'a> {
         self.repaired_offsets
     }
 
-    /// The lookups before the first offset, which belong to no bag.
-    pub fn stray_lookups(&self) -> usize {
-        self.offsets().get(0) as usize
+    /// The lookups before the first offset and those after the last, which belong to no bag.
+    pub fn stray_lookups(&self) -> [Range<usize>; 2] {
+        let offsets = self.offsets();
+        [0..offsets.get(0) as usize, offsets.get(self.checked.bags) as usize..self.checked.lookups]
     }
 
     #[inline(always)]

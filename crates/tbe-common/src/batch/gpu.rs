@@ -45,6 +45,7 @@ pub struct BatchParams {
     output_width: u32,
     wide_indices: u32,
     wide_offsets: u32,
+    allows_padding: u32,
     pooling: Pooling,
 }
 
@@ -105,6 +106,7 @@ impl DeviceBatch {
             output_width: plan.output_width() as u32,
             wide_indices: (batch.indices.view().dtype() == DType::I64).into(),
             wide_offsets: (batch.offsets.view().dtype() == DType::I64).into(),
+            allows_padding: batch.allows_padding().into(),
             pooling: plan.pooling(),
         };
         Ok(Self { params, has_plans_features: false, _scratch: scratch, _segments: segments })

@@ -22,7 +22,7 @@ const NAME: &str = "bounds_check_indices";
 /// tensors as they are:
 ///
 /// - Each offset is raised to the largest before it and held within `0..=indices.len()`. The last becomes
-///   `indices.len()`. Indices before the first offset belong to no bag.
+///   `indices.len()`, except under [`BoundsCheck::None`]. Indices before the first offset belong to no bag.
 /// - Index -1 is no fault: it adds nothing, gets no gradient, and counts in the length of a mean.
 /// - Any other index outside its table means row 0, or nothing if the table has no rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -37,7 +37,8 @@ pub enum BoundsCheck {
     Warning,
     /// Silence.
     Ignore,
-    /// Lookups behave as under `Ignore`, since the check costs them nothing. [`bounds_check_indices`] does nothing.
+    /// Indices after the last offset are padding, and belong to no bag. Otherwise lookups behave as under `Ignore`,
+    /// since the check costs them nothing. [`bounds_check_indices`] does nothing.
     None,
 }
 

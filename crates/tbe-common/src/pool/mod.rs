@@ -40,8 +40,11 @@ impl HostLookup<'_> {
         let output_dtype = self.output.dtype();
         let output = |element: usize| self.output.data::<u8>().wrapping_add(element * output_dtype.size());
         if plan.pooling() == Pooling::None {
-            // SAFETY: the output has a row for each lookup, and the stray ones come first.
-            unsafe { output(0).write_bytes(0, batch.stray_lookups() * plan.output_width() * output_dtype.size()) };
+            let width = plan.output_width();
+            for stray in batch.stray_lookups() {
+                // SAFETY: the output has a row for each lookup.
+                unsafe { output(stray.start * width).write_bytes(0, stray.len() * width * output_dtype.size()) };
+            }
         }
         batch.for_each_span(context, &|span| {
             let terms = self.terms(span, table(span.feature_index))?;

@@ -194,7 +194,9 @@ impl<K: Key> Sorter<'_, K> {
                 self.positions.at(at).write(0);
             }
             if has_row_per_lookup(checked) {
-                self.gradient_rows.0.write_bytes(0, self.batch.stray_lookups());
+                for stray in self.batch.stray_lookups() {
+                    self.gradient_rows.at(stray.start).write_bytes(0, stray.len());
+                }
             }
         }
     }

@@ -67,7 +67,7 @@ KERNEL(remap_lookups, 1) {
         Span span = p.map.entries_of(repaired.features[lookup.feature].table.first_row);
         u64 limit = p.limits ? min(p.map.limit(span), (u64)max<i64>(p.limits[lookup.feature], 0)) : p.map.limit(span);
         bool out_of_bounds = false;
-        bool is_in_bag = lookup.position >= repaired.offset(0) && !(is_padded && lookup.position >= closing);
+        bool is_in_bag = lookup.is_in_bag && !(is_padded && lookup.position >= closing);
         i64 index = !is_in_bag ? -1 : row_of(lookup.index, limit, out_of_bounds);
         if (out_of_bounds) {
             p.report.record(lookup.feature, lookup.position, lookup.index, limit);

@@ -20,12 +20,13 @@ enum Kind {
     WeightedMean,
     VariableBatch,
     BadOffsets,
+    Padded,
 }
 
 pub fn add(suite: &mut Suite) {
     suite.on_gpus("large_batches_are_sorted_as_on_the_cpu", |context| {
         let num_sms = Stream::run(context, |stream| Ok(stream.info().num_sms)).unwrap();
-        for kind in [Kind::Plain, Kind::WeightedMean, Kind::VariableBatch, Kind::BadOffsets] {
+        for kind in [Kind::Plain, Kind::WeightedMean, Kind::VariableBatch, Kind::BadOffsets, Kind::Padded] {
             let [found, expected] = [context, &Context::cpu()].map(|context| saved(context, kind, 400 * num_sms));
             assert!(found == expected, "{kind:?}");
         }
@@ -37,7 +38,8 @@ fn saved(context: &Context, kind: Kind, bags: usize) -> Vec<(i32, Option<[i32; 3
     let mut rng = Rng::with_seed(kind as u64);
     let pooling = if kind == Kind::WeightedMean { Pooling::Mean } else { Pooling::Sum };
     let plan = ROWS.iter().fold(Plan::builder(), |plan, &rows| plan.table(rows, 1));
-    let plan = plan.features(FEATURES).pooling(pooling).bounds_check(BoundsCheck::Ignore).build().unwrap();
+    let mode = if kind == Kind::Padded { BoundsCheck::None } else { BoundsCheck::Ignore };
+    let plan = plan.features(FEATURES).pooling(pooling).bounds_check(mode).build().unwrap();
     let mut indices = Vec::new();
     let mut offsets = vec![0];
     for (table, longest) in FEATURES.into_iter().zip(LONGEST) {
@@ -53,6 +55,9 @@ fn saved(context: &Context, kind: Kind, bags: usize) -> Vec<(i32, Option<[i32; 3
         offsets[bags] = 0;
         offsets[3 * bags - 9] += 99;
     }
+    if kind == Kind::Padded {
+        indices.extend([1; 999]);
+    }
     let lookups = indices.len();
     let weights: Vec<_> = (0..lookups).map(|_| rng.f64()).collect();
     let weights = floats(context, DType::F32, &weights);
@@ -61,7 +66,7 @@ fn saved(context: &Context, kind: Kind, bags: usize) -> Vec<(i32, Option<[i32; 3
     let offsets = integers(context, dtype, &offsets);
     let sizes: Vec<_> = (0..FEATURES.len()).flat_map(|feature| [9 * feature, bags - 9 * feature]).collect();
     let batch = match kind {
-        Kind::WeightedMean => Batch::new(&indices, &offsets).with_weights(&weights),
+        Kind::WeightedMean | Kind::Padded => Batch::new(&indices, &offsets).with_weights(&weights),
         Kind::VariableBatch => Batch::new(&indices, &offsets).with_batch_sizes(&sizes),
         _ => Batch::new(&indices, &offsets),
     };

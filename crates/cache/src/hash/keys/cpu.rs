@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 /// `ids` has those of each table, ascending.
 fn keyed(context: &Context, space: &KeySpace, ids: &[Vec<i64>], lookups: Option<Lookups>) -> Result<Keyed> {
-    let plan = space.plan.with_rows(ids.iter().map(Vec::len)).bounds_check(BoundsCheck::Ignore).build()?;
+    let plan = space.plan.with_rows(ids.iter().map(Vec::len)).bounds_check(BoundsCheck::None).build()?;
     let capacity = plan.rows();
     let mut keys = context.zeros(DType::U8, &[capacity * size_of::<Key>()])?;
     let rows = (0..).zip(ids).flat_map(|(table, ids)| ids.iter().map(move |&id| (table, id)));
@@ -75,7 +75,7 @@ pub(super) unsafe fn indices(context: &Context, keyed: &Keyed, by_tag: *const i3
     let batch = HostBatch::new(context, &checked)?;
     let mut indices = context.zeros(DType::I32, &[checked.lookups])?;
     let all = indices.view_mut().into_slice::<i32>()?;
-    all[..batch.stray_lookups()].fill(-1);
+    batch.stray_lookups().into_iter().for_each(|stray| all[stray].fill(-1));
     let all = Shared(all.as_mut_ptr());
     batch.for_each_span(context, &|span| {
         batch.for_each_row(span, span.lookups.clone(), |position, row| {

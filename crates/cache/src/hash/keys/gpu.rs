@@ -138,7 +138,7 @@ impl KeySpace {
             return Ok(plan.clone());
         }
         let rows = std::iter::once(rows).chain(std::iter::repeat(0));
-        let plan = Arc::new(self.plan.with_rows(rows).bounds_check(BoundsCheck::Ignore).build()?);
+        let plan = Arc::new(self.plan.with_rows(rows).bounds_check(BoundsCheck::None).build()?);
         self.rank_plans.push(plan.clone());
         Ok(plan)
     }

@@ -37,7 +37,6 @@ KERNEL(keys_of_batch, 1) {
             is_bad = true;
         }
     }
-    u32 first_in_a_bag = batch.offset(0);
     for_each_lookup<THREADS, KEYS_PER_THREAD, false>(batch, [&](const Lookup& lookup) {
         if (!lookup.exists) {
             return;
@@ -46,7 +45,7 @@ KERNEL(keys_of_batch, 1) {
             p.report.record(lookup.feature, lookup.position, lookup.index, batch.features[lookup.feature].table.rows);
             is_bad = true;
         }
-        bool is_row = p.any_id ? lookup.position >= first_in_a_bag : lookup.row >= 0;
+        bool is_row = p.any_id ? lookup.is_in_bag : lookup.row >= 0;
         u32 table = is_row ? p.feature_tables[lookup.feature] : NO_TABLE;
         p.target.all[lookup.position] = {p.any_id ? lookup.index : lookup.row, table, 0};
     });

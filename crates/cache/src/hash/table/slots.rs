@@ -38,7 +38,7 @@ impl Slots {
             .table_dtype(whole.table_dtype())
             .output_dtype(whole.output_dtype())
             .pooling(whole.pooling())
-            .bounds_check(BoundsCheck::Ignore)
+            .bounds_check(BoundsCheck::None)
             .build()?;
         let mut parts = Vec::new();
         for part in &layout.parts {

@@ -295,8 +295,14 @@ KERNEL(scatter_tiles, 2) {
         store_key(p.saved.keys, false, at, p.saved.no_row);
         p.saved.positions[at] = 0;
     }
-    // No tile has the lookups before the first bag.
-    for (u64 at = grid_thread(THREADS); p.per_lookup && at < batch.offset(0); at += grid_size(THREADS)) {
+    if (!p.per_lookup) {
+        return;
+    }
+    // No tile has the lookups before the first bag, or those after the last.
+    for (u64 at = grid_thread(THREADS); at < batch.offset(0); at += grid_size(THREADS)) {
+        p.saved.gradient_rows[at] = {};
+    }
+    for (u64 at = batch.offset(batch.bags) + grid_thread(THREADS); at < batch.lookups; at += grid_size(THREADS)) {
         p.saved.gradient_rows[at] = {};
     }
 }
