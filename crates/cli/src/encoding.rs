@@ -83,11 +83,21 @@ pub struct Buckets {
     /// A number's bucket is the count of edges below it.
     pub edges: Vec<f64>,
     pub window: u16,
+    /// The mean and the deviation of the buckets of a log's numbers, which only training has.
+    #[serde(skip)]
+    pub mean: f32,
+    #[serde(skip)]
+    pub deviation: f32,
 }
 
 impl Buckets {
-    fn missing(&self) -> u32 {
+    pub fn missing(&self) -> u32 {
         self.edges.len() as u32 + u32::from(self.window)
+    }
+
+    /// A deviation of less than one bucket counts as one.
+    pub fn standardized(&self, bucket: f32) -> f32 {
+        (bucket - self.mean) / self.deviation.max(1.0)
     }
 
     pub fn first_row(&self, number: Option<f64>) -> u32 {

@@ -4,6 +4,7 @@
 //! value by a scale, which [`Machine::finish`] moves into the tables.
 
 use super::examples::Example;
+use super::slopes::Slope;
 use crate::encoding::{Bags, Encoding};
 use crate::model::{self, Model};
 use fbgemm::tbe::{self, Algorithm, Batch, EmbeddingBags, Plan, Pooling};
@@ -61,12 +62,18 @@ pub struct Settings {
 
 pub struct Machine<'a> {
     model: &'a Model,
+    /// It starts as the model's, and no step changes it.
+    pub bias: f32,
     bags: EmbeddingBags,
     dim: usize,
     penalty: f32,
     /// One for each pooled value of a sample.
     scales: Vec<f32>,
     pending: Bags,
+    /// One for each table. Only those of buckets leave zero.
+    slopes: Vec<Slope>,
+    /// The slopes' inputs for each sample of the last batch.
+    trends: Vec<f32>,
 }
 
 impl<'a> Machine<'a> {
@@ -99,14 +106,24 @@ impl<'a> Machine<'a> {
             .seed(settings.seed)
             .build(context)?;
         let penalty = PENALTY * (features - 1.0).max(1.0).sqrt();
-        Ok(Self { model, bags, dim, penalty, scales, pending: Bags::new(model.tables.len()) })
+        // Slopes learn by Adagrad under any optimizer.
+        let to_adagrad = Optimizer::Adagrad.default_rate(1) / settings.optimizer.default_rate(1);
+        let slope_rate = to_adagrad * settings.learning_rate;
+        let slopes = model.tables.iter().map(|_| Slope::new(slope_rate)).collect();
+        let pending = Bags::new(model.tables.len());
+        Ok(Self { model, bias: model.bias, bags, dim, penalty, scales, pending, slopes, trends: Vec::new() })
     }
 
     fn inputs(&mut self, examples: &[Example<'_>]) -> Result<(Tensor, Tensor)> {
+        self.trends.clear();
         for example in examples {
             let mut words = example.bags.iter().copied();
             for (t, table) in self.model.tables.iter().enumerate() {
                 let first = words.next().unwrap_or_default();
+                self.trends.push(match &table.encoding {
+                    Encoding::Buckets(buckets) if first != buckets.missing() => buckets.standardized(first as f32),
+                    _ => 0.0,
+                });
                 self.pending.push(t, |bag| match &table.encoding {
                     Encoding::Buckets(buckets) => bag.extend(buckets.bag(first)),
                     Encoding::Categories(_) => bag.extend(words.by_ref().take(first as usize)),
@@ -125,11 +142,20 @@ impl<'a> Machine<'a> {
         Ok(values)
     }
 
+    /// The pooled values of the last batch, with the slopes' parts in the linear weights.
+    fn pooled(&self, output: View<'_>) -> Result<Vec<f32>> {
+        let mut values = self.scaled(output, &self.scales)?;
+        for ((row, &input), slope) in values.chunks_mut(self.dim).zip(&self.trends).zip(self.slopes.iter().cycle()) {
+            row[0] += slope.logit(input);
+        }
+        Ok(values)
+    }
+
     pub fn logits(&mut self, examples: &[Example<'_>]) -> Result<Vec<f32>> {
         let (indices, offsets) = self.inputs(examples)?;
-        let values = self.scaled(self.bags.lookup(&Batch::new(&indices, &offsets))?.view(), &self.scales)?;
+        let values = self.pooled(self.bags.lookup(&Batch::new(&indices, &offsets))?.view())?;
         let mut sum = vec![0.0; self.dim];
-        Ok(values.chunks(self.scales.len()).map(|sample| model::logit(self.model.bias, sample, &mut sum)).collect())
+        Ok(values.chunks(self.scales.len()).map(|sample| model::logit(self.bias, sample, &mut sum)).collect())
     }
 
     /// One step on the summed log loss of these rows.
@@ -137,11 +163,13 @@ impl<'a> Machine<'a> {
         let (indices, offsets) = self.inputs(examples)?;
         let (output, saved) = self.bags.forward(&Batch::new(&indices, &offsets))?;
         // Each pooled value is replaced by its gradient.
-        let mut values = self.scaled(output.view(), &self.scales)?;
+        let mut values = self.pooled(output.view())?;
         let mut sum = vec![0.0; self.dim];
-        for (sample, example) in values.chunks_mut(self.scales.len()).zip(examples) {
-            let logit = model::logit(self.model.bias, sample, &mut sum);
+        let trends = self.trends.chunks(self.slopes.len());
+        for ((sample, example), trends) in values.chunks_mut(self.scales.len()).zip(examples).zip(trends) {
+            let logit = model::logit(self.bias, sample, &mut sum);
             let error = model::probability(logit) - f32::from(example.label);
+            self.slopes.iter_mut().zip(trends).for_each(|(slope, &input)| slope.accumulate(input, error));
             for (pooled, table) in sample.chunks_mut(self.dim).zip(&self.model.tables) {
                 // The mean would give each row of a window only its share of the gradient.
                 let rows = match &table.encoding {
@@ -156,19 +184,22 @@ impl<'a> Machine<'a> {
                 }
             }
         }
+        self.slopes.iter_mut().for_each(Slope::step);
         let gradient = self.bags.context().copy(View::from(&values).reshape(output.shape())?)?;
         self.bags.backward(&saved, &gradient)
     }
 
-    /// Moves the scales into the tables, which are then the model's.
-    pub fn finish(&mut self) -> Result<&EmbeddingBags> {
+    /// Moves the scales and the slopes into the tables, which are then the model's.
+    pub fn finish(mut self) -> Result<EmbeddingBags> {
         let context = self.bags.context().clone();
         for (t, scales) in self.scales.chunks(self.dim).enumerate() {
-            let values = self.scaled(self.bags.table(t)?, scales)?;
+            let mut values = self.scaled(self.bags.table(t)?, scales)?;
+            if let Encoding::Buckets(buckets) = &self.model.tables[t].encoding {
+                self.slopes[t].add_to(buckets, &mut values, self.dim);
+            }
             let table = self.bags.table_mut(t)?;
             context.copy_into(View::from(&values).reshape(&[values.len() / self.dim, self.dim])?, table)?;
         }
-        self.scales.fill(1.0);
-        Ok(&self.bags)
+        Ok(self.bags)
     }
 }

@@ -4,6 +4,7 @@ mod examples;
 mod machine;
 mod metrics;
 mod search;
+mod slopes;
 mod survey;
 mod tables;
 mod trend;
@@ -97,7 +98,7 @@ pub fn run(options: &Options) -> Result<String> {
     let mut rng = fastrand::Rng::with_seed(options.seed);
     let file = options.file.as_deref();
     let rows = file.map_or_else(clicks::generate, |path| clicks::open(path, options.columns.key()));
-    let (model, examples) = rows
+    let (mut model, examples) = rows
         .and_then(|rows| options.columns.log(rows))
         .and_then(|log| survey::read(log, options.max_categories as usize, &mut rng, &progress))
         .with_context(|| file.map_or_else(|| "the generated log".to_owned(), clicks::name_of))?;
@@ -139,7 +140,10 @@ pub fn run(options: &Options) -> Result<String> {
         eprintln!("warning: on the held-out rows, this model predicts no better than the click rate does");
     }
     if let Some(path) = &options.save {
-        machine.finish()?.save_with(path, &model.attachments()?)?;
+        let bias = machine.bias;
+        let bags = machine.finish()?;
+        model.bias = bias;
+        bags.save_with(path, &model.attachments()?)?;
     }
 
     let device = context.device().to_string();

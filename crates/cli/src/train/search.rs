@@ -3,7 +3,7 @@
 use super::examples::{Examples, FOLDS, Part};
 use super::machine::{Machine, Settings};
 use super::metrics::log_loss;
-use crate::model::Model;
+use crate::model::{Model, probability};
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use fbgemm::Context;
@@ -20,6 +20,8 @@ const LEAST_GAIN: f64 = 1e-4;
 const LEAST_SUMMED_GAIN: f64 = 0.5;
 /// How often a default learning rate is quartered if the first epoch is already the best.
 const RETRIES: usize = 2;
+/// Keeps the step on the bias small where nearly all rows are predicted with certainty.
+const BIAS_PENALTY: f64 = 1.0;
 
 /// Some settings, with their best count of epochs and the validation loss after those.
 #[derive(Clone, Copy)]
@@ -112,8 +114,27 @@ impl<'a> Trainer<'a> {
             self.progress.set_message(format!("training, epoch {epoch} of {}", trial.epochs));
             self.epoch(&mut machine, trial.settings, |_| true)?;
         }
+        self.calibrate(&mut machine)?;
         self.context.check()?;
         Ok(machine)
+    }
+
+    /// Each step shifts all logits, so the last ones leave the mean probability off the click rate. A Newton step on
+    /// the bias takes that back.
+    fn calibrate(&mut self, machine: &mut Machine<'_>) -> Result<()> {
+        let mut gradient = 0.0;
+        let mut curvature = BIAS_PENALTY;
+        let trains = |part| part != Part::HeldOut;
+        self.examples.batches(trains, LOOKUP_BATCH, &mut self.rng, |batch| {
+            for (row, logit) in batch.iter().zip(machine.logits(batch)?) {
+                let predicted = f64::from(probability(logit));
+                gradient += predicted - f64::from(row.label);
+                curvature += predicted * (1.0 - predicted);
+            }
+            Ok(())
+        })?;
+        machine.bias -= (gradient / curvature).clamp(-1.0, 1.0) as f32;
+        Ok(())
     }
 
     fn epoch(&mut self, machine: &mut Machine<'_>, settings: Settings, has_fold: impl Fn(u32) -> bool) -> Result<()> {

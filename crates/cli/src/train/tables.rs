@@ -128,6 +128,8 @@ impl Column {
             return None;
         }
         match (&self.first_other, &self.first_grouped) {
+            // Some hashes happen to have only decimal digits.
+            (Some(other), _) if !self.is_numeric() && other.bytes().all(|byte| byte.is_ascii_hexdigit()) => None,
             (Some(other), _) if self.numbers > 0 => {
                 let outcome = if self.is_numeric() { "such cells count as gaps" } else { "its values are categories" };
                 Some(format!("has numbers, but `{other}` is not a plain one, so {outcome}"))
@@ -150,8 +152,10 @@ impl Column {
         if !(evidence.has_trend || self.has_fraction || self.floor > 0) {
             return vec![self.vocabulary()];
         }
+        // One word stands for a gap. Several are categories, which would all share the gap's bucket.
+        let words = self.counts.keys().filter(|text| !text.is_empty() && cells::is_gap(text)).count();
         let buckets = Encoding::Buckets(self.buckets());
-        if evidence.has_own_effects { vec![self.vocabulary(), buckets] } else { vec![buckets] }
+        if evidence.has_own_effects || words > 1 { vec![self.vocabulary(), buckets] } else { vec![buckets] }
     }
 
     /// The distinct numbers in order.
@@ -172,7 +176,13 @@ impl Column {
         let mut edges: Vec<_> = (-EDGES..=EDGES).map(quantile).collect();
         edges.dedup();
         let widest = edges.len() as u64;
-        Buckets { window: (widest * FULL_WINDOW_ROWS / self.total).clamp(widest.min(2), widest) as u16, edges }
+        let window = (widest * FULL_WINDOW_ROWS / self.total).clamp(widest.min(2), widest) as u16;
+        let mut buckets = Buckets { edges, window, mean: 0.0, deviation: 0.0 };
+        let found: Vec<_> = self.sample.iter().map(|&number| buckets.first_row(Some(number)) as f32).collect();
+        let count = found.len() as f32;
+        buckets.mean = found.iter().sum::<f32>() / count;
+        buckets.deviation = (found.iter().map(|bucket| (bucket - buckets.mean).powi(2)).sum::<f32>() / count).sqrt();
+        buckets
     }
 
     fn vocabulary(self) -> Encoding {

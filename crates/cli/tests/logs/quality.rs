@@ -16,6 +16,10 @@ pub fn add(suite: &mut Suite) {
         let report = matches_logistic_regression(&draw(&[12, 150], 4));
         assert!(["x0", "x1", "x2", "x3"].iter().all(|name| report["bucketed"].to_string().contains(name)), "{report}");
     });
+    suite.once("many_amounts_are_learnt_as_by_logistic_regression", || {
+        matches_logistic_regression(&draw(&[], 12));
+    });
+    suite.once("words_among_numbers_stay_apart", words);
     suite.once("noise_is_not_learnt", noise);
     suite.once("training_options_take_effect", options);
     suite.once("rare_categories_make_room_for_frequent_ones", many_categories);
@@ -117,6 +121,9 @@ fn matches_logistic_regression(log: &Log) -> Value {
     assert!(ours < baseline && losses.iter().all(|theirs| ours < theirs + 0.01), "{ours} {losses:?} {baseline}");
 
     let report: Value = serde_json::from_str(&report).unwrap();
+    // The rows that were held out may differ by chance, but they are few.
+    let mean = score(&model, &csv(training)).0.iter().sum::<f64>() / ROWS as f64;
+    assert!((mean - rate).abs() < 0.006, "{mean} {rate}");
     let entropy = -rate * rate.ln() - (1.0 - rate) * (1.0 - rate).ln();
     assert!((report["baseline_log_loss"].as_f64().unwrap() - entropy).abs() < 0.003, "{report}");
     report
@@ -128,6 +135,13 @@ fn noise() {
     let log = format!("label,a,b,c\n{}", (0..1500).map(row).collect::<String>());
     let report: Value = serde_json::from_str(&stdout(train(log, &[]))).unwrap();
     assert!(report["log_loss"].as_f64().unwrap() < report["baseline_log_loss"].as_f64().unwrap() + 0.005, "{report}");
+}
+
+/// Most sizes are words, and only those tell the label.
+fn words() {
+    let size = |i: usize| if i % 10 == 9 { format!("{}.5", i / 10 % 12) } else { ["S", "M"][i % 2].to_owned() };
+    let rows: String = (0..400).map(|i| format!("{},{}\n", i % 2, size(i))).collect();
+    assert_eq!(figures(train(format!("label,size\n{rows}"), &["--epochs", "2"]))[0], json!(1.0));
 }
 
 fn options() {
