@@ -1,6 +1,6 @@
 //! Works out a text file's delimiter and header from its first lines.
 
-use super::cells::{bare, label_value, number};
+use super::cells::{bare, label, label_value, number};
 use super::lines::{DOUBLE_COLON, records};
 use super::rows::{Key, find, find_label, position};
 use anyhow::{Result, anyhow, bail, ensure};
@@ -36,28 +36,35 @@ impl Candidate {
         self.cells.iter().filter(|cell| is_number(cell)).count()
     }
 
+    /// A data frame without names numbers its columns from 0.
+    fn numbers_columns(&self) -> bool {
+        self.cells.len() > 2 && self.cells.iter().enumerate().all(|(i, cell)| *cell == i.to_string())
+    }
+
+    fn is_lone_text(&self) -> bool {
+        self.filled() == 1 && self.numbers() == 0
+    }
+
     /// The names of Criteo's columns, if this looks like a row of its data.
     fn criteo_names(&self) -> Option<Vec<String>> {
         let first = self.cells.first()?;
         match self.cells.len().checked_sub(CRITEO_COUNTS + CRITEO_CATEGORIES)? {
-            1 if first == "0" || first == "1" => Some(criteo_names()),
+            1 if label(first.as_bytes(), None).is_ok() => Some(criteo_names()),
             // Criteo's rows without their label start with a count or with nothing.
-            0 if self.delimiter == b'\t' && first.bytes().all(|byte| byte.is_ascii_digit()) => {
-                Some(criteo_names().split_off(1))
-            }
+            0 if first.is_empty() || is_number(first) => Some(criteo_names().split_off(1)),
             _ => None,
         }
     }
 
-    /// The layout that has this row as its header, or as Criteo's first.
+    /// The layout that has this row as its header.
     fn layout(&self) -> Layout {
-        let criteo = self.criteo_names();
-        Layout {
-            delimiter: self.delimiter,
-            skip: self.index + usize::from(criteo.is_none()),
-            names: criteo.unwrap_or_else(|| self.cells.clone()),
-            is_numbered: false,
-        }
+        Layout { delimiter: self.delimiter, skip: self.index + 1, names: self.cells.clone(), is_numbered: false }
+    }
+
+    /// The cells of a column in the later of `rows` that have this row's delimiter.
+    fn below<'a>(&self, rows: &'a [Candidate], column: usize) -> impl Iterator<Item = &'a String> {
+        let later = rows.iter().filter(|row| row.delimiter == self.delimiter && row.index > self.index);
+        later.filter_map(move |row| row.cells.get(column))
     }
 }
 
@@ -86,10 +93,11 @@ fn choose(rows: &[Candidate], key: Key<'_>) -> Result<Layout> {
     let numbers = || (1..=width).map(|position| position.to_string()).collect();
     match key {
         Key::Label(Some(label)) => match position(label).filter(|&column| column < width && width > 1) {
-            Some(column) if table.head.criteo_names().is_some() || table.has_header(Some(column)) => {
-                Ok(table.head.layout())
+            Some(column) if table.has_header(Some(column)) => Ok(table.head.layout()),
+            Some(column) => {
+                let criteo = table.criteo().filter(|layout| column == 0 && layout.names[0] == "label");
+                Ok(criteo.unwrap_or_else(|| table.numbered(numbers())))
             }
-            Some(_) => Ok(table.numbered(numbers())),
             // A row of data could have that number, and must not be taken for the header.
             None if position(label).is_some() && !table.head.cells.iter().any(|cell| cell == label.trim()) => {
                 bail!("there is no column `{label}`: the rows have {width}")
@@ -100,11 +108,10 @@ fn choose(rows: &[Candidate], key: Key<'_>) -> Result<Layout> {
         Key::Features(names) => by_name(rows, names.first().map(String::as_str), names.len().min(2)),
         Key::AnyLabel { by_position } => by_name(rows, None, 2).or_else(|_| {
             let has_header = table.has_header(None) || (!by_position && table.head.numbers() == 0);
-            Ok(if has_header || table.head.criteo_names().is_some() {
-                table.head.layout()
-            } else {
-                table.numbered(numbers())
-            })
+            if has_header {
+                return Ok(table.head.layout());
+            }
+            Ok(table.criteo().unwrap_or_else(|| table.numbered(numbers())))
         }),
         Key::Positions(positions) => {
             let mut layout = table.numbered(positions.names(width));
@@ -119,13 +126,22 @@ fn choose(rows: &[Candidate], key: Key<'_>) -> Result<Layout> {
 /// The header is the first row with the key's column and at least `fewest` in all, under the delimiter that gives it
 /// the most. The default key is the label.
 fn by_name(rows: &[Candidate], key: Option<&str>, fewest: usize) -> Result<Layout> {
-    for layout in rows.iter().filter(|row| row.filled() >= fewest).map(Candidate::layout) {
-        let column = key.map_or_else(|| find_label(&layout.names), |key| find(&layout.names, key))?;
-        if column.is_some() {
-            return Ok(layout);
+    let table = Table::of(rows);
+    let column_in = |names: &[String]| key.map_or_else(|| find_label(names), |key| find(names, key));
+    for row in rows.iter().filter(|row| row.filled() >= fewest) {
+        let Some(column) = column_in(&row.cells)? else { continue };
+        // In a log of events, `click` is also a value.
+        let may_be_data = key.is_none() && (row.index > table.head.index || row.numbers() > 0);
+        if !may_be_data || row.below(rows, column).any(|cell| label_value(cell.as_bytes()).is_some()) {
+            return Ok(row.layout());
         }
     }
-    let likeliest = &Table::of(rows).head.cells;
+    if let Some(layout) = table.criteo()
+        && column_in(&layout.names)?.is_some()
+    {
+        return Ok(layout);
+    }
+    let likeliest = &table.head.cells;
     let shown: String = likeliest.join(", ").chars().filter(|c| !c.is_control()).take(300).collect();
     match key {
         _ if likeliest.len() < fewest => {
@@ -152,30 +168,41 @@ impl<'a> Table<'a> {
             all.iter().filter(|other| other.delimiter == row.delimiter && other.cells.len() == row.cells.len()).count()
         };
         let split = all.iter().filter(|row| row.filled() > 1);
-        let head = split.max_by_key(|row| (alike(row), row.cells.len(), Reverse(row.index))).unwrap_or(&all[0]);
+        // Cells often hold commas, and hardly ever tabs.
+        let rank = |row: &&Candidate| (alike(row), row.delimiter == b'\t', row.cells.len(), Reverse(row.index));
+        let head = split.max_by_key(rank).unwrap_or(&all[0]);
         Self { rows: all.iter().filter(|row| row.delimiter == head.delimiter).collect(), head }
     }
 
     /// Whether the first row names the columns. The label's cell shows that best.
     fn has_header(&self, label: Option<usize>) -> bool {
         let head = &self.head.cells;
-        // A data frame without names numbers its columns from 0.
-        if head.len() > 2 && head.iter().enumerate().all(|(i, cell)| *cell == i.to_string()) {
+        if self.head.numbers_columns() {
             return true;
         }
-        if let Some(label) = label.and_then(|column| head.get(column)) {
-            return !label.is_empty()
-                && label_value(label.as_bytes()).is_none()
+        let later = &self.rows[self.head.index + 1..];
+        if let Some(column) = label.filter(|&column| column < head.len()) {
+            let cell = &head[column];
+            // A file to score may have one placeholder for all its labels.
+            let is_placeholder = later.first().is_some_and(|row| row.cells.get(column) == Some(cell));
+            return !cell.is_empty()
+                && !is_placeholder
+                && label_value(cell.as_bytes()).is_none()
                 && 2 * self.head.numbers() < head.len();
         }
-        let later = &self.rows[self.head.index + 1..];
         let has_numbers = |column: usize| later.iter().all(|row| row.cells.get(column).is_some_and(|c| is_number(c)));
         !later.is_empty() && self.head.numbers() == 0 && (0..head.len()).any(|i| !head[i].is_empty() && has_numbers(i))
     }
 
+    /// Criteo's layout, if the very first row of data has it.
+    fn criteo(&self) -> Option<Layout> {
+        let first = self.rows.iter().find(|row| !row.is_lone_text() && !row.numbers_columns())?;
+        Some(Layout { delimiter: first.delimiter, skip: first.index, names: first.criteo_names()?, is_numbered: false })
+    }
+
     /// The layout without a header. Only a lone cell of text is taken for a title: all else above is data.
     fn numbered(&self, names: Vec<String>) -> Layout {
-        let is_title = |row: &&&Candidate| row.filled() == 1 && row.numbers() == 0 && row.cells.len() < names.len();
+        let is_title = |row: &&&Candidate| row.is_lone_text() && row.cells.len() < names.len();
         let skip = self.rows.iter().take_while(is_title).count();
         Layout { delimiter: self.head.delimiter, skip, names, is_numbered: true }
     }

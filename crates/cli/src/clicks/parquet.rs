@@ -69,6 +69,8 @@ fn write(cell: &mut Vec<u8>, field: &Field) -> Result<()> {
         Field::Double(value) if value.is_nan() => {}
         Field::Float(value) => write!(cell, "{value}")?,
         Field::Double(value) => write!(cell, "{value}")?,
+        // The library ends a decimal without places in a point.
+        Field::Decimal(_) => cell.extend(field.to_string().trim_end_matches('.').as_bytes()),
         Field::TimestampMillis(time) | Field::TimestampMicros(time) => write!(cell, "{time}")?,
         Field::ListInternal(list) => {
             for (i, element) in list.elements().iter().enumerate() {

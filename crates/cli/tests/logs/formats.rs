@@ -1,7 +1,7 @@
 use crate::{QUICK, RATING, assert_fails, fbgemm, figures, ratings, score, stdout, train};
 use fbgemm_testkit::Suite;
 use parquet::basic::Compression;
-use parquet::data_type::{ByteArray, ByteArrayType, DoubleType};
+use parquet::data_type::{ByteArray, ByteArrayType, DoubleType, Int64Type};
 use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 use std::io::Write;
@@ -15,6 +15,9 @@ pub fn add(suite: &mut Suite) {
     suite.once("score_prints_a_line_for_each_row", line_for_row);
     suite.once("doubtful_numbers_get_a_warning", doubtful_numbers);
     suite.once("fit_needs_no_label", fit);
+    suite.once("criteos_layout_is_known_by_the_first_row_alone", criteo);
+    suite.once("no_row_of_data_is_taken_for_the_header", data_is_no_header);
+    suite.once("whole_decimals_in_parquet_are_plain_ids", whole_decimals);
 }
 
 /// The input must fit in a pipe.
@@ -180,4 +183,71 @@ fn doubtful_numbers() {
     assert!(!is_bucketed && warnings.contains("`1,150`") && warnings.contains("categories"), "{warnings}");
     let (_, warnings) = run(";", |i| if i < 150 { i.to_string() } else { format!("1.{i}") });
     assert!(warnings.contains("`1.150`") && warnings.contains("thousands"), "{warnings}");
+    let (_, warnings) = run(",", |i| if i < 150 { "50219034".into() } else { format!("a57bcd{:02x}", i % 20) });
+    assert_eq!(warnings, "");
+}
+
+fn criteo() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("model");
+    let flags = ["--epochs", "1", "--dim", "1", "--save", model.to_str().unwrap()];
+    let features = |i: usize| format!("{}{}{}", i % 3, "\t".repeat(12), format!("\tab{}", i % 4).repeat(26));
+    let log = |labels: [&str; 2]| -> String {
+        (0..40).map(|i| format!("{}\t{}\n", labels[usize::from(i % 4 == 3)], features(i))).collect()
+    };
+    let rows = log(["0", "1"]);
+    let expected = figures(train(&rows, &flags));
+    assert_eq!(expected[2], 40);
+    let numbered = (0..40).map(|i| i.to_string()).collect::<Vec<_>>().join("\t");
+    for form in [log(["-1", "1"]), log(["0.0", "1.0"]), format!("{numbered}\n{rows}")] {
+        assert_eq!(figures(train(form, &flags)), expected);
+    }
+    let scores = score(&model, &rows).0;
+    let unlabelled: String = (0..40).map(|i| features(i) + "\n").collect();
+    for form in [unlabelled.replacen('0', "0.0", 1), unlabelled.replace('\t', ","), unlabelled.clone()] {
+        assert_eq!(score(&model, &form).0, scores);
+    }
+
+    // Other logs can be as wide.
+    let names = |count: usize| (0..count).map(|i| format!("\tf{i}")).collect::<String>();
+    assert_fails(train(format!("member{}\n{rows}", names(39)), &flags), &["--label", "member, f0"]);
+    let indexed: String = (0..40).map(|i| format!("{i}\t{}{}\n", i % 2, "\ta".repeat(37))).collect();
+    assert_eq!(figures(train(format!("\tlabel{}\n{indexed}", names(37)), &flags))[2], 40);
+    let inputs = "1\t".repeat(38) + "1";
+    let label_last: String = (0..40).map(|i| format!("{inputs}\t{}\n", i % 2)).collect();
+    stdout(train(label_last, &[&flags[..], &["--label", "40"]].concat()));
+    assert_eq!(score(&model, &inputs).0.len(), 1);
+}
+
+fn data_is_no_header() {
+    let events: String = (0..60).map(|i| format!("{},{}\n", i % 9, ["view", "view", "click"][i % 3])).collect();
+    let events = format!("user,event\n{events}");
+    let fitted = stdout(piped(&["bench", "fit", "-"], &events));
+    assert!(fitted.contains("--tbe-num-embeddings-list 2,9 "), "{fitted}");
+    assert_fails(train(&events, &[]), &["--label", "user, event"]);
+
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("model");
+    let flags = ["--label", "3", "--epochs", "1", "--save", model.to_str().unwrap()];
+    let rows: String = (0..60).map(|i| format!("u{}\ta,b,c,d\t{}\n", i % 4, i % 2)).collect();
+    assert_eq!(figures(train(&rows, &flags))[2], 60);
+    assert_eq!(score(&model, "u0\ta,b,c,d\t?\nu1\ta,b,c,d\t?\n").0, score(&model, &rows).0[..2]);
+}
+
+fn whole_decimals() {
+    let schema = "message log { required int64 label; required int64 user (DECIMAL(18, 0)); }";
+    let schema = Arc::new(parquet::schema::parser::parse_message_type(schema).unwrap());
+    let mut writer = SerializedFileWriter::new(Vec::new(), schema, Arc::default()).unwrap();
+    let mut group = writer.next_row_group().unwrap();
+    for values in [[0, 1], [10, 20]] {
+        let mut column = group.next_column().unwrap().unwrap();
+        column.typed::<Int64Type>().write_batch(&values.repeat(20), None, None).unwrap();
+        column.close().unwrap();
+    }
+    group.close().unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("model");
+    stdout(train(writer.into_inner().unwrap(), &["--epochs", "1", "--save", model.to_str().unwrap()]));
+    let (scores, warnings) = score(&model, "user\n10\n20\n");
+    assert!(scores[0] < scores[1] && warnings.is_empty(), "{scores:?} {warnings}");
 }
