@@ -1,6 +1,6 @@
 //! A factorization machine whose parameters are embedding rows, and how a checkpoint holds it.
 //!
-//! A row is one linear weight followed by factors, and a bag is the mean of its rows. The logit is a fixed bias, plus
+//! A row is one linear weight followed by factors, and a bag is the mean of its rows. The logit is a bias, plus
 //! the linear weights, plus the dot product of the factors of every pair of tables. `docs/checkpoints.md` describes the
 //! attachments.
 
@@ -90,6 +90,10 @@ impl Model {
             (1..=VERSION).any(|known| version == known),
             "the model has version {version}, and this release reads up to {VERSION}: upgrade fbgemm-rs"
         );
+        ensure!(
+            plan.pooling() == Pooling::Mean,
+            "the model was trained on the means of its bags: quantize it without --pooling"
+        );
         Self::checked(model, attachments, plan).context("the model is damaged: its description does not fit its tables")
     }
 
@@ -115,7 +119,6 @@ impl Model {
         let fits = tables.iter().map(|table| (table.rows(), dim)).eq(plan.tables().iter().map(|t| (t.rows, t.dim)))
             && tables.iter().all(|table| table.feature < schema.features.len())
             && plan.feature_count() == tables.len()
-            && plan.pooling() == Pooling::Mean
             && plan.output_dtype() == DType::F32;
         fits.then_some(Self { bias, schema, tables })
     }

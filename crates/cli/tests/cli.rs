@@ -173,6 +173,8 @@ fn quantizes_and_scores() {
     assert_fails(fbgemm(&["score"]).args([&full, &file]).output().unwrap(), &["full.csv", "`user`", "tags, item"]);
     assert_fails(fbgemm(&["score"]).args([&file, &file]).output().unwrap(), &["not a checkpoint"]);
     assert_fails(fbgemm(&["quantize"]).args([&full, &full]).output().unwrap(), &["another file"]);
+    stdout(fbgemm(&["quantize", "--pooling", "sum"]).args([&full, &small]).output().unwrap());
+    assert_fails(fbgemm(&["score"]).args([&small, &file]).output().unwrap(), &["without --pooling"]);
     EmbeddingBags::load(&Context::cpu(), &full).unwrap().save(&small).unwrap();
     assert_fails(fbgemm(&["score"]).args([&small, &file]).output().unwrap(), &["not a model of `fbgemm train`"]);
 }
