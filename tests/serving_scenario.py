@@ -10,6 +10,8 @@ import torchrec
 import torchrec_scenarios as scenarios
 from fbgemm_gpu._serving import tables as chunking
 from fbgemm_gpu.serving import load_tables, read_tables, save_tables
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -116,6 +118,14 @@ def sequences(path):
         exactly(found[feature].values().cpu(), rows.values())
 
 
+def sharded_by_torch(path):
+    model = torch.nn.Sequential(torchrec.EmbeddingBagCollection(configs(torchrec.EmbeddingBagConfig)))
+    kind = "cpu" if "gloo" in dist.get_backend() else "cuda"
+    fully_shard(model, mesh=init_device_mesh(kind, (dist.get_world_size(),)))
+    with pytest.raises(NotImplementedError, match="fully_shard"):
+        save_tables(model, path)
+
+
 def fused(path):
     model = FusedEmbeddingBagCollection(configs(torchrec.EmbeddingBagConfig), torch.optim.SGD, {"lr": 0.1})
     save_tables(scenarios.filled(model), path)
@@ -155,7 +165,7 @@ def work(folder):
     torch.manual_seed(dist.get_rank())
     # Chunks then cut through the shards.
     chunking._STAGING_ELEMENTS = 400
-    for check in (across_shardings, as_dtensors, sequences):
+    for check in (across_shardings, as_dtensors, sequences, sharded_by_torch):
         check(f"{folder}/{check.__name__}")
     # These are not sharded over ranks, so one may save alone.
     if dist.get_rank() == 0:

@@ -21,10 +21,15 @@ def _pooling(config: Any) -> str:
     return str(config.pooling.name.lower()) if hasattr(config, "pooling") else "none"
 
 
-def _shards(weight: Any) -> list[tuple[Tensor, list[int]]]:
+def _shards(name: str, weight: Any) -> list[tuple[Tensor, list[int]]]:
     """This rank's parts of a plain tensor, a `ShardedTensor` or a `DTensor`, with their offsets."""
     if hasattr(weight, "to_local"):
         local = weight.to_local()
+        if not hasattr(local, "local_shards"):
+            raise NotImplementedError(
+                f"table `{name}` is a DTensor that TorchRec has not made, as under `fully_shard`: "
+                "pass an unsharded model with its full state"
+            )
         # A rank without a shard has an offset all the same.
         return list(zip(local.local_shards(), local.local_offsets(), strict=False))
     if hasattr(weight, "local_shards"):
@@ -38,7 +43,7 @@ def _trained(collection: Any, configs: list[Any]) -> list[Table]:
     tables = []
     for config in configs:
         weight = state[f"{holder}.{config.name}.weight"]
-        shards = _shards(weight)
+        shards = _shards(config.name, weight)
         # A rank without a shard may not know the type.
         dtype = shards[0][0].dtype if shards else torch.float32
         rows = weight.metadata().size[0] if hasattr(weight, "local_shards") else len(weight)
