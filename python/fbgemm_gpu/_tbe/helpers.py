@@ -1,6 +1,7 @@
 """Methods of FBGEMM's training modules that programs call, and that our own step does not need."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,7 +10,9 @@ from torch.nn import Module
 from ..split_table_batched_embeddings_ops_common import BoundsCheckMode, MultiPassPrefetchConfig, PoolingMode
 from ..split_table_batched_embeddings_ops_training_common import VBEMetadata, generate_vbe_metadata
 from ..tbe.config import DoesNotHavePrefix
+from . import table_types
 from .buffers import find, find_all
+from .plan import Plan
 from .storage import Storage
 
 #: The three buffers of the weights or of a state, and each table's location and offset in them.
@@ -22,13 +25,21 @@ def log(module: Module, message: str) -> None:
     _logger.info("[TBE=%s] %s", module.uuid, message)
 
 
+def _require_below(name: str, value: int, bound: int) -> None:
+    if not 0 <= value < bound:
+        raise ValueError(f"the elements of `{name}` must be at least 0 and below {bound}, but one is {value}")
+
+
 class SplitHelpers(Module):
     bounds_check_mode_int: int
     current_device: torch.device
     embedding_table_index_type: torch.dtype
     pooling_mode: PoolingMode
     step: int
+    _plan: Plan
     _storage: Storage
+    split_embedding_weights: Callable[[], list[Tensor]]
+    split_optimizer_states: Callable[[], list[list[Tensor]]]
 
     def log(self, msg: str) -> None:
         """Log a message under the module's `uuid`."""
@@ -105,3 +116,31 @@ class SplitHelpers(Module):
                 rows, indices, offsets, self.bounds_check_mode_int, warning, per_sample_weights, metadata.B_offsets
             )
         return indices, offsets, per_sample_weights, metadata
+
+    def reset_embedding_weight_momentum(
+        self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
+    ) -> None:
+        """Zero some rows and all their optimizer state, as when other ids take them over. This waits for a GPU.
+
+        `pruned_indices_offsets` cuts `pruned_indices` into lists. List `buffer_ids[i]` has rows of the table of feature
+        `logical_table_ids[i]`.
+        """
+        bounds = pruned_indices_offsets.tolist()
+        features = self._plan.features
+        chosen = []
+        for feature, buffer in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=False):
+            _require_below("logical_table_ids", feature, len(features))
+            _require_below("buffer_ids", buffer, len(bounds) - 1)
+            for bound in bounds[buffer : buffer + 2]:
+                _require_below("pruned_indices_offsets", bound, len(pruned_indices) + 1)
+            rows = pruned_indices[bounds[buffer] : bounds[buffer + 1]].long()
+            if len(rows):
+                table_rows, _ = self._plan.shapes[features[feature]]
+                for row in rows.aminmax():
+                    _require_below("pruned_indices", int(row), table_rows)
+            chosen.append((features[feature], rows))
+        tables = self.split_embedding_weights()
+        states = self.split_optimizer_states()
+        for table, rows in chosen:
+            for tensor in (tables[table], *(states[table] if states else ())):
+                table_types.zero_rows(tensor, rows)

@@ -57,11 +57,6 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def _require_below(name: str, value: int, bound: int) -> None:
-    if not 0 <= value < bound:
-        raise ValueError(f"the elements of `{name}` must be at least 0 and below {bound}, but one is {value}")
-
-
 @scripting.scriptable
 class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHelpers):
     """Many embedding tables that are looked up in one call, and updated during its backward pass.
@@ -392,34 +387,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
         if not isinstance(found, Tensor):
             raise ValueError(f"`state` must name a buffer of this module, but is {state!r}")
         return found
-
-    def reset_embedding_weight_momentum(
-        self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
-    ) -> None:
-        """Zero some rows and all their optimizer state, as when other ids take them over. This waits for a GPU.
-
-        `pruned_indices_offsets` cuts `pruned_indices` into lists. List `buffer_ids[i]` has rows of the table of feature
-        `logical_table_ids[i]`.
-        """
-        bounds = pruned_indices_offsets.tolist()
-        features = self._plan.features
-        chosen = []
-        for feature, buffer in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=False):
-            _require_below("logical_table_ids", feature, len(features))
-            _require_below("buffer_ids", buffer, len(bounds) - 1)
-            for bound in bounds[buffer : buffer + 2]:
-                _require_below("pruned_indices_offsets", bound, len(pruned_indices) + 1)
-            rows = pruned_indices[bounds[buffer] : bounds[buffer + 1]].long()
-            if len(rows):
-                table_rows, _ = self._plan.shapes[features[feature]]
-                for row in rows.aminmax():
-                    _require_below("pruned_indices", int(row), table_rows)
-            chosen.append((features[feature], rows))
-        tables = self.split_embedding_weights()
-        states = self.split_optimizer_states()
-        for table, rows in chosen:
-            for tensor in (tables[table], *(states[table] if states else ())):
-                table_types.zero_rows(tensor, rows)
 
     # The step. `lookup.py` and `updates.py` call back.
 
