@@ -1,10 +1,12 @@
 """Process groups for tests. Given a script and its arguments, this runs it and fails if a group outlives it."""
 
+import contextlib
 import datetime
 import gc
 import os
 import runpy
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -34,8 +36,19 @@ def run(kind, folder, work, *arguments, start_method="fork"):
         torch.multiprocessing.start_processes(as_rank, shared, nprocs=2, start_method=start_method)
 
 
+def has_workers():
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if "gloo_runloop" in Path(f"/proc/self/task/{thread}/comm").read_text():
+                return True
+    return False
+
+
 if __name__ == "__main__":
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")
-    threads = [name.read_text() for name in Path("/proc/self/task").glob("*/comm")]
-    assert not any("gloo_runloop" in name for name in threads), threads
+    # The system still lists a thread for a moment after it has been joined.
+    deadline = time.monotonic() + 30
+    while has_workers():
+        assert time.monotonic() < deadline, "Gloo's threads outlive the script"
+        time.sleep(0.01)

@@ -17,6 +17,8 @@ const SECTOR: usize = 512;
 
 /// A file that has been deleted has no bytes.
 type Files = Vec<(OsString, Option<Vec<u8>>)>;
+/// The ids, and the bytes of their rows.
+type Contents = (Vec<i64>, Vec<u8>);
 
 fn builder() -> StoredBagsBuilder {
     StoredBags::builder(Plan::builder().table(0, DIM).build().unwrap()).growing().memory(1 << 16)
@@ -29,7 +31,7 @@ fn files_of(directory: &Path) -> Files {
     files
 }
 
-fn contents(directory: &Path) -> Result<(Vec<i64>, Vec<u8>)> {
+fn contents(directory: &Path) -> Result<Contents> {
     let mut bags = builder().open(&Context::cpu(), directory)?;
     let ids: Vec<_> = bags.rows(0)?.into_iter().map(|(id, _)| id).collect();
     let rows = bags.read(0, None, &ids)?.view().as_bytes()?.to_vec();
@@ -37,7 +39,7 @@ fn contents(directory: &Path) -> Result<(Vec<i64>, Vec<u8>)> {
 }
 
 /// Several segments and runs, after two checkpoints.
-static CURRENT: LazyLock<(Files, (Vec<i64>, Vec<u8>))> = LazyLock::new(|| {
+static CURRENT: LazyLock<(Files, Contents)> = LazyLock::new(|| {
     let directory = tempfile::tempdir().unwrap();
     let mut bags = builder().open(&Context::cpu(), &directory).unwrap();
     for stride in [1, 3] {
