@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import functools
+import gc
 import itertools
 import multiprocessing
 import os
@@ -94,7 +95,11 @@ def work(entries, options, progress, taken):
     used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     resource.setrlimit(resource.RLIMIT_DATA, (used + ROOM * (1 if options.device == "cpu" else 8),) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Collections then look only at what this worker has made.
+    gc.freeze()
     while True:
+        # What an entry has kept alive lies in a cycle of frames, and would take the next one's room.
+        gc.collect()
         if progress.change == 0:
             with taken.get_lock():
                 progress.entry, taken.value = taken.value, taken.value + 1
