@@ -6,6 +6,7 @@ import torch
 import torch.fx
 from torch import Tensor
 
+from .._tracing import is_exporting
 from ..split_embedding_configs import SparseType
 from ..split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation, PoolingMode
 from .layout import align_to_cacheline, usual_row_alignment
@@ -14,16 +15,10 @@ from .pruning import PrunedTables
 _CHECKS = {"FATAL": BoundsCheckMode.FATAL, "WARNING": BoundsCheckMode.WARNING}
 
 
-@torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """Traced by the Dynamo of torch 2.11, this would be true under `torch.compile` too."""
-    return torch.compiler.is_exporting()
-
-
 def is_being_saved(indices: Tensor) -> bool:
     """Whether a call is recorded in a graph that may leave this process. That of `torch.compile` does not."""
     if torch.compiler.is_compiling():
-        return _is_exporting()  # type: ignore[no-any-return]
+        return is_exporting()  # type: ignore[no-any-return]
     return isinstance(indices, torch.fx.Proxy) or torch._C._is_tracing()
 
 

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from .. import _host_memory, _native, _row_cache, faults
 from .._pickles import Versioned
 from .._row_cache import CacheOptions, CacheStatistics, RowCache
+from .._tracing import is_exporting
 from .._unsupported import require_defaults
 from ..runtime_monitor import TBEStatsReporterConfig
 from ..split_embedding_configs import EmbOptimType, SparseType
@@ -49,12 +50,6 @@ from .updates import Gradient, Updates, check_steps, update_accumulated
 from .writeback import Writeback
 
 _ops = torch.ops.fbgemm_rs
-
-
-@torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """Called in a traced function itself, torch's is true under `torch.compile` too."""
-    return torch.compiler.is_exporting()
 
 
 @scripting.scriptable
@@ -415,7 +410,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
             warning = own["bounds_check_warning"]
             if uses_step or watch.loads(own) != self._loads:
                 self._prepare(trains and self.training)
-        elif uses_step and not _is_exporting():
+        elif uses_step and not is_exporting():
             warning = watch.prepare_lookup(own["_unsaved"], trains and self.training)
         if is_eager and not trains and weights is None and sizes is None:
             source, tensors = self._rows()

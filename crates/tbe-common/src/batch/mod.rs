@@ -196,12 +196,12 @@ impl<'a> Checked<'a> {
         }))
     }
 
-    /// The bags of feature `segment / ranks` from rank `segment % ranks`.
     /// Whether indices may follow the last offset. Otherwise that is repaired to take them in.
     pub fn allows_padding(&self) -> bool {
         self.plan.bounds_check() == crate::BoundsCheck::None
     }
 
+    /// The bags of feature `segment / ranks` from rank `segment % ranks`.
     pub fn segment(&self, segment: usize) -> Segment {
         self.segments.get(segment).copied().unwrap_or_else(|| Segment {
             output: self.plan.features()[segment].column,
