@@ -6,7 +6,7 @@ import operators
 import pytest
 import torch
 from operators import evaluate
-from tables import SHAPES, batch, noise, split, tbe, torch_device
+from tables import SHAPES, batch, dense, noise, split, tbe, torch_device
 from test_stored import stored
 from torch import tensor
 from torch.testing import assert_close
@@ -263,3 +263,22 @@ def test_inference_without_a_bounds_check_ignores_padding(device, pruned):
     expected = module(indices, offsets)
     for form in [module, *([torch.jit.script(module)] if hasattr(torch.jit, "script") else [])]:
         assert_close(form(torch.cat([indices, indices.new_zeros(5)]), offsets), expected)
+
+
+@pytest.mark.parametrize("pooling", ["SUM", "MEAN", "NONE"])
+def test_dense_tables_ignore_padding_and_still_check_indices(device, pooling):
+    shapes = [(rows, 8) for rows, _ in SHAPES]
+
+    def differentiated(padding):
+        module = dense(device, shapes, pooling)
+        given = batch(module, 0)
+        count = len(given["indices"])
+        output = module(with_padding(given["indices"], padding), given["offsets"])
+        assert pooling != "NONE" or not output[count:].any()
+        output.square().sum().add(output.sum()).backward()
+        with pytest.raises(RuntimeError, match="`indices"):
+            module(with_padding(given["indices"], padding) + 10**6, given["offsets"])
+            module.state_dict()
+        return output[:count], module.weights.grad
+
+    assert_close(differentiated(7), differentiated(0), rtol=0, atol=0)

@@ -23,6 +23,7 @@ mod loader;
 mod prelude;
 #[cfg(any(feature = "cuda", feature = "rocm"))]
 mod rtc;
+mod scratch;
 mod sharing;
 mod sort;
 mod stream;
@@ -32,6 +33,7 @@ pub use device::Runtime;
 pub use events::Event;
 pub use faults::{Describe, FaultSink};
 pub use libraries::library_paths;
+pub use scratch::Scratch;
 pub use sharing::SharedMemory;
 pub use sort::{Pairs, Sort};
 pub use stream::{Stream, grid_stride_blocks};

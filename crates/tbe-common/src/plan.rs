@@ -51,6 +51,8 @@ pub struct PlanBuilder {
     output_dtype: DType,
     pooling: Pooling,
     bounds_check: BoundsCheck,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    allows_padding: bool,
 }
 
 impl PlanBuilder {
@@ -101,11 +103,21 @@ impl PlanBuilder {
 
     /// A hash that no compiler changes, as it would `DefaultHasher`'s.
     fn fingerprint(&self) -> u64 {
-        let Self { tables, features, table_dtype, output_dtype, pooling, bounds_check } = self;
+        let Self { tables, features, table_dtype, output_dtype, pooling, bounds_check, allows_padding } = self;
         let modes = [*table_dtype as usize, *output_dtype as usize, *pooling as usize, *bounds_check as usize];
         let shapes = tables.iter().flat_map(|table| [table.rows, table.dim]);
         let words = modes.into_iter().chain([tables.len()]).chain(shapes).chain(features.iter().flatten().copied());
-        words.fold(1, |hash, word| mix(hash, word as u64))
+        words.fold(1 + u64::from(*allows_padding), |hash, word| mix(hash, word as u64))
+    }
+}
+
+/// For the other fbgemm-rs crates.
+#[doc(hidden)]
+impl PlanBuilder {
+    /// Lets indices follow the last offset under any bounds check, as they may where FBGEMM makes none.
+    pub fn allow_padding(mut self) -> Self {
+        self.allows_padding = true;
+        self
     }
 }
 
@@ -179,6 +191,7 @@ impl Plan {
             output_dtype: DType::F32,
             pooling: Pooling::default(),
             bounds_check: BoundsCheck::default(),
+            allows_padding: false,
         }
     }
 
@@ -315,6 +328,11 @@ impl Plan {
 
     pub fn features(&self) -> &[Feature] {
         &self.features
+    }
+
+    /// Whether indices may follow the last offset. Otherwise that is repaired to take them in.
+    pub fn allows_padding(&self) -> bool {
+        self.description.allows_padding || self.bounds_check() == BoundsCheck::None
     }
 
     /// The table of each feature.

@@ -22,7 +22,8 @@ _PRECISIONS = {kind.as_dtype(): kind for kind in (SparseType.FP32, SparseType.FP
 class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
     """Many embedding tables in one flat parameter, `weights`, which gets a dense gradient.
 
-    `embedding_specs` has the rows and the embedding dim of each table. A bad index or offset is an error.
+    `embedding_specs` has the rows and the embedding dim of each table. A bad index or offset is an error. Indices
+    after the last offset are padding.
     """
 
     feature_table_map: list[int]
@@ -112,7 +113,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(Versioned):
         if precision != self.weights_precision:
             self._plan = self._plan.with_table_dtype(precision)
             self.weights_precision = precision
-        self._step = _native.Step(self._plan.description, '{"algorithm": "sgd"}', [], False)
+        self._step = _native.Step(self._plan.description_with_padding(), '{"algorithm": "sgd"}', [], False)
         self._handle = self._step.handle
         self.current_device = self.weights.device
         buffers.materialize(self, self._descriptions(), self.current_device)

@@ -77,6 +77,10 @@ class Plan:
                 f"`weights_precision` {self._arguments[2].name} needs a fused optimizer, since torch's cannot update it"
             )
 
+    def description_with_padding(self) -> str:
+        """`description`, for batches whose indices may go on after their last offset."""
+        return json.dumps({**json.loads(self.description), "allows_padding": True})
+
     def with_table_dtype(self, precision: SparseType) -> "Plan":
         shapes, features, _, *rest = self._arguments
         return Plan(shapes, features, precision, *rest)  # type: ignore[arg-type]

@@ -4,8 +4,8 @@ use super::Job;
 use super::sequences::{Sequence, Slots};
 use crate::rows::Rows;
 use fbgemm_codegen::{DeviceType, Kernel, header};
-use fbgemm_core::{DType, Error, Result, Tensor};
-use fbgemm_gpu::Stream;
+use fbgemm_core::{DType, Error, Result};
+use fbgemm_gpu::{Scratch, Stream};
 use fbgemm_segments::check::gpu::{Checks, checks};
 use fbgemm_segments::{DeviceInts, Operator};
 
@@ -88,7 +88,7 @@ pub(super) struct Work {
     pub of_queries: WorkList,
     /// Only in a backward pass.
     pub of_keys: WorkList,
-    _memory: Tensor,
+    _memory: Scratch,
 }
 
 impl Work {
@@ -110,8 +110,7 @@ impl Work {
         }
         let sequence_bytes = sequences * size_of::<Sequence>();
         let bytes = |tiles: usize| (HEADER_BYTES + sequence_bytes + tiles * size_of::<WorkTile>()).next_multiple_of(16);
-        // SAFETY: only kernels see it.
-        let memory = unsafe { stream.scratch(bytes(query_tiles) + bytes(key_tiles))? };
+        let memory = Scratch::new(stream, bytes(query_tiles) + bytes(key_tiles))?;
         let list = |start: usize, tiles: usize, tile_rows: usize| {
             let at = |byte: usize| memory.data::<u8>().wrapping_add(start + byte);
             WorkList {

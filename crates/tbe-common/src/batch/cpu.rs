@@ -61,7 +61,7 @@ impl<'a> HostBatch<'a> {
         let offsets = HostInts::new(checked.offsets.view())?;
         let bags = checked.bags;
         let end = checked.lookups as i64;
-        let least_last = if checked.allows_padding() { 0 } else { end };
+        let least_last = if checked.plan.allows_padding() { 0 } else { end };
         let is_in_range = offsets.get(0) >= 0 && (least_last..=end).contains(&offsets.get(bags));
         let needs_repair = !is_in_range || !each_int!(offsets, |list| is_sorted(context, list));
         let bounds_errors = BoundsErrors::default();

@@ -1,11 +1,11 @@
 //! A batch as GPU kernels get it. `batch.cuh` is the other side.
 
-use super::{Checked, Scratch, Segment};
+use super::{Checked, Segment};
 use crate::Pooling;
 use crate::plan::Feature;
 use fbgemm_codegen::{DeviceType, header};
 use fbgemm_core::{DType, Result, Tensor};
-use fbgemm_gpu::{Stream, grid_stride_blocks};
+use fbgemm_gpu::{Scratch, Stream, grid_stride_blocks};
 use std::ffi::c_void;
 use std::ptr::null;
 
@@ -68,27 +68,10 @@ impl DeviceBatch {
 
     /// With other features than the plan's, which must last as long as the batch.
     pub fn with_features(stream: &Stream<'_>, batch: &Checked<'_>, features: *const Feature) -> Result<Self> {
-        Self::with_bags(stream, batch, features, batch.bags)
-    }
-
-    /// As [`Self::with_features`], with one more bag, which is never pooled and takes the indices after the batch's
-    /// last offset. `offsets` must get the batch's, in their type, and then the number of indices.
-    pub fn with_spare_bag(
-        stream: &Stream<'_>,
-        batch: &Checked<'_>,
-        features: *const Feature,
-        offsets: *const c_void,
-    ) -> Result<Self> {
-        let mut device = Self::with_bags(stream, batch, features, batch.bags + 1)?;
-        device.params.offsets = offsets;
-        Ok(device)
-    }
-
-    fn with_bags(stream: &Stream<'_>, batch: &Checked<'_>, features: *const Feature, bags: usize) -> Result<Self> {
         let plan = batch.plan;
         let segments = (!batch.segments.is_empty()).then(|| stream.upload(&batch.segments)).transpose()?;
         // The two flag buffers, and then the repaired offsets.
-        let scratch = Scratch::new(stream, 2 * size_of::<FlagBuffer>() + 4 * (bags + 1))?;
+        let scratch = Scratch::new(stream, 2 * size_of::<FlagBuffer>() + 4 * (batch.bags + 1))?;
         let flag_buffer = scratch.data::<FlagBuffer>();
         let params = BatchParams {
             indices: batch.indices.view().as_ptr().cast(),
@@ -99,14 +82,14 @@ impl DeviceBatch {
             flag_buffer,
             repaired_offsets: flag_buffer.wrapping_add(2).cast(),
             lookups: batch.lookups as u32,
-            bags: bags as u32,
+            bags: batch.bags as u32,
             feature_count: plan.feature_count() as u32,
             ranks: batch.ranks as u32,
             batch_size: batch.batch_size as u32,
             output_width: plan.output_width() as u32,
             wide_indices: (batch.indices.view().dtype() == DType::I64).into(),
             wide_offsets: (batch.offsets.view().dtype() == DType::I64).into(),
-            allows_padding: batch.allows_padding().into(),
+            allows_padding: plan.allows_padding().into(),
             pooling: plan.pooling(),
         };
         Ok(Self { params, has_plans_features: false, _scratch: scratch, _segments: segments })

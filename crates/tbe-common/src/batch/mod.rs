@@ -3,15 +3,11 @@
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
-#[cfg(feature = "gpu")]
-mod scratch;
 
 pub(crate) use cpu::is_sorted;
 pub use cpu::{HostBatch, Span};
 #[cfg(feature = "gpu")]
 pub use gpu::{BatchParams, DeviceBatch};
-#[cfg(feature = "gpu")]
-pub use scratch::Scratch;
 
 use crate::{Plan, Pooling};
 use bytemuck::{Pod, Zeroable};
@@ -194,11 +190,6 @@ impl<'a> Checked<'a> {
             segments,
             output_shape,
         }))
-    }
-
-    /// Whether indices may follow the last offset. Otherwise that is repaired to take them in.
-    pub fn allows_padding(&self) -> bool {
-        self.plan.bounds_check() == crate::BoundsCheck::None
     }
 
     /// The bags of feature `segment / ranks` from rank `segment % ranks`.

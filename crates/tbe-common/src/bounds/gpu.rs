@@ -2,11 +2,11 @@
 
 use super::errors::describe_fault;
 use super::{BoundsCheck, NAME};
-use crate::batch::{BatchParams, Checked, DeviceBatch, Scratch};
+use crate::batch::{BatchParams, Checked, DeviceBatch};
 use crate::plan::Feature;
 use fbgemm_codegen::{DeviceType, Kernel, header};
 use fbgemm_core::{Context, Result, View, ViewMut};
-use fbgemm_gpu::{FaultSink, Stream};
+use fbgemm_gpu::{FaultSink, Scratch, Stream};
 use std::ptr::{null, null_mut};
 
 header!("bounds.cuh", types(BoundsReport), constants(CHECKED_PER_THREAD));

@@ -66,9 +66,8 @@ pub(super) fn lookups(
     let limits = limits.map(Ints::host).transpose()?;
     let wide = rows.dtype() == DType::I64;
     let host = HostBatch::new(op, batch)?;
-    let padding = batch.lookups..rows.view().len();
     // SAFETY: there is a row for each lookup.
-    host.stray_lookups().into_iter().flatten().chain(padding).for_each(|at| unsafe { store(rows, at, -1) });
+    host.stray_lookups().into_iter().flatten().for_each(|at| unsafe { store(rows, at, -1) });
     host.for_each_span(op, &|span| {
         let table_map = map_of(span.feature.table.first_row);
         let limit =

@@ -1,11 +1,11 @@
 //! The hash map of a pruned table, in FBGEMM's layout. `remap.cu` has the GPU's search.
 
-use super::{Map, without_padding};
+use super::Map;
 use fbgemm_core::internal::random::murmur_finish;
 use fbgemm_core::{Context, DType, Device, Error, Result, View, ViewMut};
 use fbgemm_segments::{HostInts, Ints, Operator, check};
 use fbgemm_tbe_common::internal::batch::{Checked, HostBatch};
-use fbgemm_tbe_common::{Batch, BoundsCheck};
+use fbgemm_tbe_common::{Batch, BoundsCheck, Plan};
 use std::ops::Range;
 
 const NAME: &str = "hash_map_insert";
@@ -82,12 +82,11 @@ pub fn hash_map_insert<'a, 'b, 'c>(
 }
 
 fn filled(op: &Operator<'_>, map: &Map<'_>, batch: &Batch<'_>, rows: &Ints<'_>) -> Result<Vec<i64>> {
-    let plan = map.plan(None, BoundsCheck::Fatal)?;
-    let lookups = batch.indices().len();
-    let checked = Checked::new(op, &plan, &without_padding(op, batch)?)?;
+    let plan = map.plan(None, Plan::builder().bounds_check(BoundsCheck::Fatal).allow_padding())?;
+    let checked = Checked::new(op, &plan, batch)?;
     let batch = HostBatch::new(op, &checked)?;
     batch.bounds_errors.finish(NAME, BoundsCheck::Fatal, None)?;
-    rows.require_len(lookups)?;
+    rows.require_len(checked.lookups)?;
     check::offsets(op, &map.offsets, map.count)?;
 
     let offsets = map.offsets.host()?;

@@ -8,10 +8,10 @@ mod hash;
 pub use hash::hash_map_insert;
 
 use fbgemm_core::internal::{on_device, validate};
-use fbgemm_core::{Context, Device, Error, Result, Tensor, View};
+use fbgemm_core::{Context, Error, Result, Tensor, View};
 use fbgemm_segments::{Ints, Operator};
 use fbgemm_tbe_common::internal::batch::Checked;
-use fbgemm_tbe_common::{Batch, BoundsCheck, Plan};
+use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, PlanBuilder};
 
 const NAME: &str = "remap";
 
@@ -88,30 +88,14 @@ impl<'a> Map<'a> {
     }
 
     /// What batches are checked against. Each table has one row, so that a feature's `first_row` is its table.
-    fn plan(&self, features: Option<&[usize]>, mode: BoundsCheck) -> Result<Plan> {
+    fn plan(&self, features: Option<&[usize]>, modes: PlanBuilder) -> Result<Plan> {
         if self.tables() == 0 {
             return Err(Error::invalid(self.offsets.name(), "at least 2 long", "1 long"));
         }
-        let plan = (0..self.tables()).fold(Plan::builder(), |plan, _| plan.table(1, 1)).bounds_check(mode);
+        let plan = (0..self.tables()).fold(modes, |plan, _| plan.table(1, 1));
         let plan = if let Some(tables) = features { plan.features(tables.iter().copied()) } else { plan };
         plan.build().map_err(|error| error.called_as(NAME))
     }
-}
-
-/// On the CPU, the batch up to its closing offset, unless that is bad. A GPU's kernel reads that offset itself.
-fn without_padding<'a>(op: &Operator<'_>, batch: &Batch<'a>) -> Result<Batch<'a>> {
-    let indices = batch.indices();
-    let offsets = Ints::vector(op, "offsets", batch.offsets())?;
-    if op.device() != Device::Cpu || offsets.is_empty() || indices.shape().len() != 1 {
-        return Ok(*batch);
-    }
-    let offsets = offsets.host()?;
-    let closing = offsets.get(offsets.len() - 1);
-    let before = offsets.get(offsets.len().saturating_sub(2));
-    if !(before.max(0)..indices.len() as i64).contains(&closing) {
-        return Ok(*batch);
-    }
-    Ok(Batch::from_parts(indices.narrow(0, 0, closing as usize)?, batch.offsets(), None, batch.batch_sizes()))
 }
 
 /// The row that each index of a batch has now, in the type of the indices. Look these up with the same offsets.
@@ -135,16 +119,16 @@ fn without_padding<'a>(op: &Operator<'_>, batch: &Batch<'a>) -> Result<Batch<'a>
 pub fn remap(context: &Context, remapping: &Remapping<'_>, batch: &Batch<'_>) -> Result<Tensor> {
     Operator::run(context, NAME, |op| {
         let map = Map::new(op, remapping.hashed, remapping.entries, remapping.offsets)?;
-        let plan = map.plan(remapping.features, remapping.bounds_check)?;
-        let lookups = batch.indices().len();
-        let batch = if remapping.original_rows.is_none() { without_padding(op, batch)? } else { *batch };
-        let batch = Checked::new(op, &plan, &batch)?;
+        let modes = Plan::builder().bounds_check(remapping.bounds_check);
+        let modes = if remapping.original_rows.is_none() { modes.allow_padding() } else { modes };
+        let plan = map.plan(remapping.features, modes)?;
+        let batch = Checked::new(op, &plan, batch)?;
         let limits = remapping.original_rows.map(|rows| Ints::vector(op, "original_rows", rows)).transpose()?;
         if let Some(limits) = &limits {
             limits.require_len(plan.feature_count())?;
         }
         // SAFETY: both back ends write every lookup, or the tensor is dropped unread.
-        let rows = unsafe { op.uninit(batch.indices.view().dtype(), &[lookups])? };
+        let rows = unsafe { op.uninit(batch.indices.view().dtype(), &[batch.lookups])? };
         on_device!(lookups(op, &map, &batch, limits.as_ref(), &rows))?;
         Ok(rows)
     })

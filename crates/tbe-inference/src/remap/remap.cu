@@ -52,13 +52,8 @@ KERNEL(remap_lookups, 1) {
     SHARED u32 scan_storage[THREADS / WARP];
     BoundsFlags flags = take_flags(p.batch);
     BatchParams repaired = repair_offsets<THREADS>(p.batch, flags, scan_storage);
-    u32 bags = p.batch.bags;
-    i64 closing = p.batch.given_offset(bags);
-    bool is_padded = !p.limits && closing < p.batch.lookups && closing >= (bags ? repaired.offset(bags - 1) : 0);
-    if (flags.out_of_bounds && !(is_padded && bags == 0)) {
-        BatchParams checked = p.batch;
-        checked.bags -= is_padded;
-        p.report.record_offsets<THREADS>(checked, repaired);
+    if (flags.out_of_bounds) {
+        p.report.record_offsets<THREADS>(p.batch, repaired);
     }
     for_each_lookup<THREADS, LOOKUPS_PER_THREAD, false>(repaired, [&](const Lookup& lookup) {
         if (!lookup.exists) {
@@ -67,8 +62,7 @@ KERNEL(remap_lookups, 1) {
         Span span = p.map.entries_of(repaired.features[lookup.feature].table.first_row);
         u64 limit = p.limits ? min(p.map.limit(span), (u64)max<i64>(p.limits[lookup.feature], 0)) : p.map.limit(span);
         bool out_of_bounds = false;
-        bool is_in_bag = lookup.is_in_bag && !(is_padded && lookup.position >= closing);
-        i64 index = !is_in_bag ? -1 : row_of(lookup.index, limit, out_of_bounds);
+        i64 index = !lookup.is_in_bag ? -1 : row_of(lookup.index, limit, out_of_bounds);
         if (out_of_bounds) {
             p.report.record(lookup.feature, lookup.position, lookup.index, limit);
         }

@@ -5,12 +5,11 @@ use crate::RowType;
 use crate::lookup::cpu::{copy_rows, sum_rows};
 use crate::lookup::to_codes;
 use crate::numbers::{MANAGED, MANAGED_CACHING, SPARSE_TYPES};
-use fbgemm_core::internal::validate;
-use fbgemm_core::{DType, Error, Result, Tensor, View};
+use fbgemm_core::{DType, Error, Result, Tensor};
+use fbgemm_segments::Operator;
 use fbgemm_segments::check::{self, Violation};
-use fbgemm_segments::{Ints, Operator};
 use fbgemm_tbe_common::internal::Resolver;
-use fbgemm_tbe_common::internal::batch::{Checked, HostBatch, check_weights};
+use fbgemm_tbe_common::internal::batch::{Checked, HostBatch};
 use fbgemm_tbe_common::{Batch, BoundsCheck, Pooling};
 
 struct Feature {
@@ -60,30 +59,7 @@ fn read_features(tables: &Tables<'_>) -> Result<Vec<Feature>> {
     (0..tables.features()).map(read).collect()
 }
 
-/// The last offset, if there are indices after it.
-fn end_before_padding(op: &Operator<'_>, batch: &Batch<'_>) -> Result<Option<usize>> {
-    validate::vector("indices", &batch.indices(), validate::INDICES, op)?;
-    let offsets = Ints::offsets(op, "offsets", batch.offsets())?;
-    let last = offsets.host()?.get(offsets.len() - 1);
-    Ok(usize::try_from(last).ok().filter(|&last| last < batch.indices().len()))
-}
-
 pub(super) fn run(op: &Operator<'_>, tables: &Tables<'_>, batch: &Batch<'_>) -> Result<Tensor> {
-    let Some(end) = end_before_padding(op, batch)? else { return look_up(op, tables, batch) };
-    if let Some(weights) = batch.weights() {
-        check_weights(op, "per_sample_weights", &weights, batch.indices().len())?;
-    }
-    if tables.pooling == Pooling::None {
-        let mut offsets = Ints::vector(op, "offsets", batch.offsets())?.to_vec(op)?;
-        let last = offsets.len() - 1;
-        offsets[last] = batch.indices().len() as i64;
-        return look_up(op, tables, &Batch::from_parts(batch.indices(), View::from(&offsets), batch.weights(), None));
-    }
-    let weights = batch.weights().map(|weights| weights.narrow(0, 0, end)).transpose()?;
-    look_up(op, tables, &Batch::from_parts(batch.indices().narrow(0, 0, end)?, batch.offsets(), weights, None))
-}
-
-fn look_up(op: &Operator<'_>, tables: &Tables<'_>, batch: &Batch<'_>) -> Result<Tensor> {
     let features = read_features(tables)?;
     let shapes = features.iter().fold(tables.modes(), |shapes, own| shapes.table(own.rows, own.dim)).build()?;
     let checked = Checked::new(op, &shapes, batch)?;

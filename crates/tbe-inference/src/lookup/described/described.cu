@@ -1,5 +1,5 @@
-// What a lookup needs if its tables are described by tensors. The first kernel takes a feature or an offset per thread,
-// and its launch is all that it costs. The other two take a lookup per thread, and memory bandwidth is the limit.
+// What a lookup needs if its tables are described by tensors. The first kernel takes a feature per thread, and its
+// launch is all that it costs. The other two take a lookup per thread, and memory bandwidth is the limit.
 // `cpu.rs` has the same checks.
 #include "pdl.cuh"
 #include "segments/checks.cuh"
@@ -96,10 +96,6 @@ KERNEL(describe_features, 1) {
         if (p.code_starts) {
             p.code_starts[f] = p.column((u32)f) + 8 * f;
         }
-    }
-    // See `with_spare_bag` in fbgemm-tbe-common.
-    for (u64 bag = grid_thread(THREADS); bag <= p.given_offsets.len; bag += grid_size(THREADS)) {
-        store_key(p.offsets, p.given_offsets.wide, bag, bag < p.given_offsets.len ? p.given_offsets[bag] : p.lookups);
     }
 }
 

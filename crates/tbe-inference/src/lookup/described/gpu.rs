@@ -9,11 +9,11 @@ use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::internal::validate;
 use fbgemm_core::{DType, Error, Result, Tensor, View};
-use fbgemm_gpu::Stream;
+use fbgemm_gpu::{Scratch, Stream, grid_stride_blocks};
 use fbgemm_quantize::{Format, quantize, quantize_mixed};
 use fbgemm_segments::check::gpu::{Checks, checks, name_id};
 use fbgemm_segments::{DeviceInts, Ints, Operator};
-use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch, Scratch};
+use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
 use fbgemm_tbe_common::internal::{BoundsReport, Feature, Plane, Resolver};
 use fbgemm_tbe_common::{Batch, BoundsCheck, Plan, Pooling, Rows};
 use std::ffi::c_void;
@@ -36,16 +36,13 @@ struct DescribeParams {
     starts: DeviceInts,
     columns: DeviceInts,
     types: *const u8,
-    given_offsets: DeviceInts,
     /// Where each of the two buffers starts, counted from the base of the rows.
     buffer_starts: [usize; 2],
     buffer_sizes: [usize; 2],
     /// The results. `code_starts` are those of an 8-bit output's features, and may be null.
     features: *mut Feature,
     feature_rows: *mut FeatureRows,
-    offsets: *mut c_void,
     code_starts: *mut i64,
-    lookups: u32,
     total_dim: u32,
     /// That of all tables, or 0 if they may differ.
     common_dim: u32,
@@ -156,12 +153,10 @@ fn describe(
     let buffers = tables.given.buffers;
     let base = buffers.iter().filter(|buffer| !buffer.is_empty()).map(View::as_ptr).min().unwrap_or(null_mut());
     let pooled = tables.pooling != Pooling::None;
-    let given_offsets = Ints::new(op, "offsets", batch.offsets.view())?;
     let has_codes = pooled && tables.output == Output::Values(DType::U8);
 
     let rows_at = features * size_of::<Feature>();
-    let offsets_at = rows_at + features * size_of::<FeatureRows>();
-    let scratch = Scratch::new(stream, offsets_at + (batch.bags + 2) * given_offsets.dtype().size())?;
+    let scratch = Scratch::new(stream, rows_at + features * size_of::<FeatureRows>())?;
     // SAFETY: only kernels see this, and the first writes all of it.
     let code_starts = has_codes.then(|| unsafe { op.uninit(DType::I64, &[features + 1]) }).transpose()?;
     let at = |byte: usize| scratch.data::<u8>().wrapping_add(byte);
@@ -171,14 +166,11 @@ fn describe(
         starts: tables.starts.device(),
         columns: tables.columns.device(),
         types: tables.types.view().as_ptr(),
-        given_offsets: given_offsets.device(),
         buffer_starts: buffers.map(|buffer| if buffer.is_empty() { 0 } else { buffer.as_ptr().addr() - base.addr() }),
         buffer_sizes: buffers.map(|buffer| buffer.len()),
         features: at(0).cast(),
         feature_rows: at(rows_at).cast(),
-        offsets: at(offsets_at).cast(),
         code_starts: code_starts.as_ref().map_or(null_mut(), Tensor::data),
-        lookups: batch.lookups as u32,
         total_dim: tables.given.total_dim as u32,
         common_dim: common_dim(tables).unwrap_or(0) as u32,
         pooled: pooled.into(),
@@ -189,10 +181,11 @@ fn describe(
         max_dims: tables.given.max_dims.map(|dim| dim as u32),
         sparse_types: SPARSE_TYPES,
     };
-    let device = DeviceBatch::with_spare_bag(stream, batch, params.features, params.offsets)?;
+    let device = DeviceBatch::with_features(stream, batch, params.features)?;
+    let blocks = grid_stride_blocks(features + 1, THREADS as usize);
     // SAFETY: the kernel calls `grid_dependency_wait` first. The lists have a length for each feature, and the scratch
-    // memory has room for the features and the offsets.
-    unsafe { stream.launch_pdl(DescribedKernel.describe_features(), device.offset_blocks(stream), 0, &params)? };
+    // memory has room for the features.
+    unsafe { stream.launch_pdl(DescribedKernel.describe_features(), blocks, 0, &params)? };
     let mut rows = Resolver::NONE;
     rows.tables = base.cast_mut();
     let tables = DeviceTables { rows, feature_rows: params.feature_rows, fp8: tables.fp8, summary };

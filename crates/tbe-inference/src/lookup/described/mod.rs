@@ -79,7 +79,8 @@ impl Tables<'_> {
             Output::Values(DType::U8) | Output::Stored(_) => DType::F32,
             Output::Values(dtype) => dtype,
         };
-        fbgemm_tbe_common::Plan::builder().pooling(self.pooling).output_dtype(dtype).bounds_check(BoundsCheck::Fatal)
+        let plan = fbgemm_tbe_common::Plan::builder().pooling(self.pooling).output_dtype(dtype);
+        plan.bounds_check(BoundsCheck::Fatal).allow_padding()
     }
 
     /// The types that have a largest dim.

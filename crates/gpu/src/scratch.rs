@@ -1,17 +1,17 @@
-//! Working memory for a lookup's kernels.
+//! Working memory for the kernels of one call.
 //!
-//! A small lookup is bound by the host, where an allocation costs as much as half a launch. So each stream keeps a few
+//! A small call is bound by the host, where an allocation costs as much as half a launch. So each stream keeps a few
 //! small buffers, which are lent as an allocator would: until the borrower has enqueued all that uses them.
 
+use crate::Stream;
 use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::Stream;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 const KEPT_BYTES: usize = 1 << 17;
 
 /// The name of a buffer on each stream, and whether that of any stream is lent.
 static KEPT: [(&str, AtomicBool); 2] =
-    [("first lookup scratch", AtomicBool::new(false)), ("second lookup scratch", AtomicBool::new(false))];
+    [("first scratch", AtomicBool::new(false)), ("second scratch", AtomicBool::new(false))];
 
 struct Loan(&'static AtomicBool);
 
