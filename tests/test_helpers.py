@@ -143,3 +143,18 @@ def test_a_separate_optimizer_resumes_with_the_same_bits(device):
     assert not torch.equal(module.split_embedding_weights()[0], before)
     for other, _ in runs[1:]:
         torch.testing.assert_close(other.split_embedding_weights(), module.split_embedding_weights(), rtol=0, atol=0)
+
+
+def test_optimizer_args_show_the_settings_and_take_changes(device):
+    counter = tbe.CounterBasedRegularizationDefinition(tbe.CounterWeightDecayMode.DECOUPLE, counter_halflife=5)
+    options = {"weight_decay_mode": tbe.WeightDecayMode.COUNTER, "counter_based_regularization": counter}
+    first, second = (split(device, optimizer="EXACT_ROWWISE_ADAGRAD", eps=eps, **options) for eps in (0.5, 0.25))
+    given = first.optimizer_args
+    assert (given.eps, given.counter_halflife, given.weight_decay_mode, given.regularization_mode) == (0.5, 5, 2, 3)
+    first.optimizer_args = given._replace(eps=0.25)
+    with pytest.raises(NotImplementedError, match="`max_norm` is now 2"):
+        first.optimizer_args = given._replace(max_norm=2.0)
+    assert first.optimizer_args == second.optimizer_args
+    for module in (first, second):
+        step(module, 0)
+    torch.testing.assert_close(first.split_embedding_weights(), second.split_embedding_weights(), rtol=0, atol=0)

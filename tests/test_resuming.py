@@ -1,6 +1,7 @@
 """Checkpoints, copies and moves. `test_sequences.py` has their usual cases."""
 
 import copy
+import gc
 import io
 
 import inference_scenario
@@ -101,6 +102,50 @@ def test_a_trained_store_asks_for_the_step_of_filled_moments_but_not_of_edited_o
             view.copy_(view.clone())
     with pytest.raises(RuntimeError, match="`set_optimizer_step`"):
         module(torch.tensor([1]), torch.tensor([0, 1]))
+
+
+def stored_adam(directory):
+    return SSDTableBatchedEmbeddingBags([(9, 4)], None, 1, str(directory), optimizer=tbe.OptimType.ADAM)
+
+
+def train_one_row(module):
+    module(torch.tensor([1]), torch.tensor([0, 1])).sum().backward()
+
+
+def fill_moments(module):
+    is_stored = isinstance(module, SSDTableBatchedEmbeddingBags)
+    for view in module.get_optimizer_state(*[None] * is_stored)[0].values():
+        view.copy_(torch.ones(9, 4))
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_given_step_serves_one_checkpoint(is_stored, tmp_path):
+    module = stored_adam(tmp_path) if is_stored else split("cpu", [(9, 4)], "ADAM")
+    module.set_optimizer_step(3)
+    fill_moments(module)
+    train_one_row(module)
+    fill_moments(module)
+    module.set_optimizer_step(7)
+    fill_moments(module)
+    with pytest.raises(RuntimeError, match="`set_optimizer_step`"):
+        train_one_row(module)
+
+
+def test_a_store_that_is_saved_before_its_step_is_given_still_asks_for_it(tmp_path):
+    module = stored_adam(tmp_path / "first")
+    train_one_row(module)
+    fill_moments(module)
+    module.flush()
+    twin = copy.deepcopy(module)
+    del module
+    gc.collect()
+    reopened = stored_adam(tmp_path / "first")
+    for own in (twin, reopened):
+        with pytest.raises(RuntimeError, match="`set_optimizer_step`"):
+            train_one_row(own)
+        own.set_optimizer_step(3)
+        train_one_row(own)
+    same(twin.debug_split_embedding_weights()[0][1], reopened.debug_split_embedding_weights()[0][1])
 
 
 def test_counts_have_their_step_in_their_rows(device):

@@ -40,8 +40,8 @@ _ALGORITHMS = {
 _FIRST_MOMENTS = {"lars_sgd": "momentum_buffer", "adagrad": "sum", "rowwise_adagrad": "sum", "rowwise_rmsprop": "sum"}
 _STATE_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # In the order of `CounterWeightDecayMode`, whose first three are those of `WeightDecayMode`, and of `LearningRateMode`.
-_DECAY_MODES = ["none", "l2", "decoupled", "adagrad_w"]
-_RATE_MODES = ["equal", "favor_rare", "favor_frequent", "count_only"]
+DECAY_MODES = ["none", "l2", "decoupled", "adagrad_w"]
+RATE_MODES = ["equal", "favor_rare", "favor_frequent", "count_only"]
 
 
 def decay_settings(
@@ -65,12 +65,12 @@ def decay_settings(
         if GradSumDecay(counter.grad_sum_decay) != GradSumDecay.NO_DECAY:
             warnings.warn("`grad_sum_decay` has no effect: the sum of squares never decays, as in FBGEMM", stacklevel=3)
         return {
-            "weight_decay_mode": _DECAY_MODES[counter.counter_weight_decay_mode],
+            "weight_decay_mode": DECAY_MODES[counter.counter_weight_decay_mode],
             "counter": {
                 "half_life": int(counter.counter_halflife),
                 "adjustment_step": int(counter.adjustment_iter),
                 "adjustment_bound": counter.adjustment_ub,
-                "rate_mode": _RATE_MODES[counter.learning_rate_mode + 1],
+                "rate_mode": RATE_MODES[counter.learning_rate_mode + 1],
                 "tail_threshold": counter.tail_id_threshold.val,
                 "tail_is_ratio": bool(counter.tail_id_threshold.is_ratio),
                 "refresh_interval": max(0, int(counter.max_counter_update_freq)),
@@ -78,7 +78,7 @@ def decay_settings(
         }
     if cow_clip is not None:
         return {
-            "weight_decay_mode": _DECAY_MODES[cow_clip.counter_weight_decay_mode],
+            "weight_decay_mode": DECAY_MODES[cow_clip.counter_weight_decay_mode],
             "cow_clip": {
                 "half_life": int(cow_clip.counter_halflife),
                 "coefficient": cow_clip.weight_norm_coefficient,
@@ -88,7 +88,7 @@ def decay_settings(
     if global_decay is not None:
         settings = {"start_step": int(global_decay.start_iter), "lower_bound": global_decay.lower_bound}
         return {"weight_decay_mode": "decoupled", "global_decay": settings}
-    return {"weight_decay_mode": _DECAY_MODES[mode]}
+    return {"weight_decay_mode": DECAY_MODES[mode]}
 
 
 def moving_average_settings(mode: EmainplaceModeDefinition) -> dict[str, Any]:

@@ -54,13 +54,20 @@ class Progress:
     """The host's side of those numbers."""
 
     def __init__(
-        self, learning_rate: float, first_counter: int | None, given_step: int | None = None, is_filled: bool = False
+        self,
+        learning_rate: float,
+        first_counter: int | None,
+        given_step: int | None = None,
+        is_filled: bool = False,
+        announced_step: int | None = None,
     ) -> None:
         self.learning_rate = learning_rate
         #: None if rows get no rounding noise.
         self.first_counter = first_counter
         #: A step that has come from outside. Without one, a module whose state is not zero has lost its own.
         self.given_step = given_step
+        #: A step that was given ahead of its checkpoint.
+        self._announced_step = announced_step
         self._state_versions: list[int] | None = None
         #: Its version counts the writes to the views that `watched` has made.
         with torch.inference_mode(False):
@@ -71,7 +78,7 @@ class Progress:
 
     def __reduce__(self) -> tuple[Any, ...]:
         is_filled = self.fills._version != self.known_fills
-        return Progress, (self.learning_rate, self.first_counter, self.given_step, is_filled)
+        return Progress, (self.learning_rate, self.first_counter, self.given_step, is_filled, self._announced_step)
 
     def start(self, module: Module, storage: Storage, optimizer: Optimizer, fresh: set[str]) -> None:
         """Fill those of the module's tensors that are new."""
@@ -101,7 +108,9 @@ class Progress:
     def set_step(self, module: Module, storage: Storage, optimizer: Optimizer, step: int) -> None:
         find(module, "iter").fill_(step)
         self.export(module, storage, optimizer)
-        self.given_step = int(step)
+        self.given_step = self._announced_step = int(step)
+        if self.fills._version != self.known_fills:
+            self.take_state(module, storage, optimizer)
 
     def mark(self, module: Module, bit: int, is_set: bool) -> None:
         word = find(module, "_rounding")
@@ -146,8 +155,9 @@ class Progress:
         step = find(module, "iter")
         if step.is_meta or _host_memory.is_capturing(step.device):
             return
-        if int(step) != self.given_step:
+        if int(step) != self._announced_step:
             self._find_step(module, storage, optimizer)
+        self._announced_step = None
         _find_max_counter(module, storage, optimizer)
         self.known_fills = self.fills._version
 

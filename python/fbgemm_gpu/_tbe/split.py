@@ -41,6 +41,7 @@ from .definitions import (
 from .helpers import SplitHelpers
 from .lookup import eager_lookup, look_up
 from .optimizer import Optimizer, average_settings, decay_settings
+from .optimizer_args import OptimizerArgs, changes, of_settings
 from .plan import Plan
 from .progress import ACCUMULATING, Progress, check_learning_rate
 from .shared_output import write_into
@@ -77,6 +78,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
     _traffic: Traffic | None = None
     #: TorchScript would try to compile their classes.
     __jit_ignored_attributes__ = ["_writeback", "_traffic"]
+    __jit_unused_properties__ = ["optimizer_args"]
 
     def __init__(
         self,
@@ -333,13 +335,22 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
 
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
         """Change `lr`, `eps`, `beta1`, `beta2`, `weight_decay` or global decay's `lower_bound`."""
-        changes = dict(params_dict)
+        numbers = dict(params_dict)
         before = self._optimizer.hyper_parameters
-        lr = check_learning_rate(changes.pop("lr")) if "lr" in changes else None
-        self._optimizer.change(changes)
+        lr = check_learning_rate(numbers.pop("lr")) if "lr" in numbers else None
+        self._optimizer.change(numbers)
         self._progress.write_hyper_parameters(self, self._optimizer, before)
         if lr is not None:
             self.set_learning_rate(lr)
+
+    @property
+    def optimizer_args(self) -> OptimizerArgs:
+        """The optimizer's settings. Assigning a changed copy is a call of `update_hyper_parameters`."""
+        return of_settings(self._optimizer.settings, self._plan.row_starts[-1])
+
+    @optimizer_args.setter
+    def optimizer_args(self, arguments: OptimizerArgs) -> None:
+        self.update_hyper_parameters(changes(self.optimizer_args, arguments))
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A `[rows, dim]` view of each table. It is always current, and writing to it changes the table.

@@ -68,7 +68,7 @@ class Rows:
         self._chosen(whole).copy_(values)
         self.store.write(self.table, self.slot, ids, whole)
         if self.loads_state and isinstance(self.store, Store):
-            self.store.has_loaded_state = True
+            self.store.step.has_loaded_state = True
 
     # FBGEMM's `KVTensorWrapper` has the next four methods. Their ids count across all ranks, as in checkpoints, and
     # need not be among this view's.

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from ... import _native
+from ..._tbe.optimizer import Optimizer
 from ._directories import Directory
 from ._scores import Scores
+from ._step_number import StepNumber
 
 _ops = torch.ops.fbgemm_rs
 #: That of `Store.contents`.
@@ -33,14 +35,12 @@ class Store:
         native: _native.StoredBags,
         directory: Directory | None,
         parts: list[dict[str | None, tuple[torch.dtype, int]]],
+        optimizer: Optimizer,
     ) -> None:
         self.native = native
         self.directory = directory
         self.parts = parts
-        #: The largest value that has been written to each slot, apart from updates.
-        self.written: dict[str, float] = {}
-        #: Whether some of those writes were of a checkpoint without a step.
-        self.has_loaded_state = False
+        self.step = StepNumber(native, optimizer)
         self.scores = Scores(native, len(parts))
         #: At most this many rows have been added since the store was opened.
         self.arrivals = 0
@@ -59,9 +59,10 @@ class Store:
 
     def checkpoint(self, attachment: bytes | None) -> None:
         self.scores.flush()
-        self.native.checkpoint(attachment)
-        if self.directory is not None:
-            self.directory.mark_checkpoint(self.native.step())
+        with self.step.saving():
+            self.native.checkpoint(attachment)
+            if self.directory is not None:
+                self.directory.mark_checkpoint(self.native.step())
 
     def read(self, table: int, slot: str | None, ids: Tensor) -> Tensor:
         return _ops.stored_read(self.native.handle, table, slot, ids)  # type: ignore[no-any-return]
@@ -71,7 +72,8 @@ class Store:
         self.arrivals += len(ids)
         _ops.stored_write(self.native.handle, table, slot, ids, values)
         if slot is not None and values.numel():
-            self.written[slot] = max(self.written.get(slot, 0.0), float(values.amax()))
+            written = self.step.written
+            written[slot] = max(written.get(slot, 0.0), float(values.amax()))
 
     def existing(self, table: int) -> tuple[Tensor, Tensor, Tensor]:
         """The ids of a table's rows, ascending, the times of their last updates, and their counts."""
@@ -109,10 +111,12 @@ class Store:
             ids, times, counts = self.existing(t)
             values = {slot or "weights": self.read(t, slot, ids) for slot in parts}
             tables.append({"ids": ids, "times": times, "counts": counts, **values})
+        with self.step.saving():
+            progress = self.native.progress()
         return {
             "version": _VERSION,
             "layout": self._layout(buckets),
-            "progress": self.native.progress(),
+            "progress": progress,
             "sightings": self.native.sightings().hex(),
             "attachment": self.native.current_attachment().hex(),
             "tables": tables,
@@ -130,8 +134,7 @@ class Store:
         self.native.set_progress(contents["progress"])
         self.native.set_sightings(bytes.fromhex(contents["sightings"]))
         self.native.attach(bytes.fromhex(contents["attachment"]))
-        self.written.clear()
-        self.has_loaded_state = False
+        self.step.restart()
 
 
 class Contents(str):

@@ -230,7 +230,7 @@ class StoredViews(Versioned):
             tables.append({**rows, "weights": staged.weights, **dict(zip(slots, staged.states, strict=True))})
         if tables:
             self._store.replace_rows(tables)
-            self._store.has_loaded_state = True
+            self._store.step.has_loaded_state = True
         self._staged = None
         self._announced = {}
 
@@ -257,9 +257,9 @@ class StoredViews(Versioned):
             states = {slot: self._store.read(table, slot, ids) for slot, _, _ in self._optimizer.states}
             weights = encode(weights, self._plan.table_dtype)
             tables.append({"ids": ids, "weights": weights, **self._usage(own.histories), **states})
-        written = dict(self._store.written)
+        written = dict(self._store.step.written)
         self._store.replace_rows(tables)
-        self._store.written = written
+        self._store.step.written = written
         self._weights_loaded_at = step
 
     def _load_state(self, table: int, view: Tensor, values: Tensor) -> None:
@@ -269,5 +269,5 @@ class StoredViews(Versioned):
         usage = self._store.existing(table)
         view.copy_(values)
         # A checkpoint from before the first update has no row to write.
-        self._store.has_loaded_state = True
+        self._store.step.has_loaded_state = True
         torch.ops.fbgemm_rs.stored_retain(self._store.native.handle, table, *usage)

@@ -14,7 +14,8 @@ from ... import _host_memory, _native, faults
 from ..._tbe import reports
 from ..._tbe.definitions import CounterBasedRegularizationDefinition, CowClipDefinition, RESParams, WeightDecayMode
 from ..._tbe.lookup import look_up
-from ..._tbe.optimizer import Optimizer, decay_settings, missing_step_error
+from ..._tbe.optimizer import Optimizer, decay_settings
+from ..._tbe.optimizer_args import OptimizerArgs, of_settings
 from ..._tbe.plan import Plan
 from ..._tbe.shared_output import write_into
 from ..._tbe.updates import Updates, check_steps
@@ -88,7 +89,6 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
     """
 
     _DERIVED = ("_store", "_step", "_handle", "_is_filled", "_fills")
-    _given_step: int | None = None
 
     def __init__(
         self,
@@ -290,7 +290,7 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
             cache,
         )
         native.set_time(now())
-        self._store = Store(native, directory, parts)
+        self._store = Store(native, directory, parts, self._optimizer)
         self._set_up_store()
         self._is_filled = torch.zeros(1, device="cpu")
         self._fills = 0
@@ -339,32 +339,12 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         self._refuse_lost_fill()
         return self._store.native.handle, []
 
-    def _check_step(self) -> None:
-        """Find the step, or raise, if views have written the optimizer's state and nothing has written the step."""
-        store = self._store
-        written = store.written
-        if not (written or store.has_loaded_state):
-            return
-        native = store.native
-        if store.has_loaded_state and self._optimizer.uses_step and native.step() != self._given_step:
-            native.set_step(0)
-            self._given_step = None
-        if self._given_step is None and native.step() == 0:
-            if written.get("momentum2") and self._optimizer.corrects_by_step:
-                raise missing_step_error()
-            has_schedule = store.has_loaded_state and "counter" in self._optimizer.settings
-            if has_schedule and written.get("momentum1") and not written.get("prev_iter"):
-                raise missing_step_error()
-            native.set_step(int(written.get("prev_iter", 0)))
-        written.clear()
-        store.has_loaded_state = False
-
     def _backward(self, saved: Tensor, lookups: int, gradient: Tensor, hold: _native.Hold | None) -> None:
         self._store.arrivals += lookups
         self._updates.add(self, saved, lookups, gradient, hold)
 
     def _update(self, operator: Callable[..., object], *batches: object) -> None:
-        self._check_step()
+        self._store.step.check()
         self._store.before_change()
         self._store.native.set_time(now())
         operator(self._handle, self._store.native.handle, [], None, None, *batches)
@@ -398,7 +378,7 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         placeholder = self.placeholder_autograd_tensor
         sizes = batch_size_per_feature_per_rank
         if self.training and placeholder.requires_grad and torch.is_grad_enabled():
-            self._check_step()
+            self._store.step.check()
         output = look_up(self, placeholder, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
         if weights is not None and self._eviction.by_score and output.requires_grad and placeholder.requires_grad:
             self._store.scores.follow(output, indices, offsets, weights, self._plan.features, sizes)
@@ -485,5 +465,9 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         return float(torch.tensor(self._learning_rate, dtype=torch.float32, device="cpu"))
 
     def set_optimizer_step(self, step: int) -> None:
-        self._store.native.set_step(step)
-        self._given_step = step
+        self._store.step.set(step)
+
+    @property
+    def optimizer_args(self) -> OptimizerArgs:
+        """The optimizer's settings, which cannot be changed."""
+        return of_settings(self._optimizer.settings, self._plan.row_starts[-1])
