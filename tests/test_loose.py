@@ -147,8 +147,8 @@ def test_padded_ads_end_in_zeros(device):
 
 
 @pytest.mark.parametrize("name", ["cat_reorder_batched_ad_indices", "cat_reorder_batched_ad_indices-broadcast"])
-def test_padding_after_one_request_is_no_value_of_the_next(name):
-    _, (offsets, parts, *rest), _ = CASES[name].call("cpu")
+def test_padding_after_one_request_is_no_value_of_the_next(name, where):
+    _, (offsets, parts, *rest), _ = CASES[name].call(where)
     expected = ops.cat_reorder_batched_ad_indices(offsets, parts, *rest)
     padded = [torch.cat([part, part.new_full([spare], -7)]) for part, spare in zip(parts, [2, 1, 0], strict=True)]
     assert_close(ops.cat_reorder_batched_ad_indices(offsets, padded, *rest), expected)

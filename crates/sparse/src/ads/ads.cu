@@ -2,6 +2,7 @@
 // stay in cache. The latency of that search is the limit.
 #include "segments/checks.cuh"
 #include "numbers.cuh"
+#include "scan.cuh"
 
 STRUCT(Plan);
 STRUCT(AdsParams);
@@ -88,5 +89,31 @@ KERNEL(locate_runs, 1) {
         if (run + 1 == p.runs) {
             p.located[2 * p.runs] = high;
         }
+    }
+}
+
+STRUCT(PaddingParams);
+
+// Where the values of a request start. Bad offsets give a start after those of all tensors.
+DEVICE u64 first_value(const PaddingParams& p, u64 request) {
+    if (request == 0) {
+        return 0;
+    }
+    u64 bags_per_feature = p.plan.broadcast ? request : p.requests[request];
+    u64 bag = min(bags_per_feature, p.plan.given + 1) * p.plan.features;
+    return bag <= p.plan.given ? p.from[bag] : ~0ull;
+}
+
+// One block, in which a thread takes a request. `padding.rs` has the rule.
+KERNEL(find_padding, 1) {
+    SHARED u32 warp_totals[THREADS / WARP];
+    u32 misfits = 0;
+    for (u64 request = thread_id(); request + 1 < p.requests.len; request += THREADS) {
+        u64 values = first_value(p, request + 1) - first_value(p, request);
+        misfits += values > p.padded[request + 1] - p.padded[request];
+    }
+    misfits = sum_block<THREADS>(misfits, warp_totals).total;
+    for (u64 request = thread_id(); request < p.requests.len; request += THREADS) {
+        p.kept[request] = misfits ? p.padded[request] : first_value(p, request);
     }
 }

@@ -1,11 +1,12 @@
 //! Merging requests for ranking: from an order by request, feature and ad to one by feature and ad.
 
+mod padding;
 mod runs;
 
 use fbgemm_core::internal::on_device;
 use fbgemm_core::internal::validate::{self, Dense};
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
-use fbgemm_segments::{Ints, Operator, Segments, Starts, check, rows_of, with_rows};
+use fbgemm_segments::{Ints, Operator, Segments, Starts, check};
 
 /// Requests that each have a bag for every feature and ad.
 ///
@@ -75,9 +76,10 @@ pub fn reorder_ad_lengths<'a>(
 
 /// The values of the reordered bags.
 ///
-/// The given values are those of `values` joined along their first axis, and `offsets` bound their bags. `new_offsets`
-/// are the prefix sums of [`reorder_ad_lengths`]. `total` is the last of those, or more for a result that ends in
-/// zeros. Without it, this waits for a GPU.
+/// The given values are those of `values` joined along their first axis, and `offsets` bound their bags. If there is a
+/// view for each request, each may have padding after that request's values. `new_offsets` are the prefix sums of
+/// [`reorder_ad_lengths`]. `total` is the last of those, or more for a result that ends in zeros. Without it, this waits
+/// for a GPU.
 ///
 /// # Errors
 /// As for [`reorder_ad_lengths`], and if the offsets, the total and the values do not belong together.
@@ -111,7 +113,8 @@ pub fn reorder_ad_values<'a>(
         to.require_len(plan.features.saturating_mul(plan.padded_ads).saturating_add(1))?;
         let copy = |offsets: &Ints<'_>, starts: Starts<'_>| {
             let rows = check::total(op, &to, "the number of reordered values", total)?;
-            Segments::new(offsets, rows, starts).padded().copy(op, VALUES, concatenate(op, values)?.view())
+            let values = padding::join(op, values, &request_offsets, &from, &plan)?;
+            Segments::new(offsets, rows, starts).padded().copy(op, VALUES, values.view())
         };
         if requests.broadcast {
             let indices = Ints::owned(op, "batch_offsets", reorder(op, &request_offsets, &plan, None)?)?;
@@ -125,29 +128,6 @@ pub fn reorder_ad_values<'a>(
 }
 
 const VALUES: &str = "cat_ad_indices";
-
-fn concatenate<'a>(op: &Operator<'_>, parts: &[View<'a>]) -> Result<Dense<'a>> {
-    let first = match parts {
-        [] => return Err(Error::bad_argument(VALUES, format_args!("`{VALUES}` must hold at least one tensor"))),
-        [only] => return validate::device(VALUES, only, op).and_then(|()| Dense::new(op, *only)),
-        [first, ..] => first,
-    };
-    let mut rows = 0usize;
-    for part in parts {
-        let (part_rows, _) = rows_of(op, VALUES, part)?;
-        validate::dtype(VALUES, part, &[first.dtype()])?;
-        validate::shape(VALUES, part, &with_rows(first.shape(), part_rows))?;
-        rows = rows.saturating_add(part_rows);
-    }
-    // SAFETY: the parts are copied over all the rows.
-    let mut all = unsafe { op.uninit(first.dtype(), &with_rows(first.shape(), rows))? };
-    let mut start = 0;
-    for part in parts {
-        op.copy_into(*part, all.view_mut().slice(start, part.shape()[0])?)?;
-        start += part.shape()[0];
-    }
-    Ok(Dense::Copied(all))
-}
 
 /// One reordering, without the requests' offsets.
 #[repr(C)]
@@ -258,6 +238,7 @@ mod gpu {
     #[kernel(file = "ads.cu", constants(THREADS, FEATURES))]
     #[entry(reorder_ads(AdsParams), threads = THREADS)]
     #[entry(locate_runs(super::runs::gpu::RunsParams), threads = THREADS)]
+    #[entry(find_padding(super::padding::gpu::PaddingParams), threads = THREADS)]
     pub(super) struct AdsKernel;
 
     #[repr(C)]

@@ -60,11 +60,28 @@ fn ads(context: &Context) {
             read(context, &reorder_ad_lengths(context, &tensor(context, I32, &lengths), &requests).unwrap()),
             new_lengths
         );
-        let parts = [&values[..values.len() / 3], &values[values.len() / 3..]].map(|part| tensor(context, I64, part));
         let from = tensor(context, I32, &offsets(&lengths));
         let to = tensor(context, I64, &offsets(&new_lengths));
-        let found = reorder_ad_values(context, &parts.each_ref().map(Into::into), &from, &to, &requests, None).unwrap();
-        assert!(read(context, &found).iter().eq(bags.iter().flatten().flat_map(|&bag| &values[spans[bag].clone()])));
+        let expected: Vec<_> = bags.iter().flatten().flat_map(|&bag| values[spans[bag].clone()].to_vec()).collect();
+        let check = |parts: &[Vec<i64>]| {
+            let parts: Vec<_> = parts.iter().map(|part| tensor(context, I64, part)).collect();
+            let views: Vec<_> = parts.iter().map(Into::into).collect();
+            let found = reorder_ad_values(context, &views, &from, &to, &requests, None).unwrap();
+            assert_eq!(read(context, &found), expected, "{sizes:?} in {} tensors", parts.len());
+        };
+        let (head, tail) = values.split_at(values.len() / 3);
+        check(&[head.to_vec(), tail.to_vec()]);
+
+        // A tensor for each request, of which every other one is padded.
+        let request_bags: Vec<_> =
+            sizes.iter().map(|&size| if broadcast { 1 } else { size } * features as i64).collect();
+        let starts = offsets(&lengths);
+        let padded = crate::spans(&request_bags).into_iter().zip([3, 0, 700, 0]).map(|(bags, spare)| {
+            [&values[starts[bags.start] as usize..starts[bags.end] as usize], &vec![-7; spare]].concat()
+        });
+        if !sizes.is_empty() {
+            check(&padded.collect::<Vec<_>>());
+        }
     }
 }
 

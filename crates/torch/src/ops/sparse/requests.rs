@@ -23,42 +23,6 @@ fn rows_in(parts: &[View<'_>]) -> usize {
     parts.iter().filter_map(|part| part.shape().first().copied()).fold(0, usize::saturating_add)
 }
 
-/// The tensors of the requests, each cut to the values of its bags.
-///
-/// `None` if none is padded, if telling would wait for a GPU, or if the arguments do not fit together.
-fn without_padding<'a>(
-    context: &Context,
-    parts: &[View<'a>],
-    offsets: View<'_>,
-    requests: &Requests<'_>,
-) -> Option<Vec<View<'a>>> {
-    let is_on_cpu = offsets.device() == Device::Cpu && requests.offsets.device() == Device::Cpu;
-    if !is_on_cpu || parts.len() < 2 || parts.len() + 1 != requests.offsets.len() {
-        return None;
-    }
-    let axis = offsets.shape().iter().position(|&extent| extent == offsets.len())?;
-    let offset_of = |bag: usize| -> Option<usize> {
-        let offset = read_integers(context, "cat_ad_offsets", offsets.narrow(axis, bag, 1).ok()?).ok()?;
-        usize::try_from(*offset.first()?).ok()
-    };
-    let bags = offsets.len().checked_sub(1)?;
-    if offset_of(bags)? >= rows_in(parts) {
-        return None;
-    }
-    let first_ads = read_integers(context, "batch_offsets", requests.offsets).ok()?;
-    let features = bags.checked_div(if requests.broadcast { parts.len() } else { requests.ads })?;
-    let mut start = 0;
-    let mut cut = Vec::with_capacity(parts.len());
-    for (request, part) in parts.iter().enumerate() {
-        let bags_per_feature =
-            if requests.broadcast { request + 1 } else { usize::try_from(first_ads[request + 1]).ok()? };
-        let end = offset_of(bags_per_feature.checked_mul(features)?)?;
-        cut.push(part.narrow(0, 0, end.checked_sub(start)?).ok()?);
-        start = end;
-    }
-    Some(cut)
-}
-
 /// Without broadcasting there are as many values as before, so that their number needs no wait for the GPU.
 fn reorder(
     context: &Context,
@@ -69,8 +33,6 @@ fn reorder(
     total: Option<usize>,
 ) -> Result<Tensor> {
     let total = total.or((!requests.broadcast).then(|| rows_in(values)));
-    let cut = without_padding(context, values, offsets, requests);
-    let values = cut.as_deref().unwrap_or(values);
     sparse::reorder_ad_values(context, values, offsets, reordered_offsets, requests, total)
 }
 
