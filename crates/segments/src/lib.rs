@@ -12,7 +12,6 @@
 //! | select segments by index: their lengths, offsets and total | [`Selection`] |
 //! | copy segments, add them up again, or number their rows | [`Segments`] |
 //! | gather rows by index, and the gradient of that | [`gather`], [`scatter_add`], [`Lookup`] |
-//! | a kernel with even work per thread over segments | `segments/tiles.cuh`, with `Tiles` |
 //! | zeroed words that the blocks of a launch share | `Counters` |
 //!
 //! ```
@@ -44,7 +43,7 @@ mod scan;
 mod shape;
 
 #[cfg(feature = "gpu")]
-pub use copy::gpu::{TILE_THREADS, Tiles, vector_bytes};
+pub use copy::gpu::vector_bytes;
 pub use copy::{Segments, Starts};
 #[cfg(feature = "gpu")]
 pub use counters::Counters;

@@ -40,6 +40,16 @@ DEVICE BlockScan<T> scan_block(T value, T (&warp_totals)[THREADS / WARP], Combin
     return result;
 }
 
+// The inclusive prefix sum over a warp. The whole warp calls this.
+DEVICE u32 sum_lanes_up_to_own(u32 value) {
+#pragma unroll
+    for (u32 distance = 1; distance < WARP; distance *= 2) {
+        u32 below = shuffle(value, (lane_id() - distance) % WARP);
+        value += lane_id() >= distance ? below : 0;
+    }
+    return value;
+}
+
 template <u32 THREADS, class T> DEVICE BlockScan<T> sum_block(T value, T (&warp_totals)[THREADS / WARP]) {
     return scan_block<THREADS>(value, warp_totals, [](T a, T b) { return a + b; });
 }

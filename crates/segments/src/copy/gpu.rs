@@ -2,15 +2,14 @@
 
 use super::{Segments, Source};
 use crate::check::gpu::{Checks, checks, name_id};
-use crate::{DeviceInts, Ints, Operator, Size};
+use crate::{DeviceInts, Operator};
 use fbgemm_codegen::{DeviceType, Kernel, header};
 use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::{Stream, grid_stride_blocks};
 
-/// The block size of a kernel that uses [`Tiles`].
-pub const TILE_THREADS: usize = 256;
+const TILE_THREADS: usize = 256;
 const LARGEST_TILE: usize = 4096;
-/// The most segments of a chunk.
+/// The most segments of a chunk, for a kernel that keeps something for each.
 const CHUNK_SEGMENTS: usize = 1024;
 
 header!("tiles.cuh", types(Tiles), constants(TILE_THREADS, LARGEST_TILE, CHUNK_SEGMENTS));
@@ -18,7 +17,7 @@ header!("tiles.cuh", types(Tiles), constants(TILE_THREADS, LARGEST_TILE, CHUNK_S
 /// Segments cut into tiles of bounded work. `tiles.cuh` has the method.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, DeviceType)]
-pub struct Tiles {
+struct Tiles {
     offsets: DeviceInts,
     segments: usize,
     rows: usize,
@@ -27,9 +26,6 @@ pub struct Tiles {
     windows: usize,
     /// A block takes a task. These many come first and take windows, and each of the others takes a chunk.
     spill_tasks: usize,
-    /// The tasks of this launch.
-    first_task: usize,
-    end_task: usize,
     /// The most units of a tile.
     size: u32,
     chunk_segments: u32,
@@ -41,23 +37,16 @@ pub struct Tiles {
 }
 
 impl Tiles {
-    /// The first `segments` segments of `offsets`, which need not have their closing element and must ascend from 0 to
-    /// `rows`. There must be a segment, and fewer than 2^60 units of work. A tile has at most `most_segments`.
-    pub fn new(
-        stream: &Stream<'_>,
-        offsets: &Ints<'_>,
-        segments: usize,
-        rows: Size,
-        units_per_row: usize,
-        most_segments: usize,
-    ) -> Self {
+    /// There must be a segment, and fewer than 2^60 units of work. A chunk has at most `most_segments`.
+    fn new(stream: &Stream<'_>, all: &Segments<'_>, units_per_row: usize, most_segments: usize) -> Self {
+        let &Segments { offsets, count: segments, rows, is_padded, .. } = all;
         let num_sms = stream.info().num_sms;
         let units = rows.value * units_per_row;
         // Small inputs get small tiles, so that they still spread out.
         let size = (units / (8 * num_sms)).next_multiple_of(TILE_THREADS).clamp(LARGEST_TILE / 4, LARGEST_TILE);
         // An eighth of a tile is left for chunks that are longer than the mean.
         let fitting = segments.saturating_mul(size / 8 * 7) / units.max(1);
-        let chunk_segments = fitting.min(most_segments).clamp(1, CHUNK_SEGMENTS);
+        let chunk_segments = fitting.clamp(1, most_segments);
         let chunks = segments.div_ceil(chunk_segments);
         let windows = units.div_ceil(size);
         let spills = windows.saturating_sub(1);
@@ -73,25 +62,16 @@ impl Tiles {
             chunks,
             windows,
             spill_tasks,
-            first_task: 0,
-            end_task: spill_tasks + chunks,
             size: size as u32,
             chunk_segments: chunk_segments as u32,
             task_windows: task_windows as u32,
             rows_name: name_id(rows.name),
-            is_padded: 0,
+            is_padded: is_padded.into(),
         }
     }
 
-    /// The tile at the start of each chunk, and what chunks spill, for a kernel that must finish the former first.
-    pub fn starts_and_spills(self) -> [Self; 2] {
-        [Self { first_task: self.spill_tasks, ..self }, Self { end_task: self.spill_tasks, ..self }]
-    }
-
-    /// The blocks to launch, which may be none.
-    pub fn blocks(&self) -> usize {
-        let tasks = self.end_task - self.first_task;
-        grid_stride_blocks(tasks, 1).min(tasks)
+    fn blocks(&self) -> usize {
+        grid_stride_blocks(self.spill_tasks + self.chunks, 1)
     }
 }
 
@@ -102,6 +82,7 @@ impl Tiles {
 #[entry(copy_segments_4(CopyParams), threads = TILE_THREADS)]
 #[entry(copy_segments_narrow(CopyParams), threads = TILE_THREADS)]
 #[entry(number_segments(CopyParams), threads = TILE_THREADS)]
+#[entry(number_from_zero(CopyParams), threads = TILE_THREADS)]
 struct CopyKernel;
 
 #[repr(C)]
@@ -125,7 +106,13 @@ pub fn vector_bytes(bytes: &[usize]) -> usize {
 
 pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, result: &Tensor) -> Result<()> {
     let vector_bytes = vector_bytes(&[source.row_bytes, source.data.addr()]);
+    // Unless a number can overflow, segments that start at 0 have no source to check.
+    let is_from_zero = source.data.is_null()
+        && segments.starts.list().is_none()
+        && segments.rows.value <= source.rows
+        && !segments.is_padded;
     let entry = match vector_bytes {
+        _ if is_from_zero => CopyKernel.number_from_zero(),
         _ if source.data.is_null() => CopyKernel.number_segments(),
         16 => CopyKernel.copy_segments_16(),
         8 => CopyKernel.copy_segments_8(),
@@ -134,10 +121,11 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
     };
     let row_vectors = source.row_bytes / vector_bytes;
     Stream::run(op, |stream| {
-        let tiles = Tiles::new(stream, segments.offsets, segments.count, segments.rows, row_vectors, usize::MAX);
+        let most_segments = if is_from_zero { 2 * CHUNK_SEGMENTS } else { CHUNK_SEGMENTS };
+        let tiles = Tiles::new(stream, segments, row_vectors, most_segments);
         let params = CopyParams {
             checks: checks(op, stream),
-            tiles: Tiles { is_padded: segments.is_padded.into(), ..tiles },
+            tiles,
             starts: DeviceInts::or_none(segments.starts.list()),
             indices: DeviceInts::or_none(segments.starts.indices()),
             from: source.data,
@@ -147,7 +135,8 @@ pub(super) fn run(op: &Operator<'_>, segments: &Segments<'_>, source: Source, re
             vector_bytes: vector_bytes as u32,
         };
         // SAFETY: tiles stay inside the result, which has their rows; `fill` has checked the lengths of the lists; and
-        // the kernel checks each index and each read of the source. Both tensors are aligned for the vector.
-        unsafe { stream.launch(entry, tiles.blocks(), &params) }
+        // the kernel checks each index and each read of the source. Both tensors are aligned for the vector. The
+        // kernel first waits for the one before it.
+        unsafe { stream.launch_pdl(entry, tiles.blocks(), 0, &params) }
     })
 }

@@ -126,39 +126,120 @@ DEVICE void number_tile(const CopyParams& p, const SegmentTile& tile, const Copy
     }
 }
 
-// Each thread numbers its own segments from 0, which needs no barrier and is the faster if they are very short.
-DEVICE void number_directly(const CopyParams& p, const SegmentTile& tile) {
-    auto nothing = [](u64) { return 0; };
-    p.tiles.each_segment<4>(tile, p.checks, nothing, [&](u32 slot, u64 row, u64 rows, int) {
-        // Bad offsets at either end must leave no row out.
-        u32 first = slot == 0 ? tile.begin : (u32)(row - tile.base);
-        u32 end = slot + 1 == tile.slots ? tile.end : (u32)(row + rows - tile.base);
-#pragma unroll 1
-        for (u32 position = first; position < end; ++position) {
-            store_key(p.to, p.vector_bytes == 8, tile.base + position, position - first);
-        }
-    });
-}
-
 KERNEL(number_segments, BLOCKS_PER_SM) {
     SHARED CopyMemory memory;
-    // Unless a number can overflow, segments that start at 0 have nothing to load or to check.
-    bool is_from_zero = !p.starts && p.tiles.rows <= p.source_rows;
     p.tiles.for_each(memory.tile, [&](const SegmentTile& tile) {
-        if (is_from_zero && !p.tiles.is_padded && tile.is_whole_chunk && tile.end - tile.begin <= tile.slots) {
-            number_directly(p, tile);
-            return;
-        }
-        if (is_from_zero) {
-            auto nothing = [](u64) { return 0; };
-            p.tiles.mark<4>(tile, p.checks, nothing, [&](u32 slot, u64 row, u64, int) { memory.shifts[slot] = -row; });
-        } else {
-            find_sources(p, tile, memory);
-        }
+        find_sources(p, tile, memory);
         if (p.vector_bytes == 8) {
             number_tile<u64>(p, tile, memory);
         } else {
             number_tile<u32>(p, tile, memory);
+        }
+    });
+}
+
+// Where all numbers start at 0, a row's is its distance from the last row that starts a segment. These are for each
+// group of 32 rows.
+struct StartMemory {
+    TileMemory tile;
+    u64 carries[TILE_GROUPS];     // the number of its first row
+    u32 start_bits[TILE_GROUPS];  // from the highest bit down
+};
+
+DEVICE void mark_starts(const CopyParams& p, const SegmentTile& tile, StartMemory& memory) {
+    if (thread_id() < TILE_GROUPS) {
+        memory.start_bits[thread_id()] = 0;
+        memory.carries[thread_id()] = tile.base + thread_id() * 32 - tile.first_row;
+    }
+    sync_block();
+    auto nothing = [](u64) { return 0; };
+    p.tiles.each_segment<2>(tile, p.checks, nothing, [&](u32 slot, u64 row, u64 rows, int) {
+        u32 from = tile.is_whole_chunk ? (u32)(row - tile.base) : tile.position_of(row);
+        u32 to = tile.is_whole_chunk ? from + (u32)rows : tile.position_of(row + rows);
+        if (from == to) {
+            return;
+        }
+        if (row >= tile.base) {
+            atomic_or(&memory.start_bits[from / 32], 1u << 31 >> from % 32);
+        }
+#pragma unroll 1
+        for (u32 position = (from + 31) & ~31; slot > 0 && position < to; position += 32) {
+            memory.carries[position / 32] = tile.base + position - row;
+        }
+    });
+    sync_block();
+}
+
+// A thread stores 16 bytes at a time.
+template <class Number>
+DEVICE void number_from_starts(const CopyParams& p, const SegmentTile& tile, const StartMemory& memory) {
+    constexpr u32 ITEMS = 16 / sizeof(Number);
+    struct alignas(16) Numbers {
+        Number at[ITEMS];
+    };
+    Number* to = (Number*)p.to + tile.base;
+    u32 in_group = ITEMS * thread_id() % 32;
+#pragma unroll 2
+    for (u32 first = ITEMS * thread_id(); first < tile.end; first += ITEMS * TILE_THREADS) {
+        u32 starts = memory.start_bits[first / 32] >> (32 - ITEMS - in_group);
+        u32 behind = starts >> (ITEMS - 1);
+        Number carried = (Number)memory.carries[first / 32] + in_group;
+        Numbers numbers = {{behind ? popc(~behind & (behind - 1)) : carried}};
+#pragma unroll
+        for (u32 i = 1; i < ITEMS; ++i) {
+            numbers.at[i] = starts >> (ITEMS - 1 - i) & 1 ? 0 : numbers.at[i - 1] + 1;
+        }
+        if (first >= tile.begin && first + ITEMS <= tile.end) {
+            *(Numbers*)(to + first) = numbers;
+            continue;
+        }
+#pragma unroll
+        for (u32 i = 0; i < ITEMS; ++i) {
+            if (first + i >= tile.begin && first + i < tile.end) {
+                to[first + i] = numbers.at[i];
+            }
+        }
+    }
+}
+
+// Each thread numbers its own segments, which needs no barrier and is the faster if they are very short.
+template <class Number> DEVICE void number_directly(const CopyParams& p, const SegmentTile& tile) {
+    Number* to = (Number*)p.to + tile.base;
+    auto nothing = [](u64) { return 0; };
+    p.tiles.each_segment<2>(tile, p.checks, nothing, [&](u32 slot, u64 row, u64 rows, int) {
+        // Bad offsets at either end must leave no row out.
+        u32 first = slot == 0 ? tile.begin : (u32)(row - tile.base);
+        u32 end = slot + 1 == tile.slots ? tile.end : (u32)(row + rows - tile.base);
+        if (first < end) {
+            to[first] = 0;
+        }
+#pragma unroll 1
+        for (u32 position = first + 1; position < end; ++position) {
+            to[position] = position - first;
+        }
+    });
+}
+
+KERNEL(number_from_zero, 8) {
+    SHARED StartMemory memory;
+    // Many stores push the offsets out of L2.
+    if (p.tiles.rows > p.tiles.segments) {
+        p.tiles.prefetch_offsets();
+    }
+    p.tiles.for_each(memory.tile, [&](const SegmentTile& tile) {
+        if (tile.is_whole_chunk && tile.end - tile.begin <= tile.slots) {
+            if (p.vector_bytes == 8) {
+                number_directly<u64>(p, tile);
+            } else {
+                number_directly<u32>(p, tile);
+            }
+            return;
+        }
+        mark_starts(p, tile, memory);
+        if (p.vector_bytes == 8) {
+            number_from_starts<u64>(p, tile, memory);
+        } else {
+            number_from_starts<u32>(p, tile, memory);
         }
     });
 }

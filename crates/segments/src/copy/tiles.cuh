@@ -12,6 +12,7 @@
 // Segments that overlap race for an entry of `slots`, where either one's will do.
 #pragma once
 #include "checks.cuh"
+#include "pdl.cuh"
 
 constexpr u32 TILE_GROUPS = LARGEST_TILE / 32 + 1;
 constexpr u64 NO_CHUNK = ~0ull;
@@ -53,8 +54,6 @@ struct Tiles {
     DEVICE u64 first_row(u64 segment) const {
         return segment == 0 ? 0 : segment >= segments ? rows : clamp<i64>(offsets[segment], 0, (i64)rows);
     }
-
-    DEVICE bool has_only_spills() const { return end_task == spill_tasks; }
 
     DEVICE u64 first_unit(u64 chunk) const { return first_row(chunk * chunk_segments) * units_per_row; }
 
@@ -99,9 +98,19 @@ struct Tiles {
         return tile;
     }
 
-    // Calls `body(tile)` with the whole block for each of its tiles, with a barrier after each.
+    // Starts to fetch the offsets of this block's first chunk, which `locate` would hold up.
+    DEVICE void prefetch_offsets() const {
+        u64 chunk = block_id() - spill_tasks;
+        if (chunk < chunks) {
+            offsets.prefetch_range(chunk * chunk_segments, (chunk + 1) * chunk_segments, thread_id());
+        }
+    }
+
+    // Calls `body(tile)` with the whole block for each of its tiles, with a barrier after each. It first waits for the
+    // stream's previous kernel.
     template <class Body> DEVICE void for_each(TileMemory& memory, Body body) const {
-        for (u64 task = first_task + block_id(); task < end_task; task += block_count()) {
+        grid_dependency_wait();
+        for (u64 task = block_id(); task < spill_tasks + chunks; task += block_count()) {
             bool is_spill = task < spill_tasks;
             if (is_spill) {
                 u32 warp = thread_id() / WARP;

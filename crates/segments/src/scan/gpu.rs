@@ -136,7 +136,8 @@ pub(super) fn run(op: &Operator<'_>, scans: &[Scan<'_>]) -> Result<()> {
         let launch = DeviceScan::prepare(op, stream, ScanJob::new(&scans[0]), scans.get(1).map(ScanJob::new))?;
         // SAFETY: the tensors have the sizes that `Scan` gives, and indices are checked before they are followed. If a
         // row has several chunks, a scan has at most `CHUNKS`: each has a block, and a slot in the look-back buffer.
-        unsafe { stream.launch(kernel.scan_lists(), launch.blocks, &launch.scan) }
+        // The kernel first waits for the one before it.
+        unsafe { stream.launch_pdl(kernel.scan_lists(), launch.blocks, 0, &launch.scan) }
     })
 }
 

@@ -1,5 +1,6 @@
 // Prefix sums of lists of integers, and the checks of lengths on the way. `prefix_sum.cuh` gives the work split and
 // the limit.
+#include "pdl.cuh"
 #include "prefix_sum.cuh"
 
 // Reports a thread's bad elements of a tile. It is a loop of its own, since reports take much code.
@@ -44,6 +45,7 @@ DEVICE void load_terms(const DeviceScan& p, const ScanJob& job, u64 row, u64 fir
 
 KERNEL(scan_lists, 4) {
     SHARED ScanMemory memory;
+    grid_dependency_wait();
     prefix_sums(p, memory, [&](const ScanJob& job, u64 row, u64 first, u64 end, i64(&terms)[SCAN_ITEMS]) {
         load_terms(p, job, row, first, end, terms);
     });

@@ -80,7 +80,8 @@ pub(super) fn invert(op: &Operator<'_>, order: &Ints<'_>, inverse: &Tensor) -> R
         let checksum = counters.as_ref().map_or(null_mut(), Counters::data);
         let params =
             InvertParams { checks: checks(op, stream), order: order.device(), inverse: inverse.data(), checksum };
-        // SAFETY: the tensors are alike, and the kernel checks each element before it follows it.
-        unsafe { stream.launch(PermuteKernel.invert(), blocks, &params) }
+        // SAFETY: the tensors are alike, and the kernel checks each element before it follows it. It first waits
+        // for the one before it.
+        unsafe { stream.launch_pdl(PermuteKernel.invert(), blocks, 0, &params) }
     })
 }

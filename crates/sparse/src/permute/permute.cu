@@ -2,6 +2,7 @@
 // to invert. They are small beside the copy of the values, and bound by latency.
 #include "segments/checks.cuh"
 #include "numbers.cuh"
+#include "pdl.cuh"
 #include "random.cuh"
 #include "scan.cuh"
 
@@ -103,6 +104,7 @@ DEVICE u64 grid_checksum(const InvertParams& p, u64 own) {
 KERNEL(invert, 4) {
     SHARED u64 warp_totals[THREADS / WARP];
     SHARED u64 checksum;
+    grid_dependency_wait();
     u64 difference = 0;
     for (u64 first = (u64)block_id() * INVERT_ITEMS * THREADS + thread_id(); first < p.order.len;
          first += INVERT_ITEMS * grid_size(THREADS)) {

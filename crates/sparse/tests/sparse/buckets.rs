@@ -40,6 +40,9 @@ pub fn add(suite: &mut Suite) {
         Case { dtype: I32, buckets: 3, batch_sizes: [1, 0, 2], longest: 900, blocks_each: 2, keep: [1, 0, 0], ..PLAIN },
         Case { buckets: 300, batch_sizes: [20; 3], sizes: [1, 2, 1 << 60], blocks_each: 4, ..PLAIN },
         Case { buckets: 64, longest: 2, ..PLAIN },
+        Case { dtype: I32, buckets: 300, batch_sizes: [100; 3], longest: 3, sizes: [2, 0, 3], ..PLAIN },
+        Case { buckets: 100, batch_sizes: [2; 3], outlier: 5000, sizes: [4, 0, 5], ..PLAIN },
+        Case { buckets: 11, batch_sizes: [250; 3], outlier: 1, sizes: [40, 0, 70], keep: [0, 0, 1], ..PLAIN },
         Case { buckets: 8, batch_sizes: [300; 3], outlier: 3000, sizes: [50; 3], ..PLAIN },
         Case { buckets: 5, batch_sizes: [9; 3], borders: true, blocks_each: 3, ..PLAIN },
     ];
