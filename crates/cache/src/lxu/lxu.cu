@@ -2,8 +2,6 @@
 // latency is the limit.
 #include "segments/checks.cuh"
 #include "lines.cuh"
-#include "scan.cuh"
-#include "segments/runs.cuh"
 
 // How many elements of a list are in use: all, or as many as a word on the device says.
 DEVICE u64 in_use(const DeviceInts& count, u64 all) { return count ? (u64)clamp<i64>(count[0], 0, all) : all; }
@@ -115,86 +113,6 @@ KERNEL(lxu_reset, 1) {
                 }
             }
         }
-    }
-}
-
-STRUCT(UniqueKeys);
-
-KERNEL(unique_start, 1) {
-    for (u64 at = grid_thread(THREADS); at < p.sort_words; at += grid_size(THREADS)) {
-        p.sort_zeros[at] = 0;
-    }
-    for (u64 at = grid_thread(THREADS); at < p.given.len; at += grid_size(THREADS)) {
-        p.unsorted.store(at, p.checks.within(p.given, at, p.given[at], 0, p.unsorted.invalid - 1));
-        p.positions[at] = at;
-    }
-}
-
-constexpr u32 RUN_ITEMS = RUN_TILE / THREADS;
-
-// A warp takes consecutive sorted keys of its block's tile. This is the position of one of this thread's.
-DEVICE u32 run_position(u32 item) {
-    return block_id() * RUN_TILE + (thread_id() / WARP * RUN_ITEMS + item) * WARP + lane_id();
-}
-
-// Loads this thread's keys, and finds the lanes at which a run starts. Returns the runs before this warp's, and the
-// tile's.
-DEVICE BlockScan<u32> find_runs(const UniqueKeys& p, u64 (&keys)[RUN_ITEMS], Lanes (&starts)[RUN_ITEMS],
-                                u32 (&warp_totals)[THREADS / WARP]) {
-    u64 previous[RUN_ITEMS];
-#pragma unroll
-    for (u32 i = 0; i < RUN_ITEMS; ++i) {
-        u32 at = min(run_position(i), p.sorted.count - 1);
-        keys[i] = p.sorted[at];
-        previous[i] = p.sorted[max(at, 1u) - 1];
-    }
-    u32 runs = 0;
-#pragma unroll
-    for (u32 i = 0; i < RUN_ITEMS; ++i) {
-        starts[i] = warp_ballot(run_position(i) < p.sorted.count && (keys[i] != previous[i] || run_position(i) == 0));
-        runs += popc(starts[i]);
-    }
-    return sum_block<THREADS>(lane_id() == WARP - 1 ? runs : 0, warp_totals);
-}
-
-KERNEL(unique_count, 4) {
-    SHARED u32 warp_totals[THREADS / WARP];
-    u64 keys[RUN_ITEMS];
-    Lanes starts[RUN_ITEMS];
-    u32 runs = find_runs(p, keys, starts, warp_totals).total;
-    if (thread_id() == 0) {
-        p.tile_runs[block_id()] = runs;
-    }
-}
-
-KERNEL(unique_gather, 4) {
-    SHARED u32 warp_totals[THREADS / WARP];
-    u64 keys[RUN_ITEMS];
-    Lanes starts[RUN_ITEMS];
-    BlockScan<u32> runs = find_runs(p, keys, starts, warp_totals);
-    u32 rank = runs.exclusive + (p.tile_runs ? p.tile_runs[block_id()] : 0);
-    u32 length = p.tile_runs ? p.tile_runs[block_count()] : runs.total;
-    if (grid_thread(THREADS) == 0) {
-        *p.length = length;
-    }
-#pragma unroll
-    for (u32 i = 0; i < RUN_ITEMS; ++i) {
-        u32 at = run_position(i);
-        if (at >= length && at < p.sorted.count) {
-            store_key(p.keys, p.given.wide, at, 0);
-            p.counts[at] = 0;
-        }
-        if (starts[i] >> lane_id() & 1) {
-            u32 own = rank + popc(starts[i] & (((Lanes)1 << lane_id()) - 1));
-            store_key(p.keys, p.given.wide, own, keys[i]);
-            // Most runs end among these lanes or the next.
-            Lanes later = starts[i] >> lane_id() >> 1;
-            Lanes next = i + 1 < RUN_ITEMS ? starts[(i + 1) % RUN_ITEMS] : 0;
-            p.counts[own] = later  ? popc(later ^ (later - 1))
-                            : next ? WARP - lane_id() + popc(~next & (next - 1))
-                                   : p.sorted.run_length(at);
-        }
-        rank += popc(starts[i]);
     }
 }
 

@@ -12,22 +12,19 @@ pub use lines::{Quantized, Replacement, Tables, flush, lookup, populate};
 #[cfg(feature = "gpu")]
 pub use lists::{Features, fill_shared_memory, linearize, merge_locations, unlock};
 pub use reset::{Reset, ResetCache, Split, reset_rows};
-pub use unique::{Unique, unique};
+pub use unique::{Unique, Wanted, unique};
 
 #[cfg(feature = "gpu")]
 use crate::lines::params::THREADS;
 
 #[cfg(feature = "gpu")]
 #[derive(fbgemm_codegen::Kernel)]
-#[kernel(file = "lxu.cu", constants(RUN_TILE = unique::gpu::RUN_TILE))]
+#[kernel(file = "lxu.cu")]
 #[entry(lxu_linearize(lists::Linearize), threads = THREADS)]
 #[entry(lxu_lookup(lines::Lookup), threads = THREADS)]
 #[entry(lxu_unlock(lists::Unlock), threads = THREADS)]
 #[entry(lxu_merge(lists::Merge), threads = THREADS)]
 #[entry(lxu_reset(reset::gpu::ResetRows), threads = THREADS)]
-#[entry(unique_start(unique::gpu::UniqueKeys), threads = THREADS)]
-#[entry(unique_count(unique::gpu::UniqueKeys), threads = THREADS)]
-#[entry(unique_gather(unique::gpu::UniqueKeys), threads = THREADS)]
 #[entry(fill_shared(lists::FillShared), threads = THREADS)]
 struct LxuKernel;
 

@@ -12,13 +12,20 @@ pub struct Unique {
     /// One I32 with their number.
     pub length: Tensor,
     /// How often each occurs, as I32.
-    pub counts: Tensor,
+    pub counts: Option<Tensor>,
     /// The I32 positions that sort the input, stably.
-    pub order: Tensor,
+    pub order: Option<Tensor>,
+}
+
+/// Which optional lists of a [`Unique`] to make.
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    pub counts: bool,
+    pub order: bool,
 }
 
 /// The keys must be from 0 to `largest`.
-pub fn unique(op: &Operator<'_>, keys: View<'_>, largest: usize) -> Result<Unique> {
+pub fn unique(op: &Operator<'_>, keys: View<'_>, largest: usize, wanted: Wanted) -> Result<Unique> {
     let keys = Ints::vector(op, "linear_indices", keys)?;
     let largest = largest.min(i64::MAX as usize - 1);
     if keys.len() > MAX_LOOKUPS {
@@ -33,7 +40,9 @@ pub fn unique(op: &Operator<'_>, keys: View<'_>, largest: usize) -> Result<Uniqu
     };
     let list = |dtype| allocate(dtype, keys.len());
     let length = allocate(DType::I32, 1)?;
-    let mut result = Unique { keys: list(keys.dtype())?, length, counts: list(DType::I32)?, order: list(DType::I32)? };
+    let counts = wanted.counts.then(|| list(DType::I32)).transpose()?;
+    let order = wanted.order.then(|| list(DType::I32)).transpose()?;
+    let mut result = Unique { keys: list(keys.dtype())?, length, counts, order };
     on_device!(run(op, &keys, largest, &mut result))?;
     Ok(result)
 }
@@ -46,16 +55,20 @@ mod cpu {
     pub(super) fn run(op: &Operator<'_>, keys: &Ints<'_>, largest: usize, result: &mut Unique) -> Result<()> {
         check::lengths(op, keys, largest)?;
         let sorted = sort_keys(op, keys.name(), &keys.host()?.collect(0..keys.len(), |key| key as u64)?)?;
-        for (to, &position) in result.order.view_mut().into_slice::<i32>()?.iter_mut().zip(&sorted.positions) {
-            *to = position as i32;
+        if let Some(order) = &mut result.order {
+            for (to, &position) in order.view_mut().into_slice::<i32>()?.iter_mut().zip(&sorted.positions) {
+                *to = position as i32;
+            }
         }
-        let counts = result.counts.view_mut().into_slice::<i32>()?;
+        let mut counts = result.counts.as_mut().map(|counts| counts.view_mut().into_slice::<i32>()).transpose()?;
         let length = &mut result.length.view_mut().into_slice::<i32>()?[0];
         each_int!(keys.host()?, |given| {
             let distinct = result.keys.view_mut().into_slice()?;
             for (rank, run) in sorted.runs(0..given.len()).enumerate() {
                 distinct[rank] = given[sorted.positions[run.start] as usize];
-                counts[rank] = run.len() as i32;
+                if let Some(counts) = &mut counts {
+                    counts[rank] = run.len() as i32;
+                }
                 *length += 1;
             }
         });
@@ -64,73 +77,106 @@ mod cpu {
 }
 
 #[cfg(feature = "gpu")]
-pub(super) mod gpu {
-    use super::{DType, Ints, Operator, Result, Unique};
-    use crate::lines::params::{Keys, blocks_for};
-    use crate::lxu::LxuKernel;
-    use fbgemm_codegen::DeviceType;
+mod gpu {
+    use super::{Ints, Operator, Result, Tensor, Unique};
+    use crate::lines::params::{Keys, THREADS};
+    use fbgemm_codegen::{DeviceType, Kernel};
     use fbgemm_gpu::{Pairs, Sort, Stream};
     use fbgemm_segments::check::gpu::{Checks, checks};
-    use fbgemm_segments::{DeviceInts, ScanKind, SortedKeys, cumsum};
+    use fbgemm_segments::{DeviceInts, SortedKeys};
+    use std::ptr::null_mut;
 
-    /// The sorted keys in which a block finds runs.
-    pub(in crate::lxu) const RUN_TILE: usize = 2048;
+    /// The keys or entries that a block has at once.
+    const TILE: usize = 2048;
+    const BLOCKS_PER_SM: usize = 4;
+    /// The most tallies that stay in L2.
+    const MAX_TALLIES: usize = 1 << 22;
+    /// Beyond this many for each key, going over the tallies costs more than a sort.
+    const TALLIES_PER_KEY: usize = 8;
+
+    #[derive(Kernel)]
+    #[kernel(file = "unique.cu", constants(THREADS, TILE, BLOCKS_PER_SM))]
+    #[entry(unique_start(UniqueKeys), threads = THREADS)]
+    #[entry(unique_tally(UniqueKeys), threads = THREADS)]
+    #[entry(unique_count(UniqueKeys), threads = THREADS)]
+    #[entry(unique_gather(UniqueKeys), threads = THREADS)]
+    struct UniqueKernel;
 
     #[repr(C)]
     #[derive(DeviceType)]
-    pub(in crate::lxu) struct UniqueKeys {
+    struct UniqueKeys {
         checks: Checks,
         given: DeviceInts,
-        unsorted: Keys,
+        largest: i64,
+        /// How often each key from 0 to the largest occurs. If it is null, the entries are the sorted keys.
+        tallies: *mut u32,
         sorted: SortedKeys,
+        /// The sort's input, and what it needs cleared.
+        unsorted: *mut u8,
         positions: *mut u32,
-        /// The runs that start in each tile, and then their prefix sums. One tile needs none.
-        tile_runs: *mut u32,
+        sort_zeros: *mut u64,
+        sort_words: usize,
+        /// The distinct keys among each block's entries. One block needs none.
+        block_counts: *mut u32,
         keys: *mut u8,
         length: *mut i32,
         counts: *mut i32,
-        /// What the sort needs cleared.
-        sort_zeros: *mut u64,
-        sort_words: usize,
+        entries: u32,
+        block_tiles: u32,
     }
 
     pub(super) fn run(op: &Operator<'_>, keys: &Ints<'_>, largest: usize, result: &mut Unique) -> Result<()> {
         let count = keys.len();
-        let invalid = largest + 1;
+        let is_tallied = result.order.is_none() && largest < MAX_TALLIES.min(TALLIES_PER_KEY * count);
+        let entries = if is_tallied { largest + 1 } else { count };
+        let entry_size = Keys::size(largest);
         Stream::run(op, |stream| {
+            let key_tiles = count.div_ceil(TILE);
+            let entry_tiles = entries.div_ceil(TILE);
+            let wave = BLOCKS_PER_SM * stream.info().num_sms;
+            let blocks = key_tiles.max(entry_tiles).min(wave);
             // SAFETY: only kernels see it.
-            let sorted = unsafe { stream.scratch(count * Keys::size(invalid))? };
-            let pairs = Pairs { keys: sorted.data(), values: result.order.data() };
-            let sort = Sort::new(stream, pairs, count, Keys::bits(invalid))?;
-            let (sort_zeros, zero_bytes) = sort.zeros();
+            let scratch = unsafe { stream.scratch(entries * entry_size + blocks * size_of::<u32>())? };
             let mut params = UniqueKeys {
                 checks: checks(op, stream),
                 given: keys.device(),
-                unsorted: Keys::new(sort.input().keys, count, invalid),
-                sorted: SortedKeys::new(pairs.keys, count, Keys::size(invalid) == 8),
-                positions: sort.input().values,
-                tile_runs: std::ptr::null_mut(),
+                largest: largest as i64,
+                tallies: null_mut(),
+                sorted: SortedKeys::new(scratch.data(), count, entry_size == 8),
+                unsorted: null_mut(),
+                positions: null_mut(),
+                sort_zeros: null_mut(),
+                sort_words: 0,
+                block_counts: scratch.data::<u8>().wrapping_add(entries * entry_size).cast(),
                 keys: result.keys.data(),
                 length: result.length.data(),
-                counts: result.counts.data(),
-                sort_zeros: sort_zeros.cast(),
-                sort_words: zero_bytes / size_of::<u64>(),
+                counts: result.counts.as_ref().map_or(null_mut(), Tensor::data),
+                entries: entries as u32,
+                block_tiles: entry_tiles.div_ceil(blocks.max(1)) as u32,
             };
-            // SAFETY: every list has an element per key, and there are no more distinct keys than that. The first
-            // kernel clears what the sort needs.
+            // SAFETY: the kernels clamp each key to the largest, and the scratch memory has the entries. Every list has
+            // an element per key, and there are no more distinct keys than that. `unique_start` clears what the sort
+            // needs, and each dependent launch first waits for the one before it.
             unsafe {
-                stream.launch(LxuKernel.unique_start(), blocks_for(count), &params)?;
-                sort.run_zeroed(stream)?;
-                let tiles = count.div_ceil(RUN_TILE);
-                let first_runs;
-                if tiles > 1 {
-                    let runs = op.uninit(DType::I32, &[tiles])?;
-                    params.tile_runs = runs.data();
-                    stream.launch(LxuKernel.unique_count(), tiles, &params)?;
-                    first_runs = cumsum(op, &Ints::owned(op, "runs", runs)?, 1, ScanKind::Complete, &[tiles + 1])?;
-                    params.tile_runs = first_runs.data();
+                if is_tallied {
+                    params.tallies = scratch.data();
+                    stream.zero(scratch.data(), entries * entry_size)?;
+                    stream.launch(UniqueKernel.unique_tally(), key_tiles.min(wave), &params)?;
+                } else {
+                    let values = result.order.as_ref().map_or(null_mut(), Tensor::data);
+                    let sort = Sort::new(stream, Pairs { keys: scratch.data(), values }, count, Keys::bits(largest))?;
+                    let (zeros, zero_bytes) = sort.zeros();
+                    params.unsorted = sort.input().keys;
+                    params.positions = sort.input().values;
+                    params.sort_zeros = zeros.cast();
+                    params.sort_words = zero_bytes / size_of::<u64>();
+                    stream.launch_pdl(UniqueKernel.unique_start(), key_tiles, 0, &params)?;
+                    sort.run_zeroed(stream)?;
                 }
-                stream.launch(LxuKernel.unique_gather(), tiles, &params)
+                if blocks > 1 {
+                    stream.launch_pdl(UniqueKernel.unique_count(), blocks, 0, &params)?;
+                }
+                stream.launch_pdl(UniqueKernel.unique_gather(), blocks, 0, &params)
             }
         })
     }

@@ -41,26 +41,47 @@ impl Fixture {
     }
 }
 
+/// The keys lie up to `spread` below the largest, which a fifth of them are.
+fn check_unique(context: &Context, dtype: DType, count: usize, largest: i64, spread: i64) {
+    let mut rng = fastrand::Rng::with_seed(0);
+    let keys: Vec<_> = (0..count).map(|_| largest - rng.i64(-spread / 4..=spread).max(0)).collect();
+    let mut order: Vec<_> = (0..count).collect();
+    order.sort_by_key(|&at| keys[at]);
+    let runs: Vec<_> = order.chunk_by(|&a, &b| keys[a] == keys[b]).collect();
+    let padded = |of: &dyn Fn(&[usize]) -> f64| -> Vec<f64> {
+        (0..count).map(|i| runs.get(i).map_or(0.0, |run| of(run))).collect()
+    };
+    let given = integers(context, dtype, &keys);
+    let read = |list: Option<Tensor>| list.map(|list| to_f64(context, &list));
+    for (counts, has_order) in [(true, true), (true, false), (false, false)] {
+        let wanted = lxu::Wanted { counts, order: has_order };
+        let found = lxu::unique(&operator(context), given.view(), largest as usize, wanted).unwrap();
+        let case = format!("{count} keys up to {largest}, {counts}, {has_order}");
+        assert_eq!(to_f64(context, &found.length), [runs.len() as f64], "{case}");
+        assert!(to_f64(context, &found.keys) == padded(&|run| keys[run[0]] as f64), "{case}");
+        assert!(read(found.counts) == counts.then(|| padded(&|run| run.len() as f64)), "{case}");
+        assert!(read(found.order) == has_order.then(|| order.iter().map(|&at| at as f64).collect()), "{case}");
+    }
+}
+
 pub fn add(suite: &mut Suite) {
     suite.on_devices("unique_matches_a_sort", |context| {
-        let op = operator(context);
-        let mut rng = fastrand::Rng::with_seed(0);
-        for (dtype, count, largest) in [(DType::I32, 5000, 700), (DType::I64, 300, 1 << 40), (DType::I64, 0, 5)] {
-            let keys: Vec<_> = (0..count).map(|_| largest - rng.i64(0..=largest.min(700))).collect();
-            let found = lxu::unique(&op, integers(context, dtype, &keys).view(), largest as usize).unwrap();
-            let mut order: Vec<_> = (0..count).collect();
-            order.sort_by_key(|&at| keys[at]);
-            let runs: Vec<_> = order.chunk_by(|&a, &b| keys[a] == keys[b]).collect();
-            let padded = |of: &dyn Fn(&[usize]) -> f64| -> Vec<f64> {
-                (0..count).map(|i| runs.get(i).map_or(0.0, |run| of(run))).collect()
-            };
-            assert_eq!(to_f64(context, &found.length), [runs.len() as f64]);
-            assert_eq!(to_f64(context, &found.keys), padded(&|run| keys[run[0]] as f64));
-            assert_eq!(to_f64(context, &found.counts), padded(&|run| run.len() as f64));
-            assert_eq!(to_f64(context, &found.order), order.iter().map(|&at| at as f64).collect::<Vec<_>>());
+        check_unique(context, DType::I32, 5000, 700, 700);
+        check_unique(context, DType::I64, 700, 4500, 4500);
+        check_unique(context, DType::I32, 5000, 1 << 30, 700);
+        check_unique(context, DType::I64, 300, 1 << 40, 700);
+        check_unique(context, DType::I64, 9, 0, 0);
+        check_unique(context, DType::I64, 0, 5, 5);
+        for order in [false, true] {
+            let keys = integers(context, DType::I64, &[1, 6]);
+            let beyond = lxu::unique(&operator(context), keys.view(), 5, lxu::Wanted { counts: true, order });
+            assert_error(beyond, ErrorKind::OutOfBounds, &["`linear_indices[1]`", "is 6"]);
         }
-        let beyond = lxu::unique(&op, integers(context, DType::I64, &[1, 6]).view(), 5);
-        assert_error(beyond, ErrorKind::OutOfBounds, &["`linear_indices[1]`", "is 6"]);
+    });
+    // Only then does a block take several tiles.
+    suite.on_real_gpus("unique_handles_millions", |context| {
+        check_unique(context, DType::I64, 1_500_000, 3_000_000, 3_000_000);
+        check_unique(context, DType::I64, 1_500_000, 1 << 27, 1 << 27);
     });
 
     suite.on_gpus("rows_are_cached_found_unlocked_and_flushed", |context| {

@@ -10,19 +10,25 @@ const DIGIT_BITS: u32 = 9;
 const DIGITS: usize = 1 << DIGIT_BITS;
 /// Room for the two counts of tasks.
 const TASK_BYTES: usize = 32;
-const BLOCKS_PER_SM: usize = 3;
 
 #[derive(Kernel)]
-#[kernel(file = "sort.cu", constants(THREADS, TILE, DIGIT_BITS, DIGITS, BLOCKS_PER_SM), common = common)]
+#[kernel(file = "sort.cu", constants(THREADS, TILE, DIGIT_BITS, DIGITS, BLOCKS_PER_SM = self.blocks_per_sm()), common = common)]
 #[entry(sort_pairs(SortParams), threads = THREADS)]
 struct SortKernel {
     /// Whether keys may have 64 bits.
     #[constant(general = true)]
     wide_keys: bool,
+    has_values: Option<bool>,
+}
+
+impl SortKernel {
+    fn blocks_per_sm(&self) -> usize {
+        if self.has_values == Some(false) && !self.wide_keys { 4 } else { 3 }
+    }
 }
 
 fn common() -> Vec<SortKernel> {
-    vec![SortKernel { wide_keys: false }]
+    vec![SortKernel { wide_keys: false, has_values: Some(true) }]
 }
 
 /// Device arrays of keys, which have 64 bits if more than 32 are sorted on and else 32, and of their values.
@@ -30,6 +36,7 @@ fn common() -> Vec<SortKernel> {
 #[derive(Clone, Copy, Debug, DeviceType)]
 pub struct Pairs {
     pub keys: *mut u8,
+    /// Null if only keys are sorted.
     pub values: *mut u32,
 }
 
@@ -76,14 +83,19 @@ impl Sort {
         }
         let passes = bits.div_ceil(DIGIT_BITS) as usize;
         let zeroed = TASK_BYTES + passes * (1 + count.div_ceil(TILE)) * DIGITS * 4;
+        let value_size = if result.values.is_null() { 0 } else { 4 };
         // SAFETY: only kernels see the scratch memory.
-        let scratch = unsafe { stream.scratch(zeroed + count * (key_size(bits) + 4))? };
+        let scratch = unsafe { stream.scratch(zeroed + count * (key_size(bits) + value_size))? };
         Ok(Self { result, count, bits, passes, scratch, zeroed })
     }
 
     /// For [`Stream::compile_beside`].
     pub fn variant(&self) -> Variant {
-        SortKernel { wide_keys: self.bits > 32 }.sort_pairs().variant
+        self.kernel().sort_pairs().variant
+    }
+
+    fn kernel(&self) -> SortKernel {
+        SortKernel { wide_keys: self.bits > 32, has_values: Some(self.count == 0 || !self.result.values.is_null()) }
     }
 
     /// Where the unsorted pairs must be written, so that the last pass ends in the result.
@@ -96,7 +108,8 @@ impl Sort {
             return self.result;
         }
         let keys = self.scratch.data::<u8>().wrapping_add(self.zeroed);
-        Pairs { keys, values: keys.wrapping_add(self.count * key_size(self.bits)).cast() }
+        let values = keys.wrapping_add(self.count * key_size(self.bits)).cast();
+        Pairs { keys, values: if self.result.values.is_null() { self.result.values } else { values } }
     }
 
     /// # Safety
@@ -117,9 +130,9 @@ impl Sort {
     /// # Safety
     /// As for [`Sort::run`], and that range must have been cleared in the stream's order.
     pub unsafe fn run_zeroed(&self, stream: &Stream<'_>) -> Result<()> {
-        let wide_keys = self.bits > 32;
+        let kernel = self.kernel();
         let tiles = self.count.div_ceil(TILE);
-        let blocks = tiles.min(BLOCKS_PER_SM * stream.info().num_sms);
+        let blocks = tiles.min(kernel.blocks_per_sm() * stream.info().num_sms);
         let totals = self.scratch.data::<u8>().wrapping_add(TASK_BYTES);
         let params = SortParams {
             even: self.before_pass(0),
@@ -132,10 +145,10 @@ impl Sort {
             counters: blocks as u32,
             passes: self.passes as u32,
             bits: self.bits.div_ceil(self.passes as u32),
-            wide: wide_keys.into(),
+            wide: kernel.wide_keys.into(),
         };
         // SAFETY: `new` sized the scratch memory for these parts, and each pass permutes `count` pairs.
-        unsafe { stream.launch(SortKernel { wide_keys }.sort_pairs(), blocks, &params) }
+        unsafe { stream.launch(kernel.sort_pairs(), blocks, &params) }
     }
 }
 

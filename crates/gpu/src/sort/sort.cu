@@ -1,4 +1,4 @@
-// A stable radix sort of keys with 32-bit values, least significant digit first, up to nine bits a pass.
+// A stable radix sort of keys, with or without 32-bit values, least significant digit first, up to nine bits a pass.
 //
 // First the digits of all passes are counted. Each pass then reads and writes every pair once: a block ranks a tile in
 // shared memory, and learns where its share of each digit goes by looking back over the counts that earlier tiles
@@ -39,6 +39,8 @@ struct Workspace {
 constexpr u64 PUBLISHED = 1ull << 31;
 constexpr u64 INCLUSIVE = 1ull << 63;
 constexpr u64 COUNTS = ~(PUBLISHED | INCLUSIVE);
+
+DEVICE bool has_values(const SortParams& p) { return chosen(HAS_VALUES, p.even.values != nullptr); }
 
 DEVICE u32 digit_of(const SortParams& p, Key key, u32 pass) {
     return (u32)(key >> pass * p.bits) & ((1 << p.bits) - 1);
@@ -99,6 +101,33 @@ DEVICE u64 look_back(const u64* statuses, u32 tile) {
     }
 }
 
+// Ranks each key among its warp's with the same digit, and adds those to the warp's `counts`.
+DEVICE void rank_stably(const SortParams& p, const Key (&keys)[ITEMS], u32 pass, u16* counts, u32 (&ranks)[ITEMS]) {
+#pragma unroll
+    for (u32 i = 0; i < ITEMS; ++i) {
+        u32 digit = digit_of(p, keys[i], pass);
+        Lanes same = lanes_with<DIGIT_BITS>(digit);
+        u32 below = popc(same & (((Lanes)1 << lane_id()) - 1));
+        u32 seen = counts[digit];
+        sync_warp(ALL_LANES);
+        if (below == 0) {
+            counts[digit] = (u16)(seen + popc(same));
+        }
+        sync_warp(ALL_LANES);
+        ranks[i] = seen + below;
+    }
+}
+
+// The same for the first pass, in a fifth of the instructions.
+DEVICE void rank_in_any_order(const SortParams& p, const Key (&keys)[ITEMS], u16* counts, u32 (&ranks)[ITEMS]) {
+#pragma unroll
+    for (u32 i = 0; i < ITEMS; ++i) {
+        u32 digit = digit_of(p, keys[i], 0);
+        u32 shift = digit % 2 * 16;
+        ranks[i] = (u16)(atomic_add((u32*)counts + digit / 2, 1u << shift) >> shift);
+    }
+}
+
 DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 tile) {
     auto& staged = space.staged;
     auto& offsets = space.offsets;
@@ -122,18 +151,11 @@ DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 ti
     for (u32 i = 0; i < ITEMS; ++i) {
         keys[i] = key_at(p, from.keys, first + i * WARP);
     }
-#pragma unroll
-    for (u32 i = 0; i < ITEMS; ++i) {
-        u32 digit = digit_of(p, keys[i], pass);
-        Lanes same = lanes_with<DIGIT_BITS>(digit);
-        u32 below = popc(same & (((Lanes)1 << lane) - 1));
-        u32 seen = offsets[warp][digit];
-        sync_warp(ALL_LANES);
-        if (below == 0) {
-            offsets[warp][digit] = (u16)(seen + popc(same));
-        }
-        sync_warp(ALL_LANES);
-        ranks[i] = seen + below;
+    // Keys without values have no order that the first pass must keep.
+    if (HAS_VALUES == 0 && pass == 0 && size == TILE) {
+        rank_in_any_order(p, keys, offsets[warp], ranks);
+    } else {
+        rank_stably(p, keys, pass, offsets[warp], ranks);
     }
     sync_block();
 
@@ -172,7 +194,7 @@ DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 ti
     for (u32 i = 0; i < ITEMS; ++i) {
         ranks[i] += offsets[warp][digit_of(p, keys[i], pass)];
         staged[ranks[i]] = keys[i];
-        values[i] = first + i * WARP < p.count ? from.values[first + i * WARP] : 0;
+        values[i] = has_values(p) && first + i * WARP < p.count ? from.values[first + i * WARP] : 0;
     }
     u64 earlier = look_back(statuses, tile);
     store_relaxed(statuses + (u64)tile * THREADS, (earlier + counts) | PUBLISHED | INCLUSIVE);
@@ -189,6 +211,9 @@ DEVICE void scatter_tile(const SortParams& p, Workspace& space, u32 pass, u32 ti
         if (at < size) {
             store_key(to.keys, WIDE_KEYS && p.wide, targets[i], key);
         }
+    }
+    if (!has_values(p)) {
+        return;
     }
     sync_block();
 #pragma unroll

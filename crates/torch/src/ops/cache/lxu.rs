@@ -1,7 +1,7 @@
 //! FBGEMM's cache operators, apart from those that move rows into and out of the cache.
 
 use crate::arguments::{OperatorName, TensorArg, TensorArgMut};
-use fbgemm::cache::internal::lxu::{self, Features, Reset, ResetCache, Split};
+use fbgemm::cache::internal::lxu::{self, Features, Reset, ResetCache, Split, Wanted};
 use fbgemm::{Context, Error, Result, Tensor, View, ViewMut};
 use fbgemm_segments::Operator;
 use fbgemm_torch_macros::operator;
@@ -31,8 +31,9 @@ fn get_unique_indices(
     max_indices: usize,
     compute_count: bool,
 ) -> Result<(Tensor, Tensor, Option<Tensor>)> {
-    let unique = lxu::unique(&Operator { context, name }, linear_indices, max_indices)?;
-    Ok((unique.keys, unique.length, compute_count.then_some(unique.counts)))
+    let wanted = Wanted { counts: compute_count, order: false };
+    let unique = lxu::unique(&Operator { context, name }, linear_indices, max_indices, wanted)?;
+    Ok((unique.keys, unique.length, unique.counts))
 }
 
 #[operator(fbgemm, fake = (
@@ -49,10 +50,9 @@ fn get_unique_indices_with_inverse(
     compute_count: bool,
     #[default(false)] compute_inverse_indices: bool,
 ) -> Result<(Tensor, Tensor, Option<Tensor>, Option<Tensor>)> {
-    let unique = lxu::unique(&Operator { context, name }, linear_indices, max_indices)?;
-    let counts = compute_count.then_some(unique.counts);
-    let inverse = compute_inverse_indices.then_some(unique.order);
-    Ok((unique.keys, unique.length, counts, inverse))
+    let wanted = Wanted { counts: compute_count, order: compute_inverse_indices };
+    let unique = lxu::unique(&Operator { context, name }, linear_indices, max_indices, wanted)?;
+    Ok((unique.keys, unique.length, unique.counts, unique.order))
 }
 
 #[operator(fbgemm, device = indices, fake = like(indices, int64))]
