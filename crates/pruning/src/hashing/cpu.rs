@@ -1,11 +1,15 @@
-//! Hashing on the CPU. Searches run in parallel, and one thread makes the changes. `hashing.cu` has the same steps.
+//! Hashing on the CPU. Searches run in parallel, and one thread makes the changes.
 
-use super::{Call, EMPTY, HashTable, IDENTITY_MODULUS, Identity, LOCKED, SECOND_HASH_SALT, Taken};
+use super::{Call, EMPTY, HashTable, IDENTITY_MODULUS, Identity, SECOND_HASH_SALT, Taken};
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::random::murmur_finish;
 use fbgemm_core::{DType, Result, Tensor};
 use fbgemm_segments::{HostInts, Ints, Operator, check};
+use std::cmp::Reverse;
 use std::collections::HashSet;
+
+/// The timestamp of a slot from its insertion to the end of all insertions, so that it is not evicted again.
+const LOCKED: i32 = i32::MAX;
 
 /// MurmurHash3 x64-128 of two words, with its halves joined by exclusive or.
 fn murmur(x: u64, y: u64, seed: u64) -> u64 {
@@ -42,7 +46,7 @@ struct Query {
 
 /// The slot that a new id wants.
 #[derive(Clone, Copy)]
-struct Bid {
+struct Choice {
     slot: usize,
     /// Whether another id has it.
     evicts: bool,
@@ -85,24 +89,28 @@ impl Host<'_> {
         }
     }
 
+    /// # Safety
+    /// The slot must be inside the table.
+    unsafe fn identity_in(&self, slot: usize) -> i64 {
+        let identities = self.table.identities;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.table.wide == 1 {
+                identities.cast::<i64>().add(slot).read()
+            } else {
+                identities.cast::<i32>().add(slot).read().into()
+            }
+        }
+    }
+
     /// The slots that a query probes, and the identity in each.
     fn probe(&self, query: &Query) -> impl Iterator<Item = (usize, i64)> {
-        let HashTable { identities, wide, max_probe, wraps, .. } = self.table;
         let &Query { start, capacity, .. } = query;
         let first = (query.hash % capacity as u64) as usize;
-        let wrapped = if wraps == 1 { first } else { 0 };
-        (first..capacity).chain(0..wrapped).take(max_probe).map(move |offset| {
-            let slot = start + offset;
-            // SAFETY: the slot is inside the table, since `run` checks the parts.
-            let identity = unsafe {
-                if wide == 1 {
-                    identities.cast::<i64>().add(slot).read()
-                } else {
-                    identities.cast::<i32>().add(slot).read().into()
-                }
-            };
-            (slot, identity)
-        })
+        let wrapped = if self.table.wraps == 1 { first } else { 0 };
+        let slots = (first..capacity).chain(0..wrapped).take(self.table.max_probe).map(move |offset| start + offset);
+        // SAFETY: the slot is inside the table, since `run` checks the parts.
+        slots.map(|slot| (slot, unsafe { self.identity_in(slot) }))
     }
 
     fn find(&self, query: &Query) -> Option<usize> {
@@ -126,16 +134,16 @@ impl Host<'_> {
         self.admission_draws.is_none_or(|draws| draws.get(position) < self.table.admission_bound)
     }
 
-    /// None if the id has a slot already, or can get none.
-    fn bid(&self, position: usize) -> Option<Bid> {
-        let query = self.query(position);
+    /// An id may take the slots whose timestamps are below this.
+    fn limit(&self, position: usize) -> i32 {
+        self.table.threshold.min(self.input_timestamp(position))
+    }
+
+    /// The best slot that a new id can take.
+    fn choose(&self, query: &Query, mut limit: i32) -> Option<Choice> {
         let table = self.table;
-        if query.identity == EMPTY || !self.is_admitted(position) || self.find(&query).is_some() {
-            return None;
-        }
         let mut oldest = None;
-        let mut limit = table.threshold.min(self.input_timestamp(position));
-        for (slot, identity) in self.probe(&query) {
+        for (slot, identity) in self.probe(query) {
             let timestamp = if table.timestamps.is_null() {
                 LOCKED
             } else {
@@ -143,32 +151,39 @@ impl Host<'_> {
                 unsafe { table.timestamps.add(slot).read() }
             };
             if identity == EMPTY || (timestamp < limit && table.evicts_oldest == 0) {
-                return Some(Bid { slot, evicts: identity != EMPTY });
+                return Some(Choice { slot, evicts: identity != EMPTY });
             }
             if timestamp < limit {
-                oldest = Some(Bid { slot, evicts: true });
+                oldest = Some(Choice { slot, evicts: true });
                 limit = timestamp;
             }
         }
         oldest
     }
 
-    /// Raises a slot's timestamp to that of an id.
+    /// Counts an id's use of its slot, and raises the slot's timestamp to the id's. The id -1 finds an empty slot, which
+    /// it does not own.
     ///
     /// # Safety
     /// The call must be one that inserts, the slot inside the table, and no other thread at work.
-    unsafe fn touch(&self, slot: usize, position: usize) {
-        if self.table.timestamps.is_null() {
-            return;
-        }
+    unsafe fn use_slot(&self, slot: usize, position: usize) {
+        let HashTable { timestamps, counts, .. } = self.table;
         // SAFETY: the caller's promise.
-        let timestamp = unsafe { &mut *self.table.timestamps.add(slot) };
-        let given = self.input_timestamp(position);
-        *timestamp = if *timestamp == LOCKED { given } else { given.max(*timestamp) };
+        unsafe {
+            if (timestamps.is_null() && counts.is_null()) || self.identity_in(slot) == EMPTY {
+                return;
+            }
+            if !timestamps.is_null() {
+                *timestamps.add(slot) = self.input_timestamp(position).max(*timestamps.add(slot));
+            }
+            if !counts.is_null() {
+                *counts.add(slot) = (*counts.add(slot)).wrapping_add(1);
+            }
+        }
     }
 
     /// # Safety
-    /// As for [`Host::touch`].
+    /// As for [`Host::use_slot`].
     unsafe fn insert(&self, slot: usize, identity: i64) {
         let HashTable { identities, timestamps, counts, wide, .. } = self.table;
         // SAFETY: the caller's promise.
@@ -187,28 +202,66 @@ impl Host<'_> {
         }
     }
 
-    /// Inserts the ids at these positions in rounds, and returns the slots that other ids have lost.
+    /// Inserts the ids at these positions, and returns the slots that other ids have lost, ascending.
     ///
     /// # Safety
     /// The call must be one that inserts, and no other thread at work.
-    unsafe fn insert_all(&self, op: &Operator<'_>, mut waiting: Vec<usize>) -> Vec<i64> {
+    unsafe fn insert_all(&self, mut positions: Vec<usize>) -> Vec<i64> {
+        positions.sort_by_key(|&position| Reverse(self.limit(position)));
+        let mut asked = HashSet::new();
+        positions.retain(|&position| {
+            let id = (self.ids.get(position), self.part_start(position), self.part_size(position));
+            self.is_admitted(position) && asked.insert(id)
+        });
         let mut evicted = Vec::new();
-        let mut won = HashSet::new();
-        while !waiting.is_empty() {
-            let mut bids = parallel_map(op, waiting.len(), |i| self.bid(waiting[i])).into_iter();
-            won.clear();
-            waiting.retain(|&position| {
-                let Some(Bid { slot, evicts }) = bids.next().flatten() else { return false };
-                if !won.insert(slot as u32 & self.table.bid_mask) {
-                    return true;
-                }
-                // SAFETY: the caller's promise. The slot comes from `probe`, and this round's searches have ended.
-                unsafe { self.insert(slot, self.query(position).identity) };
-                if evicts {
-                    evicted.push(slot as i64);
-                }
-                false
-            });
+        let mut taken = Vec::new();
+        for position in positions {
+            let query = self.query(position);
+            if query.identity == EMPTY {
+                continue;
+            }
+            let Some(Choice { slot, evicts }) = self.choose(&query, self.limit(position)) else { continue };
+            // SAFETY: the caller's promise. The slot comes from `probe`.
+            unsafe { self.insert(slot, query.identity) };
+            taken.push((slot, position));
+            evicted.extend(evicts.then_some(slot as i64));
+        }
+        for (slot, position) in taken.into_iter().filter(|_| !self.table.timestamps.is_null()) {
+            // SAFETY: as above.
+            unsafe { self.table.timestamps.add(slot).write(self.input_timestamp(position)) };
+        }
+        evicted.sort_unstable();
+        evicted
+    }
+
+    /// Uses the slots that were `found`, inserts the other ids, and finds those. Returns the evicted slots.
+    ///
+    /// # Safety
+    /// As for [`Host::insert_all`], and the slots must come from [`Host::find`].
+    unsafe fn take(&self, op: &Operator<'_>, found: &mut [Option<usize>]) -> Vec<i64> {
+        let use_slots = |found: &[Option<usize>]| {
+            for (position, slot) in found.iter().enumerate().filter_map(|(position, &slot)| Some((position, slot?))) {
+                // SAFETY: the caller's promise, and no search is under way.
+                unsafe { self.use_slot(slot, position) };
+            }
+        };
+        use_slots(found);
+        let new: Vec<_> = (0..found.len()).filter(|&position| found[position].is_none()).collect();
+        if new.is_empty() {
+            return Vec::new();
+        }
+        // SAFETY: the caller's promise.
+        let evicted = unsafe { self.insert_all(new) };
+        // For each id that has no slot from before, the one that it finds now.
+        let searches = parallel_map(op, found.len(), |position| {
+            let query = self.query(position);
+            // SAFETY: the caller's promise.
+            let is_kept = found[position].is_some_and(|slot| unsafe { self.identity_in(slot) } == query.identity);
+            (!is_kept).then(|| self.find(&query))
+        });
+        use_slots(&searches.iter().map(|search| search.flatten()).collect::<Vec<_>>());
+        for (slot, search) in found.iter_mut().zip(searches) {
+            *slot = search.unwrap_or(*slot);
         }
         evicted
     }
@@ -250,37 +303,9 @@ pub(super) fn run(op: &Operator<'_>, call: &Call<'_>) -> Result<Taken> {
         let size = check::within("local_sizes", position, host.part_size(position), table.reserved + 1, table.len)?;
         check::within("offsets", position, host.part_start(position), 0, table.len - size)?;
     }
-    let search = || parallel_map(op, count, |position| host.find(&host.query(position)));
-    let mut found = search();
-    let mut evicted = Vec::new();
-    if table.inserts == 1 {
-        // The id -1 finds an empty slot, which it does not own.
-        let owned = |slot: Option<usize>, position| slot.filter(|_| host.query(position).identity != EMPTY);
-        for (position, &slot) in found.iter().enumerate() {
-            if let Some(slot) = owned(slot, position) {
-                // SAFETY: the slot comes from `probe`, and the searches have ended.
-                unsafe { host.touch(slot, position) };
-            }
-        }
-        let waiting: Vec<_> = (0..count).filter(|&position| found[position].is_none()).collect();
-        if !waiting.is_empty() {
-            // SAFETY: the call inserts, and the searches have ended.
-            evicted = unsafe { host.insert_all(op, waiting) };
-            evicted.sort_unstable();
-            found = search();
-        }
-        for (position, &slot) in found.iter().enumerate() {
-            let Some(slot) = owned(slot, position) else { continue };
-            // SAFETY: as above, and there are no counts or one for each slot.
-            unsafe {
-                host.touch(slot, position);
-                if !table.counts.is_null() {
-                    let uses = &mut *table.counts.add(slot);
-                    *uses = uses.wrapping_add(1);
-                }
-            }
-        }
-    }
+    let mut found = parallel_map(op, count, |position| host.find(&host.query(position)));
+    // SAFETY: the call inserts, and the searches have ended.
+    let evicted = if table.inserts == 1 { unsafe { host.take(op, &mut found) } } else { Vec::new() };
     let mut slots = op.zeros(DType::I64, &[count])?;
     for (position, slot) in slots.view_mut().into_slice::<i64>()?.iter_mut().enumerate() {
         *slot = found[position].map_or_else(|| host.fallback_slot(position), |slot| slot as i64);

@@ -1,25 +1,31 @@
 //! The launchers of `hashing.cu`.
 
-use super::{Call, EMPTY, HashTable, IDENTITY_MODULUS, LOCKED, SECOND_HASH_SALT, Taken};
+use super::{Call, EMPTY, HashTable, IDENTITY_MODULUS, SECOND_HASH_SALT, Taken};
 use crate::{THREADS, blocks_for};
 use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::internal::backend::Direction;
-use fbgemm_core::{DType, Result, Tensor};
+use fbgemm_core::{DType, Error, Result, Tensor};
 use fbgemm_gpu::{Pairs, Sort, Stream};
 use fbgemm_segments::check::gpu::{Checks, checks};
-use fbgemm_segments::{DeviceInts, Ints, Operator};
+use fbgemm_segments::{Counters, DeviceInts, Ints, Operator};
+use std::ptr::null_mut;
 
-/// The rounds that the whole grid does, before one block does the rest.
-const GRID_ROUNDS: usize = 4;
+/// A waiting id opens at most two entries. The others keep the probes short, up to a limit for each id of the batch.
+const ENTRIES_PER_WAITING: usize = 16;
+const ENTRIES_PER_ID: usize = 4;
+/// One block does all the work for this many ids sooner than the host could launch twice.
+const FEW_IDS: usize = 2 * THREADS as usize;
+const BLOCKS_PER_SM: usize = 4;
 
 #[derive(Kernel)]
-#[kernel(file = "hashing.cu", constants(THREADS, EMPTY, LOCKED, IDENTITY_MODULUS, SECOND_HASH_SALT))]
+#[kernel(
+    file = "hashing.cu",
+    constants(THREADS, BLOCKS_PER_SM, ENTRIES_PER_WAITING, EMPTY, IDENTITY_MODULUS, SECOND_HASH_SALT)
+)]
 #[entry(hash_ids(Hashes), threads = THREADS)]
 #[entry(zch_find(Zch), threads = THREADS)]
-#[entry(zch_bid(Zch), threads = THREADS)]
+#[entry(zch_look_up(Zch), threads = THREADS)]
 #[entry(zch_insert(Zch), threads = THREADS)]
-#[entry(zch_last_rounds(Zch), threads = THREADS)]
-#[entry(zch_finish(Zch), threads = THREADS)]
 struct HashingKernel;
 
 #[repr(C)]
@@ -39,6 +45,28 @@ pub(super) fn hash_all(op: &Operator<'_>, ids: &Ints<'_>, y: u64, seed: u64, has
 
 #[repr(C)]
 #[derive(DeviceType)]
+struct Progress {
+    /// The tasks of `zch_insert`.
+    started: u64,
+    finished: u64,
+    /// The lengths of those two lists.
+    waiting: u32,
+    evicted: u32,
+}
+
+/// An id that has no slot, or may lose it.
+#[repr(C)]
+#[derive(DeviceType)]
+struct Waiting {
+    position: u32,
+    /// Some of its first probes, whose slots other ids have and keep.
+    passed: u32,
+    /// The entry of the contest for a slot that its bids have opened.
+    opened: u32,
+}
+
+#[repr(C)]
+#[derive(DeviceType)]
 struct Zch {
     checks: Checks,
     ids: DeviceInts,
@@ -47,26 +75,24 @@ struct Zch {
     input_timestamps: DeviceInts,
     admission_draws: DeviceInts,
     table: HashTable,
-    /// An id's slot after `zch_find`, then its bid, and in the end the result.
+    /// The slot that an id had, and in the end the result.
     slots: *mut i64,
-    bids: *mut u32,
-    /// The positions of the ids that want a slot, in any order.
-    waiting: *mut u32,
-    /// Those of `waiting` and of `evicted`.
-    lengths: *mut u32,
+    /// The blocks that have listed their waiting ids, in the high half, and those ids. It is zero between launches.
+    listed: *mut u64,
+    progress: *mut Progress,
+    /// In any order.
+    waiting: *mut Waiting,
+    entries: *mut u64,
+    max_entries: usize,
     evicted: *mut u64,
+    /// The low bits of an entry that hold a position.
+    position_bits: u32,
 }
 
 pub(super) fn run(op: &Operator<'_>, call: &Call<'_>) -> Result<Taken> {
-    let table = call.table;
     let count = call.ids.len();
-    let inserts = table.inserts == 1;
-    let slots = op.zeros(DType::I64, &[count])?;
-    let scratch = |dtype, len| op.zeros(dtype, &[if inserts { len } else { 0 }]);
-    let bids = scratch(DType::I32, table.bid_mask as usize + 1)?;
-    let waiting = scratch(DType::I32, count)?;
-    let lengths = scratch(DType::I32, 2)?;
-    let evicted = scratch(DType::I64, count)?;
+    // SAFETY: the kernels write every id's slot.
+    let slots = unsafe { op.uninit(DType::I64, &[count])? };
     let evicted = Stream::run(op, |stream| {
         let params = Zch {
             checks: checks(op, stream),
@@ -75,44 +101,79 @@ pub(super) fn run(op: &Operator<'_>, call: &Call<'_>) -> Result<Taken> {
             part_sizes: DeviceInts::or_none(call.part_sizes.as_ref()),
             input_timestamps: DeviceInts::or_none(call.input_timestamps.as_ref()),
             admission_draws: DeviceInts::or_none(call.admission_draws.as_ref()),
-            table,
+            table: call.table,
             slots: slots.data(),
-            bids: bids.data(),
-            waiting: waiting.data(),
-            lengths: lengths.data(),
-            evicted: evicted.data(),
+            listed: null_mut(),
+            progress: null_mut(),
+            waiting: null_mut(),
+            entries: null_mut(),
+            max_entries: ENTRIES_PER_ID * count,
+            evicted: null_mut(),
+            position_bits: count.max(1).ilog2() + 1,
         };
-        // SAFETY: the kernels clamp each id's part to the table, and each id waits and evicts at most once.
-        let launch = |entry, work| unsafe { stream.launch(entry, blocks_for(work), &params) };
-        if inserts {
-            launch(HashingKernel.zch_find(), count)?;
-            for _ in 0..GRID_ROUNDS {
-                launch(HashingKernel.zch_bid(), count)?;
-                launch(HashingKernel.zch_insert(), count)?;
-            }
-            launch(HashingKernel.zch_last_rounds(), 1)?;
+        if call.table.inserts == 1 {
+            return insert(stream, params);
         }
-        launch(HashingKernel.zch_finish(), count)?;
-        let evicted_count = if table.timestamps.is_null() { 0 } else { op.to_vec::<i32>(&lengths)?[1] as usize };
-        sorted(stream, &evicted, evicted_count, table.len)
+        // SAFETY: the kernel clamps each id's part to the table.
+        unsafe { stream.launch(HashingKernel.zch_find(), blocks_for(count), &params)? };
+        op.zeros(DType::I64, &[0])
     })?;
     Ok(Taken { slots, evicted })
 }
 
-/// The first `count` of a list of I64 below `bound`, ascending.
-fn sorted(stream: &Stream<'_>, list: &Tensor, count: usize, bound: usize) -> Result<Tensor> {
+/// Adds the working memory to the parameters, runs the kernels, and returns the evicted slots.
+fn insert(stream: &Stream<'_>, mut params: Zch) -> Result<Tensor> {
+    let context = stream.context();
+    let count = params.ids.len;
+    let slots = params.table.len;
+    if slots.leading_zeros() < params.position_bits {
+        let sentence = format_args!("`input` has {count} ids, which is too many for the {slots} slots of `identities`");
+        return Err(Error::bad_argument("input", sentence));
+    }
+    let evicts = !params.table.timestamps.is_null();
+    let max_evicted = if evicts { count } else { 0 };
+    let bytes = size_of::<Progress>() + 8 * (params.max_entries + max_evicted) + count * size_of::<Waiting>();
+    // SAFETY: the kernels read only what they have written, and so does the host.
+    let scratch = unsafe { context.uninit(DType::I32, &[bytes / 4])? };
+    params.progress = scratch.data();
+    params.entries = params.progress.wrapping_add(1).cast();
+    params.evicted = params.entries.wrapping_add(params.max_entries);
+    params.waiting = params.evicted.wrapping_add(max_evicted).cast();
+
+    let listed = (count > FEW_IDS).then(|| Counters::new(stream, "zch", size_of::<u64>())).transpose()?;
+    // SAFETY: the kernels clamp each id's part to the table. Each id waits and evicts at most once, and leaves an entry
+    // free. Each kernel first waits for the one before it.
+    unsafe {
+        let mut blocks = 1;
+        if let Some(listed) = &listed {
+            params.listed = listed.data();
+            stream.launch_pdl(HashingKernel.zch_look_up(), blocks_for(count), 0, &params)?;
+            blocks = blocks_for(count).min(BLOCKS_PER_SM * stream.info().num_sms);
+        }
+        stream.launch_pdl(HashingKernel.zch_insert(), blocks, 0, &params)?;
+    }
+    let evicted_count = scratch.view().narrow(0, std::mem::offset_of!(Progress, evicted) / 4, 1)?;
+    let evicted_count = if evicts { context.to_vec::<i32>(evicted_count)?[0] as usize } else { 0 };
+    // SAFETY: the list has that many slots.
+    unsafe { sorted(stream, params.evicted, evicted_count, slots) }
+}
+
+/// `count` numbers below `bound`, ascending, as I64.
+///
+/// # Safety
+/// `list` must hold them, on the stream's device.
+unsafe fn sorted(stream: &Stream<'_>, list: *mut u64, count: usize, bound: usize) -> Result<Tensor> {
     let context = stream.context();
     // More than 32 bits make the sort take keys of 64.
     let bits = (bound.max(1).ilog2() + 1).max(33);
-    let keys = context.zeros(DType::I64, &[count])?;
-    let values = context.zeros(DType::I32, &[count])?;
-    if let Some(gpu) = context.accelerator().filter(|_| count > 0) {
-        let sort = Sort::new(stream, Pairs { keys: keys.data(), values: values.data() }, count, bits)?;
-        // SAFETY: the sort's input and its result have room for `count` keys of 64 bits. Its values are not used.
-        unsafe {
-            gpu.copy(context, list.data(), sort.input().keys, 8 * count, Direction::Within)?;
+    // SAFETY: the sort writes every key. Its input and its result have room for `count` of 64 bits.
+    unsafe {
+        let keys = context.uninit(DType::I64, &[count])?;
+        if let Some(gpu) = context.accelerator().filter(|_| count > 0) {
+            let sort = Sort::new(stream, Pairs { keys: keys.data(), values: null_mut() }, count, bits)?;
+            gpu.copy(context, list.cast(), sort.input().keys, 8 * count, Direction::Within)?;
             sort.run(stream)?;
         }
+        Ok(keys)
     }
-    Ok(keys)
 }

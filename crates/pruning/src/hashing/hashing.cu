@@ -1,12 +1,19 @@
-// Zero-collision hashing. `mod.rs` describes the rounds, and `cpu.rs` has the same steps.
+// Zero-collision hashing. `mod.rs` has the rule by which new ids take slots, and `cpu.rs` follows it one id at a time.
 //
-// A thread takes an id, and memory latency is the limit. The first rounds take a launch for the bids and one for the
-// insertions. Few ids are left after those, so one block does the rest between barriers and the host waits for nothing.
+// A thread takes an id, and memory latency is the limit. `zch_look_up` settles the ids that have a slot and lists the
+// others. In `zch_insert` each of those bids for its best slot in a scratch hash table. Whoever loses a slot, at once
+// or later, bids for its next best, which ends as if the ids had come one by one. That kernel's steps are one launch,
+// whose tasks are handed out in order of arrival, so that a task only waits for running ones.
 #include "segments/checks.cuh"
+#include "pdl.cuh"
 #include "random.cuh"
 
 // No slot.
 constexpr i64 NONE = -1;
+// In place of that: another position asks for a slot for the same id.
+constexpr i64 REPEATED = -2;
+// No position, or no entry.
+constexpr u32 NOBODY = ~0u;
 
 DEVICE u64 rotate_left(u64 bits, u32 by) { return bits << by | bits >> (64 - by); }
 
@@ -34,7 +41,8 @@ KERNEL(hash_ids, 1) {
 }
 
 STRUCT(HashTable);
-
+STRUCT(Progress);
+STRUCT(Waiting);
 STRUCT(Zch);
 
 // One id of the batch, and its part of the table.
@@ -42,7 +50,13 @@ struct Query {
     u64 hash;
     u64 start;
     u64 capacity;  // the part's slots that are not reserved
+    u64 home;      // where it starts to probe in the part
     i64 identity;  // what the table stores for the id
+
+    DEVICE u64 steps(const HashTable& table) const {
+        return min(table.max_probe, table.wraps ? capacity : capacity - home);
+    }
+    DEVICE u64 slot_at(u64 step) const { return start + home + step - (home + step < capacity ? 0 : capacity); }
 };
 
 // A `position` is that of an id in the batch.
@@ -63,30 +77,50 @@ DEVICE Query query_at(const Zch& p, u32 position) {
     } else if (table.identity == Identity::Remainder) {
         identity = id % IDENTITY_MODULUS;
     }
-    return {murmur(id, 0, 0), (u64)start, size - table.reserved, identity};
+    u64 hash = murmur(id, 0, 0);
+    u64 capacity = size - table.reserved;
+    return {hash, (u64)start, capacity, hash % capacity, identity};
 }
 
-// Calls `visit` with each slot that a query probes and the identity in it, until that returns true. Returns that slot.
-template <class Visit> DEVICE i64 probe(const HashTable& table, const Query& query, Visit visit) {
-    u64 offset = query.hash % query.capacity;
-    for (u64 left = min(table.max_probe, table.wraps ? query.capacity : query.capacity - offset); left; --left) {
-        u64 slot = query.start + offset;
-        if (visit(slot, load_index(table.identities, table.wide, slot))) {
+DEVICE i64 identity_in(const HashTable& table, u64 slot) { return load_index(table.identities, table.wide, slot); }
+
+// Calls `visit(step, slot, its identity)` for a query's probes from `step` on, until that is true. Returns that slot.
+template <class Visit> DEVICE i64 probe(const HashTable& table, const Query& query, u64 step, Visit visit) {
+    for (; step < query.steps(table); ++step) {
+        u64 slot = query.slot_at(step);
+        if (visit(step, slot, identity_in(table, slot))) {
             return slot;
         }
-        offset = offset + 1 == query.capacity ? 0 : offset + 1;
     }
     return NONE;
 }
 
-DEVICE i64 find(const HashTable& table, const Query& query) {
-    bool found = false;
-    i64 slot = probe(table, query, [&](u64, i64 identity) {
-        found = identity == query.identity;
-        // Ids take the first empty slot, so none lies beyond one.
-        return found || (identity == EMPTY && table.inserts);
-    });
-    return found ? slot : NONE;
+// The number of leading identities, of `count`, that are neither of two.
+template <class Stored> DEVICE u32 count_others(const Stored* identities, u32 count, Stored a, Stored b) {
+    u32 others = 0;
+    while (others < count && identities[others] != a && identities[others] != b) {
+        ++others;
+    }
+    return others;
+}
+
+// `passed` is a number of probes that are known to meet other ids. The search raises it. Every id comes here, so this
+// goes through consecutive slots in a tighter loop than `probe`.
+DEVICE i64 find(const HashTable& table, const Query& query, u32& passed) {
+    // Ids take the first empty slot, so none lies beyond one.
+    i64 stop = table.inserts ? EMPTY : query.identity;
+    for (u64 step = passed; step < query.steps(table);) {
+        u64 slot = query.slot_at(step);
+        u32 count = (u32)min(min(query.steps(table) - step, query.start + query.capacity - slot), 1ull << 31);
+        u32 others = table.wide ? count_others<i64>((const i64*)table.identities + slot, count, query.identity, stop)
+                                : count_others<i32>((const i32*)table.identities + slot, count, query.identity, stop);
+        step += others;
+        passed = (u32)step;
+        if (others < count) {
+            return identity_in(table, slot + others) == query.identity ? slot + others : NONE;
+        }
+    }
+    return NONE;
 }
 
 DEVICE i32 input_timestamp(const Zch& p, u32 position) {
@@ -97,148 +131,300 @@ DEVICE bool is_admitted(const Zch& p, u32 position) {
     return !p.admission_draws || p.admission_draws[position] < p.table.admission_bound;
 }
 
-// Raises a slot's timestamp to that of an id.
-DEVICE void touch(const Zch& p, u64 slot, u32 position) {
+// An id may take the slots whose timestamps are below this.
+DEVICE i32 limit_of(const Zch& p, u32 position) { return min(p.table.threshold, input_timestamp(p, position)); }
+
+// Counts an id's use of its slot, and raises the slot's timestamp to the id's.
+DEVICE void use_slot(const Zch& p, u64 slot, u32 position) {
+    if (p.table.counts) {
+        atomic_add((u64*)p.table.counts + slot, 1ull);
+    }
     if (!p.table.timestamps) {
         return;
     }
-    i32 old = p.table.timestamps[slot];
     i32 given = input_timestamp(p, position);
-    while (old == LOCKED || old < given) {
+    for (i32 old = p.table.timestamps[slot]; old < given;) {
         i32 seen = atomic_compare_exchange((u32*)p.table.timestamps + slot, (u32)old, (u32)given);
-        if (seen == old) {
-            break;
-        }
-        old = seen;
+        old = seen == old ? given : seen;
     }
 }
 
-// Makes the bid of the `i`th waiting id, if it has one. An id that is done stays in the list, with NONE as its slot.
-DEVICE bool bid(const Zch& p, u32 i) {
+// Writes an id's result, from a table that no longer changes.
+DEVICE void settle(const Zch& p, u32 position, const Query& query, u32 passed) {
     const HashTable& table = p.table;
-    u32 position = p.waiting[i];
-    if (p.slots[position] == NONE) {
-        return false;
+    i64 slot = find(table, query, passed);
+    if (slot != NONE && table.inserts && query.identity != EMPTY) {
+        use_slot(p, slot, position);
     }
-    Query query = query_at(p, position);
-    i64 slot = NONE;
-    i64 oldest = NONE;
-    i32 limit = min(table.threshold, input_timestamp(p, position));
-    if (find(table, query) == NONE) {
-        slot = probe(table, query, [&](u64 slot, i64 identity) {
-            i32 timestamp = table.timestamps ? table.timestamps[slot] : LOCKED;
-            if (timestamp < limit && table.evicts_oldest) {
-                oldest = slot;
-                limit = timestamp;
-            }
-            return identity == EMPTY || (timestamp < limit && !table.evicts_oldest);
-        });
-    }
-    if (slot == NONE) {
-        slot = oldest;
+    if (slot == NONE && (table.fallback || !is_admitted(p, position))) {
+        slot = query.start + (table.reserved ? query.capacity + query.hash % table.reserved : query.home);
     }
     p.slots[position] = slot;
-    if (slot != NONE) {
-        // The largest complement is the earliest position.
-        atomic_max(p.bids + (slot & table.bid_mask), ~position);
-    }
-    return slot != NONE;
 }
 
-// Inserts the `i`th waiting id if its bid has won, and clears that bid for the next round.
-DEVICE void insert_if_won(const Zch& p, u32 i) {
-    const HashTable& table = p.table;
-    u32 position = p.waiting[i];
-    i64 slot = p.slots[position];
-    if (slot == NONE || atomic_compare_exchange(p.bids + (slot & table.bid_mask), ~position, 0u) != ~position) {
+KERNEL(zch_find, 1) {
+    for (u64 position = grid_thread(THREADS); position < p.ids.len; position += grid_size(THREADS)) {
+        settle(p, position, query_at(p, position), 0);
+    }
+}
+
+// Uses the slot of an id that has one. Returns whether it has none, or may yet lose it.
+DEVICE bool look_up(const Zch& p, u32 position, u32& passed) {
+    Query query = query_at(p, position);
+    i64 slot = query.identity == EMPTY ? NONE : find(p.table, query, passed);
+    p.slots[position] = slot;
+    if (slot == NONE) {
+        return true;
+    }
+    use_slot(p, slot, position);
+    return input_timestamp(p, position) < p.table.threshold;
+}
+
+// The entries that the bids of this many waiting ids use.
+DEVICE u32 entries_for(const Zch& p, u32 waiting) {
+    return (u32)min((u64)waiting * ENTRIES_PER_WAITING, p.max_entries);
+}
+
+struct ListMemory {
+    u32 count;
+    u32 start;
+};
+
+// A block looks up the ids from `first` on, lists those that must wait, and clears entries for them. One thread calls
+// `reserve(count)`, which gives their start in the list. Returns their end.
+template <class Reserve> DEVICE u32 list_waiting(const Zch& p, u32 first, ListMemory& memory, Reserve reserve) {
+    if (thread_id() == 0) {
+        memory.count = 0;
+    }
+    sync_block();
+    u32 position = first + thread_id();
+    u32 passed = 0;
+    bool waits = position < p.ids.len && look_up(p, position, passed);
+    u32 rank = waits ? atomic_add(&memory.count, 1) : 0;
+    sync_block();
+    u32 count = memory.count;
+    if (thread_id() == 0) {
+        memory.start = reserve(count);
+    }
+    sync_block();
+    u32 start = memory.start;
+    if (waits) {
+        p.waiting[start + rank] = {position, p.table.timestamps ? 0 : passed, NOBODY};
+    }
+    for (u32 at = entries_for(p, start) + thread_id(); at < entries_for(p, start + count); at += THREADS) {
+        p.entries[at] = 0;
+    }
+    return start + count;
+}
+
+KERNEL(zch_look_up, 8) {
+    SHARED ListMemory memory;
+    grid_dependency_wait();
+    list_waiting(p, block_id() * THREADS, memory, [&](u32 count) {
+        u64 before = atomic_add(p.listed, 1ull << 32 | count);
+        if ((before >> 32) + 1 == block_count()) {
+            store_relaxed(p.listed, 0);
+            *p.progress = {0, 0, (u32)before + count, 0};
+        }
+        return (u32)before;
+    });
+}
+
+// A hash table of contests, with linear probing. An entry has a key, and one more than the position that leads.
+struct Contests {
+    const Zch& p;
+    u64* entries;
+    u32 size;
+
+    DEVICE u32 entry_for(u64 hash) const { return (u32)((hash >> 32) * size >> 32); }
+    DEVICE u64 key_in(u64 entry) const { return entry >> p.position_bits; }
+    DEVICE u32 leader_in(u64 entry) const { return ((u32)entry & ((1u << p.position_bits) - 1)) - 1; }
+
+    DEVICE bool precedes(u32 position, u32 other) const {
+        i32 own = limit_of(p, position);
+        i32 others = limit_of(p, other);
+        return own > others || (own == others && position < other);
+    }
+
+    // Enters the contest that has this key and whose leader `is_rival`, and moves `at` on to its entry. Returns who has
+    // lost it: this position, the one that led, or NOBODY in a new contest. `seen` is what the entry has held.
+    template <class IsRival> DEVICE u32 enter(u32& at, u64 seen, u64 key, u32 position, IsRival is_rival) const {
+        for (;;) {
+            if (seen != 0 && (key_in(seen) != key || !is_rival(leader_in(seen)))) {
+                at = at + 1 == size ? 0 : at + 1;
+                seen = load_relaxed(entries + at);
+                continue;
+            }
+            if (seen != 0 && !precedes(position, leader_in(seen))) {
+                return position;
+            }
+            u64 expected = seen;
+            seen = atomic_compare_exchange(entries + at, expected, key << p.position_bits | (position + 1));
+            if (seen == expected) {
+                return leader_in(seen);
+            }
+        }
+    }
+};
+
+DEVICE bool wants_slot(const Zch& p, u32 position, const Query& query) {
+    return p.slots[position] == NONE && query.identity != EMPTY && is_admitted(p, position);
+}
+
+// Of the positions that want a slot for one id in one part, all but the first in the order of insertion withdraw.
+DEVICE void withdraw_repeats(const Zch& p, const Contests& contests, u32 position) {
+    Query query = query_at(p, position);
+    if (!wants_slot(p, position, query)) {
         return;
     }
-    if (load_index(table.identities, table.wide, slot) != EMPTY) {
-        p.evicted[atomic_add(p.lengths + 1, 1)] = slot;
+    u32 at = contests.entry_for(query.hash + (query.start << 32));
+    u32 loser = contests.enter(at, load_relaxed(contests.entries + at), 0, position, [&](u32 other) {
+        auto is_same = [&](const Ints& list) { return !list || list[position] == list[other]; };
+        return is_same(p.ids) && is_same(p.part_starts) && is_same(p.part_sizes);
+    });
+    if (loser != NOBODY) {
+        p.slots[loser] = REPEATED;
     }
-    store_key(table.identities, table.wide, slot, query_at(p, position).identity);
+}
+
+// The best slot for an id among those that are worse than the one that it has `lost`, if any. Before its first bid, the
+// slots of `passed` probes are known to be taken.
+DEVICE i64 next_best(const HashTable& table, const Query& query, i32 limit, i64 lost, u64 passed) {
+    if (lost != NONE) {
+        u64 offset = lost - query.start;
+        passed = offset + 1 - query.home + (offset < query.home ? query.capacity : 0);
+    }
+    i32 least = -(1ll << 31);
+    if (lost != NONE && table.evicts_oldest && identity_in(table, lost) != EMPTY) {
+        least = table.timestamps[lost];
+    } else {
+        i64 first = probe(table, query, passed, [&](u64, u64 slot, i64 identity) {
+            return identity == EMPTY || (table.timestamps && !table.evicts_oldest && table.timestamps[slot] < limit);
+        });
+        if (first != NONE || !table.evicts_oldest) {
+            return first;
+        }
+        passed = 0;
+    }
+    i64 oldest = NONE;
+    probe(table, query, 0, [&](u64 step, u64 slot, i64 identity) {
+        i32 timestamp = table.timestamps[slot];
+        if (identity != EMPTY && timestamp < limit && (timestamp > least || (timestamp == least && step >= passed))) {
+            oldest = slot;
+            limit = timestamp;
+        }
+        return false;
+    });
+    return oldest;
+}
+
+// Bids for an id, and then for each that loses. Returns the entry of the slot that had no bid yet, or NOBODY.
+DEVICE u32 bid(const Zch& p, const Contests& contests, u32 position, u32 passed) {
+    Query query = query_at(p, position);
+    if (!wants_slot(p, position, query)) {
+        return NOBODY;
+    }
+    for (i64 slot = NONE;;) {
+        bool has_lost = slot != NONE;
+        slot = next_best(p.table, query, limit_of(p, position), slot, passed);
+        if (slot == NONE) {
+            return NOBODY;
+        }
+        u32 at = p.table.len <= contests.size ? (u32)slot : contests.entry_for(murmur_finish(slot));
+        // Most first bids meet no other, and most later ones lose.
+        u64 seen = has_lost ? load_relaxed(contests.entries + at) : 0;
+        u32 loser = contests.enter(at, seen, slot, position, [](u32) { return true; });
+        if (loser == NOBODY) {
+            return at;
+        }
+        if (loser != position) {
+            position = loser;
+            query = query_at(p, position);
+        }
+    }
+}
+
+// Gives a slot to the id that has won it.
+DEVICE void award(const Zch& p, const Contests& contests, u64 entry) {
+    const HashTable& table = p.table;
+    u64 slot = contests.key_in(entry);
+    u32 position = contests.leader_in(entry);
     if (table.timestamps) {
-        table.timestamps[slot] = LOCKED;
+        if (identity_in(table, slot) != EMPTY) {
+            p.evicted[atomic_add(&p.progress->evicted, 1)] = slot;
+        }
+        table.timestamps[slot] = input_timestamp(p, position);
     }
     if (table.counts) {
         table.counts[slot] = 0;
     }
-    p.slots[position] = NONE;
+    store_key(table.identities, table.wide, slot, query_at(p, position).identity);
 }
 
-// Touches the slots of known ids, and lists the new ones.
-KERNEL(zch_find, 1) {
-    for (u64 position = grid_thread(THREADS); position < p.ids.len; position += grid_size(THREADS)) {
+enum Step : u32 { WITHDRAW, BID, AWARD, SETTLE, STEPS };
+
+// Does a step for a waiting id. The ids and the slots have `size` entries each.
+DEVICE void take_step(const Zch& p, u32 step, u32 size, Waiting& waiting) {
+    Contests for_slots = {p, p.entries + size, size};
+    u32 position = waiting.position;
+    if (step == WITHDRAW) {
+        withdraw_repeats(p, {p, p.entries, size}, position);
+    } else if (step == BID) {
+        waiting.opened = bid(p, for_slots, position, waiting.passed);
+    } else if (step == AWARD && waiting.opened != NOBODY) {
+        award(p, for_slots, for_slots.entries[waiting.opened]);
+    } else if (step == SETTLE) {
         Query query = query_at(p, position);
-        i64 slot = find(p.table, query);
-        if (query.identity == EMPTY) {
-            continue;
-        }
-        if (slot != NONE) {
-            touch(p, slot, position);
-        } else if (is_admitted(p, position)) {
-            p.waiting[atomic_add(p.lengths, 1)] = position;
-            p.slots[position] = 0;
+        i64 slot = p.slots[position];
+        if (slot < 0 || identity_in(p.table, slot) != query.identity) {
+            settle(p, position, query, waiting.passed);
         }
     }
 }
 
-KERNEL(zch_bid, 1) {
-    for (u64 i = grid_thread(THREADS); i < *p.lengths; i += grid_size(THREADS)) {
-        bid(p, i);
+// Takes the next task, where each step has `tasks`, and waits until it can start. One thread calls this.
+DEVICE u32 next_task(Progress& progress, u32 tasks, bool has_finished_one) {
+    u32 task = (u32)atomic_add(&progress.started, 1ull);
+    if (has_finished_one) {
+        threadfence();
+        atomic_add(&progress.finished, 1ull);
     }
+    if (task >= tasks && task < STEPS * tasks) {
+        while (load_relaxed(&progress.finished) < task - task % tasks) {
+        }
+        threadfence();
+    }
+    return task;
 }
 
-KERNEL(zch_insert, 1) {
-    for (u64 i = grid_thread(THREADS); i < *p.lengths; i += grid_size(THREADS)) {
-        insert_if_won(p, i);
+// A grid of one block does the lookups too.
+KERNEL(zch_insert, BLOCKS_PER_SM) {
+    SHARED ListMemory memory;
+    SHARED u32 task;
+    grid_dependency_wait();
+    u32 waiting = 0;
+    if (block_count() > 1) {
+        waiting = p.progress->waiting;
+    } else {
+        if (thread_id() == 0) {
+            p.progress->evicted = 0;
+        }
+        for (u32 first = 0; first < p.ids.len; first += THREADS) {
+            waiting = list_waiting(p, first, memory, [&](u32) { return waiting; });
+        }
     }
-}
-
-KERNEL(zch_last_rounds, 1) {
-    SHARED u32 last_round_with_bids;
-    if (thread_id() == 0) {
-        last_round_with_bids = 0;
-    }
-    // Each thread keeps the ids that are not done position the front of its own stride of the list.
-    u32 end = *p.lengths;
-    for (u32 round = 1;; ++round) {
+    u32 tasks = min((waiting + THREADS - 1) / THREADS, block_count());
+    for (u32 turn = 0; block_id() < tasks; ++turn) {
         sync_block();
-        u32 kept = thread_id();
-        for (u32 i = kept; i < end; i += THREADS) {
-            if (bid(p, i)) {
-                p.waiting[kept] = p.waiting[i];
-                kept += THREADS;
-                last_round_with_bids = round;
-            }
+        if (thread_id() == 0) {
+            task = tasks == 1 ? turn : next_task(*p.progress, tasks, turn > 0);
         }
-        end = kept;
         sync_block();
-        if (last_round_with_bids != round) {
+        if (task >= STEPS * tasks) {
             return;
         }
-        for (u32 i = thread_id(); i < end; i += THREADS) {
-            insert_if_won(p, i);
+        for (u32 i = task % tasks * THREADS + thread_id(); i < waiting; i += tasks * THREADS) {
+            take_step(p, task / tasks, entries_for(p, waiting) / 2, p.waiting[i]);
         }
-    }
-}
-
-// Writes each id's slot, and counts its use.
-KERNEL(zch_finish, 1) {
-    const HashTable& table = p.table;
-    for (u64 position = grid_thread(THREADS); position < p.ids.len; position += grid_size(THREADS)) {
-        Query query = query_at(p, position);
-        i64 slot = find(p.table, query);
-        if (slot != NONE && table.inserts && query.identity != EMPTY) {
-            touch(p, slot, position);
-            if (table.counts) {
-                atomic_add((u64*)table.counts + slot, 1ull);
-            }
-        }
-        if (slot == NONE && (table.fallback || !is_admitted(p, position))) {
-            u64 offset = table.reserved ? query.capacity + query.hash % table.reserved : query.hash % query.capacity;
-            slot = query.start + offset;
-        }
-        p.slots[position] = slot;
     }
 }

@@ -1,7 +1,7 @@
 //! Zero-collision hashing: a hash table with linear probing gives each id a slot of its own while there is room.
 //!
-//! New ids are inserted in rounds. In each, every one of them bids for the best slot that it probes, and of the bids
-//! that collide in a small hashed list the earliest in the batch wins. So no thread's timing decides anything.
+//! New ids take slots as if they came one by one: in the batch's order, except that those whose own timestamp is below
+//! the threshold come last, the newest first. No slot changes hands twice in a call. So no thread's timing decides anything.
 
 mod cpu;
 #[cfg(feature = "gpu")]
@@ -142,8 +142,6 @@ impl<'a> Slots<'a> {
 
 /// The identity in a slot that no id has.
 const EMPTY: i64 = -1;
-/// The timestamp of a slot from its insertion to the end of the call, so that it is not evicted again.
-const LOCKED: i32 = i32::MAX;
 /// I64 ids are reduced by this for an I32 table.
 const IDENTITY_MODULUS: i64 = i32::MAX as i64;
 /// The word that follows an id for [`Identity::SecondHash`].
@@ -191,8 +189,6 @@ struct HashTable {
     fallback: u32,
     evicts_oldest: u32,
     inserts: u32,
-    /// One less than the length of the list that bids collide in.
-    bid_mask: u32,
 }
 
 impl<'a> Call<'a> {
@@ -237,7 +233,6 @@ impl<'a> Call<'a> {
             fallback: probing.fallback.into(),
             evicts_oldest: 0,
             inserts: 0,
-            bid_mask: (2 * ids.len()).next_power_of_two() as u32 - 1,
         };
         Ok(Self {
             part_starts: per_id("offsets", probing.part_starts)?,

@@ -71,7 +71,38 @@ fn history(context: &Context, seed: u64, count: usize) -> Vec<Vec<i64>> {
     seen
 }
 
+/// Batches whose ids have their own timestamps, some expired, into a crowded table of 32-bit identities.
+fn crowded(context: &Context, slots: usize, count: usize, order: Eviction) -> Vec<Vec<i64>> {
+    let mut rng = Rng::with_seed(1);
+    let [mut identities, mut stamps, mut counts] =
+        [DType::I32, DType::I32, DType::I64].map(|dtype| integers(context, dtype, &vec![-1; slots]));
+    let mut seen = Vec::new();
+    for time in 1..5 {
+        let ids: Vec<_> =
+            (0..count).map(|_| rng.i64(-1..slots as i64 / 2 * time) + (rng.i64(-30..2).max(0) << 32)).collect();
+        let times: Vec<_> = ids.iter().map(|_| 4 * time + rng.i64(-6..3)).collect();
+        let times = integers(context, DType::I32, &times);
+        let table = Slots::new(&mut identities).with_counts(&mut counts);
+        let table = table.with_expiry(&mut stamps, &times, 4 * time as i32 - 2, order);
+        let probing = Probing::new(9).by_remainder(true);
+        let taken = take_slots(context, table, &integers(context, DType::I64, &ids), probing).unwrap();
+        seen.extend([&taken.slots, &taken.evicted, &identities, &stamps, &counts].map(|list| read(context, list)));
+    }
+    seen
+}
+
+fn check_crowded(context: &Context, slots: usize, count: usize) {
+    for order in [Eviction::FirstExpired, Eviction::Oldest] {
+        assert!(crowded(context, slots, count, order) == crowded(&Context::cpu(), slots, count, order), "{order:?}");
+    }
+}
+
 pub fn add(suite: &mut Suite) {
+    suite.on_gpus("bids_end_as_insertions_one_by_one_do", |context| {
+        check_crowded(context, 600, 900);
+        check_crowded(context, 700, 300);
+    });
+    suite.on_real_gpus("many_bids_end_as_insertions_one_by_one_do", |context| check_crowded(context, 100_000, 150_000));
     suite.on_devices("ids_take_slots_by_the_rules_alike_everywhere", |context| {
         for seed in 0..8 {
             let found = history(context, seed, 300);
