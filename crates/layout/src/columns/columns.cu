@@ -4,6 +4,7 @@
 // rows with four loads in flight, so memory bandwidth is the limit. Every element is stored once: as zero where no
 // piece covers it, and from registers where several pieces are summed or share a vector.
 #include "segments/checks.cuh"
+#include "pdl.cuh"
 #include "vec128.cuh"
 
 constexpr u32 NONE = ~0u;
@@ -200,6 +201,7 @@ DEVICE void load_part(Vec128 (&values)[IN_FLIGHT], const Part& part, u64 row, u3
 }
 
 KERNEL(copy_columns, 3) {
+    grid_dependency_wait();
     for (u64 i = grid_thread(THREADS); i < p.pieces && !has_whole_pieces(p); i += grid_size(THREADS)) {
         check_piece(p, i);
     }
@@ -255,4 +257,72 @@ KERNEL(copy_columns, 3) {
             }
         }
     }
+}
+
+// Whole inputs whose rows are aligned to 16 bytes need no pieces. A block takes TILE consecutive vectors of a matrix.
+constexpr u32 TILE = WHOLE_ITEMS * THREADS;
+
+// Where a thread's vectors lie in the rows of a matrix.
+struct Cells {
+    u64 rows[WHOLE_ITEMS];
+    u32 bytes[WHOLE_ITEMS];
+
+    DEVICE Cells(u64 tile, u32 row_vectors) {
+        u64 first_row = div_u64(tile * TILE, row_vectors);
+        u32 first = (u32)(tile * TILE - first_row * row_vectors) + thread_id();
+#pragma unroll
+        for (u32 i = 0; i < WHOLE_ITEMS; ++i) {
+            u32 vector = first + i * THREADS;
+            rows[i] = first_row + vector / row_vectors;
+            bytes[i] = vector % row_vectors * 16;
+        }
+    }
+
+    DEVICE void load(Vec128 (&values)[WHOLE_ITEMS], const DeviceMatrix& from, u64 all_rows) const {
+#pragma unroll
+        for (u32 i = 0; i < WHOLE_ITEMS; ++i) {
+            values[i] = rows[i] < all_rows ? *(const Vec128*)(from.data + rows[i] * from.pitch + bytes[i]) : Vec128{};
+        }
+    }
+
+    DEVICE void store(const Vec128 (&values)[WHOLE_ITEMS], u8* to, u64 pitch, u64 all_rows) const {
+#pragma unroll
+        for (u32 i = 0; i < WHOLE_ITEMS; ++i) {
+            if (rows[i] < all_rows) {
+                *(Vec128*)(to + rows[i] * pitch + bytes[i]) = values[i];
+            }
+        }
+    }
+};
+
+// Each input has a tile to spare, so that its first one follows from its first column.
+KERNEL(join_whole, 8) {
+    grid_dependency_wait();
+    u32 element_bytes = chosen(ELEMENT_BYTES, p.element_bytes);
+    auto first_tile = [&](u32 i) { return (u64)matrix(p, i).start * element_bytes / 16 * p.rows / TILE + i; };
+    u32 input = last_where(0, p.sources - 1, [&](u32 i) { return first_tile(i) <= block_id(); });
+    const DeviceMatrix& source = matrix(p, input);
+    const DeviceMatrix& target = matrix(p, p.sources);
+    Cells cells(block_id() - first_tile(input), source.width * element_bytes / 16);
+    Vec128 values[WHOLE_ITEMS];
+    cells.load(values, source, p.rows);
+    cells.store(values, target.data + source.start * element_bytes, target.pitch, p.rows);
+}
+
+KERNEL(sum_whole, 6) {
+    grid_dependency_wait();
+    Cells cells(block_id(), p.row_vectors);
+    Vec128 sums[WHOLE_ITEMS];
+    cells.load(sums, matrix(p, 0), p.rows);
+    for (u32 input = 1; input < p.sources; ++input) {
+        Vec128 terms[WHOLE_ITEMS];
+        cells.load(terms, matrix(p, input), p.rows);
+#pragma unroll
+        for (u32 i = 0; i < WHOLE_ITEMS; ++i) {
+            sums[i] = p.dtype == F32 ? combine_vec128(F32, false, sums[i], terms[i])
+                                     : combine_vec128(p.dtype, false, sums[i], terms[i]);
+        }
+    }
+    const DeviceMatrix& target = matrix(p, p.sources);
+    cells.store(sums, target.data, target.pitch, p.rows);
 }

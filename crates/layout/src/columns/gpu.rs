@@ -10,12 +10,16 @@ use fbgemm_segments::{DeviceInts, Operator};
 const THREADS: u32 = 256;
 /// The rows that a thread loads before it stores any.
 const IN_FLIGHT: usize = 4;
+/// The vectors that a thread takes of an aligned whole input.
+const WHOLE_ITEMS: usize = 2;
 /// The most matrices that are passed in the kernel's parameter.
 const INLINE_MATRICES: usize = 40;
 
 #[derive(Kernel)]
-#[kernel(file = "columns.cu", constants(THREADS, IN_FLIGHT, TABLE_COLUMNS), common = common)]
+#[kernel(file = "columns.cu", constants(THREADS, IN_FLIGHT, WHOLE_ITEMS, TABLE_COLUMNS), common = common)]
 #[entry(copy_columns(ColumnsParams), threads = THREADS)]
+#[entry(join_whole(ColumnsParams), threads = THREADS)]
+#[entry(sum_whole(ColumnsParams), threads = THREADS)]
 struct ColumnsKernel {
     #[constant(tested = [2, 4])]
     element_bytes: Option<u32>,
@@ -71,6 +75,14 @@ struct ColumnsParams {
     sum: u32,
     /// Whether whole inputs lie side by side.
     is_side_by_side: u32,
+}
+
+/// Whether all matrices have columns, in rows of aligned vectors of 16 bytes whose bytes a `u32` can count.
+fn has_aligned_rows(job: &Job<'_>) -> bool {
+    job.sources.iter().chain(&job.targets).all(|matrix| {
+        let row_bytes = matrix.width * job.dtype.size();
+        (1..1 << 31).contains(&row_bytes) && (matrix.data.addr() | matrix.pitch | row_bytes).is_multiple_of(16)
+    })
 }
 
 pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
@@ -141,9 +153,21 @@ pub(super) fn run(op: &Operator<'_>, job: &Job<'_>) -> Result<()> {
         };
         let kernel =
             ColumnsKernel { element_bytes: Some(params.element_bytes), vector_bytes: Some(params.vector_bytes) };
-        let blocks = grid_stride_blocks(rows.div_ceil(rows_per_thread) * row_threads, THREADS as usize);
-        // SAFETY: a thread writes its own vector of a target, whose rows are aligned for it, and reads only pieces that
-        // it has found to lie inside their source. The lists have the lengths that `Pieces` describes.
-        unsafe { stream.launch(kernel.copy_columns(), blocks, &params) }
+        let tiles = (rows * row_vectors).div_ceil(WHOLE_ITEMS * THREADS as usize);
+        let (entry, blocks) = match job.pieces {
+            // With several rounds, `copy_columns` is the faster, since it writes whole rows.
+            Pieces::Whole { inputs, is_side_by_side: true } if rounds == 1 && has_aligned_rows(job) => {
+                (kernel.join_whole(), tiles + inputs)
+            }
+            Pieces::Whole { is_side_by_side: false, .. } if has_aligned_rows(job) => (kernel.sum_whole(), tiles),
+            _ => {
+                let threads = rows.div_ceil(rows_per_thread) * row_threads;
+                (kernel.copy_columns(), grid_stride_blocks(threads, THREADS as usize))
+            }
+        };
+        // SAFETY: a thread writes its own vectors of a target, whose rows are aligned for them, and reads only pieces that
+        // it has found to lie inside their source, or whole inputs that are as wide as their place. The lists have the
+        // lengths that `Pieces` describes. Each kernel first waits for the one before it.
+        unsafe { stream.launch_pdl(entry, blocks, 0, &params) }
     })
 }

@@ -17,6 +17,10 @@ struct Matrix {
 impl Matrix {
     fn new(context: &Context, rng: &mut Rng, dtype: DType, rows: usize, width: usize) -> Self {
         let margin = usize::from(rng.u8(..4) == 0);
+        Self::with_margin(context, rng, dtype, rows, width, margin)
+    }
+
+    fn with_margin(context: &Context, rng: &mut Rng, dtype: DType, rows: usize, width: usize, margin: usize) -> Self {
         let all: Vec<Vec<_>> =
             (0..rows).map(|_| (0..margin + width).map(|_| f64::from(rng.u8(1..8))).collect()).collect();
         let tensor = match dtype {
@@ -146,6 +150,23 @@ fn regroups(context: &Context, (dtype, rows, count, step): Case) {
     assert_eq!(to_f64(context, &found), end_to_end(&inputs));
 }
 
+/// Rows that are aligned to 16 bytes, with and without gaps between them.
+fn merges_aligned(context: &Context, dtype: DType, rows: usize, widths: &[usize]) {
+    let rng = &mut Rng::with_seed(3);
+    let mut matrices = |widths: &[usize]| -> Vec<_> {
+        let matrix = |(at, &width)| Matrix::with_margin(context, rng, dtype, rows, width, at % 2 * 8);
+        widths.iter().enumerate().map(matrix).collect()
+    };
+    let inputs = matrices(widths);
+    let starts = offsets(widths.iter().copied());
+    let side_by_side: Vec<_> = (0..widths.len()).map(|input| [input, 0, 0, starts[input], widths[input]]).collect();
+    let merged = concatenate(context, &views(&inputs), 1).unwrap();
+    expect(context, &[merged], &inputs, &side_by_side, &starts[widths.len()..]);
+    let addends = matrices(&[widths[0]; 3]);
+    let on_top = [0, 1, 2].map(|input| [input, 0, 0, 0, widths[0]]);
+    expect(context, &[sum(context, &views(&addends)).unwrap()], &addends, &on_top, &widths[..1]);
+}
+
 fn refuses_bad_lists(context: &Context) {
     let matrix = context.zeros(DType::F32, &[2, 4]).unwrap();
     let beyond = ErrorKind::OutOfBounds;
@@ -204,6 +225,12 @@ pub fn add(suite: &mut Suite) {
             permutes(context, case);
             regroups(context, case);
         }
+    });
+    suite.on_devices("aligned_merges_match_reference", |context| {
+        merges_aligned(context, DType::F32, 256, &[28, 16, 4, 40]);
+        merges_aligned(context, DType::F16, 3, &[8200, 8]);
+        merges_aligned(context, DType::F32, 2, &[4; 45]);
+        merges_aligned(context, DType::F32, 0, &[4, 8]);
     });
     suite.on_devices("bad_lists_are_errors", refuses_bad_lists);
 }
