@@ -56,7 +56,7 @@ template <Pass PASS> struct Consumer {
     // The other passes lack the registers or the stages.
     static constexpr bool OVERLAPS_STEPS =
         !(GRADIENTS && (WEIGHTS || DIM == 256)) && FIRST_STAGES > 1 && SECOND_STAGES > 1;
-    // Whether a stage of `FirstRing` has more than the operand. Every lane reads that, and one releases it.
+    // Whether a stage of `FirstRing` has more than the operand. Every lane reads that.
     static constexpr bool HAS_EXTRAS = HAS_BIAS || (HAS_STATISTICS && BY_KEY);
     using ScoreFunction = typename ScoreFunctionOf<PASS>::Type;
 

@@ -99,18 +99,16 @@ DEVICE void load_bias(const HopperParams& p, const Task& task, i32 column, First
     }
 }
 
-// They are not aligned as TMA needs. This warp is stages ahead, so it can wait for them. Every lane arrives.
+// They are not aligned as TMA needs. Every lane arrives.
 DEVICE void load_statistics(const HopperParams& p, const Task& task, i32 column, FirstRing stage) {
     ColumnStatistics& to = statistics_in(stage);
     for (u32 i = lane_id(); i < STEP && by_key(task.pass); i += WARP) {
         i32 query = min<i32>(column + i, task.sequence.queries - 1);
         u64 at = p.problem.statistic(task.sequence.query_start + query, task.head);
-        float log_sum = p.problem.log_sums[at];
-        float delta = p.problem.deltas[at];
-        to.log_sums[i] = log_sum;
-        to.deltas[i] = delta;
+        cp_async_word(shared_address(to.log_sums + i), p.problem.log_sums + at);
+        cp_async_word(shared_address(to.deltas + i), p.problem.deltas + at);
     }
-    stage.full().arrive();
+    stage.full().arrive_after_cp_async();
 }
 
 // The next task is drawn when this many steps are left to load.
@@ -140,6 +138,9 @@ DEVICE void load_first_operands(const HopperParams& p) {
             ++stage.turn;
         }
     });
+    if (HAS_STATISTICS) {
+        cp_async_wait_all();
+    }
 }
 
 DEVICE void load_second_operands(const HopperParams& p) {

@@ -11,8 +11,8 @@ CONSTEXPR u32 panels_of(u32 dim) { return (dim + BOX - 1) / BOX; }
 DEVICE u32 shared_base() { return shared_address(shared_memory()); }
 
 // The stage that a ring of buffers has for its `turn`th use. The buffers start at byte `START`, and their barriers
-// are the pairs from `FIRST_PAIR` on.
-template <u32 STAGES, u32 BYTES, u32 START, u32 FIRST_PAIR> struct Ring {
+// are the pairs from `FIRST_PAIR` on. With `BY_LANE`, each lane of a reading warp releases a stage for itself.
+template <u32 STAGES, u32 BYTES, u32 START, u32 FIRST_PAIR, bool BY_LANE = false> struct Ring {
     static constexpr u32 END = START + STAGES * BYTES;
     static constexpr u32 END_PAIR = FIRST_PAIR + STAGES;
     u32 turn;
@@ -21,7 +21,7 @@ template <u32 STAGES, u32 BYTES, u32 START, u32 FIRST_PAIR> struct Ring {
     DEVICE static void init(u32 writers, u32 readers) {
         if (thread_id() < STAGES) {
             Ring{thread_id()}.full().init(writers);
-            Ring{thread_id()}.empty().init(readers);
+            Ring{thread_id()}.empty().init(BY_LANE ? readers * WARP : readers);
         }
     }
 
@@ -35,7 +35,7 @@ template <u32 STAGES, u32 BYTES, u32 START, u32 FIRST_PAIR> struct Ring {
     DEVICE void wait_until_empty() const { empty().wait(turn / STAGES % 2 ^ 1); }
     // A whole warp calls this, and counts as one reader.
     DEVICE void release() const {
-        if (elect_one()) {
+        if (BY_LANE || elect_one()) {
             empty().arrive();
         }
     }
@@ -50,7 +50,9 @@ using RowRing = Ring<ROW_STAGES * CONSUMERS, FIRST_BYTES + (BACKWARD ? SECOND_BY
 
 // A step's columns. Their first operand is followed by a box of the bias for each consumer.
 constexpr u32 BIAS_BYTES = HAS_BIAS ? CONSUMERS * BOX_BYTES : 0;
-using FirstRing = Ring<FIRST_STAGES, FIRST_BYTES + BIAS_BYTES, RowRing::END, RowRing::END_PAIR>;
+// Every lane reads the statistics below. Racecheck does not see one lane's release as that of a converged warp.
+constexpr bool HAS_STATISTICS = SOFTMAX && BACKWARD;
+using FirstRing = Ring<FIRST_STAGES, FIRST_BYTES + BIAS_BYTES, RowRing::END, RowRing::END_PAIR, HAS_STATISTICS>;
 using SecondRing = Ring<SECOND_STAGES, SECOND_BYTES, FirstRing::END, FirstRing::END_PAIR>;
 
 // Each consumer's results leave through `STAGING_PANELS` boxes.
@@ -61,7 +63,6 @@ struct ColumnStatistics {
     float log_sums[STEP];
     float deltas[STEP];
 };
-constexpr bool HAS_STATISTICS = SOFTMAX && BACKWARD;
 constexpr u32 STATISTICS_START = STAGING_START + CONSUMERS * STAGING_PANELS * BOX_BYTES;
 constexpr u32 STATISTICS_BYTES = HAS_STATISTICS ? FIRST_STAGES * sizeof(ColumnStatistics) : 0;
 DEVICE ColumnStatistics& statistics_in(FirstRing stage) {
