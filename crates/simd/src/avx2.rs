@@ -31,6 +31,7 @@ impl Vector for Avx2 {
         fn sqrt(self) -> Self { Self(_mm256_sqrt_ps(self.0)) }
         fn floor(self) -> Self { Self(_mm256_floor_ps(self.0)) }
         fn max(self, other: Self) -> Self { Self(_mm256_max_ps(self.0, other.0)) }
+        fn min(self, other: Self) -> Self { Self(_mm256_min_ps(self.0, other.0)) }
         fn clamp(self, low: f32, high: f32) -> Self {
             Self(_mm256_min_ps(_mm256_max_ps(self.0, _mm256_set1_ps(low)), _mm256_set1_ps(high)))
         }
@@ -83,6 +84,10 @@ impl Vector for Avx2 {
             let halves = Self(_mm256_blendv_ps(rounded.0, Self::splat(f32::NAN).0, nan)).bits_shift_right(16).int();
             let packed = _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
             _mm_storeu_si128(to.cast(), packed)
+        }
+        fn store_bytes(self, to: *mut u8) {
+            let halves = _mm_packus_epi32(_mm256_castsi256_si128(self.int()), _mm256_extracti128_si256::<1>(self.int()));
+            _mm_storel_epi64(to.cast(), _mm_packus_epi16(halves, halves))
         }
         fn load_part(dtype: DType, from: *const u8, count: usize) -> Self {
             match dtype {

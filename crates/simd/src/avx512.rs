@@ -45,6 +45,7 @@ impl Vector for Avx512 {
         fn sqrt(self) -> Self { Self(_mm512_sqrt_ps(self.0)) }
         fn floor(self) -> Self { Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0)) }
         fn max(self, other: Self) -> Self { Self(_mm512_max_ps(self.0, other.0)) }
+        fn min(self, other: Self) -> Self { Self(_mm512_min_ps(self.0, other.0)) }
         fn clamp(self, low: f32, high: f32) -> Self {
             Self(_mm512_min_ps(_mm512_max_ps(self.0, _mm512_set1_ps(low)), _mm512_set1_ps(high)))
         }
@@ -93,6 +94,7 @@ impl Vector for Avx512 {
         fn store_f32(self, to: *mut f32) { _mm512_storeu_ps(to, self.0) }
         fn store_f16(self, to: *mut u16) { _mm256_storeu_si256(to.cast(), self.to_f16()) }
         fn store_bf16(self, to: *mut u16) { _mm256_storeu_si256(to.cast(), self.to_bf16()) }
+        fn store_bytes(self, to: *mut u8) { _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(self.int())) }
         fn load_part(dtype: DType, from: *const u8, count: usize) -> Self {
             match dtype {
                 DType::F16 => Self::of_f16(_mm256_maskz_loadu_epi16(mask(count), from.cast())),

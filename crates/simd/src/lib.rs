@@ -24,7 +24,8 @@ pub use convert::{narrow, widen};
 pub use elementwise::{NUMBERS, combine};
 pub use math::{exponential, sigmoid};
 pub use memory::{load, load_codes, prefetch, prefetch_line, store};
-pub use rounding::{Rounder, round_stochastically};
+pub use rounding::Rounder;
+pub use scalar::Scalar;
 
 use fbgemm_core::{Context, SimdLevel};
 use std::ops::{Add, Div, Mul, Sub};
@@ -32,8 +33,8 @@ use std::ops::{Add, Div, Mul, Sub};
 /// The most lanes of any level.
 pub const MAX_LANES: usize = 16;
 
-/// A vector of `f32` lanes. The implementing types are private, and [`dispatch`] names one only on a processor that
-/// has its instructions, which is what makes these methods safe.
+/// A vector of `f32` lanes. The implementing types other than [`Scalar`] are private, and [`dispatch`] names one only on
+/// a processor that has its instructions, which is what makes these methods safe.
 pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
     const LANES: usize;
 
@@ -44,6 +45,8 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn floor(self) -> Self;
     /// NaN where `other` is. Unspecified where only `self` is.
     fn max(self, other: Self) -> Self;
+    /// `self` where it is less than `other`, and `other` elsewhere, so also where either is NaN.
+    fn min(self, other: Self) -> Self;
     /// Unspecified for NaN.
     fn clamp(self, low: f32, high: f32) -> Self;
     /// The sum of the lanes, in an order that is fixed for the level.
@@ -100,6 +103,11 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// # Safety
     /// See [`Vector::load_f32`].
     unsafe fn store_bf16(self, to: *mut u16);
+    /// Stores each lane's bits, which are below 256.
+    ///
+    /// # Safety
+    /// See [`Vector::load_f32`].
+    unsafe fn store_bytes(self, to: *mut u8);
 
     /// Loads `count < LANES` elements and zeroes the other lanes.
     ///
@@ -142,7 +150,7 @@ pub fn dispatch<T: Task>(context: &Context, task: T) -> T::Output {
         SimdLevel::Avx2 => unsafe { avx2::run(task) },
         #[cfg(target_arch = "aarch64")]
         SimdLevel::Neon => task.run::<neon::Neon>(),
-        _ => task.run::<scalar::Scalar>(),
+        _ => task.run::<Scalar>(),
     }
 }
 

@@ -26,6 +26,7 @@ impl Vector for Neon {
         fn sqrt(self) -> Self { Self(vsqrtq_f32(self.0)) }
         fn floor(self) -> Self { Self(vrndmq_f32(self.0)) }
         fn max(self, other: Self) -> Self { Self(vmaxq_f32(self.0, other.0)) }
+        fn min(self, other: Self) -> Self { Self(vbslq_f32(vcltq_f32(self.0, other.0), self.0, other.0)) }
         fn clamp(self, low: f32, high: f32) -> Self {
             Self(vminq_f32(vmaxq_f32(self.0, vdupq_n_f32(low)), vdupq_n_f32(high)))
         }
@@ -71,6 +72,11 @@ impl Vector for Neon {
             let rounded = self.bits_add(odd).bits_add(Self::from_bits(0x7FFF));
             let rounded = vbslq_u32(vceqq_f32(self.0, self.0), rounded.int(), Self::splat(f32::NAN).int());
             vst1_u16(to, vshrn_n_u32::<16>(rounded))
+        }
+        fn store_bytes(self, to: *mut u8) {
+            let halves = vmovn_u32(self.int());
+            let bytes = vmovn_u16(vcombine_u16(halves, halves));
+            to.cast::<u32>().write_unaligned(vget_lane_u32::<0>(vreinterpret_u32_u8(bytes)))
         }
     }
 }

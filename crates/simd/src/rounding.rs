@@ -16,39 +16,39 @@ static LANE_STEPS: [u32; MAX_LANES] = {
     steps
 };
 
-/// Moves each lane to one of its two neighbours in `dtype` (F16 or BF16), so that its expectation is unchanged.
-///
-/// The noise depends only on `key`, which must be well mixed, and on the lane's column, counted from `column`.
-/// Values that `dtype` holds exactly, infinities and NaN stay as they are.
-#[inline(always)]
-pub fn round_stochastically<V: Vector>(value: V, dtype: DType, key: u32, column: usize) -> V {
-    Rounder::new(key, column).round(value, dtype)
-}
-
-/// [`round_stochastically`] for one vector after another.
+/// Rounds a row's vectors at random, one after another. The noise depends only on the row's key and the column.
 pub struct Rounder<V> {
     /// What the noise of each lane's next column is hashed from.
     counters: V,
 }
 
 impl<V: Vector> Rounder<V> {
+    /// `key` must be well mixed.
     #[inline(always)]
-    pub fn new(key: u32, column: usize) -> Self {
+    pub fn new(key: u32) -> Self {
         // SAFETY: the table has `MAX_LANES` entries.
         let steps = unsafe { V::load_f32(LANE_STEPS.as_ptr().cast()) };
-        Self { counters: V::from_bits(key.wrapping_add(COLUMN_STEP.wrapping_mul(column as u32))).bits_add(steps) }
+        Self { counters: V::from_bits(key).bits_add(steps) }
     }
 
+    /// The next vector's noise, as lanes with this many uniform bits.
+    #[inline(always)]
+    pub fn noise(&mut self, bits: u32) -> V {
+        let counters = self.counters;
+        self.counters = counters.bits_add(V::from_bits(COLUMN_STEP.wrapping_mul(V::LANES as u32)));
+        let hashes = counters.bits_xor(counters.bits_shift_right(15)).bits_mul(V::from_bits(0x85EB_CA6B));
+        hashes.bits_shift_right(32 - bits)
+    }
+
+    /// Moves each lane to one of its two neighbours in `dtype` (F16 or BF16), so that its expectation is unchanged.
+    /// Values that `dtype` holds exactly, infinities and NaN stay as they are.
     #[inline(always)]
     pub fn round(&mut self, value: V, dtype: DType) -> V {
         // The noise has as many bits as the type drops. The bounds keep the step and its inverse normal numbers.
         let (noise_bits, lowest, highest) = if dtype == DType::F16 { (13, -14, 15) } else { (16, -119, 127) };
         let power = |exponent: i32| f32::from_bits(((exponent + 127) as u32) << 23);
 
-        let bits = self.counters;
-        self.counters = bits.bits_add(V::from_bits(COLUMN_STEP.wrapping_mul(V::LANES as u32)));
-        let bits = bits.bits_xor(bits.bits_shift_right(15)).bits_mul(V::from_bits(0x85EB_CA6B));
-        let noise = bits.bits_shift_right(32 - noise_bits as u32).bits_to_float() * V::splat(power(-noise_bits));
+        let noise = self.noise(noise_bits as u32).bits_to_float() * V::splat(power(-noise_bits));
 
         let binade = value.bits_and(V::from_bits(EXPONENT)).clamp(power(lowest), power(highest));
         let step = binade * V::splat(power(noise_bits - 23));

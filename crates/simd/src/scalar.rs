@@ -3,9 +3,9 @@
 use crate::Vector;
 use fbgemm_core::{bf16, f16};
 
-/// One lane.
+/// One lane. Code may name it, since it needs no special instruction.
 #[derive(Clone, Copy)]
-pub(crate) struct Scalar(f32);
+pub struct Scalar(f32);
 
 macro_rules! operators {
     ($($trait:ident $method:ident),*) => {$(
@@ -37,6 +37,7 @@ impl Vector for Scalar {
         fn sqrt(self) -> Self { Self(self.0.sqrt()) }
         fn floor(self) -> Self { Self(self.0.floor()) }
         fn max(self, other: Self) -> Self { if self.0 > other.0 { self } else { other } }
+        fn min(self, other: Self) -> Self { if self.0 < other.0 { self } else { other } }
         fn clamp(self, low: f32, high: f32) -> Self { Self(self.0.max(low).min(high)) }
         fn sum(self) -> f32 { self.0 }
         fn first(self, count: usize) -> Self { self.bits_and(crate::memory::first_lanes(count)) }
@@ -61,5 +62,6 @@ impl Vector for Scalar {
         fn store_f32(self, to: *mut f32) { to.write(self.0) }
         fn store_f16(self, to: *mut u16) { to.write(f16::from_f32(self.0).to_bits()) }
         fn store_bf16(self, to: *mut u16) { to.write(bf16::from_f32(self.0).to_bits()) }
+        fn store_bytes(self, to: *mut u8) { to.write(self.0.to_bits() as u8) }
     }
 }

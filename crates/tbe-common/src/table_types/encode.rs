@@ -1,11 +1,11 @@
 //! From F32 to rows.
 //!
-//! The rows of bytes are written by plain loops over chunks of a fixed length, which the compiler vectorises for the
+//! Rows of U8 are written by plain loops over chunks of a fixed length, which the compiler vectorises for the
 //! task that they are inlined into.
 
 use super::row_len;
 use fbgemm_core::{DType, bf16, f16};
-use fbgemm_simd::{Vector, load, round_stochastically, store};
+use fbgemm_simd::{MAX_LANES, Rounder, Scalar, Vector, load, store};
 
 const CHUNK: usize = 16;
 
@@ -35,38 +35,80 @@ fn at_least(value: f32, limit: f32) -> f32 {
     if value > limit { value } else { limit }
 }
 
-/// The magnitude, saturated. NaN becomes the number that rounds to its code, so that it needs no branch later.
-#[inline(always)]
-fn e4m3_magnitude(value: f32) -> f32 {
-    let magnitude = value.abs();
-    at_most(if magnitude > E4M3_LARGEST { E4M3_LARGEST } else { magnitude }, E4M3_NAN)
-}
-
-/// The code of `value`, from that of its magnitude.
-#[inline(always)]
-fn signed_e4m3(magnitude_code: u32, value: f32) -> u8 {
-    (magnitude_code | (value.to_bits() >> 24 & 0x80)) as u8
-}
-
-/// Ties go to even, and what is too large saturates.
-#[inline(always)]
+/// The code of the nearest number of E4M3, as [`store_e4m3`] finds it.
 fn nearest_e4m3(value: f32) -> u8 {
-    let magnitude = e4m3_magnitude(value);
-    let binade = at_least(magnitude, E4M3_SMALLEST_NORMAL).to_bits() & 0x7F80_0000;
-    // Adding a number whose ULP is the step leaves the count of steps in the low bits.
-    let magic = binade + (DROPPED_BITS << 23);
-    let steps = (magnitude + f32::from_bits(magic)).to_bits() - magic;
-    signed_e4m3(((binade - E4M3_SMALLEST_NORMAL.to_bits()) >> DROPPED_BITS) + steps, value)
+    let mut code = 0;
+    // SAFETY: there is room for one code.
+    unsafe { store_e4m3(Scalar::splat(value), None, &mut code, 1) };
+    code
 }
 
-/// One of the value's two neighbours, with the value as its expectation.
+/// The magnitudes' codes, with ties to even.
 #[inline(always)]
-fn stochastic_e4m3(value: f32, noise: u32) -> u8 {
-    let magnitude = e4m3_magnitude(value);
+fn nearest_codes<V: Vector>(magnitudes: V) -> V {
+    let smallest_normal = V::splat(E4M3_SMALLEST_NORMAL);
+    let binades = magnitudes.max(smallest_normal).bits_and(V::from_bits(0x7F80_0000));
+    // Adding a number whose ULP is the step leaves the count of steps in the low bits.
+    let magic = binades.bits_add(V::from_bits(DROPPED_BITS << 23));
+    let steps = (magnitudes + magic).bits_sub(magic);
+    binades.bits_sub(smallest_normal).bits_shift_right(DROPPED_BITS).bits_add(steps)
+}
+
+/// The code of one of each magnitude's two neighbours, with the magnitude as its expectation.
+#[inline(always)]
+fn stochastic_codes<V: Vector>(magnitudes: V, noise: V) -> V {
     // This moves the subnormal numbers into the binade below the normal ones, so that bits count steps throughout.
-    let zero = E4M3_SMALLEST_NORMAL / 2.0;
-    let fixed_point = at_least(magnitude, magnitude * 0.5 + zero).to_bits() - zero.to_bits();
-    signed_e4m3((fixed_point + noise) >> DROPPED_BITS, value)
+    let zero = V::splat(E4M3_SMALLEST_NORMAL / 2.0);
+    let fixed_point = magnitudes.max(magnitudes.mul_add(V::splat(0.5), zero)).bits_sub(zero);
+    fixed_point.bits_add(noise).bits_shift_right(DROPPED_BITS)
+}
+
+/// What is too large saturates.
+///
+/// # Safety
+/// `to` must be valid for `count.min(LANES)` codes.
+#[inline(always)]
+unsafe fn store_e4m3<V: Vector>(values: V, rounder: Option<&mut Rounder<V>>, to: *mut u8, count: usize) {
+    let saturated = V::splat(E4M3_LARGEST).min(values.bits_and(V::from_bits(!0 >> 1)));
+    // NaN becomes the number that rounds to its code.
+    let magnitudes = saturated.min(V::splat(E4M3_NAN));
+    let codes = match rounder {
+        Some(rounder) => stochastic_codes(magnitudes, rounder.noise(DROPPED_BITS)),
+        None => nearest_codes(magnitudes),
+    };
+    let codes = codes.bits_xor(values.bits_shift_right(24).bits_and(V::from_bits(0x80)));
+    let mut buffer = [0; MAX_LANES];
+    // SAFETY: the caller's promise, and the buffer holds a whole vector.
+    unsafe {
+        if count >= V::LANES {
+            return codes.store_bytes(to);
+        }
+        codes.store_bytes(buffer.as_mut_ptr());
+        to.copy_from_nonoverlapping(buffer.as_ptr(), count);
+    }
+}
+
+/// Stores `count.min(LANES)` values as any type but U8. With a rounder, which F32 must not have, they are rounded at
+/// random.
+///
+/// # Safety
+/// `to` must be valid for that many elements of `dtype`.
+#[inline(always)]
+pub unsafe fn store_values<V: Vector>(
+    values: V,
+    dtype: DType,
+    rounder: Option<&mut Rounder<V>>,
+    to: *mut u8,
+    count: usize,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match rounder {
+            _ if dtype == DType::F8E4M3 => store_e4m3(values, rounder, to, count),
+            Some(rounder) => store(rounder.round(values, dtype), dtype, to, count),
+            None => store(values, dtype, to, count),
+        }
+    }
 }
 
 /// Writes the code of each value and its column.
@@ -141,27 +183,6 @@ fn encode_int8(values: &[f32], noise_key: Option<u32>, row: &mut [u8]) {
     parameters.copy_from_slice(bytemuck::bytes_of(&[scale, bias]));
 }
 
-/// Writes a row of F8E4M3 or U8. With a key, each value is rounded at random, by noise that depends on that and its
-/// column.
-#[inline(always)]
-fn encode_bytes(dtype: DType, values: &[f32], noise_key: Option<u32>, row: &mut [u8]) {
-    match noise_key {
-        _ if dtype == DType::U8 => encode_int8(values, noise_key, row),
-        None => write_codes(
-            values,
-            row,
-            #[inline(always)]
-            |value, _| nearest_e4m3(value),
-        ),
-        Some(key) => write_codes(
-            values,
-            row,
-            #[inline(always)]
-            |value, column| stochastic_e4m3(value, noise(key, column)),
-        ),
-    }
-}
-
 /// Writes a row of any type. With a key, what is not F32 is rounded at random.
 ///
 /// # Safety
@@ -169,20 +190,20 @@ fn encode_bytes(dtype: DType, values: &[f32], noise_key: Option<u32>, row: &mut 
 #[inline(always)]
 pub unsafe fn encode_row<V: Vector>(dtype: DType, values: &[f32], noise_key: Option<u32>, row: *mut u8) {
     let dim = values.len();
-    if dtype.size() == 1 {
+    if dtype == DType::U8 {
         // SAFETY: the caller's promise.
         let row = unsafe { std::slice::from_raw_parts_mut(row, row_len(dtype, dim)) };
-        return encode_bytes(dtype, values, noise_key, row);
+        return encode_int8(values, noise_key, row);
     }
+    let mut rounder = Rounder::new(noise_key.unwrap_or(0));
+    let is_stochastic = noise_key.is_some() && dtype != DType::F32;
     let mut column = 0;
     while column < dim {
         // SAFETY: `values` has the columns up to `dim`.
-        let mut vector: V = unsafe { load(DType::F32, values.as_ptr().add(column).cast(), dim - column) };
-        if let Some(key) = noise_key.filter(|_| dtype != DType::F32) {
-            vector = round_stochastically(vector, dtype, key, column);
-        }
+        let vector: V = unsafe { load(DType::F32, values.as_ptr().add(column).cast(), dim - column) };
+        let rounder = is_stochastic.then_some(&mut rounder);
         // SAFETY: the caller's promise.
-        unsafe { store(vector, dtype, row.add(column * dtype.size()), dim - column) };
+        unsafe { store_values(vector, dtype, rounder, row.add(column * dtype.size()), dim - column) };
         column += V::LANES;
     }
 }

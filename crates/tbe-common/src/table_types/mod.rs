@@ -10,7 +10,7 @@ mod encode;
 
 pub(crate) use decode::{E4m3, Int8};
 pub use decode::{decode_row, load_values, read_row};
-pub use encode::{encode_row, write_row};
+pub use encode::{encode_row, store_values, write_row};
 
 use fbgemm_core::DType;
 

@@ -6,13 +6,14 @@ use crate::state::{ROW_SLOTS, StatePointers};
 use fbgemm_core::DType;
 use fbgemm_core::internal::random::mix;
 use fbgemm_simd::{Rounder, Vector, load, store};
+use fbgemm_tbe_common::internal::table_types::{load_values, store_values};
 use std::cell::Cell;
 use std::marker::PhantomData;
 
 /// What is the same for all rows of an update.
 pub(crate) struct Step<'a> {
     pub(crate) state: &'a StatePointers,
-    /// The type of the rows that optimizers get. Those of bytes are staged as F32.
+    /// The type of the rows that optimizers get. Those of U8 are staged as F32.
     pub(crate) dtype: DType,
     pub(super) settings: &'a Settings,
     pub(super) number: i64,
@@ -169,12 +170,13 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
         let dtype = self.step.dtype;
         // SAFETY: `RowRef::borrow`'s caller vouches for the row.
         let noise_key = if dtype == DType::F32 { None } else { unsafe { self.step.noise_key(self.pointers.key) } };
-        let mut rounder = Rounder::new(noise_key.unwrap_or(0), 0);
+        let mut rounder = Rounder::new(noise_key.unwrap_or(0));
         let whole = self.pointers.dim / V::LANES * V::LANES;
         // With these two as constants, a loop has far fewer instructions.
         match (dtype, noise_key) {
             (DType::F16, Some(_)) => self.update_vectors(DType::F16, Some(&mut rounder), whole, &change),
             (DType::BF16, Some(_)) => self.update_vectors(DType::BF16, Some(&mut rounder), whole, &change),
+            (DType::F8E4M3, Some(_)) => self.update_vectors(DType::F8E4M3, Some(&mut rounder), whole, &change),
             (DType::F32, _) => self.update_vectors(DType::F32, None, whole, &change),
             _ => self.update_vectors(dtype, None, whole, &change),
         }
@@ -210,13 +212,10 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
         change: &impl Fn(Elements<V>) -> Elements<V>,
     ) {
         let RowRef { weights, slots, .. } = self.pointers;
-        let mut elements = change(self.load(dtype, column, count));
-        if let Some(rounder) = rounder {
-            elements.weight = rounder.round(elements.weight, dtype);
-        }
+        let elements = change(self.load(dtype, column, count));
         // SAFETY: `update` passes columns inside the row, which `RowRef::borrow`'s caller vouches for.
         unsafe {
-            store(elements.weight, dtype, weights.add(column * dtype.size()), count);
+            store_values(elements.weight, dtype, rounder, weights.add(column * dtype.size()), count);
             for (moment, slot) in elements.moments.into_iter().zip(slots).take(STATES) {
                 store(moment, DType::F32, slot.add(column).cast(), count);
             }
@@ -233,7 +232,11 @@ impl<V: Vector, const STATES: usize> Row<'_, V, STATES> {
                 *moment = load(DType::F32, slot.add(column).cast(), count);
             }
             let grad = load(DType::F32, pointers.gradient.add(column).cast(), count);
-            Elements { grad, weight: load(dtype, pointers.weights.add(column * dtype.size()), count), moments }
+            let weight = match dtype {
+                DType::F8E4M3 => load_values(DType::F8E4M3, pointers.weights, column + count, column),
+                _ => load(dtype, pointers.weights.add(column * dtype.size()), count),
+            };
+            Elements { grad, weight, moments }
         }
     }
 }

@@ -38,7 +38,7 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
     let settings = unsafe { update.settings.current(progress.hyper) };
     // SAFETY: as above.
     let number = unsafe { progress.step.as_ref() }.map_or(saved.header.step, |steps| steps.wrapping_add(1));
-    let dtype = if update.dtype.size() == 1 { DType::F32 } else { update.dtype };
+    let dtype = if update.dtype == DType::U8 { DType::F32 } else { update.dtype };
     // SAFETY: the state was checked for this context, and `update` borrows it.
     let step = unsafe { Step::new(&update.state, &settings, dtype, number) };
 

@@ -1,4 +1,4 @@
-//! Rows of bytes and state of BF16 on the CPU.
+//! Rows of U8 and state of BF16 on the CPU.
 //!
 //! The optimizers know neither. A round's rows are decoded into a buffer of F32 that stays in L1, updated there, and
 //! encoded again, which for U8 needs all of a row's new values anyway.
@@ -38,11 +38,11 @@ pub(super) struct Staging {
 impl Staging {
     /// For rounds of this many rows, unless the optimizer can work on them where they are.
     pub(super) fn new(update: &Update<'_>, dim: usize, rows: usize) -> Option<Self> {
-        let has_bytes = update.dtype.size() == 1;
-        if !has_bytes && update.state.narrow_slots == 0 {
+        let has_codes = update.dtype == DType::U8;
+        if !has_codes && update.state.narrow_slots == 0 {
             return None;
         }
-        let mut parts = vec![Part { slot: None, dtype: update.dtype, values: dim, is_staged: has_bytes }];
+        let mut parts = vec![Part { slot: None, dtype: update.dtype, values: dim, is_staged: has_codes }];
         let element_states = update.kind.element_states();
         for slot in 0..element_states + usize::from(update.kind.has_row_state()) {
             let dtype = update.state.slot_dtype(slot);
