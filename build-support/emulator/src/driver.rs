@@ -77,6 +77,10 @@ unsafe impl Driver for Emulator {
         buffers().get_or_insert_default().remove(&data.addr());
     }
 
+    unsafe fn pin(&self, _data: *mut u8, _bytes: usize) -> bool {
+        true
+    }
+
     fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8> {
         self.allocate(bytes, None)
     }

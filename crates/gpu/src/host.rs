@@ -73,7 +73,33 @@ impl Drop for HostMemory {
     }
 }
 
+/// Keeps a range of the host's own memory pinned. Dropping it waits for the GPU.
+pub struct Pinned {
+    runtime: &'static Runtime,
+    data: Shared<u8>,
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let driver = &*self.runtime.driver;
+        let Ok(_bound) = Binding::new(driver) else { return };
+        // SAFETY: the range is pinned, and only this value lets kernels use it.
+        outside_capture(driver, || unsafe { driver.unpin(self.data.0) });
+    }
+}
+
 impl Stream<'_> {
+    /// Lets kernels reach a range of the host's own memory, if the driver can.
+    ///
+    /// # Safety
+    /// The memory must stay until the result is dropped.
+    pub unsafe fn pin(&self, data: *mut u8, bytes: usize) -> Option<Pinned> {
+        let driver = self.driver();
+        // SAFETY: the caller's promise.
+        let is_pinned = outside_capture(driver, || unsafe { driver.pin(data, bytes) });
+        is_pinned.then(|| Pinned { runtime: self.gpu.runtime, data: Shared(data) })
+    }
+
     /// This stream's context, with tensors that count as the GPU's and lie in host memory. Dropping one waits for the GPU.
     pub fn in_host_memory(&self, kind: HostKind) -> Context {
         let allocator = HostAllocator { runtime: self.gpu.runtime, kind, threads: self.context().clone() };

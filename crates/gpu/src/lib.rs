@@ -32,6 +32,7 @@ pub use constants::Constants;
 pub use device::Runtime;
 pub use events::Event;
 pub use faults::{Describe, FaultSink};
+pub use host::Pinned;
 pub use libraries::library_paths;
 pub use scratch::Scratch;
 pub use sharing::SharedMemory;

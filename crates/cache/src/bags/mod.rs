@@ -21,8 +21,15 @@ use fbgemm_tbe_training::{Counts, Hold, Training};
 use fbgemm_tbe_training_backward::Optimizer;
 use layout::Layout;
 use source::StoredRows;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 const NAME: &str = "StoredBags";
+
+/// A number that no other call gets.
+pub(crate) fn next_version() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Ordering::Relaxed)
+}
 
 /// Trainable embedding tables whose rows and optimizer state are in a directory or in RAM, on any device.
 ///

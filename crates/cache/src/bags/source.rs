@@ -3,8 +3,11 @@
 //! The step's kernels run on the slots of the hash table in front of the store, as they would on whole tables.
 
 use super::layout::Layout;
+use super::next_version;
 use crate::distinct::{Distinct, host_context};
-use crate::hash::{Admission, Backing, KeySpace, Keyed, Legacy, Purpose, Settings, Slots as TierSlots, Tier};
+use crate::hash::{
+    Admission, Backing, Earlier, KeySpace, Keyed, Legacy, Placed, Purpose, Settings, Slots as TierSlots, Tier,
+};
 use crate::store::Store;
 use fbgemm_core::internal::backend::StreamHandle;
 use fbgemm_core::{Context, Error, Result, Tensor};
@@ -12,7 +15,6 @@ use fbgemm_tbe_common::{Batch, Saved};
 use fbgemm_tbe_training::{Access, Backward, Hold, ReadRows, Reading, Slots, WriteRows, Writing};
 use fbgemm_tbe_training_backward::Slot;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 /// The rows of a module, and their optimizer state.
 pub(super) struct StoredRows {
@@ -30,17 +32,14 @@ pub(super) struct StoredRows {
     identity: u64,
 }
 
-fn next_version() -> u64 {
-    static LAST: AtomicU64 = AtomicU64::new(0);
-    LAST.fetch_add(1, Ordering::Relaxed)
-}
-
 /// The rows of a forward call, or of several that were merged. It is that call's [`Hold`].
 pub(super) struct Held {
     module: u64,
     pub keyed: Keyed,
     /// The tier's tick at the last search for them.
     searched: Option<u64>,
+    /// Their slots then, unless they were merged.
+    placed: Option<Placed>,
     /// The stream in whose order their memory is freed.
     stream: StreamHandle,
 }
@@ -52,6 +51,10 @@ fn other_module_error() -> Error {
 impl Held {
     pub fn of(hold: Option<&Hold>) -> Result<&Self> {
         hold.and_then(|hold| hold.downcast_ref()).ok_or_else(other_module_error)
+    }
+
+    fn earlier(&self) -> Earlier<'_> {
+        Earlier { tick: self.searched, placed: self.placed.as_ref() }
     }
 }
 
@@ -105,6 +108,7 @@ impl StoredRows {
     }
 
     pub fn prefetch_into_ram(&mut self, context: &Context, batch: &Batch<'_>) -> Result<()> {
+        self.store.check_process()?;
         let distinct = Distinct::new(context, &self.layout.plan, batch, self.layout.growing)?;
         for (table, ids) in distinct.ids.iter().enumerate() {
             self.store.read(&host_context(context), table, ids, &|_, _, _| {}, |_, _| {})?;
@@ -113,9 +117,9 @@ impl StoredRows {
     }
 
     /// The hold of a forward call that has just read its rows.
-    pub fn hold(&self, context: &Context, keyed: Keyed) -> Hold {
+    pub fn hold(&self, context: &Context, keyed: Keyed, placed: Option<Placed>) -> Hold {
         let searched = self.tier.as_ref().map(Tier::tick);
-        Arc::new(Held { module: self.identity, keyed, searched, stream: context.stream() })
+        Arc::new(Held { module: self.identity, keyed, searched, placed, stream: context.stream() })
     }
 
     pub fn own<'a>(&self, hold: Option<&'a Hold>) -> Result<&'a Held> {
@@ -137,31 +141,34 @@ impl StoredRows {
 pub(super) struct BatchRows<'a> {
     rows: &'a mut StoredRows,
     keyed: &'a Keyed,
-    searched: Option<u64>,
+    purpose: Purpose,
+    earlier: Earlier<'a>,
+    /// Their slots, once they have been read.
+    pub placed: Option<Placed>,
 }
 
 impl<'a> BatchRows<'a> {
-    pub fn new(rows: &'a mut StoredRows, keyed: &'a Keyed) -> Self {
-        Self { rows, keyed, searched: None }
+    pub fn new(rows: &'a mut StoredRows, keyed: &'a Keyed, purpose: Purpose) -> Self {
+        Self { rows, keyed, purpose, earlier: Earlier::default(), placed: None }
     }
 
     pub fn of_held(rows: &'a mut StoredRows, held: &'a Held) -> Self {
-        Self { rows, keyed: &held.keyed, searched: held.searched }
+        Self { earlier: held.earlier(), ..Self::new(rows, &held.keyed, Purpose::Revisit) }
     }
 }
 
-impl ReadRows for BatchRows<'_> {
+impl ReadRows for &mut BatchRows<'_> {
     /// Only the batch's weights count.
     fn read<T>(
         self,
         context: &Context,
         batch: &Batch<'_>,
-        access: Access<'_>,
+        _: Access<'_>,
         read: impl FnOnce(Reading<'_>) -> Result<T>,
     ) -> Result<(T, Option<Hold>)> {
         let (tier, mut backing) = self.rows.tier_on(context)?;
-        let purpose = if matches!(access, Access::Again(_)) { Purpose::Revisit } else { Purpose::Lookup };
-        let placed = tier.place(&mut backing, self.keyed, purpose, self.searched)?;
+        // SAFETY: a hold has only what was made for its own keys, which are ranked.
+        let placed = self.placed.insert(unsafe { tier.place(&mut backing, self.keyed, self.purpose, self.earlier)? });
         // SAFETY: the tier has checked the keys' device, and written a target for each.
         let indices = unsafe { self.keyed.indices(context, placed.targets())? };
         let TierSlots { plan, parts, .. } = &*tier.slots();
@@ -178,15 +185,17 @@ impl WriteRows for &mut StoredRows {
         let searched = calls.iter().map(|call| call.searched).min().flatten();
         let calls: Vec<_> = calls.iter().map(|call| &call.keyed).collect();
         let (keyed, saved, gradient) = self.keys.merge(context, &calls, batches)?;
-        let held = Held { module: self.identity, keyed, searched, stream: context.stream() };
+        let held = Held { module: self.identity, keyed, searched, placed: None, stream: context.stream() };
         Ok((saved.with_hold(Some(Arc::new(held))), gradient))
     }
 
     fn write(self, context: &Context, saved: &Saved<'_>, update: impl FnOnce(Writing<'_>) -> Result<()>) -> Result<()> {
-        let Held { keyed, searched, .. } = self.own(saved.hold())?;
+        let held = self.own(saved.hold())?;
+        let keyed = &held.keyed;
         saved.check_origin(context, &keyed.plan)?;
         let (tier, mut backing) = self.tier_on(context)?;
-        let placed = tier.place(&mut backing, keyed, Purpose::Update, *searched)?;
+        // SAFETY: a hold has only what was made for its own keys, which are ranked.
+        let placed = unsafe { tier.place(&mut backing, keyed, Purpose::Update, held.earlier())? };
         let TierSlots { plan, parts, row_ids, max_counter, .. } = tier.slots();
         // SAFETY: the tier has checked the keys' device, and written a target for each.
         let in_slots = unsafe { keyed.renumber(context, saved, plan, placed.targets(), placed.refused())? };

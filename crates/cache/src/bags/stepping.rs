@@ -2,7 +2,7 @@
 
 use super::source::{BatchRows, Held, StoredRows};
 use super::{NAME, StoredBags};
-use crate::hash::{Tier, is_capturing};
+use crate::hash::{Order, Purpose, Tier, is_capturing};
 use fbgemm_core::internal::validate;
 use fbgemm_core::{Context, Device, Result, Tensor, View};
 use fbgemm_tbe_common::internal::batch::Checked;
@@ -77,8 +77,8 @@ impl StoredBags {
     pub fn lookup(&mut self, batch: &Batch<'_>) -> Result<Tensor> {
         validate::named(NAME, || {
             self.on_device(|step, rows, _| {
-                let keyed = rows.keys.deduplicate(step.context, batch)?;
-                step.lookup(BatchRows::new(rows, &keyed), batch, None, None)
+                let keyed = rows.keys.deduplicate(step.context, batch, Order::Any)?;
+                step.lookup(&mut BatchRows::new(rows, &keyed, Purpose::Lookup), batch, None, None)
             })
         })
     }
@@ -94,7 +94,7 @@ impl StoredBags {
             self.on_device(|Step { context, .. }, rows, _| {
                 Checked::new(context, &rows.layout.plan, batch)?;
                 if rows.if_cached(Tier::wants_prefetch)? == Some(true) {
-                    let keyed = rows.keys.deduplicate(context, batch)?;
+                    let keyed = rows.keys.deduplicate(context, batch, Order::Any)?;
                     rows.if_cached(|tier, backing| tier.prefetch(backing, &keyed))?;
                 }
                 Ok(())
@@ -162,11 +162,12 @@ impl StoredBags {
     pub fn forward_saved(&mut self, batch: &Batch<'_>) -> Result<(Tensor, Saved<'static>)> {
         validate::named(NAME, || {
             self.on_device(|step, rows, training| {
-                let mut keyed = rows.keys.deduplicate(step.context, batch)?;
-                let (output, saved) = keyed.save(step.context, batch.weights(), |keyed| {
-                    step.lookup(BatchRows::new(rows, keyed), batch, Some(training.upcoming()), None)
-                })?;
-                Ok((output, saved.with_hold(Some(rows.hold(step.context, keyed)))))
+                let keyed = rows.keys.deduplicate(step.context, batch, Order::ByRank)?;
+                let mut source = BatchRows::new(rows, &keyed, Purpose::Forward);
+                let look_up = || step.lookup(&mut source, batch, Some(training.upcoming()), None);
+                let (output, saved) = keyed.save(step.context, batch.weights(), look_up)?;
+                let placed = source.placed;
+                Ok((output, saved.with_hold(Some(rows.hold(step.context, keyed, placed)))))
             })
         })
     }
@@ -183,7 +184,7 @@ impl StoredBags {
             held.keyed.check_device(&self.context)?;
             self.on_device(|step, rows, training| {
                 let batch = held.keyed.batch(None)?;
-                let source = BatchRows::of_held(rows, held);
+                let source = &mut BatchRows::of_held(rows, held);
                 let result =
                     step.sample_weights_gradient(source, &batch, hold, Some(training.upcoming()), gradient, features);
                 rows.release(step.context, [hold].into_iter()).and(result)

@@ -1,9 +1,7 @@
 //! Giving a batch's rows their slots, for a prefetch, a lookup or an update, and deciding whether the host must wait.
 
-use super::keys::Key;
 use super::sizing::Class;
-use super::table::params::Tally;
-use super::table::{Request, Search};
+use super::table::{Misses, Request, Search};
 use super::{Backing, Keyed, Tier, graph_error};
 use crate::store::Store;
 use fbgemm_core::{Device, Result};
@@ -12,9 +10,20 @@ use fbgemm_core::{Device, Result};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Lookup,
+    /// A lookup that an update will follow.
+    Forward,
     /// A second look at a forward call's rows, which the statistics leave out.
     Revisit,
     Update,
+}
+
+/// What an earlier call has left for the next on the same keys.
+#[derive(Clone, Copy, Default)]
+pub struct Earlier<'a> {
+    /// That of its search.
+    pub tick: Option<u64>,
+    /// If it was one forward call.
+    pub placed: Option<&'a Placed>,
 }
 
 /// The slots of a batch's rows, until the tier's next call.
@@ -34,7 +43,7 @@ impl Placed {
 
     /// A word on the device that is nonzero if the update must change nothing.
     pub fn refused(&self) -> *const u32 {
-        self.search.job.table.tally.wrapping_byte_add(std::mem::offset_of!(Tally, refused)).cast()
+        self.search.job.refused
     }
 }
 
@@ -59,13 +68,14 @@ impl Tier {
         let is_update = purpose == Purpose::Update;
         let counts = self.admission_counts.as_ref().filter(|_| is_update);
         let sketch = counts.map(|counts| self.admission.sketch(counts));
-        Request { tick: self.tick as u32, is_update, in_graph: self.in_graph, sketch }
+        Request { tick: self.tick as u32, is_update, stamps: true, in_graph: self.in_graph, sketch }
     }
 
     /// A search's misses, and their number in each class. Those that RAM lacks come last and in the order of the disk's
     /// index, so that few rounds of a transfer wait for the disk.
-    fn misses(&self, store: &Store, search: &Search) -> Result<(Vec<Key>, Vec<usize>)> {
-        let mut keys = self.table.missed(search)?;
+    fn misses(&mut self, store: &Store, search: &Search) -> Result<(Misses, Vec<usize>)> {
+        let mut misses = self.table.missed(search)?;
+        let keys = misses.keys();
         if store.is_durable() {
             let mut in_ram = 0;
             for at in 0..keys.len() {
@@ -81,7 +91,7 @@ impl Tier {
             [only] => *only = keys.len(),
             counts => keys.iter().for_each(|key| counts[self.budget.table_classes[key.table as usize]] += 1),
         }
-        Ok((keys, counts))
+        Ok((misses, counts))
     }
 
     /// Whether a prefetch can have anything to do.
@@ -99,20 +109,23 @@ impl Tier {
         self.last_prefetch = Some(self.tick);
         let search = self.table.find(keyed, request, true)?;
         self.wait()?;
-        let (keys, wanted) = self.misses(backing.store, &search)?;
+        let (mut misses, wanted) = self.misses(backing.store, &search)?;
         let result = self.make_room(backing, &wanted, keyed.capacity);
-        let result = result.and_then(|()| self.fetch(backing, &keys, false));
+        let result = result.and_then(|()| self.fetch_misses(backing, misses.keys()));
         self.publish(backing);
         result.map(drop)
     }
 
-    /// Gives each key a slot with its row's current values. `earlier` is the tick of the last search for the same keys.
-    pub fn place(
+    /// Gives each key a slot with its row's current values.
+    ///
+    /// # Safety
+    /// `earlier` must be for these keys, and if it has slots the keys must have been ranked before those were placed.
+    pub unsafe fn place(
         &mut self,
         backing: &mut Backing<'_>,
         keyed: &Keyed,
         purpose: Purpose,
-        earlier: Option<u64>,
+        earlier: Earlier<'_>,
     ) -> Result<Placed> {
         backing.store.check()?;
         if !self.in_graph {
@@ -123,21 +136,55 @@ impl Tier {
             return Err(graph_error("while some of their rows are not in the cache on the GPU"));
         }
         self.is_captured |= self.in_graph;
-        let is_complete = !self.is_captured && earlier.is_some_and(|tick| tick >= self.complete_since);
+        if let Some(lookup) = earlier.placed.filter(|_| purpose == Purpose::Update)
+            && self.can_keep_slots(backing, &lookup.search, keyed.capacity)?
+        {
+            let tick = self.request(purpose).tick;
+            return Ok(Placed {
+                search: self.table.take_over(&lookup.search, tick),
+                displaces: false,
+                excess: Vec::new(),
+            });
+        }
+        let is_complete = !self.is_captured && earlier.tick.is_some_and(|tick| tick >= self.complete_since);
         let asks_store = self.lacking(backing.store) > 0 && !is_complete;
-        let request = self.request(purpose);
+        let mut request = self.request(purpose);
         let waits = !self.in_graph && (asks_store || !self.surely_fits(backing, keyed.capacity, request.is_update));
+        // Nothing is evicted without a wait, and a commit stamps the rows anyway.
+        if !waits && purpose != Purpose::Lookup {
+            request.stamps = false;
+            self.last_unstamped = self.tick;
+        }
 
         let search = self.table.find(keyed, request, asks_store)?;
         let mut placed = Placed { search, displaces: false, excess: Vec::new() };
         let result = if waits { self.serve_misses(backing, keyed, request, asks_store, &mut placed) } else { Ok(()) };
         self.publish(backing);
         result?;
-        placed.search.job.is_counted = (purpose == Purpose::Lookup).into();
+        placed.search.job.is_counted = matches!(purpose, Purpose::Lookup | Purpose::Forward).into();
         placed.search.job.has_asked_store = asks_store.into();
         // SAFETY: `serve_misses` evicts no row that the search has stamped, and searches again if the table has grown.
         unsafe { self.table.place(&placed.search)? };
-        Ok(placed)
+        Ok(Placed { search: placed.search.without_misses(), ..placed })
+    }
+
+    /// Whether an update can use the slots of its lookup, and so needs no search.
+    fn can_keep_slots(&mut self, backing: &Backing<'_>, lookup: &Search, lookups: usize) -> Result<bool> {
+        if self.is_captured || self.admission_counts.is_some() || !self.table.is_unchanged_since(lookup) {
+            return Ok(false);
+        }
+        if self.surely_fits(backing, lookups, true) {
+            return Ok(true);
+        }
+        self.wait()?;
+        let placed = &self.table.known.placed;
+        Ok(!self.is_tight(backing, placed, placed.iter().sum()))
+    }
+
+    /// Whether an update may pass a limit, if it creates at most these rows in each class and so many in all.
+    fn is_tight(&self, backing: &Backing<'_>, new: &[usize], most_new: usize) -> bool {
+        let more: Vec<_> = new.iter().map(|&new| new.min(most_new)).collect();
+        most_new as u64 > self.spare_rows(backing) || self.excess(&more).iter().any(|&excess| excess > 0)
     }
 
     /// Waits for a search, fetches the misses that the store has, and makes sure of room for the others.
@@ -150,18 +197,15 @@ impl Tier {
         placed: &mut Placed,
     ) -> Result<()> {
         self.wait()?;
-        let (keys, missed) = self.misses(backing.store, &placed.search)?;
+        let (mut misses, missed) = self.misses(backing.store, &placed.search)?;
         let wanted = if asks_store { missed } else { self.table.known.placed.clone() };
         let slots = self.table.slots.plan.rows();
         self.make_room(backing, &wanted, keyed.capacity)?;
         self.insist_on_room(backing, &wanted)?;
-        let fetched = self.fetch(backing, &keys, false)?;
+        let fetched = self.fetch_misses(backing, misses.keys())?;
+        drop(misses);
 
-        let most_new = (wanted.iter().sum::<usize>() - fetched) as u64;
-        let is_tight = request.is_update && {
-            let more: Vec<_> = wanted.iter().map(|&wanted| wanted.min(most_new as usize)).collect();
-            most_new > self.spare_rows(backing) || self.excess(&more).iter().any(|&excess| excess > 0)
-        };
+        let is_tight = request.is_update && self.is_tight(backing, &wanted, wanted.iter().sum::<usize>() - fetched);
         if is_tight || fetched > 0 || self.table.slots.plan.rows() != slots {
             placed.search = self.table.find(keyed, request, is_tight)?;
         }
@@ -173,7 +217,7 @@ impl Tier {
     fn reserve_in_store(&mut self, backing: &mut Backing<'_>, placed: &mut Placed) -> Result<()> {
         self.wait()?;
         let mut new = vec![0; self.budget.table_classes.len()];
-        for key in self.table.missed(&placed.search)? {
+        for key in self.table.missed(&placed.search)?.keys() {
             new[key.table as usize] += key.tag as usize;
         }
         placed.excess = self.excess(&self.table.known.placed);

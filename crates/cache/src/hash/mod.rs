@@ -6,7 +6,8 @@
 //! ```
 //!
 //! Only a commit, after an update, gives a new id its slot for good. So a lookup creates no row, a call that fails
-//! leaves no trace, and nothing is pinned between a forward call and its update, which searches again.
+//! leaves no trace, and nothing is pinned between a forward call and its update, which searches again if any
+//! other call has come between.
 //!
 //! While the store has no row that the table lacks, every miss is a new id. The host then needs to know only that there is
 //! room, and for that it assumes that every lookup in flight makes a row. The device reports to mapped memory how many
@@ -22,8 +23,8 @@ mod sizing;
 mod table;
 
 pub use admission::Admission;
-pub use batches::Purpose;
-pub use keys::{KeySpace, Keyed};
+pub use batches::{Earlier, Placed, Purpose};
+pub use keys::{KeySpace, Keyed, Order};
 pub use table::Slots;
 
 use crate::bags::layout::Layout;
@@ -72,6 +73,8 @@ pub struct Tier {
     tick: u64,
     /// The store has none of the ids that a search since this tick has left without a row here.
     complete_since: u64,
+    /// The last search that has stamped no row, and so has not kept its rows from an eviction.
+    last_unstamped: u64,
     last_prefetch: Option<u64>,
     /// Where each class's next eviction starts.
     hands: Vec<usize>,
@@ -130,6 +133,7 @@ impl Tier {
             admission_counts,
             tick,
             complete_since: tick + 1,
+            last_unstamped: 0,
             last_prefetch: None,
             hands: none,
             allowed: 0,
@@ -151,6 +155,7 @@ impl Tier {
         self.write_back(backing)?;
         let counts = self.admission_counts()?;
         self.add_statistics(&mut backing.store.statistics);
+        backing.store.unpin();
         Ok(Legacy { tick: self.tick, counts })
     }
 
@@ -285,6 +290,7 @@ impl Tier {
 
     /// Makes the store current.
     pub fn write_back(&mut self, backing: &mut Backing<'_>) -> Result<()> {
+        backing.store.check_process()?;
         self.flush(backing, false)
     }
 

@@ -10,10 +10,20 @@ use fbgemm_core::internal::lists;
 use fbgemm_core::{Result, View};
 use std::ops::Range;
 
-/// An eviction takes the coldest row in this many slots, so its cost follows the rows that go and not those that stay.
+/// An eviction looks at this many slots for each row that it wants, so its cost follows the rows that go and not those
+/// that stay.
 const CANDIDATES: usize = 8;
-/// It looks at this many groups of those for each row that it wants, since some have none that may go.
-const GROUPS_PER_VICTIM: usize = 2;
+
+fn in_store(key: &Key) -> store::Key {
+    store::Key { table: key.table, id: key.id }
+}
+
+/// The entry of a row that comes from the store. Without a usage the store lacks it.
+fn entry_of(store::Key { table, id }: store::Key, stamp: u32, usage: Option<Usage>) -> SlotEntry {
+    let flags = if usage.is_some() { LIVE | STORED } else { 0 };
+    let Usage { time, count } = usage.unwrap_or(Usage::new(0, 0.0));
+    SlotEntry { id, table, stamp, time, count, flags }
+}
 
 impl Tier {
     /// Gives the store the dirty ones among the rows in these slots, and then settles or frees them.
@@ -30,6 +40,37 @@ impl Tier {
         let put = |rows: Staged<'_>| backing.store.put(&host, rows.entries, describe, rows.bytes, rows.stride);
         // SAFETY: the caller's promise.
         unsafe { self.table.export(slots, then, now, put) }
+    }
+
+    /// Moves the rows in these slots to the store.
+    ///
+    /// # Safety
+    /// As for `Table::export`.
+    unsafe fn free_rows(&mut self, backing: &mut Backing<'_>, slots: View<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        #[cfg(feature = "gpu")]
+        let slots = unsafe { self.free_in_place(backing, slots)? };
+        if slots.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.store_rows(backing, slots, TransferKind::Free) }
+    }
+
+    /// Has a GPU write rows into the store's RAM, as far as that can be pinned. Returns the slots that are left.
+    ///
+    /// # Safety
+    /// As for `Table::export`.
+    #[cfg(feature = "gpu")]
+    unsafe fn free_in_place<'a>(&mut self, backing: &mut Backing<'_>, slots: View<'a>) -> Result<View<'a>> {
+        let Some(pinner) = self.table.pinner().filter(|pinner| backing.store.pin(pinner)) else { return Ok(slots) };
+        let host = host_context(&self.table.context);
+        let now = backing.store.time;
+        let if_dirty = |key: &Key| (key.tag & DIRTY != 0).then_some(in_store(key));
+        let claim = |keys: &[Key], records: &mut [usize]| backing.store.claim(&host, keys, if_dirty, records, &pinner);
+        // SAFETY: the caller's promise, and the store has pinned the records that it gives.
+        let done = unsafe { self.table.free_to_records(slots, now, claim)? };
+        slots.narrow(0, done, slots.len() - done)
     }
 
     /// Gives the store all changes. With `by_id` their order does not depend on the slots, which matters if the store
@@ -76,7 +117,8 @@ impl Tier {
         let before = self.table.known.used[class];
         let result = self.sweep(backing, class, before.saturating_sub(count), min_age);
         if self.table.known.used[class] < before {
-            self.complete_since = self.complete_since.max((self.tick + 1).saturating_sub(min_age.into()));
+            let spared_since = (self.tick + 1).saturating_sub(min_age.into()).max(self.last_unstamped + 1);
+            self.complete_since = self.complete_since.max(spared_since);
             self.table.reindex()?;
         }
         result
@@ -88,16 +130,13 @@ impl Tier {
         let mut in_vain = 0;
         while self.table.known.used[class] > kept && in_vain < len {
             let wanted = self.table.known.used[class] - kept;
-            let members =
-                if kept == 0 || in_vain > 0 { 1 } else { (len / wanted / GROUPS_PER_VICTIM).clamp(1, CANDIDATES) };
-            let groups = (GROUPS_PER_VICTIM * wanted).max(in_vain).min(len / members);
-            let window = Window { class, start: self.hands[class], groups, members };
-            self.hands[class] = (window.start + groups * members) % len;
+            let window = Window { class, start: self.hands[class], size: (CANDIDATES * wanted).max(in_vain).min(len) };
+            self.hands[class] = (window.start + window.size) % len;
             let (victims, count) = self.table.choose_victims(&window, wanted, self.tick as u32, min_age)?;
-            in_vain = if count == 0 { in_vain + groups * members } else { 0 };
+            in_vain = if count == 0 { in_vain + window.size } else { 0 };
             if count > 0 {
                 // SAFETY: the victims are distinct slots with rows, and the caller makes the index anew.
-                unsafe { self.store_rows(backing, victims.view().narrow(0, 0, count)?, TransferKind::Free)? };
+                unsafe { self.free_rows(backing, victims.view().narrow(0, 0, count)?)? };
             }
         }
         Ok(())
@@ -111,13 +150,9 @@ impl Tier {
         }
         let host = host_context(&self.table.context);
         let stamp = self.tick as u32;
-        let entry = |store::Key { table, id }, usage: Option<Usage>| {
-            let flags = if usage.is_some() { LIVE | STORED } else { 0 };
-            let Usage { time, count } = usage.unwrap_or(Usage::new(0, 0.0));
-            SlotEntry { id, table, stamp, time, count, flags }
-        };
+        let entry = |key, usage| entry_of(key, stamp, usage);
         let load = |rows: Range<usize>, staged: Staged<'_>| {
-            let key = |row: usize| store::Key { table: keys[rows.start + row].table, id: keys[rows.start + row].id };
+            let key = |row: usize| in_store(&keys[rows.start + row]);
             backing.store.load(&host, key, staged.entries, entry, staged.bytes, staged.stride)
         };
         let kinds: &[_] =
@@ -126,6 +161,25 @@ impl Tier {
         // SAFETY: the keys are distinct, and those that are here have been replaced before any is inserted.
         unsafe { self.table.import(keys.len(), kinds, load, |_, _| {})? };
         Ok(self.table.known.used.iter().sum::<usize>() - before)
+    }
+
+    /// As [`Tier::fetch`], for a batch's misses. A GPU reads them from the store's RAM, if that can be pinned.
+    pub(super) fn fetch_misses(&mut self, backing: &mut Backing<'_>, keys: &[Key]) -> Result<usize> {
+        #[cfg(feature = "gpu")]
+        if !keys.is_empty() && self.table.pinner().is_some_and(|pinner| backing.store.pin(&pinner)) {
+            let host = host_context(&self.table.context);
+            let stamp = self.tick as u32;
+            let entry = |key, exists: bool| entry_of(key, stamp, exists.then_some(Usage::new(0, 0.0)));
+            let locate = |rows: Range<usize>, entries: &mut [SlotEntry], records: &mut [usize]| {
+                let key = |row: usize| in_store(&keys[rows.start + row]);
+                backing.store.locate(&host, key, entries, entry, records);
+            };
+            let before: usize = self.table.known.used.iter().sum();
+            // SAFETY: the keys are distinct and not here, and all records have been pinned.
+            unsafe { self.table.insert_from_records(keys.len(), locate)? };
+            return Ok(self.table.known.used.iter().sum::<usize>() - before);
+        }
+        self.fetch(backing, keys, false)
     }
 
     /// Adds to the counts of the rows with these distinct ids, and returns the positions of the ids that have no row here.

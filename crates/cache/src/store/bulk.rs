@@ -8,7 +8,7 @@ use fbgemm_simd::prefetch;
 use std::sync::Mutex;
 
 /// The rows that one thread takes at a time.
-const TASK_ROWS: usize = 128;
+pub(super) const TASK_ROWS: usize = 128;
 /// A record is prefetched this many rows before it is copied.
 const PREFETCH_ROWS: usize = 4;
 
@@ -41,7 +41,7 @@ impl Store {
         context.parallel_for(tasks.len(), &|task| {
             let ((slots, entries), rows) = &mut *lock(&tasks[task]);
             let key = |row| key(task * TASK_ROWS + row);
-            slots.iter_mut().enumerate().for_each(|(row, slot)| *slot = ram.find(key(row)));
+            ram.find_all((0..slots.len()).map(|row| (row, key(row))), |row, _, slot| slots[row] = slot);
             let record = |row| Some(ram.record((*slots.get(row)?)?, record_bytes[key(row).table as usize]));
             for (row, (own, bytes)) in entries.iter_mut().zip(rows.chunks_mut(stride)).enumerate() {
                 if let Some(later) = record(row + PREFETCH_ROWS) {
@@ -100,12 +100,11 @@ impl Store {
         context.parallel_ranges(entries.len(), TASK_ROWS, &|range| {
             let mut placed = Vec::with_capacity(range.len());
             let mut missed = Vec::new();
-            for (row, (key, _)) in range.filter_map(|row| Some((row, describe(&entries[row])?))) {
-                match ram.find(key) {
-                    Some(slot) => placed.push((row, slot)),
-                    None => missed.push((row, key)),
-                }
-            }
+            let keys = range.filter_map(|row| Some((row, describe(&entries[row])?.0)));
+            ram.find_all(keys, |row, key, slot| match slot {
+                Some(slot) => placed.push((row, slot)),
+                None => missed.push((row, key)),
+            });
             write(ram, &placed);
             let (written, others) = &mut *lock(&outcomes);
             written.extend(placed.iter().filter(|_| is_watched).map(|&(_, slot)| slot));

@@ -103,7 +103,7 @@ impl Usage {
 }
 
 impl Usage {
-    pub(super) const BYTES: usize = 12;
+    pub(crate) const BYTES: usize = 12;
 
     pub(super) fn of(record: &[u8]) -> Self {
         let time = record[..8].try_into();

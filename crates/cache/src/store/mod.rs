@@ -9,12 +9,15 @@ mod bulk;
 mod changes;
 mod disk;
 mod evict;
+mod in_place;
+mod page;
 mod ram;
 mod room;
 
 pub use access::Initializer;
 pub use changes::{ChangeLog, Mark};
 pub use evict::{EvictBy, Expiry, Usage};
+pub use page::{Pin, Pinner};
 pub use ram::Key;
 
 pub(crate) use disk::survey;

@@ -3,8 +3,10 @@
 //! The tables share one budget of bytes. Each keeps its records in pages of its own, without gaps, so that what one
 //! gives up another can use.
 
+use super::page::{Page, Pinner};
 use fbgemm_core::internal::random::mix;
-use fbgemm_core::{Context, DType, Error, ErrorKind, Result, Tensor};
+use fbgemm_core::{Error, ErrorKind, Result};
+use fbgemm_simd::prefetch;
 use hashbrown::HashTable;
 
 /// What a row costs beside its record, at the worst moment of each list's growth.
@@ -13,6 +15,8 @@ const OVERHEAD: usize = 64;
 const PAGE_BYTES: usize = 1 << 26;
 /// All tables' unused parts of pages take at most one part in this many of the budget.
 const SLACK_SHARE: usize = 16;
+/// The searches whose cache misses are in flight together.
+const SEARCH_GROUP: usize = 32;
 
 /// Keys sort as the disk's index does.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,7 +58,7 @@ struct Records {
     record_bytes: usize,
     /// A page has two to the power of this many records.
     page_bits: u32,
-    pages: Vec<Tensor>,
+    pages: Vec<Page>,
     /// The slot of each record.
     slots: Vec<u32>,
 }
@@ -68,14 +72,21 @@ impl Records {
     fn locate(&self, position: usize) -> *mut [u8] {
         let page = &self.pages[position >> self.page_bits];
         let start = position % (1 << self.page_bits) * self.record_bytes;
-        std::ptr::slice_from_raw_parts_mut(page.data::<u8>().wrapping_add(start), self.record_bytes)
+        std::ptr::slice_from_raw_parts_mut(page.data().wrapping_add(start), self.record_bytes)
     }
 
     fn reserve(&mut self, rows: usize) -> Option<()> {
         while self.slots.len() + rows > self.pages.len() << self.page_bits {
-            self.pages.push(Context::cpu().zeros(DType::U8, &[self.record_bytes << self.page_bits]).ok()?);
+            self.pages.push(Page::new(self.record_bytes << self.page_bits)?);
         }
         self.slots.try_reserve(rows).ok()
+    }
+
+    /// Pins the records, and so many more that have been reserved.
+    fn pin(&mut self, more: usize, pinner: Pinner<'_>) -> Option<()> {
+        let starts = (0..self.slots.len() + more).step_by(1 << self.page_bits);
+        let bytes = |start| (self.slots.len() + more - start) * self.record_bytes;
+        self.pages.iter_mut().zip(starts).try_for_each(|(page, start)| page.pin(bytes(start), pinner))
     }
 
     /// Moves the last record to the place of this one, and returns the slot of the moved one.
@@ -99,6 +110,8 @@ pub(super) struct Ram {
     free: Vec<u32>,
     /// The slot that CLOCK looked at last.
     hand: usize,
+    /// Whether pinning has failed, so that it is not tried for every transfer.
+    cannot_pin: bool,
 }
 
 impl Ram {
@@ -116,7 +129,16 @@ impl Ram {
             Records { record_bytes, page_bits, pages: vec![], slots: vec![] }
         };
         let tables = record_bytes.iter().map(records).collect();
-        Ok(Self { budget, used: 0, tables, slots: vec![], index: HashTable::new(), free: vec![], hand: 0 })
+        Ok(Self {
+            budget,
+            used: 0,
+            tables,
+            slots: vec![],
+            index: HashTable::new(),
+            free: vec![],
+            hand: 0,
+            cannot_pin: false,
+        })
     }
 
     /// How many more rows of this table fit.
@@ -141,6 +163,61 @@ impl Ram {
 
     pub fn find(&self, key: Key) -> Option<usize> {
         self.index.find(key.hash(), |&slot| self.slots[slot as usize].key() == key).map(|&slot| slot as usize)
+    }
+
+    /// Calls `each` with every numbered key and its slot. That is faster than one `find` after another, each of which waits
+    /// for three cache misses.
+    pub fn find_all(
+        &self,
+        mut keys: impl Iterator<Item = (usize, Key)>,
+        mut each: impl FnMut(usize, Key, Option<usize>),
+    ) {
+        let mut group = [(0, Key::new(0, 0), 0); SEARCH_GROUP];
+        let mut candidates = [None; SEARCH_GROUP];
+        loop {
+            let mut len = 0;
+            for (own, (number, key)) in group.iter_mut().zip(&mut keys) {
+                *own = (number, key, key.hash());
+                len += 1;
+            }
+            for (candidate, &(.., hash)) in candidates.iter_mut().zip(&group[..len]) {
+                *candidate = self.index.find(hash, |_| true);
+                candidate.inspect(|&slot| prefetch(std::ptr::from_ref(slot).cast(), 1));
+            }
+            for &&slot in candidates[..len].iter().flatten() {
+                prefetch(self.slots.as_ptr().wrapping_add(slot as usize).cast(), size_of::<Slot>());
+            }
+            for (candidate, &(number, key, _)) in candidates.iter().zip(&group[..len]) {
+                let verified = |&slot: &u32| match self.slots[slot as usize].key() == key {
+                    true => Some(slot as usize),
+                    false => self.find(key),
+                };
+                each(number, key, candidate.and_then(verified));
+            }
+            if len < SEARCH_GROUP {
+                return;
+            }
+        }
+    }
+
+    /// Pins all records, and `more` of each table that have been reserved. If it fails, none is pinned from then on.
+    pub fn pin(&mut self, more: impl Fn(usize) -> usize, pinner: Pinner<'_>) -> bool {
+        let mut tables = self.tables.iter_mut().enumerate();
+        if !self.cannot_pin && !tables.all(|(table, records)| records.pin(more(table), pinner).is_some()) {
+            self.cannot_pin = true;
+            self.unpin();
+        }
+        !self.cannot_pin
+    }
+
+    pub fn unpin(&mut self) {
+        self.tables.iter_mut().flat_map(|records| &mut records.pages).for_each(Page::unpin);
+    }
+
+    /// Whether this is a forked process, which lacks pages that were pinned.
+    pub fn is_lost(&self) -> bool {
+        // A table's first page is pinned first and unmapped last.
+        self.tables.iter().filter_map(|records| records.pages.first()).any(Page::is_lost)
     }
 
     /// As `find`, and sets the row's reference bit.

@@ -235,6 +235,59 @@ fn the_limit_holds(context: &Context) -> Result<()> {
     Ok(())
 }
 
+/// Rows that come back now and then stay in the cache, although far more that never do pass through between their turns.
+fn rows_in_use_outlast_newer_ones(context: &Context) -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let plan = Plan::builder().table(0, 4).table(0, 4).build()?;
+    // RAM keeps next to nothing, so a hit is one in the cache.
+    let mut bags = StoredBags::builder(plan).growing().cache_rows(64).memory(400).open(context, &folder)?;
+    let mut step = |ids: std::ops::Range<i64>| {
+        let [indices, offsets] = inputs(context, &[ids.collect(), vec![]])?;
+        let before = bags.statistics().hits;
+        let (output, pending) = bags.forward(&Batch::new(&indices, &offsets))?;
+        bags.backward(pending, &output).map(|()| bags.statistics().hits - before)
+    };
+    (0..4).try_for_each(|_| step(0..16).map(drop))?;
+    for turn in 1..4 {
+        (0..5).map(|number| 1000 * turn + 16 * number).try_for_each(|first| step(first..first + 16).map(drop))?;
+        assert_eq!(step(0..16)?, 16);
+    }
+    Ok(())
+}
+
+/// An update takes over its lookup's slots only if no call in between has given them to other rows.
+fn an_update_finds_its_rows_after_any_call(context: &Context) -> Result<()> {
+    let [indices, offsets] = inputs(context, &[vec![1, 2], vec![3]])?;
+    let [other_indices, other_offsets] = inputs(context, &[vec![7, 8], vec![9]])?;
+    let other = Batch::new(&other_indices, &other_offsets);
+    for call in 0..5 {
+        let mut bags = counting().init_uniform(4.0, 4.0).cache_rows(100).in_memory(context)?;
+        train(context, &mut bags, &[vec![1], vec![]])?;
+        let (_, pending) = bags.forward(&Batch::new(&indices, &offsets))?;
+        let mut expected = [6.0, 5.0, 5.0];
+        match call {
+            0 => {}
+            1 => drop(bags.lookup(&other)?),
+            2 => {
+                bags.write(0, None, &[2], &[0.0f32; 4])?;
+                expected[1] = 1.0;
+            }
+            3 => {
+                bags.evict(0, Expiry::new().with_min_count(9.0))?;
+                expected[0] = 5.0;
+            }
+            _ => {
+                bags.backward_accumulated(&[(&pending, gradient(context)?.view())])?;
+                expected = [7.0, 6.0, 6.0];
+            }
+        }
+        bags.backward(pending, &gradient(context)?)?;
+        let found = contents(&mut bags)?.into_iter().map(|(key, row)| (key, row.0));
+        assert_eq!(Vec::from_iter(found), Vec::from_iter([(0, 1), (0, 2), (1, 3)].into_iter().zip(expected)), "{call}");
+    }
+    Ok(())
+}
+
 /// A device's memory, until that is marked as full.
 struct Exhaustible {
     device: Context,
@@ -266,6 +319,36 @@ fn a_full_device_can_still_save(context: &Context) -> Result<()> {
     drop(bags);
     let saved = contents(&mut counting().open(context, &folder)?)?;
     assert_eq!(saved.into_values().map(|row| row.0).collect::<Vec<_>>(), [1.0, 2.0, 1.0]);
+    Ok(())
+}
+
+/// A child lacks the pages that a GPU reaches, until the tables have left that GPU.
+#[cfg(target_os = "linux")]
+fn a_forked_process_is_refused_pinned_rows(context: &Context) -> Result<()> {
+    let mut bags = counting().in_memory(context)?;
+    let child_can_read = |bags: &mut StoredBags| {
+        let expected = contents(bags).unwrap();
+        let mut status = 0;
+        // SAFETY: the child takes no lock but the allocator's, and never returns.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::_exit(match contents(bags) {
+                    Ok(found) if found == expected => 0,
+                    Err(error) if error.to_string().contains("a forked process cannot use") => 1,
+                    _ => 2,
+                });
+            }
+            assert_eq!(libc::waitpid(child, &mut status, 0), child);
+        }
+        assert!(libc::WIFEXITED(status) && libc::WEXITSTATUS(status) < 2, "{status}");
+        libc::WEXITSTATUS(status) == 0
+    };
+    train(context, &mut bags, &[vec![1, 2], vec![3]])?;
+    assert!(!child_can_read(&mut bags));
+    bags.set_context(&Context::cpu());
+    train(&Context::cpu(), &mut bags, &[vec![1, 4], vec![]])?;
+    assert!(child_can_read(&mut bags));
     Ok(())
 }
 
@@ -382,6 +465,16 @@ pub fn add(suite: &mut Suite) {
     suite.on_devices_sparingly("the_limit_holds_above_the_cache", |context| the_limit_holds(context).unwrap());
     suite.on_devices_sparingly("new_rows_start_alike_everywhere", |context| new_rows_start_alike(context).unwrap());
     suite.on_devices_sparingly("a_fatal_batch_makes_no_row", |context| a_fatal_batch_makes_no_row(context).unwrap());
+    suite.on_devices_sparingly("rows_in_use_outlast_newer_ones", |context| {
+        rows_in_use_outlast_newer_ones(context).unwrap()
+    });
+    suite.on_devices_sparingly("an_update_finds_its_rows_after_any_call", |context| {
+        an_update_finds_its_rows_after_any_call(context).unwrap()
+    });
+    #[cfg(target_os = "linux")]
+    suite.on_gpus_sparingly("a_forked_process_is_refused_pinned_rows", |context| {
+        a_forked_process_is_refused_pinned_rows(context).unwrap()
+    });
     suite.on_gpus("a_full_device_can_still_save", |context| a_full_device_can_still_save(context).unwrap());
     suite.on_gpus("replays_refuse_what_they_cannot_serve", |context| {
         replays_refuse_what_they_cannot_serve(context).unwrap()

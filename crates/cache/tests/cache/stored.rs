@@ -10,18 +10,30 @@ use fbgemm_tbe_training_forward::{Options, forward};
 use fbgemm_testkit::tbe::{Case, Spec};
 use fbgemm_testkit::{Suite, assert_error, floats, to_f64};
 
-/// Trains through a store with room for a few rows, which is reopened halfway, and on whole tables.
+/// Trains on whole tables and through a store: one in RAM, and one with room for a few rows that is reopened halfway.
 fn equals_whole_tables(context: &Context, spec: Spec, optimizer: Optimizer) {
-    [0, 1 << 20].into_iter().for_each(|rows| equals_whole_tables_with_cache(context, spec.clone(), optimizer, rows));
+    for (cache_rows, on_disk) in [(0, true), (1 << 20, true), (0, false)] {
+        equals_whole_tables_with_cache(context, spec.clone(), optimizer, cache_rows, on_disk);
+    }
 }
 
-fn equals_whole_tables_with_cache(context: &Context, spec: Spec, optimizer: Optimizer, cache_rows: usize) {
+fn equals_whole_tables_with_cache(
+    context: &Context,
+    spec: Spec,
+    optimizer: Optimizer,
+    cache_rows: usize,
+    on_disk: bool,
+) {
     let mut case = Case::new(Spec { bounds_check: BoundsCheck::Ignore, ..spec });
     let folder = tempfile::tempdir().unwrap();
     let plan = &case.plan.to_builder().build().unwrap();
     let open = || {
         let builder = StoredBags::builder(plan.to_builder().build().unwrap()).optimizer(optimizer).learning_rate(0.1);
-        builder.seed(7).cache_rows(cache_rows).memory(30 * (plan.max_dim() * 4 + 100)).open(context, &folder).unwrap()
+        let builder = builder.seed(7).cache_rows(cache_rows);
+        match on_disk {
+            true => builder.memory(30 * (plan.max_dim() * 4 + 100)).open(context, &folder).unwrap(),
+            false => builder.in_memory(context).unwrap(),
+        }
     };
     let all = |bags: &mut StoredBags, slot| -> Vec<f64> {
         let rows = |t: usize| bags.read(t, slot, &(0..plan.tables()[t].rows as i64).collect::<Vec<_>>()).unwrap();
@@ -66,7 +78,7 @@ fn equals_whole_tables_with_cache(context: &Context, spec: Spec, optimizer: Opti
             backward(context, plan, &optimizer, state, &saved, &gradient).unwrap();
             bags.backward(pending, &gradient).unwrap();
         }
-        if round == 1 {
+        if round == 1 && on_disk {
             assert_eq!(bags.statistics().written > 0, cache_rows == 0);
             bags.checkpoint(&[]).unwrap();
             drop(bags);

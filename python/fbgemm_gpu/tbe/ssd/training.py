@@ -382,8 +382,8 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         output = look_up(self, placeholder, indices, offsets, per_sample_weights, feature_requires_grad, sizes)
         if weights is not None and self._eviction.by_score and output.requires_grad and placeholder.requires_grad:
             self._store.scores.follow(output, indices, offsets, weights, self._plan.features, sizes)
-        self._device = output.device
-        self._is_being_sharded = False
+        # `Module.__setattr__` would cost a step some microseconds.
+        vars(self).update(_device=output.device, _is_being_sharded=False)
         if self.stats_reporter is not None:
             self.step += 1
             if self.stats_reporter.should_report(self.step):

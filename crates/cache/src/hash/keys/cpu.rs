@@ -1,6 +1,6 @@
 //! Distinct rows on the CPU. They come sorted, so a key's tag is its rank.
 
-use super::{Key, KeySpace, Keyed, Lookups};
+use super::{Key, KeyList, KeySpace, Keyed, Lookups, Order};
 use crate::distinct::Distinct;
 use fbgemm_core::internal::backend::Shared;
 use fbgemm_core::internal::lists;
@@ -14,21 +14,22 @@ use std::sync::Arc;
 fn keyed(context: &Context, space: &KeySpace, ids: &[Vec<i64>], lookups: Option<Lookups>) -> Result<Keyed> {
     let plan = space.plan.with_rows(ids.iter().map(Vec::len)).bounds_check(BoundsCheck::None).build()?;
     let capacity = plan.rows();
-    let mut keys = context.zeros(DType::U8, &[capacity * size_of::<Key>()])?;
+    let mut list = context.zeros(DType::U8, &[KeyList::bytes(capacity)])?;
     let rows = (0..).zip(ids).flat_map(|(table, ids)| ids.iter().map(move |&id| (table, id)));
-    let bytes = keys.view_mut().into_bytes()?;
+    let (header, bytes) = list.view_mut().into_bytes()?.split_at_mut(KeyList::bytes(0));
+    header[..4].copy_from_slice(&(capacity as u32).to_ne_bytes());
     for ((tag, (table, id)), key) in (0..).zip(rows).zip(bytes.chunks_exact_mut(size_of::<Key>())) {
         key.copy_from_slice(bytemuck::bytes_of(&Key { id, table, tag }));
     }
-    Ok(Keyed { header: context.copy(&[capacity as i32, 0])?, keys, capacity, plan: Arc::new(plan), lookups })
+    Ok(Keyed { list, capacity, plan: Arc::new(plan), lookups })
 }
 
 fn keys_of(keyed: &Keyed) -> &[Key] {
     // SAFETY: the callers have checked that the keys are on the CPU, where `keyed` fills the whole tensor.
-    unsafe { std::slice::from_raw_parts(keyed.keys.data(), keyed.capacity) }
+    unsafe { std::slice::from_raw_parts(keyed.list().keys, keyed.capacity) }
 }
 
-pub(super) fn deduplicate(context: &Context, space: &KeySpace, batch: &Batch<'_>) -> Result<Keyed> {
+pub(super) fn deduplicate(context: &Context, space: &KeySpace, batch: &Batch<'_>, _: Order) -> Result<Keyed> {
     let Distinct { ids, indices, offsets } = Distinct::new(context, &space.plan, batch, space.any_id)?;
     let sizes = batch.batch_sizes().map(<[usize]>::to_vec);
     keyed(context, space, &ids, Some(Lookups { indices, offsets, sizes }))
@@ -92,11 +93,11 @@ pub(super) fn save<T>(
     context: &Context,
     keyed: &Keyed,
     weights: Option<View<'_>>,
-    look_up: impl FnOnce(&Keyed) -> Result<T>,
+    look_up: impl FnOnce() -> Result<T>,
 ) -> Result<(T, Saved<'static>)> {
     let checked = Checked::new(context, &keyed.plan, &keyed.batch(weights)?)?;
     let saved = Saved::from_host_batch(context, &HostBatch::new(context, &checked)?, 1)?;
-    Ok((look_up(keyed)?, saved))
+    Ok((look_up()?, saved))
 }
 
 /// # Safety

@@ -1,6 +1,6 @@
 //! The launchers of `keys.cu`.
 
-use super::{Key, KeyList, KeySpace, Keyed, Lookups};
+use super::{Key, KeyList, KeySpace, Keyed, Lookups, Order};
 use fbgemm_codegen::{DeviceType, Kernel, header};
 use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::{Context, DType, Error, Result, Tensor, View};
@@ -18,16 +18,15 @@ header!("keys.cuh", types(KeyList), constants(THREADS));
 const THREADS: u32 = DeviceBatch::THREADS;
 const KEYS_PER_THREAD: usize = 4;
 /// The samples that a block ranks at a time.
-const SAMPLES_PER_BLOCK: usize = 32;
+const SAMPLES_PER_BLOCK: usize = 16;
 /// Those of a bucket. It divides `THREADS`.
 const BINS: usize = 64;
 /// Below this many lookups the host is the limit, and a second stream only adds calls.
 const OVERLAP_FROM: usize = 1 << 18;
-/// The blocks per SM of the ranking and the sort, while they run beside the lookup.
-const SIDE_BLOCKS_PER_SM: usize = 4;
 
 #[derive(Kernel)]
 #[kernel(file = "keys.cu", constants(KEYS_PER_THREAD, SAMPLES_PER_BLOCK, BINS))]
+#[entry(keys_start(BatchKeysParams), threads = THREADS)]
 #[entry(keys_of_batch(BatchKeysParams), threads = THREADS)]
 #[entry(keys_append(AppendKeysParams), threads = THREADS)]
 #[entry(keys_deduplicate(Deduplication), threads = THREADS)]
@@ -81,16 +80,15 @@ struct AppendKeysParams {
 struct Ranking {
     distinct: KeyList,
     splitters: *mut Key,
-    /// Of each bucket. There are two more than splitters.
-    sizes: *mut u32,
-    /// The size of each of their bins, and later where it starts.
+    /// The size of each bin, and later where it starts in its chunk of `THREADS`. There are two more buckets than splitters.
     starts: *mut u32,
+    chunk_starts: *mut u64,
+    finished_blocks: *mut u32,
     /// For each key, its bin in the high half and its position there in the low one.
     places: *mut u64,
     /// The keys by bin, and the bin of each.
     grouped: *mut Key,
     bins: *mut u32,
-    sorted: *mut Key,
     /// By tag.
     ranks: *mut i32,
     max_splitters: u32,
@@ -153,9 +151,10 @@ fn ranked_features(plan: &Plan) -> Vec<Feature> {
     plan.features().iter().map(of_all_rows).collect()
 }
 
-/// The memory for deduplicating a list of keys.
+/// The memory for deduplicating a list of keys, and for ranking them.
 struct PendingKeys {
     params: Deduplication,
+    ranking: Option<Ranking>,
     keyed: Keyed,
     tags: Tensor,
     _scratch: Tensor,
@@ -163,17 +162,33 @@ struct PendingKeys {
 
 impl PendingKeys {
     /// # Safety
-    /// The results must not be used before the keys have been written and [`PendingKeys::finish`] has succeeded.
-    unsafe fn new(stream: &Stream<'_>, space: &mut KeySpace, len: usize) -> Result<Self> {
-        let context = stream.context();
+    /// The results must not be used before the header and the keys have been written and [`PendingKeys::finish`] has
+    /// succeeded.
+    unsafe fn new(stream: &Stream<'_>, space: &mut KeySpace, len: usize, order: Order) -> Result<Self> {
         let cell_count = len + len / 2 + 1;
+        // The comparisons among the splitters stay few, and so do those inside a bucket whose keys share one bin.
+        let max_splitters = ((len as f64).cbrt().powi(2) as usize / 6).max(1);
+        let bin_count = (max_splitters + 2) * BINS;
+        let key = size_of::<Key>();
+        let mut sizes = [
+            len * key,
+            4 * cell_count,
+            max_splitters * key,
+            4 * bin_count,
+            8 * bin_count.div_ceil(THREADS as usize),
+            4,
+            8 * len,
+            4 * len,
+        ];
+        if order == Order::Any {
+            sizes[2..].fill(0);
+        }
         // SAFETY: only kernels see these, and the caller has promised that they write them first.
-        let ((scratch, [all, cells]), keys, tags) = unsafe {
-            let scratch = carve(stream, [len * size_of::<Key>(), 4 * cell_count])?;
-            (scratch, stream.scratch(len * size_of::<Key>())?, context.uninit(DType::I32, &[len])?)
+        let ((scratch, parts), list, tags) = unsafe {
+            (carve(stream, sizes)?, stream.scratch(KeyList::bytes(len))?, stream.context().uninit(DType::I32, &[len])?)
         };
-        let header = context.zeros(DType::I32, &[2])?;
-        let keyed = Keyed { header, keys, capacity: len, plan: space.rank_plan(len)?, lookups: None };
+        let [all, cells, splitters, starts, chunk_starts, finished_blocks, places, bins] = parts;
+        let keyed = Keyed { list, capacity: len, plan: space.rank_plan(len)?, lookups: None };
         let params = Deduplication {
             all: all.cast(),
             cells: cells.cast(),
@@ -182,78 +197,46 @@ impl PendingKeys {
             len: len as u32,
             cell_count: cell_count as u32,
         };
-        Ok(Self { params, keyed, tags, _scratch: scratch })
+        // Scattered writes are fastest to memory that is still in L2.
+        let ranking = (order == Order::ByRank).then(|| Ranking {
+            distinct: keyed.list(),
+            splitters: splitters.cast(),
+            starts: starts.cast(),
+            chunk_starts: chunk_starts.cast(),
+            finished_blocks: finished_blocks.cast(),
+            places: places.cast(),
+            grouped: all.cast(),
+            bins: bins.cast(),
+            ranks: cells.cast(),
+            max_splitters: max_splitters as u32,
+        });
+        Ok(Self { params, ranking, keyed, tags, _scratch: scratch })
     }
 
     /// The distinct keys, and the tag of each position.
     ///
     /// # Safety
-    /// All keys must have been written, and the cells cleared, in the stream's order.
+    /// All keys must have been written, and the header's count and the cells cleared, in the stream's order.
     unsafe fn finish(self, stream: &Stream<'_>) -> Result<(Keyed, Tensor)> {
-        let blocks = grid_stride_blocks(self.keyed.capacity, KEYS_PER_THREAD * THREADS as usize);
+        let len = self.keyed.capacity;
+        let for_tiles = grid_stride_blocks(len, KEYS_PER_THREAD * THREADS as usize);
         // SAFETY: the caller's promise, and there are more cells than keys.
-        unsafe { stream.launch(KeysKernel.keys_deduplicate(), blocks, &self.params)? };
-        Ok((self.keyed, self.tags))
-    }
-}
-
-/// The memory for ranking distinct keys, made in advance so that the work can run on a side stream.
-struct PendingRanks {
-    params: Ranking,
-    renumbering: Renumbering,
-    sorted: Tensor,
-    /// The rank at each position of the list that was deduplicated, or -1.
-    by_position: Tensor,
-    _scratch: Tensor,
-}
-
-impl PendingRanks {
-    /// # Safety
-    /// The results must not be used before [`PendingRanks::launch`] has succeeded.
-    unsafe fn new(stream: &Stream<'_>, keyed: &Keyed, tags: &Tensor) -> Result<Self> {
-        let len = keyed.capacity;
-        // The comparisons among the splitters stay few, and so do those inside a bucket whose keys share one bin.
-        let max_splitters = ((len as f64).cbrt().powi(2) as usize / 6).max(1);
-        let buckets = max_splitters + 2;
-        let key = size_of::<Key>();
-        let sizes = [max_splitters * key, 4 * buckets, 4 * BINS * buckets, 8 * len, len * key, 4 * len, 4 * len];
-        // SAFETY: only kernels see these, and the caller has promised that they write them first.
-        let ((scratch, parts), sorted, by_position) = unsafe {
-            (carve(stream, sizes)?, stream.scratch(len * key)?, stream.context().uninit(DType::I32, &[len])?)
-        };
-        let [splitters, sizes, starts, places, grouped, bins, ranks] = parts;
-        let params = Ranking {
-            distinct: keyed.list(),
-            splitters: splitters.cast(),
-            sizes: sizes.cast(),
-            starts: starts.cast(),
-            places: places.cast(),
-            grouped: grouped.cast(),
-            bins: bins.cast(),
-            sorted: sorted.data(),
-            ranks: ranks.cast(),
-            max_splitters: max_splitters as u32,
-        };
-        let renumbering = Renumbering::of_tags(tags, params.ranks, &by_position);
-        Ok(Self { params, renumbering, sorted, by_position, _scratch: scratch })
-    }
-
-    /// # Safety
-    /// What `new` was given must still be there, and complete in the stream's order.
-    unsafe fn launch(&self, stream: &Stream<'_>) -> Result<()> {
-        let params = &self.params;
-        let for_keys = blocks(stream, self.renumbering.len as usize);
-        let for_samples = grid_stride_blocks(params.max_splitters as usize, SAMPLES_PER_BLOCK);
-        let for_bins = blocks(stream, (params.max_splitters as usize + 2) * BINS);
-        // SAFETY: every list has room for all keys or all splitters, and distinct keys get distinct ranks.
-        unsafe {
-            stream.launch(KeysKernel.keys_sort_samples(), for_samples, params)?;
-            stream.launch(KeysKernel.keys_count_buckets(), for_keys, params)?;
-            stream.launch(KeysKernel.keys_scan_bins(), for_bins, params)?;
-            stream.launch(KeysKernel.keys_fill_bins(), for_keys, params)?;
-            stream.launch(KeysKernel.keys_rank(), for_keys, params)?;
-            self.renumbering.launch(stream)
+        unsafe { stream.launch(KeysKernel.keys_deduplicate(), for_tiles, &self.params)? };
+        if let Some(params) = &self.ranking {
+            let for_keys = blocks(stream, len);
+            let for_samples = grid_stride_blocks(params.max_splitters as usize, SAMPLES_PER_BLOCK);
+            let for_bins = blocks(stream, (params.max_splitters as usize + 2) * BINS);
+            // SAFETY: every list has room for all keys or all splitters, and distinct keys get distinct ranks.
+            unsafe {
+                stream.launch(KeysKernel.keys_sort_samples(), for_samples, params)?;
+                stream.launch(KeysKernel.keys_count_buckets(), for_keys, params)?;
+                stream.launch(KeysKernel.keys_scan_bins(), for_bins, params)?;
+                stream.launch(KeysKernel.keys_fill_bins(), for_keys, params)?;
+                stream.launch(KeysKernel.keys_rank(), for_keys, params)?;
+                Renumbering::of_tags(&self.tags, params.ranks, &self.tags).launch(stream)?;
+            }
         }
+        Ok((self.keyed, self.tags))
     }
 }
 
@@ -272,11 +255,11 @@ impl Renumbering {
     }
 }
 
-pub(super) fn deduplicate(context: &Context, space: &mut KeySpace, batch: &Batch<'_>) -> Result<Keyed> {
+pub(super) fn deduplicate(context: &Context, space: &mut KeySpace, batch: &Batch<'_>, order: Order) -> Result<Keyed> {
     Stream::run(context, |stream| {
         let lookups = Checked::new(context, &space.plan, batch)?.lookups;
         // SAFETY: the keys are written and finished below.
-        let pending = unsafe { PendingKeys::new(stream, space, lookups)? };
+        let pending = unsafe { PendingKeys::new(stream, space, lookups, order)? };
         let plan = &space.plan;
         let checked = Checked::new(context, plan, batch)?;
         let device = DeviceBatch::new(stream, &checked)?;
@@ -293,9 +276,9 @@ pub(super) fn deduplicate(context: &Context, space: &mut KeySpace, batch: &Batch
             any_id: space.any_id.into(),
             fatal: (plan.bounds_check() == BoundsCheck::Fatal).into(),
         };
-        device.inspect(stream)?;
-        // SAFETY: the kernel clamps every offset and index, writes a key for each lookup, and clears the cells.
+        // SAFETY: the kernels clamp every offset and index, write a key for each lookup, and clear the header and the cells.
         let (mut keyed, indices) = unsafe {
+            stream.launch(KeysKernel.keys_start(), device.offset_blocks(stream), &params)?;
             stream.launch(KeysKernel.keys_of_batch(), device.lookup_blocks(stream, KEYS_PER_THREAD), &params)?;
             pending.finish(stream)?
         };
@@ -318,9 +301,9 @@ pub(super) fn merge(
     let stream = &Stream::open(context)?;
     let mut renumbered = Vec::new();
     // SAFETY: the calls' capacities tile the list, and each kernel writes the whole of its share. A call's keys are in
-    // the order of their ranks, so its share of `by_position` has the new rank for each old one.
+    // the order of their ranks, so its share of the tags has the new rank for each old one.
     let merged = unsafe {
-        let pending = PendingKeys::new(stream, space, len)?;
+        let pending = PendingKeys::new(stream, space, len, Order::ByRank)?;
         stream.zero(pending.params.cells.cast(), 4 * pending.params.cell_count as usize)?;
         let mut first = 0;
         for (number, call) in calls.iter().enumerate() {
@@ -334,16 +317,12 @@ pub(super) fn merge(
             stream.launch(KeysKernel.keys_append(), blocks(stream, call.capacity), &params)?;
             first += params.capacity;
         }
-        let (mut merged, tags) = pending.finish(stream)?;
-        let ranks = PendingRanks::new(stream, &merged, &tags)?;
-        ranks.launch(stream)?;
-        let mut by_rank = ranks.by_position.data::<i32>();
+        let (merged, tags) = pending.finish(stream)?;
+        let mut by_rank = tags.data::<i32>();
         for (call, (saved, _)) in calls.iter().zip(batches) {
-            let refused = &raw const (*call.list().header).refused;
-            renumbered.push(renumber(context, call, saved, &merged.plan, by_rank, refused)?);
+            renumbered.push(renumber(context, call, saved, &merged.plan, by_rank, call.list().refused())?);
             by_rank = by_rank.wrapping_add(call.capacity);
         }
-        merged.keys = ranks.sorted;
         merged
     };
     let batches: Vec<_> = renumbered.iter().zip(batches).map(|(saved, (_, gradient))| (saved, *gradient)).collect();
@@ -364,31 +343,26 @@ pub(super) unsafe fn indices(context: &Context, keyed: &Keyed, by_tag: *const i3
 
 pub(super) fn save<T>(
     context: &Context,
-    keyed: &mut Keyed,
+    keyed: &Keyed,
     weights: Option<View<'_>>,
-    look_up: impl FnOnce(&Keyed) -> Result<T>,
+    look_up: impl FnOnce() -> Result<T>,
 ) -> Result<(T, Saved<'static>)> {
     let stream = &Stream::open(context)?;
     let plan = &keyed.plan;
-    // SAFETY: the ranks are launched before the sort that reads them.
-    let ranks = unsafe { PendingRanks::new(stream, keyed, &keyed.lookups()?.indices)? };
-    let checked = Checked::new(context, plan, &keyed.batch_with(&ranks.by_position, weights)?)?;
+    let checked = Checked::new(context, plan, &keyed.batch(weights)?)?;
     let (features, _) = plan.constants().get(stream, "ranked features", || (ranked_features(plan), ()))?;
     let device = DeviceBatch::with_features(stream, &checked, features)?;
     let pending = PendingSave::new(stream, &checked, &device, None)?;
-    // SAFETY: all that these read is still borrowed, and `look_up` writes none of it.
-    let sort = |stream: &Stream<'_>| unsafe { ranks.launch(stream).and_then(|()| pending.launch_alone(stream)) };
+    // SAFETY: all that this reads is still borrowed, and `look_up` writes none of it.
+    let sort = |stream: &Stream<'_>| unsafe { pending.launch_alone(stream) };
     let result = if checked.lookups >= OVERLAP_FROM {
-        stream.overlap(SIDE_BLOCKS_PER_SM, sort, || look_up(keyed))?
+        stream.overlap(pending.side_blocks_per_sm(), sort, look_up)?
     } else {
         sort(stream)?;
-        look_up(keyed)?
+        look_up()?
     };
     // SAFETY: the launch has succeeded, and `overlap` has joined its streams.
-    let saved = unsafe { pending.finish() };
-    drop(checked);
-    keyed.keys = ranks.sorted;
-    Ok((result, saved))
+    Ok((result, unsafe { pending.finish() }))
 }
 
 /// # Safety

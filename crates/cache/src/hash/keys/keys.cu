@@ -20,6 +20,15 @@ constexpr u32 SAMPLE_TILE = 1024;
 STRUCT(Deduplication);
 STRUCT(BatchKeysParams);
 
+// Looks at every offset, and empties the list of distinct keys.
+KERNEL(keys_start, 1) {
+    if (grid_thread(THREADS) == 0) {
+        init_flag_buffer(p.batch);
+        *p.target.distinct.header = {};
+    }
+    check_offsets<THREADS>(p.batch);
+}
+
 // The key of each lookup and the offsets in order. It reports what is wrong with the batch, and clears the hash set.
 KERNEL(keys_of_batch, 1) {
     SHARED u32 scan_storage[THREADS / WARP];
@@ -60,8 +69,8 @@ STRUCT(AppendKeysParams);
 KERNEL(keys_append, 1) {
     KeyCount part = *p.part.header;
     if (grid_thread(THREADS) == 0) {
-        u32& refused = p.target.distinct.header->refused;
-        refused = part.refused && (p.is_first || refused);
+        KeyCount& header = *p.target.distinct.header;
+        header = {0, part.refused && (p.is_first || header.refused)};
     }
     for (u64 i = grid_thread(THREADS); i < p.capacity; i += grid_size(THREADS)) {
         Key key = {0, NO_TABLE, 0};
@@ -134,6 +143,8 @@ struct Ranking {
     DEVICE u32 count() const { return distinct.header->count; }
     DEVICE u32 splitter_count() const { return min(max_splitters, count() / MIN_BUCKET); }
 
+    DEVICE u32 start_of(u32 bin) const { return (u32)chunk_starts[bin / THREADS] + starts[bin]; }
+
     // The ids that a bucket spans on average, from one splitter to another of its table. Else it is more than any does.
     DEVICE float span(u32 first, u32 last) const {
         if (first > last || last >= splitter_count() || splitters[first].table != splitters[last].table) {
@@ -171,9 +182,9 @@ KERNEL(keys_sort_samples, 4) {
     u32 samples = p.splitter_count();
     for (u64 bin = grid_thread(THREADS); bin < (samples + 2) * BINS; bin += grid_size(THREADS)) {
         p.starts[bin] = 0;
-        if (bin % BINS == 0) {
-            p.sizes[bin / BINS] = 0;
-        }
+    }
+    if (grid_thread(THREADS) == 0) {
+        *p.finished_blocks = 0;
     }
     // Each sample comes from a stretch of its own, so they are distinct.
     u32 stretch = samples ? p.count() / samples : 0;
@@ -220,27 +231,41 @@ KERNEL(keys_count_buckets, 8) {
             return splitter.is_before(key);
         });
         u32 bin = bucket * BINS + p.bin_in(bucket, key);
-        atomic_add(p.sizes + bucket, 1u);
         p.places[i] = (u64)bin << 32 | atomic_add(p.starts + bin, 1u);
     }
 }
 
-// A block takes THREADS bins at a time, and adds up the buckets before them for itself.
+// A block scans a chunk of THREADS bins at a time, and the last to finish scans the chunks' sums.
 KERNEL(keys_scan_bins, 4) {
     SHARED u32 scan_storage[THREADS / WARP];
+    SHARED bool is_last;
     u32 len = (p.splitter_count() + 2) * BINS;
-    for (u32 first = block_id() * THREADS; first < len; first += block_count() * THREADS) {
-        u32 bin = first + thread_id();
-        u32 size = bin < len ? p.starts[bin] : 0;
-        u32 earlier = 0;
-        for (u32 bucket = thread_id(); bucket < first / BINS; bucket += THREADS) {
-            earlier += p.sizes[bucket];
-        }
-        earlier = sum_block<THREADS>(earlier, scan_storage).total;
-        u32 start = earlier + sum_block<THREADS>(size, scan_storage).exclusive;
+    u32 chunks = (len + THREADS - 1) / THREADS;
+    for (u32 chunk = block_id(); chunk < chunks; chunk += block_count()) {
+        u32 bin = chunk * THREADS + thread_id();
+        BlockScan<u32> scan = sum_block<THREADS>(bin < len ? p.starts[bin] : 0, scan_storage);
         if (bin < len) {
-            p.starts[bin] = start;
+            p.starts[bin] = scan.exclusive;
         }
+        if (thread_id() == 0) {
+            p.chunk_starts[chunk] = scan.total;
+        }
+    }
+    if (thread_id() == 0) {
+        threadfence();
+        is_last = atomic_add(p.finished_blocks, 1u) == block_count() - 1;
+        threadfence();
+    }
+    sync_block();
+    u32 earlier = 0;
+    for (u32 first = 0; is_last && first < chunks; first += THREADS) {
+        u32 chunk = first + thread_id();
+        u32 size = chunk < chunks ? (u32)load_relaxed(p.chunk_starts + chunk) : 0;
+        BlockScan<u32> scan = sum_block<THREADS>(size, scan_storage);
+        if (chunk < chunks) {
+            p.chunk_starts[chunk] = earlier + scan.exclusive;
+        }
+        earlier += scan.total;
     }
 }
 
@@ -249,34 +274,35 @@ KERNEL(keys_fill_bins, 8) {
     for (u64 i = grid_thread(THREADS); i < count; i += grid_size(THREADS)) {
         u64 place = p.places[i];
         u32 bin = (u32)(place >> 32);
-        u32 at = p.starts[bin] + (u32)place;
+        u32 at = p.start_of(bin) + (u32)place;
         p.grouped[at] = p.distinct.keys[i];
         p.bins[at] = bin;
     }
 }
 
-// Neighbouring threads share their bin, so its keys are broadcast from L1.
+// Puts the keys in order, with their ranks as tags. Neighbouring threads share their bin, so its keys are
+// broadcast from L1.
 KERNEL(keys_rank, 4) {
     u32 count = p.count();
     for (u64 i = grid_thread(THREADS); i < count; i += grid_size(THREADS)) {
         Key key = p.grouped[i];
         u32 bin = p.bins[i];
-        u32 start = p.starts[bin];
-        u32 end = p.starts[bin + 1];
+        u32 start = p.start_of(bin);
+        u32 end = p.start_of(bin + 1);
         u32 rank = start;
 #pragma unroll 8
         for (u32 at = start; at < end; ++at) {
             Key other = p.grouped[at];
             rank += other.is_before(key);
         }
-        p.sorted[rank] = key;
+        p.distinct.keys[rank] = {key.id, key.table, rank};
         p.ranks[key.tag] = (i32)rank;
     }
 }
 
 STRUCT(Renumbering);
 
-// Replaces each number by what the map has for it, or by -1 if it is beyond the map.
+// Replaces each number by what the map has for it, or by -1 if it is beyond the map. It may work in place.
 KERNEL(keys_renumber, 8) {
     if (p.header && grid_thread(THREADS) == 0) {
         *p.header = {1, *p.refused};

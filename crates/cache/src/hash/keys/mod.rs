@@ -43,10 +43,28 @@ pub struct KeyList {
     pub keys: *mut Key,
 }
 
-/// The rows of a batch, or of several that were merged. Once it is saved they are in the order of their ranks.
+impl KeyList {
+    /// Those of a list with room for so many keys. The header takes the room of one more, before them.
+    fn bytes(capacity: usize) -> usize {
+        (1 + capacity) * size_of::<Key>()
+    }
+
+    pub fn refused(&self) -> *const u32 {
+        self.header.wrapping_byte_add(std::mem::offset_of!(KeyCount, refused)).cast()
+    }
+}
+
+/// That of a batch's distinct keys.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Any,
+    /// Each key's tag is its rank, too. An update needs that.
+    ByRank,
+}
+
+/// The rows of a batch, or of several that were merged, which are always ranked.
 pub struct Keyed {
-    header: Tensor,
-    keys: Tensor,
+    list: Tensor,
     /// The most keys that there may be.
     pub capacity: usize,
     /// The tables whose linear indices are the ranks.
@@ -79,8 +97,8 @@ impl KeySpace {
         Ok(Self { plan: plan.to_builder().build()?, any_id, rank_plans: Vec::new() })
     }
 
-    pub fn deduplicate(&mut self, context: &Context, batch: &Batch<'_>) -> Result<Keyed> {
-        on_device!(deduplicate(context, self, batch))
+    pub fn deduplicate(&mut self, context: &Context, batch: &Batch<'_>, order: Order) -> Result<Keyed> {
+        on_device!(deduplicate(context, self, batch, order))
     }
 
     /// Joins saved batches, each with its keys, as if they had been one.
@@ -100,11 +118,11 @@ impl KeySpace {
 
 impl Keyed {
     pub fn list(&self) -> KeyList {
-        KeyList { header: self.header.data(), keys: self.keys.data() }
+        KeyList { header: self.list.data(), keys: self.list.data::<Key>().wrapping_add(1) }
     }
 
     pub fn device(&self) -> Device {
-        self.keys.device()
+        self.list.device()
     }
 
     pub fn check_device(&self, context: &Context) -> Result<()> {
@@ -138,12 +156,12 @@ impl Keyed {
         unsafe { on_device!(indices(context, self, by_tag)) }
     }
 
-    /// Ranks the keys and sorts the lookups. On a GPU that overlaps `look_up`, which gets the keys in any order.
+    /// Sorts the lookups of ranked keys. On a GPU that overlaps `look_up`.
     pub fn save<T>(
-        &mut self,
+        &self,
         context: &Context,
         weights: Option<View<'_>>,
-        look_up: impl FnOnce(&Self) -> Result<T>,
+        look_up: impl FnOnce() -> Result<T>,
     ) -> Result<(T, Saved<'static>)> {
         on_device!(save(context, self, weights, look_up))
     }

@@ -6,10 +6,11 @@
 use super::params::*;
 use crate::bags::layout::{initial_weights, row_id};
 use crate::hash::keys::Key;
+use fbgemm_core::internal::lists;
 use fbgemm_core::internal::random::mix;
 use fbgemm_core::{Context, Error, ErrorKind, Result};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 /// The keys of a task.
 const GRAIN: usize = 1024;
@@ -206,7 +207,9 @@ pub(super) unsafe fn find(context: &Context, job: &BatchJob, keys: usize) -> Res
         for_each(context, keys, GRAIN, |i| {
             let key = job.key(i);
             if let Some(slot) = table.find(key.table, key.id) {
-                (*table.entry(slot)).stamp = job.tick;
+                if job.stamps != 0 {
+                    (*table.entry(slot)).stamp = job.tick;
+                }
                 return job.found.add(i).write(slot);
             }
             let sightings = if job.sketch.threshold > 0 { job.sketch.count(key, epoch) + 1 } else { 0 };
@@ -252,8 +255,12 @@ pub(super) unsafe fn place(context: &Context, job: &BatchJob, keys: usize) -> Re
                 table.initialize(info, key, slot);
                 table.set_row_id(info, key.table, key.id, slot);
             }
+            if job.is_update != 0 {
+                return job.targets.add(i).write(slot as i32);
+            }
             // A key's tag is its rank here, and a lookup admits every key.
-            job.targets.add(i).write(if job.is_update != 0 { slot } else { slot - info.first_slot } as i32);
+            job.found.add(i).write(slot);
+            job.targets.add(i).write((slot - info.first_slot) as i32);
         });
     }
     Ok(())
@@ -268,20 +275,21 @@ pub(super) unsafe fn commit(context: &Context, job: &BatchJob, keys: usize) -> R
         let tally = table.tally.read();
         for_each(context, keys, GRAIN, |i| {
             let key = job.key(i);
-            let found = job.found.add(i).read();
-            if found & UNADMITTED != 0 {
-                return job.sketch.raise(key, tally.epoch, found & !UNADMITTED);
-            }
             let slot = job.targets.add(i).read() as u32;
+            if slot == NO_SLOT {
+                return job.sketch.raise(key, tally.epoch, job.found.add(i).read() & !UNADMITTED);
+            }
             let entry = &mut *table.entry(slot);
-            if found & NEW != 0 {
+            if entry.flags & LIVE == 0 {
                 *entry = SlotEntry { id: key.id, table: key.table, stamp: job.tick, time: 0, count: 0.0, flags: LIVE };
                 table.insert(key.table, key.id, slot);
                 add(table.unstored, key.table, 1);
             }
             entry.time = job.time;
             entry.count += job.count_per_update;
-            entry.flags |= DIRTY;
+            entry.stamp = job.tick;
+            let uses = ((entry.flags >> USES_SHIFT) + 1).min(MAX_USES);
+            entry.flags = uses << USES_SHIFT | entry.flags & STORED | LIVE | DIRTY;
         });
         let mut created = 0;
         for (class, &placed) in (0..).zip(table.of_classes(table.placed)) {
@@ -309,30 +317,49 @@ pub(super) unsafe fn reindex(context: &Context, table: &TableParams) -> Result<(
     Ok(())
 }
 
-/// # Safety
-/// The job's ring must be slots that exist, of which no two members are the same. Its count of victims must be zero.
-pub(super) unsafe fn choose_victims(context: &Context, job: &VictimJob) -> Result<()> {
-    let coldness = |slot: u32| {
-        // SAFETY: the slot exists, and no task writes an entry.
-        let entry = unsafe { job.table.entry(slot).read() };
-        let age = job.tick.wrapping_sub(entry.stamp);
-        let may_go = entry.flags & LIVE != 0 && age >= job.min_age;
-        may_go.then(|| ((age / AGE_UNIT + 1).ilog2(), mix(job.tick.into(), entry.id as u64), slot))
-    };
-    let victim = |group: usize| {
-        let slot = |member| job.first + (job.start + member * job.groups + group as u32) % job.len;
-        (0..job.members).map(slot).filter_map(coldness).max().map(|(.., slot)| slot)
-    };
-    let found = AtomicU32::new(0);
-    context.parallel_ranges(job.groups as usize, GRAIN, &|groups| {
-        let victims: Vec<_> = groups.filter_map(victim).collect();
-        for (at, slot) in (found.fetch_add(victims.len() as u32, Relaxed)..job.wanted).zip(victims) {
-            // SAFETY: there is room for as many as are wanted, and only this task has the position.
-            unsafe { job.victims.add(at as usize).write(slot) };
+impl VictimJob {
+    fn slot(&self, i: usize) -> u32 {
+        self.first + (self.start + i as u32) % self.len
+    }
+
+    /// # Safety
+    /// The window must have this slot, and no task may write an entry.
+    unsafe fn grade(&self, i: usize) -> usize {
+        // SAFETY: the caller's promise.
+        let entry = unsafe { self.entries.add(self.slot(i) as usize).read() };
+        let age = self.tick.wrapping_sub(entry.stamp);
+        if entry.flags & LIVE == 0 || age < self.min_age {
+            return 0;
         }
-    });
+        let chance = f32::from_bits(1f32.to_bits() | (mix(self.tick.into(), entry.id as u64) >> 41) as u32);
+        let coldness = (age as f32 + AGE_OFFSET as f32) * chance / (entry.flags >> USES_SHIFT).max(1) as f32;
+        ((coldness.to_bits() - 1f32.to_bits()) as usize >> 20).min(GRADES - 1)
+    }
+}
+
+/// # Safety
+/// The job's ring must be slots that exist, and no shorter than its window.
+pub(super) unsafe fn choose_victims(context: &Context, job: &VictimJob) -> Result<()> {
+    let grades = lists::collect((0..job.size).map(|_| AtomicU8::new(0)))?;
+    // SAFETY: the caller's promise.
+    for_each(context, grades.len(), 8 * GRAIN, |i| grades[i].store(unsafe { job.grade(i) } as u8, Relaxed));
+    let grades = grades.iter().map(|grade| usize::from(grade.load(Relaxed)));
+    // A counting sort from the coldest, of which only the start is kept.
+    let mut next = [0; GRADES];
+    grades.clone().for_each(|grade| next[grade] += 1);
+    let mut count = 0;
+    for of_grade in next[1..].iter_mut().rev() {
+        count += std::mem::replace(of_grade, count);
+    }
+    for (i, grade) in grades.enumerate().filter(|&(_, grade)| grade > 0) {
+        if next[grade] < job.wanted {
+            // SAFETY: there is room for as many as are wanted.
+            unsafe { job.victims.add(next[grade] as usize).write(job.slot(i)) };
+            next[grade] += 1;
+        }
+    }
     // SAFETY: no task runs any more.
-    unsafe { (*job.table.tally).victims = found.into_inner() };
+    unsafe { (*job.tally).victims = count.min(job.wanted) };
     Ok(())
 }
 
@@ -367,7 +394,7 @@ unsafe fn settle(job: &TransferJob, slot: u32) {
         if entry.flags & REPLAYED != 0 {
             entry.time = job.time;
         }
-        entry.flags = if job.kind == TransferKind::Free { 0 } else { LIVE | STORED };
+        entry.flags = if job.kind == TransferKind::Free { 0 } else { entry.flags & !(DIRTY | REPLAYED) | STORED };
         if job.kind == TransferKind::Free {
             let info = table.info(entry.table);
             let position = add(table.used, info.class_number, -1) as u32 - 1;

@@ -1,6 +1,8 @@
 //! The launchers of `table.cu`. The safety rules are those of the same functions in `cpu.rs`.
 
 use super::params::*;
+use crate::hash::keys::Key;
+use crate::store::Usage;
 use fbgemm_codegen::{DeviceType, Kernel};
 use fbgemm_core::{Context, Error, ErrorKind, Result};
 use fbgemm_gpu::driver::HostKind;
@@ -10,17 +12,23 @@ use fbgemm_tbe_common::internal::batch::DeviceBatch;
 const THREADS: u32 = DeviceBatch::THREADS;
 /// Few, so that one round of a transfer has enough warps to hide PCIe's latency.
 const ROWS_PER_WARP: usize = 8;
+/// A record starts with its row's usage, as an entry has it from `time` on.
+const USAGE_BYTES: usize = Usage::BYTES;
+const _: () = assert!(std::mem::offset_of!(SlotEntry, time) + USAGE_BYTES == std::mem::offset_of!(SlotEntry, flags));
 
 #[derive(Kernel)]
 #[kernel(file = "table.cu", types(Refusal))]
-#[kernel(constants(NEW, UNADMITTED, NO_SLOT, LIVE, DIRTY, STORED, REPLAYED))]
-#[kernel(constants(SKETCH_HASHES, COUNT_BITS, CELLS_PER_SIGHTING, AGE_UNIT, ROWS_PER_WARP))]
+#[kernel(constants(NEW, UNADMITTED, NO_SLOT, LIVE, DIRTY, STORED, REPLAYED, USES_SHIFT, MAX_USES))]
+#[kernel(constants(SKETCH_HASHES, COUNT_BITS, CELLS_PER_SIGHTING, AGE_OFFSET, GRADES, ROWS_PER_WARP))]
+#[kernel(constants(MAX_PARTS, USAGE_BYTES))]
 #[entry(hash_find(BatchJob), threads = THREADS)]
 #[entry(hash_place(PlaceParams), threads = THREADS)]
 #[entry(hash_commit(BatchJob), threads = THREADS)]
 #[entry(hash_reindex(TableParams), threads = THREADS)]
-#[entry(hash_choose_victims(VictimJob), threads = THREADS)]
+#[entry(hash_grade_rows(VictimJob), threads = THREADS)]
+#[entry(hash_list_victims(VictimJob), threads = THREADS)]
 #[entry(hash_transfer(TransferJob), threads = THREADS)]
+#[entry(hash_list_keys(ListKeysParams), threads = THREADS)]
 #[entry(hash_set_float(SetFloatParams), threads = THREADS)]
 struct HashKernel;
 
@@ -29,6 +37,15 @@ struct HashKernel;
 struct PlaceParams {
     job: BatchJob,
     sink: FaultSink,
+}
+
+#[repr(C)]
+#[derive(DeviceType)]
+struct ListKeysParams {
+    entries: *const SlotEntry,
+    slots: *const u32,
+    keys: *mut Key,
+    count: u32,
 }
 
 #[repr(C)]
@@ -109,8 +126,12 @@ pub(super) unsafe fn reindex(context: &Context, table: &TableParams) -> Result<(
 
 pub(super) unsafe fn choose_victims(context: &Context, job: &VictimJob) -> Result<()> {
     let stream = Stream::open(context)?;
+    let blocks = blocks(&stream, job.size as usize);
     // SAFETY: the caller's promise.
-    unsafe { stream.launch(HashKernel.hash_choose_victims(), blocks(&stream, job.groups as usize), job) }
+    unsafe {
+        stream.launch(HashKernel.hash_grade_rows(), blocks, job)?;
+        stream.launch(HashKernel.hash_list_victims(), blocks, job)
+    }
 }
 
 pub(super) unsafe fn transfer(context: &Context, job: &TransferJob) -> Result<()> {
@@ -118,4 +139,15 @@ pub(super) unsafe fn transfer(context: &Context, job: &TransferJob) -> Result<()
     let threads = (job.count as usize).div_ceil(ROWS_PER_WARP) * stream.info().warp;
     // SAFETY: the caller's promise.
     unsafe { stream.launch(HashKernel.hash_transfer(), blocks(&stream, threads), job) }
+}
+
+/// Writes the keys of the job's slots, with their flags as tags.
+///
+/// # Safety
+/// The slots must exist, and `keys` must have room for them.
+pub(super) unsafe fn list_keys(context: &Context, job: &TransferJob, keys: *mut Key) -> Result<()> {
+    let stream = Stream::open(context)?;
+    let params = ListKeysParams { entries: job.table.entries, slots: job.slots, keys, count: job.count };
+    // SAFETY: the caller's promise.
+    unsafe { stream.launch(HashKernel.hash_list_keys(), blocks(&stream, job.count as usize), &params) }
 }

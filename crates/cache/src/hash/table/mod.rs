@@ -3,6 +3,8 @@
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
+#[cfg(feature = "gpu")]
+mod in_place;
 pub mod params;
 mod slots;
 mod staging;
@@ -13,13 +15,15 @@ pub use staging::Staged;
 use super::keys::{Key, Keyed};
 use super::sizing::Budget;
 use crate::bags::layout::Layout;
+use crate::bags::next_version;
 use bytemuck::Zeroable;
 use fbgemm_core::internal::backend::ALIGNMENT;
-use fbgemm_core::internal::{lists, on_device};
+use fbgemm_core::internal::on_device;
 use fbgemm_core::{Context, DType, Result, Tensor};
 use fbgemm_tbe_common::internal::table_types::parameter_bytes;
 use params::{BatchJob, GraphLimits, Mailbox, PartRows, Sketch, TableParams, Tally, Totals, VictimJob};
 use staging::Staging;
+use std::sync::Arc;
 
 const TOTALS_WORDS: usize = size_of::<Totals>() / 8;
 const TALLY_WORDS: usize = size_of::<Tally>() / 8;
@@ -57,6 +61,7 @@ impl Counters {
 pub struct Request {
     pub tick: u32,
     pub is_update: bool,
+    pub stamps: bool,
     pub in_graph: bool,
     pub sketch: Option<Sketch>,
 }
@@ -65,16 +70,39 @@ pub struct Request {
 pub struct Window {
     pub class: usize,
     pub start: usize,
-    pub groups: usize,
-    pub members: usize,
+    pub size: usize,
 }
 
 /// A search, with what the work after it needs.
 pub struct Search {
     pub job: BatchJob,
     keys: usize,
-    _lists: Tensor,
+    lists: Arc<Tensor>,
     missed: Option<Tensor>,
+    /// The table's when it was made.
+    version: u64,
+}
+
+impl Search {
+    /// Frees the list of misses, for a search that is kept.
+    pub fn without_misses(self) -> Self {
+        Self { job: BatchJob { missed: std::ptr::null_mut(), ..self.job }, missed: None, ..self }
+    }
+}
+
+/// The keys that a search has missed, on the host.
+#[derive(Default)]
+pub struct Misses {
+    /// The table takes it back only once this has been dropped.
+    list: Option<Arc<Tensor>>,
+    len: usize,
+}
+
+impl Misses {
+    pub fn keys(&mut self) -> &mut [Key] {
+        // SAFETY: the list is aligned host memory with so many keys, which nothing else reads or writes.
+        self.list.as_ref().map_or(&mut [], |list| unsafe { std::slice::from_raw_parts_mut(list.data(), self.len) })
+    }
 }
 
 pub struct Table {
@@ -82,6 +110,11 @@ pub struct Table {
     mailbox: Tensor,
     /// It is made by the first transfer.
     staging: Option<Staging>,
+    /// Likewise, for rows that a GPU moves in place.
+    #[cfg(feature = "gpu")]
+    address_lists: Option<Tensor>,
+    /// The host memory of the last list of misses, for the next.
+    miss_list: Option<Arc<Tensor>>,
     /// The bytes that a staged row takes.
     stride: usize,
     /// That of the last call. All work is in the order of its stream.
@@ -92,6 +125,8 @@ pub struct Table {
     pub known: Counters,
     /// For each class, the slots that have ever been used are below this.
     pub high_water: Vec<usize>,
+    /// Changes with every search, and whenever a row comes, goes or moves, unless a graph does that.
+    version: u64,
 }
 
 impl Table {
@@ -103,11 +138,15 @@ impl Table {
             slots: Slots::new(context, layout, budget, capacities)?,
             mailbox: host_zeros(context, size_of::<Mailbox>())?,
             staging: None,
+            #[cfg(feature = "gpu")]
+            address_lists: None,
+            miss_list: None,
             stride: layout.row_bytes().into_iter().max().unwrap_or(1).next_multiple_of(ALIGNMENT),
             context: context.clone(),
             counters: context.copy(&words)?,
             known: Counters::parse(&words, tables, classes),
             high_water: vec![0; classes],
+            version: next_version(),
         })
     }
 
@@ -203,6 +242,7 @@ impl Table {
 
     /// Frees all slots, whatever they hold.
     pub fn clear(&mut self) -> Result<()> {
+        self.version = next_version();
         for tensor in [&self.slots.entries, &self.slots.index, &self.slots.free] {
             self.zero(tensor)?;
         }
@@ -220,6 +260,7 @@ impl Table {
     /// Moves to new memory with at least as many slots, whose numbers change. The counters must be current. If it fails,
     /// the table is as it was.
     pub fn grow(&mut self, layout: &Layout, budget: &Budget, capacities: &[usize]) -> Result<()> {
+        self.version = next_version();
         let mut slots = Slots::new(&self.context, layout, budget, capacities)?;
         slots.copy_from(&self.context, layout, &self.slots, &self.high_water)?;
         let old = std::mem::replace(&mut self.slots, slots);
@@ -240,36 +281,35 @@ impl Table {
         min_age: u32,
     ) -> Result<(Tensor, usize)> {
         let len = self.high_water[window.class];
+        let counters = params::GRADES + 2;
         // SAFETY: only the slots that are counted below are read.
-        let victims = unsafe { self.context.uninit(DType::I32, &[wanted])? };
+        let victims = unsafe { self.context.uninit(DType::I32, &[wanted + counters])? };
         let job = VictimJob {
-            table: self.params(),
+            entries: self.slots.entries.data(),
+            tally: self.params().tally,
             victims: victims.data(),
+            histogram: victims.data::<u32>().wrapping_add(wanted),
             wanted: wanted as u32,
             first: self.slots.plan.table_layouts()[window.class].first_row as u32,
             len: len as u32,
             start: (window.start % len) as u32,
-            groups: window.groups.min(len / window.members) as u32,
-            members: window.members as u32,
+            size: window.size.min(len) as u32,
             tick,
             min_age,
         };
-        // SAFETY: the count is a word of the tally, and the groups go round the class's used slots at most once.
+        // SAFETY: the counters follow the victims, and the window goes round the class's used slots at most once.
         unsafe {
-            on_device!(zero(
-                &self.context,
-                job.table.tally.wrapping_byte_add(std::mem::offset_of!(Tally, victims)).cast(),
-                4
-            ))?;
+            on_device!(zero(&self.context, job.histogram.cast(), 4 * counters))?;
             on_device!(choose_victims(&self.context, &job))?;
         }
         self.wait()?;
-        Ok((victims, wanted.min(self.known.tally.victims as usize)))
+        Ok((victims, self.known.tally.victims as usize))
     }
 
     /// Searches for the keys, which are on this device.
     pub fn find(&mut self, keyed: &Keyed, request: Request, lists_misses: bool) -> Result<Search> {
         keyed.check_device(&self.context)?;
+        self.version = next_version();
         let context = &self.context;
         let keys = keyed.capacity;
         // SAFETY: the loops write an item of each list before they read it, and safe code sees only the written misses.
@@ -277,19 +317,22 @@ impl Table {
             let missed = lists_misses.then(|| context.uninit(DType::U8, &[keys * size_of::<Key>()]));
             (context.uninit(DType::I32, &[2 * keys])?, missed.transpose()?)
         };
+        let table = self.params();
         let job = BatchJob {
-            table: self.params(),
+            table,
             distinct: keyed.list(),
             sketch: request.sketch.unwrap_or_else(Sketch::zeroed),
             found: lists.data(),
             targets: lists.data::<i32>().wrapping_add(keys),
             missed: missed.as_ref().map_or(std::ptr::null_mut(), Tensor::data),
+            refused: table.tally.wrapping_byte_add(std::mem::offset_of!(Tally, refused)).cast(),
             mailbox: self.mailbox.data(),
             allowed: 0,
             time: 0,
             count_per_update: 0.0,
             tick: request.tick,
             is_update: request.is_update.into(),
+            stamps: request.stamps.into(),
             in_graph: request.in_graph.into(),
             is_counted: 0,
             has_asked_store: 0,
@@ -300,16 +343,34 @@ impl Table {
             on_device!(zero(context, job.table.tally.cast(), 8 * (TALLY_WORDS + self.known.placed.len())))?;
             on_device!(find(context, &job, keys))?;
         }
-        Ok(Search { job, keys, _lists: lists, missed })
+        Ok(Search { job, keys, lists: Arc::new(lists), missed, version: self.version })
+    }
+
+    /// Whether the table is as this search has left it, unless a graph has changed it.
+    pub fn is_unchanged_since(&self, search: &Search) -> bool {
+        search.version == self.version
+    }
+
+    /// The search of an update that takes over the slots of its lookup. It counts as placed if the lookup was, with its
+    /// keys in the order of their ranks, and the table is unchanged since.
+    pub fn take_over(&mut self, lookup: &Search, tick: u32) -> Search {
+        // Even an update that fails may have changed the new rows.
+        self.version = next_version();
+        let BatchJob { distinct, found, .. } = lookup.job;
+        let job = BatchJob { targets: found.cast(), refused: distinct.refused(), tick, is_update: 1, ..lookup.job };
+        Search { job, keys: lookup.keys, lists: lookup.lists.clone(), missed: None, version: self.version }
     }
 
     /// The keys that the last search has listed, in any order. The counters must be current.
-    pub fn missed(&self, search: &Search) -> Result<Vec<Key>> {
-        let Some(missed) = &search.missed else { return Ok(Vec::new()) };
-        let mut keys = lists::filled(Key::zeroed(), self.known.tally.missed as usize)?;
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut keys);
-        self.context.copy_into(missed.view().narrow(0, 0, bytes.len())?, bytes)?;
-        Ok(keys)
+    pub fn missed(&mut self, search: &Search) -> Result<Misses> {
+        let bytes = self.known.tally.missed as usize * size_of::<Key>();
+        let Some(missed) = search.missed.as_ref().filter(|_| bytes > 0) else { return Ok(Misses::default()) };
+        let kept = self.miss_list.take().and_then(Arc::into_inner).filter(|list| list.view().len() >= bytes);
+        let mut list = kept.map_or_else(|| host_zeros(&self.context, bytes.next_power_of_two()), Ok)?;
+        self.context.copy_into(missed.view().narrow(0, 0, bytes)?, list.view_mut().slice(0, bytes)?)?;
+        self.wait()?;
+        let list = self.miss_list.insert(Arc::new(list)).clone();
+        Ok(Misses { list: Some(list), len: bytes / size_of::<Key>() })
     }
 
     /// Gives each key its target, and each miss its initial values in a free slot.
@@ -327,6 +388,7 @@ impl Table {
     /// # Safety
     /// The search must be for an update and have been placed. Since then only the rows' values may have changed.
     pub unsafe fn commit(&mut self, search: &Search) -> Result<()> {
+        self.version = next_version();
         // SAFETY: the caller's promise.
         unsafe { on_device!(commit(&self.context, &search.job, search.keys)) }
     }

@@ -21,6 +21,10 @@ pub const DIRTY: u32 = 2;
 pub const STORED: u32 = 4;
 /// A graph made the last update, so its time is not known.
 pub const REPLAYED: u32 = 8;
+/// From this bit on, the flags count the row's updates since it came here, up to the next number. With more, rows that
+/// were once popular would stay too long.
+pub const USES_SHIFT: u32 = 4;
+pub const MAX_USES: u32 = 4;
 
 /// The cells of the sketch that count each key.
 pub const SKETCH_HASHES: u32 = 4;
@@ -29,9 +33,11 @@ pub const COUNT_BITS: u32 = 10;
 /// An epoch lasts for one sighting in this many cells.
 pub const CELLS_PER_SIGHTING: u32 = 16;
 
-/// Ages below this many ticks count as equal, and so do those in each doubling after it. Among equals chance decides,
-/// because strict LRU misses every row of a cycle that is a little longer than the cache.
-pub const AGE_UNIT: u32 = 16;
+/// A row's coldness is its age and this many ticks, over its uses, times a chance factor from one to two. Without chance,
+/// every row of a cycle that is a little longer than the cache would miss.
+pub const AGE_OFFSET: u32 = 16;
+/// The grades of coldness, eight to a doubling. Grade zero is for slots that cannot be freed.
+pub const GRADES: usize = 256;
 
 /// What a slot holds beside its row. Zeros are a free slot.
 #[repr(C, align(16))]
@@ -106,7 +112,7 @@ pub struct Tally {
     pub epoch: u32,
     /// Nonzero if the call must change nothing.
     pub refused: u32,
-    /// The rows that the last choice of victims has found, which may be more than it wanted.
+    /// The rows that the last choice of victims has listed.
     pub victims: u32,
 }
 
@@ -181,12 +187,14 @@ pub struct BatchJob {
     pub table: TableParams,
     pub distinct: KeyList,
     pub sketch: Sketch,
-    /// For each key: see [`MAX_SLOTS`].
+    /// For each key: see [`MAX_SLOTS`]. Placing a lookup leaves the targets of its update here.
     pub found: *mut u32,
     /// For a lookup each key's slot in its class, by tag. For an update its slot among all, by rank. -1 is none.
     pub targets: *mut i32,
     /// Room for the keys that miss, or null. Their tag says whether they need a row.
     pub missed: *mut Key,
+    /// Once the keys are placed, it is nonzero if their update must change nothing.
+    pub refused: *const u32,
     pub mailbox: *mut Mailbox,
     /// The rows that all updates up to this one may have created.
     pub allowed: u64,
@@ -194,6 +202,8 @@ pub struct BatchJob {
     pub count_per_update: f32,
     pub tick: u32,
     pub is_update: u32,
+    /// Whether the search gives the rows that it finds the tick.
+    pub stamps: u32,
     pub in_graph: u32,
     /// Whether the call counts in the statistics, and whether the store has counted its misses.
     pub is_counted: u32,
@@ -207,25 +217,29 @@ unsafe impl Sync for TableParams {}
 // SAFETY: as above.
 unsafe impl Sync for BatchJob {}
 // SAFETY: as above.
+unsafe impl Send for BatchJob {}
+// SAFETY: as above.
 unsafe impl Sync for TransferJob {}
 // SAFETY: as above.
 unsafe impl Sync for VictimJob {}
 
-/// Chooses the coldest row in each group of slots.
+/// Chooses the coldest rows in a window of slots.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[cfg_attr(feature = "gpu", derive(fbgemm_codegen::DeviceType))]
 pub struct VictimJob {
-    pub table: TableParams,
+    pub entries: *const SlotEntry,
+    pub tally: *mut Tally,
     /// Room for `wanted` slots.
     pub victims: *mut u32,
+    /// The window's slots of each grade, and then two counters for listing them. All start as zeros.
+    pub histogram: *mut u32,
     pub wanted: u32,
-    /// The slots are a ring of `len` from `first`. Member `m` of group `g` is at `start + m * groups + g` there.
+    /// The slots are a ring of `len` from `first`, and the window is `size` of those from `start`.
     pub first: u32,
     pub len: u32,
     pub start: u32,
-    pub groups: u32,
-    pub members: u32,
+    pub size: u32,
     /// Rows that a call has had in the last `min_age` ticks stay.
     pub tick: u32,
     pub min_age: u32,
@@ -260,6 +274,9 @@ pub struct TransferJob {
     /// Those of the staged rows, as the store has them, with `stride` for each.
     pub bytes: *mut u8,
     pub stride: usize,
+    /// Instead of those, on a GPU: the address of each row's record in the store, or zero. Settling and freeing write the
+    /// records, and inserting reads them.
+    pub records: *const usize,
     /// What settling gives a row whose time is not known.
     pub time: u64,
     pub count: u32,

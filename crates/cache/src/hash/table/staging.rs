@@ -7,6 +7,7 @@
 use super::gpu;
 use super::params::{SlotEntry, TransferJob, TransferKind};
 use super::{Table, cpu, host_zeros};
+use crate::bags::next_version;
 use fbgemm_core::internal::on_device;
 use fbgemm_core::{Context, DType, Device, Result, Tensor, View};
 use std::ops::Range;
@@ -60,6 +61,7 @@ impl Staging {
 impl Table {
     /// Runs `body`, and then waits for the device.
     fn with_staging(&mut self, body: impl FnOnce(&mut Self, &mut Staging) -> Result<()>) -> Result<()> {
+        self.version = next_version();
         let slots = self.slots.plan.rows();
         let row_bytes = ENTRY_BYTES + self.stride;
         let rows = match self.context.device() {
@@ -80,13 +82,14 @@ impl Table {
         waited.and(result)
     }
 
-    fn job(&self, kind: TransferKind, count: usize) -> TransferJob {
+    pub(super) fn job(&self, kind: TransferKind, count: usize) -> TransferJob {
         TransferJob {
             table: self.params(),
             slots: null(),
             staged: null_mut(),
             bytes: null_mut(),
             stride: self.stride,
+            records: null(),
             time: 0,
             count: count as u32,
             kind,

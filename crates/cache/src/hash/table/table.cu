@@ -6,6 +6,7 @@
 // a row gets depends on the order of arrival, and no result depends on that.
 #include "faults.cuh"
 #include "keys.cuh"
+#include "scan.cuh"
 #include "tbe-common/table_types.cuh"
 #include "vec128.cuh"
 
@@ -150,7 +151,7 @@ KERNEL(hash_find, 8) {
             key = p.distinct.keys[i];
             found = table.find(key.table, key.id);
         }
-        if (found != NO_SLOT) {
+        if (found != NO_SLOT && p.stamps) {
             table.entries[found].stamp = p.tick;
         }
         bool misses = i < count && found == NO_SLOT;
@@ -233,6 +234,7 @@ KERNEL(hash_place, 4) {
             if (job.is_update) {
                 job.targets[i] = (i32)slot;
             } else {
+                job.found[i] = slot;
                 job.targets[key.tag] = slot == NO_SLOT ? -1 : (i32)(slot - info.first_slot);
             }
         }
@@ -248,7 +250,7 @@ KERNEL(hash_place, 4) {
 // One thread does this for a commit.
 DEVICE void count_update(const BatchJob& job) {
     const TableParams& table = job.table;
-    if (!table.tally->refused) {
+    if (!*job.refused) {
         u64 created = table.all_placed();
         for (u32 number = 0; number < table.class_count; ++number) {
             table.used[number] += table.placed[number];
@@ -270,27 +272,27 @@ KERNEL(hash_commit, 8) {
     if (grid_thread(THREADS) == 0) {
         count_update(p);
     }
-    u32 count = table.tally->refused ? 0 : p.distinct.header->count;
+    u32 count = *p.refused ? 0 : p.distinct.header->count;
     u32 flags = LIVE | DIRTY | (p.in_graph ? REPLAYED : 0);
     for_whole_warps(count, [&](u32 i) {
-        u32 found = i < count ? p.found[i] : 0;
+        u32 slot = i < count ? (u32)p.targets[i] : NO_SLOT;
         Key key = {};
-        if (found & (NEW | UNADMITTED)) {
-            key = p.distinct.keys[i];
-        }
-        if (found & UNADMITTED) {
-            p.sketch.raise(key, table.tally->epoch, found & ~UNADMITTED);
-        } else if (found & NEW) {
-            u32 slot = (u32)p.targets[i];
-            table.entries[slot] = {key.id, key.table, p.tick, p.time, p.count_per_update, flags};
-            table.insert(key.table, key.id, slot);
+        bool is_new = false;
+        if (slot != NO_SLOT) {
+            SlotEntry entry = table.entries[slot];
+            is_new = !(entry.flags & LIVE);
+            if (is_new) {
+                key = p.distinct.keys[i];
+                entry = {key.id, key.table};
+                table.insert(key.table, key.id, slot);
+            }
+            u32 uses = min<u32>((entry.flags >> USES_SHIFT) + 1, MAX_USES);
+            u32 own_flags = uses << USES_SHIFT | (entry.flags & STORED) | flags;
+            table.entries[slot] = {entry.id, entry.table, p.tick, p.time, entry.count + p.count_per_update, own_flags};
         } else if (i < count) {
-            SlotEntry& entry = table.entries[found];
-            entry.time = p.time;
-            entry.count += p.count_per_update;
-            entry.flags = (entry.flags & STORED) | flags;
+            p.sketch.raise(p.distinct.keys[i], table.tally->epoch, p.found[i] & ~UNADMITTED);
         }
-        take_ticket(table.unstored, key.table, found & NEW);
+        take_ticket(table.unstored, key.table, is_new);
     });
 }
 
@@ -304,27 +306,61 @@ KERNEL(hash_reindex, 8) {
     }
 }
 
-STRUCT(VictimJob);
+struct VictimJob {
+    FIELDS(VictimJob);
 
-// A thread takes a group, so a warp reads neighbouring entries.
-KERNEL(hash_choose_victims, 8) {
-    for_whole_warps(p.groups, [&](u32 group) {
-        u32 victim = NO_SLOT;
-        u32 coldest = 0;
-        for (u32 member = 0; member < p.members && group < p.groups; ++member) {
-            u32 slot = p.first + (p.start + member * p.groups + group) % p.len;
-            SlotEntry entry = p.table.entries[slot];
-            u32 age = p.tick - entry.stamp;
-            u32 doublings = as_bits((float)(age / AGE_UNIT + 1)) >> 23;
-            u32 coldness = doublings << 24 | (u32)(mix_bits(p.tick, entry.id) >> 40);
-            if (entry.flags & LIVE && age >= p.min_age && coldness > coldest) {
-                coldest = coldness;
-                victim = slot;
-            }
+    DEVICE u32 slot(u32 i) const { return first + (start + i < len ? start + i : start + i - len); }
+
+    DEVICE u32 grade(u32 i) const {
+        SlotEntry entry = entries[slot(i)];
+        u32 age = tick - entry.stamp;
+        if (!(entry.flags & LIVE) || age < min_age) {
+            return 0;
         }
-        u32 at = take_ticket(&p.table.tally->victims, 0, victim != NO_SLOT);
-        if (victim != NO_SLOT && at < p.wanted) {
-            p.victims[at] = victim;
+        float chance = as_float(as_bits(1.0f) | (u32)(mix_bits(tick, entry.id) >> 41));
+        float coldness = ((float)age + AGE_OFFSET) * chance / (float)max(entry.flags >> USES_SHIFT, 1u);
+        return min<u32>((as_bits(coldness) - as_bits(1.0f)) >> 20, GRADES - 1);
+    }
+};
+
+static_assert(GRADES == THREADS, "a thread looks after a grade");
+
+KERNEL(hash_grade_rows, 8) {
+    SHARED u32 histogram[GRADES];
+    histogram[thread_id()] = 0;
+    sync_block();
+    for (u64 i = grid_thread(THREADS); i < p.size; i += grid_size(THREADS)) {
+        atomic_add(histogram + p.grade((u32)i), 1u);
+    }
+    sync_block();
+    if (histogram[thread_id()]) {
+        atomic_add(p.histogram + thread_id(), histogram[thread_id()]);
+    }
+}
+
+// Lists all rows above the grade at which there are enough, and then those of that grade which arrive first.
+KERNEL(hash_list_victims, 8) {
+    SHARED u32 scan_storage[THREADS / WARP];
+    SHARED u32 last_grade;
+    SHARED u32 above_last;
+    u32 own_grade = GRADES - 1 - thread_id();
+    u32 of_grade = own_grade > 0 ? p.histogram[own_grade] : 0;
+    BlockScan<u32> colder = sum_block<THREADS>(of_grade, scan_storage);
+    u32 count = min(p.wanted, colder.total);
+    if (colder.exclusive < count && colder.exclusive + of_grade >= count) {
+        last_grade = own_grade;
+        above_last = colder.exclusive;
+    }
+    if (grid_thread(THREADS) == 0) {
+        p.tally->victims = count;
+    }
+    sync_block();
+    for_whole_warps(count > 0 ? p.size : 0, [&](u32 i) {
+        u32 grade = i < p.size ? p.grade(i) : 0;
+        bool is_last = grade == last_grade;
+        u32 at = take_ticket(p.histogram + GRADES, is_last, grade >= last_grade) + (is_last ? above_last : 0);
+        if (grade >= last_grade && at < count) {
+            p.victims[at] = p.slot(i);
         }
     });
 }
@@ -340,6 +376,36 @@ DEVICE void copy_bytes(const u8* from, u8* to, u32 bytes) {
     }
 }
 
+// Copies a slot's usage and parts to its record in host memory, or back. A record starts anywhere, so the warp's
+// accesses are cut to the host's lines, and each lane finds the part that its word is in. The whole warp calls this.
+DEVICE void copy_record(const TableParams& table, const TableInfo& info, u32 slot, u8* record, bool to_record) {
+    constexpr u32 PIECES = 1 + MAX_PARTS;
+    u8* starts[PIECES] = {(u8*)&table.entries[slot].time};
+    u32 ends[PIECES] = {USAGE_BYTES};
+    u32 low_bits = (u32)(u64)record | 4;
+#pragma unroll
+    for (u32 part = 0; part < MAX_PARTS; ++part) {
+        bool exists = part < table.part_count;
+        starts[part + 1] = exists ? table.row(info, part, slot) : nullptr;
+        ends[part + 1] = ends[part] + (exists ? table.part_bytes(info, part) : 0);
+        low_bits |= (u32)(u64)starts[part + 1] | ends[part + 1];
+    }
+    u32 word = low_bits & (0 - low_bits);
+    u32 skew = (u32)(u64)record & (WARP * word - 1);
+    for (u32 at = lane_id() * word; at < skew + ends[MAX_PARTS]; at += WARP * word) {
+        if (at < skew) {
+            continue;
+        }
+        u32 offset = at - skew;
+        u8* own = starts[0] + offset;
+#pragma unroll
+        for (u32 piece = 1; piece < PIECES; ++piece) {
+            own = offset >= ends[piece - 1] ? starts[piece] + (offset - ends[piece - 1]) : own;
+        }
+        store_vec128(to_record ? record + offset : own, word, load_vec128(to_record ? own : record + offset, word));
+    }
+}
+
 DEVICE void settle(const TransferJob& job, u32 slot) {
     const TableParams& table = job.table;
     SlotEntry& entry = table.entries[slot];
@@ -347,7 +413,7 @@ DEVICE void settle(const TransferJob& job, u32 slot) {
         atomic_add(table.unstored + entry.table, ~0ull);
     }
     entry.time = entry.flags & REPLAYED ? job.time : entry.time;
-    entry.flags = job.kind == TransferKind::Free ? 0 : LIVE | STORED;
+    entry.flags = job.kind == TransferKind::Free ? 0 : (entry.flags & ~(DIRTY | REPLAYED)) | STORED;
     if (job.kind == TransferKind::Free) {
         const TableInfo& info = table.tables[entry.table];
         u32 position = (u32)atomic_add(table.used + info.class_number, ~0ull) - 1;
@@ -377,8 +443,9 @@ DEVICE u32 insert_entry(const TableParams& table, const SlotEntry& entry) {
 DEVICE u32 transfer_entry(const TransferJob& job, u32 i) {
     const TableParams& table = job.table;
     if (job.kind == TransferKind::Settle || job.kind == TransferKind::Free) {
-        settle(job, job.slots[i]);
-        return NO_SLOT;
+        u32 slot = job.slots[i];
+        settle(job, slot);
+        return job.records ? slot : NO_SLOT;
     }
     if (job.kind == TransferKind::Export) {
         SlotEntry entry = table.entries[job.slots[i]];
@@ -410,19 +477,27 @@ DEVICE u32 transfer_entry(const TransferJob& job, u32 i) {
     return NO_SLOT;
 }
 
-// The first lanes of a warp take a row each, and the warp then copies those rows one after another. They lie in order
-// in host memory, so PCIe's bandwidth is the limit.
+// The first lanes of a warp take a row each, and the warp then copies those rows one after another. They are in host
+// memory, so PCIe's bandwidth is the limit.
 KERNEL(hash_transfer, 4) {
     const TableParams& table = p.table;
     u64 step = grid_size(THREADS) / WARP * ROWS_PER_WARP;
     for (u64 first = grid_thread(THREADS) / WARP * ROWS_PER_WARP; first < p.count; first += step) {
         bool has_row = lane_id() < ROWS_PER_WARP && first + lane_id() < p.count;
+        u64 own_record = has_row && p.records ? p.records[first + lane_id()] : 0;
         u32 own_slot = has_row ? transfer_entry(p, (u32)first + lane_id()) : NO_SLOT;
         u32 own_table = own_slot != NO_SLOT ? table.entries[own_slot].table : 0;
-        for (Lanes waiting = warp_ballot(own_slot != NO_SLOT); waiting; waiting &= waiting - 1) {
+        // Other lanes copy the entries' usage.
+        sync_warp(ALL_LANES);
+        bool has_bytes = own_slot != NO_SLOT && (own_record || !p.records);
+        for (Lanes waiting = warp_ballot(has_bytes); waiting; waiting &= waiting - 1) {
             u32 lane = first_lane(waiting);
             const TableInfo& info = table.tables[shuffle(own_table, lane)];
             u32 slot = shuffle(own_slot, lane);
+            if (p.records) {
+                copy_record(table, info, slot, (u8*)shuffle(own_record, lane), p.kind != TransferKind::Insert);
+                continue;
+            }
             u8* staged = p.bytes + (first + lane) * p.stride;
             for (u32 part = 0; part < table.part_count; ++part) {
                 u8* own = table.row(info, part, slot);
@@ -431,6 +506,16 @@ KERNEL(hash_transfer, 4) {
                 staged += table.part_bytes(info, part);
             }
         }
+    }
+}
+
+STRUCT(ListKeysParams);
+
+// The keys of some slots, with their flags as tags. A warp's are one run, since they go to host memory.
+KERNEL(hash_list_keys, 8) {
+    for (u64 i = grid_thread(THREADS); i < p.count; i += grid_size(THREADS)) {
+        SlotEntry entry = p.entries[p.slots[i]];
+        p.keys[i] = {entry.id, entry.table, entry.flags};
     }
 }
 
