@@ -56,7 +56,7 @@ KERNEL(keys_of_batch, 1) {
         }
         bool is_row = p.any_id ? lookup.is_in_bag : lookup.row >= 0;
         u32 table = is_row ? p.feature_tables[lookup.feature] : NO_TABLE;
-        p.target.all[lookup.position] = {p.any_id ? lookup.index : lookup.row, table, 0};
+        write_key(p.target.all + lookup.position, {p.any_id ? lookup.index : lookup.row, table, 0});
     });
     if (is_bad && p.fatal) {
         p.target.distinct.header->refused = 1;
@@ -92,7 +92,7 @@ DEVICE u32 representative(const Deduplication& p, const Key& key, u32 position) 
         if (held == 0) {
             return position;
         }
-        Key other = p.all[held - 1];
+        Key other = read_key(p.all + (held - 1));
         if (other.id == key.id && other.table == key.table) {
             return held - 1;
         }
@@ -109,7 +109,7 @@ KERNEL(keys_deduplicate, 6) {
         Key keys[KEYS_PER_THREAD];
 #pragma unroll
         for (u32 i = 0; i < KEYS_PER_THREAD; ++i) {
-            keys[i] = position_of(i) < p.len ? p.all[position_of(i)] : Key{0, NO_TABLE, 0};
+            keys[i] = position_of(i) < p.len ? read_key(p.all + position_of(i)) : Key{0, NO_TABLE, 0};
         }
         u32 representatives = 0;
 #pragma unroll
@@ -129,7 +129,7 @@ KERNEL(keys_deduplicate, 6) {
 #pragma unroll
         for (u32 i = 0; i < KEYS_PER_THREAD; ++i) {
             if (keys[i].tag == position_of(i)) {
-                p.distinct.keys[at++] = keys[i];
+                write_key(p.distinct.keys + at++, keys[i]);
             }
         }
     }
@@ -155,8 +155,8 @@ struct Ranking {
 
     // Any function that never falls as keys rise gives the right ranks. This one spreads ids that are locally even.
     DEVICE u32 bin_in(u32 bucket, const Key& key) const {
-        Key low = bucket > 0 ? splitters[bucket - 1] : Key{0, NO_TABLE, 0};
-        Key high = bucket < splitter_count() ? splitters[bucket] : Key{0, NO_TABLE, 0};
+        Key low = bucket > 0 ? read_key(splitters + (bucket - 1)) : Key{0, NO_TABLE, 0};
+        Key high = bucket < splitter_count() ? read_key(splitters + bucket) : Key{0, NO_TABLE, 0};
         auto steps = [](float distance, float span, u32 per_span, u32 most) {
             return (u32)min(distance * fast_div((float)per_span, span), (float)most);
         };
@@ -225,10 +225,9 @@ KERNEL(keys_count_buckets, 8) {
     u32 splitters = p.splitter_count();
     u32 count = p.count();
     for (u64 i = grid_thread(THREADS); i < count; i += grid_size(THREADS)) {
-        Key key = p.distinct.keys[i];
+        Key key = read_key(p.distinct.keys + i);
         u32 bucket = last_where(0, splitters, [&](u32 candidate) {
-            Key splitter = p.splitters[candidate - 1];
-            return splitter.is_before(key);
+            return read_key(p.splitters + (candidate - 1)).is_before(key);
         });
         u32 bin = bucket * BINS + p.bin_in(bucket, key);
         p.places[i] = (u64)bin << 32 | atomic_add(p.starts + bin, 1u);
@@ -285,17 +284,16 @@ KERNEL(keys_fill_bins, 8) {
 KERNEL(keys_rank, 4) {
     u32 count = p.count();
     for (u64 i = grid_thread(THREADS); i < count; i += grid_size(THREADS)) {
-        Key key = p.grouped[i];
+        Key key = read_key(p.grouped + i);
         u32 bin = p.bins[i];
         u32 start = p.start_of(bin);
         u32 end = p.start_of(bin + 1);
         u32 rank = start;
 #pragma unroll 8
         for (u32 at = start; at < end; ++at) {
-            Key other = p.grouped[at];
-            rank += other.is_before(key);
+            rank += read_key(p.grouped + at).is_before(key);
         }
-        p.distinct.keys[rank] = {key.id, key.table, rank};
+        write_key(p.distinct.keys + rank, {key.id, key.table, rank});
         p.ranks[key.tag] = (i32)rank;
     }
 }

@@ -1,6 +1,7 @@
 // The rows of a batch by table and id, and what the kernels on them share.
 #pragma once
 #include "random.cuh"
+#include "vec128.cuh"
 
 DEVICE u64 hash_of(u32 table, i64 id) { return mix_bits((u64)table << 32, id); }
 
@@ -14,6 +15,16 @@ struct alignas(16) Key {
         return table < other.table || (table == other.table && id < other.id);
     }
 };
+
+// These take one access. The compiler would make one for each field, and a scattered access costs the same at any size.
+DEVICE Key read_key(const void* at) {
+    Vec128 vector = *(const Vec128*)at;
+    return {(i64)((u64)vector.words[1] << 32 | vector.words[0]), vector.words[2], vector.words[3]};
+}
+
+DEVICE void write_key(void* at, const Key& key) {
+    *(Vec128*)at = {{(u32)key.id, (u32)((u64)key.id >> 32), key.table, key.tag}};
+}
 
 STRUCT(KeyCount);
 STRUCT(KeyList);

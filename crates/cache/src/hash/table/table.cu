@@ -10,7 +10,22 @@
 #include "tbe-common/table_types.cuh"
 #include "vec128.cuh"
 
-STRUCT(SlotEntry);
+// Its halves are read and written as keys are.
+struct alignas(16) SlotEntry {
+    FIELDS(SlotEntry);
+
+    DEVICE static SlotEntry read(const SlotEntry* at) {
+        Key front = read_key(at);
+        Key back = read_key(&at->time);
+        return {front.id, front.table, front.tag, (u64)back.id, as_float(back.table), back.tag};
+    }
+
+    DEVICE void write(SlotEntry* at) const {
+        write_key(at, {id, table, stamp});
+        write_key(&at->time, {(i64)time, as_bits(count), flags});
+    }
+};
+
 STRUCT(TableInfo);
 STRUCT(PartRows);
 STRUCT(Totals);
@@ -30,7 +45,11 @@ struct TableParams {
     DEVICE u32 find(u32 table, i64 id) const {
         for (u32 cell = cell_of(hash_of(table, id), index_len);; cell = next_cell(cell)) {
             u32 slot = index[cell] - 1;
-            if (slot == NO_SLOT || (entries[slot].id == id && entries[slot].table == table)) {
+            if (slot == NO_SLOT) {
+                return slot;
+            }
+            Key held = read_key(entries + slot);
+            if (held.id == id && held.table == table) {
                 return slot;
             }
         }
@@ -148,7 +167,7 @@ KERNEL(hash_find, 8) {
         Key key = {};
         u32 found = NO_SLOT;
         if (i < count) {
-            key = p.distinct.keys[i];
+            key = read_key(p.distinct.keys + i);
             found = table.find(key.table, key.id);
         }
         if (found != NO_SLOT && p.stamps) {
@@ -159,7 +178,7 @@ KERNEL(hash_find, 8) {
         bool is_placed = misses && sightings >= p.sketch.threshold;
         u32 at = take_ticket(&table.tally->missed, 0, misses);
         if (misses && p.missed) {
-            p.missed[at] = {key.id, key.table, is_placed};
+            write_key(p.missed + at, {key.id, key.table, is_placed});
         }
         u32 position = take_ticket(table.placed, is_placed ? table.tables[key.table].class_number : 0, is_placed);
         if (i < count) {
@@ -219,7 +238,7 @@ KERNEL(hash_place, 4) {
         u32 slot = NO_SLOT;
         bool is_new = false;
         if (i < header.count) {
-            key = job.distinct.keys[i];
+            key = read_key(job.distinct.keys + i);
             const TableInfo& info = table.tables[key.table];
             u32 found = is_refused ? UNADMITTED : job.found[i];
             is_new = found & NEW;
@@ -279,7 +298,7 @@ KERNEL(hash_commit, 8) {
         Key key = {};
         bool is_new = false;
         if (slot != NO_SLOT) {
-            SlotEntry entry = table.entries[slot];
+            SlotEntry entry = SlotEntry::read(table.entries + slot);
             is_new = !(entry.flags & LIVE);
             if (is_new) {
                 key = p.distinct.keys[i];
@@ -287,8 +306,11 @@ KERNEL(hash_commit, 8) {
                 table.insert(key.table, key.id, slot);
             }
             u32 uses = min<u32>((entry.flags >> USES_SHIFT) + 1, MAX_USES);
-            u32 own_flags = uses << USES_SHIFT | (entry.flags & STORED) | flags;
-            table.entries[slot] = {entry.id, entry.table, p.tick, p.time, entry.count + p.count_per_update, own_flags};
+            entry.stamp = p.tick;
+            entry.time = p.time;
+            entry.count += p.count_per_update;
+            entry.flags = uses << USES_SHIFT | (entry.flags & STORED) | flags;
+            entry.write(table.entries + slot);
         } else if (i < count) {
             p.sketch.raise(p.distinct.keys[i], table.tally->epoch, p.found[i] & ~UNADMITTED);
         }
@@ -312,7 +334,7 @@ struct VictimJob {
     DEVICE u32 slot(u32 i) const { return first + (start + i < len ? start + i : start + i - len); }
 
     DEVICE u32 grade(u32 i) const {
-        SlotEntry entry = entries[slot(i)];
+        SlotEntry entry = SlotEntry::read(entries + slot(i));
         u32 age = tick - entry.stamp;
         if (!(entry.flags & LIVE) || age < min_age) {
             return 0;
@@ -431,7 +453,7 @@ DEVICE u32 insert_entry(const TableParams& table, const SlotEntry& entry) {
         return NO_SLOT;
     }
     u32 slot = table.free_slot(info, (u32)position);
-    table.entries[slot] = entry;
+    entry.write(table.entries + slot);
     table.insert(entry.table, entry.id, slot);
     if (table.row_ids) {
         table.row_ids[slot] = row_id_of(info, entry.table, entry.id);
@@ -448,11 +470,11 @@ DEVICE u32 transfer_entry(const TransferJob& job, u32 i) {
         return job.records ? slot : NO_SLOT;
     }
     if (job.kind == TransferKind::Export) {
-        SlotEntry entry = table.entries[job.slots[i]];
-        job.staged[i] = entry;
+        SlotEntry entry = SlotEntry::read(table.entries + job.slots[i]);
+        entry.write(job.staged + i);
         return entry.flags & DIRTY ? job.slots[i] : NO_SLOT;
     }
-    SlotEntry entry = job.staged[i];
+    SlotEntry entry = SlotEntry::read(job.staged + i);
     if (!entry.flags) {
         return NO_SLOT;
     }
@@ -514,8 +536,8 @@ STRUCT(ListKeysParams);
 // The keys of some slots, with their flags as tags. A warp's are one run, since they go to host memory.
 KERNEL(hash_list_keys, 8) {
     for (u64 i = grid_thread(THREADS); i < p.count; i += grid_size(THREADS)) {
-        SlotEntry entry = p.entries[p.slots[i]];
-        p.keys[i] = {entry.id, entry.table, entry.flags};
+        SlotEntry entry = SlotEntry::read(p.entries + p.slots[i]);
+        write_key(p.keys + i, {entry.id, entry.table, entry.flags});
     }
 }
 
