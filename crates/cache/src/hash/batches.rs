@@ -26,7 +26,7 @@ pub struct Earlier<'a> {
     pub placed: Option<&'a Placed>,
 }
 
-/// The slots of a batch's rows, until the tier's next call.
+/// The slots of a batch's rows, until the tier's next call. If that is their update, it takes them over.
 pub struct Placed {
     search: Search,
     /// Whether the store will evict rows to make room for the new ones.

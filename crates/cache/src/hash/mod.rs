@@ -6,8 +6,8 @@
 //! ```
 //!
 //! Only a commit, after an update, gives a new id its slot for good. So a lookup creates no row, a call that fails
-//! leaves no trace, and nothing is pinned between a forward call and its update, which searches again if any
-//! other call has come between.
+//! leaves no trace, and no slot is held between a forward call and its update, which searches again if any other call
+//! has come between.
 //!
 //! While the store has no row that the table lacks, every miss is a new id. The host then needs to know only that there is
 //! room, and for that it assumes that every lookup in flight makes a row. The device reports to mapped memory how many

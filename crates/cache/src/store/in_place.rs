@@ -28,7 +28,8 @@ impl Store {
         Ok(())
     }
 
-    /// As [`Store::load`], after [`Store::pin`]. Each key gets the `entry` for whether it exists, and its record's address.
+    /// As [`Store::load`], after [`Store::pin`]. Each key gets the `entry` for whether it exists, and its record's
+    /// address.
     pub fn locate<T: Send>(
         &mut self,
         context: &Context,
@@ -57,8 +58,8 @@ impl Store {
         self.statistics.misses += count - hits;
     }
 
-    /// As [`Store::put`], but the caller must write the records. Each entry gets the address of its own, which is pinned, or
-    /// zero if it has no key. If that cannot be done, it returns false and has added no row.
+    /// As [`Store::put`], but the caller must write the records. Each entry gets the address of its own, which is
+    /// pinned, or zero if it has no key. If that cannot be done, it returns false and has added no row.
     pub fn claim<T: Sync>(
         &mut self,
         context: &Context,

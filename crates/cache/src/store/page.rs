@@ -39,7 +39,8 @@ impl Page {
         self.owner.is_some_and(|owner| owner != std::process::id())
     }
 
-    /// Makes sure that the first `bytes` are pinned, or all if there are fewer. Each new range is as large as all before it.
+    /// Makes sure that the first `bytes` are pinned, or all if there are fewer. Each new range is as large as all
+    /// before it.
     pub fn pin(&mut self, bytes: usize, pinner: Pinner<'_>) -> Option<()> {
         let memory = self.memory.as_ref()?;
         if bytes.min(memory.len()) <= self.pinned {

@@ -165,8 +165,8 @@ impl Ram {
         self.index.find(key.hash(), |&slot| self.slots[slot as usize].key() == key).map(|&slot| slot as usize)
     }
 
-    /// Calls `each` with every numbered key and its slot. That is faster than one `find` after another, each of which waits
-    /// for three cache misses.
+    /// Calls `each` with every numbered key and its slot. That is faster than one `find` after another, each of which
+    /// waits for three cache misses.
     pub fn find_all(
         &self,
         mut keys: impl Iterator<Item = (usize, Key)>,

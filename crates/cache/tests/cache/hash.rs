@@ -235,7 +235,8 @@ fn the_limit_holds(context: &Context) -> Result<()> {
     Ok(())
 }
 
-/// Rows that come back now and then stay in the cache, although far more that never do pass through between their turns.
+/// Rows that come back now and then stay in the cache, although far more that never do pass through between their
+/// turns.
 fn rows_in_use_outlast_newer_ones(context: &Context) -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let plan = Plan::builder().table(0, 4).table(0, 4).build()?;

@@ -80,7 +80,8 @@ struct AppendKeysParams {
 struct Ranking {
     distinct: KeyList,
     splitters: *mut Key,
-    /// The size of each bin, and later where it starts in its chunk of `THREADS`. There are two more buckets than splitters.
+    /// The size of each bin, and later where it starts in its chunk of `THREADS`. There are two more buckets than
+    /// splitters.
     starts: *mut u32,
     chunk_starts: *mut u64,
     finished_blocks: *mut u32,
@@ -276,7 +277,8 @@ pub(super) fn deduplicate(context: &Context, space: &mut KeySpace, batch: &Batch
             any_id: space.any_id.into(),
             fatal: (plan.bounds_check() == BoundsCheck::Fatal).into(),
         };
-        // SAFETY: the kernels clamp every offset and index, write a key for each lookup, and clear the header and the cells.
+        // SAFETY: the kernels clamp every offset and index, write a key for each lookup, and clear the header and the
+        // cells.
         let (mut keyed, indices) = unsafe {
             stream.launch(KeysKernel.keys_start(), device.offset_blocks(stream), &params)?;
             stream.launch(KeysKernel.keys_of_batch(), device.lookup_blocks(stream, KEYS_PER_THREAD), &params)?;

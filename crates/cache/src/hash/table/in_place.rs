@@ -15,8 +15,8 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 /// The most rows between two waits.
 const ROUND_ROWS: usize = 1 << 18;
-/// The GPU has nothing to do during a round's first piece, so that is small. Each of the others is twice the one before,
-/// since the host is about twice as fast.
+/// The GPU has nothing to do during a round's first piece, so that is small. Each of the others is twice the one
+/// before, since the host is about twice as fast.
 const FIRST_PIECE: usize = 1 << 13;
 /// A row's entry or key, and its address.
 const ROW_BYTES: usize = size_of::<SlotEntry>() + size_of::<usize>();
@@ -38,7 +38,8 @@ impl Table {
         (self.context.device() != Device::Cpu).then_some(pin)
     }
 
-    /// Calls `body` on each round of `count` rows, with host memory for their entries and addresses, until it returns false.
+    /// Calls `body` on each round of `count` rows, with host memory for their entries and addresses, until it returns
+    /// false.
     fn in_rounds(
         &mut self,
         count: usize,
@@ -60,8 +61,8 @@ impl Table {
         Ok(())
     }
 
-    /// Writes the rows in these slots to the records whose addresses `claim` gives for their keys, and frees them. The keys'
-    /// tags are their entries' flags. It stops where `claim` returns false, and returns how many are done.
+    /// Writes the rows in these slots to the records whose addresses `claim` gives for their keys, and frees them. The
+    /// keys' tags are their entries' flags. It stops where `claim` returns false, and returns how many are done.
     ///
     /// # Safety
     /// As for [`Table::export`]. Each address must be zero, or that of the row's pinned record.
@@ -95,8 +96,8 @@ impl Table {
         Ok(done)
     }
 
-    /// Has `locate` give `count` rows their entries and the addresses of their records, and adds those with flags as far as
-    /// there is room. Their usage comes from the records.
+    /// Has `locate` give `count` rows their entries and the addresses of their records, and adds those with flags as
+    /// far as there is room. Their usage comes from the records.
     ///
     /// # Safety
     /// The rows that get flags must be distinct, not here, and of tables that exist, and their records must be pinned.

@@ -33,8 +33,8 @@ pub const COUNT_BITS: u32 = 10;
 /// An epoch lasts for one sighting in this many cells.
 pub const CELLS_PER_SIGHTING: u32 = 16;
 
-/// A row's coldness is its age and this many ticks, over its uses, times a chance factor from one to two. Without chance,
-/// every row of a cycle that is a little longer than the cache would miss.
+/// A row's coldness is its age and this many ticks, over its uses, times a chance factor from one to two. Without
+/// chance, every row of a cycle that is a little longer than the cache would miss.
 pub const AGE_OFFSET: u32 = 16;
 /// The grades of coldness, eight to a doubling. Grade zero is for slots that cannot be freed.
 pub const GRADES: usize = 256;
@@ -274,8 +274,8 @@ pub struct TransferJob {
     /// Those of the staged rows, as the store has them, with `stride` for each.
     pub bytes: *mut u8,
     pub stride: usize,
-    /// Instead of those, on a GPU: the address of each row's record in the store, or zero. Settling and freeing write the
-    /// records, and inserting reads them.
+    /// Instead of those, on a GPU: the address of each row's record in the store, or zero. Settling and freeing write
+    /// the records, and inserting reads them.
     pub records: *const usize,
     /// What settling gives a row whose time is not known.
     pub time: u64,
