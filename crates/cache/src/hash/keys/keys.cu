@@ -226,9 +226,8 @@ KERNEL(keys_count_buckets, 8) {
     u32 count = p.count();
     for (u64 i = grid_thread(THREADS); i < count; i += grid_size(THREADS)) {
         Key key = read_key(p.distinct.keys + i);
-        u32 bucket = last_where(0, splitters, [&](u32 candidate) {
-            return read_key(p.splitters + (candidate - 1)).is_before(key);
-        });
+        u32 bucket = last_where(0, splitters,
+                                [&](u32 candidate) { return read_key(p.splitters + (candidate - 1)).is_before(key); });
         u32 bin = bucket * BINS + p.bin_in(bucket, key);
         p.places[i] = (u64)bin << 32 | atomic_add(p.starts + bin, 1u);
     }
