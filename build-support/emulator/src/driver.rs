@@ -77,8 +77,9 @@ unsafe impl Driver for Emulator {
         buffers().get_or_insert_default().remove(&data.addr());
     }
 
+    /// One of the two widths refuses, so that tests also take the path without it.
     unsafe fn pin(&self, _data: *mut u8, _bytes: usize) -> bool {
-        true
+        self.info().warp == 32
     }
 
     fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8> {

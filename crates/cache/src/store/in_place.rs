@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 impl Store {
     /// Pins all records, and returns whether that has worked. Then they stay pinned.
-    pub fn pin(&mut self, pinner: Pinner<'_>) -> bool {
+    pub fn pin(&mut self, pinner: &dyn Pinner) -> bool {
         !self.is_durable() && self.ram.pin(|_| 0, pinner)
     }
 
@@ -66,7 +66,7 @@ impl Store {
         entries: &[T],
         key: impl Fn(&T) -> Option<Key> + Sync,
         records: &mut [usize],
-        pinner: Pinner<'_>,
+        pinner: &dyn Pinner,
     ) -> Result<bool> {
         let tasks: Vec<_> = records.chunks_mut(TASK_ROWS).map(Mutex::new).collect();
         let others = Mutex::new(Vec::new());
@@ -97,11 +97,9 @@ impl Store {
         if !self.ram.pin(|table| new[table], pinner) {
             return Ok(false);
         }
-        for (row, key) in others {
-            let slot = self.ram.insert_reserved(key);
-            self.row_counts[key.table as usize] += 1;
-            records[row] = self.ram.record_pointer(slot).expose_provenance();
-        }
+        self.ram
+            .insert_all_reserved(&others, |ram, row, slot| records[row] = ram.record_pointer(slot).expose_provenance());
+        self.row_counts.iter_mut().zip(new).for_each(|(count, new)| *count += new as u64);
         if self.changes.is_kept() {
             entries.iter().filter_map(key).for_each(|key| self.changes.note(key.table as usize, &[key.id]));
         }

@@ -9,8 +9,14 @@ const PIN_STEP: usize = 2 << 20;
 /// Unpins its range when it is dropped.
 pub type Pin = Box<dyn Send + Sync>;
 
-/// Pins a range of memory if it can. The caller drops the result before it frees that.
-pub type Pinner<'a> = &'a dyn Fn(*mut u8, usize) -> Option<Pin>;
+/// What makes memory reachable for a GPU.
+pub trait Pinner {
+    /// Pins a range if it can.
+    ///
+    /// # Safety
+    /// The memory must stay until the result is dropped.
+    unsafe fn pin(&self, data: *mut u8, bytes: usize) -> Option<Pin>;
+}
 
 /// Zeros, which take memory only as they are written or pinned.
 pub(super) struct Page {
@@ -41,7 +47,7 @@ impl Page {
 
     /// Makes sure that the first `bytes` are pinned, or all if there are fewer. Each new range is as large as all
     /// before it.
-    pub fn pin(&mut self, bytes: usize, pinner: Pinner<'_>) -> Option<()> {
+    pub fn pin(&mut self, bytes: usize, pinner: &dyn Pinner) -> Option<()> {
         let memory = self.memory.as_ref()?;
         if bytes.min(memory.len()) <= self.pinned {
             return Some(());
@@ -53,7 +59,13 @@ impl Page {
         let start = memory.as_mut_ptr();
         let end = (start.addr() + bytes.max(2 * self.pinned)).next_multiple_of(PIN_STEP) - start.addr();
         let end = end.min(memory.len());
-        self.pins.push(pinner(start.wrapping_add(self.pinned), end - self.pinned)?);
+        // The system would otherwise clear new memory on one thread, which takes longer than pinning it.
+        #[cfg(target_os = "linux")]
+        fbgemm_core::Context::cpu().parallel_ranges(end - self.pinned, PIN_STEP, &|range| {
+            _ = memory.advise_range(memmap2::Advice::PopulateWrite, self.pinned + range.start, range.len());
+        });
+        // SAFETY: the range is inside the memory, and a page drops its pins first.
+        self.pins.push(unsafe { pinner.pin(start.wrapping_add(self.pinned), end - self.pinned)? });
         self.pinned = end;
         Some(())
     }

@@ -82,11 +82,11 @@ impl Records {
         self.slots.try_reserve(rows).ok()
     }
 
-    /// Pins the records, and so many more that have been reserved.
-    fn pin(&mut self, more: usize, pinner: Pinner<'_>) -> Option<()> {
-        let starts = (0..self.slots.len() + more).step_by(1 << self.page_bits);
-        let bytes = |start| (self.slots.len() + more - start) * self.record_bytes;
-        self.pages.iter_mut().zip(starts).try_for_each(|(page, start)| page.pin(bytes(start), pinner))
+    /// Pins the records, and so many more that have been reserved. All pages but the first are pinned whole.
+    fn pin(&mut self, more: usize, pinner: &dyn Pinner) -> Option<()> {
+        let rows = self.slots.len() + more;
+        let mut pages = self.pages.iter_mut().take(rows.div_ceil(1 << self.page_bits));
+        pages.try_for_each(|page| page.pin(rows * self.record_bytes, pinner))
     }
 
     /// Moves the last record to the place of this one, and returns the slot of the moved one.
@@ -201,7 +201,7 @@ impl Ram {
     }
 
     /// Pins all records, and `more` of each table that have been reserved. If it fails, none is pinned from then on.
-    pub fn pin(&mut self, more: impl Fn(usize) -> usize, pinner: Pinner<'_>) -> bool {
+    pub fn pin(&mut self, more: impl Fn(usize) -> usize, pinner: &dyn Pinner) -> bool {
         let mut tables = self.tables.iter_mut().enumerate();
         if !self.cannot_pin && !tables.all(|(table, records)| records.pin(more(table), pinner).is_some()) {
             self.cannot_pin = true;
@@ -308,6 +308,20 @@ impl Ram {
         self.used += records.cost();
         self.index.insert_unique(key.hash(), slot, |&slot| self.slots[slot as usize].key().hash());
         slot as usize
+    }
+
+    /// As [`Ram::insert_reserved`] for each numbered key. Calls `each` with its number and its slot.
+    pub fn insert_all_reserved(&mut self, keys: &[(usize, Key)], mut each: impl FnMut(&Self, usize, usize)) {
+        for group in keys.chunks(SEARCH_GROUP) {
+            // These searches only bring the index into the cache, with their misses in flight together.
+            for (_, key) in group {
+                std::hint::black_box(self.index.find(key.hash(), |_| true));
+            }
+            for &(number, key) in group {
+                let slot = self.insert_reserved(key);
+                each(self, number, slot);
+            }
+        }
     }
 
     /// Other slots keep their numbers.

@@ -346,7 +346,10 @@ fn a_forked_process_is_refused_pinned_rows(context: &Context) -> Result<()> {
         libc::WEXITSTATUS(status) == 0
     };
     train(context, &mut bags, &[vec![1, 2], vec![3]])?;
-    assert!(!child_can_read(&mut bags));
+    let mut probe = vec![0u8; 1 << 20];
+    // SAFETY: the pin is dropped at once.
+    let can_pin = unsafe { fbgemm_gpu::Stream::open(context)?.pin(probe.as_mut_ptr(), probe.len()) }.is_some();
+    assert_eq!(child_can_read(&mut bags), !can_pin);
     bags.set_context(&Context::cpu());
     train(&Context::cpu(), &mut bags, &[vec![1, 4], vec![]])?;
     assert!(child_can_read(&mut bags));

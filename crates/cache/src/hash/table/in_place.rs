@@ -7,8 +7,8 @@ use super::params::{SlotEntry, TransferJob, TransferKind};
 use super::{Table, gpu, host_zeros};
 use crate::bags::next_version;
 use crate::hash::keys::Key;
-use crate::store::Pin;
-use fbgemm_core::{Device, Result, View};
+use crate::store::{Pin, Pinner};
+use fbgemm_core::{Context, Device, Result, View};
 use fbgemm_gpu::Stream;
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
@@ -26,16 +26,20 @@ fn pieces(count: usize) -> impl Iterator<Item = Range<usize>> {
     starts.take_while(move |&start| start < count).map(move |start| start..count.min(2 * start + FIRST_PIECE))
 }
 
+/// It is a GPU's.
+struct ContextPinner(Context);
+
+impl Pinner for ContextPinner {
+    unsafe fn pin(&self, data: *mut u8, bytes: usize) -> Option<Pin> {
+        // SAFETY: the caller's promise.
+        Some(Box::new(unsafe { Stream::open(&self.0).ok()?.pin(data, bytes)? }))
+    }
+}
+
 impl Table {
     /// What lets this table's device reach a store's records, if it is a GPU.
-    pub fn pinner(&self) -> Option<impl Fn(*mut u8, usize) -> Option<Pin> + use<>> {
-        let context = self.context.clone();
-        let pin = move |data, bytes| {
-            // SAFETY: the promise of a `Pinner`'s caller.
-            let pinned = unsafe { Stream::open(&context).ok()?.pin(data, bytes)? };
-            Some(Box::new(pinned) as Pin)
-        };
-        (self.context.device() != Device::Cpu).then_some(pin)
+    pub fn pinner(&self) -> Option<impl Pinner + use<>> {
+        (self.context.device() != Device::Cpu).then(|| ContextPinner(self.context.clone()))
     }
 
     /// Calls `body` on each round of `count` rows, with host memory for their entries and addresses, until it returns
