@@ -30,8 +30,9 @@ KERNEL(pack_strided, 1) {
 STRUCT(Write);
 
 // Uploads through the parameters. Unlike a copy from host memory, this waits for nothing and a graph can replay it.
+// A warp reads the parameters one word at a time, so a thread should have only one.
 KERNEL(write_words, 1) {
-    for (u32 i = thread_id(); i < p.count; i += THREADS) {
+    for (u64 i = grid_thread(THREADS); i < p.count; i += grid_size(THREADS)) {
         p.to[i] = p.words[i];
     }
 }

@@ -71,7 +71,9 @@ impl Stream<'_> {
                 Write { to: copy.data::<u32>().wrapping_add(i * WORDS), count: chunk.len() as u32, words: [0; WORDS] };
             params.words[..chunk.len()].copy_from_slice(chunk);
             // SAFETY: the chunk's destination lies inside `copy`.
-            unsafe { self.launch(CopyKernel.write_words(), 1, &params)? };
+            unsafe {
+                self.launch(CopyKernel.write_words(), grid_stride_blocks(chunk.len(), THREADS as usize), &params)?
+            };
         }
         Ok(copy)
     }
