@@ -11,7 +11,7 @@ use fbgemm_segments::{Counters, DeviceInts, Ints, Operator};
 use std::ptr::null_mut;
 
 /// A waiting id opens at most two entries. The others keep the probes short, up to a limit for each id of the batch.
-const ENTRIES_PER_WAITING: usize = 16;
+const ENTRIES_PER_WAITING: usize = 32;
 const ENTRIES_PER_ID: usize = 4;
 /// One block does all the work for this many ids sooner than the host could launch twice.
 const FEW_IDS: usize = 2 * THREADS as usize;

@@ -106,16 +106,15 @@ template <class Stored> DEVICE u32 count_others(const Stored* identities, u32 co
 
 // `passed` is a number of probes that are known to meet other ids. The search raises it. Every id comes here, so this
 // goes through consecutive slots in a tighter loop than `probe`.
-DEVICE i64 find(const HashTable& table, const Query& query, u32& passed) {
+DEVICE i64 find(const HashTable& table, const Query& query, u64& passed) {
     // Ids take the first empty slot, so none lies beyond one.
     i64 stop = table.inserts ? EMPTY : query.identity;
-    for (u64 step = passed; step < query.steps(table);) {
-        u64 slot = query.slot_at(step);
-        u32 count = (u32)min(min(query.steps(table) - step, query.start + query.capacity - slot), 1ull << 31);
+    while (passed < query.steps(table)) {
+        u64 slot = query.slot_at(passed);
+        u32 count = (u32)min(min(query.steps(table) - passed, query.start + query.capacity - slot), 1ull << 31);
         u32 others = table.wide ? count_others<i64>((const i64*)table.identities + slot, count, query.identity, stop)
                                 : count_others<i32>((const i32*)table.identities + slot, count, query.identity, stop);
-        step += others;
-        passed = (u32)step;
+        passed += others;
         if (others < count) {
             return identity_in(table, slot + others) == query.identity ? slot + others : NONE;
         }
@@ -150,7 +149,7 @@ DEVICE void use_slot(const Zch& p, u64 slot, u32 position) {
 }
 
 // Writes an id's result, from a table that no longer changes.
-DEVICE void settle(const Zch& p, u32 position, const Query& query, u32 passed) {
+DEVICE void settle(const Zch& p, u32 position, const Query& query, u64 passed) {
     const HashTable& table = p.table;
     i64 slot = find(table, query, passed);
     if (slot != NONE && table.inserts && query.identity != EMPTY) {
@@ -169,7 +168,7 @@ KERNEL(zch_find, 1) {
 }
 
 // Uses the slot of an id that has one. Returns whether it has none, or may yet lose it.
-DEVICE bool look_up(const Zch& p, u32 position, u32& passed) {
+DEVICE bool look_up(const Zch& p, u32 position, u64& passed) {
     Query query = query_at(p, position);
     i64 slot = query.identity == EMPTY ? NONE : find(p.table, query, passed);
     p.slots[position] = slot;
@@ -198,7 +197,7 @@ template <class Reserve> DEVICE u32 list_waiting(const Zch& p, u32 first, ListMe
     }
     sync_block();
     u32 position = first + thread_id();
-    u32 passed = 0;
+    u64 passed = 0;
     bool waits = position < p.ids.len && look_up(p, position, passed);
     u32 rank = waits ? atomic_add(&memory.count, 1) : 0;
     sync_block();
@@ -209,7 +208,7 @@ template <class Reserve> DEVICE u32 list_waiting(const Zch& p, u32 first, ListMe
     sync_block();
     u32 start = memory.start;
     if (waits) {
-        p.waiting[start + rank] = {position, p.table.timestamps ? 0 : passed, NOBODY};
+        p.waiting[start + rank] = {position, p.table.timestamps ? 0 : (u32)passed, NOBODY};
     }
     for (u32 at = entries_for(p, start) + thread_id(); at < entries_for(p, start + count); at += THREADS) {
         p.entries[at] = 0;
@@ -278,7 +277,8 @@ DEVICE void withdraw_repeats(const Zch& p, const Contests& contests, u32 positio
         return;
     }
     u32 at = contests.entry_for(query.hash + (query.start << 32));
-    u32 loser = contests.enter(at, load_relaxed(contests.entries + at), 0, position, [&](u32 other) {
+    u64 key = query.hash & ~0ull >> p.position_bits;
+    u32 loser = contests.enter(at, load_relaxed(contests.entries + at), key, position, [&](u32 other) {
         auto is_same = [&](const Ints& list) { return !list || list[position] == list[other]; };
         return is_same(p.ids) && is_same(p.part_starts) && is_same(p.part_sizes);
     });
@@ -294,13 +294,17 @@ DEVICE i64 next_best(const HashTable& table, const Query& query, i32 limit, i64 
         u64 offset = lost - query.start;
         passed = offset + 1 - query.home + (offset < query.home ? query.capacity : 0);
     }
+    if (table.timestamps && !table.evicts_oldest) {
+        return probe(table, query, passed,
+                     [&](u64, u64 slot, i64 identity) { return identity == EMPTY || table.timestamps[slot] < limit; });
+    }
     i32 least = -(1ll << 31);
     if (lost != NONE && table.evicts_oldest && identity_in(table, lost) != EMPTY) {
         least = table.timestamps[lost];
     } else {
-        i64 first = probe(table, query, passed, [&](u64, u64 slot, i64 identity) {
-            return identity == EMPTY || (table.timestamps && !table.evicts_oldest && table.timestamps[slot] < limit);
-        });
+        Query vacancy = query;
+        vacancy.identity = EMPTY;
+        i64 first = find(table, vacancy, passed);
         if (first != NONE || !table.evicts_oldest) {
             return first;
         }
@@ -382,7 +386,8 @@ DEVICE void take_step(const Zch& p, u32 step, u32 size, Waiting& waiting) {
     }
 }
 
-// Takes the next task, where each step has `tasks`, and waits until it can start. One thread calls this.
+// Takes the next task, where each step has `tasks`, and waits until it can start. One thread calls this, and says
+// whether it has finished one that others wait for.
 DEVICE u32 next_task(Progress& progress, u32 tasks, bool has_finished_one) {
     u32 task = (u32)atomic_add(&progress.started, 1ull);
     if (has_finished_one) {
@@ -417,7 +422,7 @@ KERNEL(zch_insert, BLOCKS_PER_SM) {
     for (u32 turn = 0; block_id() < tasks; ++turn) {
         sync_block();
         if (thread_id() == 0) {
-            task = tasks == 1 ? turn : next_task(*p.progress, tasks, turn > 0);
+            task = tasks == 1 ? turn : next_task(*p.progress, tasks, turn > 0 && task < SETTLE * tasks);
         }
         sync_block();
         if (task >= STEPS * tasks) {
