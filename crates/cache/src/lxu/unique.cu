@@ -34,7 +34,7 @@ KERNEL(unique_start, 4) {
         if (at >= p.given.len) {
             break;
         }
-        store_key(p.unsorted, p.sorted.wide, at, keys[i]);
+        store_key(p.sort_keys, p.sorted.wide, at, keys[i]);
         if (p.positions) {
             p.positions[at] = at;
         }
@@ -162,9 +162,7 @@ DEVICE u32 gather_tile(const UniqueKeys& p, u32 tile, u32 rank, u32 (&warp_total
     return end;
 }
 
-KERNEL(unique_gather, BLOCKS_PER_SM) {
-    SHARED u32 warp_totals[THREADS / WARP];
-    grid_dependency_wait();
+DEVICE void gather(const UniqueKeys& p, u32 (&warp_totals)[THREADS / WARP]) {
     u32 rank = 0;
     u32 length = 0;
     if (block_count() > 1) {
@@ -191,4 +189,64 @@ KERNEL(unique_gather, BLOCKS_PER_SM) {
             p.counts[at] = 0;
         }
     }
+}
+
+KERNEL(unique_gather, BLOCKS_PER_SM) {
+    SHARED u32 warp_totals[THREADS / WARP];
+    grid_dependency_wait();
+    gather(p, warp_totals);
+}
+
+// A bitonic sort by key and position, of a power of two of them.
+DEVICE void sort_in_block(u64 (&keys)[TILE], u16 (&positions)[TILE], u32 count) {
+    for (u32 run = 2; run <= count; run *= 2) {
+        for (u32 distance = run / 2; distance > 0; distance /= 2) {
+            for (u32 pair = thread_id(); pair < count / 2; pair += THREADS) {
+                u32 low = 2 * pair - (pair & (distance - 1));
+                u32 high = low + distance;
+                u64 low_key = keys[low];
+                u64 high_key = keys[high];
+                u16 low_position = positions[low];
+                u16 high_position = positions[high];
+                bool descends = low_key > high_key || (low_key == high_key && low_position > high_position);
+                if (descends == !(low & run)) {
+                    keys[low] = high_key;
+                    keys[high] = low_key;
+                    positions[low] = high_position;
+                    positions[high] = low_position;
+                }
+            }
+            sync_block();
+        }
+    }
+}
+
+// One block does everything for one tile of keys, sooner than the host could launch the other kernels.
+KERNEL(unique_few, 1) {
+    SHARED u64 keys[TILE];
+    SHARED u16 positions[TILE];
+    SHARED u32 warp_totals[THREADS / WARP];
+    grid_dependency_wait();
+    i64 given[ITEMS];
+    load_given(p, thread_id(), given);
+#pragma unroll
+    for (u32 i = 0; i < ITEMS; ++i) {
+        u32 at = i * THREADS + thread_id();
+        keys[at] = at < p.entries ? given[i] : ~0ull;
+        positions[at] = (u16)at;
+    }
+    sync_block();
+    u32 padded = 1;
+    while (padded < p.entries) {
+        padded *= 2;
+    }
+    sort_in_block(keys, positions, padded);
+    for (u32 at = thread_id(); at < p.entries; at += THREADS) {
+        store_key(p.sort_keys, p.sorted.wide, at, keys[at]);
+        if (p.positions) {
+            p.positions[at] = positions[at];
+        }
+    }
+    sync_block();
+    gather(p, warp_totals);
 }

@@ -89,6 +89,8 @@ mod gpu {
     /// The keys or entries that a block has at once.
     const TILE: usize = 2048;
     const BLOCKS_PER_SM: usize = 4;
+    /// Tiles of long runs are slow, and several waves of blocks even that out.
+    const WAVES: usize = 4;
     /// The most tallies that stay in L2.
     const MAX_TALLIES: usize = 1 << 22;
     /// Beyond this many for each key, going over the tallies costs more than a sort.
@@ -100,6 +102,7 @@ mod gpu {
     #[entry(unique_tally(UniqueKeys), threads = THREADS)]
     #[entry(unique_count(UniqueKeys), threads = THREADS)]
     #[entry(unique_gather(UniqueKeys), threads = THREADS)]
+    #[entry(unique_few(UniqueKeys), threads = THREADS)]
     struct UniqueKernel;
 
     #[repr(C)]
@@ -111,8 +114,8 @@ mod gpu {
         /// How often each key from 0 to the largest occurs. If it is null, the entries are the sorted keys.
         tallies: *mut u32,
         sorted: SortedKeys,
-        /// The sort's input, and what it needs cleared.
-        unsorted: *mut u8,
+        /// The sort's input, and what it needs cleared. A block that sorts by itself puts its result there.
+        sort_keys: *mut u8,
         positions: *mut u32,
         sort_zeros: *mut u64,
         sort_words: usize,
@@ -127,14 +130,16 @@ mod gpu {
 
     pub(super) fn run(op: &Operator<'_>, keys: &Ints<'_>, largest: usize, result: &mut Unique) -> Result<()> {
         let count = keys.len();
-        let is_tallied = result.order.is_none() && largest < MAX_TALLIES.min(TALLIES_PER_KEY * count);
+        let is_few = (1..=TILE).contains(&count);
+        let is_tallied = !is_few && result.order.is_none() && largest < MAX_TALLIES.min(TALLIES_PER_KEY * count);
         let entries = if is_tallied { largest + 1 } else { count };
         let entry_size = Keys::size(largest);
+        let values = result.order.as_ref().map_or(null_mut(), Tensor::data);
         Stream::run(op, |stream| {
             let key_tiles = count.div_ceil(TILE);
             let entry_tiles = entries.div_ceil(TILE);
             let wave = BLOCKS_PER_SM * stream.info().num_sms;
-            let blocks = key_tiles.max(entry_tiles).min(wave);
+            let blocks = key_tiles.max(entry_tiles).min(WAVES * wave);
             // SAFETY: only kernels see it.
             let scratch = unsafe { stream.scratch(entries * entry_size + blocks * size_of::<u32>())? };
             let mut params = UniqueKeys {
@@ -143,7 +148,7 @@ mod gpu {
                 largest: largest as i64,
                 tallies: null_mut(),
                 sorted: SortedKeys::new(scratch.data(), count, entry_size == 8),
-                unsorted: null_mut(),
+                sort_keys: null_mut(),
                 positions: null_mut(),
                 sort_zeros: null_mut(),
                 sort_words: 0,
@@ -158,24 +163,26 @@ mod gpu {
             // an element per key, and there are no more distinct keys than that. `unique_start` clears what the sort
             // needs, and each dependent launch first waits for the one before it.
             unsafe {
+                if is_few {
+                    params.sort_keys = scratch.data();
+                    params.positions = values;
+                    return stream.launch_pdl(UniqueKernel.unique_few(), 1, 0, &params);
+                }
                 if is_tallied {
                     params.tallies = scratch.data();
                     stream.zero(scratch.data(), entries * entry_size)?;
                     stream.launch(UniqueKernel.unique_tally(), key_tiles.min(wave), &params)?;
                 } else {
-                    let values = result.order.as_ref().map_or(null_mut(), Tensor::data);
                     let sort = Sort::new(stream, Pairs { keys: scratch.data(), values }, count, Keys::bits(largest))?;
                     let (zeros, zero_bytes) = sort.zeros();
-                    params.unsorted = sort.input().keys;
+                    params.sort_keys = sort.input().keys;
                     params.positions = sort.input().values;
                     params.sort_zeros = zeros.cast();
                     params.sort_words = zero_bytes / size_of::<u64>();
                     stream.launch_pdl(UniqueKernel.unique_start(), key_tiles, 0, &params)?;
                     sort.run_zeroed(stream)?;
                 }
-                if blocks > 1 {
-                    stream.launch_pdl(UniqueKernel.unique_count(), blocks, 0, &params)?;
-                }
+                stream.launch_pdl(UniqueKernel.unique_count(), blocks, 0, &params)?;
                 stream.launch_pdl(UniqueKernel.unique_gather(), blocks, 0, &params)
             }
         })

@@ -67,13 +67,16 @@ fn check_unique(context: &Context, dtype: DType, count: usize, largest: i64, spr
 pub fn add(suite: &mut Suite) {
     suite.on_devices("unique_matches_a_sort", |context| {
         check_unique(context, DType::I32, 5000, 700, 700);
-        check_unique(context, DType::I64, 700, 4500, 4500);
+        check_unique(context, DType::I64, 2100, 9000, 9000);
         check_unique(context, DType::I32, 5000, 1 << 30, 700);
         check_unique(context, DType::I64, 300, 1 << 40, 700);
-        check_unique(context, DType::I64, 9, 0, 0);
+        check_unique(context, DType::I64, 2049, 1 << 40, 700);
+        check_unique(context, DType::I32, 2048, 900, 900);
+        check_unique(context, DType::I64, 1, 0, 0);
         check_unique(context, DType::I64, 0, 5, 5);
-        for order in [false, true] {
-            let keys = integers(context, DType::I64, &[1, 6]);
+        for (count, order) in [(2, false), (3000, false), (3000, true)] {
+            let keys =
+                integers(context, DType::I64, &(0..count).map(|at| if at == 1 { 6 } else { 1 }).collect::<Vec<_>>());
             let beyond = lxu::unique(&operator(context), keys.view(), 5, lxu::Wanted { counts: true, order });
             assert_error(beyond, ErrorKind::OutOfBounds, &["`linear_indices[1]`", "is 6"]);
         }
