@@ -48,13 +48,15 @@ pub struct Case {
     pub fast: bool,
     /// Whether the result is added to an F32 tensor.
     pub adds: bool,
+    /// Whether there is no bias, and no scale of the whole result.
+    pub bare: bool,
     /// The most SMs to use.
     pub sms: usize,
 }
 
 impl Case {
     pub fn new(pair: (Format, Format), shape: [usize; 3], cut: Cut) -> Self {
-        Self { pair, shape, cut, transposed: [false; 2], fast: true, adds: false, sms: usize::MAX }
+        Self { pair, shape, cut, transposed: [false; 2], fast: true, adds: false, bare: false, sms: usize::MAX }
     }
 
     /// The error that is allowed before the result is rounded, as a share of the root of the terms' squares.
@@ -144,9 +146,8 @@ impl Case {
         let ends = matches!(self.cut, Cut::RowEnds(_) | Cut::ColumnEnds(_));
         let list: Vec<_> = (0..groups).map(|group| if ends { start(group + 1) } else { sizes[group] } as i64).collect();
         let list = integers(context, if ends { DType::I32 } else { DType::I64 }, &list);
-        let product =
-            Product::new(x.matrix(), w.matrix()).bias(&biases).scale(&scales).factor(0.5).fast_sums(self.fast);
-        let product = product.processors(self.sms);
+        let product = Product::new(x.matrix(), w.matrix()).fast_sums(self.fast).processors(self.sms);
+        let product = if self.bare { product } else { product.bias(&biases).scale(&scales).factor(0.5) };
         let product = match self.cut {
             Cut::None | Cut::Batch(_) => product,
             Cut::Rows(_) => product.groups(Groups::Rows(list.view())),
@@ -181,7 +182,7 @@ impl Case {
                     squares += term * term;
                 }
                 let at = (row + if along_k { group * m } else { 0 }) * n + column;
-                expected[at] += sum * scale[group] * 0.5 + bias[group * n + column];
+                expected[at] += if self.bare { sum } else { sum * scale[group] * 0.5 + bias[group * n + column] };
                 allowed[at] = tolerance * f64::sqrt(squares);
             }
         }
@@ -244,6 +245,8 @@ pub fn large_shapes(context: &Context, pair: (Format, Format)) {
     for shape in [[16, 136, 2304], [60, 248, 2304], [120, 248, 4352], [70, 136, 4352], [13, 2600, 384]] {
         cases.push(Case { fast: shape[0] != 120, sms: 4, ..Case::new(pair, shape, Cut::None) });
     }
+    // Blocks take several tall tiles each, of more steps than they have stages.
+    cases.push(Case { bare: true, fast: false, sms: 4, ..Case::new(pair, [500, 776, 1408], Cut::None) });
     cases.push(Case::new(pair, [1500, 392, 400], Cut::Rows(&[0, 300, 1, 1000, 0, 190])));
     cases.push(Case::new(pair, [40, 264, 400], Cut::RowEnds(&[2, 0, 35, 0, 1])));
     cases.push(Case { fast: false, ..Case::new(pair, [150, 136, 256], Cut::Batch(3)) });

@@ -13,8 +13,9 @@ struct Mbarrier {
     }
     DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
     // At the same barrier of the cluster's block of this rank.
-    DEVICE void arrive_remote(u32 rank) const {
-        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(address, rank)) : "memory");
+    DEVICE void arrive_remote(u32 rank) const { arrive_at_cluster_address(cluster_address(address, rank)); }
+    DEVICE static void arrive_at_cluster_address(u32 address) {
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
     }
     // Also announces the bytes that TMA loads will bring.
     DEVICE void arrive_expect_tx(u32 bytes) const {
@@ -83,3 +84,26 @@ template <u32 PRODUCER_BLOCKS> DEVICE void release_stage(Mbarrier empty) {
         empty.arrive();
     }
 }
+
+// As `release_stage`, for loops in which each instruction counts. The whole warp makes one.
+template <u32 PRODUCER_BLOCKS> struct StageReleaser {
+    // The shuffles keep the compiler from working these out again in each step.
+    u32 lane = shuffle(lane_id(), lane_id());
+    u32 first_empty;
+
+    DEVICE StageReleaser(const Pipeline& pipeline) : first_empty(pipeline.barriers + 8) {
+        if (PRODUCER_BLOCKS > 1) {
+            first_empty = shuffle(cluster_address(first_empty, lane % PRODUCER_BLOCKS), lane);
+        }
+    }
+
+    DEVICE void release(u32 stage) const {
+        u32 empty = first_empty + Pipeline::BARRIER_BYTES_PER_STAGE * stage;
+        if (PRODUCER_BLOCKS > 1 && lane < PRODUCER_BLOCKS) {
+            Mbarrier::arrive_at_cluster_address(empty);
+        }
+        if (PRODUCER_BLOCKS == 1 && lane == 0) {
+            Mbarrier{empty}.arrive();
+        }
+    }
+};

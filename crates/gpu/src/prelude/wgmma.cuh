@@ -11,9 +11,12 @@
 // The types of A and B.
 enum class WgmmaTypes { F16, BF16, E4M3, E4M3_BY_E5M2, S8 };
 
+// The high word of every descriptor.
+constexpr u64 WGMMA_LAYOUT = 1ull << 62 | 64ull << 32;
+
 // The descriptor of a tile in shared memory whose rows have 128 bytes, with TMA's 128-byte swizzle. A K-major tile has
 // a row for each index along M or N. An MN-major tile has 64 rows, one for each `k`, for each 64 such indices.
-DEVICE u64 wgmma_descriptor(u32 address) { return 1ull << 62 | 64ull << 32 | 512 << 16 | (address & 0x3FFFF) >> 4; }
+DEVICE u64 wgmma_descriptor(u32 address) { return WGMMA_LAYOUT | 512 << 16 | (address & 0x3FFFF) >> 4; }
 
 // What to add to a descriptor to get to the next 32 bytes of K. It counts units of 16 bytes.
 CONSTEXPR u32 wgmma_k_step(bool mn_major) { return mn_major ? 128 : 2; }

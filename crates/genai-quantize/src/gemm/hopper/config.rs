@@ -106,7 +106,7 @@ impl Shape {
 
     /// Clusters are persistent, except that one which splits K takes only one tile.
     pub fn grid(&self, config: Config, num_sms: usize) -> ClusterGrid {
-        let blocks_per_sm = self.form.blocks_per_sm(config.tile_m);
+        let blocks_per_sm = self.form.blocks_per_sm(config.tile_m, config.cluster_size);
         let mut clusters = self.cluster_tiles(config);
         if !config.split_k {
             clusters = clusters.min((blocks_per_sm * num_sms / config.cluster_size).max(1));

@@ -31,7 +31,10 @@ pub(super) enum Mainloop {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, DeviceType)]
 pub(super) enum Form {
     E4m3,
+    /// With no block scales, or one pair of them for each warp's part of a tile.
     E4m3Promoted,
+    /// With block scales that differ among a warp's rows of `x`.
+    E4m3PromotedByRowOfX,
     /// With block scales that differ among a tile's rows of `w`.
     E4m3PromotedByRow,
     E4m3ByInt4,
@@ -83,13 +86,17 @@ impl Form {
         };
         let can_promote = unscaled || (has_scale_per_stage(x) && has_scale_per_stage(w));
         let has_scale_per_tile = unscaled || w.block_rows.is_multiple_of(TILE_N) || w.block_rows >= w.rows;
+        // Groups along M may start at any row.
+        let x_blocks_align = x.block_rows.is_multiple_of(16) && problem.grouping != Grouping::AlongM;
+        let has_scale_per_warp = unscaled || x_blocks_align || x.block_rows >= x.rows;
         let w_is_transposed = w.codes.strides.row == 1 && w.codes.strides.k != 1;
         let int4_groups_fit = x.scaling == Scaling::None && w.block_k.is_multiple_of(tile_k(x_type));
         let groups_are_fine = !w.block_k.is_multiple_of(128);
         match types {
             (E4M3, E4M3) if unscaled && fast_accumulation => Some(Self::E4m3),
             (E5M2, E4M3) if unscaled && fast_accumulation => Some(Self::E5m2),
-            (E4M3, E4M3) if can_promote && has_scale_per_tile => Some(Self::E4m3Promoted),
+            (E4M3, E4M3) if can_promote && has_scale_per_tile && has_scale_per_warp => Some(Self::E4m3Promoted),
+            (E4M3, E4M3) if can_promote && has_scale_per_tile => Some(Self::E4m3PromotedByRowOfX),
             (E4M3, E4M3) if can_promote => Some(Self::E4m3PromotedByRow),
             (E5M2, E4M3) if can_promote => Some(Self::E5m2Promoted),
             // With a longer K the accumulators could overflow.
@@ -109,8 +116,8 @@ impl Form {
 
     pub fn x_type(self) -> ElementType {
         match self {
-            Self::E4m3 | Self::E4m3Promoted | Self::E4m3PromotedByRow => ElementType::E4M3,
-            Self::E4m3ByInt4 | Self::E4m3ByShuffledInt4 => ElementType::E4M3,
+            Self::E4m3Promoted | Self::E4m3PromotedByRowOfX | Self::E4m3PromotedByRow => ElementType::E4M3,
+            Self::E4m3 | Self::E4m3ByInt4 | Self::E4m3ByShuffledInt4 => ElementType::E4M3,
             Self::E5m2 | Self::E5m2Promoted => ElementType::E5M2,
             Self::Int8 => ElementType::I8,
             Self::F16 | Self::F16TransposedW | Self::F16GroupedK => ElementType::F16,
@@ -125,7 +132,8 @@ impl Form {
             Self::E4m3 | Self::E5m2 | Self::Int8 | Self::F16 | Self::Bf16 => Mainloop::Direct,
             Self::F16TransposedW | Self::Bf16TransposedW => Mainloop::TransposedW,
             Self::F16GroupedK | Self::Bf16GroupedK => Mainloop::GroupedK,
-            Self::E4m3Promoted | Self::E4m3PromotedByRow | Self::E5m2Promoted => Mainloop::Promoted,
+            Self::E4m3Promoted | Self::E4m3PromotedByRowOfX | Self::E4m3PromotedByRow => Mainloop::Promoted,
+            Self::E5m2Promoted => Mainloop::Promoted,
             Self::E4m3ByInt4 => Mainloop::PromotedInt4,
             Self::Bf16ByE4m3 => Mainloop::UpcastFp8,
             Self::Bf16ByInt4 | Self::Bf16ByFineInt4 => Mainloop::PackedInt4,
@@ -137,7 +145,7 @@ impl Form {
 
     /// Whether the tile takes the loop of `unswapped.cuh`, which needs operands of one type.
     pub fn is_unswapped(self, tile_m: usize) -> bool {
-        self == Self::E4m3Promoted && tile_m >= 128
+        matches!(self, Self::E4m3Promoted | Self::E4m3PromotedByRowOfX) && tile_m >= 128
     }
 
     /// Whether the tile takes the loop of `short_int4.cuh`.
@@ -164,8 +172,17 @@ impl Form {
         }
     }
 
+    /// The most quantization groups of 4-bit integers that reach into a stage.
+    pub fn groups_per_stage(self, tile_m: usize) -> usize {
+        if self.is_short_int4(tile_m) { 2 } else { self.k_tiles_per_stage(tile_m) }
+    }
+
     /// Short tiles leave room for a second block, which hides the first one's stalls.
-    pub fn blocks_per_sm(self, tile_m: usize) -> usize {
+    pub fn blocks_per_sm(self, tile_m: usize, cluster_size: usize) -> usize {
+        // That loop gains more from registers, but large clusters must share SMs if they are all to find room.
+        if self.is_short_int4(tile_m) && cluster_size <= 2 {
+            return 1;
+        }
         let is_plain = matches!(self.mainloop(), Mainloop::Direct | Mainloop::TransposedW);
         if tile_m <= 32 || (tile_m == 64 && is_plain) { 2 } else { 1 }
     }

@@ -4,13 +4,15 @@
 // operands are swapped, so that `w` is wgmma's A: only A can come from registers, as upcast integers must, and B can be
 // as narrow as M is small. A large M is bound by the tensor cores and by power, so the blocks of a cluster multicast
 // their loads of `x`. A small M is bound by reading `w`; if the tiles are too few, a cluster splits K. Only
-// `unswapped.cuh` and `short_int4.cuh` divide a tile among the consumers in other ways.
+// `unswapped.cuh` divides a tile among the consumers in another way.
 #include "epilogue.cuh"
 #include "mainloop.cuh"
 #include "producer.cuh"
 #include "promoted_int4.cuh"
 #include "short_int4.cuh"
 #include "unswapped.cuh"
+
+constexpr bool MOVES_REGISTERS = BLOCKS_PER_SM == 1 && !SHORT_INT4;
 
 // One tile of up to `ROWS` rows, with the narrowest wgmma that covers it.
 template <u32 ROWS>
@@ -53,10 +55,19 @@ KERNEL(gemm_hopper, BLOCKS_PER_SM) {
     if (thread_id() < stages.stages) {
         // The threads that load `w` and `x` arrive, and so does each lane that copies block scales.
         stages.init_stage(thread_id(), has_block_scales(p) ? 34 : 2, CONSUMER_WARPS * MULTICAST_BLOCKS);
+        if (SHORT_INT4) {
+            stages.prepared(thread_id()).init(SLICES);
+        }
+        if (UNSWAPPED) {
+            *(float*)(shared_memory() + STAGES_OFFSET + thread_id() * STAGE_BYTES + SCALES_OFFSET) = 1;
+        }
     }
     if (thread_id() == CONSUMER_THREADS) {
         prefetch_tensor_map(p.w);
         prefetch_tensor_map(p.x);
+        if (p.has_out_map) {
+            prefetch_tensor_map(p.out);
+        }
     }
     if (CLUSTER_SIZE > 1) {
         sync_cluster();
@@ -67,9 +78,9 @@ KERNEL(gemm_hopper, BLOCKS_PER_SM) {
     if (thread_id() == CONSUMER_THREADS) {
         prefetch_weights(p);
     }
-    grid_dependency_wait();
+    sync_warp(ALL_LANES);
     if (warpgroup_id() == CONSUMER_THREADS / WARPGROUP) {
-        if (BLOCKS_PER_SM == 1) {
+        if (MOVES_REGISTERS) {
             setmaxnreg_dec<56>();
         }
         u32 warp = shuffle(thread_id() / 32, 0);
@@ -82,13 +93,17 @@ KERNEL(gemm_hopper, BLOCKS_PER_SM) {
         if (warp == CONSUMER_WARPS + 2 && has_block_scales(p)) {
             load_block_scales(p, stages);
         }
+        if (SHORT_INT4 && warp >= CONSUMER_WARPS + 2) {
+            prepare_slices(p, stages, warp % SLICES);
+        }
     } else {
-        if (BLOCKS_PER_SM == 1) {
+        if (MOVES_REGISTERS) {
             setmaxnreg_inc<224>();
         }
         TileScheduler tile;
         u32 boxes_stored = 0;
         while (tile.advance(p.gemm)) {
+            grid_dependency_wait();
             multiply_tile<TILE_M>(p, tile, {p.gemm.problem, tile}, stages, boxes_stored);
             // Unless the compiler sees the warp converge, it keeps the main loop's state out of the uniform registers.
             sync_warp(ALL_LANES);

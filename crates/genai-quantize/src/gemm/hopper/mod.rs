@@ -26,6 +26,9 @@ header!("stages.cuh", constants(SUMS_PER_STEP = prepare_int4::SUMS_PER_STEP as u
 header!("unswapped.cuh");
 header!("upcast.cuh");
 
+/// So much of `w` does not stay in L2 from one band of rows to the next. It is evicted first, so that `x` does stay.
+const LARGE_W_BYTES: usize = 16 << 20;
+
 /// No variant serves for another: where the wanted one is missing, the portable kernel runs.
 #[derive(Kernel)]
 #[kernel(file = "gemm_hopper.cu", hopper_only, types(Mainloop))]
@@ -33,10 +36,12 @@ header!("upcast.cuh");
     X_TYPE = self.form.x_type() as u32,
     MAINLOOP = self.form.mainloop() as u32,
     UNSWAPPED = self.form.is_unswapped(self.tile_m as usize),
+    X_SCALE_PER_WARP = self.form == Form::E4m3Promoted,
     SHORT_INT4 = self.form.is_short_int4(self.tile_m as usize),
     TILE_N,
     TILE_K = self.form.tile_k(),
     K_TILES_PER_STAGE = self.form.k_tiles_per_stage(self.tile_m as usize),
+    GROUPS_PER_STAGE = self.form.groups_per_stage(self.tile_m as usize),
     BOX_M = config::box_m(self.tile_m as usize),
     BLOCKS_PER_SM = self.blocks_per_sm(),
 ))]
@@ -66,7 +71,7 @@ struct HopperGemmKernel {
 
 impl HopperGemmKernel {
     fn blocks_per_sm(&self) -> usize {
-        self.form.blocks_per_sm(self.tile_m as usize)
+        self.form.blocks_per_sm(self.tile_m as usize, self.cluster_size as usize)
     }
 
     /// Two consumer warpgroups, and a producer warp each for `w`, `x` and any block scales. A block that has an SM
@@ -74,6 +79,8 @@ impl HopperGemmKernel {
     fn threads(&self) -> u32 {
         match (self.blocks_per_sm(), self.form.mainloop()) {
             (1, _) => 384,
+            // Two more warps prepare `x`.
+            _ if self.form.is_short_int4(self.tile_m as usize) => 384,
             (_, Mainloop::Promoted) => 352,
             _ => 320,
         }
@@ -95,6 +102,10 @@ struct HopperGemmParams {
     has_out_map: u32,
     /// Whether each element of `w` is read only once.
     w_is_read_once: u32,
+    /// Whether a matrix of `w` has `LARGE_W_BYTES`.
+    w_is_large: u32,
+    /// Whether the epilogue has any scale or bias to apply.
+    scales_output: u32,
 }
 
 /// Launches the GEMM and returns true, if this kernel can take it.
@@ -165,6 +176,9 @@ pub(super) unsafe fn try_run(
         |descriptor: &Option<_>| descriptor.as_ref().map_or(Ok(TensorMap::UNUSED), |it| stream.tensor_map(it));
     // Ragged groups may have twice their mean.
     let tallest_group = if ragged { 2 * shape.m } else { shape.m };
+    let w_bytes = if form.w_is_int4() { n * k / 2 } else { n * k * problem.w.codes.element_type.size() };
+    let epilogue_inputs = [problem.x.row_scales, problem.w.row_scales, problem.group_scales, problem.bias];
+    let scales_output = problem.factor != 1.0 || epilogue_inputs.iter().any(|input| !input.data.is_null());
     let params = HopperGemmParams {
         x: stream.tensor_map(&descriptors.x)?,
         w: stream.tensor_map(&descriptors.w)?,
@@ -175,6 +189,8 @@ pub(super) unsafe fn try_run(
         shared_bytes: grid.shared_bytes,
         has_out_map: descriptors.out.is_some().into(),
         w_is_read_once: (tallest_group <= config.tile_m).into(),
+        w_is_large: (w_bytes >= LARGE_W_BYTES && form.mainloop() != Mainloop::GroupedK).into(),
+        scales_output: scales_output.into(),
     };
     // SAFETY: the caller's promise, and the maps have the operands' extents and the variant's tiles.
     unsafe { stream.launch_clusters(kernel.gemm_hopper(), grid, &params)? };

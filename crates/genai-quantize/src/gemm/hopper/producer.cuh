@@ -3,7 +3,7 @@
 #pragma once
 #include "stages.cuh"
 
-constexpr u32 PREFETCH_BYTES = 96 * 1024;
+constexpr u32 PREFETCH_BYTES = (SHORT_INT4 ? 32 : 96) * 1024;
 
 // While the stream's previous kernel ends, starts to bring the first stages of `w` into L2.
 DEVICE void prefetch_weights(const HopperGemmParams& p) {
@@ -11,6 +11,13 @@ DEVICE void prefetch_weights(const HopperGemmParams& p) {
     // The sizes of groups may still change.
     if (W_N_MAJOR || !p.w_is_read_once || p.gemm.problem.grouping != Grouping::Batched || !tile.advance(p.gemm)) {
         return;
+    }
+    if (SHORT_INT4) {
+        u32 k_group = tile.first_step * STAGE_K / (u32)p.gemm.problem.w.block_k;
+        tma_prefetch(p.scales, tile.first_n, k_group, (u32)tile.group.index, cache_policy(false));
+        if (p.gemm.problem.w.zeros.data) {
+            tma_prefetch(p.zeros, tile.first_n, k_group, (u32)tile.group.index, cache_policy(false));
+        }
     }
     u64 policy = cache_policy(true);
     u32 end = min(tile.first_step + PREFETCH_BYTES / W_BYTES, min(tile.end_step, tile.k_steps()));
@@ -28,9 +35,9 @@ DEVICE void prefetch_weights(const HopperGemmParams& p) {
 DEVICE void load_w(const HopperGemmParams& p, Stages stages) {
     const Operand& w = p.gemm.problem.w;
     u64 normal_policy = cache_policy(false);
-    u64 w_policy = cache_policy(p.w_is_read_once);
+    u64 w_policy = cache_policy(p.w_is_read_once || p.w_is_large);
     bool has_tables = X_TYPE == E4M3 && MAINLOOP == Mainloop::ShuffledInt4;
-    u32 scale_bytes = !W_IS_INT4 ? 0 : K_TILES_PER_STAGE * TILE_N * (has_tables ? 8 : size_of(SCALE_TYPE));
+    u32 scale_bytes = !W_IS_INT4 ? 0 : GROUPS_PER_STAGE * TILE_N * (has_tables ? 8 : size_of(SCALE_TYPE));
     bool has_zeros = W_IS_INT4 && !PROMOTED_INT4 && w.zeros.data;
     for (TileScheduler tile; tile.advance(p.gemm);) {
         u32 matrix = GROUPED_K ? 0 : (u32)tile.group.index;
@@ -38,6 +45,7 @@ DEVICE void load_w(const HopperGemmParams& p, Stages stages) {
         // The quantization group that the step starts in, and where.
         u32 k_group = W_IS_INT4 ? tile.first_step * STAGE_K / (u32)w.block_k : 0;
         u32 k_in_group = tile.first_step * STAGE_K - k_group * (u32)w.block_k;
+        grid_dependency_wait();
 #pragma unroll 1
         for (u32 step = tile.first_step; step < tile.end_step; ++step) {
             u32 to = stages.address();
@@ -77,6 +85,7 @@ DEVICE void load_x(const HopperGemmParams& p, Stages stages) {
     u64 policy = cache_policy(false);
     for (TileScheduler tile; tile.advance(p.gemm);) {
         u32 matrix = GROUPED_K ? 0 : (u32)tile.group.matrix(p.gemm.problem);
+        grid_dependency_wait();
 #pragma unroll 1
         for (u32 step = tile.first_step; step < tile.end_step; ++step) {
             stages.wait_until_empty();
@@ -154,6 +163,7 @@ DEVICE void load_block_scales(const HopperGemmParams& p, Stages stages) {
             scales[i] = i < LANE_W_ROWS ? w_blocks.first_scale(w, tile, min(tile.first_n + slot, (u32)w.rows - 1))
                                         : x_blocks.first_scale(x, tile, x_row);
         }
+        grid_dependency_wait();
 #pragma unroll 1
         for (u32 step = tile.first_step; step < tile.end_step; ++step) {
             u64 w_move = w_blocks.advance();

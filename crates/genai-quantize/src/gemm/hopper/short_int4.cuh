@@ -1,143 +1,198 @@
-// The main loop of up to 16 rows of BF16 times 4-bit integers. Dequantizing each weight would limit it, so the tensor
-// cores multiply `x` by the bare codes plus 136, and by ones, and a quantization group's scale and zero point are
-// applied to those two sums.
+// The main loop of up to 16 rows of BF16 times 4-bit integers. The consumers' instructions limit it, so they do not
+// dequantize: the tensor cores multiply `x` by the bare codes plus 136, and a quantization group's scale and zero point
+// are applied to that sum and to the sum of `x`.
 //
-// It uses `mma`, whose B comes from registers and can follow the order in which the codes unpack. So that a fragment
-// of `x` serves twice, a warp takes 32 rows of `w` and half of each stage's K. Pairs of warps add up at the end.
+// A stage has two slices of 128 along K, each within one group. Before the consumers see it, a producer warp for each
+// slice sums the rows of `x`, and puts its columns in the order in which packed codes unpack.
 #pragma once
 #include "mma.cuh"
 #include "upcast.cuh"
 
-constexpr u32 HALF_STAGE_K = STAGE_K / 2;
+constexpr u32 SLICE_K = STAGE_K / SLICES;
+constexpr bool CODES_ARE_PACKED = MAINLOOP == Mainloop::PackedInt4;
 
-// Over half a stage. The indices are the tile of 16 rows of `w`, and that of 8 rows of `x`.
-struct CodeSums {
-    float codes[2][2][4] = {};
-    float ones[2][4] = {};
+// The offset of 16 bytes in a swizzled tile. The shuffle keeps the compiler from working it out again in each step.
+DEVICE u32 chunk_offset(u32 row, u32 chunk) { return shuffle(row * 128 + (chunk ^ row % 8) * 16, lane_id()); }
 
-    // Multiplies 16 of K.
-    DEVICE void add(const FourWords (&w)[2], const TwoWords (&x)[2]) {
-        constexpr u32 ONES = 0x3F803F80;
+// Takes eight rows of `x` in an order that keeps their loads free of bank conflicts.
+DEVICE u32 staggered_row(u32 index) { return index / 2 + index % 2 * 4; }
+
+// A quad's lane `t` unpacks the codes from `8 * t` on, as pairs that are four apart. This stores a lane's eight
+// columns of `x` where wgmma looks for their partners.
+DEVICE void store_in_unpacked_order(u32 address, FourWords eight) {
+    u32 pairs[4] = {__byte_perm(eight.a, eight.c, 0x5410), __byte_perm(eight.a, eight.c, 0x7632),
+                    __byte_perm(eight.b, eight.d, 0x5410), __byte_perm(eight.b, eight.d, 0x7632)};
+    stmatrix_x4(address, pairs);
+}
+
+// One warp prepares this slice of each stage.
+DEVICE void prepare_slices(const HopperGemmParams& p, Stages stages, u32 slice) {
+    constexpr u32 ONES = 0x3F803F80;
+    u32 row = staggered_row(lane_id() / 4);
+    u32 from = chunk_offset(row, lane_id() % 4);
+    u32 to = chunk_offset(staggered_row(lane_id() % 8), lane_id() / 8);
+    for (TileScheduler tile; tile.advance(p.gemm);) {
+#pragma unroll 1
+        for (u32 step = tile.first_step; step < tile.end_step; ++step) {
+            stages.wait_until_full();
 #pragma unroll
-        for (u32 j = 0; j < 2; ++j) {
-            mma_m16n8k16(BF16, codes[0][j], w[0], x[j]);
-            mma_m16n8k16(BF16, codes[1][j], w[1], x[j]);
-            mma_m16n8k16(BF16, ones[j], {ONES, ONES, ONES, ONES}, x[j]);
+            for (u32 first_row = 0; first_row < TILE_M; first_row += 8) {
+                u32 corner = W_BYTES + 2 * slice * X_TILE_BYTES + first_row * 128;
+                // Of a lane's part of the slice's 32 columns number `i`.
+                auto offset = [&](u32 in_tile, u32 i) {
+                    return corner + i / 2 * X_TILE_BYTES + (in_tile ^ i % 2 * 64);
+                };
+                FourWords columns[4];
+#pragma unroll
+                for (u32 i = 0; i < 4; ++i) {
+                    columns[i] = *(const FourWords*)(stages.data() + offset(from, i));
+                }
+                float sums[4] = {};
+#pragma unroll
+                for (u32 i = 0; i < 4; ++i) {
+                    mma_m16n8k16(BF16, sums, columns[i], {ONES, ONES});
+                    if (CODES_ARE_PACKED) {
+                        store_in_unpacked_order(stages.address() + offset(to, i), columns[i]);
+                    }
+                }
+                if (lane_id() % 4 == 0) {
+                    ((float*)(stages.data() + X_SUMS_OFFSET))[slice * TILE_M + first_row + row] = sums[0] + sums[2];
+                }
+            }
+            // Absent zero points are zeros, which spares the consumers a test.
+            if (!p.gemm.problem.w.zeros.data) {
+                ((FourWords*)(stages.data() + ZEROS_OFFSET))[32 * slice + lane_id()] = {};
+            }
+            if (CODES_ARE_PACKED) {
+                fence_proxy_async();
+            }
+            sync_warp(ALL_LANES);
+            if (elect_one()) {
+                stages.prepared(stages.stage).arrive();
+            }
+            stages.advance();
         }
+    }
+}
+
+// A consumer thread's codes of one slice.
+struct SliceCodes {
+    u32 words[8];
+
+    DEVICE static u32 offset_in_stage() {
+        u32 row = thread_id() / 32 * 16 + lane_id() % 16;
+        return CODES_ARE_PACKED ? chunk_offset(row, lane_id() / 16) : 4 * thread_id();
+    }
+
+    DEVICE void load(const Stages& stages, u32 offset, u32 slice) {
+        if (CODES_ARE_PACKED) {
+            ldmatrix_x4(words, stages.address() + (offset ^ 64 * slice));
+            ldmatrix_x4(words + 4, stages.address() + (offset ^ (64 * slice + 32)));
+            return;
+        }
+#pragma unroll
+        for (u32 k = 0; k < 8; ++k) {
+            words[k] = ((const u32*)(stages.data() + offset))[(8 * slice + k) * CONSUMER_THREADS];
+        }
+    }
+
+    // Starts the slice's eight wgmmas.
+    template <u32 COUNT> DEVICE void multiply(u32 (&partial)[COUNT], u64 x) const {
+        u32 fragments[32];
+#pragma unroll
+        for (u32 i = 0; i < 32; ++i) {
+            u32 k = i / 4;
+            u32 codes = CODES_ARE_PACKED ? words[k / 2 * 2 + i % 2] >> i % 8 / 2 * 4 : words[k] >> i % 4 * 4;
+            fragments[i] = biased_pair(codes);
+        }
+        pin_registers(fragments);
+        wgmma_fence();
+#pragma unroll
+        for (u32 k = 0; k < 8; ++k) {
+            u32 to_columns = k / 4 * X_TILE_BYTES / 16 + k % 4 * wgmma_k_step(false);
+            wgmma_rs<WgmmaTypes::BF16, false>(partial, fragments + 4 * k, x + to_columns, k > 0);
+        }
+        wgmma_commit_group();
     }
 };
 
-DEVICE const u8* swizzled_chunk(const u8* tile, u32 row, u32 chunk) {
-    return tile + row * 128 + (chunk ^ row % 8) * 16;
-}
-
-// The row of `x` in a column of B. For packed codes, this order keeps the loads of `x` free of bank conflicts.
-DEVICE u32 x_row_of(u32 column) { return MAINLOOP == Mainloop::PackedInt4 ? column / 2 + column % 2 * 4 : column; }
-
-// Lane `t` of a quad has a word of eight neighbouring codes, which unpack as pairs that are four apart.
-DEVICE void sum_packed(CodeSums& sums, const u8* stage, u32 first_row, u32 half) {
+// Adds what a slice's zero points give, less the bias of its codes, and returns the scales of this thread's two rows.
+// `scales` and `x_sums` point to the first that this thread needs.
+template <u32 COUNT> DEVICE Floats<2> apply_zero_points(u32 (&acc)[COUNT], const u8* scales, const TwoWords* x_sums) {
+    Floats<2> row_scales;
+    float zeros[2];
 #pragma unroll
-    for (u32 chunk = 0; chunk < 4; ++chunk) {
-        // Rows g, g + 8, g + 16 and g + 24.
-        u32 codes[4];
-        ldmatrix_x4(codes, shared_address(swizzled_chunk(stage, first_row + lane_id(), 4 * half + chunk)));
-        const u8* x_tile = stage + W_BYTES + (2 * half + chunk / 2) * X_TILE_BYTES;
-        const u8* x = swizzled_chunk(x_tile, x_row_of(lane_id() / 4), chunk % 2 * 4 + lane_id() % 4);
-        FourWords eight[2] = {*(const FourWords*)x, *(const FourWords*)(x + 8 * 128)};
-#pragma unroll
-        for (u32 k = 0; k < 2; ++k) {
-            FourWords w[2];
-            TwoWords b[2];
-#pragma unroll
-            for (u32 i = 0; i < 2; ++i) {
-                u32 low = codes[2 * i] >> 8 * k;
-                u32 high = codes[2 * i + 1] >> 8 * k;
-                w[i] = {biased_pair(low), biased_pair(high), biased_pair(low >> 4), biased_pair(high >> 4)};
-                u32 first = k ? eight[i].b : eight[i].a;
-                u32 second = k ? eight[i].d : eight[i].c;
-                b[i] = {__byte_perm(first, second, 0x5410), __byte_perm(first, second, 0x7632)};
-            }
-            sums.add(w, b);
-        }
-    }
-}
-
-DEVICE void sum_shuffled(CodeSums& sums, const u8* stage, u32 first_row, u32 half) {
-#pragma unroll
-    for (u32 k = 0; k < HALF_STAGE_K / 16; ++k) {
-        FourWords w[2];
-#pragma unroll
-        for (u32 i = 0; i < 2; ++i) {
-            u32 word = ((const u32*)stage)[(8 * half + k) * CONSUMER_THREADS + 2 * first_row + 32 * i + lane_id()];
-            w[i] = {biased_pair(word), biased_pair(word >> 4), biased_pair(word >> 8), biased_pair(word >> 12)};
-        }
-        const u8* x_tile = stage + W_BYTES + (2 * half + k / 4) * X_TILE_BYTES;
-        u32 x[4];
-        ldmatrix_x4(x, shared_address(
-                           swizzled_chunk(x_tile, lane_id() / 16 * 8 + lane_id() % 8, k % 4 * 2 + lane_id() / 8 % 2)));
-        sums.add(w, {{x[0], x[1]}, {x[2], x[3]}});
-    }
-}
-
-// Adds up two warps' halves of K, and leaves each warp its 16 rows of `w` as wgmma would.
-DEVICE void join_halves(u32 (&acc)[8], const float (&halves)[2][2][4], u32 first_row, u32 half) {
-    u32 consumer = warpgroup_id();
-    float* joined = (float*)(shared_memory() + STAGES_OFFSET - JOIN_BYTES) + (first_row + lane_id() / 4) * JOIN_PITCH;
-#pragma unroll
-    for (u32 turn = 0; turn < 2; ++turn) {
-        u32 w_tile = half ^ turn;
-#pragma unroll
-        for (u32 i = 0; i < 8; ++i) {
-            float& to =
-                joined[(w_tile * 16 + i / 2 % 2 * 8) * JOIN_PITCH + i / 4 * 8 + x_row_of(lane_id() % 4 * 2 + i % 2)];
-            float own[2] = {halves[0][i / 4][i % 4], halves[1][i / 4][i % 4]};
-            to = (w_tile ? own[1] : own[0]) + (turn ? to : 0);
-        }
-        sync_consumer(consumer);
+    for (u32 h = 0; h < 2; ++h) {
+        row_scales[h] = load_float(scales, SCALE_TYPE, 8 * h);
+        zeros[h] = fma(-CODE_BIAS, row_scales[h], load_float(scales + ZEROS_OFFSET - SCALES_OFFSET, SCALE_TYPE, 8 * h));
     }
 #pragma unroll
-    for (u32 i = 0; i < 8; ++i) {
-        acc[i] = as_bits(joined[(half * 16 + i / 2 % 2 * 8) * JOIN_PITCH + i / 4 * 8 + lane_id() % 4 * 2 + i % 2]);
+    for (u32 i = 0; i < COUNT; ++i) {
+        TwoWords sums = x_sums[i / 4 * 4];
+        acc[i] = as_bits(fma(zeros[i / 2 % 2], as_float(i % 2 ? sums.b : sums.a), as_float(acc[i])));
     }
+    return row_scales;
 }
 
 template <u32 COUNT>
 DEVICE void mainloop_short_int4(const Operand& w, const TileScheduler& tile, u32 (&acc)[COUNT], Stages& stages) {
-    u32 warp = shuffle(thread_id() / 32, 0);
-    u32 first_row = warp / 2 * 32;
-    u32 half = warp % 2;
-    u32 halves_per_group = (u32)w.block_k / HALF_STAGE_K;
-    // Of the stage's first half.
-    u32 half_in_group = 2 * tile.first_step % halves_per_group;
-    float halves[2][2][4] = {};
-#pragma unroll 1
-    for (u32 step = tile.first_step; step < tile.end_step; ++step) {
-        bool spans_groups = half_in_group + 1 == halves_per_group;
-        u32 first_scale = (half && spans_groups ? TILE_N : 0) + first_row + lane_id() / 4;
-        stages.wait_until_full();
-        CodeSums sums;
-        if (MAINLOOP == Mainloop::PackedInt4) {
-            sum_packed(sums, stages.data(), first_row, half);
-        } else {
-            sum_shuffled(sums, stages.data(), first_row, half);
+    // The slices in flight. Two blocks on an SM have registers for only one.
+    constexpr u32 BATCH = SLICES / BLOCKS_PER_SM;
+    u32 codes_offset = SliceCodes::offset_in_stage();
+    u32 scales_offset = shuffle((thread_id() / 32 * 16 + lane_id() / 4) * size_of(SCALE_TYPE), lane_id());
+    u32 sums_offset = shuffle(lane_id() % 4 * 8, lane_id());
+    u32 slices_per_group = (u32)w.block_k / SLICE_K;
+    u32 slices_left_in_group = shuffle(slices_per_group - SLICES * tile.first_step % slices_per_group, 0);
+    u32 steps = tile.end_step - tile.first_step;
+    SliceCodes codes[BATCH];
+    auto load_codes = [&](u32 first_slice) {
+#pragma unroll
+        for (u32 i = 0; i < BATCH; ++i) {
+            codes[i].load(stages, codes_offset, first_slice + i);
         }
+    };
+    stages.wait_until_prepared();
+    load_codes(0);
+#pragma unroll 1
+    do {
+        const u8* scales = stages.data() + SCALES_OFFSET + scales_offset;
+        const TwoWords* x_sums = (const TwoWords*)(stages.data() + X_SUMS_OFFSET + sums_offset);
+        u64 x = wgmma_descriptor(stages.address() + W_BYTES);
+        Mbarrier empty = stages.empty();
+        --steps;
 #pragma unroll
-        for (u32 i = 0; i < 4; ++i) {
-            float scale = load_float(stages.data() + SCALES_OFFSET, SCALE_TYPE, first_scale + 8 * i);
-            float zero = w.zeros.data ? load_float(stages.data() + ZEROS_OFFSET, SCALE_TYPE, first_scale + 8 * i) : 0;
-            zero = fma(-CODE_BIAS, scale, zero);
+        for (u32 first = 0; first < SLICES; first += BATCH) {
+            u32 partial[BATCH][COUNT];
+            Floats<2> row_scales[BATCH];
 #pragma unroll
-            for (u32 j = 0; j < 4; ++j) {
-                u32 e = i % 2 * 2 + j % 2;
-                float& sum = halves[i / 2][j / 2][e];
-                sum = fma(scale, sums.codes[i / 2][j / 2][e], fma(zero, sums.ones[j / 2][j % 2], sum));
+            for (u32 i = 0; i < BATCH; ++i) {
+                row_scales[i] = apply_zero_points(acc, scales, x_sums + (first + i) * TILE_M / 2);
+                codes[i].multiply(partial[i], x + 2 * (first + i) * X_TILE_BYTES / 16);
+                bool ends_group = slices_left_in_group == 1;
+                scales += ends_group ? TILE_N * size_of(SCALE_TYPE) : 0;
+                slices_left_in_group = ends_group ? slices_per_group : slices_left_in_group - 1;
+            }
+            bool ends_stage = first + BATCH == SLICES;
+            if (ends_stage) {
+                stages.advance();
+            }
+            if (ends_stage && steps > 0) {
+                stages.wait_until_prepared();
+            }
+            // After the last step this loads whatever is there, and nothing uses it.
+            load_codes((first + BATCH) % SLICES);
+            wgmma_wait_group<0>();
+            if (ends_stage) {
+                release_stage<MULTICAST_BLOCKS>(empty);
+            }
+#pragma unroll
+            for (u32 i = 0; i < BATCH; ++i) {
+                pin_registers(partial[i]);
+#pragma unroll
+                for (u32 j = 0; j < COUNT; ++j) {
+                    acc[j] = as_bits(fma(row_scales[i][j / 2 % 2], as_float(partial[i][j]), as_float(acc[j])));
+                }
             }
         }
-        sync_warp(ALL_LANES);
-        release_stage<MULTICAST_BLOCKS>(stages.empty());
-        stages.advance();
-        half_in_group = spans_groups ? 0 : half_in_group + 1;
-        half_in_group = half_in_group + 1 == halves_per_group ? 0 : half_in_group + 1;
-    }
-    join_halves(acc, halves, first_row, half);
+    } while (steps > 0);
 }

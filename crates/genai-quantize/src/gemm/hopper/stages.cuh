@@ -25,28 +25,30 @@ constexpr WgmmaTypes WGMMA_TYPES = X_TYPE == F16    ? WgmmaTypes::F16
 constexpr u32 CONSUMER_THREADS = 2 * WARPGROUP;
 constexpr u32 CONSUMER_WARPS = CONSUMER_THREADS / 32;
 
-// A stage:  | w | x, a K-tile after the other | scales of `w`, then its zero points or the scales of `x` |
+// A stage:  | w | x, a K-tile after the other | scales of `w`, then its zero points or the scales of `x` | sums of x |
 constexpr u32 STAGE_K = K_TILES_PER_STAGE * TILE_K;
 constexpr u32 W_ROW_BYTES = W_IS_INT4 ? STAGE_K / 2 : UPCASTS_W ? STAGE_K : 128;
 constexpr u32 W_BYTES = TILE_N * W_ROW_BYTES;
 constexpr u32 X_TILE_BYTES = TILE_M * 128;
 constexpr u32 SCALES_OFFSET = W_BYTES + K_TILES_PER_STAGE * X_TILE_BYTES;
-constexpr u32 ZEROS_OFFSET = SCALES_OFFSET + K_TILES_PER_STAGE * 512;
+constexpr u32 ZEROS_OFFSET = SCALES_OFFSET + GROUPS_PER_STAGE * 512;
+// Only `short_int4.cuh` has these sums: a float for each row of each of its slices of a stage.
+constexpr u32 SLICES = 2;
+constexpr u32 X_SUMS_OFFSET = ZEROS_OFFSET + GROUPS_PER_STAGE * 512;
+constexpr u32 X_SUMS_BYTES = SHORT_INT4 ? 4 * SLICES * TILE_M : 0;
 // The block scales of `w`: one for each row, or else one for the tile and room for the other lanes.
 constexpr u32 W_SCALES = UNSWAPPED ? 32 : TILE_N;
-constexpr u32 SCALE_BYTES = PROMOTED ? 4 * (W_SCALES + TILE_M) : W_IS_INT4 ? K_TILES_PER_STAGE * 1024 : 0;
-constexpr u32 STAGE_BYTES = SCALES_OFFSET + (SCALE_BYTES + 1023) / 1024 * 1024;
+constexpr u32 SCALE_BYTES = PROMOTED ? 4 * (W_SCALES + TILE_M) : W_IS_INT4 ? GROUPS_PER_STAGE * 1024 : 0;
+constexpr u32 STAGE_BYTES = SCALES_OFFSET + (SCALE_BYTES + X_SUMS_BYTES + 1023) / 1024 * 1024;
 
 // Shared memory:  | boxes of output per consumer | stages | ... | the epilogue's inputs per consumer | barriers |
 constexpr u32 BOX_BYTES = BOX_M * 128;
 // Beside block scales, a second box would cost the tallest tile a stage.
 constexpr u32 OUT_BOXES = UNSWAPPED && TILE_M == 256 ? 1 : 2;
-// Where `short_int4.cuh` adds up its warps' results: a row of floats for each row of `w`.
-constexpr u32 JOIN_PITCH = 18;
-constexpr u32 JOIN_BYTES = SHORT_INT4 ? 4 * TILE_N * JOIN_PITCH : 0;
-constexpr u32 STAGES_OFFSET = 2 * OUT_BOXES * BOX_BYTES + JOIN_BYTES;
-constexpr u32 MAX_STAGES = 12;
-constexpr u32 BARRIER_BYTES = MAX_STAGES * Pipeline::BARRIER_BYTES_PER_STAGE;
+constexpr u32 STAGES_OFFSET = 2 * OUT_BOXES * BOX_BYTES;
+// A block of `short_int4.cuh` cannot make up for a late start, which it gets if the others have many loads in flight.
+constexpr u32 MAX_STAGES = SHORT_INT4 ? 4 : 12;
+constexpr u32 BARRIER_BYTES = MAX_STAGES * (Pipeline::BARRIER_BYTES_PER_STAGE + (SHORT_INT4 ? 8 : 0));
 constexpr u32 EPILOGUE_FLOATS = TILE_M + (UNSWAPPED ? 2 * TILE_N : 0);
 constexpr u32 TAIL_BYTES = 2 * 4 * EPILOGUE_FLOATS + BARRIER_BYTES;
 
@@ -68,6 +70,10 @@ struct Stages : Pipeline {
 
     DEVICE u32 address() const { return first + stage * STAGE_BYTES; }
     DEVICE u8* data() const { return (u8*)__cvta_shared_to_generic(address()); }
+
+    // In `short_int4.cuh` a full stage is prepared first, and the consumers wait for that.
+    DEVICE Mbarrier prepared(u32 index) const { return {barriers + MAX_STAGES * BARRIER_BYTES_PER_STAGE + 8 * index}; }
+    DEVICE void wait_until_prepared() const { prepared(stage).wait(parity); }
 };
 
 DEVICE u32 rank_in_cluster() { return block_id() % CLUSTER_SIZE; }
@@ -82,6 +88,8 @@ DEVICE bool has_block_scales(const HopperGemmParams& p) { return PROMOTED && p.g
 
 // Clusters take tiles in turn. Within a group those go down bands of 2048 rows, so that the tiles in flight make a
 // square, whose operands stay in L2.
+//
+// Finding the first tile takes a microsecond, so each thread waits for the stream's previous kernel only after that.
 struct TileScheduler {
     static constexpr u32 BAND_TILES = 2048 / TILE_M;
     static constexpr u32 CLUSTER_N = TILE_N * MULTICAST_BLOCKS;
@@ -101,6 +109,10 @@ struct TileScheduler {
     DEVICE u32 k_steps() const { return ((u32)group.k + STAGE_K - 1) / STAGE_K; }
 
     DEVICE bool advance(const GemmParams& gemm) {
+        // That kernel may still write the sizes of groups.
+        if (gemm.problem.grouping != Grouping::Batched) {
+            grid_dependency_wait();
+        }
         u32 n_tiles = ((u32)gemm.problem.w.rows + CLUSTER_N - 1) / CLUSTER_N;
         while (next >= m_tiles * n_tiles) {
             next -= m_tiles * n_tiles;

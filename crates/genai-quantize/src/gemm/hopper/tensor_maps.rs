@@ -65,7 +65,8 @@ impl TmaDescriptors {
             }
             let size = if w.scaling == Scaling::Tables { 8 } else { scales.element_type.size() };
             let strides = [scales.strides.k, scales.strides.group];
-            Some(unswizzled(descriptor(scales.data, size, [n, k / w.block_k, groups], strides, [TILE_N, k_tiles])))
+            let tile = [TILE_N, form.groups_per_stage(tile_m)];
+            Some(unswizzled(descriptor(scales.data, size, [n, k / w.block_k, groups], strides, tile)))
         };
         let zeros = match form.mainloop() {
             Mainloop::PromotedInt4 => {
