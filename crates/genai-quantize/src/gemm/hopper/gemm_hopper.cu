@@ -29,6 +29,8 @@ DEVICE void multiply_tile(const HopperGemmParams& p, const TileScheduler& tile, 
         mainloop_promoted_int4(tile, acc, stages);
     } else if constexpr (SHORT_INT4) {
         mainloop_short_int4(p.gemm.problem.w, tile, acc, stages);
+    } else if constexpr (HAS_TABLES && TILE_M >= 128) {
+        mainloop_tables(acc, stages, tile.end_step - tile.first_step);
     } else if constexpr (UPCASTS_W) {
         mainloop_upcast({p.gemm.problem.w, tile.first_step}, acc, stages, tile.end_step - tile.first_step);
     } else if constexpr (UNSWAPPED) {

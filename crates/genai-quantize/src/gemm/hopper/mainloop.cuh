@@ -130,6 +130,57 @@ template <u32 COUNT> DEVICE void mainloop_upcast(Upcaster upcaster, u32 (&acc)[C
     pin_registers(acc);
 }
 
+// For FP8 times shuffled 4-bit integers in a tall tile. A whole K-tile's lookups take longer than the other consumer's
+// wgmmas, so half of them come after this consumer has started its own.
+template <u32 COUNT> DEVICE void mainloop_tables(u32 (&acc)[COUNT], Stages& stages, u32 steps) {
+    // The shuffles keep the compiler from working these out again in each step.
+    u32 codes_offset = shuffle(8 * thread_id(), lane_id());
+    u32 tables_offset = shuffle(SCALES_OFFSET + 8 * (warpgroup_id() * 64 + wgmma_row()), lane_id());
+    TwoWords codes[4];
+    TwoWords tables[2];
+    auto load = [&] {
+#pragma unroll
+        for (u32 h = 0; h < 2; ++h) {
+            tables[h] = ((const TwoWords*)(stages.data() + tables_offset))[8 * h];
+        }
+#pragma unroll
+        for (u32 k = 0; k < 4; ++k) {
+            codes[k] = ((const TwoWords*)(stages.data() + codes_offset))[k * CONSUMER_THREADS];
+        }
+    };
+    stages.wait_until_full();
+    load();
+#pragma unroll 1
+    do {
+        u64 x = wgmma_descriptor(stages.address() + W_BYTES);
+        Mbarrier empty = stages.empty();
+#pragma unroll
+        for (u32 k = 0; k < 4; k += 2) {
+            u32 fragments[8];
+#pragma unroll
+            for (u32 i = 0; i < 8; ++i) {
+                TwoWords two = codes[k + i / 4];
+                fragments[i] =
+                    look_up_four(i % 4 < 2 ? two.a : two.b, i % 2, tables[i % 2], positive_table(tables[i % 2]));
+            }
+            pin_registers(fragments);
+            wgmma_fence();
+            wgmma_rs<WGMMA_TYPES, false>(acc, fragments, x + k * wgmma_k_step(false), true);
+            wgmma_rs<WGMMA_TYPES, false>(acc, fragments + 4, x + (k + 1) * wgmma_k_step(false), true);
+        }
+        wgmma_commit_group();
+        stages.advance();
+        if (--steps > 0) {
+            stages.wait_until_full();
+        }
+        // After the last step this loads whatever is there, and nothing uses it.
+        load();
+        wgmma_wait_group<0>();
+        release_stage<MULTICAST_BLOCKS>(empty);
+    } while (steps > 0);
+    pin_registers(acc);
+}
+
 DEVICE u32 add_accumulators(u32 a, u32 b) { return X_TYPE == I8 ? a + b : as_bits(as_float(a) + as_float(b)); }
 
 // Each of two blocks adds the other's accumulators for the box that it stores, if there is one. They arrive in the

@@ -36,8 +36,7 @@ DEVICE void load_w(const HopperGemmParams& p, Stages stages) {
     const Operand& w = p.gemm.problem.w;
     u64 normal_policy = cache_policy(false);
     u64 w_policy = cache_policy(p.w_is_read_once || p.w_is_large);
-    bool has_tables = X_TYPE == E4M3 && MAINLOOP == Mainloop::ShuffledInt4;
-    u32 scale_bytes = !W_IS_INT4 ? 0 : GROUPS_PER_STAGE * TILE_N * (has_tables ? 8 : size_of(SCALE_TYPE));
+    u32 scale_bytes = !W_IS_INT4 ? 0 : GROUPS_PER_STAGE * TILE_N * (HAS_TABLES ? 8 : size_of(SCALE_TYPE));
     bool has_zeros = W_IS_INT4 && !PROMOTED_INT4 && w.zeros.data;
     for (TileScheduler tile; tile.advance(p.gemm);) {
         u32 matrix = GROUPED_K ? 0 : (u32)tile.group.index;

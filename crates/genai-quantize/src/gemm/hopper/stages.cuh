@@ -10,6 +10,7 @@ constexpr bool GROUPED_K = MAINLOOP == Mainloop::GroupedK;
 constexpr bool PROMOTED = MAINLOOP == Mainloop::Promoted;
 constexpr bool PROMOTED_INT4 = MAINLOOP == Mainloop::PromotedInt4;
 constexpr bool W_IS_INT4 = PROMOTED_INT4 || MAINLOOP == Mainloop::PackedInt4 || MAINLOOP == Mainloop::ShuffledInt4;
+constexpr bool HAS_TABLES = X_TYPE == E4M3 && MAINLOOP == Mainloop::ShuffledInt4;
 constexpr bool UPCASTS_W = MAINLOOP == Mainloop::UpcastFp8 || W_IS_INT4;
 constexpr bool W_N_MAJOR = MAINLOOP == Mainloop::TransposedW || GROUPED_K;
 constexpr bool MULTICAST = CLUSTER_SIZE > 1 && !SPLIT_K;

@@ -53,6 +53,11 @@ DEVICE u32 look_up_four(u32 codes, u32 half, TwoWords negative, TwoWords positiv
                       tables >> 16 * half);
 }
 
+// The lookup table of the codes from zero up, from that of those below zero.
+DEVICE TwoWords positive_table(TwoWords negative) {
+    return {(negative.a ^ 0x80808080) & ~255u, negative.b ^ 0x80808080};
+}
+
 // Follows the quantization groups along K. A stage has the scales from those of its first K-tile on.
 struct Upcaster {
     u32 k_tiles_per_group;
@@ -76,7 +81,7 @@ struct Upcaster {
             u32 scale_index = group_in_stage * TILE_N + row + 8 * h;
             if (MAINLOOP == Mainloop::UpcastFp8) {
                 from_e4m3(f, h, stage, k_tile);
-            } else if (X_TYPE == E4M3) {
+            } else if (HAS_TABLES) {
                 through_table(f, h, stage + k_tile * (TILE_N * TILE_K / 2),
                               ((const TwoWords*)(stage + SCALES_OFFSET))[scale_index]);
             } else {
@@ -135,7 +140,7 @@ struct Upcaster {
     }
 
     DEVICE void through_table(Fragments& f, u32 h, const u8* codes, TwoWords negative) const {
-        TwoWords positive = {(negative.a ^ 0x80808080) & ~255u, negative.b ^ 0x80808080};
+        TwoWords positive = positive_table(negative);
 #pragma unroll
         for (u32 k = 0; k < 4; ++k) {
             TwoWords two = ((const TwoWords*)codes)[k * CONSUMER_THREADS + thread_id()];
