@@ -130,12 +130,14 @@ impl Operand {
             Format::Int4(dtype, size) | Format::Shuffled(dtype, size) => {
                 let [(factor_tensor, factors), (offset_tensor, offsets)] =
                     [0.5, -0.5].map(|low| floats(dtype, low, &with(&[k / size, rows])));
+                // Zero points are optional, so about half the shapes of one format have none.
+                let has_zeros = dtype != DType::F16 || (k / size) % 2 == 1;
                 for (value, (matrix, row, column)) in values.iter_mut().zip((0..).map(coordinates)) {
                     let at = (matrix * (k / size) + column / size) * rows + row;
-                    *value = *value * factors[at] + offsets[at];
+                    *value = *value * factors[at] + if has_zeros { offsets[at] } else { 0.0 };
                 }
                 scales = Some(factor_tensor);
-                zeros = Some(offset_tensor);
+                zeros = has_zeros.then_some(offset_tensor);
             }
         }
         if let Format::Shuffled(..) = format {
