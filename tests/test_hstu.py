@@ -128,11 +128,11 @@ def test_hstu_mha_takes_its_masks_and_scales(device, learned):
     assert_agree(ours, plain, inputs + [scales] * learned)
 
 
-@pytest.mark.parametrize("shape", [(), (32, 1)])
-def test_a_learned_scale_stays_in_the_range_of_fp16(device, shape):
+@pytest.mark.parametrize("other", [8.0, 0.0])
+def test_learned_scales_stay_in_the_range_of_fp16(device, other):
     inputs, offsets = batch(device, torch.float16)
-    scales = torch.full(shape, 8.0, device=device)
-    scales.view(-1)[1::2] = 0
+    scales = torch.full((32, 1), 8.0, device=device)
+    scales[1::2] = other
 
     def ours(q, k, v, scales):
         return hstu.hstu_mha(16384, 0.25, q, k, v, offsets, attn_scale=scales)
@@ -143,6 +143,23 @@ def test_a_learned_scale_stays_in_the_range_of_fp16(device, shape):
     fixed = ours(*inputs, scales)
     assert_agree(ours, plain, [*inputs, scales.requires_grad_()])
     assert torch.equal(ours(*inputs, scales), fixed)
+
+
+def test_one_learned_scale_is_that_of_every_token(device):
+    """Its gradient is a sum whose terms cancel, so the terms' sizes bound its error, and not its own size."""
+    inputs, offsets = batch(device, torch.float16)
+
+    def results(shape):
+        scales = torch.full(shape, 8.0, device=device, requires_grad=True)
+        return with_gradients(
+            lambda q, k, v, scales: hstu.hstu_mha(16384, 0.25, q, k, v, offsets, attn_scale=scales), [*inputs, scales]
+        )
+
+    *found, total = results(())
+    *expected, terms = results((32, 1))
+    assert all(map(torch.equal, found, expected))
+    assert total.shape == ()
+    assert (total - terms.double().sum()).abs() <= len(terms) * torch.finfo(torch.float32).eps * terms.abs().sum()
 
 
 def test_delta_hstu_mha_gives_the_last_rows(device):
