@@ -44,6 +44,8 @@ static GPUS: Mutex<Vec<Context>> = Mutex::new(Vec::new());
 /// The ordinals of the GPUs that an operator has run on.
 pub fn open_gpus() -> Vec<u32> {
     let ordinal = |context: &Context| match context.device() {
+        #[cfg(feature = "emulator")]
+        device if crate::emulation::is_emulated(device) => None,
         Device::Cuda(ordinal) | Device::Rocm(ordinal) => Some(ordinal),
         _ => None,
     };
