@@ -42,6 +42,20 @@ def emulator(monkeypatch):
         _native.emulate(False)
 
 
+def off_the_emulator(method):
+    """A store's views work on the CPU itself."""
+    from fbgemm_gpu import _native
+
+    def call(*arguments):
+        _native.emulate(False)
+        try:
+            return method(*arguments)
+        finally:
+            _native.emulate(True)
+
+    return call
+
+
 @pytest.fixture(params=["emulator", pytest.param("cuda", marks=needs_gpu)])
 def any_gpu(request):
     return request.getfixturevalue("emulator") if request.param == "emulator" else request.param

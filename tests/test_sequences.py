@@ -15,7 +15,7 @@ import random
 import pytest
 import tables
 import torch
-from fbgemm_gpu import _native
+from conftest import off_the_emulator
 from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags
 from tables import noise, tbe
 from torch.testing import assert_close
@@ -313,19 +313,6 @@ def test_tables_on_the_cpu(optimizer):
 def test_tables_of_a_gpu(any_gpu, tier, optimizer):
     for seed in range(SEEDS):
         Walk(any_gpu, tier, OPTIMIZERS[optimizer], f"{tier} {optimizer} {seed}").run()
-
-
-def off_the_emulator(method):
-    """A store's views work on the CPU itself."""
-
-    def call(*arguments):
-        _native.emulate(False)
-        try:
-            return method(*arguments)
-        finally:
-            _native.emulate(True)
-
-    return call
 
 
 def test_stored_tables(any_device, tmp_path, monkeypatch):

@@ -26,7 +26,19 @@ from ..split_table_batched_embeddings_ops_common import (
 )
 from ..tbe.config import INT8_EMB_ROW_DIM_OFFSET
 from ..tbe.monitoring import TBEInputMultiplexerConfig
-from . import allocation, averages, buffers, checkpoints, reports, scripting, sharding, table_types, tiers, watch
+from . import (
+    allocation,
+    averages,
+    buffers,
+    checkpoints,
+    replays,
+    reports,
+    scripting,
+    sharding,
+    table_types,
+    tiers,
+    watch,
+)
 from .buffers import find, find_all
 from .definitions import (
     CounterBasedRegularizationDefinition,
@@ -442,6 +454,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
 
     def _check_state(self, needs_step: bool) -> None:
         """Notice what has been written to the module's tensors from outside."""
+        if needs_step and _host_memory.is_capturing(self.current_device):
+            replays.check_before_each(self._check_replay)
         if watch.loads(self._buffers) != self._loads:
             self._notice_loading()
         if self._optimizer.uses_step:
@@ -450,6 +464,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(Versioned, CacheStatistics, SplitHel
                 progress.take_state(self, self._storage, self._optimizer)
             if progress.given_step is None and (needs_step or self._optimizer.decays_globally):
                 progress.check_step(self, self._storage, self._optimizer)
+
+    def _check_replay(self) -> None:
+        self._check_state(True)
 
     def _notice_loading(self) -> None:
         loads = watch.loads(self._buffers)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import _host_memory, _native, faults
-from ..._tbe import reports
+from ..._tbe import replays, reports
 from ..._tbe.definitions import CounterBasedRegularizationDefinition, CowClipDefinition, RESParams, WeightDecayMode
 from ..._tbe.lookup import look_up
 from ..._tbe.optimizer import Optimizer, decay_settings
@@ -351,8 +351,13 @@ class SSDTableBatchedEmbeddingBags(StoredMethods):
         if _host_memory.is_capturing(self._device):
             # An eviction waits for the GPU, so a graph leaves it to `evict_rows`.
             self._store.is_captured = True
+            replays.check_before_each(self._check_replay)
         else:
             self._after_update()
+
+    def _check_replay(self) -> None:
+        self._refuse_lost_fill()
+        self._store.step.check()
 
     def _mark_accumulating(self, is_accumulating: bool) -> None:
         """A store has no checkpoint during an accumulation, and so nothing to mark."""
