@@ -1,6 +1,6 @@
 """Has a CUDA graph check its modules before a replay, which calls none of them.
 
-torch has no hook for that, so two methods of its graphs are wrapped when an update is first captured.
+torch 2.11 has no hook for that, so two methods of its graphs are wrapped when an update is first captured.
 """
 
 import functools
