@@ -13,14 +13,14 @@ import torch
 _Check = weakref.WeakMethod[Callable[[], None]]
 
 #: Those of the capture that is under way. A process has at most one.
-_capturing: list[_Check] = []
-_of_graph: weakref.WeakKeyDictionary[object, list[_Check]] = weakref.WeakKeyDictionary()
+_capturing: set[_Check] = set()
+_of_graph: weakref.WeakKeyDictionary[object, set[_Check]] = weakref.WeakKeyDictionary()
 
 
 def check_before_each(method: Callable[[], None]) -> None:
-    """Call this method before each replay of the graph that is being captured, while its object lives."""
+    """Call this method once before each replay of the graph that is being captured, while its object lives."""
     _wrap(torch.cuda.CUDAGraph)
-    _capturing.append(weakref.WeakMethod(method))
+    _capturing.add(weakref.WeakMethod(method))
 
 
 @functools.cache
