@@ -7,8 +7,8 @@ import pytest
 import torch
 from conftest import off_the_emulator
 from fbgemm_gpu import _host_memory
-from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags
-from tables import split, tbe, torch_device
+from tables import split, torch_device
+from test_resuming import fill_moments, stored_adam
 
 
 @pytest.fixture
@@ -51,15 +51,6 @@ def trainer(module, device):
     return lambda: module(indices, offsets).sum().backward()
 
 
-def stored_adam(directory):
-    return SSDTableBatchedEmbeddingBags([(9, 4)], None, 1, str(directory), optimizer=tbe.OptimType.ADAM)
-
-
-def fill_moments(state):
-    for view in state.values():
-        view.copy_(torch.ones(9, 4))
-
-
 @pytest.mark.parametrize("is_stored", [False, True])
 def test_a_replay_asks_for_the_step_of_filled_moments(any_device, capture, is_stored, tmp_path):
     module = stored_adam(tmp_path) if is_stored else split(any_device, [(9, 4)], "ADAM")
@@ -67,7 +58,7 @@ def test_a_replay_asks_for_the_step_of_filled_moments(any_device, capture, is_st
     unrelated = capture(trainer(split(any_device, [(9, 4)], "ADAM"), any_device))
     graph.replay()
     fill = off_the_emulator(fill_moments) if is_stored and any_device == "emulator" else fill_moments
-    fill(module.get_optimizer_state(*[None] * is_stored)[0])
+    fill(module)
     unrelated.replay()
     with pytest.raises(RuntimeError, match="`set_optimizer_step`"):
         graph.replay()
