@@ -3,6 +3,7 @@
 // them. The sort, or the tallies' atomics, are the limit.
 #include "segments/checks.cuh"
 #include "segments/runs.cuh"
+#include "lanes.cuh"
 #include "pdl.cuh"
 #include "scan.cuh"
 
@@ -142,7 +143,7 @@ DEVICE u32 gather_tile(const UniqueKeys& p, u32 tile, u32 rank, u32 (&warp_total
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
         u32 at = entry_at(tile, i);
-        u32 own = rank + popc(firsts[i] & (((Lanes)1 << lane_id()) - 1));
+        u32 own = rank + lanes_below(firsts[i]);
         rank += popc(firsts[i]);
         if (!(firsts[i] >> lane_id() & 1)) {
             continue;

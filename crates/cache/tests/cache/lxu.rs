@@ -84,7 +84,7 @@ pub fn add(suite: &mut Suite) {
     // Only then does a block take several tiles.
     suite.on_real_gpus("unique_handles_millions", |context| {
         check_unique(context, DType::I64, 1_500_000, 3_000_000, 3_000_000);
-        check_unique(context, DType::I64, 1_500_000, 1 << 27, 1 << 27);
+        check_unique(context, DType::I64, 5_000_000, 1 << 27, 1 << 27);
     });
 
     suite.on_gpus("rows_are_cached_found_unlocked_and_flushed", |context| {

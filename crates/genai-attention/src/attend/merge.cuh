@@ -3,6 +3,7 @@
 // It is a tree with a fan-in of 8 or 16. Each node is merged, in the order of its splits, by whichever block arrives
 // there last. So nothing waits, and the result does not depend on timing.
 #pragma once
+#include "arrival.cuh"
 #include "tiles.cuh"
 
 constexpr float LOWEST = -0x1.FFFFFEp127f;
@@ -91,26 +92,6 @@ struct Results {
 
 STRUCT(Workspace);
 
-// Whether this block is the last of `members`, which then sees what they all wrote before, and leaves the count at
-// zero.
-DEVICE bool arrive(u32* count, u32 members) {
-    u32 before;
-#ifdef TENSOR_CORES
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(before)
-                 : "l"(count), "r"(members - 1)
-                 : "memory");
-#else
-    threadfence();
-    before = atomic_add(count, 1);
-    if (before == members - 1) {
-        *count = 0;
-        threadfence();
-    }
-#endif
-    return before == members - 1;
-}
-
 // One head group's work on a sequence that is split among blocks. Split `i` is that of block
 // `first_block + i * block_stride`.
 struct SplitSequence {
@@ -150,13 +131,8 @@ struct SplitSequence {
             if (children == 1) {
                 continue;
             }
-            sync_block();
-            if (thread_id() == 0) {
-                u32* arrivals = workspace.arrivals + (first_block + first * block_stride) * MERGE_LEVELS + level;
-                is_last = arrive(arrivals, children);
-            }
-            sync_block();
-            if (!is_last) {
+            u32* arrivals = workspace.arrivals + (first_block + first * block_stride) * MERGE_LEVELS + level;
+            if (!arrives_last(is_last, arrivals, children)) {
                 return;
             }
             // A pass takes whole heads, since a head's statistics are replaced once all its columns have read them.

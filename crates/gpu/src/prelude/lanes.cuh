@@ -2,6 +2,9 @@
 #pragma once
 #include "prelude.cuh"
 
+// How many of these lanes are below this one.
+DEVICE u32 lanes_below(Lanes lanes) { return popc(lanes & ~(ALL_LANES << lane_id())); }
+
 // The lanes whose `value & mask` is zero if this lane's is, and else the others. The whole warp calls this.
 DEVICE Lanes lanes_alike(u32 value, u32 mask) {
 #ifdef __CUDA_ARCH__

@@ -5,6 +5,7 @@ use fbgemm_core::DType;
 
 header!("prelude.cuh", types(DType), constants(AT_RUN_TIME));
 header!("tma.cuh", types(crate::hopper::TensorMap));
+header!("arrival.cuh");
 header!("cp_async.cuh");
 header!("hopper.cuh");
 header!("lanes.cuh");

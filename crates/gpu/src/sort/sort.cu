@@ -107,7 +107,7 @@ DEVICE void rank_stably(const SortParams& p, const Key (&keys)[ITEMS], u32 pass,
     for (u32 i = 0; i < ITEMS; ++i) {
         u32 digit = digit_of(p, keys[i], pass);
         Lanes same = lanes_with<DIGIT_BITS>(digit);
-        u32 below = popc(same & (((Lanes)1 << lane_id()) - 1));
+        u32 below = lanes_below(same);
         u32 seen = counts[digit];
         sync_warp(ALL_LANES);
         if (below == 0) {

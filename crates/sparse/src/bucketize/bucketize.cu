@@ -380,8 +380,6 @@ template <u32 N> DEVICE void match_buckets(Lanes (&same)[N], const u32 (&buckets
     }
 }
 
-DEVICE u32 lanes_below(Lanes lanes) { return popc(lanes & (((Lanes)1 << lane_id()) - 1)); }
-
 DEVICE bool has_extras(const Outputs& out) {
     return out.positions || out.permutation || out.mapping || out.weight_bytes;
 }

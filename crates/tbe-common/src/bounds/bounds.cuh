@@ -63,15 +63,18 @@ template <u32 ADDRESSING> DEVICE bool is_left_to_recheck(const BatchParams& batc
     return chosen(ADDRESSING, rows.addresses != nullptr) && peek_flags(batch).unsorted;
 }
 
-// One thread of each block of the last kernel calls this if the flags are up, once its block has read them. The last
-// lowers them for a graph's replay.
+// For a graph's replay, once every thread has read them.
+DEVICE void lower_flags(const BatchParams& batch) {
+    batch.flag_buffer->unsorted = 0;
+    batch.flag_buffer->out_of_bounds = 0;
+}
+
+// One thread of each block of the last kernel calls this if the flags are up, once its block has read them.
 DEVICE bool lower_flags_if_last(const BatchParams& batch) {
-    FlagBuffer* buffer = batch.flag_buffer;
-    if (atomic_add(&buffer->arrived_blocks, 1) != block_count() - 1) {
+    if (atomic_add(&batch.flag_buffer->arrived_blocks, 1) != block_count() - 1) {
         return false;
     }
-    buffer->unsorted = 0;
-    buffer->out_of_bounds = 0;
+    lower_flags(batch);
     return true;
 }
 

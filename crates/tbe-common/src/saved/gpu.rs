@@ -155,8 +155,10 @@ impl<'a> PendingSave<'a> {
     ) -> Result<Self> {
         // SAFETY: the only way to the result is `finish`, whose caller promises that it has been filled.
         let saved = unsafe { Saved::for_batch(stream.context(), checked)? };
+        let step = step.map_or(null(), |step| step.as_ptr().cast());
+        let header_init = HeaderInit { header: saved.on_device().header, step };
         let method = if TableSort::suits(stream, checked) {
-            Method::ByTable(Box::new(TableSort::new(stream, checked, batch, saved.on_device())?))
+            Method::ByTable(Box::new(TableSort::new(stream, checked, batch, saved.on_device(), header_init)?))
         } else {
             Method::Together(saved.sort(stream)?)
         };
@@ -167,7 +169,7 @@ impl<'a> PendingSave<'a> {
         let params = KeysParams {
             batch: batch.params,
             saved: unsorted,
-            header_init: HeaderInit { header: unsorted.header, step: step.map_or(null(), |step| step.as_ptr().cast()) },
+            header_init,
             zeros: zeros.cast(),
             zero_words: zero_bytes / 8,
             per_lookup: has_row_per_lookup(checked).into(),
@@ -178,12 +180,11 @@ impl<'a> PendingSave<'a> {
     }
 
     /// For [`Stream::compile_beside`].
-    pub fn variants(&self) -> impl Iterator<Item = Variant> {
-        let sort = match &self.method {
-            Method::Together(sort) => [sort.variant(); 2],
+    pub fn variants(&self) -> [Variant; 2] {
+        match &self.method {
+            Method::Together(sort) => [sort.variant(), KeysKernel.make_keys().variant],
             Method::ByTable(_) => TableSort::variants(),
-        };
-        sort.into_iter().chain([KeysKernel.start_keys().variant])
+        }
     }
 
     /// For [`Stream::overlap`]. The blocks of one sort stay until its end, and those of the other come and go.
@@ -209,7 +210,7 @@ impl<'a> PendingSave<'a> {
         unsafe {
             match &self.method {
                 Method::Together(sort) => self.make_and_sort_keys(stream, sort, &self.params),
-                Method::ByTable(_) => self.launch_alone(stream),
+                Method::ByTable(sort) => sort.launch(stream),
             }
         }
     }
@@ -219,14 +220,16 @@ impl<'a> PendingSave<'a> {
     /// # Safety
     /// The batch and the step that `new` was given must still be borrowed.
     pub unsafe fn launch_alone(&self, stream: &Stream<'_>) -> Result<()> {
+        let sort = match &self.method {
+            Method::Together(sort) => sort,
+            // SAFETY: the caller's promise.
+            Method::ByTable(sort) => return unsafe { sort.launch(stream) },
+        };
         let params = KeysParams { batch: self.batch.side_stream_params(), owns_flags: 1, ..self.params };
         // SAFETY: the first kernel writes only the header and its flag buffer, and looks at every offset.
         unsafe {
             stream.launch(KeysKernel.start_keys(), self.batch.offset_blocks(stream), &params)?;
-            match &self.method {
-                Method::Together(sort) => self.make_and_sort_keys(stream, sort, &params),
-                Method::ByTable(sort) => sort.launch(stream),
-            }
+            self.make_and_sort_keys(stream, sort, &params)
         }
     }
 

@@ -1,5 +1,6 @@
 //! The sorted lookups that a forward call saves, in batches that are large enough for a GPU to sort them by table.
 
+use Kind::{BadOffsets, OnlyPadding, Padded, Plain, VariableBatch, WeightedMean};
 use fastrand::Rng;
 use fbgemm_core::{Context, DType};
 use fbgemm_gpu::Stream;
@@ -21,24 +22,34 @@ enum Kind {
     VariableBatch,
     BadOffsets,
     Padded,
+    /// Every lookup is after the last bag.
+    OnlyPadding,
 }
 
 pub fn add(suite: &mut Suite) {
     suite.on_gpus("large_batches_are_sorted_as_on_the_cpu", |context| {
         let num_sms = Stream::run(context, |stream| Ok(stream.info().num_sms)).unwrap();
-        for kind in [Kind::Plain, Kind::WeightedMean, Kind::VariableBatch, Kind::BadOffsets, Kind::Padded] {
-            let [found, expected] = [context, &Context::cpu()].map(|context| saved(context, kind, 400 * num_sms));
-            assert!(found == expected, "{kind:?}");
+        for kind in [Plain, WeightedMean, VariableBatch, BadOffsets, Padded, OnlyPadding] {
+            check(context, kind, 400 * num_sms);
         }
     });
+    // The counts of a table's tiles are scanned in groups of 16. This table has two groups and part of a third.
+    suite.on_gpus("a_table_of_many_tiles_is_sorted_as_on_the_cpu", |context| check(context, Plain, 11_000));
+    // The groups are scanned eight at a time.
+    suite.on_real_gpus("a_table_of_many_groups_is_sorted_as_on_the_cpu", |context| check(context, Plain, 150_000));
+}
+
+fn check(context: &Context, kind: Kind, bags: usize) {
+    let [found, expected] = [context, &Context::cpu()].map(|context| saved(context, kind, bags));
+    assert!(found == expected, "{kind:?}");
 }
 
 /// Each sorted lookup's key and, if it means a row, the start and the factor of its gradient row.
 fn saved(context: &Context, kind: Kind, bags: usize) -> Vec<(i32, Option<[i32; 3]>)> {
     let mut rng = Rng::with_seed(kind as u64);
-    let pooling = if kind == Kind::WeightedMean { Pooling::Mean } else { Pooling::Sum };
+    let pooling = if kind == WeightedMean { Pooling::Mean } else { Pooling::Sum };
     let plan = ROWS.iter().fold(Plan::builder(), |plan, &rows| plan.table(rows, 1));
-    let mode = if kind == Kind::Padded { BoundsCheck::None } else { BoundsCheck::Ignore };
+    let mode = if matches!(kind, Padded | OnlyPadding) { BoundsCheck::None } else { BoundsCheck::Ignore };
     let plan = plan.features(FEATURES).pooling(pooling).bounds_check(mode).build().unwrap();
     let mut indices = Vec::new();
     let mut offsets = vec![0];
@@ -50,24 +61,27 @@ fn saved(context: &Context, kind: Kind, bags: usize) -> Vec<(i32, Option<[i32; 3
             offsets.push(indices.len() as i64);
         }
     }
-    if kind == Kind::BadOffsets {
+    if kind == BadOffsets {
         offsets[0] = 5;
         offsets[bags] = 0;
         offsets[3 * bags - 9] += 99;
     }
-    if kind == Kind::Padded {
+    if kind == Padded {
         indices.extend([1; 999]);
+    }
+    if kind == OnlyPadding {
+        offsets.fill(0);
     }
     let lookups = indices.len();
     let weights: Vec<_> = (0..lookups).map(|_| rng.f64()).collect();
     let weights = floats(context, DType::F32, &weights);
-    let dtype = if kind == Kind::VariableBatch { DType::I32 } else { DType::I64 };
+    let dtype = if kind == VariableBatch { DType::I32 } else { DType::I64 };
     let indices = integers(context, dtype, &indices);
     let offsets = integers(context, dtype, &offsets);
     let sizes: Vec<_> = (0..FEATURES.len()).flat_map(|feature| [9 * feature, bags - 9 * feature]).collect();
     let batch = match kind {
-        Kind::WeightedMean | Kind::Padded => Batch::new(&indices, &offsets).with_weights(&weights),
-        Kind::VariableBatch => Batch::new(&indices, &offsets).with_batch_sizes(&sizes),
+        WeightedMean | Padded => Batch::new(&indices, &offsets).with_weights(&weights),
+        VariableBatch => Batch::new(&indices, &offsets).with_batch_sizes(&sizes),
         _ => Batch::new(&indices, &offsets),
     };
     let tables = context.zeros(DType::F32, &[plan.elements()]).unwrap();

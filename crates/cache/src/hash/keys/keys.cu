@@ -5,6 +5,7 @@
 // take nine passes over all lookups, so the distinct keys go through a sample sort: sorted samples split them into
 // buckets of a few hundred, interpolation splits each bucket into bins, and a key's rank is the start of its bin plus
 // the smaller keys in it. The order in which threads arrive changes the lists in between, but never a rank.
+#include "arrival.cuh"
 #include "keys.cuh"
 #include "tbe-common/bounds.cuh"
 #include "tbe-common/saved.cuh"
@@ -236,7 +237,7 @@ KERNEL(keys_count_buckets, 8) {
 // A block scans a chunk of THREADS bins at a time, and the last to finish scans the chunks' sums.
 KERNEL(keys_scan_bins, 4) {
     SHARED u32 scan_storage[THREADS / WARP];
-    SHARED bool is_last;
+    SHARED u32 is_last;
     u32 len = (p.splitter_count() + 2) * BINS;
     u32 chunks = (len + THREADS - 1) / THREADS;
     for (u32 chunk = block_id(); chunk < chunks; chunk += block_count()) {
@@ -249,14 +250,11 @@ KERNEL(keys_scan_bins, 4) {
             p.chunk_starts[chunk] = scan.total;
         }
     }
-    if (thread_id() == 0) {
-        threadfence();
-        is_last = atomic_add(p.finished_blocks, 1u) == block_count() - 1;
-        threadfence();
+    if (!arrives_last(is_last, p.finished_blocks, block_count())) {
+        return;
     }
-    sync_block();
     u32 earlier = 0;
-    for (u32 first = 0; is_last && first < chunks; first += THREADS) {
+    for (u32 first = 0; first < chunks; first += THREADS) {
         u32 chunk = first + thread_id();
         u32 size = chunk < chunks ? (u32)load_relaxed(p.chunk_starts + chunk) : 0;
         BlockScan<u32> scan = sum_block<THREADS>(size, scan_storage);

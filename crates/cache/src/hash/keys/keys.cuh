@@ -1,5 +1,6 @@
 // The rows of a batch by table and id, and what the kernels on them share.
 #pragma once
+#include "lanes.cuh"
 #include "random.cuh"
 #include "vec128.cuh"
 
@@ -49,7 +50,7 @@ template <class Counter> DEVICE u32 take_ticket(Counter* counters, u32 which, bo
         u32 first = lane_id() == leader ? (u32)atomic_add(counters + which, (Counter)popc(served)) : 0;
         first = shuffle(first, leader);
         if (is_served) {
-            ticket = first + popc(served & (((Lanes)1 << lane_id()) - 1));
+            ticket = first + lanes_below(served);
         }
         waiting &= ~served;
     }

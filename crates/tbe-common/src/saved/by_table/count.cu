@@ -1,5 +1,7 @@
 // What comes before each pass of the sort by table: the counts of each tile's digits, and their prefix sums over a
-// table's tiles. A block counts a tile, and memory bandwidth is the limit. That of the other two kernels is latency.
+// table's tiles. A block counts a tile, and memory bandwidth is the limit. Launches cost a step more than the rest of
+// the work here does, so that is left to the block that comes last.
+#include "arrival.cuh"
 #include "lanes.cuh"
 #include "tiles.cuh"
 
@@ -8,6 +10,7 @@ constexpr u32 KEYS_IN_FLIGHT = 16;
 struct CountStorage {
     Counts counts[THREADS];
     u64 scan_storage[WARPS];
+    u32 is_last;
 };
 
 // Calls `visit` on each of this thread's items of the tile, in a list of all tiles.
@@ -52,7 +55,7 @@ DEVICE void count_tile(const TableSortParams& p, const BatchParams& batch, const
     sync_block();
     Counts counts = shared.counts[thread_id()];
     if (tile.has_digits()) {
-        p.row(p.counts, tile.id)[thread_id()] = counts;
+        p.counts_of(tile.id)[thread_id()] = counts;
     }
     if (p.pass > 0) {
         return;
@@ -77,89 +80,84 @@ DEVICE void count_tile(const TableSortParams& p, const BatchParams& batch, const
     }
 }
 
-struct ScanStorage {
-    FourWords sums[THREADS];
-    u32 scan_storage[WARPS];
-};
-
 // One block calls this.
-DEVICE void scan_starts(const TableSortParams& p, ScanStorage& shared) {
+DEVICE void scan_starts(const TableSortParams& p, CountStorage& shared) {
     u32 places = p.batch.feature_count;
     u32 earlier = 0;
     for (u32 first = 0; first <= places; first += THREADS) {
         u32 place = first + thread_id();
-        BlockScan<u32> scan = sum_block<THREADS>(place < places ? p.starts[place] : 0, shared.scan_storage);
+        BlockScan<u64> scan = sum_block<THREADS, u64>(place < places ? p.starts[place] : 0, shared.scan_storage);
         if (place <= places) {
-            p.starts[place] = earlier + scan.exclusive;
+            p.starts[place] = earlier + (u32)scan.exclusive;
         }
-        earlier += scan.total;
+        earlier += (u32)scan.total;
     }
 }
 
-// A column of `counts` has four digits, and a block takes at least as many as fill two sectors.
-constexpr u32 MIN_COLUMNS = 4;
-constexpr u32 ROWS_IN_FLIGHT = 8;
+constexpr u32 TILES_IN_FLIGHT = 8;
 
 DEVICE FourWords operator+(FourWords x, FourWords y) { return {x.a + y.a, x.b + y.b, x.c + y.c, x.d + y.d}; }
 
-// Calls `visit(cell, value)` on a column's cells in these rows, in order.
-template <class Visit> DEVICE void for_each_count(const TableSortParams& p, Range rows, u32 column, Visit visit) {
-    for (u32 first = rows.begin; first < rows.end; first += ROWS_IN_FLIGHT) {
-        auto cell = [&](u32 i) { return (FourWords*)p.row(p.counts, first + i) + column; };
-        FourWords values[ROWS_IN_FLIGHT];
-#pragma unroll
-        for (u32 i = 0; i < ROWS_IN_FLIGHT; ++i) {
-            values[i] = first + i < rows.end ? *cell(i) : FourWords{};
-        }
-#pragma unroll
-        for (u32 i = 0; i < ROWS_IN_FLIGHT; ++i) {
-            if (first + i < rows.end) {
-                visit(cell(i), values[i]);
-            }
-        }
-    }
-}
-
-// A table has a block for each of its tiles. The more there are, the fewer columns of `counts` each one scans, and the
-// more of its threads share a column.
-DEVICE void scan_columns(const TableSortParams& p, const SortedFeature& table, u32 id, ScanStorage& shared) {
-    Range tiles = {p.first_tiles[table.first_place], p.first_tiles[table.end_place]};
-    u32 all_columns = (1 << table.digit_bits) / 4;
-    u32 columns = min(all_columns, THREADS);
-    while (columns > MIN_COLUMNS && (u64)tiles.size() * columns > ROWS_IN_FLIGHT * THREADS) {
-        columns /= 2;
-    }
-    u32 shares = THREADS / columns;
-    u32 share_size = (tiles.size() + shares - 1) / shares;
-    u32 begin = tiles.begin + min(thread_id() / columns * share_size, tiles.size());
-    Range rows = {begin, min(begin + share_size, tiles.end)};
-    for (u32 part = id - tiles.begin; part < all_columns / columns; part += tiles.size()) {
-        u32 column = part * columns + thread_id() % columns;
+// Cuts `tiles` into runs of `run`, and makes the counts of the runs' last tiles their own inclusive prefix sums.
+DEVICE void scan_counts(const TableSortParams& p, const SortedFeature& table, Range tiles, u32 run) {
+    for (u32 column = thread_id(); 4 * column >> table.digit_bits == 0; column += THREADS) {
         FourWords sum = {};
-        for_each_count(p, rows, column, [&](FourWords*, FourWords count) { sum = sum + count; });
-        FourWords earlier = {};
-        for (u32 distance = columns; distance < THREADS; distance *= 2) {
-            shared.sums[thread_id()] = earlier + sum;
-            sync_block();
-            if (thread_id() >= distance) {
-                earlier = earlier + shared.sums[thread_id() - distance];
+        for (u32 first = tiles.begin; first < tiles.end; first += TILES_IN_FLIGHT * run) {
+            auto exists = [&](u32 i) { return first + i * run < tiles.end; };
+            auto cell = [&](u32 i) {
+                return (FourWords*)p.counts_of(min(first + (i + 1) * run, tiles.end) - 1) + column;
+            };
+            FourWords counts[TILES_IN_FLIGHT];
+#pragma unroll
+            for (u32 i = 0; i < TILES_IN_FLIGHT; ++i) {
+                counts[i] = exists(i) ? *cell(i) : FourWords{};
             }
-            sync_block();
+#pragma unroll
+            for (u32 i = 0; i < TILES_IN_FLIGHT; ++i) {
+                sum = sum + counts[i];
+                if (exists(i)) {
+                    *cell(i) = sum;
+                }
+            }
         }
-        if (thread_id() >= THREADS - columns) {
-            ((FourWords*)p.row(p.totals, table.first_place))[column] = earlier + sum;
-        }
-        for_each_count(p, rows, column, [&](FourWords* cell, FourWords count) {
-            *cell = earlier;
-            earlier = earlier + count;
-        });
     }
 }
 
-// One block cuts each feature's lookups into tiles.
+// The last tile of a group to be counted scans the group, the last group its table, and the last table the starts.
+DEVICE void scan_if_last(const TableSortParams& p, const Tile& tile, CountStorage& shared) {
+    Range table = p.tiles_of(tile.table);
+    Range group = group_of(table, tile.id);
+    Arrivals* arrivals = p.arrivals;
+    if (!arrives_last(shared.is_last, &arrivals[group.begin].of_group, group.size())) {
+        return;
+    }
+    if (group.size() > 1) {
+        scan_counts(p, tile.table, group, 1);
+    }
+    if (group.size() < table.size()) {
+        if (!arrives_last(shared.is_last, &arrivals[table.begin].of_table, table.size(), group.size())) {
+            return;
+        }
+        scan_counts(p, tile.table, table, GROUP);
+    }
+    if (p.pass == 0 && arrives_last(shared.is_last, p.arrived_tiles, p.tile_count(), table.size())) {
+        scan_starts(p, shared);
+    }
+}
+
+// Checks the offsets. The last block then writes the header, and cuts each feature's lookups into tiles.
 KERNEL(lay_out_tiles, 1) {
     SHARED u32 scan_storage[WARPS];
-    BoundsFlags flags = take_flags(p.batch);
+    SHARED u32 is_last;
+    check_offsets<THREADS>(p.batch);
+    if (!arrives_last(is_last, p.arrived_blocks, block_count())) {
+        return;
+    }
+    BoundsFlags flags = peek_flags(p.batch);
+    if (thread_id() == 0) {
+        p.header_init.write();
+    }
+    sync_block();
     BatchParams batch = repair_offsets<THREADS>(p.batch, flags, scan_storage);
     for (u32 bag = thread_id(); flags.out_of_bounds && p.fatal && bag <= batch.bags; bag += THREADS) {
         if (p.batch.given_offset(bag) != batch.offset(bag)) {
@@ -180,12 +178,16 @@ KERNEL(lay_out_tiles, 1) {
         }
         for (u32 tile = first_tile; tile < first_tile + tiles; ++tile) {
             p.places[tile] = place;
+            p.arrivals[tile] = {};
         }
         earlier_tiles += scan.total;
     }
     if (thread_id() == 0) {
         p.first_tiles[batch.feature_count] = earlier_tiles;
+        p.starts[batch.feature_count] = 0;
+        *p.arrived_tiles = 0;
         *p.is_repaired = flags.unsorted;
+        lower_flags(p.batch);
     }
 }
 
@@ -196,22 +198,10 @@ KERNEL(count_digits, 4) {
         Tile tile = p.tile(batch, id);
         if (p.pass < tile.table.passes) {
             count_tile(p, batch, tile, shared);
+            scan_if_last(p, tile, shared);
         }
     }
     for (u64 bag = grid_thread(THREADS); p.pass == 0 && !p.per_lookup && bag < batch.bags; bag += grid_size(THREADS)) {
         p.saved.gradient_rows[bag] = {batch.output_of((u32)bag), batch.scale_of((u32)bag)};
-    }
-}
-
-KERNEL(scan_counts, 4) {
-    SHARED ScanStorage shared;
-    if (p.pass == 0 && block_id() == block_count() - 1) {
-        scan_starts(p, shared);
-    }
-    for (u32 id = block_id(); id < p.tile_count(); id += block_count()) {
-        SortedFeature table = p.features[p.places[id]];
-        if (p.pass < table.passes) {
-            scan_columns(p, table, id, shared);
-        }
     }
 }

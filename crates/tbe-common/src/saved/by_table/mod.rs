@@ -5,7 +5,7 @@
 //! no row. In each pass `count.cu` works out where every tile's digits go, and `scatter.cu` moves them there. No block
 //! waits for another, so the kernels can share the GPU with the lookup.
 
-use super::gpu::SavedParams;
+use super::gpu::{HeaderInit, SavedParams};
 use crate::batch::{BatchParams, Checked, DeviceBatch};
 use crate::plan::TableLayout;
 use crate::{BoundsCheck, Plan};
@@ -31,7 +31,6 @@ const MIN_LOOKUPS_PER_FEATURE: usize = 1024;
 #[kernel(file = "count.cu")]
 #[entry(lay_out_tiles(TableSortParams), threads = THREADS)]
 #[entry(count_digits(TableSortParams), threads = THREADS)]
-#[entry(scan_counts(TableSortParams), threads = THREADS)]
 struct CountKernel;
 
 #[derive(Kernel)]
@@ -46,6 +45,14 @@ struct TileNotes {
     /// Those of its first and its last lookup.
     bags: [u32; 2],
     has_bad_indices: u32,
+}
+
+/// How many tiles have been counted, of the group and of the table that start with this one.
+#[repr(C)]
+#[derive(DeviceType)]
+struct Arrivals {
+    of_group: u32,
+    of_table: u32,
 }
 
 /// A feature, in the list of all features in the order of their tables. Such a list's indices are called places.
@@ -67,11 +74,11 @@ struct SortedFeature {
 struct TableSortParams {
     batch: BatchParams,
     saved: SavedParams,
+    header_init: HeaderInit,
     features: *const SortedFeature,
-    /// `[tile][digit]`: the tile's lookups with that digit, and later those of its table's earlier tiles.
+    /// `[tile][digit]`: the tile's lookups with that digit. Later those of its group's earlier tiles are added, and for
+    /// a group's last tile those of all its table's earlier tiles.
     counts: *mut u32,
-    /// `[place][digit]`: at a table's first place, its lookups with that digit.
-    totals: *mut u32,
     /// The pairs between two passes.
     spare_keys: *mut u32,
     spare_positions: *mut u32,
@@ -82,6 +89,11 @@ struct TableSortParams {
     /// For each tile, its place.
     places: *mut u32,
     notes: *mut TileNotes,
+    arrivals: *mut Arrivals,
+    /// Those of all tables that have been counted.
+    arrived_tiles: *mut u32,
+    /// Those that have checked their offsets. It must start as zero.
+    arrived_blocks: *mut u32,
     /// Whether the batch's repaired offsets count instead of its own.
     is_repaired: *mut u32,
     pass: u32,
@@ -122,6 +134,7 @@ fn sort_as_one_table(plan: &Plan) -> (Vec<SortedFeature>, u32) {
 /// A sort whose memory is ready, so that it can run on a side stream.
 pub(super) struct TableSort {
     params: TableSortParams,
+    offset_blocks: usize,
     max_tiles: usize,
     passes: u32,
     _scratch: Tensor,
@@ -141,6 +154,7 @@ impl TableSort {
         checked: &Checked<'_>,
         batch: &DeviceBatch,
         saved: SavedParams,
+        header_init: HeaderInit,
     ) -> Result<Self> {
         let plan = checked.plan;
         let (features, passes) = if batch.has_plans_features {
@@ -154,20 +168,20 @@ impl TableSort {
         let spare = if *passes > 1 { checked.lookups } else { 0 };
         let words = [
             max_tiles << DIGIT_BITS,
-            places << DIGIT_BITS,
             spare,
             spare,
             places + 1,
             places + 1,
             max_tiles,
             max_tiles * size_of::<TileNotes>() / 4,
-            1,
+            max_tiles * size_of::<Arrivals>() / 4,
+            3,
         ];
         // SAFETY: only kernels see the scratch memory.
         let scratch = unsafe { stream.scratch(4 * words.iter().sum::<usize>())? };
         let mut next = scratch.data::<u32>();
-        let [counts, totals, spare_keys, spare_positions, first_tiles, starts, places, notes, is_repaired] =
-            words.map(|len| {
+        let [counts, spare_keys, spare_positions, first_tiles, starts, places, notes, arrivals, single_words] = words
+            .map(|len| {
                 let part = next;
                 next = next.wrapping_add(len);
                 part
@@ -175,21 +189,24 @@ impl TableSort {
         let params = TableSortParams {
             batch: batch.side_stream_params(),
             saved,
+            header_init,
             features,
             counts,
-            totals,
             spare_keys,
             spare_positions,
             first_tiles,
             starts,
             places,
             notes: notes.cast(),
-            is_repaired,
+            arrivals: arrivals.cast(),
+            arrived_tiles: single_words,
+            arrived_blocks: single_words.wrapping_add(1),
+            is_repaired: single_words.wrapping_add(2),
             pass: 0,
             per_lookup: super::has_row_per_lookup(checked).into(),
             fatal: (plan.bounds_check() == BoundsCheck::Fatal).into(),
         };
-        Ok(Self { params, max_tiles, passes: *passes, _scratch: scratch })
+        Ok(Self { params, offset_blocks: batch.offset_blocks(stream), max_tiles, passes: *passes, _scratch: scratch })
     }
 
     pub(super) fn variants() -> [Variant; 2] {
@@ -197,17 +214,22 @@ impl TableSort {
     }
 
     /// # Safety
-    /// The batch must still be borrowed. An earlier kernel on the stream must have written the header, and have
-    /// looked at every offset with the side stream's flag buffer.
+    /// The batch and the header's step must still be borrowed.
     pub(super) unsafe fn launch(&self, stream: &Stream<'_>) -> Result<()> {
-        // SAFETY: the offsets are sorted or get repaired, so the features' lookups are disjoint, and their tiles are
-        // at most `max_tiles`. Each pass permutes a table's pairs within its share of the lists.
+        let kept = stream.persistent_workspace("tile layout", size_of::<u32>())?;
+        let arrived_blocks = kept.map_or(self.params.arrived_blocks, <*mut u8>::cast);
+        // SAFETY: the first kernel leaves its count at zero. The offsets are sorted or get repaired, so the features'
+        // lookups are disjoint, and their tiles are at most `max_tiles`. Each pass permutes a table's pairs within its
+        // share of the lists.
         unsafe {
-            stream.launch(CountKernel.lay_out_tiles(), 1, &self.params)?;
+            if kept.is_none() {
+                stream.zero(arrived_blocks.cast(), size_of::<u32>())?;
+            }
+            let params = TableSortParams { arrived_blocks, ..self.params };
+            stream.launch(CountKernel.lay_out_tiles(), self.offset_blocks, &params)?;
             for pass in 0..self.passes {
                 let params = TableSortParams { pass, ..self.params };
                 stream.launch(CountKernel.count_digits(), self.max_tiles, &params)?;
-                stream.launch(CountKernel.scan_counts(), self.max_tiles, &params)?;
                 stream.launch(ScatterKernel.scatter_tiles(), self.max_tiles, &params)?;
             }
         }

@@ -154,7 +154,7 @@ DEVICE void rank_in_warp(const Tile& tile, const u32 (&keys)[ITEMS], ScatterStor
     for (u32 i = 0; i < ITEMS; ++i) {
         u32 digit = keys[i] == NO_KEY ? DIGITS : tile.digit(keys[i]);
         Lanes same = lanes_with<DIGIT_BITS + 1>(digit);
-        u32 below = popc(same & ~(ALL_LANES << lane_id()));
+        u32 below = lanes_below(same);
         u32 rank = shared.offsets[warp][digit] + below;
         sync_warp(ALL_LANES);
         if (same >> lane_id() == 1) {
@@ -171,8 +171,15 @@ DEVICE u32 place_digits(const TableSortParams& p, const Tile& tile, ScatterStora
     Counts shifts = {};
     u32 table_start = p.starts[tile.table.first_place];
     if (tile.has_digits()) {
-        totals = p.row(p.totals, tile.table.first_place)[thread_id()];
-        shifts = p.row(p.counts, tile.id)[thread_id()];
+        Range table = p.tiles_of(tile.table);
+        Range group = group_of(table, tile.id);
+        totals = p.counts_of(table.end - 1)[thread_id()];
+        if (tile.id > table.begin) {
+            shifts = p.counts_of(tile.id - 1)[thread_id()];
+        }
+        if (tile.id > group.begin && group.begin > table.begin) {
+            shifts.add(p.counts_of(group.begin - 1)[thread_id()]);
+        }
     }
     sync_block();
     SmallCounts counts = {};

@@ -11,11 +11,14 @@ constexpr u32 WARPS = THREADS / WARP;
 constexpr u32 TILE = ITEMS * THREADS;
 constexpr u32 DIGITS = 1 << DIGIT_BITS;
 constexpr u32 DIGITS_PER_THREAD = DIGITS / THREADS;
+// A table's counts are scanned within groups of so many tiles, and then over the groups' last tiles.
+constexpr u32 GROUP = 16;
 // The key of a lookup that means no row, and of a tile's padding.
 constexpr u32 NO_KEY = ~0u;
 
 STRUCT(SortedFeature);
 STRUCT(TileNotes);
+STRUCT(Arrivals);
 
 struct Range {
     u32 begin;
@@ -23,6 +26,11 @@ struct Range {
 
     DEVICE u32 size() const { return end - begin; }
 };
+
+DEVICE Range group_of(Range table, u32 tile) {
+    u32 begin = tile - (tile - table.begin) % GROUP;
+    return {begin, min(begin + GROUP, table.end)};
+}
 
 DEVICE Range bags_of(const BatchParams& batch, u32 feature) {
     return {batch.first_bag(feature), feature + 1 < batch.feature_count ? batch.first_bag(feature + 1) : batch.bags};
@@ -36,6 +44,13 @@ DEVICE Range lookups_of(const BatchParams& batch, u32 feature) {
 // A number for each of a thread's digits.
 struct alignas(16) Counts {
     u32 at[DIGITS_PER_THREAD];
+
+    DEVICE void add(Counts other) {
+#pragma unroll
+        for (u32 i = 0; i < DIGITS_PER_THREAD; ++i) {
+            at[i] += other.at[i];
+        }
+    }
 
     DEVICE u32 sum() const {
         u32 total = 0;
@@ -86,6 +101,10 @@ struct TableSortParams {
 
     DEVICE u32 tile_count() const { return first_tiles[batch.feature_count]; }
 
+    DEVICE Range tiles_of(const SortedFeature& table) const {
+        return {first_tiles[table.first_place], first_tiles[table.end_place]};
+    }
+
     DEVICE BatchParams sorted_batch() const {
         BatchParams sorted = batch;
         if (*is_repaired) {
@@ -113,6 +132,5 @@ struct TableSortParams {
         return {(u32*)saved.keys, saved.positions};
     }
 
-    // A row of `counts` or `totals`.
-    DEVICE static Counts* row(u32* matrix, u32 index) { return (Counts*)(matrix + (u64)index * DIGITS); }
+    DEVICE Counts* counts_of(u32 tile) const { return (Counts*)(counts + (u64)tile * DIGITS); }
 };
