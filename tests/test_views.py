@@ -5,6 +5,8 @@ import copy
 import gc
 import io
 import pickle
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -119,6 +121,18 @@ def test_a_view_outlives_its_module(any_gpu):
     del state
     gc.collect()
     assert cache() is None
+
+
+def test_a_to_dlpack_that_was_imported_first_gives_no_stale_memory():
+    program = """
+from torch.utils.dlpack import to_dlpack as export
+import pytest, torch
+from fbgemm_gpu._cached_tensor import CachedTensor
+assert torch.from_dlpack(export(torch.ones(1))).item() == 1
+with pytest.raises(BufferError, match="clone"):
+    export(CachedTensor.behind(None, torch.ones(1)))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_other_libraries_get_no_stale_memory(any_gpu):

@@ -1,13 +1,14 @@
 """Closes the ways by which torch hands out a tensor's memory without asking its class."""
 
 import functools
+import sys
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _ADVICE = "another library would not see the rows that are in a table's cache or store: give it a `clone()`"
-_to_dlpack = torch._C._to_dlpack
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -40,12 +41,21 @@ def guard_data() -> None:
     _library.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")
 
 
-@functools.wraps(_to_dlpack)
+@functools.wraps(torch._C._to_dlpack)
 def _guarded_to_dlpack(data: Tensor, *arguments: Any, **options: Any) -> Any:
     if isinstance(data, GuardedTensor):
         raise BufferError(_ADVICE)
-    return _to_dlpack(data, *arguments, **options)
+    return torch._C._to_dlpack(data, *arguments, **options)
 
 
-# This function has no hook. It is replaced at import, since programs bind it by name.
-torch.to_dlpack = torch.utils.dlpack.to_dlpack = _guarded_to_dlpack  # type: ignore[attr-defined]
+def _replace_to_dlpack() -> None:
+    """That function has no hook, so it is replaced in torch and in every module that has imported it by name."""
+    for module in list(sys.modules.values()):
+        if module is torch._C or not issubclass(type(module), ModuleType):
+            continue
+        # Asking a lazy module itself would load it.
+        names = ModuleType.__getattribute__(module, "__dict__")
+        names.update({name: _guarded_to_dlpack for name, value in names.copy().items() if value is torch._C._to_dlpack})
+
+
+_replace_to_dlpack()
