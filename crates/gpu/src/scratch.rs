@@ -1,13 +1,14 @@
 //! Working memory for the kernels of one call.
 //!
-//! A small call is bound by the host, where an allocation costs as much as half a launch. So each stream keeps a few
-//! small buffers, which are lent as an allocator would: until the borrower has enqueued all that uses them.
+//! A small call is bound by the host, where an allocation costs nearly as much as a launch. So each stream keeps two
+//! buffers, which are lent as an allocator would: until the borrower has enqueued all that uses them.
 
 use crate::Stream;
 use fbgemm_core::{Result, Tensor};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-const KEPT_BYTES: usize = 1 << 17;
+/// A driver takes whole pages of this size.
+const KEPT_BYTES: usize = 2 << 20;
 
 /// The name of a buffer on each stream, and whether that of any stream is lent.
 static KEPT: [(&str, AtomicBool); 2] =
@@ -33,7 +34,8 @@ impl Scratch {
         let free = KEPT.iter().find(|(_, is_lent)| bytes <= KEPT_BYTES && !is_lent.swap(true, Ordering::Acquire));
         if let Some((name, is_lent)) = free {
             let loan = Loan(is_lent);
-            if let Some(kept) = stream.persistent_workspace(name, KEPT_BYTES)? {
+            // If the driver has no room, the context's allocator may still have.
+            if let Ok(Some(kept)) = stream.persistent_workspace(name, KEPT_BYTES) {
                 return Ok(Self { address: kept.expose_provenance(), _loan: Some(loan), _own: None });
             }
         }

@@ -62,19 +62,29 @@ impl Stream<'_> {
 
     /// As [`Stream::upload`], with this type and shape, which must come to the table's bytes.
     pub fn upload_as<T: Pod>(&self, table: &[T], dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        let words: &[u32] = bytemuck::cast_slice(table);
-        // SAFETY: the launches below write every word.
+        // SAFETY: every word is written below.
         let copy = unsafe { self.context().uninit(dtype, shape)? };
-        assert_eq!(copy.view().len() * dtype.size(), size_of_val(words), "the shape must fit the table");
+        assert_eq!(copy.view().len() * dtype.size(), size_of_val(table), "the shape must fit the table");
+        // SAFETY: the tensor has the table's size.
+        unsafe { self.upload_to(copy.data(), table)? };
+        Ok(copy)
+    }
+
+    /// As [`Stream::upload`], into the caller's memory.
+    ///
+    /// # Safety
+    /// `to` must be aligned, and have room for the table on this device.
+    pub unsafe fn upload_to<T: Pod>(&self, to: *mut T, table: &[T]) -> Result<()> {
+        let words: &[u32] = bytemuck::cast_slice(table);
         for (i, chunk) in words.chunks(WORDS).enumerate() {
             let mut params =
-                Write { to: copy.data::<u32>().wrapping_add(i * WORDS), count: chunk.len() as u32, words: [0; WORDS] };
+                Write { to: to.cast::<u32>().wrapping_add(i * WORDS), count: chunk.len() as u32, words: [0; WORDS] };
             params.words[..chunk.len()].copy_from_slice(chunk);
-            // SAFETY: the chunk's destination lies inside `copy`.
+            // SAFETY: the caller's promise.
             unsafe {
                 self.launch(CopyKernel.write_words(), grid_stride_blocks(chunk.len(), THREADS as usize), &params)?
             };
         }
-        Ok(copy)
+        Ok(())
     }
 }

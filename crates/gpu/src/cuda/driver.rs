@@ -191,6 +191,10 @@ unsafe impl Driver for Cuda {
     }
 
     fn is_capturing(&self, stream: StreamHandle) -> bool {
+        // The default stream cannot be captured.
+        if raw(stream).is_null() {
+            return false;
+        }
         let mut capture = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
         // SAFETY: the pointer is to a local, which keeps its value if the call fails.
         unsafe { sys::cuStreamIsCapturing(raw(stream), &mut capture) };

@@ -1,8 +1,8 @@
 //! A stable radix sort of key-value pairs. `sort.cu` describes the method.
 
-use crate::Stream;
+use crate::{Scratch, Stream};
 use fbgemm_codegen::{DeviceType, Kernel, Variant};
-use fbgemm_core::{Error, Result, Tensor};
+use fbgemm_core::{Error, Result};
 
 const THREADS: u32 = 256;
 const TILE: usize = 4096;
@@ -67,7 +67,7 @@ pub struct Sort {
     bits: u32,
     passes: usize,
     /// The zeroed part, then the keys and values between passes.
-    scratch: Tensor,
+    scratch: Scratch,
     zeroed: usize,
 }
 
@@ -84,8 +84,7 @@ impl Sort {
         let passes = bits.div_ceil(DIGIT_BITS) as usize;
         let zeroed = TASK_BYTES + passes * (1 + count.div_ceil(TILE)) * DIGITS * 4;
         let value_size = if result.values.is_null() { 0 } else { 4 };
-        // SAFETY: only kernels see the scratch memory.
-        let scratch = unsafe { stream.scratch(zeroed + count * (key_size(bits) + value_size))? };
+        let scratch = Scratch::new(stream, zeroed + count * (key_size(bits) + value_size))?;
         Ok(Self { result, count, bits, passes, scratch, zeroed })
     }
 

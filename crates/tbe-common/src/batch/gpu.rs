@@ -4,7 +4,7 @@ use super::{Checked, Segment};
 use crate::Pooling;
 use crate::plan::Feature;
 use fbgemm_codegen::{DeviceType, header};
-use fbgemm_core::{DType, Result, Tensor};
+use fbgemm_core::{DType, Result};
 use fbgemm_gpu::{Scratch, Stream, grid_stride_blocks};
 use std::ffi::c_void;
 use std::ptr::null;
@@ -54,7 +54,6 @@ pub struct DeviceBatch {
     pub params: BatchParams,
     pub(crate) has_plans_features: bool,
     _scratch: Scratch,
-    _segments: Option<Tensor>,
 }
 
 impl DeviceBatch {
@@ -69,18 +68,21 @@ impl DeviceBatch {
     /// With other features than the plan's, which must last as long as the batch.
     pub fn with_features(stream: &Stream<'_>, batch: &Checked<'_>, features: *const Feature) -> Result<Self> {
         let plan = batch.plan;
-        let segments = (!batch.segments.is_empty()).then(|| stream.upload(&batch.segments)).transpose()?;
-        // The two flag buffers, and then the repaired offsets.
-        let scratch = Scratch::new(stream, 2 * size_of::<FlagBuffer>() + 4 * (batch.bags + 1))?;
+        // The two flag buffers, the segments, and then the repaired offsets.
+        let bytes = 2 * size_of::<FlagBuffer>() + size_of_val(&batch.segments[..]) + 4 * (batch.bags + 1);
+        let scratch = Scratch::new(stream, bytes)?;
         let flag_buffer = scratch.data::<FlagBuffer>();
+        let segments = flag_buffer.wrapping_add(2).cast::<Segment>();
+        // SAFETY: the scratch memory has room for them there.
+        unsafe { stream.upload_to(segments, &batch.segments)? };
         let params = BatchParams {
             indices: batch.indices.view().as_ptr().cast(),
             offsets: batch.offsets.view().as_ptr().cast(),
             weights: batch.weights.as_ref().map_or(null(), |weights| weights.view().as_ptr().cast()),
             features,
-            segments: segments.as_ref().map_or(null(), |segments| segments.data()),
+            segments: if batch.segments.is_empty() { null() } else { segments },
             flag_buffer,
-            repaired_offsets: flag_buffer.wrapping_add(2).cast(),
+            repaired_offsets: segments.wrapping_add(batch.segments.len()).cast(),
             lookups: batch.lookups as u32,
             bags: batch.bags as u32,
             feature_count: plan.feature_count() as u32,
@@ -92,7 +94,7 @@ impl DeviceBatch {
             allows_padding: plan.allows_padding().into(),
             pooling: plan.pooling(),
         };
-        Ok(Self { params, has_plans_features: false, _scratch: scratch, _segments: segments })
+        Ok(Self { params, has_plans_features: false, _scratch: scratch })
     }
 
     /// For kernels on a second stream. They have their own flag buffer, and would write the same repaired offsets.

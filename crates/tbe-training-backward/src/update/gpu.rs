@@ -10,7 +10,7 @@ use crate::{Optimizer, Slot};
 use fbgemm_codegen::{DeviceType, FLOATS, Kernel, Target, header};
 use fbgemm_core::internal::backend::ALIGNMENT;
 use fbgemm_core::{Context, DType, Result};
-use fbgemm_gpu::{FaultSink, Stream};
+use fbgemm_gpu::{FaultSink, Scratch, Stream};
 use fbgemm_tbe_common::Plan;
 use fbgemm_tbe_common::internal::TableLayout;
 use fbgemm_tbe_common::internal::saved::SavedParams;
@@ -217,8 +217,7 @@ pub(super) fn run(context: &Context, update: &Update<'_>) -> Result<()> {
         let tile_size = tile_size(plan, update.saved.layout().lookups);
         let tiles = update.saved.layout().lookups.div_ceil(tile_size).max(1);
         let partial_stride = plan.max_dim().next_multiple_of(4);
-        // SAFETY: only kernels see the scratch memory.
-        let scratch = unsafe { stream.scratch(ALIGNMENT + 4 * tiles * (2 * partial_stride + 1))? };
+        let scratch = Scratch::new(stream, ALIGNMENT + 4 * tiles * (2 * partial_stride + 1))?;
         let heads = scratch.data::<f32>().wrapping_byte_add(ALIGNMENT);
         let order = tile_order(stream, update, tile_size, tiles)?;
         let params = UpdateParams {
