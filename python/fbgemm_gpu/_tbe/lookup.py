@@ -105,6 +105,8 @@ class _Lookup(torch.autograd.Function):
 
 #: What `_Lookup.apply` ends in. Its Python layer serves only tracing and functorch.
 _apply = super(torch.autograd.Function, _Lookup).apply
+# The engine calls this, which would look for the method at every step.
+_Lookup._backward_cls.apply = _Lookup.backward  # type: ignore[attr-defined]
 
 
 def look_up(

@@ -89,10 +89,10 @@ class Plan:
         """The sizes as operators take them."""
         if per_feature_per_rank is None:
             return None
-        lengths = list(map(len, per_feature_per_rank))
-        if len(lengths) != len(self.features) or not 0 < min(lengths) == max(lengths):
+        lengths = set(map(len, per_feature_per_rank))
+        if len(per_feature_per_rank) != len(self.features) or len(lengths) != 1 or 0 in lengths:
             raise ValueError(
                 f"`batch_size_per_feature_per_rank` must have {len(self.features)} lists of one length, "
-                f"but its lists have the lengths {lengths}"
+                f"but its lists have the lengths {list(map(len, per_feature_per_rank))}"
             )
         return list(chain.from_iterable(per_feature_per_rank))
