@@ -107,6 +107,27 @@ def test_a_graph_sees_changed_hyper_parameters(gpu, options, changes):
     same(state(captured), state(built))
 
 
+# The larger batch is sorted by table, on a second stream.
+@pytest.mark.parametrize("samples", [1_000, 200_000])
+def test_a_graph_repairs_offsets_in_just_the_replays_that_need_it(gpu, samples):
+    captured, plain = (split(gpu, bounds_check_mode=tbe.BoundsCheckMode.IGNORE) for _ in range(2))
+    arguments = batch(plain, 0, samples, length=2)
+    gradient = noise((samples, 32), 0).to(gpu)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = captured(**arguments)
+        output.backward(gradient)
+    for seed in range(5):
+        for name, values in batch(plain, seed, samples, length=2).items():
+            arguments[name].copy_(values)
+        if seed % 2:
+            arguments["offsets"][samples] = 3
+        graph.replay()
+        expected = plain(**arguments)
+        expected.backward(gradient)
+        same(output, expected)
+    same(state(captured), state(plain))
+
+
 def test_an_accumulation_refuses_to_be_captured(gpu):
     module = split(gpu, gradient_accumulation_steps=2)
     arguments = batch(module, 0)

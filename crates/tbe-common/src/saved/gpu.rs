@@ -11,6 +11,7 @@ use fbgemm_gpu::{Pairs, Sort, Stream, grid_stride_blocks};
 use std::ptr::{null, null_mut};
 
 header!("saved.cuh", types(SavedParams, HeaderInit));
+header!("keys.cuh", types(KeysParams), constants(KEYS_PER_THREAD));
 
 const THREADS: u32 = DeviceBatch::THREADS;
 const KEYS_PER_THREAD: usize = 8;
@@ -42,27 +43,25 @@ impl HeaderInit {
 }
 
 #[derive(Kernel)]
-#[kernel(file = "keys.cu", constants(THREADS, KEYS_PER_THREAD))]
+#[kernel(file = "keys.cu", constants(THREADS))]
 #[entry(start_keys(KeysParams), threads = THREADS)]
-#[entry(make_keys(KeysParams), threads = THREADS)]
+#[entry(finish_keys(KeysParams), threads = THREADS)]
 #[entry(append_keys(AppendParams), threads = THREADS)]
 struct KeysKernel;
 
 #[repr(C)]
-#[derive(DeviceType)]
-struct KeysParams {
+#[derive(Clone, Copy, DeviceType)]
+pub struct KeysParams {
     batch: BatchParams,
     /// Its keys and positions are the sort's input.
     saved: SavedParams,
-    header_init: HeaderInit,
+    pub header_init: HeaderInit,
     /// What the sort needs cleared.
     zeros: *mut u64,
     zero_words: usize,
     /// Whether there is a gradient row per lookup instead of one per bag.
     per_lookup: u32,
     fatal: u32,
-    /// Whether no later kernel reads the batch's flag buffer.
-    owns_flags: u32,
 }
 
 #[repr(C)]
@@ -145,6 +144,15 @@ enum Method {
     ByTable(Box<TableSort>),
 }
 
+/// The work of a [`PendingSave`] for a lookup that does it itself, in fewer launches. Its kernel writes the header and
+/// looks at every offset, the next one calls `make_keys`, and then comes [`Sort::run_zeroed`].
+pub struct KeysAfterLookup<'a> {
+    pub params: KeysParams,
+    /// Those of the second kernel.
+    pub blocks: usize,
+    pub sort: &'a Sort,
+}
+
 impl<'a> PendingSave<'a> {
     /// `step` has been checked to be one I64 on the device.
     pub fn new(
@@ -174,7 +182,6 @@ impl<'a> PendingSave<'a> {
             zero_words: zero_bytes / 8,
             per_lookup: has_row_per_lookup(checked).into(),
             fatal: (checked.plan.bounds_check() == BoundsCheck::Fatal).into(),
-            owns_flags: 0,
         };
         Ok(Self { saved, batch, method, params })
     }
@@ -182,7 +189,7 @@ impl<'a> PendingSave<'a> {
     /// For [`Stream::compile_beside`].
     pub fn variants(&self) -> [Variant; 2] {
         match &self.method {
-            Method::Together(sort) => [sort.variant(), KeysKernel.make_keys().variant],
+            Method::Together(sort) => [sort.variant(), KeysKernel.start_keys().variant],
             Method::ByTable(_) => TableSort::variants(),
         }
     }
@@ -195,57 +202,35 @@ impl<'a> PendingSave<'a> {
         }
     }
 
-    /// For the lookup's kernel to write, before [`PendingSave::launch_after_lookup`].
-    pub fn header_init(&self) -> HeaderInit {
-        self.params.header_init
-    }
-
-    /// Does the work after a kernel that has written the header and looked at every offset, and before one that takes
-    /// that kernel's bounds flags.
-    ///
-    /// # Safety
-    /// That order must hold, and the batch and the step that `new` was given must still be borrowed.
-    pub unsafe fn launch_after_lookup(&self, stream: &Stream<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match &self.method {
-                Method::Together(sort) => self.make_and_sort_keys(stream, sort, &self.params),
-                Method::ByTable(sort) => sort.launch(stream),
-            }
-        }
+    /// None for a sort by table, which makes its own keys.
+    pub fn after_lookup(&self, stream: &Stream<'_>) -> Option<KeysAfterLookup<'_>> {
+        let Method::Together(sort) = &self.method else { return None };
+        Some(KeysAfterLookup { params: self.params, blocks: self.batch.lookup_blocks(stream, KEYS_PER_THREAD), sort })
     }
 
     /// Does the work with no help from another kernel, so on any stream.
     ///
     /// # Safety
     /// The batch and the step that `new` was given must still be borrowed.
-    pub unsafe fn launch_alone(&self, stream: &Stream<'_>) -> Result<()> {
+    pub unsafe fn launch(&self, stream: &Stream<'_>) -> Result<()> {
         let sort = match &self.method {
             Method::Together(sort) => sort,
             // SAFETY: the caller's promise.
             Method::ByTable(sort) => return unsafe { sort.launch(stream) },
         };
-        let params = KeysParams { batch: self.batch.side_stream_params(), owns_flags: 1, ..self.params };
-        // SAFETY: the first kernel writes only the header and its flag buffer, and looks at every offset.
+        let params = KeysParams { batch: self.batch.side_stream_params(), ..self.params };
+        // SAFETY: the first kernel writes only the header and its flag buffer, and looks at every offset. The second
+        // writes one pair per lookup and one gradient row per bag or lookup, as the layout has them, and clears what
+        // the sort needs.
         unsafe {
             stream.launch(KeysKernel.start_keys(), self.batch.offset_blocks(stream), &params)?;
-            self.make_and_sort_keys(stream, sort, &params)
-        }
-    }
-
-    /// # Safety
-    /// An earlier kernel on the stream must have looked at every offset.
-    unsafe fn make_and_sort_keys(&self, stream: &Stream<'_>, sort: &Sort, params: &KeysParams) -> Result<()> {
-        // SAFETY: the kernel writes one pair per lookup and one gradient row per bag or lookup, as the layout has them,
-        // and clears what the sort needs.
-        unsafe {
-            stream.launch(KeysKernel.make_keys(), self.batch.lookup_blocks(stream, KEYS_PER_THREAD), params)?;
+            stream.launch(KeysKernel.finish_keys(), self.batch.lookup_blocks(stream, KEYS_PER_THREAD), &params)?;
             sort.run_zeroed(stream)
         }
     }
 
     /// # Safety
-    /// One of the launches must have succeeded, and the context's stream must wait for the one that it ran on.
+    /// The work must have been launched, in either way, and the context's stream must wait for the one that it ran on.
     pub unsafe fn finish(self) -> Saved<'static> {
         self.saved
     }

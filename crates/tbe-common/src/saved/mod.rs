@@ -20,7 +20,7 @@ mod gpu;
 
 pub use cpu::{HostSaved, Keys};
 #[cfg(feature = "gpu")]
-pub use gpu::{HeaderInit, PendingSave, SavedParams};
+pub use gpu::{HeaderInit, KeysAfterLookup, KeysParams, PendingSave, SavedParams};
 
 use crate::batch::{Checked, MAX_LOOKUPS};
 use crate::{Plan, Pooling};

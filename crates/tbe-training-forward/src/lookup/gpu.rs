@@ -7,13 +7,14 @@ use fbgemm_core::{Context, DType, Result};
 use fbgemm_gpu::Stream;
 use fbgemm_tbe_common::internal::batch::{BatchParams, Checked, DeviceBatch};
 use fbgemm_tbe_common::internal::pool::{BagPartition, GATHER_THREADS, POOL_THREADS};
-use fbgemm_tbe_common::internal::saved::{HeaderInit, PendingSave};
+use fbgemm_tbe_common::internal::saved::{HeaderInit, KeysAfterLookup, KeysParams, PendingSave};
 use fbgemm_tbe_common::internal::{BoundsReport, Resolver};
 use fbgemm_tbe_common::{Pooling, Saved};
 
 header!("lookup.cuh");
 header!("gather.cuh");
 header!("pool.cuh");
+header!("recheck.cuh");
 
 /// Below both of these the host is the limit, and a second stream only adds calls.
 const OVERLAP_FROM_LOOKUPS: usize = 1 << 19;
@@ -61,6 +62,11 @@ struct GatherKernel {
 #[entry(tbe_recheck(ForwardParams), threads = DeviceBatch::THREADS)]
 struct RecheckKernel;
 
+#[derive(Kernel)]
+#[kernel(file = "save.cu", constants(THREADS = DeviceBatch::THREADS))]
+#[entry(tbe_save(SaveParams), threads = DeviceBatch::THREADS)]
+struct SaveKernel;
+
 /// F32 output from each table type, for embedding dims that are multiples of eight.
 fn common_pools() -> Vec<PoolKernel> {
     let mut kernels = Vec::new();
@@ -93,7 +99,7 @@ fn common_gathers() -> Vec<GatherKernel> {
 }
 
 #[repr(C)]
-#[derive(DeviceType)]
+#[derive(Clone, Copy, DeviceType)]
 struct ForwardParams {
     batch: BatchParams,
     rows: Resolver,
@@ -107,6 +113,13 @@ struct ForwardParams {
     is_aligned: u32,
 }
 
+#[repr(C)]
+#[derive(DeviceType)]
+struct SaveParams {
+    forward: ForwardParams,
+    keys: KeysParams,
+}
+
 pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'static>>> {
     Stream::run(context, |stream| {
         let batch = call.batch;
@@ -117,12 +130,13 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         }
         let pending = call.save.then(|| PendingSave::new(stream, batch, &device, call.step)).transpose()?;
         let overlaps = batch.lookups >= OVERLAP_FROM_LOOKUPS || batch.lookups * plan.max_dim() >= OVERLAP_FROM_ELEMENTS;
+        let keys = pending.as_ref().filter(|_| !overlaps).and_then(|pending| pending.after_lookup(stream));
         let (tilings, summary) = plan.constants().get(stream, "row tilings", || tile_rows(plan))?;
         let mut params = ForwardParams {
             batch: device.params,
             rows: call.rows,
             report: BoundsReport::new(stream, NAME, plan.bounds_check(), call.warning),
-            header_init: pending.as_ref().filter(|_| !overlaps).map_or(HeaderInit::NONE, PendingSave::header_init),
+            header_init: keys.as_ref().map_or(HeaderInit::NONE, |keys| keys.params.header_init),
             output: call.output.data(),
             tilings,
             partition: BagPartition::new(summary.lanes, batch, stream.info()),
@@ -132,31 +146,63 @@ pub(crate) fn run(context: &Context, call: Call<'_>) -> Result<Option<Saved<'sta
         };
         params.batch.weights = call.weights.map_or(std::ptr::null(), |weights| weights.as_ptr().cast());
         let entry = choose_kernel(batch, &params, summary.vector_widths);
-        let variants = [entry.variant, RecheckKernel.tbe_recheck().variant];
-        let variants = variants.into_iter().chain(pending.iter().flat_map(PendingSave::variants));
-
-        // SAFETY: the kernels call `grid_dependency_wait` first, and clamp every offset and index. The output has the
-        // shape that the batch was checked for. The call's arguments are still borrowed, the lookup's kernel looks at
-        // every offset, and `overlap` joins its streams.
-        stream.compile_beside(variants, || unsafe {
-            let look_up = || stream.launch_pdl(entry, params.partition.blocks(batch), 0, &params);
-            let recheck = || stream.launch_pdl(RecheckKernel.tbe_recheck(), device.recheck_blocks(stream), 0, &params);
-            match &pending {
-                Some(pending) if overlaps => {
-                    let both = || look_up().and_then(|()| recheck());
-                    stream.overlap(pending.side_blocks_per_sm(), |side| pending.launch_alone(side), both)
-                }
-                Some(pending) => {
-                    look_up()?;
-                    pending.launch_after_lookup(stream)?;
-                    recheck()
-                }
-                None => look_up().and_then(|()| recheck()),
+        let lookup = Lookup { entry, blocks: params.partition.blocks(batch), params };
+        // SAFETY: the output has the shape that the batch was checked for, and the call's arguments are still borrowed.
+        unsafe {
+            match keys {
+                Some(keys) => lookup.launch_with_keys(stream, &keys)?,
+                None => lookup.launch(stream, &device, pending.as_ref())?,
             }
-        })?;
+        }
         // SAFETY: the launches have succeeded, and `overlap` has joined its streams.
         Ok(pending.map(|pending| unsafe { pending.finish() }))
     })
+}
+
+struct Lookup {
+    entry: Entry<ForwardParams>,
+    blocks: usize,
+    params: ForwardParams,
+}
+
+impl Lookup {
+    /// Does any pending work on a second stream meanwhile.
+    ///
+    /// # Safety
+    /// The parameters must be those of a checked call, whose arguments are still borrowed.
+    unsafe fn launch(
+        &self,
+        stream: &Stream<'_>,
+        device: &DeviceBatch,
+        pending: Option<&PendingSave<'_>>,
+    ) -> Result<()> {
+        let recheck = RecheckKernel.tbe_recheck();
+        let variants = [self.entry.variant, recheck.variant];
+        let variants = variants.into_iter().chain(pending.into_iter().flat_map(PendingSave::variants));
+        // SAFETY: the caller's promise. The kernels call `grid_dependency_wait` first, and clamp every offset and index.
+        stream.compile_beside(variants, || unsafe {
+            let look_up = || {
+                stream.launch_pdl(self.entry, self.blocks, 0, &self.params)?;
+                stream.launch_pdl(recheck, device.recheck_blocks(stream), 0, &self.params)
+            };
+            match pending {
+                Some(pending) => stream.overlap(pending.side_blocks_per_sm(), |side| pending.launch(side), look_up),
+                None => look_up(),
+            }
+        })
+    }
+
+    /// # Safety
+    /// As for [`Lookup::launch`], and the parameters must have the keys' header.
+    unsafe fn launch_with_keys(&self, stream: &Stream<'_>, keys: &KeysAfterLookup<'_>) -> Result<()> {
+        let save = SaveKernel.tbe_save();
+        // SAFETY: as in `launch`, and this is the order that the keys ask for.
+        stream.compile_beside([self.entry.variant, save.variant, keys.sort.variant()], || unsafe {
+            stream.launch_pdl(self.entry, self.blocks, 0, &self.params)?;
+            stream.launch_pdl(save, keys.blocks, 0, &SaveParams { forward: self.params, keys: keys.params })?;
+            keys.sort.run_zeroed(stream)
+        })
+    }
 }
 
 fn choose_kernel(batch: &Checked<'_>, params: &ForwardParams, vector_widths: u32) -> Entry<ForwardParams> {

@@ -356,7 +356,7 @@ pub(super) fn save<T>(
     let device = DeviceBatch::with_features(stream, &checked, features)?;
     let pending = PendingSave::new(stream, &checked, &device, None)?;
     // SAFETY: all that this reads is still borrowed, and `look_up` writes none of it.
-    let sort = |stream: &Stream<'_>| unsafe { pending.launch_alone(stream) };
+    let sort = |stream: &Stream<'_>| unsafe { pending.launch(stream) };
     let result = if checked.lookups >= OVERLAP_FROM {
         stream.overlap(pending.side_blocks_per_sm(), sort, look_up)?
     } else {
