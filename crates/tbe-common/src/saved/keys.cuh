@@ -9,7 +9,8 @@
 STRUCT(KeysParams);
 
 // The whole grid calls this, with the flags of a kernel that has looked at every offset.
-template <u32 THREADS> DEVICE void make_keys(const KeysParams& p, BoundsFlags flags, u32 (&scan_storage)[THREADS / WARP]) {
+template <u32 THREADS>
+DEVICE void make_keys(const KeysParams& p, BoundsFlags flags, u32 (&scan_storage)[THREADS / WARP]) {
     for (u64 word = grid_thread(THREADS); word < p.zero_words; word += grid_size(THREADS)) {
         p.zeros[word] = 0;
     }

@@ -1,6 +1,6 @@
 // What comes before each pass of the sort by table: the counts of each tile's digits, and their prefix sums over a
-// table's tiles. A block counts a tile, and memory bandwidth is the limit. Launches cost a step more than the rest of
-// the work here does, so that is left to the block that comes last.
+// table's tiles. A block counts a tile, and memory bandwidth is the limit. The layout and the scans are too little
+// work for a launch, so the block that arrives last does them.
 #include "arrival.cuh"
 #include "lanes.cuh"
 #include "tiles.cuh"
