@@ -23,10 +23,12 @@ DEVICE Lanes lanes_alike(u32 value, u32 mask) {
 
 // The lanes whose digit of BITS bits equals this lane's. The whole warp calls this.
 template <u32 BITS> DEVICE Lanes lanes_with(u32 digit) {
+    // ptxas moves a word's bits into predicates at once. If they take all seven, its register allocation can fail.
+    constexpr u32 AT_ONCE = 6;
     Lanes same = ALL_LANES;
 #pragma unroll
     for (u32 bit = 0; bit < BITS; ++bit) {
-        same &= lanes_alike(digit, 1 << bit);
+        same &= lanes_alike(digit >> (bit - bit % AT_ONCE), 1 << bit % AT_ONCE);
     }
     return same;
 }

@@ -16,6 +16,7 @@ header!("platform_cuda.cuh");
 header!("platform_hip.cuh");
 header!("random.cuh");
 header!("scan.cuh");
+header!("tasks.cuh");
 header!("vec128.cuh");
 header!("vectors.cuh");
 header!("wgmma.cuh");

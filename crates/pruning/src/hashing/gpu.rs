@@ -46,9 +46,8 @@ pub(super) fn hash_all(op: &Operator<'_>, ids: &Ints<'_>, y: u64, seed: u64, has
 #[repr(C)]
 #[derive(DeviceType)]
 struct Progress {
-    /// The tasks of `zch_insert`.
-    started: u64,
-    finished: u64,
+    /// Those that `zch_insert` has started, and finished.
+    tasks: [u64; 2],
     /// The lengths of those two lists.
     waiting: u32,
     evicted: u32,

@@ -7,6 +7,7 @@
 #include "segments/checks.cuh"
 #include "pdl.cuh"
 #include "random.cuh"
+#include "tasks.cuh"
 
 // No slot.
 constexpr i64 NONE = -1;
@@ -223,7 +224,7 @@ KERNEL(zch_look_up, 8) {
         u64 before = atomic_add(p.listed, 1ull << 32 | count);
         if ((before >> 32) + 1 == block_count()) {
             store_relaxed(p.listed, 0);
-            *p.progress = {0, 0, (u32)before + count, 0};
+            *p.progress = {{0, 0}, (u32)before + count, 0};
         }
         return (u32)before;
     });
@@ -386,22 +387,6 @@ DEVICE void take_step(const Zch& p, u32 step, u32 size, Waiting& waiting) {
     }
 }
 
-// Takes the next task, where each step has `tasks`, and waits until it can start. One thread calls this, and says
-// whether it has finished one that others wait for.
-DEVICE u32 next_task(Progress& progress, u32 tasks, bool has_finished_one) {
-    u32 task = (u32)atomic_add(&progress.started, 1ull);
-    if (has_finished_one) {
-        threadfence();
-        atomic_add(&progress.finished, 1ull);
-    }
-    if (task >= tasks && task < STEPS * tasks) {
-        while (load_relaxed(&progress.finished) < task - task % tasks) {
-        }
-        threadfence();
-    }
-    return task;
-}
-
 // A grid of one block does the lookups too.
 KERNEL(zch_insert, BLOCKS_PER_SM) {
     SHARED ListMemory memory;
@@ -422,7 +407,7 @@ KERNEL(zch_insert, BLOCKS_PER_SM) {
     for (u32 turn = 0; block_id() < tasks; ++turn) {
         sync_block();
         if (thread_id() == 0) {
-            task = tasks == 1 ? turn : next_task(*p.progress, tasks, turn > 0 && task < SETTLE * tasks);
+            task = tasks == 1 ? turn : next_task(p.progress->tasks, STEPS, tasks, turn > 0 && task < SETTLE * tasks);
         }
         sync_block();
         if (task >= STEPS * tasks) {

@@ -190,11 +190,11 @@ impl<'a> PendingSave<'a> {
     pub fn variants(&self) -> [Variant; 2] {
         match &self.method {
             Method::Together(sort) => [sort.variant(), KeysKernel.start_keys().variant],
-            Method::ByTable(_) => TableSort::variants(),
+            Method::ByTable(sort) => sort.variants(),
         }
     }
 
-    /// For [`Stream::overlap`]. The blocks of one sort stay until its end, and those of the other come and go.
+    /// For [`Stream::overlap`]. The sort by table needs a block for each tile.
     pub fn side_blocks_per_sm(&self) -> usize {
         match self.method {
             Method::Together(_) => 2,

@@ -30,7 +30,9 @@ pub fn add(suite: &mut Suite) {
     suite.on_gpus("large_batches_are_sorted_as_on_the_cpu", |context| {
         let num_sms = Stream::run(context, |stream| Ok(stream.info().num_sms)).unwrap();
         for kind in [Plain, WeightedMean, VariableBatch, BadOffsets, Padded, OnlyPadding] {
+            // The passes are one launch for the first, and several for the second.
             check(context, kind, 400 * num_sms);
+            check(context, kind, 600 * num_sms);
         }
     });
     // The counts of a table's tiles are scanned in groups of 16. This table has two groups and part of a third.

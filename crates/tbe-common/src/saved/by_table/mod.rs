@@ -2,8 +2,8 @@
 //!
 //! A batch comes grouped by feature, so only the bits of a row's number in its own table need sorting: one pass for up
 //! to 2,048 rows, and two for four million. The first pass reads the indices themselves, and leaves out those that mean
-//! no row. In each pass `count.cu` works out where every tile's digits go, and `scatter.cu` moves them there. No block
-//! waits for another, so the kernels can share the GPU with the lookup.
+//! no row. In each pass `count.cuh` works out where every tile's digits go, and `scatter.cuh` moves them there. For the
+//! largest batches each of those is a launch in which no block waits, so that they can share the GPU with the lookup.
 
 use super::gpu::{HeaderInit, SavedParams};
 use crate::batch::{BatchParams, Checked, DeviceBatch};
@@ -15,15 +15,20 @@ use fbgemm_core::{Result, Tensor};
 use fbgemm_gpu::Stream;
 
 header!("tiles.cuh", types(TableSortParams), constants(THREADS, ITEMS, DIGIT_BITS));
+header!("count.cuh");
+header!("scatter.cuh");
 
 const THREADS: u32 = DeviceBatch::THREADS;
 /// A thread's lookups in a tile.
 const ITEMS: u32 = 32;
+const TILE: usize = (ITEMS * THREADS) as usize;
 const DIGIT_BITS: u32 = 11;
 /// A thread takes eight digits at a time.
 const MIN_DIGIT_BITS: u32 = 3;
 /// A smaller batch is bound by launches, of which the sort of all tables together has fewer.
 const MIN_LOOKUPS_PER_SM: usize = 4096;
+/// Up to here the tiles run at once, and a slow host needs longer for a step than the GPU. So all passes are one launch.
+const ONE_LAUNCH_LOOKUPS_PER_SM: usize = 2 * TILE;
 /// No tile has lookups of two features, so with fewer than this its fixed costs would be the limit.
 const MIN_LOOKUPS_PER_FEATURE: usize = 1024;
 
@@ -37,6 +42,11 @@ struct CountKernel;
 #[kernel(file = "scatter.cu")]
 #[entry(scatter_tiles(TableSortParams), threads = THREADS)]
 struct ScatterKernel;
+
+#[derive(Kernel)]
+#[kernel(file = "passes.cu")]
+#[entry(run_passes(TableSortParams), threads = THREADS)]
+struct PassesKernel;
 
 /// What the first count finds out about a tile.
 #[repr(C)]
@@ -96,7 +106,12 @@ struct TableSortParams {
     arrived_blocks: *mut u32,
     /// Whether the batch's repaired offsets count instead of its own.
     is_repaired: *mut u32,
+    /// For `next_task`.
+    tasks: *mut u64,
+    /// That of a launch which does only one.
     pass: u32,
+    /// The most that a table needs.
+    passes: u32,
     /// Whether there is a gradient row per lookup instead of one per bag.
     per_lookup: u32,
     fatal: u32,
@@ -136,7 +151,7 @@ pub(super) struct TableSort {
     params: TableSortParams,
     offset_blocks: usize,
     max_tiles: usize,
-    passes: u32,
+    is_one_launch: bool,
     _scratch: Tensor,
 }
 
@@ -164,10 +179,11 @@ impl TableSort {
             plan.constants().get(stream, "features of one table", || sort_as_one_table(plan))?
         };
         let places = plan.feature_count();
-        let max_tiles = checked.lookups / (ITEMS * THREADS) as usize + places;
+        let max_tiles = checked.lookups / TILE + places;
         let spare = if *passes > 1 { checked.lookups } else { 0 };
         let words = [
             max_tiles << DIGIT_BITS,
+            2 * size_of::<u64>() / 4,
             spare,
             spare,
             places + 1,
@@ -180,8 +196,8 @@ impl TableSort {
         // SAFETY: only kernels see the scratch memory.
         let scratch = unsafe { stream.scratch(4 * words.iter().sum::<usize>())? };
         let mut next = scratch.data::<u32>();
-        let [counts, spare_keys, spare_positions, first_tiles, starts, places, notes, arrivals, single_words] = words
-            .map(|len| {
+        let [counts, tasks, spare_keys, spare_positions, first_tiles, starts, places, notes, arrivals, single_words] =
+            words.map(|len| {
                 let part = next;
                 next = next.wrapping_add(len);
                 part
@@ -202,15 +218,19 @@ impl TableSort {
             arrived_tiles: single_words,
             arrived_blocks: single_words.wrapping_add(1),
             is_repaired: single_words.wrapping_add(2),
+            tasks: tasks.cast(),
             pass: 0,
+            passes: *passes,
             per_lookup: super::has_row_per_lookup(checked).into(),
             fatal: (plan.bounds_check() == BoundsCheck::Fatal).into(),
         };
-        Ok(Self { params, offset_blocks: batch.offset_blocks(stream), max_tiles, passes: *passes, _scratch: scratch })
+        let is_one_launch = checked.lookups <= ONE_LAUNCH_LOOKUPS_PER_SM * stream.info().num_sms;
+        Ok(Self { params, offset_blocks: batch.offset_blocks(stream), max_tiles, is_one_launch, _scratch: scratch })
     }
 
-    pub(super) fn variants() -> [Variant; 2] {
-        [CountKernel.count_digits().variant, ScatterKernel.scatter_tiles().variant]
+    pub(super) fn variants(&self) -> [Variant; 2] {
+        let scatter = if self.is_one_launch { PassesKernel.run_passes() } else { ScatterKernel.scatter_tiles() };
+        [CountKernel.count_digits().variant, scatter.variant]
     }
 
     /// # Safety
@@ -227,7 +247,10 @@ impl TableSort {
             }
             let params = TableSortParams { arrived_blocks, ..self.params };
             stream.launch(CountKernel.lay_out_tiles(), self.offset_blocks, &params)?;
-            for pass in 0..self.passes {
+            if self.is_one_launch {
+                return stream.launch(PassesKernel.run_passes(), self.max_tiles, &self.params);
+            }
+            for pass in 0..self.params.passes {
                 let params = TableSortParams { pass, ..self.params };
                 stream.launch(CountKernel.count_digits(), self.max_tiles, &params)?;
                 stream.launch(ScatterKernel.scatter_tiles(), self.max_tiles, &params)?;

@@ -63,6 +63,7 @@ struct alignas(16) Counts {
 };
 
 struct Tile {
+    u32 pass;
     u32 id;
     u32 place;
     SortedFeature table;
@@ -73,6 +74,15 @@ struct Tile {
     DEVICE u32 digit(u32 key) const { return key >> shift & ((1 << table.digit_bits) - 1); }
     // Whether any of this thread's digits can occur.
     DEVICE bool has_digits() const { return thread_id() * DIGITS_PER_THREAD >> table.digit_bits == 0; }
+};
+
+// One of the `block_count()` parts of a pass's counting or scattering.
+struct Task {
+    u32 pass;
+    u32 part;
+
+    // This thread's first item, in a loop with the grid's stride.
+    DEVICE u64 first_item() const { return (u64)part * THREADS + thread_id(); }
 };
 
 // Turns a feature's indices into keys within its table.
@@ -114,14 +124,14 @@ struct TableSortParams {
         return sorted;
     }
 
-    DEVICE Tile tile(const BatchParams& sorted, u32 id) const {
+    DEVICE Tile tile(const BatchParams& sorted, u32 pass, u32 id) const {
         u32 place = places[id];
         SortedFeature table = features[place];
         Range range =
             pass == 0 ? lookups_of(sorted, table.feature) : Range{starts[table.first_place], starts[table.end_place]};
         u64 before = (u64)(id - first_tiles[pass == 0 ? place : table.first_place]) * TILE;
         u32 begin = range.begin + (u32)min<u64>(before, range.size());
-        return {id, place, table, begin, min(range.end - begin, TILE), pass * table.digit_bits};
+        return {pass, id, place, table, begin, min(range.end - begin, TILE), pass * table.digit_bits};
     }
 
     // Where a table's pairs are after this many passes, so that its last one ends in the result.
