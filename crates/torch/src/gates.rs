@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 /// The one stream that is known to outlive its calls, so that an event can be recorded on it later.
-const DEFAULT_STREAM: StreamHandle = StreamHandle(0);
+const DEFAULT_STREAM: StreamHandle = StreamHandle::DEFAULT;
 /// After a stream has had to wait, so many calls record their own event. Then the next one waits for no more than that.
 const RECORDING_CALLS: u32 = 16;
 

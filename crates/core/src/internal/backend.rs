@@ -31,9 +31,13 @@ pub const MAX_SORTED: usize = (1 << 31) - (1 << 13);
 /// Every allocation starts on a multiple of this, which is the widest load of any GPU kernel.
 pub const ALIGNMENT: usize = 16;
 
-/// A native stream handle. Zero is the default stream.
+/// A native stream handle.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct StreamHandle(pub usize);
+
+impl StreamHandle {
+    pub const DEFAULT: Self = Self(0);
+}
 
 /// Memory, and the handle whose release frees it.
 pub struct Allocation {

@@ -192,7 +192,7 @@ unsafe impl Driver for Cuda {
 
     fn is_capturing(&self, stream: StreamHandle) -> bool {
         // The default stream cannot be captured.
-        if raw(stream).is_null() {
+        if stream == StreamHandle::DEFAULT {
             return false;
         }
         let mut capture = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;

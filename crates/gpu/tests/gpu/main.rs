@@ -4,6 +4,7 @@ mod cache;
 mod cards;
 mod copies;
 mod emulator;
+mod scratch;
 mod sort;
 
 fn main() {
@@ -13,6 +14,7 @@ fn main() {
     cards::add(&mut suite);
     copies::add(&mut suite);
     emulator::add(&mut suite);
+    scratch::add(&mut suite);
     sort::add(&mut suite);
     suite.run()
 }

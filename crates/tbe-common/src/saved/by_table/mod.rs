@@ -11,8 +11,8 @@ use crate::plan::TableLayout;
 use crate::{BoundsCheck, Plan};
 use bytemuck::{Pod, Zeroable};
 use fbgemm_codegen::{DeviceType, Kernel, Variant, header};
-use fbgemm_core::{Result, Tensor};
-use fbgemm_gpu::Stream;
+use fbgemm_core::Result;
+use fbgemm_gpu::{Scratch, Stream};
 
 header!("tiles.cuh", types(TableSortParams), constants(THREADS, ITEMS, DIGIT_BITS));
 header!("count.cuh");
@@ -152,7 +152,7 @@ pub(super) struct TableSort {
     offset_blocks: usize,
     max_tiles: usize,
     is_one_launch: bool,
-    _scratch: Tensor,
+    _scratch: Scratch,
 }
 
 impl TableSort {
@@ -193,8 +193,7 @@ impl TableSort {
             max_tiles * size_of::<Arrivals>() / 4,
             3,
         ];
-        // SAFETY: only kernels see the scratch memory.
-        let scratch = unsafe { stream.scratch(4 * words.iter().sum::<usize>())? };
+        let scratch = Scratch::new(stream, 4 * words.iter().sum::<usize>())?;
         let mut next = scratch.data::<u32>();
         let [counts, tasks, spare_keys, spare_positions, first_tiles, starts, places, notes, arrivals, single_words] =
             words.map(|len| {
